@@ -1,0 +1,69 @@
+//! The one seam through which files are reached. Internal to millpond: it can change in any release.
+
+mod memory;
+mod os;
+mod unreliable;
+
+use std::any::Any;
+use std::io;
+use std::ops::Range;
+use std::path::Path;
+use std::sync::Arc;
+
+use memmap2::MmapRaw;
+
+pub use memory::MemoryDisk;
+pub use os::OsDisk;
+pub use unreliable::UnreliableDisk;
+
+/// Keeps a directory locked until it is dropped.
+pub type Lock = Box<dyn Any + Send + Sync>;
+
+mod sealed {
+    /// The safety of the mappings rests on how a disk behaves, so only this crate makes disks.
+    pub trait Sealed {}
+}
+
+/// A file system. Creating, renaming and removing are durable only after [`Disk::sync_dir`].
+pub trait Disk: sealed::Sealed + Send + Sync {
+    /// Creates a directory and its parents, durably, unless they exist.
+    fn create_dir(&self, dir: &Path) -> io::Result<()>;
+    /// Removes a directory and all that is in it.
+    fn remove_dir(&self, dir: &Path) -> io::Result<()>;
+    /// `None` if the directory is locked already.
+    fn lock(&self, dir: &Path) -> io::Result<Option<Lock>>;
+    /// The names of the files and directories in `dir`.
+    fn list(&self, dir: &Path) -> io::Result<Vec<String>>;
+    fn sync_dir(&self, dir: &Path) -> io::Result<()>;
+    fn available_bytes(&self, dir: &Path) -> io::Result<u64>;
+    /// Creates an empty file, in place of any with that name.
+    fn create(&self, path: &Path) -> io::Result<Arc<dyn File>>;
+    fn open(&self, path: &Path) -> io::Result<Arc<dyn File>>;
+    fn rename(&self, from: &Path, to: &Path) -> io::Result<()>;
+    fn remove(&self, path: &Path) -> io::Result<()>;
+}
+
+/// An open file. Changes are durable only after [`File::sync`].
+pub trait File: sealed::Sealed + Send + Sync {
+    fn size(&self) -> io::Result<usize>;
+    /// Grows the file to `size` with zeros, and reserves the space, so that no write lacks it.
+    /// Mappings made before this call must not be used after it.
+    fn allocate(&self, size: usize) -> io::Result<()>;
+    fn truncate(&self, size: usize) -> io::Result<()>;
+    fn read_at(&self, at: usize, buffer: &mut [u8]) -> io::Result<()>;
+    /// Overwrites allocated bytes.
+    fn write_at(&self, at: usize, bytes: &[u8]) -> io::Result<()>;
+    fn sync(&self) -> io::Result<()>;
+    /// A shared mapping of the whole file.
+    fn map(&self) -> io::Result<Arc<MmapRaw>>;
+
+    /// Syncs at least `range`, which lies within `map`.
+    fn sync_range(&self, _map: &MmapRaw, _range: Range<usize>) -> io::Result<()> {
+        self.sync()
+    }
+
+    /// A size past which the file is known to hold only zeros.
+    fn written_size(&self) -> io::Result<usize> {
+        self.size()
+    }
+}

@@ -1,0 +1,143 @@
+//! The operating system's files.
+
+use std::fs::{self, OpenOptions, TryLockError};
+use std::io;
+use std::os::unix::fs::{FileExt, OpenOptionsExt};
+use std::path::Path;
+use std::sync::Arc;
+
+use memmap2::MmapRaw;
+use rustix::fs::{FallocateFlags, SeekFrom};
+use rustix::io::Errno;
+
+use super::{Disk, File, Lock, sealed::Sealed};
+
+pub struct OsDisk;
+
+impl Sealed for OsDisk {}
+
+impl Disk for OsDisk {
+    fn create_dir(&self, dir: &Path) -> io::Result<()> {
+        let dir = std::path::absolute(dir)?;
+        let missing: Vec<&Path> = dir.ancestors().take_while(|path| !path.exists()).collect();
+        fs::create_dir_all(&dir)?;
+        missing.iter().filter_map(|path| path.parent()).try_for_each(|parent| self.sync_dir(parent))
+    }
+
+    fn remove_dir(&self, dir: &Path) -> io::Result<()> {
+        fs::remove_dir_all(dir)
+    }
+
+    fn lock(&self, dir: &Path) -> io::Result<Option<Lock>> {
+        let handle = fs::File::open(dir)?;
+        match handle.try_lock() {
+            Ok(()) => Ok(Some(Box::new(DirLock(handle)))),
+            Err(TryLockError::WouldBlock) => Ok(None),
+            Err(TryLockError::Error(error)) => Err(error),
+        }
+    }
+
+    fn list(&self, dir: &Path) -> io::Result<Vec<String>> {
+        fs::read_dir(dir)?.map(|entry| Ok(entry?.file_name().to_string_lossy().into())).collect()
+    }
+
+    fn sync_dir(&self, dir: &Path) -> io::Result<()> {
+        fs::File::open(dir)?.sync_all()
+    }
+
+    fn available_bytes(&self, dir: &Path) -> io::Result<u64> {
+        let stats = rustix::fs::statvfs(dir)?;
+        Ok(stats.f_bavail.saturating_mul(stats.f_frsize))
+    }
+
+    fn create(&self, path: &Path) -> io::Result<Arc<dyn File>> {
+        // Messages are often private, so only their owner may read the files.
+        let mut options = OpenOptions::new();
+        options.read(true).write(true).create(true).truncate(true).mode(0o600);
+        Ok(Arc::new(OsFile(options.open(path)?)))
+    }
+
+    fn open(&self, path: &Path) -> io::Result<Arc<dyn File>> {
+        Ok(Arc::new(OsFile(OpenOptions::new().read(true).write(true).open(path)?)))
+    }
+
+    fn rename(&self, from: &Path, to: &Path) -> io::Result<()> {
+        fs::rename(from, to)
+    }
+
+    fn remove(&self, path: &Path) -> io::Result<()> {
+        fs::remove_file(path)
+    }
+}
+
+struct DirLock(fs::File);
+
+impl Drop for DirLock {
+    fn drop(&mut self) {
+        // Closing is not enough: a child between fork and exec shares the descriptor, and the lock.
+        let _ = self.0.unlock();
+    }
+}
+
+struct OsFile(fs::File);
+
+impl Sealed for OsFile {}
+
+impl File for OsFile {
+    fn size(&self) -> io::Result<usize> {
+        usize::try_from(self.0.metadata()?.len()).map_err(io::Error::other)
+    }
+
+    fn allocate(&self, size: usize) -> io::Result<()> {
+        match rustix::fs::fallocate(&self.0, FallocateFlags::empty(), 0, size as u64) {
+            Err(Errno::OPNOTSUPP) => {
+                let zeros = vec![0; 1 << 16];
+                (self.size()?..size)
+                    .step_by(zeros.len())
+                    .try_for_each(|at| self.write_at(at, &zeros[..zeros.len().min(size - at)]))
+            }
+            result => Ok(result?),
+        }
+    }
+
+    fn truncate(&self, size: usize) -> io::Result<()> {
+        self.0.set_len(size as u64)
+    }
+
+    fn read_at(&self, at: usize, buffer: &mut [u8]) -> io::Result<()> {
+        self.0.read_exact_at(buffer, at as u64)
+    }
+
+    fn write_at(&self, at: usize, bytes: &[u8]) -> io::Result<()> {
+        self.0.write_all_at(bytes, at as u64)
+    }
+
+    fn sync(&self) -> io::Result<()> {
+        // On macOS the standard library makes this F_FULLFSYNC.
+        self.0.sync_data()
+    }
+
+    fn map(&self) -> io::Result<Arc<MmapRaw>> {
+        MmapRaw::map_raw(&self.0).map(Arc::new)
+    }
+
+    /// Unlike `fdatasync`, this leaves alone the pages that were made ready ahead of the writer.
+    #[cfg(target_os = "linux")]
+    fn sync_range(&self, map: &MmapRaw, range: std::ops::Range<usize>) -> io::Result<()> {
+        map.flush_range(range.start, range.len())
+    }
+
+    fn written_size(&self) -> io::Result<usize> {
+        let mut end = 0;
+        loop {
+            let hole = rustix::fs::seek(&self.0, SeekFrom::Data(end))
+                .and_then(|data| rustix::fs::seek(&self.0, SeekFrom::Hole(data)));
+            match hole {
+                Ok(hole) => end = hole,
+                Err(Errno::NXIO) => return Ok(end as usize),
+                // This file system cannot tell.
+                Err(_) => return self.size(),
+            }
+        }
+    }
+}

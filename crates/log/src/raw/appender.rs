@@ -1,0 +1,162 @@
+//! The log's one writer.
+
+use std::sync::Arc;
+
+use super::format::{
+    FRAME_HEADER_BYTES, Kind, MARK_BYTES, MAX_BATCH_BYTES, Mark, Position, SEAL_BYTES, segment_name,
+};
+use super::mapping::Tail;
+use super::segment::Segment;
+use super::spares::Spare;
+use super::store::Store;
+use crate::error::Context;
+use crate::{Error, Result};
+
+/// Marks lie at most this far apart, unless a batch is longer, so that a search soon finds one.
+const MARK_INTERVAL: usize = 64 << 10;
+/// Every segment keeps room for the mark before a batch and the seal after it.
+const OVERHEAD: usize = MARK_BYTES + SEAL_BYTES;
+/// A segment with more unused room than this gives it back when it is sealed.
+const TRIM_ABOVE: usize = 64 << 10;
+const KEPT_BUFFER_BYTES: usize = 1 << 20;
+
+/// Appends batches: [`reserve`](Self::reserve), [`push`](Self::push) each entry, then
+/// [`commit`](Self::commit).
+pub struct Appender {
+    store: Arc<Store>,
+    segment: Arc<Segment>,
+    tail: Tail,
+    next_offset: u64,
+    /// Where the last mark is in this segment, and what it says was synced.
+    marked: (usize, Position),
+    /// The batch so far.
+    staged: Vec<u8>,
+    /// Where its newest entry starts. That one's header waits until we know whether it is the last.
+    open_entry: Option<usize>,
+}
+
+impl Appender {
+    pub(super) fn new(store: Arc<Store>, segment: Arc<Segment>, tail: Tail, offset: u64) -> Self {
+        let marked = (0, Position::default());
+        Self { store, segment, tail, next_offset: offset, marked, staged: vec![], open_entry: None }
+    }
+
+    pub fn store(&self) -> &Arc<Store> {
+        &self.store
+    }
+
+    /// The end of the last committed batch.
+    pub fn end(&self) -> Position {
+        Position::new(self.segment.number(), self.tail.end())
+    }
+
+    /// The offset that the next entry gets.
+    pub fn next_offset(&self) -> u64 {
+        self.next_offset
+    }
+
+    /// The size of the segment being written.
+    pub fn segment_bytes(&self) -> usize {
+        self.tail.end() + self.tail.room()
+    }
+
+    /// Commits the open batch and begins one of at most `bytes`, frame headers included. It fails,
+    /// with the new batch not begun, unless `headroom` more bytes are reserved behind that.
+    pub fn reserve(&mut self, bytes: usize, headroom: usize) -> Result<()> {
+        self.commit()?;
+        self.store.check()?;
+        if bytes > MAX_BATCH_BYTES {
+            return Err(Error::TooLarge { bytes: bytes as u64, limit: MAX_BATCH_BYTES as u64 });
+        }
+        let needed = bytes + OVERHEAD;
+        if let Some(left) = self.tail.room().checked_sub(needed) {
+            return self.store.spares.provide(headroom.saturating_sub(left));
+        }
+        self.store.spares.fit_next(MARK_BYTES + needed)?;
+        self.store.spares.provide(MARK_BYTES + needed + headroom)?;
+        self.roll().map_err(|error| self.store.fail(error))
+    }
+
+    /// Adds an entry to the batch: `encode` appends its payload to the buffer. Returns where the
+    /// entry will lie, and its size there.
+    #[inline]
+    pub fn push(&mut self, encode: impl FnOnce(&mut Vec<u8>)) -> (Position, usize) {
+        if self.staged.is_empty() && self.mark_is_due() {
+            let mark = self.next_mark();
+            self.staged.extend(mark);
+        }
+        self.close_entry(Kind::Part);
+        let start = self.staged.len();
+        self.staged.extend([0; FRAME_HEADER_BYTES]);
+        encode(&mut self.staged);
+        self.open_entry = Some(start);
+        self.next_offset += 1;
+        (Position::new(self.segment.number(), self.tail.end() + start), self.staged.len() - start)
+    }
+
+    /// Hands the open batch, if any, to the operating system, and shows it to readers.
+    pub fn commit(&mut self) -> Result<()> {
+        if self.staged.is_empty() {
+            return Ok(());
+        }
+        self.close_entry(Kind::Last);
+        assert!(self.staged.len() + SEAL_BYTES <= self.tail.room(), "a batch outgrew its room");
+        let written = self.tail.write(&self.staged).cannot("write", &self.segment.path);
+        self.staged.clear();
+        self.staged.shrink_to(KEPT_BUFFER_BYTES);
+        written.map_err(|error| self.store.fail(error))
+    }
+
+    #[inline]
+    fn close_entry(&mut self, kind: Kind) {
+        if let Some(start) = self.open_entry.take() {
+            let (header, payload) = self.staged[start..].split_at_mut(FRAME_HEADER_BYTES);
+            let byte = self.tail.end() + start;
+            header.copy_from_slice(&self.segment.framing.header(byte, kind, payload));
+        }
+    }
+
+    fn mark_is_due(&self) -> bool {
+        let (byte, synced) = self.marked;
+        self.store.synced() > synced || self.tail.end() - byte >= MARK_INTERVAL
+    }
+
+    fn next_mark(&mut self) -> [u8; MARK_BYTES] {
+        let mark = Mark { offset: self.next_offset, synced: self.store.synced() };
+        self.marked = (self.tail.end(), mark.synced);
+        self.segment.framing.mark(self.tail.end(), mark)
+    }
+
+    pub(super) fn write_mark(&mut self) -> Result<()> {
+        let mark = self.next_mark();
+        self.tail.write(&mark).cannot("write", &self.segment.path)
+    }
+
+    /// Seals this segment and moves to the next spare.
+    fn roll(&mut self) -> Result<()> {
+        let store = self.store.clone();
+        let Spare { framing, tail } = store.spares.take();
+        let next = Arc::new(Segment {
+            framing,
+            mapping: tail.mapping().clone(),
+            path: store.dir.join(segment_name(framing.segment)),
+            base_offset: self.next_offset,
+            found_sealed: false,
+        });
+        // Under the lock, so that readers and syncs see the seal and the next segment together.
+        let mut chain = store.chain.lock();
+        let seal = self.segment.framing.seal(self.tail.end());
+        self.tail.write(&seal).cannot("write", &self.segment.path)?;
+        let sealed = std::mem::replace(&mut self.tail, tail);
+        self.segment = next.clone();
+        self.write_mark()?;
+        chain.unsynced.push((next.clone(), self.tail.file().clone()));
+        chain.segments.push_back(next);
+        drop(chain);
+        if sealed.room() > TRIM_ABOVE {
+            // Failing to give room back harms nothing.
+            let _ = sealed.trim();
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,120 @@
+//! Mapped files: the only code that touches memory through pointers.
+//!
+//! # Safety argument
+//!
+//! A mapping is split at its `published` length, which only grows.
+//!
+//! - Below it nothing is ever written, so anybody may hold `&[u8]` for as long as they hold the
+//!   [`Mapping`], which keeps the memory mapped even after its file is removed.
+//! - From it on, only the one [`Tail`] writes, behind `&mut self`, and nobody holds a reference.
+//! - The tail publishes with `Release` and readers look with `Acquire`, so they see the bytes.
+//! - The file is allocated to the mapped size before it is mapped, and is only ever cut back to the
+//!   published length, by consuming the tail. So no access lies past the end of the file.
+//! - Other logs are kept out by the directory's lock. Recovery changes a file only while it has no
+//!   [`Mapping`] of it. A program that changes the files regardless is beyond any mapping's reach.
+
+#![allow(unsafe_code)]
+
+use std::io;
+use std::ops::Range;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
+
+use memmap2::MmapRaw;
+
+use crate::disk::File;
+
+/// The published part of a file.
+pub struct Mapping {
+    raw: Arc<MmapRaw>,
+    published: AtomicUsize,
+}
+
+impl Mapping {
+    /// Maps a file that nobody will write.
+    pub fn whole(file: &dyn File) -> io::Result<Arc<Self>> {
+        Self::up_to(file, file.size()?)
+    }
+
+    fn up_to(file: &dyn File, published: usize) -> io::Result<Arc<Self>> {
+        let raw = file.map()?;
+        let published = AtomicUsize::new(published.min(raw.len()));
+        Ok(Arc::new(Self { raw, published }))
+    }
+
+    #[inline]
+    pub fn bytes(&self) -> &[u8] {
+        let len = self.published.load(Ordering::Acquire);
+        // SAFETY: published bytes are mapped, backed by the file and never written again.
+        unsafe { std::slice::from_raw_parts(self.raw.as_ptr(), len) }
+    }
+
+    pub fn sync(&self, file: &dyn File, range: Range<usize>) -> io::Result<()> {
+        file.sync_range(&self.raw, range)
+    }
+}
+
+/// The right to write the rest of a file.
+pub struct Tail {
+    mapping: Arc<Mapping>,
+    file: Arc<dyn File>,
+    /// Equal to the published length between calls.
+    end: usize,
+    size: usize,
+}
+
+impl Tail {
+    /// Maps `file`, of which `end` bytes are final. No other mapping of it may exist.
+    pub fn new(file: Arc<dyn File>, end: usize) -> io::Result<Self> {
+        let mapping = Mapping::up_to(&*file, end)?;
+        let size = file.size()?.min(mapping.raw.len());
+        assert!(end <= size, "the tail starts past the end of its file");
+        Ok(Self { mapping, file, end, size })
+    }
+
+    pub fn mapping(&self) -> &Arc<Mapping> {
+        &self.mapping
+    }
+
+    pub fn file(&self) -> &Arc<dyn File> {
+        &self.file
+    }
+
+    #[inline]
+    pub fn end(&self) -> usize {
+        self.end
+    }
+
+    #[inline]
+    pub fn room(&self) -> usize {
+        self.size - self.end
+    }
+
+    /// Appends with a system call, and publishes.
+    pub fn write(&mut self, bytes: &[u8]) -> io::Result<()> {
+        assert!(bytes.len() <= self.room(), "a write outgrew its reservation");
+        self.file.write_at(self.end, bytes)?;
+        self.end += bytes.len();
+        self.mapping.published.store(self.end, Ordering::Release);
+        Ok(())
+    }
+
+    /// Gives the unused room back to the file system.
+    pub fn trim(self) -> io::Result<()> {
+        self.file.truncate(self.end)
+    }
+}
+
+/// What `pwrite` is to a file on disk, for a file in memory.
+pub fn copy_in(map: &MmapRaw, at: usize, bytes: &[u8]) {
+    assert!(at <= map.len() && bytes.len() <= map.len() - at);
+    // SAFETY: the range is mapped, and files are written only where no reference exists.
+    unsafe { map.as_mut_ptr().add(at).copy_from_nonoverlapping(bytes.as_ptr(), bytes.len()) }
+}
+
+/// What `pread` is to a file on disk, for a file in memory.
+pub fn copy_out(map: &MmapRaw, at: usize, buffer: &mut [u8]) {
+    assert!(at <= map.len() && buffer.len() <= map.len() - at);
+    // SAFETY: the range is mapped, and the caller holds the lock that `copy_in` is called under.
+    unsafe { map.as_ptr().add(at).copy_to_nonoverlapping(buffer.as_mut_ptr(), buffer.len()) }
+}

@@ -1,0 +1,291 @@
+//! Opens a log, and finds its end after a crash.
+//!
+//! Writes past the last sync may be torn, with any of their pages missing, and are cut off. Damage
+//! before that point is an error: somebody was told that the data was safe.
+//!
+//! | found                                                   | outcome                         |
+//! |---------------------------------------------------------|---------------------------------|
+//! | a bad frame, and no sync is known to have passed it     | the log ends at its batch       |
+//! | a bad frame that the manifest or a later mark says was synced | corruption                |
+//! | a missing or headless segment that the manifest or a seal names | corruption              |
+//! | files past the end                                      | wiped and reused, or removed    |
+//! | files before the manifest's first segment               | removed                         |
+//! | segments, but no manifest                               | corruption                      |
+//!
+//! No data is changed until every check has passed.
+
+use std::collections::{BTreeSet, VecDeque};
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+
+use super::appender::Appender;
+use super::format::{
+    Frame, Framing, MARK_BYTES, Position, SEAL_BYTES, SEGMENT_HEADER_BYTES, segment_name,
+    segment_number,
+};
+use super::manifest::{self, Manifest};
+use super::mapping::{Mapping, Tail};
+use super::segment::Segment;
+use super::spares::{SegmentSizes, Spare, Spares};
+use super::store::{Chain, Store};
+use crate::disk::{Disk, File};
+use crate::error::Context;
+use crate::{Error, Result};
+
+const CHUNK: usize = 64 << 10;
+
+/// Opens the log in `dir`, or creates one. All that it then holds is on the disk.
+pub fn open(disk: Arc<dyn Disk>, dir: &Path, sizes: SegmentSizes) -> Result<Appender> {
+    disk.create_dir(dir).cannot("create the directory", dir)?;
+    let lock = disk.lock(dir).cannot("lock", dir)?;
+    let lock = lock.ok_or_else(|| Error::Locked { path: dir.to_owned() })?;
+    let names = disk.list(dir).cannot("list", dir)?;
+    let numbers: BTreeSet<u32> = names.iter().filter_map(|name| segment_number(name)).collect();
+    let manifest = if names.iter().any(|name| name == manifest::NAME) {
+        Manifest::open(&*disk, dir)?
+    } else if numbers.is_empty() {
+        Manifest::create(&*disk, dir)?
+    } else {
+        return Err(missing(&dir.join(manifest::NAME)));
+    };
+
+    let found = Found { disk: &*disk, dir, salt: manifest.salt, numbers };
+    let (mut segments, spares, end) = if manifest.synced == Position::default() {
+        let spares = Spares::new(disk.clone(), dir, sizes, (found.framing(0), 0), vec![]);
+        spares.provide(1)?;
+        let Spare { framing, tail } = spares.take();
+        (VecDeque::new(), spares, End { framing, tail, base_offset: 0, offset: 0 })
+    } else {
+        let scan = found.scan(&manifest)?;
+        let sealed = (manifest.first_segment..scan.end.segment()).map(|n| found.sealed(n));
+        let sealed = sealed.collect::<Result<_>>()?;
+        let end = found.keep_prefix(&scan)?;
+        let ready = found.clear_the_rest(manifest.first_segment, scan.end.segment())?;
+        let (last, tail) = ready.last().map_or((end.framing, &end.tail), |s| (s.framing, &s.tail));
+        let last = (last, tail.end() + tail.room());
+        (sealed, Spares::new(disk.clone(), dir, sizes, last, ready), end)
+    };
+
+    let End { framing, tail, base_offset, offset } = end;
+    let (mapping, path) = (tail.mapping().clone(), found.path(framing.segment));
+    let active = Arc::new(Segment { framing, mapping, path, base_offset, found_sealed: false });
+    segments.push_back(active.clone());
+    let store = Arc::new(Store {
+        disk,
+        dir: dir.to_owned(),
+        chain: Mutex::new(Chain {
+            segments,
+            unsynced: vec![(active.clone(), tail.file().clone())],
+        }),
+        spares,
+        manifest: Mutex::new(manifest),
+        syncing: Mutex::default(),
+        synced: active.end().0.into(),
+        failure: Default::default(),
+        _lock: lock,
+    });
+    let is_blank = tail.end() == SEGMENT_HEADER_BYTES;
+    let mut appender = Appender::new(store.clone(), active, tail, offset);
+    if is_blank {
+        appender.write_mark()?;
+        store.sync()?;
+    }
+    store.checkpoint()?;
+    Ok(appender)
+}
+
+/// The files in a log's directory.
+struct Found<'a> {
+    disk: &'a dyn Disk,
+    dir: &'a Path,
+    salt: u64,
+    numbers: BTreeSet<u32>,
+}
+
+/// What reading on from the manifest's sync point showed.
+struct Scan {
+    /// The end of the last whole batch.
+    end: Position,
+    /// The offset after that batch, and the first one in its segment.
+    offset: u64,
+    base_offset: u64,
+    /// How far the log is known to have been synced.
+    synced: Position,
+}
+
+/// Where writing goes on.
+struct End {
+    framing: Framing,
+    tail: Tail,
+    base_offset: u64,
+    offset: u64,
+}
+
+impl Found<'_> {
+    fn framing(&self, segment: u32) -> Framing {
+        Framing { salt: self.salt, segment }
+    }
+
+    fn path(&self, number: u32) -> PathBuf {
+        self.dir.join(segment_name(number))
+    }
+
+    fn file(&self, number: u32) -> Result<Arc<dyn File>> {
+        let path = self.path(number);
+        if !self.numbers.contains(&number) {
+            return Err(missing(&path));
+        }
+        self.disk.open(&path).cannot("open", &path)
+    }
+
+    /// Maps a segment that has to exist and to have a good header.
+    fn map(&self, number: u32) -> Result<Arc<Mapping>> {
+        let path = self.path(number);
+        let mapping = Mapping::whole(&*self.file(number)?).cannot("map", &path)?;
+        self.framing(number).check_segment_header(&path, mapping.bytes())?;
+        Ok(mapping)
+    }
+
+    /// Opens a complete segment, reading no more than its first mark.
+    fn sealed(&self, number: u32) -> Result<Arc<Segment>> {
+        let (framing, mapping, path) = (self.framing(number), self.map(number)?, self.path(number));
+        let base_offset = self.base_offset(number, mapping.bytes())?;
+        Ok(Arc::new(Segment { framing, mapping, path, base_offset, found_sealed: true }))
+    }
+
+    fn base_offset(&self, number: u32, file: &[u8]) -> Result<u64> {
+        let mark = self.framing(number).mark_at(file, SEGMENT_HEADER_BYTES);
+        Ok(mark.ok_or_else(|| self.damage(Position::new(number, SEGMENT_HEADER_BYTES)))?.offset)
+    }
+
+    fn scan(&self, manifest: &Manifest) -> Result<Scan> {
+        let mut framing = self.framing(manifest.synced.segment());
+        let mut mapping = self.map(framing.segment)?;
+        let base_offset = self.base_offset(framing.segment, mapping.bytes())?;
+        let known = &mapping.bytes()[..manifest.synced.byte().min(mapping.bytes().len())];
+        let mut byte = framing.last_mark(known).map_or(SEGMENT_HEADER_BYTES, |(byte, _)| byte);
+
+        let end = Position::new(framing.segment, byte);
+        let mut scan = Scan { end, offset: base_offset, base_offset, synced: manifest.synced };
+        let mut offset = base_offset;
+        while let Some((frame, after)) = framing.decode(mapping.bytes(), byte) {
+            byte = after;
+            match frame {
+                Frame::Entry { ends_batch, .. } => {
+                    offset += 1;
+                    if !ends_batch {
+                        continue;
+                    }
+                }
+                Frame::Mark(mark) => {
+                    (offset, scan.synced) = (mark.offset, mark.synced.max(scan.synced))
+                }
+                Frame::Seal => {
+                    framing = self.framing(framing.segment + 1);
+                    mapping = self.map(framing.segment)?;
+                    (byte, scan.base_offset) = (SEGMENT_HEADER_BYTES, offset);
+                }
+            }
+            (scan.end, scan.offset) = (Position::new(framing.segment, byte), offset);
+        }
+
+        let stop = Position::new(framing.segment, byte);
+        if scan.synced.max(self.synced_by_marks_after(stop)?) > scan.end {
+            return Err(self.damage(stop));
+        }
+        Ok(scan)
+    }
+
+    fn synced_by_marks_after(&self, start: Position) -> Result<Position> {
+        let mut synced = Position::default();
+        for &number in self.numbers.range(start.segment()..) {
+            let (file, path) = (self.file(number)?, self.path(number));
+            let written = file.written_size().cannot("read", &path)?;
+            let mapping = Mapping::whole(&*file).cannot("map", &path)?;
+            let bytes = &mapping.bytes()[..(written + MARK_BYTES).min(mapping.bytes().len())];
+            let from = if number == start.segment() { start.byte() } else { 0 };
+            let marks = self.framing(number).marks_from(bytes, from);
+            synced = marks.fold(synced, |synced, (_, mark)| synced.max(mark.synced));
+        }
+        Ok(synced)
+    }
+
+    /// Makes the valid prefix durable, and wipes what follows it in its last segment.
+    fn keep_prefix(&self, scan: &Scan) -> Result<End> {
+        for number in scan.synced.segment()..=scan.end.segment() {
+            let (file, path) = (self.file(number)?, self.path(number));
+            let from = if number == scan.synced.segment() { scan.synced.byte() } else { 0 };
+            let written = file.written_size().cannot("read", &path)?;
+            let end = if number == scan.end.segment() { scan.end.byte() } else { written };
+            // After a failed sync Linux can keep pages that look clean but never reached the disk.
+            // Writing them again makes this sync cover them.
+            rewrite(&*file, from..end, |_| true).cannot("write", &path)?;
+            wipe(&*file, end).cannot("write", &path)?;
+            file.sync().cannot("sync", &path)?;
+        }
+        let (file, path) = (self.file(scan.end.segment())?, self.path(scan.end.segment()));
+        // The file may have been cut, or copied without its reserved space.
+        let size =
+            file.size().cannot("read", &path)?.max(scan.end.byte() + MARK_BYTES + SEAL_BYTES);
+        file.allocate(size).cannot("allocate", &path)?;
+        let tail = Tail::new(file, scan.end.byte()).cannot("map", &path)?;
+        let framing = self.framing(scan.end.segment());
+        Ok(End { framing, tail, base_offset: scan.base_offset, offset: scan.offset })
+    }
+
+    /// Turns the files that follow `last` into spares, and removes all others outside the log.
+    fn clear_the_rest(&self, first: u32, last: u32) -> Result<Vec<Spare>> {
+        let mut spares = Vec::new();
+        for &number in self.numbers.iter().filter(|number| !(first..=last).contains(number)) {
+            let path = self.path(number);
+            if number == last + 1 + spares.len() as u32 && self.map(number).is_ok() {
+                let file = self.file(number)?;
+                wipe(&*file, SEGMENT_HEADER_BYTES).cannot("write", &path)?;
+                file.size().and_then(|size| file.allocate(size)).cannot("allocate", &path)?;
+                file.sync().cannot("sync", &path)?;
+                spares.push(Spare::new(self.dir, self.framing(number), file)?);
+            } else {
+                self.disk.remove(&path).cannot("remove", &path)?;
+            }
+        }
+        self.disk.sync_dir(self.dir).cannot("sync", self.dir)?;
+        Ok(spares)
+    }
+
+    fn damage(&self, at: Position) -> Error {
+        let reason = "the frame there was synced, and is now cut short or fails its checksum";
+        Error::corrupt(&self.path(at.segment()), at.byte(), reason)
+    }
+}
+
+fn missing(path: &Path) -> Error {
+    Error::corrupt(path, 0, "the file is missing")
+}
+
+/// Zeroes the file from `byte` on, so that frames beyond a torn one cannot come back to life.
+fn wipe(file: &dyn File, byte: usize) -> std::io::Result<()> {
+    rewrite(file, byte..file.written_size()?, |chunk| {
+        let is_dirty = chunk.iter().fold(0, |bits, byte| bits | byte) != 0;
+        chunk.fill(0);
+        is_dirty
+    })
+}
+
+/// Reads `range` in chunks, and writes back those for which `edit` says so.
+fn rewrite(
+    file: &dyn File,
+    range: std::ops::Range<usize>,
+    mut edit: impl FnMut(&mut [u8]) -> bool,
+) -> std::io::Result<()> {
+    let mut buffer = vec![0; CHUNK];
+    for at in range.clone().step_by(CHUNK) {
+        let chunk = &mut buffer[..CHUNK.min(range.end - at)];
+        file.read_at(at, chunk)?;
+        if edit(chunk) {
+            file.write_at(at, chunk)?;
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,142 @@
+//! Segment files made ahead of need. They are the log's reserved space: each is allocated and
+//! durable before a byte goes into it, so that moving on to one costs no sync and cannot lack room.
+
+use std::collections::VecDeque;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+
+use parking_lot::Mutex;
+
+use super::format::{Framing, SEGMENT_HEADER_BYTES, segment_name};
+use super::mapping::Tail;
+use crate::disk::{Disk, File};
+use crate::error::Context;
+use crate::{Error, Result};
+
+/// A segment takes at most this share of the free space, so a small disk holds many of them, and
+/// can free some while others are in use.
+const SHARE_OF_FREE_SPACE: u64 = 16;
+
+/// Each segment is twice the size of the one before, within these bounds.
+#[derive(Clone, Copy)]
+pub struct SegmentSizes {
+    pub first_bytes: usize,
+    pub max_bytes: usize,
+}
+
+pub struct Spare {
+    pub framing: Framing,
+    pub tail: Tail,
+}
+
+impl Spare {
+    pub fn new(dir: &Path, framing: Framing, file: Arc<dyn File>) -> Result<Self> {
+        let path = dir.join(segment_name(framing.segment));
+        Ok(Self { framing, tail: Tail::new(file, SEGMENT_HEADER_BYTES).cannot("map", &path)? })
+    }
+}
+
+pub struct Spares {
+    disk: Arc<dyn Disk>,
+    dir: PathBuf,
+    sizes: SegmentSizes,
+    /// Held while a file is made. The writer takes a finished spare without waiting for it.
+    newest: Mutex<Newest>,
+    ready: Mutex<VecDeque<Spare>>,
+    /// The room in `ready`.
+    room: AtomicUsize,
+}
+
+struct Newest {
+    framing: Framing,
+    size: usize,
+}
+
+impl Spares {
+    /// `last` and `last_size` are those of the newest file that exists.
+    pub fn new(
+        disk: Arc<dyn Disk>,
+        dir: &Path,
+        sizes: SegmentSizes,
+        (last, last_size): (Framing, usize),
+        ready: Vec<Spare>,
+    ) -> Self {
+        let room = AtomicUsize::new(ready.iter().map(|spare| spare.tail.room()).sum());
+        let newest = Mutex::new(Newest { framing: last, size: last_size });
+        Self { disk, dir: dir.to_owned(), sizes, newest, ready: Mutex::new(ready.into()), room }
+    }
+
+    pub fn room(&self) -> usize {
+        self.room.load(Relaxed)
+    }
+
+    /// Makes spares until they have `room` bytes between them.
+    pub fn provide(&self, room: usize) -> Result<()> {
+        while self.room() < room {
+            let mut newest = self.newest.lock();
+            if self.room() < room {
+                self.add(&mut newest)?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Sees to it that the next spare has `room` bytes. Only the writer calls this and `take`.
+    pub fn fit_next(&self, room: usize) -> Result<()> {
+        self.provide(1)?;
+        let mut ready = self.ready.lock();
+        let next = ready.front_mut().expect("only the writer takes spares");
+        let (had, file) = (next.tail.room(), next.tail.file().clone());
+        if had < room {
+            let path = self.dir.join(segment_name(next.framing.segment));
+            self.available_for(room - had)?;
+            file.allocate(SEGMENT_HEADER_BYTES + room).cannot("allocate", &path)?;
+            file.sync().cannot("sync", &path)?;
+            *next = Spare::new(&self.dir, next.framing, file)?;
+            self.room.fetch_add(next.tail.room() - had, Relaxed);
+        }
+        Ok(())
+    }
+
+    pub fn take(&self) -> Spare {
+        let spare = self.ready.lock().pop_front().expect("`fit_next` provided a spare");
+        self.room.fetch_sub(spare.tail.room(), Relaxed);
+        spare
+    }
+
+    fn add(&self, newest: &mut Newest) -> Result<()> {
+        let share = self.available_for(self.sizes.first_bytes)? / SHARE_OF_FREE_SPACE;
+        let size = (newest.size * 2).min(self.sizes.max_bytes);
+        let size = (size.min(share.try_into().unwrap_or(usize::MAX))).max(self.sizes.first_bytes);
+        let framing = Framing { segment: newest.framing.segment + 1, ..newest.framing };
+        let spare = self.create(framing, size).inspect_err(|_| {
+            // Only to give its space back: the next attempt, or recovery, replaces it anyway.
+            let _ = self.disk.remove(&self.dir.join(segment_name(framing.segment)));
+        })?;
+        *newest = Newest { framing, size };
+        let mut ready = self.ready.lock();
+        self.room.fetch_add(spare.tail.room(), Relaxed);
+        ready.push_back(spare);
+        Ok(())
+    }
+
+    fn create(&self, framing: Framing, size: usize) -> Result<Spare> {
+        let path = self.dir.join(segment_name(framing.segment));
+        let file = self.disk.create(&path).cannot("create", &path)?;
+        file.allocate(size).cannot("allocate", &path)?;
+        file.write_at(0, &framing.segment_header()).cannot("write", &path)?;
+        file.sync().cannot("sync", &path)?;
+        self.disk.sync_dir(&self.dir).cannot("sync", &self.dir)?;
+        Spare::new(&self.dir, framing, file)
+    }
+
+    /// The free space, if it is at least `bytes`. Asking first makes a refusal quick.
+    fn available_for(&self, bytes: usize) -> Result<u64> {
+        let available = self.disk.available_bytes(&self.dir).cannot("measure", &self.dir)?;
+        if available < bytes as u64 {
+            return Err(Error::Full { path: self.dir.clone() });
+        }
+        Ok(available)
+    }
+}

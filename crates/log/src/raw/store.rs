@@ -1,0 +1,131 @@
+//! The part of a log that its writer, its readers and its caretakers share.
+
+use std::collections::VecDeque;
+use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, OnceLock};
+
+use parking_lot::Mutex;
+
+use super::format::Position;
+use super::manifest::Manifest;
+use super::segment::Segment;
+use super::spares::Spares;
+use crate::disk::{Disk, File, Lock};
+use crate::error::Context;
+use crate::{Error, Result};
+
+pub struct Store {
+    pub(super) disk: Arc<dyn Disk>,
+    pub(super) dir: PathBuf,
+    pub(super) chain: Mutex<Chain>,
+    pub(super) spares: Spares,
+    pub(super) manifest: Mutex<Manifest>,
+    /// Held through a sync: Linux reports a write error once, so syncs must not overlap.
+    pub(super) syncing: Mutex<()>,
+    pub(super) synced: AtomicU64,
+    pub(super) failure: OnceLock<Error>,
+    pub(super) _lock: Lock,
+}
+
+/// The segments in use, oldest first. The last is being written.
+pub(super) struct Chain {
+    pub segments: VecDeque<Arc<Segment>>,
+    /// Only segments that may need a sync keep their files open.
+    pub unsynced: Vec<(Arc<Segment>, Arc<dyn File>)>,
+}
+
+impl Store {
+    pub fn dir(&self) -> &Path {
+        &self.dir
+    }
+
+    pub fn segments(&self) -> Vec<Arc<Segment>> {
+        self.chain.lock().segments.iter().cloned().collect()
+    }
+
+    /// `None` if it was removed, or is yet to come.
+    pub fn segment(&self, number: u32) -> Option<Arc<Segment>> {
+        let segments = &self.chain.lock().segments;
+        segments.get(number.checked_sub(segments[0].number())? as usize).cloned()
+    }
+
+    /// The end of the last whole batch.
+    pub fn end(&self) -> Position {
+        self.chain.lock().segments.back().expect("a log has a segment").end()
+    }
+
+    /// Everything before this is on the disk.
+    #[inline]
+    pub fn synced(&self) -> Position {
+        Position(self.synced.load(Ordering::Acquire))
+    }
+
+    /// Puts all that was appended before this call on the disk.
+    pub fn sync(&self) -> Result<Position> {
+        let _syncing = self.syncing.lock();
+        self.check()?;
+        let mut synced = self.synced();
+        let unsynced = self.chain.lock().unsynced.clone();
+        for (segment, file) in &unsynced {
+            let end = segment.end();
+            if end > synced {
+                let from = if synced.segment() == segment.number() { synced.byte() } else { 0 };
+                let result = segment.mapping.sync(&**file, from..end.byte());
+                result.cannot("sync", &segment.path).map_err(|error| self.fail(error))?;
+                synced = end;
+            }
+        }
+        if unsynced.len() > 1 {
+            self.chain.lock().unsynced.drain(..unsynced.len() - 1);
+        }
+        self.synced.store(synced.0, Ordering::Release);
+        Ok(synced)
+    }
+
+    /// Records in the manifest how far syncs have reached. Later writes record that too, so this is
+    /// for when none follow, and for shortening the next recovery.
+    pub fn checkpoint(&self) -> Result<()> {
+        self.update_manifest(0)
+    }
+
+    /// Reserves `bytes` of room in later segments, so that the writer need not stop to do it.
+    pub fn prepare(&self, bytes: usize) -> Result<()> {
+        self.spares.provide(bytes)
+    }
+
+    /// Removes the segments before `number`, but never the one being written. The log is synced
+    /// first, so whatever replaces their contents is on the disk before they go.
+    pub fn remove_before(&self, number: u32) -> Result<()> {
+        let number = number.min(self.sync()?.segment());
+        self.update_manifest(number)?;
+        let removed: Vec<_> = {
+            let segments = &mut self.chain.lock().segments;
+            let count = number.saturating_sub(segments[0].number());
+            segments.drain(..count as usize).collect()
+        };
+        for segment in removed {
+            self.disk.remove(&segment.path).cannot("remove", &segment.path)?;
+        }
+        self.disk.sync_dir(&self.dir).cannot("sync", &self.dir)
+    }
+
+    fn update_manifest(&self, first_segment: u32) -> Result<()> {
+        let mut manifest = self.manifest.lock();
+        self.check()?;
+        let first_segment = first_segment.max(manifest.first_segment);
+        manifest.update(first_segment, self.synced()).map_err(|error| self.fail(error))
+    }
+
+    /// An error if the log has failed.
+    #[inline]
+    pub fn check(&self) -> Result<()> {
+        self.failure.get().map_or(Ok(()), |failure| Err(failure.clone()))
+    }
+
+    /// Stops all further writes. After a failed sync the kernel may have dropped the pages, and a
+    /// second try would report success.
+    pub fn fail(&self, cause: Error) -> Error {
+        self.failure.get_or_init(|| Error::Failed(Arc::new(cause))).clone()
+    }
+}
