@@ -50,6 +50,11 @@ impl Store {
         segments.get(number.checked_sub(segments[0].number())? as usize).cloned()
     }
 
+    /// The size of the log, without its reserved space.
+    pub fn used_bytes(&self) -> usize {
+        self.chain.lock().segments.iter().map(|segment| segment.used_bytes()).sum()
+    }
+
     /// The end of the last whole batch.
     pub fn end(&self) -> Position {
         self.chain.lock().segments.back().expect("a log has a segment").end()
@@ -121,6 +126,12 @@ impl Store {
     #[inline]
     pub fn check(&self) -> Result<()> {
         self.failure.get().map_or(Ok(()), |failure| Err(failure.clone()))
+    }
+
+    /// Stops all further writes, for a reason of the owner's.
+    pub fn abandon(&self, reason: &'static str) {
+        let cause = Arc::new(std::io::Error::other(reason));
+        self.fail(Error::Io { action: "go on with", path: self.dir.clone(), cause });
     }
 
     /// Stops all further writes. After a failed sync the kernel may have dropped the pages, and a

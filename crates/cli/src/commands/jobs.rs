@@ -1,0 +1,261 @@
+//! `send`, `receive`, `ack`, `nack` and `cancel`.
+
+use std::ffi::OsString;
+use std::io::{self, IsTerminal, Read};
+use std::os::unix::ffi::OsStringExt;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use clap::{Args, value_parser};
+use millpond::{ErrorCode, NewMessage, Outcome, Sent};
+use millpond_core::check::{MAX_BATCH, MAX_BATCH_BYTES, MAX_PRIORITY};
+use millpond_core::json::api::{ReceiveReply, SendReply, SettleReply};
+use millpond_core::time::parse_duration;
+
+use super::{Done, Session};
+use crate::failure::Failure;
+use crate::lines::{Line, Lines};
+use crate::output;
+
+/// Send a message, and print its id
+#[derive(Args)]
+#[command(after_help = "\
+Examples:
+  millpond send emails '{\"to\":\"a@example.org\"}'
+  millpond send reports --delay 1h --id monthly-2027-01 < request.json
+  find . -name '*.jpg' | millpond send images --lines -")]
+pub struct Send {
+    queue: String,
+    /// Standard input by default
+    body: Option<OsString>,
+    /// Send each line that is not blank as a message; - is standard input
+    #[arg(long, value_name = "FILE", conflicts_with_all = ["body", "id"])]
+    lines: Option<PathBuf>,
+    /// Higher goes first
+    #[arg(long, value_name = "N", default_value_t = 0, value_parser = value_parser!(u32).range(..=i64::from(MAX_PRIORITY)))]
+    priority: u32,
+    /// Hold it back for this long
+    #[arg(long, value_name = "DURATION", value_parser = parse_duration)]
+    delay: Option<Duration>,
+    /// Start no attempt later than this after the send
+    #[arg(long, value_name = "DURATION", value_parser = parse_duration)]
+    ttl: Option<Duration>,
+    /// While the queue knows this id, sending it again stores nothing
+    #[arg(long)]
+    id: Option<String>,
+}
+
+impl Send {
+    pub async fn run(mut self, session: &Session) -> Done {
+        if let Some(path) = &self.lines {
+            return self.send_lines(session, path).await;
+        }
+        let body = self.body.take().map_or_else(read_body, |body| Ok(body.into_vec()))?;
+        let sent = session.broker.send(&self.queue, self.message(body)).await?;
+        if sent.duplicate && !session.json {
+            output::note(&format!(
+                "duplicate: that id is known and {}; nothing was stored",
+                sent.state
+            ));
+        }
+        show_sent(session, vec![sent])
+    }
+
+    fn message(&self, body: impl Into<Vec<u8>>) -> NewMessage {
+        let message = NewMessage::new(body).priority(self.priority);
+        let message = self.delay.into_iter().fold(message, NewMessage::delay);
+        let message = self.ttl.into_iter().fold(message, NewMessage::ttl);
+        self.id.iter().fold(message, NewMessage::id)
+    }
+
+    async fn send_lines(&self, session: &Session, path: &Path) -> Done {
+        let mut lines = Lines::open(path).map_err(Failure::Failed)?;
+        let mut count = 0;
+        let result = async {
+            loop {
+                let batch = lines.next_batch()?;
+                if batch.is_empty() {
+                    return Ok(());
+                }
+                self.send_batch(session, &batch, &mut count).await?;
+            }
+        };
+        let result: Result<(), String> = result.await;
+        result.map_err(|fault| {
+            let sent = output::count(count, "message");
+            Failure::Failed(format!(
+                "{fault}\nsent {sent} from the lines before that, and none after it"
+            ))
+        })?;
+        session.show_count("sent", count)
+    }
+
+    /// If a line is too large, sends those before it.
+    async fn send_batch(
+        &self,
+        session: &Session,
+        batch: &[Line],
+        count: &mut u64,
+    ) -> Result<(), String> {
+        let mut parts = vec![batch];
+        while let Some(part) = parts.pop() {
+            let messages = part.iter().map(|line| self.message(&*line.text));
+            match session.broker.send_batch(&self.queue, messages).await {
+                Ok(sent) => *count += sent.len() as u64,
+                Err(error) if error.code() == ErrorCode::TooLarge && part.len() > 1 => {
+                    let (first, second) = part.split_at(part.len() / 2);
+                    parts.extend([second, first]);
+                }
+                Err(error) => {
+                    let (first, last) = (part[0].number, part[part.len() - 1].number);
+                    let lines = if first == last {
+                        format!("line {first}")
+                    } else {
+                        format!("lines {first} to {last}")
+                    };
+                    return Err(format!("{lines}: {error}"));
+                }
+            }
+        }
+        Ok(())
+    }
+}
+
+fn read_body() -> Result<Vec<u8>, Failure> {
+    if io::stdin().is_terminal() {
+        return Err(Failure::Usage("give a BODY, pipe one in, or use --lines".into()));
+    }
+    let mut body = Vec::new();
+    io::stdin().take(MAX_BATCH_BYTES as u64 + 1).read_to_end(&mut body)?;
+    if body.len() > MAX_BATCH_BYTES {
+        return Err(Failure::Failed("the body is over 64 MiB, which no message can be".into()));
+    }
+    Ok(body)
+}
+
+fn show_sent(session: &Session, messages: Vec<Sent>) -> Done {
+    let reply = SendReply { messages };
+    session.show(&reply, || reply.messages.iter().try_for_each(|sent| output::line(&sent.id)))
+}
+
+/// Lease the next messages, and print them with their receipts
+#[derive(Args)]
+#[command(after_help = "\
+Examples:
+  millpond receive emails --wait 30s
+  millpond receive emails --max 10 --ack --json")]
+pub struct Receive {
+    queue: String,
+    /// The most messages to take
+    #[arg(long, value_name = "N", default_value_t = 1, value_parser = value_parser!(u64).range(1..=MAX_BATCH as u64))]
+    max: u64,
+    /// How long to wait for the first
+    #[arg(long, value_name = "DURATION", default_value = "0", value_parser = parse_duration)]
+    wait: Duration,
+    /// Override the queue's lease
+    #[arg(long, value_name = "DURATION", value_parser = parse_duration)]
+    lease: Option<Duration>,
+    /// Finish them once they are printed
+    #[arg(long)]
+    ack: bool,
+}
+
+impl Receive {
+    pub async fn run(self, session: &Session) -> Done {
+        let request = millpond::Receive::new().max(self.max as usize).wait(self.wait);
+        let request = self.lease.into_iter().fold(request, millpond::Receive::lease);
+        let reply = ReceiveReply { messages: session.broker.receive(&self.queue, request).await? };
+        let shown = session.show(&reply, || {
+            if reply.messages.is_empty() {
+                output::note("no messages are ready");
+            }
+            let rows = reply.messages.iter().map(|job| {
+                [
+                    job.id.clone(),
+                    job.receipt.clone(),
+                    job.attempt.to_string(),
+                    output::body(&job.body),
+                ]
+            });
+            output::table(["ID", "RECEIPT", "ATTEMPT", "BODY"], rows)
+        });
+        let receipts: Vec<_> = reply.messages.into_iter().map(|job| job.receipt).collect();
+        if shown.is_err() {
+            session.broker.release(&self.queue, receipts, Duration::ZERO).await?;
+        } else if self.ack && !receipts.is_empty() {
+            all_ok(&session.broker.ack(&self.queue, receipts).await?)?;
+        }
+        shown
+    }
+}
+
+/// Finish messages
+#[derive(Args)]
+pub struct Ack {
+    queue: String,
+    #[arg(required = true, value_name = "RECEIPT")]
+    receipts: Vec<String>,
+}
+
+impl Ack {
+    pub async fn run(self, session: &Session) -> Done {
+        show_outcomes(session, session.broker.ack(&self.queue, self.receipts).await?)
+    }
+}
+
+/// End attempts in failure, so that the messages are retried or dead
+#[derive(Args)]
+pub struct Nack {
+    queue: String,
+    #[arg(required = true, value_name = "RECEIPT")]
+    receipts: Vec<String>,
+    /// Why it failed
+    #[arg(long, value_name = "TEXT")]
+    error: Option<String>,
+    /// Retry after this long, in place of the backoff
+    #[arg(long, value_name = "DURATION", value_parser = parse_duration)]
+    delay: Option<Duration>,
+    /// Do not retry
+    #[arg(long, conflicts_with = "delay")]
+    dead: bool,
+}
+
+impl Nack {
+    pub async fn run(self, session: &Session) -> Done {
+        let nack = self.error.into_iter().fold(millpond::Nack::new(), millpond::Nack::error);
+        let nack = self.delay.into_iter().fold(nack, millpond::Nack::delay);
+        let nack = if self.dead { nack.dead(true) } else { nack };
+        show_outcomes(session, session.broker.nack(&self.queue, self.receipts, nack).await?)
+    }
+}
+
+pub fn show_outcomes(session: &Session, results: Vec<Outcome>) -> Done {
+    let reply = SettleReply { results };
+    let each = |outcome: &Outcome| output::line(&outcome.to_string());
+    let shown = session.show(&reply, || reply.results.iter().try_for_each(each));
+    all_ok(&reply.results).and(shown)
+}
+
+pub fn all_ok(outcomes: &[Outcome]) -> Done {
+    match outcomes.iter().filter(|outcome| **outcome != Outcome::Ok).count() {
+        0 => Ok(()),
+        stale => Err(Failure::Failed(format!(
+            "{} changed nothing: the lease was over, or the message was gone",
+            output::count(stale as u64, "receipt")
+        ))),
+    }
+}
+
+/// Cancel scheduled, ready, leased or dead messages
+#[derive(Args)]
+pub struct Cancel {
+    queue: String,
+    #[arg(required = true, value_name = "ID")]
+    ids: Vec<String>,
+}
+
+impl Cancel {
+    pub async fn run(self, session: &Session) -> Done {
+        session.show_count("canceled", session.broker.cancel(&self.queue, self.ids).await?)
+    }
+}

@@ -1,0 +1,75 @@
+//! The commands, and what those that talk to a broker share.
+
+pub mod jobs;
+pub mod queue;
+pub mod serve;
+
+use std::io::{self, IsTerminal, Write};
+
+use millpond::{Broker, Options};
+use millpond_core::check::MAX_BATCH_BYTES;
+use serde::Serialize;
+
+use crate::failure::Failure;
+use crate::output;
+
+pub type Done = Result<(), Failure>;
+
+pub struct Client {
+    pub url: String,
+    pub json: bool,
+}
+
+pub struct Session {
+    pub broker: Broker,
+    pub json: bool,
+}
+
+impl Client {
+    pub fn run(self, command: impl AsyncFnOnce(&Session) -> Done) -> Done {
+        // Taken as a path, this would quietly put jobs in a directory that no server reads.
+        if let Some((host, port)) = self.url.rsplit_once(':')
+            && !host.contains('/')
+            && port.trim_end_matches('/').parse::<u16>().is_ok()
+        {
+            let url = &self.url;
+            return Err(Failure::Usage(format!("--url needs a scheme; write http://{url}")));
+        }
+        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+        runtime.block_on(async {
+            // A directory does not know its server's limit.
+            let broker = Options::new().max_message_size(MAX_BATCH_BYTES).open(&self.url).await?;
+            let session = Session { broker, json: self.json };
+            let done = command(&session).await;
+            let closed = session.broker.close().await;
+            done.and(closed.map_err(Into::into))
+        })
+    }
+}
+
+impl Session {
+    /// Prints `value` with `--json`, and otherwise lets `plain` print.
+    fn show(&self, value: &impl Serialize, plain: impl FnOnce() -> io::Result<()>) -> Done {
+        Ok(if self.json { output::json(value) } else { plain() }?)
+    }
+
+    /// Reports how many messages a command has changed.
+    fn show_count(&self, did: &str, count: u64) -> Done {
+        let reply = millpond_core::json::api::CountReply { count };
+        self.show(&reply, || output::line(&format!("{did} {}", output::count(count, "message"))))
+    }
+}
+
+/// Asks before destroying data, if there is somebody to ask.
+fn confirm(question: &str, is_confirmed: bool) -> Done {
+    if is_confirmed || !io::stdin().is_terminal() {
+        return Ok(());
+    }
+    write!(io::stderr(), "{} [y/N] ", output::harmless(question))?;
+    let mut answer = String::new();
+    io::stdin().read_line(&mut answer)?;
+    match answer.trim().to_lowercase().as_str() {
+        "y" | "yes" => Ok(()),
+        _ => Err(Failure::Failed("nothing was changed".into())),
+    }
+}

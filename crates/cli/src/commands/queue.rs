@@ -1,0 +1,272 @@
+//! `queue …`
+
+use clap::{Args, Subcommand};
+use millpond::{Filter, Purge, Queue, Redrive, SettingsChange, State};
+use millpond_core::check::MAX_BATCH;
+use millpond_core::json::api::{ErrorsReply, MessagesReply, QueuesReply};
+use serde::Serialize;
+use serde_json::Value;
+
+use super::{Done, Session, confirm};
+use crate::failure::Failure;
+use crate::{config, output};
+
+#[derive(Subcommand)]
+pub enum Command {
+    /// List queues with their counts
+    List,
+    /// Show a queue's counts and settings
+    Show { queue: String },
+    /// Change a queue's settings, and create it if need be
+    #[command(after_help = "\
+Examples:
+  millpond queue set emails --lease 5m --max-attempts 3
+  millpond queue set emails --keep-finished 1d --label team=billing")]
+    Set {
+        queue: String,
+        #[command(flatten)]
+        settings: Box<SettingFlags>,
+    },
+    /// List messages without leasing them
+    Peek {
+        queue: String,
+        /// Only those in this state: ready, leased, scheduled, dead, done or canceled
+        #[arg(long)]
+        state: Option<State>,
+        /// Only those whose last error contains this
+        #[arg(long, value_name = "TEXT")]
+        error: Option<String>,
+        /// The most to list
+        #[arg(long, value_name = "N", default_value_t = 20)]
+        limit: usize,
+        /// Go on from an earlier listing
+        #[arg(long, value_name = "NEXT")]
+        after: Option<String>,
+    },
+    /// Count dead messages by their last error
+    Errors { queue: String },
+    /// Stop deliveries
+    Pause { queue: String },
+    /// Let deliveries go on
+    Resume { queue: String },
+    /// Remove messages for good
+    #[command(group = clap::ArgGroup::new("which").required(true))]
+    Purge {
+        queue: String,
+        /// Those in this state
+        #[arg(long, group = "which")]
+        state: Option<State>,
+        /// All of them
+        #[arg(long, group = "which")]
+        all: bool,
+        /// Do not ask first
+        #[arg(long, short)]
+        yes: bool,
+    },
+    /// Give dead messages a fresh start
+    #[command(group = clap::ArgGroup::new("which").required(true))]
+    #[command(override_usage = "millpond queue redrive <QUEUE> <ID...|--error TEXT|--all>")]
+    Redrive {
+        queue: String,
+        /// Those with these ids
+        #[arg(value_name = "ID", group = "which")]
+        ids: Vec<String>,
+        /// Those whose last error contains this
+        #[arg(long, value_name = "TEXT", group = "which")]
+        error: Option<String>,
+        /// All of them
+        #[arg(long, group = "which")]
+        all: bool,
+    },
+    /// Remove a queue and its messages
+    Delete {
+        queue: String,
+        /// Do not ask first
+        #[arg(long, short)]
+        yes: bool,
+    },
+}
+
+/// Values stay text, and are read by the code that reads them from JSON and TOML.
+#[derive(Args, Serialize)]
+pub struct SettingFlags {
+    /// The time to finish an attempt, or none
+    #[arg(long, value_name = "DURATION")]
+    lease: Option<String>,
+    /// The longest that an attempt can last however it is extended, or none
+    #[arg(long, value_name = "DURATION")]
+    timeout: Option<String>,
+    /// Attempts before a message is dead, or -1 for no limit
+    #[arg(long, value_name = "N", allow_negative_numbers = true)]
+    max_attempts: Option<String>,
+    #[command(flatten)]
+    backoff: BackoffFlags,
+    /// How long a chosen id is remembered after its message is finished
+    #[arg(long, value_name = "DURATION")]
+    dedupe_window: Option<String>,
+    /// How long done and canceled messages stay readable, or forever
+    #[arg(long, value_name = "DURATION")]
+    keep_finished: Option<String>,
+    /// How long dead messages stay, or forever
+    #[arg(long, value_name = "DURATION")]
+    keep_dead: Option<String>,
+    /// The most unfinished messages before sends are refused, or none
+    #[arg(long, value_name = "N")]
+    max_messages: Option<String>,
+    /// Replaces the labels; repeat it for several
+    #[arg(long = "label", value_name = "NAME=VALUE", value_parser = pair)]
+    #[serde(skip)]
+    labels: Vec<(String, String)>,
+}
+
+#[derive(Args, Serialize)]
+struct BackoffFlags {
+    /// The wait before the first retry
+    #[arg(long = "backoff-min", value_name = "DURATION")]
+    min: Option<String>,
+    /// The longest wait before a retry
+    #[arg(long = "backoff-max", value_name = "DURATION")]
+    max: Option<String>,
+}
+
+fn pair(text: &str) -> Result<(String, String), &'static str> {
+    text.split_once('=').map(|(name, value)| (name.into(), value.into())).ok_or("write NAME=VALUE")
+}
+
+impl SettingFlags {
+    fn into_change(self) -> Result<SettingsChange, Failure> {
+        let table = toml::Table::try_from(&self).expect("the flags are text");
+        let change: SettingsChange = config::parse(table).map_err(Failure::Usage)?;
+        Ok(if self.labels.is_empty() {
+            change
+        } else {
+            change.labels(self.labels.into_iter().collect())
+        })
+    }
+}
+
+impl Command {
+    pub async fn run(self, session: &Session) -> Done {
+        let broker = &session.broker;
+        match self {
+            Self::List => list(session).await,
+            Self::Show { queue } => show(session, &broker.queue(&queue).await?),
+            Self::Set { queue, settings } => {
+                show(session, &broker.configure(&queue, settings.into_change()?).await?)
+            }
+            Self::Peek { queue, state, error, limit, after } => {
+                let mut filter = Filter::new().limit(limit);
+                (filter.state, filter.error, filter.after) = (state, error, after);
+                peek(session, &queue, filter).await
+            }
+            Self::Errors { queue } => {
+                let reply = ErrorsReply { errors: broker.errors(&queue).await? };
+                let rows =
+                    reply.errors.iter().map(|row| [row.count.to_string(), row.error.clone()]);
+                session.show(&reply, || output::table(["COUNT", "ERROR"], rows))
+            }
+            Self::Pause { queue } => did(session, "paused", &broker.pause(&queue).await?),
+            Self::Resume { queue } => did(session, "resumed", &broker.resume(&queue).await?),
+            Self::Purge { queue, state, yes, .. } => {
+                let kind = state.map_or(String::new(), |state| format!("{state} "));
+                confirm(&format!("Remove all {kind}messages of {queue:?} for good?"), yes)?;
+                let which = state.map_or(Purge::All, Purge::State);
+                session.show_count("purged", broker.purge(&queue, which).await?)
+            }
+            Self::Redrive { queue, ids, error, all } => {
+                let which = if all {
+                    Redrive::All
+                } else {
+                    error.map_or(Redrive::Ids(ids), Redrive::Error)
+                };
+                session.show_count("redrove", broker.redrive(&queue, which).await?)
+            }
+            Self::Delete { queue, yes } => {
+                confirm(&format!("Remove {queue:?} and all its messages for good?"), yes)?;
+                did(session, "deleted", &broker.delete_queue(&queue).await?)
+            }
+        }
+    }
+}
+
+async fn list(session: &Session) -> Done {
+    let mut reply = QueuesReply { queues: Vec::new(), next: None };
+    loop {
+        let page = session.broker.queues(reply.next.as_deref(), MAX_BATCH).await?;
+        reply.queues.extend(page.items);
+        reply.next = page.next;
+        if reply.next.is_none() {
+            break;
+        }
+    }
+    session.show(&reply, || {
+        if reply.queues.is_empty() {
+            output::note("no queues yet; `millpond send jobs hello` makes one");
+        }
+        let rows = reply.queues.iter().map(|Queue { name, counts, paused, .. }| {
+            let [ready, scheduled, leased, dead] =
+                [counts.ready, counts.scheduled, counts.leased, counts.dead].map(|n| n.to_string());
+            [
+                name.clone(),
+                ready,
+                scheduled,
+                leased,
+                dead,
+                if *paused { "yes" } else { "no" }.into(),
+            ]
+        });
+        output::table(["QUEUE", "READY", "SCHEDULED", "LEASED", "DEAD", "PAUSED"], rows)
+    })
+}
+
+fn show(session: &Session, queue: &Queue) -> Done {
+    session.show(queue, || {
+        let mut rows =
+            vec![["name".into(), queue.name.clone()], ["paused".into(), queue.paused.to_string()]];
+        for part in [serde_json::json!(queue.counts), serde_json::json!(queue.settings)] {
+            add_rows(&mut rows, "", &part);
+        }
+        output::table(["FIELD", "VALUE"], rows)
+    })
+}
+
+/// A row for each leaf of `value`, named by its path.
+pub fn add_rows(rows: &mut Vec<[String; 2]>, name: &str, value: &Value) {
+    match value {
+        Value::Object(fields) => {
+            let dot = if name.is_empty() { "" } else { "." };
+            fields
+                .iter()
+                .for_each(|(key, value)| add_rows(rows, &format!("{name}{dot}{key}"), value));
+        }
+        Value::String(text) => rows.push([name.into(), text.clone()]),
+        Value::Null => rows.push([name.into(), "none".into()]),
+        other => rows.push([name.into(), other.to_string()]),
+    }
+}
+
+fn did(session: &Session, what: &str, queue: &Queue) -> Done {
+    session.show(queue, || output::line(&format!("{what} {}", queue.name)))
+}
+
+async fn peek(session: &Session, queue: &str, filter: Filter) -> Done {
+    let page = session.broker.messages(queue, filter).await?;
+    let reply = MessagesReply { messages: page.items, next: page.next };
+    session.show(&reply, || {
+        let rows = reply.messages.iter().map(|message| {
+            [
+                message.id.clone(),
+                message.state.to_string(),
+                message.attempt.to_string(),
+                output::brief(message.last_error.clone().unwrap_or_default()),
+                output::brief(output::body(&message.body)),
+            ]
+        });
+        output::table(["ID", "STATE", "ATTEMPT", "ERROR", "BODY"], rows)?;
+        reply
+            .next
+            .iter()
+            .for_each(|next| output::note(&format!("there are more; add --after {next}")));
+        Ok(())
+    })
+}

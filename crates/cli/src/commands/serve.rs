@@ -1,0 +1,169 @@
+//! `serve`
+
+use std::collections::BTreeMap;
+use std::net::SocketAddr;
+use std::path::PathBuf;
+
+use clap::Args;
+use millpond::{Durability, Options};
+use millpond_core::check::{DEFAULT_MESSAGE_BYTES, MAX_BATCH_BYTES};
+use millpond_server::{Address, Listeners, tlq};
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use serde::Serialize;
+use tokio::signal::unix::{SignalKind, signal};
+
+use super::Done;
+use crate::config::{Config, Layers};
+use crate::failure::Failure;
+use crate::output;
+
+const DEFAULT_DATA: &str = "./millpond-data";
+const DEFAULT_HTTP_PORT: u16 = 1337;
+
+/// Run the server
+#[derive(Args, Serialize)]
+#[command(after_help = "\
+Flags beat MILLPOND_* variables, which beat the file. ADDR is HOST:PORT, a bare port, or off.
+
+Examples:
+  millpond serve
+  millpond serve --data /var/lib/millpond --http 8080
+  MILLPOND_DEFAULTS__LEASE=5m millpond serve --config millpond.toml")]
+pub struct Serve {
+    /// Keep the queues in this directory [default: ./millpond-data]
+    #[arg(long, value_name = "DIR")]
+    data: Option<String>,
+    /// Keep the queues in memory, and lose them on exit
+    #[arg(long, conflicts_with = "data")]
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    memory: bool,
+    /// What confirmed means: sync (on disk), async (soon on disk) or flush (with the OS) [default: sync]
+    #[arg(long, value_name = "MODE")]
+    durability: Option<String>,
+    /// Listen for HTTP here; repeat it for several [default: 1337]
+    #[arg(long, value_name = "ADDR")]
+    http: Option<Vec<String>>,
+    /// Only `off` is accepted: this build has no STOMP listener
+    #[arg(long, value_name = "ADDR", hide = true)]
+    stomp: Option<Vec<String>>,
+    /// Read settings from this TOML file
+    #[arg(long, value_name = "FILE", env = "MILLPOND_CONFIG")]
+    #[serde(skip)]
+    config: Option<PathBuf>,
+}
+
+impl Serve {
+    pub fn run(self) -> Done {
+        let text = |text: std::ffi::OsString| text.to_string_lossy().into_owned();
+        let variables: BTreeMap<_, _> =
+            std::env::vars_os().map(|(k, v)| (text(k), text(v))).collect();
+        let layers = self.layers(&variables).map_err(Failure::Usage)?;
+        let config = layers.config().map_err(Failure::Usage)?;
+        let tlq = tlq::Config::from_variables(|name| variables.get(name).cloned());
+
+        let level = config.log_level.as_ref().map(|level| level.0).or(tlq.log_level);
+        let level = level.unwrap_or(tracing::Level::INFO);
+        let log = tracing_subscriber::fmt().with_writer(std::io::stderr).with_target(false);
+        log.with_max_level(level).log_internal_errors(false).init();
+        for name in &layers.strays {
+            tracing::warn!("{name:?} is not a setting of millpond's, and is ignored");
+        }
+        for name in &tlq.ignored {
+            tracing::warn!("{name} has a value that makes no sense, and is ignored");
+        }
+        allow_many_connections();
+        tokio::runtime::Builder::new_multi_thread()
+            .enable_all()
+            .build()?
+            .block_on(serve(config, tlq))
+    }
+
+    fn layers(&self, variables: &BTreeMap<String, String>) -> Result<Layers, String> {
+        let mut layers = Layers::default();
+        if let Some(path) = &self.config {
+            layers.file(path)?;
+        }
+        layers.variables(variables)?;
+        layers.add(toml::Table::try_from(self).expect("the flags are text"), "the flags")?;
+        Ok(layers)
+    }
+}
+
+async fn serve(config: Config, tlq: tlq::Config) -> Done {
+    if config.stomp.iter().flat_map(|list| &list.0).any(|address| *address != Address::Off) {
+        return Err(Failure::Usage("this build has no STOMP listener; leave `stomp` out".into()));
+    }
+    let (mut terminate, mut interrupt) =
+        (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+    let default_http = || vec![Address::Loopbacks(tlq.port.unwrap_or(DEFAULT_HTTP_PORT))];
+    let http = config.http.as_ref().map_or_else(default_http, |list| list.0.clone());
+    // Before the directory is touched, so that a port in use changes nothing.
+    let listeners = Listeners::bind(&http).map_err(|error| Failure::Failed(error.to_string()))?;
+
+    let durability = config.durability.as_ref().map_or(Durability::Sync, |mode| mode.0);
+    let is_memory = config.memory.as_ref().is_some_and(|memory| memory.0);
+    let data = config.data.clone().unwrap_or(DEFAULT_DATA.into());
+    // Absolute, so that no directory's name is taken for a URL.
+    let dir =
+        std::path::absolute(&data).map_err(|error| Failure::Usage(format!("`data`: {error}")))?;
+    let dir: PathBuf = dir.components().collect();
+    let options = options(config, &tlq).durability(durability);
+    let broker = options.open(if is_memory { "memory:".as_ref() } else { dir.as_path() }).await?;
+    tlq.apply(&broker).await?;
+
+    let storage = match durability {
+        _ if is_memory => "in memory only, and lost when the server stops".into(),
+        Durability::Sync => format!("{} (sync: confirmed means on disk)", dir.display()),
+        _ => format!("{} ({durability}: a power cut can lose confirmed jobs)", dir.display()),
+    };
+    // A closed standard output is no reason not to serve.
+    let _ = output::line(&banner(&listeners.addresses().collect::<Vec<_>>(), &storage));
+
+    let stop = async {
+        tokio::select! {
+            _ = terminate.recv() => {}
+            _ = interrupt.recv() => {}
+        }
+    };
+    millpond_server::serve(listeners, broker.clone(), tlq, stop).await;
+    Ok(broker.close().await?)
+}
+
+fn options(config: Config, tlq: &tlq::Config) -> Options {
+    let for_tlq = tlq.max_message_size.unwrap_or(0).clamp(DEFAULT_MESSAGE_BYTES, MAX_BATCH_BYTES);
+    let size = config.max_message_size.map(|size| size.0.as_u64().try_into().unwrap_or(usize::MAX));
+    let options = Options::new()
+        .defaults(config.defaults)
+        .queue_defaults(tlq::QUEUE, tlq.queue_defaults())
+        .max_message_size(size.unwrap_or(for_tlq));
+    config.allowed_queues.into_iter().fold(options, |options, list| options.allowed_queues(list.0))
+}
+
+fn banner(addresses: &[SocketAddr], storage: &str) -> String {
+    let (version, storage) = (env!("CARGO_PKG_VERSION"), output::harmless(storage));
+    let Some(first) = addresses.first() else {
+        return format!("millpond {version} is listening nowhere\n  data       {storage}");
+    };
+    let urls: Vec<_> = addresses.iter().map(|address| format!("http://{address}")).collect();
+    let curl = format!("curl http://{first}/api/queues/jobs");
+    let json = "-H 'Content-Type: application/json'";
+    format!(
+        "millpond {version}
+  listening  {}
+  data       {storage}
+  API docs   http://{first}/api/docs/
+
+Try it:
+  {curl}/send {json} -d '{{\"body\":\"hello\"}}'
+  {curl}/receive {json} -d '{{}}'",
+        urls.join(" and ")
+    )
+}
+
+/// The usual soft limit of 1,024 open files is below what a fleet of waiting workers needs.
+fn allow_many_connections() {
+    let maximum = getrlimit(Resource::Nofile).maximum;
+    if let Err(error) = setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum }) {
+        tracing::debug!("cannot raise the limit on open files: {error}");
+    }
+}

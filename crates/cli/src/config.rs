@@ -1,0 +1,163 @@
+//! The server's configuration. Flags beat `MILLPOND_*` variables, which beat the TOML file.
+
+use std::collections::BTreeMap;
+use std::fmt::Display;
+use std::path::{Path, PathBuf};
+use std::str::FromStr;
+
+use millpond::{Durability, SettingsChange};
+use millpond_core::json::{explain, nearest};
+use millpond_server::Address;
+use serde::{Deserialize, Deserializer, de};
+use toml::{Table, Value};
+
+use crate::lines;
+
+const PREFIX: &str = "MILLPOND_";
+/// Variables that are read elsewhere.
+const NOT_KEYS: [&str; 2] = ["url", "config"];
+const KEYS: [&str; 9] = [
+    "data",
+    "memory",
+    "durability",
+    "http",
+    "stomp",
+    "max_message_size",
+    "allowed_queues",
+    "log_level",
+    "defaults",
+];
+
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Config {
+    pub data: Option<PathBuf>,
+    pub memory: Option<Text<bool>>,
+    pub durability: Option<Text<Durability>>,
+    pub http: Option<List<Address>>,
+    pub stomp: Option<List<Address>>,
+    pub max_message_size: Option<Text<bytesize::ByteSize>>,
+    pub allowed_queues: Option<List<String>>,
+    pub log_level: Option<Text<tracing::Level>>,
+    pub defaults: SettingsChange,
+}
+
+/// Layers of configuration, each of which overrides those before it.
+#[derive(Default)]
+pub struct Layers {
+    merged: Table,
+    /// Variables that look like ours and are not.
+    pub strays: Vec<String>,
+}
+
+impl Layers {
+    pub fn file(&mut self, path: &Path) -> Result<(), String> {
+        let source = path.display();
+        let bytes =
+            std::fs::read(path).map_err(|error| format!("cannot read {source}: {error}"))?;
+        let text = lines::text(bytes).map_err(|fault| format!("{source}: {fault}"))?;
+        let text = text.trim_start_matches('\u{feff}').replace("\r\n", "\n").replace('\r', "\n");
+        let table = text.parse().map_err(|error| format!("{source}: {error}"))?;
+        self.add(table, source)
+    }
+
+    /// `MILLPOND_DEFAULTS__LEASE` is `lease` under `[defaults]`.
+    pub fn variables(&mut self, variables: &BTreeMap<String, String>) -> Result<(), String> {
+        let mut layer = Self::default();
+        for (name, value) in variables.iter().filter(|(_, value)| !value.is_empty()) {
+            let Some(key) = name.strip_prefix(PREFIX).map(str::to_lowercase) else { continue };
+            let mut path = key.split("__");
+            let first = path.next().unwrap_or_default();
+            if KEYS.contains(&first) {
+                let path: Vec<_> = path.collect();
+                let nest =
+                    |value, key: &&str| Value::Table(Table::from_iter([((*key).into(), value)]));
+                let value = path.iter().rev().fold(value.as_str().into(), nest);
+                let table = Table::from_iter([(first.into(), value)]);
+                check(&table, name)?;
+                merge(&mut layer.merged, table);
+            } else if !NOT_KEYS.contains(&first) {
+                // Only a likely slip is an error: Kubernetes sets MILLPOND_PORT and the like.
+                let Some(meant) = nearest(first, KEYS) else {
+                    self.strays.push(name.clone());
+                    continue;
+                };
+                let nested = if meant == "defaults" { "__…" } else { "" };
+                let meant = meant.to_uppercase();
+                return Err(format!(
+                    "unknown variable {name}; did you mean {PREFIX}{meant}{nested}?"
+                ));
+            }
+        }
+        self.add(layer.merged, "the MILLPOND_* variables")
+    }
+
+    pub fn add(&mut self, table: Table, source: impl Display) -> Result<(), String> {
+        let layer = check(&table, &source)?;
+        // Where the queues are is one choice, so a layer that makes it undoes the earlier one.
+        match (layer.data.is_some(), layer.memory.is_some_and(|memory| memory.0)) {
+            (true, true) => return Err(format!("{source}: give `data` or `memory`, not both")),
+            (true, false) => drop(self.merged.remove("memory")),
+            _ => {}
+        }
+        merge(&mut self.merged, table);
+        Ok(())
+    }
+
+    pub fn config(&self) -> Result<Config, String> {
+        check(&self.merged, "the configuration")
+    }
+}
+
+fn check(table: &Table, source: impl Display) -> Result<Config, String> {
+    parse(table.clone()).map_err(|fault| format!("{source}: {fault}"))
+}
+
+/// Reads a table. An error names the key, and suggests the nearest one to an unknown key.
+pub fn parse<T: de::DeserializeOwned>(table: Table) -> Result<T, String> {
+    serde_path_to_error::deserialize(table).map_err(|error| {
+        let complaint = explain(Some(&error.path().to_string()), error.inner().message());
+        complaint.replacen("unknown field", "unknown key", 1)
+    })
+}
+
+fn merge(base: &mut Table, layer: Table) {
+    for (key, value) in layer {
+        match (base.get_mut(&key), value) {
+            (Some(Value::Table(base)), Value::Table(layer)) => merge(base, layer),
+            (_, value) => drop(base.insert(key, value)),
+        }
+    }
+}
+
+/// A value that reads the same from TOML as from the text of a variable or a flag.
+pub struct Text<T>(pub T);
+
+/// An array, or else one value, or text with commas between the values.
+pub struct List<T>(pub Vec<T>);
+
+fn scalar<T: FromStr<Err: Display>, E: de::Error>(value: &Value) -> Result<T, E> {
+    let text = match value {
+        Value::String(text) => text.trim().to_owned(),
+        Value::Array(_) | Value::Table(_) => return Err(E::custom("expected a single value")),
+        other => other.to_string(),
+    };
+    text.parse().map_err(E::custom)
+}
+
+impl<'de, T: FromStr<Err: Display>> Deserialize<'de> for Text<T> {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        scalar(&Value::deserialize(deserializer)?).map(Self)
+    }
+}
+
+impl<'de, T: FromStr<Err: Display>> Deserialize<'de> for List<T> {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        let values = match Value::deserialize(deserializer)? {
+            Value::Array(values) => values,
+            Value::String(text) => text.split(',').map(Into::into).collect(),
+            value => vec![value],
+        };
+        values.iter().map(scalar).collect::<Result<_, _>>().map(Self)
+    }
+}

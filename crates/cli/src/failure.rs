@@ -1,0 +1,27 @@
+use std::io;
+
+/// Why a command ended early.
+#[derive(Debug)]
+pub enum Failure {
+    /// Exit status 1.
+    Failed(String),
+    /// Exit status 2.
+    Usage(String),
+    /// Whoever reads our output has had enough, as `head` does.
+    PipeClosed,
+}
+
+impl From<millpond::Error> for Failure {
+    fn from(error: millpond::Error) -> Self {
+        Self::Failed(error.to_string())
+    }
+}
+
+impl From<io::Error> for Failure {
+    fn from(error: io::Error) -> Self {
+        match error.kind() {
+            io::ErrorKind::BrokenPipe => Self::PipeClosed,
+            _ => Self::Failed(error.to_string()),
+        }
+    }
+}

@@ -1,0 +1,105 @@
+//! Reads a file of messages, one a line, however it was saved.
+
+use std::fs::File;
+use std::io::{self, BufRead, BufReader, Read};
+use std::path::Path;
+
+use millpond_core::check::{MAX_BATCH, MAX_BATCH_BYTES};
+
+const BUFFER_BYTES: usize = 1 << 20;
+const UTF8_BOM: &[u8] = "\u{feff}".as_bytes();
+
+pub struct Lines {
+    input: BufReader<Box<dyn Read>>,
+    /// The number of the last line that was read.
+    number: u64,
+    /// The last line ended with CR, so an LF that follows belongs to it.
+    after_cr: bool,
+    /// A fault that ended the last batch early, and is reported next.
+    fault: Option<String>,
+}
+
+pub struct Line {
+    pub number: u64,
+    pub text: String,
+}
+
+impl Lines {
+    /// `-` is standard input.
+    pub fn open(path: &Path) -> Result<Self, String> {
+        let input: Box<dyn Read> = if path == "-" {
+            Box::new(io::stdin())
+        } else {
+            Box::new(File::open(path).map_err(|e| format!("cannot open {}: {e}", path.display()))?)
+        };
+        let input = BufReader::with_capacity(BUFFER_BYTES, input);
+        Ok(Self { input, number: 0, after_cr: false, fault: None })
+    }
+
+    /// The lines that have arrived, waiting only for the first: a slow pipe is not held up to fill a
+    /// batch. Blank lines are left out. It is empty at the end.
+    pub fn next_batch(&mut self) -> Result<Vec<Line>, String> {
+        let mut batch = Vec::new();
+        while self.fault.is_none()
+            && (batch.is_empty() || batch.len() < MAX_BATCH && self.has_line())
+        {
+            match self.next_line() {
+                Ok(Some(text)) if text.trim().is_empty() => {}
+                Ok(Some(text)) => batch.push(Line { number: self.number, text }),
+                Ok(None) => break,
+                Err(fault) => self.fault = Some(format!("line {}: {fault}", self.number)),
+            }
+            if batch.last().is_some_and(|line| line.text.len() > BUFFER_BYTES) {
+                break;
+            }
+        }
+        if batch.is_empty() { self.fault.take().map_or(Ok(batch), Err) } else { Ok(batch) }
+    }
+
+    fn has_line(&self) -> bool {
+        self.input.buffer().iter().skip(self.after_cr.into()).any(is_break)
+    }
+
+    fn next_line(&mut self) -> Result<Option<String>, String> {
+        self.number += 1;
+        let mut line = Vec::new();
+        loop {
+            let buffer =
+                self.input.fill_buf().map_err(|error| format!("cannot read it: {error}"))?;
+            if buffer.is_empty() {
+                return if line.is_empty() { Ok(None) } else { decode(line).map(Some) };
+            }
+            let start = usize::from(std::mem::take(&mut self.after_cr) && buffer[0] == b'\n');
+            let end = buffer[start..].iter().position(is_break).map(|len| start + len);
+            line.extend_from_slice(&buffer[start..end.unwrap_or(buffer.len())]);
+            self.after_cr = end.is_some_and(|end| buffer[end] == b'\r');
+            let used = end.map_or(buffer.len(), |end| end + 1);
+            self.input.consume(used);
+            if line.len() > MAX_BATCH_BYTES {
+                return Err(format!("it is over {MAX_BATCH_BYTES} bytes, which no message can be"));
+            } else if end.is_some() {
+                return decode(line).map(Some);
+            }
+        }
+    }
+}
+
+fn is_break(byte: &u8) -> bool {
+    matches!(byte, b'\n' | b'\r')
+}
+
+fn decode(mut line: Vec<u8>) -> Result<String, String> {
+    // On any line, since files get joined.
+    if line.starts_with(UTF8_BOM) {
+        line.drain(..UTF8_BOM.len());
+    }
+    text(line)
+}
+
+/// The bytes as text, or what is wrong with them.
+pub fn text(bytes: Vec<u8>) -> Result<String, String> {
+    if bytes.starts_with(&[0xff, 0xfe]) || bytes.starts_with(&[0xfe, 0xff]) || bytes.contains(&0) {
+        return Err("it looks like UTF-16 or binary data; save the file as UTF-8".into());
+    }
+    String::from_utf8(bytes).map_err(|_| "it is not UTF-8; save the file as UTF-8".into())
+}

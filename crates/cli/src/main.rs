@@ -1,0 +1,82 @@
+//! The `millpond` binary: arguments, configuration and terminal output.
+
+mod commands;
+mod config;
+mod failure;
+mod lines;
+mod output;
+
+use std::process::ExitCode;
+
+use clap::{Parser, Subcommand};
+
+use commands::{Client, jobs, queue, serve};
+use failure::Failure;
+
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+
+/// A job queue that confirms a message only once it is on disk
+#[derive(Parser)]
+#[command(
+    name = "millpond",
+    version,
+    after_help = "\
+Examples:
+  millpond serve
+  millpond send emails hello
+  millpond receive emails --ack
+  millpond queue list"
+)]
+struct Arguments {
+    #[command(subcommand)]
+    command: Command,
+
+    /// A server, or a data directory that no server has open
+    #[arg(long, global = true, env = "MILLPOND_URL", default_value = "http://localhost:1337")]
+    #[arg(hide_env_values = true, help_heading = "Client options")]
+    url: String,
+
+    /// Print JSON, as the HTTP API gives it
+    #[arg(long, global = true, help_heading = "Client options")]
+    json: bool,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    Serve(serve::Serve),
+    Send(jobs::Send),
+    Receive(jobs::Receive),
+    Ack(jobs::Ack),
+    Nack(jobs::Nack),
+    Cancel(jobs::Cancel),
+    /// Look at queues and look after them
+    #[command(subcommand)]
+    Queue(queue::Command),
+}
+
+fn main() -> ExitCode {
+    match run(Arguments::parse()) {
+        Ok(()) | Err(Failure::PipeClosed) => ExitCode::SUCCESS,
+        Err(Failure::Failed(message)) => report(&message, 1),
+        Err(Failure::Usage(message)) => report(&message, 2),
+    }
+}
+
+fn run(Arguments { command, url, json }: Arguments) -> Result<(), Failure> {
+    let client = Client { url, json };
+    match command {
+        Command::Serve(command) => command.run(),
+        Command::Send(command) => client.run(async |session| command.run(session).await),
+        Command::Receive(command) => client.run(async |session| command.run(session).await),
+        Command::Ack(command) => client.run(async |session| command.run(session).await),
+        Command::Nack(command) => client.run(async |session| command.run(session).await),
+        Command::Cancel(command) => client.run(async |session| command.run(session).await),
+        Command::Queue(command) => client.run(async |session| command.run(session).await),
+    }
+}
+
+fn report(message: &str, status: u8) -> ExitCode {
+    output::note(&format!("millpond: {message}"));
+    ExitCode::from(status)
+}

@@ -1,0 +1,70 @@
+//! What goes to the terminal. Users' text is shown as text: it cannot move the cursor or forge a row.
+
+use std::io::{self, IsTerminal, Write};
+
+use comfy_table::{Table, presets};
+use serde::Serialize;
+
+pub fn json(value: &impl Serialize) -> io::Result<()> {
+    let text = serde_json::to_string(value)?;
+    // JSON has escaped the controls below space. Some terminals obey those above tilde too.
+    line(&escape(&text, |c| format!("\\u{:04x}", c as u32)))
+}
+
+pub fn line(text: &str) -> io::Result<()> {
+    writeln!(io::stdout().lock(), "{text}")
+}
+
+/// A remark for the person at the terminal, which stays out of pipes.
+pub fn note(text: &str) {
+    for line in text.lines() {
+        // There is nowhere left to report that this failed.
+        let _ = writeln!(io::stderr(), "{}", harmless(line));
+    }
+}
+
+/// Aligned columns on a terminal, and bare tab-separated rows for a pipe.
+pub fn table<const N: usize>(
+    header: [&str; N],
+    rows: impl IntoIterator<Item = [String; N]>,
+) -> io::Result<()> {
+    let mut rows = rows.into_iter().map(|row| row.map(|cell| harmless(&cell))).peekable();
+    if !io::stdout().is_terminal() || rows.peek().is_none() {
+        let mut out = io::BufWriter::new(io::stdout().lock());
+        rows.try_for_each(|row| writeln!(out, "{}", row.join("\t")))?;
+        return out.flush();
+    }
+    let mut table = Table::new();
+    table.load_style(presets::NOTHING).set_header(header).add_rows(rows);
+    table.column_iter_mut().for_each(|column| _ = column.set_padding((0, 2)));
+    line(&table.trim_fmt())
+}
+
+/// A body as one cell. `--json` has the exact bytes.
+pub fn body(bytes: &[u8]) -> String {
+    std::str::from_utf8(bytes).map_or_else(|_| bytes.escape_ascii().to_string(), Into::into)
+}
+
+/// Cuts a cell short, on a terminal only.
+pub fn brief(text: String) -> String {
+    match text.char_indices().nth(60) {
+        Some((end, _)) if io::stdout().is_terminal() => format!("{}…", &text[..end]),
+        _ => text,
+    }
+}
+
+pub fn harmless(text: &str) -> String {
+    escape(text, |c| c.escape_default().to_string())
+}
+
+fn escape(text: &str, escaped: fn(char) -> String) -> String {
+    let mut shown = String::with_capacity(text.len());
+    for c in text.chars() {
+        if c.is_control() { shown.push_str(&escaped(c)) } else { shown.push(c) }
+    }
+    shown
+}
+
+pub fn count(count: u64, noun: &str) -> String {
+    format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
+}

@@ -1,0 +1,158 @@
+//! The limits on what callers hand in. They are checked once, before any engine sees a call.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use crate::{Claims, Commit, Error, ErrorCode, Limit, NewMessage, Receive, Result, Settlement};
+
+pub const MAX_NAME_BYTES: usize = 256;
+pub const MAX_BATCH: usize = 10_000;
+pub const MAX_BATCH_BYTES: usize = 64 << 20;
+pub const DEFAULT_MESSAGE_BYTES: usize = 1 << 20;
+pub const MAX_WAIT: Duration = Duration::from_hours(1);
+pub const MAX_PRIORITY: u32 = i32::MAX as u32;
+/// For a message's headers, and for a queue's labels.
+pub const MAX_PAIRS: usize = 128;
+pub const MAX_PAIRS_BYTES: usize = 64 << 10;
+/// A longer error is cut, not refused: a long stack trace must not keep a job from failing.
+pub const MAX_ERROR_BYTES: usize = 4096;
+
+/// A queue name, an id or the like; `what` says which.
+pub fn name(what: &str, name: &str) -> Result<()> {
+    let fault = if name.is_empty() {
+        "is empty".into()
+    } else if name.len() > MAX_NAME_BYTES {
+        format!("is {} bytes long", name.len())
+    } else if name.chars().any(char::is_control) {
+        format!("{name:?} has a control character")
+    } else if matches!(name, "." | "..") {
+        format!("is {name:?}")
+    } else {
+        return Ok(());
+    };
+    Err(Error::invalid(format!(
+        "the {what} {fault}; use 1 to {MAX_NAME_BYTES} bytes of text without control characters, \
+         other than \".\" and \"..\""
+    )))
+}
+
+pub fn queue(queue: &str) -> Result<()> {
+    name("queue name", queue)
+}
+
+pub fn batch(what: &str, count: usize) -> Result<()> {
+    if count > MAX_BATCH {
+        return Err(too_large(format!("a call takes at most {MAX_BATCH} {what}; split the batch")));
+    }
+    Ok(())
+}
+
+/// How many to return; `what` names the parameter.
+pub fn count(what: &str, count: usize) -> Result<()> {
+    if !(1..=MAX_BATCH).contains(&count) {
+        return Err(Error::invalid(format!("`{what}` is {count}; use 1 to {MAX_BATCH}")));
+    }
+    Ok(())
+}
+
+pub fn ids(ids: &[String]) -> Result<()> {
+    batch("ids", ids.len())?;
+    ids.iter().try_for_each(|id| name("id", id))
+}
+
+pub fn commit(commit: &Commit) -> Result<()> {
+    let count = commit.messages().count();
+    batch("messages", count)?;
+    batch("receipts", commit.settlements.len())?;
+    commit.sends.iter().try_for_each(|(name, _)| queue(name))?;
+    commit.settlements.iter().try_for_each(|(name, ..)| queue(name))?;
+    let (mut body_bytes, mut header_bytes) = (0, 0);
+    for (index, new) in commit.messages().enumerate() {
+        message(new).map_err(|error| error.at(index, count))?;
+        body_bytes += new.body.len();
+        header_bytes += pairs_bytes(&new.headers);
+    }
+    for (what, bytes) in [("bodies", body_bytes), ("headers", header_bytes)] {
+        if bytes > MAX_BATCH_BYTES {
+            return Err(too_large(format!(
+                "the {what} come to {bytes} bytes, but a call takes at most {MAX_BATCH_BYTES}; \
+                 split the batch"
+            )));
+        }
+    }
+    Ok(())
+}
+
+pub fn message(message: &NewMessage) -> Result<()> {
+    message.id.as_deref().map_or(Ok(()), |id| name("id", id))?;
+    message.content_type.as_deref().map_or(Ok(()), |text| name("content type", text))?;
+    pairs("header", &message.headers)?;
+    if message.priority > MAX_PRIORITY {
+        return Err(bad_priority(message.priority.into()));
+    }
+    positive("ttl", message.ttl.map(Limit::Finite))?;
+    positive("lease", message.lease)?;
+    attempts(message.max_attempts)
+}
+
+pub fn receive(request: &Receive) -> Result<()> {
+    count("max", request.max)?;
+    if request.wait > MAX_WAIT {
+        return Err(Error::invalid("`wait` is over an hour; wait less, and receive again"));
+    }
+    request.worker.as_deref().map_or(Ok(()), |worker| name("worker name", worker))?;
+    positive("lease", request.lease)
+}
+
+pub fn settlement(claims: &Claims, settlement: &Settlement) -> Result<()> {
+    match claims {
+        Claims::Receipts(receipts) => batch("receipts", receipts.len())?,
+        Claims::Ids(list) => ids(list)?,
+    }
+    match settlement {
+        Settlement::Extend(lease) => positive("lease", *lease),
+        _ => Ok(()),
+    }
+}
+
+pub(crate) fn positive(what: &str, length: Option<Limit<Duration>>) -> Result<()> {
+    if length == Some(Limit::Finite(Duration::ZERO)) {
+        return Err(Error::invalid(format!("`{what}` is 0; give a length such as \"30s\"")));
+    }
+    Ok(())
+}
+
+pub(crate) fn attempts(max_attempts: Option<Limit<u32>>) -> Result<()> {
+    if max_attempts == Some(Limit::Finite(0)) {
+        return Err(Error::invalid("`max_attempts` is 0; use 1 or more, or -1 for no limit"));
+    }
+    Ok(())
+}
+
+pub(crate) fn pairs(what: &str, pairs: &BTreeMap<String, String>) -> Result<()> {
+    if pairs.len() > MAX_PAIRS || pairs_bytes(pairs) > MAX_PAIRS_BYTES {
+        return Err(too_large(format!(
+            "the {what}s are over the limit of {MAX_PAIRS} pairs and {MAX_PAIRS_BYTES} bytes; \
+             send fewer or shorter ones"
+        )));
+    }
+    pairs.keys().try_for_each(|key| name(&format!("{what} name"), key))
+}
+
+pub(crate) fn pairs_bytes(pairs: &BTreeMap<String, String>) -> usize {
+    pairs.iter().map(|(key, value)| key.len() + value.len()).sum()
+}
+
+pub(crate) fn bad_priority(priority: i64) -> Error {
+    Error::invalid(format!("`priority` is {priority}; use 0 to {MAX_PRIORITY}"))
+}
+
+pub(crate) fn too_large(message: String) -> Error {
+    Error::new(ErrorCode::TooLarge, message)
+}
+
+/// Quotes a caller's text in an error, cut short so that the error stays small.
+pub fn quote(text: &str) -> String {
+    let shown = &text[..text.floor_char_boundary(80)];
+    format!("{shown:?}{}", if shown.len() < text.len() { "…" } else { "" })
+}

@@ -1,0 +1,90 @@
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+
+/// The result of a call on a broker.
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// Why a call failed: a stable code for programs, and a sentence for people.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(feature = "openapi", derive(utoipa::ToSchema))]
+pub struct Error {
+    code: ErrorCode,
+    /// The cause and the fix.
+    message: String,
+}
+
+/// The kinds of error.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(feature = "openapi", derive(utoipa::ToSchema))]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum ErrorCode {
+    /// The request is malformed, or a value in it is out of range.
+    InvalidRequest,
+    /// A body, batch or request is over its limit.
+    TooLarge,
+    /// There is no such queue, message or route.
+    NotFound,
+    /// The name is outside `allowed_queues`.
+    QueueNotAllowed,
+    /// The queue holds `max_messages`.
+    QueueFull,
+    /// A commit named a lease that is over.
+    LeaseLost,
+    /// The request's `Host` or `Origin` is not trusted.
+    Forbidden,
+    /// The route does not take this method.
+    MethodNotAllowed,
+    /// The request does not say that it is JSON.
+    UnsupportedMediaType,
+    /// The disk has no room for this call.
+    DiskFull,
+    /// The broker cannot be reached, or is closing. A write may or may not have been stored.
+    Unavailable,
+    /// Another broker has the directory open.
+    Locked,
+    /// Storage is damaged, unreadable or failing. A write may or may not have been stored.
+    Storage,
+    /// A code from a later release.
+    #[serde(other)]
+    Unknown,
+}
+
+impl Error {
+    #[doc(hidden)]
+    pub fn new(code: ErrorCode, message: impl Into<String>) -> Self {
+        Self { code, message: message.into() }
+    }
+
+    #[doc(hidden)]
+    pub fn invalid(message: impl Into<String>) -> Self {
+        Self::new(ErrorCode::InvalidRequest, message)
+    }
+
+    /// The kind of error.
+    pub fn code(&self) -> ErrorCode {
+        self.code
+    }
+
+    /// Whether the same call can succeed later. Give a message an id to make repeating a send safe.
+    pub fn is_retryable(&self) -> bool {
+        matches!(self.code, ErrorCode::QueueFull | ErrorCode::DiskFull | ErrorCode::Unavailable)
+    }
+
+    /// Says which message of a batch is at fault, if there are several.
+    pub(crate) fn at(mut self, index: usize, of: usize) -> Self {
+        if of > 1 {
+            self.message = format!("message {} of {of}: {}", index + 1, self.message);
+        }
+        self
+    }
+}
+
+impl fmt::Display for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.message)
+    }
+}
+
+impl std::error::Error for Error {}

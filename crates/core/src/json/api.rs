@@ -1,0 +1,368 @@
+//! Requests and replies of the queue routes. The server and the Rust client share them.
+
+use serde::{Deserialize, Serialize};
+
+use super::message::CommitSend;
+pub use super::message::SendRequest;
+use super::values::{Batch, Length, Span};
+use crate::{
+    Claims, Commit, Delivery, Error, ErrorCount, Message, Nack, Outcome, Purge, Queue, Receive,
+    Redrive, Result, Sent, Settlement, State,
+};
+
+/// Defines requests, which refuse unknown fields.
+macro_rules! requests {
+    ($($item:item)*) => {$(
+        #[derive(Default, Serialize, Deserialize)]
+        #[cfg_attr(feature = "openapi", derive(utoipa::ToSchema))]
+        #[serde(deny_unknown_fields, expecting = "a JSON object")]
+        $item
+    )*};
+}
+
+/// Defines replies.
+macro_rules! replies {
+    ($($item:item)*) => {$(
+        #[derive(Serialize, Deserialize)]
+        #[cfg_attr(feature = "openapi", derive(utoipa::ToSchema))]
+        $item
+    )*};
+}
+
+requests! {
+    pub struct EmptyRequest {}
+
+    #[cfg_attr(feature = "openapi", schema(example = json!({"max": 10, "wait": "5s"})))]
+    pub struct ReceiveRequest {
+        /// The most messages to return: 1 to 10,000. 1 by default.
+        max: Option<usize>,
+        /// How long to wait for the first. 0 by default.
+        wait: Option<Span>,
+        /// Overrides the lease of the messages and of the queue.
+        lease: Option<Length>,
+        /// A name to show on the leased messages.
+        worker: Option<String>,
+    }
+
+    pub struct AckRequest {
+        #[cfg_attr(feature = "openapi", schema(value_type = Option<Vec<String>>))]
+        receipts: Option<Batch<String>>,
+        /// In place of `receipts`: settles unfenced.
+        #[cfg_attr(feature = "openapi", schema(value_type = Option<Vec<String>>))]
+        ids: Option<Batch<String>>,
+    }
+
+    pub struct NackRequest {
+        #[cfg_attr(feature = "openapi", schema(value_type = Option<Vec<String>>))]
+        receipts: Option<Batch<String>>,
+        /// In place of `receipts`: settles unfenced.
+        #[cfg_attr(feature = "openapi", schema(value_type = Option<Vec<String>>))]
+        ids: Option<Batch<String>>,
+        /// Retries after this long, in place of the backoff.
+        delay: Option<Span>,
+        /// Why the attempt failed. The first 4,096 bytes are kept.
+        error: Option<String>,
+        /// True is dead at once. False retries even past `max_attempts`.
+        dead: Option<bool>,
+    }
+
+    pub struct ReleaseRequest {
+        #[cfg_attr(feature = "openapi", schema(value_type = Vec<String>))]
+        receipts: Batch<String>,
+        /// Without one, the messages keep their places.
+        delay: Option<Span>,
+    }
+
+    pub struct ExtendRequest {
+        #[cfg_attr(feature = "openapi", schema(value_type = Option<Vec<String>>))]
+        receipts: Option<Batch<String>>,
+        /// In place of `receipts`: extends unfenced.
+        #[cfg_attr(feature = "openapi", schema(value_type = Option<Vec<String>>))]
+        ids: Option<Batch<String>>,
+        /// The lease ends this long from now. By default, its own length.
+        lease: Option<Length>,
+    }
+
+    pub struct CommitRequest {
+        #[cfg_attr(feature = "openapi", schema(value_type = Option<Vec<CommitSend>>))]
+        send: Option<Batch<CommitSend>>,
+        #[cfg_attr(feature = "openapi", schema(value_type = Option<Vec<CommitAck>>))]
+        ack: Option<Batch<CommitAck>>,
+        #[cfg_attr(feature = "openapi", schema(value_type = Option<Vec<CommitNack>>))]
+        nack: Option<Batch<CommitNack>>,
+    }
+
+    pub struct CommitAck {
+        queue: String,
+        receipt: String,
+    }
+
+    pub struct CommitNack {
+        queue: String,
+        receipt: String,
+        delay: Option<Span>,
+        error: Option<String>,
+        dead: Option<bool>,
+    }
+
+    pub struct CancelRequest {
+        #[cfg_attr(feature = "openapi", schema(value_type = Vec<String>))]
+        pub ids: Batch<String>,
+    }
+
+    /// Give exactly one field.
+    #[cfg_attr(feature = "openapi", schema(example = json!({"error": "timed out"})))]
+    pub struct RedriveRequest {
+        #[cfg_attr(feature = "openapi", schema(value_type = Option<Vec<String>>))]
+        ids: Option<Batch<String>>,
+        /// Text that the last error contains.
+        error: Option<String>,
+        all: Option<bool>,
+    }
+
+    /// Give exactly one field.
+    #[cfg_attr(feature = "openapi", schema(example = json!({"state": "dead"})))]
+    pub struct PurgeRequest {
+        state: Option<State>,
+        all: Option<bool>,
+    }
+}
+
+/// A page of a listing by name.
+#[derive(Serialize, Deserialize)]
+#[cfg_attr(feature = "openapi", derive(utoipa::IntoParams), into_params(parameter_in = Query))]
+#[serde(deny_unknown_fields)]
+pub struct ListQuery {
+    /// The size of a page, from 1 to 10,000. 100 by default.
+    pub limit: Option<usize>,
+    /// The `next` of the page before.
+    pub after: Option<String>,
+}
+
+impl ListQuery {
+    pub fn limit(&self) -> usize {
+        self.limit.unwrap_or(100)
+    }
+}
+
+replies! {
+    pub struct SendReply {
+        pub messages: Vec<Sent>,
+    }
+
+    pub struct ReceiveReply {
+        #[cfg_attr(feature = "openapi", schema(value_type = Vec<super::MessageJson>))]
+        pub messages: Vec<Delivery>,
+    }
+
+    pub struct SettleReply {
+        /// One for each receipt or id, in order.
+        pub results: Vec<Outcome>,
+    }
+
+    pub struct CountReply {
+        pub count: u64,
+    }
+
+    pub struct MessagesReply {
+        #[cfg_attr(feature = "openapi", schema(value_type = Vec<super::MessageJson>))]
+        pub messages: Vec<Message>,
+        /// The `after` of the next page, or null.
+        pub next: Option<String>,
+    }
+
+    pub struct QueuesReply {
+        pub queues: Vec<Queue>,
+        /// The `after` of the next page, or null.
+        pub next: Option<String>,
+    }
+
+    pub struct ErrorsReply {
+        /// Commonest first.
+        pub errors: Vec<ErrorCount>,
+    }
+
+    pub struct ErrorReply {
+        pub error: Error,
+    }
+}
+
+impl From<ReceiveRequest> for Receive {
+    fn from(ReceiveRequest { max, wait, lease, worker }: ReceiveRequest) -> Self {
+        let (wait, lease) = (wait.unwrap_or_default().0, lease.map(|lease| lease.0));
+        Self { max: max.unwrap_or(1), wait, lease, worker }
+    }
+}
+
+impl From<Receive> for ReceiveRequest {
+    fn from(Receive { max, wait, lease, worker }: Receive) -> Self {
+        Self { max: Some(max), wait: Some(Span(wait)), lease: lease.map(Length), worker }
+    }
+}
+
+/// The request of a route that settles leases.
+pub trait SettleRequest {
+    fn into_parts(self) -> Result<(Claims, Settlement)>;
+}
+
+impl SettleRequest for AckRequest {
+    fn into_parts(self) -> Result<(Claims, Settlement)> {
+        Ok((claims(self.receipts, self.ids)?, Settlement::Ack))
+    }
+}
+
+impl SettleRequest for NackRequest {
+    fn into_parts(self) -> Result<(Claims, Settlement)> {
+        let nack = nack(self.delay, self.error, self.dead);
+        Ok((claims(self.receipts, self.ids)?, Settlement::Nack(nack)))
+    }
+}
+
+impl SettleRequest for ReleaseRequest {
+    fn into_parts(self) -> Result<(Claims, Settlement)> {
+        Ok((
+            Claims::Receipts(self.receipts.0),
+            Settlement::Release(self.delay.unwrap_or_default().0),
+        ))
+    }
+}
+
+impl SettleRequest for ExtendRequest {
+    fn into_parts(self) -> Result<(Claims, Settlement)> {
+        Ok((claims(self.receipts, self.ids)?, Settlement::Extend(self.lease.map(|lease| lease.0))))
+    }
+}
+
+/// The last part of the route that does `settlement`, and the request for it.
+pub fn settle_request(claims: Claims, settlement: Settlement) -> (&'static str, serde_json::Value) {
+    use serde_json::json;
+    let (receipts, ids) = match claims {
+        Claims::Receipts(receipts) => (Some(Batch(receipts)), None),
+        Claims::Ids(ids) => (None, Some(Batch(ids))),
+    };
+    match settlement {
+        Settlement::Ack => ("ack", json!(AckRequest { receipts, ids })),
+        Settlement::Nack(Nack { delay, error, dead }) => {
+            ("nack", json!(NackRequest { receipts, ids, delay: delay.map(Span), error, dead }))
+        }
+        Settlement::Release(delay) => {
+            let (receipts, delay) = (receipts.unwrap_or_default(), Some(Span(delay)));
+            ("release", json!(ReleaseRequest { receipts, delay }))
+        }
+        Settlement::Extend(lease) => {
+            ("extend", json!(ExtendRequest { receipts, ids, lease: lease.map(Length) }))
+        }
+    }
+}
+
+fn claims(receipts: Option<Batch<String>>, ids: Option<Batch<String>>) -> Result<Claims> {
+    match (receipts, ids) {
+        (Some(receipts), None) => Ok(Claims::Receipts(receipts.0)),
+        (None, Some(ids)) => Ok(Claims::Ids(ids.0)),
+        _ => Err(Error::invalid(r#"give either `receipts` or `ids`, as in {"receipts":["…"]}"#)),
+    }
+}
+
+fn nack(delay: Option<Span>, error: Option<String>, dead: Option<bool>) -> Nack {
+    let nack = Nack { delay: delay.map(|delay| delay.0), error: None, dead };
+    error.into_iter().fold(nack, Nack::error)
+}
+
+impl TryFrom<CommitRequest> for Commit {
+    type Error = Error;
+
+    fn try_from(request: CommitRequest) -> Result<Self> {
+        let mut commit = Self::new();
+        let sends = request.send.unwrap_or_default().0;
+        let count = sends.len();
+        for (index, mut send) in sends.into_iter().enumerate() {
+            let message = send.take_message().map_err(|error| error.at(index, count))?;
+            commit = commit.send(&send.queue, message);
+        }
+        for CommitAck { queue, receipt } in request.ack.unwrap_or_default().0 {
+            commit = commit.ack(&queue, receipt);
+        }
+        for CommitNack { queue, receipt, delay, error, dead } in request.nack.unwrap_or_default().0
+        {
+            commit = commit.nack(&queue, receipt, nack(delay, error, dead));
+        }
+        Ok(commit)
+    }
+}
+
+/// A commit as a request: a plain send to the named queue, where that is all it is.
+pub enum CommitRoute {
+    Send(String, Box<SendRequest>),
+    Commit(CommitRequest),
+}
+
+impl From<Commit> for CommitRoute {
+    fn from(Commit { mut sends, settlements }: Commit) -> Self {
+        if sends.len() == 1 && settlements.is_empty() {
+            let (queue, messages) = sends.remove(0);
+            return Self::Send(queue, Box::new(SendRequest::new(messages)));
+        }
+        let (mut send, mut ack, mut nack) = (Vec::new(), Vec::new(), Vec::new());
+        for (queue, messages) in sends {
+            for message in messages {
+                let mut addressed = CommitSend::from(message);
+                addressed.queue.clone_from(&queue);
+                send.push(addressed);
+            }
+        }
+        for (queue, receipt, settlement) in settlements {
+            match settlement {
+                Settlement::Nack(Nack { delay, error, dead }) => {
+                    nack.push(CommitNack { queue, receipt, delay: delay.map(Span), error, dead });
+                }
+                _ => ack.push(CommitAck { queue, receipt }),
+            }
+        }
+        let (send, ack, nack) = (Some(Batch(send)), Some(Batch(ack)), Some(Batch(nack)));
+        Self::Commit(CommitRequest { send, ack, nack })
+    }
+}
+
+impl TryFrom<RedriveRequest> for Redrive {
+    type Error = Error;
+
+    fn try_from(request: RedriveRequest) -> Result<Self> {
+        match (request.ids, request.error, request.all) {
+            (Some(ids), None, None) => Ok(Self::Ids(ids.0)),
+            (None, Some(error), None) => Ok(Self::Error(error)),
+            (None, None, Some(true)) => Ok(Self::All),
+            _ => Err(Error::invalid(r#"give one of {"ids":[…]}, {"error":"…"} and {"all":true}"#)),
+        }
+    }
+}
+
+impl From<Redrive> for RedriveRequest {
+    fn from(which: Redrive) -> Self {
+        match which {
+            Redrive::Ids(ids) => Self { ids: Some(Batch(ids)), ..Self::default() },
+            Redrive::Error(error) => Self { error: Some(error), ..Self::default() },
+            Redrive::All => Self { all: Some(true), ..Self::default() },
+        }
+    }
+}
+
+impl TryFrom<PurgeRequest> for Purge {
+    type Error = Error;
+
+    fn try_from(request: PurgeRequest) -> Result<Self> {
+        match (request.state, request.all) {
+            (Some(state), None) => Ok(Self::State(state)),
+            (None, Some(true)) => Ok(Self::All),
+            _ => Err(Error::invalid(r#"give a state, as in {"state":"dead"}, or {"all":true}"#)),
+        }
+    }
+}
+
+impl From<Purge> for PurgeRequest {
+    fn from(which: Purge) -> Self {
+        match which {
+            Purge::State(state) => Self { state: Some(state), all: None },
+            Purge::All => Self { state: None, all: Some(true) },
+        }
+    }
+}

@@ -1,0 +1,304 @@
+//! Messages in JSON.
+
+use std::borrow::Cow;
+use std::collections::BTreeMap;
+
+use base64::prelude::{BASE64_STANDARD, Engine};
+use serde::{Deserialize, Deserializer, Serialize, Serializer};
+use serde_json::value::RawValue;
+
+use super::values::{Attempts, Batch, Length, Pairs, Span, present};
+use crate::{Delivery, Due, Error, Message, NewMessage, Result, State, Timestamp};
+
+/// Defines a request that has a new message's fields, and `$extra` ones. Serde's `flatten` would
+/// lose both the raw `json` and the refusal of unknown fields.
+macro_rules! with_message_fields {
+    ($(#[$meta:meta])* $name:ident { $($extra:tt)* }) => {
+        #[derive(Default, Serialize, Deserialize)]
+        #[cfg_attr(feature = "openapi", derive(utoipa::ToSchema))]
+        #[serde(deny_unknown_fields, expecting = r#"a message such as {"body":"hello"}"#)]
+        $(#[$meta])*
+        pub struct $name {
+            $($extra)*
+            /// The body as text. Give one of `body`, `json` and `body_base64`.
+            #[serde(skip_serializing_if = "Option::is_none")]
+            body: Option<String>,
+            /// The body as any JSON value, stored as written.
+            #[serde(default, skip_serializing_if = "Option::is_none", deserialize_with = "present")]
+            #[cfg_attr(feature = "openapi", schema(value_type = Option<serde_json::Value>))]
+            json: Option<Box<RawValue>>,
+            /// The body as bytes.
+            #[serde(skip_serializing_if = "Option::is_none")]
+            body_base64: Option<String>,
+            /// While the queue knows this id, sending it again stores nothing.
+            #[serde(skip_serializing_if = "Option::is_none")]
+            id: Option<String>,
+            /// With `json`, this is `application/json` unless given.
+            #[serde(skip_serializing_if = "Option::is_none")]
+            content_type: Option<String>,
+            #[serde(skip_serializing_if = "Option::is_none")]
+            headers: Option<Pairs>,
+            /// Higher goes first: 0 to 2147483647.
+            #[serde(skip_serializing_if = "Option::is_none")]
+            priority: Option<i64>,
+            /// Holds the message back for this long.
+            #[serde(skip_serializing_if = "Option::is_none")]
+            delay: Option<Span>,
+            /// Holds the message back until this time.
+            #[serde(skip_serializing_if = "Option::is_none")]
+            deliver_at: Option<Timestamp>,
+            /// No attempt starts later than this after the send.
+            #[serde(skip_serializing_if = "Option::is_none")]
+            ttl: Option<Span>,
+            /// Overrides the queue's setting.
+            #[serde(skip_serializing_if = "Option::is_none")]
+            max_attempts: Option<Attempts>,
+            /// Overrides the queue's setting.
+            #[serde(skip_serializing_if = "Option::is_none")]
+            lease: Option<Length>,
+        }
+
+        impl $name {
+            /// Moves the message's fields out.
+            pub(super) fn take_message(&mut self) -> Result<NewMessage> {
+                let is_json = self.json.is_some();
+                let body = body(self.body.take(), self.json.take(), self.body_base64.take())?;
+                let json_type = || is_json.then(|| "application/json".into());
+                Ok(NewMessage {
+                    body,
+                    id: self.id.take(),
+                    content_type: self.content_type.take().or_else(json_type),
+                    headers: self.headers.take().unwrap_or_default().0,
+                    priority: priority(self.priority.take())?,
+                    due: due(self.delay.take(), self.deliver_at.take())?,
+                    ttl: self.ttl.take().map(|ttl| ttl.0),
+                    max_attempts: self.max_attempts.take().map(|attempts| attempts.0),
+                    lease: self.lease.take().map(|lease| lease.0),
+                })
+            }
+        }
+
+        impl From<NewMessage> for $name {
+            #[allow(clippy::needless_update, reason = "only some of these have extra fields")]
+            fn from(message: NewMessage) -> Self {
+                let (body, body_base64) = match String::from_utf8(message.body) {
+                    Ok(text) => (Some(text), None),
+                    Err(binary) => (None, Some(BASE64_STANDARD.encode(binary.as_bytes()))),
+                };
+                let (delay, deliver_at) = match message.due {
+                    Some(Due::After(delay)) => (Some(Span(delay)), None),
+                    Some(Due::At(time)) => (None, Some(time)),
+                    None => (None, None),
+                };
+                Self {
+                    body,
+                    json: None,
+                    body_base64,
+                    id: message.id,
+                    content_type: message.content_type,
+                    headers: (!message.headers.is_empty()).then_some(Pairs(message.headers)),
+                    priority: (message.priority > 0).then_some(message.priority.into()),
+                    delay,
+                    deliver_at,
+                    ttl: message.ttl.map(Span),
+                    max_attempts: message.max_attempts.map(Attempts),
+                    lease: message.lease.map(Length),
+                    ..Self::default()
+                }
+            }
+        }
+    };
+}
+
+with_message_fields! {
+    /// A message to send.
+    #[cfg_attr(feature = "openapi", schema(as = NewMessage))]
+    NewMessageJson {}
+}
+
+with_message_fields! {
+    /// A batch in `messages`, or else the fields of one message.
+    #[cfg_attr(feature = "openapi", schema(example = json!({"body": "hello"})))]
+    SendRequest {
+        #[serde(skip_serializing_if = "Option::is_none")]
+        #[cfg_attr(feature = "openapi", schema(value_type = Option<Vec<NewMessageJson>>))]
+        messages: Option<Batch<NewMessageJson>>,
+    }
+}
+
+with_message_fields! {
+    /// A message to send, and its queue.
+    CommitSend {
+        pub(super) queue: String,
+    }
+}
+
+impl SendRequest {
+    pub fn new(messages: Vec<NewMessage>) -> Self {
+        let messages = messages.into_iter().map(Into::into).collect();
+        Self { messages: Some(Batch(messages)), ..Self::default() }
+    }
+
+    pub fn into_messages(mut self) -> Result<Vec<NewMessage>> {
+        let Some(Batch(batch)) = self.messages.take() else {
+            return Ok(vec![self.take_message()?]);
+        };
+        if serde_json::to_vec(&self).is_ok_and(|rest| rest != b"{}") {
+            return Err(Error::invalid(
+                "`messages` cannot stand beside a message's fields; move them into each message",
+            ));
+        }
+        let count = batch.len();
+        let batch = batch.into_iter().enumerate();
+        batch.map(|(index, mut new)| new.take_message().map_err(|e| e.at(index, count))).collect()
+    }
+}
+
+fn body(
+    text: Option<String>,
+    json: Option<Box<RawValue>>,
+    base64: Option<String>,
+) -> Result<Vec<u8>> {
+    match (text, json, base64) {
+        (Some(text), None, None) => Ok(text.into_bytes()),
+        (None, Some(json), None) => Ok(Box::<str>::from(json).into_boxed_bytes().into_vec()),
+        (None, None, Some(base64)) => BASE64_STANDARD.decode(base64).map_err(|error| {
+            Error::invalid(format!("`body_base64` is not standard base64 with padding: {error}"))
+        }),
+        _ => Err(Error::invalid("a message needs exactly one of `body`, `json` and `body_base64`")),
+    }
+}
+
+fn priority(given: Option<i64>) -> Result<u32> {
+    let priority = given.unwrap_or(0);
+    let valid = i32::try_from(priority).ok().and_then(|priority| u32::try_from(priority).ok());
+    valid.ok_or_else(|| crate::check::bad_priority(priority))
+}
+
+fn due(delay: Option<Span>, deliver_at: Option<Timestamp>) -> Result<Option<Due>> {
+    if delay.is_some() && deliver_at.is_some() {
+        return Err(Error::invalid("a message takes `delay` or `deliver_at`, not both"));
+    }
+    Ok(delay.map(|delay| Due::After(delay.0)).or(deliver_at.map(Due::At)))
+}
+
+/// A stored message. The lease's fields appear while it is leased, and `receipt` from a receive.
+#[derive(Serialize, Deserialize)]
+#[cfg_attr(feature = "openapi", derive(utoipa::ToSchema), schema(as = Message))]
+pub struct MessageJson<'a> {
+    id: Cow<'a, str>,
+    state: State,
+    /// The body, if it is UTF-8.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    body: Option<Cow<'a, str>>,
+    /// The body, if it is not.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    body_base64: Option<String>,
+    content_type: Option<Cow<'a, str>>,
+    #[cfg_attr(feature = "openapi", schema(value_type = Pairs))]
+    headers: Cow<'a, BTreeMap<String, String>>,
+    priority: u32,
+    /// How many attempts have begun: 1 on the first delivery.
+    attempt: u32,
+    max_attempts: Attempts,
+    lease: Length,
+    created_at: Timestamp,
+    /// While it is scheduled: when it falls due.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    deliver_at: Option<Timestamp>,
+    /// When its `ttl` ends.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    expires_at: Option<Timestamp>,
+    last_error: Option<Cow<'a, str>>,
+    finished_at: Option<Timestamp>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    worker: Option<Option<Cow<'a, str>>>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    leased_at: Option<Timestamp>,
+    /// Null if the lease never lapses.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    lease_expires_at: Option<Option<Timestamp>>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    extensions: Option<u32>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    receipt: Option<Cow<'a, str>>,
+}
+
+impl<'a> MessageJson<'a> {
+    fn new(message: &'a Message, receipt: Option<&'a str>) -> Self {
+        let text = std::str::from_utf8(&message.body).ok();
+        let leased = message.state == State::Leased;
+        Self {
+            id: message.id.as_str().into(),
+            state: message.state,
+            body: text.map(Into::into),
+            body_base64: text.is_none().then(|| BASE64_STANDARD.encode(&message.body)),
+            content_type: message.content_type.as_deref().map(Into::into),
+            headers: Cow::Borrowed(&message.headers),
+            priority: message.priority,
+            attempt: message.attempt,
+            max_attempts: Attempts(message.max_attempts),
+            lease: Length(message.lease),
+            created_at: message.created_at,
+            deliver_at: message.deliver_at,
+            expires_at: message.expires_at,
+            last_error: message.last_error.as_deref().map(Into::into),
+            finished_at: message.finished_at,
+            worker: leased.then(|| message.worker.as_deref().map(Into::into)),
+            leased_at: message.leased_at,
+            lease_expires_at: leased.then_some(message.lease_expires_at),
+            extensions: leased.then_some(message.extensions),
+            receipt: receipt.map(Into::into),
+        }
+    }
+
+    fn into_message(self) -> Result<Message> {
+        Ok(Message {
+            id: self.id.into(),
+            state: self.state,
+            body: body(self.body.map(Into::into), None, self.body_base64)?,
+            content_type: self.content_type.map(Into::into),
+            headers: self.headers.into_owned(),
+            priority: self.priority,
+            attempt: self.attempt,
+            max_attempts: self.max_attempts.0,
+            lease: self.lease.0,
+            created_at: self.created_at,
+            deliver_at: self.deliver_at,
+            expires_at: self.expires_at,
+            last_error: self.last_error.map(Into::into),
+            finished_at: self.finished_at,
+            worker: self.worker.flatten().map(Into::into),
+            leased_at: self.leased_at,
+            lease_expires_at: self.lease_expires_at.flatten(),
+            extensions: self.extensions.unwrap_or(0),
+        })
+    }
+}
+
+impl Serialize for Message {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        MessageJson::new(self, None).serialize(serializer)
+    }
+}
+
+impl Serialize for Delivery {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        MessageJson::new(self, Some(&self.receipt)).serialize(serializer)
+    }
+}
+
+impl<'de> Deserialize<'de> for Message {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        MessageJson::deserialize(deserializer)?.into_message().map_err(serde::de::Error::custom)
+    }
+}
+
+impl<'de> Deserialize<'de> for Delivery {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        use serde::de::Error;
+        let mut json = MessageJson::deserialize(deserializer)?;
+        let receipt = json.receipt.take().ok_or_else(|| D::Error::missing_field("receipt"))?.into();
+        Ok(Self { message: json.into_message().map_err(D::Error::custom)?, receipt })
+    }
+}

@@ -1,0 +1,61 @@
+//! The JSON of the native API. Requests refuse unknown fields; replies pass over them.
+
+pub mod api;
+mod message;
+pub mod values;
+
+use serde::de::DeserializeOwned;
+
+pub use message::MessageJson;
+
+use crate::{Error, Result};
+
+/// Reads a request. An error says where in it the fault is.
+pub fn parse<T: DeserializeOwned>(json: &[u8]) -> Result<T> {
+    let json = json.strip_prefix("\u{feff}".as_bytes()).unwrap_or(json);
+    // Serde would also fill a struct from an array, by position.
+    if json.trim_ascii_start().first() == Some(&b'[') {
+        return Err(Error::invalid(
+            r#"the request is a JSON array; send an object, such as {"messages":[…]}"#,
+        ));
+    }
+    serde_json::from_slice(json).map_err(|error| {
+        if !error.is_data() {
+            return Error::invalid(format!("the request is not valid JSON: {error}"));
+        }
+        // Tracking the path costs time, so only a request that has failed pays for it.
+        let mut again = serde_json::Deserializer::from_slice(json);
+        let path = serde_path_to_error::deserialize::<_, T>(&mut again).err();
+        let path = path.map(|error| error.path().to_string()).filter(|path| path != ".");
+        let text = error.to_string();
+        let text = text.rsplit_once(" at line ").map_or(&*text, |(text, _)| text);
+        Error::invalid(explain(path.as_deref(), text))
+    })
+}
+
+/// Turns serde's complaint about the value at `path` into ours: of bounded length, and with the
+/// nearest name in place of an unknown one.
+pub fn explain(path: Option<&str>, complaint: &str) -> String {
+    let cut = |text: &str| match text.floor_char_boundary(400) {
+        end if end < text.len() => format!("{}…", &text[..end]),
+        _ => text.to_owned(),
+    };
+    let unknown =
+        complaint.strip_prefix("unknown field `").and_then(|s| s.rsplit_once("`, expected"));
+    let Some((name, known)) = unknown else {
+        return path.map_or(cut(complaint), |path| format!("`{}`: {}", cut(path), cut(complaint)));
+    };
+    let shown = cut(path.unwrap_or(name));
+    match nearest(name, known.split('`').skip(1).step_by(2)) {
+        Some(nearest) => format!("unknown field `{shown}`; did you mean `{nearest}`?"),
+        None => format!("unknown field `{shown}`; expected{known}"),
+    }
+}
+
+/// The known name that `name` is most likely a slip for.
+pub fn nearest<'a>(name: &str, known: impl IntoIterator<Item = &'a str>) -> Option<&'a str> {
+    let name = name[..name.floor_char_boundary(64)].to_lowercase();
+    let scored = known.into_iter().map(|known| (strsim::jaro_winkler(&name, known), known));
+    let (score, nearest) = scored.max_by(|a, b| a.0.total_cmp(&b.0))?;
+    (score >= 0.85).then_some(nearest)
+}

@@ -1,0 +1,26 @@
+//! Messages, settings, errors, their JSON, and the queue state machine.
+//!
+//! Nothing here does I/O, reads a clock or starts a thread: time and randomness are arguments.
+//!
+//! This crate is internal to millpond and can change in any release. Use the `millpond` crate,
+//! which re-exports what is meant for programs.
+
+pub mod check;
+mod error;
+pub mod json;
+pub mod machine;
+mod message;
+mod policy;
+mod request;
+mod settings;
+pub mod time;
+
+pub use error::{Error, ErrorCode, Result};
+pub use message::{Delivery, Due, Message, NewMessage, Sent, State};
+pub use policy::Policy;
+pub use request::{
+    Claims, Commit, Counts, ErrorCount, Filter, Nack, Outcome, Page, Purge, Queue, Receive,
+    Redrive, Settlement,
+};
+pub use settings::{Backoff, Limit, Settings, SettingsChange};
+pub use time::Timestamp;

@@ -1,0 +1,182 @@
+//! The one place where state changes: applying a record, whether new, replayed or copied forward.
+
+use super::codec::Malformed;
+use super::entry::{Entry, Flags};
+use super::ids::Identity;
+use super::queue::{QueueNumber, QueueState};
+use super::record::{Content, Id, Location, Placement, Record, Status, bound};
+use super::slab::Slot;
+use super::{Context, Machine, Purpose, STEP, Usage};
+use crate::{Result, State};
+
+/// About what a remembered id takes once it is copied forward without its body.
+const REMEMBERED_BYTES: u32 = 64;
+
+impl Machine {
+    /// Applies a record from the journal. Records about messages that are not there are passed
+    /// over: their segment was freed, so they were finished, or a copy of them follows.
+    pub fn replay(&mut self, record: &[u8], placement: Placement) -> Result<(), Malformed> {
+        self.apply(Record::decode(record)?.0, placement);
+        // Later records may reuse the slots of a deleted queue.
+        while self.free_doomed() {}
+        Ok(())
+    }
+
+    /// Call this after the last record.
+    pub fn finish_replay(&mut self) {
+        for number in self.queues.keys().copied().collect::<Vec<_>>() {
+            self.names.entry(self.queues[&number].name.clone()).or_insert(number);
+            self.arm_timer(number);
+        }
+    }
+
+    pub fn usage(&self) -> &Usage {
+        &self.usage
+    }
+
+    /// Whether [`Machine::usage`] still counts messages of deleted queues.
+    pub fn is_freeing(&self) -> bool {
+        !self.doomed.is_empty()
+    }
+
+    /// Writes again, with its present status, each of these old records that is still needed.
+    pub fn copy_forward(&mut self, cx: &mut Context, old: &[(Location, &[u8])]) -> Result<()> {
+        let copies: Vec<_> =
+            old.iter().filter_map(|&(at, bytes)| self.copy_of(at, bytes)).collect();
+        if !copies.is_empty() {
+            cx.journal.reserve(copies.iter().map(|(.., bytes)| bytes).sum(), Purpose::Compact)?;
+        }
+        for (record, content, _) in copies {
+            self.emit_with(cx, record, content);
+        }
+        Ok(())
+    }
+
+    /// The copy, its content, and a bound on their size.
+    fn copy_of<'a>(&self, at: Location, old: &'a [u8]) -> Option<(Record<'a>, Content<'a>, usize)> {
+        match Record::decode(old).ok()? {
+            (record @ Record::Queue { number, .. }, _) => {
+                let is_live = self.queues.get(&number)?.placement.location == at;
+                is_live.then_some((record, Content::NONE, bound::RECORD + 1024 + old.len()))
+            }
+            (Record::Stored { slot, queue, id, priority, terms, .. }, content) => {
+                let entry = self.entries.get(slot).filter(|entry| entry.location == at)?;
+                self.queues.get(&queue)?;
+                let (lease, error) = (entry.lease().cloned().map(Box::new), entry.error().cloned());
+                let worker = lease.as_ref().and_then(|lease| lease.worker.as_ref());
+                let texts: usize = worker.into_iter().chain(&error).map(|text| text.len()).sum();
+                let kept = if entry.is_remembered() { &[] } else { content };
+                let bytes = bound::RECORD + old.len() - content.len() + kept.len() + texts;
+                let status = Status { lease, error, ..entry.status() };
+                let record = Record::Stored { slot, queue, id, priority, terms, status };
+                Some((record, Content::Encoded(kept), bytes))
+            }
+            _ => None,
+        }
+    }
+
+    pub(super) fn emit(&mut self, cx: &mut Context, record: Record) {
+        self.emit_with(cx, record, Content::NONE);
+    }
+
+    pub(super) fn emit_with(&mut self, cx: &mut Context, record: Record, content: Content) {
+        let placement = cx.journal.append(&record, content);
+        self.apply(record, placement);
+    }
+
+    #[inline]
+    fn apply(&mut self, record: Record, placement: Placement) {
+        match record {
+            Record::Queue { number, name, paused, settings } => {
+                let queue = self.queue_or_unnamed(number);
+                let old = std::mem::replace(&mut queue.placement, placement);
+                (queue.name, queue.paused, queue.settings) = (name.into(), paused, *settings);
+                queue.revealed = placement.location;
+                self.names.insert(name.into(), number);
+                self.usage.add(placement);
+                self.usage.subtract(old);
+            }
+            Record::QueueDeleted { number } => {
+                self.next_queue = self.next_queue.max(QueueNumber(number.0.saturating_add(1)));
+                if let Some(queue) = self.queues.remove(&number) {
+                    if self.find(&queue.name) == Some(number) {
+                        self.names.remove(&queue.name);
+                    }
+                    self.timers.remove(&(queue.timer, number));
+                    self.usage.subtract(queue.placement);
+                    self.doomed.extend(queue.into_lines());
+                }
+            }
+            Record::Stored { slot, queue, id, priority, terms, mut status } => {
+                self.remove_entry(slot);
+                let identity = match id {
+                    Id::Generated(identity) => identity,
+                    Id::Chosen(id) => Identity::of_chosen(queue, id),
+                };
+                status.flags.set(Flags::CHOSEN_ID, matches!(id, Id::Chosen(_)));
+                self.next_ticket = self.next_ticket.max(status.ticket + 1);
+                let mut entry = Entry::new(identity, queue, priority, terms);
+                (entry.location, entry.bytes) = (placement.location, placement.bytes);
+                entry.set_status(status);
+                self.insert_entry(slot, entry);
+            }
+            Record::Moved { slot, status } => self.move_entry(slot, status, placement.location),
+            Record::Removed { slot } => self.remove_entry(slot),
+        }
+    }
+
+    fn queue_or_unnamed(&mut self, number: QueueNumber) -> &mut QueueState {
+        self.next_queue = self.next_queue.max(QueueNumber(number.0.saturating_add(1)));
+        self.queues.entry(number).or_insert_with(|| QueueState::unnamed(number))
+    }
+
+    fn insert_entry(&mut self, slot: Slot, entry: Entry) {
+        let (number, is_chosen) = (entry.queue, entry.flags.has(Flags::CHOSEN_ID));
+        self.usage.add(Placement { location: entry.location, bytes: entry.bytes });
+        self.entries.insert(slot, entry);
+        if is_chosen {
+            self.chosen_ids.insert(slot, &self.entries);
+        }
+        self.queue_or_unnamed(number);
+        self.queues.get_mut(&number).expect("just made").link(slot, &self.entries);
+    }
+
+    fn move_entry(&mut self, slot: Slot, status: Status, at: Location) {
+        self.next_ticket = self.next_ticket.max(status.ticket + 1);
+        let Some(entry) = self.entries.get(slot) else { return };
+        let queue = self.queues.get_mut(&entry.queue).expect("a doomed message never moves");
+        queue.unlink(slot, entry);
+        if status.state == State::Ready {
+            queue.revealed = at;
+        }
+        let entry = &mut self.entries[slot];
+        entry.set_status(status);
+        let shed =
+            if entry.is_remembered() { entry.bytes.saturating_sub(REMEMBERED_BYTES) } else { 0 };
+        entry.bytes -= shed;
+        let shed = Placement { location: entry.location, bytes: shed };
+        queue.link(slot, &self.entries);
+        self.usage.subtract(shed);
+    }
+
+    fn remove_entry(&mut self, slot: Slot) {
+        let Some(entry) = self.entries.remove(slot) else { return };
+        if let Some(queue) = self.queues.get_mut(&entry.queue) {
+            queue.unlink(slot, &entry);
+        }
+        if entry.flags.has(Flags::CHOSEN_ID) {
+            self.chosen_ids.remove(entry.identity, slot);
+        }
+        self.usage.subtract(Placement { location: entry.location, bytes: entry.bytes });
+    }
+
+    /// Frees some messages of deleted queues, if there are any.
+    pub(super) fn free_doomed(&mut self) -> bool {
+        let Some(mut line) = self.doomed.pop() else { return false };
+        for slot in std::iter::from_fn(|| line.pop_first()).take(STEP) {
+            self.remove_entry(slot);
+        }
+        self.doomed.extend((!line.is_empty()).then_some(line));
+        true
+    }
+}

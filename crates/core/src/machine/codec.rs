@@ -1,0 +1,281 @@
+//! The bytes of records, as `docs/file-format.md` describes them.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use super::entry::Flags;
+use super::ids::Identity;
+use super::queue::QueueNumber;
+use super::record::{Content, Id, Lease, Record, Status, Terms};
+use super::slab::Slot;
+use crate::time::millis;
+use crate::{Limit, Message, State, Timestamp};
+
+const QUEUE: u8 = 1;
+const QUEUE_DELETED: u8 = 2;
+const STORED: u8 = 3;
+const MOVED: u8 = 4;
+const REMOVED: u8 = 5;
+
+// A status starts with its state in the low three bits, and these say which fields follow.
+const STATE_MASK: u8 = 7;
+const HAS_EXPIRY: u8 = 8;
+const HAS_LEASE: u8 = 16;
+const HAS_ERROR: u8 = 32;
+
+/// A record passed its checksum, but this release cannot read it.
+#[derive(Debug, PartialEq, Eq)]
+pub struct Malformed;
+
+type Decoded<T> = Result<T, Malformed>;
+
+impl<'a> Record<'a> {
+    pub fn encode(&self, content: Content, out: &mut Vec<u8>) {
+        let mut out = Writer(out);
+        match self {
+            Self::Queue { number, name, paused, settings } => {
+                out.byte(QUEUE).number(number.0).text(name).byte((*paused).into());
+                serde_json::to_writer(&mut *out.0, settings).expect("settings are valid JSON");
+            }
+            Self::QueueDeleted { number } => _ = out.byte(QUEUE_DELETED).number(number.0),
+            Self::Stored { slot, queue, id, priority, terms, status } => {
+                out.byte(STORED).number(slot.0).number(queue.0).number(*priority);
+                match id {
+                    Id::Generated(identity) => out.text("").bytes(&identity.0),
+                    Id::Chosen(id) => out.text(id),
+                };
+                out.limit(terms.max_attempts, u64::from).limit(terms.lease, millis).status(status);
+                out.content(content);
+            }
+            Self::Moved { slot, status } => out.byte(MOVED).number(slot.0).status(status),
+            Self::Removed { slot } => _ = out.byte(REMOVED).number(slot.0),
+        }
+    }
+
+    /// Whether compaction has to ask about this record. The others never outlive their segment.
+    pub fn can_be_live(bytes: &[u8]) -> bool {
+        matches!(bytes.first(), Some(&(QUEUE | STORED)))
+    }
+
+    /// The record, and its encoded content.
+    #[inline]
+    pub fn decode(bytes: &'a [u8]) -> Decoded<(Self, &'a [u8])> {
+        let mut input = Reader(bytes);
+        let record = match input.byte()? {
+            QUEUE => Self::Queue {
+                number: QueueNumber(input.small()?),
+                name: input.text()?,
+                paused: input.byte()? != 0,
+                settings: serde_json::from_slice(std::mem::take(&mut input.0))
+                    .or(Err(Malformed))?,
+            },
+            QUEUE_DELETED => Self::QueueDeleted { number: QueueNumber(input.small()?) },
+            STORED => Self::Stored {
+                slot: Slot(input.small()?),
+                queue: QueueNumber(input.small()?),
+                priority: input.small()?,
+                id: match input.text()? {
+                    "" => Id::Generated(Identity(input.array()?)),
+                    id => Id::Chosen(id),
+                },
+                terms: Terms {
+                    max_attempts: input.limit(|attempts| attempts as u32)?,
+                    lease: input.limit(Duration::from_millis)?,
+                },
+                status: input.status()?,
+            },
+            MOVED => Self::Moved { slot: Slot(input.small()?), status: input.status()? },
+            REMOVED => Self::Removed { slot: Slot(input.small()?) },
+            _ => return Err(Malformed),
+        };
+        Ok((record, input.0))
+    }
+}
+
+/// Fills in the parts of `message` that only its record holds.
+pub fn read_content(record: &[u8], message: &mut Message) -> Decoded<()> {
+    let (Record::Stored { id, .. }, content) = Record::decode(record)? else {
+        return Err(Malformed);
+    };
+    message.id = match id {
+        Id::Generated(identity) => identity.to_uuid(),
+        Id::Chosen(id) => id.to_owned(),
+    };
+    let mut input = Reader(content);
+    message.created_at = input.time()?;
+    message.content_type = input.optional_text()?.map(Into::into);
+    message.headers = BTreeMap::new();
+    for _ in 0..input.number()? {
+        message.headers.insert(input.text()?.into(), input.text()?.into());
+    }
+    message.body = input.0.to_vec();
+    Ok(())
+}
+
+struct Writer<'a>(&'a mut Vec<u8>);
+
+impl Writer<'_> {
+    #[inline]
+    fn byte(&mut self, byte: u8) -> &mut Self {
+        self.0.push(byte);
+        self
+    }
+
+    #[inline]
+    fn bytes(&mut self, bytes: &[u8]) -> &mut Self {
+        self.0.extend_from_slice(bytes);
+        self
+    }
+
+    /// LEB128.
+    #[inline]
+    fn number(&mut self, number: impl Into<u64>) -> &mut Self {
+        let mut number = number.into();
+        while number >= 0x80 {
+            self.byte(number as u8 | 0x80);
+            number >>= 7;
+        }
+        self.byte(number as u8)
+    }
+
+    #[inline]
+    fn text(&mut self, text: &str) -> &mut Self {
+        self.number(text.len() as u64).bytes(text.as_bytes())
+    }
+
+    #[inline]
+    fn time(&mut self, time: Timestamp) -> &mut Self {
+        self.bytes(&time.to_bytes())
+    }
+
+    #[inline]
+    fn limit<T>(&mut self, limit: Option<Limit<T>>, number: fn(T) -> u64) -> &mut Self {
+        self.number(limit.map_or(0, |limit| limit.finite().map_or(1, |bound| number(bound) + 2)))
+    }
+
+    fn status(&mut self, status: &Status) {
+        let bit = |bit, present: bool| if present { bit } else { 0 };
+        let fields = bit(HAS_EXPIRY, status.expires_at.is_some())
+            | bit(HAS_LEASE, status.lease.is_some())
+            | bit(HAS_ERROR, status.error.is_some());
+        self.byte(status.state as u8 | fields).byte(status.flags.0);
+        self.time(status.time).number(status.ticket).number(status.attempts);
+        if let Some(time) = status.expires_at {
+            self.time(time);
+        }
+        if let Some(lease) = &status.lease {
+            self.bytes(&lease.token.to_le_bytes()).time(lease.leased_at);
+            self.limit(Some(lease.length), millis).number(lease.extensions);
+            self.text(lease.worker.as_deref().unwrap_or_default());
+        }
+        if let Some(error) = &status.error {
+            self.text(error);
+        }
+    }
+
+    fn content(&mut self, content: Content) {
+        match content {
+            Content::Encoded(bytes) => self.bytes(bytes),
+            Content::New { message, created_at } => {
+                self.time(created_at).text(message.content_type.as_deref().unwrap_or_default());
+                self.number(message.headers.len() as u64);
+                for (name, value) in &message.headers {
+                    self.text(name).text(value);
+                }
+                self.bytes(&message.body)
+            }
+        };
+    }
+}
+
+struct Reader<'a>(&'a [u8]);
+
+impl<'a> Reader<'a> {
+    #[inline]
+    fn array<const N: usize>(&mut self) -> Decoded<[u8; N]> {
+        let (array, rest) = self.0.split_first_chunk().ok_or(Malformed)?;
+        self.0 = rest;
+        Ok(*array)
+    }
+
+    #[inline]
+    fn byte(&mut self) -> Decoded<u8> {
+        self.array().map(|[byte]| byte)
+    }
+
+    #[inline]
+    fn number(&mut self) -> Decoded<u64> {
+        let mut number = 0;
+        // Nine bytes at most, which leaves room to add to any number that is read.
+        for shift in (0..63).step_by(7) {
+            let byte = self.byte()?;
+            number |= u64::from(byte & 0x7f) << shift;
+            if byte < 0x80 {
+                return Ok(number);
+            }
+        }
+        Err(Malformed)
+    }
+
+    #[inline]
+    fn small(&mut self) -> Decoded<u32> {
+        self.number()?.try_into().or(Err(Malformed))
+    }
+
+    #[inline]
+    fn text(&mut self) -> Decoded<&'a str> {
+        let len = self.small()? as usize;
+        std::str::from_utf8(self.0.split_off(..len).ok_or(Malformed)?).or(Err(Malformed))
+    }
+
+    #[inline]
+    fn optional_text(&mut self) -> Decoded<Option<&'a str>> {
+        Ok(Some(self.text()?).filter(|text| !text.is_empty()))
+    }
+
+    #[inline]
+    fn time(&mut self) -> Decoded<Timestamp> {
+        self.array().map(Timestamp::from_bytes)
+    }
+
+    #[inline]
+    fn limit<T>(&mut self, bound: fn(u64) -> T) -> Decoded<Option<Limit<T>>> {
+        Ok(match self.number()? {
+            0 => None,
+            1 => Some(Limit::Unlimited),
+            number => Some(Limit::Finite(bound(number - 2))),
+        })
+    }
+
+    #[inline]
+    fn status(&mut self) -> Decoded<Status> {
+        let [fields, flags] = self.array()?;
+        let state = *State::ALL.get(usize::from(fields & STATE_MASK)).ok_or(Malformed)?;
+        let has = |field| fields & field != 0;
+        let is_unknown =
+            has(!(STATE_MASK | HAS_EXPIRY | HAS_LEASE | HAS_ERROR)) || flags & !Flags::ALL.0 != 0;
+        if is_unknown || has(HAS_LEASE) != (state == State::Leased) {
+            return Err(Malformed);
+        }
+        Ok(Status {
+            state,
+            flags: Flags(flags),
+            time: self.time()?,
+            ticket: self.number()?,
+            attempts: self.small()?,
+            expires_at: has(HAS_EXPIRY).then(|| self.time()).transpose()?,
+            lease: has(HAS_LEASE).then(|| self.lease()).transpose()?,
+            error: has(HAS_ERROR).then(|| self.text()).transpose()?.map(Into::into),
+        })
+    }
+
+    fn lease(&mut self) -> Decoded<Box<Lease>> {
+        Ok(Box::new(Lease {
+            token: u64::from_le_bytes(self.array()?),
+            leased_at: self.time()?,
+            length: self.limit(Duration::from_millis)?.ok_or(Malformed)?,
+            extensions: self.small()?,
+            worker: self.optional_text()?.map(Into::into),
+        }))
+    }
+}

@@ -1,0 +1,159 @@
+//! What memory holds of one message.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::ids::Identity;
+use super::line::Key;
+use super::queue::QueueNumber;
+use super::record::{Lease, Location, Status, Terms};
+use crate::{Limit, State, Timestamp};
+
+pub struct Entry {
+    pub identity: Identity,
+    /// The record that holds its body.
+    pub location: Location,
+    /// The size of that record, or of its next copy.
+    pub bytes: u32,
+    pub queue: QueueNumber,
+    pub priority: u32,
+    pub attempts: u32,
+    pub ticket: u64,
+    time: [u8; 6],
+    pub state: State,
+    pub flags: Flags,
+    /// What most waiting messages lack.
+    extra: Option<Box<Extra>>,
+}
+
+const _: () = assert!(size_of::<Option<Entry>>() == 64);
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Flags(pub u8);
+
+impl Flags {
+    /// The sender chose the id.
+    pub const CHOSEN_ID: Self = Self(1);
+    /// The message is gone, and only its id is kept, to refuse duplicates.
+    pub const REMEMBERED: Self = Self(2);
+    /// Its last attempt ended because the lease ran out, so that worker may still be at it.
+    pub const LAPSED: Self = Self(4);
+    pub const ALL: Self = Self(7);
+
+    pub fn has(self, flag: Self) -> bool {
+        self.0 & flag.0 != 0
+    }
+
+    pub fn set(&mut self, flag: Self, on: bool) {
+        self.0 = if on { self.0 | flag.0 } else { self.0 & !flag.0 };
+    }
+}
+
+#[derive(Default, PartialEq)]
+struct Extra {
+    terms: Terms,
+    expires_at: Option<Timestamp>,
+    lease: Option<Box<Lease>>,
+    error: Option<Arc<str>>,
+}
+
+impl Entry {
+    /// An entry that still needs its status.
+    pub fn new(identity: Identity, queue: QueueNumber, priority: u32, terms: Terms) -> Self {
+        let has_terms = terms != Terms::default();
+        Self {
+            identity,
+            location: Location::default(),
+            bytes: 0,
+            queue,
+            priority,
+            attempts: 0,
+            ticket: 0,
+            time: [0; 6],
+            state: State::Ready,
+            flags: Flags::default(),
+            extra: has_terms.then(|| Box::new(Extra { terms, ..Extra::default() })),
+        }
+    }
+
+    /// When it falls due, became ready, loses its lease, or was finished, as its state says.
+    #[inline]
+    pub fn time(&self) -> Timestamp {
+        Timestamp::from_bytes(self.time)
+    }
+
+    /// Its place in the line of its state.
+    #[inline]
+    pub fn key(&self) -> Key {
+        match self.state {
+            State::Ready => (u64::from(u32::MAX - self.priority), self.ticket),
+            _ => (self.time().unix_millis(), self.ticket),
+        }
+    }
+
+    /// Its place among the messages that can expire. A running attempt is left to finish.
+    #[inline]
+    pub fn expiry_key(&self) -> Option<Key> {
+        let waits = matches!(self.state, State::Ready | State::Scheduled);
+        self.expires_at().filter(|_| waits).map(|time| (time.unix_millis(), self.ticket))
+    }
+
+    pub fn is_remembered(&self) -> bool {
+        self.flags.has(Flags::REMEMBERED)
+    }
+
+    /// Whether nothing more will happen to the message but its removal.
+    pub fn is_gone(&self) -> bool {
+        self.is_remembered() || matches!(self.state, State::Done | State::Canceled)
+    }
+
+    pub fn terms(&self) -> Terms {
+        self.extra.as_ref().map(|extra| extra.terms).unwrap_or_default()
+    }
+
+    #[inline]
+    pub fn expires_at(&self) -> Option<Timestamp> {
+        self.extra.as_ref()?.expires_at
+    }
+
+    pub fn lease(&self) -> Option<&Lease> {
+        self.extra.as_ref()?.lease.as_deref()
+    }
+
+    pub fn error(&self) -> Option<&Arc<str>> {
+        self.extra.as_ref()?.error.as_ref()
+    }
+
+    pub fn lease_length(&self, queue_default: Limit<Duration>) -> Limit<Duration> {
+        self.lease().map(|lease| lease.length).or(self.terms().lease).unwrap_or(queue_default)
+    }
+
+    /// The start of its next status: no lease, and no new error.
+    pub fn status(&self) -> Status {
+        Status {
+            state: self.state,
+            flags: self.flags,
+            time: self.time(),
+            ticket: self.ticket,
+            attempts: self.attempts,
+            expires_at: self.expires_at(),
+            lease: None,
+            error: None,
+        }
+    }
+
+    pub fn set_status(&mut self, status: Status) {
+        let Status { state, flags, time, ticket, attempts, expires_at, lease, error } = status;
+        (self.state, self.flags, self.time) = (state, flags, time.to_bytes());
+        (self.ticket, self.attempts) = (ticket, attempts);
+        if self.is_remembered() {
+            self.extra = None;
+        } else if self.extra.is_some() || expires_at.is_some() || lease.is_some() || error.is_some()
+        {
+            let extra = self.extra.get_or_insert_default();
+            (extra.expires_at, extra.lease) = (expires_at, lease);
+            extra.error = error.or(extra.error.take());
+            self.extra.take_if(|extra| **extra == Extra::default());
+        }
+    }
+}

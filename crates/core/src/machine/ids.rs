@@ -1,0 +1,130 @@
+//! Message ids and receipts, and how each leads to its message.
+
+use std::hash::{BuildHasher, Hasher};
+
+use hashbrown::{DefaultHashBuilder, HashTable};
+use siphasher::sip128::{Hasher128, SipHasher13};
+use uuid::Uuid;
+
+use super::Machine;
+use super::entry::{Entry, Flags};
+use super::queue::QueueNumber;
+use super::slab::{Slab, Slot};
+use crate::check::quote;
+use crate::{Error, Result, Timestamp};
+
+/// A generated id itself, or the hash of a chosen one. At 128 bits the hash stands for the id.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Identity(pub [u8; 16]);
+
+impl Identity {
+    pub fn of_chosen(queue: QueueNumber, id: &str) -> Self {
+        let mut hasher = SipHasher13::new_with_keys(queue.0.into(), 0);
+        hasher.write(id.as_bytes());
+        Self(hasher.finish128().as_bytes())
+    }
+
+    /// A UUIDv7 whose 74 free bits are a counter and the slot, so that finding it needs no map.
+    pub fn generate(now: Timestamp, counter: u64, slot: Slot) -> Self {
+        let high = now.unix_millis() << 16 | 0x7000 | (counter >> 30) & 0xfff;
+        let low = 0b10 << 62 | (counter & 0x3fff_ffff) << 32 | u64::from(slot.0);
+        Self((u128::from(high) << 64 | u128::from(low)).to_be_bytes())
+    }
+
+    /// The text of a generated id.
+    pub fn to_uuid(self) -> String {
+        let mut text = Uuid::encode_buffer();
+        Uuid::from_bytes(self.0).hyphenated().encode_lower(&mut text).to_owned()
+    }
+
+    /// Ids are case-sensitive, so only the spelling that we hand out counts.
+    fn from_uuid(text: &str) -> Option<Self> {
+        let is_ours = text.len() == 36 && !text.bytes().any(|byte| byte.is_ascii_uppercase());
+        is_ours.then(|| Uuid::try_parse(text).ok()).flatten().map(|uuid| Self(uuid.into_bytes()))
+    }
+
+    /// Tells a message from the others that have had its slot.
+    pub fn tag(self) -> u32 {
+        (u128::from_be_bytes(self.0) >> 32) as u32
+    }
+}
+
+/// The slots of messages with chosen ids. It is many tables, so that none takes long to grow.
+pub struct ChosenIds {
+    tables: Vec<HashTable<Slot>>,
+    /// Randomly keyed, so that senders cannot aim their ids at one bucket.
+    hasher: DefaultHashBuilder,
+}
+
+impl Default for ChosenIds {
+    fn default() -> Self {
+        let tables = std::iter::repeat_with(HashTable::new).take(1024).collect();
+        Self { tables, hasher: DefaultHashBuilder::default() }
+    }
+}
+
+impl ChosenIds {
+    fn place(&self, identity: Identity) -> (usize, u64) {
+        let hash = self.hasher.hash_one(identity);
+        // A table uses the low bits and the top seven.
+        ((hash >> 40) as usize % self.tables.len(), hash)
+    }
+
+    pub fn get(&self, identity: Identity, entries: &Slab<Entry>) -> Option<Slot> {
+        let (table, hash) = self.place(identity);
+        self.tables[table].find(hash, |slot| entries[*slot].identity == identity).copied()
+    }
+
+    pub fn insert(&mut self, slot: Slot, entries: &Slab<Entry>) {
+        let (table, hash) = self.place(entries[slot].identity);
+        let rehash = |slot: &Slot| self.hasher.hash_one(entries[*slot].identity);
+        self.tables[table].insert_unique(hash, slot, rehash);
+    }
+
+    pub fn remove(&mut self, identity: Identity, slot: Slot) {
+        let (table, hash) = self.place(identity);
+        if let Ok(found) = self.tables[table].find_entry(hash, |other| *other == slot) {
+            found.remove();
+        }
+    }
+}
+
+impl Machine {
+    /// The message with this id, even if only the id is remembered.
+    pub(super) fn lookup(&self, queue: QueueNumber, id: &str) -> Option<Slot> {
+        let generated = Identity::from_uuid(id).and_then(|identity| {
+            let slot = Slot(u128::from_be_bytes(identity.0) as u32);
+            let entry =
+                self.entries.get(slot).filter(|entry| !entry.flags.has(Flags::CHOSEN_ID))?;
+            (entry.identity == identity && entry.queue == queue).then_some(slot)
+        });
+        generated.or_else(|| self.chosen_ids.get(Identity::of_chosen(queue, id), &self.entries))
+    }
+}
+
+/// Names one lease of one message.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub struct Receipt {
+    pub slot: Slot,
+    pub tag: u32,
+    pub token: u64,
+}
+
+impl Receipt {
+    pub fn to_text(self) -> String {
+        let bits =
+            u128::from(self.token) << 64 | u128::from(self.tag) << 32 | u128::from(self.slot.0);
+        Uuid::from_u128(bits).simple().encode_lower(&mut Uuid::encode_buffer()).to_owned()
+    }
+
+    pub fn parse(text: &str) -> Result<Self> {
+        let Some(bits) = Uuid::try_parse(text).ok().filter(|_| text.len() == 32) else {
+            return Err(Error::invalid(format!(
+                "{} is not a receipt; use the `receipt` that the receive returned, not the `id`",
+                quote(text)
+            )));
+        };
+        let (token, low) = bits.as_u64_pair();
+        Ok(Self { slot: Slot(low as u32), tag: (low >> 32) as u32, token })
+    }
+}

@@ -1,0 +1,213 @@
+//! Reading queues and messages without changing them.
+
+use std::collections::HashMap;
+use std::ops::Bound::{Excluded, Unbounded};
+use std::sync::Arc;
+
+use super::codec::{Malformed, read_content};
+use super::line::Key;
+use super::queue::QueueNumber;
+use super::record::Location;
+use super::slab::Slot;
+use super::{Context, Machine, STEP};
+use crate::check::{MAX_BATCH_BYTES, quote};
+use crate::{Error, ErrorCode, Filter, Message, Page, Queue, Result, State, Timestamp};
+
+/// A message that still lacks what only its record holds, so that the record can be read outside
+/// the machine's lock.
+pub struct Unread {
+    pub location: Location,
+    message: Message,
+}
+
+impl Unread {
+    pub fn read(mut self, record: &[u8]) -> Result<Message, Malformed> {
+        read_content(record, &mut self.message)?;
+        Ok(self.message)
+    }
+}
+
+/// The progress of a walk through a queue's messages, state by state.
+pub struct Listing {
+    /// Where it goes on. `None` at the end.
+    cursor: Option<(State, Key)>,
+    last_state: State,
+    error: String,
+    room: usize,
+    bytes: usize,
+    is_full: bool,
+}
+
+impl Listing {
+    pub fn new(filter: &Filter) -> Result<Self> {
+        let start = (filter.state.unwrap_or(State::ALL[0]), Key::default());
+        let cursor = filter.after.as_deref().map_or(Ok(start), |text| {
+            let cursor = parse_cursor(text).filter(|(at, _)| filter.state.is_none_or(|s| s == *at));
+            cursor.ok_or_else(|| {
+                let text = quote(text);
+                Error::invalid(format!("`after` is {text}; give the `next` of the page before"))
+            })
+        })?;
+        Ok(Self {
+            cursor: Some(cursor),
+            last_state: filter.state.unwrap_or(State::ALL[State::ALL.len() - 1]),
+            error: filter.error.clone().unwrap_or_default(),
+            room: filter.limit,
+            bytes: 0,
+            is_full: false,
+        })
+    }
+
+    pub fn is_done(&self) -> bool {
+        self.is_full || self.cursor.is_none()
+    }
+
+    /// Where the next page starts.
+    pub fn next(&self) -> Option<String> {
+        self.cursor.map(|(state, (rank, ticket))| format!("{state}-{rank:x}-{ticket:x}"))
+    }
+}
+
+fn parse_cursor(text: &str) -> Option<(State, Key)> {
+    let (state, key) = text.split_once('-')?;
+    let (rank, ticket) = key.split_once('-')?;
+    let hex = |text| u64::from_str_radix(text, 16).ok();
+    Some((state.parse().ok()?, (hex(rank)?, hex(ticket)?)))
+}
+
+impl Machine {
+    pub fn queue(&mut self, cx: &mut Context, name: &str) -> Result<Queue> {
+        let number = self.look_at(cx, name)?;
+        Ok(self.queues[&number].describe())
+    }
+
+    /// Queues in the order of their names.
+    pub fn queues(&self, after: Option<&str>, limit: usize) -> Page<Queue> {
+        let mut names = self.names.range::<str, _>((after.map_or(Unbounded, Excluded), Unbounded));
+        let page = names.by_ref().take(limit).map(|(_, number)| self.queues[number].describe());
+        let items: Vec<_> = page.collect();
+        let next = names.next().and(items.last()).map(|last| last.name.clone());
+        Page { items, next }
+    }
+
+    pub fn message(&mut self, cx: &mut Context, name: &str, id: &str) -> Result<Unread> {
+        let number = self.look_at(cx, name)?;
+        let slot = self.lookup(number, id).filter(|slot| !self.entries[*slot].is_remembered());
+        slot.map(|slot| self.unread(slot)).ok_or_else(|| {
+            let message = format!(
+                "queue {name:?} has no message {id:?}; a finished one is removed at once, unless \
+                 the queue's `keep_finished` is set"
+            );
+            Error::new(ErrorCode::NotFound, message)
+        })
+    }
+
+    /// The next few messages of a listing. There can be none although it is not done.
+    pub fn list_step(
+        &mut self,
+        cx: &mut Context,
+        name: &str,
+        listing: &mut Listing,
+    ) -> Result<Vec<Unread>> {
+        let number = self.look_at(cx, name)?;
+        let mut found = Vec::new();
+        self.visit(number, listing, |listing, slot| {
+            if self.error_contains(slot, &listing.error) {
+                let is_first = listing.bytes == 0;
+                listing.bytes += self.entries[slot].bytes as usize;
+                listing.is_full =
+                    listing.room == 0 || (listing.bytes > MAX_BATCH_BYTES && !is_first);
+                if !listing.is_full {
+                    listing.room -= 1;
+                    found.push(self.unread(slot));
+                }
+            }
+        });
+        Ok(found)
+    }
+
+    /// The errors of the next few messages of a listing, and how often each occurs.
+    pub fn errors_step(
+        &mut self,
+        cx: &mut Context,
+        name: &str,
+        listing: &mut Listing,
+    ) -> Result<HashMap<Arc<str>, u64>> {
+        let number = self.look_at(cx, name)?;
+        let mut counts = HashMap::new();
+        self.visit(number, listing, |_, slot| {
+            *counts.entry(self.entries[slot].error().cloned().unwrap_or_default()).or_default() +=
+                1;
+        });
+        Ok(counts)
+    }
+
+    /// Takes a listing one step on, or until `visit` finds it full.
+    fn visit(
+        &self,
+        number: QueueNumber,
+        listing: &mut Listing,
+        mut visit: impl FnMut(&mut Listing, Slot),
+    ) {
+        let Some((first, from)) = listing.cursor.take() else { return };
+        let states = &State::ALL[first as usize..=listing.last_state as usize];
+        let start = |state| if state == first { from } else { Key::default() };
+        let slots = states.iter().flat_map(|&state| self.walk(number, state, start(state)));
+        for (visited, slot) in slots.enumerate() {
+            if visited < STEP {
+                visit(listing, slot);
+            }
+            if visited == STEP || listing.is_full {
+                listing.cursor = Some((self.entries[slot].state, self.entries[slot].key()));
+                return;
+            }
+        }
+    }
+
+    pub(super) fn walk(
+        &self,
+        number: QueueNumber,
+        state: State,
+        from: Key,
+    ) -> impl Iterator<Item = Slot> {
+        self.queues[&number].line(state).iter_from(from, |slot| self.entries[slot].key())
+    }
+
+    pub(super) fn error_contains(&self, slot: Slot, text: &str) -> bool {
+        self.entries[slot].error().map_or("", |error| error).contains(text)
+    }
+
+    fn look_at(&mut self, cx: &mut Context, name: &str) -> Result<QueueNumber> {
+        let number = self.existing(name)?;
+        // A full disk must not keep an operator from looking.
+        let _ = self.catch_up(cx, number);
+        Ok(number)
+    }
+
+    pub(super) fn unread(&self, slot: Slot) -> Unread {
+        let (entry, settings) = (&self.entries[slot], self.settings_of(slot));
+        let (state, lease) = (entry.state, entry.lease());
+        let time_if = |applies: bool| entry.time().unless_never().filter(|_| applies);
+        let message = Message {
+            state,
+            priority: entry.priority,
+            attempt: entry.attempts,
+            max_attempts: entry.terms().max_attempts.unwrap_or(settings.max_attempts),
+            lease: entry.lease_length(settings.lease),
+            deliver_at: time_if(state == State::Scheduled),
+            expires_at: entry.expires_at(),
+            last_error: entry.error().map(|error| (**error).into()),
+            finished_at: time_if(matches!(state, State::Done | State::Dead | State::Canceled)),
+            worker: lease.and_then(|lease| lease.worker.as_deref()).map(Into::into),
+            leased_at: lease.map(|lease| lease.leased_at),
+            lease_expires_at: time_if(state == State::Leased),
+            extensions: lease.map_or(0, |lease| lease.extensions),
+            id: String::new(),
+            body: Vec::new(),
+            content_type: None,
+            headers: Default::default(),
+            created_at: Timestamp::default(),
+        };
+        Unread { location: entry.location, message }
+    }
+}

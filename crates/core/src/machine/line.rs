@@ -1,0 +1,139 @@
+//! An ordered set of messages at four to eight bytes each.
+//!
+//! A `BTreeSet` of keys would take about thirty. This keeps only slots, in short sorted chunks, and
+//! asks the caller for a slot's key when it needs one. A key must not change while its slot is here.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::ops::Bound::{Included, Unbounded};
+
+use super::slab::Slot;
+
+const CHUNK: usize = 256;
+
+/// A rank, such as a deadline, and a ticket that breaks ties. No two messages share one.
+pub type Key = (u64, u64);
+
+#[derive(Default)]
+pub struct Line {
+    /// Each chunk is under a key no greater than its first, and greater than all before it.
+    /// None is empty.
+    chunks: BTreeMap<Key, VecDeque<Slot>>,
+    len: usize,
+}
+
+impl Line {
+    pub fn len(&self) -> usize {
+        self.len
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.len == 0
+    }
+
+    pub fn first(&self) -> Option<Slot> {
+        self.chunks.first_key_value().map(|(_, chunk)| chunk[0])
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = Slot> {
+        self.chunks.values().flatten().copied()
+    }
+
+    /// The slots whose keys are `from` or greater.
+    pub fn iter_from(&self, from: Key, key_of: impl Fn(Slot) -> Key) -> impl Iterator<Item = Slot> {
+        let (start, skip) = match self.chunks.range(..=from).next_back() {
+            Some((bound, chunk)) => (*bound, chunk.partition_point(|slot| key_of(*slot) < from)),
+            None => (from, 0),
+        };
+        self.chunks.range((Included(start), Unbounded)).flat_map(|(_, c)| c).skip(skip).copied()
+    }
+
+    pub fn insert(&mut self, key: Key, slot: Slot, key_of: impl Fn(Slot) -> Key) {
+        self.len += 1;
+        let last = self.chunks.last_entry().filter(|last| *last.key() <= key);
+        let chunk = match last.map(|last| last.into_mut()) {
+            Some(chunk) => chunk,
+            None => match self.chunks.range_mut(..=key).next_back() {
+                Some((_, chunk)) => chunk,
+                None => self.chunks.entry((0, 0)).or_default(),
+            },
+        };
+        let at = match chunk.back() {
+            Some(last) if key_of(*last) > key => chunk.partition_point(|slot| key_of(*slot) < key),
+            _ => chunk.len(),
+        };
+        if chunk.len() < CHUNK {
+            chunk.insert(at, slot);
+        } else if at == CHUNK {
+            // Messages that arrive in order leave full chunks behind them.
+            self.chunks.insert(key, [slot].into());
+        } else {
+            let mut upper = chunk.split_off(CHUNK / 2);
+            let bound = key_of(upper[0]);
+            match at.checked_sub(CHUNK / 2) {
+                Some(at @ 1..) => upper.insert(at, slot),
+                _ => chunk.insert(at, slot),
+            }
+            self.chunks.insert(bound, upper);
+        }
+    }
+
+    pub fn remove(&mut self, key: Key, slot: Slot) {
+        if self.first() == Some(slot) {
+            self.pop_first();
+            return;
+        }
+        let (&bound, chunk) = self.chunks.range_mut(..=key).next_back().expect("the slot is here");
+        let at = chunk.iter().position(|other| *other == slot).expect("the slot is under its key");
+        chunk.remove(at);
+        self.len -= 1;
+        if chunk.is_empty() {
+            self.chunks.remove(&bound);
+        } else if chunk.len() * 8 <= chunk.capacity() {
+            chunk.shrink_to(chunk.len() * 2);
+        }
+    }
+
+    pub fn pop_first(&mut self) -> Option<Slot> {
+        let mut first = self.chunks.first_entry()?;
+        let slot = first.get_mut().pop_front();
+        if first.get().is_empty() {
+            first.remove();
+        }
+        self.len -= 1;
+        slot
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_line_agrees_with_an_ordered_map() {
+        for seed in 0..20 {
+            let mut random = fastrand::Rng::with_seed(seed);
+            let ranks = [1, 3, 10_000][seed as usize % 3];
+            let keys: Vec<Key> = (0..4000).map(|ticket| (random.u64(..ranks), ticket)).collect();
+            let key_of = |slot: Slot| keys[slot.0 as usize];
+            let (mut line, mut model) = (Line::default(), BTreeMap::new());
+            for step in 0..16_000 {
+                let slot = Slot(if step < 2000 { step } else { random.u32(..4000) });
+                if model.remove(&key_of(slot)).is_some() {
+                    line.remove(key_of(slot), slot);
+                } else if step < 10_000 {
+                    line.insert(key_of(slot), slot, key_of);
+                    model.insert(key_of(slot), slot);
+                }
+                assert_eq!(
+                    (line.len(), line.first()),
+                    (model.len(), model.values().next().copied())
+                );
+                if step % 500 == 0 {
+                    let from = key_of(slot);
+                    assert!(line.iter().eq(model.values().copied()), "seed {seed}");
+                    assert!(line.iter_from(from, key_of).eq(model.range(from..).map(|(_, s)| *s)));
+                }
+            }
+        }
+    }
+}

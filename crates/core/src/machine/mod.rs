@@ -1,0 +1,151 @@
+//! Every queue rule of the embedded and memory engines.
+//!
+//! A call checks its input, reserves room in the [`Journal`], and then changes state only by
+//! emitting [`Record`]s, each of which is appended and applied. Nothing fails after the reservation.
+//! Recovery applies the same records with the same code. Records hold results, not intentions, so
+//! replay needs no clock, no randomness and no settings.
+//!
+//! Bodies stay in the journal: a message takes one 64-byte [`Entry`] and a place in a [`Line`].
+
+mod admin;
+mod apply;
+mod codec;
+mod entry;
+mod ids;
+mod inspect;
+mod line;
+mod queue;
+mod receive;
+mod record;
+mod send;
+mod settle;
+mod slab;
+mod timers;
+mod transition;
+mod usage;
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+
+use hashbrown::HashMap;
+
+pub use admin::Sweep;
+pub use codec::Malformed;
+pub use inspect::{Listing, Unread};
+pub use receive::Leased;
+pub use record::{Content, Location, Placement, Record};
+pub use usage::Usage;
+
+use crate::{Error, ErrorCode, Policy, Result, Timestamp};
+use entry::Entry;
+use ids::ChosenIds;
+use line::Line;
+use queue::{QueueNumber, QueueState};
+use slab::Slab;
+
+/// The most messages that one step of a long job touches, so that other calls get their turn.
+const STEP: usize = 512;
+
+/// Where records go.
+pub trait Journal {
+    /// Begins an atomic batch with room for `bytes`, counting [`RECORD_OVERHEAD`] for each record.
+    fn reserve(&mut self, bytes: usize, purpose: Purpose) -> Result<()>;
+    fn append(&mut self, record: &Record, content: Content) -> Placement;
+}
+
+/// What a journal may add to each record.
+pub const RECORD_OVERHEAD: usize = 8;
+
+/// As the disk fills, these are refused in this order, so that a full disk can be drained.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Purpose {
+    Grow,
+    Drain,
+    Compact,
+}
+
+/// What a call needs from outside.
+pub struct Context<'a> {
+    pub now: Timestamp,
+    pub journal: &'a mut dyn Journal,
+}
+
+pub struct Machine {
+    policy: Policy,
+    entries: Slab<Entry>,
+    chosen_ids: ChosenIds,
+    queues: HashMap<QueueNumber, QueueState>,
+    names: BTreeMap<Arc<str>, QueueNumber>,
+    /// The messages of deleted queues, which are freed a step at a time.
+    doomed: Vec<Line>,
+    /// For each queue with a deadline, a time no later than it.
+    timers: BTreeSet<(Timestamp, QueueNumber)>,
+    /// Queues that a call has left with something to deliver.
+    stirred: Vec<Arc<str>>,
+    usage: Usage,
+    next_queue: QueueNumber,
+    /// Orders messages that tie on priority or time.
+    next_ticket: u64,
+    /// Starts at random, so that a receipt whose record was lost is not issued again.
+    next_token: u64,
+    next_id: u64,
+    random: fastrand::Rng,
+}
+
+impl Machine {
+    /// An empty machine. `seed` has to differ each time that a journal is opened.
+    pub fn new(policy: Policy, seed: u64) -> Self {
+        let mut random = fastrand::Rng::with_seed(seed);
+        Self {
+            policy,
+            entries: Slab::default(),
+            chosen_ids: ChosenIds::default(),
+            queues: HashMap::new(),
+            names: BTreeMap::new(),
+            doomed: Vec::new(),
+            timers: BTreeSet::new(),
+            stirred: Vec::new(),
+            usage: Usage::default(),
+            next_queue: QueueNumber(0),
+            next_ticket: 0,
+            next_token: random.u64(..),
+            next_id: random.u64(..1 << 41),
+            random,
+        }
+    }
+
+    /// The queues on which one waiting receiver should be woken. Its receive stirs the queue again
+    /// if it leaves anything, so a backlog wakes as many as it needs, one after another.
+    pub fn take_stirred(&mut self) -> impl Iterator<Item = Arc<str>> {
+        self.stirred.drain(..)
+    }
+
+    fn find(&self, name: &str) -> Option<QueueNumber> {
+        self.names.get(name).copied()
+    }
+
+    fn existing(&self, name: &str) -> Result<QueueNumber> {
+        self.find(name).ok_or_else(|| {
+            let message = format!("there is no queue {name:?}; a queue is created on first use");
+            Error::new(ErrorCode::NotFound, message)
+        })
+    }
+
+    fn take_ticket(&mut self) -> u64 {
+        self.next_ticket += 1;
+        self.next_ticket - 1
+    }
+
+    /// Ends every call that changed a queue: sets its timer, and has a receiver woken.
+    fn review(&mut self, number: QueueNumber) {
+        self.arm_timer(number);
+        self.stir(number);
+    }
+
+    fn stir(&mut self, number: QueueNumber) {
+        let queue = &self.queues[&number];
+        if queue.can_deliver() {
+            self.stirred.push(queue.name.clone());
+        }
+    }
+}

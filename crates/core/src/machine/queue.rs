@@ -1,0 +1,99 @@
+//! What memory holds of one queue.
+
+use std::sync::Arc;
+
+use super::entry::Entry;
+use super::line::Line;
+use super::record::{Location, Placement};
+use super::slab::{Slab, Slot};
+use crate::{Counts, Queue, Settings, State, Timestamp};
+
+/// Records name a queue by this. A queue that is deleted and made again has a new one.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct QueueNumber(pub u32);
+
+pub struct QueueState {
+    pub name: Arc<str>,
+    pub settings: Settings,
+    pub paused: bool,
+    /// The record that holds the fields above.
+    pub placement: Placement,
+    /// A delivery depends on the records up to here, apart from its message's own.
+    pub revealed: Location,
+    /// Its entry in the machine's timers.
+    pub timer: Timestamp,
+    by_state: [Line; State::ALL.len()],
+    pub remembered: Line,
+    /// Waiting messages that have a `ttl`. These are in a line above as well.
+    pub expiring: Line,
+}
+
+impl QueueState {
+    /// Compaction can move a queue's record behind those of its messages, so replay may meet a
+    /// queue before it learns its name and settings.
+    pub fn unnamed(number: QueueNumber) -> Self {
+        Self {
+            name: format!("recovered-{}", number.0).into(),
+            settings: Settings::default(),
+            paused: false,
+            placement: Placement::default(),
+            revealed: Location::default(),
+            timer: Timestamp::NEVER,
+            by_state: Default::default(),
+            remembered: Line::default(),
+            expiring: Line::default(),
+        }
+    }
+
+    pub fn line(&self, state: State) -> &Line {
+        &self.by_state[state as usize]
+    }
+
+    pub fn can_deliver(&self) -> bool {
+        !self.paused && !self.line(State::Ready).is_empty()
+    }
+
+    pub fn counts(&self) -> Counts {
+        let count = |state| self.line(state).len() as u64;
+        Counts {
+            scheduled: count(State::Scheduled),
+            ready: count(State::Ready),
+            leased: count(State::Leased),
+            dead: count(State::Dead),
+        }
+    }
+
+    pub fn describe(&self) -> Queue {
+        let (name, settings) = (self.name.to_string(), self.settings.clone());
+        Queue { name, settings, paused: self.paused, counts: self.counts() }
+    }
+
+    /// Puts a message in the lines that its status calls for.
+    pub fn link(&mut self, slot: Slot, entries: &Slab<Entry>) {
+        let entry = &entries[slot];
+        self.line_of(entry).insert(entry.key(), slot, |slot| entries[slot].key());
+        if let Some(key) = entry.expiry_key() {
+            self.expiring.insert(key, slot, |slot| entries[slot].expiry_key().unwrap_or_default());
+        }
+    }
+
+    pub fn unlink(&mut self, slot: Slot, entry: &Entry) {
+        self.line_of(entry).remove(entry.key(), slot);
+        if let Some(key) = entry.expiry_key() {
+            self.expiring.remove(key, slot);
+        }
+    }
+
+    fn line_of(&mut self, entry: &Entry) -> &mut Line {
+        if entry.is_remembered() {
+            &mut self.remembered
+        } else {
+            &mut self.by_state[entry.state as usize]
+        }
+    }
+
+    /// Lines that hold each of its messages once.
+    pub fn into_lines(self) -> impl Iterator<Item = Line> {
+        self.by_state.into_iter().chain([self.remembered]).filter(|line| !line.is_empty())
+    }
+}

@@ -1,0 +1,124 @@
+//! The journal's records. `codec` has their bytes.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::RECORD_OVERHEAD;
+use super::entry::Flags;
+use super::ids::Identity;
+use super::queue::QueueNumber;
+use super::slab::Slot;
+use crate::check::pairs_bytes;
+use crate::{Limit, NewMessage, Settings, State, Timestamp};
+
+/// Where a record lies. Later is greater, and the top half numbers its segment.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Location(pub u64);
+
+impl Location {
+    pub fn segment(self) -> u32 {
+        (self.0 >> 32) as u32
+    }
+}
+
+/// Where a record lies, and the bytes that it takes there.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Placement {
+    pub location: Location,
+    pub bytes: u32,
+}
+
+pub enum Record<'a> {
+    /// A queue was created or changed, or copied forward.
+    Queue {
+        number: QueueNumber,
+        name: &'a str,
+        paused: bool,
+        settings: Box<Settings>,
+    },
+    /// A queue is gone, with all its messages.
+    QueueDeleted {
+        number: QueueNumber,
+    },
+    /// A message was sent, or copied forward. Its [`Content`] follows.
+    Stored {
+        slot: Slot,
+        queue: QueueNumber,
+        id: Id<'a>,
+        priority: u32,
+        terms: Terms,
+        status: Status,
+    },
+    Moved {
+        slot: Slot,
+        status: Status,
+    },
+    Removed {
+        slot: Slot,
+    },
+}
+
+#[derive(Clone, Copy)]
+pub enum Id<'a> {
+    Generated(Identity),
+    Chosen(&'a str),
+}
+
+/// The queue's settings that a message overrides.
+#[derive(Clone, Copy, Default, PartialEq)]
+pub struct Terms {
+    pub max_attempts: Option<Limit<u32>>,
+    pub lease: Option<Limit<Duration>>,
+}
+
+/// All that changes in a message's life.
+pub struct Status {
+    pub state: State,
+    pub flags: Flags,
+    pub time: Timestamp,
+    pub ticket: u64,
+    pub attempts: u32,
+    pub expires_at: Option<Timestamp>,
+    pub lease: Option<Box<Lease>>,
+    /// `None` keeps the error that it has, so that a long one is not written with each move.
+    pub error: Option<Arc<str>>,
+}
+
+#[derive(Clone, PartialEq)]
+pub struct Lease {
+    pub token: u64,
+    pub leased_at: Timestamp,
+    pub length: Limit<Duration>,
+    pub extensions: u32,
+    pub worker: Option<Arc<str>>,
+}
+
+/// The part of a stored message that stays on disk.
+#[derive(Clone, Copy)]
+pub enum Content<'a> {
+    New { message: &'a NewMessage, created_at: Timestamp },
+    Encoded(&'a [u8]),
+}
+
+impl Content<'_> {
+    pub const NONE: Self = Self::Encoded(&[]);
+}
+
+/// Upper bounds on the sizes of records, for reserving room.
+pub mod bound {
+    use super::*;
+
+    /// Any record, apart from its texts and its content.
+    pub const RECORD: usize = RECORD_OVERHEAD + 136;
+
+    pub fn queue(name: &str, settings: &Settings) -> usize {
+        // JSON can spend six bytes on a byte of text, and six on the punctuation of a pair.
+        RECORD + name.len() + 1024 + 6 * (pairs_bytes(&settings.labels) + settings.labels.len())
+    }
+
+    pub fn stored(message: &NewMessage) -> usize {
+        let texts = [&message.id, &message.content_type].into_iter().flatten().map(String::len);
+        let headers = pairs_bytes(&message.headers) + 6 * message.headers.len();
+        RECORD + texts.sum::<usize>() + headers + message.body.len()
+    }
+}

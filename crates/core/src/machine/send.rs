@@ -1,0 +1,162 @@
+//! Sends, alone or in a commit with acks and nacks.
+
+use std::collections::BTreeSet;
+
+use hashbrown::HashSet;
+
+use super::entry::Flags;
+use super::ids::{Identity, Receipt};
+use super::queue::QueueNumber;
+use super::record::{Content, Id, Record, Status, Terms, bound};
+use super::settle::Action;
+use super::slab::Slot;
+use super::transition::waiting_state;
+use super::{Context, Machine, Purpose};
+use crate::check::quote;
+use crate::{Commit, Due, Error, ErrorCode, NewMessage, Outcome, Result, Sent, Settlement};
+
+impl Machine {
+    /// Settles and then sends, so that a job can make way for its successor. All of it or nothing.
+    pub fn commit(&mut self, cx: &mut Context, commit: &Commit) -> Result<Vec<Sent>> {
+        let count = commit.messages().count();
+        for (index, message) in commit.messages().enumerate() {
+            self.policy.check_size(message).map_err(|error| error.at(index, count))?;
+        }
+        let targets: BTreeSet<&str> = commit.sends.iter().map(|(name, _)| &**name).collect();
+        targets.iter().try_for_each(|name| self.policy.allow(name))?;
+        let sources = commit.settlements.iter().map(|(name, ..)| &**name);
+        let touched: BTreeSet<&str> = sources.chain(targets.iter().copied()).collect();
+        for name in &touched {
+            self.find(name).map_or(Ok(()), |number| self.catch_up(cx, number))?;
+        }
+
+        let actions: Vec<_> = commit.settlements.iter().map(|(.., how)| Action::new(how)).collect();
+        let bytes = commit.messages().map(bound::stored).sum::<usize>()
+            + actions.iter().map(Action::bound).sum::<usize>()
+            + targets.iter().map(|name| self.creation_bound(name)).sum::<usize>();
+        cx.journal
+            .reserve(bytes, if targets.is_empty() { Purpose::Drain } else { Purpose::Grow })?;
+        let held = self.held_leases(cx, commit)?;
+        self.check_capacity(commit, &held)?;
+
+        for (slot, action) in held.into_iter().zip(&actions) {
+            self.perform(cx, slot, action);
+        }
+        let mut sent = Vec::with_capacity(count);
+        for (name, messages) in &commit.sends {
+            let number = self.find_or_create(cx, name);
+            sent.extend(messages.iter().map(|message| self.store(cx, number, message)));
+        }
+        for name in touched {
+            self.review(self.names[name]);
+        }
+        Ok(sent)
+    }
+
+    /// The message of each settlement, unless a lease is not held.
+    fn held_leases(&mut self, cx: &mut Context, commit: &Commit) -> Result<Vec<Slot>> {
+        let mut seen = HashSet::new();
+        let held = commit.settlements.iter().map(|(name, text, _)| {
+            let receipt = Receipt::parse(text)?;
+            let claimed = self.find(name).ok_or(Outcome::Gone).and_then(|number| {
+                self.claim(cx, number, receipt).inspect_err(|_| self.review(number))
+            });
+            let slot = claimed.map_err(|outcome| {
+                let why =
+                    if outcome == Outcome::Gone { "its message is gone" } else { "it is over" };
+                let message = format!(
+                    "the lease of receipt {} in queue {name:?} is not held, as {why}; \
+                     nothing was changed",
+                    quote(text)
+                );
+                Error::new(ErrorCode::LeaseLost, message)
+            })?;
+            if !seen.insert(slot.0) {
+                return Err(Error::invalid(format!(
+                    "receipt {text:?} is settled twice; give it once"
+                )));
+            }
+            Ok(slot)
+        });
+        held.collect()
+    }
+
+    /// Refuses a commit that would add to a queue and leave it over its `max_messages`.
+    fn check_capacity(&self, commit: &Commit, held: &[Slot]) -> Result<()> {
+        let settled = || commit.settlements.iter().zip(held);
+        let acked = || settled().filter(|((.., how), _)| *how == Settlement::Ack);
+        // For each limited queue: its limit, how many it gains, and the ids that were counted.
+        let mut growth = std::collections::BTreeMap::new();
+        let mut acked_slots = None;
+        for (name, messages) in &commit.sends {
+            let number = self.find(name);
+            let settings =
+                number.map_or(self.policy.defaults_for(name), |n| &self.queues[&n].settings);
+            let Some(limit) = settings.max_messages.finite() else { continue };
+            let acked_slots: &HashSet<u32> =
+                acked_slots.get_or_insert_with(|| acked().map(|(_, slot)| slot.0).collect());
+            let (_, gain, ids) = growth.entry(name).or_insert((limit, 0i64, HashSet::new()));
+            let is_known = |id| {
+                let slot = number.and_then(|number| self.lookup(number, id));
+                slot.is_some_and(|slot| !acked_slots.contains(&slot.0))
+            };
+            for message in messages {
+                *gain += i64::from(
+                    message.id.as_deref().is_none_or(|id| !is_known(id) && ids.insert(id)),
+                );
+            }
+        }
+        for ((name, ..), _) in acked() {
+            growth.entry(name).and_modify(|(_, gain, _)| *gain -= 1);
+        }
+        for (name, (limit, gain, _)) in growth {
+            let counts = self.find(name).map(|n| self.queues[&n].counts()).unwrap_or_default();
+            let holds = counts.scheduled + counts.ready + counts.leased;
+            if gain > 0 && holds + gain as u64 > limit {
+                let message = format!(
+                    "queue {name:?} holds {holds} unfinished messages, and {gain} more would pass \
+                     its `max_messages` of {limit}; try again later, or raise the limit"
+                );
+                return Err(Error::new(ErrorCode::QueueFull, message));
+            }
+        }
+        Ok(())
+    }
+
+    fn store(&mut self, cx: &mut Context, queue: QueueNumber, message: &NewMessage) -> Sent {
+        if let Some(id) = &message.id
+            && let Some(slot) = self.lookup(queue, id)
+        {
+            return Sent { id: id.clone(), state: self.entries[slot].state, duplicate: true };
+        }
+        let slot = self.entries.vacant();
+        let (id, text) = match &message.id {
+            Some(id) => (Id::Chosen(id), id.clone()),
+            None => {
+                self.next_id += 1;
+                let identity = Identity::generate(cx.now, self.next_id, slot);
+                (Id::Generated(identity), identity.to_uuid())
+            }
+        };
+        let due = match message.due {
+            None => cx.now,
+            Some(Due::After(delay)) => cx.now + delay,
+            Some(Due::At(time)) => time.max(cx.now),
+        };
+        let state = waiting_state(due, cx.now);
+        let status = Status {
+            state,
+            flags: Flags::default(),
+            time: due,
+            ticket: self.take_ticket(),
+            attempts: 0,
+            expires_at: message.ttl.map(|ttl| cx.now + ttl),
+            lease: None,
+            error: None,
+        };
+        let terms = Terms { max_attempts: message.max_attempts, lease: message.lease };
+        let record = Record::Stored { slot, queue, id, priority: message.priority, terms, status };
+        self.emit_with(cx, record, Content::New { message, created_at: cx.now });
+        Sent { id: text, state, duplicate: false }
+    }
+}

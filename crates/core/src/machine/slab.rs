@@ -1,0 +1,131 @@
+//! A table that hands out its lowest free slot, and gives memory back as its pages empty.
+//!
+//! It grows a page at a time, so no insert copies what is there. Replay can fill any slot.
+
+use std::collections::BTreeSet;
+use std::ops::{Index, IndexMut};
+
+const PAGE: usize = 1024;
+
+/// A message's number while it exists. Records, receipts and generated ids name it by this.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Slot(pub u32);
+
+pub struct Slab<T> {
+    pages: Vec<Option<Page<T>>>,
+    /// The pages, allocated or not, that have a free slot.
+    open: BTreeSet<usize>,
+    /// Kept, so that a count that swings across a page boundary does not allocate each time.
+    unused: Option<Page<T>>,
+}
+
+struct Page<T> {
+    values: Box<[Option<T>]>,
+    taken: [u64; PAGE / 64],
+    len: usize,
+}
+
+impl<T> Default for Slab<T> {
+    fn default() -> Self {
+        Self { pages: Vec::new(), open: BTreeSet::new(), unused: None }
+    }
+}
+
+impl<T> Slab<T> {
+    pub fn vacant(&self) -> Slot {
+        let number = self.open.first().copied().unwrap_or(self.pages.len());
+        let taken = self.pages.get(number).and_then(Option::as_ref).map(|page| &page.taken);
+        let within = taken.and_then(|taken| {
+            let word = taken.iter().position(|bits| *bits != u64::MAX)?;
+            Some(word * 64 + taken[word].trailing_ones() as usize)
+        });
+        // So many messages would take 256 GiB of entries.
+        Slot(u32::try_from(number * PAGE + within.unwrap_or(0)).expect("fewer than 2^32 messages"))
+    }
+
+    #[inline]
+    pub fn get(&self, slot: Slot) -> Option<&T> {
+        let (number, within) = split(slot);
+        self.pages.get(number)?.as_ref()?.values[within].as_ref()
+    }
+
+    pub fn insert(&mut self, slot: Slot, value: T) {
+        let (number, within) = split(slot);
+        while self.pages.len() <= number {
+            self.open.insert(self.pages.len());
+            self.pages.push(None);
+        }
+        let page = self.pages[number].get_or_insert_with(|| {
+            self.unused.take().unwrap_or_else(|| Page {
+                values: std::iter::repeat_with(|| None).take(PAGE).collect(),
+                taken: [0; _],
+                len: 0,
+            })
+        });
+        assert!(page.values[within].replace(value).is_none(), "{slot:?} is taken");
+        page.taken[within / 64] |= 1 << (within % 64);
+        page.len += 1;
+        if page.len == PAGE {
+            self.open.remove(&number);
+        }
+    }
+
+    pub fn remove(&mut self, slot: Slot) -> Option<T> {
+        let (number, within) = split(slot);
+        let page = self.pages.get_mut(number)?.as_mut()?;
+        let value = page.values[within].take()?;
+        if page.len == PAGE {
+            self.open.insert(number);
+        }
+        page.taken[within / 64] &= !(1 << (within % 64));
+        page.len -= 1;
+        if page.len == 0 {
+            self.unused = self.pages[number].take();
+        }
+        Some(value)
+    }
+}
+
+impl<T> Index<Slot> for Slab<T> {
+    type Output = T;
+
+    #[inline]
+    fn index(&self, slot: Slot) -> &T {
+        self.get(slot).expect("the slot is taken")
+    }
+}
+
+impl<T> IndexMut<Slot> for Slab<T> {
+    #[inline]
+    fn index_mut(&mut self, slot: Slot) -> &mut T {
+        let (number, within) = split(slot);
+        let value = self.pages[number].as_mut().and_then(|page| page.values[within].as_mut());
+        value.expect("the slot is taken")
+    }
+}
+
+#[inline]
+fn split(slot: Slot) -> (usize, usize) {
+    (slot.0 as usize / PAGE, slot.0 as usize % PAGE)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_lowest_free_slot_comes_next_and_empty_pages_are_freed() {
+        let mut slab = Slab::default();
+        slab.insert(Slot(5000), 5000);
+        for expected in 0..3000 {
+            assert_eq!(slab.vacant(), Slot(expected));
+            slab.insert(Slot(expected), expected);
+        }
+        for slot in (100..3000).rev() {
+            assert_eq!(slab.remove(Slot(slot)), Some(slot));
+            assert_eq!(slab.vacant(), Slot(slot));
+        }
+        assert_eq!((slab.get(Slot(5000)), slab.get(Slot(100))), (Some(&5000), None));
+        assert_eq!(slab.pages.iter().flatten().count(), 2);
+    }
+}

@@ -1,0 +1,99 @@
+//! What happens because time passes. A call on a queue catches up first, so it sees the same as if
+//! the owner's timer had fired on the dot; but only by a step, however much fell due together.
+
+use super::queue::QueueNumber;
+use super::record::bound;
+use super::slab::Slot;
+use super::{Context, Machine, Purpose, STEP};
+use crate::{Result, State, Timestamp};
+
+#[derive(Clone, Copy)]
+enum Event {
+    Expires,
+    Lapses,
+    FallsDue,
+    Retires,
+}
+
+impl Machine {
+    /// When to call [`Machine::tick`]. It can be early, never late.
+    pub fn next_deadline(&self) -> Option<Timestamp> {
+        if self.is_freeing() {
+            return Some(Timestamp::default());
+        }
+        self.timers.first().map(|(time, _)| *time)
+    }
+
+    /// Does a step of what is due.
+    pub fn tick(&mut self, cx: &mut Context) -> Result<()> {
+        self.free_doomed();
+        match self.timers.first() {
+            Some(&(_, number)) => self.catch_up(cx, number),
+            None => Ok(()),
+        }
+    }
+
+    pub(super) fn catch_up(&mut self, cx: &mut Context, number: QueueNumber) -> Result<()> {
+        if self.queues[&number].timer > cx.now {
+            return Ok(());
+        }
+        for step in 0..STEP {
+            let Some((_, event, slot)) = self.next_event(number).filter(|next| next.0 <= cx.now)
+            else {
+                break;
+            };
+            if step == 0 {
+                cx.journal.reserve(STEP * bound::RECORD, Purpose::Drain)?;
+            }
+            let status = self.entries[slot].status();
+            match event {
+                Event::Expires => self.expire(cx, slot, status),
+                Event::Lapses => self.lapse(cx, slot),
+                Event::FallsDue => self.enqueue(cx, slot, status, self.entries[slot].time()),
+                Event::Retires => self.retire(cx, slot, status),
+            }
+        }
+        // A queue with more to do goes behind the others that are due.
+        let next = self.next_event(number).map_or(Timestamp::NEVER, |(time, ..)| time.max(cx.now));
+        self.set_timer(number, next);
+        self.stir(number);
+        Ok(())
+    }
+
+    /// Moves the queue's timer forward if need be. One that is too early costs only a look.
+    pub(super) fn arm_timer(&mut self, number: QueueNumber) {
+        if let Some((time, ..)) = self.next_event(number)
+            && time < self.queues[&number].timer
+        {
+            self.set_timer(number, time);
+        }
+    }
+
+    fn set_timer(&mut self, number: QueueNumber, time: Timestamp) {
+        let queue = self.queues.get_mut(&number).expect("the queue exists");
+        self.timers.remove(&(std::mem::replace(&mut queue.timer, time), number));
+        self.timers.extend(time.unless_never().map(|time| (time, number)));
+    }
+
+    fn next_event(&self, number: QueueNumber) -> Option<(Timestamp, Event, Slot)> {
+        let queue = &self.queues[&number];
+        let (settings, at_once) = (&queue.settings, std::time::Duration::ZERO.into());
+        let by_time = [
+            (queue.line(State::Leased), at_once, Event::Lapses),
+            (queue.line(State::Scheduled), at_once, Event::FallsDue),
+            (queue.line(State::Dead), settings.keep_dead, Event::Retires),
+            (queue.line(State::Done), settings.keep_finished, Event::Retires),
+            (queue.line(State::Canceled), settings.keep_finished, Event::Retires),
+            (&queue.remembered, settings.dedupe_window.into(), Event::Retires),
+        ];
+        let by_time = by_time.into_iter().filter_map(|(line, after, event)| {
+            let slot = line.first()?;
+            let time = self.entries[slot].time().unless_never()?.after(after).unless_never()?;
+            Some((time, event, slot))
+        });
+        let expiry = queue.expiring.first();
+        let expiry =
+            expiry.and_then(|slot| Some((self.entries[slot].expires_at()?, Event::Expires, slot)));
+        expiry.into_iter().chain(by_time).min_by_key(|(time, ..)| *time)
+    }
+}

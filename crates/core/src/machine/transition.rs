@@ -1,0 +1,107 @@
+//! The moves of a message's life. Each emits exactly one record, into room that its caller reserved.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::entry::Flags;
+use super::record::{Record, Status};
+use super::slab::Slot;
+use super::{Context, Machine};
+use crate::{Limit, Settings, State, Timestamp};
+
+const EXPIRED: &str = "expired";
+const LAPSED: &str = "lease expired";
+const TIMED_OUT: &str = "timed out";
+pub const NACKED: &str = "nacked";
+
+/// How an attempt ended badly.
+pub struct Failure {
+    /// The backoff counts from here.
+    pub at: Timestamp,
+    pub error: Arc<str>,
+    pub delay: Option<Duration>,
+    pub dead: Option<bool>,
+    pub lapsed: bool,
+}
+
+impl Machine {
+    pub(super) fn settings_of(&self, slot: Slot) -> &Settings {
+        &self.queues[&self.entries[slot].queue].settings
+    }
+
+    /// Sends a message to the back of the queue, now or when it falls due.
+    pub(super) fn enqueue(&mut self, cx: &mut Context, slot: Slot, status: Status, due: Timestamp) {
+        let ticket = self.take_ticket();
+        self.wait(cx, slot, Status { ticket, ..status }, due);
+    }
+
+    /// Makes a message wait with the ticket that it has, unless its `ttl` is over.
+    pub(super) fn wait(&mut self, cx: &mut Context, slot: Slot, status: Status, due: Timestamp) {
+        if status.expires_at.is_some_and(|expiry| expiry <= cx.now) {
+            return self.expire(cx, slot, status);
+        }
+        let state = waiting_state(due, cx.now);
+        self.emit(cx, Record::Moved { slot, status: Status { state, time: due, ..status } });
+    }
+
+    pub(super) fn expire(&mut self, cx: &mut Context, slot: Slot, status: Status) {
+        self.bury(cx, slot, Status { error: Some(EXPIRED.into()), ..status });
+    }
+
+    fn bury(&mut self, cx: &mut Context, slot: Slot, status: Status) {
+        let status =
+            Status { state: State::Dead, time: cx.now, ticket: self.take_ticket(), ..status };
+        self.emit(cx, Record::Moved { slot, status });
+    }
+
+    /// Uses up the attempt: the message is retried, or dead.
+    pub(super) fn fail(&mut self, cx: &mut Context, slot: Slot, failure: Failure) {
+        let (entry, settings) = (&self.entries[slot], self.settings_of(slot));
+        let max_attempts = entry.terms().max_attempts.unwrap_or(settings.max_attempts);
+        let backoff = settings.backoff;
+        let mut status = entry.status();
+        status.flags.set(Flags::LAPSED, failure.lapsed);
+        status.error = Some(failure.error).filter(|error| entry.error() != Some(error));
+        if failure.dead.unwrap_or(Limit::Finite(status.attempts) >= max_attempts) {
+            return self.bury(cx, slot, status);
+        }
+        let wait = failure.delay.unwrap_or_else(|| backoff.wait(status.attempts, &mut self.random));
+        self.enqueue(cx, slot, status, failure.at + wait);
+    }
+
+    /// Ends a lease whose time is over.
+    pub(super) fn lapse(&mut self, cx: &mut Context, slot: Slot) {
+        let entry = &self.entries[slot];
+        let leased_at = entry.lease().expect("it is leased").leased_at;
+        let timed_out = entry.time() >= leased_at.after(self.settings_of(slot).timeout);
+        let error = if timed_out { TIMED_OUT } else { LAPSED }.into();
+        let failure = Failure { at: entry.time(), error, delay: None, dead: None, lapsed: true };
+        self.fail(cx, slot, failure);
+    }
+
+    /// Makes a message done or canceled.
+    pub(super) fn finish(&mut self, cx: &mut Context, slot: Slot, state: State) {
+        let ticket = self.take_ticket();
+        let status = Status { state, time: cx.now, ticket, ..self.entries[slot].status() };
+        if self.settings_of(slot).keep_finished == Duration::ZERO.into() {
+            self.retire(cx, slot, status);
+        } else {
+            self.emit(cx, Record::Moved { slot, status });
+        }
+    }
+
+    /// Lets go of a finished message. A chosen id is remembered for the rest of its window.
+    pub(super) fn retire(&mut self, cx: &mut Context, slot: Slot, mut status: Status) {
+        let forget_at = status.time + self.settings_of(slot).dedupe_window;
+        if status.flags.has(Flags::CHOSEN_ID) && forget_at > cx.now {
+            status.flags.set(Flags::REMEMBERED, true);
+            self.emit(cx, Record::Moved { slot, status: Status { expires_at: None, ..status } });
+        } else {
+            self.emit(cx, Record::Removed { slot });
+        }
+    }
+}
+
+pub fn waiting_state(due: Timestamp, now: Timestamp) -> State {
+    if due > now { State::Scheduled } else { State::Ready }
+}

@@ -1,0 +1,219 @@
+//! Messages, on their way in and out.
+
+use std::collections::BTreeMap;
+use std::fmt;
+use std::str::FromStr;
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use crate::check::quote;
+use crate::{Error, Limit, Timestamp};
+
+/// A message to send. Text and bytes convert into one.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct NewMessage {
+    pub(crate) body: Vec<u8>,
+    pub(crate) id: Option<String>,
+    pub(crate) content_type: Option<String>,
+    pub(crate) headers: BTreeMap<String, String>,
+    pub(crate) priority: u32,
+    pub(crate) due: Option<Due>,
+    pub(crate) ttl: Option<Duration>,
+    pub(crate) max_attempts: Option<Limit<u32>>,
+    pub(crate) lease: Option<Limit<Duration>>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Due {
+    After(Duration),
+    At(Timestamp),
+}
+
+impl NewMessage {
+    /// A message with this body, and the queue's settings for all else.
+    pub fn new(body: impl Into<Vec<u8>>) -> Self {
+        Self { body: body.into(), ..Self::default() }
+    }
+
+    /// Chooses the id. While the queue knows that id, sending it again stores nothing.
+    pub fn id(self, id: impl Into<String>) -> Self {
+        Self { id: Some(id.into()), ..self }
+    }
+
+    /// Says what the body is, for the receiver.
+    pub fn content_type(self, content_type: impl Into<String>) -> Self {
+        Self { content_type: Some(content_type.into()), ..self }
+    }
+
+    /// Adds a header, which is stored and delivered with the message.
+    pub fn header(mut self, name: impl Into<String>, value: impl Into<String>) -> Self {
+        self.headers.insert(name.into(), value.into());
+        self
+    }
+
+    /// Higher goes first: from 0, the default, to 2,147,483,647.
+    pub fn priority(self, priority: u32) -> Self {
+        Self { priority, ..self }
+    }
+
+    /// Holds the message back for this long.
+    pub fn delay(self, delay: Duration) -> Self {
+        Self { due: Some(Due::After(delay)), ..self }
+    }
+
+    /// Holds the message back until this time.
+    pub fn deliver_at(self, time: impl Into<Timestamp>) -> Self {
+        Self { due: Some(Due::At(time.into())), ..self }
+    }
+
+    /// Starts no attempt later than this after the send. The message is then dead, as `expired`.
+    pub fn ttl(self, ttl: Duration) -> Self {
+        Self { ttl: Some(ttl), ..self }
+    }
+
+    /// Overrides the queue's `max_attempts`.
+    pub fn max_attempts(self, max_attempts: impl Into<Limit<u32>>) -> Self {
+        Self { max_attempts: Some(max_attempts.into()), ..self }
+    }
+
+    /// Overrides the queue's `lease`.
+    pub fn lease(self, lease: impl Into<Limit<Duration>>) -> Self {
+        Self { lease: Some(lease.into()), ..self }
+    }
+}
+
+impl<T: Into<Vec<u8>>> From<T> for NewMessage {
+    fn from(body: T) -> Self {
+        Self::new(body)
+    }
+}
+
+/// The answer to a send.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(feature = "openapi", derive(utoipa::ToSchema))]
+#[non_exhaustive]
+pub struct Sent {
+    /// The id that was chosen, or else a new UUIDv7.
+    pub id: String,
+    /// The state of the message with that id.
+    pub state: State,
+    /// The queue knew the id, and stored nothing.
+    pub duplicate: bool,
+}
+
+/// Where a message is in its life.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[cfg_attr(feature = "openapi", derive(utoipa::ToSchema))]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum State {
+    /// Waiting for a receiver.
+    Ready,
+    /// With a worker.
+    Leased,
+    /// Waiting for its delay or backoff to pass.
+    Scheduled,
+    /// Out of attempts, or expired.
+    Dead,
+    /// Acked.
+    Done,
+    /// Canceled.
+    Canceled,
+}
+
+impl State {
+    /// In the order of listings, and of their numbers in the journal.
+    pub(crate) const ALL: [Self; 6] =
+        [Self::Ready, Self::Leased, Self::Scheduled, Self::Dead, Self::Done, Self::Canceled];
+
+    fn name(self) -> &'static str {
+        ["ready", "leased", "scheduled", "dead", "done", "canceled"][self as usize]
+    }
+}
+
+impl fmt::Display for State {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(self.name())
+    }
+}
+
+impl FromStr for State {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self, Error> {
+        Self::ALL.into_iter().find(|state| state.name().eq_ignore_ascii_case(text)).ok_or_else(
+            || {
+                let names = Self::ALL.map(Self::name).join(", ");
+                Error::invalid(format!("{} is not a state; use one of {names}", quote(text)))
+            },
+        )
+    }
+}
+
+/// A stored message, as it was when it was read.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Message {
+    /// Unique in its queue.
+    pub id: String,
+    /// Where it is in its life.
+    pub state: State,
+    /// The bytes that were sent.
+    pub body: Vec<u8>,
+    /// What the sender said the body is.
+    pub content_type: Option<String>,
+    /// The sender's headers.
+    pub headers: BTreeMap<String, String>,
+    /// Higher goes first.
+    pub priority: u32,
+    /// How many attempts have begun: 1 on the first delivery.
+    pub attempt: u32,
+    /// Its own limit, or else the queue's.
+    pub max_attempts: Limit<u32>,
+    /// The length of its current lease, or else of its next.
+    pub lease: Limit<Duration>,
+    /// When it was sent.
+    pub created_at: Timestamp,
+    /// While it is scheduled: when it falls due.
+    pub deliver_at: Option<Timestamp>,
+    /// When its `ttl` ends.
+    pub expires_at: Option<Timestamp>,
+    /// Why its last attempt failed, or why it is dead.
+    pub last_error: Option<String>,
+    /// When it became done, dead or canceled.
+    pub finished_at: Option<Timestamp>,
+    /// While it is leased: the name that the receiver gave.
+    pub worker: Option<String>,
+    /// While it is leased: when the attempt began.
+    pub leased_at: Option<Timestamp>,
+    /// While it is leased: when the lease ends, if ever.
+    pub lease_expires_at: Option<Timestamp>,
+    /// While it is leased: how often the lease was extended.
+    pub extensions: u32,
+}
+
+/// A received message, and the receipt that settles it. It dereferences to the [`Message`].
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Delivery {
+    /// The message.
+    pub message: Message,
+    /// Names this lease alone.
+    pub receipt: String,
+}
+
+impl Delivery {
+    #[doc(hidden)]
+    pub fn new(message: Message, receipt: String) -> Self {
+        Self { message, receipt }
+    }
+}
+
+impl std::ops::Deref for Delivery {
+    type Target = Message;
+
+    fn deref(&self) -> &Message {
+        &self.message
+    }
+}

@@ -1,0 +1,73 @@
+//! What the operator decides for a whole broker.
+
+use wildmatch::WildMatch;
+
+use crate::check::{self, DEFAULT_MESSAGE_BYTES, MAX_BATCH_BYTES};
+use crate::{Error, ErrorCode, NewMessage, Result, Settings, SettingsChange};
+
+#[derive(Clone, Debug)]
+pub struct Policy {
+    defaults: Settings,
+    /// Defaults for single queues, by name.
+    presets: Vec<(String, Settings)>,
+    allowed: Option<Vec<WildMatch>>,
+    max_message_bytes: usize,
+}
+
+impl Default for Policy {
+    fn default() -> Self {
+        let max_message_bytes = DEFAULT_MESSAGE_BYTES;
+        Self { defaults: Settings::default(), presets: vec![], allowed: None, max_message_bytes }
+    }
+}
+
+impl Policy {
+    pub fn new(
+        defaults: &SettingsChange,
+        presets: &[(String, SettingsChange)],
+        allowed: Option<&[String]>,
+        max_message_bytes: usize,
+    ) -> Result<Self> {
+        if !(1..=MAX_BATCH_BYTES).contains(&max_message_bytes) {
+            return Err(Error::invalid(format!(
+                "`max_message_size` is {max_message_bytes} bytes; use 1 byte to 64 MiB"
+            )));
+        }
+        let defaults = defaults.applied_to(&Settings::default());
+        let defaults =
+            defaults.map_err(|error| Error::invalid(format!("in `defaults`: {error}")))?;
+        let presets =
+            presets.iter().map(|(name, set)| Ok((name.clone(), set.applied_to(&defaults)?)));
+        let presets = presets.collect::<Result<_>>()?;
+        let allowed = allowed.map(|globs| globs.iter().map(|glob| WildMatch::new(glob)).collect());
+        Ok(Self { defaults, presets, allowed, max_message_bytes })
+    }
+
+    /// The settings that a queue of this name starts with.
+    pub fn defaults_for(&self, queue: &str) -> &Settings {
+        self.presets.iter().find(|(name, _)| name == queue).map_or(&self.defaults, |(_, set)| set)
+    }
+
+    pub fn allow(&self, queue: &str) -> Result<()> {
+        match &self.allowed {
+            Some(globs) if !globs.iter().any(|glob| glob.matches(queue)) => Err(Error::new(
+                ErrorCode::QueueNotAllowed,
+                format!(
+                    "queue {queue:?} is not in `allowed_queues`; check the name, or add it there"
+                ),
+            )),
+            _ => Ok(()),
+        }
+    }
+
+    pub fn check_size(&self, message: &NewMessage) -> Result<()> {
+        let (size, limit) = (message.body.len(), self.max_message_bytes);
+        if size > limit {
+            return Err(check::too_large(format!(
+                "the body is {size} bytes, but the limit is {limit}; \
+                 send less, or raise `max_message_size`"
+            )));
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,323 @@
+//! What calls on a broker take and return, apart from messages and settings.
+
+use std::fmt;
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use crate::check::MAX_ERROR_BYTES;
+use crate::{Limit, NewMessage, Settings, State};
+
+/// How to receive. By default: one message, without waiting, on its own or its queue's lease.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Receive {
+    /// The most messages to return.
+    pub max: usize,
+    /// How long to wait for the first.
+    pub wait: Duration,
+    /// Overrides the lease of the messages and of the queue.
+    pub lease: Option<Limit<Duration>>,
+    /// A name to show on the leased messages.
+    pub worker: Option<String>,
+}
+
+impl Default for Receive {
+    fn default() -> Self {
+        Self { max: 1, wait: Duration::ZERO, lease: None, worker: None }
+    }
+}
+
+impl Receive {
+    /// One message, without waiting.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Returns up to this many messages, from 1 to 10,000.
+    pub fn max(self, max: usize) -> Self {
+        Self { max, ..self }
+    }
+
+    /// Waits this long for a message, an hour at most, and returns as soon as there is one.
+    pub fn wait(self, wait: Duration) -> Self {
+        Self { wait, ..self }
+    }
+
+    /// Overrides the lease of the messages and of the queue.
+    pub fn lease(self, lease: impl Into<Limit<Duration>>) -> Self {
+        Self { lease: Some(lease.into()), ..self }
+    }
+
+    /// Names the receiver, for whoever looks at the leased messages.
+    pub fn worker(self, worker: impl Into<String>) -> Self {
+        Self { worker: Some(worker.into()), ..self }
+    }
+}
+
+/// How an attempt failed. By default the message is retried after its backoff, if it has attempts
+/// left.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Nack {
+    pub(crate) delay: Option<Duration>,
+    pub(crate) error: Option<String>,
+    pub(crate) dead: Option<bool>,
+}
+
+impl Nack {
+    /// A failure with no reason given.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Records why, as the message's `last_error`. The first 4,096 bytes are kept.
+    pub fn error(self, error: impl Into<String>) -> Self {
+        let mut error = error.into();
+        error.truncate(error.floor_char_boundary(MAX_ERROR_BYTES));
+        Self { error: Some(error), ..self }
+    }
+
+    /// Retries after this long, in place of the backoff.
+    pub fn delay(self, delay: Duration) -> Self {
+        Self { delay: Some(delay), ..self }
+    }
+
+    /// With `true` the message is dead at once. With `false` it is retried even past `max_attempts`.
+    pub fn dead(self, dead: bool) -> Self {
+        Self { dead: Some(dead), ..self }
+    }
+}
+
+/// Which leases to settle. Arrays, slices and vectors of receipts convert into this.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Claims {
+    /// Fenced: a receipt works only while its own lease lasts.
+    Receipts(Vec<String>),
+    /// Unfenced: an id settles whichever lease the message has, even another worker's. An ack by id
+    /// also finishes a message whose last lease lapsed.
+    Ids(Vec<String>),
+}
+
+impl<I: IntoIterator<Item: Into<String>>> From<I> for Claims {
+    fn from(receipts: I) -> Self {
+        Self::Receipts(receipts.into_iter().map(Into::into).collect())
+    }
+}
+
+/// What to do with a lease.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Settlement {
+    Ack,
+    Nack(Nack),
+    Release(Duration),
+    Extend(Option<Limit<Duration>>),
+}
+
+/// What became of one receipt.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(feature = "openapi", derive(utoipa::ToSchema))]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum Outcome {
+    /// The lease was held, and the call took effect.
+    Ok,
+    /// The lease is over, and nothing changed.
+    LeaseLost,
+    /// The message is done, canceled or purged, and nothing changed.
+    Gone,
+}
+
+impl fmt::Display for Outcome {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(["ok", "lease_lost", "gone"][*self as usize])
+    }
+}
+
+/// Sends and settlements, on any queues, that take effect together or not at all.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Commit {
+    /// Runs of messages for one queue.
+    pub(crate) sends: Vec<(String, Vec<NewMessage>)>,
+    /// Queue, receipt, and an ack or a nack.
+    pub(crate) settlements: Vec<(String, String, Settlement)>,
+}
+
+impl Commit {
+    /// An empty commit.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Adds a message to send.
+    pub fn send(mut self, queue: &str, message: impl Into<NewMessage>) -> Self {
+        match self.sends.last_mut() {
+            Some((last, run)) if last == queue => run.push(message.into()),
+            _ => self.sends.push((queue.into(), vec![message.into()])),
+        }
+        self
+    }
+
+    /// Adds several messages to send.
+    pub fn send_batch(
+        mut self,
+        queue: &str,
+        messages: impl IntoIterator<Item: Into<NewMessage>>,
+    ) -> Self {
+        self.sends.push((queue.into(), messages.into_iter().map(Into::into).collect()));
+        self
+    }
+
+    /// Adds an ack.
+    pub fn ack(mut self, queue: &str, receipt: impl Into<String>) -> Self {
+        self.settlements.push((queue.into(), receipt.into(), Settlement::Ack));
+        self
+    }
+
+    /// Adds a nack.
+    pub fn nack(mut self, queue: &str, receipt: impl Into<String>, nack: Nack) -> Self {
+        self.settlements.push((queue.into(), receipt.into(), Settlement::Nack(nack)));
+        self
+    }
+
+    pub(crate) fn messages(&self) -> impl Iterator<Item = &NewMessage> {
+        self.sends.iter().flat_map(|(_, run)| run)
+    }
+}
+
+/// Which dead messages to give a fresh start.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Redrive {
+    /// Those with these ids.
+    Ids(Vec<String>),
+    /// Those whose last error contains this text.
+    Error(String),
+    /// All of them.
+    All,
+}
+
+/// Which messages to remove, along with all memory of their ids.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Purge {
+    /// Those in this state.
+    State(State),
+    /// All of them, in one step.
+    All,
+}
+
+/// Which messages to list. By default: the first 100, in any state.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(feature = "openapi", derive(utoipa::IntoParams), into_params(parameter_in = Query))]
+#[serde(default, deny_unknown_fields)]
+#[non_exhaustive]
+pub struct Filter {
+    /// Only those in this state.
+    pub state: Option<State>,
+    /// Only those whose last error contains this text.
+    pub error: Option<String>,
+    /// The size of a page, from 1 to 10,000.
+    pub limit: usize,
+    /// The `next` of the page before.
+    pub after: Option<String>,
+}
+
+impl Default for Filter {
+    fn default() -> Self {
+        Self { state: None, error: None, limit: 100, after: None }
+    }
+}
+
+impl Filter {
+    /// The first 100 messages, in any state.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Only those in this state.
+    pub fn state(self, state: State) -> Self {
+        Self { state: Some(state), ..self }
+    }
+
+    /// Only those whose last error contains this text.
+    pub fn error(self, text: impl Into<String>) -> Self {
+        Self { error: Some(text.into()), ..self }
+    }
+
+    /// The size of a page, from 1 to 10,000.
+    pub fn limit(self, limit: usize) -> Self {
+        Self { limit, ..self }
+    }
+
+    /// Goes on from a page's [`Page::next`].
+    pub fn after(self, next: impl Into<String>) -> Self {
+        Self { after: Some(next.into()), ..self }
+    }
+}
+
+/// Part of a listing.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Page<T> {
+    /// This page's items.
+    pub items: Vec<T>,
+    /// Where the next page starts, if there is one.
+    pub next: Option<String>,
+}
+
+impl<T> Page<T> {
+    #[doc(hidden)]
+    pub fn new(items: Vec<T>, next: Option<String>) -> Self {
+        Self { items, next }
+    }
+}
+
+/// A queue, as it was when it was read.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(feature = "openapi", derive(utoipa::ToSchema))]
+#[non_exhaustive]
+pub struct Queue {
+    /// Its name.
+    pub name: String,
+    /// How it treats its messages.
+    #[cfg_attr(feature = "openapi", schema(value_type = crate::SettingsChange))]
+    pub settings: Settings,
+    /// A paused queue takes sends and settlements, but delivers nothing.
+    pub paused: bool,
+    /// How many messages it holds.
+    pub counts: Counts,
+}
+
+/// Messages by state.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(feature = "openapi", derive(utoipa::ToSchema))]
+#[non_exhaustive]
+pub struct Counts {
+    /// Waiting for a delay or a backoff.
+    pub scheduled: u64,
+    /// Waiting for a receiver.
+    pub ready: u64,
+    /// With a worker.
+    pub leased: u64,
+    /// Out of attempts, or expired.
+    pub dead: u64,
+}
+
+/// How many dead messages share a last error.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(feature = "openapi", derive(utoipa::ToSchema))]
+#[non_exhaustive]
+pub struct ErrorCount {
+    /// The error.
+    pub error: String,
+    /// The number of messages.
+    pub count: u64,
+}
+
+impl ErrorCount {
+    #[doc(hidden)]
+    pub fn new(error: String, count: u64) -> Self {
+        Self { error, count }
+    }
+}

@@ -1,0 +1,292 @@
+//! A queue's settings.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use crate::json::values::{Attempts, Count, Keep, Length, Pairs, Span, present};
+use crate::time::{Friendly, millis};
+use crate::{Error, Result, check};
+
+/// An upper bound, or none. A plain value converts into one.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Limit<T> {
+    /// At most this.
+    Finite(T),
+    /// No bound: `"none"`, `"forever"` or -1 in JSON.
+    Unlimited,
+}
+
+impl<T> Limit<T> {
+    /// The bound, if there is one.
+    pub fn finite(self) -> Option<T> {
+        match self {
+            Self::Finite(bound) => Some(bound),
+            Self::Unlimited => None,
+        }
+    }
+}
+
+impl<T> From<T> for Limit<T> {
+    fn from(bound: T) -> Self {
+        Self::Finite(bound)
+    }
+}
+
+/// How a queue treats its messages. A change applies to those that it holds already.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Settings {
+    /// The time to finish an attempt. 30 s by default.
+    pub lease: Limit<Duration>,
+    /// The longest that an attempt can last, however often it is extended. Unlimited by default.
+    pub timeout: Limit<Duration>,
+    /// A message is dead once this many attempts have failed. 20 by default.
+    pub max_attempts: Limit<u32>,
+    /// The wait before a retry. From 1 s to 1 h by default.
+    pub backoff: Backoff,
+    /// How long a chosen id is remembered after its message is finished. 10 minutes by default.
+    /// Each remembered id takes as much memory as a waiting message.
+    pub dedupe_window: Duration,
+    /// How long done and canceled messages stay readable. 0 by default.
+    pub keep_finished: Limit<Duration>,
+    /// How long dead messages stay. For ever by default.
+    pub keep_dead: Limit<Duration>,
+    /// The most scheduled, ready and leased messages before sends are refused. Unlimited by default.
+    pub max_messages: Limit<u64>,
+    /// Text pairs that millpond stores and never reads.
+    pub labels: BTreeMap<String, String>,
+}
+
+/// The wait before a retry starts at `min` and doubles up to `max`, with jitter.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Backoff {
+    /// The shortest wait.
+    pub min: Duration,
+    /// The longest wait.
+    pub max: Duration,
+}
+
+impl Default for Settings {
+    fn default() -> Self {
+        Self {
+            lease: Duration::from_secs(30).into(),
+            timeout: Limit::Unlimited,
+            max_attempts: 20.into(),
+            backoff: Backoff { min: Duration::from_secs(1), max: Duration::from_hours(1) },
+            dedupe_window: Duration::from_mins(10),
+            keep_finished: Duration::ZERO.into(),
+            keep_dead: Limit::Unlimited,
+            max_messages: Limit::Unlimited,
+            labels: BTreeMap::new(),
+        }
+    }
+}
+
+impl Backoff {
+    /// The wait after this many attempts. Jitter keeps jobs that failed together from returning
+    /// together, and stays within `min` and `max`.
+    pub(crate) fn wait(self, attempts: u32, random: &mut fastrand::Rng) -> Duration {
+        let (min, max) = (millis(self.min), millis(self.max));
+        let doubled = min.max(1).saturating_mul(1 << attempts.saturating_sub(1).min(62)).min(max);
+        let (low, high) = ((doubled - doubled / 8).max(min), (doubled + doubled / 2).min(max));
+        Duration::from_millis(random.u64(low..=high))
+    }
+}
+
+/// The settings to change. All others stay as they are.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[cfg_attr(feature = "openapi", derive(utoipa::ToSchema), schema(as = Settings))]
+#[serde(default, deny_unknown_fields, expecting = "queue settings")]
+pub struct SettingsChange {
+    /// The time to finish an attempt.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    lease: Option<Length>,
+    /// The longest that an attempt can last, however often it is extended.
+    #[serde(skip_serializing_if = "Option::is_none", deserialize_with = "present")]
+    timeout: Option<Option<Length>>,
+    /// A message is dead once this many attempts have failed.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    max_attempts: Option<Attempts>,
+    /// The wait before a retry.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    backoff: Option<BackoffChange>,
+    /// How long a chosen id is remembered after its message is finished.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    dedupe_window: Option<Span>,
+    /// How long done and canceled messages stay readable.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    keep_finished: Option<Keep>,
+    /// How long dead messages stay.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    keep_dead: Option<Keep>,
+    /// The most scheduled, ready and leased messages before sends are refused.
+    #[serde(skip_serializing_if = "Option::is_none", deserialize_with = "present")]
+    max_messages: Option<Count>,
+    /// Text pairs that millpond stores and never reads. They replace the old ones.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    labels: Option<Pairs>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[cfg_attr(feature = "openapi", derive(utoipa::ToSchema), schema(as = Backoff))]
+#[serde(deny_unknown_fields, expecting = r#"an object such as {"min":"1s","max":"1h"}"#)]
+struct BackoffChange {
+    min: Option<Span>,
+    max: Option<Span>,
+}
+
+impl SettingsChange {
+    /// No change.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Sets [`Settings::lease`].
+    pub fn lease(self, lease: impl Into<Limit<Duration>>) -> Self {
+        Self { lease: Some(Length(lease.into())), ..self }
+    }
+
+    /// Sets [`Settings::timeout`].
+    pub fn timeout(self, timeout: impl Into<Limit<Duration>>) -> Self {
+        Self { timeout: Some(timeout.into().finite().map(|length| Length(length.into()))), ..self }
+    }
+
+    /// Sets [`Settings::max_attempts`].
+    pub fn max_attempts(self, max_attempts: impl Into<Limit<u32>>) -> Self {
+        Self { max_attempts: Some(Attempts(max_attempts.into())), ..self }
+    }
+
+    /// Sets [`Settings::backoff`]. Two zeros retry at once.
+    pub fn backoff(self, min: Duration, max: Duration) -> Self {
+        Self { backoff: Some(BackoffChange { min: Some(Span(min)), max: Some(Span(max)) }), ..self }
+    }
+
+    /// Sets [`Settings::dedupe_window`].
+    pub fn dedupe_window(self, window: Duration) -> Self {
+        Self { dedupe_window: Some(Span(window)), ..self }
+    }
+
+    /// Sets [`Settings::keep_finished`].
+    pub fn keep_finished(self, keep: impl Into<Limit<Duration>>) -> Self {
+        Self { keep_finished: Some(Keep(keep.into())), ..self }
+    }
+
+    /// Sets [`Settings::keep_dead`].
+    pub fn keep_dead(self, keep: impl Into<Limit<Duration>>) -> Self {
+        Self { keep_dead: Some(Keep(keep.into())), ..self }
+    }
+
+    /// Sets [`Settings::max_messages`].
+    pub fn max_messages(self, max_messages: impl Into<Limit<u64>>) -> Self {
+        Self { max_messages: Some(Count(max_messages.into())), ..self }
+    }
+
+    /// Replaces [`Settings::labels`].
+    pub fn labels(self, labels: BTreeMap<String, String>) -> Self {
+        Self { labels: Some(Pairs(labels)), ..self }
+    }
+
+    /// `settings` with this change made, unless the result makes no sense.
+    pub(crate) fn applied_to(&self, settings: &Settings) -> Result<Settings> {
+        let (change, old) = (self.clone(), settings.clone());
+        let backoff = change.backoff.unwrap_or_default();
+        let timeout = change.timeout.map(|length| length.map_or(Limit::Unlimited, |new| new.0));
+        let new = Settings {
+            lease: change.lease.map_or(old.lease, |new| new.0),
+            timeout: timeout.unwrap_or(old.timeout),
+            max_attempts: change.max_attempts.map_or(old.max_attempts, |new| new.0),
+            backoff: Backoff {
+                min: backoff.min.map_or(old.backoff.min, |new| new.0),
+                max: backoff.max.map_or(old.backoff.max, |new| new.0),
+            },
+            dedupe_window: change.dedupe_window.map_or(old.dedupe_window, |new| new.0),
+            keep_finished: change.keep_finished.map_or(old.keep_finished, |new| new.0),
+            keep_dead: change.keep_dead.map_or(old.keep_dead, |new| new.0),
+            max_messages: change.max_messages.map_or(old.max_messages, |new| new.0),
+            labels: change.labels.map_or(old.labels, |new| new.0),
+        };
+        check::positive("lease", Some(new.lease))?;
+        check::positive("timeout", Some(new.timeout))?;
+        check::attempts(Some(new.max_attempts))?;
+        check::pairs("label", &new.labels)?;
+        if new.backoff.min > new.backoff.max {
+            let (min, max) = (Friendly(new.backoff.min), Friendly(new.backoff.max));
+            return Err(Error::invalid(format!(
+                "the backoff's `min` ({min}) is above its `max` ({max}); give both"
+            )));
+        }
+        Ok(new)
+    }
+}
+
+impl From<&Settings> for SettingsChange {
+    fn from(settings: &Settings) -> Self {
+        Self::new()
+            .lease(settings.lease)
+            .timeout(settings.timeout)
+            .max_attempts(settings.max_attempts)
+            .backoff(settings.backoff.min, settings.backoff.max)
+            .dedupe_window(settings.dedupe_window)
+            .keep_finished(settings.keep_finished)
+            .keep_dead(settings.keep_dead)
+            .max_messages(settings.max_messages)
+            .labels(settings.labels.clone())
+    }
+}
+
+impl Serialize for Settings {
+    fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        SettingsChange::from(self).serialize(serializer)
+    }
+}
+
+/// Passes over unknown settings, so that a client can read the queues of a later server.
+impl<'de> Deserialize<'de> for Settings {
+    fn deserialize<D: serde::Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        use serde::de::Error;
+        static KNOWN: std::sync::LazyLock<serde_json::Value> =
+            std::sync::LazyLock::new(|| serde_json::json!(Settings::default()));
+
+        let mut fields = serde_json::Map::deserialize(deserializer)?;
+        fields.retain(|name, _| KNOWN.get(name).is_some());
+        let change = SettingsChange::deserialize(fields).map_err(D::Error::custom)?;
+        change.applied_to(&Self::default()).map_err(D::Error::custom)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_default_backoff_doubles_within_its_bounds_for_about_eight_hours() {
+        let (backoff, mut random) = (Settings::default().backoff, fastrand::Rng::with_seed(1));
+        let waits: Vec<_> = (1..20).map(|attempts| backoff.wait(attempts, &mut random)).collect();
+        assert!(waits[..12].is_sorted());
+        assert!(waits.iter().all(|wait| (backoff.min..=backoff.max).contains(wait)));
+        assert!((7.5..8.5).contains(&(waits.iter().sum::<Duration>().as_secs_f64() / 3600.0)));
+        assert!(backoff.wait(u32::MAX, &mut random) > backoff.max / 2);
+    }
+
+    #[test]
+    fn settings_survive_json_even_with_fields_from_a_later_release() {
+        let change = r#"{"lease":"none","timeout":90,"max_attempts":-1,"backoff":{"max":"2s"},
+                         "keep_finished":"forever","max_messages":5,"labels":{"a":"b"}}"#;
+        let change: SettingsChange = serde_json::from_str(change).unwrap();
+        let settings = change.applied_to(&Settings::default()).unwrap();
+        assert_eq!(settings.timeout, Duration::from_secs(90).into());
+        assert_eq!(settings.lease, Limit::Unlimited);
+
+        let mut json = serde_json::json!(settings);
+        json["colour"] = "blue".into();
+        assert_eq!(serde_json::from_value::<Settings>(json).unwrap(), settings);
+    }
+
+    #[test]
+    fn keeping_none_is_not_taken_for_keeping_for_ever() {
+        assert!(serde_json::from_str::<SettingsChange>(r#"{"keep_dead":"none"}"#).is_err());
+    }
+}

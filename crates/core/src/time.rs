@@ -1,0 +1,202 @@
+//! Instants and durations, and how people write them. Both are exact to the millisecond.
+
+use std::fmt;
+use std::str::FromStr;
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
+
+use crate::check::quote;
+use crate::{Error, Limit, Result};
+
+/// A moment of wall-clock time, from 1970 to 9999. As text it is RFC 3339.
+#[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Timestamp(u64);
+
+impl Timestamp {
+    /// The last moment that can be written as text.
+    const LATEST: u64 = 253_402_207_200_000;
+    /// The deadline of what has none. It fits in the six bytes that a time is stored in.
+    pub(crate) const NEVER: Self = Self((1 << 48) - 1);
+
+    /// The moment this many milliseconds after the start of 1970.
+    pub fn from_unix_millis(millis: u64) -> Self {
+        Self(millis.min(Self::LATEST))
+    }
+
+    /// Milliseconds since the start of 1970.
+    pub fn unix_millis(self) -> u64 {
+        self.0
+    }
+
+    /// The time from `earlier` to this moment, or zero if it is not earlier.
+    pub fn since(self, earlier: Self) -> Duration {
+        Duration::from_millis(self.0.saturating_sub(earlier.0))
+    }
+
+    pub(crate) fn after(self, length: Limit<Duration>) -> Self {
+        length.finite().map_or(Self::NEVER, |length| self + length)
+    }
+
+    pub(crate) fn unless_never(self) -> Option<Self> {
+        (self != Self::NEVER).then_some(self)
+    }
+
+    pub(crate) fn to_bytes(self) -> [u8; 6] {
+        let [a, b, c, d, e, f, ..] = self.0.to_le_bytes();
+        [a, b, c, d, e, f]
+    }
+
+    pub(crate) fn from_bytes([a, b, c, d, e, f]: [u8; 6]) -> Self {
+        Self(u64::from_le_bytes([a, b, c, d, e, f, 0, 0]))
+    }
+
+    pub(crate) fn to_jiff(self) -> jiff::Timestamp {
+        jiff::Timestamp::from_millisecond(self.0 as i64).unwrap_or(jiff::Timestamp::MAX)
+    }
+
+    pub(crate) fn from_jiff(time: jiff::Timestamp) -> Self {
+        Self::from_unix_millis(time.as_millisecond().try_into().unwrap_or(0))
+    }
+}
+
+impl std::ops::Add<Duration> for Timestamp {
+    type Output = Self;
+
+    fn add(self, length: Duration) -> Self {
+        Self::from_unix_millis(self.0.saturating_add(millis(length)))
+    }
+}
+
+impl From<SystemTime> for Timestamp {
+    fn from(time: SystemTime) -> Self {
+        let since_epoch = time.duration_since(UNIX_EPOCH).unwrap_or_default();
+        Self::from_unix_millis(since_epoch.as_millis().try_into().unwrap_or(u64::MAX))
+    }
+}
+
+impl From<Timestamp> for SystemTime {
+    fn from(time: Timestamp) -> Self {
+        UNIX_EPOCH + Duration::from_millis(time.0)
+    }
+}
+
+impl fmt::Display for Timestamp {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{:.3}", self.to_jiff())
+    }
+}
+
+impl fmt::Debug for Timestamp {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Display::fmt(self, f)
+    }
+}
+
+impl FromStr for Timestamp {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        text.trim().parse().map(Self::from_jiff).map_err(|_| {
+            Error::invalid(format!(
+                "{} is not a time; write RFC 3339 with an offset, such as \"2027-01-31T09:00:00Z\"",
+                quote(text)
+            ))
+        })
+    }
+}
+
+/// Longer durations are cut to this, which keeps every one printable and every sum in range.
+const LONGEST: Duration = Duration::from_secs(1000 * 365 * 86_400);
+
+/// Rounded up, so that a duration above zero stays so.
+pub(crate) fn millis(length: Duration) -> u64 {
+    let length = length.min(LONGEST);
+    length.as_secs() * 1000 + u64::from(length.subsec_nanos().div_ceil(1_000_000))
+}
+
+/// Reads `"250ms"`, `"1h 30m"`, `"7d"` and the like, or a number of seconds.
+pub fn parse_duration(text: &str) -> Result<Duration> {
+    let trimmed = text.trim();
+    let parsed = match trimmed.parse::<f64>() {
+        Ok(seconds) => from_seconds(seconds),
+        // "1M" could mean a minute or a month.
+        Err(_) if trimmed.split(|c: char| !c.is_alphabetic()).any(|unit| unit == "M") => {
+            from_span(trimmed)
+        }
+        Err(_) => from_span(&trimmed.to_lowercase()),
+    };
+    parsed.ok_or_else(|| not_a_duration(quote(text)))
+}
+
+pub(crate) fn from_seconds(seconds: f64) -> Option<Duration> {
+    Duration::try_from_secs_f64(seconds).ok().filter(|length| *length <= LONGEST)
+}
+
+fn from_span(text: &str) -> Option<Duration> {
+    let span: jiff::Span = text.parse().ok()?;
+    let length = span.to_duration(jiff::SpanRelativeTo::days_are_24_hours()).ok()?;
+    Duration::try_from(length).ok().filter(|length| *length <= LONGEST)
+}
+
+pub(crate) fn not_a_duration(shown: impl fmt::Display) -> Error {
+    Error::invalid(format!(
+        "{shown} is not a duration from 0 to 1000 years; write a number of seconds, or use \
+         ms, s, m, h, d and w, as in \"250ms\" or \"1h 30m\""
+    ))
+}
+
+/// Shows a duration as [`parse_duration`] reads it.
+pub struct Friendly(pub Duration);
+
+impl fmt::Display for Friendly {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        const UNITS: [(u64, &str); 5] =
+            [(86_400_000, "d"), (3_600_000, "h"), (60_000, "m"), (1000, "s"), (1, "ms")];
+        let (mut left, mut gap) = (millis(self.0), "");
+        if left == 0 {
+            return f.write_str("0s");
+        }
+        for (size, unit) in UNITS {
+            if left >= size {
+                write!(f, "{gap}{}{unit}", left / size)?;
+                (left, gap) = (left % size, " ");
+            }
+        }
+        Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn durations_read_as_people_write_them() {
+        let cases = [
+            ("250ms", 250),
+            ("30", 30_000),
+            ("0.5", 500),
+            (" 1h 30m ", 5_400_000),
+            ("1H30m", 5_400_000),
+            ("7d", 604_800_000),
+            ("2 Minutes", 120_000),
+            ("PT1M", 60_000),
+        ];
+        for (text, expected) in cases {
+            assert_eq!(parse_duration(text).map(millis), Ok(expected), "{text}");
+        }
+        for text in ["", "-1", "-5s", "1 month", "1M", "NaN", "inf", "1e300", "soon", "5s ago"] {
+            assert!(parse_duration(text).is_err(), "{text}");
+        }
+    }
+
+    #[test]
+    fn what_is_shown_reads_back() {
+        for length in [0, 1, 999, 61_000, 90_061_001, millis(Duration::MAX)] {
+            let length = Duration::from_millis(length);
+            assert_eq!(parse_duration(&Friendly(length).to_string()), Ok(length));
+        }
+        for time in [0, 1_798_000_000_120, u64::MAX].map(Timestamp::from_unix_millis) {
+            assert_eq!(time.to_string().parse(), Ok(time));
+        }
+    }
+}

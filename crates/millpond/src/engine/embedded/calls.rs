@@ -1,0 +1,144 @@
+//! The broker's calls. Those that go through many messages take the lock a step at a time.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use async_trait::async_trait;
+use millpond_core::Settlement;
+use millpond_core::check::MAX_BATCH;
+use millpond_core::machine::{Context, Listing, Machine, Sweep};
+use tokio::task::yield_now;
+
+use super::bodies::Bodies;
+use super::shared::Shared;
+use super::{Embedded, blocking, receive};
+use crate::engine::Engine;
+use crate::{
+    Claims, Commit, Delivery, ErrorCount, Filter, Message, Outcome, Page, Purge, Queue, Receive,
+    Redrive, Result, Sent, SettingsChange, State,
+};
+
+impl Embedded {
+    fn shared(&self) -> &Shared {
+        &self.0.shared
+    }
+
+    /// Takes steps while they say that there are more, and then waits for them all to be durable.
+    async fn sweep(
+        &self,
+        step: impl Fn(&mut Machine, &mut Context, &mut Sweep) -> Result<bool> + Sync,
+    ) -> Result<u64> {
+        let mut sweep = Sweep::default();
+        while self
+            .shared()
+            .locked(|state| state.run(|machine, cx| step(machine, cx, &mut sweep)))?
+            .0
+        {
+            yield_now().await;
+        }
+        self.shared().durably(|_| Ok(sweep.count)).await
+    }
+}
+
+#[async_trait]
+impl Engine for Embedded {
+    async fn commit(&self, commit: Commit) -> Result<Vec<Sent>> {
+        self.shared().call(|machine, cx| machine.commit(cx, &commit)).await
+    }
+
+    async fn receive(&self, queue: &str, request: Receive) -> Result<Vec<Delivery>> {
+        receive::receive(self.shared(), queue, &request).await
+    }
+
+    async fn settle(&self, queue: &str, claims: Claims, how: Settlement) -> Result<Vec<Outcome>> {
+        self.shared().call(|machine, cx| machine.settle(cx, queue, &claims, &how)).await
+    }
+
+    async fn cancel(&self, queue: &str, ids: Vec<String>) -> Result<u64> {
+        self.shared().call(|machine, cx| machine.cancel(cx, queue, &ids)).await
+    }
+
+    async fn redrive(&self, queue: &str, which: Redrive) -> Result<u64> {
+        if let Redrive::Ids(ids) = &which {
+            return self.shared().call(|machine, cx| machine.redrive_ids(cx, queue, ids)).await;
+        }
+        self.sweep(|machine, cx, sweep| machine.redrive_step(cx, queue, &which, sweep)).await
+    }
+
+    async fn purge(&self, queue: &str, which: Purge) -> Result<u64> {
+        self.sweep(|machine, cx, sweep| machine.purge_step(cx, queue, which, sweep)).await
+    }
+
+    async fn set_paused(&self, queue: &str, paused: bool) -> Result<Queue> {
+        self.shared().call(|machine, cx| machine.set_paused(cx, queue, paused)).await
+    }
+
+    async fn configure(&self, queue: &str, change: SettingsChange) -> Result<Queue> {
+        self.shared().call(|machine, cx| machine.configure(cx, queue, &change)).await
+    }
+
+    async fn delete_queue(&self, queue: &str) -> Result<Queue> {
+        let deleted = self.shared().durably(|state| {
+            state.waiters.retain(|_, waiters| Arc::strong_count(waiters) > 1);
+            state.run(|machine, cx| machine.delete_queue(cx, queue))
+        });
+        deleted.await
+    }
+
+    async fn queue(&self, queue: &str) -> Result<Queue> {
+        self.shared().call(|machine, cx| machine.queue(cx, queue)).await
+    }
+
+    async fn queues(&self, after: Option<&str>, limit: usize) -> Result<Page<Queue>> {
+        self.shared().call(|machine, _| Ok(machine.queues(after, limit))).await
+    }
+
+    async fn message(&self, queue: &str, id: &str) -> Result<Message> {
+        let found = self.shared().durably(|state| {
+            let message = state.run(|machine, cx| machine.message(cx, queue, id))?;
+            Ok((Bodies::pin(state, [&message]), message))
+        });
+        let (bodies, message) = found.await?;
+        bodies.read(message)
+    }
+
+    async fn messages(&self, queue: &str, filter: Filter) -> Result<Page<Message>> {
+        let (mut listing, mut messages) = (Listing::new(&filter)?, Vec::new());
+        while !listing.is_done() {
+            let ((bodies, found), _) = self.shared().locked(|state| {
+                let found = state.run(|machine, cx| machine.list_step(cx, queue, &mut listing))?;
+                Ok((Bodies::pin(state, &found), found))
+            })?;
+            for message in found {
+                messages.push(bodies.read(message)?);
+            }
+            yield_now().await;
+        }
+        self.shared().durably(|_| Ok(Page::new(messages, listing.next()))).await
+    }
+
+    async fn errors(&self, queue: &str) -> Result<Vec<ErrorCount>> {
+        let mut listing = Listing::new(&Filter::new().state(State::Dead))?;
+        let mut totals = HashMap::<Arc<str>, u64>::new();
+        while !listing.is_done() {
+            let (counts, _) = self.shared().locked(|state| {
+                state.run(|machine, cx| machine.errors_step(cx, queue, &mut listing))
+            })?;
+            counts
+                .into_iter()
+                .for_each(|(error, count)| *totals.entry(error).or_default() += count);
+            yield_now().await;
+        }
+        let mut totals: Vec<_> = totals.into_iter().collect();
+        totals.sort_unstable_by(|a, b| b.1.cmp(&a.1).then_with(|| a.0.cmp(&b.0)));
+        let commonest = totals.into_iter().take(MAX_BATCH);
+        let commonest = commonest.map(|(error, count)| ErrorCount::new((*error).into(), count));
+        self.shared().durably(|_| Ok(())).await?;
+        Ok(commonest.collect())
+    }
+
+    async fn close(&self) -> Result<()> {
+        let running = self.0.clone();
+        blocking(move || running.close()).await
+    }
+}

@@ -1,0 +1,118 @@
+//! Keeps the journal's size in step with its live data, and its next segments ready.
+//!
+//! Segments go oldest first, so a record that ends a message's life never goes before the record
+//! that began it. What is still live in the oldest is copied forward, a little at a time.
+
+use std::sync::Arc;
+
+use millpond_core::machine::{Location, Record};
+use millpond_log::raw::{Segment, Store};
+
+use super::shared::{Shared, State};
+use super::storage_error;
+use crate::{ErrorCode, Result};
+
+/// The most that is looked at under the lock at once.
+const STEP_RECORDS: usize = 256;
+const STEP_BYTES: usize = 128 << 10;
+/// Garbage that is always tolerated, in segments. Most messages die young if given the time.
+const SLACK_SEGMENTS: u64 = 2;
+
+enum Plan {
+    RemoveBefore(u32),
+    CopyForward(Arc<Segment>),
+    Rest,
+}
+
+pub fn run(shared: &Shared, store: &Store, segment_bytes: usize) {
+    let mut synced_segment = store.synced().segment();
+    while wait_until_wanted(shared) {
+        let result = compact(shared, store, SLACK_SEGMENTS * segment_bytes as u64).and_then(|()| {
+            // Even in flush mode, so that open files and the next recovery's work stay bounded.
+            if store.end().segment() > synced_segment {
+                synced_segment = store.sync().map_err(storage_error)?.segment();
+                store.checkpoint().map_err(storage_error)?;
+            }
+            Ok(())
+        });
+        match result {
+            // Callers hear of a full disk themselves.
+            Err(error) if error.code() == ErrorCode::Storage => tracing::error!("{error}"),
+            _ => {}
+        }
+    }
+}
+
+/// False once the broker is closed.
+fn wait_until_wanted(shared: &Shared) -> bool {
+    let mut guard = shared.state.lock();
+    while let Some(state) = guard.as_mut() {
+        if std::mem::take(&mut state.compactor_is_wanted) {
+            return true;
+        }
+        shared.compactor_wakeup.wait(&mut guard);
+    }
+    false
+}
+
+fn compact(shared: &Shared, store: &Store, slack: u64) -> Result<()> {
+    loop {
+        let (room, _) = shared.locked(|state| Ok(state.journal.room_to_prepare()))?;
+        let is_full = match store.prepare(room) {
+            Err(millpond_log::Error::Full { .. }) => true,
+            result => result.map(|()| false).map_err(storage_error)?,
+        };
+        let segments = store.segments();
+        let plan = shared.locked(|state| Ok(plan(state, &segments, slack, is_full)))?.0;
+        // A removed file keeps its space until nothing maps it.
+        drop(segments);
+        match plan {
+            Plan::RemoveBefore(number) => store.remove_before(number).map_err(storage_error)?,
+            Plan::CopyForward(segment) => copy_forward(shared, store, &segment)?,
+            Plan::Rest => return Ok(()),
+        }
+    }
+}
+
+fn plan(state: &mut State, segments: &[Arc<Segment>], slack: u64, is_full: bool) -> Plan {
+    let usage = state.machine.usage();
+    state.journal.measure(usage);
+    let [sealed @ .., _active] = segments else { return Plan::Rest };
+    let unneeded = sealed.iter().take_while(|old| usage.live_bytes_in(old.number()) == 0);
+    if let Some(last) = unneeded.last() {
+        return Plan::RemoveBefore(last.number() + 1);
+    }
+    let live = usage.live_bytes();
+    let garbage = (state.journal.store().used_bytes() as u64).saturating_sub(live);
+    let tolerated =
+        if is_full { state.journal.garbage_worth_collecting() as u64 } else { u64::MAX };
+    match sealed.first() {
+        // The timer is freeing a deleted queue, and we are called again when it is done.
+        Some(_) if state.machine.is_freeing() => Plan::Rest,
+        Some(oldest) if garbage > tolerated.min(live + slack) => Plan::CopyForward(oldest.clone()),
+        _ => Plan::Rest,
+    }
+}
+
+fn copy_forward(shared: &Shared, store: &Store, segment: &Segment) -> Result<()> {
+    let (mut entries, mut step) = (segment.entries(), Vec::new());
+    loop {
+        let mut bytes = 0;
+        step.clear();
+        while step.len() < STEP_RECORDS && bytes < STEP_BYTES {
+            let Some(entry) = entries.next() else { break };
+            let entry = entry.map_err(|damage| storage_error(store.fail(damage)))?;
+            if Record::can_be_live(entry.payload) {
+                bytes += entry.payload.len();
+                step.push((Location(entry.position.0), entry.payload));
+            }
+        }
+        let (left, _) = shared.locked(|state| {
+            state.run(|machine, cx| machine.copy_forward(cx, &step))?;
+            Ok(state.machine.usage().live_bytes_in(segment.number()))
+        })?;
+        if left == 0 || step.is_empty() {
+            return Ok(());
+        }
+    }
+}

@@ -1,0 +1,103 @@
+//! The machine's journal, on the log, and the room that is held back so that a full disk drains.
+
+use std::sync::Arc;
+
+use millpond_core::machine::{self, Content, Location, Placement, Purpose, Record, Usage};
+use millpond_log::raw::{Appender, FRAME_HEADER_BYTES, Position, Store};
+
+use super::storage_error;
+use crate::Result;
+
+const _: () = assert!(FRAME_HEADER_BYTES <= machine::RECORD_OVERHEAD);
+
+pub struct Journal {
+    appender: Appender,
+    /// The most that freeing one segment would have to copy, when last measured.
+    copy_bytes: usize,
+    /// The size of the log, likewise.
+    used_bytes: usize,
+    /// The segment and the machine's freed bytes, likewise.
+    measured_at: (u32, u64),
+    was_refused: bool,
+}
+
+impl Journal {
+    pub fn new(appender: Appender, usage: &Usage) -> Self {
+        let mut journal = Self {
+            appender,
+            copy_bytes: 0,
+            used_bytes: 0,
+            measured_at: (0, 0),
+            was_refused: false,
+        };
+        journal.measure(usage);
+        journal
+    }
+
+    pub fn store(&self) -> &Arc<Store> {
+        self.appender.store()
+    }
+
+    pub fn end(&self) -> Position {
+        self.appender.end()
+    }
+
+    pub fn commit(&mut self) -> Result<()> {
+        self.appender.commit().map_err(storage_error)
+    }
+
+    /// Whether enough has happened since [`Self::measure`] for the compactor to take a look.
+    pub fn has_changed(&self, usage: &Usage) -> bool {
+        let (segment, freed) = self.measured_at;
+        let has_freed = usage.freed_bytes() - freed > self.appender.segment_bytes() as u64 / 2;
+        self.end().segment() != segment || has_freed || self.was_refused
+    }
+
+    pub fn measure(&mut self, usage: &Usage) {
+        self.copy_bytes = usage.most_in_one_segment() as usize;
+        self.used_bytes = self.store().used_bytes();
+        self.measured_at = (self.end().segment(), usage.freed_bytes());
+        self.was_refused = false;
+    }
+
+    /// The room that a write of `bytes` has to leave.
+    ///
+    /// Compaction can always free the oldest segment, because all else leaves it room for the
+    /// copies. Draining has room beyond that, and all that it writes is garbage; so by the time
+    /// that it runs out, there is [`Self::garbage_worth_collecting`].
+    fn headroom(&self, bytes: usize, purpose: Purpose) -> usize {
+        match purpose {
+            Purpose::Compact => 0,
+            Purpose::Drain => self.copy_bytes,
+            Purpose::Grow => {
+                let segment = self.appender.segment_bytes();
+                self.copy_bytes.max(segment).max(bytes) + 2 * self.garbage_worth_collecting()
+            }
+        }
+    }
+
+    /// On a full disk. It is more than the log's own frames, which no compaction removes.
+    pub fn garbage_worth_collecting(&self) -> usize {
+        self.appender.segment_bytes() / 2 + self.used_bytes / 1024
+    }
+
+    /// The spare room with which no send has to wait for a file to be made.
+    pub fn room_to_prepare(&self) -> usize {
+        self.headroom(0, Purpose::Grow) + self.appender.segment_bytes() / 2
+    }
+}
+
+impl machine::Journal for Journal {
+    fn reserve(&mut self, bytes: usize, purpose: Purpose) -> Result<()> {
+        self.appender.reserve(bytes, self.headroom(bytes, purpose)).map_err(|error| {
+            self.was_refused |= purpose != Purpose::Compact;
+            storage_error(error)
+        })
+    }
+
+    #[inline]
+    fn append(&mut self, record: &Record, content: Content) -> Placement {
+        let (position, bytes) = self.appender.push(|out| record.encode(content, out));
+        Placement { location: Location(position.0), bytes: bytes as u32 }
+    }
+}

@@ -1,0 +1,118 @@
+//! Queues in a directory: the core's state machine behind one lock, over one journal.
+//!
+//! A call runs on its caller's task: it takes the lock, lets the machine append its records, and
+//! then waits, without the lock, for the committer's next sync. Three threads do the rest, and each
+//! sleeps while it has nothing to do: the committer, the timer and the compactor.
+//!
+//! Memory mode is this engine on a disk made of memory.
+
+mod bodies;
+mod calls;
+mod committer;
+mod compactor;
+mod directory;
+mod journal;
+mod receive;
+mod shared;
+mod timer;
+
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::thread::JoinHandle;
+
+use millpond_core::Policy;
+use millpond_log::disk::Disk;
+use parking_lot::Mutex;
+
+use crate::{Durability, Error, ErrorCode, Result};
+use shared::Shared;
+
+/// Small enough that the few segments kept in reserve are no burden, and large enough that making
+/// and removing them costs little.
+pub const SEGMENT_BYTES: usize = 16 << 20;
+
+pub struct Config {
+    pub disk: Arc<dyn Disk>,
+    pub dir: PathBuf,
+    pub durability: Durability,
+    pub segment_bytes: usize,
+    pub policy: Policy,
+}
+
+pub struct Embedded(Arc<Running>);
+
+struct Running {
+    shared: Arc<Shared>,
+    /// Held through a close, so that a second one waits for the first.
+    threads: Mutex<Vec<JoinHandle<()>>>,
+}
+
+impl Embedded {
+    /// Blocks while it replays the journal.
+    pub fn open(config: Config) -> Result<Self> {
+        let (machine, journal) = directory::open(&config)?;
+        let store = journal.store().clone();
+        let shared = Arc::new(Shared::new(machine, journal, config.durability));
+        let running = Running { shared: shared.clone(), threads: Mutex::default() };
+        let spawn = |name: &str, work: Box<dyn FnOnce(&Shared) + Send>| {
+            let (shared, builder) = (shared.clone(), std::thread::Builder::new());
+            let thread = builder.name(format!("millpond-{name}")).spawn(move || work(&shared));
+            thread.map(|thread| running.threads.lock().push(thread)).map_err(|error| {
+                Error::new(ErrorCode::Unavailable, format!("cannot start a thread: {error}"))
+            })
+        };
+        let for_compactor = store.clone();
+        spawn("commit", Box::new(move |shared| shared.committer.run(&store)))?;
+        spawn("timer", Box::new(timer::run))?;
+        spawn(
+            "compact",
+            Box::new(move |shared| compactor::run(shared, &for_compactor, config.segment_bytes)),
+        )?;
+        Ok(Self(Arc::new(running)))
+    }
+}
+
+impl Running {
+    fn close(&self) -> Result<()> {
+        let mut threads = self.threads.lock();
+        let Some(store) = self.shared.stop() else { return Ok(()) };
+        for thread in threads.drain(..) {
+            // A thread that panicked has said so already.
+            let _ = thread.join();
+        }
+        store.sync().and_then(|_| store.checkpoint()).map_err(storage_error)
+    }
+}
+
+impl Drop for Running {
+    fn drop(&mut self) {
+        if let Err(error) = self.close() {
+            tracing::error!("the journal did not close cleanly: {error}");
+        }
+    }
+}
+
+/// Runs `work` where it may block.
+pub async fn blocking<T: Send + 'static>(
+    work: impl FnOnce() -> Result<T> + Send + 'static,
+) -> Result<T> {
+    match tokio::task::spawn_blocking(work).await.map_err(|error| error.try_into_panic()) {
+        Ok(result) => result,
+        Err(Ok(panic)) => std::panic::resume_unwind(panic),
+        Err(Err(_)) => Err(closed()),
+    }
+}
+
+fn closed() -> Error {
+    Error::new(ErrorCode::Unavailable, "the broker is closed")
+}
+
+fn storage_error(error: millpond_log::Error) -> Error {
+    let code = match error {
+        millpond_log::Error::Full { .. } => ErrorCode::DiskFull,
+        millpond_log::Error::Locked { .. } => ErrorCode::Locked,
+        millpond_log::Error::TooLarge { .. } => ErrorCode::TooLarge,
+        _ => ErrorCode::Storage,
+    };
+    Error::new(code, error.to_string())
+}

@@ -1,0 +1,135 @@
+//! The lock around the machine, and what follows every call on it.
+
+use std::sync::Arc;
+use std::time::SystemTime;
+
+use hashbrown::HashMap;
+use millpond_core::machine::{Context, Machine};
+use millpond_log::raw::{Position, Store};
+use parking_lot::{Condvar, Mutex};
+use tokio::sync::Notify;
+
+use super::committer::Committer;
+use super::journal::Journal;
+use super::{closed, storage_error};
+use crate::{Durability, Result, Timestamp};
+
+pub struct Shared {
+    /// `None` once the broker is closed.
+    pub state: Mutex<Option<State>>,
+    pub committer: Committer,
+    pub timer_wakeup: Condvar,
+    pub compactor_wakeup: Condvar,
+}
+
+pub struct State {
+    pub machine: Machine,
+    pub journal: Journal,
+    /// The waiting receivers of each queue, by name, since they outlive its deletion.
+    pub waiters: HashMap<String, Arc<Notify>>,
+    /// The deadline that the timer sleeps towards. `None` is for ever.
+    pub timer_target: Option<Timestamp>,
+    pub compactor_is_wanted: bool,
+}
+
+pub fn now() -> Timestamp {
+    SystemTime::now().into()
+}
+
+impl State {
+    /// Runs a call of the machine.
+    pub fn run<T>(&mut self, call: impl FnOnce(&mut Machine, &mut Context) -> T) -> T {
+        call(&mut self.machine, &mut Context { now: now(), journal: &mut self.journal })
+    }
+}
+
+impl Shared {
+    pub fn new(machine: Machine, journal: Journal, durability: Durability) -> Self {
+        let committer = Committer::new(durability, journal.end());
+        let waiters = HashMap::new();
+        let state =
+            State { machine, journal, waiters, timer_target: None, compactor_is_wanted: true };
+        Self {
+            state: Mutex::new(Some(state)),
+            committer,
+            timer_wakeup: Condvar::new(),
+            compactor_wakeup: Condvar::new(),
+        }
+    }
+
+    /// Runs a call of the machine, and answers once all that it wrote or saw is durable.
+    pub async fn call<T>(
+        &self,
+        call: impl FnOnce(&mut Machine, &mut Context) -> Result<T>,
+    ) -> Result<T> {
+        self.durably(|state| state.run(call)).await
+    }
+
+    /// Like [`Self::locked`], but it answers once the journal up to there is durable. That goes for
+    /// refusals too, which can rest on what a crash would undo.
+    pub async fn durably<T>(&self, work: impl FnOnce(&mut State) -> Result<T>) -> Result<T> {
+        let (result, end) = self.locked(|state| Ok(work(state)))?;
+        self.committer.durable(end).await?;
+        result
+    }
+
+    /// Runs `work` under the lock, hands what it appended to the operating system, and wakes
+    /// whoever that concerns. Also returns the end of the journal.
+    pub fn locked<T>(&self, work: impl FnOnce(&mut State) -> Result<T>) -> Result<(T, Position)> {
+        let mut guard = self.state.lock();
+        let state = guard.as_mut().ok_or_else(closed)?;
+        state.journal.store().check().map_err(storage_error)?;
+        let (start, was_freeing) = (state.journal.end(), state.machine.is_freeing());
+        let poison = FailOnPanic(state);
+        let result = work(poison.0);
+        let state = &mut *poison.0;
+        let committed = state.journal.commit();
+        let end = state.journal.end();
+
+        let stirred = state.machine.take_stirred();
+        let receivers: Vec<_> =
+            stirred.filter_map(|name| state.waiters.get(&*name).cloned()).collect();
+        let deadline = state.machine.next_deadline();
+        if deadline.is_some_and(|next| state.timer_target.is_none_or(|target| next < target)) {
+            state.timer_target = deadline;
+            self.timer_wakeup.notify_one();
+        }
+        let has_freed = was_freeing && !state.machine.is_freeing();
+        if has_freed || state.journal.has_changed(state.machine.usage()) {
+            state.journal.measure(state.machine.usage());
+            state.compactor_is_wanted = true;
+            self.compactor_wakeup.notify_one();
+        }
+        drop(poison);
+        drop(guard);
+
+        receivers.iter().for_each(|waiters| waiters.notify_one());
+        if end != start {
+            self.committer.note_write();
+        }
+        committed?;
+        Ok((result?, end))
+    }
+
+    /// Ends all calls and tells the threads to end. Returns the log, unless it was stopped before.
+    pub fn stop(&self) -> Option<Arc<Store>> {
+        let state = self.state.lock().take()?;
+        // Each receiver that fails wakes the next.
+        state.waiters.values().for_each(|waiters| waiters.notify_one());
+        self.committer.stop();
+        self.timer_wakeup.notify_one();
+        self.compactor_wakeup.notify_one();
+        Some(state.journal.store().clone())
+    }
+}
+
+/// A panic is a bug of ours, and leaves half a batch. The next call must not commit it.
+struct FailOnPanic<'a>(&'a mut State);
+
+impl Drop for FailOnPanic<'_> {
+    fn drop(&mut self) {
+        if std::thread::panicking() {
+            self.0.journal.store().abandon("a call panicked");
+        }
+    }
+}

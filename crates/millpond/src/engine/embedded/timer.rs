@@ -1,0 +1,29 @@
+//! Sleeps until the machine's next deadline, and lets it act.
+
+use std::time::Duration;
+
+use super::shared::{Shared, now};
+
+/// Deadlines are wall-clock time and sleeps are not, so this bounds the lateness after a clock step.
+const LONGEST_SLEEP: Duration = Duration::from_secs(1);
+/// After a failure, such as a full disk.
+const RETRY_DELAY: Duration = Duration::from_millis(100);
+
+pub fn run(shared: &Shared) {
+    loop {
+        let mut guard = shared.state.lock();
+        let Some(state) = guard.as_mut() else { return };
+        state.timer_target = state.machine.next_deadline();
+        match state.timer_target.map(|deadline| deadline.since(now())) {
+            None => shared.timer_wakeup.wait(&mut guard),
+            Some(Duration::ZERO) => {
+                // Fairly, so that callers get their turn between the steps of a long job.
+                parking_lot::MutexGuard::unlock_fair(guard);
+                if shared.locked(|state| state.run(|machine, cx| machine.tick(cx))).is_err() {
+                    std::thread::sleep(RETRY_DELAY);
+                }
+            }
+            Some(wait) => _ = shared.timer_wakeup.wait_for(&mut guard, wait.min(LONGEST_SLEEP)),
+        }
+    }
+}

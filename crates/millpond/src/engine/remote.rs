@@ -1,0 +1,170 @@
+//! A client of a server's native API.
+
+use std::time::Duration;
+
+use async_trait::async_trait;
+use millpond_core::Settlement;
+use millpond_core::json::api::{self, CommitRoute};
+use millpond_core::json::values::Batch;
+use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
+use reqwest::{Client, Method, RequestBuilder, Url};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+use super::Engine;
+use crate::{
+    Claims, Commit, Delivery, Error, ErrorCode, ErrorCount, Filter, Message, Outcome, Page, Purge,
+    Queue, Receive, Redrive, Result, Sent, SettingsChange,
+};
+
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
+/// On top of a receive's own wait. A purge or redrive of many millions takes seconds.
+const REPLY_TIMEOUT: Duration = Duration::from_secs(120);
+
+pub struct Remote {
+    client: Client,
+    /// Without a trailing slash.
+    base: String,
+    /// The server, without any credentials, for errors.
+    shown: String,
+}
+
+impl Remote {
+    pub fn new(url: &str) -> Result<Self> {
+        let parsed = Url::parse(url).map_err(|error| {
+            Error::invalid(format!("bad server URL ({error}); write it like http://localhost:1337"))
+        })?;
+        // Proxy variables are meant for the web, and would send jobs for localhost elsewhere.
+        let client = Client::builder().no_proxy().connect_timeout(CONNECT_TIMEOUT).build();
+        let client =
+            client.map_err(|error| Error::new(ErrorCode::Unavailable, error.to_string()))?;
+        let base = parsed.as_str().trim_end_matches('/').into();
+        Ok(Self { client, base, shown: parsed.origin().ascii_serialization() })
+    }
+
+    fn request(&self, method: Method, path: &[&str]) -> RequestBuilder {
+        let mut url = format!("{}/api", self.base);
+        for part in path {
+            url.push('/');
+            url.extend(utf8_percent_encode(part, NON_ALPHANUMERIC));
+        }
+        self.client.request(method, url).timeout(REPLY_TIMEOUT)
+    }
+
+    async fn get<T: DeserializeOwned>(&self, path: &[&str], query: &impl Serialize) -> Result<T> {
+        self.exchange(self.request(Method::GET, path).query(query)).await
+    }
+
+    async fn post<T: DeserializeOwned>(&self, path: &[&str], body: impl Serialize) -> Result<T> {
+        let request = self.request(Method::POST, path).json(&body);
+        drop(body);
+        self.exchange(request).await
+    }
+
+    async fn count(&self, queue: &str, verb: &str, body: impl Serialize) -> Result<u64> {
+        Ok(self.post::<api::CountReply>(&["queues", queue, verb], body).await?.count)
+    }
+
+    async fn exchange<T: DeserializeOwned>(&self, request: RequestBuilder) -> Result<T> {
+        let response = request.send().await.map_err(|error| self.unreachable(&error))?;
+        let status = response.status();
+        let body = response.bytes().await.map_err(|error| self.unreachable(&error))?;
+        let reply = if status.is_success() {
+            serde_json::from_slice(&body).map(Ok)
+        } else {
+            serde_json::from_slice(&body).map(|reply: api::ErrorReply| Err(reply.error))
+        };
+        reply.unwrap_or_else(|_| {
+            let server = &self.shown;
+            let message = format!("{server} answered {status}, but not as millpond; check the URL");
+            Err(Error::new(ErrorCode::Unavailable, message))
+        })
+    }
+
+    fn unreachable(&self, error: &reqwest::Error) -> Error {
+        let causes = std::iter::successors(Some(error as &dyn std::error::Error), |e| e.source());
+        let cause = causes.skip(1).last().map_or("no cause given".into(), ToString::to_string);
+        let server = &self.shown;
+        let message = if error.is_connect() {
+            format!("cannot connect to {server} ({cause}); is the server running?")
+        } else {
+            format!("no answer from {server} ({cause}); the call may or may not have taken effect")
+        };
+        Error::new(ErrorCode::Unavailable, message)
+    }
+}
+
+#[async_trait]
+impl Engine for Remote {
+    async fn commit(&self, commit: Commit) -> Result<Vec<Sent>> {
+        let reply: api::SendReply = match commit.into() {
+            CommitRoute::Send(queue, body) => self.post(&["queues", &queue, "send"], body).await?,
+            CommitRoute::Commit(body) => self.post(&["commit"], body).await?,
+        };
+        Ok(reply.messages)
+    }
+
+    async fn receive(&self, queue: &str, receive: Receive) -> Result<Vec<Delivery>> {
+        let request = self.request(Method::POST, &["queues", queue, "receive"]);
+        let request = request.timeout(receive.wait + REPLY_TIMEOUT);
+        let request = request.json(&api::ReceiveRequest::from(receive));
+        Ok(self.exchange::<api::ReceiveReply>(request).await?.messages)
+    }
+
+    async fn settle(&self, queue: &str, claims: Claims, how: Settlement) -> Result<Vec<Outcome>> {
+        let (verb, body) = api::settle_request(claims, how);
+        Ok(self.post::<api::SettleReply>(&["queues", queue, verb], body).await?.results)
+    }
+
+    async fn cancel(&self, queue: &str, ids: Vec<String>) -> Result<u64> {
+        self.count(queue, "cancel", api::CancelRequest { ids: Batch(ids) }).await
+    }
+
+    async fn redrive(&self, queue: &str, which: Redrive) -> Result<u64> {
+        self.count(queue, "redrive", api::RedriveRequest::from(which)).await
+    }
+
+    async fn purge(&self, queue: &str, which: Purge) -> Result<u64> {
+        self.count(queue, "purge", api::PurgeRequest::from(which)).await
+    }
+
+    async fn set_paused(&self, queue: &str, paused: bool) -> Result<Queue> {
+        let verb = if paused { "pause" } else { "resume" };
+        self.post(&["queues", queue, verb], api::EmptyRequest {}).await
+    }
+
+    async fn configure(&self, queue: &str, change: SettingsChange) -> Result<Queue> {
+        self.exchange(self.request(Method::PUT, &["queues", queue]).json(&change)).await
+    }
+
+    async fn delete_queue(&self, queue: &str) -> Result<Queue> {
+        self.exchange(self.request(Method::DELETE, &["queues", queue])).await
+    }
+
+    async fn queue(&self, queue: &str) -> Result<Queue> {
+        self.get(&["queues", queue], &()).await
+    }
+
+    async fn queues(&self, after: Option<&str>, limit: usize) -> Result<Page<Queue>> {
+        let query = api::ListQuery { limit: Some(limit), after: after.map(Into::into) };
+        let reply: api::QueuesReply = self.get(&["queues"], &query).await?;
+        Ok(Page::new(reply.queues, reply.next))
+    }
+
+    async fn message(&self, queue: &str, id: &str) -> Result<Message> {
+        self.get(&["queues", queue, "messages", id], &()).await
+    }
+
+    async fn messages(&self, queue: &str, filter: Filter) -> Result<Page<Message>> {
+        let reply: api::MessagesReply = self.get(&["queues", queue, "messages"], &filter).await?;
+        Ok(Page::new(reply.messages, reply.next))
+    }
+
+    async fn errors(&self, queue: &str) -> Result<Vec<ErrorCount>> {
+        Ok(self.get::<api::ErrorsReply>(&["queues", queue, "errors"], &()).await?.errors)
+    }
+
+    async fn close(&self) -> Result<()> {
+        Ok(())
+    }
+}

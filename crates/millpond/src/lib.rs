@@ -1,0 +1,34 @@
+//! A job queue that confirms a message only once it is on disk.
+//!
+//! A [`Broker`] is opened on a directory, on memory or on a server, and behaves the same on each.
+//!
+//! ```
+//! use millpond::{Broker, Outcome, Receive};
+//!
+//! # #[tokio::main]
+//! # async fn main() -> millpond::Result<()> {
+//! let broker = Broker::open("memory:").await?; // or "./jobs", or "http://localhost:1337"
+//! broker.send("emails", "hello").await?;
+//!
+//! for job in broker.receive("emails", Receive::new().max(10)).await? {
+//!     assert_eq!(job.body, b"hello");
+//!     assert_eq!(broker.ack("emails", [job.receipt]).await?, [Outcome::Ok]);
+//! }
+//! # Ok(())
+//! # }
+//! ```
+
+#![warn(missing_docs)]
+
+mod broker;
+mod engine;
+mod options;
+
+pub use broker::Broker;
+pub use millpond_core::{
+    Backoff, Claims, Commit, Counts, Delivery, Error, ErrorCode, ErrorCount, Filter, Limit,
+    Message, Nack, NewMessage, Outcome, Page, Purge, Queue, Receive, Redrive, Result, Sent,
+    Settings, SettingsChange, State, Timestamp,
+};
+pub use millpond_log::Durability;
+pub use options::Options;

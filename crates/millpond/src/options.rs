@@ -1,0 +1,133 @@
+use std::path::Path;
+use std::sync::Arc;
+
+use millpond_core::{Policy, check};
+use millpond_log::disk::{Disk, MemoryDisk, OsDisk};
+
+use crate::engine::Engine;
+use crate::engine::embedded::{self, Embedded};
+use crate::{Broker, Durability, Error, Result, SettingsChange};
+
+/// How to open a [`Broker`]. A server has its own configuration, and pays these no heed.
+///
+/// ```
+/// use std::time::Duration;
+/// use millpond::{Durability, Options, SettingsChange};
+///
+/// # #[tokio::main]
+/// # async fn main() -> millpond::Result<()> {
+/// # let dir = tempfile::tempdir().unwrap();
+/// let broker = Options::new()
+///     .durability(Durability::Async)
+///     .defaults(SettingsChange::new().lease(Duration::from_secs(300)))
+///     .allowed_queues(["emails", "images.*"])
+///     .open(&dir)
+///     .await?;
+/// assert!(broker.send("emials", "hello").await.is_err());
+/// # Ok(())
+/// # }
+/// ```
+#[derive(Clone)]
+pub struct Options {
+    durability: Durability,
+    defaults: SettingsChange,
+    queue_defaults: Vec<(String, SettingsChange)>,
+    allowed_queues: Option<Vec<String>>,
+    max_message_bytes: usize,
+    disk: Arc<dyn Disk>,
+    segment_bytes: usize,
+}
+
+impl Default for Options {
+    fn default() -> Self {
+        Self {
+            durability: Durability::Sync,
+            defaults: SettingsChange::new(),
+            queue_defaults: Vec::new(),
+            allowed_queues: None,
+            max_message_bytes: check::DEFAULT_MESSAGE_BYTES,
+            disk: Arc::new(OsDisk),
+            segment_bytes: embedded::SEGMENT_BYTES,
+        }
+    }
+}
+
+impl Options {
+    /// The defaults.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// What a confirmation means. By default, [`Durability::Sync`].
+    pub fn durability(self, durability: Durability) -> Self {
+        Self { durability, ..self }
+    }
+
+    /// The settings that new queues start with.
+    pub fn defaults(self, defaults: SettingsChange) -> Self {
+        Self { defaults, ..self }
+    }
+
+    /// The settings that one queue starts with, on top of [`Options::defaults`].
+    pub fn queue_defaults(mut self, queue: &str, defaults: SettingsChange) -> Self {
+        self.queue_defaults.insert(0, (queue.into(), defaults));
+        self
+    }
+
+    /// Only queues that match one of these names or globs (`*` and `?`) can be created or sent to.
+    pub fn allowed_queues(self, globs: impl IntoIterator<Item: Into<String>>) -> Self {
+        Self { allowed_queues: Some(globs.into_iter().map(Into::into).collect()), ..self }
+    }
+
+    /// The largest body, in bytes: 1 MiB by default, and 64 MiB at most.
+    pub fn max_message_size(self, bytes: usize) -> Self {
+        Self { max_message_bytes: bytes, ..self }
+    }
+
+    /// For millpond's own tests.
+    #[doc(hidden)]
+    pub fn disk(self, disk: Arc<dyn Disk>, segment_bytes: usize) -> Self {
+        Self { disk, segment_bytes, ..self }
+    }
+
+    /// Opens a broker: see [`Broker::open`].
+    pub async fn open(self, location: impl AsRef<Path>) -> Result<Broker> {
+        let location = location.as_ref();
+        let text = location.to_string_lossy();
+        let engine = match text.split_once("://") {
+            #[cfg(feature = "remote")]
+            Some(("http", _)) => Arc::new(crate::engine::remote::Remote::new(&text)?),
+            // The rest of the URL is not shown, since it may hold a password.
+            Some((scheme, _)) => {
+                return Err(Error::invalid(format!(
+                    "this build cannot open {scheme}:// URLs; give a directory, \"memory:\" or, \
+                     with the `remote` feature, an http:// URL"
+                )));
+            }
+            None if text.is_empty() => return Err(Error::invalid("the directory's name is empty")),
+            None if text == "memory:" => {
+                let disk = Arc::new(MemoryDisk::default());
+                Self { disk, durability: Durability::Flush, ..self }.embedded(location).await?
+            }
+            None => self.embedded(location).await?,
+        };
+        Ok(Broker::new(engine))
+    }
+
+    async fn embedded(self, dir: &Path) -> Result<Arc<dyn Engine>> {
+        let allowed = self.allowed_queues.as_deref();
+        let config = embedded::Config {
+            policy: Policy::new(
+                &self.defaults,
+                &self.queue_defaults,
+                allowed,
+                self.max_message_bytes,
+            )?,
+            disk: self.disk,
+            dir: dir.to_owned(),
+            durability: self.durability,
+            segment_bytes: self.segment_bytes,
+        };
+        Ok(Arc::new(embedded::blocking(|| Embedded::open(config)).await?))
+    }
+}

@@ -1,0 +1,88 @@
+//! Reads the parts of a request. Unlike axum's own extractors, these refuse in JSON.
+
+use axum::body::HttpBody;
+use axum::extract::{self, FromRequest, FromRequestParts, Request};
+use axum::http::header::CONTENT_TYPE;
+use axum::http::request::Parts;
+use http_body_util::{BodyExt, LengthLimitError, Limited};
+use millpond::{Error, ErrorCode};
+use millpond_core::check::{MAX_BATCH_BYTES, quote};
+use millpond_core::json;
+use serde::de::DeserializeOwned;
+
+use super::Refusal;
+
+/// Room for the largest batch as base64, or as text with many escapes.
+const MAX_REQUEST_BYTES: usize = 2 * MAX_BATCH_BYTES;
+
+pub struct Json<T>(pub T);
+
+impl<T: DeserializeOwned, S: Sync> FromRequest<S> for Json<T> {
+    type Rejection = Refusal;
+
+    async fn from_request(request: Request, _: &S) -> Result<Self, Refusal> {
+        check_content_type(&request)?;
+        let body = request.into_body();
+        if body.size_hint().lower() > MAX_REQUEST_BYTES as u64 {
+            return Err(too_large().into());
+        }
+        let bytes = match Limited::new(body, MAX_REQUEST_BYTES).collect().await {
+            Ok(body) => body.to_bytes(),
+            Err(error) if error.is::<LengthLimitError>() => return Err(too_large().into()),
+            Err(error) => {
+                return Err(Error::invalid(format!("cannot read the request: {error}")).into());
+            }
+        };
+        Ok(Self(json::parse(if bytes.is_empty() { b"{}" } else { &bytes })?))
+    }
+}
+
+/// A web page can post forms and plain text to any address without asking first, but not JSON.
+fn check_content_type(request: &Request) -> Result<(), Error> {
+    let given = request.headers().get(CONTENT_TYPE).and_then(|value| value.to_str().ok());
+    let essence = given.and_then(|given| given.split(';').next()).unwrap_or_default().trim();
+    if essence.eq_ignore_ascii_case("application/json") {
+        return Ok(());
+    }
+    let found = given.map_or("has no content type".into(), |given| format!("is {}", quote(given)));
+    let message = format!(
+        "the request {found}, and must be JSON; with curl, add -H 'Content-Type: application/json'"
+    );
+    Err(Error::new(ErrorCode::UnsupportedMediaType, message))
+}
+
+fn too_large() -> Error {
+    let message = format!("the request is over {MAX_REQUEST_BYTES} bytes; send smaller batches");
+    Error::new(ErrorCode::TooLarge, message)
+}
+
+pub struct Path<T>(pub T);
+
+impl<T: DeserializeOwned + Send, S: Send + Sync> FromRequestParts<S> for Path<T> {
+    type Rejection = Refusal;
+
+    async fn from_request_parts(parts: &mut Parts, state: &S) -> Result<Self, Refusal> {
+        let path = extract::Path::from_request_parts(parts, state).await;
+        let message = "a name in the path is not percent-encoded UTF-8";
+        Ok(Self(path.map_err(|_| Error::invalid(message))?.0))
+    }
+}
+
+pub struct Query<T>(pub T);
+
+impl<T: DeserializeOwned, S: Sync> FromRequestParts<S> for Query<T> {
+    type Rejection = Refusal;
+
+    async fn from_request_parts(parts: &mut Parts, _: &S) -> Result<Self, Refusal> {
+        // A form leaves the values of its empty fields blank.
+        let given =
+            parts.uri.query().unwrap_or_default().split('&').filter(|pair| !pair.ends_with('='));
+        let query = given.collect::<Vec<_>>().join("&");
+        let pairs = serde_urlencoded::Deserializer::new(form_urlencoded::parse(query.as_bytes()));
+        serde_path_to_error::deserialize(pairs).map(Self).map_err(|error| {
+            let complaint =
+                json::explain(Some(&error.path().to_string()), &error.inner().to_string());
+            Error::invalid(format!("in the query: {complaint}")).into()
+        })
+    }
+}

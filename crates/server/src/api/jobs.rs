@@ -1,0 +1,112 @@
+//! The routes of producers and workers.
+
+use std::sync::Arc;
+
+use millpond_core::json::api::{
+    AckRequest, CommitRequest, ExtendRequest, NackRequest, ReceiveReply, ReceiveRequest,
+    ReleaseRequest, SendReply, SendRequest, SettleReply, SettleRequest,
+};
+use utoipa_axum::router::OpenApiRouter;
+use utoipa_axum::routes;
+
+use super::extract::{Json, Path};
+use super::{App, Reply, Shared, ok};
+use crate::reply;
+
+pub fn routes() -> OpenApiRouter<Arc<App>> {
+    OpenApiRouter::new()
+        .routes(routes!(send))
+        .routes(routes!(receive))
+        .routes(routes!(ack))
+        .routes(routes!(nack))
+        .routes(routes!(release))
+        .routes(routes!(extend))
+        .routes(routes!(commit))
+}
+
+/// Send a message or a batch
+///
+/// A batch is stored whole or not at all. The queue is created on first use.
+#[utoipa::path(post, path = "/api/queues/{queue}/send", tag = "jobs",
+    params(("queue" = String, Path)), request_body = SendRequest,
+    responses((status = OK, body = SendReply)))]
+async fn send(app: Shared, Path(queue): Path<String>, Json(request): Json<SendRequest>) -> Reply {
+    let messages = app.broker.send_batch(&queue, request.into_messages()?).await?;
+    let size_hint = messages.len() * 80;
+    Ok(reply::json(&SendReply { messages }, size_hint))
+}
+
+/// Lease the next messages
+///
+/// Each starts an attempt, and has a `receipt` with which to settle it before its lease ends.
+#[utoipa::path(post, path = "/api/queues/{queue}/receive", tag = "jobs",
+    params(("queue" = String, Path)), request_body = ReceiveRequest,
+    responses((status = OK, body = ReceiveReply)))]
+async fn receive(
+    app: Shared,
+    Path(queue): Path<String>,
+    Json(request): Json<ReceiveRequest>,
+) -> Reply {
+    let received = app.stopping.run_until_cancelled(app.broker.receive(&queue, request.into()));
+    let messages = received.await.transpose()?.unwrap_or_default();
+    let size_hint = messages.iter().map(|message| message.body.len() + 448).sum();
+    Ok(reply::json(&ReceiveReply { messages }, size_hint))
+}
+
+/// Finish messages
+#[utoipa::path(post, path = "/api/queues/{queue}/ack", tag = "jobs",
+    params(("queue" = String, Path)), request_body = AckRequest,
+    responses((status = OK, body = SettleReply)))]
+async fn ack(app: Shared, Path(queue): Path<String>, Json(request): Json<AckRequest>) -> Reply {
+    settle(&app, &queue, request).await
+}
+
+/// End attempts in failure
+///
+/// Each message is retried after its backoff, or is dead if it has no attempts left.
+#[utoipa::path(post, path = "/api/queues/{queue}/nack", tag = "jobs",
+    params(("queue" = String, Path)), request_body = NackRequest,
+    responses((status = OK, body = SettleReply)))]
+async fn nack(app: Shared, Path(queue): Path<String>, Json(request): Json<NackRequest>) -> Reply {
+    settle(&app, &queue, request).await
+}
+
+/// Give messages back without using up an attempt
+#[utoipa::path(post, path = "/api/queues/{queue}/release", tag = "jobs",
+    params(("queue" = String, Path)), request_body = ReleaseRequest,
+    responses((status = OK, body = SettleReply)))]
+async fn release(
+    app: Shared,
+    Path(queue): Path<String>,
+    Json(request): Json<ReleaseRequest>,
+) -> Reply {
+    settle(&app, &queue, request).await
+}
+
+/// Extend leases
+///
+/// A lease never lasts past the queue's `timeout`.
+#[utoipa::path(post, path = "/api/queues/{queue}/extend", tag = "jobs",
+    params(("queue" = String, Path)), request_body = ExtendRequest,
+    responses((status = OK, body = SettleReply)))]
+async fn extend(
+    app: Shared,
+    Path(queue): Path<String>,
+    Json(request): Json<ExtendRequest>,
+) -> Reply {
+    settle(&app, &queue, request).await
+}
+
+async fn settle(app: &App, queue: &str, request: impl SettleRequest) -> Reply {
+    let (claims, settlement) = request.into_parts()?;
+    ok(SettleReply { results: app.broker.settle(queue, claims, settlement).await? })
+}
+
+/// Ack, nack and send in one atomic step
+///
+/// If any lease is not held, the answer is 409 and nothing changes.
+#[utoipa::path(post, path = "/api/commit", tag = "jobs", request_body = CommitRequest,
+    responses((status = OK, body = SendReply)))]
+async fn commit(app: Shared, Json(request): Json<CommitRequest>) -> Reply {
+    ok(SendReply { messages: app.broker.commit(request.try_into()?).await? })
+}

@@ -1,0 +1,128 @@
+//! The native API, and the OpenAPI document that its routes generate.
+
+mod extract;
+mod jobs;
+mod queues;
+
+use std::sync::Arc;
+
+use axum::Router;
+use axum::extract::State;
+use axum::http::{Method, StatusCode, Uri};
+use axum::response::{IntoResponse, Redirect, Response};
+use axum::routing::get;
+use millpond::{Broker, Error, ErrorCode};
+use millpond_core::check::quote;
+use millpond_core::json::api::ErrorReply;
+use serde::Serialize;
+use tokio_util::sync::CancellationToken;
+use utoipa::OpenApi;
+use utoipa::openapi::{Content, Ref, ResponseBuilder};
+use utoipa_axum::router::OpenApiRouter;
+use utoipa_axum::routes;
+use utoipa_swagger_ui::{Config, SwaggerUi};
+
+use crate::reply;
+
+const DOCUMENT: &str = "/api/openapi.json";
+
+#[derive(OpenApi)]
+#[openapi(
+    info(
+        title = "millpond",
+        description = "A job queue that confirms a message only once it is on disk. \
+                       A request with an unknown field is refused."
+    ),
+    tags(
+        (name = "jobs", description = "Sending, receiving and settling"),
+        (name = "queues", description = "Looking after queues"),
+        (name = "server", description = "The server itself")
+    ),
+    components(schemas(ErrorReply))
+)]
+struct Document;
+
+struct App {
+    broker: Broker,
+    stopping: CancellationToken,
+}
+
+type Shared = State<Arc<App>>;
+type Reply = Result<Response, Refusal>;
+
+pub struct Refusal(Error);
+
+impl From<Error> for Refusal {
+    fn from(error: Error) -> Self {
+        Self(error)
+    }
+}
+
+impl IntoResponse for Refusal {
+    fn into_response(self) -> Response {
+        reply::error(self.0)
+    }
+}
+
+fn ok(value: impl Serialize) -> Reply {
+    Ok(reply::json(&value, 0))
+}
+
+pub fn router(broker: Broker, stopping: CancellationToken) -> Router {
+    let (router, mut document) = OpenApiRouter::with_openapi(Document::openapi())
+        .merge(jobs::routes())
+        .merge(queues::routes())
+        .routes(routes!(healthz))
+        .split_for_parts();
+    describe_errors(&mut document);
+    // The validator is a web service, and the page must work offline.
+    let ui = SwaggerUi::new("/api/docs")
+        .config(Config::default().validator_url("none").use_base_layout());
+    router
+        .method_not_allowed_fallback(wrong_method)
+        .merge(ui.url(DOCUMENT, document))
+        .route("/", get(async || Redirect::temporary("/api/docs/")))
+        .fallback(no_route)
+        .with_state(Arc::new(App { broker, stopping }))
+}
+
+fn describe_errors(document: &mut utoipa::openapi::OpenApi) {
+    let response = ResponseBuilder::new()
+        .description("Refused or failed. The message gives the cause and the fix.")
+        .content("application/json", Content::new(Some(Ref::from_schema_name("ErrorReply"))))
+        .build();
+    for path in document.paths.paths.values_mut() {
+        let operations = [&mut path.get, &mut path.put, &mut path.post, &mut path.delete];
+        for operation in operations.into_iter().flatten() {
+            operation.responses.responses.insert("default".into(), response.clone().into());
+        }
+    }
+}
+
+/// Say whether the server works
+///
+/// It fails once storage has failed, which only a restart mends.
+#[utoipa::path(get, path = "/healthz", tag = "server", responses((status = OK, body = Health)))]
+async fn healthz(app: Shared) -> Reply {
+    app.broker.queues(None, 1).await?;
+    ok(Health { status: "ok" })
+}
+
+#[derive(Serialize, utoipa::ToSchema)]
+struct Health {
+    status: &'static str,
+}
+
+async fn wrong_method(method: Method, uri: Uri) -> Refusal {
+    let path = quote(uri.path());
+    let message = format!("{path} does not take {method}; the Allow header lists what it takes");
+    Refusal(Error::new(ErrorCode::MethodNotAllowed, message))
+}
+
+async fn no_route(uri: Uri) -> Response {
+    if uri.path() != "/api" && !uri.path().starts_with("/api/") {
+        return StatusCode::NOT_FOUND.into_response();
+    }
+    let message = format!("there is no route {}; /api/docs/ lists them", quote(uri.path()));
+    reply::error(Error::new(ErrorCode::NotFound, message))
+}

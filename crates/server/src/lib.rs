@@ -1,0 +1,45 @@
+//! millpond's listeners and protocols. Each front end translates into [`Broker`] calls, and holds no
+//! queue rule of its own.
+//!
+//! This crate is internal to millpond and can change in any release.
+
+mod api;
+mod browser_guard;
+mod connection;
+mod listen;
+mod reply;
+pub mod tlq;
+
+use std::time::Duration;
+
+use axum::Router;
+use millpond::Broker;
+use tokio_util::sync::CancellationToken;
+use tokio_util::task::TaskTracker;
+
+pub use listen::{Address, ListenError, Listeners};
+
+/// How long requests in progress get to finish at shutdown.
+const SHUTDOWN_GRACE: Duration = Duration::from_secs(5);
+
+/// Serves until `stop` is ready, and then answers the requests that are in progress.
+pub async fn serve(
+    listeners: Listeners,
+    broker: Broker,
+    tlq: tlq::Config,
+    stop: impl Future<Output = ()>,
+) {
+    let (stopping, tasks) = (CancellationToken::new(), TaskTracker::new());
+    let router = Router::new()
+        .merge(tlq::router(broker.clone(), tlq))
+        .merge(api::router(broker, stopping.clone()));
+    for listener in listeners.into_sockets() {
+        tasks.spawn(connection::accept(listener, router.clone(), stopping.clone(), tasks.clone()));
+    }
+    stop.await;
+    stopping.cancel();
+    tasks.close();
+    if tokio::time::timeout(SHUTDOWN_GRACE, tasks.wait()).await.is_err() {
+        tracing::warn!("stopping with {} connections still busy", tasks.len());
+    }
+}
