@@ -12,7 +12,12 @@ use serde::Serialize;
 pub fn json(value: &impl Serialize, size_hint: usize) -> Response {
     let mut body = Vec::with_capacity(size_hint + 256);
     serde_json::to_writer(&mut body, value).expect("replies have only text keys");
-    let mut response = Response::new(Body::from(body));
+    written(body)
+}
+
+/// A reply whose JSON is written already.
+pub fn written(json: Vec<u8>) -> Response {
+    let mut response = Response::new(Body::from(json));
     response.headers_mut().insert(CONTENT_TYPE, HeaderValue::from_static("application/json"));
     response
 }

@@ -1,6 +1,7 @@
 //! The JSON of the native API. Requests refuse unknown fields; replies pass over them.
 
 pub mod api;
+pub mod fast;
 mod message;
 pub mod values;
 

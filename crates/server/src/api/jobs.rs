@@ -6,6 +6,7 @@ use millpond_core::json::api::{
     AckRequest, CommitRequest, ExtendRequest, NackRequest, ReceiveReply, ReceiveRequest,
     ReleaseRequest, SendReply, SendRequest, SettleReply, SettleRequest,
 };
+use millpond_core::json::fast;
 use utoipa_axum::router::OpenApiRouter;
 use utoipa_axum::routes;
 
@@ -32,8 +33,7 @@ pub fn routes() -> OpenApiRouter<Arc<App>> {
     responses((status = OK, body = SendReply)))]
 async fn send(app: Shared, Path(queue): Path<String>, Json(request): Json<SendRequest>) -> Reply {
     let messages = app.broker.send_batch(&queue, request.into_messages()?).await?;
-    let size_hint = messages.len() * 80;
-    Ok(reply::json(&SendReply { messages }, size_hint))
+    Ok(reply::written(fast::send_reply(&messages)))
 }
 
 /// Lease the next messages
@@ -48,9 +48,7 @@ async fn receive(
     Json(request): Json<ReceiveRequest>,
 ) -> Reply {
     let received = app.stopping.run_until_cancelled(app.broker.receive(&queue, request.into()));
-    let messages = received.await.transpose()?.unwrap_or_default();
-    let size_hint = messages.iter().map(|message| message.body.len() + 448).sum();
-    Ok(reply::json(&ReceiveReply { messages }, size_hint))
+    Ok(reply::written(fast::receive_reply(&received.await.transpose()?.unwrap_or_default())))
 }
 
 /// Finish messages

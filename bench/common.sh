@@ -1,0 +1,26 @@
+# What the benchmark scripts share.
+# shellcheck shell=bash
+
+bench=$(dirname "$(realpath "${BASH_SOURCE[0]}")")
+export port=${PORT:-17100}
+export MILLPOND=$bench/../target/release/millpond
+export QLOAD=$bench/target/release/qload
+export TLQ=$bench/target/peers/bin/tlq
+
+# shellcheck source=scripts/need.sh
+source "$bench/../scripts/need.sh"
+
+build() {
+    need jq jq
+    need ss iproute2
+    cargo build --quiet --release --manifest-path "$bench/../Cargo.toml"
+    cargo build --quiet --release --manifest-path "$bench/Cargo.toml" --package qload
+}
+
+# use_scratch [DIR]: makes $scratch, and has it and its server cleared away on exit.
+use_scratch() {
+    local parent=${1:-$bench/target/scratch}
+    mkdir -p "$parent"
+    scratch=$(mktemp -d "$(realpath "$parent")/run.XXXXXX")
+    trap '"$bench/peers.sh" stop "$scratch/server"; rm -rf "$scratch"' EXIT
+}

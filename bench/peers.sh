@@ -1,0 +1,190 @@
+#!/usr/bin/env bash
+# Starts and stops the queue servers we compare against, on 127.0.0.1 only.
+#
+#   peers.sh start NAME MODE PORT DIR   start, wait for the port, print qload's arguments
+#   peers.sh stop DIR                   SIGTERM and wait (SIGKILL after 30 s)
+#   peers.sh crash DIR                  SIGKILL; a later start reuses the data
+#
+# NAME             MODE durable                 MODE fast
+# beanstalkd       binlog, fsync always         binlog, fsync every 50 ms (default)
+# redis            AOF, appendfsync always      AOF, appendfsync everysec (default)
+# nats             sync_interval always (2.10+) file store, default sync
+# rabbitmq         classic queue, persistent    classic queue, transient messages
+# rabbitmq-quorum  quorum queue                 -
+# activemq         KahaDB, sync always          KahaDB, sync every second
+# postgres         synchronous_commit on        synchronous_commit off
+# tlq              -                            memory only
+# millpond         sync                         --memory
+#
+# DIR gets the data (data/), the log (log) and the server's process id (pid).
+# RabbitMQ also takes PORT+1 (distribution) and PORT+2 (epmd).
+# TLQ binds every interface, so it starts only where loopback is the only one up:
+#   unshare -n bash -c 'ip link set lo up; peers.sh start tlq fast PORT DIR; ...'
+# MILLPOND, NATS_SERVER, TLQ, RABBITMQ_SERVER, ACTIVEMQ_HOME and PG_BIN override where the
+# programs are looked for; the defaults suit Debian's packages.
+set -euo pipefail
+
+die() { echo "peers.sh: $*" >&2; exit 1; }
+usage() { sed -n '2,/^set /s/^# \{0,1\}//p' "$0" >&2; exit 2; }
+by_mode() { if [[ $mode == durable ]]; then echo "$1"; else echo "$2"; fi; }
+listening() { [[ -n $(ss -Hltn "sport = :$1") ]]; }
+
+# A process's start time, which tells it from a later one with the same id.
+# Prints nothing once the process has ended.
+birth() { sed 's/.*) //' "/proc/$1/stat" 2>/dev/null | awk '$1 != "Z" || $18 > 1 { print $20 }' || true; }
+alive() { [[ -s $dir/$1.birth && $(birth "$(<"$dir/$1")") == "$(<"$dir/$1.birth")" ]]; }
+
+# spawn PIDFILE COMMAND...
+spawn() {
+    local file=$1; shift
+    (cd "$dir" && exec "$@") >>"$dir/log" 2>&1 </dev/null &
+    echo $! >"$dir/$file"
+    birth $! >"$dir/$file.birth"
+}
+
+# end PIDFILE SIGNAL
+end() {
+    alive "$1" || return 0
+    local pid waited=0
+    pid=$(<"$dir/$1")
+    kill "-$2" "$pid"
+    while alive "$1"; do
+        ((++waited != 1500)) || kill -KILL "$pid"
+        sleep 0.02
+    done
+    rm -f "$dir/$1" "$dir/$1.birth"
+}
+
+start_beanstalkd() {
+    spawn pid beanstalkd -l 127.0.0.1 -p "$port" -b data -f "$(by_mode 0 50)"
+    args="beanstalkd --port $port"
+}
+
+start_redis() {
+    spawn pid redis-server --bind 127.0.0.1 --port "$port" --dir data --save '' \
+        --appendonly yes --appendfsync "$(by_mode always everysec)"
+    args="redis --port $port"
+}
+
+start_nats() {
+    local server=${NATS_SERVER:-nats-server}
+    [[ $mode == fast || ! $("$server" -v) =~ v2\.[0-9]\. ]] || die "durable mode needs NATS 2.10 or later"
+    cat >"$dir/nats.conf" <<EOF
+listen: "127.0.0.1:$port"
+jetstream { store_dir: "$dir/data" $(by_mode ', sync_interval: always' '') }
+EOF
+    spawn pid "$server" -c nats.conf
+    args="nats --port $port"
+}
+
+start_rabbitmq() {
+    # The script behind Debian's wrapper, which would switch user and directories.
+    local server=${RABBITMQ_SERVER:-$(dirname "$(command -v rabbitmq-server)")/../lib/rabbitmq/bin/rabbitmq-server}
+    echo '[rabbitmq_stomp].' >"$dir/plugins"
+    : >"$dir/env.conf"
+    cat >"$dir/rabbitmq.conf" <<EOF
+listeners.tcp = none
+stomp.listeners.tcp.1 = 127.0.0.1:$port
+EOF
+    export ERL_EPMD_ADDRESS=127.0.0.1 ERL_EPMD_PORT=$((port + 2))
+    if ! alive epmd.pid; then
+        ! listening "$ERL_EPMD_PORT" || die "port $ERL_EPMD_PORT is taken"
+        spawn epmd.pid epmd
+        until listening "$ERL_EPMD_PORT"; do alive epmd.pid || die "epmd ended"; sleep 0.01; done
+    fi
+    # RUNNING_UNDER_SYSTEMD makes the script exec the VM, so the pid is the broker's.
+    spawn pid env HOME="$dir" RUNNING_UNDER_SYSTEMD=true \
+        RABBITMQ_NODENAME="peer$port@localhost" RABBITMQ_DIST_PORT=$((port + 1)) \
+        RABBITMQ_CONF_ENV_FILE="$dir/env.conf" RABBITMQ_CONFIG_FILE="$dir/rabbitmq.conf" \
+        RABBITMQ_ENABLED_PLUGINS_FILE="$dir/plugins" RABBITMQ_MNESIA_BASE="$dir/data" \
+        RABBITMQ_LOG_BASE="$dir" RABBITMQ_LOGS=- \
+        RABBITMQ_SERVER_ADDITIONAL_ERL_ARGS='-start_epmd false -kernel inet_dist_use_interface {127,0,0,1}' \
+        "$server"
+    args="stomp --port $port$(by_mode '' ' --transient')"
+}
+
+start_rabbitmq-quorum() {
+    [[ $mode == durable ]] || die "quorum queues have no fast mode"
+    start_rabbitmq
+    args+=" --header x-queue-type:quorum"
+}
+
+start_activemq() {
+    local home=${ACTIVEMQ_HOME:-$(dirname "$(command -v activemq)")/../share/activemq}
+    cat >"$dir/activemq.xml" <<EOF
+<beans xmlns="http://www.springframework.org/schema/beans"
+       xmlns:xsi="http://www.w3.org/2001/XMLSchema-instance"
+       xsi:schemaLocation="http://www.springframework.org/schema/beans http://www.springframework.org/schema/beans/spring-beans-2.0.xsd
+                           http://activemq.apache.org/schema/core http://activemq.apache.org/schema/core/activemq-core.xsd">
+  <broker xmlns="http://activemq.apache.org/schema/core" useJmx="false" dataDirectory="$dir/data">
+    <persistenceAdapter>
+      <kahaDB directory="$dir/data/kahadb" journalDiskSyncStrategy="$(by_mode always periodic)"/>
+    </persistenceAdapter>
+    <transportConnectors>
+      <transportConnector uri="stomp://127.0.0.1:$port?transport.tcpNoDelay=true"/>
+    </transportConnectors>
+  </broker>
+</beans>
+EOF
+    spawn pid java -Xms512M -Xmx512M -Dactivemq.home="$home" -Dactivemq.base="$dir" \
+        -Dactivemq.conf="$dir" -Dactivemq.data="$dir/data" \
+        -jar "$home/bin/activemq.jar" start "xbean:file:$dir/activemq.xml"
+    args="stomp --port $port"
+}
+
+start_postgres() {
+    local bin=${PG_BIN:-$(pg_config --bindir)} as=()
+    if ((EUID == 0)); then
+        chown postgres "$dir" "$dir/data"
+        as=(setpriv --reuid postgres --regid postgres --clear-groups)
+    fi
+    [[ -f $dir/data/PG_VERSION ]] ||
+        (cd "$dir" && "${as[@]}" "$bin/initdb" -N -A trust -U postgres -D data) >>"$dir/log"
+    spawn pid "${as[@]}" "$bin/postgres" -D data -h 127.0.0.1 -p "$port" -k '' \
+        -c synchronous_commit="$(by_mode on off)"
+    args="-h 127.0.0.1 -p $port -U postgres" # for psql and pgbench
+}
+
+start_tlq() {
+    [[ $mode == fast ]] || die "TLQ has no durable mode"
+    [[ $(ip -o link show up | wc -l) == 1 ]] || die "TLQ binds every interface: use a network namespace"
+    spawn pid env TLQ_PORT="$port" "${TLQ:-tlq}"
+    args="tlq --port $port"
+}
+
+start_millpond() {
+    spawn pid "${MILLPOND:-millpond}" serve --http "127.0.0.1:$port" "$(by_mode --data=data --memory)"
+    args="millpond --port $port"
+}
+
+case ${1:-}/$# in
+start/5)
+    name=$2 mode=$3 port=$4
+    [[ $mode =~ ^(durable|fast)$ && $port =~ ^[0-9]+$ && $(type -t "start_$name") ]] || usage
+    mkdir -p "$5/data"
+    dir=$(realpath "$5")
+    ! alive pid || die "a server is already running in $dir"
+    ! listening "$port" || die "port $port is taken"
+    "start_$name"
+    until listening "$port"; do
+        if ! alive pid || ((SECONDS > 300)); then
+            end pid KILL
+            end epmd.pid TERM
+            die "$name did not start; see $dir/log"
+        fi
+        if ((SECONDS < 2)); then sleep 0.01; else sleep 0.1; fi
+    done
+    echo "$args"
+    ;;
+stop/2)
+    dir=$2
+    end pid TERM
+    end epmd.pid TERM
+    ;;
+crash/2)
+    dir=$2
+    end pid KILL
+    end epmd.pid TERM
+    ;;
+*) usage ;;
+esac

@@ -1,0 +1,40 @@
+//! Just enough HTTP/1.1 for the JSON protocols. Responses must carry Content-Length.
+
+use super::Cursor;
+use crate::Result;
+
+pub fn post(out: &mut Vec<u8>, path: &str, json: &[&[u8]]) {
+    let len: usize = json.iter().map(|part| part.len()).sum();
+    put!(out, "POST {path} HTTP/1.1\r\nHost: localhost\r\n");
+    put!(out, "Content-Type: application/json\r\nContent-Length: {len}\r\n\r\n");
+    json.iter().for_each(|part| out.extend_from_slice(part));
+}
+
+/// The body and total length of the first response, or `None` if it is incomplete.
+pub fn response(input: &[u8]) -> Result<Option<(&str, usize)>> {
+    let mut c = Cursor::new(input);
+    let Some(status) = c.line() else { return Ok(None) };
+    let mut length = None;
+    loop {
+        let Some(header) = c.line() else { return Ok(None) };
+        let Some((name, value)) = header.split_once(':') else { break };
+        if name.eq_ignore_ascii_case("content-length") {
+            length = Some(value.trim().parse()?);
+        }
+    }
+    let length = length.ok_or("response without Content-Length")?;
+    let Some(json) = c.take(length, 0) else { return Ok(None) };
+    let json = std::str::from_utf8(json)?;
+    if !status.starts_with("HTTP/1.1 2") {
+        return Err(format!("{status}: {json}").into());
+    }
+    Ok(Some((json, c.at)))
+}
+
+/// Each string that follows `prefix` in compact JSON. Our ids and bodies need no unescaping.
+pub fn strings_after<'a>(json: &'a str, prefix: &'a str) -> impl Iterator<Item = &'a str> {
+    memchr::memmem::find_iter(json.as_bytes(), prefix).filter_map(move |at| {
+        let value = &json[at + prefix.len()..];
+        Some(&value[..memchr::memchr(b'"', value.as_bytes())?])
+    })
+}

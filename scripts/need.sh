@@ -1,0 +1,17 @@
+# shellcheck shell=bash
+
+# need COMMAND PACKAGE: installs the package, unless the command is there already.
+need() {
+    command -v "$1" >/dev/null && return
+    local as_root=()
+    ((EUID == 0)) || as_root=(sudo)
+    if command -v apt-get >/dev/null; then
+        "${as_root[@]}" apt-get update -qq
+        "${as_root[@]}" env DEBIAN_FRONTEND=noninteractive apt-get install -qq -y "$2" >/dev/null
+    elif command -v brew >/dev/null; then
+        brew install "$2"
+    else
+        echo "$1 is needed: install the package $2, and run this again" >&2
+        return 1
+    fi
+}
