@@ -32,3 +32,7 @@ pub use millpond_core::{
 };
 pub use millpond_log::Durability;
 pub use options::Options;
+
+#[cfg(doctest)]
+#[doc = include_str!("../../../docs/rust.md")]
+struct Manual;

@@ -60,7 +60,7 @@ impl Machine {
         change(&mut settings, &mut paused)?;
         cx.journal.reserve(bound::queue(name, &settings), purpose)?;
         self.emit(cx, Record::Queue { number, name, paused, settings: Box::new(settings) });
-        self.review(number);
+        self.review(number, cx.now);
         Ok(self.queues[&number].describe())
     }
 
@@ -174,7 +174,7 @@ impl Machine {
             slot.is_some_and(|slot| act(self, cx, slot))
         });
         let count = changed.count() as u64;
-        self.review(number);
+        self.review(number, cx.now);
         Ok(count)
     }
 
@@ -201,7 +201,7 @@ impl Machine {
         slots.retain(|slot| self.entries[*slot].ticket < horizon);
         cx.journal.reserve(slots.len() * bound::RECORD, Purpose::Drain)?;
         sweep.count += slots.iter().filter(|slot| act(self, cx, **slot)).count() as u64;
-        self.review(number);
+        self.review(number, cx.now);
         sweep.from = next.unwrap_or_default();
         Ok(next.is_some())
     }

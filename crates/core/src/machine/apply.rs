@@ -7,7 +7,7 @@ use super::queue::{QueueNumber, QueueState};
 use super::record::{Content, Id, Location, Placement, Record, Status, bound};
 use super::slab::Slot;
 use super::{Context, Machine, Purpose, STEP, Usage};
-use crate::{Result, State};
+use crate::{Result, State, Timestamp};
 
 /// About what a remembered id takes once it is copied forward without its body.
 const REMEMBERED_BYTES: u32 = 64;
@@ -26,7 +26,7 @@ impl Machine {
     pub fn finish_replay(&mut self) {
         for number in self.queues.keys().copied().collect::<Vec<_>>() {
             self.names.entry(self.queues[&number].name.clone()).or_insert(number);
-            self.arm_timer(number);
+            self.arm_timer(number, Timestamp::default());
         }
     }
 

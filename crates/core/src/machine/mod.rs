@@ -137,12 +137,8 @@ impl Machine {
     }
 
     /// Ends every call that changed a queue: sets its timer, and has a receiver woken.
-    fn review(&mut self, number: QueueNumber) {
-        self.arm_timer(number);
-        self.stir(number);
-    }
-
-    fn stir(&mut self, number: QueueNumber) {
+    fn review(&mut self, number: QueueNumber, now: Timestamp) {
+        self.arm_timer(number, now);
         let queue = &self.queues[&number];
         if queue.can_deliver() {
             self.stirred.push(queue.name.clone());

@@ -73,7 +73,7 @@ impl Machine {
             self.emit(cx, Record::Moved { slot, status });
             leased.messages.push((self.unread(slot), receipt.to_text()));
         }
-        self.review(number);
+        self.review(number, cx.now);
         Ok(leased)
     }
 

@@ -48,7 +48,7 @@ impl Machine {
             sent.extend(messages.iter().map(|message| self.store(cx, number, message)));
         }
         for name in touched {
-            self.review(self.names[name]);
+            self.review(self.names[name], cx.now);
         }
         Ok(sent)
     }
@@ -59,7 +59,7 @@ impl Machine {
         let held = commit.settlements.iter().map(|(name, text, _)| {
             let receipt = Receipt::parse(text)?;
             let claimed = self.find(name).ok_or(Outcome::Gone).and_then(|number| {
-                self.claim(cx, number, receipt).inspect_err(|_| self.review(number))
+                self.claim(cx, number, receipt).inspect_err(|_| self.review(number, cx.now))
             });
             let slot = claimed.map_err(|outcome| {
                 let why =

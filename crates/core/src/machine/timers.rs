@@ -53,19 +53,18 @@ impl Machine {
                 Event::Retires => self.retire(cx, slot, status),
             }
         }
-        // A queue with more to do goes behind the others that are due.
-        let next = self.next_event(number).map_or(Timestamp::NEVER, |(time, ..)| time.max(cx.now));
-        self.set_timer(number, next);
-        self.stir(number);
+        self.set_timer(number, Timestamp::NEVER);
+        self.review(number, cx.now);
         Ok(())
     }
 
-    /// Moves the queue's timer forward if need be. One that is too early costs only a look.
-    pub(super) fn arm_timer(&mut self, number: QueueNumber) {
+    /// Brings the queue's timer nearer if need be. One that is too early costs only a look. It is
+    /// never set before `now`, so a queue with more to do goes behind the others that are due.
+    pub(super) fn arm_timer(&mut self, number: QueueNumber, now: Timestamp) {
         if let Some((time, ..)) = self.next_event(number)
-            && time < self.queues[&number].timer
+            && time.max(now) < self.queues[&number].timer
         {
-            self.set_timer(number, time);
+            self.set_timer(number, time.max(now));
         }
     }
 

@@ -24,10 +24,10 @@ enum Plan {
     Rest,
 }
 
-pub fn run(shared: &Shared, store: &Store, segment_bytes: usize) {
+pub fn run(shared: &Shared, store: &Store) {
     let mut synced_segment = store.synced().segment();
     while wait_until_wanted(shared) {
-        let result = compact(shared, store, SLACK_SEGMENTS * segment_bytes as u64).and_then(|()| {
+        let result = compact(shared, store).and_then(|()| {
             // Even in flush mode, so that open files and the next recovery's work stay bounded.
             if store.end().segment() > synced_segment {
                 synced_segment = store.sync().map_err(storage_error)?.segment();
@@ -55,7 +55,7 @@ fn wait_until_wanted(shared: &Shared) -> bool {
     false
 }
 
-fn compact(shared: &Shared, store: &Store, slack: u64) -> Result<()> {
+fn compact(shared: &Shared, store: &Store) -> Result<()> {
     loop {
         let (room, _) = shared.locked(|state| Ok(state.journal.room_to_prepare()))?;
         let is_full = match store.prepare(room) {
@@ -63,7 +63,7 @@ fn compact(shared: &Shared, store: &Store, slack: u64) -> Result<()> {
             result => result.map(|()| false).map_err(storage_error)?,
         };
         let segments = store.segments();
-        let plan = shared.locked(|state| Ok(plan(state, &segments, slack, is_full)))?.0;
+        let plan = shared.locked(|state| Ok(plan(state, &segments, is_full)))?.0;
         // A removed file keeps its space until nothing maps it.
         drop(segments);
         match plan {
@@ -74,7 +74,7 @@ fn compact(shared: &Shared, store: &Store, slack: u64) -> Result<()> {
     }
 }
 
-fn plan(state: &mut State, segments: &[Arc<Segment>], slack: u64, is_full: bool) -> Plan {
+fn plan(state: &mut State, segments: &[Arc<Segment>], is_full: bool) -> Plan {
     let usage = state.machine.usage();
     state.journal.measure(usage);
     let [sealed @ .., _active] = segments else { return Plan::Rest };
@@ -82,7 +82,7 @@ fn plan(state: &mut State, segments: &[Arc<Segment>], slack: u64, is_full: bool)
     if let Some(last) = unneeded.last() {
         return Plan::RemoveBefore(last.number() + 1);
     }
-    let live = usage.live_bytes();
+    let (live, slack) = (usage.live_bytes(), SLACK_SEGMENTS * state.journal.segment_bytes() as u64);
     let garbage = (state.journal.store().used_bytes() as u64).saturating_sub(live);
     let tolerated =
         if is_full { state.journal.garbage_worth_collecting() as u64 } else { u64::MAX };

@@ -42,6 +42,10 @@ impl Journal {
         self.appender.end()
     }
 
+    pub fn segment_bytes(&self) -> usize {
+        self.appender.segment_bytes()
+    }
+
     pub fn commit(&mut self) -> Result<()> {
         self.appender.commit().map_err(storage_error)
     }
@@ -49,7 +53,7 @@ impl Journal {
     /// Whether enough has happened since [`Self::measure`] for the compactor to take a look.
     pub fn has_changed(&self, usage: &Usage) -> bool {
         let (segment, freed) = self.measured_at;
-        let has_freed = usage.freed_bytes() - freed > self.appender.segment_bytes() as u64 / 2;
+        let has_freed = usage.freed_bytes() - freed > self.segment_bytes() as u64 / 2;
         self.end().segment() != segment || has_freed || self.was_refused
     }
 
@@ -70,7 +74,7 @@ impl Journal {
             Purpose::Compact => 0,
             Purpose::Drain => self.copy_bytes,
             Purpose::Grow => {
-                let segment = self.appender.segment_bytes();
+                let segment = self.segment_bytes();
                 self.copy_bytes.max(segment).max(bytes) + 2 * self.garbage_worth_collecting()
             }
         }
@@ -78,12 +82,12 @@ impl Journal {
 
     /// On a full disk. It is more than the log's own frames, which no compaction removes.
     pub fn garbage_worth_collecting(&self) -> usize {
-        self.appender.segment_bytes() / 2 + self.used_bytes / 1024
+        self.segment_bytes() / 2 + self.used_bytes / 1024
     }
 
     /// The spare room with which no send has to wait for a file to be made.
     pub fn room_to_prepare(&self) -> usize {
-        self.headroom(0, Purpose::Grow) + self.appender.segment_bytes() / 2
+        self.headroom(0, Purpose::Grow) + self.segment_bytes() / 2
     }
 }
 

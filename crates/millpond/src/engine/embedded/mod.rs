@@ -64,10 +64,7 @@ impl Embedded {
         let for_compactor = store.clone();
         spawn("commit", Box::new(move |shared| shared.committer.run(&store)))?;
         spawn("timer", Box::new(timer::run))?;
-        spawn(
-            "compact",
-            Box::new(move |shared| compactor::run(shared, &for_compactor, config.segment_bytes)),
-        )?;
+        spawn("compact", Box::new(move |shared| compactor::run(shared, &for_compactor)))?;
         Ok(Self(Arc::new(running)))
     }
 }

@@ -1,0 +1,171 @@
+use std::io::{BufRead, BufReader, Read, Write};
+use std::net::TcpStream;
+use std::path::Path;
+use std::process::{Child, Command, Stdio};
+
+use serde_json::Value;
+
+pub const JSON: &str = "Content-Type: application/json";
+
+/// The binary, with no configuration from the environment.
+pub fn millpond(dir: &Path) -> Command {
+    let mut command = Command::new(env!("CARGO_BIN_EXE_millpond"));
+    command.env_clear().current_dir(dir).stdin(Stdio::null());
+    command
+}
+
+/// Runs in a directory of its own, and is killed when dropped.
+pub struct Server {
+    pub child: Child,
+    pub port: u16,
+    pub banner: String,
+}
+
+pub struct Reply {
+    pub status: u16,
+    pub head: String,
+    pub body: String,
+}
+
+pub struct Output {
+    pub status: i32,
+    pub out: String,
+    pub err: String,
+}
+
+impl Server {
+    pub fn start(dir: impl AsRef<Path>) -> Self {
+        Self::start_with(dir, &[], &[])
+    }
+
+    pub fn start_with(dir: impl AsRef<Path>, flags: &[&str], variables: &[(&str, &str)]) -> Self {
+        let mut command = millpond(dir.as_ref());
+        Self::spawn(command.args(["serve", "--http", "0"]).args(flags).envs(variables.to_vec()))
+    }
+
+    pub fn spawn(command: &mut Command) -> Self {
+        let mut child = command.stdout(Stdio::piped()).spawn().unwrap();
+        let lines = BufReader::new(child.stdout.take().unwrap()).lines().map(Result::unwrap);
+        let mut banner = String::new();
+        for line in lines {
+            banner += &(line + "\n");
+            if banner.contains("/receive") {
+                break;
+            }
+        }
+        let address = banner.split_once("http://127.0.0.1:").expect("the server did not start").1;
+        let port = address.split_whitespace().next().unwrap().parse().unwrap();
+        Self { child, port, banner }
+    }
+
+    pub fn url(&self) -> String {
+        format!("http://127.0.0.1:{}", self.port)
+    }
+
+    pub fn connect(&self) -> TcpStream {
+        TcpStream::connect(("127.0.0.1", self.port)).unwrap()
+    }
+
+    /// `request` is a method and a path. A Host and a length are added unless they are given.
+    pub fn begin(&self, request: &str, headers: &[&str], body: impl AsRef<[u8]>) -> TcpStream {
+        let length = format!("Content-Length: {}", body.as_ref().len());
+        let mut headers = headers.to_vec();
+        for default in ["Host: localhost", "Connection: close", &length] {
+            if !headers.iter().any(|header| header.split(':').next() == default.split(':').next()) {
+                headers.push(default);
+            }
+        }
+        let mut stream = self.connect();
+        let head = format!("{request} HTTP/1.1\r\n{}\r\n\r\n", headers.join("\r\n"));
+        stream.write_all(&[head.as_bytes(), body.as_ref()].concat()).unwrap();
+        stream
+    }
+
+    pub fn http(&self, request: &str, headers: &[&str], body: impl AsRef<[u8]>) -> Reply {
+        Reply::read(self.begin(request, headers, body))
+    }
+
+    /// The JSON of a request that has to succeed.
+    #[track_caller]
+    pub fn api(&self, request: &str, body: &str) -> Value {
+        let reply = self.http(request, &[JSON], body);
+        assert_eq!(reply.status, 200, "{}", reply.body);
+        reply.json()
+    }
+
+    /// Runs a client command against this server.
+    pub fn cli(&self, arguments: &[&str]) -> Output {
+        self.cli_with(arguments, b"")
+    }
+
+    pub fn cli_with(&self, arguments: &[&str], input: &[u8]) -> Output {
+        run(millpond(&std::env::temp_dir()).env("MILLPOND_URL", self.url()).args(arguments), input)
+    }
+
+    /// Returns the exit status.
+    pub fn terminate(&mut self) -> i32 {
+        let pid = rustix::process::Pid::from_child(&self.child);
+        rustix::process::kill_process(pid, rustix::process::Signal::TERM).unwrap();
+        self.child.wait().unwrap().code().unwrap()
+    }
+}
+
+impl Drop for Server {
+    fn drop(&mut self) {
+        let _ = self.child.kill();
+        let _ = self.child.wait();
+    }
+}
+
+impl Reply {
+    pub fn read(mut stream: TcpStream) -> Self {
+        let mut bytes = Vec::new();
+        stream.read_to_end(&mut bytes).unwrap();
+        let text = String::from_utf8_lossy(&bytes);
+        let (head, body) = text.split_once("\r\n\r\n").unwrap();
+        Self { status: head[9..12].parse().unwrap(), head: head.to_lowercase(), body: body.into() }
+    }
+
+    pub fn json(&self) -> Value {
+        serde_json::from_str(&self.body).unwrap_or_else(|_| panic!("not JSON: {}", self.body))
+    }
+}
+
+pub fn run(command: &mut Command, input: &[u8]) -> Output {
+    let command = command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
+    let mut child = command.spawn().unwrap();
+    let mut stdin = child.stdin.take().unwrap();
+    let output = std::thread::scope(|scope| {
+        // It may exit without reading.
+        scope.spawn(move || stdin.write_all(input).ok());
+        child.wait_with_output().unwrap()
+    });
+    let text = |bytes| String::from_utf8(bytes).unwrap();
+    Output {
+        status: output.status.code().unwrap(),
+        out: text(output.stdout),
+        err: text(output.stderr),
+    }
+}
+
+impl Output {
+    #[track_caller]
+    pub fn ok(self) -> String {
+        assert_eq!(self.status, 0, "{}", self.err);
+        self.out
+    }
+
+    #[track_caller]
+    pub fn fails(self, status: i32, naming: &str) {
+        assert!(
+            self.status == status && self.err.contains(naming),
+            "{}: {}",
+            self.status,
+            self.err
+        );
+    }
+}
+
+pub fn scratch() -> tempfile::TempDir {
+    tempfile::tempdir().unwrap()
+}

@@ -1,0 +1,8 @@
+//! The real binary, over real sockets.
+
+mod api;
+mod commands;
+mod harness;
+mod kills;
+mod starting;
+mod tlq;

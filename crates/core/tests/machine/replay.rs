@@ -1,0 +1,137 @@
+//! Replay and compaction rebuild exactly the state that the calls made.
+
+use millpond_core::machine::{Record, Sweep};
+use millpond_core::*;
+
+use crate::pond::{Pond, secs};
+
+const QUEUES: [&str; 2] = ["jobs", "other"];
+
+fn snapshot(pond: &mut Pond) -> Vec<(Queue, Vec<Message>)> {
+    let queues = pond.machine.queues(None, 100).items;
+    queues.into_iter().map(|queue| (queue.clone(), pond.messages(&queue.name))).collect()
+}
+
+fn new_message(random: &mut fastrand::Rng) -> NewMessage {
+    let mut message = NewMessage::new(vec![random.u8(..); random.usize(..40)]);
+    for _ in 0..random.u8(..4) {
+        message = match random.u8(..7) {
+            0 => message.id(format!("id-{}", random.u8(..20))),
+            1 => message.priority(random.u32(..3)),
+            2 => message.delay(secs(random.u64(..20))),
+            3 => message.ttl(secs(random.u64(1..60))),
+            4 => message.max_attempts(random.u32(1..3)),
+            5 => message.lease(secs(random.u64(1..9))),
+            _ => message.header("name", "value").content_type("text/plain"),
+        };
+    }
+    message
+}
+
+fn act(
+    pond: &mut Pond,
+    random: &mut fastrand::Rng,
+    held: &mut Vec<(&str, Delivery)>,
+) -> Result<()> {
+    let queue = QUEUES[random.usize(..2)];
+    match random.u8(..100) {
+        0..30 => drop(pond.commit(Commit::new().send(queue, new_message(random)))?),
+        30..50 => {
+            let jobs = pond.receive_from(queue, Receive::new().max(3).worker("w".repeat(256)))?;
+            held.extend(jobs.into_iter().map(|job| (queue, job)));
+        }
+        50..85 if !held.is_empty() => {
+            let (queue, job) = held.swap_remove(random.usize(..held.len()));
+            let how = match random.u8(..7) {
+                0 => Settlement::Nack(Nack::new().error("e".repeat(random.usize(..5000)))),
+                1 => Settlement::Release(secs(random.u64(..2))),
+                2 => Settlement::Extend(None),
+                3 => {
+                    return pond
+                        .run(|machine, cx| machine.cancel(cx, queue, &[job.message.id]).map(drop));
+                }
+                4 => {
+                    let next =
+                        Commit::new().ack(queue, job.receipt).send("other", new_message(random));
+                    return pond.commit(next).map(drop);
+                }
+                _ => Settlement::Ack,
+            };
+            pond.run(|machine, cx| machine.settle(cx, queue, &[job.receipt].into(), &how))?;
+        }
+        85..89 => {
+            let change = SettingsChange::new()
+                .keep_finished(secs(random.u64(..2) * 20))
+                .keep_dead(secs(random.u64(..100)))
+                .dedupe_window(secs(random.u64(..60)))
+                .lease(secs(10))
+                .max_attempts(3);
+            pond.run(|machine, cx| machine.configure(cx, queue, &change))?;
+        }
+        89..92 => drop(pond.run(|machine, cx| machine.set_paused(cx, queue, random.u8(..4) == 0))?),
+        92..95 => {
+            pond.run(|m, cx| m.redrive_step(cx, queue, &Redrive::All, &mut Sweep::default()))?;
+        }
+        95 => {
+            let which = [Purge::All, Purge::State(State::Ready)][random.usize(..2)];
+            pond.run(|machine, cx| machine.purge_step(cx, queue, which, &mut Sweep::default()))?;
+        }
+        96 if random.bool() => drop(pond.run(|machine, cx| machine.delete_queue(cx, queue))?),
+        _ => {}
+    }
+    Ok(())
+}
+
+#[test]
+fn random_histories_survive_compaction_and_restarts() {
+    for seed in 0..60 {
+        let mut random = fastrand::Rng::with_seed(seed);
+        let (mut pond, mut held) = (Pond::new(SettingsChange::new()), Vec::new());
+        for step in 0..1500 {
+            pond.journal.is_full = random.u8(..30) == 0;
+            let before = pond.journal.is_full.then(|| snapshot(&mut pond));
+            if let Err(error) = act(&mut pond, &mut random, &mut held) {
+                let expected = [ErrorCode::DiskFull, ErrorCode::LeaseLost, ErrorCode::NotFound];
+                assert!(expected.contains(&error.code()), "seed {seed}, step {step}: {error}");
+            }
+            assert!(before.is_none_or(|before| before == snapshot(&mut pond)), "seed {seed}");
+            pond.journal.is_full = false;
+
+            match random.u8(..40) {
+                0..4 => pond.advance(secs(random.u64(..5))),
+                4 | 5 => {
+                    pond.advance(secs(0));
+                    let before = snapshot(&mut pond);
+                    pond.compact(random.u8(..4) > 0);
+                    assert_eq!(before, snapshot(&mut pond), "seed {seed}, step {step}");
+                }
+                6 => {
+                    pond.advance(secs(0));
+                    let before = (snapshot(&mut pond), pond.machine.usage().live_bytes());
+                    pond.restart();
+                    let after = (snapshot(&mut pond), pond.machine.usage().live_bytes());
+                    assert_eq!(before, after, "seed {seed}, step {step}");
+                }
+                _ => {}
+            }
+        }
+    }
+}
+
+#[test]
+fn no_damage_to_a_record_makes_decoding_panic() {
+    let mut random = fastrand::Rng::with_seed(1);
+    let (mut pond, mut held) = (Pond::new(SettingsChange::new()), Vec::new());
+    (0..300).for_each(|_| _ = act(&mut pond, &mut random, &mut held));
+    let mut refused = 0;
+    for mut record in pond.journal.all {
+        assert!(Record::decode(&record).is_ok());
+        for at in 0..record.len().min(100) {
+            refused += usize::from(Record::decode(&record[..at]).is_err());
+            let old = std::mem::replace(&mut record[at], random.u8(..));
+            refused += usize::from(Record::decode(&record).is_err());
+            record[at] = old;
+        }
+    }
+    assert!(refused > 1000);
+}

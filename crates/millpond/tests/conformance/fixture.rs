@@ -1,0 +1,140 @@
+use std::time::Duration;
+
+use millpond::*;
+use millpond_server::{Address, Listeners};
+
+pub const Q: &str = "jobs";
+pub const ZERO: Duration = Duration::ZERO;
+/// For what a test waits to see pass.
+pub const BRIEF: Duration = Duration::from_millis(50);
+/// For what must not pass during a test.
+pub const HOUR: Duration = Duration::from_hours(1);
+/// A wait that only a failure uses up.
+pub const PATIENCE: Duration = Duration::from_secs(30);
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Engine {
+    Embedded,
+    Memory,
+    /// A client of a server on a directory.
+    Remote,
+}
+
+/// A fresh broker, to which it dereferences.
+pub struct Fixture {
+    engine: Engine,
+    dir: tempfile::TempDir,
+    broker: Broker,
+    /// The broker that has the queues: the server's, or else the same one.
+    owner: Broker,
+}
+
+impl std::ops::Deref for Fixture {
+    type Target = Broker;
+
+    fn deref(&self) -> &Broker {
+        &self.broker
+    }
+}
+
+impl Fixture {
+    pub async fn new(engine: Engine) -> Self {
+        let dir = tempfile::tempdir().unwrap();
+        let (broker, owner) = open(engine, &dir, Options::new()).await;
+        Self { engine, dir, broker, owner }
+    }
+
+    /// Starts afresh, with these options.
+    pub async fn reset(&mut self, options: Options) {
+        self.owner.close().await.unwrap();
+        self.dir = tempfile::tempdir().unwrap();
+        (self.broker, self.owner) = open(self.engine, &self.dir, options).await;
+    }
+
+    /// Closes and opens the queues again. Memory, which would forget them, just goes on.
+    pub async fn restart(&mut self) {
+        if self.engine != Engine::Memory {
+            self.owner.close().await.unwrap();
+            (self.broker, self.owner) = open(self.engine, &self.dir, Options::new()).await;
+        }
+    }
+
+    pub async fn set(&self, change: SettingsChange) {
+        self.configure(Q, change).await.unwrap();
+    }
+
+    pub async fn put(&self, message: impl Into<NewMessage>) -> String {
+        self.send(Q, message).await.unwrap().id
+    }
+
+    /// Waits for the next message.
+    pub async fn take(&self) -> Delivery {
+        self.take_with(Receive::new()).await
+    }
+
+    pub async fn take_with(&self, request: Receive) -> Delivery {
+        self.receive(Q, request.wait(PATIENCE)).await.unwrap().pop().expect("no message came")
+    }
+
+    /// All that is ready now.
+    pub async fn take_all(&self) -> Vec<Delivery> {
+        self.receive(Q, Receive::new().max(10_000)).await.unwrap()
+    }
+
+    pub async fn finish(&self, job: &Delivery) {
+        assert_eq!(self.ack(Q, [&job.receipt]).await.unwrap(), [Outcome::Ok]);
+    }
+
+    pub async fn fail(&self, job: &Delivery, nack: Nack) {
+        assert_eq!(self.nack(Q, [&job.receipt], nack).await.unwrap(), [Outcome::Ok]);
+    }
+
+    /// Sends a message and makes it dead. Nothing else may be ready.
+    pub async fn put_dead(&self, message: impl Into<NewMessage>, error: &str) -> String {
+        self.put(message).await;
+        let job = self.take().await;
+        self.fail(&job, Nack::new().error(error).dead(true)).await;
+        job.message.id
+    }
+
+    /// Scheduled, ready, leased and dead.
+    pub async fn counts(&self) -> [u64; 4] {
+        let counts = self.queue(Q).await.unwrap().counts;
+        [counts.scheduled, counts.ready, counts.leased, counts.dead]
+    }
+
+    /// Returns once `length` has passed on the broker's own clock.
+    pub async fn let_pass(&self, length: Duration) {
+        self.send("clock", NewMessage::new("").delay(length)).await.unwrap();
+        let rung = self.receive("clock", Receive::new().wait(PATIENCE)).await.unwrap();
+        self.ack("clock", [&rung[0].receipt]).await.unwrap();
+    }
+}
+
+async fn open(engine: Engine, dir: &tempfile::TempDir, options: Options) -> (Broker, Broker) {
+    let location = if engine == Engine::Memory { "memory:".as_ref() } else { dir.path() };
+    let owner = options.open(location).await.unwrap();
+    if engine != Engine::Remote {
+        return (owner.clone(), owner);
+    }
+    let listeners = Listeners::bind(&[Address::One(([127, 0, 0, 1], 0).into())]).unwrap();
+    let url = format!("http://{}", listeners.addresses().next().unwrap());
+    let forever = std::future::pending();
+    tokio::spawn(millpond_server::serve(listeners, owner.clone(), Default::default(), forever));
+    (Broker::open(url).await.unwrap(), owner)
+}
+
+pub fn no_backoff() -> SettingsChange {
+    SettingsChange::new().backoff(ZERO, ZERO)
+}
+
+pub fn bodies<'a>(jobs: impl IntoIterator<Item = &'a Delivery>) -> Vec<&'a str> {
+    jobs.into_iter().map(|job| std::str::from_utf8(&job.body).unwrap()).collect()
+}
+
+#[track_caller]
+pub fn refused<T: std::fmt::Debug>(result: Result<T>, code: ErrorCode, naming: &str) {
+    let error = result.unwrap_err();
+    assert_eq!(error.code(), code, "{error}");
+    assert!(error.to_string().contains(naming), "{error}");
+}

@@ -1,0 +1,30 @@
+//! The rules that every engine keeps, written once against `Broker`.
+//!
+//! Time is real here, so a test waits for events with long polls, and never asserts that something
+//! has not happened yet unless it is an hour away. Exact times are tested in `millpond-core`.
+
+mod fixture;
+mod leases;
+mod operating;
+mod sending;
+mod waiting;
+
+/// Defines each test once for each engine.
+#[macro_export]
+macro_rules! conformance {
+    ($(async fn $name:ident($pond:ident) $body:block)*) => {$(
+        #[allow(unused_mut, reason = "only tests that restart need it")]
+        async fn $name(mut $pond: $crate::fixture::Fixture) $body
+
+        mod $name {
+            $crate::conformance!(@on $name: embedded Embedded, memory Memory, remote Remote);
+        }
+    )*};
+    (@on $name:ident: $($test:ident $engine:ident),*) => {$(
+        #[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+        async fn $test() {
+            use $crate::fixture::{Engine, Fixture};
+            super::$name(Fixture::new(Engine::$engine).await).await
+        }
+    )*};
+}

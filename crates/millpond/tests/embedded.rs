@@ -1,0 +1,295 @@
+//! What only the embedded engine has to get right: its disk, its compaction and its wake-ups.
+
+use std::collections::BTreeSet;
+use std::pin::pin;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::task::{Context, Poll, Wake, Waker};
+use std::time::{Duration, Instant};
+
+use millpond::*;
+use millpond_log::disk::UnreliableDisk;
+
+const Q: &str = "jobs";
+const KIB: usize = 1024;
+const YEAR: Duration = Duration::from_hours(365 * 24);
+
+async fn open(disk: &UnreliableDisk, segment_bytes: usize, durability: Durability) -> Broker {
+    let options = Options::new().disk(Arc::new(disk.clone()), segment_bytes).durability(durability);
+    let defaults = SettingsChange::new().backoff(Duration::ZERO, Duration::ZERO).lease(YEAR);
+    options.defaults(defaults.max_attempts(Limit::Unlimited)).open("data").await.unwrap()
+}
+
+async fn take(broker: &Broker, queue: &str, max: usize) -> Vec<String> {
+    let jobs = broker.receive(queue, Receive::new().max(max)).await.unwrap();
+    jobs.into_iter().map(|job| job.receipt).collect()
+}
+
+async fn bodies(broker: &Broker, queue: &str) -> Vec<String> {
+    let page = broker.messages(queue, Filter::new().limit(10_000)).await;
+    let messages = page.map(|page| page.items).unwrap_or_default();
+    messages.into_iter().map(|message| String::from_utf8(message.body).unwrap()).collect()
+}
+
+/// Waits for background work, which has no event to wait on.
+async fn eventually(what: &str, mut check: impl AsyncFnMut() -> bool) {
+    let start = Instant::now();
+    while !check().await {
+        assert!(start.elapsed() < Duration::from_secs(60), "never happened: {what}");
+        tokio::time::sleep(Duration::from_millis(5)).await;
+    }
+}
+
+fn disk_use(dir: &std::path::Path) -> u64 {
+    let files = std::fs::read_dir(dir.join("journal")).unwrap();
+    files.filter_map(|file| Some(file.ok()?.metadata().ok()?.len())).sum()
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn power_cuts_lose_nothing_confirmed_and_split_no_commit() {
+    for seed in 0..40 {
+        let mut random = fastrand::Rng::with_seed(seed);
+        let mut disk = UnreliableDisk::new(64 << 20);
+        // Each job is sent to `first`, moved to `second` by a commit, and then acked.
+        let (mut first, mut second, mut serial) = (BTreeSet::new(), BTreeSet::new(), 0);
+        for _ in 0..5 {
+            let broker = open(&disk, 8 * KIB, Durability::Sync).await;
+            assert_eq!(BTreeSet::from_iter(bodies(&broker, "first").await), first, "seed {seed}");
+            assert_eq!(BTreeSet::from_iter(bodies(&broker, "second").await), second, "seed {seed}");
+            for _ in 0..random.usize(..150) {
+                let queue = ["first", "second"][random.usize(..2)];
+                let job = broker.receive(queue, Receive::new()).await.unwrap().pop();
+                if let Some(job) = job.filter(|_| random.u8(..10) > 0) {
+                    let body = String::from_utf8(job.message.body).unwrap();
+                    let mut commit = Commit::new().ack(queue, job.receipt);
+                    if !second.remove(&body) {
+                        commit = commit.send("second", &*body);
+                        second.insert(first.take(&body).unwrap());
+                    }
+                    broker.commit(commit).await.unwrap();
+                }
+                if random.bool() {
+                    serial += 1;
+                    let body = format!("{serial:0>300}");
+                    broker.send("first", &*body).await.unwrap();
+                    first.insert(body);
+                }
+            }
+            disk = disk.after_power_cut(random.u64(..)).unwrap();
+        }
+    }
+}
+
+#[tokio::test]
+async fn nothing_is_confirmed_or_delivered_on_a_sync_that_failed() {
+    let disk = UnreliableDisk::new(64 << 20);
+    let broker = open(&disk, 1024 * KIB, Durability::Sync).await;
+    broker.send("other", "safe").await.unwrap();
+    disk.fail_syncs(true);
+    let message = NewMessage::new("unsafe").id("id");
+    let (original, duplicate, delivery) = tokio::join!(
+        broker.send(Q, message.clone()),
+        broker.send(Q, message),
+        broker.receive(Q, Receive::new())
+    );
+    for error in [original.unwrap_err(), duplicate.unwrap_err(), delivery.unwrap_err()] {
+        assert_eq!(error.code(), ErrorCode::Storage);
+    }
+    disk.fail_syncs(false);
+    assert_eq!(broker.send(Q, "later").await.unwrap_err().code(), ErrorCode::Storage);
+    assert!(broker.close().await.is_err());
+    assert_eq!(bodies(&open(&disk, 1024 * KIB, Durability::Sync).await, "other").await, ["safe"]);
+}
+
+#[tokio::test]
+async fn async_mode_syncs_by_itself_and_closing_syncs_in_any_mode() {
+    let survives = async |disk: &UnreliableDisk| {
+        for seed in 0..20 {
+            let after =
+                open(&disk.after_power_cut(seed).unwrap(), 64 * KIB, Durability::Sync).await;
+            if bodies(&after, Q).await != ["job"] {
+                return false;
+            }
+        }
+        true
+    };
+    let disk = UnreliableDisk::new(64 << 20);
+    let broker = open(&disk, 64 * KIB, Durability::Async).await;
+    broker.send(Q, "job").await.unwrap();
+    eventually("the background sync", async || survives(&disk).await).await;
+
+    let disk = UnreliableDisk::new(64 << 20);
+    let broker = open(&disk, 64 * KIB, Durability::Flush).await;
+    broker.send(Q, "job").await.unwrap();
+    assert!(!survives(&disk).await, "this disk must be able to forget");
+    broker.close().await.unwrap();
+    assert!(survives(&disk).await);
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_full_disk_refuses_sends_and_can_still_be_drained() {
+    let disk = UnreliableDisk::new(8 << 20);
+    let mut broker = open(&disk, 16 << 20, Durability::Sync).await;
+    // These stay, so the oldest segments can be freed only by copying.
+    broker.send_batch("pinned", vec![vec![b'p'; 1000]; 1000]).await.unwrap();
+    for _ in 0..3 {
+        let mut sent = 0;
+        let refusal = loop {
+            match broker.send_batch(Q, vec!["tiny"; 500]).await {
+                Ok(_) => sent += 500,
+                Err(error) => break error,
+            }
+        };
+        assert!(refusal.code() == ErrorCode::DiskFull && refusal.is_retryable() && sent > 20_000);
+        broker.close().await.unwrap();
+        broker = open(&disk, 16 << 20, Durability::Sync).await;
+        assert_eq!(broker.queue(Q).await.unwrap().counts.ready, sent);
+
+        // The records of draining can briefly outrun the compactor.
+        for _ in 0..sent / 500 {
+            let mut jobs = Vec::new();
+            eventually("a receive", async || {
+                jobs = broker.receive(Q, Receive::new().max(500)).await.unwrap_or_default();
+                jobs.len() == 500
+            })
+            .await;
+            let receipts = || jobs.iter().map(|job| &job.receipt);
+            eventually("an ack", async || broker.ack(Q, receipts()).await.is_ok()).await;
+        }
+        assert_eq!(broker.queue(Q).await.unwrap().counts, Counts::default());
+        eventually("space comes back", async || disk.used_bytes() < 5 << 20).await;
+    }
+    assert_eq!(bodies(&broker, "pinned").await.len(), 1000);
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_few_old_jobs_do_not_pin_a_million_that_pass() {
+    let dir = tempfile::tempdir().unwrap();
+    let broker = Options::new().durability(Durability::Flush).open(&dir).await.unwrap();
+    broker.send(Q, NewMessage::new("next year").id("delayed").delay(YEAR)).await.unwrap();
+    broker.send(Q, NewMessage::new("failed").id("dead")).await.unwrap();
+    broker.nack(Q, take(&broker, Q, 1).await, Nack::new().error("boom").dead(true)).await.unwrap();
+    broker.send(Q, NewMessage::new("finished").id("remembered")).await.unwrap();
+    broker.ack(Q, take(&broker, Q, 1).await).await.unwrap();
+    let before = broker.messages(Q, Filter::new()).await.unwrap();
+
+    for _ in 0..1000 {
+        broker.send_batch(Q, vec![[b'x'; 256]; 1000]).await.unwrap();
+        broker.ack(Q, take(&broker, Q, 1000).await).await.unwrap();
+    }
+    eventually("seven segments or fewer", async || disk_use(dir.path()) <= 7 * (16 << 20)).await;
+    broker.close().await.unwrap();
+
+    let broker = Broker::open(&dir).await.unwrap();
+    assert_eq!(broker.messages(Q, Filter::new()).await.unwrap(), before);
+    assert!(broker.send(Q, NewMessage::new("").id("remembered")).await.unwrap().duplicate);
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn endless_retries_and_purged_backlogs_give_their_space_back() {
+    const SEGMENT: usize = 256 * KIB;
+    let disk = UnreliableDisk::new(1 << 30);
+    let broker = open(&disk, SEGMENT, Durability::Flush).await;
+    let bound = 2 * 1000 * 350 + 7 * SEGMENT;
+    let jobs: Vec<_> = (0..1000).map(|index| format!("{index:0>256}")).collect();
+    broker.send_batch(Q, jobs.clone()).await.unwrap();
+    for _ in 0..1000 {
+        broker.nack(Q, take(&broker, Q, 1000).await, Nack::new().error("again")).await.unwrap();
+    }
+    eventually("space comes back from retries", async || disk.used_bytes() <= bound).await;
+
+    for _ in 0..100 {
+        broker.send_batch("backlog", vec![[0; 1000]; 100]).await.unwrap();
+    }
+    broker.purge("backlog", Purge::All).await.unwrap();
+    eventually("space comes back from a purge", async || disk.used_bytes() <= bound).await;
+    broker.close().await.unwrap();
+
+    let broker = open(&disk, SEGMENT, Durability::Sync).await;
+    assert_eq!(bodies(&broker, Q).await, jobs);
+    assert_eq!(broker.receive(Q, Receive::new()).await.unwrap()[0].attempt, 1001);
+}
+
+#[derive(Default)]
+struct WakeCount(AtomicUsize);
+
+impl Wake for WakeCount {
+    fn wake(self: Arc<Self>) {
+        self.0.fetch_add(1, Relaxed);
+    }
+}
+
+#[tokio::test]
+async fn one_message_wakes_one_of_a_thousand_waiters() {
+    let broker = Broker::open("memory:").await.unwrap();
+    let wakes = Arc::new(WakeCount::default());
+    let waker = Waker::from(wakes.clone());
+    let mut context = Context::from_waker(&waker);
+    let wait = || tokio::task::unconstrained(broker.receive(Q, Receive::new().wait(YEAR / 10_000)));
+    let mut waiters: Vec<_> = (0..1000).map(|_| Box::pin(wait())).collect();
+    assert!(waiters.iter_mut().all(|waiter| waiter.as_mut().poll(&mut context).is_pending()));
+
+    for (sent, waiter) in waiters.iter_mut().enumerate().take(3) {
+        broker.send(Q, "job").await.unwrap();
+        assert!(
+            matches!(waiter.as_mut().poll(&mut context), Poll::Ready(Ok(jobs)) if jobs.len() == 1)
+        );
+        assert_eq!(wakes.0.load(Relaxed), sent + 1);
+    }
+}
+
+#[tokio::test]
+async fn a_receive_that_is_dropped_before_it_answers_costs_no_attempt() {
+    let dir = tempfile::tempdir().unwrap();
+    let broker = Broker::open(&dir).await.unwrap();
+    let mut context = Context::from_waker(Waker::noop());
+    // The receive has to come before the send's sync has ended, which is nearly every time.
+    eventually("a receive waits for a sync", async || {
+        broker.purge(Q, Purge::All).await.ok();
+        let _ = pin!(broker.send(Q, "job")).poll(&mut context);
+        pin!(broker.receive(Q, Receive::new())).poll(&mut context).is_pending()
+    })
+    .await;
+    assert_eq!(broker.receive(Q, Receive::new()).await.unwrap()[0].attempt, 1);
+}
+
+#[tokio::test]
+async fn closing_ends_waiting_receives_and_frees_the_directory() {
+    let dir = tempfile::tempdir().unwrap();
+    let broker = Broker::open(&dir).await.unwrap();
+    assert_eq!(Broker::open(&dir).await.unwrap_err().code(), ErrorCode::Locked);
+    let wait = || broker.receive(Q, Receive::new().wait(Duration::from_hours(1)));
+    let (first, second, closed) = tokio::join!(wait(), wait(), broker.close());
+    closed.unwrap();
+    for result in [first, second, wait().await] {
+        assert_eq!(result.unwrap_err().code(), ErrorCode::Unavailable);
+    }
+    drop(Broker::open(&dir).await.unwrap());
+    Broker::open(&dir).await.unwrap();
+}
+
+#[tokio::test]
+async fn a_lost_journal_or_a_newer_format_is_refused() {
+    let dir = tempfile::tempdir().unwrap();
+    Broker::open(&dir).await.unwrap().close().await.unwrap();
+    let refusal = async || Broker::open(&dir).await.unwrap_err().to_string();
+    std::fs::remove_dir_all(dir.path().join("journal")).unwrap();
+    assert!(refusal().await.contains("journal is missing"));
+    std::fs::write(dir.path().join("format"), "millpond data directory, format 2\n").unwrap();
+    assert!(refusal().await.contains("upgrade millpond"));
+}
+
+#[tokio::test]
+async fn a_body_that_rots_on_disk_is_never_delivered() {
+    use std::os::unix::fs::FileExt;
+    let dir = tempfile::tempdir().unwrap();
+    let broker = Broker::open(&dir).await.unwrap();
+    broker.send(Q, "precious").await.unwrap();
+    let path = dir.path().join("journal/0000000001.seg");
+    let at = std::fs::read(&path).unwrap().windows(8).position(|bytes| bytes == b"precious");
+    let file = std::fs::File::options().write(true).open(&path).unwrap();
+    file.write_all_at(b"P", at.unwrap() as u64).unwrap();
+
+    let error = broker.receive(Q, Receive::new()).await.unwrap_err();
+    assert!(error.to_string().contains("0000000001.seg is damaged at byte offset"), "{error}");
+}
