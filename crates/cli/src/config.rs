@@ -42,6 +42,16 @@ pub struct Config {
     pub defaults: SettingsChange,
 }
 
+impl Config {
+    pub fn durability(&self) -> Durability {
+        self.durability.as_ref().map_or(Durability::Sync, |mode| mode.0)
+    }
+
+    pub fn is_memory(&self) -> bool {
+        self.memory.as_ref().is_some_and(|memory| memory.0)
+    }
+}
+
 /// Layers of configuration, each of which overrides those before it.
 #[derive(Default)]
 pub struct Layers {
@@ -95,7 +105,7 @@ impl Layers {
     pub fn add(&mut self, table: Table, source: impl Display) -> Result<(), String> {
         let layer = check(&table, &source)?;
         // Where the queues are is one choice, so a layer that makes it undoes the earlier one.
-        match (layer.data.is_some(), layer.memory.is_some_and(|memory| memory.0)) {
+        match (layer.data.is_some(), layer.is_memory()) {
             (true, true) => return Err(format!("{source}: give `data` or `memory`, not both")),
             (true, false) => drop(self.merged.remove("memory")),
             _ => {}

@@ -2,18 +2,20 @@
 
 use std::convert::Infallible;
 use std::pin::pin;
+use std::sync::Arc;
 use std::time::Duration;
 
-use axum::Router;
+use axum::body::Body;
+use hyper::Request;
+use hyper::body::Incoming;
 use hyper::server::conn::http1;
 use hyper::service::service_fn;
 use hyper_util::rt::TokioIo;
 use tokio::net::{TcpListener, TcpStream};
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
-use tower_service::Service;
 
-use crate::{browser_guard, reply};
+use crate::Http;
 
 /// After a failed accept, which usually means that file descriptors have run out.
 const ACCEPT_RETRY: Duration = Duration::from_millis(100);
@@ -23,7 +25,7 @@ const LINGER: Duration = Duration::from_secs(2);
 
 pub async fn accept(
     listener: TcpListener,
-    router: Router,
+    http: Arc<Http>,
     stopping: CancellationToken,
     tasks: TaskTracker,
 ) {
@@ -31,7 +33,7 @@ pub async fn accept(
         match accepted {
             // A token of its own, so that connections do not share a lock each time they are polled.
             Ok((stream, _)) => {
-                drop(tasks.spawn(serve(stream, router.clone(), stopping.child_token())))
+                drop(tasks.spawn(serve(stream, http.clone(), stopping.child_token())))
             }
             Err(error) => {
                 tracing::warn!("cannot accept a connection: {error}");
@@ -41,17 +43,12 @@ pub async fn accept(
     }
 }
 
-async fn serve(mut stream: TcpStream, router: Router, stopping: CancellationToken) {
+async fn serve(mut stream: TcpStream, http: Arc<Http>, stopping: CancellationToken) {
     // Without it replies are only slower.
     let _ = stream.set_nodelay(true);
-    let service = service_fn(|request| {
-        let routed = browser_guard::check(&request).map(|()| router.clone().call(request));
-        async {
-            match routed {
-                Ok(response) => response.await,
-                Err(refusal) => Ok::<_, Infallible>(reply::error(refusal)),
-            }
-        }
+    let http = &*http;
+    let service = service_fn(|request: Request<Incoming>| async move {
+        Ok::<_, Infallible>(http.answer(request.map(Body::new)).await)
     });
     {
         let mut connection =

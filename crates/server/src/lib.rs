@@ -10,12 +10,16 @@ mod listen;
 mod reply;
 pub mod tlq;
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use axum::Router;
+use axum::extract::Request;
+use axum::response::Response;
 use millpond::Broker;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
+use tower_service::Service;
 
 pub use listen::{Address, ListenError, Listeners};
 
@@ -30,16 +34,36 @@ pub async fn serve(
     stop: impl Future<Output = ()>,
 ) {
     let (stopping, tasks) = (CancellationToken::new(), TaskTracker::new());
-    let router = Router::new()
-        .merge(tlq::router(broker.clone(), tlq))
-        .merge(api::router(broker, stopping.clone()));
+    let http = Arc::new(Http {
+        tlq: tlq::App::new(broker.clone(), &tlq),
+        api: api::router(broker, stopping.clone()),
+    });
     for listener in listeners.into_sockets() {
-        tasks.spawn(connection::accept(listener, router.clone(), stopping.clone(), tasks.clone()));
+        tasks.spawn(connection::accept(listener, http.clone(), stopping.clone(), tasks.clone()));
     }
     stop.await;
     stopping.cancel();
     tasks.close();
     if tokio::time::timeout(SHUTDOWN_GRACE, tasks.wait()).await.is_err() {
         tracing::warn!("stopping with {} connections still busy", tasks.len());
+    }
+}
+
+/// The front ends on the HTTP port.
+struct Http {
+    tlq: tlq::App,
+    api: Router,
+}
+
+impl Http {
+    async fn answer(&self, request: Request) -> Response {
+        if let Err(refusal) = browser_guard::check(&request) {
+            return reply::error(refusal);
+        }
+        if let Some(route) = tlq::Route::of(request.uri().path()) {
+            return self.tlq.answer(route, request).await;
+        }
+        let Ok(response) = self.api.clone().call(request).await;
+        response
     }
 }

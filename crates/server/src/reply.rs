@@ -8,11 +8,8 @@ use millpond::{Error, ErrorCode};
 use millpond_core::json::api::ErrorReply;
 use serde::Serialize;
 
-/// `size_hint` saves a large reply from being copied as its buffer grows.
-pub fn json(value: &impl Serialize, size_hint: usize) -> Response {
-    let mut body = Vec::with_capacity(size_hint + 256);
-    serde_json::to_writer(&mut body, value).expect("replies have only text keys");
-    written(body)
+pub fn json(value: &impl Serialize) -> Response {
+    written(serde_json::to_vec(value).expect("replies have only text keys"))
 }
 
 /// A reply whose JSON is written already.
@@ -24,7 +21,7 @@ pub fn written(json: Vec<u8>) -> Response {
 
 pub fn error(error: Error) -> Response {
     let status = status_of(&error);
-    let mut response = json(&ErrorReply { error }, 0);
+    let mut response = json(&ErrorReply { error });
     *response.status_mut() = status;
     response
 }

@@ -11,7 +11,7 @@ use crate::{Delivery, Sent, Timestamp};
 /// The JSON of a [`SendReply`](super::api::SendReply).
 pub fn send_reply(messages: &[Sent]) -> Vec<u8> {
     let mut state = Memo::default();
-    list(messages, 80 * messages.len(), |out, sent| {
+    messages_reply(messages, 80 * messages.len(), |out, sent| {
         out.raw(r#"{"id":"#).text(&sent.id).raw(r#","state":"#).memo(&mut state, sent.state);
         out.raw(if sent.duplicate { r#","duplicate":true}"# } else { r#","duplicate":false}"# });
     })
@@ -24,7 +24,7 @@ pub fn receive_reply(messages: &[Delivery]) -> Vec<u8> {
     let [mut created_at, mut leased_at, mut lease_expires_at]: [Memo<Option<Timestamp>>; 3] =
         Default::default();
     let size = messages.iter().map(|job| job.body.len() + 448).sum();
-    list(messages, size, |out, job| {
+    messages_reply(messages, size, |out, job| {
         let is_usual =
             job.leased_at.is_some() && job.deliver_at.is_none() && job.expires_at.is_none();
         let Some(body) = std::str::from_utf8(&job.body).ok().filter(|_| is_usual) else {
@@ -50,36 +50,33 @@ pub fn receive_reply(messages: &[Delivery]) -> Vec<u8> {
     })
 }
 
-fn list<T>(items: &[T], size: usize, mut write: impl FnMut(&mut Out, &T)) -> Vec<u8> {
+fn messages_reply<T>(items: &[T], size: usize, write: impl FnMut(&mut Out, &T)) -> Vec<u8> {
     let mut out = Out(Vec::with_capacity(size + 16));
-    out.raw(r#"{"messages":["#);
-    for (index, item) in items.iter().enumerate() {
-        write(out.raw(if index == 0 { "" } else { "," }), item);
-    }
-    out.raw("]}");
+    out.raw(r#"{"messages":"#).list(items, write).raw("}");
     out.0
 }
 
 /// The last value of a field, and where its JSON is in the output.
 type Memo<T> = Option<(T, std::ops::Range<usize>)>;
 
-struct Out(Vec<u8>);
+/// JSON that is being put together by hand.
+pub struct Out(pub Vec<u8>);
 
 impl Out {
     #[inline(always)]
-    fn raw(&mut self, json: &str) -> &mut Self {
+    pub fn raw(&mut self, json: &str) -> &mut Self {
         self.0.extend_from_slice(json.as_bytes());
         self
     }
 
     #[inline]
-    fn value(&mut self, value: &(impl Serialize + ?Sized)) -> &mut Self {
+    pub fn value(&mut self, value: &(impl Serialize + ?Sized)) -> &mut Self {
         serde_json::to_writer(&mut self.0, value).expect("replies have only text keys");
         self
     }
 
     #[inline]
-    fn text(&mut self, text: &str) -> &mut Self {
+    pub fn text(&mut self, text: &str) -> &mut Self {
         // Without an early exit, this is vectorised.
         let is_special =
             |byte: u8| u8::from(byte < 0x20) | u8::from(byte == b'"') | u8::from(byte == b'\\');
@@ -87,6 +84,14 @@ impl Out {
             0 => self.raw("\"").raw(text).raw("\""),
             _ => self.value(text),
         }
+    }
+
+    pub fn list<T>(&mut self, items: &[T], mut write: impl FnMut(&mut Self, &T)) -> &mut Self {
+        self.raw("[");
+        for (index, item) in items.iter().enumerate() {
+            write(self.raw(if index == 0 { "" } else { "," }), item);
+        }
+        self.raw("]")
     }
 
     #[inline]

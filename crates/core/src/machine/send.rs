@@ -1,6 +1,6 @@
 //! Sends, alone or in a commit with acks and nacks.
 
-use std::collections::BTreeSet;
+use std::collections::BTreeMap;
 
 use hashbrown::HashSet;
 
@@ -22,10 +22,10 @@ impl Machine {
         for (index, message) in commit.messages().enumerate() {
             self.policy.check_size(message).map_err(|error| error.at(index, count))?;
         }
-        let targets: BTreeSet<&str> = commit.sends.iter().map(|(name, _)| &**name).collect();
+        let targets = distinct(commit.sends.iter().map(|(name, _)| &**name));
         targets.iter().try_for_each(|name| self.policy.allow(name))?;
         let sources = commit.settlements.iter().map(|(name, ..)| &**name);
-        let touched: BTreeSet<&str> = sources.chain(targets.iter().copied()).collect();
+        let touched = distinct(sources.chain(targets.iter().copied()));
         for name in &touched {
             self.find(name).map_or(Ok(()), |number| self.catch_up(cx, number))?;
         }
@@ -86,7 +86,7 @@ impl Machine {
         let settled = || commit.settlements.iter().zip(held);
         let acked = || settled().filter(|((.., how), _)| *how == Settlement::Ack);
         // For each limited queue: its limit, how many it gains, and the ids that were counted.
-        let mut growth = std::collections::BTreeMap::new();
+        let mut growth = BTreeMap::new();
         let mut acked_slots = None;
         for (name, messages) in &commit.sends {
             let number = self.find(name);
@@ -159,4 +159,11 @@ impl Machine {
         self.emit_with(cx, record, Content::New { message, created_at: cx.now });
         Sent { id: text, state, duplicate: false }
     }
+}
+
+fn distinct<'a>(names: impl Iterator<Item = &'a str>) -> Vec<&'a str> {
+    let mut names: Vec<_> = names.collect();
+    names.sort_unstable();
+    names.dedup();
+    names
 }

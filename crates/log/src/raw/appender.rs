@@ -20,8 +20,8 @@ const OVERHEAD: usize = MARK_BYTES + SEAL_BYTES;
 const TRIM_ABOVE: usize = 64 << 10;
 const KEPT_BUFFER_BYTES: usize = 1 << 20;
 
-/// Appends batches: [`reserve`](Self::reserve), [`push`](Self::push) each entry, then
-/// [`commit`](Self::commit).
+/// Appends batches: [`reserve`](Self::reserve) begins one, [`push`](Self::push) adds its entries,
+/// and [`commit`](Self::commit) writes all that has gathered.
 pub struct Appender {
     store: Arc<Store>,
     segment: Arc<Segment>,
@@ -29,7 +29,7 @@ pub struct Appender {
     next_offset: u64,
     /// Where the last mark is in this segment, and what it says was synced.
     marked: (usize, Position),
-    /// The batch so far.
+    /// The batches that are not written yet.
     staged: Vec<u8>,
     /// Where its newest entry starts. That one's header waits until we know whether it is the last.
     open_entry: Option<usize>,
@@ -45,9 +45,9 @@ impl Appender {
         &self.store
     }
 
-    /// The end of the last committed batch.
+    /// The end of all that was pushed, committed or not.
     pub fn end(&self) -> Position {
-        Position::new(self.segment.number(), self.tail.end())
+        Position::new(self.segment.number(), self.tail.end() + self.staged.len())
     }
 
     /// The offset that the next entry gets.
@@ -60,18 +60,19 @@ impl Appender {
         self.tail.end() + self.tail.room()
     }
 
-    /// Commits the open batch and begins one of at most `bytes`, frame headers included. It fails,
+    /// Ends the open batch and begins one of at most `bytes`, frame headers included. It fails,
     /// with the new batch not begun, unless `headroom` more bytes are reserved behind that.
     pub fn reserve(&mut self, bytes: usize, headroom: usize) -> Result<()> {
-        self.commit()?;
+        self.close_entry(Kind::Last);
         self.store.check()?;
         if bytes > MAX_BATCH_BYTES {
             return Err(Error::TooLarge { bytes: bytes as u64, limit: MAX_BATCH_BYTES as u64 });
         }
         let needed = bytes + OVERHEAD;
-        if let Some(left) = self.tail.room().checked_sub(needed) {
+        if let Some(left) = self.tail.room().checked_sub(self.staged.len() + needed) {
             return self.store.spares.provide(headroom.saturating_sub(left));
         }
+        self.commit()?;
         self.store.spares.fit_next(MARK_BYTES + needed)?;
         self.store.spares.provide(MARK_BYTES + needed + headroom)?;
         self.roll().map_err(|error| self.store.fail(error))
@@ -81,7 +82,7 @@ impl Appender {
     /// entry will lie, and its size there.
     #[inline]
     pub fn push(&mut self, encode: impl FnOnce(&mut Vec<u8>)) -> (Position, usize) {
-        if self.staged.is_empty() && self.mark_is_due() {
+        if self.open_entry.is_none() && self.mark_is_due() {
             let mark = self.next_mark();
             self.staged.extend(mark);
         }
@@ -94,11 +95,12 @@ impl Appender {
         (Position::new(self.segment.number(), self.tail.end() + start), self.staged.len() - start)
     }
 
-    /// Hands the open batch, if any, to the operating system, and shows it to readers.
+    /// Ends the open batch, hands all batches to the operating system, and shows them to readers.
     pub fn commit(&mut self) -> Result<()> {
         if self.staged.is_empty() {
             return Ok(());
         }
+        self.store.check()?;
         self.close_entry(Kind::Last);
         assert!(self.staged.len() + SEAL_BYTES <= self.tail.room(), "a batch outgrew its room");
         let written = self.tail.write(&self.staged).cannot("write", &self.segment.path);
@@ -118,13 +120,13 @@ impl Appender {
 
     fn mark_is_due(&self) -> bool {
         let (byte, synced) = self.marked;
-        self.store.synced() > synced || self.tail.end() - byte >= MARK_INTERVAL
+        self.store.synced() > synced || self.end().byte() - byte >= MARK_INTERVAL
     }
 
     fn next_mark(&mut self) -> [u8; MARK_BYTES] {
         let mark = Mark { offset: self.next_offset, synced: self.store.synced() };
-        self.marked = (self.tail.end(), mark.synced);
-        self.segment.framing.mark(self.tail.end(), mark)
+        self.marked = (self.end().byte(), mark.synced);
+        self.segment.framing.mark(self.end().byte(), mark)
     }
 
     pub(super) fn write_mark(&mut self) -> Result<()> {

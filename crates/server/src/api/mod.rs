@@ -65,7 +65,7 @@ impl IntoResponse for Refusal {
 }
 
 fn ok(value: impl Serialize) -> Reply {
-    Ok(reply::json(&value, 0))
+    Ok(reply::json(&value))
 }
 
 pub fn router(broker: Broker, stopping: CancellationToken) -> Router {

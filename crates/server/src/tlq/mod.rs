@@ -3,16 +3,16 @@
 
 mod config;
 
-use std::sync::Arc;
-
-use axum::extract::{DefaultBodyLimit, State};
-use axum::http::StatusCode;
+use axum::Json;
+use axum::extract::{DefaultBodyLimit, FromRequest, Request};
+use axum::http::header::ALLOW;
+use axum::http::{Method, StatusCode};
 use axum::response::{IntoResponse, Response};
-use axum::routing::{get, post};
-use axum::{Json, Router};
 use millpond::{Broker, Claims, Delivery, Error, ErrorCode, Nack, Purge, Receive};
 use millpond_core::Settlement;
 use millpond_core::check::MAX_BATCH;
+use millpond_core::json::fast::Out;
+use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
@@ -23,12 +23,38 @@ use crate::reply;
 pub const QUEUE: &str = "tlq";
 const TLQ_REQUEST_BYTES: usize = 2 << 20;
 
-struct App {
+pub(crate) struct App {
     broker: Broker,
     max_body_bytes: usize,
 }
 
-type Shared = State<Arc<App>>;
+/// Matched by hand, since with one request a job a router costs a tenth of the server's time.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Route {
+    Hello,
+    Stats,
+    Add,
+    Get,
+    Delete,
+    Retry,
+    Purge,
+}
+
+impl Route {
+    pub fn of(path: &str) -> Option<Self> {
+        Some(match path {
+            "/hello" => Self::Hello,
+            "/stats" => Self::Stats,
+            "/add" => Self::Add,
+            "/get" => Self::Get,
+            "/delete" => Self::Delete,
+            "/retry" => Self::Retry,
+            "/purge" => Self::Purge,
+            _ => return None,
+        })
+    }
+}
+
 type Reply = Result<Response, Refusal>;
 
 struct Refusal(StatusCode, String);
@@ -52,23 +78,47 @@ fn too_large() -> Refusal {
     Refusal(StatusCode::BAD_REQUEST, "Message body size is too large".into())
 }
 
-pub(crate) fn router(broker: Broker, config: Config) -> Router {
-    let max_body_bytes = config.max_body_bytes();
-    let mut add = post(add);
-    // JSON can spend six bytes on one.
-    let request_bytes = max_body_bytes.saturating_mul(6).saturating_add(1024);
-    if request_bytes > TLQ_REQUEST_BYTES {
-        add = add.layer(DefaultBodyLimit::max(request_bytes));
+impl App {
+    pub fn new(broker: Broker, config: &Config) -> Self {
+        Self { broker, max_body_bytes: config.max_body_bytes() }
     }
-    Router::new()
-        .route("/hello", get(async || reply::json(&"Hello World", 0)))
-        .route("/stats", get(stats))
-        .route("/add", add)
-        .route("/get", post(receive))
-        .route("/delete", post(delete))
-        .route("/retry", post(retry))
-        .route("/purge", post(purge))
-        .with_state(Arc::new(App { broker, max_body_bytes }))
+
+    pub async fn answer(&self, route: Route, request: Request) -> Response {
+        let is_read = matches!(route, Route::Hello | Route::Stats);
+        match *request.method() {
+            Method::GET | Method::HEAD if is_read => {}
+            Method::POST if !is_read => {}
+            _ => {
+                let allow = if is_read { "GET,HEAD" } else { "POST" };
+                return (StatusCode::METHOD_NOT_ALLOWED, [(ALLOW, allow)]).into_response();
+            }
+        }
+        let reply = async {
+            match route {
+                Route::Hello => Ok(reply::json(&"Hello World")),
+                Route::Stats => stats(self).await,
+                Route::Add => add(self, self.read(request).await?).await,
+                Route::Get => receive(self, self.read(request).await?).await,
+                Route::Delete => settle(self, self.read(request).await?, Settlement::Ack).await,
+                Route::Retry => {
+                    let nack = Nack::new().error("retried by a TLQ client").dead(false);
+                    settle(self, self.read(request).await?, Settlement::Nack(nack)).await
+                }
+                Route::Purge => purge(self).await,
+            }
+        };
+        reply.await.into_response()
+    }
+
+    async fn read<T: DeserializeOwned>(&self, mut request: Request) -> Result<T, Refusal> {
+        // JSON can spend six bytes on one.
+        let request_bytes = self.max_body_bytes.saturating_mul(6).saturating_add(1024);
+        if request_bytes > TLQ_REQUEST_BYTES {
+            DefaultBodyLimit::max(request_bytes).apply(&mut request);
+        }
+        let parsed = Json::from_request(request, &()).await;
+        Ok(parsed.map_err(|rejection| Refusal(rejection.status(), rejection.body_text()))?.0)
+    }
 }
 
 #[derive(Deserialize)]
@@ -86,13 +136,24 @@ struct IdsRequest {
     ids: Vec<String>,
 }
 
-#[derive(Serialize)]
 struct TlqMessage<'a> {
     id: &'a str,
     body: &'a str,
     state: &'static str,
     lock_until: Option<u64>,
     retry_count: u32,
+}
+
+impl TlqMessage<'_> {
+    fn write(&self, out: &mut Out) {
+        out.raw(r#"{"id":"#).text(self.id).raw(r#","body":"#).text(self.body);
+        out.raw(r#","state":"#).text(self.state).raw(r#","lock_until":"#).value(&self.lock_until);
+        out.raw(r#","retry_count":"#).value(&self.retry_count).raw("}");
+    }
+
+    fn size_hint(&self) -> usize {
+        self.body.len() + 128
+    }
 }
 
 #[derive(Serialize)]
@@ -102,23 +163,25 @@ struct Stats {
     dead: u64,
 }
 
-async fn stats(app: Shared) -> Reply {
+async fn stats(app: &App) -> Reply {
     let counts = unless_missing(app.broker.queue(QUEUE).await.map(|queue| queue.counts))?;
     let ready = counts.ready + counts.scheduled;
-    Ok(reply::json(&Stats { ready, processing: counts.leased, dead: counts.dead }, 0))
+    Ok(reply::json(&Stats { ready, processing: counts.leased, dead: counts.dead }))
 }
 
-async fn add(app: Shared, Json(AddRequest { body }): Json<AddRequest>) -> Reply {
+async fn add(app: &App, AddRequest { body }: AddRequest) -> Reply {
     if body.len() > app.max_body_bytes {
         return Err(too_large());
     }
     let sent = app.broker.send(QUEUE, body.as_str()).await?;
     let added =
         TlqMessage { id: &sent.id, body: &body, state: "Ready", lock_until: None, retry_count: 0 };
-    Ok(reply::json(&added, body.len()))
+    let mut out = Out(Vec::with_capacity(added.size_hint()));
+    added.write(&mut out);
+    Ok(reply::written(out.0))
 }
 
-async fn receive(app: Shared, Json(request): Json<GetRequest>) -> Reply {
+async fn receive(app: &App, request: GetRequest) -> Reply {
     let deliveries = match request.count.unwrap_or(1).min(MAX_BATCH as u64) as usize {
         0 => Vec::new(),
         max => app.broker.receive(QUEUE, Receive::new().max(max)).await?,
@@ -135,7 +198,10 @@ async fn receive(app: Shared, Json(request): Json<GetRequest>) -> Reply {
         let why = "TLQ's clients need a lowercase UUID as the id, and UTF-8 as the body";
         app.broker.nack(QUEUE, unfit, Nack::new().error(why).dead(true)).await?;
     }
-    Ok(reply::json(&messages, messages.iter().map(|message| message.body.len() + 128).sum()))
+    let mut out =
+        Out(Vec::with_capacity(2 + messages.iter().map(TlqMessage::size_hint).sum::<usize>()));
+    out.list(&messages, |out, message| message.write(out));
+    Ok(reply::written(out.0))
 }
 
 fn as_tlq(delivery: &Delivery) -> Option<TlqMessage<'_>> {
@@ -150,16 +216,7 @@ fn as_tlq(delivery: &Delivery) -> Option<TlqMessage<'_>> {
     })
 }
 
-async fn delete(app: Shared, Json(request): Json<IdsRequest>) -> Reply {
-    settle(&app, request.ids, Settlement::Ack).await
-}
-
-async fn retry(app: Shared, Json(request): Json<IdsRequest>) -> Reply {
-    let nack = Nack::new().error("retried by a TLQ client").dead(false);
-    settle(&app, request.ids, Settlement::Nack(nack)).await
-}
-
-async fn settle(app: &App, mut ids: Vec<String>, settlement: Settlement) -> Reply {
+async fn settle(app: &App, IdsRequest { mut ids }: IdsRequest, settlement: Settlement) -> Reply {
     if ids.is_empty() {
         return Err(Refusal(StatusCode::BAD_REQUEST, "No message IDs provided".into()));
     }
@@ -172,12 +229,12 @@ async fn settle(app: &App, mut ids: Vec<String>, settlement: Settlement) -> Repl
         let batch = Claims::Ids(std::mem::replace(&mut ids, rest));
         app.broker.settle(QUEUE, batch, settlement.clone()).await?;
     }
-    Ok(reply::json(&"Success", 0))
+    Ok(reply::json(&"Success"))
 }
 
-async fn purge(app: Shared) -> Reply {
+async fn purge(app: &App) -> Reply {
     unless_missing(app.broker.purge(QUEUE, Purge::All).await)?;
-    Ok(reply::json(&"Success", 0))
+    Ok(reply::json(&"Success"))
 }
 
 /// TLQ's queue always exists, and ours is created on first use.

@@ -32,7 +32,6 @@ impl Embedded {
         while self
             .shared()
             .locked(|state| state.run(|machine, cx| step(machine, cx, &mut sweep)))?
-            .0
         {
             yield_now().await;
         }
@@ -98,6 +97,7 @@ impl Engine for Embedded {
             let message = state.run(|machine, cx| machine.message(cx, queue, id))?;
             Ok((Bodies::pin(state, [&message]), message))
         });
+        // The record can be read only once it is written, which it is by the time it is durable.
         let (bodies, message) = found.await?;
         bodies.read(message)
     }
@@ -105,7 +105,7 @@ impl Engine for Embedded {
     async fn messages(&self, queue: &str, filter: Filter) -> Result<Page<Message>> {
         let (mut listing, mut messages) = (Listing::new(&filter)?, Vec::new());
         while !listing.is_done() {
-            let ((bodies, found), _) = self.shared().locked(|state| {
+            let (bodies, found) = self.shared().locked(|state| {
                 let found = state.run(|machine, cx| machine.list_step(cx, queue, &mut listing))?;
                 Ok((Bodies::pin(state, &found), found))
             })?;
@@ -121,7 +121,7 @@ impl Engine for Embedded {
         let mut listing = Listing::new(&Filter::new().state(State::Dead))?;
         let mut totals = HashMap::<Arc<str>, u64>::new();
         while !listing.is_done() {
-            let (counts, _) = self.shared().locked(|state| {
+            let counts = self.shared().locked(|state| {
                 state.run(|machine, cx| machine.errors_step(cx, queue, &mut listing))
             })?;
             counts

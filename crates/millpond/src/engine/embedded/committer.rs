@@ -37,9 +37,14 @@ impl Committer {
         Self { durability, synced: synced.0.into(), is_active: false.into(), inbox, wakeup }
     }
 
-    /// Returns once the journal up to `end`, which has been written, is as durable as promised.
+    /// Whether [`Self::durable`] waits for a sync.
+    pub fn is_awaited(&self) -> bool {
+        self.durability == Durability::Sync
+    }
+
+    /// Returns once the journal up to `end` is as durable as promised.
     pub async fn durable(&self, end: Position) -> Result<()> {
-        if self.durability != Durability::Sync || end.0 <= self.synced.load(Ordering::Acquire) {
+        if !self.is_awaited() || end.0 <= self.synced.load(Ordering::Acquire) {
             return Ok(());
         }
         let (sender, answer) = oneshot::channel();
@@ -67,7 +72,8 @@ impl Committer {
         self.wakeup.notify_one();
     }
 
-    pub fn run(&self, store: &Store) {
+    /// `commit` writes the records that callers have left for it.
+    pub fn run(&self, store: &Store, commit: impl Fn()) {
         let mut answered = Vec::new();
         loop {
             let mut inbox = self.inbox.lock();
@@ -84,6 +90,7 @@ impl Committer {
             }
             drop(inbox);
 
+            commit();
             let result = self.sync(store);
             let reached = *result.as_ref().unwrap_or(&Position(u64::MAX));
             answered.extend(self.inbox.lock().waiters.extract_if(.., |(end, _)| *end <= reached));

@@ -57,13 +57,13 @@ fn wait_until_wanted(shared: &Shared) -> bool {
 
 fn compact(shared: &Shared, store: &Store) -> Result<()> {
     loop {
-        let (room, _) = shared.locked(|state| Ok(state.journal.room_to_prepare()))?;
+        let room = shared.locked(|state| Ok(state.journal.room_to_prepare()))?;
         let is_full = match store.prepare(room) {
             Err(millpond_log::Error::Full { .. }) => true,
             result => result.map(|()| false).map_err(storage_error)?,
         };
         let segments = store.segments();
-        let plan = shared.locked(|state| Ok(plan(state, &segments, is_full)))?.0;
+        let plan = shared.locked(|state| Ok(plan(state, &segments, is_full)))?;
         // A removed file keeps its space until nothing maps it.
         drop(segments);
         match plan {
@@ -107,7 +107,7 @@ fn copy_forward(shared: &Shared, store: &Store, segment: &Segment) -> Result<()>
                 step.push((Location(entry.position.0), entry.payload));
             }
         }
-        let (left, _) = shared.locked(|state| {
+        let left = shared.locked(|state| {
             state.run(|machine, cx| machine.copy_forward(cx, &step))?;
             Ok(state.machine.usage().live_bytes_in(segment.number()))
         })?;

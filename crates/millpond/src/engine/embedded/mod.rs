@@ -62,7 +62,7 @@ impl Embedded {
             })
         };
         let for_compactor = store.clone();
-        spawn("commit", Box::new(move |shared| shared.committer.run(&store)))?;
+        spawn("commit", Box::new(move |shared| shared.committer.run(&store, || shared.commit())))?;
         spawn("timer", Box::new(timer::run))?;
         spawn("compact", Box::new(move |shared| compactor::run(shared, &for_compactor)))?;
         Ok(Self(Arc::new(running)))

@@ -44,7 +44,7 @@ pub async fn receive(shared: &Shared, queue: &str, request: &Receive) -> Result<
 }
 
 fn attempt(shared: &Shared, queue: &str, request: &Receive, create: bool) -> Result<Attempt> {
-    let attempt = shared.locked(|state| {
+    shared.locked(|state| {
         let leased = state.run(|machine, cx| machine.receive(cx, queue, request, create))?;
         Ok(if !leased.messages.is_empty() {
             let bodies = Bodies::pin(state, leased.messages.iter().map(|(message, _)| message));
@@ -56,8 +56,7 @@ fn attempt(shared: &Shared, queue: &str, request: &Receive, create: bool) -> Res
         } else {
             Attempt::Wait(state.waiters.entry_ref(queue).or_default().clone())
         })
-    });
-    Ok(attempt?.0)
+    })
 }
 
 async fn deliver(

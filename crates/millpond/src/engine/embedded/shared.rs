@@ -68,14 +68,25 @@ impl Shared {
     /// Like [`Self::locked`], but it answers once the journal up to there is durable. That goes for
     /// refusals too, which can rest on what a crash would undo.
     pub async fn durably<T>(&self, work: impl FnOnce(&mut State) -> Result<T>) -> Result<T> {
-        let (result, end) = self.locked(|state| Ok(work(state)))?;
+        // The committer writes what has gathered before it syncs, in one system call for all.
+        let commit = !self.committer.is_awaited();
+        let (result, end) = self.under_lock(commit, |state| Ok(work(state)))?;
         self.committer.durable(end).await?;
         result
     }
 
-    /// Runs `work` under the lock, hands what it appended to the operating system, and wakes
-    /// whoever that concerns. Also returns the end of the journal.
-    pub fn locked<T>(&self, work: impl FnOnce(&mut State) -> Result<T>) -> Result<(T, Position)> {
+    /// Runs `work` under the lock, hands all records to the operating system, and wakes whoever
+    /// the changes concern.
+    pub fn locked<T>(&self, work: impl FnOnce(&mut State) -> Result<T>) -> Result<T> {
+        Ok(self.under_lock(true, work)?.0)
+    }
+
+    /// Also returns the end of the journal.
+    fn under_lock<T>(
+        &self,
+        commit: bool,
+        work: impl FnOnce(&mut State) -> Result<T>,
+    ) -> Result<(T, Position)> {
         let mut guard = self.state.lock();
         let state = guard.as_mut().ok_or_else(closed)?;
         state.journal.store().check().map_err(storage_error)?;
@@ -83,7 +94,7 @@ impl Shared {
         let poison = FailOnPanic(state);
         let result = work(poison.0);
         let state = &mut *poison.0;
-        let committed = state.journal.commit();
+        let committed = if commit { state.journal.commit() } else { Ok(()) };
         let end = state.journal.end();
 
         let stirred = state.machine.take_stirred();
@@ -111,9 +122,20 @@ impl Shared {
         Ok((result?, end))
     }
 
+    /// Hands all records to the operating system. If that fails, so does the next sync.
+    pub fn commit(&self) {
+        if let Some(state) = &mut *self.state.lock() {
+            let _ = state.journal.commit();
+        }
+    }
+
     /// Ends all calls and tells the threads to end. Returns the log, unless it was stopped before.
     pub fn stop(&self) -> Option<Arc<Store>> {
-        let state = self.state.lock().take()?;
+        let mut guard = self.state.lock();
+        let mut state = guard.take()?;
+        // For the calls that wait for the committer. If it fails, so does their sync.
+        let _ = state.journal.commit();
+        drop(guard);
         // Each receiver that fails wakes the next.
         state.waiters.values().for_each(|waiters| waiters.notify_one());
         self.committer.stop();
