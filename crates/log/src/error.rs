@@ -39,7 +39,7 @@ pub enum Error {
     },
     /// Data that had reached the disk is damaged or missing.
     #[error(
-        "{} is damaged at byte offset {byte}: {reason}; restore it from a backup",
+        "{} is damaged at byte offset {byte}: {reason}; restore it from a backup, or save the rest with `millpond check --repair`",
         path.display()
     )]
     #[non_exhaustive]
@@ -74,12 +74,38 @@ pub enum Error {
         /// The most that is allowed.
         limit: u64,
     },
+    /// The offset is not one that this call can take.
+    #[error(
+        "offset {offset} is out of range; use one from {start} up to, but not including, {end}"
+    )]
+    #[non_exhaustive]
+    OutOfRange {
+        /// The offset that was given.
+        offset: u64,
+        /// The lowest that would do.
+        start: u64,
+        /// One past the highest that would do.
+        end: u64,
+    },
+    /// The group is open already. It has one reader at a time.
+    #[error("the group {0:?} is open already; drop that handle first, or share it")]
+    GroupInUse(String),
+    /// An option or a name is out of range.
+    #[error("{0}")]
+    Invalid(&'static str),
     /// A write or sync failed, so nobody knows what the disk holds. The log takes no more writes.
     #[error("writes are refused until the log is opened again, after this failure: {0}")]
     Failed(Arc<Error>),
 }
 
 impl Error {
+    /// Out of line, to keep the paths that check for a failure short.
+    #[cold]
+    #[inline(never)]
+    pub(crate) fn cloned(&self) -> Self {
+        self.clone()
+    }
+
     pub(crate) fn corrupt(path: &Path, byte: usize, reason: &'static str) -> Self {
         Self::Corrupt { path: path.to_owned(), byte: byte as u64, reason }
     }

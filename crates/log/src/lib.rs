@@ -1,12 +1,54 @@
-//! A segmented, checksummed, crash-safe log.
+//! A fast, crash-safe log: one thread appends bytes, and any number of named groups read them, with
+//! cursors that survive restarts.
+//!
+//! ```
+//! use millpond_log::{Durability, Log, Poll};
+//!
+//! # let dir = tempfile::tempdir().unwrap();
+//! let (log, mut writer) = Log::open(&dir)?;
+//! assert_eq!(writer.append(b"hello")?, 0);
+//!
+//! let mut group = log.group("indexer", Durability::Async)?;
+//! let batch = group.poll(Poll::new())?;
+//! for message in batch.iter() {
+//!     assert_eq!(message.payload, b"hello");
+//!     group.ack(message.offset)?;
+//! }
+//! assert_eq!(group.cursor(), 1);
+//! # Ok::<(), millpond_log::Error>(())
+//! ```
+//!
+//! The files are mapped into memory. No other program may change them while the log is open.
 
+#![warn(missing_docs)]
+
+mod acks;
+mod background;
+mod batch;
+mod bell;
+mod cursor;
 mod durability;
 mod error;
+mod group;
+mod log;
+mod options;
+mod shared;
+mod sync;
+mod writer;
 
 #[doc(hidden)]
 pub mod disk;
 #[doc(hidden)]
 pub mod raw;
 
+pub use batch::{Batch, Message};
 pub use durability::Durability;
 pub use error::{Error, Result};
+pub use group::Group;
+pub use log::Log;
+pub use options::{Options, Poll};
+pub use writer::Writer;
+
+#[cfg(doctest)]
+#[doc = include_str!("../../../docs/log.md")]
+struct Manual;

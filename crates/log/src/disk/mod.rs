@@ -57,6 +57,11 @@ pub trait File: sealed::Sealed + Send + Sync {
     /// A shared mapping of the whole file.
     fn map(&self) -> io::Result<Arc<MmapRaw>>;
 
+    /// When it was last written, if the disk keeps track.
+    fn modified(&self) -> Option<std::time::SystemTime> {
+        None
+    }
+
     /// Syncs at least `range`, which lies within `map`.
     fn sync_range(&self, _map: &MmapRaw, _range: Range<usize>) -> io::Result<()> {
         self.sync()
@@ -66,4 +71,23 @@ pub trait File: sealed::Sealed + Send + Sync {
     fn written_size(&self) -> io::Result<usize> {
         self.size()
     }
+}
+
+/// Creates a small file durably, and whole or not at all.
+pub fn create_whole(disk: &dyn Disk, path: &Path, contents: &[u8]) -> io::Result<()> {
+    let draft = path.with_added_extension("new");
+    let file = disk.create(&draft)?;
+    file.allocate(contents.len())?;
+    file.write_at(0, contents)?;
+    file.sync()?;
+    disk.rename(&draft, path)?;
+    disk.sync_dir(path.parent().unwrap_or(path))
+}
+
+/// Reads a file, or its first `limit` bytes.
+pub fn read_start(disk: &dyn Disk, path: &Path, limit: usize) -> io::Result<Vec<u8>> {
+    let file = disk.open(path)?;
+    let mut contents = vec![0; file.size()?.min(limit)];
+    file.read_at(0, &mut contents)?;
+    Ok(contents)
 }

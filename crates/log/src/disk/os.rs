@@ -121,6 +121,10 @@ impl File for OsFile {
         MmapRaw::map_raw(&self.0).map(Arc::new)
     }
 
+    fn modified(&self) -> Option<std::time::SystemTime> {
+        self.0.metadata().and_then(|metadata| metadata.modified()).ok()
+    }
+
     /// Unlike `fdatasync`, this leaves alone the pages that were made ready ahead of the writer.
     #[cfg(target_os = "linux")]
     fn sync_range(&self, map: &MmapRaw, range: std::ops::Range<usize>) -> io::Result<()> {

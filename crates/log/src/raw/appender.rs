@@ -46,11 +46,13 @@ impl Appender {
     }
 
     /// The end of all that was pushed, committed or not.
+    #[inline(always)]
     pub fn end(&self) -> Position {
         Position::new(self.segment.number(), self.tail.end() + self.staged.len())
     }
 
     /// The offset that the next entry gets.
+    #[inline(always)]
     pub fn next_offset(&self) -> u64 {
         self.next_offset
     }
@@ -109,6 +111,54 @@ impl Appender {
         written.map_err(|error| self.store.fail(error))
     }
 
+    /// Appends a whole batch through the mapping, with no system call. `bytes` is its size, frame
+    /// headers included. Nothing may be pushed and not committed.
+    #[inline(always)]
+    pub fn append_mapped(&mut self, batch: &[&[u8]], bytes: usize) -> Result<()> {
+        debug_assert!(self.staged.is_empty());
+        if self.tail.room() < bytes.saturating_add(OVERHEAD) || self.mark_is_due() {
+            self.make_way(bytes)?;
+        }
+        self.store.check()?;
+        for (index, payload) in batch.iter().enumerate() {
+            let kind = if index + 1 < batch.len() { Kind::Part } else { Kind::Last };
+            self.tail.put(&self.segment.framing.header(self.tail.end(), kind, payload));
+            self.tail.put(payload);
+        }
+        self.tail.publish();
+        self.next_offset += batch.len() as u64;
+        Ok(())
+    }
+
+    #[cold]
+    fn make_way(&mut self, bytes: usize) -> Result<()> {
+        self.reserve(bytes, 0)?;
+        if self.mark_is_due() {
+            let mark = self.next_mark();
+            self.tail.put(&mark);
+        }
+        Ok(())
+    }
+
+    /// Seals the segment being written, so that it can be removed.
+    pub fn start_segment(&mut self) -> Result<()> {
+        self.commit()?;
+        self.store.check()?;
+        self.store.spares.fit_next(MARK_BYTES + OVERHEAD)?;
+        self.roll().map_err(|error| self.store.fail(error))
+    }
+
+    /// Leaves a gap in the offsets, where a repair has lost entries.
+    pub(super) fn skip_to(&mut self, offset: u64) -> Result<()> {
+        if offset > self.next_offset {
+            self.reserve(0, 0)?;
+            self.commit()?;
+            self.next_offset = offset;
+            self.write_mark()?;
+        }
+        Ok(())
+    }
+
     #[inline]
     fn close_entry(&mut self, kind: Kind) {
         if let Some(start) = self.open_entry.take() {
@@ -118,6 +168,7 @@ impl Appender {
         }
     }
 
+    #[inline(always)]
     fn mark_is_due(&self) -> bool {
         let (byte, synced) = self.marked;
         self.store.synced() > synced || self.end().byte() - byte >= MARK_INTERVAL

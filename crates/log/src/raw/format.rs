@@ -134,6 +134,16 @@ impl Framing {
         Some((frame, byte + FRAME_HEADER_BYTES + payload.len()))
     }
 
+    /// Whether the frame at `byte` says that it is an entry, and where it says that it ends.
+    /// Nothing is verified.
+    #[inline(always)]
+    pub fn peek(file: &[u8], byte: usize) -> Option<(bool, usize)> {
+        let word = u32::from_le_bytes(*file.get(byte..)?.first_chunk()?);
+        let (kind, after) =
+            (word >> LENGTH_BITS, byte + FRAME_HEADER_BYTES + (word as usize & MAX_BATCH_BYTES));
+        (kind != 0).then_some((kind != Kind::Control as u32, after))
+    }
+
     pub fn mark_at(self, file: &[u8], byte: usize) -> Option<Mark> {
         match self.decode(file, byte)? {
             (Frame::Mark(mark), _) => Some(mark),

@@ -1,17 +1,25 @@
 //! What a log knows about itself outside its segments, so that it notices when they are lost.
+//!
+//! The file holds two copies, on separate pages, and an update overwrites the older one: a torn
+//! write leaves the previous values.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
-use super::format::Position;
-use super::twin_file::{Magic, TwinFile};
-use crate::Result;
-use crate::disk::Disk;
+use super::format::{Position, VERSION, check_version, ends_with_its_checksum, u32_at, u64_at};
+use crate::disk::{self, Disk};
+use crate::error::Context;
+use crate::{Error, Result};
 
 pub const NAME: &str = "manifest";
-const MAGIC: Magic = b"mpondlog";
+const MAGIC: &[u8; 8] = b"mpondlog";
+const PAGE: usize = 4096;
+const COPY_BYTES: usize = 48;
 
+#[derive(Clone)]
 pub struct Manifest {
-    file: TwinFile<3>,
+    path: PathBuf,
+    /// Counts updates. An even one lies on the first page.
+    generation: u64,
     pub salt: u64,
     pub first_segment: u32,
     /// Everything before this was on the disk. Zero until the first segment exists.
@@ -20,25 +28,62 @@ pub struct Manifest {
 
 impl Manifest {
     pub fn create(disk: &dyn Disk, dir: &Path) -> Result<Self> {
-        let values = [fastrand::u64(..), 1, 0];
-        Ok(Self::from_parts(TwinFile::create(disk, &dir.join(NAME), MAGIC, values)?, values))
+        let (path, salt, synced) = (dir.join(NAME), fastrand::u64(..), Position::default());
+        let manifest = Self { path, generation: 0, salt, first_segment: 1, synced };
+        let mut contents = manifest.encode();
+        contents.resize(PAGE + COPY_BYTES, 0);
+        disk::create_whole(disk, &manifest.path, &contents).cannot("create", &manifest.path)?;
+        Ok(manifest)
     }
 
     pub fn open(disk: &dyn Disk, dir: &Path) -> Result<Self> {
-        let (file, values) = TwinFile::open(disk, &dir.join(NAME), MAGIC)?;
-        Ok(Self::from_parts(file, values))
-    }
-
-    fn from_parts(file: TwinFile<3>, [salt, first_segment, synced]: [u64; 3]) -> Self {
-        Self { file, salt, first_segment: first_segment as u32, synced: Position(synced) }
-    }
-
-    pub fn update(&mut self, first_segment: u32, synced: Position) -> Result<()> {
-        if (first_segment, synced) != (self.first_segment, self.synced) {
-            self.file.write([self.salt, first_segment.into(), synced.0])?;
-            self.file.sync()?;
-            (self.first_segment, self.synced) = (first_segment, synced);
+        let path = dir.join(NAME);
+        let contents = disk::read_start(disk, &path, PAGE + COPY_BYTES).cannot("read", &path)?;
+        if contents.len() < PAGE + COPY_BYTES {
+            return Err(Error::corrupt(&path, contents.len(), "the file is cut short"));
         }
+        let copies = [&contents[..COPY_BYTES], &contents[PAGE..]];
+        let ours = || copies.into_iter().filter(|copy| copy.starts_with(MAGIC));
+        let valid = ours().filter(|copy| ends_with_its_checksum(copy));
+        let Some(newest) = valid.max_by_key(|copy| u64_at(copy, 12)) else {
+            // A later format may keep its checksum elsewhere.
+            ours().try_for_each(|copy| check_version(&path, u32_at(copy, 8)))?;
+            return Err(Error::corrupt(&path, 0, "both of its copies fail their checksums"));
+        };
+        check_version(&path, u32_at(newest, 8))?;
+        let [generation, salt, first, synced] = [12, 20, 28, 36].map(|at| u64_at(newest, at));
+        Ok(Self { path, generation, salt, first_segment: first as u32, synced: Position(synced) })
+    }
+
+    pub fn is_current(&self, first_segment: u32, synced: Position) -> bool {
+        (first_segment, synced) == (self.first_segment, self.synced)
+    }
+
+    /// The file is open only for this long, so that an idle log does not hold a descriptor for it.
+    pub fn file(&self, disk: &dyn Disk) -> Result<std::sync::Arc<dyn disk::File>> {
+        disk.open(&self.path).cannot("open", &self.path)
+    }
+
+    pub fn update(
+        &mut self,
+        file: &dyn disk::File,
+        first_segment: u32,
+        synced: Position,
+    ) -> Result<()> {
+        let next = Self { generation: self.generation + 1, first_segment, synced, ..self.clone() };
+        let at = (next.generation % 2) as usize * PAGE;
+        file.write_at(at, &next.encode()).cannot("write", &self.path)?;
+        file.sync().cannot("sync", &self.path)?;
+        *self = next;
         Ok(())
+    }
+
+    fn encode(&self) -> Vec<u8> {
+        let mut copy = [&MAGIC[..], &VERSION.to_le_bytes()].concat();
+        for field in [self.generation, self.salt, self.first_segment.into(), self.synced.0] {
+            copy.extend(field.to_le_bytes());
+        }
+        copy.extend(crc32c::crc32c(&copy).to_le_bytes());
+        copy
     }
 }

@@ -49,6 +49,21 @@ impl Mapping {
         unsafe { std::slice::from_raw_parts(self.raw.as_ptr(), len) }
     }
 
+    /// Makes pages ready to be written, so that the writer does not fault on each. It changes no
+    /// byte, and is only advice: a range that the file no longer has is an error that we ignore.
+    pub fn populate(&self, range: Range<usize>) {
+        let _len = range.end.min(self.raw.len()).saturating_sub(range.start);
+        #[cfg(target_os = "linux")]
+        if _len > 0 {
+            let _ = self.raw.advise_range(memmap2::Advice::PopulateWrite, range.start, _len);
+        }
+    }
+
+    /// Published or not.
+    pub fn size(&self) -> usize {
+        self.raw.len()
+    }
+
     pub fn sync(&self, file: &dyn File, range: Range<usize>) -> io::Result<()> {
         file.sync_range(&self.raw, range)
     }
@@ -58,7 +73,7 @@ impl Mapping {
 pub struct Tail {
     mapping: Arc<Mapping>,
     file: Arc<dyn File>,
-    /// Equal to the published length between calls.
+    /// Never below the published length.
     end: usize,
     size: usize,
 }
@@ -95,8 +110,28 @@ impl Tail {
         assert!(bytes.len() <= self.room(), "a write outgrew its reservation");
         self.file.write_at(self.end, bytes)?;
         self.end += bytes.len();
-        self.mapping.published.store(self.end, Ordering::Release);
+        self.publish();
         Ok(())
+    }
+
+    /// Appends through the mapping. Readers see it after [`Self::publish`].
+    #[inline(always)]
+    pub fn put(&mut self, bytes: &[u8]) {
+        assert!(bytes.len() <= self.room(), "a write outgrew its reservation");
+        // SAFETY: the range is mapped, backed by the file, and not published, so it is ours alone.
+        // `bytes` cannot overlap it, since no reference to it exists.
+        unsafe { self.base().add(self.end).copy_from_nonoverlapping(bytes.as_ptr(), bytes.len()) }
+        self.end += bytes.len();
+    }
+
+    #[inline(always)]
+    pub fn publish(&mut self) {
+        self.mapping.published.store(self.end, Ordering::Release);
+    }
+
+    #[inline(always)]
+    fn base(&self) -> *mut u8 {
+        self.mapping.raw.as_mut_ptr()
     }
 
     /// Gives the unused room back to the file system.
@@ -105,10 +140,11 @@ impl Tail {
     }
 }
 
-/// What `pwrite` is to a file on disk, for a file in memory.
+/// Writes to a mapping that has no [`Mapping`] over these bytes: a file in memory, or a cursor.
+#[inline(always)]
 pub fn copy_in(map: &MmapRaw, at: usize, bytes: &[u8]) {
     assert!(at <= map.len() && bytes.len() <= map.len() - at);
-    // SAFETY: the range is mapped, and files are written only where no reference exists.
+    // SAFETY: the range is mapped, no reference to it exists, and each such file has one writer.
     unsafe { map.as_mut_ptr().add(at).copy_from_nonoverlapping(bytes.as_ptr(), bytes.len()) }
 }
 

@@ -2,19 +2,22 @@
 //! Internal to millpond: it can change in any release.
 
 mod appender;
-mod checksum;
-mod format;
+pub(crate) mod checksum;
+pub(crate) mod format;
 mod manifest;
 pub(crate) mod mapping;
+mod reader;
 mod recovery;
+mod salvage;
 mod segment;
 mod spares;
 mod store;
-mod twin_file;
 
 pub use appender::Appender;
 pub use format::{FRAME_HEADER_BYTES, Position};
-pub use recovery::open;
+pub use reader::{Reader, Run};
+pub use recovery::{lock, open, open_unlocked};
+pub use salvage::{Damage, Report, check, repair};
 pub use segment::{Entry, Segment};
 pub use spares::SegmentSizes;
 pub use store::Store;

@@ -30,7 +30,7 @@ use super::mapping::{Mapping, Tail};
 use super::segment::Segment;
 use super::spares::{SegmentSizes, Spare, Spares};
 use super::store::{Chain, Store};
-use crate::disk::{Disk, File};
+use crate::disk::{Disk, File, Lock};
 use crate::error::Context;
 use crate::{Error, Result};
 
@@ -39,12 +39,34 @@ const CHUNK: usize = 64 << 10;
 /// Opens the log in `dir`, or creates one. All that it then holds is on the disk.
 pub fn open(disk: Arc<dyn Disk>, dir: &Path, sizes: SegmentSizes) -> Result<Appender> {
     disk.create_dir(dir).cannot("create the directory", dir)?;
-    let lock = disk.lock(dir).cannot("lock", dir)?;
-    let lock = lock.ok_or_else(|| Error::Locked { path: dir.to_owned() })?;
+    let lock = lock(&*disk, dir)?;
+    recover(disk, dir, sizes, Some(lock))
+}
+
+/// Like [`open`], in a directory that the caller keeps to itself by a lock of its own. The log then
+/// holds one file descriptor.
+pub fn open_unlocked(disk: Arc<dyn Disk>, dir: &Path, sizes: SegmentSizes) -> Result<Appender> {
+    disk.create_dir(dir).cannot("create the directory", dir)?;
+    recover(disk, dir, sizes, None)
+}
+
+pub fn lock(disk: &dyn Disk, dir: &Path) -> Result<Lock> {
+    disk.lock(dir).cannot("lock", dir)?.ok_or_else(|| Error::Locked { path: dir.to_owned() })
+}
+
+fn recover(
+    disk: Arc<dyn Disk>,
+    dir: &Path,
+    sizes: SegmentSizes,
+    lock: Option<Lock>,
+) -> Result<Appender> {
     let names = disk.list(dir).cannot("list", dir)?;
     let numbers: BTreeSet<u32> = names.iter().filter_map(|name| segment_number(name)).collect();
     let manifest = if names.iter().any(|name| name == manifest::NAME) {
-        Manifest::open(&*disk, dir)?
+        let manifest = Manifest::open(&*disk, dir)?;
+        // What was read may still be only in the page cache, and is about to be the fallback.
+        manifest.file(&*disk)?.sync().cannot("sync", &dir.join(manifest::NAME))?;
+        manifest
     } else if numbers.is_empty() {
         Manifest::create(&*disk, dir)?
     } else {
@@ -84,6 +106,7 @@ pub fn open(disk: Arc<dyn Disk>, dir: &Path, sizes: SegmentSizes) -> Result<Appe
         syncing: Mutex::default(),
         synced: active.end().0.into(),
         failure: Default::default(),
+        populated: Mutex::default(),
         _lock: lock,
     });
     let is_blank = tail.end() == SEGMENT_HEADER_BYTES;

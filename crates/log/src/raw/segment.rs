@@ -20,11 +20,35 @@ pub struct Segment {
 /// A payload, and where it lies.
 #[derive(Clone, Copy)]
 pub struct Entry<'a> {
+    pub offset: u64,
     pub position: Position,
     pub payload: &'a [u8],
 }
 
+/// A frame boundary in a segment, and the offset of the entry after it.
+#[derive(Clone, Copy)]
+pub(crate) struct Place {
+    pub byte: usize,
+    pub offset: u64,
+}
+
+pub(crate) enum Step<'a> {
+    Entry(Entry<'a>),
+    CaughtUp,
+    Sealed,
+}
+
+impl<'a> Step<'a> {
+    pub fn entry(self) -> Option<Entry<'a>> {
+        match self {
+            Self::Entry(entry) => Some(entry),
+            Self::CaughtUp | Self::Sealed => None,
+        }
+    }
+}
+
 impl Segment {
+    #[inline(always)]
     pub fn number(&self) -> u32 {
         self.framing.segment
     }
@@ -56,22 +80,37 @@ impl Segment {
 
     /// The entries that the segment holds now. An error ends them.
     pub fn entries(&self) -> impl Iterator<Item = Result<Entry<'_>>> {
-        let (file, mut next) = (self.mapping.bytes(), Some(SEGMENT_HEADER_BYTES));
+        let (file, mut place) = (self.mapping.bytes(), Some(self.start()));
         std::iter::from_fn(move || {
-            loop {
-                let byte = next.take().filter(|byte| *byte < file.len() || self.found_sealed)?;
-                match self.framing.decode(file, byte) {
-                    Some((Frame::Entry { payload, .. }, after)) => {
-                        next = Some(after);
-                        let position = Position::new(self.number(), byte);
-                        return Some(Ok(Entry { position, payload }));
-                    }
-                    Some((Frame::Mark(_), after)) => next = Some(after),
-                    Some((Frame::Seal, _)) => return None,
-                    None => return Some(Err(self.damage_at(byte))),
-                }
-            }
+            let step = self.step(file, place.as_mut()?);
+            place.take_if(|_| step.is_err());
+            step.map(Step::entry).transpose()
         })
+    }
+
+    pub(crate) fn start(&self) -> Place {
+        Place { byte: SEGMENT_HEADER_BYTES, offset: self.base_offset }
+    }
+
+    /// Moves `place` past the next entry of `file`, which is this segment's bytes.
+    #[inline(always)]
+    pub(crate) fn step<'a>(&self, file: &'a [u8], place: &mut Place) -> Result<Step<'a>> {
+        loop {
+            match self.framing.decode(file, place.byte) {
+                Some((Frame::Entry { payload, .. }, byte)) => {
+                    let position = Position::new(self.number(), place.byte);
+                    let entry = Entry { offset: place.offset, position, payload };
+                    *place = Place { byte, offset: entry.offset + 1 };
+                    return Ok(Step::Entry(entry));
+                }
+                Some((Frame::Mark(mark), byte)) => *place = Place { byte, offset: mark.offset },
+                Some((Frame::Seal, _)) => return Ok(Step::Sealed),
+                None if place.byte == file.len() && !self.found_sealed => {
+                    return Ok(Step::CaughtUp);
+                }
+                None => return Err(self.damage_at(place.byte)),
+            }
+        }
     }
 
     #[cold]

@@ -9,7 +9,7 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use parking_lot::Mutex;
 
 use super::format::{Framing, SEGMENT_HEADER_BYTES, segment_name};
-use super::mapping::Tail;
+use super::mapping::{Mapping, Tail};
 use crate::disk::{Disk, File};
 use crate::error::Context;
 use crate::{Error, Result};
@@ -40,7 +40,8 @@ impl Spare {
 pub struct Spares {
     disk: Arc<dyn Disk>,
     dir: PathBuf,
-    sizes: SegmentSizes,
+    first_bytes: usize,
+    max_bytes: AtomicUsize,
     /// Held while a file is made. The writer takes a finished spare without waiting for it.
     newest: Mutex<Newest>,
     ready: Mutex<VecDeque<Spare>>,
@@ -64,11 +65,22 @@ impl Spares {
     ) -> Self {
         let room = AtomicUsize::new(ready.iter().map(|spare| spare.tail.room()).sum());
         let newest = Mutex::new(Newest { framing: last, size: last_size });
-        Self { disk, dir: dir.to_owned(), sizes, newest, ready: Mutex::new(ready.into()), room }
+        let (first_bytes, max_bytes) = (sizes.first_bytes, sizes.max_bytes.into());
+        let (dir, ready) = (dir.to_owned(), Mutex::new(ready.into()));
+        Self { disk, dir, first_bytes, max_bytes, newest, ready, room }
     }
 
     pub fn room(&self) -> usize {
         self.room.load(Relaxed)
+    }
+
+    pub fn limit(&self, max_bytes: usize) {
+        self.max_bytes.store(max_bytes, Relaxed);
+    }
+
+    /// The number and the mapping of the spare that is next in line.
+    pub fn next_mapping(&self) -> Option<(u32, Arc<Mapping>)> {
+        self.ready.lock().front().map(|next| (next.framing.segment, next.tail.mapping().clone()))
     }
 
     /// Makes spares until they have `room` bytes between them.
@@ -106,9 +118,9 @@ impl Spares {
     }
 
     fn add(&self, newest: &mut Newest) -> Result<()> {
-        let share = self.available_for(self.sizes.first_bytes)? / SHARE_OF_FREE_SPACE;
-        let size = (newest.size * 2).min(self.sizes.max_bytes);
-        let size = (size.min(share.try_into().unwrap_or(usize::MAX))).max(self.sizes.first_bytes);
+        let share = self.available_for(self.first_bytes)? / SHARE_OF_FREE_SPACE;
+        let size = (newest.size * 2).min(self.max_bytes.load(Relaxed));
+        let size = (size.min(share.try_into().unwrap_or(usize::MAX))).max(self.first_bytes);
         let framing = Framing { segment: newest.framing.segment + 1, ..newest.framing };
         let spare = self.create(framing, size).inspect_err(|_| {
             // Only to give its space back: the next attempt, or recovery, replaces it anyway.

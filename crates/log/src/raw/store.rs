@@ -25,7 +25,9 @@ pub struct Store {
     pub(super) syncing: Mutex<()>,
     pub(super) synced: AtomicU64,
     pub(super) failure: OnceLock<Error>,
-    pub(super) _lock: Lock,
+    /// How far pages have been made ready for a writer that goes through the mapping.
+    pub(super) populated: Mutex<Position>,
+    pub(super) _lock: Option<Lock>,
 }
 
 /// The segments in use, oldest first. The last is being written.
@@ -42,6 +44,10 @@ impl Store {
 
     pub fn segments(&self) -> Vec<Arc<Segment>> {
         self.chain.lock().segments.iter().cloned().collect()
+    }
+
+    pub fn first_segment(&self) -> Arc<Segment> {
+        self.chain.lock().segments[0].clone()
     }
 
     /// `None` if it was removed, or is yet to come.
@@ -99,6 +105,49 @@ impl Store {
         self.spares.provide(bytes)
     }
 
+    /// The room that is left in the segment being written.
+    pub fn room(&self) -> usize {
+        let chain = self.chain.lock();
+        let active = chain.segments.back().expect("a log has a segment");
+        active.mapping.size() - active.used_bytes()
+    }
+
+    /// Caps the size of the segments that are made from now on.
+    pub fn limit_segments(&self, bytes: usize) {
+        self.spares.limit(bytes);
+    }
+
+    /// Makes ready the pages of the next `bytes`, as far as they are reserved.
+    pub fn populate(&self, mut bytes: usize) {
+        let mut populated = self.populated.lock();
+        let active = self.chain.lock().segments.back().expect("a log has a segment").clone();
+        let mut from = active.end();
+        let spare = self.spares.next_mapping().filter(|(number, _)| *number == active.number() + 1);
+        for (number, mapping) in
+            [(active.number(), active.mapping.clone())].into_iter().chain(spare)
+        {
+            from = from.max(Position::new(number, 0));
+            let to = Position::new(number, (from.byte() + bytes).min(mapping.size()));
+            bytes -= to.byte() - from.byte();
+            if to > *populated {
+                mapping.populate(from.max(*populated).byte()..to.byte());
+                *populated = to;
+            }
+        }
+    }
+
+    /// The position that has `bytes` of the log after it, or else the log's start.
+    pub fn position_before_end(&self, mut bytes: u64) -> Position {
+        for segment in self.chain.lock().segments.iter().rev() {
+            let used = segment.used_bytes() as u64;
+            match bytes.checked_sub(used) {
+                Some(left) => bytes = left,
+                None => return Position::new(segment.number(), (used - bytes) as usize),
+            }
+        }
+        Position::default()
+    }
+
     /// Removes the segments before `number`, but never the one being written. The log is synced
     /// first, so whatever replaces their contents is on the disk before they go.
     pub fn remove_before(&self, number: u32) -> Result<()> {
@@ -119,13 +168,18 @@ impl Store {
         let mut manifest = self.manifest.lock();
         self.check()?;
         let first_segment = first_segment.max(manifest.first_segment);
-        manifest.update(first_segment, self.synced()).map_err(|error| self.fail(error))
+        let synced = self.synced();
+        if manifest.is_current(first_segment, synced) {
+            return Ok(());
+        }
+        let file = manifest.file(&*self.disk)?;
+        manifest.update(&*file, first_segment, synced).map_err(|error| self.fail(error))
     }
 
     /// An error if the log has failed.
     #[inline]
     pub fn check(&self) -> Result<()> {
-        self.failure.get().map_or(Ok(()), |failure| Err(failure.clone()))
+        self.failure.get().map_or(Ok(()), |failure| Err(failure.cloned()))
     }
 
     /// Stops all further writes, for a reason of the owner's.

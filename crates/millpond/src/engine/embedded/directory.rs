@@ -4,7 +4,7 @@ use std::io::{self, ErrorKind};
 use std::path::Path;
 
 use millpond_core::machine::{Location, Machine, Placement};
-use millpond_log::disk::Disk;
+use millpond_log::disk::{self, Disk};
 use millpond_log::raw::{self, FRAME_HEADER_BYTES, SegmentSizes};
 
 use super::journal::Journal;
@@ -38,7 +38,7 @@ pub fn open(config: &Config) -> Result<(Machine, Journal)> {
     let mut machine = Machine::new(config.policy.clone(), random_seed());
     for segment in appender.store().segments() {
         for entry in segment.entries() {
-            let raw::Entry { position, payload } = entry.map_err(storage_error)?;
+            let raw::Entry { position, payload, .. } = entry.map_err(storage_error)?;
             let bytes = (FRAME_HEADER_BYTES + payload.len()) as u32;
             let placement = Placement { location: Location(position.0), bytes };
             machine.replay(payload, placement).map_err(|_| unreadable(&segment, position))?;
@@ -65,11 +65,7 @@ pub fn unreadable(segment: &raw::Segment, position: raw::Position) -> Error {
 /// Whether the directory has a format file. It is an error if that is not one that we can read.
 fn check_format(disk: &dyn Disk, dir: &Path) -> Result<bool> {
     let path = dir.join(FORMAT_FILE);
-    let text = disk.open(&path).and_then(|file| {
-        let mut text = vec![0; file.size()?.min(256)];
-        file.read_at(0, &mut text).map(|()| text)
-    });
-    let text = match text {
+    let text = match disk::read_start(disk, &path, 256) {
         Ok(text) => String::from_utf8_lossy(&text).into_owned(),
         Err(error) if is_missing(&error) => return Ok(false),
         Err(error) if error.kind() == ErrorKind::NotADirectory => {
@@ -92,14 +88,8 @@ fn check_format(disk: &dyn Disk, dir: &Path) -> Result<bool> {
 }
 
 fn write_format(disk: &dyn Disk, dir: &Path) -> io::Result<()> {
-    let (path, text) = (dir.join(FORMAT_FILE), format!("{FORMAT_PREFIX}{FORMAT_VERSION}\n"));
-    let draft = path.with_extension("new");
-    let file = disk.create(&draft)?;
-    file.allocate(text.len())?;
-    file.write_at(0, text.as_bytes())?;
-    file.sync()?;
-    disk.rename(&draft, &path)?;
-    disk.sync_dir(dir)
+    let text = format!("{FORMAT_PREFIX}{FORMAT_VERSION}\n");
+    disk::create_whole(disk, &dir.join(FORMAT_FILE), text.as_bytes())
 }
 
 fn is_missing(error: &io::Error) -> bool {

@@ -1,0 +1,65 @@
+use std::fmt;
+use std::ops::Range;
+
+use crate::raw::Run;
+
+/// The messages of one poll, with consecutive offsets. Their checksums have been verified.
+///
+/// The payloads are the log's mapped files, not copies. They stay valid for as long as the batch
+/// lives, on any thread, even if retention removes their file; its disk space is freed after that.
+#[derive(Clone)]
+pub struct Batch {
+    pub(crate) run: Option<Run>,
+    pub(crate) skipped: u64,
+}
+
+/// A message of a [`Batch`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Message<'a> {
+    /// Its place in the log.
+    pub offset: u64,
+    /// The bytes that were appended.
+    pub payload: &'a [u8],
+}
+
+impl Batch {
+    /// The messages, in order.
+    #[inline]
+    pub fn iter(&self) -> impl Iterator<Item = Message<'_>> {
+        self.run.iter().flat_map(Run::iter).map(|(offset, payload)| Message { offset, payload })
+    }
+
+    /// The offsets of the messages.
+    #[inline]
+    pub fn offsets(&self) -> Range<u64> {
+        self.run.as_ref().map_or(0..0, Run::offsets)
+    }
+
+    /// The number of messages.
+    #[inline]
+    pub fn len(&self) -> usize {
+        (self.offsets().end - self.offsets().start) as usize
+    }
+
+    /// Whether the poll timed out.
+    #[inline]
+    pub fn is_empty(&self) -> bool {
+        self.run.is_none()
+    }
+
+    /// How many messages the group has missed since its last poll, because retention or a repair
+    /// removed them first. They count as acked.
+    pub fn skipped(&self) -> u64 {
+        self.skipped
+    }
+}
+
+impl fmt::Debug for Batch {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Batch")
+            .field("offsets", &self.offsets())
+            .field("skipped", &self.skipped)
+            .finish()
+    }
+}

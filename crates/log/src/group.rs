@@ -1,0 +1,244 @@
+use std::collections::BTreeSet;
+use std::fmt;
+use std::ops::Range;
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+use std::time::{Duration, Instant};
+
+use crate::acks::Acks;
+use crate::cursor::Cursor;
+use crate::raw::{Reader, Run};
+use crate::{Batch, Durability, Error, Log, Poll, Result};
+
+/// Even a sleeping reader spins this long first, or a busy writer would have to wake it for every
+/// few messages.
+const SPIN_BEFORE_SLEEP: Duration = Duration::from_micros(20);
+
+/// A named reader with a cursor that survives restarts. Every group reads all of the log, at its own
+/// pace; send it to a thread of its own.
+///
+/// The cursor is the lowest offset that is not acked. After a restart the group resumes there, so
+/// messages that were acked out of order beyond it come again.
+pub struct Group {
+    name: String,
+    durability: Durability,
+    cursor: Arc<Cursor>,
+    reader: Reader,
+    /// The offset after the last that was delivered or skipped.
+    delivered: u64,
+    acks: Acks,
+    nacked: BTreeSet<u64>,
+    /// Not yet reported in a batch.
+    skipped: u64,
+    log: Log,
+}
+
+impl Group {
+    pub(crate) fn new(
+        log: Log,
+        name: &str,
+        durability: Durability,
+        cursor: Cursor,
+        offset: u64,
+    ) -> Result<Self> {
+        let (reader, cursor) = (Reader::seek(&log.shared.store, offset)?, Arc::new(cursor));
+        if durability == Durability::Async {
+            log.shared.async_cursors.lock().push(cursor.clone());
+        }
+        let (name, acks, nacked) = (name.into(), Acks::new(offset), BTreeSet::new());
+        Ok(Self {
+            name,
+            durability,
+            cursor,
+            reader,
+            delivered: offset,
+            acks,
+            nacked,
+            skipped: 0,
+            log,
+        })
+    }
+
+    /// The lowest offset that is not acked.
+    pub fn cursor(&self) -> u64 {
+        self.acks.cursor()
+    }
+
+    /// Returns the next messages: those that were nacked, and then those not yet delivered. The batch
+    /// is empty only if the timeout has passed; it can be short although more are there.
+    #[inline]
+    pub fn poll(&mut self, poll: Poll) -> Result<Batch> {
+        let run = match self.next_run(poll.max.max(1))? {
+            None if !poll.timeout.is_zero() => self.wait_for_run(poll)?,
+            run => run,
+        };
+        Ok(Batch { run, skipped: std::mem::take(&mut self.skipped) })
+    }
+
+    /// Finishes a message that was delivered. Any order will do, and so will twice.
+    #[inline]
+    pub fn ack(&mut self, offset: u64) -> Result<()> {
+        self.check_delivered(offset)?;
+        self.finish(offset..offset + 1)
+    }
+
+    /// Finishes all the messages of a batch, at the cost of one.
+    #[inline]
+    pub fn ack_batch(&mut self, batch: &Batch) -> Result<()> {
+        let offsets = batch.offsets();
+        offsets.clone().next_back().map_or(Ok(()), |last| self.check_delivered(last))?;
+        self.finish(offsets)
+    }
+
+    /// Has a message delivered again by the next poll, unless it is acked.
+    pub fn nack(&mut self, offset: u64) -> Result<()> {
+        self.check_delivered(offset)?;
+        if !self.acks.contains(offset) {
+            self.nacked.insert(offset);
+        }
+        Ok(())
+    }
+
+    /// Moves the cursor to any offset from the log's start to its end, and forgets all acks and
+    /// nacks. It reads a few pages, however long the log is.
+    pub fn seek(&mut self, offset: u64) -> Result<()> {
+        let (start, end) = (self.log.start_offset(), self.log.shared.visible() + 1);
+        if !(start..end).contains(&offset) {
+            return Err(Error::OutOfRange { offset, start, end });
+        }
+        self.move_to(offset)
+    }
+
+    /// Moves the cursor to the oldest message that is retained.
+    pub fn seek_to_start(&mut self) -> Result<()> {
+        self.move_to(self.log.start_offset())
+    }
+
+    fn move_to(&mut self, offset: u64) -> Result<()> {
+        self.reader = Reader::seek(&self.log.shared.store, offset)?;
+        (self.delivered, self.acks, self.skipped) = (offset, Acks::new(offset), 0);
+        self.nacked.clear();
+        self.save()
+    }
+
+    #[inline(always)]
+    fn next_run(&mut self, max: usize) -> Result<Option<Run>> {
+        let start = self.log.shared.start.load(Ordering::Acquire);
+        if (!self.nacked.is_empty() || self.delivered < start)
+            && let Some(run) = self.look_back(max, start)?
+        {
+            return Ok(Some(run));
+        }
+        let shared = &*self.log.shared;
+        let end = shared.visible();
+        let run = self.reader.read(&shared.store, max, end)?;
+        let offsets = run.as_ref().map_or(self.reader.offset()..self.reader.offset(), Run::offsets);
+        if offsets.start > self.delivered {
+            self.skip(self.delivered..offsets.start)?;
+        }
+        self.delivered = self.delivered.max(offsets.end);
+        Ok(run)
+    }
+
+    /// Catches up with retention, and returns the first nacked messages that are still there.
+    #[cold]
+    fn look_back(&mut self, max: usize, start: u64) -> Result<Option<Run>> {
+        let store = self.log.shared.store.clone();
+        if self.delivered < start {
+            self.reader = Reader::seek(&store, start)?;
+        }
+        while let Some(&first) = self.nacked.first() {
+            let count =
+                self.nacked.iter().zip(first..).take(max).take_while(|(a, b)| *a == b).count();
+            match Reader::seek(&store, first)?.read(&store, count, first + count as u64)? {
+                Some(run) if run.offsets().start == first => {
+                    run.offsets().for_each(|offset| _ = self.nacked.remove(&offset));
+                    return Ok(Some(run));
+                }
+                _ => self.skip(first..first + 1)?,
+            }
+        }
+        Ok(None)
+    }
+
+    #[cold]
+    fn skip(&mut self, offsets: Range<u64>) -> Result<()> {
+        self.skipped += offsets.end - offsets.start;
+        self.delivered = self.delivered.max(offsets.end);
+        self.finish(offsets)
+    }
+
+    #[inline(never)]
+    fn wait_for_run(&mut self, poll: Poll) -> Result<Option<Run>> {
+        let began = Instant::now();
+        let spin = if poll.spin { poll.timeout } else { poll.timeout.min(SPIN_BEFORE_SLEEP) };
+        loop {
+            let (shared, delivered) = (&*self.log.shared, self.delivered);
+            let has_more = || shared.visible() > delivered;
+            while !has_more() && began.elapsed() < spin {
+                // Each look takes the writer's cache line from it, so leave some time between.
+                (0..16).for_each(|_| std::hint::spin_loop());
+            }
+            let may_sleep = !poll.spin && poll.timeout > spin;
+            if !(has_more()
+                || may_sleep && shared.readers.wait(began.checked_add(poll.timeout), has_more))
+            {
+                return Ok(None);
+            }
+            if let Some(run) = self.next_run(poll.max.max(1))? {
+                return Ok(Some(run));
+            }
+        }
+    }
+
+    #[inline(always)]
+    fn check_delivered(&self, offset: u64) -> Result<()> {
+        if offset >= self.delivered {
+            return Err(Error::OutOfRange { offset, start: self.cursor(), end: self.delivered });
+        }
+        Ok(())
+    }
+
+    #[inline(always)]
+    fn finish(&mut self, offsets: Range<u64>) -> Result<()> {
+        if !self.nacked.is_empty() {
+            self.nacked.extract_if(offsets.clone(), |_| true).for_each(drop);
+        }
+        let before = self.acks.cursor();
+        self.acks.insert(offsets);
+        if self.acks.cursor() == before { Ok(()) } else { self.save() }
+    }
+
+    #[inline(always)]
+    fn save(&mut self) -> Result<()> {
+        self.cursor.save(self.acks.cursor());
+        match self.durability {
+            Durability::Flush => {}
+            Durability::Async => self.log.shared.syncer.ring(),
+            Durability::Sync => return self.sync_cursor(),
+        }
+        Ok(())
+    }
+
+    #[inline(never)]
+    fn sync_cursor(&self) -> Result<()> {
+        let store = &self.log.shared.store;
+        store.check()?;
+        self.cursor.sync().map_err(|error| store.fail(error))
+    }
+}
+
+impl Drop for Group {
+    fn drop(&mut self) {
+        let shared = &self.log.shared;
+        let _ = self.sync_cursor();
+        shared.async_cursors.lock().retain(|cursor| !Arc::ptr_eq(cursor, &self.cursor));
+        shared.groups.lock().entry(self.name.clone()).and_modify(|file| file.is_open = false);
+    }
+}
+
+impl fmt::Debug for Group {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Group").field("name", &self.name).field("cursor", &self.cursor()).finish()
+    }
+}

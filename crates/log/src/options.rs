@@ -1,0 +1,114 @@
+use std::path::Path;
+use std::sync::Arc;
+use std::time::Duration;
+
+use crate::disk::{Disk, OsDisk};
+use crate::{Durability, Error, Log, Result, Writer};
+
+/// How to open a log. Options are not stored, so they can differ from one run to the next.
+#[derive(Clone)]
+pub struct Options {
+    pub(crate) segment_bytes: usize,
+    pub(crate) durability: Durability,
+    pub(crate) commit_interval: Duration,
+    pub(crate) retain_bytes: Option<u64>,
+    pub(crate) retain_for: Option<Duration>,
+    pub(crate) disk: Arc<dyn Disk>,
+}
+
+impl Default for Options {
+    fn default() -> Self {
+        Self {
+            segment_bytes: 256 << 20,
+            durability: Durability::Async,
+            commit_interval: Duration::from_micros(50),
+            retain_bytes: None,
+            retain_for: None,
+            disk: Arc::new(OsDisk),
+        }
+    }
+}
+
+impl Options {
+    /// The defaults.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// The size that segment files grow to, by doubling: 256 MiB by default, and from 4 KiB to 1 GiB.
+    /// A payload or a batch can be this large at most, counting eight bytes more for each payload.
+    pub fn segment_bytes(self, segment_bytes: usize) -> Self {
+        Self { segment_bytes, ..self }
+    }
+
+    /// What it means that an append has returned. By default, [`Durability::Async`].
+    pub fn durability(self, durability: Durability) -> Self {
+        Self { durability, ..self }
+    }
+
+    /// How long background syncs let writes gather: 50 µs by default. An idle log does no work.
+    pub fn commit_interval(self, commit_interval: Duration) -> Self {
+        Self { commit_interval, ..self }
+    }
+
+    /// Removes a segment, read or not, once this many bytes follow it. By default all is kept.
+    pub fn retain_bytes(self, bytes: u64) -> Self {
+        Self { retain_bytes: Some(bytes), ..self }
+    }
+
+    /// Removes a segment, read or not, this long after it was filled. By default all is kept.
+    pub fn retain_for(self, age: Duration) -> Self {
+        Self { retain_for: Some(age), ..self }
+    }
+
+    /// For millpond's own tests.
+    #[doc(hidden)]
+    pub fn disk(self, disk: Arc<dyn Disk>) -> Self {
+        Self { disk, ..self }
+    }
+
+    /// Opens a log: see [`Log::open`].
+    pub fn open(self, dir: impl AsRef<Path>) -> Result<(Log, Writer)> {
+        if !(4 << 10..=1 << 30).contains(&self.segment_bytes) {
+            return Err(Error::Invalid("`segment_bytes` has to be from 4 KiB to 1 GiB"));
+        }
+        Log::open_with(self, dir.as_ref())
+    }
+}
+
+/// How to poll. By default: up to 256 messages, sleeping for up to 1 ms until there is one.
+#[derive(Clone, Copy, Debug)]
+pub struct Poll {
+    pub(crate) max: usize,
+    pub(crate) timeout: Duration,
+    pub(crate) spin: bool,
+}
+
+impl Default for Poll {
+    fn default() -> Self {
+        Self::new()
+    }
+}
+
+impl Poll {
+    /// The defaults.
+    pub const fn new() -> Self {
+        Self { max: 256, timeout: Duration::from_millis(1), spin: false }
+    }
+
+    /// Returns up to this many messages. 0 counts as 1.
+    pub const fn max(self, max: usize) -> Self {
+        Self { max, ..self }
+    }
+
+    /// Waits this long for the first message. [`Duration::MAX`] is for ever.
+    pub const fn timeout(self, timeout: Duration) -> Self {
+        Self { timeout, ..self }
+    }
+
+    /// With `true`, waits by spinning, which takes a core and saves the microseconds of a wake-up.
+    /// Otherwise it sleeps until the writer wakes it.
+    pub const fn spin(self, spin: bool) -> Self {
+        Self { spin, ..self }
+    }
+}

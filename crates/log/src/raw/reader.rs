@@ -1,0 +1,156 @@
+//! Reading across segments, and finding a place without a scan.
+//!
+//! There is no index to keep in step with the data: marks recur at short intervals and carry the next
+//! offset, so a search can bisect a segment's bytes.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use super::format::{FRAME_HEADER_BYTES, Framing};
+use super::segment::{Entry, Place, Segment, Step};
+use super::store::Store;
+use crate::Result;
+
+/// Below this, reading on is cheaper than another probe.
+const BISECT_ABOVE: usize = 32 << 10;
+
+/// A place between entries. It keeps its segment readable, even once that is removed.
+#[derive(Clone)]
+pub struct Reader {
+    segment: Arc<Segment>,
+    place: Place,
+}
+
+/// Verified entries with consecutive offsets.
+#[derive(Clone)]
+pub struct Run {
+    segment: Arc<Segment>,
+    first_byte: usize,
+    offsets: Range<u64>,
+}
+
+impl Reader {
+    fn start_of(segment: Arc<Segment>) -> Self {
+        Self { place: segment.start(), segment }
+    }
+
+    /// The place before the first entry that `is_before` says no to. It has to say yes to all
+    /// entries up to some point, and no to the rest.
+    pub fn search(store: &Store, is_before: impl Fn(&Entry) -> bool) -> Result<Self> {
+        let starts_before = |segment: &Segment, mut place: Place| -> Result<bool> {
+            let step = segment.step(segment.mapping.bytes(), &mut place)?;
+            Ok(step.entry().is_some_and(|entry| is_before(&entry)))
+        };
+        let segments = store.segments();
+        let (mut low, mut high) = (0, segments.len());
+        while high - low > 1 {
+            let middle = low.midpoint(high);
+            let is_low = starts_before(&segments[middle], segments[middle].start())?;
+            (low, high) = if is_low { (middle, high) } else { (low, middle) };
+        }
+
+        let mut reader = Self::start_of(segments[low].clone());
+        let (segment, file) = (&segments[low], segments[low].mapping.bytes());
+        let mut high = file.len();
+        while high - reader.place.byte > BISECT_ABOVE {
+            let middle = reader.place.byte.midpoint(high);
+            let mark = segment.framing.marks_from(&file[..high], middle).next();
+            match mark.map(|(byte, mark)| Place { byte, offset: mark.offset }) {
+                Some(place) if starts_before(segment, place)? => reader.place = place,
+                _ => high = middle,
+            }
+        }
+        reader.skip_while(store, is_before)?;
+        Ok(reader)
+    }
+
+    /// The place before `offset`, or before the first entry after it.
+    pub fn seek(store: &Store, offset: u64) -> Result<Self> {
+        Self::search(store, |entry| entry.offset < offset)
+    }
+
+    fn skip_while(&mut self, store: &Store, is_before: impl Fn(&Entry) -> bool) -> Result<()> {
+        loop {
+            match self.segment.step(self.segment.mapping.bytes(), &mut self.place)? {
+                Step::Entry(entry) if is_before(&entry) => {}
+                Step::Entry(Entry { offset, position, .. }) => {
+                    self.place = Place { byte: position.byte(), offset };
+                    return Ok(());
+                }
+                Step::CaughtUp => return Ok(()),
+                Step::Sealed => self.move_on(store),
+            }
+        }
+    }
+
+    /// The offset of the next entry, unless the log has a gap there.
+    #[inline]
+    pub fn offset(&self) -> u64 {
+        self.place.offset
+    }
+
+    /// Reads up to `max` entries below the offset `end`, as far as they are in one segment and have
+    /// no gap. `None` if there is none yet. Damage is reported once it is the next thing to read.
+    #[inline]
+    pub fn read(&mut self, store: &Store, max: usize, end: u64) -> Result<Option<Run>> {
+        while self.place.offset < end {
+            let (file, mut place) = (self.segment.mapping.bytes(), self.place);
+            let first = match self.segment.step(file, &mut place)? {
+                Step::Entry(first) if first.offset < end => first,
+                Step::Entry(Entry { offset, position, .. }) => {
+                    self.place = Place { byte: position.byte(), offset };
+                    break;
+                }
+                Step::CaughtUp => {
+                    self.place = place;
+                    break;
+                }
+                Step::Sealed => {
+                    self.move_on(store);
+                    continue;
+                }
+            };
+            let end = end.min(first.offset.saturating_add(max as u64));
+            while place.offset < end {
+                let mut next = place;
+                match self.segment.step(file, &mut next) {
+                    Ok(Step::Entry(entry)) if entry.offset == place.offset => place = next,
+                    _ => break,
+                }
+            }
+            self.place = place;
+            let (first_byte, offsets) = (first.position.byte(), first.offset..place.offset);
+            return Ok(Some(Run { segment: self.segment.clone(), first_byte, offsets }));
+        }
+        Ok(None)
+    }
+
+    /// To the next segment, or to the oldest if that has been removed.
+    #[cold]
+    fn move_on(&mut self, store: &Store) {
+        let next = store.segment(self.segment.number() + 1);
+        *self = Self::start_of(next.unwrap_or_else(|| store.first_segment()));
+    }
+}
+
+impl Run {
+    #[inline]
+    pub fn offsets(&self) -> Range<u64> {
+        self.offsets.clone()
+    }
+
+    /// The offsets and payloads.
+    #[inline]
+    pub fn iter(&self) -> impl Iterator<Item = (u64, &[u8])> {
+        let (file, mut byte) = (self.segment.mapping.bytes(), self.first_byte);
+        self.offsets().map_while(move |offset| {
+            loop {
+                let (is_entry, after) = Framing::peek(file, byte)?;
+                let start = std::mem::replace(&mut byte, after) + FRAME_HEADER_BYTES;
+                if is_entry {
+                    return Some((offset, file.get(start..after)?));
+                }
+            }
+        })
+    }
+}

@@ -1,0 +1,92 @@
+use std::fmt;
+use std::ops::Range;
+use std::sync::atomic::Ordering;
+
+use crate::background::POPULATE_BYTES;
+use crate::raw::{Appender, FRAME_HEADER_BYTES, Position};
+use crate::{Durability, Error, Log, Result};
+
+/// A log's one writer. It cannot be cloned; to append from several threads, put it in a mutex, and
+/// see [`Log::wait_durable`].
+pub struct Writer {
+    appender: Appender,
+    /// Once the log's end passes this, the caretaker has more to prepare.
+    call_caretaker_at: Position,
+    durability: Durability,
+    max_batch_bytes: usize,
+    /// Last, so that the log is closed after the appender has let go of it.
+    log: Log,
+}
+
+impl Writer {
+    pub(crate) fn new(log: Log, appender: Appender) -> Self {
+        let (durability, max_batch_bytes) =
+            (log.shared.options.durability, log.shared.options.segment_bytes);
+        Self { appender, call_caretaker_at: Position::default(), durability, max_batch_bytes, log }
+    }
+
+    /// Appends a message, and returns its offset. Offsets count messages: 0, 1, 2.
+    #[inline]
+    pub fn append(&mut self, payload: &[u8]) -> Result<u64> {
+        Ok(self.write(&[payload], FRAME_HEADER_BYTES + payload.len())?.start)
+    }
+
+    /// Appends messages that readers and recovery see all of or none of, and returns their offsets.
+    pub fn append_batch(&mut self, payloads: &[impl AsRef<[u8]>]) -> Result<Range<u64>> {
+        // Asked once: an `as_ref` that changed its answer must not outgrow the room it was given.
+        let payloads: Vec<&[u8]> = payloads.iter().map(AsRef::as_ref).collect();
+        let sizes = payloads.iter().map(|payload| FRAME_HEADER_BYTES + payload.len());
+        self.write(&payloads, sizes.fold(0, usize::saturating_add))
+    }
+
+    #[inline(always)]
+    fn write(&mut self, payloads: &[&[u8]], bytes: usize) -> Result<Range<u64>> {
+        if bytes > self.max_batch_bytes {
+            return Err(Error::TooLarge {
+                bytes: bytes as u64,
+                limit: self.max_batch_bytes as u64,
+            });
+        }
+        let start = self.appender.next_offset();
+        if self.durability == Durability::Sync {
+            self.write_and_sync(payloads, bytes)?;
+        } else {
+            self.appender.append_mapped(payloads, bytes)?;
+            let shared = &*self.log.shared;
+            shared.written.0.store(self.appender.next_offset(), Ordering::Release);
+            shared.readers.ring();
+            if self.durability == Durability::Async {
+                shared.syncer.ring();
+            }
+        }
+        if self.appender.end() >= self.call_caretaker_at {
+            self.call_caretaker();
+        }
+        Ok(start..self.appender.next_offset())
+    }
+
+    /// With a system call, since a sync write-protects mapped pages and each append would fault.
+    #[inline(never)]
+    fn write_and_sync(&mut self, payloads: &[&[u8]], bytes: usize) -> Result<()> {
+        self.appender.reserve(bytes, 0)?;
+        for payload in payloads {
+            self.appender.push(|out| out.extend_from_slice(payload));
+        }
+        self.appender.commit()?;
+        self.log.shared.written.0.store(self.appender.next_offset(), Ordering::Release);
+        self.log.sync()
+    }
+
+    #[cold]
+    fn call_caretaker(&mut self) {
+        let stride = (self.appender.segment_bytes() / 8).min(POPULATE_BYTES / 4);
+        self.call_caretaker_at = Position(self.appender.end().0 + stride as u64);
+        self.log.shared.call_caretaker();
+    }
+}
+
+impl fmt::Debug for Writer {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Writer").field(&self.log).finish()
+    }
+}
