@@ -67,11 +67,14 @@ fn run(Arguments { command, url, json }: Arguments) -> Result<(), Failure> {
     let client = Client { url, json };
     match command {
         Command::Serve(command) => command.run(),
-        Command::Send(command) => client.run(async |session| command.run(session).await),
+        Command::Send(command) => client.run_or_create(async |session| command.run(session).await),
         Command::Receive(command) => client.run(async |session| command.run(session).await),
         Command::Ack(command) => client.run(async |session| command.run(session).await),
         Command::Nack(command) => client.run(async |session| command.run(session).await),
         Command::Cancel(command) => client.run(async |session| command.run(session).await),
+        Command::Queue(command @ queue::Command::Set { .. }) => {
+            client.run_or_create(async |session| command.run(session).await)
+        }
         Command::Queue(command) => client.run(async |session| command.run(session).await),
     }
 }

@@ -3,7 +3,9 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use crate::{Claims, Commit, Error, ErrorCode, Limit, NewMessage, Receive, Result, Settlement};
+use crate::{
+    Claims, Commit, Error, ErrorCode, Limit, NewMessage, Receive, Redrive, Result, Settlement,
+};
 
 pub const MAX_NAME_BYTES: usize = 256;
 pub const MAX_BATCH: usize = 10_000;
@@ -111,6 +113,17 @@ pub fn settlement(claims: &Claims, settlement: &Settlement) -> Result<()> {
     }
     match settlement {
         Settlement::Extend(lease) => positive("lease", *lease),
+        _ => Ok(()),
+    }
+}
+
+pub fn redrive(which: &Redrive) -> Result<()> {
+    match which {
+        Redrive::Ids(list) => ids(list),
+        // An unset shell variable must not mean all.
+        Redrive::Error(text) if text.is_empty() => {
+            Err(Error::invalid("the `error` to look for is empty; give some text, or ask for all"))
+        }
         _ => Ok(()),
     }
 }

@@ -152,9 +152,7 @@ impl Broker {
     /// Makes dead messages ready, with all their attempts and no `ttl`, and counts them.
     pub async fn redrive(&self, queue: &str, which: Redrive) -> Result<u64> {
         check::queue(queue)?;
-        if let Redrive::Ids(ids) = &which {
-            check::ids(ids)?;
-        }
+        check::redrive(&which)?;
         self.engine.redrive(queue, which).await
     }
 

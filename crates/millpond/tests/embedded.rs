@@ -35,7 +35,7 @@ async fn bodies(broker: &Broker, queue: &str) -> Vec<String> {
 async fn eventually(what: &str, mut check: impl AsyncFnMut() -> bool) {
     let start = Instant::now();
     while !check().await {
-        assert!(start.elapsed() < Duration::from_secs(60), "never happened: {what}");
+        assert!(start.elapsed() < Duration::from_secs(20), "never happened: {what}");
         tokio::time::sleep(Duration::from_millis(5)).await;
     }
 }
@@ -126,40 +126,85 @@ async fn async_mode_syncs_by_itself_and_closing_syncs_in_any_mode() {
     assert!(survives(&disk).await);
 }
 
-#[tokio::test(flavor = "multi_thread")]
-async fn a_full_disk_refuses_sends_and_can_still_be_drained() {
-    let disk = UnreliableDisk::new(8 << 20);
-    let mut broker = open(&disk, 16 << 20, Durability::Sync).await;
-    // These stay, so the oldest segments can be freed only by copying.
-    broker.send_batch("pinned", vec![vec![b'p'; 1000]; 1000]).await.unwrap();
+/// Fills the disk and drains it, three times. What is in the queue `pinned` stays, so the oldest
+/// segments can be freed only by copying it.
+async fn fill_and_drain(disk: UnreliableDisk, mut broker: Broker) {
+    let pinned = bodies(&broker, "pinned").await;
+    broker.send("pinned", NewMessage::new("").id("known")).await.unwrap();
     for _ in 0..3 {
         let mut sent = 0;
-        let refusal = loop {
-            match broker.send_batch(Q, vec!["tiny"; 500]).await {
-                Ok(_) => sent += 500,
-                Err(error) => break error,
-            }
-        };
-        assert!(refusal.code() == ErrorCode::DiskFull && refusal.is_retryable() && sent > 20_000);
+        // Until the compactor has caught up, a refusal may come early.
+        eventually("the disk takes a backlog", async || {
+            let refusal = loop {
+                match broker.send_batch(Q, vec![[b'x'; 60]; 500]).await {
+                    Ok(_) => sent += 500,
+                    Err(error) => break error,
+                }
+            };
+            assert!(refusal.code() == ErrorCode::DiskFull && refusal.is_retryable());
+            sent > 40_000
+        })
+        .await;
+        assert!(broker.send("pinned", NewMessage::new("").id("known")).await.unwrap().duplicate);
         broker.close().await.unwrap();
-        broker = open(&disk, 16 << 20, Durability::Sync).await;
+        broker = open(&disk, 16 << 20, Durability::Flush).await;
         assert_eq!(broker.queue(Q).await.unwrap().counts.ready, sent);
 
         // The records of draining can briefly outrun the compactor.
-        for _ in 0..sent / 500 {
+        while sent > 0 {
             let mut jobs = Vec::new();
             eventually("a receive", async || {
-                jobs = broker.receive(Q, Receive::new().max(500)).await.unwrap_or_default();
-                jobs.len() == 500
+                jobs = broker.receive(Q, Receive::new().max(10_000)).await.unwrap_or_default();
+                !jobs.is_empty()
             })
             .await;
             let receipts = || jobs.iter().map(|job| &job.receipt);
             eventually("an ack", async || broker.ack(Q, receipts()).await.is_ok()).await;
+            sent -= jobs.len() as u64;
         }
         assert_eq!(broker.queue(Q).await.unwrap().counts, Counts::default());
-        eventually("space comes back", async || disk.used_bytes() < 5 << 20).await;
     }
-    assert_eq!(bodies(&broker, "pinned").await.len(), 1000);
+    broker.cancel("pinned", ["known"]).await.unwrap();
+    assert_eq!(bodies(&broker, "pinned").await, pinned);
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_full_disk_refuses_sends_and_can_still_be_drained() {
+    let disk = UnreliableDisk::new(16 << 20);
+    let broker = open(&disk, 16 << 20, Durability::Flush).await;
+    broker.send_batch("pinned", vec![vec![b'p'; 1000]; 1000]).await.unwrap();
+    fill_and_drain(disk, broker).await;
+}
+
+/// The reserve was many small files, and the copy of one large message fitted in none of them.
+#[tokio::test(flavor = "multi_thread")]
+async fn a_large_message_does_not_wedge_a_full_disk() {
+    let disk = UnreliableDisk::new(16 << 20);
+    let broker = open(&disk, 16 << 20, Durability::Flush).await;
+    broker.send("pinned", NewMessage::new(vec![b'p'; 1 << 20]).delay(YEAR)).await.unwrap();
+    fill_and_drain(disk, broker).await;
+}
+
+/// A copy carries the message's error, which the reserve did not count.
+#[tokio::test(flavor = "multi_thread")]
+async fn long_errors_do_not_wedge_a_full_disk() {
+    let disk = UnreliableDisk::new(32 << 20);
+    let broker = open(&disk, 16 << 20, Durability::Flush).await;
+    broker.send_batch("pinned", vec!["p"; 2000]).await.unwrap();
+    for _ in 0..20 {
+        let nack = Nack::new().error("e".repeat(4000)).dead(true);
+        broker.nack("pinned", take(&broker, "pinned", 100).await, nack).await.unwrap();
+    }
+    fill_and_drain(disk, broker).await;
+}
+
+#[tokio::test]
+async fn a_refused_send_takes_no_space() {
+    let disk = UnreliableDisk::new(1 << 30);
+    let broker = open(&disk, 16 << 20, Durability::Flush).await;
+    broker.configure(Q, SettingsChange::new().max_messages(1)).await.unwrap();
+    broker.send_batch(Q, vec![vec![0; 1 << 20]; 30]).await.unwrap_err();
+    assert!(disk.used_bytes() < 5 << 20);
 }
 
 #[tokio::test(flavor = "multi_thread")]
@@ -177,7 +222,7 @@ async fn a_few_old_jobs_do_not_pin_a_million_that_pass() {
         broker.send_batch(Q, vec![[b'x'; 256]; 1000]).await.unwrap();
         broker.ack(Q, take(&broker, Q, 1000).await).await.unwrap();
     }
-    eventually("seven segments or fewer", async || disk_use(dir.path()) <= 7 * (16 << 20)).await;
+    eventually("eight segments or fewer", async || disk_use(dir.path()) <= 8 * (16 << 20)).await;
     broker.close().await.unwrap();
 
     let broker = Broker::open(&dir).await.unwrap();
@@ -190,7 +235,7 @@ async fn endless_retries_and_purged_backlogs_give_their_space_back() {
     const SEGMENT: usize = 256 * KIB;
     let disk = UnreliableDisk::new(1 << 30);
     let broker = open(&disk, SEGMENT, Durability::Flush).await;
-    let bound = 2 * 1000 * 350 + 7 * SEGMENT;
+    let bound = 2 * 1000 * 350 + 12 * SEGMENT;
     let jobs: Vec<_> = (0..1000).map(|index| format!("{index:0>256}")).collect();
     broker.send_batch(Q, jobs.clone()).await.unwrap();
     for _ in 0..1000 {

@@ -5,6 +5,7 @@ pub mod queue;
 pub mod serve;
 
 use std::io::{self, IsTerminal, Write};
+use std::path::Path;
 
 use millpond::{Broker, Options};
 use millpond_core::check::MAX_BATCH_BYTES;
@@ -26,15 +27,40 @@ pub struct Session {
 }
 
 impl Client {
+    /// A directory has to exist, so that a slip in its name is not taken for an empty broker.
     pub fn run(self, command: impl AsyncFnOnce(&Session) -> Done) -> Done {
-        // Taken as a path, this would quietly put jobs in a directory that no server reads.
-        if let Some((host, port)) = self.url.rsplit_once(':')
+        if self.is_new_directory()? {
+            let url = &self.url;
+            return Err(Failure::Failed(format!(
+                "{url} is not a millpond data directory; check --url"
+            )));
+        }
+        self.connect(command)
+    }
+
+    /// For commands that store something.
+    pub fn run_or_create(self, command: impl AsyncFnOnce(&Session) -> Done) -> Done {
+        if self.is_new_directory()? {
+            output::note(&format!("creating the data directory {}", self.url));
+        }
+        self.connect(command)
+    }
+
+    fn is_new_directory(&self) -> Result<bool, Failure> {
+        let url = &self.url;
+        // Either would quietly put jobs where no server reads them.
+        if url == "memory:" {
+            return Err(Failure::Usage("--url memory: would forget everything on exit".into()));
+        } else if let Some((host, port)) = url.rsplit_once(':')
             && !host.contains('/')
             && port.trim_end_matches('/').parse::<u16>().is_ok()
         {
-            let url = &self.url;
             return Err(Failure::Usage(format!("--url needs a scheme; write http://{url}")));
         }
+        Ok(!url.contains("://") && !Path::new(url).join("journal").exists())
+    }
+
+    fn connect(self, command: impl AsyncFnOnce(&Session) -> Done) -> Done {
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
         runtime.block_on(async {
             // A directory does not know its server's limit.

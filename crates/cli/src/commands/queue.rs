@@ -165,8 +165,15 @@ impl Command {
                     reply.errors.iter().map(|row| [row.count.to_string(), row.error.clone()]);
                 session.show(&reply, || output::table(["COUNT", "ERROR"], rows))
             }
-            Self::Pause { queue } => did(session, "paused", &broker.pause(&queue).await?),
-            Self::Resume { queue } => did(session, "resumed", &broker.resume(&queue).await?),
+            // The API would create the queue. Here that would hide a slip, while the real one runs on.
+            Self::Pause { queue } => {
+                broker.queue(&queue).await?;
+                did(session, "paused", &broker.pause(&queue).await?)
+            }
+            Self::Resume { queue } => {
+                broker.queue(&queue).await?;
+                did(session, "resumed", &broker.resume(&queue).await?)
+            }
             Self::Purge { queue, state, yes, .. } => {
                 let kind = state.map_or(String::new(), |state| format!("{state} "));
                 confirm(&format!("Remove all {kind}messages of {queue:?} for good?"), yes)?;

@@ -100,6 +100,8 @@ fn bad_requests_get_a_clear_error_and_change_nothing() {
         ("POST /api/queues/q/ack", "{}", 400, "`receipts`"),
         ("POST /api/queues/q/purge", r#"{"all":false}"#, 400, "state"),
         ("POST /api/queues/q/redrive", "{}", 400, "one of"),
+        ("POST /api/queues/q/redrive", r#"{"error":""}"#, 400, "is empty"),
+        ("GET /api/queues?limit=a=", "", 400, "`limit`"),
         ("POST /api/queues/q/pause", r#"{"for":5}"#, 400, "`for`"),
         ("PUT /api/queues/q", r#"{"max_attempts":0}"#, 400, "-1"),
         ("PUT /api/queues/q", r#"{"rate":{"limit":1,"per":1}}"#, 400, "`rate`"),

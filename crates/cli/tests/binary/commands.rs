@@ -63,7 +63,9 @@ fn a_directory_works_without_a_server() {
     let cli = |arguments: &[&str]| {
         run(millpond(dir.path()).args(["--url", "millpond-data"]).args(arguments), b"")
     };
+    cli(&["queue", "list"]).fails(1, "not a millpond data directory");
     cli(&["send", "q", "offline"]).ok();
+    cli(&["queue", "pause", "slip"]).fails(1, "no queue");
     let server = Server::start(&dir);
     assert_eq!(bodies(&server, "q"), ["offline"]);
     cli(&["queue", "list"]).fails(1, "in use");

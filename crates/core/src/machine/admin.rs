@@ -82,7 +82,7 @@ impl Machine {
     pub fn delete_queue(&mut self, cx: &mut Context, name: &str) -> Result<Queue> {
         let number = self.existing(name)?;
         let queue = self.queues[&number].describe();
-        cx.journal.reserve(bound::RECORD, Purpose::Drain)?;
+        cx.journal.reserve(bound::RECORD, Purpose::Reclaim)?;
         self.emit(cx, Record::QueueDeleted { number });
         Ok(queue)
     }
@@ -93,7 +93,7 @@ impl Machine {
         let queue = &self.queues[&old];
         let count = State::ALL.iter().map(|state| queue.line(*state).len() as u64).sum();
         let (paused, settings) = (queue.paused, Box::new(queue.settings.clone()));
-        cx.journal.reserve(bound::RECORD + bound::queue(name, &settings), Purpose::Drain)?;
+        cx.journal.reserve(bound::RECORD + bound::queue(name, &settings), Purpose::Reclaim)?;
         self.emit(cx, Record::QueueDeleted { number: old });
         self.emit(cx, Record::Queue { number: self.next_queue, name, paused, settings });
         Ok(count)
@@ -168,7 +168,7 @@ impl Machine {
     ) -> Result<u64> {
         let number = self.existing(name)?;
         self.catch_up(cx, number)?;
-        cx.journal.reserve(ids.len() * bound::RECORD, Purpose::Drain)?;
+        cx.journal.reserve(ids.len() * bound::MOVE, Purpose::Drain)?;
         let changed = ids.iter().filter(|id| {
             let slot = self.lookup(number, id).filter(|slot| !self.entries[*slot].is_gone());
             slot.is_some_and(|slot| act(self, cx, slot))
@@ -199,7 +199,7 @@ impl Machine {
         let next = slots.get(STEP).map(|slot| self.entries[*slot].key());
         slots.truncate(STEP);
         slots.retain(|slot| self.entries[*slot].ticket < horizon);
-        cx.journal.reserve(slots.len() * bound::RECORD, Purpose::Drain)?;
+        cx.journal.reserve(slots.len() * bound::MOVE, Purpose::Drain)?;
         sweep.count += slots.iter().filter(|slot| act(self, cx, **slot)).count() as u64;
         self.review(number, cx.now);
         sweep.from = next.unwrap_or_default();

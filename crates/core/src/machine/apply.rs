@@ -7,10 +7,13 @@ use super::queue::{QueueNumber, QueueState};
 use super::record::{Content, Id, Location, Placement, Record, Status, bound};
 use super::slab::Slot;
 use super::{Context, Machine, Purpose, STEP, Usage};
+use crate::check::MAX_NAME_BYTES;
 use crate::{Result, State, Timestamp};
 
-/// About what a remembered id takes once it is copied forward without its body.
-const REMEMBERED_BYTES: u32 = 64;
+/// What a record takes beside its texts and content.
+const RECORD_BYTES: u32 = 48;
+/// Memory does not hold a chosen id's length, only whether it is above this.
+const SHORT_ID_BYTES: usize = 40;
 
 impl Machine {
     /// Applies a record from the journal. Records about messages that are not there are passed
@@ -41,13 +44,11 @@ impl Machine {
 
     /// Writes again, with its present status, each of these old records that is still needed.
     pub fn copy_forward(&mut self, cx: &mut Context, old: &[(Location, &[u8])]) -> Result<()> {
-        let copies: Vec<_> =
-            old.iter().filter_map(|&(at, bytes)| self.copy_of(at, bytes)).collect();
-        if !copies.is_empty() {
-            cx.journal.reserve(copies.iter().map(|(.., bytes)| bytes).sum(), Purpose::Compact)?;
-        }
-        for (record, content, _) in copies {
-            self.emit_with(cx, record, content);
+        for (location, bytes) in old {
+            if let Some((record, content, bound)) = self.copy_of(*location, bytes) {
+                cx.journal.reserve(bound, Purpose::Reclaim)?;
+                self.emit_with(cx, record, content);
+            }
         }
         Ok(())
     }
@@ -55,18 +56,20 @@ impl Machine {
     /// The copy, its content, and a bound on their size.
     fn copy_of<'a>(&self, at: Location, old: &'a [u8]) -> Option<(Record<'a>, Content<'a>, usize)> {
         match Record::decode(old).ok()? {
-            (record @ Record::Queue { number, .. }, _) => {
-                let is_live = self.queues.get(&number)?.placement.location == at;
-                is_live.then_some((record, Content::NONE, bound::RECORD + 1024 + old.len()))
+            (Record::Queue { number, name, paused, settings }, _) => {
+                let queue =
+                    self.queues.get(&number).filter(|queue| queue.placement.location == at)?;
+                let bound = bound::queue(name, &queue.settings);
+                Some((Record::Queue { number, name, paused, settings }, Content::NONE, bound))
             }
             (Record::Stored { slot, queue, id, priority, terms, .. }, content) => {
                 let entry = self.entries.get(slot).filter(|entry| entry.location == at)?;
                 self.queues.get(&queue)?;
                 let (lease, error) = (entry.lease().cloned().map(Box::new), entry.error().cloned());
-                let worker = lease.as_ref().and_then(|lease| lease.worker.as_ref());
-                let texts: usize = worker.into_iter().chain(&error).map(|text| text.len()).sum();
                 let kept = if entry.is_remembered() { &[] } else { content };
-                let bytes = bound::RECORD + old.len() - content.len() + kept.len() + texts;
+                let bytes = bound::RECORD + old.len() - content.len()
+                    + kept.len()
+                    + entry.text_bytes() as usize;
                 let status = Status { lease, error, ..entry.status() };
                 let record = Record::Stored { slot, queue, id, priority, terms, status };
                 Some((record, Content::Encoded(kept), bytes))
@@ -92,7 +95,11 @@ impl Machine {
                 let old = std::mem::replace(&mut queue.placement, placement);
                 (queue.name, queue.paused, queue.settings) = (name.into(), paused, *settings);
                 queue.revealed = placement.location;
-                self.names.insert(name.into(), number);
+                let namesake = self.names.insert(name.into(), number).filter(|old| *old != number);
+                // Only a repair that dropped its deletion can have left one.
+                if let Some(deleted) = namesake {
+                    self.apply(Record::QueueDeleted { number: deleted }, placement);
+                }
                 self.usage.add(placement);
                 self.usage.subtract(old);
             }
@@ -114,6 +121,9 @@ impl Machine {
                     Id::Chosen(id) => Identity::of_chosen(queue, id),
                 };
                 status.flags.set(Flags::CHOSEN_ID, matches!(id, Id::Chosen(_)));
+                status
+                    .flags
+                    .set(Flags::LONG_ID, matches!(id, Id::Chosen(id) if id.len() > SHORT_ID_BYTES));
                 self.next_ticket = self.next_ticket.max(status.ticket + 1);
                 let mut entry = Entry::new(identity, queue, priority, terms);
                 (entry.location, entry.bytes) = (placement.location, placement.bytes);
@@ -141,22 +151,37 @@ impl Machine {
         self.queues.get_mut(&number).expect("just made").link(slot, &self.entries);
     }
 
-    fn move_entry(&mut self, slot: Slot, status: Status, at: Location) {
+    fn move_entry(&mut self, slot: Slot, mut status: Status, at: Location) {
         self.next_ticket = self.next_ticket.max(status.ticket + 1);
-        let Some(entry) = self.entries.get(slot) else { return };
+        // After a repair has dropped records, this one can be meant for a later tenant of the slot.
+        let Some(entry) = self.entries.get(slot).filter(|entry| !entry.is_remembered()) else {
+            return;
+        };
+        for flag in [Flags::CHOSEN_ID, Flags::LONG_ID] {
+            status.flags.set(flag, entry.flags.has(flag));
+        }
         let queue = self.queues.get_mut(&entry.queue).expect("a doomed message never moves");
         queue.unlink(slot, entry);
         if status.state == State::Ready {
             queue.revealed = at;
         }
         let entry = &mut self.entries[slot];
+        let (before, bare) = (entry.bytes, entry.bytes - entry.text_bytes());
         entry.set_status(status);
-        let shed =
-            if entry.is_remembered() { entry.bytes.saturating_sub(REMEMBERED_BYTES) } else { 0 };
-        entry.bytes -= shed;
-        let shed = Placement { location: entry.location, bytes: shed };
+        entry.bytes = if entry.is_remembered() {
+            let id_bytes =
+                if entry.flags.has(Flags::LONG_ID) { MAX_NAME_BYTES } else { SHORT_ID_BYTES };
+            bare.min(RECORD_BYTES + id_bytes as u32)
+        } else {
+            bare + entry.text_bytes()
+        };
+        let change = Placement { location: entry.location, bytes: before.abs_diff(entry.bytes) };
+        if entry.bytes > before {
+            self.usage.add(change)
+        } else {
+            self.usage.subtract(change)
+        }
         queue.link(slot, &self.entries);
-        self.usage.subtract(shed);
     }
 
     fn remove_entry(&mut self, slot: Slot) {

@@ -13,7 +13,7 @@ pub struct Entry {
     pub identity: Identity,
     /// The record that holds its body.
     pub location: Location,
-    /// The size of that record, or of its next copy.
+    /// About the size of that record's next copy.
     pub bytes: u32,
     pub queue: QueueNumber,
     pub priority: u32,
@@ -38,7 +38,8 @@ impl Flags {
     pub const REMEMBERED: Self = Self(2);
     /// Its last attempt ended because the lease ran out, so that worker may still be at it.
     pub const LAPSED: Self = Self(4);
-    pub const ALL: Self = Self(7);
+    pub const LONG_ID: Self = Self(8);
+    pub const ALL: Self = Self(15);
 
     pub fn has(self, flag: Self) -> bool {
         self.0 & flag.0 != 0
@@ -122,6 +123,13 @@ impl Entry {
 
     pub fn error(&self) -> Option<&Arc<str>> {
         self.extra.as_ref()?.error.as_ref()
+    }
+
+    /// What its error and its worker's name add to a copy of its record.
+    #[inline]
+    pub fn text_bytes(&self) -> u32 {
+        let worker = self.lease().and_then(|lease| lease.worker.as_ref());
+        worker.into_iter().chain(self.error()).map(|text| text.len() as u32).sum()
     }
 
     pub fn lease_length(&self, queue_default: Limit<Duration>) -> Limit<Duration> {

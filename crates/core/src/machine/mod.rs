@@ -55,13 +55,16 @@ pub trait Journal {
 
 /// What a journal may add to each record.
 pub const RECORD_OVERHEAD: usize = 8;
+/// What is reserved for a record that moves a message, without a lease or a caller's error.
+pub const MOVE_BYTES: usize = RECORD_OVERHEAD + 52;
 
 /// As the disk fills, these are refused in this order, so that a full disk can be drained.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Purpose {
     Grow,
     Drain,
-    Compact,
+    /// Compaction, and dropping a whole queue.
+    Reclaim,
 }
 
 /// What a call needs from outside.

@@ -39,7 +39,7 @@ impl Machine {
             return Ok(Leased::default());
         };
         self.catch_up(cx, number)?;
-        let slots = self.next_in_line(number, request.max, cx.now);
+        let mut slots = self.next_in_line(number, request.max, cx.now);
         if slots.is_empty() {
             return Ok(Leased {
                 try_again: self.queues[&number].can_deliver(),
@@ -48,7 +48,13 @@ impl Machine {
         }
         let worker: Option<Arc<str>> = request.worker.as_deref().map(Into::into);
         let each = bound::RECORD + worker.as_deref().map_or(0, str::len);
-        cx.journal.reserve(slots.len() * each, Purpose::Drain)?;
+        // On a full disk there may be room for fewer.
+        while let Err(error) = cx.journal.reserve(slots.len() * each, Purpose::Drain) {
+            slots.truncate(slots.len() / 2);
+            if slots.is_empty() {
+                return Err(error);
+            }
+        }
 
         let queue = &self.queues[&number];
         let (default_length, timeout) = (queue.settings.lease, queue.settings.timeout);

@@ -111,6 +111,8 @@ pub mod bound {
     /// Any record, apart from its texts and its content.
     pub const RECORD: usize = RECORD_OVERHEAD + 136;
 
+    pub const MOVE: usize = super::super::MOVE_BYTES;
+
     pub fn queue(name: &str, settings: &Settings) -> usize {
         // JSON can spend six bytes on a byte of text, and six on the punctuation of a pair.
         RECORD + name.len() + 1024 + 6 * (pairs_bytes(&settings.labels) + settings.labels.len())

@@ -31,13 +31,18 @@ impl Machine {
         }
 
         let actions: Vec<_> = commit.settlements.iter().map(|(.., how)| Action::new(how)).collect();
-        let bytes = commit.messages().map(bound::stored).sum::<usize>()
-            + actions.iter().map(Action::bound).sum::<usize>()
-            + targets.iter().map(|name| self.creation_bound(name)).sum::<usize>();
-        cx.journal
-            .reserve(bytes, if targets.is_empty() { Purpose::Drain } else { Purpose::Grow })?;
+        let settling: usize = actions.iter().map(Action::bound).sum();
+        if settling > 0 {
+            // A lease that turns out to be over is ended even if the commit is refused.
+            cx.journal.reserve(settling, Purpose::Drain)?;
+        }
         let held = self.held_leases(cx, commit)?;
         self.check_capacity(commit, &held)?;
+        let storing = self.storing_bound(commit)
+            + targets.iter().map(|name| self.creation_bound(name)).sum::<usize>();
+        if storing > 0 {
+            cx.journal.reserve(settling + storing, Purpose::Grow)?;
+        }
 
         for (slot, action) in held.into_iter().zip(&actions) {
             self.perform(cx, slot, action);
@@ -51,6 +56,18 @@ impl Machine {
             self.review(self.names[name], cx.now);
         }
         Ok(sent)
+    }
+
+    /// A known id needs no room, so a repeated send is answered even on a full disk. An ack in the
+    /// same commit could free the id, though.
+    fn storing_bound(&self, commit: &Commit) -> usize {
+        let runs = commit.sends.iter().flat_map(|(name, messages)| {
+            let queue = self.find(name).filter(|_| commit.settlements.is_empty());
+            let is_known =
+                move |id: &str| queue.is_some_and(|queue| self.lookup(queue, id).is_some());
+            messages.iter().filter(move |message| !message.id.as_deref().is_some_and(is_known))
+        });
+        runs.map(bound::stored).sum()
     }
 
     /// The message of each settlement, unless a lease is not held.

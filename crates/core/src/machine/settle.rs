@@ -36,10 +36,10 @@ impl Action {
 
     pub fn bound(&self) -> usize {
         match self {
-            Self::Nack { error, .. } => bound::RECORD + error.len(),
+            Self::Nack { error, .. } => bound::MOVE + error.len(),
             // The lease is written again, with its worker's name.
             Self::Extend(_) => bound::RECORD + MAX_NAME_BYTES,
-            Self::Ack | Self::Release(_) => bound::RECORD,
+            Self::Ack | Self::Release(_) => bound::MOVE,
         }
     }
 }

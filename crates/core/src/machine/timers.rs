@@ -43,7 +43,7 @@ impl Machine {
                 break;
             };
             if step == 0 {
-                cx.journal.reserve(STEP * bound::RECORD, Purpose::Drain)?;
+                cx.journal.reserve(STEP * bound::MOVE, Purpose::Drain)?;
             }
             let status = self.entries[slot].status();
             match event {

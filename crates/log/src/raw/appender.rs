@@ -62,8 +62,8 @@ impl Appender {
         self.tail.end() + self.tail.room()
     }
 
-    /// Ends the open batch and begins one of at most `bytes`, frame headers included. It fails,
-    /// with the new batch not begun, unless `headroom` more bytes are reserved behind that.
+    /// Ends the open batch and begins one of at most `bytes`, frame headers included. If that takes a
+    /// new segment, it fails unless `headroom` bytes stay reserved in later ones.
     pub fn reserve(&mut self, bytes: usize, headroom: usize) -> Result<()> {
         self.close_entry(Kind::Last);
         self.store.check()?;
@@ -71,12 +71,11 @@ impl Appender {
             return Err(Error::TooLarge { bytes: bytes as u64, limit: MAX_BATCH_BYTES as u64 });
         }
         let needed = bytes + OVERHEAD;
-        if let Some(left) = self.tail.room().checked_sub(self.staged.len() + needed) {
-            return self.store.spares.provide(headroom.saturating_sub(left));
+        if self.staged.len() + needed <= self.tail.room() {
+            return Ok(());
         }
         self.commit()?;
-        self.store.spares.fit_next(MARK_BYTES + needed)?;
-        self.store.spares.provide(MARK_BYTES + needed + headroom)?;
+        self.store.spares.fit_next(MARK_BYTES + needed, headroom)?;
         self.roll().map_err(|error| self.store.fail(error))
     }
 
@@ -144,7 +143,7 @@ impl Appender {
     pub fn start_segment(&mut self) -> Result<()> {
         self.commit()?;
         self.store.check()?;
-        self.store.spares.fit_next(MARK_BYTES + OVERHEAD)?;
+        self.store.spares.fit_next(MARK_BYTES + OVERHEAD, 0)?;
         self.roll().map_err(|error| self.store.fail(error))
     }
 

@@ -94,20 +94,35 @@ impl Spares {
         Ok(())
     }
 
-    /// Sees to it that the next spare has `room` bytes. Only the writer calls this and `take`.
-    pub fn fit_next(&self, room: usize) -> Result<()> {
+    /// Sees to it that the next spare has `room` bytes, and those after it `headroom`. On a full disk
+    /// the later ones give up their space for that. Only the writer calls this and `take`.
+    pub fn fit_next(&self, room: usize, headroom: usize) -> Result<()> {
         self.provide(1)?;
-        let mut ready = self.ready.lock();
-        let next = ready.front_mut().expect("only the writer takes spares");
-        let (had, file) = (next.tail.room(), next.tail.file().clone());
-        if had < room {
-            let path = self.dir.join(segment_name(next.framing.segment));
-            self.available_for(room - had)?;
-            file.allocate(SEGMENT_HEADER_BYTES + room).cannot("allocate", &path)?;
-            file.sync().cannot("sync", &path)?;
-            *next = Spare::new(&self.dir, next.framing, file)?;
-            self.room.fetch_add(next.tail.room() - had, Relaxed);
+        let next_room = || self.ready.lock().front().map_or(0, |next| next.tail.room());
+        if next_room() < room {
+            self.available_for((room + headroom).saturating_sub(self.room()))?;
+            self.grow_next(room)?;
         }
+        self.provide(next_room() + headroom)
+    }
+
+    fn grow_next(&self, room: usize) -> Result<()> {
+        let (mut newest, mut ready) = (self.newest.lock(), self.ready.lock());
+        let had = ready[0].tail.room();
+        while self.available_for(room - had).is_err() && ready.len() > 1 {
+            let last = ready.pop_back().expect("there are several");
+            self.room.fetch_sub(last.tail.room(), Relaxed);
+            newest.framing.segment = last.framing.segment - 1;
+            let path = self.dir.join(segment_name(last.framing.segment));
+            self.disk.remove(&path).cannot("remove", &path)?;
+        }
+        let (next, path) =
+            (ready[0].framing, self.dir.join(segment_name(ready[0].framing.segment)));
+        let file = ready[0].tail.file().clone();
+        file.allocate(SEGMENT_HEADER_BYTES + room).cannot("allocate", &path)?;
+        file.sync().cannot("sync", &path)?;
+        ready[0] = Spare::new(&self.dir, next, file)?;
+        self.room.fetch_add(ready[0].tail.room() - had, Relaxed);
         Ok(())
     }
 

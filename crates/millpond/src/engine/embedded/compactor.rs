@@ -25,7 +25,7 @@ enum Plan {
 }
 
 pub fn run(shared: &Shared, store: &Store) {
-    let mut synced_segment = store.synced().segment();
+    let (mut synced_segment, mut was_failing) = (store.synced().segment(), false);
     while wait_until_wanted(shared) {
         let result = compact(shared, store).and_then(|()| {
             // Even in flush mode, so that open files and the next recovery's work stay bounded.
@@ -35,11 +35,12 @@ pub fn run(shared: &Shared, store: &Store) {
             }
             Ok(())
         });
-        match result {
-            // Callers hear of a full disk themselves.
-            Err(error) if error.code() == ErrorCode::Storage => tracing::error!("{error}"),
-            _ => {}
+        // Once for each spell of trouble, and not at all for closing.
+        let error = result.err().filter(|error| error.code() != ErrorCode::Unavailable);
+        if let Some(error) = error.as_ref().filter(|_| !was_failing) {
+            tracing::error!("compaction has stopped: {error}");
         }
+        was_failing = error.is_some();
     }
 }
 

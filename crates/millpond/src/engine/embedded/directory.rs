@@ -7,7 +7,7 @@ use millpond_core::machine::{Location, Machine, Placement};
 use millpond_log::disk::{self, Disk};
 use millpond_log::raw::{self, FRAME_HEADER_BYTES, SegmentSizes};
 
-use super::journal::Journal;
+use super::journal::{FIRST_SEGMENT_BYTES, Journal};
 use super::{Config, storage_error};
 use crate::{Error, ErrorCode, Result};
 
@@ -16,7 +16,6 @@ const FORMAT_VERSION: u32 = 1;
 const FORMAT_FILE: &str = "format";
 const FORMAT_PREFIX: &str = "millpond data directory, format ";
 const JOURNAL_DIR: &str = "journal";
-const FIRST_SEGMENT_BYTES: usize = 256 << 10;
 
 pub fn open(config: &Config) -> Result<(Machine, Journal)> {
     let (disk, dir) = (&*config.disk, &config.dir);

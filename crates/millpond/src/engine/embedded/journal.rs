@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use millpond_core::check::MAX_BATCH;
 use millpond_core::machine::{self, Content, Location, Placement, Purpose, Record, Usage};
 use millpond_log::raw::{Appender, FRAME_HEADER_BYTES, Position, Store};
 
@@ -9,6 +10,10 @@ use super::storage_error;
 use crate::Result;
 
 const _: () = assert!(FRAME_HEADER_BYTES <= machine::RECORD_OVERHEAD);
+
+pub const FIRST_SEGMENT_BYTES: usize = 256 << 10;
+/// What the ack of a whole batch reserves.
+const LARGEST_ACK_BYTES: usize = MAX_BATCH * machine::MOVE_BYTES;
 
 pub struct Journal {
     appender: Appender,
@@ -64,18 +69,20 @@ impl Journal {
         self.was_refused = false;
     }
 
-    /// The room that a write of `bytes` has to leave.
+    /// The room that a write of `bytes` has to leave in spare segments.
     ///
     /// Compaction can always free the oldest segment, because all else leaves it room for the
-    /// copies. Draining has room beyond that, and all that it writes is garbage; so by the time
-    /// that it runs out, there is [`Self::garbage_worth_collecting`].
+    /// copies. Draining has room beyond that, and what it writes is garbage; so by the time that it
+    /// runs out, there is [`Self::garbage_worth_collecting`].
     fn headroom(&self, bytes: usize, purpose: Purpose) -> usize {
+        // Copies leave the ends of segments unused, and the last of them may need a file of its own.
+        let to_copy = |live: usize| live + live / 3 + FIRST_SEGMENT_BYTES;
         match purpose {
-            Purpose::Compact => 0,
-            Purpose::Drain => self.copy_bytes,
+            Purpose::Reclaim => 0,
+            Purpose::Drain => to_copy(self.copy_bytes),
             Purpose::Grow => {
-                let segment = self.segment_bytes();
-                self.copy_bytes.max(segment).max(bytes) + 2 * self.garbage_worth_collecting()
+                let to_drain = 2 * self.garbage_worth_collecting() + LARGEST_ACK_BYTES;
+                to_copy(self.copy_bytes.max(self.segment_bytes()).max(bytes)) + to_drain
             }
         }
     }
@@ -93,8 +100,11 @@ impl Journal {
 
 impl machine::Journal for Journal {
     fn reserve(&mut self, bytes: usize, purpose: Purpose) -> Result<()> {
-        self.appender.reserve(bytes, self.headroom(bytes, purpose)).map_err(|error| {
-            self.was_refused |= purpose != Purpose::Compact;
+        let headroom = self.headroom(bytes, purpose);
+        // Even if it fits in this segment, which compaction may have begun out of the reserve.
+        let prepared = self.store().prepare(self.headroom(0, purpose));
+        prepared.and_then(|()| self.appender.reserve(bytes, headroom)).map_err(|error| {
+            self.was_refused |= purpose != Purpose::Reclaim;
             storage_error(error)
         })
     }
