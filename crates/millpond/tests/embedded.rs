@@ -222,7 +222,7 @@ async fn a_few_old_jobs_do_not_pin_a_million_that_pass() {
         broker.send_batch(Q, vec![[b'x'; 256]; 1000]).await.unwrap();
         broker.ack(Q, take(&broker, Q, 1000).await).await.unwrap();
     }
-    eventually("eight segments or fewer", async || disk_use(dir.path()) <= 8 * (16 << 20)).await;
+    eventually("seven segments or fewer", async || disk_use(dir.path()) <= 7 * (16 << 20)).await;
     broker.close().await.unwrap();
 
     let broker = Broker::open(&dir).await.unwrap();

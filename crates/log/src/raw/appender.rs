@@ -16,7 +16,7 @@ use crate::{Error, Result};
 const MARK_INTERVAL: usize = 64 << 10;
 /// Every segment keeps room for the mark before a batch and the seal after it.
 const OVERHEAD: usize = MARK_BYTES + SEAL_BYTES;
-/// A segment with more unused room than this gives it back when it is sealed.
+/// A segment with more unused room than this gives it back before it is sealed.
 const TRIM_ABOVE: usize = 64 << 10;
 const KEPT_BUFFER_BYTES: usize = 1 << 20;
 
@@ -57,13 +57,14 @@ impl Appender {
         self.next_offset
     }
 
-    /// The size of the segment being written.
+    /// The size that the segment being written was made with.
     pub fn segment_bytes(&self) -> usize {
-        self.tail.end() + self.tail.room()
+        self.segment.mapping.size()
     }
 
-    /// Ends the open batch and begins one of at most `bytes`, frame headers included. If that takes a
-    /// new segment, it fails unless `headroom` bytes stay reserved in later ones.
+    /// Ends the open batch and begins one of at most `bytes`, frame headers included. It fails, with
+    /// the new batch not begun, unless `headroom` more bytes are reserved behind that. A later batch
+    /// can use all of those, however they are spread over files.
     pub fn reserve(&mut self, bytes: usize, headroom: usize) -> Result<()> {
         self.close_entry(Kind::Last);
         self.store.check()?;
@@ -71,11 +72,20 @@ impl Appender {
             return Err(Error::TooLarge { bytes: bytes as u64, limit: MAX_BATCH_BYTES as u64 });
         }
         let needed = bytes + OVERHEAD;
-        if self.staged.len() + needed <= self.tail.room() {
-            return Ok(());
+        if let Some(left) = self.tail.room().checked_sub(self.staged.len() + needed) {
+            return self.store.spares.provide(headroom.saturating_sub(left));
         }
         self.commit()?;
-        self.store.spares.fit_next(MARK_BYTES + needed, headroom)?;
+        let (spares, needed) = (&self.store.spares, MARK_BYTES + needed);
+        let unused = self.tail.room().saturating_sub(SEAL_BYTES);
+        let trimmed = if unused > TRIM_ABOVE { unused } else { 0 };
+        spares.check_space((needed + headroom).saturating_sub(trimmed))?;
+        if trimmed > 0 {
+            // First, since the next segment may need the space.
+            self.tail.trim(SEAL_BYTES).cannot("shorten", &self.segment.path)?;
+        }
+        spares.fit_next(needed)?;
+        spares.provide(needed + headroom)?;
         self.roll().map_err(|error| self.store.fail(error))
     }
 
@@ -143,7 +153,7 @@ impl Appender {
     pub fn start_segment(&mut self) -> Result<()> {
         self.commit()?;
         self.store.check()?;
-        self.store.spares.fit_next(MARK_BYTES + OVERHEAD, 0)?;
+        self.store.spares.fit_next(MARK_BYTES + OVERHEAD)?;
         self.roll().map_err(|error| self.store.fail(error))
     }
 
@@ -199,16 +209,11 @@ impl Appender {
         let mut chain = store.chain.lock();
         let seal = self.segment.framing.seal(self.tail.end());
         self.tail.write(&seal).cannot("write", &self.segment.path)?;
-        let sealed = std::mem::replace(&mut self.tail, tail);
+        self.tail = tail;
         self.segment = next.clone();
         self.write_mark()?;
         chain.unsynced.push((next.clone(), self.tail.file().clone()));
         chain.segments.push_back(next);
-        drop(chain);
-        if sealed.room() > TRIM_ABOVE {
-            // Failing to give room back harms nothing.
-            let _ = sealed.trim();
-        }
         Ok(())
     }
 }

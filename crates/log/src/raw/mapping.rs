@@ -8,8 +8,8 @@
 //!   [`Mapping`], which keeps the memory mapped even after its file is removed.
 //! - From it on, only the one [`Tail`] writes, behind `&mut self`, and nobody holds a reference.
 //! - The tail publishes with `Release` and readers look with `Acquire`, so they see the bytes.
-//! - The file is allocated to the mapped size before it is mapped, and is only ever cut back to the
-//!   published length, by consuming the tail. So no access lies past the end of the file.
+//! - The file is allocated to the mapped size before it is mapped, and only the tail cuts it, beyond
+//!   all that it has written or will write. So no access lies past the end of the file.
 //! - Other logs are kept out by the directory's lock. Recovery changes a file only while it has no
 //!   [`Mapping`] of it. A program that changes the files regardless is beyond any mapping's reach.
 
@@ -134,9 +134,10 @@ impl Tail {
         self.mapping.raw.as_mut_ptr()
     }
 
-    /// Gives the unused room back to the file system.
-    pub fn trim(self) -> io::Result<()> {
-        self.file.truncate(self.end)
+    /// Gives all but `room` of the unused room back to the file system.
+    pub fn trim(&mut self, room: usize) -> io::Result<()> {
+        self.size = self.size.min(self.end + room);
+        self.file.truncate(self.size)
     }
 }
 

@@ -94,16 +94,20 @@ impl Spares {
         Ok(())
     }
 
-    /// Sees to it that the next spare has `room` bytes, and those after it `headroom`. On a full disk
-    /// the later ones give up their space for that. Only the writer calls this and `take`.
-    pub fn fit_next(&self, room: usize, headroom: usize) -> Result<()> {
-        self.provide(1)?;
-        let next_room = || self.ready.lock().front().map_or(0, |next| next.tail.room());
-        if next_room() < room {
-            self.available_for((room + headroom).saturating_sub(self.room()))?;
-            self.grow_next(room)?;
+    /// Fails unless the spares and the free space have `room` bytes between them.
+    pub fn check_space(&self, room: usize) -> Result<()> {
+        match room.saturating_sub(self.room()) {
+            0 => Ok(()),
+            lacking => self.available_for(lacking).map(drop),
         }
-        self.provide(next_room() + headroom)
+    }
+
+    /// Sees to it that the next spare has `room` bytes. On a full disk the later ones give up their
+    /// space for that. Only the writer calls this and `take`.
+    pub fn fit_next(&self, room: usize) -> Result<()> {
+        self.provide(1)?;
+        let fits = self.ready.lock()[0].tail.room() >= room;
+        if fits { Ok(()) } else { self.grow_next(room) }
     }
 
     fn grow_next(&self, room: usize) -> Result<()> {

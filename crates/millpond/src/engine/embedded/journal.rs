@@ -69,7 +69,7 @@ impl Journal {
         self.was_refused = false;
     }
 
-    /// The room that a write of `bytes` has to leave in spare segments.
+    /// The room that a write of `bytes` has to leave.
     ///
     /// Compaction can always free the oldest segment, because all else leaves it room for the
     /// copies. Draining has room beyond that, and what it writes is garbage; so by the time that it
@@ -94,16 +94,13 @@ impl Journal {
 
     /// The spare room with which no send has to wait for a file to be made.
     pub fn room_to_prepare(&self) -> usize {
-        self.headroom(0, Purpose::Grow) + self.segment_bytes() / 2
+        self.headroom(0, Purpose::Grow)
     }
 }
 
 impl machine::Journal for Journal {
     fn reserve(&mut self, bytes: usize, purpose: Purpose) -> Result<()> {
-        let headroom = self.headroom(bytes, purpose);
-        // Even if it fits in this segment, which compaction may have begun out of the reserve.
-        let prepared = self.store().prepare(self.headroom(0, purpose));
-        prepared.and_then(|()| self.appender.reserve(bytes, headroom)).map_err(|error| {
+        self.appender.reserve(bytes, self.headroom(bytes, purpose)).map_err(|error| {
             self.was_refused |= purpose != Purpose::Reclaim;
             storage_error(error)
         })
