@@ -1,68 +1,14 @@
 //! usage: disk-limits DIR. Linux on x86-64. Prints the median of five runs for each method.
 
+use disk_limits::{Space, create, fill, map, rate};
 use memmap2::{Advice, MmapMut};
-use std::arch::x86_64::_mm_crc32_u64;
-use std::fs::{File, OpenOptions};
-use std::hint::black_box;
-use std::os::fd::AsRawFd;
+use std::fs::OpenOptions;
 use std::os::unix::fs::{FileExt, OpenOptionsExt};
 use std::path::Path;
-use std::time::Instant;
 
 const FRAME: usize = 40; // 8 bytes of header, 32 of payload
 const FRAMES: usize = 5_000_000;
 const MIB: usize = 1 << 20;
-
-#[derive(Clone, Copy, PartialEq)]
-enum Space {
-    Growing,
-    Allocated,
-    Zeroed,
-}
-
-fn create(path: &Path, len: usize, space: Space) -> File {
-    let _ = std::fs::remove_file(path);
-    let f = OpenOptions::new().create_new(true).read(true).write(true).open(path).unwrap();
-    if space != Space::Growing {
-        // SAFETY: the descriptor is open, and the call touches no memory of ours.
-        assert_eq!(unsafe { libc::fallocate(f.as_raw_fd(), 0, 0, len as i64) }, 0);
-    }
-    if space == Space::Zeroed {
-        // Page-sized writes: larger ones make large folios, which are then synced whole.
-        (0..len).step_by(4096).for_each(|at| f.write_all_at(&[0; 4096], at as u64).unwrap());
-    }
-    f.sync_all().unwrap();
-    f
-}
-
-/// Maps a new file.
-fn map(path: &Path, len: usize, space: Space) -> MmapMut {
-    // SAFETY: the file was just made, and nothing else opens it.
-    unsafe { MmapMut::map_mut(&create(path, len, space)) }.unwrap()
-}
-
-fn fill(out: &mut [u8], first: usize, inline_crc: bool) {
-    assert!(is_x86_feature_detected!("sse4.2"));
-    // SAFETY: the processor has the feature.
-    unsafe { fill_with_sse42(out, first, inline_crc) }
-}
-
-#[target_feature(enable = "sse4.2")]
-fn fill_with_sse42(out: &mut [u8], first: usize, inline_crc: bool) {
-    for (i, frame) in out.chunks_exact_mut(FRAME).enumerate() {
-        let payload = black_box(&[7u8; 32]);
-        let seed = (first + i) as u64;
-        let crc = if inline_crc {
-            let words = payload.chunks_exact(8).map(|w| u64::from_le_bytes(w.try_into().unwrap()));
-            words.fold(_mm_crc32_u64(0, seed), |c, w| _mm_crc32_u64(c, w)) as u32
-        } else {
-            crc32c::crc32c_append(crc32c::crc32c(&seed.to_le_bytes()), payload)
-        };
-        frame[..4].copy_from_slice(&32u32.to_le_bytes());
-        frame[4..8].copy_from_slice(&crc.to_le_bytes());
-        frame[8..].copy_from_slice(payload);
-    }
-}
 
 fn report(name: &str, unit: &str, mut run: impl FnMut() -> f64) {
     let mut r: Vec<f64> = (0..5).map(|_| run()).collect();
@@ -70,17 +16,11 @@ fn report(name: &str, unit: &str, mut run: impl FnMut() -> f64) {
     println!("{name:<58} {:>9.1} {unit}  ({:.1} to {:.1})", r[2], r[0], r[4]);
 }
 
-fn rate(count: usize, work: impl FnOnce()) -> f64 {
-    let start = Instant::now();
-    work();
-    count as f64 / start.elapsed().as_secs_f64()
-}
-
 fn appends(path: &Path) {
     let len = FRAME * FRAMES;
     let mut warm = vec![1u8; len];
     for (name, inline) in [("memory, inlined CRC", true), ("memory, crc32c crate", false)] {
-        report(name, "M/s", || rate(FRAMES, || fill(&mut warm, 0, inline)) / 1e6);
+        report(name, "M/s", || rate(FRAMES, || fill::<32>(&mut warm, 0, inline)) / 1e6);
     }
     for (name, populate, timed) in [
         ("mmap, faulting page by page", false, true),
@@ -96,7 +36,7 @@ fn appends(path: &Path) {
                 if populate && timed {
                     map.advise(Advice::PopulateWrite).unwrap();
                 }
-                fill(&mut map, 0, true)
+                fill::<32>(&mut map, 0, true)
             }) / 1e6
         });
     }
@@ -106,7 +46,7 @@ fn appends(path: &Path) {
             let (f, mut buf) = (create(path, len, Space::Allocated), vec![0; FRAME * per_write]);
             rate(frames, || {
                 for at in (0..frames).step_by(per_write) {
-                    fill(&mut buf, at, true);
+                    fill::<32>(&mut buf, at, true);
                     f.write_all_at(&buf, (at * FRAME) as u64).unwrap();
                 }
             }) / 1e6

@@ -27,6 +27,7 @@ pub fn run_syncer(shared: &Shared) {
     };
     let is_closing = || shared.is_closing.load(Acquire);
     let (mut recorded, mut recorded_segment) = (shared.durable(), shared.store.synced().segment());
+    let mut avoid_writer = shared.writers_core.avoider();
     while !is_closing() && shared.store.check().is_ok() {
         let (seen, segment) = (shared.durable(), shared.store.synced().segment());
         // A log that is never idle must not leave its whole length for recovery to read.
@@ -40,6 +41,7 @@ pub fn run_syncer(shared: &Shared) {
                 recorded = seen;
             }
         } else if has_work() {
+            avoid_writer();
             let gathered = Instant::now().checked_add(shared.options.commit_interval);
             // Not on the bell that appends ring, or each of them would wake us.
             shared.closing.wait(gathered, is_closing);
@@ -59,24 +61,17 @@ pub fn run_syncer(shared: &Shared) {
 /// If something fails here, the writer meets it again when it matters, and can report it.
 pub fn run_caretaker(shared: &Shared) {
     let (store, mut next_expiry) = (&shared.store, None);
-    let mut seen_segment = 0;
+    let (mut seen_segment, mut avoid_writer) = (0, shared.writers_core.avoider());
     let is_closing = || shared.is_closing.load(Acquire);
+    let is_wanted = || is_closing() || shared.caretaker_is_wanted.load(Acquire);
     loop {
-        let is_called = shared
-            .caretaker
-            .wait(next_expiry, || is_closing() || shared.caretaker_is_wanted.load(Acquire));
+        let is_called = shared.caretaker.wait(next_expiry, is_wanted);
         if is_closing() {
             return;
         }
         shared.caretaker_is_wanted.swap(false, AcqRel);
-        // Pages that are made ready get written out, used or not, so a small log gets few.
-        let ahead = POPULATE_BYTES.min(store.used_bytes().max(256 << 10) * 4);
-        if store.room() < 2 * ahead {
-            let _ = store.prepare(1);
-        }
-        if shared.options.durability != Durability::Sync {
-            store.populate(ahead);
-        }
+        avoid_writer();
+        prepare(shared);
 
         let segment = store.end().segment();
         if std::mem::replace(&mut seen_segment, segment) != segment {
@@ -90,6 +85,20 @@ pub fn run_caretaker(shared: &Shared) {
         }
         next_expiry =
             enforce_retention(shared).unwrap_or_else(|_| Some(Instant::now() + IDLE_DELAY * 5));
+    }
+}
+
+/// Makes the next pages and the next segment ready.
+fn prepare(shared: &Shared) {
+    let store = &shared.store;
+    // Pages that are made ready get written out, used or not, so a small log gets few.
+    let ahead = POPULATE_BYTES.min(store.used_bytes().max(64 << 10) * 8);
+    if shared.options.durability != Durability::Sync {
+        store.populate(ahead);
+    }
+    let (used, size) = store.fill();
+    if used >= size / 16 {
+        let _ = store.prepare(1);
     }
 }
 

@@ -28,6 +28,7 @@ mod batch;
 mod bell;
 mod cursor;
 mod durability;
+mod elsewhere;
 mod error;
 mod group;
 mod log;

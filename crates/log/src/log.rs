@@ -12,6 +12,8 @@ use crate::shared::{GroupFile, Shared};
 use crate::{Durability, Error, Group, Options, Result, Writer, background, sync};
 
 const FIRST_SEGMENT_BYTES: usize = 1 << 20;
+/// Steep, since a fast writer fills a small segment sooner than the next can be made.
+const GROWTH: usize = 8;
 
 /// A handle on an open log, for any number of threads. Clones are cheap.
 ///
@@ -34,7 +36,11 @@ impl Log {
     pub(crate) fn open_with(options: Options, dir: &Path) -> Result<(Self, Writer)> {
         sync::prepare_barriers();
         let max_bytes = options.segment_bytes;
-        let sizes = SegmentSizes { first_bytes: FIRST_SEGMENT_BYTES.min(max_bytes), max_bytes };
+        let sizes = SegmentSizes {
+            first_bytes: FIRST_SEGMENT_BYTES.min(max_bytes),
+            max_bytes,
+            growth: GROWTH,
+        };
         let appender = raw::open(options.disk.clone(), dir, sizes)?;
         let end = appender.next_offset();
 

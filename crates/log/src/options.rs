@@ -35,7 +35,7 @@ impl Options {
         Self::default()
     }
 
-    /// The size that segment files grow to, by doubling: 256 MiB by default, and from 4 KiB to 1 GiB.
+    /// The size that segment files grow to: 256 MiB by default, and from 4 KiB to 1 GiB.
     /// A payload or a batch can be this large at most, counting eight bytes more for each payload.
     pub fn segment_bytes(self, segment_bytes: usize) -> Self {
         Self { segment_bytes, ..self }

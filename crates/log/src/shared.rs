@@ -6,6 +6,7 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 
 use crate::bell::Bell;
 use crate::cursor::Cursor;
+use crate::elsewhere::WritersCore;
 use crate::raw::Store;
 use crate::sync::{Condvar, Mutex, unpoisoned};
 use crate::{Durability, Options, Result};
@@ -24,6 +25,7 @@ pub struct Shared {
     pub caretaker: Bell,
     /// Rung only on closing, for sleeps that nothing else should end.
     pub closing: Bell,
+    pub writers_core: WritersCore,
     pub caretaker_is_wanted: AtomicBool,
     /// Set so that the syncer syncs once, although the durability is `Flush`.
     pub sync_is_wanted: AtomicBool,
@@ -70,6 +72,7 @@ impl Shared {
             syncer: Bell::default(),
             caretaker: Bell::default(),
             closing: Bell::default(),
+            writers_core: WritersCore::default(),
             caretaker_is_wanted: true.into(),
             sync_is_wanted: false.into(),
             is_closing: false.into(),
@@ -130,6 +133,7 @@ impl Shared {
     }
 
     pub fn call_caretaker(&self) {
+        self.writers_core.note();
         self.caretaker_is_wanted.store(true, Ordering::Release);
         self.caretaker.ring();
     }

@@ -7,23 +7,29 @@
 pub use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::atomic::{compiler_fence, fence};
 pub use std::sync::{Condvar, Mutex};
-use std::sync::{LazyLock, LockResult, PoisonError};
+use std::sync::{LockResult, Once, PoisonError};
 
-static HAS_MEMBARRIER: LazyLock<bool> = LazyLock::new(|| membarrier(true));
+/// Settled before any bell exists.
+static HAS_MEMBARRIER: AtomicBool = AtomicBool::new(false);
 
-/// Registers with the kernel, which can take milliseconds, so that no append has to.
+/// Call this before making a bell. The first call can take milliseconds.
 pub fn prepare_barriers() {
-    LazyLock::force(&HAS_MEMBARRIER);
+    static REGISTER: Once = Once::new();
+    REGISTER.call_once(|| HAS_MEMBARRIER.store(membarrier(true), Ordering::Relaxed));
 }
 
 #[inline(always)]
 pub fn light_barrier() {
-    if *HAS_MEMBARRIER { compiler_fence(Ordering::SeqCst) } else { fence(Ordering::SeqCst) }
+    if HAS_MEMBARRIER.load(Ordering::Relaxed) {
+        compiler_fence(Ordering::SeqCst)
+    } else {
+        fence(Ordering::SeqCst)
+    }
 }
 
 pub fn heavy_barrier() {
     fence(Ordering::SeqCst);
-    if *HAS_MEMBARRIER {
+    if HAS_MEMBARRIER.load(Ordering::Relaxed) {
         // Once registered, it cannot fail.
         membarrier(false);
     }

@@ -26,9 +26,15 @@ impl Writer {
     }
 
     /// Appends a message, and returns its offset. Offsets count messages: 0, 1, 2.
-    #[inline]
+    #[inline(always)]
     pub fn append(&mut self, payload: &[u8]) -> Result<u64> {
-        Ok(self.write(&[payload], FRAME_HEADER_BYTES + payload.len())?.start)
+        let offset = self.appender.next_offset();
+        if self.appender.try_append(payload) {
+            self.announce();
+        } else {
+            self.write(&[payload], FRAME_HEADER_BYTES + payload.len())?;
+        }
+        Ok(offset)
     }
 
     /// Appends messages that readers and recovery see all of or none of, and returns their offsets.
@@ -39,7 +45,7 @@ impl Writer {
         self.write(&payloads, sizes.fold(0, usize::saturating_add))
     }
 
-    #[inline(always)]
+    #[inline(never)]
     fn write(&mut self, payloads: &[&[u8]], bytes: usize) -> Result<Range<u64>> {
         if bytes > self.max_batch_bytes {
             return Err(Error::TooLarge {
@@ -52,12 +58,8 @@ impl Writer {
             self.write_and_sync(payloads, bytes)?;
         } else {
             self.appender.append_mapped(payloads, bytes)?;
-            let shared = &*self.log.shared;
-            shared.written.0.store(self.appender.next_offset(), Ordering::Release);
-            shared.readers.ring();
-            if self.durability == Durability::Async {
-                shared.syncer.ring();
-            }
+            self.announce();
+            self.appender.open_fast_path(self.max_batch_bytes / 8);
         }
         if self.appender.end() >= self.call_caretaker_at {
             self.call_caretaker();
@@ -65,8 +67,17 @@ impl Writer {
         Ok(start..self.appender.next_offset())
     }
 
+    #[inline(always)]
+    fn announce(&self) {
+        let shared = &*self.log.shared;
+        shared.written.0.store(self.appender.next_offset(), Ordering::Release);
+        shared.readers.ring();
+        if self.durability == Durability::Async {
+            shared.syncer.ring();
+        }
+    }
+
     /// With a system call, since a sync write-protects mapped pages and each append would fault.
-    #[inline(never)]
     fn write_and_sync(&mut self, payloads: &[&[u8]], bytes: usize) -> Result<()> {
         self.appender.reserve(bytes, 0)?;
         for payload in payloads {
@@ -79,7 +90,7 @@ impl Writer {
 
     #[cold]
     fn call_caretaker(&mut self) {
-        let stride = (self.appender.segment_bytes() / 8).min(POPULATE_BYTES / 4);
+        let stride = (self.appender.segment_bytes() / 16).min(POPULATE_BYTES / 4);
         self.call_caretaker_at = Position(self.appender.end().0 + stride as u64);
         self.log.shared.call_caretaker();
     }

@@ -8,7 +8,7 @@ use millpond_log::disk::{Disk, OsDisk, UnreliableDisk};
 use millpond_log::raw::{self, Appender, FRAME_HEADER_BYTES, Position, SegmentSizes};
 use millpond_log::{Error, Result};
 
-const SIZES: SegmentSizes = SegmentSizes { first_bytes: 4096, max_bytes: 4096 };
+const SIZES: SegmentSizes = SegmentSizes { first_bytes: 4096, max_bytes: 4096, growth: 1 };
 
 fn open(disk: impl Disk + 'static, dir: impl AsRef<Path>) -> Result<Appender> {
     raw::open(Arc::new(disk), dir.as_ref(), SIZES)

@@ -29,6 +29,9 @@ pub struct Appender {
     next_offset: u64,
     /// Where the last mark is in this segment, and what it says was synced.
     marked: (usize, Position),
+    /// The byte at which the fast path ends, and the store's events when it was opened.
+    fast_until: usize,
+    seen_events: u32,
     /// The batches that are not written yet.
     staged: Vec<u8>,
     /// Where its newest entry starts. That one's header waits until we know whether it is the last.
@@ -38,7 +41,17 @@ pub struct Appender {
 impl Appender {
     pub(super) fn new(store: Arc<Store>, segment: Arc<Segment>, tail: Tail, offset: u64) -> Self {
         let marked = (0, Position::default());
-        Self { store, segment, tail, next_offset: offset, marked, staged: vec![], open_entry: None }
+        Self {
+            store,
+            segment,
+            tail,
+            next_offset: offset,
+            marked,
+            fast_until: 0,
+            seen_events: 0,
+            staged: vec![],
+            open_entry: None,
+        }
     }
 
     pub fn store(&self) -> &Arc<Store> {
@@ -67,6 +80,7 @@ impl Appender {
     /// can use all of those, however they are spread over files.
     pub fn reserve(&mut self, bytes: usize, headroom: usize) -> Result<()> {
         self.close_entry(Kind::Last);
+        self.fast_until = 0;
         self.store.check()?;
         if bytes > MAX_BATCH_BYTES {
             return Err(Error::TooLarge { bytes: bytes as u64, limit: MAX_BATCH_BYTES as u64 });
@@ -122,31 +136,46 @@ impl Appender {
 
     /// Appends a whole batch through the mapping, with no system call. `bytes` is its size, frame
     /// headers included. Nothing may be pushed and not committed.
-    #[inline(always)]
     pub fn append_mapped(&mut self, batch: &[&[u8]], bytes: usize) -> Result<()> {
         debug_assert!(self.staged.is_empty());
-        if self.tail.room() < bytes.saturating_add(OVERHEAD) || self.mark_is_due() {
-            self.make_way(bytes)?;
-        }
-        self.store.check()?;
-        for (index, payload) in batch.iter().enumerate() {
-            let kind = if index + 1 < batch.len() { Kind::Part } else { Kind::Last };
-            self.tail.put(&self.segment.framing.header(self.tail.end(), kind, payload));
-            self.tail.put(payload);
-        }
-        self.tail.publish();
-        self.next_offset += batch.len() as u64;
-        Ok(())
-    }
-
-    #[cold]
-    fn make_way(&mut self, bytes: usize) -> Result<()> {
         self.reserve(bytes, 0)?;
         if self.mark_is_due() {
             let mark = self.next_mark();
-            self.tail.put(&mark);
+            self.tail.put(mark, &[]);
         }
+        for (index, payload) in batch.iter().enumerate() {
+            self.put_entry(if index + 1 < batch.len() { Kind::Part } else { Kind::Last }, payload);
+        }
+        self.tail.publish();
         Ok(())
+    }
+
+    /// Lets [`Self::try_append`] go on for up to `bytes`, as long as nothing needs attention. It ends
+    /// with the next `reserve`.
+    pub fn open_fast_path(&mut self, bytes: usize) {
+        self.seen_events = self.store.events();
+        let until_mark = (self.marked.0 + MARK_INTERVAL).saturating_sub(self.tail.end());
+        let bytes = bytes.min(until_mark).min(self.tail.room().saturating_sub(OVERHEAD));
+        let is_calm = self.store.check().is_ok() && !self.mark_is_due();
+        self.fast_until = if is_calm { self.tail.end() + bytes } else { 0 };
+    }
+
+    /// Appends a batch of one through the mapping, if that is all there is to do.
+    #[inline(always)]
+    pub fn try_append(&mut self, payload: &[u8]) -> bool {
+        let fits = self.tail.end() + FRAME_HEADER_BYTES + payload.len() <= self.fast_until;
+        if !fits || self.store.events() != self.seen_events {
+            return false;
+        }
+        self.put_entry(Kind::Last, payload);
+        self.tail.publish();
+        true
+    }
+
+    #[inline(always)]
+    fn put_entry(&mut self, kind: Kind, payload: &[u8]) {
+        self.next_offset += 1;
+        self.tail.put(self.segment.framing.header(self.tail.end(), kind, payload), payload);
     }
 
     /// Seals the segment being written, so that it can be removed.
@@ -209,7 +238,7 @@ impl Appender {
         let mut chain = store.chain.lock();
         let seal = self.segment.framing.seal(self.tail.end());
         self.tail.write(&seal).cannot("write", &self.segment.path)?;
-        self.tail = tail;
+        (self.tail, self.fast_until) = (tail, 0);
         self.segment = next.clone();
         self.write_mark()?;
         chain.unsynced.push((next.clone(), self.tail.file().clone()));

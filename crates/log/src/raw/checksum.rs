@@ -60,14 +60,20 @@ mod x86 {
         step!(one, u8, reg_byte, "crc32 {0:e}, {1}");
 
         #[inline(always)]
+        fn words(self, crc: u64, words: &[[u8; 8]]) -> u64 {
+            words.iter().fold(crc, |crc, word| self.eight(crc, u64::from_le_bytes(*word)))
+        }
+
+        #[inline(always)]
         pub fn frame(self, seed: u64, word: u32, payload: &[u8]) -> u32 {
             let mut crc = self.four(self.eight(u64::from(u32::MAX), seed), word);
-            let (words, rest) = payload.as_chunks::<8>();
-            for word in words {
-                crc = self.eight(crc, u64::from_le_bytes(*word));
+            let (blocks, rest) = payload.as_chunks::<32>();
+            for block in blocks {
+                crc = self.words(crc, block.as_chunks().0);
             }
-            for byte in rest {
-                crc = self.one(crc, *byte);
+            if !rest.is_empty() {
+                let (words, bytes) = rest.as_chunks();
+                crc = bytes.iter().fold(self.words(crc, words), |crc, byte| self.one(crc, *byte));
             }
             !(crc as u32)
         }

@@ -116,12 +116,15 @@ impl Tail {
 
     /// Appends through the mapping. Readers see it after [`Self::publish`].
     #[inline(always)]
-    pub fn put(&mut self, bytes: &[u8]) {
-        assert!(bytes.len() <= self.room(), "a write outgrew its reservation");
+    pub fn put<const N: usize>(&mut self, header: [u8; N], payload: &[u8]) {
+        assert!(N + payload.len() <= self.room(), "a write outgrew its reservation");
+        let at = self.mapping.raw.as_mut_ptr().wrapping_add(self.end);
+        self.end += N + payload.len();
         // SAFETY: the range is mapped, backed by the file, and not published, so it is ours alone.
-        // `bytes` cannot overlap it, since no reference to it exists.
-        unsafe { self.base().add(self.end).copy_from_nonoverlapping(bytes.as_ptr(), bytes.len()) }
-        self.end += bytes.len();
+        // `payload` cannot overlap it, since no reference to it exists.
+        let frame = unsafe { std::slice::from_raw_parts_mut(at, N + payload.len()) };
+        frame[..N].copy_from_slice(&header);
+        copy(&mut frame[N..], payload);
     }
 
     #[inline(always)]
@@ -129,15 +132,26 @@ impl Tail {
         self.mapping.published.store(self.end, Ordering::Release);
     }
 
-    #[inline(always)]
-    fn base(&self) -> *mut u8 {
-        self.mapping.raw.as_mut_ptr()
-    }
-
     /// Gives all but `room` of the unused room back to the file system.
     pub fn trim(&mut self, room: usize) -> io::Result<()> {
         self.size = self.size.min(self.end + room);
         self.file.truncate(self.size)
+    }
+}
+
+/// For 16 to 64 bytes, overlapping moves cost half as much as a call to `memcpy`.
+#[inline(always)]
+fn copy(to: &mut [u8], from: &[u8]) {
+    #[inline(always)]
+    fn both_ends<const N: usize>(to: &mut [u8], from: &[u8]) {
+        let tail = from.len() - N;
+        to[..N].copy_from_slice(&from[..N]);
+        to[tail..][..N].copy_from_slice(&from[tail..]);
+    }
+    match from.len() {
+        16..=32 => both_ends::<16>(to, from),
+        33..=64 => both_ends::<32>(to, from),
+        _ => to.copy_from_slice(from),
     }
 }
 

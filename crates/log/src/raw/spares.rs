@@ -18,11 +18,12 @@ use crate::{Error, Result};
 /// can free some while others are in use.
 const SHARE_OF_FREE_SPACE: u64 = 16;
 
-/// Each segment is twice the size of the one before, within these bounds.
+/// Each segment is `growth` times the size of the one before, within these bounds.
 #[derive(Clone, Copy)]
 pub struct SegmentSizes {
     pub first_bytes: usize,
     pub max_bytes: usize,
+    pub growth: usize,
 }
 
 pub struct Spare {
@@ -42,6 +43,7 @@ pub struct Spares {
     dir: PathBuf,
     first_bytes: usize,
     max_bytes: AtomicUsize,
+    growth: usize,
     /// Held while a file is made. The writer takes a finished spare without waiting for it.
     newest: Mutex<Newest>,
     ready: Mutex<VecDeque<Spare>>,
@@ -67,7 +69,7 @@ impl Spares {
         let newest = Mutex::new(Newest { framing: last, size: last_size });
         let (first_bytes, max_bytes) = (sizes.first_bytes, sizes.max_bytes.into());
         let (dir, ready) = (dir.to_owned(), Mutex::new(ready.into()));
-        Self { disk, dir, first_bytes, max_bytes, newest, ready, room }
+        Self { disk, dir, first_bytes, max_bytes, growth: sizes.growth, newest, ready, room }
     }
 
     pub fn room(&self) -> usize {
@@ -138,7 +140,7 @@ impl Spares {
 
     fn add(&self, newest: &mut Newest) -> Result<()> {
         let share = self.available_for(self.first_bytes)? / SHARE_OF_FREE_SPACE;
-        let size = (newest.size * 2).min(self.max_bytes.load(Relaxed));
+        let size = newest.size.saturating_mul(self.growth).min(self.max_bytes.load(Relaxed));
         let size = (size.min(share.try_into().unwrap_or(usize::MAX))).max(self.first_bytes);
         let framing = Framing { segment: newest.framing.segment + 1, ..newest.framing };
         let spare = self.create(framing, size).inspect_err(|_| {

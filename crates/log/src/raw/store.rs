@@ -2,7 +2,7 @@
 
 use std::collections::VecDeque;
 use std::path::{Path, PathBuf};
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::atomic::{AtomicU32, AtomicU64, Ordering};
 use std::sync::{Arc, OnceLock};
 
 use parking_lot::Mutex;
@@ -24,6 +24,8 @@ pub struct Store {
     /// Held through a sync: Linux reports a write error once, so syncs must not overlap.
     pub(super) syncing: Mutex<()>,
     pub(super) synced: AtomicU64,
+    /// Counts syncs and failures, so that the writer can watch for both with one load.
+    pub(super) events: AtomicU32,
     pub(super) failure: OnceLock<Error>,
     /// How far pages have been made ready for a writer that goes through the mapping.
     pub(super) populated: Mutex<Position>,
@@ -91,6 +93,7 @@ impl Store {
             self.chain.lock().unsynced.drain(..unsynced.len() - 1);
         }
         self.synced.store(synced.0, Ordering::Release);
+        self.events.fetch_add(1, Ordering::Release);
         Ok(synced)
     }
 
@@ -105,11 +108,11 @@ impl Store {
         self.spares.provide(bytes)
     }
 
-    /// The room that is left in the segment being written.
-    pub fn room(&self) -> usize {
+    /// The used bytes and the size of the segment being written.
+    pub fn fill(&self) -> (usize, usize) {
         let chain = self.chain.lock();
         let active = chain.segments.back().expect("a log has a segment");
-        active.mapping.size() - active.used_bytes()
+        (active.used_bytes(), active.mapping.size())
     }
 
     /// Caps the size of the segments that are made from now on.
@@ -129,7 +132,7 @@ impl Store {
             from = from.max(Position::new(number, 0));
             let to = Position::new(number, (from.byte() + bytes).min(mapping.size()));
             bytes -= to.byte() - from.byte();
-            if to > *populated {
+            if to > from.max(*populated) {
                 mapping.populate(from.max(*populated).byte()..to.byte());
                 *populated = to;
             }
@@ -191,6 +194,13 @@ impl Store {
     /// Stops all further writes. After a failed sync the kernel may have dropped the pages, and a
     /// second try would report success.
     pub fn fail(&self, cause: Error) -> Error {
-        self.failure.get_or_init(|| Error::Failed(Arc::new(cause))).clone()
+        let failure = self.failure.get_or_init(|| Error::Failed(Arc::new(cause))).clone();
+        self.events.fetch_add(1, Ordering::Release);
+        failure
+    }
+
+    #[inline(always)]
+    pub(super) fn events(&self) -> u32 {
+        self.events.load(Ordering::Acquire)
     }
 }

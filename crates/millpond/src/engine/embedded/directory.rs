@@ -28,7 +28,7 @@ pub fn open(config: &Config) -> Result<(Machine, Journal)> {
         return Err(storage(format!("{path} is missing or empty; restore it from a backup")));
     }
     let first_bytes = FIRST_SEGMENT_BYTES.min(config.segment_bytes);
-    let sizes = SegmentSizes { first_bytes, max_bytes: config.segment_bytes };
+    let sizes = SegmentSizes { first_bytes, max_bytes: config.segment_bytes, growth: 2 };
     let appender = raw::open(config.disk.clone(), &journal_dir, sizes).map_err(storage_error)?;
     if is_new {
         write_format(disk, dir).map_err(|error| failed("write", &dir.join(FORMAT_FILE), &error))?;
