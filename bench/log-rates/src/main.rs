@@ -191,10 +191,10 @@ fn in_threads(threads: usize, each: usize, once: impl Fn() + Sync) -> f64 {
 }
 
 fn shared_syncs<const N: usize>(dir: &Path, count: usize) -> f64 {
-    let (log, writer) = open(dir, Durability::Flush);
+    let (log, writer) = open(dir, Durability::Sync);
     let writer = Mutex::new(writer);
     in_threads(THREADS, each(count), || {
-        let offset = writer.lock().unwrap().append(payload::<N>()).unwrap();
+        let offset = writer.lock().unwrap().append_no_wait(payload::<N>()).unwrap();
         log.wait_durable(offset).unwrap();
     })
 }

@@ -5,7 +5,7 @@ use std::fmt::Display;
 use std::path::{Path, PathBuf};
 use std::str::FromStr;
 
-use millpond::{Durability, SettingsChange};
+use millpond::{Durability, RetentionChange, SettingsChange};
 use millpond_core::json::{explain, nearest};
 use millpond_server::Address;
 use serde::{Deserialize, Deserializer, de};
@@ -40,6 +40,9 @@ pub struct Config {
     pub allowed_queues: Option<List<String>>,
     pub log_level: Option<Text<tracing::Level>>,
     pub defaults: SettingsChange,
+    /// The keys of `[defaults]` that are for topics.
+    #[serde(skip)]
+    pub topic_defaults: RetentionChange,
 }
 
 impl Config {
@@ -120,11 +123,23 @@ impl Layers {
 }
 
 fn check(table: &Table, source: impl Display) -> Result<Config, String> {
-    parse(table.clone()).map_err(|fault| format!("{source}: {fault}"))
+    let (mut table, mut retention) = (table.clone(), Table::new());
+    if let Some(Value::Table(defaults)) = table.get_mut("defaults") {
+        retention.extend(defaults.clone().into_iter().filter(|(key, _)| key.starts_with("retain")));
+        defaults.retain(|key, _| !retention.contains_key(key));
+    }
+    let config =
+        parse(retention).and_then(|topic_defaults| Ok(Config { topic_defaults, ..parse(table)? }));
+    config.map_err(|fault| format!("{source}: {fault}"))
+}
+
+/// Reads flags, whose values are text, by the code that reads the same values from JSON and TOML.
+pub fn parse_flags<T: de::DeserializeOwned>(flags: &impl serde::Serialize) -> Result<T, String> {
+    parse(Table::try_from(flags).expect("the flags are text"))
 }
 
 /// Reads a table. An error names the key, and suggests the nearest one to an unknown key.
-pub fn parse<T: de::DeserializeOwned>(table: Table) -> Result<T, String> {
+fn parse<T: de::DeserializeOwned>(table: Table) -> Result<T, String> {
     serde_path_to_error::deserialize(table).map_err(|error| {
         let complaint = explain(Some(&error.path().to_string()), error.inner().message());
         complaint.replacen("unknown field", "unknown key", 1)

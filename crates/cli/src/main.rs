@@ -10,7 +10,7 @@ use std::process::ExitCode;
 
 use clap::{Parser, Subcommand};
 
-use commands::{Client, jobs, queue, serve};
+use commands::{Client, check, jobs, queue, serve, topic};
 use failure::Failure;
 
 #[global_allocator]
@@ -53,6 +53,12 @@ enum Command {
     /// Look at queues and look after them
     #[command(subcommand)]
     Queue(queue::Command),
+    Publish(topic::Publish),
+    Tail(topic::Tail),
+    /// Look at topics and look after them
+    #[command(subcommand)]
+    Topic(topic::Command),
+    Check(check::Check),
 }
 
 fn main() -> ExitCode {
@@ -76,6 +82,15 @@ fn run(Arguments { command, url, json }: Arguments) -> Result<(), Failure> {
             client.run_or_create(async |session| command.run(session).await)
         }
         Command::Queue(command) => client.run(async |session| command.run(session).await),
+        Command::Publish(command) => {
+            client.run_or_create(async |session| command.run(session).await)
+        }
+        Command::Tail(command) => client.run(async |session| command.run(session).await),
+        Command::Topic(command @ topic::Command::Set { .. }) => {
+            client.run_or_create(async |session| command.run(session).await)
+        }
+        Command::Topic(command) => client.run(async |session| command.run(session).await),
+        Command::Check(command) => command.run(json),
     }
 }
 

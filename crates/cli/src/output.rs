@@ -4,6 +4,7 @@ use std::io::{self, IsTerminal, Write};
 
 use comfy_table::{Table, presets};
 use serde::Serialize;
+use serde_json::Value;
 
 pub fn json(value: &impl Serialize) -> io::Result<()> {
     let text = serde_json::to_string(value)?;
@@ -67,4 +68,19 @@ fn escape(text: &str, escaped: fn(char) -> String) -> String {
 
 pub fn count(count: u64, noun: &str) -> String {
     format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
+}
+
+/// A row for each leaf of `value`, named by its path.
+pub fn add_rows(rows: &mut Vec<[String; 2]>, name: &str, value: &Value) {
+    match value {
+        Value::Object(fields) => {
+            let dot = if name.is_empty() { "" } else { "." };
+            fields
+                .iter()
+                .for_each(|(key, value)| add_rows(rows, &format!("{name}{dot}{key}"), value));
+        }
+        Value::String(text) => rows.push([name.into(), text.clone()]),
+        Value::Null => rows.push([name.into(), "none".into()]),
+        other => rows.push([name.into(), other.to_string()]),
+    }
 }

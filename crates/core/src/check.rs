@@ -4,13 +4,15 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use crate::{
-    Claims, Commit, Error, ErrorCode, Limit, NewMessage, Receive, Redrive, Result, Settlement,
+    Claims, Commit, Error, ErrorCode, Limit, NewMessage, Poll, Receive, Redrive, Result, Settlement,
 };
 
 pub const MAX_NAME_BYTES: usize = 256;
 pub const MAX_BATCH: usize = 10_000;
 pub const MAX_BATCH_BYTES: usize = 64 << 20;
 pub const DEFAULT_MESSAGE_BYTES: usize = 1 << 20;
+/// The most messages that a topic's group can have delivered and not acked.
+pub const MAX_OUTSTANDING: usize = 100_000;
 pub const MAX_WAIT: Duration = Duration::from_hours(1);
 pub const MAX_PRIORITY: u32 = i32::MAX as u32;
 /// For a message's headers, and for a queue's labels.
@@ -63,13 +65,57 @@ pub fn ids(ids: &[String]) -> Result<()> {
 }
 
 pub fn commit(commit: &Commit) -> Result<()> {
-    let count = commit.messages().count();
-    batch("messages", count)?;
     batch("receipts", commit.settlements.len())?;
     commit.sends.iter().try_for_each(|(name, _)| queue(name))?;
     commit.settlements.iter().try_for_each(|(name, ..)| queue(name))?;
+    messages(commit.messages().count(), commit.messages())
+}
+
+pub fn topic(topic: &str) -> Result<()> {
+    name("topic name", topic)
+}
+
+pub fn group(topic_name: &str, group: &str) -> Result<()> {
+    topic(topic_name)?;
+    name("group name", group)
+}
+
+pub fn publish(batch: &[NewMessage]) -> Result<()> {
+    for (index, new) in batch.iter().enumerate() {
+        let given = [
+            ("`id`", new.id.is_some()),
+            ("`priority`", new.priority != 0),
+            ("`delay` or `deliver_at`", new.due.is_some()),
+            ("`ttl`", new.ttl.is_some()),
+            ("`max_attempts`", new.max_attempts.is_some()),
+            ("`lease`", new.lease.is_some()),
+        ];
+        if let Some((field, _)) = given.into_iter().find(|(_, is_given)| *is_given) {
+            let message =
+                format!("a topic's messages take no {field}; leave it out, or use a queue");
+            return Err(Error::invalid(message).at(index, batch.len()));
+        }
+    }
+    messages(batch.len(), batch.iter())
+}
+
+pub fn poll(request: &Poll) -> Result<()> {
+    count("max", request.max)?;
+    wait(request.wait)?;
+    positive("lease", request.lease)
+}
+
+fn wait(wait: Duration) -> Result<()> {
+    if wait > MAX_WAIT {
+        return Err(Error::invalid("`wait` is over an hour; wait less, and ask again"));
+    }
+    Ok(())
+}
+
+fn messages<'a>(count: usize, all: impl Iterator<Item = &'a NewMessage>) -> Result<()> {
+    batch("messages", count)?;
     let (mut body_bytes, mut header_bytes) = (0, 0);
-    for (index, new) in commit.messages().enumerate() {
+    for (index, new) in all.enumerate() {
         message(new).map_err(|error| error.at(index, count))?;
         body_bytes += new.body.len();
         header_bytes += pairs_bytes(&new.headers);
@@ -99,9 +145,7 @@ pub fn message(message: &NewMessage) -> Result<()> {
 
 pub fn receive(request: &Receive) -> Result<()> {
     count("max", request.max)?;
-    if request.wait > MAX_WAIT {
-        return Err(Error::invalid("`wait` is over an hour; wait less, and receive again"));
-    }
+    wait(request.wait)?;
     request.worker.as_deref().map_or(Ok(()), |worker| name("worker name", worker))?;
     positive("lease", request.lease)
 }

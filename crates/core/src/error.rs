@@ -24,7 +24,7 @@ pub enum ErrorCode {
     InvalidRequest,
     /// A body, batch or request is over its limit.
     TooLarge,
-    /// There is no such queue, message or route.
+    /// There is no such queue, topic, group, message or route.
     NotFound,
     /// The name is outside `allowed_queues`.
     QueueNotAllowed,

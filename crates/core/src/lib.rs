@@ -14,6 +14,7 @@ mod policy;
 mod request;
 mod settings;
 pub mod time;
+mod topic;
 
 pub use error::{Error, ErrorCode, Result};
 pub use message::{Delivery, Due, Message, NewMessage, Sent, State};
@@ -24,3 +25,4 @@ pub use request::{
 };
 pub use settings::{Backoff, Limit, Settings, SettingsChange};
 pub use time::Timestamp;
+pub use topic::{Event, Events, Group, Poll, Retention, RetentionChange, Seek, Topic};

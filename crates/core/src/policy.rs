@@ -1,15 +1,21 @@
 //! What the operator decides for a whole broker.
 
+use std::time::Duration;
+
 use wildmatch::WildMatch;
 
 use crate::check::{self, DEFAULT_MESSAGE_BYTES, MAX_BATCH_BYTES};
-use crate::{Error, ErrorCode, NewMessage, Result, Settings, SettingsChange};
+use crate::{
+    Error, ErrorCode, Limit, NewMessage, Result, Retention, RetentionChange, Settings,
+    SettingsChange,
+};
 
 #[derive(Clone, Debug)]
 pub struct Policy {
     defaults: Settings,
     /// Defaults for single queues, by name.
     presets: Vec<(String, Settings)>,
+    retention: Retention,
     allowed: Option<Vec<WildMatch>>,
     max_message_bytes: usize,
 }
@@ -17,7 +23,13 @@ pub struct Policy {
 impl Default for Policy {
     fn default() -> Self {
         let max_message_bytes = DEFAULT_MESSAGE_BYTES;
-        Self { defaults: Settings::default(), presets: vec![], allowed: None, max_message_bytes }
+        Self {
+            defaults: Settings::default(),
+            presets: vec![],
+            retention: Retention::default(),
+            allowed: None,
+            max_message_bytes,
+        }
     }
 }
 
@@ -25,6 +37,7 @@ impl Policy {
     pub fn new(
         defaults: &SettingsChange,
         presets: &[(String, SettingsChange)],
+        retention: &RetentionChange,
         allowed: Option<&[String]>,
         max_message_bytes: usize,
     ) -> Result<Self> {
@@ -40,7 +53,13 @@ impl Policy {
             presets.iter().map(|(name, set)| Ok((name.clone(), set.applied_to(&defaults)?)));
         let presets = presets.collect::<Result<_>>()?;
         let allowed = allowed.map(|globs| globs.iter().map(|glob| WildMatch::new(glob)).collect());
-        Ok(Self { defaults, presets, allowed, max_message_bytes })
+        Ok(Self {
+            defaults,
+            presets,
+            retention: retention.applied_to(Retention::default())?,
+            allowed,
+            max_message_bytes,
+        })
     }
 
     /// The settings that a queue of this name starts with.
@@ -48,13 +67,21 @@ impl Policy {
         self.presets.iter().find(|(name, _)| name == queue).map_or(&self.defaults, |(_, set)| set)
     }
 
+    /// What a topic starts with.
+    pub fn retention(&self) -> Retention {
+        self.retention
+    }
+
+    /// For a topic's groups.
+    pub fn default_lease(&self) -> Limit<Duration> {
+        self.defaults.lease
+    }
+
     pub fn allow(&self, queue: &str) -> Result<()> {
         match &self.allowed {
             Some(globs) if !globs.iter().any(|glob| glob.matches(queue)) => Err(Error::new(
                 ErrorCode::QueueNotAllowed,
-                format!(
-                    "queue {queue:?} is not in `allowed_queues`; check the name, or add it there"
-                ),
+                format!("{queue:?} is not in `allowed_queues`; check the name, or add it there"),
             )),
             _ => Ok(()),
         }

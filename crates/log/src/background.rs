@@ -10,9 +10,13 @@ use crate::{Durability, Result};
 const IDLE_DELAY: Duration = Duration::from_millis(200);
 /// Pages are made ready at most this far ahead of the writer.
 pub const POPULATE_BYTES: usize = 8 << 20;
-/// With `Flush`, a sync comes once this many full segments lack one. It bounds the open files, and
-/// what recovery has to read.
-const UNSYNCED_SEGMENTS: u64 = 2;
+/// With `Flush`, a sync comes once this many bytes or segments lack one. That bounds what recovery has
+/// to read, and the open files.
+const UNSYNCED_BYTES: u64 = 512 << 20;
+const UNSYNCED_SEGMENTS: u32 = 32;
+/// Making a file takes syncs, which can queue behind other writes for as long as it takes to fill
+/// this much. So small segments are made several at a time.
+const SPARE_BYTES: usize = 64 << 20;
 
 /// Syncs the log and the cursors whose durability is `Async`, and records syncs in the manifest.
 ///
@@ -35,6 +39,7 @@ pub fn run_syncer(shared: &Shared) {
             recorded_segment = segment;
         }
         let idle_at = (seen != recorded).then(|| Instant::now() + IDLE_DELAY);
+        shared.syncer_wants_news.swap(idle_at.is_none(), AcqRel);
         let has_news = || idle_at.is_none() && shared.durable() != recorded;
         if !shared.syncer.wait(idle_at, || is_closing() || has_work() || has_news()) {
             if shared.durable() == seen && shared.store.checkpoint().is_ok() {
@@ -75,10 +80,10 @@ pub fn run_caretaker(shared: &Shared) {
 
         let segment = store.end().segment();
         if std::mem::replace(&mut seen_segment, segment) != segment {
-            let tolerated = UNSYNCED_SEGMENTS * shared.options.segment_bytes as u64;
-            shared
-                .sync_is_wanted
-                .fetch_or(store.synced() < store.position_before_end(tolerated), Release);
+            let synced = store.synced();
+            let is_far_behind = segment - synced.segment().min(segment) > UNSYNCED_SEGMENTS
+                || synced < store.position_before_end(UNSYNCED_BYTES);
+            shared.sync_is_wanted.fetch_or(is_far_behind, Release);
             shared.syncer.ring();
         } else if is_called && shared.options.retain_bytes.is_none() {
             continue;
@@ -98,7 +103,7 @@ fn prepare(shared: &Shared) {
     }
     let (used, size) = store.fill();
     if used >= size / 16 {
-        let _ = store.prepare(1);
+        let _ = store.prepare(SPARE_BYTES.min(store.used_bytes()).min(4 * size));
     }
 }
 

@@ -27,7 +27,11 @@ impl Batch {
     /// The messages, in order.
     #[inline]
     pub fn iter(&self) -> impl Iterator<Item = Message<'_>> {
-        self.run.iter().flat_map(Run::iter).map(|(offset, payload)| Message { offset, payload })
+        self.run
+            .as_ref()
+            .map(Run::iter)
+            .unwrap_or_default()
+            .map(|(offset, payload)| Message { offset, payload })
     }
 
     /// The offsets of the messages.

@@ -84,14 +84,14 @@ pub fn read(disk: &dyn Disk, path: &Path) -> Result<Saved> {
     Ok(Saved { name: name.into(), offset, generation })
 }
 
+fn encode(generation: u64, offset: u64) -> Vec<u8> {
+    let sum = sum(generation, offset).to_le_bytes();
+    [&generation.to_le_bytes()[..], &offset.to_le_bytes(), &sum].concat()
+}
+
 #[inline(always)]
-fn encode(generation: u64, offset: u64) -> [u8; COPY_BYTES] {
-    let mut copy = [0; COPY_BYTES];
-    copy[..8].copy_from_slice(&generation.to_le_bytes());
-    copy[8..16].copy_from_slice(&offset.to_le_bytes());
-    copy[16..]
-        .copy_from_slice(&checksum::frame(generation, 0, &offset.to_le_bytes()).to_le_bytes());
-    copy
+fn sum(generation: u64, offset: u64) -> u32 {
+    checksum::frame(generation, 0, &offset.to_le_bytes())
 }
 
 impl Cursor {
@@ -109,7 +109,10 @@ impl Cursor {
     pub fn save(&self, offset: u64) {
         let generation = self.generation.load(Ordering::Relaxed) + 1;
         let at = COPIES[generation as usize % COPIES.len()];
-        mapping::copy_in(&self.map, at, &encode(generation, offset));
+        // Field by field: putting them together first would stall on reading back fresh stores.
+        mapping::copy_in(&self.map, at + 16, &sum(generation, offset).to_le_bytes());
+        mapping::copy_in(&self.map, at + 8, &offset.to_le_bytes());
+        mapping::copy_in(&self.map, at, &generation.to_le_bytes());
         self.generation.store(generation, Ordering::Release);
     }
 

@@ -66,7 +66,7 @@ impl Group {
 
     /// Returns the next messages: those that were nacked, and then those not yet delivered. The batch
     /// is empty only if the timeout has passed; it can be short although more are there.
-    #[inline]
+    #[inline(always)]
     pub fn poll(&mut self, poll: Poll) -> Result<Batch> {
         let run = match self.next_run(poll.max.max(1))? {
             None if !poll.timeout.is_zero() => self.wait_for_run(poll)?,
@@ -76,7 +76,7 @@ impl Group {
     }
 
     /// Finishes a message that was delivered. Any order will do, and so will twice.
-    #[inline]
+    #[inline(always)]
     pub fn ack(&mut self, offset: u64) -> Result<()> {
         self.check_delivered(offset)?;
         self.finish(offset..offset + 1)
@@ -202,11 +202,16 @@ impl Group {
     #[inline(always)]
     fn finish(&mut self, offsets: Range<u64>) -> Result<()> {
         if !self.nacked.is_empty() {
-            self.nacked.extract_if(offsets.clone(), |_| true).for_each(drop);
+            self.forget_nacks(offsets.clone());
         }
         let before = self.acks.cursor();
         self.acks.insert(offsets);
         if self.acks.cursor() == before { Ok(()) } else { self.save() }
+    }
+
+    #[inline(never)]
+    fn forget_nacks(&mut self, offsets: Range<u64>) {
+        self.nacked.extract_if(offsets, |_| true).for_each(drop);
     }
 
     #[inline(always)]

@@ -91,12 +91,12 @@ impl Log {
     /// use millpond_log::{Durability, Options};
     ///
     /// # let dir = tempfile::tempdir().unwrap();
-    /// let (log, writer) = Options::new().durability(Durability::Flush).open(&dir)?;
+    /// let (log, writer) = Options::new().durability(Durability::Sync).open(&dir)?;
     /// let writer = Mutex::new(writer);
     /// std::thread::scope(|scope| {
     ///     for _ in 0..8 {
     ///         scope.spawn(|| {
-    ///             let offset = writer.lock().unwrap().append(b"payment")?;
+    ///             let offset = writer.lock().unwrap().append_no_wait(b"payment")?;
     ///             log.wait_durable(offset) // outside the lock
     ///         });
     ///     }

@@ -29,6 +29,8 @@ pub struct Shared {
     pub caretaker_is_wanted: AtomicBool,
     /// Set so that the syncer syncs once, although the durability is `Flush`.
     pub sync_is_wanted: AtomicBool,
+    /// The syncer has recorded every sync, and sleeps until it hears of another.
+    pub syncer_wants_news: AtomicBool,
     pub is_closing: AtomicBool,
     pub groups: parking_lot::Mutex<BTreeMap<String, GroupFile>>,
     /// The cursors that the syncer looks after.
@@ -75,6 +77,7 @@ impl Shared {
             writers_core: WritersCore::default(),
             caretaker_is_wanted: true.into(),
             sync_is_wanted: false.into(),
+            syncer_wants_news: false.into(),
             is_closing: false.into(),
             groups: groups.into(),
             async_cursors: Default::default(),
@@ -126,7 +129,9 @@ impl Shared {
                 next.notify_all()
             }
             self.readers.ring();
-            self.syncer.ring();
+            if self.syncer_wants_news.swap(false, Ordering::AcqRel) {
+                self.syncer.ring();
+            }
             return result;
         }
         Ok(())

@@ -32,21 +32,35 @@ impl Writer {
         if self.appender.try_append(payload) {
             self.announce();
         } else {
-            self.write(&[payload], FRAME_HEADER_BYTES + payload.len())?;
+            self.append_batch(&[payload])?;
         }
         Ok(offset)
     }
 
-    /// Appends messages that readers and recovery see all of or none of, and returns their offsets.
-    pub fn append_batch(&mut self, payloads: &[impl AsRef<[u8]>]) -> Result<Range<u64>> {
-        // Asked once: an `as_ref` that changed its answer must not outgrow the room it was given.
-        let payloads: Vec<&[u8]> = payloads.iter().map(AsRef::as_ref).collect();
-        let sizes = payloads.iter().map(|payload| FRAME_HEADER_BYTES + payload.len());
-        self.write(&payloads, sizes.fold(0, usize::saturating_add))
+    /// Like [`Writer::append`], but with [`Durability::Sync`] it does not wait for the sync. The
+    /// message is neither safe nor seen by readers until a [`Log::wait_durable`] or a later append has
+    /// covered it.
+    pub fn append_no_wait(&mut self, payload: &[u8]) -> Result<u64> {
+        Ok(self.write(&[payload])?.start)
     }
 
+    /// Appends messages that readers and recovery see all of or none of, and returns their offsets.
     #[inline(never)]
-    fn write(&mut self, payloads: &[&[u8]], bytes: usize) -> Result<Range<u64>> {
+    pub fn append_batch(&mut self, payloads: &[impl AsRef<[u8]>]) -> Result<Range<u64>> {
+        // Asked once: an `as_ref` that changed its answer must not outgrow the room it was given.
+        let offsets = match payloads {
+            [payload] => self.write(&[payload.as_ref()])?,
+            _ => self.write(&payloads.iter().map(AsRef::as_ref).collect::<Vec<_>>())?,
+        };
+        if self.durability == Durability::Sync {
+            self.log.sync()?;
+        }
+        Ok(offsets)
+    }
+
+    fn write(&mut self, payloads: &[&[u8]]) -> Result<Range<u64>> {
+        let sizes = payloads.iter().map(|payload| FRAME_HEADER_BYTES + payload.len());
+        let bytes = sizes.fold(0, usize::saturating_add);
         if bytes > self.max_batch_bytes {
             return Err(Error::TooLarge {
                 bytes: bytes as u64,
@@ -55,7 +69,7 @@ impl Writer {
         }
         let start = self.appender.next_offset();
         if self.durability == Durability::Sync {
-            self.write_and_sync(payloads, bytes)?;
+            self.write_to_file(payloads, bytes)?;
         } else {
             self.appender.append_mapped(payloads, bytes)?;
             self.announce();
@@ -78,14 +92,14 @@ impl Writer {
     }
 
     /// With a system call, since a sync write-protects mapped pages and each append would fault.
-    fn write_and_sync(&mut self, payloads: &[&[u8]], bytes: usize) -> Result<()> {
+    fn write_to_file(&mut self, payloads: &[&[u8]], bytes: usize) -> Result<()> {
         self.appender.reserve(bytes, 0)?;
         for payload in payloads {
             self.appender.push(|out| out.extend_from_slice(payload));
         }
         self.appender.commit()?;
         self.log.shared.written.0.store(self.appender.next_offset(), Ordering::Release);
-        self.log.sync()
+        Ok(())
     }
 
     #[cold]

@@ -25,10 +25,14 @@ mod engine;
 mod options;
 
 pub use broker::Broker;
+/// For millpond's own command line.
+#[doc(hidden)]
+pub use engine::embedded::check;
 pub use millpond_core::{
-    Backoff, Claims, Commit, Counts, Delivery, Error, ErrorCode, ErrorCount, Filter, Limit,
-    Message, Nack, NewMessage, Outcome, Page, Purge, Queue, Receive, Redrive, Result, Sent,
-    Settings, SettingsChange, State, Timestamp,
+    Backoff, Claims, Commit, Counts, Delivery, Error, ErrorCode, ErrorCount, Event, Events, Filter,
+    Group, Limit, Message, Nack, NewMessage, Outcome, Page, Poll, Purge, Queue, Receive, Redrive,
+    Result, Retention, RetentionChange, Seek, Sent, Settings, SettingsChange, State, Timestamp,
+    Topic,
 };
 pub use millpond_log::Durability;
 pub use options::Options;

@@ -6,7 +6,7 @@ use millpond_log::disk::{Disk, MemoryDisk, OsDisk};
 
 use crate::engine::Engine;
 use crate::engine::embedded::{self, Embedded};
-use crate::{Broker, Durability, Error, Result, SettingsChange};
+use crate::{Broker, Durability, Error, Result, RetentionChange, SettingsChange};
 
 /// How to open a [`Broker`]. A server has its own configuration, and pays these no heed.
 ///
@@ -32,6 +32,7 @@ pub struct Options {
     durability: Durability,
     defaults: SettingsChange,
     queue_defaults: Vec<(String, SettingsChange)>,
+    topic_defaults: RetentionChange,
     allowed_queues: Option<Vec<String>>,
     max_message_bytes: usize,
     disk: Arc<dyn Disk>,
@@ -44,6 +45,7 @@ impl Default for Options {
             durability: Durability::Sync,
             defaults: SettingsChange::new(),
             queue_defaults: Vec::new(),
+            topic_defaults: RetentionChange::new(),
             allowed_queues: None,
             max_message_bytes: check::DEFAULT_MESSAGE_BYTES,
             disk: Arc::new(OsDisk),
@@ -74,7 +76,12 @@ impl Options {
         self
     }
 
-    /// Only queues that match one of these names or globs (`*` and `?`) can be created or sent to.
+    /// The retention that new topics start with.
+    pub fn topic_defaults(self, topic_defaults: RetentionChange) -> Self {
+        Self { topic_defaults, ..self }
+    }
+
+    /// Only queues and topics that match one of these names or globs (`*` and `?`) can be created or sent to.
     pub fn allowed_queues(self, globs: impl IntoIterator<Item: Into<String>>) -> Self {
         Self { allowed_queues: Some(globs.into_iter().map(Into::into).collect()), ..self }
     }
@@ -120,6 +127,7 @@ impl Options {
             policy: Policy::new(
                 &self.defaults,
                 &self.queue_defaults,
+                &self.topic_defaults,
                 allowed,
                 self.max_message_bytes,
             )?,

@@ -1,20 +1,17 @@
 //! `send`, `receive`, `ack`, `nack` and `cancel`.
 
 use std::ffi::OsString;
-use std::io::{self, IsTerminal, Read};
-use std::os::unix::ffi::OsStringExt;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::time::Duration;
 
 use clap::{Args, value_parser};
-use millpond::{ErrorCode, NewMessage, Outcome, Sent};
-use millpond_core::check::{MAX_BATCH, MAX_BATCH_BYTES, MAX_PRIORITY};
+use millpond::{NewMessage, Outcome, Sent};
+use millpond_core::check::{MAX_BATCH, MAX_PRIORITY};
 use millpond_core::json::api::{ReceiveReply, SendReply, SettleReply};
 use millpond_core::time::parse_duration;
 
-use super::{Done, Session};
+use super::{Done, Session, input};
 use crate::failure::Failure;
-use crate::lines::{Line, Lines};
 use crate::output;
 
 /// Send a message, and print its id
@@ -48,9 +45,13 @@ pub struct Send {
 impl Send {
     pub async fn run(mut self, session: &Session) -> Done {
         if let Some(path) = &self.lines {
-            return self.send_lines(session, path).await;
+            let count = input::store_lines(path, async |lines| {
+                let messages = lines.iter().map(|line| self.message(&*line.text));
+                session.broker.send_batch(&self.queue, messages).await.map(drop)
+            });
+            return session.show_count("sent", count.await?);
         }
-        let body = self.body.take().map_or_else(read_body, |body| Ok(body.into_vec()))?;
+        let body = input::body(self.body.take())?;
         let sent = session.broker.send(&self.queue, self.message(body)).await?;
         if sent.duplicate && !session.json {
             output::note(&format!(
@@ -67,70 +68,6 @@ impl Send {
         let message = self.ttl.into_iter().fold(message, NewMessage::ttl);
         self.id.iter().fold(message, NewMessage::id)
     }
-
-    async fn send_lines(&self, session: &Session, path: &Path) -> Done {
-        let mut lines = Lines::open(path).map_err(Failure::Failed)?;
-        let mut count = 0;
-        let result = async {
-            loop {
-                let batch = lines.next_batch()?;
-                if batch.is_empty() {
-                    return Ok(());
-                }
-                self.send_batch(session, &batch, &mut count).await?;
-            }
-        };
-        let result: Result<(), String> = result.await;
-        result.map_err(|fault| {
-            let sent = output::count(count, "message");
-            Failure::Failed(format!(
-                "{fault}\nsent {sent} from the lines before that, and none after it"
-            ))
-        })?;
-        session.show_count("sent", count)
-    }
-
-    /// If a line is too large, sends those before it.
-    async fn send_batch(
-        &self,
-        session: &Session,
-        batch: &[Line],
-        count: &mut u64,
-    ) -> Result<(), String> {
-        let mut parts = vec![batch];
-        while let Some(part) = parts.pop() {
-            let messages = part.iter().map(|line| self.message(&*line.text));
-            match session.broker.send_batch(&self.queue, messages).await {
-                Ok(sent) => *count += sent.len() as u64,
-                Err(error) if error.code() == ErrorCode::TooLarge && part.len() > 1 => {
-                    let (first, second) = part.split_at(part.len() / 2);
-                    parts.extend([second, first]);
-                }
-                Err(error) => {
-                    let (first, last) = (part[0].number, part[part.len() - 1].number);
-                    let lines = if first == last {
-                        format!("line {first}")
-                    } else {
-                        format!("lines {first} to {last}")
-                    };
-                    return Err(format!("{lines}: {error}"));
-                }
-            }
-        }
-        Ok(())
-    }
-}
-
-fn read_body() -> Result<Vec<u8>, Failure> {
-    if io::stdin().is_terminal() {
-        return Err(Failure::Usage("give a BODY, pipe one in, or use --lines".into()));
-    }
-    let mut body = Vec::new();
-    io::stdin().take(MAX_BATCH_BYTES as u64 + 1).read_to_end(&mut body)?;
-    if body.len() > MAX_BATCH_BYTES {
-        return Err(Failure::Failed("the body is over 64 MiB, which no message can be".into()));
-    }
-    Ok(body)
 }
 
 fn show_sent(session: &Session, messages: Vec<Sent>) -> Done {
@@ -229,14 +166,14 @@ impl Nack {
     }
 }
 
-pub fn show_outcomes(session: &Session, results: Vec<Outcome>) -> Done {
+fn show_outcomes(session: &Session, results: Vec<Outcome>) -> Done {
     let reply = SettleReply { results };
     let each = |outcome: &Outcome| output::line(&outcome.to_string());
     let shown = session.show(&reply, || reply.results.iter().try_for_each(each));
     all_ok(&reply.results).and(shown)
 }
 
-pub fn all_ok(outcomes: &[Outcome]) -> Done {
+fn all_ok(outcomes: &[Outcome]) -> Done {
     match outcomes.iter().filter(|outcome| **outcome != Outcome::Ok).count() {
         0 => Ok(()),
         stale => Err(Failure::Failed(format!(

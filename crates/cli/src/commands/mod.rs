@@ -1,13 +1,16 @@
 //! The commands, and what those that talk to a broker share.
 
+pub mod check;
+mod input;
 pub mod jobs;
 pub mod queue;
 pub mod serve;
+pub mod topic;
 
 use std::io::{self, IsTerminal, Write};
 use std::path::Path;
 
-use millpond::{Broker, Options};
+use millpond::{Broker, Options, Page};
 use millpond_core::check::MAX_BATCH_BYTES;
 use serde::Serialize;
 
@@ -84,6 +87,18 @@ impl Session {
         let reply = millpond_core::json::api::CountReply { count };
         self.show(&reply, || output::line(&format!("{did} {}", output::count(count, "message"))))
     }
+}
+
+async fn all_pages<T>(
+    page: impl AsyncFn(Option<&str>) -> millpond::Result<Page<T>>,
+) -> millpond::Result<Vec<T>> {
+    let mut all = page(None).await?;
+    while let Some(next) = all.next {
+        let more = page(Some(&next)).await?;
+        all.items.extend(more.items);
+        all.next = more.next;
+    }
+    Ok(all.items)
 }
 
 /// Asks before destroying data, if there is somebody to ask.

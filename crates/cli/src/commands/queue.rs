@@ -5,7 +5,6 @@ use millpond::{Filter, Purge, Queue, Redrive, SettingsChange, State};
 use millpond_core::check::MAX_BATCH;
 use millpond_core::json::api::{ErrorsReply, MessagesReply, QueuesReply};
 use serde::Serialize;
-use serde_json::Value;
 
 use super::{Done, Session, confirm};
 use crate::failure::Failure;
@@ -87,7 +86,6 @@ Examples:
     },
 }
 
-/// Values stay text, and are read by the code that reads them from JSON and TOML.
 #[derive(Args, Serialize)]
 pub struct SettingFlags {
     /// The time to finish an attempt, or none
@@ -135,8 +133,7 @@ fn pair(text: &str) -> Result<(String, String), &'static str> {
 
 impl SettingFlags {
     fn into_change(self) -> Result<SettingsChange, Failure> {
-        let table = toml::Table::try_from(&self).expect("the flags are text");
-        let change: SettingsChange = config::parse(table).map_err(Failure::Usage)?;
+        let change: SettingsChange = config::parse_flags(&self).map_err(Failure::Usage)?;
         Ok(if self.labels.is_empty() {
             change
         } else {
@@ -197,15 +194,9 @@ impl Command {
 }
 
 async fn list(session: &Session) -> Done {
-    let mut reply = QueuesReply { queues: Vec::new(), next: None };
-    loop {
-        let page = session.broker.queues(reply.next.as_deref(), MAX_BATCH).await?;
-        reply.queues.extend(page.items);
-        reply.next = page.next;
-        if reply.next.is_none() {
-            break;
-        }
-    }
+    let queues =
+        super::all_pages(async |after| session.broker.queues(after, MAX_BATCH).await).await?;
+    let reply = QueuesReply { queues, next: None };
     session.show(&reply, || {
         if reply.queues.is_empty() {
             output::note("no queues yet; `millpond send jobs hello` makes one");
@@ -231,25 +222,10 @@ fn show(session: &Session, queue: &Queue) -> Done {
         let mut rows =
             vec![["name".into(), queue.name.clone()], ["paused".into(), queue.paused.to_string()]];
         for part in [serde_json::json!(queue.counts), serde_json::json!(queue.settings)] {
-            add_rows(&mut rows, "", &part);
+            output::add_rows(&mut rows, "", &part);
         }
         output::table(["FIELD", "VALUE"], rows)
     })
-}
-
-/// A row for each leaf of `value`, named by its path.
-pub fn add_rows(rows: &mut Vec<[String; 2]>, name: &str, value: &Value) {
-    match value {
-        Value::Object(fields) => {
-            let dot = if name.is_empty() { "" } else { "." };
-            fields
-                .iter()
-                .for_each(|(key, value)| add_rows(rows, &format!("{name}{dot}{key}"), value));
-        }
-        Value::String(text) => rows.push([name.into(), text.clone()]),
-        Value::Null => rows.push([name.into(), "none".into()]),
-        other => rows.push([name.into(), other.to_string()]),
-    }
 }
 
 fn did(session: &Session, what: &str, queue: &Queue) -> Done {

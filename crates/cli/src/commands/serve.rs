@@ -139,6 +139,7 @@ fn options(config: Config, tlq: &tlq::Config) -> Options {
     let size = config.max_message_size.map(|size| size.0.as_u64().try_into().unwrap_or(usize::MAX));
     let options = Options::new()
         .defaults(config.defaults)
+        .topic_defaults(config.topic_defaults)
         .queue_defaults(tlq::QUEUE, tlq.queue_defaults())
         .max_message_size(size.unwrap_or(for_tlq));
     config.allowed_queues.into_iter().fold(options, |options, list| options.allowed_queues(list.0))

@@ -6,3 +6,4 @@ mod harness;
 mod kills;
 mod starting;
 mod tlq;
+mod topics;

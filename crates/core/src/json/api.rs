@@ -29,6 +29,8 @@ macro_rules! replies {
     )*};
 }
 
+pub(super) use {replies, requests};
+
 requests! {
     pub struct EmptyRequest {}
 

@@ -154,7 +154,15 @@ impl SendRequest {
     }
 }
 
-fn body(
+/// A stored body as `body` and `body_base64`.
+pub(super) fn split_body(bytes: &[u8]) -> (Option<Cow<'_, str>>, Option<String>) {
+    match std::str::from_utf8(bytes) {
+        Ok(text) => (Some(text.into()), None),
+        Err(_) => (None, Some(BASE64_STANDARD.encode(bytes))),
+    }
+}
+
+pub(super) fn body(
     text: Option<String>,
     json: Option<Box<RawValue>>,
     base64: Option<String>,
@@ -226,13 +234,13 @@ pub struct MessageJson<'a> {
 
 impl<'a> MessageJson<'a> {
     fn new(message: &'a Message, receipt: Option<&'a str>) -> Self {
-        let text = std::str::from_utf8(&message.body).ok();
+        let (body, body_base64) = split_body(&message.body);
         let leased = message.state == State::Leased;
         Self {
             id: message.id.as_str().into(),
             state: message.state,
-            body: text.map(Into::into),
-            body_base64: text.is_none().then(|| BASE64_STANDARD.encode(&message.body)),
+            body,
+            body_base64,
             content_type: message.content_type.as_deref().map(Into::into),
             headers: Cow::Borrowed(&message.headers),
             priority: message.priority,

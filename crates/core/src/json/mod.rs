@@ -3,11 +3,13 @@
 pub mod api;
 pub mod fast;
 mod message;
+pub mod topics;
 pub mod values;
 
 use serde::de::DeserializeOwned;
 
 pub use message::MessageJson;
+pub use topics::EventJson;
 
 use crate::{Error, Result};
 

@@ -1,5 +1,6 @@
 //! Single values in JSON and TOML.
 
+use std::borrow::Cow;
 use std::collections::BTreeMap;
 use std::fmt;
 use std::marker::PhantomData;
@@ -10,7 +11,7 @@ use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
 use crate::check::{MAX_BATCH, MAX_PAIRS, quote};
 use crate::time::{Friendly, from_seconds, not_a_duration, parse_duration};
-use crate::{Error, Limit, Result, Timestamp};
+use crate::{Error, Limit, Result, Seek, Timestamp};
 
 /// A duration.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
@@ -31,6 +32,10 @@ pub struct Attempts(pub Limit<u32>);
 /// A count, or null or `"none"`.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Count(pub Limit<u64>);
+
+/// A number of bytes, with or without a unit; or null or `"none"`.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Size(pub Limit<u64>);
 
 /// Text pairs. Reading keeps one more than the limit, which is enough to refuse them.
 #[derive(Clone, Debug, Default, PartialEq, Serialize)]
@@ -62,6 +67,13 @@ enum Scalar<'a> {
 impl Scalar<'_> {
     fn is(&self, word: &str) -> bool {
         matches!(self, Self::Text(text) if text.trim().eq_ignore_ascii_case(word))
+    }
+
+    fn text(&self) -> Cow<'_, str> {
+        match self {
+            Self::Text(text) => (*text).into(),
+            other => other.to_string().into(),
+        }
     }
 
     fn duration(&self) -> Result<Duration> {
@@ -218,11 +230,38 @@ scalar!(
     Timestamp,
     [String],
     r#"an RFC 3339 time such as "2027-01-31T09:00:00Z""#,
-    |scalar| match scalar {
-        Scalar::Text(text) => text.parse(),
-        other => other.to_string().parse(),
-    },
+    |scalar| scalar.text().parse(),
     |time, serializer| serializer.collect_str(&time)
+);
+
+scalar!(
+    Size,
+    [Integer, String, Null],
+    r#"a number of bytes, a size such as "10GiB", or null or "none" for no limit"#,
+    |scalar| match (scalar.integer().map(u64::try_from), &scalar) {
+        (Some(Ok(bytes)), _) => Ok(Size(bytes.into())),
+        _ if scalar.is("none") || matches!(scalar, Scalar::Null) => Ok(Size(Limit::Unlimited)),
+        (None, Scalar::Text(text)) if let Ok(size) = text.trim().parse::<bytesize::ByteSize>() => {
+            Ok(Size(size.as_u64().into()))
+        }
+        _ => Err(Error::invalid(format!(
+            "{scalar} is not a size; write it like 1000000 or \"10GiB\", or \"none\" for no limit"
+        ))),
+    },
+    |size, serializer| Count(size.0).serialize(serializer)
+);
+
+scalar!(
+    Seek,
+    [Integer, String],
+    r#""start", "end", an offset, or an RFC 3339 time"#,
+    |scalar| scalar.text().parse(),
+    |seek, serializer| match seek {
+        Seek::Start => serializer.serialize_str("start"),
+        Seek::End => serializer.serialize_str("end"),
+        Seek::Offset(offset) => serializer.serialize_u64(offset),
+        Seek::Time(time) => time.serialize(serializer),
+    }
 );
 
 fn write_duration_or<S: Serializer>(

@@ -4,7 +4,7 @@ use super::codec::Malformed;
 use super::entry::{Entry, Flags};
 use super::ids::Identity;
 use super::queue::{QueueNumber, QueueState};
-use super::record::{Content, Id, Location, Placement, Record, Status, bound};
+use super::record::{Content, Id, Location, Placement, Record, Status, TopicRecord, bound};
 use super::slab::Slot;
 use super::{Context, Machine, Purpose, STEP, Usage};
 use crate::check::MAX_NAME_BYTES;
@@ -19,7 +19,11 @@ impl Machine {
     /// Applies a record from the journal. Records about messages that are not there are passed
     /// over: their segment was freed, so they were finished, or a copy of them follows.
     pub fn replay(&mut self, record: &[u8], placement: Placement) -> Result<(), Malformed> {
-        self.apply(Record::decode(record)?.0, placement);
+        let (record, _) = Record::decode(record)?;
+        if let Record::Topic(TopicRecord::TopicDeleted { number }) = record {
+            self.topics.deleted.push(number);
+        }
+        self.apply(record, placement);
         // Later records may reuse the slots of a deleted queue.
         while self.free_doomed() {}
         Ok(())
@@ -27,6 +31,7 @@ impl Machine {
 
     /// Call this after the last record.
     pub fn finish_replay(&mut self) {
+        self.topics.finish_replay();
         for number in self.queues.keys().copied().collect::<Vec<_>>() {
             self.names.entry(self.queues[&number].name.clone()).or_insert(number);
             self.arm_timer(number, Timestamp::default());
@@ -73,6 +78,9 @@ impl Machine {
                 let status = Status { lease, error, ..entry.status() };
                 let record = Record::Stored { slot, queue, id, priority, terms, status };
                 Some((record, Content::Encoded(kept), bytes))
+            }
+            (Record::Topic(record), _) if self.topics.is_live(&record, at) => {
+                Some((Record::Topic(record), Content::NONE, bound::TOPIC_RECORD))
             }
             _ => None,
         }
@@ -132,6 +140,7 @@ impl Machine {
             }
             Record::Moved { slot, status } => self.move_entry(slot, status, placement.location),
             Record::Removed { slot } => self.remove_entry(slot),
+            Record::Topic(record) => self.apply_topic_record(record, placement),
         }
     }
 

@@ -6,16 +6,21 @@ use std::time::Duration;
 use super::entry::Flags;
 use super::ids::Identity;
 use super::queue::QueueNumber;
-use super::record::{Content, Id, Lease, Record, Status, Terms};
+use super::record::{Content, Id, Lease, Record, Status, Terms, TopicRecord, bound};
 use super::slab::Slot;
+use super::topics::TopicNumber;
 use crate::time::millis;
-use crate::{Limit, Message, State, Timestamp};
+use crate::{Event, Limit, Message, NewMessage, Retention, State, Timestamp};
 
 const QUEUE: u8 = 1;
 const QUEUE_DELETED: u8 = 2;
 const STORED: u8 = 3;
 const MOVED: u8 = 4;
 const REMOVED: u8 = 5;
+const TOPIC: u8 = 6;
+const TOPIC_DELETED: u8 = 7;
+const GROUP: u8 = 8;
+const GROUP_DELETED: u8 = 9;
 
 // A status starts with its state in the low three bits, and these say which fields follow.
 const STATE_MASK: u8 = 7;
@@ -49,12 +54,13 @@ impl<'a> Record<'a> {
             }
             Self::Moved { slot, status } => out.byte(MOVED).number(slot.0).status(status),
             Self::Removed { slot } => _ = out.byte(REMOVED).number(slot.0),
+            Self::Topic(record) => out.topic_record(record),
         }
     }
 
     /// Whether compaction has to ask about this record. The others never outlive their segment.
     pub fn can_be_live(bytes: &[u8]) -> bool {
-        matches!(bytes.first(), Some(&(QUEUE | STORED)))
+        matches!(bytes.first(), Some(&(QUEUE | STORED | TOPIC | GROUP)))
     }
 
     /// The record, and its encoded content.
@@ -86,7 +92,7 @@ impl<'a> Record<'a> {
             },
             MOVED => Self::Moved { slot: Slot(input.small()?), status: input.status()? },
             REMOVED => Self::Removed { slot: Slot(input.small()?) },
-            _ => return Err(Malformed),
+            tag => Self::Topic(input.topic_record(tag)?),
         };
         Ok((record, input.0))
     }
@@ -101,15 +107,41 @@ pub fn read_content(record: &[u8], message: &mut Message) -> Decoded<()> {
         Id::Generated(identity) => identity.to_uuid(),
         Id::Chosen(id) => id.to_owned(),
     };
-    let mut input = Reader(content);
-    message.created_at = input.time()?;
-    message.content_type = input.optional_text()?.map(Into::into);
-    message.headers = BTreeMap::new();
-    for _ in 0..input.number()? {
-        message.headers.insert(input.text()?.into(), input.text()?.into());
-    }
-    message.body = input.0.to_vec();
+    let Event { created_at, content_type, headers, body, .. } = read_event(0, content)?;
+    (message.created_at, message.content_type) = (created_at, content_type);
+    (message.headers, message.body) = (headers, body);
     Ok(())
+}
+
+/// An entry of a topic's log is a content, with no record around it.
+pub fn encode_event(message: &NewMessage, created_at: Timestamp, out: &mut Vec<u8>) {
+    Writer(out).content(Content::New { message, created_at });
+}
+
+/// Frame included.
+pub fn event_bound(message: &NewMessage) -> usize {
+    bound::stored(message)
+}
+
+pub fn event_time(entry: &[u8]) -> Timestamp {
+    Reader(entry).time().unwrap_or_default()
+}
+
+pub fn read_event(offset: u64, entry: &[u8]) -> Decoded<Event> {
+    let mut input = Reader(entry);
+    let (created_at, content_type) = (input.time()?, input.optional_text()?.map(Into::into));
+    let mut headers = BTreeMap::new();
+    for _ in 0..input.number()? {
+        headers.insert(input.text()?.into(), input.text()?.into());
+    }
+    Ok(Event {
+        offset,
+        body: input.0.to_vec(),
+        content_type,
+        headers,
+        created_at,
+        receipt: String::new(),
+    })
 }
 
 struct Writer<'a>(&'a mut Vec<u8>);
@@ -171,6 +203,25 @@ impl Writer<'_> {
         if let Some(error) = &status.error {
             self.text(error);
         }
+    }
+
+    fn topic_record(&mut self, record: &TopicRecord) {
+        match *record {
+            TopicRecord::Topic { number, name, retention } => {
+                self.byte(TOPIC)
+                    .number(number.0)
+                    .text(name)
+                    .limit(Some(retention.retain_for), millis);
+                self.limit(Some(retention.retain_bytes), |bytes| bytes.min(1 << 62))
+            }
+            TopicRecord::TopicDeleted { number } => self.byte(TOPIC_DELETED).number(number.0),
+            TopicRecord::Group { topic, name, cursor } => {
+                self.byte(GROUP).number(topic.0).text(name).number(cursor)
+            }
+            TopicRecord::GroupDeleted { topic, name } => {
+                self.byte(GROUP_DELETED).number(topic.0).text(name)
+            }
+        };
     }
 
     fn content(&mut self, content: Content) {
@@ -266,6 +317,26 @@ impl<'a> Reader<'a> {
             expires_at: has(HAS_EXPIRY).then(|| self.time()).transpose()?,
             lease: has(HAS_LEASE).then(|| self.lease()).transpose()?,
             error: has(HAS_ERROR).then(|| self.text()).transpose()?.map(Into::into),
+        })
+    }
+
+    fn topic_record(&mut self, tag: u8) -> Decoded<TopicRecord<'a>> {
+        let number = TopicNumber(self.small()?);
+        Ok(match tag {
+            TOPIC => TopicRecord::Topic {
+                number,
+                name: self.text()?,
+                retention: Retention {
+                    retain_for: self.limit(Duration::from_millis)?.ok_or(Malformed)?,
+                    retain_bytes: self.limit(|bytes| bytes)?.ok_or(Malformed)?,
+                },
+            },
+            TOPIC_DELETED => TopicRecord::TopicDeleted { number },
+            GROUP => {
+                TopicRecord::Group { topic: number, name: self.text()?, cursor: self.number()? }
+            }
+            GROUP_DELETED => TopicRecord::GroupDeleted { topic: number, name: self.text()? },
+            _ => return Err(Malformed),
         })
     }
 

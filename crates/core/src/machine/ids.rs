@@ -111,6 +111,15 @@ pub struct Receipt {
 }
 
 impl Receipt {
+    /// A topic's message is named by its offset, which takes the place of slot and tag.
+    pub fn of_offset(offset: u64, token: u64) -> Self {
+        Self { slot: Slot(offset as u32), tag: (offset >> 32) as u32, token }
+    }
+
+    pub fn offset(self) -> u64 {
+        u64::from(self.tag) << 32 | u64::from(self.slot.0)
+    }
+
     pub fn to_text(self) -> String {
         let bits =
             u128::from(self.token) << 64 | u128::from(self.tag) << 32 | u128::from(self.slot.0);
@@ -120,7 +129,7 @@ impl Receipt {
     pub fn parse(text: &str) -> Result<Self> {
         let Some(bits) = Uuid::try_parse(text).ok().filter(|_| text.len() == 32) else {
             return Err(Error::invalid(format!(
-                "{} is not a receipt; use the `receipt` that the receive returned, not the `id`",
+                "{} is not a receipt; use the `receipt` that came with the message, not the `id`",
                 quote(text)
             )));
         };

@@ -1,4 +1,4 @@
-//! Every queue rule of the embedded and memory engines.
+//! Every queue and group rule of the embedded and memory engines.
 //!
 //! A call checks its input, reserves room in the [`Journal`], and then changes state only by
 //! emitting [`Record`]s, each of which is appended and applied. Nothing fails after the reservation.
@@ -11,6 +11,7 @@ mod admin;
 mod apply;
 mod codec;
 mod entry;
+mod group;
 mod ids;
 mod inspect;
 mod line;
@@ -21,6 +22,7 @@ mod send;
 mod settle;
 mod slab;
 mod timers;
+mod topics;
 mod transition;
 mod usage;
 
@@ -30,10 +32,12 @@ use std::sync::Arc;
 use hashbrown::HashMap;
 
 pub use admin::Sweep;
-pub use codec::Malformed;
+pub use codec::{Malformed, encode_event, event_bound, event_time, read_event};
+pub use group::Polled;
 pub use inspect::{Listing, Unread};
 pub use receive::Leased;
 pub use record::{Content, Location, Placement, Record};
+pub use topics::{TopicInfo, TopicNumber, group_of, no_topic};
 pub use usage::Usage;
 
 use crate::{Error, ErrorCode, Policy, Result, Timestamp};
@@ -42,6 +46,7 @@ use ids::ChosenIds;
 use line::Line;
 use queue::{QueueNumber, QueueState};
 use slab::Slab;
+use topics::Topics;
 
 /// The most messages that one step of a long job touches, so that other calls get their turn.
 const STEP: usize = 512;
@@ -85,6 +90,7 @@ pub struct Machine {
     timers: BTreeSet<(Timestamp, QueueNumber)>,
     /// Queues that a call has left with something to deliver.
     stirred: Vec<Arc<str>>,
+    topics: Topics,
     usage: Usage,
     next_queue: QueueNumber,
     /// Orders messages that tie on priority or time.
@@ -108,6 +114,7 @@ impl Machine {
             doomed: Vec::new(),
             timers: BTreeSet::new(),
             stirred: Vec::new(),
+            topics: Topics::default(),
             usage: Usage::default(),
             next_queue: QueueNumber(0),
             next_ticket: 0,

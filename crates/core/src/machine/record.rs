@@ -8,8 +8,9 @@ use super::entry::Flags;
 use super::ids::Identity;
 use super::queue::QueueNumber;
 use super::slab::Slot;
+use super::topics::TopicNumber;
 use crate::check::pairs_bytes;
-use crate::{Limit, NewMessage, Settings, State, Timestamp};
+use crate::{Limit, NewMessage, Retention, Settings, State, Timestamp};
 
 /// Where a record lies. Later is greater, and the top half numbers its segment.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
@@ -55,6 +56,30 @@ pub enum Record<'a> {
     },
     Removed {
         slot: Slot,
+    },
+    Topic(TopicRecord<'a>),
+}
+
+#[derive(Clone, Copy)]
+pub enum TopicRecord<'a> {
+    /// A topic was created or changed, or copied forward.
+    Topic {
+        number: TopicNumber,
+        name: &'a str,
+        retention: Retention,
+    },
+    TopicDeleted {
+        number: TopicNumber,
+    },
+    /// A group was created, or its cursor moved, or it was copied forward.
+    Group {
+        topic: TopicNumber,
+        name: &'a str,
+        cursor: u64,
+    },
+    GroupDeleted {
+        topic: TopicNumber,
+        name: &'a str,
     },
 }
 
@@ -111,6 +136,7 @@ pub mod bound {
     /// Any record, apart from its texts and its content.
     pub const RECORD: usize = RECORD_OVERHEAD + 136;
 
+    pub const TOPIC_RECORD: usize = RECORD + crate::check::MAX_NAME_BYTES;
     pub const MOVE: usize = super::super::MOVE_BYTES;
 
     pub fn queue(name: &str, settings: &Settings) -> usize {

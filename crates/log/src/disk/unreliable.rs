@@ -1,6 +1,6 @@
 //! A disk for tests, which fills up, fails, and forgets what was not synced.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::io::{self, ErrorKind};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -122,7 +122,10 @@ impl Disk for UnreliableDisk {
     fn sync_dir(&self, dir: &Path) -> io::Result<()> {
         let state = &mut *self.0.state.lock();
         state.check_sync()?;
-        state.synced_names.retain(|path, _| path.parent() != Some(dir));
+        let live_dirs: BTreeSet<_> = state.names.keys().filter_map(|path| path.parent()).collect();
+        let is_settled =
+            |parent: &Path| parent == dir || parent.starts_with(dir) && !live_dirs.contains(parent);
+        state.synced_names.retain(|path, _| !path.parent().is_some_and(is_settled));
         let inside = state.names.iter().filter(|(path, _)| path.parent() == Some(dir));
         state.synced_names.extend(inside.map(|(path, inode)| (path.clone(), inode.clone())));
         Ok(())

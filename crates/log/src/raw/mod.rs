@@ -15,7 +15,7 @@ mod store;
 
 pub use appender::Appender;
 pub use format::{FRAME_HEADER_BYTES, Position};
-pub use reader::{Reader, Run};
+pub use reader::{Payloads, Reader, Run};
 pub use recovery::{lock, open, open_unlocked};
 pub use salvage::{Damage, Report, check, repair};
 pub use segment::{Entry, Segment};

@@ -91,7 +91,7 @@ impl Reader {
 
     /// Reads up to `max` entries below the offset `end`, as far as they are in one segment and have
     /// no gap. `None` if there is none yet. Damage is reported once it is the next thing to read.
-    #[inline]
+    #[inline(always)]
     pub fn read(&mut self, store: &Store, max: usize, end: u64) -> Result<Option<Run>> {
         while self.place.offset < end {
             let (file, mut place) = (self.segment.mapping.bytes(), self.place);
@@ -139,18 +139,31 @@ impl Run {
         self.offsets.clone()
     }
 
-    /// The offsets and payloads.
-    #[inline]
-    pub fn iter(&self) -> impl Iterator<Item = (u64, &[u8])> {
-        let (file, mut byte) = (self.segment.mapping.bytes(), self.first_byte);
-        self.offsets().map_while(move |offset| {
-            loop {
-                let (is_entry, after) = Framing::peek(file, byte)?;
-                let start = std::mem::replace(&mut byte, after) + FRAME_HEADER_BYTES;
-                if is_entry {
-                    return Some((offset, file.get(start..after)?));
-                }
+    #[inline(always)]
+    pub fn iter(&self) -> Payloads<'_> {
+        Payloads { rest: &self.segment.mapping.bytes()[self.first_byte..], offsets: self.offsets() }
+    }
+}
+
+/// The offsets and payloads of a [`Run`].
+#[derive(Default)]
+pub struct Payloads<'a> {
+    rest: &'a [u8],
+    offsets: Range<u64>,
+}
+
+impl<'a> Iterator for Payloads<'a> {
+    type Item = (u64, &'a [u8]);
+
+    #[inline(always)]
+    fn next(&mut self) -> Option<Self::Item> {
+        let offset = self.offsets.next()?;
+        loop {
+            let (is_entry, len) = Framing::peek(self.rest, 0)?;
+            let frame = self.rest.split_off(..len)?;
+            if is_entry {
+                return Some((offset, &frame[FRAME_HEADER_BYTES..]));
             }
-        })
+        }
     }
 }

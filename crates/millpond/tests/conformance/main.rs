@@ -7,6 +7,7 @@ mod fixture;
 mod leases;
 mod operating;
 mod sending;
+mod topics;
 mod waiting;
 
 /// Defines each test once for each engine.

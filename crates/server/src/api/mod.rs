@@ -3,6 +3,7 @@
 mod extract;
 mod jobs;
 mod queues;
+mod topics;
 
 use std::sync::Arc;
 
@@ -36,6 +37,7 @@ const DOCUMENT: &str = "/api/openapi.json";
     tags(
         (name = "jobs", description = "Sending, receiving and settling"),
         (name = "queues", description = "Looking after queues"),
+        (name = "topics", description = "Retained logs that every group reads in full"),
         (name = "server", description = "The server itself")
     ),
     components(schemas(ErrorReply))
@@ -72,6 +74,7 @@ pub fn router(broker: Broker, stopping: CancellationToken) -> Router {
     let (router, mut document) = OpenApiRouter::with_openapi(Document::openapi())
         .merge(jobs::routes())
         .merge(queues::routes())
+        .merge(topics::routes())
         .routes(routes!(healthz))
         .split_for_parts();
     describe_errors(&mut document);

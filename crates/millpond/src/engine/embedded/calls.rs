@@ -19,7 +19,7 @@ use crate::{
 };
 
 impl Embedded {
-    fn shared(&self) -> &Shared {
+    pub(super) fn shared(&self) -> &Shared {
         &self.0.shared
     }
 

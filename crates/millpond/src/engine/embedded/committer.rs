@@ -13,7 +13,7 @@ use crate::{Durability, Result};
 
 /// How long a write that nobody waits for stays unsynced, and how long a quiet journal waits
 /// before its manifest records the last sync.
-const BACKGROUND_DELAY: Duration = Duration::from_millis(200);
+pub const BACKGROUND_DELAY: Duration = Duration::from_millis(200);
 
 pub struct Committer {
     durability: Durability,

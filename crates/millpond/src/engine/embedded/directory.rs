@@ -4,7 +4,7 @@ use std::io::{self, ErrorKind};
 use std::path::Path;
 
 use millpond_core::machine::{Location, Machine, Placement};
-use millpond_log::disk::{self, Disk};
+use millpond_log::disk::{self, Disk, Lock};
 use millpond_log::raw::{self, FRAME_HEADER_BYTES, SegmentSizes};
 
 use super::journal::{FIRST_SEGMENT_BYTES, Journal};
@@ -13,14 +13,36 @@ use crate::{Error, ErrorCode, Result};
 
 /// Covers the directory's layout and the journal's records. The log's files have their own.
 const FORMAT_VERSION: u32 = 1;
-const FORMAT_FILE: &str = "format";
+pub const FORMAT_FILE: &str = "format";
 const FORMAT_PREFIX: &str = "millpond data directory, format ";
-const JOURNAL_DIR: &str = "journal";
+pub const JOURNAL_DIR: &str = "journal";
 
-pub fn open(config: &Config) -> Result<(Machine, Journal)> {
+#[derive(PartialEq)]
+pub enum Format {
+    Readable,
+    Missing,
+    Damaged,
+}
+
+/// The lock covers all the logs in the directory.
+pub fn open(config: &Config) -> Result<(Lock, Machine, Journal)> {
     let (disk, dir) = (&*config.disk, &config.dir);
-    let journal_dir = dir.join(JOURNAL_DIR);
-    let is_new = !check_format(disk, dir)?;
+    disk.create_dir(dir).map_err(|error| match error.kind() {
+        ErrorKind::AlreadyExists => {
+            storage(format!("{} is not a directory; choose another", dir.display()))
+        }
+        _ => failed("create the directory", dir, &error),
+    })?;
+    let lock = raw::lock(disk, dir).map_err(storage_error)?;
+    let (journal_dir, format) = (dir.join(JOURNAL_DIR), read_format(disk, dir)?);
+    if format == Format::Damaged {
+        return Err(storage(format!(
+            "{} is damaged at byte offset 0, or is not millpond's: it should read \
+             \"{FORMAT_PREFIX}{FORMAT_VERSION}\"",
+            dir.join(FORMAT_FILE).display()
+        )));
+    }
+    let is_new = format == Format::Missing;
     // The format file is written last, so with it there, an empty journal has been lost.
     if !is_new && disk.list(&journal_dir).map_or_else(|e| is_missing(&e), |names| names.is_empty())
     {
@@ -29,7 +51,8 @@ pub fn open(config: &Config) -> Result<(Machine, Journal)> {
     }
     let first_bytes = FIRST_SEGMENT_BYTES.min(config.segment_bytes);
     let sizes = SegmentSizes { first_bytes, max_bytes: config.segment_bytes, growth: 2 };
-    let appender = raw::open(config.disk.clone(), &journal_dir, sizes).map_err(storage_error)?;
+    let appender =
+        raw::open_unlocked(config.disk.clone(), &journal_dir, sizes).map_err(storage_error)?;
     if is_new {
         write_format(disk, dir).map_err(|error| failed("write", &dir.join(FORMAT_FILE), &error))?;
     }
@@ -45,7 +68,7 @@ pub fn open(config: &Config) -> Result<(Machine, Journal)> {
     }
     machine.finish_replay();
     let journal = Journal::new(appender, machine.usage());
-    Ok((machine, journal))
+    Ok((lock, machine, journal))
 }
 
 /// From the operating system, by way of the standard library's hash keys.
@@ -61,44 +84,38 @@ pub fn unreadable(segment: &raw::Segment, position: raw::Position) -> Error {
     ))
 }
 
-/// Whether the directory has a format file. It is an error if that is not one that we can read.
-fn check_format(disk: &dyn Disk, dir: &Path) -> Result<bool> {
+/// A newer format is an error.
+pub fn read_format(disk: &dyn Disk, dir: &Path) -> Result<Format> {
     let path = dir.join(FORMAT_FILE);
     let text = match disk::read_start(disk, &path, 256) {
         Ok(text) => String::from_utf8_lossy(&text).into_owned(),
-        Err(error) if is_missing(&error) => return Ok(false),
-        Err(error) if error.kind() == ErrorKind::NotADirectory => {
-            return Err(storage(format!("{} is not a directory; choose another", dir.display())));
-        }
+        Err(error) if is_missing(&error) => return Ok(Format::Missing),
         Err(error) => return Err(failed("read", &path, &error)),
     };
-    let path = path.display();
     match text.strip_prefix(FORMAT_PREFIX).and_then(|rest| rest.trim().parse::<u32>().ok()) {
-        Some(..=FORMAT_VERSION) => Ok(true),
+        Some(..=FORMAT_VERSION) => Ok(Format::Readable),
         Some(found) => Err(storage(format!(
-            "{path} has format version {found}, but this release reads up to {FORMAT_VERSION}; \
-             upgrade millpond"
+            "{} has format version {found}, but this release reads up to {FORMAT_VERSION}; \
+             upgrade millpond",
+            path.display()
         ))),
-        None => Err(storage(format!(
-            "{path} is damaged at byte offset 0, or is not millpond's: it should read \
-             \"{FORMAT_PREFIX}{FORMAT_VERSION}\""
-        ))),
+        None => Ok(Format::Damaged),
     }
 }
 
-fn write_format(disk: &dyn Disk, dir: &Path) -> io::Result<()> {
+pub fn write_format(disk: &dyn Disk, dir: &Path) -> io::Result<()> {
     let text = format!("{FORMAT_PREFIX}{FORMAT_VERSION}\n");
     disk::create_whole(disk, &dir.join(FORMAT_FILE), text.as_bytes())
 }
 
-fn is_missing(error: &io::Error) -> bool {
+pub fn is_missing(error: &io::Error) -> bool {
     error.kind() == ErrorKind::NotFound
 }
 
-fn failed(action: &str, path: &Path, error: &io::Error) -> Error {
+pub fn failed(action: &str, path: &Path, error: &io::Error) -> Error {
     storage(format!("cannot {action} {}: {error}", path.display()))
 }
 
-fn storage(message: String) -> Error {
+pub fn storage(message: String) -> Error {
     Error::new(ErrorCode::Storage, message)
 }

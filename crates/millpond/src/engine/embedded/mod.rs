@@ -1,13 +1,14 @@
 //! Queues in a directory: the core's state machine behind one lock, over one journal.
 //!
 //! A call runs on its caller's task: it takes the lock, lets the machine append its records, and
-//! then waits, without the lock, for the committer's next sync. Three threads do the rest, and each
-//! sleeps while it has nothing to do: the committer, the timer and the compactor.
+//! then waits, without the lock, for the committer's next sync. Four threads do the rest, and each
+//! sleeps while it has nothing to do: the committer, the timer, the compactor and the topics' caretaker.
 //!
 //! Memory mode is this engine on a disk made of memory.
 
 mod bodies;
 mod calls;
+pub mod check;
 mod committer;
 mod compactor;
 mod directory;
@@ -15,17 +16,19 @@ mod journal;
 mod receive;
 mod shared;
 mod timer;
+mod topics;
 
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::thread::JoinHandle;
 
 use millpond_core::Policy;
-use millpond_log::disk::Disk;
+use millpond_log::disk::{Disk, Lock};
 use parking_lot::Mutex;
 
 use crate::{Durability, Error, ErrorCode, Result};
 use shared::Shared;
+use topics::Topics;
 
 /// Small enough that the few segments kept in reserve are no burden, and large enough that making
 /// and removing them costs little.
@@ -45,15 +48,20 @@ struct Running {
     shared: Arc<Shared>,
     /// Held through a close, so that a second one waits for the first.
     threads: Mutex<Vec<JoinHandle<()>>>,
+    /// On the data directory.
+    lock: Mutex<Option<Lock>>,
 }
 
 impl Embedded {
     /// Blocks while it replays the journal.
     pub fn open(config: Config) -> Result<Self> {
-        let (machine, journal) = directory::open(&config)?;
+        let (lock, mut machine, mut journal) = directory::open(&config)?;
+        let place = (config.disk.clone(), &*config.dir, config.durability);
+        let topics = Topics::open(place, &mut machine, &mut journal)?;
         let store = journal.store().clone();
-        let shared = Arc::new(Shared::new(machine, journal, config.durability));
-        let running = Running { shared: shared.clone(), threads: Mutex::default() };
+        let shared = Arc::new(Shared::new(machine, journal, topics, config.durability));
+        let running =
+            Running { shared: shared.clone(), threads: Mutex::default(), lock: Some(lock).into() };
         let spawn = |name: &str, work: Box<dyn FnOnce(&Shared) + Send>| {
             let (shared, builder) = (shared.clone(), std::thread::Builder::new());
             let thread = builder.name(format!("millpond-{name}")).spawn(move || work(&shared));
@@ -64,6 +72,7 @@ impl Embedded {
         let for_compactor = store.clone();
         spawn("commit", Box::new(move |shared| shared.committer.run(&store, || shared.commit())))?;
         spawn("timer", Box::new(timer::run))?;
+        spawn("topics", Box::new(topics::caretaker::run))?;
         spawn("compact", Box::new(move |shared| compactor::run(shared, &for_compactor)))?;
         Ok(Self(Arc::new(running)))
     }
@@ -72,12 +81,16 @@ impl Embedded {
 impl Running {
     fn close(&self) -> Result<()> {
         let mut threads = self.threads.lock();
-        let Some(store) = self.shared.stop() else { return Ok(()) };
+        let _no_topic_is_half_made = self.shared.topics.changing.lock();
+        let Some((store, topic_logs)) = self.shared.stop() else { return Ok(()) };
         for thread in threads.drain(..) {
             // A thread that panicked has said so already.
             let _ = thread.join();
         }
-        store.sync().and_then(|_| store.checkpoint()).map_err(storage_error)
+        let journal = store.sync().and_then(|_| store.checkpoint()).map_err(storage_error);
+        let closed = topic_logs.values().map(|log| log.close()).fold(journal, Result::and);
+        *self.lock.lock() = None;
+        closed
     }
 }
 

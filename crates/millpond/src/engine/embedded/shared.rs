@@ -11,6 +11,7 @@ use tokio::sync::Notify;
 
 use super::committer::Committer;
 use super::journal::Journal;
+use super::topics::{Logs, Topics};
 use super::{closed, storage_error};
 use crate::{Durability, Result, Timestamp};
 
@@ -18,6 +19,7 @@ pub struct Shared {
     /// `None` once the broker is closed.
     pub state: Mutex<Option<State>>,
     pub committer: Committer,
+    pub topics: Topics,
     pub timer_wakeup: Condvar,
     pub compactor_wakeup: Condvar,
 }
@@ -25,6 +27,7 @@ pub struct Shared {
 pub struct State {
     pub machine: Machine,
     pub journal: Journal,
+    pub topic_logs: Logs,
     /// The waiting receivers of each queue, by name, since they outlive its deletion.
     pub waiters: HashMap<String, Arc<Notify>>,
     /// The deadline that the timer sleeps towards. `None` is for ever.
@@ -44,14 +47,26 @@ impl State {
 }
 
 impl Shared {
-    pub fn new(machine: Machine, journal: Journal, durability: Durability) -> Self {
+    pub fn new(
+        machine: Machine,
+        journal: Journal,
+        (topics, topic_logs): (Topics, Logs),
+        durability: Durability,
+    ) -> Self {
         let committer = Committer::new(durability, journal.end());
         let waiters = HashMap::new();
-        let state =
-            State { machine, journal, waiters, timer_target: None, compactor_is_wanted: true };
+        let state = State {
+            machine,
+            journal,
+            topic_logs,
+            waiters,
+            timer_target: None,
+            compactor_is_wanted: true,
+        };
         Self {
             state: Mutex::new(Some(state)),
             committer,
+            topics,
             timer_wakeup: Condvar::new(),
             compactor_wakeup: Condvar::new(),
         }
@@ -129,8 +144,8 @@ impl Shared {
         }
     }
 
-    /// Ends all calls and tells the threads to end. Returns the log, unless it was stopped before.
-    pub fn stop(&self) -> Option<Arc<Store>> {
+    /// Ends all calls and tells the threads to end. Returns the logs, unless it was stopped before.
+    pub fn stop(&self) -> Option<(Arc<Store>, Logs)> {
         let mut guard = self.state.lock();
         let mut state = guard.take()?;
         // For the calls that wait for the committer. If it fails, so does their sync.
@@ -138,10 +153,12 @@ impl Shared {
         drop(guard);
         // Each receiver that fails wakes the next.
         state.waiters.values().for_each(|waiters| waiters.notify_one());
+        state.topic_logs.values().for_each(|log| log.stop());
+        self.topics.visits.stop();
         self.committer.stop();
         self.timer_wakeup.notify_one();
         self.compactor_wakeup.notify_one();
-        Some(state.journal.store().clone())
+        Some((state.journal.store().clone(), state.topic_logs))
     }
 }
 

@@ -1,24 +1,18 @@
-//! What only the embedded engine has to get right: its disk, its compaction and its wake-ups.
+//! Queues on a disk: power cuts, a full disk, compaction and wake-ups.
 
 use std::collections::BTreeSet;
 use std::pin::pin;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::task::{Context, Poll, Wake, Waker};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use millpond::*;
 use millpond_log::disk::UnreliableDisk;
 
-const Q: &str = "jobs";
-const KIB: usize = 1024;
-const YEAR: Duration = Duration::from_hours(365 * 24);
+use crate::{KIB, YEAR, eventually, open};
 
-async fn open(disk: &UnreliableDisk, segment_bytes: usize, durability: Durability) -> Broker {
-    let options = Options::new().disk(Arc::new(disk.clone()), segment_bytes).durability(durability);
-    let defaults = SettingsChange::new().backoff(Duration::ZERO, Duration::ZERO).lease(YEAR);
-    options.defaults(defaults.max_attempts(Limit::Unlimited)).open("data").await.unwrap()
-}
+const Q: &str = "jobs";
 
 async fn take(broker: &Broker, queue: &str, max: usize) -> Vec<String> {
     let jobs = broker.receive(queue, Receive::new().max(max)).await.unwrap();
@@ -29,15 +23,6 @@ async fn bodies(broker: &Broker, queue: &str) -> Vec<String> {
     let page = broker.messages(queue, Filter::new().limit(10_000)).await;
     let messages = page.map(|page| page.items).unwrap_or_default();
     messages.into_iter().map(|message| String::from_utf8(message.body).unwrap()).collect()
-}
-
-/// Waits for background work, which has no event to wait on.
-async fn eventually(what: &str, mut check: impl AsyncFnMut() -> bool) {
-    let start = Instant::now();
-    while !check().await {
-        assert!(start.elapsed() < Duration::from_secs(20), "never happened: {what}");
-        tokio::time::sleep(Duration::from_millis(5)).await;
-    }
 }
 
 fn disk_use(dir: &std::path::Path) -> u64 {

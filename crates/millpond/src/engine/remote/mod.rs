@@ -1,5 +1,7 @@
 //! A client of a server's native API.
 
+mod topics;
+
 use std::time::Duration;
 
 use async_trait::async_trait;

@@ -1,3 +1,5 @@
+mod topics;
+
 use std::fmt;
 use std::path::Path;
 use std::sync::Arc;
@@ -12,7 +14,7 @@ use crate::{
     SettingsChange,
 };
 
-/// A handle on a set of queues. Clones are cheap and share them. It needs a Tokio runtime.
+/// A handle on a set of queues and topics. Clones are cheap and share them. It needs a Tokio runtime.
 ///
 /// A call returns once all that it wrote or saw is as durable as the broker was opened to make it.
 /// Calls that run at the same time share their syncs. A call whose future is dropped may still take

@@ -1,0 +1,228 @@
+//! What calls on topics take and return.
+
+use std::collections::BTreeMap;
+use std::str::FromStr;
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use crate::check::quote;
+use crate::json::values::{Keep, Size, present};
+use crate::{Error, Limit, Result, Timestamp};
+
+/// What a topic keeps, whether it was read or not.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(from = "RetentionJson", into = "RetentionJson")]
+#[non_exhaustive]
+pub struct Retention {
+    /// Messages younger than this. 7 days by default.
+    pub retain_for: Limit<Duration>,
+    /// The newest messages that cover this many bytes on disk. Unlimited by default.
+    pub retain_bytes: Limit<u64>,
+}
+
+impl Default for Retention {
+    fn default() -> Self {
+        Self { retain_for: Duration::from_hours(7 * 24).into(), retain_bytes: Limit::Unlimited }
+    }
+}
+
+#[derive(Serialize, Deserialize)]
+#[cfg_attr(feature = "openapi", derive(utoipa::ToSchema), schema(as = Retention))]
+struct RetentionJson {
+    retain_for: Keep,
+    retain_bytes: Size,
+}
+
+impl From<RetentionJson> for Retention {
+    fn from(json: RetentionJson) -> Self {
+        Self { retain_for: json.retain_for.0, retain_bytes: json.retain_bytes.0 }
+    }
+}
+
+impl From<Retention> for RetentionJson {
+    fn from(retention: Retention) -> Self {
+        Self { retain_for: Keep(retention.retain_for), retain_bytes: Size(retention.retain_bytes) }
+    }
+}
+
+/// The parts of a [`Retention`] to change.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[cfg_attr(feature = "openapi", derive(utoipa::ToSchema))]
+#[serde(default, deny_unknown_fields, expecting = "a topic's retention")]
+pub struct RetentionChange {
+    /// Keeps messages younger than this.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    retain_for: Option<Keep>,
+    /// Keeps the newest messages that cover this many bytes on disk.
+    #[serde(skip_serializing_if = "Option::is_none", deserialize_with = "present")]
+    retain_bytes: Option<Size>,
+}
+
+impl RetentionChange {
+    /// No change.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Sets [`Retention::retain_for`].
+    pub fn retain_for(self, age: impl Into<Limit<Duration>>) -> Self {
+        Self { retain_for: Some(Keep(age.into())), ..self }
+    }
+
+    /// Sets [`Retention::retain_bytes`].
+    pub fn retain_bytes(self, bytes: impl Into<Limit<u64>>) -> Self {
+        Self { retain_bytes: Some(Size(bytes.into())), ..self }
+    }
+
+    pub(crate) fn applied_to(&self, old: Retention) -> Result<Retention> {
+        let retain_for = self.retain_for.map_or(old.retain_for, |new| new.0);
+        let retain_bytes = self.retain_bytes.map_or(old.retain_bytes, |new| new.0);
+        // Elsewhere 0 often means no limit. Here it would drop every message.
+        if retain_for == Duration::ZERO.into() || retain_bytes == 0.into() {
+            return Err(Error::invalid(
+                "a retention of 0 would keep nothing; for no limit, set `retain_for` to \"forever\" \
+                 or `retain_bytes` to \"none\"",
+            ));
+        }
+        Ok(Retention { retain_for, retain_bytes })
+    }
+}
+
+/// A topic, as it was when it was read.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(feature = "openapi", derive(utoipa::ToSchema))]
+#[non_exhaustive]
+pub struct Topic {
+    /// Its name.
+    pub name: String,
+    /// What it keeps.
+    #[serde(flatten)]
+    #[cfg_attr(feature = "openapi", schema(value_type = RetentionJson))]
+    pub retention: Retention,
+    /// The offset of its oldest message.
+    pub start_offset: u64,
+    /// The offset that its next message gets.
+    pub end_offset: u64,
+    /// Its groups, by name.
+    pub groups: Vec<Group>,
+}
+
+/// A reader of a topic, which any number of workers can share.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(feature = "openapi", derive(utoipa::ToSchema))]
+#[non_exhaustive]
+pub struct Group {
+    /// Its name.
+    pub name: String,
+    /// The lowest offset that it has not acked.
+    pub cursor: u64,
+    /// How many of the topic's messages are at or after the cursor.
+    pub lag: u64,
+}
+
+/// A place in a topic. As text it is `start`, `end`, an offset or an RFC 3339 time.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Seek {
+    /// The oldest message.
+    Start,
+    /// After the newest message.
+    End,
+    /// This offset.
+    Offset(u64),
+    /// The first message that was published at or after this time.
+    Time(Timestamp),
+}
+
+impl FromStr for Seek {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        match text.trim().to_lowercase().as_str() {
+            "start" => Ok(Self::Start),
+            "end" => Ok(Self::End),
+            other => other.parse().map(Self::Offset).or_else(|_| text.parse().map(Self::Time)),
+        }
+        .map_err(|_| {
+            Error::invalid(format!(
+                "{} is not a place in a topic; give \"start\", \"end\", an offset, or a time such as \
+                 \"2027-01-31T09:00:00Z\"",
+                quote(text)
+            ))
+        })
+    }
+}
+
+/// How to poll or read. By default: up to 256 messages, without waiting.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Poll {
+    /// The most messages to return.
+    pub max: usize,
+    /// How long to wait for the first.
+    pub wait: Duration,
+    /// How long a group's messages are leased. By default, as long as a new queue's.
+    pub lease: Option<Limit<Duration>>,
+}
+
+impl Default for Poll {
+    fn default() -> Self {
+        Self { max: 256, wait: Duration::ZERO, lease: None }
+    }
+}
+
+impl Poll {
+    /// Up to 256 messages, without waiting.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Returns up to this many messages, from 1 to 10,000.
+    pub fn max(self, max: usize) -> Self {
+        Self { max, ..self }
+    }
+
+    /// Waits this long for a message, an hour at most, and returns as soon as there is one.
+    pub fn wait(self, wait: Duration) -> Self {
+        Self { wait, ..self }
+    }
+
+    /// Leases a group's messages for this long.
+    pub fn lease(self, lease: impl Into<Limit<Duration>>) -> Self {
+        Self { lease: Some(lease.into()), ..self }
+    }
+}
+
+/// A message of a topic.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Event {
+    /// Its place in the topic.
+    pub offset: u64,
+    /// The bytes that were published.
+    pub body: Vec<u8>,
+    /// What the publisher said the body is.
+    pub content_type: Option<String>,
+    /// The publisher's headers.
+    pub headers: BTreeMap<String, String>,
+    /// When it was published. It is never earlier than the message before it.
+    pub created_at: Timestamp,
+    /// From a poll: names this lease. From a read it is empty.
+    pub receipt: String,
+}
+
+/// The answer to a poll or a read.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(feature = "openapi", derive(utoipa::ToSchema))]
+#[non_exhaustive]
+pub struct Events {
+    /// In the order of their offsets.
+    #[cfg_attr(feature = "openapi", schema(value_type = Vec<crate::json::EventJson>))]
+    pub messages: Vec<Event>,
+    /// How many messages were missed, because they were no longer retained.
+    pub skipped: u64,
+    /// From a read: the offset to read on from.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub next: Option<u64>,
+}

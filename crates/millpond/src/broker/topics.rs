@@ -1,0 +1,150 @@
+use std::ops::Range;
+use std::time::Duration;
+
+use millpond_core::{Settlement, check};
+
+use super::Broker;
+use crate::{
+    Claims, Events, Group, Limit, NewMessage, Outcome, Page, Poll, Result, RetentionChange, Seek,
+    Topic,
+};
+
+/// A topic is a retained log. Every group reads all of it at its own pace, and can go back.
+///
+/// ```
+/// # use millpond::{Broker, Poll};
+/// # #[tokio::main]
+/// # async fn main() -> millpond::Result<()> {
+/// # let broker = Broker::open("memory:").await?;
+/// broker.publish("orders", "order 1").await?;
+/// for service in ["billing", "shipping"] {
+///     let events = broker.poll("orders", service, Poll::new()).await?.messages;
+///     assert_eq!(events[0].body, b"order 1");
+///     broker.ack_events("orders", service, events.into_iter().map(|event| event.receipt)).await?;
+/// }
+/// # Ok(())
+/// # }
+/// ```
+impl Broker {
+    /// Publishes one message, and returns its offset. The topic is created on first use.
+    ///
+    /// A topic's message has a body, a content type and headers. The other fields are refused.
+    pub async fn publish(&self, topic: &str, message: impl Into<NewMessage>) -> Result<u64> {
+        Ok(self.publish_batch(topic, [message.into()]).await?.start)
+    }
+
+    /// Publishes up to 10,000 messages, all of them or none, and returns their offsets.
+    pub async fn publish_batch(
+        &self,
+        topic: &str,
+        messages: impl IntoIterator<Item: Into<NewMessage>>,
+    ) -> Result<Range<u64>> {
+        let messages: Vec<_> = messages.into_iter().map(Into::into).collect();
+        check::topic(topic)?;
+        check::publish(&messages)?;
+        self.engine.publish(topic, messages).await
+    }
+
+    /// Leases a group's next messages. A new group starts at the beginning.
+    pub async fn poll(&self, topic: &str, group: &str, request: Poll) -> Result<Events> {
+        check::group(topic, group)?;
+        check::poll(&request)?;
+        self.engine.poll(topic, group, request).await
+    }
+
+    /// Reads messages without a group, and leaves nothing behind.
+    pub async fn read(&self, topic: &str, from: Seek, request: Poll) -> Result<Events> {
+        check::topic(topic)?;
+        check::poll(&request)?;
+        self.engine.read(topic, from, request).await
+    }
+
+    /// Finishes a group's messages, in any order. There is one outcome for each receipt.
+    pub async fn ack_events(
+        &self,
+        topic: &str,
+        group: &str,
+        receipts: impl IntoIterator<Item: Into<String>>,
+    ) -> Result<Vec<Outcome>> {
+        self.settle_events(topic, group, receipts.into(), Settlement::Ack).await
+    }
+
+    /// Has a group's messages delivered again, after `delay`.
+    pub async fn nack_events(
+        &self,
+        topic: &str,
+        group: &str,
+        receipts: impl IntoIterator<Item: Into<String>>,
+        delay: Duration,
+    ) -> Result<Vec<Outcome>> {
+        self.settle_events(topic, group, receipts.into(), Settlement::Release(delay)).await
+    }
+
+    /// Makes a group's leases end `lease` from now, or their own length from now.
+    pub async fn extend_events(
+        &self,
+        topic: &str,
+        group: &str,
+        receipts: impl IntoIterator<Item: Into<String>>,
+        lease: Option<Limit<Duration>>,
+    ) -> Result<Vec<Outcome>> {
+        self.settle_events(topic, group, receipts.into(), Settlement::Extend(lease)).await
+    }
+
+    async fn settle_events(
+        &self,
+        topic: &str,
+        group: &str,
+        claims: Claims,
+        how: Settlement,
+    ) -> Result<Vec<Outcome>> {
+        check::group(topic, group)?;
+        check::settlement(&claims, &how)?;
+        let Claims::Receipts(receipts) = claims else {
+            unreachable!("lists convert into receipts")
+        };
+        self.engine.settle_events(topic, group, receipts, how).await
+    }
+
+    /// Moves a group's cursor, and voids its receipts. The group is created if need be.
+    pub async fn seek(&self, topic: &str, group: &str, to: Seek) -> Result<Group> {
+        check::group(topic, group)?;
+        self.engine.seek(topic, group, to).await
+    }
+
+    /// A group's cursor and lag.
+    pub async fn group(&self, topic: &str, group: &str) -> Result<Group> {
+        check::group(topic, group)?;
+        millpond_core::machine::group_of(self.engine.topic(topic).await?, group)
+    }
+
+    /// Forgets a group, and returns it as it was.
+    pub async fn delete_group(&self, topic: &str, group: &str) -> Result<Group> {
+        check::group(topic, group)?;
+        self.engine.delete_group(topic, group).await
+    }
+
+    /// Changes a topic's retention, and creates it if need be.
+    pub async fn configure_topic(&self, topic: &str, change: RetentionChange) -> Result<Topic> {
+        check::topic(topic)?;
+        self.engine.configure_topic(topic, change).await
+    }
+
+    /// Removes a topic with its messages and groups, and returns it as it was.
+    pub async fn delete_topic(&self, topic: &str) -> Result<Topic> {
+        check::topic(topic)?;
+        self.engine.delete_topic(topic).await
+    }
+
+    /// A topic's retention, offsets and groups.
+    pub async fn topic(&self, topic: &str) -> Result<Topic> {
+        check::topic(topic)?;
+        self.engine.topic(topic).await
+    }
+
+    /// Up to `limit` topics, in the order of their names, from a page's [`Page::next`] on.
+    pub async fn topics(&self, after: Option<&str>, limit: usize) -> Result<Page<Topic>> {
+        check::count("limit", limit)?;
+        self.engine.topics(after, limit).await
+    }
+}

@@ -1,0 +1,155 @@
+//! Verifies a stopped directory, and repairs it. It takes a data directory, or a bare log's.
+
+#![allow(missing_docs, reason = "it is hidden, for the command line alone")]
+
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use millpond_core::Policy;
+use millpond_core::machine::{Location, Machine, Placement};
+use millpond_log::disk::{Disk, OsDisk};
+pub use millpond_log::raw::Damage;
+use millpond_log::raw::{self, SegmentSizes};
+
+use super::directory::{self, FORMAT_FILE, JOURNAL_DIR, failed, storage};
+use super::{SEGMENT_BYTES, journal, storage_error, topics};
+use crate::{Error, Result};
+
+/// What one log holds.
+pub enum Holds {
+    Journal,
+    Topic(String),
+    /// The directory is a log of `millpond-log`'s.
+    Messages,
+}
+
+pub struct Finding {
+    pub dir: PathBuf,
+    pub holds: Holds,
+    pub report: raw::Report,
+    /// After a repair: where the damaged log now is, if there was one to keep.
+    pub original: Option<PathBuf>,
+}
+
+/// The bytes that [`check`] reports as its progress, without a repair.
+pub fn size(dir: &Path) -> u64 {
+    let topics_dir = dir.join(topics::DIR);
+    let numbers = topics::numbers(&OsDisk, &topics_dir).unwrap_or_default().into_iter();
+    let logs = numbers.map(|number| topics_dir.join(number.0.to_string()));
+    let files =
+        logs.chain([dir.to_owned(), dir.join(JOURNAL_DIR)]).flat_map(std::fs::read_dir).flatten();
+    let segments = files.flatten().filter(|file| file.path().extension() == Some("seg".as_ref()));
+    segments.filter_map(|file| Some(file.metadata().ok()?.len())).sum()
+}
+
+/// Without `repair` it changes nothing. It blocks.
+pub fn check(dir: &Path, repair: bool, progress: &mut dyn FnMut(u64)) -> Result<Vec<Finding>> {
+    let names = OsDisk.list(dir).map_err(|error| failed("read", dir, &error))?;
+    let mut checker = Checker { repair, progress };
+    if names.iter().any(|name| name == "manifest" || name.ends_with(".seg")) {
+        // It may be one of a data directory's logs, which have no locks of their own.
+        let absolute = dir.canonicalize().map_err(|error| failed("find", dir, &error))?;
+        let owner = absolute
+            .ancestors()
+            .take(3)
+            .find(|dir| dir.join(FORMAT_FILE).is_file() && dir.join(JOURNAL_DIR).is_dir());
+        let _lock = raw::lock(&OsDisk, owner.unwrap_or(dir)).map_err(storage_error)?;
+        return Ok(vec![checker.log(dir, Holds::Messages, &mut |_| Ok(()))?]);
+    } else if !names.iter().any(|name| name == FORMAT_FILE || name == JOURNAL_DIR) {
+        return Err(Error::invalid(format!(
+            "{} is not a millpond data directory or log",
+            dir.display()
+        )));
+    }
+
+    let _lock = raw::lock(&OsDisk, dir).map_err(storage_error)?;
+    let format_is_damaged = directory::read_format(&OsDisk, dir)? == directory::Format::Damaged;
+    let (journal_dir, mut machine, mut count) =
+        (dir.join(JOURNAL_DIR), Machine::new(Policy::default(), 0), 0);
+    let mut journal = checker.log(&journal_dir, Holds::Journal, &mut |record| {
+        count += 1;
+        let placement = Placement { location: Location(count), bytes: 1 };
+        let unreadable = || {
+            storage(format!("{} has a record that this release cannot read", journal_dir.display()))
+        };
+        machine.replay(record, placement).map_err(|_| unreadable())
+    })?;
+    machine.finish_replay();
+    if format_is_damaged {
+        let (path, reason) = (dir.join(FORMAT_FILE), "it does not name a format");
+        if repair {
+            let kept = OsDisk.rename(&path, &path.with_extension("damaged"));
+            kept.and_then(|()| directory::write_format(&OsDisk, dir))
+                .map_err(|e| failed("write", &path, &e))?;
+        }
+        journal.report.damage.push(Damage { path, bytes: 0..0, reason, lost: Some(0..0) });
+    }
+
+    let topics_dir = dir.join(topics::DIR);
+    for number in topics::numbers(&OsDisk, &topics_dir)? {
+        if machine.topic_info(number).is_none() && !machine.was_topic_deleted(number) {
+            machine.adopt_topic(number);
+        }
+    }
+    let mut findings = vec![journal];
+    for (name, number) in machine.topic_names(None) {
+        let dir = topics_dir.join(number.0.to_string());
+        findings.push(checker.log(&dir, Holds::Topic(name.into()), &mut |_| Ok(()))?);
+    }
+    Ok(findings)
+}
+
+struct Checker<'a> {
+    repair: bool,
+    progress: &'a mut dyn FnMut(u64),
+}
+
+impl Checker<'_> {
+    fn log(
+        &mut self,
+        dir: &Path,
+        holds: Holds,
+        each: &mut dyn FnMut(&[u8]) -> Result<()>,
+    ) -> Result<Finding> {
+        let sizes = match holds {
+            Holds::Topic(_) => topics::SIZES,
+            _ => SegmentSizes {
+                first_bytes: journal::FIRST_SEGMENT_BYTES,
+                max_bytes: SEGMENT_BYTES,
+                growth: 2,
+            },
+        };
+        let draft = dir.with_added_extension("repaired");
+        if self.repair && !dir.exists() && draft.exists() {
+            // A repair was cut short between its two renames, when the new log was complete.
+            OsDisk.rename(&draft, dir).map_err(|error| failed("rename", &draft, &error))?;
+        }
+        let mut finding =
+            Finding { dir: dir.to_owned(), holds, report: Default::default(), original: None };
+        if !dir.exists() {
+            let reason = "the directory is missing";
+            finding.report.damage.push(Damage {
+                path: dir.to_owned(),
+                bytes: 0..0,
+                reason,
+                lost: None,
+            });
+            if self.repair {
+                raw::open(Arc::new(OsDisk), dir, sizes).map_err(storage_error)?;
+            }
+            return Ok(finding);
+        }
+
+        let mut result = Ok(());
+        let mut intact = |_, entry: &[u8]| {
+            result = std::mem::replace(&mut result, Ok(())).and_then(|()| each(entry));
+            Ok(())
+        };
+        finding.report = raw::check(dir, self.progress, &mut intact).map_err(storage_error)?;
+        result?;
+        if self.repair && !finding.report.damage.is_empty() {
+            finding.original = Some(raw::repair(dir, sizes, &mut |_| {}).map_err(storage_error)?);
+        }
+        Ok(finding)
+    }
+}

@@ -1,0 +1,235 @@
+//! The broker's calls on topics.
+
+use std::ops::Range;
+use std::time::Duration;
+
+use async_trait::async_trait;
+use millpond_core::Settlement;
+use millpond_core::machine::{Location, Polled, TopicNumber, group_of, no_topic};
+use millpond_log::raw::Position;
+use tokio::time::{Instant, timeout_at};
+
+use super::super::shared::{Shared, now};
+use super::super::{Embedded, blocking};
+use super::waiters::READERS;
+use super::{Found, configure, delete};
+use crate::engine::TopicEngine;
+use crate::{Events, Group, NewMessage, Outcome, Page, Poll, Result, RetentionChange, Seek, Topic};
+
+/// Leases end by the wall clock and sleeps do not, so this bounds the lateness after a clock step.
+const LONGEST_SLEEP: Duration = Duration::from_secs(1);
+
+impl Embedded {
+    fn find_topic(&self, name: &str) -> Result<Option<Found>> {
+        self.shared().locked(|state| Ok(state.find_topic(name)))
+    }
+
+    async fn find_or_create(&self, name: &str) -> Result<Found> {
+        let found = match self.find_topic(name)? {
+            Some(found) => found,
+            None => self.configure_blocking(name, RetentionChange::new()).await?,
+        };
+        self.durable(found.info.location).await?;
+        Ok(found)
+    }
+
+    async fn configure_blocking(&self, name: &str, change: RetentionChange) -> Result<Found> {
+        let (shared, name) = (self.0.shared.clone(), name.to_owned());
+        blocking(move || configure(&shared, &name, &change)).await
+    }
+
+    async fn durable(&self, record: Location) -> Result<()> {
+        self.shared().committer.durable(Position(record.0 + 1)).await
+    }
+
+    async fn describe(&self, name: &str, found: Option<Found>) -> Result<Topic> {
+        let topic = found.map(|found| found.describe(self.shared())).transpose()?.flatten();
+        self.shared().durably(|_| topic.ok_or_else(|| no_topic(name))).await
+    }
+
+    /// The topic as it is now, with its retention as that is now. `None` if it has been deleted.
+    fn refresh(&self, found: &Found) -> Result<Option<Range<u64>>> {
+        let info = self.shared().locked(|state| Ok(state.machine.topic_info(found.info.number)))?;
+        info.map(|info| found.log.offsets(info.retention, now())).transpose()
+    }
+
+    async fn deliver(&self, found: &Found, group: &str, polled: Polled) -> Result<Events> {
+        let Polled { leases, skipped, depends_on, .. } = polled;
+        let runs =
+            leases.chunk_by(|a, b| a.0 + 1 == b.0).map(|run| run[0].0..run[0].0 + run.len() as u64);
+        let fetched = found.log.fetch(runs);
+        let mut unseen = Unseen { shared: self.shared(), topic: found.info.number, group, leases };
+        let fetched = fetched?;
+        self.durable(depends_on).await?;
+
+        let (mut events, mut answer) = (fetched.events.into_iter().peekable(), Events::default());
+        let mut missing = Vec::new();
+        for (offset, receipt) in
+            unseen.leases.extract_if(.., |(offset, _)| *offset < fetched.stopped_at)
+        {
+            match events.next_if(|event| event.offset == offset) {
+                Some(mut event) => {
+                    event.receipt = receipt;
+                    answer.messages.push(event);
+                }
+                None => missing.push(receipt),
+            }
+        }
+        // A repair left a gap, or retention took them just now.
+        answer.skipped = skipped + missing.len() as u64;
+        unseen.settle(&missing, &Settlement::Ack);
+        Ok(answer)
+    }
+}
+
+/// Leases that no worker has seen. They go back when this is dropped.
+struct Unseen<'a> {
+    shared: &'a Shared,
+    topic: TopicNumber,
+    group: &'a str,
+    leases: Vec<(u64, String)>,
+}
+
+impl Unseen<'_> {
+    /// If this fails, the leases lapse.
+    fn settle(&self, receipts: &[String], how: &Settlement) {
+        if !receipts.is_empty() {
+            let group = (Some(self.topic), self.group);
+            let _ = self.shared.locked(|state| {
+                state.run(|machine, cx| machine.settle_group(cx, group, receipts, how))
+            });
+        }
+    }
+}
+
+impl Drop for Unseen<'_> {
+    fn drop(&mut self) {
+        let receipts: Vec<_> = self.leases.drain(..).map(|(_, receipt)| receipt).collect();
+        self.settle(&receipts, &Settlement::Release(Duration::ZERO));
+    }
+}
+
+#[async_trait]
+impl TopicEngine for Embedded {
+    async fn publish(&self, topic: &str, messages: Vec<NewMessage>) -> Result<Range<u64>> {
+        self.shared().locked(|state| state.machine.check_publish(topic, &messages))?;
+        loop {
+            let found = self.find_or_create(topic).await?;
+            // Otherwise it was deleted just now, and this is the first use of the next.
+            if let Some(offsets) = found.log.append(&messages, now())? {
+                found.note_write(self.shared());
+                return found.log.durable().await.map(|()| offsets);
+            }
+        }
+    }
+
+    async fn poll(&self, topic: &str, group: &str, request: Poll) -> Result<Events> {
+        let deadline = Instant::now() + request.wait;
+        let found = self.find_or_create(topic).await?;
+        let (waiter, mut create) = (found.log.waiters.join(group), true);
+        while let Some(offsets) = self.refresh(&found)? {
+            let polled = self.shared().locked(|state| {
+                state.run(|machine, cx| {
+                    machine.poll(cx, (found.info.number, group), &request, offsets, create)
+                })
+            })?;
+            // Waiting must not bring back a group that was deleted meanwhile.
+            let Some(polled) = polled else { break };
+            create = false;
+            if !polled.leases.is_empty() || polled.skipped > 0 || Instant::now() >= deadline {
+                return self.deliver(&found, group, polled).await;
+            }
+            let lease_end =
+                polled.next_due.map(|due| Instant::now() + due.since(now()).min(LONGEST_SLEEP));
+            let _ = timeout_at(lease_end.unwrap_or(deadline).min(deadline), waiter.woken()).await;
+        }
+        Ok(Events::default())
+    }
+
+    async fn read(&self, topic: &str, from: Seek, request: Poll) -> Result<Events> {
+        let deadline = Instant::now() + request.wait;
+        let found = self.find_topic(topic)?.ok_or_else(|| no_topic(topic))?;
+        let (waiter, mut from) = (found.log.waiters.join(READERS), from);
+        loop {
+            let offsets = self.refresh(&found)?.ok_or_else(|| no_topic(topic))?;
+            let wanted = found.log.resolve(from, &offsets)?;
+            if wanted < offsets.end || Instant::now() >= deadline {
+                // The next reader can be at work while this one is.
+                drop(waiter);
+                let start = wanted.max(offsets.start);
+                let end = offsets.end.min(start + request.max as u64);
+                let fetched = found.log.fetch(std::iter::once(start..end))?;
+                let (mut answer, next) = (Events::default(), end.min(fetched.stopped_at));
+                answer.skipped = next - wanted - fetched.events.len() as u64;
+                (answer.messages, answer.next) = (fetched.events, Some(next));
+                return Ok(answer);
+            }
+            from = Seek::Offset(wanted);
+            let _ = timeout_at(deadline, waiter.woken()).await;
+        }
+    }
+
+    async fn settle_events(
+        &self,
+        topic: &str,
+        group: &str,
+        receipts: Vec<String>,
+        how: Settlement,
+    ) -> Result<Vec<Outcome>> {
+        let settled = self.shared().durably(|state| {
+            let found = state.find_topic(topic);
+            // A nack makes a message due, an ack makes room, and an extend moves a deadline.
+            found.iter().for_each(|found| found.log.waiters.wake(group));
+            let group = (found.map(|found| found.info.number), group);
+            state.run(|machine, cx| machine.settle_group(cx, group, &receipts, &how))
+        });
+        settled.await
+    }
+
+    async fn seek(&self, topic: &str, group: &str, to: Seek) -> Result<Group> {
+        let found = self.find_or_create(topic).await?;
+        let cursor = found.log.resolve(to, &found.log.offsets(found.info.retention, now())?)?;
+        let sought = self.shared().durably(|state| {
+            found.log.waiters.wake(group);
+            state.run(|machine, cx| machine.seek(cx, (found.info.number, group), cursor))
+        });
+        sought.await?;
+        group_of(self.describe(topic, Some(found)).await?, group)
+    }
+
+    async fn delete_group(&self, topic: &str, group: &str) -> Result<Group> {
+        let old = group_of(self.topic(topic).await?, group)?;
+        let deleted = self.shared().durably(|state| {
+            let found = state.find_topic(topic).ok_or_else(|| no_topic(topic))?;
+            found.log.waiters.wake(group);
+            state.run(|machine, cx| machine.delete_group(cx, (found.info.number, group)))
+        });
+        deleted.await.map(|()| old)
+    }
+
+    async fn configure_topic(&self, topic: &str, change: RetentionChange) -> Result<Topic> {
+        self.describe(topic, Some(self.configure_blocking(topic, change).await?)).await
+    }
+
+    async fn delete_topic(&self, topic: &str) -> Result<Topic> {
+        let (shared, name) = (self.0.shared.clone(), topic.to_owned());
+        blocking(move || delete(&shared, &name)).await
+    }
+
+    async fn topic(&self, topic: &str) -> Result<Topic> {
+        self.describe(topic, self.find_topic(topic)?).await
+    }
+
+    async fn topics(&self, after: Option<&str>, limit: usize) -> Result<Page<Topic>> {
+        let (found, next) = self.shared().locked(|state| {
+            let names: Vec<_> =
+                state.machine.topic_names(after).map(|(name, _)| name).take(limit + 1).collect();
+            let found: Vec<_> =
+                names.iter().take(limit).filter_map(|name| state.find_topic(name)).collect();
+            Ok((found, (names.len() > limit).then(|| names[limit - 1].to_owned())))
+        })?;
+        let topics = found.iter().filter_map(|found| found.describe(self.shared()).transpose());
+        let topics = topics.collect::<Result<_>>()?;
+        self.shared().durably(|_| Ok(Page::new(topics, next))).await
+    }
+}

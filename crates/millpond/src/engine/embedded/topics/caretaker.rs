@@ -1,0 +1,113 @@
+//! One thread for all topics: background syncs, their record in the manifest, and retention.
+//! It visits a topic shortly after a write, and when its oldest message expires.
+
+use std::sync::atomic::Ordering;
+use std::time::{Duration, Instant};
+
+use hashbrown::HashMap;
+use millpond_core::machine::TopicNumber;
+use parking_lot::{Condvar, Mutex};
+
+use super::super::committer::BACKGROUND_DELAY;
+use super::super::shared::{Shared, now};
+use super::super::storage_error;
+use super::Found;
+use crate::{Durability, ErrorCode, Result};
+
+/// A topic whose messages expire all the time is visited no more often than this.
+const EXPIRY_INTERVAL: Duration = Duration::from_secs(1);
+/// The clock may step, or the machine sleep.
+const LONGEST_INTERVAL: Duration = Duration::from_hours(1);
+const RETRY_DELAY: Duration = Duration::from_secs(10);
+
+#[derive(Default)]
+pub struct Visits {
+    plan: Mutex<Plan>,
+    wakeup: Condvar,
+}
+
+#[derive(Default)]
+struct Plan {
+    due: HashMap<TopicNumber, Instant>,
+    /// When the thread will next look by itself.
+    next_look: Option<Instant>,
+    is_stopped: bool,
+}
+
+impl Visits {
+    /// Has the topic visited after `delay`, if not before.
+    pub fn plan(&self, topic: TopicNumber, delay: Duration) {
+        let (mut plan, time) = (self.plan.lock(), Instant::now() + delay);
+        plan.due.entry(topic).and_modify(|due| *due = time.min(*due)).or_insert(time);
+        if plan.next_look.is_none_or(|next| time < next) {
+            self.wakeup.notify_one();
+        }
+    }
+
+    pub fn stop(&self) {
+        self.plan.lock().is_stopped = true;
+        self.wakeup.notify_one();
+    }
+
+    /// Waits until some topics are due. `None` once stopped.
+    fn next(&self) -> Option<Vec<TopicNumber>> {
+        let mut plan = self.plan.lock();
+        while !plan.is_stopped {
+            let now = Instant::now();
+            let due: Vec<_> =
+                plan.due.extract_if(|_, due| *due <= now).map(|(topic, _)| topic).collect();
+            if !due.is_empty() {
+                return Some(due);
+            }
+            plan.next_look = plan.due.values().min().copied();
+            match plan.next_look {
+                Some(time) => _ = self.wakeup.wait_until(&mut plan, time),
+                None => self.wakeup.wait(&mut plan),
+            }
+        }
+        None
+    }
+}
+
+pub fn run(shared: &Shared) {
+    let visits = &shared.topics.visits;
+    for number in std::iter::from_fn(|| visits.next()).flatten() {
+        let found = shared.locked(|state| {
+            let found =
+                state.machine.topic_info(number).zip(state.topic_logs.get(&number).cloned());
+            Ok(found.map(|(info, log)| Found { info, log }))
+        });
+        let Ok(Some(found)) = found else { continue };
+        let again = visit(&found, shared.topics.durability).unwrap_or_else(|error| {
+            if error.code() == ErrorCode::Storage && !found.log.is_stopped() {
+                tracing::error!("{error}");
+            }
+            found.log.store.check().is_ok().then_some(RETRY_DELAY)
+        });
+        again.into_iter().for_each(|delay| visits.plan(number, delay));
+    }
+}
+
+/// Returns how soon to come again.
+fn visit(Found { info, log }: &Found, durability: Durability) -> Result<Option<Duration>> {
+    log.is_dirty.swap(false, Ordering::AcqRel);
+    let (end, synced) = (log.store.end(), log.store.synced());
+    // Even in flush mode a full segment is synced, so that open files and recovery stay bounded.
+    if end > synced && (durability != Durability::Flush || end.segment() > synced.segment()) {
+        log.sync()?;
+    }
+    log.store.checkpoint().map_err(storage_error)?;
+
+    let now = now();
+    log.drop_before(log.offsets(info.retention, now)?.start, info.retention)?;
+    let expiry = log.next_expiry(info.retention, now)?;
+    Ok(expiry.map(|expiry| expiry.since(now).clamp(EXPIRY_INTERVAL, LONGEST_INTERVAL)))
+}
+
+impl Found {
+    pub fn note_write(&self, shared: &Shared) {
+        if !self.log.is_dirty.swap(true, Ordering::AcqRel) {
+            shared.topics.visits.plan(self.info.number, BACKGROUND_DELAY);
+        }
+    }
+}

@@ -1,0 +1,192 @@
+//! One topic's log: appending, sharing syncs, and giving space back.
+
+use std::collections::VecDeque;
+use std::ops::Range;
+use std::path::Path;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+
+use millpond_core::machine::{encode_event, event_bound, event_time};
+use millpond_log::disk::Disk;
+use millpond_log::raw::{self, Appender, Reader, SegmentSizes, Store};
+use parking_lot::Mutex;
+use tokio::sync::oneshot;
+
+use super::super::{closed, storage_error};
+use super::reading::Oldest;
+use super::waiters::Waiters;
+use crate::{Durability, NewMessage, Result, Retention, Timestamp};
+
+/// Small at first, so that an idle topic costs next to nothing.
+pub const SIZES: SegmentSizes =
+    SegmentSizes { first_bytes: 16 << 10, max_bytes: 64 << 20, growth: 4 };
+
+pub struct TopicLog {
+    pub(super) store: Arc<Store>,
+    durability: Durability,
+    /// `None` once the topic is deleted or the broker is closed.
+    writer: Mutex<Option<Writer>>,
+    /// The offset after the last append.
+    written: AtomicU64,
+    /// The offset up to which readers may see. With `Sync`, only what is on the disk.
+    visible: AtomicU64,
+    /// Who waits for the next sync. `None` while no task is running syncs.
+    sync_waiters: Mutex<Option<Vec<oneshot::Sender<Result<()>>>>>,
+    /// It has been written since the caretaker's last visit.
+    pub(super) is_dirty: AtomicBool,
+    pub(super) oldest: Mutex<Option<Oldest>>,
+    /// Where the last few reads ended, which is where the next ones tend to begin.
+    pub(super) bookmarks: Mutex<VecDeque<Reader>>,
+    pub(super) waiters: Waiters,
+}
+
+struct Writer {
+    appender: Appender,
+    /// Times never go back within a topic, so that it can be searched by them.
+    last_time: Timestamp,
+}
+
+impl TopicLog {
+    pub fn open(disk: Arc<dyn Disk>, dir: &Path, durability: Durability) -> Result<Self> {
+        let appender = raw::open_unlocked(disk, dir, SIZES).map_err(storage_error)?;
+        let (store, end) = (appender.store().clone(), appender.next_offset());
+        let last = Reader::seek(&store, end.saturating_sub(1))
+            .and_then(|mut last| last.read(&store, 1, end));
+        let last = last.map_err(storage_error)?;
+        let last_time =
+            last.iter().flat_map(raw::Run::iter).map(|(_, entry)| event_time(entry)).next();
+        Ok(Self {
+            store,
+            durability,
+            writer: Mutex::new(Some(Writer { appender, last_time: last_time.unwrap_or_default() })),
+            written: end.into(),
+            visible: end.into(),
+            sync_waiters: Mutex::default(),
+            is_dirty: false.into(),
+            oldest: Mutex::default(),
+            bookmarks: Mutex::default(),
+            waiters: Waiters::default(),
+        })
+    }
+
+    /// The offset after the last message that readers may see.
+    pub fn end(&self) -> u64 {
+        self.visible.load(Ordering::Acquire)
+    }
+
+    pub fn is_stopped(&self) -> bool {
+        self.writer.lock().is_none()
+    }
+
+    /// `None` if the log has been stopped.
+    pub fn append(&self, messages: &[NewMessage], now: Timestamp) -> Result<Option<Range<u64>>> {
+        let mut guard = self.writer.lock();
+        let Some(Writer { appender, last_time }) = &mut *guard else { return Ok(None) };
+        let start = appender.next_offset();
+        *last_time = now.max(*last_time);
+        appender.reserve(messages.iter().map(event_bound).sum(), 0).map_err(storage_error)?;
+        for message in messages {
+            appender.push(|out| encode_event(message, *last_time, out));
+        }
+        appender.commit().map_err(storage_error)?;
+        let end = appender.next_offset();
+        self.written.store(end, Ordering::Release);
+        drop(guard);
+        if self.durability != Durability::Sync {
+            self.show(end);
+        }
+        Ok(Some(start..end))
+    }
+
+    /// Asks at once for all that is appended to be made as durable as promised.
+    ///
+    /// The first to ask starts a task that syncs for as long as anybody waits. So publishers share
+    /// syncs, topics do not queue behind each other, and an idle one has no thread.
+    pub fn durable(self: &Arc<Self>) -> impl Future<Output = Result<()>> + use<> {
+        let answer = (self.durability == Durability::Sync).then(|| {
+            let (sender, answer) = oneshot::channel();
+            let mut waiters = self.sync_waiters.lock();
+            let is_first = waiters.is_none();
+            waiters.get_or_insert_default().push(sender);
+            drop(waiters);
+            if is_first {
+                let log = self.clone();
+                tokio::task::spawn_blocking(move || log.run_syncs());
+            }
+            answer
+        });
+        async {
+            match answer {
+                Some(answer) => answer.await.unwrap_or_else(|_| Err(closed())),
+                None => Ok(()),
+            }
+        }
+    }
+
+    fn run_syncs(&self) {
+        loop {
+            let mut guard = self.sync_waiters.lock();
+            let Some(waiters) = guard.take().filter(|waiters| !waiters.is_empty()) else { return };
+            *guard = Some(Vec::new());
+            drop(guard);
+            let result = self.sync();
+            // A caller may have left.
+            waiters.into_iter().for_each(|waiter| _ = waiter.send(result.clone()));
+        }
+    }
+
+    pub fn sync(&self) -> Result<()> {
+        let end = self.written.load(Ordering::Acquire);
+        self.store.sync().map_err(storage_error)?;
+        self.show(end);
+        Ok(())
+    }
+
+    fn show(&self, end: u64) {
+        if self.visible.fetch_max(end, Ordering::AcqRel) < end {
+            self.waiters.wake_each_line();
+        }
+    }
+
+    /// Files go whole, so they have to be small beside what is retained.
+    pub fn fit_segments(&self, retention: Retention) {
+        let quarter = retention.retain_bytes.finite().map_or(u64::MAX, |bytes| bytes / 4);
+        self.store.limit_segments(quarter.min(SIZES.max_bytes as u64) as usize);
+    }
+
+    /// Removes the files that hold nothing from the offset `start` on.
+    pub fn drop_before(&self, start: u64, retention: Retention) -> Result<()> {
+        let needed =
+            || self.store.segments().into_iter().rfind(|segment| segment.base_offset() <= start);
+        if let Some(Writer { appender, .. }) = &mut *self.writer.lock()
+            && appender.next_offset() == start
+            && needed().is_some_and(|active| active.base_offset() < start)
+        {
+            // All has expired. The file being written can go too, once a small one follows it.
+            self.store.limit_segments(0);
+            appender.start_segment().map_err(storage_error)?;
+        }
+        self.fit_segments(retention);
+        match needed().map(|segment| segment.number()) {
+            Some(first) if first > self.store.first_segment().number() => {
+                self.store.remove_before(first).map_err(storage_error)?;
+                // They would keep the files' space.
+                self.bookmarks.lock().clear();
+                *self.oldest.lock() = None;
+                Ok(())
+            }
+            _ => Ok(()),
+        }
+    }
+
+    /// Takes no more messages, and sends its waiters away.
+    pub fn stop(&self) {
+        *self.writer.lock() = None;
+        self.waiters.wake_each_line();
+    }
+
+    pub fn close(&self) -> Result<()> {
+        self.sync()?;
+        self.store.checkpoint().map_err(storage_error)
+    }
+}

@@ -1,0 +1,184 @@
+//! Topics. Each has a log of its own, so that it keeps its messages in place and drops whole files.
+//! Names, retention and cursors are in the journal, and share its syncs.
+//!
+//! A topic's log is made before its record, and removed after the record of its deletion is synced.
+//! So a record without a log is damage, and a log without a record is left over from a crash.
+
+mod calls;
+pub mod caretaker;
+mod log;
+mod reading;
+mod waiters;
+
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use hashbrown::HashMap;
+use millpond_core::machine::{Context, Machine, TopicInfo, TopicNumber, no_topic};
+use millpond_log::disk::Disk;
+use parking_lot::Mutex;
+
+pub use log::{SIZES, TopicLog};
+
+use super::directory::{failed, is_missing, storage};
+use super::journal::Journal;
+use super::shared::{Shared, State, now};
+use super::storage_error;
+use crate::{Durability, Result, RetentionChange, Topic};
+
+pub const DIR: &str = "topics";
+
+pub type Logs = HashMap<TopicNumber, Arc<TopicLog>>;
+
+pub struct Topics {
+    disk: Arc<dyn Disk>,
+    dir: PathBuf,
+    durability: Durability,
+    /// Held while a topic is made or removed, which takes syncs, and while the broker closes.
+    pub changing: Mutex<()>,
+    pub visits: caretaker::Visits,
+}
+
+/// A topic as it was looked up. It may be deleted at any moment.
+pub struct Found {
+    pub info: TopicInfo,
+    pub log: Arc<TopicLog>,
+}
+
+impl Topics {
+    /// Opens the log of each topic that the machine knows, and deals with those that it does not.
+    pub fn open(
+        (disk, dir, durability): (Arc<dyn Disk>, &Path, Durability),
+        machine: &mut Machine,
+        journal: &mut Journal,
+    ) -> Result<(Self, Logs)> {
+        let (changing, visits) = Default::default();
+        let topics = Self { disk, dir: dir.join(DIR), durability, changing, visits };
+        let mut logs = Logs::new();
+        for number in numbers(&*topics.disk, &topics.dir)? {
+            let is_known = machine.topic_info(number).is_some();
+            if !is_known && machine.was_topic_deleted(number) {
+                topics.remove_log(number)?;
+                continue;
+            }
+            if is_known
+                && topics.disk.list(&topics.path(number)).is_ok_and(|names| names.is_empty())
+            {
+                continue;
+            }
+            let log = topics.open_log(number)?;
+            if !is_known && log.end() == 0 {
+                topics.remove_log(number)?;
+                continue;
+            } else if !is_known {
+                machine.adopt_topic(number);
+            }
+            if machine.pull_back_cursors(&mut Context { now: now(), journal }, number, log.end())? {
+                // Before new messages take the offsets of those that were lost.
+                journal.commit()?;
+                journal.store().sync().map_err(storage_error)?;
+            }
+            topics.visits.plan(number, std::time::Duration::ZERO);
+            logs.insert(number, log);
+        }
+        match machine.topic_names(None).find(|(_, number)| !logs.contains_key(number)) {
+            Some((name, number)) => Err(storage(format!(
+                "{}, which holds topic {name:?}, is missing or empty; restore it from a backup, or \
+                 go on without it after `millpond check --repair`",
+                topics.path(number).display()
+            ))),
+            None => Ok((topics, logs)),
+        }
+    }
+
+    fn path(&self, number: TopicNumber) -> PathBuf {
+        self.dir.join(number.0.to_string())
+    }
+
+    fn open_log(&self, number: TopicNumber) -> Result<Arc<TopicLog>> {
+        TopicLog::open(self.disk.clone(), &self.path(number), self.durability).map(Arc::new)
+    }
+
+    fn remove_log(&self, number: TopicNumber) -> Result<()> {
+        let path = self.path(number);
+        let removed = self.disk.remove_dir(&path).and_then(|()| self.disk.sync_dir(&self.dir));
+        removed.map_err(|error| failed("remove", &path, &error))
+    }
+}
+
+/// The topics that have a directory in `dir`.
+pub fn numbers(disk: &dyn Disk, dir: &Path) -> Result<Vec<TopicNumber>> {
+    match disk.list(dir) {
+        Ok(names) => {
+            let number = |name: &String| name.parse().ok().filter(|n: &u32| n.to_string() == *name);
+            Ok(names.iter().filter_map(number).map(TopicNumber).collect())
+        }
+        Err(error) if is_missing(&error) => Ok(Vec::new()),
+        Err(error) => Err(failed("list", dir, &error)),
+    }
+}
+
+impl State {
+    pub fn find_topic(&self, name: &str) -> Option<Found> {
+        let info = self.machine.find_topic(name)?;
+        Some(Found { info, log: self.topic_logs[&info.number].clone() })
+    }
+}
+
+impl Found {
+    /// `None` if it has been deleted.
+    pub fn describe(&self, shared: &Shared) -> Result<Option<Topic>> {
+        let offsets = self.log.offsets(self.info.retention, now())?;
+        shared.locked(|state| Ok(state.machine.describe_topic(self.info.number, offsets)))
+    }
+}
+
+/// Changes a topic, creating it if need be. It blocks.
+fn configure(shared: &Shared, name: &str, change: &RetentionChange) -> Result<Found> {
+    let topics = &shared.topics;
+    let _changing = topics.changing.lock();
+    let (number, existing) = shared.locked(|state| match state.find_topic(name) {
+        Some(found) => Ok((found.info.number, Some(found.log))),
+        None => Ok((state.machine.reserve_topic(name, change)?, None)),
+    })?;
+    let is_new = existing.is_none();
+    let configured = existing.map_or_else(|| topics.open_log(number), Ok).and_then(|log| {
+        shared.locked(|state| {
+            if is_new || *change != RetentionChange::new() {
+                state.run(|machine, cx| machine.configure_topic(cx, number, name, change))?;
+                state.topic_logs.insert(number, log);
+            }
+            Ok((state.find_topic(name).expect("just made"), state.journal.store().clone()))
+        })
+    });
+    let (found, journal) = configured.inspect_err(|error| {
+        // After a storage failure the record may be there. Otherwise the next start sees to this too.
+        if is_new && error.code() != crate::ErrorCode::Storage {
+            let _ = topics.remove_log(number);
+        }
+    })?;
+    // In every mode: a topic's log must not outlive the record of its name.
+    journal.sync().map_err(storage_error)?;
+    found.log.fit_segments(found.info.retention);
+    if !is_new {
+        topics.visits.plan(number, std::time::Duration::ZERO);
+    }
+    Ok(found)
+}
+
+/// It blocks.
+fn delete(shared: &Shared, name: &str) -> Result<Topic> {
+    let _changing = shared.topics.changing.lock();
+    let found = shared.locked(|state| state.find_topic(name).ok_or_else(|| no_topic(name)))?;
+    let (number, topic) =
+        (found.info.number, found.describe(shared)?.ok_or_else(|| no_topic(name))?);
+    let journal = shared.locked(|state| {
+        state.run(|machine, cx| machine.delete_topic(cx, number))?;
+        state.topic_logs.remove(&number);
+        Ok(state.journal.store().clone())
+    })?;
+    found.log.stop();
+    journal.sync().map_err(storage_error)?;
+    shared.topics.remove_log(number)?;
+    Ok(topic)
+}

@@ -1,0 +1,129 @@
+//! Finding and reading a topic's messages.
+//!
+//! Retention is exact to the message, although files go whole: what it no longer covers is hidden
+//! until its file can go.
+
+use std::cell::Cell;
+use std::ops::Range;
+
+use millpond_core::check::MAX_BATCH_BYTES;
+use millpond_core::machine::{event_time, read_event};
+use millpond_log::raw::{Entry, Position, Reader};
+
+use super::super::directory::storage;
+use super::super::storage_error;
+use super::TopicLog;
+use crate::{Error, Event, Limit, Result, Retention, Seek, Timestamp};
+
+const BOOKMARKS: usize = 16;
+
+/// The oldest message that a retention covered when we last looked.
+#[derive(Clone, Copy)]
+pub struct Oldest {
+    retention: Retention,
+    offset: u64,
+    time: Timestamp,
+    /// Near enough, where it ends.
+    end: Position,
+}
+
+/// Events for some offsets, in order. One that is missing is gone from the log, if it is before
+/// `stopped_at`; from there on they were not read, to stay within the size of a batch.
+pub struct Fetched {
+    pub events: Vec<Event>,
+    pub stopped_at: u64,
+}
+
+impl TopicLog {
+    /// The offsets that are retained and that readers may see.
+    pub fn offsets(&self, retention: Retention, now: Timestamp) -> Result<Range<u64>> {
+        let end = self.end();
+        let start = self.oldest(retention, now)?.map_or(end, |oldest| oldest.offset);
+        Ok(start.min(end)..end)
+    }
+
+    /// When the oldest message will be too old.
+    pub fn next_expiry(&self, retention: Retention, now: Timestamp) -> Result<Option<Timestamp>> {
+        let oldest = self.oldest(retention, now)?;
+        Ok(oldest.zip(retention.retain_for.finite()).map(|(oldest, age)| oldest.time + age))
+    }
+
+    fn oldest(&self, retention: Retention, now: Timestamp) -> Result<Option<Oldest>> {
+        let by_size =
+            retention.retain_bytes.finite().map(|bytes| self.store.position_before_end(bytes));
+        let is_dropped = |message: &Oldest| {
+            Limit::Finite(now.since(message.time)) >= retention.retain_for
+                || Some(message.end) <= by_size
+        };
+        let known = self.oldest.lock().filter(|old| old.retention == retention && !is_dropped(old));
+        if known.is_some() {
+            return Ok(known);
+        }
+        // The search ends on the first message that is not dropped.
+        let found = Cell::new(None);
+        let search = Reader::search(&self.store, |&Entry { offset, position, payload }| {
+            let end = Position(
+                position.0 + (payload.len() + millpond_log::raw::FRAME_HEADER_BYTES) as u64,
+            );
+            let message = Oldest { retention, offset, time: event_time(payload), end };
+            found.set(Some(message).filter(|message| !is_dropped(message)));
+            found.get().is_none()
+        });
+        search.map_err(storage_error)?;
+        *self.oldest.lock() = found.get();
+        Ok(found.get())
+    }
+
+    /// The offset that `place` stands for. One that retention has passed is left as it is, so that
+    /// the reader is told how many it missed.
+    pub fn resolve(&self, place: Seek, offsets: &Range<u64>) -> Result<u64> {
+        match place {
+            Seek::Start => Ok(offsets.start),
+            Seek::Offset(offset) if offset <= offsets.end => Ok(offset),
+            Seek::Offset(offset) => Err(Error::invalid(format!(
+                "offset {offset} is past the end of the topic; use {} to {}, or \"end\"",
+                offsets.start, offsets.end
+            ))),
+            Seek::Time(time) => {
+                let reader = Reader::search(&self.store, |entry| event_time(entry.payload) < time);
+                Ok(reader.map_err(storage_error)?.offset().clamp(offsets.start, offsets.end))
+            }
+            _ => Ok(offsets.end),
+        }
+    }
+
+    /// `wanted` are in order, and do not overlap.
+    pub fn fetch(&self, wanted: impl IntoIterator<Item = Range<u64>>) -> Result<Fetched> {
+        let (mut events, mut bytes) = (Vec::new(), 0);
+        for offsets in wanted {
+            let mut reader = self.reader_at(offsets.start)?;
+            // In short runs, so that little is verified and then not used.
+            while let Some(run) =
+                reader.read(&self.store, 64, offsets.end).map_err(storage_error)?
+            {
+                for (offset, entry) in run.iter() {
+                    bytes += entry.len();
+                    if bytes > MAX_BATCH_BYTES && !events.is_empty() {
+                        return Ok(Fetched { events, stopped_at: offset });
+                    }
+                    events.push(read_event(offset, entry).map_err(|_| {
+                        let dir = self.store.dir().display();
+                        storage(format!("this release cannot read message {offset} in {dir}"))
+                    })?);
+                }
+            }
+            let mut bookmarks = self.bookmarks.lock();
+            bookmarks.truncate(BOOKMARKS - 1);
+            bookmarks.push_front(reader);
+        }
+        Ok(Fetched { events, stopped_at: u64::MAX })
+    }
+
+    fn reader_at(&self, offset: u64) -> Result<Reader> {
+        let mut bookmarks = self.bookmarks.lock();
+        let index = bookmarks.iter().position(|reader| reader.offset() == offset);
+        let bookmark = index.and_then(|index| bookmarks.remove(index));
+        drop(bookmarks);
+        bookmark.map_or_else(|| Reader::seek(&self.store, offset).map_err(storage_error), Ok)
+    }
+}

@@ -1,0 +1,120 @@
+//! Topics on a disk.
+
+use std::time::Duration;
+
+use millpond::*;
+use millpond_log::disk::UnreliableDisk;
+
+use crate::{KIB, eventually, open};
+
+const T: &str = "orders";
+
+async fn end_offset(broker: &Broker) -> u64 {
+    broker.topic(T).await.map_or(0, |topic| topic.end_offset)
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn power_cuts_take_back_nothing_that_was_confirmed_or_seen() {
+    let disk = UnreliableDisk::new(256 << 20);
+    let broker = open(&disk, 8 * KIB, Durability::Sync).await;
+    let mut publishers = tokio::task::JoinSet::new();
+    for _ in 0..4 {
+        let broker = broker.clone();
+        publishers
+            .spawn(async move { while broker.publish_batch(T, ["a", "b", "c"]).await.is_ok() {} });
+    }
+    for seed in 0..100 {
+        let confirmed = broker.publish_batch(T, ["a", "b", "c"]).await.unwrap().end;
+        let events = broker.poll(T, "g", Poll::new().max(10_000)).await.unwrap().messages;
+        let acked = events.last().unwrap().offset + 1;
+        broker.ack_events(T, "g", events.into_iter().map(|event| event.receipt)).await.unwrap();
+        let seen = end_offset(&broker).await;
+
+        let after = open(&disk.after_power_cut(seed).unwrap(), 8 * KIB, Durability::Sync).await;
+        let topic = after.topic(T).await.unwrap();
+        assert!(
+            topic.end_offset >= confirmed.max(seen) && topic.end_offset.is_multiple_of(3),
+            "seed {seed}"
+        );
+        assert_eq!(topic.groups[0].cursor, acked, "seed {seed}");
+    }
+}
+
+#[tokio::test]
+async fn a_message_whose_sync_failed_is_never_seen() {
+    let disk = UnreliableDisk::new(64 << 20);
+    let broker = open(&disk, 64 * KIB, Durability::Sync).await;
+    broker.publish(T, "safe").await.unwrap();
+    disk.fail_syncs(true);
+    assert_eq!(broker.publish(T, "unsafe").await.unwrap_err().code(), ErrorCode::Storage);
+    assert_eq!(broker.read(T, Seek::Start, Poll::new()).await.unwrap().messages.len(), 1);
+}
+
+#[tokio::test]
+async fn a_cursor_past_the_end_of_a_recovered_log_is_pulled_back() {
+    let disk = UnreliableDisk::new(64 << 20);
+    let broker = open(&disk, 64 * KIB, Durability::Flush).await;
+    broker.publish_batch(T, ["a", "b"]).await.unwrap();
+    broker.seek(T, "g", Seek::End).await.unwrap();
+    // Making a topic syncs the journal, and with it the cursor.
+    broker.publish("other", "").await.unwrap();
+    let mut ends = Vec::new();
+    for seed in 0..20 {
+        let after = open(&disk.after_power_cut(seed).unwrap(), 64 * KIB, Durability::Sync).await;
+        ends.push(end_offset(&after).await);
+        after.publish(T, "new").await.unwrap();
+        assert_eq!(after.poll(T, "g", Poll::new()).await.unwrap().messages[0].body, b"new");
+    }
+    assert!(ends.contains(&0), "this disk must be able to forget");
+}
+
+#[tokio::test]
+async fn after_a_restart_unacked_events_come_again_and_old_receipts_are_void() {
+    let disk = UnreliableDisk::new(64 << 20);
+    let broker = open(&disk, 4 * KIB, Durability::Sync).await;
+    broker.publish_batch(T, ["a", "b", "c"]).await.unwrap();
+    let held = broker.poll(T, "g", Poll::new()).await.unwrap().messages;
+    broker.ack_events(T, "g", [&held[0].receipt, &held[2].receipt]).await.unwrap();
+    // Enough for the topic's and the group's records to be copied forward.
+    for _ in 0..500 {
+        broker.seek("busy", "g", Seek::Start).await.unwrap();
+        broker.configure("q", SettingsChange::new()).await.unwrap();
+    }
+    let first_segment = std::path::Path::new("data/journal/0000000001.seg");
+    eventually("compaction", async || {
+        millpond_log::disk::Disk::open(&disk, first_segment).is_err()
+    })
+    .await;
+
+    let after = open(&disk.after_power_cut(0).unwrap(), 4 * KIB, Durability::Sync).await;
+    assert_eq!(after.ack_events(T, "g", [&held[1].receipt]).await.unwrap(), [Outcome::LeaseLost]);
+    let again = after.poll(T, "g", Poll::new()).await.unwrap().messages;
+    assert!(again.iter().map(|event| event.offset).eq([1, 2]));
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn retention_and_deletion_give_the_space_back() {
+    let disk = UnreliableDisk::new(1 << 30);
+    let broker = open(&disk, 64 * KIB, Durability::Flush).await;
+    let fill = async || {
+        for _ in 0..400 {
+            broker.publish_batch(T, vec![[0; 1000]; 50]).await.unwrap();
+        }
+    };
+    let shrinks_to =
+        async |bytes| eventually("space comes back", async || disk.used_bytes() < bytes).await;
+    broker.configure_topic(T, RetentionChange::new().retain_bytes(4 << 20)).await.unwrap();
+    fill().await;
+    shrinks_to(8 << 20).await;
+    assert!(disk.used_bytes() > 4 << 20);
+
+    let brief = RetentionChange::new().retain_for(Duration::from_millis(300));
+    broker.configure_topic(T, brief.retain_bytes(Limit::Unlimited)).await.unwrap();
+    fill().await;
+    shrinks_to(2 << 20).await;
+
+    broker.configure_topic(T, RetentionChange::new().retain_for(Limit::Unlimited)).await.unwrap();
+    fill().await;
+    assert_eq!(broker.delete_topic(T).await.unwrap().end_offset, 60_000);
+    shrinks_to(2 << 20).await;
+}
