@@ -66,10 +66,7 @@ fn repair(dir: &Path) -> BTreeSet<u64> {
     }
     assert_eq!(report.entries + gone.len() as u64, COUNT);
     let reported: Option<Vec<_>> = report.damage.iter().map(|damage| damage.lost.clone()).collect();
-    assert!(
-        reported.is_none_or(|lost| gone.iter().copied().eq(lost.into_iter().flatten())),
-        "{report:?}"
-    );
+    assert!(gone.iter().copied().eq(reported.unwrap().into_iter().flatten()), "{report:?}");
     gone
 }
 
@@ -105,6 +102,10 @@ fn a_zeroed_sector_and_a_missing_segment_cost_what_was_in_them() {
     let (_parent, dir) = sample();
     edit(&segment(&dir, 1), |bytes| bytes[1024..1536].fill(0));
     assert_eq!(repair(&dir), BTreeSet::from_iter(10..=16));
+
+    let (_parent, dir) = sample();
+    fs::remove_file(segment(&dir, 3)).unwrap();
+    assert_eq!(repair(&dir), BTreeSet::from_iter(88..COUNT));
 
     let (_parent, dir) = sample();
     fs::remove_file(segment(&dir, 2)).unwrap();

@@ -63,7 +63,10 @@ impl Serve {
 
         let level = config.log_level.as_ref().map(|level| level.0).or(tlq.log_level);
         let level = level.unwrap_or(tracing::Level::INFO);
-        let log = tracing_subscriber::fmt().with_writer(std::io::stderr).with_target(false);
+        let log = tracing_subscriber::fmt()
+            .with_writer(std::io::stderr)
+            .with_ansi(false)
+            .with_target(false);
         log.with_max_level(level).log_internal_errors(false).init();
         for name in &layers.strays {
             tracing::warn!("{name:?} is not a setting of millpond's, and is ignored");

@@ -203,6 +203,10 @@ pub fn ends_with_its_checksum(bytes: &[u8]) -> bool {
     bytes.split_last_chunk().is_some_and(|(data, sum)| crc32c::crc32c(data).to_le_bytes() == *sum)
 }
 
+pub fn without_padding(file: &[u8]) -> &[u8] {
+    &file[..file.iter().rposition(|byte| *byte != 0).map_or(0, |last| last + 1)]
+}
+
 pub fn segment_name(number: u32) -> String {
     format!("{number:010}.seg")
 }

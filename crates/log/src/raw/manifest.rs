@@ -13,7 +13,7 @@ use crate::{Error, Result};
 pub const NAME: &str = "manifest";
 const MAGIC: &[u8; 8] = b"mpondlog";
 const PAGE: usize = 4096;
-const COPY_BYTES: usize = 48;
+const COPY_BYTES: usize = 56;
 
 #[derive(Clone)]
 pub struct Manifest {
@@ -24,12 +24,15 @@ pub struct Manifest {
     pub first_segment: u32,
     /// Everything before this was on the disk. Zero until the first segment exists.
     pub synced: Position,
+    /// The offset there. With it a repair can number the entries that follow the last damage.
+    pub synced_offset: u64,
 }
 
 impl Manifest {
     pub fn create(disk: &dyn Disk, dir: &Path) -> Result<Self> {
         let (path, salt, synced) = (dir.join(NAME), fastrand::u64(..), Position::default());
-        let manifest = Self { path, generation: 0, salt, first_segment: 1, synced };
+        let manifest =
+            Self { path, generation: 0, salt, first_segment: 1, synced, synced_offset: 0 };
         let mut contents = manifest.encode();
         contents.resize(PAGE + COPY_BYTES, 0);
         disk::create_whole(disk, &manifest.path, &contents).cannot("create", &manifest.path)?;
@@ -51,8 +54,16 @@ impl Manifest {
             return Err(Error::corrupt(&path, 0, "both of its copies fail their checksums"));
         };
         check_version(&path, u32_at(newest, 8))?;
-        let [generation, salt, first, synced] = [12, 20, 28, 36].map(|at| u64_at(newest, at));
-        Ok(Self { path, generation, salt, first_segment: first as u32, synced: Position(synced) })
+        let [generation, salt, first, synced, synced_offset] =
+            [12, 20, 28, 36, 44].map(|at| u64_at(newest, at));
+        Ok(Self {
+            path,
+            generation,
+            salt,
+            first_segment: first as u32,
+            synced: Position(synced),
+            synced_offset,
+        })
     }
 
     pub fn is_current(&self, first_segment: u32, synced: Position) -> bool {
@@ -68,9 +79,15 @@ impl Manifest {
         &mut self,
         file: &dyn disk::File,
         first_segment: u32,
-        synced: Position,
+        (synced, synced_offset): (Position, u64),
     ) -> Result<()> {
-        let next = Self { generation: self.generation + 1, first_segment, synced, ..self.clone() };
+        let next = Self {
+            generation: self.generation + 1,
+            first_segment,
+            synced,
+            synced_offset,
+            ..self.clone()
+        };
         let at = (next.generation % 2) as usize * PAGE;
         file.write_at(at, &next.encode()).cannot("write", &self.path)?;
         file.sync().cannot("sync", &self.path)?;
@@ -80,7 +97,13 @@ impl Manifest {
 
     fn encode(&self) -> Vec<u8> {
         let mut copy = [&MAGIC[..], &VERSION.to_le_bytes()].concat();
-        for field in [self.generation, self.salt, self.first_segment.into(), self.synced.0] {
+        for field in [
+            self.generation,
+            self.salt,
+            self.first_segment.into(),
+            self.synced.0,
+            self.synced_offset,
+        ] {
             copy.extend(field.to_le_bytes());
         }
         copy.extend(crc32c::crc32c(&copy).to_le_bytes());

@@ -36,6 +36,12 @@ impl Mapping {
         Self::up_to(file, file.size()?)
     }
 
+    /// The same, without the zeros that it ends with.
+    pub fn without_padding(file: &dyn File) -> io::Result<Arc<Self>> {
+        let written = Self::up_to(file, file.written_size()?)?;
+        Self::up_to(file, super::format::without_padding(written.bytes()).len())
+    }
+
     fn up_to(file: &dyn File, published: usize) -> io::Result<Arc<Self>> {
         let raw = file.map()?;
         let published = AtomicUsize::new(published.min(raw.len()));

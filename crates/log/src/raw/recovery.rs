@@ -172,9 +172,12 @@ impl Found<'_> {
         Ok(mapping)
     }
 
-    /// Opens a complete segment, reading no more than its first mark.
+    /// Opens a complete segment, reading only its first mark and its end. A seal's last byte is not
+    /// zero, so its size is then what it was before the log was closed.
     fn sealed(&self, number: u32) -> Result<Arc<Segment>> {
-        let (framing, mapping, path) = (self.framing(number), self.map(number)?, self.path(number));
+        drop(self.map(number)?);
+        let (framing, path) = (self.framing(number), self.path(number));
+        let mapping = Mapping::without_padding(&*self.file(number)?).cannot("map", &path)?;
         let base_offset = self.base_offset(number, mapping.bytes())?;
         Ok(Arc::new(Segment { framing, mapping, path, base_offset, found_sealed: true }))
     }

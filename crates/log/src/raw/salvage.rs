@@ -10,7 +10,7 @@ use std::sync::Arc;
 
 use super::format::{
     FRAME_HEADER_BYTES, Frame, Framing, Position, SEGMENT_HEADER_BYTES, segment_name,
-    segment_number, u64_at,
+    segment_number, u64_at, without_padding,
 };
 use super::manifest::{self, Manifest};
 use super::mapping::Mapping;
@@ -96,7 +96,14 @@ fn survey(
     }
     let files: BTreeMap<u32, &[u8]> =
         files.iter().map(|(n, mapping)| (*n, mapping.bytes())).collect();
-    let mut walk = Walk { intact, report: Report::default(), offset: 0, batch: vec![], gap: None };
+    let mut walk = Walk {
+        intact,
+        report: Report::default(),
+        offset: 0,
+        batch: vec![],
+        gap: None,
+        recorded: Default::default(),
+    };
     for path in cursor::files(&OsDisk, dir)?.into_values() {
         walk.note_harmless(cursor::read(&OsDisk, &path))?;
     }
@@ -112,8 +119,10 @@ fn survey(
     let first = first.or(files.keys().next().copied()).unwrap_or(1);
     // Each mark vouches for at least as much as those before it.
     let last_mark = files.iter().rev().find_map(|(number, file)| framing(*number).last_mark(file));
-    let synced = manifest.map(|manifest| manifest.synced).unwrap_or_default();
-    let synced = synced.max(last_mark.map(|(_, mark)| mark.synced).unwrap_or_default());
+    let recorded =
+        manifest.map(|manifest| (manifest.synced, manifest.synced_offset)).unwrap_or_default();
+    walk.recorded = recorded;
+    let synced = recorded.0.max(last_mark.map(|(_, mark)| mark.synced).unwrap_or_default());
 
     let mut is_named = synced != Position::default();
     for number in first.. {
@@ -130,7 +139,13 @@ fn survey(
             None => walk.lose(&path, 0..0, "the file is missing", None).map(|()| false)?,
         };
     }
-    walk.close_gap(None, true)?;
+    // If damage took the end of the log, the manifest may tell what it was.
+    let lost_the_end =
+        walk.gap.as_ref().is_some_and(|gap| gap.after.is_empty()) && walk.offset <= recorded.1;
+    walk.close_gap(
+        (lost_the_end && recorded.0 == synced && recorded.1 > 0).then_some(recorded.1),
+        true,
+    )?;
     Ok((walk.report, walk.offset))
 }
 
@@ -151,6 +166,8 @@ struct Walk<'a, 'f> {
     /// The entries of a batch whose end has not come yet.
     batch: Vec<&'f [u8]>,
     gap: Option<Gap<'f>>,
+    /// The manifest's position and its offset, which serve as one more mark.
+    recorded: (Position, u64),
 }
 
 /// Damage, and the entries after it. They get their offsets from the next mark.
@@ -172,23 +189,27 @@ impl<'f> Walk<'_, 'f> {
     ) -> Result<bool> {
         let (mut byte, mut batch_start) = (SEGMENT_HEADER_BYTES, SEGMENT_HEADER_BYTES);
         loop {
+            if Position::new(framing.segment, byte) == self.recorded.0 {
+                self.close_gap(Some(self.recorded.1), false)?;
+            }
             let Some((frame, after)) = framing.decode(file, byte) else {
-                let written = file.iter().rposition(|byte| *byte != 0).map_or(0, |last| last + 1);
+                let written = without_padding(file).len();
                 if Position::new(framing.segment, batch_start) >= synced {
                     self.report.has_torn_tail = written > batch_start;
                     self.batch.clear();
                     return Ok(false);
                 }
                 let resume = next_frame(framing, file, byte, written);
-                let claim = Framing::peek(file, byte).filter(|(_, end)| {
-                    resume.map_or(
-                        *end >= written && Position::new(framing.segment, *end) == synced,
-                        |resume| resume == *end,
-                    )
-                });
-                let end = resume.or(claim.map(|(_, end)| end)).unwrap_or(written.max(byte));
+                let end = resume.unwrap_or(written.max(byte));
+                let is_one_frame =
+                    Framing::peek(file, byte).filter(|(_, claimed)| Some(*claimed) == resume);
                 let reason = "the frames there are cut short or fail their checksums";
-                self.lose(path, byte..end, reason, claim.map(|(is_entry, _)| is_entry.into()))?;
+                self.lose(
+                    path,
+                    byte..end,
+                    reason,
+                    is_one_frame.map(|(is_entry, _)| is_entry.into()),
+                )?;
                 let Some(resume) = resume else { return Ok(false) };
                 (byte, batch_start) = (resume, resume);
                 continue;

@@ -88,6 +88,18 @@ impl Segment {
         })
     }
 
+    /// The offset at a frame boundary.
+    pub(crate) fn offset_at(&self, byte: usize) -> u64 {
+        let file = &self.mapping.bytes()[..byte];
+        let mark =
+            self.framing.last_mark(file).map(|(byte, mark)| Place { byte, offset: mark.offset });
+        let start = mark.unwrap_or(self.start());
+        let frames = std::iter::successors(Some((false, start.byte)), |(_, byte)| {
+            Framing::peek(file, *byte)
+        });
+        start.offset + frames.filter(|(is_entry, _)| *is_entry).count() as u64
+    }
+
     pub(crate) fn start(&self) -> Place {
         Place { byte: SEGMENT_HEADER_BYTES, offset: self.base_offset }
     }

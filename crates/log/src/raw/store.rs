@@ -176,6 +176,8 @@ impl Store {
             return Ok(());
         }
         let file = manifest.file(&*self.disk)?;
+        let segment = self.segment(synced.segment()).expect("the manifest moves on before it goes");
+        let synced = (synced, segment.offset_at(synced.byte()));
         manifest.update(&*file, first_segment, synced).map_err(|error| self.fail(error))
     }
 
