@@ -134,7 +134,7 @@ impl Group {
         let run = self.reader.read(&shared.store, max, end)?;
         let offsets = run.as_ref().map_or(self.reader.offset()..self.reader.offset(), Run::offsets);
         if offsets.start > self.delivered {
-            self.skip(self.delivered..offsets.start)?;
+            self.skip(self.delivered..offsets.start);
         }
         self.delivered = self.delivered.max(offsets.end);
         Ok(run)
@@ -155,17 +155,19 @@ impl Group {
                     run.offsets().for_each(|offset| _ = self.nacked.remove(&offset));
                     return Ok(Some(run));
                 }
-                _ => self.skip(first..first + 1)?,
+                _ => self.skip(first..first + 1),
             }
         }
         Ok(None)
     }
 
+    /// It cannot fail, or the run that was just read would be dropped, and skipped in its turn.
     #[cold]
-    fn skip(&mut self, offsets: Range<u64>) -> Result<()> {
+    fn skip(&mut self, offsets: Range<u64>) {
         self.skipped += offsets.end - offsets.start;
         self.delivered = self.delivered.max(offsets.end);
-        self.finish(offsets)
+        // A failure to sync the cursor is final, so the next ack reports it.
+        let _ = self.finish(offsets);
     }
 
     #[inline(never)]

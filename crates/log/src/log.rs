@@ -34,6 +34,9 @@ impl Log {
     }
 
     pub(crate) fn open_with(options: Options, dir: &Path) -> Result<(Self, Writer)> {
+        if raw::is_half_repaired(dir) {
+            return Err(Error::corrupt(dir, 0, "its repair was cut short"));
+        }
         sync::prepare_barriers();
         let max_bytes = options.segment_bytes;
         let sizes = SegmentSizes {

@@ -48,7 +48,7 @@ fn check(dir: &Path) -> Report {
 fn repair(dir: &Path) -> BTreeSet<u64> {
     let report = check(dir);
     assert!(!report.damage.is_empty());
-    let original = raw::repair(dir, SIZES, &mut |_| {}).unwrap();
+    let original = raw::repair(dir, SIZES).unwrap();
     assert_eq!(
         check(&original).damage.len(),
         report.damage.len(),
@@ -121,4 +121,59 @@ fn a_lost_manifest_or_cursor_costs_no_entry() {
         assert!(options().open(&dir).is_err());
         assert_eq!(repair(&dir), BTreeSet::new());
     }
+}
+
+/// The first of two gaps before a mark was taken to be empty, which renumbered all in between.
+#[test]
+fn two_lesions_between_marks_leave_the_offsets_between_them_alone() {
+    let (_parent, dir) = sample();
+    edit(&segment(&dir, 1), |bytes| {
+        bytes[1024..1536].fill(0);
+        bytes[57 + 30 * 88 + 40] ^= 1;
+    });
+    assert_eq!(repair(&dir), BTreeSet::from_iter((10..=16).chain([30])));
+}
+
+#[test]
+fn what_cannot_be_counted_is_said_to_be_so_and_the_rest_is_still_saved() {
+    let (_parent, dir) = sample();
+    edit(&segment(&dir, 1), |bytes| {
+        [1024, 2560].into_iter().for_each(|at| bytes[at..at + 512].fill(0))
+    });
+    let report = check(&dir);
+    assert_eq!(report.entries, COUNT - 14);
+    assert!(report.damage.len() == 2 && report.damage.iter().all(|damage| damage.lost.is_none()));
+
+    let (_parent, dir) = sample();
+    [dir.join("manifest"), segment(&dir, 1)].iter().for_each(|path| fs::remove_file(path).unwrap());
+    assert_eq!(check(&dir).damage[0].lost, None);
+}
+
+/// With nothing to say that the last batch was synced, it was dropped as a torn write.
+#[test]
+fn without_a_manifest_the_last_batch_counts_as_confirmed() {
+    let (_parent, dir) = sample();
+    fs::remove_file(dir.join("manifest")).unwrap();
+    edit(&segment(&dir, 3), |bytes| bytes[57 + 28 * 88 + 40] ^= 1);
+    assert_eq!(repair(&dir), BTreeSet::from([116]));
+}
+
+#[test]
+fn what_retention_removed_is_not_reported_as_lost() {
+    let (_parent, dir) = sample();
+    let log = raw::open(std::sync::Arc::new(millpond_log::disk::OsDisk), &dir, SIZES).unwrap();
+    log.store().remove_before(2).unwrap();
+    drop(log);
+    edit(&segment(&dir, 2), |bytes| bytes[45] ^= 1);
+    let report = check(&dir);
+    assert_eq!((report.entries, &report.damage[0].lost), (COUNT - 44, &Some(44..44)));
+}
+
+#[test]
+fn a_repair_that_was_cut_short_is_not_taken_for_a_new_log() {
+    let (_parent, dir) = sample();
+    fs::rename(&dir, dir.with_extension("millpond-repair-draft")).unwrap();
+    assert!(options().open(&dir).is_err());
+    raw::finish_repair(&dir).unwrap();
+    assert_eq!(options().open(&dir).unwrap().0.end_offset(), COUNT);
 }

@@ -71,9 +71,7 @@ fn describe(Finding { dir, holds, report, original }: &Finding, is_repaired: boo
         lines.push(format!("  {} at byte offset {}{range}: {reason}", path.display(), bytes.start));
         let verb = if is_repaired { "dropped" } else { "a repair would drop" };
         lines.push(match lost.clone() {
-            None => format!(
-                "    {verb} what was there; nothing after it tells how many {noun}s that was"
-            ),
+            None => format!("    {verb} what was there; nothing tells how many {noun}s that was"),
             Some(lost) if lost.is_empty() => format!("    no {noun} was there"),
             Some(lost) if lost.end - lost.start == 1 => {
                 format!("    {verb} 1 {noun}, at offset {}", lost.start)

@@ -175,3 +175,21 @@ fn a_queue_or_topic_whose_name_was_lost_keeps_its_messages() {
         "0\tevent\n"
     );
 }
+
+/// Finding a topic's oldest message ran into the damage, and every call needed it.
+#[test]
+fn damage_in_an_old_message_stops_only_those_who_read_it() {
+    let dir = scratch();
+    let mut server = Server::start(&dir);
+    server.cli(&["publish", "t", "oldest"]).ok();
+    server.cli_with(&["publish", "t", "--lines", "-"], "later\n".repeat(5000).as_bytes()).ok();
+    server.cli(&["publish", "t", &"x".repeat(100_000)]).ok();
+    server.terminate();
+    damage(&dir.path().join("millpond-data/topics/0"), "oldest");
+
+    let server = Server::start(&dir);
+    server.cli(&["tail", "t", "--from", "start", "--until-end"]).fails(1, "damaged at byte offset");
+    assert_eq!(server.cli(&["tail", "t", "--from", "4000", "--max", "1"]).ok(), "4000\tlater\n");
+    assert_eq!(server.cli(&["topic", "list"]).ok(), "t\t0\t5002\t0\t0\n");
+    server.cli(&["topic", "delete", "t"]).ok();
+}

@@ -23,6 +23,8 @@ pub struct GroupState {
     due: BTreeSet<(Timestamp, u64)>,
     /// Receipts with tokens up to this one are from before the last seek or restart.
     void_token: u64,
+    /// Skipped by a poll whose caller never heard of it.
+    unreported: u64,
 }
 
 struct Outstanding {
@@ -47,7 +49,7 @@ pub struct Polled {
 impl GroupState {
     pub fn new(cursor: u64, void_token: u64) -> Self {
         let (placement, outstanding, due) = Default::default();
-        Self { cursor, placement, next: cursor, outstanding, due, void_token }
+        Self { cursor, placement, next: cursor, outstanding, due, void_token, unreported: 0 }
     }
 
     pub fn resume(&mut self) {
@@ -82,7 +84,7 @@ impl GroupState {
         lost.iter().for_each(|offset| self.remove(*offset));
         let never_delivered = start.saturating_sub(self.next);
         self.next += never_delivered;
-        lost.len() as u64 + never_delivered
+        lost.len() as u64 + never_delivered + std::mem::take(&mut self.unreported)
     }
 
     /// The length of the lease that `token` names, if that is still held.
@@ -149,6 +151,11 @@ impl Machine {
         self.next_token = token;
         let depends_on = self.save_cursor(cx, topic, name);
         Ok(Some(Polled { leases, skipped, next_due, depends_on }))
+    }
+
+    /// Has the next poll tell of messages that were skipped.
+    pub fn report_again(&mut self, (topic, name): (TopicNumber, &str), skipped: u64) {
+        self.group_mut(topic, name).into_iter().for_each(|group| group.unreported += skipped);
     }
 
     pub fn settle_group(

@@ -12,12 +12,14 @@ mod salvage;
 mod segment;
 mod spares;
 mod store;
+mod survey;
 
 pub use appender::Appender;
 pub use format::{FRAME_HEADER_BYTES, Position};
 pub use reader::{Payloads, Reader, Run};
 pub use recovery::{lock, open, open_unlocked};
-pub use salvage::{Damage, Report, check, repair};
+pub use salvage::{check, finish_repair, is_half_repaired, repair};
 pub use segment::{Entry, Segment};
 pub use spares::SegmentSizes;
 pub use store::Store;
+pub use survey::{Damage, Report};

@@ -44,8 +44,9 @@ pub fn size(dir: &Path) -> u64 {
 
 /// Without `repair` it changes nothing. It blocks.
 pub fn check(dir: &Path, repair: bool, progress: &mut dyn FnMut(u64)) -> Result<Vec<Finding>> {
-    let names = OsDisk.list(dir).map_err(|error| failed("read", dir, &error))?;
     let mut checker = Checker { repair, progress };
+    checker.resume(dir)?;
+    let names = OsDisk.list(dir).map_err(|error| failed("read", dir, &error))?;
     if names.iter().any(|name| name == "manifest" || name.ends_with(".seg")) {
         // It may be one of a data directory's logs, which have no locks of their own.
         let absolute = dir.canonicalize().map_err(|error| failed("find", dir, &error))?;
@@ -105,6 +106,16 @@ struct Checker<'a> {
 }
 
 impl Checker<'_> {
+    fn resume(&self, dir: &Path) -> Result<()> {
+        match raw::is_half_repaired(dir) {
+            true if self.repair => raw::finish_repair(dir).map_err(storage_error),
+            true => {
+                Err(storage(format!("the repair of {} was cut short; add --repair", dir.display())))
+            }
+            false => Ok(()),
+        }
+    }
+
     fn log(
         &mut self,
         dir: &Path,
@@ -119,11 +130,7 @@ impl Checker<'_> {
                 growth: 2,
             },
         };
-        let draft = dir.with_added_extension("repaired");
-        if self.repair && !dir.exists() && draft.exists() {
-            // A repair was cut short between its two renames, when the new log was complete.
-            OsDisk.rename(&draft, dir).map_err(|error| failed("rename", &draft, &error))?;
-        }
+        self.resume(dir)?;
         let mut finding =
             Finding { dir: dir.to_owned(), holds, report: Default::default(), original: None };
         if !dir.exists() {
@@ -148,7 +155,7 @@ impl Checker<'_> {
         finding.report = raw::check(dir, self.progress, &mut intact).map_err(storage_error)?;
         result?;
         if self.repair && !finding.report.damage.is_empty() {
-            finding.original = Some(raw::repair(dir, sizes, &mut |_| {}).map_err(storage_error)?);
+            finding.original = Some(raw::repair(dir, sizes).map_err(storage_error)?);
         }
         Ok(finding)
     }

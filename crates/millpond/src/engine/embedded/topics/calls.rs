@@ -11,7 +11,6 @@ use tokio::time::{Instant, timeout_at};
 
 use super::super::shared::{Shared, now};
 use super::super::{Embedded, blocking};
-use super::waiters::READERS;
 use super::{Found, configure, delete};
 use crate::engine::TopicEngine;
 use crate::{Events, Group, NewMessage, Outcome, Page, Poll, Result, RetentionChange, Seek, Topic};
@@ -50,7 +49,7 @@ impl Embedded {
     /// The topic as it is now, with its retention as that is now. `None` if it has been deleted.
     fn refresh(&self, found: &Found) -> Result<Option<Range<u64>>> {
         let info = self.shared().locked(|state| Ok(state.machine.topic_info(found.info.number)))?;
-        info.map(|info| found.log.offsets(info.retention, now())).transpose()
+        Ok(info.map(|info| found.log.offsets(info.retention, now())))
     }
 
     async fn deliver(&self, found: &Found, group: &str, polled: Polled) -> Result<Events> {
@@ -58,7 +57,8 @@ impl Embedded {
         let runs =
             leases.chunk_by(|a, b| a.0 + 1 == b.0).map(|run| run[0].0..run[0].0 + run.len() as u64);
         let fetched = found.log.fetch(runs);
-        let mut unseen = Unseen { shared: self.shared(), topic: found.info.number, group, leases };
+        let mut unseen =
+            Unseen { shared: self.shared(), topic: found.info.number, group, leases, skipped };
         let fetched = fetched?;
         self.durable(depends_on).await?;
 
@@ -76,7 +76,7 @@ impl Embedded {
             }
         }
         // A repair left a gap, or retention took them just now.
-        answer.skipped = skipped + missing.len() as u64;
+        answer.skipped = std::mem::take(&mut unseen.skipped) + missing.len() as u64;
         unseen.settle(&missing, &Settlement::Ack);
         Ok(answer)
     }
@@ -88,6 +88,8 @@ struct Unseen<'a> {
     topic: TopicNumber,
     group: &'a str,
     leases: Vec<(u64, String)>,
+    /// Likewise, the next poll has to tell of these.
+    skipped: u64,
 }
 
 impl Unseen<'_> {
@@ -106,6 +108,12 @@ impl Drop for Unseen<'_> {
     fn drop(&mut self) {
         let receipts: Vec<_> = self.leases.drain(..).map(|(_, receipt)| receipt).collect();
         self.settle(&receipts, &Settlement::Release(Duration::ZERO));
+        if self.skipped > 0 {
+            let _ = self.shared.locked(|state| {
+                state.machine.report_again((self.topic, self.group), self.skipped);
+                Ok(())
+            });
+        }
     }
 }
 
@@ -149,13 +157,12 @@ impl TopicEngine for Embedded {
     async fn read(&self, topic: &str, from: Seek, request: Poll) -> Result<Events> {
         let deadline = Instant::now() + request.wait;
         let found = self.find_topic(topic)?.ok_or_else(|| no_topic(topic))?;
-        let (waiter, mut from) = (found.log.waiters.join(READERS), from);
+        let mut from = from;
         loop {
+            let published = found.log.waiters.next_event();
             let offsets = self.refresh(&found)?.ok_or_else(|| no_topic(topic))?;
             let wanted = found.log.resolve(from, &offsets)?;
             if wanted < offsets.end || Instant::now() >= deadline {
-                // The next reader can be at work while this one is.
-                drop(waiter);
                 let start = wanted.max(offsets.start);
                 let end = offsets.end.min(start + request.max as u64);
                 let fetched = found.log.fetch(std::iter::once(start..end))?;
@@ -165,7 +172,7 @@ impl TopicEngine for Embedded {
                 return Ok(answer);
             }
             from = Seek::Offset(wanted);
-            let _ = timeout_at(deadline, waiter.woken()).await;
+            let _ = timeout_at(deadline, published).await;
         }
     }
 
@@ -187,8 +194,11 @@ impl TopicEngine for Embedded {
     }
 
     async fn seek(&self, topic: &str, group: &str, to: Seek) -> Result<Group> {
+        if matches!(to, Seek::Offset(1..)) && self.find_topic(topic)?.is_none() {
+            return Err(no_topic(topic));
+        }
         let found = self.find_or_create(topic).await?;
-        let cursor = found.log.resolve(to, &found.log.offsets(found.info.retention, now())?)?;
+        let cursor = found.log.resolve(to, &found.log.offsets(found.info.retention, now()))?;
         let sought = self.shared().durably(|state| {
             found.log.waiters.wake(group);
             state.run(|machine, cx| machine.seek(cx, (found.info.number, group), cursor))

@@ -99,8 +99,8 @@ fn visit(Found { info, log }: &Found, durability: Durability) -> Result<Option<D
     log.store.checkpoint().map_err(storage_error)?;
 
     let now = now();
-    log.drop_before(log.offsets(info.retention, now)?.start, info.retention)?;
-    let expiry = log.next_expiry(info.retention, now)?;
+    log.drop_before(log.offsets(info.retention, now).start, info.retention)?;
+    let expiry = log.next_expiry(info.retention, now);
     Ok(expiry.map(|expiry| expiry.since(now).clamp(EXPIRY_INTERVAL, LONGEST_INTERVAL)))
 }
 

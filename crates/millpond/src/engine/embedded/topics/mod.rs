@@ -78,6 +78,7 @@ impl Topics {
                 journal.commit()?;
                 journal.store().sync().map_err(storage_error)?;
             }
+            log.fit_segments(machine.topic_info(number).expect("known or adopted").retention);
             topics.visits.plan(number, std::time::Duration::ZERO);
             logs.insert(number, log);
         }
@@ -128,7 +129,7 @@ impl State {
 impl Found {
     /// `None` if it has been deleted.
     pub fn describe(&self, shared: &Shared) -> Result<Option<Topic>> {
-        let offsets = self.log.offsets(self.info.retention, now())?;
+        let offsets = self.log.offsets(self.info.retention, now());
         shared.locked(|state| Ok(state.machine.describe_topic(self.info.number, offsets)))
     }
 }

@@ -36,19 +36,19 @@ pub struct Fetched {
 
 impl TopicLog {
     /// The offsets that are retained and that readers may see.
-    pub fn offsets(&self, retention: Retention, now: Timestamp) -> Result<Range<u64>> {
+    pub fn offsets(&self, retention: Retention, now: Timestamp) -> Range<u64> {
         let end = self.end();
-        let start = self.oldest(retention, now)?.map_or(end, |oldest| oldest.offset);
-        Ok(start.min(end)..end)
+        let start = self.oldest(retention, now).map_or(end, |oldest| oldest.offset);
+        start.min(end)..end
     }
 
     /// When the oldest message will be too old.
-    pub fn next_expiry(&self, retention: Retention, now: Timestamp) -> Result<Option<Timestamp>> {
-        let oldest = self.oldest(retention, now)?;
-        Ok(oldest.zip(retention.retain_for.finite()).map(|(oldest, age)| oldest.time + age))
+    pub fn next_expiry(&self, retention: Retention, now: Timestamp) -> Option<Timestamp> {
+        let oldest = self.oldest(retention, now);
+        oldest.zip(retention.retain_for.finite()).map(|(oldest, age)| oldest.time + age)
     }
 
-    fn oldest(&self, retention: Retention, now: Timestamp) -> Result<Option<Oldest>> {
+    fn oldest(&self, retention: Retention, now: Timestamp) -> Option<Oldest> {
         let by_size =
             retention.retain_bytes.finite().map(|bytes| self.store.position_before_end(bytes));
         let is_dropped = |message: &Oldest| {
@@ -57,7 +57,7 @@ impl TopicLog {
         };
         let known = self.oldest.lock().filter(|old| old.retention == retention && !is_dropped(old));
         if known.is_some() {
-            return Ok(known);
+            return known;
         }
         // The search ends on the first message that is not dropped.
         let found = Cell::new(None);
@@ -69,9 +69,13 @@ impl TopicLog {
             found.set(Some(message).filter(|message| !is_dropped(message)));
             found.get().is_none()
         });
-        search.map_err(storage_error)?;
+        if search.is_err() {
+            // Damage is for the reader who gets there. Listing, deleting and other readers go on.
+            let offset = self.store.first_segment().base_offset();
+            return Some(Oldest { retention, offset, time: now, end: self.store.end() });
+        }
         *self.oldest.lock() = found.get();
-        Ok(found.get())
+        found.get()
     }
 
     /// The offset that `place` stands for. One that retention has passed is left as it is, so that

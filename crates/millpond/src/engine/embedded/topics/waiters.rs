@@ -6,32 +6,38 @@ use hashbrown::HashMap;
 use parking_lot::Mutex;
 use tokio::sync::Notify;
 
-/// A line of waiters for each group, and one for readers without a group.
+/// A line of waiters for each group. Readers without one do not compete, and are all woken.
 ///
 /// An event wakes the first of a line, and whoever leaves a line wakes the next. So one message wakes
 /// two workers at most, a backlog wakes as many as it needs, and the last to look has seen when the
 /// next lease ends.
 #[derive(Default)]
-pub struct Waiters(Mutex<HashMap<String, Arc<Notify>>>);
-
-/// No group has this name.
-pub const READERS: &str = "";
+pub struct Waiters {
+    lines: Mutex<HashMap<String, Arc<Notify>>>,
+    readers: Notify,
+}
 
 pub struct Waiter(Arc<Notify>);
 
 impl Waiters {
     /// Call this before looking, so that no wake-up falls in between.
     pub fn join(&self, line: &str) -> Waiter {
-        Waiter(self.0.lock().entry_ref(line).or_default().clone())
+        Waiter(self.lines.lock().entry_ref(line).or_default().clone())
+    }
+
+    /// For a reader. Likewise, call this before looking.
+    pub fn next_event(&self) -> impl Future<Output = ()> {
+        self.readers.notified()
     }
 
     pub fn wake(&self, line: &str) {
-        self.0.lock().get(line).into_iter().for_each(|line| line.notify_one());
+        self.lines.lock().get(line).into_iter().for_each(|line| line.notify_one());
     }
 
     /// Also forgets the lines that nobody is in.
     pub fn wake_each_line(&self) {
-        self.0.lock().retain(|_, line| {
+        self.readers.notify_waiters();
+        self.lines.lock().retain(|_, line| {
             line.notify_one();
             Arc::strong_count(line) > 1
         });

@@ -1,0 +1,300 @@
+//! Reads a whole log past any damage, and works out the offsets of what is intact and what is lost.
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+use std::path::{Path, PathBuf};
+
+use super::format::{
+    FRAME_HEADER_BYTES, Frame, Framing, Position, SEGMENT_HEADER_BYTES, segment_name,
+    segment_number, u64_at, without_padding,
+};
+use super::manifest::{self, Manifest};
+use super::mapping::Mapping;
+use crate::disk::{Disk, OsDisk};
+use crate::error::Context;
+use crate::{Error, Result, cursor};
+
+#[derive(Debug, Default)]
+pub struct Report {
+    /// The intact entries.
+    pub entries: u64,
+    pub damage: Vec<Damage>,
+    /// The log ends with a write that was never confirmed, which opening it drops.
+    pub has_torn_tail: bool,
+}
+
+#[derive(Debug)]
+pub struct Damage {
+    pub path: PathBuf,
+    pub bytes: Range<u64>,
+    pub reason: &'static str,
+    /// The offsets of the entries that were there. `None` if nothing tells, and then the entries up to
+    /// the next damage may have got higher offsets than they had.
+    pub lost: Option<Range<u64>>,
+}
+
+/// Also returns the offset that the log ends at.
+pub fn survey(
+    dir: &Path,
+    progress: &mut dyn FnMut(u64),
+    intact: &mut dyn FnMut(u64, &[u8]) -> Result<()>,
+) -> Result<(Report, u64)> {
+    let mut files = BTreeMap::new();
+    for name in OsDisk.list(dir).cannot("list", dir)? {
+        if let Some(number) = segment_number(&name) {
+            let path = dir.join(name);
+            let mapping = OsDisk.open(&path).and_then(|file| Mapping::whole(&*file));
+            files.insert(number, mapping.cannot("read", &path)?);
+        }
+    }
+    let files: BTreeMap<u32, &[u8]> =
+        files.iter().map(|(n, mapping)| (*n, mapping.bytes())).collect();
+    let mut walk = Walk {
+        intact,
+        report: Report::default(),
+        offset: 0,
+        batch: vec![],
+        gaps: vec![],
+        knows_offset: false,
+        recorded: Default::default(),
+    };
+    for path in cursor::files(&OsDisk, dir)?.into_values() {
+        walk.note_harmless(cursor::read(&OsDisk, &path))?;
+    }
+
+    let manifest = match dir.join(manifest::NAME) {
+        path if path.exists() => Manifest::open(&OsDisk, dir),
+        path => Err(Error::corrupt(&path, 0, "the file is missing")),
+    };
+    let manifest = walk.note_harmless(manifest)?;
+    let salt = manifest.as_ref().map(|manifest| manifest.salt).or_else(|| salt_of(&files));
+    let framing = |segment| Framing { salt: salt.unwrap_or_default(), segment };
+    let first = manifest.as_ref().map(|manifest| manifest.first_segment);
+    let first = first.or(files.keys().next().copied()).unwrap_or(1);
+    // Each mark vouches for at least as much as those before it.
+    let last_mark = files.iter().rev().find_map(|(number, file)| framing(*number).last_mark(file));
+    let recorded = manifest.as_ref().map(|manifest| (manifest.synced, manifest.synced_offset));
+    (walk.recorded, walk.knows_offset) = (recorded.unwrap_or_default(), first == 1);
+    let mut synced =
+        walk.recorded.0.max(last_mark.map(|(_, mark)| mark.synced).unwrap_or_default());
+    if manifest.is_none() {
+        // Then any byte may have been confirmed, and any segment before the first may have existed.
+        let ends =
+            files.iter().map(|(number, file)| Position::new(*number, without_padding(file).len()));
+        synced = ends.filter(|end| end.byte() > SEGMENT_HEADER_BYTES).max().unwrap_or_default();
+        if let Some(damage) = walk.report.damage.last_mut().filter(|_| !files.contains_key(&1)) {
+            damage.lost = None;
+        }
+    }
+
+    let mut is_named = synced != Position::default();
+    for number in first.. {
+        if !is_named && number > synced.segment() {
+            break;
+        }
+        let path = dir.join(segment_name(number));
+        is_named = match files.get(&number) {
+            Some(file) => {
+                walk.note_harmless(framing(number).check_segment_header(&path, file))?;
+                progress(file.len() as u64);
+                walk.segment(&path, framing(number), file, synced)?
+            }
+            None => walk.lose(&path, 0..0, "the file is missing", None).map(|()| false)?,
+        };
+    }
+    // If damage took the end of the log, the manifest may tell what it was.
+    let (position, offset) = walk.recorded;
+    let lost_the_end =
+        walk.gaps.last().is_some_and(|gap| gap.after.is_empty()) && walk.offset <= offset;
+    walk.close_gaps((lost_the_end && position == synced && offset > 0).then_some(offset))?;
+    Ok((walk.report, walk.offset))
+}
+
+fn salt_of(files: &BTreeMap<u32, &[u8]>) -> Option<u64> {
+    files.iter().filter(|(_, file)| file.len() >= SEGMENT_HEADER_BYTES).find_map(
+        |(number, file)| {
+            let framing = Framing { salt: u64_at(file, 16), segment: *number };
+            file.starts_with(&framing.segment_header()).then_some(framing.salt)
+        },
+    )
+}
+
+struct Walk<'a, 'f> {
+    intact: &'a mut dyn FnMut(u64, &[u8]) -> Result<()>,
+    report: Report,
+    /// The offset after the last entry that was passed on.
+    offset: u64,
+    /// The entries of a batch whose end has not come yet.
+    batch: Vec<&'f [u8]>,
+    /// The damage since the last mark.
+    gaps: Vec<Gap<'f>>,
+    /// False before the first mark of a log whose oldest segments were removed.
+    knows_offset: bool,
+    /// The manifest's position and its offset, which serve as one more mark.
+    recorded: (Position, u64),
+}
+
+/// Damage, and the entries after it. They get their offsets from the next mark.
+struct Gap<'f> {
+    damage: usize,
+    /// How many entries the damage took, if that is plain.
+    count: Option<u64>,
+    after: Vec<&'f [u8]>,
+}
+
+impl<'f> Walk<'_, 'f> {
+    /// True if the segment ends with a seal.
+    fn segment(
+        &mut self,
+        path: &Path,
+        framing: Framing,
+        file: &'f [u8],
+        synced: Position,
+    ) -> Result<bool> {
+        let (mut byte, mut batch_start) = (SEGMENT_HEADER_BYTES, SEGMENT_HEADER_BYTES);
+        loop {
+            if Position::new(framing.segment, byte) == self.recorded.0 {
+                self.close_gaps(Some(self.recorded.1))?;
+            }
+            let Some((frame, after)) = framing.decode(file, byte) else {
+                let written = without_padding(file).len();
+                if Position::new(framing.segment, batch_start) >= synced {
+                    self.report.has_torn_tail = written > batch_start;
+                    self.batch.clear();
+                    return Ok(false);
+                }
+                let resume = next_frame(framing, file, byte, written);
+                let end = resume.unwrap_or(written.max(byte));
+                let is_one_frame =
+                    Framing::peek(file, byte).filter(|(_, claimed)| Some(*claimed) == resume);
+                let reason = "the frames there are cut short or fail their checksums";
+                self.lose(
+                    path,
+                    byte..end,
+                    reason,
+                    is_one_frame.map(|(is_entry, _)| is_entry.into()),
+                )?;
+                let Some(resume) = resume else { return Ok(false) };
+                (byte, batch_start) = (resume, resume);
+                continue;
+            };
+            byte = after;
+            match frame {
+                Frame::Entry { payload, ends_batch } => {
+                    self.batch.push(payload);
+                    if !ends_batch {
+                        continue;
+                    }
+                    self.keep_batch()?;
+                }
+                Frame::Mark(mark) => {
+                    self.close_gaps(Some(mark.offset))?;
+                    (self.offset, self.knows_offset) = (self.offset.max(mark.offset), true);
+                }
+                Frame::Seal => return Ok(true),
+            }
+            batch_start = byte;
+        }
+    }
+
+    fn keep_batch(&mut self) -> Result<()> {
+        let batch = std::mem::take(&mut self.batch);
+        match self.gaps.last_mut() {
+            Some(gap) => gap.after.extend(batch),
+            None => self.pass_on(batch)?,
+        }
+        Ok(())
+    }
+
+    fn pass_on(&mut self, payloads: Vec<&[u8]>) -> Result<()> {
+        for payload in payloads {
+            (self.intact)(self.offset, payload)?;
+            self.offset += 1;
+            self.report.entries += 1;
+        }
+        Ok(())
+    }
+
+    /// What was confirmed is worth saving, even if the rest of its batch is lost.
+    fn lose(
+        &mut self,
+        path: &Path,
+        bytes: Range<usize>,
+        reason: &'static str,
+        count: Option<u64>,
+    ) -> Result<()> {
+        self.keep_batch()?;
+        self.gaps.push(Gap { damage: self.report.damage.len(), count, after: Vec::new() });
+        let bytes = bytes.start as u64..bytes.end as u64;
+        self.report.damage.push(Damage { path: path.to_owned(), bytes, reason, lost: None });
+        Ok(())
+    }
+
+    /// `next` is the offset that follows the gaps' entries, if a mark has told.
+    ///
+    /// That settles the count of one gap. If there are several to settle, the first takes it all: an
+    /// offset that is too high has a message read twice, where one too low could have it passed over.
+    fn close_gaps(&mut self, next: Option<u64>) -> Result<()> {
+        let gaps = std::mem::take(&mut self.gaps);
+        let known: u64 =
+            gaps.iter().map(|gap| gap.count.unwrap_or(0) + gap.after.len() as u64).sum();
+        if let Some(next) = next.filter(|_| !self.knows_offset) {
+            self.offset = self.offset.max(next.saturating_sub(known));
+        }
+        let mut unexplained = next.map(|next| next.saturating_sub(self.offset + known));
+        let is_exact =
+            self.knows_offset && gaps.iter().filter(|gap| gap.count.is_none()).count() == 1;
+        for gap in gaps {
+            let damage = &mut self.report.damage[gap.damage];
+            // With no mark to come, skipping as many as would fit uses no offset twice.
+            let most = (damage.bytes.end - damage.bytes.start) / FRAME_HEADER_BYTES as u64;
+            let count =
+                gap.count.unwrap_or_else(|| unexplained.as_mut().map_or(most, std::mem::take));
+            if gap.count.is_some() || is_exact && next.is_some() {
+                damage.lost = Some(self.offset..self.offset + count);
+            }
+            self.offset += count;
+            self.pass_on(gap.after)?;
+        }
+        Ok(())
+    }
+
+    /// Records damage that costs no entries.
+    fn note_harmless<T>(&mut self, result: Result<T>) -> Result<Option<T>> {
+        match result {
+            Err(Error::Corrupt { path, byte, reason }) => {
+                self.report.damage.push(Damage {
+                    path,
+                    bytes: byte..byte,
+                    reason,
+                    lost: Some(0..0),
+                });
+                Ok(None)
+            }
+            other => other.map(Some),
+        }
+    }
+}
+
+/// The first valid frame after the bad one at `bad`. The file has only zeros from `written` on.
+///
+/// Checksumming a candidate at every byte could take hours. So a candidate must be short, or its
+/// lengths must lead, frame by frame, to the next mark or else to the zeros.
+fn next_frame(framing: Framing, file: &[u8], bad: usize, written: usize) -> Option<usize> {
+    let is_valid = |byte: &usize| framing.decode(file, *byte).is_some();
+    let claimed = Framing::peek(file, bad).map(|(_, end)| end);
+    let mark = framing.marks_from(file, bad + 1).next().map(|(byte, _)| byte);
+    let stop = mark.unwrap_or(written);
+    let leads_to_stop = |&start: &usize| {
+        let mut ends =
+            std::iter::successors(Some(start), |byte| Some(Framing::peek(file, *byte)?.1));
+        ends.find(|byte| *byte >= stop).is_some_and(|end| {
+            end == stop || mark.is_none() && end <= file.len() && end - stop < 1 << 16
+        })
+    };
+    let is_short =
+        |byte: &usize| Framing::peek(file, *byte).is_some_and(|(_, end)| end - byte <= 8 << 10);
+    let searched =
+        (bad + 1..stop).filter(|byte| is_short(byte) || leads_to_stop(byte)).find(is_valid);
+    [searched, claimed.filter(is_valid), mark].into_iter().flatten().min()
+}
