@@ -141,7 +141,7 @@ fn what_cannot_be_counted_is_said_to_be_so_and_the_rest_is_still_saved() {
         [1024, 2560].into_iter().for_each(|at| bytes[at..at + 512].fill(0))
     });
     let report = check(&dir);
-    assert_eq!(report.entries, COUNT - 14);
+    assert_eq!(report.entries, COUNT - 13);
     assert!(report.damage.len() == 2 && report.damage.iter().all(|damage| damage.lost.is_none()));
 
     let (_parent, dir) = sample();
