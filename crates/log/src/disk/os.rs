@@ -128,6 +128,11 @@ impl File for OsFile {
     /// Unlike `fdatasync`, this leaves alone the pages that were made ready ahead of the writer.
     #[cfg(target_os = "linux")]
     fn sync_range(&self, map: &MmapRaw, range: std::ops::Range<usize>) -> io::Result<()> {
+        // Writing a page out write-protects it, which interrupts the writer's core once for each
+        // page. Unmapping them first does that once for all.
+        if range.len() >= 256 << 10 {
+            crate::raw::mapping::unmap_pages(map, range.clone());
+        }
         map.flush_range(range.start, range.len())
     }
 

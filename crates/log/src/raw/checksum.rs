@@ -17,6 +17,19 @@ pub fn frame(seed: u64, word: u32, payload: &[u8]) -> u32 {
     portable(seed, word, payload)
 }
 
+/// Asks for a byte that is about to be checksummed. Each frame's place depends on the one before, so
+/// the processor cannot run ahead by itself, and its own prefetching stops at each page.
+#[inline(always)]
+#[allow(unsafe_code)]
+pub fn prefetch(_file: &[u8], _byte: usize) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: every x86-64 has the instruction, and it does not fault on any address.
+    unsafe {
+        use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
+        _mm_prefetch::<_MM_HINT_T0>(_file.as_ptr().wrapping_add(_byte).cast());
+    }
+}
+
 #[inline(never)]
 fn portable(seed: u64, word: u32, payload: &[u8]) -> u32 {
     let mut prefix = [0; 12];

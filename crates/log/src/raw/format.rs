@@ -134,6 +134,19 @@ impl Framing {
         Some((frame, byte + FRAME_HEADER_BYTES + payload.len()))
     }
 
+    /// Passes up to `max` valid entries from `byte` on. Returns how many, and the byte after them.
+    #[inline(never)]
+    pub fn pass_entries(self, file: &[u8], mut byte: usize, max: u64) -> (u64, usize) {
+        for count in 0..max {
+            checksum::prefetch(file, byte + 2048);
+            match self.decode(file, byte) {
+                Some((Frame::Entry { .. }, after)) => byte = after,
+                _ => return (count, byte),
+            }
+        }
+        (max, byte)
+    }
+
     /// Whether the frame at `byte` says that it is an entry, and where it says that it ends.
     /// Nothing is verified.
     #[inline(always)]

@@ -148,6 +148,21 @@ impl Tail {
     }
 }
 
+/// Takes the whole pages of `range` out of the page tables. The map has to be a shared one of a file.
+#[cfg(target_os = "linux")]
+pub fn unmap_pages(map: &MmapRaw, range: Range<usize>) {
+    // A multiple of every page size.
+    const ALIGNMENT: usize = 64 << 10;
+    let start = range.start.next_multiple_of(ALIGNMENT);
+    let len = (range.end.min(map.len()) / ALIGNMENT * ALIGNMENT).saturating_sub(start);
+    if len > 0 {
+        // SAFETY: the pages stay in the page cache, dirty or not, and the next access maps them
+        // again. So no byte changes under any reference. A failure costs only speed.
+        let _ =
+            unsafe { map.unchecked_advise_range(memmap2::UncheckedAdvice::DontNeed, start, len) };
+    }
+}
+
 /// For 16 to 64 bytes, overlapping moves cost half as much as a call to `memcpy`.
 #[inline(always)]
 fn copy(to: &mut [u8], from: &[u8]) {

@@ -6,7 +6,7 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use super::format::{FRAME_HEADER_BYTES, Framing};
+use super::format::{FRAME_HEADER_BYTES, Framing, MARK_BYTES};
 use super::segment::{Entry, Place, Segment, Step};
 use super::store::Store;
 use crate::Result;
@@ -112,9 +112,14 @@ impl Reader {
             };
             let end = end.min(first.offset.saturating_add(max as u64));
             while place.offset < end {
-                let mut next = place;
-                match self.segment.step(file, &mut next) {
-                    Ok(Step::Entry(entry)) if entry.offset == place.offset => place = next,
+                let (count, byte) =
+                    self.segment.framing.pass_entries(file, place.byte, end - place.offset);
+                place = Place { byte, offset: place.offset + count };
+                match (place.offset < end)
+                    .then(|| self.segment.framing.mark_at(file, byte))
+                    .flatten()
+                {
+                    Some(mark) if mark.offset == place.offset => place.byte += MARK_BYTES,
                     _ => break,
                 }
             }
