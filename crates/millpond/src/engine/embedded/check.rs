@@ -8,8 +8,8 @@ use std::sync::Arc;
 use millpond_core::Policy;
 use millpond_core::machine::{Location, Machine, Placement};
 use millpond_log::disk::{Disk, OsDisk};
+use millpond_log::raw;
 pub use millpond_log::raw::Damage;
-use millpond_log::raw::{self, SegmentSizes};
 
 use super::directory::{self, FORMAT_FILE, JOURNAL_DIR, failed, storage};
 use super::{SEGMENT_BYTES, journal, storage_error, topics};
@@ -124,11 +124,7 @@ impl Checker<'_> {
     ) -> Result<Finding> {
         let sizes = match holds {
             Holds::Topic(_) => topics::SIZES,
-            _ => SegmentSizes {
-                first_bytes: journal::FIRST_SEGMENT_BYTES,
-                max_bytes: SEGMENT_BYTES,
-                growth: 2,
-            },
+            _ => journal::sizes(SEGMENT_BYTES),
         };
         self.resume(dir)?;
         let mut finding =

@@ -4,6 +4,7 @@
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::time::Duration;
 
+use millpond_core::machine::Location;
 use millpond_log::raw::{Position, Store};
 use parking_lot::{Condvar, Mutex};
 use tokio::sync::oneshot;
@@ -57,6 +58,12 @@ impl Committer {
         }
         self.wakeup.notify_one();
         answer.await.unwrap_or_else(|_| Err(closed()))
+    }
+
+    /// The same for one record. Syncs end between batches, so one that has passed a record's first
+    /// byte has all its batch.
+    pub async fn record_durable(&self, record: Location) -> Result<()> {
+        self.durable(Position(record.0 + 1)).await
     }
 
     pub fn note_write(&self) {

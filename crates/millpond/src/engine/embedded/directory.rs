@@ -5,9 +5,9 @@ use std::path::Path;
 
 use millpond_core::machine::{Location, Machine, Placement};
 use millpond_log::disk::{self, Disk, Lock};
-use millpond_log::raw::{self, FRAME_HEADER_BYTES, SegmentSizes};
+use millpond_log::raw::{self, FRAME_HEADER_BYTES};
 
-use super::journal::{FIRST_SEGMENT_BYTES, Journal};
+use super::journal::{self, Journal};
 use super::{Config, storage_error};
 use crate::{Error, ErrorCode, Result};
 
@@ -49,8 +49,7 @@ pub fn open(config: &Config) -> Result<(Lock, Machine, Journal)> {
         let path = journal_dir.display();
         return Err(storage(format!("{path} is missing or empty; restore it from a backup")));
     }
-    let first_bytes = FIRST_SEGMENT_BYTES.min(config.segment_bytes);
-    let sizes = SegmentSizes { first_bytes, max_bytes: config.segment_bytes, growth: 2 };
+    let sizes = journal::sizes(config.segment_bytes);
     let appender =
         raw::open_unlocked(config.disk.clone(), &journal_dir, sizes).map_err(storage_error)?;
     if is_new {

@@ -4,16 +4,20 @@ use std::sync::Arc;
 
 use millpond_core::check::MAX_BATCH;
 use millpond_core::machine::{self, Content, Location, Placement, Purpose, Record, Usage};
-use millpond_log::raw::{Appender, FRAME_HEADER_BYTES, Position, Store};
+use millpond_log::raw::{Appender, FRAME_HEADER_BYTES, Position, SegmentSizes, Store};
 
 use super::storage_error;
 use crate::Result;
 
 const _: () = assert!(FRAME_HEADER_BYTES <= machine::RECORD_OVERHEAD);
 
-pub const FIRST_SEGMENT_BYTES: usize = 256 << 10;
+const FIRST_SEGMENT_BYTES: usize = 256 << 10;
 /// What the ack of a whole batch reserves.
 const LARGEST_ACK_BYTES: usize = MAX_BATCH * machine::MOVE_BYTES;
+
+pub fn sizes(max_bytes: usize) -> SegmentSizes {
+    SegmentSizes { first_bytes: FIRST_SEGMENT_BYTES.min(max_bytes), max_bytes, growth: 2 }
+}
 
 pub struct Journal {
     appender: Appender,

@@ -5,7 +5,6 @@ use std::time::Duration;
 
 use millpond_core::Settlement;
 use millpond_core::machine::Leased;
-use millpond_log::raw::Position;
 use tokio::sync::Notify;
 use tokio::time::{Instant, timeout_at};
 
@@ -71,8 +70,7 @@ async fn deliver(
         unseen.deliveries.push(Delivery::new(bodies.read(message)?, receipt));
     }
     drop(bodies);
-    // Syncs end between batches, so one that has passed a record's first byte has all its batch.
-    shared.committer.durable(Position(leased.depends_on.0 + 1)).await?;
+    shared.committer.record_durable(leased.depends_on).await?;
     Ok(std::mem::take(&mut unseen.deliveries))
 }
 

@@ -5,7 +5,7 @@ use std::time::Duration;
 use super::shared::{Shared, now};
 
 /// Deadlines are wall-clock time and sleeps are not, so this bounds the lateness after a clock step.
-const LONGEST_SLEEP: Duration = Duration::from_secs(1);
+pub const LONGEST_SLEEP: Duration = Duration::from_secs(1);
 /// After a failure, such as a full disk.
 const RETRY_DELAY: Duration = Duration::from_millis(100);
 

@@ -5,18 +5,15 @@ use std::time::Duration;
 
 use async_trait::async_trait;
 use millpond_core::Settlement;
-use millpond_core::machine::{Location, Polled, TopicNumber, group_of, no_topic};
-use millpond_log::raw::Position;
+use millpond_core::machine::{Polled, TopicNumber, group_of, no_topic};
 use tokio::time::{Instant, timeout_at};
 
 use super::super::shared::{Shared, now};
+use super::super::timer::LONGEST_SLEEP;
 use super::super::{Embedded, blocking};
 use super::{Found, configure, delete};
 use crate::engine::TopicEngine;
 use crate::{Events, Group, NewMessage, Outcome, Page, Poll, Result, RetentionChange, Seek, Topic};
-
-/// Leases end by the wall clock and sleeps do not, so this bounds the lateness after a clock step.
-const LONGEST_SLEEP: Duration = Duration::from_secs(1);
 
 impl Embedded {
     fn find_topic(&self, name: &str) -> Result<Option<Found>> {
@@ -28,17 +25,13 @@ impl Embedded {
             Some(found) => found,
             None => self.configure_blocking(name, RetentionChange::new()).await?,
         };
-        self.durable(found.info.location).await?;
+        self.shared().committer.record_durable(found.info.location).await?;
         Ok(found)
     }
 
     async fn configure_blocking(&self, name: &str, change: RetentionChange) -> Result<Found> {
         let (shared, name) = (self.0.shared.clone(), name.to_owned());
         blocking(move || configure(&shared, &name, &change)).await
-    }
-
-    async fn durable(&self, record: Location) -> Result<()> {
-        self.shared().committer.durable(Position(record.0 + 1)).await
     }
 
     async fn describe(&self, name: &str, found: Option<Found>) -> Result<Topic> {
@@ -60,7 +53,7 @@ impl Embedded {
         let mut unseen =
             Unseen { shared: self.shared(), topic: found.info.number, group, leases, skipped };
         let fetched = fetched?;
-        self.durable(depends_on).await?;
+        self.shared().committer.record_durable(depends_on).await?;
 
         let (mut events, mut answer) = (fetched.events.into_iter().peekable(), Events::default());
         let mut missing = Vec::new();
