@@ -9,12 +9,7 @@ build
 use_scratch "${1:-}"
 count=${COUNT:-1000000}
 
-start() { "$bench/peers.sh" start millpond durable "$port" "$scratch/server" >/dev/null; }
-load() { "$QLOAD" millpond --port "$port" "$@"; }
-pid() { cat "$scratch/server/pid"; }
-anonymous_mib() { awk '/^RssAnon/ { printf "%.0f", $2 / 1024 }' "/proc/$(pid)/status"; }
 cpu_ns() { cat "/proc/$(pid)"/task/*/schedstat | awk '{ sum += $1 } END { printf "%.0f", sum }'; }
-post() { curl -sSf "localhost:$port/api/queues/$1" -H 'Content-Type: application/json' -d "${@:2}"; }
 timed() { post "$@" -w '\n%{time_total}\n'; }
 
 # The median of five runs of jobs through another queue.

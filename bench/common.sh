@@ -24,3 +24,10 @@ use_scratch() {
     scratch=$(mktemp -d "$(realpath "$parent")/run.XXXXXX")
     trap '"$bench/peers.sh" stop "$scratch/server"; rm -rf "$scratch"' EXIT
 }
+
+# For scripts that run millpond alone.
+start() { "$bench/peers.sh" start millpond durable "$port" "$scratch/server" >/dev/null; }
+load() { "$QLOAD" millpond --port "$port" "$@"; }
+pid() { cat "$scratch/server/pid"; }
+anonymous_mib() { awk '/^RssAnon/ { printf "%.0f", $2 / 1024 }' "/proc/$(pid)/status"; }
+post() { curl -sSf "localhost:$port/api/queues/$1" -H 'Content-Type: application/json' -d "${@:2}"; }

@@ -10,7 +10,7 @@ use std::process::ExitCode;
 
 use clap::{Parser, Subcommand};
 
-use commands::{Client, check, jobs, queue, serve, topic};
+use commands::{Client, check, jobs, queue, schedule, schema, serve, topic};
 use failure::Failure;
 
 #[global_allocator]
@@ -50,9 +50,16 @@ enum Command {
     Ack(jobs::Ack),
     Nack(jobs::Nack),
     Cancel(jobs::Cancel),
+    Why(jobs::Why),
     /// Look at queues and look after them
     #[command(subcommand)]
     Queue(queue::Command),
+    /// Send messages at set times
+    #[command(subcommand)]
+    Schedule(schedule::Command),
+    /// Keep the JSON Schemas that bodies must match
+    #[command(subcommand)]
+    Schema(schema::Command),
     Publish(topic::Publish),
     Tail(topic::Tail),
     /// Look at topics and look after them
@@ -82,6 +89,16 @@ fn run(Arguments { command, url, json }: Arguments) -> Result<(), Failure> {
             client.run_or_create(async |session| command.run(session).await)
         }
         Command::Queue(command) => client.run(async |session| command.run(session).await),
+        Command::Why(command) => client.run(async |session| command.run(session).await),
+        Command::Schedule(schedule::Command::Preview(command)) => command.run(json),
+        Command::Schedule(command @ schedule::Command::Set(_)) => {
+            client.run_or_create(async |session| command.run(session).await)
+        }
+        Command::Schedule(command) => client.run(async |session| command.run(session).await),
+        Command::Schema(command @ schema::Command::Set { .. }) => {
+            client.run_or_create(async |session| command.run(session).await)
+        }
+        Command::Schema(command) => client.run(async |session| command.run(session).await),
         Command::Publish(command) => {
             client.run_or_create(async |session| command.run(session).await)
         }

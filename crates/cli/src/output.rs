@@ -7,9 +7,18 @@ use serde::Serialize;
 use serde_json::Value;
 
 pub fn json(value: &impl Serialize) -> io::Result<()> {
-    let text = serde_json::to_string(value)?;
+    // JSON that was kept as written can have line breaks between its tokens.
+    json_text(&serde_json::to_string(value)?.replace(['\r', '\n'], " "))
+}
+
+pub fn json_text(json: &str) -> io::Result<()> {
     // JSON has escaped the controls below space. Some terminals obey those above tilde too.
-    line(&escape(&text, |c| format!("\\u{:04x}", c as u32)))
+    let escaped = |c| match c {
+        '\r' => " ".into(),
+        '\n' | '\t' => String::from(c),
+        _ => format!("\\u{:04x}", c as u32),
+    };
+    line(&escape(json, escaped))
 }
 
 pub fn line(text: &str) -> io::Result<()> {

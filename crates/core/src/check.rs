@@ -4,7 +4,8 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use crate::{
-    Claims, Commit, Error, ErrorCode, Limit, NewMessage, Poll, Receive, Redrive, Result, Settlement,
+    Claims, Commit, Error, ErrorCode, Limit, NewMessage, Poll, Rate, Receive, Redrive, Result,
+    Settlement,
 };
 
 pub const MAX_NAME_BYTES: usize = 256;
@@ -71,6 +72,10 @@ pub fn commit(commit: &Commit) -> Result<()> {
     messages(commit.messages().count(), commit.messages())
 }
 
+pub fn schedule(schedule: &str) -> Result<()> {
+    name("schedule name", schedule)
+}
+
 pub fn topic(topic: &str) -> Result<()> {
     name("topic name", topic)
 }
@@ -84,6 +89,7 @@ pub fn publish(batch: &[NewMessage]) -> Result<()> {
     for (index, new) in batch.iter().enumerate() {
         let given = [
             ("`id`", new.id.is_some()),
+            ("`key`", new.key.is_some()),
             ("`priority`", new.priority != 0),
             ("`delay` or `deliver_at`", new.due.is_some()),
             ("`ttl`", new.ttl.is_some()),
@@ -133,6 +139,7 @@ fn messages<'a>(count: usize, all: impl Iterator<Item = &'a NewMessage>) -> Resu
 
 pub fn message(message: &NewMessage) -> Result<()> {
     message.id.as_deref().map_or(Ok(()), |id| name("id", id))?;
+    message.key.as_deref().map_or(Ok(()), |key| name("key", key))?;
     message.content_type.as_deref().map_or(Ok(()), |text| name("content type", text))?;
     pairs("header", &message.headers)?;
     if message.priority > MAX_PRIORITY {
@@ -186,6 +193,25 @@ pub(crate) fn attempts(max_attempts: Option<Limit<u32>>) -> Result<()> {
     Ok(())
 }
 
+pub(crate) fn concurrency(what: &str, limit: Limit<u64>) -> Result<()> {
+    if limit == Limit::Finite(0) {
+        return Err(Error::invalid(format!(
+            "`{what}` is 0; use 1 or more, or \"none\" for no limit, or pause the queue"
+        )));
+    }
+    Ok(())
+}
+
+pub(crate) fn rate(what: &str, rate: Limit<Rate>) -> Result<()> {
+    if rate.finite().is_some_and(|rate| rate.limit == 0 || rate.per.is_zero()) {
+        return Err(Error::invalid(format!(
+            "`{what}` has a `limit` or `per` of 0; give more, or \"none\" for no limit, or pause \
+             the queue"
+        )));
+    }
+    Ok(())
+}
+
 pub(crate) fn pairs(what: &str, pairs: &BTreeMap<String, String>) -> Result<()> {
     if pairs.len() > MAX_PAIRS || pairs_bytes(pairs) > MAX_PAIRS_BYTES {
         return Err(too_large(format!(
@@ -212,4 +238,12 @@ pub(crate) fn too_large(message: String) -> Error {
 pub fn quote(text: &str) -> String {
     let shown = &text[..text.floor_char_boundary(80)];
     format!("{shown:?}{}", if shown.len() < text.len() { "…" } else { "" })
+}
+
+/// Another library's complaint, which may quote a caller's text at any length.
+pub(crate) fn cut(text: &str) -> String {
+    match text.floor_char_boundary(400) {
+        end if end < text.len() => format!("{}…", &text[..end]),
+        _ => text.to_owned(),
+    }
 }

@@ -24,12 +24,16 @@ pub enum ErrorCode {
     InvalidRequest,
     /// A body, batch or request is over its limit.
     TooLarge,
-    /// There is no such queue, topic, group, message or route.
+    /// There is no such queue, topic, group, message, schedule, schema or route.
     NotFound,
     /// The name is outside `allowed_queues`.
     QueueNotAllowed,
     /// The queue holds `max_messages`.
     QueueFull,
+    /// A body does not match its queue's schema.
+    SchemaMismatch,
+    /// A queue still names the schema that was to be deleted.
+    InUse,
     /// A commit named a lease that is over.
     LeaseLost,
     /// The request's `Host` or `Origin` is not trusted.

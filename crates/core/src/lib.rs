@@ -12,9 +12,12 @@ pub mod machine;
 mod message;
 mod policy;
 mod request;
+mod schedule;
+mod schema;
 mod settings;
 pub mod time;
 mod topic;
+pub mod waiting;
 
 pub use error::{Error, ErrorCode, Result};
 pub use message::{Delivery, Due, Message, NewMessage, Sent, State};
@@ -23,6 +26,9 @@ pub use request::{
     Claims, Commit, Counts, ErrorCount, Filter, Nack, Outcome, Page, Purge, Queue, Receive,
     Redrive, Settlement,
 };
-pub use settings::{Backoff, Limit, Settings, SettingsChange};
+pub use schedule::{NewSchedule, Progress, Run, Schedule, Timing};
+pub use schema::{NewSchema, Schema, SchemaName, Validator};
+pub use settings::{Backoff, Limit, Rate, Settings, SettingsChange};
 pub use time::Timestamp;
 pub use topic::{Event, Events, Group, Poll, Retention, RetentionChange, Seek, Topic};
+pub use waiting::{Reason, Waiting};

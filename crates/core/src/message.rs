@@ -8,13 +8,14 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use crate::check::quote;
-use crate::{Error, Limit, Timestamp};
+use crate::{Error, ErrorCode, Limit, Timestamp, Waiting};
 
 /// A message to send. Text and bytes convert into one.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct NewMessage {
     pub(crate) body: Vec<u8>,
     pub(crate) id: Option<String>,
+    pub(crate) key: Option<String>,
     pub(crate) content_type: Option<String>,
     pub(crate) headers: BTreeMap<String, String>,
     pub(crate) priority: u32,
@@ -39,6 +40,11 @@ impl NewMessage {
     /// Chooses the id. While the queue knows that id, sending it again stores nothing.
     pub fn id(self, id: impl Into<String>) -> Self {
         Self { id: Some(id.into()), ..self }
+    }
+
+    /// Puts it in line behind the queue's unfinished messages with the same key.
+    pub fn key(self, key: impl Into<String>) -> Self {
+        Self { key: Some(key.into()), ..self }
     }
 
     /// Says what the body is, for the receiver.
@@ -108,7 +114,7 @@ pub struct Sent {
 #[serde(rename_all = "snake_case")]
 #[non_exhaustive]
 pub enum State {
-    /// Waiting for a receiver.
+    /// Waiting for a receiver, for its key or for a limit.
     Ready,
     /// With a worker.
     Leased,
@@ -167,6 +173,8 @@ pub struct Message {
     pub headers: BTreeMap<String, String>,
     /// Higher goes first.
     pub priority: u32,
+    /// Messages with the same key are delivered in order.
+    pub key: Option<String>,
     /// How many attempts have begun: 1 on the first delivery.
     pub attempt: u32,
     /// Its own limit, or else the queue's.
@@ -191,6 +199,19 @@ pub struct Message {
     pub lease_expires_at: Option<Timestamp>,
     /// While it is leased: how often the lease was extended.
     pub extensions: u32,
+    /// While it is ready or scheduled, and was read by its id: what it waits for.
+    pub waiting: Option<Box<Waiting>>,
+}
+
+impl Message {
+    #[doc(hidden)]
+    pub fn not_found(queue: &str, id: &str) -> Error {
+        let message = format!(
+            "queue {queue:?} has no message {id:?}; a finished one is removed at once, unless the \
+             queue's `keep_finished` is set"
+        );
+        Error::new(ErrorCode::NotFound, message)
+    }
 }
 
 /// A received message, and the receipt that settles it. It dereferences to the [`Message`].

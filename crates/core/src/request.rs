@@ -5,8 +5,8 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use crate::check::MAX_ERROR_BYTES;
-use crate::{Limit, NewMessage, Settings, State};
+use crate::check::{MAX_BATCH_BYTES, MAX_ERROR_BYTES};
+use crate::{Error, ErrorCode, Limit, NewMessage, Settings, State};
 
 /// How to receive. By default: one message, without waiting, on its own or its queue's lease.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -180,6 +180,12 @@ impl Commit {
         self
     }
 
+    /// The size of the bodies that it sends.
+    #[doc(hidden)]
+    pub fn body_bytes(&self) -> usize {
+        self.messages().map(|message| message.body.len()).sum()
+    }
+
     pub(crate) fn messages(&self) -> impl Iterator<Item = &NewMessage> {
         self.sends.iter().flat_map(|(_, run)| run)
     }
@@ -215,6 +221,8 @@ pub enum Purge {
 pub struct Filter {
     /// Only those in this state.
     pub state: Option<State>,
+    /// Only those with this key.
+    pub key: Option<String>,
     /// Only those whose last error contains this text.
     pub error: Option<String>,
     /// The size of a page, from 1 to 10,000.
@@ -225,7 +233,7 @@ pub struct Filter {
 
 impl Default for Filter {
     fn default() -> Self {
-        Self { state: None, error: None, limit: 100, after: None }
+        Self { state: None, key: None, error: None, limit: 100, after: None }
     }
 }
 
@@ -238,6 +246,11 @@ impl Filter {
     /// Only those in this state.
     pub fn state(self, state: State) -> Self {
         Self { state: Some(state), ..self }
+    }
+
+    /// Only those with this key.
+    pub fn key(self, key: impl Into<String>) -> Self {
+        Self { key: Some(key.into()), ..self }
     }
 
     /// Only those whose last error contains this text.
@@ -271,6 +284,25 @@ impl<T> Page<T> {
     pub fn new(items: Vec<T>, next: Option<String>) -> Self {
         Self { items, next }
     }
+
+    /// Up to `limit` of `all`, and fewer once their sizes have passed those of a batch.
+    #[doc(hidden)]
+    pub fn fill(
+        mut all: impl Iterator<Item = T>,
+        limit: usize,
+        size: impl Fn(&T) -> usize,
+        name: impl Fn(&T) -> String,
+    ) -> Self {
+        let (mut items, mut taken) = (Vec::new(), 0);
+        while items.len() < limit
+            && taken < MAX_BATCH_BYTES
+            && let Some(item) = all.next()
+        {
+            taken += size(&item);
+            items.push(item);
+        }
+        Self { next: all.next().and(items.last()).map(name), items }
+    }
 }
 
 /// A queue, as it was when it was read.
@@ -289,6 +321,14 @@ pub struct Queue {
     pub counts: Counts,
 }
 
+impl Queue {
+    #[doc(hidden)]
+    pub fn not_found(name: &str) -> Error {
+        let message = format!("there is no queue {name:?}; a queue is created on first use");
+        Error::new(ErrorCode::NotFound, message)
+    }
+}
+
 /// Messages by state.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[cfg_attr(feature = "openapi", derive(utoipa::ToSchema))]
@@ -296,7 +336,7 @@ pub struct Queue {
 pub struct Counts {
     /// Waiting for a delay or a backoff.
     pub scheduled: u64,
-    /// Waiting for a receiver.
+    /// Waiting for a receiver, for their key or for a limit.
     pub ready: u64,
     /// With a worker.
     pub leased: u64,

@@ -5,9 +5,9 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use crate::json::values::{Attempts, Count, Keep, Length, Pairs, Span, present};
+use crate::json::values::{Attempts, Count, Keep, Length, Pace, Pairs, Span, present};
 use crate::time::{Friendly, millis};
-use crate::{Error, Result, check};
+use crate::{Error, Result, SchemaName, check};
 
 /// An upper bound, or none. A plain value converts into one.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -55,6 +55,17 @@ pub struct Settings {
     pub keep_dead: Limit<Duration>,
     /// The most scheduled, ready and leased messages before sends are refused. Unlimited by default.
     pub max_messages: Limit<u64>,
+    /// The most messages that are leased at once, over all workers. Unlimited by default.
+    pub concurrency: Limit<u64>,
+    /// How many of a key's unfinished messages can be delivered, from the first on. 1 by default,
+    /// which keeps each key's messages in order.
+    pub key_concurrency: Limit<u64>,
+    /// The most deliveries in a stretch of time, over all workers. Unlimited by default.
+    pub rate: Limit<Rate>,
+    /// The same for each key. Unlimited by default.
+    pub key_rate: Limit<Rate>,
+    /// The schema that bodies must match: `name` for its latest version, or `name@2`.
+    pub schema: Option<String>,
     /// Text pairs that millpond stores and never reads.
     pub labels: BTreeMap<String, String>,
 }
@@ -69,6 +80,23 @@ pub struct Backoff {
     pub max: Duration,
 }
 
+/// No stretch of time of length `per` has more than `limit` deliveries.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Rate {
+    /// The most deliveries.
+    pub limit: u64,
+    /// The length of the stretch.
+    pub per: Duration,
+}
+
+impl Rate {
+    /// At most `limit` deliveries in any `per`.
+    pub fn new(limit: u64, per: Duration) -> Self {
+        Self { limit, per }
+    }
+}
+
 impl Default for Settings {
     fn default() -> Self {
         Self {
@@ -80,6 +108,11 @@ impl Default for Settings {
             keep_finished: Duration::ZERO.into(),
             keep_dead: Limit::Unlimited,
             max_messages: Limit::Unlimited,
+            concurrency: Limit::Unlimited,
+            key_concurrency: 1.into(),
+            rate: Limit::Unlimited,
+            key_rate: Limit::Unlimited,
+            schema: None,
             labels: BTreeMap::new(),
         }
     }
@@ -125,6 +158,21 @@ pub struct SettingsChange {
     /// The most scheduled, ready and leased messages before sends are refused.
     #[serde(skip_serializing_if = "Option::is_none", deserialize_with = "present")]
     max_messages: Option<Count>,
+    /// The most messages that are leased at once, over all workers.
+    #[serde(skip_serializing_if = "Option::is_none", deserialize_with = "present")]
+    concurrency: Option<Count>,
+    /// How many of a key's unfinished messages can be delivered, from the first on.
+    #[serde(skip_serializing_if = "Option::is_none", deserialize_with = "present")]
+    key_concurrency: Option<Count>,
+    /// The most deliveries in a stretch of time, over all workers.
+    #[serde(skip_serializing_if = "Option::is_none", deserialize_with = "present")]
+    rate: Option<Pace>,
+    /// The same for each key.
+    #[serde(skip_serializing_if = "Option::is_none", deserialize_with = "present")]
+    key_rate: Option<Pace>,
+    /// The schema that bodies must match: `name`, or `name@2`; or null or "none".
+    #[serde(skip_serializing_if = "Option::is_none", deserialize_with = "present")]
+    schema: Option<Option<String>>,
     /// Text pairs that millpond stores and never reads. They replace the old ones.
     #[serde(skip_serializing_if = "Option::is_none")]
     labels: Option<Pairs>,
@@ -184,6 +232,31 @@ impl SettingsChange {
         Self { max_messages: Some(Count(max_messages.into())), ..self }
     }
 
+    /// Sets [`Settings::concurrency`].
+    pub fn concurrency(self, concurrency: impl Into<Limit<u64>>) -> Self {
+        Self { concurrency: Some(Count(concurrency.into())), ..self }
+    }
+
+    /// Sets [`Settings::key_concurrency`].
+    pub fn key_concurrency(self, key_concurrency: impl Into<Limit<u64>>) -> Self {
+        Self { key_concurrency: Some(Count(key_concurrency.into())), ..self }
+    }
+
+    /// Sets [`Settings::rate`].
+    pub fn rate(self, rate: impl Into<Limit<Rate>>) -> Self {
+        Self { rate: Some(Pace(rate.into())), ..self }
+    }
+
+    /// Sets [`Settings::key_rate`].
+    pub fn key_rate(self, key_rate: impl Into<Limit<Rate>>) -> Self {
+        Self { key_rate: Some(Pace(key_rate.into())), ..self }
+    }
+
+    /// Sets [`Settings::schema`].
+    pub fn schema(self, schema: Option<&str>) -> Self {
+        Self { schema: Some(schema.map(Into::into)), ..self }
+    }
+
     /// Replaces [`Settings::labels`].
     pub fn labels(self, labels: BTreeMap<String, String>) -> Self {
         Self { labels: Some(Pairs(labels)), ..self }
@@ -206,12 +279,22 @@ impl SettingsChange {
             keep_finished: change.keep_finished.map_or(old.keep_finished, |new| new.0),
             keep_dead: change.keep_dead.map_or(old.keep_dead, |new| new.0),
             max_messages: change.max_messages.map_or(old.max_messages, |new| new.0),
+            concurrency: change.concurrency.map_or(old.concurrency, |new| new.0),
+            key_concurrency: change.key_concurrency.map_or(old.key_concurrency, |new| new.0),
+            rate: change.rate.map_or(old.rate, |new| new.0),
+            key_rate: change.key_rate.map_or(old.key_rate, |new| new.0),
+            schema: change.schema.unwrap_or(old.schema).filter(|name| !SchemaName::is_none(name)),
             labels: change.labels.map_or(old.labels, |new| new.0),
         };
         check::positive("lease", Some(new.lease))?;
         check::positive("timeout", Some(new.timeout))?;
         check::attempts(Some(new.max_attempts))?;
         check::pairs("label", &new.labels)?;
+        check::concurrency("concurrency", new.concurrency)?;
+        check::concurrency("key_concurrency", new.key_concurrency)?;
+        check::rate("rate", new.rate)?;
+        check::rate("key_rate", new.key_rate)?;
+        new.schema.as_deref().map(SchemaName::parse).transpose()?;
         if new.backoff.min > new.backoff.max {
             let (min, max) = (Friendly(new.backoff.min), Friendly(new.backoff.max));
             return Err(Error::invalid(format!(
@@ -233,6 +316,11 @@ impl From<&Settings> for SettingsChange {
             .keep_finished(settings.keep_finished)
             .keep_dead(settings.keep_dead)
             .max_messages(settings.max_messages)
+            .concurrency(settings.concurrency)
+            .key_concurrency(settings.key_concurrency)
+            .rate(settings.rate)
+            .key_rate(settings.key_rate)
+            .schema(settings.schema.as_deref())
             .labels(settings.labels.clone())
     }
 }
@@ -274,11 +362,14 @@ mod tests {
     #[test]
     fn settings_survive_json_even_with_fields_from_a_later_release() {
         let change = r#"{"lease":"none","timeout":90,"max_attempts":-1,"backoff":{"max":"2s"},
-                         "keep_finished":"forever","max_messages":5,"labels":{"a":"b"}}"#;
+                         "keep_finished":"forever","max_messages":5,"labels":{"a":"b"},
+                         "rate":{"limit":9,"per":60},"key_rate":"2/s","schema":"order@2"}"#;
         let change: SettingsChange = serde_json::from_str(change).unwrap();
         let settings = change.applied_to(&Settings::default()).unwrap();
         assert_eq!(settings.timeout, Duration::from_secs(90).into());
         assert_eq!(settings.lease, Limit::Unlimited);
+        assert_eq!(settings.rate, Rate::new(9, Duration::from_secs(60)).into());
+        assert_eq!(settings.key_rate, Rate::new(2, Duration::from_secs(1)).into());
 
         let mut json = serde_json::json!(settings);
         json["colour"] = "blue".into();

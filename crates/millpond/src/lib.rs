@@ -30,9 +30,9 @@ pub use broker::Broker;
 pub use engine::embedded::check;
 pub use millpond_core::{
     Backoff, Claims, Commit, Counts, Delivery, Error, ErrorCode, ErrorCount, Event, Events, Filter,
-    Group, Limit, Message, Nack, NewMessage, Outcome, Page, Poll, Purge, Queue, Receive, Redrive,
-    Result, Retention, RetentionChange, Seek, Sent, Settings, SettingsChange, State, Timestamp,
-    Topic,
+    Group, Limit, Message, Nack, NewMessage, NewSchedule, Outcome, Page, Poll, Purge, Queue, Rate,
+    Reason, Receive, Redrive, Result, Retention, RetentionChange, Run, Schedule, Schema, Seek,
+    Sent, Settings, SettingsChange, State, Timestamp, Timing, Topic, Waiting,
 };
 pub use millpond_log::Durability;
 pub use options::Options;

@@ -4,8 +4,8 @@ use std::sync::Arc;
 use millpond_core::{Policy, check};
 use millpond_log::disk::{Disk, MemoryDisk, OsDisk};
 
-use crate::engine::Engine;
 use crate::engine::embedded::{self, Embedded};
+use crate::engine::{Engine, blocking};
 use crate::{Broker, Durability, Error, Result, RetentionChange, SettingsChange};
 
 /// How to open a [`Broker`]. A server has its own configuration, and pays these no heed.
@@ -136,6 +136,6 @@ impl Options {
             durability: self.durability,
             segment_bytes: self.segment_bytes,
         };
-        Ok(Arc::new(embedded::blocking(|| Embedded::open(config)).await?))
+        Ok(Arc::new(blocking(|| Embedded::open(config)).await?))
     }
 }

@@ -28,12 +28,12 @@ pub fn error(error: Error) -> Response {
 
 pub fn status_of(error: &Error) -> StatusCode {
     match error.code() {
-        ErrorCode::InvalidRequest => StatusCode::BAD_REQUEST,
+        ErrorCode::InvalidRequest | ErrorCode::SchemaMismatch => StatusCode::BAD_REQUEST,
         ErrorCode::TooLarge => StatusCode::PAYLOAD_TOO_LARGE,
         ErrorCode::NotFound => StatusCode::NOT_FOUND,
         ErrorCode::QueueNotAllowed | ErrorCode::Forbidden => StatusCode::FORBIDDEN,
         ErrorCode::QueueFull => StatusCode::TOO_MANY_REQUESTS,
-        ErrorCode::LeaseLost => StatusCode::CONFLICT,
+        ErrorCode::LeaseLost | ErrorCode::InUse => StatusCode::CONFLICT,
         ErrorCode::MethodNotAllowed => StatusCode::METHOD_NOT_ALLOWED,
         ErrorCode::UnsupportedMediaType => StatusCode::UNSUPPORTED_MEDIA_TYPE,
         ErrorCode::DiskFull => StatusCode::INSUFFICIENT_STORAGE,

@@ -1,4 +1,4 @@
-//! Where the bodies of `send` and `publish` come from.
+//! Where bodies, schemas and calendars come from.
 
 use std::ffi::OsString;
 use std::io::{self, IsTerminal, Read};
@@ -9,7 +9,7 @@ use millpond::ErrorCode;
 use millpond_core::check::MAX_BATCH_BYTES;
 
 use crate::failure::Failure;
-use crate::lines::{Line, Lines};
+use crate::lines::{self, Line, Lines};
 use crate::output;
 
 /// The argument, or else all of standard input.
@@ -25,6 +25,24 @@ pub fn body(argument: Option<OsString>) -> Result<Vec<u8>, Failure> {
         return Err(Failure::Failed("the body is over 64 MiB, which no message can be".into()));
     }
     Ok(body)
+}
+
+/// JSON itself, or else the name of a file that has it, where `-` is standard input.
+pub fn json(argument: &str) -> Result<String, Failure> {
+    /// Above any limit on what is read this way, so that the limit's own error is the one shown.
+    const MOST_BYTES: u64 = 4 << 20;
+    if argument.trim_start().starts_with(['{', '[']) {
+        return Ok(argument.into());
+    }
+    let mut bytes = Vec::new();
+    let read = match argument {
+        "-" => io::stdin().take(MOST_BYTES).read_to_end(&mut bytes),
+        path => {
+            std::fs::File::open(path).and_then(|file| file.take(MOST_BYTES).read_to_end(&mut bytes))
+        }
+    };
+    read.map_err(|error| Failure::Failed(format!("cannot read {argument}: {error}")))?;
+    lines::text(bytes).map_err(|fault| Failure::Failed(format!("{argument}: {fault}")))
 }
 
 /// Stores each line of a file, and counts them. At a bad line it stops, having stored all before it.

@@ -1,11 +1,11 @@
-//! `send`, `receive`, `ack`, `nack` and `cancel`.
+//! `send`, `receive`, `ack`, `nack`, `cancel` and `why`.
 
 use std::ffi::OsString;
 use std::path::PathBuf;
 use std::time::Duration;
 
 use clap::{Args, value_parser};
-use millpond::{NewMessage, Outcome, Sent};
+use millpond::{NewMessage, Outcome, Sent, State};
 use millpond_core::check::{MAX_BATCH, MAX_PRIORITY};
 use millpond_core::json::api::{ReceiveReply, SendReply, SettleReply};
 use millpond_core::time::parse_duration;
@@ -28,6 +28,18 @@ pub struct Send {
     /// Send each line that is not blank as a message; - is standard input
     #[arg(long, value_name = "FILE", conflicts_with_all = ["body", "id"])]
     lines: Option<PathBuf>,
+    #[command(flatten)]
+    flags: MessageFlags,
+    /// While the queue knows this id, sending it again stores nothing
+    #[arg(long)]
+    id: Option<String>,
+}
+
+#[derive(Args)]
+pub struct MessageFlags {
+    /// Messages with the same key are delivered in order
+    #[arg(long, value_name = "K")]
+    key: Option<String>,
     /// Higher goes first
     #[arg(long, value_name = "N", default_value_t = 0, value_parser = value_parser!(u32).range(..=i64::from(MAX_PRIORITY)))]
     priority: u32,
@@ -37,9 +49,15 @@ pub struct Send {
     /// Start no attempt later than this after the send
     #[arg(long, value_name = "DURATION", value_parser = parse_duration)]
     ttl: Option<Duration>,
-    /// While the queue knows this id, sending it again stores nothing
-    #[arg(long)]
-    id: Option<String>,
+}
+
+impl MessageFlags {
+    pub fn with_body(&self, body: impl Into<Vec<u8>>) -> NewMessage {
+        let message = NewMessage::new(body).priority(self.priority);
+        let message = self.delay.into_iter().fold(message, NewMessage::delay);
+        let message = self.ttl.into_iter().fold(message, NewMessage::ttl);
+        self.key.iter().fold(message, NewMessage::key)
+    }
 }
 
 impl Send {
@@ -63,10 +81,7 @@ impl Send {
     }
 
     fn message(&self, body: impl Into<Vec<u8>>) -> NewMessage {
-        let message = NewMessage::new(body).priority(self.priority);
-        let message = self.delay.into_iter().fold(message, NewMessage::delay);
-        let message = self.ttl.into_iter().fold(message, NewMessage::ttl);
-        self.id.iter().fold(message, NewMessage::id)
+        self.id.iter().fold(self.flags.with_body(body), NewMessage::id)
     }
 }
 
@@ -194,5 +209,38 @@ pub struct Cancel {
 impl Cancel {
     pub async fn run(self, session: &Session) -> Done {
         session.show_count("canceled", session.broker.cancel(&self.queue, self.ids).await?)
+    }
+}
+
+/// Say why a message is not running
+#[derive(Args)]
+pub struct Why {
+    queue: String,
+    id: String,
+}
+
+impl Why {
+    pub async fn run(self, session: &Session) -> Done {
+        let Self { queue, id } = self;
+        let message = session.broker.message(&queue, &id).await?;
+        let (attempt, error) = (message.attempt, message.last_error.as_deref().unwrap_or_default());
+        let answer = match (&message.waiting, message.state) {
+            (Some(waiting), _) => waiting.detail.clone(),
+            (_, State::Leased) => {
+                let by = message.worker.as_ref().map(|worker| format!(" with worker {worker}"));
+                let since = message.leased_at.unwrap_or_default();
+                format!(
+                    "it is running: attempt {attempt}{} began at {since}",
+                    by.unwrap_or_default()
+                )
+            }
+            (_, State::Dead) => format!(
+                "it is dead after {}, with the error {error:?}; `millpond queue redrive` gives it \
+                 a fresh start",
+                output::count(attempt.into(), "attempt")
+            ),
+            (_, state) => format!("it is {state}"),
+        };
+        session.show(&message, || output::line(&output::harmless(&answer)))
     }
 }

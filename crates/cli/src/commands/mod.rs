@@ -4,6 +4,8 @@ pub mod check;
 mod input;
 pub mod jobs;
 pub mod queue;
+pub mod schedule;
+pub mod schema;
 pub mod serve;
 pub mod topic;
 

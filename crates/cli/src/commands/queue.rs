@@ -32,6 +32,9 @@ Examples:
         /// Only those in this state: ready, leased, scheduled, dead, done or canceled
         #[arg(long)]
         state: Option<State>,
+        /// Only those with this key
+        #[arg(long, value_name = "K")]
+        key: Option<String>,
         /// Only those whose last error contains this
         #[arg(long, value_name = "TEXT")]
         error: Option<String>,
@@ -111,6 +114,21 @@ pub struct SettingFlags {
     /// The most unfinished messages before sends are refused, or none
     #[arg(long, value_name = "N")]
     max_messages: Option<String>,
+    /// The most messages leased at once over all workers, or none
+    #[arg(long, value_name = "N")]
+    concurrency: Option<String>,
+    /// The same for each key, or none; 1 keeps a key in order
+    #[arg(long, value_name = "N")]
+    key_concurrency: Option<String>,
+    /// The most deliveries in a stretch of time, such as 100/1m, or none
+    #[arg(long, value_name = "N/DURATION")]
+    rate: Option<String>,
+    /// The same for each key
+    #[arg(long, value_name = "N/DURATION")]
+    key_rate: Option<String>,
+    /// The schema that bodies must match, such as order or order@2, or none
+    #[arg(long, value_name = "NAME")]
+    schema: Option<String>,
     /// Replaces the labels; repeat it for several
     #[arg(long = "label", value_name = "NAME=VALUE", value_parser = pair)]
     #[serde(skip)]
@@ -151,9 +169,9 @@ impl Command {
             Self::Set { queue, settings } => {
                 show(session, &broker.configure(&queue, settings.into_change()?).await?)
             }
-            Self::Peek { queue, state, error, limit, after } => {
+            Self::Peek { queue, state, key, error, limit, after } => {
                 let mut filter = Filter::new().limit(limit);
-                (filter.state, filter.error, filter.after) = (state, error, after);
+                (filter.state, filter.key, filter.error, filter.after) = (state, key, error, after);
                 peek(session, &queue, filter).await
             }
             Self::Errors { queue } => {
@@ -241,11 +259,12 @@ async fn peek(session: &Session, queue: &str, filter: Filter) -> Done {
                 message.id.clone(),
                 message.state.to_string(),
                 message.attempt.to_string(),
+                message.key.clone().unwrap_or_default(),
                 output::brief(message.last_error.clone().unwrap_or_default()),
                 output::brief(output::body(&message.body)),
             ]
         });
-        output::table(["ID", "STATE", "ATTEMPT", "ERROR", "BODY"], rows)?;
+        output::table(["ID", "STATE", "ATTEMPT", "KEY", "ERROR", "BODY"], rows)?;
         reply
             .next
             .iter()

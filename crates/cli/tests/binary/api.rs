@@ -32,7 +32,7 @@ fn replies_have_the_documented_shapes() {
     }
     let expected = json!({
         "id": "one", "state": "leased", "body": raw, "content_type": "application/json",
-        "headers": {"h": "v"}, "priority": 0, "attempt": 1, "max_attempts": 20, "lease": "1m 30s",
+        "headers": {"h": "v"}, "priority": 0, "key": null, "attempt": 1, "max_attempts": 20, "lease": "1m 30s",
         "last_error": null, "finished_at": null, "worker": "w", "extensions": 0,
     });
     assert_eq!(job, expected);
@@ -42,7 +42,8 @@ fn replies_have_the_documented_shapes() {
         "settings": {
             "lease": "30s", "timeout": null, "max_attempts": 20, "backoff": {"min": "1s", "max": "1h"},
             "dedupe_window": "10m", "keep_finished": "0s", "keep_dead": "forever",
-            "max_messages": null, "labels": {},
+            "max_messages": null, "concurrency": null, "key_concurrency": 1, "rate": null,
+            "key_rate": null, "schema": null, "labels": {},
         },
     });
     assert_eq!(server.api("GET /api/queues/q", ""), expected);
@@ -90,7 +91,7 @@ fn bad_requests_get_a_clear_error_and_change_nothing() {
         (send, r#"{"messages":[{"body":"a"}],"delay":5}"#, 400, "move them into each message"),
         (send, r#"{"body":"a","deliver_at":"2027-01-01 09:00"}"#, 400, "offset"),
         (send, r#"{"body":"a","delay":1,"deliver_at":"2027-01-01T09:00:00Z"}"#, 400, "not both"),
-        (send, r#"{"body":"a","key":"k"}"#, 400, "`key`"),
+        (send, r#"{"body":"a","key":""}"#, 400, "the key is empty"),
         (send, &deep, 400, "headers"),
         (send, &large, 413, "max_message_size"),
         (send, &many, 413, "10000"),
@@ -104,7 +105,11 @@ fn bad_requests_get_a_clear_error_and_change_nothing() {
         ("GET /api/queues?limit=a=", "", 400, "`limit`"),
         ("POST /api/queues/q/pause", r#"{"for":5}"#, 400, "`for`"),
         ("PUT /api/queues/q", r#"{"max_attempts":0}"#, 400, "-1"),
-        ("PUT /api/queues/q", r#"{"rate":{"limit":1,"per":1}}"#, 400, "`rate`"),
+        ("PUT /api/queues/q", r#"{"rate":{"limit":1}}"#, 400, "`per`"),
+        ("PUT /api/queues/q", r#"{"schema":"missing"}"#, 404, "register it first"),
+        ("PUT /api/schedules/s", r#"{"queue":"q","message":{"body":""}}"#, 400, "`cron`"),
+        ("POST /api/preview-schedule", r#"{"cron":"@daily","count":0}"#, 400, "`count`"),
+        ("PUT /api/schemas/s", "", 400, "not valid JSON"),
         ("GET /api/queues?limt=1", "", 400, "did you mean `limit`"),
         ("GET /api/queues/q", "", 404, "no queue"),
         ("GET /api/nothing", "", 404, "/api/docs/"),

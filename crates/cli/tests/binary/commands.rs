@@ -29,7 +29,7 @@ fn a_job_goes_through_its_whole_life_from_a_shell() {
     assert_eq!(cli(&format!("nack q {stale} --error boom --dead")).ok(), "ok\n");
     cli(&format!("ack q {stale}")).fails(1, "changed nothing");
     assert_eq!(cli("queue errors q").ok(), "1\tboom\n");
-    assert_eq!(cli("queue peek q --state dead").ok(), "one\tdead\t1\tboom\thello\n");
+    assert_eq!(cli("queue peek q --state dead").ok(), "one\tdead\t1\t\tboom\thello\n");
     assert_eq!(cli("queue redrive q --error boom").ok(), "redrove 1 message\n");
     cli("queue pause q").ok();
     assert_eq!(cli("receive q").ok(), "");

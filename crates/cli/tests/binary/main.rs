@@ -1,6 +1,7 @@
 //! The real binary, over real sockets.
 
 mod api;
+mod catalog;
 mod commands;
 mod harness;
 mod kills;

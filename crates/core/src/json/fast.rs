@@ -34,7 +34,7 @@ pub fn receive_reply(messages: &[Delivery]) -> Vec<u8> {
         out.raw(r#"{"id":"#).text(&job.id).raw(r#","state":"#).memo(&mut state, job.state);
         out.raw(r#","body":"#).text(body).raw(r#","content_type":"#).value(&job.content_type);
         out.raw(r#","headers":"#).value(&job.headers).raw(r#","priority":"#).value(&job.priority);
-        out.raw(r#","attempt":"#).value(&job.attempt);
+        out.raw(r#","key":"#).value(&job.key).raw(r#","attempt":"#).value(&job.attempt);
         out.raw(r#","max_attempts":"#).memo(&mut max_attempts, Attempts(job.max_attempts));
         out.raw(r#","lease":"#).memo(&mut lease, Length(job.lease));
         out.raw(r#","created_at":"#).memo(&mut created_at, Some(job.created_at));
@@ -128,6 +128,7 @@ mod tests {
             content_type: random.bool().then(|| other.clone()),
             headers: random.bool().then(|| (other.clone(), other.clone())).into_iter().collect(),
             priority: random.u32(..3),
+            key: random.bool().then(|| other.clone()),
             attempt: random.u32(..),
             max_attempts: if random.bool() { 3.into() } else { Limit::Unlimited },
             lease: if random.bool() { Duration::from_secs(90).into() } else { Limit::Unlimited },
@@ -140,6 +141,7 @@ mod tests {
             leased_at: Some(leased_at),
             lease_expires_at: random.bool().then_some(later),
             extensions: random.u32(..3),
+            waiting: None,
         };
         Delivery { message, receipt: other }
     }

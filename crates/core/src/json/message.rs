@@ -8,7 +8,7 @@ use serde::{Deserialize, Deserializer, Serialize, Serializer};
 use serde_json::value::RawValue;
 
 use super::values::{Attempts, Batch, Length, Pairs, Span, present};
-use crate::{Delivery, Due, Error, Message, NewMessage, Result, State, Timestamp};
+use crate::{Delivery, Due, Error, Message, NewMessage, Result, State, Timestamp, Waiting};
 
 /// Defines a request that has a new message's fields, and `$extra` ones. Serde's `flatten` would
 /// lose both the raw `json` and the refusal of unknown fields.
@@ -33,6 +33,9 @@ macro_rules! with_message_fields {
             /// While the queue knows this id, sending it again stores nothing.
             #[serde(skip_serializing_if = "Option::is_none")]
             id: Option<String>,
+            /// Messages with the same key are delivered in order.
+            #[serde(skip_serializing_if = "Option::is_none")]
+            key: Option<String>,
             /// With `json`, this is `application/json` unless given.
             #[serde(skip_serializing_if = "Option::is_none")]
             content_type: Option<String>,
@@ -60,13 +63,14 @@ macro_rules! with_message_fields {
 
         impl $name {
             /// Moves the message's fields out.
-            pub(super) fn take_message(&mut self) -> Result<NewMessage> {
+            pub(crate) fn take_message(&mut self) -> Result<NewMessage> {
                 let is_json = self.json.is_some();
                 let body = body(self.body.take(), self.json.take(), self.body_base64.take())?;
                 let json_type = || is_json.then(|| "application/json".into());
                 Ok(NewMessage {
                     body,
                     id: self.id.take(),
+                    key: self.key.take(),
                     content_type: self.content_type.take().or_else(json_type),
                     headers: self.headers.take().unwrap_or_default().0,
                     priority: priority(self.priority.take())?,
@@ -95,6 +99,7 @@ macro_rules! with_message_fields {
                     json: None,
                     body_base64,
                     id: message.id,
+                    key: message.key,
                     content_type: message.content_type,
                     headers: (!message.headers.is_empty()).then_some(Pairs(message.headers)),
                     priority: (message.priority > 0).then_some(message.priority.into()),
@@ -206,6 +211,7 @@ pub struct MessageJson<'a> {
     #[cfg_attr(feature = "openapi", schema(value_type = Pairs))]
     headers: Cow<'a, BTreeMap<String, String>>,
     priority: u32,
+    key: Option<Cow<'a, str>>,
     /// How many attempts have begun: 1 on the first delivery.
     attempt: u32,
     max_attempts: Attempts,
@@ -230,6 +236,9 @@ pub struct MessageJson<'a> {
     extensions: Option<u32>,
     #[serde(skip_serializing_if = "Option::is_none")]
     receipt: Option<Cow<'a, str>>,
+    /// While it is ready or scheduled, and was read by its id: what it waits for.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    waiting: Option<Box<Waiting>>,
 }
 
 impl<'a> MessageJson<'a> {
@@ -244,6 +253,7 @@ impl<'a> MessageJson<'a> {
             content_type: message.content_type.as_deref().map(Into::into),
             headers: Cow::Borrowed(&message.headers),
             priority: message.priority,
+            key: message.key.as_deref().map(Into::into),
             attempt: message.attempt,
             max_attempts: Attempts(message.max_attempts),
             lease: Length(message.lease),
@@ -257,6 +267,7 @@ impl<'a> MessageJson<'a> {
             lease_expires_at: leased.then_some(message.lease_expires_at),
             extensions: leased.then_some(message.extensions),
             receipt: receipt.map(Into::into),
+            waiting: message.waiting.clone(),
         }
     }
 
@@ -268,6 +279,7 @@ impl<'a> MessageJson<'a> {
             content_type: self.content_type.map(Into::into),
             headers: self.headers.into_owned(),
             priority: self.priority,
+            key: self.key.map(Into::into),
             attempt: self.attempt,
             max_attempts: self.max_attempts.0,
             lease: self.lease.0,
@@ -280,6 +292,7 @@ impl<'a> MessageJson<'a> {
             leased_at: self.leased_at,
             lease_expires_at: self.lease_expires_at.flatten(),
             extensions: self.extensions.unwrap_or(0),
+            waiting: self.waiting,
         })
     }
 }

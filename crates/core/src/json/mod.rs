@@ -3,14 +3,17 @@
 pub mod api;
 pub mod fast;
 mod message;
+mod rate;
+pub mod schedules;
 pub mod topics;
 pub mod values;
 
 use serde::de::DeserializeOwned;
 
-pub use message::MessageJson;
+pub use message::{MessageJson, NewMessageJson};
 pub use topics::EventJson;
 
+use crate::check::cut;
 use crate::{Error, Result};
 
 /// Reads a request. An error says where in it the fault is.
@@ -39,10 +42,6 @@ pub fn parse<T: DeserializeOwned>(json: &[u8]) -> Result<T> {
 /// Turns serde's complaint about the value at `path` into ours: of bounded length, and with the
 /// nearest name in place of an unknown one.
 pub fn explain(path: Option<&str>, complaint: &str) -> String {
-    let cut = |text: &str| match text.floor_char_boundary(400) {
-        end if end < text.len() => format!("{}…", &text[..end]),
-        _ => text.to_owned(),
-    };
     let unknown =
         complaint.strip_prefix("unknown field `").and_then(|s| s.rsplit_once("`, expected"));
     let Some((name, known)) = unknown else {
@@ -58,7 +57,8 @@ pub fn explain(path: Option<&str>, complaint: &str) -> String {
 /// The known name that `name` is most likely a slip for.
 pub fn nearest<'a>(name: &str, known: impl IntoIterator<Item = &'a str>) -> Option<&'a str> {
     let name = name[..name.floor_char_boundary(64)].to_lowercase();
-    let scored = known.into_iter().map(|known| (strsim::jaro_winkler(&name, known), known));
+    let scored =
+        known.into_iter().map(|known| (strsim::jaro_winkler(&name, &known.to_lowercase()), known));
     let (score, nearest) = scored.max_by(|a, b| a.0.total_cmp(&b.0))?;
     (score >= 0.85).then_some(nearest)
 }

@@ -9,6 +9,7 @@ use std::time::Duration;
 use serde::de::{self, IgnoredAny, MapAccess, SeqAccess, Visitor};
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
+pub use super::rate::Pace;
 use crate::check::{MAX_BATCH, MAX_PAIRS, quote};
 use crate::time::{Friendly, from_seconds, not_a_duration, parse_duration};
 use crate::{Error, Limit, Result, Seek, Timestamp};

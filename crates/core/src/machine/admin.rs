@@ -1,7 +1,7 @@
 //! What operators do: configure, pause, delete, cancel, redrive and purge.
 
-use super::entry::Flags;
-use super::line::Key;
+use super::entry::{Flags, HELD_FROM};
+use super::line::Order;
 use super::queue::QueueNumber;
 use super::record::{Record, Status, bound};
 use super::slab::Slot;
@@ -13,7 +13,9 @@ use crate::{Purge, Queue, Redrive, Result, Settings, SettingsChange, State};
 pub struct Sweep {
     /// How many messages it has changed.
     pub count: u64,
-    from: Key,
+    from: Order,
+    /// Held messages go first, since they move forward when their turn comes.
+    is_among_held: bool,
     /// The queue and the next ticket when it began. Later arrivals are left alone, so it ends.
     began: Option<(QueueNumber, u64)>,
 }
@@ -25,6 +27,9 @@ impl Machine {
         name: &str,
         change: &SettingsChange,
     ) -> Result<Queue> {
+        let old = self.settings_for(name);
+        let schema = change.applied_to(old)?.schema.filter(|new| old.schema.as_ref() != Some(new));
+        schema.map(|name| self.schemas.find(&name)).transpose()?;
         self.update_queue(cx, name, |settings, _| {
             *settings = change.applied_to(settings)?;
             Ok(())
@@ -60,7 +65,7 @@ impl Machine {
         change(&mut settings, &mut paused)?;
         cx.journal.reserve(bound::queue(name, &settings), purpose)?;
         self.emit(cx, Record::Queue { number, name, paused, settings: Box::new(settings) });
-        self.review(number, cx.now);
+        self.review(cx, number);
         Ok(self.queues[&number].describe())
     }
 
@@ -154,7 +159,14 @@ impl Machine {
     fn redrive(&mut self, cx: &mut Context, slot: Slot) -> bool {
         let mut status = Status { attempts: 0, expires_at: None, ..self.entries[slot].status() };
         status.flags.set(Flags::LAPSED, false);
-        self.enqueue(cx, slot, status, cx.now);
+        let entry = &self.entries[slot];
+        if entry.key().is_some() && self.is_behind(&self.queues[&entry.queue], cx.now) {
+            (status.state, status.time, status.ticket) =
+                (State::Scheduled, cx.now, self.take_ticket());
+            self.emit(cx, Record::Moved { slot, status });
+        } else {
+            self.enqueue(cx, slot, status, cx.now);
+        }
         true
     }
 
@@ -174,7 +186,7 @@ impl Machine {
             slot.is_some_and(|slot| act(self, cx, slot))
         });
         let count = changed.count() as u64;
-        self.review(number, cx.now);
+        self.review(cx, number);
         Ok(count)
     }
 
@@ -190,19 +202,25 @@ impl Machine {
             let number = self.existing(name)?;
             self.catch_up(cx, number)?;
             sweep.began = Some((number, self.next_ticket));
+            sweep.is_among_held = state == State::Ready;
+            sweep.from = if sweep.is_among_held { HELD_FROM } else { Order::default() };
         }
         let Some((number, horizon)) = sweep.began.filter(|(n, _)| self.queues.contains_key(n))
         else {
             return Ok(false);
         };
         let mut slots: Vec<_> = self.walk(number, state, sweep.from).take(STEP + 1).collect();
-        let next = slots.get(STEP).map(|slot| self.entries[*slot].key());
+        let next = slots.get(STEP).map(|slot| self.entries[*slot].order());
         slots.truncate(STEP);
-        slots.retain(|slot| self.entries[*slot].ticket < horizon);
+        slots.retain(|slot| {
+            let entry = &self.entries[*slot];
+            let in_line = entry.place_in_line().filter(|_| state == State::Ready);
+            in_line.map_or(entry.ticket, |(_, place)| place) < horizon
+        });
         cx.journal.reserve(slots.len() * bound::MOVE, Purpose::Drain)?;
         sweep.count += slots.iter().filter(|slot| act(self, cx, **slot)).count() as u64;
-        self.review(number, cx.now);
+        self.review(cx, number);
         sweep.from = next.unwrap_or_default();
-        Ok(next.is_some())
+        Ok(next.is_some() || std::mem::take(&mut sweep.is_among_held))
     }
 }

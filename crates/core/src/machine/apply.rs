@@ -1,14 +1,15 @@
 //! The one place where state changes: applying a record, whether new, replayed or copied forward.
 
-use super::codec::Malformed;
 use super::entry::{Entry, Flags};
+use super::fields::Malformed;
 use super::ids::Identity;
+use super::line::Line;
 use super::queue::{QueueNumber, QueueState};
 use super::record::{Content, Id, Location, Placement, Record, Status, TopicRecord, bound};
 use super::slab::Slot;
 use super::{Context, Machine, Purpose, STEP, Usage};
 use crate::check::MAX_NAME_BYTES;
-use crate::{Result, State, Timestamp};
+use crate::{Result, Settings, State, Timestamp};
 
 /// What a record takes beside its texts and content.
 const RECORD_BYTES: u32 = 48;
@@ -67,23 +68,43 @@ impl Machine {
                 let bound = bound::queue(name, &queue.settings);
                 Some((Record::Queue { number, name, paused, settings }, Content::NONE, bound))
             }
-            (Record::Stored { slot, queue, id, priority, terms, .. }, content) => {
+            (Record::Stored { slot, queue, id, key, priority, terms, .. }, content) => {
                 let entry = self.entries.get(slot).filter(|entry| entry.location == at)?;
                 self.queues.get(&queue)?;
                 let (lease, error) = (entry.lease().cloned().map(Box::new), entry.error().cloned());
-                let kept = if entry.is_remembered() { &[] } else { content };
+                let (key, kept) =
+                    if entry.is_remembered() { (None, &[][..]) } else { (key, content) };
                 let bytes = bound::RECORD + old.len() - content.len()
                     + kept.len()
                     + entry.text_bytes() as usize;
-                let status = Status { lease, error, ..entry.status() };
-                let record = Record::Stored { slot, queue, id, priority, terms, status };
+                let status = Status { flags: entry.flags, lease, error, ..entry.status() };
+                let record = Record::Stored { slot, queue, id, key, priority, terms, status };
                 Some((record, Content::Encoded(kept), bytes))
             }
-            (Record::Topic(record), _) if self.topics.is_live(&record, at) => {
-                Some((Record::Topic(record), Content::NONE, bound::TOPIC_RECORD))
+            (record, _) => {
+                let is_live = match &record {
+                    Record::Delivered { owner, tally } => self.windows.is_live(*owner, tally, at),
+                    Record::Schedule(record) => self.schedules.is_live(record, at),
+                    Record::Schema(record) => self.schemas.is_live(record, at),
+                    Record::Topic(record) => self.topics.is_live(record, at),
+                    _ => false,
+                };
+                let bytes = is_live.then(|| bound::exactly(&record))?;
+                Some((record, Content::NONE, bytes))
             }
-            _ => None,
         }
+    }
+
+    /// Emits a record that is a batch by itself.
+    pub(super) fn write(
+        &mut self,
+        cx: &mut Context,
+        record: Record,
+        purpose: Purpose,
+    ) -> Result<()> {
+        cx.journal.reserve(bound::exactly(&record), purpose)?;
+        self.emit(cx, record);
+        Ok(())
     }
 
     pub(super) fn emit(&mut self, cx: &mut Context, record: Record) {
@@ -101,6 +122,11 @@ impl Machine {
             Record::Queue { number, name, paused, settings } => {
                 let queue = self.queue_or_unnamed(number);
                 let old = std::mem::replace(&mut queue.placement, placement);
+                let key_limits =
+                    |settings: &Settings| (settings.key_concurrency, settings.key_rate);
+                if key_limits(&settings) != key_limits(&queue.settings) {
+                    queue.keys.note_new_limits();
+                }
                 (queue.name, queue.paused, queue.settings) = (name.into(), paused, *settings);
                 queue.revealed = placement.location;
                 let namesake = self.names.insert(name.into(), number).filter(|old| *old != number);
@@ -119,10 +145,12 @@ impl Machine {
                     }
                     self.timers.remove(&(queue.timer, number));
                     self.usage.subtract(queue.placement);
-                    self.doomed.extend(queue.into_lines());
+                    self.doomed.push(queue.doom());
                 }
             }
-            Record::Stored { slot, queue, id, priority, terms, mut status } => {
+            Record::Stored { slot, queue, id, key, priority, terms, mut status } => {
+                // First, so that a copy of a key's only message leaves the key as it is.
+                let key = key.map(|key| self.queue_or_unnamed(queue).keys.acquire(key));
                 self.remove_entry(slot);
                 let identity = match id {
                     Id::Generated(identity) => identity,
@@ -133,13 +161,16 @@ impl Machine {
                     .flags
                     .set(Flags::LONG_ID, matches!(id, Id::Chosen(id) if id.len() > SHORT_ID_BYTES));
                 self.next_ticket = self.next_ticket.max(status.ticket + 1);
-                let mut entry = Entry::new(identity, queue, priority, terms);
+                let mut entry = Entry::new(identity, queue, priority, terms, key);
                 (entry.location, entry.bytes) = (placement.location, placement.bytes);
                 entry.set_status(status);
                 self.insert_entry(slot, entry);
             }
             Record::Moved { slot, status } => self.move_entry(slot, status, placement.location),
             Record::Removed { slot } => self.remove_entry(slot),
+            Record::Delivered { owner, tally } => self.apply_tally(owner, tally, placement),
+            Record::Schedule(record) => self.apply_schedule_record(record, placement),
+            Record::Schema(record) => self.apply_schema_record(record, placement),
             Record::Topic(record) => self.apply_topic_record(record, placement),
         }
     }
@@ -169,6 +200,11 @@ impl Machine {
         for flag in [Flags::CHOSEN_ID, Flags::LONG_ID] {
             status.flags.set(flag, entry.flags.has(flag));
         }
+        let key = entry.key();
+        if key.is_none() {
+            status.flags.set(Flags::HELD, false);
+            status.place = None;
+        }
         let queue = self.queues.get_mut(&entry.queue).expect("a doomed message never moves");
         queue.unlink(slot, entry);
         if status.state == State::Ready {
@@ -178,6 +214,7 @@ impl Machine {
         let (before, bare) = (entry.bytes, entry.bytes - entry.text_bytes());
         entry.set_status(status);
         entry.bytes = if entry.is_remembered() {
+            key.into_iter().for_each(|key| queue.keys.release(key));
             let id_bytes =
                 if entry.flags.has(Flags::LONG_ID) { MAX_NAME_BYTES } else { SHORT_ID_BYTES };
             bare.min(RECORD_BYTES + id_bytes as u32)
@@ -197,6 +234,7 @@ impl Machine {
         let Some(entry) = self.entries.remove(slot) else { return };
         if let Some(queue) = self.queues.get_mut(&entry.queue) {
             queue.unlink(slot, &entry);
+            entry.key().into_iter().for_each(|key| queue.keys.release(key));
         }
         if entry.flags.has(Flags::CHOSEN_ID) {
             self.chosen_ids.remove(entry.identity, slot);
@@ -206,11 +244,15 @@ impl Machine {
 
     /// Frees some messages of deleted queues, if there are any.
     pub(super) fn free_doomed(&mut self) -> bool {
-        let Some(mut line) = self.doomed.pop() else { return false };
-        for slot in std::iter::from_fn(|| line.pop_first()).take(STEP) {
+        let Some(mut queue) = self.doomed.pop() else { return false };
+        for _ in 0..STEP {
+            let Some(slot) = queue.lines.iter_mut().find_map(Line::pop_first) else { return true };
+            let entry = &self.entries[slot];
+            queue.keys.unlink(entry);
+            entry.key().into_iter().for_each(|key| queue.keys.release(key));
             self.remove_entry(slot);
         }
-        self.doomed.extend((!line.is_empty()).then_some(line));
+        self.doomed.push(queue);
         true
     }
 }

@@ -1,16 +1,21 @@
 //! The bytes of records, as `docs/file-format.md` describes them.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 use std::time::Duration;
 
 use super::entry::Flags;
+use super::fields::{Decoded, Malformed, Reader, Writer};
 use super::ids::Identity;
 use super::queue::QueueNumber;
-use super::record::{Content, Id, Lease, Record, Status, Terms, TopicRecord, bound};
+use super::record::{
+    Content, Id, Lease, Record, ScheduleRecord, SchemaRecord, Status, Tally, Terms, TopicRecord,
+    bound,
+};
 use super::slab::Slot;
 use super::topics::TopicNumber;
 use crate::time::millis;
-use crate::{Event, Limit, Message, NewMessage, Retention, State, Timestamp};
+use crate::{Event, Message, NewMessage, Retention, State, Timestamp};
 
 const QUEUE: u8 = 1;
 const QUEUE_DELETED: u8 = 2;
@@ -21,46 +26,67 @@ const TOPIC: u8 = 6;
 const TOPIC_DELETED: u8 = 7;
 const GROUP: u8 = 8;
 const GROUP_DELETED: u8 = 9;
+const DELIVERED: u8 = 10;
+const SCHEDULE: u8 = 11;
+const PROGRESS: u8 = 12;
+const SCHEDULE_DELETED: u8 = 13;
+const SCHEMA: u8 = 14;
+const SCHEMA_DELETED: u8 = 15;
 
 // A status starts with its state in the low three bits, and these say which fields follow.
 const STATE_MASK: u8 = 7;
 const HAS_EXPIRY: u8 = 8;
 const HAS_LEASE: u8 = 16;
 const HAS_ERROR: u8 = 32;
-
-/// A record passed its checksum, but this release cannot read it.
-#[derive(Debug, PartialEq, Eq)]
-pub struct Malformed;
-
-type Decoded<T> = Result<T, Malformed>;
+const HAS_PLACE: u8 = 64;
 
 impl<'a> Record<'a> {
     pub fn encode(&self, content: Content, out: &mut Vec<u8>) {
         let mut out = Writer(out);
         match self {
             Self::Queue { number, name, paused, settings } => {
-                out.byte(QUEUE).number(number.0).text(name).byte((*paused).into());
-                serde_json::to_writer(&mut *out.0, settings).expect("settings are valid JSON");
+                out.byte(QUEUE).number(number.0).text(name).byte((*paused).into()).json(settings);
             }
             Self::QueueDeleted { number } => _ = out.byte(QUEUE_DELETED).number(number.0),
-            Self::Stored { slot, queue, id, priority, terms, status } => {
+            Self::Stored { slot, queue, id, key, priority, terms, status } => {
                 out.byte(STORED).number(slot.0).number(queue.0).number(*priority);
                 match id {
                     Id::Generated(identity) => out.text("").bytes(&identity.0),
                     Id::Chosen(id) => out.text(id),
                 };
+                out.text(key.unwrap_or_default());
                 out.limit(terms.max_attempts, u64::from).limit(terms.lease, millis).status(status);
                 out.content(content);
             }
             Self::Moved { slot, status } => out.byte(MOVED).number(slot.0).status(status),
             Self::Removed { slot } => _ = out.byte(REMOVED).number(slot.0),
+            Self::Delivered { owner, tally } => {
+                out.byte(DELIVERED).bytes(&owner.0).time(tally.first).time(tally.last);
+                out.number(millis(tally.per)).number(tally.count);
+            }
+            Self::Schedule(ScheduleRecord::Plan { name, plan }) => {
+                out.byte(SCHEDULE).text(name).json(&**plan);
+            }
+            Self::Schedule(ScheduleRecord::Progress { name, progress }) => {
+                out.byte(PROGRESS).text(name).json(progress);
+            }
+            Self::Schedule(ScheduleRecord::Deleted { name }) => {
+                out.byte(SCHEDULE_DELETED).text(name);
+            }
+            Self::Schema(SchemaRecord::Version { name, version, created_at, json }) => {
+                out.byte(SCHEMA).text(name).number(*version).time(*created_at).text(json);
+            }
+            Self::Schema(SchemaRecord::Deleted { name }) => _ = out.byte(SCHEMA_DELETED).text(name),
             Self::Topic(record) => out.topic_record(record),
         }
     }
 
     /// Whether compaction has to ask about this record. The others never outlive their segment.
     pub fn can_be_live(bytes: &[u8]) -> bool {
-        matches!(bytes.first(), Some(&(QUEUE | STORED | TOPIC | GROUP)))
+        matches!(
+            bytes.first(),
+            Some(&(QUEUE | STORED | TOPIC | GROUP | DELIVERED | SCHEDULE | PROGRESS | SCHEMA))
+        )
     }
 
     /// The record, and its encoded content.
@@ -72,8 +98,7 @@ impl<'a> Record<'a> {
                 number: QueueNumber(input.small()?),
                 name: input.text()?,
                 paused: input.byte()? != 0,
-                settings: serde_json::from_slice(std::mem::take(&mut input.0))
-                    .or(Err(Malformed))?,
+                settings: input.json()?,
             },
             QUEUE_DELETED => Self::QueueDeleted { number: QueueNumber(input.small()?) },
             STORED => Self::Stored {
@@ -84,6 +109,7 @@ impl<'a> Record<'a> {
                     "" => Id::Generated(Identity(input.array()?)),
                     id => Id::Chosen(id),
                 },
+                key: input.optional_text()?,
                 terms: Terms {
                     max_attempts: input.limit(|attempts| attempts as u32)?,
                     lease: input.limit(Duration::from_millis)?,
@@ -92,6 +118,31 @@ impl<'a> Record<'a> {
             },
             MOVED => Self::Moved { slot: Slot(input.small()?), status: input.status()? },
             REMOVED => Self::Removed { slot: Slot(input.small()?) },
+            DELIVERED => Self::Delivered {
+                owner: Identity(input.array()?),
+                tally: Tally {
+                    first: input.time()?,
+                    last: input.time()?,
+                    per: Duration::from_millis(input.number()?),
+                    count: input.number()?,
+                },
+            },
+            SCHEDULE => Self::Schedule(ScheduleRecord::Plan {
+                name: input.text()?,
+                plan: Arc::new(input.json()?),
+            }),
+            PROGRESS => Self::Schedule(ScheduleRecord::Progress {
+                name: input.text()?,
+                progress: input.json()?,
+            }),
+            SCHEDULE_DELETED => Self::Schedule(ScheduleRecord::Deleted { name: input.text()? }),
+            SCHEMA => Self::Schema(SchemaRecord::Version {
+                name: input.text()?,
+                version: input.small()?,
+                created_at: input.time()?,
+                json: input.text()?,
+            }),
+            SCHEMA_DELETED => Self::Schema(SchemaRecord::Deleted { name: input.text()? }),
             tag => Self::Topic(input.topic_record(tag)?),
         };
         Ok((record, input.0))
@@ -100,13 +151,14 @@ impl<'a> Record<'a> {
 
 /// Fills in the parts of `message` that only its record holds.
 pub fn read_content(record: &[u8], message: &mut Message) -> Decoded<()> {
-    let (Record::Stored { id, .. }, content) = Record::decode(record)? else {
+    let (Record::Stored { id, key, .. }, content) = Record::decode(record)? else {
         return Err(Malformed);
     };
     message.id = match id {
         Id::Generated(identity) => identity.to_uuid(),
         Id::Chosen(id) => id.to_owned(),
     };
+    message.key = key.map(Into::into);
     let Event { created_at, content_type, headers, body, .. } = read_event(0, content)?;
     (message.created_at, message.content_type) = (created_at, content_type);
     (message.headers, message.body) = (headers, body);
@@ -144,54 +196,18 @@ pub fn read_event(offset: u64, entry: &[u8]) -> Decoded<Event> {
     })
 }
 
-struct Writer<'a>(&'a mut Vec<u8>);
-
 impl Writer<'_> {
-    #[inline]
-    fn byte(&mut self, byte: u8) -> &mut Self {
-        self.0.push(byte);
-        self
-    }
-
-    #[inline]
-    fn bytes(&mut self, bytes: &[u8]) -> &mut Self {
-        self.0.extend_from_slice(bytes);
-        self
-    }
-
-    /// LEB128.
-    #[inline]
-    fn number(&mut self, number: impl Into<u64>) -> &mut Self {
-        let mut number = number.into();
-        while number >= 0x80 {
-            self.byte(number as u8 | 0x80);
-            number >>= 7;
-        }
-        self.byte(number as u8)
-    }
-
-    #[inline]
-    fn text(&mut self, text: &str) -> &mut Self {
-        self.number(text.len() as u64).bytes(text.as_bytes())
-    }
-
-    #[inline]
-    fn time(&mut self, time: Timestamp) -> &mut Self {
-        self.bytes(&time.to_bytes())
-    }
-
-    #[inline]
-    fn limit<T>(&mut self, limit: Option<Limit<T>>, number: fn(T) -> u64) -> &mut Self {
-        self.number(limit.map_or(0, |limit| limit.finite().map_or(1, |bound| number(bound) + 2)))
-    }
-
     fn status(&mut self, status: &Status) {
         let bit = |bit, present: bool| if present { bit } else { 0 };
         let fields = bit(HAS_EXPIRY, status.expires_at.is_some())
             | bit(HAS_LEASE, status.lease.is_some())
-            | bit(HAS_ERROR, status.error.is_some());
+            | bit(HAS_ERROR, status.error.is_some())
+            | bit(HAS_PLACE, status.place.is_some());
         self.byte(status.state as u8 | fields).byte(status.flags.0);
         self.time(status.time).number(status.ticket).number(status.attempts);
+        if let Some(place) = status.place {
+            self.number(place);
+        }
         if let Some(time) = status.expires_at {
             self.time(time);
         }
@@ -239,73 +255,19 @@ impl Writer<'_> {
     }
 }
 
-struct Reader<'a>(&'a [u8]);
-
 impl<'a> Reader<'a> {
-    #[inline]
-    fn array<const N: usize>(&mut self) -> Decoded<[u8; N]> {
-        let (array, rest) = self.0.split_first_chunk().ok_or(Malformed)?;
-        self.0 = rest;
-        Ok(*array)
-    }
-
-    #[inline]
-    fn byte(&mut self) -> Decoded<u8> {
-        self.array().map(|[byte]| byte)
-    }
-
-    #[inline]
-    fn number(&mut self) -> Decoded<u64> {
-        let mut number = 0;
-        // Nine bytes at most, which leaves room to add to any number that is read.
-        for shift in (0..63).step_by(7) {
-            let byte = self.byte()?;
-            number |= u64::from(byte & 0x7f) << shift;
-            if byte < 0x80 {
-                return Ok(number);
-            }
-        }
-        Err(Malformed)
-    }
-
-    #[inline]
-    fn small(&mut self) -> Decoded<u32> {
-        self.number()?.try_into().or(Err(Malformed))
-    }
-
-    #[inline]
-    fn text(&mut self) -> Decoded<&'a str> {
-        let len = self.small()? as usize;
-        std::str::from_utf8(self.0.split_off(..len).ok_or(Malformed)?).or(Err(Malformed))
-    }
-
-    #[inline]
-    fn optional_text(&mut self) -> Decoded<Option<&'a str>> {
-        Ok(Some(self.text()?).filter(|text| !text.is_empty()))
-    }
-
-    #[inline]
-    fn time(&mut self) -> Decoded<Timestamp> {
-        self.array().map(Timestamp::from_bytes)
-    }
-
-    #[inline]
-    fn limit<T>(&mut self, bound: fn(u64) -> T) -> Decoded<Option<Limit<T>>> {
-        Ok(match self.number()? {
-            0 => None,
-            1 => Some(Limit::Unlimited),
-            number => Some(Limit::Finite(bound(number - 2))),
-        })
-    }
-
     #[inline]
     fn status(&mut self) -> Decoded<Status> {
         let [fields, flags] = self.array()?;
         let state = *State::ALL.get(usize::from(fields & STATE_MASK)).ok_or(Malformed)?;
         let has = |field| fields & field != 0;
-        let is_unknown =
-            has(!(STATE_MASK | HAS_EXPIRY | HAS_LEASE | HAS_ERROR)) || flags & !Flags::ALL.0 != 0;
-        if is_unknown || has(HAS_LEASE) != (state == State::Leased) {
+        let is_unknown = has(!(STATE_MASK | HAS_EXPIRY | HAS_LEASE | HAS_ERROR | HAS_PLACE))
+            || flags & !Flags::ALL.0 != 0;
+        let cannot_be_held = state != State::Ready || !has(HAS_PLACE);
+        if is_unknown
+            || has(HAS_LEASE) != (state == State::Leased)
+            || (cannot_be_held && Flags(flags).has(Flags::HELD))
+        {
             return Err(Malformed);
         }
         Ok(Status {
@@ -314,6 +276,7 @@ impl<'a> Reader<'a> {
             time: self.time()?,
             ticket: self.number()?,
             attempts: self.small()?,
+            place: has(HAS_PLACE).then(|| self.number()).transpose()?,
             expires_at: has(HAS_EXPIRY).then(|| self.time()).transpose()?,
             lease: has(HAS_LEASE).then(|| self.lease()).transpose()?,
             error: has(HAS_ERROR).then(|| self.text()).transpose()?.map(Into::into),

@@ -4,7 +4,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::ids::Identity;
-use super::line::Key;
+use super::keys::KeySlot;
+use super::line::Order;
 use super::queue::QueueNumber;
 use super::record::{Lease, Location, Status, Terms};
 use crate::{Limit, State, Timestamp};
@@ -28,6 +29,9 @@ pub struct Entry {
 
 const _: () = assert!(size_of::<Option<Entry>>() == 64);
 
+/// Where held messages begin among the ready ones: behind every priority.
+pub const HELD_FROM: Order = (1 << 32, 0);
+
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Flags(pub u8);
 
@@ -39,7 +43,9 @@ impl Flags {
     /// Its last attempt ended because the lease ran out, so that worker may still be at it.
     pub const LAPSED: Self = Self(4);
     pub const LONG_ID: Self = Self(8);
-    pub const ALL: Self = Self(15);
+    /// It is ready, but it is not its turn within its key.
+    pub const HELD: Self = Self(16);
+    pub const ALL: Self = Self(31);
 
     pub fn has(self, flag: Self) -> bool {
         self.0 & flag.0 != 0
@@ -53,6 +59,8 @@ impl Flags {
 #[derive(Default, PartialEq)]
 struct Extra {
     terms: Terms,
+    key: Option<KeySlot>,
+    place: Option<u64>,
     expires_at: Option<Timestamp>,
     lease: Option<Box<Lease>>,
     error: Option<Arc<str>>,
@@ -60,8 +68,14 @@ struct Extra {
 
 impl Entry {
     /// An entry that still needs its status.
-    pub fn new(identity: Identity, queue: QueueNumber, priority: u32, terms: Terms) -> Self {
-        let has_terms = terms != Terms::default();
+    pub fn new(
+        identity: Identity,
+        queue: QueueNumber,
+        priority: u32,
+        terms: Terms,
+        key: Option<KeySlot>,
+    ) -> Self {
+        let has_extra = terms != Terms::default() || key.is_some();
         Self {
             identity,
             location: Location::default(),
@@ -73,7 +87,7 @@ impl Entry {
             time: [0; 6],
             state: State::Ready,
             flags: Flags::default(),
-            extra: has_terms.then(|| Box::new(Extra { terms, ..Extra::default() })),
+            extra: has_extra.then(|| Box::new(Extra { terms, key, ..Extra::default() })),
         }
     }
 
@@ -85,8 +99,9 @@ impl Entry {
 
     /// Its place in the line of its state.
     #[inline]
-    pub fn key(&self) -> Key {
+    pub fn order(&self) -> Order {
         match self.state {
+            State::Ready if self.is_held() => (HELD_FROM.0, self.ticket),
             State::Ready => (u64::from(u32::MAX - self.priority), self.ticket),
             _ => (self.time().unix_millis(), self.ticket),
         }
@@ -94,9 +109,26 @@ impl Entry {
 
     /// Its place among the messages that can expire. A running attempt is left to finish.
     #[inline]
-    pub fn expiry_key(&self) -> Option<Key> {
+    pub fn expiry_order(&self) -> Option<Order> {
         let waits = matches!(self.state, State::Ready | State::Scheduled);
         self.expires_at().filter(|_| waits).map(|time| (time.unix_millis(), self.ticket))
+    }
+
+    pub fn key(&self) -> Option<KeySlot> {
+        self.extra.as_ref()?.key
+    }
+
+    /// Its key and its place in that key's line, from when it first fell due until it is finished.
+    #[inline]
+    pub fn place_in_line(&self) -> Option<(KeySlot, u64)> {
+        let extra = self.extra.as_ref()?;
+        let is_unfinished = matches!(self.state, State::Ready | State::Leased | State::Scheduled);
+        extra.key.zip(extra.place).filter(|_| is_unfinished)
+    }
+
+    #[inline]
+    pub fn is_held(&self) -> bool {
+        self.flags.has(Flags::HELD)
     }
 
     pub fn is_remembered(&self) -> bool {
@@ -136,14 +168,15 @@ impl Entry {
         self.lease().map(|lease| lease.length).or(self.terms().lease).unwrap_or(queue_default)
     }
 
-    /// The start of its next status: no lease, and no new error.
+    /// The start of its next status: not held, with no lease and no new error.
     pub fn status(&self) -> Status {
         Status {
             state: self.state,
-            flags: self.flags,
+            flags: Flags(self.flags.0 & !Flags::HELD.0),
             time: self.time(),
             ticket: self.ticket,
             attempts: self.attempts,
+            place: self.place_in_line().map(|(_, place)| place),
             expires_at: self.expires_at(),
             lease: None,
             error: None,
@@ -151,7 +184,8 @@ impl Entry {
     }
 
     pub fn set_status(&mut self, status: Status) {
-        let Status { state, flags, time, ticket, attempts, expires_at, lease, error } = status;
+        let Status { state, flags, time, ticket, attempts, place, expires_at, lease, error } =
+            status;
         (self.state, self.flags, self.time) = (state, flags, time.to_bytes());
         (self.ticket, self.attempts) = (ticket, attempts);
         if self.is_remembered() {
@@ -159,7 +193,7 @@ impl Entry {
         } else if self.extra.is_some() || expires_at.is_some() || lease.is_some() || error.is_some()
         {
             let extra = self.extra.get_or_insert_default();
-            (extra.expires_at, extra.lease) = (expires_at, lease);
+            (extra.place, extra.expires_at, extra.lease) = (place, expires_at, lease);
             extra.error = error.or(extra.error.take());
             self.extra.take_if(|extra| **extra == Extra::default());
         }

@@ -14,13 +14,20 @@ use crate::check::quote;
 use crate::{Error, Result, Timestamp};
 
 /// A generated id itself, or the hash of a chosen one. At 128 bits the hash stands for the id.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Identity(pub [u8; 16]);
 
 impl Identity {
     pub fn of_chosen(queue: QueueNumber, id: &str) -> Self {
         let mut hasher = SipHasher13::new_with_keys(queue.0.into(), 0);
         hasher.write(id.as_bytes());
+        Self(hasher.finish128().as_bytes())
+    }
+
+    /// Names the recent deliveries of one key of a queue. No name has a NUL in it.
+    pub fn of_window(queue: &str, key: &str) -> Self {
+        let mut hasher = SipHasher13::new();
+        [queue, "\0", key].into_iter().for_each(|part| hasher.write(part.as_bytes()));
         Self(hasher.finish128().as_bytes())
     }
 

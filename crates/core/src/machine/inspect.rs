@@ -4,14 +4,15 @@ use std::collections::HashMap;
 use std::ops::Bound::{Excluded, Unbounded};
 use std::sync::Arc;
 
-use super::codec::{Malformed, read_content};
-use super::line::Key;
+use super::codec::read_content;
+use super::fields::Malformed;
+use super::line::Order;
 use super::queue::QueueNumber;
 use super::record::Location;
 use super::slab::Slot;
 use super::{Context, Machine, STEP};
-use crate::check::{MAX_BATCH_BYTES, quote};
-use crate::{Error, ErrorCode, Filter, Message, Page, Queue, Result, State, Timestamp};
+use crate::check::{MAX_BATCH_BYTES, pairs_bytes, quote};
+use crate::{Error, Filter, Message, Page, Queue, Result, State, Timestamp};
 
 /// A message that still lacks what only its record holds, so that the record can be read outside
 /// the machine's lock.
@@ -30,8 +31,9 @@ impl Unread {
 /// The progress of a walk through a queue's messages, state by state.
 pub struct Listing {
     /// Where it goes on. `None` at the end.
-    cursor: Option<(State, Key)>,
+    cursor: Option<(State, Order)>,
     last_state: State,
+    key: Option<String>,
     error: String,
     room: usize,
     bytes: usize,
@@ -40,7 +42,7 @@ pub struct Listing {
 
 impl Listing {
     pub fn new(filter: &Filter) -> Result<Self> {
-        let start = (filter.state.unwrap_or(State::ALL[0]), Key::default());
+        let start = (filter.state.unwrap_or(State::ALL[0]), Order::default());
         let cursor = filter.after.as_deref().map_or(Ok(start), |text| {
             let cursor = parse_cursor(text).filter(|(at, _)| filter.state.is_none_or(|s| s == *at));
             cursor.ok_or_else(|| {
@@ -51,6 +53,7 @@ impl Listing {
         Ok(Self {
             cursor: Some(cursor),
             last_state: filter.state.unwrap_or(State::ALL[State::ALL.len() - 1]),
+            key: filter.key.clone(),
             error: filter.error.clone().unwrap_or_default(),
             room: filter.limit,
             bytes: 0,
@@ -68,9 +71,9 @@ impl Listing {
     }
 }
 
-fn parse_cursor(text: &str) -> Option<(State, Key)> {
-    let (state, key) = text.split_once('-')?;
-    let (rank, ticket) = key.split_once('-')?;
+fn parse_cursor(text: &str) -> Option<(State, Order)> {
+    let (state, order) = text.split_once('-')?;
+    let (rank, ticket) = order.split_once('-')?;
     let hex = |text| u64::from_str_radix(text, 16).ok();
     Some((state.parse().ok()?, (hex(rank)?, hex(ticket)?)))
 }
@@ -83,23 +86,14 @@ impl Machine {
 
     /// Queues in the order of their names.
     pub fn queues(&self, after: Option<&str>, limit: usize) -> Page<Queue> {
-        let mut names = self.names.range::<str, _>((after.map_or(Unbounded, Excluded), Unbounded));
-        let page = names.by_ref().take(limit).map(|(_, number)| self.queues[number].describe());
-        let items: Vec<_> = page.collect();
-        let next = names.next().and(items.last()).map(|last| last.name.clone());
-        Page { items, next }
-    }
-
-    pub fn message(&mut self, cx: &mut Context, name: &str, id: &str) -> Result<Unread> {
-        let number = self.look_at(cx, name)?;
-        let slot = self.lookup(number, id).filter(|slot| !self.entries[*slot].is_remembered());
-        slot.map(|slot| self.unread(slot)).ok_or_else(|| {
-            let message = format!(
-                "queue {name:?} has no message {id:?}; a finished one is removed at once, unless \
-                 the queue's `keep_finished` is set"
-            );
-            Error::new(ErrorCode::NotFound, message)
-        })
+        let names = self.names.range::<str, _>((after.map_or(Unbounded, Excluded), Unbounded));
+        let all = names.map(|(_, number)| self.queues[number].describe());
+        Page::fill(
+            all,
+            limit,
+            |queue| pairs_bytes(&queue.settings.labels),
+            |queue| queue.name.clone(),
+        )
     }
 
     /// The next few messages of a listing. There can be none although it is not done.
@@ -111,8 +105,14 @@ impl Machine {
     ) -> Result<Vec<Unread>> {
         let number = self.look_at(cx, name)?;
         let mut found = Vec::new();
+        let key = listing.key.as_deref().map(|key| self.queues[&number].keys.find(key));
+        if key == Some(None) {
+            listing.cursor = None;
+        }
         self.visit(number, listing, |listing, slot| {
-            if self.error_contains(slot, &listing.error) {
+            if key.is_none_or(|key| self.entries[slot].key() == key)
+                && self.error_contains(slot, &listing.error)
+            {
                 let is_first = listing.bytes == 0;
                 listing.bytes += self.entries[slot].bytes as usize;
                 listing.is_full =
@@ -151,14 +151,14 @@ impl Machine {
     ) {
         let Some((first, from)) = listing.cursor.take() else { return };
         let states = &State::ALL[first as usize..=listing.last_state as usize];
-        let start = |state| if state == first { from } else { Key::default() };
+        let start = |state| if state == first { from } else { Order::default() };
         let slots = states.iter().flat_map(|&state| self.walk(number, state, start(state)));
         for (visited, slot) in slots.enumerate() {
             if visited < STEP {
                 visit(listing, slot);
             }
             if visited == STEP || listing.is_full {
-                listing.cursor = Some((self.entries[slot].state, self.entries[slot].key()));
+                listing.cursor = Some((self.entries[slot].state, self.entries[slot].order()));
                 return;
             }
         }
@@ -168,16 +168,16 @@ impl Machine {
         &self,
         number: QueueNumber,
         state: State,
-        from: Key,
+        from: Order,
     ) -> impl Iterator<Item = Slot> {
-        self.queues[&number].line(state).iter_from(from, |slot| self.entries[slot].key())
+        self.queues[&number].line(state).iter_from(from, |slot| self.entries[slot].order())
     }
 
     pub(super) fn error_contains(&self, slot: Slot, text: &str) -> bool {
         self.entries[slot].error().map_or("", |error| error).contains(text)
     }
 
-    fn look_at(&mut self, cx: &mut Context, name: &str) -> Result<QueueNumber> {
+    pub(super) fn look_at(&mut self, cx: &mut Context, name: &str) -> Result<QueueNumber> {
         let number = self.existing(name)?;
         // A full disk must not keep an operator from looking.
         let _ = self.catch_up(cx, number);
@@ -202,7 +202,9 @@ impl Machine {
             leased_at: lease.map(|lease| lease.leased_at),
             lease_expires_at: time_if(state == State::Leased),
             extensions: lease.map_or(0, |lease| lease.extensions),
+            waiting: None,
             id: String::new(),
+            key: None,
             body: Vec::new(),
             content_type: None,
             headers: Default::default(),

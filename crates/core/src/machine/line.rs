@@ -1,7 +1,7 @@
 //! An ordered set of messages at four to eight bytes each.
 //!
-//! A `BTreeSet` of keys would take about thirty. This keeps only slots, in short sorted chunks, and
-//! asks the caller for a slot's key when it needs one. A key must not change while its slot is here.
+//! A `BTreeSet` of orders would take about thirty. This keeps only slots, in short sorted chunks, and
+//! asks the caller for a slot's order when it needs one. An order must not change while its slot is here.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::ops::Bound::{Included, Unbounded};
@@ -11,23 +11,19 @@ use super::slab::Slot;
 const CHUNK: usize = 256;
 
 /// A rank, such as a deadline, and a ticket that breaks ties. No two messages share one.
-pub type Key = (u64, u64);
+pub type Order = (u64, u64);
 
 #[derive(Default)]
 pub struct Line {
-    /// Each chunk is under a key no greater than its first, and greater than all before it.
+    /// Each chunk is under an order no greater than its first, and greater than all before it.
     /// None is empty.
-    chunks: BTreeMap<Key, VecDeque<Slot>>,
+    chunks: BTreeMap<Order, VecDeque<Slot>>,
     len: usize,
 }
 
 impl Line {
     pub fn len(&self) -> usize {
         self.len
-    }
-
-    pub fn is_empty(&self) -> bool {
-        self.len == 0
     }
 
     pub fn first(&self) -> Option<Slot> {
@@ -38,37 +34,43 @@ impl Line {
         self.chunks.values().flatten().copied()
     }
 
-    /// The slots whose keys are `from` or greater.
-    pub fn iter_from(&self, from: Key, key_of: impl Fn(Slot) -> Key) -> impl Iterator<Item = Slot> {
+    /// The slots whose orders are `from` or greater.
+    pub fn iter_from(
+        &self,
+        from: Order,
+        order_of: impl Fn(Slot) -> Order,
+    ) -> impl Iterator<Item = Slot> {
         let (start, skip) = match self.chunks.range(..=from).next_back() {
-            Some((bound, chunk)) => (*bound, chunk.partition_point(|slot| key_of(*slot) < from)),
+            Some((bound, chunk)) => (*bound, chunk.partition_point(|slot| order_of(*slot) < from)),
             None => (from, 0),
         };
         self.chunks.range((Included(start), Unbounded)).flat_map(|(_, c)| c).skip(skip).copied()
     }
 
-    pub fn insert(&mut self, key: Key, slot: Slot, key_of: impl Fn(Slot) -> Key) {
+    pub fn insert(&mut self, order: Order, slot: Slot, order_of: impl Fn(Slot) -> Order) {
         self.len += 1;
-        let last = self.chunks.last_entry().filter(|last| *last.key() <= key);
+        let last = self.chunks.last_entry().filter(|last| *last.key() <= order);
         let chunk = match last.map(|last| last.into_mut()) {
             Some(chunk) => chunk,
-            None => match self.chunks.range_mut(..=key).next_back() {
+            None => match self.chunks.range_mut(..=order).next_back() {
                 Some((_, chunk)) => chunk,
                 None => self.chunks.entry((0, 0)).or_default(),
             },
         };
         let at = match chunk.back() {
-            Some(last) if key_of(*last) > key => chunk.partition_point(|slot| key_of(*slot) < key),
+            Some(last) if order_of(*last) > order => {
+                chunk.partition_point(|slot| order_of(*slot) < order)
+            }
             _ => chunk.len(),
         };
         if chunk.len() < CHUNK {
             chunk.insert(at, slot);
         } else if at == CHUNK {
             // Messages that arrive in order leave full chunks behind them.
-            self.chunks.insert(key, [slot].into());
+            self.chunks.insert(order, [slot].into());
         } else {
             let mut upper = chunk.split_off(CHUNK / 2);
-            let bound = key_of(upper[0]);
+            let bound = order_of(upper[0]);
             match at.checked_sub(CHUNK / 2) {
                 Some(at @ 1..) => upper.insert(at, slot),
                 _ => chunk.insert(at, slot),
@@ -77,13 +79,15 @@ impl Line {
         }
     }
 
-    pub fn remove(&mut self, key: Key, slot: Slot) {
+    pub fn remove(&mut self, order: Order, slot: Slot) {
         if self.first() == Some(slot) {
             self.pop_first();
             return;
         }
-        let (&bound, chunk) = self.chunks.range_mut(..=key).next_back().expect("the slot is here");
-        let at = chunk.iter().position(|other| *other == slot).expect("the slot is under its key");
+        let (&bound, chunk) =
+            self.chunks.range_mut(..=order).next_back().expect("the slot is here");
+        let at =
+            chunk.iter().position(|other| *other == slot).expect("the slot is under its order");
         chunk.remove(at);
         self.len -= 1;
         if chunk.is_empty() {
@@ -113,25 +117,28 @@ mod tests {
         for seed in 0..20 {
             let mut random = fastrand::Rng::with_seed(seed);
             let ranks = [1, 3, 10_000][seed as usize % 3];
-            let keys: Vec<Key> = (0..4000).map(|ticket| (random.u64(..ranks), ticket)).collect();
-            let key_of = |slot: Slot| keys[slot.0 as usize];
+            let orders: Vec<Order> =
+                (0..4000).map(|ticket| (random.u64(..ranks), ticket)).collect();
+            let order_of = |slot: Slot| orders[slot.0 as usize];
             let (mut line, mut model) = (Line::default(), BTreeMap::new());
             for step in 0..16_000 {
                 let slot = Slot(if step < 2000 { step } else { random.u32(..4000) });
-                if model.remove(&key_of(slot)).is_some() {
-                    line.remove(key_of(slot), slot);
+                if model.remove(&order_of(slot)).is_some() {
+                    line.remove(order_of(slot), slot);
                 } else if step < 10_000 {
-                    line.insert(key_of(slot), slot, key_of);
-                    model.insert(key_of(slot), slot);
+                    line.insert(order_of(slot), slot, order_of);
+                    model.insert(order_of(slot), slot);
                 }
                 assert_eq!(
                     (line.len(), line.first()),
                     (model.len(), model.values().next().copied())
                 );
                 if step % 500 == 0 {
-                    let from = key_of(slot);
+                    let from = order_of(slot);
                     assert!(line.iter().eq(model.values().copied()), "seed {seed}");
-                    assert!(line.iter_from(from, key_of).eq(model.range(from..).map(|(_, s)| *s)));
+                    assert!(
+                        line.iter_from(from, order_of).eq(model.range(from..).map(|(_, s)| *s))
+                    );
                 }
             }
         }

@@ -5,26 +5,33 @@
 //! Recovery applies the same records with the same code. Records hold results, not intentions, so
 //! replay needs no clock, no randomness and no settings.
 //!
-//! Bodies stay in the journal: a message takes one 64-byte [`Entry`] and a place in a [`Line`].
+//! Bodies stay in the journal: a message takes one 64-byte [`Entry`] and a place in a [`Line`](line::Line).
 
 mod admin;
 mod apply;
 mod codec;
 mod entry;
+mod fields;
 mod group;
 mod ids;
 mod inspect;
+mod keys;
 mod line;
 mod queue;
+mod rates;
 mod receive;
 mod record;
+mod schedules;
+mod schemas;
 mod send;
 mod settle;
 mod slab;
 mod timers;
 mod topics;
 mod transition;
+mod turns;
 mod usage;
+mod why;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
@@ -32,19 +39,25 @@ use std::sync::Arc;
 use hashbrown::HashMap;
 
 pub use admin::Sweep;
-pub use codec::{Malformed, encode_event, event_bound, event_time, read_event};
+pub use codec::{encode_event, event_bound, event_time, read_event};
+pub use fields::Malformed;
 pub use group::Polled;
 pub use inspect::{Listing, Unread};
 pub use receive::Leased;
 pub use record::{Content, Location, Placement, Record};
+pub use schedules::Planned;
+pub use schemas::Checks;
 pub use topics::{TopicInfo, TopicNumber, group_of, no_topic};
 pub use usage::Usage;
+pub use why::Inspected;
 
-use crate::{Error, ErrorCode, Policy, Result, Timestamp};
+use crate::{Policy, Queue, Result, Settings, Timestamp};
 use entry::Entry;
 use ids::ChosenIds;
-use line::Line;
-use queue::{QueueNumber, QueueState};
+use queue::{Doomed, QueueNumber, QueueState};
+use rates::Windows;
+use schedules::Schedules;
+use schemas::Schemas;
 use slab::Slab;
 use topics::Topics;
 
@@ -61,7 +74,7 @@ pub trait Journal {
 /// What a journal may add to each record.
 pub const RECORD_OVERHEAD: usize = 8;
 /// What is reserved for a record that moves a message, without a lease or a caller's error.
-pub const MOVE_BYTES: usize = RECORD_OVERHEAD + 52;
+pub const MOVE_BYTES: usize = RECORD_OVERHEAD + 60;
 
 /// As the disk fills, these are refused in this order, so that a full disk can be drained.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -85,11 +98,14 @@ pub struct Machine {
     queues: HashMap<QueueNumber, QueueState>,
     names: BTreeMap<Arc<str>, QueueNumber>,
     /// The messages of deleted queues, which are freed a step at a time.
-    doomed: Vec<Line>,
+    doomed: Vec<Doomed>,
     /// For each queue with a deadline, a time no later than it.
     timers: BTreeSet<(Timestamp, QueueNumber)>,
     /// Queues that a call has left with something to deliver.
     stirred: Vec<Arc<str>>,
+    windows: Windows,
+    schedules: Schedules,
+    schemas: Schemas,
     topics: Topics,
     usage: Usage,
     next_queue: QueueNumber,
@@ -114,6 +130,9 @@ impl Machine {
             doomed: Vec::new(),
             timers: BTreeSet::new(),
             stirred: Vec::new(),
+            windows: Windows::default(),
+            schedules: Schedules::default(),
+            schemas: Schemas::default(),
             topics: Topics::default(),
             usage: Usage::default(),
             next_queue: QueueNumber(0),
@@ -135,10 +154,17 @@ impl Machine {
     }
 
     fn existing(&self, name: &str) -> Result<QueueNumber> {
-        self.find(name).ok_or_else(|| {
-            let message = format!("there is no queue {name:?}; a queue is created on first use");
-            Error::new(ErrorCode::NotFound, message)
-        })
+        self.find(name).ok_or_else(|| Queue::not_found(name))
+    }
+
+    fn queue_mut(&mut self, number: QueueNumber) -> &mut QueueState {
+        self.queues.get_mut(&number).expect("the queue exists")
+    }
+
+    /// A queue's settings, or those that it would be created with.
+    fn settings_for(&self, name: &str) -> &Settings {
+        let queue = self.find(name).map(|number| &self.queues[&number]);
+        queue.map_or_else(|| self.policy.defaults_for(name), |queue| &queue.settings)
     }
 
     fn take_ticket(&mut self) -> u64 {
@@ -146,12 +172,20 @@ impl Machine {
         self.next_ticket - 1
     }
 
-    /// Ends every call that changed a queue: sets its timer, and has a receiver woken.
-    fn review(&mut self, number: QueueNumber, now: Timestamp) {
-        self.arm_timer(number, now);
+    /// Ends every call that changed a queue, after its batch: gives keys their turns, sets its
+    /// timer, and has a receiver woken. Turns that find no room are left to the timer.
+    fn review(&mut self, cx: &mut Context, number: QueueNumber) {
+        let _ = self.try_review(cx, number);
+    }
+
+    fn try_review(&mut self, cx: &mut Context, number: QueueNumber) -> Result<()> {
+        let has_turns = self.queues[&number].keys.next_due().is_some();
+        let turns = if has_turns { self.give_turns(cx, number) } else { Ok(()) };
+        self.arm_timer(number, cx.now);
         let queue = &self.queues[&number];
-        if queue.can_deliver() {
+        if self.deliverable(queue, cx.now) > 0 {
             self.stirred.push(queue.name.clone());
         }
+        turns
     }
 }

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use super::entry::Entry;
+use super::keys::Keys;
 use super::line::Line;
 use super::record::{Location, Placement};
 use super::slab::{Slab, Slot};
@@ -26,6 +27,18 @@ pub struct QueueState {
     pub remembered: Line,
     /// Waiting messages that have a `ttl`. These are in a line above as well.
     pub expiring: Line,
+    pub keys: Keys,
+    /// How many of the ready messages wait for their turn within a key.
+    held: usize,
+    /// When a receive last came, since the broker was opened.
+    pub asked_at: Option<Timestamp>,
+}
+
+/// What is left of a deleted queue.
+pub struct Doomed {
+    /// They hold each of its messages once.
+    pub lines: Vec<Line>,
+    pub keys: Keys,
 }
 
 impl QueueState {
@@ -42,6 +55,9 @@ impl QueueState {
             by_state: Default::default(),
             remembered: Line::default(),
             expiring: Line::default(),
+            keys: Keys::default(),
+            held: 0,
+            asked_at: None,
         }
     }
 
@@ -49,8 +65,9 @@ impl QueueState {
         &self.by_state[state as usize]
     }
 
-    pub fn can_deliver(&self) -> bool {
-        !self.paused && !self.line(State::Ready).is_empty()
+    /// How many ready messages are not held. They come first in their line.
+    pub fn offered(&self) -> usize {
+        self.line(State::Ready).len() - self.held
     }
 
     pub fn counts(&self) -> Counts {
@@ -71,16 +88,21 @@ impl QueueState {
     /// Puts a message in the lines that its status calls for.
     pub fn link(&mut self, slot: Slot, entries: &Slab<Entry>) {
         let entry = &entries[slot];
-        self.line_of(entry).insert(entry.key(), slot, |slot| entries[slot].key());
-        if let Some(key) = entry.expiry_key() {
-            self.expiring.insert(key, slot, |slot| entries[slot].expiry_key().unwrap_or_default());
+        self.keys.link(slot, entry);
+        self.held += usize::from(entry.is_held());
+        self.line_of(entry).insert(entry.order(), slot, |slot| entries[slot].order());
+        if let Some(order) = entry.expiry_order() {
+            self.expiring
+                .insert(order, slot, |slot| entries[slot].expiry_order().unwrap_or_default());
         }
     }
 
     pub fn unlink(&mut self, slot: Slot, entry: &Entry) {
-        self.line_of(entry).remove(entry.key(), slot);
-        if let Some(key) = entry.expiry_key() {
-            self.expiring.remove(key, slot);
+        self.keys.unlink(entry);
+        self.held -= usize::from(entry.is_held());
+        self.line_of(entry).remove(entry.order(), slot);
+        if let Some(order) = entry.expiry_order() {
+            self.expiring.remove(order, slot);
         }
     }
 
@@ -92,8 +114,10 @@ impl QueueState {
         }
     }
 
-    /// Lines that hold each of its messages once.
-    pub fn into_lines(self) -> impl Iterator<Item = Line> {
-        self.by_state.into_iter().chain([self.remembered]).filter(|line| !line.is_empty())
+    pub fn doom(self) -> Doomed {
+        Doomed {
+            lines: self.by_state.into_iter().chain([self.remembered]).collect(),
+            keys: self.keys,
+        }
     }
 }

@@ -1,16 +1,16 @@
 //! Receives: each starts an attempt under a new lease.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use super::entry::Flags;
 use super::ids::Receipt;
 use super::inspect::Unread;
-use super::queue::QueueNumber;
 use super::record::{Lease, Location, Record, Status, bound};
 use super::slab::Slot;
-use super::{Context, Machine, Purpose};
+use super::{Context, Machine, Purpose, STEP};
 use crate::check::MAX_BATCH_BYTES;
-use crate::{Receive, Result, State, Timestamp};
+use crate::{Limit, Receive, Result, State};
 
 /// What a receive got.
 #[derive(Default)]
@@ -39,62 +39,83 @@ impl Machine {
             return Ok(Leased::default());
         };
         self.catch_up(cx, number)?;
-        let mut slots = self.next_in_line(number, request.max, cx.now);
-        if slots.is_empty() {
-            return Ok(Leased {
-                try_again: self.queues[&number].can_deliver(),
-                ..Leased::default()
-            });
+        self.queue_mut(number).asked_at = Some(cx.now);
+        let queue = &self.queues[&number];
+        let mut count = self.deliverable(queue, cx.now).min(request.max);
+        if count == 0 {
+            return Ok(Leased::default());
         }
         let worker: Option<Arc<str>> = request.worker.as_deref().map(Into::into);
-        let each = bound::RECORD + worker.as_deref().map_or(0, str::len);
+        let (has_keys, has_rate) = (!queue.keys.is_empty(), queue.settings.rate.finite().is_some());
+        // With keys there may be a tally for each message, and a step of messages to hold.
+        let each = bound::RECORD
+            + worker.as_deref().map_or(0, str::len)
+            + usize::from(has_keys) * bound::MOVE;
+        let once = (usize::from(has_keys) * STEP + usize::from(has_rate)) * bound::MOVE;
         // On a full disk there may be room for fewer.
-        while let Err(error) = cx.journal.reserve(slots.len() * each, Purpose::Drain) {
-            slots.truncate(slots.len() / 2);
-            if slots.is_empty() {
+        while let Err(error) = cx.journal.reserve(count * each + once, Purpose::Drain) {
+            count /= 2;
+            if count == 0 {
                 return Err(error);
             }
         }
 
-        let queue = &self.queues[&number];
         let (default_length, timeout) = (queue.settings.lease, queue.settings.timeout);
         let mut leased = Leased { depends_on: queue.revealed, ..Leased::default() };
-        leased.messages.reserve_exact(slots.len());
-        for slot in slots {
+        leased.messages.reserve_exact(count);
+        let (mut bytes, mut held) = (0, 0);
+        while leased.messages.len() < count && held < STEP {
+            let queue = &self.queues[&number];
+            let Some(slot) = queue.line(State::Ready).first() else { break };
             let entry = &self.entries[slot];
-            self.next_token = self.next_token.wrapping_add(1);
-            let receipt = Receipt { slot, tag: entry.identity.tag(), token: self.next_token };
-            let length = request.lease.unwrap_or_else(|| entry.lease_length(default_length));
-            let (token, worker) = (receipt.token, worker.clone());
-            let lease = Lease { token, leased_at: cx.now, length, extensions: 0, worker };
-            let mut status = Status {
-                state: State::Leased,
-                time: cx.now.after(length.min(timeout)),
-                attempts: entry.attempts.saturating_add(1),
-                lease: Some(Box::new(lease)),
-                ..entry.status()
-            };
-            status.flags.set(Flags::LAPSED, false);
+            let is_too_much = bytes > 0 && bytes + entry.bytes as usize > MAX_BATCH_BYTES;
+            if entry.is_held() || is_too_much || entry.expires_at().is_some_and(|at| at <= cx.now) {
+                break;
+            } else if self.has_lost_turn(queue, slot, cx.now) {
+                self.hold(cx, slot);
+                held += 1;
+                continue;
+            }
+            bytes += entry.bytes as usize;
             leased.depends_on = leased.depends_on.max(entry.location);
-            self.emit(cx, Record::Moved { slot, status });
+            let length = request.lease.unwrap_or_else(|| entry.lease_length(default_length));
+            let key = entry.key().map(|key| &*queue.keys[key].name);
+            let tally = key.and_then(|key| self.tally(queue, Some(key), 1, cx.now));
+            let receipt = self.lease(cx, slot, (length, timeout), worker.clone());
+            tally.into_iter().for_each(|tally| self.emit(cx, tally));
             leased.messages.push((self.unread(slot), receipt.to_text()));
         }
-        self.review(number, cx.now);
+        let count = leased.messages.len() as u64;
+        let tally = self.tally(&self.queues[&number], None, count, cx.now).filter(|_| count > 0);
+        tally.into_iter().for_each(|tally| self.emit(cx, tally));
+        self.review(cx, number);
+        leased.try_again = count == 0 && self.deliverable(&self.queues[&number], cx.now) > 0;
         Ok(leased)
     }
 
-    fn next_in_line(&self, number: QueueNumber, max: usize, now: Timestamp) -> Vec<Slot> {
-        let queue = &self.queues[&number];
-        if !queue.can_deliver() {
-            return Vec::new();
-        }
-        let mut bytes = 0;
-        let fits = |slot: &Slot| {
-            let (entry, is_first) = (&self.entries[*slot], bytes == 0);
-            bytes += entry.bytes as usize;
-            let has_expired = entry.expires_at().is_some_and(|expiry| expiry <= now);
-            !has_expired && (is_first || bytes <= MAX_BATCH_BYTES)
+    /// Starts an attempt, with a lease of `length` that lasts no longer than `timeout`.
+    #[inline]
+    fn lease(
+        &mut self,
+        cx: &mut Context,
+        slot: Slot,
+        (length, timeout): (Limit<Duration>, Limit<Duration>),
+        worker: Option<Arc<str>>,
+    ) -> Receipt {
+        let entry = &self.entries[slot];
+        self.next_token = self.next_token.wrapping_add(1);
+        let receipt = Receipt { slot, tag: entry.identity.tag(), token: self.next_token };
+        let lease =
+            Lease { token: receipt.token, leased_at: cx.now, length, extensions: 0, worker };
+        let mut status = Status {
+            state: State::Leased,
+            time: cx.now.after(length.min(timeout)),
+            attempts: entry.attempts.saturating_add(1),
+            lease: Some(Box::new(lease)),
+            ..entry.status()
         };
-        queue.line(State::Ready).iter().take(max).take_while(fits).collect()
+        status.flags.set(Flags::LAPSED, false);
+        self.emit(cx, Record::Moved { slot, status });
+        receipt
     }
 }

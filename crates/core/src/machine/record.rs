@@ -10,7 +10,7 @@ use super::queue::QueueNumber;
 use super::slab::Slot;
 use super::topics::TopicNumber;
 use crate::check::pairs_bytes;
-use crate::{Limit, NewMessage, Retention, Settings, State, Timestamp};
+use crate::{Limit, NewMessage, NewSchedule, Progress, Retention, Settings, State, Timestamp};
 
 /// Where a record lies. Later is greater, and the top half numbers its segment.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
@@ -46,6 +46,7 @@ pub enum Record<'a> {
         slot: Slot,
         queue: QueueNumber,
         id: Id<'a>,
+        key: Option<&'a str>,
         priority: u32,
         terms: Terms,
         status: Status,
@@ -57,7 +58,42 @@ pub enum Record<'a> {
     Removed {
         slot: Slot,
     },
+    /// Deliveries that count against a rate. It replaces the tally with the same `first`.
+    Delivered {
+        owner: Identity,
+        tally: Tally,
+    },
+    Schedule(ScheduleRecord<'a>),
+    Schema(SchemaRecord<'a>),
     Topic(TopicRecord<'a>),
+}
+
+/// Deliveries from `first` to `last`, made under a rate with this `per`.
+#[derive(Clone, Copy)]
+pub struct Tally {
+    pub first: Timestamp,
+    pub last: Timestamp,
+    pub per: Duration,
+    pub count: u64,
+}
+
+pub enum ScheduleRecord<'a> {
+    Plan { name: &'a str, plan: Arc<NewSchedule> },
+    Progress { name: &'a str, progress: Box<Progress> },
+    Deleted { name: &'a str },
+}
+
+pub enum SchemaRecord<'a> {
+    Version {
+        name: &'a str,
+        version: u32,
+        created_at: Timestamp,
+        json: &'a str,
+    },
+    /// With all its versions.
+    Deleted {
+        name: &'a str,
+    },
 }
 
 #[derive(Clone, Copy)]
@@ -103,6 +139,8 @@ pub struct Status {
     pub time: Timestamp,
     pub ticket: u64,
     pub attempts: u32,
+    /// Its place in its key's line: the ticket that it had when it first fell due.
+    pub place: Option<u64>,
     pub expires_at: Option<Timestamp>,
     pub lease: Option<Box<Lease>>,
     /// `None` keeps the error that it has, so that a long one is not written with each move.
@@ -139,13 +177,26 @@ pub mod bound {
     pub const TOPIC_RECORD: usize = RECORD + crate::check::MAX_NAME_BYTES;
     pub const MOVE: usize = super::super::MOVE_BYTES;
 
+    /// A schedule's progress after a run.
+    pub const PROGRESS: usize = TOPIC_RECORD + 4096;
+
+    /// For records that are rare, and have no content.
+    pub fn exactly(record: &Record) -> usize {
+        let mut bytes = Vec::new();
+        record.encode(Content::NONE, &mut bytes);
+        RECORD_OVERHEAD + bytes.len()
+    }
+
     pub fn queue(name: &str, settings: &Settings) -> usize {
         // JSON can spend six bytes on a byte of text, and six on the punctuation of a pair.
-        RECORD + name.len() + 1024 + 6 * (pairs_bytes(&settings.labels) + settings.labels.len())
+        RECORD + name.len() + 2048 + 6 * (pairs_bytes(&settings.labels) + settings.labels.len())
     }
 
     pub fn stored(message: &NewMessage) -> usize {
-        let texts = [&message.id, &message.content_type].into_iter().flatten().map(String::len);
+        let texts = [&message.id, &message.key, &message.content_type]
+            .into_iter()
+            .flatten()
+            .map(String::len);
         let headers = pairs_bytes(&message.headers) + 6 * message.headers.len();
         RECORD + texts.sum::<usize>() + headers + message.body.len()
     }

@@ -11,13 +11,25 @@ use super::record::{Content, Id, Record, Status, Terms, bound};
 use super::settle::Action;
 use super::slab::Slot;
 use super::transition::waiting_state;
+use super::turns::Arrival;
 use super::{Context, Machine, Purpose};
 use crate::check::quote;
-use crate::{Commit, Due, Error, ErrorCode, NewMessage, Outcome, Result, Sent, Settlement};
+use crate::{Commit, Due, Error, ErrorCode, NewMessage, Outcome, Result, Sent, Settlement, State};
 
 impl Machine {
     /// Settles and then sends, so that a job can make way for its successor. All of it or nothing.
     pub fn commit(&mut self, cx: &mut Context, commit: &Commit) -> Result<Vec<Sent>> {
+        self.commit_with(cx, commit, 0, |_, _, _| {})
+    }
+
+    /// Lets `append` add up to `more_bytes` of records to the batch of a commit that sends.
+    pub(super) fn commit_with(
+        &mut self,
+        cx: &mut Context,
+        commit: &Commit,
+        more_bytes: usize,
+        append: impl FnOnce(&mut Self, &mut Context, &[Sent]),
+    ) -> Result<Vec<Sent>> {
         let count = commit.messages().count();
         for (index, message) in commit.messages().enumerate() {
             self.policy.check_size(message).map_err(|error| error.at(index, count))?;
@@ -41,7 +53,7 @@ impl Machine {
         let storing = self.storing_bound(commit)
             + targets.iter().map(|name| self.creation_bound(name)).sum::<usize>();
         if storing > 0 {
-            cx.journal.reserve(settling + storing, Purpose::Grow)?;
+            cx.journal.reserve(settling + storing + more_bytes, Purpose::Grow)?;
         }
 
         for (slot, action) in held.into_iter().zip(&actions) {
@@ -52,8 +64,9 @@ impl Machine {
             let number = self.find_or_create(cx, name);
             sent.extend(messages.iter().map(|message| self.store(cx, number, message)));
         }
+        append(self, cx, &sent);
         for name in touched {
-            self.review(self.names[name], cx.now);
+            self.review(cx, self.names[name]);
         }
         Ok(sent)
     }
@@ -76,7 +89,7 @@ impl Machine {
         let held = commit.settlements.iter().map(|(name, text, _)| {
             let receipt = Receipt::parse(text)?;
             let claimed = self.find(name).ok_or(Outcome::Gone).and_then(|number| {
-                self.claim(cx, number, receipt).inspect_err(|_| self.review(number, cx.now))
+                self.claim(cx, number, receipt).inspect_err(|_| self.review(cx, number))
             });
             let slot = claimed.map_err(|outcome| {
                 let why =
@@ -107,9 +120,7 @@ impl Machine {
         let mut acked_slots = None;
         for (name, messages) in &commit.sends {
             let number = self.find(name);
-            let settings =
-                number.map_or(self.policy.defaults_for(name), |n| &self.queues[&n].settings);
-            let Some(limit) = settings.max_messages.finite() else { continue };
+            let Some(limit) = self.settings_for(name).max_messages.finite() else { continue };
             let acked_slots: &HashSet<u32> =
                 acked_slots.get_or_insert_with(|| acked().map(|(_, slot)| slot.0).collect());
             let (_, gain, ids) = growth.entry(name).or_insert((limit, 0i64, HashSet::new()));
@@ -160,19 +171,30 @@ impl Machine {
             Some(Due::After(delay)) => cx.now + delay,
             Some(Due::At(time)) => time.max(cx.now),
         };
-        let state = waiting_state(due, cx.now);
-        let status = Status {
-            state,
+        let mut status = Status {
+            state: waiting_state(due, cx.now),
             flags: Flags::default(),
             time: due,
             ticket: self.take_ticket(),
             attempts: 0,
+            place: None,
             expires_at: message.ttl.map(|ttl| cx.now + ttl),
             lease: None,
             error: None,
         };
+        let key = message.key.as_deref();
+        if let (Some(key), State::Ready) = (key, status.state) {
+            let queue = &self.queues[&queue];
+            if self.is_behind(queue, cx.now) {
+                status.state = State::Scheduled;
+            } else {
+                let line = queue.keys.find(key).map(|key| &queue.keys[key]);
+                self.line_up(queue, Arrival { key, line, was_leased: false }, &mut status, cx.now);
+            }
+        }
+        let (state, priority) = (status.state, message.priority);
         let terms = Terms { max_attempts: message.max_attempts, lease: message.lease };
-        let record = Record::Stored { slot, queue, id, priority: message.priority, terms, status };
+        let record = Record::Stored { slot, queue, id, key, priority, terms, status };
         self.emit_with(cx, record, Content::New { message, created_at: cx.now });
         Sent { id: text, state, duplicate: false }
     }

@@ -79,7 +79,7 @@ impl Machine {
             claimed.map(|slot| self.perform(cx, slot, &action)).err().unwrap_or(Outcome::Ok)
         });
         let outcomes = outcomes.collect();
-        self.review(number, cx.now);
+        self.review(cx, number);
         Ok(outcomes)
     }
 

@@ -5,33 +5,39 @@
 use std::collections::BTreeSet;
 use std::ops::{Index, IndexMut};
 
-const PAGE: usize = 1024;
-
 /// A message's number while it exists. Records, receipts and generated ids name it by this.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Slot(pub u32);
 
-pub struct Slab<T> {
-    pages: Vec<Option<Page<T>>>,
+/// A page has 64 times `WORDS` slots.
+pub struct Slab<T, const WORDS: usize = 16> {
+    pages: Vec<Option<Page<T, WORDS>>>,
     /// The pages, allocated or not, that have a free slot.
     open: BTreeSet<usize>,
     /// Kept, so that a count that swings across a page boundary does not allocate each time.
-    unused: Option<Page<T>>,
+    unused: Option<Page<T, WORDS>>,
 }
 
-struct Page<T> {
+struct Page<T, const WORDS: usize> {
     values: Box<[Option<T>]>,
-    taken: [u64; PAGE / 64],
+    taken: [u64; WORDS],
     len: usize,
 }
 
-impl<T> Default for Slab<T> {
+impl<T, const WORDS: usize> Default for Slab<T, WORDS> {
     fn default() -> Self {
         Self { pages: Vec::new(), open: BTreeSet::new(), unused: None }
     }
 }
 
-impl<T> Slab<T> {
+impl<T, const WORDS: usize> Slab<T, WORDS> {
+    const PAGE: usize = 64 * WORDS;
+
+    /// No slot from here on is taken.
+    pub fn end(&self) -> Slot {
+        Slot((self.pages.len() * Self::PAGE) as u32)
+    }
+
     pub fn vacant(&self) -> Slot {
         let number = self.open.first().copied().unwrap_or(self.pages.len());
         let taken = self.pages.get(number).and_then(Option::as_ref).map(|page| &page.taken);
@@ -40,24 +46,33 @@ impl<T> Slab<T> {
             Some(word * 64 + taken[word].trailing_ones() as usize)
         });
         // So many messages would take 256 GiB of entries.
-        Slot(u32::try_from(number * PAGE + within.unwrap_or(0)).expect("fewer than 2^32 messages"))
+        Slot(
+            u32::try_from(number * Self::PAGE + within.unwrap_or(0))
+                .expect("fewer than 2^32 messages"),
+        )
     }
 
     #[inline]
     pub fn get(&self, slot: Slot) -> Option<&T> {
-        let (number, within) = split(slot);
+        let (number, within) = Self::split(slot);
         self.pages.get(number)?.as_ref()?.values[within].as_ref()
     }
 
+    #[inline]
+    pub fn get_mut(&mut self, slot: Slot) -> Option<&mut T> {
+        let (number, within) = Self::split(slot);
+        self.pages.get_mut(number)?.as_mut()?.values[within].as_mut()
+    }
+
     pub fn insert(&mut self, slot: Slot, value: T) {
-        let (number, within) = split(slot);
+        let (number, within) = Self::split(slot);
         while self.pages.len() <= number {
             self.open.insert(self.pages.len());
             self.pages.push(None);
         }
         let page = self.pages[number].get_or_insert_with(|| {
             self.unused.take().unwrap_or_else(|| Page {
-                values: std::iter::repeat_with(|| None).take(PAGE).collect(),
+                values: std::iter::repeat_with(|| None).take(Self::PAGE).collect(),
                 taken: [0; _],
                 len: 0,
             })
@@ -65,16 +80,16 @@ impl<T> Slab<T> {
         assert!(page.values[within].replace(value).is_none(), "{slot:?} is taken");
         page.taken[within / 64] |= 1 << (within % 64);
         page.len += 1;
-        if page.len == PAGE {
+        if page.len == Self::PAGE {
             self.open.remove(&number);
         }
     }
 
     pub fn remove(&mut self, slot: Slot) -> Option<T> {
-        let (number, within) = split(slot);
+        let (number, within) = Self::split(slot);
         let page = self.pages.get_mut(number)?.as_mut()?;
         let value = page.values[within].take()?;
-        if page.len == PAGE {
+        if page.len == Self::PAGE {
             self.open.insert(number);
         }
         page.taken[within / 64] &= !(1 << (within % 64));
@@ -84,9 +99,14 @@ impl<T> Slab<T> {
         }
         Some(value)
     }
+
+    #[inline]
+    fn split(slot: Slot) -> (usize, usize) {
+        (slot.0 as usize / Self::PAGE, slot.0 as usize % Self::PAGE)
+    }
 }
 
-impl<T> Index<Slot> for Slab<T> {
+impl<T, const WORDS: usize> Index<Slot> for Slab<T, WORDS> {
     type Output = T;
 
     #[inline]
@@ -95,18 +115,11 @@ impl<T> Index<Slot> for Slab<T> {
     }
 }
 
-impl<T> IndexMut<Slot> for Slab<T> {
+impl<T, const WORDS: usize> IndexMut<Slot> for Slab<T, WORDS> {
     #[inline]
     fn index_mut(&mut self, slot: Slot) -> &mut T {
-        let (number, within) = split(slot);
-        let value = self.pages[number].as_mut().and_then(|page| page.values[within].as_mut());
-        value.expect("the slot is taken")
+        self.get_mut(slot).expect("the slot is taken")
     }
-}
-
-#[inline]
-fn split(slot: Slot) -> (usize, usize) {
-    (slot.0 as usize / PAGE, slot.0 as usize % PAGE)
 }
 
 #[cfg(test)]
@@ -115,7 +128,7 @@ mod tests {
 
     #[test]
     fn the_lowest_free_slot_comes_next_and_empty_pages_are_freed() {
-        let mut slab = Slab::default();
+        let mut slab = Slab::<u32>::default();
         slab.insert(Slot(5000), 5000);
         for expected in 0..3000 {
             assert_eq!(slab.vacant(), Slot(expected));

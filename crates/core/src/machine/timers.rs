@@ -21,12 +21,15 @@ impl Machine {
         if self.is_freeing() {
             return Some(Timestamp::default());
         }
-        self.timers.first().map(|(time, _)| *time)
+        let queues = self.timers.first().map(|(time, _)| *time);
+        [queues, self.schedules.next_run(), self.windows.next_end()].into_iter().flatten().min()
     }
 
     /// Does a step of what is due.
     pub fn tick(&mut self, cx: &mut Context) -> Result<()> {
         self.free_doomed();
+        self.forget_windows(cx);
+        self.run_schedules(cx);
         match self.timers.first() {
             Some(&(_, number)) => self.catch_up(cx, number),
             None => Ok(()),
@@ -54,15 +57,19 @@ impl Machine {
             }
         }
         self.set_timer(number, Timestamp::NEVER);
-        self.review(number, cx.now);
-        Ok(())
+        self.try_review(cx, number)
     }
 
     /// Brings the queue's timer nearer if need be. One that is too early costs only a look. It is
     /// never set before `now`, so a queue with more to do goes behind the others that are due.
     pub(super) fn arm_timer(&mut self, number: QueueNumber, now: Timestamp) {
-        if let Some((time, ..)) = self.next_event(number)
-            && time.max(now) < self.queues[&number].timer
+        let queue = &self.queues[&number];
+        // Nothing happens when a rate opens, except that a receiver has to be woken.
+        let opens_at =
+            Some(self.rate_opens_at(queue)).filter(|at| *at > now && queue.offered() > 0);
+        let times = [self.next_event(number).map(|event| event.0), queue.keys.next_due(), opens_at];
+        if let Some(time) = times.into_iter().flatten().min()
+            && time.max(now) < queue.timer
         {
             self.set_timer(number, time.max(now));
         }

@@ -6,6 +6,7 @@ use std::time::Duration;
 use super::entry::Flags;
 use super::record::{Record, Status};
 use super::slab::Slot;
+use super::turns::Arrival;
 use super::{Context, Machine};
 use crate::{Limit, Settings, State, Timestamp};
 
@@ -41,7 +42,15 @@ impl Machine {
             return self.expire(cx, slot, status);
         }
         let state = waiting_state(due, cx.now);
-        self.emit(cx, Record::Moved { slot, status: Status { state, time: due, ..status } });
+        let (entry, mut status) = (&self.entries[slot], Status { state, time: due, ..status });
+        if let (Some(key), State::Ready) = (entry.key(), state) {
+            let queue = &self.queues[&entry.queue];
+            let (line, was_leased) =
+                (&queue.keys[key], entry.state == State::Leased && entry.place_in_line().is_some());
+            let arrival = Arrival { key: &line.name, line: Some(line), was_leased };
+            self.line_up(queue, arrival, &mut status, cx.now);
+        }
+        self.emit(cx, Record::Moved { slot, status });
     }
 
     pub(super) fn expire(&mut self, cx: &mut Context, slot: Slot, status: Status) {

@@ -1,5 +1,8 @@
 //! The state machine on a virtual clock.
 
+mod limits;
+mod model;
 mod pond;
 mod replay;
+mod schedules;
 mod stories;

@@ -23,6 +23,7 @@ pub struct Records {
     first: usize,
     room: usize,
     pub is_full: bool,
+    pub batches: usize,
 }
 
 impl Records {
@@ -40,6 +41,7 @@ impl Records {
 
 impl Journal for Records {
     fn reserve(&mut self, bytes: usize, _: Purpose) -> Result<()> {
+        self.batches += 1;
         self.room = if self.is_full { 0 } else { bytes };
         if self.is_full { Err(Error::new(ErrorCode::DiskFull, "full")) } else { Ok(()) }
     }
@@ -128,7 +130,7 @@ impl Pond {
 
     pub fn message(&mut self, id: &str) -> Option<Message> {
         let found = self.run(|machine, cx| machine.message(cx, QUEUE, id));
-        Some(self.journal.read(found.ok()?))
+        found.ok()?.read(|unread| Ok(self.journal.read(unread))).ok()
     }
 
     pub fn messages(&mut self, queue: &str) -> Vec<Message> {

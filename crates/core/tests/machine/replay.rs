@@ -7,15 +7,22 @@ use crate::pond::{Pond, secs};
 
 const QUEUES: [&str; 2] = ["jobs", "other"];
 
-fn snapshot(pond: &mut Pond) -> Vec<(Queue, Vec<Message>)> {
+type Snapshot = (Vec<(Queue, Vec<Message>)>, Vec<Schedule>, Vec<Schema>);
+
+fn snapshot(pond: &mut Pond) -> Snapshot {
     let queues = pond.machine.queues(None, 100).items;
-    queues.into_iter().map(|queue| (queue.clone(), pond.messages(&queue.name))).collect()
+    let queues = queues.into_iter().map(|queue| (queue.clone(), pond.messages(&queue.name)));
+    let queues = queues.collect();
+    let schedules = pond.machine.schedules(None, 100).items.into_iter();
+    let schedules = schedules.map(|planned| planned.describe(pond.now)).collect();
+    (queues, schedules, pond.machine.schemas(None, 100).items)
 }
 
 fn new_message(random: &mut fastrand::Rng) -> NewMessage {
     let mut message = NewMessage::new(vec![random.u8(..); random.usize(..40)]);
     for _ in 0..random.u8(..4) {
-        message = match random.u8(..7) {
+        message = match random.u8(..10) {
+            7.. => message.key(random.choice(["a", "b", "c"]).unwrap().repeat(256)),
             0 => message.id(format!("id-{}", random.u8(..20))),
             1 => message.priority(random.u32(..3)),
             2 => message.delay(secs(random.u64(..20))),
@@ -64,6 +71,9 @@ fn act(
                 .keep_finished(secs(random.u64(..2) * 20))
                 .keep_dead(secs(random.u64(..100)))
                 .dedupe_window(secs(random.u64(..60)))
+                .key_concurrency(random.u64(1..3))
+                .key_rate(Rate::new(random.u64(1..30), secs(20)))
+                .rate(Rate::new(30, secs(9)))
                 .lease(secs(10))
                 .max_attempts(3);
             pond.run(|machine, cx| machine.configure(cx, queue, &change))?;
@@ -77,6 +87,18 @@ fn act(
             pond.run(|machine, cx| machine.purge_step(cx, queue, which, &mut Sweep::default()))?;
         }
         96 if random.bool() => drop(pond.run(|machine, cx| machine.delete_queue(cx, queue))?),
+        97 if random.bool() => drop(pond.run(|machine, cx| machine.delete_schedule(cx, queue))?),
+        97 => {
+            let plan = NewSchedule::new(Timing::cron("*/9 * * * * *"), queue, "tick");
+            pond.run(|machine, cx| machine.set_schedule(cx, queue, plan))?;
+        }
+        98 if random.u8(..4) == 0 => {
+            drop(pond.run(|machine, cx| machine.delete_schema(cx, queue))?)
+        }
+        98 => {
+            let schema = NewSchema::parse(&format!(r#"{{"minimum":{}}}"#, random.u8(..3)))?;
+            pond.run(|machine, cx| machine.register_schema(cx, queue, &schema))?;
+        }
         _ => {}
     }
     Ok(())
@@ -109,6 +131,7 @@ fn random_histories_survive_compaction_and_restarts() {
                     pond.advance(secs(0));
                     let before = (snapshot(&mut pond), pond.machine.usage().live_bytes());
                     pond.restart();
+                    pond.advance(secs(0));
                     let after = (snapshot(&mut pond), pond.machine.usage().live_bytes());
                     assert_eq!(before, after, "seed {seed}, step {step}");
                 }

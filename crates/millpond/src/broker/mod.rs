@@ -1,3 +1,4 @@
+mod catalog;
 mod topics;
 
 use std::fmt;
@@ -200,15 +201,16 @@ impl Broker {
         self.engine.queues(after, limit).await
     }
 
-    /// Reads one message without leasing it.
+    /// Reads one message without leasing it. If it waits, [`Message::waiting`] says what for.
     pub async fn message(&self, queue: &str, id: &str) -> Result<Message> {
         check::queue(queue)?;
         check::name("id", id)?;
         self.engine.message(queue, id).await
     }
 
-    /// Lists messages without leasing them: the ready ones in the order of delivery, and then the
-    /// leased, scheduled, dead, done and canceled ones, each by their time.
+    /// Lists messages without leasing them: the ready ones in the order of delivery, those that
+    /// wait for their key, and then the leased, scheduled, dead, done and canceled ones, each by
+    /// their time.
     pub async fn messages(&self, queue: &str, filter: Filter) -> Result<Page<Message>> {
         check::queue(queue)?;
         check::count("limit", filter.limit)?;

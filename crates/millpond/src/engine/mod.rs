@@ -7,17 +7,17 @@ pub mod remote;
 use std::ops::Range;
 
 use async_trait::async_trait;
-use millpond_core::Settlement;
+use millpond_core::{NewSchema, Settlement};
 
 use crate::{
-    Claims, Commit, Delivery, ErrorCount, Events, Filter, Group, Message, NewMessage, Outcome,
-    Page, Poll, Purge, Queue, Receive, Redrive, Result, RetentionChange, Seek, Sent,
-    SettingsChange, Topic,
+    Claims, Commit, Delivery, Error, ErrorCode, ErrorCount, Events, Filter, Group, Message,
+    NewMessage, NewSchedule, Outcome, Page, Poll, Purge, Queue, Receive, Redrive, Result,
+    RetentionChange, Schedule, Schema, Seek, Sent, SettingsChange, Topic,
 };
 
 /// The broker's calls, with arguments that have passed `millpond_core::check`.
 #[async_trait]
-pub trait Engine: TopicEngine {
+pub trait Engine: TopicEngine + CatalogEngine {
     async fn commit(&self, commit: Commit) -> Result<Vec<Sent>>;
     async fn receive(&self, queue: &str, request: Receive) -> Result<Vec<Delivery>>;
     async fn settle(&self, queue: &str, claims: Claims, how: Settlement) -> Result<Vec<Outcome>>;
@@ -54,4 +54,44 @@ pub trait TopicEngine: Send + Sync {
     async fn delete_topic(&self, topic: &str) -> Result<Topic>;
     async fn topic(&self, topic: &str) -> Result<Topic>;
     async fn topics(&self, after: Option<&str>, limit: usize) -> Result<Page<Topic>>;
+}
+
+/// The same for schedules and schemas.
+#[async_trait]
+pub trait CatalogEngine {
+    async fn set_schedule(&self, name: &str, schedule: NewSchedule) -> Result<Schedule>;
+    async fn pause_schedule(&self, name: &str, paused: bool) -> Result<Schedule>;
+    async fn delete_schedule(&self, name: &str) -> Result<Schedule>;
+    async fn schedule(&self, name: &str) -> Result<Schedule>;
+    async fn schedules(&self, after: Option<&str>, limit: usize) -> Result<Page<Schedule>>;
+    async fn register_schema(&self, name: &str, schema: NewSchema) -> Result<Schema>;
+    async fn delete_schema(&self, name: &str) -> Result<Schema>;
+    async fn schema(&self, name: &str) -> Result<Schema>;
+    async fn schemas(&self, after: Option<&str>, limit: usize) -> Result<Page<Schema>>;
+}
+
+/// Runs `work` where it may block.
+pub async fn blocking<T: Send + 'static>(
+    work: impl FnOnce() -> Result<T> + Send + 'static,
+) -> Result<T> {
+    match tokio::task::spawn_blocking(work).await.map_err(|error| error.try_into_panic()) {
+        Ok(result) => result,
+        Err(Ok(panic)) => std::panic::resume_unwind(panic),
+        Err(Err(_)) => Err(closed()),
+    }
+}
+
+fn closed() -> Error {
+    Error::new(ErrorCode::Unavailable, "the broker is closed")
+}
+
+/// Runs `check` on a commit's bodies, off the caller's thread if they are large.
+async fn check_bodies(
+    commit: Commit,
+    check: impl FnOnce(&Commit) -> Result<()> + Send + 'static,
+) -> Result<Commit> {
+    const SMALL_BYTES: usize = 128 << 10;
+    let is_small = commit.body_bytes() <= SMALL_BYTES;
+    let work = move || check(&commit).map(|()| commit);
+    if is_small { work() } else { blocking(work).await }
 }

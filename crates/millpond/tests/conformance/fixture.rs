@@ -81,6 +81,16 @@ impl Fixture {
         self.receive(Q, Receive::new().max(10_000)).await.unwrap()
     }
 
+    /// Takes and finishes one message at a time until none is left, and returns their bodies.
+    pub async fn drain(&self) -> Vec<String> {
+        let mut bodies = Vec::new();
+        while let Some(job) = self.receive(Q, Receive::new()).await.unwrap().pop() {
+            self.finish(&job).await;
+            bodies.push(String::from_utf8(job.message.body).unwrap());
+        }
+        bodies
+    }
+
     pub async fn finish(&self, job: &Delivery) {
         assert_eq!(self.ack(Q, [&job.receipt]).await.unwrap(), [Outcome::Ok]);
     }
@@ -122,6 +132,10 @@ async fn open(engine: Engine, dir: &tempfile::TempDir, options: Options) -> (Bro
     let forever = std::future::pending();
     tokio::spawn(millpond_server::serve(listeners, owner.clone(), Default::default(), forever));
     (Broker::open(url).await.unwrap(), owner)
+}
+
+pub fn keyed(key: &str, body: impl Into<Vec<u8>>) -> NewMessage {
+    NewMessage::new(body).key(key)
 }
 
 pub fn no_backoff() -> SettingsChange {

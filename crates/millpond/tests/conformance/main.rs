@@ -3,8 +3,11 @@
 //! Time is real here, so a test waits for events with long polls, and never asserts that something
 //! has not happened yet unless it is an hour away. Exact times are tested in `millpond-core`.
 
+mod catalog;
 mod fixture;
+mod keys;
 mod leases;
+mod limits;
 mod operating;
 mod sending;
 mod topics;

@@ -1,6 +1,6 @@
 //! Reads the parts of a request. Unlike axum's own extractors, these refuse in JSON.
 
-use axum::body::HttpBody;
+use axum::body::{Bytes, HttpBody};
 use axum::extract::{self, FromRequest, FromRequestParts, Request};
 use axum::http::header::CONTENT_TYPE;
 use axum::http::request::Parts;
@@ -21,19 +21,33 @@ impl<T: DeserializeOwned, S: Sync> FromRequest<S> for Json<T> {
     type Rejection = Refusal;
 
     async fn from_request(request: Request, _: &S) -> Result<Self, Refusal> {
-        check_content_type(&request)?;
-        let body = request.into_body();
-        if body.size_hint().lower() > MAX_REQUEST_BYTES as u64 {
-            return Err(too_large().into());
-        }
-        let bytes = match Limited::new(body, MAX_REQUEST_BYTES).collect().await {
-            Ok(body) => body.to_bytes(),
-            Err(error) if error.is::<LengthLimitError>() => return Err(too_large().into()),
-            Err(error) => {
-                return Err(Error::invalid(format!("cannot read the request: {error}")).into());
-            }
-        };
+        let bytes = read_json(request).await?;
         Ok(Self(json::parse(if bytes.is_empty() { b"{}" } else { &bytes })?))
+    }
+}
+
+/// JSON that is kept as it was written.
+pub struct JsonText(pub String);
+
+impl<S: Sync> FromRequest<S> for JsonText {
+    type Rejection = Refusal;
+
+    async fn from_request(request: Request, _: &S) -> Result<Self, Refusal> {
+        let text = String::from_utf8(read_json(request).await?.into());
+        Ok(Self(text.map_err(|_| Error::invalid("the request is not UTF-8; save it as that"))?))
+    }
+}
+
+async fn read_json(request: Request) -> Result<Bytes, Error> {
+    check_content_type(&request)?;
+    let body = request.into_body();
+    if body.size_hint().lower() > MAX_REQUEST_BYTES as u64 {
+        return Err(too_large());
+    }
+    match Limited::new(body, MAX_REQUEST_BYTES).collect().await {
+        Ok(body) => Ok(body.to_bytes()),
+        Err(error) if error.is::<LengthLimitError>() => Err(too_large()),
+        Err(error) => Err(Error::invalid(format!("cannot read the request: {error}"))),
     }
 }
 

@@ -3,6 +3,8 @@
 mod extract;
 mod jobs;
 mod queues;
+mod schedules;
+mod schemas;
 mod topics;
 
 use std::sync::Arc;
@@ -38,6 +40,8 @@ const DOCUMENT: &str = "/api/openapi.json";
         (name = "jobs", description = "Sending, receiving and settling"),
         (name = "queues", description = "Looking after queues"),
         (name = "topics", description = "Retained logs that every group reads in full"),
+        (name = "schedules", description = "Messages that are sent at set times"),
+        (name = "schemas", description = "JSON Schemas that bodies must match"),
         (name = "server", description = "The server itself")
     ),
     components(schemas(ErrorReply))
@@ -75,6 +79,8 @@ pub fn router(broker: Broker, stopping: CancellationToken) -> Router {
         .merge(jobs::routes())
         .merge(queues::routes())
         .merge(topics::routes())
+        .merge(schedules::routes())
+        .merge(schemas::routes())
         .routes(routes!(healthz))
         .split_for_parts();
     describe_errors(&mut document);

@@ -95,6 +95,8 @@ async fn list_messages(
 }
 
 /// Read a message without leasing it
+///
+/// While it is ready or scheduled, `waiting` says what it waits for.
 #[utoipa::path(get, path = "/api/queues/{queue}/messages/{id}", tag = "queues",
     params(("queue" = String, Path), ("id" = String, Path)),
     responses((status = OK, body = MessageJson)))]

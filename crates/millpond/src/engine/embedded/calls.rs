@@ -1,18 +1,19 @@
 //! The broker's calls. Those that go through many messages take the lock a step at a time.
 
 use std::collections::HashMap;
+use std::ops::ControlFlow::{Break, Continue};
 use std::sync::Arc;
 
 use async_trait::async_trait;
 use millpond_core::Settlement;
 use millpond_core::check::MAX_BATCH;
-use millpond_core::machine::{Context, Listing, Machine, Sweep};
+use millpond_core::machine::{Checks, Context, Listing, Machine, Sweep};
 use tokio::task::yield_now;
 
 use super::bodies::Bodies;
 use super::shared::Shared;
 use super::{Embedded, blocking, receive};
-use crate::engine::Engine;
+use crate::engine::{Engine, check_bodies};
 use crate::{
     Claims, Commit, Delivery, ErrorCount, Filter, Message, Outcome, Page, Purge, Queue, Receive,
     Redrive, Result, Sent, SettingsChange, State,
@@ -41,8 +42,28 @@ impl Embedded {
 
 #[async_trait]
 impl Engine for Embedded {
-    async fn commit(&self, commit: Commit) -> Result<Vec<Sent>> {
-        self.shared().call(|machine, cx| machine.commit(cx, &commit)).await
+    async fn commit(&self, mut commit: Commit) -> Result<Vec<Sent>> {
+        // Bodies are checked outside the lock, and again if a schema changes meanwhile.
+        let mut passed = Checks::default();
+        loop {
+            let (step, end) = self.shared().begin(|state| {
+                let checks = state.machine.checks_for(&commit)?;
+                if !checks.are_among(&passed) {
+                    return Ok(Continue(checks));
+                }
+                state.run(|machine, cx| machine.commit(cx, &commit)).map(Break)
+            })?;
+            let answer = match step {
+                Ok(Continue(checks)) => {
+                    passed = checks.clone();
+                    commit = check_bodies(commit, move |commit| checks.run(commit)).await?;
+                    continue;
+                }
+                Ok(Break(sent)) => Ok(sent),
+                Err(refusal) => Err(refusal),
+            };
+            return self.shared().committer.durable(end).await.and(answer);
+        }
     }
 
     async fn receive(&self, queue: &str, request: Receive) -> Result<Vec<Delivery>> {
@@ -95,11 +116,11 @@ impl Engine for Embedded {
     async fn message(&self, queue: &str, id: &str) -> Result<Message> {
         let found = self.shared().durably(|state| {
             let message = state.run(|machine, cx| machine.message(cx, queue, id))?;
-            Ok((Bodies::pin(state, [&message]), message))
+            Ok((Bodies::pin(state, message.unread()), message))
         });
         // The record can be read only once it is written, which it is by the time it is durable.
         let (bodies, message) = found.await?;
-        bodies.read(message)
+        message.read(|unread| bodies.read(unread))
     }
 
     async fn messages(&self, queue: &str, filter: Filter) -> Result<Page<Message>> {

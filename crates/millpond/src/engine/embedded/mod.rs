@@ -8,6 +8,7 @@
 
 mod bodies;
 mod calls;
+mod catalog;
 pub mod check;
 mod committer;
 mod compactor;
@@ -26,6 +27,7 @@ use millpond_core::Policy;
 use millpond_log::disk::{Disk, Lock};
 use parking_lot::Mutex;
 
+use super::{blocking, closed};
 use crate::{Durability, Error, ErrorCode, Result};
 use shared::Shared;
 use topics::Topics;
@@ -100,21 +102,6 @@ impl Drop for Running {
             tracing::error!("the journal did not close cleanly: {error}");
         }
     }
-}
-
-/// Runs `work` where it may block.
-pub async fn blocking<T: Send + 'static>(
-    work: impl FnOnce() -> Result<T> + Send + 'static,
-) -> Result<T> {
-    match tokio::task::spawn_blocking(work).await.map_err(|error| error.try_into_panic()) {
-        Ok(result) => result,
-        Err(Ok(panic)) => std::panic::resume_unwind(panic),
-        Err(Err(_)) => Err(closed()),
-    }
-}
-
-fn closed() -> Error {
-    Error::new(ErrorCode::Unavailable, "the broker is closed")
 }
 
 fn storage_error(error: millpond_log::Error) -> Error {

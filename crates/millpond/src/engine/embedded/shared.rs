@@ -83,11 +83,16 @@ impl Shared {
     /// Like [`Self::locked`], but it answers once the journal up to there is durable. That goes for
     /// refusals too, which can rest on what a crash would undo.
     pub async fn durably<T>(&self, work: impl FnOnce(&mut State) -> Result<T>) -> Result<T> {
-        // The committer writes what has gathered before it syncs, in one system call for all.
-        let commit = !self.committer.is_awaited();
-        let (result, end) = self.under_lock(commit, |state| Ok(work(state)))?;
+        let (result, end) = self.begin(work)?;
         self.committer.durable(end).await?;
         result
+    }
+
+    /// The first half of [`Self::durably`]: the result, and what has to be durable before it is given.
+    pub fn begin<T>(&self, work: impl FnOnce(&mut State) -> T) -> Result<(T, Position)> {
+        // The committer writes what has gathered before it syncs, in one system call for all.
+        let commit = !self.committer.is_awaited();
+        self.under_lock(commit, |state| Ok(work(state)))
     }
 
     /// Runs `work` under the lock, hands all records to the operating system, and wakes whoever

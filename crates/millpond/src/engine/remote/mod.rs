@@ -1,5 +1,6 @@
 //! A client of a server's native API.
 
+mod catalog;
 mod topics;
 
 use std::time::Duration;

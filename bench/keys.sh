@@ -1,0 +1,48 @@
+#!/usr/bin/env bash
+# Measures what keys cost, beside the same loads without them, and prints Markdown.
+#
+#   bench/keys.sh [SCRATCH_DIR]      ROUNDS (5) sets the length. Linux only.
+set -euo pipefail
+# shellcheck source=bench/common.sh
+source "$(dirname "$(realpath "$0")")/common.sh"
+build
+use_scratch "${1:-}"
+
+batches=(--producers 4 --consumers 4 --window 256)
+million=("${batches[@]}" --count 1000000)
+measure() { load "${@:3}" | jq -c --arg row "$1" --arg column "$2" '. + {$row, $column}'; }
+
+# compare COLUMN [FLAG...]
+compare() {
+    rm -rf "$scratch/server"
+    start
+    measure "in batches of 256" "$1" --queue flow "${batches[@]}" --seconds 2 "${@:2}"
+    measure "sending a backlog of a million" "$1" --queue backlog --mode fill "${million[@]}" "${@:2}"
+    echo "$1: $(anonymous_mib) MiB with the backlog" >&2
+    measure "draining it" "$1" --queue backlog --mode drain "${million[@]}"
+    "$bench/peers.sh" stop "$scratch/server"
+}
+
+# One job at a time with other keys: through an empty queue, and past a million that are stuck.
+pass_a_backlog() {
+    rm -rf "$scratch/server"
+    start
+    load --queue stuck --mode fill "${million[@]}" --keys 1 >/dev/null
+    post stuck/receive '{"lease":"none"}' >/dev/null
+    measure "one at a time; against that, past a million behind one key" plain --queue empty --keys 2 --seconds 1
+    measure "one at a time; against that, past a million behind one key" keys --queue stuck --keys 2 --seconds 1
+    "$bench/peers.sh" stop "$scratch/server"
+}
+
+for ((round = 1; round <= ${ROUNDS:-5}; round++)); do
+    compare plain
+    compare keys --keys 100000
+    pass_a_backlog
+done >"$scratch/runs.json"
+
+jq -rs '
+    def median($column): map(select(.column == $column).msgs_per_sec) | sort | .[length / 2 | floor];
+    "| jobs a second | without | with keys | ratio |", "|---|---|---|---|",
+    (group_by(.row)[] | [.[0].row, median("plain"), median("keys")]
+        | "| \(join(" | ")) | \(.[2] / .[1] * 100 | round / 100) |")
+' "$scratch/runs.json"

@@ -1,0 +1,104 @@
+//! Keys, limits, `why`, schedules and schemas from the command line, and the manual's recipes.
+
+use std::process::Command;
+
+use serde_json::json;
+
+use crate::harness::*;
+
+/// Runs a page's shell blocks, in order, against a fresh server.
+fn run_recipes(page: &str) -> String {
+    let dir = scratch();
+    let server = Server::start(&dir);
+    let blocks = page.split("```").filter_map(|block| block.strip_prefix("sh\n"));
+    let script = blocks.collect::<String>().replace("1337", &server.port.to_string());
+    let binary = std::path::Path::new(env!("CARGO_BIN_EXE_millpond")).parent().unwrap();
+    let path = format!("{}:{}", binary.display(), std::env::var("PATH").unwrap());
+    let mut bash = Command::new("bash");
+    bash.current_dir(&dir).env("PATH", path).env("no_proxy", "*").env("MILLPOND_URL", server.url());
+    let output = run(bash.args(["-euo", "pipefail", "-c", &format!("exec 2>&1\n{script}")]), b"");
+    assert_eq!(output.status, 0, "{}", output.out);
+    // A comment that starts with `>` shows what its command prints, up to an ellipsis.
+    for shown in script.lines().filter_map(|line| line.strip_prefix("# > ")) {
+        let expected = shown.split('…').next().unwrap();
+        assert!(output.out.contains(expected), "{expected:?} is not in {}", output.out);
+    }
+    output.out
+}
+
+#[test]
+fn the_manuals_recipes_work() {
+    let pages = [
+        include_str!("../../../../docs/keys-and-limits.md"),
+        include_str!("../../../../docs/schedules.md"),
+        include_str!("../../../../docs/schemas.md"),
+        include_str!("../../../../docs/incidents.md"),
+    ];
+    assert!(pages.into_iter().all(|page| !run_recipes(page).is_empty()));
+}
+
+#[test]
+fn why_answers_for_every_state_and_keeps_text_as_text() {
+    let dir = scratch();
+    let server = Server::start(&dir);
+    server.cli(&["queue", "set", "q", "--keep-finished", "1h"]).ok();
+    server.cli(&["send", "q", "", "--id", "one"]).ok();
+    assert!(server.cli(&["why", "q", "one"]).ok().starts_with("no worker is receiving"));
+    server.cli(&["receive", "q"]).ok();
+    assert!(server.cli(&["why", "q", "one"]).ok().starts_with("it is running: attempt 1"));
+    server.api("POST /api/queues/q/nack", r#"{"ids":["one"],"error":"\u001b[2Jboom","dead":true}"#);
+    let dead = server.cli(&["why", "q", "one"]).ok();
+    assert!(dead.starts_with("it is dead after 1 attempt") && !dead.contains('\u{1b}'), "{dead}");
+    server.cli(&["cancel", "q", "one"]).ok();
+    assert_eq!(server.cli(&["why", "q", "one"]).ok(), "it is canceled\n");
+    server.cli(&["why", "q", "two"]).fails(1, "keep_finished");
+    server.cli(&["queue", "set", "q", "--rate", "100"]).fails(2, "100/1m");
+}
+
+#[test]
+fn a_schedule_has_the_documented_shape_and_runs_once_after_a_kill() {
+    let dir = scratch();
+    let server = Server::start(&dir);
+    let request = r#"{"cron":"* * * * * *","queue":"q","message":{"json":[1]},"paused":true}"#;
+    let expected = json!({
+        "name": "s", "cron": "* * * * * *", "timezone": "UTC", "queue": "q", "paused": true,
+        "message": {"body": "[1]", "content_type": "application/json"},
+        "max_runs": null, "runs": 0, "next_runs": [], "history": [], "last_error": null,
+    });
+    assert_eq!(server.api("PUT /api/schedules/s", request), expected);
+    let coming = server.api("POST /api/schedules/s/resume", "{}")["next_runs"].take();
+    drop(server);
+
+    // There is no event to wait for: the point is that nothing runs while three ticks pass.
+    let fourth: millpond::Timestamp = coming[3].as_str().unwrap().parse().unwrap();
+    std::thread::sleep(fourth.since(std::time::SystemTime::now().into()));
+    let server = Server::start(&dir);
+    server.api("POST /api/queues/q/receive", r#"{"wait":30}"#);
+    let paused = server.api("POST /api/schedules/s/pause", "{}");
+    let history = paused["history"].as_array().unwrap();
+    let while_down = |run: &&serde_json::Value| [1, 2].iter().any(|at| run["due_at"] == coming[at]);
+    assert!(history.iter().filter(while_down).count() <= 1, "{paused}");
+    assert_eq!(history.last().unwrap()["due_at"], coming[0]);
+    let listed = server.api("GET /api/queues/q/messages", "");
+    assert_eq!(listed["messages"].as_array().unwrap().len(), history.len());
+}
+
+#[test]
+fn calendars_and_schemas_are_read_as_people_save_them() {
+    let dir = scratch();
+    let server = Server::start(&dir);
+    let calendar = "\u{feff}{\"rules\": [\r\n\r\n{\"every\": \"Year\", \"on\": \"DEC 25\"}]}\r\n";
+    let preview = ["schedule", "preview", "--calendar", "-", "--count", "1"];
+    let after = ["--after", "2027-01-01T00:00:00Z", "--url", "no/such/directory"];
+    let shown = server.cli_with(&[&preview[..], &after].concat(), calendar.as_bytes()).ok();
+    assert_eq!(shown, "Sat 2027-12-25 00:00:00 +00:00\n");
+
+    let set = ["schema", "set", "s", "-"];
+    assert_eq!(
+        server.cli_with(&set, "\u{feff}{\r\n\"type\":\"null\"}\r\n".as_bytes()).ok(),
+        "s@1\n"
+    );
+    assert_eq!(server.cli(&["schema", "list", "--json"]).ok().lines().count(), 1);
+    server.cli_with(&set, b"\xff\xfe{\0}\0").fails(1, "UTF-16");
+    server.cli(&["schema", "set", "s", "missing.json"]).fails(1, "cannot read missing.json");
+}

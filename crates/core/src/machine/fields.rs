@@ -1,0 +1,123 @@
+//! The bytes of the numbers, texts and times that records are made of.
+
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+use crate::{Limit, Timestamp};
+
+/// A record passed its checksum, but this release cannot read it.
+#[derive(Debug, PartialEq, Eq)]
+pub struct Malformed;
+
+pub type Decoded<T> = Result<T, Malformed>;
+
+pub struct Writer<'a>(pub &'a mut Vec<u8>);
+
+impl Writer<'_> {
+    #[inline]
+    pub fn byte(&mut self, byte: u8) -> &mut Self {
+        self.0.push(byte);
+        self
+    }
+
+    #[inline]
+    pub fn bytes(&mut self, bytes: &[u8]) -> &mut Self {
+        self.0.extend_from_slice(bytes);
+        self
+    }
+
+    /// LEB128.
+    #[inline]
+    pub fn number(&mut self, number: impl Into<u64>) -> &mut Self {
+        let mut number = number.into();
+        while number >= 0x80 {
+            self.byte(number as u8 | 0x80);
+            number >>= 7;
+        }
+        self.byte(number as u8)
+    }
+
+    #[inline]
+    pub fn text(&mut self, text: &str) -> &mut Self {
+        self.number(text.len() as u64).bytes(text.as_bytes())
+    }
+
+    #[inline]
+    pub fn time(&mut self, time: Timestamp) -> &mut Self {
+        self.bytes(&time.to_bytes())
+    }
+
+    #[inline]
+    pub fn limit<T>(&mut self, limit: Option<Limit<T>>, number: fn(T) -> u64) -> &mut Self {
+        self.number(limit.map_or(0, |limit| limit.finite().map_or(1, |bound| number(bound) + 2)))
+    }
+
+    /// It takes the rest of the record.
+    pub fn json(&mut self, value: &impl Serialize) {
+        serde_json::to_writer(&mut *self.0, value).expect("records have only text keys");
+    }
+}
+
+pub struct Reader<'a>(pub &'a [u8]);
+
+impl<'a> Reader<'a> {
+    #[inline]
+    pub fn array<const N: usize>(&mut self) -> Decoded<[u8; N]> {
+        let (array, rest) = self.0.split_first_chunk().ok_or(Malformed)?;
+        self.0 = rest;
+        Ok(*array)
+    }
+
+    #[inline]
+    pub fn byte(&mut self) -> Decoded<u8> {
+        self.array().map(|[byte]| byte)
+    }
+
+    #[inline]
+    pub fn number(&mut self) -> Decoded<u64> {
+        let mut number = 0;
+        // Nine bytes at most, which leaves room to add to any number that is read.
+        for shift in (0..63).step_by(7) {
+            let byte = self.byte()?;
+            number |= u64::from(byte & 0x7f) << shift;
+            if byte < 0x80 {
+                return Ok(number);
+            }
+        }
+        Err(Malformed)
+    }
+
+    #[inline]
+    pub fn small(&mut self) -> Decoded<u32> {
+        self.number()?.try_into().or(Err(Malformed))
+    }
+
+    #[inline]
+    pub fn text(&mut self) -> Decoded<&'a str> {
+        let len = self.small()? as usize;
+        std::str::from_utf8(self.0.split_off(..len).ok_or(Malformed)?).or(Err(Malformed))
+    }
+
+    #[inline]
+    pub fn optional_text(&mut self) -> Decoded<Option<&'a str>> {
+        Ok(Some(self.text()?).filter(|text| !text.is_empty()))
+    }
+
+    #[inline]
+    pub fn time(&mut self) -> Decoded<Timestamp> {
+        self.array().map(Timestamp::from_bytes)
+    }
+
+    #[inline]
+    pub fn limit<T>(&mut self, bound: fn(u64) -> T) -> Decoded<Option<Limit<T>>> {
+        Ok(match self.number()? {
+            0 => None,
+            1 => Some(Limit::Unlimited),
+            number => Some(Limit::Finite(bound(number - 2))),
+        })
+    }
+
+    pub fn json<T: DeserializeOwned>(&mut self) -> Decoded<T> {
+        serde_json::from_slice(std::mem::take(&mut self.0)).or(Err(Malformed))
+    }
+}

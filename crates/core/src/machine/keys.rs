@@ -1,0 +1,216 @@
+//! The line of each key of one queue. All of it follows from the messages' statuses; `turns` has
+//! the rules that act on it.
+
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::hash::BuildHasher;
+
+use hashbrown::{DefaultHashBuilder, HashTable};
+
+use super::entry::Entry;
+use super::slab::{Slab, Slot};
+use crate::{State, Timestamp};
+
+/// A key's number while it has messages.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct KeySlot(u32);
+
+#[derive(Default)]
+pub struct Keys {
+    lines: Slab<KeyLine, 1>,
+    /// With each hash, so that growing the table reads no key.
+    by_name: HashTable<(KeySlot, u32)>,
+    hasher: DefaultHashBuilder,
+    /// Keys whose first held message may have its turn now.
+    changed: VecDeque<KeySlot>,
+    /// Keys that wait for their `key_rate`.
+    timers: BTreeSet<(Timestamp, KeySlot)>,
+    /// After a change of limits: the keys that are still to be looked at.
+    unchecked: std::ops::Range<u32>,
+}
+
+#[derive(Default)]
+pub struct KeyLine {
+    pub name: Box<str>,
+    /// The messages that have this key, in line or not.
+    members: u32,
+    /// By their places: the messages that are on offer, leased or waiting to retry.
+    pub active: BTreeMap<u64, Slot>,
+    /// By their places: the messages that are ready, and wait for their turn.
+    pub held: BTreeMap<u64, Slot>,
+    pub offered: u32,
+    pub leased: u32,
+    is_changed: bool,
+    timer: Timestamp,
+}
+
+impl Keys {
+    pub fn is_empty(&self) -> bool {
+        self.by_name.is_empty()
+    }
+
+    pub fn get(&self, key: KeySlot) -> Option<&KeyLine> {
+        self.lines.get(Slot(key.0))
+    }
+
+    pub fn find(&self, name: &str) -> Option<KeySlot> {
+        self.find_hashed(name, self.hash(name))
+    }
+
+    /// Counts a new message with this key.
+    pub fn acquire(&mut self, name: &str) -> KeySlot {
+        let hash = self.hash(name);
+        let key = self.find_hashed(name, hash).unwrap_or_else(|| {
+            let slot = self.lines.vacant();
+            self.lines.insert(slot, KeyLine { name: name.into(), ..KeyLine::default() });
+            self.by_name
+                .insert_unique(widen(hash), (KeySlot(slot.0), hash), |found| widen(found.1));
+            KeySlot(slot.0)
+        });
+        self.lines[Slot(key.0)].members += 1;
+        key
+    }
+
+    /// The key is forgotten with its last message.
+    pub fn release(&mut self, key: KeySlot) {
+        let line = &mut self.lines[Slot(key.0)];
+        line.members -= 1;
+        if line.members > 0 {
+            return;
+        }
+        let line = self.lines.remove(Slot(key.0)).expect("it was just there");
+        self.timers.remove(&(line.timer, key));
+        let found = self.by_name.find_entry(widen(self.hash(&line.name)), |found| found.0 == key);
+        found.expect("every key is in the table").remove();
+        if (self.by_name.len() + 8) * 8 < self.by_name.capacity() {
+            self.by_name.shrink_to(self.by_name.len() * 2, |found| widen(found.1));
+            self.changed.shrink_to_fit();
+        }
+    }
+
+    #[inline]
+    pub fn link(&mut self, slot: Slot, entry: &Entry) {
+        let Some((key, place)) = entry.place_in_line() else { return };
+        let line = &mut self.lines[Slot(key.0)];
+        line.part_for(entry).insert(place, slot);
+        line.count_for(entry).into_iter().for_each(|count| *count += 1);
+        if line.held.first_key_value().is_some_and(|(first, _)| *first == place) {
+            self.note_change(key);
+        }
+    }
+
+    #[inline]
+    pub fn unlink(&mut self, entry: &Entry) {
+        let Some((key, place)) = entry.place_in_line() else { return };
+        let line = &mut self.lines[Slot(key.0)];
+        line.part_for(entry).remove(&place);
+        line.count_for(entry).into_iter().for_each(|count| *count -= 1);
+        if !line.held.is_empty() {
+            self.note_change(key);
+        }
+    }
+
+    pub fn note_change(&mut self, key: KeySlot) {
+        if !std::mem::replace(&mut self.lines[Slot(key.0)].is_changed, true) {
+            self.changed.push_back(key);
+        }
+    }
+
+    pub fn note_new_limits(&mut self) {
+        self.unchecked = 0..self.lines.end().0;
+    }
+
+    /// Has the key looked at again at `time`.
+    pub fn set_timer(&mut self, key: KeySlot, time: Timestamp) {
+        let old = std::mem::replace(&mut self.lines[Slot(key.0)].timer, time);
+        if old != time {
+            self.timers.remove(&(old, key));
+            self.timers.extend(time.unless_never().map(|time| (time, key)));
+        }
+    }
+
+    pub fn changes(&self) -> usize {
+        self.changed.len()
+    }
+
+    /// When [`Self::take_due`] next has a key.
+    #[inline]
+    pub fn next_due(&self) -> Option<Timestamp> {
+        if self.changed.is_empty() && self.unchecked.is_empty() {
+            return self.timers.first().map(|(time, _)| *time);
+        }
+        Some(Timestamp::default())
+    }
+
+    /// A key to look at. It may be gone by now.
+    pub fn take_due(&mut self, now: Timestamp) -> Option<KeySlot> {
+        if let Some(key) = self.changed.pop_front() {
+            self.lines.get_mut(Slot(key.0)).into_iter().for_each(|line| line.is_changed = false);
+            return Some(key);
+        }
+        if let Some(&(_, key)) = self.timers.first().filter(|(time, _)| *time <= now) {
+            self.set_timer(key, Timestamp::NEVER);
+            return Some(key);
+        }
+        self.unchecked.next().map(KeySlot)
+    }
+
+    fn hash(&self, name: &str) -> u32 {
+        self.hasher.hash_one(name) as u32
+    }
+
+    fn find_hashed(&self, name: &str, hash: u32) -> Option<KeySlot> {
+        let is_it = |found: &(KeySlot, u32)| found.1 == hash && *self[found.0].name == *name;
+        self.by_name.find(widen(hash), is_it).map(|found| found.0)
+    }
+}
+
+impl std::ops::Index<KeySlot> for Keys {
+    type Output = KeyLine;
+
+    fn index(&self, key: KeySlot) -> &KeyLine {
+        &self.lines[Slot(key.0)]
+    }
+}
+
+impl KeyLine {
+    /// How many of its messages are in line before `place`, counting no further than `most`.
+    pub fn ahead_of(&self, place: u64, most: u64) -> u64 {
+        let ahead = self.held.range(..place).chain(self.active.range(..place));
+        ahead.take(most.try_into().unwrap_or(usize::MAX)).count() as u64
+    }
+
+    /// Whether `place` is among the first `count` of the line.
+    pub fn is_within(&self, place: u64, count: u64) -> bool {
+        // Nearly always this settles it, with no walk along the line.
+        let others = self.active.len() - usize::from(self.active.contains_key(&place));
+        ((others as u64) < count && !self.holds_before(place))
+            || self.ahead_of(place, count) < count
+    }
+
+    pub fn holds_before(&self, place: u64) -> bool {
+        self.held.first_key_value().is_some_and(|(first, _)| *first < place)
+    }
+
+    /// The first in line, apart from the one at `place`.
+    pub fn first_other(&self, place: u64) -> Option<Slot> {
+        let firsts = self.active.iter().take(2).chain(self.held.iter().take(2));
+        firsts.filter(|(at, _)| **at != place).min_by_key(|(at, _)| **at).map(|(_, slot)| *slot)
+    }
+
+    fn part_for(&mut self, entry: &Entry) -> &mut BTreeMap<u64, Slot> {
+        if entry.is_held() { &mut self.held } else { &mut self.active }
+    }
+
+    fn count_for(&mut self, entry: &Entry) -> Option<&mut u32> {
+        match entry.state {
+            State::Ready if !entry.is_held() => Some(&mut self.offered),
+            State::Leased => Some(&mut self.leased),
+            _ => None,
+        }
+    }
+}
+
+/// A table uses the low bits of a hash and the top seven.
+fn widen(hash: u32) -> u64 {
+    u64::from(hash) << 32 | u64::from(hash)
+}

@@ -1,0 +1,168 @@
+//! The recent deliveries of each queue and key that has a rate.
+//!
+//! A window is a sliding log, so no stretch of time has more than its limit, wherever it begins.
+//! Deliveries within a thousandth of `per` are tallied together and count from the last of them,
+//! which bounds a window's size and errs only towards waiting. A window goes by its queue's name, so
+//! that purging the queue does not start it afresh.
+
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::time::Duration;
+
+use super::ids::Identity;
+use super::queue::QueueState;
+use super::record::{Location, Placement, Record, Tally};
+use super::{Context, Machine, STEP};
+use crate::{Limit, Rate, Timestamp};
+
+const TALLIES_PER_WINDOW: u32 = 1000;
+/// Stands in for the key in a queue's own window.
+const NO_KEY: &str = "";
+
+#[derive(Default)]
+pub struct Windows {
+    by_owner: BTreeMap<Identity, Window>,
+    /// Each window once, under a time no later than its end.
+    ends: BTreeSet<(Timestamp, Identity)>,
+}
+
+#[derive(Default)]
+struct Window {
+    /// Oldest first.
+    tallies: VecDeque<(Tally, Placement)>,
+    total: u64,
+    end: Timestamp,
+}
+
+impl Tally {
+    /// Deliveries count for the `per` that they were made under, or for a shorter one set since.
+    fn end(&self, per: Duration) -> Timestamp {
+        self.last + self.per.min(per)
+    }
+}
+
+impl Windows {
+    pub fn next_end(&self) -> Option<Timestamp> {
+        self.ends.first().map(|(time, _)| *time)
+    }
+
+    pub fn is_live(&self, owner: Identity, tally: &Tally, at: Location) -> bool {
+        self.by_owner.get(&owner).is_some_and(|window| {
+            window.position(tally).is_ok_and(|index| window.tallies[index].1.location == at)
+        })
+    }
+
+    /// How many deliveries `rate` allows now.
+    fn room(&self, owner: Identity, rate: Rate, now: Timestamp) -> u64 {
+        let Some(window) = self.by_owner.get(&owner) else { return rate.limit };
+        let over = window.tallies.iter().take_while(|(tally, _)| tally.end(rate.per) <= now);
+        rate.limit.saturating_sub(window.total - over.map(|(tally, _)| tally.count).sum::<u64>())
+    }
+
+    /// From when `rate` allows `count` more deliveries.
+    fn opens_at(&self, owner: Identity, rate: Rate, count: u64) -> Timestamp {
+        let Some(may_stay) = rate.limit.checked_sub(count) else { return Timestamp::NEVER };
+        let Some(window) = self.by_owner.get(&owner) else { return Timestamp::default() };
+        let (mut left, mut time) = (window.total, Timestamp::default());
+        for (tally, _) in &window.tallies {
+            if left <= may_stay {
+                break;
+            }
+            (left, time) = (left - tally.count, time.max(tally.end(rate.per)));
+        }
+        time
+    }
+}
+
+impl Window {
+    fn position(&self, tally: &Tally) -> Result<usize, usize> {
+        self.tallies.binary_search_by_key(&tally.first, |(other, _)| other.first)
+    }
+}
+
+impl Machine {
+    /// How many messages the queue's pause, `concurrency` and `rate` let out now.
+    #[inline]
+    pub(super) fn deliverable(&self, queue: &QueueState, now: Timestamp) -> usize {
+        let mut count = if queue.paused { 0 } else { queue.offered() as u64 };
+        if let Limit::Finite(limit) = queue.settings.concurrency {
+            count = count.min(limit.saturating_sub(queue.counts().leased));
+        }
+        if let (Limit::Finite(rate), 1..) = (queue.settings.rate, count) {
+            count =
+                count.min(self.windows.room(Identity::of_window(&queue.name, NO_KEY), rate, now));
+        }
+        count as usize
+    }
+
+    /// From when the queue's `rate` allows a delivery.
+    pub(super) fn rate_opens_at(&self, queue: &QueueState) -> Timestamp {
+        let opens_at =
+            |rate| self.windows.opens_at(Identity::of_window(&queue.name, NO_KEY), rate, 1);
+        queue.settings.rate.finite().map(opens_at).unwrap_or_default()
+    }
+
+    /// From when `key_rate` allows `count` deliveries with this key.
+    pub(super) fn key_rate_opens_at(&self, queue: &QueueState, key: &str, count: u64) -> Timestamp {
+        let opens_at =
+            |rate| self.windows.opens_at(Identity::of_window(&queue.name, key), rate, count);
+        queue.settings.key_rate.finite().map(opens_at).unwrap_or_default()
+    }
+
+    /// The record that counts deliveries against the queue's `rate`, or a key's `key_rate`.
+    pub(super) fn tally(
+        &self,
+        queue: &QueueState,
+        key: Option<&str>,
+        count: u64,
+        now: Timestamp,
+    ) -> Option<Record<'static>> {
+        let rate = if key.is_some() { queue.settings.key_rate } else { queue.settings.rate };
+        let per = rate.finite()?.per;
+        let owner = Identity::of_window(&queue.name, key.unwrap_or(NO_KEY));
+        let newest = self.windows.by_owner.get(&owner).and_then(|window| window.tallies.back());
+        let last = newest.map_or(now, |(newest, _)| newest.last.max(now));
+        let tally = match newest {
+            Some((newest, _)) if last.since(newest.first) <= per / TALLIES_PER_WINDOW => {
+                Tally { first: newest.first, last, per, count: newest.count + count }
+            }
+            _ => Tally { first: last, last, per, count },
+        };
+        Some(Record::Delivered { owner, tally })
+    }
+
+    pub(super) fn apply_tally(&mut self, owner: Identity, tally: Tally, placement: Placement) {
+        let (Windows { by_owner, ends }, end) = (&mut self.windows, tally.end(tally.per));
+        let window = by_owner.entry(owner).or_insert_with(|| {
+            ends.insert((end, owner));
+            Window { tallies: VecDeque::with_capacity(1), ..Window::default() }
+        });
+        let replaced = window.position(&tally).ok().and_then(|at| window.tallies.remove(at));
+        let is_over = |(old, _): &mut (Tally, _)| old.end(tally.per) <= tally.last;
+        let over = std::iter::from_fn(|| window.tallies.pop_front_if(is_over));
+        for (old, placement) in replaced.into_iter().chain(over) {
+            window.total -= old.count;
+            self.usage.subtract(placement);
+        }
+        let (Ok(index) | Err(index)) = window.position(&tally);
+        window.tallies.insert(index, (tally, placement));
+        (window.total, window.end) = (window.total + tally.count, window.end.max(end));
+        self.usage.add(placement);
+    }
+
+    /// Frees some windows whose deliveries no longer count. That takes no record: replay may bring
+    /// them back, but they are just as much over then.
+    pub(super) fn forget_windows(&mut self, cx: &Context) {
+        let Windows { by_owner, ends } = &mut self.windows;
+        for _ in 0..STEP {
+            let Some(&(time, owner)) = ends.first().filter(|(time, _)| *time <= cx.now) else {
+                return;
+            };
+            ends.remove(&(time, owner));
+            if by_owner[&owner].end > cx.now {
+                ends.insert((by_owner[&owner].end, owner));
+            } else if let Some(window) = by_owner.remove(&owner) {
+                window.tallies.iter().for_each(|(_, placement)| self.usage.subtract(*placement));
+            }
+        }
+    }
+}

@@ -1,0 +1,174 @@
+//! Keeps schedules, and runs them. A run and the message that it sends are one batch.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::ops::Bound::{Excluded, Unbounded};
+use std::sync::Arc;
+
+use super::record::{Location, Placement, ScheduleRecord, bound};
+use super::{Context, Machine, Purpose, Record};
+use crate::{NewSchedule, Page, Progress, Result, Schedule, Timestamp};
+
+/// The most runs in one step. Each has to work out its next time.
+const RUNS_PER_STEP: usize = 16;
+
+#[derive(Default)]
+pub struct Schedules {
+    by_name: BTreeMap<String, ScheduleState>,
+    timers: BTreeSet<(Timestamp, String)>,
+}
+
+/// The plan and the progress are a record each, so that a run does not write the plan again.
+#[derive(Default)]
+struct ScheduleState {
+    /// Compaction can move it behind the progress, so replay may not have met it yet.
+    plan: Option<Arc<NewSchedule>>,
+    plan_placement: Placement,
+    progress: Progress,
+    progress_placement: Placement,
+    timer: Option<Timestamp>,
+}
+
+/// A schedule whose coming runs can be worked out outside the machine's lock.
+pub struct Planned {
+    name: String,
+    plan: Arc<NewSchedule>,
+    progress: Progress,
+}
+
+impl Planned {
+    pub fn describe(self, now: Timestamp) -> Schedule {
+        self.progress.describe(&self.name, &self.plan, now)
+    }
+}
+
+impl Schedules {
+    pub fn next_run(&self) -> Option<Timestamp> {
+        self.timers.first().map(|(time, _)| *time)
+    }
+
+    pub fn is_live(&self, record: &ScheduleRecord, at: Location) -> bool {
+        let placement = match *record {
+            ScheduleRecord::Plan { name, .. } => self.by_name.get(name).map(|s| s.plan_placement),
+            ScheduleRecord::Progress { name, .. } => {
+                self.by_name.get(name).map(|state| state.progress_placement)
+            }
+            ScheduleRecord::Deleted { .. } => None,
+        };
+        placement.is_some_and(|placement| placement.location == at)
+    }
+
+    fn set_timer(&mut self, name: &str, time: Option<Timestamp>) {
+        let Some(state) = self.by_name.get_mut(name) else { return };
+        let time = time.filter(|_| state.plan.is_some());
+        if let Some(old) = std::mem::replace(&mut state.timer, time) {
+            self.timers.remove(&(old, name.into()));
+        }
+        self.timers.extend(time.map(|time| (time, name.into())));
+    }
+}
+
+impl Machine {
+    pub fn schedule(&self, name: &str) -> Result<Planned> {
+        let state = self.schedules.by_name.get(name);
+        let found = state.and_then(|state| Some((state.plan.clone()?, state.progress.clone())));
+        let (plan, progress) = found.ok_or_else(|| Progress::not_found(name))?;
+        Ok(Planned { name: name.into(), plan, progress })
+    }
+
+    /// Schedules in the order of their names.
+    pub fn schedules(&self, after: Option<&str>, limit: usize) -> Page<Planned> {
+        let from = (after.map_or(Unbounded, Excluded), Unbounded);
+        let all = self.schedules.by_name.range::<str, _>(from);
+        let all = all.filter_map(|(name, _)| self.schedule(name).ok());
+        let size = |planned: &Planned| planned.plan.message.body.len();
+        Page::fill(all, limit, size, |planned| planned.name.clone())
+    }
+
+    pub fn set_schedule(
+        &mut self,
+        cx: &mut Context,
+        name: &str,
+        plan: NewSchedule,
+    ) -> Result<Planned> {
+        self.policy.allow(&plan.queue)?;
+        self.policy.check_size(&plan.message)?;
+        self.check_schemas(&plan.commit())?;
+        let (old, progress) = self.schedule(name).ok().map(|old| (old.plan, old.progress)).unzip();
+        let progress = Box::new(progress.unwrap_or_default().set(old.as_deref(), &plan, cx.now));
+        let records = [
+            Record::Schedule(ScheduleRecord::Plan { name, plan: Arc::new(plan) }),
+            Record::Schedule(ScheduleRecord::Progress { name, progress }),
+        ];
+        cx.journal.reserve(records.iter().map(bound::exactly).sum(), Purpose::Grow)?;
+        records.into_iter().for_each(|record| self.emit(cx, record));
+        self.schedule(name)
+    }
+
+    pub fn pause_schedule(&mut self, cx: &mut Context, name: &str, pause: bool) -> Result<Planned> {
+        let Planned { plan, progress, .. } = self.schedule(name)?;
+        self.write_progress(cx, name, progress.set_paused(&plan, pause, cx.now))?;
+        self.schedule(name)
+    }
+
+    /// Returns the schedule as it was.
+    pub fn delete_schedule(&mut self, cx: &mut Context, name: &str) -> Result<Planned> {
+        let planned = self.schedule(name)?;
+        self.write(cx, Record::Schedule(ScheduleRecord::Deleted { name }), Purpose::Reclaim)?;
+        Ok(planned)
+    }
+
+    pub(super) fn run_schedules(&mut self, cx: &mut Context) {
+        for _ in 0..RUNS_PER_STEP {
+            let due = self.schedules.timers.first().filter(|(time, _)| *time <= cx.now);
+            let Some(planned) = due.and_then(|(_, name)| self.schedule(name).ok()) else { return };
+            if let Err(error) = self.run_schedule(cx, &planned) {
+                let refused = planned.progress.clone().refused(&error);
+                if refused != planned.progress {
+                    // On a full disk there may be no room even to say so.
+                    let _ = self.write_progress(cx, &planned.name, refused);
+                }
+                self.schedules.set_timer(&planned.name, Some(cx.now + Progress::RETRY_DELAY));
+            }
+        }
+    }
+
+    fn run_schedule(&mut self, cx: &mut Context, planned: &Planned) -> Result<()> {
+        let (Planned { name, plan, progress }, commit) = (planned, planned.plan.commit());
+        self.check_schemas(&commit)?;
+        self.commit_with(cx, &commit, bound::PROGRESS, |machine, cx, sent| {
+            let progress = Box::new(progress.clone().ran(plan, sent[0].id.clone(), cx.now));
+            machine.emit(cx, Record::Schedule(ScheduleRecord::Progress { name, progress }));
+        })?;
+        Ok(())
+    }
+
+    fn write_progress(&mut self, cx: &mut Context, name: &str, progress: Progress) -> Result<()> {
+        let record = ScheduleRecord::Progress { name, progress: Box::new(progress) };
+        self.write(cx, Record::Schedule(record), Purpose::Drain)
+    }
+
+    pub(super) fn apply_schedule_record(&mut self, record: ScheduleRecord, placement: Placement) {
+        let schedules = &mut self.schedules;
+        let (name, replaced) = match record {
+            ScheduleRecord::Plan { name, plan } => {
+                let state = schedules.by_name.entry(name.into()).or_default();
+                state.plan = Some(plan);
+                (name, std::mem::replace(&mut state.plan_placement, placement))
+            }
+            ScheduleRecord::Progress { name, progress } => {
+                let state = schedules.by_name.entry(name.into()).or_default();
+                state.progress = *progress;
+                (name, std::mem::replace(&mut state.progress_placement, placement))
+            }
+            ScheduleRecord::Deleted { name } => {
+                schedules.set_timer(name, None);
+                let state = schedules.by_name.remove(name).unwrap_or_default();
+                self.usage.subtract(state.plan_placement);
+                return self.usage.subtract(state.progress_placement);
+            }
+        };
+        schedules.set_timer(name, schedules.by_name[name].progress.next_run);
+        self.usage.add(placement);
+        self.usage.subtract(replaced);
+    }
+}

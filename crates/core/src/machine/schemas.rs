@@ -1,0 +1,125 @@
+//! The schema registry. Checking bodies is slow, so the machine only says what to check them
+//! against, and its owner does that outside the lock.
+
+use std::collections::BTreeMap;
+use std::ops::Bound::{Excluded, Unbounded};
+use std::sync::Arc;
+
+use super::record::{Location, Placement, SchemaRecord};
+use super::{Context, Machine, Purpose, Record};
+use crate::{Commit, NewSchema, Page, Result, Schema, SchemaName, Validator};
+
+/// The versions of each schema. None is without one.
+#[derive(Default)]
+pub struct Schemas(BTreeMap<String, BTreeMap<u32, (Arc<Validator>, Placement)>>);
+
+/// The schema of each queue that a commit sends to, where there is one.
+#[derive(Clone, Default)]
+pub struct Checks(BTreeMap<String, Arc<Validator>>);
+
+impl Checks {
+    pub fn run(&self, commit: &Commit) -> Result<()> {
+        self.0.iter().try_for_each(|(queue, validator)| validator.check(commit, queue))
+    }
+
+    /// Whether a commit that has passed `passed` needs no more checking.
+    pub fn are_among(&self, passed: &Self) -> bool {
+        let has_passed = |(queue, validator)| {
+            passed.0.get::<String>(queue).is_some_and(|other| Arc::ptr_eq(validator, other))
+        };
+        self.0.iter().all(has_passed)
+    }
+}
+
+impl Schemas {
+    pub fn is_live(&self, record: &SchemaRecord, at: Location) -> bool {
+        let SchemaRecord::Version { name, version, .. } = record else { return false };
+        let found = self.0.get(*name).and_then(|versions| versions.get(version));
+        found.is_some_and(|(_, placement)| placement.location == at)
+    }
+
+    pub fn find(&self, name: &str) -> Result<&Arc<Validator>> {
+        let wanted = SchemaName::parse(name)?;
+        let found = self.0.get(wanted.name).and_then(|versions| match wanted.version {
+            Some(version) => versions.get(&version),
+            None => versions.values().next_back(),
+        });
+        found.map(|(validator, _)| validator).ok_or_else(|| wanted.not_found())
+    }
+}
+
+impl Machine {
+    pub fn schema(&self, name: &str) -> Result<Schema> {
+        Ok(self.schemas.find(name)?.schema.clone())
+    }
+
+    /// The latest version of each schema, in the order of their names.
+    pub fn schemas(&self, after: Option<&str>, limit: usize) -> Page<Schema> {
+        let all = self.schemas.0.range::<str, _>((after.map_or(Unbounded, Excluded), Unbounded));
+        let latest = all.filter_map(|(_, versions)| versions.values().next_back());
+        let latest = latest.map(|(validator, _)| validator.schema.clone());
+        Page::fill(latest, limit, |found| found.schema.len(), |s| s.name.clone())
+    }
+
+    /// Adds a version, unless the latest is the same.
+    pub fn register_schema(
+        &mut self,
+        cx: &mut Context,
+        name: &str,
+        new: &NewSchema,
+    ) -> Result<Schema> {
+        let latest = self.schema(name).ok();
+        if !latest.as_ref().is_some_and(|latest| new.repeats(latest)) {
+            let version = latest.map_or(1, |latest| latest.version + 1);
+            let record =
+                SchemaRecord::Version { name, version, created_at: cx.now, json: new.as_str() };
+            self.write(cx, Record::Schema(record), Purpose::Grow)?;
+        }
+        self.schema(name)
+    }
+
+    /// Removes all versions, and returns the latest.
+    pub fn delete_schema(&mut self, cx: &mut Context, name: &str) -> Result<Schema> {
+        let latest = self.schema(name)?;
+        for queue in self.queues.values() {
+            let used = queue.settings.schema.as_deref().map(SchemaName::parse).transpose()?;
+            if let Some(used) = used.filter(|used| used.name == name) {
+                return Err(used.in_use(&queue.name));
+            }
+        }
+        self.write(cx, Record::Schema(SchemaRecord::Deleted { name }), Purpose::Reclaim)?;
+        Ok(latest)
+    }
+
+    /// What has to pass before `commit` is given to [`Machine::commit`].
+    pub fn checks_for(&self, commit: &Commit) -> Result<Checks> {
+        let mut checks = Checks::default();
+        for (queue, _) in &commit.sends {
+            if let Some(name) = &self.settings_for(queue).schema {
+                checks.0.insert(queue.clone(), self.schemas.find(name)?.clone());
+            }
+        }
+        Ok(checks)
+    }
+
+    pub(super) fn check_schemas(&self, commit: &Commit) -> Result<()> {
+        self.checks_for(commit)?.run(commit)
+    }
+
+    pub(super) fn apply_schema_record(&mut self, record: SchemaRecord, placement: Placement) {
+        match record {
+            SchemaRecord::Version { name, version, created_at, json } => {
+                let new = || Arc::new(Validator::new(name, version, created_at, json));
+                let versions = self.schemas.0.entry(name.into()).or_default();
+                let (_, old) =
+                    versions.entry(version).or_insert_with(|| (new(), Placement::default()));
+                self.usage.add(placement);
+                self.usage.subtract(std::mem::replace(old, placement));
+            }
+            SchemaRecord::Deleted { name } => {
+                let versions = self.schemas.0.remove(name).unwrap_or_default();
+                versions.values().for_each(|(_, placement)| self.usage.subtract(*placement));
+            }
+        }
+    }
+}

@@ -1,0 +1,98 @@
+//! Whose turn it is within a key.
+//!
+//! A ready message with a key is *on offer* only if a receive could take it, and is otherwise
+//! *held*. Held messages sort behind all others, so no receive ever walks past them. When its turn
+//! comes, a message is offered at the back of the queue, which is what makes keys fair.
+
+use super::entry::Flags;
+use super::keys::KeyLine;
+use super::queue::{QueueNumber, QueueState};
+use super::record::{Record, Status, bound};
+use super::slab::Slot;
+use super::{Context, Machine, Purpose, STEP};
+use crate::check::MAX_BATCH;
+use crate::{Result, State, Timestamp};
+
+/// A message that is about to be ready.
+pub struct Arrival<'a> {
+    pub key: &'a str,
+    /// `None` if it is the key's only message.
+    pub line: Option<&'a KeyLine>,
+    pub was_leased: bool,
+}
+
+impl Machine {
+    /// Gives a message its place in line if it has none, and holds it unless it is its turn.
+    pub(super) fn line_up(
+        &self,
+        queue: &QueueState,
+        arrival: Arrival,
+        status: &mut Status,
+        now: Timestamp,
+    ) {
+        let place = *status.place.get_or_insert(status.ticket);
+        let is_passing = arrival.line.is_some_and(|line| line.holds_before(place));
+        status.flags.set(Flags::HELD, is_passing || self.turn_at(queue, arrival, place) > now);
+    }
+
+    /// When the message at `place` can be offered, if only time passes.
+    fn turn_at(&self, queue: &QueueState, arrival: Arrival, place: u64) -> Timestamp {
+        if let (Some(line), Some(limit)) = (arrival.line, queue.settings.key_concurrency.finite()) {
+            let busy = line.offered + line.leased - u32::from(arrival.was_leased);
+            if u64::from(busy) >= limit || !line.is_within(place, limit) {
+                return Timestamp::NEVER;
+            }
+        }
+        // Those on offer have the first claim on the rate.
+        let offered = arrival.line.map_or(0, |line| line.offered);
+        self.key_rate_opens_at(queue, arrival.key, u64::from(offered) + 1)
+    }
+
+    /// A message on offer can have lost its turn to a change of limits.
+    pub(super) fn has_lost_turn(&self, queue: &QueueState, slot: Slot, now: Timestamp) -> bool {
+        self.entries[slot].place_in_line().is_some_and(|(key, place)| {
+            let line = &queue.keys[key];
+            waits_for_key(queue, line, place) || self.key_rate_opens_at(queue, &line.name, 1) > now
+        })
+    }
+
+    pub(super) fn hold(&mut self, cx: &mut Context, slot: Slot) {
+        let mut status = self.entries[slot].status();
+        status.flags.set(Flags::HELD, true);
+        self.emit(cx, Record::Moved { slot, status });
+    }
+
+    /// Offers held messages whose turn has come: one of each key at a time, round and round. It
+    /// does enough for the largest call, and leaves any more to the timer.
+    pub(super) fn give_turns(&mut self, cx: &mut Context, number: QueueNumber) -> Result<()> {
+        for _ in 0..STEP + 2 * self.queues[&number].keys.changes().min(MAX_BATCH) {
+            let Some(key) = self.queue_mut(number).keys.take_due(cx.now) else { break };
+            let queue = &self.queues[&number];
+            let Some(line) = queue.keys.get(key) else { continue };
+            let Some((&place, &slot)) = line.held.first_key_value() else { continue };
+            let arrival = Arrival { key: &line.name, line: Some(line), was_leased: false };
+            let turn = self.turn_at(queue, arrival, place);
+            if turn > cx.now {
+                self.queue_mut(number).keys.set_timer(key, turn);
+                continue;
+            }
+            let reserved = cx.journal.reserve(bound::MOVE, Purpose::Drain);
+            reserved.inspect_err(|_| self.queue_mut(number).keys.note_change(key))?;
+            let status = Status { ticket: self.take_ticket(), ..self.entries[slot].status() };
+            self.emit(cx, Record::Moved { slot, status });
+        }
+        Ok(())
+    }
+
+    /// Whether messages have fallen due that the queue has not yet caught up on. One that joined a
+    /// key's line now would pass them, so it is scheduled behind them instead.
+    pub(super) fn is_behind(&self, queue: &QueueState, now: Timestamp) -> bool {
+        queue.line(State::Scheduled).first().is_some_and(|slot| self.entries[slot].time() <= now)
+    }
+}
+
+/// Whether `key_concurrency` keeps the message at `place` from being delivered.
+pub fn waits_for_key(queue: &QueueState, line: &KeyLine, place: u64) -> bool {
+    let limit = queue.settings.key_concurrency.finite();
+    limit.is_some_and(|limit| u64::from(line.leased) >= limit || !line.is_within(place, limit))
+}

@@ -1,0 +1,69 @@
+//! Reads one message, with the facts of what it waits for.
+
+use super::inspect::Unread;
+use super::slab::Slot;
+use super::turns::waits_for_key;
+use super::{Context, Machine};
+use crate::waiting::{Facts, MOST_COUNTED};
+use crate::{Message, Rate, Result, State, Timestamp};
+
+pub struct Inspected {
+    message: Unread,
+    /// The message that it waits behind, within its key.
+    blocker: Option<Unread>,
+    facts: Option<Facts>,
+}
+
+impl Inspected {
+    pub fn unread(&self) -> impl Iterator<Item = &Unread> {
+        std::iter::once(&self.message).chain(&self.blocker)
+    }
+
+    pub fn read(self, read: impl Fn(Unread) -> Result<Message>) -> Result<Message> {
+        let (mut message, blocker) = (read(self.message)?, self.blocker.map(&read).transpose()?);
+        message.waiting = self.facts.map(|facts| facts.explain(&message, blocker.as_ref()).into());
+        Ok(message)
+    }
+}
+
+impl Machine {
+    pub fn message(&mut self, cx: &mut Context, name: &str, id: &str) -> Result<Inspected> {
+        let number = self.look_at(cx, name)?;
+        let slot = self.lookup(number, id).filter(|slot| !self.entries[*slot].is_remembered());
+        let slot = slot.ok_or_else(|| Message::not_found(name, id))?;
+        let waits = matches!(self.entries[slot].state, State::Ready | State::Scheduled);
+        let (facts, blocker) = waits.then(|| self.facts(slot, cx.now)).unzip();
+        let blocker = blocker.flatten().map(|slot| self.unread(slot));
+        Ok(Inspected { message: self.unread(slot), blocker, facts })
+    }
+
+    fn facts(&self, slot: Slot, now: Timestamp) -> (Facts, Option<Slot>) {
+        let entry = &self.entries[slot];
+        let queue = &self.queues[&entry.queue];
+        let settings = &queue.settings;
+        let used_up = |rate: Option<Rate>, opens_at: Timestamp| {
+            rate.filter(|_| opens_at > now).map(|rate| (rate, opens_at.min(now + rate.per)))
+        };
+        let ahead = queue.line(State::Ready).iter().take_while(|other| *other != slot);
+        let mut facts = Facts {
+            now,
+            paused: queue.paused,
+            concurrency: settings.concurrency,
+            leased: queue.counts().leased,
+            ahead: ahead.take(MOST_COUNTED as usize).count() as u64,
+            rate: used_up(settings.rate.finite(), self.rate_opens_at(queue)),
+            key_rate: None,
+            asked_at: queue.asked_at,
+        };
+        let Some((key, place)) = entry.place_in_line() else { return (facts, None) };
+        let line = &queue.keys[key];
+        let claims = if entry.is_held() { u64::from(line.offered) + 1 } else { 1 };
+        let opens_at = self.key_rate_opens_at(queue, &line.name, claims);
+        facts.key_rate = used_up(settings.key_rate.finite(), opens_at);
+        if !waits_for_key(queue, line, place) {
+            return (facts, None);
+        }
+        facts.ahead = line.ahead_of(place, MOST_COUNTED);
+        (facts, line.first_other(place))
+    }
+}

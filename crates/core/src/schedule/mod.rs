@@ -1,0 +1,114 @@
+//! Schedules: a message, and the times at which to send it.
+
+mod calendar;
+mod cron;
+mod days;
+mod progress;
+mod rule;
+mod timing;
+mod words;
+mod workdays;
+
+use serde::{Deserialize, Serialize};
+
+pub use progress::Progress;
+pub use timing::{Times, Timing};
+
+use crate::{Commit, Due, Error, Limit, NewMessage, Result, Timestamp, check};
+
+/// A schedule's message is held in memory.
+const MAX_BODY_BYTES: usize = 1 << 20;
+/// How many coming runs a schedule shows.
+pub const PREVIEW: usize = 10;
+
+/// A schedule to set.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct NewSchedule {
+    pub(crate) timing: Timing,
+    pub(crate) queue: String,
+    pub(crate) message: NewMessage,
+    pub(crate) max_runs: Limit<u64>,
+    pub(crate) paused: Option<bool>,
+}
+
+impl NewSchedule {
+    /// Sends `message` to `queue` at each of the times of `timing`.
+    pub fn new(timing: Timing, queue: &str, message: impl Into<NewMessage>) -> Self {
+        let (queue, message) = (queue.into(), message.into());
+        Self { timing, queue, message, max_runs: Limit::Unlimited, paused: None }
+    }
+
+    /// Stops it after this many runs.
+    pub fn max_runs(self, max_runs: impl Into<Limit<u64>>) -> Self {
+        Self { max_runs: max_runs.into(), ..self }
+    }
+
+    /// Pauses or resumes it. Without this, a new schedule runs and an old one stays as it is.
+    pub fn paused(self, paused: bool) -> Self {
+        Self { paused: Some(paused), ..self }
+    }
+
+    /// What a run sends.
+    #[doc(hidden)]
+    pub fn commit(&self) -> Commit {
+        Commit::new().send(&self.queue, self.message.clone())
+    }
+
+    /// All that can be checked without a broker.
+    #[doc(hidden)]
+    pub fn check(&self, now: Timestamp) -> Result<()> {
+        check::queue(&self.queue)?;
+        check::message(&self.message)?;
+        let fault = if self.message.id.is_some() {
+            "a schedule's message takes no `id`, since each run needs its own; leave it out"
+        } else if matches!(self.message.due, Some(Due::At(_))) {
+            "a schedule's message takes no `deliver_at`; leave it out, or use `delay`"
+        } else if self.max_runs == Limit::Finite(0) {
+            "`max_runs` is 0; use 1 or more, or leave it out for no limit"
+        } else if self.message.body.len() > MAX_BODY_BYTES {
+            return Err(check::too_large("a schedule's body is 1 MiB at most; send less".into()));
+        } else {
+            return self.timing.runs_after(now, 1).map(drop);
+        };
+        Err(Error::invalid(fault))
+    }
+}
+
+/// A schedule, as it was when it was read.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Schedule {
+    /// Its name.
+    pub name: String,
+    /// When it runs.
+    pub timing: Timing,
+    /// Where it sends.
+    pub queue: String,
+    /// What it sends.
+    pub message: NewMessage,
+    /// A paused schedule passes over its times.
+    pub paused: bool,
+    /// It stops when [`Schedule::runs`] reaches this.
+    pub max_runs: Limit<u64>,
+    /// How many messages it has sent.
+    pub runs: u64,
+    /// Its next ten runs. There are none while it is paused, or once it has ended.
+    pub next_runs: Vec<Timestamp>,
+    /// Its last twenty runs, newest first.
+    pub history: Vec<Run>,
+    /// Why the run that is due could not be sent. It is tried again until it can be.
+    pub last_error: Option<String>,
+}
+
+/// One run of a schedule.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(feature = "openapi", derive(utoipa::ToSchema))]
+#[non_exhaustive]
+pub struct Run {
+    /// The time that the schedule named.
+    pub due_at: Timestamp,
+    /// When the message was sent.
+    pub sent_at: Timestamp,
+    /// The message's id.
+    pub id: String,
+}

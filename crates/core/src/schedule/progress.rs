@@ -1,0 +1,97 @@
+//! Where a schedule stands, and how that changes. Every engine stores this as JSON.
+
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use super::{NewSchedule, PREVIEW, Run, Schedule};
+use crate::{Error, ErrorCode, Limit, Timestamp};
+
+const HISTORY: usize = 20;
+
+/// The next run is stored, so a run that falls due while nothing is running is made up for, once.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Progress {
+    /// `None` while it is paused, and once it has ended.
+    pub next_run: Option<Timestamp>,
+    paused: bool,
+    runs: u64,
+    history: Vec<Run>,
+    last_error: Option<String>,
+}
+
+impl Progress {
+    /// How long a run that was refused waits to be tried again.
+    pub const RETRY_DELAY: Duration = Duration::from_secs(1);
+
+    /// After `plan` takes the place of `old`. Setting a schedule again, as a program does each time
+    /// that it starts, loses no run that is due.
+    pub fn set(mut self, old: Option<&NewSchedule>, plan: &NewSchedule, now: Timestamp) -> Self {
+        self.next_run.take_if(|_| old.is_none_or(|old| old.timing != plan.timing));
+        self.paused = plan.paused.unwrap_or(self.paused);
+        self.last_error = None;
+        self.planned(plan, now)
+    }
+
+    /// Resuming a schedule that has had its `max_runs` starts a new count.
+    pub fn set_paused(mut self, plan: &NewSchedule, paused: bool, now: Timestamp) -> Self {
+        if !paused && self.runs_left(plan) == 0 {
+            self.runs = 0;
+        }
+        Self { paused, ..self }.planned(plan, now)
+    }
+
+    /// After the run that was due has sent the message `id`.
+    pub fn ran(mut self, plan: &NewSchedule, id: String, now: Timestamp) -> Self {
+        let due_at = self.next_run.take().unwrap_or(now);
+        self.history.insert(0, Run { due_at, sent_at: now, id });
+        self.history.truncate(HISTORY);
+        Self { runs: self.runs + 1, last_error: None, ..self }.planned(plan, now)
+    }
+
+    /// After the run that was due could not be sent. It stays due.
+    pub fn refused(self, error: &Error) -> Self {
+        Self { last_error: Some(crate::check::cut(&error.to_string())), ..self }
+    }
+
+    fn planned(self, plan: &NewSchedule, now: Timestamp) -> Self {
+        if self.paused || self.runs_left(plan) == 0 {
+            return Self { next_run: None, last_error: None, ..self };
+        }
+        // The clock may have stepped back since the last run.
+        let after = self.history.first().map_or(now, |last| last.due_at.max(now));
+        Self { next_run: self.next_run.or_else(|| plan.timing.following(after, 1).pop()), ..self }
+    }
+
+    fn runs_left(&self, plan: &NewSchedule) -> u64 {
+        match plan.max_runs {
+            Limit::Finite(most) => most.saturating_sub(self.runs),
+            Limit::Unlimited => u64::MAX,
+        }
+    }
+
+    pub fn describe(self, name: &str, plan: &NewSchedule, now: Timestamp) -> Schedule {
+        let later = (self.runs_left(plan).min(PREVIEW as u64) as usize).saturating_sub(1);
+        let next_runs = self.next_run.map_or(Vec::new(), |next| {
+            [vec![next], plan.timing.following(next.max(now), later)].concat()
+        });
+        let NewSchedule { timing, queue, message, max_runs, .. } = plan.clone();
+        let (name, Self { paused, runs, history, last_error, .. }) = (name.into(), self);
+        Schedule {
+            name,
+            timing,
+            queue,
+            message,
+            paused,
+            max_runs,
+            runs,
+            next_runs,
+            history,
+            last_error,
+        }
+    }
+
+    pub fn not_found(name: &str) -> Error {
+        Error::new(ErrorCode::NotFound, format!("there is no schedule {name:?}"))
+    }
+}

@@ -1,0 +1,126 @@
+//! The times of a schedule: a cron expression or a calendar, in a time zone.
+
+use jiff::tz::{TimeZone, TimeZoneDatabase};
+
+use super::calendar::Calendar;
+use super::cron;
+use crate::check::quote;
+use crate::json::nearest;
+use crate::{Error, Result, Timestamp};
+
+const MAX_PREVIEW: usize = 1000;
+
+/// When a schedule runs. It is checked when it is used.
+///
+/// ```
+/// # use millpond_core::Timing;
+/// let timing = Timing::cron("30 9 * * MON-FRI").timezone("Europe/Berlin");
+/// let runs = timing.runs_after("2027-01-01T12:00:00Z".parse()?, 1)?;
+/// assert_eq!(runs, ["2027-01-04T08:30:00Z".parse()?]);
+/// # Ok::<(), millpond_core::Error>(())
+/// ```
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Timing {
+    pub(crate) times: Times,
+    pub(crate) timezone: String,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Times {
+    Cron(String),
+    /// JSON, in one spelling if it is valid, so that equal calendars have equal text.
+    Calendar(String),
+}
+
+impl Timing {
+    /// Five fields, or six with seconds first, or `@hourly` and the like. In UTC.
+    pub fn cron(expression: &str) -> Self {
+        Self { times: Times::Cron(expression.trim().into()), timezone: "UTC".into() }
+    }
+
+    /// A calendar in JSON, such as `{"rules":[{"every":"month","on":"last fri"}]}`. In UTC.
+    pub fn calendar(json: &str) -> Self {
+        let json = json.trim_start_matches('\u{feff}');
+        let value = serde_json::from_str::<serde_json::Value>(json);
+        let json = value.map_or_else(|_| json.into(), |value| value.to_string());
+        Self { times: Times::Calendar(json), timezone: "UTC".into() }
+    }
+
+    /// Reads its times in this IANA time zone, such as `Europe/Berlin`.
+    pub fn timezone(self, timezone: &str) -> Self {
+        Self { timezone: timezone.trim().into(), ..self }
+    }
+
+    /// Its cron expression, if it has one.
+    pub fn as_cron(&self) -> Option<&str> {
+        if let Times::Cron(expression) = &self.times { Some(expression) } else { None }
+    }
+
+    /// Its calendar's JSON, if it has one.
+    pub fn as_calendar(&self) -> Option<&str> {
+        if let Times::Calendar(json) = &self.times { Some(json) } else { None }
+    }
+
+    /// The name of its time zone.
+    pub fn timezone_name(&self) -> &str {
+        &self.timezone
+    }
+
+    /// Its first `count` times after `after`: from 1 to 1,000, or fewer if it ends. It is an error
+    /// if it is malformed, or has none.
+    pub fn runs_after(&self, after: Timestamp, count: usize) -> Result<Vec<Timestamp>> {
+        if !(1..=MAX_PREVIEW).contains(&count) {
+            return Err(Error::invalid(format!("`count` is {count}; use 1 to {MAX_PREVIEW}")));
+        }
+        let runs = self.search(after, count, true)?;
+        if runs.is_empty() {
+            return Err(Error::invalid(format!(
+                "the schedule would never run after {after}; check its days, months and dates"
+            )));
+        }
+        Ok(runs)
+    }
+
+    /// A time as its zone's clocks show it.
+    #[doc(hidden)]
+    pub fn local(&self, time: Timestamp) -> String {
+        let zone = zone(&self.timezone).unwrap_or(TimeZone::UTC);
+        time.to_jiff().to_zoned_datetime(zone).strftime("%a %F %T %:z").to_string()
+    }
+
+    /// For a timing that was accepted earlier, and may have ended since.
+    pub(super) fn following(&self, after: Timestamp, count: usize) -> Vec<Timestamp> {
+        self.search(after, count, false).unwrap_or_default()
+    }
+
+    fn search(&self, after: Timestamp, count: usize, is_new: bool) -> Result<Vec<Timestamp>> {
+        let (zone, after) = (zone(&self.timezone)?, after.to_jiff());
+        let runs = match &self.times {
+            Times::Cron(expression) => cron::runs(expression, zone, after, count)?,
+            Times::Calendar(json) => {
+                let calendar = Calendar::parse(json)?;
+                if is_new {
+                    calendar.check_rules(zone.to_datetime(after).date())?;
+                }
+                calendar.runs(&zone, after, count)
+            }
+        };
+        Ok(runs.into_iter().map(Timestamp::from_jiff).collect())
+    }
+}
+
+/// The rules are built in, so that every server of a release agrees on them.
+fn zone(name: &str) -> Result<TimeZone> {
+    let zones = TimeZoneDatabase::bundled();
+    zones.get(name).ok().filter(|zone| !zone.is_unknown()).ok_or_else(|| {
+        let names: Vec<_> = zones.available().map(|name| name.as_str().to_owned()).collect();
+        let city = format!("/{}", name.to_lowercase().replace(' ', "_"));
+        let by_city = names.iter().map(|s| &**s).find(|s| s.to_lowercase().ends_with(&city));
+        let meant = by_city.or_else(|| nearest(name, names.iter().map(|s| &**s)));
+        let meant = meant.unwrap_or("Europe/Berlin");
+        Error::invalid(format!(
+            "{} is not a time zone; use an IANA name such as {meant:?}",
+            quote(name)
+        ))
+    })
+}

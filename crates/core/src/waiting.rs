@@ -1,0 +1,175 @@
+//! Why a message is not running. An engine gathers the [`Facts`]; the answer is chosen here.
+
+use std::fmt;
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use crate::time::Friendly;
+use crate::{Limit, Message, Rate, State, Timestamp};
+
+/// Engines count no further than this, so that an answer costs the same for any backlog.
+pub const MOST_COUNTED: u64 = 10_000;
+/// A worker that asked this recently is taken to be between two jobs.
+const RECENTLY: Duration = Duration::from_secs(10);
+
+/// What a ready or scheduled message waits for.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(feature = "openapi", derive(utoipa::ToSchema))]
+#[non_exhaustive]
+pub struct Waiting {
+    /// The first obstacle, in the order of [`Reason`].
+    pub reason: Reason,
+    /// A sentence for a person. Its wording can change.
+    pub detail: String,
+}
+
+/// The obstacles to a delivery.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(feature = "openapi", derive(utoipa::ToSchema))]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum Reason {
+    /// It was sent or released with a delay.
+    Delay,
+    /// An attempt failed, and the next is not due yet.
+    Backoff,
+    /// Its queue is paused.
+    Paused,
+    /// Other messages with its key go first.
+    Key,
+    /// Its queue has `concurrency` messages leased.
+    Concurrency,
+    /// Its queue's `rate`, or its key's `key_rate`, is used up.
+    Rate,
+    /// The workers are busy with other messages.
+    Backlog,
+    /// Nobody is receiving from its queue.
+    NoWorker,
+    /// A reason from a later release.
+    #[serde(other)]
+    Unknown,
+}
+
+/// What bears on one waiting message.
+pub struct Facts {
+    pub now: Timestamp,
+    pub paused: bool,
+    pub concurrency: Limit<u64>,
+    /// In its queue.
+    pub leased: u64,
+    /// How many go first: with its key if it waits for that, or else in its queue.
+    pub ahead: u64,
+    /// If the queue's rate is used up: it, and when it allows the next delivery.
+    pub rate: Option<(Rate, Timestamp)>,
+    pub key_rate: Option<(Rate, Timestamp)>,
+    /// When a worker last asked this queue for a message, if the engine knows.
+    pub asked_at: Option<Timestamp>,
+}
+
+impl Facts {
+    /// `blocker` is the first other message of its key's line, if `key_concurrency` holds it back.
+    pub fn explain(&self, message: &Message, blocker: Option<&Message>) -> Waiting {
+        let key = message.key.as_deref().unwrap_or_default();
+        let (reason, detail) = if let Some(due) = message.deliver_at {
+            self.scheduled(message, due)
+        } else if self.paused {
+            (Reason::Paused, "the queue is paused; resume it".into())
+        } else if let Some(first) = blocker {
+            let (id, doing) = (&first.id, self.doing(first));
+            let all = match self.ahead {
+                ..2 => String::new(),
+                ahead => format!("; {} with that key go first", Jobs(ahead)),
+            };
+            (Reason::Key, format!("behind job {id} with key {key}, which {doing}{all}"))
+        } else if let Some(limit) = self.concurrency.finite().filter(|limit| self.leased >= *limit)
+        {
+            let leased = Jobs(self.leased);
+            let detail = format!("the queue has {leased} leased, and its `concurrency` is {limit}");
+            (Reason::Concurrency, detail)
+        } else if let Some(rate) = self.key_rate {
+            (Reason::Rate, format!("key {key} has used its `key_rate` {}", self.used(rate)))
+        } else if let Some(rate) = self.rate {
+            (Reason::Rate, format!("the queue has used its `rate` {}", self.used(rate)))
+        } else {
+            self.deliverable()
+        };
+        Waiting { reason, detail }
+    }
+
+    fn scheduled(&self, message: &Message, due: Timestamp) -> (Reason, String) {
+        let (attempt, wait) = (message.attempt, About(due.since(self.now)));
+        match message.last_error.as_deref().filter(|_| attempt > 0) {
+            Some(error) => {
+                let error = crate::check::quote(error);
+                let detail = format!("attempt {attempt} failed with {error}; it retries in {wait}");
+                (Reason::Backoff, detail)
+            }
+            None => (Reason::Delay, format!("it is delayed until {due}, which is in {wait}")),
+        }
+    }
+
+    fn doing(&self, message: &Message) -> String {
+        let attempt = message.attempt;
+        match (message.state, message.deliver_at.map(|due| About(due.since(self.now)))) {
+            (State::Leased, _) => {
+                let by = message.worker.as_ref().map(|worker| format!(" with worker {worker}"));
+                let began = About(self.now.since(message.leased_at.unwrap_or(self.now)));
+                format!("has been on attempt {attempt}{} for {began}", by.unwrap_or_default())
+            }
+            (_, Some(wait)) if attempt == 0 => format!("is delayed for {wait}"),
+            (_, Some(wait)) => format!("is on attempt {attempt} and retries in {wait}"),
+            _ => "is waiting to be delivered".into(),
+        }
+    }
+
+    fn used(&self, (Rate { limit, per }, opens_at): (Rate, Timestamp)) -> String {
+        let (per, wait) = (Friendly(per), About(opens_at.since(self.now)));
+        format!("of {limit} per {per}; the next delivery can be in {wait}")
+    }
+
+    fn deliverable(&self) -> (Reason, String) {
+        let place = match self.ahead {
+            0 => "it is next".into(),
+            ahead => format!("it is behind {}", Jobs(ahead)),
+        };
+        let idle = self.asked_at.map(|asked_at| self.now.since(asked_at));
+        if self.leased > 0 {
+            (Reason::Backlog, format!("the workers are busy with {}; {place}", Jobs(self.leased)))
+        } else if self.ahead > 0 && idle.is_some_and(|idle| idle < RECENTLY) {
+            (Reason::Backlog, format!("the workers are going through the queue; {place}"))
+        } else {
+            let since = idle.map(|idle| format!(", and none has asked for {}", About(idle)));
+            let since = since.unwrap_or_default();
+            (Reason::NoWorker, format!("no worker is receiving from this queue{since}; {place}"))
+        }
+    }
+}
+
+struct Jobs(u64);
+
+impl fmt::Display for Jobs {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self.0 {
+            1 => f.write_str("1 job"),
+            MOST_COUNTED => write!(f, "{MOST_COUNTED} jobs or more"),
+            count => write!(f, "{count} jobs"),
+        }
+    }
+}
+
+/// A duration to its two largest units, and to the second once it is that long.
+struct About(Duration);
+
+impl fmt::Display for About {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let unit = match self.0.as_secs() {
+            0 => return Friendly(self.0).fmt(f),
+            1..3600 => 1,
+            3600..86_400 => 60,
+            _ => 3600,
+        };
+        let seconds = (self.0.as_secs_f64() / unit as f64).round() as u64 * unit;
+        Friendly(Duration::from_secs(seconds)).fmt(f)
+    }
+}

@@ -1,0 +1,102 @@
+//! The broker's calls on schedules and schemas.
+
+use std::time::SystemTime;
+
+use millpond_core::{NewSchema, SchemaName, check};
+
+use super::Broker;
+use crate::engine::blocking;
+use crate::{NewSchedule, Page, Result, Schedule, Schema};
+
+impl Broker {
+    /// Creates a schedule, or replaces it. One that is malformed, or would never run, is refused.
+    ///
+    /// A replaced schedule keeps its count and history and, if its timing is the same, a run that is
+    /// due. So a program can set its schedules each time that it starts.
+    ///
+    /// ```
+    /// # use millpond::{Broker, NewSchedule, Timing};
+    /// # #[tokio::main]
+    /// # async fn main() -> millpond::Result<()> {
+    /// # let broker = Broker::open("memory:").await?;
+    /// let mondays = Timing::cron("0 9 * * MON").timezone("Europe/Berlin");
+    /// let weekly = NewSchedule::new(mondays, "reports", "sales");
+    /// println!("next at {}", broker.set_schedule("sales", weekly).await?.next_runs[0]);
+    /// # Ok(())
+    /// # }
+    /// ```
+    pub async fn set_schedule(&self, name: &str, schedule: NewSchedule) -> Result<Schedule> {
+        check::schedule(name)?;
+        let checked = blocking(|| schedule.check(SystemTime::now().into()).map(|()| schedule));
+        self.engine.set_schedule(name, checked.await?).await
+    }
+
+    /// Stops a schedule's runs. Those that it passes over are not made up for.
+    pub async fn pause_schedule(&self, name: &str) -> Result<Schedule> {
+        check::schedule(name)?;
+        self.engine.pause_schedule(name, true).await
+    }
+
+    /// Lets a schedule run again. If it has had its `max_runs`, it starts a new count.
+    pub async fn resume_schedule(&self, name: &str) -> Result<Schedule> {
+        check::schedule(name)?;
+        self.engine.pause_schedule(name, false).await
+    }
+
+    /// Removes a schedule, and returns it as it was. The messages that it sent stay.
+    pub async fn delete_schedule(&self, name: &str) -> Result<Schedule> {
+        check::schedule(name)?;
+        self.engine.delete_schedule(name).await
+    }
+
+    /// A schedule, with its last and its coming runs.
+    pub async fn schedule(&self, name: &str) -> Result<Schedule> {
+        check::schedule(name)?;
+        self.engine.schedule(name).await
+    }
+
+    /// Up to `limit` schedules, in the order of their names, from a page's [`Page::next`] on.
+    pub async fn schedules(&self, after: Option<&str>, limit: usize) -> Result<Page<Schedule>> {
+        check::count("limit", limit)?;
+        self.engine.schedules(after, limit).await
+    }
+
+    /// Adds a version of a JSON Schema, unless the latest is the same, and returns that version.
+    ///
+    /// ```
+    /// # use millpond::{Broker, ErrorCode, SettingsChange};
+    /// # #[tokio::main]
+    /// # async fn main() -> millpond::Result<()> {
+    /// # let broker = Broker::open("memory:").await?;
+    /// broker.register_schema("email", r#"{"type":"object","required":["to"]}"#).await?;
+    /// broker.configure("emails", SettingsChange::new().schema(Some("email"))).await?;
+    /// let refusal = broker.send("emails", "{}").await.unwrap_err();
+    /// assert_eq!(refusal.code(), ErrorCode::SchemaMismatch);
+    /// # Ok(())
+    /// # }
+    /// ```
+    pub async fn register_schema(&self, name: &str, json: impl Into<String>) -> Result<Schema> {
+        SchemaName::check_bare(name)?;
+        let json = json.into();
+        self.engine.register_schema(name, blocking(move || NewSchema::parse(&json)).await?).await
+    }
+
+    /// Removes all versions of a schema that no queue has, and returns the latest.
+    pub async fn delete_schema(&self, name: &str) -> Result<Schema> {
+        SchemaName::check_bare(name)?;
+        self.engine.delete_schema(name).await
+    }
+
+    /// The latest version of a schema, or with a name such as `order@2`, that version.
+    pub async fn schema(&self, name: &str) -> Result<Schema> {
+        SchemaName::parse(name)?;
+        self.engine.schema(name).await
+    }
+
+    /// The latest versions of up to `limit` schemas, in the order of their names, from a page's
+    /// [`Page::next`] on.
+    pub async fn schemas(&self, after: Option<&str>, limit: usize) -> Result<Page<Schema>> {
+        check::count("limit", limit)?;
+        self.engine.schemas(after, limit).await
+    }
+}

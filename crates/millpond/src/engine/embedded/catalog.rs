@@ -1,0 +1,60 @@
+//! The calls on schedules and schemas.
+
+use async_trait::async_trait;
+use millpond_core::NewSchema;
+use millpond_core::machine::{Context, Machine, Planned};
+
+use super::Embedded;
+use super::shared::now;
+use crate::engine::{CatalogEngine, blocking};
+use crate::{NewSchedule, Page, Result, Schedule, Schema};
+
+impl Embedded {
+    async fn planned(
+        &self,
+        call: impl FnOnce(&mut Machine, &mut Context) -> Result<Planned>,
+    ) -> Result<Schedule> {
+        Ok(self.shared().call(call).await?.describe(now()))
+    }
+}
+
+#[async_trait]
+impl CatalogEngine for Embedded {
+    async fn set_schedule(&self, name: &str, schedule: NewSchedule) -> Result<Schedule> {
+        self.planned(|machine, cx| machine.set_schedule(cx, name, schedule)).await
+    }
+
+    async fn pause_schedule(&self, name: &str, paused: bool) -> Result<Schedule> {
+        self.planned(|machine, cx| machine.pause_schedule(cx, name, paused)).await
+    }
+
+    async fn delete_schedule(&self, name: &str) -> Result<Schedule> {
+        self.planned(|machine, cx| machine.delete_schedule(cx, name)).await
+    }
+
+    async fn schedule(&self, name: &str) -> Result<Schedule> {
+        self.planned(|machine, _| machine.schedule(name)).await
+    }
+
+    async fn schedules(&self, after: Option<&str>, limit: usize) -> Result<Page<Schedule>> {
+        let page = self.shared().call(|machine, _| Ok(machine.schedules(after, limit))).await?;
+        let described = page.items.into_iter().map(|planned| planned.describe(now()));
+        blocking(|| Ok(Page::new(described.collect(), page.next))).await
+    }
+
+    async fn register_schema(&self, name: &str, schema: NewSchema) -> Result<Schema> {
+        self.shared().call(|machine, cx| machine.register_schema(cx, name, &schema)).await
+    }
+
+    async fn delete_schema(&self, name: &str) -> Result<Schema> {
+        self.shared().call(|machine, cx| machine.delete_schema(cx, name)).await
+    }
+
+    async fn schema(&self, name: &str) -> Result<Schema> {
+        self.shared().call(|machine, _| machine.schema(name)).await
+    }
+
+    async fn schemas(&self, after: Option<&str>, limit: usize) -> Result<Page<Schema>> {
+        self.shared().call(|machine, _| Ok(machine.schemas(after, limit))).await
+    }
+}
