@@ -16,8 +16,9 @@ use crate::lines;
 const PREFIX: &str = "MILLPOND_";
 /// Variables that are read elsewhere.
 const NOT_KEYS: [&str; 2] = ["url", "config"];
-const KEYS: [&str; 9] = [
+const KEYS: [&str; 10] = [
     "data",
+    "postgres",
     "memory",
     "durability",
     "http",
@@ -33,6 +34,7 @@ const KEYS: [&str; 9] = [
 pub struct Config {
     pub data: Option<PathBuf>,
     pub memory: Option<Text<bool>>,
+    pub postgres: Option<String>,
     pub durability: Option<Text<Durability>>,
     pub http: Option<List<Address>>,
     pub stomp: Option<List<Address>>,
@@ -70,7 +72,14 @@ impl Layers {
             std::fs::read(path).map_err(|error| format!("cannot read {source}: {error}"))?;
         let text = lines::text(bytes).map_err(|fault| format!("{source}: {fault}"))?;
         let text = text.trim_start_matches('\u{feff}').replace("\r\n", "\n").replace('\r', "\n");
-        let table = text.parse().map_err(|error| format!("{source}: {error}"))?;
+        let table = text.parse().map_err(|error: toml::de::Error| {
+            let line = text[..error.span().map_or(0, |span| span.start)].split('\n').count();
+            // The usual report quotes the line, which could have a password.
+            match text.contains("postgres") {
+                true => format!("{source}: line {line}: {}", error.message()),
+                false => format!("{source}: {error}"),
+            }
+        })?;
         self.add(table, source)
     }
 
@@ -108,10 +117,17 @@ impl Layers {
     pub fn add(&mut self, table: Table, source: impl Display) -> Result<(), String> {
         let layer = check(&table, &source)?;
         // Where the queues are is one choice, so a layer that makes it undoes the earlier one.
-        match (layer.data.is_some(), layer.is_memory()) {
-            (true, true) => return Err(format!("{source}: give `data` or `memory`, not both")),
-            (true, false) => drop(self.merged.remove("memory")),
-            _ => {}
+        let places = [
+            ("data", layer.data.is_some()),
+            ("memory", layer.is_memory()),
+            ("postgres", layer.postgres.is_some()),
+        ];
+        match places.iter().filter(|(_, is_chosen)| *is_chosen).collect::<Vec<_>>()[..] {
+            [] => {}
+            [_] => places.iter().for_each(|(key, _)| drop(self.merged.remove(*key))),
+            [(one, _), (other, _), ..] => {
+                return Err(format!("{source}: give `{one}` or `{other}`, not both"));
+            }
         }
         merge(&mut self.merged, table);
         Ok(())

@@ -10,7 +10,7 @@ use std::process::ExitCode;
 
 use clap::{Parser, Subcommand};
 
-use commands::{Client, check, jobs, queue, schedule, schema, serve, topic};
+use commands::{Client, check, jobs, postgres, queue, schedule, schema, serve, topic};
 use failure::Failure;
 
 #[global_allocator]
@@ -32,7 +32,7 @@ struct Arguments {
     #[command(subcommand)]
     command: Command,
 
-    /// A server, or a data directory that no server has open
+    /// A server, a PostgreSQL database, or a data directory that no server has open
     #[arg(long, global = true, env = "MILLPOND_URL", default_value = "http://localhost:1337")]
     #[arg(hide_env_values = true, help_heading = "Client options")]
     url: String,
@@ -66,6 +66,7 @@ enum Command {
     #[command(subcommand)]
     Topic(topic::Command),
     Check(check::Check),
+    Migrate(postgres::Migrate),
 }
 
 fn main() -> ExitCode {
@@ -107,6 +108,7 @@ fn run(Arguments { command, url, json }: Arguments) -> Result<(), Failure> {
             client.run_or_create(async |session| command.run(session).await)
         }
         Command::Topic(command) => client.run(async |session| command.run(session).await),
+        Command::Migrate(command) => command.run(json),
         Command::Check(command) => command.run(json),
     }
 }

@@ -6,6 +6,7 @@
 //! which re-exports what is meant for programs.
 
 pub mod check;
+pub mod columns;
 mod error;
 pub mod json;
 pub mod machine;

@@ -88,7 +88,11 @@ impl Policy {
     }
 
     pub fn check_size(&self, message: &NewMessage) -> Result<()> {
-        let (size, limit) = (message.body.len(), self.max_message_bytes);
+        Self::check_size_against(message, self.max_message_bytes)
+    }
+
+    pub(crate) fn check_size_against(message: &NewMessage, limit: usize) -> Result<()> {
+        let size = message.body.len();
         if size > limit {
             return Err(check::too_large(format!(
                 "the body is {size} bytes, but the limit is {limit}; \

@@ -99,6 +99,17 @@ pub enum Claims {
     Ids(Vec<String>),
 }
 
+impl Claims {
+    /// Whether they are ids, and the list.
+    #[doc(hidden)]
+    pub fn into_parts(self) -> (bool, Vec<String>) {
+        match self {
+            Self::Receipts(receipts) => (false, receipts),
+            Self::Ids(ids) => (true, ids),
+        }
+    }
+}
+
 impl<I: IntoIterator<Item: Into<String>>> From<I> for Claims {
     fn from(receipts: I) -> Self {
         Self::Receipts(receipts.into_iter().map(Into::into).collect())

@@ -13,6 +13,13 @@ use crate::check::{self, cut, quote};
 use crate::{Commit, Error, ErrorCode, Result, Timestamp};
 
 pub const MAX_SCHEMA_BYTES: usize = 256 << 10;
+const MAX_OBJECTS: usize = 4096;
+/// Bytes for each object that the library may have to pass through.
+const COMPILING_STACK: usize = 32 << 10;
+const CHECKING_STACK: usize = 2 << 10;
+/// Saying where a body fails a recursive schema takes time that doubles with each level. Saying
+/// whether it does, does not.
+const MAX_EXPLAINED_LEVELS: usize = 10;
 
 /// One version of a schema in the registry.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -125,20 +132,74 @@ impl NewSchema {
 }
 
 /// Nothing is fetched, and patterns take linear time, whatever a schema says.
-fn compile(json: &str) -> Result<jsonschema::Validator> {
-    let schema = serde_json::from_str(json)
+fn compile(json: &str) -> Result<Compiled> {
+    let schema: Value = serde_json::from_str(json)
         .map_err(|error| Error::invalid(format!("the schema is not valid JSON: {error}")))?;
     let options = jsonschema::options().offline().with_pattern_options(PatternOptions::regex());
-    options.should_validate_formats(true).build(&schema).map_err(|error| {
+    let objects = json.matches('{').count();
+    if objects > MAX_OBJECTS {
+        return Err(check::too_large(format!(
+            "a schema has {MAX_OBJECTS} objects at most; split it"
+        )));
+    }
+    let has_references =
+        ["$ref", "$dynamicRef", "$recursiveRef", "\\u"].iter().any(|word| json.contains(word));
+    let compiled = with_stack(objects * COMPILING_STACK, || {
+        options.should_validate_formats(true).build(&schema)
+    })
+    .map_err(|error| {
         let (at, complaint) = (error.instance_path().to_string(), cut(&error.to_string()));
         Error::invalid(match error.kind() {
             ValidationErrorKind::Referencing(_) => format!(
                 "the schema has a reference that leads nowhere in it, and nothing is fetched; \
                  put what it needs under `$defs` ({complaint})"
             ),
+            ValidationErrorKind::Format { format } if format == "regex" => format!(
+                "the schema's pattern at {} is malformed, or has look-around or a back-reference",
+                place(&at)
+            ),
             _ => format!("the schema is not a JSON Schema: at {}: {complaint}", place(&at)),
         })
-    })
+    });
+    Ok(Compiled { validator: compiled?, objects, has_references })
+}
+
+struct Compiled {
+    validator: jsonschema::Validator,
+    objects: usize,
+    has_references: bool,
+}
+
+impl Compiled {
+    /// What is wrong with `value`. It is left out of that, since errors reach logs and bodies must not.
+    fn fault(&self, value: &Value) -> Option<String> {
+        // Through references, each level of a body can go through every object of the schema.
+        let levels = if self.has_references { depth(value) + 1 } else { 1 };
+        with_stack(levels * self.objects * CHECKING_STACK, || {
+            if self.validator.is_valid(value) {
+                return None;
+            } else if levels > MAX_EXPLAINED_LEVELS {
+                return Some("it is nested too deeply to say where".into());
+            }
+            let error = self.validator.validate(value).err()?;
+            let complaint = cut(&error.masked_with("the value").to_string());
+            Some(format!("at {}, {complaint}", place(&error.instance_path().to_string())))
+        })
+    }
+}
+
+fn depth(value: &Value) -> usize {
+    match value {
+        Value::Array(items) => 1 + items.iter().map(depth).max().unwrap_or(0),
+        Value::Object(fields) => 1 + fields.values().map(depth).max().unwrap_or(0),
+        _ => 0,
+    }
+}
+
+/// Moves to a larger stack if need be. Only the pages that are used take memory.
+fn with_stack<T>(bytes: usize, work: impl FnOnce() -> T) -> T {
+    const BASE: usize = 256 << 10;
+    stacker::maybe_grow(BASE + bytes, 2 * BASE + bytes, work)
 }
 
 fn place(pointer: &str) -> String {
@@ -148,7 +209,7 @@ fn place(pointer: &str) -> String {
 /// A registered schema, which is compiled on first use so that opening a broker stays quick.
 pub struct Validator {
     pub schema: Schema,
-    compiled: OnceLock<Result<jsonschema::Validator>>,
+    compiled: OnceLock<Result<Compiled>>,
 }
 
 impl Validator {
@@ -174,14 +235,53 @@ impl Validator {
         let fault = match serde_json::from_slice::<Value>(body) {
             Err(error) => format!("it is not JSON ({error})"),
             Ok(value) => {
-                let Err(error) = compiled.validate(&value) else { return Ok(()) };
-                // The value is left out, since errors reach logs and bodies must not.
-                let complaint = cut(&error.masked_with("the value").to_string());
-                format!("at {}, {complaint}", place(&error.instance_path().to_string()))
+                let Some(fault) = compiled.fault(&value) else { return Ok(()) };
+                fault
             }
         };
         let Schema { name, version, .. } = &self.schema;
         let message = format!("the body does not match the schema {name}@{version}: {fault}");
         Err(Error::new(ErrorCode::SchemaMismatch, message))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    fn check(schema: Value, body: &str) -> Result<()> {
+        Validator::new("s", 1, Timestamp::default(), &schema.to_string())
+            .check_body(body.as_bytes())
+    }
+
+    fn nested(inside: &str) -> String {
+        format!("{}{inside}{}", "[".repeat(120), "]".repeat(120))
+    }
+
+    /// The library recurses once for each link at each level, which overflowed a thread's stack.
+    #[test]
+    fn the_longest_chain_of_references_checks_the_deepest_body() {
+        let link = |to: usize| json!({"$ref": format!("#/$defs/{to}")});
+        for (links, wraps) in [(2000, true), (4000, false)] {
+            let wrap = |link| if wraps { json!({"allOf": [link]}) } else { link };
+            let mut defs: serde_json::Map<_, _> =
+                (0..links).map(|at| (at.to_string(), wrap(link(at + 1)))).collect();
+            defs.insert(links.to_string(), json!({"type": "array", "items": link(0)}));
+            let schema = json!({"$defs": defs, "$ref": "#/$defs/0"});
+            assert_eq!(check(schema.clone(), &nested("")), Ok(()));
+            assert_eq!(
+                check(schema, "[[[[[[[[1]]]]]]]]").unwrap_err().code(),
+                ErrorCode::SchemaMismatch
+            );
+        }
+    }
+
+    #[test]
+    fn a_deep_body_that_fails_a_recursive_choice_is_refused_quickly() {
+        let branch = |most| json!({"type": "array", "items": {"$ref": "#"}, "maxItems": most});
+        let refusal = check(json!({"anyOf": [branch(2), branch(5)]}), &nested("1")).unwrap_err();
+        assert!(refusal.to_string().contains("nested too deeply"), "{refusal}");
     }
 }

@@ -53,10 +53,10 @@ impl From<Retention> for RetentionJson {
 pub struct RetentionChange {
     /// Keeps messages younger than this.
     #[serde(skip_serializing_if = "Option::is_none")]
-    retain_for: Option<Keep>,
+    pub(crate) retain_for: Option<Keep>,
     /// Keeps the newest messages that cover this many bytes on disk.
     #[serde(skip_serializing_if = "Option::is_none", deserialize_with = "present")]
-    retain_bytes: Option<Size>,
+    pub(crate) retain_bytes: Option<Size>,
 }
 
 impl RetentionChange {

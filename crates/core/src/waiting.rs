@@ -30,7 +30,7 @@ pub struct Waiting {
 #[serde(rename_all = "snake_case")]
 #[non_exhaustive]
 pub enum Reason {
-    /// It was sent or released with a delay.
+    /// It was sent or released with a delay, and no attempt has failed.
     Delay,
     /// An attempt failed, and the next is not due yet.
     Backoff,
@@ -68,6 +68,15 @@ pub struct Facts {
 }
 
 impl Facts {
+    /// For [`Facts::rate`]. Others can have a claim on all of a rate, and then it is a guess.
+    pub fn used_up(
+        rate: Limit<Rate>,
+        opens_at: Timestamp,
+        now: Timestamp,
+    ) -> Option<(Rate, Timestamp)> {
+        rate.finite().filter(|_| opens_at > now).map(|rate| (rate, opens_at.min(now + rate.per)))
+    }
+
     /// `blocker` is the first other message of its key's line, if `key_concurrency` holds it back.
     pub fn explain(&self, message: &Message, blocker: Option<&Message>) -> Waiting {
         let key = message.key.as_deref().unwrap_or_default();

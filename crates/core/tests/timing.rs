@@ -180,6 +180,11 @@ fn a_bad_calendar_is_refused_with_the_place_and_the_fix() {
         (rule(json!({"every": "2 days"})), "`from`"),
         (rule(json!({"every": "year", "on": "feb 30"})), "no such day"),
         (rule(json!({"every": "month", "on": 31, "in": "apr"})), "`rules[1]` would never run"),
+        (
+            rule(json!({"every": "day", "from": "2030-01-01", "until": "2020-01-01"})),
+            "`rules[1]` would never",
+        ),
+        (rule(json!({"every": "day", "from": "8 jan 2027"})), "\"8 jan 2027\" is not a date"),
         (rule(json!({"every": "day", "at": "24:00"})), "not a time of day"),
         (rule(json!({"every": "day", "from": "2027-01-01T00:00:00Z"})), "no offset"),
         (rule(json!({"every": "day", "offset": -32768})), "-365 to 365"),
@@ -200,4 +205,13 @@ fn the_end_of_time_is_no_panic() {
         let after = "9999-12-30T21:00:00Z".parse().unwrap();
         assert!(timing.timezone("Pacific/Kiritimati").runs_after(after, 1000).is_err());
     }
+}
+
+#[test]
+fn a_rule_that_has_run_out_spoils_no_other() {
+    let ended = [
+        json!({"every": "day", "on": "2026-01-31"}),
+        json!({"every": "month", "on": 25, "until": "2027-01-09"}),
+    ];
+    assert_eq!(days(json!({"rules": [ended[0], ended[1], {"every": "friday"}]}), 2), "01-01 01-08");
 }

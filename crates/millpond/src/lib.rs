@@ -1,6 +1,7 @@
 //! A job queue that confirms a message only once it is on disk.
 //!
-//! A [`Broker`] is opened on a directory, on memory or on a server, and behaves the same on each.
+//! A [`Broker`] is opened on a directory, on memory, on PostgreSQL or on a server, and
+//! behaves the same on each.
 //!
 //! ```
 //! use millpond::{Broker, Outcome, Receive};
@@ -23,6 +24,8 @@
 mod broker;
 mod engine;
 mod options;
+#[cfg(feature = "postgres")]
+pub mod postgres;
 
 pub use broker::Broker;
 /// For millpond's own command line.

@@ -10,6 +10,9 @@ use crate::{Broker, Durability, Error, Result, RetentionChange, SettingsChange};
 
 /// How to open a [`Broker`]. A server has its own configuration, and pays these no heed.
 ///
+/// On PostgreSQL the options that are given are stored in the database, for everybody who uses it, and
+/// the others stay as they are there. Durability is the database's own.
+///
 /// ```
 /// use std::time::Duration;
 /// use millpond::{Durability, Options, SettingsChange};
@@ -34,7 +37,7 @@ pub struct Options {
     queue_defaults: Vec<(String, SettingsChange)>,
     topic_defaults: RetentionChange,
     allowed_queues: Option<Vec<String>>,
-    max_message_bytes: usize,
+    max_message_bytes: Option<usize>,
     disk: Arc<dyn Disk>,
     segment_bytes: usize,
 }
@@ -47,7 +50,7 @@ impl Default for Options {
             queue_defaults: Vec::new(),
             topic_defaults: RetentionChange::new(),
             allowed_queues: None,
-            max_message_bytes: check::DEFAULT_MESSAGE_BYTES,
+            max_message_bytes: None,
             disk: Arc::new(OsDisk),
             segment_bytes: embedded::SEGMENT_BYTES,
         }
@@ -88,7 +91,7 @@ impl Options {
 
     /// The largest body, in bytes: 1 MiB by default, and 64 MiB at most.
     pub fn max_message_size(self, bytes: usize) -> Self {
-        Self { max_message_bytes: bytes, ..self }
+        Self { max_message_bytes: Some(bytes), ..self }
     }
 
     /// For millpond's own tests.
@@ -101,14 +104,16 @@ impl Options {
     pub async fn open(self, location: impl AsRef<Path>) -> Result<Broker> {
         let location = location.as_ref();
         let text = location.to_string_lossy();
-        let engine = match text.split_once("://") {
+        let engine: Arc<dyn Engine> = match text.split_once("://") {
             #[cfg(feature = "remote")]
             Some(("http", _)) => Arc::new(crate::engine::remote::Remote::new(&text)?),
+            #[cfg(feature = "postgres")]
+            Some(("postgres" | "postgresql", _)) => self.postgres(&text).await?,
             // The rest of the URL is not shown, since it may hold a password.
             Some((scheme, _)) => {
                 return Err(Error::invalid(format!(
-                    "this build cannot open {scheme}:// URLs; give a directory, \"memory:\" or, \
-                     with the `remote` feature, an http:// URL"
+                    "this build cannot open {scheme}:// URLs; give a directory, \"memory:\", or with \
+                     the `postgres` and `remote` features a postgres:// or http:// URL"
                 )));
             }
             None if text.is_empty() => return Err(Error::invalid("the directory's name is empty")),
@@ -121,16 +126,32 @@ impl Options {
         Ok(Broker::new(engine))
     }
 
-    async fn embedded(self, dir: &Path) -> Result<Arc<dyn Engine>> {
+    fn policy(&self) -> Result<Policy> {
         let allowed = self.allowed_queues.as_deref();
+        let size = self.max_message_bytes.unwrap_or(check::DEFAULT_MESSAGE_BYTES);
+        Policy::new(&self.defaults, &self.queue_defaults, &self.topic_defaults, allowed, size)
+    }
+
+    #[cfg(feature = "postgres")]
+    async fn postgres(self, url: &str) -> Result<Arc<dyn Engine>> {
+        use crate::engine::postgres::{Policy, Postgres};
+        self.policy()?;
+        let Self {
+            defaults,
+            queue_defaults,
+            topic_defaults,
+            allowed_queues,
+            max_message_bytes,
+            ..
+        } = self;
+        let policy =
+            Policy { defaults, queue_defaults, topic_defaults, allowed_queues, max_message_bytes };
+        Ok(Arc::new(Postgres::open(url, policy).await?))
+    }
+
+    async fn embedded(self, dir: &Path) -> Result<Arc<dyn Engine>> {
         let config = embedded::Config {
-            policy: Policy::new(
-                &self.defaults,
-                &self.queue_defaults,
-                &self.topic_defaults,
-                allowed,
-                self.max_message_bytes,
-            )?,
+            policy: self.policy()?,
             disk: self.disk,
             dir: dir.to_owned(),
             durability: self.durability,

@@ -11,16 +11,18 @@ use super::Done;
 use crate::failure::Failure;
 use crate::output;
 
-/// Verify every checksum in a directory that no server has open
+/// Verify a directory that no server has open, or find what endangers a database
 #[derive(Args)]
 #[command(after_help = "\
-The exit status is 1 if there is damage that was not repaired.
+The exit status is 1 if there is damage that was not repaired, or a danger.
 
 Examples:
   millpond check ./millpond-data
-  millpond check ./millpond-data --repair")]
+  millpond check ./millpond-data --repair
+  millpond check postgres://app@db.example.org/shop")]
 pub struct Check {
-    /// A data directory, or that of a millpond-log
+    /// A data directory, or that of a millpond-log, or a PostgreSQL URL
+    #[arg(value_name = "DIR|URL")]
     dir: PathBuf,
     /// Rebuild each damaged log from what is intact, and keep the original beside it
     #[arg(long)]
@@ -29,6 +31,12 @@ pub struct Check {
 
 impl Check {
     pub fn run(self, as_json: bool) -> Done {
+        if let Some(url) = self.dir.to_str().filter(|text| text.contains("://")) {
+            if self.repair {
+                return Err(Failure::Usage("--repair is for a directory; leave it out".into()));
+            }
+            return super::postgres::check(url, as_json);
+        }
         let style = ProgressStyle::with_template("checking {wide_bar} {bytes} of {total_bytes}");
         let bar = ProgressBar::new(check::size(&self.dir)).with_style(style.expect("it is valid"));
         let findings = check::check(&self.dir, self.repair, &mut |bytes| bar.inc(bytes));

@@ -3,6 +3,7 @@
 pub mod check;
 mod input;
 pub mod jobs;
+pub mod postgres;
 pub mod queue;
 pub mod schedule;
 pub mod schema;
@@ -56,6 +57,12 @@ impl Client {
         // Either would quietly put jobs where no server reads them.
         if url == "memory:" {
             return Err(Failure::Usage("--url memory: would forget everything on exit".into()));
+        } else if !url.contains("://")
+            && ["host=", "password=", "dbname="].iter().any(|key| url.contains(key))
+        {
+            return Err(Failure::Usage(
+                "--url takes a database as postgres://user@host/name".into(),
+            ));
         } else if let Some((host, port)) = url.rsplit_once(':')
             && !host.contains('/')
             && port.trim_end_matches('/').parse::<u16>().is_ok()
@@ -66,10 +73,13 @@ impl Client {
     }
 
     fn connect(self, command: impl AsyncFnOnce(&Session) -> Done) -> Done {
-        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-        runtime.block_on(async {
-            // A directory does not know its server's limit.
-            let broker = Options::new().max_message_size(MAX_BATCH_BYTES).open(&self.url).await?;
+        block_on(async {
+            // A directory does not know its server's limit. A database does.
+            let options = match self.url.contains("://") {
+                true => Options::new(),
+                false => Options::new().max_message_size(MAX_BATCH_BYTES),
+            };
+            let broker = options.open(&self.url).await?;
             let session = Session { broker, json: self.json };
             let done = command(&session).await;
             let closed = session.broker.close().await;
@@ -89,6 +99,10 @@ impl Session {
         let reply = millpond_core::json::api::CountReply { count };
         self.show(&reply, || output::line(&format!("{did} {}", output::count(count, "message"))))
     }
+}
+
+fn block_on(work: impl Future<Output = Done>) -> Done {
+    tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(work)
 }
 
 async fn all_pages<T>(

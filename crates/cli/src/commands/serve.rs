@@ -5,6 +5,7 @@ use std::net::SocketAddr;
 use std::path::PathBuf;
 
 use clap::Args;
+use millpond::postgres::Target;
 use millpond::{Durability, Options};
 use millpond_core::check::{DEFAULT_MESSAGE_BYTES, MAX_BATCH_BYTES};
 use millpond_server::{Address, Listeners, tlq};
@@ -28,6 +29,7 @@ Flags beat MILLPOND_* variables, which beat the file. ADDR is HOST:PORT, a bare 
 Examples:
   millpond serve
   millpond serve --data /var/lib/millpond --http 8080
+  millpond serve --postgres postgres://app@db.example.org/shop
   MILLPOND_DEFAULTS__LEASE=5m millpond serve --config millpond.toml")]
 pub struct Serve {
     /// Keep the queues in this directory [default: ./millpond-data]
@@ -37,6 +39,9 @@ pub struct Serve {
     #[arg(long, conflicts_with = "data")]
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     memory: bool,
+    /// Keep the queues in this database, which any number of servers can share
+    #[arg(long, value_name = "URL", conflicts_with_all = ["data", "memory"])]
+    postgres: Option<String>,
     /// What confirmed means: sync (on disk), async (soon on disk) or flush (with the OS) [default: sync]
     #[arg(long, value_name = "MODE")]
     durability: Option<String>,
@@ -93,7 +98,8 @@ impl Serve {
 /// queue for a core holds up everybody: on two cores this cuts the 99th percentile to a third.
 fn runtime(config: &Config) -> std::io::Result<tokio::runtime::Runtime> {
     let cores = std::thread::available_parallelism().map_or(1, usize::from);
-    let waits_for_syncs = config.durability() == Durability::Sync && !config.is_memory();
+    let waits_for_syncs =
+        config.durability() == Durability::Sync && !config.is_memory() && config.postgres.is_none();
     let workers = (cores - usize::from(waits_for_syncs)).max(1);
     tokio::runtime::Builder::new_multi_thread().worker_threads(workers).enable_all().build()
 }
@@ -109,21 +115,10 @@ async fn serve(config: Config, tlq: tlq::Config) -> Done {
     // Before the directory is touched, so that a port in use changes nothing.
     let listeners = Listeners::bind(&http).map_err(|error| Failure::Failed(error.to_string()))?;
 
-    let (durability, is_memory) = (config.durability(), config.is_memory());
-    let data = config.data.clone().unwrap_or(DEFAULT_DATA.into());
-    // Absolute, so that no directory's name is taken for a URL.
-    let dir =
-        std::path::absolute(&data).map_err(|error| Failure::Usage(format!("`data`: {error}")))?;
-    let dir: PathBuf = dir.components().collect();
-    let options = options(config, &tlq).durability(durability);
-    let broker = options.open(if is_memory { "memory:".as_ref() } else { dir.as_path() }).await?;
+    let (location, storage) = location(&config)?;
+    let broker = options(config, &tlq).open(location).await?;
     tlq.apply(&broker).await?;
 
-    let storage = match durability {
-        _ if is_memory => "in memory only, and lost when the server stops".into(),
-        Durability::Sync => format!("{} (sync: confirmed means on disk)", dir.display()),
-        _ => format!("{} ({durability}: a power cut can lose confirmed jobs)", dir.display()),
-    };
     // A closed standard output is no reason not to serve.
     let _ = output::line(&banner(&listeners.addresses().collect::<Vec<_>>(), &storage));
 
@@ -137,14 +132,48 @@ async fn serve(config: Config, tlq: tlq::Config) -> Done {
     Ok(broker.close().await?)
 }
 
+/// Where the queues are, and what to say of that.
+fn location(config: &Config) -> Result<(PathBuf, String), Failure> {
+    let durability = config.durability();
+    if config.is_memory() {
+        return Ok(("memory:".into(), "in memory only, and lost when the server stops".into()));
+    } else if let Some(url) = &config.postgres {
+        if durability != Durability::Sync {
+            let fault =
+                "`durability` is for a directory; PostgreSQL has its own `synchronous_commit`";
+            return Err(Failure::Usage(fault.into()));
+        }
+        let target = Target::parse(url).map_err(|error| Failure::Usage(error.to_string()))?;
+        return Ok((url.trim().into(), target.to_string()));
+    }
+    let data = config.data.clone().unwrap_or(DEFAULT_DATA.into());
+    if data.to_string_lossy().contains("://") {
+        return Err(Failure::Usage("`data` is a URL; give a directory, or use --postgres".into()));
+    }
+    // Absolute, so that no directory's name is taken for `memory:`.
+    let dir =
+        std::path::absolute(&data).map_err(|error| Failure::Usage(format!("`data`: {error}")))?;
+    let dir: PathBuf = dir.components().collect();
+    let storage = match durability {
+        Durability::Sync => format!("{} (sync: confirmed means on disk)", dir.display()),
+        _ => format!("{} ({durability}: a power cut can lose confirmed jobs)", dir.display()),
+    };
+    Ok((dir, storage))
+}
+
 fn options(config: Config, tlq: &tlq::Config) -> Options {
-    let for_tlq = tlq.max_message_size.unwrap_or(0).clamp(DEFAULT_MESSAGE_BYTES, MAX_BATCH_BYTES);
-    let size = config.max_message_size.map(|size| size.0.as_u64().try_into().unwrap_or(usize::MAX));
+    let for_tlq = tlq.max_message_size.filter(|size| *size > DEFAULT_MESSAGE_BYTES);
+    let size = config
+        .max_message_size
+        .as_ref()
+        .map(|size| size.0.as_u64().try_into().unwrap_or(usize::MAX));
+    let size = size.or(for_tlq.map(|size| size.min(MAX_BATCH_BYTES)));
     let options = Options::new()
+        .durability(config.durability())
         .defaults(config.defaults)
         .topic_defaults(config.topic_defaults)
-        .queue_defaults(tlq::QUEUE, tlq.queue_defaults())
-        .max_message_size(size.unwrap_or(for_tlq));
+        .queue_defaults(tlq::QUEUE, tlq.queue_defaults());
+    let options = size.into_iter().fold(options, Options::max_message_size);
     config.allowed_queues.into_iter().fold(options, |options, list| options.allowed_queues(list.0))
 }
 

@@ -1,5 +1,5 @@
 //! The schema registry. Checking bodies is slow, so the machine only says what to check them
-//! against, and its owner does that outside the lock.
+//! against, and its owner does that outside the lock. Only a schedule's one message is checked here.
 
 use std::collections::BTreeMap;
 use std::ops::Bound::{Excluded, Unbounded};

@@ -5,7 +5,7 @@ use super::slab::Slot;
 use super::turns::waits_for_key;
 use super::{Context, Machine};
 use crate::waiting::{Facts, MOST_COUNTED};
-use crate::{Message, Rate, Result, State, Timestamp};
+use crate::{Message, Result, State, Timestamp};
 
 pub struct Inspected {
     message: Unread,
@@ -41,9 +41,6 @@ impl Machine {
         let entry = &self.entries[slot];
         let queue = &self.queues[&entry.queue];
         let settings = &queue.settings;
-        let used_up = |rate: Option<Rate>, opens_at: Timestamp| {
-            rate.filter(|_| opens_at > now).map(|rate| (rate, opens_at.min(now + rate.per)))
-        };
         let ahead = queue.line(State::Ready).iter().take_while(|other| *other != slot);
         let mut facts = Facts {
             now,
@@ -51,7 +48,7 @@ impl Machine {
             concurrency: settings.concurrency,
             leased: queue.counts().leased,
             ahead: ahead.take(MOST_COUNTED as usize).count() as u64,
-            rate: used_up(settings.rate.finite(), self.rate_opens_at(queue)),
+            rate: Facts::used_up(settings.rate, self.rate_opens_at(queue), now),
             key_rate: None,
             asked_at: queue.asked_at,
         };
@@ -59,7 +56,7 @@ impl Machine {
         let line = &queue.keys[key];
         let claims = if entry.is_held() { u64::from(line.offered) + 1 } else { 1 };
         let opens_at = self.key_rate_opens_at(queue, &line.name, claims);
-        facts.key_rate = used_up(settings.key_rate.finite(), opens_at);
+        facts.key_rate = Facts::used_up(settings.key_rate, opens_at, now);
         if !waits_for_key(queue, line, place) {
             return (facts, None);
         }

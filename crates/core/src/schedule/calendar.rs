@@ -8,7 +8,7 @@ use jiff::tz::{AmbiguousOffset, TimeZone};
 use serde::Deserialize;
 use serde_json::Value;
 
-use super::days::Days;
+use super::days::{DaySet, Days};
 use super::rule::{Bound, Rule};
 use super::words::{Many, Parsed};
 use super::workdays::Workdays;
@@ -18,11 +18,14 @@ use crate::{Error, Result};
 
 const MAX_BYTES: usize = 32 << 10;
 const MAX_RULES: usize = 32;
+/// Each takes time for each day that a search passes.
+const MAX_RECURRING: usize = 64;
+const MAX_MOVES: usize = 64;
 
 pub struct Calendar {
     rules: Vec<Rule>,
     workdays: Workdays,
-    skip: Vec<Days>,
+    skip: DaySet,
     moves: BTreeMap<Date, Bound>,
     extra: Vec<Bound>,
 }
@@ -58,9 +61,14 @@ impl Calendar {
         for (index, rule) in fields.rules.iter_mut().enumerate() {
             rule.prepare().map_err(|fault| refuse(format!("`rules[{index}]`: {fault}")))?;
         }
-        if fields.rules.len() > MAX_RULES {
-            return Err(refuse(format!("give {MAX_RULES} rules at most")));
-        } else if fields.holidays.0.iter().any(|days| days.needs_business_days()) {
+        let (holidays, skip) = (DaySet::new(fields.holidays.0), DaySet::new(fields.skip.0));
+        if fields.rules.len() > MAX_RULES || fields.moves.len() > MAX_MOVES {
+            return Err(refuse(format!("give {MAX_RULES} rules and {MAX_MOVES} moves at most")));
+        } else if holidays.recurring.len().max(skip.recurring.len()) > MAX_RECURRING {
+            return Err(refuse(format!(
+                "`holidays` and `skip` take {MAX_RECURRING} recurring days at most"
+            )));
+        } else if holidays.recurring.iter().any(|days| days.needs_business_days()) {
             return Err(refuse("`holidays` decide the business days, so cannot name them".into()));
         } else if fields.extra.0.iter().any(|Bound(_, time)| time.is_none()) {
             return Err(refuse("`extra` needs times of day, as in \"2027-01-31 09:00\"".into()));
@@ -68,8 +76,8 @@ impl Calendar {
         let weekend = fields.weekend.map_or(vec![Weekday::Saturday, Weekday::Sunday], |own| own.0);
         Ok(Self {
             rules: fields.rules,
-            workdays: Workdays::new(weekend, fields.holidays.0),
-            skip: fields.skip.0,
+            workdays: Workdays::new(weekend, holidays),
+            skip,
             moves: fields.moves.into_iter().map(|(from, to)| (from.0, to.0)).collect(),
             extra: fields.extra.0,
         })
@@ -77,8 +85,7 @@ impl Calendar {
 
     /// Refuses a rule that names no day, which the other rules would hide.
     pub fn check_rules(&self, today: Date) -> Result<()> {
-        let is_idle =
-            |rule: &Rule| !rule.has_ended(today) && self.days(rule, today).next().is_none();
+        let is_idle = |rule: &Rule| !rule.ever_runs(today, &self.workdays);
         self.rules.iter().position(is_idle).map_or(Ok(()), |index| {
             Err(Error::invalid(format!(
                 "in the calendar: `rules[{index}]` would never run; check its days and months"
@@ -107,9 +114,7 @@ impl Calendar {
     }
 
     fn days(&self, rule: &Rule, start: Date) -> impl Iterator<Item = Date> {
-        let is_skipped = |date| {
-            self.skip.iter().any(|days| days.contain(date, &|date| self.workdays.contain(date)))
-        };
+        let is_skipped = |date| self.skip.contain(date, &|date| self.workdays.contain(date));
         rule.days(start, &self.workdays).filter(move |date| !is_skipped(*date))
     }
 

@@ -1,7 +1,9 @@
 //! How calendars name days: `15`, `mon`, `last fri`, `dec 25`, `4th thu of nov`, `easter-2`.
 
+use std::cell::RefCell;
 use std::str::FromStr;
 
+use hashbrown::{HashMap, HashSet};
 use jiff::ToSpan;
 use jiff::civil::{Date, Weekday};
 
@@ -41,6 +43,29 @@ pub enum Kind {
 
 #[derive(Clone, Copy, PartialEq)]
 pub struct Month(pub i8);
+
+/// A list of days, about which every rule asks again.
+pub struct DaySet {
+    dates: HashSet<Date>,
+    pub recurring: Vec<Days>,
+    known: RefCell<HashMap<Date, bool>>,
+}
+
+impl DaySet {
+    pub fn new(mut all: Vec<Days>) -> Self {
+        let date = |days: &Days| if let Days::Date(date) = days { Some(*date) } else { None };
+        let dates = all.iter().filter_map(date).collect();
+        all.retain(|days| date(days).is_none());
+        Self { dates, recurring: all, known: RefCell::default() }
+    }
+
+    pub fn contain(&self, date: Date, is_business_day: &dyn Fn(Date) -> bool) -> bool {
+        let recurs = || self.recurring.iter().any(|days| days.contain(date, is_business_day));
+        self.dates.contains(&date)
+            || (!self.recurring.is_empty()
+                && *self.known.borrow_mut().entry(date).or_insert_with(recurs))
+    }
+}
 
 impl Days {
     pub fn contain(self, date: Date, is_business_day: &dyn Fn(Date) -> bool) -> bool {

@@ -54,9 +54,14 @@ impl NewSchedule {
         Commit::new().send(&self.queue, self.message.clone())
     }
 
-    /// All that can be checked without a broker.
     #[doc(hidden)]
-    pub fn check(&self, now: Timestamp) -> Result<()> {
+    pub fn timing(&self) -> &Timing {
+        &self.timing
+    }
+
+    /// All but its timing that can be checked without a broker.
+    #[doc(hidden)]
+    pub fn check(&self) -> Result<()> {
         check::queue(&self.queue)?;
         check::message(&self.message)?;
         let fault = if self.message.id.is_some() {
@@ -68,7 +73,7 @@ impl NewSchedule {
         } else if self.message.body.len() > MAX_BODY_BYTES {
             return Err(check::too_large("a schedule's body is 1 MiB at most; send less".into()));
         } else {
-            return self.timing.runs_after(now, 1).map(drop);
+            return Ok(());
         };
         Err(Error::invalid(fault))
     }

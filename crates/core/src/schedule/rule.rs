@@ -79,8 +79,10 @@ impl Rule {
         })
     }
 
-    pub fn has_ended(&self, today: Date) -> bool {
-        self.until.as_ref().is_some_and(|until| until.0.0 <= today)
+    /// Whether it names any day at all, past or to come.
+    pub fn ever_runs(&self, today: Date, workdays: &Workdays) -> bool {
+        let starts = [today, today.saturating_sub(HORIZON_YEARS.years())];
+        starts.into_iter().any(|start| self.days(start, workdays).next().is_some())
     }
 
     pub fn runs_on(&self, date: Date, workdays: &Workdays) -> bool {
@@ -110,9 +112,10 @@ impl Rule {
         let last = unmoved(until, 2);
         let days = unmoved(start, -2).series(1.day()).take_while(move |date| *date <= last);
         let days = days.filter(move |date| self.names(*date, from, workdays));
-        days.map_while(|date| {
+        let mut add_offset = workdays.adder(self.offset);
+        days.map_while(move |date| {
             let rolled = self.roll.as_ref().map(|roll| workdays.nearest(date, roll.0.0));
-            workdays.add(rolled.unwrap_or(Some(date))?, self.offset)
+            add_offset(rolled.unwrap_or(Some(date))?)
         })
         .filter(move |date| (start..=until).contains(date))
     }
@@ -188,7 +191,8 @@ impl FromStr for Bound {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
-        let (date, time) = text.trim().split_once(['T', 't', ' ']).unzip();
+        let (date, time) =
+            text.trim().split_once(['T', 't', ' ']).filter(|(_, time)| time.contains(':')).unzip();
         Ok(Self(super::days::date(date.unwrap_or(text))?, time.map(time_of_day).transpose()?))
     }
 }

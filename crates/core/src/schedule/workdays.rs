@@ -1,32 +1,43 @@
 //! Business days: those outside a calendar's weekend and holidays.
 
-use std::cell::RefCell;
-use std::collections::HashMap;
-
 use jiff::ToSpan;
 use jiff::civil::{Date, Weekday};
 
-use super::days::Days;
+use super::days::DaySet;
 
 /// The longest break that a search for a business day crosses.
 const LONGEST_BREAK: usize = 366;
 
 pub struct Workdays {
     weekend: Vec<Weekday>,
-    holidays: Vec<Days>,
-    /// Rules ask about the same days again and again.
-    known: RefCell<HashMap<Date, bool>>,
+    holidays: DaySet,
 }
 
 impl Workdays {
-    pub fn new(weekend: Vec<Weekday>, holidays: Vec<Days>) -> Self {
-        Self { weekend, holidays, known: RefCell::default() }
+    pub fn new(weekend: Vec<Weekday>, holidays: DaySet) -> Self {
+        Self { weekend, holidays }
     }
 
     pub fn contain(&self, date: Date) -> bool {
-        let is_open = || !self.holidays.iter().any(|days| days.contain(date, &|_| false));
-        !self.weekend.contains(&date.weekday())
-            && *self.known.borrow_mut().entry(date).or_insert_with(is_open)
+        !self.weekend.contains(&date.weekday()) && !self.holidays.contain(date, &|_| false)
+    }
+
+    /// Does [`Self::add`] for dates that come in order, each from where the last one led.
+    pub fn adder(&self, count: i16) -> impl FnMut(Date) -> Option<Date> {
+        let mut last: Option<(Date, Date)> = None;
+        move |date| {
+            let sum = match last.filter(|_| count != 0) {
+                None => self.add(date, count)?,
+                Some((from, sum)) => {
+                    let passed = from.series(1.day()).skip(usize::from(count > 0));
+                    let passed =
+                        passed.take_while(|day| *day < date || (*day == date && count > 0));
+                    self.add(sum, passed.filter(|day| self.contain(*day)).count().try_into().ok()?)?
+                }
+            };
+            last = Some((date, sum));
+            Some(sum)
+        }
     }
 
     /// The first from `date` on, going in the direction of `step`'s sign.

@@ -27,8 +27,16 @@ impl Broker {
     /// ```
     pub async fn set_schedule(&self, name: &str, schedule: NewSchedule) -> Result<Schedule> {
         check::schedule(name)?;
-        let checked = blocking(|| schedule.check(SystemTime::now().into()).map(|()| schedule));
-        self.engine.set_schedule(name, checked.await?).await
+        schedule.check()?;
+        let timing = schedule.timing().clone();
+        if let Err(refusal) = blocking(move || timing.runs_after(SystemTime::now().into(), 1)).await
+        {
+            // A program must still be able to start after its schedule has ended.
+            if !self.engine.schedule(name).await.is_ok_and(|old| old.timing == *schedule.timing()) {
+                return Err(refusal);
+            }
+        }
+        self.engine.set_schedule(name, schedule).await
     }
 
     /// Stops a schedule's runs. Those that it passes over are not made up for.

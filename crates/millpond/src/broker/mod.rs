@@ -38,6 +38,7 @@ impl Broker {
     /// |---|---|
     /// | a path | in that directory, which is created if missing and has one owner at a time |
     /// | `memory:` | in this process alone, and gone when it is closed |
+    /// | `postgres://user@host/database` | in that database, with the `postgres` feature |
     /// | `http://host:port` | on a millpond server |
     pub async fn open(location: impl AsRef<Path>) -> Result<Self> {
         Options::new().open(location).await
@@ -223,7 +224,19 @@ impl Broker {
         self.engine.errors(queue).await
     }
 
-    /// Syncs and lets go of the directory. Later calls, and waiting receives, fail on every clone.
+    /// For millpond's own `/healthz`: fails if only a restart can help.
+    #[doc(hidden)]
+    pub fn check_alive(&self) -> Result<()> {
+        self.engine.check_alive()
+    }
+
+    /// For millpond's own `/readyz`: fails if calls would fail now.
+    #[doc(hidden)]
+    pub async fn check_ready(&self) -> Result<()> {
+        self.engine.check_ready().await
+    }
+
+    /// Syncs and lets go of the directory, or of the database. Later calls, and waiting receives, fail on every clone.
     /// Dropping the last clone does the same, but blocks, and cannot report a failure.
     /// On a server's URL it does nothing.
     pub async fn close(&self) -> Result<()> {

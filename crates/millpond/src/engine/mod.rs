@@ -1,6 +1,8 @@
 //! The seam between [`Broker`](crate::Broker) and the places where queues are kept.
 
 pub mod embedded;
+#[cfg(feature = "postgres")]
+pub mod postgres;
 #[cfg(feature = "remote")]
 pub mod remote;
 
@@ -32,6 +34,10 @@ pub trait Engine: TopicEngine + CatalogEngine {
     async fn message(&self, queue: &str, id: &str) -> Result<Message>;
     async fn messages(&self, queue: &str, filter: Filter) -> Result<Page<Message>>;
     async fn errors(&self, queue: &str) -> Result<Vec<ErrorCount>>;
+    /// Fails if only a restart can help.
+    fn check_alive(&self) -> Result<()>;
+    /// Fails if calls would fail now.
+    async fn check_ready(&self) -> Result<()>;
     async fn close(&self) -> Result<()>;
 }
 

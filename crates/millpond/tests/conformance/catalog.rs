@@ -79,6 +79,15 @@ conformance! {
         assert_eq!(pond.schedules(None, 9).await.unwrap().items, []);
     }
 
+    async fn a_schedule_that_has_ended_can_be_set_again(pond) {
+        let soon = Timestamp::from(std::time::SystemTime::now() + 40 * BRIEF).to_string();
+        let once = Timing::calendar(&format!(r#"{{"extra":"{}"}}"#, &soon[..19]));
+        pond.set_schedule("s", NewSchedule::new(once.clone(), Q, "")).await.unwrap();
+        pond.take().await;
+        let again = pond.set_schedule("s", NewSchedule::new(once, Q, "")).await.unwrap();
+        assert_eq!((again.runs, again.next_runs), (1, vec![]));
+    }
+
     async fn a_run_that_a_full_queue_refuses_is_sent_once_there_is_room(pond) {
         pond.set(SettingsChange::new().max_messages(0)).await;
         let set = pond.set_schedule("s", each_second().max_runs(1)).await.unwrap();

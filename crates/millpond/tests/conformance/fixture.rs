@@ -2,6 +2,7 @@ use std::time::Duration;
 
 use millpond::*;
 use millpond_server::{Address, Listeners};
+use millpond_testing::Database;
 
 pub const Q: &str = "jobs";
 pub const ZERO: Duration = Duration::ZERO;
@@ -16,6 +17,7 @@ pub const PATIENCE: Duration = Duration::from_secs(30);
 pub enum Engine {
     Embedded,
     Memory,
+    Postgres,
     /// A client of a server on a directory.
     Remote,
 }
@@ -23,7 +25,7 @@ pub enum Engine {
 /// A fresh broker, to which it dereferences.
 pub struct Fixture {
     engine: Engine,
-    dir: tempfile::TempDir,
+    place: Place,
     broker: Broker,
     /// The broker that has the queues: the server's, or else the same one.
     owner: Broker,
@@ -39,23 +41,23 @@ impl std::ops::Deref for Fixture {
 
 impl Fixture {
     pub async fn new(engine: Engine) -> Self {
-        let dir = tempfile::tempdir().unwrap();
-        let (broker, owner) = open(engine, &dir, Options::new()).await;
-        Self { engine, dir, broker, owner }
+        let place = Place::new(engine);
+        let (broker, owner) = open(engine, &place, Options::new()).await;
+        Self { engine, place, broker, owner }
     }
 
     /// Starts afresh, with these options.
     pub async fn reset(&mut self, options: Options) {
         self.owner.close().await.unwrap();
-        self.dir = tempfile::tempdir().unwrap();
-        (self.broker, self.owner) = open(self.engine, &self.dir, options).await;
+        self.place = Place::new(self.engine);
+        (self.broker, self.owner) = open(self.engine, &self.place, options).await;
     }
 
     /// Closes and opens the queues again. Memory, which would forget them, just goes on.
     pub async fn restart(&mut self) {
         if self.engine != Engine::Memory {
             self.owner.close().await.unwrap();
-            (self.broker, self.owner) = open(self.engine, &self.dir, Options::new()).await;
+            (self.broker, self.owner) = open(self.engine, &self.place, Options::new()).await;
         }
     }
 
@@ -121,8 +123,28 @@ impl Fixture {
     }
 }
 
-async fn open(engine: Engine, dir: &tempfile::TempDir, options: Options) -> (Broker, Broker) {
-    let location = if engine == Engine::Memory { "memory:".as_ref() } else { dir.path() };
+enum Place {
+    Directory(tempfile::TempDir),
+    Memory,
+    Database(Database),
+}
+
+impl Place {
+    fn new(engine: Engine) -> Self {
+        match engine {
+            Engine::Embedded | Engine::Remote => Self::Directory(tempfile::tempdir().unwrap()),
+            Engine::Memory => Self::Memory,
+            Engine::Postgres => Self::Database(Database::new()),
+        }
+    }
+}
+
+async fn open(engine: Engine, place: &Place, options: Options) -> (Broker, Broker) {
+    let location = match place {
+        Place::Directory(dir) => dir.path(),
+        Place::Memory => "memory:".as_ref(),
+        Place::Database(database) => database.url.as_ref(),
+    };
     let owner = options.open(location).await.unwrap();
     if engine != Engine::Remote {
         return (owner.clone(), owner);

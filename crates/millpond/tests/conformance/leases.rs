@@ -9,7 +9,13 @@ use crate::fixture::*;
 
 /// Tries a receipt in every way, expecting `outcome` each time and no change to the message.
 async fn assert_stale(pond: &Broker, job: &Delivery, outcome: Outcome) {
-    let (before, receipt) = (pond.message(Q, &job.id).await, [&job.receipt]);
+    let read = async || {
+        let mut message = pond.message(Q, &job.id).await;
+        // It tells how long ago things were.
+        message.iter_mut().for_each(|message| message.waiting = None);
+        message
+    };
+    let (before, receipt) = (read().await, [&job.receipt]);
     let outcomes = [
         pond.ack(Q, receipt).await.unwrap(),
         pond.nack(Q, receipt, Nack::new().dead(true)).await.unwrap(),
@@ -17,7 +23,7 @@ async fn assert_stale(pond: &Broker, job: &Delivery, outcome: Outcome) {
         pond.release(Q, receipt, ZERO).await.unwrap(),
     ];
     assert_eq!(outcomes.concat(), [outcome; 4]);
-    assert_eq!(pond.message(Q, &job.id).await, before);
+    assert_eq!(read().await, before);
 }
 
 conformance! {

@@ -21,7 +21,7 @@ macro_rules! conformance {
         async fn $name(mut $pond: $crate::fixture::Fixture) $body
 
         mod $name {
-            $crate::conformance!(@on $name: embedded Embedded, memory Memory, remote Remote);
+            $crate::conformance!(@on $name: embedded Embedded, memory Memory, postgres Postgres, remote Remote);
         }
     )*};
     (@on $name:ident: $($test:ident $engine:ident),*) => {$(

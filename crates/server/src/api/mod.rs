@@ -82,6 +82,7 @@ pub fn router(broker: Broker, stopping: CancellationToken) -> Router {
         .merge(schedules::routes())
         .merge(schemas::routes())
         .routes(routes!(healthz))
+        .routes(routes!(readyz))
         .split_for_parts();
     describe_errors(&mut document);
     // The validator is a web service, and the page must work offline.
@@ -113,7 +114,16 @@ fn describe_errors(document: &mut utoipa::openapi::OpenApi) {
 /// It fails once storage has failed, which only a restart mends.
 #[utoipa::path(get, path = "/healthz", tag = "server", responses((status = OK, body = Health)))]
 async fn healthz(app: Shared) -> Reply {
-    app.broker.queues(None, 1).await?;
+    app.broker.check_alive()?;
+    ok(Health { status: "ok" })
+}
+
+/// Say whether the server can take calls now
+///
+/// It also fails while the database is away, which a restart would not mend.
+#[utoipa::path(get, path = "/readyz", tag = "server", responses((status = OK, body = Health)))]
+async fn readyz(app: Shared) -> Reply {
+    app.broker.check_ready().await?;
     ok(Health { status: "ok" })
 }
 

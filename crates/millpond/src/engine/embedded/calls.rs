@@ -158,6 +158,14 @@ impl Engine for Embedded {
         Ok(commonest.collect())
     }
 
+    fn check_alive(&self) -> Result<()> {
+        self.shared().locked(|_| Ok(()))
+    }
+
+    async fn check_ready(&self) -> Result<()> {
+        self.shared().durably(|_| Ok(())).await
+    }
+
     async fn close(&self) -> Result<()> {
         let running = self.0.clone();
         blocking(move || running.close()).await

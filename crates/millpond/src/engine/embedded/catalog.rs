@@ -14,7 +14,8 @@ impl Embedded {
         &self,
         call: impl FnOnce(&mut Machine, &mut Context) -> Result<Planned>,
     ) -> Result<Schedule> {
-        Ok(self.shared().call(call).await?.describe(now()))
+        let planned = self.shared().call(call).await?;
+        blocking(|| Ok(planned.describe(now()))).await
     }
 }
 

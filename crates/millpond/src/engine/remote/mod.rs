@@ -167,6 +167,14 @@ impl Engine for Remote {
         Ok(self.get::<api::ErrorsReply>(&["queues", queue, "errors"], &()).await?.errors)
     }
 
+    fn check_alive(&self) -> Result<()> {
+        Ok(())
+    }
+
+    async fn check_ready(&self) -> Result<()> {
+        self.queues(None, 1).await.map(drop)
+    }
+
     async fn close(&self) -> Result<()> {
         Ok(())
     }

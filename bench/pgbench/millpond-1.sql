@@ -1,0 +1,3 @@
+select millpond.send('jobs', :body::text);
+select coalesce(max(receipt), '') receipt from millpond.receive('jobs') \gset
+select millpond.ack('jobs', :receipt) where :receipt::text <> '';

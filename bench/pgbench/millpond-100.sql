@@ -1,0 +1,3 @@
+select millpond.send_batch('jobs', array_fill(:body::text, '{100}'));
+select coalesce(array_agg(receipt), '{}') receipts from millpond.receive('jobs', 100) \gset
+select millpond.ack_batch('jobs', :receipts::text[]);

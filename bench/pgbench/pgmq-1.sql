@@ -1,0 +1,3 @@
+select pgmq.send('jobs', :body::jsonb);
+select coalesce(max(msg_id), 0) id from pgmq.read('jobs', 30, 1) \gset
+select pgmq.delete('jobs', :id::bigint);

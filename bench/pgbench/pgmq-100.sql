@@ -1,0 +1,3 @@
+select pgmq.send_batch('jobs', array_fill(:body::jsonb, '{100}'));
+select coalesce(array_agg(msg_id), '{}') ids from pgmq.read('jobs', 30, 100) \gset
+select pgmq.delete('jobs', :ids::bigint[]);

@@ -1,0 +1,66 @@
+//! `migrate`, and `check` of a database.
+
+use clap::Args;
+use millpond::postgres::{self, VERSION, deployment};
+use serde_json::json;
+
+use super::{Done, block_on};
+use crate::failure::Failure;
+use crate::output;
+
+/// Install millpond's schema in a PostgreSQL database
+#[derive(Args)]
+#[command(after_help = "\
+Examples:
+  millpond migrate --postgres postgres://app@db.example.org/shop
+  millpond migrate --print > millpond.sql")]
+pub struct Migrate {
+    /// The database
+    #[arg(long, value_name = "URL", env = "MILLPOND_POSTGRES", hide_env_values = true)]
+    #[arg(required_unless_present = "print")]
+    postgres: Option<String>,
+    /// Print the SQL for a database that lacks the schema, and connect to nothing
+    #[arg(long)]
+    print: bool,
+}
+
+impl Migrate {
+    pub fn run(self, as_json: bool) -> Done {
+        let Some(url) = self.postgres.filter(|_| !self.print) else {
+            return Ok(output::line(postgres::script().trim_end())?);
+        };
+        block_on(async {
+            let installed = postgres::migrate(&url).await?;
+            Ok(match (as_json, installed) {
+                (true, _) => output::json(&json!({"version": VERSION, "installed": installed})),
+                (_, true) => {
+                    output::line(&format!("installed version {VERSION} of the schema millpond"))
+                }
+                (_, false) => output::line(&format!(
+                    "the schema millpond is up to date, at version {VERSION}"
+                )),
+            }?)
+        })
+    }
+}
+
+pub fn check(url: &str, as_json: bool) -> Done {
+    block_on(async {
+        let findings = deployment::check(url).await?;
+        let printed = if as_json {
+            output::json(&json!({"checks": findings}))
+        } else {
+            findings.iter().try_for_each(|finding| {
+                let verdict = if finding.dangers.is_empty() { "ok" } else { "DANGER" };
+                output::line(&format!("{}: {verdict}", finding.check))?;
+                let mut dangers = finding.dangers.iter();
+                dangers
+                    .try_for_each(|danger| output::line(&format!("  {}", output::harmless(danger))))
+            })
+        };
+        match findings.iter().map(|finding| finding.dangers.len() as u64).sum() {
+            0 => Ok(printed?),
+            count => Err(Failure::Failed(format!("found {}", output::count(count, "danger")))),
+        }
+    })
+}

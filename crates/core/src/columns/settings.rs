@@ -1,0 +1,102 @@
+//! A queue's row, which travels as JSON.
+
+use serde::{Deserialize, Serialize};
+
+use super::{count, duration, limit, millis, stored};
+use crate::{Backoff, Counts, Queue, Rate, Result, Settings, SettingsChange};
+
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
+pub struct QueueRow {
+    id: i64,
+    pub name: String,
+    revision: i64,
+    pub paused: bool,
+    #[serde(flatten)]
+    settings: SettingsRow,
+    #[serde(default, skip_serializing)]
+    counts: Counts,
+}
+
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
+struct SettingsRow {
+    lease: Option<i64>,
+    timeout: Option<i64>,
+    max_attempts: Option<u32>,
+    backoff_min: i64,
+    backoff_max: i64,
+    dedupe_window: i64,
+    keep_finished: Option<i64>,
+    keep_dead: Option<i64>,
+    max_messages: Option<i64>,
+    concurrency: Option<i64>,
+    key_concurrency: Option<i64>,
+    rate_limit: Option<i64>,
+    rate_per: Option<i64>,
+    key_rate_limit: Option<i64>,
+    key_rate_per: Option<i64>,
+    schema: Option<String>,
+    labels: String,
+}
+
+impl QueueRow {
+    pub fn into_queue(self) -> Result<Queue> {
+        let settings = self.settings()?;
+        Ok(Queue { name: self.name, settings, paused: self.paused, counts: self.counts })
+    }
+
+    pub fn change(&mut self, change: &SettingsChange) -> Result<()> {
+        let new = change.applied_to(&self.settings()?)?;
+        let (rate, key_rate) = (new.rate.finite(), new.key_rate.finite());
+        self.settings = SettingsRow {
+            lease: new.lease.finite().map(millis),
+            timeout: new.timeout.finite().map(millis),
+            max_attempts: new.max_attempts.finite(),
+            backoff_min: millis(new.backoff.min),
+            backoff_max: millis(new.backoff.max),
+            dedupe_window: millis(new.dedupe_window),
+            keep_finished: new.keep_finished.finite().map(millis),
+            keep_dead: new.keep_dead.finite().map(millis),
+            max_messages: new.max_messages.finite().map(count),
+            concurrency: new.concurrency.finite().map(count),
+            key_concurrency: new.key_concurrency.finite().map(count),
+            rate_limit: rate.map(|rate| count(rate.limit)),
+            rate_per: rate.map(|rate| millis(rate.per)),
+            key_rate_limit: key_rate.map(|rate| count(rate.limit)),
+            key_rate_per: key_rate.map(|rate| millis(rate.per)),
+            schema: new.schema,
+            labels: serde_json::json!(new.labels).to_string(),
+        };
+        Ok(())
+    }
+
+    pub(super) fn settings(&self) -> Result<Settings> {
+        let row = &self.settings;
+        let count = |bound: Option<i64>| limit(bound, |bound| bound as u64);
+        let rate = |most: Option<i64>, per: Option<i64>| {
+            limit(most.zip(per), |(most, per)| Rate::new(most as u64, duration(per)))
+        };
+        Ok(Settings {
+            lease: limit(row.lease, duration),
+            timeout: limit(row.timeout, duration),
+            max_attempts: limit(row.max_attempts, |attempts| attempts),
+            backoff: Backoff { min: duration(row.backoff_min), max: duration(row.backoff_max) },
+            dedupe_window: duration(row.dedupe_window),
+            keep_finished: limit(row.keep_finished, duration),
+            keep_dead: limit(row.keep_dead, duration),
+            max_messages: count(row.max_messages),
+            concurrency: count(row.concurrency),
+            key_concurrency: count(row.key_concurrency),
+            rate: rate(row.rate_limit, row.rate_per),
+            key_rate: rate(row.key_rate_limit, row.key_rate_per),
+            schema: row.schema.clone(),
+            labels: stored(&row.labels)?,
+        })
+    }
+}
+
+/// `retain_for` and `retain_bytes`: null leaves one as it is, and -1 lifts it.
+pub fn retention_change(change: &crate::RetentionChange) -> Result<[Option<i64>; 2]> {
+    change.applied_to(crate::Retention::default())?;
+    let bytes = change.retain_bytes.map(|size| size.0.finite().map_or(-1, count));
+    Ok([super::overriding(change.retain_for.map(|age| age.0)), bytes])
+}

@@ -1,0 +1,192 @@
+//! Messages and settlements, on their way into SQL.
+
+use std::collections::{BTreeMap, HashSet};
+
+use super::{millis, overriding};
+use crate::check::quote;
+use crate::{Commit, Due, Error, NewMessage, Policy, Result, Settlement};
+
+/// `None` if every value is.
+pub type Column<T> = Option<Vec<Option<T>>>;
+
+pub struct MessageColumns<'a> {
+    pub bodies: Vec<&'a [u8]>,
+    pub are_text: Vec<bool>,
+    pub ids: Column<&'a str>,
+    pub keys: Column<&'a str>,
+    pub content_types: Column<&'a str>,
+    pub headers: Column<String>,
+    pub priorities: Column<i32>,
+    pub delays: Column<i64>,
+    pub dues: Column<i64>,
+    pub ttls: Column<i64>,
+    pub max_attempts: Column<i64>,
+    pub leases: Column<i64>,
+}
+
+fn column<I: Copy, T>(items: &[I], value: impl Fn(I) -> Option<T>) -> Column<T> {
+    let values = || items.iter().map(|item| value(*item));
+    values().any(|value| value.is_some()).then(|| values().collect())
+}
+
+impl<'a> MessageColumns<'a> {
+    pub fn new(all: &[&'a NewMessage]) -> Self {
+        let is_text =
+            |body: &[u8]| std::str::from_utf8(body).is_ok_and(|text| !text.contains('\0'));
+        Self {
+            bodies: all.iter().map(|new| &*new.body).collect(),
+            are_text: all.iter().map(|new| is_text(&new.body)).collect(),
+            ids: column(all, |new| new.id.as_deref()),
+            keys: column(all, |new| new.key.as_deref()),
+            content_types: column(all, |new| new.content_type.as_deref()),
+            headers: column(all, |new| {
+                (!new.headers.is_empty()).then(|| serde_json::json!(new.headers).to_string())
+            }),
+            priorities: column(all, |new| (new.priority > 0).then_some(new.priority as i32)),
+            delays: column(all, |new| match new.due? {
+                Due::After(delay) => Some(millis(delay)),
+                Due::At(_) => None,
+            }),
+            dues: column(all, |new| match new.due? {
+                Due::At(time) => Some(time.unix_millis() as i64),
+                Due::After(_) => None,
+            }),
+            ttls: column(all, |new| new.ttl.map(millis)),
+            max_attempts: column(all, |new| Some(new.max_attempts?.finite().map_or(-1, i64::from))),
+            leases: column(all, |new| overriding(new.lease)),
+        }
+    }
+
+    /// Words the refusal of a body that is over `limit`, as every engine does.
+    pub fn too_large(all: &[&NewMessage], limit: usize) -> Option<Error> {
+        let checks = all.iter().map(|new| Policy::check_size_against(new, limit));
+        checks.enumerate().find_map(|(index, check)| Some(check.err()?.at(index, all.len())))
+    }
+}
+
+#[derive(Clone, Default, PartialEq, Eq, Hash)]
+pub struct SettlementColumns {
+    pub action: &'static str,
+    /// A delay, or a lease.
+    pub length: Option<i64>,
+    pub error: Option<String>,
+    pub is_dead: Option<bool>,
+}
+
+impl From<&Settlement> for SettlementColumns {
+    fn from(settlement: &Settlement) -> Self {
+        let with = |action, length| Self { action, length, ..Self::default() };
+        match settlement {
+            Settlement::Ack => with("ack", None),
+            Settlement::Release(delay) => with("release", Some(millis(*delay))),
+            Settlement::Extend(lease) => with("extend", overriding(*lease)),
+            Settlement::Nack(nack) => Self {
+                error: nack.error.as_deref().map(storable),
+                is_dead: nack.dead,
+                ..with("nack", nack.delay.map(millis))
+            },
+        }
+    }
+}
+
+/// SQL's text cannot hold a NUL.
+pub fn storable(text: &str) -> String {
+    text.replace('\0', "\u{fffd}")
+}
+
+/// Commits as one, with their messages in a run for each queue.
+pub struct CommitColumns<'a> {
+    /// In order, which is the order to lock them in.
+    pub targets: Vec<&'a str>,
+    pub run_ends: Vec<i32>,
+    pub messages: MessageColumns<'a>,
+    /// The messages in the order in which they were given.
+    pub given: Vec<&'a NewMessage>,
+    /// Where each message of the runs is among those.
+    origins: Vec<usize>,
+    pub sources: Column<&'a str>,
+    pub receipts: Column<String>,
+    pub actions: Column<&'static str>,
+    pub lengths: Column<i64>,
+    pub errors: Column<String>,
+    pub are_dead: Column<bool>,
+}
+
+impl<'a> CommitColumns<'a> {
+    pub fn new(commits: &'a [Commit]) -> Result<Self> {
+        let (mut runs, mut given) = (BTreeMap::<&str, Vec<usize>>::new(), Vec::new());
+        for (queue, run) in commits.iter().flat_map(|commit| &commit.sends) {
+            runs.entry(queue).or_default().extend(given.len()..given.len() + run.len());
+            given.extend(run);
+        }
+        let origins: Vec<_> = runs.values().flatten().copied().collect();
+        let run_ends = runs.values().scan(0, |end, run| {
+            *end += run.len() as i32;
+            Some(*end)
+        });
+
+        let settlements = commits.iter().flat_map(|commit| &commit.settlements);
+        let settlements: Vec<_> =
+            settlements.map(|all| (all, SettlementColumns::from(&all.2))).collect();
+        let mut seen = HashSet::new();
+        if let Some(((_, receipt, _), _)) =
+            settlements.iter().find(|((q, r, _), _)| !seen.insert((q, r)))
+        {
+            let receipt = quote(receipt);
+            return Err(Error::invalid(format!(
+                "receipt {receipt} is settled twice; give it once"
+            )));
+        }
+        let settlements: Vec<_> = settlements.iter().collect();
+        Ok(Self {
+            run_ends: run_ends.collect(),
+            messages: MessageColumns::new(&origins.iter().map(|at| given[*at]).collect::<Vec<_>>()),
+            targets: runs.into_keys().collect(),
+            given,
+            origins,
+            sources: column(&settlements, |((queue, ..), _)| Some(&**queue)),
+            receipts: column(&settlements, |((_, receipt, _), _)| Some(storable(receipt))),
+            actions: column(&settlements, |(_, how)| Some(how.action)),
+            lengths: column(&settlements, |(_, how)| how.length),
+            errors: column(&settlements, |(_, how)| how.error.clone()),
+            are_dead: column(&settlements, |(_, how)| how.is_dead),
+        })
+    }
+
+    /// Puts the answers to the runs in the order in which the messages were given.
+    pub fn as_given<T>(&self, answers: impl Iterator<Item = T>) -> Vec<T> {
+        let mut answers: Vec<_> = self.origins.iter().zip(answers).collect();
+        answers.sort_by_key(|(origin, _)| **origin);
+        answers.into_iter().map(|(_, answer)| answer).collect()
+    }
+}
+
+impl Commit {
+    /// The queue of a commit that is no more than one send, which can share a statement with others.
+    #[doc(hidden)]
+    pub fn only_target(&self) -> Option<&str> {
+        match (&self.sends[..], &self.settlements[..]) {
+            ([(queue, _)], []) => Some(queue),
+            _ => None,
+        }
+    }
+
+    #[doc(hidden)]
+    pub fn message_count(&self) -> usize {
+        self.messages().count()
+    }
+
+    /// The queues that it sends to or settles on, some more than once.
+    #[doc(hidden)]
+    pub fn queues(&self) -> impl Iterator<Item = &str> {
+        let sources = self.settlements.iter().map(|(queue, ..)| &**queue);
+        self.sends.iter().map(|(queue, _)| &**queue).chain(sources)
+    }
+}
+
+impl NewMessage {
+    #[doc(hidden)]
+    pub fn body_bytes(&self) -> usize {
+        self.body.len()
+    }
+}

@@ -1,0 +1,125 @@
+//! What a broker does unasked. Every broker does all of it, so none is a leader.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::task::JoinSet;
+use tokio::time::{Instant, sleep, timeout};
+
+use super::Database;
+use super::statement::value;
+use super::waiters::Subject;
+use crate::Result;
+
+pub const CHANNEL: &str = "millpond";
+const WATCH_INTERVAL: Duration = Duration::from_millis(100);
+/// Notifying takes a lock over the whole cluster, so news is gathered for this long.
+const NEWS_INTERVAL: Duration = Duration::from_millis(10);
+const CHORE_INTERVAL: Duration = Duration::from_secs(1);
+/// Looking for work takes at most about one part in this of a connection's time.
+const IDLE_FACTOR: u32 = 10;
+
+pub fn start(database: &Arc<Database>) -> JoinSet<()> {
+    // Marks its own notifications. No name has a line break.
+    let signature =
+        format!("\n{:x}", std::hash::BuildHasher::hash_one(&std::hash::RandomState::new(), ()));
+    let mut tasks = JoinSet::new();
+    tasks.spawn(attend_waiters(database.clone(), signature.clone()));
+    tasks.spawn(tell(database.clone(), signature));
+    tasks.spawn(maintain(database.clone()));
+    tasks.spawn(run_schedules(database.clone()));
+    tasks
+}
+
+/// A broker that never waits never listens.
+async fn attend_waiters(database: Arc<Database>, signature: String) {
+    database.waiters.joined.notified().await;
+    tokio::join!(watch(&database), listen(&database, &signature));
+}
+
+async fn watch(database: &Database) {
+    let mut pause = WATCH_INTERVAL;
+    loop {
+        sleep(pause).await;
+        let (subjects, began) = (database.waiters.subjects(), Instant::now());
+        pause = WATCH_INTERVAL;
+        if subjects.is_empty() {
+            database.waiters.joined.notified().await;
+        } else if look(database, &subjects).await.is_ok() {
+            pause = (began.elapsed() * IDLE_FACTOR).clamp(WATCH_INTERVAL, CHORE_INTERVAL);
+        } else {
+            // So that they learn of it.
+            database.waiters.wake_all();
+        }
+    }
+}
+
+async fn look(database: &Database, subjects: &[Subject]) -> Result<()> {
+    let columns = subjects.iter().map(|subject| match subject {
+        Subject::Queue(name) => (&**name, None, None),
+        Subject::Topic(name, group, offset) => (&**name, group.as_deref(), *offset),
+    });
+    let (names, groups, offsets): (Vec<_>, Vec<_>, Vec<_>) = columns.collect();
+    let sql = "select millpond._call_watch($1, $2, $3)";
+    let stirred: Vec<bool> = value(&database.pool.run(sql, &[&names, &groups, &offsets]).await?)?;
+    let stirred = subjects.iter().zip(stirred).filter(|(_, is_stirred)| *is_stirred);
+    stirred.for_each(|(subject, _)| database.waiters.wake(subject));
+    Ok(())
+}
+
+async fn listen(database: &Database, signature: &str) {
+    loop {
+        if let Ok(mut connection) = database.pool.connect().await
+            && connection.client.batch_execute(&format!("listen {CHANNEL}")).await.is_ok()
+        {
+            while let Some(payload) = connection.notifications.recv().await {
+                if !payload.ends_with(signature) {
+                    database.waiters.hear(payload.lines().next().unwrap_or_default());
+                }
+            }
+        }
+        sleep(CHORE_INTERVAL).await;
+    }
+}
+
+async fn tell(database: Arc<Database>, signature: String) {
+    let sql = "select set_config('synchronous_commit', 'off', true), pg_notify($1, news || $3)
+               from unnest($2) news";
+    loop {
+        database.waiters.has_news.notified().await;
+        let news: Vec<_> = database.waiters.take_news().into_iter().collect();
+        // What is not told is found by watching.
+        let _ = database.pool.run(sql, &[&CHANNEL, &news, &signature]).await;
+        sleep(NEWS_INTERVAL).await;
+    }
+}
+
+async fn maintain(database: Arc<Database>) {
+    let (mut was_failing, mut pause) = (false, CHORE_INTERVAL);
+    loop {
+        sleep(pause).await;
+        let began = Instant::now();
+        let rows = database.pool.run("select millpond.maintain()", &[]).await;
+        let handled = rows.map_err(Into::into).and_then(|rows| value::<i64>(&rows));
+        match &handled {
+            Err(error) if !was_failing => tracing::error!("{error}"),
+            Ok(_) if was_failing => tracing::info!("PostgreSQL answers again"),
+            _ => {}
+        }
+        was_failing = handled.is_err();
+        pause = match handled {
+            Ok(1000..) => Duration::ZERO,
+            Ok(1..) => began.elapsed().max(WATCH_INTERVAL),
+            Ok(_) => (began.elapsed() * IDLE_FACTOR).max(CHORE_INTERVAL),
+            Err(_) => CHORE_INTERVAL,
+        };
+    }
+}
+
+async fn run_schedules(database: Arc<Database>) {
+    loop {
+        let until_next = database.run_due_schedules().await.ok().flatten();
+        let pause = until_next.map_or(CHORE_INTERVAL, |wait| wait.min(CHORE_INTERVAL));
+        let _ = timeout(pause, database.schedule_changed.notified()).await;
+    }
+}

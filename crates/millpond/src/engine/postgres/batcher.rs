@@ -1,0 +1,131 @@
+//! Lets calls that arrive together share a statement.
+//!
+//! Calls of one kind with the same key form a lane. One statement of a lane runs at a time, and the
+//! next takes all that gathered meanwhile, so there is no timer to tune.
+
+use std::collections::{HashMap, VecDeque};
+use std::hash::Hash;
+use std::sync::Arc;
+
+use millpond_core::check::MAX_BATCH;
+use parking_lot::Mutex;
+use tokio::sync::oneshot;
+
+use super::Database;
+use super::pool::within;
+use super::statement::{DEADLINE, Failure, Kind, Patience};
+use crate::Result;
+use crate::engine::closed;
+
+/// Past this, sharing a statement saves nothing.
+const SHARED_BYTES: usize = 4 << 20;
+
+pub trait Batch: Sized + 'static {
+    type Key: Clone + Eq + Hash + Send + Sync;
+    type Call: Send + Sync;
+    type Answer: Send;
+
+    fn batcher(database: &Database) -> &Batcher<Self>;
+
+    /// Its messages, and their bytes.
+    fn size(call: &Self::Call) -> (usize, usize);
+
+    /// One answer for each call.
+    fn run(
+        database: &Arc<Database>,
+        key: &Self::Key,
+        calls: &[Self::Call],
+        patience: Patience,
+    ) -> impl Future<Output = Result<Vec<Self::Answer>, Failure>> + Send;
+}
+
+type Reply<B> = oneshot::Sender<Result<<B as Batch>::Answer>>;
+type Lane<B> = VecDeque<(<B as Batch>::Call, Reply<B>)>;
+
+type Taken<B> = (Vec<<B as Batch>::Call>, Vec<Reply<B>>);
+
+/// A lane is here for as long as its task runs.
+pub struct Batcher<B: Batch>(Mutex<HashMap<B::Key, Lane<B>>>);
+
+impl<B: Batch> Default for Batcher<B> {
+    fn default() -> Self {
+        Self(Mutex::default())
+    }
+}
+
+pub async fn submit<B: Batch>(
+    database: &Arc<Database>,
+    key: B::Key,
+    call: B::Call,
+) -> Result<B::Answer> {
+    let (reply, answer) = oneshot::channel();
+    let start = |key: &B::Key| {
+        tokio::spawn(drain::<B>(database.clone(), key.clone()));
+        Lane::<B>::new()
+    };
+    B::batcher(database).0.lock().entry(key).or_insert_with_key(start).push_back((call, reply));
+    Ok(within(DEADLINE, async { Ok(answer.await.map_err(|_| closed())??) }).await?)
+}
+
+async fn drain<B: Batch>(database: Arc<Database>, key: B::Key) {
+    while let Some((calls, replies)) = take::<B>(&database, &key) {
+        match B::run(&database, &key, &calls, Patience::BRIEF).await {
+            Ok(answers) => {
+                replies
+                    .into_iter()
+                    .zip(answers)
+                    .for_each(|(reply, answer)| _ = reply.send(Ok(answer)));
+            }
+            // One call must not fail the others, nor hold up the lane while it waits for a lock.
+            Err(Failure { kind, .. })
+                if kind == Kind::LockedOut || (kind != Kind::Unknown && calls.len() > 1) =>
+            {
+                for (call, reply) in calls.into_iter().zip(replies) {
+                    tokio::spawn(run_alone::<B>(database.clone(), key.clone(), call, reply));
+                }
+            }
+            Err(Failure { error, .. }) => {
+                replies.into_iter().for_each(|reply| _ = reply.send(Err(error.clone())));
+            }
+        }
+        // Those who were just answered may have a next call.
+        tokio::task::yield_now().await;
+    }
+}
+
+async fn run_alone<B: Batch>(database: Arc<Database>, key: B::Key, call: B::Call, reply: Reply<B>) {
+    let calls = [call];
+    let run = |patience| B::run(&database, &key, &calls, patience);
+    let answers = match run(Patience::BRIEF).await {
+        Err(Failure { kind: Kind::LockedOut, .. }) => {
+            database.pool.slowly(run(Patience::FULL)).await
+        }
+        answers => answers,
+    };
+    let _ =
+        reply.send(answers.map_err(Into::into).and_then(|mut all| all.pop().ok_or_else(closed)));
+}
+
+/// The next calls whose callers are still there. If there are none, the lane ends.
+fn take<B: Batch>(database: &Database, key: &B::Key) -> Option<Taken<B>> {
+    let mut lanes = B::batcher(database).0.lock();
+    let lane = lanes.get_mut(key)?;
+    let (mut taken, mut messages, mut bytes) = ((Vec::new(), Vec::new()), 0, 0);
+    while let Some((call, reply)) = lane.pop_front() {
+        if reply.is_closed() {
+            continue;
+        }
+        let size = B::size(&call);
+        (messages, bytes) = (messages + size.0.max(1), bytes + size.1);
+        if !taken.0.is_empty() && (messages > MAX_BATCH || bytes > SHARED_BYTES) {
+            lane.push_front((call, reply));
+            break;
+        }
+        taken.extend([(call, reply)]);
+    }
+    if taken.0.is_empty() {
+        lanes.remove(key);
+        return None;
+    }
+    Some(taken)
+}

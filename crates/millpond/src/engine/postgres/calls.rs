@@ -1,0 +1,215 @@
+//! The broker's calls on queues.
+
+use async_trait::async_trait;
+use millpond_core::Settlement;
+use millpond_core::check::quote;
+use millpond_core::columns::{self, QueueRow, storable, stored};
+use millpond_core::waiting::MOST_COUNTED;
+use tokio_postgres::Row;
+
+use super::Postgres;
+use super::receive::{message_from, receipt_from};
+use super::statement::{Parameters, Patience, value};
+use crate::engine::Engine;
+use crate::{
+    Claims, Commit, Delivery, Error, ErrorCount, Filter, Message, Outcome, Page, Purge, Queue,
+    Receive, Redrive, Result, Sent, SettingsChange,
+};
+
+pub const PATIENCE: &i32 = &Patience::FULL.0;
+/// The states of a listing, in its order.
+const LISTED: [&str; 7] = ["ready", "held", "leased", "scheduled", "dead", "done", "canceled"];
+
+impl Postgres {
+    pub(super) async fn run(&self, sql: &str, parameters: &Parameters<'_>) -> Result<Vec<Row>> {
+        Ok(self.database.pool.run(sql, parameters).await?)
+    }
+
+    pub(super) async fn run_long(
+        &self,
+        sql: &str,
+        parameters: &Parameters<'_>,
+    ) -> Result<Vec<Row>> {
+        Ok(self.database.pool.run_long(sql, parameters).await?)
+    }
+
+    /// Reads the queue's row, changes it and writes it back, until nobody else came between.
+    async fn update(
+        &self,
+        queue: &str,
+        change: impl Fn(&mut QueueRow) -> Result<()>,
+    ) -> Result<Queue> {
+        loop {
+            let rows = self.run("select millpond._call_settings($1)", &[&queue]).await?;
+            let mut row = stored(value(&rows)?)?;
+            change(&mut row)?;
+            let changed = serde_json::json!(row).to_string();
+            let rows = self
+                .run_long("select millpond._call_configure($1, $2)", &[PATIENCE, &changed])
+                .await?;
+            if let Some(json) = value(&rows)? {
+                self.database.waiters.stir_queue(queue);
+                return queue_from(json);
+            }
+        }
+    }
+
+    /// For a change that can give others their turn.
+    async fn count(&self, queue: &str, sql: &str, parameters: &Parameters<'_>) -> Result<u64> {
+        let rows = self.run_long(sql, parameters).await?;
+        self.database.waiters.stir_queue(queue);
+        Ok(value::<i64>(&rows)? as u64)
+    }
+}
+
+fn queue_from(json: &str) -> Result<Queue> {
+    stored::<QueueRow>(json)?.into_queue()
+}
+
+/// The name that a page starts after, and how many to fetch to know whether there is a next.
+pub fn page_range(after: Option<&str>, limit: usize) -> (String, i64) {
+    (storable(after.unwrap_or_default()), limit as i64 + 1)
+}
+
+pub fn page<T>(mut items: Vec<T>, limit: usize, name: impl Fn(&T) -> &String) -> Page<T> {
+    let next = (items.len() > limit).then(|| name(&items[limit - 1]).clone());
+    items.truncate(limit);
+    Page::new(items, next)
+}
+
+fn parse_cursor(text: &str) -> Option<(&str, i64, i64)> {
+    let [state, rank, ticket] = text.splitn(3, '.').collect::<Vec<_>>()[..] else { return None };
+    Some((LISTED.contains(&state).then_some(state)?, rank.parse().ok()?, ticket.parse().ok()?))
+}
+
+#[async_trait]
+impl Engine for Postgres {
+    async fn commit(&self, commit: Commit) -> Result<Vec<Sent>> {
+        self.database.commit(commit).await
+    }
+
+    async fn receive(&self, queue: &str, request: Receive) -> Result<Vec<Delivery>> {
+        self.database.receive(queue, request).await
+    }
+
+    async fn settle(&self, queue: &str, claims: Claims, how: Settlement) -> Result<Vec<Outcome>> {
+        self.database.settle(queue, claims, &how).await
+    }
+
+    async fn cancel(&self, queue: &str, ids: Vec<String>) -> Result<u64> {
+        self.count(queue, "select millpond._call_cancel($1, $2, $3)", &[PATIENCE, &queue, &ids])
+            .await
+    }
+
+    async fn redrive(&self, queue: &str, which: Redrive) -> Result<u64> {
+        let (ids, part) = match which {
+            Redrive::Ids(ids) => (Some(ids), String::new()),
+            Redrive::Error(part) => (None, storable(&part)),
+            _ => (None, String::new()),
+        };
+        let sql = "select redriven, cursor from millpond._call_redrive($1, $2, $3, $4, $5)";
+        let (mut count, mut cursor) = (0, None::<Vec<i64>>);
+        loop {
+            let rows = self.run(sql, &[PATIENCE, &queue, &ids, &part, &cursor]).await?;
+            self.database.waiters.stir_queue(queue);
+            (count, cursor) = (count + value::<i64>(&rows)? as u64, rows[0].get(1));
+            if cursor.is_none() {
+                return Ok(count);
+            }
+        }
+    }
+
+    async fn purge(&self, queue: &str, which: Purge) -> Result<u64> {
+        let state = if let Purge::State(state) = which { Some(state.to_string()) } else { None };
+        self.count(queue, "select millpond._call_purge($1, $2, $3)", &[PATIENCE, &queue, &state])
+            .await
+    }
+
+    async fn set_paused(&self, queue: &str, paused: bool) -> Result<Queue> {
+        let pause = |row: &mut QueueRow| {
+            row.paused = paused;
+            Ok(())
+        };
+        self.update(queue, pause).await
+    }
+
+    async fn configure(&self, queue: &str, change: SettingsChange) -> Result<Queue> {
+        self.update(queue, |row| row.change(&change)).await
+    }
+
+    async fn delete_queue(&self, queue: &str) -> Result<Queue> {
+        self.database.asked.forget(queue);
+        let sql = "select millpond._call_delete_queue($1, $2)";
+        queue_from(value(&self.run_long(sql, &[PATIENCE, &queue]).await?)?)
+    }
+
+    async fn queue(&self, queue: &str) -> Result<Queue> {
+        queue_from(value(&self.run_long("select millpond._call_queue($1)", &[&queue]).await?)?)
+    }
+
+    async fn queues(&self, after: Option<&str>, limit: usize) -> Result<Page<Queue>> {
+        let (after, most) = page_range(after, limit);
+        let rows = self.run_long("select millpond._call_queues($1, $2)", &[&after, &most]).await?;
+        let queues = rows.iter().map(|row| queue_from(row.get(0))).collect::<Result<_>>()?;
+        Ok(page(queues, limit, |queue| &queue.name))
+    }
+
+    async fn message(&self, queue: &str, id: &str) -> Result<Message> {
+        let sql = "select * from millpond._call_message($1, $2, $3)";
+        let rows = self.run(sql, &[&queue, &id, &(MOST_COUNTED as i64)]).await?;
+        let row = rows.first().ok_or_else(|| Message::not_found(queue, id))?;
+        let (mut message, blocker) =
+            (message_from(row)?, rows.get(1).map(message_from).transpose()?);
+        if let Some(facts) = receipt_from(row) {
+            let facts = columns::facts(facts, self.database.asked.last(queue))?;
+            message.waiting = Some(facts.explain(&message, blocker.as_ref()).into());
+        }
+        Ok(message)
+    }
+
+    async fn messages(&self, queue: &str, filter: Filter) -> Result<Page<Message>> {
+        let (from, rank, ticket) = match filter.after.as_deref() {
+            None => (LISTED[0], i64::MIN, 0),
+            Some(text) => parse_cursor(text).ok_or_else(|| {
+                Error::invalid(format!(
+                    "`after` is {}; give the `next` of the page before",
+                    quote(text)
+                ))
+            })?,
+        };
+        let (state, key) =
+            (filter.state.map(|state| state.to_string()), filter.key.as_deref().map(storable));
+        let (part, most) =
+            (storable(filter.error.as_deref().unwrap_or_default()), filter.limit as i64);
+        let sql = "select * from millpond._call_messages($1, $2, $3, $4, $5, $6, $7, $8)";
+        let mut rows = self
+            .run_long(sql, &[&queue, &state, &key, &part, &most, &from, &rank, &ticket])
+            .await?;
+        let more = rows.pop_if(|last| receipt_from(last).is_some());
+        let next = more.as_ref().and_then(receipt_from).map(Into::into);
+        Ok(Page::new(rows.iter().map(message_from).collect::<Result<_>>()?, next))
+    }
+
+    async fn errors(&self, queue: &str) -> Result<Vec<ErrorCount>> {
+        let rows = self.run_long("select * from millpond._call_errors($1)", &[&queue]).await?;
+        Ok(rows
+            .iter()
+            .map(|row| ErrorCount::new(row.get(0), row.get::<_, i64>(1) as u64))
+            .collect())
+    }
+
+    fn check_alive(&self) -> Result<()> {
+        Ok(())
+    }
+
+    async fn check_ready(&self) -> Result<()> {
+        self.run("select from millpond.version", &[]).await.map(drop)
+    }
+
+    async fn close(&self) -> Result<()> {
+        self.tasks.lock().abort_all();
+        self.database.pool.close().await;
+        self.database.waiters.wake_all();
+        Ok(())
+    }
+}

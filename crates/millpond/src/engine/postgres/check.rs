@@ -1,0 +1,109 @@
+//! Finds what endangers a deployment. It changes nothing.
+
+#![allow(missing_docs, reason = "it is hidden, for the command line alone")]
+
+use std::time::Duration;
+
+use tokio_postgres::Client;
+
+use super::connection::Connection;
+use super::pool::{Pool, within};
+use super::statement::{self, DEADLINE, Failure, value};
+use super::{Target, migrate};
+use crate::Result;
+
+const OLD_SECONDS: i32 = 60;
+const NOTIFICATION_PATIENCE: Duration = Duration::from_secs(2);
+
+#[derive(serde::Serialize)]
+pub struct Finding {
+    pub check: &'static str,
+    /// What is wrong, and what to do. There is nothing if all is well.
+    pub dangers: Vec<String>,
+}
+
+/// Each gives a sentence for each danger that it finds.
+const QUERIES: [(&str, &str); 4] = [
+    (
+        "durability",
+        "select format('`%s` is off, so a crash can lose confirmed jobs; turn it on', name)
+         from pg_settings where name in ('fsync', 'synchronous_commit', 'full_page_writes') and setting = 'off'",
+    ),
+    (
+        "replication",
+        "select case when sync_state is null then
+                format('standby %L may be asynchronous; this role cannot tell without pg_monitor', application_name)
+            else format('standby %L is asynchronous, so promoting it can lose confirmed jobs and repeat '
+                'finished ones; name it in `synchronous_standby_names`, with `synchronous_commit` on, or '
+                'never promote it', application_name) end
+         from pg_stat_replication r
+         where case when sync_state is null then current_setting('synchronous_standby_names') = ''
+                else sync_state = 'async' or current_setting('synchronous_commit') in ('off', 'local') end
+            and not exists (select from pg_replication_slots where active_pid = r.pid and slot_type = 'logical')",
+    ),
+    (
+        "snapshots",
+        "select format('%s holds a snapshot or a transaction that is %s, so finished jobs cannot be '
+                'vacuumed away; end it', holder, coalesce(seconds || ' s old', transactions || ' transactions old'))
+         from (
+            select format('process %s (%s)', pid, coalesce(nullif(application_name, ''), usename)) holder,
+                extract(epoch from now() - xact_start)::int seconds, greatest(age(backend_xmin), age(backend_xid)) transactions
+            from pg_stat_activity
+            where pid <> pg_backend_pid() and backend_type is distinct from 'autovacuum worker'
+                and (backend_xid is not null or (backend_xmin is not null and coalesce(datname = current_database(), true)))
+            union all
+            select format('prepared transaction %L', gid), extract(epoch from now() - prepared)::int, age(transaction)
+            from pg_prepared_xacts
+            union all
+            select format('replication slot %L', slot_name), null, age(xmin) from pg_replication_slots
+         ) holders where seconds > $1 or transactions > 10000",
+    ),
+    (
+        "vacuum",
+        "select format('`%s` is off, so the tables only grow; turn it on', name)
+         from pg_settings where name in ('autovacuum', 'track_counts') and setting = 'off'",
+    ),
+];
+
+pub async fn check(url: &str) -> Result<Vec<Finding>> {
+    let pool = Pool::new(Target::parse(url)?);
+    let (connection, mut listener) = (pool.connect().await?, pool.connect().await?);
+    let client = &connection.client;
+    let findings = within(DEADLINE, async {
+        let mut findings = vec![Finding { check: "schema", dangers: schema(client).await? }];
+        for (check, sql) in QUERIES {
+            let rows = statement::run(client, sql, &[&OLD_SECONDS]).await?;
+            findings.push(Finding { check, dangers: rows.iter().map(|row| row.get(0)).collect() });
+        }
+        let dangers = notifications(client, &mut listener).await?;
+        findings.push(Finding { check: "notifications", dangers });
+        Ok(findings)
+    });
+    let findings = findings.await;
+    tokio::join!(connection.close(), listener.close());
+    Ok(findings?)
+}
+
+async fn schema(client: &Client) -> Result<Vec<String>> {
+    Ok(match migrate::version(client).await? {
+        None => vec!["the schema millpond is not installed; run `millpond migrate`".into()],
+        Some(migrate::VERSION) => vec![],
+        Some(found) => vec![migrate::other_version(found)],
+    })
+}
+
+async fn notifications(sender: &Client, listener: &mut Connection) -> Result<Vec<String>, Failure> {
+    listener.client.batch_execute("listen millpond_check").await?;
+    let sql = "select payload, pg_notify('millpond_check', payload) from cast(gen_random_uuid() as text) payload";
+    let sent: String = value(&statement::run(sender, sql, &[]).await?)?;
+    let heard = async {
+        while listener.notifications.recv().await? != sent {}
+        Some(())
+    };
+    let is_heard =
+        tokio::time::timeout(NOTIFICATION_PATIENCE, heard).await.is_ok_and(|heard| heard.is_some());
+    listener.client.batch_execute("unlisten millpond_check").await?;
+    let danger = "notifications do not arrive, as behind a pooler in transaction mode. Nothing is lost, \
+        but a job from another server can wait 100 ms for a waiting worker; connect directly to avoid that";
+    Ok(Vec::from_iter((!is_heard).then(|| danger.into())))
+}

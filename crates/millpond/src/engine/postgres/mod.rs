@@ -1,0 +1,72 @@
+//! Queues in PostgreSQL. The rules are the SQL in `sql/`; this side only carries calls to it.
+//!
+//! Each call is one unnamed statement that commits by itself. So it works through a pooler, and a
+//! broker that freezes holds no lock. A broker keeps nothing that another would need.
+
+mod background;
+mod batcher;
+mod calls;
+mod catalog;
+pub mod check;
+mod connection;
+pub mod migrate;
+mod policy;
+mod pool;
+pub mod receive;
+pub mod send;
+mod settle;
+pub mod statement;
+mod target;
+mod tls;
+mod topics;
+mod waiters;
+
+use std::sync::Arc;
+
+use tokio::sync::Notify;
+use tokio::task::JoinSet;
+
+use crate::Result;
+pub use policy::Policy;
+use pool::Pool;
+pub use target::Target;
+
+pub struct Postgres {
+    database: Arc<Database>,
+    /// They end when this is dropped.
+    tasks: parking_lot::Mutex<JoinSet<()>>,
+}
+
+/// What calls and background tasks share.
+pub struct Database {
+    pool: Pool,
+    waiters: waiters::Waiters,
+    sends: batcher::Batcher<send::Sending>,
+    receives: batcher::Batcher<receive::Receiving>,
+    settlements: batcher::Batcher<settle::Settling>,
+    publishes: batcher::Batcher<topics::Publishing>,
+    schemas: send::KnownSchemas,
+    asked: receive::Asked,
+    schedule_changed: Notify,
+}
+
+impl Postgres {
+    /// Installs the schema if it is missing.
+    pub async fn open(url: &str, policy: Policy) -> Result<Self> {
+        let pool = Pool::new(Target::parse(url)?);
+        migrate::install(&pool).await?;
+        policy.store(&pool).await?;
+        let database = Arc::new(Database {
+            pool,
+            waiters: Default::default(),
+            sends: Default::default(),
+            receives: Default::default(),
+            settlements: Default::default(),
+            publishes: Default::default(),
+            schemas: Default::default(),
+            asked: Default::default(),
+            schedule_changed: Notify::new(),
+        });
+        Ok(Self { tasks: background::start(&database).into(), database })
+    }
+}

@@ -1,0 +1,52 @@
+//! The defaults and `allowed_queues` live in the database, where SQL's own sends can see them.
+
+use millpond_core::columns::{self, QueueRow, storable, stored};
+
+use super::pool::Pool;
+use super::statement::value;
+use crate::{Result, RetentionChange, SettingsChange};
+
+/// What a broker was opened with. Whatever it does not give stays as it is.
+pub struct Policy {
+    pub defaults: SettingsChange,
+    /// Newest first.
+    pub queue_defaults: Vec<(String, SettingsChange)>,
+    pub topic_defaults: RetentionChange,
+    pub allowed_queues: Option<Vec<String>>,
+    pub max_message_bytes: Option<usize>,
+}
+
+impl Policy {
+    pub(super) async fn store(&self, pool: &Pool) -> Result<()> {
+        let [age, bytes] = columns::retention_change(&self.topic_defaults)?;
+        let globs = self.allowed_queues.as_ref();
+        let globs = globs.map(|globs| globs.iter().map(|glob| storable(glob)).collect::<Vec<_>>());
+        let size = self.max_message_bytes.map(|size| size as i64);
+        if globs.is_some() || size.or(age).or(bytes).is_some() {
+            let sql = "update millpond.policy set allowed_queues = coalesce($1, allowed_queues),
+                max_message_size = coalesce($2, max_message_size),
+                retain_for = millpond._limit($3, retain_for), retain_bytes = millpond._limit($4, retain_bytes)";
+            pool.run(sql, &[&globs, &size, &age, &bytes]).await?;
+        }
+
+        let sql = "select to_jsonb(d)::text from millpond.defaults d where name = ''";
+        let old: QueueRow = stored(value(&pool.run(sql, &[]).await?)?)?;
+        let mut general = old.clone();
+        general.change(&self.defaults)?;
+        let mut changed = Vec::from_iter((general != old).then(|| general.clone()));
+        for (name, change) in self.queue_defaults.iter().rev() {
+            let mut own = general.clone();
+            own.name = storable(name);
+            own.change(change)?;
+            changed.push(own);
+        }
+        for row in changed {
+            pool.run(
+                "select millpond._call_save_defaults($1)",
+                &[&serde_json::json!(row).to_string()],
+            )
+            .await?;
+        }
+        Ok(())
+    }
+}

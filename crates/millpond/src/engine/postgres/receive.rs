@@ -1,0 +1,167 @@
+//! Receives, and reading the messages that statements give.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::time::{Duration, SystemTime};
+
+use millpond_core::Settlement;
+use millpond_core::columns::{MessageRow, overriding};
+use parking_lot::Mutex;
+use tokio_postgres::Row;
+
+use super::Database;
+use super::batcher::{self, Batch, Batcher};
+use super::statement::{Failure, Kind, Patience};
+use super::waiters::Subject;
+use crate::{Delivery, Message, Receive, Result, Timestamp};
+
+pub const RECEIVE: &str = "select * from millpond._call_receive($1, $2, $3, $4, $5, $6, $7)";
+/// While an application's transaction holds a queue's gate, receives wait this long and get nothing.
+const GATE_PATIENCE: Patience = Patience(1000);
+
+/// From a row of the type `_message`.
+pub fn message_from(row: &Row) -> Result<Message> {
+    let stored = MessageRow {
+        id: row.get(0),
+        state: row.get(1),
+        body: row.get(2),
+        content_type: row.get(4),
+        headers: row.get(5),
+        priority: row.get(6),
+        key: row.get(7),
+        attempts: row.get(8),
+        max_attempts: row.get(9),
+        lease: row.get(10),
+        created_at: row.get(11),
+        at: row.get(12),
+        expires_at: row.get(13),
+        last_error: row.get(14),
+        worker: row.get(15),
+        leased_at: row.get(16),
+        extensions: row.get(17),
+    };
+    stored.into_message()
+}
+
+pub fn receipt_from(row: &Row) -> Option<&str> {
+    row.get(18)
+}
+
+pub fn delivery_from(row: &Row) -> Result<Delivery> {
+    Ok(Delivery::new(message_from(row)?, receipt_from(row).unwrap_or_default().into()))
+}
+
+/// When this broker was last asked for each queue's messages.
+#[derive(Default)]
+pub struct Asked(Mutex<HashMap<String, Timestamp>>);
+
+impl Asked {
+    pub fn last(&self, queue: &str) -> Option<Timestamp> {
+        self.0.lock().get(queue).copied()
+    }
+
+    pub fn forget(&self, queue: &str) {
+        self.0.lock().remove(queue);
+    }
+}
+
+pub struct Receiving;
+
+#[derive(Clone, PartialEq, Eq, Hash)]
+pub struct Source {
+    queue: String,
+    lease: Option<i64>,
+    creates: bool,
+}
+
+impl Batch for Receiving {
+    type Key = Source;
+    type Call = Receive;
+    type Answer = Unseen;
+
+    fn batcher(database: &Database) -> &Batcher<Self> {
+        &database.receives
+    }
+
+    fn size(request: &Receive) -> (usize, usize) {
+        (request.max, 0)
+    }
+
+    async fn run(
+        database: &Arc<Database>,
+        Source { queue, lease, creates }: &Source,
+        requests: &[Receive],
+        _: Patience,
+    ) -> Result<Vec<Unseen>, Failure> {
+        let (mut wanted, mut firsts) = (0, Vec::new());
+        for request in requests {
+            firsts.push(wanted as i32 + 1);
+            wanted += request.max as i64;
+        }
+        let workers: Vec<_> = requests.iter().map(|request| request.worker.as_deref()).collect();
+        let parameters = [
+            &GATE_PATIENCE.0 as _,
+            queue as _,
+            creates as _,
+            &wanted as _,
+            lease as _,
+            &firsts as _,
+            &workers as _,
+        ];
+        let rows = match database.pool.run(RECEIVE, &parameters).await {
+            Err(Failure { kind: Kind::LockedOut, .. }) => Vec::new(),
+            rows => rows?,
+        };
+        database.asked.0.lock().insert(queue.clone(), SystemTime::now().into());
+        if rows.len() as i64 == wanted {
+            // There may be more.
+            database.waiters.wake(&Subject::Queue(queue.clone()));
+        }
+        let mut deliveries = rows.iter().map(delivery_from);
+        let shares = requests.iter().map(|request| {
+            let deliveries = deliveries.by_ref().take(request.max).collect::<Result<_>>()?;
+            Ok(Unseen { database: database.clone(), queue: queue.clone(), deliveries })
+        });
+        shares.collect()
+    }
+}
+
+/// Leases that no worker has seen. If the caller leaves now, they cost no attempt.
+pub struct Unseen {
+    database: Arc<Database>,
+    queue: String,
+    deliveries: Vec<Delivery>,
+}
+
+impl Drop for Unseen {
+    fn drop(&mut self) {
+        // If this fails, the leases lapse.
+        if let (false, Ok(runtime)) =
+            (self.deliveries.is_empty(), tokio::runtime::Handle::try_current())
+        {
+            let receipts = self.deliveries.drain(..).map(|delivery| delivery.receipt).into();
+            let (database, queue) = (self.database.clone(), self.queue.clone());
+            let release = Settlement::Release(Duration::ZERO);
+            runtime.spawn(async move { database.settle(&queue, receipts, &release).await });
+        }
+    }
+}
+
+impl Database {
+    pub async fn receive(self: &Arc<Self>, queue: &str, request: Receive) -> Result<Vec<Delivery>> {
+        let lease = overriding(request.lease);
+        let waiter = self.waiters.join(request.wait, || Subject::Queue(queue.into()));
+        // Waiting must not bring back a queue that was deleted meanwhile.
+        let mut creates = true;
+        loop {
+            let source = Source { queue: queue.into(), lease, creates };
+            let unseen = batcher::submit::<Receiving>(self, source, request.clone()).await;
+            let deliveries =
+                std::mem::take(&mut unseen.inspect_err(|_| waiter.pass_on())?.deliveries);
+            if !deliveries.is_empty() || !waiter.wait().await {
+                return Ok(deliveries);
+            }
+            creates = false;
+        }
+    }
+}

@@ -1,0 +1,165 @@
+//! Sends and commits.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use millpond_core::Validator;
+use millpond_core::columns::{self, CommitColumns, MessageColumns};
+use parking_lot::Mutex;
+use tokio_postgres::Row;
+
+use super::Database;
+use super::batcher::{self, Batch, Batcher};
+use super::catalog::schema_from;
+use super::statement::{Failure, Kind, Parameter, Parameters, Patience};
+use crate::engine::check_bodies;
+use crate::{Commit, NewMessage, Result, Sent};
+
+/// It takes [`parameters`].
+pub const COMMIT: &str = "select id, state, duplicate from millpond._call_commit(
+    $1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12, $13, $14, $15, $16, $17, $18, $19, $20, $21, $22)";
+/// In place of a schema's serial number.
+const NO_SCHEMA: i64 = 0;
+
+pub fn parameters<'a>(
+    patience: &'a Option<i32>,
+    schemas: &'a Vec<i64>,
+    commit: &'a CommitColumns,
+) -> [&'a dyn Parameter; 22] {
+    let new = &commit.messages;
+    #[rustfmt::skip]
+    let all: [&dyn Parameter; _] = [
+        patience, &commit.targets, &commit.run_ends, schemas,
+        &new.bodies, &new.are_text, &new.ids, &new.keys, &new.content_types, &new.headers,
+        &new.priorities, &new.delays, &new.dues, &new.ttls, &new.max_attempts, &new.leases,
+        &commit.sources, &commit.receipts, &commit.actions, &commit.lengths, &commit.errors, &commit.are_dead,
+    ];
+    all
+}
+
+pub fn answers(commit: &CommitColumns, rows: &[Row]) -> Result<Vec<Sent>> {
+    let sent = rows.iter().map(|row| columns::sent(row.get(0), row.get(1), row.get(2)));
+    commit.as_given(sent).into_iter().collect()
+}
+
+/// Names the message, if the failure is that one is too large.
+pub fn naming(failure: Failure, messages: &[&NewMessage]) -> Failure {
+    let Kind::TooLarge(limit) = failure.kind else { return failure };
+    Failure {
+        error: MessageColumns::too_large(messages, limit).unwrap_or(failure.error),
+        ..failure
+    }
+}
+
+pub struct Sending;
+
+impl Batch for Sending {
+    type Key = String;
+    type Call = Commit;
+    type Answer = Vec<Sent>;
+
+    fn batcher(database: &Database) -> &Batcher<Self> {
+        &database.sends
+    }
+
+    fn size(commit: &Commit) -> (usize, usize) {
+        (commit.message_count(), commit.body_bytes())
+    }
+
+    async fn run(
+        database: &Arc<Database>,
+        _: &String,
+        commits: &[Commit],
+        patience: Patience,
+    ) -> Result<Vec<Vec<Sent>>, Failure> {
+        let columns = CommitColumns::new(commits)?;
+        let rows = database.store(commits, &columns, patience, COMMIT, &[]).await?;
+        let mut sent = answers(&columns, &rows)?.into_iter();
+        Ok(commits
+            .iter()
+            .map(|commit| sent.by_ref().take(commit.message_count()).collect())
+            .collect())
+    }
+}
+
+/// The schema that each queue was last seen to have. The database refuses a send if it is another.
+#[derive(Default)]
+pub struct KnownSchemas(Mutex<HashMap<String, (i64, Arc<Validator>)>>);
+
+impl Database {
+    pub async fn commit(self: &Arc<Self>, commit: Commit) -> Result<Vec<Sent>> {
+        if let Some(queue) = commit.only_target() {
+            return batcher::submit::<Sending>(self, queue.into(), commit).await;
+        }
+        let commits = [commit];
+        Ok(Sending::run(self, &String::new(), &commits, Patience::FULL).await?.remove(0))
+    }
+
+    /// Runs a statement that has [`COMMIT`] in it, and `more` parameters after those of that.
+    pub(super) async fn store(
+        &self,
+        commits: &[Commit],
+        columns: &CommitColumns<'_>,
+        patience: Patience,
+        sql: &str,
+        more: &Parameters<'_>,
+    ) -> Result<Vec<Row>, Failure> {
+        let (patience, mut are_fresh) = (Some(patience.0), false);
+        loop {
+            match self.check_schemas(commits, &columns.targets).await {
+                Err(refusal) if are_fresh => return Err(refusal.into()),
+                Err(_) => {}
+                Ok(schemas) => {
+                    let all = [&parameters(&patience, &schemas, columns), more].concat();
+                    match self.pool.run(sql, &all).await {
+                        Err(Failure { kind: Kind::OtherSchema, .. }) => {}
+                        Err(failure) => return Err(naming(failure, &columns.given)),
+                        Ok(rows) => {
+                            commits
+                                .iter()
+                                .flat_map(Commit::queues)
+                                .for_each(|q| self.waiters.stir_queue(q));
+                            return Ok(rows);
+                        }
+                    }
+                }
+            }
+            for queue in &columns.targets {
+                self.learn_schema(queue).await?;
+            }
+            are_fresh = true;
+        }
+    }
+
+    /// Returns the serial number of what each queue's bodies were checked against.
+    pub(super) async fn check_schemas(
+        &self,
+        commits: &[Commit],
+        queues: &[&str],
+    ) -> Result<Vec<i64>> {
+        let mut serials = Vec::new();
+        for queue in queues {
+            let known = self.schemas.0.lock().get(*queue).cloned();
+            serials.push(known.as_ref().map_or(NO_SCHEMA, |(serial, _)| *serial));
+            let Some((_, validator)) = known else { continue };
+            for commit in commits {
+                let (validator, queue) = (validator.clone(), queue.to_string());
+                check_bodies(commit.clone(), move |commit| validator.check(commit, &queue)).await?;
+            }
+        }
+        Ok(serials)
+    }
+
+    pub(super) async fn learn_schema(&self, queue: &str) -> Result<()> {
+        let sql =
+            "select name, version, created_at, json, serial from millpond._call_schema_of($1)";
+        let row = self.pool.run(sql, &[&queue]).await?.pop();
+        let mut known = self.schemas.0.lock();
+        match row {
+            None => _ = known.remove(queue),
+            Some(row) if known.get(queue).is_some_and(|old| old.0 == row.get::<_, i64>(4)) => {}
+            Some(row) => _ = known.insert(queue.into(), (row.get(4), Arc::new(schema_from(&row)))),
+        }
+        Ok(())
+    }
+}

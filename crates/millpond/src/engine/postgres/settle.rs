@@ -1,0 +1,75 @@
+//! Ack, nack, release and extend.
+
+use std::sync::Arc;
+
+use millpond_core::Settlement;
+use millpond_core::columns::{SettlementColumns, storable};
+
+use super::Database;
+use super::batcher::{self, Batch, Batcher};
+use super::statement::{Failure, Patience, value};
+use crate::{Claims, Outcome, Result};
+
+pub struct Settling;
+
+#[derive(Clone, PartialEq, Eq, Hash)]
+pub struct Way {
+    queue: String,
+    are_ids: bool,
+    how: SettlementColumns,
+}
+
+impl Batch for Settling {
+    type Key = Way;
+    type Call = Vec<String>;
+    type Answer = Vec<Outcome>;
+
+    fn batcher(database: &Database) -> &Batcher<Self> {
+        &database.settlements
+    }
+
+    fn size(claims: &Vec<String>) -> (usize, usize) {
+        (claims.len(), 0)
+    }
+
+    async fn run(
+        database: &Arc<Database>,
+        Way { queue, are_ids, how }: &Way,
+        calls: &[Vec<String>],
+        Patience(patience): Patience,
+    ) -> Result<Vec<Vec<Outcome>>, Failure> {
+        let claims: Vec<_> = calls.iter().flatten().map(|claim| storable(claim)).collect();
+        let sql = "select * from millpond._call_settle($1, $2, $3, $4, $5, $6, $7, $8)";
+        let SettlementColumns { action, length, error, is_dead } = how;
+        let rows = database
+            .pool
+            .run(sql, &[&patience, queue, &claims, are_ids, action, length, error, is_dead])
+            .await?;
+        let mut outcomes = value::<Vec<_>>(&rows)?.into_iter().map(outcome);
+        if rows[0].get(1) {
+            database.waiters.stir_queue(queue);
+        }
+        Ok(calls.iter().map(|claims| outcomes.by_ref().take(claims.len()).collect()).collect())
+    }
+}
+
+pub fn outcome(name: &str) -> Outcome {
+    match name {
+        "ok" => Outcome::Ok,
+        "gone" => Outcome::Gone,
+        _ => Outcome::LeaseLost,
+    }
+}
+
+impl Database {
+    pub async fn settle(
+        self: &Arc<Self>,
+        queue: &str,
+        claims: Claims,
+        how: &Settlement,
+    ) -> Result<Vec<Outcome>> {
+        let (are_ids, claims) = claims.into_parts();
+        let way = Way { queue: queue.into(), are_ids, how: how.into() };
+        batcher::submit::<Settling>(self, way, claims).await
+    }
+}

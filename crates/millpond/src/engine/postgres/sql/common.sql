@@ -1,0 +1,151 @@
+-- Functions whose names begin with an underscore are internal. Those of `_call_` are a broker's.
+
+-- Not now(), which stands still during a transaction.
+create function _now() returns bigint language sql
+    return floor(date_part('epoch', clock_timestamp()) * 1000)::bigint;
+
+create function _never() returns bigint language sql immutable return 281474976710655;
+
+create function _after(at bigint, length bigint) returns bigint language sql immutable
+    return case when length is null then _never() else least(at + length, 253402207200000) end;
+
+-- A message's own limit, or else its queue's.
+create function _limit(own bigint, inherited bigint) returns bigint language sql immutable
+    return nullif(coalesce(own, inherited), -1);
+
+create function _lane(priority integer) returns bigint language sql immutable
+    return priority * -2::bigint;
+
+create function _hex(number bigint) returns text language sql immutable
+    return encode(int8send(number), 'hex');
+
+create function _from_hex(digits text) returns bigint language sql immutable
+    return ('x' || digits)::bit(64)::bigint;
+
+-- Tokens are random, so that a failover to a standby that lags cannot issue one twice.
+create function _random() returns bigint language sql
+    return _from_hex(encode(substring(sha256(uuid_send(gen_random_uuid())) for 8), 'hex'));
+
+create function _id_of(name text) returns bigint language sql stable
+    return _from_hex(encode(substring(sha256(convert_to(name, 'UTF8')) for 8), 'hex'));
+
+create function _identity(id text) returns uuid language sql stable
+    return case when id collate "C" ~ '^[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}$' then id::uuid
+        else encode(substring(sha256(convert_to(id, 'UTF8')) for 16), 'hex')::uuid end;
+
+-- The SQLSTATE is MP and the status that HTTP would give.
+create function _fail(status integer, message text, detail text default '') returns void
+language plpgsql as $$
+begin
+    if detail = '' then
+        raise exception using errcode = 'MP' || status, message = message;
+    end if;
+    raise exception using errcode = 'MP' || status, message = message, detail = detail;
+end $$;
+
+create function _quote(name text) returns text language sql stable
+    return to_json(left(name, 256))::text;
+
+create function _check_name(what text, name text) returns void language plpgsql as $$
+begin
+    if name is null or octet_length(name) not between 1 and 256 or name in ('.', '..')
+        or name collate "C" ~ '[\u0001-\u001f\u007f-\u009f]'
+    then
+        perform _fail(400, format(
+            'the %s is %s; use 1 to 256 bytes of text without control characters, other than "." and ".."',
+            what, coalesce(_quote(name), 'null')));
+    end if;
+end $$;
+
+-- Refuses a name outside `allowed_queues`, or a body over `max_message_size`.
+create function _allow(wanted text, body_bytes bigint default 0) returns void language plpgsql as $$
+declare
+    globs text[];
+    most bigint;
+begin
+    select allowed_queues, max_message_size into globs, most from policy where is_the_only_row;
+    if body_bytes > most then
+        perform _fail(413, format(
+            'the body is %s bytes, but the limit is %s; send less, or raise `max_message_size`',
+            body_bytes, most), most::text);
+    end if;
+    if globs is null then
+        return;
+    end if;
+    if not exists (
+        select from unnest(globs) glob
+        where wanted like translate(regexp_replace(glob, '[\\%_]', '\\\&', 'g'), '*?', '%_')
+    ) then
+        perform _fail(403, _quote(wanted) || ' is not in `allowed_queues`; check the name, or add it there');
+    end if;
+end $$;
+
+-- Locks last until the transaction ends, which suits a pooler too.
+create function _lock_class(purpose text) returns integer language sql immutable
+    return 1835819008 + case purpose
+        when 'create' then 1 when 'gate' then 2 when 'tidy' then 3 when 'size' then 4
+        when 'maintain' then 5 when 'schemas' then 6 end;
+
+create function _lock(purpose text, id bigint) returns void language sql
+    return pg_advisory_xact_lock(_lock_class(purpose), (id >> 32)::integer);
+
+create function _try_lock(purpose text, id bigint) returns boolean language sql
+    return pg_try_advisory_xact_lock(_lock_class(purpose), (id >> 32)::integer);
+
+create function _is_read_committed() returns boolean language sql stable
+    return current_setting('transaction_isolation') in ('read committed', 'read uncommitted');
+
+-- A broker waits this long for a lock. Null leaves an application's own setting alone.
+create function _be_patient(patience integer) returns void language plpgsql as $$
+begin
+    if patience is not null then
+        perform set_config('lock_timeout', patience::text, true);
+    end if;
+end $$;
+
+-- A queue. If it is missing, this is what it would be created with, and its revision is -1.
+create function _queue(wanted text, creates boolean default false) returns queues
+language plpgsql as $$
+declare
+    q queues;
+begin
+    select * into q from queues where name = wanted;
+    if found then
+        return q;
+    end if;
+    perform _check_name('queue name', wanted);
+    select * into q from defaults where name in (wanted, '') order by name desc limit 1;
+    q.id := _id_of(wanted);
+    q.name := wanted;
+    q.revision := -1;
+    if creates then
+        perform _allow(wanted);
+        -- Whoever holds the lock is creating it. If they roll back, its next use will.
+        if _try_lock('create', q.id) then
+            q.revision := nextval('tickets');
+            insert into queues select (q).* on conflict do nothing;
+        end if;
+    end if;
+    return q;
+end $$;
+
+create function _existing(wanted text) returns queues language plpgsql as $$
+declare
+    q queues := _queue(wanted);
+begin
+    if q.revision = -1 then
+        perform _fail(404, format('there is no queue %s; a queue is created on first use', _quote(wanted)));
+    end if;
+    return q;
+end $$;
+
+-- A message as a broker reads it.
+create type _message as (
+    id text, state text, body bytea, is_text boolean, content_type text, headers text,
+    priority integer, key text, attempts integer, max_attempts bigint, lease bigint,
+    created_at bigint, at bigint, expires_at bigint, last_error text, worker text, leased_at bigint,
+    extensions integer, receipt text
+);
+
+create function _shown(state state) returns text language sql stable
+    return case when state = 'held' then 'ready' else state::text end;

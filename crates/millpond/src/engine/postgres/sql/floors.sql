@@ -1,0 +1,109 @@
+-- An index keeps the entries of finished messages until a vacuum, and while any old snapshot is open
+-- it keeps them all. So scans start at a floor: a ticket for each lane, and one time, below which
+-- nothing waits and nothing ever will.
+--
+-- A transaction could commit a row below a floor later. To prevent that, each writer first pins the
+-- present ticket and time, as shared advisory locks, and no floor is raised past a pin.
+
+create function _ticket_pins() returns bigint language sql immutable return 109::bigint << 56;
+create function _time_pins() returns bigint language sql immutable return 110::bigint << 56;
+
+-- Call it before taking a ticket or writing a time. Returns the time.
+create function _begin() returns bigint language plpgsql as $$
+begin
+    if current_setting('millpond.is_pinned', true) is distinct from 'on' then
+        perform pg_advisory_xact_lock_shared(_ticket_pins() + pg_sequence_last_value('tickets')),
+            pg_advisory_xact_lock_shared(_time_pins() + _now()),
+            set_config('millpond.is_pinned', 'on', true);
+    end if;
+    return _now();
+end $$;
+
+-- A statement that starts after this sees every row below these that there will ever be.
+create function _pins(out ticket bigint, out at bigint) language plpgsql as $$
+begin
+    -- Before the locks are read, so that a writer who is missed gets later ones.
+    ticket := pg_sequence_last_value('tickets');
+    at := _now();
+    select least(ticket, min(pin - _ticket_pins()) filter (where pin < _time_pins())),
+        least(at, min(pin - _time_pins()) filter (where pin >= _time_pins()))
+    into ticket, at
+    from (
+        select classid::bigint << 32 | objid::bigint pin from pg_locks
+        where locktype = 'advisory' and objsubid = 1 and mode = 'ShareLock'
+            and database = (select oid from pg_database where datname = current_database())
+    ) locks
+    where pin >= _ticket_pins();
+end $$;
+
+-- Floors are scanned afresh each minute, and after the clock steps back, which no pin foresees.
+create function _floors(wanted bigint, now bigint) returns floors language plpgsql as $$
+declare
+    f floors;
+begin
+    select * into f from floors where queue_id = wanted order by serial desc limit 1;
+    if not found or f.at > now or f.scanned_at not between now - 60000 and now then
+        return row(wanted, 0, now, 0, '{}', '{}')::floors;
+    end if;
+    return f;
+end $$;
+
+-- Grows with the index entries that this transaction has passed over.
+create function _effort() returns bigint language sql
+    return pg_stat_get_xact_tuples_returned('messages_ready'::regclass)
+        + pg_stat_get_xact_tuples_returned('messages_by_time'::regclass)
+        + pg_stat_get_xact_tuples_returned('messages_expiring'::regclass)
+        + pg_stat_get_xact_tuples_returned('turns_by_time'::regclass)
+        + 25 * (pg_stat_get_xact_blocks_fetched('messages_ready'::regclass)
+            + pg_stat_get_xact_blocks_fetched('messages_expiring'::regclass)
+            + pg_stat_get_xact_blocks_fetched('turns_by_time'::regclass)
+            + pg_stat_get_xact_blocks_fetched('messages_by_time'::regclass));
+
+-- The first time at which a lease ends, or a message falls due or expires, or a key has a turn.
+create function _next_event(f floors, until bigint) returns bigint language plpgsql as $$
+begin
+    return least(
+        (select at from messages where queue_id = f.queue_id and state = 'leased'
+            and at between f.at and until order by at limit 1),
+        (select at from messages where queue_id = f.queue_id and state = 'scheduled'
+            and at between f.at and until order by at limit 1),
+        (select expires_at from messages where queue_id = f.queue_id and state < 'dead'
+            and state <> 'leased' and expires_at between f.at and until order by expires_at limit 1),
+        (select at from turns where queue_id = f.queue_id and at between f.at and until
+            order by at limit 1));
+end $$;
+
+-- Gives floors to the lanes that are in use, the default one and those that had one: 16 at most.
+-- Released messages go back with their old tickets, so their lanes have none.
+create function _raise_floors(f floors, in_use bigint[]) returns void language plpgsql as $$
+declare
+    pinned record;
+    raised floors := f;
+begin
+    if not _is_read_committed() then
+        return;
+    end if;
+    pinned := _pins();
+    raised.at := greatest(f.at, least(pinned.at, _next_event(f, pinned.at)));
+    select array_agg(chosen.lane order by chosen.lane), array_agg(greatest(chosen.old, least(pinned.ticket, (
+        select m.ticket from messages m
+        where m.queue_id = f.queue_id and m.lane = chosen.lane and m.ticket >= chosen.old
+        order by m.ticket limit 1
+    ))) order by chosen.lane)
+    into raised.lanes, raised.tickets
+    from (
+        select lane, coalesce(f.tickets[array_position(f.lanes, lane)], 0) old
+        from (select distinct unnest(f.lanes || in_use || 0::bigint) lane) known
+        where lane % 2 = 0
+        order by lane = 0 desc, lane = any(in_use) desc, 2 desc limit 16
+    ) chosen;
+    if raised is not distinct from f then
+        return;
+    end if;
+    -- A new row, because under an old snapshot each update would slow every later read.
+    raised.serial := nextval('tickets');
+    insert into floors select (raised).*;
+    delete from floors where ctid = any(array(
+        select ctid from floors where queue_id = f.queue_id and serial >= f.serial and serial < raised.serial
+        for update skip locked));
+end $$;

@@ -1,0 +1,178 @@
+-- Keys and rates.
+--
+-- A ready message with a key is held unless it is its turn, so no receive walks a key's backlog.
+-- Only the holder of the queue's gate offers a held message, or leases under a limit. All others
+-- just leave a note in `turns`, which appears when their change does; so they wait for nobody, and
+-- no turn is missed whichever of them commits first.
+
+-- Held until the transaction ends.
+create function _take_gate(q queues) returns void language plpgsql as $$
+begin
+    if not _is_read_committed() then
+        perform _fail(400, format(
+            'queue %s has keys or limits, which an older snapshot could break; receive from it in a '
+            'READ COMMITTED transaction', _quote(q.name)));
+    end if;
+    perform _lock('gate', q.id);
+end $$;
+
+create function _note_keys(q queues, now bigint, keys text[]) returns void language plpgsql as $$
+begin
+    if cardinality(array_remove(keys, null)) > 0 then
+        insert into turns
+        select q.id, now, nextval('tickets'), key from (
+            select key from unnest(keys) with ordinality given(key, n)
+            where key is not null group by key order by min(n)
+        ) noted;
+    end if;
+end $$;
+
+-- How many deliveries a rate allows now, and from when it allows `wanted` more. Null is any number.
+-- A delivery counts for the `per` that it was made under, or for a shorter one set since.
+create function _rate(q queues, of_key text, now bigint, wanted bigint default 1,
+    out room bigint, out opens_at bigint) language plpgsql as $$
+declare
+    most bigint := case when of_key = '' then q.rate_limit else q.key_rate_limit end;
+    per bigint := case when of_key = '' then q.rate_per else q.key_rate_per end;
+    before bigint;
+    newest bigint;
+begin
+    room := most;
+    opens_at := case when wanted > most then _never() else now end;
+    if most is null then
+        return;
+    end if;
+    select total - count into before from deliveries
+    where queue_id = q.id and key = of_key and at > now - per and coalesce(ends_at, 0) > now
+    order by at, total limit 1;
+    if not found then
+        return;
+    end if;
+    select total into newest from deliveries where queue_id = q.id and key = of_key and at is not null
+    order by at desc, total desc limit 1;
+    room := greatest(0, most - (newest - before));
+    if room < wanted and wanted <= most then
+        select greatest(now + 1, least(ends_at, at + per)) into opens_at from deliveries
+        where queue_id = q.id and key = of_key and at > now - per and total >= newest + wanted - most
+        order by at, total limit 1;
+    end if;
+end $$;
+
+create function _tally(q queues, of_key text, now bigint, delivered bigint) returns void
+language plpgsql as $$
+declare
+    per bigint := case when of_key = '' then q.rate_per else q.key_rate_per end;
+    newest deliveries;
+begin
+    if per is not null and delivered > 0 then
+        select * into newest from deliveries where queue_id = q.id and key = of_key and at is not null
+        order by at desc, total desc limit 1;
+        now := greatest(now, newest.at);
+        insert into deliveries
+        values (q.id, now, now + per, delivered, coalesce(newest.total, 0) + delivered, of_key);
+    end if;
+end $$;
+
+-- How many of a key's messages are in line before `before`, counting no further than `most`.
+create function _ahead_in_line(q queues, of_key text, before bigint, most bigint) returns bigint
+language plpgsql as $$
+begin
+    return (select count(*) from (
+        select from messages where queue_id = q.id and key = of_key and place < before and state <> 'held'
+        union all
+        select from messages where queue_id = q.id and key = of_key and place < before and state = 'held'
+        limit most) ahead);
+end $$;
+
+-- Whether `key_concurrency` keeps the message at this place from being delivered.
+create function _waits_for_key(q queues, of_key text, at_place bigint) returns boolean
+language plpgsql as $$
+begin
+    if q.key_concurrency is null then
+        return false;
+    end if;
+    return _ahead_in_line(q, of_key, at_place, q.key_concurrency) >= q.key_concurrency
+        or q.key_concurrency <= (
+            select count(token) from messages
+            where queue_id = q.id and key = of_key and place is not null and state <> 'held');
+end $$;
+
+-- Offers a key's held messages whose turn has come, at the back of the queue. It needs the gate.
+create function _give_turns(q queues, of_key text, now bigint) returns integer language plpgsql as $$
+declare
+    step constant integer := 500;
+    active bigint[];
+    offered bigint;
+    busy bigint;
+    rate record;
+    next record;
+    given integer := 0;
+begin
+    for next in
+        select ctid, place from messages
+        where queue_id = q.id and key = of_key and place is not null and state = 'held'
+        order by place limit least(q.key_concurrency, step)
+    loop
+        if given = 0 then
+            select coalesce(array_agg(place order by place), '{}'), count(lane), count(lane) + count(token)
+            into active, offered, busy
+            from messages where queue_id = q.id and key = of_key and place is not null and state <> 'held';
+        end if;
+        exit when greatest(busy, width_bucket(next.place, active)) + given >= q.key_concurrency;
+        -- Those on offer have the first claim on the rate. Delivering one of them leaves a note.
+        rate := _rate(q, of_key, now, offered + given + 1);
+        if rate.opens_at > now then
+            insert into turns select q.id, rate.opens_at, 0, of_key where rate.opens_at < _never();
+            exit;
+        end if;
+        update messages set state = 'ready', lane = _lane(priority), at = null, ticket = nextval('tickets')
+        where ctid = any(array(select ctid from messages where ctid = next.ctid for update skip locked))
+            and state = 'held';
+        if not found then
+            -- An open transaction has it, and would leave no note if it rolled back.
+            insert into turns values (q.id, now + 100, 0, of_key);
+            exit;
+        end if;
+        given := given + 1;
+    end loop;
+    if given = step then
+        perform _note_keys(q, now, array[of_key]);
+    end if;
+    return given;
+end $$;
+
+-- Lines up new messages that are due. It goes by what it can see: a receive holds one that was
+-- offered wrongly, and the note mends one that was held wrongly.
+create function _line_up(q queues, now bigint, new messages[]) returns messages[]
+language plpgsql as $$
+declare
+    most bigint := least(q.key_concurrency, q.key_rate_limit);
+    -- One that joined its line now would pass those that fell due earlier, so it goes behind them.
+    is_behind boolean := exists (
+        select from messages where queue_id = q.id and state = 'scheduled'
+            and at between (select at from _floors(q.id, now)) and now);
+    held bigint[] := '{}';
+    held_keys text[];
+    lined messages[] := '{}';
+    m messages;
+begin
+    if most is not null and not is_behind then
+        select coalesce(array_agg(ticket order by ticket), '{}'), array_agg(key) into held, held_keys
+        from (select key, array_agg(ticket order by ticket) tickets from unnest(new)
+                where key is not null and state = 'ready' group by key) line,
+            unnest(line.tickets[least(most - _ahead_in_line(q, line.key, line.tickets[1], most), 100000) + 1:]) ticket;
+        perform _note_keys(q, now, held_keys);
+    end if;
+    foreach m in array new loop
+        if m.key is not null and m.state = 'ready' then
+            m.place := case when not is_behind then m.ticket end;
+            if is_behind or held[width_bucket(m.ticket, held)] = m.ticket then
+                m.state := case when is_behind then 'scheduled' else 'held' end;
+                m.lane := null;
+                m.at := now;
+            end if;
+        end if;
+        lined := lined || m;
+    end loop;
+    return lined;
+end $$;

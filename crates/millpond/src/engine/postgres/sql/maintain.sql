@@ -1,0 +1,63 @@
+-- Does a bounded step of all that is due, and returns how much. Brokers call it by themselves.
+create function maintain() returns bigint language plpgsql security definer as $$
+declare
+    -- So that the locks that it takes are soon let go.
+    most_queues constant integer := 16;
+    now bigint := _now();
+    handled bigint := 0;
+    count bigint;
+    effort bigint;
+    due queues[] := '{}';
+    q queues;
+    f floors;
+    t topics;
+    next record;
+    last_id bigint;
+begin
+    if not _is_read_committed() then
+        perform _fail(400, 'call maintain() in a READ COMMITTED transaction of its own');
+    elsif not _try_lock('maintain', 0) then
+        return 0;
+    end if;
+
+    for q in select * from queues order by random() loop
+        f := _floors(q.id, now);
+        effort := _effort();
+        if _next_event(f, now) is not null then
+            due := due || q;
+        elsif _effort() - effort > 800 then
+            perform _raise_floors(f, '{}');
+        end if;
+        if due[cardinality(due)] is distinct from q and cardinality(_outstayed(q, now, 1)) > 0 then
+            due := due || q;
+        end if;
+        exit when cardinality(due) = most_queues;
+    end loop;
+
+    delete from deliveries where ctid = any(array(
+        select ctid from deliveries where ends_at <= now order by ends_at limit 5000 for update skip locked));
+    get diagnostics handled = row_count;
+
+    -- A topic that only SQL has published to has no row yet.
+    select topic_id, topic into next from inbox order by topic_id limit 1;
+    while found loop
+        last_id := next.topic_id;
+        perform _topic(next.topic);
+        select topic_id, topic into next from inbox where topic_id > last_id order by topic_id limit 1;
+    end loop;
+    for t in select * from topics order by random() loop
+        count := t.end_offset;
+        t := _sequence(t);
+        handled := handled + coalesce(t.end_offset - count, 0);
+        delete from events where ctid = any(array(
+            select ctid from events where topic_id = t.id and number < (select _start(t)) order by number limit 5000));
+        get diagnostics count = row_count;
+        handled := handled + count;
+        exit when handled > 20000;
+    end loop;
+
+    foreach q in array due loop
+        handled := handled + _tidy(q);
+    end loop;
+    return handled;
+end $$;

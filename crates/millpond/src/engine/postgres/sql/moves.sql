@@ -1,0 +1,103 @@
+-- The moves of a message's life. Each takes rows that its caller has locked, in the order in which
+-- they are to rejoin the queue.
+
+-- Has messages wait until `dues`, or be dead where that is null. `how` is one of fail, lapse,
+-- release, due, expire and redrive. A null error keeps the last one.
+create function _requeue(q queues, now bigint, how text, rows tid[], dues bigint[], errors text[])
+returns void language plpgsql as $$
+declare
+    keys text[];
+begin
+    with moved as (
+        update messages m set
+            (state, lane, at, ticket, place, last_error) = (
+                select next.state,
+                    -- A released message was at the front, and goes back there.
+                    case when next.state = 'ready' then _lane(m.priority) - (how = 'release')::integer end,
+                    case next.state when 'ready' then null when 'scheduled' then given.due else now end,
+                    case when how = 'release' and next.state <> 'dead' then m.ticket else given.ticket end,
+                    case next.state when 'dead' then null when 'held' then given.ticket else m.place end,
+                    case when next.state = 'dead' and given.due is not null then 'expired'
+                        else coalesce(given.error, m.last_error) end
+                from (select case
+                    when given.due is null or (m.expires_at <= now and how <> 'redrive') then 'dead'
+                    when given.due > now then 'scheduled'
+                    when m.key is null or m.place is not null then 'ready'
+                    -- It joins its line as one that falls due, behind those that did so earlier.
+                    when how = 'redrive' then 'scheduled'
+                    else 'held' end::state state) next),
+            attempts = case how when 'redrive' then 0 when 'release' then m.attempts - 1 else m.attempts end,
+            expires_at = case when how <> 'redrive' then m.expires_at end,
+            has_lapsed = how = 'lapse' or (m.has_lapsed and how in ('due', 'expire')),
+            token = null, leased_at = null, lease_length = null, worker = null, extensions = 0
+        from (
+            select row, due, error, nextval('tickets') ticket
+            from unnest(rows, dues, errors) given(row, due, error) where row is not null
+        ) given
+        where m.ctid = given.row
+        returning m.key, given.ticket
+    )
+    select array_agg(key order by ticket) into keys from moved where key is not null;
+    perform _note_keys(q, now, keys);
+end $$;
+
+-- Doubles from `backoff_min` to `backoff_max`, with jitter.
+create function _backoff(q queues, attempts integer) returns bigint language plpgsql as $$
+declare
+    doubled bigint := least(greatest(q.backoff_min, 1) * 2 ^ least(attempts - 1, 62), q.backoff_max);
+    low bigint := greatest(doubled - doubled / 8, q.backoff_min);
+begin
+    return low + floor(random() * (least(doubled + doubled / 2, q.backoff_max) - low + 1));
+end $$;
+
+-- Uses up the attempts. Without an `error`, their leases have run out.
+create function _fail_attempts(q queues, now bigint, rows tid[], error text default null,
+    delay bigint default null, is_dead boolean default null) returns void language plpgsql as $$
+declare
+    dues bigint[];
+    errors text[];
+begin
+    select array_agg(
+            case when not coalesce(is_dead, m.attempts >= _limit(m.max_attempts, q.max_attempts), false)
+            then _after(least(m.at, now), coalesce(delay, _backoff(q, m.attempts))) end order by given.n),
+        array_agg(coalesce(error,
+            case when m.at >= m.leased_at + q.timeout then 'timed out' else 'lease expired' end) order by given.n)
+    into dues, errors
+    from unnest(rows) with ordinality given(row, n) join messages m on m.ctid = given.row;
+    perform _requeue(q, now, case when error is null then 'lapse' else 'fail' end, rows, dues, errors);
+end $$;
+
+-- Lets go of finished messages. A chosen id is remembered for the rest of its window.
+create function _retire(q queues, now bigint, rows tid[], ends_as state default null) returns text[]
+language plpgsql as $$
+declare
+    keys text[];
+begin
+    select array_agg(m.key) into keys from messages m where m.ctid = any(rows) and m.place is not null;
+    delete from messages m where m.ctid = any(rows) and (m.chosen_id is null or m.state = 'remembered'
+        or case when ends_as is null then m.at else now end + q.dedupe_window <= now);
+    update messages m set state = 'remembered', remembered_as = coalesce(ends_as, m.state),
+        at = case when ends_as is null then m.at else now end, lane = null, place = null, token = null,
+        expires_at = null, key = null, worker = null, last_error = null, headers = null, body = null
+    where m.ctid = any(rows);
+    return keys;
+end $$;
+
+-- Makes messages done or canceled.
+create function _finish(q queues, now bigint, rows tid[], ends_as state) returns void
+language plpgsql as $$
+declare
+    keys text[];
+begin
+    if q.keep_finished = 0 then
+        keys := _retire(q, now, rows, ends_as);
+    else
+        with finished as (
+            update messages m set state = ends_as, at = now, ticket = nextval('tickets'), lane = null,
+                place = null, token = null, leased_at = null, lease_length = null, worker = null, extensions = 0
+            from unnest(rows) given(row) where m.ctid = given.row returning m.key
+        )
+        select array_agg(key) into keys from finished;
+    end if;
+    perform _note_keys(q, now, keys);
+end $$;

@@ -1,0 +1,168 @@
+-- What operators do with queues and their messages.
+
+create function _counts(q queues, with_dead boolean,
+    out scheduled bigint, out ready bigint, out leased bigint, out dead bigint) language plpgsql as $$
+begin
+    select count(*) filter (where state = 'scheduled'), count(*) filter (where state = 'leased'),
+        count(*) filter (where state = 'dead'),
+        count(*) filter (where state = 'held') + (select count(*) from messages where queue_id = q.id and lane is not null)
+    into scheduled, leased, dead, ready
+    from messages where queue_id = q.id and at is not null
+        and state <= case when with_dead then 'dead' else 'scheduled' end::state;
+end $$;
+
+create function _describe(q queues) returns text language sql
+    return (select (to_jsonb(q) || jsonb_build_object('counts', counts))::text from _counts(q, true) counts);
+
+create function _call_queue(queue text) returns text language plpgsql as $$
+declare
+    q queues := _existing(queue);
+begin
+    perform _tidy(q);
+    return _describe(q);
+end $$;
+
+create function _call_queues(after text, most bigint) returns setof text language plpgsql as $$
+begin
+    return query select _describe(q) from queues q where name > after order by name limit most;
+end $$;
+
+-- A queue's settings, or those that it would start with.
+create function _call_settings(queue text) returns text language plpgsql as $$
+begin
+    return to_jsonb(_queue(queue));
+end $$;
+
+-- Writes what `_call_settings` gave, as changed. Returns null if somebody else changed it meanwhile.
+create function _call_configure(patience integer, changed text) returns text language plpgsql as $$
+declare
+    new queues := jsonb_populate_record(null::queues, changed::jsonb);
+    old queues;
+begin
+    perform _be_patient(patience);
+    perform _lock('create', _id_of(new.name));
+    old := _queue(new.name);
+    if old.revision <> new.revision then
+        return null;
+    elsif old.revision = -1 then
+        perform _allow(new.name);
+    end if;
+    if new.schema is distinct from old.schema and new.schema is not null then
+        perform _lock('schemas', 0), _schema(new.schema);
+    end if;
+    -- What fell due under the old settings happens under them.
+    perform _tidy(old);
+    new.id := old.id;
+    new.revision := nextval('tickets');
+    delete from queues where name = new.name;
+    insert into queues select (new).*;
+    delete from sizes where queue_id = new.id;
+    if (new.key_concurrency, new.key_rate_limit, new.key_rate_per)
+        is distinct from (old.key_concurrency, old.key_rate_limit, old.key_rate_per)
+    then
+        perform _note_keys(new, _now(), array(
+            select distinct key from messages where queue_id = new.id and place is not null and state = 'held'));
+    end if;
+    return _describe(new);
+end $$;
+
+-- Removes the messages in one state, or all. Those of transactions that are still open stay.
+create function _purge(q queues, only_state text) returns bigint language plpgsql as $$
+declare
+    now bigint := _begin();
+    states state[] := case when only_state is null then enum_range(null::state)
+        when only_state = 'ready' then '{held}' else array[only_state::state] end;
+    purged bigint;
+    keys text[];
+begin
+    with ready as (
+        delete from messages where queue_id = q.id and lane is not null and coalesce(only_state = 'ready', true)
+        returning state, key, place
+    ), others as (
+        delete from messages where queue_id = q.id and at is not null and state = any(states)
+        returning state, key, place
+    )
+    select count(*) filter (where state <> 'remembered'), array_agg(distinct key) filter (where place is not null)
+    into purged, keys from (table ready union all table others) removed;
+    perform _note_keys(q, now, keys);
+    return purged;
+end $$;
+
+create function _call_purge(patience integer, queue text, only_state text) returns bigint
+language plpgsql as $$
+declare
+    q queues := _existing(queue);
+begin
+    perform _be_patient(patience), _tidy(q), _lock('gate', q.id);
+    return _purge(q, only_state);
+end $$;
+
+create function _call_delete_queue(patience integer, queue text) returns text language plpgsql as $$
+declare
+    q queues := _existing(queue);
+    described text := _describe(q);
+begin
+    perform _be_patient(patience), _lock('create', q.id), _lock('gate', q.id), _purge(q, null);
+    delete from turns where queue_id = q.id;
+    delete from floors where queue_id = q.id;
+    delete from sizes where queue_id = q.id;
+    delete from queues where name = queue;
+    return described;
+end $$;
+
+-- Locks the named messages whose states are in a range, each once.
+create function _by_ids(q queues, ids text[], first state, last state) returns tid[] language plpgsql as $$
+begin
+    return array(
+        select m.ctid
+        from (select id, min(n) n from unnest(ids) with ordinality given(id, n) group by id order by 2) given,
+            lateral (
+                select ctid, state from messages where identity = _identity(given.id) and queue_id = q.id for update
+            ) m
+        where m.state between first and last);
+end $$;
+
+create function _cancel(q queues, ids text[]) returns bigint language plpgsql as $$
+declare
+    rows tid[] := _by_ids(q, ids, 'ready', 'dead');
+begin
+    perform _finish(q, _begin(), rows, 'canceled');
+    return cardinality(rows);
+end $$;
+
+create function _call_cancel(patience integer, queue text, ids text[]) returns bigint language plpgsql as $$
+declare
+    q queues := _existing(queue);
+begin
+    perform _be_patient(patience), _tidy(q);
+    return _cancel(q, ids);
+end $$;
+
+-- Redrives the messages with `ids`, or else a step of those whose error has `part` in it. It goes on
+-- from `cursor`, which is the last time and ticket and then the ticket at which it began.
+create function _call_redrive(patience integer, queue text, ids text[], part text, inout cursor bigint[],
+    out redriven bigint) language plpgsql as $$
+declare
+    q queues := _existing(queue);
+    now bigint := _begin();
+    rows tid[];
+begin
+    perform _be_patient(patience), _tidy(q);
+    if ids is not null then
+        rows := _by_ids(q, ids, 'dead', 'dead');
+    else
+        cursor := coalesce(cursor, array[0, 0, pg_sequence_last_value('tickets')]);
+        select coalesce(array_agg(ctid) filter (where strpos(last_error, part) > 0), '{}'),
+            case when count(*) = 1000 then max(array[at, ticket]) || cursor[3] end
+        into rows, cursor
+        from (
+            select ctid, at, ticket, last_error from messages
+            where queue_id = q.id and state = 'dead' and (at, ticket) > (cursor[1], cursor[2])
+                and at is not null and ticket <= cursor[3]
+            order by at, ticket limit 1000 for update
+        ) step;
+    end if;
+    redriven := cardinality(rows);
+    perform _requeue(q, now, 'redrive', rows, array_fill(now, array[cardinality(rows)]), null);
+    perform _catch_up(q, _floors(q.id, now), now, true, false);
+end $$;

@@ -1,0 +1,112 @@
+-- Reading messages without leasing them.
+
+create function _show(q queues, m messages) returns _message language plpgsql as $$
+begin
+    return row(coalesce(m.chosen_id, m.identity::text), _shown(m.state), m.body, m.is_text, m.content_type,
+        m.headers, m.priority, m.key, m.attempts, _limit(m.max_attempts, q.max_attempts),
+        case when m.state = 'leased' then m.lease_length else _limit(m.lease, q.lease) end,
+        m.created_at, m.at, m.expires_at, m.last_error, m.worker, m.leased_at, m.extensions, null)::_message;
+end $$;
+
+-- The message, and then the one that it waits behind within its key, if any. If it waits, its
+-- `receipt` has the facts of that as JSON.
+create function _call_message(queue text, id text, most_counted bigint) returns setof _message
+language plpgsql as $$
+declare
+    q queues := _existing(queue);
+    now bigint;
+    m messages;
+    blocker messages;
+    shown _message;
+    ahead bigint;
+    offered bigint := 0;
+begin
+    perform _tidy(q);
+    now := _now();
+    select * into m from messages where identity = _identity(id) and queue_id = q.id;
+    if not found or m.state = 'remembered' then
+        return;
+    end if;
+    shown := _show(q, m);
+    if m.state not in ('ready', 'held', 'scheduled') then
+        return next shown;
+        return;
+    end if;
+
+    if m.place is not null and _waits_for_key(q, m.key, m.place) then
+        ahead := _ahead_in_line(q, m.key, m.place, most_counted);
+        select * into blocker from (
+            (select * from messages where queue_id = q.id and key = m.key and place <> m.place
+                and state <> 'held' order by place limit 1)
+            union all
+            (select * from messages where queue_id = q.id and key = m.key and place <> m.place
+                and state = 'held' order by place limit 1)
+        ) firsts order by place limit 1;
+    else
+        select count(*) into ahead from (
+            select from messages where queue_id = q.id and lane is not null
+                and (lane, ticket) < (coalesce(m.lane, 1), m.ticket) limit most_counted) earlier;
+    end if;
+    if m.state = 'held' then
+        select count(lane) into offered from messages
+        where queue_id = q.id and key = m.key and place is not null and state <> 'held';
+    end if;
+    shown.receipt := jsonb_build_object(
+        'now', now, 'queue', q, 'ahead', ahead,
+        'leased', (select count(*) from messages where queue_id = q.id and state = 'leased' and at is not null),
+        'rate_opens_at', (_rate(q, '', now)).opens_at,
+        'key_rate_opens_at', case when m.place is null then now else (_rate(q, m.key, now, offered + 1)).opens_at end);
+    return next shown;
+    if blocker.state is not null then
+        return next _show(q, blocker);
+    end if;
+end $$;
+
+-- Up to `most` messages in the order of a listing, from a state's place `rank` and `from_ticket`
+-- on. If there are more, a last row has only a `receipt`, which says where they start.
+create function _call_messages(queue text, only_state text, only_key text, part text, most bigint,
+    from_state text, rank bigint, from_ticket bigint) returns setof _message language plpgsql as $$
+declare
+    q queues := _existing(queue);
+    listed state;
+    m messages;
+    more _message;
+    bytes bigint := 0;
+begin
+    perform _tidy(q);
+    foreach listed in array enum_range(from_state::state, 'canceled') loop
+        continue when _shown(listed) <> only_state;
+        for m in
+            (select * from messages where listed = 'ready' and queue_id = q.id and lane is not null
+                and (lane, ticket) >= (rank, from_ticket)
+                and coalesce(key = only_key, only_key is null) and strpos(coalesce(last_error, ''), part) > 0
+                order by lane, ticket limit most + 1)
+            union all
+            (select * from messages where queue_id = q.id and state = listed and at is not null
+                and (at, ticket) >= (rank, from_ticket)
+                and coalesce(key = only_key, only_key is null) and strpos(coalesce(last_error, ''), part) > 0
+                order by at, ticket limit most + 1)
+        loop
+            if most = 0 or (bytes > 0 and bytes + octet_length(m.body) > 67108864) then
+                more.receipt := concat_ws('.', m.state, coalesce(m.lane, m.at), m.ticket);
+                return next more;
+                return;
+            end if;
+            return next _show(q, m);
+            most := most - 1;
+            bytes := bytes + octet_length(m.body);
+        end loop;
+        rank := 0;
+        from_ticket := 0;
+    end loop;
+end $$;
+
+create function _call_errors(queue text) returns table (error text, count bigint) language plpgsql as $$
+declare
+    q queues := _existing(queue);
+begin
+    perform _tidy(q);
+    return query select m.last_error, count(*) from messages m
+    where m.queue_id = q.id and m.state = 'dead' and m.at is not null
+    group by 1 order by 2 desc, m.last_error collate "C" limit 10000;
+end $$;

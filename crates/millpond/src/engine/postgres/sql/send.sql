@@ -1,0 +1,143 @@
+-- Stores messages that have been checked. The arrays run side by side, and a null one is all nulls.
+create function _store(q queues, now bigint, bodies bytea[], are_text boolean[], ids text[], keys text[],
+    content_types text[], all_headers text[], priorities integer[], delays bigint[], dues bigint[],
+    ttls bigint[], all_max_attempts bigint[], leases bigint[])
+returns table (id text, state text, duplicate boolean) language plpgsql as $$
+#variable_conflict use_column
+declare
+    -- A UUIDv7 but for its last four digits, which number the messages.
+    prefix text := right(_hex(now), 12) || substr(replace(gen_random_uuid()::text, '-', ''), 13, 16);
+    new messages[];
+begin
+    prefix := overlay(prefix placing '7' from 13);
+    new := array(
+        select row(q.id, nextval('tickets'), case when due <= now then _lane(coalesce(priority, 0)) end,
+            nullif(due, now), null, now, case when ttl is not null then _after(now, ttl) end,
+            max_attempts, lease, null, null, null,
+            coalesce(_identity(id), (prefix || right(_hex(n), 4))::uuid),
+            case when due > now then 'scheduled' else 'ready' end::state, null, coalesce(priority, 0),
+            0, 0, false, is_text, id, key, null, null, content_type, headers, body)::messages
+        from unnest(bodies, are_text, ids, keys, content_types, all_headers, priorities, delays, dues, ttls,
+                all_max_attempts, leases) with ordinality
+            given(body, is_text, id, key, content_type, headers, priority, delay, at, ttl, max_attempts, lease, n),
+            lateral (select greatest(now, at, _after(now, coalesce(delay, 0))) due) falls);
+    if cardinality(array_remove(keys, null)) > 0 then
+        new := _line_up(q, now, new);
+    end if;
+    if coalesce(cardinality(array_remove(ids, null)), 0) = 0 then
+        return query insert into messages select * from unnest(new)
+            returning identity::text, _shown(state), false;
+        return;
+    end if;
+
+    -- An id whose time is over is free, even if nobody has tidied it away.
+    delete from messages m where m.ctid = any(array(
+            select known.ctid from unnest(new) given, lateral (
+                select m.ctid from messages m where m.identity = given.identity and m.queue_id = q.id limit 1
+            ) known where given.chosen_id is not null))
+        and m.state >= 'dead' and m.at + _kept_for(q, m.state) <= now
+        and (m.chosen_id is null or m.at + q.dedupe_window <= now);
+    -- In the order of their ids, so that two batches cannot deadlock. A duplicate writes to its
+    -- original: that keeps workers off it until the sender's data commits, and waits for a standby.
+    return query
+    with stored as (
+        insert into messages as m
+        select distinct on (identity) * from unnest(new) order by identity, ticket
+        on conflict (identity, queue_id) where identity is not null do update set has_lapsed = m.has_lapsed
+        returning m.identity, m.ticket, coalesce(m.remembered_as, m.state) state
+    ), answers as (
+        select ticket, chosen_id, identity, is_given, first_value(state) over same state,
+            first_value(ticket) over same <> ticket is_duplicate
+        from (
+            select identity, ticket, state, null chosen_id, false is_given from stored
+            union all
+            select identity, ticket, state, chosen_id, true from unnest(new)
+        ) together window same as (partition by identity order by is_given)
+    )
+    select coalesce(chosen_id, identity::text), _shown(state), is_duplicate
+    from answers where is_given order by ticket;
+end $$;
+
+-- Refuses a broker's send that has left its queue over `max_messages`.
+create function _check_size(q queues, gain bigint) returns void language plpgsql as $$
+declare
+    last_ticket bigint;
+    holds bigint;
+begin
+    -- Each message takes a ticket, so far from the limit nothing has to be counted.
+    last_ticket := pg_sequence_last_value('tickets');
+    if exists (select from sizes where queue_id = q.id and unfinished + last_ticket - ticket <= q.max_messages) then
+        return;
+    end if;
+    holds := (select scheduled + ready + leased from _counts(q, false));
+    if holds > q.max_messages then
+        perform _fail(429, format(
+            'queue %s holds %s unfinished messages, and %s more would pass its `max_messages` of %s; '
+            'try again later, or raise the limit', _quote(q.name), holds - gain, gain, q.max_messages));
+    end if;
+    insert into sizes values (q.id, holds, last_ticket)
+    on conflict (queue_id) do update set unfinished = excluded.unfinished, ticket = excluded.ticket;
+end $$;
+
+-- Settles, and then sends a run of messages to each of `targets`, which are in order. A broker gives
+-- its `patience`, and the schema that it has checked each run against. An application gives neither,
+-- and is spared the checks that would make it wait for others.
+create function _call_commit(patience integer, targets text[], run_ends integer[], run_schemas bigint[],
+    bodies bytea[], are_text boolean[], ids text[], keys text[], content_types text[], all_headers text[],
+    priorities integer[], delays bigint[], dues bigint[], ttls bigint[], all_max_attempts bigint[], leases bigint[],
+    sources text[], receipts text[], actions text[], lengths bigint[], errors text[], are_dead boolean[])
+returns table (id text, state text, duplicate boolean) language plpgsql security definer as $$
+declare
+    q queues;
+    now bigint;
+    settled record;
+    first integer := 1;
+    last integer;
+    gain bigint;
+begin
+    perform _be_patient(patience);
+    now := _begin();
+    if sources is not null then
+        for settled in
+            select source, action, length, error, is_dead, array_agg(receipt order by n) receipts
+            from unnest(sources, receipts, actions, lengths, errors, are_dead)
+                with ordinality given(source, receipt, action, length, error, is_dead, n)
+            group by 1, 2, 3, 4, 5 order by 1, min(n)
+        loop
+            perform _settle_all(settled.source, settled.receipts, settled.action, settled.length,
+                settled.error, settled.is_dead);
+        end loop;
+    end if;
+    for run in 1..cardinality(targets) loop
+        last := run_ends[run];
+        perform _allow(targets[run], (select max(octet_length(body)) from unnest(bodies[first:last]) body));
+        q := _queue(targets[run], true);
+        if patience is not null then
+            if q.schema is not null and (_schema(q.schema)).serial <> run_schemas[run] then
+                perform _fail(412, 'the bodies have to be checked against another schema');
+            end if;
+            perform _catch_up(q, _floors(q.id, now), now, true, false);
+            if q.max_messages is not null then
+                perform _lock('size', q.id);
+            end if;
+        end if;
+        gain := 0;
+        for id, state, duplicate in
+            select * from _store(q, now, bodies[first:last], are_text[first:last], ids[first:last],
+                keys[first:last], content_types[first:last], all_headers[first:last], priorities[first:last],
+                delays[first:last], dues[first:last], ttls[first:last], all_max_attempts[first:last],
+                leases[first:last])
+        loop
+            gain := gain + (not duplicate)::integer;
+            return next;
+        end loop;
+        if patience is not null and q.max_messages is not null then
+            gain := gain - (select count(*) from unnest(sources, actions) given(source, action)
+                where source = q.name and action = 'ack');
+            if gain > 0 then
+                perform _check_size(q, gain);
+            end if;
+        end if;
+        first := last + 1;
+    end loop;
+end $$;

@@ -1,0 +1,136 @@
+-- Ack, nack, release and extend. A receipt is a message's identity and its lease's token, in hex.
+
+create function _check_receipts(receipts text[], digits integer) returns void language plpgsql as $$
+declare
+    receipt text;
+begin
+    foreach receipt in array receipts loop
+        if octet_length(receipt) is distinct from digits or ltrim(receipt, '0123456789abcdef') <> '' then
+            perform _fail(400, coalesce(_quote(receipt), 'null')
+                || ' is not a receipt; use the `receipt` that came with the message, not the `id`');
+        end if;
+    end loop;
+end $$;
+
+-- Returns ok, lease_lost or gone for each claim, and whether a waiting receiver may have gained.
+-- `length` is the delay of a nack or a release, or the new lease.
+create function _settle(q queues, claims text[], are_ids boolean, action text, length bigint, error text,
+    is_dead boolean, out outcomes text[], out stirs boolean) language plpgsql as $$
+declare
+    now bigint := _begin();
+    acked bigint[];
+    keys text[];
+    n bigint;
+    rows tid[];
+    lapsed tid[];
+begin
+    outcomes := array_fill(null::text, array[cardinality(claims)]);
+    stirs := action in ('nack', 'release') or q.concurrency is not null;
+    if not are_ids then
+        perform _check_receipts(claims, 48);
+    end if;
+
+    -- Most acks only delete a row.
+    if action = 'ack' and not are_ids and q.keep_finished = 0 then
+        with deleted as (
+            delete from messages m
+            using unnest(claims) with ordinality given(receipt, n), lateral (
+                select ctid from messages where identity = left(given.receipt, 32)::uuid and queue_id = q.id limit 1
+            ) known
+            where m.ctid = known.ctid and m.token = _from_hex(right(given.receipt, 16))
+                and coalesce(m.at, 0) > now and m.chosen_id is null
+            returning given.n, m.key
+        )
+        select array_agg(deleted.n), array_agg(key) filter (where key is not null) into acked, keys from deleted;
+        if keys is not null then
+            perform _note_keys(q, now, keys);
+            stirs := true;
+        end if;
+        if cardinality(acked) = cardinality(claims) then
+            outcomes := array_fill('ok'::text, array[cardinality(claims)]);
+            return;
+        end if;
+    end if;
+
+    select coalesce(array_agg(outcome order by judged.n), '{}'),
+        array_agg(row order by judged.n) filter (where outcome = 'ok' and row is not null and times = 1),
+        array_agg(row order by judged.n) filter (where is_over and times = 1),
+        stirs or bool_or(key is not null)
+    into outcomes, rows, lapsed, stirs
+    from (
+        select *, is_ours and not is_held is_over, case
+            when was_acked then 'ok'
+            when row is null or state > 'dead' or (is_held and times > 1 and action = 'ack') then 'gone'
+            when is_held and (times = 1 or action = 'extend') then 'ok'
+            else 'lease_lost' end outcome
+        from (
+            select *, row_number() over (partition by row, is_ours order by claimed.n) times,
+                -- By id, an ack finishes a lapsed attempt too, or a slow job would run for ever.
+                (is_ours and at > now) or (are_ids and action = 'ack' and (is_ours or has_lapsed)) is_held
+            from (
+                select given.n, m.*, done.n is not null was_acked,
+                    coalesce(m.state = 'leased' and (are_ids or m.token = _from_hex(right(given.claim, 16))), false) is_ours
+                from unnest(claims) with ordinality given(claim, n)
+                left join lateral (select given.n where given.n = any(acked)) done on true
+                left join lateral (
+                    select ctid as row, state, token, at, has_lapsed, key from messages
+                    where identity = case when are_ids then _identity(given.claim) else left(given.claim, 32)::uuid end
+                        and queue_id = q.id
+                    for update
+                ) m on true
+            ) claimed
+        ) counted
+    ) judged;
+    stirs := coalesce(stirs, false) or lapsed is not null;
+
+    -- A lease that is found to be over is ended, so that a clock that steps back cannot revive it.
+    if lapsed is not null then
+        perform _fail_attempts(q, now, lapsed);
+    end if;
+    if rows is null then
+        return;
+    end if;
+    case action
+    when 'ack' then
+        perform _finish(q, now, rows, 'done');
+    when 'nack' then
+        perform _fail_attempts(q, now, rows, coalesce(error, 'nacked'), length, is_dead);
+    when 'release' then
+        perform _requeue(q, now, 'release', rows, array_fill(_after(now, length), array[cardinality(rows)]), null);
+    when 'extend' then
+        update messages m set extensions = m.extensions + 1, lease_length = _limit(length, m.lease_length),
+            at = greatest(now, least(_after(now, _limit(length, m.lease_length)), _after(m.leased_at, q.timeout)))
+        where m.ctid = any(rows);
+    end case;
+end $$;
+
+-- Raises unless every lease is held, so that the caller's transaction fails with it.
+create function _settle_all(queue text, receipts text[], action text, length bigint default null,
+    error text default null, is_dead boolean default null) returns void language plpgsql as $$
+declare
+    outcomes text[] := (_settle(_queue(queue), receipts, false, action, length, error, is_dead)).outcomes;
+    stale integer := least(array_position(outcomes, 'gone'), array_position(outcomes, 'lease_lost'));
+begin
+    if stale is not null then
+        perform _fail(409, format('the lease of receipt %s in queue %s is not held, as %s; nothing was changed',
+            _quote(receipts[stale]), _quote(queue),
+            case outcomes[stale] when 'gone' then 'its message is gone' else 'it is over' end));
+    end if;
+end $$;
+
+create function _call_settle(patience integer, queue text, claims text[], are_ids boolean, action text,
+    length bigint, error text, is_dead boolean, out outcomes text[], out stirs boolean) language plpgsql as $$
+declare
+    q queues := _queue(queue);
+    now bigint := _begin();
+begin
+    perform _be_patient(patience);
+    if q.revision = -1 then
+        perform _allow(queue);
+    end if;
+    -- What fell due earlier goes before what rejoins the queue now.
+    if action = 'nack' then
+        perform _catch_up(q, _floors(q.id, now), now, true, false);
+    end if;
+    select * into outcomes, stirs from _settle(q, claims, are_ids, action, length, error, is_dead);
+end $$;

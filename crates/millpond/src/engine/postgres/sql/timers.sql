@@ -1,0 +1,127 @@
+-- What happens because time passes. Each step is bounded, and passes over rows that an open
+-- transaction has locked.
+
+-- Brokers take turns at a queue's steps, so that a call sees what another has just done. Their
+-- transactions are short, but one may be waiting for an application's, so this gives up soon.
+create function _take_turn_to_tidy(q queues) returns void language plpgsql as $$
+begin
+    for attempt in 1..200 loop
+        exit when _try_lock('tidy', q.id);
+        perform pg_sleep(0.001);
+    end loop;
+end $$;
+
+-- Lapses leases, expires messages, readies those that are due, and gives keys their turns. Returns
+-- how many it dealt with. Keys need the gate, which only a receive waits for.
+create function _catch_up(q queues, f floors, now bigint, is_broker boolean, is_receive boolean)
+returns integer language plpgsql as $$
+declare
+    step constant integer := 1000;
+    rows tid[];
+    dues bigint[];
+    noted text[];
+    noted_key text;
+    has_gate boolean := false;
+    handled integer;
+    given integer := 0;
+begin
+    if _next_event(f, now) is null then
+        return 0;
+    end if;
+    if is_broker then
+        perform _take_turn_to_tidy(q);
+    end if;
+
+    rows := array(
+        select ctid from messages where queue_id = q.id and state < 'dead' and state <> 'leased'
+            and expires_at between f.at and now
+        order by expires_at limit step for update skip locked);
+    handled := cardinality(rows);
+    if handled > 0 then
+        perform _requeue(q, now, 'expire', rows, null, array_fill('expired'::text, array[handled]));
+    end if;
+
+    rows := array(
+        select ctid from messages where queue_id = q.id and state = 'leased' and at between f.at and now
+        order by at, ticket limit step for update skip locked);
+    if cardinality(rows) > 0 then
+        perform _fail_attempts(q, now, rows);
+        handled := handled + cardinality(rows);
+    end if;
+
+    if exists (select from turns where queue_id = q.id and at between f.at and now) or exists (
+        select from (
+            select key from messages where queue_id = q.id and state = 'scheduled' and at between f.at and now
+            order by at, ticket limit step
+        ) due where key is not null
+    ) then
+        if is_receive then
+            perform _take_gate(q);
+        end if;
+        has_gate := _is_read_committed() and _try_lock('gate', q.id);
+    end if;
+
+    select array_agg(row), array_agg(at) into rows, dues from (
+        select ctid as row, at, key from messages
+        where queue_id = q.id and state = 'scheduled' and at between f.at and now
+        order by at, ticket limit step for update skip locked
+    ) due where has_gate or key is null;
+    if rows is not null then
+        perform _requeue(q, now, 'due', rows, dues, null);
+        handled := handled + cardinality(rows);
+    end if;
+
+    if has_gate then
+        with taken as (
+            delete from turns where ctid = any(array(
+                select ctid from turns where queue_id = q.id and at between f.at and now
+                order by at, ticket limit step))
+            returning key, ticket
+        )
+        select array(select key from taken group by key order by min(ticket)) into noted;
+        for i in 1..cardinality(noted) loop
+            if given >= 5 * step then
+                perform _note_keys(q, now, noted[i:]);
+                exit;
+            end if;
+            given := given + _give_turns(q, noted[i], now);
+        end loop;
+        handled := handled + cardinality(noted);
+    end if;
+    return handled;
+end $$;
+
+-- How long a message stays in a state that it has finished in. Null is for ever.
+create function _kept_for(q queues, of_state state) returns bigint language sql immutable
+    return case of_state when 'dead' then q.keep_dead when 'remembered' then q.dedupe_window
+        else q.keep_finished end;
+
+-- Some of the messages that have been kept for long enough.
+create function _outstayed(q queues, now bigint, most integer) returns tid[] language plpgsql as $$
+begin
+    return array(
+        select over.ctid from unnest('{dead,done,canceled,remembered}'::state[]) ended(state), lateral (
+            select m.ctid from messages m
+            where m.queue_id = q.id and m.state = ended.state and m.at <= now - _kept_for(q, ended.state)
+            order by m.at limit most
+        ) over);
+end $$;
+
+-- A step of all that is due in a queue, for `maintain` and for those who look at it.
+create function _tidy(q queues) returns integer language plpgsql as $$
+declare
+    now bigint := _begin();
+    handled integer := _catch_up(q, _floors(q.id, now), now, true, false);
+begin
+    if cardinality(_outstayed(q, now, 1)) > 0 then
+        perform _take_turn_to_tidy(q);
+        declare
+            over tid[] := _outstayed(q, now, 2000);
+            rows tid[] := array(select ctid from messages where ctid = any(over) for update skip locked);
+        begin
+            perform _retire(q, now, rows);
+            handled := handled + cardinality(rows);
+        end;
+    end if;
+    return handled;
+end $$;

@@ -1,0 +1,222 @@
+-- Topics. Only the holder of a topic's row gives out offsets, and applications never touch that row.
+
+create function _topic(wanted text, creates boolean default false) returns topics language plpgsql as $$
+declare
+    t topics;
+begin
+    select * into t from topics where name = wanted;
+    if not found and (creates or exists (select from inbox where topic_id = _id_of(wanted))) then
+        if creates then
+            perform _allow(wanted);
+        end if;
+        insert into topics select _id_of(wanted), wanted, retain_for, retain_bytes from policy
+        on conflict do nothing;
+        select * into t from topics where name = wanted;
+    end if;
+    return t;
+end $$;
+
+-- Locks the topic, and returns it with these at its end.
+create function _append(wanted text, bodies bytea[], content_types text[], all_headers text[]) returns topics
+language plpgsql as $$
+declare
+    -- What `retain_bytes` counts beside a body.
+    overhead constant integer := 16;
+    t topics;
+begin
+    select * into strict t from topics where name = wanted for no key update;
+    t.last_created_at := greatest(t.last_created_at, _now());
+    with appended as (
+        insert into events
+        select t.id, t.end_offset + n - 1, t.last_created_at,
+            t.end_byte + sum(octet_length(body) + overhead) over (order by n), content_type, headers, body
+        from unnest(bodies, content_types, all_headers) with ordinality given(body, content_type, headers, n)
+        returning end_byte
+    )
+    update topics set end_offset = t.end_offset + cardinality(bodies), last_created_at = t.last_created_at,
+        end_byte = coalesce((select max(end_byte) from appended), t.end_byte)
+    where name = wanted returning * into t;
+    return t;
+end $$;
+
+-- Gives offsets to a step of what SQL has published and committed. Returns the topic as it then is.
+create function _sequence(t topics) returns topics language plpgsql as $$
+declare
+    pinned bigint;
+    moved record;
+begin
+    if not exists (select from inbox where topic_id = t.id and ticket >= t.inbox_floor) then
+        return t;
+    end if;
+    select * into t from topics where name = t.name for no key update;
+    if not found then
+        return t;
+    end if;
+    if pg_sequence_last_value('tickets') - t.inbox_floor > 1000 and _is_read_committed() then
+        pinned := (_pins()).ticket;
+    end if;
+    with taken as (
+        delete from inbox where ctid = any(array(
+            select ctid from (
+                select ctid, sum(octet_length(body)) over (order by ticket) - octet_length(body) bytes_before
+                from (select ctid, ticket, body from inbox where topic_id = t.id and ticket >= t.inbox_floor
+                    order by ticket limit 5000) step
+            ) sized where bytes_before < 67108864))
+        returning *
+    )
+    select array_agg(body order by ticket) bodies, array_agg(content_type order by ticket) content_types,
+        array_agg(headers order by ticket) all_headers, max(ticket) last_ticket
+    into moved from taken;
+    if moved.bodies is null then
+        return t;
+    end if;
+    if pinned is not null then
+        update topics set inbox_floor = greatest(inbox_floor, least(pinned, moved.last_ticket)) where name = t.name;
+    end if;
+    return _append(t.name, moved.bodies, moved.content_types, moved.all_headers);
+end $$;
+
+create function _sequenced(wanted text, creates boolean default false) returns topics language plpgsql as $$
+declare
+    t topics := _sequence(_topic(wanted, creates));
+begin
+    if t.id is null then
+        perform _fail(404, format('there is no topic %s; a topic is created on first use', _quote(wanted)));
+    end if;
+    return t;
+end $$;
+
+create function _first_since(t topics, since bigint) returns bigint language plpgsql as $$
+begin
+    return coalesce((select number from events where topic_id = t.id and created_at >= since
+        order by created_at, number + 0 limit 1), t.end_offset);
+end $$;
+
+-- The oldest offset that retention covers. What is before it is hidden until it is removed.
+create function _start(t topics) returns bigint language plpgsql as $$
+begin
+    return least(t.end_offset, greatest(
+        _first_since(t, coalesce(_now() - t.retain_for + 1, 0)),
+        (select number from events where topic_id = t.id and end_byte > t.end_byte - t.retain_bytes
+            order by end_byte limit 1)));
+end $$;
+
+-- `kind` is start, end, offset or time.
+create function _resolve(t topics, start bigint, kind text, value bigint) returns bigint language plpgsql as $$
+begin
+    if kind = 'offset' and value > t.end_offset then
+        perform _fail(400, format('offset %s is past the end of the topic; use %s to %s, or "end"',
+            value, start, t.end_offset));
+    end if;
+    return case kind when 'start' then start when 'end' then t.end_offset when 'offset' then value
+        else least(t.end_offset, greatest(start, _first_since(t, value))) end;
+end $$;
+
+create function _describe_topic(t topics) returns text language plpgsql as $$
+declare
+    start bigint := _start(t);
+begin
+    return jsonb_build_object(
+        'name', t.name, 'retain_for', coalesce(t.retain_for || 'ms', 'forever'), 'retain_bytes', t.retain_bytes,
+        'start_offset', start, 'end_offset', t.end_offset,
+        'groups', array(
+            select jsonb_build_object('name', g.name, 'cursor', cursor,
+                'lag', greatest(0, t.end_offset - greatest(cursor, start)))
+            from groups g, coalesce((select number from outstanding where epoch = g.epoch and number is not null
+                order by number limit 1), g.next_number) cursor
+            where g.topic_id = t.id order by g.name));
+end $$;
+
+-- Returns the first offset.
+create function _call_publish(patience integer, topic text, bodies bytea[], content_types text[],
+    all_headers text[]) returns bigint language plpgsql as $$
+declare
+    t topics;
+    before bigint;
+begin
+    perform _be_patient(patience), _allow(topic, (select max(octet_length(body)) from unnest(bodies) body));
+    t := _topic(topic, true);
+    -- What SQL has committed goes first.
+    loop
+        before := t.end_offset;
+        t := _sequence(t);
+        exit when t.id is null or t.end_offset - before < 5000;
+    end loop;
+    return (_append(topic, bodies, content_types, all_headers)).end_offset - cardinality(bodies);
+end $$;
+
+create function _call_topic(topic text) returns text language plpgsql as $$
+begin
+    return _describe_topic(_sequenced(topic));
+end $$;
+
+create function _call_topics(after text, most bigint) returns setof text language plpgsql as $$
+begin
+    return query select _describe_topic(t) from topics t where name > after order by name limit most;
+end $$;
+
+-- Null leaves a limit as it is, and -1 lifts it.
+create function _call_configure_topic(patience integer, topic text, new_for bigint, new_bytes bigint)
+returns text language plpgsql as $$
+declare
+    t topics;
+begin
+    perform _be_patient(patience), _sequenced(topic, true);
+    update topics set retain_for = _limit(new_for, retain_for), retain_bytes = _limit(new_bytes, retain_bytes)
+    where name = topic returning * into t;
+    return _describe_topic(t);
+end $$;
+
+create function _call_delete_topic(patience integer, topic text) returns text language plpgsql as $$
+declare
+    t topics;
+    described text;
+begin
+    perform _be_patient(patience);
+    perform from topics where name = topic for update;
+    t := _sequenced(topic);
+    described := _describe_topic(t);
+    perform _forget_group(t, name) from groups where topic_id = t.id;
+    delete from inbox where topic_id = t.id;
+    delete from events where topic_id = t.id and number is not null;
+    delete from topics where name = topic;
+    return described;
+end $$;
+
+-- A poll or a read gives rows of this. The first has no body: its `number` is the offset to go on
+-- from, and its `created_at` how many were skipped.
+create type _event as (number bigint, created_at bigint, content_type text, headers text, body bytea, receipt text);
+
+-- Those of `numbers` that exist, up to the bytes of a batch.
+create function _fitting(t topics, numbers bigint[]) returns bigint[] language plpgsql as $$
+begin
+    return array(
+        select number from (
+            select given.number, sum(e.size) over (order by given.n) bytes, given.n
+            from unnest(numbers) with ordinality given(number, n), lateral (
+                select octet_length(body) size from events where topic_id = t.id and number = given.number limit 1
+            ) e
+        ) sized where bytes <= 67108864 or n = 1 order by n);
+end $$;
+
+create function _events(t topics, numbers bigint[], suffix text) returns setof _event language plpgsql as $$
+begin
+    return query
+    select given.number, e.created_at, e.content_type, e.headers, e.body, _hex(given.number) || suffix
+    from unnest(numbers) given(number), lateral (
+        select * from events where topic_id = t.id and number = given.number limit 1) e;
+end $$;
+
+create function _call_read(topic text, kind text, value bigint, most bigint) returns setof _event
+language plpgsql as $$
+declare
+    t topics := _sequenced(topic);
+    start bigint := _start(t);
+    asked bigint := _resolve(t, start, kind, value);
+    first bigint := greatest(asked, start);
+    numbers bigint[] := _fitting(t, array(select generate_series(first, least(first + most, t.end_offset) - 1)));
+begin
+    first := coalesce(numbers[1], first);
+    return next row(first + cardinality(numbers), first - asked, null, null, null, null)::_event;
+    return query select * from _events(t, numbers, null);
+end $$;

@@ -1,0 +1,180 @@
+//! A statement's parameters, and what its failure means.
+
+use std::time::Duration;
+
+use tokio_postgres::error::SqlState;
+use tokio_postgres::types::{ToSql, Type};
+use tokio_postgres::{Client, Row};
+
+use crate::{Error, ErrorCode, Result};
+
+/// How long a statement waits for a lock that somebody else holds, in milliseconds.
+#[derive(Clone, Copy, PartialEq)]
+pub struct Patience(pub i32);
+
+impl Patience {
+    /// For a statement that other calls queue behind.
+    pub const BRIEF: Self = Self(100);
+    pub const FULL: Self = Self(5000);
+}
+
+/// The most that a call takes, whatever the database does.
+pub const DEADLINE: Duration = Duration::from_secs(10);
+/// The same for a call that goes through all of a queue's messages.
+pub const LONG_DEADLINE: Duration = Duration::from_secs(120);
+
+/// A value that knows its type, so that a statement takes one round trip and needs no name.
+pub trait Parameter: ToSql + Sync {
+    fn typed(&self) -> (&(dyn ToSql + Sync), Type);
+}
+
+pub trait Typed {
+    const TYPE: Type;
+    const ARRAY: Type;
+}
+
+macro_rules! typed {
+    ($($rust:ty: $one:ident, $many:ident;)*) => {$(
+        impl Typed for $rust {
+            const TYPE: Type = Type::$one;
+            const ARRAY: Type = Type::$many;
+        }
+    )*};
+}
+
+typed! {
+    bool: BOOL, BOOL_ARRAY;
+    i32: INT4, INT4_ARRAY;
+    i64: INT8, INT8_ARRAY;
+    &str: TEXT, TEXT_ARRAY;
+    String: TEXT, TEXT_ARRAY;
+    &[u8]: BYTEA, BYTEA_ARRAY;
+}
+
+impl<T: Typed> Typed for Option<T> {
+    const TYPE: Type = T::TYPE;
+    const ARRAY: Type = T::ARRAY;
+}
+
+impl<T: Typed> Typed for Vec<T> {
+    const TYPE: Type = T::ARRAY;
+    const ARRAY: Type = T::ARRAY;
+}
+
+impl<T: Typed + ToSql + Sync> Parameter for T {
+    fn typed(&self) -> (&(dyn ToSql + Sync), Type) {
+        (self, T::TYPE)
+    }
+}
+
+pub type Parameters<'a> = [&'a dyn Parameter];
+
+pub async fn run(
+    client: &Client,
+    sql: &str,
+    parameters: &Parameters<'_>,
+) -> Result<Vec<Row>, Failure> {
+    let typed: Vec<_> = parameters.iter().map(|parameter| parameter.typed()).collect();
+    Ok(client.query_typed(sql, &typed).await?)
+}
+
+/// The first column of a statement that always gives a row.
+pub fn value<'a, T: tokio_postgres::types::FromSql<'a>>(rows: &'a [Row]) -> Result<T> {
+    let value = rows.first().and_then(|row| row.try_get(0).ok());
+    value.ok_or_else(|| Error::new(ErrorCode::Storage, "the database gave an unexpected answer"))
+}
+
+pub struct Failure {
+    pub error: Error,
+    pub kind: Kind,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Kind {
+    /// It may or may not have taken effect. All the others changed nothing.
+    Unknown,
+    Refused,
+    /// It lost a deadlock, and can be run again at once.
+    Collided,
+    LockedOut,
+    /// A body is over this limit.
+    TooLarge(usize),
+    /// A queue's schema is not the one that the bodies were checked against.
+    OtherSchema,
+    /// A schedule is no longer as it was read.
+    Changed,
+}
+
+impl From<Failure> for Error {
+    fn from(failure: Failure) -> Self {
+        failure.error
+    }
+}
+
+impl From<Error> for Failure {
+    fn from(error: Error) -> Self {
+        let is_unknown = matches!(error.code(), ErrorCode::Unavailable | ErrorCode::Storage);
+        Self { error, kind: if is_unknown { Kind::Unknown } else { Kind::Refused } }
+    }
+}
+
+impl From<tokio_postgres::Error> for Failure {
+    fn from(error: tokio_postgres::Error) -> Self {
+        use ErrorCode::*;
+        let Some(raised) = error.as_db_error() else {
+            return lost(&cause(&error)).into();
+        };
+        // Never its detail, which can quote a row.
+        let (state, message) = (raised.code(), raised.message());
+        let ours = |code, kind| Self { error: Error::new(code, message), kind };
+        let theirs = |code, kind, advice: &str| Self {
+            error: Error::new(code, format!("PostgreSQL says: {message}{advice}")),
+            kind,
+        };
+        match state.code() {
+            "MP400" => ours(InvalidRequest, Kind::Refused),
+            "MP403" => ours(QueueNotAllowed, Kind::Refused),
+            "MP404" => ours(NotFound, Kind::Refused),
+            "MP409" => ours(LeaseLost, Kind::Refused),
+            "MP412" => ours(Unavailable, Kind::OtherSchema),
+            "MP413" => {
+                let limit = raised.detail().and_then(|limit| limit.parse().ok());
+                ours(TooLarge, limit.map_or(Kind::Refused, Kind::TooLarge))
+            }
+            "MP423" => ours(InUse, Kind::Refused),
+            "MP428" => ours(Unavailable, Kind::Changed),
+            "MP429" => ours(QueueFull, Kind::Refused),
+            _ if *state == SqlState::LOCK_NOT_AVAILABLE => {
+                let advice = "; an open transaction holds what this call needs, so try again";
+                theirs(Unavailable, Kind::LockedOut, advice)
+            }
+            _ if *state == SqlState::DISK_FULL => theirs(DiskFull, Kind::Unknown, ""),
+            _ if *state == SqlState::INVALID_SCHEMA_NAME => {
+                theirs(Storage, Kind::Refused, "; run `millpond migrate`")
+            }
+            _ if *state == SqlState::READ_ONLY_SQL_TRANSACTION => {
+                theirs(Unavailable, Kind::Unknown, "; it is a standby now")
+            }
+            code if code.starts_with("40") => theirs(Unavailable, Kind::Collided, "; try again"),
+            code if code.starts_with("22") => theirs(InvalidRequest, Kind::Refused, ""),
+            code if ["08", "53", "57"].iter().any(|class| code.starts_with(class)) => {
+                lost(message).into()
+            }
+            _ => theirs(Storage, Kind::Refused, ""),
+        }
+    }
+}
+
+pub fn lost(cause: &str) -> Error {
+    let message =
+        format!("no answer from PostgreSQL ({cause}); the call may or may not have taken effect");
+    Error::new(ErrorCode::Unavailable, message)
+}
+
+/// What is at the bottom of an error.
+pub fn cause(error: &tokio_postgres::Error) -> String {
+    let causes =
+        std::iter::successors(Some(error as &dyn std::error::Error), |error| error.source());
+    let last = || causes.last().map(ToString::to_string).unwrap_or_default();
+    error.as_db_error().map_or_else(last, |raised| raised.message().into())
+}

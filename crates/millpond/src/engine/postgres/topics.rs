@@ -1,0 +1,206 @@
+//! The broker's calls on topics.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use async_trait::async_trait;
+use millpond_core::Settlement;
+use millpond_core::columns::{
+    self, MessageColumns, SettlementColumns, overriding, storable, stored,
+};
+use millpond_core::machine::group_of;
+use tokio_postgres::Row;
+
+use super::batcher::{self, Batch, Batcher};
+use super::calls::{PATIENCE, page, page_range};
+use super::send::naming;
+use super::settle::outcome;
+use super::statement::{Failure, Parameters, Patience, value};
+use super::waiters::Subject;
+use super::{Database, Postgres};
+use crate::engine::TopicEngine;
+use crate::{Events, Group, NewMessage, Outcome, Page, Poll, Result, RetentionChange, Seek, Topic};
+
+pub struct Publishing;
+
+impl Batch for Publishing {
+    type Key = String;
+    type Call = Vec<NewMessage>;
+    type Answer = Range<u64>;
+
+    fn batcher(database: &Database) -> &Batcher<Self> {
+        &database.publishes
+    }
+
+    fn size(messages: &Vec<NewMessage>) -> (usize, usize) {
+        (messages.len(), messages.iter().map(NewMessage::body_bytes).sum())
+    }
+
+    async fn run(
+        database: &Arc<Database>,
+        topic: &String,
+        calls: &[Vec<NewMessage>],
+        Patience(patience): Patience,
+    ) -> Result<Vec<Range<u64>>, Failure> {
+        let all: Vec<_> = calls.iter().flatten().collect();
+        let MessageColumns { bodies, content_types, headers, .. } = MessageColumns::new(&all);
+        let sql = "select millpond._call_publish($1, $2, $3, $4, $5)";
+        let rows =
+            database.pool.run(sql, &[&patience, topic, &bodies, &content_types, &headers]).await;
+        let mut next = value::<i64>(&rows.map_err(|failure| naming(failure, &all))?)? as u64;
+        database.waiters.stir_topic(topic);
+        let offsets = calls.iter().map(|messages| {
+            next += messages.len() as u64;
+            next - messages.len() as u64..next
+        });
+        Ok(offsets.collect())
+    }
+}
+
+/// From rows of the type `_event`.
+fn events_from(rows: &[Row]) -> Result<Events> {
+    let mut events = Events::default();
+    let Some((head, rows)) = rows.split_first() else { return Ok(events) };
+    events.next = head.get::<_, Option<i64>>(0).map(|next| next as u64);
+    events.skipped = head.get::<_, i64>(1) as u64;
+    for row in rows {
+        let receipt = row.get::<_, Option<String>>(5).unwrap_or_default();
+        events.messages.push(columns::event(
+            (row.get(0), row.get(1)),
+            row.get(2),
+            row.get(3),
+            row.get(4),
+            receipt,
+        )?);
+    }
+    Ok(events)
+}
+
+fn is_news(events: &Events) -> bool {
+    !events.messages.is_empty() || events.skipped > 0
+}
+
+fn place(seek: Seek) -> (&'static str, i64) {
+    match seek {
+        Seek::Start => ("start", 0),
+        Seek::Offset(offset) => ("offset", offset.try_into().unwrap_or(i64::MAX)),
+        Seek::Time(time) => ("time", time.unix_millis() as i64),
+        _ => ("end", 0),
+    }
+}
+
+impl Postgres {
+    async fn change_topic(
+        &self,
+        topic: &str,
+        sql: &str,
+        parameters: &Parameters<'_>,
+    ) -> Result<Topic> {
+        let rows = self.run_long(sql, parameters).await?;
+        self.database.waiters.stir_topic(topic);
+        stored(value(&rows)?)
+    }
+}
+
+#[async_trait]
+impl TopicEngine for Postgres {
+    async fn publish(&self, topic: &str, messages: Vec<NewMessage>) -> Result<Range<u64>> {
+        batcher::submit::<Publishing>(&self.database, topic.into(), messages).await
+    }
+
+    async fn poll(&self, topic: &str, group: &str, request: Poll) -> Result<Events> {
+        let subject = || Subject::Topic(topic.into(), Some(group.into()), None);
+        let waiter = self.database.waiters.join(request.wait, subject);
+        let (most, lease, mut creates) = (request.max as i64, overriding(request.lease), true);
+        let sql = "select * from millpond._call_poll($1, $2, $3, $4, $5, $6)";
+        loop {
+            let rows = self.run(sql, &[PATIENCE, &topic, &group, &creates, &most, &lease]).await;
+            let rows = rows.inspect_err(|_| waiter.pass_on())?;
+            let (events, is_deleted) = (events_from(&rows)?, rows.is_empty());
+            if is_deleted || events.messages.len() == request.max {
+                waiter.pass_on();
+            }
+            if is_deleted || is_news(&events) || !waiter.wait().await {
+                return Ok(events);
+            }
+            creates = false;
+        }
+    }
+
+    async fn read(&self, topic: &str, from: Seek, request: Poll) -> Result<Events> {
+        let read = async |from| {
+            let ((kind, value), most) = (place(from), request.max as i64);
+            let sql = "select * from millpond._call_read($1, $2, $3, $4)";
+            events_from(&self.run(sql, &[&topic, &kind, &value, &most]).await?)
+        };
+        let events = read(from).await?;
+        let (next, false) =
+            (events.next.unwrap_or_default(), is_news(&events) || request.wait.is_zero())
+        else {
+            return Ok(events);
+        };
+        let subject = || Subject::Topic(topic.into(), None, Some(next as i64));
+        let waiter = self.database.waiters.join(request.wait, subject);
+        while waiter.wait().await {
+            let events = read(Seek::Offset(next)).await;
+            if events.as_ref().map_or(true, is_news) {
+                // All who wait here want the same.
+                waiter.pass_on();
+                return events;
+            }
+        }
+        Ok(events)
+    }
+
+    async fn settle_events(
+        &self,
+        topic: &str,
+        group: &str,
+        receipts: Vec<String>,
+        how: Settlement,
+    ) -> Result<Vec<Outcome>> {
+        let SettlementColumns { action, length, .. } = (&how).into();
+        let receipts: Vec<_> = receipts.iter().map(|receipt| storable(receipt)).collect();
+        let sql = "select millpond._call_settle_events($1, $2, $3, $4, $5, $6)";
+        let rows = self.run(sql, &[PATIENCE, &topic, &group, &receipts, &action, &length]).await?;
+        if matches!(how, Settlement::Release(_)) {
+            self.database.waiters.stir_topic(topic);
+        }
+        Ok(value::<Vec<_>>(&rows)?.into_iter().map(outcome).collect())
+    }
+
+    async fn seek(&self, topic: &str, group: &str, to: Seek) -> Result<Group> {
+        let ((kind, value), sql) = (place(to), "select millpond._call_seek($1, $2, $3, $4, $5)");
+        group_of(
+            self.change_topic(topic, sql, &[PATIENCE, &topic, &group, &kind, &value]).await?,
+            group,
+        )
+    }
+
+    async fn delete_group(&self, topic: &str, group: &str) -> Result<Group> {
+        let sql = "select millpond._call_delete_group($1, $2, $3)";
+        group_of(self.change_topic(topic, sql, &[PATIENCE, &topic, &group]).await?, group)
+    }
+
+    async fn configure_topic(&self, topic: &str, change: RetentionChange) -> Result<Topic> {
+        let [age, bytes] = columns::retention_change(&change)?;
+        let sql = "select millpond._call_configure_topic($1, $2, $3, $4)";
+        self.change_topic(topic, sql, &[PATIENCE, &topic, &age, &bytes]).await
+    }
+
+    async fn delete_topic(&self, topic: &str) -> Result<Topic> {
+        self.change_topic(topic, "select millpond._call_delete_topic($1, $2)", &[PATIENCE, &topic])
+            .await
+    }
+
+    async fn topic(&self, topic: &str) -> Result<Topic> {
+        stored(value(&self.run("select millpond._call_topic($1)", &[&topic]).await?)?)
+    }
+
+    async fn topics(&self, after: Option<&str>, limit: usize) -> Result<Page<Topic>> {
+        let (after, most) = page_range(after, limit);
+        let rows = self.run_long("select millpond._call_topics($1, $2)", &[&after, &most]).await?;
+        let topics = rows.iter().map(|row| stored(row.get(0))).collect::<Result<_>>()?;
+        Ok(page(topics, limit, |topic: &Topic| &topic.name))
+    }
+}

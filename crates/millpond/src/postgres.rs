@@ -1,0 +1,100 @@
+//! Jobs on your own PostgreSQL connection, so that they commit with your data.
+//!
+//! Each function takes a [`tokio_postgres::Client`] or a [`tokio_postgres::Transaction`], and needs
+//! no [`Broker`](crate::Broker). An error from the database aborts the transaction, as any does.
+//!
+//! Receive outside a transaction. Then do the work and ack in one: if the lease has been lost, the ack
+//! fails and the work is rolled back with it.
+//!
+//! ```no_run
+//! use millpond::{Receive, postgres};
+//!
+//! # async fn work(mut client: tokio_postgres::Client) -> Result<(), Box<dyn std::error::Error>> {
+//! for job in postgres::receive(&client, "receipts", Receive::new()).await? {
+//!     let transaction = client.transaction().await?;
+//!     transaction.execute("insert into sent_receipts values ($1)", &[&job.id]).await?;
+//!     postgres::ack(&transaction, "receipts", &job.receipt).await?;
+//!     transaction.commit().await?;
+//! }
+//! # Ok(())
+//! # }
+//! ```
+//!
+//! As with SQL's own, these sends are not checked against a queue's `schema` or `max_messages`.
+
+use millpond_core::check;
+use millpond_core::columns::{CommitColumns, overriding};
+pub use tokio_postgres;
+use tokio_postgres::GenericClient;
+
+/// For millpond's own command line.
+#[doc(hidden)]
+pub use crate::engine::postgres::{Target, check as deployment, migrate::VERSION, migrate::script};
+use crate::engine::postgres::{receive, send, statement};
+use crate::{Commit, Delivery, Error, Nack, NewMessage, Receive, Result, Sent};
+
+/// Installs the schema `millpond` if it is missing, and says whether it was. It is safe to call from
+/// several programs at once. Opening a broker does the same.
+pub async fn migrate(url: &str) -> Result<bool> {
+    crate::engine::postgres::migrate::migrate(url).await
+}
+
+/// Sends one message. Workers can have it once the transaction commits.
+pub async fn send(
+    client: &impl GenericClient,
+    queue: &str,
+    message: impl Into<NewMessage>,
+) -> Result<Sent> {
+    Ok(commit(client, Commit::new().send(queue, message)).await?.remove(0))
+}
+
+/// Leases the next messages, without waiting: a request with a `wait` is refused.
+///
+/// Inside a transaction, a receive is undone with it, attempt included. On a queue with keys or limits
+/// it also holds other receivers back until the transaction ends.
+pub async fn receive(
+    client: &impl GenericClient,
+    queue: &str,
+    request: Receive,
+) -> Result<Vec<Delivery>> {
+    check::queue(queue)?;
+    check::receive(&request)?;
+    if !request.wait.is_zero() {
+        return Err(Error::invalid(
+            "a receive on your own connection cannot `wait`; use a Broker for that",
+        ));
+    }
+    let (wanted, lease, workers) =
+        (request.max as i64, overriding(request.lease), vec![request.worker]);
+    let parameters: &statement::Parameters =
+        &[&None::<i32>, &queue, &true, &wanted, &lease, &vec![1], &workers];
+    let rows = statement::run(client.client(), receive::RECEIVE, parameters).await?;
+    rows.iter().map(receive::delivery_from).collect()
+}
+
+/// Finishes a message. Unless its lease is held, this fails with
+/// [`ErrorCode::LeaseLost`](crate::ErrorCode::LeaseLost), and so does the transaction.
+pub async fn ack(client: &impl GenericClient, queue: &str, receipt: &str) -> Result<()> {
+    commit(client, Commit::new().ack(queue, receipt)).await.map(drop)
+}
+
+/// Ends an attempt in failure. It fails as [`ack`] does.
+pub async fn nack(
+    client: &impl GenericClient,
+    queue: &str,
+    receipt: &str,
+    nack: Nack,
+) -> Result<()> {
+    commit(client, Commit::new().nack(queue, receipt, nack)).await.map(drop)
+}
+
+/// Any number of acks, nacks and sends in one statement, as [`Broker::commit`](crate::Broker::commit)
+/// does them. It does not end the transaction.
+pub async fn commit(client: &impl GenericClient, commit: Commit) -> Result<Vec<Sent>> {
+    check::commit(&commit)?;
+    let (commits, no_schemas) = ([commit], Vec::new());
+    let columns = CommitColumns::new(&commits)?;
+    let parameters = send::parameters(&None, &no_schemas, &columns);
+    let rows = statement::run(client.client(), send::COMMIT, &parameters).await;
+    send::answers(&columns, &rows.map_err(|failure| send::naming(failure, &columns.given))?)
+}

@@ -1,0 +1,130 @@
+//! Private PostgreSQL clusters for millpond's own tests. `scripts/postgres` does the work.
+
+use std::net::TcpListener;
+use std::path::{Path, PathBuf};
+use std::process::{Child, Command, Stdio};
+use std::sync::LazyLock;
+use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
+
+const SCRIPT: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../../scripts/postgres");
+
+/// A cluster on a free port of loopback. Its role `app` is no superuser.
+pub struct Cluster {
+    pub port: u16,
+    dir: PathBuf,
+    /// Removes the cluster when its input ends, and so even if this process is killed.
+    keeper: Child,
+}
+
+impl Cluster {
+    /// `settings` are lines for `postgresql.conf`.
+    pub fn start(settings: &[&str]) -> Self {
+        Self::keep(|dir, port| script(&[&["create", dir, port], settings].concat()))
+    }
+
+    /// A standby of this cluster, with the `application_name` of `standby`.
+    pub fn start_standby(&self) -> Self {
+        Self::keep(|dir, port| script(&["standby", dir, port, &self.port.to_string()]))
+    }
+
+    /// PgBouncer in transaction mode, in front of this cluster.
+    pub fn start_pooler(&self) -> Self {
+        Self::keep(|dir, port| script(&["pooler", dir, port, &self.port.to_string()]))
+    }
+
+    fn keep(create: impl FnOnce(&str, &str)) -> Self {
+        let dir = tempfile::Builder::new().prefix("millpond-postgres-").tempdir().unwrap().keep();
+        let mut keeper = Command::new(SCRIPT);
+        let keeper = keeper.arg("keep").arg(&dir).stdin(Stdio::piped()).stdout(Stdio::null());
+        let keeper = keeper.stderr(Stdio::null()).spawn().unwrap();
+        let cluster = Self { port: free_port(), dir, keeper };
+        create(cluster.dir.to_str().unwrap(), &cluster.port.to_string());
+        cluster
+    }
+
+    pub fn dir(&self) -> &Path {
+        &self.dir
+    }
+
+    /// `start`, `stop`, `kill`, `freeze`, `thaw` or `promote`.
+    pub fn control(&self, action: &str) {
+        script(&[action, self.dir.to_str().unwrap()]);
+    }
+
+    pub fn url(&self) -> String {
+        self.url_of("app", "app")
+    }
+
+    pub fn url_of(&self, role: &str, database: &str) -> String {
+        format!("postgres://{role}@127.0.0.1:{}/{database}", self.port)
+    }
+
+    /// Runs statements as the superuser.
+    #[track_caller]
+    pub fn admin(&self, statements: &[&str]) -> String {
+        psql(&self.url_of("postgres", "app"), statements).unwrap()
+    }
+}
+
+impl Drop for Cluster {
+    fn drop(&mut self) {
+        drop(self.keeper.stdin.take());
+        let _ = self.keeper.wait();
+    }
+}
+
+/// An empty database in a cluster that this process's tests share.
+pub struct Database {
+    pub url: String,
+    name: String,
+}
+
+static SHARED: LazyLock<Cluster> = LazyLock::new(|| Cluster::start(&["fsync = off"]));
+
+impl Database {
+    #[allow(clippy::new_without_default, reason = "it has effects")]
+    pub fn new() -> Self {
+        static COUNT: AtomicU32 = AtomicU32::new(0);
+        let name = format!("test_{}", COUNT.fetch_add(1, Relaxed));
+        SHARED.admin(&[&format!("create database {name} owner app")]);
+        Self { url: SHARED.url_of("app", &name), name }
+    }
+
+    pub fn url_as(&self, role: &str) -> String {
+        SHARED.url_of(role, &self.name)
+    }
+}
+
+impl Drop for Database {
+    fn drop(&mut self) {
+        let _ = psql(
+            &SHARED.url_of("postgres", "app"),
+            &[&format!("drop database {} (force)", self.name)],
+        );
+    }
+}
+
+/// What the statements print, or else the first error.
+pub fn psql(url: &str, statements: &[&str]) -> Result<String, String> {
+    let mut command = Command::new(SCRIPT);
+    command.args(["psql", url, "--no-align", "--tuples-only"]);
+    let output =
+        command.args(statements.iter().flat_map(|sql| ["--command", sql])).output().unwrap();
+    let text = |bytes: &[u8]| String::from_utf8_lossy(bytes).trim().to_owned();
+    if output.status.success() { Ok(text(&output.stdout)) } else { Err(text(&output.stderr)) }
+}
+
+/// Below the range that the system hands out, so that it stays free while its cluster is down.
+fn free_port() -> u16 {
+    static TRIED: AtomicU32 = AtomicU32::new(0);
+    let next =
+        || 20_000 + ((std::process::id() * 37 + TRIED.fetch_add(1, Relaxed)) % 10_000) as u16;
+    std::iter::repeat_with(next)
+        .find(|port| TcpListener::bind(("127.0.0.1", *port)).is_ok())
+        .unwrap()
+}
+
+fn script(arguments: &[&str]) {
+    let output = Command::new(SCRIPT).args(arguments).output().unwrap();
+    assert!(output.status.success(), "{arguments:?}: {}", String::from_utf8_lossy(&output.stderr));
+}
