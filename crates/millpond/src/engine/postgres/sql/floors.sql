@@ -11,12 +11,11 @@ create function _time_pins() returns bigint language sql immutable return 110::b
 -- Call it before taking a ticket or writing a time. Returns the time.
 create function _begin() returns bigint language plpgsql as $$
 begin
-    if current_setting('millpond.is_pinned', true) is distinct from 'on' then
-        perform pg_advisory_xact_lock_shared(_ticket_pins() + pg_sequence_last_value('tickets')),
-            pg_advisory_xact_lock_shared(_time_pins() + _now()),
-            set_config('millpond.is_pinned', 'on', true);
-    end if;
-    return _now();
+    -- One expression, which is a third of the cost of a statement.
+    return case when current_setting('millpond.is_pinned', true) = 'on' or num_nonnulls(
+        pg_advisory_xact_lock_shared(_ticket_pins() + pg_sequence_last_value('tickets')),
+        pg_advisory_xact_lock_shared(_time_pins() + _now()),
+        set_config('millpond.is_pinned', 'on', true)) > 0 then _now() end;
 end $$;
 
 -- A statement that starts after this sees every row below these that there will ever be.
@@ -36,14 +35,19 @@ begin
     where pin >= _ticket_pins();
 end $$;
 
+create function _all_lanes() returns bigint[] language sql immutable return '{-4294967296}'::bigint[];
+
 -- Floors are scanned afresh each minute, and after the clock steps back, which no pin foresees.
+create function _are_fresh(at bigint, scanned_at bigint, now bigint) returns boolean language sql immutable
+    return at <= now and scanned_at between now - 60000 and now;
+
 create function _floors(wanted bigint, now bigint) returns floors language plpgsql as $$
 declare
     f floors;
 begin
     select * into f from floors where queue_id = wanted order by serial desc limit 1;
-    if not found or f.at > now or f.scanned_at not between now - 60000 and now then
-        return row(wanted, 0, now, 0, '{}', '{}')::floors;
+    if not found or not _are_fresh(f.at, f.scanned_at, now) then
+        return row(wanted, 0, now, 0, _all_lanes(), '{0}')::floors;
     end if;
     return f;
 end $$;
@@ -85,7 +89,7 @@ begin
     end if;
     pinned := _pins();
     raised.at := greatest(f.at, least(pinned.at, _next_event(f, pinned.at)));
-    select array_agg(chosen.lane order by chosen.lane), array_agg(greatest(chosen.old, least(pinned.ticket, (
+    select f.lanes[1] || array_agg(chosen.lane order by chosen.lane), f.tickets[1] || array_agg(greatest(chosen.old, least(pinned.ticket, (
         select m.ticket from messages m
         where m.queue_id = f.queue_id and m.lane = chosen.lane and m.ticket >= chosen.old
         order by m.ticket limit 1
@@ -93,7 +97,7 @@ begin
     into raised.lanes, raised.tickets
     from (
         select lane, coalesce(f.tickets[array_position(f.lanes, lane)], 0) old
-        from (select distinct unnest(f.lanes || in_use || 0::bigint) lane) known
+        from (select distinct unnest(f.lanes[2:] || in_use || 0::bigint) lane) known
         where lane % 2 = 0
         order by lane = 0 desc, lane = any(in_use) desc, 2 desc limit 16
     ) chosen;

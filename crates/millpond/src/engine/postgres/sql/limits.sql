@@ -84,17 +84,41 @@ begin
         limit most) ahead);
 end $$;
 
--- Whether `key_concurrency` keeps the message at this place from being delivered.
-create function _waits_for_key(q queues, of_key text, at_place bigint) returns boolean
+-- Whether `key_concurrency` keeps the message at this place from being delivered, after `chosen` others.
+create function _waits_for_key(q queues, of_key text, at_place bigint, chosen integer default 0) returns boolean
 language plpgsql as $$
 begin
     if q.key_concurrency is null then
         return false;
     end if;
     return _ahead_in_line(q, of_key, at_place, q.key_concurrency) >= q.key_concurrency
-        or q.key_concurrency <= (
+        or q.key_concurrency <= chosen + (
             select count(token) from messages
             where queue_id = q.id and key = of_key and place is not null and state <> 'held');
+end $$;
+
+-- Whether a message on offer can be delivered, after `chosen` others with its key. If it has lost its
+-- turn, to a race or to new limits, it is held. It needs the gate.
+create function _take_turn(q queues, now bigint, "row" tid, of_key text, at_place bigint, chosen integer)
+returns boolean language plpgsql as $$
+begin
+    if _waits_for_key(q, of_key, at_place, chosen)
+        or (q.key_rate_limit is not null and (_rate(q, of_key, now)).room <= chosen)
+    then
+        update messages set state = 'held', lane = null, at = now where ctid = "row";
+        perform _note_keys(q, now, array[of_key]);
+        return false;
+    end if;
+    return true;
+end $$;
+
+create function _count_deliveries(q queues, now bigint, rows tid[]) returns void language plpgsql as $$
+begin
+    perform _tally(q, '', now, cardinality(rows));
+    if q.key_rate_limit is not null then
+        perform _tally(q, key, now, count(*)), _note_keys(q, now, array[key])
+        from messages where ctid = any(rows) and key is not null group by key;
+    end if;
 end $$;
 
 -- Offers a key's held messages whose turn has come, at the back of the queue. It needs the gate.

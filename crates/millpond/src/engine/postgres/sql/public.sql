@@ -45,12 +45,15 @@ exception when character_not_in_repertoire or untranslatable_character then
     return false;
 end $$;
 
+create function _type_of(body_type regtype) returns text language sql immutable
+    return case when body_type in ('json'::regtype, 'jsonb'::regtype) then 'application/json' end;
+
 create function _content_type(given text, body_type regtype) returns text language plpgsql as $$
 begin
     if given is not null then
         perform _check_name('content type', given);
     end if;
-    return coalesce(given, case when body_type in ('json'::regtype, 'jsonb'::regtype) then 'application/json' end);
+    return coalesce(given, _type_of(body_type));
 end $$;
 
 create function _bytes(body anyelement) returns bytea language plpgsql as $$
@@ -116,8 +119,18 @@ create function send(queue text, body anycompatible, id text default null, key t
     content_type text default null, headers jsonb default null, notify boolean default false)
 returns text language plpgsql security definer as $$
 declare
-    bytes bytea := _bytes(body);
+    bytes bytea;
+    stored text;
 begin
+    if num_nonnulls(id, key, delay, deliver_at, ttl, max_attempts, lease, content_type, headers) = 0
+        and priority = 0 and not notify and pg_typeof(body) <> 'bytea'::regtype
+    then
+        stored := _store_plainly(queue, array[body::text], _type_of(pg_typeof(body)));
+        if stored is not null then
+            return stored;
+        end if;
+    end if;
+    bytes := _bytes(body);
     return (_send(queue, array[bytes], octet_length(bytes), pg_typeof(body), _each(id, 1), _each(key, 1),
         priority, delay, deliver_at, ttl, max_attempts, lease, content_type, headers, notify))[1];
 end $$;
@@ -133,6 +146,14 @@ begin
     perform _check_batch('bodies', bodies);
     if cardinality(ids) <> cardinality(bodies) or cardinality(keys) <> cardinality(bodies) then
         perform _fail(400, 'give as many `ids` and `keys` as `bodies`, with null where one has none');
+    end if;
+    if num_nonnulls(ids, keys, delay, deliver_at, ttl, max_attempts, lease, content_type, headers) = 0
+        and priority = 0 and not notify and pg_typeof(bodies) <> 'bytea[]'::regtype
+    then
+        return query select _store_plainly(queue, bodies::text[], _type_of(pg_typeof(bodies[1])));
+        if found then
+            return;
+        end if;
     end if;
     select coalesce(array_agg(bytes), '{}') bodies, max(octet_length(bytes)) largest, sum(octet_length(bytes)) total
     into batch from (select _bytes(unnest(bodies)) bytes offset 0) converted;
@@ -161,7 +182,7 @@ begin
     select m.id, m.receipt, case when m.is_text then convert_from(m.body, 'UTF8') end, m.body, m.attempts,
         coalesce(m.max_attempts, -1), m.key, m.priority, m.content_type, coalesce(m.headers, '{}')::json,
         m.last_error, _time(m.created_at), m.lease * interval '1 millisecond', _time(m.at)
-    from _receive(_queue(queue, true), max, case when lease is not null then _millis('lease', lease, false) end,
+    from _receive(queue, true, max, case when lease is not null then _millis('lease', lease, false) end,
         '{1}', array[worker], false) m;
 end $$;
 

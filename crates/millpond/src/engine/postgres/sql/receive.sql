@@ -1,53 +1,3 @@
--- Locks the next ready messages, from each floor up to the next. Those past a batch's bytes are left.
-create function _pick(f floors, now bigint, wanted bigint, taken_bytes bigint,
-    out rows tid[], out lanes bigint[], out has_keys boolean, out bytes bigint) language plpgsql as $$
-declare
-    m record;
-begin
-    rows := '{}';
-    lanes := '{}';
-    has_keys := false;
-    bytes := taken_bytes;
-    for part in 0..cardinality(f.lanes) loop
-        for m in
-            select ctid, lane, key, octet_length(body) size from messages
-            where queue_id = f.queue_id
-                and (lane, ticket) >= (coalesce(f.lanes[part], -4294967296), coalesce(f.tickets[part], 0))
-                and lane < coalesce(f.lanes[part + 1], 1) and coalesce(expires_at > now, true)
-            order by lane, ticket limit wanted - cardinality(rows) for update skip locked
-        loop
-            if bytes > 0 and bytes + m.size > 67108864 then
-                return;
-            end if;
-            rows := rows || m.ctid;
-            lanes := lanes || m.lane;
-            has_keys := has_keys or m.key is not null;
-            bytes := bytes + m.size;
-        end loop;
-        exit when cardinality(rows) = wanted;
-    end loop;
-end $$;
-
--- Starts an attempt on each row. The nth goes to the last of `workers` whose `firsts` is n or less.
-create function _lease(q queues, now bigint, rows tid[], length bigint, skipped integer, firsts integer[],
-    workers text[]) returns setof _message language plpgsql as $$
-declare
-    new_token bigint := _random();
-    suffix text := _hex(new_token);
-begin
-    return query
-    update messages m set state = 'leased', lane = null, token = new_token, leased_at = now,
-        lease_length = _limit(coalesce(length, m.lease), q.lease),
-        at = _after(now, least(_limit(coalesce(length, m.lease), q.lease), q.timeout)),
-        attempts = m.attempts + 1, has_lapsed = false,
-        worker = workers[width_bucket(skipped + given.n::integer, firsts)]
-    from unnest(rows) with ordinality given(row, n) where m.ctid = given.row
-    returning coalesce(m.chosen_id, m.identity::text), 'leased'::text, m.body, m.is_text, m.content_type,
-        m.headers, m.priority, m.key::text collate "default", m.attempts, _limit(m.max_attempts, q.max_attempts),
-        m.lease_length, m.created_at, m.at, m.expires_at, m.last_error, m.worker, m.leased_at, 0,
-        encode(uuid_send(m.identity), 'hex') || suffix;
-end $$;
-
 -- How many messages the queue's `concurrency` and `rate` let out now. Null is any number.
 create function _room(q queues, f floors, now bigint) returns bigint language plpgsql as $$
 declare
@@ -61,23 +11,24 @@ begin
     ) leased));
 end $$;
 
-create function _receive(q queues, wanted bigint, length bigint, firsts integer[], workers text[],
-    is_broker boolean) returns setof _message language plpgsql as $$
+-- Locks the messages that a receive is to get, whatever keys and limits there are. It first catches
+-- up, and it keeps the floors raised.
+create function _choose(q queues, wanted bigint, is_broker boolean) returns tid[] language plpgsql as $$
 declare
     now bigint := _begin();
     began bigint := now;
     f floors := _floors(q.id, now);
     is_limited boolean := q.concurrency is not null or q.rate_limit is not null;
-    effort bigint := _effort();
+    effort bigint;
     handled integer;
-    picked record;
-    row tid;
     m record;
-    taken integer := 0;
-    bytes bigint := 0;
+    rows tid[] := '{}';
     lanes bigint[] := '{}';
+    keys text[] := '{}';
+    bytes bigint := 0;
 begin
     loop
+        effort := _effort();
         handled := _catch_up(q, f, now, is_broker, true);
         exit when q.paused;
         if is_limited then
@@ -86,54 +37,111 @@ begin
             wanted := least(wanted, _room(q, f, now));
             exit when wanted = 0;
         end if;
-        picked := _pick(f, now, wanted - taken, bytes);
-        effort := _effort() - effort - 2 * cardinality(picked.rows);
-        lanes := picked.lanes;
-        bytes := picked.bytes;
-        if not picked.has_keys then
-            if cardinality(picked.rows) > 0 then
-                return query select * from _lease(q, _now(), picked.rows, length, taken, firsts, workers);
-                taken := taken + cardinality(picked.rows);
-            end if;
-            exit when taken > 0 or handled = 0;
-        else
-            perform _take_gate(q);
-            now := _now();
-            handled := 0;
-            foreach row in array picked.rows loop
-                select key, place into m from messages where ctid = row;
-                if m.key is not null and (_waits_for_key(q, m.key, m.place) or (_rate(q, m.key, now)).room = 0) then
-                    update messages set state = 'held', lane = null, at = now where ctid = row;
-                    perform _note_keys(q, now, array[m.key]);
-                    handled := handled + 1;
-                    continue;
+        <<parts>>
+        for part in 1..cardinality(f.lanes) loop
+            for m in
+                select ctid, lane, key, place, octet_length(body) size from messages
+                where queue_id = q.id and (lane, ticket) >= (f.lanes[part], f.tickets[part])
+                    and lane < coalesce(f.lanes[part + 1], 1) and coalesce(expires_at > now, true)
+                order by lane, ticket limit wanted - cardinality(rows) for update skip locked
+            loop
+                exit parts when bytes > 0 and bytes + m.size > 67108864;
+                if m.key is not null then
+                    if cardinality(keys) = 0 then
+                        perform _take_gate(q);
+                        now := _now();
+                    end if;
+                    if not _take_turn(q, now, m.ctid, m.key, m.place, cardinality(array_positions(keys, m.key))) then
+                        handled := handled + 1;
+                        continue;
+                    end if;
+                    keys := keys || m.key;
                 end if;
-                return query select * from _lease(q, now, array[row], length, taken, firsts, workers);
-                taken := taken + 1;
-                if m.key is not null and q.key_rate_limit is not null then
-                    perform _tally(q, m.key, now, 1), _note_keys(q, now, array[m.key]);
-                end if;
+                rows := rows || m.ctid;
+                lanes := lanes || m.lane;
+                bytes := bytes + m.size;
             end loop;
-            exit when taken > 0;
-        end if;
-        -- It found nothing only because there is more catching up to do, or messages to hold.
-        exit when _now() - began > 2000;
-        effort := _effort();
+            exit when cardinality(rows) = wanted;
+        end loop;
+        -- It goes on if it found nothing only because there was more to catch up on, or to hold.
+        exit when cardinality(rows) > 0 or handled = 0 or _now() - began > 2000;
     end loop;
-    if is_limited then
-        perform _tally(q, '', _now(), taken);
-    end if;
-    if effort > 800 and not q.paused and wanted > 0 then
+    if _effort() - effort - 2 * cardinality(rows) > 600 then
         perform _raise_floors(f, lanes);
     end if;
+    return rows;
+end $$;
+
+-- Starts attempts. The nth message goes to the last of `workers` whose `firsts` is n or less.
+create function _receive(queue text, creates boolean, wanted bigint, length bigint, firsts integer[],
+    workers text[], is_broker boolean) returns setof _message language plpgsql as $$
+declare
+    now bigint := _begin();
+    new_token bigint := _random();
+    rows tid[];
+    default_lease bigint;
+    default_attempts bigint;
+    longest bigint;
+    q queues;
+begin
+    -- Most receives have nothing to catch up on and meet no key or limit, and one statement sees that.
+    -- Some take the long way regardless, since only that raises the floors.
+    select next.rows, plain.lease, plain.max_attempts, plain.timeout
+    into rows, default_lease, default_attempts, longest
+    from queues plain left join lateral (
+            select at, scanned_at, lanes, tickets from floors where queue_id = plain.id order by serial desc limit 1
+        ) f on _are_fresh(f.at, f.scanned_at, now),
+        lateral (
+            select array_agg(ctid) rows, bool_and(is_plain) is_plain from (
+                select ready.* from (select generate_series(1, coalesce(cardinality(f.lanes), 1)) part) parts, lateral (
+                    select ctid, key is null and coalesce(expires_at > now, true)
+                        and octet_length(body) * wanted <= 67108864 is_plain
+                    from messages where queue_id = plain.id
+                        and (lane, ticket) >= ((coalesce(f.lanes, _all_lanes()))[part], coalesce(f.tickets[part], 0))
+                        and lane < coalesce(f.lanes[part + 1], 1)
+                    order by lane, ticket for update skip locked
+                ) ready limit wanted
+            ) picked
+        ) next
+    where plain.name = queue and not plain.paused and plain.concurrency is null and plain.rate_limit is null
+        and next.is_plain and (select random() * 1000 > wanted + 20)
+        -- With `state in (…)`, the planner would scan the whole index and filter it.
+        and not exists (select from (select unnest('{leased,scheduled}'::state[]) state) timed, lateral (
+            select from messages where queue_id = plain.id and state = timed.state
+                and at between coalesce(f.at, 0) and now offset 0) due)
+        and not exists (select from turns where queue_id = plain.id and at between coalesce(f.at, 0) and now offset 0);
+    if not found then
+        q := _queue(queue, creates);
+        rows := _choose(q, wanted, is_broker);
+        if cardinality(rows) = 0 then
+            return;
+        end if;
+        default_lease := q.lease;
+        default_attempts := q.max_attempts;
+        longest := q.timeout;
+        now := _now();
+        if coalesce(q.rate_limit, q.key_rate_limit) is not null then
+            perform _count_deliveries(q, now, rows);
+        end if;
+    end if;
+
+    return query
+    update messages m set state = 'leased', lane = null, token = new_token, leased_at = now,
+        lease_length = _limit(coalesce(length, m.lease), default_lease),
+        at = now + least(_limit(coalesce(length, m.lease), default_lease), longest, _never() - now),
+        attempts = m.attempts + 1, has_lapsed = false, worker = workers[width_bucket(given.n, firsts)]
+    from (select unnest(rows) as row, generate_series(1, cardinality(rows)) n) given where m.ctid = given.row
+    returning coalesce(m.chosen_id, m.identity::text), 'leased'::text, m.body, m.is_text, m.content_type,
+        m.headers, m.priority, m.key, m.attempts, _limit(m.max_attempts, default_attempts),
+        m.lease_length, m.created_at, m.at, m.expires_at, m.last_error, m.worker, now, 0,
+        _receipt(m.identity, new_token, m.ctid);
 end $$;
 
 create function _call_receive(patience integer, queue text, creates boolean, wanted bigint, length bigint,
     firsts integer[], workers text[]) returns setof _message language plpgsql security definer as $$
 begin
     perform _be_patient(patience);
-    return query
-    select * from _receive(_queue(queue, creates), wanted, length, firsts, workers, patience is not null);
+    return query select * from _receive(queue, creates, wanted, length, firsts, workers, patience is not null);
 end $$;
 
 -- Whether a receive is worth trying.
@@ -148,9 +156,8 @@ begin
     elsif _next_event(f, now) is not null then
         return true;
     end if;
-    for part in 0..cardinality(f.lanes) loop
-        perform from messages where queue_id = q.id
-            and (lane, ticket) >= (coalesce(f.lanes[part], -4294967296), coalesce(f.tickets[part], 0))
+    for part in 1..cardinality(f.lanes) loop
+        perform from messages where queue_id = q.id and (lane, ticket) >= (f.lanes[part], f.tickets[part])
             and lane < coalesce(f.lanes[part + 1], 1)
         order by lane, ticket limit 1;
         if found then

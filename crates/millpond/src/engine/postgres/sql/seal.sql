@@ -10,8 +10,7 @@ begin
     loop
         execute format(
             'alter function %s set search_path = millpond, pg_temp set plan_cache_mode = force_generic_plan
-                set enable_seqscan = off set enable_bitmapscan = off set enable_hashjoin = off
-                set enable_mergejoin = off set jit = off', function);
+                set enable_seqscan = off set enable_bitmapscan = off set jit = off', function);
     end loop;
 end $$;
 revoke all on all functions in schema millpond from public;

@@ -1,3 +1,26 @@
+-- A UUIDv7 but for its last four digits, which number the messages of a call.
+create function _id_prefix(now bigint) returns text language sql
+    return right(_hex(now), 12) || '7' || substr(encode(uuid_send(gen_random_uuid()), 'hex'), 14, 15);
+
+-- Stores text that has no options, if one statement can see that nothing is amiss. Otherwise it stores
+-- nothing, and gives no rows.
+create function _store_plainly(queue text, bodies text[], content_type text) returns setof text
+language plpgsql as $$
+declare
+    now bigint := _begin();
+    prefix text := _id_prefix(now);
+begin
+    return query
+    insert into messages (queue_id, ticket, lane, created_at, identity, state, priority, is_text, content_type, body)
+    select q.id, nextval('tickets'), 0, now, (prefix || right(_hex(n), 4))::uuid, 'ready', 0, true,
+        _store_plainly.content_type, convert_to(body, 'UTF8')
+    from queues q, (select unnest(bodies) body, generate_series(1, cardinality(bodies)) n) given
+    where q.name = queue and array_position(bodies, null) is null and (
+        select pg_column_size(bodies) <= max_message_size and coalesce(queue = any(allowed_queues), true)
+        from policy where is_the_only_row)
+    returning identity::text;
+end $$;
+
 -- Stores messages that have been checked. The arrays run side by side, and a null one is all nulls.
 create function _store(q queues, now bigint, bodies bytea[], are_text boolean[], ids text[], keys text[],
     content_types text[], all_headers text[], priorities integer[], delays bigint[], dues bigint[],
@@ -5,11 +28,9 @@ create function _store(q queues, now bigint, bodies bytea[], are_text boolean[],
 returns table (id text, state text, duplicate boolean) language plpgsql as $$
 #variable_conflict use_column
 declare
-    -- A UUIDv7 but for its last four digits, which number the messages.
-    prefix text := right(_hex(now), 12) || substr(replace(gen_random_uuid()::text, '-', ''), 13, 16);
+    prefix text := _id_prefix(now);
     new messages[];
 begin
-    prefix := overlay(prefix placing '7' from 13);
     new := array(
         select row(q.id, nextval('tickets'), case when due <= now then _lane(coalesce(priority, 0)) end,
             nullif(due, now), null, now, case when ttl is not null then _after(now, ttl) end,

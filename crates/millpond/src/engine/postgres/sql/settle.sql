@@ -1,15 +1,41 @@
--- Ack, nack, release and extend. A receipt is a message's identity and its lease's token, in hex.
+-- Ack, nack, release and extend.
+
+-- Where the row was when it was leased is only a shortcut: its identity finds it if it has moved.
+create function _receipt(identity uuid, token bigint, "row" tid) returns text language sql immutable
+    return encode(uuid_send(identity) || int8send(token) || tidsend("row"), 'hex');
+
+-- A regular expression would take ten times as long.
+create function _is_hex(receipt text, digits integer) returns boolean language sql stable
+    return octet_length(receipt) = digits and ltrim(convert_to(receipt, 'UTF8'), '0123456789abcdef') = '';
 
 create function _check_receipts(receipts text[], digits integer) returns void language plpgsql as $$
-declare
-    receipt text;
 begin
-    foreach receipt in array receipts loop
-        if octet_length(receipt) is distinct from digits or ltrim(receipt, '0123456789abcdef') <> '' then
-            perform _fail(400, coalesce(_quote(receipt), 'null')
-                || ' is not a receipt; use the `receipt` that came with the message, not the `id`');
-        end if;
-    end loop;
+    perform _fail(400, coalesce(_quote(receipt), 'null')
+        || ' is not a receipt; use the `receipt` that came with the message, not the `id`')
+    from unnest(receipts) receipt where _is_hex(receipt, digits) is not true;
+end $$;
+
+-- Most acks only delete a row. This does those, and returns their receipts.
+create function _ack_plainly(queue text, receipts text[]) returns text[] language plpgsql as $$
+declare
+    now bigint := _now();
+    acked text[];
+begin
+    with deleted as (
+        delete from messages m
+        using (
+            select receipt, case when _is_hex(receipt, 60) then (
+                '(' || _from_hex('00000000' || substr(receipt, 49, 8)) || ','
+                    || ('x' || right(receipt, 4))::bit(16)::integer || ')')::tid end as row
+            from (select unnest(receipts) receipt) given offset 0
+        ) given
+        where m.ctid = given.row and _receipt(m.identity, m.token, m.ctid) = given.receipt
+            and m.queue_id + 0 = (select id from queues where name = queue and keep_finished = 0)
+            and coalesce(m.at, 0) > now and m.chosen_id is null and m.key is null
+        returning given.receipt
+    )
+    select array(table deleted) into acked;
+    return acked;
 end $$;
 
 -- Returns ok, lease_lost or gone for each claim, and whether a waiting receiver may have gained.
@@ -18,48 +44,21 @@ create function _settle(q queues, claims text[], are_ids boolean, action text, l
     is_dead boolean, out outcomes text[], out stirs boolean) language plpgsql as $$
 declare
     now bigint := _begin();
-    acked bigint[];
-    keys text[];
-    n bigint;
     rows tid[];
     lapsed tid[];
 begin
-    outcomes := array_fill(null::text, array[cardinality(claims)]);
     stirs := action in ('nack', 'release') or q.concurrency is not null;
     if not are_ids then
-        perform _check_receipts(claims, 48);
-    end if;
-
-    -- Most acks only delete a row.
-    if action = 'ack' and not are_ids and q.keep_finished = 0 then
-        with deleted as (
-            delete from messages m
-            using unnest(claims) with ordinality given(receipt, n), lateral (
-                select ctid from messages where identity = left(given.receipt, 32)::uuid and queue_id = q.id limit 1
-            ) known
-            where m.ctid = known.ctid and m.token = _from_hex(right(given.receipt, 16))
-                and coalesce(m.at, 0) > now and m.chosen_id is null
-            returning given.n, m.key
-        )
-        select array_agg(deleted.n), array_agg(key) filter (where key is not null) into acked, keys from deleted;
-        if keys is not null then
-            perform _note_keys(q, now, keys);
-            stirs := true;
-        end if;
-        if cardinality(acked) = cardinality(claims) then
-            outcomes := array_fill('ok'::text, array[cardinality(claims)]);
-            return;
-        end if;
+        perform _check_receipts(claims, 60);
     end if;
 
     select coalesce(array_agg(outcome order by judged.n), '{}'),
-        array_agg(row order by judged.n) filter (where outcome = 'ok' and row is not null and times = 1),
+        array_agg(row order by judged.n) filter (where outcome = 'ok' and times = 1),
         array_agg(row order by judged.n) filter (where is_over and times = 1),
         stirs or bool_or(key is not null)
     into outcomes, rows, lapsed, stirs
     from (
         select *, is_ours and not is_held is_over, case
-            when was_acked then 'ok'
             when row is null or state > 'dead' or (is_held and times > 1 and action = 'ack') then 'gone'
             when is_held and (times = 1 or action = 'extend') then 'ok'
             else 'lease_lost' end outcome
@@ -68,10 +67,9 @@ begin
                 -- By id, an ack finishes a lapsed attempt too, or a slow job would run for ever.
                 (is_ours and at > now) or (are_ids and action = 'ack' and (is_ours or has_lapsed)) is_held
             from (
-                select given.n, m.*, done.n is not null was_acked,
-                    coalesce(m.state = 'leased' and (are_ids or m.token = _from_hex(right(given.claim, 16))), false) is_ours
+                select given.n, m.*,
+                    coalesce(m.state = 'leased' and (are_ids or m.token = _from_hex(substr(given.claim, 33, 16))), false) is_ours
                 from unnest(claims) with ordinality given(claim, n)
-                left join lateral (select given.n where given.n = any(acked)) done on true
                 left join lateral (
                     select ctid as row, state, token, at, has_lapsed, key from messages
                     where identity = case when are_ids then _identity(given.claim) else left(given.claim, 32)::uuid end
@@ -108,9 +106,19 @@ end $$;
 create function _settle_all(queue text, receipts text[], action text, length bigint default null,
     error text default null, is_dead boolean default null) returns void language plpgsql as $$
 declare
-    outcomes text[] := (_settle(_queue(queue), receipts, false, action, length, error, is_dead)).outcomes;
-    stale integer := least(array_position(outcomes, 'gone'), array_position(outcomes, 'lease_lost'));
+    acked text[];
+    outcomes text[];
+    stale integer;
 begin
+    if action = 'ack' then
+        acked := _ack_plainly(queue, receipts);
+        if cardinality(acked) = cardinality(receipts) then
+            return;
+        end if;
+        receipts := array(select unnest(receipts) except all select unnest(acked));
+    end if;
+    outcomes := (_settle(_queue(queue), receipts, false, action, length, error, is_dead)).outcomes;
+    stale := least(array_position(outcomes, 'gone'), array_position(outcomes, 'lease_lost'));
     if stale is not null then
         perform _fail(409, format('the lease of receipt %s in queue %s is not held, as %s; nothing was changed',
             _quote(receipts[stale]), _quote(queue),
@@ -122,7 +130,8 @@ create function _call_settle(patience integer, queue text, claims text[], are_id
     length bigint, error text, is_dead boolean, out outcomes text[], out stirs boolean) language plpgsql as $$
 declare
     q queues := _queue(queue);
-    now bigint := _begin();
+    now bigint;
+    acked text[] := '{}';
 begin
     perform _be_patient(patience);
     if q.revision = -1 then
@@ -130,7 +139,18 @@ begin
     end if;
     -- What fell due earlier goes before what rejoins the queue now.
     if action = 'nack' then
+        now := _begin();
         perform _catch_up(q, _floors(q.id, now), now, true, false);
+    elsif action = 'ack' and not are_ids then
+        acked := _ack_plainly(queue, claims);
+    end if;
+    if cardinality(acked) = cardinality(claims) then
+        outcomes := array_fill('ok'::text, array[cardinality(claims)]);
+        stirs := q.concurrency is not null;
+        return;
     end if;
     select * into outcomes, stirs from _settle(q, claims, are_ids, action, length, error, is_dead);
+    for i in 1..cardinality(acked) loop
+        outcomes[array_position(claims, acked[i])] := 'ok';
+    end loop;
 end $$;

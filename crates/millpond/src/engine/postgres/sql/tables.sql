@@ -2,7 +2,7 @@
 --
 -- A queue's tables swing between empty and huge while plans stay cached, so no plan is left to
 -- statistics. Each index is partial on a column that only its own queries test, rows are changed by
--- `ctid`, and `seal.sql` turns off every join but the nested loop.
+-- `ctid`, and `seal.sql` turns off the scans that read a whole table or index.
 
 create table version (version integer primary key);
 
@@ -75,9 +75,9 @@ create table messages (
     state state not null,
     remembered_as state,
     priority integer not null,
-    attempts integer not null,
-    extensions integer not null,
-    has_lapsed boolean not null,
+    attempts integer not null default 0,
+    extensions integer not null default 0,
+    has_lapsed boolean not null default false,
     is_text boolean not null,
     chosen_id text,
     key text collate "C",
@@ -120,6 +120,7 @@ create table floors (
     serial bigint not null,
     scanned_at bigint not null,
     at bigint not null,
+    -- In order. The first is before all lanes, with no floor.
     lanes bigint[] not null,
     tickets bigint[] not null,
     primary key (queue_id, serial)
