@@ -5,6 +5,7 @@ mod catalog;
 mod commands;
 mod harness;
 mod kills;
+mod postgres;
 mod starting;
 mod tlq;
 mod topics;

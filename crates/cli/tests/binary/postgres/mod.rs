@@ -1,0 +1,67 @@
+//! What only the PostgreSQL engine has to get right. Its rules are in the conformance suite.
+
+mod connections;
+mod fleet;
+mod sql;
+mod transactions;
+
+use std::time::{Duration, Instant};
+
+use millpond::postgres::tokio_postgres::{self, Client, NoTls, SimpleQueryMessage};
+use millpond_testing::Database;
+
+const Q: &str = "jobs";
+const PATIENCE: Duration = Duration::from_secs(30);
+
+/// With the schema, and no broker.
+async fn migrated() -> Database {
+    let database = Database::new();
+    assert!(millpond::postgres::migrate(&database.url).await.unwrap());
+    database
+}
+
+async fn connect(url: &str) -> Client {
+    let (client, connection) = tokio_postgres::connect(url, NoTls).await.unwrap();
+    tokio::spawn(connection);
+    client
+}
+
+/// The rows, with `|` between columns; or else the SQLSTATE and the message.
+async fn try_sql(client: &Client, sql: &str) -> Result<Vec<String>, String> {
+    let messages = client.simple_query(sql).await.map_err(|error| {
+        let raised = error.as_db_error().unwrap();
+        format!("{}: {}", raised.code().code(), raised.message())
+    })?;
+    let rows = messages.iter().filter_map(|message| {
+        let SimpleQueryMessage::Row(row) = message else { return None };
+        Some((0..row.len()).map(|at| row.get(at).unwrap_or("null")).collect::<Vec<_>>().join("|"))
+    });
+    Ok(rows.collect())
+}
+
+async fn sql(client: &Client, sql: &str) -> Vec<String> {
+    try_sql(client, sql).await.unwrap_or_else(|error| panic!("{sql}: {error}"))
+}
+
+/// For what has no event to wait on.
+async fn eventually<T>(what: &str, mut check: impl AsyncFnMut() -> Option<T>) -> T {
+    let start = Instant::now();
+    loop {
+        if let Some(found) = check().await {
+            return found;
+        }
+        assert!(start.elapsed() < PATIENCE, "never happened: {what}");
+        tokio::time::sleep(Duration::from_millis(10)).await;
+    }
+}
+
+async fn make_synchronous(primary: &millpond_testing::Cluster) {
+    primary.admin(&[
+        "alter system set synchronous_standby_names = 'standby'",
+        "select pg_reload_conf()",
+    ]);
+    let state = async || {
+        (primary.admin(&["select sync_state from pg_stat_replication"]) == "sync").then_some(())
+    };
+    eventually("the standby is synchronous", state).await;
+}

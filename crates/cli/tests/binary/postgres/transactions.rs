@@ -1,0 +1,244 @@
+//! Jobs in an application's own transactions.
+
+use millpond::postgres::{ack, receive, send};
+use millpond::*;
+
+use super::*;
+
+const BRIEF: Duration = Duration::from_millis(50);
+
+async fn take(broker: &Broker) -> Delivery {
+    broker.receive(Q, Receive::new().wait(PATIENCE)).await.unwrap().pop().expect("no message came")
+}
+
+async fn bodies(broker: &Broker) -> Vec<String> {
+    let jobs = broker.receive(Q, Receive::new().max(10_000)).await.unwrap();
+    jobs.into_iter().map(|job| String::from_utf8(job.message.body).unwrap()).collect()
+}
+
+async fn broker_and_client() -> (Database, Broker, Client) {
+    let database = Database::new();
+    let (broker, client) =
+        (Broker::open(&database.url).await.unwrap(), connect(&database.url).await);
+    (database, broker, client)
+}
+
+#[tokio::test]
+async fn a_send_appears_with_its_commit_and_never_after_a_rollback() {
+    let (_database, broker, mut client) = broker_and_client().await;
+    let transaction = client.transaction().await.unwrap();
+    send(&transaction, Q, "rolled back").await.unwrap();
+    // That transaction is creating the queue, and holds nobody up.
+    broker.send(Q, "meanwhile").await.unwrap();
+    assert_eq!(bodies(&broker).await, ["meanwhile"]);
+    transaction.rollback().await.unwrap();
+
+    let transaction = client.transaction().await.unwrap();
+    send(&transaction, Q, "committed").await.unwrap();
+    assert!(bodies(&broker).await.is_empty());
+    let (job, committed) = tokio::join!(take(&broker), transaction.commit());
+    assert!(job.body == b"committed" && committed.is_ok());
+    assert_eq!(broker.queue(Q).await.unwrap().counts.ready, 0);
+}
+
+#[tokio::test]
+async fn of_two_workers_with_one_job_only_the_leaseholders_writes_commit() {
+    let (database, broker, mut cut_off) = broker_and_client().await;
+    let mut successor = connect(&database.url).await;
+    sql(&cut_off, "create table results (worker text)").await;
+    broker.configure(Q, SettingsChange::new().backoff(BRIEF, BRIEF)).await.unwrap();
+    broker.send(Q, "job").await.unwrap();
+    let stale = receive(&cut_off, Q, Receive::new().lease(BRIEF)).await.unwrap().remove(0);
+    // It begins while the lease is held, so `now()` would say that it still is.
+    let slow = cut_off.transaction().await.unwrap();
+    slow.execute("insert into results values ('cut off')", &[]).await.unwrap();
+
+    let job = take(&broker).await;
+    let work = successor.transaction().await.unwrap();
+    work.execute("insert into results values ('successor')", &[]).await.unwrap();
+    assert_eq!(ack(&slow, Q, &stale.receipt).await.unwrap_err().code(), ErrorCode::LeaseLost);
+    ack(&work, Q, &job.receipt).await.unwrap();
+    slow.commit().await.unwrap();
+    work.commit().await.unwrap();
+    assert_eq!(sql(&successor, "table results").await, ["successor"]);
+}
+
+#[tokio::test]
+async fn an_ack_after_the_lease_finishes_nothing_even_if_nobody_has_noticed() {
+    let database = migrated().await;
+    let client = connect(&database.url).await;
+    send(&client, Q, "job").await.unwrap();
+    let job = receive(&client, Q, Receive::new().lease(BRIEF)).await.unwrap().remove(0);
+    sql(&client, &format!("select pg_sleep_until('{}')", job.lease_expires_at.unwrap())).await;
+    assert_eq!(ack(&client, Q, &job.receipt).await.unwrap_err().code(), ErrorCode::LeaseLost);
+    assert_eq!(sql(&client, "select count(*) from millpond.messages").await, ["1"]);
+}
+
+#[tokio::test]
+async fn an_open_ack_keeps_its_job_and_holds_up_no_other() {
+    let (_database, broker, mut client) = broker_and_client().await;
+    broker
+        .configure(Q, SettingsChange::new().backoff(Duration::ZERO, Duration::ZERO))
+        .await
+        .unwrap();
+    broker.send_batch(Q, ["acked", "lapses"]).await.unwrap();
+    let jobs = receive(&client, Q, Receive::new().max(2).lease(20 * BRIEF)).await.unwrap();
+    let transaction = client.transaction().await.unwrap();
+    ack(&transaction, Q, &jobs[0].receipt).await.unwrap();
+    assert_eq!(take(&broker).await.body, b"lapses");
+    assert!(bodies(&broker).await.is_empty());
+    transaction.rollback().await.unwrap();
+    assert_eq!(take(&broker).await.body, b"acked");
+}
+
+#[tokio::test]
+async fn a_receive_is_undone_with_its_transaction_and_under_a_limit_holds_others_back() {
+    let (_database, broker, mut client) = broker_and_client().await;
+    broker.configure(Q, SettingsChange::new().concurrency(1)).await.unwrap();
+    broker.send_batch(Q, ["first", "second"]).await.unwrap();
+    let transaction = client.transaction().await.unwrap();
+    assert_eq!(receive(&transaction, Q, Receive::new()).await.unwrap().len(), 1);
+    assert!(bodies(&broker).await.is_empty());
+    transaction.rollback().await.unwrap();
+    let job = take(&broker).await;
+    assert_eq!((&*job.body, job.attempt), (&b"first"[..], 1));
+
+    sql(&client, "begin isolation level repeatable read").await;
+    let refusal = receive(&client, Q, Receive::new()).await.unwrap_err();
+    assert!(refusal.to_string().contains("READ COMMITTED"), "{refusal}");
+}
+
+#[tokio::test]
+async fn a_duplicate_waits_for_its_original_and_holds_up_no_other_send() {
+    let (_database, broker, mut client) = broker_and_client().await;
+    broker.configure(Q, SettingsChange::new()).await.unwrap();
+    let once = || NewMessage::new("once").id("x");
+    let transaction = client.transaction().await.unwrap();
+    send(&transaction, Q, once()).await.unwrap();
+    let others = async {
+        broker.send(Q, "other").await.unwrap();
+        transaction.commit().await.unwrap();
+    };
+    assert!(tokio::join!(broker.send(Q, once()), others).0.unwrap().duplicate);
+
+    // The job must not run before the data that a duplicate was sent for has committed.
+    let transaction = client.transaction().await.unwrap();
+    assert!(send(&transaction, Q, once()).await.unwrap().duplicate);
+    assert_eq!(bodies(&broker).await, ["other"]);
+    transaction.commit().await.unwrap();
+    assert_eq!(take(&broker).await.id, "x");
+}
+
+#[tokio::test]
+async fn a_key_gets_its_turn_whichever_of_a_send_and_an_ack_commits_first() {
+    let (database, broker, mut client) = broker_and_client().await;
+    let mut other = connect(&database.url).await;
+    let keyed = |body| NewMessage::new(body).key("k");
+    broker.send(Q, keyed("first")).await.unwrap();
+    let mut job = take(&broker).await;
+    for is_send_first in [true, false] {
+        let (sending, acking) =
+            (client.transaction().await.unwrap(), other.transaction().await.unwrap());
+        send(&sending, Q, keyed("next")).await.unwrap();
+        ack(&acking, Q, &job.receipt).await.unwrap();
+        for transaction in if is_send_first { [sending, acking] } else { [acking, sending] } {
+            assert!(bodies(&broker).await.is_empty());
+            transaction.commit().await.unwrap();
+        }
+        job = take(&broker).await;
+    }
+
+    // Two senders that cannot see each other both take themselves for the first.
+    let (one, two) = (client.transaction().await.unwrap(), other.transaction().await.unwrap());
+    send(&one, Q, NewMessage::new("one").key("new")).await.unwrap();
+    send(&two, Q, NewMessage::new("two").key("new")).await.unwrap();
+    two.commit().await.unwrap();
+    one.commit().await.unwrap();
+    assert_eq!(bodies(&broker).await, ["one"]);
+}
+
+/// Scans start past what has been finished, and must not start past what is yet to commit.
+#[tokio::test]
+async fn a_send_that_commits_after_thousands_have_passed_it_is_next() {
+    let database = migrated().await;
+    let (mut client, worker) = (connect(&database.url).await, connect(&database.url).await);
+    let pass_jobs = async || {
+        for _ in 0..20 {
+            sql(&worker, "select millpond.send_batch('jobs', array_fill(''::text, '{900}'))").await;
+            let work = "select millpond.ack_batch('jobs', array_agg(receipt)) from millpond.receive('jobs', 999)";
+            sql(&worker, work).await;
+        }
+    };
+    pass_jobs().await;
+    let transaction = client.transaction().await.unwrap();
+    send(&transaction, Q, "late").await.unwrap();
+    send(&transaction, Q, NewMessage::new("delayed").delay(Duration::from_millis(1)))
+        .await
+        .unwrap();
+    pass_jobs().await;
+    transaction.commit().await.unwrap();
+    assert_eq!(sql(&worker, "select tickets[2] > 10000 from millpond.floors").await, ["t"]);
+    assert_eq!(
+        sql(&worker, "select body from millpond.receive('jobs', 9)").await,
+        ["late", "delayed"]
+    );
+}
+
+#[tokio::test]
+async fn a_topics_reader_neither_waits_for_an_open_publisher_nor_misses_it() {
+    let (database, broker, a) = broker_and_client().await;
+    let other = connect(&database.url).await;
+    sql(&a, "begin; select millpond.publish('t', 'A')").await;
+    sql(&other, "select millpond.publish('t', 'B')").await;
+    sql(&other, "begin; select millpond.publish('t', 'C'); rollback").await;
+    let poll = async |group| {
+        let events = broker.poll("t", group, Poll::new().max(10_000).wait(PATIENCE)).await.unwrap();
+        events.messages.into_iter().map(|event| (event.offset, event.body)).collect::<Vec<_>>()
+    };
+    assert_eq!(poll("one").await, [(0, b"B".into())]);
+    sql(&other, "select millpond.publish('t', 'more') from generate_series(1, 2000)").await;
+    assert_eq!(poll("one").await.len(), 2000);
+    let (last, _) = tokio::join!(poll("one"), sql(&a, "commit"));
+    assert_eq!(last, [(2001, b"A".into())]);
+    let all = poll("two").await;
+    assert_eq!((all.len(), &all[0].1[..], &all[2001]), (2002, &b"B"[..], &last[0]));
+}
+
+#[tokio::test]
+async fn brokers_share_work_settings_and_schemas() {
+    let (database, one, client) = broker_and_client().await;
+    let two = Broker::open(&database.url).await.unwrap();
+    let (job, _) = tokio::join!(take(&one), two.send(Q, "1"));
+    let (again, _) = tokio::join!(take(&two), one.release(Q, [job.receipt], Duration::ZERO));
+    assert_eq!(one.ack(Q, [again.receipt]).await.unwrap(), [Outcome::Ok]);
+
+    for (schema, is_accepted) in [("false", false), ("true", true), ("false", false)] {
+        two.register_schema("s", schema).await.unwrap();
+        two.configure(Q, SettingsChange::new().schema(Some("s"))).await.unwrap();
+        assert_eq!(one.send(Q, "1").await.is_ok(), is_accepted);
+    }
+    // What the manual says that these sends bypass.
+    two.configure(Q, SettingsChange::new().max_messages(0)).await.unwrap();
+    send(&client, Q, "not JSON").await.unwrap();
+
+    Options::new().allowed_queues([Q]).open(&database.url).await.unwrap();
+    let plain = Broker::open(&database.url).await.unwrap();
+    assert_eq!(plain.send("other", "").await.unwrap_err().code(), ErrorCode::QueueNotAllowed);
+}
+
+#[tokio::test]
+async fn calls_that_arrive_together_share_statements_but_not_refusals() {
+    let (_database, broker, client) = broker_and_client().await;
+    let mut sends = tokio::task::JoinSet::new();
+    for _ in 0..200 {
+        let broker = broker.clone();
+        sends.spawn(async move { broker.send(Q, "").await.unwrap() });
+    }
+    sends.join_all().await;
+    let transactions =
+        sql(&client, "select count(distinct xmin::text) from millpond.messages").await;
+    assert!(transactions[0].parse::<u32>().unwrap() < 10, "{transactions:?}");
+
+    let (good, bad) = tokio::join!(broker.send(Q, ""), broker.send(Q, vec![0; 2 << 20]));
+    assert!(good.is_ok() && bad.unwrap_err().code() == ErrorCode::TooLarge);
+}

@@ -1,0 +1,49 @@
+"""An order and its job commit together, and so do the job's result and its ack.
+
+pip install 'psycopg[binary]'
+millpond migrate --postgres URL
+python orders.py URL
+"""
+
+import json
+import sys
+
+import psycopg
+from psycopg.types.json import Jsonb
+
+QUEUE = "python-receipts"
+LEASE_LOST = "MP409"
+
+
+def place_order(db: psycopg.Connection) -> None:
+    with db.transaction():
+        [(order,)] = db.execute("insert into orders default values returning id")
+        db.execute("select millpond.send(%s, %s)", [QUEUE, Jsonb({"order": order})])
+
+
+def work(db: psycopg.Connection) -> None:
+    # The receive commits by itself, so an attempt that crashes its worker still counts.
+    jobs = db.execute("select receipt, body from millpond.receive(%s, 10)", [QUEUE])
+    for receipt, body in jobs.fetchall():
+        try:
+            with db.transaction():
+                order = json.loads(body)["order"]
+                db.execute("update orders set is_receipt_sent = true where id = %s", [order])
+                db.execute("select millpond.ack(%s, %s)", [QUEUE, receipt])
+        except psycopg.Error as error:
+            # The update was rolled back, and the job is another worker's.
+            if error.sqlstate != LEASE_LOST:
+                raise
+
+
+def main(url: str) -> None:
+    with psycopg.connect(url, autocommit=True) as db:
+        db.execute("create temporary table orders (id serial primary key, is_receipt_sent boolean)")
+        place_order(db)
+        work(db)
+        [(order,)] = db.execute("select id from orders where is_receipt_sent")
+        print(f"sent the receipt for order {order}")
+
+
+if __name__ == "__main__":
+    main(sys.argv[1])
