@@ -31,7 +31,11 @@ pub struct Check {
 
 impl Check {
     pub fn run(self, as_json: bool) -> Done {
-        if let Some(url) = self.dir.to_str().filter(|text| text.contains("://")) {
+        if let Some(url) = self
+            .dir
+            .to_str()
+            .filter(|text| text.contains("://") || super::postgres::is_mistyped_url(text))
+        {
             if self.repair {
                 return Err(Failure::Usage("--repair is for a directory; leave it out".into()));
             }

@@ -57,9 +57,7 @@ impl Client {
         // Either would quietly put jobs where no server reads them.
         if url == "memory:" {
             return Err(Failure::Usage("--url memory: would forget everything on exit".into()));
-        } else if !url.contains("://")
-            && ["host=", "password=", "dbname="].iter().any(|key| url.contains(key))
-        {
+        } else if postgres::is_mistyped_url(url) {
             return Err(Failure::Usage(
                 "--url takes a database as postgres://user@host/name".into(),
             ));

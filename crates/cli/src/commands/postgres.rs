@@ -64,3 +64,9 @@ pub fn check(url: &str, as_json: bool) -> Done {
         }
     })
 }
+
+/// It would be taken for a directory, whose name is shown in errors, password and all.
+pub fn is_mistyped_url(text: &str) -> bool {
+    let signs = ["postgres:", "postgresql:", "host=", "password=", "dbname="];
+    !text.contains("://") && signs.iter().any(|sign| text.contains(sign))
+}

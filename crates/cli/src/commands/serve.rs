@@ -12,6 +12,8 @@ use millpond_server::{Address, Listeners, tlq};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use serde::Serialize;
 use tokio::signal::unix::{SignalKind, signal};
+use tracing_subscriber::filter::Targets;
+use tracing_subscriber::prelude::*;
 
 use super::Done;
 use crate::config::{Config, Layers};
@@ -72,7 +74,11 @@ impl Serve {
             .with_writer(std::io::stderr)
             .with_ansi(false)
             .with_target(false);
-        log.with_max_level(level).log_internal_errors(false).init();
+        // At `debug`, the database's driver would log the bodies of messages.
+        let ours = Targets::new()
+            .with_default(level.min(tracing::Level::WARN))
+            .with_target("millpond", level);
+        log.with_max_level(level).log_internal_errors(false).finish().with(ours).init();
         for name in &layers.strays {
             tracing::warn!("{name:?} is not a setting of millpond's, and is ignored");
         }

@@ -88,6 +88,16 @@ conformance! {
         assert_eq!(bodies(&pond.take_all().await), ["4", "5", "6"]);
     }
 
+    async fn lowering_key_concurrency_on_a_backlog_lets_other_keys_through(pond) {
+        pond.set(SettingsChange::new().key_concurrency(Limit::Unlimited)).await;
+        pond.send_batch(Q, vec![keyed("a", "a"); 10_000]).await.unwrap();
+        pond.put(keyed("b", "b")).await;
+        pond.set(SettingsChange::new().key_concurrency(1)).await;
+        for expected in [vec!["a"], vec!["b"], vec![]] {
+            assert_eq!(bodies(&pond.receive(Q, Receive::new()).await.unwrap()), expected);
+        }
+    }
+
     async fn keys_belong_to_their_queue_and_are_checked(pond) {
         pond.put(keyed("a", "here")).await;
         pond.take().await;

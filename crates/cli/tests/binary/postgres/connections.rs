@@ -45,7 +45,7 @@ async fn a_server_refuses_while_the_database_is_away_and_recovers_by_itself() {
         Server::spawn(command.env("MILLPOND_LOG_LEVEL", "trace").stderr(Stdio::piped()));
     let mut log = server.child.stderr.take().unwrap();
     let log = std::thread::spawn(move || std::io::read_to_string(&mut log).unwrap());
-    let status = |route| server.http(route, &[JSON], r#"{"body":"job"}"#).status;
+    let status = |route| server.http(route, &[JSON], r#"{"body":"hunter2"}"#).status;
     let mut said = server.banner.clone();
 
     for (leave, come_back) in [("stop", "start"), ("freeze", "thaw")] {
@@ -79,7 +79,7 @@ async fn a_server_refuses_while_the_database_is_away_and_recovers_by_itself() {
         format!("{url}?sslmode=on"),
         format!("{url}?x=1"),
         url.replace("2@", "2@hunter2@"),
-        url.replace("/app", "/none"),
+        url.clone() + "-missing",
     ];
     for slip in &slips {
         for arguments in [
@@ -92,8 +92,16 @@ async fn a_server_refuses_while_the_database_is_away_and_recovers_by_itself() {
             said += &(output.out + &output.err);
         }
     }
+    for slip in
+        ["host=db password=hunter2", "postgres:/app:hunter2@db", "postgres://db?password=a@hunter2"]
+    {
+        said += &(cli(&["check", slip]).err + &cli(&["--url", slip, "queue", "list"]).err);
+    }
     said += &cli(&["serve", "--config", config.to_str().unwrap()]).err;
-    assert!(said.contains("line 1") && !said.contains("hunter2"), "{said}");
+    assert!(
+        said.contains("line 1") && !said.contains("hunter2") && !said.contains("104, 117, 110"),
+        "{said}"
+    );
 }
 
 #[tokio::test]

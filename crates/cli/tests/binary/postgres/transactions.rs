@@ -242,3 +242,47 @@ async fn calls_that_arrive_together_share_statements_but_not_refusals() {
     let (good, bad) = tokio::join!(broker.send(Q, ""), broker.send(Q, vec![0; 2 << 20]));
     assert!(good.is_ok() && bad.unwrap_err().code() == ErrorCode::TooLarge);
 }
+
+#[tokio::test]
+async fn a_due_message_that_is_locked_is_not_passed_within_its_key() {
+    let database = migrated().await;
+    let (mut client, worker) = (connect(&database.url).await, connect(&database.url).await);
+    let delayed = |id| NewMessage::new(id).id(id).key("k").delay(BRIEF);
+    for id in ["first", "second"] {
+        send(&client, Q, delayed(id)).await.unwrap();
+    }
+    let transaction = client.transaction().await.unwrap();
+    send(&transaction, Q, delayed("first")).await.unwrap();
+    let take = "select pg_sleep(0.05); select id from millpond.receive('jobs', 9)";
+    assert_eq!(sql(&worker, take).await, [""]);
+    transaction.commit().await.unwrap();
+    assert_eq!(sql(&worker, take).await, ["", "first"]);
+}
+
+#[tokio::test]
+async fn purging_and_deleting_leave_open_transactions_their_messages() {
+    let (_database, broker, mut client) = broker_and_client().await;
+    let keyed = |body| NewMessage::new(body).key("k");
+    broker.send_batch(Q, ["running", "purged"].map(keyed)).await.unwrap();
+    let job = take(&broker).await;
+    let transaction = client.transaction().await.unwrap();
+    ack(&transaction, Q, &job.receipt).await.unwrap();
+    send(&transaction, Q, keyed("late")).await.unwrap();
+    assert_eq!(broker.purge(Q, Purge::All).await.unwrap(), 1);
+    broker.delete_queue(Q).await.unwrap();
+    transaction.commit().await.unwrap();
+    assert_eq!(take(&broker).await.body, b"late");
+}
+
+#[tokio::test]
+async fn a_queue_whose_creator_rolls_back_still_comes_to_be_listed() {
+    let (_database, broker, mut client) = broker_and_client().await;
+    let transaction = client.transaction().await.unwrap();
+    send(&transaction, Q, "rolled back").await.unwrap();
+    broker.send(Q, "kept").await.unwrap();
+    transaction.rollback().await.unwrap();
+    assert_eq!(
+        eventually("it is listed", async || broker.queue(Q).await.ok()).await.counts.ready,
+        1
+    );
+}

@@ -9,9 +9,10 @@ use tokio::task::AbortHandle;
 use tokio::time::timeout;
 use tokio_postgres::error::Severity;
 use tokio_postgres::{AsyncMessage, Client, Config, Row};
+use tokio_postgres_rustls::MakeRustlsConnect;
 
 use super::Target;
-use super::statement::{self, Failure, Parameters, cause, lost};
+use super::statement::{self, DEADLINE, Failure, Parameters, cause, lost};
 use crate::{Error, ErrorCode, Result};
 
 /// Notifications beyond this are dropped. Polling finds what they would have told of.
@@ -25,6 +26,8 @@ pub struct Connection {
     pub host: usize,
     was_warned: Arc<AtomicBool>,
     driver: AbortHandle,
+    is_running: bool,
+    tls: MakeRustlsConnect,
 }
 
 impl Connection {
@@ -67,8 +70,15 @@ impl Connection {
                 }
             }
         });
-        let opened =
-            Self { client, notifications, host, was_warned, driver: driver.abort_handle() };
+        let opened = Self {
+            client,
+            notifications,
+            host,
+            was_warned,
+            driver: driver.abort_handle(),
+            is_running: false,
+            tls: target.tls.clone(),
+        };
         // A database can have a stricter default, under which limits could not be kept.
         let read_committed =
             "select set_config('default_transaction_isolation', 'read committed', false)
@@ -77,8 +87,15 @@ impl Connection {
         Ok(opened)
     }
 
-    pub async fn run(&self, sql: &str, parameters: &Parameters<'_>) -> Result<Vec<Row>, Failure> {
-        let rows = statement::run(&self.client, sql, parameters).await?;
+    pub async fn run(
+        &mut self,
+        sql: &str,
+        parameters: &Parameters<'_>,
+    ) -> Result<Vec<Row>, Failure> {
+        self.is_running = true;
+        let rows = statement::run(&self.client, sql, parameters).await;
+        self.is_running = false;
+        let rows = rows?;
         if self.was_warned.swap(false, SeqCst) {
             return Err(lost("the commit may not have reached its standby").into());
         }
@@ -99,5 +116,10 @@ impl Connection {
 impl Drop for Connection {
     fn drop(&mut self) {
         self.driver.abort();
+        // A backend that waits for a lock would not notice that we have gone, and they would pile up.
+        if let (true, Ok(runtime)) = (self.is_running, tokio::runtime::Handle::try_current()) {
+            let (token, tls) = (self.client.cancel_token(), self.tls.clone());
+            runtime.spawn(async move { timeout(DEADLINE, token.cancel_query(tls)).await });
+        }
     }
 }

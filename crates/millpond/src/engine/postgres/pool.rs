@@ -84,7 +84,7 @@ impl Pool {
         let _permit = take(&self.permits).await?;
         let idle =
             std::iter::from_fn(|| self.idle.lock().pop()).find(|idle| !idle.client.is_closed());
-        let connection = match idle {
+        let mut connection = match idle {
             Some(connection) => connection,
             None => within(DEADLINE, async { Ok(self.connect().await?) }).await?,
         };

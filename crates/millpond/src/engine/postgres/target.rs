@@ -36,9 +36,11 @@ impl Target {
         let url = url.trim();
         if !url.starts_with("postgres://") && !url.starts_with("postgresql://") {
             return Err(refuse("it has another scheme, or none"));
-        } else if url.matches('@').count() > 1 {
+        } else if url.matches('@').count() > 1
+            || url.split_once('@').is_some_and(|(login, _)| login.contains("password="))
+        {
             // The rest of the password would be taken for the host, and shown.
-            return Err(refuse("it has @ twice; in a password, write %40"));
+            return Err(refuse("it has a stray @; in a password, write %40"));
         }
         let after_login = url.find('@').unwrap_or(0);
         let query_at = url[after_login..].find('?').map_or(url.len(), |at| after_login + at);

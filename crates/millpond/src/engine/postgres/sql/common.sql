@@ -120,11 +120,18 @@ begin
     q.revision := -1;
     if creates then
         perform _allow(wanted);
-        -- Whoever holds the lock is creating it. If they roll back, its next use will.
-        if _try_lock('create', q.id) then
-            q.revision := nextval('tickets');
-            insert into queues select (q).* on conflict do nothing;
-        end if;
+        return _create(q);
+    end if;
+    return q;
+end $$;
+
+create function _create(q queues) returns queues language plpgsql as $$
+begin
+    if _try_lock('create', q.id) then
+        q.revision := nextval('tickets');
+        insert into queues select (q).* on conflict do nothing;
+    else
+        insert into uncreated values (q.name);
     end if;
     return q;
 end $$;

@@ -27,6 +27,12 @@ begin
     end if;
 end $$;
 
+create function _note_held_keys(q queues) returns void language plpgsql as $$
+begin
+    perform _note_keys(q, _begin(), array(
+        select distinct key from messages where queue_id = q.id and place is not null and state = 'held'));
+end $$;
+
 -- How many deliveries a rate allows now, and from when it allows `wanted` more. Null is any number.
 -- A delivery counts for the `per` that it was made under, or for a shorter one set since.
 create function _rate(q queues, of_key text, now bigint, wanted bigint default 1,
@@ -97,19 +103,37 @@ begin
             where queue_id = q.id and key = of_key and place is not null and state <> 'held');
 end $$;
 
--- Whether a message on offer can be delivered, after `chosen` others with its key. If it has lost its
--- turn, to a race or to new limits, it is held. It needs the gate.
-create function _take_turn(q queues, now bigint, "row" tid, of_key text, at_place bigint, chosen integer)
+-- Whether all that a key has on offer can be delivered, which is so unless there was a race or the
+-- limits have changed. It needs the gate.
+create function _is_in_order(q queues, of_key text, now bigint) returns boolean language plpgsql as $$
+declare
+    active record;
+begin
+    if q.key_concurrency is null and q.key_rate_limit is null then
+        return true;
+    end if;
+    select count(*) count, count(lane) offered, max(place) last into active
+    from messages where queue_id = q.id and key = of_key and place is not null and state <> 'held';
+    return coalesce(active.count <= q.key_concurrency, true)
+        and coalesce(active.offered <= (_rate(q, of_key, now)).room, true)
+        and not exists (select from messages where queue_id = q.id and key = of_key and place < active.last
+            and state = 'held');
+end $$;
+
+-- Otherwise: whether the message at this place can be delivered, after `chosen` others with its key. If
+-- not, it is held, and so are all on offer behind it but those in `rows`.
+create function _take_turn(q queues, now bigint, of_key text, at_place bigint, chosen integer, rows tid[])
 returns boolean language plpgsql as $$
 begin
-    if _waits_for_key(q, of_key, at_place, chosen)
-        or (q.key_rate_limit is not null and (_rate(q, of_key, now)).room <= chosen)
-    then
-        update messages set state = 'held', lane = null, at = now where ctid = "row";
-        perform _note_keys(q, now, array[of_key]);
-        return false;
+    if not _waits_for_key(q, of_key, at_place, chosen) and coalesce((_rate(q, of_key, now)).room > chosen, true) then
+        return true;
     end if;
-    return true;
+    update messages set state = 'held', lane = null, at = now where ctid = any(array(
+        select ctid from messages where queue_id = q.id and key = of_key and place >= at_place and state <> 'held'
+            and coalesce(lane, 1) < 1 and coalesce(array_position(rows, ctid), 0) = 0
+        for update skip locked));
+    perform _note_keys(q, now, array[of_key]);
+    return false;
 end $$;
 
 create function _count_deliveries(q queues, now bigint, rows tid[]) returns void language plpgsql as $$

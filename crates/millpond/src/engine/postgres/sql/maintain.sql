@@ -20,6 +20,13 @@ begin
         return 0;
     end if;
 
+    for next in with noted as (delete from uncreated returning name) select distinct name from noted loop
+        q := _queue(next.name);
+        if q.revision = -1 then
+            perform _create(q);
+        end if;
+    end loop;
+
     for q in select * from queues order by random() loop
         f := _floors(q.id, now);
         effort := _effort();

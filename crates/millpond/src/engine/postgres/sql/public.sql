@@ -2,11 +2,13 @@
 
 -- Milliseconds, rounded up.
 create function _millis(what text, length interval, may_be_zero boolean) returns bigint language plpgsql as $$
+declare
+    millis numeric := ceil(extract(epoch from length) * 1000);
 begin
-    if length < interval '0' or length > interval '1000 years' or (length = interval '0' and not may_be_zero) then
+    if millis not between (not may_be_zero)::integer and 31536000000000 then
         perform _fail(400, format('`%s` is %s; give a length such as ''30 seconds''', what, length));
     end if;
-    return ceil(extract(epoch from length) * 1000);
+    return millis;
 end $$;
 
 create function _check_attempts(max_attempts integer) returns void language plpgsql as $$
@@ -56,10 +58,16 @@ begin
     return coalesce(given, _type_of(body_type));
 end $$;
 
+-- Converting any other type could run its owner's code with our privileges.
+create function _is_built_in(body_type regtype) returns boolean language sql immutable
+    return body_type::oid < 16384;
+
 create function _bytes(body anyelement) returns bytea language plpgsql as $$
 begin
     if body is null then
         perform _fail(400, 'the body is null; give text, bytes or JSON');
+    elsif not _is_built_in(pg_typeof(body)) then
+        perform _fail(400, format('the body has the type %s; cast it to text, bytea or jsonb', pg_typeof(body)));
     elsif pg_typeof(body) = 'bytea'::regtype then
         return body::bytea;
     end if;
@@ -124,6 +132,7 @@ declare
 begin
     if num_nonnulls(id, key, delay, deliver_at, ttl, max_attempts, lease, content_type, headers) = 0
         and priority = 0 and not notify and pg_typeof(body) <> 'bytea'::regtype
+        and _is_built_in(pg_typeof(body))
     then
         stored := _store_plainly(queue, array[body::text], _type_of(pg_typeof(body)));
         if stored is not null then
@@ -149,6 +158,7 @@ begin
     end if;
     if num_nonnulls(ids, keys, delay, deliver_at, ttl, max_attempts, lease, content_type, headers) = 0
         and priority = 0 and not notify and pg_typeof(bodies) <> 'bytea[]'::regtype
+        and _is_built_in(pg_typeof(bodies))
     then
         return query select _store_plainly(queue, bodies::text[], _type_of(pg_typeof(bodies[1])));
         if found then
@@ -193,7 +203,10 @@ end $$;
 
 create function ack_batch(queue text, receipts text[]) returns void language plpgsql security definer as $$
 begin
-    perform _check_batch('receipts', receipts), _settle_all(queue, receipts, 'ack');
+    -- Aggregating a receive that found nothing gives null.
+    if receipts is not null then
+        perform _check_batch('receipts', receipts), _settle_all(queue, receipts, 'ack');
+    end if;
 end $$;
 
 create function nack(queue text, receipt text, error text default null, delay interval default null,

@@ -60,41 +60,53 @@ begin
     if (new.key_concurrency, new.key_rate_limit, new.key_rate_per)
         is distinct from (old.key_concurrency, old.key_rate_limit, old.key_rate_per)
     then
-        perform _note_keys(new, _now(), array(
-            select distinct key from messages where queue_id = new.id and place is not null and state = 'held'));
+        perform _take_gate(new);
+        perform _note_held_keys(new);
     end if;
     return _describe(new);
 end $$;
 
--- Removes the messages in one state, or all. Those of transactions that are still open stay.
-create function _purge(q queues, only_state text) returns bigint language plpgsql as $$
+-- Removes the messages in one state, or all, and gives the keys of those that were in line. One that is
+-- locked is tried again for a moment, which a broker's call needs, and is then left to its transaction.
+create function _purge(q queues, only_state text, out purged bigint, out keys text[]) language plpgsql as $$
 declare
-    now bigint := _begin();
+    began bigint := _now();
     states state[] := case when only_state is null then enum_range(null::state)
-        when only_state = 'ready' then '{held}' else array[only_state::state] end;
-    purged bigint;
-    keys text[];
+        when only_state = 'ready' then '{ready,held}' else array[only_state::state] end;
+    rows tid[];
+    locked bigint;
 begin
-    with ready as (
-        delete from messages where queue_id = q.id and lane is not null and coalesce(only_state = 'ready', true)
-        returning state, key, place
-    ), others as (
-        delete from messages where queue_id = q.id and at is not null and state = any(states)
-        returning state, key, place
-    )
-    select count(*) filter (where state <> 'remembered'), array_agg(distinct key) filter (where place is not null)
-    into purged, keys from (table ready union all table others) removed;
-    perform _note_keys(q, now, keys);
-    return purged;
+    purged := 0;
+    for attempt in 1..5 loop
+        rows := array(
+            select ctid from messages where queue_id = q.id and lane is not null and 'ready' = any(states)
+                and created_at <= began
+            union all
+            select ctid from messages where queue_id = q.id and at is not null and state = any(states)
+                and created_at <= began);
+        with removed as (
+            delete from messages where ctid = any(array(
+                select ctid from messages where ctid = any(rows) and state = any(states) for update skip locked))
+            returning state, key, place
+        )
+        select purged + count(*) filter (where state <> 'remembered'), cardinality(rows) - count(*),
+            keys || array_agg(distinct key) filter (where place is not null)
+        into purged, locked, keys from removed;
+        exit when locked = 0;
+        perform pg_sleep(0.01 * attempt);
+    end loop;
 end $$;
 
 create function _call_purge(patience integer, queue text, only_state text) returns bigint
 language plpgsql as $$
 declare
     q queues := _existing(queue);
+    removed record;
 begin
-    perform _be_patient(patience), _tidy(q), _lock('gate', q.id);
-    return _purge(q, only_state);
+    perform _be_patient(patience), _tidy(q);
+    removed := _purge(q, only_state);
+    perform _note_keys(q, _begin(), removed.keys);
+    return removed.purged;
 end $$;
 
 create function _call_delete_queue(patience integer, queue text) returns text language plpgsql as $$
@@ -102,10 +114,14 @@ declare
     q queues := _existing(queue);
     described text := _describe(q);
 begin
-    perform _be_patient(patience), _lock('create', q.id), _lock('gate', q.id), _purge(q, null);
+    perform _be_patient(patience), _lock('create', q.id), _take_gate(q);
+    -- First, since a message that commits during the purge stays, and needs its note.
     delete from turns where queue_id = q.id;
+    perform _purge(q, null);
+    perform _note_held_keys(q);
     delete from floors where queue_id = q.id;
     delete from sizes where queue_id = q.id;
+    delete from uncreated where name = queue;
     delete from queues where name = queue;
     return described;
 end $$;

@@ -24,16 +24,22 @@ declare
     m record;
     rows tid[] := '{}';
     lanes bigint[] := '{}';
+    -- Keys: of each row so far, with all in order, and with some that lost their turn.
     keys text[] := '{}';
+    in_order text[] := '{}';
+    refused text[];
     bytes bigint := 0;
 begin
+    if is_limited and not q.paused then
+        perform _take_gate(q);
+        now := _now();
+    end if;
     loop
+        refused := '{}';
         effort := _effort();
         handled := _catch_up(q, f, now, is_broker, true);
         exit when q.paused;
         if is_limited then
-            perform _take_gate(q);
-            now := _now();
             wanted := least(wanted, _room(q, f, now));
             exit when wanted = 0;
         end if;
@@ -46,13 +52,16 @@ begin
                 order by lane, ticket limit wanted - cardinality(rows) for update skip locked
             loop
                 exit parts when bytes > 0 and bytes + m.size > 67108864;
-                if m.key is not null then
-                    if cardinality(keys) = 0 then
+                continue when m.key = any(refused);
+                if m.key is not null and m.key <> all(in_order) then
+                    if cardinality(keys) + cardinality(refused) = 0 then
                         perform _take_gate(q);
                         now := _now();
                     end if;
-                    if not _take_turn(q, now, m.ctid, m.key, m.place, cardinality(array_positions(keys, m.key))) then
-                        handled := handled + 1;
+                    if m.key <> all(keys) and _is_in_order(q, m.key, now) then
+                        in_order := in_order || m.key;
+                    elsif not _take_turn(q, now, m.key, m.place, cardinality(array_positions(keys, m.key)), rows) then
+                        refused := refused || m.key;
                         continue;
                     end if;
                     keys := keys || m.key;
@@ -61,10 +70,11 @@ begin
                 lanes := lanes || m.lane;
                 bytes := bytes + m.size;
             end loop;
-            exit when cardinality(rows) = wanted;
+            -- After holding some, this part may have more, which lower priorities must not pass.
+            exit when cardinality(rows) = wanted or cardinality(refused) > 0;
         end loop;
         -- It goes on if it found nothing only because there was more to catch up on, or to hold.
-        exit when cardinality(rows) > 0 or handled = 0 or _now() - began > 2000;
+        exit when cardinality(rows) > 0 or handled + cardinality(refused) = 0 or _now() - began > 2000;
     end loop;
     if _effort() - effort - 2 * cardinality(rows) > 600 then
         perform _raise_floors(f, lanes);

@@ -40,6 +40,9 @@ create table queues (
     labels text not null default '{}'
 );
 
+-- Queues that were used while another transaction was creating them. It may have rolled back.
+create table uncreated (name text not null);
+
 -- What the queue of that name starts with. The empty name stands for all others.
 create table defaults (like queues including defaults, primary key (name));
 insert into defaults (id, name) values (0, '');
@@ -210,7 +213,7 @@ declare
     name text;
 begin
     -- Without a primary key, a database that publishes all its tables would refuse to change these.
-    foreach name in array array['messages', 'turns', 'deliveries', 'events', 'outstanding'] loop
+    foreach name in array array['uncreated', 'messages', 'turns', 'deliveries', 'events', 'outstanding'] loop
         execute format('alter table %I replica identity full', name);
     end loop;
     -- Truncating takes a lock that would stop every worker.

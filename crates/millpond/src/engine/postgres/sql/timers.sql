@@ -21,12 +21,22 @@ declare
     dues bigint[];
     noted text[];
     noted_key text;
-    has_gate boolean := false;
+    needs_gate boolean;
+    has_gate boolean;
     handled integer;
     given integer := 0;
 begin
     if _next_event(f, now) is null then
         return 0;
+    end if;
+    needs_gate := exists (select from turns where queue_id = q.id and at between f.at and now) or exists (
+        select from (
+            select key from messages where queue_id = q.id and state = 'scheduled' and at between f.at and now
+            order by at, ticket limit step
+        ) due where key is not null);
+    -- The gate first, so that sends do not queue behind a receive that waits for it.
+    if needs_gate and is_receive then
+        perform _take_gate(q);
     end if;
     if is_broker then
         perform _take_turn_to_tidy(q);
@@ -49,23 +59,21 @@ begin
         handled := handled + cardinality(rows);
     end if;
 
-    if exists (select from turns where queue_id = q.id and at between f.at and now) or exists (
-        select from (
-            select key from messages where queue_id = q.id and state = 'scheduled' and at between f.at and now
-            order by at, ticket limit step
-        ) due where key is not null
-    ) then
-        if is_receive then
-            perform _take_gate(q);
-        end if;
-        has_gate := _is_read_committed() and _try_lock('gate', q.id);
-    end if;
+    -- What was just done can have left notes.
+    needs_gate := needs_gate or exists (select from turns where queue_id = q.id and at between f.at and now);
+    has_gate := case when needs_gate and _is_read_committed() then _try_lock('gate', q.id) else false end;
 
-    select array_agg(row), array_agg(at) into rows, dues from (
-        select ctid as row, at, key from messages
-        where queue_id = q.id and state = 'scheduled' and at between f.at and now
-        order by at, ticket limit step for update skip locked
-    ) due where has_gate or key is null;
+    -- One that is locked keeps those behind it from joining its key's line.
+    select array_agg(row order by at, ticket), array_agg(at order by at, ticket) into rows, dues from (
+        select due.*, locked.ctid is not null is_locked,
+            bool_and(locked.ctid is not null) over (partition by due.key order by due.at, due.ticket) is_next
+        from (
+            select ctid as row, at, ticket, key from messages
+            where queue_id = q.id and state = 'scheduled' and at between f.at and now order by at, ticket limit step
+        ) due left join lateral (
+            select ctid from messages where ctid = due.row and (has_gate or due.key is null) for update skip locked
+        ) locked on locked.ctid = due.row
+    ) tried where is_locked and (key is null or is_next);
     if rows is not null then
         perform _requeue(q, now, 'due', rows, dues, null);
         handled := handled + cardinality(rows);
@@ -79,6 +87,8 @@ begin
             returning key, ticket
         )
         select array(select key from taken group by key order by min(ticket)) into noted;
+        -- New limits come with notes, which must not be spent on the old ones.
+        q := _queue(q.name);
         for i in 1..cardinality(noted) loop
             if given >= 5 * step then
                 perform _note_keys(q, now, noted[i:]);
@@ -117,7 +127,8 @@ begin
         perform _take_turn_to_tidy(q);
         declare
             over tid[] := _outstayed(q, now, 2000);
-            rows tid[] := array(select ctid from messages where ctid = any(over) for update skip locked);
+            rows tid[] := array(
+                select ctid from messages where ctid = any(over) and state >= 'dead' for update skip locked);
         begin
             perform _retire(q, now, rows);
             handled := handled + cardinality(rows);
