@@ -108,7 +108,7 @@ fn run(Arguments { command, url, json }: Arguments) -> Result<(), Failure> {
             client.run_or_create(async |session| command.run(session).await)
         }
         Command::Topic(command) => client.run(async |session| command.run(session).await),
-        Command::Migrate(command) => command.run(json),
+        Command::Migrate(command) => command.run(client),
         Command::Check(command) => command.run(json),
     }
 }

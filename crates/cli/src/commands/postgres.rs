@@ -4,7 +4,7 @@ use clap::Args;
 use millpond::postgres::{self, VERSION, deployment};
 use serde_json::json;
 
-use super::{Done, block_on};
+use super::{Client, Done, block_on};
 use crate::failure::Failure;
 use crate::output;
 
@@ -15,9 +15,8 @@ Examples:
   millpond migrate --postgres postgres://app@db.example.org/shop
   millpond migrate --print > millpond.sql")]
 pub struct Migrate {
-    /// The database
+    /// The database; --url will do too
     #[arg(long, value_name = "URL", env = "MILLPOND_POSTGRES", hide_env_values = true)]
-    #[arg(required_unless_present = "print")]
     postgres: Option<String>,
     /// Print the SQL for a database that lacks the schema, and connect to nothing
     #[arg(long)]
@@ -25,9 +24,12 @@ pub struct Migrate {
 }
 
 impl Migrate {
-    pub fn run(self, as_json: bool) -> Done {
-        let Some(url) = self.postgres.filter(|_| !self.print) else {
+    pub fn run(self, Client { url, json: as_json }: Client) -> Done {
+        if self.print {
             return Ok(output::line(postgres::script().trim_end())?);
+        }
+        let Some(url) = self.postgres.or(url.starts_with("postgres").then_some(url)) else {
+            return Err(Failure::Usage("give --postgres URL, or --print".into()));
         };
         block_on(async {
             let installed = postgres::migrate(&url).await?;

@@ -57,8 +57,13 @@ fn why_answers_for_every_state_and_keeps_text_as_text() {
 
 #[test]
 fn a_schedule_has_the_documented_shape_and_runs_once_after_a_kill() {
+    miss_three_ticks(&[]);
+    miss_three_ticks(&["--postgres", &millpond_testing::Database::new().url]);
+}
+
+fn miss_three_ticks(flags: &[&str]) {
     let dir = scratch();
-    let server = Server::start(&dir);
+    let server = Server::start_with(&dir, flags, &[]);
     let request = r#"{"cron":"* * * * * *","queue":"q","message":{"json":[1]},"paused":true}"#;
     let expected = json!({
         "name": "s", "cron": "* * * * * *", "timezone": "UTC", "queue": "q", "paused": true,
@@ -72,7 +77,7 @@ fn a_schedule_has_the_documented_shape_and_runs_once_after_a_kill() {
     // There is no event to wait for: the point is that nothing runs while three ticks pass.
     let fourth: millpond::Timestamp = coming[3].as_str().unwrap().parse().unwrap();
     std::thread::sleep(fourth.since(std::time::SystemTime::now().into()));
-    let server = Server::start(&dir);
+    let server = Server::start_with(&dir, flags, &[]);
     server.api("POST /api/queues/q/receive", r#"{"wait":30}"#);
     let paused = server.api("POST /api/schedules/s/pause", "{}");
     let history = paused["history"].as_array().unwrap();

@@ -70,6 +70,19 @@ conformance! {
         assert_eq!(again(&pond).await, (false, State::Ready));
     }
 
+    async fn calls_with_nothing_in_them_do_nothing(pond) {
+        let none = Vec::<String>::new;
+        assert_eq!(pond.commit(Commit::new()).await.unwrap(), []);
+        assert_eq!(pond.send_batch(Q, none()).await.unwrap(), []);
+        assert_eq!(pond.ack(Q, none()).await.unwrap(), []);
+        assert_eq!(pond.nack(Q, none(), Nack::new()).await.unwrap(), []);
+        assert_eq!(pond.cancel(Q, none()).await.unwrap(), 0);
+        assert_eq!(pond.redrive(Q, Redrive::Ids(none())).await.unwrap(), 0);
+        assert_eq!(pond.publish_batch("t", none()).await.unwrap().count(), 0);
+        assert_eq!(pond.ack_events("t", "g", none()).await.unwrap(), []);
+        assert_eq!(pond.counts().await, [0; 4]);
+    }
+
     async fn a_generated_id_is_known_too(pond) {
         let id = pond.put("job").await;
         assert!(pond.send(Q, NewMessage::new("").id(&id)).await.unwrap().duplicate);

@@ -24,7 +24,7 @@ create function _from_hex(digits text) returns bigint language sql immutable
 
 -- Tokens are random, so that a failover to a standby that lags cannot issue one twice.
 create function _random() returns bigint language sql
-    return _from_hex(encode(substring(sha256(uuid_send(gen_random_uuid())) for 8), 'hex'));
+    return _from_hex(encode(substr(uuid_send(gen_random_uuid()), 9), 'hex'));
 
 create function _id_of(name text) returns bigint language sql stable
     return _from_hex(encode(substring(sha256(convert_to(name, 'UTF8')) for 8), 'hex'));

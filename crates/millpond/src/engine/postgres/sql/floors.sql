@@ -8,15 +8,13 @@
 create function _ticket_pins() returns bigint language sql immutable return 109::bigint << 56;
 create function _time_pins() returns bigint language sql immutable return 110::bigint << 56;
 
--- Call it before taking a ticket or writing a time. Returns the time.
-create function _begin() returns bigint language plpgsql as $$
-begin
-    -- One expression, which is a third of the cost of a statement.
+-- Call it before taking a ticket or writing a time. Returns the time. It is one expression, so that
+-- it is inlined.
+create function _begin() returns bigint language sql
     return case when current_setting('millpond.is_pinned', true) = 'on' or num_nonnulls(
         pg_advisory_xact_lock_shared(_ticket_pins() + pg_sequence_last_value('tickets')),
         pg_advisory_xact_lock_shared(_time_pins() + _now()),
         set_config('millpond.is_pinned', 'on', true)) > 0 then _now() end;
-end $$;
 
 -- A statement that starts after this sees every row below these that there will ever be.
 create function _pins(out ticket bigint, out at bigint) language plpgsql as $$
@@ -38,6 +36,7 @@ end $$;
 create function _all_lanes() returns bigint[] language sql immutable return '{-4294967296}'::bigint[];
 
 -- Floors are scanned afresh each minute, and after the clock steps back, which no pin foresees.
+-- Until then there are none, with the serial -1.
 create function _are_fresh(at bigint, scanned_at bigint, now bigint) returns boolean language sql immutable
     return at <= now and scanned_at between now - 60000 and now;
 
@@ -47,7 +46,7 @@ declare
 begin
     select * into f from floors where queue_id = wanted order by serial desc limit 1;
     if not found or not _are_fresh(f.at, f.scanned_at, now) then
-        return row(wanted, 0, now, 0, _all_lanes(), '{0}')::floors;
+        return row(wanted, -found::integer, now, 0, _all_lanes(), '{0}')::floors;
     end if;
     return f;
 end $$;

@@ -134,7 +134,7 @@ begin
         and priority = 0 and not notify and pg_typeof(body) <> 'bytea'::regtype
         and _is_built_in(pg_typeof(body))
     then
-        stored := _store_plainly(queue, array[body::text], _type_of(pg_typeof(body)));
+        stored := (_store_plainly(queue, array[body::text], _type_of(pg_typeof(body))))[1];
         if stored is not null then
             return stored;
         end if;
@@ -160,7 +160,7 @@ begin
         and priority = 0 and not notify and pg_typeof(bodies) <> 'bytea[]'::regtype
         and _is_built_in(pg_typeof(bodies))
     then
-        return query select _store_plainly(queue, bodies::text[], _type_of(pg_typeof(bodies[1])));
+        return query select unnest(_store_plainly(queue, bodies::text[], _type_of(pg_typeof(bodies[1]))));
         if found then
             return;
         end if;

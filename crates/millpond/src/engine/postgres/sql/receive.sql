@@ -26,7 +26,7 @@ declare
     lanes bigint[] := '{}';
     -- Keys: of each row so far, with all in order, and with some that lost their turn.
     keys text[] := '{}';
-    in_order text[] := '{}';
+    in_order text[];
     refused text[];
     bytes bigint := 0;
 begin
@@ -45,6 +45,8 @@ begin
         end if;
         <<parts>>
         for part in 1..cardinality(f.lanes) loop
+            -- Each scan has a newer snapshot, in which a key may have more on offer.
+            in_order := '{}';
             for m in
                 select ctid, lane, key, place, octet_length(body) size from messages
                 where queue_id = q.id and (lane, ticket) >= (f.lanes[part], f.tickets[part])
@@ -64,6 +66,8 @@ begin
                         refused := refused || m.key;
                         continue;
                     end if;
+                end if;
+                if m.key is not null then
                     keys := keys || m.key;
                 end if;
                 rows := rows || m.ctid;
@@ -76,7 +80,7 @@ begin
         -- It goes on if it found nothing only because there was more to catch up on, or to hold.
         exit when cardinality(rows) > 0 or handled + cardinality(refused) = 0 or _now() - began > 2000;
     end loop;
-    if _effort() - effort - 2 * cardinality(rows) > 600 then
+    if _effort() - effort - 2 * cardinality(rows) > 600 or (f.serial = -1 and cardinality(rows) > 0) then
         perform _raise_floors(f, lanes);
     end if;
     return rows;
@@ -100,7 +104,7 @@ begin
     into rows, default_lease, default_attempts, longest
     from queues plain left join lateral (
             select at, scanned_at, lanes, tickets from floors where queue_id = plain.id order by serial desc limit 1
-        ) f on _are_fresh(f.at, f.scanned_at, now),
+        ) f on true,
         lateral (
             select array_agg(ctid) rows, bool_and(is_plain) is_plain from (
                 select ready.* from (select generate_series(1, coalesce(cardinality(f.lanes), 1)) part) parts, lateral (
@@ -114,6 +118,7 @@ begin
             ) picked
         ) next
     where plain.name = queue and not plain.paused and plain.concurrency is null and plain.rate_limit is null
+        and coalesce(_are_fresh(f.at, f.scanned_at, now), true)
         and next.is_plain and (select random() * 1000 > wanted + 20)
         -- With `state in (…)`, the planner would scan the whole index and filter it.
         and not exists (select from (select unnest('{leased,scheduled}'::state[]) state) timed, lateral (

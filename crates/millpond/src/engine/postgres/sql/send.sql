@@ -1,24 +1,30 @@
 -- A UUIDv7 but for its last four digits, which number the messages of a call.
 create function _id_prefix(now bigint) returns text language sql
-    return right(_hex(now), 12) || '7' || substr(encode(uuid_send(gen_random_uuid()), 'hex'), 14, 15);
+    return left(overlay(gen_random_uuid()::text placing overlay(lpad(to_hex(now), 12, '0') placing '-' from 9 for 0) || '-7' from 1), 32);
 
--- Stores text that has no options, if one statement can see that nothing is amiss. Otherwise it stores
--- nothing, and gives no rows.
-create function _store_plainly(queue text, bodies text[], content_type text) returns setof text
+-- Stores text that has no options, and returns the ids; or null, unless one statement can see that
+-- nothing is amiss.
+create function _store_plainly(queue text, bodies text[], content_type text) returns text[]
 language plpgsql as $$
 declare
     now bigint := _begin();
     prefix text := _id_prefix(now);
+    of_queue bigint;
+    ids text[];
 begin
-    return query
+    select id into of_queue from queues, policy
+    where name = queue and is_the_only_row and pg_column_size(bodies) <= max_message_size
+        and coalesce(queue = any(allowed_queues), true) and array_position(bodies, null) is null;
+    if not found then
+        return null;
+    end if;
+    for n in 1..cardinality(bodies) loop
+        ids[n] := prefix || lpad(to_hex(n), 4, '0');
+    end loop;
     insert into messages (queue_id, ticket, lane, created_at, identity, state, priority, is_text, content_type, body)
-    select q.id, nextval('tickets'), 0, now, (prefix || right(_hex(n), 4))::uuid, 'ready', 0, true,
-        _store_plainly.content_type, convert_to(body, 'UTF8')
-    from queues q, (select unnest(bodies) body, generate_series(1, cardinality(bodies)) n) given
-    where q.name = queue and array_position(bodies, null) is null and (
-        select pg_column_size(bodies) <= max_message_size and coalesce(queue = any(allowed_queues), true)
-        from policy where is_the_only_row)
-    returning identity::text;
+    select of_queue, nextval('tickets'), 0, now, unnest(ids)::uuid, 'ready', 0, true,
+        _store_plainly.content_type, convert_to(unnest(bodies), 'UTF8');
+    return ids;
 end $$;
 
 -- Stores messages that have been checked. The arrays run side by side, and a null one is all nulls.
@@ -35,7 +41,7 @@ begin
         select row(q.id, nextval('tickets'), case when due <= now then _lane(coalesce(priority, 0)) end,
             nullif(due, now), null, now, case when ttl is not null then _after(now, ttl) end,
             max_attempts, lease, null, null, null,
-            coalesce(_identity(id), (prefix || right(_hex(n), 4))::uuid),
+            coalesce(_identity(id), (prefix || lpad(to_hex(n), 4, '0'))::uuid),
             case when due > now then 'scheduled' else 'ready' end::state, null, coalesce(priority, 0),
             0, 0, false, is_text, id, key, null, null, content_type, headers, body)::messages
         from unnest(bodies, are_text, ids, keys, content_types, all_headers, priorities, delays, dues, ttls,

@@ -15,23 +15,33 @@ begin
     from unnest(receipts) receipt where _is_hex(receipt, digits) is not true;
 end $$;
 
--- Most acks only delete a row. This does those, and returns their receipts.
+create function _row_of(receipt text) returns tid language sql stable
+    return case when _is_hex(receipt, 60) then ('(' || ('x' || substr(receipt, 49, 8))::bit(32)::bigint || ','
+        || ('x' || substr(receipt, 57))::bit(16)::integer || ')')::tid end;
+
+-- Whether an ack only has to delete this row, as most do, given a queue that keeps no finished ones.
+create function _is_plain_ack(m messages, receipt text, "row" tid, of_queue bigint, now bigint) returns boolean
+language sql immutable
+    return _receipt(m.identity, m.token, "row") = receipt and m.queue_id + 0 = of_queue
+        and coalesce(m.at, 0) > now and m.chosen_id is null and m.key is null;
+
+-- Does those, and returns their receipts.
 create function _ack_plainly(queue text, receipts text[]) returns text[] language plpgsql as $$
 declare
     now bigint := _now();
+    of_queue bigint;
     acked text[];
 begin
+    select id into of_queue from queues where name = queue and keep_finished = 0;
+    if cardinality(receipts) = 1 then
+        delete from messages m
+        where m.ctid = _row_of(receipts[1]) and _is_plain_ack(m, receipts[1], m.ctid, of_queue, now);
+        return case when found then receipts else '{}' end;
+    end if;
     with deleted as (
         delete from messages m
-        using (
-            select receipt, case when _is_hex(receipt, 60) then (
-                '(' || _from_hex('00000000' || substr(receipt, 49, 8)) || ','
-                    || ('x' || right(receipt, 4))::bit(16)::integer || ')')::tid end as row
-            from (select unnest(receipts) receipt) given offset 0
-        ) given
-        where m.ctid = given.row and _receipt(m.identity, m.token, m.ctid) = given.receipt
-            and m.queue_id + 0 = (select id from queues where name = queue and keep_finished = 0)
-            and coalesce(m.at, 0) > now and m.chosen_id is null and m.key is null
+        using (select receipt, _row_of(receipt) as row from (select unnest(receipts) receipt) listed offset 0) given
+        where m.ctid = given.row and _is_plain_ack(m, given.receipt, m.ctid, of_queue, now)
         returning given.receipt
     )
     select array(table deleted) into acked;

@@ -20,7 +20,6 @@ declare
     rows tid[];
     dues bigint[];
     noted text[];
-    noted_key text;
     needs_gate boolean;
     has_gate boolean;
     handled integer;
