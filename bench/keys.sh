@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # Measures what keys cost, beside the same loads without them, and prints Markdown.
 #
-#   bench/keys.sh [SCRATCH_DIR]      ROUNDS (5) sets the length. Linux only.
+#   bench/keys.sh [SCRATCH_DIR]      ROUNDS (3) sets the length. Linux only.
 set -euo pipefail
 # shellcheck source=bench/common.sh
 source "$(dirname "$(realpath "$0")")/common.sh"
@@ -34,7 +34,7 @@ pass_a_backlog() {
     "$bench/peers.sh" stop "$scratch/server"
 }
 
-for ((round = 1; round <= ${ROUNDS:-5}; round++)); do
+for ((round = 1; round <= ${ROUNDS:-3}; round++)); do
     compare plain
     compare keys --keys 100000
     pass_a_backlog
