@@ -88,11 +88,12 @@ begin
     end if;
     pinned := _pins();
     raised.at := greatest(f.at, least(pinned.at, _next_event(f, pinned.at)));
-    select f.lanes[1] || array_agg(chosen.lane order by chosen.lane), f.tickets[1] || array_agg(greatest(chosen.old, least(pinned.ticket, (
-        select m.ticket from messages m
-        where m.queue_id = f.queue_id and m.lane = chosen.lane and m.ticket >= chosen.old
-        order by m.ticket limit 1
-    ))) order by chosen.lane)
+    select f.lanes[1] || array_agg(chosen.lane order by chosen.lane),
+        f.tickets[1] || array_agg(greatest(chosen.old, least(pinned.ticket, (
+            select m.ticket from messages m
+            where m.queue_id = f.queue_id and m.lane = chosen.lane and m.ticket >= chosen.old
+            order by m.ticket limit 1
+        ))) order by chosen.lane)
     into raised.lanes, raised.tickets
     from (
         select lane, coalesce(f.tickets[array_position(f.lanes, lane)], 0) old

@@ -80,7 +80,7 @@ declare
     receipt text;
     claimed bigint;
     o record;
-    outcomes text[] := '{}';
+    outcomes text[] := '{}'::text[];
     acked integer := 0;
 begin
     perform _be_patient(patience), _check_receipts(receipts, 48);

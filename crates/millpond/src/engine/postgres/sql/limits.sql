@@ -199,9 +199,9 @@ declare
     is_behind boolean := exists (
         select from messages where queue_id = q.id and state = 'scheduled'
             and at between (select at from _floors(q.id, now)) and now);
-    held bigint[] := '{}';
+    held bigint[] := '{}'::bigint[];
     held_keys text[];
-    lined messages[] := '{}';
+    lined messages[] := '{}'::messages[];
     m messages;
 begin
     if most is not null and not is_behind then
@@ -215,7 +215,7 @@ begin
         if m.key is not null and m.state = 'ready' then
             m.place := case when not is_behind then m.ticket end;
             if is_behind or held[width_bucket(m.ticket, held)] = m.ticket then
-                m.state := case when is_behind then 'scheduled' else 'held' end;
+                m.state := case when is_behind then 'scheduled' else 'held' end::state;
                 m.lane := null;
                 m.at := now;
             end if;

@@ -7,7 +7,7 @@ declare
     handled bigint := 0;
     count bigint;
     effort bigint;
-    due queues[] := '{}';
+    due queues[] := '{}'::queues[];
     q queues;
     f floors;
     t topics;

@@ -33,7 +33,8 @@ begin
         or exists (select from jsonb_each(headers) where jsonb_typeof(value) <> 'string')
     then
         perform _fail(400, '`headers` has to be an object whose values are strings');
-    elsif (select count(*) > 128 or sum(octet_length(key) + octet_length(value)) > 65536 from jsonb_each_text(headers)) then
+    elsif (select count(*) > 128 or sum(octet_length(key) + octet_length(value)) > 65536
+        from jsonb_each_text(headers)) then
         perform _fail(413, 'the headers are over the limit of 128 pairs and 65536 bytes; send fewer or shorter ones');
     end if;
     perform _check_name('header name', name) from jsonb_object_keys(headers) name;

@@ -5,7 +5,8 @@ create function _counts(q queues, with_dead boolean,
 begin
     select count(*) filter (where state = 'scheduled'), count(*) filter (where state = 'leased'),
         count(*) filter (where state = 'dead'),
-        count(*) filter (where state = 'held') + (select count(*) from messages where queue_id = q.id and lane is not null)
+        count(*) filter (where state = 'held')
+            + (select count(*) from messages where queue_id = q.id and lane is not null)
     into scheduled, leased, dead, ready
     from messages where queue_id = q.id and at is not null
         and state <= case when with_dead then 'dead' else 'scheduled' end::state;

@@ -22,10 +22,10 @@ declare
     effort bigint;
     handled integer;
     m record;
-    rows tid[] := '{}';
-    lanes bigint[] := '{}';
+    rows tid[] := '{}'::tid[];
+    lanes bigint[] := '{}'::bigint[];
     -- Keys: of each row so far, with all in order, and with some that lost their turn.
-    keys text[] := '{}';
+    keys text[] := '{}'::text[];
     in_order text[];
     refused text[];
     bytes bigint := 0;
@@ -35,7 +35,7 @@ begin
         now := _now();
     end if;
     loop
-        refused := '{}';
+        refused := '{}'::text[];
         effort := _effort();
         handled := _catch_up(q, f, now, is_broker, true);
         exit when q.paused;
@@ -46,7 +46,7 @@ begin
         <<parts>>
         for part in 1..cardinality(f.lanes) loop
             -- Each scan has a newer snapshot, in which a key may have more on offer.
-            in_order := '{}';
+            in_order := '{}'::text[];
             for m in
                 select ctid, lane, key, place, octet_length(body) size from messages
                 where queue_id = q.id and (lane, ticket) >= (f.lanes[part], f.tickets[part])

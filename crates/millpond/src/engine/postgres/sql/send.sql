@@ -1,6 +1,7 @@
 -- A UUIDv7 but for its last four digits, which number the messages of a call.
 create function _id_prefix(now bigint) returns text language sql
-    return left(overlay(gen_random_uuid()::text placing overlay(lpad(to_hex(now), 12, '0') placing '-' from 9 for 0) || '-7' from 1), 32);
+    return left(overlay(gen_random_uuid()::text
+        placing overlay(lpad(to_hex(now), 12, '0') placing '-' from 9 for 0) || '-7' from 1), 32);
 
 -- Stores text that has no options, and returns the ids; or null, unless one statement can see that
 -- nothing is amiss.

@@ -78,7 +78,8 @@ begin
                 (is_ours and at > now) or (are_ids and action = 'ack' and (is_ours or has_lapsed)) is_held
             from (
                 select given.n, m.*,
-                    coalesce(m.state = 'leased' and (are_ids or m.token = _from_hex(substr(given.claim, 33, 16))), false) is_ours
+                    coalesce(m.state = 'leased'
+                        and (are_ids or m.token = _from_hex(substr(given.claim, 33, 16))), false) is_ours
                 from unnest(claims) with ordinality given(claim, n)
                 left join lateral (
                     select ctid as row, state, token, at, has_lapsed, key from messages
@@ -141,7 +142,7 @@ create function _call_settle(patience integer, queue text, claims text[], are_id
 declare
     q queues := _queue(queue);
     now bigint;
-    acked text[] := '{}';
+    acked text[] := '{}'::text[];
 begin
     perform _be_patient(patience);
     if q.revision = -1 then
