@@ -286,3 +286,19 @@ async fn a_queue_whose_creator_rolls_back_still_comes_to_be_listed() {
         1
     );
 }
+
+#[tokio::test]
+async fn a_call_that_is_given_up_leaves_no_backend_waiting() {
+    let (database, broker, locker) = broker_and_client().await;
+    let watcher = connect(&database.url).await;
+    broker.send(Q, "job").await.unwrap();
+    sql(&locker, "begin; lock table millpond.messages").await;
+    let reading = "select count(*) from pg_stat_activity
+                   where datname = current_database() and wait_event_type = 'Lock' and query like '%\\_call\\_message%'";
+    let waiting_are = async |count| (sql(&watcher, reading).await == [count]).then_some(());
+    tokio::select! {
+        read = broker.message(Q, "id") => panic!("{read:?}"),
+        () = eventually("it waits", async || waiting_are("1").await) => {}
+    }
+    eventually("it is canceled", async || waiting_are("0").await).await;
+}
