@@ -15,6 +15,7 @@
 # postgres         synchronous_commit on        synchronous_commit off
 # tlq              -                            memory only
 # millpond         sync                         --memory
+# millpond-stomp   sync                         --memory
 #
 # DIR gets the data (data/), the log (log) and the server's process id (pid).
 # RabbitMQ also takes PORT+1 (distribution) and PORT+2 (epmd).
@@ -153,8 +154,13 @@ start_tlq() {
 }
 
 start_millpond() {
-    spawn pid "${MILLPOND:-millpond}" serve --http "127.0.0.1:$port" "$(by_mode --data=data --memory)"
+    spawn pid "${MILLPOND:-millpond}" serve --http "127.0.0.1:$port" --stomp off "$(by_mode --data=data --memory)"
     args="millpond --port $port"
+}
+
+start_millpond-stomp() {
+    spawn pid "${MILLPOND:-millpond}" serve --stomp "127.0.0.1:$port" --http off "$(by_mode --data=data --memory)"
+    args="stomp --port $port"
 }
 
 case ${1:-}/$# in

@@ -55,7 +55,7 @@ through_a_server() {
     local row="the crowd through one server; pgmq singly, 64 clients" server
     afresh
     note "$row" against "$(rate pgmq 1 64 --time "$seconds")"
-    "$MILLPOND" serve --postgres "$url" --http "$port" >/dev/null 3>&- &
+    "$MILLPOND" serve --postgres "$url" --http "$port" --stomp off >/dev/null 3>&- &
     server=$!
     note "$row" millpond "$(load --wait 10 --producers 64 --consumers 16 --window 1 --prefetch 16 --seconds "$seconds" | jq .msgs_per_sec)"
     kill "$server" && wait "$server"

@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Runs millpond beside Redis and TLQ, and prints whole jobs a second as Markdown.
+# Runs millpond beside Redis, RabbitMQ and TLQ, and prints whole jobs a second as Markdown.
 #
 #   bench/run.sh [SCRATCH_DIR]
 #
@@ -11,6 +11,7 @@ source "$(dirname "$(realpath "$0")")/common.sh"
 
 if [[ -z ${MILLPOND_BENCH_ISOLATED:-} ]]; then
     need redis-server redis-server
+    need rabbitmq-server rabbitmq-server
     build
     [[ -x $TLQ ]] || cargo install --quiet tlq --version 0.4.0 --root "$bench/target/peers"
     # TLQ listens on every interface, so everything runs in a network that has only loopback.
@@ -47,7 +48,9 @@ measure() {
 for ((round = 1; round <= ${ROUNDS:-5}; round++)); do
     echo "round $round" >&2
     measure "millpond, native API, sync" millpond durable millpond
+    measure "millpond, STOMP, sync" millpond-stomp durable stomp
     measure "Redis streams, appendfsync always" redis durable redis
+    measure "RabbitMQ, STOMP, persistent" rabbitmq durable stomp
     measure "millpond, TLQ's routes, sync" millpond durable tlq
     measure "millpond, TLQ's routes, --memory" millpond fast tlq
     measure "TLQ, memory only" tlq fast tlq
@@ -62,12 +65,15 @@ jq -rs '
         (median($server; $load).msgs_per_sec / median($peer; $load).msgs_per_sec * 100 | round / 100)
         | "| \($server) | \($peer) | \($load) | \(.) | \($target) |";
       "| jobs a second (server µs a job) | single | crowd | pipelined |", "|---|---|---|---|",
-      ($runs[:15][] | select(.load == "single") | .server as $server
+      ($runs[:21][] | select(.load == "single") | .server as $server
         | ["single", "crowd", "pipelined" | median($server; .)
             | "\(.msgs_per_sec) (\(.server_cpu_us_per_msg))"]
         | "| \($server) | \(join(" | ")) |"),
       "", "| server | against | load | ratio | target |", "|---|---|---|---|---|",
       ratio("millpond, native API, sync"; "Redis streams, appendfsync always"; "pipelined"; 3),
+      (["single", 1.5], ["crowd", 1.3], ["pipelined", 3]
+        | ratio("millpond, STOMP, sync"; "Redis streams, appendfsync always"; .[0]; .[1])),
+      ("crowd", "pipelined" | ratio("millpond, STOMP, sync"; "RabbitMQ, STOMP, persistent"; .; 10)),
       ratio("millpond, TLQ\u0027s routes, sync"; "TLQ, memory only"; "crowd"; 0.8),
       ratio("millpond, TLQ\u0027s routes, --memory"; "TLQ, memory only"; "crowd"; 1)
 ' "$scratch/runs.json"

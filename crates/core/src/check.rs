@@ -85,7 +85,26 @@ pub fn group(topic_name: &str, group: &str) -> Result<()> {
     name("group name", group)
 }
 
+pub fn body_size(size: usize, limit: usize) -> Result<()> {
+    if size > limit {
+        return Err(too_large(format!(
+            "the body is {size} bytes, but the limit is {limit}; \
+             send less, or raise `max_message_size`"
+        )));
+    }
+    Ok(())
+}
+
 pub fn publish(batch: &[NewMessage]) -> Result<()> {
+    plain("a topic's messages", batch)
+}
+
+pub fn replies(batch: &[NewMessage]) -> Result<()> {
+    plain("replies", batch)
+}
+
+/// Messages that have only a body, a content type and headers.
+fn plain(what: &str, batch: &[NewMessage]) -> Result<()> {
     for (index, new) in batch.iter().enumerate() {
         let given = [
             ("`id`", new.id.is_some()),
@@ -97,8 +116,7 @@ pub fn publish(batch: &[NewMessage]) -> Result<()> {
             ("`lease`", new.lease.is_some()),
         ];
         if let Some((field, _)) = given.into_iter().find(|(_, is_given)| *is_given) {
-            let message =
-                format!("a topic's messages take no {field}; leave it out, or use a queue");
+            let message = format!("{what} take no {field}; leave it out, or use a queue");
             return Err(Error::invalid(message).at(index, batch.len()));
         }
     }
@@ -222,7 +240,7 @@ pub(crate) fn pairs(what: &str, pairs: &BTreeMap<String, String>) -> Result<()> 
     pairs.keys().try_for_each(|key| name(&format!("{what} name"), key))
 }
 
-pub(crate) fn pairs_bytes(pairs: &BTreeMap<String, String>) -> usize {
+pub fn pairs_bytes(pairs: &BTreeMap<String, String>) -> usize {
     pairs.iter().map(|(key, value)| key.len() + value.len()).sum()
 }
 
@@ -230,7 +248,7 @@ pub(crate) fn bad_priority(priority: i64) -> Error {
     Error::invalid(format!("`priority` is {priority}; use 0 to {MAX_PRIORITY}"))
 }
 
-pub(crate) fn too_large(message: String) -> Error {
+pub fn too_large(message: String) -> Error {
     Error::new(ErrorCode::TooLarge, message)
 }
 

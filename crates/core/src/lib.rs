@@ -12,6 +12,7 @@ pub mod json;
 pub mod machine;
 mod message;
 mod policy;
+pub mod reply;
 mod request;
 mod schedule;
 mod schema;

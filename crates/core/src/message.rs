@@ -7,8 +7,11 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use crate::check::quote;
+use crate::check::{pairs_bytes, quote};
 use crate::{Error, ErrorCode, Limit, Timestamp, Waiting};
+
+/// TTMP marks a body that it had to encode with this header, so it is never stored.
+pub(crate) const BODY_ENCODING: &str = "body-encoding";
 
 /// A message to send. Text and bytes convert into one.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -54,7 +57,10 @@ impl NewMessage {
 
     /// Adds a header, which is stored and delivered with the message.
     pub fn header(mut self, name: impl Into<String>, value: impl Into<String>) -> Self {
-        self.headers.insert(name.into(), value.into());
+        let name = name.into();
+        if name != BODY_ENCODING {
+            self.headers.insert(name, value.into());
+        }
         self
     }
 
@@ -86,6 +92,17 @@ impl NewMessage {
     /// Overrides the queue's `lease`.
     pub fn lease(self, lease: impl Into<Limit<Duration>>) -> Self {
         Self { lease: Some(lease.into()), ..self }
+    }
+
+    /// The size of its body and headers.
+    #[doc(hidden)]
+    pub fn bytes(&self) -> usize {
+        self.body.len() + pairs_bytes(&self.headers)
+    }
+
+    #[doc(hidden)]
+    pub fn has_id(&self) -> bool {
+        self.id.is_some()
     }
 }
 
@@ -201,6 +218,9 @@ pub struct Message {
     pub extensions: u32,
     /// While it is ready or scheduled, and was read by its id: what it waits for.
     pub waiting: Option<Box<Waiting>>,
+    /// It was given back once, which `attempt` does not show. The native API does not carry this.
+    #[doc(hidden)]
+    pub was_released: bool,
 }
 
 impl Message {

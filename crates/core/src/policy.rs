@@ -87,18 +87,15 @@ impl Policy {
         }
     }
 
+    pub fn max_message_bytes(&self) -> usize {
+        self.max_message_bytes
+    }
+
     pub fn check_size(&self, message: &NewMessage) -> Result<()> {
         Self::check_size_against(message, self.max_message_bytes)
     }
 
-    pub(crate) fn check_size_against(message: &NewMessage, limit: usize) -> Result<()> {
-        let size = message.body.len();
-        if size > limit {
-            return Err(check::too_large(format!(
-                "the body is {size} bytes, but the limit is {limit}; \
-                 send less, or raise `max_message_size`"
-            )));
-        }
-        Ok(())
+    pub fn check_size_against(message: &NewMessage, limit: usize) -> Result<()> {
+        check::body_size(message.body.len(), limit)
     }
 }

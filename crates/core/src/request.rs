@@ -125,6 +125,17 @@ pub enum Settlement {
     Extend(Option<Limit<Duration>>),
 }
 
+impl Settlement {
+    /// A group has no backoff and no dead state: what is not to come again is acked.
+    pub fn for_group(self) -> Self {
+        match self {
+            Self::Nack(Nack { dead: Some(true), .. }) => Self::Ack,
+            Self::Nack(Nack { delay, .. }) => Self::Release(delay.unwrap_or_default()),
+            other => other,
+        }
+    }
+}
+
 /// What became of one receipt.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[cfg_attr(feature = "openapi", derive(utoipa::ToSchema))]

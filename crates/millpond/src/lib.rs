@@ -23,6 +23,7 @@
 
 mod broker;
 mod engine;
+mod inbox;
 mod options;
 #[cfg(feature = "postgres")]
 pub mod postgres;
@@ -31,6 +32,9 @@ pub use broker::Broker;
 /// For millpond's own command line.
 #[doc(hidden)]
 pub use engine::embedded::check;
+/// For millpond's own front ends.
+#[doc(hidden)]
+pub use inbox::Inbox;
 pub use millpond_core::{
     Backoff, Claims, Commit, Counts, Delivery, Error, ErrorCode, ErrorCount, Event, Events, Filter,
     Group, Limit, Message, Nack, NewMessage, NewSchedule, Outcome, Page, Poll, Purge, Queue, Rate,

@@ -6,6 +6,7 @@ use millpond_log::disk::{Disk, MemoryDisk, OsDisk};
 
 use crate::engine::embedded::{self, Embedded};
 use crate::engine::{Engine, blocking};
+use crate::inbox::Inboxes;
 use crate::{Broker, Durability, Error, Result, RetentionChange, SettingsChange};
 
 /// How to open a [`Broker`]. A server has its own configuration, and pays these no heed.
@@ -104,11 +105,12 @@ impl Options {
     pub async fn open(self, location: impl AsRef<Path>) -> Result<Broker> {
         let location = location.as_ref();
         let text = location.to_string_lossy();
+        let inboxes = Arc::<Inboxes>::default();
         let engine: Arc<dyn Engine> = match text.split_once("://") {
             #[cfg(feature = "remote")]
             Some(("http", _)) => Arc::new(crate::engine::remote::Remote::new(&text)?),
             #[cfg(feature = "postgres")]
-            Some(("postgres" | "postgresql", _)) => self.postgres(&text).await?,
+            Some(("postgres" | "postgresql", _)) => self.postgres(&text, inboxes.clone()).await?,
             // The rest of the URL is not shown, since it may hold a password.
             Some((scheme, _)) => {
                 return Err(Error::invalid(format!(
@@ -123,7 +125,7 @@ impl Options {
             }
             None => self.embedded(location).await?,
         };
-        Ok(Broker::new(engine))
+        Ok(Broker::new(engine, inboxes))
     }
 
     fn policy(&self) -> Result<Policy> {
@@ -133,7 +135,7 @@ impl Options {
     }
 
     #[cfg(feature = "postgres")]
-    async fn postgres(self, url: &str) -> Result<Arc<dyn Engine>> {
+    async fn postgres(self, url: &str, inboxes: Arc<Inboxes>) -> Result<Arc<dyn Engine>> {
         use crate::engine::postgres::{Policy, Postgres};
         self.policy()?;
         let Self {
@@ -146,7 +148,7 @@ impl Options {
         } = self;
         let policy =
             Policy { defaults, queue_defaults, topic_defaults, allowed_queues, max_message_bytes };
-        Ok(Arc::new(Postgres::open(url, policy).await?))
+        Ok(Arc::new(Postgres::open(url, policy, inboxes).await?))
     }
 
     async fn embedded(self, dir: &Path) -> Result<Arc<dyn Engine>> {

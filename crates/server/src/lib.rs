@@ -7,8 +7,12 @@ mod api;
 mod browser_guard;
 mod connection;
 mod listen;
+mod port;
+mod push;
 mod reply;
+mod stomp;
 pub mod tlq;
+mod ttmp;
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -21,7 +25,7 @@ use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 use tower_service::Service;
 
-pub use listen::{Address, ListenError, Listeners};
+pub use listen::{Address, ListenError, Listeners, Port};
 
 /// How long requests in progress get to finish at shutdown.
 const SHUTDOWN_GRACE: Duration = Duration::from_secs(5);
@@ -34,12 +38,26 @@ pub async fn serve(
     stop: impl Future<Output = ()>,
 ) {
     let (stopping, tasks) = (CancellationToken::new(), TaskTracker::new());
+    let hub = push::Hub::new(broker.clone(), tasks.clone());
     let http = Arc::new(Http {
+        hub: hub.clone(),
         tlq: tlq::App::new(broker.clone(), &tlq),
         api: api::router(broker, stopping.clone()),
     });
-    for listener in listeners.into_sockets() {
-        tasks.spawn(connection::accept(listener, http.clone(), stopping.clone(), tasks.clone()));
+    let http_port = listeners.addresses(Port::Http).next().map(|address| address.port());
+    for (port, listener) in listeners.into_sockets() {
+        let (stopping, tracker) = (stopping.clone(), tasks.clone());
+        let (http, hub) = (http.clone(), hub.clone());
+        match port {
+            Port::Http => {
+                let serve = move |stream, stop| connection::serve_http(stream, http.clone(), stop);
+                tasks.spawn(connection::accept(listener, serve, stopping, tracker))
+            }
+            Port::Stomp => {
+                let serve = move |stream, stop| port::serve(stream, hub.clone(), http_port, stop);
+                tasks.spawn(connection::accept(listener, serve, stopping, tracker))
+            }
+        };
     }
     stop.await;
     stopping.cancel();
@@ -51,6 +69,7 @@ pub async fn serve(
 
 /// The front ends on the HTTP port.
 struct Http {
+    hub: Arc<push::Hub>,
     tlq: tlq::App,
     api: Router,
 }
@@ -62,6 +81,9 @@ impl Http {
         }
         if let Some(route) = tlq::Route::of(request.uri().path()) {
             return self.tlq.answer(route, request).await;
+        }
+        if request.uri().path() == stomp::websocket::PATH {
+            return stomp::websocket::accept(&request).unwrap_or_else(reply::error);
         }
         let Ok(response) = self.api.clone().call(request).await;
         response

@@ -1,5 +1,6 @@
 //! Where the server listens.
 
+use std::fmt;
 use std::io::{self, ErrorKind};
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::str::FromStr;
@@ -34,58 +35,78 @@ impl FromStr for Address {
     }
 }
 
+/// What a listener speaks. It shows as its flag.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Port {
+    Http,
+    /// And TTMP.
+    Stomp,
+}
+
+impl fmt::Display for Port {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(["--http", "--stomp"][*self as usize])
+    }
+}
+
 #[derive(Debug, thiserror::Error)]
 pub enum ListenError {
     #[error(
-        "will not listen on {0}, because anybody who can reach it could read and delete every job; \
-         use a loopback address, such as --http {port}", port = .0.port()
+        "will not listen on {1}, because anybody who can reach it could read and delete every job; \
+         use a loopback address, such as {0} {port}", port = .1.port()
     )]
-    NotLoopback(SocketAddr),
-    #[error("{0} is already in use; stop what listens there, or choose another port with --http")]
-    InUse(SocketAddr),
+    NotLoopback(Port, SocketAddr),
+    #[error("{1} is already in use; stop what listens there, or give {0} another port, or off")]
+    InUse(Port, SocketAddr),
     #[error("cannot listen on {0}: {1}")]
     Other(SocketAddr, io::Error),
 }
 
 /// Bound sockets. Connections wait in their backlogs until the server runs.
-pub struct Listeners(Vec<(TcpListener, SocketAddr)>);
+pub struct Listeners(Vec<Bound>);
+
+struct Bound {
+    port: Port,
+    listener: TcpListener,
+    address: SocketAddr,
+}
 
 impl Listeners {
     /// Call this inside a Tokio runtime.
-    pub fn bind(addresses: &[Address]) -> Result<Self, ListenError> {
+    pub fn bind(addresses: impl IntoIterator<Item = (Port, Address)>) -> Result<Self, ListenError> {
         let mut bound = Vec::new();
-        for address in addresses {
-            match *address {
+        for (port, address) in addresses {
+            match address {
                 Address::Off => {}
-                Address::One(address) => bound.push(bind(address)?),
-                Address::Loopbacks(port) => bound.extend(bind_loopbacks(port)?),
+                Address::One(address) => bound.push(bind(port, address)?),
+                Address::Loopbacks(number) => bound.extend(bind_loopbacks(port, number)?),
             }
         }
         Ok(Self(bound))
     }
 
-    pub fn addresses(&self) -> impl Iterator<Item = SocketAddr> {
-        self.0.iter().map(|(_, address)| *address)
+    pub fn addresses(&self, port: Port) -> impl Iterator<Item = SocketAddr> {
+        self.0.iter().filter(move |bound| bound.port == port).map(|bound| bound.address)
     }
 
-    pub(crate) fn into_sockets(self) -> impl Iterator<Item = TcpListener> {
-        self.0.into_iter().map(|(listener, _)| listener)
+    pub(crate) fn into_sockets(self) -> impl Iterator<Item = (Port, TcpListener)> {
+        self.0.into_iter().map(|bound| (bound.port, bound.listener))
     }
 }
 
-fn bind_loopbacks(port: u16) -> Result<Vec<(TcpListener, SocketAddr)>, ListenError> {
-    let v4 = bind((Ipv4Addr::LOCALHOST, port).into())?;
-    match bind((Ipv6Addr::LOCALHOST, v4.1.port()).into()) {
+fn bind_loopbacks(port: Port, number: u16) -> Result<Vec<Bound>, ListenError> {
+    let v4 = bind(port, (Ipv4Addr::LOCALHOST, number).into())?;
+    match bind(port, (Ipv6Addr::LOCALHOST, v4.address.port()).into()) {
         Ok(v6) => Ok(vec![v4, v6]),
-        Err(in_use @ ListenError::InUse(_)) if port != 0 => Err(in_use),
+        Err(in_use @ ListenError::InUse(..)) if number != 0 => Err(in_use),
         // Many containers have no IPv6.
         Err(_) => Ok(vec![v4]),
     }
 }
 
-fn bind(address: SocketAddr) -> Result<(TcpListener, SocketAddr), ListenError> {
+fn bind(port: Port, address: SocketAddr) -> Result<Bound, ListenError> {
     if !address.ip().is_loopback() {
-        return Err(ListenError::NotLoopback(address));
+        return Err(ListenError::NotLoopback(port, address));
     }
     let listen = || {
         let socket = match address.ip() {
@@ -96,11 +117,10 @@ fn bind(address: SocketAddr) -> Result<(TcpListener, SocketAddr), ListenError> {
         socket.set_reuseaddr(true)?;
         socket.bind(address)?;
         let listener = socket.listen(BACKLOG)?;
-        let bound = listener.local_addr()?;
-        Ok((listener, bound))
+        Ok(Bound { port, address: listener.local_addr()?, listener })
     };
     listen().map_err(|error: io::Error| match error.kind() {
-        ErrorKind::AddrInUse => ListenError::InUse(address),
+        ErrorKind::AddrInUse => ListenError::InUse(port, address),
         _ => ListenError::Other(address, error),
     })
 }

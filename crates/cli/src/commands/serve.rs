@@ -1,14 +1,13 @@
 //! `serve`
 
 use std::collections::BTreeMap;
-use std::net::SocketAddr;
 use std::path::PathBuf;
 
 use clap::Args;
 use millpond::postgres::Target;
 use millpond::{Durability, Options};
 use millpond_core::check::{DEFAULT_MESSAGE_BYTES, MAX_BATCH_BYTES};
-use millpond_server::{Address, Listeners, tlq};
+use millpond_server::{Address, Listeners, Port, tlq};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use serde::Serialize;
 use tokio::signal::unix::{SignalKind, signal};
@@ -22,6 +21,7 @@ use crate::output;
 
 const DEFAULT_DATA: &str = "./millpond-data";
 const DEFAULT_HTTP_PORT: u16 = 1337;
+const DEFAULT_STOMP_PORT: u16 = 61613;
 
 /// Run the server
 #[derive(Args, Serialize)]
@@ -30,7 +30,7 @@ Flags beat MILLPOND_* variables, which beat the file. ADDR is HOST:PORT, a bare 
 
 Examples:
   millpond serve
-  millpond serve --data /var/lib/millpond --http 8080
+  millpond serve --data /var/lib/millpond --http 8080 --stomp off
   millpond serve --postgres postgres://app@db.example.org/shop
   MILLPOND_DEFAULTS__LEASE=5m millpond serve --config millpond.toml")]
 pub struct Serve {
@@ -50,8 +50,8 @@ pub struct Serve {
     /// Listen for HTTP here; repeat it for several [default: 1337]
     #[arg(long, value_name = "ADDR")]
     http: Option<Vec<String>>,
-    /// Only `off` is accepted: this build has no STOMP listener
-    #[arg(long, value_name = "ADDR", hide = true)]
+    /// Listen for STOMP and TTMP here; repeat it for several [default: 61613]
+    #[arg(long, value_name = "ADDR")]
     stomp: Option<Vec<String>>,
     /// Read settings from this TOML file
     #[arg(long, value_name = "FILE", env = "MILLPOND_CONFIG")]
@@ -111,22 +111,26 @@ fn runtime(config: &Config) -> std::io::Result<tokio::runtime::Runtime> {
 }
 
 async fn serve(config: Config, tlq: tlq::Config) -> Done {
-    if config.stomp.iter().flat_map(|list| &list.0).any(|address| *address != Address::Off) {
-        return Err(Failure::Usage("this build has no STOMP listener; leave `stomp` out".into()));
-    }
     let (mut terminate, mut interrupt) =
         (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
-    let default_http = || vec![Address::Loopbacks(tlq.port.unwrap_or(DEFAULT_HTTP_PORT))];
-    let http = config.http.as_ref().map_or_else(default_http, |list| list.0.clone());
+    let ports = [
+        (Port::Http, &config.http, tlq.port.unwrap_or(DEFAULT_HTTP_PORT)),
+        (Port::Stomp, &config.stomp, DEFAULT_STOMP_PORT),
+    ];
+    let addresses = ports.into_iter().flat_map(|(port, given, usual)| {
+        let all = given.as_ref().map_or(vec![Address::Loopbacks(usual)], |list| list.0.clone());
+        all.into_iter().map(move |address| (port, address))
+    });
     // Before the directory is touched, so that a port in use changes nothing.
-    let listeners = Listeners::bind(&http).map_err(|error| Failure::Failed(error.to_string()))?;
+    let listeners =
+        Listeners::bind(addresses).map_err(|error| Failure::Failed(error.to_string()))?;
 
     let (location, storage) = location(&config)?;
     let broker = options(config, &tlq).open(location).await?;
     tlq.apply(&broker).await?;
 
     // A closed standard output is no reason not to serve.
-    let _ = output::line(&banner(&listeners.addresses().collect::<Vec<_>>(), &storage));
+    let _ = output::line(&banner(&listeners, &storage));
 
     let stop = async {
         tokio::select! {
@@ -183,24 +187,25 @@ fn options(config: Config, tlq: &tlq::Config) -> Options {
     config.allowed_queues.into_iter().fold(options, |options, list| options.allowed_queues(list.0))
 }
 
-fn banner(addresses: &[SocketAddr], storage: &str) -> String {
-    let (version, storage) = (env!("CARGO_PKG_VERSION"), output::harmless(storage));
-    let Some(first) = addresses.first() else {
-        return format!("millpond {version} is listening nowhere\n  data       {storage}");
-    };
-    let urls: Vec<_> = addresses.iter().map(|address| format!("http://{address}")).collect();
+fn banner(listeners: &Listeners, storage: &str) -> String {
+    let mut banner = format!("millpond {}", env!("CARGO_PKG_VERSION"));
+    for (port, label, scheme) in [(Port::Http, "HTTP", "http://"), (Port::Stomp, "STOMP, TTMP", "")]
+    {
+        let all: Vec<_> = listeners.addresses(port).map(|at| format!("{scheme}{at}")).collect();
+        let all = if all.is_empty() { "off".into() } else { all.join(" and ") };
+        banner += &format!("\n  {label:13}{all}");
+    }
+    banner += &format!("\n  data         {}", output::harmless(storage));
+    let Some(first) = listeners.addresses(Port::Http).next() else { return banner };
     let curl = format!("curl http://{first}/api/queues/jobs");
     let json = "-H 'Content-Type: application/json'";
     format!(
-        "millpond {version}
-  listening  {}
-  data       {storage}
-  API docs   http://{first}/api/docs/
+        "{banner}
+  API docs     http://{first}/api/docs/
 
 Try it:
   {curl}/send {json} -d '{{\"body\":\"hello\"}}'
-  {curl}/receive {json} -d '{{}}'",
-        urls.join(" and ")
+  {curl}/receive {json} -d '{{}}'"
     )
 }
 

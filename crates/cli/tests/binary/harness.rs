@@ -7,10 +7,10 @@ use serde_json::Value;
 
 pub const JSON: &str = "Content-Type: application/json";
 
-/// The binary, with no configuration from the environment.
+/// The binary, with no configuration from the environment, and off the usual STOMP port.
 pub fn millpond(dir: &Path) -> Command {
     let mut command = Command::new(env!("CARGO_BIN_EXE_millpond"));
-    command.env_clear().current_dir(dir).stdin(Stdio::null());
+    command.env_clear().env("MILLPOND_STOMP", "0").current_dir(dir).stdin(Stdio::null());
     command
 }
 
@@ -60,6 +60,11 @@ impl Server {
 
     pub fn url(&self) -> String {
         format!("http://127.0.0.1:{}", self.port)
+    }
+
+    pub fn stomp_port(&self) -> u16 {
+        let address = self.banner.split_once("TTMP  127.0.0.1:").unwrap().1;
+        address.split_whitespace().next().unwrap().parse().unwrap()
     }
 
     pub fn connect(&self) -> TcpStream {

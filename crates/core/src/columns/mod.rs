@@ -7,7 +7,7 @@ mod writing;
 
 use std::time::Duration;
 
-pub use reading::{MessageRow, event, facts, sent, stored};
+pub use reading::{MessageRow, event, facts, reply, sent, stored};
 pub use settings::{QueueRow, retention_change};
 pub use writing::{CommitColumns, MessageColumns, SettlementColumns, storable};
 

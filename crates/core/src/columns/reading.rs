@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use serde::Deserialize;
 
 use super::{QueueRow, duration, limit, time};
+use crate::reply::Reply;
 use crate::waiting::Facts;
 use crate::{Error, ErrorCode, Event, Limit, Message, Rate, Result, Sent, State, Timestamp};
 
@@ -27,6 +28,7 @@ pub struct MessageRow<'a> {
     pub worker: Option<String>,
     pub leased_at: Option<i64>,
     pub extensions: i32,
+    pub was_released: bool,
 }
 
 impl MessageRow<'_> {
@@ -55,6 +57,7 @@ impl MessageRow<'_> {
             lease_expires_at: at.filter(|_| state == State::Leased),
             extensions: self.extensions as u32,
             waiting: None,
+            was_released: self.was_released,
         })
     }
 }
@@ -72,6 +75,14 @@ pub fn event(
 ) -> Result<Event> {
     let (offset, created_at, headers) = (offset as u64, time(created_at), headers(all_headers)?);
     Ok(Event { offset, body, content_type, headers, created_at, receipt })
+}
+
+pub fn reply(
+    content_type: Option<String>,
+    all_headers: Option<&str>,
+    body: Vec<u8>,
+) -> Result<Reply> {
+    Ok(Reply { body, content_type, headers: headers(all_headers)? })
 }
 
 pub fn facts(json: &str, asked_at: Option<Timestamp>) -> Result<Facts> {

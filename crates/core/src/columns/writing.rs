@@ -183,10 +183,3 @@ impl Commit {
         self.sends.iter().map(|(queue, _)| &**queue).chain(sources)
     }
 }
-
-impl NewMessage {
-    #[doc(hidden)]
-    pub fn body_bytes(&self) -> usize {
-        self.body.len()
-    }
-}

@@ -3,7 +3,7 @@
 use serde::{Deserialize, Serialize};
 
 use super::message::CommitSend;
-pub use super::message::SendRequest;
+pub use super::message::{ReplyRequest, SendRequest};
 use super::values::{Batch, Length, Span};
 use crate::{
     Claims, Commit, Delivery, Error, ErrorCount, Message, Nack, Outcome, Purge, Queue, Receive,
@@ -32,7 +32,7 @@ macro_rules! replies {
 pub(super) use {replies, requests};
 
 requests! {
-    pub struct EmptyRequest {}
+    pub struct Empty {}
 
     #[cfg_attr(feature = "openapi", schema(example = json!({"max": 10, "wait": "5s"})))]
     pub struct ReceiveRequest {

@@ -142,6 +142,7 @@ mod tests {
             lease_expires_at: random.bool().then_some(later),
             extensions: random.u32(..3),
             waiting: None,
+            was_released: false,
         };
         Delivery { message, receipt: other }
     }

@@ -8,6 +8,8 @@ use serde::{Deserialize, Deserializer, Serialize, Serializer};
 use serde_json::value::RawValue;
 
 use super::values::{Attempts, Batch, Length, Pairs, Span, present};
+use crate::message::BODY_ENCODING;
+use crate::reply::ReplyAddress;
 use crate::{Delivery, Due, Error, Message, NewMessage, Result, State, Timestamp, Waiting};
 
 /// Defines a request that has a new message's fields, and `$extra` ones. Serde's `flatten` would
@@ -67,12 +69,14 @@ macro_rules! with_message_fields {
                 let is_json = self.json.is_some();
                 let body = body(self.body.take(), self.json.take(), self.body_base64.take())?;
                 let json_type = || is_json.then(|| "application/json".into());
+                let Pairs(mut headers) = self.headers.take().unwrap_or_default();
+                headers.remove(BODY_ENCODING);
                 Ok(NewMessage {
                     body,
                     id: self.id.take(),
                     key: self.key.take(),
                     content_type: self.content_type.take().or_else(json_type),
-                    headers: self.headers.take().unwrap_or_default().0,
+                    headers,
                     priority: priority(self.priority.take())?,
                     due: due(self.delay.take(), self.deliver_at.take())?,
                     ttl: self.ttl.take().map(|ttl| ttl.0),
@@ -135,6 +139,24 @@ with_message_fields! {
     /// A message to send, and its queue.
     CommitSend {
         pub(super) queue: String,
+    }
+}
+
+with_message_fields! {
+    /// A reply has a body, a `content_type` and `headers`; a queue's other fields are refused.
+    ReplyRequest {
+        /// The `reply-to` header of the request.
+        to: String,
+    }
+}
+
+impl ReplyRequest {
+    pub fn new(to: ReplyAddress, message: NewMessage) -> Self {
+        Self { to: to.to_string(), ..message.into() }
+    }
+
+    pub fn into_parts(mut self) -> Result<(String, NewMessage)> {
+        self.take_message().map(|message| (self.to, message))
     }
 }
 
@@ -293,6 +315,7 @@ impl<'a> MessageJson<'a> {
             lease_expires_at: self.lease_expires_at.flatten(),
             extensions: self.extensions.unwrap_or(0),
             waiting: self.waiting,
+            was_released: false,
         })
     }
 }

@@ -45,7 +45,9 @@ impl Flags {
     pub const LONG_ID: Self = Self(8);
     /// It is ready, but it is not its turn within its key.
     pub const HELD: Self = Self(16);
-    pub const ALL: Self = Self(31);
+    /// A worker has had it and given it back.
+    pub const RELEASED: Self = Self(32);
+    pub const ALL: Self = Self(63);
 
     pub fn has(self, flag: Self) -> bool {
         self.0 & flag.0 != 0

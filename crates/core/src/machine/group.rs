@@ -122,9 +122,8 @@ impl Machine {
         offsets: Range<u64>,
         create: bool,
     ) -> Result<Option<Polled>> {
-        if create && self.topic_info(topic).is_some() && self.group_mut(topic, name).is_none() {
-            let record = TopicRecord::Group { topic, name, cursor: offsets.start };
-            self.write_topic_record(cx, record, Purpose::Drain)?;
+        if create {
+            self.start_group(cx, (topic, name), offsets.start)?;
         }
         let length = request.lease.unwrap_or(self.policy.default_lease());
         let mut token = self.next_token;
@@ -151,6 +150,20 @@ impl Machine {
         self.next_token = token;
         let depends_on = self.save_cursor(cx, topic, name);
         Ok(Some(Polled { leases, skipped, next_due, depends_on }))
+    }
+
+    /// Creates a group, unless it exists.
+    pub fn start_group(
+        &mut self,
+        cx: &mut Context,
+        (topic, name): (TopicNumber, &str),
+        cursor: u64,
+    ) -> Result<()> {
+        if self.topic_info(topic).is_some() && self.group_mut(topic, name).is_none() {
+            let record = TopicRecord::Group { topic, name, cursor };
+            self.write_topic_record(cx, record, Purpose::Drain)?;
+        }
+        Ok(())
     }
 
     /// Has the next poll tell of messages that were skipped.

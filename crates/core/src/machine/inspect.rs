@@ -5,6 +5,7 @@ use std::ops::Bound::{Excluded, Unbounded};
 use std::sync::Arc;
 
 use super::codec::read_content;
+use super::entry::Flags;
 use super::fields::Malformed;
 use super::line::Order;
 use super::queue::QueueNumber;
@@ -203,6 +204,7 @@ impl Machine {
             lease_expires_at: time_if(state == State::Leased),
             extensions: lease.map_or(0, |lease| lease.extensions),
             waiting: None,
+            was_released: entry.flags.has(Flags::RELEASED),
             id: String::new(),
             key: None,
             body: Vec::new(),

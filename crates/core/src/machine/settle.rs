@@ -138,8 +138,9 @@ impl Machine {
             }
             Action::Release(delay) => {
                 let entry = &self.entries[slot];
-                let status =
+                let mut status =
                     Status { attempts: entry.attempts.saturating_sub(1), ..entry.status() };
+                status.flags.set(Flags::RELEASED, true);
                 self.wait(cx, slot, status, cx.now + delay);
             }
             Action::Extend(length) => {

@@ -1,4 +1,5 @@
 mod catalog;
+mod replies;
 mod topics;
 
 use std::fmt;
@@ -9,6 +10,7 @@ use std::time::Duration;
 use millpond_core::{Settlement, check};
 
 use crate::engine::Engine;
+use crate::inbox::Inboxes;
 use crate::{
     Claims, Commit, Delivery, Error, ErrorCode, ErrorCount, Filter, Limit, Message, Nack,
     NewMessage, Options, Outcome, Page, Purge, Queue, Receive, Redrive, Result, Sent,
@@ -23,6 +25,7 @@ use crate::{
 #[derive(Clone)]
 pub struct Broker {
     engine: Arc<dyn Engine>,
+    inboxes: Arc<Inboxes>,
 }
 
 impl fmt::Debug for Broker {
@@ -44,8 +47,8 @@ impl Broker {
         Options::new().open(location).await
     }
 
-    pub(crate) fn new(engine: Arc<dyn Engine>) -> Self {
-        Self { engine }
+    pub(crate) fn new(engine: Arc<dyn Engine>, inboxes: Arc<Inboxes>) -> Self {
+        Self { engine, inboxes }
     }
 
     /// Sends one message. The queue is created on first use.
@@ -222,6 +225,12 @@ impl Broker {
     pub async fn errors(&self, queue: &str) -> Result<Vec<ErrorCount>> {
         check::queue(queue)?;
         self.engine.errors(queue).await
+    }
+
+    /// For millpond's own front ends, to refuse a body before they have read it.
+    #[doc(hidden)]
+    pub fn max_message_size(&self) -> usize {
+        self.engine.max_message_size()
     }
 
     /// For millpond's own `/healthz`: fails if only a restart can help.

@@ -91,7 +91,9 @@ impl Broker {
         self.settle_events(topic, group, receipts.into(), Settlement::Extend(lease)).await
     }
 
-    async fn settle_events(
+    /// The three calls above in one, for millpond's own front ends.
+    #[doc(hidden)]
+    pub async fn settle_events(
         &self,
         topic: &str,
         group: &str,
@@ -110,6 +112,13 @@ impl Broker {
     pub async fn seek(&self, topic: &str, group: &str, to: Seek) -> Result<Group> {
         check::group(topic, group)?;
         self.engine.seek(topic, group, to).await
+    }
+
+    /// For millpond's own front ends: creates a group at this place, unless it exists.
+    #[doc(hidden)]
+    pub async fn start_group(&self, topic: &str, group: &str, at: Seek) -> Result<()> {
+        check::group(topic, group)?;
+        self.engine.start_group(topic, group, at).await
     }
 
     /// A group's cursor and lag.

@@ -9,6 +9,7 @@ pub mod remote;
 use std::ops::Range;
 
 use async_trait::async_trait;
+use millpond_core::reply::ReplyAddress;
 use millpond_core::{NewSchema, Settlement};
 
 use crate::{
@@ -34,6 +35,9 @@ pub trait Engine: TopicEngine + CatalogEngine {
     async fn message(&self, queue: &str, id: &str) -> Result<Message>;
     async fn messages(&self, queue: &str, filter: Filter) -> Result<Page<Message>>;
     async fn errors(&self, queue: &str) -> Result<Vec<ErrorCount>>;
+    /// For an inbox that this broker does not have.
+    async fn forward_replies(&self, to: ReplyAddress, messages: Vec<NewMessage>) -> Result<()>;
+    fn max_message_size(&self) -> usize;
     /// Fails if only a restart can help.
     fn check_alive(&self) -> Result<()>;
     /// Fails if calls would fail now.
@@ -55,6 +59,8 @@ pub trait TopicEngine: Send + Sync {
         how: Settlement,
     ) -> Result<Vec<Outcome>>;
     async fn seek(&self, topic: &str, group: &str, to: Seek) -> Result<Group>;
+    /// A seek that leaves alone a group that exists.
+    async fn start_group(&self, topic: &str, group: &str, at: Seek) -> Result<()>;
     async fn delete_group(&self, topic: &str, group: &str) -> Result<Group>;
     async fn configure_topic(&self, topic: &str, change: RetentionChange) -> Result<Topic>;
     async fn delete_topic(&self, topic: &str) -> Result<Topic>;

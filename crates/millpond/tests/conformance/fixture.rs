@@ -1,7 +1,7 @@
 use std::time::Duration;
 
 use millpond::*;
-use millpond_server::{Address, Listeners};
+use millpond_server::{Address, Listeners, Port};
 use millpond_testing::Database;
 
 pub const Q: &str = "jobs";
@@ -149,8 +149,9 @@ async fn open(engine: Engine, place: &Place, options: Options) -> (Broker, Broke
     if engine != Engine::Remote {
         return (owner.clone(), owner);
     }
-    let listeners = Listeners::bind(&[Address::One(([127, 0, 0, 1], 0).into())]).unwrap();
-    let url = format!("http://{}", listeners.addresses().next().unwrap());
+    let listeners =
+        Listeners::bind([(Port::Http, Address::One(([127, 0, 0, 1], 0).into()))]).unwrap();
+    let url = format!("http://{}", listeners.addresses(Port::Http).next().unwrap());
     let forever = std::future::pending();
     tokio::spawn(millpond_server::serve(listeners, owner.clone(), Default::default(), forever));
     (Broker::open(url).await.unwrap(), owner)

@@ -3,8 +3,8 @@
 use std::sync::Arc;
 
 use millpond_core::json::api::{
-    AckRequest, CommitRequest, ExtendRequest, NackRequest, ReceiveReply, ReceiveRequest,
-    ReleaseRequest, SendReply, SendRequest, SettleReply, SettleRequest,
+    AckRequest, CommitRequest, Empty, ExtendRequest, NackRequest, ReceiveReply, ReceiveRequest,
+    ReleaseRequest, ReplyRequest, SendReply, SendRequest, SettleReply, SettleRequest,
 };
 use millpond_core::json::fast;
 use utoipa_axum::router::OpenApiRouter;
@@ -23,6 +23,7 @@ pub fn routes() -> OpenApiRouter<Arc<App>> {
         .routes(routes!(release))
         .routes(routes!(extend))
         .routes(routes!(commit))
+        .routes(routes!(send_reply))
 }
 
 /// Send a message or a batch
@@ -107,4 +108,15 @@ async fn settle(app: &App, queue: &str, request: impl SettleRequest) -> Reply {
     responses((status = OK, body = SendReply)))]
 async fn commit(app: Shared, Json(request): Json<CommitRequest>) -> Reply {
     ok(SendReply { messages: app.broker.commit(request.try_into()?).await? })
+}
+
+/// Answer a STOMP or TTMP client that waits for a reply
+///
+/// A reply is not durable, and is dropped without an error if the client has left.
+#[utoipa::path(post, path = "/api/reply", tag = "jobs", request_body = ReplyRequest,
+    responses((status = OK, body = Empty)))]
+async fn send_reply(app: Shared, Json(request): Json<ReplyRequest>) -> Reply {
+    let (to, message) = request.into_parts()?;
+    app.broker.reply(&to, message).await?;
+    ok(Empty {})
 }

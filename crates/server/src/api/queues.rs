@@ -5,7 +5,7 @@ use std::sync::Arc;
 use millpond::{Filter, Queue, SettingsChange};
 use millpond_core::json::MessageJson;
 use millpond_core::json::api::{
-    CancelRequest, CountReply, EmptyRequest, ErrorsReply, ListQuery, MessagesReply, PurgeRequest,
+    CancelRequest, CountReply, Empty, ErrorsReply, ListQuery, MessagesReply, PurgeRequest,
     QueuesReply, RedriveRequest,
 };
 use utoipa_axum::router::OpenApiRouter;
@@ -68,17 +68,17 @@ async fn delete_queue(app: Shared, Path(queue): Path<String>) -> Reply {
 
 /// Stop deliveries
 #[utoipa::path(post, path = "/api/queues/{queue}/pause", tag = "queues",
-    params(("queue" = String, Path)), request_body = EmptyRequest,
+    params(("queue" = String, Path)), request_body = Empty,
     responses((status = OK, body = Queue)))]
-async fn pause(app: Shared, Path(queue): Path<String>, _: Json<EmptyRequest>) -> Reply {
+async fn pause(app: Shared, Path(queue): Path<String>, _: Json<Empty>) -> Reply {
     ok(app.broker.pause(&queue).await?)
 }
 
 /// Let deliveries go on
 #[utoipa::path(post, path = "/api/queues/{queue}/resume", tag = "queues",
-    params(("queue" = String, Path)), request_body = EmptyRequest,
+    params(("queue" = String, Path)), request_body = Empty,
     responses((status = OK, body = Queue)))]
-async fn resume(app: Shared, Path(queue): Path<String>, _: Json<EmptyRequest>) -> Reply {
+async fn resume(app: Shared, Path(queue): Path<String>, _: Json<Empty>) -> Reply {
     ok(app.broker.resume(&queue).await?)
 }
 

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::SystemTime;
 
 use millpond::{Error, ErrorCode};
-use millpond_core::json::api::{EmptyRequest, ListQuery};
+use millpond_core::json::api::{Empty, ListQuery};
 use millpond_core::json::schedules::{
     PreviewReply, PreviewRequest, ScheduleJson, ScheduleRequest, SchedulesReply,
 };
@@ -63,9 +63,9 @@ async fn delete_schedule(app: Shared, Path(name): Path<String>) -> Reply {
 
 /// Stop a schedule's runs
 #[utoipa::path(post, path = "/api/schedules/{name}/pause", tag = "schedules",
-    params(("name" = String, Path)), request_body = EmptyRequest,
+    params(("name" = String, Path)), request_body = Empty,
     responses((status = OK, body = ScheduleJson)))]
-async fn pause_schedule(app: Shared, Path(name): Path<String>, _: Json<EmptyRequest>) -> Reply {
+async fn pause_schedule(app: Shared, Path(name): Path<String>, _: Json<Empty>) -> Reply {
     ok(app.broker.pause_schedule(&name).await?)
 }
 
@@ -73,9 +73,9 @@ async fn pause_schedule(app: Shared, Path(name): Path<String>, _: Json<EmptyRequ
 ///
 /// If it has had its `max_runs`, it starts a new count.
 #[utoipa::path(post, path = "/api/schedules/{name}/resume", tag = "schedules",
-    params(("name" = String, Path)), request_body = EmptyRequest,
+    params(("name" = String, Path)), request_body = Empty,
     responses((status = OK, body = ScheduleJson)))]
-async fn resume_schedule(app: Shared, Path(name): Path<String>, _: Json<EmptyRequest>) -> Reply {
+async fn resume_schedule(app: Shared, Path(name): Path<String>, _: Json<Empty>) -> Reply {
     ok(app.broker.resume_schedule(&name).await?)
 }
 

@@ -8,6 +8,7 @@ use async_trait::async_trait;
 use millpond_core::Settlement;
 use millpond_core::check::MAX_BATCH;
 use millpond_core::machine::{Checks, Context, Listing, Machine, Sweep};
+use millpond_core::reply::ReplyAddress;
 use tokio::task::yield_now;
 
 use super::bodies::Bodies;
@@ -15,8 +16,8 @@ use super::shared::Shared;
 use super::{Embedded, blocking, receive};
 use crate::engine::{Engine, check_bodies};
 use crate::{
-    Claims, Commit, Delivery, ErrorCount, Filter, Message, Outcome, Page, Purge, Queue, Receive,
-    Redrive, Result, Sent, SettingsChange, State,
+    Claims, Commit, Delivery, ErrorCount, Filter, Message, NewMessage, Outcome, Page, Purge, Queue,
+    Receive, Redrive, Result, Sent, SettingsChange, State,
 };
 
 impl Embedded {
@@ -156,6 +157,15 @@ impl Engine for Embedded {
         let commonest = commonest.map(|(error, count)| ErrorCount::new((*error).into(), count));
         self.shared().durably(|_| Ok(())).await?;
         Ok(commonest.collect())
+    }
+
+    async fn forward_replies(&self, _: ReplyAddress, _: Vec<NewMessage>) -> Result<()> {
+        // There is no other broker, so their owner has left.
+        Ok(())
+    }
+
+    fn max_message_size(&self) -> usize {
+        self.0.max_message_bytes
     }
 
     fn check_alive(&self) -> Result<()> {

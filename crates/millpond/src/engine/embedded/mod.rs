@@ -52,6 +52,7 @@ struct Running {
     threads: Mutex<Vec<JoinHandle<()>>>,
     /// On the data directory.
     lock: Mutex<Option<Lock>>,
+    max_message_bytes: usize,
 }
 
 impl Embedded {
@@ -62,8 +63,12 @@ impl Embedded {
         let topics = Topics::open(place, &mut machine, &mut journal)?;
         let store = journal.store().clone();
         let shared = Arc::new(Shared::new(machine, journal, topics, config.durability));
-        let running =
-            Running { shared: shared.clone(), threads: Mutex::default(), lock: Some(lock).into() };
+        let running = Running {
+            shared: shared.clone(),
+            threads: Mutex::default(),
+            lock: Some(lock).into(),
+            max_message_bytes: config.policy.max_message_bytes(),
+        };
         let spawn = |name: &str, work: Box<dyn FnOnce(&Shared) + Send>| {
             let (shared, builder) = (shared.clone(), std::thread::Builder::new());
             let thread = builder.name(format!("millpond-{name}")).spawn(move || work(&shared));

@@ -1,6 +1,7 @@
 //! What a broker does unasked. Every broker does all of it, so none is a leader.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use tokio::task::JoinSet;
@@ -9,7 +10,7 @@ use tokio::time::{Instant, sleep, timeout};
 use super::Database;
 use super::statement::value;
 use super::waiters::Subject;
-use crate::Result;
+use crate::{Error, Result};
 
 pub const CHANNEL: &str = "millpond";
 const WATCH_INTERVAL: Duration = Duration::from_millis(100);
@@ -26,6 +27,7 @@ pub fn start(database: &Arc<Database>) -> JoinSet<()> {
     let mut tasks = JoinSet::new();
     tasks.spawn(attend_waiters(database.clone(), signature.clone()));
     tasks.spawn(tell(database.clone(), signature));
+    tasks.spawn(collect_replies(database.clone()));
     tasks.spawn(maintain(database.clone()));
     tasks.spawn(run_schedules(database.clone()));
     tasks
@@ -94,13 +96,33 @@ async fn tell(database: Arc<Database>, signature: String) {
     }
 }
 
+async fn collect_replies(database: Arc<Database>) {
+    loop {
+        if database.inboxes.is_empty() {
+            database.inboxes.opened.notified().await;
+            // So that this broker listens.
+            database.waiters.joined.notify_one();
+        }
+        let began = Instant::now();
+        // Others report that the database is away.
+        let _ = database.collect_replies().await;
+        let pause = (began.elapsed() * IDLE_FACTOR).clamp(WATCH_INTERVAL, CHORE_INTERVAL);
+        let _ = timeout(pause, database.waiters.replied.notified()).await;
+    }
+}
+
 async fn maintain(database: Arc<Database>) {
     let (mut was_failing, mut pause) = (false, CHORE_INTERVAL);
     loop {
         sleep(pause).await;
         let began = Instant::now();
-        let rows = database.pool.run("select millpond.maintain()", &[]).await;
-        let handled = rows.map_err(Into::into).and_then(|rows| value::<i64>(&rows));
+        let sql = "select millpond.maintain(), max_message_size from millpond.policy";
+        let rows = database.pool.run(sql, &[]).await;
+        let handled = rows.map_err(Error::from).and_then(|rows| {
+            let handled = value::<i64>(&rows)?;
+            database.max_message_bytes.store(rows[0].get::<_, i64>(1) as usize, Relaxed);
+            Ok(handled)
+        });
         match &handled {
             Err(error) if !was_failing => tracing::error!("{error}"),
             Ok(_) if was_failing => tracing::info!("PostgreSQL answers again"),

@@ -1,9 +1,12 @@
 //! The broker's calls on queues.
 
+use std::sync::atomic::Ordering::Relaxed;
+
 use async_trait::async_trait;
 use millpond_core::Settlement;
 use millpond_core::check::quote;
 use millpond_core::columns::{self, QueueRow, storable, stored};
+use millpond_core::reply::ReplyAddress;
 use millpond_core::waiting::MOST_COUNTED;
 use tokio_postgres::Row;
 
@@ -12,8 +15,8 @@ use super::receive::{message_from, receipt_from};
 use super::statement::{Parameters, Patience, value};
 use crate::engine::Engine;
 use crate::{
-    Claims, Commit, Delivery, Error, ErrorCount, Filter, Message, Outcome, Page, Purge, Queue,
-    Receive, Redrive, Result, Sent, SettingsChange,
+    Claims, Commit, Delivery, Error, ErrorCount, Filter, Message, NewMessage, Outcome, Page, Purge,
+    Queue, Receive, Redrive, Result, Sent, SettingsChange,
 };
 
 pub const PATIENCE: &i32 = &Patience::FULL.0;
@@ -196,6 +199,14 @@ impl Engine for Postgres {
             .iter()
             .map(|row| ErrorCount::new(row.get(0), row.get::<_, i64>(1) as u64))
             .collect())
+    }
+
+    async fn forward_replies(&self, to: ReplyAddress, messages: Vec<NewMessage>) -> Result<()> {
+        self.database.forward_replies(to, messages).await
+    }
+
+    fn max_message_size(&self) -> usize {
+        self.database.max_message_bytes.load(Relaxed)
     }
 
     fn check_alive(&self) -> Result<()> {

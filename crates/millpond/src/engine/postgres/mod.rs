@@ -13,6 +13,7 @@ pub mod migrate;
 mod policy;
 mod pool;
 pub mod receive;
+mod replies;
 pub mod send;
 mod settle;
 pub mod statement;
@@ -22,11 +23,13 @@ mod topics;
 mod waiters;
 
 use std::sync::Arc;
+use std::sync::atomic::AtomicUsize;
 
 use tokio::sync::Notify;
 use tokio::task::JoinSet;
 
 use crate::Result;
+use crate::inbox::Inboxes;
 pub use policy::Policy;
 use pool::Pool;
 pub use target::Target;
@@ -45,6 +48,10 @@ pub struct Database {
     receives: batcher::Batcher<receive::Receiving>,
     settlements: batcher::Batcher<settle::Settling>,
     publishes: batcher::Batcher<topics::Publishing>,
+    replies: batcher::Batcher<replies::Replying>,
+    inboxes: Arc<Inboxes>,
+    /// As it was a second ago. The database has the last word.
+    max_message_bytes: AtomicUsize,
     schemas: send::KnownSchemas,
     asked: receive::Asked,
     schedule_changed: Notify,
@@ -52,10 +59,11 @@ pub struct Database {
 
 impl Postgres {
     /// Installs the schema if it is missing.
-    pub async fn open(url: &str, policy: Policy) -> Result<Self> {
+    pub async fn open(url: &str, policy: Policy, inboxes: Arc<Inboxes>) -> Result<Self> {
         let pool = Pool::new(Target::parse(url)?);
         migrate::install(&pool).await?;
         policy.store(&pool).await?;
+        let max_message_bytes = policy::max_message_bytes(&pool).await?.into();
         let database = Arc::new(Database {
             pool,
             waiters: Default::default(),
@@ -63,6 +71,9 @@ impl Postgres {
             receives: Default::default(),
             settlements: Default::default(),
             publishes: Default::default(),
+            replies: Default::default(),
+            inboxes,
+            max_message_bytes,
             schemas: Default::default(),
             asked: Default::default(),
             schedule_changed: Notify::new(),

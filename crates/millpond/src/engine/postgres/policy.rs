@@ -50,3 +50,8 @@ impl Policy {
         Ok(())
     }
 }
+
+pub async fn max_message_bytes(pool: &Pool) -> Result<usize> {
+    let rows = pool.run("select max_message_size from millpond.policy", &[]).await?;
+    Ok(value::<i64>(&rows)? as usize)
+}

@@ -39,12 +39,13 @@ pub fn message_from(row: &Row) -> Result<Message> {
         worker: row.get(15),
         leased_at: row.get(16),
         extensions: row.get(17),
+        was_released: row.get(18),
     };
     stored.into_message()
 }
 
 pub fn receipt_from(row: &Row) -> Option<&str> {
-    row.get(18)
+    row.get(19)
 }
 
 pub fn delivery_from(row: &Row) -> Result<Delivery> {

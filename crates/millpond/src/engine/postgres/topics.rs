@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 use std::sync::Arc;
+use std::time::Duration;
 
 use async_trait::async_trait;
 use millpond_core::Settlement;
@@ -18,7 +19,7 @@ use super::settle::outcome;
 use super::statement::{Failure, Parameters, Patience, value};
 use super::waiters::Subject;
 use super::{Database, Postgres};
-use crate::engine::TopicEngine;
+use crate::engine::{TopicEngine, closed};
 use crate::{Events, Group, NewMessage, Outcome, Page, Poll, Result, RetentionChange, Seek, Topic};
 
 pub struct Publishing;
@@ -33,7 +34,7 @@ impl Batch for Publishing {
     }
 
     fn size(messages: &Vec<NewMessage>) -> (usize, usize) {
-        (messages.len(), messages.iter().map(NewMessage::body_bytes).sum())
+        (messages.len(), messages.iter().map(NewMessage::bytes).sum())
     }
 
     async fn run(
@@ -89,6 +90,49 @@ fn place(seek: Seek) -> (&'static str, i64) {
     }
 }
 
+/// Leases that no worker has seen. They go back when this is dropped.
+struct Unseen {
+    database: Arc<Database>,
+    group: (String, String),
+    /// `None` if there is no such group.
+    events: Option<Events>,
+}
+
+impl Drop for Unseen {
+    fn drop(&mut self) {
+        let events = self.events.take().unwrap_or_default().messages;
+        let receipts: Vec<_> = events.into_iter().map(|event| event.receipt).collect();
+        // If this fails, the leases lapse.
+        if let (false, Ok(runtime)) = (receipts.is_empty(), tokio::runtime::Handle::try_current()) {
+            let (database, (topic, group)) = (self.database.clone(), self.group.clone());
+            let release = Settlement::Release(Duration::ZERO);
+            runtime.spawn(async move {
+                database.settle_events(&topic, &group, &receipts, &release).await
+            });
+        }
+    }
+}
+
+impl Database {
+    async fn settle_events(
+        &self,
+        topic: &str,
+        group: &str,
+        receipts: &[String],
+        how: &Settlement,
+    ) -> Result<Vec<Outcome>> {
+        let SettlementColumns { action, length, .. } = how.into();
+        let receipts: Vec<_> = receipts.iter().map(|receipt| storable(receipt)).collect();
+        let sql = "select millpond._call_settle_events($1, $2, $3, $4, $5, $6)";
+        let rows =
+            self.pool.run(sql, &[PATIENCE, &topic, &group, &receipts, &action, &length]).await?;
+        if matches!(how, Settlement::Release(_)) {
+            self.waiters.stir_topic(topic);
+        }
+        Ok(value::<Vec<_>>(&rows)?.into_iter().map(outcome).collect())
+    }
+}
+
 impl Postgres {
     async fn change_topic(
         &self,
@@ -111,12 +155,26 @@ impl TopicEngine for Postgres {
     async fn poll(&self, topic: &str, group: &str, request: Poll) -> Result<Events> {
         let subject = || Subject::Topic(topic.into(), Some(group.into()), None);
         let waiter = self.database.waiters.join(request.wait, subject);
-        let (most, lease, mut creates) = (request.max as i64, overriding(request.lease), true);
-        let sql = "select * from millpond._call_poll($1, $2, $3, $4, $5, $6)";
+        let mut creates = true;
         loop {
-            let rows = self.run(sql, &[PATIENCE, &topic, &group, &creates, &most, &lease]).await;
-            let rows = rows.inspect_err(|_| waiter.pass_on())?;
-            let (events, is_deleted) = (events_from(&rows)?, rows.is_empty());
+            let mut unseen = Unseen {
+                database: self.database.clone(),
+                group: (topic.into(), group.into()),
+                events: None,
+            };
+            // A task of its own, so that it sees the statement through even if the caller leaves.
+            let (most, lease) = (request.max as i64, overriding(request.lease));
+            let polling = tokio::spawn(async move {
+                let (topic, group) = &unseen.group;
+                let sql = "select * from millpond._call_poll($1, $2, $3, $4, $5, $6)";
+                let parameters: &Parameters = &[PATIENCE, topic, group, &creates, &most, &lease];
+                let rows = unseen.database.pool.run(sql, parameters).await?;
+                unseen.events = (!rows.is_empty()).then(|| events_from(&rows)).transpose()?;
+                Ok(unseen)
+            });
+            let polled = polling.await.unwrap_or_else(|_| Err(closed()));
+            let events = polled.inspect_err(|_| waiter.pass_on())?.events.take();
+            let (is_deleted, events) = (events.is_none(), events.unwrap_or_default());
             if is_deleted || events.messages.len() == request.max {
                 waiter.pass_on();
             }
@@ -159,14 +217,7 @@ impl TopicEngine for Postgres {
         receipts: Vec<String>,
         how: Settlement,
     ) -> Result<Vec<Outcome>> {
-        let SettlementColumns { action, length, .. } = (&how).into();
-        let receipts: Vec<_> = receipts.iter().map(|receipt| storable(receipt)).collect();
-        let sql = "select millpond._call_settle_events($1, $2, $3, $4, $5, $6)";
-        let rows = self.run(sql, &[PATIENCE, &topic, &group, &receipts, &action, &length]).await?;
-        if matches!(how, Settlement::Release(_)) {
-            self.database.waiters.stir_topic(topic);
-        }
-        Ok(value::<Vec<_>>(&rows)?.into_iter().map(outcome).collect())
+        self.database.settle_events(topic, group, &receipts, &how).await
     }
 
     async fn seek(&self, topic: &str, group: &str, to: Seek) -> Result<Group> {
@@ -175,6 +226,12 @@ impl TopicEngine for Postgres {
             self.change_topic(topic, sql, &[PATIENCE, &topic, &group, &kind, &value]).await?,
             group,
         )
+    }
+
+    async fn start_group(&self, topic: &str, group: &str, at: Seek) -> Result<()> {
+        let ((kind, value), sql) =
+            (place(at), "select millpond._call_start_group($1, $2, $3, $4, $5)");
+        self.run(sql, &[PATIENCE, &topic, &group, &kind, &value]).await.map(drop)
     }
 
     async fn delete_group(&self, topic: &str, group: &str) -> Result<Group> {

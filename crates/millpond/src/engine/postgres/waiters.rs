@@ -23,7 +23,9 @@ pub struct Waiters {
     by_subject: Mutex<BTreeMap<Subject, Arc<Notify>>>,
     /// For the watcher, which sleeps while nobody waits.
     pub joined: Notify,
-    /// What other brokers have yet to be told: `q` or `t`, and a name.
+    /// Some broker has forwarded a reply.
+    pub replied: Notify,
+    /// What other brokers have yet to be told: `q` or `t` and a name, or `r`.
     untold: Mutex<BTreeSet<String>>,
     pub has_news: Notify,
 }
@@ -67,8 +69,14 @@ impl Waiters {
         self.stir(format!("t{topic}"));
     }
 
+    pub fn stir_replies(&self) {
+        self.stir("r".into());
+    }
+
     pub fn hear(&self, news: &str) {
-        if let Some(queue) = news.strip_prefix('q') {
+        if news == "r" {
+            self.replied.notify_one();
+        } else if let Some(queue) = news.strip_prefix('q') {
             self.wake(&Subject::Queue(queue.into()));
         } else if let Some(topic) = news.strip_prefix('t') {
             let all = self.by_subject.lock();

@@ -2,7 +2,7 @@
 
 use async_trait::async_trait;
 use millpond_core::NewSchema;
-use millpond_core::json::api::{EmptyRequest, ListQuery};
+use millpond_core::json::api::{Empty, ListQuery};
 use millpond_core::json::schedules::{SchedulesReply, SchemasReply};
 use reqwest::Method;
 use reqwest::header::CONTENT_TYPE;
@@ -19,7 +19,7 @@ impl CatalogEngine for Remote {
 
     async fn pause_schedule(&self, name: &str, paused: bool) -> Result<Schedule> {
         let verb = if paused { "pause" } else { "resume" };
-        self.post(&["schedules", name, verb], EmptyRequest {}).await
+        self.post(&["schedules", name, verb], Empty {}).await
     }
 
     async fn delete_schedule(&self, name: &str) -> Result<Schedule> {

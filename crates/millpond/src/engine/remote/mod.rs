@@ -7,8 +7,10 @@ use std::time::Duration;
 
 use async_trait::async_trait;
 use millpond_core::Settlement;
+use millpond_core::check::MAX_BATCH_BYTES;
 use millpond_core::json::api::{self, CommitRoute};
 use millpond_core::json::values::Batch;
+use millpond_core::reply::ReplyAddress;
 use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
 use reqwest::{Client, Method, RequestBuilder, Url};
 use serde::Serialize;
@@ -16,8 +18,8 @@ use serde::de::DeserializeOwned;
 
 use super::Engine;
 use crate::{
-    Claims, Commit, Delivery, Error, ErrorCode, ErrorCount, Filter, Message, Outcome, Page, Purge,
-    Queue, Receive, Redrive, Result, Sent, SettingsChange,
+    Claims, Commit, Delivery, Error, ErrorCode, ErrorCount, Filter, Message, NewMessage, Outcome,
+    Page, Purge, Queue, Receive, Redrive, Result, Sent, SettingsChange,
 };
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
@@ -133,7 +135,7 @@ impl Engine for Remote {
 
     async fn set_paused(&self, queue: &str, paused: bool) -> Result<Queue> {
         let verb = if paused { "pause" } else { "resume" };
-        self.post(&["queues", queue, verb], api::EmptyRequest {}).await
+        self.post(&["queues", queue, verb], api::Empty {}).await
     }
 
     async fn configure(&self, queue: &str, change: SettingsChange) -> Result<Queue> {
@@ -165,6 +167,18 @@ impl Engine for Remote {
 
     async fn errors(&self, queue: &str) -> Result<Vec<ErrorCount>> {
         Ok(self.get::<api::ErrorsReply>(&["queues", queue, "errors"], &()).await?.errors)
+    }
+
+    async fn forward_replies(&self, to: ReplyAddress, messages: Vec<NewMessage>) -> Result<()> {
+        for message in messages {
+            self.post::<api::Empty>(&["reply"], api::ReplyRequest::new(to, message)).await?;
+        }
+        Ok(())
+    }
+
+    fn max_message_size(&self) -> usize {
+        // The server has its own.
+        MAX_BATCH_BYTES
     }
 
     fn check_alive(&self) -> Result<()> {

@@ -3,12 +3,14 @@ use std::ops::Range;
 use async_trait::async_trait;
 use millpond_core::Settlement;
 use millpond_core::json::{api, topics};
+use millpond_core::machine::group_of;
 use reqwest::Method;
 
 use super::{REPLY_TIMEOUT, Remote};
 use crate::engine::TopicEngine;
 use crate::{
-    Claims, Events, Group, NewMessage, Outcome, Page, Poll, Result, RetentionChange, Seek, Topic,
+    Claims, ErrorCode, Events, Group, NewMessage, Outcome, Page, Poll, Result, RetentionChange,
+    Seek, Topic,
 };
 
 #[async_trait]
@@ -53,6 +55,14 @@ impl TopicEngine for Remote {
 
     async fn seek(&self, topic: &str, group: &str, to: Seek) -> Result<Group> {
         self.post(&["topics", topic, "groups", group, "seek"], topics::SeekRequest { to }).await
+    }
+
+    async fn start_group(&self, topic: &str, group: &str, at: Seek) -> Result<()> {
+        match self.topic(topic).await.and_then(|topic| group_of(topic, group)) {
+            Err(error) if error.code() == ErrorCode::NotFound => self.seek(topic, group, at).await,
+            found => found,
+        }
+        .map(drop)
     }
 
     async fn delete_group(&self, topic: &str, group: &str) -> Result<Group> {

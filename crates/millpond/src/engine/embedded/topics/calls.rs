@@ -29,6 +29,16 @@ impl Embedded {
         Ok(found)
     }
 
+    /// Where a seek leads. One that cannot succeed creates no topic.
+    async fn place(&self, topic: &str, to: Seek) -> Result<(Found, u64)> {
+        if matches!(to, Seek::Offset(1..)) && self.find_topic(topic)?.is_none() {
+            return Err(no_topic(topic));
+        }
+        let found = self.find_or_create(topic).await?;
+        let cursor = found.log.resolve(to, &found.log.offsets(found.info.retention, now()))?;
+        Ok((found, cursor))
+    }
+
     async fn configure_blocking(&self, name: &str, change: RetentionChange) -> Result<Found> {
         let (shared, name) = (self.0.shared.clone(), name.to_owned());
         blocking(move || configure(&shared, &name, &change)).await
@@ -187,17 +197,19 @@ impl TopicEngine for Embedded {
     }
 
     async fn seek(&self, topic: &str, group: &str, to: Seek) -> Result<Group> {
-        if matches!(to, Seek::Offset(1..)) && self.find_topic(topic)?.is_none() {
-            return Err(no_topic(topic));
-        }
-        let found = self.find_or_create(topic).await?;
-        let cursor = found.log.resolve(to, &found.log.offsets(found.info.retention, now()))?;
+        let (found, cursor) = self.place(topic, to).await?;
         let sought = self.shared().durably(|state| {
             found.log.waiters.wake(group);
             state.run(|machine, cx| machine.seek(cx, (found.info.number, group), cursor))
         });
         sought.await?;
         group_of(self.describe(topic, Some(found)).await?, group)
+    }
+
+    async fn start_group(&self, topic: &str, group: &str, at: Seek) -> Result<()> {
+        let (found, cursor) = self.place(topic, at).await?;
+        let group = (found.info.number, group);
+        self.shared().call(|machine, cx| machine.start_group(cx, group, cursor)).await
     }
 
     async fn delete_group(&self, topic: &str, group: &str) -> Result<Group> {

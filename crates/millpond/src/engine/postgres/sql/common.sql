@@ -151,7 +151,7 @@ create type _message as (
     id text, state text, body bytea, is_text boolean, content_type text, headers text,
     priority integer, key text, attempts integer, max_attempts bigint, lease bigint,
     created_at bigint, at bigint, expires_at bigint, last_error text, worker text, leased_at bigint,
-    extensions integer, receipt text
+    extensions integer, was_released boolean, receipt text
 );
 
 create function _shown(state state) returns text language sql stable

@@ -128,13 +128,25 @@ declare
 begin
     perform _be_patient(patience);
     perform from topics where name = topic for key share;
-    t := _sequenced(topic);
+    t := _sequenced(topic, kind <> 'offset' or value = 0);
     insert into groups values (t.id, wanted, 0, 0, _random()) on conflict do nothing;
     select epoch into old_epoch from groups where topic_id = t.id and name = wanted for update;
     delete from outstanding where epoch = old_epoch and number is not null;
     update groups set next_number = _resolve(t, _start(t), kind, value), outstanding = 0, epoch = _random()
     where topic_id = t.id and name = wanted;
     return _describe_topic(t);
+end $$;
+
+create function _call_start_group(patience integer, topic text, wanted text, kind text, value bigint)
+returns void language plpgsql as $$
+declare
+    t topics;
+begin
+    perform _be_patient(patience);
+    perform from topics where name = topic for key share;
+    t := _sequenced(topic, kind <> 'offset' or value = 0);
+    insert into groups values (t.id, wanted, _resolve(t, _start(t), kind, value), 0, _random())
+    on conflict do nothing;
 end $$;
 
 -- Returns the topic as it was.

@@ -45,6 +45,9 @@ begin
         select ctid from deliveries where ends_at <= now order by ends_at limit 5000 for update skip locked));
     get diagnostics handled = row_count;
 
+    -- Their owners have left. A broker with an inbox looks at least once a second.
+    delete from replies where key > '' and created_at < now - 15000;
+
     -- A topic that only SQL has published to has no row yet.
     select topic_id, topic into next from inbox order by topic_id limit 1;
     while found loop

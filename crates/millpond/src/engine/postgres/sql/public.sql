@@ -38,7 +38,8 @@ begin
         perform _fail(413, 'the headers are over the limit of 128 pairs and 65536 bytes; send fewer or shorter ones');
     end if;
     perform _check_name('header name', name) from jsonb_object_keys(headers) name;
-    return headers;
+    -- That is TTMP's mark for a body that it had to encode, and is never stored.
+    return headers - 'body-encoding';
 end $$;
 
 create function _is_text(body bytea) returns boolean language plpgsql as $$

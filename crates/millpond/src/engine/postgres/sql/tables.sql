@@ -81,6 +81,7 @@ create table messages (
     attempts integer not null default 0,
     extensions integer not null default 0,
     has_lapsed boolean not null default false,
+    was_released boolean not null default false,
     is_text boolean not null,
     chosen_id text,
     key text collate "C",
@@ -208,6 +209,17 @@ create table outstanding (
 create unique index outstanding_by_number on outstanding (epoch, number) where number is not null;
 create index outstanding_by_time on outstanding (epoch, due_at) where due_at is not null;
 
+-- Replies are not durable, so a crash may empty this.
+create unlogged table replies (
+    key text collate "C" not null,
+    ticket bigint not null,
+    created_at bigint not null,
+    content_type text,
+    headers text,
+    body bytea not null,
+    primary key (key, ticket)
+);
+
 do $$
 declare
     name text;
@@ -217,7 +229,7 @@ begin
         execute format('alter table %I replica identity full', name);
     end loop;
     -- Truncating takes a lock that would stop every worker.
-    foreach name in array array['messages', 'turns', 'deliveries', 'floors', 'inbox', 'outstanding'] loop
+    foreach name in array array['messages', 'turns', 'deliveries', 'floors', 'inbox', 'outstanding', 'replies'] loop
         execute format(
             'alter table %I set (autovacuum_vacuum_scale_factor = 0.02, autovacuum_vacuum_threshold = 1000,
                 autovacuum_vacuum_cost_delay = 1, vacuum_index_cleanup = on, vacuum_truncate = false)',

@@ -1,0 +1,89 @@
+//! Where replies wait for the connection that asked for them. They are never on disk.
+
+use std::collections::{HashMap, VecDeque};
+use std::sync::Arc;
+
+use millpond_core::reply::{INBOX_BYTES, INBOX_REPLIES, Reply, ReplyAddress};
+use parking_lot::Mutex;
+use tokio::sync::Notify;
+
+/// Those that one broker has open.
+#[derive(Default)]
+pub struct Inboxes {
+    open: Mutex<HashMap<ReplyAddress, Arc<Tray>>>,
+    /// For whoever fetches replies from elsewhere, and sleeps while none are expected.
+    pub opened: Notify,
+}
+
+#[derive(Default)]
+struct Tray {
+    /// With the sum of their sizes.
+    replies: Mutex<(VecDeque<Reply>, usize)>,
+    filled: Notify,
+}
+
+/// Its address takes replies until this is dropped.
+pub struct Inbox {
+    address: ReplyAddress,
+    tray: Arc<Tray>,
+    all: Arc<Inboxes>,
+}
+
+impl Inboxes {
+    pub fn open(self: &Arc<Self>, address: ReplyAddress) -> Inbox {
+        let tray = Arc::<Tray>::default();
+        self.open.lock().insert(address, tray.clone());
+        self.opened.notify_one();
+        Inbox { address, tray, all: self.clone() }
+    }
+
+    #[cfg(feature = "postgres")]
+    pub fn is_empty(&self) -> bool {
+        self.open.lock().is_empty()
+    }
+
+    pub fn has(&self, address: ReplyAddress) -> bool {
+        self.open.lock().contains_key(&address)
+    }
+
+    /// Those that find no inbox, or a full one, are dropped.
+    pub fn put(&self, address: ReplyAddress, replies: impl IntoIterator<Item = Reply>) {
+        let Some(tray) = self.open.lock().get(&address).cloned() else { return };
+        let (held, bytes) = &mut *tray.replies.lock();
+        for reply in replies {
+            if held.len() < INBOX_REPLIES && *bytes < INBOX_BYTES {
+                *bytes += reply.bytes();
+                held.push_back(reply);
+            }
+        }
+        tray.filled.notify_waiters();
+    }
+}
+
+impl Inbox {
+    /// What senders reply to.
+    pub fn address(&self) -> ReplyAddress {
+        self.address
+    }
+
+    /// Waits for a reply, and takes up to `most`. Dropping the future loses none.
+    pub async fn take(&self, most: usize) -> Vec<Reply> {
+        loop {
+            let filled = self.tray.filled.notified();
+            {
+                let (held, bytes) = &mut *self.tray.replies.lock();
+                if !held.is_empty() {
+                    let taken = held.drain(..most.min(held.len()));
+                    return taken.inspect(|reply| *bytes -= reply.bytes()).collect();
+                }
+            }
+            filled.await;
+        }
+    }
+}
+
+impl Drop for Inbox {
+    fn drop(&mut self) {
+        self.all.open.lock().remove(&self.address);
+    }
+}

@@ -1,0 +1,240 @@
+//! One connection's task: it reads, answers, delivers and keeps time, and waits on none of them alone.
+
+use std::future::poll_fn;
+use std::io::ErrorKind;
+use std::pin::{Pin, pin};
+use std::sync::Arc;
+use std::task::{Context, Poll};
+use std::time::Duration;
+
+use millpond::{Error, ErrorCode};
+use millpond_core::time::Friendly;
+use tokio::time::{Instant, Sleep, sleep_until, timeout};
+use tokio_util::sync::CancellationToken;
+
+use super::{Hub, Output, Protocol, Pulse, Session, Wire};
+use crate::connection::LINGER;
+
+pub const LOGIN_PATIENCE: Duration = Duration::from_mins(2);
+/// A client that leaves this much of its answers unread is not read from. Deliveries do not count,
+/// or a worker that writes before it reads again could deadlock.
+const UNREAD_ANSWER_BYTES: usize = 256 << 10;
+/// Reads start small, so that an idle connection takes little, and grow while they come back full.
+const READ_BYTES: std::ops::RangeInclusive<usize> = 1 << 10..=256 << 10;
+
+struct Connection {
+    wire: Box<dyn Wire>,
+    protocol: Box<dyn Protocol>,
+    session: Session,
+    input: Vec<u8>,
+    /// How much of it the protocol is done with.
+    taken: usize,
+    read_bytes: usize,
+    output: Output,
+    answer_bytes: usize,
+    /// A write has failed. What the client sent before it left still counts.
+    is_deaf: bool,
+    is_paused: bool,
+    farewell: Option<Error>,
+    opened_at: Instant,
+    heard_at: Instant,
+    wrote_at: Instant,
+}
+
+/// `input` is what has been read since `opened_at`.
+pub async fn serve(
+    hub: Arc<Hub>,
+    (wire, input, opened_at): (Box<dyn Wire>, Vec<u8>, Instant),
+    protocol: Box<dyn Protocol>,
+    stopping: CancellationToken,
+) {
+    let mut connection = Connection {
+        wire,
+        protocol,
+        session: Session::new(hub),
+        input,
+        taken: 0,
+        read_bytes: *READ_BYTES.start(),
+        output: Output::default(),
+        answer_bytes: 0,
+        is_deaf: false,
+        is_paused: false,
+        farewell: None,
+        opened_at,
+        heard_at: opened_at,
+        wrote_at: opened_at,
+    };
+    let (mut stop, mut timer) = (pin!(stopping.cancelled()), pin!(sleep_until(opened_at)));
+    let mut was_stopped = false;
+    let running = poll_fn(|cx| {
+        if connection.session.is_reading() && stop.as_mut().poll(cx).is_ready() {
+            was_stopped = true;
+            let message = "the server is stopping; connect again";
+            connection.end(Error::new(ErrorCode::Unavailable, message));
+        }
+        connection.poll(cx, timer.as_mut())
+    });
+    running.await;
+    Box::pin(connection.close(!was_stopped, &stopping)).await;
+}
+
+impl Connection {
+    /// Ready once the last order is answered.
+    fn poll(&mut self, cx: &mut Context, mut timer: Pin<&mut Sleep>) -> Poll<()> {
+        loop {
+            let now = Instant::now();
+            self.read(cx, now);
+            self.answer(cx);
+            if self.session.is_over() {
+                return Poll::Ready(());
+            }
+            self.session.ledger.deliver(cx, &*self.protocol, &mut self.output, now);
+            let deadline = [self.session.poll_renewal(cx, now), self.check_pulse(now)];
+            self.write(cx, now);
+            let has_more = self.session.note_written(&self.output)
+                || (self.is_paused && self.has_room())
+                || self.session.is_over();
+            if has_more {
+                // After the other connections have had their turn.
+                cx.waker().wake_by_ref();
+                return Poll::Pending;
+            }
+            // A timer that is early only costs a look, which is cheaper than moving it each time.
+            let Some(deadline) = deadline.into_iter().flatten().min() else { return Poll::Pending };
+            if timer.deadline() <= now || deadline < timer.deadline() {
+                timer.as_mut().reset(deadline);
+            }
+            if timer.as_mut().poll(cx).is_pending() {
+                return Poll::Pending;
+            }
+        }
+    }
+
+    fn has_room(&self) -> bool {
+        self.session.has_room() && self.answer_bytes < UNREAD_ANSWER_BYTES
+    }
+
+    fn read(&mut self, cx: &mut Context, now: Instant) {
+        if std::mem::take(&mut self.is_paused) {
+            self.heard_at = now;
+        }
+        while self.session.is_reading() {
+            if !self.has_room() {
+                self.is_paused = true;
+                return;
+            }
+            let taken = self.protocol.read(&self.input[self.taken..], &mut self.session);
+            self.taken += taken;
+            if taken > 0 || !self.session.is_reading() {
+                continue;
+            }
+            self.make_room();
+            match self.wire.poll_read(cx, &mut self.input) {
+                Poll::Pending => return,
+                Poll::Ready(Ok(count @ 1..)) => {
+                    self.heard_at = now;
+                    self.read_bytes = (count * 2)
+                        .max(self.read_bytes / 2)
+                        .clamp(*READ_BYTES.start(), *READ_BYTES.end());
+                }
+                Poll::Ready(Err(error)) if error.kind() == ErrorKind::InvalidData => {
+                    self.end(Error::invalid(error.to_string()));
+                }
+                Poll::Ready(_) if self.input.trim_ascii().is_empty() => self.session.stop(),
+                Poll::Ready(_) => self.end(Error::invalid(
+                    "the input ended within a frame, which was dropped; end each with NUL (Ctrl-@)",
+                )),
+            }
+        }
+    }
+
+    fn make_room(&mut self) {
+        self.input.drain(..std::mem::take(&mut self.taken));
+        if self.input.is_empty() && self.input.capacity() > 4 * self.read_bytes {
+            self.input = Vec::new();
+        }
+        self.input.reserve(self.read_bytes);
+    }
+
+    fn answer(&mut self, cx: &mut Context) {
+        while let Poll::Ready(Some(result)) = self.session.poll_answer(cx) {
+            let before = self.output.len();
+            if !self.output.frame(|out| self.protocol.answer(result, out)) {
+                self.session.abandon();
+                self.farewell = None;
+            }
+            self.answer_bytes += self.output.len() - before;
+        }
+    }
+
+    fn write(&mut self, cx: &mut Context, now: Instant) {
+        let before = self.output.written();
+        if !self.is_deaf
+            && matches!(self.wire.poll_write(cx, &mut self.output), Poll::Ready(Err(_)))
+        {
+            self.is_deaf = true;
+            self.session.stop_deliveries();
+        }
+        if self.is_deaf {
+            self.output.discard();
+        }
+        if self.output.written() > before {
+            self.wrote_at = now;
+        }
+        self.answer_bytes = self.answer_bytes.min(self.output.len());
+    }
+
+    /// Beats, or gives up on the client. Returns when to look again.
+    fn check_pulse(&mut self, now: Instant) -> Option<Instant> {
+        let Pulse { beat, patience } = self.protocol.pulse();
+        let (limit, since, fault) = match self.protocol.is_logged_in() {
+            true => (patience.filter(|_| !self.is_paused), self.heard_at, "no heart-beat came"),
+            false => (Some(LOGIN_PATIENCE), self.opened_at, "there was no login"),
+        };
+        let limit = limit.filter(|_| self.session.is_reading());
+        if let Some(limit) = limit.filter(|limit| since + *limit <= now) {
+            self.end(Error::invalid(format!("{fault} for {}; connect again", Friendly(limit))));
+            return None;
+        }
+        if beat.is_some_and(|beat| self.wrote_at + beat <= now) {
+            self.wrote_at = now;
+            if self.output.is_empty() {
+                self.output.frame(|out| out.push(b'\n'));
+            }
+        }
+        let deadlines = [limit.map(|limit| since + limit), beat.map(|beat| self.wrote_at + beat)];
+        deadlines.into_iter().flatten().min()
+    }
+
+    fn end(&mut self, why: Error) {
+        self.farewell = Some(why);
+        self.session.stop();
+    }
+
+    async fn close(mut self, was_dropped: bool, stopping: &CancellationToken) {
+        self.session.give_back(false, was_dropped, self.output.written()).await;
+        if let Some(why) = self.farewell.take() {
+            self.output.frame(|out| self.protocol.say_farewell(&why, out));
+        }
+        // For as long as the client goes on reading.
+        while !self.is_deaf {
+            let before = self.output.written();
+            let flush = poll_fn(|cx| self.wire.poll_write(cx, &mut self.output));
+            if timeout(LINGER, flush).await.is_ok() || self.output.written() == before {
+                break;
+            }
+        }
+        self.session.give_back(true, was_dropped, self.output.written()).await;
+        // Its inboxes end here.
+        drop((self.session, self.protocol));
+        let mut wire = self.wire;
+        let _ = timeout(LINGER, poll_fn(|cx| wire.poll_shutdown(cx))).await;
+        let mut sink = Vec::with_capacity(16 << 10);
+        let drain = async {
+            while let Ok(1..) = poll_fn(|cx| wire.poll_read(cx, &mut sink)).await {
+                sink.clear();
+            }
+        };
+        stopping.run_until_cancelled(timeout(LINGER, drain)).await;
+    }
+}

@@ -1,0 +1,163 @@
+//! The headers that describe a message or a subscription, whatever frames they travel in.
+
+use std::str::FromStr;
+use std::time::{Duration, SystemTime};
+
+use millpond::{Error, Limit, Nack, NewMessage, Result, Seek, Timestamp};
+use millpond_core::check::{MAX_BATCH, quote};
+use millpond_core::time::parse_duration;
+
+use super::source::Origin;
+use super::{Destination, Parcel, Start, Target};
+
+/// They speak of one delivery, so they are neither stored nor taken from a stored message. Programs
+/// forward the headers that they got wholesale.
+const TRANSIENT: [&str; 12] = [
+    "ack",
+    "body-encoding",
+    "content-length",
+    "destination",
+    "message-id",
+    "receipt",
+    "redelivered",
+    "subscription",
+    "transaction",
+    "x-delivery-count",
+    "x-skipped",
+    "x-stream-offset",
+];
+
+/// Adds a header to a message for `to`: as one of its options, or else as the sender's own.
+pub fn apply(message: NewMessage, to: &Destination, name: &str, value: &str) -> Result<NewMessage> {
+    let is_option = match to {
+        Destination::Queue(_) => true,
+        // These come with a queue's deliveries. The broker refuses the other options.
+        Destination::Topic(_) => !matches!(name, "priority" | "key" | "expires"),
+        Destination::Reply(_) => false,
+    };
+    let duration = || parse_duration(value).map_err(|error| about(name, error));
+    Ok(match name {
+        _ if TRANSIENT.contains(&name) => message,
+        "content-type" if value.is_empty() => message,
+        "content-type" => message.content_type(value),
+        _ if !is_option => message.header(name, value),
+        "id" => message.id(value),
+        "key" => message.key(value),
+        "priority" => message.priority(number(name, value)?),
+        "delay" => message.delay(duration()?),
+        "deliver-at" => {
+            message.deliver_at(value.parse::<Timestamp>().map_err(|error| about(name, error))?)
+        }
+        "ttl" => message.ttl(duration()?),
+        "expires" => match number(name, value)? {
+            0 => message,
+            at => {
+                let left = Timestamp::from_unix_millis(at).since(SystemTime::now().into());
+                message.ttl(left.max(Duration::from_millis(1)))
+            }
+        },
+        "max-attempts" if value.trim() == "-1" => message.max_attempts(Limit::Unlimited),
+        "max-attempts" => message.max_attempts(number::<u32>(name, value)?),
+        _ => message.header(name, value),
+    })
+}
+
+/// Calls `write` with each header of a delivery, but for those that name it.
+pub fn each(parcel: &Parcel, mut write: impl FnMut(&str, &str)) {
+    let mut ours = [""; 5];
+    let mut slots = ours.iter_mut();
+    let mut put = |name: &'static str, value: &str| {
+        write(name, value);
+        slots
+            .next()
+            .into_iter()
+            .filter(|_| !TRANSIENT.contains(&name))
+            .for_each(|slot| *slot = name);
+    };
+    let mut digits = itoa::Buffer::new();
+    parcel.content_type.iter().for_each(|text| put("content-type", text));
+    match &parcel.origin {
+        Origin::Queue { priority, key, expires_at, failures, was_delivered } => {
+            if *priority > 0 {
+                put("priority", digits.format(*priority));
+            }
+            key.iter().for_each(|key| put("key", key));
+            expires_at.iter().for_each(|at| put("expires", digits.format(at.unix_millis())));
+            put("redelivered", if *was_delivered { "true" } else { "false" });
+            if *failures > 0 {
+                put("x-delivery-count", digits.format(*failures));
+            }
+        }
+        Origin::Topic { offset, skipped } => {
+            put("x-stream-offset", digits.format(*offset));
+            if *skipped > 0 {
+                put("x-skipped", digits.format(*skipped));
+            }
+        }
+        Origin::Inbox => {}
+    }
+    for (name, value) in &parcel.headers {
+        if !TRANSIENT.contains(&&**name) && !ours.contains(&&**name) {
+            write(name, value);
+        }
+    }
+}
+
+/// What a subscription to a queue or a topic reads. A new group starts at the beginning, and a
+/// plain subscriber at the end.
+pub fn target(to: Destination, group: Option<String>, from: Option<Start>) -> Result<Target> {
+    match (to, group) {
+        (Destination::Queue(queue), None) if from.is_none() => Ok(Target::Queue(queue)),
+        (Destination::Queue(_), _) => Err(Error::invalid(
+            "a queue has no groups or offsets; leave that header out, or subscribe to /topic/NAME",
+        )),
+        (Destination::Topic(topic), None) => {
+            Ok(Target::Topic { topic, from: from.unwrap_or(Start::At(Seek::End)) })
+        }
+        (Destination::Topic(topic), Some(group)) => {
+            Ok(Target::Group { topic, group, from: from.unwrap_or(Start::At(Seek::Start)) })
+        }
+        (Destination::Reply(_), _) => Err(Error::invalid(
+            "that reply queue is another connection's; only its owner may subscribe to it",
+        )),
+    }
+}
+
+pub fn start(text: &str) -> Result<Start> {
+    text.parse().map(Start::At).map_err(|error| about("from", error))
+}
+
+/// 0 stands for the most, as does any more.
+pub fn prefetch(name: &str, text: &str) -> Result<usize> {
+    Ok(match number::<u64>(name, text)? {
+        0 => MAX_BATCH,
+        count => count.min(MAX_BATCH as u64) as usize,
+    })
+}
+
+/// From the headers of a NACK.
+pub fn nack<'a>(header: impl Fn(&str) -> Option<&'a str>) -> Result<Nack> {
+    let mut nack = header("error").into_iter().fold(Nack::new(), Nack::error);
+    if let Some(delay) = header("delay") {
+        nack = nack.delay(parse_duration(delay).map_err(|error| about("delay", error))?);
+    }
+    Ok(match header("requeue").map(|text| flag("requeue", text)).transpose()? {
+        Some(false) => nack.dead(true),
+        _ => nack,
+    })
+}
+
+pub fn flag(name: &str, text: &str) -> Result<bool> {
+    let not_flag = |_| Error::invalid(format!("`{name}` is {}; give true or false", quote(text)));
+    text.trim().to_ascii_lowercase().parse().map_err(not_flag)
+}
+
+pub fn number<T: FromStr>(name: &str, text: &str) -> Result<T> {
+    text.trim().parse().map_err(|_| {
+        Error::invalid(format!("`{name}` is {}; give a whole number, from 0 up", quote(text)))
+    })
+}
+
+fn about(name: &str, error: Error) -> Error {
+    Error::invalid(format!("in `{name}`: {error}"))
+}

@@ -1,0 +1,92 @@
+//! Subscriptions, for the protocols that push messages down a connection.
+//!
+//! ```text
+//!                      ┌ Pipeline: its orders, carried out in batches and answered in turn ┐
+//! Wire ◀─▶ Protocol ◀─▶│                                                                   ├─▶ Broker
+//!                      └ Ledger: its subscriptions, and the deliveries that it holds       ┘     │
+//!                           ▲                                                                    │
+//!                           └──────────── Mailbox ◀── Feed: one for each source ◀────────────────┘
+//! ```
+//!
+//! A connection is one task, and owns all but the feeds. A [`Protocol`] only turns frames into
+//! [`Order`]s, and answers and deliveries into frames.
+
+mod calls;
+mod connection;
+mod destination;
+mod feed;
+pub mod headers;
+mod ledger;
+mod mailbox;
+mod order;
+mod pipeline;
+mod session;
+mod source;
+mod wire;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use millpond::{Broker, Error, Inbox, Result};
+use millpond_core::reply::ReplyAddress;
+use tokio_util::task::TaskTracker;
+
+pub use connection::{LOGIN_PATIENCE, serve};
+pub use destination::Destination;
+pub use order::{Claim, Done, Mode, Order, Subscribe, Transaction, Unsubscribe, Verdict};
+pub use session::Session;
+pub use source::{Parcel, Start, Target};
+pub use wire::{Output, Wire};
+
+/// What the connections of one server share.
+pub struct Hub {
+    pub broker: Broker,
+    feeds: feed::Feeds,
+    tasks: TaskTracker,
+}
+
+impl Hub {
+    pub fn new(broker: Broker, tasks: TaskTracker) -> Arc<Self> {
+        Arc::new(Self { broker, feeds: Default::default(), tasks })
+    }
+
+    pub fn open_inbox(&self) -> Arc<Inbox> {
+        Arc::new(self.broker.open_inbox(ReplyAddress(random())))
+    }
+}
+
+pub fn random() -> u128 {
+    let mut bytes = [0; 16];
+    getrandom::fill(&mut bytes).expect("the system has random numbers");
+    u128::from_le_bytes(bytes)
+}
+
+pub trait Protocol: Send {
+    /// Takes the first frame, if it is all there, and returns how many bytes it is done with. The
+    /// rest comes again, with more after it.
+    fn read(&mut self, input: &[u8], session: &mut Session) -> usize;
+
+    /// Writes the answer to the oldest order that has had none. False ends the connection, and
+    /// drops the orders that have not begun.
+    fn answer(&mut self, result: Result<Done>, out: &mut Vec<u8>) -> bool;
+
+    /// `label` is that of the subscription, and `number` names the delivery on this connection.
+    fn deliver(&self, label: &[u8], mode: Mode, number: u64, parcel: &Parcel, out: &mut Vec<u8>);
+
+    /// Says why the connection ends, when no frame is to blame.
+    fn say_farewell(&self, error: &Error, out: &mut Vec<u8>);
+
+    fn is_logged_in(&self) -> bool;
+
+    fn pulse(&self) -> Pulse {
+        Pulse::default()
+    }
+}
+
+#[derive(Clone, Copy, Default)]
+pub struct Pulse {
+    /// After writing nothing for this long, the server writes an end of line.
+    pub beat: Option<Duration>,
+    /// After reading nothing for this long, it ends the connection.
+    pub patience: Option<Duration>,
+}

@@ -1,0 +1,79 @@
+//! What a protocol can ask for, and what it is answered.
+
+use millpond::{NewMessage, Sent};
+use millpond_core::Settlement;
+
+use super::{Destination, Target};
+
+pub enum Order {
+    Send(Destination, NewMessage),
+    Settle(Verdict),
+    /// Extends the lease of the delivery with this number.
+    Touch(u64),
+    Commit(Transaction),
+    Subscribe(Box<Subscribe>),
+    Unsubscribe(Unsubscribe),
+    /// Releases all that the connection holds.
+    Leave,
+}
+
+/// An ack or a nack.
+pub struct Verdict {
+    pub claim: Claim,
+    pub how: Settlement,
+}
+
+/// Names deliveries of this connection.
+pub enum Claim {
+    Number(u64),
+    /// The oldest with this message id.
+    Id {
+        id: String,
+        subscription: Option<String>,
+    },
+    /// Those of [`Mode::Auto`] that have gone out.
+    Written(Vec<u64>),
+}
+
+#[derive(Default)]
+pub struct Transaction {
+    pub sends: Vec<(Destination, NewMessage)>,
+    pub verdicts: Vec<Verdict>,
+}
+
+pub struct Subscribe {
+    /// Unique on the connection.
+    pub name: String,
+    /// As the client wrote it.
+    pub destination: String,
+    pub target: Target,
+    pub mode: Mode,
+    /// The most deliveries that it holds at a time.
+    pub prefetch: usize,
+    /// How the protocol begins each of its deliveries.
+    pub label: Vec<u8>,
+}
+
+pub enum Unsubscribe {
+    Name(String),
+    /// The same, and its group is deleted.
+    ForGood(String),
+    Destination(String),
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Mode {
+    /// A delivery is acked once it is written.
+    Auto,
+    /// A verdict also covers the subscription's earlier deliveries.
+    Cumulative,
+    Individual,
+}
+
+pub enum Done {
+    Plain,
+    /// The delivery was no longer held, so nothing changed.
+    Late,
+    Sent(Sent),
+    Published(u64),
+}

@@ -1,0 +1,162 @@
+//! A connection's orders, from when they are read until they are answered.
+//!
+//! One batch runs at a time while the next gathers, so orders share syncs and still take effect in
+//! order. A batch is all sends, all verdicts, or one other order. Sends may pass verdicts, so that a
+//! worker that alternates between them is batched too; a verdict never passes a send, so a job is
+//! not acked unless what was sent before is stored.
+
+use std::collections::VecDeque;
+
+use millpond::{Error, ErrorCode, NewMessage, Result};
+
+use super::{Destination, Done, Order, Verdict};
+
+/// With this much waiting, the connection reads no more, and TCP slows the client.
+const MOST_ORDERS: usize = 4096;
+const MOST_BYTES: usize = 4 << 20;
+
+pub struct Pipeline {
+    entries: VecDeque<Entry>,
+    bytes: usize,
+    /// Halved by a refusal, to find the send that is at fault; doubled by a success.
+    most_sends: usize,
+}
+
+struct Entry {
+    step: Step,
+    bytes: usize,
+    /// By the protocol, which expects an answer.
+    was_asked: bool,
+}
+
+enum Step {
+    /// A send stays here while it runs, in case it has to run again.
+    Waiting(Order),
+    Running,
+    Answered(Result<Done>),
+}
+
+/// Orders with their places, which stay the same until the batch is over.
+pub enum Batch {
+    Sends(Vec<(usize, Destination, NewMessage)>),
+    Verdicts(Vec<(usize, Verdict)>),
+    /// It is at place 0.
+    Other(Order),
+}
+
+impl Default for Pipeline {
+    fn default() -> Self {
+        Self { entries: VecDeque::new(), bytes: 0, most_sends: MOST_ORDERS }
+    }
+}
+
+impl Pipeline {
+    pub fn is_empty(&self) -> bool {
+        self.entries.is_empty()
+    }
+
+    pub fn has_room(&self) -> bool {
+        self.entries.len() < MOST_ORDERS && self.bytes < MOST_BYTES
+    }
+
+    /// `bytes` is about what it takes in memory.
+    pub fn push(&mut self, order: Order, bytes: usize, was_asked: bool) {
+        self.add(Entry { step: Step::Waiting(order), bytes, was_asked });
+    }
+
+    pub fn push_answer(&mut self, result: Result<Done>, bytes: usize) {
+        self.add(Entry { step: Step::Answered(result), bytes, was_asked: true });
+    }
+
+    fn add(&mut self, entry: Entry) {
+        self.bytes += entry.bytes;
+        self.entries.push_back(entry);
+    }
+
+    pub fn next_answer(&mut self) -> Option<Result<Done>> {
+        loop {
+            let entry =
+                self.entries.pop_front_if(|entry| matches!(entry.step, Step::Answered(_)))?;
+            self.bytes -= entry.bytes;
+            if let (Step::Answered(result), true) = (entry.step, entry.was_asked) {
+                return Some(result);
+            }
+        }
+    }
+
+    /// Call this when no batch is running, and [`Self::next_answer`] has no more.
+    pub fn next_batch(&mut self) -> Option<Batch> {
+        Some(match &self.entries.front()?.step {
+            Step::Waiting(Order::Send(..)) => Batch::Sends(self.sends()),
+            Step::Waiting(Order::Settle(_)) => Batch::Verdicts(self.verdicts()),
+            _ => Batch::Other(self.entries[0].begin()?),
+        })
+    }
+
+    fn sends(&mut self) -> Vec<(usize, Destination, NewMessage)> {
+        let (mut sends, mut bytes, mut has_passed) = (Vec::new(), 0, false);
+        for (place, entry) in self.entries.iter().enumerate() {
+            match &entry.step {
+                // The verdict may be what frees the id.
+                Step::Waiting(Order::Send(_, message)) if has_passed && message.has_id() => break,
+                Step::Waiting(Order::Send(to, message)) => {
+                    bytes += entry.bytes;
+                    if place > 0 && (sends.len() == self.most_sends || bytes > MOST_BYTES) {
+                        break;
+                    }
+                    sends.push((place, to.clone(), message.clone()));
+                }
+                Step::Waiting(Order::Settle(_)) => has_passed = true,
+                Step::Answered(Ok(_)) => {}
+                _ => break,
+            }
+        }
+        sends
+    }
+
+    fn verdicts(&mut self) -> Vec<(usize, Verdict)> {
+        let entries = self.entries.iter_mut().enumerate().take_while(|(_, entry)| {
+            matches!(entry.step, Step::Waiting(Order::Settle(_)) | Step::Answered(Ok(_)))
+        });
+        let verdicts = entries.filter_map(|(place, entry)| match entry.begin()? {
+            Order::Settle(verdict) => Some((place, verdict)),
+            _ => None,
+        });
+        verdicts.collect()
+    }
+
+    pub fn answer(&mut self, place: usize, result: Result<Done>) {
+        self.entries[place].step = Step::Answered(result);
+    }
+
+    /// A refusal is final only for a send that ran alone. Others run again in smaller batches.
+    pub fn answer_sends(&mut self, results: Vec<(usize, Result<Done>)>) {
+        let count = results.len();
+        self.most_sends = (self.most_sends * 2).min(MOST_ORDERS);
+        for (place, result) in results {
+            if result.as_ref().is_err_and(changed_nothing) {
+                self.most_sends = count.div_ceil(2);
+                if count > 1 {
+                    continue;
+                }
+            }
+            self.answer(place, result);
+        }
+    }
+}
+
+impl Entry {
+    fn begin(&mut self) -> Option<Order> {
+        match std::mem::replace(&mut self.step, Step::Running) {
+            Step::Waiting(order) => Some(order),
+            other => {
+                self.step = other;
+                None
+            }
+        }
+    }
+}
+
+fn changed_nothing(error: &Error) -> bool {
+    !matches!(error.code(), ErrorCode::Unavailable | ErrorCode::Storage)
+}

@@ -1,0 +1,318 @@
+//! Carries out one connection's orders, and keeps its leases alive.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+use std::task::{Context, Poll, ready};
+use std::time::Duration;
+
+use futures_util::FutureExt;
+use futures_util::future::BoxFuture;
+use millpond::{Error, ErrorCode, Nack, Outcome, Result};
+use millpond_core::Settlement;
+use tokio::time::Instant;
+
+use super::calls::{self, Atomic, Settlements};
+use super::ledger::{Held, Ledger, Subscription};
+use super::pipeline::{Batch, Pipeline};
+use super::source::Source;
+use super::{Claim, Done, Hub, Order, Output, Subscribe, Transaction, Unsubscribe, Verdict};
+
+/// The `last_error` of a message whose subscriber left without a word.
+const DROPPED: &str = "connection dropped";
+const RELEASE: Settlement = Settlement::Release(Duration::ZERO);
+
+type Outcomes = Vec<(u64, Result<Outcome>)>;
+
+pub struct Session {
+    hub: Arc<Hub>,
+    pipeline: Pipeline,
+    pub(super) ledger: Ledger,
+    batch: Option<BoxFuture<'static, Finished>>,
+    /// Apart from the pipeline, so that orders that wait do not cost leases.
+    renewal: Option<BoxFuture<'static, Outcomes>>,
+    is_reading: bool,
+    is_delivering: bool,
+}
+
+/// The result of a batch. All but the first two are for the order at place 0.
+enum Finished {
+    Sends(Vec<(usize, Result<Done>)>),
+    /// The place of each verdict and whether it was late, and outcomes by index into those.
+    Verdicts(Vec<(usize, bool)>, Outcomes),
+    Opened(Subscription, usize),
+    /// The deliveries that each verdict covered.
+    Committed(Vec<Vec<u64>>),
+    Other(Result<Done>),
+}
+
+/// What a protocol calls. Each order gets one answer, in turn.
+impl Session {
+    pub fn hub(&self) -> &Hub {
+        &self.hub
+    }
+
+    /// `bytes` is the size of the frames that it came from.
+    pub fn order(&mut self, order: Order, bytes: usize) {
+        if let Order::Leave = order {
+            self.stop();
+        }
+        self.pipeline.push(order, bytes, true);
+    }
+
+    /// For a frame that needs nothing done, or is refused.
+    pub fn answer_in_turn(&mut self, result: Result<Done>, bytes: usize) {
+        self.pipeline.push_answer(result, bytes);
+    }
+
+    /// Takes no more frames and delivers no more. The connection ends after the last answer.
+    pub fn stop(&mut self) {
+        self.is_reading = false;
+        self.stop_deliveries();
+    }
+}
+
+/// What the connection calls.
+impl Session {
+    pub(super) fn new(hub: Arc<Hub>) -> Self {
+        let (pipeline, ledger) = Default::default();
+        let (batch, renewal) = (None, None);
+        Self { hub, pipeline, ledger, batch, renewal, is_reading: true, is_delivering: true }
+    }
+
+    pub(super) fn is_reading(&self) -> bool {
+        self.is_reading
+    }
+
+    pub(super) fn has_room(&self) -> bool {
+        self.pipeline.has_room()
+    }
+
+    pub(super) fn is_over(&self) -> bool {
+        !self.is_reading && self.pipeline.is_empty()
+    }
+
+    pub(super) fn stop_deliveries(&mut self) {
+        self.is_delivering = false;
+        self.ledger.stop_deliveries();
+    }
+
+    /// Call this just after an answer, when no batch is running.
+    pub(super) fn abandon(&mut self) {
+        self.stop();
+        self.pipeline = Pipeline::default();
+    }
+
+    /// Runs orders until the oldest has its answer. `None` if there are no more.
+    pub(super) fn poll_answer(&mut self, cx: &mut Context) -> Poll<Option<Result<Done>>> {
+        loop {
+            if let Some(batch) = &mut self.batch {
+                let finished = ready!(batch.poll_unpin(cx));
+                self.batch = None;
+                self.finish(finished);
+            }
+            if let Some(answer) = self.pipeline.next_answer() {
+                return Poll::Ready(Some(answer));
+            }
+            let Some(batch) = self.pipeline.next_batch() else { return Poll::Ready(None) };
+            match self.begin(batch) {
+                Ok(running) => self.batch = Some(running),
+                Err(refusal) => self.pipeline.answer(0, Err(refusal)),
+            }
+        }
+    }
+
+    /// True if that has led to an order.
+    pub(super) fn note_written(&mut self, output: &Output) -> bool {
+        let numbers = self.ledger.note_written(output);
+        let has_written = !numbers.is_empty();
+        if has_written {
+            let verdict = Verdict { claim: Claim::Written(numbers), how: Settlement::Ack };
+            self.pipeline.push(Order::Settle(verdict), 0, false);
+        }
+        has_written
+    }
+
+    /// Renews the leases that are due. Returns when to call it again, unless it wakes the caller.
+    pub(super) fn poll_renewal(&mut self, cx: &mut Context, now: Instant) -> Option<Instant> {
+        if self.renewal.is_none() && self.ledger.next_renewal? <= now {
+            let mut extensions = Settlements::default();
+            self.ledger.renew(now, |number, source, lease| {
+                let how = Settlement::Extend(Some(lease.length.into()));
+                extensions.add(number, source, lease.receipt.clone(), &how);
+            });
+            self.renewal = Some(extensions.run(self.hub.broker.clone()).boxed());
+        }
+        if let Some(renewal) = &mut self.renewal {
+            let Poll::Ready(outcomes) = renewal.poll_unpin(cx) else { return None };
+            self.renewal = None;
+            // After an error the lease may still be held, and the next renewal finds out.
+            let lost =
+                outcomes.iter().filter(|(_, is)| is.as_ref().is_ok_and(|is| *is != Outcome::Ok));
+            lost.for_each(|(number, _)| self.ledger.lose(*number));
+        }
+        self.ledger.next_renewal
+    }
+
+    /// At the end: settles the deliveries of [`super::Mode::Auto`], or else the others. One that the
+    /// client cannot have seen costs no attempt. If this fails, the leases lapse.
+    pub(super) async fn give_back(&mut self, auto: bool, was_dropped: bool, written: u64) {
+        let dropped = Settlement::Nack(Nack::new().error(DROPPED).delay(Duration::ZERO));
+        let held = self.ledger.take(|held| held.is_auto == auto);
+        let settlements = settlements(held, |held| match auto {
+            true if held.span.end <= written => &Settlement::Ack,
+            false if held.span.start < written && was_dropped => &dropped,
+            _ => &RELEASE,
+        });
+        settlements.run(self.hub.broker.clone()).await;
+    }
+
+    fn begin(&mut self, batch: Batch) -> Result<BoxFuture<'static, Finished>> {
+        let broker = self.hub.broker.clone();
+        Ok(match batch {
+            Batch::Sends(sends) => calls::send(broker, sends).map(Finished::Sends).boxed(),
+            Batch::Verdicts(verdicts) => {
+                let (places, settlements) = self.judge(verdicts);
+                settlements.run(broker).map(|all| Finished::Verdicts(places, all)).boxed()
+            }
+            Batch::Other(Order::Touch(number)) => self.touch(number),
+            Batch::Other(Order::Commit(transaction)) => self.commit(transaction)?,
+            Batch::Other(Order::Subscribe(subscribe)) => self.subscribe(*subscribe)?,
+            Batch::Other(Order::Unsubscribe(which)) => self.unsubscribe(which)?,
+            Batch::Other(Order::Leave) => {
+                let releases = settlements(self.ledger.take(|held| !held.is_auto), |_| &RELEASE);
+                releases.run(broker).map(|all| Finished::Other(first_error(all))).boxed()
+            }
+            Batch::Other(Order::Send(..) | Order::Settle(_)) => unreachable!("they have batches"),
+        })
+    }
+
+    fn finish(&mut self, finished: Finished) {
+        let result = match finished {
+            Finished::Sends(results) => return self.pipeline.answer_sends(results),
+            Finished::Verdicts(places, outcomes) => {
+                let done = |is_late| Ok(if is_late { Done::Late } else { Done::Plain });
+                let mut results: Vec<_> =
+                    places.iter().map(|(_, is_late)| done(*is_late)).collect();
+                for (index, outcome) in outcomes {
+                    if outcome != Ok(Outcome::Ok) && results[index as usize].is_ok() {
+                        results[index as usize] = outcome.map(|_| Done::Late);
+                    }
+                }
+                let answers = places.into_iter().zip(results);
+                return answers
+                    .for_each(|((place, _), result)| self.pipeline.answer(place, result));
+            }
+            Finished::Opened(subscription, prefetch) => {
+                self.ledger.subscribe(&self.hub, subscription, prefetch);
+                if !self.is_delivering {
+                    self.ledger.stop_deliveries();
+                }
+                Ok(Done::Plain)
+            }
+            Finished::Committed(covered) => {
+                covered.iter().for_each(|numbers| drop(self.ledger.settle(numbers)));
+                Ok(Done::Plain)
+            }
+            Finished::Other(result) => result,
+        };
+        self.pipeline.answer(0, result);
+    }
+
+    /// The deliveries leave the ledger now, so that more can come while this waits for its sync.
+    fn judge(&mut self, verdicts: Vec<(usize, Verdict)>) -> (Vec<(usize, bool)>, Settlements) {
+        let (mut places, mut settlements) = (Vec::new(), Settlements::default());
+        for (index, (place, Verdict { claim, how })) in verdicts.into_iter().enumerate() {
+            let numbers = self.ledger.resolve(&claim, &BTreeSet::new()).unwrap_or_default();
+            let covered = self.ledger.settle(&numbers);
+            places.push((place, covered.last().is_none_or(Option::is_none)));
+            for Held { source, lease, .. } in covered.into_iter().flatten() {
+                if let Some(lease) = lease {
+                    settlements.add(index as u64, &source, lease.receipt, &how);
+                }
+            }
+        }
+        (places, settlements)
+    }
+
+    fn touch(&mut self, number: u64) -> BoxFuture<'static, Finished> {
+        let held = self.ledger.get(number).filter(|held| !held.is_auto);
+        let (places, mut extension) = (vec![(0, held.is_none())], Settlements::default());
+        if let Some(Held { source, lease: Some(lease), .. }) = held {
+            extension.add(0, source, lease.receipt.clone(), &Settlement::Extend(None));
+        }
+        extension.run(self.hub.broker.clone()).map(|all| Finished::Verdicts(places, all)).boxed()
+    }
+
+    /// The deliveries stay in the ledger unless it succeeds.
+    fn commit(&mut self, transaction: Transaction) -> Result<BoxFuture<'static, Finished>> {
+        let not_held = || {
+            let message = "the transaction settles a message that this connection no longer holds, \
+                           so nothing was changed; it was settled, canceled or timed out";
+            Error::new(ErrorCode::LeaseLost, message)
+        };
+        let (mut covered, mut leases, mut seen) = (Vec::new(), Vec::new(), BTreeSet::new());
+        for Verdict { claim, how } in transaction.verdicts {
+            let numbers = self.ledger.resolve(&claim, &seen).ok_or_else(not_held)?;
+            for number in &numbers {
+                seen.insert(*number);
+                let Held { source, lease, .. } = self.ledger.get(*number).ok_or_else(not_held)?;
+                leases.extend(
+                    lease.iter().map(|it| (source.clone(), it.receipt.clone(), how.clone())),
+                );
+            }
+            covered.push(numbers);
+        }
+        let running = Atomic::new(transaction.sends, leases)?.run(self.hub.broker.clone());
+        let finished = |result| match result {
+            Ok(()) => Finished::Committed(covered),
+            Err(error) => Finished::Other(Err(error)),
+        };
+        Ok(running.map(finished).boxed())
+    }
+
+    fn subscribe(&mut self, subscribe: Subscribe) -> Result<BoxFuture<'static, Finished>> {
+        let Subscribe { name, destination, target, mode, prefetch, label } = subscribe;
+        self.ledger.check_room_for(&name)?;
+        let broker = self.hub.broker.clone();
+        Ok(Box::pin(async move {
+            match Source::open(&broker, target).await {
+                Ok(source) => {
+                    let subscription = Subscription::new(name, destination, mode, label, source);
+                    Finished::Opened(subscription, prefetch)
+                }
+                Err(error) => Finished::Other(Err(error)),
+            }
+        }))
+    }
+
+    fn unsubscribe(&mut self, which: Unsubscribe) -> Result<BoxFuture<'static, Finished>> {
+        let (number, subscription) = self.ledger.unsubscribe(&which)?;
+        let held = self.ledger.take(|held| held.subscription == number && !held.is_auto);
+        let (releases, broker) = (settlements(held, |_| &RELEASE), self.hub.broker.clone());
+        let unsubscribing = async move {
+            first_error(releases.run(broker.clone()).await)?;
+            if let (Unsubscribe::ForGood(_), Source::Group { topic, group }) =
+                (which, &*subscription.source)
+            {
+                broker.delete_group(topic, group).await?;
+            }
+            Ok(Done::Plain)
+        };
+        Ok(unsubscribing.map(Finished::Other).boxed())
+    }
+}
+
+fn settlements<'a>(all: Vec<Held>, how: impl Fn(&Held) -> &'a Settlement) -> Settlements {
+    let mut settlements = Settlements::default();
+    for held in all {
+        let how = how(&held);
+        held.lease
+            .into_iter()
+            .for_each(|lease| settlements.add(0, &held.source, lease.receipt, how));
+    }
+    settlements
+}
+
+fn first_error(outcomes: Outcomes) -> Result<Done> {
+    outcomes.into_iter().try_for_each(|(_, outcome)| outcome.map(drop)).map(|()| Done::Plain)
+}

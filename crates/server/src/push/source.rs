@@ -1,0 +1,252 @@
+//! The four things that can be subscribed to, each as the broker's calls.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::time::Duration;
+
+use millpond::{
+    Broker, Claims, Commit, Delivery, ErrorCode, Event, Events, Inbox, NewMessage, Outcome, Poll,
+    Receive, Result, RetentionChange, Seek, Timestamp,
+};
+use millpond_core::Settlement;
+use millpond_core::check::{MAX_WAIT, pairs_bytes};
+use millpond_core::reply::Reply;
+
+/// For a group, and in place of a lease that never lapses. Since leases are renewed, this is only
+/// how long a message stays out after its server has died.
+const OWN_LEASE: Duration = Duration::from_secs(30);
+const WORKER: &str = "subscriber";
+
+/// What a subscription asks for.
+pub enum Target {
+    Queue(String),
+    Topic {
+        topic: String,
+        from: Start,
+    },
+    /// `from` counts only if the group is new.
+    Group {
+        topic: String,
+        group: String,
+        from: Start,
+    },
+    Inbox(Arc<Inbox>),
+}
+
+#[derive(Clone, Copy)]
+pub enum Start {
+    At(Seek),
+    /// The newest message.
+    Last,
+}
+
+pub enum Source {
+    Queue(String),
+    Topic { topic: String, next: AtomicU64 },
+    Group { topic: String, group: String },
+    Inbox(Arc<Inbox>),
+}
+
+/// A message on its way to a subscriber.
+#[derive(Default)]
+pub struct Parcel {
+    pub id: String,
+    pub body: Vec<u8>,
+    pub(super) content_type: Option<String>,
+    pub(super) headers: BTreeMap<String, String>,
+    pub(super) origin: Origin,
+    pub(super) lease: Option<Lease>,
+}
+
+#[derive(Default)]
+pub enum Origin {
+    Queue {
+        priority: u32,
+        key: Option<String>,
+        expires_at: Option<Timestamp>,
+        failures: u32,
+        was_delivered: bool,
+    },
+    Topic {
+        offset: u64,
+        /// How many were missed just before it.
+        skipped: u64,
+    },
+    #[default]
+    Inbox,
+}
+
+pub struct Lease {
+    pub receipt: String,
+    /// What each renewal asks for.
+    pub length: Duration,
+    /// How long the first lasts, which a `timeout` can cut short. Zero if it never lapses.
+    pub lasts: Duration,
+}
+
+impl Source {
+    /// Creates what is missing. Nothing that is published from now on is missed.
+    pub async fn open(broker: &Broker, target: Target) -> Result<Self> {
+        match target {
+            Target::Queue(queue) => {
+                let first_use = Commit::new().send_batch(&queue, Vec::<NewMessage>::new());
+                if let Err(refusal) = broker.commit(first_use).await {
+                    // One that is closed to sends can still be drained.
+                    broker.queue(&queue).await.map_err(|_| refusal)?;
+                }
+                Ok(Self::Queue(queue))
+            }
+            Target::Topic { topic, from } => {
+                let next = locate(broker, &topic, from).await?.into();
+                Ok(Self::Topic { topic, next })
+            }
+            Target::Group { topic, group, from } => {
+                let at = match from {
+                    Start::At(place) => place,
+                    Start::Last => Seek::Offset(locate(broker, &topic, from).await?),
+                };
+                broker.start_group(&topic, &group, at).await?;
+                Ok(Self::Group { topic, group })
+            }
+            Target::Inbox(inbox) => Ok(Self::Inbox(inbox)),
+        }
+    }
+
+    /// Subscribers with the same name compete for its messages.
+    pub fn shared_name(&self) -> Option<(String, Option<String>)> {
+        match self {
+            Self::Queue(queue) => Some((queue.clone(), None)),
+            Self::Group { topic, group } => Some((topic.clone(), Some(group.clone()))),
+            Self::Topic { .. } | Self::Inbox(_) => None,
+        }
+    }
+
+    /// Waits for up to `most` messages, and may still return none. Dropping the future loses none.
+    /// `skipped` counts the missed messages that no parcel has told of yet.
+    pub async fn fetch(
+        &self,
+        broker: &Broker,
+        most: usize,
+        skipped: &mut u64,
+    ) -> Result<Vec<Parcel>> {
+        let poll = Poll::new().max(most).wait(MAX_WAIT);
+        match self {
+            Self::Queue(queue) => {
+                let request = Receive::new().max(most).wait(MAX_WAIT).worker(WORKER);
+                Ok(broker.receive(queue, request).await?.into_iter().map(Parcel::of_job).collect())
+            }
+            Self::Group { topic, group } => {
+                let events = broker.poll(topic, group, poll.lease(OWN_LEASE)).await?;
+                Ok(Parcel::of_events(topic, events, skipped))
+            }
+            Self::Topic { topic, next } => {
+                match broker.read(topic, Seek::Offset(next.load(Relaxed)), poll).await {
+                    Ok(events) => {
+                        events.next.into_iter().for_each(|offset| next.store(offset, Relaxed));
+                        Ok(Parcel::of_events(topic, events, skipped))
+                    }
+                    // It was deleted, and its offsets begin again.
+                    Err(error)
+                        if matches!(
+                            error.code(),
+                            ErrorCode::NotFound | ErrorCode::InvalidRequest
+                        ) =>
+                    {
+                        next.store(locate(broker, topic, Start::At(Seek::Start)).await?, Relaxed);
+                        Ok(Vec::new())
+                    }
+                    Err(error) => Err(error),
+                }
+            }
+            Self::Inbox(inbox) => {
+                Ok(inbox.take(most).await.into_iter().map(Parcel::of_reply).collect())
+            }
+        }
+    }
+
+    /// Only queues and groups give out receipts.
+    pub async fn settle(
+        &self,
+        broker: &Broker,
+        receipts: Vec<String>,
+        how: Settlement,
+    ) -> Result<Vec<Outcome>> {
+        let receipts = Claims::Receipts(receipts);
+        match self {
+            Self::Queue(queue) => broker.settle(queue, receipts, how).await,
+            Self::Group { topic, group } => {
+                broker.settle_events(topic, group, receipts, how.for_group()).await
+            }
+            Self::Topic { .. } | Self::Inbox(_) => Ok(Vec::new()),
+        }
+    }
+}
+
+/// The offset that `from` stands for. This is a use of the topic, so it creates it.
+async fn locate(broker: &Broker, topic: &str, from: Start) -> Result<u64> {
+    let place = match from {
+        Start::At(place) => place,
+        Start::Last => Seek::End,
+    };
+    let read = || broker.read(topic, place, Poll::new().max(1));
+    let events = match read().await {
+        Err(error) if error.code() == ErrorCode::NotFound => {
+            broker.configure_topic(topic, RetentionChange::new()).await?;
+            read().await?
+        }
+        events => events?,
+    };
+    let first = events.messages.first().map(|event| event.offset).or(events.next);
+    let offset = first.unwrap_or_default().saturating_sub(events.skipped);
+    Ok(offset.saturating_sub(matches!(from, Start::Last).into()))
+}
+
+impl Parcel {
+    pub fn bytes(&self) -> usize {
+        self.body.len() + pairs_bytes(&self.headers)
+    }
+
+    fn of_job(Delivery { message, receipt, .. }: Delivery) -> Self {
+        let span = message.lease_expires_at.zip(message.leased_at);
+        let lasts = span.map(|(end, start)| end.since(start)).unwrap_or_default();
+        let length = message.lease.finite().unwrap_or(OWN_LEASE);
+        let failures = message.attempt.saturating_sub(1);
+        Self {
+            origin: Origin::Queue {
+                priority: message.priority,
+                key: message.key,
+                expires_at: message.expires_at,
+                failures,
+                was_delivered: failures > 0 || message.was_released || message.last_error.is_some(),
+            },
+            id: message.id,
+            body: message.body,
+            content_type: message.content_type,
+            headers: message.headers,
+            lease: Some(Lease { receipt, length, lasts }),
+        }
+    }
+
+    fn of_events(topic: &str, events: Events, skipped: &mut u64) -> Vec<Self> {
+        *skipped += events.skipped;
+        let parcel = |Event { offset, body, content_type, headers, receipt, .. }| Self {
+            id: format!("{topic}@{offset}"),
+            body,
+            content_type,
+            headers,
+            origin: Origin::Topic { offset, skipped: std::mem::take(skipped) },
+            lease: (!receipt.is_empty()).then_some(Lease {
+                receipt,
+                length: OWN_LEASE,
+                lasts: OWN_LEASE,
+            }),
+        };
+        events.messages.into_iter().map(parcel).collect()
+    }
+
+    fn of_reply(Reply { body, content_type, headers }: Reply) -> Self {
+        let id = format!("{:032x}", super::random());
+        Self { id, body, content_type, headers, ..Self::default() }
+    }
+}

@@ -1,0 +1,104 @@
+//! What carries a connection's bytes, and the buffer of those on their way out.
+
+use std::collections::VecDeque;
+use std::io::{self, ErrorKind};
+use std::pin::{Pin, pin};
+use std::task::{Context, Poll, ready};
+
+use tokio::io::{AsyncReadExt, AsyncWrite};
+use tokio::net::TcpStream;
+
+/// An empty buffer that is larger than this is given back.
+const KEPT_BYTES: usize = 256 << 10;
+
+pub trait Wire: Send {
+    /// Appends to `input`, and returns how much: 0 at the end. An error of the kind
+    /// [`ErrorKind::InvalidData`] is told to the client.
+    fn poll_read(&mut self, cx: &mut Context, input: &mut Vec<u8>) -> Poll<io::Result<usize>>;
+
+    /// Ready once all is written.
+    fn poll_write(&mut self, cx: &mut Context, output: &mut Output) -> Poll<io::Result<()>>;
+
+    /// Says that nothing more will be written.
+    fn poll_shutdown(&mut self, cx: &mut Context) -> Poll<io::Result<()>>;
+}
+
+impl Wire for TcpStream {
+    fn poll_read(&mut self, cx: &mut Context, input: &mut Vec<u8>) -> Poll<io::Result<usize>> {
+        pin!(self.read_buf(input)).poll(cx)
+    }
+
+    fn poll_write(&mut self, cx: &mut Context, output: &mut Output) -> Poll<io::Result<()>> {
+        while !output.is_empty() {
+            match ready!(AsyncWrite::poll_write(Pin::new(&mut *self), cx, output.pending()))? {
+                0 => return Poll::Ready(Err(ErrorKind::WriteZero.into())),
+                count => output.advance(count),
+            }
+        }
+        Poll::Ready(Ok(()))
+    }
+
+    fn poll_shutdown(&mut self, cx: &mut Context) -> Poll<io::Result<()>> {
+        AsyncWrite::poll_shutdown(Pin::new(self), cx)
+    }
+}
+
+/// Frames to write. Positions count from the start of the connection.
+#[derive(Default)]
+pub struct Output {
+    bytes: Vec<u8>,
+    /// How many of them are written.
+    start: usize,
+    written: u64,
+    frame_ends: VecDeque<u64>,
+}
+
+impl Output {
+    /// Lets `write` append one frame, or nothing.
+    pub fn frame<T>(&mut self, write: impl FnOnce(&mut Vec<u8>) -> T) -> T {
+        let (before, result) = (self.end(), write(&mut self.bytes));
+        if self.end() > before {
+            self.frame_ends.push_back(self.end());
+        }
+        result
+    }
+
+    pub fn len(&self) -> usize {
+        self.bytes.len() - self.start
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.len() == 0
+    }
+
+    pub fn written(&self) -> u64 {
+        self.written
+    }
+
+    pub fn end(&self) -> u64 {
+        self.written + self.len() as u64
+    }
+
+    pub fn pending(&self) -> &[u8] {
+        &self.bytes[self.start..]
+    }
+
+    pub fn first_frame(&self) -> Option<&[u8]> {
+        self.frame_ends.front().map(|end| &self.pending()[..(end - self.written) as usize])
+    }
+
+    pub fn advance(&mut self, count: usize) {
+        (self.start, self.written) = (self.start + count, self.written + count as u64);
+        while self.frame_ends.pop_front_if(|end| *end <= self.written).is_some() {}
+        if self.is_empty() && self.bytes.capacity() > KEPT_BYTES {
+            self.discard();
+        } else if self.start >= self.len() {
+            self.bytes.drain(..std::mem::take(&mut self.start));
+        }
+    }
+
+    /// What is pending never counts as written.
+    pub fn discard(&mut self) {
+        *self = Self { written: self.written, ..Self::default() };
+    }
+}

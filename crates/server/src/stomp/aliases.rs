@@ -1,0 +1,111 @@
+//! The headers of SEND and SUBSCRIBE, with the spellings of RabbitMQ, ActiveMQ and Artemis.
+
+use std::time::Duration;
+
+use millpond::{Error, NewMessage, Result, Seek, Timestamp};
+use millpond_core::check::quote;
+
+use super::frame::Frame;
+use crate::push::headers::{self, flag, number};
+use crate::push::{Destination, Mode, Start, Target};
+
+pub const DEFAULT_PREFETCH: usize = 64;
+
+pub fn apply(message: NewMessage, to: &Destination, name: &str, value: &str) -> Result<NewMessage> {
+    let millis = || number(name, value).map(Duration::from_millis);
+    Ok(match name {
+        // Every message is.
+        "persistent" => message,
+        _ if matches!(to, Destination::Reply(_)) => headers::apply(message, to, name, value)?,
+        "expiration" => message.ttl(millis()?.max(Duration::from_millis(1))),
+        "x-delay" | "AMQ_SCHEDULED_DELAY" => match millis()? {
+            Duration::ZERO => message,
+            delay => message.delay(delay),
+        },
+        "AMQ_SCHEDULED_TIME" => {
+            message.deliver_at(Timestamp::from_unix_millis(number(name, value)?))
+        }
+        "AMQ_SCHEDULED_CRON" | "AMQ_SCHEDULED_PERIOD" | "AMQ_SCHEDULED_REPEAT" => {
+            return Err(Error::invalid(format!(
+                "`{name}` is not supported; for a message that repeats, see `millpond schedule`"
+            )));
+        }
+        "x-deduplication-header" | "_AMQ_DUPL_ID" => message.id(value),
+        // Consumers read these back.
+        "JMSXGroupID" | "_AMQ_GROUP_ID" if matches!(to, Destination::Queue(_)) => {
+            message.key(value).header(name, value)
+        }
+        _ => headers::apply(message, to, name, value)?,
+    })
+}
+
+pub fn mode(frame: &Frame) -> Result<Mode> {
+    match frame.get("ack").unwrap_or("auto") {
+        "auto" => Ok(Mode::Auto),
+        "client" => Ok(Mode::Cumulative),
+        "client-individual" => Ok(Mode::Individual),
+        other => Err(Error::invalid(format!(
+            "`ack` is {}; use auto, client or client-individual",
+            quote(other)
+        ))),
+    }
+}
+
+pub fn prefetch(frame: &Frame) -> Result<usize> {
+    match first(frame, &["prefetch", "prefetch-count", "activemq.prefetchSize"]) {
+        None => Ok(DEFAULT_PREFETCH),
+        // There it means one at a time, on request.
+        Some(("activemq.prefetchSize", "0")) => Ok(1),
+        Some((name, text)) => headers::prefetch(name, text),
+    }
+}
+
+/// `client_id` is from CONNECT.
+pub fn target(frame: &Frame, to: Destination, client_id: Option<&str>) -> Result<Target> {
+    let from = start(frame)?;
+    if let (Destination::Topic(_), None) = (&to, frame.get("group"))
+        && let Some(name) = durable_name(frame, client_id)?
+    {
+        // As elsewhere, a durable subscription has what is published after it was made.
+        return headers::target(to, Some(name), from.or(Some(Start::At(Seek::End))));
+    }
+    headers::target(to, frame.get("group").map(Into::into), from)
+}
+
+/// The group of a durable subscription, if the frame's headers name one.
+pub fn durable_name(frame: &Frame, client_id: Option<&str>) -> Result<Option<String>> {
+    let is_set = |name| frame.get(name).map_or(Ok(false), |text| flag(name, text));
+    let names = ["activemq.subscriptionName", "durable-subscription-name"];
+    if let Some((_, name)) = first(frame, &names) {
+        return Ok(Some(client_id.map_or(name.into(), |client| format!("{client}.{name}"))));
+    } else if !is_set("durable")? || is_set("auto-delete")? {
+        return Ok(None);
+    }
+    Ok(Some(frame.get("x-queue-name").map_or_else(|| frame.need("id"), Ok)?.into()))
+}
+
+fn start(frame: &Frame) -> Result<Option<Start>> {
+    const NAME: &str = "x-stream-offset";
+    let Some(text) = frame.get(NAME) else {
+        return frame.get("from").map(headers::start).transpose();
+    };
+    Ok(Some(Start::At(match text.split_once('=').unwrap_or((text, "")) {
+        ("first", "") => Seek::Start,
+        ("last", "") => return Ok(Some(Start::Last)),
+        ("next", "") => Seek::End,
+        ("offset", offset) => Seek::Offset(number(NAME, offset)?),
+        ("timestamp", seconds) => Seek::Time(Timestamp::from_unix_millis(
+            number::<u64>(NAME, seconds)?.saturating_mul(1000),
+        )),
+        _ => Seek::Offset(text.parse().map_err(|_| {
+            Error::invalid(format!(
+                "`{NAME}` is {}; use first, last, next, offset=N or timestamp=SECONDS",
+                quote(text)
+            ))
+        })?),
+    })))
+}
+
+fn first<'a>(frame: &'a Frame, names: &[&'a str]) -> Option<(&'a str, &'a str)> {
+    names.iter().find_map(|name| Some((*name, frame.get(name)?)))
+}

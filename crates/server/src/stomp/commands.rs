@@ -1,0 +1,242 @@
+//! Turns each frame into an order.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use millpond::{Error, Inbox, NewMessage, Result};
+use millpond_core::Settlement;
+use millpond_core::check::{self, quote};
+
+use super::frame::Frame;
+use super::write::Writer;
+use super::{Stomp, Ticket, Version, aliases};
+use crate::push::{
+    Claim, Destination, Mode, Order, Pulse, Session, Subscribe, Target, Unsubscribe, Verdict,
+    headers,
+};
+
+const TEMPORARY: &str = "/temp-queue/";
+const SHORTEST_BEAT_MILLIS: u32 = 1000;
+
+/// A `/temp-queue/`, which is an inbox by another name.
+pub struct Temporary {
+    inbox: Arc<Inbox>,
+    /// The name of its subscription.
+    subscription: String,
+    /// The client has not subscribed, and so the server has for it.
+    is_implicit: bool,
+}
+
+impl Stomp {
+    /// `None` if there is nothing to carry out. An order comes with the size of its frames.
+    pub(super) fn order_for(
+        &mut self,
+        frame: &Frame,
+        bytes: usize,
+        session: &mut Session,
+    ) -> Result<Option<(Order, usize)>> {
+        if frame.command != "SEND" && !frame.body.trim_ascii().is_empty() {
+            let command = quote(frame.command);
+            return Err(Error::invalid(format!("{command} has a body; only SEND takes one")));
+        }
+        let order = match frame.command {
+            "SEND" => {
+                let (to, message) = self.message(frame, session)?;
+                let Some(name) = frame.get("transaction") else {
+                    return Ok(Some((Order::Send(to, message), bytes)));
+                };
+                self.transactions.grow(name, bytes)?.sends.push((to, message));
+                None
+            }
+            "ACK" | "NACK" => {
+                let verdict = self.verdict(frame)?;
+                let Some(name) = frame.get("transaction") else {
+                    return Ok(Some((Order::Settle(verdict), bytes)));
+                };
+                self.transactions.grow(name, bytes)?.verdicts.push(verdict);
+                None
+            }
+            "SUBSCRIBE" => Some(self.subscribe(frame, session)?),
+            "UNSUBSCRIBE" => Some(self.unsubscribe(frame)?),
+            "BEGIN" => self.transactions.begin(frame.need("transaction")?).map(|()| None)?,
+            "ABORT" => self.transactions.end(frame.need("transaction")?).map(|_| None)?,
+            "COMMIT" => {
+                let (transaction, bytes) = self.transactions.end(frame.need("transaction")?)?;
+                return Ok(Some((Order::Commit(transaction), bytes)));
+            }
+            "DISCONNECT" => Some(Order::Leave),
+            "CONNECT" | "STOMP" => {
+                return Err(Error::invalid("this connection has connected already"));
+            }
+            other => {
+                return Err(Error::invalid(format!(
+                    "{} is not a command; use SEND, SUBSCRIBE, UNSUBSCRIBE, ACK, NACK, BEGIN, COMMIT, \
+                     ABORT or DISCONNECT",
+                    quote(other)
+                )));
+            }
+        };
+        Ok(order.map(|order| (order, bytes)))
+    }
+
+    /// Returns the server's `heart-beat` header.
+    pub(super) fn connect(&mut self, frame: &Frame) -> Result<String> {
+        if !matches!(frame.command, "CONNECT" | "STOMP") {
+            return Err(Error::invalid("the first frame has to be CONNECT or STOMP"));
+        }
+        let offered = frame.get("accept-version").unwrap_or("1.0");
+        let is_offered =
+            |version: &Version| offered.split(',').any(|it| it.trim() == version.name());
+        let version = Version::ALL.into_iter().rfind(is_offered).ok_or_else(|| {
+            Error::invalid(format!("`accept-version` is {}; offer 1.0, 1.1 or 1.2", quote(offered)))
+        })?;
+
+        let offer = frame.get("heart-beat").filter(|_| version > Version::V1_0).unwrap_or("0,0");
+        let millis = |text: &str| match text.trim().parse::<u64>().ok()? {
+            0 => Some(0),
+            millis => Some(u32::try_from(millis).unwrap_or(u32::MAX).max(SHORTEST_BEAT_MILLIS)),
+        };
+        let pair =
+            offer.split_once(',').and_then(|(sends, wants)| millis(sends).zip(millis(wants)));
+        let (sends, wants) = pair.ok_or_else(|| {
+            Error::invalid(format!("`heart-beat` is {}; write it like 10000,10000", quote(offer)))
+        })?;
+        let interval = |millis: u32| (millis > 0).then(|| Duration::from_millis(millis.into()));
+        self.pulse = Pulse {
+            beat: interval(wants).map(|interval| interval / 2),
+            patience: interval(sends).map(|interval| interval * 5 / 2),
+        };
+        (self.version, self.is_connected) = (version, true);
+        self.client_id = frame.get("client-id").map(Into::into);
+        Ok(format!("{wants},{sends}"))
+    }
+
+    fn message(
+        &mut self,
+        frame: &Frame,
+        session: &mut Session,
+    ) -> Result<(Destination, NewMessage)> {
+        let to = match frame.need("destination")? {
+            path if path.starts_with(TEMPORARY) => {
+                Destination::Reply(self.inbox(path, session)?.address())
+            }
+            path => Destination::from_path(path)?,
+        };
+        let mut message = NewMessage::new(frame.body);
+        for (name, value) in &frame.headers {
+            message = if name == "reply-to" && value.starts_with(TEMPORARY) {
+                message.header("reply-to", self.inbox(value, session)?.address().to_string())
+            } else {
+                aliases::apply(message, &to, name, value)?
+            };
+        }
+        Ok((to, message))
+    }
+
+    /// On first use it is subscribed to under its own name, as RabbitMQ does.
+    fn inbox(&mut self, path: &str, session: &mut Session) -> Result<Arc<Inbox>> {
+        if let Some(temporary) = self.temporaries.get(path) {
+            return Ok(temporary.inbox.clone());
+        }
+        check::name("name of the temporary queue", &path[TEMPORARY.len()..])?;
+        let inbox = session.hub().open_inbox();
+        let subscribe = Subscribe {
+            name: path.into(),
+            destination: path.into(),
+            target: Target::Inbox(inbox.clone()),
+            mode: Mode::Auto,
+            prefetch: aliases::DEFAULT_PREFETCH,
+            label: self.label(path, Some(path)),
+        };
+        self.give(Order::Subscribe(subscribe.into()), path.len(), Ticket::Receipt(None), session);
+        let temporary =
+            Temporary { inbox: inbox.clone(), subscription: path.into(), is_implicit: true };
+        self.temporaries.insert(path.into(), temporary);
+        Ok(inbox)
+    }
+
+    fn subscribe(&mut self, frame: &Frame, session: &mut Session) -> Result<Order> {
+        let destination = frame.need("destination")?;
+        let id =
+            if self.version == Version::V1_0 { frame.get("id") } else { Some(frame.need("id")?) };
+        id.map_or(Ok(()), |id| check::name("`id` of the subscription", id))?;
+        if frame.get("selector").is_some_and(|selector| !selector.trim().is_empty()) {
+            return Err(Error::invalid(
+                "`selector` is not supported; leave it out, and use a destination for each kind of message",
+            ));
+        }
+        let name = id.unwrap_or(destination);
+        let (mode, prefetch) = (aliases::mode(frame)?, aliases::prefetch(frame)?);
+        let target = if destination.starts_with(TEMPORARY) {
+            Target::Inbox(self.take_over(destination, name, session)?)
+        } else {
+            aliases::target(frame, Destination::from_path(destination)?, self.client_id.as_deref())?
+        };
+        let (name, label) = (name.into(), self.label(destination, id));
+        let subscribe =
+            Subscribe { name, destination: destination.into(), target, mode, prefetch, label };
+        Ok(Order::Subscribe(subscribe.into()))
+    }
+
+    /// The inbox for a subscription of the client's own, which replaces an implicit one.
+    fn take_over(&mut self, path: &str, name: &str, session: &mut Session) -> Result<Arc<Inbox>> {
+        check::name("name of the temporary queue", &path[TEMPORARY.len()..])?;
+        let inbox = match self.temporaries.remove(path) {
+            None => session.hub().open_inbox(),
+            Some(Temporary { inbox, subscription, is_implicit: true }) => {
+                let order = Order::Unsubscribe(Unsubscribe::Name(subscription));
+                self.give(order, path.len(), Ticket::Receipt(None), session);
+                inbox
+            }
+            Some(_) => {
+                let message = format!("{} has a subscription already; use that one", quote(path));
+                return Err(Error::invalid(message));
+            }
+        };
+        let temporary =
+            Temporary { inbox: inbox.clone(), subscription: name.into(), is_implicit: false };
+        self.temporaries.insert(path.into(), temporary);
+        Ok(inbox)
+    }
+
+    fn unsubscribe(&mut self, frame: &Frame) -> Result<Order> {
+        if let (None, Some(path)) = (frame.get("id"), frame.get("destination")) {
+            self.temporaries.remove(path);
+            return Ok(Order::Unsubscribe(Unsubscribe::Destination(path.into())));
+        }
+        let id = frame.need("id")?;
+        self.temporaries.retain(|_, temporary| temporary.subscription != id);
+        Ok(Order::Unsubscribe(match aliases::durable_name(frame, None)? {
+            Some(_) => Unsubscribe::ForGood(id.into()),
+            None => Unsubscribe::Name(id.into()),
+        }))
+    }
+
+    /// In any version, a delivery can be named by its `ack` or by its `message-id`.
+    fn verdict(&self, frame: &Frame) -> Result<Verdict> {
+        let usual = if self.version == Version::V1_2 { "id" } else { "message-id" };
+        let given = frame.get("id").or(frame.get("message-id"));
+        let text = given.map_or_else(|| frame.need(usual), Ok)?;
+        let claim = match text.strip_prefix(&self.ack_prefix).and_then(|number| number.parse().ok())
+        {
+            Some(number) => Claim::Number(number),
+            None => Claim::Id {
+                id: frame.get("message-id").unwrap_or(text).into(),
+                subscription: frame.get("subscription").map(Into::into),
+            },
+        };
+        let how = match frame.command {
+            "ACK" => Settlement::Ack,
+            _ => Settlement::Nack(headers::nack(|name| frame.get(name))?),
+        };
+        Ok(Verdict { claim, how })
+    }
+
+    fn label(&self, destination: &str, subscription: Option<&str>) -> Vec<u8> {
+        let mut label = Vec::new();
+        let mut writer = Writer::new(&mut label, self.version, b"MESSAGE\n");
+        writer.header("destination", destination);
+        subscription.map(|id| writer.header("subscription", id));
+        label
+    }
+}

@@ -1,0 +1,337 @@
+//! Reads STOMP's frames, wherever the reads cut them. No byte is searched twice.
+
+use std::borrow::Cow;
+
+use memchr::{memchr, memchr2};
+use millpond::{Error, Result};
+use millpond_core::check::{self, MAX_PAIRS, MAX_PAIRS_BYTES, quote, too_large};
+
+use super::Version;
+
+/// Room for the most headers that a message can have, all escaped, and for the frame's own.
+pub const HEAD_BYTES: usize = 2 * MAX_PAIRS_BYTES + (16 << 10);
+const MOST_HEADERS: usize = MAX_PAIRS + 32;
+
+#[derive(Debug, Default, PartialEq)]
+pub struct Frame<'a> {
+    pub command: &'a str,
+    /// Decoded, and without repeats.
+    pub headers: Vec<(Cow<'a, str>, Cow<'a, str>)>,
+    pub body: &'a [u8],
+    /// A second `content-length` that differs from the first.
+    other_length: Option<usize>,
+}
+
+#[derive(Debug, PartialEq)]
+pub enum Read<'a> {
+    More,
+    /// This many bytes are ends of lines between frames.
+    Gap(usize),
+    Frame(Frame<'a>, usize),
+}
+
+/// Why a frame was refused, and the receipt that it asked for.
+#[derive(Debug, PartialEq)]
+pub struct Fault(pub Error, pub Option<String>);
+
+/// How far it has got with the frame at the start of the input.
+#[derive(Default)]
+pub struct Reader {
+    searched: usize,
+    line_start: usize,
+    /// Where the body starts and how it ends, once the head is all there.
+    body: Option<(usize, Ending)>,
+}
+
+#[derive(Clone, Copy)]
+enum Ending {
+    FirstNul,
+    After(usize),
+    /// A client that forwards a message's headers sends the old length and then the new one.
+    FirstNulAfterEither(usize, usize),
+}
+
+impl Reader {
+    /// `most_body` is the limit on a body, in bytes.
+    pub fn read<'a>(
+        &mut self,
+        input: &'a [u8],
+        version: Version,
+        most_body: usize,
+    ) -> Result<Read<'a>, Fault> {
+        let mut parsed = None;
+        let (start, ending) = match self.body {
+            Some(known) => known,
+            None => {
+                match input.iter().take_while(|byte| matches!(byte, b'\n' | b'\r')).count() {
+                    0 => {}
+                    gap => return Ok(Read::Gap(gap)),
+                }
+                let Some(start) = self.end_of_head(input).map_err(|error| Fault(error, None))?
+                else {
+                    return Ok(Read::More);
+                };
+                let frame = parsed.insert(parse(&input[..start], version)?);
+                *self.body.insert((start, frame.ending().map_err(|error| frame.fault(error))?))
+            }
+        };
+        let Some(end) = self.end_of_body(input, (start, ending), most_body).transpose() else {
+            return Ok(Read::More);
+        };
+        let frame = parsed.map_or_else(|| parse(&input[..start], version), Ok)?;
+        let end = end.map_err(|error| frame.fault(error))?;
+        *self = Self::default();
+        Ok(Read::Frame(Frame { body: &input[start..end], ..frame }, end + 1))
+    }
+
+    fn end_of_head(&mut self, input: &[u8]) -> Result<Option<usize>> {
+        let head = &input[..input.len().min(HEAD_BYTES)];
+        while let Some(at) = memchr2(b'\n', 0, &head[self.searched..]).map(|at| self.searched + at)
+        {
+            if head[at] == 0 {
+                return Err(Error::invalid(
+                    "the frame ends within its headers; put an empty line after them",
+                ));
+            }
+            let line = &head[self.line_start..at];
+            (self.searched, self.line_start) = (at + 1, at + 1);
+            if matches!(line, b"" | b"\r") {
+                return Ok(Some(at + 1));
+            }
+        }
+        self.searched = head.len();
+        if head.len() == HEAD_BYTES {
+            return Err(too_large(format!(
+                "the headers are over {HEAD_BYTES} bytes; send fewer or shorter ones"
+            )));
+        }
+        Ok(None)
+    }
+
+    fn end_of_body(
+        &mut self,
+        input: &[u8],
+        (start, ending): (usize, Ending),
+        most_body: usize,
+    ) -> Result<Option<usize>> {
+        let misplaced = |length| {
+            Error::invalid(format!(
+                "`content-length` is {length}, but the frame's NUL is elsewhere; count the body's \
+                 bytes, and give the header once"
+            ))
+        };
+        if let Ending::After(length) = ending {
+            check::body_size(length, most_body)?;
+            return match input.get(start + length) {
+                Some(0) => Ok(Some(start + length)),
+                Some(_) => Err(misplaced(length)),
+                None => Ok(None),
+            };
+        }
+        let allowed = &input[..input.len().min(start + most_body + 1)];
+        let end = memchr(0, &allowed[self.searched..]).map(|at| self.searched + at);
+        self.searched = allowed.len();
+        match (end, ending) {
+            (None, _) if allowed.len() > start + most_body => Err(too_large(format!(
+                "the body is over the limit of {most_body} bytes; send less, or raise \
+                 `max_message_size`"
+            ))),
+            (Some(end), Ending::FirstNulAfterEither(first, other))
+                if ![first, other].contains(&(end - start)) =>
+            {
+                Err(misplaced(first))
+            }
+            _ => Ok(end),
+        }
+    }
+}
+
+impl Frame<'_> {
+    pub fn get(&self, name: &str) -> Option<&str> {
+        self.headers.iter().find(|(its, _)| its == name).map(|(_, value)| &**value)
+    }
+
+    pub fn need(&self, name: &str) -> Result<&str> {
+        let missing = || Error::invalid(format!("{} needs the header `{name}`", self.command));
+        self.get(name).ok_or_else(missing)
+    }
+
+    fn fault(&self, error: Error) -> Fault {
+        Fault(error, self.get("receipt").map(Into::into))
+    }
+
+    /// Only SEND has a body. Some clients copy a message's length into its ACK.
+    fn ending(&self) -> Result<Ending> {
+        let Some(text) = self.get("content-length").filter(|_| self.command == "SEND") else {
+            return Ok(Ending::FirstNul);
+        };
+        let length = crate::push::headers::number("content-length", text)?;
+        let either = |other| Ending::FirstNulAfterEither(length, other);
+        Ok(self.other_length.map_or(Ending::After(length), either))
+    }
+}
+
+/// `head` ends with its empty line.
+fn parse(head: &[u8], version: Version) -> Result<Frame<'_>, Fault> {
+    let not_text = |_| Fault(Error::invalid("the headers are not UTF-8; encode them so"), None);
+    let mut lines = std::str::from_utf8(head).map_err(not_text)?.split('\n');
+    let command = lines.next().unwrap_or_default();
+    // Before 1.2 a CR belongs to its value, unless the client shows that it ends lines with one.
+    let drops_cr = version == Version::V1_2 || command.ends_with('\r');
+    let command = command.strip_suffix('\r').unwrap_or(command);
+    let is_escaped = version > Version::V1_0 && !matches!(command, "CONNECT" | "STOMP");
+    let mut frame = Frame { command, headers: Vec::with_capacity(8), ..Frame::default() };
+    // It reads on after a fault, to find the receipt.
+    let mut fault = None;
+    for (index, line) in lines.take_while(|line| !matches!(*line, "" | "\r")).enumerate() {
+        if index == MOST_HEADERS {
+            let message = format!("the frame has over {MOST_HEADERS} headers; send fewer");
+            return Err(frame.fault(too_large(message)));
+        }
+        let line = line.strip_suffix('\r').filter(|_| drops_cr).unwrap_or(line);
+        match header(line, version, is_escaped) {
+            Err(error) => fault = fault.or(Some(error)),
+            Ok((name, value)) => match frame.get(&name) {
+                None => frame.headers.push((name, value)),
+                Some(first) if name == "content-length" && first != value => {
+                    frame.other_length = value.parse().ok();
+                }
+                Some(_) => {}
+            },
+        }
+    }
+    match fault {
+        Some(error) => Err(frame.fault(error)),
+        None => Ok(frame),
+    }
+}
+
+fn header(line: &str, version: Version, is_escaped: bool) -> Result<(Cow<'_, str>, Cow<'_, str>)> {
+    let colon = line.bytes().position(|byte| byte == b':').ok_or_else(|| {
+        Error::invalid(format!(
+            "{} is not a header; write name:value, and put an empty line before the body",
+            quote(line)
+        ))
+    })?;
+    let (name, value) = (&line[..colon], &line[colon + 1..]);
+    if !is_escaped {
+        let unpadded = value.strip_prefix(' ').filter(|_| version == Version::V1_0);
+        return Ok((name.into(), unpadded.unwrap_or(value).into()));
+    } else if memchr(b'\\', line.as_bytes()).is_none() {
+        return Ok((name.into(), value.into()));
+    }
+    Ok((unescape(name, version)?.into(), unescape(value, version)?.into()))
+}
+
+fn unescape(text: &str, version: Version) -> Result<String> {
+    let (mut plain, mut rest) = (String::with_capacity(text.len()), text.chars());
+    while let Some(next) = rest.next() {
+        plain.push(match (next, (next == '\\').then(|| rest.next()).flatten()) {
+            ('\\', Some('n')) => '\n',
+            ('\\', Some('c')) => ':',
+            ('\\', Some('\\')) => '\\',
+            ('\\', Some('r')) if version == Version::V1_2 => '\r',
+            ('\\', _) => {
+                return Err(Error::invalid(format!(
+                    "{} has an escape that STOMP {version} lacks; write a backslash twice",
+                    quote(text)
+                )));
+            }
+            (other, _) => other,
+        });
+    }
+    Ok(plain)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// What is read when the input arrives in these pieces.
+    fn frames(pieces: &[&[u8]], version: Version) -> Vec<String> {
+        let (mut reader, mut input, mut seen) = (Reader::default(), Vec::new(), Vec::new());
+        for piece in pieces {
+            input.extend_from_slice(piece);
+            loop {
+                let taken = match reader.read(&input, version, 10) {
+                    Ok(Read::More) => break,
+                    Ok(Read::Gap(taken)) => taken,
+                    Ok(Read::Frame(Frame { command, headers, body, .. }, taken)) => {
+                        seen.push(format!("{command} {headers:?} {}", body.escape_ascii()));
+                        taken
+                    }
+                    Err(Fault(error, receipt)) => {
+                        seen.push(format!("{receipt:?} {error}"));
+                        return seen;
+                    }
+                };
+                input.drain(..taken);
+            }
+        }
+        seen
+    }
+
+    #[track_caller]
+    fn reads(version: Version, stream: &[u8], expected: &[&str]) {
+        let whole = frames(&[stream], version);
+        assert_eq!(whole.len(), expected.len(), "{whole:?}");
+        whole
+            .iter()
+            .zip(expected)
+            .for_each(|(seen, start)| assert!(seen.starts_with(start), "{seen}"));
+        assert_eq!(frames(&stream.chunks(1).collect::<Vec<_>>(), version), whole);
+        for cut in 0..stream.len() {
+            assert_eq!(frames(&[&stream[..cut], &stream[cut..]], version), whole, "cut at {cut}");
+        }
+    }
+
+    #[test]
+    fn frames_read_alike_wherever_they_are_cut() {
+        let stream = "\r\n\nSEND\r\na\\c:\\\\\\n\\r:é\r\na\\c:second\r\nb:\r\n\r\nhi\n\n\0\n\
+                      SEND\ncontent-length:3\n\n\0\n\0\0ACK\ncontent-length:9\n\n\0\
+                      SEND\ncontent-length:9\ncontent-length:3\n\nnew\0SEND\n\n0123456789\0";
+        let expected = [
+            r#"SEND [("a:", "\\\n\r:é"), ("b", "")] hi\n\n"#,
+            r#"SEND [("content-length", "3")] \x00\n\x00"#,
+            r#"ACK [("content-length", "9")] "#,
+            r#"SEND [("content-length", "9")] new"#,
+            "SEND [] 0123456789",
+        ];
+        reads(Version::V1_2, stream.as_bytes(), &expected);
+    }
+
+    #[test]
+    fn each_version_has_its_own_escapes() {
+        let stream = b"SEND\na: \\c\r\n\n\0";
+        reads(Version::V1_0, stream, &[r#"SEND [("a", "\\c\r")]"#]);
+        reads(Version::V1_1, stream, &[r#"SEND [("a", " :\r")]"#]);
+        reads(Version::V1_2, stream, &[r#"SEND [("a", " :")]"#]);
+        reads(
+            Version::V1_2,
+            b"STOMP\npasscode:a\\b:c\n\n\0",
+            &[r#"STOMP [("passcode", "a\\b:c")]"#],
+        );
+        reads(Version::V1_1, b"SEND\na:\\r\nreceipt:7\n\n", &[r#"Some("7") "\\r" has an escape"#]);
+    }
+
+    #[test]
+    fn a_fault_is_found_as_soon_as_it_shows() {
+        let cases: [(&[u8], &str); 8] = [
+            (b"SEND\nreceipt:1\ncontent-length:11\n\n", r#"Some("1") the body is 11 bytes"#),
+            (b"SEND\ncontent-length:18446744073709551615\n\n", "None the body is"),
+            (b"SEND\n\n0123456789a", "None the body is over"),
+            (b"SEND\ncontent-length:1\n\nab", "None `content-length` is 1, but"),
+            (b"SEND\ncontent-length:-1\n\n", "None `content-length` is \"-1\""),
+            (
+                b"SEND\ncontent-length:1\ncontent-length:3\n\nab\0",
+                "None `content-length` is 1, but",
+            ),
+            (b"SEND\na:b\0", "None the frame ends within"),
+            (b"SEND\na:\xff\n\n", "None the headers are not UTF-8"),
+        ];
+        for (stream, fault) in cases {
+            reads(Version::V1_2, &[b"BEGIN\n\n\0", stream].concat(), &["BEGIN", fault]);
+        }
+        assert!(frames(&[&[b'x'; HEAD_BYTES]], Version::V1_2)[0].contains("headers are over"));
+    }
+}

@@ -1,0 +1,61 @@
+//! A connection's open transactions. Nothing reaches the broker before a COMMIT.
+
+use std::collections::HashMap;
+
+use millpond::{Error, Result};
+use millpond_core::check::{MAX_BATCH, MAX_BATCH_BYTES, quote, too_large};
+
+use crate::push::Transaction;
+
+const MOST_OPEN: usize = 64;
+/// A batch of bodies, and room for their headers.
+const MOST_BYTES: usize = MAX_BATCH_BYTES + (4 << 20);
+
+/// Together they hold no more than one commit can take.
+#[derive(Default)]
+pub struct Transactions {
+    /// Each with the size of its frames.
+    open: HashMap<String, (Transaction, usize)>,
+    frames: usize,
+    bytes: usize,
+}
+
+impl Transactions {
+    pub fn begin(&mut self, name: &str) -> Result<()> {
+        if self.open.contains_key(name) {
+            let message = format!("transaction {} is open; COMMIT or ABORT it first", quote(name));
+            return Err(Error::invalid(message));
+        } else if self.open.len() == MOST_OPEN {
+            let message = format!("{MOST_OPEN} transactions are open; COMMIT or ABORT some first");
+            return Err(too_large(message));
+        }
+        self.open.insert(name.into(), Default::default());
+        Ok(())
+    }
+
+    /// The transaction to which a frame of this size is about to be added.
+    pub fn grow(&mut self, name: &str, bytes: usize) -> Result<&mut Transaction> {
+        let (transaction, its_bytes) = self.open.get_mut(name).ok_or_else(|| not_open(name))?;
+        if self.frames == MAX_BATCH || self.bytes + bytes > MOST_BYTES {
+            return Err(too_large(format!(
+                "a connection's open transactions hold at most {MAX_BATCH} frames and 64 MiB; \
+                 COMMIT more often"
+            )));
+        }
+        (self.frames, self.bytes, *its_bytes) =
+            (self.frames + 1, self.bytes + bytes, *its_bytes + bytes);
+        Ok(transaction)
+    }
+
+    /// With the size of its frames.
+    pub fn end(&mut self, name: &str) -> Result<(Transaction, usize)> {
+        let (transaction, bytes) = self.open.remove(name).ok_or_else(|| not_open(name))?;
+        self.frames -= transaction.sends.len() + transaction.verdicts.len();
+        self.bytes -= bytes;
+        Ok((transaction, bytes))
+    }
+}
+
+fn not_open(name: &str) -> Error {
+    Error::invalid(format!("transaction {} is not open; BEGIN it first", quote(name)))
+}

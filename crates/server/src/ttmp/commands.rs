@@ -1,0 +1,191 @@
+//! Turns each command into an order.
+
+use std::sync::Arc;
+
+use base64::prelude::{BASE64_STANDARD, Engine};
+use millpond::{Error, ErrorCode, Inbox, NewMessage, Result};
+use millpond_core::Settlement;
+use millpond_core::check::quote;
+use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
+
+use super::frame::Frame;
+use super::{MOST_FAILED_LOGINS, ORIGIN, Ticket, Ttmp};
+use crate::push::{
+    Claim, Destination, Mode, Order, Session, Subscribe, Target, Unsubscribe, Verdict, headers,
+};
+
+const HOW_TO_LOG_IN: &str =
+    "type LOGIN /, login: NAME and passcode: SECRET on three lines, and then Ctrl-@ and Enter";
+/// For what does not wait for a person to answer it.
+const AUTO_PREFETCH: usize = 64;
+const ENCODED: &AsciiSet =
+    &NON_ALPHANUMERIC.remove(b'-').remove(b'.').remove(b'_').remove(b'~').remove(b':').remove(b'/');
+
+/// TTMP's own headers, which are never stored or forwarded.
+pub fn is_reserved(name: &str) -> bool {
+    ["session", "body-encoding", "content-length"].iter().any(|it| it.eq_ignore_ascii_case(name))
+}
+
+impl Ttmp {
+    /// `None` if there is nothing to carry out.
+    pub(super) fn order_for(
+        &mut self,
+        frame: &Frame,
+        session: &Session,
+    ) -> Result<(Ticket, Option<Order>)> {
+        let plain = |order| (Ticket::Plain, Some(order));
+        let verdict = |number, how| {
+            let verdict = Verdict { claim: Claim::Number(number), how };
+            (Ticket::Delivery(number), Some(Order::Settle(verdict)))
+        };
+        let inbox = || self.check_session(frame);
+        Ok(match &*frame.verb {
+            "HELP" => (Ticket::Help, None),
+            "LOGOUT" if self.inbox.is_none() => plain(Order::Leave),
+            "LOGOUT" => inbox().map(|_| plain(Order::Leave))?,
+            "LOGIN" => self.log_in(frame, session).map(|()| (Ticket::Login, None))?,
+            "SEND" => plain(send(frame, inbox()?)?),
+            "SUBSCRIBE" => plain(subscribe(frame, inbox()?)?),
+            "UNSUBSCRIBE" => {
+                let path = path_of(&inbox().and(destination(frame))?);
+                plain(Order::Unsubscribe(Unsubscribe::Name(path)))
+            }
+            "ACK" => verdict(inbox().and(number(frame))?, Settlement::Ack),
+            "NACK" => {
+                let number = inbox().and(number(frame))?;
+                verdict(number, Settlement::Nack(headers::nack(|name| frame.get(name))?))
+            }
+            "TOUCH" => {
+                let number = inbox().and(number(frame))?;
+                (Ticket::Delivery(number), Some(Order::Touch(number)))
+            }
+            "BEGIN" | "COMMIT" | "ABORT" => {
+                return Err(Error::invalid("transactions need STOMP, on this same port"));
+            }
+            other => {
+                let message =
+                    format!("{} is not a command; type HELP, Ctrl-@ and Enter", quote(other));
+                return Err(Error::invalid(message));
+            }
+        })
+    }
+
+    fn log_in(&mut self, frame: &Frame, session: &Session) -> Result<()> {
+        if self.inbox.is_some() {
+            return Err(Error::invalid("you are logged in already; type HELP for what comes next"));
+        }
+        if let Some(missing) =
+            ["login", "passcode"].into_iter().find(|name| frame.get(name).is_none())
+        {
+            self.failed_logins += 1;
+            let is_last = self.failed_logins == MOST_FAILED_LOGINS;
+            let first = if is_last { "that was the last try, so connect again, " } else { "" };
+            let message = format!("LOGIN needs `{missing}`; {first}{HOW_TO_LOG_IN}");
+            return Err(Error::new(ErrorCode::Forbidden, message));
+        }
+        self.inbox = Some(session.hub().open_inbox());
+        Ok(())
+    }
+
+    /// The key is no credential, since `reply-to` shows it: it only has to be this connection's.
+    fn check_session(&self, frame: &Frame) -> Result<&Arc<Inbox>> {
+        let forbidden = |message| Error::new(ErrorCode::Forbidden, message);
+        let inbox = self
+            .inbox
+            .as_ref()
+            .ok_or_else(|| forbidden(format!("log in first: {HOW_TO_LOG_IN}")))?;
+        match frame.get("session") {
+            Some(key) if !key.trim().eq_ignore_ascii_case(&inbox.address().key()) => Err(forbidden(
+                "`session` is not the key that this connection's LOGIN gave; leave the header out".into(),
+            )),
+            _ => Ok(inbox),
+        }
+    }
+}
+
+fn send(frame: &Frame, inbox: &Inbox) -> Result<Order> {
+    let to = destination(frame)?;
+    if to == Destination::Reply(inbox.address()) {
+        return Err(Error::invalid(
+            "your own reply queue is for receiving; give it as `reply-to`, and SUBSCRIBE to it",
+        ));
+    }
+    let body = match frame.get("body-encoding").map(str::trim) {
+        None => frame.body.to_vec(),
+        Some(name) if name.eq_ignore_ascii_case("base64") => {
+            // The base64 tool wraps its lines.
+            let digits: Vec<_> =
+                frame.body.iter().copied().filter(|byte| !byte.is_ascii_whitespace()).collect();
+            BASE64_STANDARD.decode(digits).map_err(|error| {
+                Error::invalid(format!("the body is not standard base64 with padding: {error}"))
+            })?
+        }
+        Some(other) => {
+            let message =
+                format!("`body-encoding` is {}; use base64, or leave it out", quote(other));
+            return Err(Error::invalid(message));
+        }
+    };
+    let mut given = frame.headers.iter().filter(|(name, _)| !is_reserved(name));
+    let message = given.try_fold(NewMessage::new(body), |message, (name, value)| {
+        headers::apply(message, &to, name, value)
+    });
+    message.map(|message| Order::Send(to, message))
+}
+
+fn subscribe(frame: &Frame, inbox: &Arc<Inbox>) -> Result<Order> {
+    const KNOWN: [&str; 6] = ["ack", "prefetch", "group", "from", "session", "content-length"];
+    let is_known = |name: &str| KNOWN.iter().any(|known| known.eq_ignore_ascii_case(name));
+    if let Some((name, _)) = frame.headers.iter().find(|(name, _)| !is_known(name)) {
+        let message =
+            format!("SUBSCRIBE has no header {}; use ack, prefetch, group or from", quote(name));
+        return Err(Error::invalid(message));
+    }
+    let to = destination(frame)?;
+    let mode = match frame.get("ack").map(|text| text.trim().to_ascii_lowercase()).as_deref() {
+        // So that looking at a queue consumes nothing.
+        None if matches!(to, Destination::Queue(_)) => Mode::Individual,
+        None | Some("auto") => Mode::Auto,
+        Some("client" | "client-individual") => Mode::Individual,
+        Some(other) => {
+            return Err(Error::invalid(format!("`ack` is {}; use client or auto", quote(other))));
+        }
+    };
+    let usual = if mode == Mode::Auto { AUTO_PREFETCH } else { 1 };
+    let prefetch =
+        frame.get("prefetch").map_or(Ok(usual), |text| headers::prefetch("prefetch", text))?;
+    let (group, from) = (frame.get("group"), frame.get("from").map(headers::start).transpose()?);
+    let name = path_of(&to);
+    let target = if to == Destination::Reply(inbox.address()) {
+        Target::Inbox(inbox.clone())
+    } else {
+        headers::target(to, group.map(|group| group.trim().into()), from)?
+    };
+    let (destination, label) = (name.clone(), format!("MESSAGE {ORIGIN}{name}").into_bytes());
+    Ok(Order::Subscribe(Subscribe { name, destination, target, mode, prefetch, label }.into()))
+}
+
+fn destination(frame: &Frame) -> Result<Destination> {
+    if frame.argument.is_empty() {
+        let verb = &frame.verb;
+        return Err(Error::invalid(format!("{verb} needs a destination; type {verb} /queue/jobs")));
+    }
+    Destination::from_url(frame.argument)
+}
+
+fn number(frame: &Frame) -> Result<u64> {
+    frame.argument.parse().map_err(|_| {
+        let verb = &frame.verb;
+        Error::invalid(format!(
+            "{verb} needs the number from the `ack` of a MESSAGE; type {verb} 1"
+        ))
+    })
+}
+
+fn path_of(destination: &Destination) -> String {
+    match destination {
+        Destination::Queue(name) => format!("/queue/{}", utf8_percent_encode(name, ENCODED)),
+        Destination::Topic(name) => format!("/topic/{}", utf8_percent_encode(name, ENCODED)),
+        Destination::Reply(address) => address.to_string(),
+    }
+}

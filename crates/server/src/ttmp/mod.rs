@@ -1,0 +1,144 @@
+//! TTMP, which a person can type into netcat. Each command gets one OK or ERROR, in order, and an
+//! ERROR says what to type and leaves the connection open.
+
+mod commands;
+mod frame;
+mod write;
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+
+use millpond::{Error, ErrorCode, Inbox, Result};
+
+use crate::push::{Done, Mode, Parcel, Protocol, Session, headers};
+use frame::{Frame, Reader};
+use write::Writer;
+
+pub use frame::HEAD_BYTES;
+
+/// Begins the URLs that the server writes. The host means nothing.
+const ORIGIN: &str = "ttmp://localhost";
+const MOST_FAILED_LOGINS: u8 = 3;
+
+const HELP: &str = "\
+End each command with Ctrl-@ and Enter. Headers go on the lines after it, as name: value.
+
+LOGIN /                  login: NAME and passcode: SECRET. It comes first.
+SEND /queue/NAME         Headers, and then the body. Or /topic/NAME, or a reply-to.
+                         priority: 5, delay: 10s, ttl: 1h, id: TEXT, key: TEXT, or your own.
+SUBSCRIBE /queue/NAME    Or /topic/NAME, or your own reply-to.
+                         ack: client or auto, prefetch: 10, group: NAME, from: start.
+UNSUBSCRIBE /queue/NAME  Gives back what you have not answered.
+ACK 1                    Finishes the delivery that came with ack: 1.
+NACK 1                   Fails it. error: TEXT, delay: 10s, requeue: false.
+TOUCH 1                  Extends its lease.
+HELP
+LOGOUT
+";
+
+#[derive(Default)]
+pub struct Ttmp {
+    reader: Reader,
+    /// From the login on. Its address has the session's key.
+    inbox: Option<Arc<Inbox>>,
+    failed_logins: u8,
+    /// One for each command that has had no answer.
+    tickets: VecDeque<Ticket>,
+}
+
+/// What an answer has to say.
+#[derive(Clone, Copy)]
+enum Ticket {
+    Plain,
+    Help,
+    Login,
+    Delivery(u64),
+}
+
+impl Ttmp {
+    fn take(&mut self, frame: Result<Frame>, bytes: usize, session: &mut Session) {
+        let (ticket, order) = match frame.and_then(|frame| self.order_for(&frame, session)) {
+            Ok((ticket, order)) => (ticket, Ok(order)),
+            Err(error) => (Ticket::Plain, Err(error)),
+        };
+        self.tickets.push_back(ticket);
+        match order {
+            Ok(Some(order)) => session.order(order, bytes),
+            done => session.answer_in_turn(done.map(|_| Done::Plain), 0),
+        }
+        if self.failed_logins == MOST_FAILED_LOGINS {
+            session.stop();
+        }
+    }
+}
+
+impl Protocol for Ttmp {
+    fn read(&mut self, input: &[u8], session: &mut Session) -> usize {
+        // A body can be in base64.
+        let most_body = session.hub().broker.max_message_size().div_ceil(3) * 4;
+        let most = HEAD_BYTES + if self.is_logged_in() { most_body } else { 0 };
+        let (bytes, frame) = self.reader.read(input, most);
+        frame.into_iter().for_each(|frame| self.take(frame, bytes, session));
+        bytes
+    }
+
+    fn answer(&mut self, result: Result<Done>, out: &mut Vec<u8>) -> bool {
+        let ticket = self.tickets.pop_front().expect("each command has a ticket");
+        let result = match (ticket, result) {
+            (Ticket::Delivery(number), Ok(Done::Late)) => {
+                let message = format!(
+                    "delivery {number} is not yours to answer: it was answered, canceled or timed \
+                     out, or came with ack: auto; type the number from the `ack` of a MESSAGE"
+                );
+                Err(Error::new(ErrorCode::LeaseLost, message))
+            }
+            (_, result) => result,
+        };
+        let done = match result {
+            Ok(done) => done,
+            Err(error) => {
+                write_error(&error, out);
+                return true;
+            }
+        };
+        let mut frame = Writer::new(out, b"OK");
+        match (ticket, done, &self.inbox) {
+            (Ticket::Login, _, Some(inbox)) => {
+                frame.header("session", &inbox.address().key());
+                frame.header("reply-to", &format!("{ORIGIN}{}", inbox.address()));
+            }
+            (_, Done::Sent(sent), _) => {
+                frame.header("message-id", &sent.id);
+                sent.duplicate.then(|| frame.header("duplicate", "true"));
+            }
+            (_, Done::Published(offset), _) => _ = frame.header("offset", &offset.to_string()),
+            _ => {}
+        }
+        frame.end_with(if let Ticket::Help = ticket { HELP.as_bytes() } else { b"" });
+        true
+    }
+
+    fn deliver(&self, label: &[u8], _: Mode, number: u64, parcel: &Parcel, out: &mut Vec<u8>) {
+        let mut frame = Writer::new(out, label);
+        frame.header("message-id", &parcel.id).header("ack", itoa::Buffer::new().format(number));
+        headers::each(parcel, |name, value| {
+            if !commands::is_reserved(name) {
+                frame.header(name, value);
+            }
+        });
+        frame.end_with(&parcel.body);
+    }
+
+    fn say_farewell(&self, error: &Error, out: &mut Vec<u8>) {
+        write_error(error, out);
+    }
+
+    fn is_logged_in(&self) -> bool {
+        self.inbox.is_some()
+    }
+}
+
+fn write_error(error: &Error, out: &mut Vec<u8>) {
+    let mut frame = Writer::new(out, format!("ERROR {error}").as_bytes());
+    frame.header("code", &error.code().to_string()).end_with(b"");
+}
