@@ -6,6 +6,7 @@ mod commands;
 mod harness;
 mod kills;
 mod postgres;
+mod push;
 mod starting;
 mod tlq;
 mod topics;

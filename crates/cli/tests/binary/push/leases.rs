@@ -1,0 +1,129 @@
+//! What becomes of the messages that a subscriber holds.
+
+use serde_json::json;
+
+use super::*;
+
+/// A subscriber of the queue `q` in each protocol, which takes one message at a time.
+const WORKERS: [fn(&Server) -> Client; 2] = [
+    |server| {
+        let mut client = Client::stomp(server);
+        client.call("SUBSCRIBE\nid:0\ndestination:/queue/q\nack:client\nprefetch-count:1");
+        client
+    },
+    |server| {
+        let (mut client, _) = Client::ttmp(server);
+        client.ok("SUBSCRIBE /queue/q");
+        client
+    },
+];
+
+on_each_engine! {
+    fn a_job_that_kills_its_worker_is_dead_after_its_attempts(pond) {
+        pond.set("q", r#"{"max_attempts":3}"#);
+        for worker in WORKERS {
+            pond.put("q", &["poison"]);
+            for attempt in 1..=3 {
+                worker(&pond).message();
+                eventually("it is given back", || pond.count("q", "leased") == 0);
+                pond.restart();
+                let job = &pond.messages("q")[0];
+                assert_eq!(job["state"], if attempt == 3 { "dead" } else { "ready" });
+                assert_eq!((&job["attempt"], &job["last_error"]), (&json!(attempt), &json!("connection dropped")));
+            }
+            pond.api("POST /api/queues/q/purge", r#"{"all":true}"#);
+        }
+    }
+
+    fn a_job_that_kills_the_server_is_dead_after_its_attempts(pond) {
+        pond.set("q", r#"{"max_attempts":3,"lease":"300ms","backoff":{"min":0,"max":0}}"#);
+        for (dead, worker) in (1..).zip(WORKERS) {
+            pond.put("q", &["poison"]);
+            for _ in 0..3 {
+                let mut client = worker(&pond);
+                client.message();
+                pond.restart();
+            }
+            eventually("it is dead", || pond.count("q", "dead") == dead);
+        }
+        assert_eq!(pond.messages("q")[1]["last_error"], "lease expired");
+    }
+
+    fn a_lease_is_renewed_until_the_timeout(pond) {
+        pond.set("q", r#"{"lease":"2s","backoff":{"min":0,"max":0}}"#);
+        pond.put("q", &["slow"]);
+        let mut client = WORKERS[0](&pond);
+        let first = client.message();
+        eventually("it outlasts its lease", || pond.messages("q")[0]["extensions"].as_u64() >= Some(4));
+        assert_eq!(pond.messages("q")[0]["attempt"], 1);
+
+        pond.set("q", r#"{"timeout":"1s"}"#);
+        assert_eq!(&client.message()["x-delivery-count"], "1");
+        client.write(format!("ACK\nid:{}\n\n\0", &first["ack"]));
+        assert_eq!(&client.message()["x-delivery-count"], "2");
+        assert_eq!(pond.messages("q")[0]["last_error"], "timed out");
+    }
+
+    fn leaving_properly_costs_no_attempt_and_keeps_the_order(pond) {
+        pond.put("q", &["a", "b"]);
+        for (worker, goodbye) in WORKERS.into_iter().zip(["DISCONNECT\n\n\0", "LOGOUT\0"]) {
+            let mut client = worker(&pond);
+            assert_eq!(client.message().text(), "a");
+            client.write(goodbye);
+            while client.next().is_some() {}
+        }
+        let mut client = WORKERS[0](&pond);
+        client.message();
+        assert_eq!(pond.server.terminate(), 0);
+        client.is_refused("stopping");
+        pond.restart();
+        assert_eq!(pond.states("q"), ["a:ready", "b:ready"]);
+        assert_eq!(pond.messages("q")[0]["attempt"], 0);
+    }
+
+    fn subscribers_share_a_batch_evenly_within_their_prefetch(pond) {
+        let mut clients = [(); 3].map(|()| {
+            let mut client = Client::stomp(&pond);
+            client.call("SUBSCRIBE\nid:0\ndestination:/queue/q\nack:client");
+            client
+        });
+        // Each has asked for messages by the time that it answers again.
+        clients.iter_mut().for_each(|client| client.call("BEGIN\ntransaction:t"));
+        pond.put("q", &["a", "b", "c", "d", "e", "f"]);
+        assert_eq!(clients.each_mut().map(|client| client.bodies(2)), [["a", "d"], ["b", "e"], ["c", "f"]]);
+
+        pond.put("q", &["more"; 200]);
+        for client in &mut clients {
+            client.bodies(62);
+            client.call("ABORT\ntransaction:t");
+        }
+        assert_eq!((pond.count("q", "leased"), pond.count("q", "ready")), (3 * 64, 14));
+    }
+}
+
+#[test]
+fn a_lease_that_never_lapses_is_replaced_by_one_that_a_dead_server_loses() {
+    let pond = Pond::new(None);
+    pond.set("q", r#"{"lease":"none"}"#);
+    pond.put("q", &["job"]);
+    let mut client = WORKERS[0](&pond);
+    client.message();
+    eventually("it has an end", || pond.messages("q")[0]["lease"] == "30s");
+}
+
+#[test]
+fn a_cumulative_ack_in_a_transaction_is_fenced_by_what_it_covers() {
+    let pond = Pond::new(None);
+    pond.set("q", r#"{"lease":"1s"}"#);
+    pond.put("q", &["canceled", "kept", "next"]);
+    let mut client = Client::stomp(&pond);
+    client.call("SUBSCRIBE\nid:0\ndestination:/queue/q\nack:client\nprefetch:2");
+    let (canceled, kept) = (client.message(), client.message());
+    pond.api("POST /api/queues/q/cancel", &json!({"ids": [&canceled["message-id"]]}).to_string());
+    assert_eq!(client.message().text(), "next");
+    client.call("BEGIN\ntransaction:t");
+    client.call(&format!("ACK\nid:{}\ntransaction:t", &kept["ack"]));
+    client.write("COMMIT\ntransaction:t\n\n\0");
+    client.is_refused("no longer holds");
+    assert_eq!(pond.states("q"), ["kept:ready", "next:ready"]);
+}

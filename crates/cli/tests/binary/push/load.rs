@@ -1,0 +1,61 @@
+//! Clients that do not keep up, or outrun the server.
+
+use super::*;
+
+#[test]
+fn a_consumer_that_stops_reading_is_given_little_and_delays_nobody() {
+    let pond = Pond::new(None);
+    let mut stuck = ["ack:client", "ack:auto"].map(|mode| {
+        let mut client = Client::stomp(&pond);
+        client.call(&format!("SUBSCRIBE\nid:0\ndestination:/queue/q\nprefetch:10000\n{mode}"));
+        client
+    });
+    let mut producer = Client::stomp(&pond);
+    let body = "x".repeat(256 << 10);
+    (0..400).for_each(|_| producer.send("destination:/queue/q", &body));
+    producer.send("destination:/queue/q", "last");
+
+    let mut healthy = Client::stomp(&pond);
+    healthy.call("SUBSCRIBE\nid:0\ndestination:/queue/q");
+    let taken =
+        std::iter::repeat_with(|| healthy.message()).take_while(|it| it.body != b"last").count();
+    // The rest is mostly in the kernel's buffers.
+    assert!(taken >= 300, "{taken}");
+
+    healthy.call("DISCONNECT");
+    producer.send("destination:/queue/q", "one");
+    producer.send("destination:/queue/q", "two");
+    stuck[0].write("SEND\ndestination:/queue/other\n\nit can still write\0");
+    eventually("it is heard", || pond.http("GET /api/queues/other", &[], "").status == 200);
+    while stuck[0].message().body != b"two" {}
+}
+
+/// Writes until the server has taken nothing for a second, and returns how many frames went out.
+fn flood(client: &mut Client, frame: &str, most: usize) -> usize {
+    let mut stream = client.0.get_ref();
+    stream.set_write_timeout(Some(Duration::from_secs(1))).unwrap();
+    (0..most).take_while(|_| stream.write_all(frame.as_bytes()).is_ok()).count()
+}
+
+#[test]
+fn a_client_that_reads_no_answers_is_slowed_by_tcp() {
+    let pond = Pond::new(None);
+    let (mut client, _) = Client::ttmp(&pond);
+    let commands = format!("HELP{}\0", "\n".repeat(1000));
+    assert!(flood(&mut client, &commands, 200_000) < 100_000);
+    Client::ttmp(&pond).0.ok("HELP");
+}
+
+#[test]
+fn a_producer_that_outruns_the_storage_is_slowed_by_tcp_and_loses_nothing() {
+    let cluster = millpond_testing::Cluster::start(&[]);
+    let server = Server::start_with(scratch(), &["--postgres", &cluster.url()], &[]);
+    let mut client = Client::stomp(&server);
+    let frame = format!("SEND\ndestination:/queue/q\nreceipt:r\n\n{}\0", "x".repeat(64 << 10));
+    cluster.control("freeze");
+    let written = flood(&mut client, &frame, 2000);
+    cluster.control("thaw");
+    assert!(written < 1000, "{written}");
+    (0..written).for_each(|_| drop(client.expect("RECEIPT")));
+    assert_eq!(server.api("GET /api/queues/q", "")["counts"]["ready"], written);
+}

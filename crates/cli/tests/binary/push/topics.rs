@@ -1,0 +1,94 @@
+//! Plain subscribers, groups and durable subscriptions.
+
+use serde_json::json;
+
+use super::*;
+
+fn subscriber(pond: &Pond, headers: &str) -> Client {
+    let mut client = Client::stomp_with(pond, "accept-version:1.2\nclient-id:app");
+    client.call(&format!("SUBSCRIBE\nid:sub\ndestination:/topic/t\n{headers}"));
+    client
+}
+
+fn groups(pond: &Pond) -> Value {
+    pond.api("GET /api/topics/t", "")["groups"].clone()
+}
+
+on_each_engine! {
+    fn a_plain_subscriber_gets_what_comes_after_it_and_leaves_nothing(pond) {
+        let mut early = subscriber(&pond, "ack:auto");
+        pond.publish("t", &["a", "b"]);
+        let (mut late, _) = Client::ttmp(&pond);
+        late.ok("SUBSCRIBE /topic/t");
+        let mut publisher = Client::stomp(&pond);
+        publisher.call("BEGIN\ntransaction:x");
+        publisher.send("destination:/topic/t\ntransaction:x\npriority:4", "c");
+        publisher.call("COMMIT\ntransaction:x");
+        assert_eq!(early.bodies(3), ["a", "b", "c"]);
+        let event = late.message();
+        assert_eq!((&*event.text(), &event["x-stream-offset"], &event["priority"]), ("c", "2", "4"));
+
+        let starts = [
+            ("from:1", "b"),
+            ("from:start", "a"),
+            ("x-stream-offset:first", "a"),
+            ("x-stream-offset:last", "c"),
+            ("x-stream-offset:offset=1", "b"),
+            ("x-stream-offset:timestamp=1", "a"),
+        ];
+        for (header, first) in starts {
+            assert_eq!(subscriber(&pond, header).message().text(), first, "{header}");
+        }
+        assert_eq!(groups(&pond), json!([]));
+    }
+
+    fn a_group_starts_where_it_asks_and_resumes_where_it_was(pond) {
+        pond.publish("t", &["a", "b", "c", "d"]);
+        assert_eq!(subscriber(&pond, "group:all").bodies(4), ["a", "b", "c", "d"]);
+        let headers = "group:g\nfrom:1\nack:client-individual\nprefetch:1";
+        let mut client = subscriber(&pond, headers);
+        let first = client.message();
+        client.write(format!("NACK\nid:{}\n\n\0", &first["ack"]));
+        let mut last = client.message();
+        while last.text() != "b" {
+            client.write(format!("NACK\nid:{}\ndelay:1h\n\n\0", &last["ack"]));
+            last = client.message();
+        }
+        drop(client);
+
+        let mut client = subscriber(&pond, "group:h\nfrom:1\nack:client");
+        let (_, second, _) = (client.message(), client.message(), client.message());
+        client.call(&format!("ACK\nid:{}", &second["ack"]));
+        drop(client);
+        assert_eq!(subscriber(&pond, "group:h\nfrom:1\nack:client").message().text(), "d");
+    }
+
+    fn a_durable_subscription_keeps_what_it_missed_until_it_is_removed(pond) {
+        pond.publish("t", &["before"]);
+        let spellings = [
+            ("durable:true\nauto-delete:false", "sub"),
+            ("durable:true\nx-queue-name:named", "named"),
+            ("activemq.subscriptionName:news", "app.news"),
+            ("durable-subscription-name:sport", "app.sport"),
+        ];
+        for (headers, name) in spellings {
+            subscriber(&pond, headers).call("DISCONNECT");
+            pond.publish("t", &[name]);
+            let mut client = subscriber(&pond, headers);
+            assert_eq!((client.message().text(), &groups(&pond)[0]["name"]), (name.into(), &json!(name)));
+            client.call(&format!("UNSUBSCRIBE\nid:sub\n{headers}"));
+            assert_eq!(groups(&pond), json!([]));
+        }
+    }
+
+    fn a_subscriber_is_told_what_retention_took_and_outlives_its_topic(pond) {
+        pond.api("PUT /api/topics/t", r#"{"retain_bytes":1}"#);
+        pond.publish("t", &["a", "b", "c"]);
+        let mut client = subscriber(&pond, "from:0");
+        let event = client.message();
+        assert_eq!((&*event.text(), &event["x-skipped"]), ("c", "2"));
+        pond.api("DELETE /api/topics/t", "");
+        pond.publish("t", &["anew"]);
+        assert_eq!(client.message().text(), "anew");
+    }
+}

@@ -1,0 +1,225 @@
+"""Real clients against the binary: stomp.py, @stomp/stompjs over WebSocket, netcat and HTTP."""
+
+import base64
+import json
+import os
+import queue
+import re
+import subprocess
+import tempfile
+import unittest
+import urllib.request
+import uuid
+from pathlib import Path
+
+import stomp
+
+HERE = Path(__file__).parent
+PATIENCE = 30
+HEADERS = {"trace-id": "a:b\\d é", "content-type": "application/x-test"}
+BODIES = [b"", "héllo\r\n".encode(), b"\n\nnot: a header\n", bytes(range(256)), b"\xff" * 300_000]
+
+
+def setUpModule():
+    global HTTP, STOMP
+    data = unittest.enterModuleContext(tempfile.TemporaryDirectory())
+    command = [os.environ["BINARY"], "serve", "--data", data, "--http", "0", "--stomp", "0"]
+    server = unittest.enterModuleContext(subprocess.Popen(command, stdout=subprocess.PIPE))
+    unittest.addModuleCleanup(server.terminate)
+    banner = b"".join(server.stdout.readline() for _ in range(3))
+    HTTP, STOMP = map(int, re.findall(rb"127\.0\.0\.1:(\d+)", banner))
+
+
+def api(path, request=None):
+    data = None if request is None else json.dumps(request).encode()
+    url = f"http://127.0.0.1:{HTTP}/api/{path}"
+    opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    with opener.open(urllib.request.Request(url, data, {"Content-Type": "application/json"})) as r:
+        return json.load(r)
+
+
+def unfinished(name):
+    return sum(api(f"queues/{name}")["counts"].values())
+
+
+def to_base64(body):
+    return base64.b64encode(body).decode()
+
+
+class Http:
+    def send(self, name):
+        fields = {"content_type": HEADERS["content-type"], "headers": dict(HEADERS)}
+        del fields["headers"]["content-type"]
+        messages = [{"body_base64": to_base64(body), **fields} for body in BODIES]
+        api(f"queues/{name}/send", {"messages": messages})
+
+    def receive(self, name, count):
+        jobs = api(f"queues/{name}/receive", {"max": count})["messages"]
+        api(f"queues/{name}/ack", {"receipts": [job["receipt"] for job in jobs]})
+        for job in jobs:
+            body = job["body"].encode() if "body" in job else base64.b64decode(job["body_base64"])
+            yield body, {**job["headers"], "content-type": job["content_type"]}
+
+
+class Session(stomp.ConnectionListener):
+    """A stomp.py connection, which ends with a confirmed DISCONNECT."""
+
+    def __init__(self, connection):
+        self.connection, self.messages, self.answers = connection, queue.Queue(), queue.Queue()
+        self.on_message, self.on_receipt = self.messages.put, self.answers.put
+        self.on_error = self.answers.put
+        connection.set_listener("session", self)
+        connection.connect("guest", "pass:with\\both", wait=True)
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.confirmed(self.connection.disconnect)
+
+    def confirmed(self, call, *arguments, **named):
+        call(*arguments, receipt=str(uuid.uuid4()), **named)
+        answer = self.answers.get(timeout=PATIENCE)
+        assert answer.cmd == "RECEIPT", answer
+
+    def next(self):
+        return self.messages.get(timeout=PATIENCE)
+
+
+class StompPy:
+    def __init__(self, kind):
+        self.kind = kind
+
+    def open(self, **options):
+        return Session(self.kind([("127.0.0.1", STOMP)], auto_decode=False, **options))
+
+    def claim(self, frame):
+        return {
+            stomp.Connection10: [frame.headers["message-id"]],
+            stomp.Connection11: [frame.headers["message-id"], frame.headers["subscription"]],
+            stomp.Connection12: [frame.headers["ack"]],
+        }[self.kind]
+
+    def send(self, name):
+        with self.open() as session:
+            for body in BODIES:
+                session.confirmed(session.connection.send, f"/queue/{name}", body, **HEADERS)
+
+    def receive(self, name, count):
+        with self.open() as session:
+            session.connection.subscribe(f"/queue/{name}", id="1", ack="client")
+            frames = [session.next() for _ in range(count)]
+            session.connection.ack(*self.claim(frames[-1]))
+        return [(frame.body, frame.headers) for frame in frames]
+
+
+class StompJs:
+    def run(self, *arguments, given=""):
+        command = ["node", HERE / "stompjs.js", f"ws://127.0.0.1:{HTTP}/ws", *map(str, arguments)]
+        return subprocess.check_output(command, input=given, text=True, timeout=PATIENCE)
+
+    def send(self, name):
+        messages = [{"body": to_base64(body), "headers": HEADERS} for body in BODIES]
+        self.run("send", name, given=json.dumps(messages))
+
+    def receive(self, name, count):
+        messages = json.loads(self.run("receive", name, count))
+        return [(base64.b64decode(message["body"]), message["headers"]) for message in messages]
+
+
+class Netcat:
+    LOGIN = b"LOGIN ttmp://localhost/\nlogin: guest\npasscode: guest\0\n"
+
+    def command(self):
+        return ["nc", "-N", "-w", str(PATIENCE), "127.0.0.1", str(STOMP)]
+
+    def send(self, name):
+        head = f"SEND /queue/{name}\n" + "".join(f"{k}: {v}\n" for k, v in HEADERS.items())
+        typed = self.LOGIN
+        for body in BODIES:
+            rest = b"\n" + body
+            if b"\0" in body:
+                rest = b"body-encoding: base64\n\n" + base64.encodebytes(body)
+            typed += head.encode() + rest + b"\0\n"
+        answers = subprocess.check_output(self.command(), input=typed)
+        assert answers.count(b"OK\nmessage-id: ") == len(BODIES), answers
+
+    def receive(self, name, count):
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "bufsize": 0}
+        with subprocess.Popen(self.command(), **pipes) as netcat:
+            netcat.stdin.write(self.LOGIN + f"SUBSCRIBE /queue/{name}\0\n".encode())
+            unread = b""
+            while count:
+                while b"\0\n" not in unread:
+                    more = netcat.stdout.read(1 << 16)
+                    assert more, "netcat has ended"
+                    unread += more
+                frame, unread = unread.split(b"\0\n", 1)
+                head, body = frame.split(b"\n\n", 1)
+                first, *lines = head.decode().split("\n")
+                headers = dict(line.split(": ", 1) for line in lines)
+                assert not first.startswith("ERROR"), first
+                if first.startswith("MESSAGE"):
+                    yield base64.b64decode(body) if "body-encoding" in headers else body, headers
+                    netcat.stdin.write(f"ACK {headers['ack']}\0\n".encode())
+                    count -= 1
+            netcat.communicate(b"LOGOUT\0\n")
+
+
+CLIENTS = {
+    "http": Http(),
+    "stomp.py-1.0": StompPy(stomp.Connection10),
+    "stomp.py-1.1": StompPy(stomp.Connection11),
+    "stomp.py-1.2": StompPy(stomp.Connection12),
+    "stompjs": StompJs(),
+    "netcat": Netcat(),
+}
+
+
+class Clients(unittest.TestCase):
+    def test_what_each_sends_every_other_receives_byte_for_byte(self):
+        for name, receiver in CLIENTS.items():
+            with self.subTest(name):
+                for sender in CLIENTS.values():
+                    sender.send(name)
+                received = list(receiver.receive(name, len(CLIENTS) * len(BODIES)))
+                self.assertTrue([body for body, _ in received] == BODIES * len(CLIENTS))
+                for _, headers in received:
+                    self.assertEqual(headers["trace-id"], HEADERS["trace-id"])
+                    self.assertEqual(headers["content-type"], HEADERS["content-type"])
+                self.assertEqual(unfinished(name), 0)
+
+    def test_stomp_py_can_nack_and_commit_with_heart_beats(self):
+        for name in ["stomp.py-1.1", "stomp.py-1.2"]:
+            client = CLIENTS[name]
+            with self.subTest(name), client.open(heartbeats=(1000, 1000)) as session:
+                connection, jobs = session.connection, f"{name}.jobs"
+                connection.subscribe(f"/queue/{jobs}", id="1", ack="client-individual")
+                connection.subscribe("/topic/done", id="2")
+                connection.send(f"/queue/{jobs}", "job")
+                connection.nack(*client.claim(session.next()))
+                job = session.next()
+                self.assertEqual(job.headers["redelivered"], "true")
+
+                transaction = connection.begin()
+                connection.send(f"/queue/{name}.next", "result", transaction=transaction)
+                connection.ack(*client.claim(job), transaction=transaction)
+                session.confirmed(connection.commit, transaction)
+                self.assertEqual((unfinished(jobs), unfinished(f"{name}.next")), (0, 1))
+                connection.send("/topic/done", name)
+                self.assertEqual(session.next().body, name.encode())
+
+    def test_stomp_py_works_over_websocket(self):
+        connection = stomp.WSConnection([("127.0.0.1", HTTP)], ws_path="/ws")
+        with Session(connection) as session:
+            connection.subscribe("/queue/websocket", id="1")
+            connection.send("/queue/websocket", "hello")
+            self.assertEqual(session.next().body, "hello")
+
+    def test_stompjs_can_request_reply_nack_and_commit(self):
+        CLIENTS["stompjs"].run("tour", "tour")
+        self.assertEqual(unfinished("tour"), 0)
+
+
+if __name__ == "__main__":
+    unittest.main()
