@@ -6,6 +6,7 @@ import os
 import queue
 import re
 import subprocess
+import sys
 import tempfile
 import unittest
 import urllib.request
@@ -215,6 +216,14 @@ class Clients(unittest.TestCase):
             connection.subscribe("/queue/websocket", id="1")
             connection.send("/queue/websocket", "hello")
             self.assertEqual(session.next().body, "hello")
+
+    def test_the_manuals_worker_works(self):
+        manual = (HERE / "../../docs/stomp.md").read_text()
+        example = manual.split("```python")[1].split("```")[0].replace("61613", str(STOMP))
+        with subprocess.Popen([sys.executable, "-c", example], stdout=subprocess.PIPE) as worker:
+            first_line = worker.stdout.readline()
+            worker.terminate()
+        self.assertEqual(first_line, b"working on hello\n")
 
     def test_stompjs_can_request_reply_nack_and_commit(self):
         CLIENTS["stompjs"].run("tour", "tour")

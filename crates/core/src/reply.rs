@@ -8,7 +8,7 @@ use crate::check::{pairs_bytes, quote};
 use crate::{Error, NewMessage, Result};
 
 /// An inbox holds no more than this many replies, and takes none once it has this many bytes.
-pub const INBOX_REPLIES: usize = 1000;
+pub const INBOX_REPLIES: usize = 10_000;
 pub const INBOX_BYTES: usize = 8 << 20;
 
 /// As text, `/session/` and 32 hex digits. It reads from a `ttmp://` URL too.

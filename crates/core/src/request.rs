@@ -208,6 +208,13 @@ impl Commit {
         self.messages().map(|message| message.body.len()).sum()
     }
 
+    /// Its messages in order, each with its queue.
+    #[doc(hidden)]
+    pub fn into_sends(self) -> impl Iterator<Item = (String, NewMessage)> {
+        let runs = self.sends.into_iter();
+        runs.flat_map(|(queue, run)| run.into_iter().map(move |message| (queue.clone(), message)))
+    }
+
     pub(crate) fn messages(&self) -> impl Iterator<Item = &NewMessage> {
         self.sends.iter().flat_map(|(_, run)| run)
     }

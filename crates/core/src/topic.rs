@@ -164,11 +164,14 @@ pub struct Poll {
     pub wait: Duration,
     /// How long a group's messages are leased. By default, as long as a new queue's.
     pub lease: Option<Limit<Duration>>,
+    /// A missing topic or group is created. The native API does not carry this.
+    #[doc(hidden)]
+    pub creates: bool,
 }
 
 impl Default for Poll {
     fn default() -> Self {
-        Self { max: 256, wait: Duration::ZERO, lease: None }
+        Self { max: 256, wait: Duration::ZERO, lease: None, creates: true }
     }
 }
 
@@ -191,6 +194,12 @@ impl Poll {
     /// Leases a group's messages for this long.
     pub fn lease(self, lease: impl Into<Limit<Duration>>) -> Self {
         Self { lease: Some(lease.into()), ..self }
+    }
+
+    /// A poll of a missing group returns nothing, at once.
+    #[doc(hidden)]
+    pub fn if_it_exists(self) -> Self {
+        Self { creates: false, ..self }
     }
 }
 

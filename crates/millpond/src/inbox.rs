@@ -80,6 +80,16 @@ impl Inbox {
             filled.await;
         }
     }
+
+    /// Undoes the end of a take.
+    pub fn put_back(&self, replies: impl DoubleEndedIterator<Item = Reply>) {
+        let (held, bytes) = &mut *self.tray.replies.lock();
+        for reply in replies.rev() {
+            *bytes += reply.bytes();
+            held.push_front(reply);
+        }
+        self.tray.filled.notify_waiters();
+    }
 }
 
 impl Drop for Inbox {

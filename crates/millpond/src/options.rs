@@ -41,6 +41,7 @@ pub struct Options {
     max_message_bytes: Option<usize>,
     disk: Arc<dyn Disk>,
     segment_bytes: usize,
+    callers_may_sync: bool,
 }
 
 impl Default for Options {
@@ -54,6 +55,7 @@ impl Default for Options {
             max_message_bytes: None,
             disk: Arc::new(OsDisk),
             segment_bytes: embedded::SEGMENT_BYTES,
+            callers_may_sync: false,
         }
     }
 }
@@ -93,6 +95,12 @@ impl Options {
     /// The largest body, in bytes: 1 MiB by default, and 64 MiB at most.
     pub fn max_message_size(self, bytes: usize) -> Self {
         Self { max_message_bytes: Some(bytes), ..self }
+    }
+
+    /// For millpond's own server, whose runtime has nothing better to do than wait for a quick sync.
+    #[doc(hidden)]
+    pub fn let_callers_sync(self) -> Self {
+        Self { callers_may_sync: true, ..self }
     }
 
     /// For millpond's own tests.
@@ -158,6 +166,7 @@ impl Options {
             dir: dir.to_owned(),
             durability: self.durability,
             segment_bytes: self.segment_bytes,
+            callers_may_sync: self.callers_may_sync,
         };
         Ok(Arc::new(blocking(|| Embedded::open(config)).await?))
     }

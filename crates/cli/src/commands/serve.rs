@@ -180,6 +180,7 @@ fn options(config: Config, tlq: &tlq::Config) -> Options {
     let size = size.or(for_tlq.map(|size| size.min(MAX_BATCH_BYTES)));
     let options = Options::new()
         .durability(config.durability())
+        .let_callers_sync()
         .defaults(config.defaults)
         .topic_defaults(config.topic_defaults)
         .queue_defaults(tlq::QUEUE, tlq.queue_defaults());

@@ -12,6 +12,7 @@ fn run_recipes(page: &str) -> String {
     let server = Server::start(&dir);
     let blocks = page.split("```").filter_map(|block| block.strip_prefix("sh\n"));
     let script = blocks.collect::<String>().replace("1337", &server.port.to_string());
+    let script = script.replace(" 61613 ", &format!(" {} ", server.stomp_port()));
     let binary = std::path::Path::new(env!("CARGO_BIN_EXE_millpond")).parent().unwrap();
     let path = format!("{}:{}", binary.display(), std::env::var("PATH").unwrap());
     let mut bash = Command::new("bash");
@@ -33,6 +34,7 @@ fn the_manuals_recipes_work() {
         include_str!("../../../../docs/schedules.md"),
         include_str!("../../../../docs/schemas.md"),
         include_str!("../../../../docs/incidents.md"),
+        include_str!("../../../../docs/ttmp.md"),
     ];
     assert!(pages.into_iter().all(|page| !run_recipes(page).is_empty()));
 }

@@ -77,12 +77,12 @@ replies! {
 impl From<PollRequest> for Poll {
     fn from(PollRequest { max, wait, lease }: PollRequest) -> Self {
         let (wait, lease) = (wait.unwrap_or_default().0, lease.map(|lease| lease.0));
-        Self { max: max.unwrap_or(Self::new().max), wait, lease }
+        Self { max: max.unwrap_or(Self::new().max), wait, lease, creates: true }
     }
 }
 
 impl From<Poll> for PollRequest {
-    fn from(Poll { max, wait, lease }: Poll) -> Self {
+    fn from(Poll { max, wait, lease, .. }: Poll) -> Self {
         Self { max: Some(max), wait: Some(Span(wait)), lease: lease.map(Length) }
     }
 }

@@ -19,6 +19,8 @@ const OVERHEAD: usize = MARK_BYTES + SEAL_BYTES;
 /// A segment with more unused room than this gives it back before it is sealed.
 const TRIM_ABOVE: usize = 64 << 10;
 const KEPT_BUFFER_BYTES: usize = 1 << 20;
+/// How much [`Appender::zero_ahead`] writes at a time. It pays for syncs of up to a quarter of that.
+const ZEROED_BYTES: usize = 512 << 10;
 
 /// Appends batches: [`reserve`](Self::reserve) begins one, [`push`](Self::push) adds its entries,
 /// and [`commit`](Self::commit) writes all that has gathered.
@@ -36,6 +38,8 @@ pub struct Appender {
     staged: Vec<u8>,
     /// Where its newest entry starts. That one's header waits until we know whether it is the last.
     open_entry: Option<usize>,
+    /// Up to here the file has been written, if only with zeros.
+    zeroed: Position,
 }
 
 impl Appender {
@@ -51,6 +55,7 @@ impl Appender {
             seen_events: 0,
             staged: vec![],
             open_entry: None,
+            zeroed: Position::default(),
         }
     }
 
@@ -68,6 +73,21 @@ impl Appender {
     #[inline(always)]
     pub fn next_offset(&self) -> u64 {
         self.next_offset
+    }
+
+    /// Call this between a commit and its sync. The first write to a reserved block makes the sync
+    /// commit the file system's own journal too, which doubles its time. So while syncs are small,
+    /// this has one of them do that for many.
+    pub fn zero_ahead(&mut self) {
+        let end = Position::new(self.segment.number(), self.tail.end());
+        if end > self.zeroed
+            && end.0.saturating_sub(self.store.synced().0) <= ZEROED_BYTES as u64 / 4
+        {
+            let zeros = vec![0; self.tail.room().min(ZEROED_BYTES)];
+            // The room reads as zeros already, so a failure changes nothing.
+            let _ = self.tail.file().write_at(self.tail.end(), &zeros);
+            self.zeroed = Position(end.0 + zeros.len() as u64);
+        }
     }
 
     /// The size that the segment being written was made with.

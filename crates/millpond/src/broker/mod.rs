@@ -2,6 +2,7 @@ mod catalog;
 mod replies;
 mod topics;
 
+use std::borrow::Cow;
 use std::fmt;
 use std::path::Path;
 use std::sync::Arc;
@@ -85,7 +86,14 @@ impl Broker {
     /// ```
     pub async fn commit(&self, commit: Commit) -> Result<Vec<Sent>> {
         check::commit(&commit)?;
-        self.engine.commit(commit).await
+        self.engine.commit(Cow::Owned(commit)).await
+    }
+
+    /// The same for millpond's own front ends, which need the messages again after a refusal.
+    #[doc(hidden)]
+    pub async fn commit_borrowed(&self, commit: &Commit) -> Result<Vec<Sent>> {
+        check::commit(commit)?;
+        self.engine.commit(Cow::Borrowed(commit)).await
     }
 
     /// Leases the next messages, highest priority first, and starts an attempt on each.

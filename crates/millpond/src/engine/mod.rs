@@ -6,6 +6,7 @@ pub mod postgres;
 #[cfg(feature = "remote")]
 pub mod remote;
 
+use std::borrow::Cow;
 use std::ops::Range;
 
 use async_trait::async_trait;
@@ -21,7 +22,7 @@ use crate::{
 /// The broker's calls, with arguments that have passed `millpond_core::check`.
 #[async_trait]
 pub trait Engine: TopicEngine + CatalogEngine {
-    async fn commit(&self, commit: Commit) -> Result<Vec<Sent>>;
+    async fn commit(&self, commit: Cow<'_, Commit>) -> Result<Vec<Sent>>;
     async fn receive(&self, queue: &str, request: Receive) -> Result<Vec<Delivery>>;
     async fn settle(&self, queue: &str, claims: Claims, how: Settlement) -> Result<Vec<Outcome>>;
     async fn cancel(&self, queue: &str, ids: Vec<String>) -> Result<u64>;

@@ -61,6 +61,11 @@ impl Fixture {
         }
     }
 
+    /// For what only a server's own front ends use.
+    pub fn owner(&self) -> &Broker {
+        &self.owner
+    }
+
     pub async fn set(&self, change: SettingsChange) {
         self.configure(Q, change).await.unwrap();
     }

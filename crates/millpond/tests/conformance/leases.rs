@@ -111,6 +111,16 @@ conformance! {
         assert_eq!((put_off.state, put_off.attempt), (State::Scheduled, 0));
     }
 
+    async fn a_release_is_remembered_although_it_is_no_attempt(pond) {
+        pond.put("job").await;
+        let job = pond.take().await;
+        assert!(!job.was_released);
+        pond.release(Q, [job.receipt], ZERO).await.unwrap();
+        pond.restart().await;
+        let again = pond.owner().receive(Q, Receive::new()).await.unwrap().remove(0);
+        assert_eq!((again.attempt, again.was_released), (1, true));
+    }
+
     async fn a_nack_waits_for_the_backoff_unless_it_gives_a_delay(pond) {
         pond.set(SettingsChange::new().backoff(HOUR, HOUR)).await;
         pond.send_batch(Q, ["backs off", "at once"]).await.unwrap();

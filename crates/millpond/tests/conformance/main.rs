@@ -9,6 +9,7 @@ mod keys;
 mod leases;
 mod limits;
 mod operating;
+mod replies;
 mod sending;
 mod topics;
 mod waiting;

@@ -249,6 +249,23 @@ conformance! {
         assert_eq!((second.items[0].end_offset, second.items[0].groups.len()), (1, 0));
     }
 
+    async fn a_group_is_started_once_and_a_seek_creates_its_topic(pond) {
+        refused(pond.start_group(T, G, Seek::Offset(1)).await, ErrorCode::NotFound, T);
+        let missing = async || pond.owner().poll(T, G, Poll::new().wait(HOUR).if_it_exists()).await;
+        assert_eq!((missing().await.unwrap().messages, pond.topics(None, 1).await.unwrap().items), (vec![], vec![]));
+        pond.start_group(T, "early", Seek::End).await.unwrap();
+        assert_eq!(missing().await.unwrap().messages, []);
+        assert_eq!(pond.seek("other", G, Seek::Start).await.unwrap().cursor, 0);
+        publish(&pond, 0..5).await;
+        pond.start_group(T, G, Seek::Offset(3)).await.unwrap();
+        let held = poll(&pond, 1).await.remove(0);
+        pond.start_group(T, G, Seek::Start).await.unwrap();
+        assert_eq!(pond.ack_events(T, G, [held.receipt]).await.unwrap(), [Outcome::Ok]);
+        pond.restart().await;
+        let groups = pond.topic(T).await.unwrap().groups;
+        assert_eq!(groups.iter().map(|group| group.cursor).collect::<Vec<_>>(), [4, 0]);
+    }
+
     async fn a_bad_publish_stores_nothing_and_makes_no_topic(pond) {
         let defaults = RetentionChange::new().retain_for(HOUR);
         pond.reset(Options::new().allowed_queues([T]).topic_defaults(defaults)).await;

@@ -13,7 +13,16 @@ const KIB: usize = 1024;
 const YEAR: Duration = Duration::from_hours(365 * 24);
 
 async fn open(disk: &UnreliableDisk, segment_bytes: usize, durability: Durability) -> Broker {
-    let options = Options::new().disk(Arc::new(disk.clone()), segment_bytes).durability(durability);
+    open_with(Options::new(), disk, segment_bytes, durability).await
+}
+
+async fn open_with(
+    options: Options,
+    disk: &UnreliableDisk,
+    segment_bytes: usize,
+    durability: Durability,
+) -> Broker {
+    let options = options.disk(Arc::new(disk.clone()), segment_bytes).durability(durability);
     let defaults = SettingsChange::new().backoff(Duration::ZERO, Duration::ZERO).lease(YEAR);
     options.defaults(defaults.max_attempts(Limit::Unlimited)).open("data").await.unwrap()
 }

@@ -10,7 +10,7 @@ use std::time::Duration;
 use millpond::*;
 use millpond_log::disk::UnreliableDisk;
 
-use crate::{KIB, YEAR, eventually, open};
+use crate::{KIB, YEAR, eventually, open, open_with};
 
 const Q: &str = "jobs";
 
@@ -38,7 +38,9 @@ async fn power_cuts_lose_nothing_confirmed_and_split_no_commit() {
         // Each job is sent to `first`, moved to `second` by a commit, and then acked.
         let (mut first, mut second, mut serial) = (BTreeSet::new(), BTreeSet::new(), 0);
         for _ in 0..5 {
-            let broker = open(&disk, 8 * KIB, Durability::Sync).await;
+            let options =
+                if seed % 2 == 0 { Options::new() } else { Options::new().let_callers_sync() };
+            let broker = open_with(options, &disk, 8 * KIB, Durability::Sync).await;
             assert_eq!(BTreeSet::from_iter(bodies(&broker, "first").await), first, "seed {seed}");
             assert_eq!(BTreeSet::from_iter(bodies(&broker, "second").await), second, "seed {seed}");
             for _ in 0..random.usize(..150) {
@@ -67,8 +69,13 @@ async fn power_cuts_lose_nothing_confirmed_and_split_no_commit() {
 
 #[tokio::test]
 async fn nothing_is_confirmed_or_delivered_on_a_sync_that_failed() {
+    fail_a_sync(Options::new()).await;
+    fail_a_sync(Options::new().let_callers_sync()).await;
+}
+
+async fn fail_a_sync(options: Options) {
     let disk = UnreliableDisk::new(64 << 20);
-    let broker = open(&disk, 1024 * KIB, Durability::Sync).await;
+    let broker = open_with(options, &disk, 1024 * KIB, Durability::Sync).await;
     broker.send("other", "safe").await.unwrap();
     disk.fail_syncs(true);
     let message = NewMessage::new("unsafe").id("id");

@@ -1,15 +1,19 @@
 //! Many orders in few calls of the broker.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
+use std::time::Duration;
 
 use futures_util::{StreamExt, stream};
 use millpond::{Broker, Commit, Error, ErrorCode, NewMessage, Outcome, Result};
 use millpond_core::Settlement;
-use millpond_core::check::MAX_BATCH;
+use millpond_core::check::{self, MAX_BATCH};
+use millpond_core::reply::ReplyAddress;
 
 use super::source::Source;
 use super::{Destination, Done};
 
+pub const RELEASE: Settlement = Settlement::Release(Duration::ZERO);
 /// How many calls of one connection run at a time.
 const AT_ONCE: usize = 64;
 
@@ -17,13 +21,13 @@ const AT_ONCE: usize = 64;
 enum Store {
     Queues(Commit),
     Topic(String, Vec<NewMessage>),
-    Replies(millpond_core::reply::ReplyAddress, Vec<NewMessage>),
+    Replies(ReplyAddress, Vec<NewMessage>),
 }
 
 /// Sorts sends into stores. Each has the tags of its sends, in order.
 fn sort<T>(sends: impl IntoIterator<Item = (T, Destination, NewMessage)>) -> Vec<(Store, Vec<T>)> {
     let (mut commit, mut queued) = (Commit::new(), Vec::new());
-    let mut others = std::collections::BTreeMap::<_, (Vec<_>, Vec<_>)>::new();
+    let mut others = BTreeMap::<_, (Vec<_>, Vec<_>)>::new();
     for (tag, to, message) in sends {
         let key = match to {
             Destination::Queue(queue) => {
@@ -45,48 +49,76 @@ fn sort<T>(sends: impl IntoIterator<Item = (T, Destination, NewMessage)>) -> Vec
 }
 
 impl Store {
-    async fn run(self, broker: &Broker) -> Result<Vec<Done>> {
+    async fn run(&self, broker: &Broker) -> Result<Vec<Done>> {
         Ok(match self {
             Self::Queues(commit) => {
-                broker.commit(commit).await?.into_iter().map(Done::Sent).collect()
+                broker.commit_borrowed(commit).await?.into_iter().map(Done::Sent).collect()
             }
             Self::Topic(topic, messages) => {
-                broker.publish_batch(&topic, messages).await?.map(Done::Published).collect()
+                broker.publish_batch(topic, messages.clone()).await?.map(Done::Published).collect()
             }
             Self::Replies(address, messages) => {
-                let count = messages.len();
-                broker.reply_batch(address, messages).await?;
-                std::iter::repeat_with(|| Done::Plain).take(count).collect()
+                broker.reply_batch(*address, messages.clone()).await?;
+                messages.iter().map(|_| Done::Plain).collect()
             }
         })
     }
-}
 
-pub async fn send(
-    broker: Broker,
-    sends: Vec<(usize, Destination, NewMessage)>,
-) -> Vec<(usize, Result<Done>)> {
-    let broker = &broker;
-    let calls = sort(sends).into_iter();
-    run_all(calls.map(async |(store, places)| (places, store.run(broker).await)).collect()).await
-}
-
-/// Pairs each tag of each call with its answer, or with the call's error.
-async fn run_all<T, A>(
-    mut calls: Vec<impl Future<Output = (Vec<T>, Result<Vec<A>>)>>,
-) -> Vec<(T, Result<A>)> {
-    let results = match calls.len() {
-        1 => vec![calls.remove(0).await],
-        _ => Box::pin(stream::iter(calls).buffer_unordered(AT_ONCE).collect::<Vec<_>>()).await,
-    };
-    let mut paired = Vec::new();
-    for (tags, result) in results {
-        match result {
-            Ok(answers) => paired.extend(tags.into_iter().zip(answers.into_iter().map(Ok))),
-            Err(error) => paired.extend(tags.into_iter().map(|tag| (tag, Err(error.clone())))),
-        }
+    fn into_sends(self) -> Vec<(Destination, NewMessage)> {
+        let (to, messages) = match self {
+            Self::Queues(commit) => {
+                return commit.into_sends().map(|(to, it)| (Destination::Queue(to), it)).collect();
+            }
+            Self::Topic(topic, messages) => (Destination::Topic(topic), messages),
+            Self::Replies(address, messages) => (Destination::Reply(address), messages),
+        };
+        std::iter::repeat(to).zip(messages).collect()
     }
-    paired
+}
+
+/// What became of a send, by its place.
+#[derive(Default)]
+pub struct Sends {
+    pub answered: Vec<(usize, Result<Done>)>,
+    /// Their call was refused and changed nothing, and it may be another send that is at fault.
+    pub returned: Vec<(usize, (Destination, NewMessage))>,
+}
+
+pub fn send(
+    broker: Broker,
+    sends: impl Iterator<Item = (usize, Destination, NewMessage)>,
+) -> impl Future<Output = Sends> + 'static {
+    let stores = sort(sends);
+    async move {
+        let is_alone = matches!(&stores[..], [(_, places)] if places.len() == 1);
+        let results = run_all(stores.iter().map(|(store, _)| store.run(&broker)).collect()).await;
+        let mut sends = Sends::default();
+        for ((store, places), result) in stores.into_iter().zip(results) {
+            let is_unknown =
+                |error: &Error| matches!(error.code(), ErrorCode::Unavailable | ErrorCode::Storage);
+            if !is_alone && result.as_ref().is_err_and(|error| !is_unknown(error)) {
+                sends.returned.extend(places.into_iter().zip(store.into_sends()));
+            } else {
+                pair(places, result, &mut sends.answered);
+            }
+        }
+        sends
+    }
+}
+
+async fn run_all<T>(mut calls: Vec<impl Future<Output = T>>) -> Vec<T> {
+    match calls.len() {
+        1 => vec![calls.remove(0).await],
+        _ => Box::pin(stream::iter(calls).buffered(AT_ONCE).collect::<Vec<_>>()).await,
+    }
+}
+
+/// Pairs each tag of a call with its answer, or with the call's error.
+fn pair<T, A>(tags: Vec<T>, result: Result<Vec<A>>, pairs: &mut Vec<(T, Result<A>)>) {
+    match result {
+        Ok(answers) => pairs.extend(tags.into_iter().zip(answers.into_iter().map(Ok))),
+        Err(error) => pairs.extend(tags.into_iter().map(|tag| (tag, Err(error.clone())))),
+    }
 }
 
 /// Settlements of leases, each with a tag by which its outcome is told.
@@ -120,7 +152,11 @@ impl Settlements {
         let calls = self.0.into_iter().map(async |Alike { source, how, receipts, tags }| {
             (tags, source.settle(broker, receipts, how).await)
         });
-        run_all(calls.collect()).await
+        let mut outcomes = Vec::new();
+        for (tags, result) in run_all(calls.collect()).await {
+            pair(tags, result, &mut outcomes);
+        }
+        outcomes
     }
 }
 
@@ -137,14 +173,17 @@ impl Atomic {
         sends: Vec<(Destination, NewMessage)>,
         leases: Vec<(Arc<Source>, String, Settlement)>,
     ) -> Result<Self> {
-        let stores = sort(sends.into_iter().map(|(to, message)| ((), to, message)));
-        let stores = stores.into_iter().map(|(store, _)| store);
-        let (replies, mut stores): (Vec<_>, Vec<_>) =
-            stores.partition(|store| matches!(store, Store::Replies(..)));
-        let mut commit = match stores.first() {
-            Some(Store::Queues(_)) => stores.remove(0).into_commit(),
-            _ => None,
-        };
+        let sorted = sort(sends.into_iter().map(|(to, message)| ((), to, message)));
+        let (mut commit, mut stores, mut replies) = (None, Vec::new(), Vec::new());
+        for (store, _) in sorted {
+            match store {
+                Store::Queues(sends) => commit = Some(sends),
+                Store::Topic(..) => stores.push(store),
+                Store::Replies(_, ref messages) => {
+                    check::replies(messages).map(|()| replies.push(store))?
+                }
+            }
+        }
         let mut settlements = Settlements::default();
         for (source, receipt, how) in leases {
             match (&*source, how) {
@@ -183,12 +222,5 @@ impl Atomic {
             let _ = replies.run(&broker).await;
         }
         Ok(())
-    }
-}
-
-impl Store {
-    fn into_commit(self) -> Option<Commit> {
-        let Self::Queues(commit) = self else { return None };
-        Some(commit)
     }
 }

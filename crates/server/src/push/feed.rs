@@ -3,19 +3,20 @@
 //! So a batch is shared out evenly, many subscribers cost the broker one waiting call, and a feed
 //! never waits for a connection: one that has no room is passed over.
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
-use millpond_core::Settlement;
+use hashbrown::HashMap;
 use parking_lot::Mutex;
 use tokio::sync::Notify;
 
-use super::mailbox::Mailbox;
-use super::source::Source;
+use super::mailbox::{BACKED_UP_BYTES, Mailbox, OVERFULL_BYTES};
+use super::source::{Reading, Source};
 use super::{Hub, Parcel};
 
-const MOST_FETCHED: usize = 1024;
+const MOST_FETCHED: usize = 256;
+const LONGEST_TURN: usize = 64;
 /// What a fetch aims for, going by the sizes of the last.
 const FETCH_BYTES: usize = 1 << 20;
 const RETRY_DELAY: Duration = Duration::from_millis(250);
@@ -110,7 +111,8 @@ impl Drop for Outlet {
 impl Feed {
     /// Ends when its last taker has left.
     async fn run(self: Arc<Self>, hub: Arc<Hub>) {
-        let (mut batch, mut skipped, mut was_failing) = (1, 0, false);
+        let (mut batch, mut reading, mut was_failing) = (1, Reading::default(), false);
+        let mut pace = Pace { since: Instant::now(), dealt: 0, turn: 1 };
         while let Some(credit) = self.credit() {
             if credit == 0 {
                 self.changed.notified().await;
@@ -120,7 +122,7 @@ impl Feed {
             let fetched = tokio::select! {
                 biased;
                 () = self.credit_falls_below(most) => continue,
-                fetched = self.source.fetch(&hub.broker, most, &mut skipped) => fetched,
+                fetched = self.source.fetch(&hub.broker, most, &mut reading) => fetched,
             };
             let is_first_failure = !std::mem::replace(&mut was_failing, fetched.is_err());
             match fetched {
@@ -128,8 +130,9 @@ impl Feed {
                     if let Some(largest) = parcels.iter().map(Parcel::bytes).max() {
                         batch = (FETCH_BYTES / largest.max(1)).clamp(1, MOST_FETCHED);
                     }
-                    let unwanted = self.takers.lock().deal(parcels);
-                    self.release(&hub, unwanted).await;
+                    let turn = pace.turn(parcels.len());
+                    let unwanted = self.takers.lock().deal(parcels, turn);
+                    self.source.put_back(&hub.broker, unwanted, &mut reading).await;
                     tokio::task::yield_now().await;
                 }
                 Err(error) => {
@@ -153,39 +156,30 @@ impl Feed {
             self.changed.notified().await;
         }
     }
-
-    /// Their takers left just now. If this fails, the leases lapse.
-    async fn release(&self, hub: &Hub, parcels: Vec<Parcel>) {
-        let receipts: Vec<_> =
-            parcels.into_iter().filter_map(|parcel| Some(parcel.lease?.receipt)).collect();
-        if !receipts.is_empty() {
-            let release = Settlement::Release(Duration::ZERO);
-            let _ = self.source.settle(&hub.broker, receipts, release).await;
-        }
-    }
 }
 
 impl Takers {
-    /// Returns what nobody has credit for.
-    fn deal(&mut self, parcels: Vec<Parcel>) -> Vec<Parcel> {
-        let (mut parcels, mut served) = (parcels.into_iter(), Vec::new());
-        while let Some(number) = self.next_in_turn()
-            && let Some(parcel) = parcels.next()
-        {
+    /// Gives each up to `turn` parcels at a time. Returns what nobody can take.
+    fn deal(&mut self, parcels: Vec<Parcel>, turn: usize) -> Vec<Parcel> {
+        let (mut parcels, mut shares) = (parcels.into_iter(), BTreeMap::<u64, Vec<_>>::new());
+        while let Some(number) = self.next_in_turn().filter(|_| parcels.len() > 0) {
+            self.last_served = number;
             let taker = self.all.get_mut(&number).expect("a willing taker is there");
-            taker.mailbox.post(number, parcel);
-            (taker.credit, self.credit) = (taker.credit - 1, self.credit - 1);
+            if !shares.contains_key(&number) && taker.mailbox.puts_off(number, OVERFULL_BYTES) {
+                self.park(number);
+                continue;
+            }
+            let count = turn.min(taker.credit).min(parcels.len());
+            shares.entry(number).or_default().extend(parcels.by_ref().take(count));
+            (taker.credit, self.credit) = (taker.credit - count, self.credit - count);
             if taker.credit == 0 {
                 self.willing.remove(&number);
             }
-            self.last_served = number;
-            served.push(number);
         }
-        served.sort_unstable();
-        served.dedup();
-        // Only after a post, since that is what makes its connection grant again.
-        for number in served {
-            if self.all[&number].mailbox.is_full() {
+        for (number, share) in shares {
+            let mailbox = &self.all[&number].mailbox;
+            mailbox.post(number, share);
+            if mailbox.puts_off(number, BACKED_UP_BYTES) {
                 self.park(number);
             }
         }
@@ -201,5 +195,28 @@ impl Takers {
         self.credit -= taker.credit;
         taker.parked += std::mem::take(&mut taker.credit);
         self.willing.remove(&number);
+    }
+}
+
+/// A turn is one message, unless they are finished as fast as they come. Then several save both
+/// sides system calls, and none waits long behind the others.
+struct Pace {
+    since: Instant,
+    dealt: usize,
+    turn: usize,
+}
+
+impl Pace {
+    const WINDOW: Duration = Duration::from_millis(10);
+
+    /// As many as were dealt in each millisecond of the last window.
+    fn turn(&mut self, dealing: usize) -> usize {
+        let elapsed = self.since.elapsed();
+        if elapsed >= Self::WINDOW {
+            self.turn = (self.dealt / elapsed.as_millis() as usize).clamp(1, LONGEST_TURN);
+            (self.since, self.dealt) = (Instant::now(), 0);
+        }
+        self.dealt += dealing;
+        self.turn
     }
 }

@@ -12,24 +12,54 @@ use super::{Destination, Parcel, Start, Target};
 
 /// They speak of one delivery, so they are neither stored nor taken from a stored message. Programs
 /// forward the headers that they got wholesale.
-const TRANSIENT: [&str; 12] = [
-    "ack",
-    "body-encoding",
-    "content-length",
-    "destination",
-    "message-id",
-    "receipt",
-    "redelivered",
-    "subscription",
-    "transaction",
-    "x-delivery-count",
-    "x-skipped",
-    "x-stream-offset",
+pub fn is_transient(name: &str) -> bool {
+    matches!(
+        name,
+        "ack"
+            | "body-encoding"
+            | "content-length"
+            | "destination"
+            | "message-id"
+            | "receipt"
+            | "redelivered"
+            | "subscription"
+            | "transaction"
+            | "x-delivery-count"
+            | "x-skipped"
+            | "x-stream-offset"
+    )
+}
+
+/// The names that [`apply`] can take for options.
+pub const OPTIONS: [&str; 9] = [
+    "content-type",
+    "id",
+    "key",
+    "priority",
+    "delay",
+    "deliver-at",
+    "ttl",
+    "expires",
+    "max-attempts",
 ];
 
-/// Adds a header to a message for `to`: as one of its options, or else as the sender's own.
-pub fn apply(message: NewMessage, to: &Destination, name: &str, value: &str) -> Result<NewMessage> {
-    let is_option = match to {
+/// What a SEND's headers mean depends on these.
+pub struct Sending {
+    pub to: Destination,
+    /// It has a `message-id`, so its other headers may be those of a delivery. An `id` among them
+    /// is then the first sender's own header, and must not make duplicates of different messages.
+    pub is_forward: bool,
+}
+
+/// Adds a header that is not transient to a message: as one of its options, or else as the sender's own.
+pub fn apply(
+    message: NewMessage,
+    sending: &Sending,
+    name: &str,
+    value: &str,
+) -> Result<NewMessage> {
+    let is_option = match sending.to {
+        _ if name == "id" && sending.is_forward => false,
         Destination::Queue(_) => true,
         // These come with a queue's deliveries. The broker refuses the other options.
         Destination::Topic(_) => !matches!(name, "priority" | "key" | "expires"),
@@ -37,7 +67,6 @@ pub fn apply(message: NewMessage, to: &Destination, name: &str, value: &str) -> 
     };
     let duration = || parse_duration(value).map_err(|error| about(name, error));
     Ok(match name {
-        _ if TRANSIENT.contains(&name) => message,
         "content-type" if value.is_empty() => message,
         "content-type" => message.content_type(value),
         _ if !is_option => message.header(name, value),
@@ -51,10 +80,13 @@ pub fn apply(message: NewMessage, to: &Destination, name: &str, value: &str) -> 
         "ttl" => message.ttl(duration()?),
         "expires" => match number(name, value)? {
             0 => message,
-            at => {
-                let left = Timestamp::from_unix_millis(at).since(SystemTime::now().into());
-                message.ttl(left.max(Duration::from_millis(1)))
-            }
+            at => match Timestamp::from_unix_millis(at).since(SystemTime::now().into()) {
+                // The shortest `ttl` is over before this falls due.
+                Duration::ZERO => {
+                    message.ttl(Duration::from_millis(1)).delay(Duration::from_millis(2))
+                }
+                left => message.ttl(left),
+            },
         },
         "max-attempts" if value.trim() == "-1" => message.max_attempts(Limit::Unlimited),
         "max-attempts" => message.max_attempts(number::<u32>(name, value)?),
@@ -64,15 +96,12 @@ pub fn apply(message: NewMessage, to: &Destination, name: &str, value: &str) -> 
 
 /// Calls `write` with each header of a delivery, but for those that name it.
 pub fn each(parcel: &Parcel, mut write: impl FnMut(&str, &str)) {
-    let mut ours = [""; 5];
-    let mut slots = ours.iter_mut();
+    let mut ours = Vec::new();
     let mut put = |name: &'static str, value: &str| {
         write(name, value);
-        slots
-            .next()
-            .into_iter()
-            .filter(|_| !TRANSIENT.contains(&name))
-            .for_each(|slot| *slot = name);
+        if !parcel.headers.is_empty() {
+            ours.push(name);
+        }
     };
     let mut digits = itoa::Buffer::new();
     parcel.content_type.iter().for_each(|text| put("content-type", text));
@@ -97,7 +126,7 @@ pub fn each(parcel: &Parcel, mut write: impl FnMut(&str, &str)) {
         Origin::Inbox => {}
     }
     for (name, value) in &parcel.headers {
-        if !TRANSIENT.contains(&&**name) && !ours.contains(&&**name) {
+        if !is_transient(name) && !ours.contains(&&**name) {
             write(name, value);
         }
     }

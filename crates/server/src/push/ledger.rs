@@ -1,20 +1,25 @@
 //! A connection's subscriptions, and the deliveries that it has not settled.
 //!
 //! Deliveries are numbered from 1. Each takes one of its subscription's `prefetch` until it leaves
-//! the ledger, which bounds the ledger too.
+//! the ledger, which bounds the ledger too. One whose lease is lost stays until the client answers
+//! again, or a worker that hangs would use up the attempts of one job after another.
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::ops::Range;
 use std::sync::Arc;
 use std::task::Context;
 
+use hashbrown::HashMap;
 use millpond::{Error, Result};
-use millpond_core::check::{MAX_BATCH, quote, too_large};
+use millpond_core::Settlement;
+use millpond_core::check::{quote, too_large};
 use tokio::time::Instant;
 
+use super::calls::{RELEASE, Settlements};
 use super::feed::Outlet;
 use super::mailbox::Mailbox;
 use super::source::{Lease, Source};
-use super::{Claim, Hub, Mode, Output, Parcel, Protocol, Unsubscribe};
+use super::{Claim, Hub, Mode, Output, Parcel, Protocol, Subscribe, Unsubscribe};
 
 const MOST_SUBSCRIPTIONS: usize = 1000;
 /// A lease is renewed after one part in this of its length.
@@ -24,59 +29,48 @@ const RENEWALS_PER_LEASE: u32 = 3;
 pub struct Ledger {
     mailbox: Arc<Mailbox>,
     subscriptions: BTreeMap<u64, Subscription>,
-    /// Those that may have room for more.
+    /// Those whose feeds are due a grant.
     changed: BTreeSet<u64>,
-    held: BTreeMap<u64, Held>,
+    held: HashMap<u64, Held>,
     last_number: u64,
     /// Message ids and numbers. It is made when a client first names a delivery by its id.
     by_id: Option<BTreeSet<(String, u64)>>,
     /// The numbers of [`Mode::Auto`] that are on their way out, and where each ends in the output.
     unwritten: VecDeque<(u64, u64)>,
+    /// Releases of what was posted for a subscription that then closed.
+    unsent: Settlements,
     /// No lease is due for renewal before this.
     pub next_renewal: Option<Instant>,
 }
 
-pub struct Subscription {
-    name: String,
-    destination: String,
-    mode: Mode,
-    label: Vec<u8>,
-    pub source: Arc<Source>,
+struct Subscription {
+    terms: Subscribe,
+    source: Arc<Source>,
     /// `None` once deliveries have stopped.
     outlet: Option<Outlet>,
     /// Room that its feed has not been told of.
     freed: usize,
-    /// For [`Mode::Cumulative`]: what a later verdict covers, be it held or lost.
-    unsettled: BTreeSet<u64>,
+    /// Its deliveries that a verdict on another can remove: all for [`Mode::Cumulative`], and the
+    /// lost ones for [`Mode::Individual`].
+    linked: BTreeSet<u64>,
 }
 
 pub struct Held {
     pub subscription: u64,
     pub source: Arc<Source>,
     pub is_auto: bool,
+    pub is_lost: bool,
     pub lease: Option<Lease>,
-    /// Where it begins and ends in the connection's output.
-    pub span: std::ops::Range<u64>,
+    /// Where it is in the connection's output.
+    pub span: Range<u64>,
     id: String,
     renewed_at: Instant,
 }
 
-impl Subscription {
-    pub fn new(
-        name: String,
-        destination: String,
-        mode: Mode,
-        label: Vec<u8>,
-        source: Source,
-    ) -> Self {
-        let (source, unsettled) = (source.into(), BTreeSet::new());
-        Self { name, destination, mode, label, source, outlet: None, freed: 0, unsettled }
-    }
-}
-
+/// Subscriptions.
 impl Ledger {
     pub fn check_room_for(&self, name: &str) -> Result<()> {
-        if self.find(|subscription| subscription.name == name).is_some() {
+        if self.subscriptions.values().any(|subscription| subscription.terms.name == name) {
             let name = quote(name);
             return Err(Error::invalid(format!(
                 "this connection already has the subscription {name}; UNSUBSCRIBE from it first"
@@ -90,30 +84,32 @@ impl Ledger {
         Ok(())
     }
 
-    pub fn subscribe(&mut self, hub: &Arc<Hub>, subscription: Subscription, prefetch: usize) {
-        let outlet = Outlet::open(hub, subscription.source.clone(), self.mailbox.clone());
-        let number = outlet.number;
-        let subscription = Subscription { outlet: Some(outlet), freed: prefetch, ..subscription };
+    pub fn subscribe(&mut self, hub: &Arc<Hub>, terms: Subscribe, source: Arc<Source>) {
+        let outlet = Outlet::open(hub, source.clone(), self.mailbox.clone());
+        let (number, freed, linked) = (outlet.number, terms.prefetch, BTreeSet::new());
+        let subscription = Subscription { terms, source, outlet: Some(outlet), freed, linked };
         self.subscriptions.insert(number, subscription);
         self.changed.insert(number);
     }
 
-    /// Its deliveries stay in the ledger. Returns its number.
-    pub fn unsubscribe(&mut self, which: &Unsubscribe) -> Result<(u64, Subscription)> {
+    /// Returns its source, and the releases of what it held.
+    pub fn unsubscribe(&mut self, which: &Unsubscribe) -> Result<(Arc<Source>, Settlements)> {
         let (Unsubscribe::Name(text) | Unsubscribe::ForGood(text) | Unsubscribe::Destination(text)) =
             which;
-        let number = self.find(|subscription| match which {
-            Unsubscribe::Destination(_) => subscription.destination == *text,
-            _ => subscription.name == *text,
+        let found = self.subscriptions.iter().find(|(_, Subscription { terms, .. })| match which {
+            Unsubscribe::Destination(_) => terms.destination == *text,
+            _ => terms.name == *text,
         });
-        let number = number.ok_or_else(|| {
+        let Some((&number, _)) = found else {
             let text = quote(text);
-            Error::invalid(format!(
+            return Err(Error::invalid(format!(
                 "this connection has no subscription {text}; name it as its SUBSCRIBE did"
-            ))
-        })?;
+            )));
+        };
         self.close_outlet(number);
-        Ok((number, self.subscriptions.remove(&number).expect("it was just found")))
+        let source = self.subscriptions.remove(&number).expect("it was just found").source;
+        let is_its = |held: &Held| held.subscription == number && !held.is_auto;
+        Ok((source, self.give_back(|held| is_its(held).then_some(&RELEASE))))
     }
 
     pub fn stop_deliveries(&mut self) {
@@ -121,18 +117,17 @@ impl Ledger {
         numbers.into_iter().for_each(|number| self.close_outlet(number));
     }
 
-    /// What was posted and not yet taken is held, as something that never goes out.
-    fn close_outlet(&mut self, subscription: u64) {
-        self.subscriptions.entry(subscription).and_modify(|closing| closing.outlet = None);
-        for parcel in self.mailbox.withdraw(subscription) {
-            self.hold(subscription, parcel, u64::MAX..u64::MAX, false, Instant::now());
+    fn close_outlet(&mut self, number: u64) {
+        let subscription = self.subscriptions.get_mut(&number).expect("the caller found it");
+        subscription.outlet = None;
+        for lease in self.mailbox.withdraw(number).into_iter().filter_map(|parcel| parcel.lease) {
+            self.unsent.add(0, &subscription.source, lease.receipt, &RELEASE);
         }
     }
+}
 
-    fn find(&self, is_wanted: impl Fn(&Subscription) -> bool) -> Option<u64> {
-        self.subscriptions.iter().find(|(_, each)| is_wanted(each)).map(|(number, _)| *number)
-    }
-
+/// Deliveries.
+impl Ledger {
     /// Moves what the feeds have posted into the output.
     pub fn deliver(
         &mut self,
@@ -141,44 +136,41 @@ impl Ledger {
         output: &mut Output,
         now: Instant,
     ) {
-        for (from, parcel) in self.mailbox.take(cx) {
-            let (number, start) = (self.last_number + 1, output.end());
-            let subscription = self.subscriptions.get_mut(&from).expect("its outlet is open");
-            let mode = subscription.mode;
-            output.frame(|out| protocol.deliver(&subscription.label, mode, number, &parcel, out));
-            match mode {
-                Mode::Auto => self.unwritten.push_back((number, output.end())),
-                Mode::Cumulative => _ = subscription.unsettled.insert(number),
-                Mode::Individual => {}
+        for (subscription, parcels) in self.mailbox.take(cx) {
+            let its = self.subscriptions.get_mut(&subscription).expect("its outlet is open");
+            let Subscribe { label, mode, .. } = &its.terms;
+            for parcel in parcels {
+                self.last_number += 1;
+                let (number, start) = (self.last_number, output.end());
+                output.frame(|out| protocol.deliver(label, *mode, number, &parcel, out));
+                match mode {
+                    Mode::Auto => self.unwritten.push_back((number, output.end())),
+                    Mode::Cumulative => _ = its.linked.insert(number),
+                    Mode::Individual => {}
+                }
+                let Parcel { id, lease, .. } = parcel;
+                self.by_id.iter_mut().for_each(|by_id| _ = by_id.insert((id.clone(), number)));
+                let held = Held {
+                    subscription,
+                    source: its.source.clone(),
+                    is_auto: *mode == Mode::Auto,
+                    is_lost: false,
+                    lease,
+                    span: start..output.end(),
+                    id,
+                    renewed_at: now,
+                };
+                self.next_renewal = self.next_renewal.into_iter().chain(held.renewal()).min();
+                self.held.insert(number, held);
             }
-            self.hold(from, parcel, start..output.end(), mode == Mode::Auto, now);
-            self.changed.insert(from);
         }
-    }
-
-    fn hold(
-        &mut self,
-        subscription: u64,
-        Parcel { id, lease, .. }: Parcel,
-        span: std::ops::Range<u64>,
-        is_auto: bool,
-        now: Instant,
-    ) {
-        self.last_number += 1;
-        if let Some(by_id) = &mut self.by_id {
-            by_id.insert((id.clone(), self.last_number));
-        }
-        let source = self.subscriptions[&subscription].source.clone();
-        let held = Held { subscription, source, is_auto, lease, span, id, renewed_at: now };
-        self.next_renewal = self.next_renewal.into_iter().chain(held.renewal()).min();
-        self.held.insert(self.last_number, held);
     }
 
     /// Asks the feeds for more, unless the output is backed up. Returns the deliveries of
     /// [`Mode::Auto`] that have gone out.
     pub fn note_written(&mut self, output: &Output) -> Vec<u64> {
-        self.mailbox.set_unwritten(output.len());
-        if !self.changed.is_empty() && !self.mailbox.is_full() {
+        if let Some(put_off) = self.mailbox.note_unwritten(output.len()) {
+            self.changed.extend(put_off);
             while let Some(number) = self.changed.pop_first() {
                 if let Some(Subscription { outlet: Some(outlet), freed, .. }) =
                     self.subscriptions.get_mut(&number)
@@ -191,70 +183,85 @@ impl Ledger {
         self.unwritten.drain(..count).map(|(number, _)| number).collect()
     }
 
-    /// The numbers that `claim` covers, in order, but for those that are `covered` already. Some may
-    /// no longer be held. `None` if it names nothing that the client could settle.
-    pub fn resolve(&mut self, claim: &Claim, covered: &BTreeSet<u64>) -> Option<Vec<u64>> {
-        let number = match claim {
-            Claim::Written(numbers) => return Some(numbers.clone()),
-            Claim::Number(number) => *number,
-            Claim::Id { id, subscription } => self.number_of(id, subscription.as_deref())?,
+    /// Appends the deliveries that `claim` covers to `numbers`, oldest first, but for those that are
+    /// `covered` already. False if it names nothing that the client could settle.
+    pub fn resolve(
+        &mut self,
+        claim: &Claim,
+        covered: &BTreeSet<u64>,
+        numbers: &mut Vec<u64>,
+    ) -> bool {
+        let (named, again) = match claim {
+            Claim::Written(all) => {
+                numbers.extend(all);
+                return true;
+            }
+            Claim::Number(number) => (Some(*number), None),
+            Claim::Id { id, subscription } => self.find(id, subscription.as_deref()),
         };
-        let subscription = match self.held.get(&number) {
-            Some(held) if held.is_auto || held.span.start == u64::MAX => return None,
-            Some(held) => held.subscription,
-            None => self.find(|subscription| subscription.unsettled.contains(&number))?,
-        };
-        let earlier =
-            self.subscriptions.get(&subscription)?.unsettled.range(..number).rev().copied();
-        let newest_first = std::iter::once(number).chain(earlier);
-        let mut numbers: Vec<_> = newest_first.take_while(|it| !covered.contains(it)).collect();
-        numbers.reverse();
-        Some(numbers)
+        let held = named.and_then(|number| self.held.get(&number)).filter(|held| !held.is_auto);
+        let (Some(number), Some(held)) = (named, held) else { return false };
+        let (its, start) = (&self.subscriptions[&held.subscription], numbers.len());
+        if its.terms.mode == Mode::Cumulative {
+            numbers
+                .extend(its.linked.range(..=number).rev().take_while(|it| !covered.contains(it)));
+            numbers[start..].reverse();
+        } else if !covered.contains(&number) {
+            numbers.push(number);
+        }
+        numbers.extend(again.filter(|again| !covered.contains(again)));
+        true
     }
 
-    fn number_of(&mut self, id: &str, subscription: Option<&str>) -> Option<u64> {
+    /// The oldest delivery with this id, and the newest if its subscription has had it again. The
+    /// client may mean either, so a cumulative verdict must not cover what came between them.
+    fn find(&mut self, id: &str, subscription: Option<&str>) -> (Option<u64>, Option<u64>) {
         let all = || self.held.iter().map(|(number, held)| (held.id.clone(), *number)).collect();
         let found =
             self.by_id.get_or_insert_with(all).range((id.into(), 0)..=(id.into(), u64::MAX));
-        found.map(|(_, number)| *number).find(|number| {
-            let held = &self.held[number];
-            let its = self.subscriptions.get(&held.subscription).map(|its| &*its.name);
-            !held.is_auto && subscription.is_none_or(|name| Some(name) == its)
-        })
+        let mut found =
+            found.map(|(_, number)| (*number, &self.held[number])).filter(|(_, held)| {
+                let its = || &self.subscriptions[&held.subscription].terms.name;
+                !held.is_auto && subscription.is_none_or(|name| name == its())
+            });
+        let Some((oldest, first)) = found.next() else { return (None, None) };
+        let newest = found.rfind(|(_, held)| held.subscription == first.subscription);
+        (Some(oldest), newest.map(|(number, _)| number))
     }
 
     pub fn get(&self, number: u64) -> Option<&Held> {
         self.held.get(&number)
     }
 
-    /// Takes out the deliveries that one verdict covers, in order. Those that were lost are `None`.
-    pub fn settle(&mut self, numbers: &[u64]) -> Vec<Option<Held>> {
-        let taken: Vec<_> = numbers.iter().map(|number| self.remove(*number)).collect();
-        let held_by = taken.iter().flatten().next().map(|held| held.subscription);
-        let lost_by =
-            || self.find(|each| numbers.last().is_some_and(|n| each.unsettled.contains(n)));
-        if let Some(its) = held_by.or_else(lost_by).and_then(|its| self.subscriptions.get_mut(&its))
-        {
-            numbers.iter().for_each(|number| _ = its.unsettled.remove(number));
-        }
-        taken
-    }
-
-    /// Its lease is over, so its place is free. A cumulative verdict still finds that it was lost.
-    pub fn lose(&mut self, number: u64) {
-        let Some(held) = self.remove(number) else { return };
+    /// Takes out a delivery that the client has answered.
+    pub fn settle(&mut self, number: u64) -> Option<Held> {
+        let held = self.remove(number)?;
         if let Some(its) = self.subscriptions.get_mut(&held.subscription)
-            && its.unsettled.len() > 2 * MAX_BATCH
+            && its.terms.mode == Mode::Individual
         {
-            its.unsettled.remove(&number);
+            std::mem::take(&mut its.linked).into_iter().for_each(|lost| drop(self.remove(lost)));
+        }
+        Some(held)
+    }
+
+    pub fn lose(&mut self, number: u64) {
+        let Some(held) = self.held.get_mut(&number) else { return };
+        (held.is_lost, held.lease) = (true, None);
+        if let Some(its) = self.subscriptions.get_mut(&held.subscription) {
+            its.linked.insert(number);
         }
     }
 
-    /// Takes out those that are `wanted`, oldest first.
-    pub fn take(&mut self, is_wanted: impl Fn(&Held) -> bool) -> Vec<Held> {
-        let numbers = self.held.iter().filter(|(_, held)| is_wanted(held));
-        let numbers: Vec<_> = numbers.map(|(number, _)| *number).collect();
-        numbers.into_iter().filter_map(|number| self.remove(number)).collect()
+    /// Takes out those for which `how` has a settlement, oldest first.
+    pub fn give_back<'a>(&mut self, how: impl Fn(&Held) -> Option<&'a Settlement>) -> Settlements {
+        let chosen = self.held.iter().filter_map(|(number, held)| Some((*number, how(held)?)));
+        let mut settlements = std::mem::take(&mut self.unsent);
+        for (number, how) in chosen.collect::<BTreeMap<_, _>>() {
+            if let Some(Held { source, lease: Some(lease), .. }) = self.remove(number) {
+                settlements.add(0, &source, lease.receipt, how);
+            }
+        }
+        settlements
     }
 
     fn remove(&mut self, number: u64) -> Option<Held> {
@@ -262,15 +269,17 @@ impl Ledger {
         if let Some(by_id) = &mut self.by_id {
             by_id.remove(&(std::mem::take(&mut held.id), number));
         }
-        if let Some(subscription) = self.subscriptions.get_mut(&held.subscription) {
-            subscription.freed += 1;
+        if let Some(its) = self.subscriptions.get_mut(&held.subscription) {
+            its.linked.remove(&number);
+            its.freed += 1;
             self.changed.insert(held.subscription);
         }
         Some(held)
     }
 
-    /// Counts as renewed those that are due, and with them those that are halfway there.
-    pub fn renew(&mut self, now: Instant, mut extend: impl FnMut(u64, &Arc<Source>, &Lease)) {
+    /// The extensions of those that are due, and of those that are halfway there, by number.
+    pub fn renew(&mut self, now: Instant) -> Settlements {
+        let mut extensions = Settlements::default();
         for (number, held) in &mut self.held {
             if let Some(lease) = &mut held.lease
                 && held.renewed_at + lease.lasts / (2 * RENEWALS_PER_LEASE) <= now
@@ -279,10 +288,12 @@ impl Ledger {
                 if lease.lasts.is_zero() {
                     lease.lasts = lease.length;
                 }
-                extend(*number, &held.source, lease);
+                let how = Settlement::Extend(Some(lease.length.into()));
+                extensions.add(*number, &held.source, lease.receipt.clone(), &how);
             }
         }
         self.next_renewal = self.held.values().filter_map(Held::renewal).min();
+        extensions
     }
 }
 

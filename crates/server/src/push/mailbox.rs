@@ -6,39 +6,46 @@ use parking_lot::Mutex;
 
 use super::Parcel;
 
-/// A connection that has this much to write is given no more.
-const BACKLOG_BYTES: usize = 256 << 10;
+/// No more is fetched for a connection that has this much to write.
+pub const BACKED_UP_BYTES: usize = 256 << 10;
+/// With this much, it is not even given what its other subscriptions have fetched meanwhile.
+pub const OVERFULL_BYTES: usize = 8 << 20;
 
 #[derive(Default)]
 pub struct Mailbox(Mutex<Contents>);
 
 #[derive(Default)]
 struct Contents {
-    /// Each with the number of its subscription.
-    parcels: Vec<(u64, Parcel)>,
+    /// By the number of their subscription.
+    parcels: Vec<(u64, Vec<Parcel>)>,
     parcel_bytes: usize,
     /// What the connection has taken out and not written.
     unwritten_bytes: usize,
+    /// The subscriptions that wait for it to write.
+    put_off: Vec<u64>,
     waker: Option<Waker>,
 }
 
 impl Mailbox {
-    pub fn post(&self, subscription: u64, parcel: Parcel) {
+    pub fn post(&self, subscription: u64, parcels: Vec<Parcel>) {
         let mut contents = self.0.lock();
-        contents.parcel_bytes += parcel.bytes();
-        contents.parcels.push((subscription, parcel));
+        contents.parcel_bytes += bytes(&parcels);
+        contents.parcels.push((subscription, parcels));
         let waker = contents.waker.take();
         drop(contents);
         waker.into_iter().for_each(Waker::wake);
     }
 
-    pub fn is_full(&self) -> bool {
-        let contents = self.0.lock();
-        contents.parcel_bytes + contents.unwritten_bytes >= BACKLOG_BYTES
+    /// True if the connection has `bytes` to write. It then grants again once it has written them.
+    pub fn puts_off(&self, subscription: u64, bytes: usize) -> bool {
+        let mut contents = self.0.lock();
+        let is_full = contents.parcel_bytes + contents.unwritten_bytes >= bytes;
+        contents.put_off.extend(is_full.then_some(subscription));
+        is_full
     }
 
     /// The next post wakes the caller.
-    pub fn take(&self, cx: &Context) -> Vec<(u64, Parcel)> {
+    pub fn take(&self, cx: &Context) -> Vec<(u64, Vec<Parcel>)> {
         let mut contents = self.0.lock();
         contents.waker.get_or_insert_with(|| cx.waker().clone());
         contents.unwritten_bytes += std::mem::take(&mut contents.parcel_bytes);
@@ -46,12 +53,23 @@ impl Mailbox {
     }
 
     pub fn withdraw(&self, subscription: u64) -> Vec<Parcel> {
-        let Contents { parcels, parcel_bytes, .. } = &mut *self.0.lock();
+        let Contents { parcels, parcel_bytes, put_off, .. } = &mut *self.0.lock();
+        put_off.retain(|number| *number != subscription);
         let its = parcels.extract_if(.., |(number, _)| *number == subscription);
-        its.map(|(_, parcel)| parcel).inspect(|parcel| *parcel_bytes -= parcel.bytes()).collect()
+        let its: Vec<_> = its.flat_map(|(_, parcels)| parcels).collect();
+        *parcel_bytes -= bytes(&its);
+        its
     }
 
-    pub fn set_unwritten(&self, bytes: usize) {
-        self.0.lock().unwritten_bytes = bytes;
+    /// If there is room again, returns the subscriptions that were put off.
+    pub fn note_unwritten(&self, bytes: usize) -> Option<Vec<u64>> {
+        let mut contents = self.0.lock();
+        contents.unwritten_bytes = bytes;
+        let has_room = contents.parcel_bytes + bytes < BACKED_UP_BYTES;
+        has_room.then(|| std::mem::take(&mut contents.put_off))
     }
+}
+
+fn bytes(parcels: &[Parcel]) -> usize {
+    parcels.iter().map(Parcel::bytes).sum()
 }

@@ -7,8 +7,9 @@
 
 use std::collections::VecDeque;
 
-use millpond::{Error, ErrorCode, NewMessage, Result};
+use millpond::{NewMessage, Result};
 
+use super::calls::Sends;
 use super::{Destination, Done, Order, Verdict};
 
 /// With this much waiting, the connection reads no more, and TCP slows the client.
@@ -30,15 +31,16 @@ struct Entry {
 }
 
 enum Step {
-    /// A send stays here while it runs, in case it has to run again.
     Waiting(Order),
     Running,
     Answered(Result<Done>),
 }
 
-/// Orders with their places, which stay the same until the batch is over.
+/// What is to run next.
 pub enum Batch {
-    Sends(Vec<(usize, Destination, NewMessage)>),
+    /// [`Pipeline::take_sends`] has them.
+    Sends,
+    /// With their places, which stay the same until the batch is over.
     Verdicts(Vec<(usize, Verdict)>),
     /// It is at place 0.
     Other(Order),
@@ -87,31 +89,31 @@ impl Pipeline {
     /// Call this when no batch is running, and [`Self::next_answer`] has no more.
     pub fn next_batch(&mut self) -> Option<Batch> {
         Some(match &self.entries.front()?.step {
-            Step::Waiting(Order::Send(..)) => Batch::Sends(self.sends()),
+            Step::Waiting(Order::Send(..)) => Batch::Sends,
             Step::Waiting(Order::Settle(_)) => Batch::Verdicts(self.verdicts()),
             _ => Batch::Other(self.entries[0].begin()?),
         })
     }
 
-    fn sends(&mut self) -> Vec<(usize, Destination, NewMessage)> {
-        let (mut sends, mut bytes, mut has_passed) = (Vec::new(), 0, false);
-        for (place, entry) in self.entries.iter().enumerate() {
-            match &entry.step {
+    /// With their places.
+    pub fn take_sends(&mut self) -> impl Iterator<Item = (usize, Destination, NewMessage)> {
+        let (most, mut has_passed) = (self.most_sends, false);
+        let entries =
+            self.entries.iter_mut().enumerate().take_while(move |(_, entry)| match &entry.step {
                 // The verdict may be what frees the id.
-                Step::Waiting(Order::Send(_, message)) if has_passed && message.has_id() => break,
-                Step::Waiting(Order::Send(to, message)) => {
-                    bytes += entry.bytes;
-                    if place > 0 && (sends.len() == self.most_sends || bytes > MOST_BYTES) {
-                        break;
-                    }
-                    sends.push((place, to.clone(), message.clone()));
+                Step::Waiting(Order::Send(_, message)) => !(has_passed && message.has_id()),
+                Step::Waiting(Order::Settle(_)) => {
+                    has_passed = true;
+                    true
                 }
-                Step::Waiting(Order::Settle(_)) => has_passed = true,
-                Step::Answered(Ok(_)) => {}
-                _ => break,
-            }
-        }
-        sends
+                step => matches!(step, Step::Answered(Ok(_))),
+            });
+        let sends =
+            entries.filter(|(_, entry)| matches!(entry.step, Step::Waiting(Order::Send(..))));
+        sends.take(most).filter_map(|(place, entry)| match entry.begin()? {
+            Order::Send(to, message) => Some((place, to, message)),
+            _ => None,
+        })
     }
 
     fn verdicts(&mut self) -> Vec<(usize, Verdict)> {
@@ -129,18 +131,16 @@ impl Pipeline {
         self.entries[place].step = Step::Answered(result);
     }
 
-    /// A refusal is final only for a send that ran alone. Others run again in smaller batches.
-    pub fn answer_sends(&mut self, results: Vec<(usize, Result<Done>)>) {
-        let count = results.len();
-        self.most_sends = (self.most_sends * 2).min(MOST_ORDERS);
-        for (place, result) in results {
-            if result.as_ref().is_err_and(changed_nothing) {
-                self.most_sends = count.div_ceil(2);
-                if count > 1 {
-                    continue;
-                }
-            }
-            self.answer(place, result);
+    /// Those that were returned run again in smaller batches, until the one at fault is alone.
+    pub fn answer_sends(&mut self, Sends { answered, returned }: Sends) {
+        let has_failed = !returned.is_empty() || answered.iter().any(|(_, result)| result.is_err());
+        self.most_sends = match has_failed {
+            true => (answered.len() + returned.len()).div_ceil(2),
+            false => (self.most_sends * 2).min(MOST_ORDERS),
+        };
+        answered.into_iter().for_each(|(place, result)| self.answer(place, result));
+        for (place, (to, message)) in returned {
+            self.entries[place].step = Step::Waiting(Order::Send(to, message));
         }
     }
 }
@@ -155,8 +155,4 @@ impl Entry {
             }
         }
     }
-}
-
-fn changed_nothing(error: &Error) -> bool {
-    !matches!(error.code(), ErrorCode::Unavailable | ErrorCode::Storage)
 }

@@ -11,15 +11,14 @@ use millpond::{Error, ErrorCode, Nack, Outcome, Result};
 use millpond_core::Settlement;
 use tokio::time::Instant;
 
-use super::calls::{self, Atomic, Settlements};
-use super::ledger::{Held, Ledger, Subscription};
+use super::calls::{self, Atomic, RELEASE, Settlements};
+use super::ledger::{Held, Ledger};
 use super::pipeline::{Batch, Pipeline};
 use super::source::Source;
 use super::{Claim, Done, Hub, Order, Output, Subscribe, Transaction, Unsubscribe, Verdict};
 
 /// The `last_error` of a message whose subscriber left without a word.
 const DROPPED: &str = "connection dropped";
-const RELEASE: Settlement = Settlement::Release(Duration::ZERO);
 
 type Outcomes = Vec<(u64, Result<Outcome>)>;
 
@@ -36,12 +35,12 @@ pub struct Session {
 
 /// The result of a batch. All but the first two are for the order at place 0.
 enum Finished {
-    Sends(Vec<(usize, Result<Done>)>),
+    Sends(calls::Sends),
     /// The place of each verdict and whether it was late, and outcomes by index into those.
     Verdicts(Vec<(usize, bool)>, Outcomes),
-    Opened(Subscription, usize),
-    /// The deliveries that each verdict covered.
-    Committed(Vec<Vec<u64>>),
+    Opened(Box<Subscribe>, Source),
+    /// The deliveries that it settled.
+    Committed(BTreeSet<u64>),
     Other(Result<Done>),
 }
 
@@ -135,12 +134,7 @@ impl Session {
     /// Renews the leases that are due. Returns when to call it again, unless it wakes the caller.
     pub(super) fn poll_renewal(&mut self, cx: &mut Context, now: Instant) -> Option<Instant> {
         if self.renewal.is_none() && self.ledger.next_renewal? <= now {
-            let mut extensions = Settlements::default();
-            self.ledger.renew(now, |number, source, lease| {
-                let how = Settlement::Extend(Some(lease.length.into()));
-                extensions.add(number, source, lease.receipt.clone(), &how);
-            });
-            self.renewal = Some(extensions.run(self.hub.broker.clone()).boxed());
+            self.renewal = Some(self.ledger.renew(now).run(self.hub.broker.clone()).boxed());
         }
         if let Some(renewal) = &mut self.renewal {
             let Poll::Ready(outcomes) = renewal.poll_unpin(cx) else { return None };
@@ -157,11 +151,11 @@ impl Session {
     /// client cannot have seen costs no attempt. If this fails, the leases lapse.
     pub(super) async fn give_back(&mut self, auto: bool, was_dropped: bool, written: u64) {
         let dropped = Settlement::Nack(Nack::new().error(DROPPED).delay(Duration::ZERO));
-        let held = self.ledger.take(|held| held.is_auto == auto);
-        let settlements = settlements(held, |held| match auto {
-            true if held.span.end <= written => &Settlement::Ack,
-            false if held.span.start < written && was_dropped => &dropped,
-            _ => &RELEASE,
+        let settlements = self.ledger.give_back(|held| match held.is_auto {
+            is_auto if is_auto != auto => None,
+            true if held.span.end <= written => Some(&Settlement::Ack),
+            false if held.span.start < written && was_dropped => Some(&dropped),
+            _ => Some(&RELEASE),
         });
         settlements.run(self.hub.broker.clone()).await;
     }
@@ -169,17 +163,19 @@ impl Session {
     fn begin(&mut self, batch: Batch) -> Result<BoxFuture<'static, Finished>> {
         let broker = self.hub.broker.clone();
         Ok(match batch {
-            Batch::Sends(sends) => calls::send(broker, sends).map(Finished::Sends).boxed(),
+            Batch::Sends => {
+                calls::send(broker, self.pipeline.take_sends()).map(Finished::Sends).boxed()
+            }
             Batch::Verdicts(verdicts) => {
                 let (places, settlements) = self.judge(verdicts);
                 settlements.run(broker).map(|all| Finished::Verdicts(places, all)).boxed()
             }
             Batch::Other(Order::Touch(number)) => self.touch(number),
             Batch::Other(Order::Commit(transaction)) => self.commit(transaction)?,
-            Batch::Other(Order::Subscribe(subscribe)) => self.subscribe(*subscribe)?,
+            Batch::Other(Order::Subscribe(subscribe)) => self.subscribe(subscribe)?,
             Batch::Other(Order::Unsubscribe(which)) => self.unsubscribe(which)?,
             Batch::Other(Order::Leave) => {
-                let releases = settlements(self.ledger.take(|held| !held.is_auto), |_| &RELEASE);
+                let releases = self.ledger.give_back(|held| (!held.is_auto).then_some(&RELEASE));
                 releases.run(broker).map(|all| Finished::Other(first_error(all))).boxed()
             }
             Batch::Other(Order::Send(..) | Order::Settle(_)) => unreachable!("they have batches"),
@@ -202,15 +198,15 @@ impl Session {
                 return answers
                     .for_each(|((place, _), result)| self.pipeline.answer(place, result));
             }
-            Finished::Opened(subscription, prefetch) => {
-                self.ledger.subscribe(&self.hub, subscription, prefetch);
+            Finished::Opened(terms, source) => {
+                self.ledger.subscribe(&self.hub, *terms, source.into());
                 if !self.is_delivering {
                     self.ledger.stop_deliveries();
                 }
                 Ok(Done::Plain)
             }
             Finished::Committed(covered) => {
-                covered.iter().for_each(|numbers| drop(self.ledger.settle(numbers)));
+                covered.into_iter().for_each(|number| drop(self.ledger.settle(number)));
                 Ok(Done::Plain)
             }
             Finished::Other(result) => result,
@@ -220,22 +216,25 @@ impl Session {
 
     /// The deliveries leave the ledger now, so that more can come while this waits for its sync.
     fn judge(&mut self, verdicts: Vec<(usize, Verdict)>) -> (Vec<(usize, bool)>, Settlements) {
-        let (mut places, mut settlements) = (Vec::new(), Settlements::default());
+        let (mut places, mut settlements) =
+            (Vec::with_capacity(verdicts.len()), Settlements::default());
+        let (mut numbers, none) = (Vec::new(), BTreeSet::new());
         for (index, (place, Verdict { claim, how })) in verdicts.into_iter().enumerate() {
-            let numbers = self.ledger.resolve(&claim, &BTreeSet::new()).unwrap_or_default();
-            let covered = self.ledger.settle(&numbers);
-            places.push((place, covered.last().is_none_or(Option::is_none)));
-            for Held { source, lease, .. } in covered.into_iter().flatten() {
-                if let Some(lease) = lease {
-                    settlements.add(index as u64, &source, lease.receipt, &how);
+            self.ledger.resolve(&claim, &none, &mut numbers);
+            let mut is_late = true;
+            for held in numbers.drain(..).filter_map(|number| self.ledger.settle(number)) {
+                is_late = held.is_lost;
+                if let Some(lease) = held.lease {
+                    settlements.add(index as u64, &held.source, lease.receipt, &how);
                 }
             }
+            places.push((place, is_late));
         }
         (places, settlements)
     }
 
     fn touch(&mut self, number: u64) -> BoxFuture<'static, Finished> {
-        let held = self.ledger.get(number).filter(|held| !held.is_auto);
+        let held = self.ledger.get(number).filter(|held| !held.is_auto && !held.is_lost);
         let (places, mut extension) = (vec![(0, held.is_none())], Settlements::default());
         if let Some(Held { source, lease: Some(lease), .. }) = held {
             extension.add(0, source, lease.receipt.clone(), &Settlement::Extend(None));
@@ -250,17 +249,19 @@ impl Session {
                            so nothing was changed; it was settled, canceled or timed out";
             Error::new(ErrorCode::LeaseLost, message)
         };
-        let (mut covered, mut leases, mut seen) = (Vec::new(), Vec::new(), BTreeSet::new());
+        let (mut covered, mut leases, mut numbers) = (BTreeSet::new(), Vec::new(), Vec::new());
         for Verdict { claim, how } in transaction.verdicts {
-            let numbers = self.ledger.resolve(&claim, &seen).ok_or_else(not_held)?;
-            for number in &numbers {
-                seen.insert(*number);
-                let Held { source, lease, .. } = self.ledger.get(*number).ok_or_else(not_held)?;
-                leases.extend(
-                    lease.iter().map(|it| (source.clone(), it.receipt.clone(), how.clone())),
-                );
+            if !self.ledger.resolve(&claim, &covered, &mut numbers) {
+                return Err(not_held());
             }
-            covered.push(numbers);
+            for number in numbers.drain(..) {
+                covered.insert(number);
+                let held =
+                    self.ledger.get(number).filter(|held| !held.is_lost).ok_or_else(not_held)?;
+                let lease = held.lease.iter();
+                leases
+                    .extend(lease.map(|it| (held.source.clone(), it.receipt.clone(), how.clone())));
+            }
         }
         let running = Atomic::new(transaction.sends, leases)?.run(self.hub.broker.clone());
         let finished = |result| match result {
@@ -270,29 +271,23 @@ impl Session {
         Ok(running.map(finished).boxed())
     }
 
-    fn subscribe(&mut self, subscribe: Subscribe) -> Result<BoxFuture<'static, Finished>> {
-        let Subscribe { name, destination, target, mode, prefetch, label } = subscribe;
-        self.ledger.check_room_for(&name)?;
+    fn subscribe(&mut self, terms: Box<Subscribe>) -> Result<BoxFuture<'static, Finished>> {
+        self.ledger.check_room_for(&terms.name)?;
         let broker = self.hub.broker.clone();
         Ok(Box::pin(async move {
-            match Source::open(&broker, target).await {
-                Ok(source) => {
-                    let subscription = Subscription::new(name, destination, mode, label, source);
-                    Finished::Opened(subscription, prefetch)
-                }
+            match Source::open(&broker, terms.target.clone()).await {
+                Ok(source) => Finished::Opened(terms, source),
                 Err(error) => Finished::Other(Err(error)),
             }
         }))
     }
 
     fn unsubscribe(&mut self, which: Unsubscribe) -> Result<BoxFuture<'static, Finished>> {
-        let (number, subscription) = self.ledger.unsubscribe(&which)?;
-        let held = self.ledger.take(|held| held.subscription == number && !held.is_auto);
-        let (releases, broker) = (settlements(held, |_| &RELEASE), self.hub.broker.clone());
+        let (source, releases) = self.ledger.unsubscribe(&which)?;
+        let broker = self.hub.broker.clone();
         let unsubscribing = async move {
             first_error(releases.run(broker.clone()).await)?;
-            if let (Unsubscribe::ForGood(_), Source::Group { topic, group }) =
-                (which, &*subscription.source)
+            if let (Unsubscribe::ForGood(_), Source::Group { topic, group, .. }) = (which, &*source)
             {
                 broker.delete_group(topic, group).await?;
             }
@@ -300,17 +295,6 @@ impl Session {
         };
         Ok(unsubscribing.map(Finished::Other).boxed())
     }
-}
-
-fn settlements<'a>(all: Vec<Held>, how: impl Fn(&Held) -> &'a Settlement) -> Settlements {
-    let mut settlements = Settlements::default();
-    for held in all {
-        let how = how(&held);
-        held.lease
-            .into_iter()
-            .for_each(|lease| settlements.add(0, &held.source, lease.receipt, how));
-    }
-    settlements
 }
 
 fn first_error(outcomes: Outcomes) -> Result<Done> {

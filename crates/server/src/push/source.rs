@@ -2,7 +2,6 @@
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
 
 use millpond::{
@@ -13,12 +12,14 @@ use millpond_core::Settlement;
 use millpond_core::check::{MAX_WAIT, pairs_bytes};
 use millpond_core::reply::Reply;
 
+use super::calls::RELEASE;
+
 /// For a group, and in place of a lease that never lapses. Since leases are renewed, this is only
 /// how long a message stays out after its server has died.
 const OWN_LEASE: Duration = Duration::from_secs(30);
-const WORKER: &str = "subscriber";
 
 /// What a subscription asks for.
+#[derive(Clone)]
 pub enum Target {
     Queue(String),
     Topic {
@@ -43,9 +44,28 @@ pub enum Start {
 
 pub enum Source {
     Queue(String),
-    Topic { topic: String, next: AtomicU64 },
-    Group { topic: String, group: String },
+    Topic {
+        topic: String,
+        start: u64,
+    },
+    /// If the group is deleted, it starts again at `restart`.
+    Group {
+        topic: String,
+        group: String,
+        restart: Seek,
+    },
     Inbox(Arc<Inbox>),
+}
+
+/// What a feed remembers between fetches.
+#[derive(Default)]
+pub struct Reading {
+    /// A plain subscriber's offset, once it has moved.
+    next: Option<u64>,
+    /// The missed messages that no parcel has told of yet.
+    skipped: u64,
+    /// The topic or group may have been deleted.
+    is_gone: bool,
 }
 
 /// A message on its way to a subscriber.
@@ -98,8 +118,7 @@ impl Source {
                 Ok(Self::Queue(queue))
             }
             Target::Topic { topic, from } => {
-                let next = locate(broker, &topic, from).await?.into();
-                Ok(Self::Topic { topic, next })
+                Ok(Self::Topic { start: locate(broker, &topic, from).await?, topic })
             }
             Target::Group { topic, group, from } => {
                 let at = match from {
@@ -107,7 +126,8 @@ impl Source {
                     Start::Last => Seek::Offset(locate(broker, &topic, from).await?),
                 };
                 broker.start_group(&topic, &group, at).await?;
-                Ok(Self::Group { topic, group })
+                let restart = if at == Seek::Start { at } else { Seek::End };
+                Ok(Self::Group { topic, group, restart })
             }
             Target::Inbox(inbox) => Ok(Self::Inbox(inbox)),
         }
@@ -117,50 +137,78 @@ impl Source {
     pub fn shared_name(&self) -> Option<(String, Option<String>)> {
         match self {
             Self::Queue(queue) => Some((queue.clone(), None)),
-            Self::Group { topic, group } => Some((topic.clone(), Some(group.clone()))),
+            Self::Group { topic, group, .. } => Some((topic.clone(), Some(group.clone()))),
             Self::Topic { .. } | Self::Inbox(_) => None,
         }
     }
 
     /// Waits for up to `most` messages, and may still return none. Dropping the future loses none.
-    /// `skipped` counts the missed messages that no parcel has told of yet.
     pub async fn fetch(
         &self,
         broker: &Broker,
         most: usize,
-        skipped: &mut u64,
+        reading: &mut Reading,
     ) -> Result<Vec<Parcel>> {
         let poll = Poll::new().max(most).wait(MAX_WAIT);
         match self {
             Self::Queue(queue) => {
-                let request = Receive::new().max(most).wait(MAX_WAIT).worker(WORKER);
+                let request = Receive::new().max(most).wait(MAX_WAIT);
                 Ok(broker.receive(queue, request).await?.into_iter().map(Parcel::of_job).collect())
             }
-            Self::Group { topic, group } => {
-                let events = broker.poll(topic, group, poll.lease(OWN_LEASE)).await?;
-                Ok(Parcel::of_events(topic, events, skipped))
+            Self::Group { topic, group, restart } => {
+                if reading.is_gone {
+                    broker.start_group(topic, group, *restart).await?;
+                }
+                let events =
+                    broker.poll(topic, group, poll.lease(OWN_LEASE).if_it_exists()).await?;
+                reading.is_gone = events.messages.is_empty();
+                Ok(Parcel::of_events(topic, events, &mut reading.skipped))
             }
-            Self::Topic { topic, next } => {
-                match broker.read(topic, Seek::Offset(next.load(Relaxed)), poll).await {
-                    Ok(events) => {
-                        events.next.into_iter().for_each(|offset| next.store(offset, Relaxed));
-                        Ok(Parcel::of_events(topic, events, skipped))
-                    }
-                    // It was deleted, and its offsets begin again.
+            Self::Topic { topic, start } => {
+                if reading.is_gone {
+                    let next = Some(locate(broker, topic, Start::At(Seek::Start)).await?);
+                    *reading = Reading { next, ..Reading::default() };
+                }
+                let from = Seek::Offset(reading.next.unwrap_or(*start));
+                let events = match broker.read(topic, from, poll).await {
                     Err(error)
                         if matches!(
                             error.code(),
                             ErrorCode::NotFound | ErrorCode::InvalidRequest
                         ) =>
                     {
-                        next.store(locate(broker, topic, Start::At(Seek::Start)).await?, Relaxed);
-                        Ok(Vec::new())
+                        reading.is_gone = true;
+                        return Ok(Vec::new());
                     }
-                    Err(error) => Err(error),
-                }
+                    events => events?,
+                };
+                reading.next = events.next;
+                Ok(Parcel::of_events(topic, events, &mut reading.skipped))
             }
             Self::Inbox(inbox) => {
                 Ok(inbox.take(most).await.into_iter().map(Parcel::of_reply).collect())
+            }
+        }
+    }
+
+    /// Undoes the end of the last fetch. If this fails, the leases lapse.
+    pub async fn put_back(&self, broker: &Broker, parcels: Vec<Parcel>, reading: &mut Reading) {
+        match (self, parcels.first().map(|first| &first.origin)) {
+            (_, None) => {}
+            (Self::Topic { .. }, Some(Origin::Topic { offset, skipped })) => {
+                (reading.next, reading.skipped) = (Some(*offset), *skipped);
+            }
+            (Self::Inbox(inbox), _) => {
+                let reply = |Parcel { body, content_type, headers, .. }| Reply {
+                    body,
+                    content_type,
+                    headers,
+                };
+                inbox.put_back(parcels.into_iter().map(reply));
+            }
+            _ => {
+                let receipts = parcels.into_iter().filter_map(|parcel| Some(parcel.lease?.receipt));
+                let _ = self.settle(broker, receipts.collect(), RELEASE).await;
             }
         }
     }
@@ -175,7 +223,7 @@ impl Source {
         let receipts = Claims::Receipts(receipts);
         match self {
             Self::Queue(queue) => broker.settle(queue, receipts, how).await,
-            Self::Group { topic, group } => {
+            Self::Group { topic, group, .. } => {
                 broker.settle_events(topic, group, receipts, how.for_group()).await
             }
             Self::Topic { .. } | Self::Inbox(_) => Ok(Vec::new()),

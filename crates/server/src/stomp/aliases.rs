@@ -6,17 +6,22 @@ use millpond::{Error, NewMessage, Result, Seek, Timestamp};
 use millpond_core::check::quote;
 
 use super::frame::Frame;
-use crate::push::headers::{self, flag, number};
+use crate::push::headers::{self, Sending, flag, number};
 use crate::push::{Destination, Mode, Start, Target};
 
 pub const DEFAULT_PREFETCH: usize = 64;
 
-pub fn apply(message: NewMessage, to: &Destination, name: &str, value: &str) -> Result<NewMessage> {
+pub fn apply(
+    message: NewMessage,
+    sending: &Sending,
+    name: &str,
+    value: &str,
+) -> Result<NewMessage> {
     let millis = || number(name, value).map(Duration::from_millis);
     Ok(match name {
-        // Every message is.
-        "persistent" => message,
-        _ if matches!(to, Destination::Reply(_)) => headers::apply(message, to, name, value)?,
+        _ if matches!(sending.to, Destination::Reply(_)) => {
+            headers::apply(message, sending, name, value)?
+        }
         "expiration" => message.ttl(millis()?.max(Duration::from_millis(1))),
         "x-delay" | "AMQ_SCHEDULED_DELAY" => match millis()? {
             Duration::ZERO => message,
@@ -30,12 +35,12 @@ pub fn apply(message: NewMessage, to: &Destination, name: &str, value: &str) -> 
                 "`{name}` is not supported; for a message that repeats, see `millpond schedule`"
             )));
         }
-        "x-deduplication-header" | "_AMQ_DUPL_ID" => message.id(value),
+        "x-deduplication-header" | "_AMQ_DUPL_ID" if !sending.is_forward => message.id(value),
         // Consumers read these back.
-        "JMSXGroupID" | "_AMQ_GROUP_ID" if matches!(to, Destination::Queue(_)) => {
+        "JMSXGroupID" | "_AMQ_GROUP_ID" if matches!(sending.to, Destination::Queue(_)) => {
             message.key(value).header(name, value)
         }
-        _ => headers::apply(message, to, name, value)?,
+        _ => headers::apply(message, sending, name, value)?,
     })
 }
 

@@ -10,6 +10,7 @@ use millpond_core::check::{self, quote};
 use super::frame::Frame;
 use super::write::Writer;
 use super::{Stomp, Ticket, Version, aliases};
+use crate::push::headers::Sending;
 use crate::push::{
     Claim, Destination, Mode, Order, Pulse, Session, Subscribe, Target, Unsubscribe, Verdict,
     headers,
@@ -122,15 +123,18 @@ impl Stomp {
             }
             path => Destination::from_path(path)?,
         };
+        let sending = Sending { to, is_forward: frame.get("message-id").is_some() };
         let mut message = NewMessage::new(frame.body);
-        for (name, value) in &frame.headers {
+        // Every message is persistent.
+        let is_kept = |name: &str| name != "persistent" && !headers::is_transient(name);
+        for (name, value) in frame.headers.iter().filter(|(name, _)| is_kept(name)) {
             message = if name == "reply-to" && value.starts_with(TEMPORARY) {
                 message.header("reply-to", self.inbox(value, session)?.address().to_string())
             } else {
-                aliases::apply(message, &to, name, value)?
+                aliases::apply(message, &sending, name, value)?
             };
         }
-        Ok((to, message))
+        Ok((sending.to, message))
     }
 
     /// On first use it is subscribed to under its own name, as RabbitMQ does.
@@ -220,8 +224,9 @@ impl Stomp {
         let claim = match text.strip_prefix(&self.ack_prefix).and_then(|number| number.parse().ok())
         {
             Some(number) => Claim::Number(number),
+            // An `ack` of an earlier connection is no message's id, and so it changes nothing.
             None => Claim::Id {
-                id: frame.get("message-id").unwrap_or(text).into(),
+                id: text.into(),
                 subscription: frame.get("subscription").map(Into::into),
             },
         };

@@ -2,7 +2,7 @@
 
 use std::borrow::Cow;
 
-use memchr::{memchr, memchr2};
+use memchr::{memchr, memchr_iter, memchr2};
 use millpond::{Error, Result};
 use millpond_core::check::{self, MAX_PAIRS, MAX_PAIRS_BYTES, quote, too_large};
 
@@ -174,12 +174,15 @@ impl Frame<'_> {
 /// `head` ends with its empty line.
 fn parse(head: &[u8], version: Version) -> Result<Frame<'_>, Fault> {
     let not_text = |_| Fault(Error::invalid("the headers are not UTF-8; encode them so"), None);
-    let mut lines = std::str::from_utf8(head).map_err(not_text)?.split('\n');
+    let (text, mut start) = (std::str::from_utf8(head).map_err(not_text)?, 0);
+    let mut lines =
+        memchr_iter(b'\n', head).map(|end| &text[std::mem::replace(&mut start, end + 1)..end]);
     let command = lines.next().unwrap_or_default();
     // Before 1.2 a CR belongs to its value, unless the client shows that it ends lines with one.
     let drops_cr = version == Version::V1_2 || command.ends_with('\r');
     let command = command.strip_suffix('\r').unwrap_or(command);
     let is_escaped = version > Version::V1_0 && !matches!(command, "CONNECT" | "STOMP");
+    let has_escapes = is_escaped && memchr(b'\\', head).is_some();
     let mut frame = Frame { command, headers: Vec::with_capacity(8), ..Frame::default() };
     // It reads on after a fault, to find the receipt.
     let mut fault = None;
@@ -189,7 +192,7 @@ fn parse(head: &[u8], version: Version) -> Result<Frame<'_>, Fault> {
             return Err(frame.fault(too_large(message)));
         }
         let line = line.strip_suffix('\r').filter(|_| drops_cr).unwrap_or(line);
-        match header(line, version, is_escaped) {
+        match header(line, version, has_escapes) {
             Err(error) => fault = fault.or(Some(error)),
             Ok((name, value)) => match frame.get(&name) {
                 None => frame.headers.push((name, value)),
@@ -206,7 +209,7 @@ fn parse(head: &[u8], version: Version) -> Result<Frame<'_>, Fault> {
     }
 }
 
-fn header(line: &str, version: Version, is_escaped: bool) -> Result<(Cow<'_, str>, Cow<'_, str>)> {
+fn header(line: &str, version: Version, has_escapes: bool) -> Result<(Cow<'_, str>, Cow<'_, str>)> {
     let colon = line.bytes().position(|byte| byte == b':').ok_or_else(|| {
         Error::invalid(format!(
             "{} is not a header; write name:value, and put an empty line before the body",
@@ -214,11 +217,9 @@ fn header(line: &str, version: Version, is_escaped: bool) -> Result<(Cow<'_, str
         ))
     })?;
     let (name, value) = (&line[..colon], &line[colon + 1..]);
-    if !is_escaped {
+    if !has_escapes {
         let unpadded = value.strip_prefix(' ').filter(|_| version == Version::V1_0);
         return Ok((name.into(), unpadded.unwrap_or(value).into()));
-    } else if memchr(b'\\', line.as_bytes()).is_none() {
-        return Ok((name.into(), value.into()));
     }
     Ok((unescape(name, version)?.into(), unescape(value, version)?.into()))
 }

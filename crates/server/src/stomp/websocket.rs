@@ -83,7 +83,11 @@ impl Wire for WebSocket {
                     return Poll::Ready(Err(io::Error::new(ErrorKind::InvalidData, message)));
                 }
                 Some(Ok(Message::Close(_)) | Err(_)) | None => return Poll::Ready(Ok(0)),
-                Some(Ok(_)) => continue,
+                // A ping has left a pong to write, and those must not pile up.
+                Some(Ok(_)) => {
+                    ready!(self.socket.poll_flush_unpin(cx)).map_err(io::Error::other)?;
+                    continue;
+                }
             };
             if !bytes.is_empty() {
                 input.extend_from_slice(&bytes);

@@ -10,6 +10,7 @@ use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 
 use super::frame::Frame;
 use super::{MOST_FAILED_LOGINS, ORIGIN, Ticket, Ttmp};
+use crate::push::headers::Sending;
 use crate::push::{
     Claim, Destination, Mode, Order, Session, Subscribe, Target, Unsubscribe, Verdict, headers,
 };
@@ -126,11 +127,15 @@ fn send(frame: &Frame, inbox: &Inbox) -> Result<Order> {
             return Err(Error::invalid(message));
         }
     };
-    let mut given = frame.headers.iter().filter(|(name, _)| !is_reserved(name));
-    let message = given.try_fold(NewMessage::new(body), |message, (name, value)| {
-        headers::apply(message, &to, name, value)
+    let sending = Sending { to, is_forward: frame.get("message-id").is_some() };
+    let given =
+        frame.headers.iter().filter(|(name, _)| !is_reserved(name) && !headers::is_transient(name));
+    // The first of several spellings counts.
+    let message = given.rev().try_fold(NewMessage::new(body), |message, (name, value)| {
+        let option = headers::OPTIONS.into_iter().find(|option| option.eq_ignore_ascii_case(name));
+        headers::apply(message, &sending, option.unwrap_or(name), value)
     });
-    message.map(|message| Order::Send(to, message))
+    Ok(Order::Send(sending.to, message?))
 }
 
 fn subscribe(frame: &Frame, inbox: &Arc<Inbox>) -> Result<Order> {

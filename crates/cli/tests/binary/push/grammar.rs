@@ -153,6 +153,13 @@ impl Grammar {
     }
 }
 
+/// With all of the answer read.
+fn logged_in(pond: &Pond) -> Client {
+    let (mut client, _) = Client::ttmp(pond);
+    client.0.skip_until(b'\n').unwrap();
+    client
+}
+
 /// Sends `frame` in random pieces, and returns the answer, which has to fit the grammar.
 fn exchange(
     grammar: &Grammar,
@@ -172,7 +179,7 @@ fn exchange(
 fn every_send_of_the_grammar_is_stored_as_it_was_written() {
     let (grammar, mut random) = (Grammar::from_manual(), fastrand::Rng::with_seed(1));
     let pond = Pond::new(None);
-    let (mut client, _) = Client::ttmp(&pond);
+    let mut client = logged_in(&pond);
     let mut stored = 0;
     for _ in 0..1000 {
         let mut parts = Vec::new();
@@ -208,7 +215,7 @@ fn every_send_of_the_grammar_is_stored_as_it_was_written() {
 fn every_other_frame_of_the_grammar_is_understood() {
     let (grammar, mut random) = (Grammar::from_manual(), fastrand::Rng::with_seed(2));
     let pond = Pond::new(None);
-    let (mut client, mut done) = (Client::ttmp(&pond).0, 0);
+    let (mut client, mut done) = (logged_in(&pond), 0);
     for _ in 0..1000 {
         let frame = grammar.generate(&grammar.0["other"], &mut random, &mut Vec::new());
         let answer = exchange(&grammar, &mut client, &frame, &mut random);
@@ -221,7 +228,7 @@ fn every_other_frame_of_the_grammar_is_understood() {
         done += usize::from(answer.starts_with("OK"));
         if frame.starts_with(b"LOGOUT") {
             assert_eq!(client.next(), None);
-            client = Client::ttmp(&pond).0;
+            client = logged_in(&pond);
         }
     }
     assert!(done > 200, "{done}");

@@ -58,10 +58,17 @@ on_each_engine! {
         assert_eq!(pond.messages("q")[0]["attempt"], 1);
 
         pond.set("q", r#"{"timeout":"1s"}"#);
-        assert_eq!(&client.message()["x-delivery-count"], "1");
+        let mut second = WORKERS[1](&pond);
+        assert_eq!(&second.message()["x-delivery-count"], "1");
+        assert_eq!(pond.messages("q")[0]["last_error"], "timed out");
+
+        // Workers that hang are given no more, until they answer.
+        pond.put("clock", &["tick"]);
+        pond.api("POST /api/queues/clock/receive", r#"{"lease":"2s"}"#);
+        eventually("two seconds pass", || pond.count("clock", "leased") == 0);
+        assert_eq!((pond.states("q"), &pond.messages("q")[0]["attempt"]), (vec!["slow:ready".into()], &json!(2)));
         client.write(format!("ACK\nid:{}\n\n\0", &first["ack"]));
         assert_eq!(&client.message()["x-delivery-count"], "2");
-        assert_eq!(pond.messages("q")[0]["last_error"], "timed out");
     }
 
     fn leaving_properly_costs_no_attempt_and_keeps_the_order(pond) {
@@ -75,7 +82,7 @@ on_each_engine! {
         let mut client = WORKERS[0](&pond);
         client.message();
         assert_eq!(pond.server.terminate(), 0);
-        client.is_refused("stopping");
+        client.refused("stopping");
         pond.restart();
         assert_eq!(pond.states("q"), ["a:ready", "b:ready"]);
         assert_eq!(pond.messages("q")[0]["attempt"], 0);
@@ -114,16 +121,28 @@ fn a_lease_that_never_lapses_is_replaced_by_one_that_a_dead_server_loses() {
 #[test]
 fn a_cumulative_ack_in_a_transaction_is_fenced_by_what_it_covers() {
     let pond = Pond::new(None);
-    pond.set("q", r#"{"lease":"1s"}"#);
-    pond.put("q", &["canceled", "kept", "next"]);
+    pond.put("q", &["canceled", "kept"]);
     let mut client = Client::stomp(&pond);
-    client.call("SUBSCRIBE\nid:0\ndestination:/queue/q\nack:client\nprefetch:2");
+    client.call("SUBSCRIBE\nid:0\ndestination:/queue/q\nack:client");
     let (canceled, kept) = (client.message(), client.message());
     pond.api("POST /api/queues/q/cancel", &json!({"ids": [&canceled["message-id"]]}).to_string());
-    assert_eq!(client.message().text(), "next");
     client.call("BEGIN\ntransaction:t");
     client.call(&format!("ACK\nid:{}\ntransaction:t", &kept["ack"]));
     client.write("COMMIT\ntransaction:t\n\n\0");
-    client.is_refused("no longer holds");
-    assert_eq!(pond.states("q"), ["kept:ready", "next:ready"]);
+    client.refused("nothing was changed");
+    assert_eq!(pond.states("q"), ["kept:ready"]);
+}
+
+/// It was taken for the second delivery, and so covered a job that nobody had worked on.
+#[test]
+fn a_late_cumulative_ack_by_id_covers_nothing_that_came_after() {
+    let pond = Pond::new(None);
+    pond.put("q", &["slow", "next"]);
+    let mut client = Client::stomp_with(&pond, "accept-version:1.1");
+    client.call("SUBSCRIBE\nid:0\ndestination:/queue/q\nack:client");
+    let id = client.message()["message-id"].to_owned();
+    pond.api("POST /api/queues/q/nack", &json!({"ids": [id], "delay": 0}).to_string());
+    assert_eq!(client.bodies(2), ["next", "slow"]);
+    client.call(&format!("ACK\nmessage-id:{id}\nsubscription:0"));
+    assert_eq!(pond.states("q"), ["next:leased"]);
 }

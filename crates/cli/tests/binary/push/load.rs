@@ -31,10 +31,10 @@ fn a_consumer_that_stops_reading_is_given_little_and_delays_nobody() {
 }
 
 /// Writes until the server has taken nothing for a second, and returns how many frames went out.
-fn flood(client: &mut Client, frame: &str, most: usize) -> usize {
+fn flood(client: &mut Client, frame: impl AsRef<[u8]>, most: usize) -> usize {
     let mut stream = client.0.get_ref();
     stream.set_write_timeout(Some(Duration::from_secs(1))).unwrap();
-    (0..most).take_while(|_| stream.write_all(frame.as_bytes()).is_ok()).count()
+    (0..most).take_while(|_| stream.write_all(frame.as_ref()).is_ok()).count()
 }
 
 #[test]
@@ -58,4 +58,30 @@ fn a_producer_that_outruns_the_storage_is_slowed_by_tcp_and_loses_nothing() {
     assert!(written < 1000, "{written}");
     (0..written).for_each(|_| drop(client.expect("RECEIPT")));
     assert_eq!(server.api("GET /api/queues/q", "")["counts"]["ready"], written);
+}
+
+#[test]
+fn many_subscriptions_of_one_connection_share_its_limit_and_miss_nothing() {
+    let pond = Pond::new(None);
+    let mut client = Client::stomp(&pond);
+    for n in 0..60 {
+        client.call(&format!("SUBSCRIBE\nid:q{n}\ndestination:/queue/{n}\nack:client"));
+        client.call(&format!("SUBSCRIBE\nid:t{n}\ndestination:/topic/t"));
+    }
+    let (mut producer, body) = (Client::stomp(&pond), "x".repeat(1 << 20));
+    producer.send("destination:/topic/t", &body);
+    (0..60).for_each(|n| producer.send(&format!("destination:/queue/{n}"), &body));
+    let leased = || (0..60).map(|n| pond.count(&n.to_string(), "leased")).sum::<u64>();
+    eventually("most are left in their queues", || leased() < 30);
+    let served = (0..120).map(|_| client.message()["subscription"].to_owned());
+    assert_eq!(served.collect::<std::collections::BTreeSet<_>>().len(), 120);
+}
+
+#[test]
+fn a_websocket_client_that_pings_and_never_reads_is_slowed_by_tcp() {
+    let pond = Pond::new(None);
+    let mut client = Client(BufReader::new(pond.begin("GET /ws", &UPGRADE, "")));
+    // With a mask of zeros.
+    let pings = [&[0x89, 0x80 | 125][..], &[0; 4 + 125]].concat().repeat(500);
+    assert!(flood(&mut client, pings, 2000) < 1000);
 }

@@ -19,6 +19,12 @@ use tempfile::TempDir;
 use crate::harness::{Server, scratch};
 
 const PATIENCE: Duration = Duration::from_secs(30);
+const UPGRADE: [&str; 4] = [
+    "Connection: Upgrade",
+    "Upgrade: websocket",
+    "Sec-WebSocket-Version: 13",
+    "Sec-WebSocket-Key: dGhlIHNhbXBsZSBub25jZQ==",
+];
 
 /// Defines each test once on a directory and once on PostgreSQL.
 macro_rules! on_each_engine {
@@ -215,7 +221,7 @@ impl Client {
 
     /// STOMP: an ERROR comes next, and then the end.
     #[track_caller]
-    fn is_refused(mut self, naming: &str) -> Frame {
+    fn refused(mut self, naming: &str) -> Frame {
         let error = self.expect("ERROR");
         assert!(error.text().contains(naming), "{}", error.text());
         assert_eq!(self.next(), None);

@@ -69,9 +69,14 @@ fn a_reply_queue_is_bounded() {
     let pond = Pond::new(None);
     let (mut owner, reply_to) = Client::ttmp(&pond);
     let (mut sender, _) = Client::ttmp(&pond);
-    (0..1010).for_each(|n| drop(sender.ok(&format!("SEND {reply_to}\n{n}"))));
+    for batch in 0..11 {
+        sender.write(
+            (0..1000).map(|n| format!("SEND {reply_to}\n{batch} {n}\0")).collect::<String>(),
+        );
+        (0..1000).for_each(|_| drop(sender.expect("OK")));
+    }
     owner.ok(&format!("SUBSCRIBE {reply_to}"));
-    assert_eq!(owner.bodies(1000).pop().unwrap(), "999");
+    assert_eq!(owner.bodies(10_000).pop().unwrap(), "9 999");
     sender.ok(&format!("SEND {reply_to}\nlater"));
     assert_eq!(owner.message().text(), "later");
 }

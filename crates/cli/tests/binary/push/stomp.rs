@@ -73,7 +73,7 @@ on_each_engine! {
             client.send("destination:/queue/next\ntransaction:t", "lost");
             client.send(&format!("{second}\ntransaction:t"), "lost");
             client.write("COMMIT\ntransaction:t\nreceipt:c\n\n\0");
-            assert_eq!(&client.is_refused(naming)["receipt-id"], "c");
+            assert_eq!(&client.refused(naming)["receipt-id"], "c");
         }
         client.call("BEGIN\ntransaction:left open");
         client.send("destination:/queue/next\ntransaction:left open", "lost");
@@ -91,7 +91,7 @@ on_each_engine! {
         client.send("destination:/queue/q\ntransaction:t", "result");
         client.call(&format!("ACK\nid:{}\ntransaction:t", &job["ack"]));
         client.write("COMMIT\ntransaction:t\n\n\0");
-        assert_eq!(&client.is_refused("nothing was changed")["code"], "lease_lost");
+        assert_eq!(&client.refused("nothing was changed")["code"], "lease_lost");
         assert!(pond.states("q").is_empty());
     }
 
@@ -104,7 +104,7 @@ on_each_engine! {
         let send = |n| format!("SEND\ndestination:/queue/full\nreceipt:{n}\n\n{n}\0");
         client.write((0..50).map(send).collect::<String>() + &ack + "SEND\ndestination:/queue/q\n\nlate\0");
         (0..37).for_each(|n| assert_eq!(client.expect("RECEIPT")["receipt-id"], n.to_string()));
-        assert_eq!(&client.is_refused("max_messages")["receipt-id"], "37");
+        assert_eq!(&client.refused("max_messages")["receipt-id"], "37");
         assert_eq!(pond.states("full"), (0..37).map(|n| format!("{n}:ready")).collect::<Vec<_>>());
         assert_eq!(pond.states("q"), ["job:ready"]);
     }
@@ -151,7 +151,7 @@ fn versions_and_heart_beats_are_negotiated() {
     }
     let mut client = Client::open(&pond);
     client.write("CONNECT\naccept-version:2.0\n\n\0");
-    assert_eq!(&client.is_refused("accept-version")["version"], "1.0,1.1,1.2");
+    assert_eq!(&client.refused("accept-version")["version"], "1.0,1.1,1.2");
 }
 
 #[test]
@@ -168,7 +168,7 @@ fn a_client_that_beats_is_kept_and_a_silent_one_is_dropped() {
         assert_eq!(&beat, b"\n");
         alive.write("\n");
     }
-    silent.is_refused("no heart-beat");
+    silent.refused("no heart-beat");
     alive.call(WORKER);
     assert_eq!(&alive.message()["x-delivery-count"], "1");
 }
@@ -248,6 +248,27 @@ fn no_header_can_forge_another_in_any_version() {
     }
 }
 
+/// Their common header `id` made duplicates of them.
+#[test]
+fn forwarded_headers_lose_no_message() {
+    let pond = Pond::new(None);
+    let mut client = Client::stomp(&pond);
+    client.call(WORKER);
+    for body in ["a", "b"] {
+        pond.api(
+            "POST /api/queues/q/send",
+            &json!({"body": body, "headers": {"id": "7"}}).to_string(),
+        );
+        let headers = client.message().headers.join("\n");
+        client.send(&format!("destination:/queue/next\n{headers}"), body);
+    }
+    assert_eq!(pond.states("next"), ["a:ready", "b:ready"]);
+    assert_eq!(pond.messages("next")[0]["headers"], json!({"id": "7"}));
+
+    (0..20).for_each(|_| client.send("destination:/queue/q\nexpires:1000", "never delivered"));
+    eventually("they are dead", || pond.count("q", "dead") == 20);
+}
+
 #[test]
 fn old_clients_need_no_ids() {
     let pond = Pond::new(None);
@@ -268,7 +289,8 @@ fn an_ack_from_an_earlier_connection_finishes_nothing() {
     let acks = [(); 2].map(|()| {
         let mut client = Client::stomp(&pond);
         client.call(WORKER);
-        let ack = client.message()["ack"].to_owned();
+        let job = client.message();
+        let ack = format!("{}\nmessage-id:{}", &job["ack"], &job["message-id"]);
         client.call("UNSUBSCRIBE\nid:0");
         ack
     });
@@ -301,6 +323,13 @@ fn a_bad_frame_is_named_and_those_before_it_count() {
         ("SUBSCRIBE\nid:0\ndestination:/queue/q\nack:manual\n\n\0", "client-individual"),
         ("SUBSCRIBE\nid:0\ndestination:/queue/q\ngroup:g\n\n\0", "/topic/NAME"),
         (&"SUBSCRIBE\nid:0\ndestination:/queue/other\n\n\0".repeat(2), "already has"),
+        (
+            &format!(
+                "BEGIN\ntransaction:t\n\n\0SEND\ndestination:/session/{:032}\ntransaction:t\n:nameless\n\n\0COMMIT\ntransaction:t\n\n\0",
+                0
+            ),
+            "header name",
+        ),
         ("UNSUBSCRIBE\nid:0\n\n\0", "no subscription"),
         ("ACK\n\n\0", "`id`"),
         ("BEGIN\ntransaction:t\n\nbody\0", "only SEND"),
@@ -310,7 +339,7 @@ fn a_bad_frame_is_named_and_those_before_it_count() {
         let mut client = Client::stomp(&pond);
         client.write(format!("SEND\ndestination:/queue/q\nreceipt:1\n\ngood\0{frame}"));
         client.expect("RECEIPT");
-        client.is_refused(naming);
+        client.refused(naming);
         assert_eq!(pond.count("q", "ready"), count, "{naming}");
     }
 }
@@ -339,7 +368,7 @@ fn a_name_that_is_not_allowed_cannot_be_subscribed_to() {
     for destination in ["/queue/other", "/topic/other", "/topic/other\ngroup:g"] {
         let mut client = Client::stomp(&server);
         client.write(format!("SUBSCRIBE\nid:0\ndestination:{destination}\n\n\0"));
-        client.is_refused("allowed_queues");
+        client.refused("allowed_queues");
     }
     let mut client = Client::stomp(&server);
     client.call("SUBSCRIBE\nid:0\ndestination:/queue/old");

@@ -81,6 +81,20 @@ on_each_engine! {
         }
     }
 
+    fn a_deleted_durable_group_starts_again_at_the_end_for_those_who_stay(pond) {
+        pond.publish("t", &["history"]);
+        let (mut staying, mut leaving) = (subscriber(&pond, "durable:true"), subscriber(&pond, "durable:true"));
+        leaving.call("UNSUBSCRIBE\nid:sub\ndurable:true");
+        eventually("it is back", || groups(&pond) != json!([]));
+        pond.publish("t", &["news"]);
+        assert_eq!(staying.message().text(), "news");
+        staying.call("DISCONNECT");
+        for _ in 0..20 {
+            subscriber(&pond, "durable:true").call("UNSUBSCRIBE\nid:sub\ndurable:true");
+            assert_eq!(groups(&pond), json!([]));
+        }
+    }
+
     fn a_subscriber_is_told_what_retention_took_and_outlives_its_topic(pond) {
         pond.api("PUT /api/topics/t", r#"{"retain_bytes":1}"#);
         pond.publish("t", &["a", "b", "c"]);

@@ -65,7 +65,7 @@ fn an_error_says_what_to_type_and_the_subscription_goes_on() {
         ("SEND /queue/%0A\nhello", "control character"),
         ("SEND /session/12\nhello", "32 hex digits"),
         (&format!("SEND /queue/q\nsession: {others_key}\nhello"), "leave the header out"),
-        ("SEND /queue/q\ndelay: soon\nhello", "`delay`"),
+        ("SEND /queue/q\nDelay: soon\nhello", "`delay`"),
         ("SEND /queue/q\nbody-encoding: base64\n!", "base64"),
         (&format!("SEND /queue/q\n{}", "x".repeat((1 << 20) + 1)), "max_message_size"),
         ("SUBSCRIBE /queue/q", "UNSUBSCRIBE"),
@@ -137,9 +137,7 @@ fn a_web_page_cannot_get_commands_in() {
     assert_eq!(pond.http("GET /api/queues/q", &[], "").status, 404);
 
     let upgrade = |more: &str| {
-        let key = "Sec-WebSocket-Key: dGhlIHNhbXBsZSBub25jZQ==";
-        let headers =
-            ["Connection: Upgrade", "Upgrade: websocket", "Sec-WebSocket-Version: 13", key, more];
+        let headers = [&UPGRADE[..], &[more]].concat();
         let lines = BufReader::new(pond.begin("GET /ws", &headers, "")).lines().map(Result::unwrap);
         lines.take_while(|line| !line.is_empty()).collect::<Vec<_>>().join("\n").to_lowercase()
     };

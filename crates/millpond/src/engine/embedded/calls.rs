@@ -1,5 +1,6 @@
 //! The broker's calls. Those that go through many messages take the lock a step at a time.
 
+use std::borrow::Cow;
 use std::collections::HashMap;
 use std::ops::ControlFlow::{Break, Continue};
 use std::sync::Arc;
@@ -43,7 +44,7 @@ impl Embedded {
 
 #[async_trait]
 impl Engine for Embedded {
-    async fn commit(&self, mut commit: Commit) -> Result<Vec<Sent>> {
+    async fn commit(&self, mut commit: Cow<'_, Commit>) -> Result<Vec<Sent>> {
         // Bodies are checked outside the lock, and again if a schema changes meanwhile.
         let mut passed = Checks::default();
         loop {
@@ -57,13 +58,15 @@ impl Engine for Embedded {
             let answer = match step {
                 Ok(Continue(checks)) => {
                     passed = checks.clone();
-                    commit = check_bodies(commit, move |commit| checks.run(commit)).await?;
+                    let checked =
+                        check_bodies(commit.into_owned(), move |commit| checks.run(commit));
+                    commit = Cow::Owned(checked.await?);
                     continue;
                 }
                 Ok(Break(sent)) => Ok(sent),
                 Err(refusal) => Err(refusal),
             };
-            return self.shared().committer.durable(end).await.and(answer);
+            return self.shared().durable(end).await.and(answer);
         }
     }
 

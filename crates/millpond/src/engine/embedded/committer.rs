@@ -1,10 +1,13 @@
 //! Group commit. The committer syncs as soon as somebody waits, and whoever arrives during that sync
 //! shares the next. There is no timer to tune: the slower the disk, the larger the groups.
+//!
+//! Waking the committer and being woken by it can take as long as a fast disk's sync. So while groups
+//! are tiny and syncs are quick, a server's callers sync on their own thread.
 
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
-use std::time::Duration;
+use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering};
+use std::sync::{Arc, Weak};
+use std::time::{Duration, Instant};
 
-use millpond_core::machine::Location;
 use millpond_log::raw::{Position, Store};
 use parking_lot::{Condvar, Mutex};
 use tokio::sync::oneshot;
@@ -16,8 +19,18 @@ use crate::{Durability, Result};
 /// before its manifest records the last sync.
 pub const BACKGROUND_DELAY: Duration = Duration::from_millis(200);
 
+/// The largest group, and the longest sync, after which callers still sync for themselves.
+const TINY_GROUP: usize = 4;
+const QUICK_SYNC: Duration = Duration::from_millis(1);
+
 pub struct Committer {
     durability: Durability,
+    /// For callers, if they may block their threads with a sync.
+    store: Option<Weak<Store>>,
+    /// Those who have asked for a sync since the last began.
+    group: AtomicUsize,
+    /// The last sync was quick and had a tiny group, and none is running.
+    is_calm: AtomicBool,
     /// How far the last sync is known to have reached.
     synced: AtomicU64,
     /// Set by writers, and cleared when there is nothing left to sync or record.
@@ -33,9 +46,17 @@ struct Inbox {
 }
 
 impl Committer {
-    pub fn new(durability: Durability, synced: Position) -> Self {
-        let (inbox, wakeup) = Default::default();
-        Self { durability, synced: synced.0.into(), is_active: false.into(), inbox, wakeup }
+    pub fn new(durability: Durability, store: &Arc<Store>, callers_may_sync: bool) -> Self {
+        Self {
+            durability,
+            store: callers_may_sync.then(|| Arc::downgrade(store)),
+            group: AtomicUsize::new(0),
+            is_calm: false.into(),
+            synced: store.synced().0.into(),
+            is_active: false.into(),
+            inbox: Mutex::default(),
+            wakeup: Condvar::new(),
+        }
     }
 
     /// Whether [`Self::durable`] waits for a sync.
@@ -43,10 +64,26 @@ impl Committer {
         self.durability == Durability::Sync
     }
 
-    /// Returns once the journal up to `end` is as durable as promised.
-    pub async fn durable(&self, end: Position) -> Result<()> {
-        if !self.is_awaited() || end.0 <= self.synced.load(Ordering::Acquire) {
+    /// Returns once the journal up to `end` is as durable as promised. `commit` is as for [`Self::run`].
+    pub async fn durable(&self, end: Position, commit: impl Fn()) -> Result<()> {
+        let is_synced = || end.0 <= self.synced.load(Ordering::Acquire);
+        if !self.is_awaited() || is_synced() {
             return Ok(());
+        }
+        self.group.fetch_add(1, Ordering::Relaxed);
+        if let Some(store) = self.store.as_ref().filter(|_| self.is_calm.load(Ordering::Relaxed)) {
+            // So that all who are ready to join the group do.
+            tokio::task::yield_now().await;
+            if !is_synced()
+                && self.group.load(Ordering::Relaxed) <= TINY_GROUP
+                && self.is_calm.swap(false, Ordering::Relaxed)
+                && let Some(store) = store.upgrade()
+            {
+                self.sync_group(&store, commit)?;
+            }
+            if is_synced() {
+                return Ok(());
+            }
         }
         let (sender, answer) = oneshot::channel();
         {
@@ -58,12 +95,6 @@ impl Committer {
         }
         self.wakeup.notify_one();
         answer.await.unwrap_or_else(|_| Err(closed()))
-    }
-
-    /// The same for one record. Syncs end between batches, so one that has passed a record's first
-    /// byte has all its batch.
-    pub async fn record_durable(&self, record: Location) -> Result<()> {
-        self.durable(Position(record.0 + 1)).await
     }
 
     pub fn note_write(&self) {
@@ -97,8 +128,7 @@ impl Committer {
             }
             drop(inbox);
 
-            commit();
-            let result = self.sync(store);
+            let result = self.sync_group(store, &commit);
             let reached = *result.as_ref().unwrap_or(&Position(u64::MAX));
             answered.extend(self.inbox.lock().waiters.extract_if(.., |(end, _)| *end <= reached));
             for (_, waiter) in answered.drain(..) {
@@ -108,9 +138,18 @@ impl Committer {
         }
     }
 
+    fn sync_group(&self, store: &Store, commit: impl Fn()) -> Result<Position> {
+        self.is_calm.store(false, Ordering::Relaxed);
+        let (group, began) = (self.group.swap(0, Ordering::Relaxed), Instant::now());
+        commit();
+        let synced = self.sync(store)?;
+        self.is_calm.store(group <= TINY_GROUP && began.elapsed() < QUICK_SYNC, Ordering::Relaxed);
+        Ok(synced)
+    }
+
     fn sync(&self, store: &Store) -> Result<Position> {
         let synced = store.sync().map_err(storage_error)?;
-        self.synced.store(synced.0, Ordering::Release);
+        self.synced.fetch_max(synced.0, Ordering::Release);
         Ok(synced)
     }
 

@@ -59,6 +59,10 @@ impl Journal {
         self.appender.commit().map_err(storage_error)
     }
 
+    pub fn prepare_sync(&mut self) -> Result<()> {
+        self.commit().map(|()| self.appender.zero_ahead())
+    }
+
     /// Whether enough has happened since [`Self::measure`] for the compactor to take a look.
     pub fn has_changed(&self, usage: &Usage) -> bool {
         let (segment, freed) = self.measured_at;

@@ -40,6 +40,7 @@ pub struct Config {
     pub disk: Arc<dyn Disk>,
     pub dir: PathBuf,
     pub durability: Durability,
+    pub callers_may_sync: bool,
     pub segment_bytes: usize,
     pub policy: Policy,
 }
@@ -62,7 +63,7 @@ impl Embedded {
         let place = (config.disk.clone(), &*config.dir, config.durability);
         let topics = Topics::open(place, &mut machine, &mut journal)?;
         let store = journal.store().clone();
-        let shared = Arc::new(Shared::new(machine, journal, topics, config.durability));
+        let shared = Arc::new(Shared::new(machine, journal, topics, &config));
         let running = Running {
             shared: shared.clone(),
             threads: Mutex::default(),

@@ -70,7 +70,7 @@ async fn deliver(
         unseen.deliveries.push(Delivery::new(bodies.read(message)?, receipt));
     }
     drop(bodies);
-    shared.committer.record_durable(leased.depends_on).await?;
+    shared.record_durable(leased.depends_on).await?;
     Ok(std::mem::take(&mut unseen.deliveries))
 }
 

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::SystemTime;
 
 use hashbrown::HashMap;
-use millpond_core::machine::{Context, Machine};
+use millpond_core::machine::{Context, Location, Machine};
 use millpond_log::raw::{Position, Store};
 use parking_lot::{Condvar, Mutex};
 use tokio::sync::Notify;
@@ -12,8 +12,8 @@ use tokio::sync::Notify;
 use super::committer::Committer;
 use super::journal::Journal;
 use super::topics::{Logs, Topics};
-use super::{closed, storage_error};
-use crate::{Durability, Result, Timestamp};
+use super::{Config, closed, storage_error};
+use crate::{Result, Timestamp};
 
 pub struct Shared {
     /// `None` once the broker is closed.
@@ -51,9 +51,9 @@ impl Shared {
         machine: Machine,
         journal: Journal,
         (topics, topic_logs): (Topics, Logs),
-        durability: Durability,
+        config: &Config,
     ) -> Self {
-        let committer = Committer::new(durability, journal.end());
+        let committer = Committer::new(config.durability, journal.store(), config.callers_may_sync);
         let waiters = HashMap::new();
         let state = State {
             machine,
@@ -84,8 +84,19 @@ impl Shared {
     /// refusals too, which can rest on what a crash would undo.
     pub async fn durably<T>(&self, work: impl FnOnce(&mut State) -> Result<T>) -> Result<T> {
         let (result, end) = self.begin(work)?;
-        self.committer.durable(end).await?;
+        self.durable(end).await?;
         result
+    }
+
+    /// Returns once the journal up to `end` is as durable as promised.
+    pub async fn durable(&self, end: Position) -> Result<()> {
+        self.committer.durable(end, || self.commit()).await
+    }
+
+    /// The same for one record. Syncs end between batches, so one that has passed a record's first
+    /// byte has all its batch.
+    pub async fn record_durable(&self, record: Location) -> Result<()> {
+        self.durable(Position(record.0 + 1)).await
     }
 
     /// The first half of [`Self::durably`]: the result, and what has to be durable before it is given.
@@ -142,10 +153,10 @@ impl Shared {
         Ok((result?, end))
     }
 
-    /// Hands all records to the operating system. If that fails, so does the next sync.
+    /// Hands all records to the operating system, for a sync. If that fails, so does the sync.
     pub fn commit(&self) {
         if let Some(state) = &mut *self.state.lock() {
-            let _ = state.journal.commit();
+            let _ = state.journal.prepare_sync();
         }
     }
 

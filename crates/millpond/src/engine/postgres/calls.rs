@@ -1,5 +1,6 @@
 //! The broker's calls on queues.
 
+use std::borrow::Cow;
 use std::sync::atomic::Ordering::Relaxed;
 
 use async_trait::async_trait;
@@ -87,8 +88,8 @@ fn parse_cursor(text: &str) -> Option<(&str, i64, i64)> {
 
 #[async_trait]
 impl Engine for Postgres {
-    async fn commit(&self, commit: Commit) -> Result<Vec<Sent>> {
-        self.database.commit(commit).await
+    async fn commit(&self, commit: Cow<'_, Commit>) -> Result<Vec<Sent>> {
+        self.database.commit(commit.into_owned()).await
     }
 
     async fn receive(&self, queue: &str, request: Receive) -> Result<Vec<Delivery>> {

@@ -155,7 +155,7 @@ impl TopicEngine for Postgres {
     async fn poll(&self, topic: &str, group: &str, request: Poll) -> Result<Events> {
         let subject = || Subject::Topic(topic.into(), Some(group.into()), None);
         let waiter = self.database.waiters.join(request.wait, subject);
-        let mut creates = true;
+        let mut creates = request.creates;
         loop {
             let mut unseen = Unseen {
                 database: self.database.clone(),

@@ -3,6 +3,7 @@
 mod catalog;
 mod topics;
 
+use std::borrow::Cow;
 use std::time::Duration;
 
 use async_trait::async_trait;
@@ -101,8 +102,8 @@ impl Remote {
 
 #[async_trait]
 impl Engine for Remote {
-    async fn commit(&self, commit: Commit) -> Result<Vec<Sent>> {
-        let reply: api::SendReply = match commit.into() {
+    async fn commit(&self, commit: Cow<'_, Commit>) -> Result<Vec<Sent>> {
+        let reply: api::SendReply = match commit.into_owned().into() {
             CommitRoute::Send(queue, body) => self.post(&["queues", &queue, "send"], body).await?,
             CommitRoute::Commit(body) => self.post(&["commit"], body).await?,
         };

@@ -25,7 +25,7 @@ impl Embedded {
             Some(found) => found,
             None => self.configure_blocking(name, RetentionChange::new()).await?,
         };
-        self.shared().committer.record_durable(found.info.location).await?;
+        self.shared().record_durable(found.info.location).await?;
         Ok(found)
     }
 
@@ -63,7 +63,7 @@ impl Embedded {
         let mut unseen =
             Unseen { shared: self.shared(), topic: found.info.number, group, leases, skipped };
         let fetched = fetched?;
-        self.shared().committer.record_durable(depends_on).await?;
+        self.shared().record_durable(depends_on).await?;
 
         let (mut events, mut answer) = (fetched.events.into_iter().peekable(), Events::default());
         let mut missing = Vec::new();
@@ -136,8 +136,11 @@ impl TopicEngine for Embedded {
 
     async fn poll(&self, topic: &str, group: &str, request: Poll) -> Result<Events> {
         let deadline = Instant::now() + request.wait;
-        let found = self.find_or_create(topic).await?;
-        let (waiter, mut create) = (found.log.waiters.join(group), true);
+        let mut create = request.creates;
+        let found =
+            if create { Some(self.find_or_create(topic).await?) } else { self.find_topic(topic)? };
+        let Some(found) = found else { return Ok(Events::default()) };
+        let waiter = found.log.waiters.join(group);
         while let Some(offsets) = self.refresh(&found)? {
             let polled = self.shared().locked(|state| {
                 state.run(|machine, cx| {
