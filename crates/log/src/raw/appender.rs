@@ -19,8 +19,10 @@ const OVERHEAD: usize = MARK_BYTES + SEAL_BYTES;
 /// A segment with more unused room than this gives it back before it is sealed.
 const TRIM_ABOVE: usize = 64 << 10;
 const KEPT_BUFFER_BYTES: usize = 1 << 20;
-/// How much [`Appender::zero_ahead`] writes at a time. It pays for syncs of up to a quarter of that.
+/// How much [`Appender::zero_ahead`] writes at a time.
 const ZEROED_BYTES: usize = 512 << 10;
+/// That pays once this many syncs share it.
+const SYNCS_TO_PAY: u32 = 16;
 
 /// Appends batches: [`reserve`](Self::reserve) begins one, [`push`](Self::push) adds its entries,
 /// and [`commit`](Self::commit) writes all that has gathered.
@@ -40,6 +42,8 @@ pub struct Appender {
     open_entry: Option<usize>,
     /// Up to here the file has been written, if only with zeros.
     zeroed: Position,
+    /// How many syncs in a row were small enough for zeros to pay.
+    small_syncs: u32,
 }
 
 impl Appender {
@@ -56,6 +60,7 @@ impl Appender {
             staged: vec![],
             open_entry: None,
             zeroed: Position::default(),
+            small_syncs: 0,
         }
     }
 
@@ -80,9 +85,10 @@ impl Appender {
     /// this has one of them do that for many.
     pub fn zero_ahead(&mut self) {
         let end = Position::new(self.segment.number(), self.tail.end());
-        if end > self.zeroed
-            && end.0.saturating_sub(self.store.synced().0) <= ZEROED_BYTES as u64 / 4
-        {
+        let unsynced = end.0.saturating_sub(self.store.synced().0);
+        let is_small = unsynced <= ZEROED_BYTES as u64 / u64::from(SYNCS_TO_PAY);
+        self.small_syncs = if is_small { self.small_syncs.saturating_add(1) } else { 0 };
+        if end > self.zeroed && self.small_syncs >= SYNCS_TO_PAY {
             let zeros = vec![0; self.tail.room().min(ZEROED_BYTES)];
             // The room reads as zeros already, so a failure changes nothing.
             let _ = self.tail.file().write_at(self.tail.end(), &zeros);
