@@ -21,5 +21,6 @@ need_python() {
     python=target/python/bin
     python3 -c 'import ensurepip' 2>/dev/null || need python3-venv python3-venv
     [[ -x $python/pip ]] || python3 -m venv target/python
-    $python/pip install --quiet --disable-pip-version-check 'psycopg[binary]' 'stomp.py==9.*' ruff mypy
+    $python/pip install --quiet --disable-pip-version-check 'psycopg[binary]' 'stomp.py==9.*' \
+        grpcio-health-checking grpcio-reflection ruff mypy
 }

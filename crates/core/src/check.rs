@@ -259,7 +259,7 @@ pub fn quote(text: &str) -> String {
 }
 
 /// Another library's complaint, which may quote a caller's text at any length.
-pub(crate) fn cut(text: &str) -> String {
+pub fn cut(text: &str) -> String {
     match text.floor_char_boundary(400) {
         end if end < text.len() => format!("{}…", &text[..end]),
         _ => text.to_owned(),

@@ -8,6 +8,7 @@
 pub mod check;
 pub mod columns;
 mod error;
+pub mod extension;
 pub mod json;
 pub mod machine;
 mod message;
@@ -29,7 +30,7 @@ pub use request::{
     Redrive, Settlement,
 };
 pub use schedule::{NewSchedule, Progress, Run, Schedule, Timing};
-pub use schema::{NewSchema, Schema, SchemaName, Validator};
+pub use schema::{Fault, NewSchema, Schema, SchemaName, Validator};
 pub use settings::{Backoff, Limit, Rate, Settings, SettingsChange};
 pub use time::Timestamp;
 pub use topic::{Event, Events, Group, Poll, Retention, RetentionChange, Seek, Topic};

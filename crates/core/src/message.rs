@@ -100,6 +100,12 @@ impl NewMessage {
         self.body.len() + pairs_bytes(&self.headers)
     }
 
+    /// What a receiver sees of it: body, content type, headers and priority.
+    #[doc(hidden)]
+    pub fn content(&self) -> (&[u8], Option<&str>, &BTreeMap<String, String>, u32) {
+        (&self.body, self.content_type.as_deref(), &self.headers, self.priority)
+    }
+
     #[doc(hidden)]
     pub fn has_id(&self) -> bool {
         self.id.is_some()

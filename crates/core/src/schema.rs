@@ -170,20 +170,36 @@ struct Compiled {
     has_references: bool,
 }
 
+/// One way in which a value fails a schema. The value is left out, since errors reach logs and bodies
+/// must not.
+pub struct Fault {
+    /// A JSON pointer.
+    pub place: String,
+    /// Such as `required`. It is empty if the place is not known.
+    pub keyword: String,
+    pub complaint: String,
+}
+
 impl Compiled {
-    /// What is wrong with `value`. It is left out of that, since errors reach logs and bodies must not.
-    fn fault(&self, value: &Value) -> Option<String> {
+    fn faults(&self, value: &Value, most: usize) -> Vec<Fault> {
+        let describe = |error: jsonschema::ValidationError| Fault {
+            place: error.instance_path().to_string(),
+            keyword: error.kind().keyword().into(),
+            complaint: cut(&error.masked_with("the value").to_string()),
+        };
         // Through references, each level of a body can go through every object of the schema.
         let levels = if self.has_references { depth(value) + 1 } else { 1 };
         with_stack(levels * self.objects * CHECKING_STACK, || {
             if self.validator.is_valid(value) {
-                return None;
+                Vec::new()
             } else if levels > MAX_EXPLAINED_LEVELS {
-                return Some("it is nested too deeply to say where".into());
+                let complaint = "it is nested too deeply to say where".into();
+                vec![Fault { place: String::new(), keyword: String::new(), complaint }]
+            } else if most == 1 {
+                self.validator.validate(value).err().map(describe).into_iter().collect()
+            } else {
+                self.validator.iter_errors(value).take(most).map(describe).collect()
             }
-            let error = self.validator.validate(value).err()?;
-            let complaint = cut(&error.masked_with("the value").to_string());
-            Some(format!("at {}, {complaint}", place(&error.instance_path().to_string())))
         })
     }
 }
@@ -228,16 +244,21 @@ impl Validator {
         Ok(())
     }
 
-    fn check_body(&self, body: &[u8]) -> Result<()> {
+    /// The first `most` ways in which `value` fails.
+    pub fn faults(&self, value: &Value, most: usize) -> Result<Vec<Fault>> {
         let compiled = self.compiled.get_or_init(|| compile(&self.schema.schema));
-        let compiled = compiled.as_ref().map_err(Clone::clone)?;
+        Ok(compiled.as_ref().map_err(Clone::clone)?.faults(value, most))
+    }
+
+    fn check_body(&self, body: &[u8]) -> Result<()> {
         let body = body.strip_prefix("\u{feff}".as_bytes()).unwrap_or(body);
         let fault = match serde_json::from_slice::<Value>(body) {
             Err(error) => format!("it is not JSON ({error})"),
-            Ok(value) => {
-                let Some(fault) = compiled.fault(&value) else { return Ok(()) };
-                fault
-            }
+            Ok(value) => match self.faults(&value, 1)?.pop() {
+                None => return Ok(()),
+                Some(fault) if fault.keyword.is_empty() => fault.complaint,
+                Some(fault) => format!("at {}, {}", place(&fault.place), fault.complaint),
+            },
         };
         let Schema { name, version, .. } = &self.schema;
         let message = format!("the body does not match the schema {name}@{version}: {fault}");

@@ -13,7 +13,7 @@ use millpond_core::check::quote;
 
 pub fn check<B>(request: &Request<B>) -> Result<(), Error> {
     let text = |value: &HeaderValue| quote(&String::from_utf8_lossy(value.as_bytes()));
-    // Browsers always send a Host; HTTP/1.0 tools may not.
+    // Browsers always send a Host, as they speak no HTTP/2 without TLS. Other clients may not.
     let host = request.headers().get(HOST);
     if let Some(host) = host.filter(|host| !host.to_str().is_ok_and(is_loopback)) {
         let message = format!(

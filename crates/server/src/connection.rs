@@ -1,18 +1,19 @@
 //! Accepts connections, serves those that speak HTTP, and ends them gently.
 
 use std::convert::Infallible;
-use std::pin::Pin;
+use std::io::Cursor;
+use std::pin::{Pin, pin};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
 use axum::body::Body;
 use hyper::body::Incoming;
-use hyper::server::conn::http1;
+use hyper::server::conn::{http1, http2};
 use hyper::service::service_fn;
 use hyper::{Request, StatusCode};
-use hyper_util::rt::TokioIo;
-use tokio::io::AsyncWriteExt;
+use hyper_util::rt::{TokioExecutor, TokioIo};
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{TcpListener, TcpStream};
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
@@ -25,6 +26,16 @@ const ACCEPT_RETRY: Duration = Duration::from_millis(100);
 /// Closing with unread input resets the connection, which can destroy the reply that says why a
 /// request was refused. So input is read and dropped for this long.
 pub const LINGER: Duration = Duration::from_secs(2);
+/// What a client sends first if it speaks HTTP/2 without asking, as gRPC's do.
+const HTTP2_PREFACE: &[u8] = b"PRI * HTTP/2.0";
+/// Calls at once on a connection. A client queues the rest.
+const MOST_STREAMS: u32 = 1024;
+
+/// What follows HTTP/1 on a connection, with what has been read of it.
+enum Sequel {
+    WebSocket(Vec<u8>),
+    Http2(Vec<u8>),
+}
 
 pub async fn accept<F: Future<Output = ()> + Send + 'static>(
     listener: TcpListener,
@@ -50,17 +61,19 @@ pub async fn accept<F: Future<Output = ()> + Send + 'static>(
 
 pub async fn serve_http(mut stream: TcpStream, http: Arc<Http>, stopping: CancellationToken) {
     match Box::pin(answer_requests(&mut stream, &http, &stopping)).await {
-        Some(read) => Box::pin(websocket::serve(http.hub.clone(), stream, read, stopping)).await,
+        Some(Sequel::Http2(read)) => Box::pin(answer_streams(stream, read, http, stopping)).await,
+        Some(Sequel::WebSocket(read)) => {
+            Box::pin(websocket::serve(http.hub.clone(), stream, read, stopping)).await
+        }
         None => linger(stream, &stopping).await,
     }
 }
 
-/// If the last request was for a WebSocket, returns what has been read after it.
 async fn answer_requests(
     stream: &mut TcpStream,
     http: &Http,
     stopping: &CancellationToken,
-) -> Option<Vec<u8>> {
+) -> Option<Sequel> {
     let is_upgraded = &AtomicBool::new(false);
     let service = service_fn(|request: Request<Incoming>| async move {
         let response = http.answer(request.map(Body::new)).await;
@@ -78,7 +91,31 @@ async fn answer_requests(
             let _ = running.await;
         }
     }
-    is_upgraded.load(Relaxed).then(|| connection.into_parts().read_buf.into())
+    match connection.into_parts().read_buf {
+        read if is_upgraded.load(Relaxed) => Some(Sequel::WebSocket(read.into())),
+        read => read.starts_with(HTTP2_PREFACE).then(|| Sequel::Http2(read.into())),
+    }
+}
+
+async fn answer_streams(
+    stream: TcpStream,
+    read: Vec<u8>,
+    http: Arc<Http>,
+    stopping: CancellationToken,
+) {
+    let (input, output) = stream.into_split();
+    let stream = TokioIo::new(tokio::io::join(Cursor::new(read).chain(input), output));
+    let service = service_fn(move |request: Request<Incoming>| {
+        let http = http.clone();
+        async move { Ok::<_, Infallible>(http.answer(request.map(Body::new)).await) }
+    });
+    let mut builder = http2::Builder::new(TokioExecutor::new());
+    let mut running =
+        pin!(builder.max_concurrent_streams(MOST_STREAMS).serve_connection(stream, service));
+    if stopping.run_until_cancelled(running.as_mut()).await.is_none() {
+        running.as_mut().graceful_shutdown();
+        let _ = running.await;
+    }
 }
 
 pub async fn linger(mut stream: TcpStream, stopping: &CancellationToken) {

@@ -5,6 +5,7 @@
 
 mod api;
 mod browser_guard;
+mod chronoqueue;
 mod connection;
 mod listen;
 mod port;
@@ -42,6 +43,7 @@ pub async fn serve(
     let http = Arc::new(Http {
         hub: hub.clone(),
         tlq: tlq::App::new(broker.clone(), &tlq),
+        chronoqueue: chronoqueue::wire::App::new(broker.clone(), stopping.clone()),
         api: api::router(broker, stopping.clone()),
     });
     let http_port = listeners.addresses(Port::Http).next().map(|address| address.port());
@@ -71,12 +73,21 @@ pub async fn serve(
 struct Http {
     hub: Arc<push::Hub>,
     tlq: tlq::App,
+    chronoqueue: chronoqueue::wire::App,
     api: Router,
 }
 
 impl Http {
     async fn answer(&self, request: Request) -> Response {
-        if let Err(refusal) = browser_guard::check(&request) {
+        let allowed = browser_guard::check(&request);
+        if let Some(route) = chronoqueue::wire::Route::of(&request) {
+            return match allowed {
+                // Boxed, so that other requests do not carry its size.
+                Ok(()) => Box::pin(self.chronoqueue.answer(route, request)).await,
+                Err(refusal) => route.refuse(refusal),
+            };
+        }
+        if let Err(refusal) = allowed {
             return reply::error(refusal);
         }
         if let Some(route) = tlq::Route::of(request.uri().path()) {

@@ -69,7 +69,7 @@ impl QueueRow {
         Ok(())
     }
 
-    pub(super) fn settings(&self) -> Result<Settings> {
+    pub fn settings(&self) -> Result<Settings> {
         let row = &self.settings;
         let count = |bound: Option<i64>| limit(bound, |bound| bound as u64);
         let rate = |most: Option<i64>, per: Option<i64>| {

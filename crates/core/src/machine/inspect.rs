@@ -85,6 +85,13 @@ impl Machine {
         Ok(self.queues[&number].describe())
     }
 
+    /// How many done and how many canceled messages a queue keeps.
+    pub fn count_finished(&mut self, cx: &mut Context, name: &str) -> Result<[u64; 2]> {
+        let number = self.look_at(cx, name)?;
+        Ok([State::Done, State::Canceled]
+            .map(|state| self.queues[&number].line(state).len() as u64))
+    }
+
     /// Queues in the order of their names.
     pub fn queues(&self, after: Option<&str>, limit: usize) -> Page<Queue> {
         let names = self.names.range::<str, _>((after.map_or(Unbounded, Excluded), Unbounded));

@@ -9,6 +9,7 @@
 
 mod admin;
 mod apply;
+mod capped;
 mod codec;
 mod entry;
 mod fields;

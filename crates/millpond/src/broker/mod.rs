@@ -1,4 +1,5 @@
 mod catalog;
+mod local;
 mod replies;
 mod topics;
 

@@ -10,13 +10,14 @@ use std::borrow::Cow;
 use std::ops::Range;
 
 use async_trait::async_trait;
+use millpond_core::extension::{CappedExtension, Extended};
 use millpond_core::reply::ReplyAddress;
 use millpond_core::{NewSchema, Settlement};
 
 use crate::{
     Claims, Commit, Delivery, Error, ErrorCode, ErrorCount, Events, Filter, Group, Message,
     NewMessage, NewSchedule, Outcome, Page, Poll, Purge, Queue, Receive, Redrive, Result,
-    RetentionChange, Schedule, Schema, Seek, Sent, SettingsChange, Topic,
+    RetentionChange, Schedule, Schema, Seek, Sent, Settings, SettingsChange, Topic,
 };
 
 /// The broker's calls, with arguments that have passed `millpond_core::check`.
@@ -38,6 +39,7 @@ pub trait Engine: TopicEngine + CatalogEngine {
     async fn errors(&self, queue: &str) -> Result<Vec<ErrorCount>>;
     /// For an inbox that this broker does not have.
     async fn forward_replies(&self, to: ReplyAddress, messages: Vec<NewMessage>) -> Result<()>;
+    fn local(&self) -> Result<&dyn LocalEngine>;
     fn max_message_size(&self) -> usize;
     /// Fails if only a restart can help.
     fn check_alive(&self) -> Result<()>;
@@ -81,6 +83,20 @@ pub trait CatalogEngine {
     async fn delete_schema(&self, name: &str) -> Result<Schema>;
     async fn schema(&self, name: &str) -> Result<Schema>;
     async fn schemas(&self, after: Option<&str>, limit: usize) -> Result<Page<Schema>>;
+}
+
+/// The same for what the native API has no route for.
+#[async_trait]
+pub trait LocalEngine: Sync {
+    async fn settings(&self, queue: &str) -> Result<Settings>;
+    async fn count_finished(&self, queue: &str) -> Result<[u64; 2]>;
+    async fn holding(&self, queue: &str, id: &str) -> Result<(Message, Option<String>)>;
+    async fn extend_capped(
+        &self,
+        queue: &str,
+        receipt: &str,
+        extension: CappedExtension,
+    ) -> Result<Extended>;
 }
 
 /// Runs `work` where it may block.

@@ -3,6 +3,7 @@
 //! Time is real here, so a test waits for events with long polls, and never asserts that something
 //! has not happened yet unless it is an hour away. Exact times are tested in `millpond-core`.
 
+mod capped;
 mod catalog;
 mod fixture;
 mod keys;

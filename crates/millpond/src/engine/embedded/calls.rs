@@ -15,7 +15,7 @@ use tokio::task::yield_now;
 use super::bodies::Bodies;
 use super::shared::Shared;
 use super::{Embedded, blocking, receive};
-use crate::engine::{Engine, check_bodies};
+use crate::engine::{Engine, LocalEngine, check_bodies};
 use crate::{
     Claims, Commit, Delivery, ErrorCount, Filter, Message, NewMessage, Outcome, Page, Purge, Queue,
     Receive, Redrive, Result, Sent, SettingsChange, State,
@@ -165,6 +165,10 @@ impl Engine for Embedded {
     async fn forward_replies(&self, _: ReplyAddress, _: Vec<NewMessage>) -> Result<()> {
         // There is no other broker, so their owner has left.
         Ok(())
+    }
+
+    fn local(&self) -> Result<&dyn LocalEngine> {
+        Ok(self)
     }
 
     fn max_message_size(&self) -> usize {

@@ -21,7 +21,7 @@ pub const BACKGROUND_DELAY: Duration = Duration::from_millis(200);
 
 /// The largest group, and the longest sync, after which callers still sync for themselves.
 const TINY_GROUP: usize = 4;
-const QUICK_SYNC: Duration = Duration::from_millis(1);
+const QUICK_SYNC: Duration = Duration::from_millis(5);
 
 pub struct Committer {
     durability: Durability,

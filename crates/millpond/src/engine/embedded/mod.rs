@@ -14,6 +14,7 @@ mod committer;
 mod compactor;
 mod directory;
 mod journal;
+mod local;
 mod receive;
 mod shared;
 mod timer;

@@ -14,7 +14,7 @@ use tokio_postgres::Row;
 use super::Postgres;
 use super::receive::{message_from, receipt_from};
 use super::statement::{Parameters, Patience, value};
-use crate::engine::Engine;
+use crate::engine::{Engine, LocalEngine};
 use crate::{
     Claims, Commit, Delivery, Error, ErrorCount, Filter, Message, NewMessage, Outcome, Page, Purge,
     Queue, Receive, Redrive, Result, Sent, SettingsChange,
@@ -204,6 +204,10 @@ impl Engine for Postgres {
 
     async fn forward_replies(&self, to: ReplyAddress, messages: Vec<NewMessage>) -> Result<()> {
         self.database.forward_replies(to, messages).await
+    }
+
+    fn local(&self) -> Result<&dyn LocalEngine> {
+        Ok(self)
     }
 
     fn max_message_size(&self) -> usize {

@@ -9,6 +9,7 @@ mod calls;
 mod catalog;
 pub mod check;
 mod connection;
+mod local;
 pub mod migrate;
 mod policy;
 mod pool;

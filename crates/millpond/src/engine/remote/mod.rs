@@ -177,6 +177,10 @@ impl Engine for Remote {
         Ok(())
     }
 
+    fn local(&self) -> Result<&dyn super::LocalEngine> {
+        Err(Error::invalid("a broker on a server's URL cannot be served again"))
+    }
+
     fn max_message_size(&self) -> usize {
         // The server has its own.
         MAX_BATCH_BYTES

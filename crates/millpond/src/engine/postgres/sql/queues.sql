@@ -34,6 +34,20 @@ begin
     return to_jsonb(_queue(queue));
 end $$;
 
+create function _call_existing(queue text) returns text language plpgsql as $$
+begin
+    return to_jsonb(_existing(queue));
+end $$;
+
+create function _call_count_finished(queue text, out done bigint, out canceled bigint) language plpgsql as $$
+declare
+    q queues := _existing(queue);
+begin
+    perform _tidy(q);
+    select count(*) filter (where state = 'done'), count(*) filter (where state = 'canceled') into done, canceled
+    from messages where queue_id = q.id and at is not null and state between 'done' and 'canceled';
+end $$;
+
 -- Writes what `_call_settings` gave, as changed. Returns null if somebody else changed it meanwhile.
 create function _call_configure(patience integer, changed text) returns text language plpgsql as $$
 declare

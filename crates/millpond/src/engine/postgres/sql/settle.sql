@@ -110,6 +110,8 @@ begin
         update messages m set extensions = m.extensions + 1, lease_length = _limit(length, m.lease_length),
             at = greatest(now, least(_after(now, _limit(length, m.lease_length)), _after(m.leased_at, q.timeout)))
         where m.ctid = any(rows);
+    when 'lock' then
+        -- Its caller goes on.
     end case;
 end $$;
 

@@ -1,0 +1,76 @@
+//! Leases that are looked up by their message's id, and extended within caps.
+
+use super::ids::Receipt;
+use super::inspect::Unread;
+use super::record::{Lease, Record, Status};
+use super::settle::Action;
+use super::slab::Slot;
+use super::{Context, Machine, Purpose};
+use crate::extension::{CappedExtension, Extended, ExtensionKind, Wish};
+use crate::{Limit, Message, Outcome, Result};
+
+impl Machine {
+    /// A message, and the receipt of its lease if it has one.
+    pub fn holding(
+        &mut self,
+        cx: &mut Context,
+        name: &str,
+        id: &str,
+    ) -> Result<(Unread, Option<String>)> {
+        let number = self.look_at(cx, name)?;
+        let slot = self.lookup(number, id).filter(|slot| !self.entries[*slot].is_remembered());
+        let slot = slot.ok_or_else(|| Message::not_found(name, id))?;
+        let entry = &self.entries[slot];
+        let receipt =
+            |lease: &Lease| Receipt { slot, tag: entry.identity.tag(), token: lease.token };
+        Ok((self.unread(slot), entry.lease().map(|lease| receipt(lease).to_text())))
+    }
+
+    pub fn extend_capped(
+        &mut self,
+        cx: &mut Context,
+        name: &str,
+        receipt: &str,
+        extension: CappedExtension,
+    ) -> Result<Extended> {
+        let receipt = Receipt::parse(receipt)?;
+        let Some(number) = self.find(name) else { return Ok(Extended::NotHeld(Outcome::Gone)) };
+        self.catch_up(cx, number)?;
+        cx.journal.reserve(Action::Extend(None).bound(), Purpose::Drain)?;
+        let claimed = self.claim(cx, number, receipt);
+        let extended =
+            claimed.map_or_else(Extended::NotHeld, |slot| self.grant(cx, slot, extension));
+        self.review(cx, number);
+        Ok(extended)
+    }
+
+    fn grant(&mut self, cx: &mut Context, slot: Slot, extension: CappedExtension) -> Extended {
+        let entry = &self.entries[slot];
+        let mut lease = entry.lease().expect("it was claimed").clone();
+        let granted = lease.leased_at.after(lease.length).max(entry.time());
+        let ceiling = lease.leased_at.after(extension.longest).max(granted);
+        let wanted = match extension.wish {
+            Wish::More(length) => granted + length,
+            Wish::FromNow(length) => cx.now + length,
+        };
+        let granted = match extension.kind {
+            ExtensionKind::Heartbeat => wanted.clamp(granted, ceiling),
+            ExtensionKind::Renewal { most } => {
+                if Limit::Finite(lease.extensions) >= most
+                    || (wanted > ceiling && granted == ceiling)
+                {
+                    return Extended::AtCap;
+                }
+                lease.extensions = lease.extensions.saturating_add(1);
+                wanted.min(ceiling)
+            }
+        };
+        let length = granted.unless_never().map(|end| end.since(lease.leased_at));
+        lease.length = length.map_or(Limit::Unlimited, Limit::Finite);
+        let latest = lease.leased_at.after(self.settings_of(slot).timeout);
+        let time = granted.min(cx.now.after(extension.gap)).min(latest);
+        let status = Status { time, lease: Some(Box::new(lease)), ..entry.status() };
+        self.emit(cx, Record::Moved { slot, status });
+        Extended::By(time.since(cx.now))
+    }
+}

@@ -1,0 +1,44 @@
+//! The calls that only a server's own front ends make. A broker on a server's URL refuses them.
+
+use millpond_core::check;
+use millpond_core::extension::{CappedExtension, Extended};
+
+use super::Broker;
+use crate::{Message, Result, Settings};
+
+impl Broker {
+    /// A queue's settings, without the cost of counting its messages.
+    #[doc(hidden)]
+    pub async fn settings(&self, queue: &str) -> Result<Settings> {
+        check::queue(queue)?;
+        self.engine.local()?.settings(queue).await
+    }
+
+    /// How many done and how many canceled messages a queue keeps.
+    #[doc(hidden)]
+    pub async fn count_finished(&self, queue: &str) -> Result<[u64; 2]> {
+        check::queue(queue)?;
+        self.engine.local()?.count_finished(queue).await
+    }
+
+    /// A message, and the receipt of its lease if it has one. So a protocol that names a lease in its
+    /// own way can check that, and still settle behind the fence.
+    #[doc(hidden)]
+    pub async fn holding(&self, queue: &str, id: &str) -> Result<(Message, Option<String>)> {
+        check::queue(queue)?;
+        check::name("id", id)?;
+        self.engine.local()?.holding(queue, id).await
+    }
+
+    /// Extends a lease within caps.
+    #[doc(hidden)]
+    pub async fn extend_capped(
+        &self,
+        queue: &str,
+        receipt: &str,
+        extension: CappedExtension,
+    ) -> Result<Extended> {
+        check::queue(queue)?;
+        self.engine.local()?.extend_capped(queue, receipt, extension).await
+    }
+}

@@ -1,0 +1,69 @@
+//! The calls that only a server's own front ends make.
+
+use std::time::Duration;
+
+use async_trait::async_trait;
+use millpond_core::columns::{QueueRow, millis, storable, stored};
+use millpond_core::extension::{CappedExtension, Extended, ExtensionKind, Wish};
+
+use super::Postgres;
+use super::calls::PATIENCE;
+use super::receive::{message_from, receipt_from};
+use super::settle::outcome;
+use super::statement::value;
+use crate::engine::LocalEngine;
+use crate::{Message, Result, Settings};
+
+#[async_trait]
+impl LocalEngine for Postgres {
+    async fn settings(&self, queue: &str) -> Result<Settings> {
+        let rows = self.run("select millpond._call_existing($1)", &[&queue]).await?;
+        stored::<QueueRow>(value(&rows)?)?.settings()
+    }
+
+    async fn count_finished(&self, queue: &str) -> Result<[u64; 2]> {
+        let rows =
+            self.run_long("select * from millpond._call_count_finished($1)", &[&queue]).await?;
+        Ok([0, 1].map(|column| rows[0].get::<_, i64>(column) as u64))
+    }
+
+    async fn holding(&self, queue: &str, id: &str) -> Result<(Message, Option<String>)> {
+        let rows = self.run("select * from millpond._call_holding($1, $2)", &[&queue, &id]).await?;
+        let row = rows.first().ok_or_else(|| Message::not_found(queue, id))?;
+        Ok((message_from(row)?, receipt_from(row).map(Into::into)))
+    }
+
+    async fn extend_capped(
+        &self,
+        queue: &str,
+        receipt: &str,
+        extension: CappedExtension,
+    ) -> Result<Extended> {
+        let (more, from_now) = match extension.wish {
+            Wish::More(length) => (Some(millis(length)), None),
+            Wish::FromNow(length) => (None, Some(millis(length))),
+        };
+        let (is_renewal, most) = match extension.kind {
+            ExtensionKind::Heartbeat => (false, None),
+            ExtensionKind::Renewal { most } => (true, most.finite().map(i64::from)),
+        };
+        let [longest, gap] = [extension.longest, extension.gap].map(|cap| cap.finite().map(millis));
+        let sql = "select * from millpond._call_extend_capped($1, $2, $3, $4, $5, $6, $7, $8, $9)";
+        let receipt = storable(receipt);
+        let rows = self
+            .run(
+                sql,
+                &[PATIENCE, &queue, &receipt, &more, &from_now, &longest, &gap, &is_renewal, &most],
+            )
+            .await?;
+        Ok(match (value(&rows)?, rows[0].get::<_, Option<i64>>(1)) {
+            ("ok", Some(left)) => Extended::By(Duration::from_millis(left as u64)),
+            ("ok", None) => Extended::AtCap,
+            (lost, _) => {
+                // It may have lapsed just now.
+                self.database.waiters.stir_queue(queue);
+                Extended::NotHeld(outcome(lost))
+            }
+        })
+    }
+}

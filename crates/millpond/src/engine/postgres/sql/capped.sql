@@ -1,0 +1,50 @@
+-- Leases that are looked up by their message's id, and extended within caps.
+
+-- A message, with the receipt of its lease if it has one.
+create function _call_holding(queue text, id text) returns setof _message language plpgsql as $$
+declare
+    q queues := _existing(queue);
+    shown _message;
+    held record;
+begin
+    select m as message, m.ctid as row into held from messages m
+    where m.identity = _identity(id) and m.queue_id = q.id and m.state <> 'remembered';
+    if found then
+        shown := _show(q, held.message);
+        shown.receipt := _receipt((held.message).identity, (held.message).token, held.row);
+        return next shown;
+    end if;
+end $$;
+
+-- The core's `CappedExtension` describes this. `remaining` is null for a renewal that is at a cap.
+create function _call_extend_capped(patience integer, queue text, receipt text, more bigint, from_now bigint,
+    longest bigint, gap bigint, is_renewal boolean, most bigint, out outcome text, out remaining bigint)
+language plpgsql as $$
+declare
+    q queues := _queue(queue);
+    now bigint;
+    m record;
+    granted bigint;
+    ceiling bigint;
+    wanted bigint;
+begin
+    perform _be_patient(patience);
+    outcome := (_settle(q, array[receipt], false, 'lock', null, null, null)).outcomes[1];
+    if outcome <> 'ok' then
+        return;
+    end if;
+    now := _now();
+    select ctid as row, at, leased_at, lease_length, extensions into m from messages
+    where identity = left(receipt, 32)::uuid and queue_id = q.id;
+    granted := greatest(_after(m.leased_at, m.lease_length), m.at);
+    ceiling := greatest(_after(m.leased_at, longest), granted);
+    wanted := case when more is null then _after(now, from_now) else _after(granted, more) end;
+    if is_renewal and (m.extensions >= most or (wanted > ceiling and granted = ceiling)) then
+        return;
+    end if;
+    granted := least(greatest(wanted, case when not is_renewal then granted end), ceiling);
+    update messages set extensions = m.extensions + is_renewal::integer,
+        lease_length = nullif(granted, _never()) - m.leased_at,
+        at = greatest(now, least(granted, _after(now, gap), _after(m.leased_at, q.timeout)))
+    where ctid = m.row returning at - now into remaining;
+end $$;

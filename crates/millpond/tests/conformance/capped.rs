@@ -1,0 +1,76 @@
+//! Leases that a front end looks up by id, and extends within caps.
+
+use std::time::Duration;
+
+use millpond::*;
+use millpond_core::extension::ExtensionKind::{Heartbeat, Renewal};
+use millpond_core::extension::Wish::{FromNow, More};
+use millpond_core::extension::{CappedExtension, Extended, ExtensionKind, Wish};
+
+use crate::conformance;
+use crate::fixture::*;
+
+const RENEWAL: ExtensionKind = Renewal { most: Limit::Unlimited };
+
+/// Up to four hours in all.
+fn asking(kind: ExtensionKind, wish: Wish) -> CappedExtension {
+    CappedExtension { wish, longest: (4 * HOUR).into(), gap: Limit::Unlimited, kind }
+}
+
+/// The hours that the lease has left, to the nearest. `None` at a cap.
+async fn extend(pond: &Fixture, job: &Delivery, extension: CappedExtension) -> Option<u64> {
+    match pond.owner().extend_capped(Q, &job.receipt, extension).await.unwrap() {
+        Extended::By(left) => Some((left + HOUR / 2).as_secs() / 3600),
+        Extended::AtCap => None,
+        Extended::NotHeld(outcome) => panic!("{outcome}"),
+    }
+}
+
+conformance! {
+    async fn a_capped_extension_keeps_to_each_of_its_caps(pond) {
+        pond.put("job").await;
+        let job = pond.take_with(Receive::new().lease(HOUR)).await;
+        let beat = asking(Heartbeat, More(HOUR));
+        assert_eq!(extend(&pond, &job, beat).await, Some(2));
+        assert_eq!(extend(&pond, &job, asking(Heartbeat, FromNow(HOUR))).await, Some(2));
+        assert_eq!(extend(&pond, &job, CappedExtension { gap: HOUR.into(), ..beat }).await, Some(1));
+        pond.restart().await;
+        // The gap took away nothing that was granted.
+        assert_eq!(extend(&pond, &job, beat).await, Some(4));
+        assert_eq!(extend(&pond, &job, beat).await, Some(4));
+        assert_eq!(extend(&pond, &job, asking(RENEWAL, More(HOUR))).await, None);
+
+        let twice = Renewal { most: 2.into() };
+        assert_eq!(extend(&pond, &job, asking(twice, FromNow(HOUR))).await, Some(1));
+        assert_eq!(extend(&pond, &job, asking(twice, FromNow(9 * HOUR))).await, Some(4));
+        assert_eq!(extend(&pond, &job, asking(twice, FromNow(HOUR))).await, None);
+        let held = pond.message(Q, &job.id).await.unwrap();
+        assert_eq!((held.extensions, held.lease), (2, (4 * HOUR).into()));
+
+        pond.set(SettingsChange::new().timeout(2 * HOUR)).await;
+        assert_eq!(extend(&pond, &job, beat).await, Some(2));
+    }
+
+    async fn a_lease_that_is_looked_up_by_id_is_still_fenced(pond) {
+        refused(pond.owner().settings(Q).await, ErrorCode::NotFound, Q);
+        pond.set(no_backoff().keep_finished(Limit::<Duration>::Unlimited)).await;
+        assert_eq!(pond.owner().settings(Q).await, Ok(pond.queue(Q).await.unwrap().settings));
+        let id = pond.put("job").await;
+        assert_eq!(pond.owner().holding(Q, &id).await.unwrap().1, None);
+        refused(pond.owner().holding(Q, "other").await, ErrorCode::NotFound, "other");
+
+        let first = pond.take_with(Receive::new().lease(HOUR)).await;
+        let (message, stale) = pond.owner().holding(Q, &id).await.unwrap();
+        assert_eq!(message, first.message);
+        let beat = asking(Heartbeat, More(HOUR));
+        extend(&pond, &first, CappedExtension { gap: BRIEF.into(), ..beat }).await;
+        assert_eq!(pond.take_with(Receive::new().lease(HOUR)).await.attempt, 2);
+        let extended = pond.owner().extend_capped(Q, &stale.unwrap(), beat).await;
+        assert_eq!(extended, Ok(Extended::NotHeld(Outcome::LeaseLost)));
+
+        let (_, receipt) = pond.owner().holding(Q, &id).await.unwrap();
+        assert_eq!(pond.ack(Q, receipt).await.unwrap(), [Outcome::Ok]);
+        pond.cancel(Q, [pond.put("a").await, pond.put("b").await]).await.unwrap();
+        assert_eq!(pond.owner().count_finished(Q).await, Ok([1, 2]));
+    }
+}

@@ -1,0 +1,158 @@
+//! Dead letters. They stay in their own queue, and a DLQ's name leads to the queues that it is for.
+
+use std::cmp::Reverse;
+use std::collections::VecDeque;
+use std::ops::ControlFlow::Continue;
+
+use millpond::{NewMessage, Purge, Redrive, State::Dead};
+use millpond_core::check;
+
+use super::listing::{self, MOST_BYTES, PAGE};
+use super::messages::{Listed, show, state_of};
+use super::policy::Policy;
+use super::proto::*;
+use super::queues::Known;
+use super::refusal::{Answer, Lookup, Refusal};
+use super::{Service, payload, time};
+
+/// A queue, and how many dead messages it has.
+struct Source(Known, u64);
+
+fn copy_of(dead: millpond::Message) -> NewMessage {
+    let own = payload::own_fields(&dead.headers).unwrap_or_default();
+    let lease = Policy::read(own.lease_policy, own.lease_duration).unwrap_or_default().base;
+    let copy = NewMessage::new(dead.body)
+        .id(dead.id)
+        .priority(dead.priority)
+        .max_attempts(dead.max_attempts);
+    let copy = dead.content_type.into_iter().fold(copy, NewMessage::content_type);
+    let copy = dead.key.into_iter().fold(copy, NewMessage::key);
+    let copy = lease.into_iter().fold(copy, NewMessage::lease);
+    dead.headers.into_iter().fold(copy, |copy, (name, value)| copy.header(name, value))
+}
+
+impl Service {
+    /// The queue of that name, the one without its `-dlq` or `_dlq`, and all that name it as theirs.
+    async fn sources(&self, dlq: &str) -> Answer<Vec<Source>> {
+        check::queue(dlq)?;
+        let stem = dlq.strip_suffix("-dlq").or(dlq.strip_suffix("_dlq"));
+        let all = self.all_queues("").await?.into_iter();
+        let all =
+            all.map(|queue| Source(Known::new(queue.name, queue.settings), queue.counts.dead));
+        let is_source = |Source(queue, _): &Source| {
+            queue.name == dlq
+                || stem == Some(&queue.name)
+                || queue.metadata.dead_letter_queue_name == dlq
+        };
+        let sources: Vec<_> = all.filter(is_source).collect();
+        if sources.is_empty() { Err(Refusal::not_found("queue", dlq)) } else { Ok(sources) }
+    }
+
+    /// A dead letter, and the name of its queue.
+    async fn dead_letter(&self, dlq: &str, id: &str) -> Answer<(String, millpond::Message)> {
+        let mut refusal = Refusal::not_found("message", id);
+        for Source(queue, _) in self.sources(dlq).await? {
+            let Some((message, _)) = self.broker.holding(&queue.name, id).await.if_any()? else {
+                continue;
+            };
+            if message.state == Dead {
+                return Ok((queue.name, message));
+            }
+            let state = state_of(message.state).as_str_name();
+            refusal = Refusal::wrong_state(format!("message {id:?} is {state}, not ERRORED"));
+        }
+        Err(refusal)
+    }
+
+    /// The broker lists the oldest first, so this keeps the end of its list.
+    async fn newest_dead(&self, queue: &str, limit: usize) -> Answer<VecDeque<millpond::Message>> {
+        let size = |message: &millpond::Message| {
+            message.body.len() + check::pairs_bytes(&message.headers) + 64
+        };
+        let (mut kept, mut bytes) = (VecDeque::new(), 0);
+        let keep = |message| {
+            bytes += size(&message);
+            kept.push_front(message);
+            while kept.len() > limit || (bytes > MOST_BYTES && kept.len() > 1) {
+                bytes -= kept.pop_back().as_ref().map_or(0, size);
+            }
+            Continue(())
+        };
+        self.each_message(queue, Dead, PAGE, keep).await?;
+        Ok(kept)
+    }
+
+    pub(super) async fn get_dlq_messages(
+        &self,
+        request: GetDlqMessagesRequest,
+    ) -> Answer<GetDlqMessagesResponse> {
+        let limit = listing::limit(request.limit)?;
+        let (sources, mut dead) = (self.sources(&request.dlq_name).await?, Vec::new());
+        for Source(queue, _) in &sources {
+            dead.extend(
+                self.newest_dead(&queue.name, limit)
+                    .await?
+                    .into_iter()
+                    .map(|message| (message, queue)),
+            );
+        }
+        dead.sort_by_key(|(message, _)| Reverse(message.finished_at));
+        let mut listed = Listed::up_to(limit);
+        dead.into_iter()
+            .take(limit)
+            .for_each(|(message, queue)| listed.offer(show(message, queue)));
+        Ok(GetDlqMessagesResponse { messages: listed.messages })
+    }
+
+    pub(super) async fn requeue_from_dlq(
+        &self,
+        request: RequeueFromDlqRequest,
+    ) -> Answer<RequeueFromDlqResponse> {
+        let (id, target) = (&request.message_id, &request.target_queue);
+        let (source, dead) = self.dead_letter(&request.dlq_name, id).await?;
+        if target.is_empty() || *target == source {
+            if self.broker.redrive(&source, Redrive::Ids(vec![id.clone()])).await? == 0 {
+                return Err(Refusal::wrong_state(format!("message {id:?} is no longer ERRORED")));
+            }
+        } else {
+            self.known(target).await?;
+            // In this order a crash leaves two of it, and never none.
+            if self.broker.send(target, copy_of(dead)).await?.duplicate {
+                return Err(Refusal::exists(&format!("in queue {target:?}, message"), id));
+            }
+            self.broker.cancel(&source, [id]).await?;
+        }
+        Ok(RequeueFromDlqResponse { success: true })
+    }
+
+    pub(super) async fn delete_from_dlq(
+        &self,
+        request: DeleteFromDlqRequest,
+    ) -> Answer<DeleteFromDlqResponse> {
+        let (source, dead) = self.dead_letter(&request.dlq_name, &request.message_id).await?;
+        self.broker.cancel(&source, [dead.id]).await?;
+        Ok(DeleteFromDlqResponse { success: true })
+    }
+
+    pub(super) async fn purge_dlq(&self, request: PurgeDlqRequest) -> Answer<PurgeDlqResponse> {
+        for Source(queue, _) in self.sources(&request.dlq_name).await? {
+            self.broker.purge(&queue.name, Purge::State(Dead)).await?;
+        }
+        Ok(PurgeDlqResponse { success: true })
+    }
+
+    pub(super) async fn get_dlq_stats(
+        &self,
+        request: GetDlqStatsRequest,
+    ) -> Answer<GetDlqStatsResponse> {
+        let sources = self.sources(&request.dlq_name).await?;
+        let created =
+            || sources.iter().filter_map(|source| source.0.created_at()).map(time::millis);
+        Ok(GetDlqStatsResponse {
+            message_count: sources.iter().map(|source| source.1 as i64).sum(),
+            created_at: created().min().unwrap_or(0),
+            updated_at: created().max().unwrap_or(0),
+            name: request.dlq_name,
+        })
+    }
+}

@@ -1,0 +1,179 @@
+//! Getting a message, keeping its lease and acknowledging it.
+//!
+//! A call names its lease by message id and attempt id. The lease is looked up, its holder is compared,
+//! and the call is made with that lease's receipt. So it fails if the lease ends in between.
+
+use std::time::Duration;
+
+use millpond::{Claims, Nack, Outcome, Receive};
+use millpond_core::Settlement;
+use millpond_core::extension::{CappedExtension, Extended};
+use tonic::Code;
+
+use super::holder::Holder;
+use super::messages::{show, state_of};
+use super::policy::Policy;
+use super::proto::*;
+use super::queues::Known;
+use super::refusal::{Answer, Lookup, Refusal, variant};
+use super::{Service, payload, time};
+
+/// Empty ids stand for whoever holds the lease.
+#[derive(Clone, Copy)]
+struct Claim<'a> {
+    queue: &'a str,
+    id: &'a str,
+    worker: &'a str,
+    attempt: &'a str,
+}
+
+impl Claim<'_> {
+    fn expired(self) -> Refusal {
+        Refusal::new(
+            Code::DeadlineExceeded,
+            format!("attempt mismatch: the lease of message {:?} has expired", self.id),
+        )
+    }
+
+    /// For a lease that was there when it was looked up.
+    fn lost(self, outcome: Outcome) -> Refusal {
+        if outcome == Outcome::Gone {
+            Refusal::not_found("message", self.id)
+        } else {
+            self.expired()
+        }
+    }
+}
+
+fn policy_of(message: &millpond::Message, queue: &Known) -> Policy {
+    let own = payload::own_fields(&message.headers).unwrap_or_default();
+    Policy::of(Holder::of(message.worker.as_deref()).lease, &own, &queue.metadata, &queue.settings)
+}
+
+impl Service {
+    pub(super) async fn get_next_message(
+        &self,
+        request: GetNextMessageRequest,
+    ) -> Answer<GetNextMessageResponse> {
+        let queue = self.known(&request.queue_name).await?;
+        queue.check_key(&request.exclusivity_key)?;
+        let lease = time::length("lease_duration", request.lease_duration)?;
+        let holder = Holder::new(request.worker_id(), request.attempt_id(), lease)?;
+        let receive =
+            lease.into_iter().fold(Receive::new().worker(holder.to_string()), Receive::lease);
+        let Some(mut job) = self.broker.receive(&queue.name, receive).await?.pop() else {
+            return Ok(GetNextMessageResponse::default());
+        };
+        // Not part of the message's own lease, since workers on other protocols send no heartbeats.
+        let policy = policy_of(&job, &queue);
+        if let Some(gap) = policy.heartbeat_timeout.filter(|gap| job.lease > (*gap).into()) {
+            // If this fails the lease is only longer, and the message is better delivered than not.
+            if let Ok(Extended::By(_)) =
+                self.broker.extend_capped(&queue.name, &job.receipt, policy.start()).await
+            {
+                job.message.lease_expires_at = job.leased_at.map(|began| began + gap);
+            }
+        }
+        Ok(GetNextMessageResponse {
+            message: Some(show(job.message, &queue)),
+            worker_id: Some(holder.worker),
+            attempt_id: Some(holder.attempt),
+        })
+    }
+
+    pub(super) async fn acknowledge_message(
+        &self,
+        request: AcknowledgeMessageRequest,
+    ) -> Answer<AcknowledgeMessageResponse> {
+        let (queue, id) = (&request.queue_name, &request.message_id);
+        let claim = Claim { queue, id, worker: request.worker_id(), attempt: request.attempt_id() };
+        let how = match variant("state", request.state)? {
+            State::Completed => Settlement::Ack,
+            State::Errored => Settlement::Nack(Nack::new().delay(Duration::ZERO)),
+            other => {
+                let message =
+                    format!("`state` is {}; use COMPLETED or ERRORED", other.as_str_name());
+                return Err(Refusal::invalid(message));
+            }
+        };
+        if claim.worker.is_empty() && claim.attempt.is_empty() {
+            let by_id = self.broker.settle(queue, Claims::Ids(vec![id.clone()]), how).await?;
+            if by_id != [Outcome::Ok] {
+                return Err(self.held(claim).await.err().unwrap_or_else(|| claim.expired()));
+            }
+        } else {
+            let (_, receipt) = self.held(claim).await?;
+            let outcomes = self.broker.settle(queue, [receipt].into(), how).await?;
+            if let Some(outcome) = outcomes.into_iter().find(|outcome| *outcome != Outcome::Ok) {
+                return Err(claim.lost(outcome));
+            }
+        }
+        Ok(AcknowledgeMessageResponse { success: true })
+    }
+
+    pub(super) async fn send_message_heart_beat(
+        &self,
+        request: SendMessageHeartBeatRequest,
+    ) -> Answer<SendMessageHeartBeatResponse> {
+        let (queue, id) = (&request.queue_name, &request.message_id);
+        let claim = Claim { queue, id, worker: request.worker_id(), attempt: request.attempt_id() };
+        let remaining_time = Some(self.extend(claim, Policy::heartbeat).await?);
+        Ok(SendMessageHeartBeatResponse { remaining_time, state: State::Running.into() })
+    }
+
+    pub(super) async fn renew_message_lease(
+        &self,
+        request: RenewMessageLeaseRequest,
+    ) -> Answer<RenewMessageLeaseResponse> {
+        let claim =
+            Claim { queue: &request.queue_name, id: &request.message_id, worker: "", attempt: "" };
+        let asked = time::length("lease_duration", request.lease_duration)?;
+        let remaining_time = Some(self.extend(claim, |policy| policy.renewal(asked)).await?);
+        Ok(RenewMessageLeaseResponse { remaining_time, state: State::Running.into() })
+    }
+
+    /// Returns the time that the lease has left.
+    async fn extend(
+        &self,
+        claim: Claim<'_>,
+        how: impl FnOnce(Policy) -> CappedExtension,
+    ) -> Answer<prost_types::Duration> {
+        let queue = self.known(claim.queue).await?;
+        let (message, receipt) = self.held(claim).await?;
+        match self
+            .broker
+            .extend_capped(claim.queue, &receipt, how(policy_of(&message, &queue)))
+            .await?
+        {
+            Extended::By(left) => Ok(time::duration(left)),
+            Extended::NotHeld(outcome) => Err(claim.lost(outcome)),
+            Extended::AtCap => Err(Refusal::wrong_state(format!(
+                "the lease of message {:?} has had all that `max_renewals` or `max_extension` allows",
+                claim.id
+            ))),
+        }
+    }
+
+    /// The message and its receipt, if the claim is to its lease.
+    async fn held(&self, claim: Claim<'_>) -> Answer<(millpond::Message, String)> {
+        let Some((message, receipt)) = self.broker.holding(claim.queue, claim.id).await.if_any()?
+        else {
+            self.known(claim.queue).await?;
+            return Err(Refusal::not_found("message", claim.id));
+        };
+        let has_lapsed = message.state != millpond::State::Done
+            && message.state != millpond::State::Canceled
+            && matches!(message.last_error.as_deref(), Some("lease expired" | "timed out"));
+        let fault = match receipt {
+            Some(receipt)
+                if Holder::of(message.worker.as_deref()).is(claim.worker, claim.attempt) =>
+            {
+                return Ok((message, receipt));
+            }
+            Some(_) => "is RUNNING in another attempt".into(),
+            None if has_lapsed => return Err(claim.expired()),
+            None => format!("is {}, not RUNNING", state_of(message.state).as_str_name()),
+        };
+        Err(Refusal::wrong_state(format!("attempt mismatch: message {:?} {fault}", claim.id)))
+    }
+}

@@ -1,0 +1,162 @@
+//! Showing, listing and canceling messages.
+
+use std::ops::ControlFlow::{Break, Continue};
+
+use millpond::{Limit, State as Native};
+use millpond_core::check::quote;
+
+use super::holder::Holder;
+use super::listing::{self, MOST_BYTES};
+use super::policy::Policy;
+use super::proto::*;
+use super::queues::{Known, saturated, show_attempts};
+use super::refusal::{Answer, Lookup, Refusal};
+use super::{Service, payload, time};
+
+pub fn state_of(state: Native) -> State {
+    match state {
+        Native::Scheduled => State::Invisible,
+        Native::Leased => State::Running,
+        Native::Done => State::Completed,
+        Native::Canceled => State::Canceled,
+        Native::Dead => State::Errored,
+        _ => State::Pending,
+    }
+}
+
+pub fn show(message: millpond::Message, queue: &Known) -> Message {
+    let own = payload::read(&message.body, message.content_type.as_deref(), &message.headers);
+    let holder = Holder::of(message.worker.as_deref());
+    let policy = Policy::of(holder.lease, &own, &queue.metadata, &queue.settings);
+    let attempt = attempt_of(&message, holder, policy);
+    // An attempt is used up when it fails.
+    let failed = message
+        .attempt
+        .saturating_sub(matches!(message.state, Native::Leased | Native::Done).into());
+    let left = match message.max_attempts {
+        _ if message.state == Native::Dead => 0.into(),
+        Limit::Finite(most) => most.saturating_sub(failed).into(),
+        Limit::Unlimited => Limit::Unlimited,
+    };
+    let lease = if attempt.is_some() { policy.base } else { message.lease.finite() };
+    let metadata = Metadata {
+        state: state_of(message.state).into(),
+        attempts_left: show_attempts(left),
+        max_attempts: if own.max_attempts == 0 {
+            show_attempts(message.max_attempts)
+        } else {
+            own.max_attempts
+        },
+        lease_duration: lease.map(time::duration),
+        lease_expiry: attempt.as_ref().map_or(0, |attempt| attempt.lease_expiry),
+        lease_renewal_count: saturated(message.extensions),
+        current_attempt: attempt,
+        priority: message.priority.into(),
+        priority_level: saturated(message.priority),
+        scheduled_time: message.deliver_at.map(time::timestamp).or(own.scheduled_time),
+        ..own
+    };
+    Message { message_id: message.id, metadata: Some(metadata) }
+}
+
+fn attempt_of(
+    message: &millpond::Message,
+    holder: Holder,
+    policy: Policy,
+) -> Option<AttemptRuntime> {
+    let (began, ends) = (message.leased_at?, message.lease_expires_at);
+    let granted =
+        message.lease.finite().map(|length| (began + length).max(ends.unwrap_or_default()));
+    // While the lease ends before its grant does, it is the wait for a heartbeat that ends it.
+    let beat = ends
+        .filter(|_| ends != granted)
+        .zip(policy.heartbeat_timeout)
+        .map(|(ends, gap)| began + ends.since(began).saturating_sub(gap));
+    let used = granted.zip(policy.base).map(|(granted, base)| granted.since(began + base));
+    Some(AttemptRuntime {
+        attempt_id: holder.attempt,
+        worker_id: holder.worker,
+        lease_started_at: Some(time::timestamp(began)),
+        lease_expiry: granted.map_or(0, time::millis),
+        lease_extension_used: used.map(time::duration),
+        lease_renewal_count: saturated(message.extensions),
+        last_heartbeat_at: beat.map(time::timestamp),
+        heartbeat_expiry: policy.heartbeat_timeout.and(ends).map_or(0, time::millis),
+    })
+}
+
+/// Messages for one reply.
+pub struct Listed {
+    pub messages: Vec<Message>,
+    limit: usize,
+    bytes: usize,
+}
+
+impl Listed {
+    pub fn up_to(limit: usize) -> Self {
+        Self { messages: Vec::new(), limit, bytes: 0 }
+    }
+
+    pub fn is_full(&self) -> bool {
+        self.messages.len() >= self.limit || self.bytes > MOST_BYTES
+    }
+
+    /// Adds it, if there is room or it is the first.
+    pub fn offer(&mut self, message: Message) {
+        self.bytes += prost::encoding::message::encoded_len(1, &message);
+        if !self.is_full() || self.messages.is_empty() {
+            self.messages.push(message);
+        }
+    }
+}
+
+impl Service {
+    pub(super) async fn peek_queue_messages(
+        &self,
+        request: PeekQueueMessagesRequest,
+    ) -> Answer<PeekQueueMessagesResponse> {
+        let queue = self.known(&request.queue_name).await?;
+        let range = request.priority_range.unwrap_or_default();
+        let range = range.min..=if range.max == 0 { i64::MAX } else { range.max };
+        if range.is_empty() {
+            return Err(Refusal::invalid("the `priority_range` has its `min` above its `max`"));
+        }
+        let limit = listing::limit(request.limit)?;
+        let mut listed = Listed::up_to(limit);
+        for state in [Native::Ready, Native::Leased, Native::Scheduled] {
+            if listed.is_full() {
+                break;
+            }
+            let visit = |message: millpond::Message| {
+                if range.contains(&message.priority.into()) {
+                    listed.offer(show(message, &queue));
+                }
+                if listed.is_full() { Break(()) } else { Continue(()) }
+            };
+            self.each_message(&queue.name, state, limit, visit).await?;
+        }
+        Ok(PeekQueueMessagesResponse { messages: listed.messages })
+    }
+
+    pub(super) async fn cancel_message(
+        &self,
+        request: CancelMessageRequest,
+    ) -> Answer<CancelMessageResponse> {
+        let (queue, id) = (&request.queue_name, &request.message_id);
+        if self.broker.cancel(queue, [id]).await.or_missing("queue", queue)? == 0 {
+            if self.broker.message(queue, id).await.or_missing("message", id)?.state
+                != Native::Canceled
+            {
+                return Err(Refusal::wrong_state(format!(
+                    "cannot cancel message {id:?}: it is COMPLETED"
+                )));
+            }
+        } else if !request.reason().is_empty() {
+            tracing::info!(
+                "message {id:?} of queue {queue:?} was canceled: {}",
+                quote(request.reason())
+            );
+        }
+        Ok(CancelMessageResponse { success: true })
+    }
+}

@@ -1,0 +1,161 @@
+//! A payload as a body and headers, and back.
+//!
+//! `data` is the body, as JSON. Metadata that is text becomes headers. The rest, with the message's
+//! other fields that millpond has no place for, is JSON in one header.
+
+use std::collections::BTreeMap;
+
+use base64::prelude::{BASE64_STANDARD, Engine};
+use millpond::NewMessage;
+use millpond_core::check;
+use prost_types::value::Kind;
+use prost_types::{ListValue, Struct};
+use serde_json::{Number, Value};
+
+use super::proto::{self, Metadata, Payload};
+use super::refusal::{Answer, Refusal};
+
+pub const JSON: &str = "application/json";
+const OWN_HEADER: &str = "chronoqueue";
+/// A schedule's message has this too.
+pub const SCHEDULE_HEADER: &str = "chronoqueue-schedule";
+/// The last is TTMP's, and never stored.
+const RESERVED_HEADERS: [&str; 3] = [OWN_HEADER, SCHEDULE_HEADER, "body-encoding"];
+/// Protobuf readers stop at 100 levels, and a level of JSON takes three.
+const MOST_LEVELS: usize = 28;
+/// Above this, a float does not hold every whole number.
+const EXACT: f64 = (1u64 << 53) as f64;
+
+/// A float that is whole is written as an integer, which is what its sender most likely had.
+pub fn number(float: f64) -> Option<Number> {
+    if float.fract() == 0.0 && float.abs() <= EXACT {
+        Some((float as i64).into())
+    } else {
+        Number::from_f64(float)
+    }
+}
+
+pub fn to_json(data: Struct) -> Answer<Value> {
+    json_of(Kind::StructValue(data).into(), MOST_LEVELS)
+}
+
+fn json_of(value: prost_types::Value, levels: usize) -> Answer<Value> {
+    let inner = |value| json_of(value, levels - 1);
+    Ok(match value.kind {
+        None | Some(Kind::NullValue(_)) => Value::Null,
+        Some(Kind::BoolValue(truth)) => truth.into(),
+        Some(Kind::StringValue(text)) => text.into(),
+        Some(Kind::NumberValue(float)) => {
+            let fault = || Refusal::invalid(format!("the payload has {float}, which JSON has not"));
+            number(float).ok_or_else(fault)?.into()
+        }
+        Some(_) if levels == 0 => {
+            return Err(Refusal::invalid(format!(
+                "the payload is nested over {MOST_LEVELS} levels deep"
+            )));
+        }
+        Some(Kind::ListValue(list)) => list.values.into_iter().map(inner).collect::<Answer<_>>()?,
+        Some(Kind::StructValue(object)) => {
+            let fields = object.fields.into_iter().map(|(name, value)| Ok((name, inner(value)?)));
+            Value::Object(fields.collect::<Answer<_>>()?)
+        }
+    })
+}
+
+/// `None` if it would not arrive whole.
+fn value_of(json: Value, levels: usize) -> Option<prost_types::Value> {
+    let inner = |json| value_of(json, levels - 1);
+    let kind = match json {
+        Value::Null => Kind::NullValue(0),
+        Value::Bool(truth) => Kind::BoolValue(truth),
+        Value::String(text) => Kind::StringValue(text),
+        Value::Number(number) => {
+            let is_exact =
+                |float: &f64| number.as_i128().is_none_or(|whole| *float as i128 == whole);
+            Kind::NumberValue(number.as_f64().filter(is_exact)?)
+        }
+        _ if levels == 0 => return None,
+        Value::Array(items) => Kind::ListValue(ListValue {
+            values: items.into_iter().map(inner).collect::<Option<_>>()?,
+        }),
+        Value::Object(fields) => {
+            let fields = fields.into_iter().map(|(name, json)| Some((name, inner(json)?)));
+            Kind::StructValue(Struct { fields: fields.collect::<Option<_>>()? })
+        }
+    };
+    Some(kind.into())
+}
+
+/// A content type without its case and parameters.
+pub fn essence(content_type: &str) -> String {
+    content_type.split(';').next().unwrap_or_default().trim().to_ascii_lowercase()
+}
+
+/// `own` has the fields to keep, and a payload without `data`.
+pub fn write(body: Vec<u8>, mut own: Metadata) -> Answer<NewMessage> {
+    let mut message = NewMessage::new(body).content_type(JSON);
+    let mut payload = own.payload.take().unwrap_or_default();
+    for (name, value) in std::mem::take(&mut payload.metadata) {
+        let can_be_header = check::name("", &name).is_ok() && !RESERVED_HEADERS.contains(&&*name);
+        match json_of(value, MOST_LEVELS)? {
+            Value::String(text) if can_be_header => message = message.header(name, text),
+            other => {
+                payload.metadata.extend(value_of(other, MOST_LEVELS).map(|value| (name, value)))
+            }
+        }
+    }
+    if payload.content_type == JSON {
+        payload.content_type.clear();
+    }
+    own.payload = (payload != Payload::default()).then_some(payload);
+    if own == Metadata::default() {
+        return Ok(message);
+    }
+    Ok(message.header(OWN_HEADER, proto::to_json(&own).map_err(Refusal::invalid)?))
+}
+
+/// What [`write`] kept.
+pub fn own_fields(headers: &BTreeMap<String, String>) -> Option<Metadata> {
+    proto::from_json(headers.get(OWN_HEADER)?)
+}
+
+/// The fields that were kept, with the payload whole.
+pub fn read(
+    body: &[u8],
+    content_type: Option<&str>,
+    headers: &BTreeMap<String, String>,
+) -> Metadata {
+    let own = own_fields(headers);
+    let is_ours = |name: &str| name == SCHEDULE_HEADER || (name == OWN_HEADER && own.is_some());
+    let theirs = headers.iter().filter(|(name, _)| !is_ours(name));
+    let theirs: Vec<_> = theirs.map(|(name, text)| (name.clone(), text.clone().into())).collect();
+    let mut own = own.unwrap_or_default();
+    let payload = own.payload.get_or_insert_default();
+    payload.metadata.extend(theirs);
+    let (data, content_type) = data_of(body, content_type);
+    payload.data = Some(data);
+    if payload.content_type.is_empty() {
+        payload.content_type = content_type.into();
+    }
+    own
+}
+
+/// `data` has to be an object, so any other body is put in one.
+fn data_of<'a>(body: &[u8], content_type: Option<&'a str>) -> (Struct, &'a str) {
+    let wrapped = |name: &str, value| Struct { fields: [(name.into(), value)].into() };
+    let Ok(text) = std::str::from_utf8(body) else {
+        let data = wrapped("value_base64", BASE64_STANDARD.encode(body).into());
+        return (data, content_type.unwrap_or("application/octet-stream"));
+    };
+    let is_json = content_type.map(|given| essence(given).ends_with("json"));
+    let json = (is_json != Some(false))
+        .then(|| serde_json::from_str(text.trim_start_matches('\u{feff}')).ok());
+    match json.flatten().and_then(|json| value_of(json, MOST_LEVELS)?.kind) {
+        Some(Kind::StructValue(data)) => (data, content_type.unwrap_or(JSON)),
+        Some(other) if let Some(given) = content_type => (wrapped("value", other.into()), given),
+        _ => {
+            let content_type = content_type.filter(|_| is_json == Some(false));
+            (wrapped("value", text.into()), content_type.unwrap_or("text/plain"))
+        }
+    }
+}

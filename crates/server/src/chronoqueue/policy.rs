@@ -1,0 +1,88 @@
+//! Lease policies, and the extensions that they allow.
+
+use std::time::Duration;
+
+use millpond::{Limit, Settings};
+use millpond_core::extension::{CappedExtension, ExtensionKind, Wish};
+
+use super::proto::{LeasePolicy, Metadata, QueueMetadata};
+use super::refusal::{Answer, not_negative};
+use super::time::{length, length_or_zero};
+
+/// What is unset is left to the next policy, and at last has no limit.
+#[derive(Clone, Copy, Default)]
+pub struct Policy {
+    pub base: Option<Duration>,
+    max_extension: Option<Duration>,
+    pub heartbeat_timeout: Option<Duration>,
+    step: Option<Duration>,
+    max_renewals: Option<u32>,
+}
+
+impl Policy {
+    /// `lease_duration` is the older word for `base_lease`.
+    pub fn read(
+        policy: Option<LeasePolicy>,
+        lease_duration: Option<prost_types::Duration>,
+    ) -> Answer<Self> {
+        let policy = policy.unwrap_or_default();
+        let max_renewals = not_negative("max_renewals", policy.max_renewals)?;
+        Ok(Self {
+            base: length("base_lease", policy.base_lease)?
+                .or(length("lease_duration", lease_duration)?),
+            max_extension: length_or_zero("max_extension", policy.max_extension)?,
+            heartbeat_timeout: length("heartbeat_timeout", policy.heartbeat_timeout)?,
+            step: length("extend_step", policy.extend_step)?,
+            max_renewals: (max_renewals > 0).then_some(max_renewals),
+        })
+    }
+
+    /// Field by field: the lease that the get asked for, the message's policy, and the queue's.
+    pub fn of(
+        asked: Option<Duration>,
+        message: &Metadata,
+        queue: &QueueMetadata,
+        settings: &Settings,
+    ) -> Self {
+        let own = Self::read(message.lease_policy, message.lease_duration).unwrap_or_default();
+        let inherited = Self::read(queue.lease_policy, None).unwrap_or_default();
+        Self {
+            base: asked.or(own.base).or(settings.lease.finite()),
+            max_extension: own.max_extension.or(inherited.max_extension),
+            heartbeat_timeout: own.heartbeat_timeout.or(inherited.heartbeat_timeout),
+            step: own.step.or(inherited.step),
+            max_renewals: own.max_renewals.or(inherited.max_renewals),
+        }
+    }
+
+    /// Starts the wait for the first heartbeat.
+    pub fn start(self) -> CappedExtension {
+        self.extension(Wish::More(Duration::ZERO), ExtensionKind::Heartbeat)
+    }
+
+    pub fn heartbeat(self) -> CappedExtension {
+        self.extension(self.usual_wish(), ExtensionKind::Heartbeat)
+    }
+
+    pub fn renewal(self, asked: Option<Duration>) -> CappedExtension {
+        let kind = ExtensionKind::Renewal { most: limit(self.max_renewals) };
+        self.extension(asked.map_or(self.usual_wish(), Wish::FromNow), kind)
+    }
+
+    fn usual_wish(self) -> Wish {
+        match (self.step, self.base) {
+            (None, Some(base)) => Wish::FromNow(base),
+            (step, _) => Wish::More(step.unwrap_or_default()),
+        }
+    }
+
+    fn extension(self, wish: Wish, kind: ExtensionKind) -> CappedExtension {
+        let longest =
+            self.base.zip(self.max_extension).map(|(base, more)| base.saturating_add(more));
+        CappedExtension { wish, longest: limit(longest), gap: limit(self.heartbeat_timeout), kind }
+    }
+}
+
+fn limit<T>(bound: Option<T>) -> Limit<T> {
+    bound.map_or(Limit::Unlimited, Limit::Finite)
+}

@@ -1,0 +1,231 @@
+//! Posting messages, one or many.
+
+use std::time::Duration;
+
+use millpond::{Limit, NewMessage, Sent};
+use millpond_core::check::{self, MAX_NAME_BYTES, MAX_PRIORITY, quote};
+use prost::Message as _;
+use tonic::Code;
+
+use super::payload::{self, JSON, essence};
+use super::policy::Policy;
+use super::proto::post_messages_bulk_request::TransactionMode;
+use super::proto::post_messages_bulk_response::MessagePostResult;
+use super::proto::post_messages_bulk_response::message_post_result::ErrorCode as Fate;
+use super::proto::{
+    Message, Metadata, PostMessageRequest, PostMessageResponse, PostMessagesBulkRequest,
+    PostMessagesBulkResponse,
+};
+use super::queues::{Known, attempts, saturated, show_attempts};
+use super::refusal::{Answer, Refusal, required, variant};
+use super::validation::Checker;
+use super::{Service, time};
+
+const CONTENT_TYPES: [&str; 5] =
+    [JSON, "application/x-json", "application/xml", "application/octet-stream", "text/plain"];
+const USUAL_DATA_BYTES: usize = 256 << 10;
+const MOST_IN_BULK: usize = 1000;
+const MOST_BULK_BYTES: usize = 1 << 20;
+/// Both for refusals, and for what bulk results call them.
+const INVALID: &str = "validation failed";
+pub const MISMATCH: &str = "the data does not match the schema";
+
+pub fn check_content_type(given: &str, allowed: &[String]) -> Answer<()> {
+    let kind = if given.is_empty() { JSON.into() } else { essence(given) };
+    let choices: Vec<_> = match allowed {
+        [] => CONTENT_TYPES.map(Into::into).into(),
+        _ => allowed.iter().map(|allowed| essence(allowed)).collect(),
+    };
+    if !choices.contains(&kind) {
+        let choices = check::cut(&choices.join(", "));
+        return Err(Refusal::invalid(format!(
+            "the content type is {}; use {choices}",
+            quote(&kind)
+        )));
+    }
+    Ok(())
+}
+
+fn check_id(id: &str) -> Answer<()> {
+    let is_allowed = |byte: u8| byte.is_ascii_alphanumeric() || b"_-:".contains(&byte);
+    if !(1..=MAX_NAME_BYTES).contains(&id.len()) || !id.bytes().all(is_allowed) {
+        return Err(Refusal::invalid(format!(
+            "`message_id` is {}; use 1 to {MAX_NAME_BYTES} letters, digits, `_`, `-` and `:`",
+            quote(id)
+        )));
+    }
+    Ok(())
+}
+
+/// The attempts that it gets, if they are not the queue's, and a `max_attempts` to show if that is more.
+fn attempts_of(given: &Metadata, queue: &Known) -> Answer<(Option<Limit<u32>>, i32)> {
+    let own = attempts("max_attempts", given.max_attempts)?;
+    let most = own.unwrap_or(queue.settings.max_attempts);
+    match attempts("attempts_left", given.attempts_left)? {
+        Some(left) if left > most => {
+            Err(Refusal::invalid("`attempts_left` is above `max_attempts`"))
+        }
+        Some(left) if left < most => Ok((Some(left), show_attempts(most))),
+        _ => Ok((own, 0)),
+    }
+}
+
+/// Checks a message against its queue's rules. What the server sets, such as the state, is passed over.
+pub async fn prepare(
+    given: Metadata,
+    queue: &Known,
+    checker: &mut Checker<'_>,
+) -> Answer<NewMessage> {
+    let priority = u32::try_from(given.priority).ok().filter(|priority| *priority <= MAX_PRIORITY);
+    let priority = priority.ok_or_else(|| {
+        Refusal::invalid(format!("`priority` is {}; use 0 to {MAX_PRIORITY}", given.priority))
+    })?;
+    if time::length("lease_duration", given.lease_duration)?
+        .is_some_and(|lease| lease < Duration::from_secs(1))
+    {
+        return Err(Refusal::invalid("`lease_duration` is under a second; give more"));
+    }
+    let lease = Policy::read(given.lease_policy, given.lease_duration)?.base;
+    let due = time::moment("scheduled_time", given.scheduled_time)?;
+    let (attempts, max_attempts) = attempts_of(&given, queue)?;
+
+    let mut payload = required("payload", given.payload)?;
+    check_content_type(&payload.content_type, &queue.metadata.allowed_content_types)?;
+    let data = payload::to_json(payload.data.take().unwrap_or_default())?;
+    let body = data.to_string().into_bytes();
+    let most = usize::try_from(queue.metadata.max_payload_size).ok().filter(|most| *most > 0);
+    let most = most.unwrap_or(USUAL_DATA_BYTES);
+    if body.len() > most {
+        return Err(Refusal::invalid(format!(
+            "the data is {} bytes, but the limit is {most}; send less, or raise the queue's `max_payload_size`",
+            body.len()
+        )));
+    }
+    checker.check(&payload, &queue.metadata, data).await?;
+
+    let own = Metadata {
+        payload: Some(payload),
+        lease_duration: given.lease_duration,
+        lease_policy: given.lease_policy,
+        scheduled_time: given.scheduled_time,
+        max_attempts,
+        ..Metadata::default()
+    };
+    let message = payload::write(body, own)?.priority(priority);
+    let message = lease.into_iter().fold(message, NewMessage::lease);
+    let message = due.into_iter().fold(message, NewMessage::deliver_at);
+    let message = attempts.into_iter().fold(message, NewMessage::max_attempts);
+    check::message(&message)?;
+    Ok(message)
+}
+
+async fn prepare_post(
+    message: Message,
+    queue: &Known,
+    checker: &mut Checker<'_>,
+) -> Answer<NewMessage> {
+    let prepared = async {
+        check_id(&message.message_id)?;
+        let metadata = required("metadata", message.metadata)?;
+        Ok(prepare(metadata, queue, checker).await?.id(message.message_id))
+    };
+    prepared.await.map_err(|refusal: Refusal| match refusal.code {
+        Code::InvalidArgument => refusal.prefixed(INVALID),
+        _ => refusal,
+    })
+}
+
+fn result(message_id: String, sent: Answer<Sent>) -> MessagePostResult {
+    let fate = match &sent {
+        Ok(sent) if sent.duplicate => Fate::DuplicateMessageId,
+        Ok(_) => Fate::Success,
+        Err(refusal) if refusal.message.starts_with(&format!("{INVALID}: {MISMATCH}")) => {
+            Fate::SchemaMismatch
+        }
+        Err(refusal) if refusal.code == Code::InvalidArgument => Fate::ValidationFailed,
+        Err(_) => Fate::InternalError,
+    };
+    let (success, error) = (sent.is_ok(), sent.err().map(|refusal| refusal.message));
+    MessagePostResult {
+        message_id,
+        success,
+        error: error.unwrap_or_default(),
+        error_code: fate.into(),
+    }
+}
+
+impl Service {
+    pub(super) async fn post_message(
+        &self,
+        request: PostMessageRequest,
+    ) -> Answer<PostMessageResponse> {
+        let queue = self.known(&request.queue_name).await?;
+        let message = required("message", request.message)?;
+        let message = prepare_post(message, &queue, &mut Checker::new(self)).await?;
+        self.broker.send(&queue.name, message).await?;
+        Ok(PostMessageResponse { success: true })
+    }
+
+    pub(super) async fn post_messages_bulk(
+        &self,
+        request: PostMessagesBulkRequest,
+    ) -> Answer<PostMessagesBulkResponse> {
+        let queue = self.known(&request.queue_name).await?;
+        let is_atomic = variant::<TransactionMode>("transaction_mode", request.transaction_mode)?
+            == TransactionMode::AllOrNothing;
+        let (count, bytes) =
+            (request.messages.len(), request.messages.iter().map(Message::encoded_len));
+        if !(1..=MOST_IN_BULK).contains(&count) || bytes.sum::<usize>() > MOST_BULK_BYTES {
+            return Err(Refusal::invalid(format!(
+                "a bulk post takes 1 to {MOST_IN_BULK} messages, of {MOST_BULK_BYTES} bytes in all"
+            )));
+        }
+        let ids: Vec<_> =
+            request.messages.iter().map(|message| message.message_id.clone()).collect();
+        let (mut checker, mut prepared) = (Checker::new(self), Vec::new());
+        for (index, message) in request.messages.into_iter().enumerate() {
+            match prepare_post(message, &queue, &mut checker).await {
+                Err(refusal) if is_atomic => {
+                    return Err(refusal.prefixed(&format!("message {} of {count}", index + 1)));
+                }
+                message => prepared.push(message),
+            }
+        }
+        let sent = self.send_all(&queue.name, prepared, is_atomic).await?;
+        let stored = sent.iter().flatten().count();
+        Ok(PostMessagesBulkResponse {
+            success: stored > 0,
+            successful_count: saturated(stored),
+            failed_count: saturated(count - stored),
+            results: ids.into_iter().zip(sent).map(|(id, sent)| result(id, sent)).collect(),
+        })
+    }
+
+    /// As one batch. If that is refused and need not be atomic, each message gets an answer of its own.
+    async fn send_all(
+        &self,
+        queue: &str,
+        messages: Vec<Answer<NewMessage>>,
+        is_atomic: bool,
+    ) -> Answer<Vec<Answer<Sent>>> {
+        let batch = self.broker.send_batch(queue, messages.iter().flatten().cloned()).await;
+        let mut batch = match batch.map_err(Refusal::from) {
+            Ok(sent) => sent.into_iter(),
+            Err(refusal)
+                if is_atomic || matches!(refusal.code, Code::Unavailable | Code::Internal) =>
+            {
+                return Err(refusal);
+            }
+            Err(_) => Vec::new().into_iter(),
+        };
+        let mut answers = Vec::new();
+        for message in messages {
+            answers.push(match message {
+                Ok(_) if let Some(sent) = batch.next() => Ok(sent),
+                Ok(message) => self.broker.send(queue, message).await.map_err(Into::into),
+                Err(refusal) => Err(refusal),
+            });
+        }
+        Ok(answers)
+    }
+}

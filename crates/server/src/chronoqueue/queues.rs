@@ -1,0 +1,222 @@
+//! Queues. What millpond has a setting for is read from that setting, and the rest from a label.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use millpond::{Filter, Limit, Settings, SettingsChange};
+use millpond_core::check;
+use tonic::Code;
+
+use super::listing::{PAGE, with_prefix};
+use super::policy::Policy;
+use super::proto::message_retention_policy::Mode;
+use super::proto::{self, *};
+use super::refusal::{Answer, Lookup, Refusal, not_negative, variant};
+use super::{Service, posting, time};
+
+const METADATA: &str = "chronoqueue";
+const CREATED_AT: &str = "chronoqueue-created-at";
+const USUAL_LEASE: Duration = Duration::from_secs(30);
+const USUAL_ATTEMPTS: u32 = 3;
+
+/// A queue as the calls on its messages need it.
+pub struct Known {
+    pub name: String,
+    pub settings: Settings,
+    /// As it was given.
+    pub metadata: QueueMetadata,
+}
+
+impl Known {
+    pub fn new(name: String, settings: Settings) -> Self {
+        let metadata = settings.labels.get(METADATA).and_then(|json| proto::from_json(json));
+        Self { name, settings, metadata: metadata.unwrap_or_default() }
+    }
+
+    pub fn created_at(&self) -> Option<millpond::Timestamp> {
+        self.settings.labels.get(CREATED_AT)?.parse().ok()
+    }
+
+    pub fn check_key(&self, key: &str) -> Answer<()> {
+        if self.metadata.r#type() == QueueType::Exclusive && key != self.metadata.exclusivity_key {
+            let message = format!("queue {:?} is EXCLUSIVE; give its `exclusivity_key`", self.name);
+            return Err(Refusal::new(Code::PermissionDenied, message));
+        }
+        Ok(())
+    }
+
+    fn show(self) -> Queue {
+        let Self { name, settings, mut metadata } = self;
+        metadata.default_max_attempts = show_attempts(settings.max_attempts);
+        let lease = settings.lease.finite().map(time::duration);
+        match metadata.lease_policy.as_mut().filter(|policy| policy.base_lease.is_some()) {
+            Some(policy) => policy.base_lease = lease,
+            None => metadata.lease_duration = lease,
+        }
+        let (mode, retention_seconds) = match settings.keep_finished.finite() {
+            None => (Mode::RetainForever, 0),
+            Some(Duration::ZERO) => (Mode::DeleteImmediately, 0),
+            Some(length) => (Mode::RetainDuration, length.as_secs() as i64),
+        };
+        metadata.message_retention_policy =
+            Some(MessageRetentionPolicy { mode: mode.into(), retention_seconds });
+        Queue { name, metadata: Some(metadata) }
+    }
+}
+
+/// `None` is the default.
+pub fn attempts(field: &str, number: i32) -> Answer<Option<Limit<u32>>> {
+    match number {
+        0 => Ok(None),
+        -1 => Ok(Some(Limit::Unlimited)),
+        1.. => Ok(Some(Limit::Finite(number as u32))),
+        _ => Err(Refusal::invalid(format!(
+            "`{field}` is {number}; use 1 or more, or -1 for no limit"
+        ))),
+    }
+}
+
+pub fn show_attempts(limit: Limit<u32>) -> i32 {
+    limit.finite().map_or(-1, saturated)
+}
+
+pub fn saturated(count: impl TryInto<i32>) -> i32 {
+    count.try_into().unwrap_or(i32::MAX)
+}
+
+fn settings_for(metadata: &QueueMetadata) -> Answer<SettingsChange> {
+    let policy = metadata.priority_config.as_ref().map_or(0, |config| config.policy);
+    let policy: FairnessPolicy = variant("priority_config.policy", policy)?;
+    if policy != FairnessPolicy::Strict {
+        let message =
+            format!("the priority policy {} is not offered; use STRICT", policy.as_str_name());
+        return Err(Refusal::new(Code::Unimplemented, message));
+    }
+    not_negative::<usize>("max_payload_size", metadata.max_payload_size)?;
+    metadata
+        .allowed_content_types
+        .iter()
+        .try_for_each(|kind| posting::check_content_type(kind, &[]))?;
+    if !metadata.dead_letter_queue_name.is_empty() {
+        check::queue(&metadata.dead_letter_queue_name)?;
+    }
+    let retention = metadata.message_retention_policy.unwrap_or_default();
+    let keep = match variant("message_retention_policy.mode", retention.mode)? {
+        Mode::DeleteImmediately => Duration::ZERO.into(),
+        Mode::RetainForever => Limit::Unlimited,
+        Mode::RetainDuration => {
+            Duration::from_secs(not_negative("retention_seconds", retention.retention_seconds)?)
+                .into()
+        }
+    };
+    let labels = BTreeMap::from([
+        (METADATA.into(), proto::to_json(metadata).map_err(Refusal::invalid)?),
+        (CREATED_AT.into(), time::now().to_string()),
+    ]);
+    let lease = Policy::read(metadata.lease_policy, metadata.lease_duration)?.base;
+    let attempts = attempts("default_max_attempts", metadata.default_max_attempts)?;
+    let change = SettingsChange::new()
+        .lease(lease.unwrap_or(USUAL_LEASE))
+        .max_attempts(attempts.unwrap_or(USUAL_ATTEMPTS.into()))
+        .backoff(Duration::ZERO, Duration::ZERO)
+        .dedupe_window(Duration::ZERO)
+        .keep_finished(keep)
+        .labels(labels);
+    match variant("type", metadata.r#type)? {
+        QueueType::Simple => Ok(change),
+        QueueType::Exclusive if metadata.exclusivity_key.is_empty() => {
+            Err(Refusal::invalid("an EXCLUSIVE queue needs an `exclusivity_key`"))
+        }
+        QueueType::Exclusive => Ok(change.concurrency(1)),
+    }
+}
+
+impl Service {
+    pub(super) async fn known(&self, name: &str) -> Answer<Known> {
+        Ok(Known::new(name.into(), self.broker.settings(name).await.or_missing("queue", name)?))
+    }
+
+    pub(super) async fn all_queues(&self, prefix: &str) -> Answer<Vec<millpond::Queue>> {
+        let page = |after: String| async move { self.broker.queues(Some(&after), PAGE).await };
+        with_prefix(prefix, |queue: &millpond::Queue| &queue.name, page).await
+    }
+
+    pub(super) async fn create_queue(
+        &self,
+        request: CreateQueueRequest,
+    ) -> Answer<CreateQueueResponse> {
+        let (name, mut metadata) = (request.name, request.metadata.unwrap_or_default());
+        if metadata.auto_create_dlq && metadata.dead_letter_queue_name.is_empty() {
+            metadata.dead_letter_queue_name = format!("{name}_dlq");
+        }
+        let settings = settings_for(&metadata)?;
+        let _creating = self.creating.lock().await;
+        if self.broker.settings(&name).await.if_any()?.is_some() {
+            return Err(Refusal::exists("queue", &name));
+        }
+        // First, so that the call can be made again if it fails half way.
+        let dlq = &metadata.dead_letter_queue_name;
+        if metadata.auto_create_dlq
+            && *dlq != name
+            && self.broker.settings(dlq).await.if_any()?.is_none()
+        {
+            self.broker.configure(dlq, settings_for(&QueueMetadata::default())?).await?;
+        }
+        self.broker.configure(&name, settings).await?;
+        Ok(CreateQueueResponse { success: true })
+    }
+
+    pub(super) async fn delete_queue(
+        &self,
+        request: DeleteQueueRequest,
+    ) -> Answer<DeleteQueueResponse> {
+        let _creating = self.creating.lock().await;
+        let name = self.known(&request.name).await?.name;
+        // First, since a run would bring the queue back.
+        for schedule in self.all_schedules("").await? {
+            if schedule.queue == name {
+                self.broker.delete_schedule(&schedule.name).await.if_any()?;
+            }
+        }
+        self.broker.delete_queue(&name).await.or_missing("queue", &name)?;
+        Ok(DeleteQueueResponse { success: true })
+    }
+
+    pub(super) async fn list_queues(
+        &self,
+        request: ListQueuesRequest,
+    ) -> Answer<ListQueuesResponse> {
+        let queues = self.all_queues(&request.prefix).await?.into_iter();
+        let queues = queues.map(|queue| Known::new(queue.name, queue.settings).show());
+        Ok(ListQueuesResponse { queues: queues.collect() })
+    }
+
+    pub(super) async fn get_queue_state(
+        &self,
+        request: GetQueueStateRequest,
+    ) -> Answer<GetQueueStateResponse> {
+        let name = &request.queue_name;
+        let counts = self.broker.queue(name).await.or_missing("queue", name)?.counts;
+        let [done, canceled] = self.broker.count_finished(name).await?;
+        let mut deadlines = Vec::new();
+        for state in [millpond::State::Leased, millpond::State::Scheduled] {
+            let first =
+                self.broker.messages(name, Filter::new().state(state).limit(1)).await?.items.pop();
+            deadlines.extend(first.and_then(|first| first.lease_expires_at.or(first.deliver_at)));
+        }
+        let counts = [
+            (State::Invisible, counts.scheduled),
+            (State::Pending, counts.ready),
+            (State::Running, counts.leased),
+            (State::Completed, done),
+            (State::Canceled, canceled),
+            (State::Errored, counts.dead),
+        ];
+        Ok(GetQueueStateResponse {
+            state_counts: counts
+                .map(|(state, count)| (state.as_str_name().into(), saturated(count)))
+                .into(),
+            earliest_deadline: deadlines.into_iter().min().map(time::timestamp),
+        })
+    }
+}

@@ -1,0 +1,211 @@
+//! The schema registry, which is millpond's own.
+//!
+//! A version's name and description are a keyword on its first line. Versions never change, so one
+//! that is deleted is marked by an empty schema beside it, named as `order v2 inactive`.
+
+use std::collections::BTreeMap;
+
+use millpond_core::check::quote;
+use millpond_core::{NewSchema, SchemaName};
+use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
+
+use super::listing::{PAGE, with_prefix};
+use super::proto::*;
+use super::queues::saturated;
+use super::refusal::{Answer, Lookup, Refusal, not_negative};
+use super::{Service, blocking, time};
+
+const KIND: &str = "json-schema";
+const START: &str = r#"{"x-chronoqueue":"#;
+const MARK_END: &str = " inactive";
+/// Leaves room in a name for a mark.
+const MOST_ID_BYTES: usize = 230;
+/// ChronoQueue knows no later one, and draft 4 has what draft 7 forbids.
+const DRAFTS: [&str; 2] =
+    ["http://json-schema.org/draft-07/schema#", "http://json-schema.org/draft-04/schema#"];
+
+#[derive(Default, Serialize, Deserialize)]
+struct Notes {
+    name: String,
+    description: String,
+    metadata: BTreeMap<String, String>,
+    /// The white space around the content.
+    margins: [String; 2],
+    /// Makes it differ from the version before, which the registry would otherwise keep.
+    follows: u32,
+}
+
+/// The text to store: `content`, with a first line of ours after its opening brace.
+fn annotated(content: &str, mut notes: Notes) -> Answer<String> {
+    let content = content.trim_start_matches('\u{feff}');
+    let schema: Value = serde_json::from_str(content)
+        .map_err(|error| Refusal::invalid(format!("`content` is not valid JSON: {error}")))?;
+    let rest = content.trim().strip_prefix('{').filter(|_| schema.get("type").is_some());
+    let rest =
+        rest.ok_or_else(|| Refusal::invalid("`content` has to be an object with a `type`"))?;
+    let (before, after) = (content.len() - content.trim_start().len(), content.trim_end().len());
+    notes.margins = [content[..before].into(), content[after..].into()];
+    let with = |draft: String| format!("{START}{},{draft}\n{rest}", json!(notes));
+    if schema.get("$schema").is_some() {
+        return Ok(with(String::new()));
+    }
+    let [newer, older] = DRAFTS.map(|draft| with(format!(r#""$schema":"{draft}","#)));
+    Ok(if NewSchema::parse(&newer).is_err() && NewSchema::parse(&older).is_ok() {
+        older
+    } else {
+        newer
+    })
+}
+
+fn split(stored: &str) -> Option<(Notes, String)> {
+    let (first, rest) = stored.strip_prefix(START)?.split_once('\n')?;
+    let notes = Notes::deserialize(&mut serde_json::Deserializer::from_str(first)).ok()?;
+    let content = format!("{}{{{rest}{}", notes.margins[0], notes.margins[1]);
+    Some((notes, content))
+}
+
+/// The mark's name and text. With the time in it, it does not pass to a later schema of the same name.
+fn mark_of(schema: &millpond::Schema) -> (String, String) {
+    let text =
+        json!({"description": format!("marks the version of {} as deleted", schema.created_at)});
+    (format!("{} v{}{MARK_END}", schema.name, schema.version), text.to_string())
+}
+
+fn show(schema: millpond::Schema, is_active: bool) -> Schema {
+    let (notes, content) = split(&schema.schema).unwrap_or((Notes::default(), schema.schema));
+    Schema {
+        schema_id: schema.name,
+        version: saturated(schema.version),
+        name: notes.name,
+        description: notes.description,
+        content,
+        content_type: KIND.into(),
+        created_at: time::millis(schema.created_at),
+        updated_at: time::millis(schema.created_at),
+        is_active,
+        metadata: notes.metadata,
+    }
+}
+
+impl Service {
+    /// Version 0 is the latest that is active, or else the latest.
+    pub(super) async fn schema_version(&self, id: &str, version: i32) -> Answer<millpond::Schema> {
+        SchemaName::check_bare(id)?;
+        let version = not_negative::<u32>("version", version)?;
+        let name = if version == 0 { id.into() } else { format!("{id}@{version}") };
+        let found = self.broker.schema(&name).await.or_missing("schema", &name)?;
+        let active = if version == 0 { self.latest_active(&found).await? } else { None };
+        Ok(active.unwrap_or(found))
+    }
+
+    async fn latest_active(&self, latest: &millpond::Schema) -> Answer<Option<millpond::Schema>> {
+        let mut schema = latest.clone();
+        while !self.is_active(&schema).await? {
+            if schema.version == 1 {
+                return Ok(None);
+            }
+            schema = self.broker.schema(&format!("{}@{}", schema.name, schema.version - 1)).await?;
+        }
+        Ok(Some(schema))
+    }
+
+    async fn is_active(&self, schema: &millpond::Schema) -> Answer<bool> {
+        let (name, text) = mark_of(schema);
+        let can_be_marked = schema.name.len() <= MOST_ID_BYTES;
+        Ok(!can_be_marked
+            || self.broker.schema(&name).await.if_any()?.is_none_or(|mark| mark.schema != text))
+    }
+
+    pub(super) async fn register_schema(
+        &self,
+        request: RegisterSchemaRequest,
+    ) -> Answer<RegisterSchemaResponse> {
+        let RegisterSchemaRequest { schema_id, name, description, content, content_type, metadata } =
+            request;
+        if !matches!(
+            &*content_type.to_lowercase(),
+            "" | KIND | "application/json" | "application/schema+json"
+        ) {
+            return Err(Refusal::invalid(format!(
+                "`content_type` is {}; use {KIND}",
+                quote(&content_type)
+            )));
+        } else if schema_id.len() > MOST_ID_BYTES || schema_id.ends_with(MARK_END) {
+            return Err(Refusal::invalid(format!(
+                "a `schema_id` has {MOST_ID_BYTES} bytes at most, and does not end in {MARK_END:?}"
+            )));
+        }
+        let _creating = self.creating.lock().await;
+        let follows =
+            self.broker.schema(&schema_id).await.if_any()?.map_or(0, |latest| latest.version);
+        let notes = Notes { name, description, metadata, follows, ..Notes::default() };
+        let text = blocking(move || annotated(&content, notes)).await?;
+        let schema = self.broker.register_schema(&schema_id, text).await?;
+        Ok(RegisterSchemaResponse {
+            schema_id,
+            version: saturated(schema.version),
+            created_at: time::millis(schema.created_at),
+        })
+    }
+
+    pub(super) async fn get_schema(&self, request: GetSchemaRequest) -> Answer<GetSchemaResponse> {
+        let schema = self.schema_version(&request.schema_id, request.version).await?;
+        let is_active = self.is_active(&schema).await?;
+        Ok(GetSchemaResponse { schema: Some(show(schema, is_active)) })
+    }
+
+    pub(super) async fn list_schemas(
+        &self,
+        request: ListSchemasRequest,
+    ) -> Answer<ListSchemasResponse> {
+        let limit = Some(not_negative("limit", request.limit)?).filter(|limit| *limit > 0);
+        let page = |after: String| async move { self.broker.schemas(Some(&after), PAGE).await };
+        let all =
+            with_prefix(&request.prefix, |schema: &millpond::Schema| &schema.name, page).await?;
+        let mut schemas = Vec::new();
+        for latest in all.into_iter().filter(|schema| !schema.name.ends_with(MARK_END)) {
+            let active = self.latest_active(&latest).await?;
+            if request.active_only && active.is_none() {
+                continue;
+            }
+            let first = self.broker.schema(&format!("{}@1", latest.name)).await?;
+            let (is_active, version_count) = (active.is_some(), saturated(latest.version));
+            let updated_at = time::millis(latest.created_at);
+            let Schema { schema_id, version: latest_version, name, description, .. } =
+                show(active.unwrap_or(latest), is_active);
+            let created_at = time::millis(first.created_at);
+            schemas.push(SchemaInfo {
+                schema_id,
+                latest_version,
+                name,
+                description,
+                created_at,
+                updated_at,
+                version_count,
+                is_active,
+            });
+        }
+        let total_count = saturated(schemas.len());
+        schemas.truncate(limit.unwrap_or(usize::MAX));
+        Ok(ListSchemasResponse { schemas, total_count })
+    }
+
+    /// Version 0 is all of them.
+    pub(super) async fn delete_schema(
+        &self,
+        request: DeleteSchemaRequest,
+    ) -> Answer<DeleteSchemaResponse> {
+        let last = self.schema_version(&request.schema_id, request.version).await?.version;
+        let mut versions_deleted = 0;
+        for version in if request.version == 0 { 1 } else { last }..=last {
+            let schema = self.schema_version(&request.schema_id, saturated(version)).await?;
+            if self.is_active(&schema).await? {
+                let (name, text) = mark_of(&schema);
+                self.broker.register_schema(&name, text).await?;
+                versions_deleted += 1;
+            }
+        }
+        Ok(DeleteSchemaResponse { success: true, versions_deleted })
+    }
+}

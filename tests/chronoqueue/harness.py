@@ -1,0 +1,221 @@
+"""A server, and a client for each transport. Both take and return protobuf's JSON."""
+
+import json
+import os
+import re
+import socket
+import subprocess
+import tempfile
+import time
+import unittest
+import urllib.error
+import urllib.request
+import uuid
+from pathlib import Path
+from urllib.parse import quote, urlencode
+
+import grpc
+from google.protobuf import json_format, message_factory
+from google.protobuf.descriptor_pool import DescriptorPool
+from grpc_reflection.v1alpha.proto_reflection_descriptor_database import (
+    ProtoReflectionDescriptorDatabase,
+)
+
+ROOT = Path(__file__).parents[2]
+SERVICE = "chronoqueue.api.queueservice.v1.QueueService"
+PATIENCE = 30
+# From the manual, which is thereby tested.
+MANUAL = (ROOT / "docs/chronoqueue.md").read_text()
+ROUTES = {name: route for name, *route in re.findall(r"\| (\w+) \| `([A-Z]+) (/v1/.*?)`", MANUAL)}
+CODES = {status.value[0]: status.name for status in grpc.StatusCode}
+HTTP_STATUS = {
+    "INVALID_ARGUMENT": 400,
+    "FAILED_PRECONDITION": 400,
+    "PERMISSION_DENIED": 403,
+    "NOT_FOUND": 404,
+    "ALREADY_EXISTS": 409,
+    "RESOURCE_EXHAUSTED": 429,
+    "UNIMPLEMENTED": 501,
+    "DEADLINE_EXCEEDED": 504,
+}
+
+
+class Refused(Exception):
+    """Its arguments are the name of the status and the message."""
+
+
+class Server:
+    def __init__(self, storage):
+        self.storage, self.ports = storage, [0, 0]
+        self.start()
+
+    def start(self):
+        ports = [word for port in self.ports for word in ("--http", f"127.0.0.1:{port}")]
+        command = [os.environ["BINARY"], "serve", *self.storage, *ports, "--stomp", "off"]
+        self.process = subprocess.Popen(command, stdout=subprocess.PIPE)
+        banner = b"".join(self.process.stdout.readline() for _ in range(2))
+        self.ports = [int(port) for port in re.findall(rb"127\.0\.0\.1:(\d+)", banner)]
+
+    def kill(self):
+        self.process.kill()
+        self.process.communicate()
+
+    def http(self, method, path, body=None, headers=None):
+        """The status, the headers and the text of the reply."""
+        url = f"http://127.0.0.1:{self.ports[0]}{path}"
+        opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+        try:
+            reply = opener.open(urllib.request.Request(url, body, headers or {}, method=method))
+        except urllib.error.HTTPError as error:
+            reply = error
+        with reply:
+            return reply.status, reply.headers, reply.read().decode()
+
+    def native(self, method, path, request=None):
+        body = None if request is None else json.dumps(request).encode()
+        status, _, text = self.http(
+            method, f"/api/{path}", body, {"Content-Type": "application/json"}
+        )
+        assert status == 200, text
+        return json.loads(text)
+
+
+class Grpc:
+    """It knows nothing but the service's name: the rest comes by reflection."""
+
+    def __init__(self, server):
+        options = [("grpc.enable_http_proxy", 0), ("grpc.use_local_subchannel_pool", 1)]
+        self.channel = grpc.insecure_channel(f"127.0.0.1:{server.ports[1]}", options)
+        self.reflection = ProtoReflectionDescriptorDatabase(self.channel)
+        self.methods = DescriptorPool(self.reflection).FindServiceByName(SERVICE).methods_by_name
+
+    def raw(self, name, request):
+        try:
+            return self.channel.unary_unary(f"/{SERVICE}/{name}")(request, timeout=PATIENCE)
+        except grpc.RpcError as error:
+            raise Refused(error.code().name, error.details()) from None
+
+    def call(self, name, fields):
+        kinds = self.methods[name].input_type, self.methods[name].output_type
+        request, response = map(message_factory.GetMessageClass, kinds)
+        reply = self.raw(name, json_format.ParseDict(fields, request()).SerializeToString())
+        return json_format.MessageToDict(response.FromString(reply))
+
+    def close(self):
+        self.channel.close()
+
+
+class Rest:
+    def __init__(self, server):
+        self.server = server
+
+    def call(self, name, fields):
+        method, path = ROUTES[name]
+        path = re.sub(r"\{(\w+)\}", lambda m: quote(str(fields.pop(m[1], 0)), safe=":"), path)
+        if method == "POST":
+            body = json.dumps(fields["message"] if name == "PostMessage" else fields).encode()
+        else:
+            body, path = None, f"{path}?{urlencode(list(flatten(fields)))}"
+        status, _, text = self.server.http(method, path, body)
+        reply = json.loads(text)
+        if status != 200:
+            assert status == HTTP_STATUS.get(CODES[reply["code"]]), (status, reply)
+            raise Refused(CODES[reply["code"]], reply["message"])
+        return reply
+
+    def close(self):
+        pass
+
+
+def flatten(fields, prefix=""):
+    for name, value in fields.items():
+        if isinstance(value, dict):
+            yield from flatten(value, f"{prefix}{name}.")
+        else:
+            yield prefix + name, value
+
+
+def directory():
+    return ["--data", unittest.enterModuleContext(tempfile.TemporaryDirectory())]
+
+
+def postgres():
+    script, place = ROOT / "scripts/postgres", tempfile.mkdtemp()
+    unittest.enterModuleContext(subprocess.Popen([script, "keep", place], stdin=subprocess.PIPE))
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    subprocess.run([script, "create", place, str(port), "fsync = off"], check=True)
+    return ["--postgres", f"postgres://app@127.0.0.1:{port}/app"]
+
+
+def eventually(look):
+    """No call of ChronoQueue's waits, so this asks until there is something."""
+    deadline = time.monotonic() + PATIENCE
+    while not (found := look()):
+        assert time.monotonic() < deadline, "it did not happen"
+        time.sleep(0.02)
+    return found
+
+
+def message(id, data=None, **metadata):
+    return {"message_id": id, "metadata": {"payload": {"data": data or {}}, **metadata}}
+
+
+def seconds(duration):
+    return float(duration.removesuffix("s"))
+
+
+class Case:
+    """What the tests share. Each has a name of its own for its queue, schedule and schema."""
+
+    def setUp(self):
+        self.name = f"n{uuid.uuid4().hex}"
+
+    def call(self, rpc, /, **fields):
+        reply = self.client.call(rpc, fields)
+        self.succeeded.add(rpc)
+        return reply
+
+    def refused(self, code, naming, call, /, *arguments, **fields):
+        with self.assertRaises(Refused) as caught:
+            call(*arguments, **fields)
+        self.assertEqual(caught.exception.args[0], code, caught.exception)
+        self.assertIn(naming, caught.exception.args[1])
+
+    def restart(self):
+        self.client.close()
+        self.server.kill()
+        self.server.start()
+        type(self).client = type(self.client)(self.server)
+
+    def create(self, **metadata):
+        self.call("CreateQueue", name=self.name, metadata=metadata)
+
+    def on_queue(self, rpc, /, **fields):
+        return self.call(rpc, **{"queue_name": self.name, **fields})
+
+    def post(self, id, data=None, **metadata):
+        return self.on_queue("PostMessage", message=message(id, data, **metadata))
+
+    def get(self, **fields):
+        return self.on_queue("GetNextMessage", **fields)
+
+    def claim(self, job):
+        return {"message_id": job["message"]["messageId"], "attempt_id": job["attemptId"]}
+
+    def ack(self, job, state="COMPLETED"):
+        return self.on_queue("AcknowledgeMessage", state=state, **self.claim(job))
+
+    def peek(self, **fields):
+        return self.on_queue("PeekQueueMessages", **fields).get("messages", [])
+
+    def counts(self):
+        counts = self.on_queue("GetQueueState")["stateCounts"]
+        self.assertEqual(len(counts), 6)
+        return {state: count for state, count in counts.items() if count}
+
+    def ids(self, messages):
+        return [message["messageId"] for message in messages]
+
+    def assertHas(self, actual, **expected):
+        self.assertEqual({name: actual.get(name) for name in expected}, expected)

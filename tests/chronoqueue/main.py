@@ -1,0 +1,50 @@
+"""ChronoQueue's API on the binary: every test, over each transport, on each engine."""
+
+import functools
+import sys
+import unittest
+
+from catalog import Catalog
+from harness import ROUTES, Grpc, Rest, Server, directory, postgres
+from leases import Leases
+from queues import Queues
+from wire import OverGrpc, OverRest
+
+
+@functools.cache
+def storage(engine):
+    return engine()
+
+
+class Suite(Queues, Leases, Catalog):
+    @classmethod
+    def setUpClass(cls):
+        cls.server, cls.succeeded = Server(storage(cls.engine)), set()
+        cls.addClassCleanup(cls.server.kill)
+        cls.client = cls.transport(cls.server)
+
+    @classmethod
+    def tearDownClass(cls):
+        cls.client.close()
+        if not sys.argv[1:]:
+            assert len(cls.succeeded) == 31, f"never succeeded: {set(ROUTES) - cls.succeeded}"
+
+
+class GrpcEmbedded(Suite, OverGrpc, unittest.TestCase):
+    transport, engine = Grpc, directory
+
+
+class GrpcPostgres(Suite, OverGrpc, unittest.TestCase):
+    transport, engine = Grpc, postgres
+
+
+class RestEmbedded(Suite, OverRest, unittest.TestCase):
+    transport, engine = Rest, directory
+
+
+class RestPostgres(Suite, OverRest, unittest.TestCase):
+    transport, engine = Rest, postgres
+
+
+if __name__ == "__main__":
+    unittest.main()

@@ -1,0 +1,139 @@
+"""What belongs to one transport."""
+
+import json
+import struct
+
+from google.protobuf.empty_pb2 import Empty
+from google.protobuf.unknown_fields import UnknownFieldSet
+from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
+from grpc_health.v1.health_pb2_grpc import HealthStub
+from harness import PATIENCE, ROUTES, SERVICE, Case
+
+
+def encode(fields):
+    """Short bytes and small integers, by their numbers."""
+    return b"".join(
+        bytes([n << 3, value])
+        if isinstance(value, int)
+        else bytes([n << 3 | 2, len(value)]) + value
+        for n, value in fields.items()
+    )
+
+
+def decode(data):
+    return {field.field_number: field.data for field in UnknownFieldSet(Empty.FromString(data))}
+
+
+class OverGrpc(Case):
+    def test_reflection_and_health_know_the_service(self):
+        self.assertEqual(set(self.client.methods), set(ROUTES))
+        self.assertLessEqual(
+            {SERVICE, "grpc.health.v1.Health"}, set(self.client.reflection.get_services())
+        )
+        v1 = self.client.channel.stream_stream(
+            "/grpc.reflection.v1.ServerReflection/ServerReflectionInfo"
+        )
+        self.assertIn(SERVICE.encode(), next(v1(iter([encode({7: b""})]))))
+        health = HealthStub(self.client.channel)
+        self.assertEqual(health.Check(HealthCheckRequest()).status, HealthCheckResponse.SERVING)
+        watch = health.Watch(HealthCheckRequest(service=SERVICE), timeout=PATIENCE)
+        self.assertEqual(next(watch).status, HealthCheckResponse.SERVING)
+        self.server.process.terminate()
+        self.assertEqual([change.status for change in watch], [HealthCheckResponse.NOT_SERVING])
+        self.assertEqual(self.server.process.wait(PATIENCE), 0)
+        self.restart()
+
+    def test_clients_with_the_old_field_numbers_work(self):
+        self.create()
+        queue, raw = self.name.encode(), self.client.raw
+        # How many of a get's ids it knows: 1.1.0 one, and 1.1.1 three. It returns them in order.
+        for known in 1, 3:
+            self.post("m")
+            stale = decode(raw("GetNextMessage", encode({1: queue})))
+            self.on_queue("AcknowledgeMessage", message_id="m", state="ERRORED")
+            fresh = decode(raw("GetNextMessage", encode({1: queue})))
+
+            def echo(job, first, known=known):
+                return {first + n: job.get(2 + n, b"junk") for n in range(known)}
+
+            ack = {1: queue, 2: b"m", 3: 3}
+            self.refused(
+                "FAILED_PRECONDITION",
+                "mismatch",
+                raw,
+                "AcknowledgeMessage",
+                encode(ack | echo(stale, 4)),
+            )
+            self.assertEqual(
+                decode(raw("SendMessageHeartBeat", encode({1: queue, 2: b"m"} | echo(fresh, 3))))[
+                    2
+                ],
+                2,
+            )
+            self.assertEqual(
+                decode(raw("AcknowledgeMessage", encode(ack | echo(fresh, 4)))), {1: 1}
+            )
+
+    def test_bytes_that_mean_nothing_are_refused(self):
+        self.create()
+        self.refused("INVALID_ARGUMENT", "decode", self.client.raw, "PostMessage", b"\xff")
+        self.refused("UNIMPLEMENTED", "Nothing", self.client.raw, "Nothing", b"")
+        data = encode({1: encode({1: b"n", 2: b"\x11" + struct.pack("<d", float("nan"))})})
+        post = encode(
+            {1: self.name.encode(), 2: encode({1: b"m", 3: encode({1: encode({2: data})})})}
+        )
+        self.refused("INVALID_ARGUMENT", "NaN", self.client.raw, "PostMessage", post)
+        self.assertEqual(self.counts(), {})
+
+
+class OverRest(Case):
+    def test_bad_requests_get_their_status_and_change_nothing(self):
+        self.create()
+        post = f"/v1/queues/{self.name}/messages"
+        deep = '{"messageId":"m","metadata":{"payload":{"data":' + '{"a":' * 120 + "1" + "}" * 123
+        for method, path, body, status, code, naming in [
+            ("POST", post, "{", 400, 3, "JSON"),
+            ("POST", post, "[]", 400, 3, "object"),
+            ("POST", post, "[" * 100_000, 400, 3, "JSON"),
+            ("POST", post, deep, 400, 3, ""),
+            ("POST", post, '{"colour":1}', 400, 3, "colour"),
+            ("POST", post, '{"metadata":{"leaseDuration":"soon"}}', 400, 3, "leaseDuration"),
+            ("GET", f"{post}:peek?limit=many", "", 400, 3, "limit"),
+            ("GET", "/v1/queues/%FF/state", "", 400, 3, "UTF-8"),
+            ("GET", "/v1/nothing", "", 404, 5, "/v1/nothing"),
+            ("PUT", "/v1/queues", "", 501, 12, "method"),
+        ]:
+            found, _, text = self.server.http(method, path, body.encode())
+            self.assertEqual((found, json.loads(text)["code"]), (status, code), text)
+            self.assertIn(naming, text)
+        status, _, text = self.server.http(
+            "POST", f"{post}:getNext", headers={"Origin": "http://example.org"}
+        )
+        self.assertEqual((status, json.loads(text)["code"]), (403, 7))
+        self.assertEqual(self.counts(), {})
+
+    def test_what_plain_http_clients_rely_on(self):
+        self.create()
+        self.post("m", {"n": 1})
+        path = f"/v1/queues/{self.name}/messages"
+        self.assertIn('"data":{"n":1}', self.server.http("GET", f"{path}:peek?colour=red")[2])
+        _, headers, text = self.server.http("POST", f"{path}:getNext")
+        job = json.loads(text)
+        self.assertEqual(
+            [headers["X-Worker-ID"], headers["X-Attempt-ID"]], [job["workerId"], job["attemptId"]]
+        )
+        ack = {"message_id": "m", "state": 3}
+        self.refused(
+            "FAILED_PRECONDITION",
+            "mismatch",
+            self.on_queue,
+            "AcknowledgeMessage",
+            **ack,
+            streamEntryId="1-0",
+        )
+        self.on_queue("AcknowledgeMessage", **ack, stream_entry_id=job["streamEntryId"])
+        self.assertEqual(
+            self.server.http("POST", f"{path}:getNext", "\ufeff{}\r\n".encode())[2], "{}"
+        )
+        health = {"status": "healthy", "service": "chronoqueue", "version": "2.0"}
+        self.assertEqual(json.loads(self.server.http("GET", "/health")[2]), health)
