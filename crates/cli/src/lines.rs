@@ -1,16 +1,19 @@
-//! Reads a file of messages, one a line, however it was saved.
+//! Reads a file line by line, however it was saved.
 
 use std::fs::File;
 use std::io::{self, BufRead, BufReader, Read};
 use std::path::Path;
 
-use millpond_core::check::{MAX_BATCH, MAX_BATCH_BYTES};
+use millpond_core::check::MAX_BATCH;
 
 const BUFFER_BYTES: usize = 1 << 20;
 const UTF8_BOM: &[u8] = "\u{feff}".as_bytes();
 
 pub struct Lines {
     input: BufReader<Box<dyn Read>>,
+    longest: usize,
+    /// In bytes, if it is a file.
+    pub size: Option<u64>,
     /// The number of the last line that was read.
     number: u64,
     /// The last line ended with CR, so an LF that follows belongs to it.
@@ -25,15 +28,18 @@ pub struct Line {
 }
 
 impl Lines {
-    /// `-` is standard input.
-    pub fn open(path: &Path) -> Result<Self, String> {
-        let input: Box<dyn Read> = if path == "-" {
-            Box::new(io::stdin())
+    /// `-` is standard input. A line of over `longest` bytes is a fault.
+    pub fn open(path: &Path, longest: usize) -> Result<Self, String> {
+        let (input, size): (Box<dyn Read>, _) = if path == "-" {
+            (Box::new(io::stdin()), None)
         } else {
-            Box::new(File::open(path).map_err(|e| format!("cannot open {}: {e}", path.display()))?)
+            let file =
+                File::open(path).map_err(|e| format!("cannot open {}: {e}", path.display()))?;
+            let size = file.metadata().ok().filter(|file| file.is_file()).map(|file| file.len());
+            (Box::new(file), size)
         };
         let input = BufReader::with_capacity(BUFFER_BYTES, input);
-        Ok(Self { input, number: 0, after_cr: false, fault: None })
+        Ok(Self { input, longest, size, number: 0, after_cr: false, fault: None })
     }
 
     /// The lines that have arrived, waiting only for the first: a slow pipe is not held up to fill a
@@ -57,7 +63,7 @@ impl Lines {
     }
 
     fn has_line(&self) -> bool {
-        self.input.buffer().iter().skip(self.after_cr.into()).any(is_break)
+        self.input.buffer().get(self.after_cr.into()..).and_then(find_break).is_some()
     }
 
     fn next_line(&mut self) -> Result<Option<String>, String> {
@@ -70,13 +76,13 @@ impl Lines {
                 return if line.is_empty() { Ok(None) } else { decode(line).map(Some) };
             }
             let start = usize::from(std::mem::take(&mut self.after_cr) && buffer[0] == b'\n');
-            let end = buffer[start..].iter().position(is_break).map(|len| start + len);
+            let end = find_break(&buffer[start..]).map(|len| start + len);
             line.extend_from_slice(&buffer[start..end.unwrap_or(buffer.len())]);
             self.after_cr = end.is_some_and(|end| buffer[end] == b'\r');
             let used = end.map_or(buffer.len(), |end| end + 1);
             self.input.consume(used);
-            if line.len() > MAX_BATCH_BYTES {
-                return Err(format!("it is over {MAX_BATCH_BYTES} bytes, which no message can be"));
+            if line.len() > self.longest {
+                return Err(format!("it is over {} bytes, which no message can be", self.longest));
             } else if end.is_some() {
                 return decode(line).map(Some);
             }
@@ -84,8 +90,8 @@ impl Lines {
     }
 }
 
-fn is_break(byte: &u8) -> bool {
-    matches!(byte, b'\n' | b'\r')
+fn find_break(bytes: &[u8]) -> Option<usize> {
+    memchr::memchr2(b'\n', b'\r', bytes)
 }
 
 fn decode(mut line: Vec<u8>) -> Result<String, String> {

@@ -5,12 +5,15 @@ mod config;
 mod failure;
 mod lines;
 mod output;
+mod progress;
 
 use std::process::ExitCode;
 
-use clap::{Parser, Subcommand};
+use clap::{CommandFactory, Parser, Subcommand};
 
-use commands::{Client, check, jobs, postgres, queue, schedule, schema, serve, topic};
+use commands::{
+    Client, check, jobs, postgres, queue, schedule, schema, serve, topic, transfer, work,
+};
 use failure::Failure;
 
 #[global_allocator]
@@ -26,6 +29,7 @@ Examples:
   millpond serve
   millpond send emails hello
   millpond receive emails --ack
+  millpond work emails -- ./send-email.py
   millpond queue list"
 )]
 struct Arguments {
@@ -51,22 +55,58 @@ enum Command {
     Nack(jobs::Nack),
     Cancel(jobs::Cancel),
     Why(jobs::Why),
+    Work(work::Work),
     /// Look at queues and look after them
-    #[command(subcommand)]
+    #[command(
+        subcommand,
+        after_help = "\
+Examples:
+  millpond queue list
+  millpond queue peek emails --state dead
+  millpond queue redrive emails --error timeout"
+    )]
     Queue(queue::Command),
     /// Send messages at set times
-    #[command(subcommand)]
+    #[command(
+        subcommand,
+        after_help = "\
+Examples:
+  millpond schedule set weekly reports sales --cron '0 9 * * MON'
+  millpond schedule list"
+    )]
     Schedule(schedule::Command),
     /// Keep the JSON Schemas that bodies must match
-    #[command(subcommand)]
+    #[command(
+        subcommand,
+        after_help = "\
+Examples:
+  millpond schema set email email.schema.json
+  millpond queue set emails --schema email"
+    )]
     Schema(schema::Command),
     Publish(topic::Publish),
     Tail(topic::Tail),
     /// Look at topics and look after them
-    #[command(subcommand)]
+    #[command(
+        subcommand,
+        after_help = "\
+Examples:
+  millpond topic show orders
+  millpond topic seek orders billing start"
+    )]
     Topic(topic::Command),
+    Export(transfer::Export),
+    Import(transfer::Import),
     Check(check::Check),
     Migrate(postgres::Migrate),
+    /// Print the script that completes commands in a shell
+    #[command(after_help = "\
+Examples:
+  source <(millpond completions bash)
+  millpond completions fish > ~/.config/fish/completions/millpond.fish")]
+    Completions {
+        shell: clap_complete::Shell,
+    },
 }
 
 fn main() -> ExitCode {
@@ -108,6 +148,17 @@ fn run(Arguments { command, url, json }: Arguments) -> Result<(), Failure> {
             client.run_or_create(async |session| command.run(session).await)
         }
         Command::Topic(command) => client.run(async |session| command.run(session).await),
+        Command::Work(command) => client.run(async |session| command.run(session).await),
+        Command::Export(command) => client.run(async |session| command.run(session).await),
+        Command::Import(command) => {
+            client.run_or_create(async |session| command.run(session).await)
+        }
+        Command::Completions { shell } => {
+            // The generator panics if it cannot write.
+            let mut script = Vec::new();
+            clap_complete::generate(shell, &mut Arguments::command(), "millpond", &mut script);
+            Ok(output::line(String::from_utf8_lossy(&script).trim_end())?)
+        }
         Command::Migrate(command) => command.run(client),
         Command::Check(command) => command.run(json),
     }

@@ -12,13 +12,22 @@ pub fn json(value: &impl Serialize) -> io::Result<()> {
 }
 
 pub fn json_text(json: &str) -> io::Result<()> {
-    // JSON has escaped the controls below space. Some terminals obey those above tilde too.
-    let escaped = |c| match c {
+    line(&harmless_json(json))
+}
+
+/// JSON has escaped the controls below space. Some terminals obey those above tilde too.
+pub fn harmless_json(json: &str) -> String {
+    escape(json, |c| match c {
         '\r' => " ".into(),
         '\n' | '\t' => String::from(c),
         _ => format!("\\u{:04x}", c as u32),
-    };
-    line(&escape(json, escaped))
+    })
+}
+
+/// Shows what the library warns of, such as a server that is away.
+pub fn log_warnings() {
+    let log = tracing_subscriber::fmt().with_writer(io::stderr).with_ansi(false).with_target(false);
+    log.with_max_level(tracing::Level::WARN).log_internal_errors(false).init();
 }
 
 pub fn line(text: &str) -> io::Result<()> {

@@ -15,6 +15,8 @@ pub const DEFAULT_MESSAGE_BYTES: usize = 1 << 20;
 /// The most messages that a topic's group can have delivered and not acked.
 pub const MAX_OUTSTANDING: usize = 100_000;
 pub const MAX_WAIT: Duration = Duration::from_hours(1);
+/// How long a commit's token is remembered.
+pub const TOKEN_WINDOW: Duration = Duration::from_mins(2);
 pub const MAX_PRIORITY: u32 = i32::MAX as u32;
 /// For a message's headers, and for a queue's labels.
 pub const MAX_PAIRS: usize = 128;
@@ -66,6 +68,7 @@ pub fn ids(ids: &[String]) -> Result<()> {
 }
 
 pub fn commit(commit: &Commit) -> Result<()> {
+    commit.token.iter().try_for_each(|token| name("Idempotency-Key", token))?;
     batch("receipts", commit.settlements.len())?;
     commit.sends.iter().try_for_each(|(name, _)| queue(name))?;
     commit.settlements.iter().try_for_each(|(name, ..)| queue(name))?;

@@ -8,6 +8,7 @@
 pub mod check;
 pub mod columns;
 mod error;
+pub mod export;
 pub mod extension;
 pub mod json;
 pub mod machine;

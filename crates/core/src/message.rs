@@ -156,6 +156,10 @@ impl State {
     pub(crate) const ALL: [Self; 6] =
         [Self::Ready, Self::Leased, Self::Scheduled, Self::Dead, Self::Done, Self::Canceled];
 
+    pub(crate) fn is_finished(self) -> bool {
+        matches!(self, Self::Dead | Self::Done | Self::Canceled)
+    }
+
     fn name(self) -> &'static str {
         ["ready", "leased", "scheduled", "dead", "done", "canceled"][self as usize]
     }

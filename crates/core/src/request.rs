@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use crate::check::{MAX_BATCH_BYTES, MAX_ERROR_BYTES};
+use crate::check::{MAX_BATCH_BYTES, MAX_ERROR_BYTES, quote};
 use crate::{Error, ErrorCode, Limit, NewMessage, Settings, State};
 
 /// How to receive. By default: one message, without waiting, on its own or its queue's lease.
@@ -163,6 +163,8 @@ pub struct Commit {
     pub(crate) sends: Vec<(String, Vec<NewMessage>)>,
     /// Queue, receipt, and an ack or a nack.
     pub(crate) settlements: Vec<(String, String, Settlement)>,
+    /// Names the request, so that repeating it changes nothing and gets the first answer.
+    pub(crate) token: Option<String>,
 }
 
 impl Commit {
@@ -200,6 +202,25 @@ impl Commit {
     pub fn nack(mut self, queue: &str, receipt: impl Into<String>, nack: Nack) -> Self {
         self.settlements.push((queue.into(), receipt.into(), Settlement::Nack(nack)));
         self
+    }
+
+    #[doc(hidden)]
+    pub fn token(self, token: Option<String>) -> Self {
+        Self { token, ..self }
+    }
+
+    #[doc(hidden)]
+    pub fn given_token(&self) -> Option<&str> {
+        self.token.as_deref()
+    }
+
+    /// For when the first answer does not fit it.
+    #[doc(hidden)]
+    pub fn token_misused(&self) -> Error {
+        let token = quote(self.given_token().unwrap_or_default());
+        Error::invalid(format!(
+            "the Idempotency-Key {token} came with another request before; give each its own"
+        ))
     }
 
     /// The size of the bodies that it sends.

@@ -20,6 +20,8 @@
 //! ```
 
 #![warn(missing_docs)]
+// The engines share code, and one that is left out leaves some unused.
+#![cfg_attr(not(feature = "embedded"), allow(dead_code))]
 
 mod broker;
 mod engine;
@@ -27,9 +29,14 @@ mod inbox;
 mod options;
 #[cfg(feature = "postgres")]
 pub mod postgres;
+mod worker;
 
 pub use broker::Broker;
 /// For millpond's own command line.
+#[doc(hidden)]
+pub use broker::Export;
+/// For millpond's own command line.
+#[cfg(feature = "embedded")]
 #[doc(hidden)]
 pub use engine::embedded::check;
 /// For millpond's own front ends.
@@ -43,7 +50,12 @@ pub use millpond_core::{
 };
 pub use millpond_log::Durability;
 pub use options::Options;
+pub use worker::{Job, JobError, Lost, Worker};
 
 #[cfg(doctest)]
 #[doc = include_str!("../../../docs/rust.md")]
 struct Manual;
+
+#[cfg(doctest)]
+#[doc = include_str!("../../../docs/workers.md")]
+struct WorkersManual;

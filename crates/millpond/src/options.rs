@@ -1,15 +1,20 @@
 use std::path::Path;
 use std::sync::Arc;
+use std::time::Duration;
 
 use millpond_core::{Policy, check};
-use millpond_log::disk::{Disk, MemoryDisk, OsDisk};
+use millpond_log::disk::{Disk, OsDisk};
 
-use crate::engine::embedded::{self, Embedded};
-use crate::engine::{Engine, blocking};
+use crate::engine::Engine;
 use crate::inbox::Inboxes;
 use crate::{Broker, Durability, Error, Result, RetentionChange, SettingsChange};
 
-/// How to open a [`Broker`]. A server has its own configuration, and pays these no heed.
+/// Small enough that the few segments kept in reserve are no burden, and large enough that making
+/// and removing them costs little.
+pub const SEGMENT_BYTES: usize = 16 << 20;
+
+/// How to open a [`Broker`]. A server has its own configuration, so on its URL only
+/// [`Options::retry_for`] counts.
 ///
 /// On PostgreSQL the options that are given are stored in the database, for everybody who uses it, and
 /// the others stay as they are there. Durability is the database's own.
@@ -42,6 +47,7 @@ pub struct Options {
     disk: Arc<dyn Disk>,
     segment_bytes: usize,
     callers_may_sync: bool,
+    retry_for: Duration,
 }
 
 impl Default for Options {
@@ -54,8 +60,9 @@ impl Default for Options {
             allowed_queues: None,
             max_message_bytes: None,
             disk: Arc::new(OsDisk),
-            segment_bytes: embedded::SEGMENT_BYTES,
+            segment_bytes: SEGMENT_BYTES,
             callers_may_sync: false,
+            retry_for: Duration::from_secs(30),
         }
     }
 }
@@ -97,6 +104,12 @@ impl Options {
         Self { max_message_bytes: Some(bytes), ..self }
     }
 
+    /// On a server's URL: how long a send or a commit is repeated after its connection is lost, or while
+    /// the server is away. It is stored once, however often it arrives. 30 s by default, and a minute at most.
+    pub fn retry_for(self, length: Duration) -> Self {
+        Self { retry_for: length.min(check::TOKEN_WINDOW / 2), ..self }
+    }
+
     /// For millpond's own server, whose runtime has nothing better to do than wait for a quick sync.
     #[doc(hidden)]
     pub fn let_callers_sync(self) -> Self {
@@ -116,7 +129,9 @@ impl Options {
         let inboxes = Arc::<Inboxes>::default();
         let engine: Arc<dyn Engine> = match text.split_once("://") {
             #[cfg(feature = "remote")]
-            Some(("http", _)) => Arc::new(crate::engine::remote::Remote::new(&text)?),
+            Some(("http", _)) => {
+                Arc::new(crate::engine::remote::Remote::new(&text, self.retry_for)?)
+            }
             #[cfg(feature = "postgres")]
             Some(("postgres" | "postgresql", _)) => self.postgres(&text, inboxes.clone()).await?,
             // The rest of the URL is not shown, since it may hold a password.
@@ -127,11 +142,19 @@ impl Options {
                 )));
             }
             None if text.is_empty() => return Err(Error::invalid("the directory's name is empty")),
+            #[cfg(feature = "embedded")]
             None if text == "memory:" => {
-                let disk = Arc::new(MemoryDisk::default());
+                let disk = Arc::new(millpond_log::disk::MemoryDisk::default());
                 Self { disk, durability: Durability::Flush, ..self }.embedded(location).await?
             }
+            #[cfg(feature = "embedded")]
             None => self.embedded(location).await?,
+            #[cfg(not(feature = "embedded"))]
+            None => {
+                return Err(Error::invalid(
+                    "this build opens only URLs; add the `embedded` feature",
+                ));
+            }
         };
         Ok(Broker::new(engine, inboxes))
     }
@@ -159,7 +182,10 @@ impl Options {
         Ok(Arc::new(Postgres::open(url, policy, inboxes).await?))
     }
 
+    #[cfg(feature = "embedded")]
     async fn embedded(self, dir: &Path) -> Result<Arc<dyn Engine>> {
+        use crate::engine::blocking;
+        use crate::engine::embedded::{self, Embedded};
         let config = embedded::Config {
             policy: self.policy()?,
             disk: self.disk,

@@ -3,13 +3,12 @@
 use std::path::PathBuf;
 
 use clap::Args;
-use indicatif::{ProgressBar, ProgressStyle};
 use millpond::check::{self, Damage, Finding, Holds};
 use serde_json::json;
 
 use super::Done;
 use crate::failure::Failure;
-use crate::output;
+use crate::{output, progress};
 
 /// Verify a directory that no server has open, or find what endangers a database
 #[derive(Args)]
@@ -41,8 +40,7 @@ impl Check {
             }
             return super::postgres::check(url, as_json);
         }
-        let style = ProgressStyle::with_template("checking {wide_bar} {bytes} of {total_bytes}");
-        let bar = ProgressBar::new(check::size(&self.dir)).with_style(style.expect("it is valid"));
+        let bar = progress::bytes("checking", Some(check::size(&self.dir)));
         let findings = check::check(&self.dir, self.repair, &mut |bytes| bar.inc(bytes));
         bar.finish_and_clear();
         let findings = findings?;

@@ -10,7 +10,7 @@ use millpond_core::check::MAX_BATCH_BYTES;
 
 use crate::failure::Failure;
 use crate::lines::{self, Line, Lines};
-use crate::output;
+use crate::{output, progress};
 
 /// The argument, or else all of standard input.
 pub fn body(argument: Option<OsString>) -> Result<Vec<u8>, Failure> {
@@ -45,42 +45,68 @@ pub fn json(argument: &str) -> Result<String, Failure> {
     lines::text(bytes).map_err(|fault| Failure::Failed(format!("{argument}: {fault}")))
 }
 
-/// Stores each line of a file, and counts them. At a bad line it stops, having stored all before it.
+/// Stores each line of a file as a message, and counts them.
 pub async fn store_lines(
     path: &Path,
     store: impl AsyncFn(&[Line]) -> millpond::Result<()>,
 ) -> Result<u64, Failure> {
-    let (mut lines, mut count) = (Lines::open(path).map_err(Failure::Failed)?, 0);
-    let stopped = |fault: String, count| {
-        let sent = output::count(count, "message");
-        Failure::Failed(format!(
-            "{fault}\nsent {sent} from the lines before that, and none after it"
-        ))
-    };
+    let lines = Lines::open(path, MAX_BATCH_BYTES).map_err(Failure::Failed)?;
+    store_all(lines, "sending", store).await.map_err(|Stop { fault, stored, is_in_doubt }| {
+        let sent = output::count(stored, "message");
+        let rest = if is_in_doubt {
+            "perhaps those too, and none after them"
+        } else {
+            "and none after it"
+        };
+        Failure::Failed(format!("{fault}\nsent {sent} from the lines before that, {rest}"))
+    })
+}
+
+/// Why not all lines were stored.
+pub struct Stop {
+    /// It names the line.
+    pub fault: String,
+    pub stored: u64,
+    /// The lines that it names may have been stored.
+    pub is_in_doubt: bool,
+}
+
+/// Stores lines in batches, and counts them. At a bad line it stops, having stored all before it.
+pub async fn store_all(
+    mut lines: Lines,
+    doing: &'static str,
+    store: impl AsyncFn(&[Line]) -> millpond::Result<()>,
+) -> Result<u64, Stop> {
+    // A pipe's other end may be drawing a bar of its own, or asking for the lines.
+    let bar = lines.size.map_or_else(progress::none, |size| progress::bytes(doing, Some(size)));
+    let mut stored = 0;
     loop {
-        let batch = lines.next_batch().map_err(|fault| stopped(fault, count))?;
+        let batch =
+            lines.next_batch().map_err(|fault| Stop { fault, stored, is_in_doubt: false })?;
         if batch.is_empty() {
-            return Ok(count);
+            return Ok(stored);
         }
         let mut parts = vec![&batch[..]];
         while let Some(part) = parts.pop() {
-            match store(part).await {
-                Ok(()) => count += part.len() as u64,
-                // Halving finds the line that is too large.
-                Err(error) if error.code() == ErrorCode::TooLarge && part.len() > 1 => {
-                    let (first, second) = part.split_at(part.len() / 2);
-                    parts.extend([second, first]);
-                }
-                Err(error) => {
-                    let (first, last) = (part[0].number, part[part.len() - 1].number);
-                    let lines = if first == last {
-                        format!("line {first}")
-                    } else {
-                        format!("lines {first} to {last}")
-                    };
-                    return Err(stopped(format!("{lines}: {error}"), count));
-                }
+            let Err(error) = store(part).await else {
+                stored += part.len() as u64;
+                bar.inc(part.iter().map(|line| line.text.len() as u64 + 1).sum());
+                continue;
+            };
+            let is_in_doubt = matches!(error.code(), ErrorCode::Unavailable | ErrorCode::Storage);
+            let (first, last) = (part[0].number, part[part.len() - 1].number);
+            if first == last {
+                return Err(Stop { fault: format!("line {first}: {error}"), stored, is_in_doubt });
+            } else if is_in_doubt {
+                return Err(Stop {
+                    fault: format!("lines {first} to {last}: {error}"),
+                    stored,
+                    is_in_doubt,
+                });
             }
+            // Halving finds the line that is at fault.
+            let (first, second) = part.split_at(part.len() / 2);
+            parts.extend([second, first]);
         }
     }
 }

@@ -143,6 +143,9 @@ impl Receive {
 
 /// Finish messages
 #[derive(Args)]
+#[command(
+    after_help = "Example:\n  receipt=$(millpond receive emails | cut -f2)\n  millpond ack emails $receipt"
+)]
 pub struct Ack {
     queue: String,
     #[arg(required = true, value_name = "RECEIPT")]
@@ -157,6 +160,9 @@ impl Ack {
 
 /// End attempts in failure, so that the messages are retried or dead
 #[derive(Args)]
+#[command(
+    after_help = "Example:\n  millpond nack emails $receipt --error 'mailbox full' --delay 10m"
+)]
 pub struct Nack {
     queue: String,
     #[arg(required = true, value_name = "RECEIPT")]
@@ -200,6 +206,7 @@ fn all_ok(outcomes: &[Outcome]) -> Done {
 
 /// Cancel scheduled, ready, leased or dead messages
 #[derive(Args)]
+#[command(after_help = "Example:\n  millpond cancel reports monthly-2027-01")]
 pub struct Cancel {
     queue: String,
     #[arg(required = true, value_name = "ID")]
@@ -214,6 +221,7 @@ impl Cancel {
 
 /// Say why a message is not running
 #[derive(Args)]
+#[command(after_help = "Example:\n  millpond why reports monthly-2027-01")]
 pub struct Why {
     queue: String,
     id: String,

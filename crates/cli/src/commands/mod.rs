@@ -9,6 +9,8 @@ pub mod schedule;
 pub mod schema;
 pub mod serve;
 pub mod topic;
+pub mod transfer;
+pub mod work;
 
 use std::io::{self, IsTerminal, Write};
 use std::path::Path;
@@ -100,7 +102,11 @@ impl Session {
 }
 
 fn block_on(work: impl Future<Output = Done>) -> Done {
-    tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(work)
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    let done = runtime.block_on(work);
+    // What is left may be waiting for a reader that has stalled.
+    runtime.shutdown_background();
+    done
 }
 
 async fn all_pages<T>(

@@ -27,6 +27,7 @@ Examples:
         settings: Box<SettingFlags>,
     },
     /// List messages without leasing them
+    #[command(after_help = "Example:\n  millpond queue peek emails --state dead --error timeout")]
     Peek {
         queue: String,
         /// Only those in this state: ready, leased, scheduled, dead, done or canceled
@@ -46,12 +47,14 @@ Examples:
         after: Option<String>,
     },
     /// Count dead messages by their last error
+    #[command(after_help = "Example:\n  millpond queue errors emails")]
     Errors { queue: String },
     /// Stop deliveries
     Pause { queue: String },
     /// Let deliveries go on
     Resume { queue: String },
     /// Remove messages for good
+    #[command(after_help = "Example:\n  millpond queue purge emails --state dead")]
     #[command(group = clap::ArgGroup::new("which").required(true))]
     Purge {
         queue: String,
@@ -68,6 +71,7 @@ Examples:
     /// Give dead messages a fresh start
     #[command(group = clap::ArgGroup::new("which").required(true))]
     #[command(override_usage = "millpond queue redrive <QUEUE> <ID...|--error TEXT|--all>")]
+    #[command(after_help = "Example:\n  millpond queue redrive emails --error timeout")]
     Redrive {
         queue: String,
         /// Those with these ids

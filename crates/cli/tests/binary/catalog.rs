@@ -35,6 +35,8 @@ fn the_manuals_recipes_work() {
         include_str!("../../../../docs/schemas.md"),
         include_str!("../../../../docs/incidents.md"),
         include_str!("../../../../docs/ttmp.md"),
+        include_str!("../../../../docs/workers.md"),
+        include_str!("../../../../docs/export.md"),
         include_str!("../../../../docs/chronoqueue.md"),
     ];
     assert!(pages.into_iter().all(|page| !run_recipes(page).is_empty()));

@@ -42,7 +42,7 @@ struct Load {
 }
 
 fn body_of(id: &str) -> String {
-    id.repeat(1 + id.parse::<usize>().unwrap() % 400)
+    id.repeat(1 + id.parse::<usize>().unwrap() % 2000)
 }
 
 impl Load {
@@ -63,6 +63,10 @@ impl Load {
 
     async fn produce(self, mut random: fastrand::Rng) -> Result<()> {
         loop {
+            // Each check reads the backlog, and only finished jobs give compaction its work.
+            while self.note(|history| history.jobs.len()) > 200 {
+                self.broker.check_ready().await?;
+            }
             let ids = self.note(|history| {
                 let first = history.serial;
                 history.serial += random.u64(1..6);
@@ -199,7 +203,7 @@ async fn kills_under_load_lose_nothing_and_bring_nothing_back() {
     for round in 0..=kills {
         let durability = ["sync", "async", "flush"][round % 3];
         let server = Server::start_with(&dir, &["--durability", durability], &[]);
-        let broker = Broker::open(server.url()).await.unwrap();
+        let broker = Options::new().retry_for(Duration::ZERO).open(server.url()).await.unwrap();
         let load = || Load {
             broker: broker.clone(),
             history: history.clone(),
@@ -224,7 +228,7 @@ async fn kills_under_load_lose_nothing_and_bring_nothing_back() {
             clients.spawn(load().work(1 + worker % 2, random.fork()));
         }
         let confirmations = || history.lock().unwrap().confirmations;
-        let target = confirmations() + random.usize(..8000);
+        let target = confirmations() + random.usize(..1500);
         while confirmations() < target {
             tokio::select! {
                 () = progress.notified() => {}

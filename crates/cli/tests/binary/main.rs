@@ -10,3 +10,5 @@ mod push;
 mod starting;
 mod tlq;
 mod topics;
+mod transfer;
+mod work;

@@ -3,12 +3,14 @@
 
 mod reading;
 mod settings;
+mod transfer;
 mod writing;
 
 use std::time::Duration;
 
 pub use reading::{MessageRow, event, facts, reply, sent, stored};
 pub use settings::{QueueRow, retention_change};
+pub use transfer::{message_line, standings};
 pub use writing::{CommitColumns, MessageColumns, SettlementColumns, storable};
 
 use crate::{Limit, Timestamp};

@@ -50,8 +50,7 @@ impl MessageRow<'_> {
             deliver_at: at.filter(|_| state == State::Scheduled),
             expires_at: self.expires_at.map(time),
             last_error: self.last_error,
-            finished_at: at
-                .filter(|_| matches!(state, State::Done | State::Dead | State::Canceled)),
+            finished_at: at.filter(|_| state.is_finished()),
             worker: self.worker,
             leased_at: self.leased_at.map(time),
             lease_expires_at: at.filter(|_| state == State::Leased),

@@ -166,7 +166,7 @@ impl Commit {
     #[doc(hidden)]
     pub fn only_target(&self) -> Option<&str> {
         match (&self.sends[..], &self.settlements[..]) {
-            ([(queue, _)], []) => Some(queue),
+            ([(queue, _)], []) if self.token.is_none() => Some(queue),
             _ => None,
         }
     }

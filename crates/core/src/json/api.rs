@@ -10,6 +10,9 @@ use crate::{
     Redrive, Result, Sent, Settlement, State,
 };
 
+/// Carries a commit's token.
+pub const TOKEN_HEADER: &str = "idempotency-key";
+
 /// Defines requests, which refuse unknown fields.
 macro_rules! requests {
     ($($item:item)*) => {$(
@@ -29,7 +32,7 @@ macro_rules! replies {
     )*};
 }
 
-pub(super) use {replies, requests};
+pub(crate) use {replies, requests};
 
 requests! {
     pub struct Empty {}
@@ -299,7 +302,7 @@ pub enum CommitRoute {
 }
 
 impl From<Commit> for CommitRoute {
-    fn from(Commit { mut sends, settlements }: Commit) -> Self {
+    fn from(Commit { mut sends, settlements, .. }: Commit) -> Self {
         if sends.len() == 1 && settlements.is_empty() {
             let (queue, messages) = sends.remove(0);
             return Self::Send(queue, Box::new(SendRequest::new(messages)));

@@ -189,7 +189,7 @@ pub(super) fn split_body(bytes: &[u8]) -> (Option<Cow<'_, str>>, Option<String>)
     }
 }
 
-pub(super) fn body(
+pub(crate) fn body(
     text: Option<String>,
     json: Option<Box<RawValue>>,
     base64: Option<String>,

@@ -6,10 +6,12 @@ mod message;
 mod rate;
 pub mod schedules;
 pub mod topics;
+mod typed;
 pub mod values;
 
 use serde::de::DeserializeOwned;
 
+pub(crate) use message::body;
 pub use message::{MessageJson, NewMessageJson};
 pub use topics::EventJson;
 
@@ -18,16 +20,19 @@ use crate::{Error, Result};
 
 /// Reads a request. An error says where in it the fault is.
 pub fn parse<T: DeserializeOwned>(json: &[u8]) -> Result<T> {
+    parse_as("request", json)
+}
+
+/// The same for whatever `what` says that it is.
+pub(crate) fn parse_as<T: DeserializeOwned>(what: &str, json: &[u8]) -> Result<T> {
     let json = json.strip_prefix("\u{feff}".as_bytes()).unwrap_or(json);
     // Serde would also fill a struct from an array, by position.
     if json.trim_ascii_start().first() == Some(&b'[') {
-        return Err(Error::invalid(
-            r#"the request is a JSON array; send an object, such as {"messages":[…]}"#,
-        ));
+        return Err(Error::invalid(format!("the {what} is a JSON array, and has to be an object")));
     }
     serde_json::from_slice(json).map_err(|error| {
         if !error.is_data() {
-            return Error::invalid(format!("the request is not valid JSON: {error}"));
+            return Error::invalid(format!("the {what} is not valid JSON: {error}"));
         }
         // Tracking the path costs time, so only a request that has failed pays for it.
         let mut again = serde_json::Deserializer::from_slice(json);

@@ -154,10 +154,7 @@ pub fn read_content(record: &[u8], message: &mut Message) -> Decoded<()> {
     let (Record::Stored { id, key, .. }, content) = Record::decode(record)? else {
         return Err(Malformed);
     };
-    message.id = match id {
-        Id::Generated(identity) => identity.to_uuid(),
-        Id::Chosen(id) => id.to_owned(),
-    };
+    message.id = id.to_text();
     message.key = key.map(Into::into);
     let Event { created_at, content_type, headers, body, .. } = read_event(0, content)?;
     (message.created_at, message.content_type) = (created_at, content_type);

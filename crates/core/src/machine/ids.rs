@@ -45,9 +45,14 @@ impl Identity {
     }
 
     /// Ids are case-sensitive, so only the spelling that we hand out counts.
-    fn from_uuid(text: &str) -> Option<Self> {
+    pub fn from_uuid(text: &str) -> Option<Self> {
         let is_ours = text.len() == 36 && !text.bytes().any(|byte| byte.is_ascii_uppercase());
         is_ours.then(|| Uuid::try_parse(text).ok()).flatten().map(|uuid| Self(uuid.into_bytes()))
+    }
+
+    /// Of a generated id.
+    pub fn slot(self) -> Slot {
+        Slot(u128::from_be_bytes(self.0) as u32)
     }
 
     /// Tells a message from the others that have had its slot.
@@ -100,7 +105,7 @@ impl Machine {
     /// The message with this id, even if only the id is remembered.
     pub(super) fn lookup(&self, queue: QueueNumber, id: &str) -> Option<Slot> {
         let generated = Identity::from_uuid(id).and_then(|identity| {
-            let slot = Slot(u128::from_be_bytes(identity.0) as u32);
+            let slot = identity.slot();
             let entry =
                 self.entries.get(slot).filter(|entry| !entry.flags.has(Flags::CHOSEN_ID))?;
             (entry.identity == identity && entry.queue == queue).then_some(slot)

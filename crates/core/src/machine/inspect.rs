@@ -8,7 +8,7 @@ use super::codec::read_content;
 use super::entry::Flags;
 use super::fields::Malformed;
 use super::line::Order;
-use super::queue::QueueNumber;
+use super::queue::{QueueNumber, QueueState};
 use super::record::Location;
 use super::slab::Slot;
 use super::{Context, Machine, STEP};
@@ -92,10 +92,14 @@ impl Machine {
             .map(|state| self.queues[&number].line(state).len() as u64))
     }
 
-    /// Queues in the order of their names.
+    /// In the order of their names. That of `answers` comes before any.
+    pub(super) fn users_queues(&self, after: Option<&str>) -> impl Iterator<Item = &QueueState> {
+        let names = self.names.range::<str, _>((Excluded(after.unwrap_or_default()), Unbounded));
+        names.map(|(_, number)| &self.queues[number])
+    }
+
     pub fn queues(&self, after: Option<&str>, limit: usize) -> Page<Queue> {
-        let names = self.names.range::<str, _>((after.map_or(Unbounded, Excluded), Unbounded));
-        let all = names.map(|(_, number)| self.queues[number].describe());
+        let all = self.users_queues(after).map(QueueState::describe);
         Page::fill(
             all,
             limit,
@@ -205,7 +209,7 @@ impl Machine {
             deliver_at: time_if(state == State::Scheduled),
             expires_at: entry.expires_at(),
             last_error: entry.error().map(|error| (**error).into()),
-            finished_at: time_if(matches!(state, State::Done | State::Dead | State::Canceled)),
+            finished_at: time_if(state.is_finished()),
             worker: lease.and_then(|lease| lease.worker.as_deref()).map(Into::into),
             leased_at: lease.map(|lease| lease.leased_at),
             lease_expires_at: time_if(state == State::Leased),

@@ -8,6 +8,7 @@
 //! Bodies stay in the journal: a message takes one 64-byte [`Entry`] and a place in a [`Line`](line::Line).
 
 mod admin;
+mod answers;
 mod apply;
 mod capped;
 mod codec;
@@ -29,6 +30,7 @@ mod settle;
 mod slab;
 mod timers;
 mod topics;
+mod transfer;
 mod transition;
 mod turns;
 mod usage;
@@ -40,6 +42,7 @@ use std::sync::Arc;
 use hashbrown::HashMap;
 
 pub use admin::Sweep;
+pub use answers::repeated_answer;
 pub use codec::{encode_event, event_bound, event_time, read_event};
 pub use fields::Malformed;
 pub use group::Polled;
@@ -49,6 +52,7 @@ pub use record::{Content, Location, Placement, Record};
 pub use schedules::Planned;
 pub use schemas::Checks;
 pub use topics::{TopicInfo, TopicNumber, group_of, no_topic};
+pub use transfer::{Noted, Snapshot};
 pub use usage::Usage;
 pub use why::Inspected;
 

@@ -125,6 +125,15 @@ pub enum Id<'a> {
     Chosen(&'a str),
 }
 
+impl Id<'_> {
+    pub fn to_text(self) -> String {
+        match self {
+            Self::Generated(identity) => identity.to_uuid(),
+            Self::Chosen(id) => id.to_owned(),
+        }
+    }
+}
+
 /// The queue's settings that a message overrides.
 #[derive(Clone, Copy, Default, PartialEq)]
 pub struct Terms {

@@ -6,6 +6,7 @@ use std::sync::Arc;
 
 use super::record::{Location, Placement, ScheduleRecord, bound};
 use super::{Context, Machine, Purpose, Record};
+use crate::export::Output;
 use crate::{NewSchedule, Page, Progress, Result, Schedule, Timestamp};
 
 /// The most runs in one step. Each has to work out its next time.
@@ -38,6 +39,10 @@ pub struct Planned {
 impl Planned {
     pub fn describe(self, now: Timestamp) -> Schedule {
         self.progress.describe(&self.name, &self.plan, now)
+    }
+
+    pub fn export(self, output: &mut Output) {
+        output.schedule(self.name, Arc::unwrap_or_clone(self.plan), self.progress);
     }
 }
 
@@ -75,11 +80,15 @@ impl Machine {
         Ok(Planned { name: name.into(), plan, progress })
     }
 
-    /// Schedules in the order of their names.
-    pub fn schedules(&self, after: Option<&str>, limit: usize) -> Page<Planned> {
+    /// In the order of their names.
+    pub(super) fn all_schedules(&self, after: Option<&str>) -> impl Iterator<Item = Planned> {
         let from = (after.map_or(Unbounded, Excluded), Unbounded);
         let all = self.schedules.by_name.range::<str, _>(from);
-        let all = all.filter_map(|(name, _)| self.schedule(name).ok());
+        all.filter_map(|(name, _)| self.schedule(name).ok())
+    }
+
+    pub fn schedules(&self, after: Option<&str>, limit: usize) -> Page<Planned> {
+        let all = self.all_schedules(after);
         let size = |planned: &Planned| planned.plan.message.body.len();
         Page::fill(all, limit, size, |planned| planned.name.clone())
     }
@@ -94,14 +103,40 @@ impl Machine {
         self.policy.check_size(&plan.message)?;
         self.check_schemas(&plan.commit())?;
         let (old, progress) = self.schedule(name).ok().map(|old| (old.plan, old.progress)).unzip();
-        let progress = Box::new(progress.unwrap_or_default().set(old.as_deref(), &plan, cx.now));
+        let progress = progress.unwrap_or_default().set(old.as_deref(), &plan, cx.now);
+        self.write_schedule(cx, name, plan, progress)?;
+        self.schedule(name)
+    }
+
+    /// Unless there is one of that name.
+    pub fn restore_schedule(
+        &mut self,
+        cx: &mut Context,
+        name: &str,
+        plan: NewSchedule,
+        progress: Progress,
+    ) -> Result<()> {
+        if self.schedule(name).is_ok() {
+            Ok(())
+        } else {
+            self.write_schedule(cx, name, plan, progress)
+        }
+    }
+
+    fn write_schedule(
+        &mut self,
+        cx: &mut Context,
+        name: &str,
+        plan: NewSchedule,
+        progress: Progress,
+    ) -> Result<()> {
         let records = [
             Record::Schedule(ScheduleRecord::Plan { name, plan: Arc::new(plan) }),
-            Record::Schedule(ScheduleRecord::Progress { name, progress }),
+            Record::Schedule(ScheduleRecord::Progress { name, progress: Box::new(progress) }),
         ];
         cx.journal.reserve(records.iter().map(bound::exactly).sum(), Purpose::Grow)?;
         records.into_iter().for_each(|record| self.emit(cx, record));
-        self.schedule(name)
+        Ok(())
     }
 
     pub fn pause_schedule(&mut self, cx: &mut Context, name: &str, pause: bool) -> Result<Planned> {

@@ -38,6 +38,11 @@ impl Schemas {
         found.is_some_and(|(_, placement)| placement.location == at)
     }
 
+    /// By name and version.
+    pub fn all(&self) -> impl Iterator<Item = &Arc<Validator>> {
+        self.0.values().flat_map(BTreeMap::values).map(|(validator, _)| validator)
+    }
+
     pub fn find(&self, name: &str) -> Result<&Arc<Validator>> {
         let wanted = SchemaName::parse(name)?;
         let found = self.0.get(wanted.name).and_then(|versions| match wanted.version {

@@ -18,11 +18,15 @@ use crate::{Commit, Due, Error, ErrorCode, NewMessage, Outcome, Result, Sent, Se
 
 impl Machine {
     /// Settles and then sends, so that a job can make way for its successor. All of it or nothing.
+    /// If it has a token, ask for its [`Machine::earlier_answer`] first.
     pub fn commit(&mut self, cx: &mut Context, commit: &Commit) -> Result<Vec<Sent>> {
-        self.commit_with(cx, commit, 0, |_, _, _| {})
+        match &commit.token {
+            Some(token) => self.commit_once(cx, commit, token),
+            None => self.commit_with(cx, commit, 0, |_, _, _| {}),
+        }
     }
 
-    /// Lets `append` add up to `more_bytes` of records to the batch of a commit that sends.
+    /// Lets `append` add up to `more_bytes` of records to its batch.
     pub(super) fn commit_with(
         &mut self,
         cx: &mut Context,
@@ -54,6 +58,8 @@ impl Machine {
             + targets.iter().map(|name| self.creation_bound(name)).sum::<usize>();
         if storing > 0 {
             cx.journal.reserve(settling + storing + more_bytes, Purpose::Grow)?;
+        } else if more_bytes > 0 {
+            cx.journal.reserve(settling + more_bytes, Purpose::Drain)?;
         }
 
         for (slot, action) in held.into_iter().zip(&actions) {

@@ -54,6 +54,18 @@ impl Progress {
         Self { last_error: Some(crate::check::cut(&error.to_string())), ..self }
     }
 
+    /// For one that comes from an export. Room for a run is reserved by these bounds.
+    pub fn check(&self) -> Result<(), Error> {
+        let is_generated = |run: &Run| uuid::Uuid::try_parse(&run.id).is_ok() && run.id.len() == 36;
+        if self.history.len() > HISTORY
+            || !self.history.iter().all(is_generated)
+            || self.runs > 1 << 53
+        {
+            return Err(Error::invalid("the schedule's `progress` is not one that millpond wrote"));
+        }
+        Ok(())
+    }
+
     fn planned(self, plan: &NewSchedule, now: Timestamp) -> Self {
         if self.paused || self.runs_left(plan) == 0 {
             return Self { next_run: None, last_error: None, ..self };

@@ -81,6 +81,12 @@ impl Timing {
         Ok(runs)
     }
 
+    /// Refuses one that is malformed, but not one that has ended.
+    #[doc(hidden)]
+    pub fn check(&self) -> Result<()> {
+        self.search(Timestamp::default(), 0, false).map(drop)
+    }
+
     /// A time as its zone's clocks show it.
     #[doc(hidden)]
     pub fn local(&self, time: Timestamp) -> String {

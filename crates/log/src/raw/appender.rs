@@ -212,8 +212,8 @@ impl Appender {
         self.roll().map_err(|error| self.store.fail(error))
     }
 
-    /// Leaves a gap in the offsets, where a repair has lost entries.
-    pub(super) fn skip_to(&mut self, offset: u64) -> Result<()> {
+    /// Leaves a gap in the offsets, for entries that a repair has lost or an import leaves out.
+    pub fn skip_to(&mut self, offset: u64) -> Result<()> {
         if offset > self.next_offset {
             self.reserve(0, 0)?;
             self.commit()?;

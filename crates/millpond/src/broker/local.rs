@@ -1,4 +1,4 @@
-//! The calls that only a server's own front ends make. A broker on a server's URL refuses them.
+//! The calls that only a server's own front ends make. A broker on a server's URL refuses most.
 
 use millpond_core::check;
 use millpond_core::extension::{CappedExtension, Extended};
@@ -7,11 +7,14 @@ use super::Broker;
 use crate::{Message, Result, Settings};
 
 impl Broker {
-    /// A queue's settings, without the cost of counting its messages.
+    /// A queue's settings, without the cost of counting its messages if that can be avoided.
     #[doc(hidden)]
     pub async fn settings(&self, queue: &str) -> Result<Settings> {
         check::queue(queue)?;
-        self.engine.local()?.settings(queue).await
+        match self.engine.local() {
+            Ok(engine) => engine.settings(queue).await,
+            Err(_) => Ok(self.engine.queue(queue).await?.settings),
+        }
     }
 
     /// How many done and how many canceled messages a queue keeps.

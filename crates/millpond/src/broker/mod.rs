@@ -2,16 +2,20 @@ mod catalog;
 mod local;
 mod replies;
 mod topics;
+mod transfer;
 
 use std::borrow::Cow;
 use std::fmt;
 use std::path::Path;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
 use millpond_core::{Settlement, check};
 
-use crate::engine::Engine;
+pub use transfer::Export;
+
+use crate::engine::{Engine, closed};
 use crate::inbox::Inboxes;
 use crate::{
     Claims, Commit, Delivery, Error, ErrorCode, ErrorCount, Filter, Limit, Message, Nack,
@@ -28,6 +32,7 @@ use crate::{
 pub struct Broker {
     engine: Arc<dyn Engine>,
     inboxes: Arc<Inboxes>,
+    is_closed: Arc<AtomicBool>,
 }
 
 impl fmt::Debug for Broker {
@@ -50,7 +55,7 @@ impl Broker {
     }
 
     pub(crate) fn new(engine: Arc<dyn Engine>, inboxes: Arc<Inboxes>) -> Self {
-        Self { engine, inboxes }
+        Self { engine, inboxes, is_closed: Arc::default() }
     }
 
     /// Sends one message. The queue is created on first use.
@@ -245,7 +250,7 @@ impl Broker {
     /// For millpond's own `/healthz`: fails if only a restart can help.
     #[doc(hidden)]
     pub fn check_alive(&self) -> Result<()> {
-        self.engine.check_alive()
+        if self.is_closed.load(Relaxed) { Err(closed()) } else { self.engine.check_alive() }
     }
 
     /// For millpond's own `/readyz`: fails if calls would fail now.
@@ -258,6 +263,7 @@ impl Broker {
     /// Dropping the last clone does the same, but blocks, and cannot report a failure.
     /// On a server's URL it does nothing.
     pub async fn close(&self) -> Result<()> {
+        self.is_closed.store(true, Relaxed);
         self.engine.close().await
     }
 }

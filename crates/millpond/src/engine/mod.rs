@@ -1,6 +1,8 @@
 //! The seam between [`Broker`](crate::Broker) and the places where queues are kept.
 
+#[cfg(feature = "embedded")]
 pub mod embedded;
+mod import;
 #[cfg(feature = "postgres")]
 pub mod postgres;
 #[cfg(feature = "remote")]
@@ -10,6 +12,7 @@ use std::borrow::Cow;
 use std::ops::Range;
 
 use async_trait::async_trait;
+use millpond_core::export::Line;
 use millpond_core::extension::{CappedExtension, Extended};
 use millpond_core::reply::ReplyAddress;
 use millpond_core::{NewSchema, Settlement};
@@ -19,6 +22,9 @@ use crate::{
     NewMessage, NewSchedule, Outcome, Page, Poll, Purge, Queue, Receive, Redrive, Result,
     RetentionChange, Schedule, Schema, Seek, Sent, Settings, SettingsChange, Topic,
 };
+
+/// Where the text of an export goes.
+pub type Chunks = tokio::sync::mpsc::Sender<Vec<u8>>;
 
 /// The broker's calls, with arguments that have passed `millpond_core::check`.
 #[async_trait]
@@ -39,6 +45,8 @@ pub trait Engine: TopicEngine + CatalogEngine {
     async fn errors(&self, queue: &str) -> Result<Vec<ErrorCount>>;
     /// For an inbox that this broker does not have.
     async fn forward_replies(&self, to: ReplyAddress, messages: Vec<NewMessage>) -> Result<()>;
+    async fn export(&self, chunks: Chunks) -> Result<()>;
+    async fn import(&self, lines: Vec<Line>) -> Result<u64>;
     fn local(&self) -> Result<&dyn LocalEngine>;
     fn max_message_size(&self) -> usize;
     /// Fails if only a restart can help.
@@ -110,7 +118,11 @@ pub async fn blocking<T: Send + 'static>(
     }
 }
 
-fn closed() -> Error {
+fn reader_left<T>(_: T) -> Error {
+    Error::new(ErrorCode::Unavailable, "nobody reads the export")
+}
+
+pub fn closed() -> Error {
     Error::new(ErrorCode::Unavailable, "the broker is closed")
 }
 

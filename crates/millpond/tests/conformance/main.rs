@@ -13,7 +13,9 @@ mod operating;
 mod replies;
 mod sending;
 mod topics;
+mod transfer;
 mod waiting;
+mod workers;
 
 /// Defines each test once for each engine.
 #[macro_export]

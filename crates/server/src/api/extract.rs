@@ -70,6 +70,19 @@ fn too_large() -> Error {
     Error::new(ErrorCode::TooLarge, message)
 }
 
+/// Names a request, so that repeating it changes nothing.
+pub struct Token(pub Option<String>);
+
+impl<S: Sync> FromRequestParts<S> for Token {
+    type Rejection = Refusal;
+
+    async fn from_request_parts(parts: &mut Parts, _: &S) -> Result<Self, Refusal> {
+        let token =
+            parts.headers.get(json::api::TOKEN_HEADER).map(|token| token.to_str().map(Into::into));
+        Ok(Self(token.transpose().map_err(|_| Error::invalid("the Idempotency-Key is not ASCII"))?))
+    }
+}
+
 pub struct Path<T>(pub T);
 
 impl<T: DeserializeOwned + Send, S: Send + Sync> FromRequestParts<S> for Path<T> {

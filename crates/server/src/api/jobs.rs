@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use millpond::Commit;
 use millpond_core::json::api::{
     AckRequest, CommitRequest, Empty, ExtendRequest, NackRequest, ReceiveReply, ReceiveRequest,
     ReleaseRequest, ReplyRequest, SendReply, SendRequest, SettleReply, SettleRequest,
@@ -10,7 +11,7 @@ use millpond_core::json::fast;
 use utoipa_axum::router::OpenApiRouter;
 use utoipa_axum::routes;
 
-use super::extract::{Json, Path};
+use super::extract::{Json, Path, Token};
 use super::{App, Reply, Shared, ok};
 use crate::reply;
 
@@ -30,10 +31,18 @@ pub fn routes() -> OpenApiRouter<Arc<App>> {
 ///
 /// A batch is stored whole or not at all. The queue is created on first use.
 #[utoipa::path(post, path = "/api/queues/{queue}/send", tag = "jobs",
-    params(("queue" = String, Path)), request_body = SendRequest,
+    params(("queue" = String, Path),
+        ("Idempotency-Key" = Option<String>, Header, nullable = false, description = "Repeating it gets the first answer")),
+    request_body = SendRequest,
     responses((status = OK, body = SendReply)))]
-async fn send(app: Shared, Path(queue): Path<String>, Json(request): Json<SendRequest>) -> Reply {
-    let messages = app.broker.send_batch(&queue, request.into_messages()?).await?;
+async fn send(
+    app: Shared,
+    Path(queue): Path<String>,
+    Token(token): Token,
+    Json(request): Json<SendRequest>,
+) -> Reply {
+    let commit = Commit::new().send_batch(&queue, request.into_messages()?);
+    let messages = app.broker.commit(commit.token(token)).await?;
     Ok(reply::written(fast::send_reply(&messages)))
 }
 
@@ -105,9 +114,10 @@ async fn settle(app: &App, queue: &str, request: impl SettleRequest) -> Reply {
 ///
 /// If any lease is not held, the answer is 409 and nothing changes.
 #[utoipa::path(post, path = "/api/commit", tag = "jobs", request_body = CommitRequest,
+    params(("Idempotency-Key" = Option<String>, Header, nullable = false, description = "Repeating it gets the first answer")),
     responses((status = OK, body = SendReply)))]
-async fn commit(app: Shared, Json(request): Json<CommitRequest>) -> Reply {
-    ok(SendReply { messages: app.broker.commit(request.try_into()?).await? })
+async fn commit(app: Shared, Token(token): Token, Json(request): Json<CommitRequest>) -> Reply {
+    ok(SendReply { messages: app.broker.commit(Commit::try_from(request)?.token(token)).await? })
 }
 
 /// Answer a STOMP or TTMP client that waits for a reply

@@ -6,6 +6,7 @@ mod queues;
 mod schedules;
 mod schemas;
 mod topics;
+mod transfer;
 
 use std::sync::Arc;
 
@@ -81,6 +82,7 @@ pub fn router(broker: Broker, stopping: CancellationToken) -> Router {
         .merge(topics::routes())
         .merge(schedules::routes())
         .merge(schemas::routes())
+        .merge(transfer::routes())
         .routes(routes!(healthz))
         .routes(routes!(readyz))
         .split_for_parts();

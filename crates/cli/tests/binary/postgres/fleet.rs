@@ -98,7 +98,8 @@ async fn survive(url: &str, disaster: impl AsyncFnOnce(&mut Vec<Server>, &Load))
         (0..3).map(|_| Server::start_with(&dir, &["--postgres", url], &[])).collect();
     let mut load = Load { servers: Vec::new(), history: Arc::default() };
     for server in &servers {
-        load.servers.push(Broker::open(server.url()).await.unwrap());
+        load.servers
+            .push(Options::new().retry_for(Duration::ZERO).open(server.url()).await.unwrap());
     }
     let (last, limits) =
         (load.servers[2].clone(), SettingsChange::new().concurrency(CONCURRENCY as u64));

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::sync::{Arc, Weak};
 
-use millpond_core::machine::Unread;
+use millpond_core::machine::{Location, Malformed, Unread};
 use millpond_log::raw::{Position, Segment, Store};
 
 use super::directory::unreadable;
@@ -28,13 +28,27 @@ impl Bodies {
         Self { segments, store: Arc::downgrade(store) }
     }
 
+    pub fn pin_all(state: &State) -> Self {
+        let store = state.journal.store();
+        let segments = store.segments().into_iter().map(|segment| (segment.number(), segment));
+        Self { segments: segments.collect(), store: Arc::downgrade(store) }
+    }
+
     pub fn read(&self, message: Unread) -> Result<Message> {
-        let position = Position(message.location.0);
+        self.decode(message.location, |record| message.read(record))
+    }
+
+    pub fn decode<T>(
+        &self,
+        at: Location,
+        read: impl FnOnce(&[u8]) -> Result<T, Malformed>,
+    ) -> Result<T> {
+        let position = Position(at.0);
         let segment = &self.segments[&position.segment()];
         let record = segment.read(position).map_err(|damage| {
             // Going on would use up the attempts of every message that is received with this one.
             storage_error(self.store.upgrade().map_or(damage.clone(), |store| store.fail(damage)))
         })?;
-        message.read(record).map_err(|_| unreadable(segment, position))
+        read(record).map_err(|_| unreadable(segment, position))
     }
 }

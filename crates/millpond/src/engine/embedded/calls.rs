@@ -2,24 +2,31 @@
 
 use std::borrow::Cow;
 use std::collections::HashMap;
-use std::ops::ControlFlow::{Break, Continue};
 use std::sync::Arc;
 
 use async_trait::async_trait;
 use millpond_core::Settlement;
 use millpond_core::check::MAX_BATCH;
-use millpond_core::machine::{Checks, Context, Listing, Machine, Sweep};
+use millpond_core::export::Line;
+use millpond_core::machine::{Checks, Context, Listing, Machine, Sweep, Unread, repeated_answer};
 use millpond_core::reply::ReplyAddress;
 use tokio::task::yield_now;
 
 use super::bodies::Bodies;
 use super::shared::Shared;
 use super::{Embedded, blocking, receive};
-use crate::engine::{Engine, LocalEngine, check_bodies};
+use crate::engine::{Chunks, Engine, LocalEngine, check_bodies, import};
 use crate::{
     Claims, Commit, Delivery, ErrorCount, Filter, Message, NewMessage, Outcome, Page, Purge, Queue,
     Receive, Redrive, Result, Sent, SettingsChange, State,
 };
+
+/// How far a commit got under the lock.
+enum Step {
+    Check(Checks),
+    Stored(Vec<Sent>),
+    Repeated(Bodies, Box<Unread>),
+}
 
 impl Embedded {
     pub(super) fn shared(&self) -> &Shared {
@@ -49,24 +56,30 @@ impl Engine for Embedded {
         let mut passed = Checks::default();
         loop {
             let (step, end) = self.shared().begin(|state| {
+                if let Some(answer) = state.machine.earlier_answer(&commit) {
+                    return Ok(Step::Repeated(Bodies::pin(state, [&answer]), answer.into()));
+                }
                 let checks = state.machine.checks_for(&commit)?;
                 if !checks.are_among(&passed) {
-                    return Ok(Continue(checks));
+                    return Ok(Step::Check(checks));
                 }
-                state.run(|machine, cx| machine.commit(cx, &commit)).map(Break)
+                state.run(|machine, cx| machine.commit(cx, &commit)).map(Step::Stored)
             })?;
-            let answer = match step {
-                Ok(Continue(checks)) => {
+            if !matches!(step, Ok(Step::Check(_))) {
+                self.shared().durable(end).await?;
+            }
+            match step? {
+                Step::Check(checks) => {
                     passed = checks.clone();
                     let checked =
                         check_bodies(commit.into_owned(), move |commit| checks.run(commit));
                     commit = Cow::Owned(checked.await?);
-                    continue;
                 }
-                Ok(Break(sent)) => Ok(sent),
-                Err(refusal) => Err(refusal),
-            };
-            return self.shared().durable(end).await.and(answer);
+                Step::Stored(sent) => return Ok(sent),
+                Step::Repeated(bodies, answer) => {
+                    return repeated_answer(&commit, &bodies.read(*answer)?);
+                }
+            }
         }
     }
 
@@ -165,6 +178,14 @@ impl Engine for Embedded {
     async fn forward_replies(&self, _: ReplyAddress, _: Vec<NewMessage>) -> Result<()> {
         // There is no other broker, so their owner has left.
         Ok(())
+    }
+
+    async fn export(&self, chunks: Chunks) -> Result<()> {
+        self.export_to(chunks).await
+    }
+
+    async fn import(&self, lines: Vec<Line>) -> Result<u64> {
+        import::import(self, lines).await
     }
 
     fn local(&self) -> Result<&dyn LocalEngine> {

@@ -12,7 +12,8 @@ use millpond_log::raw;
 pub use millpond_log::raw::Damage;
 
 use super::directory::{self, FORMAT_FILE, JOURNAL_DIR, failed, storage};
-use super::{SEGMENT_BYTES, journal, storage_error, topics};
+use super::{journal, storage_error, topics};
+use crate::options::SEGMENT_BYTES;
 use crate::{Error, Result};
 
 /// What one log holds.

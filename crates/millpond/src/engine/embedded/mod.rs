@@ -19,6 +19,7 @@ mod receive;
 mod shared;
 mod timer;
 mod topics;
+mod transfer;
 
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -32,10 +33,6 @@ use super::{blocking, closed};
 use crate::{Durability, Error, ErrorCode, Result};
 use shared::Shared;
 use topics::Topics;
-
-/// Small enough that the few segments kept in reserve are no burden, and large enough that making
-/// and removing them costs little.
-pub const SEGMENT_BYTES: usize = 16 << 20;
 
 pub struct Config {
     pub disk: Arc<dyn Disk>,

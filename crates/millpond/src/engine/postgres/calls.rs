@@ -7,6 +7,7 @@ use async_trait::async_trait;
 use millpond_core::Settlement;
 use millpond_core::check::quote;
 use millpond_core::columns::{self, QueueRow, storable, stored};
+use millpond_core::export::Line;
 use millpond_core::reply::ReplyAddress;
 use millpond_core::waiting::MOST_COUNTED;
 use tokio_postgres::Row;
@@ -14,7 +15,7 @@ use tokio_postgres::Row;
 use super::Postgres;
 use super::receive::{message_from, receipt_from};
 use super::statement::{Parameters, Patience, value};
-use crate::engine::{Engine, LocalEngine};
+use crate::engine::{Chunks, Engine, LocalEngine, import};
 use crate::{
     Claims, Commit, Delivery, Error, ErrorCount, Filter, Message, NewMessage, Outcome, Page, Purge,
     Queue, Receive, Redrive, Result, Sent, SettingsChange,
@@ -59,7 +60,12 @@ impl Postgres {
     }
 
     /// For a change that can give others their turn.
-    async fn count(&self, queue: &str, sql: &str, parameters: &Parameters<'_>) -> Result<u64> {
+    pub(super) async fn count(
+        &self,
+        queue: &str,
+        sql: &str,
+        parameters: &Parameters<'_>,
+    ) -> Result<u64> {
         let rows = self.run_long(sql, parameters).await?;
         self.database.waiters.stir_queue(queue);
         Ok(value::<i64>(&rows)? as u64)
@@ -204,6 +210,14 @@ impl Engine for Postgres {
 
     async fn forward_replies(&self, to: ReplyAddress, messages: Vec<NewMessage>) -> Result<()> {
         self.database.forward_replies(to, messages).await
+    }
+
+    async fn export(&self, chunks: Chunks) -> Result<()> {
+        self.export_to(chunks).await
+    }
+
+    async fn import(&self, lines: Vec<Line>) -> Result<u64> {
+        import::import(self, lines).await
     }
 
     fn local(&self) -> Result<&dyn LocalEngine> {

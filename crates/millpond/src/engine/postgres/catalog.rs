@@ -15,7 +15,7 @@ use crate::engine::{CatalogEngine, blocking};
 use crate::{ErrorCode, NewSchedule, Page, Result, Schedule, Schema, Timestamp};
 
 const SCHEDULE: &str = "name, revision, plan, progress, millpond._now()";
-const SCHEMA: &str = "name, version, created_at, json";
+pub const SCHEMA: &str = "name, version, created_at, json";
 const SAVE: &str = "select millpond._call_save_schedule($1, $2, $3, $4, $5)";
 /// Stands in a run's history for the id that its message is about to get.
 const NEW_ID: &str = "@id";
@@ -100,7 +100,7 @@ impl Database {
     }
 
     /// False if the schedule is no longer at `revision`.
-    async fn save(
+    pub(super) async fn save(
         &self,
         name: &str,
         revision: Option<i64>,

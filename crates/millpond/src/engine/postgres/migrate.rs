@@ -19,8 +19,8 @@ macro_rules! files {
 
 const SCHEMA: &str = files!(
     "tables", "common", "floors", "limits", "moves", "timers", "send", "receive", "settle",
-    "queues", "reading", "capped", "catalog", "topics", "groups", "replies", "public", "maintain",
-    "seal"
+    "queues", "reading", "capped", "catalog", "topics", "groups", "replies", "transfer", "public",
+    "maintain", "seal"
 );
 
 /// Migrators take turns. Whatever the database's default, each then sees what the last has done.

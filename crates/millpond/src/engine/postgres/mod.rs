@@ -21,6 +21,7 @@ pub mod statement;
 mod target;
 mod tls;
 mod topics;
+mod transfer;
 mod waiters;
 
 use std::sync::Arc;

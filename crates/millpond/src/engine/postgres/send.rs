@@ -4,6 +4,7 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use millpond_core::Validator;
+use millpond_core::check::TOKEN_WINDOW;
 use millpond_core::columns::{self, CommitColumns, MessageColumns};
 use parking_lot::Mutex;
 use tokio_postgres::Row;
@@ -11,7 +12,7 @@ use tokio_postgres::Row;
 use super::Database;
 use super::batcher::{self, Batch, Batcher};
 use super::catalog::schema_from;
-use super::statement::{Failure, Kind, Parameter, Parameters, Patience};
+use super::statement::{Failure, Kind, Parameter, Parameters, Patience, value};
 use crate::engine::check_bodies;
 use crate::{Commit, NewMessage, Result, Sent};
 
@@ -92,7 +93,33 @@ impl Database {
             return batcher::submit::<Sending>(self, queue.into(), commit).await;
         }
         let commits = [commit];
+        if let Some(token) = commits[0].given_token() {
+            return self.commit_once(&commits, token).await;
+        }
         Ok(Sending::run(self, &String::new(), &commits, Patience::FULL).await?.remove(0))
+    }
+
+    /// One statement makes the commit and stores its answer, or fails if the token has one.
+    async fn commit_once(&self, commits: &[Commit; 1], token: &str) -> Result<Vec<Sent>> {
+        let (columns, window) = (CommitColumns::new(commits)?, columns::millis(TOKEN_WINDOW));
+        let sql = format!(
+            "select millpond._call_remember($23, $24, (select json_agg(sent) from ({COMMIT}) sent))"
+        );
+        let rows =
+            match self.store(commits, &columns, Patience::FULL, &sql, &[&token, &window]).await {
+                Ok(rows) => rows,
+                Err(Failure { kind: Kind::Unknown, error }) => return Err(error),
+                // Any refusal can be the first commit's doing, such as a lease that it has acked.
+                Err(Failure { error, .. }) => {
+                    let rows = self.pool.run("select millpond._call_answer($1)", &[&token]).await?;
+                    if rows.is_empty() { return Err(error) } else { rows }
+                }
+            };
+        let sent: Vec<Sent> = columns::stored(value(&rows)?)?;
+        if sent.len() != commits[0].message_count() {
+            return Err(commits[0].token_misused());
+        }
+        Ok(columns.as_given(sent.into_iter()))
     }
 
     /// Runs a statement that has [`COMMIT`] in it, and `more` parameters after those of that.

@@ -101,7 +101,7 @@ pub enum Kind {
     TooLarge(usize),
     /// A queue's schema is not the one that the bodies were checked against.
     OtherSchema,
-    /// A schedule is no longer as it was read.
+    /// A schedule is no longer as it was read, or a commit's token is taken.
     Changed,
 }
 

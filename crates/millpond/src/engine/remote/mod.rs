@@ -1,23 +1,26 @@
 //! A client of a server's native API.
 
 mod catalog;
+mod sending;
 mod topics;
 
 use std::borrow::Cow;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
 
 use async_trait::async_trait;
 use millpond_core::Settlement;
 use millpond_core::check::MAX_BATCH_BYTES;
-use millpond_core::json::api::{self, CommitRoute};
+use millpond_core::export::{ImportRequest, Line};
+use millpond_core::json::api;
 use millpond_core::json::values::Batch;
 use millpond_core::reply::ReplyAddress;
 use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
-use reqwest::{Client, Method, RequestBuilder, Url};
+use reqwest::{Client, Method, RequestBuilder, Response, StatusCode, Url};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use super::Engine;
+use super::{Chunks, Engine, reader_left};
 use crate::{
     Claims, Commit, Delivery, Error, ErrorCode, ErrorCount, Filter, Message, NewMessage, Outcome,
     Page, Purge, Queue, Receive, Redrive, Result, Sent, SettingsChange,
@@ -33,10 +36,33 @@ pub struct Remote {
     base: String,
     /// The server, without any credentials, for errors.
     shown: String,
+    retry_for: Duration,
+    has_answered: AtomicBool,
+    /// With the count of commits, it makes tokens that no other client has.
+    token_prefix: u128,
+    commits: AtomicU64,
+}
+
+/// How a request failed.
+enum Miss {
+    NotSent(Error),
+    /// It may have taken effect.
+    Lost(Error),
+    Answered(Error),
+    /// Something that is not millpond has answered.
+    Stranger(Error),
+}
+
+impl From<Miss> for Error {
+    fn from(
+        (Miss::NotSent(error) | Miss::Lost(error) | Miss::Answered(error) | Miss::Stranger(error)): Miss,
+    ) -> Self {
+        error
+    }
 }
 
 impl Remote {
-    pub fn new(url: &str) -> Result<Self> {
+    pub fn new(url: &str, retry_for: Duration) -> Result<Self> {
         let parsed = Url::parse(url).map_err(|error| {
             Error::invalid(format!("bad server URL ({error}); write it like http://localhost:1337"))
         })?;
@@ -45,7 +71,18 @@ impl Remote {
         let client =
             client.map_err(|error| Error::new(ErrorCode::Unavailable, error.to_string()))?;
         let base = parsed.as_str().trim_end_matches('/').into();
-        Ok(Self { client, base, shown: parsed.origin().ascii_serialization() })
+        let mut random = [0; 16];
+        getrandom::fill(&mut random)
+            .map_err(|error| Error::new(ErrorCode::Unavailable, error.to_string()))?;
+        Ok(Self {
+            client,
+            base,
+            shown: parsed.origin().ascii_serialization(),
+            retry_for,
+            has_answered: false.into(),
+            token_prefix: u128::from_ne_bytes(random),
+            commits: 0.into(),
+        })
     }
 
     fn request(&self, method: Method, path: &[&str]) -> RequestBuilder {
@@ -72,42 +109,57 @@ impl Remote {
     }
 
     async fn exchange<T: DeserializeOwned>(&self, request: RequestBuilder) -> Result<T> {
-        let response = request.send().await.map_err(|error| self.unreachable(&error))?;
-        let status = response.status();
-        let body = response.bytes().await.map_err(|error| self.unreachable(&error))?;
-        let reply = if status.is_success() {
-            serde_json::from_slice(&body).map(Ok)
-        } else {
-            serde_json::from_slice(&body).map(|reply: api::ErrorReply| Err(reply.error))
-        };
-        reply.unwrap_or_else(|_| {
-            let server = &self.shown;
-            let message = format!("{server} answered {status}, but not as millpond; check the URL");
-            Err(Error::new(ErrorCode::Unavailable, message))
-        })
+        Ok(self.try_exchange(request).await?)
     }
 
-    fn unreachable(&self, error: &reqwest::Error) -> Error {
+    async fn try_exchange<T: DeserializeOwned>(&self, request: RequestBuilder) -> Result<T, Miss> {
+        let response = self.accepted(request).await?;
+        let status = response.status();
+        let body = response.bytes().await.map_err(|error| self.unreachable(&error))?;
+        serde_json::from_slice(&body).map_err(|_| self.strange(status))
+    }
+
+    /// A reply whose status is a success.
+    async fn accepted(&self, request: RequestBuilder) -> Result<Response, Miss> {
+        let response = request.send().await.map_err(|error| self.unreachable(&error))?;
+        self.has_answered.store(true, Relaxed);
+        let status = response.status();
+        if status.is_success() {
+            return Ok(response);
+        }
+        let body = response.bytes().await.map_err(|error| self.unreachable(&error))?;
+        let refusal = serde_json::from_slice(&body).map(|reply: api::ErrorReply| reply.error);
+        Err(refusal.map_or_else(|_| self.strange(status), Miss::Answered))
+    }
+
+    fn strange(&self, status: StatusCode) -> Miss {
+        let message =
+            format!("{} answered {status}, but not as millpond; check the URL", self.shown);
+        let error = Error::new(ErrorCode::Unavailable, message);
+        // A proxy says so when it has lost the server.
+        if matches!(status.as_u16(), 502..=504) { Miss::Lost(error) } else { Miss::Stranger(error) }
+    }
+
+    fn unreachable(&self, error: &reqwest::Error) -> Miss {
         let causes = std::iter::successors(Some(error as &dyn std::error::Error), |e| e.source());
         let cause = causes.skip(1).last().map_or("no cause given".into(), ToString::to_string);
         let server = &self.shown;
-        let message = if error.is_connect() {
-            format!("cannot connect to {server} ({cause}); is the server running?")
-        } else {
-            format!("no answer from {server} ({cause}); the call may or may not have taken effect")
-        };
-        Error::new(ErrorCode::Unavailable, message)
+        let unavailable = |message| Error::new(ErrorCode::Unavailable, message);
+        if error.is_connect() {
+            return Miss::NotSent(unavailable(format!(
+                "cannot connect to {server} ({cause}); is the server running?"
+            )));
+        }
+        Miss::Lost(unavailable(format!(
+            "no answer from {server} ({cause}); the call may or may not have taken effect"
+        )))
     }
 }
 
 #[async_trait]
 impl Engine for Remote {
     async fn commit(&self, commit: Cow<'_, Commit>) -> Result<Vec<Sent>> {
-        let reply: api::SendReply = match commit.into_owned().into() {
-            CommitRoute::Send(queue, body) => self.post(&["queues", &queue, "send"], body).await?,
-            CommitRoute::Commit(body) => self.post(&["commit"], body).await?,
-        };
-        Ok(reply.messages)
+        self.commit_once(commit.into_owned()).await
     }
 
     async fn receive(&self, queue: &str, receive: Receive) -> Result<Vec<Delivery>> {
@@ -175,6 +227,23 @@ impl Engine for Remote {
             self.post::<api::Empty>(&["reply"], api::ReplyRequest::new(to, message)).await?;
         }
         Ok(())
+    }
+
+    async fn export(&self, chunks: Chunks) -> Result<()> {
+        // It takes as long as its reader does.
+        let mut response =
+            self.accepted(self.client.get(format!("{}/api/export", self.base))).await?;
+        while let Some(chunk) = response.chunk().await.map_err(|error| self.unreachable(&error))? {
+            chunks.send(chunk.into()).await.map_err(reader_left)?;
+        }
+        Ok(())
+    }
+
+    async fn import(&self, lines: Vec<Line>) -> Result<u64> {
+        Ok(self
+            .post::<api::CountReply>(&["import"], ImportRequest { lines: Batch(lines) })
+            .await?
+            .count)
     }
 
     fn local(&self) -> Result<&dyn super::LocalEngine> {

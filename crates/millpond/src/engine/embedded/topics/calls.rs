@@ -127,7 +127,9 @@ impl TopicEngine for Embedded {
         loop {
             let found = self.find_or_create(topic).await?;
             // Otherwise it was deleted just now, and this is the first use of the next.
-            if let Some(offsets) = found.log.append(&messages, now())? {
+            if let Some(offsets) =
+                found.log.append(messages.iter().zip(std::iter::repeat(now())), None)?
+            {
                 found.note_write(self.shared());
                 return found.log.durable().await.map(|()| offsets);
             }

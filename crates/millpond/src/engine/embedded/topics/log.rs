@@ -15,7 +15,7 @@ use tokio::sync::oneshot;
 use super::super::{closed, storage_error};
 use super::reading::Oldest;
 use super::waiters::Waiters;
-use crate::{Durability, NewMessage, Result, Retention, Timestamp};
+use crate::{Durability, Error, NewMessage, Result, Retention, Timestamp};
 
 /// Small at first, so that an idle topic costs next to nothing.
 pub const SIZES: SegmentSizes =
@@ -78,14 +78,24 @@ impl TopicLog {
         self.writer.lock().is_none()
     }
 
-    /// `None` if the log has been stopped.
-    pub fn append(&self, messages: &[NewMessage], now: Timestamp) -> Result<Option<Range<u64>>> {
+    /// Each message comes with its time. An import gives the `offset` of the first. `None` if the log
+    /// has been stopped.
+    pub fn append<'a>(
+        &self,
+        messages: impl Iterator<Item = (&'a NewMessage, Timestamp)> + Clone,
+        offset: Option<u64>,
+    ) -> Result<Option<Range<u64>>> {
         let mut guard = self.writer.lock();
         let Some(Writer { appender, last_time }) = &mut *guard else { return Ok(None) };
-        let start = appender.next_offset();
-        *last_time = now.max(*last_time);
-        appender.reserve(messages.iter().map(event_bound).sum(), 0).map_err(storage_error)?;
-        for message in messages {
+        let start = offset.unwrap_or(appender.next_offset());
+        if start < appender.next_offset() {
+            return Err(Error::invalid("the topic was published to during the import"));
+        }
+        appender.skip_to(start).map_err(storage_error)?;
+        let bytes = messages.clone().map(|(message, _)| event_bound(message)).sum();
+        appender.reserve(bytes, 0).map_err(storage_error)?;
+        for (message, time) in messages {
+            *last_time = time.max(*last_time);
             appender.push(|out| encode_event(message, *last_time, out));
         }
         appender.commit().map_err(storage_error)?;

@@ -45,6 +45,11 @@ begin
         select ctid from deliveries where ends_at <= now order by ends_at limit 5000 for update skip locked));
     get diagnostics handled = row_count;
 
+    delete from answers where ctid = any(array(
+        select ctid from answers where ends_at <= now order by ends_at limit 5000 for update skip locked));
+    get diagnostics count = row_count;
+    handled := handled + count;
+
     -- Their owners have left. A broker with an inbox looks at least once a second.
     delete from replies where key > '' and created_at < now - 15000;
 

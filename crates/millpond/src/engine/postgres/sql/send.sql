@@ -169,3 +169,19 @@ begin
         first := last + 1;
     end loop;
 end $$;
+
+-- Raises if the token has an answer, which undoes the commit that this is the answer to.
+create function _call_remember(given text, keep_for bigint, answer json) returns text language plpgsql as $$
+begin
+    insert into answers values (given, _now() + keep_for, coalesce(answer::text, '[]')) on conflict do nothing;
+    if not found then
+        perform _fail(428, 'the request was made before');
+    end if;
+    return coalesce(answer::text, '[]');
+end $$;
+
+-- It writes, so that it waits for a standby as the first commit should have.
+create function _call_answer(given text) returns setof text language plpgsql as $$
+begin
+    return query update answers set ends_at = ends_at where token = given returning sent;
+end $$;

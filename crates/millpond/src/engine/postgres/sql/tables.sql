@@ -133,6 +133,10 @@ create table floors (
 -- For `max_messages`: how many unfinished messages a queue had when `ticket` was the last.
 create table sizes (queue_id bigint primary key, unfinished bigint not null, ticket bigint not null);
 
+-- What commits with a token were answered, as JSON.
+create table answers (token text collate "C" primary key, ends_at bigint not null, sent text not null);
+create index answers_by_end on answers (ends_at);
+
 create table schemas (
     name text collate "C" not null,
     version integer not null,
@@ -229,7 +233,8 @@ begin
         execute format('alter table %I replica identity full', name);
     end loop;
     -- Truncating takes a lock that would stop every worker.
-    foreach name in array array['messages', 'turns', 'deliveries', 'floors', 'inbox', 'outstanding', 'replies'] loop
+    foreach name in array array['messages', 'turns', 'deliveries', 'floors', 'inbox', 'outstanding', 'replies',
+        'answers'] loop
         execute format(
             'alter table %I set (autovacuum_vacuum_scale_factor = 0.02, autovacuum_vacuum_threshold = 1000,
                 autovacuum_vacuum_cost_delay = 1, vacuum_index_cleanup = on, vacuum_truncate = false)',

@@ -16,24 +16,25 @@ begin
     return t;
 end $$;
 
--- Locks the topic, and returns it with these at its end.
-create function _append(wanted text, bodies bytea[], content_types text[], all_headers text[]) returns topics
-language plpgsql as $$
+-- Locks the topic, and returns it with these at its end. An import gives their `times`.
+create function _append(wanted text, bodies bytea[], content_types text[], all_headers text[],
+    times bigint[] default null) returns topics language plpgsql as $$
 declare
     -- What `retain_bytes` counts beside a body.
     overhead constant integer := 16;
     t topics;
 begin
     select * into strict t from topics where name = wanted for no key update;
-    t.last_created_at := greatest(t.last_created_at, _now());
+    t.last_created_at := greatest(t.last_created_at, case when times is null then _now() end);
     with appended as (
         insert into events
-        select t.id, t.end_offset + n - 1, t.last_created_at,
+        select t.id, t.end_offset + n - 1, greatest(t.last_created_at, max(at) over (order by n)),
             t.end_byte + sum(octet_length(body) + overhead) over (order by n), content_type, headers, body
-        from unnest(bodies, content_types, all_headers) with ordinality given(body, content_type, headers, n)
-        returning end_byte
+        from unnest(bodies, content_types, all_headers, times) with ordinality given(body, content_type, headers, at, n)
+        returning end_byte, created_at
     )
-    update topics set end_offset = t.end_offset + cardinality(bodies), last_created_at = t.last_created_at,
+    update topics set end_offset = t.end_offset + cardinality(bodies),
+        last_created_at = greatest(t.last_created_at, (select max(created_at) from appended)),
         end_byte = coalesce((select max(end_byte) from appended), t.end_byte)
     where name = wanted returning * into t;
     return t;

@@ -1,0 +1,185 @@
+//! `export` and `import`.
+
+use std::cell::Cell;
+use std::fs::File;
+use std::io::{self, IsTerminal, Write};
+use std::path::{Path, PathBuf};
+
+use clap::Args;
+use millpond::Error;
+use millpond_core::export::{Line, MAX_LINE_BYTES, Totals};
+use serde_json::json;
+
+use super::{Done, Session, input};
+use crate::failure::Failure;
+use crate::lines::{self, Lines};
+use crate::{output, progress};
+
+/// Write everything as JSON Lines: the backup, and the way to another engine
+#[derive(Args)]
+#[command(after_help = "\
+It is a snapshot of one moment, even while the server is at work.
+
+Examples:
+  millpond export backup.jsonl
+  millpond export | gzip > backup.jsonl.gz
+  millpond export --url ./millpond-data | millpond import --url postgres://app@localhost/shop")]
+pub struct Export {
+    /// It is replaced only once the export is whole and on disk [default: standard output]
+    file: Option<PathBuf>,
+}
+
+impl Export {
+    pub async fn run(self, session: &Session) -> Done {
+        let Some(path) = self.file.filter(|path| path != "-") else {
+            return write(session, &mut io::stdout(), io::stdout().is_terminal()).await.map(drop);
+        };
+        let cannot =
+            |error: io::Error| Failure::Failed(format!("cannot write {}: {error}", path.display()));
+        let totals = if path.exists() && !path.is_file() {
+            // A pipe or a device must not be replaced.
+            write(session, &mut File::create(&path).map_err(cannot)?, false).await?
+        } else {
+            let target = path.canonicalize().unwrap_or_else(|_| path.clone());
+            let dir = target.parent().filter(|dir| *dir != "").unwrap_or(Path::new("."));
+            let mut file = tempfile::Builder::new()
+                .prefix(".millpond-export-")
+                .tempfile_in(dir)
+                .map_err(cannot)?;
+            let totals = write(session, &mut file, false).await?;
+            file.as_file().sync_all().map_err(cannot)?;
+            file.persist(&target).map_err(|error| cannot(error.error))?;
+            File::open(dir).and_then(|dir| dir.sync_all()).map_err(cannot)?;
+            totals
+        };
+        session.show(&totals, || output::line(&format!("exported {totals}")))
+    }
+}
+
+async fn write(
+    session: &Session,
+    out: &mut impl Write,
+    is_terminal: bool,
+) -> Result<Totals, Failure> {
+    /// More than the last line takes.
+    const TAIL_BYTES: usize = 1024;
+    let (mut export, mut tail) = (session.broker.export(), Vec::new());
+    let bar = if is_terminal { progress::none() } else { progress::bytes("exporting", None) };
+    while let Some(chunk) = export.next().await? {
+        if is_terminal {
+            out.write_all(output::harmless_json(&String::from_utf8_lossy(&chunk)).as_bytes())?;
+        } else {
+            out.write_all(&chunk)?;
+        }
+        bar.inc(chunk.len() as u64);
+        tail.extend_from_slice(&chunk[chunk.len().saturating_sub(TAIL_BYTES)..]);
+        tail.drain(..tail.len().saturating_sub(TAIL_BYTES));
+    }
+    out.flush()?;
+    match String::from_utf8_lossy(&tail).lines().next_back().map(Line::parse) {
+        Some(Ok(Line::End(totals))) => Ok(totals),
+        _ => Err(Failure::Failed("the export was cut short; run it again".into())),
+    }
+}
+
+/// Read an export into this server, database or directory
+#[derive(Args)]
+#[command(after_help = "\
+What is there already is passed over, so an import that was interrupted can be run again.
+
+Examples:
+  millpond import backup.jsonl --url ./restored
+  gunzip < backup.jsonl.gz | millpond import")]
+pub struct Import {
+    /// [default: standard input]
+    file: Option<PathBuf>,
+}
+
+/// How far an import has come.
+#[derive(Clone, Copy, Default)]
+struct Seen {
+    has_started: bool,
+    has_ended: bool,
+    totals: Totals,
+    added: u64,
+}
+
+impl Seen {
+    fn read(&mut self, line: &lines::Line) -> millpond::Result<Line> {
+        let line = Line::parse(&line.text).map_err(|error| {
+            if self.has_started {
+                error
+            } else {
+                Error::invalid(format!("this is not an export of millpond's: {error}"))
+            }
+        })?;
+        let fault = match line {
+            _ if self.has_ended => {
+                "it follows the export's `end`; import one export at a time".into()
+            }
+            Line::MillpondExport { .. } if self.has_started => {
+                "a second export starts here, before the first has its `end`".into()
+            }
+            Line::MillpondExport { .. } => String::new(),
+            _ if !self.has_started => {
+                "an export starts with a `millpond_export` line, which is missing".into()
+            }
+            Line::End(totals) if totals != self.totals => {
+                format!(
+                    "the export was written with {totals}, but has {}; lines are missing or were added",
+                    self.totals
+                )
+            }
+            _ => String::new(),
+        };
+        if !fault.is_empty() {
+            return Err(Error::invalid(fault));
+        }
+        (self.has_started, self.has_ended) = (true, matches!(line, Line::End(_)));
+        self.totals.count(&line);
+        Ok(line)
+    }
+}
+
+impl Import {
+    pub async fn run(self, session: &Session) -> Done {
+        if self.file.is_none() && io::stdin().is_terminal() {
+            return Err(Failure::Usage("give a FILE, or pipe an export in".into()));
+        }
+        let lines = Lines::open(&self.file.unwrap_or("-".into()), MAX_LINE_BYTES)
+            .map_err(Failure::Failed)?;
+        let seen = Cell::new(Seen::default());
+        let stored = input::store_all(lines, "importing", async |lines| {
+            let mut after = seen.get();
+            let lines = lines.iter().map(|line| after.read(line)).collect::<Result<_, _>>()?;
+            after.added += session.broker.import(lines).await?;
+            seen.set(after);
+            Ok(())
+        });
+        let (stored, Seen { has_ended, totals, added, .. }) = (stored.await, seen.get());
+        let fault = match stored {
+            Err(stop) if stop.is_in_doubt => {
+                format!("{}\nimported {totals} before that, and perhaps some of those", stop.fault)
+            }
+            Err(stop) => format!(
+                "{}\nimported {totals} from the lines before that, and nothing after it",
+                stop.fault
+            ),
+            Ok(_) if !has_ended => format!(
+                "the export has no `end` line, so it was cut short\nimported {totals} from what there is"
+            ),
+            Ok(_) => {
+                let known = totals.messages_and_events() - added;
+                let passed_over = if known > 0 {
+                    format!("; {known} of the messages and events were there already")
+                } else {
+                    String::new()
+                };
+                let reply = json!({"counts": totals, "already_there": known});
+                return session
+                    .show(&reply, || output::line(&format!("imported {totals}{passed_over}")));
+            }
+        };
+        Err(Failure::Failed(format!("{fault}; it is safe to import again")))
+    }
+}

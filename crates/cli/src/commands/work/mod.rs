@@ -1,0 +1,229 @@
+//! `work`
+
+mod process;
+mod relay;
+
+use std::ffi::OsString;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::time::{Duration, Instant};
+
+use clap::{Args, value_parser};
+use indicatif::ProgressBar;
+use millpond::{Broker, Counts, ErrorCode, Job, JobError, Limit, Worker};
+use millpond_core::time::{Friendly, parse_duration};
+use serde_json::json;
+use tokio::signal::unix::{SignalKind, signal};
+use tokio_util::sync::CancellationToken;
+
+use super::{Done, Session};
+use crate::failure::Failure;
+use crate::{output, progress};
+use process::{Ending, Program};
+
+const PROGRESS_INTERVAL: Duration = Duration::from_secs(1);
+
+/// Run a command for each job
+#[derive(Args)]
+#[command(after_help = "\
+The body arrives on standard input, and the rest in MILLPOND_ID, MILLPOND_ATTEMPT and the like.
+Exit status 0 finishes the job. Any other fails it, with the end of standard error as its error.
+Ctrl-C lets the running jobs finish, and a second one stops them.
+
+Examples:
+  millpond work emails -- ./send-email.py
+  millpond work images --concurrency 4 --until-empty -- sh -c 'convert \"$(cat)\" \"$MILLPOND_ID.png\"'")]
+pub struct Work {
+    queue: String,
+    /// How many commands to run at once
+    #[arg(long, short = 'j', value_name = "N", default_value_t = 1, value_parser = value_parser!(u16).range(1..))]
+    concurrency: u16,
+    /// Exit once no job is left, retries included, and fail if any died
+    #[arg(long)]
+    until_empty: bool,
+    /// How soon the jobs come back if this worker is killed [default: the queue's lease]
+    #[arg(long, value_name = "DURATION", value_parser = parse_duration)]
+    lease: Option<Duration>,
+    /// The program and its arguments. No shell reads them
+    #[arg(last = true, required = true)]
+    command: Vec<OsString>,
+}
+
+/// What the running jobs share.
+struct Shift {
+    program: Program,
+    bar: ProgressBar,
+    done: AtomicU64,
+    failed: AtomicU64,
+    died: AtomicU64,
+    draining: CancellationToken,
+    stopping: CancellationToken,
+    /// Why the program cannot be run at all.
+    fault: std::sync::OnceLock<String>,
+}
+
+impl Work {
+    pub async fn run(self, session: &Session) -> Done {
+        let (broker, queue, began) = (&session.broker, &self.queue, Instant::now());
+        // The worker would wait for a server that is away, which at the start is more likely a slip.
+        let before = counts(broker, queue).await?;
+        let shift = Arc::new(Shift {
+            program: Program { command: self.command, queue: queue.clone() },
+            bar: if self.until_empty { progress::jobs() } else { progress::none() },
+            done: 0.into(),
+            failed: 0.into(),
+            died: 0.into(),
+            draining: CancellationToken::new(),
+            stopping: CancellationToken::new(),
+            fault: Default::default(),
+        });
+        if before.is_none() {
+            shift.note(&format!("there is no queue {queue:?} yet; creating it"));
+        }
+        output::log_warnings();
+
+        let worker = Worker::new(broker, queue).concurrency(self.concurrency.into());
+        let worker = worker.name(format!("millpond work, process {}", std::process::id()));
+        let worker = self.lease.into_iter().fold(worker, Worker::lease);
+        let worker = if self.until_empty { worker.until_empty() } else { worker };
+        let (worker, shared) =
+            (worker.stop_on(shift.draining.clone().cancelled_owned()), shift.clone());
+        tokio::select! {
+            biased;
+            watched = shift.watch_signals() => watched?,
+            () = shift.show_progress(broker, queue), if !shift.bar.is_hidden() => {}
+            worked = worker.run(move |job| shared.clone().handle(job)) => worked?,
+        }
+        shift.bar.finish_and_clear();
+        if let Some(fault) = shift.fault.get() {
+            return Err(Failure::Failed(fault.clone()));
+        } else if !self.until_empty {
+            return if shift.stopping.is_cancelled() {
+                Err(Failure::Failed("stopped, and gave the running jobs back".into()))
+            } else {
+                Ok(())
+            };
+        }
+        let after = counts(broker, queue).await?.unwrap_or_default();
+        shift.sum_up(session, before.unwrap_or_default(), after, began.elapsed())
+    }
+}
+
+async fn counts(broker: &Broker, queue: &str) -> millpond::Result<Option<Counts>> {
+    match broker.queue(queue).await {
+        Err(error) if error.code() == ErrorCode::NotFound => Ok(None),
+        found => Ok(Some(found?.counts)),
+    }
+}
+
+fn unfinished(counts: Counts) -> u64 {
+    counts.ready + counts.leased + counts.scheduled
+}
+
+impl Shift {
+    async fn handle(self: Arc<Self>, job: Job) -> Result<(), JobError> {
+        let error = match self.program.run(&job, &self.bar, &self.stopping).await {
+            Ending::Succeeded => {
+                self.done.fetch_add(1, Relaxed);
+                self.bar.inc(1);
+                return Ok(());
+            }
+            Ending::Stopped => return Err(JobError::release(Duration::ZERO)),
+            // It would fail every job, so it fails none.
+            Ending::CannotRun(fault) => {
+                self.fault.get_or_init(|| fault);
+                self.draining.cancel();
+                return Err(JobError::release(Duration::ZERO));
+            }
+            Ending::Lost(lost) => {
+                self.note(&format!("job {}: {lost}, so its command was ended", job.id));
+                return Err(lost.into());
+            }
+            Ending::Failed { how, error } => {
+                let is_last = Limit::Finite(job.attempt) >= job.max_attempts;
+                self.failed.fetch_add(1, Relaxed);
+                self.died.fetch_add(is_last.into(), Relaxed);
+                let next = if is_last { "it is dead" } else { "it will be retried" };
+                self.note(&format!(
+                    "job {} failed on attempt {} ({how}); {next}",
+                    job.id, job.attempt
+                ));
+                if error.is_empty() { how } else { error }
+            }
+        };
+        Err(error.into())
+    }
+
+    fn note(&self, text: &str) {
+        self.bar.suspend(|| output::note(&format!("millpond: {text}")));
+    }
+
+    /// It returns only if it cannot listen.
+    async fn watch_signals(&self) -> Done {
+        let (mut interrupt, mut terminate) =
+            (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
+        loop {
+            tokio::select! {
+                _ = interrupt.recv() => {}
+                _ = terminate.recv() => {}
+            }
+            if self.draining.is_cancelled() {
+                self.stopping.cancel();
+            } else {
+                self.draining.cancel();
+                self.note("finishing the running jobs; press Ctrl-C again to stop them");
+            }
+        }
+    }
+
+    /// It never returns.
+    async fn show_progress(&self, broker: &Broker, queue: &str) {
+        loop {
+            if let Ok(Some(counts)) = counts(broker, queue).await {
+                let parts = [
+                    (counts.leased, "leased"),
+                    (counts.scheduled, "waiting"),
+                    (counts.dead, "dead"),
+                ];
+                let parts = parts.into_iter().filter(|(count, _)| *count > 0);
+                self.bar.set_length(self.done.load(Relaxed) + unfinished(counts));
+                self.bar.set_message(
+                    parts.map(|(count, state)| format!(", {count} {state}")).collect::<String>(),
+                );
+            }
+            tokio::time::sleep(PROGRESS_INTERVAL).await;
+        }
+    }
+
+    fn sum_up(&self, session: &Session, before: Counts, after: Counts, took: Duration) -> Done {
+        let (done, failed, left) =
+            (self.done.load(Relaxed), self.failed.load(Relaxed), unfinished(after));
+        // A job can also die of a timeout or its `ttl`, and a queue may keep none that are dead.
+        let died = self.died.load(Relaxed).max(after.dead.saturating_sub(before.dead));
+        if session.json {
+            output::json(
+                &json!({"done": done, "failed_attempts": failed, "died": died, "left": left}),
+            )?;
+        } else {
+            let took = Friendly(Duration::from_millis(took.as_millis() as u64 / 100 * 100));
+            let (done, failed) = (output::count(done, "job"), output::count(failed, "attempt"));
+            output::note(&format!("{done} done in {took}; {failed} failed, {died} died"));
+        }
+        let advice = "`millpond queue errors` says why, and `millpond queue redrive` retries them";
+        if died > 0 {
+            return Err(Failure::Failed(format!("{} died; {advice}", output::count(died, "job"))));
+        } else if after.dead > 0 {
+            self.note(&format!(
+                "the queue has {} from before; {advice}",
+                output::count(after.dead, "dead job")
+            ));
+        }
+        if left > 0 && self.draining.is_cancelled() {
+            return Err(Failure::Failed(format!(
+                "stopped with {} left; run this again to go on",
+                output::count(left, "job")
+            )));
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,103 @@
+//! The standing of messages, which travels as JSON in an export or an import.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+
+use super::{duration, limit, millis, storable, stored, time};
+use crate::export::{LeaseLine, MessageLine, Standing};
+use crate::{Limit, NewMessage, Result, State, Timestamp};
+
+/// Named as the columns of `messages` are.
+#[derive(Serialize, Deserialize)]
+struct StandingRow {
+    state: String,
+    remembered_as: Option<State>,
+    /// Only whether there is one counts.
+    place: Option<i64>,
+    attempts: u32,
+    created_at: i64,
+    at: Option<i64>,
+    expires_at: Option<i64>,
+    last_error: Option<String>,
+    leased_at: Option<i64>,
+    lease_length: Option<i64>,
+    worker: Option<String>,
+    extensions: u32,
+}
+
+#[derive(Deserialize)]
+struct SentRow {
+    id: String,
+    key: Option<String>,
+    content_type: Option<String>,
+    headers: Option<String>,
+    priority: u32,
+    max_attempts: Option<i64>,
+    lease: Option<i64>,
+}
+
+/// A JSON array of rows.
+pub fn standings<'a>(all: impl Iterator<Item = &'a Standing>) -> String {
+    let number = |time: Timestamp| time.unix_millis() as i64;
+    let rows = all.map(|standing| {
+        let lease = standing.lease.as_ref();
+        StandingRow {
+            state: match standing {
+                Standing { is_remembered: true, .. } => "remembered".into(),
+                Standing { is_held: true, .. } => "held".into(),
+                Standing { state, .. } => state.to_string(),
+            },
+            remembered_as: standing.is_remembered.then_some(standing.state),
+            place: standing.is_in_line.then_some(0),
+            attempts: standing.attempt,
+            created_at: number(standing.created_at),
+            at: standing.time.or(lease.map(|_| Timestamp::NEVER)).map(number),
+            expires_at: standing.expires_at.map(number),
+            last_error: standing.last_error.as_deref().map(storable),
+            leased_at: lease.map(|lease| number(lease.at)),
+            lease_length: lease.and_then(|lease| lease.length.0.finite()).map(millis),
+            worker: lease.and_then(|lease| lease.worker.clone()),
+            extensions: lease.map_or(0, |lease| lease.extensions.min(i32::MAX as u32 / 2)),
+        }
+    });
+    serde_json::to_string(&rows.collect::<Vec<_>>()).expect("rows have only text keys")
+}
+
+/// `json` is the row of `messages` without its body, and with its `id`.
+pub fn message_line(queue: &str, json: &str, body: Vec<u8>) -> Result<MessageLine> {
+    let (row, sent): (StandingRow, SentRow) = (stored(json)?, stored(json)?);
+    let own = |bound: i64| Some(bound).filter(|bound| *bound >= 0);
+    let message = NewMessage {
+        id: Some(sent.id),
+        key: sent.key,
+        content_type: sent.content_type,
+        headers: sent.headers.as_deref().map_or(Ok(BTreeMap::new()), stored)?,
+        priority: sent.priority,
+        max_attempts: sent.max_attempts.map(|most| limit(own(most), |most| most as u32)),
+        lease: sent.lease.map(|length| limit(own(length), duration)),
+        ..NewMessage::new(body)
+    };
+    let is_held = row.state == "held";
+    let length: Limit<_> = limit(row.lease_length, duration);
+    let state = row
+        .remembered_as
+        .or(is_held.then_some(State::Ready))
+        .map_or_else(|| row.state.parse(), Ok)?;
+    let standing = Standing {
+        state,
+        is_remembered: row.remembered_as.is_some(),
+        is_held,
+        is_in_line: row.place.is_some(),
+        attempt: row.attempts,
+        created_at: time(row.created_at),
+        time: row.at.filter(|at| *at as u64 != Timestamp::NEVER.unix_millis()).map(time),
+        expires_at: row.expires_at.map(time),
+        last_error: row.last_error,
+        lease: row
+            .leased_at
+            .filter(|_| state == State::Leased)
+            .map(|at| LeaseLine::new(time(at), length, row.worker, row.extensions)),
+    };
+    Ok(MessageLine::new(queue, message, standing))
+}

@@ -1,0 +1,218 @@
+//! The lines of a queue's messages and a topic's.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use base64::prelude::{BASE64_STANDARD, Engine};
+use serde::{Deserialize, Serialize};
+
+use crate::json::values::{Attempts, Length};
+use crate::{Error, Event, Limit, NewMessage, Result, State, Timestamp, check, json};
+
+/// Escapes can make text six times as long, so a larger body is written as base64.
+const LONGEST_TEXT: usize = 8 << 20;
+
+/// Where a message is in its life. With what was sent, that is all there is to it.
+#[derive(Clone)]
+pub struct Standing {
+    pub state: State,
+    /// It is gone, and only its id is kept.
+    pub is_remembered: bool,
+    /// It is ready, and waits for its turn within its key.
+    pub is_held: bool,
+    /// It has a place in its key's line, which it takes in the order of the lines.
+    pub is_in_line: bool,
+    pub attempt: u32,
+    pub created_at: Timestamp,
+    /// When it falls due, loses its lease if ever, or was finished. A ready message has none.
+    pub time: Option<Timestamp>,
+    pub expires_at: Option<Timestamp>,
+    pub last_error: Option<String>,
+    pub lease: Option<LeaseLine>,
+}
+
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct LeaseLine {
+    pub at: Timestamp,
+    pub length: Length,
+    pub worker: Option<String>,
+    pub extensions: u32,
+}
+
+fn is_default<T: Default + PartialEq>(value: &T) -> bool {
+    *value == T::default()
+}
+
+/// Defines a line whose fields after the semicolon are left out while they have their defaults.
+macro_rules! sparse {
+    ($name:ident { $($field:ident: $type:ty),*; $($optional:ident: $optional_type:ty),* $(,)? }) => {
+        #[derive(Serialize, Deserialize)]
+        #[serde(deny_unknown_fields)]
+        pub struct $name {
+            $(pub $field: $type,)*
+            $(#[serde(default, skip_serializing_if = "is_default")] pub(crate) $optional: $optional_type,)*
+        }
+    };
+}
+
+sparse! {
+    MessageLine {
+        queue: String, id: String, state: State;
+        remembered: bool, held: bool, in_line: bool, body: Option<String>, body_base64: Option<String>,
+        content_type: Option<String>, headers: BTreeMap<String, String>, priority: u32, key: Option<String>,
+        attempt: u32, max_attempts: Option<Attempts>, lease: Option<Length>, created_at: Option<Timestamp>,
+        deliver_at: Option<Timestamp>, expires_at: Option<Timestamp>, lease_expires_at: Option<Timestamp>,
+        finished_at: Option<Timestamp>, last_error: Option<String>, leased: Option<LeaseLine>,
+    }
+}
+
+sparse! {
+    EventLine {
+        topic: String, offset: u64, created_at: Timestamp;
+        body: Option<String>, body_base64: Option<String>, content_type: Option<String>,
+        headers: BTreeMap<String, String>,
+    }
+}
+
+fn write_body(body: Vec<u8>) -> (Option<String>, Option<String>) {
+    match String::from_utf8(body) {
+        Ok(text) if text.len() <= LONGEST_TEXT => (Some(text), None),
+        other => {
+            (None, Some(BASE64_STANDARD.encode(other.map_or_else(|e| e.into_bytes(), Into::into))))
+        }
+    }
+}
+
+impl MessageLine {
+    /// `message` has its id, and of its times none.
+    pub fn new(queue: &str, message: NewMessage, standing: Standing) -> Self {
+        let Standing { state, is_remembered, time, .. } = standing;
+        let id = message.id.clone().unwrap_or_default();
+        let (message, is_kept) =
+            (if is_remembered { NewMessage::default() } else { message }, !is_remembered);
+        let (body, body_base64) = if is_kept { write_body(message.body) } else { (None, None) };
+        Self {
+            queue: queue.into(),
+            id,
+            state,
+            remembered: is_remembered,
+            held: standing.is_held,
+            // For the other states it goes without saying.
+            in_line: standing.is_in_line && state == State::Scheduled,
+            body,
+            body_base64,
+            content_type: message.content_type,
+            headers: message.headers,
+            priority: message.priority,
+            key: message.key,
+            attempt: if is_kept { standing.attempt } else { 0 },
+            max_attempts: message.max_attempts.map(Attempts),
+            lease: message.lease.map(Length),
+            created_at: is_kept.then_some(standing.created_at),
+            deliver_at: time.filter(|_| state == State::Scheduled),
+            expires_at: standing.expires_at,
+            lease_expires_at: time.filter(|_| state == State::Leased),
+            finished_at: time.filter(|_| state.is_finished()),
+            last_error: standing.last_error,
+            leased: standing.lease,
+        }
+    }
+
+    /// Refuses what no engine could have written.
+    pub fn into_parts(self) -> Result<(NewMessage, Standing)> {
+        let Self { state, remembered, .. } = self;
+        let has_key = self.key.is_some();
+        let rules = [
+            ("deliver_at", self.deliver_at.is_some() == (state == State::Scheduled)),
+            ("finished_at", self.finished_at.is_some() == state.is_finished()),
+            ("leased", self.leased.is_some() == (state == State::Leased)),
+            ("lease_expires_at", self.lease_expires_at.is_none() || state == State::Leased),
+            (
+                "attempt",
+                self.attempt <= i32::MAX as u32 / 2 && (self.attempt > 0 || state != State::Leased),
+            ),
+            ("held", !self.held || (has_key && state == State::Ready)),
+            ("in_line", !self.in_line || (has_key && state == State::Scheduled)),
+            ("remembered", !remembered || (state.is_finished() && !has_key)),
+            ("created_at", self.created_at.is_some() || remembered),
+            (
+                "last_error",
+                self.last_error.as_ref().map_or(state != State::Dead || remembered, |error| {
+                    error.len() <= 3 * check::MAX_ERROR_BYTES
+                }),
+            ),
+        ];
+        if let Some((field, _)) = rules.into_iter().find(|(_, holds)| !holds) {
+            return Err(Error::invalid(format!(
+                "`{field}` is missing or wrong, for a message that is {state}"
+            )));
+        }
+        if let Some(lease) = &self.leased {
+            check::positive("length", Some(lease.length.0))?;
+            lease.worker.iter().try_for_each(|worker| check::name("worker name", worker))?;
+        }
+        let message = NewMessage {
+            body: if remembered {
+                Vec::new()
+            } else {
+                json::body(self.body, None, self.body_base64)?
+            },
+            id: Some(self.id),
+            key: self.key,
+            content_type: self.content_type,
+            headers: self.headers,
+            priority: self.priority,
+            max_attempts: self.max_attempts.map(|attempts| attempts.0),
+            lease: self.lease.map(|lease| lease.0),
+            ..NewMessage::default()
+        };
+        check::message(&message)?;
+        check::body_size(message.body.len(), check::MAX_BATCH_BYTES)?;
+        let standing = Standing {
+            state,
+            is_remembered: remembered,
+            is_held: self.held,
+            is_in_line: self.in_line || (has_key && matches!(state, State::Ready | State::Leased)),
+            attempt: self.attempt,
+            created_at: self.created_at.unwrap_or_default(),
+            time: self.deliver_at.or(self.lease_expires_at).or(self.finished_at),
+            expires_at: self.expires_at,
+            last_error: self.last_error,
+            lease: self.leased,
+        };
+        Ok((message, standing))
+    }
+}
+
+impl LeaseLine {
+    pub fn new(
+        at: Timestamp,
+        length: Limit<Duration>,
+        worker: Option<String>,
+        extensions: u32,
+    ) -> Self {
+        Self { at, length: Length(length), worker, extensions }
+    }
+}
+
+impl EventLine {
+    pub fn new(
+        topic: &str,
+        Event { offset, created_at, body, content_type, headers, .. }: Event,
+    ) -> Self {
+        let (body, body_base64) = write_body(body);
+        Self { topic: topic.into(), offset, created_at, body, body_base64, content_type, headers }
+    }
+
+    pub fn into_message(self) -> Result<NewMessage> {
+        let (content_type, headers) = (self.content_type, self.headers);
+        let message = NewMessage {
+            content_type,
+            headers,
+            ..NewMessage::new(json::body(self.body, None, self.body_base64)?)
+        };
+        check::body_size(message.body.len(), check::MAX_BATCH_BYTES)?;
+        check::message(&message).map(|()| message)
+    }
+}

@@ -1,0 +1,56 @@
+//! The export format: JSON Lines that every engine writes and reads. `docs/export.md` describes it.
+
+mod message;
+mod output;
+
+use serde::{Deserialize, Serialize};
+
+pub use message::{EventLine, LeaseLine, MessageLine, Standing};
+pub use output::{Output, Totals};
+
+use crate::{
+    Error, NewSchedule, Progress, Result, RetentionChange, SettingsChange, Timestamp, json,
+};
+
+pub const VERSION: u32 = 1;
+/// The largest body as base64, with room for the largest headers, all escaped.
+pub const MAX_LINE_BYTES: usize = 96 << 20;
+
+/// Each stands alone, so an import can go on from any of them.
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "snake_case", deny_unknown_fields)]
+#[serde(expecting = r#"a line of an export, such as {"message":{…}}"#)]
+pub enum Line {
+    MillpondExport { version: u32 },
+    Schema { name: String, version: u32, created_at: Timestamp, schema: String },
+    Queue { name: String, paused: bool, settings: Box<SettingsChange> },
+    Message(Box<MessageLine>),
+    Topic { name: String, retention: RetentionChange, start_offset: u64 },
+    Event(EventLine),
+    Group { topic: String, name: String, cursor: u64 },
+    Schedule { name: String, plan: Box<NewSchedule>, progress: Progress },
+    End(Totals),
+}
+
+impl Line {
+    pub fn parse(text: &str) -> Result<Self> {
+        json::parse_as("line", text.as_bytes())
+    }
+}
+
+pub fn check_version(version: u32) -> Result<()> {
+    if version != VERSION {
+        return Err(Error::invalid(format!(
+            "the export has version {version}, but this release reads {VERSION}; upgrade millpond"
+        )));
+    }
+    Ok(())
+}
+
+json::api::requests! {
+    pub struct ImportRequest {
+        /// Up to 10,000 lines of an export, in their order.
+        #[cfg_attr(feature = "openapi", schema(value_type = Vec<Object>))]
+        pub lines: json::values::Batch<Line>,
+    }
+}

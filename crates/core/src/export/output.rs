@@ -1,0 +1,123 @@
+//! Writes an export, and counts its lines.
+
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+
+use super::{Line, VERSION};
+use crate::{NewSchedule, Progress, Queue, RetentionChange, Schema, Topic};
+
+const CHUNK_BYTES: usize = 256 << 10;
+
+/// How many lines there are of each kind.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Totals {
+    schemas: u64,
+    queues: u64,
+    messages: u64,
+    remembered_ids: u64,
+    topics: u64,
+    events: u64,
+    groups: u64,
+    schedules: u64,
+}
+
+impl Totals {
+    pub fn count(&mut self, line: &Line) {
+        *match line {
+            Line::Schema { .. } => &mut self.schemas,
+            Line::Queue { .. } => &mut self.queues,
+            Line::Message(message) if message.remembered => &mut self.remembered_ids,
+            Line::Message(_) => &mut self.messages,
+            Line::Topic { .. } => &mut self.topics,
+            Line::Event(_) => &mut self.events,
+            Line::Group { .. } => &mut self.groups,
+            Line::Schedule { .. } => &mut self.schedules,
+            Line::MillpondExport { .. } | Line::End(_) => return,
+        } += 1;
+    }
+
+    /// Those that an import can find to be there already.
+    pub fn messages_and_events(&self) -> u64 {
+        self.messages + self.remembered_ids + self.events
+    }
+}
+
+impl fmt::Display for Totals {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let all = [
+            (self.queues, "queue"),
+            (self.messages, "message"),
+            (self.remembered_ids, "remembered id"),
+            (self.topics, "topic"),
+            (self.events, "event"),
+            (self.groups, "group"),
+            (self.schedules, "schedule"),
+            (self.schemas, "schema version"),
+        ];
+        let words = |&(count, noun)| format!("{count} {noun}{}", if count == 1 { "" } else { "s" });
+        let some: Vec<_> = all.iter().filter(|(count, _)| *count > 0).map(words).collect();
+        f.write_str(&if some.is_empty() { "nothing".into() } else { some.join(", ") })
+    }
+}
+
+/// The text of an export, a chunk of whole lines at a time.
+pub struct Output {
+    text: Vec<u8>,
+    totals: Totals,
+}
+
+impl Output {
+    pub fn start() -> Self {
+        let mut output = Self { text: Vec::new(), totals: Totals::default() };
+        output.line(Line::MillpondExport { version: VERSION });
+        output
+    }
+
+    pub fn line(&mut self, line: Line) {
+        self.totals.count(&line);
+        serde_json::to_writer(&mut self.text, &line).expect("lines have only text keys");
+        self.text.push(b'\n');
+    }
+
+    pub fn schema(&mut self, Schema { name, version, created_at, schema }: Schema) {
+        self.line(Line::Schema { name, version, created_at, schema });
+    }
+
+    pub fn queue(&mut self, Queue { name, paused, settings, .. }: Queue) {
+        self.line(Line::Queue { name, paused, settings: Box::new((&settings).into()) });
+    }
+
+    pub fn topic(&mut self, topic: &Topic) {
+        let retention = RetentionChange::new().retain_for(topic.retention.retain_for);
+        let retention = retention.retain_bytes(topic.retention.retain_bytes);
+        self.line(Line::Topic {
+            name: topic.name.clone(),
+            retention,
+            start_offset: topic.start_offset,
+        });
+    }
+
+    /// They follow the topic's events, since a cursor cannot be past those.
+    pub fn groups(&mut self, Topic { name: topic, groups, .. }: Topic) {
+        for group in groups {
+            self.line(Line::Group { topic: topic.clone(), name: group.name, cursor: group.cursor });
+        }
+    }
+
+    pub fn schedule(&mut self, name: String, plan: NewSchedule, progress: Progress) {
+        self.line(Line::Schedule { name, plan: Box::new(plan), progress });
+    }
+
+    /// What has been written, once that is enough to hand on.
+    pub fn chunk(&mut self) -> Option<Vec<u8>> {
+        let next = || Vec::with_capacity(CHUNK_BYTES + CHUNK_BYTES / 8);
+        (self.text.len() >= CHUNK_BYTES).then(|| std::mem::replace(&mut self.text, next()))
+    }
+
+    pub fn finish(mut self) -> Vec<u8> {
+        self.line(Line::End(self.totals));
+        self.text
+    }
+}

@@ -1,0 +1,42 @@
+//! Bodies as the caller's own types.
+
+use serde::{Deserialize, Serialize};
+
+use crate::check::cut;
+use crate::{Error, Event, Message, NewMessage, Result};
+
+impl NewMessage {
+    /// A message whose body is `value` as JSON, with the content type `application/json`. It fails
+    /// only on what JSON cannot say, such as a map whose keys are not text.
+    pub fn json(value: &(impl Serialize + ?Sized)) -> Result<Self> {
+        let body = serde_json::to_vec(value);
+        let body =
+            body.map_err(|error| Error::invalid(format!("the value cannot be JSON: {error}")))?;
+        Ok(Self::new(body).content_type("application/json"))
+    }
+}
+
+impl Message {
+    /// Reads the body as JSON. The error names the field at fault, and the body stays as it is.
+    pub fn json<'a, T: Deserialize<'a>>(&'a self) -> Result<T> {
+        decode(&self.body)
+    }
+}
+
+impl Event {
+    /// Reads the body as JSON, as [`Message::json`] does.
+    pub fn json<'a, T: Deserialize<'a>>(&'a self) -> Result<T> {
+        decode(&self.body)
+    }
+}
+
+fn decode<'a, T: Deserialize<'a>>(body: &'a [u8]) -> Result<T> {
+    let body = body.strip_prefix("\u{feff}".as_bytes()).unwrap_or(body);
+    serde_json::from_slice(body).map_err(|error| {
+        let again = serde_path_to_error::deserialize::<_, T>(
+            &mut serde_json::Deserializer::from_slice(body),
+        );
+        let fault = again.err().map_or_else(|| error.to_string(), |error| error.to_string());
+        Error::invalid(format!("the body does not decode: {}", cut(&fault)))
+    })
+}

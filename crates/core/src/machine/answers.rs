@@ -1,0 +1,112 @@
+//! Remembers what a commit with a token was answered, so that repeating it stores nothing.
+//!
+//! An answer is a done message, with the token as its id, in the queue whose name is empty. No caller
+//! can name that queue, and it needs no code of its own to expire, be compacted or be recovered.
+
+use std::time::Duration;
+
+use super::entry::Flags;
+use super::fields::{Decoded, Malformed, Reader, Writer};
+use super::ids::Identity;
+use super::inspect::Unread;
+use super::record::{Content, Id, Record, Status, Terms, bound};
+use super::slab::Slot;
+use super::{Context, Machine};
+use crate::check::{MAX_NAME_BYTES, TOKEN_WINDOW};
+use crate::{Commit, Message, NewMessage, Result, Sent, Settings, State};
+
+const QUEUE: &str = "";
+// A message's answer starts with its state in the low three bits.
+const DUPLICATE: u8 = 8;
+/// Its slot follows. With the answer's time and a running counter, that gives its id.
+const GENERATED: u8 = 16;
+
+impl Machine {
+    /// What [`repeated_answer`] needs, if the commit has been made before.
+    pub fn earlier_answer(&self, commit: &Commit) -> Option<Unread> {
+        let token = commit.token.as_deref()?;
+        Some(self.unread(self.lookup(self.find(QUEUE)?, token)?))
+    }
+
+    pub(super) fn commit_once(
+        &mut self,
+        cx: &mut Context,
+        commit: &Commit,
+        token: &str,
+    ) -> Result<Vec<Sent>> {
+        let settings = Settings {
+            keep_finished: TOKEN_WINDOW.into(),
+            dedupe_window: Duration::ZERO,
+            ..Settings::default()
+        };
+        let creation = self.find(QUEUE).map_or_else(|| bound::queue(QUEUE, &settings), |_| 0);
+        let bytes = creation + bound::RECORD + MAX_NAME_BYTES + 16 + 6 * commit.messages().count();
+        let counter = self.next_id;
+        let sent = self.commit_with(cx, commit, bytes, |machine, cx, sent| {
+            let queue = machine.find(QUEUE).unwrap_or_else(|| {
+                let number = machine.next_queue;
+                machine.emit(
+                    cx,
+                    Record::Queue { number, name: QUEUE, paused: false, settings: settings.into() },
+                );
+                number
+            });
+            let status = Status {
+                state: State::Done,
+                flags: Flags::default(),
+                time: cx.now,
+                ticket: machine.take_ticket(),
+                attempts: 0,
+                place: None,
+                expires_at: None,
+                lease: None,
+                error: None,
+            };
+            let (slot, id, terms) = (machine.entries.vacant(), Id::Chosen(token), Terms::default());
+            let record = Record::Stored { slot, queue, id, key: None, priority: 0, terms, status };
+            let message = &NewMessage::new(encode(commit, sent, counter));
+            machine.emit_with(cx, record, Content::New { message, created_at: cx.now });
+            machine.arm_timer(queue, cx.now);
+        })?;
+        Ok(sent)
+    }
+}
+
+fn encode(commit: &Commit, sent: &[Sent], counter: u64) -> Vec<u8> {
+    let mut bytes = Vec::new();
+    let mut out = Writer(&mut bytes);
+    out.number(counter);
+    for (message, sent) in commit.messages().zip(sent) {
+        let generated = Identity::from_uuid(&sent.id).filter(|_| message.id.is_none());
+        out.byte(
+            sent.state as u8
+                | (u8::from(sent.duplicate) * DUPLICATE)
+                | generated.map_or(0, |_| GENERATED),
+        );
+        generated.into_iter().for_each(|identity| _ = out.number(identity.slot().0));
+    }
+    bytes
+}
+
+pub fn repeated_answer(commit: &Commit, earlier: &Message) -> Result<Vec<Sent>> {
+    decode(commit, earlier).map_err(|Malformed| commit.token_misused())
+}
+
+fn decode(commit: &Commit, earlier: &Message) -> Decoded<Vec<Sent>> {
+    let mut input = Reader(&earlier.body);
+    let (mut counter, mut sent) = (input.number()?, Vec::new());
+    for message in commit.messages() {
+        let byte = input.byte()?;
+        let id = match (&message.id, byte & GENERATED) {
+            (Some(id), 0) => id.clone(),
+            (None, GENERATED) => {
+                counter += 1;
+                Identity::generate(earlier.created_at, counter, Slot(input.small()?)).to_uuid()
+            }
+            _ => return Err(Malformed),
+        };
+        let state = *State::ALL.get(usize::from(byte % DUPLICATE)).ok_or(Malformed)?;
+        sent.push(Sent { id, state, duplicate: byte & DUPLICATE != 0 });
+    }
+    if input.0.is_empty() { Ok(sent) } else { Err(Malformed) }
+}

@@ -1,0 +1,213 @@
+//! Takes a snapshot for an export, and puts back what an import brings.
+
+use std::sync::Arc;
+
+use super::codec::read_event;
+use super::entry::{Entry, Flags};
+use super::fields::Malformed;
+use super::record::{Content, Id, Lease, Location, Record, SchemaRecord, Status, Terms, bound};
+use super::schedules::Planned;
+use super::topics::TopicNumber;
+use super::{Context, Machine, Purpose};
+use crate::export::{LeaseLine, MessageLine, Standing};
+use crate::{NewMessage, Queue, Result, Schema, State, Timestamp, Topic, Validator};
+
+/// In this order, each key's messages come in the order of its line.
+const STATES: [State; 6] =
+    [State::Leased, State::Scheduled, State::Ready, State::Dead, State::Done, State::Canceled];
+
+/// All but the bodies, at one moment.
+pub struct Snapshot {
+    pub schemas: Vec<Arc<Validator>>,
+    pub queues: Vec<(Queue, Vec<Noted>)>,
+    /// Their offsets are left to the engine.
+    pub topics: Vec<(TopicNumber, Topic)>,
+    pub schedules: Vec<Planned>,
+}
+
+/// What memory held of a message. It is small, since a snapshot has one for each.
+pub struct Noted {
+    pub location: Location,
+    time: Timestamp,
+    place: Option<u64>,
+    attempts: u32,
+    state: State,
+    flags: Flags,
+    rare: Option<Box<Rare>>,
+}
+
+#[derive(Default, PartialEq)]
+struct Rare {
+    expires_at: Option<Timestamp>,
+    error: Option<Arc<str>>,
+    lease: Option<Lease>,
+}
+
+impl Noted {
+    fn of(entry: &Entry) -> Self {
+        let rare = Rare {
+            expires_at: entry.expires_at(),
+            error: entry.error().cloned(),
+            lease: entry.lease().cloned(),
+        };
+        Self {
+            location: entry.location,
+            time: entry.time(),
+            place: entry.place_in_line().map(|(_, place)| place),
+            attempts: entry.attempts,
+            state: entry.state,
+            flags: entry.flags,
+            rare: (rare != Rare::default()).then(|| rare.into()),
+        }
+    }
+
+    /// Puts the held messages of a queue in the order of their lines. It needs no lock.
+    pub fn sort(messages: &mut [Self]) {
+        let is_held = |noted: &Self| noted.flags.has(Flags::HELD);
+        let runs = messages.chunk_by_mut(|a, b| is_held(a) == is_held(b));
+        runs.filter(|run| is_held(&run[0]))
+            .for_each(|run| run.sort_unstable_by_key(|noted| noted.place));
+    }
+
+    /// `record` is the one at its location.
+    pub fn read(self, queue: &str, record: &[u8]) -> Result<MessageLine, Malformed> {
+        let (Record::Stored { id, key, priority, terms, .. }, content) = Record::decode(record)?
+        else {
+            return Err(Malformed);
+        };
+        let (id, key) = (Some(id.to_text()), key.map(Into::into));
+        let Terms { max_attempts, lease } = terms;
+        let mut message =
+            NewMessage { id, key, priority, max_attempts, lease, ..NewMessage::default() };
+        let (is_remembered, mut created_at) =
+            (self.flags.has(Flags::REMEMBERED), Timestamp::default());
+        if !is_remembered {
+            let event = read_event(0, content)?;
+            (message.body, message.headers) = (event.body, event.headers);
+            (message.content_type, created_at) = (event.content_type, event.created_at);
+        }
+        let Rare { expires_at, error, lease } = self.rare.map(|rare| *rare).unwrap_or_default();
+        let standing = Standing {
+            state: self.state,
+            is_remembered,
+            is_held: self.flags.has(Flags::HELD),
+            is_in_line: self.place.is_some(),
+            attempt: self.attempts,
+            created_at,
+            time: self.time.unless_never(),
+            expires_at,
+            last_error: error.as_deref().map(Into::into),
+            lease: lease.map(|lease| {
+                LeaseLine::new(
+                    lease.leased_at,
+                    lease.length,
+                    lease.worker.as_deref().map(Into::into),
+                    lease.extensions,
+                )
+            }),
+        };
+        Ok(MessageLine::new(queue, message, standing))
+    }
+}
+
+impl Machine {
+    /// This alone goes through every message in one step, since a backup that was taken in several
+    /// could miss a job that a commit moves from one queue to another.
+    pub fn snapshot(&self) -> Snapshot {
+        let queues = self.users_queues(None).map(|queue| {
+            let lines =
+                STATES.map(|state| queue.line(state)).into_iter().chain([&queue.remembered]);
+            let mut messages = Vec::with_capacity(lines.clone().map(|line| line.len()).sum());
+            messages.extend(
+                lines.flat_map(|line| line.iter()).map(|slot| Noted::of(&self.entries[slot])),
+            );
+            (queue.describe(), messages)
+        });
+        let topics = self
+            .topic_names(None)
+            .filter_map(|(_, number)| Some((number, self.describe_topic(number, 0..0)?)));
+        Snapshot {
+            schemas: self.schemas.all().cloned().collect(),
+            queues: queues.collect(),
+            topics: topics.collect(),
+            schedules: self.all_schedules(None).collect(),
+        }
+    }
+
+    /// Stores those whose ids the queue does not know, behind what it has, and counts them. Limits
+    /// and schemas are for new messages, and do not apply.
+    pub fn restore(
+        &mut self,
+        cx: &mut Context,
+        name: &str,
+        messages: &[(NewMessage, Standing)],
+    ) -> Result<u64> {
+        let queue = self.existing(name)?;
+        self.catch_up(cx, queue)?;
+        let bytes = messages.iter().map(|(message, standing)| {
+            let worker = standing.lease.as_ref().and_then(|lease| lease.worker.as_ref());
+            bound::stored(message)
+                + worker.into_iter().chain(&standing.last_error).map(String::len).sum::<usize>()
+        });
+        cx.journal.reserve(bytes.sum(), Purpose::Grow)?;
+        let mut count = 0;
+        for (message, standing) in messages {
+            let Some(id) = message.id.as_deref().filter(|id| self.lookup(queue, id).is_none())
+            else {
+                continue;
+            };
+            let record = Record::Stored {
+                slot: self.entries.vacant(),
+                queue,
+                id: Id::Chosen(id),
+                key: message.key.as_deref(),
+                priority: message.priority,
+                terms: Terms { max_attempts: message.max_attempts, lease: message.lease },
+                status: self.status_for(standing, cx.now),
+            };
+            self.emit_with(cx, record, Content::New { message, created_at: standing.created_at });
+            count += 1;
+        }
+        self.review(cx, queue);
+        Ok(count)
+    }
+
+    fn status_for(&mut self, standing: &Standing, now: Timestamp) -> Status {
+        let (ticket, mut flags) = (self.take_ticket(), Flags::default());
+        flags.set(Flags::REMEMBERED, standing.is_remembered);
+        flags.set(Flags::HELD, standing.is_held);
+        let lease = standing.lease.as_ref().map(|lease| {
+            self.next_token = self.next_token.wrapping_add(1);
+            let (worker, extensions) = (lease.worker.as_deref().map(Into::into), lease.extensions);
+            Box::new(Lease {
+                token: self.next_token,
+                leased_at: lease.at,
+                length: lease.length.0,
+                extensions,
+                worker,
+            })
+        });
+        Status {
+            state: standing.state,
+            flags,
+            time: standing.time.unwrap_or(if lease.is_some() { Timestamp::NEVER } else { now }),
+            ticket,
+            attempts: standing.attempt,
+            place: standing.is_in_line.then_some(ticket),
+            expires_at: standing.expires_at,
+            lease,
+            error: standing.last_error.as_deref().map(Into::into),
+        }
+    }
+
+    /// Unless there is such a version.
+    pub fn restore_schema(&mut self, cx: &mut Context, schema: &Schema) -> Result<()> {
+        let Schema { name, version, created_at, schema: json } = schema;
+        if self.schema(&format!("{name}@{version}")).is_ok() {
+            return Ok(());
+        }
+        let record =
+            SchemaRecord::Version { name, version: *version, created_at: *created_at, json };
+        self.write(cx, Record::Schema(record), Purpose::Grow)
+    }
+}

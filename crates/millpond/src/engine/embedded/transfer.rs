@@ -1,0 +1,128 @@
+//! Export and import.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use async_trait::async_trait;
+use millpond_core::Progress;
+use millpond_core::export::{EventLine, Line, Output, Standing};
+use millpond_core::machine::{Noted, Snapshot, no_topic};
+
+use super::bodies::Bodies;
+use super::shared::now;
+use super::topics::TopicLog;
+use super::{Embedded, blocking};
+use crate::engine::import::Restore;
+use crate::engine::{Chunks, reader_left};
+use crate::{NewMessage, NewSchedule, Result, Schema, Timestamp, Topic};
+
+const EVENTS_AT_ONCE: u64 = 1000;
+
+impl Embedded {
+    pub(super) async fn export_to(&self, chunks: Chunks) -> Result<()> {
+        let taken = self.shared().durably(|state| {
+            let snapshot = state.machine.snapshot();
+            let logs = snapshot.topics.iter().map(|(number, _)| state.topic_logs[number].clone());
+            let logs: Vec<_> = logs.map(|log| (log.end(), log)).collect();
+            Ok((snapshot, Bodies::pin_all(state), logs))
+        });
+        let (snapshot, bodies, logs) = taken.await?;
+        blocking(move || Writer { output: Output::start(), chunks }.write(snapshot, bodies, logs))
+            .await
+    }
+}
+
+struct Writer {
+    output: Output,
+    chunks: Chunks,
+}
+
+impl Writer {
+    fn write(
+        mut self,
+        snapshot: Snapshot,
+        bodies: Bodies,
+        logs: Vec<(u64, Arc<TopicLog>)>,
+    ) -> Result<()> {
+        for validator in snapshot.schemas {
+            self.add(|output| output.schema(validator.schema.clone()))?;
+        }
+        for (queue, mut messages) in snapshot.queues {
+            let name = queue.name.clone();
+            self.add(|output| output.queue(queue))?;
+            Noted::sort(&mut messages);
+            for noted in messages {
+                let line = bodies.decode(noted.location, |record| noted.read(&name, record))?;
+                self.add(|output| output.line(Line::Message(line.into())))?;
+            }
+        }
+        drop(bodies);
+        for ((_, mut topic), (end, log)) in snapshot.topics.into_iter().zip(logs) {
+            topic.start_offset = log.offsets(topic.retention, now()).start.min(end);
+            self.add(|output| output.topic(&topic))?;
+            self.events(&topic, &log, topic.start_offset..end)?;
+            self.add(|output| output.groups(topic))?;
+        }
+        for planned in snapshot.schedules {
+            self.add(|output| planned.export(output))?;
+        }
+        self.chunks.blocking_send(self.output.finish()).map_err(reader_left)
+    }
+
+    fn events(&mut self, topic: &Topic, log: &TopicLog, mut offsets: Range<u64>) -> Result<()> {
+        while !offsets.is_empty() {
+            let end = offsets.end.min(offsets.start + EVENTS_AT_ONCE);
+            let fetched = log.fetch(std::iter::once(offsets.start..end))?;
+            for event in fetched.events {
+                self.add(|output| output.line(Line::Event(EventLine::new(&topic.name, event))))?;
+            }
+            offsets.start = end.min(fetched.stopped_at);
+        }
+        Ok(())
+    }
+
+    fn add(&mut self, write: impl FnOnce(&mut Output)) -> Result<()> {
+        write(&mut self.output);
+        self.output
+            .chunk()
+            .map_or(Ok(()), |chunk| self.chunks.blocking_send(chunk).map_err(reader_left))
+    }
+}
+
+#[async_trait]
+impl Restore for Embedded {
+    async fn restore_messages(
+        &self,
+        queue: &str,
+        messages: Vec<(NewMessage, Standing)>,
+    ) -> Result<u64> {
+        self.shared().call(|machine, cx| machine.restore(cx, queue, &messages)).await
+    }
+
+    async fn restore_events(
+        &self,
+        topic: &str,
+        offset: u64,
+        events: Vec<(NewMessage, Timestamp)>,
+    ) -> Result<()> {
+        let found =
+            self.shared().locked(|state| state.find_topic(topic).ok_or_else(|| no_topic(topic)))?;
+        let events = events.iter().map(|(message, created_at)| (message, *created_at));
+        found.log.append(events, Some(offset))?.ok_or_else(|| no_topic(topic))?;
+        found.note_write(self.shared());
+        found.log.durable().await
+    }
+
+    async fn restore_schema(&self, schema: Schema) -> Result<()> {
+        self.shared().call(|machine, cx| machine.restore_schema(cx, &schema)).await
+    }
+
+    async fn restore_schedule(
+        &self,
+        name: &str,
+        plan: NewSchedule,
+        progress: Progress,
+    ) -> Result<()> {
+        self.shared().call(|machine, cx| machine.restore_schedule(cx, name, plan, progress)).await
+    }
+}

@@ -1,0 +1,176 @@
+//! Takes the lines of an export into a directory or a database. Each step can be repeated.
+
+use async_trait::async_trait;
+use millpond_core::export::{self, EventLine, Line, MessageLine, Standing};
+use millpond_core::{NewSchema, Progress, SchemaName, Validator, check};
+
+use super::{Engine, blocking};
+use crate::{Error, ErrorCode, NewMessage, NewSchedule, Poll, Result, Schema, Seek, Timestamp};
+
+/// What an import needs beyond the ordinary calls.
+#[async_trait]
+pub trait Restore: Engine {
+    /// Passes over those whose ids are known, and counts the others.
+    async fn restore_messages(
+        &self,
+        queue: &str,
+        messages: Vec<(NewMessage, Standing)>,
+    ) -> Result<u64>;
+    /// Appends from `offset` on, which can leave a gap. It fails if the topic's end is past that.
+    async fn restore_events(
+        &self,
+        topic: &str,
+        offset: u64,
+        events: Vec<(NewMessage, Timestamp)>,
+    ) -> Result<()>;
+    /// Unless there is such a version.
+    async fn restore_schema(&self, schema: Schema) -> Result<()>;
+    /// Unless there is one of that name.
+    async fn restore_schedule(
+        &self,
+        name: &str,
+        plan: NewSchedule,
+        progress: Progress,
+    ) -> Result<()>;
+}
+
+/// Returns how many messages and events were new. After an error, all lines up to some point are stored.
+pub async fn import(engine: &dyn Restore, lines: Vec<Line>) -> Result<u64> {
+    let (mut lines, mut added) = (lines.into_iter().peekable(), 0);
+    while let Some(line) = lines.next() {
+        match line {
+            Line::Message(first) => {
+                let queue = first.queue.clone();
+                let mut run = vec![*first];
+                while let Some(Line::Message(next)) =
+                    lines.next_if(|next| matches!(next, Line::Message(next) if next.queue == queue))
+                {
+                    run.push(*next);
+                }
+                check::queue(&queue)?;
+                let run = run.into_iter().map(MessageLine::into_parts).collect::<Result<_>>()?;
+                added += engine.restore_messages(&queue, run).await?;
+            }
+            Line::Event(first) => {
+                let (topic, offset) = (first.topic.clone(), first.offset);
+                let mut run = vec![first];
+                while let Some(Line::Event(next)) = lines.next_if(|next| {
+                    matches!(next, Line::Event(next) if next.topic == topic && next.offset.checked_sub(offset) == Some(run.len() as u64))
+                }) {
+                    run.push(next);
+                }
+                added += events(engine, &topic, offset, run).await?;
+            }
+            other => import_one(engine, other).await?,
+        }
+    }
+    Ok(added)
+}
+
+async fn import_one(engine: &dyn Restore, line: Line) -> Result<()> {
+    match line {
+        Line::MillpondExport { version } => export::check_version(version)?,
+        Line::Schema { name, version, created_at, schema } => {
+            self::schema(engine, Validator::new(&name, version, created_at, &schema).schema)
+                .await?;
+        }
+        Line::Queue { name, paused, settings } => {
+            check::queue(&name)?;
+            if engine.configure(&name, *settings).await?.paused != paused {
+                engine.set_paused(&name, paused).await?;
+            }
+        }
+        Line::Topic { name, retention, start_offset } => {
+            check::topic(&name)?;
+            if engine.configure_topic(&name, retention).await?.end_offset < checked(start_offset)? {
+                engine.restore_events(&name, start_offset, Vec::new()).await?;
+            }
+        }
+        Line::Group { topic, name, cursor } => {
+            check::group(&topic, &name)?;
+            let end = engine.topic(&topic).await?.end_offset;
+            engine.start_group(&topic, &name, Seek::Offset(cursor.min(end))).await?;
+        }
+        Line::Schedule { name, plan, progress } => {
+            check::schedule(&name)?;
+            plan.check()?;
+            progress.check()?;
+            let plan = blocking(move || plan.timing().check().map(|()| *plan)).await?;
+            engine.restore_schedule(&name, plan, progress).await?;
+        }
+        Line::Message(_) | Line::Event(_) | Line::End(_) => {}
+    }
+    Ok(())
+}
+
+fn checked(offset: u64) -> Result<u64> {
+    if offset > 1 << 53 {
+        Err(Error::invalid(format!("no topic reaches the offset {offset}")))
+    } else {
+        Ok(offset)
+    }
+}
+
+async fn schema(engine: &dyn Restore, wanted: Schema) -> Result<()> {
+    let (name, version, json) = (wanted.name.clone(), wanted.version, wanted.schema.clone());
+    SchemaName::check_bare(&name)?;
+    let json = blocking(move || NewSchema::parse(&json)).await?;
+    let latest = match engine.schema(&name).await {
+        Err(error) if error.code() == ErrorCode::NotFound => 0,
+        found => found?.version,
+    };
+    if version == latest + 1 {
+        let mut wanted = wanted;
+        wanted.schema = json.as_str().into();
+        engine.restore_schema(wanted).await?;
+    }
+    if !json.repeats(&engine.schema(&format!("{name}@{version}")).await?) {
+        return Err(conflict(&format!("version {version} of the schema {name:?}")));
+    }
+    Ok(())
+}
+
+/// Those that the topic has already have to be the same, or passing over them would lose them.
+async fn events(
+    engine: &dyn Restore,
+    topic: &str,
+    offset: u64,
+    lines: Vec<EventLine>,
+) -> Result<u64> {
+    check::topic(topic)?;
+    let with_time = |line: EventLine| {
+        Ok((line.created_at, line.into_message()?)).map(|(time, message)| (message, time))
+    };
+    let mut events = lines.into_iter().map(with_time).collect::<Result<Vec<_>>>()?;
+    let known = engine
+        .topic(topic)
+        .await?
+        .end_offset
+        .saturating_sub(checked(offset)?)
+        .min(events.len() as u64);
+    let (mut next, end) = (offset, offset + known);
+    while next < end {
+        let stored =
+            engine.read(topic, Seek::Offset(next), Poll::new().max((end - next) as usize)).await?;
+        for event in stored.messages.iter().filter(|event| event.offset < end) {
+            let (message, created_at) = &events[(event.offset - offset) as usize];
+            if (message.content().0, *created_at) != (&event.body, event.created_at) {
+                return Err(conflict(&format!(
+                    "message at offset {} of the topic {topic:?}",
+                    event.offset
+                )));
+            }
+        }
+        next = stored.next.filter(|after| *after > next).unwrap_or(end);
+    }
+    events.drain(..known as usize);
+    let added = events.len() as u64;
+    if added > 0 {
+        engine.restore_events(topic, end, events).await?;
+    }
+    Ok(added)
+}
+
+fn conflict(what: &str) -> Error {
+    Error::invalid(format!("there is a different {what} here; delete it, or import somewhere else"))
+}

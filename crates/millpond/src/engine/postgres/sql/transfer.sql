@@ -1,0 +1,107 @@
+-- Export and import. An export only reads, all in one snapshot.
+
+-- Among them those that were used while another transaction was creating them.
+create function _export_queues() returns setof text language plpgsql as $$
+begin
+    return query select to_jsonb(_queue(name))::text
+    from (select name from queues union select name collate "C" from uncreated) named order by name;
+end $$;
+
+-- In this order, each key's messages come in the order of its line. It is inlined, so it streams.
+create function _export_messages(queue text) returns table (fields text, body bytea) language sql stable as $$
+    select (select row_to_json(listed)::text from (
+        select coalesce(m.chosen_id, m.identity::text) id, m.state, m.remembered_as, m.place, m.attempts,
+            m.created_at, m.at, m.expires_at, m.last_error, m.leased_at, m.lease_length, m.worker, m.extensions,
+            m.key, m.content_type, m.headers, m.priority, m.max_attempts, m.lease) listed), m.body
+    from (
+        select * from messages where queue_id = _id_of(queue) and lane is not null
+        union all
+        select * from messages where queue_id = _id_of(queue) and at is not null
+    ) m
+    order by m.state not in ('leased', 'scheduled'), m.state,
+        case m.state when 'ready' then m.lane when 'held' then m.place else m.at end, m.ticket
+$$;
+
+-- Among them those that only SQL has published to.
+create function _export_topics() returns setof text language plpgsql as $$
+begin
+    return query select _describe_topic(t) from (
+        select * from topics
+        union all
+        select _id_of(topic), topic collate "C", retain_for, retain_bytes, 0, 0, 0, 0
+        from (select distinct topic from inbox) published, policy where topic not in (select name from topics)
+    ) listed, lateral (select listed::topics t) typed order by listed.name;
+end $$;
+
+-- What SQL has published follows, with the offsets that it is about to get.
+create function _export_events(of_topic text)
+returns table (number bigint, created_at bigint, content_type text, headers text, body bytea)
+language sql stable as $$
+    (select number, created_at, content_type, headers, body from events
+        where topic_id = _id_of(of_topic) and number is not null order by number)
+    union all
+    (select coalesce(t.end_offset, 0) + row_number() over (order by i.ticket) - 1,
+        greatest(t.last_created_at, floor(date_part('epoch', now()) * 1000)::bigint), i.content_type, i.headers, i.body
+        from inbox i left join topics t on t.id = i.topic_id where i.topic_id = _id_of(of_topic) order by i.ticket)
+$$;
+
+-- Stores those whose ids the queue does not know, behind what it has, and counts them.
+create function _call_restore(patience integer, queue text, standings text, bodies bytea[], are_text boolean[],
+    ids text[], keys text[], content_types text[], all_headers text[], priorities integer[],
+    all_max_attempts bigint[], leases bigint[]) returns bigint language plpgsql as $$
+declare
+    q queues := _existing(queue);
+    now bigint := _begin();
+    added bigint;
+    held_keys text[];
+begin
+    perform _be_patient(patience);
+    with given as materialized (
+        select nextval('tickets') ticket, row_to_store.*
+        from rows from (
+            unnest(bodies), unnest(are_text), unnest(ids), unnest(keys), unnest(content_types), unnest(all_headers),
+            unnest(priorities), unnest(all_max_attempts), unnest(leases),
+            json_to_recordset(standings::json) as (state state, remembered_as state, place bigint, attempts integer,
+                created_at bigint, at bigint, expires_at bigint, last_error text, leased_at bigint,
+                lease_length bigint, worker text, extensions integer)
+        ) row_to_store(body, is_text, id, key, content_type, headers, priority, max_attempts, lease)
+    ), stored as (
+        insert into messages (queue_id, ticket, lane, at, place, created_at, expires_at, max_attempts, lease,
+            leased_at, lease_length, token, identity, state, remembered_as, priority, attempts, extensions,
+            is_text, chosen_id, key, worker, last_error, content_type, headers, body)
+        select q.id, ticket, case when state = 'ready' then _lane(coalesce(priority, 0)) end,
+            case when state = 'held' then now else at end, place + ticket, created_at, expires_at, max_attempts,
+            lease, leased_at, lease_length, case when state = 'leased' then _random() end, _identity(id), state,
+            remembered_as, coalesce(priority, 0), attempts, extensions, is_text, id, key, worker, last_error,
+            content_type, headers, body
+        from given
+        on conflict (identity, queue_id) where identity is not null do nothing
+        returning key, state, ticket
+    )
+    select count(*), array_agg(key order by ticket) filter (where state = 'held') into added, held_keys from stored;
+    perform _note_keys(q, now, held_keys);
+    -- Their times can lie below the floors.
+    delete from floors where queue_id = q.id;
+    return added;
+end $$;
+
+create function _call_restore_events(patience integer, topic text, first bigint, times bigint[], bodies bytea[],
+    content_types text[], all_headers text[]) returns void language plpgsql as $$
+declare
+    t topics;
+begin
+    perform _be_patient(patience), _sequenced(topic);
+    select * into t from topics where name = topic for no key update;
+    if first < t.end_offset then
+        perform _fail(400, format('topic %s was published to during the import', _quote(topic)));
+    elsif first > t.end_offset then
+        if _start(t) < t.end_offset then
+            perform _fail(400, format(
+                'topic %s would lack the offsets %s to %s, and on PostgreSQL it can have no gap; '
+                'import only what follows the gap, into a new topic', _quote(topic), t.end_offset, first - 1));
+        end if;
+        delete from events where topic_id = t.id and number is not null;
+        update topics set end_offset = first where name = topic;
+    end if;
+    perform _append(topic, bodies, content_types, all_headers, times);
+end $$;

@@ -1,0 +1,188 @@
+//! Export and import.
+
+use std::pin::pin;
+
+use async_trait::async_trait;
+use futures_util::TryStreamExt;
+use millpond_core::Progress;
+use millpond_core::columns::{self, MessageColumns, QueueRow, stored};
+use millpond_core::export::{EventLine, Line, Output, Standing};
+use tokio_postgres::types::Type;
+use tokio_postgres::{Client, Row};
+
+use super::Postgres;
+use super::calls::PATIENCE;
+use super::catalog::{SCHEMA, schema_from};
+use super::statement::{self, Failure};
+use crate::engine::import::Restore;
+use crate::engine::{Chunks, reader_left};
+use crate::{NewMessage, NewSchedule, Result, Schema, Timestamp, Topic};
+
+/// One snapshot for all its statements, however long their reader takes.
+const BEGIN: &str = "begin isolation level repeatable read read only;
+    set local search_path = millpond, pg_temp; set local statement_timeout = 0;
+    set local max_parallel_workers_per_gather = 0";
+
+impl Postgres {
+    pub(super) async fn export_to(&self, chunks: Chunks) -> Result<()> {
+        let connection = self.database.pool.connect().await?;
+        let written =
+            Writer { client: &connection.client, output: Output::start(), chunks }.write().await;
+        connection.close().await;
+        Ok(written?)
+    }
+}
+
+struct Writer<'a> {
+    client: &'a Client,
+    output: Output,
+    chunks: Chunks,
+}
+
+impl Writer<'_> {
+    async fn write(mut self) -> Result<(), Failure> {
+        self.client.batch_execute(BEGIN).await?;
+        let schemas =
+            format!("select {SCHEMA} from schemas where name > $1 order by name, version");
+        self.each(&schemas, "", |output, row| {
+            output.schema(schema_from(row).schema);
+            Ok(())
+        })
+        .await?;
+
+        for row in statement::run(self.client, "select _export_queues()", &[]).await? {
+            let queue = stored::<QueueRow>(row.get(0))?.into_queue()?;
+            let name = &queue.name.clone();
+            self.output.queue(queue);
+            let write = |output: &mut Output, row: &Row| {
+                let line = columns::message_line(
+                    name,
+                    row.get(0),
+                    row.get::<_, Option<_>>(1).unwrap_or_default(),
+                )?;
+                output.line(Line::Message(line.into()));
+                Ok(())
+            };
+            self.each("select * from _export_messages($1)", name, write).await?;
+        }
+
+        for row in statement::run(self.client, "select _export_topics()", &[]).await? {
+            let topic: Topic = stored(row.get(0))?;
+            self.output.topic(&topic);
+            let write = |output: &mut Output, row: &Row| {
+                let event = columns::event(
+                    (row.get(0), row.get(1)),
+                    row.get(2),
+                    row.get(3),
+                    row.get(4),
+                    String::new(),
+                )?;
+                if event.offset >= topic.start_offset {
+                    output.line(Line::Event(EventLine::new(&topic.name, event)));
+                }
+                Ok(())
+            };
+            self.each("select * from _export_events($1)", &topic.name, write).await?;
+            self.output.groups(topic);
+        }
+
+        let write = |output: &mut Output, row: &Row| {
+            output.schedule(row.get(0), stored(row.get(1))?, stored(row.get(2))?);
+            Ok(())
+        };
+        self.each(
+            "select name, plan, progress from schedules where name > $1 order by name",
+            "",
+            write,
+        )
+        .await?;
+        self.client.batch_execute("commit").await?;
+        Ok(self.chunks.send(self.output.finish()).await.map_err(reader_left)?)
+    }
+
+    /// Rows are read as they are written out, so the reader sets the pace.
+    async fn each(
+        &mut self,
+        sql: &str,
+        name: &str,
+        write: impl Fn(&mut Output, &Row) -> Result<()>,
+    ) -> Result<(), Failure> {
+        let mut rows = pin!(self.client.query_typed_raw(sql, [(name, Type::TEXT)]).await?);
+        while let Some(row) = rows.try_next().await? {
+            write(&mut self.output, &row)?;
+            if let Some(chunk) = self.output.chunk() {
+                self.chunks.send(chunk).await.map_err(reader_left)?;
+            }
+        }
+        Ok(())
+    }
+}
+
+#[async_trait]
+impl Restore for Postgres {
+    async fn restore_messages(
+        &self,
+        queue: &str,
+        messages: Vec<(NewMessage, Standing)>,
+    ) -> Result<u64> {
+        let standings = columns::standings(messages.iter().map(|(_, standing)| standing));
+        let new =
+            MessageColumns::new(&messages.iter().map(|(message, _)| message).collect::<Vec<_>>());
+        let sql =
+            "select millpond._call_restore($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12)";
+        #[rustfmt::skip]
+        let parameters: &statement::Parameters = &[
+            PATIENCE, &queue, &standings, &new.bodies, &new.are_text, &new.ids, &new.keys,
+            &new.content_types, &new.headers, &new.priorities, &new.max_attempts, &new.leases,
+        ];
+        self.count(queue, sql, parameters).await
+    }
+
+    async fn restore_events(
+        &self,
+        topic: &str,
+        offset: u64,
+        events: Vec<(NewMessage, Timestamp)>,
+    ) -> Result<()> {
+        let times: Vec<_> = events.iter().map(|(_, time)| time.unix_millis() as i64).collect();
+        let new =
+            MessageColumns::new(&events.iter().map(|(message, _)| message).collect::<Vec<_>>());
+        let sql = "select millpond._call_restore_events($1, $2, $3, $4, $5, $6, $7)";
+        self.run_long(
+            sql,
+            &[
+                PATIENCE,
+                &topic,
+                &(offset as i64),
+                &times,
+                &new.bodies,
+                &new.content_types,
+                &new.headers,
+            ],
+        )
+        .await?;
+        self.database.waiters.stir_topic(topic);
+        Ok(())
+    }
+
+    async fn restore_schema(
+        &self,
+        Schema { name, version, created_at, schema, .. }: Schema,
+    ) -> Result<()> {
+        let sql = "insert into millpond.schemas (name, version, created_at, json) values ($1, $2, $3, $4) on conflict do nothing";
+        self.run(sql, &[&name, &(version as i32), &(created_at.unix_millis() as i64), &schema])
+            .await
+            .map(drop)
+    }
+
+    async fn restore_schedule(
+        &self,
+        name: &str,
+        plan: NewSchedule,
+        progress: Progress,
+    ) -> Result<()> {
+        self.database.save(name, None, progress.next_run, Some(&plan), &progress).await?;
+        self.database.schedule_changed.notify_one();
+        Ok(())
+    }
+}

@@ -1,0 +1,59 @@
+//! Commits, which are repeated after a lost connection. A token makes that safe.
+
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+
+use millpond_core::json::api::{CommitRoute, SendReply, TOKEN_HEADER};
+use reqwest::Method;
+use tokio::time::{Instant, sleep};
+
+use super::{Miss, Remote};
+use crate::{Commit, ErrorCode, Result, Sent};
+
+const FIRST_PAUSE: Duration = Duration::from_millis(10);
+const LONGEST_PAUSE: Duration = Duration::from_secs(1);
+
+impl Remote {
+    pub(super) async fn commit_once(&self, commit: Commit) -> Result<Vec<Sent>> {
+        let own = || format!("{:x}.{:x}", self.token_prefix, self.commits.fetch_add(1, Relaxed));
+        // Without retries a token would only cost the server memory.
+        let token =
+            commit.given_token().map(Into::into).or_else(|| (!self.retry_for.is_zero()).then(own));
+        let request = match commit.into() {
+            CommitRoute::Send(queue, body) => {
+                self.request(Method::POST, &["queues", &queue, "send"]).json(&body)
+            }
+            CommitRoute::Commit(body) => self.request(Method::POST, &["commit"]).json(&body),
+        };
+        let request = token
+            .into_iter()
+            .fold(request, |request, token: String| request.header(TOKEN_HEADER, token));
+        let (deadline, mut pause) = (Instant::now() + self.retry_for, FIRST_PAUSE);
+        let mut doubt = None;
+        loop {
+            let Some(attempt) = request.try_clone() else {
+                return Ok(self.exchange::<SendReply>(request).await?.messages);
+            };
+            let error = match self.try_exchange::<SendReply>(attempt).await {
+                Ok(reply) => return Ok(reply.messages),
+                Err(Miss::Answered(error)) if error.code() != ErrorCode::Unavailable => {
+                    return Err(error);
+                }
+                Err(Miss::Stranger(error)) => return Err(doubt.unwrap_or(error)),
+                // Most likely the URL is wrong, or the server was never started.
+                Err(Miss::NotSent(error))
+                    if doubt.is_none() && !self.has_answered.load(Relaxed) =>
+                {
+                    return Err(error);
+                }
+                Err(Miss::NotSent(error)) => doubt.clone().unwrap_or(error),
+                Err(Miss::Answered(error) | Miss::Lost(error)) => doubt.insert(error).clone(),
+            };
+            if Instant::now() + pause > deadline {
+                return Err(error);
+            }
+            sleep(pause).await;
+            pause = LONGEST_PAUSE.min(2 * pause);
+        }
+    }
+}

@@ -1,0 +1,101 @@
+//! What a handler is given, and what it returns.
+
+use std::fmt;
+use std::time::Duration;
+
+use millpond_core::Settlement;
+use tokio::sync::watch;
+
+use crate::{Delivery, Nack};
+
+/// A message that a [`Worker`](super::Worker) has leased. It dereferences to the [`Delivery`], and so
+/// to the [`Message`](crate::Message).
+#[derive(Debug)]
+pub struct Job {
+    pub(super) delivery: Delivery,
+    pub(super) loss: watch::Receiver<Option<Lost>>,
+}
+
+/// Why a job is no longer this worker's.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Lost {
+    /// The queue's `timeout` has passed, or the lease could not be extended in time. Another worker
+    /// may have the job.
+    LeaseOver,
+    /// It was canceled or purged, or acked by another call.
+    Canceled,
+}
+
+impl Job {
+    /// Waits until the job is no longer this worker's. A cancel is noticed within three seconds.
+    ///
+    /// The handler is not interrupted, since only it knows where it can stop:
+    ///
+    /// ```
+    /// # use millpond::{Job, JobError};
+    /// # async fn transcode(_: &[u8]) -> std::io::Result<()> { Ok(()) }
+    /// async fn handle(job: Job) -> Result<(), JobError> {
+    ///     tokio::select! {
+    ///         done = transcode(&job.body) => Ok(done?),
+    ///         why = job.lost() => Err(why.into()),
+    ///     }
+    /// }
+    /// ```
+    pub async fn lost(&self) -> Lost {
+        let told = self.loss.clone().wait_for(Option::is_some).await.ok().and_then(|lost| *lost);
+        told.unwrap_or(Lost::LeaseOver)
+    }
+
+    /// Whether [`Job::lost`] would return at once.
+    pub fn is_lost(&self) -> bool {
+        self.loss.borrow().is_some() || self.loss.has_changed().is_err()
+    }
+}
+
+impl std::ops::Deref for Job {
+    type Target = Delivery;
+
+    fn deref(&self) -> &Delivery {
+        &self.delivery
+    }
+}
+
+impl fmt::Display for Lost {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(["the lease is over", "the job was canceled"][*self as usize])
+    }
+}
+
+/// Why a handler did not finish its job. Anything that can be displayed converts into one, so `?`
+/// works on any error: the job is nacked with that text, and retried after its backoff.
+#[derive(Debug)]
+pub struct JobError(pub(super) Settlement);
+
+impl JobError {
+    /// A failure that no retry would mend. The job is dead at once.
+    pub fn dead(error: impl fmt::Display) -> Self {
+        Self(Settlement::Nack(nack(error).dead(true)))
+    }
+
+    /// A failure to retry after `delay`, in place of the backoff.
+    pub fn retry_after(delay: Duration, error: impl fmt::Display) -> Self {
+        Self(Settlement::Nack(nack(error).delay(delay)))
+    }
+
+    /// No failure: the job goes back for `delay`, and the attempt is not used up.
+    pub fn release(delay: Duration) -> Self {
+        Self(Settlement::Release(delay))
+    }
+}
+
+impl<E: fmt::Display> From<E> for JobError {
+    fn from(error: E) -> Self {
+        Self(Settlement::Nack(nack(error)))
+    }
+}
+
+/// The alternate form is how `anyhow` and its like show their causes.
+fn nack(error: impl fmt::Display) -> Nack {
+    Nack::new().error(format!("{error:#}"))
+}

@@ -1,0 +1,125 @@
+//! Runs a handler on a queue's jobs.
+
+mod calls;
+mod job;
+mod leases;
+mod run;
+
+use std::fmt;
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures_util::FutureExt;
+use futures_util::future::BoxFuture;
+use millpond_core::check;
+
+pub use job::{Job, JobError, Lost};
+
+use crate::{Broker, Error, Limit, Receive, Result};
+
+/// Receives a queue's jobs, and runs a handler on each, in a task of its own.
+///
+/// A job is acked if its handler returns `Ok`, and nacked with the error if it fails or panics. Its lease
+/// is extended for as long as the handler runs, up to the queue's `timeout`. Receives, acks and extensions
+/// are batched. While a server or a database is away, the worker logs that and keeps trying.
+///
+/// ```
+/// use millpond::{Broker, Worker};
+///
+/// # #[tokio::main]
+/// # async fn main() -> millpond::Result<()> {
+/// # let broker = Broker::open("memory:").await?;
+/// broker.send_batch("squares", ["2", "three"]).await?;
+/// # broker.configure("squares", millpond::SettingsChange::new().max_attempts(1)).await?;
+/// Worker::new(&broker, "squares").concurrency(8).until_empty().run(async |job| {
+///     let number: u64 = job.json()?;
+///     println!("{}", number * number);
+///     Ok(())
+/// }).await?;
+/// assert!(broker.errors("squares").await?[0].error.contains("does not decode"));
+/// # Ok(())
+/// # }
+/// ```
+pub struct Worker {
+    plan: Plan,
+    stop: BoxFuture<'static, ()>,
+}
+
+#[derive(Debug)]
+struct Plan {
+    broker: Broker,
+    queue: String,
+    concurrency: usize,
+    prefetch: usize,
+    receive: Receive,
+    until_empty: bool,
+}
+
+impl Worker {
+    /// A worker that runs one job at a time, for ever.
+    pub fn new(broker: &Broker, queue: &str) -> Self {
+        let (broker, queue, receive) = (broker.clone(), queue.into(), Receive::new());
+        let plan = Plan { broker, queue, concurrency: 1, prefetch: 0, receive, until_empty: false };
+        Self { plan, stop: std::future::pending().boxed() }
+    }
+
+    /// Runs up to this many jobs at once.
+    pub fn concurrency(mut self, jobs: usize) -> Self {
+        self.plan.concurrency = jobs;
+        self
+    }
+
+    /// Leases this many jobs more than it can run: none by default. That speeds up jobs that are
+    /// quicker than a call to the broker, but a crash then uses up an attempt of these too.
+    pub fn prefetch(mut self, jobs: usize) -> Self {
+        self.plan.prefetch = jobs;
+        self
+    }
+
+    /// Names the worker, for whoever looks at the leased messages.
+    pub fn name(mut self, name: impl Into<String>) -> Self {
+        self.plan.receive = self.plan.receive.worker(name);
+        self
+    }
+
+    /// Overrides the lease of the messages and of the queue. Since leases are extended, this is how
+    /// soon the jobs of a worker that has crashed come back.
+    pub fn lease(mut self, lease: impl Into<Limit<Duration>>) -> Self {
+        self.plan.receive = self.plan.receive.lease(lease);
+        self
+    }
+
+    /// Returns once the queue has no ready, leased or scheduled message. So it waits for retries.
+    pub fn until_empty(mut self) -> Self {
+        self.plan.until_empty = true;
+        self
+    }
+
+    /// Shuts down once `signal` is ready, such as `tokio::signal::ctrl_c()`: it finishes the jobs that
+    /// run, and releases the rest.
+    pub fn stop_on(self, signal: impl Future + Send + 'static) -> Self {
+        Self { stop: signal.map(drop).boxed(), ..self }
+    }
+
+    /// Runs until it is stopped. On an error that trying again cannot mend, such as a closed broker,
+    /// it shuts down and returns that.
+    ///
+    /// Dropping the future aborts the handlers, and their leases lapse.
+    pub async fn run<F>(self, handler: impl Fn(Job) -> F + Send + Sync + 'static) -> Result<()>
+    where
+        F: Future<Output = Result<(), JobError>> + Send + 'static,
+    {
+        check::queue(&self.plan.queue)?;
+        check::receive(&self.plan.receive)?;
+        if self.plan.concurrency == 0 {
+            return Err(Error::invalid("a worker's `concurrency` is 0; use 1 or more"));
+        }
+        run::run(&self.plan, Arc::new(move |job| handler(job).boxed()), self.stop).await
+    }
+}
+
+impl fmt::Debug for Worker {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Worker").field(&self.plan).finish()
+    }
+}
