@@ -102,6 +102,12 @@ class Leases(Case):
             [2, 90, 90, 2],
         )
 
+    def test_heartbeats_cannot_save_up_a_lease(self):
+        self.create(lease_policy={"base_lease": hours(1), "extend_step": hours(2)})
+        self.post("m")
+        job = self.get()
+        self.assertEqual([self.beat(job) for _ in range(3)], [3, 3, 3])
+
     def test_a_gap_in_the_heartbeats_ends_the_attempt(self):
         self.create(lease_policy={"base_lease": hours(5), "heartbeat_timeout": hours(1)})
         self.post("m")

@@ -248,3 +248,41 @@ class Queues(Case):
         self.assertEqual(self.counts(), {"PENDING": 1, "ERRORED": 2})
         self.call("PurgeDLQ", **dlq)
         self.assertEqual(self.counts(), {"PENDING": 1})
+
+    def test_a_dead_letter_frees_its_id_and_moves_only_by_its_new_queues_rules(self):
+        self.create(default_max_attempts=1, message_retention_policy={"mode": "RETAIN_FOREVER"})
+        dead = {"dlq_name": self.name, "message_id": "m"}
+        for leave in "DeleteFromDLQ", None:
+            self.post("m", {"text": "x" * 100})
+            self.ack(self.get(), "ERRORED")
+            if leave:
+                self.call(leave, **dead)
+        small, patient = f"small-{self.name}", f"patient-{self.name}"
+        self.call("CreateQueue", name=small, metadata={"max_payload_size": 50})
+        self.call("CreateQueue", name=patient, metadata={"default_max_attempts": 7})
+        move = self.call, "RequeueFromDLQ"
+        self.refused("INVALID_ARGUMENT", "limit is 50", *move, **dead, target_queue=small)
+        self.call("RequeueFromDLQ", **dead, target_queue=patient)
+        self.assertHas(self.peek(queue_name=patient)[0]["metadata"], attemptsLeft=7)
+        self.assertEqual(self.counts(), {})
+
+    def test_what_would_have_no_effect_is_refused(self):
+        weights, seconds = {"priority_weights": {"1": 5}}, {"retention_seconds": 5}
+        self.refused("UNIMPLEMENTED", "weights", self.create, priority_config=weights)
+        self.refused("INVALID_ARGUMENT", "mode", self.create, message_retention_policy=seconds)
+        self.create()
+        self.refused("INVALID_ARGUMENT", "priority_level", self.post, "m", priority_level=2)
+        self.post("m", priority=2, priority_level=2, scheduled_time="9999-12-31T23:59:59Z")
+        self.assertEqual(self.counts(), {"INVISIBLE": 1})
+
+    def test_json_that_protobuf_would_round_or_swell_arrives_as_text(self):
+        self.create()
+        digits = "1234567890" * 3
+        for body, is_text in [
+            (f'{{"n":{digits}}}', True),
+            (f'{{"n":[{"0," * 400_000}0]}}', True),
+            (f'{{"\\"{digits}":0.{digits},"n":{-(2**70)}}}', False),
+        ]:
+            self.server.native("POST", f"queues/{self.name}/send", {"body": body})
+            data = self.get()["message"]["metadata"]["payload"]["data"]
+            self.assertEqual(data == {"value": body}, is_text, body[:80])

@@ -21,7 +21,7 @@
 
 #![warn(missing_docs)]
 // The engines share code, and one that is left out leaves some unused.
-#![cfg_attr(not(feature = "embedded"), allow(dead_code))]
+#![cfg_attr(not(all(feature = "embedded", feature = "remote")), allow(dead_code))]
 
 mod broker;
 mod engine;

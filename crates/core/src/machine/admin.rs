@@ -118,6 +118,17 @@ impl Machine {
         })
     }
 
+    /// Removes those of the named messages that are dead, as a purge would.
+    pub fn purge_dead(&mut self, cx: &mut Context, name: &str, ids: &[String]) -> Result<u64> {
+        self.for_ids(cx, name, ids, |machine, cx, slot| {
+            let is_dead = machine.entries[slot].state == State::Dead;
+            if is_dead {
+                machine.emit(cx, Record::Removed { slot });
+            }
+            is_dead
+        })
+    }
+
     /// Redrives some of the dead messages that `which` selects by their error. True if there are
     /// more steps.
     pub fn redrive_step(

@@ -24,6 +24,14 @@ impl Broker {
         self.engine.local()?.count_finished(queue).await
     }
 
+    /// Removes one message, if it is dead at that moment.
+    #[doc(hidden)]
+    pub async fn purge_dead(&self, queue: &str, id: &str) -> Result<bool> {
+        check::queue(queue)?;
+        check::name("id", id)?;
+        self.engine.local()?.purge_dead(queue, id).await
+    }
+
     /// A message, and the receipt of its lease if it has one. So a protocol that names a lease in its
     /// own way can check that, and still settle behind the fence.
     #[doc(hidden)]

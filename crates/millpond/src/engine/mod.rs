@@ -98,6 +98,7 @@ pub trait CatalogEngine {
 pub trait LocalEngine: Sync {
     async fn settings(&self, queue: &str) -> Result<Settings>;
     async fn count_finished(&self, queue: &str) -> Result<[u64; 2]>;
+    async fn purge_dead(&self, queue: &str, id: &str) -> Result<bool>;
     async fn holding(&self, queue: &str, id: &str) -> Result<(Message, Option<String>)>;
     async fn extend_capped(
         &self,

@@ -51,6 +51,19 @@ conformance! {
         assert_eq!(extend(&pond, &job, beat).await, Some(2));
     }
 
+    async fn one_message_is_purged_only_while_it_is_dead(pond) {
+        pond.set(SettingsChange::new().keep_finished(HOUR)).await;
+        let message = NewMessage::new("job").id("m");
+        pond.put(message.clone()).await;
+        assert_eq!(pond.owner().purge_dead(Q, "m").await, Ok(false));
+        let job = pond.take().await;
+        assert_eq!(pond.owner().purge_dead(Q, "m").await, Ok(false));
+        pond.fail(&job, Nack::new().dead(true)).await;
+        assert_eq!(pond.owner().purge_dead(Q, "m").await, Ok(true));
+        pond.restart().await;
+        assert!(!pond.send(Q, message).await.unwrap().duplicate);
+    }
+
     async fn a_lease_that_is_looked_up_by_id_is_still_fenced(pond) {
         refused(pond.owner().settings(Q).await, ErrorCode::NotFound, Q);
         pond.set(no_backoff().keep_finished(Limit::<Duration>::Unlimited)).await;

@@ -13,22 +13,27 @@ use super::policy::Policy;
 use super::proto::*;
 use super::queues::Known;
 use super::refusal::{Answer, Lookup, Refusal};
-use super::{Service, payload, time};
+use super::validation::Checker;
+use super::{Service, payload, posting, time};
 
 /// A queue, and how many dead messages it has.
 struct Source(Known, u64);
 
-fn copy_of(dead: millpond::Message) -> NewMessage {
+/// Attempts that it had from its queue are left to the next queue.
+fn copy_of(dead: millpond::Message, source: &Known) -> NewMessage {
     let own = payload::own_fields(&dead.headers).unwrap_or_default();
     let lease = Policy::read(own.lease_policy, own.lease_duration).unwrap_or_default().base;
-    let copy = NewMessage::new(dead.body)
-        .id(dead.id)
-        .priority(dead.priority)
-        .max_attempts(dead.max_attempts);
+    let attempts = Some(dead.max_attempts).filter(|most| *most != source.settings.max_attempts);
+    let copy = NewMessage::new(dead.body).id(dead.id).priority(dead.priority);
+    let copy = attempts.into_iter().fold(copy, NewMessage::max_attempts);
     let copy = dead.content_type.into_iter().fold(copy, NewMessage::content_type);
     let copy = dead.key.into_iter().fold(copy, NewMessage::key);
     let copy = lease.into_iter().fold(copy, NewMessage::lease);
     dead.headers.into_iter().fold(copy, |copy, (name, value)| copy.header(name, value))
+}
+
+fn no_longer_dead(id: &str) -> Refusal {
+    Refusal::wrong_state(format!("message {id:?} is no longer ERRORED"))
 }
 
 impl Service {
@@ -48,15 +53,15 @@ impl Service {
         if sources.is_empty() { Err(Refusal::not_found("queue", dlq)) } else { Ok(sources) }
     }
 
-    /// A dead letter, and the name of its queue.
-    async fn dead_letter(&self, dlq: &str, id: &str) -> Answer<(String, millpond::Message)> {
+    /// A dead letter, and its queue.
+    async fn dead_letter(&self, dlq: &str, id: &str) -> Answer<(Known, millpond::Message)> {
         let mut refusal = Refusal::not_found("message", id);
         for Source(queue, _) in self.sources(dlq).await? {
             let Some((message, _)) = self.broker.holding(&queue.name, id).await.if_any()? else {
                 continue;
             };
             if message.state == Dead {
-                return Ok((queue.name, message));
+                return Ok((queue, message));
             }
             let state = state_of(message.state).as_str_name();
             refusal = Refusal::wrong_state(format!("message {id:?} is {state}, not ERRORED"));
@@ -110,17 +115,20 @@ impl Service {
     ) -> Answer<RequeueFromDlqResponse> {
         let (id, target) = (&request.message_id, &request.target_queue);
         let (source, dead) = self.dead_letter(&request.dlq_name, id).await?;
-        if target.is_empty() || *target == source {
-            if self.broker.redrive(&source, Redrive::Ids(vec![id.clone()])).await? == 0 {
-                return Err(Refusal::wrong_state(format!("message {id:?} is no longer ERRORED")));
+        if target.is_empty() || *target == source.name {
+            if self.broker.redrive(&source.name, Redrive::Ids(vec![id.clone()])).await? == 0 {
+                return Err(no_longer_dead(id));
             }
         } else {
-            self.known(target).await?;
+            let shown = payload::read(&dead.body, dead.content_type.as_deref(), &dead.headers);
+            let (mut payload, rules) =
+                (shown.payload.unwrap_or_default(), self.known(target).await?);
+            posting::take_body(&mut payload, &rules, &mut Checker::new(self)).await?;
             // In this order a crash leaves two of it, and never none.
-            if self.broker.send(target, copy_of(dead)).await?.duplicate {
+            if self.broker.send(target, copy_of(dead, &source)).await?.duplicate {
                 return Err(Refusal::exists(&format!("in queue {target:?}, message"), id));
             }
-            self.broker.cancel(&source, [id]).await?;
+            self.broker.purge_dead(&source.name, id).await?;
         }
         Ok(RequeueFromDlqResponse { success: true })
     }
@@ -130,7 +138,9 @@ impl Service {
         request: DeleteFromDlqRequest,
     ) -> Answer<DeleteFromDlqResponse> {
         let (source, dead) = self.dead_letter(&request.dlq_name, &request.message_id).await?;
-        self.broker.cancel(&source, [dead.id]).await?;
+        if !self.broker.purge_dead(&source.name, &dead.id).await? {
+            return Err(no_longer_dead(&dead.id));
+        }
         Ok(DeleteFromDlqResponse { success: true })
     }
 

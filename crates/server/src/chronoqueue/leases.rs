@@ -128,23 +128,21 @@ impl Service {
         let claim =
             Claim { queue: &request.queue_name, id: &request.message_id, worker: "", attempt: "" };
         let asked = time::length("lease_duration", request.lease_duration)?;
-        let remaining_time = Some(self.extend(claim, |policy| policy.renewal(asked)).await?);
+        let remaining_time = Some(self.extend(claim, |policy, _| policy.renewal(asked)).await?);
         Ok(RenewMessageLeaseResponse { remaining_time, state: State::Running.into() })
     }
 
-    /// Returns the time that the lease has left.
+    /// `how` gets the attempt's policy and age. Returns the time that the lease has left.
     async fn extend(
         &self,
         claim: Claim<'_>,
-        how: impl FnOnce(Policy) -> CappedExtension,
+        how: impl FnOnce(Policy, Duration) -> CappedExtension,
     ) -> Answer<prost_types::Duration> {
         let queue = self.known(claim.queue).await?;
         let (message, receipt) = self.held(claim).await?;
-        match self
-            .broker
-            .extend_capped(claim.queue, &receipt, how(policy_of(&message, &queue)))
-            .await?
-        {
+        let age = message.leased_at.map(|began| time::now().since(began));
+        let extension = how(policy_of(&message, &queue), age.unwrap_or_default());
+        match self.broker.extend_capped(claim.queue, &receipt, extension).await? {
             Extended::By(left) => Ok(time::duration(left)),
             Extended::NotHeld(outcome) => Err(claim.lost(outcome)),
             Extended::AtCap => Err(Refusal::wrong_state(format!(

@@ -12,6 +12,7 @@ use prost_types::value::Kind;
 use prost_types::{ListValue, Struct};
 use serde_json::{Number, Value};
 
+use super::listing::MOST_BYTES;
 use super::proto::{self, Metadata, Payload};
 use super::refusal::{Answer, Refusal};
 
@@ -62,18 +63,14 @@ fn json_of(value: prost_types::Value, levels: usize) -> Answer<Value> {
     })
 }
 
-/// `None` if it would not arrive whole.
+/// `None` if it is nested too deep.
 fn value_of(json: Value, levels: usize) -> Option<prost_types::Value> {
     let inner = |json| value_of(json, levels - 1);
     let kind = match json {
         Value::Null => Kind::NullValue(0),
         Value::Bool(truth) => Kind::BoolValue(truth),
         Value::String(text) => Kind::StringValue(text),
-        Value::Number(number) => {
-            let is_exact =
-                |float: &f64| number.as_i128().is_none_or(|whole| *float as i128 == whole);
-            Kind::NumberValue(number.as_f64().filter(is_exact)?)
-        }
+        Value::Number(number) => Kind::NumberValue(number.as_f64()?),
         _ if levels == 0 => return None,
         Value::Array(items) => Kind::ListValue(ListValue {
             values: items.into_iter().map(inner).collect::<Option<_>>()?,
@@ -84,6 +81,25 @@ fn value_of(json: Value, levels: usize) -> Option<prost_types::Value> {
         }
     };
     Some(kind.into())
+}
+
+/// Whether a float holds each integer in this JSON. The text is read, since parsing rounds the largest.
+fn has_exact_integers(json: &str) -> bool {
+    let (mut is_quoted, mut is_escaped) = (false, false);
+    let ends_word = move |next: char| {
+        is_quoted ^= next == '"' && !is_escaped;
+        is_escaped = next == '\\' && !is_escaped;
+        is_quoted || !(next.is_ascii_alphanumeric() || ".+-".contains(next))
+    };
+    let is_integer = |word: &&str| word.len() > 15 && !word.contains(['.', 'e', 'E']);
+    let is_exact =
+        |word: &str| word.parse::<f64>().is_ok_and(|float| format!("{float:.0}") == word);
+    json.split(ends_word).filter(is_integer).all(is_exact)
+}
+
+/// Whether a gRPC client would take the text, but not the `Struct`, where a digit can take 11 bytes.
+pub fn swells(as_text: usize, as_protobuf: usize) -> bool {
+    as_text <= MOST_BYTES && as_protobuf > MOST_BYTES
 }
 
 /// A content type without its case and parameters.
@@ -148,9 +164,14 @@ fn data_of<'a>(body: &[u8], content_type: Option<&'a str>) -> (Struct, &'a str) 
         return (data, content_type.unwrap_or("application/octet-stream"));
     };
     let is_json = content_type.map(|given| essence(given).ends_with("json"));
-    let json = (is_json != Some(false))
-        .then(|| serde_json::from_str(text.trim_start_matches('\u{feff}')).ok());
-    match json.flatten().and_then(|json| value_of(json, MOST_LEVELS)?.kind) {
+    let value = || {
+        let value =
+            value_of(serde_json::from_str(text.trim_start_matches('\u{feff}')).ok()?, MOST_LEVELS)?;
+        value
+            .kind
+            .filter(|kind| has_exact_integers(text) && !swells(text.len(), kind.encoded_len()))
+    };
+    match (is_json != Some(false)).then(value).flatten() {
         Some(Kind::StructValue(data)) => (data, content_type.unwrap_or(JSON)),
         Some(other) if let Some(given) = content_type => (wrapped("value", other.into()), given),
         _ => {

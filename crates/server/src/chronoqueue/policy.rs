@@ -60,8 +60,10 @@ impl Policy {
         self.extension(Wish::More(Duration::ZERO), ExtensionKind::Heartbeat)
     }
 
-    pub fn heartbeat(self) -> CappedExtension {
-        self.extension(self.usual_wish(), ExtensionKind::Heartbeat)
+    /// Without a cap, quick heartbeats would save up a lease that outlives their worker by hours.
+    pub fn heartbeat(self, elapsed: Duration) -> CappedExtension {
+        let max_extension = self.max_extension.or(self.step.map(|step| step + elapsed));
+        Self { max_extension, ..self }.extension(self.usual_wish(), ExtensionKind::Heartbeat)
     }
 
     pub fn renewal(self, asked: Option<Duration>) -> CappedExtension {

@@ -13,7 +13,7 @@ use super::proto::post_messages_bulk_request::TransactionMode;
 use super::proto::post_messages_bulk_response::MessagePostResult;
 use super::proto::post_messages_bulk_response::message_post_result::ErrorCode as Fate;
 use super::proto::{
-    Message, Metadata, PostMessageRequest, PostMessageResponse, PostMessagesBulkRequest,
+    Message, Metadata, Payload, PostMessageRequest, PostMessageResponse, PostMessagesBulkRequest,
     PostMessagesBulkResponse,
 };
 use super::queues::{Known, attempts, saturated, show_attempts};
@@ -70,6 +70,34 @@ fn attempts_of(given: &Metadata, queue: &Known) -> Answer<(Option<Limit<u32>>, i
     }
 }
 
+/// Checks a payload against its queue's rules, and takes its data out as a body.
+pub async fn take_body(
+    payload: &mut Payload,
+    queue: &Known,
+    checker: &mut Checker<'_>,
+) -> Answer<Vec<u8>> {
+    check_content_type(&payload.content_type, &queue.metadata.allowed_content_types)?;
+    let data = payload.data.take().unwrap_or_default();
+    let as_protobuf = data.encoded_len();
+    let data = payload::to_json(data)?;
+    let body = data.to_string().into_bytes();
+    let most = usize::try_from(queue.metadata.max_payload_size).ok().filter(|most| *most > 0);
+    let most = most.unwrap_or(USUAL_DATA_BYTES);
+    if body.len() > most {
+        return Err(Refusal::invalid(format!(
+            "the data is {} bytes, but the limit is {most}; send less, or raise the queue's `max_payload_size`",
+            body.len()
+        )));
+    }
+    if payload::swells(body.len(), as_protobuf) {
+        return Err(Refusal::invalid(format!(
+            "the data is {as_protobuf} bytes as protobuf, which gRPC clients do not take; send less, or send it as a string"
+        )));
+    }
+    checker.check(payload, &queue.metadata, data).await?;
+    Ok(body)
+}
+
 /// Checks a message against its queue's rules. What the server sets, such as the state, is passed over.
 pub async fn prepare(
     given: Metadata,
@@ -80,6 +108,9 @@ pub async fn prepare(
     let priority = priority.ok_or_else(|| {
         Refusal::invalid(format!("`priority` is {}; use 0 to {MAX_PRIORITY}", given.priority))
     })?;
+    if ![0, given.priority].contains(&given.priority_level.into()) {
+        return Err(Refusal::invalid("`priority_level` only repeats `priority`; set that"));
+    }
     if time::length("lease_duration", given.lease_duration)?
         .is_some_and(|lease| lease < Duration::from_secs(1))
     {
@@ -90,18 +121,7 @@ pub async fn prepare(
     let (attempts, max_attempts) = attempts_of(&given, queue)?;
 
     let mut payload = required("payload", given.payload)?;
-    check_content_type(&payload.content_type, &queue.metadata.allowed_content_types)?;
-    let data = payload::to_json(payload.data.take().unwrap_or_default())?;
-    let body = data.to_string().into_bytes();
-    let most = usize::try_from(queue.metadata.max_payload_size).ok().filter(|most| *most > 0);
-    let most = most.unwrap_or(USUAL_DATA_BYTES);
-    if body.len() > most {
-        return Err(Refusal::invalid(format!(
-            "the data is {} bytes, but the limit is {most}; send less, or raise the queue's `max_payload_size`",
-            body.len()
-        )));
-    }
-    checker.check(&payload, &queue.metadata, data).await?;
+    let body = take_body(&mut payload, queue, checker).await?;
 
     let own = Metadata {
         payload: Some(payload),

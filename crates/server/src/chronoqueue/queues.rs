@@ -92,6 +92,14 @@ fn settings_for(metadata: &QueueMetadata) -> Answer<SettingsChange> {
             format!("the priority policy {} is not offered; use STRICT", policy.as_str_name());
         return Err(Refusal::new(Code::Unimplemented, message));
     }
+    if metadata.priority_config.as_ref().is_some_and(|config| {
+        !config.priority_weights.is_empty()
+            || config.age_boost_threshold.unwrap_or_default() != Default::default()
+            || config.age_boost_multiplier != 0
+    }) {
+        let message = "priority weights and age boosts are not offered; leave them out";
+        return Err(Refusal::new(Code::Unimplemented, message));
+    }
     not_negative::<usize>("max_payload_size", metadata.max_payload_size)?;
     metadata
         .allowed_content_types
@@ -102,6 +110,9 @@ fn settings_for(metadata: &QueueMetadata) -> Answer<SettingsChange> {
     }
     let retention = metadata.message_retention_policy.unwrap_or_default();
     let keep = match variant("message_retention_policy.mode", retention.mode)? {
+        Mode::DeleteImmediately if retention.retention_seconds != 0 => {
+            return Err(Refusal::invalid("`retention_seconds` needs the mode RETAIN_DURATION"));
+        }
         Mode::DeleteImmediately => Duration::ZERO.into(),
         Mode::RetainForever => Limit::Unlimited,
         Mode::RetainDuration => {

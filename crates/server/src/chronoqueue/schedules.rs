@@ -129,8 +129,12 @@ impl Service {
             _ => return Err(Refusal::invalid("a new schedule's `state` is SCHEDULED or PAUSED")),
         };
         let most = not_negative("max_messages", given.max_messages)?;
-        let max_runs =
-            if given.has_max_messages && most > 0 { Limit::Finite(most) } else { Limit::Unlimited };
+        if given.has_max_messages != (most > 0) {
+            return Err(Refusal::invalid(
+                "give `has_max_messages` with a `max_messages` above 0, or neither",
+            ));
+        }
+        let max_runs = if most > 0 { Limit::Finite(most) } else { Limit::Unlimited };
         let written = schedule::Metadata {
             schedule_config: given.schedule_config,
             timezone: given.timezone,

@@ -9,7 +9,9 @@ use super::refusal::{Answer, Refusal};
 
 const LONGEST_SECONDS: i64 = 1000 * 365 * 86_400;
 /// From the year 1 to 9999.
-const SECONDS: std::ops::Range<i64> = -62_135_596_800..253_402_207_200;
+const SECONDS: std::ops::Range<i64> = -62_135_596_800..253_402_300_800;
+/// Where the calendar ends, a day before the year 9999 does.
+const LAST_SECOND: i64 = 253_402_207_199;
 
 pub fn length_or_zero(field: &str, given: Option<pb::Duration>) -> Answer<Option<Duration>> {
     let read = |given: pb::Duration| {
@@ -34,7 +36,7 @@ pub fn moment(field: &str, given: Option<pb::Timestamp>) -> Answer<Option<Timest
                 "`{field}` is out of range; use the years 1 to 9999"
             )));
         }
-        let millis = seconds * 1000 + i64::from(nanos / 1_000_000);
+        let millis = seconds.min(LAST_SECOND) * 1000 + i64::from(nanos / 1_000_000);
         Ok(Timestamp::from_unix_millis(millis.try_into().unwrap_or(0)))
     };
     given.map(read).transpose()

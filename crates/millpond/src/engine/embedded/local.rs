@@ -18,6 +18,11 @@ impl LocalEngine for Embedded {
         self.shared().call(|machine, cx| machine.count_finished(cx, queue)).await
     }
 
+    async fn purge_dead(&self, queue: &str, id: &str) -> Result<bool> {
+        let ids = [id.into()];
+        Ok(self.shared().call(|machine, cx| machine.purge_dead(cx, queue, &ids)).await? > 0)
+    }
+
     async fn holding(&self, queue: &str, id: &str) -> Result<(Message, Option<String>)> {
         let found = self.shared().durably(|state| {
             let (message, receipt) = state.run(|machine, cx| machine.holding(cx, queue, id))?;

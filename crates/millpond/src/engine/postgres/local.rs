@@ -27,6 +27,11 @@ impl LocalEngine for Postgres {
         Ok([0, 1].map(|column| rows[0].get::<_, i64>(column) as u64))
     }
 
+    async fn purge_dead(&self, queue: &str, id: &str) -> Result<bool> {
+        let sql = "select millpond._call_purge_dead($1, $2, $3)";
+        value(&self.run(sql, &[PATIENCE, &queue, &id]).await?)
+    }
+
     async fn holding(&self, queue: &str, id: &str) -> Result<(Message, Option<String>)> {
         let rows = self.run("select * from millpond._call_holding($1, $2)", &[&queue, &id]).await?;
         let row = rows.first().ok_or_else(|| Message::not_found(queue, id))?;

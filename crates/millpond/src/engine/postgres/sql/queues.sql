@@ -169,6 +169,17 @@ begin
     return _cancel(q, ids);
 end $$;
 
+create function _call_purge_dead(patience integer, queue text, id text) returns boolean language plpgsql as $$
+declare
+    q queues := _existing(queue);
+    rows tid[];
+begin
+    perform _be_patient(patience), _tidy(q);
+    rows := _by_ids(q, array[id], 'dead', 'dead');
+    delete from messages where ctid = any(rows);
+    return found;
+end $$;
+
 -- Redrives the messages with `ids`, or else a step of those whose error has `part` in it. It goes on
 -- from `cursor`, which is the last time and ticket and then the ticket at which it began.
 create function _call_redrive(patience integer, queue text, ids text[], part text, inout cursor bigint[],
