@@ -1,7 +1,7 @@
 use std::io;
 
 /// Why a command ended early.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub enum Failure {
     /// Exit status 1.
     Failed(String),

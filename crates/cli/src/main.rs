@@ -3,6 +3,7 @@
 mod commands;
 mod config;
 mod failure;
+mod interrupt;
 mod lines;
 mod output;
 mod progress;

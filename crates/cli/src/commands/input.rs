@@ -2,13 +2,16 @@
 
 use std::ffi::OsString;
 use std::io::{self, IsTerminal, Read};
+use std::mem::ManuallyDrop;
 use std::os::unix::ffi::OsStringExt;
 use std::path::Path;
+use std::sync::{Arc, Mutex, PoisonError};
 
 use millpond::ErrorCode;
 use millpond_core::check::MAX_BATCH_BYTES;
 
 use crate::failure::Failure;
+use crate::interrupt::on_interrupt;
 use crate::lines::{self, Line, Lines};
 use crate::{output, progress};
 
@@ -51,6 +54,27 @@ pub async fn store_lines(
     store: impl AsyncFn(&[Line]) -> millpond::Result<()>,
 ) -> Result<u64, Failure> {
     let lines = Lines::open(path, MAX_BATCH_BYTES).map_err(Failure::Failed)?;
+    // The last line that is stored, and the last that may be.
+    let reached = Arc::new(Mutex::new([0, 0]));
+    let seen = reached.clone();
+    on_interrupt(move || {
+        // It keeps the lock, so that no more are sent.
+        let reached = ManuallyDrop::new(seen.lock().unwrap_or_else(PoisonError::into_inner));
+        let [sure, unsure] = **reached;
+        let doubt =
+            if unsure > sure { format!(", perhaps those up to {unsure},") } else { String::new() };
+        output::note(&format!(
+            "\nmillpond: stopped; sent the lines up to {sure}{doubt} and none after them"
+        ));
+    })?;
+    let store = async |lines: &[Line]| {
+        let note = |which: usize| {
+            reached.lock().unwrap_or_else(PoisonError::into_inner)[which] =
+                lines[lines.len() - 1].number
+        };
+        note(1);
+        store(lines).await.inspect(|()| note(0))
+    };
     store_all(lines, "sending", store).await.map_err(|Stop { fault, stored, is_in_doubt }| {
         let sent = output::count(stored, "message");
         let rest = if is_in_doubt {

@@ -46,6 +46,8 @@ impl Export {
                 .prefix(".millpond-export-")
                 .tempfile_in(dir)
                 .map_err(cannot)?;
+            let unfinished = file.path().to_owned();
+            crate::interrupt::on_interrupt(|| drop(std::fs::remove_file(unfinished)))?;
             let totals = write(session, &mut file, false).await?;
             file.as_file().sync_all().map_err(cannot)?;
             file.persist(&target).map_err(|error| cannot(error.error))?;

@@ -64,7 +64,9 @@ impl Load {
     async fn produce(self, mut random: fastrand::Rng) -> Result<()> {
         loop {
             // Each check reads the backlog, and only finished jobs give compaction its work.
-            while self.note(|history| history.jobs.len()) > 200 {
+            while self.note(|history| history.jobs.values().filter(|job| job.stage < 3).count())
+                > 200
+            {
                 self.broker.check_ready().await?;
             }
             let ids = self.note(|history| {

@@ -103,6 +103,9 @@ fn a_command_gets_its_job_as_data_and_its_exit_status_settles_it() {
     server.cli(&["send", "q", "", "--id", "spared"]).ok();
     server.cli(&["work", "q", "--", "/no/such/program"]).fails(1, "cannot run");
     assert_eq!(server.api("GET /api/queues/q/messages/spared", "")["attempt"], 0);
+    server.cli(&["work", "q", "--until-empty", "--", "/bin/sh", "-c", ":"]).fails(1, "2 jobs died");
+    server.cli(&["queue", "purge", "q", "--state", "dead"]).ok();
+    server.cli(&["send", "q", ""]).ok();
     let summary =
         server.cli(&["work", "q", "--until-empty", "--json", "--", "/bin/sh", "-c", ":"]).ok();
     assert_eq!(summary, "{\"died\":0,\"done\":1,\"failed_attempts\":0,\"left\":0}\n");
@@ -179,6 +182,34 @@ fn one_interrupt_drains_and_a_second_gives_the_jobs_back() {
         let [job] = &left["messages"].as_array().unwrap()[..] else { panic!("{left}") };
         assert!(job["body"] == "b" && job["state"] == "ready" && job["attempt"] == 0, "{job}");
     }
+}
+
+#[test]
+fn a_closed_pipe_ends_the_worker_and_fails_no_job() {
+    let dir = scratch();
+    let server = Server::start(&dir);
+    server.cli_with(&["send", "q", "--lines", "-"], b"a\nb\n").ok();
+    let (reader, writer) = std::io::pipe().unwrap();
+    drop(reader);
+    let mut worker = millpond(dir.path());
+    worker.args(["work", "q", "--until-empty", "--url", &server.url(), "--", "/bin/cat"]);
+    assert!(worker.stdout(writer).status().unwrap().success());
+    let left = server.api("GET /api/queues/q/messages", "");
+    assert_eq!([0, 1].map(|at| left["messages"][at]["attempt"].as_u64()), [Some(0); 2]);
+}
+
+#[test]
+fn an_interrupted_send_says_how_far_it_came() {
+    let dir = scratch();
+    let (server, mut sender) = (Server::start(&dir), millpond(dir.path()));
+    sender.args(["send", "q", "--lines", "-", "--url", &server.url()]);
+    let mut child = sender.stdin(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
+    child.stdin.as_ref().unwrap().write_all(b"a\nb\n").unwrap();
+    let mut sender = Working { said: BufReader::new(child.stderr.take().unwrap()).lines(), child };
+    server.api("POST /api/queues/q/receive", r#"{"wait":30}"#);
+    sender.signal(Signal::INT);
+    assert!(sender.hear("stopped").contains("up to 2"));
+    assert_eq!(sender.status(), 1);
 }
 
 fn restart(dir: &tempfile::TempDir, server: Server) -> Server {

@@ -82,7 +82,11 @@ async fn import_one(engine: &dyn Restore, line: Line) -> Result<()> {
         }
         Line::Topic { name, retention, start_offset } => {
             check::topic(&name)?;
-            if engine.configure_topic(&name, retention).await?.end_offset < checked(start_offset)? {
+            let topic = engine.configure_topic(&name, retention).await?;
+            if topic.end_offset < checked(start_offset)? {
+                if topic.start_offset < topic.end_offset {
+                    return Err(conflict(&format!("topic {name:?}")));
+                }
                 engine.restore_events(&name, start_offset, Vec::new()).await?;
             }
         }

@@ -19,6 +19,9 @@ use crate::{Delivery, Error, ErrorCode, Limit, Outcome, Result};
 
 /// How long a worker that shuts down tries to settle its last jobs.
 const GRACE: Duration = Duration::from_secs(10);
+/// A receive that has had no answer for this long is taken to be waiting. Dropping one that is being
+/// answered would leave its jobs to lapse, at the cost of an attempt.
+const QUICK_RECEIVE: Duration = Duration::from_secs(1);
 /// How long what it knows of the queue's `timeout` is good for.
 const SETTINGS_AGE: Duration = Duration::from_secs(60);
 
@@ -40,6 +43,7 @@ struct Run<'a> {
     receipts: HashMap<task::Id, String>,
     verdicts: Vec<Verdict>,
     fetching: Option<BoxFuture<'a, Result<Option<Vec<Delivery>>>>>,
+    fetch_began: Instant,
     settling: Option<BoxFuture<'a, Vec<Verdict>>>,
     asking: FuturesUnordered<BoxFuture<'a, News>>,
     timeout: Limit<Duration>,
@@ -58,6 +62,7 @@ pub async fn run(plan: &Plan, handler: Handler, stop: BoxFuture<'static, ()>) ->
         receipts: HashMap::new(),
         verdicts: Vec::new(),
         fetching: None,
+        fetch_began: Instant::now(),
         settling: None,
         asking: FuturesUnordered::new(),
         timeout: Limit::Unlimited,
@@ -68,11 +73,12 @@ pub async fn run(plan: &Plan, handler: Handler, stop: BoxFuture<'static, ()>) ->
     loop {
         run.advance();
         if let Some(ending) = run.ending.as_ref().filter(|_| run.running.is_empty()) {
-            if run.settling.is_none() {
+            if run.settling.is_none() && run.fetching.is_none() {
                 return ending.clone();
             }
             give_up_at.get_or_insert(Instant::now() + GRACE);
         }
+        let is_winding_down = run.ending.is_some() && run.fetching.is_some();
         tokio::select! {
             biased;
             () = next(&mut stop) => run.end(Ok(())),
@@ -83,6 +89,7 @@ pub async fn run(plan: &Plan, handler: Handler, stop: BoxFuture<'static, ()>) ->
                 Ok(Some(deliveries)) => run.accept(deliveries),
                 other => run.end(other.map(drop)),
             },
+            () = reach(is_winding_down.then(|| run.fetch_began + QUICK_RECEIVE)) => run.fetching = None,
             Some(ended) = run.running.join_next_with_id() => run.finish(ended),
             () = reach(give_up_at) => {
                 let message = "the worker could not settle its last jobs, which will come again";
@@ -119,6 +126,7 @@ impl Run<'_> {
             .saturating_add(plan.prefetch)
             .saturating_sub(self.leases.len() + self.verdicts.len());
         if self.fetching.is_none() && !is_ending && room > 0 {
+            self.fetch_began = Instant::now();
             self.fetching =
                 Some(plan.fetch(room, self.leases.len() == 0 && self.settling.is_none()).boxed());
         }
@@ -168,10 +176,6 @@ impl Run<'_> {
     }
 
     fn end(&mut self, result: Result<()>) {
-        // Jobs that have just arrived are released. Dropping a receive that waits does the same.
-        if let Some(Ok(Some(deliveries))) = self.fetching.take().and_then(FutureExt::now_or_never) {
-            self.accept(deliveries);
-        }
         self.ending.get_or_insert(result);
     }
 }

@@ -98,6 +98,20 @@ conformance! {
         refused(running.await.unwrap(), ErrorCode::Unavailable, "closed");
     }
 
+    async fn a_worker_that_is_stopped_in_mid_receive_costs_no_job_an_attempt(pond) {
+        pond.send_batch(Q, vec!["job"; 400]).await.unwrap();
+        for _ in 0..10 {
+            let stop = Arc::new(tokio::sync::Notify::new());
+            let worker = Worker::new(&pond, Q).concurrency(4).stop_on(stop.clone().notified_owned());
+            let handler = move |_| {
+                stop.notify_one();
+                async { Ok(()) }
+            };
+            worker.run(handler).await.unwrap();
+            assert_eq!(pond.counts().await[2], 0, "leased");
+        }
+    }
+
     async fn a_worker_that_is_stopped_finishes_what_runs_and_releases_the_rest(pond) {
         pond.send_batch(Q, ["a", "b", "c", "d"]).await.unwrap();
         let (stop, stopped) = oneshot::channel();

@@ -4,13 +4,14 @@ mod process;
 mod relay;
 
 use std::ffi::OsString;
+use std::io::{self, IsTerminal};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
 use clap::{Args, value_parser};
 use indicatif::ProgressBar;
-use millpond::{Broker, Counts, ErrorCode, Job, JobError, Limit, Worker};
+use millpond::{Broker, Counts, ErrorCode, Job, JobError, Limit, Queue, Worker};
 use millpond_core::time::{Friendly, parse_duration};
 use serde_json::json;
 use tokio::signal::unix::{SignalKind, signal};
@@ -58,15 +59,15 @@ struct Shift {
     died: AtomicU64,
     draining: CancellationToken,
     stopping: CancellationToken,
-    /// Why the program cannot be run at all.
-    fault: std::sync::OnceLock<String>,
+    /// Why no job can succeed.
+    fault: std::sync::OnceLock<Failure>,
 }
 
 impl Work {
     pub async fn run(self, session: &Session) -> Done {
         let (broker, queue, began) = (&session.broker, &self.queue, Instant::now());
         // The worker would wait for a server that is away, which at the start is more likely a slip.
-        let before = counts(broker, queue).await?;
+        let before = look_at(broker, queue).await?;
         let shift = Arc::new(Shift {
             program: Program { command: self.command, queue: queue.clone() },
             bar: if self.until_empty { progress::jobs() } else { progress::none() },
@@ -77,8 +78,12 @@ impl Work {
             stopping: CancellationToken::new(),
             fault: Default::default(),
         });
-        if before.is_none() {
-            shift.note(&format!("there is no queue {queue:?} yet; creating it"));
+        match before {
+            None => shift.note(&format!("there is no queue {queue:?} yet; creating it")),
+            Some(found) if found.paused => {
+                shift.note(&format!("{queue:?} is paused; `millpond queue resume` ends that"))
+            }
+            Some(_) => {}
         }
         output::log_warnings();
 
@@ -96,7 +101,7 @@ impl Work {
         }
         shift.bar.finish_and_clear();
         if let Some(fault) = shift.fault.get() {
-            return Err(Failure::Failed(fault.clone()));
+            return Err(fault.clone());
         } else if !self.until_empty {
             return if shift.stopping.is_cancelled() {
                 Err(Failure::Failed("stopped, and gave the running jobs back".into()))
@@ -104,15 +109,15 @@ impl Work {
                 Ok(())
             };
         }
-        let after = counts(broker, queue).await?.unwrap_or_default();
-        shift.sum_up(session, before.unwrap_or_default(), after, began.elapsed())
+        let after = look_at(broker, queue).await?.map(|queue| queue.counts).unwrap_or_default();
+        shift.sum_up(session, after, began.elapsed())
     }
 }
 
-async fn counts(broker: &Broker, queue: &str) -> millpond::Result<Option<Counts>> {
+async fn look_at(broker: &Broker, queue: &str) -> millpond::Result<Option<Queue>> {
     match broker.queue(queue).await {
         Err(error) if error.code() == ErrorCode::NotFound => Ok(None),
-        found => Ok(Some(found?.counts)),
+        found => found.map(Some),
     }
 }
 
@@ -122,19 +127,16 @@ fn unfinished(counts: Counts) -> u64 {
 
 impl Shift {
     async fn handle(self: Arc<Self>, job: Job) -> Result<(), JobError> {
-        let error = match self.program.run(&job, &self.bar, &self.stopping).await {
+        let error = match self.program.run(&job, &self.bar, [&self.draining, &self.stopping]).await
+        {
             Ending::Succeeded => {
                 self.done.fetch_add(1, Relaxed);
                 self.bar.inc(1);
                 return Ok(());
             }
             Ending::Stopped => return Err(JobError::release(Duration::ZERO)),
-            // It would fail every job, so it fails none.
-            Ending::CannotRun(fault) => {
-                self.fault.get_or_init(|| fault);
-                self.draining.cancel();
-                return Err(JobError::release(Duration::ZERO));
-            }
+            Ending::CannotRun(fault) => return self.give_up(Failure::Failed(fault)),
+            Ending::PipeClosed => return self.give_up(Failure::PipeClosed),
             Ending::Lost(lost) => {
                 self.note(&format!("job {}: {lost}, so its command was ended", job.id));
                 return Err(lost.into());
@@ -154,6 +156,13 @@ impl Shift {
         Err(error.into())
     }
 
+    /// What would fail every job fails none.
+    fn give_up(&self, fault: Failure) -> Result<(), JobError> {
+        self.fault.get_or_init(|| fault);
+        self.draining.cancel();
+        Err(JobError::release(Duration::ZERO))
+    }
+
     fn note(&self, text: &str) {
         self.bar.suspend(|| output::note(&format!("millpond: {text}")));
     }
@@ -162,12 +171,20 @@ impl Shift {
     async fn watch_signals(&self) -> Done {
         let (mut interrupt, mut terminate) =
             (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
+        // The commands are in groups of their own, and would outlive these. Listening for a hang-up would
+        // undo `nohup`, which leaves no output on a terminal.
+        let is_attended = io::stdout().is_terminal() || io::stderr().is_terminal();
+        let hangup = if is_attended { SignalKind::hangup() } else { SignalKind::quit() };
+        let (mut hangup, mut quit) = (signal(hangup)?, signal(SignalKind::quit())?);
         loop {
-            tokio::select! {
-                _ = interrupt.recv() => {}
-                _ = terminate.recv() => {}
-            }
-            if self.draining.is_cancelled() {
+            let is_urgent = tokio::select! {
+                _ = interrupt.recv() => false,
+                _ = terminate.recv() => false,
+                _ = hangup.recv() => true,
+                _ = quit.recv() => true,
+            };
+            if is_urgent || self.draining.is_cancelled() {
+                self.draining.cancel();
                 self.stopping.cancel();
             } else {
                 self.draining.cancel();
@@ -179,7 +196,7 @@ impl Shift {
     /// It never returns.
     async fn show_progress(&self, broker: &Broker, queue: &str) {
         loop {
-            if let Ok(Some(counts)) = counts(broker, queue).await {
+            if let Ok(Some(Queue { counts, .. })) = look_at(broker, queue).await {
                 let parts = [
                     (counts.leased, "leased"),
                     (counts.scheduled, "waiting"),
@@ -195,11 +212,11 @@ impl Shift {
         }
     }
 
-    fn sum_up(&self, session: &Session, before: Counts, after: Counts, took: Duration) -> Done {
+    fn sum_up(&self, session: &Session, after: Counts, took: Duration) -> Done {
         let (done, failed, left) =
             (self.done.load(Relaxed), self.failed.load(Relaxed), unfinished(after));
-        // A job can also die of a timeout or its `ttl`, and a queue may keep none that are dead.
-        let died = self.died.load(Relaxed).max(after.dead.saturating_sub(before.dead));
+        // Those of an earlier run count, since this one may be resuming it. And a queue may keep none.
+        let died = self.died.load(Relaxed).max(after.dead);
         if session.json {
             output::json(
                 &json!({"done": done, "failed_attempts": failed, "died": died, "left": left}),
@@ -212,11 +229,6 @@ impl Shift {
         let advice = "`millpond queue errors` says why, and `millpond queue redrive` retries them";
         if died > 0 {
             return Err(Failure::Failed(format!("{} died; {advice}", output::count(died, "job"))));
-        } else if after.dead > 0 {
-            self.note(&format!(
-                "the queue has {} from before; {advice}",
-                output::count(after.dead, "dead job")
-            ));
         }
         if left > 0 && self.draining.is_cancelled() {
             return Err(Failure::Failed(format!(

@@ -3,11 +3,13 @@
 
 use std::ffi::OsString;
 use std::io::{self, ErrorKind, IsTerminal};
+use std::os::unix::process::ExitStatusExt;
 use std::process::Stdio;
 use std::time::Duration;
 
 use indicatif::ProgressBar;
 use millpond::{Job, Lost};
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::process::{Pid, Signal, kill_process_group};
 use tokio::io::AsyncWriteExt;
 use tokio::process::{Child, Command};
@@ -18,6 +20,8 @@ use super::relay::Relay;
 
 /// From SIGTERM to SIGKILL. It is short, since another worker may have the job by now.
 const GRACE: Duration = Duration::from_secs(2);
+/// By then this process has heard of a signal that its group got.
+const SIGNAL_LAG: Duration = Duration::from_millis(200);
 /// Linux takes 128 KiB in a variable.
 const LONGEST_VARIABLE: usize = 100_000;
 
@@ -35,11 +39,18 @@ pub enum Ending {
     },
     Lost(Lost),
     Stopped,
+    /// It failed, and nobody reads its output.
+    PipeClosed,
     CannotRun(String),
 }
 
 impl Program {
-    pub async fn run(&self, job: &Job, bar: &ProgressBar, stopping: &CancellationToken) -> Ending {
+    pub async fn run(
+        &self,
+        job: &Job,
+        bar: &ProgressBar,
+        [draining, stopping]: [&CancellationToken; 2],
+    ) -> Ending {
         let mut child = match self.spawn(job, !bar.is_hidden() && io::stdout().is_terminal()) {
             Ok(child) => child,
             Err(error) => {
@@ -72,10 +83,17 @@ impl Program {
         };
         let mut error = String::new();
         for relay in out.into_iter().chain(err) {
-            error = relay.finish().await;
+            error = relay.finish(stopping).await;
+        }
+        // A Ctrl-C reaches a command that is being started, and is not yet in a group of its own.
+        let was_interrupted =
+            status.as_ref().is_ok_and(|status| status.signal() == Some(Signal::INT.as_raw()));
+        if was_interrupted && timeout(SIGNAL_LAG, draining.cancelled()).await.is_ok() {
+            return Ending::Stopped;
         }
         match status {
             Ok(status) if status.success() => Ending::Succeeded,
+            Ok(_) if is_output_closed() => Ending::PipeClosed,
             Ok(status) => Ending::Failed { how: status.to_string().replacen(':', "", 1), error },
             Err(cause) => Ending::Failed { how: cause.to_string(), error },
         }
@@ -110,6 +128,13 @@ impl Program {
         }
         command.spawn()
     }
+}
+
+fn is_output_closed() -> bool {
+    let output = io::stdout();
+    let mut watched = [PollFd::new(&output, PollFlags::OUT)];
+    poll(&mut watched, Some(&Timespec::default())).is_ok()
+        && watched[0].revents().intersects(PollFlags::ERR | PollFlags::HUP)
 }
 
 async fn end(mut child: Child, group: Option<Pid>, ending: Ending) -> Ending {
