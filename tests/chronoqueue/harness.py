@@ -31,6 +31,7 @@ CODES = {status.value[0]: status.name for status in grpc.StatusCode}
 HTTP_STATUS = {
     "INVALID_ARGUMENT": 400,
     "FAILED_PRECONDITION": 400,
+    "UNAUTHENTICATED": 401,
     "PERMISSION_DENIED": 403,
     "NOT_FOUND": 404,
     "ALREADY_EXISTS": 409,
@@ -83,15 +84,22 @@ class Server:
 class Grpc:
     """It knows nothing but the service's name: the rest comes by reflection."""
 
-    def __init__(self, server):
+    def __init__(self, server, certificate=None):
         options = [("grpc.enable_http_proxy", 0), ("grpc.use_local_subchannel_pool", 1)]
-        self.channel = grpc.insecure_channel(f"127.0.0.1:{server.ports[1]}", options)
+        address, self.headers = f"127.0.0.1:{server.ports[1]}", {}
+        if certificate:
+            self.channel = grpc.secure_channel(
+                address, grpc.ssl_channel_credentials(certificate), options
+            )
+        else:
+            self.channel = grpc.insecure_channel(address, options)
         self.reflection = ProtoReflectionDescriptorDatabase(self.channel)
         self.methods = DescriptorPool(self.reflection).FindServiceByName(SERVICE).methods_by_name
 
     def raw(self, name, request):
         try:
-            return self.channel.unary_unary(f"/{SERVICE}/{name}")(request, timeout=PATIENCE)
+            call = self.channel.unary_unary(f"/{SERVICE}/{name}")
+            return call(request, timeout=PATIENCE, metadata=list(self.headers.items()))
         except grpc.RpcError as error:
             raise Refused(error.code().name, error.details()) from None
 
@@ -107,7 +115,7 @@ class Grpc:
 
 class Rest:
     def __init__(self, server):
-        self.server = server
+        self.server, self.headers = server, {}
 
     def call(self, name, fields):
         method, path = ROUTES[name]
@@ -116,7 +124,7 @@ class Rest:
             body = json.dumps(fields["message"] if name == "PostMessage" else fields).encode()
         else:
             body, path = None, f"{path}?{urlencode(list(flatten(fields)))}"
-        status, _, text = self.server.http(method, path, body)
+        status, _, text = self.server.http(method, path, body, self.headers)
         reply = json.loads(text)
         if status != 200:
             assert status == HTTP_STATUS.get(CODES[reply["code"]]), (status, reply)

@@ -4,6 +4,7 @@ import functools
 import sys
 import unittest
 
+from access import Access as Access
 from catalog import Catalog
 from harness import ROUTES, Grpc, Rest, Server, directory, postgres
 from leases import Leases

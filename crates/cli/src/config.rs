@@ -2,12 +2,14 @@
 
 use std::collections::BTreeMap;
 use std::fmt::Display;
+use std::num::NonZeroUsize;
 use std::path::{Path, PathBuf};
 use std::str::FromStr;
 
 use millpond::{Durability, RetentionChange, SettingsChange};
+use millpond_core::json::values::Span;
 use millpond_core::json::{explain, nearest};
-use millpond_server::Address;
+use millpond_server::{Address, Role};
 use serde::{Deserialize, Deserializer, de};
 use toml::{Table, Value};
 
@@ -15,18 +17,13 @@ use crate::lines;
 
 const PREFIX: &str = "MILLPOND_";
 /// Variables that are read elsewhere.
-const NOT_KEYS: [&str; 2] = ["url", "config"];
-const KEYS: [&str; 10] = [
-    "data",
-    "postgres",
-    "memory",
-    "durability",
-    "http",
-    "stomp",
-    "max_message_size",
-    "allowed_queues",
-    "log_level",
-    "defaults",
+const NOT_KEYS: [&str; 4] = ["url", "config", "token", "ca_cert"];
+#[rustfmt::skip]
+const KEYS: [&str; 24] = [
+    "data", "postgres", "memory", "durability", "http", "stomp", "log_level", "log_format", "defaults",
+    "users", "anonymous", "anonymous_role", "tls_cert", "tls_key", "tls_optional", "allowed_queues",
+    "max_message_size", "max_queues", "max_topics", "max_groups", "max_connections",
+    "max_waiting_receivers", "max_bytes_in_flight", "slow_client_timeout",
 ];
 
 #[derive(Default, Deserialize)]
@@ -41,10 +38,34 @@ pub struct Config {
     pub max_message_size: Option<Text<bytesize::ByteSize>>,
     pub allowed_queues: Option<List<String>>,
     pub log_level: Option<Text<tracing::Level>>,
+    pub log_format: Option<Text<crate::commands::serve::logging::Format>>,
+    pub users: BTreeMap<String, UserKeys>,
+    pub anonymous: Option<List<String>>,
+    pub anonymous_role: Option<Text<Role>>,
+    pub tls_cert: Option<PathBuf>,
+    pub tls_key: Option<PathBuf>,
+    pub tls_optional: Option<Text<bool>>,
+    pub max_queues: Option<Text<usize>>,
+    pub max_topics: Option<Text<usize>>,
+    pub max_groups: Option<Text<usize>>,
+    pub max_connections: Option<Text<NonZeroUsize>>,
+    pub max_waiting_receivers: Option<Text<NonZeroUsize>>,
+    pub max_bytes_in_flight: Option<Text<bytesize::ByteSize>>,
+    pub slow_client_timeout: Option<Span>,
     pub defaults: SettingsChange,
     /// The keys of `[defaults]` that are for topics.
     #[serde(skip)]
     pub topic_defaults: RetentionChange,
+}
+
+/// Any can be missing, since each can come from a variable of its own.
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct UserKeys {
+    pub role: Option<Text<Role>>,
+    pub queues: Option<List<String>>,
+    pub password_hash: Option<Text<String>>,
+    pub token_hashes: Option<List<String>>,
 }
 
 impl Config {
@@ -67,15 +88,15 @@ pub struct Layers {
 
 impl Layers {
     pub fn file(&mut self, path: &Path) -> Result<(), String> {
+        self.text(&read(path)?, path)
+    }
+
+    pub fn text(&mut self, text: &str, path: &Path) -> Result<(), String> {
         let source = path.display();
-        let bytes =
-            std::fs::read(path).map_err(|error| format!("cannot read {source}: {error}"))?;
-        let text = lines::text(bytes).map_err(|fault| format!("{source}: {fault}"))?;
-        let text = text.trim_start_matches('\u{feff}').replace("\r\n", "\n").replace('\r', "\n");
         let table = text.parse().map_err(|error: toml::de::Error| {
             let line = text[..error.span().map_or(0, |span| span.start)].split('\n').count();
             // The usual report quotes the line, which could have a password.
-            match text.contains("postgres") {
+            match ["postgres", "user", "password", "token"].iter().any(|word| text.contains(word)) {
                 true => format!("{source}: line {line}: {}", error.message()),
                 false => format!("{source}: {error}"),
             }
@@ -136,6 +157,19 @@ impl Layers {
     pub fn config(&self) -> Result<Config, String> {
         check(&self.merged, "the configuration")
     }
+
+    /// The keys whose values differ.
+    pub fn changes_from(&self, old: &Self) -> impl Iterator<Item = &'static str> {
+        KEYS.into_iter().filter(|key| self.merged.get(*key) != old.merged.get(*key))
+    }
+}
+
+/// A file's text, however it was saved.
+pub fn read(path: &Path) -> Result<String, String> {
+    let source = path.display();
+    let bytes = std::fs::read(path).map_err(|error| format!("cannot read {source}: {error}"))?;
+    let text = lines::text(bytes).map_err(|fault| format!("{source}: {fault}"))?;
+    Ok(text.trim_start_matches('\u{feff}').replace("\r\n", "\n").replace('\r', "\n"))
 }
 
 fn check(table: &Table, source: impl Display) -> Result<Config, String> {

@@ -13,7 +13,7 @@ use std::process::ExitCode;
 use clap::{CommandFactory, Parser, Subcommand};
 
 use commands::{
-    Client, check, jobs, postgres, queue, schedule, schema, serve, topic, transfer, work,
+    Client, check, jobs, postgres, queue, schedule, schema, serve, topic, transfer, user, work,
 };
 use failure::Failure;
 
@@ -37,10 +37,21 @@ struct Arguments {
     #[command(subcommand)]
     command: Command,
 
-    /// A server, a PostgreSQL database, or a data directory that no server has open
+    /// A server, a PostgreSQL database, or a data directory that no server has open.
+    /// To log in, put NAME:PASSWORD@ in the URL, or set MILLPOND_TOKEN
     #[arg(long, global = true, env = "MILLPOND_URL", default_value = "http://localhost:1337")]
     #[arg(hide_env_values = true, help_heading = "Client options")]
     url: String,
+
+    /// For an https:// URL: trust the certificates in this PEM file, in place of the system's
+    #[arg(
+        long,
+        global = true,
+        env = "MILLPOND_CA_CERT",
+        value_name = "FILE",
+        help_heading = "Client options"
+    )]
+    ca_cert: Option<std::path::PathBuf>,
 
     /// Print JSON, as the HTTP API gives it
     #[arg(long, global = true, help_heading = "Client options")]
@@ -96,6 +107,7 @@ Examples:
   millpond topic seek orders billing start"
     )]
     Topic(topic::Command),
+    User(user::User),
     Export(transfer::Export),
     Import(transfer::Import),
     Check(check::Check),
@@ -118,8 +130,8 @@ fn main() -> ExitCode {
     }
 }
 
-fn run(Arguments { command, url, json }: Arguments) -> Result<(), Failure> {
-    let client = Client { url, json };
+fn run(Arguments { command, url, ca_cert, json }: Arguments) -> Result<(), Failure> {
+    let client = Client { url, ca_cert, json };
     match command {
         Command::Serve(command) => command.run(),
         Command::Send(command) => client.run_or_create(async |session| command.run(session).await),
@@ -160,6 +172,7 @@ fn run(Arguments { command, url, json }: Arguments) -> Result<(), Failure> {
             clap_complete::generate(shell, &mut Arguments::command(), "millpond", &mut script);
             Ok(output::line(String::from_utf8_lossy(&script).trim_end())?)
         }
+        Command::User(command) => command.run(json),
         Command::Migrate(command) => command.run(client),
         Command::Check(command) => command.run(json),
     }

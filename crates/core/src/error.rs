@@ -22,7 +22,7 @@ pub struct Error {
 pub enum ErrorCode {
     /// The request is malformed, or a value in it is out of range.
     InvalidRequest,
-    /// A body, batch or request is over its limit.
+    /// A body, batch or request is over its limit, or there are too many queues, topics or groups.
     TooLarge,
     /// There is no such queue, topic, group, message, schedule, schema or route.
     NotFound,
@@ -36,12 +36,18 @@ pub enum ErrorCode {
     InUse,
     /// A commit named a lease that is over.
     LeaseLost,
-    /// The request's `Host` or `Origin` is not trusted.
+    /// The credentials are missing or wrong.
+    Unauthorized,
+    /// The user may not do this, or the request's `Host` or `Origin` is not trusted.
     Forbidden,
     /// The route does not take this method.
     MethodNotAllowed,
     /// The request does not say that it is JSON.
     UnsupportedMediaType,
+    /// The request arrived too slowly.
+    TooSlow,
+    /// The server is at one of its limits, and did nothing.
+    Overloaded,
     /// The disk has no room for this call.
     DiskFull,
     /// The broker cannot be reached, or is closing. A write may or may not have been stored.
@@ -73,7 +79,8 @@ impl Error {
 
     /// Whether the same call can succeed later. Give a message an id to make repeating a send safe.
     pub fn is_retryable(&self) -> bool {
-        matches!(self.code, ErrorCode::QueueFull | ErrorCode::DiskFull | ErrorCode::Unavailable)
+        use ErrorCode::*;
+        matches!(self.code, QueueFull | DiskFull | Unavailable | Overloaded | TooSlow)
     }
 
     /// Says which message of a batch is at fault, if there are several.

@@ -21,11 +21,12 @@ mod schema;
 mod settings;
 pub mod time;
 mod topic;
+pub mod vitals;
 pub mod waiting;
 
 pub use error::{Error, ErrorCode, Result};
 pub use message::{Delivery, Due, Message, NewMessage, Sent, State};
-pub use policy::Policy;
+pub use policy::{Caps, Policy};
 pub use request::{
     Claims, Commit, Counts, ErrorCount, Filter, Nack, Outcome, Page, Purge, Queue, Receive,
     Redrive, Settlement,

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use crate::check::{pairs_bytes, quote};
+use crate::check::{MAX_PAIRS, MAX_PAIRS_BYTES, pairs_bytes, quote};
 use crate::{Error, ErrorCode, Limit, Timestamp, Waiting};
 
 /// TTMP marks a body that it had to encode with this header, so it is never stored.
@@ -104,6 +104,18 @@ impl NewMessage {
     #[doc(hidden)]
     pub fn content(&self) -> (&[u8], Option<&str>, &BTreeMap<String, String>, u32) {
         (&self.body, self.content_type.as_deref(), &self.headers, self.priority)
+    }
+
+    /// Adds these headers, unless it has one of them already, or no room for them.
+    #[doc(hidden)]
+    pub fn inherit(&mut self, headers: &BTreeMap<String, String>) {
+        let is_new = headers.keys().all(|name| !self.headers.contains_key(name));
+        if is_new
+            && self.headers.len() + headers.len() <= MAX_PAIRS
+            && pairs_bytes(&self.headers) + pairs_bytes(headers) <= MAX_PAIRS_BYTES
+        {
+            self.headers.extend(headers.clone());
+        }
     }
 
     #[doc(hidden)]

@@ -18,6 +18,33 @@ pub struct Policy {
     retention: Retention,
     allowed: Option<Vec<WildMatch>>,
     max_message_bytes: usize,
+    pub caps: Caps,
+}
+
+/// How many there may be. Each is created on first use, so a client's slip could make any number.
+#[derive(Clone, Copy, Debug)]
+pub struct Caps {
+    pub queues: usize,
+    pub topics: usize,
+    /// Of one topic.
+    pub groups: usize,
+}
+
+impl Default for Caps {
+    fn default() -> Self {
+        Self { queues: 100_000, topics: 10_000, groups: 1_000 }
+    }
+}
+
+impl Caps {
+    pub(crate) fn check(what: &str, count: usize, most: usize) -> Result<()> {
+        if count > most {
+            return Err(check::too_large(format!(
+                "there can be at most {most} {what}; delete some, or raise `max_{what}`"
+            )));
+        }
+        Ok(())
+    }
 }
 
 impl Default for Policy {
@@ -29,6 +56,7 @@ impl Default for Policy {
             retention: Retention::default(),
             allowed: None,
             max_message_bytes,
+            caps: Caps::default(),
         }
     }
 }
@@ -59,6 +87,7 @@ impl Policy {
             retention: retention.applied_to(Retention::default())?,
             allowed,
             max_message_bytes,
+            caps: Caps::default(),
         })
     }
 

@@ -236,6 +236,23 @@ impl Commit {
         runs.flat_map(|(queue, run)| run.into_iter().map(move |message| (queue.clone(), message)))
     }
 
+    /// Each run of messages, with its queue.
+    #[doc(hidden)]
+    pub fn runs(&self) -> &[(String, Vec<NewMessage>)] {
+        &self.sends
+    }
+
+    /// Each queue that it settles on, and whether by an ack.
+    #[doc(hidden)]
+    pub fn verdicts(&self) -> impl Iterator<Item = (&str, bool)> {
+        self.settlements.iter().map(|(queue, _, how)| (&**queue, *how == Settlement::Ack))
+    }
+
+    #[doc(hidden)]
+    pub fn messages_mut(&mut self) -> impl Iterator<Item = &mut NewMessage> {
+        self.sends.iter_mut().flat_map(|(_, run)| run)
+    }
+
     pub(crate) fn messages(&self) -> impl Iterator<Item = &NewMessage> {
         self.sends.iter().flat_map(|(_, run)| run)
     }

@@ -29,6 +29,10 @@ mod inbox;
 mod options;
 #[cfg(feature = "postgres")]
 pub mod postgres;
+/// For millpond's own server.
+#[cfg(any(feature = "postgres", feature = "remote"))]
+#[doc(hidden)]
+pub mod tls;
 mod worker;
 
 pub use broker::Broker;

@@ -1,8 +1,8 @@
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
-use millpond_core::{Policy, check};
+use millpond_core::{Caps, Policy, check};
 use millpond_log::disk::{Disk, OsDisk};
 
 use crate::engine::Engine;
@@ -14,7 +14,7 @@ use crate::{Broker, Durability, Error, Result, RetentionChange, SettingsChange};
 pub const SEGMENT_BYTES: usize = 16 << 20;
 
 /// How to open a [`Broker`]. A server has its own configuration, so on its URL only
-/// [`Options::retry_for`] counts.
+/// [`Options::token`], [`Options::ca_cert`] and [`Options::retry_for`] count.
 ///
 /// On PostgreSQL the options that are given are stored in the database, for everybody who uses it, and
 /// the others stay as they are there. Durability is the database's own.
@@ -47,7 +47,17 @@ pub struct Options {
     disk: Arc<dyn Disk>,
     segment_bytes: usize,
     callers_may_sync: bool,
-    retry_for: Duration,
+    /// On queues, topics and groups.
+    caps: [Option<usize>; 3],
+    client: ClientOptions,
+}
+
+/// Those for a server's URL.
+#[derive(Clone)]
+pub struct ClientOptions {
+    pub retry_for: Duration,
+    pub token: Option<String>,
+    pub ca_cert: Option<PathBuf>,
 }
 
 impl Default for Options {
@@ -62,7 +72,12 @@ impl Default for Options {
             disk: Arc::new(OsDisk),
             segment_bytes: SEGMENT_BYTES,
             callers_may_sync: false,
-            retry_for: Duration::from_secs(30),
+            caps: [None; 3],
+            client: ClientOptions {
+                retry_for: Duration::from_secs(30),
+                token: None,
+                ca_cert: None,
+            },
         }
     }
 }
@@ -104,10 +119,41 @@ impl Options {
         Self { max_message_bytes: Some(bytes), ..self }
     }
 
+    /// The most queues that there can be: 100,000 by default.
+    pub fn max_queues(mut self, most: usize) -> Self {
+        self.caps[0] = Some(most);
+        self
+    }
+
+    /// The most topics that there can be: 10,000 by default.
+    pub fn max_topics(mut self, most: usize) -> Self {
+        self.caps[1] = Some(most);
+        self
+    }
+
+    /// The most groups that one topic can have: 1,000 by default.
+    pub fn max_groups(mut self, most: usize) -> Self {
+        self.caps[2] = Some(most);
+        self
+    }
+
+    /// On a server's URL: logs in with this API token. A name and a password go in the URL instead.
+    pub fn token(mut self, token: impl Into<String>) -> Self {
+        self.client.token = Some(token.into());
+        self
+    }
+
+    /// On a server's `https://` URL: trusts the certificates in this PEM file, in place of the system's.
+    pub fn ca_cert(mut self, file: impl Into<PathBuf>) -> Self {
+        self.client.ca_cert = Some(file.into());
+        self
+    }
+
     /// On a server's URL: how long a send or a commit is repeated after its connection is lost, or while
     /// the server is away. It is stored once, however often it arrives. 30 s by default, and a minute at most.
-    pub fn retry_for(self, length: Duration) -> Self {
-        Self { retry_for: length.min(check::TOKEN_WINDOW / 2), ..self }
+    pub fn retry_for(mut self, length: Duration) -> Self {
+        self.client.retry_for = length.min(check::TOKEN_WINDOW / 2);
+        self
     }
 
     /// For millpond's own server, whose runtime has nothing better to do than wait for a quick sync.
@@ -129,8 +175,8 @@ impl Options {
         let inboxes = Arc::<Inboxes>::default();
         let engine: Arc<dyn Engine> = match text.split_once("://") {
             #[cfg(feature = "remote")]
-            Some(("http", _)) => {
-                Arc::new(crate::engine::remote::Remote::new(&text, self.retry_for)?)
+            Some(("http" | "https", _)) => {
+                Arc::new(crate::engine::remote::Remote::new(&text, self.client)?)
             }
             #[cfg(feature = "postgres")]
             Some(("postgres" | "postgresql", _)) => self.postgres(&text, inboxes.clone()).await?,
@@ -138,7 +184,7 @@ impl Options {
             Some((scheme, _)) => {
                 return Err(Error::invalid(format!(
                     "this build cannot open {scheme}:// URLs; give a directory, \"memory:\", or with \
-                     the `postgres` and `remote` features a postgres:// or http:// URL"
+                     the `postgres` and `remote` features a postgres://, http:// or https:// URL"
                 )));
             }
             None if text.is_empty() => return Err(Error::invalid("the directory's name is empty")),
@@ -162,7 +208,13 @@ impl Options {
     fn policy(&self) -> Result<Policy> {
         let allowed = self.allowed_queues.as_deref();
         let size = self.max_message_bytes.unwrap_or(check::DEFAULT_MESSAGE_BYTES);
-        Policy::new(&self.defaults, &self.queue_defaults, &self.topic_defaults, allowed, size)
+        let mut policy =
+            Policy::new(&self.defaults, &self.queue_defaults, &self.topic_defaults, allowed, size)?;
+        let Caps { queues, topics, groups } = &mut policy.caps;
+        for (cap, given) in [queues, topics, groups].into_iter().zip(self.caps) {
+            *cap = given.unwrap_or(*cap);
+        }
+        Ok(policy)
     }
 
     #[cfg(feature = "postgres")]
@@ -175,10 +227,17 @@ impl Options {
             topic_defaults,
             allowed_queues,
             max_message_bytes,
+            caps,
             ..
         } = self;
-        let policy =
-            Policy { defaults, queue_defaults, topic_defaults, allowed_queues, max_message_bytes };
+        let policy = Policy {
+            defaults,
+            queue_defaults,
+            topic_defaults,
+            allowed_queues,
+            max_message_bytes,
+            caps,
+        };
         Ok(Arc::new(Postgres::open(url, policy, inboxes).await?))
     }
 

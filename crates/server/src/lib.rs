@@ -1,102 +1,124 @@
-//! millpond's listeners and protocols. Each front end translates into [`Broker`] calls, and holds no
+//! millpond's listeners and protocols. Each front end translates into calls on the broker, and holds no
 //! queue rule of its own.
 //!
 //! This crate is internal to millpond and can change in any release.
 
+mod access;
 mod api;
-mod browser_guard;
 mod chronoqueue;
-mod connection;
+mod http;
+mod limits;
 mod listen;
+mod metrics;
+mod peers;
 mod port;
 mod push;
 mod reply;
 mod stomp;
+mod stream;
 pub mod tlq;
+mod tls;
 mod ttmp;
 
 use std::sync::Arc;
 use std::time::Duration;
 
-use axum::Router;
-use axum::extract::Request;
-use axum::response::Response;
 use millpond::Broker;
-use tokio_util::sync::CancellationToken;
+use tokio::net::TcpListener;
+use tokio::time::{sleep, timeout};
 use tokio_util::task::TaskTracker;
-use tower_service::Service;
 
+pub use access::{Role, UserConfig, Users, secrets};
+pub use limits::Limits;
 pub use listen::{Address, ListenError, Listeners, Port};
+pub use peers::{MOST_SURPLUS, Security};
+pub use tls::Tls;
+
+use http::Http;
+use peers::Gate;
 
 /// How long requests in progress get to finish at shutdown.
 const SHUTDOWN_GRACE: Duration = Duration::from_secs(5);
+/// After a failed accept, which usually means that file descriptors have run out.
+const ACCEPT_RETRY: Duration = Duration::from_millis(100);
+/// How long a connection that is over the limit gets to hear so.
+const SURPLUS_LIFE: Duration = Duration::from_secs(2);
 
-/// Serves until `stop` is ready, and then answers the requests that are in progress.
-pub async fn serve(
-    listeners: Listeners,
-    broker: Broker,
-    tlq: tlq::Config,
-    stop: impl Future<Output = ()>,
-) {
-    let (stopping, tasks) = (CancellationToken::new(), TaskTracker::new());
-    let hub = push::Hub::new(broker.clone(), tasks.clone());
-    let http = Arc::new(Http {
-        hub: hub.clone(),
-        tlq: tlq::App::new(broker.clone(), &tlq),
-        chronoqueue: chronoqueue::wire::App::new(broker.clone(), stopping.clone()),
-        api: api::router(broker, stopping.clone()),
-    });
-    let http_port = listeners.addresses(Port::Http).next().map(|address| address.port());
-    for (port, listener) in listeners.into_sockets() {
-        let (stopping, tracker) = (stopping.clone(), tasks.clone());
-        let (http, hub) = (http.clone(), hub.clone());
-        match port {
-            Port::Http => {
-                let serve = move |stream, stop| connection::serve_http(stream, http.clone(), stop);
-                tasks.spawn(connection::accept(listener, serve, stopping, tracker))
-            }
-            Port::Stomp => {
-                let serve = move |stream, stop| port::serve(stream, hub.clone(), http_port, stop);
-                tasks.spawn(connection::accept(listener, serve, stopping, tracker))
-            }
-        };
-    }
-    stop.await;
-    stopping.cancel();
-    tasks.close();
-    if tokio::time::timeout(SHUTDOWN_GRACE, tasks.wait()).await.is_err() {
-        tracing::warn!("stopping with {} connections still busy", tasks.len());
-    }
+pub struct Server {
+    gate: Arc<Gate>,
+    http: Arc<Http>,
+    tasks: TaskTracker,
 }
 
-/// The front ends on the HTTP port.
-struct Http {
-    hub: Arc<push::Hub>,
-    tlq: tlq::App,
-    chronoqueue: chronoqueue::wire::App,
-    api: Router,
-}
+impl Server {
+    /// Serves from now on, as long as the runtime lives.
+    pub fn start(
+        listeners: Listeners,
+        broker: Broker,
+        tlq: &tlq::Config,
+        limits: Limits,
+        security: Security,
+    ) -> Self {
+        let tasks = TaskTracker::new();
+        let http = Arc::new(Http {
+            hub: push::Hub::new(broker.clone(), tasks.clone()),
+            tlq: tlq::App::new(tlq),
+            chronoqueue: Default::default(),
+            api: api::router(),
+        });
+        let gate = Gate::new(broker, limits, security);
+        let http_port = listeners.addresses(Port::Http).next().map(|address| address.port());
+        for (port, listener) in listeners.into_sockets() {
+            let server = Self { gate: gate.clone(), http: http.clone(), tasks: tasks.clone() };
+            tasks.spawn(server.accept(listener, port, http_port));
+        }
+        Self { gate, http, tasks }
+    }
 
-impl Http {
-    async fn answer(&self, request: Request) -> Response {
-        let allowed = browser_guard::check(&request);
-        if let Some(route) = chronoqueue::wire::Route::of(&request) {
-            return match allowed {
-                // Boxed, so that other requests do not carry its size.
-                Ok(()) => Box::pin(self.chronoqueue.answer(route, request)).await,
-                Err(refusal) => route.refuse(refusal),
+    /// Returns how many connections it closes, since their users are gone or changed.
+    pub fn reload(&self, security: Security) -> usize {
+        self.gate.reload(security)
+    }
+
+    /// Accepts no more, and answers the requests that are in progress.
+    pub async fn stop(self) {
+        self.gate.stopping.cancel();
+        self.tasks.close();
+        if timeout(SHUTDOWN_GRACE, self.tasks.wait()).await.is_err() {
+            tracing::warn!("stopping with {} connections still busy", self.tasks.len());
+        }
+    }
+
+    async fn accept(self, listener: TcpListener, port: Port, http_port: Option<u16>) {
+        let mut was_failing = false;
+        while let Some(accepted) = self.gate.stopping.run_until_cancelled(listener.accept()).await {
+            let is_first_failure = !std::mem::replace(&mut was_failing, accepted.is_err());
+            let (socket, from) = match accepted {
+                Ok(accepted) => accepted,
+                Err(error) => {
+                    if is_first_failure {
+                        tracing::warn!("cannot accept connections for now: {error}");
+                    }
+                    sleep(ACCEPT_RETRY).await;
+                    continue;
+                }
             };
+            let Some(peer) = self.gate.admit(from.ip()) else { continue };
+            let is_surplus = peer.is_surplus;
+            match port {
+                Port::Http => {
+                    self.spawn(is_surplus, http::connection::serve(socket, peer, self.http.clone()))
+                }
+                Port::Stomp => self
+                    .spawn(is_surplus, port::serve(socket, peer, self.http.hub.clone(), http_port)),
+            }
         }
-        if let Err(refusal) = allowed {
-            return reply::error(refusal);
+    }
+
+    fn spawn(&self, is_surplus: bool, serving: impl Future<Output = ()> + Send + 'static) {
+        match is_surplus {
+            true => drop(self.tasks.spawn(timeout(SURPLUS_LIFE, serving))),
+            false => drop(self.tasks.spawn(serving)),
         }
-        if let Some(route) = tlq::Route::of(request.uri().path()) {
-            return self.tlq.answer(route, request).await;
-        }
-        if request.uri().path() == stomp::websocket::PATH {
-            return stomp::websocket::accept(&request).unwrap_or_else(reply::error);
-        }
-        let Ok(response) = self.api.clone().call(request).await;
-        response
     }
 }

@@ -18,6 +18,16 @@ pub enum Address {
     One(SocketAddr),
 }
 
+impl Address {
+    /// Its address, if other machines can reach it.
+    pub fn exposed(self) -> Option<SocketAddr> {
+        match self {
+            Self::One(address) if !address.ip().to_canonical().is_loopback() => Some(address),
+            _ => None,
+        }
+    }
+}
+
 impl FromStr for Address {
     type Err = String;
 
@@ -30,7 +40,7 @@ impl FromStr for Address {
             return Ok(Self::Loopbacks(port));
         }
         lower.parse().map(Self::One).map_err(|_| {
-            format!("{text:?} is not an address; write it like 1337, 127.0.0.1:1337 or off")
+            format!("{text:?} is not an address; write it like 1337, 127.0.0.1:1337, 0.0.0.0:1337 or off")
         })
     }
 }
@@ -51,11 +61,6 @@ impl fmt::Display for Port {
 
 #[derive(Debug, thiserror::Error)]
 pub enum ListenError {
-    #[error(
-        "will not listen on {1}, because anybody who can reach it could read and delete every job; \
-         use a loopback address, such as {0} {port}", port = .1.port()
-    )]
-    NotLoopback(Port, SocketAddr),
     #[error("{1} is already in use; stop what listens there, or give {0} another port, or off")]
     InUse(Port, SocketAddr),
     #[error("cannot listen on {0}: {1}")]
@@ -105,9 +110,6 @@ fn bind_loopbacks(port: Port, number: u16) -> Result<Vec<Bound>, ListenError> {
 }
 
 fn bind(port: Port, address: SocketAddr) -> Result<Bound, ListenError> {
-    if !address.ip().is_loopback() {
-        return Err(ListenError::NotLoopback(port, address));
-    }
     let listen = || {
         let socket = match address.ip() {
             IpAddr::V4(_) => TcpSocket::new_v4()?,

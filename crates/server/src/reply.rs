@@ -26,13 +26,23 @@ pub fn error(error: Error) -> Response {
     response
 }
 
+/// A whole response, for where no HTTP library has the connection.
+pub fn raw_error(error: Error) -> Vec<u8> {
+    let status = status_of(&error);
+    let body = serde_json::json!(ErrorReply { error }).to_string() + "\n";
+    let headers = format!("content-type: application/json\r\ncontent-length: {}", body.len());
+    format!("HTTP/1.1 {status}\r\n{headers}\r\nconnection: close\r\n\r\n{body}").into()
+}
+
 pub fn status_of(error: &Error) -> StatusCode {
     match error.code() {
         ErrorCode::InvalidRequest | ErrorCode::SchemaMismatch => StatusCode::BAD_REQUEST,
         ErrorCode::TooLarge => StatusCode::PAYLOAD_TOO_LARGE,
         ErrorCode::NotFound => StatusCode::NOT_FOUND,
         ErrorCode::QueueNotAllowed | ErrorCode::Forbidden => StatusCode::FORBIDDEN,
-        ErrorCode::QueueFull => StatusCode::TOO_MANY_REQUESTS,
+        ErrorCode::Unauthorized => StatusCode::UNAUTHORIZED,
+        ErrorCode::TooSlow => StatusCode::REQUEST_TIMEOUT,
+        ErrorCode::QueueFull | ErrorCode::Overloaded => StatusCode::TOO_MANY_REQUESTS,
         ErrorCode::LeaseLost | ErrorCode::InUse => StatusCode::CONFLICT,
         ErrorCode::MethodNotAllowed => StatusCode::METHOD_NOT_ALLOWED,
         ErrorCode::UnsupportedMediaType => StatusCode::UNSUPPORTED_MEDIA_TYPE,

@@ -1,11 +1,17 @@
 //! Just enough HTTP/1.1 for the JSON protocols. Responses must carry Content-Length.
 
 use super::Cursor;
-use crate::Result;
+use crate::{Result, config::Config};
 
-pub fn post(out: &mut Vec<u8>, path: &str, json: &[&[u8]]) {
+/// The headers that every request has.
+pub fn headers(cfg: &Config) -> String {
+    let auth = cfg.auth.as_ref().map(|auth| format!("Authorization: {auth}\r\n"));
+    format!("Host: localhost\r\n{}", auth.unwrap_or_default())
+}
+
+pub fn post(out: &mut Vec<u8>, path: &str, headers: &str, json: &[&[u8]]) {
     let len: usize = json.iter().map(|part| part.len()).sum();
-    put!(out, "POST {path} HTTP/1.1\r\nHost: localhost\r\n");
+    put!(out, "POST {path} HTTP/1.1\r\n{headers}");
     put!(out, "Content-Type: application/json\r\nContent-Length: {len}\r\n\r\n");
     json.iter().for_each(|part| out.extend_from_slice(part));
 }

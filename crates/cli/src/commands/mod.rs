@@ -10,10 +10,11 @@ pub mod schema;
 pub mod serve;
 pub mod topic;
 pub mod transfer;
+pub mod user;
 pub mod work;
 
 use std::io::{self, IsTerminal, Write};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use millpond::{Broker, Options, Page};
 use millpond_core::check::MAX_BATCH_BYTES;
@@ -26,6 +27,7 @@ pub type Done = Result<(), Failure>;
 
 pub struct Client {
     pub url: String,
+    pub ca_cert: Option<PathBuf>,
     pub json: bool,
 }
 
@@ -67,18 +69,30 @@ impl Client {
             && !host.contains('/')
             && port.trim_end_matches('/').parse::<u16>().is_ok()
         {
-            return Err(Failure::Usage(format!("--url needs a scheme; write http://{url}")));
+            return Err(Failure::Usage(format!(
+                "--url needs a scheme; write http://{}",
+                url.rsplit('@').next().unwrap_or_default()
+            )));
         }
         Ok(!url.contains("://") && !Path::new(url).join("journal").exists())
     }
 
     fn connect(self, command: impl AsyncFnOnce(&Session) -> Done) -> Done {
         block_on(async {
-            // A directory does not know its server's limit. A database does.
+            // A directory does not know its server's limits. A database does.
             let options = match self.url.contains("://") {
                 true => Options::new(),
-                false => Options::new().max_message_size(MAX_BATCH_BYTES),
+                false => Options::new()
+                    .max_message_size(MAX_BATCH_BYTES)
+                    .max_queues(usize::MAX)
+                    .max_topics(usize::MAX)
+                    .max_groups(usize::MAX),
             };
+            // It has no flag, since other users of a machine can see those.
+            let token =
+                std::env::var("MILLPOND_TOKEN").ok().filter(|token| !token.trim().is_empty());
+            let options = token.into_iter().fold(options, Options::token);
+            let options = self.ca_cert.into_iter().fold(options, Options::ca_cert);
             let broker = options.open(&self.url).await?;
             let session = Session { broker, json: self.json };
             let done = command(&session).await;

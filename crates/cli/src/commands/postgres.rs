@@ -24,7 +24,7 @@ pub struct Migrate {
 }
 
 impl Migrate {
-    pub fn run(self, Client { url, json: as_json }: Client) -> Done {
+    pub fn run(self, Client { url, json: as_json, .. }: Client) -> Done {
         if self.print {
             return Ok(output::line(postgres::script().trim_end())?);
         }

@@ -38,6 +38,7 @@ fn the_manuals_recipes_work() {
         include_str!("../../../../docs/workers.md"),
         include_str!("../../../../docs/export.md"),
         include_str!("../../../../docs/chronoqueue.md"),
+        include_str!("../../../../docs/access.md"),
     ];
     assert!(pages.into_iter().all(|page| !run_recipes(page).is_empty()));
 }

@@ -2,9 +2,14 @@ use std::io::{BufRead, BufReader, Read, Write};
 use std::net::TcpStream;
 use std::path::Path;
 use std::process::{Child, Command, Stdio};
+use std::sync::Mutex;
+use std::sync::mpsc::Receiver;
+use std::time::{Duration, Instant};
 
+use rustix::process::{Pid, Signal, kill_process};
 use serde_json::Value;
 
+pub const PATIENCE: Duration = Duration::from_secs(30);
 pub const JSON: &str = "Content-Type: application/json";
 
 /// The binary, with no configuration from the environment, and off the usual STOMP port.
@@ -19,6 +24,8 @@ pub struct Server {
     pub child: Child,
     pub port: u16,
     pub banner: String,
+    /// Its lines, if standard error is piped.
+    pub log: Mutex<Receiver<String>>,
 }
 
 pub struct Reply {
@@ -53,9 +60,16 @@ impl Server {
                 break;
             }
         }
-        let address = banner.split_once("http://127.0.0.1:").expect("the server did not start").1;
-        let port = address.split_whitespace().next().unwrap().parse().unwrap();
-        Self { child, port, banner }
+        let address =
+            banner.split_once("://").expect("the server did not start").1.split_whitespace().next();
+        let port = address.unwrap().rsplit(':').next().unwrap().parse().unwrap();
+        let (said, log) = std::sync::mpsc::channel();
+        if let Some(errors) = child.stderr.take() {
+            std::thread::spawn(move || {
+                BufReader::new(errors).lines().try_for_each(|line| said.send(line.unwrap()))
+            });
+        }
+        Self { child, port, banner, log: Mutex::new(log) }
     }
 
     pub fn url(&self) -> String {
@@ -107,10 +121,21 @@ impl Server {
         run(millpond(&std::env::temp_dir()).env("MILLPOND_URL", self.url()).args(arguments), input)
     }
 
+    /// Returns the line that it logs of the outcome.
+    pub fn reload(&self) -> String {
+        kill_process(Pid::from_child(&self.child), Signal::HUP).unwrap();
+        self.log.lock().unwrap().iter().find(|line| line.contains("reload")).unwrap()
+    }
+
+    /// The value of one series, given as it is written.
+    pub fn metric(&self, series: &str) -> Option<f64> {
+        let text = self.http("GET /metrics", &[], "").body;
+        text.lines().find_map(|line| line.strip_prefix(series)?.strip_prefix(' ')?.parse().ok())
+    }
+
     /// Returns the exit status.
     pub fn terminate(&mut self) -> i32 {
-        let pid = rustix::process::Pid::from_child(&self.child);
-        rustix::process::kill_process(pid, rustix::process::Signal::TERM).unwrap();
+        kill_process(Pid::from_child(&self.child), Signal::TERM).unwrap();
         self.child.wait().unwrap().code().unwrap()
     }
 }
@@ -173,4 +198,14 @@ impl Output {
 
 pub fn scratch() -> tempfile::TempDir {
     tempfile::tempdir().unwrap()
+}
+
+/// For what has no event to wait on.
+#[track_caller]
+pub fn eventually(what: &str, mut holds: impl FnMut() -> bool) {
+    let start = Instant::now();
+    while !holds() {
+        assert!(start.elapsed() < PATIENCE, "never happened: {what}");
+        std::thread::sleep(Duration::from_millis(10));
+    }
 }

@@ -1,10 +1,16 @@
 //! The real binary, over real sockets.
 
+mod access;
 mod api;
 mod catalog;
 mod commands;
+mod frames;
 mod harness;
 mod kills;
+// It reads a process's memory from /proc, and changes its limits.
+#[cfg(target_os = "linux")]
+mod limits;
+mod operating;
 mod postgres;
 mod push;
 mod starting;

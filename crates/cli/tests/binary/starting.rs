@@ -76,7 +76,7 @@ fn bad_configuration_is_named_and_changes_nothing() {
     run(serve().env("MILLPOND_DURABILTY", "flush"), b"").fails(2, "MILLPOND_DURABILITY?");
     run(serve().env("MILLPOND_DURABILITY", "fast"), b"").fails(2, "sync, async or flush");
     run(serve().env("MILLPOND_MAX_MESSAGE_SIZE", "1GiB"), b"").fails(1, "64 MiB");
-    run(serve().args(["--http", "0.0.0.0:0"]), b"").fails(1, "loopback");
+    run(serve().args(["--http", "0.0.0.0:0"]), b"").fails(1, "millpond user add");
     assert_eq!(fs::read_dir(&dir).unwrap().count(), 0);
 }
 

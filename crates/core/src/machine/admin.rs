@@ -6,7 +6,7 @@ use super::queue::QueueNumber;
 use super::record::{Record, Status, bound};
 use super::slab::Slot;
 use super::{Context, Machine, Purpose, STEP};
-use crate::{Purge, Queue, Redrive, Result, Settings, SettingsChange, State};
+use crate::{Caps, Purge, Queue, Redrive, Result, Settings, SettingsChange, State};
 
 /// The progress of a job that goes through one state's messages a step at a time.
 #[derive(Default)]
@@ -59,6 +59,7 @@ impl Machine {
             }
             None => {
                 self.policy.allow(name)?;
+                self.check_room_for_queues(1)?;
                 (self.next_queue, self.policy.defaults_for(name).clone(), false, Purpose::Grow)
             }
         };
@@ -67,6 +68,15 @@ impl Machine {
         self.emit(cx, Record::Queue { number, name, paused, settings: Box::new(settings) });
         self.review(cx, number);
         Ok(self.queues[&number].describe())
+    }
+
+    pub(super) fn check_room_for_queues(&self, more: usize) -> Result<()> {
+        if more == 0 {
+            return Ok(());
+        }
+        // That of `answers` is no user's.
+        let count = self.names.len() - usize::from(self.find("").is_some());
+        Caps::check("queues", count + more, self.policy.caps.queues)
     }
 
     /// The room that [`Self::find_or_create`] needs.
@@ -98,9 +108,12 @@ impl Machine {
         let queue = &self.queues[&old];
         let count = State::ALL.iter().map(|state| queue.line(*state).len() as u64).sum();
         let (paused, settings) = (queue.paused, Box::new(queue.settings.clone()));
+        let (number, seen) = (self.next_queue, (queue.asked_at, queue.activity.clone()));
         cx.journal.reserve(bound::RECORD + bound::queue(name, &settings), Purpose::Reclaim)?;
         self.emit(cx, Record::QueueDeleted { number: old });
-        self.emit(cx, Record::Queue { number: self.next_queue, name, paused, settings });
+        self.emit(cx, Record::Queue { number, name, paused, settings });
+        let twin = self.queue_mut(number);
+        (twin.asked_at, twin.activity) = seen;
         Ok(count)
     }
 

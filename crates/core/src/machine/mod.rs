@@ -34,6 +34,7 @@ mod transfer;
 mod transition;
 mod turns;
 mod usage;
+mod vitals;
 mod why;
 
 use std::collections::{BTreeMap, BTreeSet};

@@ -7,6 +7,7 @@ use super::keys::Keys;
 use super::line::Line;
 use super::record::{Location, Placement};
 use super::slab::{Slab, Slot};
+use crate::vitals::Activity;
 use crate::{Counts, Queue, Settings, State, Timestamp};
 
 /// Records name a queue by this. A queue that is deleted and made again has a new one.
@@ -32,6 +33,7 @@ pub struct QueueState {
     held: usize,
     /// When a receive last came, since the broker was opened.
     pub asked_at: Option<Timestamp>,
+    pub activity: Option<Box<Activity>>,
 }
 
 /// What is left of a deleted queue.
@@ -58,6 +60,7 @@ impl QueueState {
             keys: Keys::default(),
             held: 0,
             asked_at: None,
+            activity: None,
         }
     }
 

@@ -81,6 +81,8 @@ impl Machine {
             let length = request.lease.unwrap_or_else(|| entry.lease_length(default_length));
             let key = entry.key().map(|key| &*queue.keys[key].name);
             let tally = key.and_then(|key| self.tally(queue, Some(key), 1, cx.now));
+            let waited = cx.now.since(entry.time());
+            self.activity(number).note_delivery(waited);
             let receipt = self.lease(cx, slot, (length, timeout), worker.clone());
             tally.into_iter().for_each(|tally| self.emit(cx, tally));
             leased.messages.push((self.unread(slot), receipt.to_text()));

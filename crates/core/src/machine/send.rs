@@ -40,6 +40,9 @@ impl Machine {
         }
         let targets = distinct(commit.sends.iter().map(|(name, _)| &**name));
         targets.iter().try_for_each(|name| self.policy.allow(name))?;
+        self.check_room_for_queues(
+            targets.iter().filter(|name| self.find(name).is_none()).count(),
+        )?;
         let sources = commit.settlements.iter().map(|(name, ..)| &**name);
         let touched = distinct(sources.chain(targets.iter().copied()));
         for name in &touched {
@@ -163,6 +166,7 @@ impl Machine {
         {
             return Sent { id: id.clone(), state: self.entries[slot].state, duplicate: true };
         }
+        self.activity(queue).sent += 1;
         let slot = self.entries.vacant();
         let (id, text) = match &message.id {
             Some(id) => (Id::Chosen(id), id.clone()),

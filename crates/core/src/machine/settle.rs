@@ -129,6 +129,11 @@ impl Machine {
     }
 
     pub(super) fn perform(&mut self, cx: &mut Context, slot: Slot, action: &Action) {
+        if let Action::Ack | Action::Nack { .. } = action {
+            let entry = &self.entries[slot];
+            let ran = entry.lease().map(|lease| cx.now.since(lease.leased_at));
+            self.activity(entry.queue).note_verdict(matches!(action, Action::Ack), ran);
+        }
         match *action {
             Action::Ack => self.finish(cx, slot, State::Done),
             Action::Nack { ref error, delay, dead } => {

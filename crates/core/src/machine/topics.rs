@@ -8,7 +8,7 @@ use std::ops::Range;
 use super::group::GroupState;
 use super::record::{Location, Placement, TopicRecord, bound};
 use super::{Context, Machine, Purpose, Record};
-use crate::{Error, ErrorCode, Group, NewMessage, Result, Retention, RetentionChange, Topic};
+use crate::{Caps, Error, ErrorCode, Group, NewMessage, Result, Retention, RetentionChange, Topic};
 
 /// Records and the log's directory name a topic by this. It is not reused while either exists.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -109,6 +109,7 @@ impl Machine {
     /// The number for a new topic's log, unless [`Self::configure_topic`] would refuse the topic.
     pub fn reserve_topic(&mut self, name: &str, change: &RetentionChange) -> Result<TopicNumber> {
         self.policy.allow(name)?;
+        Caps::check("topics", self.topics.names.len() + 1, self.policy.caps.topics)?;
         change.applied_to(self.policy.retention())?;
         self.topics.next += 1;
         Ok(TopicNumber(self.topics.next - 1))
@@ -154,6 +155,12 @@ impl Machine {
         record: TopicRecord,
         purpose: Purpose,
     ) -> Result<()> {
+        if let TopicRecord::Group { topic, name, .. } = record
+            && let Some(TopicState { groups, .. }) = self.topics.by_number.get(&topic)
+            && !groups.contains_key(name)
+        {
+            Caps::check("groups", groups.len() + 1, self.policy.caps.groups)?;
+        }
         cx.journal.reserve(bound::TOPIC_RECORD, purpose)?;
         self.emit(cx, Record::Topic(record));
         Ok(())

@@ -55,6 +55,11 @@ impl NewSchedule {
     }
 
     #[doc(hidden)]
+    pub fn queue(&self) -> &str {
+        &self.queue
+    }
+
+    #[doc(hidden)]
     pub fn timing(&self) -> &Timing {
         &self.timing
     }

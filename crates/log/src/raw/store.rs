@@ -108,6 +108,11 @@ impl Store {
         self.spares.provide(bytes)
     }
 
+    /// The free space of its disk.
+    pub fn available_bytes(&self) -> Option<u64> {
+        self.disk.available_bytes(&self.dir).ok()
+    }
+
     /// The used bytes and the size of the segment being written.
     pub fn fill(&self) -> (usize, usize) {
         let chain = self.chain.lock();

@@ -2,9 +2,10 @@
 
 use millpond_core::check;
 use millpond_core::extension::{CappedExtension, Extended};
+use millpond_core::vitals::{QueueVitals, StorageVitals};
 
 use super::Broker;
-use crate::{Message, Result, Settings};
+use crate::{Message, Page, Result, Settings};
 
 impl Broker {
     /// A queue's settings, without the cost of counting its messages if that can be avoided.
@@ -22,6 +23,17 @@ impl Broker {
     pub async fn count_finished(&self, queue: &str) -> Result<[u64; 2]> {
         check::queue(queue)?;
         self.engine.local()?.count_finished(queue).await
+    }
+
+    /// Some queues' vitals, in the order of their names.
+    #[doc(hidden)]
+    pub async fn vitals(&self, after: Option<&str>) -> Result<Page<QueueVitals>> {
+        self.engine.local()?.vitals(after).await
+    }
+
+    #[doc(hidden)]
+    pub async fn storage_vitals(&self) -> Result<StorageVitals> {
+        self.engine.local()?.storage_vitals().await
     }
 
     /// Removes one message, if it is dead at that moment.

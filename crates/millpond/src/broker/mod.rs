@@ -49,7 +49,7 @@ impl Broker {
     /// | a path | in that directory, which is created if missing and has one owner at a time |
     /// | `memory:` | in this process alone, and gone when it is closed |
     /// | `postgres://user@host/database` | in that database, with the `postgres` feature |
-    /// | `http://host:port` | on a millpond server |
+    /// | `http://host:port`, `https://user:password@host:port` | on a millpond server |
     pub async fn open(location: impl AsRef<Path>) -> Result<Self> {
         Options::new().open(location).await
     }
@@ -253,7 +253,7 @@ impl Broker {
         if self.is_closed.load(Relaxed) { Err(closed()) } else { self.engine.check_alive() }
     }
 
-    /// For millpond's own `/readyz`: fails if calls would fail now.
+    /// For millpond's own `/readyz`: fails if a send would fail now.
     #[doc(hidden)]
     pub async fn check_ready(&self) -> Result<()> {
         self.engine.check_ready().await

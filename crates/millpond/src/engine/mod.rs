@@ -15,6 +15,7 @@ use async_trait::async_trait;
 use millpond_core::export::Line;
 use millpond_core::extension::{CappedExtension, Extended};
 use millpond_core::reply::ReplyAddress;
+use millpond_core::vitals::{QueueVitals, StorageVitals};
 use millpond_core::{NewSchema, Settlement};
 
 use crate::{
@@ -51,7 +52,7 @@ pub trait Engine: TopicEngine + CatalogEngine {
     fn max_message_size(&self) -> usize;
     /// Fails if only a restart can help.
     fn check_alive(&self) -> Result<()>;
-    /// Fails if calls would fail now.
+    /// Fails if a send would fail now.
     async fn check_ready(&self) -> Result<()>;
     async fn close(&self) -> Result<()>;
 }
@@ -98,6 +99,8 @@ pub trait CatalogEngine {
 pub trait LocalEngine: Sync {
     async fn settings(&self, queue: &str) -> Result<Settings>;
     async fn count_finished(&self, queue: &str) -> Result<[u64; 2]>;
+    async fn vitals(&self, after: Option<&str>) -> Result<Page<QueueVitals>>;
+    async fn storage_vitals(&self) -> Result<StorageVitals>;
     async fn purge_dead(&self, queue: &str, id: &str) -> Result<bool>;
     async fn holding(&self, queue: &str, id: &str) -> Result<(Message, Option<String>)>;
     async fn extend_capped(

@@ -1,7 +1,7 @@
 use std::time::Duration;
 
 use millpond::*;
-use millpond_server::{Address, Listeners, Port};
+use millpond_server::{Address, Listeners, Port, Server};
 use millpond_testing::Database;
 
 pub const Q: &str = "jobs";
@@ -157,8 +157,13 @@ async fn open(engine: Engine, place: &Place, options: Options) -> (Broker, Broke
     let listeners =
         Listeners::bind([(Port::Http, Address::One(([127, 0, 0, 1], 0).into()))]).unwrap();
     let url = format!("http://{}", listeners.addresses(Port::Http).next().unwrap());
-    let forever = std::future::pending();
-    tokio::spawn(millpond_server::serve(listeners, owner.clone(), Default::default(), forever));
+    Server::start(
+        listeners,
+        owner.clone(),
+        &Default::default(),
+        Default::default(),
+        Default::default(),
+    );
     (Broker::open(url).await.unwrap(), owner)
 }
 

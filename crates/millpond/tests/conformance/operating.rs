@@ -29,6 +29,54 @@ async fn ids(pond: &Broker, filter: Filter) -> Vec<String> {
 }
 
 conformance! {
+    async fn queues_topics_and_groups_are_capped_and_those_there_go_on(pond) {
+        pond.reset(Options::new().max_queues(2).max_topics(1).max_groups(1)).await;
+        pond.put("a").await;
+        let both = Commit::new().send("second", "b").send("third", "c");
+        refused(pond.commit(both).await, ErrorCode::TooLarge, "max_queues");
+        pond.send("second", "b").await.unwrap();
+        refused(pond.send("third", "c").await, ErrorCode::TooLarge, "max_queues");
+        refused(pond.receive("third", Receive::new()).await, ErrorCode::TooLarge, "max_queues");
+        refused(pond.pause("third").await, ErrorCode::TooLarge, "max_queues");
+        pond.set(no_backoff()).await;
+        pond.purge(Q, Purge::All).await.unwrap();
+        pond.delete_queue("second").await.unwrap();
+        pond.send("third", "c").await.unwrap();
+
+        pond.publish("t", "a").await.unwrap();
+        refused(pond.publish("u", "a").await, ErrorCode::TooLarge, "max_topics");
+        pond.poll("t", "g", Poll::new()).await.unwrap();
+        refused(pond.poll("t", "h", Poll::new()).await, ErrorCode::TooLarge, "max_groups");
+        refused(pond.seek("t", "h", Seek::End).await, ErrorCode::TooLarge, "max_groups");
+        assert_eq!(pond.seek("t", "g", Seek::End).await.unwrap().cursor, 1);
+    }
+
+    async fn vitals_count_what_passed_and_age_what_waits(pond) {
+        let vitals = async || pond.owner().vitals(None).await.unwrap().items.into_iter().find(|queue| queue.name == Q).unwrap();
+        pond.put(NewMessage::new("oldest").id("a")).await;
+        pond.put(NewMessage::new("duplicate").id("a")).await;
+        pond.put(NewMessage::new("later").delay(HOUR)).await;
+        pond.let_pass(BRIEF).await;
+        for _ in 0..4 {
+            pond.put(NewMessage::new("urgent").priority(5)).await;
+        }
+        let before = vitals().await;
+        assert!(before.oldest_ready >= Some(BRIEF) && before.oldest_attempt.is_none() && before.asked_at.is_none());
+
+        let jobs = pond.take_all().await;
+        pond.let_pass(BRIEF).await;
+        pond.finish(&jobs[0]).await;
+        pond.fail(&jobs[1], Nack::new().dead(true)).await;
+        assert_eq!(pond.ack(Q, [&jobs[0].receipt]).await.unwrap(), [Outcome::Gone]);
+        pond.commit(Commit::new().ack(Q, &jobs[2].receipt)).await.unwrap();
+        let after = vitals().await;
+        assert!(after.oldest_ready.is_none() && after.oldest_attempt >= Some(BRIEF) && after.asked_at.is_some());
+        let seen = after.activity.unwrap();
+        assert_eq!([seen.sent, seen.waits.count(), seen.acked, seen.nacked], [6, 5, 2, 1]);
+        assert!(seen.waits.seconds >= BRIEF.as_secs_f64() && seen.runs.seconds >= 2.0 * BRIEF.as_secs_f64());
+        assert!(pond.owner().storage_vitals().await.unwrap().used_bytes > 0);
+    }
+
     async fn settings_change_one_at_a_time_and_last(pond) {
         let fresh = pond.configure(Q, SettingsChange::new()).await.unwrap();
         assert_eq!((fresh.settings, fresh.paused), (Settings::default(), false));

@@ -137,6 +137,13 @@ async fn fill_and_drain(disk: UnreliableDisk, mut broker: Broker) {
             sent > 40_000
         })
         .await;
+        eventually("it is not ready", async || {
+            while broker.send(Q, [b'x'; 60]).await.is_ok() {
+                sent += 1;
+            }
+            broker.check_ready().await.is_err_and(|error| error.code() == ErrorCode::DiskFull)
+        })
+        .await;
         assert!(broker.send("pinned", NewMessage::new("").id("known")).await.unwrap().duplicate);
         broker.close().await.unwrap();
         broker = open(&disk, 16 << 20, Durability::Flush).await;

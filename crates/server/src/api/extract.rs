@@ -1,19 +1,27 @@
 //! Reads the parts of a request. Unlike axum's own extractors, these refuse in JSON.
 
-use axum::body::{Bytes, HttpBody};
+use std::convert::Infallible;
+
+use axum::body::Bytes;
 use axum::extract::{self, FromRequest, FromRequestParts, Request};
 use axum::http::header::CONTENT_TYPE;
 use axum::http::request::Parts;
-use http_body_util::{BodyExt, LengthLimitError, Limited};
+use http_body_util::BodyExt;
 use millpond::{Error, ErrorCode};
-use millpond_core::check::{MAX_BATCH_BYTES, quote};
+use millpond_core::check::quote;
 use millpond_core::json;
 use serde::de::DeserializeOwned;
 
 use super::Refusal;
+use crate::access::Caller;
 
-/// Room for the largest batch as base64, or as text with many escapes.
-const MAX_REQUEST_BYTES: usize = 2 * MAX_BATCH_BYTES;
+impl<S: Sync> FromRequestParts<S> for Caller {
+    type Rejection = Infallible;
+
+    async fn from_request_parts(parts: &mut Parts, _: &S) -> Result<Self, Infallible> {
+        Ok(parts.extensions.remove().expect("each request comes with its caller"))
+    }
+}
 
 pub struct Json<T>(pub T);
 
@@ -40,15 +48,7 @@ impl<S: Sync> FromRequest<S> for JsonText {
 
 async fn read_json(request: Request) -> Result<Bytes, Error> {
     check_content_type(&request)?;
-    let body = request.into_body();
-    if body.size_hint().lower() > MAX_REQUEST_BYTES as u64 {
-        return Err(too_large());
-    }
-    match Limited::new(body, MAX_REQUEST_BYTES).collect().await {
-        Ok(body) => Ok(body.to_bytes()),
-        Err(error) if error.is::<LengthLimitError>() => Err(too_large()),
-        Err(error) => Err(Error::invalid(format!("cannot read the request: {error}"))),
-    }
+    Ok(request.into_body().collect().await.expect("it has been read").to_bytes())
 }
 
 /// A web page can post forms and plain text to any address without asking first, but not JSON.
@@ -63,11 +63,6 @@ fn check_content_type(request: &Request) -> Result<(), Error> {
         "the request {found}, and must be JSON; with curl, add -H 'Content-Type: application/json'"
     );
     Err(Error::new(ErrorCode::UnsupportedMediaType, message))
-}
-
-fn too_large() -> Error {
-    let message = format!("the request is over {MAX_REQUEST_BYTES} bytes; send smaller batches");
-    Error::new(ErrorCode::TooLarge, message)
 }
 
 /// Names a request, so that repeating it changes nothing.

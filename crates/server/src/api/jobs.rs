@@ -1,7 +1,5 @@
 //! The routes of producers and workers.
 
-use std::sync::Arc;
-
 use millpond::Commit;
 use millpond_core::json::api::{
     AckRequest, CommitRequest, Empty, ExtendRequest, NackRequest, ReceiveReply, ReceiveRequest,
@@ -12,10 +10,11 @@ use utoipa_axum::router::OpenApiRouter;
 use utoipa_axum::routes;
 
 use super::extract::{Json, Path, Token};
-use super::{App, Reply, Shared, ok};
+use super::{Reply, ok};
+use crate::access::Caller;
 use crate::reply;
 
-pub fn routes() -> OpenApiRouter<Arc<App>> {
+pub fn routes() -> OpenApiRouter {
     OpenApiRouter::new()
         .routes(routes!(send))
         .routes(routes!(receive))
@@ -36,13 +35,13 @@ pub fn routes() -> OpenApiRouter<Arc<App>> {
     request_body = SendRequest,
     responses((status = OK, body = SendReply)))]
 async fn send(
-    app: Shared,
+    caller: Caller,
     Path(queue): Path<String>,
     Token(token): Token,
     Json(request): Json<SendRequest>,
 ) -> Reply {
     let commit = Commit::new().send_batch(&queue, request.into_messages()?);
-    let messages = app.broker.commit(commit.token(token)).await?;
+    let messages = caller.commit(commit.token(token)).await?;
     Ok(reply::written(fast::send_reply(&messages)))
 }
 
@@ -53,20 +52,19 @@ async fn send(
     params(("queue" = String, Path)), request_body = ReceiveRequest,
     responses((status = OK, body = ReceiveReply)))]
 async fn receive(
-    app: Shared,
+    caller: Caller,
     Path(queue): Path<String>,
     Json(request): Json<ReceiveRequest>,
 ) -> Reply {
-    let received = app.stopping.run_until_cancelled(app.broker.receive(&queue, request.into()));
-    Ok(reply::written(fast::receive_reply(&received.await.transpose()?.unwrap_or_default())))
+    Ok(reply::written(fast::receive_reply(&caller.receive(&queue, request.into()).await?)))
 }
 
 /// Finish messages
 #[utoipa::path(post, path = "/api/queues/{queue}/ack", tag = "jobs",
     params(("queue" = String, Path)), request_body = AckRequest,
     responses((status = OK, body = SettleReply)))]
-async fn ack(app: Shared, Path(queue): Path<String>, Json(request): Json<AckRequest>) -> Reply {
-    settle(&app, &queue, request).await
+async fn ack(caller: Caller, Path(queue): Path<String>, Json(request): Json<AckRequest>) -> Reply {
+    settle(&caller, &queue, request).await
 }
 
 /// End attempts in failure
@@ -75,8 +73,12 @@ async fn ack(app: Shared, Path(queue): Path<String>, Json(request): Json<AckRequ
 #[utoipa::path(post, path = "/api/queues/{queue}/nack", tag = "jobs",
     params(("queue" = String, Path)), request_body = NackRequest,
     responses((status = OK, body = SettleReply)))]
-async fn nack(app: Shared, Path(queue): Path<String>, Json(request): Json<NackRequest>) -> Reply {
-    settle(&app, &queue, request).await
+async fn nack(
+    caller: Caller,
+    Path(queue): Path<String>,
+    Json(request): Json<NackRequest>,
+) -> Reply {
+    settle(&caller, &queue, request).await
 }
 
 /// Give messages back without using up an attempt
@@ -84,11 +86,11 @@ async fn nack(app: Shared, Path(queue): Path<String>, Json(request): Json<NackRe
     params(("queue" = String, Path)), request_body = ReleaseRequest,
     responses((status = OK, body = SettleReply)))]
 async fn release(
-    app: Shared,
+    caller: Caller,
     Path(queue): Path<String>,
     Json(request): Json<ReleaseRequest>,
 ) -> Reply {
-    settle(&app, &queue, request).await
+    settle(&caller, &queue, request).await
 }
 
 /// Extend leases
@@ -98,16 +100,16 @@ async fn release(
     params(("queue" = String, Path)), request_body = ExtendRequest,
     responses((status = OK, body = SettleReply)))]
 async fn extend(
-    app: Shared,
+    caller: Caller,
     Path(queue): Path<String>,
     Json(request): Json<ExtendRequest>,
 ) -> Reply {
-    settle(&app, &queue, request).await
+    settle(&caller, &queue, request).await
 }
 
-async fn settle(app: &App, queue: &str, request: impl SettleRequest) -> Reply {
+async fn settle(caller: &Caller, queue: &str, request: impl SettleRequest) -> Reply {
     let (claims, settlement) = request.into_parts()?;
-    ok(SettleReply { results: app.broker.settle(queue, claims, settlement).await? })
+    ok(SettleReply { results: caller.settle(queue, claims, settlement).await? })
 }
 
 /// Ack, nack and send in one atomic step
@@ -116,8 +118,8 @@ async fn settle(app: &App, queue: &str, request: impl SettleRequest) -> Reply {
 #[utoipa::path(post, path = "/api/commit", tag = "jobs", request_body = CommitRequest,
     params(("Idempotency-Key" = Option<String>, Header, nullable = false, description = "Repeating it gets the first answer")),
     responses((status = OK, body = SendReply)))]
-async fn commit(app: Shared, Token(token): Token, Json(request): Json<CommitRequest>) -> Reply {
-    ok(SendReply { messages: app.broker.commit(Commit::try_from(request)?.token(token)).await? })
+async fn commit(caller: Caller, Token(token): Token, Json(request): Json<CommitRequest>) -> Reply {
+    ok(SendReply { messages: caller.commit(Commit::try_from(request)?.token(token)).await? })
 }
 
 /// Answer a STOMP or TTMP client that waits for a reply
@@ -125,8 +127,8 @@ async fn commit(app: Shared, Token(token): Token, Json(request): Json<CommitRequ
 /// A reply is not durable, and is dropped without an error if the client has left.
 #[utoipa::path(post, path = "/api/reply", tag = "jobs", request_body = ReplyRequest,
     responses((status = OK, body = Empty)))]
-async fn send_reply(app: Shared, Json(request): Json<ReplyRequest>) -> Reply {
+async fn send_reply(caller: Caller, Json(request): Json<ReplyRequest>) -> Reply {
     let (to, message) = request.into_parts()?;
-    app.broker.reply(&to, message).await?;
+    caller.reply(to.parse()?, vec![message]).await?;
     ok(Empty {})
 }

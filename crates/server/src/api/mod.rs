@@ -8,26 +8,27 @@ mod schemas;
 mod topics;
 mod transfer;
 
-use std::sync::Arc;
-
 use axum::Router;
-use axum::extract::State;
+use axum::http::header::CONTENT_TYPE;
 use axum::http::{Method, StatusCode, Uri};
 use axum::response::{IntoResponse, Redirect, Response};
 use axum::routing::get;
-use millpond::{Broker, Error, ErrorCode};
-use millpond_core::check::quote;
+use millpond::{Error, ErrorCode};
+use millpond_core::check::{MAX_BATCH_BYTES, quote};
 use millpond_core::json::api::ErrorReply;
 use serde::Serialize;
-use tokio_util::sync::CancellationToken;
 use utoipa::OpenApi;
+use utoipa::openapi::security::{Http, HttpAuthScheme, SecurityRequirement, SecurityScheme};
 use utoipa::openapi::{Content, Ref, ResponseBuilder};
 use utoipa_axum::router::OpenApiRouter;
 use utoipa_axum::routes;
 use utoipa_swagger_ui::{Config, SwaggerUi};
 
-use crate::reply;
+use crate::access::Caller;
+use crate::{metrics, reply};
 
+/// Room for the largest batch as base64, or as text with many escapes.
+pub const MOST_REQUEST_BYTES: usize = 2 * MAX_BATCH_BYTES;
 const DOCUMENT: &str = "/api/openapi.json";
 
 #[derive(OpenApi)]
@@ -49,12 +50,6 @@ const DOCUMENT: &str = "/api/openapi.json";
 )]
 struct Document;
 
-struct App {
-    broker: Broker,
-    stopping: CancellationToken,
-}
-
-type Shared = State<Arc<App>>;
 type Reply = Result<Response, Refusal>;
 
 pub struct Refusal(Error);
@@ -75,7 +70,13 @@ fn ok(value: impl Serialize) -> Reply {
     Ok(reply::json(&value))
 }
 
-pub fn router(broker: Broker, stopping: CancellationToken) -> Router {
+/// What needs no login. It shows nothing of any queue.
+pub fn is_public(path: &str) -> bool {
+    matches!(path, "/" | "/healthz" | "/readyz" | "/api/docs" | DOCUMENT)
+        || path.starts_with("/api/docs/")
+}
+
+pub fn router() -> Router {
     let (router, mut document) = OpenApiRouter::with_openapi(Document::openapi())
         .merge(jobs::routes())
         .merge(queues::routes())
@@ -85,8 +86,10 @@ pub fn router(broker: Broker, stopping: CancellationToken) -> Router {
         .merge(transfer::routes())
         .routes(routes!(healthz))
         .routes(routes!(readyz))
+        .routes(routes!(show_metrics))
         .split_for_parts();
     describe_errors(&mut document);
+    describe_logins(&mut document);
     // The validator is a web service, and the page must work offline.
     let ui = SwaggerUi::new("/api/docs")
         .config(Config::default().validator_url("none").use_base_layout());
@@ -95,7 +98,8 @@ pub fn router(broker: Broker, stopping: CancellationToken) -> Router {
         .merge(ui.url(DOCUMENT, document))
         .route("/", get(async || Redirect::temporary("/api/docs/")))
         .fallback(no_route)
-        .with_state(Arc::new(App { broker, stopping }))
+        // Or each request would build its handler anew.
+        .with_state(())
 }
 
 fn describe_errors(document: &mut utoipa::openapi::OpenApi) {
@@ -111,21 +115,39 @@ fn describe_errors(document: &mut utoipa::openapi::OpenApi) {
     }
 }
 
+fn describe_logins(document: &mut utoipa::openapi::OpenApi) {
+    // A server with no users needs none.
+    let mut ways = vec![SecurityRequirement::default()];
+    for (name, scheme) in [("password", HttpAuthScheme::Basic), ("token", HttpAuthScheme::Bearer)] {
+        let components = document.components.get_or_insert_default();
+        components.add_security_scheme(name, SecurityScheme::Http(Http::new(scheme)));
+        ways.push(SecurityRequirement::new(name, [""; 0]));
+    }
+    document.security = Some(ways);
+}
+
+/// Read the metrics, for Prometheus
+#[utoipa::path(get, path = "/metrics", tag = "server",
+    responses((status = OK, content_type = "application/openmetrics-text", body = String)))]
+async fn show_metrics(caller: Caller) -> Reply {
+    Ok(([(CONTENT_TYPE, metrics::CONTENT_TYPE)], metrics::scrape(&caller).await?).into_response())
+}
+
 /// Say whether the server works
 ///
 /// It fails once storage has failed, which only a restart mends.
 #[utoipa::path(get, path = "/healthz", tag = "server", responses((status = OK, body = Health)))]
-async fn healthz(app: Shared) -> Reply {
-    app.broker.check_alive()?;
+async fn healthz(caller: Caller) -> Reply {
+    caller.check_alive()?;
     ok(Health { status: "ok" })
 }
 
-/// Say whether the server can take calls now
+/// Say whether the server can store a message now
 ///
-/// It also fails while the database is away, which a restart would not mend.
+/// It also fails while the disk is full, or the database is away or a standby, which a restart would not mend.
 #[utoipa::path(get, path = "/readyz", tag = "server", responses((status = OK, body = Health)))]
-async fn readyz(app: Shared) -> Reply {
-    app.broker.check_ready().await?;
+async fn readyz(caller: Caller) -> Reply {
+    caller.check_ready().await?;
     ok(Health { status: "ok" })
 }
 

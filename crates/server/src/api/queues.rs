@@ -1,7 +1,5 @@
 //! The routes of operators.
 
-use std::sync::Arc;
-
 use millpond::{Filter, Queue, SettingsChange};
 use millpond_core::json::MessageJson;
 use millpond_core::json::api::{
@@ -12,9 +10,10 @@ use utoipa_axum::router::OpenApiRouter;
 use utoipa_axum::routes;
 
 use super::extract::{Json, Path, Query};
-use super::{App, Reply, Shared, ok};
+use super::{Reply, ok};
+use crate::access::Caller;
 
-pub fn routes() -> OpenApiRouter<Arc<App>> {
+pub fn routes() -> OpenApiRouter {
     OpenApiRouter::new()
         .routes(routes!(list_queues))
         .routes(routes!(show_queue, configure_queue, delete_queue))
@@ -31,16 +30,16 @@ pub fn routes() -> OpenApiRouter<Arc<App>> {
 /// List queues by name
 #[utoipa::path(get, path = "/api/queues", tag = "queues",
     params(ListQuery), responses((status = OK, body = QueuesReply)))]
-async fn list_queues(app: Shared, Query(query): Query<ListQuery>) -> Reply {
-    let page = app.broker.queues(query.after.as_deref(), query.limit()).await?;
+async fn list_queues(caller: Caller, Query(query): Query<ListQuery>) -> Reply {
+    let page = caller.queues(query.after.as_deref(), query.limit()).await?;
     ok(QueuesReply { queues: page.items, next: page.next })
 }
 
 /// Read a queue's settings and counts
 #[utoipa::path(get, path = "/api/queues/{queue}", tag = "queues",
     params(("queue" = String, Path)), responses((status = OK, body = Queue)))]
-async fn show_queue(app: Shared, Path(queue): Path<String>) -> Reply {
-    ok(app.broker.queue(&queue).await?)
+async fn show_queue(caller: Caller, Path(queue): Path<String>) -> Reply {
+    ok(caller.queue(&queue).await?)
 }
 
 /// Change a queue's settings
@@ -50,11 +49,11 @@ async fn show_queue(app: Shared, Path(queue): Path<String>) -> Reply {
     params(("queue" = String, Path)), request_body = SettingsChange,
     responses((status = OK, body = Queue)))]
 async fn configure_queue(
-    app: Shared,
+    caller: Caller,
     Path(queue): Path<String>,
     Json(change): Json<SettingsChange>,
 ) -> Reply {
-    ok(app.broker.configure(&queue, change).await?)
+    ok(caller.configure(&queue, change).await?)
 }
 
 /// Remove a queue and its messages
@@ -62,35 +61,35 @@ async fn configure_queue(
 /// The reply is the queue as it was.
 #[utoipa::path(delete, path = "/api/queues/{queue}", tag = "queues",
     params(("queue" = String, Path)), responses((status = OK, body = Queue)))]
-async fn delete_queue(app: Shared, Path(queue): Path<String>) -> Reply {
-    ok(app.broker.delete_queue(&queue).await?)
+async fn delete_queue(caller: Caller, Path(queue): Path<String>) -> Reply {
+    ok(caller.delete_queue(&queue).await?)
 }
 
 /// Stop deliveries
 #[utoipa::path(post, path = "/api/queues/{queue}/pause", tag = "queues",
     params(("queue" = String, Path)), request_body = Empty,
     responses((status = OK, body = Queue)))]
-async fn pause(app: Shared, Path(queue): Path<String>, _: Json<Empty>) -> Reply {
-    ok(app.broker.pause(&queue).await?)
+async fn pause(caller: Caller, Path(queue): Path<String>, _: Json<Empty>) -> Reply {
+    ok(caller.pause(&queue).await?)
 }
 
 /// Let deliveries go on
 #[utoipa::path(post, path = "/api/queues/{queue}/resume", tag = "queues",
     params(("queue" = String, Path)), request_body = Empty,
     responses((status = OK, body = Queue)))]
-async fn resume(app: Shared, Path(queue): Path<String>, _: Json<Empty>) -> Reply {
-    ok(app.broker.resume(&queue).await?)
+async fn resume(caller: Caller, Path(queue): Path<String>, _: Json<Empty>) -> Reply {
+    ok(caller.resume(&queue).await?)
 }
 
 /// List messages without leasing them
 #[utoipa::path(get, path = "/api/queues/{queue}/messages", tag = "queues",
     params(("queue" = String, Path), Filter), responses((status = OK, body = MessagesReply)))]
 async fn list_messages(
-    app: Shared,
+    caller: Caller,
     Path(queue): Path<String>,
     Query(filter): Query<Filter>,
 ) -> Reply {
-    let page = app.broker.messages(&queue, filter).await?;
+    let page = caller.messages(&queue, filter).await?;
     ok(MessagesReply { messages: page.items, next: page.next })
 }
 
@@ -100,15 +99,15 @@ async fn list_messages(
 #[utoipa::path(get, path = "/api/queues/{queue}/messages/{id}", tag = "queues",
     params(("queue" = String, Path), ("id" = String, Path)),
     responses((status = OK, body = MessageJson)))]
-async fn show_message(app: Shared, Path((queue, id)): Path<(String, String)>) -> Reply {
-    ok(app.broker.message(&queue, &id).await?)
+async fn show_message(caller: Caller, Path((queue, id)): Path<(String, String)>) -> Reply {
+    ok(caller.message(&queue, &id).await?)
 }
 
 /// Count dead messages by their last error
 #[utoipa::path(get, path = "/api/queues/{queue}/errors", tag = "queues",
     params(("queue" = String, Path)), responses((status = OK, body = ErrorsReply)))]
-async fn list_errors(app: Shared, Path(queue): Path<String>) -> Reply {
-    ok(ErrorsReply { errors: app.broker.errors(&queue).await? })
+async fn list_errors(caller: Caller, Path(queue): Path<String>) -> Reply {
+    ok(ErrorsReply { errors: caller.errors(&queue).await? })
 }
 
 /// Cancel scheduled, ready, leased or dead messages
@@ -116,11 +115,11 @@ async fn list_errors(app: Shared, Path(queue): Path<String>) -> Reply {
     params(("queue" = String, Path)), request_body = CancelRequest,
     responses((status = OK, body = CountReply)))]
 async fn cancel(
-    app: Shared,
+    caller: Caller,
     Path(queue): Path<String>,
     Json(request): Json<CancelRequest>,
 ) -> Reply {
-    ok(CountReply { count: app.broker.cancel(&queue, request.ids.0).await? })
+    ok(CountReply { count: caller.cancel(&queue, request.ids.0).await? })
 }
 
 /// Give dead messages a fresh start
@@ -128,17 +127,21 @@ async fn cancel(
     params(("queue" = String, Path)), request_body = RedriveRequest,
     responses((status = OK, body = CountReply)))]
 async fn redrive(
-    app: Shared,
+    caller: Caller,
     Path(queue): Path<String>,
     Json(request): Json<RedriveRequest>,
 ) -> Reply {
-    ok(CountReply { count: app.broker.redrive(&queue, request.try_into()?).await? })
+    ok(CountReply { count: caller.redrive(&queue, request.try_into()?).await? })
 }
 
 /// Remove messages for good
 #[utoipa::path(post, path = "/api/queues/{queue}/purge", tag = "queues",
     params(("queue" = String, Path)), request_body = PurgeRequest,
     responses((status = OK, body = CountReply)))]
-async fn purge(app: Shared, Path(queue): Path<String>, Json(request): Json<PurgeRequest>) -> Reply {
-    ok(CountReply { count: app.broker.purge(&queue, request.try_into()?).await? })
+async fn purge(
+    caller: Caller,
+    Path(queue): Path<String>,
+    Json(request): Json<PurgeRequest>,
+) -> Reply {
+    ok(CountReply { count: caller.purge(&queue, request.try_into()?).await? })
 }

@@ -1,7 +1,5 @@
 //! The routes of the schema registry.
 
-use std::sync::Arc;
-
 use millpond::Schema;
 use millpond_core::json::api::ListQuery;
 use millpond_core::json::schedules::SchemasReply;
@@ -9,9 +7,10 @@ use utoipa_axum::router::OpenApiRouter;
 use utoipa_axum::routes;
 
 use super::extract::{JsonText, Path, Query};
-use super::{App, Reply, Shared, ok};
+use super::{Reply, ok};
+use crate::access::Caller;
 
-pub fn routes() -> OpenApiRouter<Arc<App>> {
+pub fn routes() -> OpenApiRouter {
     OpenApiRouter::new().routes(routes!(list_schemas)).routes(routes!(
         show_schema,
         register_schema,
@@ -22,8 +21,8 @@ pub fn routes() -> OpenApiRouter<Arc<App>> {
 /// List the latest version of each schema
 #[utoipa::path(get, path = "/api/schemas", tag = "schemas",
     params(ListQuery), responses((status = OK, body = SchemasReply)))]
-async fn list_schemas(app: Shared, Query(query): Query<ListQuery>) -> Reply {
-    let page = app.broker.schemas(query.after.as_deref(), query.limit()).await?;
+async fn list_schemas(caller: Caller, Query(query): Query<ListQuery>) -> Reply {
+    let page = caller.schemas(query.after.as_deref(), query.limit()).await?;
     ok(SchemasReply { schemas: page.items, next: page.next })
 }
 
@@ -32,8 +31,8 @@ async fn list_schemas(app: Shared, Query(query): Query<ListQuery>) -> Reply {
 /// A name such as `order@2` gives that version, and a bare name the latest.
 #[utoipa::path(get, path = "/api/schemas/{name}", tag = "schemas",
     params(("name" = String, Path)), responses((status = OK, body = Schema)))]
-async fn show_schema(app: Shared, Path(name): Path<String>) -> Reply {
-    ok(app.broker.schema(&name).await?)
+async fn show_schema(caller: Caller, Path(name): Path<String>) -> Reply {
+    ok(caller.schema(&name).await?)
 }
 
 /// Add a version of a schema
@@ -43,13 +42,17 @@ async fn show_schema(app: Shared, Path(name): Path<String>) -> Reply {
     params(("name" = String, Path)),
     request_body(content = Object, example = json!({"type": "object", "required": ["to"]})),
     responses((status = OK, body = Schema)))]
-async fn register_schema(app: Shared, Path(name): Path<String>, JsonText(json): JsonText) -> Reply {
-    ok(app.broker.register_schema(&name, json).await?)
+async fn register_schema(
+    caller: Caller,
+    Path(name): Path<String>,
+    JsonText(json): JsonText,
+) -> Reply {
+    ok(caller.register_schema(&name, json).await?)
 }
 
 /// Remove all versions of a schema that no queue has
 #[utoipa::path(delete, path = "/api/schemas/{name}", tag = "schemas",
     params(("name" = String, Path)), responses((status = OK, body = Schema)))]
-async fn delete_schema(app: Shared, Path(name): Path<String>) -> Reply {
-    ok(app.broker.delete_schema(&name).await?)
+async fn delete_schema(caller: Caller, Path(name): Path<String>) -> Reply {
+    ok(caller.delete_schema(&name).await?)
 }

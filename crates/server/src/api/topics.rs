@@ -1,8 +1,7 @@
 //! The routes of topics and their groups.
 
-use std::sync::Arc;
-
 use millpond::{Events, Group, RetentionChange, Topic};
+use millpond_core::Settlement;
 use millpond_core::json::api::{ListQuery, SendRequest, SettleReply};
 use millpond_core::json::topics::{
     GroupAckRequest, GroupExtendRequest, GroupNackRequest, PollRequest, PublishReply, ReadQuery,
@@ -12,11 +11,12 @@ use utoipa_axum::router::OpenApiRouter;
 use utoipa_axum::routes;
 
 use super::extract::{Json, Path, Query};
-use super::{App, Reply, Shared, ok};
+use super::{Reply, ok};
+use crate::access::Caller;
 
 type GroupPath = Path<(String, String)>;
 
-pub fn routes() -> OpenApiRouter<Arc<App>> {
+pub fn routes() -> OpenApiRouter {
     OpenApiRouter::new()
         .routes(routes!(publish))
         .routes(routes!(read_topic))
@@ -38,11 +38,11 @@ pub fn routes() -> OpenApiRouter<Arc<App>> {
     params(("topic" = String, Path)),
     request_body = SendRequest, responses((status = OK, body = PublishReply)))]
 async fn publish(
-    app: Shared,
+    caller: Caller,
     Path(topic): Path<String>,
     Json(request): Json<SendRequest>,
 ) -> Reply {
-    let offsets = app.broker.publish_batch(&topic, request.into_messages()?).await?;
+    let offsets = caller.publish(&topic, request.into_messages()?).await?;
     ok(PublishReply { offsets: offsets.collect() })
 }
 
@@ -50,17 +50,12 @@ async fn publish(
 #[utoipa::path(get, path = "/api/topics/{topic}/messages", tag = "topics",
     params(("topic" = String, Path), ReadQuery), responses((status = OK, body = Events)))]
 async fn read_topic(
-    app: Shared,
+    caller: Caller,
     Path(topic): Path<String>,
     Query(query): Query<ReadQuery>,
 ) -> Reply {
     let (from, poll) = query.into_parts();
-    let at_once = poll.clone().wait(std::time::Duration::ZERO);
-    match app.stopping.run_until_cancelled(app.broker.read(&topic, from, poll)).await {
-        Some(events) => ok(events?),
-        // Even an empty answer has to say where to go on.
-        None => ok(app.broker.read(&topic, from, at_once).await?),
-    }
+    ok(caller.read(&topic, from, poll).await?)
 }
 
 /// Lease a group's next messages
@@ -70,12 +65,11 @@ async fn read_topic(
     params(("topic" = String, Path), ("group" = String, Path)),
     request_body = PollRequest, responses((status = OK, body = Events)))]
 async fn poll(
-    app: Shared,
+    caller: Caller,
     Path((topic, group)): GroupPath,
     Json(request): Json<PollRequest>,
 ) -> Reply {
-    let polled = app.stopping.run_until_cancelled(app.broker.poll(&topic, &group, request.into()));
-    ok(polled.await.transpose()?.unwrap_or_default())
+    ok(caller.poll(&topic, &group, request.into()).await?)
 }
 
 /// Finish a group's messages, in any order
@@ -83,11 +77,11 @@ async fn poll(
     params(("topic" = String, Path), ("group" = String, Path)),
     request_body = GroupAckRequest, responses((status = OK, body = SettleReply)))]
 async fn ack_events(
-    app: Shared,
+    caller: Caller,
     Path((topic, group)): GroupPath,
     Json(request): Json<GroupAckRequest>,
 ) -> Reply {
-    ok(SettleReply { results: app.broker.ack_events(&topic, &group, request.receipts.0).await? })
+    settle(&caller, (&topic, &group), request.receipts.0, Settlement::Ack).await
 }
 
 /// Have a group's messages delivered again
@@ -95,12 +89,12 @@ async fn ack_events(
     params(("topic" = String, Path), ("group" = String, Path)),
     request_body = GroupNackRequest, responses((status = OK, body = SettleReply)))]
 async fn nack_events(
-    app: Shared,
+    caller: Caller,
     Path((topic, group)): GroupPath,
     Json(request): Json<GroupNackRequest>,
 ) -> Reply {
-    let (receipts, delay) = (request.receipts.0, request.delay.unwrap_or_default().0);
-    ok(SettleReply { results: app.broker.nack_events(&topic, &group, receipts, delay).await? })
+    let how = Settlement::Release(request.delay.unwrap_or_default().0);
+    settle(&caller, (&topic, &group), request.receipts.0, how).await
 }
 
 /// Extend a group's leases
@@ -108,12 +102,21 @@ async fn nack_events(
     params(("topic" = String, Path), ("group" = String, Path)),
     request_body = GroupExtendRequest, responses((status = OK, body = SettleReply)))]
 async fn extend_events(
-    app: Shared,
+    caller: Caller,
     Path((topic, group)): GroupPath,
     Json(request): Json<GroupExtendRequest>,
 ) -> Reply {
-    let (receipts, lease) = (request.receipts.0, request.lease.map(|lease| lease.0));
-    ok(SettleReply { results: app.broker.extend_events(&topic, &group, receipts, lease).await? })
+    let how = Settlement::Extend(request.lease.map(|lease| lease.0));
+    settle(&caller, (&topic, &group), request.receipts.0, how).await
+}
+
+async fn settle(
+    caller: &Caller,
+    (topic, group): (&str, &str),
+    receipts: Vec<String>,
+    how: Settlement,
+) -> Reply {
+    ok(SettleReply { results: caller.settle_events(topic, group, receipts.into(), how).await? })
 }
 
 /// Move a group's cursor
@@ -123,40 +126,40 @@ async fn extend_events(
     params(("topic" = String, Path), ("group" = String, Path)),
     request_body = SeekRequest, responses((status = OK, body = Group)))]
 async fn seek(
-    app: Shared,
+    caller: Caller,
     Path((topic, group)): GroupPath,
     Json(request): Json<SeekRequest>,
 ) -> Reply {
-    ok(app.broker.seek(&topic, &group, request.to).await?)
+    ok(caller.seek(&topic, &group, request.to).await?)
 }
 
 /// Read a group's cursor and lag
 #[utoipa::path(get, path = "/api/topics/{topic}/groups/{group}", tag = "topics",
     params(("topic" = String, Path), ("group" = String, Path)), responses((status = OK, body = Group)))]
-async fn show_group(app: Shared, Path((topic, group)): GroupPath) -> Reply {
-    ok(app.broker.group(&topic, &group).await?)
+async fn show_group(caller: Caller, Path((topic, group)): GroupPath) -> Reply {
+    ok(caller.group(&topic, &group).await?)
 }
 
 /// Forget a group
 #[utoipa::path(delete, path = "/api/topics/{topic}/groups/{group}", tag = "topics",
     params(("topic" = String, Path), ("group" = String, Path)), responses((status = OK, body = Group)))]
-async fn delete_group(app: Shared, Path((topic, group)): GroupPath) -> Reply {
-    ok(app.broker.delete_group(&topic, &group).await?)
+async fn delete_group(caller: Caller, Path((topic, group)): GroupPath) -> Reply {
+    ok(caller.delete_group(&topic, &group).await?)
 }
 
 /// List topics by name
 #[utoipa::path(get, path = "/api/topics", tag = "topics",
     params(ListQuery), responses((status = OK, body = TopicsReply)))]
-async fn list_topics(app: Shared, Query(query): Query<ListQuery>) -> Reply {
-    let page = app.broker.topics(query.after.as_deref(), query.limit()).await?;
+async fn list_topics(caller: Caller, Query(query): Query<ListQuery>) -> Reply {
+    let page = caller.topics(query.after.as_deref(), query.limit()).await?;
     ok(TopicsReply { topics: page.items, next: page.next })
 }
 
 /// Read a topic's retention, offsets and groups
 #[utoipa::path(get, path = "/api/topics/{topic}", tag = "topics",
     params(("topic" = String, Path)), responses((status = OK, body = Topic)))]
-async fn show_topic(app: Shared, Path(topic): Path<String>) -> Reply {
-    ok(app.broker.topic(&topic).await?)
+async fn show_topic(caller: Caller, Path(topic): Path<String>) -> Reply {
+    ok(caller.topic(&topic).await?)
 }
 
 /// Change a topic's retention
@@ -166,16 +169,16 @@ async fn show_topic(app: Shared, Path(topic): Path<String>) -> Reply {
     params(("topic" = String, Path)),
     request_body = RetentionChange, responses((status = OK, body = Topic)))]
 async fn configure_topic(
-    app: Shared,
+    caller: Caller,
     Path(topic): Path<String>,
     Json(change): Json<RetentionChange>,
 ) -> Reply {
-    ok(app.broker.configure_topic(&topic, change).await?)
+    ok(caller.configure_topic(&topic, change).await?)
 }
 
 /// Remove a topic with its messages and groups
 #[utoipa::path(delete, path = "/api/topics/{topic}", tag = "topics",
     params(("topic" = String, Path)), responses((status = OK, body = Topic)))]
-async fn delete_topic(app: Shared, Path(topic): Path<String>) -> Reply {
-    ok(app.broker.delete_topic(&topic).await?)
+async fn delete_topic(caller: Caller, Path(topic): Path<String>) -> Reply {
+    ok(caller.delete_topic(&topic).await?)
 }

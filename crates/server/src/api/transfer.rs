@@ -1,7 +1,5 @@
 //! The routes of backups and moves.
 
-use std::sync::Arc;
-
 use axum::body::Body;
 use axum::http::header::CONTENT_TYPE;
 use axum::response::IntoResponse;
@@ -12,9 +10,10 @@ use utoipa_axum::router::OpenApiRouter;
 use utoipa_axum::routes;
 
 use super::extract::Json;
-use super::{App, Reply, Shared, ok};
+use super::{Reply, ok};
+use crate::access::Caller;
 
-pub fn routes() -> OpenApiRouter<Arc<App>> {
+pub fn routes() -> OpenApiRouter {
     OpenApiRouter::new().routes(routes!(export)).routes(routes!(import))
 }
 
@@ -23,8 +22,8 @@ pub fn routes() -> OpenApiRouter<Arc<App>> {
 /// It is whole only if its last line is `end`, which has the counts.
 #[utoipa::path(get, path = "/api/export", tag = "server",
     responses((status = OK, content_type = "application/jsonl", body = String)))]
-async fn export(app: Shared) -> Reply {
-    let mut export = app.broker.export();
+async fn export(caller: Caller) -> Reply {
+    let mut export = caller.export()?;
     // So that a failure to start has a status.
     let first = export.next().await?;
     let rest = stream::try_unfold(export, async |mut export| {
@@ -41,6 +40,6 @@ async fn export(app: Shared) -> Reply {
 /// What is there already is passed over. The count is of the messages and events that were new.
 #[utoipa::path(post, path = "/api/import", tag = "server", request_body = ImportRequest,
     responses((status = OK, body = CountReply)))]
-async fn import(app: Shared, Json(request): Json<ImportRequest>) -> Reply {
-    ok(CountReply { count: app.broker.import(request.lines.0).await? })
+async fn import(caller: Caller, Json(request): Json<ImportRequest>) -> Reply {
+    ok(CountReply { count: caller.import(request.lines.0).await? })
 }

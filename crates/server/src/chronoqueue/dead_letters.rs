@@ -57,7 +57,7 @@ impl Service {
     async fn dead_letter(&self, dlq: &str, id: &str) -> Answer<(Known, millpond::Message)> {
         let mut refusal = Refusal::not_found("message", id);
         for Source(queue, _) in self.sources(dlq).await? {
-            let Some((message, _)) = self.broker.holding(&queue.name, id).await.if_any()? else {
+            let Some((message, _)) = self.caller.holding(&queue.name, id).await.if_any()? else {
                 continue;
             };
             if message.state == Dead {
@@ -116,7 +116,7 @@ impl Service {
         let (id, target) = (&request.message_id, &request.target_queue);
         let (source, dead) = self.dead_letter(&request.dlq_name, id).await?;
         if target.is_empty() || *target == source.name {
-            if self.broker.redrive(&source.name, Redrive::Ids(vec![id.clone()])).await? == 0 {
+            if self.caller.redrive(&source.name, Redrive::Ids(vec![id.clone()])).await? == 0 {
                 return Err(no_longer_dead(id));
             }
         } else {
@@ -125,10 +125,10 @@ impl Service {
                 (shown.payload.unwrap_or_default(), self.known(target).await?);
             posting::take_body(&mut payload, &rules, &mut Checker::new(self)).await?;
             // In this order a crash leaves two of it, and never none.
-            if self.broker.send(target, copy_of(dead, &source)).await?.duplicate {
+            if self.caller.send(target, copy_of(dead, &source)).await?.duplicate {
                 return Err(Refusal::exists(&format!("in queue {target:?}, message"), id));
             }
-            self.broker.purge_dead(&source.name, id).await?;
+            self.caller.purge_dead(&source.name, id).await?;
         }
         Ok(RequeueFromDlqResponse { success: true })
     }
@@ -138,7 +138,7 @@ impl Service {
         request: DeleteFromDlqRequest,
     ) -> Answer<DeleteFromDlqResponse> {
         let (source, dead) = self.dead_letter(&request.dlq_name, &request.message_id).await?;
-        if !self.broker.purge_dead(&source.name, &dead.id).await? {
+        if !self.caller.purge_dead(&source.name, &dead.id).await? {
             return Err(no_longer_dead(&dead.id));
         }
         Ok(DeleteFromDlqResponse { success: true })
@@ -146,7 +146,7 @@ impl Service {
 
     pub(super) async fn purge_dlq(&self, request: PurgeDlqRequest) -> Answer<PurgeDlqResponse> {
         for Source(queue, _) in self.sources(&request.dlq_name).await? {
-            self.broker.purge(&queue.name, Purge::State(Dead)).await?;
+            self.caller.purge(&queue.name, Purge::State(Dead)).await?;
         }
         Ok(PurgeDlqResponse { success: true })
     }

@@ -61,7 +61,7 @@ impl Service {
         let holder = Holder::new(request.worker_id(), request.attempt_id(), lease)?;
         let receive =
             lease.into_iter().fold(Receive::new().worker(holder.to_string()), Receive::lease);
-        let Some(mut job) = self.broker.receive(&queue.name, receive).await?.pop() else {
+        let Some(mut job) = self.caller.receive(&queue.name, receive).await?.pop() else {
             return Ok(GetNextMessageResponse::default());
         };
         // Not part of the message's own lease, since workers on other protocols send no heartbeats.
@@ -69,7 +69,7 @@ impl Service {
         if let Some(gap) = policy.heartbeat_timeout.filter(|gap| job.lease > (*gap).into()) {
             // If this fails the lease is only longer, and the message is better delivered than not.
             if let Ok(Extended::By(_)) =
-                self.broker.extend_capped(&queue.name, &job.receipt, policy.start()).await
+                self.caller.extend_capped(&queue.name, &job.receipt, policy.start()).await
             {
                 job.message.lease_expires_at = job.leased_at.map(|began| began + gap);
             }
@@ -97,13 +97,13 @@ impl Service {
             }
         };
         if claim.worker.is_empty() && claim.attempt.is_empty() {
-            let by_id = self.broker.settle(queue, Claims::Ids(vec![id.clone()]), how).await?;
+            let by_id = self.caller.settle(queue, Claims::Ids(vec![id.clone()]), how).await?;
             if by_id != [Outcome::Ok] {
                 return Err(self.held(claim).await.err().unwrap_or_else(|| claim.expired()));
             }
         } else {
             let (_, receipt) = self.held(claim).await?;
-            let outcomes = self.broker.settle(queue, [receipt].into(), how).await?;
+            let outcomes = self.caller.settle(queue, [receipt].into(), how).await?;
             if let Some(outcome) = outcomes.into_iter().find(|outcome| *outcome != Outcome::Ok) {
                 return Err(claim.lost(outcome));
             }
@@ -142,7 +142,7 @@ impl Service {
         let (message, receipt) = self.held(claim).await?;
         let age = message.leased_at.map(|began| time::now().since(began));
         let extension = how(policy_of(&message, &queue), age.unwrap_or_default());
-        match self.broker.extend_capped(claim.queue, &receipt, extension).await? {
+        match self.caller.extend_capped(claim.queue, &receipt, extension).await? {
             Extended::By(left) => Ok(time::duration(left)),
             Extended::NotHeld(outcome) => Err(claim.lost(outcome)),
             Extended::AtCap => Err(Refusal::wrong_state(format!(
@@ -154,7 +154,7 @@ impl Service {
 
     /// The message and its receipt, if the claim is to its lease.
     async fn held(&self, claim: Claim<'_>) -> Answer<(millpond::Message, String)> {
-        let Some((message, receipt)) = self.broker.holding(claim.queue, claim.id).await.if_any()?
+        let Some((message, receipt)) = self.caller.holding(claim.queue, claim.id).await.if_any()?
         else {
             self.known(claim.queue).await?;
             return Err(Refusal::not_found("message", claim.id));

@@ -47,7 +47,7 @@ impl Service {
         let mut filter = Filter::new().state(state).limit(page_size.min(PAGE));
         loop {
             let page =
-                self.broker.messages(queue, filter.clone()).await.or_missing("queue", queue)?;
+                self.caller.messages(queue, filter.clone()).await.or_missing("queue", queue)?;
             let goes_on = page.items.into_iter().try_for_each(&mut visit).is_continue();
             let Some(next) = page.next.filter(|_| goes_on) else { return Ok(()) };
             filter = filter.after(next).limit(PAGE);

@@ -143,8 +143,8 @@ impl Service {
         request: CancelMessageRequest,
     ) -> Answer<CancelMessageResponse> {
         let (queue, id) = (&request.queue_name, &request.message_id);
-        if self.broker.cancel(queue, [id]).await.or_missing("queue", queue)? == 0 {
-            if self.broker.message(queue, id).await.or_missing("message", id)?.state
+        if self.caller.cancel(queue, vec![id.clone()]).await.or_missing("queue", queue)? == 0 {
+            if self.caller.message(queue, id).await.or_missing("message", id)?.state
                 != Native::Canceled
             {
                 return Err(Refusal::wrong_state(format!(

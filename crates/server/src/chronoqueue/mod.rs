@@ -28,19 +28,21 @@ mod time;
 mod validation;
 pub mod wire;
 
-use millpond::Broker;
+use std::sync::Arc;
 
+use crate::access::Caller;
+
+/// It lasts for one call.
 struct Service {
-    broker: Broker,
+    caller: Caller,
+    shared: Arc<Shared>,
+}
+
+#[derive(Default)]
+struct Shared {
     /// Held from seeing that a name is free to taking it.
     creating: tokio::sync::Mutex<()>,
     validators: validation::Validators,
-}
-
-impl Service {
-    fn new(broker: Broker) -> Self {
-        Self { broker, creating: Default::default(), validators: Default::default() }
-    }
 }
 
 /// Runs what can take long without holding up other connections.

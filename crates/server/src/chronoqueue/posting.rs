@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use millpond::{Limit, NewMessage, Sent};
+use millpond::{Commit, Limit, NewMessage, Sent};
 use millpond_core::check::{self, MAX_NAME_BYTES, MAX_PRIORITY, quote};
 use prost::Message as _;
 use tonic::Code;
@@ -182,7 +182,7 @@ impl Service {
         let queue = self.known(&request.queue_name).await?;
         let message = required("message", request.message)?;
         let message = prepare_post(message, &queue, &mut Checker::new(self)).await?;
-        self.broker.send(&queue.name, message).await?;
+        self.caller.send(&queue.name, message).await?;
         Ok(PostMessageResponse { success: true })
     }
 
@@ -228,7 +228,8 @@ impl Service {
         messages: Vec<Answer<NewMessage>>,
         is_atomic: bool,
     ) -> Answer<Vec<Answer<Sent>>> {
-        let batch = self.broker.send_batch(queue, messages.iter().flatten().cloned()).await;
+        let batch = Commit::new().send_batch(queue, messages.iter().flatten().cloned());
+        let batch = self.caller.commit(batch).await;
         let mut batch = match batch.map_err(Refusal::from) {
             Ok(sent) => sent.into_iter(),
             Err(refusal)
@@ -242,7 +243,7 @@ impl Service {
         for message in messages {
             answers.push(match message {
                 Ok(_) if let Some(sent) = batch.next() => Ok(sent),
-                Ok(message) => self.broker.send(queue, message).await.map_err(Into::into),
+                Ok(message) => self.caller.send(queue, message).await.map_err(Into::into),
                 Err(refusal) => Err(refusal),
             });
         }

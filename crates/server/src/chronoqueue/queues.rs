@@ -144,11 +144,11 @@ fn settings_for(metadata: &QueueMetadata) -> Answer<SettingsChange> {
 
 impl Service {
     pub(super) async fn known(&self, name: &str) -> Answer<Known> {
-        Ok(Known::new(name.into(), self.broker.settings(name).await.or_missing("queue", name)?))
+        Ok(Known::new(name.into(), self.caller.settings(name).await.or_missing("queue", name)?))
     }
 
     pub(super) async fn all_queues(&self, prefix: &str) -> Answer<Vec<millpond::Queue>> {
-        let page = |after: String| async move { self.broker.queues(Some(&after), PAGE).await };
+        let page = |after: String| async move { self.caller.queues(Some(&after), PAGE).await };
         with_prefix(prefix, |queue: &millpond::Queue| &queue.name, page).await
     }
 
@@ -161,19 +161,19 @@ impl Service {
             metadata.dead_letter_queue_name = format!("{name}_dlq");
         }
         let settings = settings_for(&metadata)?;
-        let _creating = self.creating.lock().await;
-        if self.broker.settings(&name).await.if_any()?.is_some() {
+        let _creating = self.shared.creating.lock().await;
+        if self.caller.settings(&name).await.if_any()?.is_some() {
             return Err(Refusal::exists("queue", &name));
         }
         // First, so that the call can be made again if it fails half way.
         let dlq = &metadata.dead_letter_queue_name;
         if metadata.auto_create_dlq
             && *dlq != name
-            && self.broker.settings(dlq).await.if_any()?.is_none()
+            && self.caller.settings(dlq).await.if_any()?.is_none()
         {
-            self.broker.configure(dlq, settings_for(&QueueMetadata::default())?).await?;
+            self.caller.configure(dlq, settings_for(&QueueMetadata::default())?).await?;
         }
-        self.broker.configure(&name, settings).await?;
+        self.caller.configure(&name, settings).await?;
         Ok(CreateQueueResponse { success: true })
     }
 
@@ -181,15 +181,15 @@ impl Service {
         &self,
         request: DeleteQueueRequest,
     ) -> Answer<DeleteQueueResponse> {
-        let _creating = self.creating.lock().await;
+        let _creating = self.shared.creating.lock().await;
         let name = self.known(&request.name).await?.name;
         // First, since a run would bring the queue back.
         for schedule in self.all_schedules("").await? {
             if schedule.queue == name {
-                self.broker.delete_schedule(&schedule.name).await.if_any()?;
+                self.caller.delete_schedule(&schedule.name).await.if_any()?;
             }
         }
-        self.broker.delete_queue(&name).await.or_missing("queue", &name)?;
+        self.caller.delete_queue(&name).await.or_missing("queue", &name)?;
         Ok(DeleteQueueResponse { success: true })
     }
 
@@ -207,12 +207,12 @@ impl Service {
         request: GetQueueStateRequest,
     ) -> Answer<GetQueueStateResponse> {
         let name = &request.queue_name;
-        let counts = self.broker.queue(name).await.or_missing("queue", name)?.counts;
-        let [done, canceled] = self.broker.count_finished(name).await?;
+        let counts = self.caller.queue(name).await.or_missing("queue", name)?.counts;
+        let [done, canceled] = self.caller.count_finished(name).await?;
         let mut deadlines = Vec::new();
         for state in [millpond::State::Leased, millpond::State::Scheduled] {
             let first =
-                self.broker.messages(name, Filter::new().state(state).limit(1)).await?.items.pop();
+                self.caller.messages(name, Filter::new().state(state).limit(1)).await?.items.pop();
             deadlines.extend(first.and_then(|first| first.lease_expires_at.or(first.deliver_at)));
         }
         let counts = [

@@ -47,7 +47,11 @@ impl From<Error> for Refusal {
             }
             ErrorCode::NotFound => Code::NotFound,
             ErrorCode::QueueNotAllowed | ErrorCode::Forbidden => Code::PermissionDenied,
-            ErrorCode::QueueFull | ErrorCode::DiskFull => Code::ResourceExhausted,
+            ErrorCode::Unauthorized => Code::Unauthenticated,
+            ErrorCode::TooSlow => Code::DeadlineExceeded,
+            ErrorCode::QueueFull | ErrorCode::DiskFull | ErrorCode::Overloaded => {
+                Code::ResourceExhausted
+            }
             ErrorCode::LeaseLost | ErrorCode::InUse => Code::FailedPrecondition,
             ErrorCode::Unavailable => Code::Unavailable,
             _ => Code::Internal,

@@ -102,12 +102,12 @@ fn preview(
 
 impl Service {
     pub(super) async fn all_schedules(&self, prefix: &str) -> Answer<Vec<millpond::Schedule>> {
-        let page = |after: String| async move { self.broker.schedules(Some(&after), PAGE).await };
+        let page = |after: String| async move { self.caller.schedules(Some(&after), PAGE).await };
         with_prefix(prefix, |schedule: &millpond::Schedule| &schedule.name, page).await
     }
 
     async fn stored_schedule(&self, id: &str) -> Answer<millpond::Schedule> {
-        self.broker.schedule(id).await.or_missing("schedule", id)
+        self.caller.schedule(id).await.or_missing("schedule", id)
     }
 
     pub(super) async fn create_schedule(
@@ -116,9 +116,9 @@ impl Service {
     ) -> Answer<CreateScheduleResponse> {
         let Schedule { schedule_id: id, metadata } = required("schedule", request.schedule)?;
         let given = required("metadata", metadata)?;
-        let _creating = self.creating.lock().await;
+        let _creating = self.shared.creating.lock().await;
         let queue = self.known(&given.queue_name).await?;
-        if self.broker.schedule(&id).await.if_any()?.is_some() {
+        if self.caller.schedule(&id).await.if_any()?.is_some() {
             return Err(Refusal::exists("schedule", &id));
         } else if !given.exclusivity_key.is_empty() {
             queue.check_key(&given.exclusivity_key)?;
@@ -154,7 +154,7 @@ impl Service {
             message.header(SCHEDULE_HEADER, proto::to_json(&written).map_err(Refusal::invalid)?);
         let schedule =
             NewSchedule::new(timing, &queue.name, message).max_runs(max_runs).paused(is_paused);
-        self.broker.set_schedule(&id, schedule).await?;
+        self.caller.set_schedule(&id, schedule).await?;
         Ok(CreateScheduleResponse { success: true })
     }
 
@@ -162,7 +162,7 @@ impl Service {
         &self,
         request: DeleteScheduleRequest,
     ) -> Answer<DeleteScheduleResponse> {
-        self.broker
+        self.caller
             .delete_schedule(&request.schedule_id)
             .await
             .or_missing("schedule", &request.schedule_id)?;
@@ -193,11 +193,11 @@ impl Service {
         let limit = listing::limit(request.limit)?;
         let schedule = self.stored_schedule(&request.schedule_id).await?;
         let (queue, mut listed) =
-            (self.broker.settings(&schedule.queue).await.if_any()?, Listed::up_to(limit));
+            (self.caller.settings(&schedule.queue).await.if_any()?, Listed::up_to(limit));
         let queue =
             queue.map(|settings| super::queues::Known::new(schedule.queue.clone(), settings));
         for run in schedule.history.iter().take(limit) {
-            let kept = self.broker.holding(&schedule.queue, &run.id).await.if_any()?;
+            let kept = self.caller.holding(&schedule.queue, &run.id).await.if_any()?;
             listed.offer(match kept.zip(queue.as_ref()) {
                 Some(((message, _), queue)) => show(message, queue),
                 None => {
@@ -219,7 +219,7 @@ impl Service {
         &self,
         request: PauseScheduleRequest,
     ) -> Answer<PauseScheduleResponse> {
-        self.broker
+        self.caller
             .pause_schedule(&request.schedule_id)
             .await
             .or_missing("schedule", &request.schedule_id)?;
@@ -238,7 +238,7 @@ impl Service {
                 state.as_str_name()
             )));
         }
-        self.broker.resume_schedule(id).await.or_missing("schedule", id)?;
+        self.caller.resume_schedule(id).await.or_missing("schedule", id)?;
         Ok(ResumeScheduleResponse { success: true })
     }
 

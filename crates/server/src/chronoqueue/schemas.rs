@@ -94,7 +94,7 @@ impl Service {
         SchemaName::check_bare(id)?;
         let version = not_negative::<u32>("version", version)?;
         let name = if version == 0 { id.into() } else { format!("{id}@{version}") };
-        let found = self.broker.schema(&name).await.or_missing("schema", &name)?;
+        let found = self.caller.schema(&name).await.or_missing("schema", &name)?;
         let active = if version == 0 { self.latest_active(&found).await? } else { None };
         Ok(active.unwrap_or(found))
     }
@@ -105,7 +105,7 @@ impl Service {
             if schema.version == 1 {
                 return Ok(None);
             }
-            schema = self.broker.schema(&format!("{}@{}", schema.name, schema.version - 1)).await?;
+            schema = self.caller.schema(&format!("{}@{}", schema.name, schema.version - 1)).await?;
         }
         Ok(Some(schema))
     }
@@ -114,7 +114,7 @@ impl Service {
         let (name, text) = mark_of(schema);
         let can_be_marked = schema.name.len() <= MOST_ID_BYTES;
         Ok(!can_be_marked
-            || self.broker.schema(&name).await.if_any()?.is_none_or(|mark| mark.schema != text))
+            || self.caller.schema(&name).await.if_any()?.is_none_or(|mark| mark.schema != text))
     }
 
     pub(super) async fn register_schema(
@@ -136,12 +136,12 @@ impl Service {
                 "a `schema_id` has {MOST_ID_BYTES} bytes at most, and does not end in {MARK_END:?}"
             )));
         }
-        let _creating = self.creating.lock().await;
+        let _creating = self.shared.creating.lock().await;
         let follows =
-            self.broker.schema(&schema_id).await.if_any()?.map_or(0, |latest| latest.version);
+            self.caller.schema(&schema_id).await.if_any()?.map_or(0, |latest| latest.version);
         let notes = Notes { name, description, metadata, follows, ..Notes::default() };
         let text = blocking(move || annotated(&content, notes)).await?;
-        let schema = self.broker.register_schema(&schema_id, text).await?;
+        let schema = self.caller.register_schema(&schema_id, text).await?;
         Ok(RegisterSchemaResponse {
             schema_id,
             version: saturated(schema.version),
@@ -160,7 +160,7 @@ impl Service {
         request: ListSchemasRequest,
     ) -> Answer<ListSchemasResponse> {
         let limit = Some(not_negative("limit", request.limit)?).filter(|limit| *limit > 0);
-        let page = |after: String| async move { self.broker.schemas(Some(&after), PAGE).await };
+        let page = |after: String| async move { self.caller.schemas(Some(&after), PAGE).await };
         let all =
             with_prefix(&request.prefix, |schema: &millpond::Schema| &schema.name, page).await?;
         let mut schemas = Vec::new();
@@ -169,7 +169,7 @@ impl Service {
             if request.active_only && active.is_none() {
                 continue;
             }
-            let first = self.broker.schema(&format!("{}@1", latest.name)).await?;
+            let first = self.caller.schema(&format!("{}@1", latest.name)).await?;
             let (is_active, version_count) = (active.is_some(), saturated(latest.version));
             let updated_at = time::millis(latest.created_at);
             let Schema { schema_id, version: latest_version, name, description, .. } =
@@ -202,7 +202,7 @@ impl Service {
             let schema = self.schema_version(&request.schema_id, saturated(version)).await?;
             if self.is_active(&schema).await? {
                 let (name, text) = mark_of(&schema);
-                self.broker.register_schema(&name, text).await?;
+                self.caller.register_schema(&name, text).await?;
                 versions_deleted += 1;
             }
         }

@@ -47,7 +47,9 @@ impl<'a> Checker<'a> {
         };
         let key = (id.clone(), payload.schema_version);
         if !self.known.contains_key(&key) {
-            let found = self.service.validator(id, payload.schema_version).await;
+            let Service { caller, shared } = self.service;
+            let reader = Service { caller: caller.schema_reader(), shared: shared.clone() };
+            let found = reader.validator(id, payload.schema_version).await;
             let found = found.map_err(|refusal| match refusal.code {
                 Code::NotFound => Refusal::invalid(refusal.message),
                 _ => refusal,
@@ -97,7 +99,7 @@ impl Service {
     async fn validator(&self, id: &str, version: i32) -> Answer<Arc<Validator>> {
         let millpond::Schema { name, version, created_at, schema, .. } =
             self.schema_version(id, version).await?;
-        let mut compiled = self.validators.0.lock();
+        let mut compiled = self.shared.validators.0.lock();
         if compiled.len() > MOST_COMPILED {
             compiled.clear();
         }

@@ -12,6 +12,7 @@ use millpond_core::reply::ReplyAddress;
 
 use super::source::Source;
 use super::{Destination, Done};
+use crate::access::{Caller, Right};
 
 pub const RELEASE: Settlement = Settlement::Release(Duration::ZERO);
 /// How many calls of one connection run at a time.
@@ -49,16 +50,16 @@ fn sort<T>(sends: impl IntoIterator<Item = (T, Destination, NewMessage)>) -> Vec
 }
 
 impl Store {
-    async fn run(&self, broker: &Broker) -> Result<Vec<Done>> {
+    async fn run(&self, caller: &Caller) -> Result<Vec<Done>> {
         Ok(match self {
             Self::Queues(commit) => {
-                broker.commit_borrowed(commit).await?.into_iter().map(Done::Sent).collect()
+                caller.commit_borrowed(commit).await?.into_iter().map(Done::Sent).collect()
             }
             Self::Topic(topic, messages) => {
-                broker.publish_batch(topic, messages.clone()).await?.map(Done::Published).collect()
+                caller.publish(topic, messages.clone()).await?.map(Done::Published).collect()
             }
             Self::Replies(address, messages) => {
-                broker.reply_batch(*address, messages.clone()).await?;
+                caller.reply(*address, messages.clone()).await?;
                 messages.iter().map(|_| Done::Plain).collect()
             }
         })
@@ -76,7 +77,7 @@ impl Store {
     }
 }
 
-/// What became of a send, by its place.
+/// What became of each send, by its place in the pipeline.
 #[derive(Default)]
 pub struct Sends {
     pub answered: Vec<(usize, Result<Done>)>,
@@ -85,13 +86,13 @@ pub struct Sends {
 }
 
 pub fn send(
-    broker: Broker,
+    caller: Caller,
     sends: impl Iterator<Item = (usize, Destination, NewMessage)>,
 ) -> impl Future<Output = Sends> + 'static {
     let stores = sort(sends);
     async move {
         let is_alone = matches!(&stores[..], [(_, places)] if places.len() == 1);
-        let results = run_all(stores.iter().map(|(store, _)| store.run(&broker)).collect()).await;
+        let results = run_all(stores.iter().map(|(store, _)| store.run(&caller)).collect()).await;
         let mut sends = Sends::default();
         for ((store, places), result) in stores.into_iter().zip(results) {
             let is_unknown =
@@ -206,11 +207,14 @@ impl Atomic {
         Ok(Self { store: stores.pop(), settlements, replies })
     }
 
-    pub async fn run(self, broker: Broker) -> Result<()> {
-        if let Some(store) = self.store {
-            store.run(&broker).await?;
+    pub async fn run(self, caller: Caller, broker: Broker) -> Result<()> {
+        if !self.replies.is_empty() {
+            caller.require(Right::Send)?;
         }
-        for (_, outcome) in self.settlements.run(broker.clone()).await {
+        if let Some(store) = self.store {
+            store.run(&caller).await?;
+        }
+        for (_, outcome) in self.settlements.run(broker).await {
             if outcome? != Outcome::Ok {
                 let message = "the group was moved or deleted, so this transaction's messages \
                                are no longer held";
@@ -219,7 +223,7 @@ impl Atomic {
         }
         for replies in self.replies {
             // The transaction has taken effect, and an error would say otherwise.
-            let _ = replies.run(&broker).await;
+            let _ = replies.run(&caller).await;
         }
         Ok(())
     }

@@ -10,10 +10,11 @@ use std::time::Duration;
 use millpond::{Error, ErrorCode};
 use millpond_core::time::Friendly;
 use tokio::time::{Instant, Sleep, sleep_until, timeout};
-use tokio_util::sync::CancellationToken;
 
 use super::{Hub, Output, Protocol, Pulse, Session, Wire};
-use crate::connection::LINGER;
+use crate::limits::{FREE_BYTES, Hold, too_slow};
+use crate::peers::Peer;
+use crate::stream::LINGER;
 
 pub const LOGIN_PATIENCE: Duration = Duration::from_mins(2);
 /// A client that leaves this much of its answers unread is not read from. Deliveries do not count,
@@ -21,8 +22,11 @@ pub const LOGIN_PATIENCE: Duration = Duration::from_mins(2);
 const UNREAD_ANSWER_BYTES: usize = 256 << 10;
 /// Reads start small, so that an idle connection takes little, and grow while they come back full.
 const READ_BYTES: std::ops::RangeInclusive<usize> = 1 << 10..=256 << 10;
+/// More than any login takes.
+const MOST_BEFORE_LOGIN: usize = 256 << 10;
 
 struct Connection {
+    peer: Arc<Peer>,
     wire: Box<dyn Wire>,
     protocol: Box<dyn Protocol>,
     session: Session,
@@ -38,20 +42,26 @@ struct Connection {
     farewell: Option<Error>,
     opened_at: Instant,
     heard_at: Instant,
+    /// Or had a beat fall due.
     wrote_at: Instant,
+    drained_at: Instant,
+    in_flight: Hold,
+    /// Since when a frame that counts as in flight has been coming.
+    frame_began_at: Option<Instant>,
 }
 
 /// `input` is what has been read since `opened_at`.
 pub async fn serve(
     hub: Arc<Hub>,
+    peer: Arc<Peer>,
     (wire, input, opened_at): (Box<dyn Wire>, Vec<u8>, Instant),
     protocol: Box<dyn Protocol>,
-    stopping: CancellationToken,
 ) {
     let mut connection = Connection {
+        peer: peer.clone(),
         wire,
         protocol,
-        session: Session::new(hub),
+        session: Session::new(hub, peer.as_nobody()),
         input,
         taken: 0,
         read_bytes: *READ_BYTES.start(),
@@ -63,19 +73,29 @@ pub async fn serve(
         opened_at,
         heard_at: opened_at,
         wrote_at: opened_at,
+        drained_at: opened_at,
+        in_flight: peer.gate.bytes.hold(),
+        frame_began_at: None,
     };
-    let (mut stop, mut timer) = (pin!(stopping.cancelled()), pin!(sleep_until(opened_at)));
+    let (mut stop, mut timer) = (pin!(peer.stopping.cancelled()), pin!(sleep_until(opened_at)));
     let mut was_stopped = false;
     let running = poll_fn(|cx| {
         if connection.session.is_reading() && stop.as_mut().poll(cx).is_ready() {
             was_stopped = true;
-            let message = "the server is stopping; connect again";
-            connection.end(Error::new(ErrorCode::Unavailable, message));
+            connection.end(match peer.is_revoked() {
+                true => Error::new(
+                    ErrorCode::Unauthorized,
+                    "this login was changed or removed; connect again",
+                ),
+                false => {
+                    Error::new(ErrorCode::Unavailable, "the server is stopping; connect again")
+                }
+            });
         }
         connection.poll(cx, timer.as_mut())
     });
     running.await;
-    Box::pin(connection.close(!was_stopped, &stopping)).await;
+    Box::pin(connection.close(!was_stopped)).await;
 }
 
 impl Connection {
@@ -91,6 +111,7 @@ impl Connection {
             self.session.ledger.deliver(cx, &*self.protocol, &mut self.output, now);
             let deadline = [self.session.poll_renewal(cx, now), self.check_pulse(now)];
             self.write(cx, now);
+            let deadline = deadline.into_iter().chain([self.check_flight(now)]);
             let has_more = self.session.note_written(&self.output)
                 || (self.is_paused && self.has_room())
                 || self.session.is_over();
@@ -100,7 +121,7 @@ impl Connection {
                 return Poll::Pending;
             }
             // A timer that is early only costs a look, which is cheaper than moving it each time.
-            let Some(deadline) = deadline.into_iter().flatten().min() else { return Poll::Pending };
+            let Some(deadline) = deadline.flatten().min() else { return Poll::Pending };
             if timer.deadline() <= now || deadline < timer.deadline() {
                 timer.as_mut().reset(deadline);
             }
@@ -116,7 +137,7 @@ impl Connection {
 
     fn read(&mut self, cx: &mut Context, now: Instant) {
         if std::mem::take(&mut self.is_paused) {
-            self.heard_at = now;
+            (self.heard_at, self.frame_began_at) = (now, None);
         }
         while self.session.is_reading() {
             if !self.has_room() {
@@ -125,11 +146,20 @@ impl Connection {
             }
             let taken = self.protocol.read(&self.input[self.taken..], &mut self.session);
             self.taken += taken;
-            if taken > 0 || !self.session.is_reading() {
+            if taken > 0 {
+                self.frame_began_at = None;
                 continue;
+            } else if let Err(refusal) = self.check_room_to_read() {
+                self.end(refusal);
+            }
+            if !self.session.is_reading() {
+                return;
             }
             self.make_room();
             match self.wire.poll_read(cx, &mut self.input) {
+                Poll::Pending if self.wire.kept_bytes() > FREE_BYTES => {
+                    return self.check_room_to_read().unwrap_or_else(|refusal| self.end(refusal));
+                }
                 Poll::Pending => return,
                 Poll::Ready(Ok(count @ 1..)) => {
                     self.heard_at = now;
@@ -146,6 +176,50 @@ impl Connection {
                 )),
             }
         }
+    }
+
+    /// The size of the frame that is on its way in.
+    fn partial_bytes(&self) -> usize {
+        self.input.len() - self.taken + self.wire.kept_bytes()
+    }
+
+    fn count_in_flight(&mut self) {
+        let incoming =
+            self.partial_bytes() + self.protocol.kept_bytes() + self.session.order_bytes();
+        self.in_flight.set((incoming + self.output.len()).saturating_sub(FREE_BYTES));
+    }
+
+    /// Orders drain by themselves, but part of a frame or of a transaction can only grow.
+    fn check_room_to_read(&mut self) -> Result<(), Error> {
+        self.count_in_flight();
+        let (partial, bytes) = (self.partial_bytes(), &self.peer.gate.bytes);
+        if partial > MOST_BEFORE_LOGIN && !self.protocol.is_logged_in() {
+            Err(Error::invalid("too much has come before the login; send that first, by itself"))
+        } else if partial + self.protocol.kept_bytes() > FREE_BYTES && !bytes.has_room_for(0) {
+            Err(bytes.refuse())
+        } else {
+            Ok(())
+        }
+    }
+
+    /// Gives up on a client that is slow with a large frame, or that leaves much unread while the server
+    /// has no room. Returns when to look again.
+    fn check_flight(&mut self, now: Instant) -> Option<Instant> {
+        self.count_in_flight();
+        if !self.session.is_reading() {
+            return None;
+        }
+        let (partial, gate) = (self.partial_bytes(), &self.peer.gate);
+        let patience = gate.limits.slow_client_timeout;
+        let sending = (partial > FREE_BYTES && !self.is_paused)
+            .then(|| *self.frame_began_at.get_or_insert(now) + gate.limits.time_to_send(partial));
+        let reading = (self.output.len() > FREE_BYTES)
+            .then(|| if gate.bytes.has_room_for(1) { now } else { self.drained_at } + patience);
+        let deadline = sending.into_iter().chain(reading).min()?;
+        if deadline <= now {
+            self.end(too_slow());
+        }
+        Some(deadline).filter(|deadline| *deadline > now)
     }
 
     fn make_room(&mut self) {
@@ -179,7 +253,7 @@ impl Connection {
             self.output.discard();
         }
         if self.output.written() > before {
-            self.wrote_at = now;
+            (self.wrote_at, self.drained_at) = (now, now);
         }
         self.answer_bytes = self.answer_bytes.min(self.output.len());
     }
@@ -211,7 +285,7 @@ impl Connection {
         self.session.stop();
     }
 
-    async fn close(mut self, was_dropped: bool, stopping: &CancellationToken) {
+    async fn close(mut self, was_dropped: bool) {
         self.session.give_back(false, was_dropped, self.output.written()).await;
         if let Some(why) = self.farewell.take() {
             self.output.frame(|out| self.protocol.say_farewell(&why, out));
@@ -226,15 +300,8 @@ impl Connection {
         }
         self.session.give_back(true, was_dropped, self.output.written()).await;
         // Its inboxes end here.
-        drop((self.session, self.protocol));
-        let mut wire = self.wire;
-        let _ = timeout(LINGER, poll_fn(|cx| wire.poll_shutdown(cx))).await;
-        let mut sink = Vec::with_capacity(16 << 10);
-        let drain = async {
-            while let Ok(1..) = poll_fn(|cx| wire.poll_read(cx, &mut sink)).await {
-                sink.clear();
-            }
-        };
-        stopping.run_until_cancelled(timeout(LINGER, drain)).await;
+        drop((self.session, self.protocol, self.input, self.output, self.in_flight));
+        let _ = timeout(LINGER, poll_fn(|cx| self.wire.poll_close(cx))).await;
+        self.wire.into_stream().linger(&self.peer).await;
     }
 }

@@ -20,6 +20,7 @@ use super::feed::Outlet;
 use super::mailbox::Mailbox;
 use super::source::{Lease, Source};
 use super::{Claim, Hub, Mode, Output, Parcel, Protocol, Subscribe, Unsubscribe};
+use crate::limits::Hold;
 
 const MOST_SUBSCRIPTIONS: usize = 1000;
 /// A lease is renewed after one part in this of its length.
@@ -53,6 +54,8 @@ struct Subscription {
     /// Its deliveries that a verdict on another can remove: all for [`Mode::Cumulative`], and the
     /// lost ones for [`Mode::Individual`].
     linked: BTreeSet<u64>,
+    /// Among the server's waiting receivers.
+    _place: Hold,
 }
 
 pub struct Held {
@@ -84,10 +87,17 @@ impl Ledger {
         Ok(())
     }
 
-    pub fn subscribe(&mut self, hub: &Arc<Hub>, terms: Subscribe, source: Arc<Source>) {
+    pub fn subscribe(
+        &mut self,
+        hub: &Arc<Hub>,
+        terms: Subscribe,
+        source: Arc<Source>,
+        _place: Hold,
+    ) {
         let outlet = Outlet::open(hub, source.clone(), self.mailbox.clone());
         let (number, freed, linked) = (outlet.number, terms.prefetch, BTreeSet::new());
-        let subscription = Subscription { terms, source, outlet: Some(outlet), freed, linked };
+        let subscription =
+            Subscription { terms, source, outlet: Some(outlet), freed, linked, _place };
         self.subscriptions.insert(number, subscription);
         self.changed.insert(number);
     }

@@ -40,7 +40,8 @@ pub use wire::{Output, Wire};
 
 /// What the connections of one server share.
 pub struct Hub {
-    pub broker: Broker,
+    /// Only for feeds and leases, whose subscriptions were allowed when they were opened.
+    broker: Broker,
     feeds: feed::Feeds,
     tasks: TaskTracker,
 }
@@ -77,6 +78,11 @@ pub trait Protocol: Send {
     fn say_farewell(&self, error: &Error, out: &mut Vec<u8>);
 
     fn is_logged_in(&self) -> bool;
+
+    /// The size of the frames that it keeps for later.
+    fn kept_bytes(&self) -> usize {
+        0
+    }
 
     fn pulse(&self) -> Pulse {
         Pulse::default()

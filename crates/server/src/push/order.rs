@@ -4,8 +4,11 @@ use millpond::{NewMessage, Sent};
 use millpond_core::Settlement;
 
 use super::{Destination, Target};
+use crate::access::{Credentials, Fallback};
 
 pub enum Order {
+    /// Nothing more is read until it is answered.
+    LogIn(Option<Credentials>, Fallback),
     Send(Destination, NewMessage),
     Settle(Verdict),
     /// Extends the lease of the delivery with this number.

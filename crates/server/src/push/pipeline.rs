@@ -57,6 +57,10 @@ impl Pipeline {
         self.entries.is_empty()
     }
 
+    pub fn bytes(&self) -> usize {
+        self.bytes
+    }
+
     pub fn has_room(&self) -> bool {
         self.entries.len() < MOST_ORDERS && self.bytes < MOST_BYTES
     }

@@ -16,6 +16,8 @@ use super::ledger::{Held, Ledger};
 use super::pipeline::{Batch, Pipeline};
 use super::source::Source;
 use super::{Claim, Done, Hub, Order, Output, Subscribe, Transaction, Unsubscribe, Verdict};
+use crate::access::Caller;
+use crate::limits::{FREE_BYTES, Hold};
 
 /// The `last_error` of a message whose subscriber left without a word.
 const DROPPED: &str = "connection dropped";
@@ -24,6 +26,9 @@ type Outcomes = Vec<(u64, Result<Outcome>)>;
 
 pub struct Session {
     hub: Arc<Hub>,
+    /// Nobody, until the login.
+    caller: Caller,
+    is_logging_in: bool,
     pipeline: Pipeline,
     pub(super) ledger: Ledger,
     batch: Option<BoxFuture<'static, Finished>>,
@@ -38,7 +43,8 @@ enum Finished {
     Sends(calls::Sends),
     /// The place of each verdict and whether it was late, and outcomes by index into those.
     Verdicts(Vec<(usize, bool)>, Outcomes),
-    Opened(Box<Subscribe>, Source),
+    LoggedIn(Result<Caller>),
+    Opened(Box<Subscribe>, Source, Hold),
     /// The deliveries that it settled.
     Committed(BTreeSet<u64>),
     Other(Result<Done>),
@@ -50,10 +56,16 @@ impl Session {
         &self.hub
     }
 
+    pub fn caller(&self) -> &Caller {
+        &self.caller
+    }
+
     /// `bytes` is the size of the frames that it came from.
     pub fn order(&mut self, order: Order, bytes: usize) {
-        if let Order::Leave = order {
-            self.stop();
+        match order {
+            Order::LogIn(..) => self.is_logging_in = true,
+            Order::Leave => self.stop(),
+            _ => {}
         }
         self.pipeline.push(order, bytes, true);
     }
@@ -72,10 +84,20 @@ impl Session {
 
 /// What the connection calls.
 impl Session {
-    pub(super) fn new(hub: Arc<Hub>) -> Self {
+    pub(super) fn new(hub: Arc<Hub>, caller: Caller) -> Self {
         let (pipeline, ledger) = Default::default();
         let (batch, renewal) = (None, None);
-        Self { hub, pipeline, ledger, batch, renewal, is_reading: true, is_delivering: true }
+        Self {
+            hub,
+            caller,
+            is_logging_in: false,
+            pipeline,
+            ledger,
+            batch,
+            renewal,
+            is_reading: true,
+            is_delivering: true,
+        }
     }
 
     pub(super) fn is_reading(&self) -> bool {
@@ -83,7 +105,13 @@ impl Session {
     }
 
     pub(super) fn has_room(&self) -> bool {
-        self.pipeline.has_room()
+        let is_crowded =
+            || self.pipeline.bytes() > FREE_BYTES && !self.caller.peer.gate.bytes.has_room_for(1);
+        !self.is_logging_in && self.pipeline.has_room() && !is_crowded()
+    }
+
+    pub(super) fn order_bytes(&self) -> usize {
+        self.pipeline.bytes()
     }
 
     pub(super) fn is_over(&self) -> bool {
@@ -163,12 +191,15 @@ impl Session {
     fn begin(&mut self, batch: Batch) -> Result<BoxFuture<'static, Finished>> {
         let broker = self.hub.broker.clone();
         Ok(match batch {
-            Batch::Sends => {
-                calls::send(broker, self.pipeline.take_sends()).map(Finished::Sends).boxed()
-            }
+            Batch::Sends => calls::send(self.caller.clone(), self.pipeline.take_sends())
+                .map(Finished::Sends)
+                .boxed(),
             Batch::Verdicts(verdicts) => {
                 let (places, settlements) = self.judge(verdicts);
                 settlements.run(broker).map(|all| Finished::Verdicts(places, all)).boxed()
+            }
+            Batch::Other(Order::LogIn(given, fallback)) => {
+                self.caller.peer.clone().log_in(given, fallback).map(Finished::LoggedIn).boxed()
             }
             Batch::Other(Order::Touch(number)) => self.touch(number),
             Batch::Other(Order::Commit(transaction)) => self.commit(transaction)?,
@@ -198,8 +229,12 @@ impl Session {
                 return answers
                     .for_each(|((place, _), result)| self.pipeline.answer(place, result));
             }
-            Finished::Opened(terms, source) => {
-                self.ledger.subscribe(&self.hub, *terms, source.into());
+            Finished::LoggedIn(caller) => {
+                self.is_logging_in = false;
+                caller.map(|caller| self.caller = caller).map(|()| Done::Plain)
+            }
+            Finished::Opened(terms, source, place) => {
+                self.ledger.subscribe(&self.hub, *terms, source.into(), place);
                 if !self.is_delivering {
                     self.ledger.stop_deliveries();
                 }
@@ -263,7 +298,8 @@ impl Session {
                     .extend(lease.map(|it| (held.source.clone(), it.receipt.clone(), how.clone())));
             }
         }
-        let running = Atomic::new(transaction.sends, leases)?.run(self.hub.broker.clone());
+        let running = Atomic::new(transaction.sends, leases)?
+            .run(self.caller.clone(), self.hub.broker.clone());
         let finished = |result| match result {
             Ok(()) => Finished::Committed(covered),
             Err(error) => Finished::Other(Err(error)),
@@ -273,10 +309,14 @@ impl Session {
 
     fn subscribe(&mut self, terms: Box<Subscribe>) -> Result<BoxFuture<'static, Finished>> {
         self.ledger.check_room_for(&terms.name)?;
-        let broker = self.hub.broker.clone();
+        let (caller, gate) = (self.caller.clone(), &self.caller.peer.gate);
+        if !gate.bytes.has_room_for(1) {
+            return Err(gate.bytes.refuse());
+        }
+        let place = gate.receivers.take(1)?;
         Ok(Box::pin(async move {
-            match Source::open(&broker, terms.target.clone()).await {
-                Ok(source) => Finished::Opened(terms, source),
+            match Source::open(&caller, terms.target.clone()).await {
+                Ok(source) => Finished::Opened(terms, source, place),
                 Err(error) => Finished::Other(Err(error)),
             }
         }))
@@ -284,12 +324,12 @@ impl Session {
 
     fn unsubscribe(&mut self, which: Unsubscribe) -> Result<BoxFuture<'static, Finished>> {
         let (source, releases) = self.ledger.unsubscribe(&which)?;
-        let broker = self.hub.broker.clone();
+        let (broker, caller) = (self.hub.broker.clone(), self.caller.clone());
         let unsubscribing = async move {
-            first_error(releases.run(broker.clone()).await)?;
+            first_error(releases.run(broker).await)?;
             if let (Unsubscribe::ForGood(_), Source::Group { topic, group, .. }) = (which, &*source)
             {
-                broker.delete_group(topic, group).await?;
+                caller.delete_group(topic, group).await?;
             }
             Ok(Done::Plain)
         };

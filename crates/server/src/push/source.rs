@@ -5,14 +5,15 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use millpond::{
-    Broker, Claims, Commit, Delivery, ErrorCode, Event, Events, Inbox, NewMessage, Outcome, Poll,
-    Receive, Result, RetentionChange, Seek, Timestamp,
+    Broker, Claims, Delivery, ErrorCode, Event, Events, Inbox, Outcome, Poll, Receive, Result,
+    RetentionChange, Seek, Timestamp,
 };
 use millpond_core::Settlement;
 use millpond_core::check::{MAX_WAIT, pairs_bytes};
 use millpond_core::reply::Reply;
 
 use super::calls::RELEASE;
+use crate::access::{Caller, Right};
 
 /// For a group, and in place of a lease that never lapses. Since leases are renewed, this is only
 /// how long a message stays out after its server has died.
@@ -106,26 +107,19 @@ pub struct Lease {
 }
 
 impl Source {
-    /// Creates what is missing. Nothing that is published from now on is missed.
-    pub async fn open(broker: &Broker, target: Target) -> Result<Self> {
+    /// Checks that the caller may, and creates what is missing. Nothing that is published from now on is missed.
+    pub async fn open(caller: &Caller, target: Target) -> Result<Self> {
         match target {
-            Target::Queue(queue) => {
-                let first_use = Commit::new().send_batch(&queue, Vec::<NewMessage>::new());
-                if let Err(refusal) = broker.commit(first_use).await {
-                    // One that is closed to sends can still be drained.
-                    broker.queue(&queue).await.map_err(|_| refusal)?;
-                }
-                Ok(Self::Queue(queue))
-            }
+            Target::Queue(queue) => caller.open_queue(&queue).await.map(|()| Self::Queue(queue)),
             Target::Topic { topic, from } => {
-                Ok(Self::Topic { start: locate(broker, &topic, from).await?, topic })
+                Ok(Self::Topic { start: locate(caller, &topic, from).await?, topic })
             }
             Target::Group { topic, group, from } => {
                 let at = match from {
                     Start::At(place) => place,
-                    Start::Last => Seek::Offset(locate(broker, &topic, from).await?),
+                    Start::Last => Seek::Offset(locate(caller, &topic, from).await?),
                 };
-                broker.start_group(&topic, &group, at).await?;
+                caller.start_group(&topic, &group, at).await?;
                 let restart = if at == Seek::Start { at } else { Seek::End };
                 Ok(Self::Group { topic, group, restart })
             }
@@ -166,8 +160,17 @@ impl Source {
             }
             Self::Topic { topic, start } => {
                 if reading.is_gone {
-                    let next = Some(locate(broker, topic, Start::At(Seek::Start)).await?);
-                    *reading = Reading { next, ..Reading::default() };
+                    match broker.topic(topic).await {
+                        Ok(again) => {
+                            *reading =
+                                Reading { next: Some(again.start_offset), ..Reading::default() }
+                        }
+                        Err(error) if error.code() == ErrorCode::NotFound => {
+                            broker.configure_topic(topic, RetentionChange::new()).await?;
+                            return Ok(Vec::new());
+                        }
+                        Err(error) => return Err(error),
+                    }
                 }
                 let from = Seek::Offset(reading.next.unwrap_or(*start));
                 let events = match broker.read(topic, from, poll).await {
@@ -232,15 +235,16 @@ impl Source {
 }
 
 /// The offset that `from` stands for. This is a use of the topic, so it creates it.
-async fn locate(broker: &Broker, topic: &str, from: Start) -> Result<u64> {
+async fn locate(caller: &Caller, topic: &str, from: Start) -> Result<u64> {
     let place = match from {
         Start::At(place) => place,
         Start::Last => Seek::End,
     };
-    let read = || broker.read(topic, place, Poll::new().max(1));
+    let read = || caller.read(topic, place, Poll::new().max(1));
     let events = match read().await {
         Err(error) if error.code() == ErrorCode::NotFound => {
-            broker.configure_topic(topic, RetentionChange::new()).await?;
+            caller.require(Right::Receive).map_err(|_| error)?;
+            caller.create_topic(topic).await?;
             read().await?
         }
         events => events?,

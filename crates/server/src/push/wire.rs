@@ -6,7 +6,8 @@ use std::pin::{Pin, pin};
 use std::task::{Context, Poll, ready};
 
 use tokio::io::{AsyncReadExt, AsyncWrite};
-use tokio::net::TcpStream;
+
+use crate::stream::Stream;
 
 /// An empty buffer that is larger than this is given back.
 const KEPT_BYTES: usize = 256 << 10;
@@ -19,11 +20,20 @@ pub trait Wire: Send {
     /// Ready once all is written.
     fn poll_write(&mut self, cx: &mut Context, output: &mut Output) -> Poll<io::Result<()>>;
 
+    /// How much has come that it has not handed over.
+    fn kept_bytes(&self) -> usize {
+        0
+    }
+
     /// Says that nothing more will be written.
-    fn poll_shutdown(&mut self, cx: &mut Context) -> Poll<io::Result<()>>;
+    fn poll_close(&mut self, _: &mut Context) -> Poll<()> {
+        Poll::Ready(())
+    }
+
+    fn into_stream(self: Box<Self>) -> Stream;
 }
 
-impl Wire for TcpStream {
+impl Wire for Stream {
     fn poll_read(&mut self, cx: &mut Context, input: &mut Vec<u8>) -> Poll<io::Result<usize>> {
         pin!(self.read_buf(input)).poll(cx)
     }
@@ -35,11 +45,12 @@ impl Wire for TcpStream {
                 count => output.advance(count),
             }
         }
-        Poll::Ready(Ok(()))
+        // TLS may have kept some back.
+        Pin::new(self).poll_flush(cx)
     }
 
-    fn poll_shutdown(&mut self, cx: &mut Context) -> Poll<io::Result<()>> {
-        AsyncWrite::poll_shutdown(Pin::new(self), cx)
+    fn into_stream(self: Box<Self>) -> Stream {
+        *self
     }
 }
 

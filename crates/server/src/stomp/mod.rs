@@ -12,6 +12,7 @@ use std::fmt;
 
 use millpond::{Error, Result};
 
+use crate::access::{Credentials, Fallback};
 use crate::push::{self, Done, Mode, Order, Parcel, Protocol, Pulse, Session, headers};
 use frame::{Fault, Frame, Read, Reader};
 use write::Writer;
@@ -41,6 +42,9 @@ pub struct Stomp {
     reader: Reader,
     version: Version,
     is_connected: bool,
+    /// Those of a WebSocket's request, for a CONNECT that has none.
+    credentials: Option<Credentials>,
+    fallback: Fallback,
     pulse: Pulse,
     client_id: Option<String>,
     /// Begins each `ack` header. It is random, so that an ACK from before a client connected again
@@ -60,11 +64,13 @@ enum Ticket {
 }
 
 impl Stomp {
-    pub fn new() -> Box<Self> {
+    pub fn new(credentials: Option<Credentials>, fallback: Fallback) -> Box<Self> {
         Box::new(Self {
             reader: Reader::default(),
             version: Version::V1_0,
             is_connected: false,
+            credentials,
+            fallback,
             pulse: Pulse::default(),
             client_id: None,
             ack_prefix: format!("{:012x}-", push::random() >> 80),
@@ -78,7 +84,11 @@ impl Stomp {
         let receipt = frame.get("receipt").map(String::from);
         if !self.is_connected {
             return match self.connect(frame) {
-                Ok(beats) => self.confirm(Ticket::Connected(beats), bytes, session),
+                Ok(beats) => {
+                    let given = Credentials::of(frame.get("login"), frame.get("passcode"));
+                    let login = Order::LogIn(given.or(self.credentials.take()), self.fallback);
+                    self.give(login, bytes, Ticket::Connected(beats), session)
+                }
                 Err(error) => self.refuse(Fault(error, receipt), session),
             };
         }
@@ -121,7 +131,7 @@ impl Protocol for Stomp {
     fn read(&mut self, input: &[u8], session: &mut Session) -> usize {
         // Until CONNECT has settled the version, values stand as they are.
         let (version, most_body) = match self.is_connected {
-            true => (self.version, session.hub().broker.max_message_size()),
+            true => (self.version, session.caller().max_message_size()),
             false => (Version::V1_1, frame::HEAD_BYTES),
         };
         match self.reader.read(input, version, most_body) {
@@ -140,7 +150,8 @@ impl Protocol for Stomp {
 
     fn answer(&mut self, result: Result<Done>, out: &mut Vec<u8>) -> bool {
         match (self.tickets.pop_front().expect("each order has a ticket"), &result) {
-            (Ticket::Connected(beats), _) => {
+            (Ticket::Connected(_), Err(error)) => self.write_error(error, None, out),
+            (Ticket::Connected(beats), Ok(_)) => {
                 // Nothing in it is escaped.
                 Writer::new(out, Version::V1_0, b"CONNECTED\n")
                     .header("version", self.version.name())
@@ -180,6 +191,10 @@ impl Protocol for Stomp {
 
     fn is_logged_in(&self) -> bool {
         self.is_connected
+    }
+
+    fn kept_bytes(&self) -> usize {
+        self.transactions.bytes()
     }
 
     fn pulse(&self) -> Pulse {

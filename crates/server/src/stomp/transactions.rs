@@ -10,6 +10,8 @@ use crate::push::Transaction;
 const MOST_OPEN: usize = 64;
 /// A batch of bodies, and room for their headers.
 const MOST_BYTES: usize = MAX_BATCH_BYTES + (4 << 20);
+/// About what a message takes in memory beside its frame's bytes.
+const FRAME_OVERHEAD: usize = 256;
 
 /// Together they hold no more than one commit can take.
 #[derive(Default)]
@@ -21,6 +23,10 @@ pub struct Transactions {
 }
 
 impl Transactions {
+    pub fn bytes(&self) -> usize {
+        self.bytes + self.frames * FRAME_OVERHEAD
+    }
+
     pub fn begin(&mut self, name: &str) -> Result<()> {
         if self.open.contains_key(name) {
             let message = format!("transaction {} is open; COMMIT or ABORT it first", quote(name));

@@ -2,6 +2,7 @@
 
 use std::io::{self, ErrorKind};
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::task::{Context, Poll, ready};
 
 use axum::body::Body;
@@ -11,22 +12,30 @@ use axum::http::header::SEC_WEBSOCKET_PROTOCOL;
 use axum::response::Response;
 use futures_util::{SinkExt, StreamExt};
 use millpond::{Error, Result};
-use tokio::net::TcpStream;
 use tokio::time::Instant;
 use tokio_tungstenite::WebSocketStream;
 use tokio_tungstenite::tungstenite::handshake::server::create_response_with_body;
 use tokio_tungstenite::tungstenite::protocol::{Role, WebSocketConfig};
 use tokio_tungstenite::tungstenite::{self, Message};
-use tokio_util::sync::CancellationToken;
 
 use super::Stomp;
 use super::frame::HEAD_BYTES;
+use crate::access::{Credentials, Fallback};
+use crate::peers::Peer;
 use crate::push::{self, Hub, Output, Wire};
+use crate::stream::Stream;
 
 pub const PATH: &str = "/ws";
 const SUBPROTOCOLS: [&str; 3] = ["v12.stomp", "v11.stomp", "v10.stomp"];
 /// Each connection has one, idle or not.
 const READ_BUFFER_BYTES: usize = 4 << 10;
+const PING_HEAD_BYTES: usize = 6;
+
+/// What the request has left for the login.
+pub struct Upgrade {
+    pub credentials: Option<Credentials>,
+    pub fallback: Fallback,
+}
 
 /// The answer to a request to upgrade.
 pub fn accept(request: &Request) -> Result<Response> {
@@ -44,34 +53,44 @@ pub fn accept(request: &Request) -> Result<Response> {
 }
 
 /// `read` is what came after the request.
-pub async fn serve(hub: Arc<Hub>, stream: TcpStream, read: Vec<u8>, stopping: CancellationToken) {
-    crate::port::keep_alive(&stream);
+pub async fn serve(
+    hub: Arc<Hub>,
+    peer: Arc<Peer>,
+    stream: Stream,
+    read: Vec<u8>,
+    upgrade: Upgrade,
+) {
     // A message is read whole, and may hold several frames.
-    let most = Some((hub.broker.max_message_size() + HEAD_BYTES).max(16 << 20));
+    let most = Some((peer.as_nobody().max_message_size() + HEAD_BYTES).max(16 << 20));
     let config = WebSocketConfig::default()
         .read_buffer_size(READ_BUFFER_BYTES)
         .max_message_size(most)
         .max_frame_size(most);
     let socket =
         WebSocketStream::from_partially_read(stream, read, Role::Server, Some(config)).await;
-    let wire = Box::new(WebSocket { socket, needs_flush: false, is_shut: false });
-    push::serve(hub, (wire, Vec::new(), Instant::now()), Stomp::new(), stopping).await;
+    let wire = Box::new(WebSocket { socket, needs_flush: false });
+    let protocol = Stomp::new(upgrade.credentials, upgrade.fallback);
+    push::serve(hub, peer, (wire, Vec::new(), Instant::now()), protocol).await;
 }
 
 struct WebSocket {
-    socket: WebSocketStream<TcpStream>,
+    socket: WebSocketStream<Stream>,
     needs_flush: bool,
-    is_shut: bool,
 }
 
 impl Wire for WebSocket {
     fn poll_read(&mut self, cx: &mut Context, input: &mut Vec<u8>) -> Poll<io::Result<usize>> {
-        if self.is_shut {
-            // This is only to drain it, and it may be in the middle of a message that was refused.
-            return self.socket.get_mut().poll_read(cx, input);
-        }
         loop {
-            let bytes = match ready!(self.socket.poll_next_unpin(cx)) {
+            let next = ready!(self.socket.poll_next_unpin(cx));
+            let kept = match &next {
+                // It can come between the pieces of a message.
+                Some(Ok(ping @ (Message::Ping(_) | Message::Pong(_)))) => {
+                    self.kept_bytes().saturating_sub(PING_HEAD_BYTES + ping.len())
+                }
+                _ => 0,
+            };
+            self.socket.get_ref().traffic.bytes_read.store(kept, Relaxed);
+            let bytes = match next {
                 Some(Ok(message @ (Message::Text(_) | Message::Binary(_)))) => message.into_data(),
                 Some(Err(
                     fault @ (tungstenite::Error::Capacity(_) | tungstenite::Error::Utf8(_)),
@@ -114,10 +133,16 @@ impl Wire for WebSocket {
         Poll::Ready(Ok(()))
     }
 
-    fn poll_shutdown(&mut self, cx: &mut Context) -> Poll<io::Result<()>> {
+    fn kept_bytes(&self) -> usize {
+        self.socket.get_ref().traffic.bytes_read.load(Relaxed)
+    }
+
+    fn poll_close(&mut self, cx: &mut Context) -> Poll<()> {
         // It fails if the client was first to close.
-        let _ = ready!(self.socket.poll_close_unpin(cx));
-        self.is_shut = true;
-        self.socket.get_mut().poll_shutdown(cx)
+        self.socket.poll_close_unpin(cx).map(drop)
+    }
+
+    fn into_stream(self: Box<Self>) -> Stream {
+        self.socket.into_inner()
     }
 }

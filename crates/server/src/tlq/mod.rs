@@ -4,11 +4,12 @@
 mod config;
 
 use axum::Json;
+use axum::body::HttpBody;
 use axum::extract::{DefaultBodyLimit, FromRequest, Request};
 use axum::http::header::ALLOW;
 use axum::http::{Method, StatusCode};
 use axum::response::{IntoResponse, Response};
-use millpond::{Broker, Claims, Delivery, Error, ErrorCode, Nack, Purge, Receive};
+use millpond::{Claims, Delivery, Error, ErrorCode, Nack, Purge, Receive};
 use millpond_core::Settlement;
 use millpond_core::check::MAX_BATCH;
 use millpond_core::json::fast::Out;
@@ -18,19 +19,19 @@ use uuid::Uuid;
 
 pub use config::Config;
 
+use crate::access::{Caller, Right};
 use crate::reply;
 
 pub const QUEUE: &str = "tlq";
 const TLQ_REQUEST_BYTES: usize = 2 << 20;
 
 pub(crate) struct App {
-    broker: Broker,
     max_body_bytes: usize,
 }
 
 /// Matched by hand, since with one request a job a router costs a tenth of the server's time.
 #[derive(Clone, Copy, PartialEq)]
-pub(crate) enum Route {
+pub enum Route {
     Hello,
     Stats,
     Add,
@@ -40,18 +41,19 @@ pub(crate) enum Route {
     Purge,
 }
 
+pub const ROUTES: [(&str, Route); 7] = [
+    ("/add", Route::Add),
+    ("/get", Route::Get),
+    ("/delete", Route::Delete),
+    ("/retry", Route::Retry),
+    ("/purge", Route::Purge),
+    ("/stats", Route::Stats),
+    ("/hello", Route::Hello),
+];
+
 impl Route {
-    pub fn of(path: &str) -> Option<Self> {
-        Some(match path {
-            "/hello" => Self::Hello,
-            "/stats" => Self::Stats,
-            "/add" => Self::Add,
-            "/get" => Self::Get,
-            "/delete" => Self::Delete,
-            "/retry" => Self::Retry,
-            "/purge" => Self::Purge,
-            _ => return None,
-        })
+    pub(crate) fn of(path: &str) -> Option<Self> {
+        ROUTES.into_iter().find_map(|(its, route)| (its == path).then_some(route))
     }
 }
 
@@ -79,11 +81,11 @@ fn too_large() -> Refusal {
 }
 
 impl App {
-    pub fn new(broker: Broker, config: &Config) -> Self {
-        Self { broker, max_body_bytes: config.max_body_bytes() }
+    pub fn new(config: &Config) -> Self {
+        Self { max_body_bytes: config.max_body_bytes() }
     }
 
-    pub async fn answer(&self, route: Route, request: Request) -> Response {
+    pub async fn answer(&self, route: Route, caller: &Caller, request: Request) -> Response {
         let is_read = matches!(route, Route::Hello | Route::Stats);
         match *request.method() {
             Method::GET | Method::HEAD if is_read => {}
@@ -96,29 +98,42 @@ impl App {
         let reply = async {
             match route {
                 Route::Hello => Ok(reply::json(&"Hello World")),
-                Route::Stats => stats(self).await,
-                Route::Add => add(self, self.read(request).await?).await,
-                Route::Get => receive(self, self.read(request).await?).await,
-                Route::Delete => settle(self, self.read(request).await?, Settlement::Ack).await,
+                Route::Stats => stats(caller).await,
+                Route::Add => add(self, caller, read(request).await?).await,
+                Route::Get => receive(caller, read(request).await?).await,
+                Route::Delete => settle(caller, read(request).await?, Settlement::Ack).await,
                 Route::Retry => {
                     let nack = Nack::new().error("retried by a TLQ client").dead(false);
-                    settle(self, self.read(request).await?, Settlement::Nack(nack)).await
+                    settle(caller, read(request).await?, Settlement::Nack(nack)).await
                 }
-                Route::Purge => purge(self).await,
+                Route::Purge => purge(caller).await,
             }
         };
         reply.await.into_response()
     }
 
-    async fn read<T: DeserializeOwned>(&self, mut request: Request) -> Result<T, Refusal> {
+    pub fn most_request_bytes(&self) -> usize {
         // JSON can spend six bytes on one.
-        let request_bytes = self.max_body_bytes.saturating_mul(6).saturating_add(1024);
-        if request_bytes > TLQ_REQUEST_BYTES {
-            DefaultBodyLimit::max(request_bytes).apply(&mut request);
-        }
-        let parsed = Json::from_request(request, &()).await;
-        Ok(parsed.map_err(|rejection| Refusal(rejection.status(), rejection.body_text()))?.0)
+        self.max_body_bytes.saturating_mul(6).saturating_add(1024).max(TLQ_REQUEST_BYTES)
     }
+}
+
+/// For a request that did not get as far as its route.
+pub(crate) fn refuse(error: Error) -> Response {
+    let text = match error.code() {
+        ErrorCode::TooLarge => "Failed to buffer the request body: length limit exceeded".into(),
+        _ => error.to_string(),
+    };
+    Refusal(reply::status_of(&error), text).into_response()
+}
+
+async fn read<T: DeserializeOwned>(mut request: Request) -> Result<T, Refusal> {
+    // It has passed our own limit.
+    if request.body().size_hint().lower() > TLQ_REQUEST_BYTES as u64 {
+        DefaultBodyLimit::disable().apply(&mut request);
+    }
+    let parsed = Json::from_request(request, &()).await;
+    Ok(parsed.map_err(|rejection| Refusal(rejection.status(), rejection.body_text()))?.0)
 }
 
 #[derive(Deserialize)]
@@ -163,17 +178,17 @@ struct Stats {
     dead: u64,
 }
 
-async fn stats(app: &App) -> Reply {
-    let counts = unless_missing(app.broker.queue(QUEUE).await.map(|queue| queue.counts))?;
+async fn stats(caller: &Caller) -> Reply {
+    let counts = unless_missing(caller.queue(QUEUE).await.map(|queue| queue.counts))?;
     let ready = counts.ready + counts.scheduled;
     Ok(reply::json(&Stats { ready, processing: counts.leased, dead: counts.dead }))
 }
 
-async fn add(app: &App, AddRequest { body }: AddRequest) -> Reply {
+async fn add(app: &App, caller: &Caller, AddRequest { body }: AddRequest) -> Reply {
     if body.len() > app.max_body_bytes {
         return Err(too_large());
     }
-    let sent = app.broker.send(QUEUE, body.as_str()).await?;
+    let sent = caller.send(QUEUE, body.as_str().into()).await?;
     let added =
         TlqMessage { id: &sent.id, body: &body, state: "Ready", lock_until: None, retry_count: 0 };
     let mut out = Out(Vec::with_capacity(added.size_hint()));
@@ -181,10 +196,10 @@ async fn add(app: &App, AddRequest { body }: AddRequest) -> Reply {
     Ok(reply::written(out.0))
 }
 
-async fn receive(app: &App, request: GetRequest) -> Reply {
+async fn receive(caller: &Caller, request: GetRequest) -> Reply {
     let deliveries = match request.count.unwrap_or(1).min(MAX_BATCH as u64) as usize {
-        0 => Vec::new(),
-        max => app.broker.receive(QUEUE, Receive::new().max(max)).await?,
+        0 => caller.require(Right::Receive).map(|()| Vec::new())?,
+        max => caller.receive(QUEUE, Receive::new().max(max)).await?,
     };
     let (mut messages, mut unfit) = (Vec::with_capacity(deliveries.len()), Vec::new());
     for delivery in &deliveries {
@@ -196,7 +211,9 @@ async fn receive(app: &App, request: GetRequest) -> Reply {
     if !unfit.is_empty() {
         // Only another protocol can have sent these. A TLQ client would fail on the whole reply.
         let why = "TLQ's clients need a lowercase UUID as the id, and UTF-8 as the body";
-        app.broker.nack(QUEUE, unfit, Nack::new().error(why).dead(true)).await?;
+        caller
+            .settle(QUEUE, unfit.into(), Settlement::Nack(Nack::new().error(why).dead(true)))
+            .await?;
     }
     let mut out =
         Out(Vec::with_capacity(2 + messages.iter().map(TlqMessage::size_hint).sum::<usize>()));
@@ -216,7 +233,11 @@ fn as_tlq(delivery: &Delivery) -> Option<TlqMessage<'_>> {
     })
 }
 
-async fn settle(app: &App, IdsRequest { mut ids }: IdsRequest, settlement: Settlement) -> Reply {
+async fn settle(
+    caller: &Caller,
+    IdsRequest { mut ids }: IdsRequest,
+    settlement: Settlement,
+) -> Reply {
     if ids.is_empty() {
         return Err(Refusal(StatusCode::BAD_REQUEST, "No message IDs provided".into()));
     }
@@ -227,13 +248,13 @@ async fn settle(app: &App, IdsRequest { mut ids }: IdsRequest, settlement: Settl
     while !ids.is_empty() {
         let rest = ids.split_off(ids.len().min(MAX_BATCH));
         let batch = Claims::Ids(std::mem::replace(&mut ids, rest));
-        app.broker.settle(QUEUE, batch, settlement.clone()).await?;
+        caller.settle(QUEUE, batch, settlement.clone()).await?;
     }
     Ok(reply::json(&"Success"))
 }
 
-async fn purge(app: &App) -> Reply {
-    unless_missing(app.broker.purge(QUEUE, Purge::All).await)?;
+async fn purge(caller: &Caller) -> Reply {
+    unless_missing(caller.purge(QUEUE, Purge::All).await)?;
     Ok(reply::json(&"Success"))
 }
 

@@ -10,6 +10,7 @@ use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 
 use super::frame::Frame;
 use super::{MOST_FAILED_LOGINS, ORIGIN, Ticket, Ttmp};
+use crate::access::{Credentials, Fallback};
 use crate::push::headers::Sending;
 use crate::push::{
     Claim, Destination, Mode, Order, Session, Subscribe, Target, Unsubscribe, Verdict, headers,
@@ -44,7 +45,7 @@ impl Ttmp {
             "HELP" => (Ticket::Help, None),
             "LOGOUT" if self.inbox.is_none() => plain(Order::Leave),
             "LOGOUT" => inbox().map(|_| plain(Order::Leave))?,
-            "LOGIN" => self.log_in(frame, session).map(|()| (Ticket::Login, None))?,
+            "LOGIN" => self.log_in(frame, session).map(|order| (Ticket::Login, Some(order)))?,
             "SEND" => plain(send(frame, inbox()?)?),
             "SUBSCRIBE" => plain(subscribe(frame, inbox()?)?),
             "UNSUBSCRIBE" => {
@@ -71,34 +72,47 @@ impl Ttmp {
         })
     }
 
-    fn log_in(&mut self, frame: &Frame, session: &Session) -> Result<()> {
+    fn log_in(&mut self, frame: &Frame, session: &Session) -> Result<Order> {
         if self.inbox.is_some() {
             return Err(Error::invalid("you are logged in already; type HELP for what comes next"));
         }
         if let Some(missing) =
             ["login", "passcode"].into_iter().find(|name| frame.get(name).is_none())
         {
-            self.failed_logins += 1;
-            let is_last = self.failed_logins == MOST_FAILED_LOGINS;
-            let first = if is_last { "that was the last try, so connect again, " } else { "" };
-            let message = format!("LOGIN needs `{missing}`; {first}{HOW_TO_LOG_IN}");
-            return Err(Error::new(ErrorCode::Forbidden, message));
+            let message = format!("LOGIN needs `{missing}`; {HOW_TO_LOG_IN}");
+            return Err(self.fail_login(Error::new(ErrorCode::Unauthorized, message)));
         }
         self.inbox = Some(session.hub().open_inbox());
-        Ok(())
+        let fallback = Some(session.caller().peer.fallback()).filter(|it| *it == Fallback::Local);
+        let [name, secret] = ["login", "passcode"].map(|name| frame.get(name).unwrap_or_default());
+        // Even empty ones are credentials, so that it is never anonymous.
+        let given = Credentials { name: name.trim().into(), secret: secret.into() };
+        Ok(Order::LogIn(Some(given), fallback.unwrap_or(Fallback::Nobody)))
+    }
+
+    pub(super) fn fail_login(&mut self, error: Error) -> Error {
+        self.failed_logins += 1;
+        match self.failed_logins {
+            MOST_FAILED_LOGINS => Error::new(
+                error.code(),
+                format!("{error}. That was the last try, so connect again"),
+            ),
+            _ => error,
+        }
     }
 
     /// The key is no credential, since `reply-to` shows it: it only has to be this connection's.
     fn check_session(&self, frame: &Frame) -> Result<&Arc<Inbox>> {
-        let forbidden = |message| Error::new(ErrorCode::Forbidden, message);
-        let inbox = self
-            .inbox
-            .as_ref()
-            .ok_or_else(|| forbidden(format!("log in first: {HOW_TO_LOG_IN}")))?;
+        let forbidden = |message: &str| Error::new(ErrorCode::Forbidden, message);
+        let not_yet =
+            || Error::new(ErrorCode::Unauthorized, format!("log in first: {HOW_TO_LOG_IN}"));
+        let inbox = self.inbox.as_ref().ok_or_else(not_yet)?;
         match frame.get("session") {
-            Some(key) if !key.trim().eq_ignore_ascii_case(&inbox.address().key()) => Err(forbidden(
-                "`session` is not the key that this connection's LOGIN gave; leave the header out".into(),
-            )),
+            Some(key) if !key.trim().eq_ignore_ascii_case(&inbox.address().key()) => {
+                Err(forbidden(
+                    "`session` is not the key that this connection's LOGIN gave; leave the header out",
+                ))
+            }
             _ => Ok(inbox),
         }
     }

@@ -75,7 +75,7 @@ impl Ttmp {
 impl Protocol for Ttmp {
     fn read(&mut self, input: &[u8], session: &mut Session) -> usize {
         // A body can be in base64.
-        let most_body = session.hub().broker.max_message_size().div_ceil(3) * 4;
+        let most_body = session.caller().max_message_size().div_ceil(3) * 4;
         let most = HEAD_BYTES + if self.is_logged_in() { most_body } else { 0 };
         let (bytes, frame) = self.reader.read(input, most);
         frame.into_iter().for_each(|frame| self.take(frame, bytes, session));
@@ -91,6 +91,12 @@ impl Protocol for Ttmp {
                      out, or came with ack: auto; type the number from the `ack` of a MESSAGE"
                 );
                 Err(Error::new(ErrorCode::LeaseLost, message))
+            }
+            (Ticket::Login, Err(error)) => {
+                self.inbox = None;
+                let error = self.fail_login(error);
+                write_error(&error, out);
+                return self.failed_logins < MOST_FAILED_LOGINS;
             }
             (_, result) => result,
         };

@@ -126,6 +126,13 @@ impl Program {
                 None => command.env_remove(format!("MILLPOND_{name}")),
             };
         }
+        // OpenTelemetry's names, so that a traced program carries on the sender's trace.
+        for name in ["traceparent", "tracestate"] {
+            match job.headers.get(name).filter(|value| !value.contains('\0')) {
+                Some(value) => command.env(name.to_uppercase(), value),
+                None => command.env_remove(name.to_uppercase()),
+            };
+        }
         command.spawn()
     }
 }

@@ -31,7 +31,9 @@ fn migrating_is_safe_at_once_and_a_newer_schema_is_refused() {
     assert!(cli(&["check", url]).out.contains("has version 2"));
 
     let by_hand = Database::new();
-    psql(&by_hand.url, &[&cli(&["migrate", "--print"]).ok()]).unwrap();
+    let script = tempfile::NamedTempFile::new().unwrap();
+    std::fs::write(&script, cli(&["migrate", "--print"]).ok()).unwrap();
+    psql(&by_hand.url, &[&format!("\\include {}", script.path().display())]).unwrap();
     assert!(cli(&["migrate", "--postgres", &by_hand.url]).ok().contains("up to date"));
 }
 
@@ -43,8 +45,6 @@ async fn a_server_refuses_while_the_database_is_away_and_recovers_by_itself() {
     let command = command.args(["serve", "--http", "0"]).env("MILLPOND_POSTGRES", &url);
     let mut server =
         Server::spawn(command.env("MILLPOND_LOG_LEVEL", "trace").stderr(Stdio::piped()));
-    let mut log = server.child.stderr.take().unwrap();
-    let log = std::thread::spawn(move || std::io::read_to_string(&mut log).unwrap());
     let status = |route| server.http(route, &[JSON], r#"{"body":"hunter2"}"#).status;
     let mut said = server.banner.clone();
 
@@ -71,7 +71,7 @@ async fn a_server_refuses_while_the_database_is_away_and_recovers_by_itself() {
             .await;
     }
     assert_eq!(server.terminate(), 0);
-    said += &log.join().unwrap();
+    said += &server.log.lock().unwrap().iter().collect::<String>();
 
     let config = dir.path().join("bad.toml");
     std::fs::write(&config, format!("postgres = \"{url}\n")).unwrap();

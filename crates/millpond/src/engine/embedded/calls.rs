@@ -8,7 +8,9 @@ use async_trait::async_trait;
 use millpond_core::Settlement;
 use millpond_core::check::MAX_BATCH;
 use millpond_core::export::Line;
-use millpond_core::machine::{Checks, Context, Listing, Machine, Sweep, Unread, repeated_answer};
+use millpond_core::machine::{
+    Checks, Context, Listing, Machine, Purpose, Sweep, Unread, repeated_answer,
+};
 use millpond_core::reply::ReplyAddress;
 use tokio::task::yield_now;
 
@@ -20,6 +22,9 @@ use crate::{
     Claims, Commit, Delivery, ErrorCount, Filter, Message, NewMessage, Outcome, Page, Purge, Queue,
     Receive, Redrive, Result, Sent, SettingsChange, State,
 };
+
+/// Being ready takes room for this much.
+const SMALL_SEND_BYTES: usize = 64 << 10;
 
 /// How far a commit got under the lock.
 enum Step {
@@ -201,7 +206,7 @@ impl Engine for Embedded {
     }
 
     async fn check_ready(&self) -> Result<()> {
-        self.shared().durably(|_| Ok(())).await
+        self.shared().call(|_, cx| cx.journal.reserve(SMALL_SEND_BYTES, Purpose::Grow)).await
     }
 
     async fn close(&self) -> Result<()> {

@@ -8,6 +8,7 @@ use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering};
 use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
+use millpond_core::vitals::{Histogram, SYNC_BOUNDS};
 use millpond_log::raw::{Position, Store};
 use parking_lot::{Condvar, Mutex};
 use tokio::sync::oneshot;
@@ -37,6 +38,7 @@ pub struct Committer {
     is_active: AtomicBool,
     inbox: Mutex<Inbox>,
     wakeup: Condvar,
+    sync_times: Mutex<Histogram>,
 }
 
 #[derive(Default)]
@@ -56,6 +58,7 @@ impl Committer {
             is_active: false.into(),
             inbox: Mutex::default(),
             wakeup: Condvar::new(),
+            sync_times: Mutex::default(),
         }
     }
 
@@ -95,6 +98,10 @@ impl Committer {
         }
         self.wakeup.notify_one();
         answer.await.unwrap_or_else(|_| Err(closed()))
+    }
+
+    pub fn sync_times(&self) -> Histogram {
+        self.sync_times.lock().clone()
     }
 
     pub fn note_write(&self) {
@@ -148,7 +155,11 @@ impl Committer {
     }
 
     fn sync(&self, store: &Store) -> Result<Position> {
+        let (began, before) = (Instant::now(), store.synced());
         let synced = store.sync().map_err(storage_error)?;
+        if synced > before {
+            self.sync_times.lock().add(&SYNC_BOUNDS, began.elapsed());
+        }
         self.synced.fetch_max(synced.0, Ordering::Release);
         Ok(synced)
     }

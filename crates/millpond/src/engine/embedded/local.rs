@@ -2,11 +2,13 @@
 
 use async_trait::async_trait;
 use millpond_core::extension::{CappedExtension, Extended};
+use millpond_core::vitals::{QueueVitals, StorageVitals};
 
 use super::Embedded;
 use super::bodies::Bodies;
+use super::shared::now;
 use crate::engine::{Engine, LocalEngine};
-use crate::{Message, Result, Settings};
+use crate::{Message, Page, Result, Settings};
 
 #[async_trait]
 impl LocalEngine for Embedded {
@@ -16,6 +18,24 @@ impl LocalEngine for Embedded {
 
     async fn count_finished(&self, queue: &str) -> Result<[u64; 2]> {
         self.shared().call(|machine, cx| machine.count_finished(cx, queue)).await
+    }
+
+    /// It waits for no sync, so a disk that hangs does not hide the queues.
+    async fn vitals(&self, after: Option<&str>) -> Result<Page<QueueVitals>> {
+        tokio::task::yield_now().await;
+        self.shared().locked(|state| Ok(state.machine.vitals(now(), after)))
+    }
+
+    async fn storage_vitals(&self) -> Result<StorageVitals> {
+        let (journal, logs) = self.shared().locked(|state| {
+            Ok((state.journal.store().clone(), Vec::from_iter(state.topic_logs.values().cloned())))
+        })?;
+        let used = journal.used_bytes() + logs.iter().map(|log| log.used_bytes()).sum::<usize>();
+        Ok(StorageVitals {
+            used_bytes: used as u64,
+            free_bytes: journal.available_bytes(),
+            syncs: Some(self.shared().committer.sync_times()),
+        })
     }
 
     async fn purge_dead(&self, queue: &str, id: &str) -> Result<bool> {

@@ -148,7 +148,7 @@ impl Engine for Postgres {
     }
 
     async fn delete_queue(&self, queue: &str) -> Result<Queue> {
-        self.database.asked.forget(queue);
+        self.database.seen.forget(queue);
         let sql = "select millpond._call_delete_queue($1, $2)";
         queue_from(value(&self.run_long(sql, &[PATIENCE, &queue]).await?)?)
     }
@@ -171,7 +171,7 @@ impl Engine for Postgres {
         let (mut message, blocker) =
             (message_from(row)?, rows.get(1).map(message_from).transpose()?);
         if let Some(facts) = receipt_from(row) {
-            let facts = columns::facts(facts, self.database.asked.last(queue))?;
+            let facts = columns::facts(facts, self.database.seen.asked_at(queue))?;
             message.waiting = Some(facts.explain(&message, blocker.as_ref()).into());
         }
         Ok(message)
@@ -233,7 +233,8 @@ impl Engine for Postgres {
     }
 
     async fn check_ready(&self) -> Result<()> {
-        self.run("select from millpond.version", &[]).await.map(drop)
+        // It writes nothing, but a standby refuses it.
+        self.run("delete from millpond.uncreated where false", &[]).await.map(drop)
     }
 
     async fn close(&self) -> Result<()> {

@@ -5,6 +5,7 @@ use std::time::Duration;
 use async_trait::async_trait;
 use millpond_core::columns::{QueueRow, millis, storable, stored};
 use millpond_core::extension::{CappedExtension, Extended, ExtensionKind, Wish};
+use millpond_core::vitals::{QueueVitals, StorageVitals};
 
 use super::Postgres;
 use super::calls::PATIENCE;
@@ -12,7 +13,7 @@ use super::receive::{message_from, receipt_from};
 use super::settle::outcome;
 use super::statement::value;
 use crate::engine::LocalEngine;
-use crate::{Message, Result, Settings};
+use crate::{Message, Page, Result, Settings};
 
 #[async_trait]
 impl LocalEngine for Postgres {
@@ -25,6 +26,15 @@ impl LocalEngine for Postgres {
         let rows =
             self.run_long("select * from millpond._call_count_finished($1)", &[&queue]).await?;
         Ok([0, 1].map(|column| rows[0].get::<_, i64>(column) as u64))
+    }
+
+    async fn vitals(&self, after: Option<&str>) -> Result<Page<QueueVitals>> {
+        self.read_vitals(after).await
+    }
+
+    async fn storage_vitals(&self) -> Result<StorageVitals> {
+        let bytes: i64 = value(&self.run("select millpond._call_used_bytes()", &[]).await?)?;
+        Ok(StorageVitals { used_bytes: bytes as u64, ..StorageVitals::default() })
     }
 
     async fn purge_dead(&self, queue: &str, id: &str) -> Result<bool> {

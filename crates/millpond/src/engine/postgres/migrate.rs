@@ -20,7 +20,7 @@ macro_rules! files {
 const SCHEMA: &str = files!(
     "tables", "common", "floors", "limits", "moves", "timers", "send", "receive", "settle",
     "queues", "reading", "capped", "catalog", "topics", "groups", "replies", "transfer", "public",
-    "maintain", "seal"
+    "vitals", "maintain", "seal"
 );
 
 /// Migrators take turns. Whatever the database's default, each then sees what the last has done.

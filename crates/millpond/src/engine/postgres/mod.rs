@@ -22,6 +22,7 @@ mod target;
 mod tls;
 mod topics;
 mod transfer;
+mod vitals;
 mod waiters;
 
 use std::sync::Arc;
@@ -55,7 +56,7 @@ pub struct Database {
     /// As it was a second ago. The database has the last word.
     max_message_bytes: AtomicUsize,
     schemas: send::KnownSchemas,
-    asked: receive::Asked,
+    seen: vitals::Seen,
     schedule_changed: Notify,
 }
 
@@ -77,7 +78,7 @@ impl Postgres {
             inboxes,
             max_message_bytes,
             schemas: Default::default(),
-            asked: Default::default(),
+            seen: Default::default(),
             schedule_changed: Notify::new(),
         });
         Ok(Self { tasks: background::start(&database).into(), database })

@@ -14,6 +14,8 @@ pub struct Policy {
     pub topic_defaults: RetentionChange,
     pub allowed_queues: Option<Vec<String>>,
     pub max_message_bytes: Option<usize>,
+    /// On queues, topics and groups.
+    pub caps: [Option<usize>; 3],
 }
 
 impl Policy {
@@ -22,11 +24,15 @@ impl Policy {
         let globs = self.allowed_queues.as_ref();
         let globs = globs.map(|globs| globs.iter().map(|glob| storable(glob)).collect::<Vec<_>>());
         let size = self.max_message_bytes.map(|size| size as i64);
-        if globs.is_some() || size.or(age).or(bytes).is_some() {
+        let [queues, topics, groups] =
+            self.caps.map(|cap| cap.map(|cap| cap.try_into().unwrap_or(i64::MAX)));
+        if globs.is_some() || size.or(age).or(bytes).or(queues).or(topics).or(groups).is_some() {
             let sql = "update millpond.policy set allowed_queues = coalesce($1, allowed_queues),
                 max_message_size = coalesce($2, max_message_size),
-                retain_for = millpond._limit($3, retain_for), retain_bytes = millpond._limit($4, retain_bytes)";
-            pool.run(sql, &[&globs, &size, &age, &bytes]).await?;
+                retain_for = millpond._limit($3, retain_for), retain_bytes = millpond._limit($4, retain_bytes),
+                max_queues = coalesce($5, max_queues), max_topics = coalesce($6, max_topics),
+                max_groups = coalesce($7, max_groups)";
+            pool.run(sql, &[&globs, &size, &age, &bytes, &queues, &topics, &groups]).await?;
         }
 
         let sql = "select to_jsonb(d)::text from millpond.defaults d where name = ''";

@@ -1,19 +1,18 @@
 //! Receives, and reading the messages that statements give.
 
-use std::collections::HashMap;
 use std::sync::Arc;
-use std::time::{Duration, SystemTime};
+use std::time::Duration;
 
 use millpond_core::Settlement;
 use millpond_core::columns::{MessageRow, overriding};
-use parking_lot::Mutex;
 use tokio_postgres::Row;
 
 use super::Database;
 use super::batcher::{self, Batch, Batcher};
 use super::statement::{Failure, Kind, Patience};
+use super::vitals::age;
 use super::waiters::Subject;
-use crate::{Delivery, Message, Receive, Result, Timestamp};
+use crate::{Delivery, Message, Receive, Result};
 
 pub const RECEIVE: &str = "select * from millpond._call_receive($1, $2, $3, $4, $5, $6, $7)";
 /// While an application's transaction holds a queue's gate, receives wait this long and get nothing.
@@ -50,20 +49,6 @@ pub fn receipt_from(row: &Row) -> Option<&str> {
 
 pub fn delivery_from(row: &Row) -> Result<Delivery> {
     Ok(Delivery::new(message_from(row)?, receipt_from(row).unwrap_or_default().into()))
-}
-
-/// When this broker was last asked for each queue's messages.
-#[derive(Default)]
-pub struct Asked(Mutex<HashMap<String, Timestamp>>);
-
-impl Asked {
-    pub fn last(&self, queue: &str) -> Option<Timestamp> {
-        self.0.lock().get(queue).copied()
-    }
-
-    pub fn forget(&self, queue: &str) {
-        self.0.lock().remove(queue);
-    }
 }
 
 pub struct Receiving;
@@ -113,7 +98,11 @@ impl Batch for Receiving {
             Err(Failure { kind: Kind::LockedOut, .. }) => Vec::new(),
             rows => rows?,
         };
-        database.asked.0.lock().insert(queue.clone(), SystemTime::now().into());
+        database.seen.note_receive(queue);
+        if !rows.is_empty() {
+            let waits = rows.iter().filter_map(|row| age(row.get(20)));
+            database.seen.note(queue, |seen| waits.for_each(|wait| seen.note_delivery(wait)));
+        }
         if rows.len() as i64 == wanted {
             // There may be more.
             database.waiters.wake(&Subject::Queue(queue.clone()));

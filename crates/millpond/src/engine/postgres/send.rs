@@ -76,10 +76,10 @@ impl Batch for Sending {
         let columns = CommitColumns::new(commits)?;
         let rows = database.store(commits, &columns, patience, COMMIT, &[]).await?;
         let mut sent = answers(&columns, &rows)?.into_iter();
-        Ok(commits
-            .iter()
-            .map(|commit| sent.by_ref().take(commit.message_count()).collect())
-            .collect())
+        let share = |commit: &Commit| {
+            database.noted(commit, sent.by_ref().take(commit.message_count()).collect())
+        };
+        Ok(commits.iter().map(share).collect())
     }
 }
 
@@ -105,21 +105,36 @@ impl Database {
         let sql = format!(
             "select millpond._call_remember($23, $24, (select json_agg(sent) from ({COMMIT}) sent))"
         );
-        let rows =
-            match self.store(commits, &columns, Patience::FULL, &sql, &[&token, &window]).await {
-                Ok(rows) => rows,
-                Err(Failure { kind: Kind::Unknown, error }) => return Err(error),
-                // Any refusal can be the first commit's doing, such as a lease that it has acked.
-                Err(Failure { error, .. }) => {
-                    let rows = self.pool.run("select millpond._call_answer($1)", &[&token]).await?;
-                    if rows.is_empty() { return Err(error) } else { rows }
-                }
-            };
+        let stored = self.store(commits, &columns, Patience::FULL, &sql, &[&token, &window]).await;
+        let is_first = stored.is_ok();
+        let rows = match stored {
+            Ok(rows) => rows,
+            Err(Failure { kind: Kind::Unknown, error }) => return Err(error),
+            // Any refusal can be the first commit's doing, such as a lease that it has acked.
+            Err(Failure { error, .. }) => {
+                let rows = self.pool.run("select millpond._call_answer($1)", &[&token]).await?;
+                if rows.is_empty() { return Err(error) } else { rows }
+            }
+        };
         let sent: Vec<Sent> = columns::stored(value(&rows)?)?;
         if sent.len() != commits[0].message_count() {
             return Err(commits[0].token_misused());
         }
-        Ok(columns.as_given(sent.into_iter()))
+        let sent = columns.as_given(sent.into_iter());
+        Ok(if is_first { self.noted(&commits[0], sent) } else { sent })
+    }
+
+    /// Adds a commit to its queues' activity.
+    fn noted(&self, commit: &Commit, sent: Vec<Sent>) -> Vec<Sent> {
+        let mut answers = sent.iter();
+        for (queue, run) in commit.runs() {
+            let stored = answers.by_ref().take(run.len()).filter(|sent| !sent.duplicate).count();
+            self.seen.note(queue, |seen| seen.sent += stored as u64);
+        }
+        for (queue, is_ack) in commit.verdicts() {
+            self.seen.note(queue, |seen| seen.note_verdict(is_ack, None));
+        }
+        sent
     }
 
     /// Runs a statement that has [`COMMIT`] in it, and `more` parameters after those of that.

@@ -8,6 +8,7 @@ use millpond_core::columns::{SettlementColumns, storable};
 use super::Database;
 use super::batcher::{self, Batch, Batcher};
 use super::statement::{Failure, Patience, value};
+use super::vitals::age;
 use crate::{Claims, Outcome, Result};
 
 pub struct Settling;
@@ -45,7 +46,16 @@ impl Batch for Settling {
             .pool
             .run(sql, &[&patience, queue, &claims, are_ids, action, length, error, is_dead])
             .await?;
-        let mut outcomes = value::<Vec<_>>(&rows)?.into_iter().map(outcome);
+        let outcomes: Vec<_> = value::<Vec<_>>(&rows)?.into_iter().map(outcome).collect();
+        if let Some(ages) = rows[0].get::<_, Option<Vec<_>>>(2)
+            && outcomes.contains(&Outcome::Ok)
+        {
+            let settled = ages.into_iter().zip(&outcomes).filter(|(_, is)| **is == Outcome::Ok);
+            database.seen.note(queue, |seen| {
+                settled.for_each(|(ran, _)| seen.note_verdict(*action == "ack", age(ran)));
+            });
+        }
+        let mut outcomes = outcomes.into_iter();
         if rows[0].get(1) {
             database.waiters.stir_queue(queue);
         }

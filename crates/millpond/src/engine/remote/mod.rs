@@ -1,6 +1,7 @@
 //! A client of a server's native API.
 
 mod catalog;
+mod client;
 mod sending;
 mod topics;
 
@@ -21,12 +22,12 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use super::{Chunks, Engine, reader_left};
+use crate::options::ClientOptions;
 use crate::{
     Claims, Commit, Delivery, Error, ErrorCode, ErrorCount, Filter, Message, NewMessage, Outcome,
     Page, Purge, Queue, Receive, Redrive, Result, Sent, SettingsChange,
 };
 
-const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 /// On top of a receive's own wait. A purge or redrive of many millions takes seconds.
 const REPLY_TIMEOUT: Duration = Duration::from_secs(120);
 
@@ -49,7 +50,7 @@ enum Miss {
     /// It may have taken effect.
     Lost(Error),
     Answered(Error),
-    /// Something that is not millpond has answered.
+    /// Something has answered that is not millpond, or cannot prove it.
     Stranger(Error),
 }
 
@@ -62,14 +63,11 @@ impl From<Miss> for Error {
 }
 
 impl Remote {
-    pub fn new(url: &str, retry_for: Duration) -> Result<Self> {
-        let parsed = Url::parse(url).map_err(|error| {
+    pub fn new(url: &str, options: ClientOptions) -> Result<Self> {
+        let mut parsed = Url::parse(url).map_err(|error| {
             Error::invalid(format!("bad server URL ({error}); write it like http://localhost:1337"))
         })?;
-        // Proxy variables are meant for the web, and would send jobs for localhost elsewhere.
-        let client = Client::builder().no_proxy().connect_timeout(CONNECT_TIMEOUT).build();
-        let client =
-            client.map_err(|error| Error::new(ErrorCode::Unavailable, error.to_string()))?;
+        let client = client::build(&mut parsed, &options)?;
         let base = parsed.as_str().trim_end_matches('/').into();
         let mut random = [0; 16];
         getrandom::fill(&mut random)
@@ -78,7 +76,7 @@ impl Remote {
             client,
             base,
             shown: parsed.origin().ascii_serialization(),
-            retry_for,
+            retry_for: options.retry_for,
             has_answered: false.into(),
             token_prefix: u128::from_ne_bytes(random),
             commits: 0.into(),
@@ -145,7 +143,10 @@ impl Remote {
         let cause = causes.skip(1).last().map_or("no cause given".into(), ToString::to_string);
         let server = &self.shown;
         let unavailable = |message| Error::new(ErrorCode::Unavailable, message);
-        if error.is_connect() {
+        if let Some(advice) = client::tls_advice(error) {
+            let message = format!("cannot connect to {server} with TLS ({cause}); {advice}");
+            return Miss::Stranger(Error::invalid(message));
+        } else if error.is_connect() {
             return Miss::NotSent(unavailable(format!(
                 "cannot connect to {server} ({cause}); is the server running?"
             )));
@@ -260,7 +261,10 @@ impl Engine for Remote {
     }
 
     async fn check_ready(&self) -> Result<()> {
-        self.queues(None, 1).await.map(drop)
+        Ok(self
+            .accepted(self.client.get(format!("{}/readyz", self.base)).timeout(REPLY_TIMEOUT))
+            .await
+            .map(drop)?)
     }
 
     async fn close(&self) -> Result<()> {

@@ -8,7 +8,7 @@ use reqwest::Method;
 use tokio::time::{Instant, sleep};
 
 use super::{Miss, Remote};
-use crate::{Commit, ErrorCode, Result, Sent};
+use crate::{Commit, Error, ErrorCode, Result, Sent};
 
 const FIRST_PAUSE: Duration = Duration::from_millis(10);
 const LONGEST_PAUSE: Duration = Duration::from_secs(1);
@@ -36,8 +36,11 @@ impl Remote {
             };
             let error = match self.try_exchange::<SendReply>(attempt).await {
                 Ok(reply) => return Ok(reply.messages),
-                Err(Miss::Answered(error)) if error.code() != ErrorCode::Unavailable => {
-                    return Err(error);
+                Err(Miss::Answered(error)) if !is_passing(&error) => {
+                    // A refused login says nothing of what an earlier try did.
+                    let is_login =
+                        matches!(error.code(), ErrorCode::Unauthorized | ErrorCode::Forbidden);
+                    return Err(doubt.filter(|_| is_login).unwrap_or(error));
                 }
                 Err(Miss::Stranger(error)) => return Err(doubt.unwrap_or(error)),
                 // Most likely the URL is wrong, or the server was never started.
@@ -45,6 +48,9 @@ impl Remote {
                     if doubt.is_none() && !self.has_answered.load(Relaxed) =>
                 {
                     return Err(error);
+                }
+                Err(Miss::Answered(error)) if error.code() != ErrorCode::Unavailable => {
+                    doubt.clone().unwrap_or(error)
                 }
                 Err(Miss::NotSent(error)) => doubt.clone().unwrap_or(error),
                 Err(Miss::Answered(error) | Miss::Lost(error)) => doubt.insert(error).clone(),
@@ -56,4 +62,8 @@ impl Remote {
             pause = LONGEST_PAUSE.min(2 * pause);
         }
     }
+}
+
+fn is_passing(error: &Error) -> bool {
+    matches!(error.code(), ErrorCode::Unavailable | ErrorCode::Overloaded | ErrorCode::TooSlow)
 }

@@ -7,6 +7,7 @@ use axum::extract::Request;
 use axum::response::Response;
 use bytes::{Buf, BufMut, Bytes};
 use futures_util::future::BoxFuture;
+use http_body_util::Limited;
 use millpond_core::check::quote;
 use tonic::codec::{Codec, DecodeBuf, Decoder, EncodeBuf, Encoder};
 use tonic::server::{Grpc, UnaryService};
@@ -15,32 +16,36 @@ use tonic_health::pb::health_server::HealthServer;
 use tonic_reflection::server::Builder;
 use tower_service::Service as _;
 
-use super::App;
 use super::health::Health;
 use super::rpcs::{RPCS, Rpc};
 use crate::chronoqueue::refusal::Refusal;
 use crate::chronoqueue::{Service, proto};
+use crate::limits::FREE_BYTES;
 
-pub async fn answer(app: &App, request: Request) -> Response {
+pub async fn answer(ours: Service, request: Request) -> Response {
     let path = request.uri().path();
     let (service, method) = path.trim_start_matches('/').split_once('/').unwrap_or_default();
     let Ok(response) = match service {
         proto::SERVICE if let Some(rpc) = RPCS.iter().find(|rpc| rpc.name == method) => {
-            return call(app, rpc, request).await;
+            let mut grpc =
+                Grpc::new(Raw).max_decoding_message_size(super::most_request_bytes(&ours.caller));
+            return grpc.unary(Call(ours.into(), rpc), request).await.map(Body::new);
         }
         "grpc.health.v1.Health" => {
-            let health =
-                Health { broker: app.service.broker.clone(), stopping: app.stopping.clone() };
-            HealthServer::new(health).call(request).await
+            HealthServer::new(Health(ours.caller)).call(brief(request)).await
         }
         "grpc.reflection.v1.ServerReflection" => {
-            reflection().build_v1().expect("the build wrote the descriptors").call(request).await
+            reflection()
+                .build_v1()
+                .expect("the build wrote the descriptors")
+                .call(brief(request))
+                .await
         }
         "grpc.reflection.v1alpha.ServerReflection" => {
             reflection()
                 .build_v1alpha()
                 .expect("the build wrote the descriptors")
-                .call(request)
+                .call(brief(request))
                 .await
         }
         _ => {
@@ -63,16 +68,9 @@ fn reflection() -> Builder<'static> {
         .register_encoded_file_descriptor_set(tonic_health::pb::FILE_DESCRIPTOR_SET)
 }
 
-async fn call(app: &App, rpc: &'static Rpc, request: Request) -> Response {
-    let mut grpc = Grpc::new(Raw).max_decoding_message_size(app.most_request_bytes());
-    let response = grpc.unary(Call(app.service.clone(), rpc), request).await;
-    // That is how tonic refuses a large request.
-    if Status::from_header_map(response.headers())
-        .is_some_and(|status| status.code() == Code::OutOfRange)
-    {
-        return refuse(app.too_large());
-    }
-    response.map(Body::new)
+/// Anybody can call the standard services, which read their requests as streams.
+fn brief(request: Request) -> Request {
+    request.map(|body| Body::new(Limited::new(body, FREE_BYTES)))
 }
 
 struct Call(Arc<Service>, &'static Rpc);

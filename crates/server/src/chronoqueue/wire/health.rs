@@ -6,20 +6,19 @@ use axum::http::StatusCode;
 use axum::response::Response;
 use futures_util::StreamExt;
 use futures_util::stream::{self, BoxStream};
-use millpond::Broker;
 use serde_json::json;
-use tokio_util::sync::CancellationToken;
 use tonic::{Request, Status};
 use tonic_health::pb::health_check_response::ServingStatus;
 use tonic_health::pb::{HealthCheckRequest, HealthCheckResponse, health_server};
 
+use crate::access::Caller;
 use crate::chronoqueue::proto::SERVICE;
 use crate::reply;
 
 const WATCH_INTERVAL: Duration = Duration::from_secs(1);
 
-pub async fn page(broker: &Broker) -> Response {
-    let (code, status) = match broker.check_ready().await {
+pub async fn page(caller: &Caller) -> Response {
+    let (code, status) = match caller.check_ready().await {
         Ok(()) => (StatusCode::OK, "healthy"),
         Err(_) => (StatusCode::SERVICE_UNAVAILABLE, "unhealthy"),
     };
@@ -30,16 +29,13 @@ pub async fn page(broker: &Broker) -> Response {
 }
 
 #[derive(Clone)]
-pub struct Health {
-    pub broker: Broker,
-    pub stopping: CancellationToken,
-}
+pub struct Health(pub Caller);
 
 impl Health {
     async fn status(&self, service: &str) -> ServingStatus {
         if !matches!(service, "" | SERVICE) {
             ServingStatus::ServiceUnknown
-        } else if self.stopping.is_cancelled() || self.broker.check_ready().await.is_err() {
+        } else if self.0.check_ready().await.is_err() {
             ServingStatus::NotServing
         } else {
             ServingStatus::Serving
@@ -51,8 +47,14 @@ impl Health {
         loop {
             match self.status(service).await {
                 status if Some(status) != last => return Some(status),
-                _ if self.stopping.is_cancelled() => return None,
-                _ => self.stopping.run_until_cancelled(tokio::time::sleep(WATCH_INTERVAL)).await,
+                _ if self.0.peer.stopping.is_cancelled() => return None,
+                _ => {
+                    self.0
+                        .peer
+                        .stopping
+                        .run_until_cancelled(tokio::time::sleep(WATCH_INTERVAL))
+                        .await
+                }
             };
         }
     }

@@ -1,10 +1,9 @@
 //! The same calls under `/v1`, in protobuf's standard JSON.
 
-use axum::body::HttpBody;
 use axum::extract::Request;
 use axum::http::{HeaderValue, StatusCode};
 use axum::response::Response;
-use http_body_util::{BodyExt, LengthLimitError, Limited};
+use http_body_util::BodyExt;
 use millpond_core::check::{cut, quote};
 use percent_encoding::percent_decode_str;
 use prost::Message;
@@ -13,10 +12,9 @@ use serde_json::{Map, Value, json};
 use serde_path_to_error::Track;
 use tonic::Code;
 
-use super::App;
 use super::rpcs::{RPCS, Rpc};
 use crate::chronoqueue::refusal::{Answer, Refusal};
-use crate::chronoqueue::{payload, proto};
+use crate::chronoqueue::{Service, payload, proto};
 use crate::reply;
 
 type Object = Map<String, Value>;
@@ -24,14 +22,13 @@ type Object = Map<String, Value>;
 /// Before 1.2 a lease was named by this, and clients return what a get gave them.
 const OLD_ATTEMPT_ID: [&str; 2] = ["streamEntryId", "stream_entry_id"];
 
-pub async fn answer(app: &App, request: Request) -> Answer<Response> {
+pub async fn answer(service: Service, request: Request) -> Answer<Response> {
     let (request, body) = request.into_parts();
     let (rpc, in_path) = route(request.method.as_str(), request.uri.path())?;
     let [input, output] = ["Request", "Response"]
         .map(|end| proto::descriptor(&format!("{}.{}{end}", proto::PACKAGE, rpc.name)));
 
-    let mut fields =
-        if rpc.method == "POST" { read_object(app, body).await? } else { Object::new() };
+    let mut fields = if rpc.method == "POST" { read_object(body).await? } else { Object::new() };
     match rpc.name {
         "PostMessage" => fields = Object::from_iter([("message".into(), fields.into())]),
         "AcknowledgeMessage" | "SendMessageHeartBeat" => rename_old_attempt_id(&mut fields),
@@ -52,7 +49,7 @@ pub async fn answer(app: &App, request: Request) -> Answer<Response> {
             &text.map_err(|_| Refusal::invalid("the path is not percent-encoded UTF-8"))?,
         );
     }
-    let answer = (rpc.run)(app.service.clone(), encode(fields, input)?.into()).await?;
+    let answer = (rpc.run)(service.into(), encode(fields, input)?.into()).await?;
     respond(&answer, output).map_err(|error| Refusal::new(Code::Internal, error.to_string()))
 }
 
@@ -61,6 +58,7 @@ pub fn refuse(refusal: Refusal) -> Response {
         reply::json(&json!({"code": refusal.code as i32, "message": refusal.message}));
     *response.status_mut() = match refusal.code {
         Code::InvalidArgument | Code::FailedPrecondition => StatusCode::BAD_REQUEST,
+        Code::Unauthenticated => StatusCode::UNAUTHORIZED,
         Code::PermissionDenied => StatusCode::FORBIDDEN,
         Code::NotFound => StatusCode::NOT_FOUND,
         Code::AlreadyExists => StatusCode::CONFLICT,
@@ -107,16 +105,8 @@ fn match_path<'a>(pattern: &'static str, path: &'a str) -> Option<Vec<(&'static 
     segments.next().is_none().then_some(fields)
 }
 
-async fn read_object(app: &App, body: axum::body::Body) -> Answer<Object> {
-    let most = app.most_request_bytes();
-    if body.size_hint().lower() > most as u64 {
-        return Err(app.too_large());
-    }
-    let bytes = match Limited::new(body, most).collect().await {
-        Ok(body) => body.to_bytes(),
-        Err(error) if error.is::<LengthLimitError>() => return Err(app.too_large()),
-        Err(error) => return Err(Refusal::invalid(format!("cannot read the request: {error}"))),
-    };
+async fn read_object(body: axum::body::Body) -> Answer<Object> {
+    let bytes = body.collect().await.expect("it has been read").to_bytes();
     match bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&bytes) {
         json if json.trim_ascii().is_empty() => Ok(Object::new()),
         json => serde_json::from_slice(json).map_err(|error| {

@@ -74,6 +74,10 @@ impl TopicLog {
         self.visible.load(Ordering::Acquire)
     }
 
+    pub fn used_bytes(&self) -> usize {
+        self.store.used_bytes()
+    }
+
     pub fn is_stopped(&self) -> bool {
         self.writer.lock().is_none()
     }

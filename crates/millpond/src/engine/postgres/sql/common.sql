@@ -80,6 +80,28 @@ begin
     end if;
 end $$;
 
+-- Refuses one more beside these. Transactions that overlap can each pass, so a cap can be overshot by a few.
+create function _check_cap(what text, count bigint, most bigint) returns void language plpgsql as $$
+begin
+    if count >= most then
+        perform _fail(413, format('there can be at most %s %s; delete some, or raise `max_%2$s`', most, what));
+    end if;
+end $$;
+
+create function _allow_new_queue(wanted text) returns void language plpgsql as $$
+declare
+    most bigint := (select max_queues from policy where is_the_only_row);
+begin
+    perform _allow(wanted);
+    if nextval('creations') > most then
+        perform _check_cap('queues', setval('creations', count(*) + 1) - 1, most) from queues where name > '';
+    end if;
+end $$;
+
+create function _check_room_for_topic() returns void language sql
+    return _check_cap('topics', (select count(*) from topics where name > ''),
+        (select max_topics from policy where is_the_only_row));
+
 -- Locks last until the transaction ends, which suits a pooler too.
 create function _lock_class(purpose text) returns integer language sql immutable
     return 1835819008 + case purpose
@@ -119,7 +141,7 @@ begin
     q.name := wanted;
     q.revision := -1;
     if creates then
-        perform _allow(wanted);
+        perform _allow_new_queue(wanted);
         return _create(q);
     end if;
     return q;
@@ -151,7 +173,7 @@ create type _message as (
     id text, state text, body bytea, is_text boolean, content_type text, headers text,
     priority integer, key text, attempts integer, max_attempts bigint, lease bigint,
     created_at bigint, at bigint, expires_at bigint, last_error text, worker text, leased_at bigint,
-    extensions integer, was_released boolean, receipt text
+    extensions integer, was_released boolean, receipt text, waited bigint
 );
 
 create function _shown(state state) returns text language sql stable

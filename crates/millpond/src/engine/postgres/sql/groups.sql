@@ -1,5 +1,15 @@
 -- A topic's groups. A receipt is an offset, the group's epoch and the lease's token, in hex.
 
+-- It leaves alone one that exists.
+create function _add_group(t topics, wanted text, number bigint) returns void language plpgsql as $$
+begin
+    insert into groups values (t.id, wanted, number, 0, _random()) on conflict do nothing;
+    if found then
+        perform _check_cap('groups', count(*) - 1, (select max_groups from policy where is_the_only_row))
+        from groups where topic_id = t.id;
+    end if;
+end $$;
+
 create function _forget_group(t topics, wanted text) returns void language plpgsql as $$
 declare
     old_epoch bigint;
@@ -30,7 +40,7 @@ begin
     perform from topics where name = topic and creates
         and not exists (select from groups where topic_id = t.id and name = wanted) for key share;
     if found then
-        insert into groups values (t.id, wanted, _start(t), 0, _random()) on conflict do nothing;
+        perform _add_group(t, wanted, _start(t));
     end if;
     select * into g from groups where topic_id = t.id and name = wanted for update;
     if not found then
@@ -129,7 +139,7 @@ begin
     perform _be_patient(patience);
     perform from topics where name = topic for key share;
     t := _sequenced(topic, kind <> 'offset' or value = 0);
-    insert into groups values (t.id, wanted, 0, 0, _random()) on conflict do nothing;
+    perform _add_group(t, wanted, 0);
     select epoch into old_epoch from groups where topic_id = t.id and name = wanted for update;
     delete from outstanding where epoch = old_epoch and number is not null;
     update groups set next_number = _resolve(t, _start(t), kind, value), outstanding = 0, epoch = _random()
@@ -145,8 +155,7 @@ begin
     perform _be_patient(patience);
     perform from topics where name = topic for key share;
     t := _sequenced(topic, kind <> 'offset' or value = 0);
-    insert into groups values (t.id, wanted, _resolve(t, _start(t), kind, value), 0, _random())
-    on conflict do nothing;
+    perform _add_group(t, wanted, _resolve(t, _start(t), kind, value));
 end $$;
 
 -- Returns the topic as it was.

@@ -29,7 +29,7 @@ begin
             attempts = case how when 'redrive' then 0 when 'release' then m.attempts - 1 else m.attempts end,
             expires_at = case when how <> 'redrive' then m.expires_at end,
             has_lapsed = how = 'lapse' or (m.has_lapsed and how in ('due', 'expire')),
-            was_released = m.was_released or how = 'release',
+            was_released = m.was_released or how = 'release', ready_at = given.due,
             token = null, leased_at = null, lease_length = null, worker = null, extensions = 0
         from (
             select row, due, error, nextval('tickets') ticket

@@ -246,6 +246,9 @@ declare
     bytes bytea := _bytes(body);
 begin
     perform _check_name('topic name', topic), _allow(topic, octet_length(bytes)), _begin();
+    if not exists (select from topics t where t.name = topic) then
+        perform _check_room_for_topic();
+    end if;
     insert into inbox values (_id_of(topic), nextval('tickets'), topic,
         _content_type(content_type, pg_typeof(body)), _headers(headers), bytes);
     if notify then

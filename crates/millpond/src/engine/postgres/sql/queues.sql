@@ -60,7 +60,7 @@ begin
     if old.revision <> new.revision then
         return null;
     elsif old.revision = -1 then
-        perform _allow(new.name);
+        perform _allow_new_queue(new.name);
     end if;
     if new.schema is distinct from old.schema and new.schema is not null then
         perform _lock('schemas', 0), _schema(new.schema);

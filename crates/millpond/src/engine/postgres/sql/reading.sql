@@ -6,7 +6,7 @@ begin
         m.headers, m.priority, m.key, m.attempts, _limit(m.max_attempts, q.max_attempts),
         case when m.state = 'leased' then m.lease_length else _limit(m.lease, q.lease) end,
         m.created_at, m.at, m.expires_at, m.last_error, m.worker, m.leased_at, m.extensions,
-        m.was_released, null)::_message;
+        m.was_released, null, null)::_message;
 end $$;
 
 -- The message, and then the one that it waits behind within its key, if any. If it waits, its

@@ -149,7 +149,7 @@ begin
     returning coalesce(m.chosen_id, m.identity::text), 'leased'::text, m.body, m.is_text, m.content_type,
         m.headers, m.priority, m.key, m.attempts, _limit(m.max_attempts, default_attempts),
         m.lease_length, m.created_at, m.at, m.expires_at, m.last_error, m.worker, now, 0,
-        m.was_released, _receipt(m.identity, new_token, m.ctid);
+        m.was_released, _receipt(m.identity, new_token, m.ctid), now - coalesce(m.ready_at, m.created_at);
 end $$;
 
 create function _call_receive(patience integer, queue text, creates boolean, wanted bigint, length bigint,

@@ -44,7 +44,7 @@ begin
             max_attempts, lease, null, null, null,
             coalesce(_identity(id), (prefix || lpad(to_hex(n), 4, '0'))::uuid),
             case when due > now then 'scheduled' else 'ready' end::state, null, coalesce(priority, 0),
-            0, 0, false, false, is_text, id, key, null, null, content_type, headers, body)::messages
+            0, 0, false, false, is_text, id, key, null, null, content_type, headers, body, null)::messages
         from unnest(bodies, are_text, ids, keys, content_types, all_headers, priorities, delays, dues, ttls,
                 all_max_attempts, leases) with ordinality
             given(body, is_text, id, key, content_type, headers, priority, delay, at, ttl, max_attempts, lease, n),

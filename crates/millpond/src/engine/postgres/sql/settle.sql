@@ -140,7 +140,8 @@ begin
 end $$;
 
 create function _call_settle(patience integer, queue text, claims text[], are_ids boolean, action text,
-    length bigint, error text, is_dead boolean, out outcomes text[], out stirs boolean) language plpgsql as $$
+    length bigint, error text, is_dead boolean, out outcomes text[], out stirs boolean, out ages bigint[])
+language plpgsql as $$
 declare
     q queues := _queue(queue);
     now bigint;
@@ -149,6 +150,9 @@ begin
     perform _be_patient(patience);
     if q.revision = -1 then
         perform _allow(queue);
+    end if;
+    if action in ('ack', 'nack') then
+        ages := _attempt_ages(q, claims, are_ids);
     end if;
     -- What fell due earlier goes before what rejoins the queue now.
     if action = 'nack' then

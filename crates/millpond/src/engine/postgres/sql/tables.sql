@@ -11,9 +11,15 @@ create table policy (
     allowed_queues text[],
     max_message_size bigint not null default 1048576,
     retain_for bigint default 604800000,
-    retain_bytes bigint
+    retain_bytes bigint,
+    max_queues bigint not null default 100000,
+    max_topics bigint not null default 10000,
+    max_groups bigint not null default 1000
 );
 insert into policy default values;
+
+-- No less than the number of queues, so that they need counting only near `max_queues`.
+create sequence creations;
 
 -- An id is a hash of the name, so a sender never waits for another transaction to create a queue.
 create table queues (
@@ -90,7 +96,9 @@ create table messages (
     content_type text,
     -- As text, since jsonb cannot hold a NUL.
     headers text,
-    body bytea
+    body bytea,
+    -- When it last fell due, if that was not when it was sent.
+    ready_at bigint
 );
 create unique index messages_by_id on messages (identity, queue_id) where identity is not null;
 create index messages_ready on messages (queue_id, lane, ticket) where lane is not null;

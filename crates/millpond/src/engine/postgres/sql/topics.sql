@@ -7,7 +7,7 @@ begin
     select * into t from topics where name = wanted;
     if not found and (creates or exists (select from inbox where topic_id = _id_of(wanted))) then
         if creates then
-            perform _allow(wanted);
+            perform _allow(wanted), _check_room_for_topic();
         end if;
         insert into topics select _id_of(wanted), wanted, retain_for, retain_bytes from policy
         on conflict do nothing;

@@ -1,18 +1,20 @@
 //! `serve`
 
+mod limits;
+pub mod logging;
+pub mod security;
+
 use std::collections::BTreeMap;
 use std::path::PathBuf;
+use std::time::Duration;
 
 use clap::Args;
 use millpond::postgres::Target;
 use millpond::{Durability, Options};
 use millpond_core::check::{DEFAULT_MESSAGE_BYTES, MAX_BATCH_BYTES};
-use millpond_server::{Address, Listeners, Port, tlq};
-use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use millpond_server::{Address, Listeners, Port, Security, Server, tlq};
 use serde::Serialize;
 use tokio::signal::unix::{SignalKind, signal};
-use tracing_subscriber::filter::Targets;
-use tracing_subscriber::prelude::*;
 
 use super::Done;
 use crate::config::{Config, Layers};
@@ -22,11 +24,14 @@ use crate::output;
 const DEFAULT_DATA: &str = "./millpond-data";
 const DEFAULT_HTTP_PORT: u16 = 1337;
 const DEFAULT_STOMP_PORT: u16 = 61613;
+/// After the five seconds that requests get.
+const CLOSE_PATIENCE: Duration = Duration::from_secs(5);
 
 /// Run the server
 #[derive(Args, Serialize)]
 #[command(after_help = "\
 Flags beat MILLPOND_* variables, which beat the file. ADDR is HOST:PORT, a bare port, or off.
+SIGHUP reads users and the certificate again.
 
 Examples:
   millpond serve
@@ -53,6 +58,15 @@ pub struct Serve {
     /// Listen for STOMP and TTMP here; repeat it for several [default: 61613]
     #[arg(long, value_name = "ADDR")]
     stomp: Option<Vec<String>>,
+    /// Speak TLS on every listener, with the certificate and its chain in this PEM file
+    #[arg(long, value_name = "FILE")]
+    tls_cert: Option<String>,
+    /// The certificate's private key, in PEM
+    #[arg(long, value_name = "FILE")]
+    tls_key: Option<String>,
+    /// text or json [default: text]
+    #[arg(long, value_name = "FORMAT")]
+    log_format: Option<String>,
     /// Read settings from this TOML file
     #[arg(long, value_name = "FILE", env = "MILLPOND_CONFIG")]
     #[serde(skip)]
@@ -69,24 +83,38 @@ impl Serve {
         let tlq = tlq::Config::from_variables(|name| variables.get(name).cloned());
 
         let level = config.log_level.as_ref().map(|level| level.0).or(tlq.log_level);
-        let level = level.unwrap_or(tracing::Level::INFO);
-        let log = tracing_subscriber::fmt()
-            .with_writer(std::io::stderr)
-            .with_ansi(false)
-            .with_target(false);
-        // At `debug`, the database's driver would log the bodies of messages.
-        let ours = Targets::new()
-            .with_default(level.min(tracing::Level::WARN))
-            .with_target("millpond", level);
-        log.with_max_level(level).log_internal_errors(false).finish().with(ours).init();
+        let format = config.log_format.as_ref().map(|format| format.0);
+        logging::start(level.unwrap_or(tracing::Level::INFO), format.unwrap_or_default());
         for name in &layers.strays {
             tracing::warn!("{name:?} is not a setting of millpond's, and is ignored");
         }
         for name in &tlq.ignored {
             tracing::warn!("{name} has a value that makes no sense, and is ignored");
         }
-        allow_many_connections();
-        runtime(&config)?.block_on(serve(config, tlq))
+        let security = security::load(&config).map_err(Failure::Usage)?;
+        let (runtime, has_tls) = (runtime(&config)?, security.tls.is_some());
+        let reload = || self.reload(&variables, &layers, has_tls);
+        let done = runtime.block_on(serve(config, tlq, security, reload));
+        // What is left has had its time.
+        runtime.shutdown_background();
+        done
+    }
+
+    fn reload(
+        &self,
+        variables: &BTreeMap<String, String>,
+        first: &Layers,
+        had_tls: bool,
+    ) -> Result<Security, String> {
+        let layers = self.layers(variables)?;
+        let security = security::load(&layers.config()?)?;
+        if had_tls && security.tls.is_none() {
+            return Err("`tls_cert` is gone; turning TLS off takes a restart".into());
+        }
+        for key in layers.changes_from(first).filter(|key| !security::KEYS.contains(key)) {
+            tracing::warn!("`{key}` has changed, which takes a restart");
+        }
+        Ok(security)
     }
 
     fn layers(&self, variables: &BTreeMap<String, String>) -> Result<Layers, String> {
@@ -110,9 +138,15 @@ fn runtime(config: &Config) -> std::io::Result<tokio::runtime::Runtime> {
     tokio::runtime::Builder::new_multi_thread().worker_threads(workers).enable_all().build()
 }
 
-async fn serve(config: Config, tlq: tlq::Config) -> Done {
+async fn serve(
+    config: Config,
+    tlq: tlq::Config,
+    security: Security,
+    reload: impl Fn() -> Result<Security, String>,
+) -> Done {
     let (mut terminate, mut interrupt) =
         (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+    let (mut hangup, limits) = (signal(SignalKind::hangup())?, limits::of_server(&config)?);
     let ports = [
         (Port::Http, &config.http, tlq.port.unwrap_or(DEFAULT_HTTP_PORT)),
         (Port::Stomp, &config.stomp, DEFAULT_STOMP_PORT),
@@ -121,6 +155,8 @@ async fn serve(config: Config, tlq: tlq::Config) -> Done {
         let all = given.as_ref().map_or(vec![Address::Loopbacks(usual)], |list| list.0.clone());
         all.into_iter().map(move |address| (port, address))
     });
+    let addresses: Vec<_> = addresses.collect();
+    security::check_exposure(&addresses, &security).map_err(Failure::Failed)?;
     // Before the directory is touched, so that a port in use changes nothing.
     let listeners =
         Listeners::bind(addresses).map_err(|error| Failure::Failed(error.to_string()))?;
@@ -130,16 +166,30 @@ async fn serve(config: Config, tlq: tlq::Config) -> Done {
     tlq.apply(&broker).await?;
 
     // A closed standard output is no reason not to serve.
-    let _ = output::line(&banner(&listeners, &storage));
+    let _ = output::line(&banner(&listeners, &storage, &security));
 
-    let stop = async {
+    let server = Server::start(listeners, broker.clone(), &tlq, limits, security);
+    loop {
         tokio::select! {
-            _ = terminate.recv() => {}
-            _ = interrupt.recv() => {}
+            _ = terminate.recv() => break,
+            _ = interrupt.recv() => break,
+            _ = hangup.recv() => {}
         }
+        match reload() {
+            Ok(security) => {
+                let (users, connections_closed) = (security.users.count(), server.reload(security));
+                tracing::info!(users, connections_closed, "reloaded the users and the certificate");
+            }
+            Err(fault) => {
+                tracing::error!("the reload has failed, and the old settings stay: {fault}")
+            }
+        }
+    }
+    server.stop().await;
+    let stuck = |_| {
+        Failure::Failed("gave up waiting for storage to close; what was confirmed is safe".into())
     };
-    millpond_server::serve(listeners, broker.clone(), tlq, stop).await;
-    Ok(broker.close().await?)
+    Ok(tokio::time::timeout(CLOSE_PATIENCE, broker.close()).await.map_err(stuck)??)
 }
 
 /// Where the queues are, and what to say of that.
@@ -178,6 +228,7 @@ fn options(config: Config, tlq: &tlq::Config) -> Options {
         .as_ref()
         .map(|size| size.0.as_u64().try_into().unwrap_or(usize::MAX));
     let size = size.or(for_tlq.map(|size| size.min(MAX_BATCH_BYTES)));
+    let max_topics = limits::max_topics(&config);
     let options = Options::new()
         .durability(config.durability())
         .let_callers_sync()
@@ -185,35 +236,39 @@ fn options(config: Config, tlq: &tlq::Config) -> Options {
         .topic_defaults(config.topic_defaults)
         .queue_defaults(tlq::QUEUE, tlq.queue_defaults());
     let options = size.into_iter().fold(options, Options::max_message_size);
+    let options =
+        config.max_queues.into_iter().fold(options, |options, most| options.max_queues(most.0));
+    let options = max_topics.into_iter().fold(options, Options::max_topics);
+    let options =
+        config.max_groups.into_iter().fold(options, |options, most| options.max_groups(most.0));
     config.allowed_queues.into_iter().fold(options, |options, list| options.allowed_queues(list.0))
 }
 
-fn banner(listeners: &Listeners, storage: &str) -> String {
+fn banner(listeners: &Listeners, storage: &str, security: &Security) -> String {
     let mut banner = format!("millpond {}", env!("CARGO_PKG_VERSION"));
-    for (port, label, scheme) in [(Port::Http, "HTTP", "http://"), (Port::Stomp, "STOMP, TTMP", "")]
-    {
+    let http = if security.tls.is_some() { "https://" } else { "http://" };
+    for (port, label, scheme) in [(Port::Http, "HTTP", http), (Port::Stomp, "STOMP, TTMP", "")] {
         let all: Vec<_> = listeners.addresses(port).map(|at| format!("{scheme}{at}")).collect();
         let all = if all.is_empty() { "off".into() } else { all.join(" and ") };
         banner += &format!("\n  {label:13}{all}");
     }
-    banner += &format!("\n  data         {}", output::harmless(storage));
-    let Some(first) = listeners.addresses(Port::Http).next() else { return banner };
-    let curl = format!("curl http://{first}/api/queues/jobs");
+    let (access, login) = match security.users.count() {
+        0 => ("no users, so anybody on this machine may do anything".into(), ""),
+        count => (output::count(count as u64, "user"), "-u NAME "),
+    };
+    banner += &format!("\n  data         {}\n  access       {access}", output::harmless(storage));
+    let Some(mut first) = listeners.addresses(Port::Http).next() else { return banner };
+    if first.ip().is_unspecified() {
+        first.set_ip(std::net::Ipv4Addr::LOCALHOST.into());
+    }
+    let curl = format!("curl {login}{http}{first}/api/queues/jobs");
     let json = "-H 'Content-Type: application/json'";
     format!(
         "{banner}
-  API docs     http://{first}/api/docs/
+  API docs     {http}{first}/api/docs/
 
 Try it:
   {curl}/send {json} -d '{{\"body\":\"hello\"}}'
   {curl}/receive {json} -d '{{}}'"
     )
-}
-
-/// The usual soft limit of 1,024 open files is below what a fleet of waiting workers needs.
-fn allow_many_connections() {
-    let maximum = getrlimit(Resource::Nofile).maximum;
-    if let Err(error) = setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum }) {
-        tracing::debug!("cannot raise the limit on open files: {error}");
-    }
 }

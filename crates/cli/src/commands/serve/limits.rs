@@ -1,0 +1,69 @@
+//! The configured limits, within what the system allows.
+//!
+//! Connections get three quarters of the limit on open files, and topics a quarter. So no crowd of clients
+//! can stop the journal from making its next file, and no number of topics can lock the operator out.
+
+use std::num::NonZeroUsize;
+use std::time::Duration;
+
+use millpond_core::Caps;
+use millpond_server::{Limits, MOST_SURPLUS};
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+
+use crate::config::{Config, Text};
+use crate::failure::Failure;
+
+pub fn of_server(config: &Config) -> Result<Limits, Failure> {
+    let usual = Limits::default();
+    let count = |given: &Option<Text<NonZeroUsize>>| given.as_ref().map(|given| given.0.get());
+    let room = (open_files() / 4 * 3).saturating_sub(MOST_SURPLUS).max(8);
+    let bytes = config
+        .max_bytes_in_flight
+        .as_ref()
+        .map(|size| size.0.as_u64().try_into().unwrap_or(usize::MAX));
+    let timeout =
+        config.slow_client_timeout.as_ref().map_or(usual.slow_client_timeout, |span| span.0);
+    if !(Duration::from_millis(100)..=Duration::from_hours(24)).contains(&timeout) {
+        return Err(Failure::Usage(
+            "`slow_client_timeout` is out of range; use 100ms to 24h".into(),
+        ));
+    } else if bytes.is_some_and(|bytes| bytes < 1 << 20) {
+        return Err(Failure::Usage("`max_bytes_in_flight` is too small; use 1MiB or more".into()));
+    }
+    Ok(Limits {
+        connections: within("connections", count(&config.max_connections), usual.connections, room),
+        waiting_receivers: count(&config.max_waiting_receivers).unwrap_or(usual.waiting_receivers),
+        bytes_in_flight: bytes.unwrap_or(usual.bytes_in_flight),
+        slow_client_timeout: timeout,
+    })
+}
+
+pub fn max_topics(config: &Config) -> Option<usize> {
+    let given = config.max_topics.as_ref().map(|most| most.0);
+    if config.postgres.is_some() || config.is_memory() {
+        return given;
+    }
+    Some(within("topics", given, Caps::default().topics, open_files() / 4))
+}
+
+/// It warns only if the operator will miss what is cut.
+fn within(what: &str, given: Option<usize>, usual: usize, room: usize) -> usize {
+    if room < given.unwrap_or(usual / 20) {
+        tracing::warn!(
+            "taking at most {room} {what}, to stay within the limit on open files; raise `ulimit -n`"
+        );
+    }
+    given.unwrap_or(usual).min(room)
+}
+
+/// It first raises that limit, which is usually 1,024, as far as it may.
+fn open_files() -> usize {
+    let maximum = getrlimit(Resource::Nofile).maximum;
+    if let Err(error) = setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum }) {
+        tracing::debug!("cannot raise the limit on open files: {error}");
+    }
+    getrlimit(Resource::Nofile)
+        .current
+        .and_then(|files| files.try_into().ok())
+        .unwrap_or(usize::MAX)
+}

@@ -1,0 +1,239 @@
+//! `user`, which edits the users in a server's configuration file and leaves the rest as it is.
+
+use std::fs::{self, File};
+use std::io::{self, IsTerminal, Read, Write};
+use std::os::unix::fs::{MetadataExt, fchown};
+use std::path::{Path, PathBuf};
+
+use clap::{Args, Subcommand};
+use millpond_server::{Role, Users, secrets};
+use serde_json::json;
+use toml_edit::{Array, DocumentMut, Item, Table, TableLike, value};
+
+use super::Done;
+use super::serve::security;
+use crate::config::{self, Config, Layers};
+use crate::failure::Failure;
+use crate::{lines, output};
+
+const MOST_PASSWORD_BYTES: usize = 1024;
+
+/// Keep the users of a server, in its configuration file
+#[derive(Args)]
+#[command(after_help = "\
+A running server takes up the changes on SIGHUP.
+
+Examples:
+  millpond user add ada --role admin --config millpond.toml
+  millpond user add mailer --role worker --queues 'emails*' --token --config millpond.toml")]
+pub struct User {
+    #[command(subcommand)]
+    command: Command,
+    /// The server's TOML file, which is created if missing
+    #[arg(long, global = true, value_name = "FILE", env = "MILLPOND_CONFIG")]
+    config: Option<PathBuf>,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Add a user, with a password from standard input or a prompt
+    Add {
+        name: String,
+        /// admin, worker (send, receive, settle), producer (send only) or viewer (read only)
+        #[arg(long)]
+        role: Role,
+        /// Only the queues and topics that match, with * and ?; repeat it for several [default: all]
+        #[arg(long, value_name = "GLOB")]
+        queues: Vec<String>,
+        /// Print an API token, in place of asking for a password
+        #[arg(long)]
+        token: bool,
+    },
+    /// Change a user's password
+    Password { name: String },
+    /// Print a new API token. Only its hash is kept
+    Token {
+        name: String,
+        /// End the user's other tokens
+        #[arg(long)]
+        replace: bool,
+    },
+    /// Remove a user
+    Remove { name: String },
+    /// List the users
+    List,
+}
+
+impl User {
+    pub fn run(self, json: bool) -> Done {
+        let no_file =
+            || Failure::Usage("give the server's file, as in --config millpond.toml".into());
+        let path = self.config.ok_or_else(no_file)?;
+        let path = path.canonicalize().unwrap_or(path);
+        // Before the lock, since a person can take long.
+        let password_hash = match &self.command {
+            Command::List => {
+                return list(&read(&path, &config::read(&path).map_err(Failure::Failed)?)?, json);
+            }
+            Command::Add { name, token: false, .. } | Command::Password { name } => {
+                edit(&mut load(&path)?, &self.command, None)?;
+                Some(secrets::hash_password(&ask_password(name)?))
+            }
+            _ => None,
+        };
+        let cannot =
+            |error: io::Error| Failure::Failed(format!("cannot write {}: {error}", path.display()));
+        let dir = path.parent().filter(|dir| *dir != "").unwrap_or(Path::new("."));
+        // The file itself is replaced, so two editors take turns on its directory.
+        let lock = File::open(dir).and_then(|dir| dir.lock().map(|()| dir)).map_err(cannot)?;
+        let mut document = load(&path)?;
+        let token = edit(&mut document, &self.command, password_hash)?;
+        let text = document.to_string();
+        security::users(&read(&path, &text)?).map_err(Failure::Failed)?;
+        replace(&path, dir, &text).and_then(|()| lock.sync_all()).map_err(cannot)?;
+        output::note(&format!("saved {}; a running server takes it up on SIGHUP", path.display()));
+        match (token, json) {
+            (token, true) => output::json(&json!({"token": token}))?,
+            (Some(token), false) => output::line(&token)?,
+            (None, false) => {}
+        }
+        Ok(())
+    }
+}
+
+fn read(path: &Path, text: &str) -> Result<Config, Failure> {
+    let mut layers = Layers::default();
+    layers.text(text, path).and_then(|()| layers.config()).map_err(Failure::Failed)
+}
+
+fn load(path: &Path) -> Result<DocumentMut, Failure> {
+    let text =
+        if path.exists() { config::read(path).map_err(Failure::Failed)? } else { String::new() };
+    read(path, &text)?;
+    text.parse().map_err(|error: toml_edit::TomlError| {
+        Failure::Failed(format!("{}: {}", path.display(), error.message()))
+    })
+}
+
+/// Returns the token that it has made, if any.
+fn edit(
+    document: &mut DocumentMut,
+    command: &Command,
+    password_hash: Option<String>,
+) -> Result<Option<String>, Failure> {
+    let mut heading = Table::new();
+    heading.set_implicit(true);
+    let users = document.entry("users").or_insert(heading.into());
+    let users = users.as_table_like_mut().expect("the file has been checked");
+    let user = match command {
+        Command::Add { name, role, queues, .. } => {
+            Users::check_name(name).map_err(Failure::Usage)?;
+            if users.contains_key(name) {
+                return Err(Failure::Failed(format!(
+                    "there is a user {name:?} already; remove it first, or run `millpond user password`"
+                )));
+            }
+            let mut user = Table::from_iter([("role", role.to_string())]);
+            if !queues.is_empty() {
+                user["queues"] = value(Array::from_iter(queues));
+            }
+            users.insert(name, user.into());
+            find(users, name)?
+        }
+        Command::Password { name } | Command::Token { name, .. } => find(users, name)?,
+        Command::Remove { name } => {
+            find(users, name)?;
+            users.remove(name);
+            return Ok(None);
+        }
+        Command::List => return Ok(None),
+    };
+    password_hash.into_iter().for_each(|hash| drop(user.insert("password_hash", value(hash))));
+    let (Command::Add { token: true, .. } | Command::Token { .. }) = command else {
+        return Ok(None);
+    };
+    let old = user
+        .get("token_hashes")
+        .filter(|_| !matches!(command, Command::Token { replace: true, .. }));
+    let one = || old.and_then(Item::as_str).into_iter().flat_map(|text| text.split(',')).collect();
+    let (mut hashes, (token, hash)) =
+        (old.and_then(Item::as_array).cloned().unwrap_or_else(one), secrets::new_token());
+    hashes.push(hash);
+    user.insert("token_hashes", value(hashes));
+    Ok(Some(token))
+}
+
+fn find<'a>(users: &'a mut dyn TableLike, name: &str) -> Result<&'a mut dyn TableLike, Failure> {
+    let found = users.get_mut(name).and_then(Item::as_table_like_mut);
+    found.ok_or_else(|| {
+        Failure::Failed(format!("there is no user {name:?}; `millpond user list` shows them"))
+    })
+}
+
+fn ask_password(name: &str) -> Result<String, Failure> {
+    let password = if io::stdin().is_terminal() {
+        let password =
+            rpassword::prompt_password(format!("Password for {}: ", output::harmless(name)))?;
+        if password != rpassword::prompt_password("Again: ")? {
+            return Err(Failure::Failed("the passwords differ; nothing was changed".into()));
+        }
+        password
+    } else {
+        let mut bytes = Vec::new();
+        io::stdin().take(2 * MOST_PASSWORD_BYTES as u64).read_to_end(&mut bytes)?;
+        let text =
+            lines::text(bytes).map_err(|fault| Failure::Usage(format!("the password: {fault}")))?;
+        text.trim_start_matches('\u{feff}').trim_matches(['\r', '\n']).into()
+    };
+    // Not every protocol's header can carry those.
+    if !(1..=MOST_PASSWORD_BYTES).contains(&password.len())
+        || password.contains(char::is_control)
+        || password.trim() != password
+    {
+        return Err(Failure::Usage(format!(
+            "give a password on standard input: one line of up to {MOST_PASSWORD_BYTES} bytes, with no space at its ends. \
+             Or use a token"
+        )));
+    }
+    Ok(password)
+}
+
+/// All at once, so that a reload never reads half. A new file is its owner's alone.
+fn replace(path: &Path, dir: &Path, text: &str) -> io::Result<()> {
+    let mut file = tempfile::Builder::new().prefix(".millpond-").tempfile_in(dir)?;
+    if let Ok(old) = fs::metadata(path) {
+        fchown(file.as_file(), Some(old.uid()), Some(old.gid()))?;
+        file.as_file().set_permissions(old.permissions())?;
+    }
+    file.write_all(text.as_bytes())?;
+    file.as_file().sync_all()?;
+    file.persist(path).map(drop).map_err(|error| error.error)
+}
+
+fn list(config: &Config, json: bool) -> Done {
+    let users = config.users.iter().map(|(name, user)| {
+        let (role, queues) = (
+            user.role.as_ref().map(|role| role.0.to_string()),
+            user.queues.as_ref().map(|list| &list.0),
+        );
+        (
+            name,
+            role,
+            queues,
+            user.password_hash.is_some(),
+            user.token_hashes.as_ref().map_or(0, |list| list.0.len()),
+        )
+    });
+    if json {
+        let show = |(name, role, queues, password, tokens)| json!({"name": name, "role": role, "queues": queues, "has_password": password, "tokens": tokens});
+        return Ok(output::json(&json!({"users": users.map(show).collect::<Vec<_>>()}))?);
+    }
+    let rows = users.map(|(name, role, queues, password, tokens)| {
+        let (queues, password) = (
+            queues.map_or("*".into(), |queues| queues.join(", ")),
+            if password { "yes" } else { "no" },
+        );
+        [name.clone(), role.unwrap_or_default(), queues, password.into(), tokens.to_string()]
+    });
+    Ok(output::table(["USER", "ROLE", "QUEUES", "PASSWORD", "TOKENS"], rows)?)
+}

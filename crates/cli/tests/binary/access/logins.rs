@@ -1,0 +1,184 @@
+//! Passwords, tokens, `millpond user`, and reloads.
+
+use std::fs;
+use std::io::Read;
+use std::os::unix::fs::PermissionsExt;
+use std::time::{Duration, Instant};
+
+use super::*;
+
+const PASSWORD: &str = r"c:\orréct horse";
+
+#[test]
+fn a_password_or_a_token_logs_in_everywhere_and_reaches_no_file_or_log() {
+    let dir = scratch();
+    user(&dir, "add ada --role ADMIN", &format!("\u{feff}{PASSWORD}\r\n"));
+    let token = user(&dir, "token ada", "");
+    let mut server = serve(&dir, &["--log-format", "json"], &[]);
+    for header in
+        [basic("ada", PASSWORD), bearer(&token), basic("ada", &token), format!("api-key: {token}")]
+    {
+        assert_eq!(list_status(&server, &header), 200, "{header}");
+    }
+    Client::stomp_with(&server, &format!("accept-version:1.2\nlogin:ada\npasscode:{PASSWORD}"))
+        .send("destination:/queue/q", "private body");
+    let mut typist = Client::open(&server);
+    typist.error("LOGIN /\nlogin: ada\npasscode: almost-the-password", "wrong");
+    typist.error("SUBSCRIBE /queue/q", "log in first");
+    typist.ok(&format!("LOGIN /\nlogin: ada\npasscode: {PASSWORD}"));
+    let with_password = server.url().replace("://", "://ada:c%3A%5Corr%C3%A9ct%20horse@");
+    assert!(server.cli(&["receive", "q", "--url", &with_password]).ok().contains("private body"));
+    run(
+        millpond(dir.path())
+            .args(["queue", "list", "--url", &server.url()])
+            .env("MILLPOND_TOKEN", &token),
+        b"",
+    )
+    .ok();
+    server.cli(&["queue", "list"]).fails(1, "needs a login");
+
+    std::thread::scope(|scope| {
+        let wrong = [
+            basic(PASSWORD, "ada"),
+            basic("bob", &token),
+            bearer(PASSWORD),
+            "Authorization: Basic !".into(),
+        ];
+        for header in wrong {
+            let server = &server;
+            scope.spawn(move || assert_eq!(list_status(server, &header), 401, "{header}"));
+        }
+        let mut client = Client::open(&server);
+        client.write("LOGIN /\nlogin: x\npasscode: 1\0".repeat(4));
+        let errors: Vec<_> = std::iter::from_fn(|| client.next()).collect();
+        assert!(errors.len() == 3 && errors[2].first_line.contains("last try"), "{errors:?}");
+    });
+    assert_eq!(server.terminate(), 0);
+    let log: Vec<_> = server.log.lock().unwrap().iter().collect();
+    let events: Vec<serde_json::Value> =
+        log.iter().map(|line| serde_json::from_str(line).unwrap()).collect();
+    assert!(
+        events
+            .iter()
+            .any(|event| event["message"] == "a login has failed" && event["user"] == "ada"),
+        "{log:?}"
+    );
+    let written = log.concat() + &fs::read_to_string(dir.path().join(FILE)).unwrap();
+    for secret in ["horse", &token, "almost", "private body"] {
+        assert!(!written.contains(secret), "{secret} is in {written}");
+    }
+    assert_eq!(fs::metadata(dir.path().join(FILE)).unwrap().permissions().mode() & 0o777, 0o600);
+}
+
+#[test]
+fn guesses_take_turns_while_those_who_have_logged_in_go_on() {
+    let dir = scratch();
+    user(&dir, "add ada --role admin", PASSWORD);
+    let server = serve(&dir, &[], &[]);
+    assert_eq!(list_status(&server, &basic("ada", PASSWORD)), 200);
+    let began = Instant::now();
+    let guess =
+        |number: u32| server.begin("GET /api/queues", &[&basic("ada", &number.to_string())], "");
+    let guesses: Vec<_> = (0..200).map(guess).collect();
+    for _ in 0..100 {
+        assert_eq!(list_status(&server, &basic("ada", PASSWORD)), 200);
+    }
+    let statuses: Vec<_> = guesses.into_iter().map(|guess| Reply::read(guess).status).collect();
+    let judged = statuses.iter().filter(|status| **status == 401).count() as u32;
+    assert!(statuses.iter().all(|status| [401, 429].contains(status)) && judged > 1);
+    assert!(began.elapsed() >= Duration::from_millis(500) * (judged - 1), "{judged} were judged");
+}
+
+#[test]
+fn a_reload_closes_a_removed_users_connections_and_a_bad_one_changes_nothing() {
+    let dir = scratch();
+    fs::write(dir.path().join(FILE), "").unwrap();
+    let server = serve(&dir, &[], &[]);
+    let trusted = Client::stomp(&server);
+    let [ada, bob] =
+        ["ada", "bob"].map(|name| user(&dir, &format!("add {name} --role admin --token"), ""));
+    assert!(server.reload().contains("users=2"));
+    trusted.refused("changed or removed");
+    assert_eq!(list_status(&server, JSON), 401);
+
+    let connect =
+        |token| Client::stomp_with(&server, &format!("accept-version:1.2\npasscode:{token}"));
+    let (mut staying, mut leaving) = (connect(&ada), connect(&bob));
+    staying.send("destination:/queue/q", "job");
+    leaving.call("SUBSCRIBE\ndestination:/queue/q\nid:0\nack:client");
+    leaving.message();
+    let mut waiting =
+        server.begin("POST /api/queues/empty/receive", &[JSON, &bearer(&bob)], r#"{"wait":600}"#);
+    eventually("the receive waits", || {
+        server.http("GET /api/queues/empty", &[&bearer(&ada)], "").status == 200
+    });
+    user(&dir, "remove bob", "");
+    server.reload();
+    assert_eq!(&leaving.refused("changed or removed")["code"], "unauthorized");
+    assert_eq!(waiting.read(&mut [0]).unwrap(), 0);
+    assert_eq!(list_status(&server, &bearer(&bob)), 401);
+    staying.call("SUBSCRIBE\ndestination:/queue/q\nid:0");
+    assert_eq!(staying.message().get("x-delivery-count"), None, "it has cost no attempt");
+
+    fs::write(dir.path().join(FILE), "[users.ada]\npassword_hash = my-secret").unwrap();
+    let refusal = server.reload();
+    assert!(
+        refusal.contains("old settings stay")
+            && refusal.contains("line 2")
+            && !refusal.contains("my-secret"),
+        "{refusal}"
+    );
+    staying.send("destination:/queue/other", "still here");
+    // As when an editor has emptied it.
+    fs::write(dir.path().join(FILE), "").unwrap();
+    server.reload();
+    assert_eq!([list_status(&server, JSON), list_status(&server, &bearer(&ada))], [401, 401]);
+}
+
+#[test]
+fn the_user_command_keeps_the_rest_of_the_file_and_names_what_is_wrong() {
+    let dir = scratch();
+    fs::write(
+        dir.path().join(FILE),
+        "\u{feff}# ours\r\nhttp = 0 # any\r\n\r\n[defaults]\r\nlease = 5\r\n",
+    )
+    .unwrap();
+    let old = user(&dir, "add a.b\"c --role viewer --queues x* --queues y --token", "");
+    let (second, new) =
+        (user(&dir, "token a.b\"c", ""), user(&dir, "add d --role viewer --token", ""));
+    assert_eq!(user(&dir, "list", ""), "a.b\"c\tviewer\tx*, y\tno\t2\nd\tviewer\t*\tno\t1");
+    let newer = user(&dir, "token d --replace", "");
+    assert!(
+        fs::read_to_string(dir.path().join(FILE))
+            .unwrap()
+            .starts_with("# ours\nhttp = 0 # any\n\n[defaults]\nlease = 5\n")
+    );
+    let server = serve(&dir, &[], &[]);
+    assert_eq!(
+        [old, second, new, newer].map(|token| list_status(&server, &bearer(&token))),
+        [200, 200, 401, 200]
+    );
+
+    let command = |words: &str, input: &[u8]| {
+        run(millpond(dir.path()).args(words.split(' ')).env("MILLPOND_CONFIG", FILE), input)
+    };
+    command("user add d --role admin", b"x").fails(1, "already");
+    command("user add e:f --role admin", b"x").fails(2, "colon");
+    command("user add e --role boss", b"x").fails(2, "not a role");
+    command("user add e --role admin", b"\n").fails(2, "give a password");
+    command("user remove e", b"").fails(1, "no user");
+    for (text, naming) in [
+        ("[users.e]\nrole = 'admin'\npassword = 'hunter2'", "password_hash"),
+        ("[users.e]\nrole = 'admin'\npassword_hash = 'hunter2'", "no Argon2 hash"),
+        ("[users.e]\nrole = 'admin'\ntoken_hashes = ['hunter2']", "no hash"),
+        ("[users.e]\nrole = 'admin'", "no password and no token"),
+        ("[users.e]\ntoken_hashes = []", "no `role`"),
+        ("anonymous = true", "names of queues"),
+        ("tls_cert = 'cert.pem'", "tls_key"),
+    ] {
+        fs::write(dir.path().join(FILE), text).unwrap();
+        let refusal = command("serve --http 0", b"");
+        assert!(!refusal.err.contains("hunter2"), "{}", refusal.err);
+        refusal.fails(2, naming);
+    }
+}

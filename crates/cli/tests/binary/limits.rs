@@ -1,0 +1,304 @@
+//! Each limit, passed tenfold: there is a refusal, others are served, and memory stays within bounds.
+
+use std::io::{BufRead, BufReader, Read, Write};
+use std::net::TcpStream;
+use std::process::Command;
+
+use rustix::process::{Pid, Resource, Rlimit, prlimit};
+
+use crate::frames::*;
+use crate::harness::*;
+
+const MIB: usize = 1 << 20;
+
+/// A client that was there first.
+struct Bystander(Client);
+
+impl Bystander {
+    fn new(server: &Server) -> Self {
+        let mut client = Client::stomp(server);
+        client.call("SUBSCRIBE\ndestination:/queue/bystander\nid:0");
+        Self(client)
+    }
+
+    #[track_caller]
+    fn is_served(&mut self) {
+        self.0.write("SEND\ndestination:/queue/bystander\n\nhello\0");
+        assert_eq!(self.0.message().text(), "hello");
+    }
+}
+
+fn start(dir: &tempfile::TempDir, variables: &[(&str, &str)]) -> (Server, Bystander) {
+    let server = Server::start_with(dir, &[], variables);
+    let bystander = Bystander::new(&server);
+    (server, bystander)
+}
+
+/// The most memory that it has had, mapped files included.
+fn peak_mib(server: &Server) -> usize {
+    let status = std::fs::read_to_string(format!("/proc/{}/status", server.child.id())).unwrap();
+    status
+        .split_once("VmHWM:")
+        .unwrap()
+        .1
+        .split_whitespace()
+        .next()
+        .unwrap()
+        .parse::<usize>()
+        .unwrap()
+        >> 10
+}
+
+/// What it says before it closes, or resets.
+fn last_words(mut stream: TcpStream) -> String {
+    let mut bytes = Vec::new();
+    stream.set_read_timeout(Some(PATIENCE)).unwrap();
+    let ended = stream.read_to_end(&mut bytes);
+    assert!(
+        !ended.is_err_and(|error| error.kind() == std::io::ErrorKind::WouldBlock),
+        "it stays open"
+    );
+    String::from_utf8_lossy(&bytes).into()
+}
+
+#[test]
+fn connections() {
+    let dir = scratch();
+    let (server, mut bystander) = start(&dir, &[("MILLPOND_MAX_CONNECTIONS", "20")]);
+    let within: Vec<_> = (1..20).map(|_| Client::stomp(&server)).collect();
+    let reply = server.http("GET /api/queues", &[], "");
+    assert!(
+        reply.status == 429
+            && reply.body.contains("max_connections")
+            && reply.head.contains("retry-after")
+    );
+    assert_eq!(server.http("GET /healthz", &[], "").status, 200);
+    let mut late = Client::open(&server);
+    late.write("CONNECT\n\n\0");
+    late.refused("max_connections");
+    let crowd: Vec<_> = (0..200).map(|_| server.connect()).collect();
+    bystander.is_served();
+    crowd.into_iter().for_each(|stream| drop(last_words(stream)));
+    drop(within);
+    eventually("there is room again", || server.http("GET /api/queues", &[], "").status == 200);
+}
+
+#[test]
+fn waiting_receivers() {
+    let dir = scratch();
+    let (server, mut bystander) = start(&dir, &[("MILLPOND_MAX_WAITING_RECEIVERS", "11")]);
+    let wait = || server.begin("POST /api/queues/q/receive", &[JSON], r#"{"wait":600}"#);
+    let within: Vec<_> = (0..10).map(|_| wait()).collect();
+    eventually("they wait", || server.metric("millpond_waiting_receivers") == Some(11.0));
+    for _ in 0..100 {
+        assert!(Reply::read(wait()).body.contains("max_waiting_receivers"));
+    }
+    let mut subscriber = Client::stomp(&server);
+    subscriber.write("SUBSCRIBE\ndestination:/queue/q\nid:0\n\n\0");
+    subscriber.refused("max_waiting_receivers");
+    server.api("POST /api/queues/q/receive", "{}");
+    bystander.is_served();
+    assert_eq!(server.metric(r#"millpond_refusals_total{limit="waiting_receivers"}"#), Some(101.0));
+    drop(within);
+    eventually("they have left", || server.metric("millpond_waiting_receivers") == Some(1.0));
+}
+
+#[test]
+fn bytes_in_flight_through_every_protocol() {
+    let dir = scratch();
+    // So that what has been freed does not count for a second longer.
+    let variables = [
+        ("MIMALLOC_PURGE_DELAY", "0"),
+        ("MILLPOND_MAX_BYTES_IN_FLIGHT", "16MiB"),
+        ("MILLPOND_MAX_MESSAGE_SIZE", "4MiB"),
+    ];
+    let (server, mut bystander) = start(&dir, &variables);
+    let (before, most_of_it) = (peak_mib(&server), vec![b'x'; 2 * MIB]);
+    let stomp = |start: &str| {
+        let mut client = Client::stomp(&server);
+        client.write(start);
+        client.0.into_inner()
+    };
+    let length = format!("Content-Length: {}", 3 * MIB);
+    let websocket = || {
+        let mut stream = server.begin("GET /ws", &UPGRADE, "");
+        stream.write_all(b"\x81\x8a\0\0\0\0CONNECT\n\n\0").unwrap();
+        BufReader::new(&stream).read_until(0, &mut Vec::new()).unwrap();
+        stream
+            .write_all(&[&[0x82, 0xff][..], &(3 * MIB as u64).to_be_bytes(), &[0; 4]].concat())
+            .unwrap();
+        stream
+    };
+    let ways: [(&dyn Fn() -> TcpStream, &[u8]); 6] = [
+        (&|| server.begin("POST /api/queues/q/send", &[JSON, &length], ""), b""),
+        (&|| server.begin("POST /v1/queues/q/messages", &[&length], ""), b""),
+        (&|| stomp("SEND\ndestination:/queue/q\n\n"), b""),
+        (
+            &|| stomp("BEGIN\ntransaction:t\n\n\0SEND\ndestination:/queue/q\ntransaction:t\n\n"),
+            b"\0",
+        ),
+        (&|| Client::ttmp(&server).0.0.into_inner(), b""),
+        (&websocket, b""),
+    ];
+    for (open, end) in ways {
+        let hog = |_| {
+            let mut stream = open();
+            let _ = stream.write_all(&most_of_it).and_then(|()| stream.write_all(end));
+            stream
+        };
+        let mut hogs: Vec<_> = (0..80).map(hog).collect();
+        bystander.is_served();
+        server.api("POST /api/queues/q/send", r#"{"body":"small"}"#);
+        hogs.iter().for_each(|hog| drop(hog.shutdown(std::net::Shutdown::Write)));
+        let refused =
+            hogs.drain(..).map(last_words).filter(|words| words.contains("max_bytes_in_flight"));
+        assert!(refused.count() >= 40);
+        eventually("the room is back", || server.metric("millpond_bytes_in_flight") == Some(0.0));
+    }
+    assert!(peak_mib(&server) < before + 100, "from {before} to {} MiB", peak_mib(&server));
+}
+
+#[test]
+fn replies_that_nobody_reads() {
+    let dir = scratch();
+    let variables =
+        [("MILLPOND_MAX_BYTES_IN_FLIGHT", "24MiB"), ("MILLPOND_SLOW_CLIENT_TIMEOUT", "4s")];
+    let (server, mut bystander) = start(&dir, &variables);
+    for _ in 0..10 {
+        server.cli_with(&["send", "q"], &vec![b'x'; MIB]).ok();
+    }
+    let status = |mut stream: &TcpStream| {
+        let mut line = [0; 12];
+        stream.read_exact(&mut line).unwrap();
+        String::from_utf8_lossy(&line[9..]).into_owned()
+    };
+    let readers: Vec<_> =
+        (0..24).map(|_| server.begin("GET /api/queues/q/messages", &[], "")).collect();
+    assert!(readers.iter().filter(|reader| status(reader) == "429").count() >= 12);
+    bystander.is_served();
+    eventually("the stalled readers are cut off", || {
+        server.metric("millpond_bytes_in_flight") == Some(0.0)
+    });
+}
+
+#[test]
+fn slow_senders() {
+    let dir = scratch();
+    let (server, mut bystander) = start(&dir, &[("MILLPOND_SLOW_CLIENT_TIMEOUT", "1s")]);
+    let (silent, mut head, mut frame) =
+        (server.connect(), server.connect(), Client::stomp(&server));
+    head.write_all(b"POST /api/queues/q/send HTTP/1.1\r\nHost: loc").unwrap();
+    let body = server.begin(
+        "POST /api/queues/q/send",
+        &[JSON, "Content-Length: 100", "Connection: keep-alive"],
+        "{",
+    );
+    frame.write(format!("SEND\ndestination:/queue/q\n\n{}", "x".repeat(20_000)));
+    let waiting = server.begin("POST /api/queues/q/receive", &[JSON], r#"{"wait":600}"#);
+    let (mut typist, _) = Client::ttmp(&server);
+    typist.write("SEND /queue/q\n\nstill thinking");
+
+    assert_eq!(last_words(silent), "");
+    for words in [head, body].map(last_words) {
+        assert!(
+            words.starts_with("HTTP/1.1 408") && words.contains("slow_client_timeout"),
+            "{words}"
+        );
+    }
+    frame.refused("slow_client_timeout");
+    bystander.is_served();
+    typist.ok("");
+    assert!(Reply::read(waiting).body.contains("still thinking"));
+}
+
+#[test]
+fn sizes_headers_nesting_and_transactions() {
+    let dir = scratch();
+    let (server, mut bystander) = start(&dir, &[]);
+    let (before, send) = (peak_mib(&server), "POST /api/queues/q/send");
+    let refusal =
+        |request, headers: &[&str], body: &str| last_words(server.begin(request, headers, body));
+    assert!(refusal(send, &[JSON, "Content-Length: 1342177280"], "").starts_with("HTTP/1.1 413"));
+    assert!(
+        refusal(send, &[JSON, &format!("Long: {}", "x".repeat(640 << 10))], "")
+            .starts_with("HTTP/1.1 431")
+    );
+    assert!(refusal(send, &["Many: x"; 1000], "").starts_with("HTTP/1.1 431"));
+    let deep = format!("{}{}", r#"{"not":"#.repeat(1280), "}".repeat(1280).replacen('}', "{}}", 1));
+    for request in ["PUT /api/schemas/deep", "POST /v1/queues"] {
+        assert!(refusal(request, &[JSON], &deep).contains("recursion limit"), "{request}");
+    }
+    for (frames, naming) in [
+        (
+            format!("SEND\ndestination:/queue/q\ncontent-length:{}\n\n", 10 * MIB),
+            "max_message_size",
+        ),
+        (format!("SEND\nlong:{}", "x".repeat(MIB)), "headers are over"),
+        (
+            (0..640).map(|name| format!("BEGIN\ntransaction:{name}\n\n\0")).collect(),
+            "64 transactions",
+        ),
+    ] {
+        let mut client = Client::stomp(&server);
+        client.write(frames);
+        client.refused(naming);
+    }
+    bystander.is_served();
+    assert!(peak_mib(&server) < before + 50);
+}
+
+#[test]
+fn running_out_of_file_descriptors() {
+    let dir = scratch();
+    let mut command = Command::new("sh");
+    command.args([
+        "-c",
+        r#"ulimit -n 128 && exec "$0" serve --http 0 --stomp 0"#,
+        env!("CARGO_BIN_EXE_millpond"),
+    ]);
+    let mut server = Server::spawn(command.current_dir(&dir).stderr(std::process::Stdio::piped()));
+    let mut bystander = Bystander::new(&server);
+    let (mut producer, _) = Client::ttmp(&server);
+    let large = format!("SEND /queue/q\n\n{}", "x".repeat(MIB - 1));
+    // Connections alone leave the journal enough for its next files.
+    let crowd: Vec<_> = (0..1280).map(|_| server.connect()).collect();
+    (0..8).for_each(|_| drop(producer.ok(&large)));
+    drop(crowd);
+
+    let mut answer = |command: String| {
+        producer.write(command + "\0");
+        producer.next().unwrap().first_line
+    };
+    let allow = |files| {
+        let limit = Rlimit { current: Some(files), maximum: Some(128) };
+        prlimit(Some(Pid::from_child(&server.child)), Resource::Nofile, limit).unwrap()
+    };
+    allow(3);
+    let waiting = server.begin("GET /healthz", &[], "");
+    assert!(answer("SEND /topic/t\nx".into()).contains("Too many open files"));
+    let stored = (0..48).filter(|_| answer(large.clone()) == "OK").count();
+    assert!(stored < 48);
+    allow(128);
+    assert_eq!(Reply::read(waiting).status, 200);
+    let topics = (0..128).filter(|number| answer(format!("SEND /topic/t{number}\nx")) == "OK");
+    assert_eq!(topics.count(), 32);
+    assert_eq!(answer(large), "OK");
+    bystander.is_served();
+    assert_eq!(server.terminate(), 0);
+    assert_eq!(Server::start(&dir).api("GET /api/queues/q", "")["counts"]["ready"], 9 + stored);
+}
+
+#[test]
+fn http2_is_known_however_its_first_bytes_are_cut() {
+    let dir = scratch();
+    let server = Server::start(&dir);
+    let mut stream = server.connect();
+    stream.set_nodelay(true).unwrap();
+    for byte in b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n" {
+        stream.write_all(&[*byte]).unwrap();
+        server.api("GET /healthz", "");
+    }
+    let mut head = [0; 4];
+    stream.read_exact(&mut head).unwrap();
+    assert_eq!(head[3], 4, "a SETTINGS frame");
+}

@@ -1,0 +1,56 @@
+//! The queues' vitals. Activity is not in the journal, so it starts again with each open.
+
+use super::entry::HELD_FROM;
+use super::line::Order;
+use super::queue::{QueueNumber, QueueState};
+use super::{Machine, STEP};
+use crate::vitals::{Activity, PRIORITIES_SEARCHED, QueueVitals};
+use crate::{Page, State, Timestamp};
+
+/// Leases are in the order of their ends, so the oldest is sought among this many.
+const LEASES_SEARCHED: usize = 100_000;
+
+impl Machine {
+    /// One step's worth of queues.
+    pub fn vitals(&self, now: Timestamp, after: Option<&str>) -> Page<QueueVitals> {
+        let (mut queues, mut page, mut effort) = (self.users_queues(after), Vec::new(), 0);
+        while effort < STEP * 16
+            && let Some(queue) = queues.next()
+        {
+            let leases = queue.line(State::Leased).iter().take(LEASES_SEARCHED);
+            let began = leases.filter_map(|slot| Some(self.entries[slot].lease()?.leased_at)).min();
+            effort += 16 + queue.line(State::Leased).len();
+            page.push(QueueVitals {
+                name: queue.name.to_string(),
+                paused: queue.paused,
+                counts: queue.counts(),
+                oldest_ready: self.ready_since(queue).map(|time| now.since(time)),
+                oldest_attempt: began.map(|time| now.since(time)),
+                asked_at: queue.asked_at,
+                activity: queue.activity.clone(),
+            });
+        }
+        let next = queues.next().and(page.last()).map(|last| last.name.clone());
+        Page::new(page, next)
+    }
+
+    fn ready_since(&self, queue: &QueueState) -> Option<Timestamp> {
+        let first_from = |order: Order| {
+            let mut slots =
+                queue.line(State::Ready).iter_from(order, |slot| self.entries[slot].order());
+            slots.next().map(|slot| &self.entries[slot])
+        };
+        let fronts =
+            std::iter::successors(first_from((0, 0)), |front| first_from((front.order().0 + 1, 0)));
+        fronts
+            .take(PRIORITIES_SEARCHED)
+            .chain(first_from(HELD_FROM))
+            .map(|front| front.time())
+            .min()
+    }
+
+    #[inline]
+    pub(super) fn activity(&mut self, number: QueueNumber) -> &mut Activity {
+        self.queue_mut(number).activity.get_or_insert_default()
+    }
+}

@@ -1,0 +1,40 @@
+-- What an operator watches. The core's `QueueVitals` describes it.
+
+create function _ready_since(q queues) returns bigint language plpgsql as $$
+declare
+    priorities_searched constant integer := 64;
+    since bigint := (select coalesce(ready_at, created_at) from messages
+        where queue_id = q.id and state = 'held' and at is not null order by at, ticket limit 1);
+    last_lane bigint := (_all_lanes())[1];
+    front record;
+begin
+    for step in 1..priorities_searched loop
+        select lane, coalesce(ready_at, created_at) ready_at into front from messages
+        where queue_id = q.id and lane > last_lane order by lane, ticket limit 1;
+        exit when not found;
+        since := least(since, front.ready_at);
+        last_lane := front.lane;
+    end loop;
+    return since;
+end $$;
+
+create function _call_vitals(after text, most bigint)
+returns table (queue text, oldest_ready bigint, oldest_attempt bigint) language plpgsql as $$
+begin
+    return query select _describe(q), _now() - _ready_since(q), _now() - (
+        select min(leased_at) from messages where queue_id = q.id and state = 'leased' and at is not null)
+    from queues q where name > after order by name limit most;
+end $$;
+
+create function _call_used_bytes() returns bigint language sql
+    return (select sum(pg_total_relation_size(oid)) from pg_class
+        where relnamespace = 'millpond'::regnamespace and relkind = 'r');
+
+-- How long the attempt of each claim has run, or null.
+create function _attempt_ages(q queues, claims text[], are_ids boolean) returns bigint[] language plpgsql as $$
+begin
+    return array(
+        select (select _now() - leased_at from messages where queue_id = q.id and identity = case
+            when are_ids then _identity(claim) when _is_hex(claim, 60) then left(claim, 32)::uuid end)
+        from unnest(claims) claim);
+end $$;

@@ -1,0 +1,71 @@
+//! The queues' vitals. The database has their depth; their activity is what passed through this broker.
+
+use std::collections::HashMap;
+use std::time::{Duration, SystemTime};
+
+use millpond_core::columns::{QueueRow, stored};
+use millpond_core::vitals::{Activity, QueueVitals};
+use parking_lot::Mutex;
+
+use super::Postgres;
+use super::calls::{page, page_range};
+use crate::{Page, Result, Timestamp};
+
+const PAGE: usize = 200;
+
+/// What this broker has seen of each queue.
+#[derive(Default)]
+pub struct Seen(Mutex<HashMap<String, Sighting>>);
+
+#[derive(Clone, Default)]
+struct Sighting {
+    asked_at: Option<Timestamp>,
+    activity: Option<Box<Activity>>,
+}
+
+impl Seen {
+    pub fn asked_at(&self, queue: &str) -> Option<Timestamp> {
+        self.0.lock().get(queue)?.asked_at
+    }
+
+    pub fn note_receive(&self, queue: &str) {
+        self.0.lock().entry(queue.into()).or_default().asked_at = Some(SystemTime::now().into());
+    }
+
+    pub fn note(&self, queue: &str, change: impl FnOnce(&mut Activity)) {
+        change(self.0.lock().entry(queue.into()).or_default().activity.get_or_insert_default());
+    }
+
+    pub fn forget(&self, queue: &str) {
+        self.0.lock().remove(queue);
+    }
+}
+
+pub fn age(millis: Option<i64>) -> Option<Duration> {
+    millis.map(|millis| Duration::from_millis(millis.max(0) as u64))
+}
+
+impl Postgres {
+    pub(super) async fn read_vitals(&self, after: Option<&str>) -> Result<Page<QueueVitals>> {
+        let (after, most) = page_range(after, PAGE);
+        let sql = "select * from millpond._call_vitals($1, $2)";
+        let rows = self.run_long(sql, &[&after, &most]).await?;
+        let all = rows.iter().map(|row| {
+            let queue = stored::<QueueRow>(row.get(0))?.into_queue()?;
+            let seen = self.database.seen.0.lock().get(&queue.name).cloned();
+            let Sighting { asked_at, activity } = seen.unwrap_or_default();
+            let [oldest_ready, oldest_attempt] = [1, 2].map(|column| age(row.get(column)));
+            let crate::Queue { name, paused, counts, .. } = queue;
+            Ok(QueueVitals {
+                name,
+                paused,
+                counts,
+                oldest_ready,
+                oldest_attempt,
+                asked_at,
+                activity,
+            })
+        });
+        Ok(page(all.collect::<Result<_>>()?, PAGE, |queue| &queue.name))
+    }
+}

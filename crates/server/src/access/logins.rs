@@ -1,0 +1,200 @@
+//! Checks credentials, so that guessing is slow and costs those who are logged in nothing.
+//!
+//! | what comes | what it takes |
+//! |---|---|
+//! | a token | one SHA-256. Nobody can guess one |
+//! | a password, from an address that it came from before | the same |
+//! | any other password | a turn of that address and user. After a wrong one, the next turn is late |
+//! | and if that user has not logged in yet | Argon2 too, one at a time, and a rest after a wrong one |
+//!
+//! Every refusal is answered late.
+
+use std::collections::HashSet;
+use std::hash::{BuildHasher, RandomState};
+use std::net::{IpAddr, Ipv6Addr};
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::{Arc, OnceLock};
+use std::time::Duration;
+
+use argon2::password_hash::phc::PasswordHash;
+use millpond::{Error, ErrorCode, Result};
+use subtle::ConstantTimeEq;
+use tokio::sync::Mutex;
+use tokio::time::{Instant, sleep_until, timeout};
+
+use super::secrets::{self, Digest};
+use super::{User, Users};
+
+const PENALTY: Duration = Duration::from_millis(500);
+const LONGEST_WAIT: Duration = Duration::from_secs(5);
+/// After a wrong password, hashing rests this many times as long as it took.
+const REST_FACTOR: u32 = 9;
+/// Pairs of address and user share this many turns, so that they take no more memory however many come.
+const TURNS: usize = 1024;
+const MOST_ADDRESSES: usize = 10_000;
+const LOG_INTERVAL: Duration = Duration::from_secs(1);
+
+pub struct Credentials {
+    /// Empty with a token alone.
+    pub name: String,
+    /// A password or a token.
+    pub secret: Vec<u8>,
+}
+
+pub struct Password {
+    hash: PasswordHash,
+    /// Of the password, once it has been given.
+    known: OnceLock<Digest>,
+    /// Those that have given it.
+    addresses: parking_lot::Mutex<HashSet<IpAddr>>,
+}
+
+pub struct Logins {
+    /// Each has the time before which it takes no guess.
+    turns: Box<[Mutex<Instant>]>,
+    scatter: RandomState,
+    hashing: Arc<Mutex<()>>,
+    failures: AtomicU64,
+    next_log: parking_lot::Mutex<Instant>,
+}
+
+impl Credentials {
+    /// From the headers of a frame. `None` if both are missing or empty.
+    pub fn of(name: Option<&str>, secret: Option<&str>) -> Option<Self> {
+        let (name, secret) = (name.unwrap_or_default(), secret.unwrap_or_default());
+        (name.len() + secret.len() > 0).then(|| Self { name: name.into(), secret: secret.into() })
+    }
+}
+
+impl Password {
+    pub fn new(hash: PasswordHash) -> Self {
+        Self { hash, known: OnceLock::new(), addresses: Default::default() }
+    }
+
+    fn matches(&self, digest: &Digest) -> Option<bool> {
+        self.known.get().map(|known| known.ct_eq(digest).into())
+    }
+}
+
+impl Logins {
+    pub fn new() -> Self {
+        Self {
+            turns: (0..TURNS).map(|_| Instant::now().into()).collect(),
+            scatter: RandomState::new(),
+            hashing: Arc::default(),
+            failures: 0.into(),
+            next_log: Instant::now().into(),
+        }
+    }
+
+    pub fn failures(&self) -> u64 {
+        self.failures.load(Relaxed)
+    }
+
+    pub async fn verify(
+        &self,
+        users: &Users,
+        given: &Credentials,
+        from: IpAddr,
+    ) -> Result<Arc<User>> {
+        let (began, digest) = (Instant::now(), secrets::digest_of(&given.secret));
+        let is_named =
+            |user: &&Arc<User>| given.name.is_empty() || user.name.as_ref() == Some(&given.name);
+        if let Some(user) = users.by_token(&digest).filter(is_named) {
+            return Ok(user.clone());
+        }
+        let user = users.by_name(&given.name);
+        let mut verdict = Ok(false);
+        if let Some((user, password)) = user.and_then(|user| Some((user, user.password.as_ref()?)))
+        {
+            verdict =
+                timeout(LONGEST_WAIT, self.check(password, given, digest, network_of(from))).await;
+            if verdict == Ok(true) {
+                return Ok(user.clone());
+            }
+        }
+        self.note_failure(user, from);
+        sleep_until(began + PENALTY).await;
+        Err(match verdict {
+            Ok(_) => Error::new(ErrorCode::Unauthorized, "the name, password or token is wrong"),
+            Err(_) => Error::new(
+                ErrorCode::Overloaded,
+                "too many logins are failing; try again later, or use a token",
+            ),
+        })
+    }
+
+    async fn check(
+        &self,
+        password: &Password,
+        given: &Credentials,
+        digest: Digest,
+        from: IpAddr,
+    ) -> bool {
+        if password.matches(&digest) == Some(true) && password.addresses.lock().contains(&from) {
+            return true;
+        }
+        let turn = self.scatter.hash_one((from, &given.name)) as usize % TURNS;
+        let mut not_before = self.turns[turn].lock().await;
+        if *not_before > Instant::now() {
+            sleep_until(*not_before).await;
+        }
+        // First, so that hanging up does not dodge it.
+        *not_before = Instant::now() + PENALTY;
+        if !self.is_right(password, &given.secret, digest).await {
+            return false;
+        }
+        *not_before = Instant::now();
+        let mut addresses = password.addresses.lock();
+        if addresses.len() == MOST_ADDRESSES {
+            addresses.clear();
+        }
+        addresses.insert(from);
+        true
+    }
+
+    async fn is_right(&self, password: &Password, secret: &[u8], digest: Digest) -> bool {
+        if let Some(is_right) = password.matches(&digest) {
+            return is_right;
+        }
+        let alone = self.hashing.clone().lock_owned().await;
+        if let Some(is_right) = password.matches(&digest) {
+            return is_right;
+        }
+        let (secret, hash) = (secret.to_vec(), password.hash.clone());
+        let (verdict, answer) = tokio::sync::oneshot::channel();
+        // The thread has the lock, since it goes on if this future is dropped.
+        tokio::task::spawn_blocking(move || {
+            let (began, is_right) = (Instant::now(), secrets::is_password(&secret, &hash));
+            let _ = verdict.send(is_right);
+            if !is_right {
+                std::thread::sleep(began.elapsed() * REST_FACTOR);
+            }
+            drop(alone);
+        });
+        let is_right = answer.await.unwrap_or(false);
+        if is_right {
+            password.known.get_or_init(|| digest);
+        }
+        is_right
+    }
+
+    /// An unknown name is not logged, since it is often a password in the wrong field.
+    fn note_failure(&self, user: Option<&Arc<User>>, from: IpAddr) {
+        let (count, now) = (self.failures.fetch_add(1, Relaxed) + 1, Instant::now());
+        let mut next_log = self.next_log.lock();
+        if *next_log <= now {
+            *next_log = now + LOG_INTERVAL;
+            let user = user.and_then(|user| user.name.as_deref());
+            tracing::warn!(%from, user, failures_so_far = count, "a login has failed");
+        }
+    }
+}
+
+/// One subscriber has a whole /64.
+fn network_of(address: IpAddr) -> IpAddr {
+    match address {
+        IpAddr::V4(_) => address,
+        IpAddr::V6(address) => Ipv6Addr::from_bits(address.to_bits() >> 64 << 64).into(),
+    }
+}

@@ -1,0 +1,54 @@
+//! Passwords and tokens, and the hashes that the configuration keeps of them.
+
+use argon2::password_hash::phc::PasswordHash;
+use argon2::password_hash::{PasswordHasher, PasswordVerifier};
+use argon2::{Algorithm, Argon2, Params};
+use base64::prelude::{BASE64_URL_SAFE_NO_PAD, Engine};
+use ring::digest::{SHA256, digest};
+
+const TOKEN_START: &str = "millpond_";
+const TOKEN_HASH_START: &str = "sha256:";
+/// A hash that asks for more would let anybody make the server allocate that much.
+const MOST_HASH_KIB: u32 = 256 << 10;
+
+pub type Digest = [u8; 32];
+
+/// With Argon2id's recommended cost: 19 MiB, and two passes.
+pub fn hash_password(password: &str) -> String {
+    let hash = Argon2::default().hash_password(password.as_bytes());
+    hash.expect("the system has random numbers").to_string()
+}
+
+/// A token and its hash. With 256 random bits, it needs no salt and no slow hash.
+pub fn new_token() -> (String, String) {
+    let mut random = [0; 32];
+    getrandom::fill(&mut random).expect("the system has random numbers");
+    let token = format!("{TOKEN_START}{}", BASE64_URL_SAFE_NO_PAD.encode(random));
+    let hash = format!("{TOKEN_HASH_START}{}", hex(&digest_of(token.as_bytes())));
+    (token, hash)
+}
+
+pub(crate) fn hex(bytes: &[u8]) -> String {
+    bytes.iter().map(|byte| format!("{byte:02x}")).collect()
+}
+
+pub(crate) fn digest_of(secret: &[u8]) -> Digest {
+    digest(&SHA256, secret).as_ref().try_into().expect("that is its length")
+}
+
+pub(crate) fn read_token_hash(text: &str) -> Option<Digest> {
+    let digits = text.trim().strip_prefix(TOKEN_HASH_START).filter(|digits| digits.len() == 64)?;
+    let byte = |at: usize| u8::from_str_radix(digits.get(2 * at..2 * at + 2)?, 16).ok();
+    (0..32).map(byte).collect::<Option<Vec<_>>>()?.try_into().ok()
+}
+
+pub(crate) fn read_password_hash(text: &str) -> Option<PasswordHash> {
+    let hash = PasswordHash::new(text.trim()).ok().filter(|hash| hash.hash.is_some())?;
+    hash.algorithm.as_str().parse::<Algorithm>().ok()?;
+    (Params::try_from(&hash).ok()?.m_cost() <= MOST_HASH_KIB).then_some(hash)
+}
+
+/// It takes tens of milliseconds.
+pub(crate) fn is_password(password: &[u8], hash: &PasswordHash) -> bool {
+    Argon2::default().verify_password(password, hash).is_ok()
+}

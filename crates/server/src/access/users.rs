@@ -1,0 +1,287 @@
+//! Users, their roles, and the queues that they reach.
+
+use std::collections::{BTreeMap, HashMap};
+use std::fmt;
+use std::str::FromStr;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+
+use millpond::{Error, ErrorCode, Result};
+use millpond_core::check::{self, quote};
+use wildmatch::WildMatch;
+
+use super::logins::Password;
+use super::secrets::{self, Digest};
+use Right::*;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Right {
+    /// And publish, and reply.
+    Send,
+    /// And settle.
+    Receive,
+    Read,
+    Purge,
+    Manage,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Role {
+    Admin,
+    Worker,
+    Producer,
+    Viewer,
+}
+
+/// For anonymous callers who are given no role: what TLQ's clients need.
+const ANONYMOUS_RIGHTS: &[Right] = &[Send, Receive, Read, Purge];
+
+impl Role {
+    const ALL: [Self; 4] = [Self::Admin, Self::Worker, Self::Producer, Self::Viewer];
+
+    fn rights(self) -> &'static [Right] {
+        match self {
+            Self::Admin => &[Send, Receive, Read, Purge, Manage],
+            // It could see any message by receiving it, and has to know when its queue is empty.
+            Self::Worker => &[Send, Receive, Read],
+            Self::Producer => &[Send],
+            Self::Viewer => &[Read],
+        }
+    }
+}
+
+impl fmt::Display for Role {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(["admin", "worker", "producer", "viewer"][*self as usize])
+    }
+}
+
+impl FromStr for Role {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let found = Self::ALL.into_iter().find(|role| role.to_string().eq_ignore_ascii_case(text));
+        found.ok_or_else(|| {
+            format!("{} is not a role; use admin, worker, producer or viewer", quote(text))
+        })
+    }
+}
+
+/// A user as the configuration has it.
+#[derive(Clone, Default, PartialEq)]
+pub struct UserConfig {
+    pub role: Option<Role>,
+    /// `None` is all of them, and all that belongs to no queue.
+    pub queues: Option<Vec<String>>,
+    pub password_hash: Option<String>,
+    pub token_hashes: Vec<String>,
+}
+
+/// It never changes: a reload makes another, and revokes this one.
+pub struct User {
+    /// `None` for those who have not logged in.
+    pub name: Option<String>,
+    config: UserConfig,
+    pub rights: &'static [Right],
+    globs: Option<Vec<WildMatch>>,
+    pub(super) password: Option<Password>,
+    is_revoked: AtomicBool,
+}
+
+/// The most that a caller can be taken for without credentials.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Fallback {
+    /// It is on this machine, and no web page.
+    Local,
+    Anonymous,
+    Nobody,
+}
+
+pub struct Users {
+    named: HashMap<String, Arc<User>>,
+    by_token: HashMap<Digest, Arc<User>>,
+    /// Until there has been a named one, so that a reload cannot open the server by mistake.
+    local: Option<Arc<User>>,
+    anonymous: Option<Arc<User>>,
+}
+
+impl User {
+    fn new(name: Option<String>, config: UserConfig) -> Self {
+        let globs = config.queues.as_ref().filter(|globs| !globs.iter().any(|glob| glob == "*"));
+        Self {
+            name,
+            rights: config.role.map_or(ANONYMOUS_RIGHTS, Role::rights),
+            globs: globs.map(|globs| globs.iter().map(|glob| WildMatch::new(glob)).collect()),
+            password: None,
+            config,
+            is_revoked: false.into(),
+        }
+    }
+
+    /// With that role on every queue.
+    pub fn unnamed(role: Role) -> Arc<Self> {
+        Arc::new(Self::new(None, UserConfig { role: Some(role), ..Default::default() }))
+    }
+
+    pub fn nobody() -> Arc<Self> {
+        Arc::new(Self { rights: &[], ..Self::new(None, UserConfig::default()) })
+    }
+
+    pub fn is_revoked(&self) -> bool {
+        self.is_revoked.load(SeqCst)
+    }
+
+    pub fn reaches_all(&self) -> bool {
+        self.globs.is_none()
+    }
+
+    pub fn reaches(&self, name: &str) -> bool {
+        self.globs.as_ref().is_none_or(|globs| globs.iter().any(|glob| glob.matches(name)))
+    }
+
+    pub fn check_right(&self, right: Right) -> Result<()> {
+        if self.rights.contains(&right) {
+            return Ok(());
+        }
+        let does = ["send", "receive or settle", "read", "purge", "manage queues"][right as usize];
+        let role = self.config.role.map(|role| format!(", as a {role}")).unwrap_or_default();
+        Err(self.refusal(&format!("{does}{role}"), "role"))
+    }
+
+    /// `None` stands for what belongs to no queue.
+    pub fn check_reach(&self, name: Option<&str>) -> Result<()> {
+        match name {
+            Some(name) if !self.reaches(name) => {
+                Err(self.refusal(&format!("use {}", quote(name)), "queues"))
+            }
+            None if !self.reaches_all() => {
+                Err(self.refusal("do this, which takes all queues", "queues"))
+            }
+            _ => Ok(()),
+        }
+    }
+
+    /// It does not say whether the thing exists.
+    pub fn refusal(&self, act: &str, key: &str) -> Error {
+        match &self.name {
+            Some(name) => Error::new(
+                ErrorCode::Forbidden,
+                format!("user {name:?} may not {act}; log in as another, or change its `{key}`"),
+            ),
+            None if self.rights.is_empty() => no_credentials(),
+            None => Error::new(
+                ErrorCode::Unauthorized,
+                format!("anonymous callers may not {act}; log in"),
+            ),
+        }
+    }
+}
+
+pub fn no_credentials() -> Error {
+    let message = "this server needs a login; give a user's name and password, or a token \
+                   (`millpond user add` makes them)";
+    Error::new(ErrorCode::Unauthorized, message)
+}
+
+/// Nobody but local callers, who may do anything.
+impl Default for Users {
+    fn default() -> Self {
+        let local = Some(User::unnamed(Role::Admin));
+        Self { named: HashMap::new(), by_token: HashMap::new(), local, anonymous: None }
+    }
+}
+
+impl Users {
+    /// No error quotes a hash, since somebody may have put the secret itself there.
+    pub fn new(
+        named: BTreeMap<String, UserConfig>,
+        anonymous: Option<UserConfig>,
+    ) -> Result<Self, String> {
+        let mut users = Self::default();
+        users.local.take_if(|_| !named.is_empty());
+        users.anonymous = anonymous.map(|config| User::new(None, config).into());
+        for (name, config) in named {
+            Self::check_name(&name)?;
+            users.add(&name, config).map_err(|fault| format!("user {name:?} {fault}"))?;
+        }
+        Ok(users)
+    }
+
+    pub fn check_name(name: &str) -> Result<(), String> {
+        check::name("user name", name).map_err(|error| error.to_string())?;
+        if name.contains(':') || name.trim() != name {
+            return Err(format!(
+                "the user name {name:?} has a colon, or a space at an end; choose another"
+            ));
+        }
+        Ok(())
+    }
+
+    fn add(&mut self, name: &str, config: UserConfig) -> Result<(), &'static str> {
+        config.role.ok_or("has no `role`; give admin, worker, producer or viewer")?;
+        if config.password_hash.is_none() && config.token_hashes.is_empty() {
+            return Err(
+                "has no password and no token; run `millpond user password` or `millpond user token`",
+            );
+        }
+        let not_hash = "has a `password_hash` that is no Argon2 hash of up to 256 MiB; run `millpond user password`";
+        let hash = config
+            .password_hash
+            .as_ref()
+            .map(|text| secrets::read_password_hash(text).ok_or(not_hash));
+        let password = hash.transpose()?.map(Password::new);
+        let user = Arc::new(User { password, ..User::new(Some(name.into()), config) });
+        for text in &user.config.token_hashes {
+            let not_hash = "has one of its `token_hashes` that is no hash; run `millpond user token --replace`";
+            let other =
+                self.by_token.insert(secrets::read_token_hash(text).ok_or(not_hash)?, user.clone());
+            if other.is_some_and(|other| other.name != user.name) {
+                return Err("has the token of another user; run `millpond user token --replace`");
+            }
+        }
+        self.named.insert(name.into(), user);
+        Ok(())
+    }
+
+    pub fn count(&self) -> usize {
+        self.named.len()
+    }
+
+    /// Whether there is anybody to serve beyond this machine.
+    pub fn admits_others(&self) -> bool {
+        self.checks_logins() || self.anonymous.is_some()
+    }
+
+    pub(crate) fn checks_logins(&self) -> bool {
+        self.local.is_none()
+    }
+
+    pub(super) fn by_name(&self, name: &str) -> Option<&Arc<User>> {
+        self.named.get(name)
+    }
+
+    pub(super) fn by_token(&self, token: &Digest) -> Option<&Arc<User>> {
+        self.by_token.get(token)
+    }
+
+    pub(crate) fn without_credentials(&self, fallback: Fallback) -> Result<Arc<User>> {
+        let local = self.local.as_ref().filter(|_| fallback == Fallback::Local);
+        let anonymous = self.anonymous.as_ref().filter(|_| fallback != Fallback::Nobody);
+        local.or(anonymous).cloned().ok_or_else(no_credentials)
+    }
+
+    /// Takes over those of `old` that are unchanged, with their connections, and revokes the others.
+    pub(crate) fn succeed(&mut self, old: &Self) {
+        self.local.take_if(|_| old.local.is_none());
+        let carry = |new: Option<&mut Arc<User>>, old: &Arc<User>| match new {
+            Some(new) if new.config == old.config => *new = old.clone(),
+            _ => old.is_revoked.store(true, SeqCst),
+        };
+        old.named.iter().for_each(|(name, user)| carry(self.named.get_mut(name), user));
+        old.local.iter().for_each(|user| carry(self.local.as_mut(), user));
+        old.anonymous.iter().for_each(|user| carry(self.anonymous.as_mut(), user));
+        for user in self.by_token.values_mut() {
+            *user = self.named[user.name.as_ref().expect("it has a token")].clone();
+        }
+    }
+}

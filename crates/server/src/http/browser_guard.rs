@@ -1,0 +1,56 @@
+//! Keeps web pages out. A page that is open in a browser can reach whatever that browser can, and
+//! sends along the passwords that it remembers.
+//!
+//! A page that calls us directly carries its `Origin`. One that points its own name at this server
+//! carries that name as `Host`.
+
+use std::net::IpAddr;
+
+use axum::http::header::{HOST, ORIGIN};
+use axum::http::{HeaderValue, Request};
+use millpond::{Error, ErrorCode, Result};
+use millpond_core::check::quote;
+
+use crate::access::Fallback;
+use crate::peers::Peer;
+
+/// Returns what the request can be taken for if it has no credentials.
+pub fn check<B>(request: &Request<B>, peer: &Peer) -> Result<Fallback> {
+    let text = |value: &[u8]| quote(&String::from_utf8_lossy(value));
+    let forbidden = |message| Err(Error::new(ErrorCode::Forbidden, message));
+    // Browsers always send one of these. Other clients may not.
+    let authority = request.uri().authority().map(|authority| authority.as_str().as_bytes());
+    let host = authority.or(request.headers().get(HOST).map(HeaderValue::as_bytes));
+    let foreign = host.filter(|host| !str::from_utf8(host).is_ok_and(is_loopback));
+    if let Some(host) = foreign.filter(|_| !peer.gate.security().users.admits_others()) {
+        return forbidden(format!(
+            "the Host header is {}; reach this server as localhost, 127.0.0.1 or [::1], or give it users",
+            text(host)
+        ));
+    }
+    let is_ours = |origin: &&[u8]| {
+        let authority = origin.strip_prefix(b"http://").or(origin.strip_prefix(b"https://"));
+        authority.zip(host).is_some_and(|(origin, host)| origin.eq_ignore_ascii_case(host))
+    };
+    let origin = request.headers().get(ORIGIN).map(HeaderValue::as_bytes);
+    if let Some(origin) = origin.filter(|origin| !is_ours(origin)) {
+        return forbidden(format!(
+            "the Origin header is {}; pages from other sites may not call this server",
+            text(origin)
+        ));
+    }
+    Ok(match (foreign, origin) {
+        (None, _) => peer.fallback(),
+        (Some(_), None) => Fallback::Anonymous,
+        (Some(_), Some(_)) => Fallback::Nobody,
+    })
+}
+
+fn is_loopback(authority: &str) -> bool {
+    let is_port = |port: &str| port.bytes().all(|byte| byte.is_ascii_digit());
+    let host = authority.rsplit_once(':').filter(|(_, port)| is_port(port));
+    let host = host.map_or(authority, |(host, _)| host);
+    let address = host.strip_prefix('[').and_then(|host| host.strip_suffix(']')).unwrap_or(host);
+    host.eq_ignore_ascii_case("localhost")
+        || address.parse::<IpAddr>().is_ok_and(|address| address.is_loopback())
+}

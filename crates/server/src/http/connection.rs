@@ -1,0 +1,146 @@
+//! One connection to the HTTP port: HTTP/1, HTTP/2 or a WebSocket. It ends gently if the server stops,
+//! and at once if its user is revoked or it stalls.
+
+use std::convert::Infallible;
+use std::pin::{Pin, pin};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+
+use axum::http::HeaderValue;
+use hyper::server::conn::{http1, http2};
+use hyper::service::service_fn;
+use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
+use parking_lot::Mutex;
+use tokio::net::TcpStream;
+use tokio::time::{sleep, timeout};
+
+use super::Http;
+use crate::Port;
+use crate::access::{Fallback, User};
+use crate::limits::too_slow;
+use crate::peers::Peer;
+use crate::stomp::websocket::{self, Upgrade};
+use crate::stream::{Stream, Traffic};
+
+/// How a client begins if it speaks HTTP/2.
+const HTTP2_PREFACE: &[u8] = b"PRI ";
+/// Calls at once on a connection. A client queues the rest.
+const MOST_STREAMS: u32 = 1024;
+const HEAD_BYTES: usize = 64 << 10;
+/// How often a connection is looked at within `slow_client_timeout`.
+const LOOKS: u32 = 4;
+/// Between requests, a connection may be silent this many times as long.
+const IDLE_FACTOR: u32 = 10;
+
+/// The header that it came in, and whom it gave.
+type Login = (Option<HeaderValue>, Fallback, Arc<User>);
+
+/// What the requests of one connection share.
+pub struct Visit {
+    pub peer: Arc<Peer>,
+    pub requests_running: AtomicUsize,
+    /// The last login, so that repeating it costs a comparison.
+    pub login: Mutex<Option<Login>>,
+    pub upgrade: Mutex<Option<Upgrade>>,
+}
+
+pub async fn serve(socket: TcpStream, peer: Arc<Peer>, http: Arc<Http>) {
+    let patience = peer.gate.limits.slow_client_timeout;
+    let opening = timeout(patience, async {
+        let mut stream = Stream::open(socket, &peer, Port::Http, patience).await?;
+        Some((stream.starts_with(HTTP2_PREFACE).await, stream))
+    });
+    let Some(Ok(Some((is_http2, mut stream)))) = peer.stopping.run_until_cancelled(opening).await
+    else {
+        return;
+    };
+    let (requests_running, login, upgrade) = Default::default();
+    let visit = Visit { peer: peer.clone(), requests_running, login, upgrade };
+    if is_http2 {
+        return Box::pin(answer_streams(stream, visit.into(), http)).await;
+    }
+    let (ending, read) = Box::pin(answer_requests(&mut stream, &visit, &http)).await;
+    match (ending, visit.upgrade.into_inner()) {
+        (Ending::Closed, Some(upgrade)) => {
+            Box::pin(websocket::serve(http.hub.clone(), peer, stream, read, upgrade)).await
+        }
+        (Ending::Closed, None) => stream.linger(&peer).await,
+        (Ending::Stalled, _) if !read.trim_ascii().is_empty() => {
+            stream.refuse(&crate::reply::raw_error(too_slow()), &peer).await
+        }
+        (Ending::Stalled | Ending::Revoked, _) => {}
+    }
+}
+
+enum Ending {
+    Closed,
+    Stalled,
+    Revoked,
+}
+
+/// Also returns what has been read beyond the last request.
+async fn answer_requests(stream: &mut Stream, visit: &Visit, http: &Http) -> (Ending, Vec<u8>) {
+    let service =
+        service_fn(|request| async move { Ok::<_, Infallible>(http.answer(visit, request).await) });
+    let traffic = stream.traffic.clone();
+    let mut connection = http1::Builder::new()
+        .max_buf_size(HEAD_BYTES)
+        .serve_connection(TokioIo::new(stream), service);
+    let stalls = stalls(visit, &traffic, || traffic.is_at_rest.load(Relaxed));
+    let ending =
+        run(Pin::new(&mut connection), |it| it.graceful_shutdown(), &visit.peer, stalls).await;
+    (ending, connection.into_parts().read_buf.into())
+}
+
+async fn answer_streams(stream: Stream, visit: Arc<Visit>, http: Arc<Http>) {
+    let (traffic, shared) = (stream.traffic.clone(), visit.clone());
+    let service = service_fn(move |request| {
+        let (http, visit) = (http.clone(), shared.clone());
+        async move { Ok::<_, Infallible>(http.answer(&visit, request).await) }
+    });
+    let mut builder = http2::Builder::new(TokioExecutor::new());
+    // A stream such as a health watch can be silent for ever, so pings show that its client lives.
+    let ping_interval = visit.peer.gate.limits.slow_client_timeout * IDLE_FACTOR / 2;
+    builder
+        .timer(TokioTimer::new())
+        .keep_alive_interval(ping_interval)
+        .max_concurrent_streams(MOST_STREAMS);
+    let connection = pin!(builder.serve_connection(TokioIo::new(stream), service));
+    // Its first bytes, which were read ahead, are not counted.
+    let stalls = stalls(&visit, &traffic, || traffic.bytes_read.load(Relaxed) > 0);
+    run(connection, |it| it.graceful_shutdown(), &visit.peer, stalls).await;
+}
+
+/// An error here is the client's doing, and ends only this connection.
+async fn run<C: Future>(
+    mut connection: Pin<&mut C>,
+    wind_down: fn(Pin<&mut C>),
+    peer: &Peer,
+    stalls: impl Future,
+) -> Ending {
+    tokio::select! {
+        biased;
+        () = peer.stopping.cancelled() => {}
+        _ = connection.as_mut() => return Ending::Closed,
+        _ = stalls => return Ending::Stalled,
+    }
+    if peer.is_revoked() {
+        return Ending::Revoked;
+    }
+    wind_down(connection.as_mut());
+    connection.await;
+    Ending::Closed
+}
+
+/// Ready once the server has had nothing to do, and could write nothing, for too long. Looking now and
+/// then is cheaper than a timer for each request.
+async fn stalls(visit: &Visit, traffic: &Traffic, is_idle: impl Fn() -> bool) {
+    let (mut quiet_looks, mut was_idle) = (0, false);
+    while quiet_looks < if was_idle { LOOKS * IDLE_FACTOR } else { LOOKS } {
+        sleep(visit.peer.gate.limits.slow_client_timeout / LOOKS).await;
+        let is_active =
+            traffic.has_written.swap(false, Relaxed) || visit.requests_running.load(Relaxed) > 0;
+        let has_changed = std::mem::replace(&mut was_idle, is_idle()) != was_idle;
+        quiet_looks = if is_active || has_changed { 0 } else { quiet_looks + 1 };
+    }
+}

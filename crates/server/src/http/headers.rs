@@ -1,0 +1,80 @@
+//! The headers that mean the same to every front end.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use axum::http::header::{AUTHORIZATION, RETRY_AFTER, WWW_AUTHENTICATE};
+use axum::http::{HeaderMap, HeaderName, HeaderValue, StatusCode};
+use axum::response::Response;
+use base64::engine::general_purpose::STANDARD_PAD_INDIFFERENT;
+use base64::prelude::Engine;
+use subtle::ConstantTimeEq;
+
+use crate::access::Credentials;
+
+/// Where ChronoQueue's clients put a token.
+pub const API_KEY: HeaderName = HeaderName::from_static("api-key");
+const TRACEPARENT: HeaderName = HeaderName::from_static("traceparent");
+const TRACESTATE: HeaderName = HeaderName::from_static("tracestate");
+/// What W3C's Trace Context asks to be passed on. Each message of a batch gets a copy.
+const MOST_TRACE_BYTES: usize = 512;
+
+/// What cannot be read is credentials of nobody's.
+pub fn credentials(headers: &HeaderMap) -> Option<Credentials> {
+    let token =
+        |secret: &[u8]| Credentials { name: String::new(), secret: secret.trim_ascii().into() };
+    let Some(given) = headers.get(AUTHORIZATION).map(HeaderValue::as_bytes) else {
+        return headers.get(API_KEY).filter(|key| !key.is_empty()).map(|key| token(key.as_bytes()));
+    };
+    let after = |scheme: &[u8]| {
+        given
+            .split_at_checked(scheme.len())
+            .filter(|(start, _)| start.eq_ignore_ascii_case(scheme))
+            .map(|(_, rest)| rest)
+    };
+    let basic = || {
+        let pair = STANDARD_PAD_INDIFFERENT.decode(after(b"Basic ")?.trim_ascii()).ok()?;
+        let (name, secret) = pair.split_at(memchr::memchr(b':', &pair)?);
+        Some(Credentials { name: String::from_utf8_lossy(name).into(), secret: secret[1..].into() })
+    };
+    Some(basic().unwrap_or_else(|| token(after(b"Bearer ").unwrap_or_default())))
+}
+
+/// In constant time, since a proxy puts several callers on one connection.
+pub fn are_same(one: Option<&HeaderValue>, other: Option<&HeaderValue>) -> bool {
+    match (one, other) {
+        (Some(one), Some(other)) if one.len() == other.len() => {
+            let pairs = one.as_bytes().iter().zip(other.as_bytes());
+            pairs.fold(0u8, |difference, (a, b)| difference | (a ^ b)).ct_eq(&0).into()
+        }
+        _ => one.is_none() && other.is_none(),
+    }
+}
+
+/// A `traceparent` that is malformed is passed over, as its standard says.
+pub fn trace(headers: &HeaderMap) -> Option<Arc<BTreeMap<String, String>>> {
+    let text = |name: HeaderName| {
+        headers.get(name)?.to_str().ok().filter(|text| text.len() <= MOST_TRACE_BYTES)
+    };
+    let parent = text(TRACEPARENT)?;
+    let is_hex = |part: &&str| part.bytes().all(|byte| matches!(byte, b'0'..=b'9' | b'a'..=b'f'));
+    if !parent.split('-').take(4).filter(is_hex).map(str::len).eq([2, 32, 16, 2]) {
+        return None;
+    }
+    let pairs = [(TRACEPARENT, Some(parent)), (TRACESTATE, text(TRACESTATE))].into_iter();
+    Some(Arc::new(
+        pairs.filter_map(|(name, text)| Some((name.to_string(), text?.into()))).collect(),
+    ))
+}
+
+/// Says how to log in, or when to try again.
+pub fn add_advice(response: &mut Response) {
+    let (name, value) = match response.status() {
+        StatusCode::UNAUTHORIZED => {
+            (WWW_AUTHENTICATE, r#"Basic realm="millpond", charset="UTF-8""#)
+        }
+        StatusCode::TOO_MANY_REQUESTS => (RETRY_AFTER, "1"),
+        _ => return,
+    };
+    response.headers_mut().insert(name, HeaderValue::from_static(value));
+}

@@ -1,0 +1,162 @@
+//! What every request passes on its way to a front end: the browser guard, the login, and the limits.
+
+mod body;
+mod browser_guard;
+pub mod connection;
+mod headers;
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+
+use axum::Router;
+use axum::body::Body;
+use axum::http::header::{AUTHORIZATION, CONNECTION};
+use axum::http::{HeaderValue, Method, Request};
+use axum::response::Response;
+use hyper::body::Incoming;
+use millpond::{Error, ErrorCode, Result};
+use tower_service::Service;
+
+use crate::access::{Caller, Fallback};
+use crate::chronoqueue::wire;
+use crate::stomp::websocket;
+use crate::{api, push, reply, tlq};
+use connection::Visit;
+
+/// The front ends on the HTTP port.
+pub struct Http {
+    pub hub: Arc<push::Hub>,
+    pub tlq: tlq::App,
+    pub chronoqueue: wire::App,
+    pub api: Router,
+}
+
+#[derive(Clone, Copy)]
+enum Route {
+    Api,
+    Tlq(tlq::Route),
+    ChronoQueue(wire::Route),
+    WebSocket,
+}
+
+impl Route {
+    fn of<B>(request: &Request<B>) -> Self {
+        let path = request.uri().path();
+        let other = || if path == websocket::PATH { Self::WebSocket } else { Self::Api };
+        let chronoqueue = wire::Route::of(request).map(Self::ChronoQueue);
+        chronoqueue.or_else(|| tlq::Route::of(path).map(Self::Tlq)).unwrap_or_else(other)
+    }
+
+    /// These run as nobody. Any other needs a login, and so does one that does not exist.
+    fn is_public(self, path: &str) -> bool {
+        match self {
+            Self::Api => api::is_public(path),
+            Self::Tlq(route) => route == tlq::Route::Hello,
+            Self::ChronoQueue(route) => route.is_public(),
+            // It logs in with its first frame.
+            Self::WebSocket => true,
+        }
+    }
+
+    fn refuse(self, error: Error) -> Response {
+        match self {
+            Self::Api | Self::WebSocket => reply::error(error),
+            Self::Tlq(_) => tlq::refuse(error),
+            Self::ChronoQueue(route) => route.refuse(error),
+        }
+    }
+}
+
+/// Counts a request as running on its connection.
+struct Running<'a>(&'a Visit);
+
+impl Drop for Running<'_> {
+    fn drop(&mut self) {
+        self.0.requests_running.fetch_sub(1, Relaxed);
+    }
+}
+
+impl Http {
+    async fn answer(&self, visit: &Visit, request: Request<Incoming>) -> Response {
+        let (others, _running) = (visit.requests_running.fetch_add(1, Relaxed), Running(visit));
+        let (route, is_http1) =
+            (Route::of(&request), request.version() < axum::http::Version::HTTP_2);
+        let answered = self.try_answer(visit, others, route, request).await;
+        let is_last = visit.peer.is_surplus
+            || answered.as_ref().is_err_and(|error| error.code() == ErrorCode::TooSlow);
+        let mut response = answered.unwrap_or_else(|error| route.refuse(error));
+        headers::add_advice(&mut response);
+        if is_last && is_http1 {
+            response.headers_mut().entry(CONNECTION).or_insert(HeaderValue::from_static("close"));
+        }
+        response
+    }
+
+    async fn try_answer(
+        &self,
+        visit: &Visit,
+        others: usize,
+        route: Route,
+        request: Request<Incoming>,
+    ) -> Result<Response> {
+        let (peer, is_read) = (&visit.peer, request.method() == Method::GET);
+        let fallback = browser_guard::check(&request, peer)?;
+        let mut hold = body::hold_for(&peer.gate, others)?;
+        let (caller, request) = if route.is_public(request.uri().path()) {
+            (peer.as_nobody(), request.map(Body::new))
+        } else {
+            let mut caller = log_in(visit, request.headers(), fallback).await?;
+            caller.trace = headers::trace(request.headers());
+            let (head, incoming) = request.into_parts();
+            let most = match route {
+                Route::Tlq(_) => self.tlq.most_request_bytes(),
+                Route::ChronoQueue(_) => wire::most_request_bytes(&caller),
+                Route::Api | Route::WebSocket => api::MOST_REQUEST_BYTES,
+            };
+            let bytes = body::read(incoming, most, &peer.gate, &mut hold).await?;
+            (caller, Request::from_parts(head, bytes.into()))
+        };
+        let response = match route {
+            // Boxed, so that other requests do not carry its size.
+            Route::ChronoQueue(route) => {
+                Box::pin(self.chronoqueue.answer(route, caller, request)).await
+            }
+            Route::Tlq(route) => self.tlq.answer(route, &caller, request).await,
+            Route::WebSocket => {
+                let response = websocket::accept(&request)?;
+                let credentials = headers::credentials(request.headers());
+                *visit.upgrade.lock() = Some(websocket::Upgrade { credentials, fallback });
+                response
+            }
+            Route::Api => {
+                let mut request = request;
+                request.extensions_mut().insert(caller);
+                let Ok(response) = self.api.clone().call(request).await;
+                response
+            }
+        };
+        drop(hold);
+        body::count(response, &peer.gate, is_read)
+    }
+}
+
+async fn log_in(
+    visit: &Visit,
+    headers: &axum::http::HeaderMap,
+    fallback: Fallback,
+) -> Result<Caller> {
+    let given = headers.get(AUTHORIZATION).or_else(|| headers.get(headers::API_KEY));
+    if let Some((last, its_fallback, user)) = &*visit.login.lock()
+        && headers::are_same(last.as_ref(), given)
+        && *its_fallback == fallback
+        && !user.is_revoked()
+    {
+        return Ok(visit.peer.as_caller(user.clone()));
+    }
+    let caller =
+        Box::pin(visit.peer.clone().log_in(headers::credentials(headers), fallback)).await?;
+    // A copy, or it would keep the whole buffer that it was read into.
+    let given = given.and_then(|given| HeaderValue::from_bytes(given.as_bytes()).ok());
+    *visit.login.lock() = Some((given, fallback, caller.user.clone()));
+    Ok(caller)
+}

@@ -1,0 +1,131 @@
+//! What clients together can make the server hold.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
+use std::time::Duration;
+
+use millpond::{Error, ErrorCode, Result};
+
+/// So much of a request, a reply or a connection's frames is not counted as in flight. That keeps acks and
+/// small jobs moving when large ones have used up the room.
+pub const FREE_BYTES: usize = 16 << 10;
+/// Each second, a sender earns more time by sending this much.
+const SLOWEST_RATE: usize = 16 << 10;
+
+#[derive(Clone, Copy, Debug)]
+pub struct Limits {
+    pub connections: usize,
+    /// Receives, polls and reads that wait, and subscriptions.
+    pub waiting_receivers: usize,
+    pub bytes_in_flight: usize,
+    pub slow_client_timeout: Duration,
+}
+
+impl Default for Limits {
+    fn default() -> Self {
+        Self {
+            connections: 20_000,
+            waiting_receivers: 100_000,
+            bytes_in_flight: 512 << 20,
+            slow_client_timeout: Duration::from_secs(30),
+        }
+    }
+}
+
+impl Limits {
+    /// How long a request or a frame may take, once this much of it has come.
+    pub(crate) fn time_to_send(&self, bytes: usize) -> Duration {
+        self.slow_client_timeout + Duration::from_secs((bytes / SLOWEST_RATE) as u64)
+    }
+}
+
+pub fn too_slow() -> Error {
+    let message = "this connection was too slow, and is closed; use a faster link, or raise `slow_client_timeout`";
+    Error::new(ErrorCode::TooSlow, message)
+}
+
+/// How much of one limit is in use.
+pub struct Meter {
+    /// As in its setting, after `max_`.
+    pub name: &'static str,
+    pub most: usize,
+    used: AtomicUsize,
+    refusals: AtomicU64,
+}
+
+/// A share of a [`Meter`], until it is dropped.
+pub struct Hold {
+    meter: Arc<Meter>,
+    amount: usize,
+}
+
+impl Meter {
+    pub fn new(name: &'static str, most: usize) -> Arc<Self> {
+        Arc::new(Self { name, most, used: 0.into(), refusals: 0.into() })
+    }
+
+    pub fn used(&self) -> usize {
+        self.used.load(Relaxed)
+    }
+
+    pub fn refusals(&self) -> u64 {
+        self.refusals.load(Relaxed)
+    }
+
+    pub fn has_room_for(&self, amount: usize) -> bool {
+        self.used().saturating_add(amount) <= self.most
+    }
+
+    /// Counts a refusal.
+    pub fn refuse(&self) -> Error {
+        self.refusals.fetch_add(1, Relaxed);
+        self.refusal()
+    }
+
+    pub fn refusal(&self) -> Error {
+        let Self { name, most, .. } = self;
+        let message = format!(
+            "this would pass the server's limit of {most} {}; try again later, or raise `max_{name}`",
+            name.replace('_', " ")
+        );
+        Error::new(ErrorCode::Overloaded, message)
+    }
+
+    /// Of nothing as yet.
+    pub fn hold(self: &Arc<Self>) -> Hold {
+        Hold { meter: self.clone(), amount: 0 }
+    }
+
+    pub fn take(self: &Arc<Self>, amount: usize) -> Result<Hold> {
+        let mut hold = self.hold();
+        hold.try_set(amount).map(|()| hold)
+    }
+}
+
+impl Hold {
+    /// Shrinking always succeeds.
+    pub fn try_set(&mut self, amount: usize) -> Result<()> {
+        let Some(more @ 1..) = amount.checked_sub(self.amount) else {
+            self.set(amount);
+            return Ok(());
+        };
+        let grow = |used: usize| used.checked_add(more).filter(|used| *used <= self.meter.most);
+        self.meter.used.try_update(Relaxed, Relaxed, grow).map_err(|_| self.meter.refuse())?;
+        self.amount = amount;
+        Ok(())
+    }
+
+    /// For what is in memory already, so it can pass the limit.
+    pub fn set(&mut self, amount: usize) {
+        if amount != self.amount {
+            self.meter.used.fetch_add(amount.wrapping_sub(self.amount), Relaxed);
+            self.amount = amount;
+        }
+    }
+}
+
+impl Drop for Hold {
+    fn drop(&mut self) {
+        self.set(0);
+    }
+}

@@ -1,0 +1,242 @@
+//! `/metrics`, in OpenMetrics text. Each scrape reads the present, so a deleted queue leaves nothing behind.
+
+use std::fmt;
+use std::sync::Arc;
+use std::time::Duration;
+
+use millpond::{Page, Result, Topic};
+use millpond_core::check::MAX_BATCH;
+use millpond_core::vitals::{
+    Activity, Bounds, Histogram, JOB_BOUNDS, QueueVitals, SYNC_BOUNDS, StorageVitals,
+};
+use prometheus_client::collector::Collector;
+use prometheus_client::encoding::{DescriptorEncoder, MetricEncoder, NoLabelSet, text};
+use prometheus_client::metrics::MetricType;
+use prometheus_client::registry::Registry;
+
+use crate::access::Caller;
+use crate::peers::Gate;
+
+pub const CONTENT_TYPE: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
+
+/// What the caller may see.
+pub async fn scrape(caller: &Caller) -> Result<String> {
+    let queues =
+        all(|after| async move { caller.vitals(after.as_deref(), MAX_BATCH).await }).await?;
+    let topics =
+        all(|after| async move { caller.topics(after.as_deref(), MAX_BATCH).await }).await?;
+    let server = match caller.user.reaches_all() {
+        true => Some((caller.storage_vitals().await?, caller.peer.gate.clone())),
+        false => None,
+    };
+    let write = || {
+        let (mut registry, mut out) = (Registry::with_prefix("millpond"), String::new());
+        registry.register_collector(Box::new(Scrape { queues, topics, server }));
+        text::encode(&mut out, &registry).expect("a string takes any text");
+        out
+    };
+    Ok(tokio::task::spawn_blocking(write).await.expect("it does not panic"))
+}
+
+async fn all<T, F: Future<Output = Result<Page<T>>>>(
+    page: impl Fn(Option<String>) -> F,
+) -> Result<Vec<T>> {
+    let mut all = page(None).await?;
+    while all.next.is_some() {
+        let more = page(all.next).await?;
+        all.items.extend(more.items);
+        all.next = more.next;
+    }
+    Ok(all.items)
+}
+
+struct Scrape {
+    queues: Vec<QueueVitals>,
+    topics: Vec<Topic>,
+    server: Option<(StorageVitals, Arc<Gate>)>,
+}
+
+impl fmt::Debug for Scrape {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("Scrape")
+    }
+}
+
+impl Collector for Scrape {
+    fn encode(&self, encoder: DescriptorEncoder) -> fmt::Result {
+        let mut out = Out(encoder);
+        self.write_queues(&mut out)?;
+        self.write_topics(&mut out)?;
+        self.server.iter().try_for_each(|(storage, gate)| write_server(&mut out, storage, gate))
+    }
+}
+
+impl Scrape {
+    fn write_queues(&self, out: &mut Out) -> fmt::Result {
+        let depths = self.queues.iter().flat_map(|QueueVitals { name, counts, .. }| {
+            let states = [
+                ("scheduled", counts.scheduled),
+                ("ready", counts.ready),
+                ("leased", counts.leased),
+                ("dead", counts.dead),
+            ];
+            states.map(|(state, count)| ([("queue", &**name), ("state", state)], count as f64))
+        });
+        out.gauge("messages", "Messages by state.", depths)?;
+        let each = |value: fn(&QueueVitals) -> f64| {
+            self.queues.iter().map(move |queue| ([("queue", &*queue.name)], value(queue)))
+        };
+        out.gauge(
+            "paused",
+            "1 while the queue is paused.",
+            each(|queue| u8::from(queue.paused).into()),
+        )?;
+        out.gauge(
+            "oldest_ready_seconds",
+            "How long the oldest ready message has waited.",
+            each(|queue| seconds(queue.oldest_ready)),
+        )?;
+        out.gauge(
+            "oldest_attempt_seconds",
+            "How long the oldest attempt has run.",
+            each(|queue| seconds(queue.oldest_attempt)),
+        )?;
+
+        let each = |value: fn(&Activity) -> u64| {
+            self.queues.iter().map(move |queue| {
+                ([("queue", &*queue.name)], queue.activity.as_deref().map_or(0, value))
+            })
+        };
+        out.counter("sent", "Messages that were stored.", each(|activity| activity.sent))?;
+        out.counter("delivered", "Attempts that began.", each(|activity| activity.waits.count()))?;
+        out.counter("acked", "Messages that were finished.", each(|activity| activity.acked))?;
+        out.counter("nacked", "Attempts that a worker failed.", each(|activity| activity.nacked))?;
+        let each = |value: fn(&Activity) -> &Histogram| {
+            self.queues.iter().filter_map(move |queue| {
+                Some(([("queue", &*queue.name)], value(queue.activity.as_ref()?)))
+            })
+        };
+        out.histogram(
+            "wait_seconds",
+            "From being ready to being delivered.",
+            &JOB_BOUNDS,
+            each(|activity| &activity.waits),
+        )?;
+        out.histogram(
+            "run_seconds",
+            "From being delivered to the ack or nack.",
+            &JOB_BOUNDS,
+            each(|activity| &activity.runs),
+        )
+    }
+
+    fn write_topics(&self, out: &mut Out) -> fmt::Result {
+        let topics = || self.topics.iter().map(|topic| ([("topic", &*topic.name)], topic));
+        out.counter(
+            "published",
+            "Messages that a topic has ever had.",
+            topics().map(|(name, topic)| (name, topic.end_offset)),
+        )?;
+        let kept =
+            topics().map(|(name, topic)| (name, (topic.end_offset - topic.start_offset) as f64));
+        out.gauge("topic_messages", "Messages that a topic keeps.", kept)?;
+        let lags = topics().flat_map(|([name], topic)| {
+            topic
+                .groups
+                .iter()
+                .map(move |group| ([name, ("group", &*group.name)], group.lag as f64))
+        });
+        out.gauge("group_lag", "Messages from a group's cursor to the end of its topic.", lags)
+    }
+}
+
+fn write_server(out: &mut Out, storage: &StorageVitals, gate: &Gate) -> fmt::Result {
+    out.gauge(
+        "disk_used_bytes",
+        "The size of the stored data.",
+        [([], storage.used_bytes as f64)],
+    )?;
+    out.gauge(
+        "disk_free_bytes",
+        "Free space on the data directory's disk.",
+        storage.free_bytes.map(|free| ([], free as f64)),
+    )?;
+    out.histogram(
+        "sync_seconds",
+        "Syncs of the journal.",
+        &SYNC_BOUNDS,
+        storage.syncs.iter().map(|syncs| ([], syncs)),
+    )?;
+    out.counter(
+        "failed_logins",
+        "Wrong names, passwords and tokens.",
+        [([], gate.logins.failures())],
+    )?;
+    let meters = [&gate.connections, &gate.receivers, &gate.bytes];
+    for meter in meters {
+        out.gauge(meter.name, "In use now.", [([], meter.used() as f64)])?;
+        out.gauge(&format!("max_{}", meter.name), "The limit.", [([], meter.most as f64)])?;
+    }
+    out.counter(
+        "refusals",
+        "Calls and connections that met a limit.",
+        meters.map(|meter| ([("limit", meter.name)], meter.refusals())),
+    )
+}
+
+fn seconds(age: Option<Duration>) -> f64 {
+    age.unwrap_or_default().as_secs_f64()
+}
+
+struct Out<'a>(DescriptorEncoder<'a>);
+
+type Labels<'a, const N: usize> = [(&'static str, &'a str); N];
+
+impl Out<'_> {
+    fn gauge<'a, const N: usize>(
+        &mut self,
+        name: &str,
+        help: &str,
+        all: impl IntoIterator<Item = (Labels<'a, N>, f64)>,
+    ) -> fmt::Result {
+        self.family((name, help, MetricType::Gauge), all, |out, value| out.encode_gauge(&value))
+    }
+
+    fn counter<'a, const N: usize>(
+        &mut self,
+        name: &str,
+        help: &str,
+        all: impl IntoIterator<Item = (Labels<'a, N>, u64)>,
+    ) -> fmt::Result {
+        self.family((name, help, MetricType::Counter), all, |out, value| {
+            out.encode_counter::<NoLabelSet, _, u64>(&value, None)
+        })
+    }
+
+    fn histogram<'a, const N: usize>(
+        &mut self,
+        name: &str,
+        help: &str,
+        bounds: &Bounds,
+        all: impl IntoIterator<Item = (Labels<'a, N>, &'a Histogram)>,
+    ) -> fmt::Result {
+        self.family((name, help, MetricType::Histogram), all, |out, histogram| {
+            let buckets: Vec<_> =
+                bounds.iter().copied().chain([f64::INFINITY]).zip(histogram.buckets).collect();
+            out.encode_histogram::<NoLabelSet>(histogram.seconds, histogram.count(), &buckets, None)
+        })
+    }
+
+    fn family<'a, const N: usize, T>(
+        &mut self,
+        (name, help, kind): (&str, &str, MetricType),
+        all: impl IntoIterator<Item = (Labels<'a, N>, T)>,
+        write: impl Fn(&mut MetricEncoder, T) -> fmt::Result,
+    ) -> fmt::Result {
+        let mut family = self.0.encode_descriptor(name, help, None, kind)?;
+        all.into_iter().try_for_each(|(labels, value)| match N {
+            0 => write(&mut family, value),
+            _ => write(&mut family.encode_family(&labels)?, value),
+        })
+    }
+}

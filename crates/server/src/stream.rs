@@ -1,0 +1,167 @@
+//! A connection's bytes, with TLS or without. Its first byte says which.
+
+use std::io::{self, IoSlice};
+use std::pin::Pin;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
+use std::task::{Context, Poll, ready};
+use std::time::Duration;
+
+use bytes::{Buf, Bytes};
+use rustix::net::sockopt;
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, ReadBuf};
+use tokio::net::TcpStream;
+use tokio::time::timeout;
+use tokio_rustls::server::TlsStream;
+use tokio_util::either::Either;
+
+use crate::Port;
+use crate::peers::Peer;
+
+/// The first byte of a TLS handshake, and the alert that turns it down.
+const TLS_HANDSHAKE: u8 = 0x16;
+const TLS_REFUSAL: [u8; 7] = [0x15, 3, 3, 0, 2, 2, 40];
+/// Closing with unread input resets the connection, which can destroy the reply that says why a
+/// request was refused. So input is read and dropped for this long.
+pub const LINGER: Duration = Duration::from_secs(2);
+
+pub struct Stream {
+    io: Either<TcpStream, Box<TlsStream<TcpStream>>>,
+    /// What was read to see which protocol it speaks, and is read again.
+    unread: Bytes,
+    pub traffic: Arc<Traffic>,
+}
+
+/// For whoever watches a stream that a library has.
+#[derive(Default)]
+pub struct Traffic {
+    pub bytes_read: AtomicUsize,
+    /// The watcher clears it.
+    pub has_written: AtomicBool,
+    /// Nothing has been read or left to write since the last write.
+    pub is_at_rest: AtomicBool,
+}
+
+impl Stream {
+    /// Waits up to `patience` for the first byte, and takes silence for a stream without TLS.
+    pub async fn open(
+        socket: TcpStream,
+        peer: &Peer,
+        port: Port,
+        patience: Duration,
+    ) -> Option<Self> {
+        tune(&socket);
+        let mut first = [0];
+        let _ = timeout(patience, socket.peek(&mut first)).await;
+        let new = |io| Self { io, unread: Bytes::new(), traffic: Arc::default() };
+        if first != [TLS_HANDSHAKE] {
+            return Some(new(Either::Left(socket)));
+        }
+        let Some(acceptor) =
+            peer.gate.security().tls.as_ref().map(|tls| tls.acceptor(port).clone())
+        else {
+            new(Either::Left(socket)).refuse(&TLS_REFUSAL, peer).await;
+            return None;
+        };
+        let handshake =
+            timeout(peer.gate.limits.slow_client_timeout, Box::pin(acceptor.accept(socket)));
+        let failed =
+            |error: &io::Error| tracing::debug!(from = %peer.address, "TLS has failed: {error}");
+        let stream = handshake.await.ok()?.inspect_err(failed).ok()?;
+        peer.is_encrypted.store(true, Relaxed);
+        Some(new(Either::Right(stream.into())))
+    }
+
+    /// Whether it begins so. It consumes nothing.
+    pub async fn starts_with(&mut self, start: &[u8]) -> bool {
+        let mut read = Vec::with_capacity(1 << 10);
+        while read.len() < start.len()
+            && start.starts_with(&read)
+            && matches!(self.read_buf(&mut read).await, Ok(1..))
+        {}
+        self.unread = read.into();
+        self.unread.starts_with(start)
+    }
+
+    pub async fn refuse(mut self, refusal: &[u8], peer: &Peer) {
+        if let Ok(Ok(())) = timeout(LINGER, self.write_all(refusal)).await {
+            self.linger(peer).await;
+        }
+    }
+
+    pub async fn linger(mut self, peer: &Peer) {
+        let _ = timeout(LINGER, self.shutdown()).await;
+        let mut sink = tokio::io::sink();
+        peer.stopping
+            .run_until_cancelled(timeout(LINGER, tokio::io::copy(&mut self, &mut sink)))
+            .await;
+    }
+
+    fn note_write(&self, written: Poll<io::Result<usize>>) -> Poll<io::Result<usize>> {
+        self.traffic.is_at_rest.store(written.is_ready(), Relaxed);
+        if written.is_ready() {
+            self.traffic.has_written.store(true, Relaxed);
+        }
+        written
+    }
+}
+
+/// Finds within two minutes that a silent client has vanished. Without these, things only take longer.
+fn tune(socket: &TcpStream) {
+    let _ = socket.set_nodelay(true);
+    let _ = sockopt::set_socket_keepalive(socket, true)
+        .and(sockopt::set_tcp_keepidle(socket, Duration::from_mins(1)))
+        .and(sockopt::set_tcp_keepintvl(socket, Duration::from_secs(10)))
+        .and(sockopt::set_tcp_keepcnt(socket, 6));
+}
+
+impl AsyncRead for Stream {
+    fn poll_read(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context,
+        buffer: &mut ReadBuf,
+    ) -> Poll<io::Result<()>> {
+        if self.unread.has_remaining() {
+            let count = self.unread.len().min(buffer.remaining());
+            buffer.put_slice(&self.unread.split_to(count));
+            return Poll::Ready(Ok(()));
+        }
+        let room = buffer.remaining();
+        ready!(Pin::new(&mut self.io).poll_read(cx, buffer))?;
+        self.traffic.bytes_read.fetch_add(room - buffer.remaining(), Relaxed);
+        self.traffic.is_at_rest.store(false, Relaxed);
+        Poll::Ready(Ok(()))
+    }
+}
+
+impl AsyncWrite for Stream {
+    fn poll_write(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context,
+        bytes: &[u8],
+    ) -> Poll<io::Result<usize>> {
+        let written = Pin::new(&mut self.io).poll_write(cx, bytes);
+        self.note_write(written)
+    }
+
+    fn poll_write_vectored(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context,
+        slices: &[IoSlice],
+    ) -> Poll<io::Result<usize>> {
+        let written = Pin::new(&mut self.io).poll_write_vectored(cx, slices);
+        self.note_write(written)
+    }
+
+    fn is_write_vectored(&self) -> bool {
+        self.io.is_write_vectored()
+    }
+
+    fn poll_flush(mut self: Pin<&mut Self>, cx: &mut Context) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.io).poll_flush(cx)
+    }
+
+    fn poll_shutdown(mut self: Pin<&mut Self>, cx: &mut Context) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.io).poll_shutdown(cx)
+    }
+}
