@@ -5,6 +5,7 @@ use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
 use std::time::Duration;
 
 use millpond::{Error, ErrorCode, Result};
+use tokio::time::Instant;
 
 /// So much of a request, a reply or a connection's frames is not counted as in flight. That keeps acks and
 /// small jobs moving when large ones have used up the room.
@@ -33,9 +34,15 @@ impl Default for Limits {
 }
 
 impl Limits {
-    /// How long a request or a frame may take, once this much of it has come.
-    pub(crate) fn time_to_send(&self, bytes: usize) -> Duration {
-        self.slow_client_timeout + Duration::from_secs((bytes / SLOWEST_RATE) as u64)
+    /// When to give up on a request or a frame, of which this much has come.
+    pub(crate) fn deadline_to_send(
+        &self,
+        began: Instant,
+        heard_at: Instant,
+        bytes: usize,
+    ) -> Instant {
+        let earned = Duration::from_secs((bytes / SLOWEST_RATE) as u64);
+        (began + earned).min(heard_at) + self.slow_client_timeout
     }
 }
 
@@ -94,6 +101,12 @@ impl Meter {
     /// Of nothing as yet.
     pub fn hold(self: &Arc<Self>) -> Hold {
         Hold { meter: self.clone(), amount: 0 }
+    }
+
+    pub fn force(self: &Arc<Self>, amount: usize) -> Hold {
+        let mut hold = self.hold();
+        hold.set(amount);
+        hold
     }
 
     pub fn take(self: &Arc<Self>, amount: usize) -> Result<Hold> {

@@ -21,6 +21,7 @@ pub const CONTENT_TYPE: &str = "application/openmetrics-text; version=1.0.0; cha
 
 /// What the caller may see.
 pub async fn scrape(caller: &Caller) -> Result<String> {
+    let _turn = caller.peer.gate.listings.acquire().await;
     let queues =
         all(|after| async move { caller.vitals(after.as_deref(), MAX_BATCH).await }).await?;
     let topics =

@@ -1,9 +1,10 @@
 //! The open connections: who is on each, and how many there may be.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 use std::net::IpAddr;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Weak};
+use std::time::{Duration, Instant};
 
 use millpond::{Broker, Error, ErrorCode, Result};
 use parking_lot::{Mutex, RwLock};
@@ -16,6 +17,8 @@ use crate::tls::Tls;
 
 /// Past the limit, this many more connections are let in for long enough to be told so.
 pub const MOST_SURPLUS: usize = 64;
+/// At the limit, a connection that has not logged in for this long gives its place to a new one.
+const STRANGERS_GRACE: Duration = Duration::from_secs(1);
 /// Each can build a page of 64 MiB before that counts as in flight.
 const LISTINGS_AT_ONCE: usize = 4;
 
@@ -40,6 +43,8 @@ pub struct Gate {
     security: RwLock<Arc<Security>>,
     nobody: Arc<User>,
     peers: Mutex<HashMap<u64, Weak<Peer>>>,
+    /// Those that have not logged in, oldest first.
+    strangers: Mutex<BTreeMap<u64, (Instant, Weak<Peer>)>>,
     last_number: AtomicU64,
 }
 
@@ -47,11 +52,12 @@ pub struct Gate {
 pub struct Peer {
     pub gate: Arc<Gate>,
     pub address: IpAddr,
-    /// The server is stopping, or a user of this connection is revoked. Each has its own, so that
+    /// The server is stopping, or this connection is displaced, or a user of it is revoked. Each has its own, so that
     /// connections do not share a lock each time that they are polled.
     pub stopping: CancellationToken,
     pub is_surplus: bool,
     pub is_encrypted: AtomicBool,
+    is_displaced: AtomicBool,
     /// Behind a proxy there can be several.
     users: Mutex<Vec<Arc<User>>>,
     number: u64,
@@ -73,6 +79,7 @@ impl Gate {
             security: Arc::new(security).into(),
             nobody: User::nobody(),
             peers: Mutex::default(),
+            strangers: Mutex::default(),
             last_number: 0.into(),
         })
     }
@@ -83,7 +90,10 @@ impl Gate {
 
     /// `None` if there is not even room to refuse it.
     pub fn admit(self: &Arc<Self>, address: IpAddr) -> Option<Arc<Peer>> {
-        let place = self.connections.take(1);
+        let place = match !self.connections.has_room_for(1) && self.displace_a_stranger() {
+            true => Ok(self.connections.force(1)),
+            false => self.connections.take(1),
+        };
         let is_surplus = place.is_err();
         let peer = Arc::new(Peer {
             _place: place.or_else(|_| self.surplus.take(1)).ok()?,
@@ -92,11 +102,28 @@ impl Gate {
             stopping: self.stopping.child_token(),
             is_surplus,
             is_encrypted: false.into(),
+            is_displaced: false.into(),
             users: Mutex::default(),
             number: self.last_number.fetch_add(1, Relaxed),
         });
         self.peers.lock().insert(peer.number, Arc::downgrade(&peer));
+        if !is_surplus {
+            self.strangers.lock().insert(peer.number, (Instant::now(), Arc::downgrade(&peer)));
+        }
         Some(peer)
+    }
+
+    fn displace_a_stranger(&self) -> bool {
+        let oldest = self
+            .strangers
+            .lock()
+            .first_entry()
+            .filter(|entry| entry.get().0.elapsed() >= STRANGERS_GRACE)
+            .map(|entry| entry.remove().1);
+        let Some(peer) = oldest.as_ref().and_then(Weak::upgrade) else { return false };
+        peer.is_displaced.store(true, Relaxed);
+        peer.stopping.cancel();
+        true
     }
 
     /// Closes the connections of the users who are gone or changed, and counts them.
@@ -116,6 +143,10 @@ impl Gate {
 impl Peer {
     pub fn fallback(&self) -> Fallback {
         if self.address.is_loopback() { Fallback::Local } else { Fallback::Anonymous }
+    }
+
+    pub fn is_displaced(&self) -> bool {
+        self.is_displaced.load(Relaxed)
     }
 
     pub fn is_revoked(&self) -> bool {
@@ -150,6 +181,7 @@ impl Peer {
             if !user.is_revoked() {
                 if !users.iter().any(|other| Arc::ptr_eq(other, &user)) {
                     users.push(user.clone());
+                    self.gate.strangers.lock().remove(&self.number);
                 }
                 return Ok(self.as_caller(user));
             }
@@ -173,5 +205,6 @@ impl Peer {
 impl Drop for Peer {
     fn drop(&mut self) {
         self.gate.peers.lock().remove(&self.number);
+        self.gate.strangers.lock().remove(&self.number);
     }
 }

@@ -37,7 +37,7 @@ pub struct Stream {
 pub struct Traffic {
     pub bytes_read: AtomicUsize,
     /// The watcher clears it.
-    pub has_written: AtomicBool,
+    pub bytes_written: AtomicUsize,
     /// Nothing has been read or left to write since the last write.
     pub is_at_rest: AtomicBool,
 }
@@ -99,8 +99,8 @@ impl Stream {
 
     fn note_write(&self, written: Poll<io::Result<usize>>) -> Poll<io::Result<usize>> {
         self.traffic.is_at_rest.store(written.is_ready(), Relaxed);
-        if written.is_ready() {
-            self.traffic.has_written.store(true, Relaxed);
+        if let Poll::Ready(Ok(count)) = written {
+            self.traffic.bytes_written.fetch_add(count, Relaxed);
         }
         written
     }

@@ -84,6 +84,47 @@ fn connections() {
 }
 
 #[test]
+fn connections_that_never_log_in_give_way() {
+    let dir = scratch();
+    let (server, mut bystander) = start(&dir, &[("MILLPOND_MAX_CONNECTIONS", "20")]);
+    let _strangers: Vec<_> = (1..20).map(|_| server.connect()).collect();
+    eventually("one is displaced", || server.http("GET /api/queues", &[], "").status == 200);
+    bystander.is_served();
+}
+
+/// Asks over HTTP/2, and gives the server no window for the answer.
+fn ask_and_take_nothing(server: &Server, path: &str) -> TcpStream {
+    let frame = |kind: u8, flags: u8, stream: u8, payload: &[u8]| {
+        [&[0, 0, payload.len() as u8, kind, flags, 0, 0, 0, stream], payload].concat()
+    };
+    let headers =
+        [&[0x82, 0x86, 0x04, path.len() as u8], path.as_bytes(), b"\x01\x09localhost"].concat();
+    let frames = [
+        b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n".to_vec(),
+        frame(4, 0, 0, &[0, 4, 0, 0, 0, 0]),
+        frame(1, 5, 1, &headers),
+    ];
+    let mut stream = server.connect();
+    stream.write_all(&frames.concat()).unwrap();
+    stream
+}
+
+#[test]
+fn pings_do_not_keep_an_unread_reply_in_flight() {
+    let dir = scratch();
+    let (server, _bystander) = start(&dir, &[("MILLPOND_SLOW_CLIENT_TIMEOUT", "3s")]);
+    server.cli_with(&["send", "q"], &vec![b'x'; MIB]).ok();
+    let _public = ask_and_take_nothing(&server, "/api/docs/swagger-ui-bundle.js");
+    let mut stream = ask_and_take_nothing(&server, "/api/queues/q/messages");
+    let mebibytes = || server.metric("millpond_bytes_in_flight").unwrap() as usize / MIB;
+    eventually("the one reply counts", || mebibytes() == 1);
+    eventually("it is dropped", || {
+        let _ = stream.write_all(b"\0\0\x08\x06\0\0\0\0\0pingping");
+        mebibytes() == 0
+    });
+}
+
+#[test]
 fn waiting_receivers() {
     let dir = scratch();
     let (server, mut bystander) = start(&dir, &[("MILLPOND_MAX_WAITING_RECEIVERS", "11")]);
@@ -194,12 +235,15 @@ fn slow_senders() {
         "{",
     );
     frame.write(format!("SEND\ndestination:/queue/q\n\n{}", "x".repeat(20_000)));
+    // It has earned ten minutes, but not a pause.
+    let length = format!("Content-Length: {}", 11 * MIB);
+    let paused = server.begin("POST /api/queues/q/send", &[JSON, &length], vec![b' '; 10 * MIB]);
     let waiting = server.begin("POST /api/queues/q/receive", &[JSON], r#"{"wait":600}"#);
     let (mut typist, _) = Client::ttmp(&server);
     typist.write("SEND /queue/q\n\nstill thinking");
 
     assert_eq!(last_words(silent), "");
-    for words in [head, body].map(last_words) {
+    for words in [head, body, paused].map(last_words) {
         assert!(
             words.starts_with("HTTP/1.1 408") && words.contains("slow_client_timeout"),
             "{words}"
@@ -228,6 +272,8 @@ fn sizes_headers_nesting_and_transactions() {
     for request in ["PUT /api/schemas/deep", "POST /v1/queues"] {
         assert!(refusal(request, &[JSON], &deep).contains("recursion limit"), "{request}");
     }
+    let nodes = format!(r#"{{"calendar":{{"x":[{}0]}}}}"#, r#"{"a":0},"#.repeat(MIB / 4));
+    assert!(refusal("POST /api/preview-schedule", &[JSON], &nodes).starts_with("HTTP/1.1 413"));
     for (frames, naming) in [
         (
             format!("SEND\ndestination:/queue/q\ncontent-length:{}\n\n", 10 * MIB),

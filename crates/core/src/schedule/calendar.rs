@@ -16,7 +16,7 @@ use crate::check::too_large;
 use crate::json::explain;
 use crate::{Error, Result};
 
-const MAX_BYTES: usize = 32 << 10;
+pub const MAX_BYTES: usize = 32 << 10;
 const MAX_RULES: usize = 32;
 /// Each takes time for each day that a search passes.
 const MAX_RECURRING: usize = 64;

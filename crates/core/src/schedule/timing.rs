@@ -41,8 +41,11 @@ impl Timing {
     /// A calendar in JSON, such as `{"rules":[{"every":"month","on":"last fri"}]}`. In UTC.
     pub fn calendar(json: &str) -> Self {
         let json = json.trim_start_matches('\u{feff}');
-        let value = serde_json::from_str::<serde_json::Value>(json);
-        let json = value.map_or_else(|_| json.into(), |value| value.to_string());
+        // A tree takes many times the room of its text, and no indentation makes a calendar this long.
+        let is_plausible = json.len() <= 8 * super::calendar::MAX_BYTES;
+        let value =
+            is_plausible.then(|| serde_json::from_str::<serde_json::Value>(json).ok()).flatten();
+        let json = value.map_or_else(|| json.into(), |value| value.to_string());
         Self { times: Times::Calendar(json), timezone: "UTC".into() }
     }
 

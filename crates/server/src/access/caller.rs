@@ -353,7 +353,8 @@ impl Caller {
     }
 }
 
-/// A broker that only a [`Caller`] can get at.
+/// The front ends' broker, which only a [`Caller`] can get at. Feeds have their own, for subscriptions that
+/// a caller has opened.
 pub struct Guarded(Broker);
 
 impl From<Broker> for Guarded {

@@ -104,16 +104,23 @@ impl Logins {
             return Ok(user.clone());
         }
         let user = users.by_name(&given.name);
-        let mut verdict = Ok(false);
+        let (mut verdict, mut is_noted) = (Ok(false), false);
         if let Some((user, password)) = user.and_then(|user| Some((user, user.password.as_ref()?)))
         {
+            // Now, since a guesser need not stay for the answer.
+            if password.matches(&digest) == Some(false) {
+                self.note_failure(Some(user), from);
+                is_noted = true;
+            }
             verdict =
                 timeout(LONGEST_WAIT, self.check(password, given, digest, network_of(from))).await;
             if verdict == Ok(true) {
                 return Ok(user.clone());
             }
         }
-        self.note_failure(user, from);
+        if !is_noted {
+            self.note_failure(user, from);
+        }
         sleep_until(began + PENALTY).await;
         Err(match verdict {
             Ok(_) => Error::new(ErrorCode::Unauthorized, "the name, password or token is wrong"),

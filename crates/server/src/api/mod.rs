@@ -90,12 +90,15 @@ pub fn router() -> Router {
         .split_for_parts();
     describe_errors(&mut document);
     describe_logins(&mut document);
+    // Once, since anybody can ask for it.
+    let document = axum::body::Bytes::from(document.to_json().expect("its keys are text"));
     // The validator is a web service, and the page must work offline.
     let ui = SwaggerUi::new("/api/docs")
-        .config(Config::default().validator_url("none").use_base_layout());
+        .config(Config::from(DOCUMENT).validator_url("none").use_base_layout());
     router
         .method_not_allowed_fallback(wrong_method)
-        .merge(ui.url(DOCUMENT, document))
+        .merge(ui)
+        .route(DOCUMENT, get(async || ([(CONTENT_TYPE, "application/json")], document)))
         .route("/", get(async || Redirect::temporary("/api/docs/")))
         .fallback(no_route)
         // Or each request would build its handler anew.

@@ -2,6 +2,7 @@
 
 use std::pin::Pin;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::task::{Context, Poll};
 
 use axum::body::{Body, Bytes, HttpBody};
@@ -12,35 +13,35 @@ use millpond::{Error, Result};
 use millpond_core::check::too_large;
 use tokio::time::{Instant, timeout_at};
 
+use super::connection::Visit;
 use crate::limits::{FREE_BYTES, Hold, Meter, too_slow};
 use crate::peers::Gate;
 
 /// How many requests at once on one connection have their first bytes free.
 const FREE_REQUESTS: usize = 16;
 
-/// For a request that has this many others running beside it.
-pub fn hold_for(gate: &Gate, others: usize) -> Result<Option<Hold>> {
-    (others >= FREE_REQUESTS).then(|| gate.bytes.take(FREE_BYTES)).transpose()
-}
-
 /// Only what has come is held, so a length that a client merely announces takes nothing from others.
 pub async fn read(
     mut body: Incoming,
     most: usize,
-    gate: &Gate,
+    visit: &Visit,
     hold: &mut Option<Hold>,
 ) -> Result<Bytes> {
+    let gate = &visit.peer.gate;
+    let most = most.min(gate.bytes.most);
+    let free = if visit.requests_running.load(Relaxed) > FREE_REQUESTS { 0 } else { FREE_BYTES };
     let refusal = || too_large(format!("the request is over {most} bytes; send less at a time"));
     let announced = body.size_hint().lower().try_into().unwrap_or(usize::MAX);
     if announced > most {
         return Err(refusal());
-    } else if announced > FREE_BYTES && !gate.bytes.has_room_for(announced) {
+    } else if announced > free && !gate.bytes.has_room_for(announced) {
         return Err(gate.bytes.refuse());
     }
     let (began, mut first, mut whole) = (Instant::now(), Bytes::new(), Vec::new());
+    let mut heard_at = began;
     while !body.is_end_stream() {
         let so_far = first.len() + whole.len();
-        let frame = timeout_at(began + gate.limits.time_to_send(so_far), body.frame());
+        let frame = timeout_at(gate.limits.deadline_to_send(began, heard_at, so_far), body.frame());
         let Some(frame) = frame.await.map_err(|_| too_slow())? else { break };
         let frame =
             frame.map_err(|error| Error::invalid(format!("cannot read the request: {error}")))?;
@@ -48,8 +49,11 @@ pub async fn read(
         let length = so_far + piece.len();
         if length > most {
             return Err(refusal());
-        } else if length > FREE_BYTES {
+        } else if length > free {
             hold.get_or_insert_with(|| gate.bytes.hold()).try_set(length)?;
+        }
+        if !body.is_end_stream() {
+            heard_at = Instant::now();
         }
         // Most come in one piece, which needs no copy.
         if so_far == 0 {
@@ -62,8 +66,16 @@ pub async fn read(
     Ok(if whole.is_empty() { first } else { whole.into() })
 }
 
+/// For a request that becomes a tree, with a node for every few bytes.
+pub fn count_as_tree(bytes: usize, gate: &Gate, hold: &mut Option<Hold>) -> Result<()> {
+    const GROWTH: usize = 32;
+    hold.as_mut()
+        .map_or(Ok(()), |hold| hold.try_set((bytes * GROWTH).min(gate.bytes.most / 2).max(bytes)))
+}
+
 /// Counts a response until it is written. If there is no room for it, one that changed nothing is dropped.
-pub fn count(response: Response, gate: &Gate, changed_nothing: bool) -> Result<Response> {
+pub fn count(response: Response, visit: &Visit, changed_nothing: bool) -> Result<Response> {
+    let gate = &visit.peer.gate;
     match response.body().size_hint().exact().map(|length| length as usize) {
         Some(..=FREE_BYTES) => return Ok(response),
         // Alone, one of any size gets out.
@@ -74,15 +86,18 @@ pub fn count(response: Response, gate: &Gate, changed_nothing: bool) -> Result<R
         }
         _ => {}
     }
-    Ok(response.map(|body| Body::new(Counted { body, meter: gate.bytes.clone() })))
+    Ok(response.map(|body| {
+        Body::new(Counted { body, meter: gate.bytes.clone(), unwritten: visit.unwritten.clone() })
+    }))
 }
 
 struct Counted {
     body: Body,
     meter: Arc<Meter>,
+    unwritten: Arc<Meter>,
 }
 
-struct Piece(Bytes, #[expect(dead_code, reason = "it ends with the bytes")] Hold);
+struct Piece(Bytes, #[expect(dead_code, reason = "they end with the bytes")] [Hold; 2]);
 
 impl AsRef<[u8]> for Piece {
     fn as_ref(&self) -> &[u8] {
@@ -101,9 +116,8 @@ impl HttpBody for Counted {
     ) -> Poll<Option<Result<Frame<Bytes>, axum::Error>>> {
         Pin::new(&mut self.body).poll_frame(cx).map_ok(|frame| {
             frame.map_data(|bytes| {
-                let mut hold = self.meter.hold();
-                hold.set(bytes.len());
-                Bytes::from_owner(Piece(bytes, hold))
+                let holds = [&self.meter, &self.unwritten].map(|meter| meter.force(bytes.len()));
+                Bytes::from_owner(Piece(bytes, holds))
             })
         })
     }

@@ -17,7 +17,7 @@ use tokio::time::{sleep, timeout};
 use super::Http;
 use crate::Port;
 use crate::access::{Fallback, User};
-use crate::limits::too_slow;
+use crate::limits::{FREE_BYTES, Meter, too_slow};
 use crate::peers::Peer;
 use crate::stomp::websocket::{self, Upgrade};
 use crate::stream::{Stream, Traffic};
@@ -39,6 +39,8 @@ type Login = (Option<HeaderValue>, Fallback, Arc<User>);
 pub struct Visit {
     pub peer: Arc<Peer>,
     pub requests_running: AtomicUsize,
+    /// Its replies' share of the bytes in flight.
+    pub unwritten: Arc<Meter>,
     /// The last login, so that repeating it costs a comparison.
     pub login: Mutex<Option<Login>>,
     pub upgrade: Mutex<Option<Upgrade>>,
@@ -55,7 +57,13 @@ pub async fn serve(socket: TcpStream, peer: Arc<Peer>, http: Arc<Http>) {
         return;
     };
     let (requests_running, login, upgrade) = Default::default();
-    let visit = Visit { peer: peer.clone(), requests_running, login, upgrade };
+    let visit = Visit {
+        peer: peer.clone(),
+        requests_running,
+        unwritten: Meter::new("", 0),
+        login,
+        upgrade,
+    };
     if is_http2 {
         return Box::pin(answer_streams(stream, visit.into(), http)).await;
     }
@@ -68,14 +76,14 @@ pub async fn serve(socket: TcpStream, peer: Arc<Peer>, http: Arc<Http>) {
         (Ending::Stalled, _) if !read.trim_ascii().is_empty() => {
             stream.refuse(&crate::reply::raw_error(too_slow()), &peer).await
         }
-        (Ending::Stalled | Ending::Revoked, _) => {}
+        (Ending::Stalled | Ending::Cut, _) => {}
     }
 }
 
 enum Ending {
     Closed,
     Stalled,
-    Revoked,
+    Cut,
 }
 
 /// Also returns what has been read beyond the last request.
@@ -124,8 +132,8 @@ async fn run<C: Future>(
         _ = connection.as_mut() => return Ending::Closed,
         _ = stalls => return Ending::Stalled,
     }
-    if peer.is_revoked() {
-        return Ending::Revoked;
+    if peer.is_revoked() || peer.is_displaced() {
+        return Ending::Cut;
     }
     wind_down(connection.as_mut());
     connection.await;
@@ -138,9 +146,14 @@ async fn stalls(visit: &Visit, traffic: &Traffic, is_idle: impl Fn() -> bool) {
     let (mut quiet_looks, mut was_idle) = (0, false);
     while quiet_looks < if was_idle { LOOKS * IDLE_FACTOR } else { LOOKS } {
         sleep(visit.peer.gate.limits.slow_client_timeout / LOOKS).await;
-        let is_active =
-            traffic.has_written.swap(false, Relaxed) || visit.requests_running.load(Relaxed) > 0;
-        let has_changed = std::mem::replace(&mut was_idle, is_idle()) != was_idle;
+        let (written, owes) =
+            (traffic.bytes_written.swap(0, Relaxed), visit.unwritten.used() > FREE_BYTES);
+        // Over HTTP/2, pings and other calls must not keep an unread reply in memory.
+        let is_active = match owes {
+            true => written >= FREE_BYTES / LOOKS as usize,
+            false => written > 0 || visit.requests_running.load(Relaxed) > 0,
+        };
+        let has_changed = std::mem::replace(&mut was_idle, is_idle() && !owes) != was_idle;
         quiet_looks = if is_active || has_changed { 0 } else { quiet_looks + 1 };
     }
 }

@@ -78,10 +78,11 @@ impl Drop for Running<'_> {
 
 impl Http {
     async fn answer(&self, visit: &Visit, request: Request<Incoming>) -> Response {
-        let (others, _running) = (visit.requests_running.fetch_add(1, Relaxed), Running(visit));
+        visit.requests_running.fetch_add(1, Relaxed);
+        let _running = Running(visit);
         let (route, is_http1) =
             (Route::of(&request), request.version() < axum::http::Version::HTTP_2);
-        let answered = self.try_answer(visit, others, route, request).await;
+        let answered = self.try_answer(visit, route, request).await;
         let is_last = visit.peer.is_surplus
             || answered.as_ref().is_err_and(|error| error.code() == ErrorCode::TooSlow);
         let mut response = answered.unwrap_or_else(|error| route.refuse(error));
@@ -95,14 +96,15 @@ impl Http {
     async fn try_answer(
         &self,
         visit: &Visit,
-        others: usize,
         route: Route,
         request: Request<Incoming>,
     ) -> Result<Response> {
         let (peer, is_read) = (&visit.peer, request.method() == Method::GET);
         let fallback = browser_guard::check(&request, peer)?;
-        let mut hold = body::hold_for(&peer.gate, others)?;
-        let (caller, request) = if route.is_public(request.uri().path()) {
+        let (mut hold, is_public) = (None, route.is_public(request.uri().path()));
+        // Metrics are most needed when there is no room.
+        let can_be_dropped = is_read && request.uri().path() != "/metrics";
+        let (caller, request) = if is_public {
             (peer.as_nobody(), request.map(Body::new))
         } else {
             let mut caller = log_in(visit, request.headers(), fallback).await?;
@@ -113,7 +115,10 @@ impl Http {
                 Route::ChronoQueue(_) => wire::most_request_bytes(&caller),
                 Route::Api | Route::WebSocket => api::MOST_REQUEST_BYTES,
             };
-            let bytes = body::read(incoming, most, &peer.gate, &mut hold).await?;
+            let bytes = body::read(incoming, most, visit, &mut hold).await?;
+            if let Route::ChronoQueue(_) = route {
+                body::count_as_tree(bytes.len(), &peer.gate, &mut hold)?;
+            }
             (caller, Request::from_parts(head, bytes.into()))
         };
         let response = match route {
@@ -136,7 +141,8 @@ impl Http {
             }
         };
         drop(hold);
-        body::count(response, &peer.gate, is_read)
+        // The large ones among the public replies are static, and nobody may use up the room with those.
+        if is_public { Ok(response) } else { body::count(response, visit, can_be_dropped) }
     }
 }
 

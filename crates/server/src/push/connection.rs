@@ -48,6 +48,9 @@ struct Connection {
     in_flight: Hold,
     /// Since when a frame that counts as in flight has been coming.
     frame_began_at: Option<Instant>,
+    /// Its size, and since when it has had that.
+    last_partial: usize,
+    grew_at: Instant,
 }
 
 /// `input` is what has been read since `opened_at`.
@@ -76,6 +79,8 @@ pub async fn serve(
         drained_at: opened_at,
         in_flight: peer.gate.bytes.hold(),
         frame_began_at: None,
+        last_partial: 0,
+        grew_at: opened_at,
     };
     let (mut stop, mut timer) = (pin!(peer.stopping.cancelled()), pin!(sleep_until(opened_at)));
     let mut was_stopped = false;
@@ -87,6 +92,7 @@ pub async fn serve(
                     ErrorCode::Unauthorized,
                     "this login was changed or removed; connect again",
                 ),
+                false if peer.is_displaced() => peer.gate.connections.refusal(),
                 false => {
                     Error::new(ErrorCode::Unavailable, "the server is stopping; connect again")
                 }
@@ -210,9 +216,19 @@ impl Connection {
             return None;
         }
         let (partial, gate) = (self.partial_bytes(), &self.peer.gate);
+        if std::mem::replace(&mut self.last_partial, partial) != partial
+            || self.frame_began_at.is_none()
+        {
+            self.grew_at = now;
+        }
         let patience = gate.limits.slow_client_timeout;
-        let sending = (partial > FREE_BYTES && !self.is_paused)
-            .then(|| *self.frame_began_at.get_or_insert(now) + gate.limits.time_to_send(partial));
+        let sending = (partial > FREE_BYTES && !self.is_paused).then(|| {
+            gate.limits.deadline_to_send(
+                *self.frame_began_at.get_or_insert(now),
+                self.grew_at,
+                partial,
+            )
+        });
         let reading = (self.output.len() > FREE_BYTES)
             .then(|| if gate.bytes.has_room_for(1) { now } else { self.drained_at } + patience);
         let deadline = sending.into_iter().chain(reading).min()?;

@@ -7,6 +7,7 @@ use std::num::NonZeroUsize;
 use std::time::Duration;
 
 use millpond_core::Caps;
+use millpond_core::check::DEFAULT_MESSAGE_BYTES;
 use millpond_server::{Limits, MOST_SURPLUS};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
@@ -27,8 +28,15 @@ pub fn of_server(config: &Config) -> Result<Limits, Failure> {
         return Err(Failure::Usage(
             "`slow_client_timeout` is out of range; use 100ms to 24h".into(),
         ));
-    } else if bytes.is_some_and(|bytes| bytes < 1 << 20) {
-        return Err(Failure::Usage("`max_bytes_in_flight` is too small; use 1MiB or more".into()));
+    }
+    let largest = config
+        .max_message_size
+        .as_ref()
+        .map_or(DEFAULT_MESSAGE_BYTES as u64, |size| size.0.as_u64());
+    if bytes.is_some_and(|bytes| (bytes as u64) < 2 * largest.max(1 << 20)) {
+        let fault =
+            "`max_bytes_in_flight` is too small; use twice `max_message_size`, and 2MiB at least";
+        return Err(Failure::Usage(fault.into()));
     }
     Ok(Limits {
         connections: within("connections", count(&config.max_connections), usual.connections, room),

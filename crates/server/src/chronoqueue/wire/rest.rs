@@ -25,6 +25,7 @@ const OLD_ATTEMPT_ID: [&str; 2] = ["streamEntryId", "stream_entry_id"];
 pub async fn answer(service: Service, request: Request) -> Answer<Response> {
     let (request, body) = request.into_parts();
     let (rpc, in_path) = route(request.method.as_str(), request.uri.path())?;
+    service.caller.require(rpc.right)?;
     let [input, output] = ["Request", "Response"]
         .map(|end| proto::descriptor(&format!("{}.{}{end}", proto::PACKAGE, rpc.name)));
 

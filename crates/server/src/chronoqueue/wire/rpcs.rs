@@ -14,6 +14,7 @@ use crate::chronoqueue::refusal::{Answer, Refusal};
 /// It takes the message `{name}Request`, and returns `{name}Response`.
 pub struct Rpc {
     pub name: &'static str,
+    pub right: Right,
     pub method: &'static str,
     pub path: &'static str,
     pub run: fn(Arc<Service>, Bytes) -> Running,
@@ -30,6 +31,7 @@ fn decode<T: Message + Default>(bytes: Bytes) -> Answer<T> {
 macro_rules! rpcs {
     ($($right:ident $name:ident $call:ident $method:ident $path:literal)*) => {&[$(Rpc {
         name: stringify!($name),
+        right: Right::$right,
         method: stringify!($method),
         path: $path,
         run: |service, bytes| {
