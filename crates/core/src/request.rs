@@ -266,6 +266,8 @@ pub enum Redrive {
     Ids(Vec<String>),
     /// Those whose last error contains this text.
     Error(String),
+    /// Those whose last error is this text: one of [`ErrorCount`]'s groups.
+    ExactError(String),
     /// All of them.
     All,
 }
@@ -288,6 +290,8 @@ pub enum Purge {
 pub struct Filter {
     /// Only those in this state.
     pub state: Option<State>,
+    /// Only the one with this id, which then says what it waits for.
+    pub id: Option<String>,
     /// Only those with this key.
     pub key: Option<String>,
     /// Only those whose last error contains this text.
@@ -300,7 +304,7 @@ pub struct Filter {
 
 impl Default for Filter {
     fn default() -> Self {
-        Self { state: None, key: None, error: None, limit: 100, after: None }
+        Self { state: None, id: None, key: None, error: None, limit: 100, after: None }
     }
 }
 
@@ -313,6 +317,11 @@ impl Filter {
     /// Only those in this state.
     pub fn state(self, state: State) -> Self {
         Self { state: Some(state), ..self }
+    }
+
+    /// Only the one with this id.
+    pub fn id(self, id: impl Into<String>) -> Self {
+        Self { id: Some(id.into()), ..self }
     }
 
     /// Only those with this key.

@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use crate::waiting::RECENTLY;
 use crate::{Counts, Timestamp};
 
 /// Where the buckets of waits and attempts end, in seconds.
@@ -10,6 +11,8 @@ pub const SYNC_BOUNDS: Bounds =
     [0.0001, 0.00025, 0.0005, 0.001, 0.0025, 0.005, 0.01, 0.05, 0.25, 1.0];
 /// The oldest ready message is sought at the front of this many of the highest priorities.
 pub const PRIORITIES_SEARCHED: usize = 64;
+/// A worker on any server would have taken a job by then.
+const UNCLAIMED: Duration = Duration::from_secs(2);
 
 pub type Bounds = [f64; 10];
 
@@ -68,10 +71,22 @@ pub struct QueueVitals {
     pub oldest_ready: Option<Duration>,
     /// How long the oldest attempt has run.
     pub oldest_attempt: Option<Duration>,
+    /// A receive would get something.
+    pub is_offering: bool,
     /// When this broker last had a receive for it.
     pub asked_at: Option<Timestamp>,
     /// `None` until there is any.
     pub activity: Option<Box<Activity>>,
+}
+
+impl QueueVitals {
+    /// Jobs have been on offer for a while, none is running, and nobody has asked.
+    pub fn lacks_workers(&self, now: Timestamp) -> bool {
+        self.is_offering
+            && self.counts.leased == 0
+            && self.oldest_ready > Some(UNCLAIMED)
+            && self.asked_at.is_none_or(|asked| now.since(asked) > RECENTLY)
+    }
 }
 
 #[derive(Clone, Debug, Default)]

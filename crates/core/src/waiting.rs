@@ -11,7 +11,7 @@ use crate::{Limit, Message, Rate, State, Timestamp};
 /// Engines count no further than this, so that an answer costs the same for any backlog.
 pub const MOST_COUNTED: u64 = 10_000;
 /// A worker that asked this recently is taken to be between two jobs.
-const RECENTLY: Duration = Duration::from_secs(10);
+pub(crate) const RECENTLY: Duration = Duration::from_secs(10);
 
 /// What a ready or scheduled message waits for.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]

@@ -6,6 +6,7 @@
 mod access;
 mod api;
 mod chronoqueue;
+mod dashboard;
 mod http;
 mod limits;
 mod listen;

@@ -122,6 +122,8 @@ requests! {
         ids: Option<Batch<String>>,
         /// Text that the last error contains.
         error: Option<String>,
+        /// With `error`: the last error has to be that text and no more.
+        exact: Option<bool>,
         all: Option<bool>,
     }
 
@@ -332,10 +334,11 @@ impl TryFrom<RedriveRequest> for Redrive {
     type Error = Error;
 
     fn try_from(request: RedriveRequest) -> Result<Self> {
-        match (request.ids, request.error, request.all) {
-            (Some(ids), None, None) => Ok(Self::Ids(ids.0)),
-            (None, Some(error), None) => Ok(Self::Error(error)),
-            (None, None, Some(true)) => Ok(Self::All),
+        match (request.ids, request.error, request.exact, request.all) {
+            (Some(ids), None, None, None) => Ok(Self::Ids(ids.0)),
+            (None, Some(error), Some(true), None) => Ok(Self::ExactError(error)),
+            (None, Some(error), _, None) => Ok(Self::Error(error)),
+            (None, None, None, Some(true)) => Ok(Self::All),
             _ => Err(Error::invalid(r#"give one of {"ids":[…]}, {"error":"…"} and {"all":true}"#)),
         }
     }
@@ -346,6 +349,9 @@ impl From<Redrive> for RedriveRequest {
         match which {
             Redrive::Ids(ids) => Self { ids: Some(Batch(ids)), ..Self::default() },
             Redrive::Error(error) => Self { error: Some(error), ..Self::default() },
+            Redrive::ExactError(error) => {
+                Self { error: Some(error), exact: Some(true), ..Self::default() }
+            }
             Redrive::All => Self { all: Some(true), ..Self::default() },
         }
     }

@@ -155,6 +155,9 @@ impl Machine {
             let is_selected = match which {
                 Redrive::All => true,
                 Redrive::Error(text) => machine.error_contains(slot, text),
+                Redrive::ExactError(text) => {
+                    machine.entries[slot].error().map_or("", |error| error) == text
+                }
                 Redrive::Ids(_) => false,
             };
             is_selected && machine.redrive(cx, slot)

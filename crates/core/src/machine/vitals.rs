@@ -26,6 +26,7 @@ impl Machine {
                 counts: queue.counts(),
                 oldest_ready: self.ready_since(queue).map(|time| now.since(time)),
                 oldest_attempt: began.map(|time| now.since(time)),
+                is_offering: self.deliverable(queue, now) > 0,
                 asked_at: queue.asked_at,
                 activity: queue.activity.clone(),
             });

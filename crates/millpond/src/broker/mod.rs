@@ -232,7 +232,24 @@ impl Broker {
     pub async fn messages(&self, queue: &str, filter: Filter) -> Result<Page<Message>> {
         check::queue(queue)?;
         check::count("limit", filter.limit)?;
-        self.engine.messages(queue, filter).await
+        let Some(id) = &filter.id else { return self.engine.messages(queue, filter).await };
+        let found = match self.message(queue, id).await {
+            // Unless it is the queue that is missing.
+            Err(error) if error.code() == ErrorCode::NotFound => {
+                self.settings(queue).await.map(|_| None)?
+            }
+            found => Some(found?),
+        };
+        let is_wanted = |message: &Message| {
+            filter.state.is_none_or(|state| state == message.state)
+                && (filter.key.is_none() || filter.key == message.key)
+                && message
+                    .last_error
+                    .as_deref()
+                    .unwrap_or_default()
+                    .contains(filter.error.as_deref().unwrap_or_default())
+        };
+        Ok(Page::new(found.into_iter().filter(is_wanted).collect(), None))
     }
 
     /// The errors of a queue's dead messages, commonest first, and 10,000 at most.

@@ -29,6 +29,14 @@ async fn ids(pond: &Broker, filter: Filter) -> Vec<String> {
 }
 
 conformance! {
+    async fn one_group_of_errors_is_redriven_and_one_id_is_listed(pond) {
+        refused(pond.messages(Q, Filter::new().id("a")).await, ErrorCode::NotFound, "no queue");
+        let (short, long) = (pond.put_dead("a", "timeout").await, pond.put_dead("b", "timeout again").await);
+        assert_eq!(pond.redrive(Q, Redrive::ExactError("timeout".into())).await, Ok(1));
+        let dead = async |id| pond.messages(Q, Filter::new().id(id).state(State::Dead)).await.unwrap().items.len();
+        assert_eq!([dead(&*short).await, dead(&long).await, dead("other").await], [0, 1, 0]);
+    }
+
     async fn queues_topics_and_groups_are_capped_and_those_there_go_on(pond) {
         pond.reset(Options::new().max_queues(2).max_topics(1).max_groups(1)).await;
         pond.put("a").await;

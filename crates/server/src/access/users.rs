@@ -14,7 +14,8 @@ use super::logins::Password;
 use super::secrets::{self, Digest};
 use Right::*;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, utoipa::ToSchema)]
+#[serde(rename_all = "snake_case")]
 pub enum Right {
     /// And publish, and reply.
     Send,
@@ -129,6 +130,10 @@ impl User {
 
     pub fn is_revoked(&self) -> bool {
         self.is_revoked.load(SeqCst)
+    }
+
+    pub fn role(&self) -> Option<Role> {
+        self.config.role
     }
 
     pub fn reaches_all(&self) -> bool {

@@ -5,13 +5,14 @@ mod jobs;
 mod queues;
 mod schedules;
 mod schemas;
+mod status;
 mod topics;
 mod transfer;
 
 use axum::Router;
 use axum::http::header::CONTENT_TYPE;
 use axum::http::{Method, StatusCode, Uri};
-use axum::response::{IntoResponse, Redirect, Response};
+use axum::response::{IntoResponse, Response};
 use axum::routing::get;
 use millpond::{Error, ErrorCode};
 use millpond_core::check::{MAX_BATCH_BYTES, quote};
@@ -21,14 +22,14 @@ use utoipa::OpenApi;
 use utoipa::openapi::security::{Http, HttpAuthScheme, SecurityRequirement, SecurityScheme};
 use utoipa::openapi::{Content, Ref, ResponseBuilder};
 use utoipa_axum::router::OpenApiRouter;
-use utoipa_axum::routes;
 use utoipa_swagger_ui::{Config, SwaggerUi};
 
-use crate::access::Caller;
-use crate::{metrics, reply};
+use crate::{dashboard, reply};
 
 /// Room for the largest batch as base64, or as text with many escapes.
 pub const MOST_REQUEST_BYTES: usize = 2 * MAX_BATCH_BYTES;
+/// It also answers a caller who has no credentials, to say that.
+pub const WHO_AM_I: &str = "/api/me";
 const DOCUMENT: &str = "/api/openapi.json";
 
 #[derive(OpenApi)]
@@ -72,8 +73,9 @@ fn ok(value: impl Serialize) -> Reply {
 
 /// What needs no login. It shows nothing of any queue.
 pub fn is_public(path: &str) -> bool {
-    matches!(path, "/" | "/healthz" | "/readyz" | "/api/docs" | DOCUMENT)
+    matches!(path, "/healthz" | "/readyz" | "/api/docs" | DOCUMENT)
         || path.starts_with("/api/docs/")
+        || dashboard::has(path)
 }
 
 pub fn router() -> Router {
@@ -84,9 +86,7 @@ pub fn router() -> Router {
         .merge(schedules::routes())
         .merge(schemas::routes())
         .merge(transfer::routes())
-        .routes(routes!(healthz))
-        .routes(routes!(readyz))
-        .routes(routes!(show_metrics))
+        .merge(status::routes())
         .split_for_parts();
     describe_errors(&mut document);
     describe_logins(&mut document);
@@ -99,7 +99,7 @@ pub fn router() -> Router {
         .method_not_allowed_fallback(wrong_method)
         .merge(ui)
         .route(DOCUMENT, get(async || ([(CONTENT_TYPE, "application/json")], document)))
-        .route("/", get(async || Redirect::temporary("/api/docs/")))
+        .merge(dashboard::routes())
         .fallback(no_route)
         // Or each request would build its handler anew.
         .with_state(())
@@ -127,36 +127,6 @@ fn describe_logins(document: &mut utoipa::openapi::OpenApi) {
         ways.push(SecurityRequirement::new(name, [""; 0]));
     }
     document.security = Some(ways);
-}
-
-/// Read the metrics, for Prometheus
-#[utoipa::path(get, path = "/metrics", tag = "server",
-    responses((status = OK, content_type = "application/openmetrics-text", body = String)))]
-async fn show_metrics(caller: Caller) -> Reply {
-    Ok(([(CONTENT_TYPE, metrics::CONTENT_TYPE)], metrics::scrape(&caller).await?).into_response())
-}
-
-/// Say whether the server works
-///
-/// It fails once storage has failed, which only a restart mends.
-#[utoipa::path(get, path = "/healthz", tag = "server", responses((status = OK, body = Health)))]
-async fn healthz(caller: Caller) -> Reply {
-    caller.check_alive()?;
-    ok(Health { status: "ok" })
-}
-
-/// Say whether the server can store a message now
-///
-/// It also fails while the disk is full, or the database is away or a standby, which a restart would not mend.
-#[utoipa::path(get, path = "/readyz", tag = "server", responses((status = OK, body = Health)))]
-async fn readyz(caller: Caller) -> Reply {
-    caller.check_ready().await?;
-    ok(Health { status: "ok" })
-}
-
-#[derive(Serialize, utoipa::ToSchema)]
-struct Health {
-    status: &'static str,
 }
 
 async fn wrong_method(method: Method, uri: Uri) -> Refusal {

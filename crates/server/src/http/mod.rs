@@ -107,7 +107,17 @@ impl Http {
         let (caller, request) = if is_public {
             (peer.as_nobody(), request.map(Body::new))
         } else {
-            let mut caller = log_in(visit, request.headers(), fallback).await?;
+            let may_be_nobody = || {
+                is_read
+                    && request.uri().path() == api::WHO_AM_I
+                    && headers::credentials(request.headers()).is_none()
+            };
+            let mut caller = match log_in(visit, request.headers(), fallback).await {
+                Err(error) if error.code() == ErrorCode::Unauthorized && may_be_nobody() => {
+                    peer.as_nobody()
+                }
+                caller => caller?,
+            };
             caller.trace = headers::trace(request.headers());
             let (head, incoming) = request.into_parts();
             let most = match route {

@@ -25,6 +25,8 @@ const IDS: &str = r#"{"ids":["00000000-0000-0000-0000-000000000000"]}"#;
 const ROUTES: &[(&str, &str, &str)] = &[
     ("GET /healthz", "", ALL),
     ("GET /readyz", "", ALL),
+    ("GET /api/me", "", ALL),
+    ("GET /api/vitals", "", ANY_READER),
     ("GET /metrics", "", ANY_READER),
     ("GET /api/export", "", ADMIN),
     ("POST /api/import", r#"{"lines":[]}"#, ADMIN),

@@ -112,15 +112,16 @@ impl Engine for Postgres {
     }
 
     async fn redrive(&self, queue: &str, which: Redrive) -> Result<u64> {
+        let is_exact = matches!(which, Redrive::ExactError(_));
         let (ids, part) = match which {
             Redrive::Ids(ids) => (Some(ids), String::new()),
-            Redrive::Error(part) => (None, storable(&part)),
+            Redrive::Error(part) | Redrive::ExactError(part) => (None, storable(&part)),
             _ => (None, String::new()),
         };
-        let sql = "select redriven, cursor from millpond._call_redrive($1, $2, $3, $4, $5)";
+        let sql = "select redriven, cursor from millpond._call_redrive($1, $2, $3, $4, $5, $6)";
         let (mut count, mut cursor) = (0, None::<Vec<i64>>);
         loop {
-            let rows = self.run(sql, &[PATIENCE, &queue, &ids, &part, &cursor]).await?;
+            let rows = self.run(sql, &[PATIENCE, &queue, &ids, &part, &is_exact, &cursor]).await?;
             self.database.waiters.stir_queue(queue);
             (count, cursor) = (count + value::<i64>(&rows)? as u64, rows[0].get(1));
             if cursor.is_none() {

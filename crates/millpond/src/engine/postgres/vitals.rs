@@ -62,6 +62,7 @@ impl Postgres {
                 counts,
                 oldest_ready,
                 oldest_attempt,
+                is_offering: row.get(3),
                 asked_at,
                 activity,
             })

@@ -182,8 +182,8 @@ end $$;
 
 -- Redrives the messages with `ids`, or else a step of those whose error has `part` in it. It goes on
 -- from `cursor`, which is the last time and ticket and then the ticket at which it began.
-create function _call_redrive(patience integer, queue text, ids text[], part text, inout cursor bigint[],
-    out redriven bigint) language plpgsql as $$
+create function _call_redrive(patience integer, queue text, ids text[], part text, is_exact boolean,
+    inout cursor bigint[], out redriven bigint) language plpgsql as $$
 declare
     q queues := _existing(queue);
     now bigint := _begin();
@@ -194,7 +194,8 @@ begin
         rows := _by_ids(q, ids, 'dead', 'dead');
     else
         cursor := coalesce(cursor, array[0, 0, pg_sequence_last_value('tickets')]);
-        select coalesce(array_agg(ctid) filter (where strpos(last_error, part) > 0), '{}'),
+        select coalesce(array_agg(ctid) filter (where
+                case when is_exact then last_error = part else strpos(last_error, part) > 0 end), '{}'),
             case when count(*) = 1000 then max(array[at, ticket]) || cursor[3] end
         into rows, cursor
         from (

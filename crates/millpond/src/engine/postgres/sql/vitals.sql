@@ -19,10 +19,11 @@ begin
 end $$;
 
 create function _call_vitals(after text, most bigint)
-returns table (queue text, oldest_ready bigint, oldest_attempt bigint) language plpgsql as $$
+returns table (queue text, oldest_ready bigint, oldest_attempt bigint, is_offering boolean) language plpgsql as $$
 begin
     return query select _describe(q), _now() - _ready_since(q), _now() - (
-        select min(leased_at) from messages where queue_id = q.id and state = 'leased' and at is not null)
+        select min(leased_at) from messages where queue_id = q.id and state = 'leased' and at is not null),
+        _is_stirred(name)
     from queues q where name > after order by name limit most;
 end $$;
 

@@ -1,0 +1,128 @@
+//! The routes that say how the server and its queues are.
+
+use std::time::SystemTime;
+
+use axum::http::header::CONTENT_TYPE;
+use axum::response::IntoResponse;
+use millpond::Counts;
+use millpond_core::json::api::ListQuery;
+use serde::Serialize;
+use utoipa::ToSchema;
+use utoipa_axum::router::OpenApiRouter;
+use utoipa_axum::routes;
+
+use super::extract::Query;
+use super::{Reply, ok};
+use crate::access::{Caller, Right};
+use crate::metrics;
+
+pub fn routes() -> OpenApiRouter {
+    OpenApiRouter::new()
+        .routes(routes!(healthz))
+        .routes(routes!(readyz))
+        .routes(routes!(show_metrics))
+        .routes(routes!(list_vitals))
+        .routes(routes!(show_caller))
+}
+
+#[derive(Serialize, ToSchema)]
+struct Health {
+    status: &'static str,
+}
+
+/// Say whether the server works
+///
+/// It fails once storage has failed, which only a restart mends.
+#[utoipa::path(get, path = "/healthz", tag = "server", responses((status = OK, body = Health)))]
+async fn healthz(caller: Caller) -> Reply {
+    caller.check_alive()?;
+    ok(Health { status: "ok" })
+}
+
+/// Say whether the server can store a message now
+///
+/// It also fails while the disk is full, or the database is away or a standby, which a restart would not mend.
+#[utoipa::path(get, path = "/readyz", tag = "server", responses((status = OK, body = Health)))]
+async fn readyz(caller: Caller) -> Reply {
+    caller.check_ready().await?;
+    ok(Health { status: "ok" })
+}
+
+/// Read the metrics, for Prometheus
+#[utoipa::path(get, path = "/metrics", tag = "server",
+    responses((status = OK, content_type = "application/openmetrics-text", body = String)))]
+async fn show_metrics(caller: Caller) -> Reply {
+    Ok(([(CONTENT_TYPE, metrics::CONTENT_TYPE)], metrics::scrape(&caller).await?).into_response())
+}
+
+#[derive(Serialize, ToSchema)]
+struct VitalsReply {
+    queues: Vec<Vitals>,
+    /// The `after` of the next page, or null.
+    next: Option<String>,
+    /// Why a send could not be stored now, or null.
+    fault: Option<String>,
+}
+
+#[derive(Serialize, ToSchema)]
+struct Vitals {
+    name: String,
+    paused: bool,
+    counts: Counts,
+    oldest_ready_seconds: Option<f64>,
+    oldest_attempt_seconds: Option<f64>,
+    /// Jobs have been on offer for a while, and nobody asks for them.
+    lacks_workers: bool,
+    /// Through this server since it started, as are the next two.
+    sent: u64,
+    acked: u64,
+    nacked: u64,
+}
+
+/// List how each queue is doing
+#[utoipa::path(get, path = "/api/vitals", tag = "queues",
+    params(ListQuery), responses((status = OK, body = VitalsReply)))]
+async fn list_vitals(caller: Caller, Query(query): Query<ListQuery>) -> Reply {
+    let (page, now) =
+        (caller.vitals(query.after.as_deref(), query.limit()).await?, SystemTime::now().into());
+    let queues = page.items.into_iter().map(|queue| {
+        let [sent, acked, nacked] =
+            queue.activity.as_ref().map_or([0; 3], |it| [it.sent, it.acked, it.nacked]);
+        Vitals {
+            lacks_workers: queue.lacks_workers(now),
+            name: queue.name,
+            paused: queue.paused,
+            counts: queue.counts,
+            oldest_ready_seconds: queue.oldest_ready.map(|age| age.as_secs_f64()),
+            oldest_attempt_seconds: queue.oldest_attempt.map(|age| age.as_secs_f64()),
+            sent,
+            acked,
+            nacked,
+        }
+    });
+    let fault = caller.check_ready().await.err().map(|error| error.to_string());
+    ok(VitalsReply { queues: queues.collect(), next: page.next, fault })
+}
+
+#[derive(Serialize, ToSchema)]
+struct Me {
+    /// Null for a caller who has not logged in.
+    name: Option<String>,
+    role: Option<String>,
+    rights: Vec<Right>,
+    has_users: bool,
+    /// Null for a caller with no rights.
+    version: Option<&'static str>,
+}
+
+/// Say who the caller is, and what it may do
+#[utoipa::path(get, path = "/api/me", tag = "server", responses((status = OK, body = Me)))]
+async fn show_caller(Caller { user, peer, .. }: Caller) -> Reply {
+    ok(Me {
+        name: user.name.clone(),
+        role: user.role().map(|role| role.to_string()),
+        rights: user.rights.into(),
+        has_users: peer.gate.security().users.count() > 0,
+        version: (!user.rights.is_empty()).then_some(env!("CARGO_PKG_VERSION")),
+    })
+}

@@ -1,0 +1,105 @@
+// Questions, forms, and word of how an action went.
+
+import { find, h, redraw, update } from "./dom.js";
+
+const TOAST_MS = 6000;
+let toastTimer = 0;
+
+/**
+ * @param {string} text
+ * @param {string} tone
+ */
+function toast(text, tone = "") {
+  update(find("#toast"), h(`p.${tone}`, {}, text));
+  clearTimeout(toastTimer);
+  toastTimer = setTimeout(() => update(find("#toast"), null), tone ? 3 * TOAST_MS : TOAST_MS);
+}
+
+/** @param {unknown} error */
+export function messageOf(error) {
+  return error instanceof Error ? error.message : String(error);
+}
+
+/** @param {() => Promise<string>} action it returns what it did */
+export async function act(action) {
+  try {
+    toast(await action());
+  } catch (error) {
+    toast(messageOf(error), "bad");
+  }
+  redraw();
+}
+
+/**
+ * A refusal shows in the dialog, which stays open.
+ * @param {{ title: string, content: Child, verb: string, destroys?: boolean }} question
+ * @param {(values: Record<string, string>) => Promise<string>} action it returns what it did
+ */
+export function ask({ title, content, verb, destroys }, action) {
+  const fault = h("p.fault", { role: "alert" });
+  const confirm = h(`button.${destroys ? "danger.solid" : "primary"}`, {}, verb);
+  // Enter alone must not destroy anything.
+  const back = h("button", { type: "button", autofocus: destroys, onclick: () => dialog.close() }, "Back");
+  /** @type {(event: SubmitEvent) => Promise<void>} */
+  const onsubmit = async (event) => {
+    event.preventDefault();
+    confirm.toggleAttribute("disabled", true);
+    try {
+      toast(await action(valuesOf(event)));
+      dialog.close();
+    } catch (error) {
+      update(fault, messageOf(error));
+      confirm.toggleAttribute("disabled", false);
+    }
+    redraw();
+  };
+  const form = h(
+    "form",
+    { onsubmit },
+    h("h2", { id: "question" }, title),
+    content,
+    fault,
+    h("div.buttons", {}, back, confirm),
+  );
+  const dialog = /** @type {HTMLDialogElement} */ (
+    h("dialog", { "aria-labelledby": "question", onclose: () => dialog.remove() }, form)
+  );
+  document.body.append(dialog);
+  dialog.showModal();
+}
+
+/**
+ * @param {SubmitEvent} event
+ * @returns {Record<string, string>}
+ */
+export function valuesOf(event) {
+  return Object.fromEntries(
+    [...new FormData(/** @type {HTMLFormElement} */ (event.target))].map(([name, value]) => [
+      name,
+      String(value),
+    ]),
+  );
+}
+
+/**
+ * @param {string} label
+ * @param {HTMLElement} control
+ * @param {string} [hint]
+ */
+export function field(label, control, hint) {
+  control.setAttribute("aria-label", label);
+  return h("label", {}, h("span", {}, label), control, hint && h("small", {}, hint));
+}
+
+/**
+ * @param {Record<string, unknown>} attributes
+ * @param {[string, string][]} options each value, and its label
+ * @param {string} [chosen]
+ */
+export function select(attributes, options, chosen) {
+  return h(
+    "select",
+    attributes,
+    options.map(([value, label]) => h("option", { value, selected: value === chosen }, label)),
+  );
+}

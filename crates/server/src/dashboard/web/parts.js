@@ -1,0 +1,177 @@
+// What the pages are made of.
+
+import { path } from "./api.js";
+import { h, redraw } from "./dom.js";
+import { moment, number, relative } from "./format.js";
+
+export const links = {
+  /** @type {(queue: string, query?: Record<string, string>) => string} */
+  queue: (queue, query) => path`#/queues/${queue}` + (query ? `?${new URLSearchParams(query)}` : ""),
+  /** @type {(queue: string, id: string) => string} */
+  job: (queue, id) => path`#/queues/${queue}/jobs/${id}`,
+  /** @type {(topic: string) => string} */
+  topic: (topic) => path`#/topics/${topic}`,
+  /** @type {(name: string) => string} */
+  schedule: (name) => path`#/schedules/${name}`,
+};
+
+/**
+ * A user's text, exactly as typed, which cannot turn the text around it.
+ * @param {string} text
+ */
+export function typed(text) {
+  return h("bdi", {}, text);
+}
+
+/**
+ * @param {string} href
+ * @param {string} text
+ */
+export function link(href, text) {
+  return h("a", { href }, typed(text));
+}
+
+/**
+ * @param {string} tone a state, or bad, warn or calm
+ * @param {string} text
+ */
+export function badge(tone, text = tone) {
+  return h(`span.badge.${tone}`, {}, text);
+}
+
+/**
+ * @param {string} label
+ * @param {() => unknown} onclick
+ * @param {string} kind primary, danger or small
+ */
+export function button(label, onclick, kind = "") {
+  return h(`button.${kind}`, { type: "button", "data-key": label, onclick }, label);
+}
+
+/**
+ * @param {Child} trail
+ * @param {string} title
+ * @param {Child} badges
+ * @param {Child} buttons
+ */
+export function heading(trail, title, badges = null, buttons = null) {
+  const name = h("div.title", {}, h("h1", { tabindex: -1 }, typed(title)), badges);
+  return h(
+    "div.heading",
+    {},
+    h("div", {}, trail && h("p.trail", {}, trail), name),
+    h("div.buttons", {}, buttons),
+  );
+}
+
+/**
+ * @param {string} title
+ * @param {Child} content
+ * @param {Child} tools
+ */
+export function card(title, content, tools = null) {
+  return h(
+    "section.card",
+    { "data-key": title, "aria-label": title },
+    h("div.top", {}, h("h2", {}, title), tools),
+    content,
+  );
+}
+
+/**
+ * @param {[string, string][]} columns each label, and its classes: `number`, and `wide` for what a phone leaves out
+ * @param {[string, ...Child[]][]} rows each key, and the cells
+ */
+export function table(columns, rows) {
+  const head = columns.map(([label, kind]) => h(`th.${kind}`, { scope: "col" }, label));
+  const body = rows.map(([key, ...cells]) =>
+    h(
+      "tr",
+      { "data-key": key },
+      cells.map((cell, at) => h(`td.${columns[at][1]}`, {}, cell)),
+    ),
+  );
+  return h("table", {}, h("thead", {}, h("tr", {}, head)), h("tbody", {}, body));
+}
+
+/** @param {[string, Child][]} pairs those without a value are left out */
+export function facts(pairs) {
+  const given = pairs.filter(([, value]) => value || value === "");
+  return h(
+    "dl",
+    {},
+    given.map(([name, value]) =>
+      h("div", { "data-key": name }, h("dt", {}, typed(name)), h("dd", {}, value)),
+    ),
+  );
+}
+
+/** @param {number} value */
+export function count(value) {
+  return value ? number(value) : h("span.faint", {}, "0");
+}
+
+/** @param {string} time */
+export function ago(time) {
+  return h("time", { datetime: time, title: moment(time) }, relative(time));
+}
+
+/** @param {string | null | undefined} time */
+export function when(time) {
+  return time ? [moment(time), h("span.faint", {}, ` · ${relative(time)}`)] : null;
+}
+
+/** @param {Child[]} content */
+export function nothing(...content) {
+  return h("p.nothing", {}, content);
+}
+
+/**
+ * Changes the URL in place.
+ * @param {URLSearchParams} query
+ * @param {string} name
+ * @param {string} value
+ */
+export function setQuery(query, name, value) {
+  if (value) query.set(name, value);
+  else query.delete(name);
+  history.replaceState(null, "", `${location.hash.split("?")[0] || "#/"}${query.size ? `?${query}` : ""}`);
+  redraw();
+}
+
+const ROWS = 50;
+
+/**
+ * A table of named things, with a filter. It starts short, since a thousand rows are slow to draw.
+ * @template {{ name: string }} T
+ * @param {string} title
+ * @param {URLSearchParams} query
+ * @param {T[]} all
+ * @param {[string, string][]} columns
+ * @param {(item: T) => Child[]} cells
+ */
+export function namedList(title, query, all, columns, cells) {
+  const [wanted, most] = [query.get("filter") ?? "", Number(query.get("rows")) || ROWS];
+  const found = all.filter(({ name }) => name.toLowerCase().includes(wanted.toLowerCase()));
+  /** @type {(event: { target: HTMLInputElement }) => void} */
+  const oninput = ({ target }) => setQuery(query, "filter", target.value);
+  const filter = h("input", {
+    type: "search",
+    value: wanted,
+    placeholder: "Filter by name",
+    "aria-label": "Filter by name",
+    oninput,
+  });
+  const more = () => setQuery(query, "rows", String(most * 5));
+  const content = [
+    found.length
+      ? table(
+          columns,
+          found.slice(0, most).map((item) => [item.name, ...cells(item)]),
+        )
+      : nothing("No name has that in it."),
+    found.length > most &&
+      h("div.more", {}, `${number(most)} of ${number(found.length)}`, button("Show more", more, "small")),
+  ];
+  return card(title, content, filter);
+}

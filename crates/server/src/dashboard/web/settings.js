@@ -1,0 +1,84 @@
+// The form for a queue's settings. The server reads the values, and says what is wrong with one.
+
+import { call, path } from "./api.js";
+import { ask, field } from "./dialogs.js";
+import { h } from "./dom.js";
+
+/** @typedef {{ show: (value: any) => string, read: (text: string) => unknown }} Spelling */
+
+/** @type {Spelling} */
+const PLAIN = { show: (value) => String(value ?? "none"), read: (text) => text || "none" };
+/** @type {Spelling} */
+const NAME = { show: (value) => value ?? "", read: (text) => text || null };
+/** @type {Spelling} */
+const RATE = {
+  show: (value) => (value?.limit ? `${value.limit}/${value.per}` : "none"),
+  read: (text) => (text.includes("/") ? pair(text, "/", "limit", "per") : text || "none"),
+};
+/** @type {Spelling} */
+const RANGE = {
+  show: ({ min, max }) => `${min} to ${max}`,
+  read: (text) => pair(text, " to ", "min", "max"),
+};
+/** @type {Spelling} */
+const LABELS = { show: (value) => JSON.stringify(value), read: (text) => JSON.parse(text || "{}") };
+
+/** @type {[string, string, Spelling][]} */
+const SETTINGS = [
+  ["lease", "time to finish an attempt, as 30s", PLAIN],
+  ["timeout", "longest attempt, however extended", PLAIN],
+  ["max_attempts", "-1 is unlimited", PLAIN],
+  ["backoff", "wait before a retry, as 1s to 1h", RANGE],
+  ["concurrency", "most jobs leased at once", PLAIN],
+  ["key_concurrency", "the same for each key", PLAIN],
+  ["rate", "most deliveries, as 100/1m", RATE],
+  ["key_rate", "the same for each key", RATE],
+  ["keep_finished", "how long done jobs stay", PLAIN],
+  ["keep_dead", "how long dead jobs stay", PLAIN],
+  ["max_messages", "beyond it, sends are refused", PLAIN],
+  ["dedupe_window", "how long an id is remembered", PLAIN],
+  ["schema", "that bodies must match", NAME],
+  ["labels", "a JSON object of texts", LABELS],
+];
+
+/** Lowering these removes jobs. */
+const RETENTIONS = ["keep_finished", "keep_dead"];
+
+/**
+ * @param {string} text
+ * @param {string} separator
+ * @param {string} first
+ * @param {string} second
+ */
+function pair(text, separator, first, second) {
+  const [one, other = one] = text.split(separator).map((part) => part.trim());
+  return { [first]: one, [second]: other };
+}
+
+/** @param {Queue} queue */
+export function shownSettings({ settings }) {
+  return Object.fromEntries(SETTINGS.map(([name, , { show }]) => [name, show(settings[name])]));
+}
+
+/** @param {Queue} queue */
+export function editSettings(queue) {
+  const before = shownSettings(queue);
+  const fields = SETTINGS.map(([name, hint]) =>
+    field(name, h("input", { name, value: before[name], autocomplete: "off" }), hint),
+  );
+  let warnedOf = "";
+  ask({ title: "Settings", content: h("div.fields", {}, fields), verb: "Save" }, async (values) => {
+    // Only these, so that somebody else's change meanwhile stays.
+    const changed = SETTINGS.filter(([name]) => values[name].trim() !== before[name]);
+    const risky = changed
+      .map(([name]) => name)
+      .filter((name) => RETENTIONS.includes(name) && values[name].trim() !== "forever");
+    const warning = risky
+      .map((name) => `With ${name} ${values[name]}, older jobs are removed for good. `)
+      .join("");
+    if (warning && warning !== warnedOf) throw new Error(`${(warnedOf = warning)}Save again to go on.`);
+    const change = changed.map(([name, , { read }]) => [name, read(values[name].trim())]);
+    await call("PUT", path`queues/${queue.name}`, Object.fromEntries(change));
+    return "Saved the settings.";
+  });
+}

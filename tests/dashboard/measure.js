@@ -1,0 +1,69 @@
+// With 1,000 queues and a million messages: how soon each page is drawn, and what keeping it open costs
+// the server. Prints Markdown. It needs Linux.
+//
+//   BINARY=target/release/millpond node tests/dashboard/measure.js [SERVER FLAG...]
+
+import { readFileSync, readdirSync } from "node:fs";
+import { setTimeout as sleep } from "node:timers/promises";
+import { Server, launch, open } from "./harness.js";
+
+const [ROUNDS, WATCH_MS] = [5, 20_000];
+const [browser, server] = [await launch(), await new Server().start(...process.argv.slice(2))];
+const jobs = (count) => Array(count).fill({ body: "x".repeat(256) });
+for (let at = 0; at < 10; at++) await server.bury("large", `error ${at}`, ...jobs(10_000));
+for (let at = 0; at < 80; at++) await server.send("large", ...jobs(10_000));
+await server.send("large", { id: "last", body: "" });
+for (let at = 1; at < 1000; at++) await server.send(`queue-${at}`, ...jobs(100));
+for (let at = 0; at < 100; at++) {
+  await server.api("POST", ["topics", `topic-${at}`, "publish"], { messages: jobs(100) });
+  await server.api("PUT", ["schedules", `schedule-${at}`], {
+    cron: "@yearly",
+    queue: "large",
+    message: { body: "" },
+  });
+}
+
+function cpuMs() {
+  const tasks = `/proc/${server.process.pid}/task`;
+  return readdirSync(tasks).reduce(
+    (sum, task) => sum + parseInt(readFileSync(`${tasks}/${task}/schedstat`, "utf8")) / 1e6,
+    0,
+  );
+}
+
+/** From the start of the navigation to the frame after the content, with nothing cached. */
+function timeReady() {
+  new MutationObserver((_, observer) => {
+    if (!document.querySelector("main:not([aria-busy]) h1")) return;
+    observer.disconnect();
+    requestAnimationFrame(() => setTimeout(() => (window.readyAt = performance.now())));
+  }).observe(document, { subtree: true, childList: true, attributes: true });
+}
+
+console.log("| page | ready in ms | open, % of a core |\n|---|---|---|");
+for (const place of [
+  "",
+  "queues/large",
+  "queues/large?error=none",
+  "queues/large/jobs/last",
+  "topics",
+  "topics/topic-1",
+  "schedules",
+]) {
+  const [page, times] = [await open(browser, server, `#/${place}`), []];
+  await page.addInitScript(timeReady);
+  for (let round = 0; round < ROUNDS; round++) {
+    await page.reload();
+    times.push(await (await page.waitForFunction(() => window.readyAt)).jsonValue());
+  }
+  // Counts that move make it read its lists again.
+  const changing = setInterval(() => server.send("large", ...jobs(1)), 1000);
+  const before = cpuMs();
+  await sleep(WATCH_MS);
+  clearInterval(changing);
+  const [median, share] = [times.sort((a, b) => a - b)[ROUNDS >> 1], ((cpuMs() - before) / WATCH_MS) * 100];
+  console.log(`| \`#/${place}\` | ${median.toFixed(0)} | ${share.toFixed(2)} |`, ...page.faults);
+  await page.close();
+}
+await browser.close();
+await server.remove();
