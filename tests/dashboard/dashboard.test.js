@@ -84,6 +84,29 @@ describe("the dashboard", { concurrency: 3 }, () => {
     assert.equal(await card(page, "Jobs").locator("tbody tr").count(), 1);
   });
 
+  story("a double click acts once, and groups keep their places", async (server, show) => {
+    await server.start();
+    await server.bury("q", "first", { body: "" }, { body: "" });
+    await server.bury("q", "second", { body: "" });
+    const page = await show("#/queues/q");
+    const groups = card(page, "Why jobs died");
+    await see(groups, "second");
+    await server.bury("q", "second", { body: "" }, { body: "" });
+    await see(groups, "3");
+    assert.deepEqual(await groups.getByRole("link").allTextContents(), ["first", "second"]);
+
+    const changes = [];
+    page.on("request", (request) => request.method() === "POST" && changes.push(request.postData()));
+    await groups.locator("tbody button").first().click();
+    await groups.getByText("first").waitFor({ state: "detached" });
+    await page.mouse.down({ clickCount: 2 });
+    await page.mouse.up({ clickCount: 2 });
+    await press(page, "Pause");
+    await see(page.locator(".heading"), "paused");
+    assert.deepEqual(changes, ['{"error":"first","exact":true}', "{}"]);
+    assert.equal(await page.locator(":focus").textContent(), "Resume");
+  });
+
   story(
     "an empty server shows how to start, and a queue is looked after",
     async (server, show) => {
@@ -108,7 +131,10 @@ describe("the dashboard", { concurrency: 3 }, () => {
         await page.getByLabel(name, { exact: true }).fill(value);
       await press(page, "Save");
       await see(page, "removed for good");
+      await page.keyboard.press("Enter");
+      await see(page, "Nothing has been saved");
       await press(page, "Save");
+      await press(page, "Save and remove");
       await see(card(page, "Settings"), "100/1m");
       const { settings, paused } = await server.api("GET", ["queues", "emails"]);
       assert.deepEqual(
@@ -271,9 +297,12 @@ describe("the dashboard", { concurrency: 3 }, () => {
         "rgb(14, 20, 23)",
       );
       await server.kill();
-      await see(page.getByRole("alert"), "The server does not answer");
+      await see(page.getByRole("alert"), "This is how it was");
+      await page.getByRole("link", { name: "Topics" }).click();
+      await page.locator("main:empty").waitFor({ state: "attached" });
       await server.start();
       await page.locator("#offline:empty").waitFor({ state: "attached" });
+      await see(page, "No topics yet");
     },
     /ERR_CONNECTION|ERR_EMPTY/,
   );

@@ -265,6 +265,7 @@ fn banner(listeners: &Listeners, storage: &str, security: &Security) -> String {
     let json = "-H 'Content-Type: application/json'";
     format!(
         "{banner}
+  Dashboard    {http}{first}/
   API docs     {http}{first}/api/docs/
 
 Try it:

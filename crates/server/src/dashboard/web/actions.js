@@ -6,6 +6,17 @@ import { h } from "./dom.js";
 import { number, plural } from "./format.js";
 import { button, links, typed } from "./parts.js";
 
+/**
+ * It acts without a question, so the second click of a double click is ignored: by then the button may do the
+ * opposite, or be that of the next row.
+ * @param {string} label
+ * @param {() => Promise<string>} action
+ * @param {string} kind
+ */
+function actButton(label, action, kind) {
+  return button(label, (click) => click.detail > 1 || act(action), kind);
+}
+
 /** @param {string} [queue] without it, the form asks */
 export function sendButton(queue) {
   const content = () => [
@@ -27,14 +38,14 @@ export function sendButton(queue) {
   const open = () =>
     ask(
       { title: "Send a test job", content: content(), verb: "Send" },
-      async ({ queue: chosen, body, priority, ...rest }) => {
+      async ({ queue: chosen, body, priority, ...rest }, go) => {
         const [to, given] = [queue ?? chosen, Object.entries(rest).filter(([, value]) => value)];
         const { messages } = await call("POST", path`queues/${to}/send`, {
           body,
           priority: Number(priority),
           ...Object.fromEntries(given),
         });
-        location.hash = links.job(to, messages[0].id);
+        go(links.job(to, messages[0].id));
         return "Sent the job.";
       },
     );
@@ -46,13 +57,9 @@ export function sendButton(queue) {
  * @param {boolean} isPaused
  */
 export function pauseButton(route, isPaused) {
-  const toggle = () =>
-    act(() =>
-      call("POST", `${route}/${isPaused ? "resume" : "pause"}`, {}).then(() =>
-        isPaused ? "Resumed." : "Paused.",
-      ),
-    );
-  const made = may("manage") && button(isPaused ? "Resume" : "Pause", toggle, isPaused ? "primary" : "");
+  const [label, done] = isPaused ? ["Resume", "Resumed."] : ["Pause", "Paused."];
+  const toggle = () => call("POST", `${route}/${label.toLowerCase()}`, {}).then(() => done);
+  const made = may("manage") && actButton(label, toggle, isPaused ? "pause.primary" : "pause");
   // One button under two labels, so that it keeps the focus.
   if (made) made.dataset.key = "pause";
   return made;
@@ -61,13 +68,15 @@ export function pauseButton(route, isPaused) {
 /**
  * @param {string} queue
  * @param {string} label
- * @param {object} which
+ * @param {{ error: string, exact: true } | { ids: string[] } | { all: true }} which
  * @param {string} kind
  */
 export function redriveButton(queue, label, which, kind) {
-  const redrive = async () =>
-    `Redrove ${plural((await call("POST", path`queues/${queue}/redrive`, which)).count, "job")}.`;
-  return may("manage") && button(label, () => act(redrive), kind);
+  const redrive = async () => {
+    const { count } = await call("POST", path`queues/${queue}/redrive`, which);
+    return `Redrove ${plural(count, "job")}${"error" in which ? `: ${which.error.slice(0, 80)}` : "."}`;
+  };
+  return may("manage") && actButton(label, redrive, kind);
 }
 
 /**
@@ -91,13 +100,15 @@ export function cancelButton(queue, id) {
 /**
  * @param {Queue} queue
  * @param {string} shown the state that is chosen at first
+ * @param {boolean} isSearching
  */
-export function purgeButton({ name, counts }, shown) {
+export function purgeButton({ name, counts }, shown, isSearching) {
   const states = Object.entries(counts).map(
     ([state, count]) => /** @type {[string, string]} */ ([state, `${state} (${number(count)})`]),
   );
   const content = () => [
     h("p", {}, "This removes jobs from ", h("b", {}, typed(name)), " for good."),
+    isSearching && h("p.alarm", {}, "Your search does not apply: every job in the chosen state goes."),
     field(
       "Which jobs",
       select(
@@ -127,11 +138,14 @@ export function purgeButton({ name, counts }, shown) {
 export function deleteButton(kind, name, loss) {
   const content = () => h("p", {}, "This removes ", h("b", {}, typed(name)), ` ${loss}`);
   const open = () =>
-    ask({ title: `Delete this ${kind}?`, content: content(), verb: "Delete", destroys: true }, async () => {
-      await call("DELETE", path`${kind}s/${name}`);
-      location.hash = kind === "queue" ? "#/" : `#/${kind}s`;
-      return `Deleted the ${kind}.`;
-    });
+    ask(
+      { title: `Delete this ${kind}?`, content: content(), verb: "Delete", destroys: true },
+      async (_, go) => {
+        await call("DELETE", path`${kind}s/${name}`);
+        go(kind === "queue" ? "#/" : `#/${kind}s`);
+        return `Deleted the ${kind}.`;
+      },
+    );
   return may("manage") && button("Delete…", open, "danger");
 }
 

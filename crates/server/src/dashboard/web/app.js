@@ -35,6 +35,8 @@ const main = find("main");
 let [turn, timer, drawnAt] = [0, 0, 0];
 /** The URL has changed, and what is shown is of the last one. */
 let isNew = true;
+/** The `data-key` of what had the focus when the URL changed. */
+let focusedKey = "";
 
 /**
  * @param {string} title
@@ -95,20 +97,21 @@ async function draw() {
   update(find("#offline"), outage && h("p", {}, `${outage.replace(/\.?$/, ".")}${since} Trying again…`));
   main.classList.toggle("stale", Boolean(outage));
   if (view) show(view);
+  else if (isNew) main.replaceChildren();
   const rest = outage ? 0 : Math.min((performance.now() - began) * REST_FACTOR, LONGEST_REST_MS);
   timer = setTimeout(() => document.hidden || draw(), Math.max(REFRESH_MS, rest));
 }
 
 /** @param {View} view */
 function show({ title, content }) {
-  const [wasFirst, focused] = [drawnAt === 0, document.activeElement];
-  const [isOtherPage, key] = [document.title !== `${title} · millpond`, focused?.getAttribute("data-key")];
+  const [wasFirst, isOtherPage] = [drawnAt === 0, document.title !== `${title} · millpond`];
+  main.inert = false;
   // Anew, so that no field keeps what was typed for the last URL.
   if (isNew) main.replaceChildren();
   update(main, content);
   document.title = `${title} · millpond`;
   if (isNew && !wasFirst) {
-    const same = key && !isOtherPage && main.querySelector(`[data-key="${CSS.escape(key)}"]`);
+    const same = focusedKey && !isOtherPage && main.querySelector(`[data-key="${CSS.escape(focusedKey)}"]`);
     /** @type {HTMLElement} */ (same || find("h1")).focus({ preventScroll: true });
     if (isOtherPage) scrollTo(0, 0);
   }
@@ -138,9 +141,11 @@ function header(route) {
 }
 
 addEventListener("hashchange", () => {
-  isNew = true;
+  [isNew, focusedKey] = [true, document.activeElement?.getAttribute("data-key") ?? ""];
+  // Its buttons act on what the last URL named.
+  main.inert = true;
   main.setAttribute("aria-busy", "true");
-  document.querySelector("dialog")?.close();
+  document.querySelectorAll("dialog").forEach((dialog) => dialog.close());
   forgetAnswers();
   draw();
 });

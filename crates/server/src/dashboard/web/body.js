@@ -34,7 +34,7 @@ export function contentCards(message, fileName) {
   const reading = readings.get(message) ?? read(message);
   readings.set(message, reading);
   const { bytes, shown, kind, isCut } = reading;
-  const about = [kind, message.content_type, plural(bytes.length, "byte")].filter(Boolean).join(" · ");
+  const about = `${message.content_type ?? kind} · ${plural(bytes.length, "byte")}`;
   const tools = h(
     "div.buttons",
     {},

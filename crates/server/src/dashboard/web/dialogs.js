@@ -30,10 +30,13 @@ export async function act(action) {
   redraw();
 }
 
+/** @typedef {{ title: string, content: Child, verb: string, destroys?: boolean }} Question */
+
 /**
  * A refusal shows in the dialog, which stays open.
- * @param {{ title: string, content: Child, verb: string, destroys?: boolean }} question
- * @param {(values: Record<string, string>) => Promise<string>} action it returns what it did
+ * @param {Question} question
+ * @param {(values: Record<string, string>, go: (hash: string) => void) => Promise<string>} action it returns
+ *   what it did, and may `go` to another page
  */
 export function ask({ title, content, verb, destroys }, action) {
   const fault = h("p.fault", { role: "alert" });
@@ -44,11 +47,16 @@ export function ask({ title, content, verb, destroys }, action) {
   const onsubmit = async (event) => {
     event.preventDefault();
     confirm.toggleAttribute("disabled", true);
+    // There is no going back from a request that has been sent.
+    update(back, "Close");
     try {
-      toast(await action(valuesOf(event)));
+      const done = await action(valuesOf(event), (hash) => dialog.open && location.assign(hash));
+      if (done) toast(done);
       dialog.close();
     } catch (error) {
+      if (!dialog.open) toast(messageOf(error), "bad");
       update(fault, messageOf(error));
+      update(back, "Back");
       confirm.toggleAttribute("disabled", false);
     }
     redraw();
@@ -56,16 +64,28 @@ export function ask({ title, content, verb, destroys }, action) {
   const form = h(
     "form",
     { onsubmit },
-    h("h2", { id: "question" }, title),
+    h("h2", {}, title),
     content,
     fault,
     h("div.buttons", {}, back, confirm),
   );
   const dialog = /** @type {HTMLDialogElement} */ (
-    h("dialog", { "aria-labelledby": "question", onclose: () => dialog.remove() }, form)
+    h("dialog", { "aria-label": title, onclose: () => dialog.remove() }, form)
   );
   document.body.append(dialog);
   dialog.showModal();
+  return dialog;
+}
+
+/**
+ * @param {Question} question
+ * @returns {Promise<boolean>}
+ */
+export function agrees(question) {
+  return new Promise((answer) => {
+    const yes = async () => (answer(true), "");
+    ask(question, yes).addEventListener("close", () => answer(false));
+  });
 }
 
 /**

@@ -41,7 +41,7 @@ export function badge(tone, text = tone) {
 
 /**
  * @param {string} label
- * @param {() => unknown} onclick
+ * @param {(click: MouseEvent) => unknown} onclick
  * @param {string} kind primary, danger or small
  */
 export function button(label, onclick, kind = "") {

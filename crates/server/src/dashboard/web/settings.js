@@ -1,7 +1,7 @@
 // The form for a queue's settings. The server reads the values, and says what is wrong with one.
 
-import { call, path } from "./api.js";
-import { ask, field } from "./dialogs.js";
+import { call, get, path } from "./api.js";
+import { agrees, ask, field } from "./dialogs.js";
 import { h } from "./dom.js";
 
 /** @typedef {{ show: (value: any) => string, read: (text: string) => unknown }} Spelling */
@@ -66,19 +66,25 @@ export function editSettings(queue) {
   const fields = SETTINGS.map(([name, hint]) =>
     field(name, h("input", { name, value: before[name], autocomplete: "off" }), hint),
   );
-  let warnedOf = "";
   ask({ title: "Settings", content: h("div.fields", {}, fields), verb: "Save" }, async (values) => {
     // Only these, so that somebody else's change meanwhile stays.
     const changed = SETTINGS.filter(([name]) => values[name].trim() !== before[name]);
     const risky = changed
       .map(([name]) => name)
       .filter((name) => RETENTIONS.includes(name) && values[name].trim() !== "forever");
-    const warning = risky
-      .map((name) => `With ${name} ${values[name]}, older jobs are removed for good. `)
-      .join("");
-    if (warning && warning !== warnedOf) throw new Error(`${(warnedOf = warning)}Save again to go on.`);
+    const content = risky.map((name) =>
+      h("p", {}, `With ${name} ${values[name]}, older jobs are removed for good.`),
+    );
+    if (
+      risky.length &&
+      !(await agrees({ title: "Remove older jobs?", content, verb: "Save and remove", destroys: true }))
+    )
+      throw new Error("Nothing has been saved.");
     const change = changed.map(([name, , { read }]) => [name, read(values[name].trim())]);
-    await call("PUT", path`queues/${queue.name}`, Object.fromEntries(change));
+    const route = path`queues/${queue.name}`;
+    // The PUT alone would bring back a queue that was deleted meanwhile.
+    await get(route);
+    await call("PUT", route, Object.fromEntries(change));
     return "Saved the settings.";
   });
 }

@@ -16,6 +16,13 @@ const SEARCHES = ["id", "key", "error"];
 const STILL_MS = 20_000;
 
 /**
+ * Each error keeps its place while the page is open, so that no Redrive button moves under the pointer.
+ * @type {Map<string, number>}
+ */
+const places = new Map();
+addEventListener("hashchange", () => places.clear());
+
+/**
  * @param {URLSearchParams} query
  * @param {string} name
  * @returns {Promise<View>}
@@ -31,7 +38,8 @@ export async function queuePage(query, name) {
     [...query].filter(([key]) => [...SEARCHES, "state", "after"].includes(key)),
   );
   const still = Math.floor(Date.now() / STILL_MS);
-  const showsErrors = queue.counts.dead > 0 && !search && ["", "dead"].includes(state);
+  const showsErrors =
+    queue.counts.dead > 0 && (search ?? "error") === "error" && ["", "dead"].includes(state);
   const [page, groups] = await Promise.all([
     getSparingly(
       `${route}/messages?limit=${PAGE}&${filter}`,
@@ -43,11 +51,12 @@ export async function queuePage(query, name) {
     sendButton(name),
     may("manage") && button("Settings", () => editSettings(queue)),
     pauseButton(route, queue.paused),
-    purgeButton(queue, state || "dead"),
+    purgeButton(queue, state || "dead", Boolean(search)),
     deleteButton("queue", name, "with its settings and all its jobs, for good."),
   ];
   const badges = vitals && concernsOf(vitals).map(({ tone, label }) => badge(tone, label));
   const settings = Object.entries(shownSettings(queue)).filter(([, value]) => value && value !== "{}");
+  const list = card("Jobs", jobs(queue, query, page), finder(queue, state, search, query));
   const content = [
     heading(link("#/", "Queues"), name, badges, buttons),
     h(
@@ -66,9 +75,8 @@ export async function queuePage(query, name) {
         ),
       ),
     ),
-    groups && errors(name, groups.errors),
-    charts(name),
-    card("Jobs", jobs(queue, query, page), finder(queue, state, search, query)),
+    groups && errors(name, groups.errors, query.get("error") ?? ""),
+    filter.size ? [list, charts(name)] : [charts(name), list],
     card(
       "Settings",
       h("div.columns", {}, facts(settings.map(([setting, value]) => [setting, typed(value)]))),
@@ -84,11 +92,16 @@ function inOrder({ ready, leased, scheduled, dead }) {
 
 /**
  * @param {string} queue
- * @param {{ error: string, count: number }[]} groups
+ * @param {{ error: string, count: number }[]} all the commonest first
+ * @param {string} sought
  */
-function errors(queue, groups) {
-  const rows = groups
-    .slice(0, MOST_GROUPS)
+function errors(queue, all, sought) {
+  const groups = all.filter(({ error }) => error.includes(sought));
+  if (!groups.length) return null;
+  const shown = groups.slice(0, MOST_GROUPS);
+  shown.forEach(({ error }) => places.has(error) || places.set(error, places.size));
+  const rows = shown
+    .sort((a, b) => Number(places.get(a.error)) - Number(places.get(b.error)))
     .map(
       ({ error, count }) =>
         /** @type {[string, ...Child[]]} */ ([
@@ -117,7 +130,7 @@ function errors(queue, groups) {
   return card(
     "Why jobs died",
     [table(columns, rows), rest],
-    redriveButton(queue, "Redrive all", { all: true }, "small"),
+    !sought && redriveButton(queue, "Redrive all", { all: true }, "small"),
   );
 }
 

@@ -1,5 +1,5 @@
 import { deleteButton, seekButton } from "../actions.js";
-import { get, getAll, getSparingly, path } from "../api.js";
+import { get, getAll, path } from "../api.js";
 import { contentCards, preview } from "../body.js";
 import { h } from "../dom.js";
 import { number, plural } from "../format.js";
@@ -141,7 +141,7 @@ async function tail({ name, start_offset: start, end_offset: end }, query) {
   /** @type {{ messages: TopicMessage[] }} */
   const { messages } =
     before > from
-      ? await getSparingly(path`topics/${name}/messages?from=${from}&limit=${before - from}`, "")
+      ? await get(path`topics/${name}/messages?from=${from}&limit=${before - from}`)
       : { messages: [] };
   const rows = messages.map(
     (message) =>
@@ -176,7 +176,7 @@ async function tail({ name, start_offset: start, end_offset: end }, query) {
  */
 export async function topicMessagePage(_query, topic, offset) {
   /** @type {{ messages: TopicMessage[] }} */
-  const { messages } = await getSparingly(path`topics/${topic}/messages?from=${offset}&limit=1`, "");
+  const { messages } = await get(path`topics/${topic}/messages?from=${offset}&limit=1`);
   const message = messages.find((each) => String(each.offset) === offset);
   const content = message
     ? [
