@@ -9,7 +9,7 @@ build
 use_scratch "${1:-}"
 ulimit -n "$(ulimit -Hn)"
 
-cpu_ns() { cat "/proc/$(pid)"/task/*/schedstat | awk '{ sum += $1 } END { printf "%.0f", sum }'; }
+cpu_ms() { awk -v ticks="$(getconf CLK_TCK)" '{ print ($14 + $15) * 1000 / ticks }' "/proc/$(pid)/stat"; }
 
 # measure LABEL DESTINATION [HEART_BEAT]: an N in the destination stands for the subscriber's number.
 measure() (
@@ -18,16 +18,20 @@ measure() (
         exec {socket}<>"/dev/tcp/127.0.0.1/$port"
         printf 'CONNECT\naccept-version:1.2\nheart-beat:%s\n\n\0' "${3:-0,0}" >&"$socket"
         printf 'SUBSCRIBE\nid:0\nack:client\nreceipt:0\ndestination:%s\n\n\0' "${2/N/$n}" >&"$socket"
+        sockets+=("$socket")
+    done
+    # Afterwards, since bash writes a line at a time, and each answer would wait for a delayed TCP ack.
+    for socket in "${sockets[@]}"; do
         read -rd '' _ <&"$socket"
         read -rd '' answer <&"$socket"
         [[ $answer == *RECEIPT* ]] || { echo "$answer" >&2 && exit 1; }
     done
     sleep 2
-    before=$(cpu_ns)
+    before=$(cpu_ms)
     sleep 10
-    used=$(($(cpu_ns) - before))
+    used=$(($(cpu_ms) - before))
     resident=$(awk '/^VmRSS/ { printf "%.0f", $2 / 1024 }' "/proc/$(pid)/status")
-    echo "| $1 | $resident | $((used / 1000000)).$((used / 100000 % 10)) |"
+    echo "| $1 | $resident | $used |"
     "$bench/peers.sh" stop "$scratch/server"
     rm -rf "$scratch/server"
 )

@@ -43,6 +43,9 @@ pub use broker::Export;
 #[cfg(feature = "embedded")]
 #[doc(hidden)]
 pub use engine::embedded::check;
+/// For millpond's own tests.
+#[doc(hidden)]
+pub use engine::stage;
 /// For millpond's own front ends.
 #[doc(hidden)]
 pub use inbox::Inbox;

@@ -14,7 +14,7 @@ use memmap2::MmapRaw;
 
 pub use memory::MemoryDisk;
 pub use os::OsDisk;
-pub use unreliable::UnreliableDisk;
+pub use unreliable::{Fault, UnreliableDisk};
 
 /// Keeps a directory locked until it is dropped.
 pub type Lock = Box<dyn Any + Send + Sync>;

@@ -21,6 +21,10 @@ impl Disk for OsDisk {
         let dir = std::path::absolute(dir)?;
         let missing: Vec<&Path> = dir.ancestors().take_while(|path| !path.exists()).collect();
         fs::create_dir_all(&dir)?;
+        if let Some(parent) = dir.parent().filter(|_| missing.is_empty()) {
+            // Whoever made it may have been killed before the sync. The parent need not be ours to read.
+            let _ = self.sync_dir(parent);
+        }
         missing.iter().filter_map(|path| path.parent()).try_for_each(|parent| self.sync_dir(parent))
     }
 

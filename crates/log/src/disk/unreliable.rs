@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use memmap2::MmapRaw;
-use parking_lot::Mutex;
+use parking_lot::{Mutex, MutexGuard};
 
 use super::{Disk, File, Lock, MemoryDisk, sealed::Sealed};
 
@@ -17,7 +17,6 @@ pub struct UnreliableDisk(Arc<Shared>);
 
 struct Shared {
     cache: MemoryDisk,
-    capacity: usize,
     /// Held through every change, so that a power cut sees one moment.
     state: Mutex<State>,
 }
@@ -26,17 +25,54 @@ struct Shared {
 struct State {
     names: BTreeMap<PathBuf, Arc<Inode>>,
     synced_names: BTreeMap<PathBuf, Arc<Inode>>,
+    capacity: usize,
     syncs_fail: bool,
+    /// With the number of changes that succeed before it.
+    planned: Option<(Fault, u32)>,
+    struck: Option<Fault>,
+}
+
+/// What can befall a change. A write that it strikes is half done.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Fault {
+    /// That one change fails.
+    Error,
+    /// The process is gone, so no later change happens either.
+    Crash,
 }
 
 struct Inode {
     cached: Arc<dyn File>,
     synced: Mutex<Vec<u8>>,
+    /// The sectors of a failed sync. As in Linux, they can still be read, but count as clean: no later
+    /// sync writes them unless they are changed again.
+    dropped: Mutex<BTreeSet<usize>>,
 }
 
 impl UnreliableDisk {
     pub fn new(capacity: usize) -> Self {
-        Self(Arc::new(Shared { cache: MemoryDisk::default(), capacity, state: Mutex::default() }))
+        let state = Mutex::new(State { capacity, ..State::default() });
+        Self(Arc::new(Shared { cache: MemoryDisk::default(), state }))
+    }
+
+    pub fn set_capacity(&self, capacity: usize) {
+        self.0.state.lock().capacity = capacity;
+    }
+
+    /// Lets `changes` more succeed, and strikes the next.
+    pub fn plan(&self, fault: Fault, changes: u32) {
+        self.0.state.lock().planned = Some((fault, changes));
+    }
+
+    /// The last fault since [`Self::revive`].
+    pub fn struck(&self) -> Option<Fault> {
+        self.0.state.lock().struck
+    }
+
+    /// For the next process, which finds the page cache as it was.
+    pub fn revive(&self) {
+        let mut state = self.0.state.lock();
+        (state.planned, state.struck) = (None, None);
     }
 
     pub fn fail_syncs(&self, fail: bool) {
@@ -48,10 +84,11 @@ impl UnreliableDisk {
     }
 
     /// The disk as it would be found if power failed now: each unsynced sector, creation and
-    /// removal has happened or not, as `seed` decides.
+    /// removal has happened or not, as `seed` decides. A few sectors are torn.
     pub fn after_power_cut(&self, seed: u64) -> io::Result<Self> {
-        let (state, after) = (self.0.state.lock(), Self::new(self.0.capacity));
-        let mut random = fastrand::Rng::with_seed(seed);
+        let state = self.0.state.lock();
+        let (after, mut random) = (Self::new(state.capacity), fastrand::Rng::with_seed(seed));
+        let mut tearing = random.fork();
         let kept_share = [0.0, 0.5, 0.95, 1.0][random.usize(..4)];
         let mut happened = || random.f64() < kept_share;
 
@@ -63,16 +100,19 @@ impl UnreliableDisk {
             if happened() {
                 bytes.resize(cached.len(), 0);
             }
-            for (old, new) in bytes.chunks_mut(SECTOR).zip(cached.chunks(SECTOR)) {
+            let dropped = inode.dropped.lock();
+            for (at, (old, new)) in bytes.chunks_mut(SECTOR).zip(cached.chunks(SECTOR)).enumerate()
+            {
                 let len = old.len().min(new.len());
-                if old[..len] != new[..len] && happened() {
+                if old[..len] != new[..len] && !dropped.contains(&at) && happened() {
+                    let len = if tearing.u8(..32) == 0 { tearing.usize(..len) } else { len };
                     old[..len].copy_from_slice(&new[..len]);
                 }
             }
             let cached = after.0.cache.create(&path)?;
             cached.allocate(bytes.len())?;
             cached.write_at(0, &bytes)?;
-            let inode = Arc::new(Inode { cached, synced: Mutex::new(bytes) });
+            let inode = Inode::new(cached, bytes);
             let mut found = after.0.state.lock();
             found.names.insert(path.clone(), inode.clone());
             found.synced_names.insert(path, inode);
@@ -86,12 +126,47 @@ impl State {
         self.names.values().map(|inode| inode.cached.size().unwrap_or(0)).sum()
     }
 
-    fn check_sync(&self) -> io::Result<()> {
-        if self.syncs_fail { Err(io::Error::other("injected sync failure")) } else { Ok(()) }
+    fn available_bytes(&self) -> usize {
+        self.capacity.saturating_sub(self.used_bytes())
+    }
+
+    fn has_crashed(&self) -> bool {
+        self.struck == Some(Fault::Crash)
+    }
+
+    fn check_change(&mut self) -> io::Result<()> {
+        match &mut self.planned {
+            _ if self.struck == Some(Fault::Crash) => {}
+            None => return Ok(()),
+            Some((_, 0)) => self.struck = self.planned.take().map(|(fault, _)| fault),
+            Some((_, changes)) => {
+                *changes -= 1;
+                return Ok(());
+            }
+        }
+        Err(io::Error::other("injected failure"))
+    }
+
+    fn check_sync(&mut self) -> io::Result<()> {
+        if self.syncs_fail {
+            return Err(io::Error::other("injected sync failure"));
+        }
+        self.check_change()
+    }
+}
+
+impl Shared {
+    fn change(&self) -> io::Result<MutexGuard<'_, State>> {
+        let mut state = self.state.lock();
+        state.check_change().map(|()| state)
     }
 }
 
 impl Inode {
+    fn new(cached: Arc<dyn File>, synced: Vec<u8>) -> Arc<Self> {
+        Arc::new(Self { cached, synced: synced.into(), dropped: Mutex::default() })
+    }
+
     fn cached_bytes(&self) -> io::Result<Vec<u8>> {
         let mut bytes = vec![0; self.cached.size()?];
         self.cached.read_at(0, &mut bytes)?;
@@ -107,7 +182,7 @@ impl Disk for UnreliableDisk {
     }
 
     fn remove_dir(&self, dir: &Path) -> io::Result<()> {
-        self.0.state.lock().names.retain(|path, _| !path.starts_with(dir));
+        self.0.change()?.names.retain(|path, _| !path.starts_with(dir));
         self.0.cache.remove_dir(dir)
     }
 
@@ -132,13 +207,13 @@ impl Disk for UnreliableDisk {
     }
 
     fn available_bytes(&self, _: &Path) -> io::Result<u64> {
-        Ok(self.0.capacity.saturating_sub(self.used_bytes()) as u64)
+        Ok(self.0.state.lock().available_bytes() as u64)
     }
 
     fn create(&self, path: &Path) -> io::Result<Arc<dyn File>> {
-        let inode =
-            Arc::new(Inode { cached: self.0.cache.create(path)?, synced: Mutex::default() });
-        self.0.state.lock().names.insert(path.to_owned(), inode.clone());
+        let mut state = self.0.change()?;
+        let inode = Inode::new(self.0.cache.create(path)?, Vec::new());
+        state.names.insert(path.to_owned(), inode.clone());
         Ok(Arc::new(Handle { disk: self.0.clone(), inode }))
     }
 
@@ -148,14 +223,14 @@ impl Disk for UnreliableDisk {
     }
 
     fn rename(&self, from: &Path, to: &Path) -> io::Result<()> {
-        let mut state = self.0.state.lock();
+        let mut state = self.0.change()?;
         let inode = state.names.remove(from).ok_or(ErrorKind::NotFound)?;
         state.names.insert(to.to_owned(), inode);
         self.0.cache.rename(from, to)
     }
 
     fn remove(&self, path: &Path) -> io::Result<()> {
-        self.0.state.lock().names.remove(path);
+        self.0.change()?.names.remove(path);
         self.0.cache.remove(path)
     }
 }
@@ -173,16 +248,15 @@ impl File for Handle {
     }
 
     fn allocate(&self, size: usize) -> io::Result<()> {
-        let state = self.disk.state.lock();
-        let available = self.disk.capacity.saturating_sub(state.used_bytes());
-        if size.saturating_sub(self.size()?) > available {
+        let state = self.disk.change()?;
+        if size.saturating_sub(self.size()?) > state.available_bytes() {
             return Err(ErrorKind::StorageFull.into());
         }
         self.inode.cached.allocate(size)
     }
 
     fn truncate(&self, size: usize) -> io::Result<()> {
-        let _moment = self.disk.state.lock();
+        let _moment = self.disk.change()?;
         self.inode.cached.truncate(size)
     }
 
@@ -191,15 +265,39 @@ impl File for Handle {
     }
 
     fn write_at(&self, at: usize, bytes: &[u8]) -> io::Result<()> {
-        let _moment = self.disk.state.lock();
-        self.inode.cached.write_at(at, bytes)
+        let mut state = self.disk.state.lock();
+        let (had_crashed, result) = (state.has_crashed(), state.check_change());
+        let written = if result.is_ok() { bytes } else { &bytes[..bytes.len() / 2] };
+        if !had_crashed && !written.is_empty() {
+            let sectors = at / SECTOR..(at + written.len()).div_ceil(SECTOR);
+            self.inode.dropped.lock().retain(|sector| !sectors.contains(sector));
+            self.inode.cached.write_at(at, written)?;
+        }
+        result
     }
 
     fn sync(&self) -> io::Result<()> {
-        let state = self.disk.state.lock();
-        state.check_sync()?;
-        *self.inode.synced.lock() = self.inode.cached_bytes()?;
-        Ok(())
+        let mut state = self.disk.state.lock();
+        let (result, mut cached) = (state.check_sync(), self.inode.cached_bytes()?);
+        let (mut synced, mut dropped) = (self.inode.synced.lock(), self.inode.dropped.lock());
+        let old = |sector: usize, len: usize| {
+            let mut bytes: Vec<_> =
+                synced.iter().skip(sector * SECTOR).take(len).copied().collect();
+            bytes.resize(len, 0);
+            bytes
+        };
+        if result.is_ok() {
+            for &sector in dropped.iter() {
+                let new = cached.chunks_mut(SECTOR).nth(sector).unwrap_or_default();
+                new.copy_from_slice(&old(sector, new.len()));
+            }
+            *synced = cached;
+        } else if !state.has_crashed() {
+            let sectors = cached.chunks(SECTOR).enumerate();
+            dropped
+                .extend(sectors.filter(|(at, new)| old(*at, new.len()) != *new).map(|(at, _)| at));
+        }
+        result
     }
 
     fn map(&self) -> io::Result<Arc<MmapRaw>> {

@@ -252,7 +252,7 @@ impl Appender {
     /// Seals this segment and moves to the next spare.
     fn roll(&mut self) -> Result<()> {
         let store = self.store.clone();
-        let Spare { framing, tail } = store.spares.take();
+        let Spare { framing, mut tail } = store.spares.take();
         let next = Arc::new(Segment {
             framing,
             mapping: tail.mapping().clone(),
@@ -260,13 +260,15 @@ impl Appender {
             base_offset: self.next_offset,
             found_sealed: false,
         });
+        // First, since a reader who meets a seal has to find the next segment, even after a failure.
+        let (byte, mark) = (tail.end(), Mark { offset: self.next_offset, synced: store.synced() });
+        tail.write(&framing.mark(byte, mark)).cannot("write", &next.path)?;
         // Under the lock, so that readers and syncs see the seal and the next segment together.
         let mut chain = store.chain.lock();
         let seal = self.segment.framing.seal(self.tail.end());
         self.tail.write(&seal).cannot("write", &self.segment.path)?;
-        (self.tail, self.fast_until) = (tail, 0);
+        (self.tail, self.fast_until, self.marked) = (tail, 0, (byte, mark.synced));
         self.segment = next.clone();
-        self.write_mark()?;
         chain.unsynced.push((next.clone(), self.tail.file().clone()));
         chain.segments.push_back(next);
         Ok(())

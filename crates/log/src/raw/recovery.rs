@@ -54,6 +54,19 @@ pub fn lock(disk: &dyn Disk, dir: &Path) -> Result<Lock> {
     disk.lock(dir).cannot("lock", dir)?.ok_or_else(|| Error::Locked { path: dir.to_owned() })
 }
 
+/// Whether the making of the log in `dir` was cut short. It then holds nothing, and needs room to open.
+pub fn is_half_made(disk: &dyn Disk, dir: &Path) -> bool {
+    match disk.list(dir) {
+        Ok(names) if names.iter().any(|name| name == manifest::NAME) => {
+            let is_blank =
+                Manifest::open(disk, dir).is_ok_and(|found| found.synced == Position::default());
+            is_blank && names.iter().filter_map(|name| segment_number(name)).count() <= 1
+        }
+        Ok(names) => names.iter().all(|name| segment_number(name).is_none()),
+        Err(_) => false,
+    }
+}
+
 fn recover(
     disk: Arc<dyn Disk>,
     dir: &Path,

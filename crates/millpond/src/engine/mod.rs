@@ -7,6 +7,7 @@ mod import;
 pub mod postgres;
 #[cfg(feature = "remote")]
 pub mod remote;
+pub mod stage;
 
 use std::borrow::Cow;
 use std::ops::Range;
@@ -115,6 +116,9 @@ pub trait LocalEngine: Sync {
 pub async fn blocking<T: Send + 'static>(
     work: impl FnOnce() -> Result<T> + Send + 'static,
 ) -> Result<T> {
+    if stage::director().is_some() {
+        return stage::alone(work);
+    }
     match tokio::task::spawn_blocking(work).await.map_err(|error| error.try_into_panic()) {
         Ok(result) => result,
         Err(Ok(panic)) => std::panic::resume_unwind(panic),

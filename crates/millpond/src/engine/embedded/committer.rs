@@ -14,7 +14,7 @@ use parking_lot::{Condvar, Mutex};
 use tokio::sync::oneshot;
 
 use super::{closed, storage_error};
-use crate::{Durability, Result};
+use crate::{Durability, Result, stage};
 
 /// How long a write that nobody waits for stays unsynced, and how long a quiet journal waits
 /// before its manifest records the last sync.
@@ -119,7 +119,6 @@ impl Committer {
 
     /// `commit` writes the records that callers have left for it.
     pub fn run(&self, store: &Store, commit: impl Fn()) {
-        let mut answered = Vec::new();
         loop {
             let mut inbox = self.inbox.lock();
             if inbox.waiters.is_empty() {
@@ -134,14 +133,27 @@ impl Committer {
                 continue;
             }
             drop(inbox);
+            self.answer(store, &commit);
+        }
+    }
 
-            let result = self.sync_group(store, &commit);
-            let reached = *result.as_ref().unwrap_or(&Position(u64::MAX));
-            answered.extend(self.inbox.lock().waiters.extract_if(.., |(end, _)| *end <= reached));
-            for (_, waiter) in answered.drain(..) {
-                // The caller may have left.
-                let _ = waiter.send(result.clone().map(drop));
-            }
+    /// A round of [`Self::run`], without its sleep.
+    pub fn step(&self, store: &Store, commit: impl Fn()) {
+        if !self.inbox.lock().waiters.is_empty() {
+            self.answer(store, commit);
+        } else if self.is_active.load(Ordering::Acquire) {
+            self.tidy(store);
+        }
+    }
+
+    fn answer(&self, store: &Store, commit: impl Fn()) {
+        let result = self.sync_group(store, commit);
+        let reached = *result.as_ref().unwrap_or(&Position(u64::MAX));
+        let answered: Vec<_> =
+            self.inbox.lock().waiters.extract_if(.., |(end, _)| *end <= reached).collect();
+        for (_, waiter) in answered {
+            // The caller may have left.
+            let _ = waiter.send(result.clone().map(drop));
         }
     }
 
@@ -150,13 +162,15 @@ impl Committer {
         let (group, began) = (self.group.swap(0, Ordering::Relaxed), Instant::now());
         commit();
         let synced = self.sync(store)?;
-        self.is_calm.store(group <= TINY_GROUP && began.elapsed() < QUICK_SYNC, Ordering::Relaxed);
+        let was_quick = began.elapsed() < QUICK_SYNC || stage::director().is_some();
+        self.is_calm.store(group <= TINY_GROUP && was_quick, Ordering::Relaxed);
         Ok(synced)
     }
 
     fn sync(&self, store: &Store) -> Result<Position> {
         let (began, before) = (Instant::now(), store.synced());
         let synced = store.sync().map_err(storage_error)?;
+        stage::interlude();
         if synced > before {
             self.sync_times.lock().add(&SYNC_BOUNDS, began.elapsed());
         }

@@ -27,14 +27,7 @@ enum Plan {
 pub fn run(shared: &Shared, store: &Store) {
     let (mut synced_segment, mut was_failing) = (store.synced().segment(), false);
     while wait_until_wanted(shared) {
-        let result = compact(shared, store).and_then(|()| {
-            // Even in flush mode, so that open files and the next recovery's work stay bounded.
-            if store.end().segment() > synced_segment {
-                synced_segment = store.sync().map_err(storage_error)?.segment();
-                store.checkpoint().map_err(storage_error)?;
-            }
-            Ok(())
-        });
+        let result = round(shared, store, &mut synced_segment);
         // Once for each spell of trouble, and not at all for closing.
         let error = result.err().filter(|error| error.code() != ErrorCode::Unavailable);
         if let Some(error) = error.as_ref().filter(|_| !was_failing) {
@@ -42,6 +35,24 @@ pub fn run(shared: &Shared, store: &Store) {
         }
         was_failing = error.is_some();
     }
+}
+
+/// A round of [`run`], without its sleep.
+pub fn step(shared: &Shared, store: &Store, synced_segment: &mut u32) {
+    let take = |state: &mut State| std::mem::take(&mut state.compactor_is_wanted);
+    if shared.state.lock().as_mut().is_some_and(take) {
+        let _ = round(shared, store, synced_segment);
+    }
+}
+
+fn round(shared: &Shared, store: &Store, synced_segment: &mut u32) -> Result<()> {
+    compact(shared, store)?;
+    // Even in flush mode, so that open files and the next recovery's work stay bounded.
+    if store.end().segment() > *synced_segment {
+        *synced_segment = store.sync().map_err(storage_error)?.segment();
+        store.checkpoint().map_err(storage_error)?;
+    }
+    Ok(())
 }
 
 /// False once the broker is closed.

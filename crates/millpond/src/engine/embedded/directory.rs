@@ -9,6 +9,7 @@ use millpond_log::raw::{self, FRAME_HEADER_BYTES};
 
 use super::journal::{self, Journal};
 use super::{Config, storage_error};
+use crate::stage::random_seed;
 use crate::{Error, ErrorCode, Result};
 
 /// Covers the directory's layout and the journal's records. The log's files have their own.
@@ -68,11 +69,6 @@ pub fn open(config: &Config) -> Result<(Lock, Machine, Journal)> {
     machine.finish_replay();
     let journal = Journal::new(appender, machine.usage());
     Ok((lock, machine, journal))
-}
-
-/// From the operating system, by way of the standard library's hash keys.
-fn random_seed() -> u64 {
-    std::hash::BuildHasher::hash_one(&std::hash::RandomState::new(), ())
 }
 
 pub fn unreadable(segment: &raw::Segment, position: raw::Position) -> Error {

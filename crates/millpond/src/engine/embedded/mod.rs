@@ -27,10 +27,11 @@ use std::thread::JoinHandle;
 
 use millpond_core::Policy;
 use millpond_log::disk::{Disk, Lock};
+use millpond_log::raw::Store;
 use parking_lot::Mutex;
 
 use super::{blocking, closed};
-use crate::{Durability, Error, ErrorCode, Result};
+use crate::{Durability, Error, ErrorCode, Result, stage};
 use shared::Shared;
 use topics::Topics;
 
@@ -42,6 +43,8 @@ pub struct Config {
     pub segment_bytes: usize,
     pub policy: Policy,
 }
+
+type Step = dyn FnMut(&Shared, &Store);
 
 pub struct Embedded(Arc<Running>);
 
@@ -68,6 +71,18 @@ impl Embedded {
             lock: Some(lock).into(),
             max_message_bytes: config.policy.max_message_bytes(),
         };
+        if let Some(director) = stage::director() {
+            let hire = |mut step: Box<Step>| {
+                let (shared, store) = (shared.clone(), store.clone());
+                director.hire(Box::new(move || step(&shared, &store)));
+            };
+            let mut synced = store.synced().segment();
+            hire(Box::new(|shared, store| shared.committer.step(store, || shared.commit())));
+            hire(Box::new(|shared, _| timer::step(shared)));
+            hire(Box::new(|shared, _| topics::caretaker::step(shared)));
+            hire(Box::new(move |shared, store| compactor::step(shared, store, &mut synced)));
+            return Ok(Self(Arc::new(running)));
+        }
         let spawn = |name: &str, work: Box<dyn FnOnce(&Shared) + Send>| {
             let (shared, builder) = (shared.clone(), std::thread::Builder::new());
             let thread = builder.name(format!("millpond-{name}")).spawn(move || work(&shared));

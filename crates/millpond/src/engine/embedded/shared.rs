@@ -1,7 +1,6 @@
 //! The lock around the machine, and what follows every call on it.
 
 use std::sync::Arc;
-use std::time::SystemTime;
 
 use hashbrown::HashMap;
 use millpond_core::machine::{Context, Location, Machine};
@@ -13,6 +12,8 @@ use super::committer::Committer;
 use super::journal::Journal;
 use super::topics::{Logs, Topics};
 use super::{Config, closed, storage_error};
+use crate::stage;
+pub(super) use crate::stage::now;
 use crate::{Result, Timestamp};
 
 pub struct Shared {
@@ -33,10 +34,6 @@ pub struct State {
     /// The deadline that the timer sleeps towards. `None` is for ever.
     pub timer_target: Option<Timestamp>,
     pub compactor_is_wanted: bool,
-}
-
-pub fn now() -> Timestamp {
-    SystemTime::now().into()
 }
 
 impl State {
@@ -149,6 +146,7 @@ impl Shared {
         if end != start {
             self.committer.note_write();
         }
+        stage::interlude();
         committed?;
         Ok((result?, end))
     }
@@ -158,6 +156,7 @@ impl Shared {
         if let Some(state) = &mut *self.state.lock() {
             let _ = state.journal.prepare_sync();
         }
+        stage::interlude();
     }
 
     /// Ends all calls and tells the threads to end. Returns the logs, unless it was stopped before.

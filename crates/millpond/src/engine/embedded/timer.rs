@@ -27,3 +27,11 @@ pub fn run(shared: &Shared) {
         }
     }
 }
+
+/// A round of [`run`], without its sleep.
+pub fn step(shared: &Shared) {
+    let _ = shared.locked(|state| match state.machine.next_deadline() {
+        Some(deadline) if deadline <= now() => state.run(|machine, cx| machine.tick(cx)),
+        _ => Ok(()),
+    });
+}

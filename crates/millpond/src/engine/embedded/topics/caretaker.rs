@@ -70,22 +70,32 @@ impl Visits {
 }
 
 pub fn run(shared: &Shared) {
-    let visits = &shared.topics.visits;
-    for number in std::iter::from_fn(|| visits.next()).flatten() {
-        let found = shared.locked(|state| {
-            let found =
-                state.machine.topic_info(number).zip(state.topic_logs.get(&number).cloned());
-            Ok(found.map(|(info, log)| Found { info, log }))
-        });
-        let Ok(Some(found)) = found else { continue };
-        let again = visit(&found, shared.topics.durability).unwrap_or_else(|error| {
-            if error.code() == ErrorCode::Storage && !found.log.is_stopped() {
-                tracing::error!("{error}");
-            }
-            found.log.store.check().is_ok().then_some(RETRY_DELAY)
-        });
-        again.into_iter().for_each(|delay| visits.plan(number, delay));
+    for number in std::iter::from_fn(|| shared.topics.visits.next()).flatten() {
+        look_after(shared, number);
     }
+}
+
+/// A round of [`run`] in which every planned visit is due.
+pub fn step(shared: &Shared) {
+    let due = std::mem::take(&mut shared.topics.visits.plan.lock().due);
+    let mut numbers: Vec<_> = due.into_keys().collect();
+    numbers.sort_by_key(|number| number.0);
+    numbers.into_iter().for_each(|number| look_after(shared, number));
+}
+
+fn look_after(shared: &Shared, number: TopicNumber) {
+    let found = shared.locked(|state| {
+        let found = state.machine.topic_info(number).zip(state.topic_logs.get(&number).cloned());
+        Ok(found.map(|(info, log)| Found { info, log }))
+    });
+    let Ok(Some(found)) = found else { return };
+    let again = visit(&found, shared.topics.durability).unwrap_or_else(|error| {
+        if error.code() == ErrorCode::Storage && !found.log.is_stopped() {
+            tracing::error!("{error}");
+        }
+        found.log.store.check().is_ok().then_some(RETRY_DELAY)
+    });
+    again.into_iter().for_each(|delay| shared.topics.visits.plan(number, delay));
 }
 
 /// Returns how soon to come again.

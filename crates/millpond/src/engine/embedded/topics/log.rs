@@ -15,7 +15,7 @@ use tokio::sync::oneshot;
 use super::super::{closed, storage_error};
 use super::reading::Oldest;
 use super::waiters::Waiters;
-use crate::{Durability, Error, NewMessage, Result, Retention, Timestamp};
+use crate::{Durability, Error, NewMessage, Result, Retention, Timestamp, stage};
 
 /// Small at first, so that an idle topic costs next to nothing.
 pub const SIZES: SegmentSizes =
@@ -125,7 +125,7 @@ impl TopicLog {
             drop(waiters);
             if is_first {
                 let log = self.clone();
-                tokio::task::spawn_blocking(move || log.run_syncs());
+                stage::detach(move || log.run_syncs());
             }
             answer
         });
@@ -152,6 +152,7 @@ impl TopicLog {
     pub fn sync(&self) -> Result<()> {
         let end = self.written.load(Ordering::Acquire);
         self.store.sync().map_err(storage_error)?;
+        stage::interlude();
         self.show(end);
         Ok(())
     }

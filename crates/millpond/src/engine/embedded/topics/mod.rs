@@ -10,12 +10,13 @@ mod log;
 mod reading;
 mod waiters;
 
+use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use hashbrown::HashMap;
 use millpond_core::machine::{Context, Machine, TopicInfo, TopicNumber, no_topic};
 use millpond_log::disk::Disk;
+use millpond_log::raw;
 use parking_lot::Mutex;
 
 pub use log::{SIZES, TopicLog};
@@ -28,7 +29,7 @@ use crate::{Durability, Result, RetentionChange, Topic};
 
 pub const DIR: &str = "topics";
 
-pub type Logs = HashMap<TopicNumber, Arc<TopicLog>>;
+pub type Logs = BTreeMap<TopicNumber, Arc<TopicLog>>;
 
 pub struct Topics {
     disk: Arc<dyn Disk>,
@@ -57,7 +58,8 @@ impl Topics {
         let mut logs = Logs::new();
         for number in numbers(&*topics.disk, &topics.dir)? {
             let is_known = machine.topic_info(number).is_some();
-            if !is_known && machine.was_topic_deleted(number) {
+            let is_half_made = || raw::is_half_made(&*topics.disk, &topics.path(number));
+            if !is_known && (machine.was_topic_deleted(number) || is_half_made()) {
                 topics.remove_log(number)?;
                 continue;
             }

@@ -1,0 +1,246 @@
+//! What the queues' callers know for sure. It does not predict the engine: it keeps the facts that
+//! follow from the answers, and checks each later answer against them.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use millpond::stage::Director;
+use millpond::{Delivery, Message, State, Timestamp};
+
+use crate::body::{self, Serial};
+use crate::plan::{CONCURRENCY, LIMITED, RATE};
+use crate::world::{Moment, World};
+
+#[derive(Default)]
+pub struct Jobs {
+    /// One that is not here is gone.
+    pub all: BTreeMap<Serial, Job>,
+    pub leases: Vec<Lease>,
+    /// Since the last audit, by the moment at which each began.
+    pub commits: BTreeMap<Moment, Commit>,
+    /// The queue of each purge that is running or in doubt.
+    pub purges: Vec<&'static str>,
+    /// How many redrives are, and when the last one ended.
+    pub redrives: (u32, Moment),
+    receipts: BTreeSet<String>,
+    /// Those of the queue with a rate.
+    delivery_times: Vec<Timestamp>,
+    audited_at: Moment,
+}
+
+#[derive(Debug, Default)]
+pub struct Job {
+    pub queue: &'static str,
+    pub key: Option<String>,
+    pub chosen_id: Option<String>,
+    pub sent_at: Moment,
+    pub stored_at: Option<Moment>,
+    pub died_at: Option<Moment>,
+    pub gone_at: Option<Moment>,
+    /// The calls that may have removed it.
+    pub threats: u32,
+    pub may_be_purged: bool,
+    pub may_have_left_its_line: bool,
+}
+
+#[derive(Debug)]
+pub struct Lease {
+    pub job: Serial,
+    pub queue: &'static str,
+    pub id: String,
+    pub receipt: String,
+    pub was_tried: bool,
+    pub is_settled: bool,
+    /// Its job has been delivered again.
+    pub is_superseded: bool,
+    seen_at: Moment,
+    /// `None` if it may have lapsed, or been lost with the power.
+    lasts_until: Option<Timestamp>,
+}
+
+pub struct Commit {
+    pub sends: Vec<Serial>,
+    pub ack: Option<Serial>,
+}
+
+impl Job {
+    fn must_exist(&self) -> bool {
+        self.stored_at.is_some() && self.gone_at.is_none() && self.threats == 0
+    }
+}
+
+impl Jobs {
+    pub fn change(&mut self, serial: Serial, change: impl FnOnce(&mut Job)) {
+        self.all.get_mut(&serial).map(change);
+    }
+
+    pub fn was_gone(&self, serial: Serial, before: Moment) -> bool {
+        self.all.get(&serial).is_none_or(|job| job.gone_at.is_some_and(|at| at < before))
+    }
+
+    pub fn confirm(&mut self, commit: Moment, now: Moment) {
+        let Some(Commit { sends, ack }) = self.commits.get(&commit) else { return };
+        for (serial, is_ack) in
+            sends.iter().map(|sent| (sent, false)).chain(ack.iter().map(|ack| (ack, true)))
+        {
+            if let Some(job) = self.all.get_mut(serial) {
+                if is_ack { &mut job.gone_at } else { &mut job.stored_at }.get_or_insert(now);
+            }
+        }
+    }
+
+    /// A call that `began` then has shown this. What is shown is stored, with all its commit.
+    pub fn see(&mut self, world: &World, queue: &str, message: &Message, began: Moment) -> Serial {
+        let serial = body::serial_in(&message.body);
+        if !matches!(message.state, State::Done | State::Canceled) {
+            assert!(
+                !self.was_gone(serial, began),
+                "job {serial} is back: {:?}",
+                self.all.get(&serial)
+            );
+            let job = &self.all[&serial];
+            assert_eq!((job.queue, &job.key), (queue, &message.key), "job {serial}");
+            let was_dead = job.died_at.is_some_and(|at| at < began);
+            assert!(!was_dead || message.state == State::Dead, "job {serial} was dead");
+            self.confirm(job.sent_at, world.moment());
+        }
+        serial
+    }
+
+    fn is_held(&self, lease: &Lease) -> bool {
+        let is_untouched =
+            !lease.was_tried && self.all.get(&lease.job).is_some_and(Job::must_exist);
+        is_untouched && lease.lasts_until.is_some()
+    }
+
+    pub fn deliver(
+        &mut self,
+        world: &World,
+        queue: &'static str,
+        got: Vec<Delivery>,
+        began: Moment,
+    ) {
+        let throughout =
+            |lease: &&Lease| lease.queue == queue && lease.seen_at < began && self.is_held(lease);
+        let mut held: Vec<_> =
+            self.leases.iter().filter(throughout).map(|lease| lease.job).collect();
+        let is_clock_steady = world.stepped_back_at.get() < began;
+        for Delivery { message, receipt, .. } in got {
+            let serial = self.see(world, queue, &message, began);
+            world.note(format_args!("job {serial} is delivered with {receipt}"));
+            assert!(self.receipts.insert(receipt.clone()), "receipt {receipt} is issued again");
+            assert!(!held.contains(&serial), "job {serial} is leased twice");
+            held.push(serial);
+            self.check_key(serial, &held);
+            if queue == LIMITED {
+                assert!(held.len() <= CONCURRENCY, "too many are leased: {held:?}");
+                self.delivery_times.extend(message.leased_at.filter(|_| is_clock_steady));
+                self.delivery_times.sort();
+                let crowd = self
+                    .delivery_times
+                    .windows(RATE.0 + 1)
+                    .find(|run| run[RATE.0].since(run[0]) < RATE.1);
+                assert_eq!(crowd, None, "the rate is exceeded");
+            }
+            for earlier in self.leases.iter_mut().filter(|lease| lease.job == serial) {
+                earlier.is_superseded |= earlier.seen_at < began;
+            }
+            self.leases.push(Lease {
+                job: serial,
+                queue,
+                id: message.id,
+                receipt,
+                was_tried: false,
+                is_settled: false,
+                is_superseded: false,
+                seen_at: world.moment(),
+                lasts_until: message
+                    .lease_expires_at
+                    .filter(|end| is_clock_steady && *end > world.now()),
+            });
+        }
+    }
+
+    fn check_key(&self, serial: Serial, held: &[Serial]) {
+        let job = &self.all[&serial];
+        let shares_key = |other: &Job| job.key.is_some() && other.key == job.key;
+        let running = held.iter().filter(|other| shares_key(&self.all[other])).count();
+        assert!(running <= 1, "job {serial} runs beside another of its key: {held:?}");
+        let ahead = self.all.range(..serial).find(|(_, other)| {
+            let was_first = other.sent_at == job.sent_at || other.stored_at < Some(job.sent_at);
+            shares_key(other) && other.must_exist() && was_first && !other.may_have_left_its_line
+        });
+        assert!(ahead.is_none(), "job {serial} overtakes {ahead:?}");
+    }
+
+    pub fn note_time(&mut self, now: Timestamp, is_step_back: bool) {
+        self.leases.iter_mut().for_each(|lease| _ = lease.lasts_until.take_if(|end| *end <= now));
+        if is_step_back {
+            self.delivery_times.clear();
+        }
+    }
+
+    /// The last leases can be forgotten in any mode.
+    pub fn lose_power(&mut self, is_all_synced: bool) {
+        self.delivery_times.clear();
+        for lease in &mut self.leases {
+            (lease.lasts_until, lease.is_superseded) = (None, false);
+            lease.is_settled &= is_all_synced;
+        }
+        for job in self.all.values_mut().filter(|_| !is_all_synced) {
+            for fact in [&mut job.stored_at, &mut job.died_at, &mut job.gone_at] {
+                fact.take_if(|at| *at > self.audited_at);
+            }
+        }
+    }
+
+    /// With no call running, this is all that the queues hold. It ends every doubt.
+    pub fn audit(&mut self, world: &World, messages: &[(&str, Message)]) {
+        let (began, mut found) = (world.moment(), BTreeMap::new());
+        for (queue, message) in messages {
+            let serial = self.see(world, queue, message, began);
+            assert!(found.insert(serial, message.state).is_none(), "job {serial} is there twice");
+        }
+        found.retain(|_, state| !matches!(state, State::Done | State::Canceled));
+        for (serial, job) in &self.all {
+            assert!(
+                !job.must_exist() || found.contains_key(serial),
+                "job {serial} is lost: {job:?}"
+            );
+        }
+        // Seeing one part of a commit has confirmed all of it. This leaves an ack whose sends are missing.
+        for Commit { sends, ack } in std::mem::take(&mut self.commits).into_values() {
+            let only_it_removes = |job: &Job| {
+                job.threats == 1
+                    && job.stored_at.is_some()
+                    && job.gone_at.is_none_or(|at| at > self.audited_at)
+            };
+            let is_acked = ack.is_some_and(|ack| {
+                self.all.get(&ack).is_some_and(only_it_removes) && !found.contains_key(&ack)
+            });
+            let missing =
+                sends.iter().find(|sent| self.all[sent].threats == 0 && !found.contains_key(sent));
+            assert!(
+                !is_acked || missing.is_none(),
+                "a commit acked {ack:?} without sending {missing:?}"
+            );
+        }
+        for (serial, state) in &found {
+            assert!(
+                !self.was_gone(*serial, world.moment()),
+                "job {serial} is not acked with its commit"
+            );
+            let is_held =
+                self.leases.iter().any(|lease| lease.job == *serial && self.is_held(lease));
+            assert!(!is_held || *state == State::Leased, "the lease of job {serial} is lost");
+        }
+
+        self.all.retain(|serial, job| {
+            job.threats = 0;
+            job.gone_at = (!found.contains_key(serial)).then_some(began);
+            job.gone_at.is_none() || job.chosen_id.is_some() && job.stored_at.is_some()
+        });
+        self.leases.drain(..self.leases.len().saturating_sub(40));
+        self.delivery_times.drain(..self.delivery_times.len().saturating_sub(RATE.0));
+        (self.purges, self.redrives, self.audited_at) = (Vec::new(), (0, began), world.moment());
+    }
+}

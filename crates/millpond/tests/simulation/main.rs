@@ -1,0 +1,68 @@
+//! The real embedded engine, on one thread, a virtual clock and a disk that fails, with a model of what its
+//! callers have been told. A seed decides everything, so a failure can be replayed. See `scripts/simulate`.
+
+mod body;
+mod jobs;
+mod plan;
+mod queues;
+mod settings;
+mod topics;
+mod world;
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+use std::sync::Mutex;
+
+/// How often each kind of thing has happened.
+type Tally = BTreeMap<&'static str, u64>;
+
+const SEEDS_IN_CI: Range<u64> = 0..200;
+
+fn seeds_asked_for() -> Option<Range<u64>> {
+    let text = std::env::var("SEEDS").ok()?;
+    let number = |text: &str| text.parse().expect("SEEDS is a number, or a range such as 0..1000");
+    Some(match text.split_once("..") {
+        Some((first, "")) => number(first)..u64::MAX,
+        Some((first, end)) => number(first)..number(end),
+        None => number(&text)..number(&text) + 1,
+    })
+}
+
+#[test]
+fn nothing_confirmed_is_lost() {
+    let seeds = Mutex::new(seeds_asked_for().unwrap_or(SEEDS_IN_CI));
+    let (total, failed) = (Mutex::new(Tally::new()), Mutex::new(Vec::new()));
+    let next = || seeds.lock().unwrap().next().filter(|_| failed.lock().unwrap().is_empty());
+    let work = || {
+        while let Some(seed) = next() {
+            let Ok((tally, _)) = std::panic::catch_unwind(|| world::run(seed)) else {
+                return failed.lock().unwrap().push(seed);
+            };
+            let mut total = total.lock().unwrap();
+            tally.into_iter().for_each(|(what, times)| *total.entry(what).or_default() += times);
+            if seed % 1000 == 999 {
+                println!("up to seed {seed}: {total:?}");
+            }
+        }
+    };
+    std::thread::scope(|scope| {
+        (0..std::thread::available_parallelism().unwrap().get()).for_each(|_| _ = scope.spawn(work))
+    });
+    if let Some(seed) = failed.into_inner().unwrap().iter().min() {
+        panic!("seed {seed} failed. Replay it with: TRACE=1 scripts/simulate {seed}");
+    }
+    let total = total.into_inner().unwrap();
+    println!("{total:#?}");
+    if seeds_asked_for().is_none() {
+        let reached = |what| total.get(what).is_some_and(|times| *times >= 100);
+        let missed: Vec<_> = world::MUST_REACH.iter().filter(|what| !reached(*what)).collect();
+        assert!(missed.is_empty(), "the seeds hardly reach {missed:?}");
+    }
+}
+
+#[test]
+fn a_seed_gives_the_same_run_each_time() {
+    for seed in 0..4 {
+        assert_eq!(world::run(seed), world::run(seed), "seed {seed}");
+    }
+}

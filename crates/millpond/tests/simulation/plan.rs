@@ -1,0 +1,78 @@
+//! What differs from run to run. Extremes find more than one even mix would.
+
+use std::time::Duration;
+
+use fastrand::Rng;
+use millpond::{Durability, Limit, Options, Rate, RetentionChange, SettingsChange};
+
+pub const PLAIN: &str = "plain";
+pub const KEYED: &str = "keyed";
+pub const LIMITED: &str = "limited";
+pub const QUEUES: [&str; 3] = [PLAIN, KEYED, LIMITED];
+
+/// Of [`LIMITED`].
+pub const CONCURRENCY: usize = 4;
+pub const RATE: (usize, Duration) = (6, Duration::from_secs(2));
+
+#[derive(Debug)]
+pub struct Plan {
+    pub durability: Durability,
+    pub callers_sync: bool,
+    pub segment_bytes: usize,
+    pub capacity: usize,
+    pub retain_for: Option<Duration>,
+    pub retain_bytes: Option<u64>,
+    pub longest_life: usize,
+    /// The chance that something else runs where another thread could get in.
+    pub interludes: f64,
+    /// Factors for the weights of the calls, and of the threads.
+    pub moods: [u32; 32],
+    pub paces: [u32; 4],
+}
+
+impl Plan {
+    pub fn new(random: &mut Rng) -> Self {
+        use Durability::{Async, Flush, Sync};
+        let retention = random.u8(..4);
+        Self {
+            durability: random.choice([Sync, Sync, Sync, Sync, Async, Flush]).unwrap(),
+            callers_sync: random.bool(),
+            segment_bytes: random.choice([32 << 10, 64 << 10, 256 << 10]).unwrap(),
+            capacity: random.choice([2 << 20, 3 << 20, usize::MAX, usize::MAX]).unwrap(),
+            retain_for: (retention == 0).then_some(Duration::from_secs(20)),
+            retain_bytes: (retention == 1).then_some(48 << 10),
+            longest_life: random.choice([200, 1000, 3000]).unwrap(),
+            interludes: random.choice([0.0, 0.1, 0.5]).unwrap(),
+            moods: std::array::from_fn(|_| random.choice([0, 1, 1, 1, 1, 1, 4]).unwrap()),
+            paces: std::array::from_fn(|_| random.choice([1, 4, 16]).unwrap()),
+        }
+    }
+
+    pub fn retention(&self) -> RetentionChange {
+        RetentionChange::new()
+            .retain_for(self.retain_for.map_or(Limit::Unlimited, Limit::Finite))
+            .retain_bytes(self.retain_bytes.map_or(Limit::Unlimited, Limit::Finite))
+    }
+
+    pub fn options(&self) -> Options {
+        let second = Duration::from_secs(1);
+        let defaults = SettingsChange::new()
+            .lease(5 * second)
+            .backoff(second / 10, second)
+            .max_attempts(3)
+            .dedupe_window(Duration::from_hours(24 * 3650));
+        let limited = SettingsChange::new()
+            .concurrency(CONCURRENCY as u64)
+            .rate(Rate::new(RATE.0 as u64, RATE.1))
+            .max_messages(50)
+            .timeout(8 * second)
+            .keep_finished(10 * second);
+        let options = Options::new()
+            .durability(self.durability)
+            .defaults(defaults)
+            .queue_defaults(KEYED, SettingsChange::new().max_attempts(Limit::Unlimited))
+            .queue_defaults(LIMITED, limited)
+            .topic_defaults(self.retention());
+        if self.callers_sync { options.let_callers_sync() } else { options }
+    }
+}

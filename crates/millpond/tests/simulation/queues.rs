@@ -1,0 +1,353 @@
+//! The calls on queues, and what each answer means for [`Jobs`](crate::jobs::Jobs).
+
+use std::time::Duration;
+
+use millpond::{
+    Broker, Claims, Commit, Filter, Message, Nack, NewMessage, Outcome, Purge, Receive, Redrive,
+    Result, State,
+};
+
+use crate::body::{self, Serial};
+use crate::jobs::{self, Job};
+use crate::plan::{KEYED, PLAIN, QUEUES};
+use crate::settings::{self, Name};
+use crate::world::{Answer, Call, Client, Moment, World};
+
+pub const CALLS: &[Call] = &[
+    (200, |client| Box::pin(commit(client))),
+    (20, |client| Box::pin(send_again(client))),
+    (200, |client| Box::pin(receive(client))),
+    (300, |client| Box::pin(settle(client))),
+    (20, |client| Box::pin(finish_by_id(client))),
+    (20, |client| Box::pin(list(client))),
+    (10, |client| Box::pin(redrive(client))),
+    (3, |client| Box::pin(purge(client))),
+];
+
+fn some_time(world: &World) -> Duration {
+    Duration::from_millis(1 + world.below(4000) as u64)
+}
+
+fn add_job(world: &World, mut job: Job) -> (Serial, NewMessage) {
+    let (serial, mut jobs) = (world.moment(), world.jobs.borrow_mut());
+    job.may_be_purged = jobs.purges.contains(&job.queue);
+    job.threats = job.may_be_purged.into();
+    jobs.all.insert(serial, job);
+    (serial, NewMessage::new(body::of(serial)))
+}
+
+fn new_job(world: &World, queue: &'static str, sent_at: Moment) -> (Serial, NewMessage) {
+    let key = (queue == KEYED).then(|| format!("key {}", world.below(5)));
+    let chosen_id = (queue == PLAIN && world.one_in(4)).then(|| format!("id {}", world.moment()));
+    let job =
+        Job { queue, key: key.clone(), chosen_id: chosen_id.clone(), sent_at, ..Job::default() };
+    let (serial, message) = add_job(world, job);
+    let message = message.priority(world.below(3) as u32);
+    let message = match (key, chosen_id, world.below(8)) {
+        (Some(key), ..) => message.key(key),
+        (_, Some(id), _) => message.id(id),
+        (.., 0) => message.delay(some_time(world)),
+        (.., 1) => message.ttl(some_time(world)),
+        (.., 2) => message.header("serial", serial.to_string()).lease(some_time(world)),
+        _ => message,
+    };
+    (serial, message)
+}
+
+/// A lease that is about to be settled.
+struct Tried {
+    index: usize,
+    job: Serial,
+    queue: &'static str,
+    receipt: String,
+    is_void: bool,
+}
+
+/// Mostly a fresh lease, and now and then any.
+fn try_lease(world: &World) -> Option<Tried> {
+    let (mut jobs, takes_any) = (world.jobs.borrow_mut(), world.one_in(6));
+    let fit: Vec<_> =
+        (0..jobs.leases.len()).filter(|at| takes_any || !jobs.leases[*at].was_tried).collect();
+    let index = world.random().choice(fit)?;
+    jobs.leases[index].was_tried = true;
+    let lease = &jobs.leases[index];
+    let is_void =
+        lease.is_settled || lease.is_superseded || jobs.was_gone(lease.job, world.moment());
+    if is_void {
+        world.count("void receipts tried");
+    }
+    Some(Tried {
+        index,
+        job: lease.job,
+        queue: lease.queue,
+        receipt: lease.receipt.clone(),
+        is_void,
+    })
+}
+
+async fn commit(Client { world, broker }: Client) {
+    let (began, mut commit, mut sends) = (world.moment(), Commit::new(), Vec::new());
+    let ack = if world.one_in(4) { try_lease(&world) } else { None };
+    if let Some(tried) = &ack {
+        commit = commit.ack(tried.queue, &tried.receipt);
+        world.jobs.borrow_mut().change(tried.job, |job| job.threats += 1);
+    }
+    let mut queue = world.pick(&QUEUES);
+    for _ in 0..world.pick(&[1, 1, 1, 2, 3, 8]) {
+        let (serial, message) = new_job(&world, queue, began);
+        commit = commit.send(queue, message);
+        sends.push(serial);
+        queue = world.pick(&[queue, queue, world.pick(&QUEUES)]);
+    }
+    let acked = ack.as_ref().map(|tried| tried.job);
+    world.note(format_args!("commit {began} sends {sends:?} and acks {acked:?}"));
+    world.jobs.borrow_mut().commits.insert(began, jobs::Commit { sends, ack: acked });
+    let commit = commit.token(world.one_in(8).then(|| began.to_string()));
+
+    let answer = world.answer(broker.commit(commit).await);
+    let mut jobs = world.jobs.borrow_mut();
+    match answer {
+        Answer::Done(sent) => {
+            world.note(format_args!("commit {began} is confirmed"));
+            assert!(!ack.is_some_and(|tried| tried.is_void), "a commit takes a void receipt");
+            assert!(sent.iter().all(|sent| !sent.duplicate), "a new id is taken for a known one");
+            jobs.confirm(began, world.moment());
+        }
+        Answer::Refused => {
+            for serial in jobs.commits.remove(&began).unwrap().sends {
+                let job = jobs.all.remove(&serial).unwrap();
+                assert_eq!(job.stored_at, None, "job {serial} was refused, and yet seen");
+            }
+            acked.into_iter().for_each(|serial| jobs.change(serial, |job| job.threats -= 1));
+        }
+        Answer::InDoubt => {}
+    }
+}
+
+async fn send_again(Client { world, broker }: Client) {
+    let find = |(serial, job): (&Serial, &mut Job)| {
+        job.stored_at.and_then(|_| Some((*serial, job.chosen_id.take()?)))
+    };
+    let Some((first, id)) = world.jobs.borrow_mut().all.iter_mut().find_map(find) else { return };
+    let began = world.moment();
+    let (serial, message) = add_job(&world, Job { queue: PLAIN, sent_at: began, ..Job::default() });
+    world.note(format_args!("job {serial} repeats the id of {first}"));
+    world.jobs.borrow_mut().commits.insert(began, jobs::Commit { sends: vec![serial], ack: None });
+    let Answer::Done(sent) = world.answer(broker.send(PLAIN, message.id(id)).await) else { return };
+    let mut jobs = world.jobs.borrow_mut();
+    if sent.duplicate {
+        world.count("repeated ids");
+        jobs.commits.remove(&began);
+        jobs.all.remove(&serial);
+    } else {
+        assert!(jobs.all[&first].may_be_purged, "the id of job {first} is forgotten");
+        jobs.confirm(began, world.moment());
+    }
+}
+
+async fn receive(Client { world, broker }: Client) {
+    let (began, queue) = (world.moment(), world.pick(&QUEUES));
+    let request = Receive::new().max(world.pick(&[1, 1, 3, 8]));
+    if let Answer::Done(got) = world.answer(broker.receive(queue, request).await) {
+        world.jobs.borrow_mut().deliver(&world, queue, got, began);
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Verdict {
+    Ack,
+    Retry,
+    Bury,
+    Release,
+    Extend,
+}
+
+async fn settle(Client { world, broker }: Client) {
+    use Verdict::*;
+    let Some(Tried { index, job: serial, queue, receipt, is_void }) = try_lease(&world) else {
+        return;
+    };
+    let (began, verdict) =
+        (world.moment(), world.pick(&[Ack, Ack, Ack, Ack, Ack, Retry, Bury, Release, Extend]));
+    world.note(format_args!("{verdict:?} job {serial} with {receipt}"));
+    world.jobs.borrow_mut().change(serial, |job| {
+        job.threats += u32::from(verdict == Ack);
+        job.may_have_left_its_line |= verdict == Bury;
+    });
+    let (receipts, length) = ([&receipt], some_time(&world));
+    let result = match verdict {
+        Ack => broker.ack(queue, receipts).await,
+        Retry => broker.nack(queue, receipts, Nack::new()).await,
+        Bury => broker.nack(queue, receipts, Nack::new().error("no use").dead(true)).await,
+        Release => broker.release(queue, receipts, world.pick(&[Duration::ZERO, length])).await,
+        Extend => broker.extend(queue, receipts, Some(length.into())).await,
+    };
+    let (answer, mut jobs) = (world.answer(result), world.jobs.borrow_mut());
+    match answer {
+        Answer::Done(outcomes) if outcomes == [Outcome::Ok] => {
+            world.note(format_args!("{receipt} is settled"));
+            assert!(!is_void, "the void receipt {receipt} is taken: {:?}", jobs.leases[index]);
+            jobs.leases[index].is_settled |= verdict != Extend;
+            let stays_dead = jobs.redrives < (0, began);
+            jobs.change(serial, |job| match verdict {
+                Ack => job.gone_at = Some(world.moment()),
+                Bury if stays_dead => job.died_at = Some(world.moment()),
+                _ => {}
+            });
+        }
+        Answer::InDoubt => {}
+        _ => jobs.change(serial, |job| job.threats -= u32::from(verdict == Ack)),
+    }
+}
+
+async fn finish_by_id(Client { world, broker }: Client) {
+    let Some(Tried { index, job: serial, queue, .. }) = try_lease(&world) else { return };
+    let id = world.jobs.borrow().leases[index].id.clone();
+    // Two jobs can have had a chosen id.
+    if id.starts_with("id ") {
+        return;
+    }
+    world.note(format_args!("finish job {serial} by its id"));
+    world.jobs.borrow_mut().change(serial, |job| job.threats += 1);
+    let result = if world.one_in(2) {
+        broker.cancel(queue, [id]).await.map(|count| count == 1)
+    } else {
+        broker.ack(queue, Claims::Ids(vec![id])).await.map(|outcomes| outcomes == [Outcome::Ok])
+    };
+    if let Answer::Done(true) = world.answer(result) {
+        world.jobs.borrow_mut().change(serial, |job| _ = job.gone_at.get_or_insert(world.moment()));
+    }
+}
+
+async fn list(Client { world, broker }: Client) {
+    let (began, queue) = (world.moment(), world.pick(&QUEUES));
+    if let Answer::Done(page) = world.answer(broker.messages(queue, Filter::new().limit(20)).await)
+    {
+        page.items
+            .iter()
+            .for_each(|message| _ = world.jobs.borrow_mut().see(&world, queue, message, began));
+    }
+}
+
+async fn redrive(Client { world, broker }: Client) {
+    let (queue, which) = (
+        world.pick(&QUEUES),
+        if world.one_in(2) { Redrive::All } else { Redrive::Error("use".into()) },
+    );
+    world.note(format_args!("redrive {queue}"));
+    world.jobs.borrow_mut().redrives.0 += 1;
+    world
+        .jobs
+        .borrow_mut()
+        .all
+        .values_mut()
+        .filter(|job| job.queue == queue)
+        .for_each(|job| job.died_at = None);
+    world.answer(broker.redrive(queue, which).await);
+    let redrives = &mut world.jobs.borrow_mut().redrives;
+    *redrives = (redrives.0 - 1, world.moment());
+}
+
+async fn purge(Client { world, broker }: Client) {
+    let (began, queue) = (world.moment(), world.pick(&QUEUES));
+    let which = world.pick(&[
+        None,
+        Some(Purge::All),
+        Some(Purge::State(State::Dead)),
+        Some(Purge::State(State::Ready)),
+    ]);
+    world.note(format_args!("purge {which:?} of {queue}"));
+    world.jobs.borrow_mut().purges.push(queue);
+    for job in world.jobs.borrow_mut().all.values_mut().filter(|job| job.queue == queue) {
+        (job.threats, job.may_be_purged) = (job.threats + 1, true);
+    }
+    let answer = match which {
+        Some(which) => world.answer(broker.purge(queue, which).await.map(drop)),
+        None => {
+            let defaults = [(Name::Label(queue), 0), (Name::IsPaused(queue), 0)];
+            settings::write(&world, &defaults, async { broker.delete_queue(queue).await.map(drop) })
+                .await
+        }
+    };
+    let mut jobs = world.jobs.borrow_mut();
+    let running = jobs.purges.iter().position(|name| *name == queue).unwrap();
+    jobs.purges.remove(running);
+    if matches!((answer, which), (Answer::Done(()), None | Some(Purge::All))) {
+        let was_there =
+            |job: &&mut Job| job.queue == queue && job.stored_at.is_some_and(|at| at < began);
+        jobs.all
+            .values_mut()
+            .filter(was_there)
+            .for_each(|job| _ = job.gone_at.get_or_insert(world.moment()));
+    }
+}
+
+async fn all_messages(broker: &Broker, queue: &str) -> Result<Vec<Message>> {
+    let (mut all, mut filter) = (Vec::new(), Some(Filter::new().limit(1000)));
+    while let Some(asked) = filter {
+        let page = broker.messages(queue, asked.clone()).await?;
+        filter = page.next.map(|next| asked.after(next));
+        all.extend(page.items);
+    }
+    Ok(all)
+}
+
+pub fn audit(Client { world, broker }: &Client) {
+    let of_queue = |queue| {
+        let messages = world.insist(async || all_messages(broker, queue).await);
+        messages.into_iter().flatten().map(move |message| (queue, message))
+    };
+    let messages: Vec<_> = QUEUES.into_iter().flat_map(of_queue).collect();
+    world.jobs.borrow_mut().audit(world, &messages);
+}
+
+/// With the faults over, workers get every job, however full the disk is.
+pub fn drain(Client { world, broker }: &Client) {
+    for queue in QUEUES {
+        let mut idle_rounds = 0;
+        while let Some(found) = world.insist(async || broker.queue(queue).await) {
+            let counts = found.counts;
+            if counts.ready + counts.leased + counts.scheduled + counts.dead == 0 {
+                break;
+            } else if found.paused {
+                world.insist(async || broker.resume(queue).await);
+                world.settings.borrow_mut().set(Name::IsPaused(queue), 0);
+            }
+            world.jobs.borrow_mut().all.values_mut().for_each(|job| job.died_at = None);
+            world.insist(async || broker.redrive(queue, Redrive::All).await);
+            let began = world.moment();
+            let got = world
+                .insist(async || broker.receive(queue, Receive::new().max(100)).await)
+                .unwrap();
+            let (serials, receipts): (Vec<_>, Vec<_>) = got
+                .iter()
+                .map(|one| (body::serial_in(&one.message.body), one.receipt.clone()))
+                .unzip();
+            world.jobs.borrow_mut().deliver(world, queue, got, began);
+            if serials.is_empty() {
+                idle_rounds += 1;
+                assert!(idle_rounds < 10, "{queue} is stuck with {counts:?}");
+                world.pass(Duration::from_secs(10));
+                continue;
+            }
+            idle_rounds = 0;
+            let outcomes =
+                world.insist(async || broker.ack(queue, receipts.clone()).await).unwrap();
+            for (serial, outcome) in serials.into_iter().zip(outcomes) {
+                assert_eq!(outcome, Outcome::Ok, "the ack of job {serial}");
+                world
+                    .jobs
+                    .borrow_mut()
+                    .change(serial, |job| (job.threats, job.gone_at) = (1, Some(world.moment())));
+            }
+        }
+    }
+    let left = world
+        .jobs
+        .borrow()
+        .all
+        .iter()
+        .find(|(_, job)| job.gone_at.is_none())
+        .map(|(serial, _)| *serial);
+    assert_eq!(left, None, "a job was never delivered");
+}

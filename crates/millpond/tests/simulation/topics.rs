@@ -1,0 +1,295 @@
+//! The calls on topics, and what their callers know for sure.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
+
+use millpond::stage::Director;
+use millpond::{Broker, Event, Outcome, Poll, Result, Seek, Timestamp};
+
+use crate::body::{self, Serial};
+use crate::world::{Answer, Call, Client, Moment, World};
+
+pub const CALLS: &[Call] = &[
+    (80, |client| Box::pin(publish(client))),
+    (60, |client| Box::pin(poll(client))),
+    (60, |client| Box::pin(settle(client))),
+    (15, |client| Box::pin(read(client))),
+    (3, |client| Box::pin(move_group(client))),
+    (3, |client| Box::pin(configure(client))),
+    (2, |client| Box::pin(delete(client))),
+];
+
+const NAMES: [&str; 2] = ["news", "orders"];
+const GROUP: &str = "readers";
+/// More than the log adds to a message.
+const OVERHEAD_BYTES: u64 = 128;
+
+#[derive(Default)]
+pub struct Topics(BTreeMap<&'static str, Facts>);
+
+#[derive(Default)]
+struct Facts {
+    /// All that may be in it.
+    published: BTreeMap<Serial, Published>,
+    /// Each with the moment since which it is known.
+    offsets: BTreeMap<u64, (Serial, Moment)>,
+    may_be_deleted: bool,
+    group: GroupFacts,
+    audited_at: Moment,
+}
+
+struct Published {
+    /// Its place in its batch: how many come before it, and how many after.
+    place: (usize, usize),
+    /// `None` if the clock stepped back meanwhile.
+    not_before: Option<Timestamp>,
+    stored_at: Option<Moment>,
+    gone_at: Option<Moment>,
+}
+
+/// Since the last audit.
+#[derive(Default)]
+struct GroupFacts {
+    first_cursor: u64,
+    acks_tried: BTreeSet<u64>,
+    acks_confirmed: BTreeSet<u64>,
+    leases: Vec<(u64, String)>,
+    may_be_moved: bool,
+}
+
+impl Topics {
+    pub fn doubt_the_unsynced(&mut self) {
+        for facts in self.0.values_mut() {
+            facts.offsets.retain(|_, (_, since)| *since < facts.audited_at);
+            facts.group.acks_confirmed.clear();
+        }
+    }
+}
+
+impl GroupFacts {
+    fn cursor_after(&self, acks: &BTreeSet<u64>) -> u64 {
+        (self.first_cursor..).find(|offset| !acks.contains(offset)).unwrap()
+    }
+}
+
+impl Facts {
+    fn see(&mut self, world: &World, (offset, serial): (u64, Serial), began: Moment) {
+        let now = world.moment();
+        let event = self
+            .published
+            .get_mut(&serial)
+            .filter(|event| event.gone_at.is_none_or(|at| at > began));
+        event.unwrap_or_else(|| panic!("event {serial} is back")).stored_at.get_or_insert(now);
+        if !self.may_be_deleted {
+            assert_eq!(
+                self.offsets.entry(offset).or_insert((serial, now)).0,
+                serial,
+                "at offset {offset}"
+            );
+        }
+    }
+
+    fn see_all(&mut self, world: &World, events: &[Event], began: Moment) {
+        events
+            .iter()
+            .for_each(|event| self.see(world, (event.offset, body::serial_in(&event.body)), began));
+    }
+}
+
+fn facts<'a>(world: &'a World, topic: &'static str) -> std::cell::RefMut<'a, Facts> {
+    std::cell::RefMut::map(world.topics.borrow_mut(), |topics| topics.0.entry(topic).or_default())
+}
+
+async fn publish(Client { world, broker }: Client) {
+    let (began, topic, count, time) =
+        (world.moment(), world.pick(&NAMES), world.pick(&[1, 1, 2, 6]), world.now());
+    let serials: Vec<_> = (0..count).map(|_| world.moment()).collect();
+    world.note(format_args!("publish {serials:?} to {topic}"));
+    let new = |at| Published {
+        place: (at, count - 1 - at),
+        not_before: None,
+        stored_at: None,
+        gone_at: None,
+    };
+    facts(&world, topic).published.extend(serials.iter().copied().zip((0..count).map(new)));
+    let answer = world
+        .answer(broker.publish_batch(topic, serials.iter().map(|serial| body::of(*serial))).await);
+    let mut facts = facts(&world, topic);
+    match answer {
+        Answer::Done(offsets) => {
+            world.note(format_args!("{serials:?} are at {offsets:?}"));
+            for (offset, serial) in offsets.zip(serials) {
+                facts.see(&world, (offset, serial), began);
+                facts.published.get_mut(&serial).unwrap().not_before =
+                    (world.stepped_back_at.get() < began).then_some(time);
+            }
+        }
+        Answer::Refused => serials.iter().for_each(|serial| _ = facts.published.remove(serial)),
+        Answer::InDoubt => {}
+    }
+}
+
+async fn poll(Client { world, broker }: Client) {
+    let (began, topic) = (world.moment(), world.pick(&NAMES));
+    let cursor = {
+        let group = &facts(&world, topic).group;
+        group.cursor_after(&group.acks_confirmed)
+    };
+    let Answer::Done(got) = world.answer(broker.poll(topic, GROUP, Poll::new().max(5)).await)
+    else {
+        return;
+    };
+    let mut facts = facts(&world, topic);
+    facts.see_all(&world, &got.messages, began);
+    for event in got.messages {
+        assert!(
+            facts.group.may_be_moved || event.offset >= cursor,
+            "{topic} gives {} again",
+            event.offset
+        );
+        facts.group.leases.push((event.offset, event.receipt));
+    }
+}
+
+async fn settle(Client { world, broker }: Client) {
+    let topic = world.pick(&NAMES);
+    let (offsets, receipts): (Vec<_>, Vec<_>) =
+        facts(&world, topic).group.leases.extract_if(.., |_| !world.one_in(4)).unzip();
+    if offsets.is_empty() {
+        return;
+    } else if world.one_in(8) {
+        world.answer(broker.nack_events(topic, GROUP, receipts, Duration::ZERO).await);
+        return;
+    }
+    world.note(format_args!("ack {offsets:?} of {topic}"));
+    facts(&world, topic).group.acks_tried.extend(&offsets);
+    if let Answer::Done(outcomes) = world.answer(broker.ack_events(topic, GROUP, receipts).await) {
+        let acked =
+            offsets.into_iter().zip(outcomes).filter(|(_, outcome)| *outcome == Outcome::Ok);
+        facts(&world, topic).group.acks_confirmed.extend(acked.map(|(offset, _)| offset));
+    }
+}
+
+async fn read(Client { world, broker }: Client) {
+    let (began, topic) = (world.moment(), world.pick(&NAMES));
+    let recently =
+        Timestamp::from_unix_millis(world.now().unix_millis() - world.below(2000) as u64);
+    let from = world.pick(&[Seek::Start, Seek::Time(recently), Seek::Time(world.now())]);
+    if let Answer::Done(got) = world.answer(broker.read(topic, from, Poll::new().max(20)).await) {
+        facts(&world, topic).see_all(&world, &got.messages, began);
+    }
+}
+
+async fn move_group(Client { world, broker }: Client) {
+    let topic = world.pick(&NAMES);
+    facts(&world, topic).group.may_be_moved = true;
+    world.answer(match world.pick(&[None, Some(Seek::Start), Some(Seek::End)]) {
+        Some(to) => broker.seek(topic, GROUP, to).await,
+        None => broker.delete_group(topic, GROUP).await,
+    });
+}
+
+async fn configure(Client { world, broker }: Client) {
+    world.answer(broker.configure_topic(world.pick(&NAMES), world.plan.retention()).await);
+}
+
+async fn delete(Client { world, broker }: Client) {
+    let (began, topic) = (world.moment(), world.pick(&NAMES));
+    world.note(format_args!("delete {topic}"));
+    facts(&world, topic).may_be_deleted = true;
+    facts(&world, topic).group.may_be_moved = true;
+    if let Answer::Done(_) = world.answer(broker.delete_topic(topic).await) {
+        for event in facts(&world, topic).published.values_mut() {
+            event.gone_at =
+                event.gone_at.or(event.stored_at.filter(|at| *at < began).map(|_| world.moment()));
+        }
+    }
+}
+
+async fn all_events(broker: &Broker, topic: &str) -> Result<Vec<Event>> {
+    Ok(broker.read(topic, Seek::Start, Poll::new().max(10_000)).await?.messages)
+}
+
+pub fn audit(Client { world, broker }: &Client) {
+    for name in NAMES {
+        let topic = world.insist(async || broker.topic(name).await);
+        let events = world.insist(async || all_events(broker, name).await).unwrap_or_default();
+        let (start, end) =
+            topic.as_ref().map_or((0, 0), |topic| (topic.start_offset, topic.end_offset));
+        let cursor = topic.and_then(|topic| Some(topic.groups.first()?.cursor));
+        assert!(events.iter().map(|event| event.offset).eq(start..end), "{name} has a gap");
+
+        let mut facts = facts(world, name);
+        if std::mem::take(&mut facts.may_be_deleted) {
+            facts.offsets.clear();
+        }
+        facts.see_all(world, &events, world.moment());
+        assert_eq!(
+            facts.offsets.range(end..).next(),
+            None,
+            "{name} ends at {end}, and has lost this"
+        );
+        let serials: Vec<_> = events.iter().map(|event| body::serial_in(&event.body)).collect();
+        for (at, serial) in serials.iter().enumerate() {
+            let (before, after) = facts.published[serial].place;
+            let follows =
+                before == 0 || (at == 0 && start > 0) || (at > 0 && serials[at - 1] == serial - 1);
+            assert!(
+                follows && (after == 0 || serials.get(at + 1) == Some(&(serial + 1))),
+                "event {serial} lacks its batch"
+            );
+        }
+        if let Some((_, (dropped, _))) = facts.offsets.range(..start).next_back() {
+            let kept: u64 =
+                events.iter().map(|event| event.body.len() as u64 + OVERHEAD_BYTES).sum();
+            let age = facts.published[dropped]
+                .not_before
+                .map_or(Duration::MAX, |time| world.latest_time.get().since(time));
+            let is_due = world.plan.retain_bytes.is_some_and(|most| kept >= most)
+                || world.plan.retain_for.is_some_and(|longest| age >= longest);
+            assert!(is_due, "{name} has dropped event {dropped} too soon");
+        }
+
+        let group = std::mem::take(&mut facts.group);
+        let cursor = cursor.unwrap_or(0);
+        assert!(cursor <= end, "the cursor of {name} is past its end");
+        if !group.may_be_moved {
+            let keeps_all = world.plan.retain_for.is_none() && world.plan.retain_bytes.is_none();
+            assert!(
+                cursor >= group.cursor_after(&group.acks_confirmed),
+                "{name} has lost acks: its cursor is {cursor}"
+            );
+            assert!(
+                !keeps_all || cursor <= group.cursor_after(&group.acks_tried),
+                "the cursor of {name} skips to {cursor}"
+            );
+        }
+        (facts.group.first_cursor, facts.audited_at) = (cursor, world.moment());
+    }
+}
+
+/// With the faults over, a group gets all that is retained past its cursor, in order.
+pub fn drain(Client { world, broker }: &Client) {
+    // A new group counts as growth.
+    world.make_room();
+    for name in NAMES {
+        let Some(topic) = world.insist(async || broker.topic(name).await) else { continue };
+        let mut next = facts(world, name).group.first_cursor.max(topic.start_offset);
+        facts(world, name).group.may_be_moved = true;
+        while next < topic.end_offset {
+            let got = world
+                .insist(async || broker.poll(name, GROUP, Poll::new().max(100)).await)
+                .unwrap()
+                .messages;
+            let wanted = next..topic.end_offset.min(next + 100);
+            assert!(
+                got.iter().map(|event| event.offset).eq(wanted.clone()),
+                "{name} does not give {wanted:?}"
+            );
+            world.insist(async || {
+                broker.ack_events(name, GROUP, got.iter().map(|event| &event.receipt)).await
+            });
+            next = wanted.end;
+        }
+    }
+}

@@ -1,0 +1,419 @@
+//! Decides what runs next, what goes wrong, and how each life of the broker ends.
+
+use std::cell::{Cell, RefCell, RefMut};
+use std::collections::VecDeque;
+use std::hash::{DefaultHasher, Hash, Hasher};
+use std::pin::{Pin, pin};
+use std::rc::{Rc, Weak};
+use std::sync::Arc;
+use std::task::{Context, Poll, Waker};
+use std::time::Duration;
+
+use fastrand::Rng;
+use millpond::stage::{self, Director};
+use millpond::{Broker, Durability, ErrorCode, Result, Timestamp};
+use millpond_log::disk::{Fault, UnreliableDisk};
+
+use crate::jobs::Jobs;
+use crate::plan::Plan;
+use crate::settings::Settings;
+use crate::topics::Topics;
+use crate::{Tally, queues, settings, topics};
+
+const LIVES: usize = 20;
+const CLIENTS: usize = 6;
+const DEEPEST_INTERLUDE: u32 = 3;
+
+pub const MUST_REACH: [&str; 9] = [
+    "power cuts",
+    "kills",
+    "clean closes",
+    "faults in recovery",
+    "calls in doubt",
+    "calls refused by a full disk",
+    "clock steps back",
+    "void receipts tried",
+    "repeated ids",
+];
+
+/// Orders what callers do and see, whatever the clock says.
+pub type Moment = u64;
+pub type Task = Pin<Box<dyn Future<Output = ()>>>;
+/// With its weight.
+pub type Call = (u32, fn(Client) -> Task);
+type Thread = Rc<RefCell<Box<dyn FnMut()>>>;
+
+pub enum Answer<T> {
+    Done(T),
+    /// It has changed nothing.
+    Refused,
+    InDoubt,
+}
+
+#[derive(Clone)]
+pub struct Client {
+    pub world: Rc<World>,
+    pub broker: Broker,
+}
+
+pub struct World {
+    pub plan: Plan,
+    pub jobs: RefCell<Jobs>,
+    pub topics: RefCell<Topics>,
+    pub settings: RefCell<Settings>,
+    pub latest_time: Cell<Timestamp>,
+    pub stepped_back_at: Cell<Moment>,
+    me: Weak<Self>,
+    random: RefCell<Rng>,
+    time: Cell<Timestamp>,
+    moment: Cell<Moment>,
+    disk: RefCell<UnreliableDisk>,
+    /// Only while callers are at work.
+    serving: RefCell<Option<Broker>>,
+    /// One that is borrowed is running, further up the stack. Likewise for the threads.
+    clients: [RefCell<Option<Task>>; CLIENTS],
+    threads: RefCell<Vec<Thread>>,
+    deferred: RefCell<VecDeque<Box<dyn FnOnce()>>>,
+    depth: Cell<u32>,
+    tally: RefCell<Tally>,
+    fingerprint: RefCell<DefaultHasher>,
+    traces: bool,
+}
+
+/// Returns what happened, and a hash of all that callers saw.
+pub fn run(seed: u64) -> (Tally, u64) {
+    let world = World::new(seed);
+    stage::direct(Some(world.clone()));
+    world.note(format_args!("{:?}", world.plan));
+    for _ in 0..LIVES {
+        let client = world.start();
+        world.serve(&client.broker);
+        world.stop(Some(client.broker));
+    }
+    let client = world.start();
+    queues::drain(&client);
+    topics::drain(&client);
+    world.stop(Some(client.broker));
+    world.stop(Some(world.start().broker));
+    stage::direct(None);
+    (world.tally.take(), world.fingerprint.borrow().finish())
+}
+
+impl World {
+    fn new(seed: u64) -> Rc<Self> {
+        // For the logs' salts.
+        fastrand::seed(seed);
+        let mut random = Rng::with_seed(seed).fork();
+        let (plan, time) = (Plan::new(&mut random), Timestamp::from_unix_millis(1_800_000_000_000));
+        Rc::new_cyclic(|me| Self {
+            disk: UnreliableDisk::new(plan.capacity).into(),
+            plan,
+            jobs: Default::default(),
+            topics: Default::default(),
+            settings: Default::default(),
+            latest_time: time.into(),
+            stepped_back_at: 0.into(),
+            me: me.clone(),
+            random: random.into(),
+            time: time.into(),
+            moment: 0.into(),
+            serving: None.into(),
+            clients: Default::default(),
+            threads: Default::default(),
+            deferred: Default::default(),
+            depth: 0.into(),
+            tally: Default::default(),
+            fingerprint: Default::default(),
+            traces: std::env::var_os("TRACE").is_some(),
+        })
+    }
+
+    pub fn random(&self) -> RefMut<'_, Rng> {
+        self.random.borrow_mut()
+    }
+
+    pub fn below(&self, end: usize) -> usize {
+        self.random().usize(..end)
+    }
+
+    pub fn one_in(&self, times: usize) -> bool {
+        self.below(times) == 0
+    }
+
+    pub fn pick<T: Copy>(&self, among: &[T]) -> T {
+        among[self.below(among.len())]
+    }
+
+    fn by_weight(&self, weights: &[u32]) -> usize {
+        let mut left = self.below(weights.iter().sum::<u32>() as usize) as u32;
+        weights
+            .iter()
+            .position(|weight| left.checked_sub(*weight).map(|rest| left = rest).is_none())
+            .unwrap()
+    }
+
+    pub fn moment(&self) -> Moment {
+        self.moment.update(|moment| moment + 1);
+        self.moment.get()
+    }
+
+    pub fn count(&self, what: &'static str) {
+        *self.tally.borrow_mut().entry(what).or_default() += 1;
+    }
+
+    pub fn note(&self, what: std::fmt::Arguments) {
+        let line = format!("{} {what}", self.moment.get());
+        line.hash(&mut *self.fingerprint.borrow_mut());
+        if self.traces {
+            println!("{line}");
+        }
+    }
+
+    pub fn answer<T>(&self, result: Result<T>) -> Answer<T> {
+        self.count("calls");
+        let error = match result {
+            Ok(value) => return Answer::Done(value),
+            Err(error) => error,
+        };
+        self.note(format_args!("error: {error}"));
+        match error.code() {
+            ErrorCode::Storage if self.disk.borrow().struck().is_some() => {
+                self.count("calls in doubt");
+                return Answer::InDoubt;
+            }
+            ErrorCode::DiskFull => self.count("calls refused by a full disk"),
+            ErrorCode::NotFound | ErrorCode::LeaseLost | ErrorCode::QueueFull => {}
+            _ => panic!("nothing explains this error: {error}"),
+        }
+        Answer::Refused
+    }
+
+    /// Opens the broker, through any faults, and holds all that it has against the model.
+    fn start(self: &Rc<Self>) -> Client {
+        loop {
+            let disk = self.disk.borrow().clone();
+            if self.one_in(4) {
+                self.plan_fault(self.pick(&[10, 60]));
+            }
+            let options = self.plan.options().disk(Arc::new(disk.clone()), self.plan.segment_bytes);
+            let opened = self.finish(options.open("data"));
+            if disk.struck().is_some() {
+                self.count("faults in recovery");
+                self.stop(opened.ok());
+                continue;
+            }
+            let broker = opened.unwrap_or_else(|error| panic!("it does not open: {error}"));
+            self.note(format_args!("opened"));
+            disk.revive();
+            disk.set_capacity(self.plan.capacity);
+            self.let_threads_finish();
+            let client = Client { world: self.clone(), broker };
+            queues::audit(&client);
+            topics::audit(&client);
+            settings::audit(&client);
+            return client;
+        }
+    }
+
+    fn plan_fault(&self, within_changes: usize) {
+        let (fault, changes) =
+            (self.pick(&[Fault::Crash, Fault::Error]), self.below(within_changes));
+        self.note(format_args!("{fault:?} after {changes} changes"));
+        self.disk.borrow().plan(fault, changes as u32);
+    }
+
+    fn serve(&self, broker: &Broker) {
+        let mut steps = self.below(self.plan.longest_life);
+        if !self.one_in(4) {
+            self.plan_fault(steps / 8 + 1);
+        }
+        *self.serving.borrow_mut() = Some(broker.clone());
+        while steps > 0 {
+            self.step();
+            steps = match self.disk.borrow().struck() {
+                None => steps - 1,
+                Some(Fault::Error) => (steps - 1).min(100),
+                Some(Fault::Crash) => 0,
+            };
+        }
+        *self.serving.borrow_mut() = None;
+    }
+
+    fn stop(&self, broker: Option<Broker>) {
+        let disk = self.disk.borrow().clone();
+        let mut is_all_synced = self.plan.durability == Durability::Sync;
+        let mut was_closed = false;
+        if let Some(broker) = broker.as_ref().filter(|_| self.one_in(8)) {
+            was_closed = matches!(self.answer(self.finish(broker.close())), Answer::Done(()));
+            is_all_synced |= was_closed;
+        }
+        disk.plan(Fault::Crash, 0);
+        self.clients.iter().for_each(|client| drop(client.take()));
+        drop((broker, self.threads.take(), self.deferred.take()));
+        disk.revive();
+        let is_power_cut = !self.one_in(3);
+        self.note(format_args!("stopped: closed {was_closed}, power cut {is_power_cut}"));
+        if was_closed {
+            self.count("clean closes");
+        } else if !is_power_cut {
+            self.count("kills");
+        }
+        if is_power_cut {
+            self.count("power cuts");
+            *self.disk.borrow_mut() = disk.after_power_cut(self.seed()).unwrap();
+            self.jobs.borrow_mut().lose_power(is_all_synced);
+            if !is_all_synced {
+                self.topics.borrow_mut().doubt_the_unsynced();
+                self.settings.borrow_mut().doubt_the_unsynced();
+            }
+        }
+        self.move_clock();
+    }
+
+    fn step(&self) {
+        match self.by_weight(&[300, 300, 120, 30, 15, 3, 1]) {
+            0 => self.begin_call(),
+            1 => self.resume(self.below(CLIENTS)),
+            2 => self.run_thread(self.by_weight(&self.plan.paces)),
+            3 => self.run_deferred(),
+            4 => self.move_clock(),
+            // A caller leaves.
+            5 => {
+                drop(self.clients[self.below(CLIENTS)].try_borrow_mut().map(|mut task| task.take()))
+            }
+            // Another program fills the disk, or makes room again.
+            _ => {
+                let disk = self.disk.borrow();
+                let squeezed = (disk.used_bytes() + self.below(100_000)).min(self.plan.capacity);
+                disk.set_capacity(self.pick(&[squeezed, self.plan.capacity]));
+            }
+        }
+    }
+
+    fn begin_call(&self) {
+        let is_idle =
+            |client: &RefCell<Option<Task>>| client.try_borrow().is_ok_and(|task| task.is_none());
+        let Some(idle) = self.clients.iter().position(is_idle) else { return };
+        let calls = [queues::CALLS, topics::CALLS, settings::CALLS].concat();
+        let weights: Vec<_> =
+            calls.iter().zip(self.plan.moods).map(|(call, mood)| call.0 * mood).collect();
+        let (world, broker) = (self.me.upgrade().unwrap(), self.serving.borrow().clone().unwrap());
+        self.clients[idle]
+            .replace(Some(calls[self.by_weight(&weights)].1(Client { world, broker })));
+        self.resume(idle);
+    }
+
+    fn resume(&self, client: usize) {
+        if let Ok(mut task) = self.clients[client].try_borrow_mut() {
+            task.take_if(|task| poll(task.as_mut()).is_ready());
+        }
+    }
+
+    fn run_thread(&self, index: usize) {
+        let thread = self.threads.borrow().get(index).cloned();
+        if let Some(Ok(mut step)) = thread.as_ref().map(|thread| thread.try_borrow_mut()) {
+            step();
+        }
+    }
+
+    fn run_deferred(&self) {
+        let work = self.deferred.borrow_mut().pop_front();
+        work.into_iter().for_each(|work| work());
+    }
+
+    fn run_each_thread(&self) {
+        (0..self.plan.paces.len()).for_each(|index| self.run_thread(index));
+        self.run_deferred();
+    }
+
+    pub fn let_threads_finish(&self) {
+        (0..8).for_each(|_| self.run_each_thread());
+    }
+
+    fn move_clock(&self) {
+        let (now, reach) = (self.now().unix_millis(), self.pick(&[50, 50, 500, 500, 3000, 60_000]));
+        let length = self.below(reach) as u64;
+        let millis = if self.one_in(20) { now - length } else { now + length };
+        self.set_clock(Timestamp::from_unix_millis(millis));
+    }
+
+    pub fn pass(&self, length: Duration) {
+        self.set_clock(self.latest_time.get() + length);
+        self.let_threads_finish();
+    }
+
+    fn set_clock(&self, time: Timestamp) {
+        self.note(format_args!("the time is {time}"));
+        let is_back = time < self.time.replace(time);
+        if is_back {
+            self.count("clock steps back");
+            self.stepped_back_at.set(self.moment());
+        }
+        self.latest_time.update(|latest| latest.max(time));
+        self.jobs.borrow_mut().note_time(time, is_back);
+    }
+
+    /// Runs one call with no other caller.
+    fn finish<T>(&self, call: impl Future<Output = T>) -> T {
+        let mut call = pin!(call);
+        for _ in 0..1000 {
+            match poll(call.as_mut()) {
+                Poll::Ready(answer) => return answer,
+                Poll::Pending => self.run_each_thread(),
+            }
+        }
+        panic!("a call is never answered");
+    }
+
+    /// The same, for a call that has to work even on a full disk, once compaction has had its turn.
+    pub fn insist<T>(&self, call: impl AsyncFn() -> Result<T>) -> Option<T> {
+        for _ in 0..10 {
+            match self.finish(call()) {
+                Ok(answer) => return Some(answer),
+                Err(error) if error.code() == ErrorCode::NotFound => return None,
+                Err(error) if error.code() == ErrorCode::DiskFull => self.let_threads_finish(),
+                Err(error) => panic!("with no fault: {error}"),
+            }
+        }
+        panic!("the full disk cannot be drained");
+    }
+
+    pub fn make_room(&self) {
+        self.disk.borrow().set_capacity(usize::MAX);
+    }
+}
+
+fn poll<T>(task: Pin<&mut (impl Future<Output = T> + ?Sized)>) -> Poll<T> {
+    task.poll(&mut Context::from_waker(Waker::noop()))
+}
+
+impl Director for World {
+    fn now(&self) -> Timestamp {
+        self.time.get()
+    }
+
+    fn seed(&self) -> u64 {
+        self.random().u64(..)
+    }
+
+    fn hire(&self, step: Box<dyn FnMut()>) {
+        self.threads.borrow_mut().push(Rc::new(step.into()));
+    }
+
+    fn defer(&self, work: Box<dyn FnOnce()>) {
+        self.deferred.borrow_mut().push_back(work);
+    }
+
+    fn interlude(&self) {
+        let depth = self.depth.get();
+        if self.serving.borrow().is_none() || depth == DEEPEST_INTERLUDE || std::thread::panicking()
+        {
+            return;
+        }
+        self.depth.set(depth + 1);
+        while self.seed() < (self.plan.interludes * u64::MAX as f64) as u64 {
+            self.step();
+        }
+        self.depth.set(depth);
+    }
+}
