@@ -4,7 +4,7 @@ import functools
 import sys
 import unittest
 
-from access import Access as Access
+from access import Access  # noqa: F401 (unittest finds it here)
 from catalog import Catalog
 from harness import ROUTES, Grpc, Rest, Server, directory, postgres
 from leases import Leases

@@ -3,7 +3,7 @@
 //
 //   BINARY=target/release/millpond node tests/dashboard/measure.js [SERVER FLAG...]
 
-import { readFileSync, readdirSync } from "node:fs";
+import { readFileSync } from "node:fs";
 import { setTimeout as sleep } from "node:timers/promises";
 import { Server, launch, open } from "./harness.js";
 
@@ -23,12 +23,10 @@ for (let at = 0; at < 100; at++) {
   });
 }
 
+/** Linux counts it in hundredths of a second. */
 function cpuMs() {
-  const tasks = `/proc/${server.process.pid}/task`;
-  return readdirSync(tasks).reduce(
-    (sum, task) => sum + parseInt(readFileSync(`${tasks}/${task}/schedstat`, "utf8")) / 1e6,
-    0,
-  );
+  const fields = readFileSync(`/proc/${server.process.pid}/stat`, "utf8").split(" ");
+  return (Number(fields[13]) + Number(fields[14])) * 10;
 }
 
 /** From the start of the navigation to the frame after the content, with nothing cached. */

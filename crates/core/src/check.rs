@@ -251,6 +251,13 @@ pub(crate) fn bad_priority(priority: i64) -> Error {
     Error::invalid(format!("`priority` is {priority}; use 0 to {MAX_PRIORITY}"))
 }
 
+/// The value of the header `name`.
+pub fn number<T: std::str::FromStr>(name: &str, text: &str) -> Result<T> {
+    text.trim().parse().map_err(|_| {
+        Error::invalid(format!("`{name}` is {}; give a whole number, from 0 up", quote(text)))
+    })
+}
+
 pub fn too_large(message: String) -> Error {
     Error::new(ErrorCode::TooLarge, message)
 }

@@ -1,5 +1,6 @@
 //! What only the embedded engine has to get right.
 
+mod damage;
 mod queues;
 mod topics;
 

@@ -1,10 +1,9 @@
 //! The headers that describe a message or a subscription, whatever frames they travel in.
 
-use std::str::FromStr;
 use std::time::{Duration, SystemTime};
 
 use millpond::{Error, Limit, Nack, NewMessage, Result, Seek, Timestamp};
-use millpond_core::check::{MAX_BATCH, quote};
+use millpond_core::check::{MAX_BATCH, number, quote};
 use millpond_core::time::parse_duration;
 
 use super::source::Origin;
@@ -179,12 +178,6 @@ pub fn nack<'a>(header: impl Fn(&str) -> Option<&'a str>) -> Result<Nack> {
 pub fn flag(name: &str, text: &str) -> Result<bool> {
     let not_flag = |_| Error::invalid(format!("`{name}` is {}; give true or false", quote(text)));
     text.trim().to_ascii_lowercase().parse().map_err(not_flag)
-}
-
-pub fn number<T: FromStr>(name: &str, text: &str) -> Result<T> {
-    text.trim().parse().map_err(|_| {
-        Error::invalid(format!("`{name}` is {}; give a whole number, from 0 up", quote(text)))
-    })
 }
 
 fn about(name: &str, error: Error) -> Error {

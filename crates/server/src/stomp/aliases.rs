@@ -3,10 +3,10 @@
 use std::time::Duration;
 
 use millpond::{Error, NewMessage, Result, Seek, Timestamp};
-use millpond_core::check::quote;
+use millpond_core::check::{number, quote};
 
 use super::frame::Frame;
-use crate::push::headers::{self, Sending, flag, number};
+use crate::push::headers::{self, Sending, flag};
 use crate::push::{Destination, Mode, Start, Target};
 
 pub const DEFAULT_PREFETCH: usize = 64;

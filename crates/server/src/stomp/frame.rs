@@ -165,7 +165,7 @@ impl Frame<'_> {
         let Some(text) = self.get("content-length").filter(|_| self.command == "SEND") else {
             return Ok(Ending::FirstNul);
         };
-        let length = crate::push::headers::number("content-length", text)?;
+        let length = check::number("content-length", text)?;
         let either = |other| Ending::FirstNulAfterEither(length, other);
         Ok(self.other_length.map_or(Ending::After(length), either))
     }

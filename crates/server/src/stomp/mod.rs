@@ -4,39 +4,19 @@ mod aliases;
 mod commands;
 mod frame;
 mod transactions;
+mod version;
 pub mod websocket;
 mod write;
 
 use std::collections::{HashMap, VecDeque};
-use std::fmt;
 
 use millpond::{Error, Result};
 
 use crate::access::{Credentials, Fallback};
 use crate::push::{self, Done, Mode, Order, Parcel, Protocol, Pulse, Session, headers};
 use frame::{Fault, Frame, Read, Reader};
+use version::Version;
 use write::Writer;
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-enum Version {
-    V1_0,
-    V1_1,
-    V1_2,
-}
-
-impl Version {
-    const ALL: [Self; 3] = [Self::V1_0, Self::V1_1, Self::V1_2];
-
-    fn name(self) -> &'static str {
-        ["1.0", "1.1", "1.2"][self as usize]
-    }
-}
-
-impl fmt::Display for Version {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(self.name())
-    }
-}
 
 pub struct Stomp {
     reader: Reader,

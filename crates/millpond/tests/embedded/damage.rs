@@ -1,0 +1,172 @@
+//! Each part of each kind of file is flipped, cut off or removed. Then nothing is missing, or an error says where
+//! the damage is and a repair saves the rest.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use millpond::*;
+use millpond_log::disk::OsDisk;
+
+use crate::KIB;
+
+type Files = BTreeMap<PathBuf, Vec<u8>>;
+
+const BODY_BYTES: usize = 8 * KIB;
+
+#[derive(Clone, Copy, Debug)]
+enum Lesion {
+    Flip(usize),
+    Cut(usize),
+    Remove,
+}
+
+fn body(kind: &str, number: usize) -> String {
+    format!("<{kind} {number}>{}", "x".repeat(BODY_BYTES))
+}
+
+async fn open(dir: &Path) -> Result<Broker> {
+    Options::new().disk(Arc::new(OsDisk), 256 * KIB).open(dir).await
+}
+
+async fn contents(dir: &Path) -> Result<BTreeSet<Vec<u8>>> {
+    let (broker, mut bodies) = (open(dir).await?, BTreeSet::new());
+    for queue in broker.queues(None, 10).await?.items {
+        let jobs = broker.messages(&queue.name, Filter::new().limit(1000)).await?.items;
+        bodies.extend(jobs.into_iter().map(|job| job.body));
+    }
+    for topic in broker.topics(None, 10).await?.items {
+        let events = broker.read(&topic.name, Seek::Start, Poll::new().max(1000)).await?.messages;
+        bodies.extend(events.into_iter().map(|event| event.body));
+    }
+    Ok(bodies)
+}
+
+/// The journal and the topic each have sealed segments and one that is being written.
+async fn sample() -> (Files, BTreeSet<Vec<u8>>) {
+    let dir = tempfile::tempdir().unwrap();
+    let broker = open(dir.path()).await.unwrap();
+    for number in 0..70 {
+        broker.send("q", body("job", number)).await.unwrap();
+    }
+    for number in 0..12 {
+        broker.publish("t", body("event", number)).await.unwrap();
+    }
+    broker.close().await.unwrap();
+    let (mut files, mut unread) = (Files::new(), vec![dir.path().to_owned()]);
+    while let Some(path) = unread.pop() {
+        match fs::read_dir(&path) {
+            Ok(entries) => unread.extend(entries.map(|entry| entry.unwrap().path())),
+            Err(_) => {
+                _ = files.insert(path.strip_prefix(&dir).unwrap().into(), fs::read(&path).unwrap())
+            }
+        }
+    }
+    // One spare shows as much as all.
+    files.retain(|path, _| {
+        path.extension().is_none() || path.file_name() <= Some("0000000004.seg".as_ref())
+    });
+    (files, contents(dir.path()).await.unwrap())
+}
+
+fn lesions(bytes: &[u8]) -> impl Iterator<Item = Lesion> {
+    let used = bytes.iter().rposition(|byte| *byte != 0).unwrap() + 1;
+    // The header's fields, the first mark and frame; a manifest's second copy; the end and beyond.
+    let places = [
+        0,
+        8,
+        12,
+        16,
+        24,
+        28,
+        32,
+        36,
+        40,
+        44,
+        52,
+        57,
+        61,
+        66,
+        4096,
+        4120,
+        used / 2,
+        used - 1,
+        used + 9,
+    ];
+    let flips = places.into_iter().filter(|at| *at < bytes.len()).map(Lesion::Flip);
+    let cuts = [0, 20, 45, used / 2, used - 1, used]
+        .into_iter()
+        .filter(|at| *at < bytes.len())
+        .map(Lesion::Cut);
+    flips.chain(cuts).chain([Lesion::Remove])
+}
+
+/// Returns whether the damage was reported.
+async fn endure(files: &Files, all: &BTreeSet<Vec<u8>>, victim: &Path, lesion: Lesion) -> bool {
+    let (dir, case) = (tempfile::tempdir().unwrap(), format!("{lesion:?} of {}", victim.display()));
+    for (path, bytes) in files {
+        let (path, mut bytes, lesion) =
+            (dir.path().join(path), bytes.clone(), (path == victim).then_some(lesion));
+        match lesion {
+            Some(Lesion::Flip(at)) => bytes[at] ^= 0x10,
+            Some(Lesion::Cut(at)) => bytes.truncate(at),
+            Some(Lesion::Remove) => continue,
+            None => {}
+        }
+        fs::create_dir_all(path.parent().unwrap()).and_then(|()| fs::write(&path, bytes)).unwrap();
+    }
+    let error = match contents(dir.path()).await {
+        Ok(found) => {
+            assert!(found == *all, "{case} loses messages in silence");
+            return false;
+        }
+        Err(error) => error.to_string(),
+    };
+    assert!(
+        error.contains(victim.to_str().unwrap()) && error.contains("offset"),
+        "{case}: {error}"
+    );
+
+    let findings = check::check(dir.path(), true, &mut |_| {})
+        .unwrap_or_else(|error| panic!("{case}: {error}"));
+    assert!(
+        findings.iter().any(|finding| !finding.report.damage.is_empty()),
+        "{case} is not found"
+    );
+    let saved = contents(dir.path())
+        .await
+        .unwrap_or_else(|error| panic!("{case} is not repaired: {error}"));
+    let harmed_bytes = match lesion {
+        Lesion::Flip(_) => 1,
+        Lesion::Cut(at) => files[victim].len() - at,
+        Lesion::Remove => files[victim].len(),
+    };
+    let was_in_it = |body: &Vec<u8>| {
+        String::from_utf8_lossy(&files[victim]).contains(str::from_utf8(&body[..12]).unwrap())
+    };
+    let lost: Vec<_> = all.difference(&saved).collect();
+    assert!(
+        saved.is_subset(all) && lost.iter().all(|body| was_in_it(body)),
+        "{case} harms another file"
+    );
+    assert!(
+        lost.len() <= harmed_bytes.div_ceil(BODY_BYTES),
+        "{case} costs {} messages",
+        lost.len()
+    );
+    true
+}
+
+#[tokio::test]
+async fn damage_anywhere_is_harmless_or_named_and_a_repair_saves_the_rest() {
+    let (files, all) = sample().await;
+    assert_eq!(all.len(), 82);
+    let mut reported = 0;
+    for (victim, bytes) in &files {
+        for lesion in lesions(bytes) {
+            reported += usize::from(endure(&files, &all, victim, lesion).await);
+        }
+    }
+    assert!(reported > 100, "only {reported} were reported");
+}

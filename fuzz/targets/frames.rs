@@ -1,0 +1,86 @@
+//! A closed log whose files are changed in any way gives all its entries, or an error.
+
+#![no_main]
+
+use std::path::Path;
+use std::sync::Arc;
+
+use arbitrary::Arbitrary;
+use millpond_log::Result;
+use millpond_log::disk::{Disk, MemoryDisk};
+use millpond_log::raw::{self, Appender, FRAME_HEADER_BYTES, Reader, SegmentSizes};
+
+#[derive(Arbitrary, Debug)]
+enum Lesion<'a> {
+    Write(&'a [u8]),
+    /// From that place in the same file, so that frames are well formed.
+    Copy {
+        from: u16,
+        bytes: u8,
+    },
+    Cut,
+    Remove,
+}
+
+#[derive(Arbitrary, Debug)]
+struct Case<'a> {
+    batches: Vec<Vec<&'a [u8]>>,
+    /// Each with its file, and its place there.
+    lesions: Vec<(u8, u16, Lesion<'a>)>,
+}
+
+fn open(disk: &Arc<MemoryDisk>) -> Result<Appender> {
+    raw::open(
+        disk.clone(),
+        Path::new("log"),
+        SegmentSizes { first_bytes: 512, max_bytes: 512, growth: 1 },
+    )
+}
+
+fn entries(log: Appender) -> Result<Vec<Vec<u8>>> {
+    let (mut reader, mut all) = (Reader::seek(log.store(), 0)?, Vec::new());
+    while let Some(run) = reader.read(log.store(), 7, u64::MAX)? {
+        all.extend(run.iter().map(|(_, entry)| entry.to_vec()));
+    }
+    Ok(all)
+}
+
+fn harm(disk: &MemoryDisk, path: &Path, at: usize, lesion: &Lesion) -> std::io::Result<()> {
+    let file = disk.open(path)?;
+    let at = at % file.size()?.max(1);
+    match *lesion {
+        Lesion::Write(bytes) => file.write_at(at, bytes),
+        Lesion::Copy { from, bytes } => {
+            let mut buffer = vec![0; bytes.into()];
+            file.read_at(from.into(), &mut buffer).and_then(|()| file.write_at(at, &buffer))
+        }
+        Lesion::Cut => file.truncate(at),
+        Lesion::Remove => disk.remove(path),
+    }
+}
+
+libfuzzer_sys::fuzz_target!(|case: Case| {
+    let disk = Arc::new(MemoryDisk::default());
+    let mut log = open(&disk).unwrap();
+    for batch in &case.batches {
+        log.reserve(batch.iter().map(|entry| FRAME_HEADER_BYTES + entry.len()).sum(), 0).unwrap();
+        batch.iter().for_each(|entry| _ = log.push(|out| out.extend_from_slice(entry)));
+        log.commit().and_then(|()| log.store().sync()).unwrap();
+    }
+    log.store().checkpoint().unwrap();
+    drop(log);
+
+    let names = disk.list(Path::new("log")).unwrap();
+    let mut harms_manifest = false;
+    for (file, at, lesion) in &case.lesions {
+        let name = &names[*file as usize % names.len()];
+        harms_manifest |= harm(&disk, &Path::new("log").join(name), (*at).into(), lesion).is_ok()
+            && name == "manifest";
+    }
+    if let Ok(found) = open(&disk).and_then(entries) {
+        let written = case.batches.concat();
+        assert!(found.iter().eq(written.iter().take(found.len())));
+        // With the manifest harmed as well, damage to the last sync can pass for a torn write.
+        assert!(found.len() == written.len() || harms_manifest);
+    }
+});

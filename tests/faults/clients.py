@@ -1,0 +1,218 @@
+"""A small client for each protocol. All of them use one queue, so each gets what the others sent."""
+
+import contextlib
+import json
+import socket
+import sys
+import uuid
+from pathlib import Path
+from types import SimpleNamespace
+
+import websocket
+from history import body, serial_in
+from servers import PATIENCE, Http, Refused
+
+sys.path.append(str(Path(__file__).parents[1] / "chronoqueue"))
+import harness
+
+# TLQ's routes know no other.
+QUEUE = "tlq"
+ROUTE, TOPIC = f"/api/queues/{QUEUE}", "/api/topics/events"
+
+
+class Client:
+    def __init__(self, server, history):
+        self.server, self.history, self.name = server, history, type(self).__name__
+        self.exits = contextlib.ExitStack()
+
+    def connect(self):
+        self.http = self.exits.enter_context(contextlib.closing(Http(self.server)))
+
+
+class Native(Client):
+    def send(self):
+        batch = self.history.new_batch(3)
+        self.http.call("POST", f"{ROUTE}/send", {"messages": [{"body": body(n)} for n in batch]})
+        self.history.confirm(self.name, batch)
+
+    def work(self):
+        asked_at = self.history.moment()
+        jobs = self.http.call("POST", f"{ROUTE}/receive", {"max": 10, "wait": 0.05})["messages"]
+        serials = [self.history.deliver(self.name, j["body"], asked_at, j["receipt"]) for j in jobs]
+        if jobs:
+            answer = self.http.call(
+                "POST", f"{ROUTE}/ack", {"receipts": [j["receipt"] for j in jobs]}
+            )
+            for serial, result in zip(serials, answer["results"], strict=True):
+                if result == "ok":
+                    self.history.ack(serial)
+
+
+class Topic(Client):
+    def send(self):
+        serials = [self.history.moment(), self.history.moment()]
+        answer = self.http.call(
+            "POST", f"{TOPIC}/publish", {"messages": [{"body": body(n)} for n in serials]}
+        )
+        for offset, serial in zip(answer["offsets"], serials, strict=True):
+            self.history.place(offset, serial)
+
+    def work(self):
+        page = self.http.call("GET", f"{TOPIC}/messages?from={self.history.events_read}")
+        for event in page["messages"]:
+            assert event["offset"] == self.history.events_read, "the topic has a gap"
+            self.history.place(event["offset"], serial_in(event["body"]))
+            self.history.events_read += 1
+        return page["messages"]
+
+
+class Tlq(Client):
+    def send(self):
+        batch = self.history.new_batch(1)
+        self.http.call("POST", "/add", {"body": body(*batch)})
+        self.history.confirm(self.name, batch)
+
+    def work(self):
+        asked_at = self.history.moment()
+        for job in self.http.call("POST", "/get", {}):
+            self.history.deliver(self.name, job["body"], asked_at)
+            # Its answer does not say whether anything was deleted.
+            self.http.call("POST", "/delete", {"ids": [job["id"]]})
+
+
+class Rest(Client):
+    transport = harness.Rest
+
+    def connect(self):
+        server = SimpleNamespace(ports=[self.server.http_port] * 2)
+        server.http = lambda *arguments: harness.Server.http(server, *arguments)
+        self.rpc = self.exits.enter_context(contextlib.closing(self.transport(server)))
+
+    def call(self, name, **fields):
+        try:
+            return self.rpc.call(name, {"queue_name": QUEUE, **fields})
+        except harness.Refused as refusal:
+            raise Refused(*refusal.args) from None
+
+    def send(self):
+        batch = self.history.new_batch(1)
+        self.call(
+            "PostMessage", message=harness.message(str(uuid.uuid4()), json.loads(body(*batch)))
+        )
+        self.history.confirm(self.name, batch)
+
+    def work(self):
+        asked_at, job = self.history.moment(), self.call("GetNextMessage")
+        if message := job.get("message"):
+            text = json.dumps(message["metadata"]["payload"]["data"])
+            serial = self.history.deliver(self.name, text, asked_at, job["attemptId"])
+            claim = {"message_id": message["messageId"], "attempt_id": job["attemptId"]}
+            self.call("AcknowledgeMessage", state="COMPLETED", **claim)
+            self.history.ack(serial)
+
+
+class Grpc(Rest):
+    transport = harness.Grpc
+
+
+class Stomp(Client):
+    LOGIN, COLON, CONFIRMATION = "CONNECT\naccept-version:1.2\n\n", ":", "RECEIPT"
+    SUBSCRIBE = (
+        f"SUBSCRIBE\nid:0\nack:client-individual\nprefetch-count:2\ndestination:/queue/{QUEUE}\n\n"
+    )
+
+    def connect(self):
+        self.unread, self.jobs, self.subscribed_at = b"", [], None
+        self.open()
+        self.write(self.LOGIN)
+        self.read_frame()
+
+    def open(self):
+        connection = socket.create_connection(("127.0.0.1", self.server.stomp_port), PATIENCE)
+        self.socket = self.exits.enter_context(connection)
+
+    def write(self, *frames):
+        self.socket.sendall("".join(f"{frame}\0" for frame in frames).encode())
+
+    def read(self):
+        return self.socket.recv(1 << 16)
+
+    def read_frame(self):
+        while b"\0" not in self.unread:
+            if not (more := self.read()):
+                raise ConnectionResetError
+            self.unread += more
+        frame, self.unread = self.unread.split(b"\0", 1)
+        head, _, text = frame.decode().lstrip("\n").partition("\n\n")
+        first, *lines = head.split("\n")
+        headers = dict(line.split(self.COLON, 1) for line in lines if line)
+        if first.startswith("ERROR"):
+            raise Refused("ERROR", frame.decode())
+        if first.startswith("MESSAGE"):
+            self.jobs.append(
+                (self.history.deliver(self.name, text, self.subscribed_at), headers["ack"])
+            )
+        return first, headers
+
+    def confirmed(self, *frames):
+        self.write(*frames)
+        while not (answer := self.read_frame())[0].startswith(self.CONFIRMATION):
+            pass
+        return answer[1]
+
+    def send(self):
+        batch = self.history.new_batch(2)
+        sends = [f"SEND\ndestination:/queue/{QUEUE}\ntransaction:t\n\n{body(n)}" for n in batch]
+        self.confirmed("BEGIN\ntransaction:t\n\n", *sends, "COMMIT\ntransaction:t\nreceipt:0\n\n")
+        self.history.confirm(self.name, batch)
+
+    def subscribe(self):
+        self.write(self.SUBSCRIBE)
+
+    def work(self):
+        if self.subscribed_at is None:
+            self.subscribed_at = self.history.moment()
+            self.subscribe()
+        while not self.jobs:
+            self.read_frame()
+        self.settle(*self.jobs.pop(0))
+
+    def settle(self, serial, claim):
+        # Only in a transaction is an ack whose lease is over refused.
+        ack = f"ACK\nid:{claim}\ntransaction:t\n\n"
+        self.confirmed("BEGIN\ntransaction:t\n\n", ack, "COMMIT\ntransaction:t\nreceipt:0\n\n")
+        self.history.ack(serial)
+
+
+class WebSocket(Stomp):
+    def open(self):
+        connection = socket.create_connection(("127.0.0.1", self.server.http_port), PATIENCE)
+        self.socket = websocket.WebSocket()
+        url = f"ws://127.0.0.1:{self.server.http_port}/ws"
+        self.socket.connect(url, socket=self.exits.enter_context(connection), suppress_origin=True)
+
+    def write(self, *frames):
+        self.socket.send("".join(f"{frame}\0" for frame in frames))
+
+    def read(self):
+        opcode, data = self.socket.recv_data()
+        return b"" if opcode == websocket.ABNF.OPCODE_CLOSE else data
+
+
+class Ttmp(Stomp):
+    LOGIN, COLON, CONFIRMATION = "LOGIN /\nlogin: guest\npasscode: guest", ": ", "OK"
+
+    def send(self):
+        batch = self.history.new_batch(1)
+        self.confirmed(f"SEND /queue/{QUEUE}\n\n{body(*batch)}")
+        self.history.confirm(self.name, batch)
+
+    def subscribe(self):
+        self.confirmed(f"SUBSCRIBE /queue/{QUEUE}")
+
+    def settle(self, serial, claim):
+        self.confirmed(f"ACK {claim}")
+        self.history.ack(serial)
+
+
+ON_THE_QUEUE = [Native, Tlq, Rest, Grpc, Stomp, WebSocket, Ttmp]

@@ -1,0 +1,126 @@
+"""The binary under kills, cut connections and a full disk. `KILLS=1000` makes the first two go on longer."""
+
+import os
+import random
+import re
+import subprocess
+import sys
+import tempfile
+import time
+import unittest
+from pathlib import Path
+
+from clients import Native, Stomp, Topic, Ttmp
+from history import History
+from servers import PATIENCE, Postgres, Refused, Server
+from workload import Workload
+
+KILLS = int(os.environ.get("KILLS", "30"))
+
+
+class Faults(unittest.TestCase):
+    def setUp(self):
+        self.place = self.enterContext(tempfile.TemporaryDirectory())
+        self.chance = random.Random(1)
+
+    def endure(self, servers, mishap):
+        load = Workload(servers)
+        for _ in range(KILLS):
+            load.wait_for_sends(self.chance.choice([1, 10, 60]))
+            mishap()
+        while load.idle_protocols():
+            load.wait_for_sends(10)
+        load.finish()
+
+    def test_kills_lose_nothing(self):
+        server = self.enterContext(Server("--data", self.place))
+
+        def kill():
+            server.kill()
+            if self.chance.random() < 0.2:
+                server.launch()
+                time.sleep(self.chance.random() * 0.02)
+                server.kill()
+            server.start()
+
+        self.endure([server], kill)
+
+    def test_three_servers_on_postgres_lose_nothing(self):
+        database = self.enterContext(Postgres())
+        servers = [self.enterContext(Server("--postgres", database.url)) for _ in range(3)]
+
+        def kill_and_cut():
+            server = self.chance.choice(servers)
+            server.kill()
+            database.cut_connections()
+            server.start()
+
+        self.endure(servers, kill_and_cut)
+
+    def test_a_full_file_system_drains_and_recovers(self):
+        if "IS_ALONE" not in os.environ:
+            unshare = ["unshare", "--mount", *(["--map-root-user"] if os.geteuid() else [])]
+            name = self.id().removeprefix("__main__.")
+            command = [*unshare, "env", "IS_ALONE=1", sys.executable, __file__, "-q", name]
+            return self.assertEqual(subprocess.run(command, check=False).returncode, 0)
+        subprocess.run(["mount", "-t", "tmpfs", "-o", "size=32m", "tmpfs", self.place], check=True)
+        self.addCleanup(subprocess.run, ["umount", self.place], check=True)
+        server = self.enterContext(Server("--data", f"{self.place}/data"))
+
+        def patiently(route, request):
+            deadline = time.monotonic() + PATIENCE
+            while True:
+                try:
+                    return server.call("POST", f"/api/queues/q/{route}", request)
+                except Refused as refusal:
+                    self.assertEqual(refusal.args[0], "disk_full")
+                    self.assertLess(time.monotonic(), deadline)
+
+        for has_neighbour in (False, True, False):
+            batch = {"messages": [{"body": "x" * 2000}] * 50}
+            ids = [sent["id"] for sent in patiently("send", batch)["messages"]]
+            with self.assertRaisesRegex(Refused, "disk_full"):
+                while True:
+                    answer = server.call("POST", "/api/queues/q/send", batch)
+                    ids += [sent["id"] for sent in answer["messages"]]
+            self.assertGreater(len(ids), 5000)
+            neighbour = Path(self.place, "another program's")
+            if has_neighbour:
+                with self.assertRaisesRegex(OSError, "No space"):
+                    neighbour.write_bytes(bytes(32 << 20))
+            server.kill()
+            server.start()
+            while ids:
+                jobs = patiently("receive", {"max": 500})["messages"]
+                self.assertTrue(jobs and [job["id"] for job in jobs] == ids[: len(jobs)])
+                patiently("ack", {"receipts": [job["receipt"] for job in jobs]})
+                del ids[: len(jobs)]
+            neighbour.unlink(missing_ok=True)
+
+    def test_the_kernel_sees_a_write_then_its_sync_then_the_answer(self):
+        trace, calls = Path(self.place, "trace"), "trace=pwrite64,msync,writev,write,sendto"
+        strace = ["strace", "--daemonize", "-f", "-qq", "-s", "1000", "-e", calls, "-o", trace]
+        server = self.enterContext(Server("--data", f"{self.place}/data", wrapper=strace))
+        for kind in (Native, Topic, Stomp, Ttmp):
+            client = kind(server, History())
+            with client.exits:
+                client.connect()
+                for _ in range(10):
+                    client.send()
+        steps = {
+            "w": r"pwrite64\(.*serial",
+            "b": r"msync\(",
+            "e": r"msync.*= 0",
+            "a": r"(writev?|sendto)\(.*(200 OK|RECEIPT|message-id)",
+        }
+        order, deadline = "", time.monotonic() + PATIENCE
+        while order.count("a") < 40:
+            self.assertLess(time.monotonic(), deadline, order)
+            lines = trace.read_text().splitlines()
+            order = "".join(s for line in lines for s in steps if re.search(steps[s], line))
+        # Before each answer: the write, and then a sync that begins and ends.
+        self.assertEqual(len(re.findall("w[be]*b[be]*e[be]*a", order)), 40, order)
+
+
+if __name__ == "__main__":
+    unittest.main()

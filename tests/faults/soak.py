@@ -1,0 +1,43 @@
+"""Every protocol at once for a long time, after which the server must be no larger than it was halfway.
+
+BINARY=target/release/millpond target/python/bin/python tests/faults/soak.py [MINUTES]
+"""
+
+import contextlib
+import re
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+from servers import Server
+from workload import Workload
+
+PARTS = 6
+# Each may grow by a fifth, and by this much.
+SLACK = {"anonymous MiB": 4, "descriptors": 8, "disk MiB": 16}
+
+
+def sample(server, place):
+    process, disk = Path(f"/proc/{server.process.pid}"), 0
+    for file in Path(place).rglob("*.seg"):
+        with contextlib.suppress(FileNotFoundError):
+            disk += file.stat().st_size
+    memory = int(re.search(r"RssAnon:\s*(\d+)", (process / "status").read_text())[1])
+    return memory >> 10, len(list((process / "fd").iterdir())), disk >> 20
+
+
+with tempfile.TemporaryDirectory() as place, Server("--data", place) as server:
+    load, peaks = Workload([server], rest=0.04), []
+    seconds = float(sys.argv[1] if sys.argv[1:] else 30) * 60 / PARTS
+    for part in range(1, PARTS + 1):
+        samples, end = [], time.monotonic() + seconds
+        while time.monotonic() < end:
+            load.wait_for_sends(200)
+            samples.append(sample(server, place))
+        peaks.append(dict(zip(SLACK, map(max, zip(*samples, strict=True)), strict=True)))
+        print(f"peaks until minute {part * seconds / 60:.0f}: {peaks[-1]}", flush=True)
+    load.finish()
+    for name, slack in SLACK.items():
+        halfway = max(peak[name] for peak in peaks[: PARTS // 2])
+        assert peaks[-1][name] <= 1.2 * halfway + slack, f"{name} keeps growing"

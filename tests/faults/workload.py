@@ -1,0 +1,83 @@
+"""A producer and a worker for every protocol, at once, each coming back whenever it is cut off."""
+
+import http.client
+import random
+import threading
+import time
+
+import grpc
+import websocket
+from clients import ON_THE_QUEUE, ROUTE, TOPIC, Native, Topic
+from history import History
+from servers import PATIENCE, Refused
+
+CUT_OFF = (OSError, http.client.HTTPException, websocket.WebSocketException, grpc.RpcError, Refused)
+
+
+class Workload:
+    def __init__(self, servers, rest=0.01):
+        """`rest` is how long each client waits between its calls."""
+        self.servers, self.history, self.faults = servers, History(), []
+        self.is_over = threading.Event()
+        servers[0].call("PUT", ROUTE, {"lease": "2s", "dedupe_window": "10s"})
+        servers[0].call("PUT", TOPIC, {"retain_bytes": 32 << 20})
+        roles = [(kind, act) for kind in [*ON_THE_QUEUE, Topic] for act in (kind.send, kind.work)]
+        self.threads = [
+            threading.Thread(target=self.run, args=(*role, rest), daemon=True) for role in roles
+        ]
+        for thread in self.threads:
+            thread.start()
+
+    def run(self, kind, action, rest):
+        while not self.is_over.is_set():
+            client = kind(random.choice(self.servers), self.history)
+            try:
+                with client.exits:
+                    client.connect()
+                    for _ in range(200):
+                        if self.is_over.wait(rest):
+                            break
+                        action(client)
+            except CUT_OFF as error:
+                if isinstance(error, Refused):
+                    self.history.tally[f"refused: {error.args[0]}"] += 1
+                time.sleep(0.02)
+            except Exception as error:
+                self.faults.append(error)
+                raise
+
+    def wait_for_sends(self, count):
+        goal, deadline = len(self.history.confirmed) + count, time.monotonic() + PATIENCE
+        while len(self.history.confirmed) < goal:
+            assert not self.faults, self.faults
+            assert time.monotonic() < deadline, "nothing is confirmed any more"
+            time.sleep(0.002)
+
+    def finish(self):
+        """Ends the load, restarts the servers, drains them, and checks the history."""
+        self.is_over.set()
+        for server in self.servers:
+            server.kill()
+        for thread in self.threads:
+            thread.join()
+        for server in self.servers:
+            server.start()
+        worker, reader = Native(self.servers[0], self.history), Topic(self.servers[0], self.history)
+        with worker.exits, reader.exits:
+            worker.connect()
+            reader.connect()
+            deadline = time.monotonic() + 4 * PATIENCE
+            while any((counts := worker.http.call("GET", ROUTE)["counts"]).values()):
+                assert time.monotonic() < deadline and not counts["dead"], f"stuck with {counts}"
+                worker.work()
+            while reader.work():
+                pass
+        assert not self.faults, self.faults
+        self.history.check()
+        print(dict(sorted(self.history.tally.items())), f"and {self.history.events_read} events")
+
+    def idle_protocols(self):
+        names = [
+            f"{verb} by {kind.__name__}" for kind in ON_THE_QUEUE for verb in ("sent", "received")
+        ]
+        return [name for name in names if not self.history.tally[name]]
