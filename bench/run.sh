@@ -4,7 +4,7 @@
 #   bench/run.sh [SCRATCH_DIR]
 #
 # SCRATCH_DIR (default bench/target/scratch) has to be on the disk that you want to measure.
-# RUN_SECONDS (3) and ROUNDS (5) set the length. Linux only; close everything else first.
+# RUN_SECONDS (2) and ROUNDS (5) set the length. Linux only; close everything else first.
 set -euo pipefail
 # shellcheck source=bench/common.sh
 source "$(dirname "$(realpath "$0")")/common.sh"
@@ -38,7 +38,7 @@ measure() {
     for load in single crowd pipelined; do
         read -ra flags <<<"${loads[$load]}"
         "$QLOAD" "$protocol" --port "$port" --queue "$load" "${flags[@]}" \
-            --seconds "${RUN_SECONDS:-3}" --server-pid "$(<"$scratch/server/pid")" |
+            --seconds "${RUN_SECONDS:-2}" --server-pid "$(<"$scratch/server/pid")" |
             jq -c --arg server "$label" --arg load "$load" '. + {$server, $load}'
     done
     "$bench/peers.sh" stop "$scratch/server"

@@ -71,16 +71,17 @@ libfuzzer_sys::fuzz_target!(|case: Case| {
     drop(log);
 
     let names = disk.list(Path::new("log")).unwrap();
-    let mut harms_manifest = false;
+    let (mut harms_manifest, mut harms_segment) = (false, false);
     for (file, at, lesion) in &case.lesions {
         let name = &names[*file as usize % names.len()];
-        harms_manifest |= harm(&disk, &Path::new("log").join(name), (*at).into(), lesion).is_ok()
-            && name == "manifest";
+        if harm(&disk, &Path::new("log").join(name), (*at).into(), lesion).is_ok() {
+            *(if name == "manifest" { &mut harms_manifest } else { &mut harms_segment }) = true;
+        }
     }
     if let Ok(found) = open(&disk).and_then(entries) {
         let written = case.batches.concat();
         assert!(found.iter().eq(written.iter().take(found.len())));
         // With the manifest harmed as well, damage to the last sync can pass for a torn write.
-        assert!(found.len() == written.len() || harms_manifest);
+        assert!(found.len() == written.len() || harms_manifest && harms_segment);
     }
 });

@@ -85,7 +85,7 @@ class Server:
 class Grpc:
     """It knows nothing but the service's name: the rest comes by reflection."""
 
-    def __init__(self, server, certificate=None):
+    def __init__(self, server, certificate=None, methods=None):
         options = [("grpc.enable_http_proxy", 0), ("grpc.use_local_subchannel_pool", 1)]
         address, self.headers = f"127.0.0.1:{server.ports[1]}", {}
         if certificate:
@@ -95,7 +95,8 @@ class Grpc:
         else:
             self.channel = grpc.insecure_channel(address, options)
         self.reflection = ProtoReflectionDescriptorDatabase(self.channel)
-        self.methods = DescriptorPool(self.reflection).FindServiceByName(SERVICE).methods_by_name
+        pool = DescriptorPool(self.reflection)
+        self.methods = methods or pool.FindServiceByName(SERVICE).methods_by_name
 
     def raw(self, name, request):
         try:

@@ -7,6 +7,7 @@ import sys
 import uuid
 from pathlib import Path
 from types import SimpleNamespace
+from typing import ClassVar
 
 import websocket
 from history import body, serial_in
@@ -112,7 +113,13 @@ class Rest(Client):
 
 
 class Grpc(Rest):
-    transport = harness.Grpc
+    # Learnt once and kept: protobuf can crash when descriptors are collected while threads run.
+    known: ClassVar = []
+
+    def transport(self, server):
+        rpc = harness.Grpc(server, methods=self.known[0] if self.known else None)
+        self.known.append(rpc.methods)
+        return rpc
 
 
 class Stomp(Client):

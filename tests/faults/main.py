@@ -28,7 +28,9 @@ class Faults(unittest.TestCase):
         for _ in range(KILLS):
             load.wait_for_sends(self.chance.choice([1, 10, 60]))
             mishap()
-        while load.idle_protocols():
+        deadline = time.monotonic() + PATIENCE
+        while idle := load.idle_protocols():
+            self.assertLess(time.monotonic(), deadline, idle)
             load.wait_for_sends(10)
         load.finish()
 
@@ -93,7 +95,8 @@ class Faults(unittest.TestCase):
             while ids:
                 jobs = patiently("receive", {"max": 500})["messages"]
                 self.assertTrue(jobs and [job["id"] for job in jobs] == ids[: len(jobs)])
-                patiently("ack", {"receipts": [job["receipt"] for job in jobs]})
+                answer = patiently("ack", {"receipts": [job["receipt"] for job in jobs]})
+                self.assertEqual(set(answer["results"]), {"ok"})
                 del ids[: len(jobs)]
             neighbour.unlink(missing_ok=True)
 

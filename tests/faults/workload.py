@@ -2,6 +2,7 @@
 
 import http.client
 import random
+import re
 import threading
 import time
 
@@ -11,7 +12,10 @@ from clients import ON_THE_QUEUE, ROUTE, TOPIC, Native, Topic
 from history import History
 from servers import PATIENCE, Refused
 
-CUT_OFF = (OSError, http.client.HTTPException, websocket.WebSocketException, grpc.RpcError, Refused)
+CUT_OFF = (OSError, http.client.HTTPException, websocket.WebSocketException, grpc.RpcError)
+EXPECTED = re.compile(
+    "unavailable|PostgreSQL|lease|attempt|NOT_FOUND|FAILED_PRECONDITION", re.IGNORECASE
+)
 
 
 class Workload:
@@ -38,9 +42,11 @@ class Workload:
                         if self.is_over.wait(rest):
                             break
                         action(client)
-            except CUT_OFF as error:
-                if isinstance(error, Refused):
-                    self.history.tally[f"refused: {error.args[0]}"] += 1
+            except CUT_OFF:
+                time.sleep(0.02)
+            except Refused as refusal:
+                if not EXPECTED.search(str(refusal)):
+                    self.faults.append(refusal)
                 time.sleep(0.02)
             except Exception as error:
                 self.faults.append(error)

@@ -4,7 +4,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use millpond_log::disk::{Disk, OsDisk, UnreliableDisk};
+use millpond_log::disk::{Disk, Fault, OsDisk, UnreliableDisk};
 use millpond_log::raw::{self, Appender, FRAME_HEADER_BYTES, Position, SegmentSizes};
 use millpond_log::{Error, Result};
 
@@ -153,6 +153,50 @@ fn a_newer_format_is_refused_as_such() {
     let sample = Sample::closed();
     sample.edit(&sample.dir.path().join("manifest"), |bytes| (bytes[8], bytes[4096 + 8]) = (2, 2));
     assert!(matches!(sample.reopen(), Err(Error::NewerFormat { found: 2, supported: 1, .. })));
+}
+
+#[test]
+fn a_young_log_survives_damage_to_either_copy_of_its_manifest() {
+    for copy in [0, 4096] {
+        let sample = Sample::killed();
+        sample.edit(&sample.dir.path().join("manifest"), |bytes| bytes[copy + 20] ^= 1);
+        assert!(sample.reopen().unwrap() == sample.payloads);
+    }
+}
+
+/// Each change fails in turn. The next process goes on from the page cache, and then the power fails.
+#[test]
+fn what_a_failed_sync_left_in_the_page_cache_is_not_trusted() {
+    for (changes, fault) in (0..60).flat_map(|n| [(n, Fault::Error), (n, Fault::ErrorAndCrash)]) {
+        let (disk, batch) = (UnreliableDisk::new(1 << 20), [vec![1; 3000]]);
+        disk.plan(fault, changes);
+        let _ = open(disk.clone(), "log").and_then(|mut log| {
+            (0..4).try_for_each(|_| append(&mut log, &batch).map(drop))?;
+            log.store().remove_before(3)
+        });
+        disk.revive();
+        let mut log = open(disk.clone(), "log").unwrap();
+        append(&mut log, &[vec![2]]).unwrap();
+        log.store().sync().unwrap();
+        let synced = contents(&log).unwrap();
+        append(&mut log, &batch).unwrap();
+        for seed in 0..8 {
+            let found =
+                open(disk.after_power_cut(seed).unwrap(), "log").and_then(|log| contents(&log));
+            assert!(found.unwrap().starts_with(&synced), "{fault:?} after {changes}");
+        }
+    }
+}
+
+#[test]
+fn a_reader_comes_to_an_end_after_any_failed_write() {
+    for changes in 0..20 {
+        let disk = UnreliableDisk::new(1 << 20);
+        let mut log = open(disk.clone(), "log").unwrap();
+        disk.plan(Fault::Error, changes);
+        let appended = (0..20).take_while(|_| append(&mut log, &[vec![1; 3000]]).is_ok()).count();
+        assert_eq!(raw::Reader::seek(log.store(), u64::MAX).unwrap().offset(), appended as u64);
+    }
 }
 
 #[test]

@@ -182,6 +182,12 @@ fn the_openapi_document_is_whole_and_its_page_needs_no_network() {
     for reference in found {
         assert!(document.pointer(&reference[1..]).is_some(), "{reference} leads nowhere");
     }
+    // A queue as it is shown, nulls and all, is what the document says it is.
+    let schema =
+        json!({"$ref": "#/components/schemas/Settings", "components": document["components"]});
+    server.api("PUT /api/schemas/settings", &schema.to_string());
+    let queue = server.api("PUT /api/queues/q", r#"{"schema":"settings"}"#);
+    server.api("POST /api/queues/q/send", &json!({"json": queue["settings"]}).to_string());
     let manual = include_str!("../../../../docs/http-api.md");
     for (path, operations) in document["paths"].as_object().unwrap() {
         assert!(manual.contains(&format!("{path}`")), "{path} is not in the manual");

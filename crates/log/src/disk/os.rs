@@ -22,8 +22,10 @@ impl Disk for OsDisk {
         let missing: Vec<&Path> = dir.ancestors().take_while(|path| !path.exists()).collect();
         fs::create_dir_all(&dir)?;
         if let Some(parent) = dir.parent().filter(|_| missing.is_empty()) {
-            // Whoever made it may have been killed before the sync. The parent need not be ours to read.
-            let _ = self.sync_dir(parent);
+            // Whoever made it may have been killed before the sync. But the parent need not be ours to read,
+            // or on a file system that can sync.
+            let is_fault = |error: &io::Error| Errno::from_io_error(error) == Some(Errno::IO);
+            return self.sync_dir(parent).err().filter(is_fault).map_or(Ok(()), Err);
         }
         missing.iter().filter_map(|path| path.parent()).try_for_each(|parent| self.sync_dir(parent))
     }

@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::io::{self, ErrorKind};
+use std::ops::Range;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
@@ -39,6 +40,8 @@ pub enum Fault {
     Error,
     /// The process is gone, so no later change happens either.
     Crash,
+    /// The one, and at once the other.
+    ErrorAndCrash,
 }
 
 struct Inode {
@@ -131,12 +134,13 @@ impl State {
     }
 
     fn has_crashed(&self) -> bool {
-        self.struck == Some(Fault::Crash)
+        self.struck.is_some_and(|fault| fault != Fault::Error)
     }
 
     fn check_change(&mut self) -> io::Result<()> {
+        let has_crashed = self.has_crashed();
         match &mut self.planned {
-            _ if self.struck == Some(Fault::Crash) => {}
+            _ if has_crashed => {}
             None => return Ok(()),
             Some((_, 0)) => self.struck = self.planned.take().map(|(fault, _)| fault),
             Some((_, changes)) => {
@@ -182,8 +186,9 @@ impl Disk for UnreliableDisk {
     }
 
     fn remove_dir(&self, dir: &Path) -> io::Result<()> {
-        self.0.change()?.names.retain(|path, _| !path.starts_with(dir));
-        self.0.cache.remove_dir(dir)
+        let mut names: Vec<_> = self.0.state.lock().names.keys().cloned().collect();
+        names.retain(|path| path.starts_with(dir));
+        names.iter().try_for_each(|path| self.remove(path))
     }
 
     fn lock(&self, dir: &Path) -> io::Result<Option<Lock>> {
@@ -240,6 +245,32 @@ struct Handle {
     inode: Arc<Inode>,
 }
 
+impl Handle {
+    fn sync_bytes(&self, range: Range<usize>) -> io::Result<()> {
+        let mut state = self.disk.state.lock();
+        let (had_crashed, result) = (state.has_crashed(), state.check_sync());
+        if had_crashed || state.struck == Some(Fault::Crash) {
+            return result;
+        }
+        let (mut synced, mut dropped) = (self.inode.synced.lock(), self.inode.dropped.lock());
+        let (size, mut buffer) = (self.size()?, [0; SECTOR]);
+        if result.is_ok() {
+            synced.resize(size, 0);
+        }
+        for start in (range.start / SECTOR * SECTOR..range.end.min(size)).step_by(SECTOR) {
+            let (bytes, new) =
+                (start..size.min(start + SECTOR), &mut buffer[..SECTOR.min(size - start)]);
+            self.read_at(start, new)?;
+            if result.is_err() && synced.get(bytes.clone()) != Some(new) {
+                dropped.insert(start / SECTOR);
+            } else if result.is_ok() && !dropped.contains(&(start / SECTOR)) {
+                synced[bytes].copy_from_slice(new);
+            }
+        }
+        result
+    }
+}
+
 impl Sealed for Handle {}
 
 impl File for Handle {
@@ -277,27 +308,11 @@ impl File for Handle {
     }
 
     fn sync(&self) -> io::Result<()> {
-        let mut state = self.disk.state.lock();
-        let (result, mut cached) = (state.check_sync(), self.inode.cached_bytes()?);
-        let (mut synced, mut dropped) = (self.inode.synced.lock(), self.inode.dropped.lock());
-        let old = |sector: usize, len: usize| {
-            let mut bytes: Vec<_> =
-                synced.iter().skip(sector * SECTOR).take(len).copied().collect();
-            bytes.resize(len, 0);
-            bytes
-        };
-        if result.is_ok() {
-            for &sector in dropped.iter() {
-                let new = cached.chunks_mut(SECTOR).nth(sector).unwrap_or_default();
-                new.copy_from_slice(&old(sector, new.len()));
-            }
-            *synced = cached;
-        } else if !state.has_crashed() {
-            let sectors = cached.chunks(SECTOR).enumerate();
-            dropped
-                .extend(sectors.filter(|(at, new)| old(*at, new.len()) != *new).map(|(at, _)| at));
-        }
-        result
+        self.sync_bytes(0..self.size()?)
+    }
+
+    fn sync_range(&self, _: &MmapRaw, range: Range<usize>) -> io::Result<()> {
+        self.sync_bytes(range)
     }
 
     fn map(&self) -> io::Result<Arc<MmapRaw>> {

@@ -67,7 +67,8 @@ impl Manifest {
     }
 
     pub fn is_current(&self, first_segment: u32, synced: Position) -> bool {
-        (first_segment, synced) == (self.first_segment, self.synced)
+        let has_blank_copy = self.generation < 2;
+        !has_blank_copy && (first_segment, synced) == (self.first_segment, self.synced)
     }
 
     /// The file is open only for this long, so that an idle log does not hold a descriptor for it.
@@ -88,11 +89,15 @@ impl Manifest {
             synced_offset,
             ..self.clone()
         };
-        let at = (next.generation % 2) as usize * PAGE;
-        file.write_at(at, &next.encode()).cannot("write", &self.path)?;
-        file.sync().cannot("sync", &self.path)?;
+        next.save(file)?;
         *self = next;
         Ok(())
+    }
+
+    pub fn save(&self, file: &dyn disk::File) -> Result<()> {
+        let at = (self.generation % 2) as usize * PAGE;
+        file.write_at(at, &self.encode()).cannot("write", &self.path)?;
+        file.sync().cannot("sync", &self.path)
     }
 
     fn encode(&self) -> Vec<u8> {

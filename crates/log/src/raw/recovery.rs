@@ -13,6 +13,9 @@
 //! | segments, but no manifest                               | corruption                      |
 //!
 //! No data is changed until every check has passed.
+//!
+//! After a failed sync Linux can keep pages that look clean but never reached the disk. So whatever
+//! recovery reads and goes on to rely on, it writes again before it syncs.
 
 use std::collections::{BTreeSet, VecDeque};
 use std::path::{Path, PathBuf};
@@ -30,7 +33,7 @@ use super::mapping::{Mapping, Tail};
 use super::segment::Segment;
 use super::spares::{SegmentSizes, Spare, Spares};
 use super::store::{Chain, Store};
-use crate::disk::{Disk, File, Lock};
+use crate::disk::{self, Disk, File, Lock};
 use crate::error::Context;
 use crate::{Error, Result};
 
@@ -54,17 +57,20 @@ pub fn lock(disk: &dyn Disk, dir: &Path) -> Result<Lock> {
     disk.lock(dir).cannot("lock", dir)?.ok_or_else(|| Error::Locked { path: dir.to_owned() })
 }
 
-/// Whether the making of the log in `dir` was cut short. It then holds nothing, and needs room to open.
-pub fn is_half_made(disk: &dyn Disk, dir: &Path) -> bool {
-    match disk.list(dir) {
-        Ok(names) if names.iter().any(|name| name == manifest::NAME) => {
-            let is_blank =
-                Manifest::open(disk, dir).is_ok_and(|found| found.synced == Position::default());
-            is_blank && names.iter().filter_map(|name| segment_number(name)).count() <= 1
+/// Whether `dir` has at most a log that never had an entry. If the making or the removal of that was cut
+/// short, it may not open.
+pub fn is_unused(disk: &dyn Disk, dir: &Path) -> bool {
+    let is_blank = |name: &String| match segment_number(name) {
+        Some(_) => disk::read_start(disk, &dir.join(name), CHUNK).is_ok_and(|bytes| {
+            let mut entries = bytes.iter().skip(SEGMENT_HEADER_BYTES + MARK_BYTES);
+            bytes.len() < CHUNK && entries.all(|byte| *byte == 0)
+        }),
+        None if name == manifest::NAME => {
+            Manifest::open(disk, dir).is_ok_and(|found| found.synced_offset == 0)
         }
-        Ok(names) => names.iter().all(|name| segment_number(name).is_none()),
-        Err(_) => false,
-    }
+        None => true,
+    };
+    disk.list(dir).is_ok_and(|names| names.iter().all(is_blank))
 }
 
 fn recover(
@@ -77,8 +83,8 @@ fn recover(
     let numbers: BTreeSet<u32> = names.iter().filter_map(|name| segment_number(name)).collect();
     let manifest = if names.iter().any(|name| name == manifest::NAME) {
         let manifest = Manifest::open(&*disk, dir)?;
-        // What was read may still be only in the page cache, and is about to be the fallback.
-        manifest.file(&*disk)?.sync().cannot("sync", &dir.join(manifest::NAME))?;
+        // What was read may be only in the page cache, and files are about to be removed on its word.
+        manifest.save(&*manifest.file(&*disk)?)?;
         manifest
     } else if numbers.is_empty() {
         Manifest::create(&*disk, dir)?
@@ -129,6 +135,9 @@ fn recover(
         appender.write_mark()?;
         store.sync()?;
     }
+    // Twice, for a new log: if its blank copy were still there to fall back on, damage to the other would
+    // have it made anew.
+    store.checkpoint()?;
     store.checkpoint()?;
     Ok(appender)
 }
@@ -259,8 +268,6 @@ impl Found<'_> {
             let from = if number == scan.synced.segment() { scan.synced.byte() } else { 0 };
             let written = file.written_size().cannot("read", &path)?;
             let end = if number == scan.end.segment() { scan.end.byte() } else { written };
-            // After a failed sync Linux can keep pages that look clean but never reached the disk.
-            // Writing them again makes this sync cover them.
             rewrite(&*file, from..end, |_| true).cannot("write", &path)?;
             wipe(&*file, end).cannot("write", &path)?;
             file.sync().cannot("sync", &path)?;
@@ -282,6 +289,7 @@ impl Found<'_> {
             let path = self.path(number);
             if number == last + 1 + spares.len() as u32 && self.map(number).is_ok() {
                 let file = self.file(number)?;
+                rewrite(&*file, 0..SEGMENT_HEADER_BYTES, |_| true).cannot("write", &path)?;
                 wipe(&*file, SEGMENT_HEADER_BYTES).cannot("write", &path)?;
                 file.size().and_then(|size| file.allocate(size)).cannot("allocate", &path)?;
                 file.sync().cannot("sync", &path)?;

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use millpond::*;
-use millpond_log::disk::UnreliableDisk;
+use millpond_log::disk::{Fault, UnreliableDisk};
 
 use crate::{KIB, eventually, open};
 
@@ -117,4 +117,26 @@ async fn retention_and_deletion_give_the_space_back() {
     fill().await;
     assert_eq!(broker.delete_topic(T).await.unwrap().end_offset, 60_000);
     shrinks_to(2 << 20).await;
+}
+
+#[tokio::test]
+async fn a_topic_whose_making_and_removal_are_cut_short_does_not_block_a_full_disk() {
+    for (making, removal) in
+        (0..16).flat_map(|making| (0..14).map(move |removal| (making, removal)))
+    {
+        let disk = UnreliableDisk::new(256 << 20);
+        let try_open =
+            || Options::new().disk(std::sync::Arc::new(disk.clone()), 256 * KIB).open("data");
+        let broker = open(&disk, 256 * KIB, Durability::Sync).await;
+        broker.send("q", "job").await.unwrap();
+        disk.plan(Fault::Crash, making);
+        let _ = broker.publish(T, "event").await;
+        drop(broker);
+        disk.set_capacity(0);
+        disk.revive();
+        disk.plan(Fault::Crash, 10 + removal);
+        drop(try_open().await);
+        disk.revive();
+        assert_eq!(try_open().await.unwrap().queue("q").await.unwrap().counts.ready, 1);
+    }
 }

@@ -178,5 +178,6 @@ pub fn audit(Client { world, broker }: &Client) {
     assert_eq!(runs, sent, "each run sends one message");
     assert!(runs >= settings.runs_seen, "runs are lost");
     assert!(history.is_sorted_by(|a, b| a.due_at > b.due_at), "a time has run twice: {history:?}");
-    (settings.runs_seen, settings.runs_audited) = (runs, runs);
+    // The latest may have run since the start, and so be unsynced.
+    (settings.runs_audited, settings.runs_seen) = (settings.runs_seen, runs);
 }

@@ -216,8 +216,10 @@ impl World {
     }
 
     fn plan_fault(&self, within_changes: usize) {
-        let (fault, changes) =
-            (self.pick(&[Fault::Crash, Fault::Error]), self.below(within_changes));
+        let (fault, changes) = (
+            self.pick(&[Fault::Crash, Fault::Error, Fault::ErrorAndCrash]),
+            self.below(within_changes),
+        );
         self.note(format_args!("{fault:?} after {changes} changes"));
         self.disk.borrow().plan(fault, changes as u32);
     }
@@ -233,7 +235,7 @@ impl World {
             steps = match self.disk.borrow().struck() {
                 None => steps - 1,
                 Some(Fault::Error) => (steps - 1).min(100),
-                Some(Fault::Crash) => 0,
+                Some(_) => 0,
             };
         }
         *self.serving.borrow_mut() = None;

@@ -91,7 +91,9 @@ pub fn router() -> Router {
     describe_errors(&mut document);
     describe_logins(&mut document);
     // Once, since anybody can ask for it.
-    let document = axum::body::Bytes::from(document.to_json().expect("its keys are text"));
+    // An optional field is "null or its type", and some types take null too, which `oneOf` would forbid.
+    let document = document.to_json().expect("its keys are text").replace("\"oneOf\"", "\"anyOf\"");
+    let document = axum::body::Bytes::from(document);
     // The validator is a web service, and the page must work offline.
     let ui = SwaggerUi::new("/api/docs")
         .config(Config::from(DOCUMENT).validator_url("none").use_base_layout());

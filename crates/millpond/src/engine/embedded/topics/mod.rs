@@ -56,10 +56,15 @@ impl Topics {
         let (changing, visits) = Default::default();
         let topics = Self { disk, dir: dir.join(DIR), durability, changing, visits };
         let mut logs = Logs::new();
+        // A removal that a kill left unsynced must not outlast the record of the deletion.
+        match topics.disk.sync_dir(&topics.dir) {
+            Err(error) if !is_missing(&error) => return Err(failed("sync", &topics.dir, &error)),
+            _ => {}
+        }
         for number in numbers(&*topics.disk, &topics.dir)? {
             let is_known = machine.topic_info(number).is_some();
-            let is_half_made = || raw::is_half_made(&*topics.disk, &topics.path(number));
-            if !is_known && (machine.was_topic_deleted(number) || is_half_made()) {
+            let is_unused = || raw::is_unused(&*topics.disk, &topics.path(number));
+            if !is_known && (machine.was_topic_deleted(number) || is_unused()) {
                 topics.remove_log(number)?;
                 continue;
             }
