@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use async_trait::async_trait;
 use millpond_core::Settlement;
-use millpond_core::machine::{Polled, TopicNumber, group_of, no_topic};
+use millpond_core::machine::{Polled, Purpose, TopicNumber, group_of, no_topic};
 use tokio::time::{Instant, timeout_at};
 
 use super::super::shared::{Shared, now};
@@ -123,7 +123,11 @@ impl Drop for Unseen<'_> {
 #[async_trait]
 impl TopicEngine for Embedded {
     async fn publish(&self, topic: &str, messages: Vec<NewMessage>) -> Result<Range<u64>> {
-        self.shared().locked(|state| state.machine.check_publish(topic, &messages))?;
+        self.shared().locked(|state| {
+            state.machine.check_publish(topic, &messages)?;
+            // The journal has the first claim on free space, or topics could take what queues need to drain.
+            state.run(|_, cx| cx.journal.reserve(0, Purpose::Grow))
+        })?;
         loop {
             let found = self.find_or_create(topic).await?;
             // Otherwise it was deleted just now, and this is the first use of the next.
