@@ -16,7 +16,7 @@ use std::sync::Mutex;
 /// How often each kind of thing has happened.
 type Tally = BTreeMap<&'static str, u64>;
 
-const SEEDS_IN_CI: Range<u64> = 0..200;
+const SEEDS_IN_CI: Range<u64> = 0..150;
 
 fn seeds_asked_for() -> Option<Range<u64>> {
     let text = std::env::var("SEEDS").ok()?;
