@@ -39,6 +39,7 @@ async fn contents(dir: &Path) -> Result<BTreeSet<Vec<u8>>> {
     for topic in broker.topics(None, 10).await?.items {
         let events = broker.read(&topic.name, Seek::Start, Poll::new().max(1000)).await?.messages;
         bodies.extend(events.into_iter().map(|event| event.body));
+        bodies.extend(topic.groups.iter().map(|group| format!("cursor {}", group.cursor).into()));
     }
     Ok(bodies)
 }
@@ -53,6 +54,9 @@ async fn sample() -> (Files, BTreeSet<Vec<u8>>) {
     for number in 0..12 {
         broker.publish("t", body("event", number)).await.unwrap();
     }
+    broker.seek("t", "g", Seek::Offset(3)).await.unwrap();
+    let first = broker.receive("q", Receive::new()).await.unwrap();
+    broker.ack("q", [&first[0].receipt]).await.unwrap();
     broker.close().await.unwrap();
     let (mut files, mut unread) = (Files::new(), vec![dir.path().to_owned()]);
     while let Some(path) = unread.pop() {
@@ -145,11 +149,10 @@ async fn endure(files: &Files, all: &BTreeSet<Vec<u8>>, victim: &Path, lesion: L
     let was_in_it = |body: &Vec<u8>| {
         String::from_utf8_lossy(&files[victim]).contains(str::from_utf8(&body[..12]).unwrap())
     };
-    let lost: Vec<_> = all.difference(&saved).collect();
-    assert!(
-        saved.is_subset(all) && lost.iter().all(|body| was_in_it(body)),
-        "{case} harms another file"
-    );
+    // A repair may undo a later step: the seek, or the ack.
+    let lost: Vec<_> = all.difference(&saved).filter(|lost| *lost != b"cursor 3").collect();
+    assert!(saved.difference(all).all(|back| *back == body("job", 0).as_bytes()), "{case}");
+    assert!(lost.iter().all(|body| was_in_it(body)), "{case} harms another file");
     assert!(
         lost.len() <= harmed_bytes.div_ceil(BODY_BYTES),
         "{case} costs {} messages",
