@@ -20,8 +20,8 @@ pub struct MemoryDisk {
 impl Sealed for MemoryDisk {}
 
 impl Disk for MemoryDisk {
-    fn create_dir(&self, _: &Path) -> io::Result<()> {
-        Ok(())
+    fn make_dirs(&self, _: &Path) -> io::Result<usize> {
+        Ok(0)
     }
 
     fn remove_dir(&self, dir: &Path) -> io::Result<()> {

@@ -11,6 +11,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use memmap2::MmapRaw;
+use rustix::io::Errno;
 
 pub use memory::MemoryDisk;
 pub use os::OsDisk;
@@ -26,8 +27,8 @@ mod sealed {
 
 /// A file system. Creating, renaming and removing are durable only after [`Disk::sync_dir`].
 pub trait Disk: sealed::Sealed + Send + Sync {
-    /// Creates a directory and its parents, durably, unless they exist.
-    fn create_dir(&self, dir: &Path) -> io::Result<()>;
+    /// Creates a directory and its parents, unless they exist. Returns how many were missing.
+    fn make_dirs(&self, dir: &Path) -> io::Result<usize>;
     /// Removes a directory and all that is in it.
     fn remove_dir(&self, dir: &Path) -> io::Result<()>;
     /// `None` if the directory is locked already.
@@ -73,6 +74,31 @@ pub trait File: sealed::Sealed + Send + Sync {
     }
 }
 
+/// Creates a directory and its parents durably, unless they exist.
+pub fn create_dir(disk: &dyn Disk, dir: &Path) -> io::Result<()> {
+    let made = disk.make_dirs(dir)?;
+    let mut parents = dir.ancestors().take(made.max(1)).map(parent_of);
+    match parents.try_for_each(|parent| disk.sync_dir(parent)) {
+        // Whoever made it may have been killed before the sync. But its parent need not be ours to read,
+        // or on a file system that can sync.
+        Err(error)
+            if made == 0 && Errno::from_io_error(&error).is_some_and(|is| is != Errno::IO) =>
+        {
+            Ok(())
+        }
+        result => result,
+    }
+}
+
+fn parent_of(path: &Path) -> &Path {
+    path.parent().filter(|parent| !parent.as_os_str().is_empty()).unwrap_or(Path::new("."))
+}
+
+/// `dir` and its parents, as far as it names them.
+fn lineage(dir: &Path) -> impl Iterator<Item = &Path> {
+    dir.ancestors().filter(|path| !path.as_os_str().is_empty())
+}
+
 /// Creates a small file durably, and whole or not at all.
 pub fn create_whole(disk: &dyn Disk, path: &Path, contents: &[u8]) -> io::Result<()> {
     let draft = path.with_added_extension("new");
@@ -81,7 +107,7 @@ pub fn create_whole(disk: &dyn Disk, path: &Path, contents: &[u8]) -> io::Result
     file.write_at(0, contents)?;
     file.sync()?;
     disk.rename(&draft, path)?;
-    disk.sync_dir(path.parent().unwrap_or(path))
+    disk.sync_dir(parent_of(path))
 }
 
 /// Reads a file, or its first `limit` bytes.

@@ -10,24 +10,16 @@ use memmap2::MmapRaw;
 use rustix::fs::{FallocateFlags, SeekFrom};
 use rustix::io::Errno;
 
-use super::{Disk, File, Lock, sealed::Sealed};
+use super::{Disk, File, Lock, lineage, sealed::Sealed};
 
 pub struct OsDisk;
 
 impl Sealed for OsDisk {}
 
 impl Disk for OsDisk {
-    fn create_dir(&self, dir: &Path) -> io::Result<()> {
-        let dir = std::path::absolute(dir)?;
-        let missing: Vec<&Path> = dir.ancestors().take_while(|path| !path.exists()).collect();
-        fs::create_dir_all(&dir)?;
-        if let Some(parent) = dir.parent().filter(|_| missing.is_empty()) {
-            // Whoever made it may have been killed before the sync. But the parent need not be ours to read,
-            // or on a file system that can sync.
-            let is_fault = |error: &io::Error| Errno::from_io_error(error) == Some(Errno::IO);
-            return self.sync_dir(parent).err().filter(is_fault).map_or(Ok(()), Err);
-        }
-        missing.iter().filter_map(|path| path.parent()).try_for_each(|parent| self.sync_dir(parent))
+    fn make_dirs(&self, dir: &Path) -> io::Result<usize> {
+        let missing = lineage(dir).take_while(|path| !path.exists()).count();
+        fs::create_dir_all(dir).map(|()| missing)
     }
 
     fn remove_dir(&self, dir: &Path) -> io::Result<()> {

@@ -9,7 +9,7 @@ use std::sync::Arc;
 use memmap2::MmapRaw;
 use parking_lot::{Mutex, MutexGuard};
 
-use super::{Disk, File, Lock, MemoryDisk, sealed::Sealed};
+use super::{Disk, File, Lock, MemoryDisk, lineage, parent_of, sealed::Sealed};
 
 const SECTOR: usize = 512;
 
@@ -26,6 +26,8 @@ struct Shared {
 struct State {
     names: BTreeMap<PathBuf, Arc<Inode>>,
     synced_names: BTreeMap<PathBuf, Arc<Inode>>,
+    /// Each directory, and whether its parent has been synced since it was made.
+    dirs: BTreeMap<PathBuf, bool>,
     capacity: usize,
     syncs_fail: bool,
     /// With the number of changes that succeed before it.
@@ -98,6 +100,14 @@ impl UnreliableDisk {
         let mut names = state.synced_names.clone();
         names.retain(|path, _| state.names.contains_key(path) || !happened());
         names.extend(state.names.clone().into_iter().filter(|_| happened()));
+        let mut dirs = state.dirs.clone();
+        let lost: Vec<_> = dirs.extract_if(.., |_, is_synced| !*is_synced && !happened()).collect();
+        let is_kept = |path: &Path| !lost.iter().any(|(dir, _)| path.starts_with(dir));
+        names.retain(|path, _| is_kept(path));
+        let kept =
+            dirs.keys().map(PathBuf::as_path).chain(names.keys().map(|path| parent_of(path)));
+        let kept = kept.filter(|dir| is_kept(dir)).flat_map(lineage);
+        after.0.state.lock().dirs = kept.map(|dir| (dir.to_owned(), true)).collect();
         for (path, inode) in names {
             let (cached, mut bytes) = (inode.cached_bytes()?, inode.synced.lock().clone());
             if happened() {
@@ -181,14 +191,19 @@ impl Inode {
 impl Sealed for UnreliableDisk {}
 
 impl Disk for UnreliableDisk {
-    fn create_dir(&self, _: &Path) -> io::Result<()> {
-        Ok(())
+    fn make_dirs(&self, dir: &Path) -> io::Result<usize> {
+        let dirs = &mut self.0.state.lock().dirs;
+        let missing: Vec<_> = lineage(dir).take_while(|path| !dirs.contains_key(*path)).collect();
+        dirs.extend(missing.iter().map(|path| (path.to_path_buf(), false)));
+        Ok(missing.len())
     }
 
     fn remove_dir(&self, dir: &Path) -> io::Result<()> {
         let mut names: Vec<_> = self.0.state.lock().names.keys().cloned().collect();
         names.retain(|path| path.starts_with(dir));
-        names.iter().try_for_each(|path| self.remove(path))
+        names.iter().try_for_each(|path| self.remove(path))?;
+        self.0.state.lock().dirs.retain(|path, _| !path.starts_with(dir));
+        Ok(())
     }
 
     fn lock(&self, dir: &Path) -> io::Result<Option<Lock>> {
@@ -202,6 +217,7 @@ impl Disk for UnreliableDisk {
     fn sync_dir(&self, dir: &Path) -> io::Result<()> {
         let state = &mut *self.0.state.lock();
         state.check_sync()?;
+        state.dirs.iter_mut().for_each(|(path, is_synced)| *is_synced |= parent_of(path) == dir);
         let live_dirs: BTreeSet<_> = state.names.keys().filter_map(|path| path.parent()).collect();
         let is_settled =
             |parent: &Path| parent == dir || parent.starts_with(dir) && !live_dirs.contains(parent);

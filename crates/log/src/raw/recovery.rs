@@ -41,7 +41,7 @@ const CHUNK: usize = 64 << 10;
 
 /// Opens the log in `dir`, or creates one. All that it then holds is on the disk.
 pub fn open(disk: Arc<dyn Disk>, dir: &Path, sizes: SegmentSizes) -> Result<Appender> {
-    disk.create_dir(dir).cannot("create the directory", dir)?;
+    disk::create_dir(&*disk, dir).cannot("create the directory", dir)?;
     let lock = lock(&*disk, dir)?;
     recover(disk, dir, sizes, Some(lock))
 }
@@ -49,7 +49,7 @@ pub fn open(disk: Arc<dyn Disk>, dir: &Path, sizes: SegmentSizes) -> Result<Appe
 /// Like [`open`], in a directory that the caller keeps to itself by a lock of its own. The log then
 /// holds one file descriptor.
 pub fn open_unlocked(disk: Arc<dyn Disk>, dir: &Path, sizes: SegmentSizes) -> Result<Appender> {
-    disk.create_dir(dir).cannot("create the directory", dir)?;
+    disk::create_dir(&*disk, dir).cannot("create the directory", dir)?;
     recover(disk, dir, sizes, None)
 }
 

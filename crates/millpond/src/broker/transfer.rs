@@ -29,8 +29,14 @@ impl Export {
 impl Broker {
     #[doc(hidden)]
     pub fn export(&self) -> Export {
-        let (engine, (sender, chunks)) = (self.engine.clone(), mpsc::channel(2));
-        Export { chunks, writer: Some(tokio::spawn(async move { engine.export(sender).await })) }
+        let (broker, (sender, chunks)) = (self.clone(), mpsc::channel(2));
+        Export { chunks, writer: Some(tokio::spawn(async move { broker.export_to(sender).await })) }
+    }
+
+    /// The same, on the caller's task.
+    #[doc(hidden)]
+    pub async fn export_to(&self, chunks: mpsc::Sender<Vec<u8>>) -> Result<()> {
+        self.engine.export(chunks).await
     }
 
     /// Returns how many messages and events were new. After an error, all lines up to some point are stored.

@@ -3,9 +3,14 @@
 //! A simulation takes charge of these for its own thread, and the engine then runs on that thread alone.
 
 use std::cell::{Cell, RefCell};
+use std::future::poll_fn;
 use std::hash::{BuildHasher, RandomState};
+use std::pin::pin;
 use std::rc::Rc;
+use std::task::Poll;
 use std::time::SystemTime;
+
+use tokio::time::{Instant, timeout_at};
 
 use crate::Timestamp;
 
@@ -13,6 +18,8 @@ use crate::Timestamp;
 pub trait Director {
     /// The wall clock.
     fn now(&self) -> Timestamp;
+    /// The clock that never steps back.
+    fn instant(&self) -> Instant;
     /// Another random number.
     fn seed(&self) -> u64;
     /// In place of a thread. Each call of `step` does a round of its work, if it has any.
@@ -43,6 +50,24 @@ pub(crate) fn director() -> Option<Rc<dyn Director>> {
 
 pub(crate) fn now() -> Timestamp {
     director().map_or_else(|| SystemTime::now().into(), |director| director.now())
+}
+
+pub(crate) fn instant() -> Instant {
+    director().map_or_else(Instant::now, |director| director.instant())
+}
+
+/// Waits for `event`, but not past `deadline`. True if it came.
+pub(crate) async fn wait_until(deadline: Instant, event: impl Future<Output = ()>) -> bool {
+    if director().is_none() {
+        return timeout_at(deadline, event).await.is_ok();
+    }
+    // A director polls its tasks again and again, so none needs a timer.
+    let mut event = pin!(event);
+    let look = poll_fn(|cx| match event.as_mut().poll(cx) {
+        Poll::Pending if instant() < deadline => Poll::Pending,
+        polled => Poll::Ready(polled.is_ready()),
+    });
+    look.await
 }
 
 /// From the operating system, by way of the standard library's hash keys.

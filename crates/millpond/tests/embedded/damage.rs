@@ -44,8 +44,15 @@ async fn contents(dir: &Path) -> Result<BTreeSet<Vec<u8>>> {
     Ok(bodies)
 }
 
+struct Sample {
+    files: Files,
+    all: BTreeSet<Vec<u8>>,
+    /// After a kill, the segments whose last sync may not be recorded anywhere.
+    unvouched: Vec<PathBuf>,
+}
+
 /// The journal and the topic each have sealed segments and one that is being written.
-async fn sample() -> (Files, BTreeSet<Vec<u8>>) {
+async fn sample(is_killed: bool) -> Sample {
     let dir = tempfile::tempdir().unwrap();
     let broker = open(dir.path()).await.unwrap();
     for number in 0..70 {
@@ -57,7 +64,9 @@ async fn sample() -> (Files, BTreeSet<Vec<u8>>) {
     broker.seek("t", "g", Seek::Offset(3)).await.unwrap();
     let first = broker.receive("q", Receive::new()).await.unwrap();
     broker.ack("q", [&first[0].receipt]).await.unwrap();
-    broker.close().await.unwrap();
+    if !is_killed {
+        broker.close().await.unwrap();
+    }
     let (mut files, mut unread) = (Files::new(), vec![dir.path().to_owned()]);
     while let Some(path) = unread.pop() {
         match fs::read_dir(&path) {
@@ -71,11 +80,25 @@ async fn sample() -> (Files, BTreeSet<Vec<u8>>) {
     files.retain(|path, _| {
         path.extension().is_none() || path.file_name() <= Some("0000000004.seg".as_ref())
     });
-    (files, contents(dir.path()).await.unwrap())
+    drop(broker);
+    let newest = |last: String| {
+        files.iter().find(|(_, bytes)| is_in(bytes, last.as_bytes())).unwrap().0.clone()
+    };
+    let lasts = [body("job", 69), body("event", 11)].into_iter();
+    let unvouched = lasts.filter(|_| is_killed).map(newest).collect();
+    Sample { files, all: contents(dir.path()).await.unwrap(), unvouched }
+}
+
+fn is_in(bytes: &[u8], body: &[u8]) -> bool {
+    String::from_utf8_lossy(bytes).contains(str::from_utf8(&body[..12]).unwrap())
+}
+
+fn used(bytes: &[u8]) -> usize {
+    bytes.iter().rposition(|byte| *byte != 0).map_or(0, |last| last + 1)
 }
 
 fn lesions(bytes: &[u8]) -> impl Iterator<Item = Lesion> {
-    let used = bytes.iter().rposition(|byte| *byte != 0).unwrap() + 1;
+    let used = used(bytes).max(1);
     // The header's fields, the first mark and frame; a manifest's second copy; the end and beyond.
     let places = [
         0,
@@ -107,7 +130,7 @@ fn lesions(bytes: &[u8]) -> impl Iterator<Item = Lesion> {
 }
 
 /// Returns whether the damage was reported.
-async fn endure(files: &Files, all: &BTreeSet<Vec<u8>>, victim: &Path, lesion: Lesion) -> bool {
+async fn endure(Sample { files, all, unvouched }: &Sample, victim: &Path, lesion: Lesion) -> bool {
     let (dir, case) = (tempfile::tempdir().unwrap(), format!("{lesion:?} of {}", victim.display()));
     for (path, bytes) in files {
         let (path, mut bytes, lesion) =
@@ -121,8 +144,22 @@ async fn endure(files: &Files, all: &BTreeSet<Vec<u8>>, victim: &Path, lesion: L
         fs::create_dir_all(path.parent().unwrap()).and_then(|()| fs::write(&path, bytes)).unwrap();
     }
     let error = match contents(dir.path()).await {
+        Ok(found) if found == *all => return false,
+        // It cannot be told from a torn write, and costs what that would.
         Ok(found) => {
-            assert!(found == *all, "{case} loses messages in silence");
+            let intact = match lesion {
+                Lesion::Flip(at) => at.max(used(&files[victim]) - BODY_BYTES),
+                Lesion::Cut(at) => at,
+                Lesion::Remove => usize::MAX,
+            };
+            let rest =
+                files[victim].get(intact.saturating_sub(BODY_BYTES + 100)..).unwrap_or_default();
+            let is_torn = |lost: &Vec<u8>| *lost == b"cursor 3" || is_in(rest, lost);
+            let is_tail = unvouched.iter().any(|path| path == victim) && !rest.is_empty();
+            assert!(
+                is_tail && all.difference(&found).all(is_torn),
+                "{case} loses messages in silence"
+            );
             return false;
         }
         Err(error) => error.to_string(),
@@ -146,13 +183,10 @@ async fn endure(files: &Files, all: &BTreeSet<Vec<u8>>, victim: &Path, lesion: L
         Lesion::Cut(at) => files[victim].len() - at,
         Lesion::Remove => files[victim].len(),
     };
-    let was_in_it = |body: &Vec<u8>| {
-        String::from_utf8_lossy(&files[victim]).contains(str::from_utf8(&body[..12]).unwrap())
-    };
     // A repair may undo a later step: the seek, or the ack.
     let lost: Vec<_> = all.difference(&saved).filter(|lost| *lost != b"cursor 3").collect();
     assert!(saved.difference(all).all(|back| *back == body("job", 0).as_bytes()), "{case}");
-    assert!(lost.iter().all(|body| was_in_it(body)), "{case} harms another file");
+    assert!(lost.iter().all(|body| is_in(&files[victim], body)), "{case} harms another file");
     assert!(
         lost.len() <= harmed_bytes.div_ceil(BODY_BYTES),
         "{case} costs {} messages",
@@ -161,15 +195,24 @@ async fn endure(files: &Files, all: &BTreeSet<Vec<u8>>, victim: &Path, lesion: L
     true
 }
 
-#[tokio::test]
-async fn damage_anywhere_is_harmless_or_named_and_a_repair_saves_the_rest() {
-    let (files, all) = sample().await;
-    assert_eq!(all.len(), 82);
+async fn harm_each_part(is_killed: bool) {
+    let sample = sample(is_killed).await;
+    assert_eq!(sample.all.len(), 82);
     let mut reported = 0;
-    for (victim, bytes) in &files {
+    for (victim, bytes) in &sample.files {
         for lesion in lesions(bytes) {
-            reported += usize::from(endure(&files, &all, victim, lesion).await);
+            reported += usize::from(endure(&sample, victim, lesion).await);
         }
     }
     assert!(reported > 100, "only {reported} were reported");
+}
+
+#[tokio::test]
+async fn damage_anywhere_is_harmless_or_named_and_a_repair_saves_the_rest() {
+    harm_each_part(false).await;
+}
+
+#[tokio::test]
+async fn after_a_kill_only_damage_to_the_newest_writes_passes_for_a_torn_one() {
+    harm_each_part(true).await;
 }

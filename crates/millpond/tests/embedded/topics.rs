@@ -140,3 +140,17 @@ async fn a_topic_whose_making_and_removal_are_cut_short_does_not_block_a_full_di
         assert_eq!(try_open().await.unwrap().queue("q").await.unwrap().counts.ready, 1);
     }
 }
+
+/// A topic once took the space that compaction had freed, and left the journal none to drain with.
+#[tokio::test]
+async fn topics_leave_the_journal_its_reserve() {
+    let disk = UnreliableDisk::new(8 << 20);
+    let broker = open(&disk, 256 * KIB, Durability::Sync).await;
+    broker.publish(T, "first").await.unwrap();
+    while broker.send_batch("q", vec![[1; 1000]; 20]).await.is_ok() {}
+    let line =
+        r#"{"event":{"topic":"orders","offset":1,"created_at":"2030-01-01T00:00:00Z","body":""}}"#;
+    let imported = broker.import(vec![millpond_core::export::Line::parse(line).unwrap()]).await;
+    assert_eq!(imported.unwrap_err().code(), ErrorCode::DiskFull);
+    assert_eq!(broker.publish(T, "").await.unwrap_err().code(), ErrorCode::DiskFull);
+}

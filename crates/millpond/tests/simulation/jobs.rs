@@ -63,7 +63,7 @@ pub struct Commit {
 }
 
 impl Job {
-    fn must_exist(&self) -> bool {
+    pub fn must_exist(&self) -> bool {
         self.stored_at.is_some() && self.gone_at.is_none() && self.threats == 0
     }
 }
@@ -88,22 +88,38 @@ impl Jobs {
         }
     }
 
+    pub fn refuse(&mut self, commit: Moment) {
+        let Commit { sends, ack } = self.commits.remove(&commit).unwrap();
+        for serial in sends {
+            let job = self.all.remove(&serial).unwrap();
+            assert_eq!(job.stored_at, None, "job {serial} was refused, and yet seen");
+        }
+        ack.into_iter().for_each(|serial| self.change(serial, |job| job.threats -= 1));
+    }
+
     /// A call that `began` then has shown this. What is shown is stored, with all its commit.
     pub fn see(&mut self, world: &World, queue: &str, message: &Message, began: Moment) -> Serial {
         let serial = body::serial_in(&message.body);
         if !matches!(message.state, State::Done | State::Canceled) {
-            assert!(
-                !self.was_gone(serial, began),
-                "job {serial} is back: {:?}",
-                self.all.get(&serial)
-            );
-            let job = &self.all[&serial];
-            assert_eq!((job.queue, &job.key), (queue, &message.key), "job {serial}");
-            let was_dead = job.died_at.is_some_and(|at| at < began);
-            assert!(!was_dead || message.state == State::Dead, "job {serial} was dead");
-            self.confirm(job.sent_at, world.moment());
+            self.see_unfinished(world, (queue, serial), message.state, began);
+            assert_eq!(self.all[&serial].key, message.key, "job {serial}");
         }
         serial
+    }
+
+    pub fn see_unfinished(
+        &mut self,
+        world: &World,
+        (queue, serial): (&str, Serial),
+        state: State,
+        began: Moment,
+    ) {
+        assert!(!self.was_gone(serial, began), "job {serial} is back: {:?}", self.all.get(&serial));
+        let job = &self.all[&serial];
+        assert_eq!(job.queue, queue, "job {serial}");
+        let was_dead = job.died_at.is_some_and(|at| at < began);
+        assert!(!was_dead || state == State::Dead, "job {serial} was dead");
+        self.confirm(job.sent_at, world.moment());
     }
 
     fn is_held(&self, lease: &Lease) -> bool {

@@ -7,6 +7,8 @@ mod plan;
 mod queues;
 mod settings;
 mod topics;
+mod transfer;
+mod waiting;
 mod world;
 
 use std::collections::BTreeMap;

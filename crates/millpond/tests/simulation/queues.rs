@@ -11,6 +11,7 @@ use crate::body::{self, Serial};
 use crate::jobs::{self, Job};
 use crate::plan::{KEYED, PLAIN, QUEUES};
 use crate::settings::{self, Name};
+use crate::waiting::{self, Source};
 use crate::world::{Answer, Call, Client, Moment, World};
 
 pub const CALLS: &[Call] = &[
@@ -28,7 +29,7 @@ fn some_time(world: &World) -> Duration {
     Duration::from_millis(1 + world.below(4000) as u64)
 }
 
-fn add_job(world: &World, mut job: Job) -> (Serial, NewMessage) {
+pub fn add_job(world: &World, mut job: Job) -> (Serial, NewMessage) {
     let (serial, mut jobs) = (world.moment(), world.jobs.borrow_mut());
     job.may_be_purged = jobs.purges.contains(&job.queue);
     job.threats = job.may_be_purged.into();
@@ -113,13 +114,7 @@ async fn commit(Client { world, broker }: Client) {
             assert!(sent.iter().all(|sent| !sent.duplicate), "a new id is taken for a known one");
             jobs.confirm(began, world.moment());
         }
-        Answer::Refused => {
-            for serial in jobs.commits.remove(&began).unwrap().sends {
-                let job = jobs.all.remove(&serial).unwrap();
-                assert_eq!(job.stored_at, None, "job {serial} was refused, and yet seen");
-            }
-            acked.into_iter().for_each(|serial| jobs.change(serial, |job| job.threats -= 1));
-        }
+        Answer::Refused => jobs.refuse(began),
         Answer::InDoubt => {}
     }
 }
@@ -145,12 +140,21 @@ async fn send_again(Client { world, broker }: Client) {
     }
 }
 
-async fn receive(Client { world, broker }: Client) {
-    let (began, queue) = (world.moment(), world.pick(&QUEUES));
-    let request = Receive::new().max(world.pick(&[1, 1, 3, 8]));
-    if let Answer::Done(got) = world.answer(broker.receive(queue, request).await) {
-        world.jobs.borrow_mut().deliver(&world, queue, got, began);
-    }
+async fn receive(client: Client) {
+    let queue = client.world.pick(&QUEUES);
+    let (wait, _sleeper) = waiting::choose(&client.world, Source::Queue(queue));
+    take(&client, queue, wait).await;
+}
+
+/// Returns how many it got.
+pub async fn take(Client { world, broker }: &Client, queue: &'static str, wait: Duration) -> usize {
+    let (began, request) = (world.moment(), Receive::new().max(world.pick(&[1, 1, 3, 8])));
+    let Answer::Done(got) = world.answer(broker.receive(queue, request.wait(wait)).await) else {
+        return 0;
+    };
+    let count = got.len();
+    world.jobs.borrow_mut().deliver(world, queue, got, began);
+    count
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]

@@ -7,6 +7,7 @@ use millpond::stage::Director;
 use millpond::{Broker, Event, Outcome, Poll, Result, Seek, Timestamp};
 
 use crate::body::{self, Serial};
+use crate::waiting::{self, Source};
 use crate::world::{Answer, Call, Client, Moment, World};
 
 pub const CALLS: &[Call] = &[
@@ -34,6 +35,8 @@ struct Facts {
     /// Each with the moment since which it is known.
     offsets: BTreeMap<u64, (Serial, Moment)>,
     may_be_deleted: bool,
+    /// An import into a topic that is deleted meanwhile leaves a gap, so then none is.
+    is_import_target: bool,
     group: GroupFacts,
     audited_at: Moment,
 }
@@ -100,18 +103,34 @@ fn facts<'a>(world: &'a World, topic: &'static str) -> std::cell::RefMut<'a, Fac
     std::cell::RefMut::map(world.topics.borrow_mut(), |topics| topics.0.entry(topic).or_default())
 }
 
+/// Notes a batch that is about to be stored.
+pub fn expect(world: &World, topic: &'static str, serials: &[Serial]) {
+    let new = |at| Published {
+        place: (at, serials.len() - 1 - at),
+        not_before: None,
+        stored_at: None,
+        gone_at: None,
+    };
+    facts(world, topic).published.extend(serials.iter().copied().zip((0..serials.len()).map(new)));
+}
+
+pub fn see(world: &World, topic: &str, event: (u64, Serial), began: Moment) {
+    world.topics.borrow_mut().0.get_mut(topic).unwrap().see(world, event, began);
+}
+
+pub fn claim_for_import(world: &World) -> Option<&'static str> {
+    let topic = world.pick(&NAMES);
+    let mut facts = facts(world, topic);
+    facts.is_import_target = !facts.may_be_deleted;
+    facts.is_import_target.then_some(topic)
+}
+
 async fn publish(Client { world, broker }: Client) {
     let (began, topic, count, time) =
         (world.moment(), world.pick(&NAMES), world.pick(&[1, 1, 2, 6]), world.now());
     let serials: Vec<_> = (0..count).map(|_| world.moment()).collect();
     world.note(format_args!("publish {serials:?} to {topic}"));
-    let new = |at| Published {
-        place: (at, count - 1 - at),
-        not_before: None,
-        stored_at: None,
-        gone_at: None,
-    };
-    facts(&world, topic).published.extend(serials.iter().copied().zip((0..count).map(new)));
+    expect(&world, topic, &serials);
     let answer = world
         .answer(broker.publish_batch(topic, serials.iter().map(|serial| body::of(*serial))).await);
     let mut facts = facts(&world, topic);
@@ -129,26 +148,34 @@ async fn publish(Client { world, broker }: Client) {
     }
 }
 
-async fn poll(Client { world, broker }: Client) {
-    let (began, topic) = (world.moment(), world.pick(&NAMES));
+async fn poll(client: Client) {
+    let topic = client.world.pick(&NAMES);
+    let (wait, _sleeper) = waiting::choose(&client.world, Source::Group(topic));
+    take(&client, topic, wait).await;
+}
+
+/// Returns how many it got.
+pub async fn take(Client { world, broker }: &Client, topic: &'static str, wait: Duration) -> usize {
+    let began = world.moment();
     let cursor = {
-        let group = &facts(&world, topic).group;
+        let group = &facts(world, topic).group;
         group.cursor_after(&group.acks_confirmed)
     };
-    let Answer::Done(got) = world.answer(broker.poll(topic, GROUP, Poll::new().max(5)).await)
-    else {
-        return;
+    let request = Poll::new().max(5).wait(wait);
+    let Answer::Done(got) = world.answer(broker.poll(topic, GROUP, request).await) else {
+        return 0;
     };
-    let mut facts = facts(&world, topic);
-    facts.see_all(&world, &got.messages, began);
-    for event in got.messages {
+    let mut facts = facts(world, topic);
+    facts.see_all(world, &got.messages, began);
+    for event in &got.messages {
         assert!(
             facts.group.may_be_moved || event.offset >= cursor,
             "{topic} gives {} again",
             event.offset
         );
-        facts.group.leases.push((event.offset, event.receipt));
+        facts.group.leases.push((event.offset, event.receipt.clone()));
     }
+    got.messages.len()
 }
 
 async fn settle(Client { world, broker }: Client) {
@@ -175,7 +202,8 @@ async fn read(Client { world, broker }: Client) {
     let recently =
         Timestamp::from_unix_millis(world.now().unix_millis() - world.below(2000) as u64);
     let from = world.pick(&[Seek::Start, Seek::Time(recently), Seek::Time(world.now())]);
-    if let Answer::Done(got) = world.answer(broker.read(topic, from, Poll::new().max(20)).await) {
+    let request = Poll::new().max(20).wait(Duration::from_millis(world.pick(&[0, 0, 500])));
+    if let Answer::Done(got) = world.answer(broker.read(topic, from, request).await) {
         facts(&world, topic).see_all(&world, &got.messages, began);
     }
 }
@@ -195,6 +223,9 @@ async fn configure(Client { world, broker }: Client) {
 
 async fn delete(Client { world, broker }: Client) {
     let (began, topic) = (world.moment(), world.pick(&NAMES));
+    if facts(&world, topic).is_import_target {
+        return;
+    }
     world.note(format_args!("delete {topic}"));
     facts(&world, topic).may_be_deleted = true;
     facts(&world, topic).group.may_be_moved = true;
@@ -220,6 +251,7 @@ pub fn audit(Client { world, broker }: &Client) {
         assert!(events.iter().map(|event| event.offset).eq(start..end), "{name} has a gap");
 
         let mut facts = facts(world, name);
+        facts.is_import_target = false;
         if std::mem::take(&mut facts.may_be_deleted) {
             facts.offsets.clear();
         }

@@ -13,18 +13,20 @@ use fastrand::Rng;
 use millpond::stage::{self, Director};
 use millpond::{Broker, Durability, ErrorCode, Result, Timestamp};
 use millpond_log::disk::{Fault, UnreliableDisk};
+use tokio::time::Instant;
 
 use crate::jobs::Jobs;
 use crate::plan::Plan;
 use crate::settings::Settings;
 use crate::topics::Topics;
-use crate::{Tally, queues, settings, topics};
+use crate::waiting::Source;
+use crate::{Tally, queues, settings, topics, transfer, waiting};
 
 const LIVES: usize = 20;
 const CLIENTS: usize = 6;
 const DEEPEST_INTERLUDE: u32 = 3;
 
-pub const MUST_REACH: [&str; 9] = [
+pub const MUST_REACH: [&str; 12] = [
     "power cuts",
     "kills",
     "clean closes",
@@ -34,6 +36,9 @@ pub const MUST_REACH: [&str; 9] = [
     "clock steps back",
     "void receipts tried",
     "repeated ids",
+    "sleepers checked",
+    "exports",
+    "imports",
 ];
 
 /// Orders what callers do and see, whatever the clock says.
@@ -61,11 +66,14 @@ pub struct World {
     pub jobs: RefCell<Jobs>,
     pub topics: RefCell<Topics>,
     pub settings: RefCell<Settings>,
+    /// What the callers that wait are waiting on.
+    pub sleepers: RefCell<Vec<Source>>,
     pub latest_time: Cell<Timestamp>,
     pub stepped_back_at: Cell<Moment>,
     me: Weak<Self>,
     random: RefCell<Rng>,
     time: Cell<Timestamp>,
+    instant: Cell<Instant>,
     moment: Cell<Moment>,
     disk: RefCell<UnreliableDisk>,
     /// Only while callers are at work.
@@ -87,7 +95,7 @@ pub fn run(seed: u64) -> (Tally, u64) {
     world.note(format_args!("{:?}", world.plan));
     for _ in 0..LIVES {
         let client = world.start();
-        world.serve(&client.broker);
+        world.serve(&client);
         world.stop(Some(client.broker));
     }
     let client = world.start();
@@ -111,11 +119,13 @@ impl World {
             jobs: Default::default(),
             topics: Default::default(),
             settings: Default::default(),
+            sleepers: Default::default(),
             latest_time: time.into(),
             stepped_back_at: 0.into(),
             me: me.clone(),
             random: random.into(),
             time: time.into(),
+            instant: Instant::now().into(),
             moment: 0.into(),
             serving: None.into(),
             clients: Default::default(),
@@ -224,14 +234,17 @@ impl World {
         self.disk.borrow().plan(fault, changes as u32);
     }
 
-    fn serve(&self, broker: &Broker) {
+    fn serve(&self, client: &Client) {
         let mut steps = self.below(self.plan.longest_life);
         if !self.one_in(4) {
             self.plan_fault(steps / 8 + 1);
         }
-        *self.serving.borrow_mut() = Some(broker.clone());
+        *self.serving.borrow_mut() = Some(client.broker.clone());
         while steps > 0 {
             self.step();
+            if self.one_in(300) {
+                self.check_sleepers(client);
+            }
             steps = match self.disk.borrow().struck() {
                 None => steps - 1,
                 Some(Fault::Error) => (steps - 1).min(100),
@@ -239,6 +252,16 @@ impl World {
             };
         }
         *self.serving.borrow_mut() = None;
+    }
+
+    fn check_sleepers(&self, client: &Client) {
+        let broker = self.serving.take();
+        for _ in 0..4 * CLIENTS {
+            self.run_each_thread();
+            (0..CLIENTS).for_each(|client| self.resume(client));
+        }
+        waiting::audit(client);
+        self.serving.replace(broker);
     }
 
     fn stop(&self, broker: Option<Broker>) {
@@ -296,7 +319,7 @@ impl World {
         let is_idle =
             |client: &RefCell<Option<Task>>| client.try_borrow().is_ok_and(|task| task.is_none());
         let Some(idle) = self.clients.iter().position(is_idle) else { return };
-        let calls = [queues::CALLS, topics::CALLS, settings::CALLS].concat();
+        let calls = [queues::CALLS, topics::CALLS, settings::CALLS, transfer::CALLS].concat();
         let weights: Vec<_> =
             calls.iter().zip(self.plan.moods).map(|(call, mood)| call.0 * mood).collect();
         let (world, broker) = (self.me.upgrade().unwrap(), self.serving.borrow().clone().unwrap());
@@ -346,6 +369,7 @@ impl World {
 
     fn set_clock(&self, time: Timestamp) {
         self.note(format_args!("the time is {time}"));
+        self.instant.update(|instant| instant + time.since(self.now()));
         let is_back = time < self.time.replace(time);
         if is_back {
             self.count("clock steps back");
@@ -356,7 +380,7 @@ impl World {
     }
 
     /// Runs one call with no other caller.
-    fn finish<T>(&self, call: impl Future<Output = T>) -> T {
+    pub fn finish<T>(&self, call: impl Future<Output = T>) -> T {
         let mut call = pin!(call);
         for _ in 0..1000 {
             match poll(call.as_mut()) {
@@ -392,6 +416,10 @@ fn poll<T>(task: Pin<&mut (impl Future<Output = T> + ?Sized)>) -> Poll<T> {
 impl Director for World {
     fn now(&self) -> Timestamp {
         self.time.get()
+    }
+
+    fn instant(&self) -> Instant {
+        self.instant.get()
     }
 
     fn seed(&self) -> u64 {

@@ -28,7 +28,7 @@ pub enum Format {
 /// The lock covers all the logs in the directory.
 pub fn open(config: &Config) -> Result<(Lock, Machine, Journal)> {
     let (disk, dir) = (&*config.disk, &config.dir);
-    disk.create_dir(dir).map_err(|error| match error.kind() {
+    disk::create_dir(disk, dir).map_err(|error| match error.kind() {
         ErrorKind::AlreadyExists => {
             storage(format!("{} is not a directory; choose another", dir.display()))
         }

@@ -6,11 +6,10 @@ use std::time::Duration;
 use millpond_core::Settlement;
 use millpond_core::machine::Leased;
 use tokio::sync::Notify;
-use tokio::time::{Instant, timeout_at};
 
 use super::bodies::Bodies;
 use super::shared::Shared;
-use crate::{Delivery, Receive, Result};
+use crate::{Delivery, Receive, Result, stage};
 
 enum Attempt {
     Got(Leased, Bodies),
@@ -22,7 +21,7 @@ enum Attempt {
 /// A queue wakes one waiter at a time. `Notify` keeps a wake-up that comes before the wait, and
 /// passes on one whose waiter leaves, so none is lost.
 pub async fn receive(shared: &Shared, queue: &str, request: &Receive) -> Result<Vec<Delivery>> {
-    let deadline = (!request.wait.is_zero()).then(|| Instant::now() + request.wait);
+    let deadline = (!request.wait.is_zero()).then(|| stage::instant() + request.wait);
     let mut woken_by: Option<Arc<Notify>> = None;
     loop {
         // Waiting must not bring back a queue that was deleted meanwhile.
@@ -33,7 +32,7 @@ pub async fn receive(shared: &Shared, queue: &str, request: &Receive) -> Result<
             Attempt::Nothing => return Ok(Vec::new()),
             Attempt::Wait(waiters) => {
                 let deadline = deadline.expect("only a receive with a wait waits");
-                if timeout_at(deadline, waiters.notified()).await.is_err() {
+                if !stage::wait_until(deadline, waiters.notified()).await {
                     return Ok(Vec::new());
                 }
                 woken_by = Some(waiters);

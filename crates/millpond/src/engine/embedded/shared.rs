@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use hashbrown::HashMap;
-use millpond_core::machine::{Context, Location, Machine};
+use millpond_core::machine::{Context, Location, Machine, Purpose};
 use millpond_log::raw::{Position, Store};
 use parking_lot::{Condvar, Mutex};
 use tokio::sync::Notify;
@@ -40,6 +40,11 @@ impl State {
     /// Runs a call of the machine.
     pub fn run<T>(&mut self, call: impl FnOnce(&mut Machine, &mut Context) -> T) -> T {
         call(&mut self.machine, &mut Context { now: now(), journal: &mut self.journal })
+    }
+
+    /// The journal has the first claim on free space, or topics could take what queues need to drain.
+    pub fn check_room_for_topics(&mut self) -> Result<()> {
+        self.run(|_, cx| cx.journal.reserve(0, Purpose::Grow))
     }
 }
 

@@ -105,8 +105,10 @@ impl Restore for Embedded {
         offset: u64,
         events: Vec<(NewMessage, Timestamp)>,
     ) -> Result<()> {
-        let found =
-            self.shared().locked(|state| state.find_topic(topic).ok_or_else(|| no_topic(topic)))?;
+        let found = self.shared().locked(|state| {
+            state.check_room_for_topics()?;
+            state.find_topic(topic).ok_or_else(|| no_topic(topic))
+        })?;
         let events = events.iter().map(|(message, created_at)| (message, *created_at));
         found.log.append(events, Some(offset))?.ok_or_else(|| no_topic(topic))?;
         found.note_write(self.shared());

@@ -5,14 +5,14 @@ use std::time::Duration;
 
 use async_trait::async_trait;
 use millpond_core::Settlement;
-use millpond_core::machine::{Polled, Purpose, TopicNumber, group_of, no_topic};
-use tokio::time::{Instant, timeout_at};
+use millpond_core::machine::{Polled, TopicNumber, group_of, no_topic};
 
 use super::super::shared::{Shared, now};
 use super::super::timer::LONGEST_SLEEP;
 use super::super::{Embedded, blocking};
 use super::{Found, configure, delete};
 use crate::engine::TopicEngine;
+use crate::stage::{instant, wait_until};
 use crate::{Events, Group, NewMessage, Outcome, Page, Poll, Result, RetentionChange, Seek, Topic};
 
 impl Embedded {
@@ -125,8 +125,7 @@ impl TopicEngine for Embedded {
     async fn publish(&self, topic: &str, messages: Vec<NewMessage>) -> Result<Range<u64>> {
         self.shared().locked(|state| {
             state.machine.check_publish(topic, &messages)?;
-            // The journal has the first claim on free space, or topics could take what queues need to drain.
-            state.run(|_, cx| cx.journal.reserve(0, Purpose::Grow))
+            state.check_room_for_topics()
         })?;
         loop {
             let found = self.find_or_create(topic).await?;
@@ -141,7 +140,7 @@ impl TopicEngine for Embedded {
     }
 
     async fn poll(&self, topic: &str, group: &str, request: Poll) -> Result<Events> {
-        let deadline = Instant::now() + request.wait;
+        let deadline = instant() + request.wait;
         let mut create = request.creates;
         let found =
             if create { Some(self.find_or_create(topic).await?) } else { self.find_topic(topic)? };
@@ -156,25 +155,25 @@ impl TopicEngine for Embedded {
             // Waiting must not bring back a group that was deleted meanwhile.
             let Some(polled) = polled else { break };
             create = false;
-            if !polled.leases.is_empty() || polled.skipped > 0 || Instant::now() >= deadline {
+            if !polled.leases.is_empty() || polled.skipped > 0 || instant() >= deadline {
                 return self.deliver(&found, group, polled).await;
             }
             let lease_end =
-                polled.next_due.map(|due| Instant::now() + due.since(now()).min(LONGEST_SLEEP));
-            let _ = timeout_at(lease_end.unwrap_or(deadline).min(deadline), waiter.woken()).await;
+                polled.next_due.map(|due| instant() + due.since(now()).min(LONGEST_SLEEP));
+            wait_until(lease_end.unwrap_or(deadline).min(deadline), waiter.woken()).await;
         }
         Ok(Events::default())
     }
 
     async fn read(&self, topic: &str, from: Seek, request: Poll) -> Result<Events> {
-        let deadline = Instant::now() + request.wait;
+        let deadline = instant() + request.wait;
         let found = self.find_topic(topic)?.ok_or_else(|| no_topic(topic))?;
         let mut from = from;
         loop {
             let published = found.log.waiters.next_event();
             let offsets = self.refresh(&found)?.ok_or_else(|| no_topic(topic))?;
             let wanted = found.log.resolve(from, &offsets)?;
-            if wanted < offsets.end || Instant::now() >= deadline {
+            if wanted < offsets.end || instant() >= deadline {
                 let start = wanted.max(offsets.start);
                 let end = offsets.end.min(start + request.max as u64);
                 let fetched = found.log.fetch(std::iter::once(start..end))?;
@@ -184,7 +183,7 @@ impl TopicEngine for Embedded {
                 return Ok(answer);
             }
             from = Seek::Offset(wanted);
-            let _ = timeout_at(deadline, published).await;
+            wait_until(deadline, published).await;
         }
     }
 

@@ -1,0 +1,44 @@
+//! Calls that wait for a message. None may sleep while there is one for it.
+
+use std::rc::Rc;
+use std::time::Duration;
+
+use crate::world::{Client, World};
+use crate::{queues, topics};
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Source {
+    Queue(&'static str),
+    Group(&'static str),
+}
+
+/// Counts a caller among [`World::sleepers`] until it is dropped.
+pub struct Sleeper(Rc<World>, Source);
+
+/// How long a call is to wait. Most do not.
+pub fn choose(world: &Rc<World>, source: Source) -> (Duration, Option<Sleeper>) {
+    if !world.one_in(5) {
+        return (Duration::ZERO, None);
+    }
+    world.sleepers.borrow_mut().push(source);
+    (Duration::from_millis(world.pick(&[100, 2000, 20_000])), Some(Sleeper(world.clone(), source)))
+}
+
+impl Drop for Sleeper {
+    fn drop(&mut self) {
+        let mut sleepers = self.0.sleepers.borrow_mut();
+        let mine = sleepers.iter().position(|source| *source == self.1).unwrap();
+        sleepers.remove(mine);
+    }
+}
+
+/// Call this when no caller and no thread has anything left to do.
+pub fn audit(client: &Client) {
+    let Some(source) = client.world.sleepers.borrow().first().copied() else { return };
+    client.world.count("sleepers checked");
+    let found = match source {
+        Source::Queue(queue) => client.world.finish(queues::take(client, queue, Duration::ZERO)),
+        Source::Group(topic) => client.world.finish(topics::take(client, topic, Duration::ZERO)),
+    };
+    assert_eq!(found, 0, "a caller sleeps on {source:?}, which has messages");
+}
