@@ -30,7 +30,7 @@ pub fn name(what: &str, name: &str) -> Result<()> {
         "is empty".into()
     } else if name.len() > MAX_NAME_BYTES {
         format!("is {} bytes long", name.len())
-    } else if name.chars().any(char::is_control) {
+    } else if !is_printable_ascii(name) && name.chars().any(char::is_control) {
         format!("{name:?} has a control character")
     } else if matches!(name, "." | "..") {
         format!("is {name:?}")
@@ -41,6 +41,10 @@ pub fn name(what: &str, name: &str) -> Result<()> {
         "the {what} {fault}; use 1 to {MAX_NAME_BYTES} bytes of text without control characters, \
          other than \".\" and \"..\""
     )))
+}
+
+fn is_printable_ascii(text: &str) -> bool {
+    text.bytes().all(|byte| matches!(byte, b' '..=b'~'))
 }
 
 pub fn queue(queue: &str) -> Result<()> {

@@ -16,6 +16,7 @@ mod message;
 mod policy;
 pub mod reply;
 mod request;
+pub mod scan;
 mod schedule;
 mod schema;
 mod settings;

@@ -62,8 +62,9 @@ pub struct SchemaName<'a> {
 
 impl<'a> SchemaName<'a> {
     pub fn parse(text: &'a str) -> Result<Self> {
-        let versioned = text
-            .rsplit_once('@')
+        // A version with any number of leading zeros would pass the limit on names.
+        let parts = text.rsplit_once('@').filter(|(_, version)| version.len() <= 10);
+        let versioned = parts
             .and_then(|(name, version)| Some(Self { name, version: Some(version.parse().ok()?) }));
         let parsed = versioned.unwrap_or(Self { name: text, version: None });
         check::name("schema name", parsed.name).map(|()| parsed)

@@ -1,7 +1,7 @@
 //! A group's cursor, in a mapped file, so that saving it takes a few stores and survives `kill -9`.
 //!
-//! Saves rotate through four checksummed copies, two on each page, and the newest valid one counts.
-//! So a torn write leaves the previous cursor, and a page that the kernel writes out in the middle of
+//! Saves rotate through four checksummed copies, two in each 4 KiB block, and the newest valid one
+//! counts. So a torn write leaves the previous cursor, and a block that the kernel writes out in the middle of
 //! a save still holds a whole one.
 
 use std::collections::BTreeMap;
@@ -131,7 +131,7 @@ impl Cursor {
     pub fn sync(&self) -> Result<()> {
         let generation = self.generation.load(Ordering::Acquire);
         if !self.is_synced() {
-            self.file.sync().cannot("sync", &self.path)?;
+            self.file.sync_range(&self.map, 0..FILE_BYTES).cannot("sync", &self.path)?;
             self.synced_generation.fetch_max(generation, Ordering::AcqRel);
         }
         Ok(())

@@ -242,7 +242,7 @@ impl Machine {
         slots.retain(|slot| {
             let entry = &self.entries[*slot];
             let in_line = entry.place_in_line().filter(|_| state == State::Ready);
-            in_line.map_or(entry.ticket, |(_, place)| place) < horizon
+            in_line.map_or(entry.ticket(), |(_, place)| place) < horizon
         });
         cx.journal.reserve(slots.len() * bound::MOVE, Purpose::Drain)?;
         sweep.count += slots.iter().filter(|slot| act(self, cx, **slot)).count() as u64;

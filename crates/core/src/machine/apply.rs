@@ -1,15 +1,14 @@
 //! The one place where state changes: applying a record, whether new, replayed or copied forward.
 
 use super::entry::{Entry, Flags};
-use super::fields::Malformed;
-use super::ids::Identity;
+use super::ids::Stem;
 use super::line::Line;
 use super::queue::{QueueNumber, QueueState};
-use super::record::{Content, Id, Location, Placement, Record, Status, TopicRecord, bound};
+use super::record::{Content, Id, Location, Placement, Record, Status, bound};
 use super::slab::Slot;
 use super::{Context, Machine, Purpose, STEP, Usage};
 use crate::check::MAX_NAME_BYTES;
-use crate::{Result, Settings, State, Timestamp};
+use crate::{Result, Settings, State};
 
 /// What a record takes beside its texts and content.
 const RECORD_BYTES: u32 = 48;
@@ -17,28 +16,6 @@ const RECORD_BYTES: u32 = 48;
 const SHORT_ID_BYTES: usize = 40;
 
 impl Machine {
-    /// Applies a record from the journal. Records about messages that are not there are passed
-    /// over: their segment was freed, so they were finished, or a copy of them follows.
-    pub fn replay(&mut self, record: &[u8], placement: Placement) -> Result<(), Malformed> {
-        let (record, _) = Record::decode(record)?;
-        if let Record::Topic(TopicRecord::TopicDeleted { number }) = record {
-            self.topics.deleted.push(number);
-        }
-        self.apply(record, placement);
-        // Later records may reuse the slots of a deleted queue.
-        while self.free_doomed() {}
-        Ok(())
-    }
-
-    /// Call this after the last record.
-    pub fn finish_replay(&mut self) {
-        self.topics.finish_replay();
-        for number in self.queues.keys().copied().collect::<Vec<_>>() {
-            self.names.entry(self.queues[&number].name.clone()).or_insert(number);
-            self.arm_timer(number, Timestamp::default());
-        }
-    }
-
     pub fn usage(&self) -> &Usage {
         &self.usage
     }
@@ -51,12 +28,24 @@ impl Machine {
     /// Writes again, with its present status, each of these old records that is still needed.
     pub fn copy_forward(&mut self, cx: &mut Context, old: &[(Location, &[u8])]) -> Result<()> {
         for (location, bytes) in old {
-            if let Some((record, content, bound)) = self.copy_of(*location, bytes) {
-                cx.journal.reserve(bound, Purpose::Reclaim)?;
-                self.emit_with(cx, record, content);
+            let Some((record, content, bound)) = self.copy_of(*location, bytes) else { continue };
+            cx.journal.reserve(bound, Purpose::Reclaim)?;
+            match record {
+                Record::Stored { slot, .. } => {
+                    self.relocate(slot, cx.journal.append(&record, content))
+                }
+                _ => self.emit_with(cx, record, content),
             }
         }
         Ok(())
+    }
+
+    /// All that applying a message's copy comes to, without taking it out of its lines and putting it back.
+    fn relocate(&mut self, slot: Slot, to: Placement) {
+        let entry = &mut self.entries[slot];
+        self.usage.add(to);
+        self.usage.subtract(Placement { location: entry.location, bytes: entry.bytes });
+        (entry.location, entry.bytes) = (to.location, to.bytes);
     }
 
     /// The copy, its content, and a bound on their size.
@@ -71,7 +60,7 @@ impl Machine {
             (Record::Stored { slot, queue, id, key, priority, terms, .. }, content) => {
                 let entry = self.entries.get(slot).filter(|entry| entry.location == at)?;
                 self.queues.get(&queue)?;
-                let (lease, error) = (entry.lease().cloned().map(Box::new), entry.error().cloned());
+                let (lease, error) = (entry.lease().cloned(), entry.error().cloned());
                 let (key, kept) =
                     if entry.is_remembered() { (None, &[][..]) } else { (key, content) };
                 let bytes = bound::RECORD + old.len() - content.len()
@@ -117,7 +106,7 @@ impl Machine {
     }
 
     #[inline]
-    fn apply(&mut self, record: Record, placement: Placement) {
+    pub(super) fn apply(&mut self, record: Record, placement: Placement) {
         match record {
             Record::Queue { number, name, paused, settings } => {
                 let queue = self.queue_or_unnamed(number);
@@ -145,28 +134,42 @@ impl Machine {
                     }
                     self.timers.remove(&(queue.timer, number));
                     self.usage.subtract(queue.placement);
-                    self.doomed.push(queue.doom());
+                    self.doomed.push(queue.doom(number));
                 }
             }
             Record::Stored { slot, queue, id, key, priority, terms, mut status } => {
                 // First, so that a copy of a key's only message leaves the key as it is.
                 let key = key.map(|key| self.queue_or_unnamed(queue).keys.acquire(key));
-                self.remove_entry(slot);
-                let identity = match id {
-                    Id::Generated(identity) => identity,
-                    Id::Chosen(id) => Identity::of_chosen(queue, id),
+                if self.entries.get(slot).is_some() {
+                    self.remove_entry(slot);
+                }
+                let stem = match id {
+                    Id::Generated(identity) => identity.stem(),
+                    Id::Chosen(id) => Stem::of_chosen(queue, id),
                 };
                 status.flags.set(Flags::CHOSEN_ID, matches!(id, Id::Chosen(_)));
                 status
                     .flags
                     .set(Flags::LONG_ID, matches!(id, Id::Chosen(id) if id.len() > SHORT_ID_BYTES));
                 self.next_ticket = self.next_ticket.max(status.ticket + 1);
-                let mut entry = Entry::new(identity, queue, priority, terms, key);
+                let mut entry = Entry::new(stem, queue, priority, terms, key);
                 (entry.location, entry.bytes) = (placement.location, placement.bytes);
-                entry.set_status(status);
+                entry.set_status(status, &mut self.last_extra);
                 self.insert_entry(slot, entry);
             }
             Record::Moved { slot, status } => self.move_entry(slot, status, placement.location),
+            Record::Leased { slots, lease, until } => {
+                for slot in slots.iter().copied() {
+                    let Some(mut status) = self.entries.get(slot).map(Entry::status) else {
+                        continue;
+                    };
+                    (status.state, status.time, status.lease) =
+                        (State::Leased, until, Some(lease.clone()));
+                    status.attempts = status.attempts.saturating_add(1);
+                    status.flags.set(Flags::LAPSED, false);
+                    self.move_entry(slot, status, placement.location);
+                }
+            }
             Record::Removed { slot } => self.remove_entry(slot),
             Record::Delivered { owner, tally } => self.apply_tally(owner, tally, placement),
             Record::Schedule(record) => self.apply_schedule_record(record, placement),
@@ -180,6 +183,7 @@ impl Machine {
         self.queues.entry(number).or_insert_with(|| QueueState::unnamed(number))
     }
 
+    #[inline(always)]
     fn insert_entry(&mut self, slot: Slot, entry: Entry) {
         let (number, is_chosen) = (entry.queue, entry.flags.has(Flags::CHOSEN_ID));
         self.usage.add(Placement { location: entry.location, bytes: entry.bytes });
@@ -187,8 +191,12 @@ impl Machine {
         if is_chosen {
             self.chosen_ids.insert(slot, &self.entries);
         }
-        self.queue_or_unnamed(number);
-        self.queues.get_mut(&number).expect("just made").link(slot, &self.entries);
+        match self.queues.get_mut(&number) {
+            Some(queue) if self.has_lines => queue.link(slot, &self.entries),
+            Some(_) => {}
+            // Only replay meets a message before its queue.
+            None => _ = self.queue_or_unnamed(number),
+        }
     }
 
     fn move_entry(&mut self, slot: Slot, mut status: Status, at: Location) {
@@ -205,14 +213,16 @@ impl Machine {
             status.flags.set(Flags::HELD, false);
             status.place = None;
         }
-        let queue = self.queues.get_mut(&entry.queue).expect("a doomed message never moves");
-        queue.unlink(slot, entry);
+        let Some(queue) = self.queues.get_mut(&entry.queue) else { return };
+        if self.has_lines {
+            queue.unlink(slot, entry);
+        }
         if status.state == State::Ready {
             queue.revealed = at;
         }
         let entry = &mut self.entries[slot];
         let (before, bare) = (entry.bytes, entry.bytes - entry.text_bytes());
-        entry.set_status(status);
+        entry.set_status(status, &mut self.last_extra);
         entry.bytes = if entry.is_remembered() {
             key.into_iter().for_each(|key| queue.keys.release(key));
             let id_bytes =
@@ -227,17 +237,21 @@ impl Machine {
         } else {
             self.usage.subtract(change)
         }
-        queue.link(slot, &self.entries);
+        if self.has_lines {
+            queue.link(slot, &self.entries);
+        }
     }
 
-    fn remove_entry(&mut self, slot: Slot) {
+    pub(super) fn remove_entry(&mut self, slot: Slot) {
         let Some(entry) = self.entries.remove(slot) else { return };
         if let Some(queue) = self.queues.get_mut(&entry.queue) {
-            queue.unlink(slot, &entry);
+            if self.has_lines {
+                queue.unlink(slot, &entry);
+            }
             entry.key().into_iter().for_each(|key| queue.keys.release(key));
         }
         if entry.flags.has(Flags::CHOSEN_ID) {
-            self.chosen_ids.remove(entry.identity, slot);
+            self.chosen_ids.remove(entry.stem, slot);
         }
         self.usage.subtract(Placement { location: entry.location, bytes: entry.bytes });
     }

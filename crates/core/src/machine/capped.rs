@@ -1,10 +1,10 @@
 //! Leases that are looked up by their message's id, and extended within caps.
 
 use super::ids::Receipt;
-use super::inspect::Unread;
 use super::record::{Lease, Record, Status};
 use super::settle::Action;
 use super::slab::Slot;
+use super::unread::Unread;
 use super::{Context, Machine, Purpose};
 use crate::extension::{CappedExtension, Extended, ExtensionKind, Wish};
 use crate::{Limit, Message, Outcome, Result};
@@ -21,8 +21,7 @@ impl Machine {
         let slot = self.lookup(number, id).filter(|slot| !self.entries[*slot].is_remembered());
         let slot = slot.ok_or_else(|| Message::not_found(name, id))?;
         let entry = &self.entries[slot];
-        let receipt =
-            |lease: &Lease| Receipt { slot, tag: entry.identity.tag(), token: lease.token };
+        let receipt = |lease: &Lease| Receipt { slot, tag: entry.stem.tag(), token: lease.token };
         Ok((self.unread(slot), entry.lease().map(|lease| receipt(lease).to_text())))
     }
 
@@ -46,7 +45,7 @@ impl Machine {
 
     fn grant(&mut self, cx: &mut Context, slot: Slot, extension: CappedExtension) -> Extended {
         let entry = &self.entries[slot];
-        let mut lease = entry.lease().expect("it was claimed").clone();
+        let mut lease = Lease::clone(entry.lease().expect("it was claimed"));
         let granted = lease.leased_at.after(lease.length).max(entry.time());
         let ceiling = lease.leased_at.after(extension.longest).max(granted);
         let wanted = match extension.wish {
@@ -69,7 +68,7 @@ impl Machine {
         lease.length = length.map_or(Limit::Unlimited, Limit::Finite);
         let latest = lease.leased_at.after(self.settings_of(slot).timeout);
         let time = granted.min(cx.now.after(extension.gap)).min(latest);
-        let status = Status { time, lease: Some(Box::new(lease)), ..entry.status() };
+        let status = Status { time, lease: Some(lease.into()), ..entry.status() };
         self.emit(cx, Record::Moved { slot, status });
         Extended::By(time.since(cx.now))
     }

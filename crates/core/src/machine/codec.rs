@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::entry::Flags;
+use super::entry::{Flags, TICKETS};
 use super::fields::{Decoded, Malformed, Reader, Writer};
 use super::ids::Identity;
 use super::queue::QueueNumber;
@@ -15,7 +15,7 @@ use super::record::{
 use super::slab::Slot;
 use super::topics::TopicNumber;
 use crate::time::millis;
-use crate::{Event, Message, NewMessage, Retention, State, Timestamp};
+use crate::{Event, NewMessage, Retention, State, Timestamp};
 
 const QUEUE: u8 = 1;
 const QUEUE_DELETED: u8 = 2;
@@ -32,6 +32,7 @@ const PROGRESS: u8 = 12;
 const SCHEDULE_DELETED: u8 = 13;
 const SCHEMA: u8 = 14;
 const SCHEMA_DELETED: u8 = 15;
+const LEASED: u8 = 16;
 
 // A status starts with its state in the low three bits, and these say which fields follow.
 const STATE_MASK: u8 = 7;
@@ -59,6 +60,10 @@ impl<'a> Record<'a> {
                 out.content(content);
             }
             Self::Moved { slot, status } => out.byte(MOVED).number(slot.0).status(status),
+            Self::Leased { slots, lease, until } => {
+                out.byte(LEASED).time(*until).lease(lease);
+                slots.iter().for_each(|slot| _ = out.number(slot.0));
+            }
             Self::Removed { slot } => _ = out.byte(REMOVED).number(slot.0),
             Self::Delivered { owner, tally } => {
                 out.byte(DELIVERED).bytes(&owner.0).time(tally.first).time(tally.last);
@@ -117,6 +122,11 @@ impl<'a> Record<'a> {
                 status: input.status()?,
             },
             MOVED => Self::Moved { slot: Slot(input.small()?), status: input.status()? },
+            LEASED => Self::Leased {
+                until: input.time()?,
+                lease: input.lease()?,
+                slots: input.slots()?.into(),
+            },
             REMOVED => Self::Removed { slot: Slot(input.small()?) },
             DELIVERED => Self::Delivered {
                 owner: Identity(input.array()?),
@@ -149,19 +159,6 @@ impl<'a> Record<'a> {
     }
 }
 
-/// Fills in the parts of `message` that only its record holds.
-pub fn read_content(record: &[u8], message: &mut Message) -> Decoded<()> {
-    let (Record::Stored { id, key, .. }, content) = Record::decode(record)? else {
-        return Err(Malformed);
-    };
-    message.id = id.to_text();
-    message.key = key.map(Into::into);
-    let Event { created_at, content_type, headers, body, .. } = read_event(0, content)?;
-    (message.created_at, message.content_type) = (created_at, content_type);
-    (message.headers, message.body) = (headers, body);
-    Ok(())
-}
-
 /// An entry of a topic's log is a content, with no record around it.
 pub fn encode_event(message: &NewMessage, created_at: Timestamp, out: &mut Vec<u8>) {
     Writer(out).content(Content::New { message, created_at });
@@ -176,6 +173,7 @@ pub fn event_time(entry: &[u8]) -> Timestamp {
     Reader(entry).time().unwrap_or_default()
 }
 
+#[inline(always)]
 pub fn read_event(offset: u64, entry: &[u8]) -> Decoded<Event> {
     let mut input = Reader(entry);
     let (created_at, content_type) = (input.time()?, input.optional_text()?.map(Into::into));
@@ -209,13 +207,17 @@ impl Writer<'_> {
             self.time(time);
         }
         if let Some(lease) = &status.lease {
-            self.bytes(&lease.token.to_le_bytes()).time(lease.leased_at);
-            self.limit(Some(lease.length), millis).number(lease.extensions);
-            self.text(lease.worker.as_deref().unwrap_or_default());
+            self.lease(lease);
         }
         if let Some(error) = &status.error {
             self.text(error);
         }
+    }
+
+    fn lease(&mut self, lease: &Lease) {
+        self.bytes(&lease.token.to_le_bytes()).time(lease.leased_at);
+        self.limit(Some(lease.length), millis).number(lease.extensions);
+        self.text(lease.worker.as_deref().unwrap_or_default());
     }
 
     fn topic_record(&mut self, record: &TopicRecord) {
@@ -253,7 +255,7 @@ impl Writer<'_> {
 }
 
 impl<'a> Reader<'a> {
-    #[inline]
+    #[inline(always)]
     fn status(&mut self) -> Decoded<Status> {
         let [fields, flags] = self.array()?;
         let state = *State::ALL.get(usize::from(fields & STATE_MASK)).ok_or(Malformed)?;
@@ -271,7 +273,7 @@ impl<'a> Reader<'a> {
             state,
             flags: Flags(flags),
             time: self.time()?,
-            ticket: self.number()?,
+            ticket: Some(self.number()?).filter(|ticket| *ticket < TICKETS).ok_or(Malformed)?,
             attempts: self.small()?,
             place: has(HAS_PLACE).then(|| self.number()).transpose()?,
             expires_at: has(HAS_EXPIRY).then(|| self.time()).transpose()?,
@@ -300,8 +302,13 @@ impl<'a> Reader<'a> {
         })
     }
 
-    fn lease(&mut self) -> Decoded<Box<Lease>> {
-        Ok(Box::new(Lease {
+    /// They take the rest of the record.
+    fn slots(&mut self) -> Decoded<Vec<Slot>> {
+        std::iter::from_fn(|| (!self.0.is_empty()).then(|| self.small().map(Slot))).collect()
+    }
+
+    fn lease(&mut self) -> Decoded<Arc<Lease>> {
+        Ok(Arc::new(Lease {
             token: u64::from_le_bytes(self.array()?),
             leased_at: self.time()?,
             length: self.limit(Duration::from_millis)?.ok_or(Malformed)?,

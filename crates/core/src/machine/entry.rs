@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::ids::Identity;
+use super::ids::Stem;
 use super::keys::KeySlot;
 use super::line::Order;
 use super::queue::QueueNumber;
@@ -11,23 +11,28 @@ use super::record::{Lease, Location, Status, Terms};
 use crate::{Limit, State, Timestamp};
 
 pub struct Entry {
-    pub identity: Identity,
+    pub stem: Stem,
     /// The record that holds its body.
     pub location: Location,
     /// About the size of that record's next copy.
     pub bytes: u32,
     pub queue: QueueNumber,
     pub priority: u32,
-    pub attempts: u32,
-    pub ticket: u64,
+    /// Any more are in `extra`.
+    attempts: u8,
+    ticket: [u8; TICKET_BYTES],
     time: [u8; 6],
     pub state: State,
     pub flags: Flags,
     /// What most waiting messages lack.
-    extra: Option<Box<Extra>>,
+    extra: Option<Arc<Extra>>,
 }
 
-const _: () = assert!(size_of::<Option<Entry>>() == 64);
+const _: () = assert!(size_of::<Option<Entry>>() <= 56);
+
+/// At a million a second, tickets last two thousand years.
+const TICKET_BYTES: usize = 7;
+pub const TICKETS: u64 = 1 << (8 * TICKET_BYTES);
 
 /// Where held messages begin among the ready ones: behind every priority.
 pub const HELD_FROM: Order = (1 << 32, 0);
@@ -58,20 +63,33 @@ impl Flags {
     }
 }
 
-#[derive(Default, PartialEq)]
+#[derive(Clone, Default, PartialEq)]
 struct Extra {
     terms: Terms,
     key: Option<KeySlot>,
     place: Option<u64>,
     expires_at: Option<Timestamp>,
-    lease: Option<Box<Lease>>,
+    lease: Option<Arc<Lease>>,
+    more_attempts: u32,
     error: Option<Arc<str>>,
+}
+
+/// The last one that was made. The messages of a batch mostly need the same, such as its lease, and share it.
+#[derive(Default)]
+pub struct LastExtra(Option<Arc<Extra>>);
+
+impl LastExtra {
+    #[inline]
+    fn share(&mut self, extra: Extra) -> Arc<Extra> {
+        self.0.take_if(|last| **last != extra);
+        self.0.get_or_insert_with(|| extra.into()).clone()
+    }
 }
 
 impl Entry {
     /// An entry that still needs its status.
     pub fn new(
-        identity: Identity,
+        stem: Stem,
         queue: QueueNumber,
         priority: u32,
         terms: Terms,
@@ -79,17 +97,17 @@ impl Entry {
     ) -> Self {
         let has_extra = terms != Terms::default() || key.is_some();
         Self {
-            identity,
+            stem,
             location: Location::default(),
             bytes: 0,
             queue,
             priority,
             attempts: 0,
-            ticket: 0,
+            ticket: [0; _],
             time: [0; 6],
             state: State::Ready,
             flags: Flags::default(),
-            extra: has_extra.then(|| Box::new(Extra { terms, key, ..Extra::default() })),
+            extra: has_extra.then(|| Arc::new(Extra { terms, key, ..Extra::default() })),
         }
     }
 
@@ -99,13 +117,25 @@ impl Entry {
         Timestamp::from_bytes(self.time)
     }
 
+    #[inline]
+    pub fn ticket(&self) -> u64 {
+        let mut bytes = [0; 8];
+        bytes[..TICKET_BYTES].copy_from_slice(&self.ticket);
+        u64::from_le_bytes(bytes)
+    }
+
+    #[inline]
+    pub fn attempts(&self) -> u32 {
+        u32::from(self.attempts) + self.extra.as_ref().map_or(0, |extra| extra.more_attempts)
+    }
+
     /// Its place in the line of its state.
     #[inline]
     pub fn order(&self) -> Order {
         match self.state {
-            State::Ready if self.is_held() => (HELD_FROM.0, self.ticket),
-            State::Ready => (u64::from(u32::MAX - self.priority), self.ticket),
-            _ => (self.time().unix_millis(), self.ticket),
+            State::Ready if self.is_held() => (HELD_FROM.0, self.ticket()),
+            State::Ready => (u64::from(u32::MAX - self.priority), self.ticket()),
+            _ => (self.time().unix_millis(), self.ticket()),
         }
     }
 
@@ -113,7 +143,7 @@ impl Entry {
     #[inline]
     pub fn expiry_order(&self) -> Option<Order> {
         let waits = matches!(self.state, State::Ready | State::Scheduled);
-        self.expires_at().filter(|_| waits).map(|time| (time.unix_millis(), self.ticket))
+        self.expires_at().filter(|_| waits).map(|time| (time.unix_millis(), self.ticket()))
     }
 
     pub fn key(&self) -> Option<KeySlot> {
@@ -151,8 +181,8 @@ impl Entry {
         self.extra.as_ref()?.expires_at
     }
 
-    pub fn lease(&self) -> Option<&Lease> {
-        self.extra.as_ref()?.lease.as_deref()
+    pub fn lease(&self) -> Option<&Arc<Lease>> {
+        self.extra.as_ref()?.lease.as_ref()
     }
 
     pub fn error(&self) -> Option<&Arc<str>> {
@@ -176,8 +206,8 @@ impl Entry {
             state: self.state,
             flags: Flags(self.flags.0 & !Flags::HELD.0),
             time: self.time(),
-            ticket: self.ticket,
-            attempts: self.attempts,
+            ticket: self.ticket(),
+            attempts: self.attempts(),
             place: self.place_in_line().map(|(_, place)| place),
             expires_at: self.expires_at(),
             lease: None,
@@ -185,19 +215,26 @@ impl Entry {
         }
     }
 
-    pub fn set_status(&mut self, status: Status) {
+    #[inline]
+    pub fn set_status(&mut self, status: Status, last: &mut LastExtra) {
         let Status { state, flags, time, ticket, attempts, place, expires_at, lease, error } =
             status;
         (self.state, self.flags, self.time) = (state, flags, time.to_bytes());
-        (self.ticket, self.attempts) = (ticket, attempts);
+        self.ticket.copy_from_slice(&ticket.to_le_bytes()[..TICKET_BYTES]);
+        self.attempts = attempts.try_into().unwrap_or(u8::MAX);
+        let more_attempts = attempts - u32::from(self.attempts);
+        let needs_extra =
+            expires_at.is_some() || lease.is_some() || error.is_some() || more_attempts > 0;
         if self.is_remembered() {
             self.extra = None;
-        } else if self.extra.is_some() || expires_at.is_some() || lease.is_some() || error.is_some()
-        {
-            let extra = self.extra.get_or_insert_default();
-            (extra.place, extra.expires_at, extra.lease) = (place, expires_at, lease);
+        } else if let Some(extra) = self.extra.as_mut().map(Arc::make_mut) {
+            (extra.place, extra.expires_at) = (place, expires_at);
+            (extra.lease, extra.more_attempts) = (lease, more_attempts);
             extra.error = error.or(extra.error.take());
-            self.extra.take_if(|extra| **extra == Extra::default());
+            self.extra.take_if(|extra| !needs_extra && **extra == Extra::default());
+        } else if needs_extra {
+            let extra = Extra { expires_at, lease, more_attempts, error, ..Extra::default() };
+            self.extra = Some(last.share(extra));
         }
     }
 }

@@ -73,7 +73,7 @@ impl<'a> Reader<'a> {
         self.array().map(|[byte]| byte)
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn number(&mut self) -> Decoded<u64> {
         let mut number = 0;
         // Nine bytes at most, which leaves room to add to any number that is read.
@@ -87,18 +87,21 @@ impl<'a> Reader<'a> {
         Err(Malformed)
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn small(&mut self) -> Decoded<u32> {
         self.number()?.try_into().or(Err(Malformed))
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn text(&mut self) -> Decoded<&'a str> {
         let len = self.small()? as usize;
+        if len == 0 {
+            return Ok("");
+        }
         std::str::from_utf8(self.0.split_off(..len).ok_or(Malformed)?).or(Err(Malformed))
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn optional_text(&mut self) -> Decoded<Option<&'a str>> {
         Ok(Some(self.text()?).filter(|text| !text.is_empty()))
     }
@@ -108,7 +111,7 @@ impl<'a> Reader<'a> {
         self.array().map(Timestamp::from_bytes)
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn limit<T>(&mut self, bound: fn(u64) -> T) -> Decoded<Option<Limit<T>>> {
         Ok(match self.number()? {
             0 => None,

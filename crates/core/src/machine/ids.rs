@@ -13,17 +13,11 @@ use super::slab::{Slab, Slot};
 use crate::check::quote;
 use crate::{Error, Result, Timestamp};
 
-/// A generated id itself, or the hash of a chosen one. At 128 bits the hash stands for the id.
+/// A generated id, or the hash that names a window.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Identity(pub [u8; 16]);
 
 impl Identity {
-    pub fn of_chosen(queue: QueueNumber, id: &str) -> Self {
-        let mut hasher = SipHasher13::new_with_keys(queue.0.into(), 0);
-        hasher.write(id.as_bytes());
-        Self(hasher.finish128().as_bytes())
-    }
-
     /// Names the recent deliveries of one key of a queue. No name has a NUL in it.
     pub fn of_window(queue: &str, key: &str) -> Self {
         let mut hasher = SipHasher13::new();
@@ -55,9 +49,26 @@ impl Identity {
         Slot(u128::from_be_bytes(self.0) as u32)
     }
 
+    pub fn stem(self) -> Stem {
+        Stem(*self.0.first_chunk().expect("it is longer"))
+    }
+}
+
+/// What memory keeps of a message's id: a generated one without its slot, or the hash of a chosen
+/// one. At 96 bits the hash stands for the id.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub struct Stem([u8; 12]);
+
+impl Stem {
+    pub fn of_chosen(queue: QueueNumber, id: &str) -> Self {
+        let mut hasher = SipHasher13::new_with_keys(queue.0.into(), 0);
+        hasher.write(id.as_bytes());
+        Identity(hasher.finish128().as_bytes()).stem()
+    }
+
     /// Tells a message from the others that have had its slot.
     pub fn tag(self) -> u32 {
-        (u128::from_be_bytes(self.0) >> 32) as u32
+        u32::from_be_bytes(*self.0.last_chunk().expect("it is longer"))
     }
 }
 
@@ -76,25 +87,25 @@ impl Default for ChosenIds {
 }
 
 impl ChosenIds {
-    fn place(&self, identity: Identity) -> (usize, u64) {
-        let hash = self.hasher.hash_one(identity);
+    fn place(&self, stem: Stem) -> (usize, u64) {
+        let hash = self.hasher.hash_one(stem);
         // A table uses the low bits and the top seven.
         ((hash >> 40) as usize % self.tables.len(), hash)
     }
 
-    pub fn get(&self, identity: Identity, entries: &Slab<Entry>) -> Option<Slot> {
-        let (table, hash) = self.place(identity);
-        self.tables[table].find(hash, |slot| entries[*slot].identity == identity).copied()
+    pub fn get(&self, stem: Stem, entries: &Slab<Entry>) -> Option<Slot> {
+        let (table, hash) = self.place(stem);
+        self.tables[table].find(hash, |slot| entries[*slot].stem == stem).copied()
     }
 
     pub fn insert(&mut self, slot: Slot, entries: &Slab<Entry>) {
-        let (table, hash) = self.place(entries[slot].identity);
-        let rehash = |slot: &Slot| self.hasher.hash_one(entries[*slot].identity);
+        let (table, hash) = self.place(entries[slot].stem);
+        let rehash = |slot: &Slot| self.hasher.hash_one(entries[*slot].stem);
         self.tables[table].insert_unique(hash, slot, rehash);
     }
 
-    pub fn remove(&mut self, identity: Identity, slot: Slot) {
-        let (table, hash) = self.place(identity);
+    pub fn remove(&mut self, stem: Stem, slot: Slot) {
+        let (table, hash) = self.place(stem);
         if let Ok(found) = self.tables[table].find_entry(hash, |other| *other == slot) {
             found.remove();
         }
@@ -108,18 +119,18 @@ impl Machine {
             let slot = identity.slot();
             let entry =
                 self.entries.get(slot).filter(|entry| !entry.flags.has(Flags::CHOSEN_ID))?;
-            (entry.identity == identity && entry.queue == queue).then_some(slot)
+            (entry.stem == identity.stem() && entry.queue == queue).then_some(slot)
         });
-        generated.or_else(|| self.chosen_ids.get(Identity::of_chosen(queue, id), &self.entries))
+        generated.or_else(|| self.chosen_ids.get(Stem::of_chosen(queue, id), &self.entries))
     }
 }
 
 /// Names one lease of one message.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub struct Receipt {
-    pub slot: Slot,
-    pub tag: u32,
-    pub token: u64,
+    pub(super) slot: Slot,
+    pub(super) tag: u32,
+    pub(super) token: u64,
 }
 
 impl Receipt {

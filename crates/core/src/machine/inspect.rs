@@ -4,30 +4,13 @@ use std::collections::HashMap;
 use std::ops::Bound::{Excluded, Unbounded};
 use std::sync::Arc;
 
-use super::codec::read_content;
-use super::entry::Flags;
-use super::fields::Malformed;
 use super::line::Order;
 use super::queue::{QueueNumber, QueueState};
-use super::record::Location;
 use super::slab::Slot;
+use super::unread::Unread;
 use super::{Context, Machine, STEP};
 use crate::check::{MAX_BATCH_BYTES, pairs_bytes, quote};
-use crate::{Error, Filter, Message, Page, Queue, Result, State, Timestamp};
-
-/// A message that still lacks what only its record holds, so that the record can be read outside
-/// the machine's lock.
-pub struct Unread {
-    pub location: Location,
-    message: Message,
-}
-
-impl Unread {
-    pub fn read(mut self, record: &[u8]) -> Result<Message, Malformed> {
-        read_content(record, &mut self.message)?;
-        Ok(self.message)
-    }
-}
+use crate::{Error, Filter, Page, Queue, Result, State};
 
 /// The progress of a walk through a queue's messages, state by state.
 pub struct Listing {
@@ -197,32 +180,6 @@ impl Machine {
     }
 
     pub(super) fn unread(&self, slot: Slot) -> Unread {
-        let (entry, settings) = (&self.entries[slot], self.settings_of(slot));
-        let (state, lease) = (entry.state, entry.lease());
-        let time_if = |applies: bool| entry.time().unless_never().filter(|_| applies);
-        let message = Message {
-            state,
-            priority: entry.priority,
-            attempt: entry.attempts,
-            max_attempts: entry.terms().max_attempts.unwrap_or(settings.max_attempts),
-            lease: entry.lease_length(settings.lease),
-            deliver_at: time_if(state == State::Scheduled),
-            expires_at: entry.expires_at(),
-            last_error: entry.error().map(|error| (**error).into()),
-            finished_at: time_if(state.is_finished()),
-            worker: lease.and_then(|lease| lease.worker.as_deref()).map(Into::into),
-            leased_at: lease.map(|lease| lease.leased_at),
-            lease_expires_at: time_if(state == State::Leased),
-            extensions: lease.map_or(0, |lease| lease.extensions),
-            waiting: None,
-            was_released: entry.flags.has(Flags::RELEASED),
-            id: String::new(),
-            key: None,
-            body: Vec::new(),
-            content_type: None,
-            headers: Default::default(),
-            created_at: Timestamp::default(),
-        };
-        Unread { location: entry.location, message }
+        Unread::of(&self.entries[slot], self.settings_of(slot))
     }
 }

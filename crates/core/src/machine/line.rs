@@ -1,4 +1,4 @@
-//! An ordered set of messages at four to eight bytes each.
+//! An ordered set of messages at about five bytes each.
 //!
 //! A `BTreeSet` of orders would take about thirty. This keeps only slots, in short sorted chunks, and
 //! asks the caller for a slot's order when it needs one. An order must not change while its slot is here.
@@ -9,6 +9,7 @@ use std::ops::Bound::{Included, Unbounded};
 use super::slab::Slot;
 
 const CHUNK: usize = 256;
+const GROWTH: usize = 32;
 
 /// A rank, such as a deadline, and a ticket that breaks ties. No two messages share one.
 pub type Order = (u64, u64);
@@ -22,6 +23,15 @@ pub struct Line {
 }
 
 impl Line {
+    /// Sorting once is many times quicker than inserting each, whose search misses the cache at every step.
+    pub fn from_unsorted(mut members: Vec<(Order, Slot)>) -> Self {
+        members.sort_unstable_by_key(|((rank, ticket), _)| {
+            u128::from(*rank) << 64 | u128::from(*ticket)
+        });
+        let chunk = |run: &[(Order, Slot)]| (run[0].0, run.iter().map(|(_, slot)| *slot).collect());
+        Self { chunks: members.chunks(CHUNK).map(chunk).collect(), len: members.len() }
+    }
+
     pub fn len(&self) -> usize {
         self.len
     }
@@ -64,7 +74,7 @@ impl Line {
             _ => chunk.len(),
         };
         if chunk.len() < CHUNK {
-            chunk.insert(at, slot);
+            insert_tightly(chunk, at, slot);
         } else if at == CHUNK {
             // Messages that arrive in order leave full chunks behind them.
             self.chunks.insert(order, [slot].into());
@@ -72,9 +82,11 @@ impl Line {
             let mut upper = chunk.split_off(CHUNK / 2);
             let bound = order_of(upper[0]);
             match at.checked_sub(CHUNK / 2) {
-                Some(at @ 1..) => upper.insert(at, slot),
+                Some(at @ 1..) => insert_tightly(&mut upper, at, slot),
                 _ => chunk.insert(at, slot),
             }
+            // Allocators do not shrink by less than half.
+            *chunk = chunk.iter().copied().collect();
             self.chunks.insert(bound, upper);
         }
     }
@@ -108,6 +120,14 @@ impl Line {
     }
 }
 
+/// Chunks that fill in no order are rarely full, so doubling them would waste a third of a line.
+fn insert_tightly(chunk: &mut VecDeque<Slot>, at: usize, slot: Slot) {
+    if chunk.len() == chunk.capacity() && at < chunk.len() {
+        chunk.reserve_exact(GROWTH - chunk.len() % GROWTH);
+    }
+    chunk.insert(at, slot);
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -133,6 +153,11 @@ mod tests {
                     (line.len(), line.first()),
                     (model.len(), model.values().next().copied())
                 );
+                if step == 5000 {
+                    line = Line::from_unsorted(
+                        model.iter().rev().map(|(order, slot)| (*order, *slot)).collect(),
+                    );
+                }
                 if step % 500 == 0 {
                     let from = order_of(slot);
                     assert!(line.iter().eq(model.values().copied()), "seed {seed}");

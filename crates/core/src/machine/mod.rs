@@ -1,11 +1,11 @@
 //! Every queue and group rule of the embedded and memory engines.
 //!
-//! A call checks its input, reserves room in the [`Journal`], and then changes state only by
+//! A call checks its input, reserves room in the [`Journal`], and then changes stored state only by
 //! emitting [`Record`]s, each of which is appended and applied. Nothing fails after the reservation.
-//! Recovery applies the same records with the same code. Records hold results, not intentions, so
-//! replay needs no clock, no randomness and no settings.
+//! Recovery applies the same records with the same code. Records hold what was decided, so replay
+//! needs no clock, no randomness and no settings.
 //!
-//! Bodies stay in the journal: a message takes one 64-byte [`Entry`] and a place in a [`Line`](line::Line).
+//! Bodies stay in the journal: a message takes one 56-byte [`Entry`] and a place in a [`Line`](line::Line).
 
 mod admin;
 mod answers;
@@ -23,6 +23,7 @@ mod queue;
 mod rates;
 mod receive;
 mod record;
+mod replay;
 mod schedules;
 mod schemas;
 mod send;
@@ -33,6 +34,7 @@ mod topics;
 mod transfer;
 mod transition;
 mod turns;
+mod unread;
 mod usage;
 mod vitals;
 mod why;
@@ -47,18 +49,21 @@ pub use answers::repeated_answer;
 pub use codec::{encode_event, event_bound, event_time, read_event};
 pub use fields::Malformed;
 pub use group::Polled;
-pub use inspect::{Listing, Unread};
+pub use ids::Receipt;
+pub use inspect::Listing;
 pub use receive::Leased;
 pub use record::{Content, Location, Placement, Record};
+pub use replay::Replay;
 pub use schedules::Planned;
 pub use schemas::Checks;
 pub use topics::{TopicInfo, TopicNumber, group_of, no_topic};
 pub use transfer::{Noted, Snapshot};
+pub use unread::Unread;
 pub use usage::Usage;
 pub use why::Inspected;
 
 use crate::{Policy, Queue, Result, Settings, Timestamp};
-use entry::Entry;
+use entry::{Entry, LastExtra};
 use ids::ChosenIds;
 use queue::{Doomed, QueueNumber, QueueState};
 use rates::Windows;
@@ -100,9 +105,12 @@ pub struct Context<'a> {
 pub struct Machine {
     policy: Policy,
     entries: Slab<Entry>,
+    last_extra: LastExtra,
     chosen_ids: ChosenIds,
     queues: HashMap<QueueNumber, QueueState>,
     names: BTreeMap<Arc<str>, QueueNumber>,
+    /// False during a [`Replay`].
+    has_lines: bool,
     /// The messages of deleted queues, which are freed a step at a time.
     doomed: Vec<Doomed>,
     /// For each queue with a deadline, a time no later than it.
@@ -130,9 +138,11 @@ impl Machine {
         Self {
             policy,
             entries: Slab::default(),
+            last_extra: LastExtra::default(),
             chosen_ids: ChosenIds::default(),
             queues: HashMap::new(),
             names: BTreeMap::new(),
+            has_lines: true,
             doomed: Vec::new(),
             timers: BTreeSet::new(),
             stirred: Vec::new(),

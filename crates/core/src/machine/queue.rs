@@ -36,8 +36,24 @@ pub struct QueueState {
     pub activity: Option<Box<Activity>>,
 }
 
+/// Names one of a queue's lines.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub enum Lane {
+    State(State),
+    Remembered,
+    Expiring,
+}
+
+impl Lane {
+    #[inline]
+    pub fn of(entry: &Entry) -> Self {
+        if entry.is_remembered() { Self::Remembered } else { Self::State(entry.state) }
+    }
+}
+
 /// What is left of a deleted queue.
 pub struct Doomed {
+    pub number: QueueNumber,
     /// They hold each of its messages once.
     pub lines: Vec<Line>,
     pub keys: Keys,
@@ -73,6 +89,11 @@ impl QueueState {
         self.line(State::Ready).len() - self.held
     }
 
+    #[inline]
+    pub fn activity(&mut self) -> &mut Activity {
+        self.activity.get_or_insert_default()
+    }
+
     pub fn counts(&self) -> Counts {
         let count = |state| self.line(state).len() as u64;
         Counts {
@@ -91,34 +112,41 @@ impl QueueState {
     /// Puts a message in the lines that its status calls for.
     pub fn link(&mut self, slot: Slot, entries: &Slab<Entry>) {
         let entry = &entries[slot];
-        self.keys.link(slot, entry);
-        self.held += usize::from(entry.is_held());
-        self.line_of(entry).insert(entry.order(), slot, |slot| entries[slot].order());
+        self.link_key(slot, entry);
+        self.line_mut(Lane::of(entry)).insert(entry.order(), slot, |slot| entries[slot].order());
         if let Some(order) = entry.expiry_order() {
             self.expiring
                 .insert(order, slot, |slot| entries[slot].expiry_order().unwrap_or_default());
         }
     }
 
+    #[inline]
+    pub fn link_key(&mut self, slot: Slot, entry: &Entry) {
+        self.keys.link(slot, entry);
+        self.held += usize::from(entry.is_held());
+    }
+
     pub fn unlink(&mut self, slot: Slot, entry: &Entry) {
         self.keys.unlink(entry);
         self.held -= usize::from(entry.is_held());
-        self.line_of(entry).remove(entry.order(), slot);
+        self.line_mut(Lane::of(entry)).remove(entry.order(), slot);
         if let Some(order) = entry.expiry_order() {
             self.expiring.remove(order, slot);
         }
     }
 
-    fn line_of(&mut self, entry: &Entry) -> &mut Line {
-        if entry.is_remembered() {
-            &mut self.remembered
-        } else {
-            &mut self.by_state[entry.state as usize]
+    #[inline]
+    pub fn line_mut(&mut self, lane: Lane) -> &mut Line {
+        match lane {
+            Lane::State(state) => &mut self.by_state[state as usize],
+            Lane::Remembered => &mut self.remembered,
+            Lane::Expiring => &mut self.expiring,
         }
     }
 
-    pub fn doom(self) -> Doomed {
+    pub fn doom(self, number: QueueNumber) -> Doomed {
         Doomed {
+            number,
             lines: self.by_state.into_iter().chain([self.remembered]).collect(),
             keys: self.keys,
         }

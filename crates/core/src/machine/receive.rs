@@ -3,20 +3,21 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::entry::Flags;
+use super::entry::Entry;
 use super::ids::Receipt;
-use super::inspect::Unread;
-use super::record::{Lease, Location, Record, Status, bound};
+use super::queue::QueueNumber;
+use super::record::{Lease, Location, Record, bound};
 use super::slab::Slot;
+use super::unread::Unread;
 use super::{Context, Machine, Purpose, STEP};
 use crate::check::MAX_BATCH_BYTES;
-use crate::{Limit, Receive, Result, State};
+use crate::{Limit, Receive, Result, State, Timestamp};
 
 /// What a receive got.
 #[derive(Default)]
 pub struct Leased {
     /// Each message and its receipt.
-    pub messages: Vec<(Unread, String)>,
+    pub messages: Vec<(Unread, Receipt)>,
     /// They may be handed out once the record here is durable. Their leases need not be.
     pub depends_on: Location,
     /// It got nothing only because the queue has more catching up to do.
@@ -51,9 +52,9 @@ impl Machine {
         let each = bound::RECORD
             + worker.as_deref().map_or(0, str::len)
             + usize::from(has_keys) * bound::MOVE;
-        let once = (usize::from(has_keys) * STEP + usize::from(has_rate)) * bound::MOVE;
+        let besides = (usize::from(has_keys) * STEP + usize::from(has_rate)) * bound::MOVE;
         // On a full disk there may be room for fewer.
-        while let Err(error) = cx.journal.reserve(count * each + once, Purpose::Drain) {
+        while let Err(error) = cx.journal.reserve(count * each + besides, Purpose::Drain) {
             count /= 2;
             if count == 0 {
                 return Err(error);
@@ -63,29 +64,40 @@ impl Machine {
         let (default_length, timeout) = (queue.settings.lease, queue.settings.timeout);
         let mut leased = Leased { depends_on: queue.revealed, ..Leased::default() };
         leased.messages.reserve_exact(count);
-        let (mut bytes, mut held) = (0, 0);
+        let (mut bytes, mut held, mut run) = (0, 0, Vec::new());
+        let length_of =
+            |entry: &Entry| request.lease.unwrap_or_else(|| entry.lease_length(default_length));
         while leased.messages.len() < count && held < STEP {
             let queue = &self.queues[&number];
             let Some(slot) = queue.line(State::Ready).first() else { break };
-            let entry = &self.entries[slot];
-            let is_too_much = bytes > 0 && bytes + entry.bytes as usize > MAX_BATCH_BYTES;
-            if entry.is_held() || is_too_much || entry.expires_at().is_some_and(|at| at <= cx.now) {
+            let first = &self.entries[slot];
+            if !can_follow(bytes, first, cx.now) {
                 break;
             } else if self.has_lost_turn(queue, slot, cx.now) {
                 self.hold(cx, slot);
                 held += 1;
                 continue;
             }
-            bytes += entry.bytes as usize;
-            leased.depends_on = leased.depends_on.max(entry.location);
-            let length = request.lease.unwrap_or_else(|| entry.lease_length(default_length));
-            let key = entry.key().map(|key| &*queue.keys[key].name);
+            // Those that follow share its record. A key's turn depends on the leases before it, so it goes alone.
+            let (length, key) = (length_of(first), first.key().map(|key| &*queue.keys[key].name));
+            for slot in queue.line(State::Ready).iter().take(count - leased.messages.len()) {
+                let entry = &self.entries[slot];
+                let is_alike = key.is_none() && entry.key().is_none() && length_of(entry) == length;
+                if !(run.is_empty() || is_alike && can_follow(bytes, entry, cx.now)) {
+                    break;
+                }
+                bytes += entry.bytes as usize;
+                leased.depends_on = leased.depends_on.max(entry.location);
+                run.push(slot);
+            }
             let tally = key.and_then(|key| self.tally(queue, Some(key), 1, cx.now));
-            let waited = cx.now.since(entry.time());
-            self.activity(number).note_delivery(waited);
-            let receipt = self.lease(cx, slot, (length, timeout), worker.clone());
+            let token = self.lease(cx, (number, &run), (length, timeout), worker.clone());
             tally.into_iter().for_each(|tally| self.emit(cx, tally));
-            leased.messages.push((self.unread(slot), receipt.to_text()));
+            let settings = &self.queues[&number].settings;
+            leased.messages.extend(run.drain(..).map(|slot| {
+                let entry = &self.entries[slot];
+                (Unread::of(entry, settings), Receipt { slot, tag: entry.stem.tag(), token })
+            }));
         }
         let count = leased.messages.len() as u64;
         let tally = self.tally(&self.queues[&number], None, count, cx.now).filter(|_| count > 0);
@@ -95,29 +107,29 @@ impl Machine {
         Ok(leased)
     }
 
-    /// Starts an attempt, with a lease of `length` that lasts no longer than `timeout`.
-    #[inline]
+    /// Starts an attempt on each, with a lease of `length` that lasts no longer than `timeout`. Returns its token.
     fn lease(
         &mut self,
         cx: &mut Context,
-        slot: Slot,
+        (queue, slots): (QueueNumber, &[Slot]),
         (length, timeout): (Limit<Duration>, Limit<Duration>),
         worker: Option<Arc<str>>,
-    ) -> Receipt {
-        let entry = &self.entries[slot];
+    ) -> u64 {
+        let activity = self.queues.get_mut(&queue).expect("the queue exists").activity();
+        slots
+            .iter()
+            .for_each(|slot| activity.note_delivery(cx.now.since(self.entries[*slot].time())));
         self.next_token = self.next_token.wrapping_add(1);
-        let receipt = Receipt { slot, tag: entry.identity.tag(), token: self.next_token };
         let lease =
-            Lease { token: receipt.token, leased_at: cx.now, length, extensions: 0, worker };
-        let mut status = Status {
-            state: State::Leased,
-            time: cx.now.after(length.min(timeout)),
-            attempts: entry.attempts.saturating_add(1),
-            lease: Some(Box::new(lease)),
-            ..entry.status()
-        };
-        status.flags.set(Flags::LAPSED, false);
-        self.emit(cx, Record::Moved { slot, status });
-        receipt
+            Lease { token: self.next_token, leased_at: cx.now, length, extensions: 0, worker };
+        let until = cx.now.after(length.min(timeout));
+        self.emit(cx, Record::Leased { slots: slots.into(), lease: lease.into(), until });
+        self.next_token
     }
+}
+
+/// Whether a ready message can join a batch that has `bytes` so far.
+fn can_follow(bytes: usize, entry: &Entry, now: Timestamp) -> bool {
+    let fits = bytes == 0 || bytes + entry.bytes as usize <= MAX_BATCH_BYTES;
+    fits && !entry.is_held() && entry.expires_at().is_none_or(|at| at > now)
 }

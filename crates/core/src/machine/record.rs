@@ -1,5 +1,6 @@
 //! The journal's records. `codec` has their bytes.
 
+use std::borrow::Cow;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -54,6 +55,12 @@ pub enum Record<'a> {
     Moved {
         slot: Slot,
         status: Status,
+    },
+    /// Each of these messages begins an attempt, under a lease that ends at `until`.
+    Leased {
+        slots: Cow<'a, [Slot]>,
+        lease: Arc<Lease>,
+        until: Timestamp,
     },
     Removed {
         slot: Slot,
@@ -151,12 +158,13 @@ pub struct Status {
     /// Its place in its key's line: the ticket that it had when it first fell due.
     pub place: Option<u64>,
     pub expires_at: Option<Timestamp>,
-    pub lease: Option<Box<Lease>>,
+    pub lease: Option<Arc<Lease>>,
     /// `None` keeps the error that it has, so that a long one is not written with each move.
     pub error: Option<Arc<str>>,
 }
 
-#[derive(Clone, PartialEq)]
+/// Messages that were leased together share one. Their receipts differ by their slots.
+#[derive(Clone, PartialEq, Eq)]
 pub struct Lease {
     pub token: u64,
     pub leased_at: Timestamp,

@@ -166,7 +166,7 @@ impl Machine {
         {
             return Sent { id: id.clone(), state: self.entries[slot].state, duplicate: true };
         }
-        self.activity(queue).sent += 1;
+        self.queue_mut(queue).activity().sent += 1;
         let slot = self.entries.vacant();
         let (id, text) = match &message.id {
             Some(id) => (Id::Chosen(id), id.clone()),

@@ -91,7 +91,7 @@ impl Machine {
         receipt: Receipt,
     ) -> Result<Slot, Outcome> {
         let entry = self.entries.get(receipt.slot).filter(|entry| {
-            entry.queue == queue && entry.identity.tag() == receipt.tag && !entry.is_gone()
+            entry.queue == queue && entry.stem.tag() == receipt.tag && !entry.is_gone()
         });
         match entry.ok_or(Outcome::Gone)?.lease() {
             Some(lease) if lease.token == receipt.token => self.unless_over(cx, receipt.slot),
@@ -132,7 +132,7 @@ impl Machine {
         if let Action::Ack | Action::Nack { .. } = action {
             let entry = &self.entries[slot];
             let ran = entry.lease().map(|lease| cx.now.since(lease.leased_at));
-            self.activity(entry.queue).note_verdict(matches!(action, Action::Ack), ran);
+            self.queue_mut(entry.queue).activity().note_verdict(matches!(action, Action::Ack), ran);
         }
         match *action {
             Action::Ack => self.finish(cx, slot, State::Done),
@@ -144,18 +144,18 @@ impl Machine {
             Action::Release(delay) => {
                 let entry = &self.entries[slot];
                 let mut status =
-                    Status { attempts: entry.attempts.saturating_sub(1), ..entry.status() };
+                    Status { attempts: entry.attempts().saturating_sub(1), ..entry.status() };
                 status.flags.set(Flags::RELEASED, true);
                 self.wait(cx, slot, status, cx.now + delay);
             }
             Action::Extend(length) => {
                 let entry = &self.entries[slot];
-                let old = entry.lease().expect("it was claimed").clone();
+                let old = Lease::clone(entry.lease().expect("it was claimed"));
                 let latest = old.leased_at.after(self.settings_of(slot).timeout);
                 let length = length.unwrap_or(old.length);
                 let lease = Lease { length, extensions: old.extensions.saturating_add(1), ..old };
                 let time = cx.now.after(length).min(latest);
-                let status = Status { time, lease: Some(Box::new(lease)), ..entry.status() };
+                let status = Status { time, lease: Some(lease.into()), ..entry.status() };
                 self.emit(cx, Record::Moved { slot, status });
             }
         }

@@ -64,6 +64,12 @@ impl<T, const WORDS: usize> Slab<T, WORDS> {
         self.pages.get_mut(number)?.as_mut()?.values[within].as_mut()
     }
 
+    pub fn iter(&self) -> impl Iterator<Item = (Slot, &T)> {
+        let pages = (0..).step_by(Self::PAGE).zip(&self.pages);
+        let pages = pages.filter_map(|(first, page)| Some((first..).zip(&page.as_ref()?.values)));
+        pages.flatten().filter_map(|(slot, value)| Some((Slot(slot), value.as_ref()?)))
+    }
+
     pub fn insert(&mut self, slot: Slot, value: T) {
         let (number, within) = Self::split(slot);
         while self.pages.len() <= number {

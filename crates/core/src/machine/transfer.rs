@@ -40,7 +40,7 @@ pub struct Noted {
 struct Rare {
     expires_at: Option<Timestamp>,
     error: Option<Arc<str>>,
-    lease: Option<Lease>,
+    lease: Option<Arc<Lease>>,
 }
 
 impl Noted {
@@ -54,7 +54,7 @@ impl Noted {
             location: entry.location,
             time: entry.time(),
             place: entry.place_in_line().map(|(_, place)| place),
-            attempts: entry.attempts,
+            attempts: entry.attempts(),
             state: entry.state,
             flags: entry.flags,
             rare: (rare != Rare::default()).then(|| rare.into()),
@@ -179,7 +179,7 @@ impl Machine {
         let lease = standing.lease.as_ref().map(|lease| {
             self.next_token = self.next_token.wrapping_add(1);
             let (worker, extensions) = (lease.worker.as_deref().map(Into::into), lease.extensions);
-            Box::new(Lease {
+            Arc::new(Lease {
                 token: self.next_token,
                 leased_at: lease.at,
                 length: lease.length.0,

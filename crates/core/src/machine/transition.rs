@@ -90,12 +90,16 @@ impl Machine {
 
     /// Makes a message done or canceled.
     pub(super) fn finish(&mut self, cx: &mut Context, slot: Slot, state: State) {
+        let is_kept = self.settings_of(slot).keep_finished != Duration::ZERO.into();
+        if !is_kept && !self.entries[slot].flags.has(Flags::CHOSEN_ID) {
+            return self.emit(cx, Record::Removed { slot });
+        }
         let ticket = self.take_ticket();
         let status = Status { state, time: cx.now, ticket, ..self.entries[slot].status() };
-        if self.settings_of(slot).keep_finished == Duration::ZERO.into() {
-            self.retire(cx, slot, status);
-        } else {
+        if is_kept {
             self.emit(cx, Record::Moved { slot, status });
+        } else {
+            self.retire(cx, slot, status);
         }
     }
 

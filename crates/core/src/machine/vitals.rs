@@ -2,9 +2,9 @@
 
 use super::entry::HELD_FROM;
 use super::line::Order;
-use super::queue::{QueueNumber, QueueState};
+use super::queue::QueueState;
 use super::{Machine, STEP};
-use crate::vitals::{Activity, PRIORITIES_SEARCHED, QueueVitals};
+use crate::vitals::{PRIORITIES_SEARCHED, QueueVitals};
 use crate::{Page, State, Timestamp};
 
 /// Leases are in the order of their ends, so the oldest is sought among this many.
@@ -48,10 +48,5 @@ impl Machine {
             .chain(first_from(HELD_FROM))
             .map(|front| front.time())
             .min()
-    }
-
-    #[inline]
-    pub(super) fn activity(&mut self, number: QueueNumber) -> &mut Activity {
-        self.queue_mut(number).activity.get_or_insert_default()
     }
 }

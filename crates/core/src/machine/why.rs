@@ -1,8 +1,8 @@
 //! Reads one message, with the facts of what it waits for.
 
-use super::inspect::Unread;
 use super::slab::Slot;
 use super::turns::waits_for_key;
+use super::unread::Unread;
 use super::{Context, Machine};
 use crate::waiting::{Facts, MOST_COUNTED};
 use crate::{Message, Result, State, Timestamp};
@@ -19,8 +19,9 @@ impl Inspected {
         std::iter::once(&self.message).chain(&self.blocker)
     }
 
-    pub fn read(self, read: impl Fn(Unread) -> Result<Message>) -> Result<Message> {
-        let (mut message, blocker) = (read(self.message)?, self.blocker.map(&read).transpose()?);
+    pub fn read(self, read: impl Fn(&Unread) -> Result<Message>) -> Result<Message> {
+        let (mut message, blocker) =
+            (read(&self.message)?, self.blocker.as_ref().map(&read).transpose()?);
         message.waiting = self.facts.map(|facts| facts.explain(&message, blocker.as_ref()).into());
         Ok(message)
     }

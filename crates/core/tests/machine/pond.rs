@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use millpond_core::machine::{
     Content, Context, Journal, Listing, Location, Machine, Placement, Purpose, RECORD_OVERHEAD,
-    Record, Unread,
+    Receipt, Record, Replay, Unread,
 };
 use millpond_core::*;
 
@@ -32,7 +32,7 @@ impl Records {
         Placement { location, bytes: (self.all[index].len() + RECORD_OVERHEAD) as u32 }
     }
 
-    fn read(&self, message: Unread) -> Message {
+    fn read(&self, message: &Unread) -> Message {
         let index = message.location.0 as u32 as usize;
         assert!(index >= self.first, "a live record was freed");
         message.read(&self.all[index]).unwrap()
@@ -106,7 +106,9 @@ impl Pond {
         loop {
             let leased = self.run(|machine, cx| machine.receive(cx, queue, &request, true))?;
             if !leased.try_again {
-                let read = |(message, receipt)| Delivery::new(self.journal.read(message), receipt);
+                let read = |(message, receipt): (_, Receipt)| {
+                    Delivery::new(self.journal.read(&message), receipt.to_text())
+                };
                 return Ok(leased.messages.into_iter().map(read).collect());
             }
         }
@@ -141,7 +143,7 @@ impl Pond {
                 self.run(|machine, cx| machine.list_step(cx, queue, &mut listing)).unwrap(),
             );
         }
-        found.into_iter().map(|message| self.journal.read(message)).collect()
+        found.into_iter().map(|message| self.journal.read(&message)).collect()
     }
 
     /// Copies the live records of the oldest segment forward, and with `free` drops it.
@@ -161,10 +163,11 @@ impl Pond {
     /// A new machine that has only the journal to go by.
     pub fn restart(&mut self) {
         self.opens += 1;
-        self.machine = Machine::new(Policy::default(), self.opens);
+        let mut replay = Replay::new(Policy::default(), self.opens);
         for index in self.journal.first..self.journal.all.len() {
-            self.machine.replay(&self.journal.all[index], self.journal.placement(index)).unwrap();
+            let (record, _) = Record::decode(&self.journal.all[index]).unwrap();
+            replay.apply(record, self.journal.placement(index));
         }
-        self.machine.finish_replay();
+        self.machine = replay.finish();
     }
 }

@@ -5,6 +5,7 @@ mod os;
 mod unreliable;
 
 use std::any::Any;
+use std::hash::{BuildHasher, RandomState};
 use std::io;
 use std::ops::Range;
 use std::path::Path;
@@ -42,6 +43,11 @@ pub trait Disk: sealed::Sealed + Send + Sync {
     fn open(&self, path: &Path) -> io::Result<Arc<dyn File>>;
     fn rename(&self, from: &Path, to: &Path) -> io::Result<()>;
     fn remove(&self, path: &Path) -> io::Result<()>;
+
+    /// For a new log. It comes from the operating system, by way of the standard library's hash keys.
+    fn salt(&self) -> u64 {
+        RandomState::new().hash_one(())
+    }
 }
 
 /// An open file. Changes are durable only after [`File::sync`].
@@ -63,7 +69,7 @@ pub trait File: sealed::Sealed + Send + Sync {
         None
     }
 
-    /// Syncs at least `range`, which lies within `map`.
+    /// Syncs at least `range`, which lies within `map`, and may have been written through it.
     fn sync_range(&self, _map: &MmapRaw, _range: Range<usize>) -> io::Result<()> {
         self.sync()
     }

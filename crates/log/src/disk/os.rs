@@ -7,7 +7,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use memmap2::MmapRaw;
-use rustix::fs::{FallocateFlags, SeekFrom};
+use rustix::fs::FallocateFlags;
 use rustix::io::Errno;
 
 use super::{Disk, File, Lock, lineage, sealed::Sealed};
@@ -87,8 +87,12 @@ impl File for OsFile {
     }
 
     fn allocate(&self, size: usize) -> io::Result<()> {
+        // macOS counts from the end of the space that the file has, and would reserve it all again.
+        if cfg!(target_vendor = "apple") && size <= self.size()? {
+            return Ok(());
+        }
         match rustix::fs::fallocate(&self.0, FallocateFlags::empty(), 0, size as u64) {
-            Err(Errno::OPNOTSUPP) => {
+            Err(error) if [Errno::OPNOTSUPP, Errno::NOTSUP].contains(&error) => {
                 let zeros = vec![0; 1 << 16];
                 (self.size()?..size)
                     .step_by(zeros.len())
@@ -124,17 +128,22 @@ impl File for OsFile {
     }
 
     /// Unlike `fdatasync`, this leaves alone the pages that were made ready ahead of the writer.
-    #[cfg(target_os = "linux")]
     fn sync_range(&self, map: &MmapRaw, range: std::ops::Range<usize>) -> io::Result<()> {
         // Writing a page out write-protects it, which interrupts the writer's core once for each
         // page. Unmapping them first does that once for all.
+        #[cfg(target_os = "linux")]
         if range.len() >= 256 << 10 {
             crate::raw::mapping::unmap_pages(map, range.clone());
         }
-        map.flush_range(range.start, range.len())
+        map.flush_range(range.start, range.len())?;
+        // Only on Linux does `msync` also empty the drive's cache.
+        if cfg!(target_os = "linux") { Ok(()) } else { self.sync() }
     }
 
+    /// Elsewhere, we cannot rely on a hole to have no unwritten data.
+    #[cfg(target_os = "linux")]
     fn written_size(&self) -> io::Result<usize> {
+        use rustix::fs::SeekFrom;
         let mut end = 0;
         loop {
             let hole = rustix::fs::seek(&self.0, SeekFrom::Data(end))

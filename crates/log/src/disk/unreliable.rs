@@ -191,6 +191,11 @@ impl Inode {
 impl Sealed for UnreliableDisk {}
 
 impl Disk for UnreliableDisk {
+    /// A simulation can seed this.
+    fn salt(&self) -> u64 {
+        fastrand::u64(..)
+    }
+
     fn make_dirs(&self, dir: &Path) -> io::Result<usize> {
         let dirs = &mut self.0.state.lock().dirs;
         let missing: Vec<_> = lineage(dir).take_while(|path| !dirs.contains_key(*path)).collect();

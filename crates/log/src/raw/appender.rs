@@ -1,6 +1,7 @@
 //! The log's one writer.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 
 use super::format::{
     FRAME_HEADER_BYTES, Kind, MARK_BYTES, MAX_BATCH_BYTES, Mark, Position, SEAL_BYTES, segment_name,
@@ -93,6 +94,7 @@ impl Appender {
             // The room reads as zeros already, so a failure changes nothing.
             let _ = self.tail.file().write_at(self.tail.end(), &zeros);
             self.zeroed = Position(end.0 + zeros.len() as u64);
+            self.store.unsynced_zeros.store(self.zeroed.0, Ordering::Relaxed);
         }
     }
 

@@ -30,6 +30,12 @@ pub fn prefetch(_file: &[u8], _byte: usize) {
     }
 }
 
+/// The same for the frame that comes several after the one at `byte`, if frames have a few hundred bytes.
+#[inline(always)]
+pub fn prefetch_ahead(file: &[u8], byte: usize) {
+    (0..5).for_each(|line| prefetch(file, byte + 2048 + 64 * line));
+}
+
 #[inline(never)]
 fn portable(seed: u64, word: u32, payload: &[u8]) -> u32 {
     let mut prefix = [0; 12];

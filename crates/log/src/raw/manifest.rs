@@ -1,6 +1,6 @@
 //! What a log knows about itself outside its segments, so that it notices when they are lost.
 //!
-//! The file holds two copies, on separate pages, and an update overwrites the older one: a torn
+//! The file holds two copies, in separate 4 KiB blocks, and an update overwrites the older one: a torn
 //! write leaves the previous values.
 
 use std::path::{Path, PathBuf};
@@ -30,7 +30,7 @@ pub struct Manifest {
 
 impl Manifest {
     pub fn create(disk: &dyn Disk, dir: &Path) -> Result<Self> {
-        let (path, salt, synced) = (dir.join(NAME), fastrand::u64(..), Position::default());
+        let (path, salt, synced) = (dir.join(NAME), disk.salt(), Position::default());
         let manifest =
             Self { path, generation: 0, salt, first_segment: 1, synced, synced_offset: 0 };
         let mut contents = manifest.encode();

@@ -124,6 +124,7 @@ fn recover(
         manifest: Mutex::new(manifest),
         syncing: Mutex::default(),
         synced: active.end().0.into(),
+        unsynced_zeros: 0.into(),
         events: 0.into(),
         failure: Default::default(),
         populated: Mutex::default(),

@@ -3,6 +3,7 @@
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+use super::checksum;
 use super::format::{Frame, Framing, Position, SEGMENT_HEADER_BYTES};
 use super::mapping::Mapping;
 use crate::{Error, Result};
@@ -72,6 +73,7 @@ impl Segment {
     /// The payload of the entry that was written at `position`.
     #[inline]
     pub fn read(&self, position: Position) -> Result<&[u8]> {
+        checksum::prefetch_ahead(self.mapping.bytes(), position.byte());
         match self.framing.decode(self.mapping.bytes(), position.byte()) {
             Some((Frame::Entry { payload, .. }, _)) => Ok(payload),
             _ => Err(self.damage_at(position.byte())),
@@ -82,6 +84,7 @@ impl Segment {
     pub fn entries(&self) -> impl Iterator<Item = Result<Entry<'_>>> {
         let (file, mut place) = (self.mapping.bytes(), Some(self.start()));
         std::iter::from_fn(move || {
+            checksum::prefetch_ahead(file, place?.byte);
             let step = self.step(file, place.as_mut()?);
             place.take_if(|_| step.is_err());
             step.map(Step::entry).transpose()

@@ -24,6 +24,8 @@ pub struct Store {
     /// Held through a sync: Linux reports a write error once, so syncs must not overlap.
     pub(super) syncing: Mutex<()>,
     pub(super) synced: AtomicU64,
+    /// The end of the zeros that were written ahead, until a sync has taken them along.
+    pub(super) unsynced_zeros: AtomicU64,
     /// Counts syncs and failures, so that the writer can watch for both with one load.
     pub(super) events: AtomicU32,
     pub(super) failure: OnceLock<Error>,
@@ -80,11 +82,13 @@ impl Store {
         self.check()?;
         let mut synced = self.synced();
         let unsynced = self.chain.lock().unsynced.clone();
+        let zeros = Position(self.unsynced_zeros.swap(0, Ordering::Relaxed));
         for (segment, file) in &unsynced {
             let end = segment.end();
             if end > synced {
                 let from = if synced.segment() == segment.number() { synced.byte() } else { 0 };
-                let result = segment.mapping.sync(&**file, from..end.byte());
+                let to = if zeros.segment() == segment.number() { zeros.max(end) } else { end };
+                let result = segment.mapping.sync(&**file, from..to.byte());
                 result.cannot("sync", &segment.path).map_err(|error| self.fail(error))?;
                 synced = end;
             }

@@ -137,6 +137,9 @@ conformance! {
         assert_eq!(pond.schemas(None, 9).await.unwrap().items, [second]);
         let missing = SettingsChange::new().schema(Some("n@3"));
         refused(pond.configure(Q, missing).await, ErrorCode::NotFound, "n@3");
+        let padded = format!("n@{}1", "0".repeat(1 << 20));
+        let padded = SettingsChange::new().schema(Some(&padded));
+        refused(pond.configure(Q, padded).await, ErrorCode::InvalidRequest, "256");
         pond.set(SettingsChange::new().schema(None)).await;
         pond.put("free").await;
         refused(pond.delete_schema("n").await, ErrorCode::InUse, "pinned");

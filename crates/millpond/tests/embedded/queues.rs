@@ -298,6 +298,21 @@ async fn a_receive_that_is_dropped_before_it_answers_costs_no_attempt() {
 }
 
 #[tokio::test]
+async fn a_receive_that_has_leased_delivers_although_the_broker_closes() {
+    let mut context = Context::from_waker(Waker::noop());
+    eventually("a receive waits for a sync", async || {
+        let dir = tempfile::tempdir().unwrap();
+        let broker = Broker::open(&dir).await.unwrap();
+        let _ = pin!(broker.send(Q, "job")).poll(&mut context);
+        let mut receive = pin!(broker.receive(Q, Receive::new()));
+        let is_waiting = receive.as_mut().poll(&mut context).is_pending();
+        broker.close().await.unwrap();
+        is_waiting && receive.await.unwrap()[0].body == b"job"
+    })
+    .await;
+}
+
+#[tokio::test]
 async fn closing_ends_waiting_receives_and_frees_the_directory() {
     let dir = tempfile::tempdir().unwrap();
     let broker = Broker::open(&dir).await.unwrap();

@@ -148,6 +148,10 @@ async fn topics_leave_the_journal_its_reserve() {
     let broker = open(&disk, 256 * KIB, Durability::Sync).await;
     broker.publish(T, "first").await.unwrap();
     while broker.send_batch("q", vec![[1; 1000]; 20]).await.is_ok() {}
+    // Draining eats into the reserve.
+    let jobs = broker.receive("q", Receive::new().max(20)).await.unwrap();
+    let receipts = jobs.into_iter().map(|job| job.receipt);
+    broker.nack("q", receipts, Nack::new().error("e".repeat(4000))).await.unwrap();
     let line =
         r#"{"event":{"topic":"orders","offset":1,"created_at":"2030-01-01T00:00:00Z","body":""}}"#;
     let imported = broker.import(vec![millpond_core::export::Line::parse(line).unwrap()]).await;

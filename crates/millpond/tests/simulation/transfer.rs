@@ -7,7 +7,7 @@ use millpond_core::machine::{encode_event, read_event};
 
 use crate::body;
 use crate::jobs::{self, Job};
-use crate::plan::PLAIN;
+use crate::plan::{PLAIN, QUEUES};
 use crate::world::{Answer, Call, Client};
 use crate::{queues, topics};
 
@@ -32,7 +32,7 @@ async fn export(Client { world, broker }: Client) {
     let mut found = Vec::new();
     for line in lines {
         match line {
-            Line::Message(line) => {
+            Line::Message(line) if QUEUES.contains(&&*line.queue) => {
                 let (queue, (message, standing)) = (line.queue.clone(), line.into_parts().unwrap());
                 if !standing.is_remembered
                     && !matches!(standing.state, State::Done | State::Canceled)

@@ -26,14 +26,22 @@ enum Store {
 }
 
 /// Sorts sends into stores. Each has the tags of its sends, in order.
-fn sort<T>(sends: impl IntoIterator<Item = (T, Destination, NewMessage)>) -> Vec<(Store, Vec<T>)> {
-    let (mut commit, mut queued) = (Commit::new(), Vec::new());
+fn sort<T>(sends: Vec<(T, Box<(Destination, NewMessage)>)>) -> Vec<(Store, Vec<T>)> {
+    let (mut commit, mut queued) = (Commit::new(), Vec::with_capacity(sends.len()));
     let mut others = BTreeMap::<_, (Vec<_>, Vec<_>)>::new();
-    for (tag, to, message) in sends {
+    let mut sends = sends.into_iter();
+    while let Some((tag, send)) = sends.next() {
+        let (to, message) = *send;
         let key = match to {
             Destination::Queue(queue) => {
-                commit = commit.send(&queue, message);
+                let is_alike = |(_, send): &&(T, Box<(Destination, _)>)| matches!(&send.0, Destination::Queue(its) if *its == queue);
+                let alike = sends.as_slice().iter().take_while(is_alike).count();
                 queued.push(tag);
+                let rest = sends.by_ref().take(alike).map(|(tag, send)| {
+                    queued.push(tag);
+                    send.1
+                });
+                commit = commit.send_batch(&queue, std::iter::once(message).chain(rest));
                 continue;
             }
             Destination::Topic(topic) => Ok(topic),
@@ -87,9 +95,9 @@ pub struct Sends {
 
 pub fn send(
     caller: Caller,
-    sends: impl Iterator<Item = (usize, Destination, NewMessage)>,
+    sends: impl Iterator<Item = (usize, Box<(Destination, NewMessage)>)>,
 ) -> impl Future<Output = Sends> + 'static {
-    let stores = sort(sends);
+    let stores = sort(sends.collect());
     async move {
         let is_alone = matches!(&stores[..], [(_, places)] if places.len() == 1);
         let results = run_all(stores.iter().map(|(store, _)| store.run(&caller)).collect()).await;
@@ -174,7 +182,7 @@ impl Atomic {
         sends: Vec<(Destination, NewMessage)>,
         leases: Vec<(Arc<Source>, String, Settlement)>,
     ) -> Result<Self> {
-        let sorted = sort(sends.into_iter().map(|(to, message)| ((), to, message)));
+        let sorted = sort(sends.into_iter().map(|send| ((), send.into())).collect());
         let (mut commit, mut stores, mut replies) = (None, Vec::new(), Vec::new());
         for (store, _) in sorted {
             match store {

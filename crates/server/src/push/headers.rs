@@ -6,7 +6,7 @@ use millpond::{Error, Limit, Nack, NewMessage, Result, Seek, Timestamp};
 use millpond_core::check::{MAX_BATCH, number, quote};
 use millpond_core::time::parse_duration;
 
-use super::source::Origin;
+use super::source::{Details, Origin};
 use super::{Destination, Parcel, Start, Target};
 
 /// They speak of one delivery, so they are neither stored nor taken from a stored message. Programs
@@ -94,17 +94,19 @@ pub fn apply(
 }
 
 /// Calls `write` with each header of a delivery, but for those that name it.
+#[inline]
 pub fn each(parcel: &Parcel, mut write: impl FnMut(&str, &str)) {
+    let Details { content_type, headers, origin } = parcel.details();
     let mut ours = Vec::new();
     let mut put = |name: &'static str, value: &str| {
         write(name, value);
-        if !parcel.headers.is_empty() {
+        if !headers.is_empty() {
             ours.push(name);
         }
     };
     let mut digits = itoa::Buffer::new();
-    parcel.content_type.iter().for_each(|text| put("content-type", text));
-    match &parcel.origin {
+    content_type.iter().for_each(|text| put("content-type", text));
+    match origin {
         Origin::Queue { priority, key, expires_at, failures, was_delivered } => {
             if *priority > 0 {
                 put("priority", digits.format(*priority));
@@ -124,7 +126,7 @@ pub fn each(parcel: &Parcel, mut write: impl FnMut(&str, &str)) {
         }
         Origin::Inbox => {}
     }
-    for (name, value) in &parcel.headers {
+    for (name, value) in headers {
         if !is_transient(name) && !ours.contains(&&**name) {
             write(name, value);
         }

@@ -9,7 +9,6 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::task::Context;
 
-use hashbrown::HashMap;
 use millpond::{Error, Result};
 use millpond_core::Settlement;
 use millpond_core::check::{quote, too_large};
@@ -18,6 +17,7 @@ use tokio::time::Instant;
 use super::calls::{RELEASE, Settlements};
 use super::feed::Outlet;
 use super::mailbox::Mailbox;
+use super::ring::Ring;
 use super::source::{Lease, Source};
 use super::{Claim, Hub, Mode, Output, Parcel, Protocol, Subscribe, Unsubscribe};
 use crate::limits::Hold;
@@ -32,10 +32,9 @@ pub struct Ledger {
     subscriptions: BTreeMap<u64, Subscription>,
     /// Those whose feeds are due a grant.
     changed: BTreeSet<u64>,
-    held: HashMap<u64, Held>,
-    last_number: u64,
+    held: Ring<Held>,
     /// Message ids and numbers. It is made when a client first names a delivery by its id.
-    by_id: Option<BTreeSet<(String, u64)>>,
+    by_id: Option<BTreeSet<(Box<str>, u64)>>,
     /// The numbers of [`Mode::Auto`] that are on their way out, and where each ends in the output.
     unwritten: VecDeque<(u64, u64)>,
     /// Releases of what was posted for a subscription that then closed.
@@ -66,7 +65,7 @@ pub struct Held {
     pub lease: Option<Lease>,
     /// Where it is in the connection's output.
     pub span: Range<u64>,
-    id: String,
+    id: Box<str>,
     renewed_at: Instant,
 }
 
@@ -150,8 +149,7 @@ impl Ledger {
             let its = self.subscriptions.get_mut(&subscription).expect("its outlet is open");
             let Subscribe { label, mode, .. } = &its.terms;
             for parcel in parcels {
-                self.last_number += 1;
-                let (number, start) = (self.last_number, output.end());
+                let (number, start) = (self.held.next_number(), output.end());
                 output.frame(|out| protocol.deliver(label, *mode, number, &parcel, out));
                 match mode {
                     Mode::Auto => self.unwritten.push_back((number, output.end())),
@@ -171,7 +169,7 @@ impl Ledger {
                     renewed_at: now,
                 };
                 self.next_renewal = self.next_renewal.into_iter().chain(held.renewal()).min();
-                self.held.insert(number, held);
+                self.held.push(held);
             }
         }
     }
@@ -209,7 +207,7 @@ impl Ledger {
             Claim::Number(number) => (Some(*number), None),
             Claim::Id { id, subscription } => self.find(id, subscription.as_deref()),
         };
-        let held = named.and_then(|number| self.held.get(&number)).filter(|held| !held.is_auto);
+        let held = named.and_then(|number| self.held.get(number)).filter(|held| !held.is_auto);
         let (Some(number), Some(held)) = (named, held) else { return false };
         let (its, start) = (&self.subscriptions[&held.subscription], numbers.len());
         if its.terms.mode == Mode::Cumulative {
@@ -226,11 +224,12 @@ impl Ledger {
     /// The oldest delivery with this id, and the newest if its subscription has had it again. The
     /// client may mean either, so a cumulative verdict must not cover what came between them.
     fn find(&mut self, id: &str, subscription: Option<&str>) -> (Option<u64>, Option<u64>) {
-        let all = || self.held.iter().map(|(number, held)| (held.id.clone(), *number)).collect();
+        let all = || self.held.iter().map(|(number, held)| (held.id.clone(), number)).collect();
         let found =
             self.by_id.get_or_insert_with(all).range((id.into(), 0)..=(id.into(), u64::MAX));
-        let mut found =
-            found.map(|(_, number)| (*number, &self.held[number])).filter(|(_, held)| {
+        let mut found = found
+            .filter_map(|(_, number)| Some((*number, self.held.get(*number)?)))
+            .filter(|(_, held)| {
                 let its = || &self.subscriptions[&held.subscription].terms.name;
                 !held.is_auto && subscription.is_none_or(|name| name == its())
             });
@@ -240,10 +239,11 @@ impl Ledger {
     }
 
     pub fn get(&self, number: u64) -> Option<&Held> {
-        self.held.get(&number)
+        self.held.get(number)
     }
 
     /// Takes out a delivery that the client has answered.
+    #[inline]
     pub fn settle(&mut self, number: u64) -> Option<Held> {
         let held = self.remove(number)?;
         if let Some(its) = self.subscriptions.get_mut(&held.subscription)
@@ -255,7 +255,7 @@ impl Ledger {
     }
 
     pub fn lose(&mut self, number: u64) {
-        let Some(held) = self.held.get_mut(&number) else { return };
+        let Some(held) = self.held.get_mut(number) else { return };
         (held.is_lost, held.lease) = (true, None);
         if let Some(its) = self.subscriptions.get_mut(&held.subscription) {
             its.linked.insert(number);
@@ -264,9 +264,9 @@ impl Ledger {
 
     /// Takes out those for which `how` has a settlement, oldest first.
     pub fn give_back<'a>(&mut self, how: impl Fn(&Held) -> Option<&'a Settlement>) -> Settlements {
-        let chosen = self.held.iter().filter_map(|(number, held)| Some((*number, how(held)?)));
+        let chosen = self.held.iter().filter_map(|(number, held)| Some((number, how(held)?)));
         let mut settlements = std::mem::take(&mut self.unsent);
-        for (number, how) in chosen.collect::<BTreeMap<_, _>>() {
+        for (number, how) in chosen.collect::<Vec<_>>() {
             if let Some(Held { source, lease: Some(lease), .. }) = self.remove(number) {
                 settlements.add(0, &source, lease.receipt, how);
             }
@@ -274,8 +274,9 @@ impl Ledger {
         settlements
     }
 
+    #[inline]
     fn remove(&mut self, number: u64) -> Option<Held> {
-        let mut held = self.held.remove(&number)?;
+        let mut held = self.held.remove(number)?;
         if let Some(by_id) = &mut self.by_id {
             by_id.remove(&(std::mem::take(&mut held.id), number));
         }
@@ -290,7 +291,7 @@ impl Ledger {
     /// The extensions of those that are due, and of those that are halfway there, by number.
     pub fn renew(&mut self, now: Instant) -> Settlements {
         let mut extensions = Settlements::default();
-        for (number, held) in &mut self.held {
+        for (number, held) in self.held.iter_mut() {
             if let Some(lease) = &mut held.lease
                 && held.renewed_at + lease.lasts / (2 * RENEWALS_PER_LEASE) <= now
             {
@@ -299,10 +300,10 @@ impl Ledger {
                     lease.lasts = lease.length;
                 }
                 let how = Settlement::Extend(Some(lease.length.into()));
-                extensions.add(*number, &held.source, lease.receipt.clone(), &how);
+                extensions.add(number, &held.source, lease.receipt.clone(), &how);
             }
         }
-        self.next_renewal = self.held.values().filter_map(Held::renewal).min();
+        self.next_renewal = self.held.iter().filter_map(|(_, held)| held.renewal()).min();
         extensions
     }
 }

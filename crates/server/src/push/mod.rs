@@ -20,6 +20,7 @@ mod ledger;
 mod mailbox;
 mod order;
 mod pipeline;
+mod ring;
 mod session;
 mod source;
 mod wire;

@@ -1,19 +1,20 @@
 //! What a protocol can ask for, and what it is answered.
 
-use millpond::{NewMessage, Sent};
+use millpond::{Nack, NewMessage, Sent};
 use millpond_core::Settlement;
 
 use super::{Destination, Target};
 use crate::access::{Credentials, Fallback};
 
+/// What is large is boxed, since an order is moved several times and thousands may wait.
 pub enum Order {
     /// Nothing more is read until it is answered.
-    LogIn(Option<Credentials>, Fallback),
-    Send(Destination, NewMessage),
+    LogIn(Option<Box<Credentials>>, Fallback),
+    Send(Box<(Destination, NewMessage)>),
     Settle(Verdict),
     /// Extends the lease of the delivery with this number.
     Touch(u64),
-    Commit(Transaction),
+    Commit(Box<Transaction>),
     Subscribe(Box<Subscribe>),
     Unsubscribe(Unsubscribe),
     /// Releases all that the connection holds.
@@ -23,7 +24,13 @@ pub enum Order {
 /// An ack or a nack.
 pub struct Verdict {
     pub claim: Claim,
-    pub how: Settlement,
+    pub nack: Option<Box<Nack>>,
+}
+
+impl Verdict {
+    pub fn how(&self) -> Settlement {
+        self.nack.as_deref().cloned().map_or(Settlement::Ack, Settlement::Nack)
+    }
 }
 
 /// Names deliveries of this connection.
@@ -31,8 +38,8 @@ pub enum Claim {
     Number(u64),
     /// The oldest with this message id.
     Id {
-        id: String,
-        subscription: Option<String>,
+        id: Box<str>,
+        subscription: Option<Box<str>>,
     },
     /// Those of [`Mode::Auto`] that have gone out.
     Written(Vec<u64>),

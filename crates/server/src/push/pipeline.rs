@@ -100,12 +100,12 @@ impl Pipeline {
     }
 
     /// With their places.
-    pub fn take_sends(&mut self) -> impl Iterator<Item = (usize, Destination, NewMessage)> {
+    pub fn take_sends(&mut self) -> impl Iterator<Item = (usize, Box<(Destination, NewMessage)>)> {
         let (most, mut has_passed) = (self.most_sends, false);
         let entries =
             self.entries.iter_mut().enumerate().take_while(move |(_, entry)| match &entry.step {
                 // The verdict may be what frees the id.
-                Step::Waiting(Order::Send(_, message)) => !(has_passed && message.has_id()),
+                Step::Waiting(Order::Send(send)) => !(has_passed && send.1.has_id()),
                 Step::Waiting(Order::Settle(_)) => {
                     has_passed = true;
                     true
@@ -115,7 +115,7 @@ impl Pipeline {
         let sends =
             entries.filter(|(_, entry)| matches!(entry.step, Step::Waiting(Order::Send(..))));
         sends.take(most).filter_map(|(place, entry)| match entry.begin()? {
-            Order::Send(to, message) => Some((place, to, message)),
+            Order::Send(send) => Some((place, send)),
             _ => None,
         })
     }
@@ -143,8 +143,8 @@ impl Pipeline {
             false => (self.most_sends * 2).min(MOST_ORDERS),
         };
         answered.into_iter().for_each(|(place, result)| self.answer(place, result));
-        for (place, (to, message)) in returned {
-            self.entries[place].step = Step::Waiting(Order::Send(to, message));
+        for (place, send) in returned {
+            self.entries[place].step = Step::Waiting(Order::Send(send.into()));
         }
     }
 }

@@ -153,7 +153,7 @@ impl Session {
         let numbers = self.ledger.note_written(output);
         let has_written = !numbers.is_empty();
         if has_written {
-            let verdict = Verdict { claim: Claim::Written(numbers), how: Settlement::Ack };
+            let verdict = Verdict { claim: Claim::Written(numbers), nack: None };
             self.pipeline.push(Order::Settle(verdict), 0, false);
         }
         has_written
@@ -198,11 +198,15 @@ impl Session {
                 let (places, settlements) = self.judge(verdicts);
                 settlements.run(broker).map(|all| Finished::Verdicts(places, all)).boxed()
             }
-            Batch::Other(Order::LogIn(given, fallback)) => {
-                self.caller.peer.clone().log_in(given, fallback).map(Finished::LoggedIn).boxed()
-            }
+            Batch::Other(Order::LogIn(given, fallback)) => self
+                .caller
+                .peer
+                .clone()
+                .log_in(given.map(|given| *given), fallback)
+                .map(Finished::LoggedIn)
+                .boxed(),
             Batch::Other(Order::Touch(number)) => self.touch(number),
-            Batch::Other(Order::Commit(transaction)) => self.commit(transaction)?,
+            Batch::Other(Order::Commit(transaction)) => self.commit(*transaction)?,
             Batch::Other(Order::Subscribe(subscribe)) => self.subscribe(subscribe)?,
             Batch::Other(Order::Unsubscribe(which)) => self.unsubscribe(which)?,
             Batch::Other(Order::Leave) => {
@@ -254,9 +258,9 @@ impl Session {
         let (mut places, mut settlements) =
             (Vec::with_capacity(verdicts.len()), Settlements::default());
         let (mut numbers, none) = (Vec::new(), BTreeSet::new());
-        for (index, (place, Verdict { claim, how })) in verdicts.into_iter().enumerate() {
-            self.ledger.resolve(&claim, &none, &mut numbers);
-            let mut is_late = true;
+        for (index, (place, verdict)) in verdicts.into_iter().enumerate() {
+            self.ledger.resolve(&verdict.claim, &none, &mut numbers);
+            let (how, mut is_late) = (verdict.how(), true);
             for held in numbers.drain(..).filter_map(|number| self.ledger.settle(number)) {
                 is_late = held.is_lost;
                 if let Some(lease) = held.lease {
@@ -285,8 +289,8 @@ impl Session {
             Error::new(ErrorCode::LeaseLost, message)
         };
         let (mut covered, mut leases, mut numbers) = (BTreeSet::new(), Vec::new(), Vec::new());
-        for Verdict { claim, how } in transaction.verdicts {
-            if !self.ledger.resolve(&claim, &covered, &mut numbers) {
+        for verdict in transaction.verdicts {
+            if !self.ledger.resolve(&verdict.claim, &covered, &mut numbers) {
                 return Err(not_held());
             }
             for number in numbers.drain(..) {
@@ -294,8 +298,9 @@ impl Session {
                 let held =
                     self.ledger.get(number).filter(|held| !held.is_lost).ok_or_else(not_held)?;
                 let lease = held.lease.iter();
-                leases
-                    .extend(lease.map(|it| (held.source.clone(), it.receipt.clone(), how.clone())));
+                leases.extend(
+                    lease.map(|it| (held.source.clone(), it.receipt.clone(), verdict.how())),
+                );
             }
         }
         let running = Atomic::new(transaction.sends, leases)?

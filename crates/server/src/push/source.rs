@@ -69,18 +69,35 @@ pub struct Reading {
     is_gone: bool,
 }
 
-/// A message on its way to a subscriber.
-#[derive(Default)]
+/// A message on its way to a subscriber. It is small, since it is moved several times.
 pub struct Parcel {
-    pub id: String,
+    pub id: Box<str>,
     pub body: Vec<u8>,
-    pub(super) content_type: Option<String>,
-    pub(super) headers: BTreeMap<String, String>,
-    pub(super) origin: Origin,
+    /// `None` if they are [`PLAIN_JOB`].
+    details: Option<Box<Details>>,
     pub(super) lease: Option<Lease>,
 }
 
-#[derive(Default)]
+#[derive(PartialEq)]
+pub struct Details {
+    pub content_type: Option<String>,
+    pub headers: BTreeMap<String, String>,
+    pub origin: Origin,
+}
+
+static PLAIN_JOB: Details = Details {
+    content_type: None,
+    headers: BTreeMap::new(),
+    origin: Origin::Queue {
+        priority: 0,
+        key: None,
+        expires_at: None,
+        failures: 0,
+        was_delivered: false,
+    },
+};
+
+#[derive(PartialEq)]
 pub enum Origin {
     Queue {
         priority: u32,
@@ -94,7 +111,6 @@ pub enum Origin {
         /// How many were missed just before it.
         skipped: u64,
     },
-    #[default]
     Inbox,
 }
 
@@ -196,18 +212,20 @@ impl Source {
 
     /// Undoes the end of the last fetch. If this fails, the leases lapse.
     pub async fn put_back(&self, broker: &Broker, parcels: Vec<Parcel>, reading: &mut Reading) {
-        match (self, parcels.first().map(|first| &first.origin)) {
+        match (self, parcels.first().map(|first| &first.details().origin)) {
             (_, None) => {}
             (Self::Topic { .. }, Some(Origin::Topic { offset, skipped })) => {
                 (reading.next, reading.skipped) = (Some(*offset), *skipped);
             }
             (Self::Inbox(inbox), _) => {
-                let reply = |Parcel { body, content_type, headers, .. }| Reply {
-                    body,
-                    content_type,
-                    headers,
+                let reply = |Parcel { body, details, .. }| {
+                    details.map(|it| Reply {
+                        body,
+                        content_type: it.content_type,
+                        headers: it.headers,
+                    })
                 };
-                inbox.put_back(parcels.into_iter().map(reply));
+                inbox.put_back(parcels.into_iter().filter_map(reply));
             }
             _ => {
                 let receipts = parcels.into_iter().filter_map(|parcel| Some(parcel.lease?.receipt));
@@ -255,27 +273,33 @@ async fn locate(caller: &Caller, topic: &str, from: Start) -> Result<u64> {
 }
 
 impl Parcel {
-    pub fn bytes(&self) -> usize {
-        self.body.len() + pairs_bytes(&self.headers)
+    pub(super) fn details(&self) -> &Details {
+        self.details.as_deref().unwrap_or(&PLAIN_JOB)
     }
 
+    pub fn bytes(&self) -> usize {
+        self.body.len() + self.details.as_ref().map_or(0, |details| pairs_bytes(&details.headers))
+    }
+
+    #[inline]
     fn of_job(Delivery { message, receipt, .. }: Delivery) -> Self {
         let span = message.lease_expires_at.zip(message.leased_at);
         let lasts = span.map(|(end, start)| end.since(start)).unwrap_or_default();
         let length = message.lease.finite().unwrap_or(OWN_LEASE);
         let failures = message.attempt.saturating_sub(1);
+        let origin = Origin::Queue {
+            priority: message.priority,
+            key: message.key,
+            expires_at: message.expires_at,
+            failures,
+            was_delivered: failures > 0 || message.was_released || message.last_error.is_some(),
+        };
+        let details =
+            Details { content_type: message.content_type, headers: message.headers, origin };
         Self {
-            origin: Origin::Queue {
-                priority: message.priority,
-                key: message.key,
-                expires_at: message.expires_at,
-                failures,
-                was_delivered: failures > 0 || message.was_released || message.last_error.is_some(),
-            },
-            id: message.id,
+            id: message.id.into(),
             body: message.body,
-            content_type: message.content_type,
-            headers: message.headers,
+            details: (details != PLAIN_JOB).then(|| details.into()),
             lease: Some(Lease { receipt, length, lasts }),
         }
     }
@@ -283,11 +307,13 @@ impl Parcel {
     fn of_events(topic: &str, events: Events, skipped: &mut u64) -> Vec<Self> {
         *skipped += events.skipped;
         let parcel = |Event { offset, body, content_type, headers, receipt, .. }| Self {
-            id: format!("{topic}@{offset}"),
+            id: format!("{topic}@{offset}").into(),
             body,
-            content_type,
-            headers,
-            origin: Origin::Topic { offset, skipped: std::mem::take(skipped) },
+            details: Some(Box::new(Details {
+                content_type,
+                headers,
+                origin: Origin::Topic { offset, skipped: std::mem::take(skipped) },
+            })),
             lease: (!receipt.is_empty()).then_some(Lease {
                 receipt,
                 length: OWN_LEASE,
@@ -298,7 +324,8 @@ impl Parcel {
     }
 
     fn of_reply(Reply { body, content_type, headers }: Reply) -> Self {
-        let id = format!("{:032x}", super::random());
-        Self { id, body, content_type, headers, ..Self::default() }
+        let id = format!("{:032x}", super::random()).into();
+        let details = Details { content_type, headers, origin: Origin::Inbox };
+        Self { id, body, details: Some(details.into()), lease: None }
     }
 }

@@ -4,7 +4,6 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use millpond::{Error, Inbox, NewMessage, Result};
-use millpond_core::Settlement;
 use millpond_core::check::{self, quote};
 
 use super::frame::Frame;
@@ -42,11 +41,11 @@ impl Stomp {
         }
         let order = match frame.command {
             "SEND" => {
-                let (to, message) = self.message(frame, session)?;
+                let send = self.message(frame, session)?;
                 let Some(name) = frame.get("transaction") else {
-                    return Ok(Some((Order::Send(to, message), bytes)));
+                    return Ok(Some((Order::Send(send), bytes)));
                 };
-                self.transactions.grow(name, bytes)?.sends.push((to, message));
+                self.transactions.grow(name, bytes)?.sends.push(*send);
                 None
             }
             "ACK" | "NACK" => {
@@ -63,7 +62,7 @@ impl Stomp {
             "ABORT" => self.transactions.end(frame.need("transaction")?).map(|_| None)?,
             "COMMIT" => {
                 let (transaction, bytes) = self.transactions.end(frame.need("transaction")?)?;
-                return Ok(Some((Order::Commit(transaction), bytes)));
+                return Ok(Some((Order::Commit(transaction.into()), bytes)));
             }
             "DISCONNECT" => Some(Order::Leave),
             "CONNECT" | "STOMP" => {
@@ -116,7 +115,7 @@ impl Stomp {
         &mut self,
         frame: &Frame,
         session: &mut Session,
-    ) -> Result<(Destination, NewMessage)> {
+    ) -> Result<Box<(Destination, NewMessage)>> {
         let to = match frame.need("destination")? {
             path if path.starts_with(TEMPORARY) => {
                 Destination::Reply(self.inbox(path, session)?.address())
@@ -134,7 +133,7 @@ impl Stomp {
                 aliases::apply(message, &sending, name, value)?
             };
         }
-        Ok((sending.to, message))
+        Ok(Box::new((sending.to, message)))
     }
 
     /// On first use it is subscribed to under its own name, as RabbitMQ does.
@@ -230,11 +229,8 @@ impl Stomp {
                 subscription: frame.get("subscription").map(Into::into),
             },
         };
-        let how = match frame.command {
-            "ACK" => Settlement::Ack,
-            _ => Settlement::Nack(headers::nack(|name| frame.get(name))?),
-        };
-        Ok(Verdict { claim, how })
+        let nack = (frame.command == "NACK").then(|| headers::nack(|name| frame.get(name)));
+        Ok(Verdict { claim, nack: nack.transpose()?.map(Box::new) })
     }
 
     fn label(&self, destination: &str, subscription: Option<&str>) -> Vec<u8> {

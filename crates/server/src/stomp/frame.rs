@@ -2,9 +2,10 @@
 
 use std::borrow::Cow;
 
-use memchr::{memchr, memchr_iter, memchr2};
+use memchr::memchr;
 use millpond::{Error, Result};
 use millpond_core::check::{self, MAX_PAIRS, MAX_PAIRS_BYTES, quote, too_large};
+use millpond_core::scan::find;
 
 use super::Version;
 
@@ -86,8 +87,7 @@ impl Reader {
 
     fn end_of_head(&mut self, input: &[u8]) -> Result<Option<usize>> {
         let head = &input[..input.len().min(HEAD_BYTES)];
-        while let Some(at) = memchr2(b'\n', 0, &head[self.searched..]).map(|at| self.searched + at)
-        {
+        while let Some(at) = find([b'\n', 0], &head[self.searched..]).map(|at| self.searched + at) {
             if head[at] == 0 {
                 return Err(Error::invalid(
                     "the frame ends within its headers; put an empty line after them",
@@ -128,6 +128,9 @@ impl Reader {
                 None => Ok(None),
             };
         }
+        if input.get(start) == Some(&0) && matches!(ending, Ending::FirstNul) {
+            return Ok(Some(start));
+        }
         let allowed = &input[..input.len().min(start + most_body + 1)];
         let end = memchr(0, &allowed[self.searched..]).map(|at| self.searched + at);
         self.searched = allowed.len();
@@ -147,6 +150,7 @@ impl Reader {
 }
 
 impl Frame<'_> {
+    #[inline(always)]
     pub fn get(&self, name: &str) -> Option<&str> {
         self.headers.iter().find(|(its, _)| its == name).map(|(_, value)| &**value)
     }
@@ -172,17 +176,20 @@ impl Frame<'_> {
 }
 
 /// `head` ends with its empty line.
+#[inline(always)]
 fn parse(head: &[u8], version: Version) -> Result<Frame<'_>, Fault> {
     let not_text = |_| Fault(Error::invalid("the headers are not UTF-8; encode them so"), None);
     let (text, mut start) = (std::str::from_utf8(head).map_err(not_text)?, 0);
-    let mut lines =
-        memchr_iter(b'\n', head).map(|end| &text[std::mem::replace(&mut start, end + 1)..end]);
+    let mut lines = std::iter::from_fn(|| {
+        let end = start + find([b'\n'], &head[start..])?;
+        Some(&text[std::mem::replace(&mut start, end + 1)..end])
+    });
     let command = lines.next().unwrap_or_default();
     // Before 1.2 a CR belongs to its value, unless the client shows that it ends lines with one.
     let drops_cr = version == Version::V1_2 || command.ends_with('\r');
     let command = command.strip_suffix('\r').unwrap_or(command);
     let is_escaped = version > Version::V1_0 && !matches!(command, "CONNECT" | "STOMP");
-    let has_escapes = is_escaped && memchr(b'\\', head).is_some();
+    let has_escapes = is_escaped && find([b'\\'], head).is_some();
     let mut frame = Frame { command, headers: Vec::with_capacity(8), ..Frame::default() };
     // It reads on after a fault, to find the receipt.
     let mut fault = None;
@@ -209,8 +216,9 @@ fn parse(head: &[u8], version: Version) -> Result<Frame<'_>, Fault> {
     }
 }
 
+#[inline(always)]
 fn header(line: &str, version: Version, has_escapes: bool) -> Result<(Cow<'_, str>, Cow<'_, str>)> {
-    let colon = line.bytes().position(|byte| byte == b':').ok_or_else(|| {
+    let colon = find([b':'], line.as_bytes()).ok_or_else(|| {
         Error::invalid(format!(
             "{} is not a header; write name:value, and put an empty line before the body",
             quote(line)

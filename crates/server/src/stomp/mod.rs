@@ -66,7 +66,10 @@ impl Stomp {
             return match self.connect(frame) {
                 Ok(beats) => {
                     let given = Credentials::of(frame.get("login"), frame.get("passcode"));
-                    let login = Order::LogIn(given.or(self.credentials.take()), self.fallback);
+                    let login = Order::LogIn(
+                        given.or(self.credentials.take()).map(Box::new),
+                        self.fallback,
+                    );
                     self.give(login, bytes, Ticket::Connected(beats), session)
                 }
                 Err(error) => self.refuse(Fault(error, receipt), session),

@@ -1,5 +1,7 @@
 //! Writes STOMP's frames. No value can break out of its header.
 
+use millpond_core::scan::find;
+
 use super::Version;
 
 pub struct Writer<'a> {
@@ -14,6 +16,8 @@ impl<'a> Writer<'a> {
         Self { out, version }
     }
 
+    /// Inlined, so that a constant is not searched for what would need an escape.
+    #[inline(always)]
     pub fn header(&mut self, name: &str, value: &str) -> &mut Self {
         if self.version > Version::V1_0 || !name.contains(':') {
             self.text(name);
@@ -36,12 +40,16 @@ impl<'a> Writer<'a> {
         self.out.push(0);
     }
 
+    #[inline(always)]
     fn text(&mut self, text: &str) {
-        let is_special = |byte: u8| matches!(byte, b'\0' | b'\n' | b'\r' | b':' | b'\\');
-        // Without an early exit, this is done many bytes at a time.
-        if !text.bytes().fold(false, |found, byte| found | is_special(byte)) {
-            return self.out.extend_from_slice(text.as_bytes());
+        match find(*b"\0\n\r:\\", text.as_bytes()) {
+            None => self.out.extend_from_slice(text.as_bytes()),
+            Some(_) => self.escaped(text),
         }
+    }
+
+    #[cold]
+    fn escaped(&mut self, text: &str) {
         for byte in text.bytes() {
             match (byte, self.version) {
                 (b'\0', _) | (b'\n' | b'\r', Version::V1_0) => self.out.push(b' '),

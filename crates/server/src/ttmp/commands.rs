@@ -4,7 +4,6 @@ use std::sync::Arc;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use millpond::{Error, ErrorCode, Inbox, NewMessage, Result};
-use millpond_core::Settlement;
 use millpond_core::check::quote;
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 
@@ -36,8 +35,8 @@ impl Ttmp {
         session: &Session,
     ) -> Result<(Ticket, Option<Order>)> {
         let plain = |order| (Ticket::Plain, Some(order));
-        let verdict = |number, how| {
-            let verdict = Verdict { claim: Claim::Number(number), how };
+        let verdict = |number, nack| {
+            let verdict = Verdict { claim: Claim::Number(number), nack };
             (Ticket::Delivery(number), Some(Order::Settle(verdict)))
         };
         let inbox = || self.check_session(frame);
@@ -52,10 +51,10 @@ impl Ttmp {
                 let path = path_of(&inbox().and(destination(frame))?);
                 plain(Order::Unsubscribe(Unsubscribe::Name(path)))
             }
-            "ACK" => verdict(inbox().and(number(frame))?, Settlement::Ack),
+            "ACK" => verdict(inbox().and(number(frame))?, None),
             "NACK" => {
                 let number = inbox().and(number(frame))?;
-                verdict(number, Settlement::Nack(headers::nack(|name| frame.get(name))?))
+                verdict(number, Some(headers::nack(|name| frame.get(name))?.into()))
             }
             "TOUCH" => {
                 let number = inbox().and(number(frame))?;
@@ -87,7 +86,7 @@ impl Ttmp {
         let [name, secret] = ["login", "passcode"].map(|name| frame.get(name).unwrap_or_default());
         // Even empty ones are credentials, so that it is never anonymous.
         let given = Credentials { name: name.trim().into(), secret: secret.into() };
-        Ok(Order::LogIn(Some(given), fallback.unwrap_or(Fallback::Nobody)))
+        Ok(Order::LogIn(Some(given.into()), fallback.unwrap_or(Fallback::Nobody)))
     }
 
     pub(super) fn fail_login(&mut self, error: Error) -> Error {
@@ -149,7 +148,7 @@ fn send(frame: &Frame, inbox: &Inbox) -> Result<Order> {
         let option = headers::OPTIONS.into_iter().find(|option| option.eq_ignore_ascii_case(name));
         headers::apply(message, &sending, option.unwrap_or(name), value)
     });
-    Ok(Order::Send(sending.to, message?))
+    Ok(Order::Send(Box::new((sending.to, message?))))
 }
 
 fn subscribe(frame: &Frame, inbox: &Arc<Inbox>) -> Result<Order> {

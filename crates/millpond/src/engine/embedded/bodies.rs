@@ -34,10 +34,12 @@ impl Bodies {
         Self { segments: segments.collect(), store: Arc::downgrade(store) }
     }
 
-    pub fn read(&self, message: Unread) -> Result<Message> {
+    #[inline]
+    pub fn read(&self, message: &Unread) -> Result<Message> {
         self.decode(message.location, |record| message.read(record))
     }
 
+    #[inline]
     pub fn decode<T>(
         &self,
         at: Location,

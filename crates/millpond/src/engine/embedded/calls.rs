@@ -30,7 +30,7 @@ const SMALL_SEND_BYTES: usize = 64 << 10;
 enum Step {
     Check(Checks),
     Stored(Vec<Sent>),
-    Repeated(Bodies, Box<Unread>),
+    Repeated(Bodies, Unread),
 }
 
 impl Embedded {
@@ -62,7 +62,7 @@ impl Engine for Embedded {
         loop {
             let (step, end) = self.shared().begin(|state| {
                 if let Some(answer) = state.machine.earlier_answer(&commit) {
-                    return Ok(Step::Repeated(Bodies::pin(state, [&answer]), answer.into()));
+                    return Ok(Step::Repeated(Bodies::pin(state, [&answer]), answer));
                 }
                 let checks = state.machine.checks_for(&commit)?;
                 if !checks.are_among(&passed) {
@@ -82,7 +82,7 @@ impl Engine for Embedded {
                 }
                 Step::Stored(sent) => return Ok(sent),
                 Step::Repeated(bodies, answer) => {
-                    return repeated_answer(&commit, &bodies.read(*answer)?);
+                    return repeated_answer(&commit, &bodies.read(&answer)?);
                 }
             }
         }
@@ -153,7 +153,7 @@ impl Engine for Embedded {
                 Ok((Bodies::pin(state, &found), found))
             })?;
             for message in found {
-                messages.push(bodies.read(message)?);
+                messages.push(bodies.read(&message)?);
             }
             yield_now().await;
         }

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use millpond_core::Policy;
-use millpond_core::machine::{Location, Machine, Placement};
+use millpond_core::machine::{Location, Placement, Record, Replay};
 use millpond_log::disk::{Disk, OsDisk};
 use millpond_log::raw;
 pub use millpond_log::raw::Damage;
@@ -66,17 +66,19 @@ pub fn check(dir: &Path, repair: bool, progress: &mut dyn FnMut(u64)) -> Result<
 
     let _lock = raw::lock(&OsDisk, dir).map_err(storage_error)?;
     let format_is_damaged = directory::read_format(&OsDisk, dir)? == directory::Format::Damaged;
-    let (journal_dir, mut machine, mut count) =
-        (dir.join(JOURNAL_DIR), Machine::new(Policy::default(), 0), 0);
+    let (journal_dir, mut replay, mut count) =
+        (dir.join(JOURNAL_DIR), Replay::new(Policy::default(), 0), 0);
     let mut journal = checker.log(&journal_dir, Holds::Journal, &mut |record| {
         count += 1;
         let placement = Placement { location: Location(count), bytes: 1 };
         let unreadable = || {
             storage(format!("{} has a record that this release cannot read", journal_dir.display()))
         };
-        machine.replay(record, placement).map_err(|_| unreadable())
+        Record::decode(record)
+            .map(|(record, _)| replay.apply(record, placement))
+            .map_err(|_| unreadable())
     })?;
-    machine.finish_replay();
+    let mut machine = replay.finish();
     if format_is_damaged {
         let (path, reason) = (dir.join(FORMAT_FILE), "it does not name a format");
         if repair {

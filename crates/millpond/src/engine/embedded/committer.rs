@@ -24,12 +24,20 @@ pub const BACKGROUND_DELAY: Duration = Duration::from_millis(200);
 const TINY_GROUP: usize = 4;
 const QUICK_SYNC: Duration = Duration::from_millis(5);
 
+/// Each is a look at the sockets, of a microsecond or two.
+const LINGERING_TURNS: usize = 32;
+/// After lingering in vain, nobody does for this many syncs.
+const IMPATIENT_SYNCS: usize = 16;
+
 pub struct Committer {
     durability: Durability,
     /// For callers, if they may block their threads with a sync.
     store: Option<Weak<Store>>,
     /// Those who have asked for a sync since the last began.
     group: AtomicUsize,
+    /// The largest tiny group since lingering last failed, and for how many more syncs nobody lingers.
+    company: AtomicUsize,
+    impatience: AtomicUsize,
     /// The last sync was quick and had a tiny group, and none is running.
     is_calm: AtomicBool,
     /// How far the last sync is known to have reached.
@@ -53,6 +61,8 @@ impl Committer {
             durability,
             store: callers_may_sync.then(|| Arc::downgrade(store)),
             group: AtomicUsize::new(0),
+            company: AtomicUsize::new(0),
+            impatience: AtomicUsize::new(0),
             is_calm: false.into(),
             synced: store.synced().0.into(),
             is_active: false.into(),
@@ -77,6 +87,7 @@ impl Committer {
         if let Some(store) = self.store.as_ref().filter(|_| self.is_calm.load(Ordering::Relaxed)) {
             // So that all who are ready to join the group do.
             tokio::task::yield_now().await;
+            self.linger(is_synced).await;
             if !is_synced()
                 && self.group.load(Ordering::Relaxed) <= TINY_GROUP
                 && self.is_calm.swap(false, Ordering::Relaxed)
@@ -98,6 +109,25 @@ impl Committer {
         }
         self.wakeup.notify_one();
         answer.await.unwrap_or_else(|_| Err(closed()))
+    }
+
+    /// A producer and a consumer that take turns call a few microseconds apart, and would each wait out the
+    /// other's sync. So a group that is smaller than those before it gives the rest a moment to arrive.
+    async fn linger(&self, is_synced: impl Fn() -> bool) {
+        let is_waiting = || {
+            self.group.load(Ordering::Relaxed) < self.company.load(Ordering::Relaxed)
+                && self.impatience.load(Ordering::Relaxed) == 0
+                && self.is_calm.load(Ordering::Relaxed)
+                && !is_synced()
+        };
+        for _ in 0..LINGERING_TURNS {
+            if !is_waiting() {
+                return;
+            }
+            tokio::task::yield_now().await;
+        }
+        self.company.store(0, Ordering::Relaxed);
+        self.impatience.store(IMPATIENT_SYNCS, Ordering::Relaxed);
     }
 
     pub fn sync_times(&self) -> Histogram {
@@ -160,6 +190,8 @@ impl Committer {
     fn sync_group(&self, store: &Store, commit: impl Fn()) -> Result<Position> {
         self.is_calm.store(false, Ordering::Relaxed);
         let (group, began) = (self.group.swap(0, Ordering::Relaxed), Instant::now());
+        self.company.fetch_max(group.min(TINY_GROUP), Ordering::Relaxed);
+        self.impatience.update(Ordering::Relaxed, Ordering::Relaxed, |left| left.saturating_sub(1));
         commit();
         let synced = self.sync(store)?;
         let was_quick = began.elapsed() < QUICK_SYNC || stage::director().is_some();

@@ -4,19 +4,25 @@
 //! that began it. What is still live in the oldest is copied forward, a little at a time.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use millpond_core::machine::{Location, Record};
 use millpond_log::raw::{Segment, Store};
 
 use super::shared::{Shared, State};
 use super::storage_error;
-use crate::{ErrorCode, Result};
+use crate::{ErrorCode, Result, stage};
 
 /// The most that is looked at under the lock at once.
 const STEP_RECORDS: usize = 256;
 const STEP_BYTES: usize = 128 << 10;
 /// Garbage that is always tolerated, in segments. Most messages die young if given the time.
 const SLACK_SEGMENTS: u64 = 2;
+
+/// Callers' syncs carry the copies too. So copying pauses after each step, unless that would let it
+/// fall below this many times what callers write, or the disk is full.
+const LEAD: i64 = 4;
+const PAUSE: Duration = Duration::from_millis(1);
 
 enum Plan {
     RemoveBefore(u32),
@@ -80,7 +86,7 @@ fn compact(shared: &Shared, store: &Store) -> Result<()> {
         drop(segments);
         match plan {
             Plan::RemoveBefore(number) => store.remove_before(number).map_err(storage_error)?,
-            Plan::CopyForward(segment) => copy_forward(shared, store, &segment)?,
+            Plan::CopyForward(segment) => copy_forward(shared, store, &segment, is_full)?,
             Plan::Rest => return Ok(()),
         }
     }
@@ -106,8 +112,9 @@ fn plan(state: &mut State, segments: &[Arc<Segment>], is_full: bool) -> Plan {
     }
 }
 
-fn copy_forward(shared: &Shared, store: &Store, segment: &Segment) -> Result<()> {
+fn copy_forward(shared: &Shared, store: &Store, segment: &Segment, is_urgent: bool) -> Result<()> {
     let (mut entries, mut step) = (segment.entries(), Vec::new());
+    let (mut ahead_by, mut last_end) = (0, None);
     loop {
         let mut bytes = 0;
         step.clear();
@@ -120,11 +127,18 @@ fn copy_forward(shared: &Shared, store: &Store, segment: &Segment) -> Result<()>
             }
         }
         let left = shared.locked(|state| {
+            let start = state.journal.appended_bytes();
             state.run(|machine, cx| machine.copy_forward(cx, &step))?;
+            let end = state.journal.appended_bytes();
+            let by_callers = start - last_end.replace(end).unwrap_or(start);
+            ahead_by += (end - start) as i64 - LEAD * by_callers as i64;
             Ok(state.machine.usage().live_bytes_in(segment.number()))
         })?;
         if left == 0 || step.is_empty() {
             return Ok(());
+        } else if ahead_by >= STEP_BYTES as i64 / 2 && !is_urgent && stage::director().is_none() {
+            std::thread::sleep(PAUSE);
+            ahead_by = 0;
         }
     }
 }

@@ -3,13 +3,13 @@
 use std::io::{self, ErrorKind};
 use std::path::Path;
 
-use millpond_core::machine::{Location, Machine, Placement};
+use millpond_core::machine::Machine;
 use millpond_log::disk::{self, Disk, Lock};
-use millpond_log::raw::{self, FRAME_HEADER_BYTES};
+use millpond_log::raw;
 
 use super::journal::{self, Journal};
+use super::replay::replay;
 use super::{Config, storage_error};
-use crate::stage::random_seed;
 use crate::{Error, ErrorCode, Result};
 
 /// Covers the directory's layout and the journal's records. The log's files have their own.
@@ -57,16 +57,7 @@ pub fn open(config: &Config) -> Result<(Lock, Machine, Journal)> {
         write_format(disk, dir).map_err(|error| failed("write", &dir.join(FORMAT_FILE), &error))?;
     }
 
-    let mut machine = Machine::new(config.policy.clone(), random_seed());
-    for segment in appender.store().segments() {
-        for entry in segment.entries() {
-            let raw::Entry { position, payload, .. } = entry.map_err(storage_error)?;
-            let bytes = (FRAME_HEADER_BYTES + payload.len()) as u32;
-            let placement = Placement { location: Location(position.0), bytes };
-            machine.replay(payload, placement).map_err(|_| unreadable(&segment, position))?;
-        }
-    }
-    machine.finish_replay();
+    let machine = replay(&appender.store().segments(), config.policy.clone())?;
     let journal = Journal::new(appender, machine.usage());
     Ok((lock, machine, journal))
 }

@@ -28,6 +28,7 @@ pub struct Journal {
     /// The segment and the machine's freed bytes, likewise.
     measured_at: (u32, u64),
     was_refused: bool,
+    appended_bytes: u64,
 }
 
 impl Journal {
@@ -38,6 +39,7 @@ impl Journal {
             used_bytes: 0,
             measured_at: (0, 0),
             was_refused: false,
+            appended_bytes: 0,
         };
         journal.measure(usage);
         journal
@@ -49,6 +51,11 @@ impl Journal {
 
     pub fn end(&self) -> Position {
         self.appender.end()
+    }
+
+    /// Since it was opened.
+    pub fn appended_bytes(&self) -> u64 {
+        self.appended_bytes
     }
 
     pub fn segment_bytes(&self) -> usize {
@@ -117,6 +124,7 @@ impl machine::Journal for Journal {
     #[inline]
     fn append(&mut self, record: &Record, content: Content) -> Placement {
         let (position, bytes) = self.appender.push(|out| record.encode(content, out));
+        self.appended_bytes += bytes as u64;
         Placement { location: Location(position.0), bytes: bytes as u32 }
     }
 }

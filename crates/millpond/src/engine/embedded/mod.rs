@@ -16,6 +16,7 @@ mod directory;
 mod journal;
 mod local;
 mod receive;
+mod replay;
 mod shared;
 mod timer;
 mod topics;
@@ -86,9 +87,7 @@ impl Embedded {
         let spawn = |name: &str, work: Box<dyn FnOnce(&Shared) + Send>| {
             let (shared, builder) = (shared.clone(), std::thread::Builder::new());
             let thread = builder.name(format!("millpond-{name}")).spawn(move || work(&shared));
-            thread.map(|thread| running.threads.lock().push(thread)).map_err(|error| {
-                Error::new(ErrorCode::Unavailable, format!("cannot start a thread: {error}"))
-            })
+            thread.map(|thread| running.threads.lock().push(thread)).map_err(no_thread)
         };
         let for_compactor = store.clone();
         spawn("commit", Box::new(move |shared| shared.committer.run(&store, || shared.commit())))?;
@@ -121,6 +120,10 @@ impl Drop for Running {
             tracing::error!("the journal did not close cleanly: {error}");
         }
     }
+}
+
+fn no_thread(error: std::io::Error) -> Error {
+    Error::new(ErrorCode::Unavailable, format!("cannot start a thread: {error}"))
 }
 
 fn storage_error(error: millpond_log::Error) -> Error {

@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use millpond_core::Settlement;
 use millpond_core::machine::Leased;
+use millpond_log::raw::Position;
 use tokio::sync::Notify;
 
 use super::bodies::Bodies;
@@ -12,7 +13,8 @@ use super::shared::Shared;
 use crate::{Delivery, Receive, Result, stage};
 
 enum Attempt {
-    Got(Leased, Bodies),
+    /// With the end of the leases in the journal.
+    Got(Leased, Bodies, Position),
     Again,
     Wait(Arc<Notify>),
     Nothing,
@@ -27,7 +29,9 @@ pub async fn receive(shared: &Shared, queue: &str, request: &Receive) -> Result<
         // Waiting must not bring back a queue that was deleted meanwhile.
         let attempt = attempt(shared, queue, request, woken_by.is_none());
         match attempt.inspect_err(|_| woken_by.iter().for_each(|waiters| waiters.notify_one()))? {
-            Attempt::Got(leased, bodies) => return deliver(shared, queue, leased, bodies).await,
+            Attempt::Got(leased, bodies, end) => {
+                return deliver(Unseen { shared, queue, leased }, bodies, end).await;
+            }
             Attempt::Again => tokio::task::yield_now().await,
             Attempt::Nothing => return Ok(Vec::new()),
             Attempt::Wait(waiters) => {
@@ -42,48 +46,52 @@ pub async fn receive(shared: &Shared, queue: &str, request: &Receive) -> Result<
 }
 
 fn attempt(shared: &Shared, queue: &str, request: &Receive, create: bool) -> Result<Attempt> {
-    shared.locked(|state| {
-        let leased = state.run(|machine, cx| machine.receive(cx, queue, request, create))?;
-        Ok(if !leased.messages.is_empty() {
-            let bodies = Bodies::pin(state, leased.messages.iter().map(|(message, _)| message));
-            Attempt::Got(leased, bodies)
-        } else if leased.try_again {
+    let (attempt, _) = shared.begin(|state| {
+        let start = state.journal.end();
+        let leased = match state.run(|machine, cx| machine.receive(cx, queue, request, create)) {
+            Ok(leased) if !leased.messages.is_empty() => {
+                let bodies = Bodies::pin(state, leased.messages.iter().map(|(message, _)| message));
+                return Ok(Attempt::Got(leased, bodies, state.journal.end()));
+            }
+            nothing => nothing,
+        };
+        if state.journal.end() > start {
+            state.journal.commit()?;
+        }
+        Ok(if leased?.try_again {
             Attempt::Again
         } else if request.wait.is_zero() {
             Attempt::Nothing
         } else {
             Attempt::Wait(state.waiters.entry_ref(queue).or_default().clone())
         })
-    })
+    })?;
+    attempt
 }
 
-async fn deliver(
-    shared: &Shared,
-    queue: &str,
-    leased: Leased,
-    bodies: Bodies,
-) -> Result<Vec<Delivery>> {
-    let deliveries = Vec::with_capacity(leased.messages.len());
-    let mut unseen = Unseen { shared, queue, deliveries };
-    for (message, receipt) in leased.messages {
-        unseen.deliveries.push(Delivery::new(bodies.read(message)?, receipt));
+async fn deliver(mut unseen: Unseen<'_>, bodies: Bodies, end: Position) -> Result<Vec<Delivery>> {
+    // In this order, since the sync that fresh messages wait for mostly takes their leases with it.
+    unseen.shared.record_durable(unseen.leased.depends_on).await?;
+    unseen.shared.write_up_to(end)?;
+    let mut deliveries = Vec::with_capacity(unseen.leased.messages.len());
+    for (message, receipt) in &unseen.leased.messages {
+        deliveries.push(Delivery::new(bodies.read(message)?, receipt.to_text()));
     }
-    drop(bodies);
-    shared.record_durable(leased.depends_on).await?;
-    Ok(std::mem::take(&mut unseen.deliveries))
+    unseen.leased.messages.clear();
+    Ok(deliveries)
 }
 
 /// Leases that no worker has seen. If the caller leaves now, they cost no attempt.
 struct Unseen<'a> {
     shared: &'a Shared,
     queue: &'a str,
-    deliveries: Vec<Delivery>,
+    leased: Leased,
 }
 
 impl Drop for Unseen<'_> {
     fn drop(&mut self) {
-        if !self.deliveries.is_empty() {
-            let receipts = self.deliveries.drain(..).map(|delivery| delivery.receipt).into();
+        if !self.leased.messages.is_empty() {
+            let receipts = self.leased.messages.iter().map(|(_, receipt)| receipt.to_text()).into();
             let release = Settlement::Release(Duration::ZERO);
             // If this fails, the leases lapse.
             let _ = self.shared.locked(|state| {

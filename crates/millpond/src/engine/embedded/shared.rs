@@ -114,6 +114,23 @@ impl Shared {
         Ok(self.under_lock(true, work)?.0)
     }
 
+    /// Hands the records before `end` to the operating system, unless that has been done.
+    pub fn write_up_to(&self, end: Position) -> Result<()> {
+        let mut guard = self.state.lock();
+        // Stopping has written them too.
+        let Some(State { journal, .. }) = &mut *guard else { return Ok(()) };
+        if journal.store().end() >= end {
+            return Ok(());
+        }
+        // A write that failed has left nothing to commit.
+        journal.store().check().map_err(storage_error)?;
+        journal.commit()?;
+        drop(guard);
+        // The committer may have looked meanwhile, found nothing written, and gone to sleep.
+        self.committer.note_write();
+        Ok(())
+    }
+
     /// Also returns the end of the journal.
     fn under_lock<T>(
         &self,

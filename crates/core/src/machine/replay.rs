@@ -1,0 +1,93 @@
+//! Brings a machine back from its journal.
+//!
+//! Records are applied by the code that first applied them. But no message is put in a line until the
+//! end, since most are soon gone again, and the rest are quicker to sort all at once.
+
+use hashbrown::{HashMap, HashSet};
+
+use super::Machine;
+use super::line::Line;
+use super::queue::{Lane, QueueNumber};
+use super::record::{Placement, Record, TopicRecord};
+use crate::{Policy, Timestamp};
+
+pub struct Replay {
+    machine: Machine,
+    /// The queues that are gone, but whose messages may still be among the entries.
+    deleted: HashSet<QueueNumber>,
+}
+
+impl Replay {
+    /// As for [`Machine::new`].
+    pub fn new(policy: Policy, seed: u64) -> Self {
+        let machine = Machine { has_lines: false, ..Machine::new(policy, seed) };
+        Self { machine, deleted: HashSet::new() }
+    }
+
+    /// Records about messages that are not there are passed over: their segment was freed, so they were
+    /// finished, or a copy of them follows.
+    #[inline]
+    pub fn apply(&mut self, record: Record, placement: Placement) {
+        match record {
+            Record::Topic(TopicRecord::TopicDeleted { number }) => {
+                self.machine.topics.deleted.push(number);
+            }
+            // After a repair, a number can be used again.
+            Record::Queue { number, .. } | Record::Stored { queue: number, .. }
+                if self.deleted.contains(&number) =>
+            {
+                self.remove_orphans();
+            }
+            _ => {}
+        }
+        self.machine.apply(record, placement);
+        while let Some(queue) = self.machine.doomed.pop() {
+            self.deleted.insert(queue.number);
+        }
+    }
+
+    pub fn finish(mut self) -> Machine {
+        if !self.deleted.is_empty() {
+            self.remove_orphans();
+        }
+        let mut machine = self.machine;
+        machine.form_lines();
+        machine.topics.finish_replay();
+        for number in machine.queues.keys().copied().collect::<Vec<_>>() {
+            machine.names.entry(machine.queues[&number].name.clone()).or_insert(number);
+            machine.arm_timer(number, Timestamp::default());
+        }
+        machine
+    }
+
+    fn remove_orphans(&mut self) {
+        let deleted = std::mem::take(&mut self.deleted);
+        let orphans =
+            self.machine.entries.iter().filter(|(_, entry)| deleted.contains(&entry.queue));
+        for slot in orphans.map(|(slot, _)| slot).collect::<Vec<_>>() {
+            self.machine.remove_entry(slot);
+        }
+    }
+}
+
+impl Machine {
+    fn form_lines(&mut self) {
+        let mut sizes = HashMap::<_, usize>::new();
+        self.entries
+            .iter()
+            .for_each(|(_, entry)| *sizes.entry((entry.queue, Lane::of(entry))).or_default() += 1);
+        let mut lines: HashMap<_, _> =
+            sizes.into_iter().map(|(line, size)| (line, Vec::with_capacity(size))).collect();
+        for (slot, entry) in self.entries.iter() {
+            self.queues.get_mut(&entry.queue).expect("no orphan is left").link_key(slot, entry);
+            lines.entry((entry.queue, Lane::of(entry))).or_default().push((entry.order(), slot));
+            if let Some(order) = entry.expiry_order() {
+                lines.entry((entry.queue, Lane::Expiring)).or_default().push((order, slot));
+            }
+        }
+        for ((queue, lane), members) in lines {
+            *self.queue_mut(queue).line_mut(lane) = Line::from_unsorted(members);
+        }
+        self.has_lines = true;
+    }
+}

@@ -1,0 +1,49 @@
+//! Reads the journal into a machine. One thread verifies and decodes, while another applies.
+
+use std::sync::Arc;
+use std::sync::mpsc::sync_channel;
+
+use millpond_core::Policy;
+use millpond_core::machine::{Location, Machine, Placement, Record, Replay};
+use millpond_log::raw::{Entry, FRAME_HEADER_BYTES, Segment};
+
+use super::directory::unreadable;
+use super::{no_thread, storage_error};
+use crate::Result;
+use crate::stage::random_seed;
+
+/// Enough that the threads seldom wake each other, and few enough to stay in the cache.
+const RUN_RECORDS: usize = 1024;
+const RUNS_AHEAD: usize = 8;
+
+type Run<'a> = Vec<(Record<'a>, Placement)>;
+
+pub fn replay(segments: &[Arc<Segment>], policy: Policy) -> Result<Machine> {
+    let mut replay = Replay::new(policy, random_seed());
+    std::thread::scope(|scope| {
+        let (sender, runs) = sync_channel(RUNS_AHEAD);
+        // Sending fails only if the other thread has panicked.
+        let read = move || decode(segments, |run| _ = sender.send(run));
+        let reader = std::thread::Builder::new().spawn_scoped(scope, read).map_err(no_thread)?;
+        runs.into_iter().flatten().for_each(|(record, placement)| replay.apply(record, placement));
+        reader.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+    })?;
+    Ok(replay.finish())
+}
+
+fn decode<'a>(segments: &'a [Arc<Segment>], hand_on: impl Fn(Run<'a>)) -> Result<()> {
+    let mut run = Run::new();
+    for segment in segments {
+        for entry in segment.entries() {
+            let Entry { position, payload, .. } = entry.map_err(storage_error)?;
+            let (record, _) = Record::decode(payload).map_err(|_| unreadable(segment, position))?;
+            let bytes = (FRAME_HEADER_BYTES + payload.len()) as u32;
+            run.push((record, Placement { location: Location(position.0), bytes }));
+            if run.len() == RUN_RECORDS {
+                hand_on(std::mem::replace(&mut run, Run::with_capacity(RUN_RECORDS)));
+            }
+        }
+    }
+    hand_on(run);
+    Ok(())
+}
