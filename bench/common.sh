@@ -6,6 +6,7 @@ export port=${PORT:-17100}
 export MILLPOND=$bench/../target/release/millpond
 export QLOAD=$bench/target/release/qload
 export TLQ=$bench/target/peers/bin/tlq
+export PGMQ=$bench/target/peers/pgmq
 
 # shellcheck source=scripts/need.sh
 source "$bench/../scripts/need.sh"
@@ -17,11 +18,19 @@ build() {
     cargo build --quiet --release --manifest-path "$bench/Cargo.toml" --package qload
 }
 
+need_pgmq() {
+    "$bench/../scripts/postgres" install
+    need pip python3-pip
+    [[ -d $PGMQ ]] || pip install --quiet --no-deps --target "$PGMQ" pgmq==1.1.4
+}
+
 # use_scratch [DIR]: makes $scratch, and has it and its server cleared away on exit.
 use_scratch() {
     local parent=${1:-$bench/target/scratch}
     mkdir -p "$parent"
     scratch=$(mktemp -d "$(realpath "$parent")/run.XXXXXX")
+    # PostgreSQL may run as another user.
+    chmod 755 "$scratch"
     trap '"$bench/peers.sh" stop "$scratch/server"; rm -rf "$scratch"' EXIT
 }
 

@@ -11,17 +11,19 @@
 # nats             sync_interval always (2.10+) file store, default sync
 # rabbitmq         classic queue, persistent    classic queue, transient messages
 # rabbitmq-quorum  quorum queue                 -
-# activemq         KahaDB, sync always          KahaDB, sync every second
 # postgres         synchronous_commit on        synchronous_commit off
 # tlq              -                            memory only
 # millpond         sync                         --memory
 # millpond-stomp   sync                         --memory
+# nothing          -                            only hands jobs on
+#
+# millpond also has the MODE flush.
 #
 # DIR gets the data (data/), the log (log) and the server's process id (pid).
-# RabbitMQ also takes PORT+1 (distribution) and PORT+2 (epmd).
+# RabbitMQ also takes PORT+1 (distribution) and PORT+2 (epmd), and millpond-stomp PORT+1 (HTTP).
 # TLQ binds every interface, so it starts only where loopback is the only one up:
 #   unshare -n bash -c 'ip link set lo up; peers.sh start tlq fast PORT DIR; ...'
-# MILLPOND, NATS_SERVER, TLQ, RABBITMQ_SERVER, ACTIVEMQ_HOME and PG_BIN override where the
+# MILLPOND, QLOAD, NATS_SERVER, TLQ, RABBITMQ_SERVER and PG_BIN override where the
 # programs are looked for; the defaults suit Debian's packages.
 set -euo pipefail
 
@@ -110,31 +112,8 @@ start_rabbitmq-quorum() {
     args+=" --header x-queue-type:quorum"
 }
 
-start_activemq() {
-    local home=${ACTIVEMQ_HOME:-$(dirname "$(command -v activemq)")/../share/activemq}
-    cat >"$dir/activemq.xml" <<EOF
-<beans xmlns="http://www.springframework.org/schema/beans"
-       xmlns:xsi="http://www.w3.org/2001/XMLSchema-instance"
-       xsi:schemaLocation="http://www.springframework.org/schema/beans http://www.springframework.org/schema/beans/spring-beans-2.0.xsd
-                           http://activemq.apache.org/schema/core http://activemq.apache.org/schema/core/activemq-core.xsd">
-  <broker xmlns="http://activemq.apache.org/schema/core" useJmx="false" dataDirectory="$dir/data">
-    <persistenceAdapter>
-      <kahaDB directory="$dir/data/kahadb" journalDiskSyncStrategy="$(by_mode always periodic)"/>
-    </persistenceAdapter>
-    <transportConnectors>
-      <transportConnector uri="stomp://127.0.0.1:$port?transport.tcpNoDelay=true"/>
-    </transportConnectors>
-  </broker>
-</beans>
-EOF
-    spawn pid java -Xms512M -Xmx512M -Dactivemq.home="$home" -Dactivemq.base="$dir" \
-        -Dactivemq.conf="$dir" -Dactivemq.data="$dir/data" \
-        -jar "$home/bin/activemq.jar" start "xbean:file:$dir/activemq.xml"
-    args="stomp --port $port"
-}
-
 start_postgres() {
-    local bin=${PG_BIN:-$(pg_config --bindir)} as=()
+    local bin=${PG_BIN:-$(find /usr/lib/postgresql -name bin | sort -V | tail -1)} as=()
     if ((EUID == 0)); then
         chown postgres "$dir" "$dir/data"
         as=(setpriv --reuid postgres --regid postgres --clear-groups)
@@ -153,20 +132,32 @@ start_tlq() {
     args="tlq --port $port"
 }
 
+# serve HTTP STOMP
+serve() {
+    local -A storage=([durable]=--durability=sync [flush]=--durability=flush [fast]=--memory)
+    spawn pid "${MILLPOND:-millpond}" serve --http "$1" --stomp "$2" "${storage[$mode]}"
+}
+
 start_millpond() {
-    spawn pid "${MILLPOND:-millpond}" serve --http "127.0.0.1:$port" --stomp off "$(by_mode --data=data --memory)"
+    serve "127.0.0.1:$port" off
     args="millpond --port $port"
 }
 
 start_millpond-stomp() {
-    spawn pid "${MILLPOND:-millpond}" serve --stomp "127.0.0.1:$port" --http off "$(by_mode --data=data --memory)"
+    serve "127.0.0.1:$((port + 1))" "127.0.0.1:$port"
+    args="stomp --port $port"
+}
+
+start_nothing() {
+    spawn pid "${QLOAD:-qload}" nothing --port "$port"
     args="stomp --port $port"
 }
 
 case ${1:-}/$# in
 start/5)
     name=$2 mode=$3 port=$4
-    [[ $mode =~ ^(durable|fast)$ && $port =~ ^[0-9]+$ && $(type -t "start_$name") ]] || usage
+    [[ $mode =~ ^(durable|fast)$ || $name/$mode == millpond*/flush ]] || usage
+    [[ $port =~ ^[0-9]+$ && $(type -t "start_$name") ]] || usage
     mkdir -p "$5/data"
     dir=$(realpath "$5")
     ! alive pid || die "a server is already running in $dir"

@@ -8,12 +8,9 @@ set -euo pipefail
 # shellcheck source=bench/common.sh
 source "$(dirname "$(realpath "$0")")/common.sh"
 postgres=$bench/../scripts/postgres
-"$postgres" install
-need pip python3-pip
+need_pgmq
 build
 
-pgmq=$bench/target/peers/pgmq
-[[ -d $pgmq ]] || pip install --quiet --no-deps --target "$pgmq" pgmq==1.1.4
 dir=$(mktemp -d)
 exec 3> >("$postgres" keep "$dir")
 "$postgres" create "$dir" $((port + 1)) 3>&-
@@ -27,7 +24,7 @@ note() { jq -nc --arg row "$1" --arg column "$2" --argjson rate "$3" '{$row, $co
 afresh() {
     sql 'drop schema if exists millpond, pgmq cascade'
     "$MILLPOND" migrate --postgres "$url" >/dev/null
-    "$postgres" psql "$url" -f "$pgmq/pgmq/sql/pgmq.sql" -c "select pgmq.create('jobs')" >/dev/null
+    "$postgres" psql "$url" -f "$PGMQ/pgmq/sql/pgmq.sql" -c "select pgmq.create('jobs')" >/dev/null
     "$postgres" psql "${url/app@/postgres@}" -c checkpoint
 }
 

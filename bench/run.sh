@@ -1,79 +1,168 @@
 #!/usr/bin/env bash
-# Runs millpond beside Redis, RabbitMQ and TLQ, and prints whole jobs a second as Markdown.
+# Installs the peers, runs them and millpond in turn, and writes the tables and the chart of docs/performance.md.
 #
 #   bench/run.sh [SCRATCH_DIR]
 #
-# SCRATCH_DIR (default bench/target/scratch) has to be on the disk that you want to measure.
-# RUN_SECONDS (2) and ROUNDS (5) set the length. Linux only; close everything else first.
+# SCRATCH_DIR (default bench/target/scratch) has to be on the disk that you want to measure, with 20 GB free.
+# It takes half an hour. RUN_SECONDS (60) is the length of the long runs, and the others take a sixth of it.
+# PARTS repeats only some of: loads latency backlog shapes process. Linux only; close everything else first.
 set -euo pipefail
 # shellcheck source=bench/common.sh
 source "$(dirname "$(realpath "$0")")/common.sh"
 
 if [[ -z ${MILLPOND_BENCH_ISOLATED:-} ]]; then
-    need redis-server redis-server
-    need rabbitmq-server rabbitmq-server
+    for peer in redis-server rabbitmq-server nats-server beanstalkd; do need $peer $peer; done
+    need_pgmq
     build
+    cargo build --quiet --release --manifest-path "$bench/Cargo.toml" --package broker-rates
     [[ -x $TLQ ]] || cargo install --quiet tlq --version 0.4.0 --root "$bench/target/peers"
     # TLQ listens on every interface, so everything runs in a network that has only loopback.
     isolate=(unshare --net)
-    ((EUID == 0)) || isolate+=(--map-root-user)
+    ((EUID == 0)) || isolate+=(--map-current-user --keep-caps)
     MILLPOND_BENCH_ISOLATED=1 exec "${isolate[@]}" "$0" "$@"
 fi
 ip link set lo up
 use_scratch "${1:-}"
+results=$bench/target/results
+long=${RUN_SECONDS:-60}
+short=$((long / 6 > 0 ? long / 6 : 1))
 
 declare -A loads=(
     [single]="--producers 1 --consumers 1 --window 1 --prefetch 64"
     [crowd]="--producers 64 --consumers 16 --window 1 --prefetch 16"
     [pipelined]="--producers 4 --consumers 4 --window 256"
+    [paced]="--producers 4 --consumers 4 --window 256 --rate 10000"
+    [large]="--producers 4 --consumers 4 --window 16 --size 65536"
 )
 
-# measure LABEL SERVER MODE PROTOCOL: one line of JSON for each load, on a fresh server.
-measure() {
-    local label=$1 server=$2 mode=$3 protocol=$4 load flags
-    rm -rf "$scratch/server"
-    "$bench/peers.sh" start "$server" "$mode" "$port" "$scratch/server" >/dev/null
-    "$QLOAD" "$protocol" --port "$port" --queue warm --wait 30 \
-        --producers 8 --consumers 4 --window 16 --seconds 1 >/dev/null
-    for load in single crowd pipelined; do
-        read -ra flags <<<"${loads[$load]}"
-        "$QLOAD" "$protocol" --port "$port" --queue "$load" "${flags[@]}" \
-            --seconds "${RUN_SECONDS:-2}" --server-pid "$(<"$scratch/server/pid")" |
-            jq -c --arg server "$label" --arg load "$load" '. + {$server, $load}'
-    done
+# Each has a kind, the length of its runs, its name, what peers.sh calls it and its mode, and qload's protocol.
+# The kinds of peers are `syncing`, if they sync before they confirm, and `lax`.
+servers="\
+sync|$long|millpond, STOMP, sync|millpond-stomp durable|stomp
+syncing|$long|Redis streams, appendfsync always|redis durable|redis
+native|$long|millpond, native API, sync|millpond durable|millpond
+lax|$long|Redis streams, appendfsync everysec|redis fast|redis
+flush|$long|millpond, STOMP, flush|millpond-stomp flush|stomp
+nothing|$short|a server that does nothing, STOMP|nothing fast|stomp
+nothing-native|$short|a server that does nothing, native API|nothing fast|millpond
+lax|$short|TLQ, memory only|tlq fast|tlq
+tlq|$short|millpond, TLQ's routes, sync|millpond durable|tlq
+tlq-memory|$short|millpond, TLQ's routes, --memory|millpond fast|tlq
+syncing|$short|beanstalkd, fsync always|beanstalkd durable|beanstalkd
+lax|$short|beanstalkd, fsync every 50 ms|beanstalkd fast|beanstalkd
+syncing|$short|RabbitMQ, STOMP, persistent|rabbitmq durable|stomp
+lax|$short|RabbitMQ, STOMP, transient|rabbitmq fast|stomp --transient
+lax|$short|NATS JetStream, fsync every 2 min|nats fast|nats
+syncing|$short|pgmq, synchronous_commit on|postgres durable|pgmq"
+
+# afresh SERVER PROTOCOL: stops the last server, and starts and warms this one with no data.
+afresh() {
+    local how
     "$bench/peers.sh" stop "$scratch/server"
+    rm -rf "$scratch/server"
+    sync
+    read -ra how <<<"$1"
+    read -ra protocol <<<"$2"
+    "$bench/peers.sh" start "${how[@]}" "$port" "$scratch/server" >/dev/null
+    if [[ $2 == pgmq ]]; then
+        until pg_isready --quiet -h 127.0.0.1 -p "$port"; do sleep 0.1; done
+        psql -q -h 127.0.0.1 -p "$port" -U postgres -f "$PGMQ/pgmq/sql/pgmq.sql" >/dev/null
+    fi
+    drive --queue warm --wait 30 --producers 8 --consumers 4 --window 16 --seconds 1 >/dev/null
 }
 
-# The servers take turns within each round, so that a slow minute slows them all.
-for ((round = 1; round <= ${ROUNDS:-5}; round++)); do
-    echo "round $round" >&2
-    measure "millpond, native API, sync" millpond durable millpond
-    measure "millpond, STOMP, sync" millpond-stomp durable stomp
-    measure "Redis streams, appendfsync always" redis durable redis
-    measure "RabbitMQ, STOMP, persistent" rabbitmq durable stomp
-    measure "millpond, TLQ's routes, sync" millpond durable tlq
-    measure "millpond, TLQ's routes, --memory" millpond fast tlq
-    measure "TLQ, memory only" tlq fast tlq
-done >"$scratch/runs.json"
+drive() { "$QLOAD" "${protocol[@]}" --port "$port" --timeout 600 "$@"; }
 
-jq -rs '
-    . as $runs
-    | def median($server; $load):
-        [$runs[] | select(.server == $server and .load == $load)]
-        | sort_by(.msgs_per_sec) | .[length / 2 | floor];
-      def ratio($server; $peer; $load; $target):
-        (median($server; $load).msgs_per_sec / median($peer; $load).msgs_per_sec * 100 | round / 100)
-        | "| \($server) | \($peer) | \($load) | \(.) | \($target) |";
-      "| jobs a second (server µs a job) | single | crowd | pipelined |", "|---|---|---|---|",
-      ($runs[:21][] | select(.load == "single") | .server as $server
-        | ["single", "crowd", "pipelined" | median($server; .)
-            | "\(.msgs_per_sec) (\(.server_cpu_us_per_msg))"]
-        | "| \($server) | \(join(" | ")) |"),
-      "", "| server | against | load | ratio | target |", "|---|---|---|---|---|",
-      ratio("millpond, native API, sync"; "Redis streams, appendfsync always"; "pipelined"; 3),
-      (["single", 1.5], ["crowd", 1.3], ["pipelined", 3]
-        | ratio("millpond, STOMP, sync"; "Redis streams, appendfsync always"; .[0]; .[1])),
-      ("crowd", "pipelined" | ratio("millpond, STOMP, sync"; "RabbitMQ, STOMP, persistent"; .; 10)),
-      ratio("millpond, TLQ\u0027s routes, sync"; "TLQ, memory only"; "crowd"; 0.8),
-      ratio("millpond, TLQ\u0027s routes, --memory"; "TLQ, memory only"; "crowd"; 1)
-' "$scratch/runs.json"
+# label KIND NAME LOAD: adds these to a line of JSON.
+label() { jq -c --arg kind "$1" --arg name "$2" --arg load "$3" '. + {$kind, $name, $load}'; }
+
+# measure KIND NAME LOAD SECONDS [OPTION]...
+measure() {
+    local options
+    echo "$2: $3" >&2
+    read -ra options <<<"${loads[$3]}"
+    drive --queue "$3" "${options[@]}" --seconds "$4" --server-pid "$(pid)" "${@:5}" | label "$1" "$2" "$3"
+}
+
+part_loads() {
+    local kind seconds name server speaks load
+    while IFS='|' read -r kind seconds name server speaks; do
+        afresh "$server" "$speaks"
+        for load in single crowd pipelined; do
+            measure "$kind" "$name" $load "$([[ $kind != native || $load == pipelined ]] && echo "$seconds" || echo "$short")"
+        done
+    done <<<"$servers"
+}
+
+oldest_segment() { find "$scratch/server/millpond-data/journal" -name '*.seg' -printf '%f\n' | sort | sed -n 1p; }
+
+part_latency() {
+    local kind name server speaks oldest
+    grep -E '^sync' <<<"$servers" | while IFS='|' read -r kind _ name server speaks; do
+        afresh "$server" "$speaks"
+        measure "$kind" "$name" paced "$short"
+    done
+
+    # A million messages stay, and more than that turn to garbage as the run begins. So the million are copied.
+    afresh "millpond-stomp durable" stomp
+    drive --queue stays --mode fill --producers 4 --window 256 --count 1000000 >/dev/null
+    drive --queue goes --mode fill --producers 4 --window 256 --count 1500000 >/dev/null
+    oldest=$(oldest_segment)
+    (sleep 1 && port=$((port + 1)) post goes/purge '{"all":true}' >/dev/null) &
+    measure compacting "millpond, STOMP, sync, while it compacts" paced "$short"
+    wait $!
+    [[ $(oldest_segment) != "$oldest" ]] || { echo "nothing was compacted" >&2 && return 1; }
+}
+
+part_backlog() {
+    local count=10000000 began receipt
+    afresh "millpond durable" millpond
+    measure empty "an empty queue" pipelined "$long" --priorities 10
+    afresh "millpond durable" millpond
+    drive --queue pipelined --mode fill --producers 4 --window 256 --count $count --priorities 10 --delay-every 2 >/dev/null
+    note_memory filled $count
+    "$bench/peers.sh" crash "$scratch/server"
+    began=$(date +%s%N)
+    start
+    receipt=$(post pipelined/receive '{}' | jq -e '.messages[0].receipt')
+    echo "{\"kind\":\"restart\",\"ms\":$((($(date +%s%N) - began) / 1000000))}"
+    post pipelined/release "{\"receipts\":[$receipt]}" >/dev/null
+    measure backlog "ten million waiting" pipelined "$long" --priorities 10 --backlog $count
+    note_memory churned $count
+}
+
+note_memory() { echo "{\"kind\":\"$1\",\"bytes_each\":$(($(anonymous_mib) * 10485760 / $2))e-1}"; }
+
+bare() { "$bench/target/release/broker-rates" "$scratch" "$short" "$2" | label "$1" "" ""; }
+
+part_shapes() {
+    afresh "millpond-stomp durable" stomp
+    measure large "64 KiB bodies" large "$short"
+    bare bare-large $((64 * 65536))
+    measure one-stomp "one queue" crowd "$short"
+    drive --queue crowd --queues 10000 --producers 4 --consumers 16 --window 256 --count 20000 >/dev/null
+    measure many-stomp "10,000 queues" crowd "$short" --queues 10000
+    afresh "millpond durable" millpond
+    measure one "one queue" pipelined "$short"
+    measure many "10,000 queues" pipelined "$short" --queues 10000
+}
+
+part_process() {
+    local run
+    "$bench/peers.sh" stop "$scratch/server"
+    run=$("$bench/target/release/broker-rates" "$scratch" "$short")
+    label process "" "" <<<"$run"
+    bare bare-batch "$(jq '.bytes_per_job * 256' <<<"$run")"
+    bare bare-sync "$(jq .bytes_per_sync <<<"$run")"
+}
+
+mkdir -p "$results"
+for part in ${PARTS:-loads latency backlog shapes process}; do
+    "part_$part" >"$scratch/part.json"
+    mv "$scratch/part.json" "$results/$part.json"
+done
+page=$bench/../docs/performance.md
+jq -rs --from-file "$bench/chart.jq" "$results/loads.json" >"${page%.md}.svg"
+jq -js --rawfile page "$page" --from-file "$bench/tables.jq" "$results"/*.json >"$scratch/page"
+cp "$scratch/page" "$page"
+echo "see docs/performance.md" >&2

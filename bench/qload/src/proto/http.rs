@@ -18,8 +18,17 @@ pub fn post(out: &mut Vec<u8>, path: &str, headers: &str, json: &[&[u8]]) {
 
 /// The body and total length of the first response, or `None` if it is incomplete.
 pub fn response(input: &[u8]) -> Result<Option<(&str, usize)>> {
+    let Some((status, json, length)) = message(input)? else { return Ok(None) };
+    if !status.starts_with("HTTP/1.1 2") {
+        return Err(format!("{status}: {json}").into());
+    }
+    Ok(Some((json, length)))
+}
+
+/// The same for a request or a response, after its first line.
+pub fn message(input: &[u8]) -> Result<Option<(&str, &str, usize)>> {
     let mut c = Cursor::new(input);
-    let Some(status) = c.line() else { return Ok(None) };
+    let Some(first) = c.line() else { return Ok(None) };
     let mut length = None;
     loop {
         let Some(header) = c.line() else { return Ok(None) };
@@ -28,13 +37,9 @@ pub fn response(input: &[u8]) -> Result<Option<(&str, usize)>> {
             length = Some(value.trim().parse()?);
         }
     }
-    let length = length.ok_or("response without Content-Length")?;
+    let length = length.ok_or("a message without Content-Length")?;
     let Some(json) = c.take(length, 0) else { return Ok(None) };
-    let json = std::str::from_utf8(json)?;
-    if !status.starts_with("HTTP/1.1 2") {
-        return Err(format!("{status}: {json}").into());
-    }
-    Ok(Some((json, c.at)))
+    Ok(Some((first, std::str::from_utf8(json)?, c.at)))
 }
 
 /// Each string that follows `prefix` in compact JSON. Our ids and bodies need no unescaping.

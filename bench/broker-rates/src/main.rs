@@ -1,0 +1,80 @@
+//! `broker-rates DIR SECONDS` sends, receives and acks batches through a `Broker` in this process, and
+//! `broker-rates DIR SECONDS BYTES` only writes and syncs so many bytes at a time. Each prints a line of JSON.
+
+use std::os::unix::fs::FileExt;
+use std::path::Path;
+use std::time::{Duration, Instant};
+
+use disk_limits::Space;
+use millpond::{Broker, Outcome, Receive};
+
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+
+const BATCH: usize = 256;
+const BODY: [u8; 256] = [7; _];
+const TASKS: usize = 4;
+
+#[tokio::main(flavor = "current_thread")]
+async fn main() {
+    let args: Vec<_> = std::env::args().skip(1).collect();
+    let [dir, seconds, bytes @ ..] = &args[..] else {
+        panic!("usage: broker-rates DIR SECONDS [BYTES]")
+    };
+    let (dir, length) = (Path::new(dir), Duration::from_secs(seconds.parse().unwrap()));
+    match bytes.first() {
+        Some(bytes) => bare(&dir.join("bare"), length, bytes.parse().unwrap()),
+        None => jobs(&dir.join("broker"), length).await,
+    }
+}
+
+/// Into reserved space that is written for the first time, as the journal's is.
+fn bare(path: &Path, length: Duration, bytes: usize) {
+    let (block, count) = (vec![7; bytes], (256 << 20) / bytes);
+    let (began, mut written) = (Instant::now(), 0);
+    while began.elapsed() < length {
+        let file = disk_limits::create(path, count * bytes, Space::Allocated);
+        for index in (0..count).take_while(|_| began.elapsed() < length) {
+            file.write_all_at(&block, (index * bytes) as u64).and(file.sync_data()).unwrap();
+            written += bytes;
+        }
+    }
+    println!(r#"{{"bytes_per_sec":{:.0}}}"#, written as f64 / began.elapsed().as_secs_f64());
+    std::fs::remove_file(path).unwrap();
+}
+
+async fn jobs(dir: &Path, length: Duration) {
+    let broker = Broker::open(dir).await.unwrap();
+    let (began, before) = (Instant::now(), bytes_written());
+    let cycle = async move |broker: Broker| {
+        let mut done = 0;
+        while began.elapsed() < length {
+            broker.send_batch("jobs", [BODY; BATCH]).await.unwrap();
+            let jobs = broker.receive("jobs", Receive::new().max(BATCH)).await.unwrap();
+            assert!(jobs.len() == BATCH && jobs.iter().all(|job| job.body == BODY));
+            let outcomes = broker.ack("jobs", jobs.into_iter().map(|job| job.receipt)).await;
+            assert_eq!(outcomes.unwrap(), [Outcome::Ok; BATCH]);
+            done += BATCH;
+        }
+        done
+    };
+    let tasks: tokio::task::JoinSet<_> = (0..TASKS).map(|_| cycle(broker.clone())).collect();
+    let done: usize = tasks.join_all().await.into_iter().sum();
+    let (seconds, bytes) = (began.elapsed().as_secs_f64(), bytes_written() - before);
+    let syncs = broker.storage_vitals().await.unwrap().syncs.unwrap().count();
+    println!(
+        r#"{{"msgs_per_sec":{:.0},"bytes_per_sec":{:.0},"bytes_per_job":{},"bytes_per_sync":{}}}"#,
+        done as f64 / seconds,
+        bytes as f64 / seconds,
+        bytes.div_ceil(done as u64),
+        bytes / syncs
+    );
+    broker.close().await.unwrap();
+    std::fs::remove_dir_all(dir).unwrap();
+}
+
+/// By this process, which writes nothing but the journal.
+fn bytes_written() -> u64 {
+    let counts = std::fs::read_to_string("/proc/self/io").unwrap();
+    counts.lines().find_map(|line| line.strip_prefix("wchar: ")).unwrap().parse().unwrap()
+}
