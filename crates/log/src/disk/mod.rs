@@ -83,17 +83,17 @@ pub trait File: sealed::Sealed + Send + Sync {
 /// Creates a directory and its parents durably, unless they exist.
 pub fn create_dir(disk: &dyn Disk, dir: &Path) -> io::Result<()> {
     let made = disk.make_dirs(dir)?;
-    let mut parents = dir.ancestors().take(made.max(1)).map(parent_of);
-    match parents.try_for_each(|parent| disk.sync_dir(parent)) {
-        // Whoever made it may have been killed before the sync. But its parent need not be ours to read,
-        // or on a file system that can sync.
-        Err(error)
-            if made == 0 && Errno::from_io_error(&error).is_some_and(|is| is != Errno::IO) =>
-        {
-            Ok(())
-        }
-        result => result,
+    // Whoever made it, or any of its parents, may have failed before their syncs. It would then be empty.
+    let unsure = if disk.list(dir)?.is_empty() { usize::MAX } else { 1 };
+    for (level, path) in lineage(dir).take(unsure).enumerate() {
+        // A directory that we have not changed need not be ours to read, or on a file system that can sync.
+        let is_excused = |error: &io::Error| {
+            level >= made && Errno::from_io_error(error).is_some_and(|is| is != Errno::IO)
+        };
+        disk.sync_dir(parent_of(path))
+            .or_else(|error| if is_excused(&error) { Ok(()) } else { Err(error) })?;
     }
+    Ok(())
 }
 
 fn parent_of(path: &Path) -> &Path {

@@ -150,8 +150,8 @@ impl World {
         self.below(times) == 0
     }
 
-    pub fn pick<T: Copy>(&self, among: &[T]) -> T {
-        among[self.below(among.len())]
+    pub fn pick<T: Clone>(&self, among: &[T]) -> T {
+        among[self.below(among.len())].clone()
     }
 
     fn by_weight(&self, weights: &[u32]) -> usize {
@@ -256,7 +256,8 @@ impl World {
 
     fn check_sleepers(&self, client: &Client) {
         let broker = self.serving.take();
-        for _ in 0..4 * CLIENTS {
+        // Enough for each to be woken in turn, and for one to linger before its sync.
+        for _ in 0..4 * CLIENTS + 40 {
             self.run_each_thread();
             (0..CLIENTS).for_each(|client| self.resume(client));
         }
