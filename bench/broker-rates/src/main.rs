@@ -46,7 +46,7 @@ fn bare(path: &Path, length: Duration, bytes: usize) {
 async fn jobs(dir: &Path, length: Duration) {
     let broker = Broker::open(dir).await.unwrap();
     let (began, before) = (Instant::now(), bytes_written());
-    let cycle = async move |broker: Broker| {
+    let cycle = |broker: Broker| async move {
         let mut done = 0;
         while began.elapsed() < length {
             broker.send_batch("jobs", [BODY; BATCH]).await.unwrap();

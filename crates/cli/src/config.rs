@@ -120,8 +120,11 @@ impl Layers {
                 check(&table, name)?;
                 merge(&mut layer.merged, table);
             } else if !NOT_KEYS.contains(&first) {
-                // Only a likely slip is an error: Kubernetes sets MILLPOND_PORT and the like.
-                let Some(meant) = nearest(first, KEYS) else {
+                // Only a likely slip is an error: Kubernetes sets MILLPOND_POSTGRES_PORT and the like.
+                let is_a_service = first.contains("_service_")
+                    || first.contains("_port_")
+                    || value.starts_with("tcp://");
+                let Some(meant) = nearest(first, KEYS).filter(|_| !is_a_service) else {
                     self.strays.push(name.clone());
                     continue;
                 };

@@ -10,7 +10,8 @@ mod progress;
 
 use std::process::ExitCode;
 
-use clap::{CommandFactory, Parser, Subcommand};
+use clap::parser::ValueSource;
+use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
 
 use commands::{
     Client, check, jobs, postgres, queue, schedule, schema, serve, topic, transfer, user, work,
@@ -123,16 +124,22 @@ Examples:
 }
 
 fn main() -> ExitCode {
-    match run(Arguments::parse()) {
+    let matches = Arguments::command().get_matches();
+    let arguments = Arguments::from_arg_matches(&matches).unwrap_or_else(|error| error.exit());
+    match run(arguments, matches.value_source("url") == Some(ValueSource::CommandLine)) {
         Ok(()) | Err(Failure::PipeClosed) => ExitCode::SUCCESS,
         Err(Failure::Failed(message)) => report(&message, 1),
         Err(Failure::Usage(message)) => report(&message, 2),
     }
 }
 
-fn run(Arguments { command, url, ca_cert, json }: Arguments) -> Result<(), Failure> {
+fn run(arguments: Arguments, is_url_typed: bool) -> Result<(), Failure> {
+    let Arguments { command, url, ca_cert, json } = arguments;
     let client = Client { url, ca_cert, json };
     match command {
+        Command::Serve(_) if is_url_typed => Err(Failure::Usage(
+            "--url is for clients; `serve` takes --data, --postgres and --http".into(),
+        )),
         Command::Serve(command) => command.run(),
         Command::Send(command) => client.run_or_create(async |session| command.run(session).await),
         Command::Receive(command) => client.run(async |session| command.run(session).await),
@@ -173,7 +180,7 @@ fn run(Arguments { command, url, ca_cert, json }: Arguments) -> Result<(), Failu
             Ok(output::line(String::from_utf8_lossy(&script).trim_end())?)
         }
         Command::User(command) => command.run(json),
-        Command::Migrate(command) => command.run(client),
+        Command::Migrate(command) => command.run(client, is_url_typed),
         Command::Check(command) => command.run(json),
     }
 }

@@ -17,10 +17,16 @@ pub const MAX_OUTSTANDING: usize = 100_000;
 pub const MAX_WAIT: Duration = Duration::from_hours(1);
 /// How long a commit's token is remembered.
 pub const TOKEN_WINDOW: Duration = Duration::from_mins(2);
+/// Beyond this, JSON's numbers are no longer exact.
+pub(crate) const MAX_COUNT: u64 = 1 << 53;
+/// Of imported attempts and extensions. It leaves them room to grow in PostgreSQL's integers.
+pub(crate) const MAX_IMPORTED_COUNT: u32 = i32::MAX as u32 / 2;
 pub const MAX_PRIORITY: u32 = i32::MAX as u32;
 /// For a message's headers, and for a queue's labels.
 pub const MAX_PAIRS: usize = 128;
 pub const MAX_PAIRS_BYTES: usize = 64 << 10;
+/// A message's headers, and room for those of the STOMP or TTMP frame that carries it.
+pub const MAX_FRAME_HEADERS: usize = MAX_PAIRS + 32;
 /// A longer error is cut, not refused: a long stack trace must not keep a job from failing.
 pub const MAX_ERROR_BYTES: usize = 4096;
 

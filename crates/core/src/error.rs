@@ -83,6 +83,12 @@ impl Error {
         matches!(self.code, QueueFull | DiskFull | Unavailable | Overloaded | TooSlow)
     }
 
+    /// Whether the call may have taken effect all the same.
+    #[doc(hidden)]
+    pub fn is_in_doubt(&self) -> bool {
+        matches!(self.code, ErrorCode::Unavailable | ErrorCode::Storage)
+    }
+
     /// Says which message of a batch is at fault, if there are several.
     pub(crate) fn at(mut self, index: usize, of: usize) -> Self {
         if of > 1 {

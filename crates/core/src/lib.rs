@@ -7,6 +7,7 @@
 
 pub mod check;
 pub mod columns;
+mod commit;
 mod error;
 pub mod export;
 pub mod extension;
@@ -25,12 +26,13 @@ mod topic;
 pub mod vitals;
 pub mod waiting;
 
+pub use commit::Commit;
 pub use error::{Error, ErrorCode, Result};
 pub use message::{Delivery, Due, Message, NewMessage, Sent, State};
 pub use policy::{Caps, Policy};
 pub use request::{
-    Claims, Commit, Counts, ErrorCount, Filter, Nack, Outcome, Page, Purge, Queue, Receive,
-    Redrive, Settlement,
+    Claims, Counts, ErrorCount, Filter, Nack, Outcome, Page, Purge, Queue, Receive, Redrive,
+    Settlement,
 };
 pub use schedule::{NewSchedule, Progress, Run, Schedule, Timing};
 pub use schema::{Fault, NewSchema, Schema, SchemaName, Validator};

@@ -15,6 +15,7 @@ pub(crate) const BODY_ENCODING: &str = "body-encoding";
 
 /// A message to send. Text and bytes convert into one.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[must_use]
 pub struct NewMessage {
     pub(crate) body: Vec<u8>,
     pub(crate) id: Option<String>,
@@ -124,9 +125,27 @@ impl NewMessage {
     }
 }
 
-impl<T: Into<Vec<u8>>> From<T> for NewMessage {
-    fn from(body: T) -> Self {
-        Self::new(body)
+macro_rules! from_bodies {
+    ($($body:ty $(where $n:ident)?),*) => {$(
+        impl<$(const $n: usize)?> From<$body> for NewMessage {
+            fn from(body: $body) -> Self {
+                Self::new(body)
+            }
+        }
+    )*};
+}
+
+from_bodies!(&str, String, &[u8], Vec<u8>, [u8; N] where N, &[u8; N] where N);
+
+impl From<&String> for NewMessage {
+    fn from(body: &String) -> Self {
+        Self::new(body.as_str())
+    }
+}
+
+impl From<&Vec<u8>> for NewMessage {
+    fn from(body: &Vec<u8>) -> Self {
+        Self::new(body.as_slice())
     }
 }
 

@@ -65,6 +65,7 @@ impl Reply {
     }
 }
 
+#[doc(hidden)]
 impl From<NewMessage> for Reply {
     fn from(NewMessage { body, content_type, headers, .. }: NewMessage) -> Self {
         Self { body, content_type, headers }

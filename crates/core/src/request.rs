@@ -5,20 +5,25 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use crate::check::{MAX_BATCH_BYTES, MAX_ERROR_BYTES, quote};
-use crate::{Error, ErrorCode, Limit, NewMessage, Settings, State};
+use crate::check::{MAX_BATCH_BYTES, MAX_ERROR_BYTES};
+use crate::{Error, ErrorCode, Limit, Settings, State};
 
 /// How to receive. By default: one message, without waiting, on its own or its queue's lease.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
+#[must_use]
 pub struct Receive {
     /// The most messages to return.
+    #[doc(hidden)]
     pub max: usize,
     /// How long to wait for the first.
+    #[doc(hidden)]
     pub wait: Duration,
     /// Overrides the lease of the messages and of the queue.
+    #[doc(hidden)]
     pub lease: Option<Limit<Duration>>,
     /// A name to show on the leased messages.
+    #[doc(hidden)]
     pub worker: Option<String>,
 }
 
@@ -58,6 +63,7 @@ impl Receive {
 /// How an attempt failed. By default the message is retried after its backoff, if it has attempts
 /// left.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[must_use]
 pub struct Nack {
     pub(crate) delay: Option<Duration>,
     pub(crate) error: Option<String>,
@@ -82,9 +88,14 @@ impl Nack {
         Self { delay: Some(delay), ..self }
     }
 
-    /// With `true` the message is dead at once. With `false` it is retried even past `max_attempts`.
-    pub fn dead(self, dead: bool) -> Self {
-        Self { dead: Some(dead), ..self }
+    /// Makes the message dead at once.
+    pub fn dead(self) -> Self {
+        Self { dead: Some(true), ..self }
+    }
+
+    /// Retries it even if it has used its `max_attempts`.
+    pub fn retry_past_limit(self) -> Self {
+        Self { dead: Some(false), ..self }
     }
 }
 
@@ -126,6 +137,10 @@ pub enum Settlement {
 }
 
 impl Settlement {
+    pub fn error(&self) -> Option<&str> {
+        if let Self::Nack(nack) = self { nack.error.as_deref() } else { None }
+    }
+
     /// A group has no backoff and no dead state: what is not to come again is acked.
     pub fn for_group(self) -> Self {
         match self {
@@ -156,108 +171,6 @@ impl fmt::Display for Outcome {
     }
 }
 
-/// Sends and settlements, on any queues, that take effect together or not at all.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Commit {
-    /// Runs of messages for one queue.
-    pub(crate) sends: Vec<(String, Vec<NewMessage>)>,
-    /// Queue, receipt, and an ack or a nack.
-    pub(crate) settlements: Vec<(String, String, Settlement)>,
-    /// Names the request, so that repeating it changes nothing and gets the first answer.
-    pub(crate) token: Option<String>,
-}
-
-impl Commit {
-    /// An empty commit.
-    pub fn new() -> Self {
-        Self::default()
-    }
-
-    /// Adds a message to send.
-    pub fn send(mut self, queue: &str, message: impl Into<NewMessage>) -> Self {
-        match self.sends.last_mut() {
-            Some((last, run)) if last == queue => run.push(message.into()),
-            _ => self.sends.push((queue.into(), vec![message.into()])),
-        }
-        self
-    }
-
-    /// Adds several messages to send.
-    pub fn send_batch(
-        mut self,
-        queue: &str,
-        messages: impl IntoIterator<Item: Into<NewMessage>>,
-    ) -> Self {
-        self.sends.push((queue.into(), messages.into_iter().map(Into::into).collect()));
-        self
-    }
-
-    /// Adds an ack.
-    pub fn ack(mut self, queue: &str, receipt: impl Into<String>) -> Self {
-        self.settlements.push((queue.into(), receipt.into(), Settlement::Ack));
-        self
-    }
-
-    /// Adds a nack.
-    pub fn nack(mut self, queue: &str, receipt: impl Into<String>, nack: Nack) -> Self {
-        self.settlements.push((queue.into(), receipt.into(), Settlement::Nack(nack)));
-        self
-    }
-
-    #[doc(hidden)]
-    pub fn token(self, token: Option<String>) -> Self {
-        Self { token, ..self }
-    }
-
-    #[doc(hidden)]
-    pub fn given_token(&self) -> Option<&str> {
-        self.token.as_deref()
-    }
-
-    /// For when the first answer does not fit it.
-    #[doc(hidden)]
-    pub fn token_misused(&self) -> Error {
-        let token = quote(self.given_token().unwrap_or_default());
-        Error::invalid(format!(
-            "the Idempotency-Key {token} came with another request before; give each its own"
-        ))
-    }
-
-    /// The size of the bodies that it sends.
-    #[doc(hidden)]
-    pub fn body_bytes(&self) -> usize {
-        self.messages().map(|message| message.body.len()).sum()
-    }
-
-    /// Its messages in order, each with its queue.
-    #[doc(hidden)]
-    pub fn into_sends(self) -> impl Iterator<Item = (String, NewMessage)> {
-        let runs = self.sends.into_iter();
-        runs.flat_map(|(queue, run)| run.into_iter().map(move |message| (queue.clone(), message)))
-    }
-
-    /// Each run of messages, with its queue.
-    #[doc(hidden)]
-    pub fn runs(&self) -> &[(String, Vec<NewMessage>)] {
-        &self.sends
-    }
-
-    /// Each queue that it settles on, and whether by an ack.
-    #[doc(hidden)]
-    pub fn verdicts(&self) -> impl Iterator<Item = (&str, bool)> {
-        self.settlements.iter().map(|(queue, _, how)| (&**queue, *how == Settlement::Ack))
-    }
-
-    #[doc(hidden)]
-    pub fn messages_mut(&mut self) -> impl Iterator<Item = &mut NewMessage> {
-        self.sends.iter_mut().flat_map(|(_, run)| run)
-    }
-
-    pub(crate) fn messages(&self) -> impl Iterator<Item = &NewMessage> {
-        self.sends.iter().flat_map(|(_, run)| run)
-    }
-}
-
 /// Which dead messages to give a fresh start.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
@@ -273,7 +186,7 @@ pub enum Redrive {
 }
 
 /// Which messages to remove, along with all memory of their ids.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Purge {
     /// Those in this state.
@@ -287,18 +200,25 @@ pub enum Purge {
 #[cfg_attr(feature = "openapi", derive(utoipa::IntoParams), into_params(parameter_in = Query))]
 #[serde(default, deny_unknown_fields)]
 #[non_exhaustive]
+#[must_use]
 pub struct Filter {
     /// Only those in this state.
+    #[doc(hidden)]
     pub state: Option<State>,
     /// Only the one with this id, which then says what it waits for.
+    #[doc(hidden)]
     pub id: Option<String>,
     /// Only those with this key.
+    #[doc(hidden)]
     pub key: Option<String>,
     /// Only those whose last error contains this text.
+    #[doc(hidden)]
     pub error: Option<String>,
     /// The size of a page, from 1 to 10,000.
+    #[doc(hidden)]
     pub limit: usize,
     /// The `next` of the page before.
+    #[doc(hidden)]
     pub after: Option<String>,
 }
 
@@ -359,6 +279,20 @@ impl<T> Page<T> {
     #[doc(hidden)]
     pub fn new(items: Vec<T>, next: Option<String>) -> Self {
         Self { items, next }
+    }
+
+    /// The items of all pages. `page` fetches the one after a `next`.
+    #[doc(hidden)]
+    pub async fn all<F: Future<Output = crate::Result<Self>>>(
+        page: impl Fn(Option<String>) -> F,
+    ) -> crate::Result<Vec<T>> {
+        let mut all = page(None).await?;
+        while all.next.is_some() {
+            let more = page(all.next).await?;
+            all.items.extend(more.items);
+            all.next = more.next;
+        }
+        Ok(all.items)
     }
 
     /// Up to `limit` of `all`, and fewer once their sizes have passed those of a batch.

@@ -133,6 +133,7 @@ impl Backoff {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[cfg_attr(feature = "openapi", derive(utoipa::ToSchema), schema(as = Settings))]
 #[serde(default, deny_unknown_fields, expecting = "queue settings")]
+#[must_use]
 pub struct SettingsChange {
     /// The time to finish an attempt.
     #[serde(skip_serializing_if = "Option::is_none")]

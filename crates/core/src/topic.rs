@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::check::quote;
 use crate::json::values::{Keep, Size, present};
-use crate::{Error, Limit, Result, Timestamp};
+use crate::{Error, ErrorCode, Limit, Result, Timestamp};
 
 /// What a topic keeps, whether it was read or not.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -50,6 +50,7 @@ impl From<Retention> for RetentionJson {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[cfg_attr(feature = "openapi", derive(utoipa::ToSchema))]
 #[serde(default, deny_unknown_fields, expecting = "a topic's retention")]
+#[must_use]
 pub struct RetentionChange {
     /// Keeps messages younger than this.
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -157,12 +158,16 @@ impl FromStr for Seek {
 /// How to poll or read. By default: up to 256 messages, without waiting.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
+#[must_use]
 pub struct Poll {
     /// The most messages to return.
+    #[doc(hidden)]
     pub max: usize,
     /// How long to wait for the first.
+    #[doc(hidden)]
     pub wait: Duration,
     /// How long a group's messages are leased. By default, as long as a new queue's.
+    #[doc(hidden)]
     pub lease: Option<Limit<Duration>>,
     /// A missing topic or group is created. The native API does not carry this.
     #[doc(hidden)]
@@ -234,4 +239,22 @@ pub struct Events {
     /// From a read: the offset to read on from.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub next: Option<u64>,
+}
+
+impl Topic {
+    #[doc(hidden)]
+    pub fn not_found(name: &str) -> Error {
+        let message = format!("there is no topic {name:?}; a topic is created on first use");
+        Error::new(ErrorCode::NotFound, message)
+    }
+
+    #[doc(hidden)]
+    pub fn into_group(self, name: &str) -> Result<Group> {
+        self.groups.into_iter().find(|group| group.name == name).ok_or_else(|| {
+            let topic = self.name;
+            let message =
+                format!("topic {topic:?} has no group {name:?}; its first poll creates it");
+            Error::new(ErrorCode::NotFound, message)
+        })
+    }
 }

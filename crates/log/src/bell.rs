@@ -2,11 +2,13 @@
 //!
 //! The ringer stores its progress and then looks for sleepers. A sleeper announces itself and then
 //! looks at the progress. With a barrier in the middle of each, at least one sees the other. The two
-//! barriers need not be alike: see `sync`. `tests/handshake.rs` checks this file with loom.
+//! barriers need not be alike: see `barrier`. `tests/handshake.rs` checks this file with loom.
 
 use std::time::Instant;
 
-use super::sync::{AtomicBool, Condvar, Mutex, Ordering, heavy_barrier, light_barrier, unpoisoned};
+use super::barrier::{
+    AtomicBool, Condvar, Mutex, Ordering, heavy_barrier, light_barrier, unpoisoned,
+};
 
 #[derive(Default)]
 pub struct Bell {

@@ -1,6 +1,8 @@
 use std::fmt;
 use std::str::FromStr;
 
+use crate::Error;
+
 /// How far a write has come when it is confirmed. All three survive `kill -9`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
@@ -24,12 +26,14 @@ impl fmt::Display for Durability {
 }
 
 impl FromStr for Durability {
-    type Err = String;
+    type Err = Error;
 
-    fn from_str(text: &str) -> Result<Self, String> {
+    fn from_str(text: &str) -> Result<Self, Error> {
         [Self::Sync, Self::Async, Self::Flush]
             .into_iter()
             .find(|mode| mode.to_string().eq_ignore_ascii_case(text.trim()))
-            .ok_or_else(|| format!("{text:?} is not a durability; use sync, async or flush"))
+            .ok_or_else(|| Error::Invalid {
+                message: format!("{text:?} is not a durability; use sync, async or flush"),
+            })
     }
 }

@@ -88,14 +88,26 @@ pub enum Error {
         end: u64,
     },
     /// The group is open already. It has one reader at a time.
-    #[error("the group {0:?} is open already; drop that handle first, or share it")]
-    GroupInUse(String),
+    #[error("the group {name:?} is open already; drop that handle first, or share it")]
+    #[non_exhaustive]
+    GroupInUse {
+        /// The group.
+        name: String,
+    },
     /// An option or a name is out of range.
-    #[error("{0}")]
-    Invalid(&'static str),
+    #[error("{message}")]
+    #[non_exhaustive]
+    Invalid {
+        /// What is wrong with it.
+        message: String,
+    },
     /// A write or sync failed, so nobody knows what the disk holds. The log takes no more writes.
-    #[error("writes are refused until the log is opened again, after this failure: {0}")]
-    Failed(Arc<Error>),
+    #[error("writes are refused until the log is opened again, after this failure: {cause}")]
+    #[non_exhaustive]
+    Failed {
+        /// That first failure.
+        cause: Arc<Error>,
+    },
 }
 
 impl Error {

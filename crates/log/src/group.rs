@@ -69,7 +69,7 @@ impl Group {
     #[inline(always)]
     pub fn poll(&mut self, poll: Poll) -> Result<Batch> {
         let run = match self.next_run(poll.max.max(1))? {
-            None if !poll.timeout.is_zero() => self.wait_for_run(poll)?,
+            None if !poll.wait.is_zero() => self.wait_for_run(poll)?,
             run => run,
         };
         Ok(Batch { run, skipped: std::mem::take(&mut self.skipped) })
@@ -173,7 +173,7 @@ impl Group {
     #[inline(never)]
     fn wait_for_run(&mut self, poll: Poll) -> Result<Option<Run>> {
         let began = Instant::now();
-        let spin = if poll.spin { poll.timeout } else { poll.timeout.min(SPIN_BEFORE_SLEEP) };
+        let spin = if poll.spin { poll.wait } else { poll.wait.min(SPIN_BEFORE_SLEEP) };
         loop {
             let (shared, delivered) = (&*self.log.shared, self.delivered);
             let has_more = || shared.visible() > delivered;
@@ -181,9 +181,9 @@ impl Group {
                 // Each look takes the writer's cache line from it, so leave some time between.
                 (0..16).for_each(|_| std::hint::spin_loop());
             }
-            let may_sleep = !poll.spin && poll.timeout > spin;
+            let may_sleep = !poll.spin && poll.wait > spin;
             if !(has_more()
-                || may_sleep && shared.readers.wait(began.checked_add(poll.timeout), has_more))
+                || may_sleep && shared.readers.wait(began.checked_add(poll.wait), has_more))
             {
                 return Ok(None);
             }

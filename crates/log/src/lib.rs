@@ -22,8 +22,12 @@
 
 #![warn(missing_docs)]
 
+#[cfg(not(unix))]
+compile_error!("millpond needs a Unix, such as Linux or macOS; on Windows, use WSL");
+
 mod acks;
 mod background;
+mod barrier;
 mod batch;
 mod bell;
 mod cursor;
@@ -34,7 +38,6 @@ mod group;
 mod log;
 mod options;
 mod shared;
-mod sync;
 mod writer;
 
 #[doc(hidden)]

@@ -9,7 +9,7 @@ use crate::cursor::{self, Cursor};
 use crate::error::Context;
 use crate::raw::{self, SegmentSizes};
 use crate::shared::{GroupFile, Shared};
-use crate::{Durability, Error, Group, Options, Result, Writer, background, sync};
+use crate::{Durability, Error, Group, Options, Result, Writer, background, barrier};
 
 const FIRST_SEGMENT_BYTES: usize = 1 << 20;
 /// Steep, since a fast writer fills a small segment sooner than the next can be made.
@@ -37,7 +37,7 @@ impl Log {
         if raw::is_half_repaired(dir) {
             return Err(Error::corrupt(dir, 0, "its repair was cut short"));
         }
-        sync::prepare_barriers();
+        barrier::prepare_barriers();
         let max_bytes = options.segment_bytes;
         let sizes = SegmentSizes {
             first_bytes: FIRST_SEGMENT_BYTES.min(max_bytes),
@@ -124,7 +124,8 @@ impl Log {
     /// The name is any 1 to 256 bytes. `durability` says what it means that an ack has returned.
     pub fn group(&self, name: &str, durability: Durability) -> Result<Group> {
         if !(1..=cursor::MAX_NAME_BYTES).contains(&name.len()) {
-            return Err(Error::Invalid("a group's name has to be 1 to 256 bytes long"));
+            let message = format!("the group's name is {} bytes long; use 1 to 256", name.len());
+            return Err(Error::Invalid { message });
         }
         let (disk, dir) = (&*self.shared.options.disk, self.shared.store.dir());
         let mut groups = self.shared.groups.lock();
@@ -134,7 +135,7 @@ impl Log {
             groups.insert(name.into(), GroupFile { number, is_open: false });
         }
         let file = groups.get_mut(name).filter(|file| !file.is_open);
-        let file = file.ok_or_else(|| Error::GroupInUse(name.into()))?;
+        let file = file.ok_or_else(|| Error::GroupInUse { name: name.into() })?;
         let (cursor, offset) = Cursor::open(disk, &cursor::path(dir, file.number))?;
         let group = Group::new(self.clone(), name, durability, cursor, offset)?;
         file.is_open = true;
@@ -152,7 +153,7 @@ impl Log {
         let mut groups = self.shared.groups.lock();
         let path = match groups.get(name) {
             None => return Ok(false),
-            Some(file) if file.is_open => return Err(Error::GroupInUse(name.into())),
+            Some(file) if file.is_open => return Err(Error::GroupInUse { name: name.into() }),
             Some(file) => cursor::path(dir, file.number),
         };
         disk.remove(&path).cannot("remove", &path)?;

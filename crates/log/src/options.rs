@@ -1,3 +1,4 @@
+use std::fmt;
 use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
@@ -7,6 +8,7 @@ use crate::{Durability, Error, Log, Result, Writer};
 
 /// How to open a log. Options are not stored, so they can differ from one run to the next.
 #[derive(Clone)]
+#[must_use]
 pub struct Options {
     pub(crate) segment_bytes: usize,
     pub(crate) durability: Durability,
@@ -26,6 +28,18 @@ impl Default for Options {
             retain_for: None,
             disk: Arc::new(OsDisk),
         }
+    }
+}
+
+impl fmt::Debug for Options {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Options")
+            .field("segment_bytes", &self.segment_bytes)
+            .field("durability", &self.durability)
+            .field("commit_interval", &self.commit_interval)
+            .field("retain_bytes", &self.retain_bytes)
+            .field("retain_for", &self.retain_for)
+            .finish()
     }
 }
 
@@ -70,7 +84,8 @@ impl Options {
     /// Opens a log: see [`Log::open`].
     pub fn open(self, dir: impl AsRef<Path>) -> Result<(Log, Writer)> {
         if !(4 << 10..=1 << 30).contains(&self.segment_bytes) {
-            return Err(Error::Invalid("`segment_bytes` has to be from 4 KiB to 1 GiB"));
+            let message = format!("`segment_bytes` is {}; use 4 KiB to 1 GiB", self.segment_bytes);
+            return Err(Error::Invalid { message });
         }
         Log::open_with(self, dir.as_ref())
     }
@@ -78,9 +93,10 @@ impl Options {
 
 /// How to poll. By default: up to 256 messages, sleeping for up to 1 ms until there is one.
 #[derive(Clone, Copy, Debug)]
+#[must_use]
 pub struct Poll {
     pub(crate) max: usize,
-    pub(crate) timeout: Duration,
+    pub(crate) wait: Duration,
     pub(crate) spin: bool,
 }
 
@@ -93,7 +109,7 @@ impl Default for Poll {
 impl Poll {
     /// The defaults.
     pub const fn new() -> Self {
-        Self { max: 256, timeout: Duration::from_millis(1), spin: false }
+        Self { max: 256, wait: Duration::from_millis(1), spin: false }
     }
 
     /// Returns up to this many messages. 0 counts as 1.
@@ -102,8 +118,8 @@ impl Poll {
     }
 
     /// Waits this long for the first message. [`Duration::MAX`] is for ever.
-    pub const fn timeout(self, timeout: Duration) -> Self {
-        Self { timeout, ..self }
+    pub const fn wait(self, wait: Duration) -> Self {
+        Self { wait, ..self }
     }
 
     /// With `true`, waits by spinning, which takes a core and saves the microseconds of a wake-up.

@@ -4,11 +4,11 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 
+use crate::barrier::{Condvar, Mutex, unpoisoned};
 use crate::bell::Bell;
 use crate::cursor::Cursor;
 use crate::elsewhere::WritersCore;
 use crate::raw::Store;
-use crate::sync::{Condvar, Mutex, unpoisoned};
 use crate::{Durability, Options, Result};
 
 pub struct Shared {

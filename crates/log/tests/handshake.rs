@@ -9,7 +9,7 @@
 #[path = "../src/bell.rs"]
 mod bell;
 
-mod sync {
+mod barrier {
     pub use loom::sync::atomic::{AtomicBool, Ordering};
     pub use loom::sync::{Condvar, Mutex};
 
@@ -64,7 +64,7 @@ fn model(readers: usize, messages: usize, skips_barrier: bool) {
                 })
             })
             .collect();
-        sync::SKIPS_BARRIER.with(|skips| skips.set(skips_barrier));
+        barrier::SKIPS_BARRIER.with(|skips| skips.set(skips_barrier));
         for offset in 0..messages {
             // SAFETY: it is not published yet.
             log.bytes[offset].with_mut(|byte| unsafe { *byte = 7 });

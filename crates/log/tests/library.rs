@@ -10,8 +10,8 @@ use millpond_log::Durability::{Async, Flush, Sync};
 use millpond_log::disk::UnreliableDisk;
 use millpond_log::{Error, Group, Log, Options, Poll, Writer};
 
-const NOW: Poll = Poll::new().timeout(Duration::ZERO);
-const PATIENT: Poll = Poll::new().timeout(Duration::from_secs(30));
+const NOW: Poll = Poll::new().wait(Duration::ZERO);
+const PATIENT: Poll = Poll::new().wait(Duration::from_secs(30));
 
 /// Of any length up to 300, and different for each offset.
 fn payload(offset: u64) -> Vec<u8> {
@@ -134,7 +134,7 @@ fn acks_in_any_order_nacks_and_a_restart() {
     group.ack(0).unwrap();
     assert_eq!((group.cursor(), &drain(&mut group)[..5]), (2, &[2, 3, 5, 6, 7][..]));
     assert!(matches!(group.ack(300), Err(Error::OutOfRange { offset: 300, .. })));
-    assert!(matches!(log.group("g", Flush), Err(Error::GroupInUse(_))));
+    assert!(matches!(log.group("g", Flush), Err(Error::GroupInUse { .. })));
     assert!(matches!(Log::open(&dir), Err(Error::Locked { .. })));
     drop((log, writer, group));
 
@@ -238,7 +238,7 @@ fn too_much_and_a_full_disk_are_errors_that_change_nothing() {
     let refusal = (0..).find_map(|offset| writer.append(&payload(offset)).err());
     assert!(matches!(refusal, Some(Error::Full { .. })));
     assert!(drain(&mut group).into_iter().eq(0..log.end_offset()));
-    assert!(matches!(small().segment_bytes(0).open("unused"), Err(Error::Invalid(_))));
+    assert!(matches!(small().segment_bytes(0).open("unused"), Err(Error::Invalid { .. })));
 }
 
 #[test]
@@ -282,7 +282,9 @@ fn async_writes_and_cursors_reach_the_disk_unasked_and_a_failure_is_final() {
     eventually("the background sync", || (0..20).all(survives));
 
     disk.fail_syncs(true);
-    eventually("the writer hears of it", || matches!(writer.append(b""), Err(Error::Failed(_))));
+    eventually("the writer hears of it", || {
+        matches!(writer.append(b""), Err(Error::Failed { .. }))
+    });
     disk.fail_syncs(false);
     assert!(log.sync().is_err() && writer.append(b"").is_err());
 }

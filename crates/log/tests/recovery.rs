@@ -216,8 +216,8 @@ fn a_failed_sync_is_final() {
     disk.fail_syncs(true);
     assert!(log.store().sync().is_err());
     disk.fail_syncs(false);
-    assert!(matches!(log.store().sync(), Err(Error::Failed(_))));
-    assert!(matches!(append(&mut log, &[vec![2]]), Err(Error::Failed(_))));
+    assert!(matches!(log.store().sync(), Err(Error::Failed { .. })));
+    assert!(matches!(append(&mut log, &[vec![2]]), Err(Error::Failed { .. })));
 }
 
 #[test]

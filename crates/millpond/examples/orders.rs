@@ -5,8 +5,8 @@
 use std::error::Error;
 use std::time::Duration;
 
-use millpond::postgres::tokio_postgres::{self, Client, NoTls};
 use millpond::{Broker, Delivery, Receive, postgres};
+use tokio_postgres::{Client, NoTls};
 
 const QUEUE: &str = "rust-receipts";
 

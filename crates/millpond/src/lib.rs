@@ -66,3 +66,13 @@ struct Manual;
 #[cfg(doctest)]
 #[doc = include_str!("../../../docs/workers.md")]
 struct WorkersManual;
+
+#[cfg(doctest)]
+#[doc = include_str!("../../../README.md")]
+struct Readme;
+
+/// Programs share these between threads, so none may stop allowing that.
+const _: () = {
+    const fn is_shared<T: Send + Sync + 'static>() {}
+    is_shared::<(Broker, Options, Job, JobError, Error, Delivery, Commit)>();
+};

@@ -1,3 +1,4 @@
+use std::fmt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
@@ -37,19 +38,28 @@ pub const SEGMENT_BYTES: usize = 16 << 20;
 /// # }
 /// ```
 #[derive(Clone)]
+#[must_use]
 pub struct Options {
     durability: Durability,
-    defaults: SettingsChange,
-    queue_defaults: Vec<(String, SettingsChange)>,
-    topic_defaults: RetentionChange,
-    allowed_queues: Option<Vec<String>>,
-    max_message_bytes: Option<usize>,
+    policy: PolicyChange,
     disk: Arc<dyn Disk>,
     segment_bytes: usize,
     callers_may_sync: bool,
-    /// On queues, topics and groups.
-    caps: [Option<usize>; 3],
     client: ClientOptions,
+}
+
+/// Those for a directory or a database. On a database, whatever is not given stays as it is.
+#[derive(Clone, Debug, Default)]
+pub struct PolicyChange {
+    pub defaults: SettingsChange,
+    /// Newest first.
+    pub queue_defaults: Vec<(String, SettingsChange)>,
+    pub topic_defaults: RetentionChange,
+    pub allowed_queues: Option<Vec<String>>,
+    pub max_message_bytes: Option<usize>,
+    pub max_queues: Option<usize>,
+    pub max_topics: Option<usize>,
+    pub max_groups: Option<usize>,
 }
 
 /// Those for a server's URL.
@@ -64,15 +74,10 @@ impl Default for Options {
     fn default() -> Self {
         Self {
             durability: Durability::Sync,
-            defaults: SettingsChange::new(),
-            queue_defaults: Vec::new(),
-            topic_defaults: RetentionChange::new(),
-            allowed_queues: None,
-            max_message_bytes: None,
+            policy: PolicyChange::default(),
             disk: Arc::new(OsDisk),
             segment_bytes: SEGMENT_BYTES,
             callers_may_sync: false,
-            caps: [None; 3],
             client: ClientOptions {
                 retry_for: Duration::from_secs(30),
                 token: None,
@@ -94,46 +99,50 @@ impl Options {
     }
 
     /// The settings that new queues start with.
-    pub fn defaults(self, defaults: SettingsChange) -> Self {
-        Self { defaults, ..self }
+    pub fn defaults(mut self, defaults: SettingsChange) -> Self {
+        self.policy.defaults = defaults;
+        self
     }
 
     /// The settings that one queue starts with, on top of [`Options::defaults`].
     pub fn queue_defaults(mut self, queue: &str, defaults: SettingsChange) -> Self {
-        self.queue_defaults.insert(0, (queue.into(), defaults));
+        self.policy.queue_defaults.insert(0, (queue.into(), defaults));
         self
     }
 
     /// The retention that new topics start with.
-    pub fn topic_defaults(self, topic_defaults: RetentionChange) -> Self {
-        Self { topic_defaults, ..self }
+    pub fn topic_defaults(mut self, topic_defaults: RetentionChange) -> Self {
+        self.policy.topic_defaults = topic_defaults;
+        self
     }
 
     /// Only queues and topics that match one of these names or globs (`*` and `?`) can be created or sent to.
-    pub fn allowed_queues(self, globs: impl IntoIterator<Item: Into<String>>) -> Self {
-        Self { allowed_queues: Some(globs.into_iter().map(Into::into).collect()), ..self }
+    pub fn allowed_queues(mut self, globs: impl IntoIterator<Item: Into<String>>) -> Self {
+        self.policy.allowed_queues = Some(globs.into_iter().map(Into::into).collect());
+        self
     }
 
     /// The largest body, in bytes: 1 MiB by default, and 64 MiB at most.
-    pub fn max_message_size(self, bytes: usize) -> Self {
-        Self { max_message_bytes: Some(bytes), ..self }
+    pub fn max_message_size(mut self, bytes: usize) -> Self {
+        self.policy.max_message_bytes = Some(bytes);
+        self
     }
 
     /// The most queues that there can be: 100,000 by default.
     pub fn max_queues(mut self, most: usize) -> Self {
-        self.caps[0] = Some(most);
+        self.policy.max_queues = Some(most);
         self
     }
 
     /// The most topics that there can be: 10,000 by default.
     pub fn max_topics(mut self, most: usize) -> Self {
-        self.caps[1] = Some(most);
+        self.policy.max_topics = Some(most);
         self
     }
 
     /// The most groups that one topic can have: 1,000 by default.
     pub fn max_groups(mut self, most: usize) -> Self {
-        self.caps[2] = Some(most);
+        self.policy.max_groups = Some(most);
         self
     }
 
@@ -205,40 +214,10 @@ impl Options {
         Ok(Broker::new(engine, inboxes))
     }
 
-    fn policy(&self) -> Result<Policy> {
-        let allowed = self.allowed_queues.as_deref();
-        let size = self.max_message_bytes.unwrap_or(check::DEFAULT_MESSAGE_BYTES);
-        let mut policy =
-            Policy::new(&self.defaults, &self.queue_defaults, &self.topic_defaults, allowed, size)?;
-        let Caps { queues, topics, groups } = &mut policy.caps;
-        for (cap, given) in [queues, topics, groups].into_iter().zip(self.caps) {
-            *cap = given.unwrap_or(*cap);
-        }
-        Ok(policy)
-    }
-
     #[cfg(feature = "postgres")]
     async fn postgres(self, url: &str, inboxes: Arc<Inboxes>) -> Result<Arc<dyn Engine>> {
-        use crate::engine::postgres::{Policy, Postgres};
-        self.policy()?;
-        let Self {
-            defaults,
-            queue_defaults,
-            topic_defaults,
-            allowed_queues,
-            max_message_bytes,
-            caps,
-            ..
-        } = self;
-        let policy = Policy {
-            defaults,
-            queue_defaults,
-            topic_defaults,
-            allowed_queues,
-            max_message_bytes,
-            caps,
-        };
-        Ok(Arc::new(Postgres::open(url, policy, inboxes).await?))
+        self.policy.over_defaults()?;
+        Ok(Arc::new(crate::engine::postgres::Postgres::open(url, self.policy, inboxes).await?))
     }
 
     #[cfg(feature = "embedded")]
@@ -246,7 +225,7 @@ impl Options {
         use crate::engine::blocking;
         use crate::engine::embedded::{self, Embedded};
         let config = embedded::Config {
-            policy: self.policy()?,
+            policy: self.policy.over_defaults()?,
             disk: self.disk,
             dir: dir.to_owned(),
             durability: self.durability,
@@ -254,5 +233,31 @@ impl Options {
             callers_may_sync: self.callers_may_sync,
         };
         Ok(Arc::new(blocking(|| Embedded::open(config)).await?))
+    }
+}
+
+/// It leaves out the token.
+impl fmt::Debug for Options {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Options")
+            .field("durability", &self.durability)
+            .field("policy", &self.policy)
+            .finish_non_exhaustive()
+    }
+}
+
+impl PolicyChange {
+    fn over_defaults(&self) -> Result<Policy> {
+        let allowed = self.allowed_queues.as_deref();
+        let size = self.max_message_bytes.unwrap_or(check::DEFAULT_MESSAGE_BYTES);
+        let mut policy =
+            Policy::new(&self.defaults, &self.queue_defaults, &self.topic_defaults, allowed, size)?;
+        let Caps { queues, topics, groups } = &mut policy.caps;
+        for (cap, given) in
+            [(queues, self.max_queues), (topics, self.max_topics), (groups, self.max_groups)]
+        {
+            *cap = given.unwrap_or(*cap);
+        }
+        Ok(policy)
     }
 }

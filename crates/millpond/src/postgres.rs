@@ -24,8 +24,7 @@
 
 use millpond_core::check;
 use millpond_core::columns::{CommitColumns, overriding};
-pub use tokio_postgres;
-use tokio_postgres::GenericClient;
+use tokio_postgres::{Client, Transaction};
 
 /// For millpond's own command line.
 #[doc(hidden)]
@@ -33,15 +32,40 @@ pub use crate::engine::postgres::{Target, check as deployment, migrate::VERSION,
 use crate::engine::postgres::{receive, send, statement};
 use crate::{Commit, Delivery, Error, Nack, NewMessage, Receive, Result, Sent};
 
-/// Installs the schema `millpond` if it is missing, and says whether it was. It is safe to call from
-/// several programs at once. Opening a broker does the same.
+/// A [`Client`] or a [`Transaction`] of `tokio-postgres` 0.7. Dereference a pool's wrapper to get one.
+pub trait Connection: sealed::Sealed {}
+
+mod sealed {
+    /// So that other drivers, and later versions of this one, can join without breaking anybody.
+    pub trait Sealed {
+        fn client(&self) -> &super::Client;
+    }
+}
+
+impl Connection for Client {}
+impl Connection for Transaction<'_> {}
+
+impl sealed::Sealed for Client {
+    fn client(&self) -> &Client {
+        self
+    }
+}
+
+impl sealed::Sealed for Transaction<'_> {
+    fn client(&self) -> &Client {
+        Transaction::client(self)
+    }
+}
+
+/// Installs the schema `millpond` or brings it up to date, and says whether that changed anything. It is
+/// safe to call from several programs at once. Opening a broker does the same.
 pub async fn migrate(url: &str) -> Result<bool> {
     crate::engine::postgres::migrate::migrate(url).await
 }
 
 /// Sends one message. Workers can have it once the transaction commits.
 pub async fn send(
-    client: &impl GenericClient,
+    client: &impl Connection,
     queue: &str,
     message: impl Into<NewMessage>,
 ) -> Result<Sent> {
@@ -53,7 +77,7 @@ pub async fn send(
 /// Inside a transaction, a receive is undone with it, attempt included. On a queue with keys or limits
 /// it also holds other receivers back until the transaction ends.
 pub async fn receive(
-    client: &impl GenericClient,
+    client: &impl Connection,
     queue: &str,
     request: Receive,
 ) -> Result<Vec<Delivery>> {
@@ -74,23 +98,18 @@ pub async fn receive(
 
 /// Finishes a message. Unless its lease is held, this fails with
 /// [`ErrorCode::LeaseLost`](crate::ErrorCode::LeaseLost), and so does the transaction.
-pub async fn ack(client: &impl GenericClient, queue: &str, receipt: &str) -> Result<()> {
+pub async fn ack(client: &impl Connection, queue: &str, receipt: &str) -> Result<()> {
     commit(client, Commit::new().ack(queue, receipt)).await.map(drop)
 }
 
 /// Ends an attempt in failure. It fails as [`ack`] does.
-pub async fn nack(
-    client: &impl GenericClient,
-    queue: &str,
-    receipt: &str,
-    nack: Nack,
-) -> Result<()> {
+pub async fn nack(client: &impl Connection, queue: &str, receipt: &str, nack: Nack) -> Result<()> {
     commit(client, Commit::new().nack(queue, receipt, nack)).await.map(drop)
 }
 
 /// Any number of acks, nacks and sends in one statement, as [`Broker::commit`](crate::Broker::commit)
 /// does them. It does not end the transaction.
-pub async fn commit(client: &impl GenericClient, commit: Commit) -> Result<Vec<Sent>> {
+pub async fn commit(client: &impl Connection, commit: Commit) -> Result<Vec<Sent>> {
     check::commit(&commit)?;
     let (commits, no_schemas) = ([commit], Vec::new());
     let columns = CommitColumns::new(&commits)?;

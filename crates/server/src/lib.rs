@@ -12,10 +12,10 @@ mod limits;
 mod listen;
 mod metrics;
 mod peers;
-mod port;
 mod push;
 mod reply;
 mod stomp;
+mod stomp_port;
 mod stream;
 pub mod tlq;
 mod tls;
@@ -65,7 +65,7 @@ impl Server {
             hub: push::Hub::new(broker.clone(), tasks.clone()),
             tlq: tlq::App::new(tlq),
             chronoqueue: Default::default(),
-            api: api::router(),
+            api: api::router().merge(dashboard::routes()),
         });
         let gate = Gate::new(broker, limits, security);
         let http_port = listeners.addresses(Port::Http).next().map(|address| address.port());
@@ -110,8 +110,10 @@ impl Server {
                 Port::Http => {
                     self.spawn(is_surplus, http::connection::serve(socket, peer, self.http.clone()))
                 }
-                Port::Stomp => self
-                    .spawn(is_surplus, port::serve(socket, peer, self.http.hub.clone(), http_port)),
+                Port::Stomp => self.spawn(
+                    is_surplus,
+                    stomp_port::serve(socket, peer, self.http.hub.clone(), http_port),
+                ),
             }
         }
     }

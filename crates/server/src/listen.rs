@@ -9,7 +9,7 @@ use tokio::net::{TcpListener, TcpSocket};
 
 const BACKLOG: u32 = 4096;
 
-/// `HOST:PORT`, a bare port, or `off`.
+/// `IP:PORT`, a bare port, or `off`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Address {
     Off,
@@ -79,11 +79,15 @@ struct Bound {
 impl Listeners {
     /// Call this inside a Tokio runtime.
     pub fn bind(addresses: impl IntoIterator<Item = (Port, Address)>) -> Result<Self, ListenError> {
-        let mut bound = Vec::new();
-        for (port, address) in addresses {
+        let (mut bound, addresses) = (Vec::new(), Vec::from_iter(addresses));
+        let has_ipv4 = |number| {
+            let mut all = addresses.iter();
+            all.any(|(_, it)| matches!(it, Address::One(SocketAddr::V4(it)) if it.port() == number))
+        };
+        for &(port, address) in &addresses {
             match address {
                 Address::Off => {}
-                Address::One(address) => bound.push(bind(port, address)?),
+                Address::One(address) => bound.push(bind(port, address, has_ipv4(address.port()))?),
                 Address::Loopbacks(number) => bound.extend(bind_loopbacks(port, number)?),
             }
         }
@@ -100,8 +104,8 @@ impl Listeners {
 }
 
 fn bind_loopbacks(port: Port, number: u16) -> Result<Vec<Bound>, ListenError> {
-    let v4 = bind(port, (Ipv4Addr::LOCALHOST, number).into())?;
-    match bind(port, (Ipv6Addr::LOCALHOST, v4.address.port()).into()) {
+    let v4 = bind(port, (Ipv4Addr::LOCALHOST, number).into(), true)?;
+    match bind(port, (Ipv6Addr::LOCALHOST, v4.address.port()).into(), true) {
         Ok(v6) => Ok(vec![v4, v6]),
         Err(in_use @ ListenError::InUse(..)) if number != 0 => Err(in_use),
         // Many containers have no IPv6.
@@ -109,12 +113,16 @@ fn bind_loopbacks(port: Port, number: u16) -> Result<Vec<Bound>, ListenError> {
     }
 }
 
-fn bind(port: Port, address: SocketAddr) -> Result<Bound, ListenError> {
+/// `[::]` takes IPv4 too, unless another socket is for that.
+fn bind(port: Port, address: SocketAddr, is_ipv4_taken: bool) -> Result<Bound, ListenError> {
     let listen = || {
         let socket = match address.ip() {
             IpAddr::V4(_) => TcpSocket::new_v4()?,
             IpAddr::V6(_) => TcpSocket::new_v6()?,
         };
+        if address.is_ipv6() {
+            rustix::net::sockopt::set_ipv6_v6only(&socket, is_ipv4_taken)?;
+        }
         // A restart must not have to wait for the last run's connections to time out.
         socket.set_reuseaddr(true)?;
         socket.bind(address)?;

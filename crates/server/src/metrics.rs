@@ -23,9 +23,9 @@ pub const CONTENT_TYPE: &str = "application/openmetrics-text; version=1.0.0; cha
 pub async fn scrape(caller: &Caller) -> Result<String> {
     let _turn = caller.peer.gate.listings.acquire().await;
     let queues =
-        all(|after| async move { caller.vitals(after.as_deref(), MAX_BATCH).await }).await?;
+        Page::all(|after| async move { caller.vitals(after.as_deref(), MAX_BATCH).await }).await?;
     let topics =
-        all(|after| async move { caller.topics(after.as_deref(), MAX_BATCH).await }).await?;
+        Page::all(|after| async move { caller.topics(after.as_deref(), MAX_BATCH).await }).await?;
     let server = match caller.user.reaches_all() {
         true => Some((caller.storage_vitals().await?, caller.peer.gate.clone())),
         false => None,
@@ -37,18 +37,6 @@ pub async fn scrape(caller: &Caller) -> Result<String> {
         out
     };
     Ok(tokio::task::spawn_blocking(write).await.expect("it does not panic"))
-}
-
-async fn all<T, F: Future<Output = Result<Page<T>>>>(
-    page: impl Fn(Option<String>) -> F,
-) -> Result<Vec<T>> {
-    let mut all = page(None).await?;
-    while all.next.is_some() {
-        let more = page(all.next).await?;
-        all.items.extend(more.items);
-        all.next = more.next;
-    }
-    Ok(all.items)
 }
 
 struct Scrape {

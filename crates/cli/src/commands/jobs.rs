@@ -10,7 +10,7 @@ use millpond_core::check::{MAX_BATCH, MAX_PRIORITY};
 use millpond_core::json::api::{ReceiveReply, SendReply, SettleReply};
 use millpond_core::time::parse_duration;
 
-use super::{Done, Session, input};
+use super::{Done, Session, input, store};
 use crate::failure::Failure;
 use crate::output;
 
@@ -63,7 +63,7 @@ impl MessageFlags {
 impl Send {
     pub async fn run(mut self, session: &Session) -> Done {
         if let Some(path) = &self.lines {
-            let count = input::store_lines(path, async |lines| {
+            let count = store::as_messages(path, async |lines| {
                 let messages = lines.iter().map(|line| self.message(&*line.text));
                 session.broker.send_batch(&self.queue, messages).await.map(drop)
             });
@@ -182,7 +182,7 @@ impl Nack {
     pub async fn run(self, session: &Session) -> Done {
         let nack = self.error.into_iter().fold(millpond::Nack::new(), millpond::Nack::error);
         let nack = self.delay.into_iter().fold(nack, millpond::Nack::delay);
-        let nack = if self.dead { nack.dead(true) } else { nack };
+        let nack = if self.dead { nack.dead() } else { nack };
         show_outcomes(session, session.broker.nack(&self.queue, self.receipts, nack).await?)
     }
 }

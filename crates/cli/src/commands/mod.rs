@@ -8,6 +8,7 @@ pub mod queue;
 pub mod schedule;
 pub mod schema;
 pub mod serve;
+mod store;
 pub mod topic;
 pub mod transfer;
 pub mod user;
@@ -16,7 +17,7 @@ pub mod work;
 use std::io::{self, IsTerminal, Write};
 use std::path::{Path, PathBuf};
 
-use millpond::{Broker, Options, Page};
+use millpond::{Broker, Options};
 use millpond_core::check::MAX_BATCH_BYTES;
 use serde::Serialize;
 
@@ -74,7 +75,7 @@ impl Client {
                 url.rsplit('@').next().unwrap_or_default()
             )));
         }
-        Ok(!url.contains("://") && !Path::new(url).join("journal").exists())
+        Ok(!url.contains("://") && !millpond::check::is_data_directory(Path::new(url)))
     }
 
     fn connect(self, command: impl AsyncFnOnce(&Session) -> Done) -> Done {
@@ -121,18 +122,6 @@ fn block_on(work: impl Future<Output = Done>) -> Done {
     // What is left may be waiting for a reader that has stalled.
     runtime.shutdown_background();
     done
-}
-
-async fn all_pages<T>(
-    page: impl AsyncFn(Option<&str>) -> millpond::Result<Page<T>>,
-) -> millpond::Result<Vec<T>> {
-    let mut all = page(None).await?;
-    while let Some(next) = all.next {
-        let more = page(Some(&next)).await?;
-        all.items.extend(more.items);
-        all.next = more.next;
-    }
-    Ok(all.items)
 }
 
 /// Asks before destroying data, if there is somebody to ask.

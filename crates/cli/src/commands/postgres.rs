@@ -15,8 +15,8 @@ Examples:
   millpond migrate --postgres postgres://app@db.example.org/shop
   millpond migrate --print > millpond.sql")]
 pub struct Migrate {
-    /// The database; --url will do too
-    #[arg(long, value_name = "URL", env = "MILLPOND_POSTGRES", hide_env_values = true)]
+    /// The database; --url or MILLPOND_POSTGRES will do too
+    #[arg(long, value_name = "URL")]
     postgres: Option<String>,
     /// Print the SQL for a database that lacks the schema, and connect to nothing
     #[arg(long)]
@@ -24,11 +24,14 @@ pub struct Migrate {
 }
 
 impl Migrate {
-    pub fn run(self, Client { url, json: as_json, .. }: Client) -> Done {
+    pub fn run(self, Client { url, json: as_json, .. }: Client, is_url_typed: bool) -> Done {
         if self.print {
             return Ok(output::line(postgres::script().trim_end())?);
         }
-        let Some(url) = self.postgres.or(url.starts_with("postgres").then_some(url)) else {
+        let variable =
+            std::env::var("MILLPOND_POSTGRES").ok().filter(|it| !it.is_empty() && !is_url_typed);
+        let Some(url) = self.postgres.or(variable).or(url.starts_with("postgres").then_some(url))
+        else {
             return Err(Failure::Usage("give --postgres URL, or --print".into()));
         };
         block_on(async {

@@ -1,7 +1,7 @@
 //! `queue …`
 
 use clap::{Args, Subcommand};
-use millpond::{Filter, Purge, Queue, Redrive, SettingsChange, State};
+use millpond::{Filter, Page, Purge, Queue, Redrive, SettingsChange, State};
 use millpond_core::check::MAX_BATCH;
 use millpond_core::json::api::{ErrorsReply, MessagesReply, QueuesReply};
 use serde::Serialize;
@@ -217,7 +217,8 @@ impl Command {
 
 async fn list(session: &Session) -> Done {
     let queues =
-        super::all_pages(async |after| session.broker.queues(after, MAX_BATCH).await).await?;
+        Page::all(|after| async move { session.broker.queues(after.as_deref(), MAX_BATCH).await })
+            .await?;
     let reply = QueuesReply { queues, next: None };
     session.show(&reply, || {
         if reply.queues.is_empty() {

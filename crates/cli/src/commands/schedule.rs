@@ -4,7 +4,7 @@ use std::ffi::OsString;
 use std::time::SystemTime;
 
 use clap::{Args, Subcommand};
-use millpond::{NewSchedule, Schedule, Timestamp, Timing};
+use millpond::{NewSchedule, Page, Schedule, Timestamp, Timing};
 use millpond_core::check::MAX_BATCH;
 use millpond_core::json::schedules::{PreviewReply, SchedulesReply};
 
@@ -123,7 +123,10 @@ impl Command {
 }
 
 async fn list(session: &Session) -> Done {
-    let all = super::all_pages(async |after| session.broker.schedules(after, MAX_BATCH).await);
+    let all =
+        Page::all(
+            |after| async move { session.broker.schedules(after.as_deref(), MAX_BATCH).await },
+        );
     let reply = SchedulesReply { schedules: all.await?, next: None };
     session.show(&reply, || {
         if reply.schedules.is_empty() {

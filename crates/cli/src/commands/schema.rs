@@ -1,6 +1,7 @@
 //! `schema …`
 
 use clap::Subcommand;
+use millpond::Page;
 use millpond::Schema;
 use millpond_core::check::MAX_BATCH;
 use millpond_core::json::schedules::SchemasReply;
@@ -39,7 +40,10 @@ impl Command {
         let broker = &session.broker;
         match self {
             Self::List => {
-                let all = super::all_pages(async |after| broker.schemas(after, MAX_BATCH).await);
+                let all =
+                    Page::all(
+                        |after| async move { broker.schemas(after.as_deref(), MAX_BATCH).await },
+                    );
                 let reply = SchemasReply { schemas: all.await?, next: None };
                 let rows =
                     reply.schemas.iter().map(|Schema { name, version, created_at, .. }| {

@@ -5,12 +5,12 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use clap::{Args, Subcommand};
-use millpond::{ErrorCode, Events, Group, Poll, RetentionChange, Seek, Topic};
+use millpond::{ErrorCode, Events, Group, Page, Poll, RetentionChange, Seek, Topic};
 use millpond_core::check::MAX_BATCH;
 use millpond_core::json::topics::{PublishReply, TopicsReply};
 use serde::Serialize;
 
-use super::{Done, Session, confirm, input};
+use super::{Done, Session, confirm, input, store};
 use crate::failure::Failure;
 use crate::{config, output};
 
@@ -35,7 +35,7 @@ impl Publish {
     pub async fn run(self, session: &Session) -> Done {
         let (broker, topic) = (&session.broker, &self.topic);
         if let Some(path) = &self.lines {
-            let count = input::store_lines(path, async |lines| {
+            let count = store::as_messages(path, async |lines| {
                 broker.publish_batch(topic, lines.iter().map(|line| &*line.text)).await.map(drop)
             });
             return session.show_count("published", count.await?);
@@ -214,7 +214,8 @@ fn row(group: &Group) -> [String; 3] {
 
 async fn list(session: &Session) -> Done {
     let topics =
-        super::all_pages(async |after| session.broker.topics(after, MAX_BATCH).await).await?;
+        Page::all(|after| async move { session.broker.topics(after.as_deref(), MAX_BATCH).await })
+            .await?;
     let reply = TopicsReply { topics, next: None };
     session.show(&reply, || {
         if reply.topics.is_empty() {

@@ -6,13 +6,12 @@ use std::io::{self, IsTerminal, Write};
 use std::path::{Path, PathBuf};
 
 use clap::Args;
-use millpond::Error;
-use millpond_core::export::{Line, MAX_LINE_BYTES, Totals};
+use millpond_core::export::{Input, Line, MAX_LINE_BYTES, Totals};
 use serde_json::json;
 
-use super::{Done, Session, input};
+use super::{Done, Session, store};
 use crate::failure::Failure;
-use crate::lines::{self, Lines};
+use crate::lines::Lines;
 use crate::{output, progress};
 
 /// Write everything as JSON Lines: the backup, and the way to another engine
@@ -97,52 +96,6 @@ pub struct Import {
     file: Option<PathBuf>,
 }
 
-/// How far an import has come.
-#[derive(Clone, Copy, Default)]
-struct Seen {
-    has_started: bool,
-    has_ended: bool,
-    totals: Totals,
-    added: u64,
-}
-
-impl Seen {
-    fn read(&mut self, line: &lines::Line) -> millpond::Result<Line> {
-        let line = Line::parse(&line.text).map_err(|error| {
-            if self.has_started {
-                error
-            } else {
-                Error::invalid(format!("this is not an export of millpond's: {error}"))
-            }
-        })?;
-        let fault = match line {
-            _ if self.has_ended => {
-                "it follows the export's `end`; import one export at a time".into()
-            }
-            Line::MillpondExport { .. } if self.has_started => {
-                "a second export starts here, before the first has its `end`".into()
-            }
-            Line::MillpondExport { .. } => String::new(),
-            _ if !self.has_started => {
-                "an export starts with a `millpond_export` line, which is missing".into()
-            }
-            Line::End(totals) if totals != self.totals => {
-                format!(
-                    "the export was written with {totals}, but has {}; lines are missing or were added",
-                    self.totals
-                )
-            }
-            _ => String::new(),
-        };
-        if !fault.is_empty() {
-            return Err(Error::invalid(fault));
-        }
-        (self.has_started, self.has_ended) = (true, matches!(line, Line::End(_)));
-        self.totals.count(&line);
-        Ok(line)
-    }
-}
-
 impl Import {
     pub async fn run(self, session: &Session) -> Done {
         if self.file.is_none() && io::stdin().is_terminal() {
@@ -150,15 +103,16 @@ impl Import {
         }
         let lines = Lines::open(&self.file.unwrap_or("-".into()), MAX_LINE_BYTES)
             .map_err(Failure::Failed)?;
-        let seen = Cell::new(Seen::default());
-        let stored = input::store_all(lines, "importing", async |lines| {
-            let mut after = seen.get();
-            let lines = lines.iter().map(|line| after.read(line)).collect::<Result<_, _>>()?;
-            after.added += session.broker.import(lines).await?;
-            seen.set(after);
+        let (input, added) = (Cell::new(Input::default()), Cell::new(0));
+        let stored = store::all(lines, "importing", async |lines| {
+            let mut after = input.get();
+            let lines =
+                lines.iter().map(|line| after.read(&line.text)).collect::<Result<_, _>>()?;
+            added.set(added.get() + session.broker.import(lines).await?);
+            input.set(after);
             Ok(())
         });
-        let (stored, Seen { has_ended, totals, added, .. }) = (stored.await, seen.get());
+        let (stored, Input { has_ended, totals, .. }) = (stored.await, input.get());
         let fault = match stored {
             Err(stop) if stop.is_in_doubt => {
                 format!("{}\nimported {totals} before that, and perhaps some of those", stop.fault)
@@ -171,13 +125,14 @@ impl Import {
                 "the export has no `end` line, so it was cut short\nimported {totals} from what there is"
             ),
             Ok(_) => {
-                let known = totals.messages_and_events() - added;
+                let known = totals.messages_and_events() - added.get();
                 let passed_over = if known > 0 {
                     format!("; {known} of the messages and events were there already")
                 } else {
                     String::new()
                 };
-                let reply = json!({"counts": totals, "already_there": known});
+                let mut reply = json!(totals);
+                reply["already_there"] = known.into();
                 return session
                     .show(&reply, || output::line(&format!("imported {totals}{passed_over}")));
             }

@@ -58,8 +58,8 @@ enum Command {
         #[arg(long)]
         replace: bool,
     },
-    /// Remove a user
-    Remove { name: String },
+    /// Delete a user
+    Delete { name: String },
     /// List the users
     List,
 }
@@ -130,7 +130,7 @@ fn edit(
             Users::check_name(name).map_err(Failure::Usage)?;
             if users.contains_key(name) {
                 return Err(Failure::Failed(format!(
-                    "there is a user {name:?} already; remove it first, or run `millpond user password`"
+                    "there is a user {name:?} already; delete it first, or run `millpond user password`"
                 )));
             }
             let mut user = Table::from_iter([("role", role.to_string())]);
@@ -141,7 +141,7 @@ fn edit(
             find(users, name)?
         }
         Command::Password { name } | Command::Token { name, .. } => find(users, name)?,
-        Command::Remove { name } => {
+        Command::Delete { name } => {
             find(users, name)?;
             users.remove(name);
             return Ok(None);

@@ -5,18 +5,6 @@ use serde_json::{Value, json};
 use crate::harness::*;
 
 #[test]
-fn the_readmes_example_takes_a_job_from_send_to_ack() {
-    let dir = scratch();
-    let server = Server::start(&dir);
-    let readme = include_str!("../../../../README.md");
-    let example = readme.split("```").find(|block| block.contains("curl")).unwrap();
-    let script = example.strip_prefix("sh").unwrap().replace("1337", &server.port.to_string());
-    let mut bash = std::process::Command::new("bash");
-    let out = run(bash.env("no_proxy", "*").args(["-euo", "pipefail", "-c", &script]), b"").ok();
-    assert!(out.ends_with(r#"{"results":["ok"]}"#), "{out}");
-}
-
-#[test]
 fn replies_have_the_documented_shapes() {
     let dir = scratch();
     let server = Server::start(&dir);

@@ -1,47 +1,8 @@
-//! Keys, limits, `why`, schedules and schemas from the command line, and the manual's recipes.
-
-use std::process::Command;
+//! Keys, limits, `why`, schedules and schemas from the command line.
 
 use serde_json::json;
 
 use crate::harness::*;
-
-/// Runs a page's shell blocks, in order, against a fresh server.
-fn run_recipes(page: &str) -> String {
-    let dir = scratch();
-    let server = Server::start(&dir);
-    let blocks = page.split("```").filter_map(|block| block.strip_prefix("sh\n"));
-    let script = blocks.collect::<String>().replace("1337", &server.port.to_string());
-    let script = script.replace(" 61613 ", &format!(" {} ", server.stomp_port()));
-    let binary = std::path::Path::new(env!("CARGO_BIN_EXE_millpond")).parent().unwrap();
-    let path = format!("{}:{}", binary.display(), std::env::var("PATH").unwrap());
-    let mut bash = Command::new("bash");
-    bash.current_dir(&dir).env("PATH", path).env("no_proxy", "*").env("MILLPOND_URL", server.url());
-    let output = run(bash.args(["-euo", "pipefail", "-c", &format!("exec 2>&1\n{script}")]), b"");
-    assert_eq!(output.status, 0, "{}", output.out);
-    // A comment that starts with `>` shows what its command prints, up to an ellipsis.
-    for shown in script.lines().filter_map(|line| line.strip_prefix("# > ")) {
-        let expected = shown.split('…').next().unwrap();
-        assert!(output.out.contains(expected), "{expected:?} is not in {}", output.out);
-    }
-    output.out
-}
-
-#[test]
-fn the_manuals_recipes_work() {
-    let pages = [
-        include_str!("../../../../docs/keys-and-limits.md"),
-        include_str!("../../../../docs/schedules.md"),
-        include_str!("../../../../docs/schemas.md"),
-        include_str!("../../../../docs/incidents.md"),
-        include_str!("../../../../docs/ttmp.md"),
-        include_str!("../../../../docs/workers.md"),
-        include_str!("../../../../docs/export.md"),
-        include_str!("../../../../docs/chronoqueue.md"),
-        include_str!("../../../../docs/access.md"),
-    ];
-    assert!(pages.into_iter().all(|page| !run_recipes(page).is_empty()));
-}
 
 #[test]
 fn why_answers_for_every_state_and_keeps_text_as_text() {

@@ -10,6 +10,7 @@ mod kills;
 // It reads a process's memory from /proc, and changes its limits.
 #[cfg(target_os = "linux")]
 mod limits;
+mod manual;
 mod old_data;
 mod operating;
 mod postgres;

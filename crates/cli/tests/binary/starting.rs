@@ -27,9 +27,11 @@ fn flags_beat_variables_which_beat_the_file() {
         ("MILLPOND_CONFIG", "millpond.toml"),
         ("MILLPOND_DATA", "from-variable"),
         ("MILLPOND_DURABILITY", "ASYNC"),
-        ("MILLPOND_DEFAULTS__MAX_ATTEMPTS", "-1"),
+        ("MILLPOND_DEFAULTS__MAX_ATTEMPTS", "None"),
         ("MILLPOND_DEFAULTS__BACKOFF__MAX", "1m"),
         ("MILLPOND_SERVICE_HOST", "set by Kubernetes"),
+        ("MILLPOND_POSTGRES_SERVICE_HOST", "likewise"),
+        ("MILLPOND_POSTGRES_PORT", "tcp://db.example:5432"),
     ];
     let server = Server::start_with(&dir, &["--data", "from-flag", "--stomp", "off"], &variables);
     assert!(server.banner.contains("from-flag (async"), "{}", server.banner);
@@ -73,6 +75,7 @@ fn bad_configuration_is_named_and_changes_nothing() {
         run(serve().args(["--config", "/dev/stdin"]), text).fails(2, naming);
     }
     run(serve().args(["--config", "missing.toml"]), b"").fails(2, "missing.toml");
+    run(serve().args(["--url", "postgres://db.example"]), b"").fails(2, "--postgres");
     run(serve().env("MILLPOND_DURABILTY", "flush"), b"").fails(2, "MILLPOND_DURABILITY?");
     run(serve().env("MILLPOND_DURABILITY", "fast"), b"").fails(2, "sync, async or flush");
     run(serve().env("MILLPOND_MAX_MESSAGE_SIZE", "1GiB"), b"").fails(1, "64 MiB");

@@ -108,7 +108,7 @@ fn a_command_gets_its_job_as_data_and_its_exit_status_settles_it() {
     server.cli(&["send", "q", ""]).ok();
     let summary =
         server.cli(&["work", "q", "--until-empty", "--json", "--", "/bin/sh", "-c", ":"]).ok();
-    assert_eq!(summary, "{\"died\":0,\"done\":1,\"failed_attempts\":0,\"left\":0}\n");
+    assert_eq!(summary, "{\"dead\":0,\"done\":1,\"failed_attempts\":0,\"left\":0}\n");
     let url = server.url();
     drop(server);
     run(millpond(dir.path()).args(["work", "q", "--url", &url, "--", "true"]), b"")

@@ -38,5 +38,5 @@ fn limit<T, U>(bound: Option<T>, convert: impl FnOnce(T) -> U) -> Limit<U> {
 
 /// No count comes near this, and sums of such numbers still fit.
 fn count(count: u64) -> i64 {
-    count.min(1 << 53) as i64
+    count.min(crate::check::MAX_COUNT) as i64
 }

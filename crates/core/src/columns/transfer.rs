@@ -58,7 +58,8 @@ pub fn standings<'a>(all: impl Iterator<Item = &'a Standing>) -> String {
             leased_at: lease.map(|lease| number(lease.at)),
             lease_length: lease.and_then(|lease| lease.length.0.finite()).map(millis),
             worker: lease.and_then(|lease| lease.worker.clone()),
-            extensions: lease.map_or(0, |lease| lease.extensions.min(i32::MAX as u32 / 2)),
+            extensions: lease
+                .map_or(0, |lease| lease.extensions.min(crate::check::MAX_IMPORTED_COUNT)),
         }
     });
     serde_json::to_string(&rows.collect::<Vec<_>>()).expect("rows have only text keys")

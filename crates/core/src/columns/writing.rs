@@ -3,7 +3,6 @@
 use std::collections::{BTreeMap, HashSet};
 
 use super::{millis, overriding};
-use crate::check::quote;
 use crate::{Commit, Due, Error, NewMessage, Policy, Result, Settlement};
 
 /// `None` if every value is.
@@ -132,10 +131,7 @@ impl<'a> CommitColumns<'a> {
         if let Some(((_, receipt, _), _)) =
             settlements.iter().find(|((q, r, _), _)| !seen.insert((q, r)))
         {
-            let receipt = quote(receipt);
-            return Err(Error::invalid(format!(
-                "receipt {receipt} is settled twice; give it once"
-            )));
+            return Err(Commit::settled_twice(receipt));
         }
         let settlements: Vec<_> = settlements.iter().collect();
         Ok(Self {
@@ -158,28 +154,5 @@ impl<'a> CommitColumns<'a> {
         let mut answers: Vec<_> = self.origins.iter().zip(answers).collect();
         answers.sort_by_key(|(origin, _)| **origin);
         answers.into_iter().map(|(_, answer)| answer).collect()
-    }
-}
-
-impl Commit {
-    /// The queue of a commit that is no more than one send, which can share a statement with others.
-    #[doc(hidden)]
-    pub fn only_target(&self) -> Option<&str> {
-        match (&self.sends[..], &self.settlements[..]) {
-            ([(queue, _)], []) if self.token.is_none() => Some(queue),
-            _ => None,
-        }
-    }
-
-    #[doc(hidden)]
-    pub fn message_count(&self) -> usize {
-        self.messages().count()
-    }
-
-    /// The queues that it sends to or settles on, some more than once.
-    #[doc(hidden)]
-    pub fn queues(&self) -> impl Iterator<Item = &str> {
-        let sources = self.settlements.iter().map(|(queue, ..)| &**queue);
-        self.sends.iter().map(|(queue, _)| &**queue).chain(sources)
     }
 }

@@ -130,7 +130,8 @@ impl MessageLine {
             ("lease_expires_at", self.lease_expires_at.is_none() || state == State::Leased),
             (
                 "attempt",
-                self.attempt <= i32::MAX as u32 / 2 && (self.attempt > 0 || state != State::Leased),
+                self.attempt <= crate::check::MAX_IMPORTED_COUNT
+                    && (self.attempt > 0 || state != State::Leased),
             ),
             ("held", !self.held || (has_key && state == State::Ready)),
             ("in_line", !self.in_line || (has_key && state == State::Scheduled)),

@@ -1,10 +1,12 @@
 //! The export format: JSON Lines that every engine writes and reads. `docs/export.md` describes it.
 
+mod input;
 mod message;
 mod output;
 
 use serde::{Deserialize, Serialize};
 
+pub use input::Input;
 pub use message::{EventLine, LeaseLine, MessageLine, Standing};
 pub use output::{Output, Totals};
 

@@ -115,7 +115,7 @@ requests! {
         pub ids: Batch<String>,
     }
 
-    /// Give exactly one field.
+    /// Give one of `ids`, `error` and `all`.
     #[cfg_attr(feature = "openapi", schema(example = json!({"error": "timed out"})))]
     pub struct RedriveRequest {
         #[cfg_attr(feature = "openapi", schema(value_type = Option<Vec<String>>))]
@@ -194,6 +194,7 @@ replies! {
     }
 }
 
+#[doc(hidden)]
 impl From<ReceiveRequest> for Receive {
     fn from(ReceiveRequest { max, wait, lease, worker }: ReceiveRequest) -> Self {
         let (wait, lease) = (wait.unwrap_or_default().0, lease.map(|lease| lease.0));
@@ -201,6 +202,7 @@ impl From<ReceiveRequest> for Receive {
     }
 }
 
+#[doc(hidden)]
 impl From<Receive> for ReceiveRequest {
     fn from(Receive { max, wait, lease, worker }: Receive) -> Self {
         Self { max: Some(max), wait: Some(Span(wait)), lease: lease.map(Length), worker }
@@ -275,6 +277,7 @@ fn nack(delay: Option<Span>, error: Option<String>, dead: Option<bool>) -> Nack 
     error.into_iter().fold(nack, Nack::error)
 }
 
+#[doc(hidden)]
 impl TryFrom<CommitRequest> for Commit {
     type Error = Error;
 
@@ -303,6 +306,7 @@ pub enum CommitRoute {
     Commit(CommitRequest),
 }
 
+#[doc(hidden)]
 impl From<Commit> for CommitRoute {
     fn from(Commit { mut sends, settlements, .. }: Commit) -> Self {
         if sends.len() == 1 && settlements.is_empty() {
@@ -330,6 +334,7 @@ impl From<Commit> for CommitRoute {
     }
 }
 
+#[doc(hidden)]
 impl TryFrom<RedriveRequest> for Redrive {
     type Error = Error;
 
@@ -344,6 +349,7 @@ impl TryFrom<RedriveRequest> for Redrive {
     }
 }
 
+#[doc(hidden)]
 impl From<Redrive> for RedriveRequest {
     fn from(which: Redrive) -> Self {
         match which {
@@ -357,6 +363,7 @@ impl From<Redrive> for RedriveRequest {
     }
 }
 
+#[doc(hidden)]
 impl TryFrom<PurgeRequest> for Purge {
     type Error = Error;
 
@@ -369,6 +376,7 @@ impl TryFrom<PurgeRequest> for Purge {
     }
 }
 
+#[doc(hidden)]
 impl From<Purge> for PurgeRequest {
     fn from(which: Purge) -> Self {
         match which {

@@ -86,6 +86,7 @@ macro_rules! with_message_fields {
             }
         }
 
+        #[doc(hidden)]
         impl From<NewMessage> for $name {
             #[allow(clippy::needless_update, reason = "only some of these have extra fields")]
             fn from(message: NewMessage) -> Self {

@@ -18,6 +18,11 @@ pub use topics::EventJson;
 use crate::check::cut;
 use crate::{Error, Result};
 
+/// Some editors begin a file with a byte order mark.
+pub(crate) fn without_bom(json: &[u8]) -> &[u8] {
+    json.strip_prefix("\u{feff}".as_bytes()).unwrap_or(json)
+}
+
 /// Reads a request. An error says where in it the fault is.
 pub fn parse<T: DeserializeOwned>(json: &[u8]) -> Result<T> {
     parse_as("request", json)
@@ -25,7 +30,7 @@ pub fn parse<T: DeserializeOwned>(json: &[u8]) -> Result<T> {
 
 /// The same for whatever `what` says that it is.
 pub(crate) fn parse_as<T: DeserializeOwned>(what: &str, json: &[u8]) -> Result<T> {
-    let json = json.strip_prefix("\u{feff}".as_bytes()).unwrap_or(json);
+    let json = without_bom(json);
     // Serde would also fill a struct from an array, by position.
     if json.trim_ascii_start().first() == Some(&b'[') {
         return Err(Error::invalid(format!("the {what} is a JSON array, and has to be an object")));

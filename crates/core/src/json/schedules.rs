@@ -119,6 +119,7 @@ impl PreviewRequest {
     }
 }
 
+#[doc(hidden)]
 impl TryFrom<ScheduleRequest> for NewSchedule {
     type Error = Error;
 

@@ -74,6 +74,7 @@ replies! {
     }
 }
 
+#[doc(hidden)]
 impl From<PollRequest> for Poll {
     fn from(PollRequest { max, wait, lease }: PollRequest) -> Self {
         let (wait, lease) = (wait.unwrap_or_default().0, lease.map(|lease| lease.0));
@@ -81,6 +82,7 @@ impl From<PollRequest> for Poll {
     }
 }
 
+#[doc(hidden)]
 impl From<Poll> for PollRequest {
     fn from(Poll { max, wait, lease, .. }: Poll) -> Self {
         Self { max: Some(max), wait: Some(Span(wait)), lease: lease.map(Length) }

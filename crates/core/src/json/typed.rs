@@ -31,7 +31,7 @@ impl Event {
 }
 
 fn decode<'a, T: Deserialize<'a>>(body: &'a [u8]) -> Result<T> {
-    let body = body.strip_prefix("\u{feff}".as_bytes()).unwrap_or(body);
+    let body = super::without_bom(body);
     serde_json::from_slice(body).map_err(|error| {
         let again = serde_path_to_error::deserialize::<_, T>(
             &mut serde_json::Deserializer::from_slice(body),

@@ -10,7 +10,7 @@ use serde::de::{self, IgnoredAny, MapAccess, SeqAccess, Visitor};
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
 pub use super::rate::Pace;
-use crate::check::{MAX_BATCH, MAX_PAIRS, quote};
+use crate::check::{MAX_BATCH, MAX_COUNT, MAX_PAIRS, quote};
 use crate::time::{Friendly, from_seconds, not_a_duration, parse_duration};
 use crate::{Error, Limit, Result, Seek, Timestamp};
 
@@ -22,7 +22,7 @@ pub struct Span(pub Duration);
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Length(pub Limit<Duration>);
 
-/// A duration, or `"forever"`.
+/// A duration, or `"forever"`. To keep `"none"` would read as keeping nothing.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Keep(pub Limit<Duration>);
 
@@ -93,10 +93,12 @@ impl Scalar<'_> {
         length.map_err(|error| Error::invalid(format!("{error}, or {unlimited:?}")))
     }
 
-    /// Variables and flags give numbers as text. Beyond 2^53 a float is no longer exact.
+    /// Variables and flags give numbers as text.
     fn integer(&self) -> Option<i64> {
         match *self {
-            Self::Number(n) => (n.fract() == 0.0 && n.abs() <= 2f64.powi(53)).then_some(n as i64),
+            Self::Number(n) => {
+                (n.fract() == 0.0 && n.abs() <= MAX_COUNT as f64).then_some(n as i64)
+            }
             Self::Text(text) => Self::Number(text.trim().parse().ok()?).integer(),
             Self::Null => None,
         }
@@ -205,6 +207,7 @@ scalar!(
     "a number of attempts, or -1 for no limit",
     |scalar| match scalar.integer().map(|number| (number, u32::try_from(number))) {
         Some((-1, _)) => Ok(Attempts(Limit::Unlimited)),
+        None if scalar.is("none") => Ok(Attempts(Limit::Unlimited)),
         Some((_, Ok(attempts))) => Ok(Attempts(attempts.into())),
         _ => Err(Error::invalid(format!(
             "{scalar} is not a number of attempts; use 1 or more, or -1 for no limit"
@@ -224,7 +227,7 @@ scalar!(
             "{scalar} is not a count; use a whole number, or \"none\" for no limit"
         ))),
     },
-    |count, serializer| count.0.finite().map(|count| count.min(1 << 53)).serialize(serializer)
+    |count, serializer| count.0.finite().map(|count| count.min(MAX_COUNT)).serialize(serializer)
 );
 
 scalar!(

@@ -74,8 +74,7 @@ impl Machine {
         if more == 0 {
             return Ok(());
         }
-        // That of `answers` is no user's.
-        let count = self.names.len() - usize::from(self.find("").is_some());
+        let count = self.names.len() - usize::from(self.find(super::answers::QUEUE).is_some());
         Caps::check("queues", count + more, self.policy.caps.queues)
     }
 
@@ -169,10 +168,10 @@ impl Machine {
         &mut self,
         cx: &mut Context,
         name: &str,
-        which: Purge,
+        which: &Purge,
         sweep: &mut Sweep,
     ) -> Result<bool> {
-        let Purge::State(state) = which else {
+        let Purge::State(state) = *which else {
             sweep.count = self.purge_all(cx, name)?;
             return Ok(false);
         };

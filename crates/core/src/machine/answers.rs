@@ -15,7 +15,7 @@ use super::{Context, Machine};
 use crate::check::{MAX_NAME_BYTES, TOKEN_WINDOW};
 use crate::{Commit, Message, NewMessage, Result, Sent, Settings, State};
 
-const QUEUE: &str = "";
+pub(super) const QUEUE: &str = "";
 // A message's answer starts with its state in the low three bits.
 const DUPLICATE: u8 = 8;
 /// Its slot follows. With the answer's time and a running counter, that gives its id.

@@ -111,9 +111,7 @@ impl Machine {
                 Error::new(ErrorCode::LeaseLost, message)
             })?;
             if !seen.insert(slot.0) {
-                return Err(Error::invalid(format!(
-                    "receipt {text:?} is settled twice; give it once"
-                )));
+                return Err(Commit::settled_twice(text));
             }
             Ok(slot)
         });

@@ -8,7 +8,7 @@ use super::{Context, Machine, Purpose, STEP};
 use crate::{Result, State, Timestamp};
 
 #[derive(Clone, Copy)]
-enum Event {
+enum Deadline {
     Expires,
     Lapses,
     FallsDue,
@@ -41,7 +41,8 @@ impl Machine {
             return Ok(());
         }
         for step in 0..STEP {
-            let Some((_, event, slot)) = self.next_event(number).filter(|next| next.0 <= cx.now)
+            let Some((_, event, slot)) =
+                self.first_deadline(number).filter(|next| next.0 <= cx.now)
             else {
                 break;
             };
@@ -50,10 +51,10 @@ impl Machine {
             }
             let status = self.entries[slot].status();
             match event {
-                Event::Expires => self.expire(cx, slot, status),
-                Event::Lapses => self.lapse(cx, slot),
-                Event::FallsDue => self.enqueue(cx, slot, status, self.entries[slot].time()),
-                Event::Retires => self.retire(cx, slot, status),
+                Deadline::Expires => self.expire(cx, slot, status),
+                Deadline::Lapses => self.lapse(cx, slot),
+                Deadline::FallsDue => self.enqueue(cx, slot, status, self.entries[slot].time()),
+                Deadline::Retires => self.retire(cx, slot, status),
             }
         }
         self.set_timer(number, Timestamp::NEVER);
@@ -67,7 +68,8 @@ impl Machine {
         // Nothing happens when a rate opens, except that a receiver has to be woken.
         let opens_at =
             Some(self.rate_opens_at(queue)).filter(|at| *at > now && queue.offered() > 0);
-        let times = [self.next_event(number).map(|event| event.0), queue.keys.next_due(), opens_at];
+        let times =
+            [self.first_deadline(number).map(|event| event.0), queue.keys.next_due(), opens_at];
         if let Some(time) = times.into_iter().flatten().min()
             && time.max(now) < queue.timer
         {
@@ -81,16 +83,16 @@ impl Machine {
         self.timers.extend(time.unless_never().map(|time| (time, number)));
     }
 
-    fn next_event(&self, number: QueueNumber) -> Option<(Timestamp, Event, Slot)> {
+    fn first_deadline(&self, number: QueueNumber) -> Option<(Timestamp, Deadline, Slot)> {
         let queue = &self.queues[&number];
         let (settings, at_once) = (&queue.settings, std::time::Duration::ZERO.into());
         let by_time = [
-            (queue.line(State::Leased), at_once, Event::Lapses),
-            (queue.line(State::Scheduled), at_once, Event::FallsDue),
-            (queue.line(State::Dead), settings.keep_dead, Event::Retires),
-            (queue.line(State::Done), settings.keep_finished, Event::Retires),
-            (queue.line(State::Canceled), settings.keep_finished, Event::Retires),
-            (&queue.remembered, settings.dedupe_window.into(), Event::Retires),
+            (queue.line(State::Leased), at_once, Deadline::Lapses),
+            (queue.line(State::Scheduled), at_once, Deadline::FallsDue),
+            (queue.line(State::Dead), settings.keep_dead, Deadline::Retires),
+            (queue.line(State::Done), settings.keep_finished, Deadline::Retires),
+            (queue.line(State::Canceled), settings.keep_finished, Deadline::Retires),
+            (&queue.remembered, settings.dedupe_window.into(), Deadline::Retires),
         ];
         let by_time = by_time.into_iter().filter_map(|(line, after, event)| {
             let slot = line.first()?;
@@ -98,8 +100,8 @@ impl Machine {
             Some((time, event, slot))
         });
         let expiry = queue.expiring.first();
-        let expiry =
-            expiry.and_then(|slot| Some((self.entries[slot].expires_at()?, Event::Expires, slot)));
+        let expiry = expiry
+            .and_then(|slot| Some((self.entries[slot].expires_at()?, Deadline::Expires, slot)));
         expiry.into_iter().chain(by_time).min_by_key(|(time, ..)| *time)
     }
 }

@@ -8,7 +8,7 @@ use std::ops::Range;
 use super::group::GroupState;
 use super::record::{Location, Placement, TopicRecord, bound};
 use super::{Context, Machine, Purpose, Record};
-use crate::{Caps, Error, ErrorCode, Group, NewMessage, Result, Retention, RetentionChange, Topic};
+use crate::{Caps, Group, NewMessage, Result, Retention, RetentionChange, Topic};
 
 /// Records and the log's directory name a topic by this. It is not reused while either exists.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -209,18 +209,4 @@ impl Machine {
             }
         }
     }
-}
-
-pub fn no_topic(name: &str) -> Error {
-    let message = format!("there is no topic {name:?}; a topic is created on first use");
-    Error::new(ErrorCode::NotFound, message)
-}
-
-/// One group of a topic that has been described.
-pub fn group_of(topic: Topic, name: &str) -> Result<Group> {
-    topic.groups.into_iter().find(|group| group.name == name).ok_or_else(|| {
-        let topic = topic.name;
-        let message = format!("topic {topic:?} has no group {name:?}; its first poll creates it");
-        Error::new(ErrorCode::NotFound, message)
-    })
 }

@@ -11,8 +11,8 @@ use super::{Context, Machine};
 use crate::{Limit, Settings, State, Timestamp};
 
 const EXPIRED: &str = "expired";
-const LAPSED: &str = "lease expired";
-const TIMED_OUT: &str = "timed out";
+pub const LAPSED: &str = "lease expired";
+pub const TIMED_OUT: &str = "timed out";
 pub const NACKED: &str = "nacked";
 
 /// How an attempt ended badly.

@@ -8,10 +8,10 @@ use jiff::tz::{AmbiguousOffset, TimeZone};
 use serde::Deserialize;
 use serde_json::Value;
 
+use super::business_days::BusinessDays;
 use super::days::{DaySet, Days};
 use super::rule::{Bound, Rule};
 use super::words::{Many, Parsed};
-use super::workdays::Workdays;
 use crate::check::too_large;
 use crate::json::explain;
 use crate::{Error, Result};
@@ -24,7 +24,7 @@ const MAX_MOVES: usize = 64;
 
 pub struct Calendar {
     rules: Vec<Rule>,
-    workdays: Workdays,
+    business_days: BusinessDays,
     skip: DaySet,
     moves: BTreeMap<Date, Bound>,
     extra: Vec<Bound>,
@@ -76,7 +76,7 @@ impl Calendar {
         let weekend = fields.weekend.map_or(vec![Weekday::Saturday, Weekday::Sunday], |own| own.0);
         Ok(Self {
             rules: fields.rules,
-            workdays: Workdays::new(weekend, holidays),
+            business_days: BusinessDays::new(weekend, holidays),
             skip,
             moves: fields.moves.into_iter().map(|(from, to)| (from.0, to.0)).collect(),
             extra: fields.extra.0,
@@ -85,7 +85,7 @@ impl Calendar {
 
     /// Refuses a rule that names no day, which the other rules would hide.
     pub fn check_rules(&self, today: Date) -> Result<()> {
-        let is_idle = |rule: &Rule| !rule.ever_runs(today, &self.workdays);
+        let is_idle = |rule: &Rule| !rule.ever_runs(today, &self.business_days);
         self.rules.iter().position(is_idle).map_or(Ok(()), |index| {
             Err(Error::invalid(format!(
                 "in the calendar: `rules[{index}]` would never run; check its days and months"
@@ -114,15 +114,15 @@ impl Calendar {
     }
 
     fn days(&self, rule: &Rule, start: Date) -> impl Iterator<Item = Date> {
-        let is_skipped = |date| self.skip.contain(date, &|date| self.workdays.contain(date));
-        rule.days(start, &self.workdays).filter(move |date| !is_skipped(*date))
+        let is_skipped = |date| self.skip.contain(date, &|date| self.business_days.contain(date));
+        rule.days(start, &self.business_days).filter(move |date| !is_skipped(*date))
     }
 
     /// The extra runs, and the moved ones that land on `start` or later.
     fn exceptions(&self, start: Date) -> impl Iterator<Item = DateTime> {
         let moves = self.moves.iter().filter(move |(_, to)| to.0 >= start);
         let moved = moves.flat_map(move |(&from, &Bound(date, time))| {
-            let runs_then = move |rule: &&Rule| rule.runs_on(from, &self.workdays);
+            let runs_then = move |rule: &&Rule| rule.runs_on(from, &self.business_days);
             let times = self.rules.iter().filter(runs_then).flat_map(move |rule| rule.times(from));
             times.map(move |old| date.to_datetime(time.unwrap_or(old.time())))
         });

@@ -1,5 +1,6 @@
 //! Schedules: a message, and the times at which to send it.
 
+mod business_days;
 mod calendar;
 mod cron;
 mod days;
@@ -7,7 +8,6 @@ mod progress;
 mod rule;
 mod timing;
 mod words;
-mod workdays;
 
 use serde::{Deserialize, Serialize};
 

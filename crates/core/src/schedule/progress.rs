@@ -59,7 +59,7 @@ impl Progress {
         let is_generated = |run: &Run| uuid::Uuid::try_parse(&run.id).is_ok() && run.id.len() == 36;
         if self.history.len() > HISTORY
             || !self.history.iter().all(is_generated)
-            || self.runs > 1 << 53
+            || self.runs > crate::check::MAX_COUNT
         {
             return Err(Error::invalid("the schedule's `progress` is not one that millpond wrote"));
         }

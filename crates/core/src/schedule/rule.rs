@@ -6,9 +6,9 @@ use jiff::ToSpan;
 use jiff::civil::{Date, DateTime, Time};
 use serde::Deserialize;
 
+use super::business_days::BusinessDays;
 use super::days::{Days, Kind, Month};
 use super::words::{Many, Parsed};
-use super::workdays::Workdays;
 use crate::check::quote;
 
 /// How far a rule is followed. The rarest day, a fifth Monday of February, takes 40 years at most.
@@ -80,26 +80,26 @@ impl Rule {
     }
 
     /// Whether it names any day at all, past or to come.
-    pub fn ever_runs(&self, today: Date, workdays: &Workdays) -> bool {
+    pub fn ever_runs(&self, today: Date, business_days: &BusinessDays) -> bool {
         let starts = [today, today.saturating_sub(HORIZON_YEARS.years())];
-        starts.into_iter().any(|start| self.days(start, workdays).next().is_some())
+        starts.into_iter().any(|start| self.days(start, business_days).next().is_some())
     }
 
-    pub fn runs_on(&self, date: Date, workdays: &Workdays) -> bool {
-        self.days_within(date, date, workdays).next().is_some()
+    pub fn runs_on(&self, date: Date, business_days: &BusinessDays) -> bool {
+        self.days_within(date, date, business_days).next().is_some()
     }
 
     /// Its days from `start` on, in order. One can come more than once.
-    pub fn days(&self, start: Date, workdays: &Workdays) -> impl Iterator<Item = Date> {
+    pub fn days(&self, start: Date, business_days: &BusinessDays) -> impl Iterator<Item = Date> {
         let start = self.from.as_ref().map_or(start, |from| from.0.0.max(start));
-        self.days_within(start, start.saturating_add(HORIZON_YEARS.years()), workdays)
+        self.days_within(start, start.saturating_add(HORIZON_YEARS.years()), business_days)
     }
 
     fn days_within(
         &self,
         start: Date,
         end: Date,
-        workdays: &Workdays,
+        business_days: &BusinessDays,
     ) -> impl Iterator<Item = Date> {
         let from = self.from.as_ref().map_or(start, |from| from.0.0);
         let until = self.until.as_ref().map_or(end, |until| until.0.0.min(end));
@@ -107,14 +107,14 @@ impl Rule {
         // An earlier day can be moved to `start`, and a later one back to `until`.
         let moves = self.offset != 0 || self.roll.is_some();
         let unmoved = |date, margin| {
-            moves.then(|| workdays.add(date, margin - self.offset)).flatten().unwrap_or(date)
+            moves.then(|| business_days.add(date, margin - self.offset)).flatten().unwrap_or(date)
         };
         let last = unmoved(until, 2);
         let days = unmoved(start, -2).series(1.day()).take_while(move |date| *date <= last);
-        let days = days.filter(move |date| self.names(*date, from, workdays));
-        let mut add_offset = workdays.adder(self.offset);
+        let days = days.filter(move |date| self.names(*date, from, business_days));
+        let mut add_offset = business_days.adder(self.offset);
         days.map_while(move |date| {
-            let rolled = self.roll.as_ref().map(|roll| workdays.nearest(date, roll.0.0));
+            let rolled = self.roll.as_ref().map(|roll| business_days.nearest(date, roll.0.0));
             add_offset(rolled.unwrap_or(Some(date))?)
         })
         .filter(move |date| (start..=until).contains(date))
@@ -133,8 +133,8 @@ impl Rule {
         times.filter(move |time| (from..=until).contains(time))
     }
 
-    fn names(&self, date: Date, from: Date, workdays: &Workdays) -> bool {
-        let contain = |days: &Days| days.contain(date, &|date| workdays.contain(date));
+    fn names(&self, date: Date, from: Date, business_days: &BusinessDays) -> bool {
+        let contain = |days: &Days| days.contain(date, &|date| business_days.contain(date));
         let Period { count, unit } = self.every.0;
         let is_of_kind = match unit {
             Unit::Day(kind) => contain(&Days::Kind { kind, nth: None, month: None }),

@@ -91,7 +91,7 @@ fn a_message_does_not_pass_those_of_its_key_that_fell_due_before_it() {
     let mut pond = Pond::new(SettingsChange::new());
     let dead = pond.send(keyed("a", 5001)).id;
     let job = pond.receive();
-    pond.settle(&job, Settlement::Nack(Nack::new().dead(true)));
+    pond.settle(&job, Settlement::Nack(Nack::new().dead()));
     send_all(&mut pond, (0..5000).map(|n| keyed("a", n).delay(secs(1))));
     pond.now = pond.now + secs(2);
     pond.send(keyed("a", 5000));
@@ -142,7 +142,7 @@ fn purging_the_ready_takes_those_whose_turn_comes_meanwhile() {
     send_all(&mut pond, (0..3000).map(|n| keyed(&(n % 700).to_string(), n)));
     let (mut running, mut sweep) = (pond.receive_all(), Sweep::default());
     let ready = Purge::State(State::Ready);
-    while pond.run(|machine, cx| machine.purge_step(cx, QUEUE, ready, &mut sweep)).unwrap() {
+    while pond.run(|machine, cx| machine.purge_step(cx, QUEUE, &ready, &mut sweep)).unwrap() {
         running.pop().into_iter().for_each(|job| _ = pond.settle(&job, Settlement::Ack));
     }
     assert_eq!((sweep.count, pond.counts().ready), (2300, 0));

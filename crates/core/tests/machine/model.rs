@@ -226,7 +226,7 @@ impl History {
             94 if self.random.u8(..4) == 0 => {
                 let which = self.random.choice([Purge::All, Purge::State(State::Ready)]).unwrap();
                 let mut sweep = Sweep::default();
-                while self.pond.run(|m, cx| m.purge_step(cx, QUEUE, which, &mut sweep)).unwrap() {}
+                while self.pond.run(|m, cx| m.purge_step(cx, QUEUE, &which, &mut sweep)).unwrap() {}
                 self.model.jobs.retain(|job| which != Purge::All && job.state != State::Ready);
             }
             95..98 => self.pond.compact(self.random.bool()),

@@ -83,7 +83,7 @@ fn act(
             pond.run(|m, cx| m.redrive_step(cx, queue, &Redrive::All, &mut Sweep::default()))?;
         }
         95 => {
-            let which = [Purge::All, Purge::State(State::Ready)][random.usize(..2)];
+            let which = &[Purge::All, Purge::State(State::Ready)][random.usize(..2)];
             pond.run(|machine, cx| machine.purge_step(cx, queue, which, &mut Sweep::default()))?;
         }
         96 if random.bool() => drop(pond.run(|machine, cx| machine.delete_queue(cx, queue))?),

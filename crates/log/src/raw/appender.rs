@@ -22,6 +22,8 @@ const TRIM_ABOVE: usize = 64 << 10;
 const KEPT_BUFFER_BYTES: usize = 1 << 20;
 /// How much [`Appender::zero_ahead`] writes at a time.
 const ZEROED_BYTES: usize = 512 << 10;
+/// In these pieces. Linux caches a large write as one large page, which each sync then has to go through.
+static ZEROS: [u8; 16 << 10] = [0; _];
 /// That pays once this many syncs share it.
 const SYNCS_TO_PAY: u32 = 16;
 
@@ -90,10 +92,12 @@ impl Appender {
         let is_small = unsynced <= ZEROED_BYTES as u64 / u64::from(SYNCS_TO_PAY);
         self.small_syncs = if is_small { self.small_syncs.saturating_add(1) } else { 0 };
         if end > self.zeroed && self.small_syncs >= SYNCS_TO_PAY {
-            let zeros = vec![0; self.tail.room().min(ZEROED_BYTES)];
-            // The room reads as zeros already, so a failure changes nothing.
-            let _ = self.tail.file().write_at(self.tail.end(), &zeros);
-            self.zeroed = Position(end.0 + zeros.len() as u64);
+            let (from, to) = (end.byte(), end.byte() + self.tail.room().min(ZEROED_BYTES));
+            for at in (from..to).step_by(ZEROS.len()) {
+                // The room reads as zeros already, so a failure changes nothing.
+                let _ = self.tail.file().write_at(at, &ZEROS[..ZEROS.len().min(to - at)]);
+            }
+            self.zeroed = Position::new(end.segment(), to);
             self.store.unsynced_zeros.store(self.zeroed.0, Ordering::Relaxed);
         }
     }

@@ -205,7 +205,7 @@ impl Store {
     /// Stops all further writes. After a failed sync the kernel may have dropped the pages, and a
     /// second try would report success.
     pub fn fail(&self, cause: Error) -> Error {
-        let failure = self.failure.get_or_init(|| Error::Failed(Arc::new(cause))).clone();
+        let failure = self.failure.get_or_init(|| Error::Failed { cause: Arc::new(cause) }).clone();
         self.events.fetch_add(1, Ordering::Release);
         failure
     }

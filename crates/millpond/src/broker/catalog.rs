@@ -1,11 +1,9 @@
 //! The broker's calls on schedules and schemas.
 
-use std::time::SystemTime;
-
 use millpond_core::{NewSchema, SchemaName, check};
 
 use super::Broker;
-use crate::engine::blocking;
+use crate::engine::{blocking, stage};
 use crate::{NewSchedule, Page, Result, Schedule, Schema};
 
 impl Broker {
@@ -29,8 +27,7 @@ impl Broker {
         check::schedule(name)?;
         schedule.check()?;
         let timing = schedule.timing().clone();
-        if let Err(refusal) = blocking(move || timing.runs_after(SystemTime::now().into(), 1)).await
-        {
+        if let Err(refusal) = blocking(move || timing.runs_after(stage::now(), 1)).await {
             // A program must still be able to start after its schedule has ended.
             if !self.engine.schedule(name).await.is_ok_and(|old| old.timing == *schedule.timing()) {
                 return Err(refusal);

@@ -1,4 +1,4 @@
-//! The calls that only a server's own front ends make. A broker on a server's URL refuses most.
+//! The calls that only millpond itself makes. A broker on a server's URL refuses most.
 
 use millpond_core::check;
 use millpond_core::extension::{CappedExtension, Extended};

@@ -25,7 +25,8 @@ use crate::{
 
 /// A handle on a set of queues and topics. Clones are cheap and share them. It needs a Tokio runtime.
 ///
-/// A call returns once all that it wrote or saw is as durable as the broker was opened to make it.
+/// A call returns once all that it wrote or saw is as durable as the broker was opened to make it. Only
+/// a receive's own leases in a directory are not waited for: they are synced within a second.
 /// Calls that run at the same time share their syncs. A call whose future is dropped may still take
 /// effect, except that a dropped receive releases what it had leased.
 #[derive(Clone)]
@@ -276,9 +277,9 @@ impl Broker {
         self.engine.check_ready().await
     }
 
-    /// Syncs and lets go of the directory, or of the database. Later calls, and waiting receives, fail on every clone.
-    /// Dropping the last clone does the same, but blocks, and cannot report a failure.
-    /// On a server's URL it does nothing.
+    /// Syncs and lets go of the directory, or of the database. Later calls fail on every clone, and so do
+    /// waiting receives, unless they wait on a server. Dropping the last clone does the same, but cannot
+    /// report a failure, and on a directory it blocks.
     pub async fn close(&self) -> Result<()> {
         self.is_closed.store(true, Relaxed);
         self.engine.close().await

@@ -66,7 +66,7 @@ impl Broker {
         group: &str,
         receipts: impl IntoIterator<Item: Into<String>>,
     ) -> Result<Vec<Outcome>> {
-        self.settle_events(topic, group, receipts.into(), Settlement::Ack).await
+        self.settle_events(topic, group, receipts, Settlement::Ack).await
     }
 
     /// Has a group's messages delivered again, after `delay`.
@@ -77,7 +77,7 @@ impl Broker {
         receipts: impl IntoIterator<Item: Into<String>>,
         delay: Duration,
     ) -> Result<Vec<Outcome>> {
-        self.settle_events(topic, group, receipts.into(), Settlement::Release(delay)).await
+        self.settle_events(topic, group, receipts, Settlement::Release(delay)).await
     }
 
     /// Makes a group's leases end `lease` from now, or their own length from now.
@@ -88,7 +88,7 @@ impl Broker {
         receipts: impl IntoIterator<Item: Into<String>>,
         lease: Option<Limit<Duration>>,
     ) -> Result<Vec<Outcome>> {
-        self.settle_events(topic, group, receipts.into(), Settlement::Extend(lease)).await
+        self.settle_events(topic, group, receipts, Settlement::Extend(lease)).await
     }
 
     /// The three calls above in one, for millpond's own front ends.
@@ -97,14 +97,13 @@ impl Broker {
         &self,
         topic: &str,
         group: &str,
-        claims: Claims,
+        receipts: impl IntoIterator<Item: Into<String>>,
         how: Settlement,
     ) -> Result<Vec<Outcome>> {
+        let claims = Claims::from(receipts);
         check::group(topic, group)?;
         check::settlement(&claims, &how)?;
-        let Claims::Receipts(receipts) = claims else {
-            unreachable!("lists convert into receipts")
-        };
+        let (_, receipts) = claims.into_parts();
         self.engine.settle_events(topic, group, receipts, how).await
     }
 
@@ -124,7 +123,7 @@ impl Broker {
     /// A group's cursor and lag.
     pub async fn group(&self, topic: &str, group: &str) -> Result<Group> {
         check::group(topic, group)?;
-        millpond_core::machine::group_of(self.engine.topic(topic).await?, group)
+        Topic::into_group(self.engine.topic(topic).await?, group)
     }
 
     /// Forgets a group, and returns it as it was.

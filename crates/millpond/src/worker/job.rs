@@ -67,20 +67,24 @@ impl fmt::Display for Lost {
     }
 }
 
-/// Why a handler did not finish its job. Anything that can be displayed converts into one, so `?`
-/// works on any error: the job is nacked with that text, and retried after its backoff.
+impl std::error::Error for Lost {}
+
+/// Why a handler did not finish its job. Errors and text convert into one, so `?` works: the job is
+/// nacked with the error and its causes, and retried after its backoff.
 #[derive(Debug)]
 pub struct JobError(pub(super) Settlement);
 
+type Cause = Box<dyn std::error::Error + Send + Sync>;
+
 impl JobError {
     /// A failure that no retry would mend. The job is dead at once.
-    pub fn dead(error: impl fmt::Display) -> Self {
-        Self(Settlement::Nack(nack(error).dead(true)))
+    pub fn dead(error: impl Into<Cause>) -> Self {
+        Self(Settlement::Nack(nack(error.into()).dead()))
     }
 
     /// A failure to retry after `delay`, in place of the backoff.
-    pub fn retry_after(delay: Duration, error: impl fmt::Display) -> Self {
-        Self(Settlement::Nack(nack(error).delay(delay)))
+    pub fn retry_after(delay: Duration, error: impl Into<Cause>) -> Self {
+        Self(Settlement::Nack(nack(error.into()).delay(delay)))
     }
 
     /// No failure: the job goes back for `delay`, and the attempt is not used up.
@@ -89,13 +93,26 @@ impl JobError {
     }
 }
 
-impl<E: fmt::Display> From<E> for JobError {
+impl<E: Into<Cause>> From<E> for JobError {
     fn from(error: E) -> Self {
-        Self(Settlement::Nack(nack(error)))
+        Self(Settlement::Nack(nack(error.into())))
     }
 }
 
-/// The alternate form is how `anyhow` and its like show their causes.
-fn nack(error: impl fmt::Display) -> Nack {
-    Nack::new().error(format!("{error:#}"))
+impl fmt::Display for JobError {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(self.0.error().unwrap_or("the job is released"))
+    }
+}
+
+fn nack(error: Cause) -> Nack {
+    let mut text = error.to_string();
+    for cause in std::iter::successors(error.source(), |cause| cause.source()) {
+        // Some errors quote their cause themselves.
+        let cause = cause.to_string();
+        if !text.contains(&cause) {
+            text = format!("{text}: {cause}");
+        }
+    }
+    Nack::new().error(text)
 }

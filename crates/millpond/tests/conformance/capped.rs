@@ -58,7 +58,7 @@ conformance! {
         assert_eq!(pond.owner().purge_dead(Q, "m").await, Ok(false));
         let job = pond.take().await;
         assert_eq!(pond.owner().purge_dead(Q, "m").await, Ok(false));
-        pond.fail(&job, Nack::new().dead(true)).await;
+        pond.fail(&job, Nack::new().dead()).await;
         assert_eq!(pond.owner().purge_dead(Q, "m").await, Ok(true));
         pond.restart().await;
         assert!(!pond.send(Q, message).await.unwrap().duplicate);

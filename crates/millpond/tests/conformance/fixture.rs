@@ -110,7 +110,7 @@ impl Fixture {
     pub async fn put_dead(&self, message: impl Into<NewMessage>, error: &str) -> String {
         self.put(message).await;
         let job = self.take().await;
-        self.fail(&job, Nack::new().error(error).dead(true)).await;
+        self.fail(&job, Nack::new().error(error).dead()).await;
         job.message.id
     }
 

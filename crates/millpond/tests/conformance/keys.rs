@@ -20,7 +20,7 @@ conformance! {
         let retry = pond.take().await;
         assert_eq!((bodies([&retry]), retry.attempt), (vec!["a0"], 2));
         assert_eq!(pond.counts().await, [0, 99_999, 2, 0]);
-        pond.fail(&retry, Nack::new().dead(true)).await;
+        pond.fail(&retry, Nack::new().dead()).await;
         assert_eq!(bodies(&pond.take_all().await), ["a1"]);
     }
 
@@ -117,7 +117,7 @@ conformance! {
         let jobs = pond.take_all().await;
         for (part, error) in [(&jobs[..2400], "smtp: refused"), (&jobs[2400..], "bad address")] {
             let receipts = part.iter().map(|job| &job.receipt);
-            pond.nack(Q, receipts, Nack::new().error(error).dead(true)).await.unwrap();
+            pond.nack(Q, receipts, Nack::new().error(error).dead()).await.unwrap();
         }
         pond.set(SettingsChange::new().key_concurrency(1)).await;
         pond.restart().await;

@@ -18,7 +18,7 @@ async fn assert_stale(pond: &Broker, job: &Delivery, outcome: Outcome) {
     let (before, receipt) = (read().await, [&job.receipt]);
     let outcomes = [
         pond.ack(Q, receipt).await.unwrap(),
-        pond.nack(Q, receipt, Nack::new().dead(true)).await.unwrap(),
+        pond.nack(Q, receipt, Nack::new().dead()).await.unwrap(),
         pond.extend(Q, receipt, Some(HOUR.into())).await.unwrap(),
         pond.release(Q, receipt, ZERO).await.unwrap(),
     ];
@@ -55,7 +55,7 @@ conformance! {
         pond.restart().await;
         assert_stale(&pond, &stale, Outcome::LeaseLost).await;
 
-        pond.fail(&second, Nack::new().dead(true)).await;
+        pond.fail(&second, Nack::new().dead()).await;
         assert_eq!(pond.redrive(Q, Redrive::Ids(vec![id])).await.unwrap(), 1);
         let third = pond.take_with(Receive::new().worker("same").lease(HOUR)).await;
         assert_eq!(third.attempt, 1);
@@ -149,7 +149,7 @@ conformance! {
 
     async fn a_nack_can_overrule_the_attempt_limit(pond) {
         pond.put(NewMessage::new("job").max_attempts(1)).await;
-        pond.fail(&pond.take().await, Nack::new().dead(false).delay(ZERO)).await;
+        pond.fail(&pond.take().await, Nack::new().retry_past_limit().delay(ZERO)).await;
         let job = pond.take().await;
         assert_eq!((job.attempt, job.max_attempts), (2, 1.into()));
         pond.fail(&job, Nack::new()).await;

@@ -74,7 +74,7 @@ conformance! {
         let jobs = pond.take_all().await;
         pond.let_pass(BRIEF).await;
         pond.finish(&jobs[0]).await;
-        pond.fail(&jobs[1], Nack::new().dead(true)).await;
+        pond.fail(&jobs[1], Nack::new().dead()).await;
         assert_eq!(pond.ack(Q, [&jobs[0].receipt]).await.unwrap(), [Outcome::Gone]);
         pond.commit(Commit::new().ack(Q, &jobs[2].receipt)).await.unwrap();
         let after = vitals().await;
@@ -149,7 +149,7 @@ conformance! {
         let jobs = pond.take_all().await;
         for (part, error) in [(&jobs[..1000], "disk: full"), (&jobs[1000..], "smtp: 421")] {
             let receipts = part.iter().map(|job| &job.receipt);
-            pond.nack(Q, receipts, Nack::new().error(error).dead(true)).await.unwrap();
+            pond.nack(Q, receipts, Nack::new().error(error).dead()).await.unwrap();
         }
         let errors = pond.errors(Q).await.unwrap();
         let errors: Vec<_> = errors.iter().map(|row| (&*row.error, row.count)).collect();

@@ -135,7 +135,7 @@ conformance! {
         assert!(pond.send(Q, "c").await.unwrap_err().is_retryable());
 
         pond.commit(Commit::new().ack(Q, &job.receipt).send(Q, "successor")).await.unwrap();
-        pond.fail(&pond.take().await, Nack::new().dead(true)).await;
+        pond.fail(&pond.take().await, Nack::new().dead()).await;
         pond.put("c").await;
         assert_eq!(pond.counts().await, [1, 1, 0, 1]);
     }

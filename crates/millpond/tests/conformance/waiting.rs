@@ -49,7 +49,7 @@ conformance! {
         let job = parked.await.unwrap();
         assert_eq!(job.last_error.as_deref(), Some("lease expired"));
 
-        pond.fail(&job, Nack::new().dead(true)).await;
+        pond.fail(&job, Nack::new().dead()).await;
         let parked = park(&pond).await;
         pond.redrive(Q, Redrive::All).await.unwrap();
         let job = parked.await.unwrap();

@@ -11,6 +11,10 @@ use crate::conformance;
 use crate::fixture::*;
 
 /// Each job that starts, and the way to end it.
+#[derive(Debug, thiserror::Error)]
+#[error("no luck")]
+struct NoLuck(#[source] std::fmt::Error);
+
 type Started = mpsc::UnboundedReceiver<(Job, oneshot::Sender<Result<(), JobError>>)>;
 
 fn start(worker: Worker) -> (tokio::task::JoinHandle<Result<()>>, Started) {
@@ -39,7 +43,7 @@ conformance! {
             async move {
                 let task: Task = job.json().map_err(|error| JobError::dead(format!("{error} in {} bytes", job.body.len())))?;
                 match &*task.to {
-                    "fail" => Err("no luck".into()),
+                    "fail" => Err(NoLuck(std::fmt::Error).into()),
                     "panic" => panic!("at attempt {}", job.attempt),
                     "give up" => Err(JobError::dead("hopeless")),
                     "release" if releases.fetch_add(1, std::sync::atomic::Ordering::Relaxed) < 3 => Err(JobError::release(ZERO)),
@@ -53,7 +57,7 @@ conformance! {
         left.sort_by(|a, b| a.id.cmp(&b.id));
         let left: Vec<_> = left.iter().map(|job| (job.state, job.attempt, job.last_error.as_deref().unwrap())).collect();
         let bad = "the body does not decode: to: invalid type: integer `7`, expected a string at line 1 column 7 in 8 bytes";
-        let dead = [(1, bad), (2, "no luck"), (1, "hopeless"), (2, "the handler panicked: at attempt 2")];
+        let dead = [(1, bad), (2, "no luck: an error occurred when formatting an argument"), (1, "hopeless"), (2, "the handler panicked: at attempt 2")];
         assert_eq!(left, dead.map(|(attempts, error)| (State::Dead, attempts, error)));
     }
 

@@ -191,7 +191,7 @@ async fn long_errors_do_not_wedge_a_full_disk() {
     let broker = open(&disk, 16 << 20, Durability::Flush).await;
     broker.send_batch("pinned", vec!["p"; 2000]).await.unwrap();
     for _ in 0..20 {
-        let nack = Nack::new().error("e".repeat(4000)).dead(true);
+        let nack = Nack::new().error("e".repeat(4000)).dead();
         broker.nack("pinned", take(&broker, "pinned", 100).await, nack).await.unwrap();
     }
     fill_and_drain(disk, broker).await;
@@ -212,7 +212,7 @@ async fn a_few_old_jobs_do_not_pin_a_million_that_pass() {
     let broker = Options::new().durability(Durability::Flush).open(&dir).await.unwrap();
     broker.send(Q, NewMessage::new("next year").id("delayed").delay(YEAR)).await.unwrap();
     broker.send(Q, NewMessage::new("failed").id("dead")).await.unwrap();
-    broker.nack(Q, take(&broker, Q, 1).await, Nack::new().error("boom").dead(true)).await.unwrap();
+    broker.nack(Q, take(&broker, Q, 1).await, Nack::new().error("boom").dead()).await.unwrap();
     broker.send(Q, NewMessage::new("finished").id("remembered")).await.unwrap();
     broker.ack(Q, take(&broker, Q, 1).await).await.unwrap();
     let before = broker.messages(Q, Filter::new()).await.unwrap();

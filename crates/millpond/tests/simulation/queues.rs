@@ -182,7 +182,7 @@ async fn settle(Client { world, broker }: Client) {
     let result = match verdict {
         Ack => broker.ack(queue, receipts).await,
         Retry => broker.nack(queue, receipts, Nack::new()).await,
-        Bury => broker.nack(queue, receipts, Nack::new().error("no use").dead(true)).await,
+        Bury => broker.nack(queue, receipts, Nack::new().error("no use").dead()).await,
         Release => broker.release(queue, receipts, world.pick(&[Duration::ZERO, length])).await,
         Extend => broker.extend(queue, receipts, Some(length.into())).await,
     };
@@ -265,7 +265,7 @@ async fn purge(Client { world, broker }: Client) {
     for job in world.jobs.borrow_mut().all.values_mut().filter(|job| job.queue == queue) {
         (job.threats, job.may_be_purged) = (job.threats + 1, true);
     }
-    let answer = match which {
+    let answer = match which.clone() {
         Some(which) => world.answer(broker.purge(queue, which).await.map(drop)),
         None => {
             let defaults = [(Name::Label(queue), 0), (Name::IsPaused(queue), 0)];

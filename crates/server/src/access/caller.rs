@@ -39,7 +39,7 @@ macro_rules! on_one_name {
 on_one_name! {
     Receive settle(claims: Claims, how: Settlement) -> Vec<Outcome>;
     Receive extend_capped(receipt: &str, extension: CappedExtension) -> Extended;
-    Receive settle_events(group: &str, claims: Claims, how: Settlement) -> Vec<Outcome>;
+    Receive settle_events(group: &str, receipts: Vec<String>, how: Settlement) -> Vec<Outcome>;
     Receive start_group(group: &str, at: Seek) -> ();
     Read queue() -> Queue;
     Read count_finished() -> [u64; 2];
@@ -76,7 +76,8 @@ impl Caller {
         if let (Some(token), Some(user)) = (commit.given_token(), &self.user.name) {
             check::name("Idempotency-Key", token)?;
             let own = secrets::hex(&secrets::digest_of(format!("{user}:{token}").as_bytes())[..16]);
-            commit = commit.token(Some(own));
+            // The keys of callers without a name are ASCII.
+            commit = commit.token(Some(format!("§{own}")));
         }
         broker.commit(commit).await
     }

@@ -24,7 +24,7 @@ use utoipa::openapi::{Content, Ref, ResponseBuilder};
 use utoipa_axum::router::OpenApiRouter;
 use utoipa_swagger_ui::{Config, SwaggerUi};
 
-use crate::{dashboard, reply};
+use crate::reply;
 
 /// Room for the largest batch as base64, or as text with many escapes.
 pub const MOST_REQUEST_BYTES: usize = 2 * MAX_BATCH_BYTES;
@@ -75,7 +75,6 @@ fn ok(value: impl Serialize) -> Reply {
 pub fn is_public(path: &str) -> bool {
     matches!(path, "/healthz" | "/readyz" | "/api/docs" | DOCUMENT)
         || path.starts_with("/api/docs/")
-        || dashboard::has(path)
 }
 
 pub fn router() -> Router {
@@ -101,7 +100,6 @@ pub fn router() -> Router {
         .method_not_allowed_fallback(wrong_method)
         .merge(ui)
         .route(DOCUMENT, get(async || ([(CONTENT_TYPE, "application/json")], document)))
-        .merge(dashboard::routes())
         .fallback(no_route)
         // Or each request would build its handler anew.
         .with_state(())

@@ -116,7 +116,7 @@ async fn settle(
     receipts: Vec<String>,
     how: Settlement,
 ) -> Reply {
-    ok(SettleReply { results: caller.settle_events(topic, group, receipts.into(), how).await? })
+    ok(SettleReply { results: caller.settle_events(topic, group, receipts, how).await? })
 }
 
 /// Move a group's cursor

@@ -8,6 +8,7 @@ use std::time::Duration;
 use millpond::{Claims, Nack, Outcome, Receive};
 use millpond_core::Settlement;
 use millpond_core::extension::{CappedExtension, Extended};
+use millpond_core::machine::{LAPSED, TIMED_OUT};
 use tonic::Code;
 
 use super::holder::Holder;
@@ -161,7 +162,7 @@ impl Service {
         };
         let has_lapsed = message.state != millpond::State::Done
             && message.state != millpond::State::Canceled
-            && matches!(message.last_error.as_deref(), Some("lease expired" | "timed out"));
+            && matches!(message.last_error.as_deref(), Some(LAPSED | TIMED_OUT));
         let fault = match receipt {
             Some(receipt)
                 if Holder::of(message.worker.as_deref()).is(claim.worker, claim.attempt) =>

@@ -20,7 +20,7 @@ use tower_service::Service;
 use crate::access::{Caller, Fallback};
 use crate::chronoqueue::wire;
 use crate::stomp::websocket;
-use crate::{api, push, reply, tlq};
+use crate::{api, dashboard, push, reply, tlq};
 use connection::Visit;
 
 /// The front ends on the HTTP port.
@@ -50,7 +50,7 @@ impl Route {
     /// These run as nobody. Any other needs a login, and so does one that does not exist.
     fn is_public(self, path: &str) -> bool {
         match self {
-            Self::Api => api::is_public(path),
+            Self::Api => api::is_public(path) || dashboard::has(path),
             Self::Tlq(route) => route == tlq::Route::Hello,
             Self::ChronoQueue(route) => route.is_public(),
             // It logs in with its first frame.

@@ -5,28 +5,28 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::{StreamExt, stream};
-use millpond::{Broker, Commit, Error, ErrorCode, NewMessage, Outcome, Result};
+use millpond::{Broker, Commit, NewMessage, Outcome, Result};
 use millpond_core::Settlement;
-use millpond_core::check::{self, MAX_BATCH};
+use millpond_core::check::MAX_BATCH;
 use millpond_core::reply::ReplyAddress;
 
 use super::source::Source;
 use super::{Destination, Done};
-use crate::access::{Caller, Right};
+use crate::access::Caller;
 
 pub const RELEASE: Settlement = Settlement::Release(Duration::ZERO);
 /// How many calls of one connection run at a time.
 const AT_ONCE: usize = 64;
 
 /// Sends that one call stores, all or none: to any queues, to one topic, or to one inbox.
-enum Store {
+pub enum Store {
     Queues(Commit),
     Topic(String, Vec<NewMessage>),
     Replies(ReplyAddress, Vec<NewMessage>),
 }
 
 /// Sorts sends into stores. Each has the tags of its sends, in order.
-fn sort<T>(sends: Vec<(T, Box<(Destination, NewMessage)>)>) -> Vec<(Store, Vec<T>)> {
+pub fn sort<T>(sends: Vec<(T, Box<(Destination, NewMessage)>)>) -> Vec<(Store, Vec<T>)> {
     let (mut commit, mut queued) = (Commit::new(), Vec::with_capacity(sends.len()));
     let mut others = BTreeMap::<_, (Vec<_>, Vec<_>)>::new();
     let mut sends = sends.into_iter();
@@ -58,7 +58,7 @@ fn sort<T>(sends: Vec<(T, Box<(Destination, NewMessage)>)>) -> Vec<(Store, Vec<T
 }
 
 impl Store {
-    async fn run(&self, caller: &Caller) -> Result<Vec<Done>> {
+    pub async fn run(&self, caller: &Caller) -> Result<Vec<Done>> {
         Ok(match self {
             Self::Queues(commit) => {
                 caller.commit_borrowed(commit).await?.into_iter().map(Done::Sent).collect()
@@ -103,9 +103,7 @@ pub fn send(
         let results = run_all(stores.iter().map(|(store, _)| store.run(&caller)).collect()).await;
         let mut sends = Sends::default();
         for ((store, places), result) in stores.into_iter().zip(results) {
-            let is_unknown =
-                |error: &Error| matches!(error.code(), ErrorCode::Unavailable | ErrorCode::Storage);
-            if !is_alone && result.as_ref().is_err_and(|error| !is_unknown(error)) {
+            if !is_alone && result.as_ref().is_err_and(|error| !error.is_in_doubt()) {
                 sends.returned.extend(places.into_iter().zip(store.into_sends()));
             } else {
                 pair(places, result, &mut sends.answered);
@@ -156,6 +154,10 @@ impl Settlements {
         call.tags.push(tag);
     }
 
+    pub fn calls(&self) -> usize {
+        self.0.len()
+    }
+
     pub async fn run(self, broker: Broker) -> Vec<(u64, Result<Outcome>)> {
         let broker = &broker;
         let calls = self.0.into_iter().map(async |Alike { source, how, receipts, tags }| {
@@ -166,73 +168,5 @@ impl Settlements {
             pair(tags, result, &mut outcomes);
         }
         outcomes
-    }
-}
-
-/// A transaction that one call can carry out. Replies, which may be lost in any case, follow it.
-pub struct Atomic {
-    store: Option<Store>,
-    /// Of one group, if there is no store.
-    settlements: Settlements,
-    replies: Vec<Store>,
-}
-
-impl Atomic {
-    pub fn new(
-        sends: Vec<(Destination, NewMessage)>,
-        leases: Vec<(Arc<Source>, String, Settlement)>,
-    ) -> Result<Self> {
-        let sorted = sort(sends.into_iter().map(|send| ((), send.into())).collect());
-        let (mut commit, mut stores, mut replies) = (None, Vec::new(), Vec::new());
-        for (store, _) in sorted {
-            match store {
-                Store::Queues(sends) => commit = Some(sends),
-                Store::Topic(..) => stores.push(store),
-                Store::Replies(_, ref messages) => {
-                    check::replies(messages).map(|()| replies.push(store))?
-                }
-            }
-        }
-        let mut settlements = Settlements::default();
-        for (source, receipt, how) in leases {
-            match (&*source, how) {
-                (Source::Queue(queue), Settlement::Nack(nack)) => {
-                    commit = Some(commit.unwrap_or_default().nack(queue, receipt, nack));
-                }
-                (Source::Queue(queue), _) => {
-                    commit = Some(commit.unwrap_or_default().ack(queue, receipt));
-                }
-                (_, how) => settlements.add(0, &source, receipt, &how),
-            }
-        }
-        stores.extend(commit.map(Store::Queues));
-        if stores.len() + settlements.0.len() > 1 {
-            return Err(Error::invalid(
-                "this transaction cannot be atomic, so nothing was changed; keep each to sends, ACKs \
-                 and NACKs on queues, or sends to one topic, or either ACKs or NACKs of one group",
-            ));
-        }
-        Ok(Self { store: stores.pop(), settlements, replies })
-    }
-
-    pub async fn run(self, caller: Caller, broker: Broker) -> Result<()> {
-        if !self.replies.is_empty() {
-            caller.require(Right::Send)?;
-        }
-        if let Some(store) = self.store {
-            store.run(&caller).await?;
-        }
-        for (_, outcome) in self.settlements.run(broker).await {
-            if outcome? != Outcome::Ok {
-                let message = "the group was moved or deleted, so this transaction's messages \
-                               are no longer held";
-                return Err(Error::new(ErrorCode::LeaseLost, message));
-            }
-        }
-        for replies in self.replies {
-            // The transaction has taken effect, and an error would say otherwise.
-            let _ = replies.run(&caller).await;
-        }
-        Ok(())
     }
 }

@@ -172,7 +172,7 @@ pub fn nack<'a>(header: impl Fn(&str) -> Option<&'a str>) -> Result<Nack> {
         nack = nack.delay(parse_duration(delay).map_err(|error| about("delay", error))?);
     }
     Ok(match header("requeue").map(|text| flag("requeue", text)).transpose()? {
-        Some(false) => nack.dead(true),
+        Some(false) => nack.dead(),
         _ => nack,
     })
 }

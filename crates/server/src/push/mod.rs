@@ -11,6 +11,7 @@
 //! A connection is one task, and owns all but the feeds. A [`Protocol`] only turns frames into
 //! [`Order`]s, and answers and deliveries into frames.
 
+mod atomic;
 mod calls;
 mod connection;
 mod destination;

@@ -11,7 +11,8 @@ use millpond::{Error, ErrorCode, Nack, Outcome, Result};
 use millpond_core::Settlement;
 use tokio::time::Instant;
 
-use super::calls::{self, Atomic, RELEASE, Settlements};
+use super::atomic::Atomic;
+use super::calls::{self, RELEASE, Settlements};
 use super::ledger::{Held, Ledger};
 use super::pipeline::{Batch, Pipeline};
 use super::source::Source;

@@ -241,9 +241,8 @@ impl Source {
         receipts: Vec<String>,
         how: Settlement,
     ) -> Result<Vec<Outcome>> {
-        let receipts = Claims::Receipts(receipts);
         match self {
-            Self::Queue(queue) => broker.settle(queue, receipts, how).await,
+            Self::Queue(queue) => broker.settle(queue, Claims::Receipts(receipts), how).await,
             Self::Group { topic, group, .. } => {
                 broker.settle_events(topic, group, receipts, how.for_group()).await
             }

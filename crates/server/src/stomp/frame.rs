@@ -4,14 +4,13 @@ use std::borrow::Cow;
 
 use memchr::memchr;
 use millpond::{Error, Result};
-use millpond_core::check::{self, MAX_PAIRS, MAX_PAIRS_BYTES, quote, too_large};
+use millpond_core::check::{self, MAX_FRAME_HEADERS, MAX_PAIRS_BYTES, quote, too_large};
 use millpond_core::scan::find;
 
 use super::Version;
 
 /// Room for the most headers that a message can have, all escaped, and for the frame's own.
 pub const HEAD_BYTES: usize = 2 * MAX_PAIRS_BYTES + (16 << 10);
-const MOST_HEADERS: usize = MAX_PAIRS + 32;
 
 #[derive(Debug, Default, PartialEq)]
 pub struct Frame<'a> {
@@ -194,8 +193,8 @@ fn parse(head: &[u8], version: Version) -> Result<Frame<'_>, Fault> {
     // It reads on after a fault, to find the receipt.
     let mut fault = None;
     for (index, line) in lines.take_while(|line| !matches!(*line, "" | "\r")).enumerate() {
-        if index == MOST_HEADERS {
-            let message = format!("the frame has over {MOST_HEADERS} headers; send fewer");
+        if index == MAX_FRAME_HEADERS {
+            let message = format!("the frame has over {MAX_FRAME_HEADERS} headers; send fewer");
             return Err(frame.fault(too_large(message)));
         }
         let line = line.strip_suffix('\r').filter(|_| drops_cr).unwrap_or(line);

@@ -103,7 +103,7 @@ impl App {
                 Route::Get => receive(caller, read(request).await?).await,
                 Route::Delete => settle(caller, read(request).await?, Settlement::Ack).await,
                 Route::Retry => {
-                    let nack = Nack::new().error("retried by a TLQ client").dead(false);
+                    let nack = Nack::new().error("retried by a TLQ client").retry_past_limit();
                     settle(caller, read(request).await?, Settlement::Nack(nack)).await
                 }
                 Route::Purge => purge(caller).await,
@@ -211,9 +211,7 @@ async fn receive(caller: &Caller, request: GetRequest) -> Reply {
     if !unfit.is_empty() {
         // Only another protocol can have sent these. A TLQ client would fail on the whole reply.
         let why = "TLQ's clients need a lowercase UUID as the id, and UTF-8 as the body";
-        caller
-            .settle(QUEUE, unfit.into(), Settlement::Nack(Nack::new().error(why).dead(true)))
-            .await?;
+        caller.settle(QUEUE, unfit.into(), Settlement::Nack(Nack::new().error(why).dead())).await?;
     }
     let mut out =
         Out(Vec::with_capacity(2 + messages.iter().map(TlqMessage::size_hint).sum::<usize>()));

@@ -2,11 +2,10 @@
 
 use memchr::memchr;
 use millpond::{Error, Result};
-use millpond_core::check::{MAX_PAIRS, MAX_PAIRS_BYTES, quote, too_large};
+use millpond_core::check::{MAX_FRAME_HEADERS, MAX_PAIRS_BYTES, quote, too_large};
 
 /// Room for the most headers that a message can have, and for the frame's own.
 pub const HEAD_BYTES: usize = MAX_PAIRS_BYTES + (8 << 10);
-const MOST_HEADERS: usize = MAX_PAIRS + 32;
 
 #[derive(Debug, Default, PartialEq)]
 pub struct Frame<'a> {
@@ -78,9 +77,9 @@ fn parse(bytes: &[u8]) -> Result<Frame<'_>> {
     loop {
         let (line, after) = split_line(rest);
         match split_header(line).filter(|_| after.is_some() || !is_send) {
-            Some(_) if count == MOST_HEADERS => {
+            Some(_) if count == MAX_FRAME_HEADERS => {
                 return Err(too_large(format!(
-                    "the frame has over {MOST_HEADERS} headers; put an empty line before a body that \
+                    "the frame has over {MAX_FRAME_HEADERS} headers; put an empty line before a body that \
                      looks like them"
                 )));
             }

@@ -66,8 +66,11 @@ fn within(what: &str, given: Option<usize>, usual: usize, room: usize) -> usize 
 
 /// It first raises that limit, which is usually 1,024, as far as it may.
 fn open_files() -> usize {
-    let maximum = getrlimit(Resource::Nofile).maximum;
-    if let Err(error) = setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum }) {
+    /// macOS has no hard limit, but takes no more than this.
+    const OPEN_MAX: u64 = 10_240;
+    let Rlimit { current, maximum } = getrlimit(Resource::Nofile);
+    let current = maximum.or(current.map(|files| files.max(OPEN_MAX)));
+    if let Err(error) = setrlimit(Resource::Nofile, Rlimit { current, maximum }) {
         tracing::debug!("cannot raise the limit on open files: {error}");
     }
     getrlimit(Resource::Nofile)

@@ -30,7 +30,7 @@ const CLOSE_PATIENCE: Duration = Duration::from_secs(5);
 /// Run the server
 #[derive(Args, Serialize)]
 #[command(after_help = "\
-Flags beat MILLPOND_* variables, which beat the file. ADDR is HOST:PORT, a bare port, or off.
+Flags beat MILLPOND_* variables, which beat the file. ADDR is IP:PORT, a bare port, or off.
 SIGHUP reads users and the certificate again.
 
 Examples:

@@ -199,7 +199,7 @@ impl Shift {
             if let Ok(Some(Queue { counts, .. })) = look_at(broker, queue).await {
                 let parts = [
                     (counts.leased, "leased"),
-                    (counts.scheduled, "waiting"),
+                    (counts.scheduled, "scheduled"),
                     (counts.dead, "dead"),
                 ];
                 let parts = parts.into_iter().filter(|(count, _)| *count > 0);
@@ -219,7 +219,7 @@ impl Shift {
         let died = self.died.load(Relaxed).max(after.dead);
         if session.json {
             output::json(
-                &json!({"done": done, "failed_attempts": failed, "died": died, "left": left}),
+                &json!({"done": done, "failed_attempts": failed, "dead": died, "left": left}),
             )?;
         } else {
             let took = Friendly(Duration::from_millis(took.as_millis() as u64 / 100 * 100));

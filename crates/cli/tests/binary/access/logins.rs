@@ -112,7 +112,7 @@ fn a_reload_closes_a_removed_users_connections_and_a_bad_one_changes_nothing() {
     eventually("the receive waits", || {
         server.http("GET /api/queues/empty", &[&bearer(&ada)], "").status == 200
     });
-    user(&dir, "remove bob", "");
+    user(&dir, "delete bob", "");
     server.reload();
     assert_eq!(&leaving.refused("changed or removed")["code"], "unauthorized");
     assert_eq!(waiting.read(&mut [0]).unwrap(), 0);
@@ -166,7 +166,7 @@ fn the_user_command_keeps_the_rest_of_the_file_and_names_what_is_wrong() {
     command("user add e:f --role admin", b"x").fails(2, "colon");
     command("user add e --role boss", b"x").fails(2, "not a role");
     command("user add e --role admin", b"\n").fails(2, "give a password");
-    command("user remove e", b"").fails(1, "no user");
+    command("user delete e", b"").fails(1, "no user");
     for (text, naming) in [
         ("[users.e]\nrole = 'admin'\npassword = 'hunter2'", "password_hash"),
         ("[users.e]\nrole = 'admin'\npassword_hash = 'hunter2'", "no Argon2 hash"),

@@ -7,8 +7,8 @@ mod transactions;
 
 use std::time::{Duration, Instant};
 
-use millpond::postgres::tokio_postgres::{self, Client, NoTls, SimpleQueryMessage};
 use millpond_testing::Database;
+use tokio_postgres::{Client, NoTls, SimpleQueryMessage};
 
 const Q: &str = "jobs";
 const PATIENCE: Duration = Duration::from_secs(30);

@@ -108,7 +108,7 @@ impl Engine for Embedded {
     }
 
     async fn purge(&self, queue: &str, which: Purge) -> Result<u64> {
-        self.sweep(|machine, cx, sweep| machine.purge_step(cx, queue, which, sweep)).await
+        self.sweep(|machine, cx, sweep| machine.purge_step(cx, queue, &which, sweep)).await
     }
 
     async fn set_paused(&self, queue: &str, paused: bool) -> Result<Queue> {

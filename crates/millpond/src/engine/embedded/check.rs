@@ -159,3 +159,8 @@ impl Checker<'_> {
         Ok(finding)
     }
 }
+
+/// Whether a broker has been opened there.
+pub fn is_data_directory(dir: &Path) -> bool {
+    dir.join(JOURNAL_DIR).exists()
+}

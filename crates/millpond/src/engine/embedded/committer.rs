@@ -20,8 +20,9 @@ use crate::{Durability, Result, stage};
 /// before its manifest records the last sync.
 pub const BACKGROUND_DELAY: Duration = Duration::from_millis(200);
 
-/// The largest group, and the longest sync, after which callers still sync for themselves.
-const TINY_GROUP: usize = 4;
+/// The largest group, and the largest and longest sync, after which callers still sync for themselves.
+const TINY_GROUP: usize = 16;
+const TINY_BYTES: u64 = 32 << 10;
 const QUICK_SYNC: Duration = Duration::from_millis(5);
 
 /// Each is a look at the sockets, of a microsecond or two.
@@ -44,13 +45,13 @@ pub struct Committer {
     synced: AtomicU64,
     /// Set by writers, and cleared when there is nothing left to sync or record.
     is_active: AtomicBool,
-    inbox: Mutex<Inbox>,
+    waiting: Mutex<Waiting>,
     wakeup: Condvar,
     sync_times: Mutex<Histogram>,
 }
 
 #[derive(Default)]
-struct Inbox {
+struct Waiting {
     waiters: Vec<(Position, oneshot::Sender<Result<()>>)>,
     is_stopped: bool,
 }
@@ -66,7 +67,7 @@ impl Committer {
             is_calm: false.into(),
             synced: store.synced().0.into(),
             is_active: false.into(),
-            inbox: Mutex::default(),
+            waiting: Mutex::default(),
             wakeup: Condvar::new(),
             sync_times: Mutex::default(),
         }
@@ -101,11 +102,11 @@ impl Committer {
         }
         let (sender, answer) = oneshot::channel();
         {
-            let mut inbox = self.inbox.lock();
-            if inbox.is_stopped {
+            let mut waiting = self.waiting.lock();
+            if waiting.is_stopped {
                 return Err(closed());
             }
-            inbox.waiters.push((end, sender));
+            waiting.waiters.push((end, sender));
         }
         self.wakeup.notify_one();
         answer.await.unwrap_or_else(|_| Err(closed()))
@@ -136,40 +137,40 @@ impl Committer {
 
     pub fn note_write(&self) {
         if self.durability != Durability::Flush && !self.is_active.swap(true, Ordering::AcqRel) {
-            let _not_between_check_and_wait = self.inbox.lock();
+            let _not_between_check_and_wait = self.waiting.lock();
             self.wakeup.notify_one();
         }
     }
 
     /// Ends the thread, once it has answered those who wait.
     pub fn stop(&self) {
-        self.inbox.lock().is_stopped = true;
+        self.waiting.lock().is_stopped = true;
         self.wakeup.notify_one();
     }
 
     /// `commit` writes the records that callers have left for it.
     pub fn run(&self, store: &Store, commit: impl Fn()) {
         loop {
-            let mut inbox = self.inbox.lock();
-            if inbox.waiters.is_empty() {
-                if inbox.is_stopped {
+            let mut waiting = self.waiting.lock();
+            if waiting.waiters.is_empty() {
+                if waiting.is_stopped {
                     return;
                 } else if !self.is_active.load(Ordering::Acquire) {
-                    self.wakeup.wait(&mut inbox);
-                } else if self.wakeup.wait_for(&mut inbox, BACKGROUND_DELAY).timed_out() {
-                    drop(inbox);
+                    self.wakeup.wait(&mut waiting);
+                } else if self.wakeup.wait_for(&mut waiting, BACKGROUND_DELAY).timed_out() {
+                    drop(waiting);
                     self.tidy(store);
                 }
                 continue;
             }
-            drop(inbox);
+            drop(waiting);
             self.answer(store, &commit);
         }
     }
 
     /// A round of [`Self::run`], without its sleep.
     pub fn step(&self, store: &Store, commit: impl Fn()) {
-        if !self.inbox.lock().waiters.is_empty() {
+        if !self.waiting.lock().waiters.is_empty() {
             self.answer(store, commit);
         } else if self.is_active.load(Ordering::Acquire) {
             self.tidy(store);
@@ -180,7 +181,7 @@ impl Committer {
         let result = self.sync_group(store, commit);
         let reached = *result.as_ref().unwrap_or(&Position(u64::MAX));
         let answered: Vec<_> =
-            self.inbox.lock().waiters.extract_if(.., |(end, _)| *end <= reached).collect();
+            self.waiting.lock().waiters.extract_if(.., |(end, _)| *end <= reached).collect();
         for (_, waiter) in answered {
             // The caller may have left.
             let _ = waiter.send(result.clone().map(drop));
@@ -193,9 +194,10 @@ impl Committer {
         self.company.fetch_max(group.min(TINY_GROUP), Ordering::Relaxed);
         self.impatience.update(Ordering::Relaxed, Ordering::Relaxed, |left| left.saturating_sub(1));
         commit();
-        let synced = self.sync(store)?;
+        let (before, synced) = (store.synced(), self.sync(store)?);
+        let was_tiny = group <= TINY_GROUP && synced.0 - before.0 <= TINY_BYTES;
         let was_quick = began.elapsed() < QUICK_SYNC || stage::director().is_some();
-        self.is_calm.store(group <= TINY_GROUP && was_quick, Ordering::Relaxed);
+        self.is_calm.store(was_tiny && was_quick, Ordering::Relaxed);
         Ok(synced)
     }
 

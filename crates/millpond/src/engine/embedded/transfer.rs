@@ -6,7 +6,7 @@ use std::sync::Arc;
 use async_trait::async_trait;
 use millpond_core::Progress;
 use millpond_core::export::{EventLine, Line, Output, Standing};
-use millpond_core::machine::{Noted, Snapshot, no_topic};
+use millpond_core::machine::{Noted, Snapshot};
 
 use super::bodies::Bodies;
 use super::shared::now;
@@ -107,10 +107,10 @@ impl Restore for Embedded {
     ) -> Result<()> {
         let found = self.shared().locked(|state| {
             state.check_room_for_topics()?;
-            state.find_topic(topic).ok_or_else(|| no_topic(topic))
+            state.find_topic(topic).ok_or_else(|| Topic::not_found(topic))
         })?;
         let events = events.iter().map(|(message, created_at)| (message, *created_at));
-        found.log.append(events, Some(offset))?.ok_or_else(|| no_topic(topic))?;
+        found.log.append(events, Some(offset))?.ok_or_else(|| Topic::not_found(topic))?;
         found.note_write(self.shared());
         found.log.durable().await
     }

@@ -22,8 +22,7 @@ const IDLE_FACTOR: u32 = 10;
 
 pub fn start(database: &Arc<Database>) -> JoinSet<()> {
     // Marks its own notifications. No name has a line break.
-    let signature =
-        format!("\n{:x}", std::hash::BuildHasher::hash_one(&std::hash::RandomState::new(), ()));
+    let signature = format!("\n{:x}", crate::stage::random_seed());
     let mut tasks = JoinSet::new();
     tasks.spawn(attend_waiters(database.clone(), signature.clone()));
     tasks.spawn(tell(database.clone(), signature));

@@ -39,10 +39,10 @@ pub trait Batch: Sized + 'static {
     ) -> impl Future<Output = Result<Vec<Self::Answer>, Failure>> + Send;
 }
 
-type Reply<B> = oneshot::Sender<Result<<B as Batch>::Answer>>;
-type Lane<B> = VecDeque<(<B as Batch>::Call, Reply<B>)>;
+type Answerer<B> = oneshot::Sender<Result<<B as Batch>::Answer>>;
+type Lane<B> = VecDeque<(<B as Batch>::Call, Answerer<B>)>;
 
-type Taken<B> = (Vec<<B as Batch>::Call>, Vec<Reply<B>>);
+type Taken<B> = (Vec<<B as Batch>::Call>, Vec<Answerer<B>>);
 
 /// A lane is here for as long as its task runs.
 pub struct Batcher<B: Batch>(Mutex<HashMap<B::Key, Lane<B>>>);
@@ -93,7 +93,12 @@ async fn drain<B: Batch>(database: Arc<Database>, key: B::Key) {
     }
 }
 
-async fn run_alone<B: Batch>(database: Arc<Database>, key: B::Key, call: B::Call, reply: Reply<B>) {
+async fn run_alone<B: Batch>(
+    database: Arc<Database>,
+    key: B::Key,
+    call: B::Call,
+    reply: Answerer<B>,
+) {
     let calls = [call];
     let run = |patience| B::run(&database, &key, &calls, patience);
     let answers = match run(Patience::BRIEF).await {

@@ -10,34 +10,21 @@ use millpond_core::columns::{self, QueueRow, storable, stored};
 use millpond_core::export::Line;
 use millpond_core::reply::ReplyAddress;
 use millpond_core::waiting::MOST_COUNTED;
-use tokio_postgres::Row;
 
 use super::Postgres;
+use super::paging::{page, page_range};
 use super::receive::{message_from, receipt_from};
-use super::statement::{Parameters, Patience, value};
+use super::statement::{PATIENCE, Parameters, value};
 use crate::engine::{Chunks, Engine, LocalEngine, import};
 use crate::{
     Claims, Commit, Delivery, Error, ErrorCount, Filter, Message, NewMessage, Outcome, Page, Purge,
     Queue, Receive, Redrive, Result, Sent, SettingsChange,
 };
 
-pub const PATIENCE: &i32 = &Patience::FULL.0;
 /// The states of a listing, in its order.
 const LISTED: [&str; 7] = ["ready", "held", "leased", "scheduled", "dead", "done", "canceled"];
 
 impl Postgres {
-    pub(super) async fn run(&self, sql: &str, parameters: &Parameters<'_>) -> Result<Vec<Row>> {
-        Ok(self.database.pool.run(sql, parameters).await?)
-    }
-
-    pub(super) async fn run_long(
-        &self,
-        sql: &str,
-        parameters: &Parameters<'_>,
-    ) -> Result<Vec<Row>> {
-        Ok(self.database.pool.run_long(sql, parameters).await?)
-    }
-
     /// Reads the queue's row, changes it and writes it back, until nobody else came between.
     async fn update(
         &self,
@@ -74,17 +61,6 @@ impl Postgres {
 
 fn queue_from(json: &str) -> Result<Queue> {
     stored::<QueueRow>(json)?.into_queue()
-}
-
-/// The name that a page starts after, and how many to fetch to know whether there is a next.
-pub fn page_range(after: Option<&str>, limit: usize) -> (String, i64) {
-    (storable(after.unwrap_or_default()), limit as i64 + 1)
-}
-
-pub fn page<T>(mut items: Vec<T>, limit: usize, name: impl Fn(&T) -> &String) -> Page<T> {
-    let next = (items.len() > limit).then(|| name(&items[limit - 1]).clone());
-    items.truncate(limit);
-    Page::new(items, next)
 }
 
 fn parse_cursor(text: &str) -> Option<(&str, i64, i64)> {

@@ -7,9 +7,9 @@ use millpond_core::columns::{self, CommitColumns, stored};
 use millpond_core::{NewSchema, Progress, Validator};
 use tokio_postgres::Row;
 
-use super::calls::{PATIENCE, page, page_range};
+use super::paging::{page, page_range};
 use super::send::{COMMIT, naming};
-use super::statement::{Failure, Kind, Parameters, Patience, value};
+use super::statement::{Failure, Kind, PATIENCE, Parameters, Patience, value};
 use super::{Database, Postgres};
 use crate::engine::{CatalogEngine, blocking};
 use crate::{ErrorCode, NewSchedule, Page, Result, Schedule, Schema, Timestamp};

@@ -8,10 +8,9 @@ use millpond_core::extension::{CappedExtension, Extended, ExtensionKind, Wish};
 use millpond_core::vitals::{QueueVitals, StorageVitals};
 
 use super::Postgres;
-use super::calls::PATIENCE;
 use super::receive::{message_from, receipt_from};
 use super::settle::outcome;
-use super::statement::value;
+use super::statement::{PATIENCE, value};
 use crate::engine::LocalEngine;
 use crate::{Message, Page, Result, Settings};
 

@@ -11,6 +11,7 @@ pub mod check;
 mod connection;
 mod local;
 pub mod migrate;
+mod paging;
 mod policy;
 mod pool;
 pub mod receive;
@@ -30,11 +31,13 @@ use std::sync::atomic::AtomicUsize;
 
 use tokio::sync::Notify;
 use tokio::task::JoinSet;
+use tokio_postgres::Row;
 
 use crate::Result;
 use crate::inbox::Inboxes;
-pub use policy::Policy;
+use crate::options::PolicyChange;
 use pool::Pool;
+use statement::Parameters;
 pub use target::Target;
 
 pub struct Postgres {
@@ -62,7 +65,7 @@ pub struct Database {
 
 impl Postgres {
     /// Installs the schema if it is missing.
-    pub async fn open(url: &str, policy: Policy, inboxes: Arc<Inboxes>) -> Result<Self> {
+    pub async fn open(url: &str, policy: PolicyChange, inboxes: Arc<Inboxes>) -> Result<Self> {
         let pool = Pool::new(Target::parse(url)?);
         migrate::install(&pool).await?;
         policy.store(&pool).await?;
@@ -82,5 +85,13 @@ impl Postgres {
             schedule_changed: Notify::new(),
         });
         Ok(Self { tasks: background::start(&database).into(), database })
+    }
+
+    async fn run(&self, sql: &str, parameters: &Parameters<'_>) -> Result<Vec<Row>> {
+        Ok(self.database.pool.run(sql, parameters).await?)
+    }
+
+    async fn run_long(&self, sql: &str, parameters: &Parameters<'_>) -> Result<Vec<Row>> {
+        Ok(self.database.pool.run_long(sql, parameters).await?)
     }
 }

@@ -4,28 +4,17 @@ use millpond_core::columns::{self, QueueRow, storable, stored};
 
 use super::pool::Pool;
 use super::statement::value;
-use crate::{Result, RetentionChange, SettingsChange};
+use crate::Result;
+use crate::options::PolicyChange;
 
-/// What a broker was opened with. Whatever it does not give stays as it is.
-pub struct Policy {
-    pub defaults: SettingsChange,
-    /// Newest first.
-    pub queue_defaults: Vec<(String, SettingsChange)>,
-    pub topic_defaults: RetentionChange,
-    pub allowed_queues: Option<Vec<String>>,
-    pub max_message_bytes: Option<usize>,
-    /// On queues, topics and groups.
-    pub caps: [Option<usize>; 3],
-}
-
-impl Policy {
+impl PolicyChange {
     pub(super) async fn store(&self, pool: &Pool) -> Result<()> {
         let [age, bytes] = columns::retention_change(&self.topic_defaults)?;
         let globs = self.allowed_queues.as_ref();
         let globs = globs.map(|globs| globs.iter().map(|glob| storable(glob)).collect::<Vec<_>>());
         let size = self.max_message_bytes.map(|size| size as i64);
-        let [queues, topics, groups] =
-            self.caps.map(|cap| cap.map(|cap| cap.try_into().unwrap_or(i64::MAX)));
+        let [queues, topics, groups] = [self.max_queues, self.max_topics, self.max_groups]
+            .map(|cap| cap.map(|cap| cap.try_into().unwrap_or(i64::MAX)));
         if globs.is_some() || size.or(age).or(bytes).or(queues).or(topics).or(groups).is_some() {
             let sql = "update millpond.policy set allowed_queues = coalesce($1, allowed_queues),
                 max_message_size = coalesce($2, max_message_size),

@@ -186,7 +186,8 @@ impl Database {
             let Some((_, validator)) = known else { continue };
             for commit in commits {
                 let (validator, queue) = (validator.clone(), queue.to_string());
-                check_bodies(commit.clone(), move |commit| validator.check(commit, &queue)).await?;
+                let _ = check_bodies(commit.clone(), move |commit| validator.check(commit, &queue))
+                    .await?;
             }
         }
         Ok(serials)
@@ -194,8 +195,8 @@ impl Database {
 
     pub(super) async fn learn_schema(&self, queue: &str) -> Result<()> {
         let sql =
-            "select name, version, created_at, json, serial from millpond._call_schema_of($1)";
-        let row = self.pool.run(sql, &[&queue]).await?.pop();
+            format!("select {}, serial from millpond._call_schema_of($1)", super::catalog::SCHEMA);
+        let row = self.pool.run(&sql, &[&queue]).await?.pop();
         let mut known = self.schemas.0.lock();
         match row {
             None => _ = known.remove(queue),

@@ -18,6 +18,9 @@ impl Patience {
     pub const FULL: Self = Self(5000);
 }
 
+/// As a parameter.
+pub const PATIENCE: &i32 = &Patience::FULL.0;
+
 /// The most that a call takes, whatever the database does.
 pub const DEADLINE: Duration = Duration::from_secs(10);
 /// The same for a call that goes through all of a queue's messages.
@@ -113,8 +116,7 @@ impl From<Failure> for Error {
 
 impl From<Error> for Failure {
     fn from(error: Error) -> Self {
-        let is_unknown = matches!(error.code(), ErrorCode::Unavailable | ErrorCode::Storage);
-        Self { error, kind: if is_unknown { Kind::Unknown } else { Kind::Refused } }
+        Self { kind: if error.is_in_doubt() { Kind::Unknown } else { Kind::Refused }, error }
     }
 }
 

@@ -9,14 +9,13 @@ use millpond_core::Settlement;
 use millpond_core::columns::{
     self, MessageColumns, SettlementColumns, overriding, storable, stored,
 };
-use millpond_core::machine::group_of;
 use tokio_postgres::Row;
 
 use super::batcher::{self, Batch, Batcher};
-use super::calls::{PATIENCE, page, page_range};
+use super::paging::{page, page_range};
 use super::send::naming;
 use super::settle::outcome;
-use super::statement::{Failure, Parameters, Patience, value};
+use super::statement::{Failure, PATIENCE, Parameters, Patience, value};
 use super::waiters::Subject;
 use super::{Database, Postgres};
 use crate::engine::{TopicEngine, closed};
@@ -222,7 +221,7 @@ impl TopicEngine for Postgres {
 
     async fn seek(&self, topic: &str, group: &str, to: Seek) -> Result<Group> {
         let ((kind, value), sql) = (place(to), "select millpond._call_seek($1, $2, $3, $4, $5)");
-        group_of(
+        Topic::into_group(
             self.change_topic(topic, sql, &[PATIENCE, &topic, &group, &kind, &value]).await?,
             group,
         )
@@ -236,7 +235,7 @@ impl TopicEngine for Postgres {
 
     async fn delete_group(&self, topic: &str, group: &str) -> Result<Group> {
         let sql = "select millpond._call_delete_group($1, $2, $3)";
-        group_of(self.change_topic(topic, sql, &[PATIENCE, &topic, &group]).await?, group)
+        Topic::into_group(self.change_topic(topic, sql, &[PATIENCE, &topic, &group]).await?, group)
     }
 
     async fn configure_topic(&self, topic: &str, change: RetentionChange) -> Result<Topic> {

@@ -11,9 +11,8 @@ use tokio_postgres::types::Type;
 use tokio_postgres::{Client, Row};
 
 use super::Postgres;
-use super::calls::PATIENCE;
 use super::catalog::{SCHEMA, schema_from};
-use super::statement::{self, Failure};
+use super::statement::{self, Failure, PATIENCE};
 use crate::engine::import::Restore;
 use crate::engine::{Chunks, reader_left};
 use crate::{NewMessage, NewSchedule, Result, Schema, Timestamp, Topic};

@@ -8,7 +8,7 @@ use millpond_core::vitals::{Activity, QueueVitals};
 use parking_lot::Mutex;
 
 use super::Postgres;
-use super::calls::{page, page_range};
+use super::paging::{page, page_range};
 use crate::{Page, Result, Timestamp};
 
 const PAGE: usize = 200;

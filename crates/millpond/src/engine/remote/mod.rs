@@ -21,7 +21,7 @@ use reqwest::{Client, Method, RequestBuilder, Response, StatusCode, Url};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use super::{Chunks, Engine, reader_left};
+use super::{Chunks, Engine, closed, reader_left};
 use crate::options::ClientOptions;
 use crate::{
     Claims, Commit, Delivery, Error, ErrorCode, ErrorCount, Filter, Message, NewMessage, Outcome,
@@ -39,6 +39,7 @@ pub struct Remote {
     shown: String,
     retry_for: Duration,
     has_answered: AtomicBool,
+    is_closed: AtomicBool,
     /// With the count of commits, it makes tokens that no other client has.
     token_prefix: u128,
     commits: AtomicU64,
@@ -50,13 +51,13 @@ enum Miss {
     /// It may have taken effect.
     Lost(Error),
     Answered(Error),
-    /// Something has answered that is not millpond, or cannot prove it.
-    Stranger(Error),
+    /// Trying again cannot help: what has answered is not millpond or cannot prove it, or we are closed.
+    Final(Error),
 }
 
 impl From<Miss> for Error {
     fn from(
-        (Miss::NotSent(error) | Miss::Lost(error) | Miss::Answered(error) | Miss::Stranger(error)): Miss,
+        (Miss::NotSent(error) | Miss::Lost(error) | Miss::Answered(error) | Miss::Final(error)): Miss,
     ) -> Self {
         error
     }
@@ -78,6 +79,7 @@ impl Remote {
             shown: parsed.origin().ascii_serialization(),
             retry_for: options.retry_for,
             has_answered: false.into(),
+            is_closed: false.into(),
             token_prefix: u128::from_ne_bytes(random),
             commits: 0.into(),
         })
@@ -119,6 +121,9 @@ impl Remote {
 
     /// A reply whose status is a success.
     async fn accepted(&self, request: RequestBuilder) -> Result<Response, Miss> {
+        if self.is_closed.load(Relaxed) {
+            return Err(Miss::Final(closed()));
+        }
         let response = request.send().await.map_err(|error| self.unreachable(&error))?;
         self.has_answered.store(true, Relaxed);
         let status = response.status();
@@ -135,7 +140,7 @@ impl Remote {
             format!("{} answered {status}, but not as millpond; check the URL", self.shown);
         let error = Error::new(ErrorCode::Unavailable, message);
         // A proxy says so when it has lost the server.
-        if matches!(status.as_u16(), 502..=504) { Miss::Lost(error) } else { Miss::Stranger(error) }
+        if matches!(status.as_u16(), 502..=504) { Miss::Lost(error) } else { Miss::Final(error) }
     }
 
     fn unreachable(&self, error: &reqwest::Error) -> Miss {
@@ -145,7 +150,7 @@ impl Remote {
         let unavailable = |message| Error::new(ErrorCode::Unavailable, message);
         if let Some(advice) = client::tls_advice(error) {
             let message = format!("cannot connect to {server} with TLS ({cause}); {advice}");
-            return Miss::Stranger(Error::invalid(message));
+            return Miss::Final(Error::invalid(message));
         } else if error.is_connect() {
             return Miss::NotSent(unavailable(format!(
                 "cannot connect to {server} ({cause}); is the server running?"
@@ -268,6 +273,7 @@ impl Engine for Remote {
     }
 
     async fn close(&self) -> Result<()> {
+        self.is_closed.store(true, Relaxed);
         Ok(())
     }
 }

@@ -42,7 +42,7 @@ impl Remote {
                         matches!(error.code(), ErrorCode::Unauthorized | ErrorCode::Forbidden);
                     return Err(doubt.filter(|_| is_login).unwrap_or(error));
                 }
-                Err(Miss::Stranger(error)) => return Err(doubt.unwrap_or(error)),
+                Err(Miss::Final(error)) => return Err(doubt.unwrap_or(error)),
                 // Most likely the URL is wrong, or the server was never started.
                 Err(Miss::NotSent(error))
                     if doubt.is_none() && !self.has_answered.load(Relaxed) =>

@@ -3,7 +3,6 @@ use std::ops::Range;
 use async_trait::async_trait;
 use millpond_core::Settlement;
 use millpond_core::json::{api, topics};
-use millpond_core::machine::group_of;
 use reqwest::Method;
 
 use super::{REPLY_TIMEOUT, Remote};
@@ -58,7 +57,7 @@ impl TopicEngine for Remote {
     }
 
     async fn start_group(&self, topic: &str, group: &str, at: Seek) -> Result<()> {
-        match self.topic(topic).await.and_then(|topic| group_of(topic, group)) {
+        match self.topic(topic).await.and_then(|topic| Topic::into_group(topic, group)) {
             Err(error) if error.code() == ErrorCode::NotFound => self.seek(topic, group, at).await,
             found => found,
         }

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use async_trait::async_trait;
 use millpond_core::Settlement;
-use millpond_core::machine::{Polled, TopicNumber, group_of, no_topic};
+use millpond_core::machine::{Polled, TopicNumber};
 
 use super::super::shared::{Shared, now};
 use super::super::timer::LONGEST_SLEEP;
@@ -32,7 +32,7 @@ impl Embedded {
     /// Where a seek leads. One that cannot succeed creates no topic.
     async fn place(&self, topic: &str, to: Seek) -> Result<(Found, u64)> {
         if matches!(to, Seek::Offset(1..)) && self.find_topic(topic)?.is_none() {
-            return Err(no_topic(topic));
+            return Err(Topic::not_found(topic));
         }
         let found = self.find_or_create(topic).await?;
         let cursor = found.log.resolve(to, &found.log.offsets(found.info.retention, now()))?;
@@ -46,11 +46,11 @@ impl Embedded {
 
     async fn describe(&self, name: &str, found: Option<Found>) -> Result<Topic> {
         let topic = found.map(|found| found.describe(self.shared())).transpose()?.flatten();
-        self.shared().durably(|_| topic.ok_or_else(|| no_topic(name))).await
+        self.shared().durably(|_| topic.ok_or_else(|| Topic::not_found(name))).await
     }
 
-    /// The topic as it is now, with its retention as that is now. `None` if it has been deleted.
-    fn refresh(&self, found: &Found) -> Result<Option<Range<u64>>> {
+    /// The offsets that the topic keeps, by its retention as that is now. `None` if it has been deleted.
+    fn retained(&self, found: &Found) -> Result<Option<Range<u64>>> {
         let info = self.shared().locked(|state| Ok(state.machine.topic_info(found.info.number)))?;
         Ok(info.map(|info| found.log.offsets(info.retention, now())))
     }
@@ -146,7 +146,7 @@ impl TopicEngine for Embedded {
             if create { Some(self.find_or_create(topic).await?) } else { self.find_topic(topic)? };
         let Some(found) = found else { return Ok(Events::default()) };
         let waiter = found.log.waiters.join(group);
-        while let Some(offsets) = self.refresh(&found)? {
+        while let Some(offsets) = self.retained(&found)? {
             let polled = self.shared().locked(|state| {
                 state.run(|machine, cx| {
                     machine.poll(cx, (found.info.number, group), &request, offsets, create)
@@ -167,11 +167,11 @@ impl TopicEngine for Embedded {
 
     async fn read(&self, topic: &str, from: Seek, request: Poll) -> Result<Events> {
         let deadline = instant() + request.wait;
-        let found = self.find_topic(topic)?.ok_or_else(|| no_topic(topic))?;
+        let found = self.find_topic(topic)?.ok_or_else(|| Topic::not_found(topic))?;
         let mut from = from;
         loop {
             let published = found.log.waiters.next_event();
-            let offsets = self.refresh(&found)?.ok_or_else(|| no_topic(topic))?;
+            let offsets = self.retained(&found)?.ok_or_else(|| Topic::not_found(topic))?;
             let wanted = found.log.resolve(from, &offsets)?;
             if wanted < offsets.end || instant() >= deadline {
                 let start = wanted.max(offsets.start);
@@ -211,7 +211,7 @@ impl TopicEngine for Embedded {
             state.run(|machine, cx| machine.seek(cx, (found.info.number, group), cursor))
         });
         sought.await?;
-        group_of(self.describe(topic, Some(found)).await?, group)
+        Topic::into_group(self.describe(topic, Some(found)).await?, group)
     }
 
     async fn start_group(&self, topic: &str, group: &str, at: Seek) -> Result<()> {
@@ -221,9 +221,9 @@ impl TopicEngine for Embedded {
     }
 
     async fn delete_group(&self, topic: &str, group: &str) -> Result<Group> {
-        let old = group_of(self.topic(topic).await?, group)?;
+        let old = Topic::into_group(self.topic(topic).await?, group)?;
         let deleted = self.shared().durably(|state| {
-            let found = state.find_topic(topic).ok_or_else(|| no_topic(topic))?;
+            let found = state.find_topic(topic).ok_or_else(|| Topic::not_found(topic))?;
             found.log.waiters.wake(group);
             state.run(|machine, cx| machine.delete_group(cx, (found.info.number, group)))
         });

@@ -14,7 +14,7 @@ use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use millpond_core::machine::{Context, Machine, TopicInfo, TopicNumber, no_topic};
+use millpond_core::machine::{Context, Machine, TopicInfo, TopicNumber};
 use millpond_log::disk::Disk;
 use millpond_log::raw;
 use parking_lot::Mutex;
@@ -177,9 +177,10 @@ fn configure(shared: &Shared, name: &str, change: &RetentionChange) -> Result<Fo
 /// It blocks.
 fn delete(shared: &Shared, name: &str) -> Result<Topic> {
     let _changing = shared.topics.changing.lock();
-    let found = shared.locked(|state| state.find_topic(name).ok_or_else(|| no_topic(name)))?;
+    let found =
+        shared.locked(|state| state.find_topic(name).ok_or_else(|| Topic::not_found(name)))?;
     let (number, topic) =
-        (found.info.number, found.describe(shared)?.ok_or_else(|| no_topic(name))?);
+        (found.info.number, found.describe(shared)?.ok_or_else(|| Topic::not_found(name))?);
     let journal = shared.locked(|state| {
         state.run(|machine, cx| machine.delete_topic(cx, number))?;
         state.topic_logs.remove(&number);

@@ -8,12 +8,12 @@ use super::days::DaySet;
 /// The longest break that a search for a business day crosses.
 const LONGEST_BREAK: usize = 366;
 
-pub struct Workdays {
+pub struct BusinessDays {
     weekend: Vec<Weekday>,
     holidays: DaySet,
 }
 
-impl Workdays {
+impl BusinessDays {
     pub fn new(weekend: Vec<Weekday>, holidays: DaySet) -> Self {
         Self { weekend, holidays }
     }

@@ -1,0 +1,99 @@
+//! Stores a file's lines in batches, and says how far it came.
+
+use std::mem::ManuallyDrop;
+use std::path::Path;
+use std::sync::{Arc, Mutex, PoisonError};
+
+use millpond_core::check::MAX_BATCH_BYTES;
+
+use crate::failure::Failure;
+use crate::interrupt::on_interrupt;
+use crate::lines::{Line, Lines};
+use crate::{output, progress};
+
+/// Stores each line of a file as a message, and counts them.
+pub async fn as_messages(
+    path: &Path,
+    store: impl AsyncFn(&[Line]) -> millpond::Result<()>,
+) -> Result<u64, Failure> {
+    let lines = Lines::open(path, MAX_BATCH_BYTES).map_err(Failure::Failed)?;
+    // The last line that is stored, and the last that may be.
+    let reached = Arc::new(Mutex::new([0, 0]));
+    let seen = reached.clone();
+    on_interrupt(move || {
+        // It keeps the lock, so that no more are sent.
+        let reached = ManuallyDrop::new(seen.lock().unwrap_or_else(PoisonError::into_inner));
+        let [sure, unsure] = **reached;
+        let doubt =
+            if unsure > sure { format!(", perhaps those up to {unsure},") } else { String::new() };
+        output::note(&format!(
+            "\nmillpond: stopped; sent the lines up to {sure}{doubt} and none after them"
+        ));
+    })?;
+    let store = async |lines: &[Line]| {
+        let note = |which: usize| {
+            reached.lock().unwrap_or_else(PoisonError::into_inner)[which] =
+                lines[lines.len() - 1].number
+        };
+        note(1);
+        store(lines).await.inspect(|()| note(0))
+    };
+    all(lines, "sending", store).await.map_err(|Stop { fault, stored, is_in_doubt }| {
+        let sent = output::count(stored, "message");
+        let rest = if is_in_doubt {
+            "perhaps those too, and none after them"
+        } else {
+            "and none after it"
+        };
+        Failure::Failed(format!("{fault}\nsent {sent} from the lines before that, {rest}"))
+    })
+}
+
+/// Why not all lines were stored.
+pub struct Stop {
+    /// It names the line.
+    pub fault: String,
+    pub stored: u64,
+    /// The lines that it names may have been stored.
+    pub is_in_doubt: bool,
+}
+
+/// Stores lines in batches, and counts them. At a bad line it stops, having stored all before it.
+pub async fn all(
+    mut lines: Lines,
+    doing: &'static str,
+    store: impl AsyncFn(&[Line]) -> millpond::Result<()>,
+) -> Result<u64, Stop> {
+    // A pipe's other end may be drawing a bar of its own, or asking for the lines.
+    let bar = lines.size.map_or_else(progress::none, |size| progress::bytes(doing, Some(size)));
+    let mut stored = 0;
+    loop {
+        let batch =
+            lines.next_batch().map_err(|fault| Stop { fault, stored, is_in_doubt: false })?;
+        if batch.is_empty() {
+            return Ok(stored);
+        }
+        let mut parts = vec![&batch[..]];
+        while let Some(part) = parts.pop() {
+            let Err(error) = store(part).await else {
+                stored += part.len() as u64;
+                bar.inc(part.iter().map(|line| line.text.len() as u64 + 1).sum());
+                continue;
+            };
+            let is_in_doubt = error.is_in_doubt();
+            let (first, last) = (part[0].number, part[part.len() - 1].number);
+            if first == last {
+                return Err(Stop { fault: format!("line {first}: {error}"), stored, is_in_doubt });
+            } else if is_in_doubt {
+                return Err(Stop {
+                    fault: format!("lines {first} to {last}: {error}"),
+                    stored,
+                    is_in_doubt,
+                });
+            }
+            // Halving finds the line that is at fault.
+            let (first, second) = part.split_at(part.len() / 2);
+            parts.extend([second, first]);
+        }
+    }
+}

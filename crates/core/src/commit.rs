@@ -1,0 +1,130 @@
+use crate::check::quote;
+use crate::{Error, Nack, NewMessage, Settlement};
+
+/// Sends and settlements, on any queues, that take effect together or not at all.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[must_use]
+pub struct Commit {
+    /// Runs of messages for one queue.
+    pub(crate) sends: Vec<(String, Vec<NewMessage>)>,
+    /// Queue, receipt, and an ack or a nack.
+    pub(crate) settlements: Vec<(String, String, Settlement)>,
+    /// Names the request, so that repeating it changes nothing and gets the first answer.
+    pub(crate) token: Option<String>,
+}
+
+impl Commit {
+    /// An empty commit.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Adds a message to send.
+    pub fn send(mut self, queue: &str, message: impl Into<NewMessage>) -> Self {
+        match self.sends.last_mut() {
+            Some((last, run)) if last == queue => run.push(message.into()),
+            _ => self.sends.push((queue.into(), vec![message.into()])),
+        }
+        self
+    }
+
+    /// Adds several messages to send.
+    pub fn send_batch(
+        mut self,
+        queue: &str,
+        messages: impl IntoIterator<Item: Into<NewMessage>>,
+    ) -> Self {
+        self.sends.push((queue.into(), messages.into_iter().map(Into::into).collect()));
+        self
+    }
+
+    /// Adds an ack.
+    pub fn ack(mut self, queue: &str, receipt: impl Into<String>) -> Self {
+        self.settlements.push((queue.into(), receipt.into(), Settlement::Ack));
+        self
+    }
+
+    /// Adds a nack.
+    pub fn nack(mut self, queue: &str, receipt: impl Into<String>, nack: Nack) -> Self {
+        self.settlements.push((queue.into(), receipt.into(), Settlement::Nack(nack)));
+        self
+    }
+
+    #[doc(hidden)]
+    pub fn token(self, token: Option<String>) -> Self {
+        Self { token, ..self }
+    }
+
+    #[doc(hidden)]
+    pub fn given_token(&self) -> Option<&str> {
+        self.token.as_deref()
+    }
+
+    /// For when the first answer does not fit it.
+    #[doc(hidden)]
+    pub fn token_misused(&self) -> Error {
+        let token = quote(self.given_token().unwrap_or_default());
+        Error::invalid(format!(
+            "the Idempotency-Key {token} came with another request before; give each its own"
+        ))
+    }
+
+    /// The size of the bodies that it sends.
+    #[doc(hidden)]
+    pub fn body_bytes(&self) -> usize {
+        self.messages().map(|message| message.body.len()).sum()
+    }
+
+    /// Its messages in order, each with its queue.
+    #[doc(hidden)]
+    pub fn into_sends(self) -> impl Iterator<Item = (String, NewMessage)> {
+        let runs = self.sends.into_iter();
+        runs.flat_map(|(queue, run)| run.into_iter().map(move |message| (queue.clone(), message)))
+    }
+
+    /// Each run of messages, with its queue.
+    #[doc(hidden)]
+    pub fn runs(&self) -> &[(String, Vec<NewMessage>)] {
+        &self.sends
+    }
+
+    /// Each queue that it settles on, and whether by an ack.
+    #[doc(hidden)]
+    pub fn verdicts(&self) -> impl Iterator<Item = (&str, bool)> {
+        self.settlements.iter().map(|(queue, _, how)| (&**queue, *how == Settlement::Ack))
+    }
+
+    #[doc(hidden)]
+    pub fn messages_mut(&mut self) -> impl Iterator<Item = &mut NewMessage> {
+        self.sends.iter_mut().flat_map(|(_, run)| run)
+    }
+
+    /// The queue of a commit that is no more than one send, which can share a statement with others.
+    #[doc(hidden)]
+    pub fn only_target(&self) -> Option<&str> {
+        match (&self.sends[..], &self.settlements[..]) {
+            ([(queue, _)], []) if self.token.is_none() => Some(queue),
+            _ => None,
+        }
+    }
+
+    #[doc(hidden)]
+    pub fn message_count(&self) -> usize {
+        self.messages().count()
+    }
+
+    /// The queues that it sends to or settles on, some more than once.
+    #[doc(hidden)]
+    pub fn queues(&self) -> impl Iterator<Item = &str> {
+        let sources = self.settlements.iter().map(|(queue, ..)| &**queue);
+        self.sends.iter().map(|(queue, _)| &**queue).chain(sources)
+    }
+
+    pub(crate) fn settled_twice(receipt: &str) -> Error {
+        Error::invalid(format!("receipt {} is settled twice; give it once", quote(receipt)))
+    }
+
+    pub(crate) fn messages(&self) -> impl Iterator<Item = &NewMessage> {
+        self.sends.iter().flat_map(|(_, run)| run)
+    }
+}

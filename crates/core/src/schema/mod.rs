@@ -1,0 +1,125 @@
+//! JSON Schemas, their names and their versions.
+
+mod validator;
+
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+use serde_json::value::RawValue;
+
+use crate::{Error, ErrorCode, Result, Timestamp, check};
+pub use validator::{Fault, Validator};
+
+const MAX_SCHEMA_BYTES: usize = 256 << 10;
+
+/// One version of a schema in the registry.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(feature = "openapi", derive(utoipa::ToSchema), schema(as = SchemaVersion))]
+#[non_exhaustive]
+pub struct Schema {
+    /// Its name.
+    pub name: String,
+    /// From 1.
+    pub version: u32,
+    /// When this version was registered.
+    pub created_at: Timestamp,
+    /// The JSON Schema, as it was written.
+    #[serde(with = "raw")]
+    #[cfg_attr(feature = "openapi", schema(value_type = serde_json::Value))]
+    pub schema: String,
+}
+
+/// JSON text that stands in JSON as itself, not as a string.
+mod raw {
+    use super::*;
+
+    pub fn serialize<S: serde::Serializer>(json: &str, serializer: S) -> Result<S::Ok, S::Error> {
+        let json: &RawValue = serde_json::from_str(json).map_err(serde::ser::Error::custom)?;
+        json.serialize(serializer)
+    }
+
+    pub fn deserialize<'de, D: serde::Deserializer<'de>>(input: D) -> Result<String, D::Error> {
+        Box::<RawValue>::deserialize(input).map(|json| json.get().into())
+    }
+}
+
+/// A schema's name, and with `@2` after it one of its versions.
+#[derive(Clone, Copy)]
+pub struct SchemaName<'a> {
+    pub name: &'a str,
+    /// `None` is the latest.
+    pub version: Option<u32>,
+}
+
+impl<'a> SchemaName<'a> {
+    pub fn parse(text: &'a str) -> Result<Self> {
+        // A version with any number of leading zeros would pass the limit on names.
+        let parts = text.rsplit_once('@').filter(|(_, version)| version.len() <= 10);
+        let versioned = parts
+            .and_then(|(name, version)| Some(Self { name, version: Some(version.parse().ok()?) }));
+        let parsed = versioned.unwrap_or(Self { name: text, version: None });
+        check::name("schema name", parsed.name).map(|()| parsed)
+    }
+
+    /// For a name that stands for all versions.
+    pub fn check_bare(text: &str) -> Result<()> {
+        if SchemaName::parse(text)?.version.is_some() || Self::is_none(text) {
+            return Err(Error::invalid(format!(
+                "{text:?} cannot be a schema's name; give one without a version, other than \"none\""
+            )));
+        }
+        Ok(())
+    }
+
+    /// Flags and variables have no null.
+    pub(crate) fn is_none(text: &str) -> bool {
+        text.eq_ignore_ascii_case("none")
+    }
+
+    pub fn not_found(self) -> Error {
+        let message = format!("there is no schema {:?}; register it first", self.to_string());
+        Error::new(ErrorCode::NotFound, message)
+    }
+
+    pub fn in_use(self, queue: &str) -> Error {
+        let message = format!(
+            "queue {queue:?} has the schema {:?}; set its `schema` to \"none\" first",
+            self.name
+        );
+        Error::new(ErrorCode::InUse, message)
+    }
+}
+
+impl fmt::Display for SchemaName<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(self.name)?;
+        self.version.map_or(Ok(()), |version| write!(f, "@{version}"))
+    }
+}
+
+/// The text of a schema that is known to work.
+pub struct NewSchema(String);
+
+impl NewSchema {
+    pub fn parse(json: &str) -> Result<Self> {
+        if json.len() > MAX_SCHEMA_BYTES {
+            return Err(check::too_large(format!(
+                "the schema is {} bytes, but the limit is {MAX_SCHEMA_BYTES}",
+                json.len()
+            )));
+        }
+        let json = json.trim_start_matches('\u{feff}').trim();
+        validator::check_schema(json).map(|()| Self(json.into()))
+    }
+
+    pub fn as_str(&self) -> &str {
+        &self.0
+    }
+
+    /// Whether registering it after `latest` would add nothing.
+    pub fn repeats(&self, latest: &Schema) -> bool {
+        let value = |json| serde_json::from_str::<Value>(json).ok();
+        value(&self.0) == value(&latest.schema)
+    }
+}

@@ -1,0 +1,77 @@
+use std::sync::Arc;
+
+use millpond::{Broker, Error, ErrorCode, NewMessage, Outcome, Result};
+use millpond_core::{Settlement, check};
+
+use super::Destination;
+use super::calls::{Settlements, Store, sort};
+use super::source::Source;
+use crate::access::{Caller, Right};
+
+/// A transaction that one call can carry out. Replies, which may be lost in any case, follow it.
+pub struct Atomic {
+    store: Option<Store>,
+    /// Of one group, if there is no store.
+    settlements: Settlements,
+    replies: Vec<Store>,
+}
+
+impl Atomic {
+    pub fn new(
+        sends: Vec<(Destination, NewMessage)>,
+        leases: Vec<(Arc<Source>, String, Settlement)>,
+    ) -> Result<Self> {
+        let sorted = sort(sends.into_iter().map(|send| ((), send.into())).collect());
+        let (mut commit, mut stores, mut replies) = (None, Vec::new(), Vec::new());
+        for (store, _) in sorted {
+            match store {
+                Store::Queues(sends) => commit = Some(sends),
+                Store::Topic(..) => stores.push(store),
+                Store::Replies(_, ref messages) => {
+                    check::replies(messages).map(|()| replies.push(store))?
+                }
+            }
+        }
+        let mut settlements = Settlements::default();
+        for (source, receipt, how) in leases {
+            match (&*source, how) {
+                (Source::Queue(queue), Settlement::Nack(nack)) => {
+                    commit = Some(commit.unwrap_or_default().nack(queue, receipt, nack));
+                }
+                (Source::Queue(queue), _) => {
+                    commit = Some(commit.unwrap_or_default().ack(queue, receipt));
+                }
+                (_, how) => settlements.add(0, &source, receipt, &how),
+            }
+        }
+        stores.extend(commit.map(Store::Queues));
+        if stores.len() + settlements.calls() > 1 {
+            return Err(Error::invalid(
+                "this transaction cannot be atomic, so nothing was changed; keep each to sends, ACKs \
+                 and NACKs on queues, or sends to one topic, or either ACKs or NACKs of one group",
+            ));
+        }
+        Ok(Self { store: stores.pop(), settlements, replies })
+    }
+
+    pub async fn run(self, caller: Caller, broker: Broker) -> Result<()> {
+        if !self.replies.is_empty() {
+            caller.require(Right::Send)?;
+        }
+        if let Some(store) = self.store {
+            store.run(&caller).await?;
+        }
+        for (_, outcome) in self.settlements.run(broker).await {
+            if outcome? != Outcome::Ok {
+                let message = "the group was moved or deleted, so this transaction's messages \
+                               are no longer held";
+                return Err(Error::new(ErrorCode::LeaseLost, message));
+            }
+        }
+        for replies in self.replies {
+            // The transaction has taken effect, and an error would say otherwise.
+            let _ = replies.run(&caller).await;
+        }
+        Ok(())
+    }
+}
