@@ -5,6 +5,6 @@ import globals from "globals";
 export default [
   { ignores: ["**/target/"] },
   js.configs.recommended,
-  { files: ["tests/**", "bench/**"], languageOptions: { globals: globals.node } },
+  { files: ["tests/**", "examples/**"], languageOptions: { globals: globals.node } },
   { files: ["crates/**", "tests/dashboard/**"], languageOptions: { globals: globals.browser } },
 ];

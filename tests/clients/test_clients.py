@@ -225,6 +225,22 @@ class Clients(unittest.TestCase):
             worker.terminate()
         self.assertEqual(first_line, b"working on hello\n")
 
+    def test_the_workers_to_copy_ack_a_good_job_and_nack_a_bad_one(self):
+        variables = {**os.environ, "MILLPOND_URL": f"http://127.0.0.1:{HTTP}", "no_proxy": "*"}
+        for program, file in [(sys.executable, "py"), ("node", "mjs"), ("bash", "sh")]:
+            name, path = f"a/b {file}", f"queues/a%2Fb%20{file}"
+            bodies = ["not JSON", '{"to":"ada"}', '{"to":"bob"}']
+            api(f"{path}/send", {"messages": [{"body": body, "max_attempts": 1} for body in bodies]})
+            command = [program, HERE / f"../../examples/worker.{file}", name]
+            pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
+            with self.subTest(file), subprocess.Popen(command, env=variables, **pipes) as worker:
+                lines = [worker.stdout.readline() for _ in range(2)]
+                worker.terminate()
+                self.assertEqual(lines, [b"writing to ada\n", b"writing to bob\n"])
+                left = api(f"{path}/messages")["messages"]
+                left = [(job["body"], job["state"]) for job in left if "bob" not in job["body"]]
+                self.assertEqual(left, [("not JSON", "dead")])
+
     def test_stompjs_can_request_reply_nack_and_commit(self):
         CLIENTS["stompjs"].run("tour", "tour")
         self.assertEqual(unfinished("tour"), 0)
