@@ -41,7 +41,7 @@ def main(queue: str) -> None:
         for job in call(queue, "receive", wait="30s", lease="5m")["messages"]:
             try:
                 handle(job)
-            except Exception as error:
+            except Exception as error:  # noqa: BLE001 - any failure fails only this job
                 call(queue, "nack", receipts=[job["receipt"]], error=repr(error))
             else:
                 call(queue, "ack", receipts=[job["receipt"]])

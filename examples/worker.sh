@@ -1,25 +1,38 @@
 #!/usr/bin/env bash
 # A worker that needs only curl and jq: ./worker.sh QUEUE
-set -euo pipefail
+set -uo pipefail
 url=${MILLPOND_URL:-http://localhost:1337}/api/queues/$(jq -rn --arg queue "$1" '$queue | @uri')
 
 # Your work goes here, with the body on standard input. It has to end within the lease, and be safe to repeat.
 handle() {
-    jq -r '"writing to " + .to'
+    jq -er '"writing to " + (.to | strings)'
 }
 
+# call ACTION JSON: leaves the answer in $reply.
 call() {
-    curl -sS --fail-with-body --retry 10 --retry-connrefused "$url/$1" -d "$2" -H 'Content-Type: application/json' \
-        ${MILLPOND_TOKEN:+-H "Authorization: Bearer $MILLPOND_TOKEN"}
+    local status
+    while true; do
+        reply=$(curl -sS "$url/$1" -d "$2" -H 'Content-Type: application/json' --write-out '%{http_code}' \
+            ${MILLPOND_TOKEN:+-H "Authorization: Bearer $MILLPOND_TOKEN"}) || reply=000
+        status=${reply: -3} reply=${reply%???}
+        case $status in
+        200) return ;;
+        000 | 408 | 429 | 5??) sleep 1 ;;
+        *) echo "$reply" >&2 && exit 1 ;;
+        esac
+    done
 }
 
 while true; do
-    # If curl tried more than once, the last answer counts.
-    job=$(call receive '{"wait":"30s","lease":"5m"}' | jq -cs '.[-1].messages[0] // empty')
+    call receive '{"wait":"30s","lease":"5m"}'
+    job=$(jq -c '.messages[0] // empty' <<<"$reply")
     [[ -n $job ]] || continue
-    if jq -j .body <<<"$job" | handle; then
-        call ack "$(jq '{receipts: [.receipt]}' <<<"$job")" >/dev/null
+    # Not as the condition of an `if`, where a command that fails would not end it.
+    (set -e; handle) < <(jq -r '.body_base64 // (.body | @base64)' <<<"$job" | base64 -d)
+    ended=$?
+    if ((ended == 0)); then
+        call ack "$(jq '{receipts: [.receipt]}' <<<"$job")"
     else
-        call nack "$(jq --arg error "exit status $?" '{receipts: [.receipt], $error}' <<<"$job")" >/dev/null
+        call nack "$(jq --arg error "exit status $ended" '{receipts: [.receipt], $error}' <<<"$job")"
     fi
 done

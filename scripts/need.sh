@@ -22,5 +22,5 @@ need_python() {
     python3 -c 'import ensurepip' 2>/dev/null || need python3-venv python3-venv
     [[ -x $python/pip ]] || python3 -m venv target/python
     $python/pip install --quiet --disable-pip-version-check 'psycopg[binary]' 'stomp.py==9.*' \
-        grpcio-health-checking grpcio-reflection ruff mypy
+        grpcio-health-checking grpcio-reflection 'ruff==0.17.*' 'mypy==2.*'
 }

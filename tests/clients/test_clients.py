@@ -229,17 +229,30 @@ class Clients(unittest.TestCase):
         variables = {**os.environ, "MILLPOND_URL": f"http://127.0.0.1:{HTTP}", "no_proxy": "*"}
         for program, file in [(sys.executable, "py"), ("node", "mjs"), ("bash", "sh")]:
             name, path = f"a/b {file}", f"queues/a%2Fb%20{file}"
-            bodies = ["not JSON", '{"to":"ada"}', '{"to":"bob"}']
-            api(f"{path}/send", {"messages": [{"body": body, "max_attempts": 1} for body in bodies]})
+            bodies = [b"not JSON", b"\xff", b'{"to":"ada"}', b'{"to":"bob"}']
+            jobs = [{"body_base64": to_base64(body), "max_attempts": 1} for body in bodies]
+            api(f"{path}/send", {"messages": jobs})
             command = [program, HERE / f"../../examples/worker.{file}", name]
             pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
             with self.subTest(file), subprocess.Popen(command, env=variables, **pipes) as worker:
                 lines = [worker.stdout.readline() for _ in range(2)]
                 worker.terminate()
                 self.assertEqual(lines, [b"writing to ada\n", b"writing to bob\n"])
-                left = api(f"{path}/messages")["messages"]
-                left = [(job["body"], job["state"]) for job in left if "bob" not in job["body"]]
-                self.assertEqual(left, [("not JSON", "dead")])
+                counts = api(path)["counts"]
+                # The last may have been stopped before its ack.
+                self.assertEqual((counts["dead"], counts["ready"]), (2, 0))
+                self.assertLessEqual(counts["leased"], 1)
+
+    def test_the_reader_to_copy_goes_on_in_order_after_a_crash(self):
+        variables = {**os.environ, "MILLPOND_URL": f"http://127.0.0.1:{HTTP}", "no_proxy": "*"}
+        api("topics/replayed/publish", {"messages": [{"body": body} for body in "abcd"]})
+        held = api("topics/replayed/groups/g/poll", {"max": 2, "lease": "1h"})["messages"]
+        api("topics/replayed/groups/g/ack", {"receipts": [held[0]["receipt"]]})
+        command = [sys.executable, HERE / "../../examples/reader.py", "replayed", "g"]
+        with subprocess.Popen(command, env=variables, stdout=subprocess.PIPE) as reader:
+            lines = [reader.stdout.readline() for _ in range(3)]
+            reader.terminate()
+        self.assertEqual(lines, [b"1 b\n", b"2 c\n", b"3 d\n"])
 
     def test_stompjs_can_request_reply_nack_and_commit(self):
         CLIENTS["stompjs"].run("tour", "tour")

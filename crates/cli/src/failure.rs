@@ -13,7 +13,12 @@ pub enum Failure {
 
 impl From<millpond::Error> for Failure {
     fn from(error: millpond::Error) -> Self {
-        Self::Failed(error.to_string())
+        Self::Failed(match error.code() {
+            millpond::ErrorCode::Unauthorized => {
+                format!("{error}\nto log in, set MILLPOND_TOKEN, or put NAME:PASSWORD@ in the URL")
+            }
+            _ => error.to_string(),
+        })
     }
 }
 

@@ -38,7 +38,7 @@ struct Arguments {
     #[command(subcommand)]
     command: Command,
 
-    /// A server, a PostgreSQL database, or a data directory that no server has open.
+    /// A server, a PostgreSQL database, or a data directory that nothing else has open.
     /// To log in, put NAME:PASSWORD@ in the URL, or set MILLPOND_TOKEN
     #[arg(long, global = true, env = "MILLPOND_URL", default_value = "http://localhost:1337")]
     #[arg(hide_env_values = true, help_heading = "Client options")]

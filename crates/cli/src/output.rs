@@ -72,6 +72,14 @@ pub fn brief(text: String) -> String {
     }
 }
 
+/// The same for a job's error. A traceback has its cause on its last line.
+pub fn brief_error(error: &str) -> String {
+    match error.trim_end().rsplit_once('\n') {
+        Some((_, last)) if io::stdout().is_terminal() => brief(format!("…{last}")),
+        _ => brief(error.into()),
+    }
+}
+
 pub fn harmless(text: &str) -> String {
     escape(text, |c| c.escape_default().to_string())
 }

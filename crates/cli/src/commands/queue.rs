@@ -265,7 +265,7 @@ async fn peek(session: &Session, queue: &str, filter: Filter) -> Done {
                 message.state.to_string(),
                 message.attempt.to_string(),
                 message.key.clone().unwrap_or_default(),
-                output::brief(message.last_error.clone().unwrap_or_default()),
+                output::brief_error(message.last_error.as_deref().unwrap_or_default()),
                 output::brief(output::body(&message.body)),
             ]
         });

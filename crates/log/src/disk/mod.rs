@@ -87,8 +87,9 @@ pub fn create_dir(disk: &dyn Disk, dir: &Path) -> io::Result<()> {
     let unsure = if disk.list(dir)?.is_empty() { usize::MAX } else { 1 };
     for (level, path) in lineage(dir).take(unsure).enumerate() {
         // A directory that we have not changed need not be ours to read, or on a file system that can sync.
+        let excuses = [Errno::ACCESS, Errno::PERM, Errno::INVAL, Errno::ROFS, Errno::NOTSUP];
         let is_excused = |error: &io::Error| {
-            level >= made && Errno::from_io_error(error).is_some_and(|is| is != Errno::IO)
+            level >= made && Errno::from_io_error(error).is_some_and(|is| excuses.contains(&is))
         };
         disk.sync_dir(parent_of(path))
             .or_else(|error| if is_excused(&error) { Ok(()) } else { Err(error) })?;

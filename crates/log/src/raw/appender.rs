@@ -22,10 +22,10 @@ const TRIM_ABOVE: usize = 64 << 10;
 const KEPT_BUFFER_BYTES: usize = 1 << 20;
 /// How much [`Appender::zero_ahead`] writes at a time.
 const ZEROED_BYTES: usize = 512 << 10;
-/// In these pieces. Linux caches a large write as one large page, which each sync then has to go through.
-static ZEROS: [u8; 16 << 10] = [0; _];
 /// That pays once this many syncs share it.
 const SYNCS_TO_PAY: u32 = 16;
+/// One write of them. Linux caches a large write as one large page, which each sync then has to go through.
+static ZEROS: [u8; 16 << 10] = [0; _];
 
 /// Appends batches: [`reserve`](Self::reserve) begins one, [`push`](Self::push) adds its entries,
 /// and [`commit`](Self::commit) writes all that has gathered.

@@ -226,7 +226,8 @@ impl Shift {
             let (done, failed) = (output::count(done, "job"), output::count(failed, "attempt"));
             output::note(&format!("{done} done in {took}; {failed} failed, {died} died"));
         }
-        let advice = "`millpond queue errors` says why, and `millpond queue redrive` retries them";
+        let advice = "`millpond queue peek QUEUE --state dead` says which and why, and \
+                      `millpond queue redrive QUEUE --all` retries them";
         if died > 0 {
             return Err(Failure::Failed(format!("{} died; {advice}", output::count(died, "job"))));
         }

@@ -1,0 +1,46 @@
+"""A group's only reader, which gets a topic's messages in order: python3 reader.py TOPIC GROUP
+
+A new group starts at the oldest message. After any failure, run it again.
+"""
+
+import json
+import os
+import sys
+from typing import Any
+from urllib.parse import quote
+from urllib.request import Request, urlopen
+
+SERVER = os.environ.get("MILLPOND_URL", "http://localhost:1337")
+HEADERS = {"Content-Type": "application/json"}
+if token := os.environ.get("MILLPOND_TOKEN"):
+    HEADERS["Authorization"] = f"Bearer {token}"
+
+
+def handle(message: dict[str, Any]) -> None:
+    """Your work goes here. It has to be safe to repeat."""
+    print(message["offset"], message["body"], flush=True)
+
+
+def main(topic: str, group: str) -> None:
+    url = f"{SERVER}/api/topics/{quote(topic, safe='')}/groups/{quote(group, safe='')}"
+
+    def call(action: str, **request: object) -> Any:
+        body = json.dumps(request).encode()
+        with urlopen(Request(f"{url}/{action}", body, HEADERS), timeout=60) as reply:
+            return json.load(reply)
+
+    # This creates the group if it is new.
+    call("poll", max=1)
+    # What has been polled may still be leased, and later messages would overtake it. A seek ends
+    # those leases. It takes the role of admin.
+    with urlopen(Request(url, headers=HEADERS), timeout=60) as reply:
+        call("seek", to=json.load(reply)["cursor"])
+
+    while True:
+        for message in call("poll", max=100, wait="30s", lease="5m")["messages"]:
+            handle(message)
+            call("ack", receipts=[message["receipt"]])
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
