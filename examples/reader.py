@@ -18,7 +18,7 @@ if token := os.environ.get("MILLPOND_TOKEN"):
 
 def handle(message: dict[str, Any]) -> None:
     """Your work goes here. It has to be safe to repeat."""
-    print(message["offset"], message["body"], flush=True)
+    print(message["offset"], message.get("body", message.get("body_base64")), flush=True)
 
 
 def main(topic: str, group: str) -> None:
@@ -29,17 +29,24 @@ def main(topic: str, group: str) -> None:
         with urlopen(Request(f"{url}/{action}", body, HEADERS), timeout=60) as reply:
             return json.load(reply)
 
+    def poll(**request: object) -> Any:
+        batch = call("poll", **request)
+        if batch["skipped"]:
+            print(f"retention took {batch['skipped']} unread messages", file=sys.stderr)
+        return batch["messages"]
+
     # This creates the group if it is new.
-    call("poll", max=1)
+    poll(max=1)
     # What has been polled may still be leased, and later messages would overtake it. A seek ends
     # those leases. It takes the role of admin.
     with urlopen(Request(url, headers=HEADERS), timeout=60) as reply:
         call("seek", to=json.load(reply)["cursor"])
 
     while True:
-        for message in call("poll", max=100, wait="30s", lease="5m")["messages"]:
+        for message in poll(max=100, wait="30s", lease="5m"):
             handle(message)
-            call("ack", receipts=[message["receipt"]])
+            if call("ack", receipts=[message["receipt"]])["results"] != ["ok"]:
+                sys.exit("the lease is over; poll fewer at a time, or lease them for longer")
 
 
 if __name__ == "__main__":

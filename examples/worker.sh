@@ -12,8 +12,9 @@ handle() {
 call() {
     local status
     while true; do
-        reply=$(curl -sS "$url/$1" -d "$2" -H 'Content-Type: application/json' --write-out '%{http_code}' \
-            ${MILLPOND_TOKEN:+-H "Authorization: Bearer $MILLPOND_TOKEN"}) || reply=000
+        # As an argument, the token would show in `ps`.
+        reply=$(curl -sS "$url/$1" -d "$2" -H 'Content-Type: application/json' --max-time 60 --write-out '%{http_code}' \
+            -H @- <<<"${MILLPOND_TOKEN:+Authorization: Bearer $MILLPOND_TOKEN}") || reply=000
         status=${reply: -3} reply=${reply%???}
         case $status in
         200) return ;;

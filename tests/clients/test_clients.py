@@ -245,14 +245,15 @@ class Clients(unittest.TestCase):
 
     def test_the_reader_to_copy_goes_on_in_order_after_a_crash(self):
         variables = {**os.environ, "MILLPOND_URL": f"http://127.0.0.1:{HTTP}", "no_proxy": "*"}
-        api("topics/replayed/publish", {"messages": [{"body": body} for body in "abcd"]})
+        api("topics/replayed/publish", {"messages": [{"body": body} for body in "abc"]})
+        api("topics/replayed/publish", {"body_base64": "/w=="})
         held = api("topics/replayed/groups/g/poll", {"max": 2, "lease": "1h"})["messages"]
         api("topics/replayed/groups/g/ack", {"receipts": [held[0]["receipt"]]})
         command = [sys.executable, HERE / "../../examples/reader.py", "replayed", "g"]
         with subprocess.Popen(command, env=variables, stdout=subprocess.PIPE) as reader:
             lines = [reader.stdout.readline() for _ in range(3)]
             reader.terminate()
-        self.assertEqual(lines, [b"1 b\n", b"2 c\n", b"3 d\n"])
+        self.assertEqual(lines, [b"1 b\n", b"2 c\n", b"3 /w==\n"])
 
     def test_stompjs_can_request_reply_nack_and_commit(self):
         CLIENTS["stompjs"].run("tour", "tour")

@@ -1,8 +1,6 @@
 use std::fmt;
 use std::str::FromStr;
 
-use crate::Error;
-
 /// How far a write has come when it is confirmed. All three survive `kill -9`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
@@ -25,15 +23,18 @@ impl fmt::Display for Durability {
     }
 }
 
-impl FromStr for Durability {
-    type Err = Error;
+/// The text names no [`Durability`].
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("{0:?} is not a durability; use sync, async or flush")]
+pub struct ParseDurabilityError(String);
 
-    fn from_str(text: &str) -> Result<Self, Error> {
+impl FromStr for Durability {
+    type Err = ParseDurabilityError;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
         [Self::Sync, Self::Async, Self::Flush]
             .into_iter()
             .find(|mode| mode.to_string().eq_ignore_ascii_case(text.trim()))
-            .ok_or_else(|| Error::Invalid {
-                message: format!("{text:?} is not a durability; use sync, async or flush"),
-            })
+            .ok_or_else(|| ParseDurabilityError(text.into()))
     }
 }

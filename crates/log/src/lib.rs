@@ -40,13 +40,23 @@ mod options;
 mod shared;
 mod writer;
 
+// These two hand the duties of `raw::mapping`'s safety argument to their caller.
+#[cfg(feature = "internals")]
 #[doc(hidden)]
 pub mod disk;
+#[cfg(feature = "internals")]
 #[doc(hidden)]
 pub mod raw;
 
+#[cfg(not(feature = "internals"))]
+#[allow(dead_code, unused_imports, reason = "millpond uses more of it")]
+mod disk;
+#[cfg(not(feature = "internals"))]
+#[allow(dead_code, unused_imports, reason = "millpond uses more of it")]
+mod raw;
+
 pub use batch::{Batch, Message};
-pub use durability::Durability;
+pub use durability::{Durability, ParseDurabilityError};
 pub use error::{Error, Result};
 pub use group::Group;
 pub use log::Log;

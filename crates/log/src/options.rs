@@ -76,6 +76,7 @@ impl Options {
     }
 
     /// For millpond's own tests.
+    #[cfg(feature = "internals")]
     #[doc(hidden)]
     pub fn disk(self, disk: Arc<dyn Disk>) -> Self {
         Self { disk, ..self }

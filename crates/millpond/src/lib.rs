@@ -55,7 +55,7 @@ pub use millpond_core::{
     Reason, Receive, Redrive, Result, Retention, RetentionChange, Run, Schedule, Schema, Seek,
     Sent, Settings, SettingsChange, State, Timestamp, Timing, Topic, Waiting,
 };
-pub use millpond_log::Durability;
+pub use millpond_log::{Durability, ParseDurabilityError};
 pub use options::Options;
 pub use worker::{Job, JobError, Lost, Worker};
 

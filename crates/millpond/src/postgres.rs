@@ -38,21 +38,24 @@ pub trait Connection: sealed::Sealed {}
 mod sealed {
     /// So that other drivers, and later versions of this one, can join without breaking anybody.
     pub trait Sealed {
-        fn client(&self) -> &super::Client;
+        fn client(&self, _: Private) -> &super::Client;
     }
+
+    /// Without it, a bound on [`Connection`](super::Connection) would let anybody call `client`.
+    pub struct Private;
 }
 
 impl Connection for Client {}
 impl Connection for Transaction<'_> {}
 
 impl sealed::Sealed for Client {
-    fn client(&self) -> &Client {
+    fn client(&self, _: sealed::Private) -> &Client {
         self
     }
 }
 
 impl sealed::Sealed for Transaction<'_> {
-    fn client(&self) -> &Client {
+    fn client(&self, _: sealed::Private) -> &Client {
         Transaction::client(self)
     }
 }
@@ -92,7 +95,7 @@ pub async fn receive(
         (request.max as i64, overriding(request.lease), vec![request.worker]);
     let parameters: &statement::Parameters =
         &[&None::<i32>, &queue, &true, &wanted, &lease, &vec![1], &workers];
-    let rows = statement::run(client.client(), receive::RECEIVE, parameters).await?;
+    let rows = statement::run(client.client(sealed::Private), receive::RECEIVE, parameters).await?;
     rows.iter().map(receive::delivery_from).collect()
 }
 
@@ -114,6 +117,6 @@ pub async fn commit(client: &impl Connection, commit: Commit) -> Result<Vec<Sent
     let (commits, no_schemas) = ([commit], Vec::new());
     let columns = CommitColumns::new(&commits)?;
     let parameters = send::parameters(&None, &no_schemas, &columns);
-    let rows = statement::run(client.client(), send::COMMIT, &parameters).await;
+    let rows = statement::run(client.client(sealed::Private), send::COMMIT, &parameters).await;
     send::answers(&columns, &rows.map_err(|failure| send::naming(failure, &columns.given))?)
 }

@@ -82,7 +82,11 @@ impl Listeners {
         let (mut bound, addresses) = (Vec::new(), Vec::from_iter(addresses));
         let has_ipv4 = |number| {
             let mut all = addresses.iter();
-            all.any(|(_, it)| matches!(it, Address::One(SocketAddr::V4(it)) if it.port() == number))
+            // Each 0 becomes a port of its own.
+            number != 0
+                && all.any(
+                    |(_, it)| matches!(it, Address::One(SocketAddr::V4(it)) if it.port() == number),
+                )
         };
         for &(port, address) in &addresses {
             match address {

@@ -85,7 +85,9 @@ pub fn create_dir(disk: &dyn Disk, dir: &Path) -> io::Result<()> {
     let made = disk.make_dirs(dir)?;
     // Whoever made it, or any of its parents, may have failed before their syncs. It would then be empty.
     let unsure = if disk.list(dir)?.is_empty() { usize::MAX } else { 1 };
-    for (level, path) in lineage(dir).take(unsure).enumerate() {
+    for (level, path) in
+        lineage(dir).take(unsure).enumerate().filter(|(_, it)| it.parent().is_some())
+    {
         // A directory that we have not changed need not be ours to read, or on a file system that can sync.
         let excuses = [Errno::ACCESS, Errno::PERM, Errno::INVAL, Errno::ROFS, Errno::NOTSUP];
         let is_excused = |error: &io::Error| {

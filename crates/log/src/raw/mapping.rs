@@ -13,8 +13,8 @@
 //! - Other logs are kept out by the directory's lock. Recovery changes a file only while it has no
 //!   [`Mapping`] of it. A program that changes the files regardless is beyond any mapping's reach.
 //!
-//! That holds for the documented API. The hidden modules `raw` and `disk` hand these duties to their
-//! caller, which is millpond alone.
+//! That holds for the documented API. The feature `internals` shows `raw` and `disk`, which hand these
+//! duties to their caller. That is millpond alone.
 
 #![allow(unsafe_code)]
 

@@ -69,8 +69,9 @@ impl fmt::Display for Lost {
 
 impl std::error::Error for Lost {}
 
-/// Why a handler did not finish its job. Errors and text convert into one, so `?` works: the job is
-/// nacked with the error and its causes, and retried after its backoff.
+/// Why a handler did not finish its job. Text, and errors that are `Send + Sync`, convert into one, so
+/// `?` works: the job is nacked with the error and its causes, and retried after its backoff. For any
+/// other error, use `.map_err(|error| error.to_string())?`.
 #[derive(Debug)]
 pub struct JobError(pub(super) Settlement);
 

@@ -49,6 +49,15 @@ conformance! {
         assert!(tokio::join!(pond.take(), shorten).0.key.is_some());
     }
 
+    async fn a_spent_rate_outlasts_its_queue(pond) {
+        for delivered in [&["1"][..], &[]] {
+            pond.set(SettingsChange::new().rate(Rate::new(1, HOUR)).key_rate(Rate::new(1, HOUR))).await;
+            pond.send_batch(Q, [keyed("a", "1"), keyed("a", "2")]).await.unwrap();
+            assert_eq!(pond.drain().await, delivered);
+            pond.delete_queue(Q).await.unwrap();
+        }
+    }
+
     async fn all_four_limits_hold_together_among_many_workers(pond) {
         const JOBS: u64 = 120;
         let (rate, key_rate) = (Rate::new(15, BRIEF), Rate::new(4, BRIEF));

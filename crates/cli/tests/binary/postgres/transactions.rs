@@ -302,3 +302,41 @@ async fn a_call_that_is_given_up_leaves_no_backend_waiting() {
     }
     eventually("it is canceled", async || waiting_are("0").await).await;
 }
+
+#[tokio::test]
+async fn a_publish_that_waited_for_its_topics_deletion_starts_a_new_topic() {
+    let (database, broker, client) = broker_and_client().await;
+    let watcher = connect(&database.url).await;
+    broker.publish("events", "old").await.unwrap();
+    sql(&client, "begin; select millpond._call_delete_topic(null, 'events')").await;
+    let commit = async {
+        let waiting = "select from pg_stat_activity where datname = current_database() and wait_event_type = 'Lock'";
+        eventually("the publish waits", async || sql(&watcher, waiting).await.pop()).await;
+        sql(&client, "commit").await;
+    };
+    assert_eq!(tokio::join!(broker.publish("events", "new"), commit).0.unwrap(), 0);
+}
+
+/// `millpond::postgres` compiles these into applications, which are upgraded later than their database.
+#[tokio::test]
+async fn what_released_applications_call_is_still_there() {
+    let database = migrated().await;
+    let client = connect(&database.url).await;
+    let commit = "select id, state, duplicate from millpond._call_commit($1::int, $2::text[], $3::int[],
+        $4::bigint[], $5::bytea[], $6::bool[], $7::text[], $8::text[], $9::text[], $10::text[], $11::int[],
+        $12::bigint[], $13::bigint[], $14::bigint[], $15::bigint[], $16::bigint[], $17::text[], $18::text[],
+        $19::text[], $20::bigint[], $21::text[], $22::bool[])";
+    let receive =
+        "select * from millpond._call_receive($1::int, $2::text, $3::bool, $4::bigint, $5::bigint,
+        $6::int[], $7::text[])";
+    let message = "id text, state text, body bytea, is_text bool, content_type text, headers text, \
+        priority int4, key text, attempts int4, max_attempts int8, lease int8, created_at int8, at int8, \
+        expires_at int8, last_error text, worker text, leased_at int8, extensions int4, was_released bool, \
+        receipt text, waited int8";
+    for (call, columns) in [(commit, "id text, state text, duplicate bool"), (receive, message)] {
+        let statement = client.prepare(call).await.unwrap();
+        let found = statement.columns().iter().map(|it| format!("{} {}", it.name(), it.type_()));
+        let found = Vec::from_iter(found).join(", ");
+        assert!(found.starts_with(columns), "{found}");
+    }
+}

@@ -18,9 +18,28 @@ macro_rules! files {
 }
 
 const SCHEMA: &str = files!(
-    "tables", "common", "floors", "limits", "moves", "timers", "send", "receive", "settle",
-    "queues", "reading", "capped", "catalog", "topics", "groups", "replies", "transfer", "public",
-    "vitals", "maintain", "seal"
+    "tables",
+    "common",
+    "floors",
+    "limits",
+    "moves",
+    "timers",
+    "send",
+    "receive",
+    "settle",
+    "queues",
+    "reading",
+    "capped",
+    "catalog",
+    "topics",
+    "groups",
+    "replies",
+    "transfer",
+    "arguments",
+    "public",
+    "vitals",
+    "maintain",
+    "seal"
 );
 
 /// Migrators take turns. Whatever the database's default, each then sees what the last has done.

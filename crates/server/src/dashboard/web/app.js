@@ -98,7 +98,7 @@ async function draw() {
   main.classList.toggle("stale", Boolean(outage));
   if (view) show(view);
   else if (isNew) main.replaceChildren();
-  const rest = outage ? 0 : Math.min((performance.now() - began) * REST_FACTOR, LONGEST_REST_MS);
+  const rest = Math.min((performance.now() - began) * REST_FACTOR, LONGEST_REST_MS);
   timer = setTimeout(() => document.hidden || draw(), Math.max(REFRESH_MS, rest));
 }
 

@@ -21,7 +21,7 @@ export function charts(name) {
     {},
     chart("Jobs a second", samples, [
       ["sent", "sent", "scheduled"],
-      ["acked", "finished", "done"],
+      ["acked", "done", "done"],
       ["nacked", "failed", "dead"],
     ]),
     chart("Backlog", samples, [

@@ -71,9 +71,11 @@ export function editSettings(queue) {
     const changed = SETTINGS.filter(([name]) => values[name].trim() !== before[name]);
     const risky = changed
       .map(([name]) => name)
-      .filter((name) => RETENTIONS.includes(name) && values[name].trim() !== "forever");
+      .filter(
+        (name) => RETENTIONS.includes(name) && before[name] !== "0s" && values[name].trim() !== "forever",
+      );
     const content = risky.map((name) =>
-      h("p", {}, `With ${name} ${values[name]}, older jobs are removed for good.`),
+      h("p", {}, `With ${name} ${values[name]}, jobs older than that are removed for good.`),
     );
     if (
       risky.length &&

@@ -1,10 +1,15 @@
--- Functions whose names begin with an underscore are internal. Those of `_call_` are a broker's.
+-- Functions whose names begin with an underscore are internal. Those of `_call_` and `_export_` are a broker's.
 
 -- Not now(), which stands still during a transaction.
 create function _now() returns bigint language sql
     return floor(date_part('epoch', clock_timestamp()) * 1000)::bigint;
 
 create function _never() returns bigint language sql immutable return 281474976710655;
+
+create function _most_batch_bytes() returns bigint language sql immutable return 67108864;
+
+-- Of a group's messages that are leased, or acked above its cursor.
+create function _most_outstanding() returns integer language sql immutable return 100000;
 
 create function _after(at bigint, length bigint) returns bigint language sql immutable
     return case when length is null then _never() else least(at + length, 253402207200000) end;
@@ -168,7 +173,7 @@ begin
     return q;
 end $$;
 
--- A message as a broker reads it.
+-- A message as a broker reads it. Applications are compiled against it, so columns can only be added at the end.
 create type _message as (
     id text, state text, body bytea, is_text boolean, content_type text, headers text,
     priority integer, key text, attempts integer, max_attempts bigint, lease bigint,

@@ -22,7 +22,6 @@ end $$;
 create function _call_poll(patience integer, topic text, wanted text, creates boolean, most bigint,
     length bigint) returns setof _event language plpgsql as $$
 declare
-    most_outstanding constant integer := 100000;
     t topics;
     g groups;
     start bigint;
@@ -61,7 +60,7 @@ begin
     again := array(select number from (
         select number from outstanding where epoch = g.epoch and due_at <= now order by due_at limit most
     ) due order by number);
-    fresh := least(most - cardinality(again), most_outstanding - g.outstanding, t.end_offset - g.next_number);
+    fresh := least(most - cardinality(again), _most_outstanding() - g.outstanding, t.end_offset - g.next_number);
     numbers := _fitting(t, again || array(select generate_series(g.next_number, g.next_number + fresh - 1)));
     fresh := (select count(*) from unnest(numbers) number where number >= g.next_number);
     if fresh > 0 and numbers[cardinality(numbers) - fresh + 1] <> g.next_number then
@@ -181,7 +180,7 @@ begin
         return t.end_offset <> from_number;
     end if;
     select * into g from groups where topic_id = t.id and name = wanted;
-    return not found or (g.next_number < t.end_offset and g.outstanding < 100000)
+    return not found or (g.next_number < t.end_offset and g.outstanding < _most_outstanding())
         or exists (select from outstanding where epoch = g.epoch and due_at <= (select _now()));
 end $$;
 

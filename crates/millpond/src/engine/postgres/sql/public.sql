@@ -1,128 +1,5 @@
 -- What applications call. These names and their arguments keep working in every later release.
 
--- Milliseconds, rounded up.
-create function _millis(what text, length interval, may_be_zero boolean) returns bigint language plpgsql as $$
-declare
-    millis numeric := ceil(extract(epoch from length) * 1000);
-begin
-    if millis not between (not may_be_zero)::integer and 31536000000000 then
-        perform _fail(400, format('`%s` is %s; give a length such as ''30 seconds''', what, length));
-    end if;
-    return millis;
-end $$;
-
-create function _check_attempts(max_attempts integer) returns void language plpgsql as $$
-begin
-    if max_attempts = 0 or max_attempts < -1 then
-        perform _fail(400, format('`max_attempts` is %s; use 1 or more, or -1 for no limit', max_attempts));
-    end if;
-end $$;
-
-create function _check_batch(what text, items anyarray) returns void language plpgsql as $$
-begin
-    if items is null or array_ndims(items) > 1 or array_lower(items, 1) <> 1 then
-        perform _fail(400, format('give the %s as a plain array', what));
-    elsif cardinality(items) > 10000 then
-        perform _fail(413, format('a call takes at most 10000 %s; split the batch', what));
-    end if;
-end $$;
-
-create function _headers(headers jsonb) returns text language plpgsql as $$
-begin
-    if jsonb_typeof(headers) <> 'object'
-        or exists (select from jsonb_each(headers) where jsonb_typeof(value) <> 'string')
-    then
-        perform _fail(400, '`headers` has to be an object whose values are strings');
-    elsif (select count(*) > 128 or sum(octet_length(key) + octet_length(value)) > 65536
-        from jsonb_each_text(headers)) then
-        perform _fail(413, 'the headers are over the limit of 128 pairs and 65536 bytes; send fewer or shorter ones');
-    end if;
-    perform _check_name('header name', name) from jsonb_object_keys(headers) name;
-    -- That is TTMP's mark for a body that it had to encode, and is never stored.
-    return headers - 'body-encoding';
-end $$;
-
-create function _is_text(body bytea) returns boolean language plpgsql as $$
-begin
-    return convert_from(body, 'UTF8') is not null;
-exception when character_not_in_repertoire or untranslatable_character then
-    return false;
-end $$;
-
-create function _type_of(body_type regtype) returns text language sql immutable
-    return case when body_type in ('json'::regtype, 'jsonb'::regtype) then 'application/json' end;
-
-create function _content_type(given text, body_type regtype) returns text language plpgsql as $$
-begin
-    if given is not null then
-        perform _check_name('content type', given);
-    end if;
-    return coalesce(given, _type_of(body_type));
-end $$;
-
--- Converting any other type could run its owner's code with our privileges.
-create function _is_built_in(body_type regtype) returns boolean language sql immutable
-    return body_type::oid < 16384;
-
-create function _bytes(body anyelement) returns bytea language plpgsql as $$
-begin
-    if body is null then
-        perform _fail(400, 'the body is null; give text, bytes or JSON');
-    elsif not _is_built_in(pg_typeof(body)) then
-        perform _fail(400, format('the body has the type %s; cast it to text, bytea or jsonb', pg_typeof(body)));
-    elsif pg_typeof(body) = 'bytea'::regtype then
-        return body::bytea;
-    end if;
-    return convert_to(body::text, 'UTF8');
-end $$;
-
--- `value` for each of `count` messages.
-create function _each(value anyelement, count integer) returns anyarray language sql immutable as
-    $$ select case when value is not null then array_fill(value, array[count]) end $$;
-
--- Notifying takes a lock over the whole cluster while the transaction commits.
-create function _notify(kind text, name text) returns void language sql
-    return pg_notify('millpond', kind || name);
-
-create function _send(queue text, bodies bytea[], largest bigint, body_type regtype, ids text[], keys text[],
-    priority integer, delay interval, deliver_at timestamptz, ttl interval, max_attempts integer,
-    lease interval, content_type text, headers jsonb, notify boolean) returns text[] language plpgsql as $$
-declare
-    count integer := cardinality(bodies);
-    are_text boolean[] := _each(true, count);
-    q queues := _queue(queue, true);
-begin
-    perform _allow(queue, largest);
-    if ids is not null or keys is not null then
-        perform _check_name('id', id) from unnest(ids) id where id is not null;
-        perform _check_name('key', key) from unnest(keys) key where key is not null;
-    end if;
-    if priority < 0 then
-        perform _fail(400, format('`priority` is %s; use 0 to 2147483647', priority));
-    elsif delay is not null and deliver_at is not null then
-        perform _fail(400, 'a message takes `delay` or `deliver_at`, not both');
-    elsif deliver_at > '9999-01-01' then
-        perform _fail(400, '`deliver_at` is after the year 9998; give an earlier time');
-    elsif max_attempts is not null then
-        perform _check_attempts(max_attempts);
-    end if;
-    if body_type = 'bytea'::regtype then
-        are_text := array(select _is_text(body) from unnest(bodies) body);
-    end if;
-    if notify then
-        perform _notify('q', queue);
-    end if;
-    return array(select id from _store(q, _begin(), bodies, are_text, ids, keys,
-        _each(_content_type(content_type, body_type), count),
-        case when headers is not null then _each(_headers(headers), count) end,
-        _each(priority, count),
-        case when delay is not null then _each(_millis('delay', delay, true), count) end,
-        case when deliver_at > 'epoch' then _each(ceil(extract(epoch from deliver_at) * 1000)::bigint, count) end,
-        case when ttl is not null then _each(_millis('ttl', ttl, false), count) end,
-        _each(max_attempts::bigint, count),
-        case when lease is not null then _each(_millis('lease', lease, false), count) end));
-end $$;
-
 create function send(queue text, body anycompatible, id text default null, key text default null,
     priority integer default 0, delay interval default null, deliver_at timestamptz default null,
     ttl interval default null, max_attempts integer default null, lease interval default null,
@@ -169,15 +46,13 @@ begin
     end if;
     select coalesce(array_agg(bytes), '{}') bodies, max(octet_length(bytes)) largest, sum(octet_length(bytes)) total
     into batch from (select _bytes(unnest(bodies)) bytes offset 0) converted;
-    if batch.total > 67108864 then
-        perform _fail(413, 'the bodies come to more than the 67108864 bytes that a call takes; split the batch');
+    if batch.total > _most_batch_bytes() then
+        perform _fail(413, format(
+            'the bodies come to more than the %s bytes that a call takes; split the batch', _most_batch_bytes()));
     end if;
     return query select unnest(_send(queue, batch.bodies, batch.largest, pg_typeof(bodies[1]), ids, keys,
         priority, delay, deliver_at, ttl, max_attempts, lease, content_type, headers, notify));
 end $$;
-
-create function _time(millis bigint) returns timestamptz language sql immutable
-    return to_timestamp(nullif(millis, _never()) / 1000.0::float8);
 
 create function receive(queue text, max integer default 1, lease interval default null, worker text default null)
 returns table (id text, receipt text, body text, body_bytes bytea, attempt integer, max_attempts bigint,

@@ -88,7 +88,7 @@ begin
                 and coalesce(key = only_key, only_key is null) and strpos(coalesce(last_error, ''), part) > 0
                 order by at, ticket limit most + 1)
         loop
-            if most = 0 or (bytes > 0 and bytes + octet_length(m.body) > 67108864) then
+            if most = 0 or (bytes > 0 and bytes + octet_length(m.body) > _most_batch_bytes()) then
                 more.receipt := concat_ws('.', m.state, coalesce(m.lane, m.at), m.ticket);
                 return next more;
                 return;

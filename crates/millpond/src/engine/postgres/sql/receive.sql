@@ -53,7 +53,7 @@ begin
                     and lane < coalesce(f.lanes[part + 1], 1) and coalesce(expires_at > now, true)
                 order by lane, ticket limit wanted - cardinality(rows) for update skip locked
             loop
-                exit parts when bytes > 0 and bytes + m.size > 67108864;
+                exit parts when bytes > 0 and bytes + m.size > _most_batch_bytes();
                 continue when m.key = any(refused);
                 if m.key is not null and m.key <> all(in_order) then
                     if cardinality(keys) + cardinality(refused) = 0 then
@@ -109,7 +109,7 @@ begin
             select array_agg(ctid) rows, bool_and(is_plain) is_plain from (
                 select ready.* from (select generate_series(1, coalesce(cardinality(f.lanes), 1)) part) parts, lateral (
                     select ctid, key is null and coalesce(expires_at > now, true)
-                        and octet_length(body) * wanted <= 67108864 is_plain
+                        and octet_length(body) * wanted <= _most_batch_bytes() is_plain
                     from messages where queue_id = plain.id
                         and (lane, ticket) >= ((coalesce(f.lanes, _all_lanes()))[part], coalesce(f.tickets[part], 0))
                         and lane < coalesce(f.lanes[part + 1], 1)
@@ -152,6 +152,7 @@ begin
         m.was_released, _receipt(m.identity, new_token, m.ctid), now - coalesce(m.ready_at, m.created_at);
 end $$;
 
+-- Applications are compiled against this signature, so it has to keep working.
 create function _call_receive(patience integer, queue text, creates boolean, wanted bigint, length bigint,
     firsts integer[], workers text[]) returns setof _message language plpgsql security definer as $$
 begin

@@ -110,6 +110,7 @@ end $$;
 -- Settles, and then sends a run of messages to each of `targets`, which are in order. A broker gives
 -- its `patience`, and the schema that it has checked each run against. An application gives neither,
 -- and is spared the checks that would make it wait for others.
+-- Applications are compiled against this signature, so it has to keep working.
 create function _call_commit(patience integer, targets text[], run_ends integer[], run_schemas bigint[],
     bodies bytea[], are_text boolean[], ids text[], keys text[], content_types text[], all_headers text[],
     priorities integer[], delays bigint[], dues bigint[], ttls bigint[], all_max_attempts bigint[], leases bigint[],

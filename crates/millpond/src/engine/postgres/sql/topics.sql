@@ -24,7 +24,11 @@ declare
     overhead constant integer := 16;
     t topics;
 begin
-    select * into strict t from topics where name = wanted for no key update;
+    select * into t from topics where name = wanted for no key update;
+    if not found then
+        -- A broker repeats the call, which creates the topic anew.
+        raise serialization_failure using message = format('the topic %s was deleted meanwhile', _quote(wanted));
+    end if;
     t.last_created_at := greatest(t.last_created_at, case when times is null then _now() end);
     with appended as (
         insert into events
@@ -62,7 +66,7 @@ begin
                 select ctid, sum(octet_length(body)) over (order by ticket) - octet_length(body) bytes_before
                 from (select ctid, ticket, body from inbox where topic_id = t.id and ticket >= t.inbox_floor
                     order by ticket limit 5000) step
-            ) sized where bytes_before < 67108864))
+            ) sized where bytes_before < _most_batch_bytes()))
         returning *
     )
     select array_agg(body order by ticket) bodies, array_agg(content_type order by ticket) content_types,
@@ -197,7 +201,7 @@ begin
             from unnest(numbers) with ordinality given(number, n), lateral (
                 select octet_length(body) size from events where topic_id = t.id and number = given.number limit 1
             ) e
-        ) sized where bytes <= 67108864 or n = 1 order by n);
+        ) sized where bytes <= _most_batch_bytes() or n = 1 order by n);
 end $$;
 
 create function _events(t topics, numbers bigint[], suffix text) returns setof _event language plpgsql as $$

@@ -82,13 +82,15 @@ function standing({ state, waiting, attempt, leased_at, finished_at }) {
 async function gone(queue) {
   const { settings } = await get(path`queues/${queue}`);
   const kept =
-    settings.keep_finished === "0s"
-      ? "keeps no finished jobs"
-      : `keeps finished jobs for ${settings.keep_finished}`;
+    {
+      "0s": "keeps no finished jobs, so one that was done, canceled or purged leaves no trace",
+      forever: "keeps finished jobs until they are purged",
+    }[String(settings.keep_finished)] ??
+    `keeps finished jobs for ${settings.keep_finished}, unless they are purged`;
   return h(
     "p.callout.done",
     {},
     h("b", {}, "Finished, or never there"),
-    `The queue has no such job now. It ${kept}, so one that was done, canceled or purged leaves no trace.`,
+    `The queue has no such job now. It ${kept}.`,
   );
 }
