@@ -6,8 +6,9 @@ need() {
     local as_root=()
     ((EUID == 0)) || as_root=(sudo)
     if command -v apt-get >/dev/null; then
-        "${as_root[@]}" apt-get update -qq
-        "${as_root[@]}" env DEBIAN_FRONTEND=noninteractive apt-get install -qq -y "$2" >/dev/null
+        [[ -n ${apt_updated:-} ]] || "${as_root[@]}" apt-get update -qq
+        apt_updated=1
+        "${as_root[@]}" env DEBIAN_FRONTEND=noninteractive apt-get install -qq -y --no-install-recommends "$2" >/dev/null
     elif command -v brew >/dev/null; then
         brew install "$2"
     else
