@@ -4,7 +4,7 @@
 #   bench/run.sh [SCRATCH_DIR]
 #
 # SCRATCH_DIR (default bench/target/scratch) has to be on the disk that you want to measure, with 20 GB free.
-# It takes half an hour. RUN_SECONDS (60) is the length of the long runs, and the others take a sixth of it.
+# It takes 35 minutes. RUN_SECONDS (60) is the length of the long runs, and the others take a sixth of it.
 # PARTS repeats only some of: loads latency backlog shapes process. Linux only; close everything else first.
 set -euo pipefail
 # shellcheck source=bench/common.sh
@@ -96,7 +96,7 @@ part_loads() {
 
 oldest_segment() { find "$scratch/server/millpond-data/journal" -name '*.seg' -printf '%f\n' | sort | sed -n 1p; }
 
-part_latency() {
+latency_round() {
     local kind name server speaks oldest
     grep -E '^sync' <<<"$servers" | while IFS='|' read -r kind _ name server speaks; do
         afresh "$server" "$speaks"
@@ -112,6 +112,11 @@ part_latency() {
     measure compacting "millpond, STOMP, sync, while it compacts" paced "$short"
     wait $!
     [[ $(oldest_segment) != "$oldest" ]] || { echo "nothing was compacted" >&2 && return 1; }
+}
+
+# One stall of the disk can decide a run's 99th percentile, so each server's middle run of three counts.
+part_latency() {
+    for _ in 1 2 3; do latency_round; done | jq -cs 'group_by(.name)[] | sort_by(.e2e_us.p99)[1]'
 }
 
 part_backlog() {
