@@ -7,11 +7,11 @@ def text($x; $y; $more; $words): "<text x='\($x)' y='\($y)'\($more)>\($words | @
 | map(select($colours[.kind])) as $runs
 | [$runs[] | select(.load == "pipelined")] | sort_by(-.msgs_per_sec) | map(.name) as $names
 | ($names | length * 22 + 76) as $height
-| "<svg xmlns='http://www.w3.org/2000/svg' viewBox='0 0 880 \($height)' font-family='sans-serif' font-size='13' fill='#1f2328'>",
+| "<svg xmlns='http://www.w3.org/2000/svg' viewBox='0 0 910 \($height)' font-family='sans-serif' font-size='13' fill='#1f2328'>",
   "<rect width='100%' height='100%' fill='#fff'/>",
-  text(250; $height - 14; " fill='#57606a'"; "Jobs a second; each column has its own scale. Dark bars sync before they confirm."),
-  ($names | to_entries[] | text(240; .key * 22 + 52; " text-anchor='end'"; .value)),
-  (["single", "crowd", "pipelined"] | to_entries[] | (.key * 210 + 250) as $left | .value as $load
+  text(280; $height - 14; " fill='#57606a'"; "Jobs a second; each column has its own scale. Dark bars sync before they confirm."),
+  ($names | to_entries[] | text(270; .key * 22 + 52; " text-anchor='end'"; .value)),
+  (["single", "crowd", "pipelined"] | to_entries[] | (.key * 210 + 280) as $left | .value as $load
     | [$runs[] | select(.load == $load)] as $all
     | text($left; 24; " font-weight='bold'"; $load),
       ($all[] | .name as $name | ($names | index($name) * 22 + 40) as $top
