@@ -148,8 +148,9 @@ part_shapes() {
     drive --queue crowd --queues 10000 --producers 4 --consumers 16 --window 256 --count 20000 >/dev/null
     measure many-stomp "10,000 queues" crowd "$short" --queues 10000
     afresh "millpond durable" millpond
-    measure one "one queue" pipelined "$short"
-    measure many "10,000 queues" pipelined "$short" --queues 10000
+    # A batch goes to one queue, so only a long run comes to each several times.
+    measure one "one queue" pipelined "$long"
+    measure many "10,000 queues" pipelined "$long" --queues 10000
 }
 
 part_process() {

@@ -35,13 +35,13 @@ def mb: "\(. / 1e6 | grouped) MB/s";
     latency: table(["µs from send to receive", "median", "99th percentile", "worst"];
       on("paced") | sort_by(.e2e_us.p99)[] | [.name, (.e2e_us | .p50, .p99, .max | grouped)]),
 
-    scale: table(["", "measured", "beside"];
-      ["ten million waiting", "\(one("backlog").msgs_per_sec | grouped) jobs/s", "\(one("empty").msgs_per_sec | grouped) on an empty queue"],
+    scale: table(["", "measured", "compared with"];
+      ["ten million waiting", "\(one("backlog").msgs_per_sec | grouped) jobs/s", "\(one("empty").msgs_per_sec | grouped) on a queue that starts empty"],
       ["10,000 queues: pipelined, native API", "\(one("many").msgs_per_sec | grouped) jobs/s", "\(one("one").msgs_per_sec | grouped) on one"],
       ["10,000 queues: crowd, STOMP", "\(one("many-stomp").msgs_per_sec | grouped) jobs/s", "\(one("one-stomp").msgs_per_sec | grouped) on one"],
       ["64 KiB bodies, STOMP", (one("large").msgs_per_sec * 65536 | mb), "\(one("bare-large").bytes_per_sec | mb) for bare writes and syncs of 4 MiB"],
       ["`Broker` in process", "\(one("process").msgs_per_sec | grouped) jobs/s, \(one("process").bytes_per_sec | mb) of journal",
-        "\(one("bare-batch").bytes_per_sec | mb) for bare writes and syncs of one batch, \(one("bare-sync").bytes_per_sec | mb) of its average sync"]),
+        "\(one("bare-batch").bytes_per_sec | mb) for bare writes and syncs of one batch, \(one("bare-sync").bytes_per_sec | mb) if they are the size of its average sync"]),
 
     targets: table(["", "measured", "target", ""];
       ("crowd", "pipelined" | beside("sync"; .; best(["lax"]; .); 1)),
@@ -51,10 +51,10 @@ def mb: "\(. / 1e6 | grouped) MB/s";
       at_most("99th percentile, to the best syncing peer's"; p99("sync") / p99("syncing"); 1),
       at_most("the same, while it compacts"; p99("compacting") / p99("syncing"); 1),
       at_least("in process: journal bytes, to bare writes of one batch"; one("process").bytes_per_sec / one("bare-batch").bytes_per_sec; 0.7),
-      at_most("bytes of journal for a job, beside its body"; one("process").bytes_per_job - 256; 100),
-      at_least("ten million waiting: jobs a second, to an empty queue"; rate("backlog"; "empty"); 0.8),
-      at_most("bytes of anonymous memory for each"; one("filled").bytes_each; 64),
-      at_most("the same, after a restart and that run"; one("churned").bytes_each; 64),
+      at_most("bytes of journal for a job, in addition to its body"; one("process").bytes_per_job - 256; 100),
+      at_least("ten million waiting: jobs a second, to a queue that starts empty"; rate("backlog"; "empty"); 0.8),
+      at_most("bytes of anonymous memory for each of them"; one("filled").bytes_each; 64),
+      at_most("the same, after a restart and a pipelined run"; one("churned").bytes_each; 64),
       at_most("seconds from `kill -9` to the first delivery"; one("restart").ms / 1000; 3),
       at_least("64 KiB bodies, to bare writes"; one("large").msgs_per_sec * 65536 / one("bare-large").bytes_per_sec; 0.6),
       at_least("10,000 queues, to one: pipelined"; rate("many"; "one"); 0.7),
