@@ -3,8 +3,8 @@
 import json
 import os
 import re
-import socket
 import subprocess
+import sys
 import tempfile
 import time
 import unittest
@@ -21,9 +21,11 @@ from grpc_reflection.v1alpha.proto_reflection_descriptor_database import (
     ProtoReflectionDescriptorDatabase,
 )
 
+sys.path.append(str(Path(__file__).parents[1] / "faults"))
+from servers import PATIENCE, Postgres
+
 ROOT = Path(__file__).parents[2]
 SERVICE = "chronoqueue.api.queueservice.v1.QueueService"
-PATIENCE = 30
 # From the manual, which is thereby tested.
 MANUAL = (ROOT / "docs/chronoqueue.md").read_text()
 ROUTES = {name: route for name, *route in re.findall(r"\| (\w+) \| `([A-Z]+) (/v1/.*?)`", MANUAL)}
@@ -48,11 +50,12 @@ class Refused(Exception):
 
 class Server:
     def __init__(self, storage):
-        self.storage, self.ports = storage, [0, 0]
+        self.storage = storage
         self.start()
 
     def start(self):
-        ports = [word for port in self.ports for word in ("--http", f"127.0.0.1:{port}")]
+        # New ones each time: while the server is down, others may be given its old ones.
+        ports = ["--http", "127.0.0.1:0"] * 2
         command = [os.environ["BINARY"], "serve", *self.storage, *ports, "--stomp", "off"]
         self.process = subprocess.Popen(command, stdout=subprocess.PIPE)
         banner = b"".join(self.process.stdout.readline() for _ in range(2))
@@ -150,12 +153,7 @@ def directory():
 
 
 def postgres():
-    script, place = ROOT / "scripts/postgres", tempfile.mkdtemp()
-    unittest.enterModuleContext(subprocess.Popen([script, "keep", place], stdin=subprocess.PIPE))
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-    subprocess.run([script, "create", place, str(port), "fsync = off"], check=True)
-    return ["--postgres", f"postgres://app@127.0.0.1:{port}/app"]
+    return ["--postgres", unittest.enterModuleContext(Postgres()).url]
 
 
 def eventually(look):

@@ -36,12 +36,17 @@ class OverGrpc(Case):
         self.assertIn(SERVICE.encode(), next(v1(iter([encode({7: b""})]))))
         health = HealthStub(self.client.channel)
         self.assertEqual(health.Check(HealthCheckRequest()).status, HealthCheckResponse.SERVING)
-        watch = health.Watch(HealthCheckRequest(service=SERVICE), timeout=PATIENCE)
-        self.assertEqual(next(watch).status, HealthCheckResponse.SERVING)
+
+    def test_every_watch_is_told_that_the_server_stops(self):
+        self.addCleanup(self.restart)
+        watch, request = HealthStub(self.client.channel).Watch, HealthCheckRequest(service=SERVICE)
+        # Many, so that the stop may find one in the middle of asking the engine.
+        watches = [watch(request, timeout=PATIENCE) for _ in range(50)]
+        self.assertEqual({next(one).status for one in watches}, {HealthCheckResponse.SERVING})
         self.server.process.terminate()
-        self.assertEqual([change.status for change in watch], [HealthCheckResponse.NOT_SERVING])
+        rest = {tuple(change.status for change in one) for one in watches}
+        self.assertEqual(rest, {(HealthCheckResponse.NOT_SERVING,)})
         self.assertEqual(self.server.process.wait(PATIENCE), 0)
-        self.restart()
 
     def test_clients_with_the_old_field_numbers_work(self):
         self.create()

@@ -44,17 +44,14 @@ impl Health {
 
     /// The next status that differs from `last`, or `None` once the server stops.
     async fn change(&self, service: &str, last: Option<ServingStatus>) -> Option<ServingStatus> {
+        let stopping = &self.0.peer.stopping;
         loop {
+            // Read first: only a status from after the stop may be the last one.
+            let is_last_look = stopping.is_cancelled();
             match self.status(service).await {
                 status if Some(status) != last => return Some(status),
-                _ if self.0.peer.stopping.is_cancelled() => return None,
-                _ => {
-                    self.0
-                        .peer
-                        .stopping
-                        .run_until_cancelled(tokio::time::sleep(WATCH_INTERVAL))
-                        .await
-                }
+                _ if is_last_look => return None,
+                _ => stopping.run_until_cancelled(tokio::time::sleep(WATCH_INTERVAL)).await,
             };
         }
     }
