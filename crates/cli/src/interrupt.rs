@@ -1,23 +1,38 @@
 //! A last word at Ctrl-C, for commands that block on their input or output.
 
-use std::io;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::{io, process, thread};
 
-use tokio::signal::unix::{SignalKind, signal};
+use signal_hook::consts::{SIGINT, SIGTERM};
+use signal_hook::iterator::Signals;
+
+const SIGNALS: [i32; 2] = [SIGINT, SIGTERM];
+
+/// Whether a signal has come. The handler itself sets it, so it does not wait for a thread's turn.
+pub struct Interrupt(Arc<AtomicBool>);
+
+impl Interrupt {
+    /// Never returns once a signal has come, and leaves the exit to the last words.
+    pub fn give_way(&self) {
+        while self.0.load(SeqCst) {
+            thread::park();
+        }
+    }
+}
 
 /// At SIGINT or SIGTERM, from now on, runs `last_words` on a thread of its own and exits with 1.
-pub fn on_interrupt(last_words: impl FnOnce() + Send + 'static) -> io::Result<()> {
-    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-    let entered = runtime.enter();
-    let (mut interrupt, mut terminate) =
-        (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
-    drop(entered);
-    let wait = async move {
-        tokio::select! {
-            _ = interrupt.recv() => {}
-            _ = terminate.recv() => {}
-        }
+pub fn on_interrupt(last_words: impl FnOnce() + Send + 'static) -> io::Result<Interrupt> {
+    // Before the flag, so that whoever gives way is not left parked.
+    let mut signals = Signals::new(SIGNALS)?;
+    thread::Builder::new().spawn(move || {
+        signals.forever().next();
         last_words();
-        std::process::exit(1)
-    };
-    std::thread::Builder::new().spawn(move || runtime.block_on(wait)).map(drop)
+        process::exit(1)
+    })?;
+    let has_come = Arc::default();
+    for signal in SIGNALS {
+        signal_hook::flag::register(signal, Arc::clone(&has_come))?;
+    }
+    Ok(Interrupt(has_come))
 }

@@ -20,7 +20,7 @@ pub async fn as_messages(
     // The last line that is stored, and the last that may be.
     let reached = Arc::new(Mutex::new([0, 0]));
     let seen = reached.clone();
-    on_interrupt(move || {
+    let interrupt = on_interrupt(move || {
         // It keeps the lock, so that no more are sent.
         let reached = ManuallyDrop::new(seen.lock().unwrap_or_else(PoisonError::into_inner));
         let [sure, unsure] = **reached;
@@ -30,7 +30,10 @@ pub async fn as_messages(
             "\nmillpond: stopped; sent the lines up to {sure}{doubt} and none after them"
         ));
     })?;
+    // Ctrl-C also ends the other end of a pipe, perhaps in the middle of a line. That must not pass
+    // for a last line, nor for success.
     let store = async |lines: &[Line]| {
+        interrupt.give_way();
         let note = |which: usize| {
             reached.lock().unwrap_or_else(PoisonError::into_inner)[which] =
                 lines[lines.len() - 1].number
@@ -38,7 +41,9 @@ pub async fn as_messages(
         note(1);
         store(lines).await.inspect(|()| note(0))
     };
-    all(lines, "sending", store).await.map_err(|Stop { fault, stored, is_in_doubt }| {
+    let outcome = all(lines, "sending", store).await;
+    interrupt.give_way();
+    outcome.map_err(|Stop { fault, stored, is_in_doubt }| {
         let sent = output::count(stored, "message");
         let rest = if is_in_doubt {
             "perhaps those too, and none after them"
