@@ -9,7 +9,7 @@ from catalog import Catalog
 from harness import ROUTES, Grpc, Rest, Server, directory, postgres
 from leases import Leases
 from queues import Queues
-from wire import OverGrpc, OverRest
+from wire import FrozenDatabase, OverGrpc, OverRest  # noqa: F401 (likewise)
 
 
 @functools.cache

@@ -2,12 +2,13 @@
 
 import json
 import struct
+import unittest
 
 from google.protobuf.empty_pb2 import Empty
 from google.protobuf.unknown_fields import UnknownFieldSet
 from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
 from grpc_health.v1.health_pb2_grpc import HealthStub
-from harness import PATIENCE, ROUTES, SERVICE, Case
+from harness import PATIENCE, ROUTES, SERVICE, Case, Grpc, Postgres, Server
 
 
 def encode(fields):
@@ -22,6 +23,20 @@ def encode(fields):
 
 def decode(data):
     return {field.field_number: field.data for field in UnknownFieldSet(Empty.FromString(data))}
+
+
+class FrozenDatabase(unittest.TestCase):
+    def test_a_watch_that_waits_for_it_is_told_that_the_server_stops(self):
+        database = self.enterContext(Postgres())
+        server = Server(["--postgres", database.url])
+        self.addCleanup(server.kill)
+        client = Grpc(server)
+        self.addCleanup(client.close)
+        database.control("freeze")
+        watch = HealthStub(client.channel).Watch(HealthCheckRequest(), timeout=PATIENCE)
+        watch.initial_metadata()
+        server.process.terminate()
+        self.assertEqual([change.status for change in watch], [HealthCheckResponse.NOT_SERVING])
 
 
 class OverGrpc(Case):

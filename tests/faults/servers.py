@@ -86,6 +86,9 @@ class Postgres:
     def __exit__(self, *_):
         self.keeper.communicate()
 
+    def control(self, action):
+        subprocess.run([POSTGRES, action, self.place], check=True)
+
     def cut_connections(self):
         others = "pg_stat_activity where usename = 'app' and pid <> pg_backend_pid()"
         statement = f"select pg_terminate_backend(pid) from {others} and random() < 0.7"

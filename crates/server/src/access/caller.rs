@@ -315,10 +315,11 @@ impl Caller {
     }
 
     pub async fn check_ready(&self) -> Result<()> {
-        if self.peer.stopping.is_cancelled() {
-            return Err(Error::new(ErrorCode::Unavailable, "the server is stopping"));
-        }
-        self.broker().check_ready().await.map_err(|error| self.for_strangers(error))
+        // A database that does not answer would hold the check past the end of the server.
+        let checked = self.until_stopped(self.broker().check_ready()).await;
+        checked
+            .map_err(|error| self.for_strangers(error))?
+            .ok_or_else(|| Error::new(ErrorCode::Unavailable, "the server is stopping"))
     }
 
     /// The cause can name files and hosts.
