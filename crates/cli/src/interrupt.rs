@@ -23,16 +23,19 @@ impl Interrupt {
 
 /// At SIGINT or SIGTERM, from now on, runs `last_words` on a thread of its own and exits with 1.
 pub fn on_interrupt(last_words: impl FnOnce() + Send + 'static) -> io::Result<Interrupt> {
-    // Before the flag, so that whoever gives way is not left parked.
-    let mut signals = Signals::new(SIGNALS)?;
-    thread::Builder::new().spawn(move || {
-        signals.forever().next();
-        last_words();
-        process::exit(1)
-    })?;
-    let has_come = Arc::default();
+    // The flag comes first, so that no signal wakes the thread without setting it.
+    let has_come = Arc::<AtomicBool>::default();
     for signal in SIGNALS {
         signal_hook::flag::register(signal, Arc::clone(&has_come))?;
     }
+    let mut signals = Signals::new(SIGNALS)?;
+    let came_early = has_come.load(SeqCst);
+    thread::Builder::new().spawn(move || {
+        if !came_early {
+            signals.forever().next();
+        }
+        last_words();
+        process::exit(1)
+    })?;
     Ok(Interrupt(has_come))
 }

@@ -200,19 +200,22 @@ fn a_closed_pipe_ends_the_worker_and_fails_no_job() {
 
 #[test]
 fn an_interrupted_send_says_how_far_it_came() {
-    let dir = scratch();
-    let (server, mut sender) = (Server::start(&dir), millpond(dir.path()));
-    sender.args(["send", "q", "--lines", "-", "--url", &server.url()]);
-    let mut child = sender.stdin(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
-    child.stdin.as_ref().unwrap().write_all(b"a\nb\nhalf a li").unwrap();
-    let mut sender = Working { said: BufReader::new(child.stderr.take().unwrap()).lines(), child };
-    server.api("POST /api/queues/q/receive", r#"{"wait":30}"#);
-    sender.signal(Signal::INT);
-    // As in a shell, where Ctrl-C ends the whole pipeline.
-    drop(sender.child.stdin.take());
-    assert!(sender.hear("stopped").contains("up to 2"));
-    assert_eq!(sender.status(), 1);
-    assert_eq!(server.api("GET /api/queues/q", "")["counts"]["ready"], 1);
+    for input in ["a\nb\n", "a\nb\nhalf a li"] {
+        let dir = scratch();
+        let (server, mut sender) = (Server::start(&dir), millpond(dir.path()));
+        sender.args(["send", "q", "--lines", "-", "--url", &server.url()]);
+        let mut child = sender.stdin(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
+        child.stdin.as_ref().unwrap().write_all(input.as_bytes()).unwrap();
+        let mut sender =
+            Working { said: BufReader::new(child.stderr.take().unwrap()).lines(), child };
+        server.api("POST /api/queues/q/receive", r#"{"wait":30}"#);
+        sender.signal(Signal::INT);
+        // As in a shell, where Ctrl-C ends the whole pipeline.
+        drop(sender.child.stdin.take());
+        assert!(sender.hear("stopped").contains("up to 2"));
+        assert_eq!(sender.status(), 1);
+        assert_eq!(server.api("GET /api/queues/q", "")["counts"]["ready"], 1);
+    }
 }
 
 fn restart(dir: &tempfile::TempDir, server: Server) -> Server {
