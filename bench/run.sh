@@ -162,10 +162,16 @@ part_process() {
     bare bare-sync "$(jq .bytes_per_sync <<<"$run")"
 }
 
+parts="loads latency backlog shapes process"
 mkdir -p "$results"
-for part in ${PARTS:-loads latency backlog shapes process}; do
+for part in ${PARTS:-$parts}; do
     "part_$part" >"$scratch/part.json"
     mv "$scratch/part.json" "$results/$part.json"
+done
+for part in $parts; do
+    [[ -s $results/$part.json ]] && continue
+    echo "the figures are in $results; the page is unchanged, since it also needs a run with PARTS=$part" >&2
+    exit 1
 done
 page=$bench/../docs/performance.md
 jq -rs --from-file "$bench/chart.jq" "$results/loads.json" >"${page%.md}.svg"
