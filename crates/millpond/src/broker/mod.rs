@@ -110,6 +110,20 @@ impl Broker {
         self.engine.receive(queue, request).await
     }
 
+    /// For millpond's own front ends: a receive that stops waiting when `stop` is over. One that is
+    /// dropped instead may hold messages for a moment afterwards.
+    #[doc(hidden)]
+    pub async fn receive_until(
+        &self,
+        queue: &str,
+        request: Receive,
+        stop: impl Future<Output = ()> + Send,
+    ) -> Result<Vec<Delivery>> {
+        check::queue(queue)?;
+        check::receive(&request)?;
+        self.engine.receive_until(queue, request, std::pin::pin!(stop)).await
+    }
+
     /// Finishes messages. There is one outcome for each receipt, in order.
     pub async fn ack(&self, queue: &str, receipts: impl Into<Claims>) -> Result<Vec<Outcome>> {
         self.settle(queue, receipts.into(), Settlement::Ack).await

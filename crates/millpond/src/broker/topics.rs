@@ -52,6 +52,20 @@ impl Broker {
         self.engine.poll(topic, group, request).await
     }
 
+    /// This is to a poll what [`Self::receive_until`] is to a receive.
+    #[doc(hidden)]
+    pub async fn poll_until(
+        &self,
+        topic: &str,
+        group: &str,
+        request: Poll,
+        stop: impl Future<Output = ()> + Send,
+    ) -> Result<Events> {
+        check::group(topic, group)?;
+        check::poll(&request)?;
+        self.engine.poll_until(topic, group, request, std::pin::pin!(stop)).await
+    }
+
     /// Reads messages without a group, and leaves nothing behind.
     pub async fn read(&self, topic: &str, from: Seek, request: Poll) -> Result<Events> {
         check::topic(topic)?;

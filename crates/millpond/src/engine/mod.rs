@@ -11,6 +11,7 @@ pub mod stage;
 
 use std::borrow::Cow;
 use std::ops::Range;
+use std::pin::Pin;
 
 use async_trait::async_trait;
 use millpond_core::export::Line;
@@ -28,11 +29,33 @@ use crate::{
 /// Where the text of an export goes.
 pub type Chunks = tokio::sync::mpsc::Sender<Vec<u8>>;
 
+/// When this is over, a call stops waiting for messages.
+pub type Stop<'a> = Pin<&'a mut (dyn Future<Output = ()> + Send)>;
+
+/// Runs `work`, but drops it as soon as `stop` is over, and then gives `None`.
+pub async fn unless<T>(stop: Stop<'_>, work: impl Future<Output = T>) -> Option<T> {
+    tokio::select! {
+        biased;
+        () = stop => None,
+        result = work => Some(result),
+    }
+}
+
 /// The broker's calls, with arguments that have passed `millpond_core::check`.
 #[async_trait]
 pub trait Engine: TopicEngine + CatalogEngine {
     async fn commit(&self, commit: Cow<'_, Commit>) -> Result<Vec<Sent>>;
     async fn receive(&self, queue: &str, request: Receive) -> Result<Vec<Delivery>>;
+    /// A receive that has leased nothing but what it returns. An engine overrides this if a receive
+    /// that is dropped can go on for a moment.
+    async fn receive_until(
+        &self,
+        queue: &str,
+        request: Receive,
+        stop: Stop<'_>,
+    ) -> Result<Vec<Delivery>> {
+        unless(stop, self.receive(queue, request)).await.unwrap_or(Ok(Vec::new()))
+    }
     async fn settle(&self, queue: &str, claims: Claims, how: Settlement) -> Result<Vec<Outcome>>;
     async fn cancel(&self, queue: &str, ids: Vec<String>) -> Result<u64>;
     async fn redrive(&self, queue: &str, which: Redrive) -> Result<u64>;
@@ -63,6 +86,16 @@ pub trait Engine: TopicEngine + CatalogEngine {
 pub trait TopicEngine: Send + Sync {
     async fn publish(&self, topic: &str, messages: Vec<NewMessage>) -> Result<Range<u64>>;
     async fn poll(&self, topic: &str, group: &str, request: Poll) -> Result<Events>;
+    /// This is to a poll what [`Engine::receive_until`] is to a receive.
+    async fn poll_until(
+        &self,
+        topic: &str,
+        group: &str,
+        request: Poll,
+        stop: Stop<'_>,
+    ) -> Result<Events> {
+        unless(stop, self.poll(topic, group, request)).await.unwrap_or(Ok(Events::default()))
+    }
     async fn read(&self, topic: &str, from: Seek, request: Poll) -> Result<Events>;
     async fn settle_events(
         &self,

@@ -10,6 +10,7 @@ use millpond_core::Settlement;
 use millpond_core::check::MAX_BATCH;
 use millpond_core::reply::ReplyAddress;
 
+use super::feed::Departure;
 use super::source::Source;
 use super::{Destination, Done};
 use crate::access::Caller;
@@ -130,7 +131,11 @@ fn pair<T, A>(tags: Vec<T>, result: Result<Vec<A>>, pairs: &mut Vec<(T, Result<A
 
 /// Settlements of leases, each with a tag by which its outcome is told.
 #[derive(Default)]
-pub struct Settlements(Vec<Alike>);
+pub struct Settlements {
+    calls: Vec<Alike>,
+    /// These come first, or a fetch for a subscriber that has left could take what is released.
+    departures: Vec<Departure>,
+}
 
 struct Alike {
     source: Arc<Source>,
@@ -144,23 +149,30 @@ impl Settlements {
         let fits = |call: &Alike| {
             Arc::ptr_eq(&call.source, source) && call.how == *how && call.tags.len() < MAX_BATCH
         };
-        let back = self.0.iter().rev().take(AT_ONCE).position(fits).unwrap_or_else(|| {
+        let back = self.calls.iter().rev().take(AT_ONCE).position(fits).unwrap_or_else(|| {
             let (source, how) = (source.clone(), how.clone());
-            self.0.push(Alike { source, how, receipts: Vec::new(), tags: Vec::new() });
+            self.calls.push(Alike { source, how, receipts: Vec::new(), tags: Vec::new() });
             0
         });
-        let call = self.0.iter_mut().nth_back(back).expect("it was just found");
+        let call = self.calls.iter_mut().nth_back(back).expect("it was just found");
         call.receipts.push(receipt);
         call.tags.push(tag);
     }
 
+    pub fn wait_for(&mut self, departure: Departure) {
+        self.departures.push(departure);
+    }
+
     pub fn calls(&self) -> usize {
-        self.0.len()
+        self.calls.len()
     }
 
     pub async fn run(self, broker: Broker) -> Vec<(u64, Result<Outcome>)> {
+        for departure in self.departures {
+            departure.over().await;
+        }
         let broker = &broker;
-        let calls = self.0.into_iter().map(async |Alike { source, how, receipts, tags }| {
+        let calls = self.calls.into_iter().map(async |Alike { source, how, receipts, tags }| {
             (tags, source.settle(broker, receipts, how).await)
         });
         let mut outcomes = Vec::new();

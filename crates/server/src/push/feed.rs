@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 
 use hashbrown::HashMap;
 use parking_lot::Mutex;
-use tokio::sync::Notify;
+use tokio::sync::{Notify, oneshot};
 
 use super::mailbox::{BACKED_UP_BYTES, Mailbox, OVERFULL_BYTES};
 use super::source::{Reading, Source};
@@ -44,6 +44,8 @@ struct Takers {
     willing: BTreeSet<u64>,
     credit: usize,
     last_served: u64,
+    /// One for each taker that has left during this round. Dropping it ends that one's departure.
+    departures: Vec<oneshot::Sender<()>>,
 }
 
 struct Taker {
@@ -59,6 +61,15 @@ pub struct Outlet {
     hub: Arc<Hub>,
     feed: Arc<Feed>,
     pub number: u64,
+}
+
+/// Lasts until the feed has dealt out or put back all that it fetched for a closed outlet.
+pub struct Departure(oneshot::Receiver<()>);
+
+impl Departure {
+    pub async fn over(self) {
+        let _ = self.0.await;
+    }
 }
 
 impl Outlet {
@@ -94,6 +105,15 @@ impl Outlet {
             willing.insert(self.number);
         }
     }
+
+    pub fn close(self) -> Departure {
+        let (end, departure) = oneshot::channel();
+        // Both happen under one lock, so that no later round counts this outlet's credit.
+        let mut takers = self.feed.takers.lock();
+        takers.park(self.number);
+        takers.departures.push(end);
+        Departure(departure)
+    }
 }
 
 impl Drop for Outlet {
@@ -113,17 +133,14 @@ impl Feed {
     async fn run(self: Arc<Self>, hub: Arc<Hub>) {
         let (mut batch, mut reading, mut was_failing) = (1, Reading::default(), false);
         let mut pace = Pace { since: Instant::now(), dealt: 0, turn: 1 };
-        while let Some(credit) = self.credit() {
+        while let Some(credit) = self.begin_round() {
             if credit == 0 {
                 self.changed.notified().await;
                 continue;
             }
             let most = credit.min(batch);
-            let fetched = tokio::select! {
-                biased;
-                () = self.credit_falls_below(most) => continue,
-                fetched = self.source.fetch(&hub.broker, most, &mut reading) => fetched,
-            };
+            let stop = self.taker_leaves(most);
+            let fetched = self.source.fetch(&hub.broker, most, &mut reading, stop).await;
             let is_first_failure = !std::mem::replace(&mut was_failing, fetched.is_err());
             match fetched {
                 Ok(parcels) => {
@@ -145,14 +162,19 @@ impl Feed {
         }
     }
 
+    /// The feed holds no message between rounds, so this ends the departures. Returns the credit, or
     /// `None` if there are no takers.
-    fn credit(&self) -> Option<usize> {
-        let takers = self.takers.lock();
+    fn begin_round(&self) -> Option<usize> {
+        let mut takers = self.takers.lock();
+        takers.departures.clear();
         (!takers.all.is_empty()).then_some(takers.credit)
     }
 
-    async fn credit_falls_below(&self, wanted: usize) {
-        while self.credit() >= Some(wanted) {
+    /// Ends when a departure waits for this round, or the credit that the round counts on is gone.
+    async fn taker_leaves(&self, counted_on: usize) {
+        let all_stay =
+            |takers: &Takers| takers.departures.is_empty() && takers.credit >= counted_on;
+        while all_stay(&self.takers.lock()) {
             self.changed.notified().await;
         }
     }

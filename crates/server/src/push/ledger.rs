@@ -37,6 +37,8 @@ pub struct Ledger {
     by_id: Option<BTreeSet<(Box<str>, u64)>>,
     /// The numbers of [`Mode::Auto`] that are on their way out, and where each ends in the output.
     unwritten: VecDeque<(u64, u64)>,
+    /// How much of the output has gone out.
+    written: u64,
     /// Releases of what was posted for a subscription that then closed.
     unsent: Settlements,
     /// No lease is due for renewal before this.
@@ -117,8 +119,18 @@ impl Ledger {
         };
         self.close_outlet(number);
         let source = self.subscriptions.remove(&number).expect("it was just found").source;
-        let is_its = |held: &Held| held.subscription == number && !held.is_auto;
-        Ok((source, self.give_back(|held| is_its(held).then_some(&RELEASE))))
+        Ok((source, self.leave(|held| held.subscription == number)))
+    }
+
+    /// Settles the chosen deliveries for a client that leaves in good order. One of [`Mode::Auto`] that
+    /// is still on its way out stays, and is acked when it has gone.
+    pub fn leave(&mut self, is_chosen: impl Fn(&Held) -> bool) -> Settlements {
+        let written = self.written;
+        self.give_back(|held| match held.is_auto {
+            _ if !is_chosen(held) => None,
+            true => (held.span.end <= written).then_some(&Settlement::Ack),
+            false => Some(&RELEASE),
+        })
     }
 
     pub fn stop_deliveries(&mut self) {
@@ -128,7 +140,9 @@ impl Ledger {
 
     fn close_outlet(&mut self, number: u64) {
         let subscription = self.subscriptions.get_mut(&number).expect("the caller found it");
-        subscription.outlet = None;
+        if let Some(outlet) = subscription.outlet.take() {
+            self.unsent.wait_for(outlet.close());
+        }
         for lease in self.mailbox.withdraw(number).into_iter().filter_map(|parcel| parcel.lease) {
             self.unsent.add(0, &subscription.source, lease.receipt, &RELEASE);
         }
@@ -187,7 +201,8 @@ impl Ledger {
                 }
             }
         }
-        let count = self.unwritten.partition_point(|(_, end)| *end <= output.written());
+        self.written = output.written();
+        let count = self.unwritten.partition_point(|(_, end)| *end <= self.written);
         self.unwritten.drain(..count).map(|(number, _)| number).collect()
     }
 

@@ -211,7 +211,7 @@ impl Session {
             Batch::Other(Order::Subscribe(subscribe)) => self.subscribe(subscribe)?,
             Batch::Other(Order::Unsubscribe(which)) => self.unsubscribe(which)?,
             Batch::Other(Order::Leave) => {
-                let releases = self.ledger.give_back(|held| (!held.is_auto).then_some(&RELEASE));
+                let releases = self.ledger.leave(|_| true);
                 releases.run(broker).map(|all| Finished::Other(first_error(all))).boxed()
             }
             Batch::Other(Order::Send(..) | Order::Settle(_)) => unreachable!("they have batches"),

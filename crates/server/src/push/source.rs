@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
+use futures_util::FutureExt;
 use millpond::{
     Broker, Claims, Delivery, ErrorCode, Event, Events, Inbox, Outcome, Poll, Receive, Result,
     RetentionChange, Seek, Timestamp,
@@ -152,61 +153,42 @@ impl Source {
         }
     }
 
-    /// Waits for up to `most` messages, and may still return none. Dropping the future loses none.
+    /// Waits for up to `most` messages until `stop` is over, and may still return none.
     pub async fn fetch(
         &self,
         broker: &Broker,
         most: usize,
         reading: &mut Reading,
+        stop: impl Future<Output = ()> + Send,
     ) -> Result<Vec<Parcel>> {
         let poll = Poll::new().max(most).wait(MAX_WAIT);
         match self {
             Self::Queue(queue) => {
                 let request = Receive::new().max(most).wait(MAX_WAIT);
-                Ok(broker.receive(queue, request).await?.into_iter().map(Parcel::of_job).collect())
+                let deliveries = broker.receive_until(queue, request, stop).await?;
+                Ok(deliveries.into_iter().map(Parcel::of_job).collect())
             }
             Self::Group { topic, group, restart } => {
                 if reading.is_gone {
                     broker.start_group(topic, group, *restart).await?;
                 }
-                let events =
-                    broker.poll(topic, group, poll.lease(OWN_LEASE).if_it_exists()).await?;
-                reading.is_gone = events.messages.is_empty();
+                let (poll, mut was_stopped) = (poll.lease(OWN_LEASE).if_it_exists(), false);
+                let stop = stop.map(|()| was_stopped = true);
+                let events = broker.poll_until(topic, group, poll, stop).await?;
+                reading.is_gone = events.messages.is_empty() && !was_stopped;
                 Ok(Parcel::of_events(topic, events, &mut reading.skipped))
             }
-            Self::Topic { topic, start } => {
-                if reading.is_gone {
-                    match broker.topic(topic).await {
-                        Ok(again) => {
-                            *reading =
-                                Reading { next: Some(again.start_offset), ..Reading::default() }
-                        }
-                        Err(error) if error.code() == ErrorCode::NotFound => {
-                            broker.configure_topic(topic, RetentionChange::new()).await?;
-                            return Ok(Vec::new());
-                        }
-                        Err(error) => return Err(error),
-                    }
-                }
-                let from = Seek::Offset(reading.next.unwrap_or(*start));
-                let events = match broker.read(topic, from, poll).await {
-                    Err(error)
-                        if matches!(
-                            error.code(),
-                            ErrorCode::NotFound | ErrorCode::InvalidRequest
-                        ) =>
-                    {
-                        reading.is_gone = true;
-                        return Ok(Vec::new());
-                    }
-                    events => events?,
-                };
-                reading.next = events.next;
-                Ok(Parcel::of_events(topic, events, &mut reading.skipped))
-            }
-            Self::Inbox(inbox) => {
-                Ok(inbox.take(most).await.into_iter().map(Parcel::of_reply).collect())
-            }
+            // These two lease nothing, so they can be dropped at any point.
+            Self::Topic { topic, start } => tokio::select! {
+                biased;
+                () = stop => Ok(Vec::new()),
+                parcels = reading.read(broker, topic, *start, poll) => parcels,
+            },
+            Self::Inbox(inbox) => tokio::select! {
+                biased;
+                () = stop => Ok(Vec::new()),
+                replies = inbox.take(most) => Ok(replies.into_iter().map(Parcel::of_reply).collect()),
+            },
         }
     }
 
@@ -248,6 +230,40 @@ impl Source {
             }
             Self::Topic { .. } | Self::Inbox(_) => Ok(Vec::new()),
         }
+    }
+}
+
+impl Reading {
+    /// Reads on in a topic. If it was deleted, this creates it and starts at its beginning.
+    async fn read(
+        &mut self,
+        broker: &Broker,
+        topic: &str,
+        start: u64,
+        poll: Poll,
+    ) -> Result<Vec<Parcel>> {
+        if self.is_gone {
+            match broker.topic(topic).await {
+                Ok(again) => *self = Self { next: Some(again.start_offset), ..Self::default() },
+                Err(error) if error.code() == ErrorCode::NotFound => {
+                    broker.configure_topic(topic, RetentionChange::new()).await?;
+                    return Ok(Vec::new());
+                }
+                Err(error) => return Err(error),
+            }
+        }
+        let from = Seek::Offset(self.next.unwrap_or(start));
+        let events = match broker.read(topic, from, poll).await {
+            Err(error)
+                if matches!(error.code(), ErrorCode::NotFound | ErrorCode::InvalidRequest) =>
+            {
+                self.is_gone = true;
+                return Ok(Vec::new());
+            }
+            events => events?,
+        };
+        self.next = events.next;
+        Ok(Parcel::of_events(topic, events, &mut self.skipped))
     }
 }
 

@@ -2,6 +2,7 @@
 
 mod grammar;
 mod leases;
+mod leaving;
 mod load;
 mod replies;
 mod stomp;

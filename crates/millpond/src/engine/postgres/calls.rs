@@ -1,6 +1,8 @@
 //! The broker's calls on queues.
 
 use std::borrow::Cow;
+use std::future::pending;
+use std::pin::pin;
 use std::sync::atomic::Ordering::Relaxed;
 
 use async_trait::async_trait;
@@ -15,7 +17,7 @@ use super::Postgres;
 use super::paging::{page, page_range};
 use super::receive::{message_from, receipt_from};
 use super::statement::{PATIENCE, Parameters, value};
-use crate::engine::{Chunks, Engine, LocalEngine, import};
+use crate::engine::{Chunks, Engine, LocalEngine, Stop, import};
 use crate::{
     Claims, Commit, Delivery, Error, ErrorCount, Filter, Message, NewMessage, Outcome, Page, Purge,
     Queue, Receive, Redrive, Result, Sent, SettingsChange,
@@ -75,7 +77,16 @@ impl Engine for Postgres {
     }
 
     async fn receive(&self, queue: &str, request: Receive) -> Result<Vec<Delivery>> {
-        self.database.receive(queue, request).await
+        self.database.receive(queue, request, pin!(pending())).await
+    }
+
+    async fn receive_until(
+        &self,
+        queue: &str,
+        request: Receive,
+        stop: Stop<'_>,
+    ) -> Result<Vec<Delivery>> {
+        self.database.receive(queue, request, stop).await
     }
 
     async fn settle(&self, queue: &str, claims: Claims, how: Settlement) -> Result<Vec<Outcome>> {

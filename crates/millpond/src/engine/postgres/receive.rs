@@ -12,6 +12,7 @@ use super::batcher::{self, Batch, Batcher};
 use super::statement::{Failure, Kind, Patience};
 use super::vitals::age;
 use super::waiters::Subject;
+use crate::engine::Stop;
 use crate::{Delivery, Message, Receive, Result};
 
 pub const RECEIVE: &str = "select * from millpond._call_receive($1, $2, $3, $4, $5, $6, $7)";
@@ -138,7 +139,13 @@ impl Drop for Unseen {
 }
 
 impl Database {
-    pub async fn receive(self: &Arc<Self>, queue: &str, request: Receive) -> Result<Vec<Delivery>> {
+    /// `stop` ends only the wait. A statement that has begun runs to its end.
+    pub async fn receive(
+        self: &Arc<Self>,
+        queue: &str,
+        request: Receive,
+        mut stop: Stop<'_>,
+    ) -> Result<Vec<Delivery>> {
         let lease = overriding(request.lease);
         let waiter = self.waiters.join(request.wait, || Subject::Queue(queue.into()));
         // Waiting must not bring back a queue that was deleted meanwhile.
@@ -148,7 +155,7 @@ impl Database {
             let unseen = batcher::submit::<Receiving>(self, source, request.clone()).await;
             let deliveries =
                 std::mem::take(&mut unseen.inspect_err(|_| waiter.pass_on())?.deliveries);
-            if !deliveries.is_empty() || !waiter.wait().await {
+            if !deliveries.is_empty() || !waiter.wait_unless(stop.as_mut()).await {
                 return Ok(deliveries);
             }
             creates = false;

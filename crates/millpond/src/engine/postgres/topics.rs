@@ -1,6 +1,8 @@
 //! The broker's calls on topics.
 
+use std::future::pending;
 use std::ops::Range;
+use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -18,7 +20,7 @@ use super::settle::outcome;
 use super::statement::{Failure, PATIENCE, Parameters, Patience, value};
 use super::waiters::Subject;
 use super::{Database, Postgres};
-use crate::engine::{TopicEngine, closed};
+use crate::engine::{Stop, TopicEngine, closed};
 use crate::{Events, Group, NewMessage, Outcome, Page, Poll, Result, RetentionChange, Seek, Topic};
 
 pub struct Publishing;
@@ -152,6 +154,16 @@ impl TopicEngine for Postgres {
     }
 
     async fn poll(&self, topic: &str, group: &str, request: Poll) -> Result<Events> {
+        self.poll_until(topic, group, request, pin!(pending())).await
+    }
+
+    async fn poll_until(
+        &self,
+        topic: &str,
+        group: &str,
+        request: Poll,
+        mut stop: Stop<'_>,
+    ) -> Result<Events> {
         let subject = || Subject::Topic(topic.into(), Some(group.into()), None);
         let waiter = self.database.waiters.join(request.wait, subject);
         let mut creates = request.creates;
@@ -177,7 +189,7 @@ impl TopicEngine for Postgres {
             if is_deleted || events.messages.len() == request.max {
                 waiter.pass_on();
             }
-            if is_deleted || is_news(&events) || !waiter.wait().await {
+            if is_deleted || is_news(&events) || !waiter.wait_unless(stop.as_mut()).await {
                 return Ok(events);
             }
             creates = false;

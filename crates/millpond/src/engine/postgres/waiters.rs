@@ -11,6 +11,8 @@ use parking_lot::Mutex;
 use tokio::sync::Notify;
 use tokio::time::{Instant, timeout_at};
 
+use crate::engine::{Stop, unless};
+
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Subject {
     Queue(String),
@@ -105,6 +107,11 @@ impl Waiter<'_> {
     pub async fn wait(&self) -> bool {
         let Some((_, notify, deadline)) = &self.place else { return false };
         Instant::now() < *deadline && timeout_at(*deadline, notify.notified()).await.is_ok()
+    }
+
+    /// False also once `stop` is over.
+    pub async fn wait_unless(&self, stop: Stop<'_>) -> bool {
+        unless(stop, self.wait()).await.unwrap_or(false)
     }
 
     pub fn pass_on(&self) {
