@@ -186,7 +186,7 @@ fn the_openapi_document_is_whole_and_its_page_needs_no_network() {
     assert!(page.status == 200 && !page.body.contains("://"));
     assert_eq!(server.http("GET /api/docs/swagger-ui-bundle.js", &[], "").status, 200);
     let setup = server.http("GET /api/docs/swagger-initializer.js", &[], "").body;
-    assert!(setup.contains("/api/openapi.json") && setup.contains(r#""validatorUrl": "none""#));
+    assert!(setup.contains("../openapi.json") && setup.contains(r#""validatorUrl": "none""#));
     assert_eq!(server.api("GET /healthz", ""), json!({"status": "ok"}));
 }
 

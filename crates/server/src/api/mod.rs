@@ -10,8 +10,10 @@ mod topics;
 mod transfer;
 
 use axum::Router;
-use axum::http::header::CONTENT_TYPE;
+use axum::http::HeaderValue;
+use axum::http::header::{CONTENT_TYPE, LOCATION};
 use axum::http::{Method, StatusCode, Uri};
+use axum::middleware::map_response;
 use axum::response::{IntoResponse, Response};
 use axum::routing::get;
 use millpond::{Error, ErrorCode};
@@ -39,6 +41,8 @@ const DOCUMENT: &str = "/api/openapi.json";
         description = "A job queue that confirms a message only once it is on disk. \
                        A request with an unknown field is refused."
     ),
+    // This is relative to the document, so that it holds under a proxy's sub-path too.
+    servers((url = "..")),
     tags(
         (name = "jobs", description = "Sending, receiving and settling"),
         (name = "queues", description = "Looking after queues"),
@@ -94,8 +98,9 @@ pub fn router() -> Router {
     let document = document.to_json().expect("its keys are text").replace("\"oneOf\"", "\"anyOf\"");
     let document = axum::body::Bytes::from(document);
     // The validator is a web service, and the page must work offline.
-    let ui = SwaggerUi::new("/api/docs")
-        .config(Config::from(DOCUMENT).validator_url("none").use_base_layout());
+    let config = Config::from("../openapi.json").validator_url("none").use_base_layout();
+    let ui = Router::from(SwaggerUi::new("/api/docs").config(config))
+        .layer(map_response(redirect_relatively));
     router
         .method_not_allowed_fallback(wrong_method)
         .merge(ui)
@@ -103,6 +108,14 @@ pub fn router() -> Router {
         .fallback(no_route)
         // Or each request would build its handler anew.
         .with_state(())
+}
+
+/// The page's one redirect adds its final slash. It has to work under a proxy's sub-path too.
+async fn redirect_relatively(mut response: Response) -> Response {
+    if let Some(location) = response.headers_mut().get_mut(LOCATION) {
+        *location = HeaderValue::from_static("docs/");
+    }
+    response
 }
 
 fn describe_errors(document: &mut utoipa::openapi::OpenApi) {
