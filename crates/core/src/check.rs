@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use crate::{
     Claims, Commit, Error, ErrorCode, Limit, NewMessage, Poll, Rate, Receive, Redrive, Result,
-    Settlement,
+    Settlement, State,
 };
 
 pub const MAX_NAME_BYTES: usize = 256;
@@ -197,6 +197,11 @@ pub fn settlement(claims: &Claims, settlement: &Settlement) -> Result<()> {
         Settlement::Extend(lease) => positive("lease", *lease),
         _ => Ok(()),
     }
+}
+
+/// No message is in [`State::Unknown`] where it is stored, so nothing can ask for that.
+pub fn state(state: State) -> Result<()> {
+    state.to_string().parse::<State>().map(drop)
 }
 
 pub fn redrive(which: &Redrive) -> Result<()> {

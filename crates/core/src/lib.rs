@@ -21,6 +21,7 @@ pub mod scan;
 mod schedule;
 mod schema;
 mod settings;
+pub mod stored;
 pub mod time;
 mod topic;
 pub mod vitals;

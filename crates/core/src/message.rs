@@ -180,6 +180,9 @@ pub enum State {
     Done,
     /// Canceled.
     Canceled,
+    /// A state from a later release.
+    #[serde(other)]
+    Unknown,
 }
 
 impl State {
@@ -192,7 +195,15 @@ impl State {
     }
 
     fn name(self) -> &'static str {
-        ["ready", "leased", "scheduled", "dead", "done", "canceled"][self as usize]
+        ["ready", "leased", "scheduled", "dead", "done", "canceled", "unknown"][self as usize]
+    }
+
+    /// Reads the state in a request, where a misspelt one must not pass as [`State::Unknown`].
+    pub(crate) fn requested<'de, D: serde::Deserializer<'de>>(
+        deserializer: D,
+    ) -> Result<Option<Self>, D::Error> {
+        let name = Option::<String>::deserialize(deserializer)?;
+        name.map(|name| name.parse().map_err(serde::de::Error::custom)).transpose()
     }
 }
 

@@ -163,11 +163,14 @@ pub enum Outcome {
     LeaseLost,
     /// The message is done, canceled or purged, and nothing changed.
     Gone,
+    /// An outcome from a later release.
+    #[serde(other)]
+    Unknown,
 }
 
 impl fmt::Display for Outcome {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(["ok", "lease_lost", "gone"][*self as usize])
+        f.write_str(["ok", "lease_lost", "gone", "unknown"][*self as usize])
     }
 }
 
@@ -204,6 +207,7 @@ pub enum Purge {
 pub struct Filter {
     /// Only those in this state.
     #[doc(hidden)]
+    #[serde(deserialize_with = "State::requested")]
     pub state: Option<State>,
     /// Only the one with this id, which then says what it waits for.
     #[doc(hidden)]

@@ -263,12 +263,39 @@ impl SettingsChange {
         Self { labels: Some(Pairs(labels)), ..self }
     }
 
-    /// `settings` with this change made, unless the result makes no sense.
+    /// `settings` with this change made, unless the change makes no sense. What it leaves alone is not
+    /// checked, since an earlier release may have allowed more.
     pub(crate) fn applied_to(&self, settings: &Settings) -> Result<Settings> {
+        let new = self.over(settings);
+        check::positive("lease", self.lease.and(Some(new.lease)))?;
+        check::positive("timeout", self.timeout.and(Some(new.timeout)))?;
+        check::attempts(self.max_attempts.and(Some(new.max_attempts)))?;
+        if let Some(Pairs(labels)) = &self.labels {
+            check::pairs("label", labels)?;
+        }
+        for (name, count) in
+            [("concurrency", self.concurrency), ("key_concurrency", self.key_concurrency)]
+        {
+            count.map(|Count(count)| check::concurrency(name, count)).transpose()?;
+        }
+        for (name, rate) in [("rate", self.rate), ("key_rate", self.key_rate)] {
+            rate.map(|Pace(rate)| check::rate(name, rate)).transpose()?;
+        }
+        self.schema.as_ref().and(new.schema.as_deref()).map(SchemaName::parse).transpose()?;
+        if self.backoff.is_some() && new.backoff.min > new.backoff.max {
+            let (min, max) = (Friendly(new.backoff.min), Friendly(new.backoff.max));
+            return Err(Error::invalid(format!(
+                "the backoff's `min` ({min}) is above its `max` ({max}); give both"
+            )));
+        }
+        Ok(new)
+    }
+
+    fn over(&self, settings: &Settings) -> Settings {
         let (change, old) = (self.clone(), settings.clone());
         let backoff = change.backoff.unwrap_or_default();
         let timeout = change.timeout.map(|length| length.map_or(Limit::Unlimited, |new| new.0));
-        let new = Settings {
+        Settings {
             lease: change.lease.map_or(old.lease, |new| new.0),
             timeout: timeout.unwrap_or(old.timeout),
             max_attempts: change.max_attempts.map_or(old.max_attempts, |new| new.0),
@@ -286,23 +313,7 @@ impl SettingsChange {
             key_rate: change.key_rate.map_or(old.key_rate, |new| new.0),
             schema: change.schema.unwrap_or(old.schema).filter(|name| !SchemaName::is_none(name)),
             labels: change.labels.map_or(old.labels, |new| new.0),
-        };
-        check::positive("lease", Some(new.lease))?;
-        check::positive("timeout", Some(new.timeout))?;
-        check::attempts(Some(new.max_attempts))?;
-        check::pairs("label", &new.labels)?;
-        check::concurrency("concurrency", new.concurrency)?;
-        check::concurrency("key_concurrency", new.key_concurrency)?;
-        check::rate("rate", new.rate)?;
-        check::rate("key_rate", new.key_rate)?;
-        new.schema.as_deref().map(SchemaName::parse).transpose()?;
-        if new.backoff.min > new.backoff.max {
-            let (min, max) = (Friendly(new.backoff.min), Friendly(new.backoff.max));
-            return Err(Error::invalid(format!(
-                "the backoff's `min` ({min}) is above its `max` ({max}); give both"
-            )));
         }
-        Ok(new)
     }
 }
 
@@ -332,17 +343,24 @@ impl Serialize for Settings {
     }
 }
 
-/// Passes over unknown settings, so that a client can read the queues of a later server.
+/// Passes over unknown settings and checks no limit, so that a client can read the queues of a later server.
 impl<'de> Deserialize<'de> for Settings {
     fn deserialize<D: serde::Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
         use serde::de::Error;
-        static KNOWN: std::sync::LazyLock<serde_json::Value> =
-            std::sync::LazyLock::new(|| serde_json::json!(Settings::default()));
+        use serde_json::Value;
+        static KNOWN: std::sync::LazyLock<Value> = std::sync::LazyLock::new(|| {
+            let rate = Rate::new(1, Duration::ZERO).into();
+            serde_json::json!(Settings { rate, key_rate: rate, ..Settings::default() })
+        });
 
         let mut fields = serde_json::Map::deserialize(deserializer)?;
         fields.retain(|name, _| KNOWN.get(name).is_some());
-        let change = SettingsChange::deserialize(fields).map_err(D::Error::custom)?;
-        change.applied_to(&Self::default()).map_err(D::Error::custom)
+        for (name, value) in fields.iter_mut().filter(|(name, _)| *name != "labels") {
+            if let Value::Object(parts) = value {
+                parts.retain(|part, _| KNOWN[name].get(part).is_some());
+            }
+        }
+        Ok(SettingsChange::deserialize(fields).map_err(D::Error::custom)?.over(&Self::default()))
     }
 }
 
@@ -374,7 +392,17 @@ mod tests {
 
         let mut json = serde_json::json!(settings);
         json["colour"] = "blue".into();
+        json["backoff"]["factor"] = 3.into();
+        json["rate"]["burst"] = 5.into();
         assert_eq!(serde_json::from_value::<Settings>(json).unwrap(), settings);
+    }
+
+    #[test]
+    fn only_what_changes_is_checked() {
+        let old: Settings = serde_json::from_str(r#"{"concurrency":0,"max_attempts":0}"#).unwrap();
+        let new = SettingsChange::new().max_messages(5).applied_to(&old).unwrap();
+        assert_eq!((new.concurrency, new.max_messages), (0.into(), 5.into()));
+        assert!(SettingsChange::new().concurrency(0).applied_to(&old).is_err());
     }
 
     #[test]

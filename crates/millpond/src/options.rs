@@ -188,7 +188,11 @@ impl Options {
                 Arc::new(crate::engine::remote::Remote::new(&text, self.client)?)
             }
             #[cfg(feature = "postgres")]
-            Some(("postgres" | "postgresql", _)) => self.postgres(&text, inboxes.clone()).await?,
+            _ if crate::postgres::names_a_database(&text) => {
+                let engine = self.postgres(&text, inboxes.clone())?;
+                engine.start(&self.policy).await?;
+                engine
+            }
             // The rest of the URL is not shown, since it may hold a password.
             Some((scheme, _)) => {
                 return Err(Error::invalid(format!(
@@ -214,10 +218,28 @@ impl Options {
         Ok(Broker::new(engine, inboxes))
     }
 
+    /// For a server, which answers while it waits for its database. The broker refuses all calls until
+    /// the future is over, and that fails only where waiting cannot help.
     #[cfg(feature = "postgres")]
-    async fn postgres(self, url: &str, inboxes: Arc<Inboxes>) -> Result<Arc<dyn Engine>> {
+    #[doc(hidden)]
+    pub fn open_patiently(
+        self,
+        url: &str,
+    ) -> Result<(Broker, impl Future<Output = Result<()>> + use<>)> {
+        let inboxes = Arc::<Inboxes>::default();
+        let engine = self.postgres(url, inboxes.clone())?;
+        let broker = Broker::new(engine.clone(), inboxes);
+        Ok((broker, async move { engine.start_patiently(&self.policy).await }))
+    }
+
+    #[cfg(feature = "postgres")]
+    fn postgres(
+        &self,
+        url: &str,
+        inboxes: Arc<Inboxes>,
+    ) -> Result<Arc<crate::engine::postgres::Postgres>> {
         self.policy.over_defaults()?;
-        Ok(Arc::new(crate::engine::postgres::Postgres::open(url, self.policy, inboxes).await?))
+        Ok(Arc::new(crate::engine::postgres::Postgres::new(url, inboxes)?))
     }
 
     #[cfg(feature = "embedded")]

@@ -28,7 +28,10 @@ use tokio_postgres::{Client, Transaction};
 
 /// For millpond's own command line.
 #[doc(hidden)]
-pub use crate::engine::postgres::{Target, check as deployment, migrate::VERSION, migrate::script};
+pub use crate::engine::postgres::{
+    Target, check as deployment, migrate::migrate as migrate_from, names_a_database,
+    script::VERSION, script::script,
+};
 use crate::engine::postgres::{receive, send, statement};
 use crate::{Commit, Delivery, Error, Nack, NewMessage, Receive, Result, Sent};
 
@@ -61,9 +64,10 @@ impl sealed::Sealed for Transaction<'_> {
 }
 
 /// Installs the schema `millpond` or brings it up to date, and says whether that changed anything. It is
-/// safe to call from several programs at once. Opening a broker does the same.
+/// safe to call from several programs at once, and waits while an open transaction holds a table that has
+/// to change. Opening a broker migrates too.
 pub async fn migrate(url: &str) -> Result<bool> {
-    crate::engine::postgres::migrate::migrate(url).await
+    Ok(migrate_from(url).await?.is_some())
 }
 
 /// Sends one message. Workers can have it once the transaction commits.
@@ -95,7 +99,8 @@ pub async fn receive(
         (request.max as i64, overriding(request.lease), vec![request.worker]);
     let parameters: &statement::Parameters =
         &[&None::<i32>, &queue, &true, &wanted, &lease, &vec![1], &workers];
-    let rows = statement::run(client.client(sealed::Private), receive::RECEIVE, parameters).await?;
+    let sql = "select * from millpond._call_receive($1, $2, $3, $4, $5, $6, $7)";
+    let rows = statement::run(client.client(sealed::Private), sql, parameters).await?;
     rows.iter().map(receive::delivery_from).collect()
 }
 
@@ -118,5 +123,5 @@ pub async fn commit(client: &impl Connection, commit: Commit) -> Result<Vec<Sent
     let columns = CommitColumns::new(&commits)?;
     let parameters = send::parameters(&None, &no_schemas, &columns);
     let rows = statement::run(client.client(sealed::Private), send::COMMIT, &parameters).await;
-    send::answers(&columns, &rows.map_err(|failure| send::naming(failure, &columns.given))?)
+    Ok(send::answers(&columns, &rows.map_err(|failure| send::naming(failure, &columns.given))?))
 }

@@ -4,6 +4,7 @@ use std::path::PathBuf;
 
 use clap::Args;
 use millpond::check::{self, Damage, Finding, Holds};
+use millpond::postgres::names_a_database;
 use serde_json::json;
 
 use super::Done;
@@ -30,11 +31,9 @@ pub struct Check {
 
 impl Check {
     pub fn run(self, as_json: bool) -> Done {
-        if let Some(url) = self
-            .dir
-            .to_str()
-            .filter(|text| text.contains("://") || super::postgres::is_mistyped_url(text))
-        {
+        if let Some(url) = self.dir.to_str().filter(|text| {
+            text.contains("://") || names_a_database(text) || super::postgres::is_mistyped_url(text)
+        }) {
             if self.repair {
                 return Err(Failure::Usage("--repair is for a directory; leave it out".into()));
             }

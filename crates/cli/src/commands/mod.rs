@@ -17,6 +17,7 @@ pub mod work;
 use std::io::{self, IsTerminal, Write};
 use std::path::{Path, PathBuf};
 
+use millpond::postgres::names_a_database;
 use millpond::{Broker, Options};
 use millpond_core::check::MAX_BATCH_BYTES;
 use serde::Serialize;
@@ -62,6 +63,8 @@ impl Client {
         // Either would quietly put jobs where no server reads them.
         if url == "memory:" {
             return Err(Failure::Usage("--url memory: would forget everything on exit".into()));
+        } else if names_a_database(url) {
+            return Ok(false);
         } else if postgres::is_mistyped_url(url) {
             return Err(Failure::Usage(
                 "--url takes a database as postgres://user@host/name".into(),
@@ -81,7 +84,7 @@ impl Client {
     fn connect(self, command: impl AsyncFnOnce(&Session) -> Done) -> Done {
         block_on(async {
             // A directory does not know its server's limits. A database does.
-            let options = match self.url.contains("://") {
+            let options = match self.url.contains("://") || names_a_database(&self.url) {
                 true => Options::new(),
                 false => Options::new()
                     .max_message_size(MAX_BATCH_BYTES)

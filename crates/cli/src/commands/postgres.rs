@@ -4,47 +4,66 @@ use clap::Args;
 use millpond::postgres::{self, VERSION, deployment};
 use serde_json::json;
 
+use super::serve::logging;
 use super::{Client, Done, block_on};
 use crate::failure::Failure;
 use crate::output;
 
-/// Install millpond's schema in a PostgreSQL database
+/// Install millpond's schema in a PostgreSQL database, or bring it up to date
 #[derive(Args)]
 #[command(after_help = "\
+It waits for open transactions that use the queue. Workers go on meanwhile.
+
 Examples:
   millpond migrate --postgres postgres://app@db.example.org/shop
-  millpond migrate --print > millpond.sql")]
+  millpond migrate --print > millpond.sql
+  millpond migrate --print --from 1 > upgrade.sql")]
 pub struct Migrate {
     /// The database; --url or MILLPOND_POSTGRES will do too
     #[arg(long, value_name = "URL")]
     postgres: Option<String>,
-    /// Print the SQL for a database that lacks the schema, and connect to nothing
+    /// Print the SQL, and connect to nothing
     #[arg(long)]
     print: bool,
+    /// Print the steps for a schema that has this version [default: there is no schema yet]
+    #[arg(long, value_name = "VERSION", requires = "print")]
+    from: Option<i32>,
 }
 
 impl Migrate {
     pub fn run(self, Client { url, json: as_json, .. }: Client, is_url_typed: bool) -> Done {
         if self.print {
-            return Ok(output::line(postgres::script().trim_end())?);
+            let unknown = || Failure::Usage(format!("--from takes a version from 1 to {VERSION}"));
+            return Ok(output::line(
+                postgres::script(self.from.unwrap_or(0)).ok_or_else(unknown)?.trim_end(),
+            )?);
         }
         let variable =
             std::env::var("MILLPOND_POSTGRES").ok().filter(|it| !it.is_empty() && !is_url_typed);
-        let Some(url) = self.postgres.or(variable).or(url.starts_with("postgres").then_some(url))
-        else {
+        let is_meant = url.starts_with("postgres") || postgres::names_a_database(&url);
+        let Some(url) = self.postgres.or(variable).or(is_meant.then_some(url)) else {
             return Err(Failure::Usage("give --postgres URL, or --print".into()));
         };
+        // The log says what the migration waits for.
+        logging::start(tracing::Level::WARN, logging::Format::Text);
         block_on(async {
-            let installed = postgres::migrate(&url).await?;
-            Ok(match (as_json, installed) {
-                (true, _) => output::json(&json!({"version": VERSION, "installed": installed})),
-                (_, true) => {
-                    output::line(&format!("installed version {VERSION} of the schema millpond"))
+            let from = postgres::migrate_from(&url).await?;
+            if as_json {
+                let from_version = from.unwrap_or(VERSION);
+                return Ok(output::json(
+                    &json!({"version": VERSION, "from_version": from_version, "installed": from.is_some()}),
+                )?);
+            }
+            Ok(output::line(&match from {
+                None => format!("the schema millpond is up to date, at version {VERSION}"),
+                Some(0) => format!("installed version {VERSION} of the schema millpond"),
+                Some(VERSION) => {
+                    format!("updated the functions of the schema millpond, at version {VERSION}")
                 }
-                (_, false) => output::line(&format!(
-                    "the schema millpond is up to date, at version {VERSION}"
-                )),
-            }?)
+                Some(from) => {
+                    format!("migrated the schema millpond from version {from} to {VERSION}")
+                }
+            })?)
         })
     }
 }

@@ -33,7 +33,7 @@ pub struct MessageRow<'a> {
 
 impl MessageRow<'_> {
     pub fn into_message(self) -> Result<Message> {
-        let state = self.state.parse()?;
+        let state = state(self.state);
         let at = self.at.filter(|at| *at as u64 != Timestamp::NEVER.unix_millis()).map(time);
         Ok(Message {
             id: self.id,
@@ -61,8 +61,13 @@ impl MessageRow<'_> {
     }
 }
 
-pub fn sent(id: String, state: &str, duplicate: bool) -> Result<Sent> {
-    Ok(Sent { id, state: state.parse()?, duplicate })
+/// An application can be compiled against an earlier release than the schema's.
+fn state(name: &str) -> State {
+    name.parse().unwrap_or(State::Unknown)
+}
+
+pub fn sent(id: String, state_name: &str, duplicate: bool) -> Sent {
+    Sent { id, state: state(state_name), duplicate }
 }
 
 pub fn event(

@@ -9,7 +9,7 @@ use crate::{Backoff, Counts, Queue, Rate, Result, Settings, SettingsChange};
 pub struct QueueRow {
     id: i64,
     pub name: String,
-    revision: i64,
+    pub revision: i64,
     pub paused: bool,
     #[serde(flatten)]
     settings: SettingsRow,
@@ -44,6 +44,10 @@ impl QueueRow {
         Ok(Queue { name: self.name, settings, paused: self.paused, counts: self.counts })
     }
 
+    pub fn take_settings_of(&mut self, other: &Self) {
+        self.settings = other.settings.clone();
+    }
+
     pub fn change(&mut self, change: &SettingsChange) -> Result<()> {
         let new = change.applied_to(&self.settings()?)?;
         let (rate, key_rate) = (new.rate.finite(), new.key_rate.finite());
@@ -67,6 +71,15 @@ impl QueueRow {
             labels: serde_json::json!(new.labels).to_string(),
         };
         Ok(())
+    }
+
+    /// The columns that differ from those of `old`, as JSON. Writing only those keeps the columns that
+    /// this release does not know.
+    pub fn patch_over(&self, old: &Self) -> String {
+        let (mut patch, old) = (serde_json::json!(self), serde_json::json!(old));
+        let columns = patch.as_object_mut().expect("a row is an object");
+        columns.retain(|name, value| old[name] != *value);
+        patch.to_string()
     }
 
     pub fn settings(&self) -> Result<Settings> {

@@ -124,6 +124,7 @@ impl MessageLine {
         let Self { state, remembered, .. } = self;
         let has_key = self.key.is_some();
         let rules = [
+            ("state", state != State::Unknown),
             ("deliver_at", self.deliver_at.is_some() == (state == State::Scheduled)),
             ("finished_at", self.finished_at.is_some() == state.is_finished()),
             ("leased", self.leased.is_some() == (state == State::Leased)),

@@ -14,7 +14,7 @@ use crate::{
     Error, NewSchedule, Progress, Result, RetentionChange, SettingsChange, Timestamp, json,
 };
 
-pub const VERSION: u32 = 1;
+pub const VERSION: u32 = 2;
 /// The largest body as base64, with room for the largest headers, all escaped.
 pub const MAX_LINE_BYTES: usize = 96 << 20;
 
@@ -41,9 +41,9 @@ impl Line {
 }
 
 pub fn check_version(version: u32) -> Result<()> {
-    if version != VERSION {
+    if !(1..=VERSION).contains(&version) {
         return Err(Error::invalid(format!(
-            "the export has version {version}, but this release reads {VERSION}; upgrade millpond"
+            "the export has version {version}, but this release reads 1 to {VERSION}; upgrade millpond"
         )));
     }
     Ok(())

@@ -3,6 +3,7 @@
 use std::fmt;
 
 use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
 
 use super::{Line, VERSION};
 use crate::{NewSchedule, Progress, Queue, RetentionChange, Schema, Topic};
@@ -66,11 +67,14 @@ impl fmt::Display for Totals {
 pub struct Output {
     text: Vec<u8>,
     totals: Totals,
+    /// Lines that this release could not import. They go last, so that they keep no other from it.
+    unreadable: String,
 }
 
 impl Output {
     pub fn start() -> Self {
-        let mut output = Self { text: Vec::new(), totals: Totals::default() };
+        let mut output =
+            Self { text: Vec::new(), totals: Totals::default(), unreadable: String::new() };
         output.line(Line::MillpondExport { version: VERSION });
         output
     }
@@ -106,8 +110,14 @@ impl Output {
         }
     }
 
-    pub fn schedule(&mut self, name: String, plan: NewSchedule, progress: Progress) {
+    pub(crate) fn schedule(&mut self, name: String, plan: NewSchedule, progress: Progress) {
         self.line(Line::Schedule { name, plan: Box::new(plan), progress });
+    }
+
+    pub(crate) fn unreadable_schedule(&mut self, name: &str, plan: Value, progress: Value) {
+        self.totals.schedules += 1;
+        let line = json!({"schedule": {"name": name, "plan": plan, "progress": progress}});
+        self.unreadable += &format!("{line}\n");
     }
 
     /// What has been written, once that is enough to hand on.
@@ -117,6 +127,7 @@ impl Output {
     }
 
     pub fn finish(mut self) -> Vec<u8> {
+        self.text.extend_from_slice(self.unreadable.as_bytes());
         self.line(Line::End(self.totals));
         self.text
     }

@@ -130,6 +130,7 @@ requests! {
     /// Give exactly one field.
     #[cfg_attr(feature = "openapi", schema(example = json!({"state": "dead"})))]
     pub struct PurgeRequest {
+        #[serde(default, deserialize_with = "State::requested")]
         state: Option<State>,
         all: Option<bool>,
     }

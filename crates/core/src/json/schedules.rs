@@ -67,7 +67,7 @@ replies! {
         next_runs: Vec<Timestamp>,
         /// The last twenty runs, newest first.
         history: Vec<Run>,
-        /// Why the run that is due could not be sent. It is tried again until it can be.
+        /// Why the run that is due could not be sent, or why the schedule cannot be read.
         last_error: Option<String>,
     }
 

@@ -14,8 +14,9 @@ use super::record::{
 };
 use super::slab::Slot;
 use super::topics::TopicNumber;
+use crate::stored::settings::SettingsV1;
 use crate::time::millis;
-use crate::{Event, NewMessage, Retention, State, Timestamp};
+use crate::{Event, NewMessage, Retention, Settings, State, Timestamp};
 
 const QUEUE: u8 = 1;
 const QUEUE_DELETED: u8 = 2;
@@ -33,6 +34,11 @@ const SCHEDULE_DELETED: u8 = 13;
 const SCHEMA: u8 = 14;
 const SCHEMA_DELETED: u8 = 15;
 const LEASED: u8 = 16;
+/// Added to a record's tag if tagged fields follow the tag.
+const HAS_FIELDS: u8 = 128;
+const QUEUE_WITH_FIELDS: u8 = QUEUE | HAS_FIELDS;
+/// Added to a content's count of headers if tagged fields follow the headers.
+const CONTENT_HAS_FIELDS: u64 = 1024;
 
 // A status starts with its state in the low three bits, and these say which fields follow.
 const STATE_MASK: u8 = 7;
@@ -46,7 +52,8 @@ impl<'a> Record<'a> {
         let mut out = Writer(out);
         match self {
             Self::Queue { number, name, paused, settings } => {
-                out.byte(QUEUE).number(number.0).text(name).byte((*paused).into()).json(settings);
+                out.byte(QUEUE_WITH_FIELDS).settings(settings);
+                out.number(number.0).text(name).byte((*paused).into());
             }
             Self::QueueDeleted { number } => _ = out.byte(QUEUE_DELETED).number(number.0),
             Self::Stored { slot, queue, id, key, priority, terms, status } => {
@@ -69,11 +76,11 @@ impl<'a> Record<'a> {
                 out.byte(DELIVERED).bytes(&owner.0).time(tally.first).time(tally.last);
                 out.number(millis(tally.per)).number(tally.count);
             }
-            Self::Schedule(ScheduleRecord::Plan { name, plan }) => {
-                out.byte(SCHEDULE).text(name).json(&**plan);
+            Self::Schedule(ScheduleRecord::Plan { name, json }) => {
+                out.byte(SCHEDULE).text(name).bytes(json.as_bytes());
             }
-            Self::Schedule(ScheduleRecord::Progress { name, progress }) => {
-                out.byte(PROGRESS).text(name).json(progress);
+            Self::Schedule(ScheduleRecord::Progress { name, json }) => {
+                out.byte(PROGRESS).text(name).bytes(json.as_bytes());
             }
             Self::Schedule(ScheduleRecord::Deleted { name }) => {
                 out.byte(SCHEDULE_DELETED).text(name);
@@ -89,12 +96,12 @@ impl<'a> Record<'a> {
     /// Whether compaction has to ask about this record. The others never outlive their segment.
     pub fn can_be_live(bytes: &[u8]) -> bool {
         matches!(
-            bytes.first(),
-            Some(&(QUEUE | STORED | TOPIC | GROUP | DELIVERED | SCHEDULE | PROGRESS | SCHEMA))
+            bytes.first().map(|tag| tag & !HAS_FIELDS),
+            Some(QUEUE | STORED | TOPIC | GROUP | DELIVERED | SCHEDULE | PROGRESS | SCHEMA)
         )
     }
 
-    /// The record, and its encoded content.
+    /// The record, and its encoded content. An unknown field is refused, since compaction would drop it.
     #[inline]
     pub fn decode(bytes: &'a [u8]) -> Decoded<(Self, &'a [u8])> {
         let mut input = Reader(bytes);
@@ -103,7 +110,13 @@ impl<'a> Record<'a> {
                 number: QueueNumber(input.small()?),
                 name: input.text()?,
                 paused: input.byte()? != 0,
-                settings: input.json()?,
+                settings: Box::new(settings_of_version_1(input.rest_as_text()?)?),
+            },
+            QUEUE_WITH_FIELDS => Self::Queue {
+                settings: Box::new(input.settings()?),
+                number: QueueNumber(input.small()?),
+                name: input.text()?,
+                paused: input.byte()? != 0,
             },
             QUEUE_DELETED => Self::QueueDeleted { number: QueueNumber(input.small()?) },
             STORED => Self::Stored {
@@ -139,11 +152,11 @@ impl<'a> Record<'a> {
             },
             SCHEDULE => Self::Schedule(ScheduleRecord::Plan {
                 name: input.text()?,
-                plan: Arc::new(input.json()?),
+                json: input.rest_as_text()?,
             }),
             PROGRESS => Self::Schedule(ScheduleRecord::Progress {
                 name: input.text()?,
-                progress: input.json()?,
+                json: input.rest_as_text()?,
             }),
             SCHEDULE_DELETED => Self::Schedule(ScheduleRecord::Deleted { name: input.text()? }),
             SCHEMA => Self::Schema(SchemaRecord::Version {
@@ -157,6 +170,10 @@ impl<'a> Record<'a> {
         };
         Ok((record, input.0))
     }
+}
+
+fn settings_of_version_1(json: &str) -> Decoded<Settings> {
+    serde_json::from_str::<SettingsV1>(json).map(Into::into).or(Err(Malformed))
 }
 
 /// An entry of a topic's log is a content, with no record around it.
@@ -178,8 +195,13 @@ pub fn read_event(offset: u64, entry: &[u8]) -> Decoded<Event> {
     let mut input = Reader(entry);
     let (created_at, content_type) = (input.time()?, input.optional_text()?.map(Into::into));
     let mut headers = BTreeMap::new();
-    for _ in 0..input.number()? {
+    let count = input.number()?;
+    for _ in 0..count & !CONTENT_HAS_FIELDS {
         headers.insert(input.text()?.into(), input.text()?.into());
+    }
+    if count & CONTENT_HAS_FIELDS != 0 {
+        // A content is only ever copied whole, so a field that is passed over is not lost.
+        input.fields(|_, _| Ok(()))?;
     }
     Ok(Event {
         offset,

@@ -1,7 +1,4 @@
-//! The bytes of the numbers, texts and times that records are made of.
-
-use serde::Serialize;
-use serde::de::DeserializeOwned;
+//! The bytes of the numbers, texts, times and tagged fields that records are made of.
 
 use crate::{Limit, Timestamp};
 
@@ -10,6 +7,9 @@ use crate::{Limit, Timestamp};
 pub struct Malformed;
 
 pub type Decoded<T> = Result<T, Malformed>;
+
+/// In place of a field's tag.
+const END_OF_FIELDS: u8 = 0;
 
 pub struct Writer<'a>(pub &'a mut Vec<u8>);
 
@@ -52,9 +52,15 @@ impl Writer<'_> {
         self.number(limit.map_or(0, |limit| limit.finite().map_or(1, |bound| number(bound) + 2)))
     }
 
-    /// It takes the rest of the record.
-    pub fn json(&mut self, value: &impl Serialize) {
-        serde_json::to_writer(&mut *self.0, value).expect("records have only text keys");
+    /// A tagged field carries its length, so that a reader need not know it to find the next.
+    pub fn field(&mut self, tag: u8, write: impl FnOnce(&mut Writer)) -> &mut Self {
+        let mut value = Vec::new();
+        write(&mut Writer(&mut value));
+        self.byte(tag).number(value.len() as u64).bytes(&value)
+    }
+
+    pub fn end_fields(&mut self) -> &mut Self {
+        self.byte(END_OF_FIELDS)
     }
 }
 
@@ -120,7 +126,19 @@ impl<'a> Reader<'a> {
         })
     }
 
-    pub fn json<T: DeserializeOwned>(&mut self) -> Decoded<T> {
-        serde_json::from_slice(std::mem::take(&mut self.0)).or(Err(Malformed))
+    pub fn rest_as_text(&mut self) -> Decoded<&'a str> {
+        std::str::from_utf8(std::mem::take(&mut self.0)).or(Err(Malformed))
+    }
+
+    /// Calls `read` with the tag and the value of each tagged field.
+    pub fn fields(&mut self, mut read: impl FnMut(u8, Self) -> Decoded<()>) -> Decoded<()> {
+        loop {
+            let tag = self.byte()?;
+            if tag == END_OF_FIELDS {
+                return Ok(());
+            }
+            let length = self.small()? as usize;
+            read(tag, Self(self.0.split_off(..length).ok_or(Malformed)?))?;
+        }
     }
 }

@@ -11,7 +11,7 @@ use super::queue::QueueNumber;
 use super::slab::Slot;
 use super::topics::TopicNumber;
 use crate::check::pairs_bytes;
-use crate::{Limit, NewMessage, NewSchedule, Progress, Retention, Settings, State, Timestamp};
+use crate::{Limit, NewMessage, Retention, Settings, State, Timestamp};
 
 /// Where a record lies. Later is greater, and the top half numbers its segment.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
@@ -84,9 +84,10 @@ pub struct Tally {
     pub count: u64,
 }
 
+/// The JSON stays text here, so that compaction copies even what this release cannot read.
 pub enum ScheduleRecord<'a> {
-    Plan { name: &'a str, plan: Arc<NewSchedule> },
-    Progress { name: &'a str, progress: Box<Progress> },
+    Plan { name: &'a str, json: &'a str },
+    Progress { name: &'a str, json: &'a str },
     Deleted { name: &'a str },
 }
 
@@ -205,8 +206,7 @@ pub mod bound {
     }
 
     pub fn queue(name: &str, settings: &Settings) -> usize {
-        // JSON can spend six bytes on a byte of text, and six on the punctuation of a pair.
-        RECORD + name.len() + 2048 + 6 * (pairs_bytes(&settings.labels) + settings.labels.len())
+        RECORD + name.len() + 2048 + pairs_bytes(&settings.labels) + 6 * settings.labels.len()
     }
 
     pub fn stored(message: &NewMessage) -> usize {

@@ -2,12 +2,11 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Bound::{Excluded, Unbounded};
-use std::sync::Arc;
 
 use super::record::{Location, Placement, ScheduleRecord, bound};
 use super::{Context, Machine, Purpose, Record};
-use crate::export::Output;
-use crate::{NewSchedule, Page, Progress, Result, Schedule, Timestamp};
+use crate::stored::{Part, StoredSchedule, plan_json, progress_json};
+use crate::{Error, NewSchedule, Page, Progress, Result, Timestamp};
 
 /// The most runs in one step. Each has to work out its next time.
 const RUNS_PER_STEP: usize = 16;
@@ -21,29 +20,12 @@ pub struct Schedules {
 /// The plan and the progress are a record each, so that a run does not write the plan again.
 #[derive(Default)]
 struct ScheduleState {
-    /// Compaction can move it behind the progress, so replay may not have met it yet.
-    plan: Option<Arc<NewSchedule>>,
+    /// Compaction can move either behind the other, so replay may not have met both yet.
+    plan: Option<Part<NewSchedule>>,
     plan_placement: Placement,
-    progress: Progress,
+    progress: Option<Part<Progress>>,
     progress_placement: Placement,
     timer: Option<Timestamp>,
-}
-
-/// A schedule whose coming runs can be worked out outside the machine's lock.
-pub struct Planned {
-    name: String,
-    plan: Arc<NewSchedule>,
-    progress: Progress,
-}
-
-impl Planned {
-    pub fn describe(self, now: Timestamp) -> Schedule {
-        self.progress.describe(&self.name, &self.plan, now)
-    }
-
-    pub fn export(self, output: &mut Output) {
-        output.schedule(self.name, Arc::unwrap_or_clone(self.plan), self.progress);
-    }
 }
 
 impl Schedules {
@@ -64,7 +46,7 @@ impl Schedules {
 
     fn set_timer(&mut self, name: &str, time: Option<Timestamp>) {
         let Some(state) = self.by_name.get_mut(name) else { return };
-        let time = time.filter(|_| state.plan.is_some());
+        let time = time.filter(|_| matches!(state.plan, Some(Ok(_))));
         if let Some(old) = std::mem::replace(&mut state.timer, time) {
             self.timers.remove(&(old, name.into()));
         }
@@ -73,24 +55,36 @@ impl Schedules {
 }
 
 impl Machine {
-    pub fn schedule(&self, name: &str) -> Result<Planned> {
+    pub fn schedule(&self, name: &str) -> Result<StoredSchedule> {
         let state = self.schedules.by_name.get(name);
         let found = state.and_then(|state| Some((state.plan.clone()?, state.progress.clone())));
         let (plan, progress) = found.ok_or_else(|| Progress::not_found(name))?;
-        Ok(Planned { name: name.into(), plan, progress })
+        // A repair can leave a plan without its progress.
+        let progress = progress.unwrap_or_else(|| Ok(Default::default()));
+        Ok(StoredSchedule { name: name.into(), plan, progress })
+    }
+
+    /// An error for each schedule that this release cannot read.
+    pub fn unreadable_schedules(&self) -> impl Iterator<Item = Error> {
+        self.all_schedules(None).filter_map(|schedule| schedule.parts().err())
     }
 
     /// In the order of their names.
-    pub(super) fn all_schedules(&self, after: Option<&str>) -> impl Iterator<Item = Planned> {
+    pub(super) fn all_schedules(
+        &self,
+        after: Option<&str>,
+    ) -> impl Iterator<Item = StoredSchedule> {
         let from = (after.map_or(Unbounded, Excluded), Unbounded);
         let all = self.schedules.by_name.range::<str, _>(from);
         all.filter_map(|(name, _)| self.schedule(name).ok())
     }
 
-    pub fn schedules(&self, after: Option<&str>, limit: usize) -> Page<Planned> {
+    pub fn schedules(&self, after: Option<&str>, limit: usize) -> Page<StoredSchedule> {
         let all = self.all_schedules(after);
-        let size = |planned: &Planned| planned.plan.message.body.len();
-        Page::fill(all, limit, size, |planned| planned.name.clone())
+        let size = |schedule: &StoredSchedule| {
+            schedule.plan.as_ref().map_or(0, |plan| plan.message.body.len())
+        };
+        Page::fill(all, limit, size, |schedule| schedule.name.clone())
     }
 
     pub fn set_schedule(
@@ -98,12 +92,12 @@ impl Machine {
         cx: &mut Context,
         name: &str,
         plan: NewSchedule,
-    ) -> Result<Planned> {
+    ) -> Result<StoredSchedule> {
         self.policy.allow(&plan.queue)?;
         self.policy.check_size(&plan.message)?;
         self.check_schemas(&plan.commit())?;
-        let (old, progress) = self.schedule(name).ok().map(|old| (old.plan, old.progress)).unzip();
-        let progress = progress.unwrap_or_default().set(old.as_deref(), &plan, cx.now);
+        let progress =
+            StoredSchedule::progress_under(&plan, self.schedule(name).ok().as_ref(), cx.now);
         self.write_schedule(cx, name, plan, progress)?;
         self.schedule(name)
     }
@@ -130,69 +124,83 @@ impl Machine {
         plan: NewSchedule,
         progress: Progress,
     ) -> Result<()> {
+        let (plan, progress) = (plan_json(&plan), progress_json(&progress));
         let records = [
-            Record::Schedule(ScheduleRecord::Plan { name, plan: Arc::new(plan) }),
-            Record::Schedule(ScheduleRecord::Progress { name, progress: Box::new(progress) }),
+            Record::Schedule(ScheduleRecord::Plan { name, json: &plan }),
+            Record::Schedule(ScheduleRecord::Progress { name, json: &progress }),
         ];
         cx.journal.reserve(records.iter().map(bound::exactly).sum(), Purpose::Grow)?;
         records.into_iter().for_each(|record| self.emit(cx, record));
         Ok(())
     }
 
-    pub fn pause_schedule(&mut self, cx: &mut Context, name: &str, pause: bool) -> Result<Planned> {
-        let Planned { plan, progress, .. } = self.schedule(name)?;
-        self.write_progress(cx, name, progress.set_paused(&plan, pause, cx.now))?;
+    pub fn pause_schedule(
+        &mut self,
+        cx: &mut Context,
+        name: &str,
+        pause: bool,
+    ) -> Result<StoredSchedule> {
+        let schedule = self.schedule(name)?;
+        let (plan, progress) = schedule.parts()?;
+        self.write_progress(cx, name, &progress.clone().set_paused(plan, pause, cx.now))?;
         self.schedule(name)
     }
 
     /// Returns the schedule as it was.
-    pub fn delete_schedule(&mut self, cx: &mut Context, name: &str) -> Result<Planned> {
-        let planned = self.schedule(name)?;
+    pub fn delete_schedule(&mut self, cx: &mut Context, name: &str) -> Result<StoredSchedule> {
+        let schedule = self.schedule(name)?;
         self.write(cx, Record::Schedule(ScheduleRecord::Deleted { name }), Purpose::Reclaim)?;
-        Ok(planned)
+        Ok(schedule)
     }
 
     pub(super) fn run_schedules(&mut self, cx: &mut Context) {
         for _ in 0..RUNS_PER_STEP {
             let due = self.schedules.timers.first().filter(|(time, _)| *time <= cx.now);
-            let Some(planned) = due.and_then(|(_, name)| self.schedule(name).ok()) else { return };
-            if let Err(error) = self.run_schedule(cx, &planned) {
-                let refused = planned.progress.clone().refused(&error);
-                if refused != planned.progress {
+            let Some(schedule) = due.and_then(|(_, name)| self.schedule(name).ok()) else { return };
+            let (plan, progress) = schedule.parts().expect("only a readable schedule has a timer");
+            if let Err(error) = self.run_schedule(cx, &schedule.name, plan, progress) {
+                let refused = progress.clone().refused(&error);
+                if refused != *progress {
                     // On a full disk there may be no room even to say so.
-                    let _ = self.write_progress(cx, &planned.name, refused);
+                    let _ = self.write_progress(cx, &schedule.name, &refused);
                 }
-                self.schedules.set_timer(&planned.name, Some(cx.now + Progress::RETRY_DELAY));
+                self.schedules.set_timer(&schedule.name, Some(cx.now + Progress::RETRY_DELAY));
             }
         }
     }
 
-    fn run_schedule(&mut self, cx: &mut Context, planned: &Planned) -> Result<()> {
-        let (Planned { name, plan, progress }, commit) = (planned, planned.plan.commit());
+    fn run_schedule(
+        &mut self,
+        cx: &mut Context,
+        name: &str,
+        plan: &NewSchedule,
+        progress: &Progress,
+    ) -> Result<()> {
+        let commit = plan.commit();
         self.check_schemas(&commit)?;
         self.commit_with(cx, &commit, bound::PROGRESS, |machine, cx, sent| {
-            let progress = Box::new(progress.clone().ran(plan, sent[0].id.clone(), cx.now));
-            machine.emit(cx, Record::Schedule(ScheduleRecord::Progress { name, progress }));
+            let json = &progress_json(&progress.clone().ran(plan, sent[0].id.clone(), cx.now));
+            machine.emit(cx, Record::Schedule(ScheduleRecord::Progress { name, json }));
         })?;
         Ok(())
     }
 
-    fn write_progress(&mut self, cx: &mut Context, name: &str, progress: Progress) -> Result<()> {
-        let record = ScheduleRecord::Progress { name, progress: Box::new(progress) };
+    fn write_progress(&mut self, cx: &mut Context, name: &str, progress: &Progress) -> Result<()> {
+        let record = ScheduleRecord::Progress { name, json: &progress_json(progress) };
         self.write(cx, Record::Schedule(record), Purpose::Drain)
     }
 
     pub(super) fn apply_schedule_record(&mut self, record: ScheduleRecord, placement: Placement) {
         let schedules = &mut self.schedules;
         let (name, replaced) = match record {
-            ScheduleRecord::Plan { name, plan } => {
+            ScheduleRecord::Plan { name, json } => {
                 let state = schedules.by_name.entry(name.into()).or_default();
-                state.plan = Some(plan);
+                state.plan = Some(StoredSchedule::read_plan(json));
                 (name, std::mem::replace(&mut state.plan_placement, placement))
             }
-            ScheduleRecord::Progress { name, progress } => {
+            ScheduleRecord::Progress { name, json } => {
                 let state = schedules.by_name.entry(name.into()).or_default();
-                state.progress = *progress;
+                state.progress = Some(StoredSchedule::read_progress(json));
                 (name, std::mem::replace(&mut state.progress_placement, placement))
             }
             ScheduleRecord::Deleted { name } => {
@@ -202,7 +210,8 @@ impl Machine {
                 return self.usage.subtract(state.progress_placement);
             }
         };
-        schedules.set_timer(name, schedules.by_name[name].progress.next_run);
+        let progress = schedules.by_name[name].progress.as_ref();
+        schedules.set_timer(name, progress.and_then(|progress| progress.as_ref().ok()?.next_run));
         self.usage.add(placement);
         self.usage.subtract(replaced);
     }

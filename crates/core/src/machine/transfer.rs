@@ -6,10 +6,10 @@ use super::codec::read_event;
 use super::entry::{Entry, Flags};
 use super::fields::Malformed;
 use super::record::{Content, Id, Lease, Location, Record, SchemaRecord, Status, Terms, bound};
-use super::schedules::Planned;
 use super::topics::TopicNumber;
 use super::{Context, Machine, Purpose};
 use crate::export::{LeaseLine, MessageLine, Standing};
+use crate::stored::StoredSchedule;
 use crate::{NewMessage, Queue, Result, Schema, State, Timestamp, Topic, Validator};
 
 /// In this order, each key's messages come in the order of its line.
@@ -22,7 +22,7 @@ pub struct Snapshot {
     pub queues: Vec<(Queue, Vec<Noted>)>,
     /// Their offsets are left to the engine.
     pub topics: Vec<(TopicNumber, Topic)>,
-    pub schedules: Vec<Planned>,
+    pub schedules: Vec<StoredSchedule>,
 }
 
 /// What memory held of a message. It is small, since a snapshot has one for each.

@@ -106,7 +106,7 @@ pub struct Schedule {
     pub next_runs: Vec<Timestamp>,
     /// Its last twenty runs, newest first.
     pub history: Vec<Run>,
-    /// Why the run that is due could not be sent. It is tried again until it can be.
+    /// Why the run that is due could not be sent, or why the schedule cannot be read.
     pub last_error: Option<String>,
 }
 

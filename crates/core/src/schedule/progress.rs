@@ -1,4 +1,5 @@
-//! Where a schedule stands, and how that changes. Every engine stores this as JSON.
+//! Where a schedule stands, and how that changes. Every engine stores this as JSON, so the rules of
+//! [`crate::stored`] hold for its fields.
 
 use std::time::Duration;
 
@@ -11,13 +12,22 @@ const HISTORY: usize = 20;
 
 /// The next run is stored, so a run that falls due while nothing is running is made up for, once.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
 pub struct Progress {
     /// `None` while it is paused, and once it has ended.
     pub next_run: Option<Timestamp>,
     paused: bool,
     runs: u64,
-    history: Vec<Run>,
+    history: Vec<PastRun>,
     last_error: Option<String>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+struct PastRun {
+    due_at: Timestamp,
+    sent_at: Timestamp,
+    id: String,
 }
 
 impl Progress {
@@ -26,7 +36,12 @@ impl Progress {
 
     /// After `plan` takes the place of `old`. Setting a schedule again, as a program does each time
     /// that it starts, loses no run that is due.
-    pub fn set(mut self, old: Option<&NewSchedule>, plan: &NewSchedule, now: Timestamp) -> Self {
+    pub(crate) fn set(
+        mut self,
+        old: Option<&NewSchedule>,
+        plan: &NewSchedule,
+        now: Timestamp,
+    ) -> Self {
         self.next_run.take_if(|_| old.is_none_or(|old| old.timing != plan.timing));
         self.paused = plan.paused.unwrap_or(self.paused);
         self.last_error = None;
@@ -44,7 +59,7 @@ impl Progress {
     /// After the run that was due has sent the message `id`.
     pub fn ran(mut self, plan: &NewSchedule, id: String, now: Timestamp) -> Self {
         let due_at = self.next_run.take().unwrap_or(now);
-        self.history.insert(0, Run { due_at, sent_at: now, id });
+        self.history.insert(0, PastRun { due_at, sent_at: now, id });
         self.history.truncate(HISTORY);
         Self { runs: self.runs + 1, last_error: None, ..self }.planned(plan, now)
     }
@@ -56,7 +71,8 @@ impl Progress {
 
     /// For one that comes from an export. Room for a run is reserved by these bounds.
     pub fn check(&self) -> Result<(), Error> {
-        let is_generated = |run: &Run| uuid::Uuid::try_parse(&run.id).is_ok() && run.id.len() == 36;
+        let is_generated =
+            |run: &PastRun| uuid::Uuid::try_parse(&run.id).is_ok() && run.id.len() == 36;
         if self.history.len() > HISTORY
             || !self.history.iter().all(is_generated)
             || self.runs > crate::check::MAX_COUNT
@@ -89,6 +105,10 @@ impl Progress {
         });
         let NewSchedule { timing, queue, message, max_runs, .. } = plan.clone();
         let (name, Self { paused, runs, history, last_error, .. }) = (name.into(), self);
+        let history = history
+            .into_iter()
+            .map(|PastRun { due_at, sent_at, id }| Run { due_at, sent_at, id })
+            .collect();
         Schedule {
             name,
             timing,

@@ -195,6 +195,9 @@ impl Broker {
     /// Removes messages for good, and counts them.
     pub async fn purge(&self, queue: &str, which: Purge) -> Result<u64> {
         check::queue(queue)?;
+        if let Purge::State(state) = which {
+            check::state(state)?;
+        }
         self.engine.purge(queue, which).await
     }
 
@@ -247,6 +250,7 @@ impl Broker {
     pub async fn messages(&self, queue: &str, filter: Filter) -> Result<Page<Message>> {
         check::queue(queue)?;
         check::count("limit", filter.limit)?;
+        filter.state.map(check::state).transpose()?;
         let Some(id) = &filter.id else { return self.engine.messages(queue, filter).await };
         let found = match self.message(queue, id).await {
             // Unless it is the queue that is missing.

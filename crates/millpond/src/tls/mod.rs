@@ -1,19 +1,21 @@
 //! How a client comes to trust a server, be it millpond or PostgreSQL.
 
+mod verifier;
+
 use std::path::Path;
 use std::sync::Arc;
 
-use rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier};
-use rustls::client::{
-    WantsClientCert, verify_server_cert_signed_by_trust_anchor, verify_server_name,
-};
-use rustls::crypto::{self, CryptoProvider, WebPkiSupportedAlgorithms};
+use rustls::client::{WantsClientCert, WebPkiServerVerifier};
+use rustls::crypto::{self, CryptoProvider};
 use rustls::pki_types::pem::PemObject;
-use rustls::pki_types::{CertificateDer, ServerName, UnixTime};
-use rustls::server::ParsedCertificate;
-use rustls::{ClientConfig, ConfigBuilder, DigitallySignedStruct, RootCertStore, SignatureScheme};
+use rustls::pki_types::{CertificateDer, CertificateRevocationListDer};
+use rustls::{
+    CertificateError, ClientConfig, ConfigBuilder, RootCertStore, SupportedProtocolVersion,
+};
 
 use crate::{Error, Result};
+use verifier::Verifier;
+pub use verifier::{NameCheck, advice};
 
 pub fn provider() -> Arc<CryptoProvider> {
     #[allow(
@@ -23,17 +25,24 @@ pub fn provider() -> Arc<CryptoProvider> {
     Arc::new(crypto::ring::default_provider())
 }
 
+/// Without `roots` the connection is encrypted, but the server is not identified.
 pub fn client(
     roots: Option<Roots>,
-    checks_name: bool,
+    name_check: NameCheck,
+    versions: &[&'static SupportedProtocolVersion],
 ) -> ConfigBuilder<ClientConfig, WantsClientCert> {
     let provider = provider();
     let verifier =
-        Verifier { roots, checks_name, algorithms: provider.signature_verification_algorithms };
-    let builder =
-        ClientConfig::builder_with_provider(provider).with_safe_default_protocol_versions();
-    let builder = builder.expect("ring has the default versions").dangerous();
+        Verifier { roots, name_check, algorithms: provider.signature_verification_algorithms };
+    let builder = ClientConfig::builder_with_provider(provider).with_protocol_versions(versions);
+    let builder = builder.expect("ring has each version").dangerous();
     builder.with_custom_certificate_verifier(Arc::new(verifier))
+}
+
+/// Whether the handshake failed because none of the roots has signed the certificate.
+pub fn is_from_another_issuer(error: &rustls::Error) -> bool {
+    use CertificateError::{BadSignature, UnknownIssuer};
+    matches!(error, rustls::Error::InvalidCertificate(UnknownIssuer | BadSignature))
 }
 
 pub fn certificates(path: &Path) -> Result<Vec<CertificateDer<'static>>> {
@@ -52,6 +61,8 @@ pub fn unreadable(path: &Path, error: impl std::fmt::Display) -> Error {
 pub struct Roots {
     store: RootCertStore,
     given: Vec<CertificateDer<'static>>,
+    /// Checks the chain against a list of revoked certificates, if there is one.
+    revocations: Option<Arc<WebPkiServerVerifier>>,
 }
 
 impl Roots {
@@ -63,67 +74,21 @@ impl Roots {
         };
         let mut store = RootCertStore::empty();
         store.add_parsable_certificates(given.clone());
-        Ok(Self { store, given })
+        Ok(Self { store, given, revocations: None })
     }
-}
 
-#[derive(Debug)]
-struct Verifier {
-    /// Without them the connection is encrypted, but the server is not identified.
-    roots: Option<Roots>,
-    checks_name: bool,
-    algorithms: WebPkiSupportedAlgorithms,
-}
-
-type Verdict<T> = Result<T, rustls::Error>;
-
-impl ServerCertVerifier for Verifier {
-    fn verify_server_cert(
-        &self,
-        certificate: &CertificateDer<'_>,
-        chain: &[CertificateDer<'_>],
-        name: &ServerName<'_>,
-        _: &[u8],
-        now: UnixTime,
-    ) -> Verdict<ServerCertVerified> {
-        if let Some(Roots { store, given }) = &self.roots {
-            let parsed = ParsedCertificate::try_from(certificate)?;
-            // A self-signed certificate that is its own root is common here, and has no chain.
-            if !given.contains(certificate) {
-                verify_server_cert_signed_by_trust_anchor(
-                    &parsed,
-                    store,
-                    chain,
-                    now,
-                    self.algorithms.all,
-                )?;
-            }
-            if self.checks_name {
-                verify_server_name(&parsed, name)?;
-            }
+    /// Refuses the certificates that the lists in this file revoke.
+    pub fn revoking(self, file: Option<&Path>) -> Result<Self> {
+        let Some(path) = file else { return Ok(self) };
+        let lists = CertificateRevocationListDer::pem_file_iter(path)
+            .and_then(Iterator::collect::<Result<Vec<_>, _>>);
+        let lists = lists.map_err(|error| unreadable(path, error))?;
+        if lists.is_empty() {
+            return Err(unreadable(path, "it has no revocation list in PEM"));
         }
-        Ok(ServerCertVerified::assertion())
-    }
-
-    fn verify_tls12_signature(
-        &self,
-        message: &[u8],
-        certificate: &CertificateDer<'_>,
-        signed: &DigitallySignedStruct,
-    ) -> Verdict<HandshakeSignatureValid> {
-        crypto::verify_tls12_signature(message, certificate, signed, &self.algorithms)
-    }
-
-    fn verify_tls13_signature(
-        &self,
-        message: &[u8],
-        certificate: &CertificateDer<'_>,
-        signed: &DigitallySignedStruct,
-    ) -> Verdict<HandshakeSignatureValid> {
-        crypto::verify_tls13_signature(message, certificate, signed, &self.algorithms)
-    }
-
-    fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {
-        self.algorithms.supported_schemes()
+        let builder =
+            WebPkiServerVerifier::builder_with_provider(self.store.clone().into(), provider());
+        let verifier = builder.with_crls(lists).enforce_revocation_expiration().build();
+        Ok(Self { revocations: Some(verifier.map_err(|error| unreadable(path, error))?), ..self })
     }
 }

@@ -122,7 +122,7 @@ conformance! {
     async fn an_import_does_not_pass_over_what_differs(pond) {
         fill(&pond).await;
         let text = export(&pond).await;
-        for (old, new, naming) in [("yyy", "zzz", "offset 1"), (r#"\"string\""#, r#"\"array\""#, "version 1"), (r#"{"version":1}"#, r#"{"version":2}"#, "upgrade")] {
+        for (old, new, naming) in [("yyy", "zzz", "offset 1"), (r#"\"string\""#, r#"\"array\""#, "version 1"), (r#"{"version":2}"#, r#"{"version":99}"#, "upgrade")] {
             refused(import(&pond, text.replace(old, new).lines()).await, ErrorCode::InvalidRequest, naming);
         }
         assert_eq!(export(&pond).await, text);

@@ -334,7 +334,7 @@ async fn a_lost_journal_or_a_newer_format_is_refused() {
     let refusal = async || Broker::open(&dir).await.unwrap_err().to_string();
     std::fs::remove_dir_all(dir.path().join("journal")).unwrap();
     assert!(refusal().await.contains("journal is missing"));
-    std::fs::write(dir.path().join("format"), "millpond data directory, format 2\n").unwrap();
+    std::fs::write(dir.path().join("format"), "millpond data directory, format 99\n").unwrap();
     assert!(refusal().await.contains("upgrade millpond"));
 }
 

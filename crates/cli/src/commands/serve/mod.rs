@@ -6,15 +6,17 @@ pub mod security;
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
+use std::pin::pin;
 use std::time::Duration;
 
 use clap::Args;
-use millpond::postgres::Target;
+use millpond::postgres::{Target, names_a_database};
 use millpond::{Durability, Options};
 use millpond_core::check::{DEFAULT_MESSAGE_BYTES, MAX_BATCH_BYTES};
 use millpond_server::{Address, Listeners, Port, Security, Server, tlq};
 use serde::Serialize;
 use tokio::signal::unix::{SignalKind, signal};
+use tokio::time::timeout;
 
 use super::Done;
 use crate::config::{Config, Layers};
@@ -24,6 +26,8 @@ use crate::output;
 const DEFAULT_DATA: &str = "./millpond-data";
 const DEFAULT_HTTP_PORT: u16 = 1337;
 const DEFAULT_STOMP_PORT: u16 = 61613;
+/// Early requests wait this long for the database. From then on they are told that it is not ready.
+const START_PATIENCE: Duration = Duration::from_secs(2);
 /// After the five seconds that requests get.
 const CLOSE_PATIENCE: Duration = Duration::from_secs(5);
 
@@ -162,15 +166,35 @@ async fn serve(
         Listeners::bind(addresses).map_err(|error| Failure::Failed(error.to_string()))?;
 
     let (location, storage) = location(&config)?;
-    let broker = options(config, &tlq).open(location).await?;
-    tlq.apply(&broker).await?;
-
-    // A closed standard output is no reason not to serve.
-    let _ = output::line(&banner(&listeners, &storage, &security));
+    let (is_database, options) =
+        (config.postgres.is_some() && !config.is_memory(), options(config, &tlq));
+    let (broker, database_start) = if is_database {
+        options
+            .open_patiently(&location.to_string_lossy())
+            .map(|(broker, start)| (broker, Some(start)))?
+    } else {
+        (options.open(location).await?, None)
+    };
+    let banner = banner(&listeners, &storage, &security);
+    let mut start = pin!(async {
+        if let Some(start) = database_start {
+            start.await?;
+        }
+        tlq.apply(&broker).await?;
+        // A closed standard output is no reason not to serve.
+        let _ = output::line(&banner);
+        Done::Ok(())
+    });
+    let mut has_started = timeout(START_PATIENCE, &mut start).await.ok().transpose()?.is_some();
 
     let server = Server::start(listeners, broker.clone(), &tlq, limits, security);
     loop {
         tokio::select! {
+            started = &mut start, if !has_started => {
+                started?;
+                has_started = true;
+                continue;
+            }
             _ = terminate.recv() => break,
             _ = interrupt.recv() => break,
             _ = hangup.recv() => {}
@@ -189,7 +213,7 @@ async fn serve(
     let stuck = |_| {
         Failure::Failed("gave up waiting for storage to close; what was confirmed is safe".into())
     };
-    Ok(tokio::time::timeout(CLOSE_PATIENCE, broker.close()).await.map_err(stuck)??)
+    Ok(timeout(CLOSE_PATIENCE, broker.close()).await.map_err(stuck)??)
 }
 
 /// Where the queues are, and what to say of that.
@@ -207,7 +231,7 @@ fn location(config: &Config) -> Result<(PathBuf, String), Failure> {
         return Ok((url.trim().into(), target.to_string()));
     }
     let data = config.data.clone().unwrap_or(DEFAULT_DATA.into());
-    if data.to_string_lossy().contains("://") {
+    if data.to_string_lossy().contains("://") || names_a_database(&data.to_string_lossy()) {
         return Err(Failure::Usage("`data` is a URL; give a directory, or use --postgres".into()));
     }
     // Absolute, so that no directory's name is taken for `memory:`.

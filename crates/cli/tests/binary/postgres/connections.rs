@@ -25,13 +25,13 @@ fn migrating_is_safe_at_once_and_a_newer_schema_is_refused() {
     cli(&["--url", url, "send", Q, "hello"]).ok();
     assert!(cli(&["--url", url, "receive", Q, "--ack"]).ok().ends_with("hello\n"));
 
-    psql(url, &["insert into millpond.version values (2)"]).unwrap();
+    psql(url, &["insert into millpond.version values (99)"]).unwrap();
     cli(&["migrate", "--postgres", url]).fails(1, "upgrade millpond");
     let mut typed = millpond(&std::env::temp_dir());
     typed.env("MILLPOND_POSTGRES", "postgres://bad:port:").args(["migrate", "--url", url]);
     run(&mut typed, b"").fails(1, "upgrade millpond");
     cli(&["serve", "--http", "0", "--postgres", url]).fails(1, "upgrade millpond");
-    assert!(cli(&["check", url]).out.contains("has version 2"));
+    assert!(cli(&["check", url]).out.contains("has version 99"));
 
     let by_hand = Database::new();
     let script = tempfile::NamedTempFile::new().unwrap();

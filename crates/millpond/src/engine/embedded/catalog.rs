@@ -2,7 +2,8 @@
 
 use async_trait::async_trait;
 use millpond_core::NewSchema;
-use millpond_core::machine::{Context, Machine, Planned};
+use millpond_core::machine::{Context, Machine};
+use millpond_core::stored::StoredSchedule;
 
 use super::Embedded;
 use super::shared::now;
@@ -10,36 +11,36 @@ use crate::engine::{CatalogEngine, blocking};
 use crate::{NewSchedule, Page, Result, Schedule, Schema};
 
 impl Embedded {
-    async fn planned(
+    async fn described(
         &self,
-        call: impl FnOnce(&mut Machine, &mut Context) -> Result<Planned>,
+        call: impl FnOnce(&mut Machine, &mut Context) -> Result<StoredSchedule>,
     ) -> Result<Schedule> {
-        let planned = self.shared().call(call).await?;
-        blocking(|| Ok(planned.describe(now()))).await
+        let stored = self.shared().call(call).await?;
+        blocking(move || Ok(stored.describe(now()))).await
     }
 }
 
 #[async_trait]
 impl CatalogEngine for Embedded {
     async fn set_schedule(&self, name: &str, schedule: NewSchedule) -> Result<Schedule> {
-        self.planned(|machine, cx| machine.set_schedule(cx, name, schedule)).await
+        self.described(|machine, cx| machine.set_schedule(cx, name, schedule)).await
     }
 
     async fn pause_schedule(&self, name: &str, paused: bool) -> Result<Schedule> {
-        self.planned(|machine, cx| machine.pause_schedule(cx, name, paused)).await
+        self.described(|machine, cx| machine.pause_schedule(cx, name, paused)).await
     }
 
     async fn delete_schedule(&self, name: &str) -> Result<Schedule> {
-        self.planned(|machine, cx| machine.delete_schedule(cx, name)).await
+        self.described(|machine, cx| machine.delete_schedule(cx, name)).await
     }
 
     async fn schedule(&self, name: &str) -> Result<Schedule> {
-        self.planned(|machine, _| machine.schedule(name)).await
+        self.described(|machine, _| machine.schedule(name)).await
     }
 
     async fn schedules(&self, after: Option<&str>, limit: usize) -> Result<Page<Schedule>> {
         let page = self.shared().call(|machine, _| Ok(machine.schedules(after, limit))).await?;
-        let described = page.items.into_iter().map(|planned| planned.describe(now()));
+        let described = page.items.into_iter().map(|stored| stored.describe(now()));
         blocking(|| Ok(Page::new(described.collect(), page.next))).await
     }
 

@@ -13,7 +13,7 @@ use super::{Config, storage_error};
 use crate::{Error, ErrorCode, Result};
 
 /// Covers the directory's layout and the journal's records. The log's files have their own.
-const FORMAT_VERSION: u32 = 1;
+const FORMAT_VERSION: u32 = 2;
 pub const FORMAT_FILE: &str = "format";
 const FORMAT_PREFIX: &str = "millpond data directory, format ";
 pub const JOURNAL_DIR: &str = "journal";
@@ -53,11 +53,14 @@ pub fn open(config: &Config) -> Result<(Lock, Machine, Journal)> {
     let sizes = journal::sizes(config.segment_bytes);
     let appender =
         raw::open_unlocked(config.disk.clone(), &journal_dir, sizes).map_err(storage_error)?;
-    if is_new {
-        write_format(disk, dir).map_err(|error| failed("write", &dir.join(FORMAT_FILE), &error))?;
-    }
-
     let machine = replay(&appender.store().segments(), config.policy.clone())?;
+    // This comes after the replay, so that a journal that cannot be read keeps its version, and before
+    // the first new record.
+    let written = if is_new { write_format(disk, dir) } else { raise_format(disk, dir) };
+    written.map_err(|error| failed("write", &dir.join(FORMAT_FILE), &error))?;
+    for error in machine.unreadable_schedules() {
+        tracing::error!("{error}");
+    }
     let journal = Journal::new(appender, machine.usage());
     Ok((lock, machine, journal))
 }
@@ -89,9 +92,29 @@ pub fn read_format(disk: &dyn Disk, dir: &Path) -> Result<Format> {
     }
 }
 
+fn format_text() -> String {
+    format!("{FORMAT_PREFIX}{FORMAT_VERSION}\n")
+}
+
 pub fn write_format(disk: &dyn Disk, dir: &Path) -> io::Result<()> {
-    let text = format!("{FORMAT_PREFIX}{FORMAT_VERSION}\n");
-    disk::create_whole(disk, &dir.join(FORMAT_FILE), text.as_bytes())
+    disk::create_whole(disk, &dir.join(FORMAT_FILE), format_text().as_bytes())
+}
+
+/// Makes sure that the disk has this release's version, so that earlier releases refuse the directory.
+///
+/// It writes even if the file reads right, since the last process may have died before its sync. It
+/// writes in place, which works on a full disk, and cannot tear because only one byte changes.
+fn raise_format(disk: &dyn Disk, dir: &Path) -> io::Result<()> {
+    let (path, text) = (dir.join(FORMAT_FILE), format_text());
+    let old = disk::read_start(disk, &path, text.len() + 1)?;
+    let changed_bytes = old.iter().zip(text.as_bytes()).filter(|(old, new)| old != new).count();
+    if old.len() != text.len() || changed_bytes > 1 {
+        return write_format(disk, dir);
+    }
+    let file = disk.open(&path)?;
+    file.write_at(0, text.as_bytes())?;
+    file.sync()?;
+    disk.sync_dir(dir)
 }
 
 pub fn is_missing(error: &io::Error) -> bool {

@@ -63,8 +63,8 @@ impl Writer {
             self.events(&topic, &log, topic.start_offset..end)?;
             self.add(|output| output.groups(topic))?;
         }
-        for planned in snapshot.schedules {
-            self.add(|output| planned.export(output))?;
+        for schedule in snapshot.schedules {
+            self.add(|output| schedule.export(output))?;
         }
         self.chunks.blocking_send(self.output.finish()).map_err(reader_left)
     }

@@ -8,7 +8,10 @@ use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep, timeout};
 
 use super::Database;
-use super::statement::value;
+use super::connection::Connection;
+use super::pool::within;
+use super::schedules::Runner;
+use super::statement::{DEADLINE, Failure, value};
 use super::waiters::Subject;
 use crate::{Error, Result};
 
@@ -17,6 +20,8 @@ const WATCH_INTERVAL: Duration = Duration::from_millis(100);
 /// Notifying takes a lock over the whole cluster, so news is gathered for this long.
 const NEWS_INTERVAL: Duration = Duration::from_millis(10);
 const CHORE_INTERVAL: Duration = Duration::from_secs(1);
+/// How often a broker looks whether a pooler is still in the way of its listening.
+const POOLER_INTERVAL: Duration = Duration::from_mins(10);
 /// Looking for work takes at most about one part in this of a connection's time.
 const IDLE_FACTOR: u32 = 10;
 
@@ -70,17 +75,33 @@ async fn look(database: &Database, subjects: &[Subject]) -> Result<()> {
 
 async fn listen(database: &Database, signature: &str) {
     loop {
-        if let Ok(mut connection) = database.pool.connect().await
-            && connection.client.batch_execute(&format!("listen {CHANNEL}")).await.is_ok()
-        {
-            while let Some(payload) = connection.notifications.recv().await {
-                if !payload.ends_with(signature) {
-                    database.waiters.hear(payload.lines().next().unwrap_or_default());
+        let pause = match within(DEADLINE, start_listening(database)).await {
+            Ok(Some(mut connection)) => {
+                while let Some(payload) = connection.notifications.recv().await {
+                    if !payload.ends_with(signature) {
+                        database.waiters.hear(payload.lines().next().unwrap_or_default());
+                    }
                 }
+                CHORE_INTERVAL
             }
-        }
-        sleep(CHORE_INTERVAL).await;
+            Ok(None) => POOLER_INTERVAL,
+            Err(_) => CHORE_INTERVAL,
+        };
+        sleep(pause).await;
     }
+}
+
+/// `None` behind a pooler in transaction mode, where the application would get what we listen for.
+async fn start_listening(database: &Database) -> Result<Option<Connection>, Failure> {
+    let (mut listener, other) = (database.pool.connect().await?, database.pool.connect().await?);
+    let is_shared = listener.is_shared(&other).await?;
+    other.close().await;
+    if is_shared {
+        listener.close().await;
+        return Ok(None);
+    }
+    listener.run_script(&format!("listen {CHANNEL}")).await?;
+    Ok(Some(listener))
 }
 
 async fn tell(database: Arc<Database>, signature: String) {
@@ -115,7 +136,7 @@ async fn maintain(database: Arc<Database>) {
     loop {
         sleep(pause).await;
         let began = Instant::now();
-        let sql = "select millpond.maintain(), max_message_size from millpond.policy";
+        let sql = "select millpond.maintain(), millpond._call_max_message_size()";
         let rows = database.pool.run(sql, &[]).await;
         let handled = rows.map_err(Error::from).and_then(|rows| {
             let handled = value::<i64>(&rows)?;
@@ -138,8 +159,10 @@ async fn maintain(database: Arc<Database>) {
 }
 
 async fn run_schedules(database: Arc<Database>) {
+    let mut runner = Runner::default();
     loop {
-        let until_next = database.run_due_schedules().await.ok().flatten();
+        // Others report that the database is away.
+        let until_next = runner.run_due(&database).await.ok().flatten();
         let pause = until_next.map_or(CHORE_INTERVAL, |wait| wait.min(CHORE_INTERVAL));
         let _ = timeout(pause, database.schedule_changed.notified()).await;
     }

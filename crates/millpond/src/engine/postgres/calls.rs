@@ -27,7 +27,7 @@ use crate::{
 const LISTED: [&str; 7] = ["ready", "held", "leased", "scheduled", "dead", "done", "canceled"];
 
 impl Postgres {
-    /// Reads the queue's row, changes it and writes it back, until nobody else came between.
+    /// Reads the queue's row, and writes what `change` does to it, until nobody else came between.
     async fn update(
         &self,
         queue: &str,
@@ -35,11 +35,12 @@ impl Postgres {
     ) -> Result<Queue> {
         loop {
             let rows = self.run("select millpond._call_settings($1)", &[&queue]).await?;
-            let mut row = stored(value(&rows)?)?;
-            change(&mut row)?;
-            let changed = serde_json::json!(row).to_string();
+            let old: QueueRow = stored(value(&rows)?)?;
+            let mut new = old.clone();
+            change(&mut new)?;
+            let sql = "select millpond._call_configure($1, $2, $3, $4)";
             let rows = self
-                .run_long("select millpond._call_configure($1, $2)", &[PATIENCE, &changed])
+                .run_long(sql, &[PATIENCE, &queue, &old.revision, &new.patch_over(&old)])
                 .await?;
             if let Some(json) = value(&rows)? {
                 self.database.waiters.stir_queue(queue);
@@ -222,7 +223,7 @@ impl Engine for Postgres {
 
     async fn check_ready(&self) -> Result<()> {
         // It writes nothing, but a standby refuses it.
-        self.run("delete from millpond.uncreated where false", &[]).await.map(drop)
+        self.run("delete from millpond.uncreated_queues where false", &[]).await.map(drop)
     }
 
     async fn close(&self) -> Result<()> {

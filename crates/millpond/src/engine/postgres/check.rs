@@ -7,7 +7,9 @@ use std::time::Duration;
 use tokio_postgres::Client;
 
 use super::connection::Connection;
+use super::migrate::Standing;
 use super::pool::{Pool, within};
+use super::script::VERSION;
 use super::statement::{self, DEADLINE, Failure, value};
 use super::{Target, migrate};
 use crate::Result;
@@ -27,7 +29,9 @@ const QUERIES: [(&str, &str); 4] = [
     (
         "durability",
         "select format('`%s` is off, so a crash can lose confirmed jobs; turn it on', name)
-         from pg_settings where name in ('fsync', 'synchronous_commit', 'full_page_writes') and setting = 'off'",
+         from pg_settings where setting = 'off' and (name = 'synchronous_commit'
+            -- Neon keeps its log in a service of its own, and never recovers from the local disk.
+            or name in ('fsync', 'full_page_writes') and coalesce(current_setting('neon.timeline_id', true), '') = '')",
     ),
     (
         "replication",
@@ -75,7 +79,7 @@ pub async fn check(url: &str) -> Result<Vec<Finding>> {
             let rows = statement::run(client, sql, &[&OLD_SECONDS]).await?;
             findings.push(Finding { check, dangers: rows.iter().map(|row| row.get(0)).collect() });
         }
-        let dangers = notifications(client, &mut listener).await?;
+        let dangers = notifications(&connection, &mut listener).await?;
         findings.push(Finding { check: "notifications", dangers });
         Ok(findings)
     });
@@ -84,26 +88,37 @@ pub async fn check(url: &str) -> Result<Vec<Finding>> {
     Ok(findings?)
 }
 
-async fn schema(client: &Client) -> Result<Vec<String>> {
-    Ok(match migrate::version(client).await? {
-        None => vec!["the schema millpond is not installed; run `millpond migrate`".into()],
-        Some(migrate::VERSION) => vec![],
-        Some(found) => vec![migrate::other_version(found)],
-    })
+async fn schema(client: &Client) -> Result<Vec<String>, Failure> {
+    let lack = match migrate::standing(client).await? {
+        Standing::Serves => return Ok(Vec::new()),
+        Standing::Ahead(found) => return Ok(vec![migrate::too_new(found)]),
+        Standing::Behind(0) => "is not installed".into(),
+        Standing::Behind(VERSION) => "does not have this release's functions".into(),
+        Standing::Behind(found) => format!("has version {found}, but this release has {VERSION}"),
+    };
+    Ok(vec![format!("the schema millpond {lack}; run `millpond migrate`")])
 }
 
-async fn notifications(sender: &Client, listener: &mut Connection) -> Result<Vec<String>, Failure> {
-    listener.client.batch_execute("listen millpond_check").await?;
+async fn notifications(
+    sender: &Connection,
+    listener: &mut Connection,
+) -> Result<Vec<String>, Failure> {
+    // Listening on a shared session would leave that behind for the application.
+    let is_heard = !listener.is_shared(sender).await? && hears(listener, &sender.client).await?;
+    let danger = "notifications do not arrive, as behind a pooler in transaction mode. Nothing is lost, \
+        but a job from another server can wait 100 ms for a waiting worker; connect directly to avoid that";
+    Ok(Vec::from_iter((!is_heard).then(|| danger.into())))
+}
+
+async fn hears(listener: &mut Connection, sender: &Client) -> Result<bool, Failure> {
+    listener.run_script("listen millpond_check").await?;
     let sql = "select payload, pg_notify('millpond_check', payload) from cast(gen_random_uuid() as text) payload";
     let sent: String = value(&statement::run(sender, sql, &[]).await?)?;
     let heard = async {
         while listener.notifications.recv().await? != sent {}
         Some(())
     };
-    let is_heard =
-        tokio::time::timeout(NOTIFICATION_PATIENCE, heard).await.is_ok_and(|heard| heard.is_some());
-    listener.client.batch_execute("unlisten millpond_check").await?;
-    let danger = "notifications do not arrive, as behind a pooler in transaction mode. Nothing is lost, \
-        but a job from another server can wait 100 ms for a waiting worker; connect directly to avoid that";
-    Ok(Vec::from_iter((!is_heard).then(|| danger.into())))
+    let heard = tokio::time::timeout(NOTIFICATION_PATIENCE, heard).await;
+    listener.run_script("unlisten millpond_check").await?;
+    Ok(heard == Ok(Some(())))
 }

@@ -1,49 +1,94 @@
-//! One connection, to whichever of a URL's hosts takes writes.
+//! One connection, to whichever of a target's hosts takes writes.
+//!
+//! Behind a pooler the session is shared with the application, so nothing here outlasts a transaction.
 
+use std::error::Error as _;
 use std::future::poll_fn;
+use std::io;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 
 use tokio::sync::mpsc;
 use tokio::task::AbortHandle;
 use tokio::time::timeout;
-use tokio_postgres::error::Severity;
+use tokio_postgres::config::SslMode;
+use tokio_postgres::error::{Severity, SqlState};
 use tokio_postgres::{AsyncMessage, Client, Config, Row};
 use tokio_postgres_rustls::MakeRustlsConnect;
 
 use super::Target;
-use super::statement::{self, DEADLINE, Failure, Parameters, cause, lost};
+use super::script::VERSION;
+use super::statement::{self, DEADLINE, Failure, Kind, Parameters, cause, lost};
+use super::target::Host;
 use crate::{Error, ErrorCode, Result};
 
 /// Notifications beyond this are dropped. Polling finds what they would have told of.
 const UNREAD_NOTIFICATIONS: usize = 1024;
+/// The SQLSTATE of a notice that is meant for the log.
+const FOR_THE_LOG: &str = "MP100";
+
+/// The timeout frees the locks of a broker that freezes before its commit has gone out.
+const BEGIN_READ_COMMITTED: &str =
+    "begin isolation level read committed; set local idle_in_transaction_session_timeout = '10s'";
 
 pub struct Connection {
     pub client: Client,
     /// The payloads of notifications, once it listens.
     pub notifications: mpsc::Receiver<String>,
-    /// Its place among the URL's hosts.
+    /// Its place among the target's hosts.
     pub host: usize,
     was_warned: Arc<AtomicBool>,
     driver: AbortHandle,
     is_running: bool,
+    /// The database's default isolation is above read committed, under which limits could not be kept.
+    has_strict_default: bool,
     tls: MakeRustlsConnect,
 }
 
 impl Connection {
-    /// Tries each host, from the one at `first` on.
-    pub async fn open(target: &Target, first: usize) -> Result<Self> {
-        let mut faults = Vec::new();
+    /// Tries each host, from the one at `first` on. The failure is [`Kind::Refused`] if waiting cannot help.
+    pub async fn open(target: &Target, first: usize) -> Result<Self, Failure> {
+        let (mut faults, mut kind) = (Vec::new(), Kind::Refused);
         for host in (0..target.hosts.len()).map(|step| (first + step) % target.hosts.len()) {
-            let (name, config) = &target.hosts[host];
-            match timeout(target.connect_timeout, Self::to(target, config, host)).await {
+            let failed = match timeout(target.connect_timeout, Self::to_host(target, host)).await {
                 Ok(Ok(connection)) => return Ok(connection),
-                Ok(Err(error)) => faults.push(format!("{name}: {}", cause(&error))),
-                Err(_) => faults.push(format!("{name}: no answer")),
+                Ok(Err(error)) => Some(error),
+                Err(_) => None,
+            };
+            if failed.as_ref().is_none_or(can_pass) {
+                kind = Kind::Unknown;
             }
+            let fault = failed.as_ref().map_or_else(|| "no answer".into(), explain);
+            faults.push(format!("{}: {fault}", target.hosts[host].name));
         }
+        faults.extend(target.hint.clone());
         let message = format!("cannot connect to PostgreSQL ({})", faults.join("; "));
-        Err(Error::new(ErrorCode::Unavailable, message))
+        Err(Failure { error: Error::new(ErrorCode::Unavailable, message), kind })
+    }
+
+    /// `allow` and `prefer` have a second way to try, for a server that turns the first down.
+    async fn to_host(target: &Target, host: usize) -> Result<Self, tokio_postgres::Error> {
+        let Host { name, config, second_mode } = &target.hosts[host];
+        let error = match Self::to(target, config, host).await {
+            Ok(connection) => return Ok(connection),
+            Err(error) => error,
+        };
+        let is_turned_down = error.code() == Some(&SqlState::INVALID_AUTHORIZATION_SPECIFICATION);
+        let is_untrusted = tls_error(&error).is_some_and(crate::tls::is_from_another_issuer);
+        let Some(mode) = second_mode.filter(|_| is_turned_down || is_untrusted) else {
+            return Err(error);
+        };
+        match Self::to(target, config.clone().ssl_mode(mode), host).await {
+            Ok(connection) if is_untrusted => {
+                tracing::warn!(
+                    "connected to {name} without TLS, since its certificate is not trusted"
+                );
+                Ok(connection)
+            }
+            // Of the two faults, the one under TLS says more.
+            Err(second) if mode == SslMode::Disable || second.as_db_error().is_none() => Err(error),
+            second => second,
+        }
     }
 
     async fn to(
@@ -61,6 +106,9 @@ impl Connection {
                     AsyncMessage::Notification(heard) => {
                         _ = notify.try_send(heard.payload().into())
                     }
+                    AsyncMessage::Notice(notice) if notice.code().code() == FOR_THE_LOG => {
+                        tracing::warn!("{}", notice.message());
+                    }
                     // This is all that tells of a commit whose wait for its standby was canceled.
                     AsyncMessage::Notice(notice) => {
                         let is_warning = notice.parsed_severity() == Some(Severity::Warning);
@@ -70,36 +118,77 @@ impl Connection {
                 }
             }
         });
-        let opened = Self {
+        let mut opened = Self {
             client,
             notifications,
             host,
             was_warned,
             driver: driver.abort_handle(),
             is_running: false,
+            has_strict_default: false,
             tls: target.tls.clone(),
         };
-        // A database can have a stricter default, under which limits could not be kept.
-        let read_committed =
-            "select set_config('default_transaction_isolation', 'read committed', false)
-             where current_setting('default_transaction_isolation') <> 'read committed'";
-        opened.client.batch_execute(read_committed).await?;
+        let sql = "select where current_setting('default_transaction_isolation') not like 'read %'";
+        opened.has_strict_default = !opened.client.query_typed(sql, &[]).await?.is_empty();
         Ok(opened)
     }
 
+    /// Runs one statement as a transaction at read committed. It fails unless the schema serves this
+    /// release, and a migration that ends that waits for it.
     pub async fn run(
         &mut self,
         sql: &str,
         parameters: &Parameters<'_>,
     ) -> Result<Vec<Row>, Failure> {
+        let sql = format!("with served as (table millpond.serves_{VERSION}) {sql}");
+        let statement = statement::run(&self.client, &sql, parameters);
         self.is_running = true;
-        let rows = statement::run(&self.client, sql, parameters).await;
+        let rows = if self.has_strict_default {
+            // All three go out together, so this takes one round trip too.
+            let [begin, commit] =
+                [BEGIN_READ_COMMITTED, "commit"].map(|sql| self.client.batch_execute(sql));
+            let (begun, rows, committed) = tokio::join!(biased; begin, statement, commit);
+            rows.and_then(|rows| Ok(begun.and(committed).map(|()| rows)?))
+        } else {
+            statement.await
+        };
         self.is_running = false;
         let rows = rows?;
         if self.was_warned.swap(false, SeqCst) {
             return Err(lost("the commit may not have reached its standby").into());
         }
         Ok(rows)
+    }
+
+    /// Runs any number of statements, as they are.
+    pub async fn run_script(&mut self, sql: &str) -> Result<(), Failure> {
+        self.is_running = true;
+        let done = self.client.batch_execute(sql).await;
+        self.is_running = false;
+        Ok(done?)
+    }
+
+    /// Whether a pooler in transaction mode lends its session to others, such as `other`.
+    ///
+    /// A pooler hands out either the session that was used last, which `other` then gets, or each in
+    /// turn, so that ours changes.
+    pub async fn is_shared(&self, other: &Self) -> Result<bool, Failure> {
+        const ROUNDS: usize = 8;
+        let session = async |connection: &Self| -> Result<i32, Failure> {
+            Ok(statement::value(
+                &statement::run(&connection.client, "select pg_backend_pid()", &[]).await?,
+            )?)
+        };
+        let ours = session(self).await?;
+        for _ in 0..ROUNDS {
+            if session(self).await? != ours
+                || session(other).await? == ours
+                || session(self).await? != ours
+            {
+                return Ok(true);
+            }
+        }
+        Ok(false)
     }
 
     /// Says goodbye, where dropping it just hangs up.
@@ -121,5 +210,26 @@ impl Drop for Connection {
             let (token, tls) = (self.client.cancel_token(), self.tls.clone());
             runtime.spawn(async move { timeout(DEADLINE, token.cancel_query(tls)).await });
         }
+    }
+}
+
+fn io_error(error: &tokio_postgres::Error) -> Option<&io::Error> {
+    error.source()?.downcast_ref()
+}
+
+fn tls_error(error: &tokio_postgres::Error) -> Option<&rustls::Error> {
+    io_error(error)?.get_ref()?.downcast_ref()
+}
+
+fn explain(error: &tokio_postgres::Error) -> String {
+    tls_error(error).and_then(crate::tls::advice).map_or_else(|| cause(error), Into::into)
+}
+
+/// Whether a failure to connect can go away with no change to the settings: the network is down, or the
+/// server is starting, full or a standby.
+fn can_pass(error: &tokio_postgres::Error) -> bool {
+    match error.code() {
+        Some(state) => ["08", "53", "57"].iter().any(|class| state.code().starts_with(class)),
+        None => error.is_closed() || (io_error(error).is_some() && tls_error(error).is_none()),
     }
 }

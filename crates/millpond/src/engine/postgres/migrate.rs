@@ -1,128 +1,115 @@
-//! Installs the schema, and refuses one that is newer.
+//! Finds where a database's schema stands, and brings it up to date.
+
+use std::time::Duration;
 
 use tokio_postgres::Client;
 
 use super::Target;
-use super::pool::{Pool, within};
-use super::statement::{self, Failure, LONG_DEADLINE, value};
+use super::connection::Connection;
+use super::pool::within;
+use super::script::{self, BEGIN, FIND_VERSION, RELEASE, VERSION};
+use super::statement::{self, DEADLINE, Failure, Kind, value};
 use crate::{Error, ErrorCode, Result};
 
-/// Of the schema.
-pub const VERSION: i32 = 1;
 const OLDEST_SERVER: i32 = 15;
+const RETRY_DELAY: Duration = Duration::from_secs(1);
 
-macro_rules! files {
-    ($($name:literal),*) => {
-        concat!($(include_str!(concat!("sql/", $name, ".sql")), "\n"),*)
-    };
+/// How a schema relates to this release.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Standing {
+    /// It serves this release as it is.
+    Serves,
+    /// It has this version, which is 0 if it is missing. If that is ours, only its functions are behind.
+    Behind(i32),
+    /// It has this later version, which no longer serves ours.
+    Ahead(i32),
 }
 
-const SCHEMA: &str = files!(
-    "tables",
-    "common",
-    "floors",
-    "limits",
-    "moves",
-    "timers",
-    "send",
-    "receive",
-    "settle",
-    "queues",
-    "reading",
-    "capped",
-    "catalog",
-    "topics",
-    "groups",
-    "replies",
-    "transfer",
-    "arguments",
-    "public",
-    "vitals",
-    "maintain",
-    "seal"
-);
+/// Returns the version that it started from, or `None` if there was nothing to do.
+pub async fn migrate(url: &str) -> Result<Option<i32>> {
+    let mut connection = Connection::open(&Target::parse(url)?, 0).await?;
+    let migrated = bring_up_to_date(&mut connection).await;
+    connection.close().await;
+    Ok(migrated?)
+}
 
-/// Migrators take turns. Whatever the database's default, each then sees what the last has done.
-const BEGIN: &str = "begin isolation level read committed;
-select pg_advisory_xact_lock(1835819008, 0);
-";
+/// It waits for as long as an open transaction holds a table that has to change.
+pub(super) async fn bring_up_to_date(connection: &mut Connection) -> Result<Option<i32>, Failure> {
+    while start_of_migration(&connection.client).await?.is_some() {
+        check_server(&connection.client).await?;
+        connection.run_script(BEGIN).await?;
+        let from = start_of_migration(&connection.client).await?;
+        let rest = from.map_or_else(|| "commit".into(), script::steps);
+        match connection.run_script(&rest).await {
+            Ok(()) => return Ok(from),
+            Err(Failure { kind: Kind::LockedOut | Kind::Collided, .. }) => {
+                connection.run_script("rollback").await?;
+                tokio::time::sleep(RETRY_DELAY).await;
+            }
+            Err(Failure { error, kind }) => {
+                let verb = if from == Some(0) { "install" } else { "migrate" };
+                let message = format!("cannot {verb} the schema millpond: {error}");
+                return Err(Failure { error: Error::new(error.code(), message), kind });
+            }
+        }
+    }
+    Ok(None)
+}
 
-fn installation() -> String {
+async fn start_of_migration(client: &Client) -> Result<Option<i32>, Failure> {
+    match within(DEADLINE, standing(client)).await? {
+        Standing::Serves => Ok(None),
+        Standing::Behind(version) => Ok(Some(version)),
+        Standing::Ahead(version) => Err(Error::new(ErrorCode::Storage, too_new(version)).into()),
+    }
+}
+
+pub(super) fn too_new(found: i32) -> String {
     format!(
-        "set local lock_timeout = '5s';
-do $$ begin
-    if to_regnamespace('millpond') is null then
-        create schema millpond;
-    end if;
-end $$;
-set local search_path = millpond, pg_temp;
-
-{SCHEMA}insert into version values ({VERSION});
-commit;
-"
+        "the schema millpond has version {found}, but this release has {VERSION}; upgrade millpond"
     )
 }
 
-/// For an operator to apply to a database that lacks the schema.
-pub fn script() -> String {
-    format!("{BEGIN}{}", installation())
-}
-
-/// True if the schema was missing.
-pub async fn migrate(url: &str) -> Result<bool> {
-    install(&Pool::new(Target::parse(url)?)).await
-}
-
-pub(super) async fn install(pool: &Pool) -> Result<bool> {
-    let connection = pool.connect().await?;
-    let client = &connection.client;
-    let installed = within(LONG_DEADLINE, async {
-        if is_installed(client).await? {
-            return Ok(false);
-        }
-        check_server(client).await?;
-        client.batch_execute(BEGIN).await?;
-        let is_missing = !is_installed(client).await?;
-        let rest = if is_missing { installation() } else { "commit".into() };
-        client.batch_execute(&rest).await.map_err(|error| {
-            let Failure { error, .. } = error.into();
-            Error::new(error.code(), format!("cannot install the schema millpond: {error}"))
-        })?;
-        Ok(is_missing)
-    });
-    let installed = installed.await;
-    connection.close().await;
-    Ok(installed?)
-}
-
-/// `None` if there is no schema.
-pub(super) async fn version(client: &Client) -> Result<Option<i32>> {
-    let exists = "select from pg_tables where schemaname = 'millpond' and tablename = 'version'";
-    if statement::run(client, exists, &[]).await?.is_empty() {
-        return Ok(None);
+pub(super) async fn standing(client: &Client) -> Result<Standing, Failure> {
+    let sql = format!(
+        "select ({FIND_VERSION}),
+            exists (select from pg_views where schemaname = 'millpond' and viewname = 'serves_{VERSION}'),
+            (select max(obj_description(oid, 'pg_proc')) from pg_proc
+                where pronamespace = to_regnamespace('millpond') and proname = 'maintain')"
+    );
+    let rows = statement::run(client, &sql, &[]).await?;
+    let (defined, serves_us, stamp): (i32, bool, Option<&str>) =
+        (value(&rows)?, rows[0].get(1), rows[0].get(2));
+    if defined == 0 {
+        return Ok(Standing::Behind(0));
     }
-    value(&statement::run(client, "select max(version) from millpond.version", &[]).await?)
-}
-
-async fn is_installed(client: &Client) -> Result<bool> {
-    match version(client).await? {
-        Some(found) if found != VERSION => {
-            Err(Error::new(ErrorCode::Storage, other_version(found)))
+    // Rows can be copied in from a database that has a later version than these tables. One that was
+    // migrated since the last statement must not look like that, so this asks for both together.
+    let sql = format!("select max(version) from millpond.version where version > ({FIND_VERSION})");
+    Ok(match value(&statement::run(client, &sql, &[]).await?)? {
+        Some(copied) if copied > VERSION => Standing::Ahead(copied),
+        _ if defined > VERSION && !serves_us => Standing::Ahead(defined),
+        _ if defined > VERSION
+            || (defined == VERSION && stamp.is_some_and(has_current_functions)) =>
+        {
+            Standing::Serves
         }
-        found => Ok(found.is_some()),
-    }
+        _ => Standing::Behind(defined),
+    })
 }
 
-pub(super) fn other_version(found: i32) -> String {
-    let advice = if found > VERSION {
-        "upgrade millpond"
-    } else {
-        "no release wrote that, so restore a backup"
+/// The functions of a later release stay, or servers of two releases would undo each other's work.
+fn has_current_functions(stamp: &str) -> bool {
+    let numbers = |release: &str| -> Vec<u64> {
+        release.split(['.', '-', '+']).map_while(|number| number.parse().ok()).collect()
     };
-    format!("the schema millpond has version {found}, but this release has {VERSION}; {advice}")
+    let ["millpond", release, digest] = stamp.split(' ').collect::<Vec<_>>()[..] else {
+        return false;
+    };
+    digest == script::digest() || numbers(release) > numbers(RELEASE)
 }
 
-async fn check_server(client: &Client) -> Result<()> {
+async fn check_server(client: &Client) -> Result<(), Failure> {
     let sql = "select current_setting('server_version_num')::int / 10000, current_setting('server_encoding')";
     let rows = statement::run(client, sql, &[]).await?;
     let (version, encoding): (i32, &str) = (value(&rows)?, rows[0].get(1));
@@ -133,5 +120,5 @@ async fn check_server(client: &Client) -> Result<()> {
     } else {
         return Ok(());
     };
-    Err(Error::new(ErrorCode::Storage, fault))
+    Err(Error::new(ErrorCode::Storage, fault).into())
 }

@@ -16,11 +16,13 @@ mod policy;
 mod pool;
 pub mod receive;
 mod replies;
+mod schedules;
+pub mod script;
 pub mod send;
 mod settle;
+mod starting;
 pub mod statement;
 mod target;
-mod tls;
 mod topics;
 mod transfer;
 mod vitals;
@@ -29,16 +31,16 @@ mod waiters;
 use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
 
+use millpond_core::check::DEFAULT_MESSAGE_BYTES;
 use tokio::sync::Notify;
 use tokio::task::JoinSet;
 use tokio_postgres::Row;
 
 use crate::Result;
 use crate::inbox::Inboxes;
-use crate::options::PolicyChange;
 use pool::Pool;
 use statement::Parameters;
-pub use target::Target;
+pub use target::{Target, names_a_database};
 
 pub struct Postgres {
     database: Arc<Database>,
@@ -64,12 +66,10 @@ pub struct Database {
 }
 
 impl Postgres {
-    /// Installs the schema if it is missing.
-    pub async fn open(url: &str, policy: PolicyChange, inboxes: Arc<Inboxes>) -> Result<Self> {
+    /// It connects to nothing, and refuses all calls until it has been started.
+    pub fn new(url: &str, inboxes: Arc<Inboxes>) -> Result<Self> {
         let pool = Pool::new(Target::parse(url)?);
-        migrate::install(&pool).await?;
-        policy.store(&pool).await?;
-        let max_message_bytes = policy::max_message_bytes(&pool).await?.into();
+        *pool.not_ready.lock() = Some(starting::not_yet("it is connecting to PostgreSQL"));
         let database = Arc::new(Database {
             pool,
             waiters: Default::default(),
@@ -79,12 +79,12 @@ impl Postgres {
             publishes: Default::default(),
             replies: Default::default(),
             inboxes,
-            max_message_bytes,
+            max_message_bytes: DEFAULT_MESSAGE_BYTES.into(),
             schemas: Default::default(),
             seen: Default::default(),
             schedule_changed: Notify::new(),
         });
-        Ok(Self { tasks: background::start(&database).into(), database })
+        Ok(Self { tasks: Default::default(), database })
     }
 
     async fn run(&self, sql: &str, parameters: &Parameters<'_>) -> Result<Vec<Row>> {

@@ -2,13 +2,15 @@
 
 use millpond_core::columns::{self, QueueRow, storable, stored};
 
-use super::pool::Pool;
-use super::statement::value;
+use super::connection::Connection;
+use super::statement::{Failure, value};
 use crate::Result;
 use crate::options::PolicyChange;
 
 impl PolicyChange {
-    pub(super) async fn store(&self, pool: &Pool) -> Result<()> {
+    /// Returns the `max_message_size` that then holds.
+    pub(super) async fn store(&self, connection: &mut Connection) -> Result<usize, Failure> {
+        connection.run("select millpond._call_mend()", &[]).await?;
         let [age, bytes] = columns::retention_change(&self.topic_defaults)?;
         let globs = self.allowed_queues.as_ref();
         let globs = globs.map(|globs| globs.iter().map(|glob| storable(glob)).collect::<Vec<_>>());
@@ -21,32 +23,37 @@ impl PolicyChange {
                 retain_for = millpond._limit($3, retain_for), retain_bytes = millpond._limit($4, retain_bytes),
                 max_queues = coalesce($5, max_queues), max_topics = coalesce($6, max_topics),
                 max_groups = coalesce($7, max_groups)";
-            pool.run(sql, &[&globs, &size, &age, &bytes, &queues, &topics, &groups]).await?;
+            connection.run(sql, &[&globs, &size, &age, &bytes, &queues, &topics, &groups]).await?;
         }
 
-        let sql = "select to_jsonb(d)::text from millpond.defaults d where name = ''";
-        let old: QueueRow = stored(value(&pool.run(sql, &[]).await?)?)?;
-        let mut general = old.clone();
-        general.change(&self.defaults)?;
-        let mut changed = Vec::from_iter((general != old).then(|| general.clone()));
+        let general = save_defaults(connection, "", |row| row.change(&self.defaults)).await?;
         for (name, change) in self.queue_defaults.iter().rev() {
-            let mut own = general.clone();
-            own.name = storable(name);
-            own.change(change)?;
-            changed.push(own);
+            let own = |row: &mut QueueRow| {
+                row.take_settings_of(&general);
+                row.change(change)
+            };
+            save_defaults(connection, &storable(name), own).await?;
         }
-        for row in changed {
-            pool.run(
-                "select millpond._call_save_defaults($1)",
-                &[&serde_json::json!(row).to_string()],
-            )
-            .await?;
-        }
-        Ok(())
+        let rows = connection.run("select millpond._call_max_message_size()", &[]).await?;
+        Ok(value::<i64>(&rows)? as usize)
     }
 }
 
-pub async fn max_message_bytes(pool: &Pool) -> Result<usize> {
-    let rows = pool.run("select max_message_size from millpond.policy", &[]).await?;
-    Ok(value::<i64>(&rows)? as usize)
+/// Changes what the queue `name` starts with, and returns that. The empty name stands for all others.
+async fn save_defaults(
+    connection: &mut Connection,
+    name: &str,
+    change: impl FnOnce(&mut QueueRow) -> Result<()>,
+) -> Result<QueueRow, Failure> {
+    let old: QueueRow =
+        stored(value(&connection.run("select millpond._call_defaults($1)", &[&name]).await?)?)?;
+    let mut new = old.clone();
+    change(&mut new)?;
+    // A queue that has no row of its own yet gets one, even if it is the same as the others.
+    if new != old || old.name != name {
+        connection
+            .run("select millpond._call_save_defaults($1, $2)", &[&name, &new.patch_over(&old)])
+            .await?;
+    }
+    Ok(new)
 }

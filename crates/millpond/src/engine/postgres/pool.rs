@@ -27,17 +27,34 @@ pub struct Pool {
     slow_permits: Semaphore,
     /// The host that last worked.
     host: AtomicUsize,
+    /// Why no connection may be made yet.
+    pub not_ready: Mutex<Option<Error>>,
 }
 
 impl Pool {
     pub fn new(target: Target) -> Self {
         let (permits, slow_permits) =
             (Semaphore::new(CONNECTIONS), Semaphore::new(CONNECTIONS / 2));
-        Self { target, idle: Mutex::default(), permits, slow_permits, host: AtomicUsize::new(0) }
+        Self {
+            target,
+            idle: Mutex::default(),
+            permits,
+            slow_permits,
+            host: AtomicUsize::new(0),
+            not_ready: Mutex::default(),
+        }
+    }
+
+    /// Lets calls in. They start with this connection, and its host.
+    pub fn open_with(&self, connection: Connection) {
+        self.host.store(connection.host, Relaxed);
+        self.idle.lock().push(connection);
+        *self.not_ready.lock() = None;
     }
 
     /// A connection of the caller's own.
     pub async fn connect(&self) -> Result<Connection> {
+        self.not_ready.lock().clone().map_or(Ok(()), Err)?;
         let first = self.host.load(Relaxed);
         // If the caller's time runs out on this host, the next caller starts with the next.
         self.host.store(first + 1, Relaxed);

@@ -15,7 +15,7 @@ use super::waiters::Subject;
 use crate::engine::Stop;
 use crate::{Delivery, Message, Receive, Result};
 
-pub const RECEIVE: &str = "select * from millpond._call_receive($1, $2, $3, $4, $5, $6, $7)";
+const DELIVER: &str = "select * from millpond._call_deliver($1, $2, $3, $4, $5, $6, $7)";
 /// While an application's transaction holds a queue's gate, receives wait this long and get nothing.
 const GATE_PATIENCE: Patience = Patience(1000);
 
@@ -95,7 +95,7 @@ impl Batch for Receiving {
             &firsts as _,
             &workers as _,
         ];
-        let rows = match database.pool.run(RECEIVE, &parameters).await {
+        let rows = match database.pool.run(DELIVER, &parameters).await {
             Err(Failure { kind: Kind::LockedOut, .. }) => Vec::new(),
             rows => rows?,
         };

@@ -38,9 +38,9 @@ pub fn parameters<'a>(
     all
 }
 
-pub fn answers(commit: &CommitColumns, rows: &[Row]) -> Result<Vec<Sent>> {
+pub fn answers(commit: &CommitColumns, rows: &[Row]) -> Vec<Sent> {
     let sent = rows.iter().map(|row| columns::sent(row.get(0), row.get(1), row.get(2)));
-    commit.as_given(sent).into_iter().collect()
+    commit.as_given(sent)
 }
 
 /// Names the message, if the failure is that one is too large.
@@ -75,7 +75,7 @@ impl Batch for Sending {
     ) -> Result<Vec<Vec<Sent>>, Failure> {
         let columns = CommitColumns::new(commits)?;
         let rows = database.store(commits, &columns, patience, COMMIT, &[]).await?;
-        let mut sent = answers(&columns, &rows)?.into_iter();
+        let mut sent = answers(&columns, &rows).into_iter();
         let share = |commit: &Commit| {
             database.noted(commit, sent.by_ref().take(commit.message_count()).collect())
         };

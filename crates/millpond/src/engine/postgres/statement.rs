@@ -154,6 +154,11 @@ impl From<tokio_postgres::Error> for Failure {
             _ if *state == SqlState::INVALID_SCHEMA_NAME => {
                 theirs(Storage, Kind::Refused, "; run `millpond migrate`")
             }
+            _ if *state == SqlState::UNDEFINED_TABLE && message.contains("millpond.serves_") => {
+                let message = "the schema millpond does not serve this release; upgrade millpond if the \
+                    schema has been migrated, or else run `millpond migrate`";
+                Self { error: Error::new(Unavailable, message), kind: Kind::Refused }
+            }
             _ if *state == SqlState::READ_ONLY_SQL_TRANSACTION => {
                 theirs(Unavailable, Kind::Unknown, "; it is a standby now")
             }

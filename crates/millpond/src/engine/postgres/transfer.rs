@@ -7,11 +7,13 @@ use futures_util::TryStreamExt;
 use millpond_core::Progress;
 use millpond_core::columns::{self, MessageColumns, QueueRow, stored};
 use millpond_core::export::{EventLine, Line, Output, Standing};
+use millpond_core::stored::StoredSchedule;
 use tokio_postgres::types::Type;
 use tokio_postgres::{Client, Row};
 
 use super::Postgres;
 use super::catalog::{SCHEMA, schema_from};
+use super::script::VERSION;
 use super::statement::{self, Failure, PATIENCE};
 use crate::engine::import::Restore;
 use crate::engine::{Chunks, reader_left};
@@ -40,7 +42,7 @@ struct Writer<'a> {
 
 impl Writer<'_> {
     async fn write(mut self) -> Result<(), Failure> {
-        self.client.batch_execute(BEGIN).await?;
+        self.client.batch_execute(&format!("{BEGIN}; table millpond.serves_{VERSION}")).await?;
         let schemas =
             format!("select {SCHEMA} from schemas where name > $1 order by name, version");
         self.each(&schemas, "", |output, row| {
@@ -49,7 +51,7 @@ impl Writer<'_> {
         })
         .await?;
 
-        for row in statement::run(self.client, "select _export_queues()", &[]).await? {
+        for row in statement::run(self.client, "select _export_settings()", &[]).await? {
             let queue = stored::<QueueRow>(row.get(0))?.into_queue()?;
             let name = &queue.name.clone();
             self.output.queue(queue);
@@ -86,7 +88,7 @@ impl Writer<'_> {
         }
 
         let write = |output: &mut Output, row: &Row| {
-            output.schedule(row.get(0), stored(row.get(1))?, stored(row.get(2))?);
+            StoredSchedule::read(row.get(0), row.get(1), row.get(2)).export(output);
             Ok(())
         };
         self.each(

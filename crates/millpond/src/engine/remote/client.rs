@@ -9,7 +9,7 @@ use reqwest::redirect::Policy;
 use reqwest::{Client, Url};
 
 use crate::options::ClientOptions;
-use crate::tls::{self, Roots};
+use crate::tls::{self, NameCheck, Roots};
 use crate::{Error, ErrorCode, Result};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
@@ -42,7 +42,9 @@ pub fn build(url: &mut Url, options: &ClientOptions) -> Result<Client> {
         .redirect(Policy::none())
         .connect_timeout(CONNECT_TIMEOUT)
         .default_headers(headers)
-        .tls_backend_preconfigured(tls::client(roots, true).with_no_client_auth())
+        .tls_backend_preconfigured(
+            tls::client(roots, NameCheck::Web, rustls::DEFAULT_VERSIONS).with_no_client_auth(),
+        )
         .build()
         .map_err(|error| Error::new(ErrorCode::Unavailable, error.to_string()))
 }

@@ -1,7 +1,7 @@
 -- Checks what applications pass to the public functions, and converts between their types and the tables'.
 
 -- Milliseconds, rounded up.
-create function _millis(what text, length interval, may_be_zero boolean) returns bigint language plpgsql as $$
+create or replace function _millis(what text, length interval, may_be_zero boolean) returns bigint language plpgsql as $$
 declare
     millis numeric := ceil(extract(epoch from length) * 1000);
 begin
@@ -11,14 +11,14 @@ begin
     return millis;
 end $$;
 
-create function _check_attempts(max_attempts integer) returns void language plpgsql as $$
+create or replace function _check_attempts(max_attempts integer) returns void language plpgsql as $$
 begin
     if max_attempts = 0 or max_attempts < -1 then
         perform _fail(400, format('`max_attempts` is %s; use 1 or more, or -1 for no limit', max_attempts));
     end if;
 end $$;
 
-create function _check_batch(what text, items anyarray) returns void language plpgsql as $$
+create or replace function _check_batch(what text, items anyarray) returns void language plpgsql as $$
 begin
     if items is null or array_ndims(items) > 1 or array_lower(items, 1) <> 1 then
         perform _fail(400, format('give the %s as a plain array', what));
@@ -27,7 +27,7 @@ begin
     end if;
 end $$;
 
-create function _headers(headers jsonb) returns text language plpgsql as $$
+create or replace function _headers(headers jsonb) returns text language plpgsql as $$
 begin
     if jsonb_typeof(headers) <> 'object'
         or exists (select from jsonb_each(headers) where jsonb_typeof(value) <> 'string')
@@ -42,17 +42,17 @@ begin
     return headers - 'body-encoding';
 end $$;
 
-create function _is_text(body bytea) returns boolean language plpgsql as $$
+create or replace function _is_text(body bytea) returns boolean language plpgsql as $$
 begin
     return convert_from(body, 'UTF8') is not null;
 exception when character_not_in_repertoire or untranslatable_character then
     return false;
 end $$;
 
-create function _type_of(body_type regtype) returns text language sql immutable
+create or replace function _type_of(body_type regtype) returns text language sql immutable
     return case when body_type in ('json'::regtype, 'jsonb'::regtype) then 'application/json' end;
 
-create function _content_type(given text, body_type regtype) returns text language plpgsql as $$
+create or replace function _content_type(given text, body_type regtype) returns text language plpgsql as $$
 begin
     if given is not null then
         perform _check_name('content type', given);
@@ -61,10 +61,10 @@ begin
 end $$;
 
 -- Converting any other type could run its owner's code with our privileges.
-create function _is_built_in(body_type regtype) returns boolean language sql immutable
+create or replace function _is_built_in(body_type regtype) returns boolean language sql immutable
     return body_type::oid < 16384;
 
-create function _bytes(body anyelement) returns bytea language plpgsql as $$
+create or replace function _bytes(body anyelement) returns bytea language plpgsql as $$
 begin
     if body is null then
         perform _fail(400, 'the body is null; give text, bytes or JSON');
@@ -77,14 +77,14 @@ begin
 end $$;
 
 -- `value` for each of `count` messages.
-create function _each(value anyelement, count integer) returns anyarray language sql immutable as
+create or replace function _each(value anyelement, count integer) returns anyarray language sql immutable as
     $$ select case when value is not null then array_fill(value, array[count]) end $$;
 
 -- Notifying takes a lock over the whole cluster while the transaction commits.
-create function _notify(kind text, name text) returns void language sql
+create or replace function _notify(kind text, name text) returns void language sql
     return pg_notify('millpond', kind || name);
 
-create function _send(queue text, bodies bytea[], largest bigint, body_type regtype, ids text[], keys text[],
+create or replace function _send(queue text, bodies bytea[], largest bigint, body_type regtype, ids text[], keys text[],
     priority integer, delay interval, deliver_at timestamptz, ttl interval, max_attempts integer,
     lease interval, content_type text, headers jsonb, notify boolean) returns text[] language plpgsql as $$
 declare
@@ -123,5 +123,5 @@ begin
         case when lease is not null then _each(_millis('lease', lease, false), count) end));
 end $$;
 
-create function _time(millis bigint) returns timestamptz language sql immutable
+create or replace function _time(millis bigint) returns timestamptz language sql immutable
     return to_timestamp(nullif(millis, _never()) / 1000.0::float8);

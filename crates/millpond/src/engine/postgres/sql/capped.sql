@@ -1,7 +1,7 @@
 -- Leases that are looked up by their message's id, and extended within caps.
 
 -- A message, with the receipt of its lease if it has one.
-create function _call_holding(queue text, id text) returns setof _message language plpgsql as $$
+create or replace function _call_holding(queue text, id text) returns setof _message language plpgsql as $$
 declare
     q queues := _existing(queue);
     shown _message;
@@ -17,7 +17,7 @@ begin
 end $$;
 
 -- The core's `CappedExtension` describes this. `remaining` is null for a renewal that is at a cap.
-create function _call_extend_capped(patience integer, queue text, receipt text, more bigint, from_now bigint,
+create or replace function _call_extend_capped(patience integer, queue text, receipt text, more bigint, from_now bigint,
     longest bigint, gap bigint, is_renewal boolean, most bigint, out outcome text, out remaining bigint)
 language plpgsql as $$
 declare

@@ -2,7 +2,7 @@
 -- checks what it rests on, so a broker that freezes holds no lock.
 
 -- `name` is the latest version, and `name@2` that one.
-create function _schema(reference text) returns schemas language plpgsql as $$
+create or replace function _schema(reference text) returns schemas language plpgsql as $$
 declare
     parts text[] := coalesce(regexp_match(reference, '^(.*)@\+?([0-9]{1,10})$'), array[reference]);
     s schemas;
@@ -15,12 +15,12 @@ begin
     return s;
 end $$;
 
-create function _call_schema(reference text) returns schemas language sql return _schema(reference);
+create or replace function _call_schema(reference text) returns schemas language sql return _schema(reference);
 
-create function _call_allow(queue text, body_bytes bigint) returns void language sql
+create or replace function _call_allow(queue text, body_bytes bigint) returns void language sql
     return _allow(queue, body_bytes);
 
-create function _call_schema_of(queue text) returns setof schemas language plpgsql as $$
+create or replace function _call_schema_of(queue text) returns setof schemas language plpgsql as $$
 declare
     reference text := (_queue(queue)).schema;
 begin
@@ -29,7 +29,7 @@ begin
     end if;
 end $$;
 
-create function _call_delete_schema(patience integer, wanted text) returns schemas language plpgsql as $$
+create or replace function _call_delete_schema(patience integer, wanted text) returns schemas language plpgsql as $$
 declare
     latest schemas;
     queue text;
@@ -47,9 +47,10 @@ end $$;
 
 -- Writes a schedule that was read at `old_revision`, or was missing if that is null. Raises if it has
 -- changed since, which undoes the message of a run that another broker was first to make.
-create function _call_save_schedule(wanted text, old_revision bigint, new_due_at bigint, new_plan text,
-    new_progress text) returns void language plpgsql as $$
+create or replace function _call_save_schedule(patience integer, wanted text, old_revision bigint,
+    new_due_at bigint, new_plan text, new_progress text) returns void language plpgsql as $$
 begin
+    perform _be_patient(patience);
     if old_revision is null then
         insert into schedules values (wanted, nextval('tickets'), new_due_at, new_plan, new_progress)
         on conflict do nothing;
@@ -63,12 +64,36 @@ begin
     end if;
 end $$;
 
--- Stores a queue's defaults, which are given as `_call_settings` has them.
-create function _call_save_defaults(changed text) returns void language plpgsql as $$
+-- Stores the policy and the defaults if their rows are missing, so that they can be changed.
+create or replace function _restore_rows() returns void language plpgsql as $$
+begin
+    if not exists (select from policy where is_the_only_row) then
+        insert into policy default values on conflict do nothing;
+    end if;
+    if not exists (select from defaults where name = '') then
+        insert into defaults (id, name) values (0, '') on conflict do nothing;
+    end if;
+end $$;
+
+-- Puts right what a dump of the schema or a move to another cluster leaves out.
+create or replace function _call_mend() returns void language plpgsql as $$
+begin
+    perform _restore_rows(), _check_tickets();
+end $$;
+
+create or replace function _call_max_message_size() returns bigint language sql
+    return (_policy()).max_message_size;
+
+create or replace function _call_defaults(queue text) returns text language sql return to_jsonb(_defaults(queue))::text;
+
+-- Changes the columns that `patch` names in a queue's defaults, and no others.
+create or replace function _call_save_defaults(queue text, patch text) returns void language plpgsql as $$
 declare
-    new defaults := jsonb_populate_record(null::defaults, changed::jsonb);
+    new queues;
 begin
     perform _lock('create', 0);
-    delete from defaults where name = new.name;
+    new := jsonb_populate_record(_defaults(queue), patch::jsonb);
+    new.name := queue;
+    delete from defaults where name = queue;
     insert into defaults select (new).*;
 end $$;

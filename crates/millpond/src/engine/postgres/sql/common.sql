@@ -1,45 +1,45 @@
 -- Functions whose names begin with an underscore are internal. Those of `_call_` and `_export_` are a broker's.
 
 -- Not now(), which stands still during a transaction.
-create function _now() returns bigint language sql
+create or replace function _now() returns bigint language sql
     return floor(date_part('epoch', clock_timestamp()) * 1000)::bigint;
 
-create function _never() returns bigint language sql immutable return 281474976710655;
+create or replace function _never() returns bigint language sql immutable return 281474976710655;
 
-create function _most_batch_bytes() returns bigint language sql immutable return 67108864;
+create or replace function _most_batch_bytes() returns bigint language sql immutable return 67108864;
 
 -- Of a group's messages that are leased, or acked above its cursor.
-create function _most_outstanding() returns integer language sql immutable return 100000;
+create or replace function _most_outstanding() returns integer language sql immutable return 100000;
 
-create function _after(at bigint, length bigint) returns bigint language sql immutable
+create or replace function _after(at bigint, length bigint) returns bigint language sql immutable
     return case when length is null then _never() else least(at + length, 253402207200000) end;
 
 -- A message's own limit, or else its queue's.
-create function _limit(own bigint, inherited bigint) returns bigint language sql immutable
+create or replace function _limit(own bigint, inherited bigint) returns bigint language sql immutable
     return nullif(coalesce(own, inherited), -1);
 
-create function _lane(priority integer) returns bigint language sql immutable
+create or replace function _lane(priority integer) returns bigint language sql immutable
     return priority * -2::bigint;
 
-create function _hex(number bigint) returns text language sql immutable
+create or replace function _hex(number bigint) returns text language sql immutable
     return encode(int8send(number), 'hex');
 
-create function _from_hex(digits text) returns bigint language sql immutable
+create or replace function _from_hex(digits text) returns bigint language sql immutable
     return ('x' || digits)::bit(64)::bigint;
 
 -- Tokens are random, so that a failover to a standby that lags cannot issue one twice.
-create function _random() returns bigint language sql
+create or replace function _random() returns bigint language sql
     return _from_hex(encode(substr(uuid_send(gen_random_uuid()), 9), 'hex'));
 
-create function _id_of(name text) returns bigint language sql stable
+create or replace function _id_of(name text) returns bigint language sql stable
     return _from_hex(encode(substring(sha256(convert_to(name, 'UTF8')) for 8), 'hex'));
 
-create function _identity(id text) returns uuid language sql stable
+create or replace function _identity(id text) returns uuid language sql stable
     return case when id collate "C" ~ '^[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}$' then id::uuid
         else encode(substring(sha256(convert_to(id, 'UTF8')) for 16), 'hex')::uuid end;
 
 -- The SQLSTATE is MP and the status that HTTP would give.
-create function _fail(status integer, message text, detail text default '') returns void
+create or replace function _fail(status integer, message text, detail text default '') returns void
 language plpgsql as $$
 begin
     if detail = '' then
@@ -48,10 +48,10 @@ begin
     raise exception using errcode = 'MP' || status, message = message, detail = detail;
 end $$;
 
-create function _quote(name text) returns text language sql stable
+create or replace function _quote(name text) returns text language sql stable
     return to_json(left(name, 256))::text;
 
-create function _check_name(what text, name text) returns void language plpgsql as $$
+create or replace function _check_name(what text, name text) returns void language plpgsql as $$
 begin
     if name is null or octet_length(name) not between 1 and 256 or name in ('.', '..')
         or name collate "C" ~ '[\u0001-\u001f\u007f-\u009f]'
@@ -62,13 +62,50 @@ begin
     end if;
 end $$;
 
--- Refuses a name outside `allowed_queues`, or a body over `max_message_size`.
-create function _allow(wanted text, body_bytes bigint default 0) returns void language plpgsql as $$
+-- The default of each of a table's columns, by name.
+create or replace function _column_defaults(of_table regclass) returns jsonb language plpgsql as $$
 declare
-    globs text[];
-    most bigint;
+    found_defaults jsonb;
 begin
-    select allowed_queues, max_message_size into globs, most from policy where is_the_only_row;
+    execute (
+        select format('select to_jsonb(defaults) from (select %s) defaults',
+            string_agg(format('%s as %I', pg_get_expr(adbin, adrelid), attname), ', '))
+        from pg_attrdef join pg_attribute on attrelid = adrelid and attnum = adnum where adrelid = of_table
+    ) into found_defaults;
+    return found_defaults;
+end $$;
+
+-- A dump of the schema alone has no rows, and tests truncate tables. So all works without this row.
+create or replace function _policy() returns policy language plpgsql as $$
+declare
+    p policy;
+begin
+    select * into p from policy where is_the_only_row;
+    if not found then
+        p := jsonb_populate_record(p, _column_defaults('policy'));
+    end if;
+    return p;
+end $$;
+
+-- What a queue of this name starts with. Like the policy, it can do without a row.
+create or replace function _defaults(wanted text) returns queues language plpgsql as $$
+declare
+    q queues;
+begin
+    select * into q from defaults where name in (wanted, '') order by name desc limit 1;
+    if not found then
+        q := jsonb_populate_record(q, _column_defaults('defaults'));
+    end if;
+    return q;
+end $$;
+
+-- Refuses a name outside `allowed_queues`, or a body over `max_message_size`.
+create or replace function _allow(wanted text, body_bytes bigint default 0) returns void language plpgsql as $$
+declare
+    p policy := _policy();
+    globs text[] := p.allowed_queues;
+    most bigint := p.max_message_size;
+begin
     if body_bytes > most then
         perform _fail(413, format(
             'the body is %s bytes, but the limit is %s; send less, or raise `max_message_size`',
@@ -86,16 +123,16 @@ begin
 end $$;
 
 -- Refuses one more beside these. Transactions that overlap can each pass, so a cap can be overshot by a few.
-create function _check_cap(what text, count bigint, most bigint) returns void language plpgsql as $$
+create or replace function _check_cap(what text, count bigint, most bigint) returns void language plpgsql as $$
 begin
     if count >= most then
         perform _fail(413, format('there can be at most %s %s; delete some, or raise `max_%2$s`', most, what));
     end if;
 end $$;
 
-create function _allow_new_queue(wanted text) returns void language plpgsql as $$
+create or replace function _allow_new_queue(wanted text) returns void language plpgsql as $$
 declare
-    most bigint := (select max_queues from policy where is_the_only_row);
+    most bigint := (_policy()).max_queues;
 begin
     perform _allow(wanted);
     if nextval('creations') > most then
@@ -103,27 +140,26 @@ begin
     end if;
 end $$;
 
-create function _check_room_for_topic() returns void language sql
-    return _check_cap('topics', (select count(*) from topics where name > ''),
-        (select max_topics from policy where is_the_only_row));
+create or replace function _check_room_for_topic() returns void language sql
+    return _check_cap('topics', (select count(*) from topics where name > ''), (_policy()).max_topics);
 
 -- Locks last until the transaction ends, which suits a pooler too.
-create function _lock_class(purpose text) returns integer language sql immutable
+create or replace function _lock_class(purpose text) returns integer language sql immutable
     return 1835819008 + case purpose
         when 'create' then 1 when 'gate' then 2 when 'tidy' then 3 when 'size' then 4
-        when 'maintain' then 5 when 'schemas' then 6 end;
+        when 'maintain' then 5 when 'schemas' then 6 when 'tickets' then 7 end;
 
-create function _lock(purpose text, id bigint) returns void language sql
+create or replace function _lock(purpose text, id bigint) returns void language sql
     return pg_advisory_xact_lock(_lock_class(purpose), (id >> 32)::integer);
 
-create function _try_lock(purpose text, id bigint) returns boolean language sql
+create or replace function _try_lock(purpose text, id bigint) returns boolean language sql
     return pg_try_advisory_xact_lock(_lock_class(purpose), (id >> 32)::integer);
 
-create function _is_read_committed() returns boolean language sql stable
+create or replace function _is_read_committed() returns boolean language sql stable
     return current_setting('transaction_isolation') in ('read committed', 'read uncommitted');
 
 -- A broker waits this long for a lock. Null leaves an application's own setting alone.
-create function _be_patient(patience integer) returns void language plpgsql as $$
+create or replace function _be_patient(patience integer) returns void language plpgsql as $$
 begin
     if patience is not null then
         perform set_config('lock_timeout', patience::text, true);
@@ -131,7 +167,7 @@ begin
 end $$;
 
 -- A queue. If it is missing, this is what it would be created with, and its revision is -1.
-create function _queue(wanted text, creates boolean default false) returns queues
+create or replace function _queue(wanted text, creates boolean default false) returns queues
 language plpgsql as $$
 declare
     q queues;
@@ -141,7 +177,7 @@ begin
         return q;
     end if;
     perform _check_name('queue name', wanted);
-    select * into q from defaults where name in (wanted, '') order by name desc limit 1;
+    q := _defaults(wanted);
     q.id := _id_of(wanted);
     q.name := wanted;
     q.revision := -1;
@@ -152,18 +188,18 @@ begin
     return q;
 end $$;
 
-create function _create(q queues) returns queues language plpgsql as $$
+create or replace function _create(q queues) returns queues language plpgsql as $$
 begin
     if _try_lock('create', q.id) then
         q.revision := nextval('tickets');
         insert into queues select (q).* on conflict do nothing;
     else
-        insert into uncreated values (q.name);
+        insert into uncreated_queues values (q.name);
     end if;
     return q;
 end $$;
 
-create function _existing(wanted text) returns queues language plpgsql as $$
+create or replace function _existing(wanted text) returns queues language plpgsql as $$
 declare
     q queues := _queue(wanted);
 begin
@@ -173,13 +209,5 @@ begin
     return q;
 end $$;
 
--- A message as a broker reads it. Applications are compiled against it, so columns can only be added at the end.
-create type _message as (
-    id text, state text, body bytea, is_text boolean, content_type text, headers text,
-    priority integer, key text, attempts integer, max_attempts bigint, lease bigint,
-    created_at bigint, at bigint, expires_at bigint, last_error text, worker text, leased_at bigint,
-    extensions integer, was_released boolean, receipt text, waited bigint
-);
-
-create function _shown(state state) returns text language sql stable
+create or replace function _shown(state state) returns text language sql stable
     return case when state = 'held' then 'ready' else state::text end;

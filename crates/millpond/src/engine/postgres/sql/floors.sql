@@ -5,19 +5,19 @@
 -- A transaction could commit a row below a floor later. To prevent that, each writer first pins the
 -- present ticket and time, as shared advisory locks, and no floor is raised past a pin.
 
-create function _ticket_pins() returns bigint language sql immutable return 109::bigint << 56;
-create function _time_pins() returns bigint language sql immutable return 110::bigint << 56;
+create or replace function _ticket_pins() returns bigint language sql immutable return 109::bigint << 56;
+create or replace function _time_pins() returns bigint language sql immutable return 110::bigint << 56;
 
 -- Call it before taking a ticket or writing a time. Returns the time. It is one expression, so that
 -- it is inlined.
-create function _begin() returns bigint language sql
+create or replace function _begin() returns bigint language sql
     return case when current_setting('millpond.is_pinned', true) = 'on' or num_nonnulls(
-        pg_advisory_xact_lock_shared(_ticket_pins() + pg_sequence_last_value('tickets')),
+        pg_advisory_xact_lock_shared(_ticket_pins() + _last_ticket()),
         pg_advisory_xact_lock_shared(_time_pins() + _now()),
         set_config('millpond.is_pinned', 'on', true)) > 0 then _now() end;
 
 -- A statement that starts after this sees every row below these that there will ever be.
-create function _pins(out ticket bigint, out at bigint) language plpgsql as $$
+create or replace function _pins(out ticket bigint, out at bigint) language plpgsql as $$
 begin
     -- Before the locks are read, so that a writer who is missed gets later ones.
     ticket := pg_sequence_last_value('tickets');
@@ -33,14 +33,14 @@ begin
     where pin >= _ticket_pins();
 end $$;
 
-create function _all_lanes() returns bigint[] language sql immutable return '{-4294967296}'::bigint[];
+create or replace function _all_lanes() returns bigint[] language sql immutable return '{-4294967296}'::bigint[];
 
 -- Floors are scanned afresh each minute, and after the clock steps back, which no pin foresees.
 -- Until then there are none, with the serial -1.
-create function _are_fresh(at bigint, scanned_at bigint, now bigint) returns boolean language sql immutable
+create or replace function _are_fresh(at bigint, scanned_at bigint, now bigint) returns boolean language sql immutable
     return at <= now and scanned_at between now - 60000 and now;
 
-create function _floors(wanted bigint, now bigint) returns floors language plpgsql as $$
+create or replace function _floors(wanted bigint, now bigint) returns floors language plpgsql as $$
 declare
     f floors;
 begin
@@ -51,19 +51,21 @@ begin
     return f;
 end $$;
 
--- Grows with the index entries that this transaction has passed over.
-create function _effort() returns bigint language sql
-    return pg_stat_get_xact_tuples_returned('messages_ready'::regclass)
+-- Grows with the index entries that this transaction has passed over. Its body is a string, so that the
+-- indexes are found by name: `reindex concurrently` gives them new OIDs.
+create or replace function _effort() returns bigint language sql as $$
+    select pg_stat_get_xact_tuples_returned('messages_ready'::regclass)
         + pg_stat_get_xact_tuples_returned('messages_by_time'::regclass)
         + pg_stat_get_xact_tuples_returned('messages_expiring'::regclass)
         + pg_stat_get_xact_tuples_returned('turns_by_time'::regclass)
         + 25 * (pg_stat_get_xact_blocks_fetched('messages_ready'::regclass)
             + pg_stat_get_xact_blocks_fetched('messages_expiring'::regclass)
             + pg_stat_get_xact_blocks_fetched('turns_by_time'::regclass)
-            + pg_stat_get_xact_blocks_fetched('messages_by_time'::regclass));
+            + pg_stat_get_xact_blocks_fetched('messages_by_time'::regclass))
+$$;
 
 -- The first time at which a lease ends, or a message falls due or expires, or a key has a turn.
-create function _next_event(f floors, until bigint) returns bigint language plpgsql as $$
+create or replace function _next_event(f floors, until bigint) returns bigint language plpgsql as $$
 begin
     return least(
         (select at from messages where queue_id = f.queue_id and state = 'leased'
@@ -78,7 +80,7 @@ end $$;
 
 -- Gives floors to the lanes that are in use, the default one and those that had one: 16 at most.
 -- Released messages go back with their old tickets, so their lanes have none.
-create function _raise_floors(f floors, in_use bigint[]) returns void language plpgsql as $$
+create or replace function _raise_floors(f floors, in_use bigint[]) returns void language plpgsql as $$
 declare
     pinned record;
     raised floors := f;

@@ -1,16 +1,16 @@
 -- A topic's groups. A receipt is an offset, the group's epoch and the lease's token, in hex.
 
 -- It leaves alone one that exists.
-create function _add_group(t topics, wanted text, number bigint) returns void language plpgsql as $$
+create or replace function _add_group(t topics, wanted text, number bigint) returns void language plpgsql as $$
 begin
     insert into groups values (t.id, wanted, number, 0, _random()) on conflict do nothing;
     if found then
-        perform _check_cap('groups', count(*) - 1, (select max_groups from policy where is_the_only_row))
+        perform _check_cap('groups', count(*) - 1, (_policy()).max_groups)
         from groups where topic_id = t.id;
     end if;
 end $$;
 
-create function _forget_group(t topics, wanted text) returns void language plpgsql as $$
+create or replace function _forget_group(t topics, wanted text) returns void language plpgsql as $$
 declare
     old_epoch bigint;
 begin
@@ -19,7 +19,7 @@ begin
 end $$;
 
 -- Leases the messages whose lease is over, and then new ones. It gives no row if the group is gone.
-create function _call_poll(patience integer, topic text, wanted text, creates boolean, most bigint,
+create or replace function _call_poll(patience integer, topic text, wanted text, creates boolean, most bigint,
     length bigint) returns setof _event language plpgsql as $$
 declare
     t topics;
@@ -81,7 +81,7 @@ begin
 end $$;
 
 -- `action` is ack, release or extend.
-create function _call_settle_events(patience integer, topic text, wanted text, receipts text[], action text,
+create or replace function _call_settle_events(patience integer, topic text, wanted text, receipts text[], action text,
     length bigint) returns text[] language plpgsql as $$
 declare
     g groups;
@@ -129,7 +129,7 @@ begin
 end $$;
 
 -- Returns the topic.
-create function _call_seek(patience integer, topic text, wanted text, kind text, value bigint) returns text
+create or replace function _call_seek(patience integer, topic text, wanted text, kind text, value bigint) returns text
 language plpgsql as $$
 declare
     t topics;
@@ -146,7 +146,7 @@ begin
     return _describe_topic(t);
 end $$;
 
-create function _call_start_group(patience integer, topic text, wanted text, kind text, value bigint)
+create or replace function _call_start_group(patience integer, topic text, wanted text, kind text, value bigint)
 returns void language plpgsql as $$
 declare
     t topics;
@@ -158,7 +158,7 @@ begin
 end $$;
 
 -- Returns the topic as it was.
-create function _call_delete_group(patience integer, topic text, wanted text) returns text language plpgsql as $$
+create or replace function _call_delete_group(patience integer, topic text, wanted text) returns text language plpgsql as $$
 declare
     t topics := _sequenced(topic);
     described text := _describe_topic(t);
@@ -168,7 +168,7 @@ begin
 end $$;
 
 -- Whether a group's poll, or without a group a read from `from_number`, is worth trying.
-create function _has_events(topic text, wanted text, from_number bigint) returns boolean language plpgsql as $$
+create or replace function _has_events(topic text, wanted text, from_number bigint) returns boolean language plpgsql as $$
 declare
     t topics;
     g groups;
@@ -186,7 +186,7 @@ end $$;
 
 -- One statement for all that a broker's waiters wait for. With neither a group nor an offset, a name
 -- is a queue's.
-create function _call_watch(names text[], all_groups text[], numbers bigint[]) returns boolean[]
+create or replace function _call_watch(names text[], all_groups text[], numbers bigint[]) returns boolean[]
 language plpgsql as $$
 begin
     return array(

@@ -6,7 +6,7 @@
 -- no turn is missed whichever of them commits first.
 
 -- Held until the transaction ends.
-create function _take_gate(q queues) returns void language plpgsql as $$
+create or replace function _take_gate(q queues) returns void language plpgsql as $$
 begin
     if not _is_read_committed() then
         perform _fail(400, format(
@@ -16,7 +16,7 @@ begin
     perform _lock('gate', q.id);
 end $$;
 
-create function _note_keys(q queues, now bigint, keys text[]) returns void language plpgsql as $$
+create or replace function _note_keys(q queues, now bigint, keys text[]) returns void language plpgsql as $$
 begin
     if cardinality(array_remove(keys, null)) > 0 then
         insert into turns
@@ -27,7 +27,7 @@ begin
     end if;
 end $$;
 
-create function _note_held_keys(q queues) returns void language plpgsql as $$
+create or replace function _note_held_keys(q queues) returns void language plpgsql as $$
 begin
     perform _note_keys(q, _begin(), array(
         select distinct key from messages where queue_id = q.id and place is not null and state = 'held'));
@@ -35,7 +35,7 @@ end $$;
 
 -- How many deliveries a rate allows now, and from when it allows `wanted` more. Null is any number.
 -- A delivery counts for the `per` that it was made under, or for a shorter one set since.
-create function _rate(q queues, of_key text, now bigint, wanted bigint default 1,
+create or replace function _rate(q queues, of_key text, now bigint, wanted bigint default 1,
     out room bigint, out opens_at bigint) language plpgsql as $$
 declare
     most bigint := case when of_key = '' then q.rate_limit else q.key_rate_limit end;
@@ -64,7 +64,7 @@ begin
     end if;
 end $$;
 
-create function _tally(q queues, of_key text, now bigint, delivered bigint) returns void
+create or replace function _tally(q queues, of_key text, now bigint, delivered bigint) returns void
 language plpgsql as $$
 declare
     per bigint := case when of_key = '' then q.rate_per else q.key_rate_per end;
@@ -80,7 +80,7 @@ begin
 end $$;
 
 -- How many of a key's messages are in line before `before`, counting no further than `most`.
-create function _ahead_in_line(q queues, of_key text, before bigint, most bigint) returns bigint
+create or replace function _ahead_in_line(q queues, of_key text, before bigint, most bigint) returns bigint
 language plpgsql as $$
 begin
     return (select count(*) from (
@@ -91,7 +91,7 @@ begin
 end $$;
 
 -- Whether `key_concurrency` keeps the message at this place from being delivered, after `chosen` others.
-create function _waits_for_key(q queues, of_key text, at_place bigint, chosen integer default 0) returns boolean
+create or replace function _waits_for_key(q queues, of_key text, at_place bigint, chosen integer default 0) returns boolean
 language plpgsql as $$
 begin
     if q.key_concurrency is null then
@@ -105,7 +105,7 @@ end $$;
 
 -- Whether all that a key has on offer can be delivered, which is so unless there was a race or the
 -- limits have changed. It needs the gate.
-create function _is_in_order(q queues, of_key text, now bigint) returns boolean language plpgsql as $$
+create or replace function _is_in_order(q queues, of_key text, now bigint) returns boolean language plpgsql as $$
 declare
     active record;
 begin
@@ -122,7 +122,7 @@ end $$;
 
 -- Otherwise: whether the message at this place can be delivered, after `chosen` others with its key. If
 -- not, it is held, and so are all on offer behind it but those in `rows`.
-create function _take_turn(q queues, now bigint, of_key text, at_place bigint, chosen integer, rows tid[])
+create or replace function _take_turn(q queues, now bigint, of_key text, at_place bigint, chosen integer, rows tid[])
 returns boolean language plpgsql as $$
 begin
     if not _waits_for_key(q, of_key, at_place, chosen) and coalesce((_rate(q, of_key, now)).room > chosen, true) then
@@ -136,7 +136,7 @@ begin
     return false;
 end $$;
 
-create function _count_deliveries(q queues, now bigint, rows tid[]) returns void language plpgsql as $$
+create or replace function _count_deliveries(q queues, now bigint, rows tid[]) returns void language plpgsql as $$
 begin
     perform _tally(q, '', now, cardinality(rows));
     if q.key_rate_limit is not null then
@@ -146,7 +146,7 @@ begin
 end $$;
 
 -- Offers a key's held messages whose turn has come, at the back of the queue. It needs the gate.
-create function _give_turns(q queues, of_key text, now bigint) returns integer language plpgsql as $$
+create or replace function _give_turns(q queues, of_key text, now bigint) returns integer language plpgsql as $$
 declare
     step constant integer := 500;
     active bigint[];
@@ -191,7 +191,7 @@ end $$;
 
 -- Lines up new messages that are due. It goes by what it can see: a receive holds one that was
 -- offered wrongly, and the note mends one that was held wrongly.
-create function _line_up(q queues, now bigint, new messages[]) returns messages[]
+create or replace function _line_up(q queues, now bigint, new messages[]) returns messages[]
 language plpgsql as $$
 declare
     most bigint := least(q.key_concurrency, q.key_rate_limit);

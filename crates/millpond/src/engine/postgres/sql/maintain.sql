@@ -1,5 +1,5 @@
 -- Does a bounded step of all that is due, and returns how much. Brokers call it by themselves.
-create function maintain() returns bigint language plpgsql security definer as $$
+create or replace function maintain() returns bigint language plpgsql security definer as $$
 declare
     -- So that the locks that it takes are soon let go.
     most_queues constant integer := 16;
@@ -20,7 +20,9 @@ begin
         return 0;
     end if;
 
-    for next in with noted as (delete from uncreated returning name) select distinct name from noted loop
+    perform _call_mend();
+
+    for next in with noted as (delete from uncreated_queues returning name) select distinct name from noted loop
         q := _queue(next.name);
         if q.revision = -1 then
             perform _create(q);
@@ -54,11 +56,13 @@ begin
     delete from replies where key > '' and created_at < now - 15000;
 
     -- A topic that only SQL has published to has no row yet.
-    select topic_id, topic into next from inbox order by topic_id limit 1;
+    select topic_id, topic, ticket into next from inbox order by topic_id, ticket limit 1;
     while found loop
         last_id := next.topic_id;
         perform _topic(next.topic);
-        select topic_id, topic into next from inbox where topic_id > last_id order by topic_id limit 1;
+        -- Only a sequence that fell behind puts a row below the floor, where no reader would find it.
+        update topics set inbox_floor = next.ticket where name = next.topic and inbox_floor > next.ticket;
+        select topic_id, topic, ticket into next from inbox where topic_id > last_id order by topic_id, ticket limit 1;
     end loop;
     for t in select * from topics order by random() loop
         count := t.end_offset;

@@ -3,7 +3,7 @@
 
 -- Has messages wait until `dues`, or be dead where that is null. `how` is one of fail, lapse,
 -- release, due, expire and redrive. A null error keeps the last one.
-create function _requeue(q queues, now bigint, how text, rows tid[], dues bigint[], errors text[])
+create or replace function _requeue(q queues, now bigint, how text, rows tid[], dues bigint[], errors text[])
 returns void language plpgsql as $$
 declare
     keys text[];
@@ -43,7 +43,7 @@ begin
 end $$;
 
 -- Doubles from `backoff_min` to `backoff_max`, with jitter.
-create function _backoff(q queues, attempts integer) returns bigint language plpgsql as $$
+create or replace function _backoff(q queues, attempts integer) returns bigint language plpgsql as $$
 declare
     doubled bigint := least(greatest(q.backoff_min, 1) * 2 ^ least(attempts - 1, 62), q.backoff_max);
     low bigint := greatest(doubled - doubled / 8, q.backoff_min);
@@ -52,7 +52,7 @@ begin
 end $$;
 
 -- Uses up the attempts. Without an `error`, their leases have run out.
-create function _fail_attempts(q queues, now bigint, rows tid[], error text default null,
+create or replace function _fail_attempts(q queues, now bigint, rows tid[], error text default null,
     delay bigint default null, is_dead boolean default null) returns void language plpgsql as $$
 declare
     dues bigint[];
@@ -69,7 +69,7 @@ begin
 end $$;
 
 -- Lets go of finished messages. A chosen id is remembered for the rest of its window.
-create function _retire(q queues, now bigint, rows tid[], ends_as state default null) returns text[]
+create or replace function _retire(q queues, now bigint, rows tid[], ends_as state default null) returns text[]
 language plpgsql as $$
 declare
     keys text[];
@@ -79,13 +79,13 @@ begin
         or case when ends_as is null then m.at else now end + q.dedupe_window <= now);
     update messages m set state = 'remembered', remembered_as = coalesce(ends_as, m.state),
         at = case when ends_as is null then m.at else now end, lane = null, place = null, token = null,
-        expires_at = null, key = null, worker = null, last_error = null, headers = null, body = null
+        expires_at = null, key = null, worker = null, last_error = null, headers = null, body = null, extra = null
     where m.ctid = any(rows);
     return keys;
 end $$;
 
 -- Makes messages done or canceled.
-create function _finish(q queues, now bigint, rows tid[], ends_as state) returns void
+create or replace function _finish(q queues, now bigint, rows tid[], ends_as state) returns void
 language plpgsql as $$
 declare
     keys text[];

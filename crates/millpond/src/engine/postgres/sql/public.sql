@@ -1,6 +1,6 @@
 -- What applications call. These names and their arguments keep working in every later release.
 
-create function send(queue text, body anycompatible, id text default null, key text default null,
+create or replace function send(queue text, body anycompatible, id text default null, key text default null,
     priority integer default 0, delay interval default null, deliver_at timestamptz default null,
     ttl interval default null, max_attempts integer default null, lease interval default null,
     content_type text default null, headers jsonb default null, notify boolean default false)
@@ -23,7 +23,7 @@ begin
         priority, delay, deliver_at, ttl, max_attempts, lease, content_type, headers, notify))[1];
 end $$;
 
-create function send_batch(queue text, bodies anycompatiblearray, ids text[] default null,
+create or replace function send_batch(queue text, bodies anycompatiblearray, ids text[] default null,
     keys text[] default null, priority integer default 0, delay interval default null,
     deliver_at timestamptz default null, ttl interval default null, max_attempts integer default null,
     lease interval default null, content_type text default null, headers jsonb default null,
@@ -54,7 +54,7 @@ begin
         priority, delay, deliver_at, ttl, max_attempts, lease, content_type, headers, notify));
 end $$;
 
-create function receive(queue text, max integer default 1, lease interval default null, worker text default null)
+create or replace function receive(queue text, max integer default 1, lease interval default null, worker text default null)
 returns table (id text, receipt text, body text, body_bytes bytea, attempt integer, max_attempts bigint,
     key text, priority integer, content_type text, headers json, last_error text, created_at timestamptz,
     lease_length interval, lease_expires_at timestamptz)
@@ -73,12 +73,12 @@ begin
         '{1}', array[worker], false) m;
 end $$;
 
-create function ack(queue text, receipt text) returns void language plpgsql security definer as $$
+create or replace function ack(queue text, receipt text) returns void language plpgsql security definer as $$
 begin
     perform _settle_all(queue, array[receipt], 'ack');
 end $$;
 
-create function ack_batch(queue text, receipts text[]) returns void language plpgsql security definer as $$
+create or replace function ack_batch(queue text, receipts text[]) returns void language plpgsql security definer as $$
 begin
     -- Aggregating a receive that found nothing gives null.
     if receipts is not null then
@@ -86,7 +86,7 @@ begin
     end if;
 end $$;
 
-create function nack(queue text, receipt text, error text default null, delay interval default null,
+create or replace function nack(queue text, receipt text, error text default null, delay interval default null,
     dead boolean default null) returns void language plpgsql security definer as $$
 begin
     error := left(error, 4096);
@@ -96,26 +96,26 @@ begin
     perform _settle_all(queue, array[receipt], 'nack', _millis('delay', delay, true), error, dead);
 end $$;
 
-create function release(queue text, receipt text, delay interval default null) returns void
+create or replace function release(queue text, receipt text, delay interval default null) returns void
 language plpgsql security definer as $$
 begin
     perform _settle_all(queue, array[receipt], 'release', coalesce(_millis('delay', delay, true), 0));
 end $$;
 
-create function extend(queue text, receipt text, lease interval default null) returns void
+create or replace function extend(queue text, receipt text, lease interval default null) returns void
 language plpgsql security definer as $$
 begin
     perform _settle_all(queue, array[receipt], 'extend', _millis('lease', lease, false));
 end $$;
 
 -- Whether there was such a message that was not yet done or canceled.
-create function cancel(queue text, id text) returns boolean language plpgsql security definer as $$
+create or replace function cancel(queue text, id text) returns boolean language plpgsql security definer as $$
 begin
     perform _check_name('id', id);
     return _cancel(_queue(queue), array[id]) > 0;
 end $$;
 
-create function publish(topic text, body anycompatible, content_type text default null,
+create or replace function publish(topic text, body anycompatible, content_type text default null,
     headers jsonb default null, notify boolean default false) returns void language plpgsql security definer as $$
 declare
     bytes bytea := _bytes(body);
@@ -132,11 +132,11 @@ begin
 end $$;
 
 -- Changes what new queues start with, and which may be used. A null leaves that as it is.
-create function set_defaults(lease interval default null, max_attempts integer default null,
+create or replace function set_defaults(lease interval default null, max_attempts integer default null,
     allowed_queues text[] default null) returns void language plpgsql as $$
 #variable_conflict use_variable
 begin
-    perform _check_attempts(max_attempts);
+    perform _check_attempts(max_attempts), _restore_rows();
     update policy p set allowed_queues = coalesce(allowed_queues, p.allowed_queues) where is_the_only_row;
     update defaults d set lease = coalesce(_millis('lease', lease, false), d.lease),
         max_attempts = _limit(max_attempts, d.max_attempts)

@@ -1,6 +1,6 @@
 -- What operators do with queues and their messages.
 
-create function _counts(q queues, with_dead boolean,
+create or replace function _counts(q queues, with_dead boolean,
     out scheduled bigint, out ready bigint, out leased bigint, out dead bigint) language plpgsql as $$
 begin
     select count(*) filter (where state = 'scheduled'), count(*) filter (where state = 'leased'),
@@ -12,10 +12,10 @@ begin
         and state <= case when with_dead then 'dead' else 'scheduled' end::state;
 end $$;
 
-create function _describe(q queues) returns text language sql
+create or replace function _describe(q queues) returns text language sql
     return (select (to_jsonb(q) || jsonb_build_object('counts', counts))::text from _counts(q, true) counts);
 
-create function _call_queue(queue text) returns text language plpgsql as $$
+create or replace function _call_queue(queue text) returns text language plpgsql as $$
 declare
     q queues := _existing(queue);
 begin
@@ -23,23 +23,23 @@ begin
     return _describe(q);
 end $$;
 
-create function _call_queues(after text, most bigint) returns setof text language plpgsql as $$
+create or replace function _call_queues(after text, most bigint) returns setof text language plpgsql as $$
 begin
     return query select _describe(q) from queues q where name > after order by name limit most;
 end $$;
 
 -- A queue's settings, or those that it would start with.
-create function _call_settings(queue text) returns text language plpgsql as $$
+create or replace function _call_settings(queue text) returns text language plpgsql as $$
 begin
     return to_jsonb(_queue(queue));
 end $$;
 
-create function _call_existing(queue text) returns text language plpgsql as $$
+create or replace function _call_existing(queue text) returns text language plpgsql as $$
 begin
     return to_jsonb(_existing(queue));
 end $$;
 
-create function _call_count_finished(queue text, out done bigint, out canceled bigint) language plpgsql as $$
+create or replace function _call_count_finished(queue text, out done bigint, out canceled bigint) language plpgsql as $$
 declare
     q queues := _existing(queue);
 begin
@@ -48,26 +48,28 @@ begin
     from messages where queue_id = q.id and at is not null and state between 'done' and 'canceled';
 end $$;
 
--- Writes what `_call_settings` gave, as changed. Returns null if somebody else changed it meanwhile.
-create function _call_configure(patience integer, changed text) returns text language plpgsql as $$
+-- Changes the columns that `patch` names, and no others. Returns null if the queue is no longer at the
+-- revision that `_call_settings` gave.
+create or replace function _call_configure(patience integer, queue text, old_revision bigint, patch text)
+returns text language plpgsql as $$
 declare
-    new queues := jsonb_populate_record(null::queues, changed::jsonb);
     old queues;
+    new queues;
 begin
     perform _be_patient(patience);
-    perform _lock('create', _id_of(new.name));
-    old := _queue(new.name);
-    if old.revision <> new.revision then
+    perform _lock('create', _id_of(queue));
+    old := _queue(queue);
+    if old.revision <> old_revision then
         return null;
     elsif old.revision = -1 then
-        perform _allow_new_queue(new.name);
+        perform _allow_new_queue(queue);
     end if;
+    new := jsonb_populate_record(old, patch::jsonb);
     if new.schema is distinct from old.schema and new.schema is not null then
         perform _lock('schemas', 0), _schema(new.schema);
     end if;
     -- What fell due under the old settings happens under them.
     perform _tidy(old);
-    new.id := old.id;
     new.revision := nextval('tickets');
     delete from queues where name = new.name;
     insert into queues select (new).*;
@@ -83,7 +85,7 @@ end $$;
 
 -- Removes the messages in one state, or all, and gives the keys of those that were in line. One that is
 -- locked is tried again for a moment, which a broker's call needs, and is then left to its transaction.
-create function _purge(q queues, only_state text, out purged bigint, out keys text[]) language plpgsql as $$
+create or replace function _purge(q queues, only_state text, out purged bigint, out keys text[]) language plpgsql as $$
 declare
     began bigint := _now();
     states state[] := case when only_state is null then enum_range(null::state)
@@ -112,7 +114,7 @@ begin
     end loop;
 end $$;
 
-create function _call_purge(patience integer, queue text, only_state text) returns bigint
+create or replace function _call_purge(patience integer, queue text, only_state text) returns bigint
 language plpgsql as $$
 declare
     q queues := _existing(queue);
@@ -124,7 +126,7 @@ begin
     return removed.purged;
 end $$;
 
-create function _call_delete_queue(patience integer, queue text) returns text language plpgsql as $$
+create or replace function _call_delete_queue(patience integer, queue text) returns text language plpgsql as $$
 declare
     q queues := _existing(queue);
     described text := _describe(q);
@@ -136,13 +138,13 @@ begin
     perform _note_held_keys(q);
     delete from floors where queue_id = q.id;
     delete from sizes where queue_id = q.id;
-    delete from uncreated where name = queue;
+    delete from uncreated_queues where name = queue;
     delete from queues where name = queue;
     return described;
 end $$;
 
 -- Locks the named messages whose states are in a range, each once.
-create function _by_ids(q queues, ids text[], first state, last state) returns tid[] language plpgsql as $$
+create or replace function _by_ids(q queues, ids text[], first state, last state) returns tid[] language plpgsql as $$
 begin
     return array(
         select m.ctid
@@ -153,7 +155,7 @@ begin
         where m.state between first and last);
 end $$;
 
-create function _cancel(q queues, ids text[]) returns bigint language plpgsql as $$
+create or replace function _cancel(q queues, ids text[]) returns bigint language plpgsql as $$
 declare
     rows tid[] := _by_ids(q, ids, 'ready', 'dead');
 begin
@@ -161,7 +163,7 @@ begin
     return cardinality(rows);
 end $$;
 
-create function _call_cancel(patience integer, queue text, ids text[]) returns bigint language plpgsql as $$
+create or replace function _call_cancel(patience integer, queue text, ids text[]) returns bigint language plpgsql as $$
 declare
     q queues := _existing(queue);
 begin
@@ -169,7 +171,7 @@ begin
     return _cancel(q, ids);
 end $$;
 
-create function _call_purge_dead(patience integer, queue text, id text) returns boolean language plpgsql as $$
+create or replace function _call_purge_dead(patience integer, queue text, id text) returns boolean language plpgsql as $$
 declare
     q queues := _existing(queue);
     rows tid[];
@@ -182,7 +184,7 @@ end $$;
 
 -- Redrives the messages with `ids`, or else a step of those whose error has `part` in it. It goes on
 -- from `cursor`, which is the last time and ticket and then the ticket at which it began.
-create function _call_redrive(patience integer, queue text, ids text[], part text, is_exact boolean,
+create or replace function _call_redrive(patience integer, queue text, ids text[], part text, is_exact boolean,
     inout cursor bigint[], out redriven bigint) language plpgsql as $$
 declare
     q queues := _existing(queue);

@@ -1,6 +1,6 @@
 -- Reading messages without leasing them.
 
-create function _show(q queues, m messages) returns _message language plpgsql as $$
+create or replace function _show(q queues, m messages) returns _message language plpgsql as $$
 begin
     return row(coalesce(m.chosen_id, m.identity::text), _shown(m.state), m.body, m.is_text, m.content_type,
         m.headers, m.priority, m.key, m.attempts, _limit(m.max_attempts, q.max_attempts),
@@ -11,7 +11,7 @@ end $$;
 
 -- The message, and then the one that it waits behind within its key, if any. If it waits, its
 -- `receipt` has the facts of that as JSON.
-create function _call_message(queue text, id text, most_counted bigint) returns setof _message
+create or replace function _call_message(queue text, id text, most_counted bigint) returns setof _message
 language plpgsql as $$
 declare
     q queues := _existing(queue);
@@ -65,7 +65,7 @@ end $$;
 
 -- Up to `most` messages in the order of a listing, from a state's place `rank` and `from_ticket`
 -- on. If there are more, a last row has only a `receipt`, which says where they start.
-create function _call_messages(queue text, only_state text, only_key text, part text, most bigint,
+create or replace function _call_messages(queue text, only_state text, only_key text, part text, most bigint,
     from_state text, rank bigint, from_ticket bigint) returns setof _message language plpgsql as $$
 declare
     q queues := _existing(queue);
@@ -102,7 +102,7 @@ begin
     end loop;
 end $$;
 
-create function _call_errors(queue text) returns table (error text, count bigint) language plpgsql as $$
+create or replace function _call_errors(queue text) returns table (error text, count bigint) language plpgsql as $$
 declare
     q queues := _existing(queue);
 begin

@@ -1,5 +1,5 @@
 -- How many messages the queue's `concurrency` and `rate` let out now. Null is any number.
-create function _room(q queues, f floors, now bigint) returns bigint language plpgsql as $$
+create or replace function _room(q queues, f floors, now bigint) returns bigint language plpgsql as $$
 declare
     room bigint := (_rate(q, '', now)).room;
 begin
@@ -13,7 +13,7 @@ end $$;
 
 -- Locks the messages that a receive is to get, whatever keys and limits there are. It first catches
 -- up, and it keeps the floors raised.
-create function _choose(q queues, wanted bigint, is_broker boolean) returns tid[] language plpgsql as $$
+create or replace function _choose(q queues, wanted bigint, is_broker boolean) returns tid[] language plpgsql as $$
 declare
     now bigint := _begin();
     began bigint := now;
@@ -87,7 +87,7 @@ begin
 end $$;
 
 -- Starts attempts. The nth message goes to the last of `workers` whose `firsts` is n or less.
-create function _receive(queue text, creates boolean, wanted bigint, length bigint, firsts integer[],
+create or replace function _receive(queue text, creates boolean, wanted bigint, length bigint, firsts integer[],
     workers text[], is_broker boolean) returns setof _message language plpgsql as $$
 declare
     now bigint := _begin();
@@ -152,16 +152,26 @@ begin
         m.was_released, _receipt(m.identity, new_token, m.ctid), now - coalesce(m.ready_at, m.created_at);
 end $$;
 
--- Applications are compiled against this signature, so it has to keep working.
-create function _call_receive(patience integer, queue text, creates boolean, wanted bigint, length bigint,
-    firsts integer[], workers text[]) returns setof _message language plpgsql security definer as $$
+create or replace function _call_deliver(patience integer, queue text, creates boolean, wanted bigint,
+    length bigint, firsts integer[], workers text[]) returns setof _message language plpgsql as $$
 begin
     perform _be_patient(patience);
-    return query select * from _receive(queue, creates, wanted, length, firsts, workers, patience is not null);
+    return query select * from _receive(queue, creates, wanted, length, firsts, workers, true);
+end $$;
+
+-- An application's receive. Applications are compiled against this signature, so it has to keep working.
+create or replace function _call_receive(patience integer, queue text, creates boolean, wanted bigint,
+    length bigint, firsts integer[], workers text[]) returns setof _message language plpgsql security definer as $$
+begin
+    -- Only a broker of version 1 gives a patience here, and nothing else tells it that it is not served.
+    if patience is not null then
+        perform _fail(428, 'the schema millpond has been migrated past this release; upgrade millpond');
+    end if;
+    return query select * from _receive(queue, creates, wanted, length, firsts, workers, false);
 end $$;
 
 -- Whether a receive is worth trying.
-create function _is_stirred(queue text) returns boolean language plpgsql as $$
+create or replace function _is_stirred(queue text) returns boolean language plpgsql as $$
 declare
     q queues := _queue(queue);
     now bigint := _now();

@@ -1,7 +1,7 @@
 -- Replies on their way from one broker to another.
 
 -- Keeps no more for an address than its inbox could take.
-create function _call_reply(address text, bodies bytea[], content_types text[], all_headers text[],
+create or replace function _call_reply(address text, bodies bytea[], content_types text[], all_headers text[],
     most bigint, most_bytes bigint) returns void language plpgsql as $$
 declare
     waiting bigint;
@@ -18,12 +18,12 @@ begin
     where waiting + n <= most and waiting_bytes + bytes_before < most_bytes;
 end $$;
 
-create function _call_replied_to() returns setof text language plpgsql as $$
+create or replace function _call_replied_to() returns setof text language plpgsql as $$
 begin
     return query select distinct key from replies where key > '';
 end $$;
 
-create function _call_take_replies(addresses text[]) returns setof replies language plpgsql as $$
+create or replace function _call_take_replies(addresses text[]) returns setof replies language plpgsql as $$
 begin
     return query with taken as (delete from replies where key = any(addresses) returning *)
         select * from taken order by ticket;

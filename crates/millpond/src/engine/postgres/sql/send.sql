@@ -1,11 +1,11 @@
 -- A UUIDv7 but for its last four digits, which number the messages of a call.
-create function _id_prefix(now bigint) returns text language sql
+create or replace function _id_prefix(now bigint) returns text language sql
     return left(overlay(gen_random_uuid()::text
         placing overlay(lpad(to_hex(now), 12, '0') placing '-' from 9 for 0) || '-7' from 1), 32);
 
 -- Stores text that has no options, and returns the ids; or null, unless one statement can see that
 -- nothing is amiss.
-create function _store_plainly(queue text, bodies text[], content_type text) returns text[]
+create or replace function _store_plainly(queue text, bodies text[], content_type text) returns text[]
 language plpgsql as $$
 declare
     now bigint := _begin();
@@ -29,7 +29,7 @@ begin
 end $$;
 
 -- Stores messages that have been checked. The arrays run side by side, and a null one is all nulls.
-create function _store(q queues, now bigint, bodies bytea[], are_text boolean[], ids text[], keys text[],
+create or replace function _store(q queues, now bigint, bodies bytea[], are_text boolean[], ids text[], keys text[],
     content_types text[], all_headers text[], priorities integer[], delays bigint[], dues bigint[],
     ttls bigint[], all_max_attempts bigint[], leases bigint[])
 returns table (id text, state text, duplicate boolean) language plpgsql as $$
@@ -44,7 +44,7 @@ begin
             max_attempts, lease, null, null, null,
             coalesce(_identity(id), (prefix || lpad(to_hex(n), 4, '0'))::uuid),
             case when due > now then 'scheduled' else 'ready' end::state, null, coalesce(priority, 0),
-            0, 0, false, false, is_text, id, key, null, null, content_type, headers, body, null)::messages
+            0, 0, false, false, is_text, id, key, null, null, content_type, headers, body, null, null)::messages
         from unnest(bodies, are_text, ids, keys, content_types, all_headers, priorities, delays, dues, ttls,
                 all_max_attempts, leases) with ordinality
             given(body, is_text, id, key, content_type, headers, priority, delay, at, ttl, max_attempts, lease, n),
@@ -87,7 +87,7 @@ begin
 end $$;
 
 -- Refuses a broker's send that has left its queue over `max_messages`.
-create function _check_size(q queues, gain bigint) returns void language plpgsql as $$
+create or replace function _check_size(q queues, gain bigint) returns void language plpgsql as $$
 declare
     last_ticket bigint;
     holds bigint;
@@ -111,7 +111,7 @@ end $$;
 -- its `patience`, and the schema that it has checked each run against. An application gives neither,
 -- and is spared the checks that would make it wait for others.
 -- Applications are compiled against this signature, so it has to keep working.
-create function _call_commit(patience integer, targets text[], run_ends integer[], run_schemas bigint[],
+create or replace function _call_commit(patience integer, targets text[], run_ends integer[], run_schemas bigint[],
     bodies bytea[], are_text boolean[], ids text[], keys text[], content_types text[], all_headers text[],
     priorities integer[], delays bigint[], dues bigint[], ttls bigint[], all_max_attempts bigint[], leases bigint[],
     sources text[], receipts text[], actions text[], lengths bigint[], errors text[], are_dead boolean[])
@@ -172,7 +172,7 @@ begin
 end $$;
 
 -- Raises if the token has an answer, which undoes the commit that this is the answer to.
-create function _call_remember(given text, keep_for bigint, answer json) returns text language plpgsql as $$
+create or replace function _call_remember(given text, keep_for bigint, answer json) returns text language plpgsql as $$
 begin
     insert into answers values (given, _now() + keep_for, coalesce(answer::text, '[]')) on conflict do nothing;
     if not found then
@@ -182,7 +182,7 @@ begin
 end $$;
 
 -- It writes, so that it waits for a standby as the first commit should have.
-create function _call_answer(given text) returns setof text language plpgsql as $$
+create or replace function _call_answer(given text) returns setof text language plpgsql as $$
 begin
     return query update answers set ends_at = ends_at where token = given returning sent;
 end $$;

@@ -1,32 +1,32 @@
 -- Ack, nack, release and extend.
 
 -- Where the row was when it was leased is only a shortcut: its identity finds it if it has moved.
-create function _receipt(identity uuid, token bigint, "row" tid) returns text language sql immutable
+create or replace function _receipt(identity uuid, token bigint, "row" tid) returns text language sql immutable
     return encode(uuid_send(identity) || int8send(token) || tidsend("row"), 'hex');
 
 -- A regular expression would take ten times as long.
-create function _is_hex(receipt text, digits integer) returns boolean language sql stable
+create or replace function _is_hex(receipt text, digits integer) returns boolean language sql stable
     return octet_length(receipt) = digits and ltrim(convert_to(receipt, 'UTF8'), '0123456789abcdef') = '';
 
-create function _check_receipts(receipts text[], digits integer) returns void language plpgsql as $$
+create or replace function _check_receipts(receipts text[], digits integer) returns void language plpgsql as $$
 begin
     perform _fail(400, coalesce(_quote(receipt), 'null')
         || ' is not a receipt; use the `receipt` that came with the message, not the `id`')
     from unnest(receipts) receipt where _is_hex(receipt, digits) is not true;
 end $$;
 
-create function _row_of(receipt text) returns tid language sql stable
+create or replace function _row_of(receipt text) returns tid language sql stable
     return case when _is_hex(receipt, 60) then ('(' || ('x' || substr(receipt, 49, 8))::bit(32)::bigint || ','
         || ('x' || substr(receipt, 57))::bit(16)::integer || ')')::tid end;
 
 -- Whether an ack only has to delete this row, as most do, given a queue that keeps no finished ones.
-create function _is_plain_ack(m messages, receipt text, "row" tid, of_queue bigint, now bigint) returns boolean
+create or replace function _is_plain_ack(m messages, receipt text, "row" tid, of_queue bigint, now bigint) returns boolean
 language sql immutable
     return _receipt(m.identity, m.token, "row") = receipt and m.queue_id + 0 = of_queue
         and coalesce(m.at, 0) > now and m.chosen_id is null and m.key is null;
 
 -- Does those, and returns their receipts.
-create function _ack_plainly(queue text, receipts text[]) returns text[] language plpgsql as $$
+create or replace function _ack_plainly(queue text, receipts text[]) returns text[] language plpgsql as $$
 declare
     now bigint := _now();
     of_queue bigint;
@@ -50,7 +50,7 @@ end $$;
 
 -- Returns ok, lease_lost or gone for each claim, and whether a waiting receiver may have gained.
 -- `length` is the delay of a nack or a release, or the new lease.
-create function _settle(q queues, claims text[], are_ids boolean, action text, length bigint, error text,
+create or replace function _settle(q queues, claims text[], are_ids boolean, action text, length bigint, error text,
     is_dead boolean, out outcomes text[], out stirs boolean) language plpgsql as $$
 declare
     now bigint := _begin();
@@ -116,7 +116,7 @@ begin
 end $$;
 
 -- Raises unless every lease is held, so that the caller's transaction fails with it.
-create function _settle_all(queue text, receipts text[], action text, length bigint default null,
+create or replace function _settle_all(queue text, receipts text[], action text, length bigint default null,
     error text default null, is_dead boolean default null) returns void language plpgsql as $$
 declare
     acked text[];
@@ -139,7 +139,7 @@ begin
     end if;
 end $$;
 
-create function _call_settle(patience integer, queue text, claims text[], are_ids boolean, action text,
+create or replace function _call_settle(patience integer, queue text, claims text[], are_ids boolean, action text,
     length bigint, error text, is_dead boolean, out outcomes text[], out stirs boolean, out ages bigint[])
 language plpgsql as $$
 declare

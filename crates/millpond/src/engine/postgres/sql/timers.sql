@@ -3,7 +3,7 @@
 
 -- Brokers take turns at a queue's steps, so that a call sees what another has just done. Their
 -- transactions are short, but one may be waiting for an application's, so this gives up soon.
-create function _take_turn_to_tidy(q queues) returns void language plpgsql as $$
+create or replace function _take_turn_to_tidy(q queues) returns void language plpgsql as $$
 begin
     for attempt in 1..200 loop
         exit when _try_lock('tidy', q.id);
@@ -13,7 +13,7 @@ end $$;
 
 -- Lapses leases, expires messages, readies those that are due, and gives keys their turns. Returns
 -- how many it dealt with. Keys need the gate, which only a receive waits for.
-create function _catch_up(q queues, f floors, now bigint, is_broker boolean, is_receive boolean)
+create or replace function _catch_up(q queues, f floors, now bigint, is_broker boolean, is_receive boolean)
 returns integer language plpgsql as $$
 declare
     step constant integer := 1000;
@@ -101,12 +101,12 @@ begin
 end $$;
 
 -- How long a message stays in a state that it has finished in. Null is for ever.
-create function _kept_for(q queues, of_state state) returns bigint language sql immutable
+create or replace function _kept_for(q queues, of_state state) returns bigint language sql immutable
     return case of_state when 'dead' then q.keep_dead when 'remembered' then q.dedupe_window
         else q.keep_finished end;
 
 -- Some of the messages that have been kept for long enough.
-create function _outstayed(q queues, now bigint, most integer) returns tid[] language plpgsql as $$
+create or replace function _outstayed(q queues, now bigint, most integer) returns tid[] language plpgsql as $$
 begin
     return array(
         select over.ctid from unnest('{dead,done,canceled,remembered}'::state[]) ended(state), lateral (
@@ -117,7 +117,7 @@ begin
 end $$;
 
 -- A step of all that is due in a queue, for `maintain` and for those who look at it.
-create function _tidy(q queues) returns integer language plpgsql as $$
+create or replace function _tidy(q queues) returns integer language plpgsql as $$
 declare
     now bigint := _begin();
     handled integer := _catch_up(q, _floors(q.id, now), now, true, false);

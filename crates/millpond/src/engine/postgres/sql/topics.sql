@@ -1,6 +1,6 @@
 -- Topics. Only the holder of a topic's row gives out offsets, and applications never touch that row.
 
-create function _topic(wanted text, creates boolean default false) returns topics language plpgsql as $$
+create or replace function _topic(wanted text, creates boolean default false) returns topics language plpgsql as $$
 declare
     t topics;
 begin
@@ -9,7 +9,7 @@ begin
         if creates then
             perform _allow(wanted), _check_room_for_topic();
         end if;
-        insert into topics select _id_of(wanted), wanted, retain_for, retain_bytes from policy
+        insert into topics select _id_of(wanted), wanted, retain_for, retain_bytes from _policy()
         on conflict do nothing;
         select * into t from topics where name = wanted;
     end if;
@@ -17,8 +17,8 @@ begin
 end $$;
 
 -- Locks the topic, and returns it with these at its end. An import gives their `times`.
-create function _append(wanted text, bodies bytea[], content_types text[], all_headers text[],
-    times bigint[] default null) returns topics language plpgsql as $$
+create or replace function _append(wanted text, bodies bytea[], content_types text[], all_headers text[],
+    times bigint[] default null, extras jsonb[] default null) returns topics language plpgsql as $$
 declare
     -- What `retain_bytes` counts beside a body.
     overhead constant integer := 16;
@@ -33,8 +33,9 @@ begin
     with appended as (
         insert into events
         select t.id, t.end_offset + n - 1, greatest(t.last_created_at, max(at) over (order by n)),
-            t.end_byte + sum(octet_length(body) + overhead) over (order by n), content_type, headers, body
-        from unnest(bodies, content_types, all_headers, times) with ordinality given(body, content_type, headers, at, n)
+            t.end_byte + sum(octet_length(body) + overhead) over (order by n), content_type, headers, body, extra
+        from unnest(bodies, content_types, all_headers, times, extras) with ordinality
+            given(body, content_type, headers, at, extra, n)
         returning end_byte, created_at
     )
     update topics set end_offset = t.end_offset + cardinality(bodies),
@@ -45,7 +46,7 @@ begin
 end $$;
 
 -- Gives offsets to a step of what SQL has published and committed. Returns the topic as it then is.
-create function _sequence(t topics) returns topics language plpgsql as $$
+create or replace function _sequence(t topics) returns topics language plpgsql as $$
 declare
     pinned bigint;
     moved record;
@@ -70,7 +71,8 @@ begin
         returning *
     )
     select array_agg(body order by ticket) bodies, array_agg(content_type order by ticket) content_types,
-        array_agg(headers order by ticket) all_headers, max(ticket) last_ticket
+        array_agg(headers order by ticket) all_headers, array_agg(extra order by ticket) extras,
+        max(ticket) last_ticket
     into moved from taken;
     if moved.bodies is null then
         return t;
@@ -78,10 +80,10 @@ begin
     if pinned is not null then
         update topics set inbox_floor = greatest(inbox_floor, least(pinned, moved.last_ticket)) where name = t.name;
     end if;
-    return _append(t.name, moved.bodies, moved.content_types, moved.all_headers);
+    return _append(t.name, moved.bodies, moved.content_types, moved.all_headers, extras => moved.extras);
 end $$;
 
-create function _sequenced(wanted text, creates boolean default false) returns topics language plpgsql as $$
+create or replace function _sequenced(wanted text, creates boolean default false) returns topics language plpgsql as $$
 declare
     t topics := _sequence(_topic(wanted, creates));
 begin
@@ -91,14 +93,14 @@ begin
     return t;
 end $$;
 
-create function _first_since(t topics, since bigint) returns bigint language plpgsql as $$
+create or replace function _first_since(t topics, since bigint) returns bigint language plpgsql as $$
 begin
     return coalesce((select number from events where topic_id = t.id and created_at >= since
         order by created_at, number + 0 limit 1), t.end_offset);
 end $$;
 
 -- The oldest offset that retention covers. What is before it is hidden until it is removed.
-create function _start(t topics) returns bigint language plpgsql as $$
+create or replace function _start(t topics) returns bigint language plpgsql as $$
 begin
     return least(t.end_offset, greatest(
         _first_since(t, coalesce(_now() - t.retain_for + 1, 0)),
@@ -107,7 +109,7 @@ begin
 end $$;
 
 -- `kind` is start, end, offset or time.
-create function _resolve(t topics, start bigint, kind text, value bigint) returns bigint language plpgsql as $$
+create or replace function _resolve(t topics, start bigint, kind text, value bigint) returns bigint language plpgsql as $$
 begin
     if kind = 'offset' and value > t.end_offset then
         perform _fail(400, format('offset %s is past the end of the topic; use %s to %s, or "end"',
@@ -117,7 +119,7 @@ begin
         else least(t.end_offset, greatest(start, _first_since(t, value))) end;
 end $$;
 
-create function _describe_topic(t topics) returns text language plpgsql as $$
+create or replace function _describe_topic(t topics) returns text language plpgsql as $$
 declare
     start bigint := _start(t);
 begin
@@ -133,7 +135,7 @@ begin
 end $$;
 
 -- Returns the first offset.
-create function _call_publish(patience integer, topic text, bodies bytea[], content_types text[],
+create or replace function _call_publish(patience integer, topic text, bodies bytea[], content_types text[],
     all_headers text[]) returns bigint language plpgsql as $$
 declare
     t topics;
@@ -150,18 +152,18 @@ begin
     return (_append(topic, bodies, content_types, all_headers)).end_offset - cardinality(bodies);
 end $$;
 
-create function _call_topic(topic text) returns text language plpgsql as $$
+create or replace function _call_topic(topic text) returns text language plpgsql as $$
 begin
     return _describe_topic(_sequenced(topic));
 end $$;
 
-create function _call_topics(after text, most bigint) returns setof text language plpgsql as $$
+create or replace function _call_topics(after text, most bigint) returns setof text language plpgsql as $$
 begin
     return query select _describe_topic(t) from topics t where name > after order by name limit most;
 end $$;
 
 -- Null leaves a limit as it is, and -1 lifts it.
-create function _call_configure_topic(patience integer, topic text, new_for bigint, new_bytes bigint)
+create or replace function _call_configure_topic(patience integer, topic text, new_for bigint, new_bytes bigint)
 returns text language plpgsql as $$
 declare
     t topics;
@@ -172,7 +174,7 @@ begin
     return _describe_topic(t);
 end $$;
 
-create function _call_delete_topic(patience integer, topic text) returns text language plpgsql as $$
+create or replace function _call_delete_topic(patience integer, topic text) returns text language plpgsql as $$
 declare
     t topics;
     described text;
@@ -188,12 +190,8 @@ begin
     return described;
 end $$;
 
--- A poll or a read gives rows of this. The first has no body: its `number` is the offset to go on
--- from, and its `created_at` how many were skipped.
-create type _event as (number bigint, created_at bigint, content_type text, headers text, body bytea, receipt text);
-
 -- Those of `numbers` that exist, up to the bytes of a batch.
-create function _fitting(t topics, numbers bigint[]) returns bigint[] language plpgsql as $$
+create or replace function _fitting(t topics, numbers bigint[]) returns bigint[] language plpgsql as $$
 begin
     return array(
         select number from (
@@ -204,7 +202,7 @@ begin
         ) sized where bytes <= _most_batch_bytes() or n = 1 order by n);
 end $$;
 
-create function _events(t topics, numbers bigint[], suffix text) returns setof _event language plpgsql as $$
+create or replace function _events(t topics, numbers bigint[], suffix text) returns setof _event language plpgsql as $$
 begin
     return query
     select given.number, e.created_at, e.content_type, e.headers, e.body, _hex(given.number) || suffix
@@ -212,7 +210,7 @@ begin
         select * from events where topic_id = t.id and number = given.number limit 1) e;
 end $$;
 
-create function _call_read(topic text, kind text, value bigint, most bigint) returns setof _event
+create or replace function _call_read(topic text, kind text, value bigint, most bigint) returns setof _event
 language plpgsql as $$
 declare
     t topics := _sequenced(topic);

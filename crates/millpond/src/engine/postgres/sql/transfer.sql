@@ -1,14 +1,14 @@
 -- Export and import. An export only reads, all in one snapshot.
 
 -- Among them those that were used while another transaction was creating them.
-create function _export_queues() returns setof text language plpgsql as $$
+create or replace function _export_settings() returns setof text language plpgsql as $$
 begin
     return query select to_jsonb(_queue(name))::text
-    from (select name from queues union select name collate "C" from uncreated) named order by name;
+    from (select name from queues union select name collate "C" from uncreated_queues) named order by name;
 end $$;
 
 -- In this order, each key's messages come in the order of its line. It is inlined, so it streams.
-create function _export_messages(queue text) returns table (fields text, body bytea) language sql stable as $$
+create or replace function _export_messages(queue text) returns table (fields text, body bytea) language sql stable as $$
     select (select row_to_json(listed)::text from (
         select coalesce(m.chosen_id, m.identity::text) id, m.state, m.remembered_as, m.place, m.attempts,
             m.created_at, m.at, m.expires_at, m.last_error, m.leased_at, m.lease_length, m.worker, m.extensions,
@@ -23,18 +23,18 @@ create function _export_messages(queue text) returns table (fields text, body by
 $$;
 
 -- Among them those that only SQL has published to.
-create function _export_topics() returns setof text language plpgsql as $$
+create or replace function _export_topics() returns setof text language plpgsql as $$
 begin
     return query select _describe_topic(t) from (
         select * from topics
         union all
         select _id_of(topic), topic collate "C", retain_for, retain_bytes, 0, 0, 0, 0
-        from (select distinct topic from inbox) published, policy where topic not in (select name from topics)
+        from (select distinct topic from inbox) published, _policy() where topic not in (select name from topics)
     ) listed, lateral (select listed::topics t) typed order by listed.name;
 end $$;
 
 -- What SQL has published follows, with the offsets that it is about to get.
-create function _export_events(of_topic text)
+create or replace function _export_events(of_topic text)
 returns table (number bigint, created_at bigint, content_type text, headers text, body bytea)
 language sql stable as $$
     (select number, created_at, content_type, headers, body from events
@@ -46,7 +46,7 @@ language sql stable as $$
 $$;
 
 -- Stores those whose ids the queue does not know, behind what it has, and counts them.
-create function _call_restore(patience integer, queue text, standings text, bodies bytea[], are_text boolean[],
+create or replace function _call_restore(patience integer, queue text, standings text, bodies bytea[], are_text boolean[],
     ids text[], keys text[], content_types text[], all_headers text[], priorities integer[],
     all_max_attempts bigint[], leases bigint[]) returns bigint language plpgsql as $$
 declare
@@ -85,7 +85,7 @@ begin
     return added;
 end $$;
 
-create function _call_restore_events(patience integer, topic text, first bigint, times bigint[], bodies bytea[],
+create or replace function _call_restore_events(patience integer, topic text, first bigint, times bigint[], bodies bytea[],
     content_types text[], all_headers text[]) returns void language plpgsql as $$
 declare
     t topics;

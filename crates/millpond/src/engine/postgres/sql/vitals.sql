@@ -1,6 +1,6 @@
 -- What an operator watches. The core's `QueueVitals` describes it.
 
-create function _ready_since(q queues) returns bigint language plpgsql as $$
+create or replace function _ready_since(q queues) returns bigint language plpgsql as $$
 declare
     priorities_searched constant integer := 64;
     since bigint := (select coalesce(ready_at, created_at) from messages
@@ -18,7 +18,7 @@ begin
     return since;
 end $$;
 
-create function _call_vitals(after text, most bigint)
+create or replace function _call_vitals(after text, most bigint)
 returns table (queue text, oldest_ready bigint, oldest_attempt bigint, is_offering boolean) language plpgsql as $$
 begin
     return query select _describe(q), _now() - _ready_since(q), _now() - (
@@ -27,12 +27,12 @@ begin
     from queues q where name > after order by name limit most;
 end $$;
 
-create function _call_used_bytes() returns bigint language sql
+create or replace function _call_used_bytes() returns bigint language sql
     return (select sum(pg_total_relation_size(oid)) from pg_class
         where relnamespace = 'millpond'::regnamespace and relkind = 'r');
 
 -- How long the attempt of each claim has run, or null.
-create function _attempt_ages(q queues, claims text[], are_ids boolean) returns bigint[] language plpgsql as $$
+create or replace function _attempt_ages(q queues, claims text[], are_ids boolean) returns bigint[] language plpgsql as $$
 begin
     return array(
         select (select _now() - leased_at from messages where queue_id = q.id and identity = case

@@ -1,102 +1,178 @@
-//! A database's URL. Nothing that is shown of it has the password.
+//! Where to connect, and how, as psql would have it. Nothing that is shown of it has the password.
+//!
+//! The driver's own parser knows only some of libpq's options, and none of its variables or files.
 
+mod options;
+mod passwords;
+mod syntax;
+mod tls;
+
+use std::path::Path;
 use std::time::Duration;
 
-use percent_encoding::percent_decode_str;
 use tokio_postgres::Config;
-use tokio_postgres::config::{Host, TargetSessionAttrs};
+use tokio_postgres::config::{ChannelBinding, SslMode, SslNegotiation, TargetSessionAttrs};
 use tokio_postgres_rustls::MakeRustlsConnect;
 
-use super::statement::cause;
-use super::tls::Tls;
 use crate::{Error, Result};
+use options::Options;
+use passwords::Passwords;
+pub use syntax::names_a_database;
+use tls::Mode;
 
 const DEFAULT_PORT: u16 = 5432;
+/// Where builds of libpq look for the server's socket: those of Linux distributions, and all others.
+const SOCKET_DIRS: [&str; 2] = ["/var/run/postgresql", "/tmp"];
 /// For each host. A connection that goes silent is given up after about `SILENCE`.
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(3);
 const SILENCE: Duration = Duration::from_secs(10);
 
 /// Where to connect, and how.
 pub struct Target {
-    /// One for each host, since the driver would wait for ever on one that accepts and then hangs.
-    pub(super) hosts: Vec<(String, Config)>,
+    /// They are tried one by one, since the driver would wait for ever on one that accepts and then hangs.
+    pub(super) hosts: Vec<Host>,
     pub(super) connect_timeout: Duration,
     pub(super) tls: MakeRustlsConnect,
+    /// What may explain a failure to log in.
+    pub(super) hint: Option<String>,
     database: String,
 }
 
-impl Target {
-    /// It also reads the files that the URL names for TLS.
-    pub fn parse(url: &str) -> Result<Self> {
-        let refuse = |fault: &str| {
-            Error::invalid(format!(
-                "bad PostgreSQL URL ({fault}); write it like postgres://user:password@host:5432/database"
-            ))
-        };
-        let url = url.trim();
-        if !url.starts_with("postgres://") && !url.starts_with("postgresql://") {
-            return Err(refuse("it has another scheme, or none"));
-        } else if url.matches('@').count() > 1
-            || url.split_once('@').is_some_and(|(login, _)| login.contains("password="))
-        {
-            // The rest of the password would be taken for the host, and shown.
-            return Err(refuse("it has a stray @; in a password, write %40"));
-        }
-        let after_login = url.find('@').unwrap_or(0);
-        let query_at = url[after_login..].find('?').map_or(url.len(), |at| after_login + at);
-        let mut tls = Tls::default();
-        let options = url[query_at..].trim_start_matches('?').split('&').filter(|option| {
-            let (name, value) = option.split_once('=').unwrap_or((option, ""));
-            !option.is_empty() && !tls.take(name, &percent_decode_str(value).decode_utf8_lossy())
-        });
-        let options = options.collect::<Vec<_>>().join("&");
-        let mark = if options.is_empty() { "" } else { "?" };
-        let config = format!("{}{mark}{options}", &url[..query_at]).parse::<Config>();
-        let mut config = config.map_err(|error| refuse(&cause(&error)))?;
+pub(super) struct Host {
+    /// With its port.
+    pub name: String,
+    pub config: Config,
+    /// What to try if the server turns down the mode in `config`.
+    pub second_mode: Option<SslMode>,
+}
 
-        config.ssl_mode(tls.mode()?);
-        if let (None, Ok(password)) = (config.get_password(), std::env::var("PGPASSWORD")) {
-            config.password(password);
-        }
-        let count = config.get_hosts().len().max(config.get_hostaddrs().len());
-        if count == 0 {
-            return Err(refuse("it has no host"));
+impl Target {
+    /// It also reads libpq's variables, and the files that hold services, passwords and certificates.
+    pub fn parse(text: &str) -> Result<Self> {
+        let options = syntax::parse(text)?.complete()?;
+        let user = match options.get("user") {
+            Some(user) => user.into(),
+            None => whoami::username().map_err(|_| syntax::malformed("it has no user"))?,
+        };
+        let database = options.get("dbname").unwrap_or(&user);
+        let mut shared = shared_config(&options)?;
+        shared.user(&user).dbname(database);
+        let passwords = match options.get("password") {
+            Some(_) => Passwords::default(),
+            None => Passwords::load(&options),
+        };
+
+        let (mode, mut hosts, mut uses_tls) = (Mode::of(&options)?, Vec::new(), false);
+        for Address { host, ip, port } in addresses(&options)? {
+            let is_socket = host.starts_with('/') && ip.is_none();
+            let (first_mode, second_mode) = if is_socket { Mode::Disable } else { mode }.attempts();
+            uses_tls |= first_mode != SslMode::Disable || second_mode.is_some();
+            let mut config = shared.clone();
+            config.host(host).port(port).ssl_mode(first_mode);
+            if let Some(ip) = ip {
+                config.hostaddr(ip);
+            }
+            let listed_as = if host == socket_dir() { "localhost" } else { host };
+            let listed = || passwords.find([listed_as, &port.to_string(), database, &user]);
+            if let Some(password) = options.get("password").or_else(listed) {
+                config.password(password);
+            }
+            hosts.push(Host { name: format!("{host}:{port}"), config, second_mode });
         }
         Ok(Self {
-            hosts: (0..count).map(|index| for_host(&config, index)).collect(),
-            connect_timeout: config.get_connect_timeout().copied().unwrap_or(CONNECT_TIMEOUT),
-            tls: tls.connector()?,
-            database: config.get_dbname().or(config.get_user()).unwrap_or_default().into(),
+            hosts,
+            connect_timeout: duration(&options, "connect_timeout", Duration::from_secs)?
+                .unwrap_or(CONNECT_TIMEOUT),
+            tls: tls::connector(&options, if uses_tls { mode } else { Mode::Disable })?,
+            hint: passwords.fault,
+            database: database.into(),
         })
     }
 }
 
 impl std::fmt::Display for Target {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        let hosts: Vec<_> = self.hosts.iter().map(|(name, _)| &**name).collect();
+        let hosts: Vec<_> = self.hosts.iter().map(|host| &*host.name).collect();
         write!(f, "postgres://{}/{}", hosts.join(","), self.database)
     }
 }
 
-fn for_host(all: &Config, index: usize) -> (String, Config) {
-    let mut one = Config::new();
-    let ports = all.get_ports();
-    let port = ports.get(index).or(ports.first()).copied().unwrap_or(DEFAULT_PORT);
-    let address = all.get_hostaddrs().get(index).inspect(|address| _ = one.hostaddr(**address));
-    let name = match all.get_hosts().get(index) {
-        Some(Host::Tcp(name)) => name.clone(),
-        Some(Host::Unix(path)) => path.to_string_lossy().into(),
-        None => address.map(ToString::to_string).unwrap_or_default(),
+struct Address<'a> {
+    /// A name, an IP address, or the directory of a socket.
+    host: &'a str,
+    /// If there is one, `host` is not looked up.
+    ip: Option<std::net::IpAddr>,
+    port: u16,
+}
+
+fn addresses(options: &Options) -> Result<Vec<Address<'_>>> {
+    let [hosts, ips, ports] = ["host", "hostaddr", "port"].map(|name| options.list(name));
+    let count = hosts.len().max(ips.len()).max(1);
+    if ![0, count].contains(&hosts.len()) || ![0, count].contains(&ips.len()) {
+        return Err(Error::invalid("give one `hostaddr` for each `host`, or none"));
+    } else if ![0, 1, count].contains(&ports.len()) {
+        return Err(Error::invalid("give one `port` for each `host`, or one for all"));
+    }
+    let address = |index: usize| {
+        let [host, ip, port] =
+            [hosts.get(index), ips.get(index), ports.get(index).or(ports.first())]
+                .map(|given| given.copied().filter(|given| !given.is_empty()));
+        let bad_ip =
+            |_| Error::invalid("`hostaddr` has to be an IP address; give a name as `host`");
+        let bad_port = |_| syntax::malformed("a port is not a number up to 65535");
+        Ok(Address {
+            host: host.or(ip).unwrap_or_else(|| socket_dir()),
+            ip: ip.map(str::parse).transpose().map_err(bad_ip)?,
+            port: port.map_or(Ok(DEFAULT_PORT), |port| port.trim().parse()).map_err(bad_port)?,
+        })
     };
-    one.host(&name).port(port).target_session_attrs(TargetSessionAttrs::ReadWrite);
-    one.ssl_mode(all.get_ssl_mode()).ssl_negotiation(all.get_ssl_negotiation());
-    one.channel_binding(all.get_channel_binding());
-    one.application_name(all.get_application_name().unwrap_or("millpond"));
-    one.keepalives_idle(SILENCE / 2).keepalives_interval(SILENCE / 10).keepalives_retries(5);
-    one.tcp_user_timeout(all.get_tcp_user_timeout().copied().unwrap_or(SILENCE));
-    all.get_user().map(|user| one.user(user));
-    all.get_password().map(|password| one.password(password));
-    all.get_dbname().map(|name| one.dbname(name));
-    all.get_options().map(|options| one.options(options));
-    (format!("{name}:{port}"), one)
+    (0..count).map(address).collect()
+}
+
+fn socket_dir() -> &'static str {
+    SOCKET_DIRS.into_iter().find(|dir| Path::new(dir).is_dir()).unwrap_or(SOCKET_DIRS[0])
+}
+
+/// What is the same for all hosts.
+fn shared_config(options: &Options) -> Result<Config> {
+    let mut config = Config::new();
+    // A broker writes, so each of these comes to the host that takes writes.
+    let writable = ["any", "read-write", "primary", "prefer-standby"].map(|word| (word, ()));
+    options.choice("target_session_attrs", &writable)?;
+    config.target_session_attrs(TargetSessionAttrs::ReadWrite);
+    options.choice("gssencmode", &[("disable", ()), ("prefer", ())])?;
+
+    let negotiations = [("postgres", SslNegotiation::Postgres), ("direct", SslNegotiation::Direct)];
+    config.ssl_negotiation(options.choice("sslnegotiation", &negotiations)?.unwrap_or_default());
+    let bindings = [
+        ("disable", ChannelBinding::Disable),
+        ("prefer", ChannelBinding::Prefer),
+        ("require", ChannelBinding::Require),
+    ];
+    config.channel_binding(
+        options.choice("channel_binding", &bindings)?.unwrap_or(ChannelBinding::Prefer),
+    );
+
+    let name = options.get("application_name").or(options.get("fallback_application_name"));
+    config.application_name(name.unwrap_or("millpond"));
+    if let Some(settings) = options.get("options") {
+        config.options(settings);
+    }
+
+    let seconds = |name| duration(options, name, Duration::from_secs);
+    config.keepalives(options.number::<i32>("keepalives")? != Some(0));
+    config.keepalives_idle(seconds("keepalives_idle")?.unwrap_or(SILENCE / 2));
+    config.keepalives_interval(seconds("keepalives_interval")?.unwrap_or(SILENCE / 10));
+    config.keepalives_retries(
+        options.number("keepalives_count")?.filter(|count| *count > 0).unwrap_or(5),
+    );
+    config.tcp_user_timeout(
+        duration(options, "tcp_user_timeout", Duration::from_millis)?.unwrap_or(SILENCE),
+    );
+    Ok(config)
+}
+
+/// Zero or less stands for the default.
+fn duration(options: &Options, name: &str, unit: fn(u64) -> Duration) -> Result<Option<Duration>> {
+    Ok(options.number::<i32>(name)?.filter(|count| *count > 0).map(|count| unit(count as u64)))
 }

@@ -2,7 +2,7 @@
 --
 -- A queue's tables swing between empty and huge while plans stay cached, so no plan is left to
 -- statistics. Each index is partial on a column that only its own queries test, rows are changed by
--- `ctid`, and `seal.sql` turns off the scans that read a whole table or index.
+-- `ctid`, and `migrating/seal.sql` turns off the scans that read a whole table or index.
 
 create table version (version integer primary key);
 
@@ -249,3 +249,15 @@ begin
             name);
     end loop;
 end $$;
+
+-- A message as a broker reads it. Applications are compiled against it, so columns can only be added at the end.
+create type _message as (
+    id text, state text, body bytea, is_text boolean, content_type text, headers text,
+    priority integer, key text, attempts integer, max_attempts bigint, lease bigint,
+    created_at bigint, at bigint, expires_at bigint, last_error text, worker text, leased_at bigint,
+    extensions integer, was_released boolean, receipt text, waited bigint
+);
+
+-- A poll or a read gives rows of this. The first has no body: its `number` is the offset to go on
+-- from, and its `created_at` how many were skipped.
+create type _event as (number bigint, created_at bigint, content_type text, headers text, body bytea, receipt text);

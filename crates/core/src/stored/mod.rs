@@ -1,0 +1,13 @@
+//! The JSON that engines store, in types of its own.
+//!
+//! A request may change its shape or tighten a limit, but what a release has stored must read the same
+//! in all later ones. So nothing here is shared with `json`, and nothing is validated. A field can be
+//! added if it is optional. None may be removed, or change its meaning.
+
+mod plan;
+mod schedule;
+pub(crate) mod settings;
+mod values;
+
+pub(crate) use schedule::Part;
+pub use schedule::{StoredSchedule, plan_json, progress_json};

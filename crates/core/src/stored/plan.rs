@@ -1,0 +1,143 @@
+//! A schedule's plan: its times and its message.
+
+use std::collections::BTreeMap;
+
+use base64::prelude::{BASE64_STANDARD, Engine};
+use serde::{Deserialize, Serialize};
+use serde_json::value::RawValue;
+
+use super::values::{Attempts, Length, LengthLimit, limit};
+use crate::check::MAX_COUNT;
+use crate::schedule::Times;
+use crate::{Due, NewMessage, NewSchedule, Timing};
+
+/// An unknown field makes it unreadable, since a run that ignored the field would be wrong.
+#[derive(Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct StoredPlan {
+    #[serde(skip_serializing_if = "Option::is_none")]
+    cron: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    calendar: Option<Box<RawValue>>,
+    timezone: String,
+    queue: String,
+    message: StoredMessage,
+    max_runs: Option<u64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    paused: Option<bool>,
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+struct StoredMessage {
+    #[serde(skip_serializing_if = "Option::is_none")]
+    body: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    body_base64: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    key: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    content_type: Option<String>,
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    headers: BTreeMap<String, String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    priority: Option<u32>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    delay: Option<Length>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    ttl: Option<Length>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    max_attempts: Option<Attempts>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    lease: Option<LengthLimit>,
+}
+
+impl StoredPlan {
+    /// The plan has passed its checks, so its calendar is JSON and its message has no id or fixed time.
+    pub fn new(plan: NewSchedule) -> Self {
+        let NewSchedule { timing: Timing { times, timezone }, queue, message, max_runs, paused } =
+            plan;
+        let (cron, calendar) = match times {
+            Times::Cron(expression) => (Some(expression), None),
+            Times::Calendar(json) => (None, RawValue::from_string(json).ok()),
+        };
+        let max_runs = max_runs.finite().map(|runs| runs.min(MAX_COUNT));
+        Self {
+            cron,
+            calendar,
+            timezone,
+            queue,
+            message: StoredMessage::new(message),
+            max_runs,
+            paused,
+        }
+    }
+
+    pub fn read(self) -> Result<NewSchedule, String> {
+        let timing = match (self.cron, self.calendar) {
+            (Some(expression), None) => Timing::cron(&expression),
+            (None, Some(json)) => Timing::calendar(json.get()),
+            _ => return Err("it needs exactly one of `cron` and `calendar`".into()),
+        };
+        let timing = timing.timezone(&self.timezone);
+        // Times that cannot be worked out would otherwise look like a schedule that has ended.
+        timing.check().map_err(|error| error.to_string())?;
+        let (message, max_runs) = (self.message.read()?, limit(self.max_runs));
+        Ok(NewSchedule { timing, queue: self.queue, message, max_runs, paused: self.paused })
+    }
+}
+
+impl StoredMessage {
+    fn new(message: NewMessage) -> Self {
+        let NewMessage {
+            body,
+            id: _,
+            key,
+            content_type,
+            headers,
+            priority,
+            due,
+            ttl,
+            max_attempts,
+            lease,
+        } = message;
+        let (body, body_base64) = match String::from_utf8(body) {
+            Ok(text) => (Some(text), None),
+            Err(binary) => (None, Some(BASE64_STANDARD.encode(binary.as_bytes()))),
+        };
+        Self {
+            body,
+            body_base64,
+            key,
+            content_type,
+            headers,
+            priority: (priority > 0).then_some(priority),
+            delay: if let Some(Due::After(delay)) = due { Some(Length(delay)) } else { None },
+            ttl: ttl.map(Length),
+            max_attempts: max_attempts.map(Attempts),
+            lease: lease.map(LengthLimit),
+        }
+    }
+
+    fn read(self) -> Result<NewMessage, String> {
+        let body = match (self.body, self.body_base64) {
+            (Some(text), None) => text.into_bytes(),
+            (None, Some(encoded)) => {
+                BASE64_STANDARD.decode(encoded).map_err(|error| error.to_string())?
+            }
+            _ => return Err("its message needs exactly one of `body` and `body_base64`".into()),
+        };
+        Ok(NewMessage {
+            body,
+            id: None,
+            key: self.key,
+            content_type: self.content_type,
+            headers: self.headers,
+            priority: self.priority.unwrap_or(0),
+            due: self.delay.map(|delay| Due::After(delay.0)),
+            ttl: self.ttl.map(|ttl| ttl.0),
+            max_attempts: self.max_attempts.map(|attempts| attempts.0),
+            lease: self.lease.map(|lease| lease.0),
+        })
+    }
+}

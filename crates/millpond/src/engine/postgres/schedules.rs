@@ -1,0 +1,141 @@
+//! Schedules' rows, and running those that are due.
+
+use std::collections::HashMap;
+use std::time::Duration;
+
+use millpond_core::Progress;
+use millpond_core::check::quote;
+use millpond_core::columns::{self, CommitColumns};
+use millpond_core::stored::{StoredSchedule, plan_json, progress_json};
+use tokio_postgres::Row;
+
+use super::Database;
+use super::send::COMMIT;
+use super::statement::{Failure, Kind, PATIENCE, Patience, value};
+use crate::{NewSchedule, Result, Schedule, Timestamp};
+
+/// The columns of a [`ScheduleRow`].
+pub const SCHEDULE: &str = "name, revision, plan, progress, millpond._now()";
+/// Changes with any write to a schedule's row, even one by hand.
+const ROW_VERSION: &str = "xmin::text || ' ' || name";
+/// Stands in a run's history for the id that its message is about to get.
+const NEW_ID: &str = "@id";
+
+/// A schedule as it was read, and the database's time then.
+pub struct ScheduleRow {
+    pub schedule: StoredSchedule,
+    pub revision: i64,
+    now: Timestamp,
+}
+
+impl ScheduleRow {
+    pub fn new(row: &Row) -> Self {
+        let schedule = StoredSchedule::read(row.get(0), row.get(2), row.get(3));
+        Self { schedule, revision: row.get(1), now: columns::time(row.get(4)) }
+    }
+
+    pub fn describe(&self) -> Schedule {
+        self.schedule.describe(self.now)
+    }
+}
+
+#[derive(Default)]
+pub struct Runner {
+    /// The row versions of the schedules that this release cannot read, by name. They stay due, since
+    /// a broker of a later release may be able to run them.
+    unreadable: HashMap<String, String>,
+}
+
+impl Runner {
+    /// Returns how long it is to the next run, if that is known.
+    pub async fn run_due(&mut self, database: &Database) -> Result<Option<Duration>> {
+        let due = format!(
+            "select {SCHEDULE}, {ROW_VERSION} from millpond.schedules
+             where due_at <= (select millpond._now()) and {ROW_VERSION} <> all($1) order by due_at limit 32"
+        );
+        let mut has_failed = false;
+        for row in database.pool.run(&due, &[&self.passed_over()]).await? {
+            let read = ScheduleRow::new(&row);
+            let name = &read.schedule.name;
+            match read.schedule.parts() {
+                Ok((plan, progress)) => match database.run_schedule(&read, plan, progress).await {
+                    Ok(()) => {}
+                    Err(Failure { kind: Kind::Unknown, error }) => return Err(error),
+                    Err(Failure { error, .. }) => {
+                        tracing::error!("schedule {} cannot run for now: {error}", quote(name));
+                        has_failed = true;
+                    }
+                },
+                Err(error) => {
+                    tracing::error!("{error}");
+                    self.unreadable.insert(name.clone(), row.get(5));
+                }
+            }
+        }
+        if has_failed {
+            // That schedule is still due, and must not be tried again at once.
+            return Ok(None);
+        }
+        let next = format!(
+            "select min(due_at) - millpond._now() from millpond.schedules where {ROW_VERSION} <> all($1)"
+        );
+        let wait: Option<i64> = value(&database.pool.run(&next, &[&self.passed_over()]).await?)?;
+        Ok(wait.map(|wait| Duration::from_millis(wait.max(0) as u64)))
+    }
+
+    fn passed_over(&self) -> Vec<String> {
+        self.unreadable.values().cloned().collect()
+    }
+}
+
+impl Database {
+    /// One statement sends the message and moves the schedule on, unless another broker was first.
+    async fn run_schedule(
+        &self,
+        read: &ScheduleRow,
+        plan: &NewSchedule,
+        progress: &Progress,
+    ) -> Result<(), Failure> {
+        let ScheduleRow { schedule: StoredSchedule { name, .. }, revision, now } = read;
+        let (commits, ran) = ([plan.commit()], progress.clone().ran(plan, NEW_ID.into(), *now));
+        let sql = format!(
+            "select millpond._call_save_schedule($1, $23, $24, $25, null,
+                 replace($26, '{NEW_ID}', (select id from ({COMMIT}) sent)))"
+        );
+        let (columns, next, ran) =
+            (CommitColumns::new(&commits)?, due_at(ran.next_run), progress_json(&ran));
+        let refusal = match self
+            .store(&commits, &columns, Patience::BRIEF, &sql, &[name, revision, &next, &ran])
+            .await
+        {
+            Ok(_) | Err(Failure { kind: Kind::Changed, .. }) => return Ok(()),
+            Err(failure @ Failure { kind: Kind::Unknown, .. }) => return Err(failure),
+            Err(refusal) => refusal.error,
+        };
+        let retry_at = Some(*now + Progress::RETRY_DELAY);
+        self.save(name, Some(*revision), retry_at, None, &progress.clone().refused(&refusal))
+            .await
+            .map(drop)
+    }
+
+    /// False if the schedule is no longer at `revision`.
+    pub(super) async fn save(
+        &self,
+        name: &str,
+        revision: Option<i64>,
+        due: Option<Timestamp>,
+        plan: Option<&NewSchedule>,
+        progress: &Progress,
+    ) -> Result<bool, Failure> {
+        let sql = "select millpond._call_save_schedule($1, $2, $3, $4, $5, $6)";
+        let (due, plan, progress) = (due_at(due), plan.map(plan_json), progress_json(progress));
+        match self.pool.run(sql, &[PATIENCE, &name, &revision, &due, &plan, &progress]).await {
+            Err(Failure { kind: Kind::Changed, .. }) => Ok(false),
+            saved => saved.map(|_| true),
+        }
+    }
+}
+
+fn due_at(time: Option<Timestamp>) -> Option<i64> {
+    time.map(|time| time.unix_millis() as i64)
+}

@@ -1,0 +1,26 @@
+-- Checks where the schema stands, and notes what it has, so that `seal.sql` can tell what is new.
+do $$
+declare
+    expected integer := current_setting('millpond.from_version');
+    actual integer := (@version);
+    owner name := (select tableowner from pg_tables where schemaname = 'millpond' and tablename = 'version');
+begin
+    if actual <> expected then
+        raise exception 'this script starts from version % of the schema millpond, but the database has version %',
+            expected, actual using hint = format('Use `millpond migrate --print --from %s`.', actual);
+    elsif to_regnamespace('millpond') is null then
+        create schema millpond;
+    elsif not pg_has_role(owner, 'member') then
+        raise insufficient_privilege using message = format(
+            'the schema millpond belongs to the role %I; run `millpond migrate` as that role', owner);
+    elsif owner <> current_user then
+        -- What an administrator adds has to have the same owner as the rest.
+        perform set_config('role', owner, true);
+    end if;
+    perform set_config('search_path', 'millpond, pg_temp', true);
+    perform set_config('millpond.earlier_functions', coalesce(jsonb_agg(
+        jsonb_build_object('oid', oid, 'xmin', xmin::text, 'name', proname, 'acl', proacl)), '[]')::text, true)
+    from pg_proc where pronamespace = 'millpond'::regnamespace;
+    perform set_config('millpond.earlier_tables', coalesce(array_agg(oid), '{}')::text, true)
+    from pg_class where relnamespace = 'millpond'::regnamespace;
+end $$;

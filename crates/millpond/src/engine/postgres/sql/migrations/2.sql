@@ -1,0 +1,18 @@
+-- Each statement of a broker names the view of its own version. So the views say which brokers the
+-- schema serves, and the highest is its version. Unlike rows, they are in a dump of the schema alone.
+-- A migration drops the view of each version that would then go wrong.
+create view serves_2 as select 2 as version;
+
+-- Optional fields, by name. Most rows have none, and a null takes no room.
+alter table messages add column extra jsonb;
+alter table inbox add column extra jsonb;
+alter table events add column extra jsonb;
+
+-- A ticket that has been given out. Logical replication copies this row, but not the sequence.
+create table ticket_mark (
+    is_the_only_row boolean primary key default true check (is_the_only_row),
+    ticket bigint not null
+);
+
+-- Servers of version 1 name no view. Their `/readyz` names this table, and so fails from here on.
+alter table uncreated rename to uncreated_queues;

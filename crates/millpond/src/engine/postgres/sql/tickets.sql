@@ -1,0 +1,45 @@
+-- A dump of the schema and logical replication both leave out where a sequence stands. So tickets start
+-- from the clock, at 1,024 for each millisecond, which is faster than any database uses them. A sequence
+-- that starts later is then ahead of all the tickets that an earlier one gave out.
+
+-- A sequence below this has not been started.
+create or replace function _first_ticket() returns bigint language sql immutable return 1::bigint << 50;
+
+-- Moves the sequence on, unless it has reached `needed`. Returns where it stands.
+create or replace function _start_tickets(needed bigint) returns bigint language plpgsql as $$
+begin
+    perform _lock('tickets', 0);
+    if coalesce(pg_sequence_last_value('tickets'), 0) < needed then
+        -- The margin covers the tickets that others take while this runs.
+        perform setval('tickets', greatest(needed + 1000000000, _now() * 1024));
+        perform setval('creations', count(*) + 1) from queues where name > '';
+    end if;
+    -- Rolling back frees the lock before the caller's transaction ends, and never undoes a `setval`.
+    raise sqlstate 'MP000';
+exception when sqlstate 'MP000' then
+    return pg_sequence_last_value('tickets');
+end $$;
+
+-- Like `_begin`, it is one expression, so that it is inlined.
+create or replace function _last_ticket() returns bigint language sql
+    return case when pg_sequence_last_value('tickets') >= _first_ticket() then pg_sequence_last_value('tickets')
+        else _start_tickets(_first_ticket()) end;
+
+-- Mends a sequence that had been started before newer rows were copied in.
+create or replace function _check_tickets() returns void language plpgsql as $$
+declare
+    -- It is read first, so that it cannot be ahead of a sequence that is in order.
+    mark bigint := (select ticket from ticket_mark where is_the_only_row);
+    last_ticket bigint := _last_ticket();
+begin
+    if last_ticket < mark then
+        last_ticket := _start_tickets(mark);
+        -- Messages may have been sent below them.
+        delete from floors where ctid = any(array(
+            select ctid from floors where queue_id is not null for update skip locked));
+    end if;
+    if last_ticket is distinct from mark then
+        insert into ticket_mark values (true, last_ticket)
+        on conflict (is_the_only_row) do update set ticket = excluded.ticket;
+    end if;
+end $$;

@@ -1,0 +1,63 @@
+//! What comes before a broker's first call: the schema, the policy and the background tasks.
+
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+
+use tokio::time::{sleep, timeout};
+
+use super::connection::Connection;
+use super::pool::within;
+use super::statement::{DEADLINE, Failure, Kind, LONG_DEADLINE};
+use super::{Postgres, background, migrate, script};
+use crate::options::PolicyChange;
+use crate::{Error, ErrorCode, Result};
+
+const RETRY_DELAY: Duration = Duration::from_millis(500);
+
+pub fn not_yet(reason: &str) -> Error {
+    Error::new(ErrorCode::Unavailable, format!("the broker has not started yet: {reason}"))
+}
+
+impl Postgres {
+    /// It fails if the database is away.
+    pub async fn start(&self, policy: &PolicyChange) -> Result<()> {
+        let late =
+            |_| not_yet("the migration waits for an open transaction; end that, and try again");
+        Ok(timeout(LONG_DEADLINE, self.try_to_start(policy)).await.map_err(late)??)
+    }
+
+    /// It waits for a database that is away, and fails only where that cannot help.
+    pub async fn start_patiently(&self, policy: &PolicyChange) -> Result<()> {
+        let mut logged = None;
+        loop {
+            let error = match self.try_to_start(policy).await {
+                Ok(()) => return Ok(()),
+                Err(Failure { kind: Kind::Refused, error }) => return Err(error),
+                Err(Failure { error, .. }) => error,
+            };
+            if logged.as_ref() != Some(&error) {
+                tracing::warn!("waiting for the database: {error}");
+            }
+            *self.database.pool.not_ready.lock() = Some(not_yet(&error.to_string()));
+            logged = Some(error);
+            sleep(RETRY_DELAY).await;
+        }
+    }
+
+    async fn try_to_start(&self, policy: &PolicyChange) -> Result<(), Failure> {
+        let pool = &self.database.pool;
+        let mut connection = Connection::open(&pool.target, 0).await?;
+        *pool.not_ready.lock() = Some(not_yet("it is migrating the schema"));
+        if let Some(from @ 1..script::VERSION) = migrate::bring_up_to_date(&mut connection).await? {
+            tracing::info!(
+                "migrated the schema millpond from version {from} to {}",
+                script::VERSION
+            );
+        }
+        let max_message_bytes = within(DEADLINE, policy.store(&mut connection)).await?;
+        self.database.max_message_bytes.store(max_message_bytes, Relaxed);
+        pool.open_with(connection);
+        *self.tasks.lock() = background::start(&self.database);
+        Ok(())
+    }
+}
