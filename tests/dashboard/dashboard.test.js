@@ -1,5 +1,7 @@
 import assert from "node:assert/strict";
+import { once } from "node:events";
 import { readFileSync } from "node:fs";
+import { createServer, request } from "node:http";
 import { after, describe, test } from "node:test";
 import { Server, launch, open, visit } from "./harness.js";
 
@@ -306,4 +308,27 @@ describe("the dashboard", { concurrency: 3 }, () => {
     },
     /ERR_CONNECTION|ERR_EMPTY/,
   );
+});
+
+test("the API's page works under a proxy's sub-path", async (t) => {
+  const [server, strays] = [await new Server().start(), []];
+  t.after(() => server.remove());
+  const proxy = createServer((asked, reply) => {
+    const path = /^\/queue(\/.*)/.exec(asked.url)?.[1];
+    if (!path) return strays.push(asked.url) && reply.writeHead(404).end();
+    const { method, headers } = asked;
+    const pass = (answer) => answer.pipe(reply.writeHead(answer.statusCode, answer.headers));
+    return asked.pipe(request(server.url + path, { method, headers }, pass));
+  });
+  await once(proxy.listen(0, "127.0.0.1"), "listening");
+  t.after(() => proxy.close());
+  await server.send("behind the proxy", { body: "" });
+
+  const page = await open(browser, { url: `http://127.0.0.1:${proxy.address().port}/queue` }, "api/docs");
+  await page.locator('.opblock-get [data-path="/api/queues"]').click();
+  await press(page, "Try it out");
+  await press(page, "Execute");
+  await see(page.locator(".live-responses-table"), "behind the proxy");
+  await page.close();
+  assert.deepEqual(strays, []);
 });

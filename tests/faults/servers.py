@@ -27,10 +27,10 @@ def free_port():
 
 
 class Server:
-    def __init__(self, *flags, wrapper=()):
+    def __init__(self, *flags, wrapper=(), binary=None):
         self.http_port, self.stomp_port = free_port(), free_port()
         ports = ["--http", str(self.http_port), "--stomp", str(self.stomp_port)]
-        self.command = [*wrapper, os.environ["BINARY"], "serve", *ports, *flags]
+        self.command = [*wrapper, binary or os.environ["BINARY"], "serve", *ports, *flags]
         self.start()
 
     def __enter__(self):
@@ -89,9 +89,10 @@ class Postgres:
     def control(self, action):
         subprocess.run([POSTGRES, action, self.place], check=True)
 
+    def sql(self, statement):
+        command = [POSTGRES, "psql", self.url, "--no-align", "--tuples-only", "-c", statement]
+        return subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout.strip()
+
     def cut_connections(self):
         others = "pg_stat_activity where usename = 'app' and pid <> pg_backend_pid()"
-        statement = f"select pg_terminate_backend(pid) from {others} and random() < 0.7"
-        subprocess.run(
-            [POSTGRES, "psql", self.url, "-c", statement], check=True, stdout=subprocess.DEVNULL
-        )
+        self.sql(f"select pg_terminate_backend(pid) from {others} and random() < 0.7")

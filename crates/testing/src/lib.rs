@@ -32,7 +32,7 @@ impl Cluster {
         Self::keep(|dir, port| script(&["pooler", dir, port, &self.port.to_string()]))
     }
 
-    fn keep(create: impl FnOnce(&str, &str)) -> Self {
+    fn keep(create: impl FnOnce(&str, &str) -> String) -> Self {
         let dir = tempfile::Builder::new().prefix("millpond-postgres-").tempdir().unwrap().keep();
         let mut keeper = Command::new(SCRIPT);
         let keeper = keeper.arg("keep").arg(&dir).stdin(Stdio::piped()).stdout(Stdio::null());
@@ -104,10 +104,26 @@ impl Drop for Database {
     }
 }
 
+pub fn psql_command() -> Command {
+    let mut command = Command::new(SCRIPT);
+    command.arg("psql");
+    command
+}
+
+/// The definition of the schema `millpond`, with its grants and without its rows.
+pub fn dump_schema(url: &str) -> String {
+    let dump = script(&["dump", url, "--schema-only", "--schema", "millpond"]);
+    // These have a random key.
+    let lines = dump
+        .lines()
+        .filter(|line| !line.starts_with("\\restrict") && !line.starts_with("\\unrestrict"));
+    lines.collect::<Vec<_>>().join("\n")
+}
+
 /// What the statements print, or else the first error.
 pub fn psql(url: &str, statements: &[&str]) -> Result<String, String> {
-    let mut command = Command::new(SCRIPT);
-    command.args(["psql", url, "--no-align", "--tuples-only"]);
+    let mut command = psql_command();
+    command.args([url, "--no-align", "--tuples-only"]);
     let output =
         command.args(statements.iter().flat_map(|sql| ["--command", sql])).output().unwrap();
     let text = |bytes: &[u8]| String::from_utf8_lossy(bytes).trim().to_owned();
@@ -115,7 +131,7 @@ pub fn psql(url: &str, statements: &[&str]) -> Result<String, String> {
 }
 
 /// Below the range that the system hands out, so that it stays free while its cluster is down.
-fn free_port() -> u16 {
+pub fn free_port() -> u16 {
     static TRIED: AtomicU32 = AtomicU32::new(0);
     let next =
         || 20_000 + ((std::process::id() * 37 + TRIED.fetch_add(1, Relaxed)) % 10_000) as u16;
@@ -124,7 +140,8 @@ fn free_port() -> u16 {
         .unwrap()
 }
 
-fn script(arguments: &[&str]) {
+fn script(arguments: &[&str]) -> String {
     let output = Command::new(SCRIPT).args(arguments).output().unwrap();
     assert!(output.status.success(), "{arguments:?}: {}", String::from_utf8_lossy(&output.stderr));
+    String::from_utf8(output.stdout).unwrap()
 }

@@ -9,7 +9,7 @@ use serde_json::Value;
 
 use crate::harness::*;
 
-fn samples() -> Vec<PathBuf> {
+pub fn samples() -> Vec<PathBuf> {
     let all = fs::read_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/old-data")).unwrap();
     let samples: Vec<_> = all.map(|sample| sample.unwrap().path()).collect();
     assert!(!samples.is_empty());
@@ -55,9 +55,23 @@ fn check(server: &Server, sample: &Path) {
     );
     assert_eq!(server.cli(&["publish", "events", "new"]).ok(), "100\n");
 
+    let calendar = server.api("GET /api/schedules/calendar", "");
+    assert_eq!(calendar["next_runs"][1], "2070-02-25T00:00:00.000Z");
+    server.cli(&["schedule", "resume", "ended"]).ok();
+    assert!(
+        server.cli(&["receive", "reports", "--wait", "30s", "--ack"]).ok().ends_with("\ttick\n")
+    );
+
     let copy = Server::start_with(std::env::temp_dir(), &["--memory"], &[]);
     copy.cli_with(&["import"], old.as_bytes()).ok();
     assert_eq!(copy.cli(&["export"]).ok().lines().count(), old.lines().count());
+}
+
+/// A database as the release that made `sample` left it.
+pub fn restore(sample: &Path) -> Database {
+    let (dir, database) = (unpack(&sample.join("postgres.tar.gz")), Database::new());
+    psql(&database.url, &[&format!("\\i {}/postgres.sql", dir.path().display())]).unwrap();
+    database
 }
 
 #[test]
@@ -66,17 +80,29 @@ fn old_directories_open() {
         let dir = unpack(&sample.join("directory.tar.gz"));
         run(millpond(dir.path()).args(["check", "data"]), b"").ok();
         check(&Server::start_with(&dir, &["--data", "data"], &[]), &sample.join("directory"));
+        let format = fs::read_to_string(dir.path().join("data/format")).unwrap();
+        assert_eq!(format, "millpond data directory, format 2\n");
     }
 }
 
 #[test]
 fn old_databases_open() {
     for sample in samples() {
-        let (dir, database) = (unpack(&sample.join("postgres.tar.gz")), Database::new());
-        psql(&database.url, &[&format!("\\i {}/postgres.sql", dir.path().display())]).unwrap();
-        check(
-            &Server::start_with(&dir, &["--postgres", &database.url], &[]),
-            &sample.join("postgres"),
-        );
+        let database = restore(&sample);
+        let server = Server::start_with(std::env::temp_dir(), &["--postgres", &database.url], &[]);
+        check(&server, &sample.join("postgres"));
+    }
+}
+
+/// The other tests hold the code to the samples, and this holds the samples and migrations to their release.
+#[test]
+fn nothing_that_was_released_has_changed() {
+    let root = Path::new(env!("CARGO_MANIFEST_DIR")).join("../..");
+    let list = "crates/cli/tests/released.sha256";
+    run(Command::new("shasum").args(["--check", "--strict", list]).current_dir(&root), b"").ok();
+    let listed = fs::read_to_string(root.join(list)).unwrap();
+    for sample in samples() {
+        let name = sample.file_name().unwrap().display();
+        assert!(listed.contains(&format!("old-data/{name}/")), "{list} lacks {name}");
     }
 }

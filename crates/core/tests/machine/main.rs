@@ -5,4 +5,5 @@ mod model;
 mod pond;
 mod replay;
 mod schedules;
+mod stored;
 mod stories;

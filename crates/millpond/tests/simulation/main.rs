@@ -8,6 +8,7 @@ mod queues;
 mod settings;
 mod topics;
 mod transfer;
+mod upgrade;
 mod waiting;
 mod world;
 

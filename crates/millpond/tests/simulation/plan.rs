@@ -18,6 +18,8 @@ pub const RATE: (usize, Duration) = (6, Duration::from_secs(2));
 pub struct Plan {
     pub durability: Durability,
     pub callers_sync: bool,
+    /// It starts from a directory of version 1.
+    pub upgrades: bool,
     pub segment_bytes: usize,
     pub capacity: usize,
     pub retain_for: Option<Duration>,
@@ -34,11 +36,18 @@ impl Plan {
     pub fn new(random: &mut Rng) -> Self {
         use Durability::{Async, Flush, Sync};
         let retention = random.u8(..4);
+        let upgrades = random.u8(..4) == 0;
+        let capacity: usize = random.choice([2 << 20, 3 << 20, usize::MAX, usize::MAX]).unwrap();
         Self {
+            upgrades,
             durability: random.choice([Sync, Sync, Sync, Sync, Async, Flush]).unwrap(),
             callers_sync: random.bool(),
             segment_bytes: random.choice([32 << 10, 64 << 10, 256 << 10]).unwrap(),
-            capacity: random.choice([2 << 20, 3 << 20, usize::MAX, usize::MAX]).unwrap(),
+            capacity: capacity.saturating_add(if upgrades {
+                crate::upgrade::sample_bytes()
+            } else {
+                0
+            }),
             retain_for: (retention == 0).then_some(Duration::from_secs(20)),
             retain_bytes: (retention == 1).then_some(48 << 10),
             longest_life: random.choice([200, 1000, 3000]).unwrap(),

@@ -20,7 +20,7 @@ pub const CALLS: &[Call] = &[
     (2, |client| Box::pin(delete(client))),
 ];
 
-const NAMES: [&str; 2] = ["news", "orders"];
+pub const NAMES: [&str; 2] = ["news", "orders"];
 const GROUP: &str = "readers";
 /// More than the log adds to a message.
 const OVERHEAD_BYTES: u64 = 128;

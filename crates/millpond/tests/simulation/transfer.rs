@@ -17,7 +17,7 @@ pub const CALLS: &[Call] = &[
     (2, |client| Box::pin(import_event(client))),
 ];
 
-async fn all_lines(broker: &Broker) -> Result<Vec<Line>> {
+pub async fn all_lines(broker: &Broker) -> Result<Vec<Line>> {
     let (sender, mut chunks) = tokio::sync::mpsc::channel(1 << 20);
     broker.export_to(sender).await?;
     let text: Vec<u8> = std::iter::from_fn(|| chunks.try_recv().ok()).flatten().collect();
@@ -47,7 +47,7 @@ async fn export(Client { world, broker }: Client) {
                     found.push(serial);
                 }
             }
-            Line::Event(line) => {
+            Line::Event(line) if topics::NAMES.contains(&&*line.topic) => {
                 let (topic, offset) = (line.topic.clone(), line.offset);
                 let serial = body::serial_in(line.into_message().unwrap().content().0);
                 topics::see(&world, &topic, (offset, serial), began);

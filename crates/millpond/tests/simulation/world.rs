@@ -20,13 +20,15 @@ use crate::plan::Plan;
 use crate::settings::Settings;
 use crate::topics::Topics;
 use crate::waiting::Source;
-use crate::{Tally, queues, settings, topics, transfer, waiting};
+use crate::{Tally, queues, settings, topics, transfer, upgrade, waiting};
 
 const LIVES: usize = 20;
+const UPGRADES: usize = 6;
 const CLIENTS: usize = 6;
 const DEEPEST_INTERLUDE: u32 = 3;
 
-pub const MUST_REACH: [&str; 12] = [
+pub const MUST_REACH: [&str; 13] = [
+    "power cuts in an upgrade",
     "power cuts",
     "kills",
     "clean closes",
@@ -93,6 +95,9 @@ pub fn run(seed: u64) -> (Tally, u64) {
     let world = World::new(seed);
     stage::direct(Some(world.clone()));
     world.note(format_args!("{:?}", world.plan));
+    if world.plan.upgrades {
+        world.try_upgrades();
+    }
     for _ in 0..LIVES {
         let client = world.start();
         world.serve(&client);
@@ -101,6 +106,10 @@ pub fn run(seed: u64) -> (Tally, u64) {
     let client = world.start();
     queues::drain(&client);
     topics::drain(&client);
+    if world.plan.upgrades {
+        upgrade::audit(&client);
+        upgrade::finish_the_old_job(&client);
+    }
     world.stop(Some(client.broker));
     world.stop(Some(world.start().broker));
     stage::direct(None);
@@ -198,6 +207,33 @@ impl World {
         Answer::Refused
     }
 
+    fn open(&self) -> Result<Broker> {
+        let disk = Arc::new(self.disk.borrow().clone());
+        self.finish(self.plan.options().disk(disk, self.plan.segment_bytes).open("data"))
+    }
+
+    /// Upgrades the sample several times over, through faults. The run goes on from the last of those.
+    fn try_upgrades(self: &Rc<Self>) {
+        for _ in 0..UPGRADES {
+            self.disk.replace(upgrade::disk_with_the_sample());
+            for _ in 0..self.pick(&[1, 2, 3]) {
+                self.plan_fault(upgrade::CHANGES);
+                let broker = self.open().ok();
+                if let Some(broker) = &broker {
+                    let _ = self.finish(broker.pause(upgrade::NEW_QUEUE));
+                }
+                let was_interrupted = self.disk.borrow().struck().is_some();
+                if self.stop(broker) && was_interrupted {
+                    self.count("power cuts in an upgrade");
+                }
+                upgrade::check_format(&self.disk.borrow());
+            }
+            let client = Client { world: self.clone(), broker: self.open().unwrap() };
+            upgrade::audit(&client);
+            self.stop(Some(client.broker));
+        }
+    }
+
     /// Opens the broker, through any faults, and holds all that it has against the model.
     fn start(self: &Rc<Self>) -> Client {
         loop {
@@ -205,8 +241,7 @@ impl World {
             if self.one_in(4) {
                 self.plan_fault(self.pick(&[10, 60]));
             }
-            let options = self.plan.options().disk(Arc::new(disk.clone()), self.plan.segment_bytes);
-            let opened = self.finish(options.open("data"));
+            let opened = self.open();
             if disk.struck().is_some() {
                 self.count("faults in recovery");
                 self.stop(opened.ok());
@@ -265,7 +300,8 @@ impl World {
         self.serving.replace(broker);
     }
 
-    fn stop(&self, broker: Option<Broker>) {
+    /// Returns whether the power was cut.
+    fn stop(&self, broker: Option<Broker>) -> bool {
         let disk = self.disk.borrow().clone();
         let mut is_all_synced = self.plan.durability == Durability::Sync;
         let mut was_closed = false;
@@ -294,6 +330,7 @@ impl World {
             }
         }
         self.move_clock();
+        is_power_cut
     }
 
     fn step(&self) {

@@ -1,44 +1,12 @@
-//! Installing, connecting, losing the database, and `check`.
+//! Connecting, losing the database, and `check`.
 
 use std::process::{Command, Stdio};
 
 use millpond::*;
-use millpond_testing::{Cluster, psql};
+use millpond_testing::Cluster;
 
 use super::*;
-use crate::harness::{JSON, Output, Server, millpond, run, scratch};
-
-fn cli(arguments: &[&str]) -> Output {
-    run(millpond(&std::env::temp_dir()).args(arguments), b"")
-}
-
-#[test]
-fn migrating_is_safe_at_once_and_a_newer_schema_is_refused() {
-    let database = Database::new();
-    let url = &*database.url;
-    cli(&["check", url]).fails(1, "danger");
-    let said: Vec<_> = std::thread::scope(|scope| {
-        let all = [(); 4].map(|()| scope.spawn(|| cli(&["migrate", "--postgres", url]).ok()));
-        all.into_iter().map(|migrator| migrator.join().unwrap()).collect()
-    });
-    assert_eq!(said.iter().filter(|said| said.starts_with("installed")).count(), 1, "{said:?}");
-    cli(&["--url", url, "send", Q, "hello"]).ok();
-    assert!(cli(&["--url", url, "receive", Q, "--ack"]).ok().ends_with("hello\n"));
-
-    psql(url, &["insert into millpond.version values (99)"]).unwrap();
-    cli(&["migrate", "--postgres", url]).fails(1, "upgrade millpond");
-    let mut typed = millpond(&std::env::temp_dir());
-    typed.env("MILLPOND_POSTGRES", "postgres://bad:port:").args(["migrate", "--url", url]);
-    run(&mut typed, b"").fails(1, "upgrade millpond");
-    cli(&["serve", "--http", "0", "--postgres", url]).fails(1, "upgrade millpond");
-    assert!(cli(&["check", url]).out.contains("has version 99"));
-
-    let by_hand = Database::new();
-    let script = tempfile::NamedTempFile::new().unwrap();
-    std::fs::write(&script, cli(&["migrate", "--print"]).ok()).unwrap();
-    psql(&by_hand.url, &[&format!("\\include {}", script.path().display())]).unwrap();
-    assert!(cli(&["migrate", "--postgres", &by_hand.url]).ok().contains("up to date"));
-}
+use crate::harness::{JSON, Server, scratch};
 
 #[tokio::test]
 async fn a_server_refuses_while_the_database_is_away_and_recovers_by_itself() {
@@ -95,9 +63,15 @@ async fn a_server_refuses_while_the_database_is_away_and_recovers_by_itself() {
             said += &(output.out + &output.err);
         }
     }
-    for slip in
-        ["host=db password=hunter2", "postgres:/app:hunter2@db", "postgres://db?password=a@hunter2"]
-    {
+    let slips = [
+        format!("host=127.0.0.1 port={} user=nobody password=hunter2", cluster.port),
+        "host=db password=a hunter2 user=app".into(),
+        "host=db password='hunter2".into(),
+        "postgres:/app:hunter2@db".into(),
+        "postgres://db?password=a@hunter2".into(),
+        "postgres://app:hunter2/app".into(),
+    ];
+    for slip in &slips {
         said += &(cli(&["check", slip]).err + &cli(&["--url", slip, "queue", "list"]).err);
     }
     said += &cli(&["serve", "--config", config.to_str().unwrap()]).err;

@@ -1,17 +1,33 @@
 //! What only the PostgreSQL engine has to get right. Its rules are in the conformance suite.
 
 mod connections;
+mod deployments;
 mod fleet;
+mod like_psql;
 mod sql;
 mod transactions;
+mod upgrading;
 
 use std::time::{Duration, Instant};
 
 use millpond_testing::Database;
 use tokio_postgres::{Client, NoTls, SimpleQueryMessage};
 
+use crate::harness::{Output, millpond, run};
+
 const Q: &str = "jobs";
 const PATIENCE: Duration = Duration::from_secs(30);
+
+fn cli(arguments: &[&str]) -> Output {
+    run(millpond(&std::env::temp_dir()).args(arguments), b"")
+}
+
+/// Runs a script as `psql --file` does.
+fn apply(url: &str, script: &str) -> Result<String, String> {
+    let file = tempfile::NamedTempFile::new().unwrap();
+    std::fs::write(&file, script).unwrap();
+    millpond_testing::psql(url, &[&format!("\\include {}", file.path().display())])
+}
 
 /// With the schema, and no broker.
 async fn migrated() -> Database {

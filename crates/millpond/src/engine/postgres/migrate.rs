@@ -60,7 +60,7 @@ async fn start_of_migration(client: &Client) -> Result<Option<i32>, Failure> {
     match within(DEADLINE, standing(client)).await? {
         Standing::Serves => Ok(None),
         Standing::Behind(version) => Ok(Some(version)),
-        Standing::Ahead(version) => Err(Error::new(ErrorCode::Storage, too_new(version)).into()),
+        Standing::Ahead(version) => Err(unfit(too_new(version))),
     }
 }
 
@@ -120,5 +120,10 @@ async fn check_server(client: &Client) -> Result<(), Failure> {
     } else {
         return Ok(());
     };
-    Err(Error::new(ErrorCode::Storage, fault).into())
+    Err(unfit(fault))
+}
+
+/// Trying again cannot help with this.
+fn unfit(fault: String) -> Failure {
+    Failure { error: Error::new(ErrorCode::Storage, fault), kind: Kind::Refused }
 }
