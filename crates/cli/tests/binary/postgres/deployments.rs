@@ -66,7 +66,7 @@ async fn receives_still_raise_their_floors_after_a_reindex() {
     )
     .await;
     let passed = counts[1].parse::<u64>().unwrap() - counts[0].parse::<u64>().unwrap();
-    assert!(passed < 2000, "a receive passes over {passed} of 10,000 dead entries");
+    assert!(passed < 2000, "a receive passes over {passed} dead entries");
 }
 
 #[tokio::test]

@@ -158,14 +158,20 @@ async fn an_open_transaction_delays_the_migration_and_not_the_workers() {
     let process =
         sql(&application, "begin; select pg_backend_pid() from millpond.send('new', 'slow')").await;
 
-    let mut migrator = millpond(&std::env::temp_dir());
-    let migrator = migrator.args(["migrate", "--postgres", &database.url]).stdout(Stdio::null());
-    let mut migrator = migrator.stderr(Stdio::piped()).spawn().unwrap();
-    let said = BufReader::new(migrator.stderr.take().unwrap()).lines().next().unwrap().unwrap();
-    assert!(
-        said.contains(&format!("waits for an open transaction to end (process {})", process[0])),
-        "{said}"
-    );
+    let launch = || {
+        let mut migrator = millpond(&std::env::temp_dir());
+        migrator.args(["migrate", "--postgres", &database.url]).stdout(Stdio::null());
+        let mut migrator = migrator.stderr(Stdio::piped()).spawn().unwrap();
+        let said = BufReader::new(migrator.stderr.take().unwrap()).lines().next().unwrap().unwrap();
+        let expected = format!("waits for an open transaction to end (process {})", process[0]);
+        assert!(said.contains(&expected), "{said}");
+        migrator
+    };
+    // Migrators take turns, so the second gets that far only if the first has ended with its process.
+    let mut abandoned = launch();
+    abandoned.kill().unwrap();
+    abandoned.wait().unwrap();
+    let mut migrator = launch();
 
     // Any wait for a lock would now be an error.
     sql(&worker, "set lock_timeout = 1").await;

@@ -48,6 +48,11 @@ pub(super) const BEGIN: &str = "begin isolation level read committed;
 set local statement_timeout = 0;
 set local lock_timeout = 0;
 set local client_min_messages = notice;
+do $$ begin
+    -- A migration that waits must end with its client, and not go ahead later. Windows lacks the setting.
+    perform set_config('client_connection_check_interval', '100ms', true);
+exception when invalid_parameter_value then
+end $$;
 do $$ begin perform pg_advisory_xact_lock(1835819008, 0); end $$;
 ";
 
@@ -64,21 +69,35 @@ pub fn script(from: i32) -> Option<String> {
     (0..=VERSION).contains(&from).then(|| format!("{BEGIN}{}", steps(from)))
 }
 
-/// All that follows [`BEGIN`]. It ends with the commit, so no lock ever waits for the client.
+/// All that follows [`BEGIN`]. It ends with the commit, so that a broker can send it in one piece.
 pub(super) fn steps(from: i32) -> String {
-    let due = (1..).zip(&MIGRATIONS).skip(from as usize);
-    let mut sql = format!("set local millpond.from_version = {from};\n\n");
-    sql += &include_str!("sql/migrating/begin.sql").replace("@version", FIND_VERSION);
-    if (1..VERSION).contains(&from) {
-        let locks: Vec<_> =
-            due.clone().flat_map(|(_, migration)| migration.locks).copied().collect();
-        sql += &format!("\nset local millpond.tables_to_lock = '{{{}}}';\n", locks.join(","));
-        sql += include_str!("sql/migrating/lock.sql");
+    let due = &MIGRATIONS[from as usize..];
+    let begin = include_str!("sql/migrating/begin.sql").replace("@version", FIND_VERSION);
+    let mut changes = String::new();
+    for (version, migration) in (from + 1..).zip(due) {
+        changes += &format!("-- Version {version}.\n\n{}", migration.sql);
+        changes += &format!("insert into version values ({version}) on conflict do nothing;\n\n");
     }
-    for (version, migration) in due {
-        sql += &format!("\n-- Version {version}.\n\n{}", migration.sql);
-        sql += &format!("insert into version values ({version}) on conflict do nothing;\n");
+    changes += FUNCTIONS;
+    changes += &format!("comment on function maintain() is 'millpond {RELEASE} {}';\n", digest());
+    if from > 0 && !due.is_empty() {
+        changes = under_locks(due, &changes);
     }
-    let stamp = format!("millpond {RELEASE} {}", digest());
-    format!("{sql}\n{FUNCTIONS}comment on function maintain() is '{stamp}';\ncommit;\n")
+    format!("set local millpond.from_version = {from};\n\n{begin}\n{changes}commit;\n")
+}
+
+fn under_locks(due: &[Migration], changes: &str) -> String {
+    let tables: Vec<_> = due.iter().flat_map(|migration| migration.locks).copied().collect();
+    let (tables, lock) = (tables.join(","), include_str!("sql/migrating/lock.sql"));
+    format!(
+        "set local millpond.tables_to_lock = '{{{tables}}}';
+
+{lock}
+-- The changes are one statement, so that the locks are not held through a round trip for each.
+do $block$ begin execute $changes$
+
+{changes}
+$changes$; end $block$;
+"
+    )
 }
