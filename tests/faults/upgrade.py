@@ -119,7 +119,9 @@ class Upgrade(unittest.TestCase):
         longest = max(int(line.split()[2]) for line in lines) / 1e6
         print(f"the longest of {len(lines)} rounds of send, receive and ack took {longest:.3f} s")
         self.assertLess(longest, 1)
-        self.assertEqual(int(database.sql("select count(*) from millpond.messages")), WAITING_JOBS + 1)
+        self.assertEqual(
+            int(database.sql("select count(*) from millpond.messages")), WAITING_JOBS + 1
+        )
 
     def test_a_directory_is_taken_over_after_a_kill_and_not_given_back(self):
         flags = ["--data", str(self.place)]

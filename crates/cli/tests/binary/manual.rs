@@ -67,7 +67,8 @@ fn links_lead_to_files_and_headings_and_the_readme_lists_every_page() {
         let words = heading.trim_start_matches('#').trim().to_lowercase().replace(' ', "-");
         words.replace(|c: char| !c.is_alphanumeric() && c != '-', "")
     };
-    for page in pages.into_iter().chain(["README.md", "CONTRIBUTING.md", "CHANGELOG.md"].map(path)) {
+    for page in pages.into_iter().chain(["README.md", "CONTRIBUTING.md", "CHANGELOG.md"].map(path))
+    {
         let text = read(&page);
         let prose: String = text.split("```").step_by(2).collect();
         for (link, _) in prose.split("](").skip(1).filter_map(|rest| rest.split_once(')')) {

@@ -69,7 +69,7 @@ impl ServerCertVerifier for Verifier {
                 Err(rustls::Error::InvalidCertificate(
                     NotValidForName | NotValidForNameContext { .. },
                 )) => {}
-                verdict => drop(verdict?),
+                verdict => _ = verdict?,
             }
         } else {
             let parsed = ParsedCertificate::try_from(certificate)?;

@@ -61,7 +61,7 @@ impl Connection {
             let fault = failed.as_ref().map_or_else(|| "no answer".into(), explain);
             faults.push(format!("{}: {fault}", target.hosts[host].name));
         }
-        faults.extend(target.hint.clone());
+        faults.extend(target.hint.clone().filter(|_| kind == Kind::Refused));
         let message = format!("cannot connect to PostgreSQL ({})", faults.join("; "));
         Err(Failure { error: Error::new(ErrorCode::Unavailable, message), kind })
     }

@@ -84,7 +84,7 @@ impl Target {
             connect_timeout: duration(&options, "connect_timeout", Duration::from_secs)?
                 .unwrap_or(CONNECT_TIMEOUT),
             tls: tls::connector(&options, if uses_tls { mode } else { Mode::Disable })?,
-            hint: passwords.fault,
+            hint: passwords.hint,
             database: database.into(),
         })
     }
