@@ -17,9 +17,9 @@ use tokio_postgres::{AsyncMessage, Client, Config, Row};
 use tokio_postgres_rustls::MakeRustlsConnect;
 
 use super::Target;
+use super::libpq::Host;
 use super::script::VERSION;
 use super::statement::{self, DEADLINE, Failure, Kind, Parameters, cause, lost};
-use super::target::Host;
 use crate::{Error, ErrorCode, Result};
 
 /// Notifications beyond this are dropped. Polling finds what they would have told of.

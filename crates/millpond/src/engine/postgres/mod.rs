@@ -9,6 +9,7 @@ mod calls;
 mod catalog;
 pub mod check;
 mod connection;
+mod libpq;
 mod local;
 pub mod migrate;
 mod paging;
@@ -22,7 +23,6 @@ pub mod send;
 mod settle;
 mod starting;
 pub mod statement;
-mod target;
 mod topics;
 mod transfer;
 mod vitals;
@@ -38,9 +38,9 @@ use tokio_postgres::Row;
 
 use crate::Result;
 use crate::inbox::Inboxes;
+pub use libpq::{Target, names_a_database};
 use pool::Pool;
 use statement::Parameters;
-pub use target::{Target, names_a_database};
 
 pub struct Postgres {
     database: Arc<Database>,

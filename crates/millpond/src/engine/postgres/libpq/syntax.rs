@@ -1,0 +1,127 @@
+//! The two ways to write a connection string. No error quotes a value, since it could be the password.
+
+use percent_encoding::percent_decode_str;
+
+use super::options::{self, Options};
+use crate::{Error, Result};
+
+const SCHEMES: [&str; 2] = ["postgres://", "postgresql://"];
+
+/// Whether this is a URL of PostgreSQL's, or begins like `host=db dbname=shop`.
+pub fn names_a_database(text: &str) -> bool {
+    let text = text.trim();
+    SCHEMES.iter().any(|scheme| text.starts_with(scheme))
+        || text.split_once('=').is_some_and(|(name, _)| options::is_known(name.trim_end()))
+}
+
+pub fn parse(text: &str) -> Result<Options> {
+    let text = text.trim();
+    match SCHEMES.iter().find_map(|scheme| text.strip_prefix(scheme)) {
+        Some(rest) => parse_url(rest),
+        None if names_a_database(text) => parse_pairs(text),
+        None => Err(malformed("it has another scheme, or none")),
+    }
+}
+
+pub fn malformed(fault: &str) -> Error {
+    Error::invalid(format!(
+        "bad PostgreSQL URL ({fault}); write it like postgres://user:password@host:5432/database"
+    ))
+}
+
+fn parse_url(url: &str) -> Result<Options> {
+    let (login, rest) =
+        url.split_once('@').filter(|(before, _)| is_login(before)).unwrap_or(("", url));
+    let (place, query) = rest.split_once('?').unwrap_or((rest, ""));
+    if place.contains('@') || login.contains("password=") {
+        // The rest of the password would be taken for the host, and shown.
+        return Err(malformed("it has a stray @; in a password, write %40"));
+    }
+    let (user, password) = login.split_once(':').unwrap_or((login, ""));
+    let (addresses, database) = place.split_once('/').unwrap_or((place, ""));
+    let (hosts, ports): (Vec<_>, Vec<_>) =
+        addresses.split(',').map(host_and_port).collect::<Result<_>>()?;
+
+    let mut options = Options::default();
+    let (hosts, ports) = (hosts.join(","), ports.join(","));
+    let parts = [
+        ("user", user),
+        ("password", password),
+        ("host", &hosts),
+        ("port", &ports),
+        ("dbname", database),
+    ];
+    for (name, value) in parts.into_iter().filter(|(_, value)| !value.is_empty()) {
+        options.set(name, decode(value)?)?;
+    }
+    for pair in query.split('&').filter(|pair| !pair.is_empty()) {
+        let (name, value) = pair.split_once('=').ok_or_else(|| malformed("an option has no ="))?;
+        options.set(&decode(name)?, decode(value)?)?;
+    }
+    Ok(options)
+}
+
+/// Whether what comes before the first `@` is a user and a password, rather than a host, a database and
+/// the start of the options. A password may have a `/`, as long as the two cannot be confused.
+fn is_login(before: &str) -> bool {
+    let has_bad_port = |address| {
+        host_and_port(address).is_ok_and(|(_, port)| port.contains(|c: char| !c.is_ascii_digit()))
+    };
+    match before.split_once('/') {
+        Some((addresses, rest)) => {
+            !rest.contains('?') && addresses.contains(':') || addresses.split(',').any(has_bad_port)
+        }
+        None => true,
+    }
+}
+
+fn host_and_port(address: &str) -> Result<(&str, &str)> {
+    let Some(bracketed) = address.strip_prefix('[') else {
+        return Ok(address.split_once(':').unwrap_or((address, "")));
+    };
+    let (host, port) = bracketed.split_once(']').ok_or_else(|| malformed("a [ has no ]"))?;
+    Ok((host, port.strip_prefix(':').unwrap_or(port)))
+}
+
+fn decode(text: &str) -> Result<String> {
+    let decoded = percent_decode_str(text).decode_utf8();
+    Ok(decoded
+        .map_err(|_| malformed("a % does not stand for UTF-8; write a % itself as %25"))?
+        .into())
+}
+
+fn parse_pairs(mut text: &str) -> Result<Options> {
+    let refuse = |fault| {
+        Error::invalid(format!(
+            "bad connection string ({fault}); write it like host=db password='a b'"
+        ))
+    };
+    let mut options = Options::default();
+    while !text.is_empty() {
+        let pair =
+            text.split_once('=').filter(|(name, _)| !name.trim_end().contains(char::is_whitespace));
+        let (name, rest) = pair.ok_or_else(|| refuse("a word has no ="))?;
+        let (value, rest) =
+            take_value(rest.trim_start()).ok_or_else(|| refuse("a quote is not closed"))?;
+        options.set(name.trim_end(), value)?;
+        text = rest.trim_start();
+    }
+    Ok(options)
+}
+
+/// A value ends at a space, or else is in single quotes. A backslash takes the next character as it is.
+fn take_value(text: &str) -> Option<(String, &str)> {
+    let quoted = text.strip_prefix('\'');
+    let (mut characters, mut value) = (quoted.unwrap_or(text).chars(), String::new());
+    loop {
+        match characters.next() {
+            Some('\\') => value.extend(characters.next()),
+            Some('\'') if quoted.is_some() => break,
+            Some(space) if quoted.is_none() && space.is_whitespace() => break,
+            Some(other) => value.push(other),
+            None if quoted.is_some() => return None,
+            None => break,
+        }
+    }
+    Some((value, characters.as_str()))
+}
