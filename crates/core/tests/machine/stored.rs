@@ -65,6 +65,22 @@ fn a_plan_is_stored_whole_and_reads_as_version_1_wrote_it() {
 }
 
 #[test]
+fn stored_cron_lines_keep_their_times() {
+    for (cron, second_run) in [
+        ("0 0 */2 * 1", "2027-01-03T00:00:00Z"),
+        ("*/90 * * * *", "2027-01-01T01:00:00Z"),
+        ("0 15 10 ? * 6L", "2027-01-30T10:15:00Z"),
+    ] {
+        let stored = StoredSchedule::read("s", &PLAN.replace("* * * * *", cron), PROGRESS);
+        assert_eq!(
+            stored.describe(Timestamp::default()).next_runs[1],
+            second_run.parse().unwrap(),
+            "{cron}"
+        );
+    }
+}
+
+#[test]
 fn an_unreadable_schedule_is_kept_and_reported_and_stops_no_other() {
     let schedules = [
         ("a", PLAN.replace("max_runs", "overlap"), PROGRESS.into(), "`overlap`"),

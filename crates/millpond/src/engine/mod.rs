@@ -46,8 +46,8 @@ pub async fn unless<T>(stop: Stop<'_>, work: impl Future<Output = T>) -> Option<
 pub trait Engine: TopicEngine + CatalogEngine {
     async fn commit(&self, commit: Cow<'_, Commit>) -> Result<Vec<Sent>>;
     async fn receive(&self, queue: &str, request: Receive) -> Result<Vec<Delivery>>;
-    /// A receive that has leased nothing but what it returns. An engine overrides this if a receive
-    /// that is dropped can go on for a moment.
+    /// A receive that stops waiting when `stop` is over. An engine that leases messages itself ends only
+    /// the wait, so that it returns all that it has leased.
     async fn receive_until(
         &self,
         queue: &str,

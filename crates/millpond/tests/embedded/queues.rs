@@ -327,6 +327,21 @@ async fn closing_ends_waiting_receives_and_frees_the_directory() {
     Broker::open(&dir).await.unwrap();
 }
 
+/// Otherwise one subscriber that leaves would mark the jobs of the others as delivered before.
+#[tokio::test]
+async fn a_receive_that_is_stopped_keeps_the_job_whose_sync_it_waits_for() {
+    let dir = tempfile::tempdir().unwrap();
+    let broker = Broker::open(&dir).await.unwrap();
+    for _ in 0..20 {
+        let receive =
+            broker.receive_until(Q, Receive::new().wait(Duration::from_secs(30)), async {});
+        let (_, jobs) = tokio::join!(biased; broker.send(Q, "job"), receive);
+        assert!(matches!(&jobs.unwrap()[..], [job] if !job.was_released));
+    }
+    let nothing = broker.receive_until(Q, Receive::new().wait(Duration::from_hours(1)), async {});
+    assert!(nothing.await.unwrap().is_empty());
+}
+
 #[tokio::test]
 async fn a_lost_journal_or_a_newer_format_is_refused() {
     let dir = tempfile::tempdir().unwrap();

@@ -232,7 +232,7 @@ fn location(config: &Config) -> Result<(PathBuf, String), Failure> {
     }
     let data = config.data.clone().unwrap_or(DEFAULT_DATA.into());
     if data.to_string_lossy().contains("://") || names_a_database(&data.to_string_lossy()) {
-        return Err(Failure::Usage("`data` is a URL; give a directory, or use --postgres".into()));
+        return Err(Failure::Usage("`data` is a URL or a connection string; give a directory, such as ./name, or use --postgres".into()));
     }
     // Absolute, so that no directory's name is taken for `memory:`.
     let dir =

@@ -70,6 +70,8 @@ async fn a_server_refuses_while_the_database_is_away_and_recovers_by_itself() {
         "postgres:/app:hunter2@db".into(),
         "postgres://db?password=a@hunter2".into(),
         "postgres://app:hunter2/app".into(),
+        "postgres://app:pa@ss?hunter2@db/a?sslmode=disable".into(),
+        "postgres://app:12/pa?hunter2=x@db/a".into(),
     ];
     for slip in &slips {
         said += &(cli(&["check", slip]).err + &cli(&["--url", slip, "queue", "list"]).err);

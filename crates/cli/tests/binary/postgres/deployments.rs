@@ -42,6 +42,23 @@ async fn nothing_is_left_on_a_poolers_sessions() {
 }
 
 #[tokio::test]
+async fn a_broker_goes_on_when_the_default_isolation_is_raised_under_it() {
+    let cluster = Cluster::start(&[]);
+    let broker = Broker::open(cluster.url()).await.unwrap();
+    cluster.admin(&[
+        "alter system set default_transaction_isolation = serializable",
+        "select pg_reload_conf()",
+    ]);
+    let is_raised =
+        async || (cluster.admin(&["show transaction_isolation"]) == "serializable").then_some(());
+    eventually("the default is raised", is_raised).await;
+    for key in ["a", "b", "c"] {
+        broker.send(Q, NewMessage::new("job").key(key)).await.unwrap();
+        assert_eq!(broker.receive(Q, Receive::new()).await.unwrap().len(), 1);
+    }
+}
+
+#[tokio::test]
 async fn receives_still_raise_their_floors_after_a_reindex() {
     let database = migrated().await;
     let (client, old_snapshot) = (connect(&database.url).await, connect(&database.url).await);
@@ -170,6 +187,9 @@ fn a_server_waits_for_a_late_database_but_not_for_a_wrong_one() {
         cli(&["serve", "--http", "0", "--postgres", &cluster.url_of(role, database)])
             .fails(1, fault);
     }
+    let pooler = cluster.start_pooler();
+    cli(&["serve", "--http", "0", "--postgres", &pooler.url_of("nobody", "app")])
+        .fails(1, "cannot connect");
     cluster.control("stop");
     let launch = || {
         let mut command = millpond(&std::env::temp_dir());

@@ -271,6 +271,7 @@ fn each_string_leads_to_the_same_server_user_and_tls() {
         ("PGSSLMODE=verify-ca PGSSLROOTCERT=HOME/ca.crt", "app", "reissue it"),
         ("PGSSLROOTCERT=HOME/ca.crt", "app", "reissue it"),
         ("PGSSLMODE=require PGSSLROOTCERT=HOME/missing.crt", "app", "missing.crt"),
+        ("PGSSLMODE=prefer PGSSLROOTCERT=system", "app", "verify-full"),
         ("PGREQUIREAUTH=scram-sha-256", "app", "channel_binding"),
         ("PGPASSFILE=HOME/readable", "secret", "chmod 600"),
     ] {

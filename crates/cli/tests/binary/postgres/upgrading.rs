@@ -194,6 +194,32 @@ async fn an_open_transaction_delays_the_migration_and_not_the_workers() {
     );
 }
 
+#[tokio::test]
+async fn transactions_that_always_overlap_do_not_keep_the_migration_out() {
+    let database = version_1();
+    let application = async |start: f32| {
+        let (client, mut sent) = (connect(&database.url).await, 0);
+        sql(&client, &format!("select pg_sleep({start})")).await;
+        while sql(&client, "select max(version) from millpond.version").await == ["1"] {
+            sql(&client, "select millpond.send('new', ''); select millpond.publish('events', ''), pg_sleep(0.2)").await;
+            sent += 1;
+        }
+        sent
+    };
+    let migration = async {
+        let client = connect(&database.url).await;
+        let holders = "select count(*) from pg_locks where relation = 'millpond.inbox'::regclass
+            and database = (select oid from pg_database where datname = current_database())";
+        eventually("they overlap", async || (sql(&client, holders).await == ["3"]).then_some(()))
+            .await;
+        millpond::postgres::migrate(&database.url).await.unwrap()
+    };
+    let (a, b, c, _) =
+        tokio::join!(application(0.0), application(0.07), application(0.14), migration);
+    let broker = Broker::open(&database.url).await.unwrap();
+    assert_eq!(broker.queue("new").await.unwrap().counts.ready, a + b + c);
+}
+
 /// These statements are that release's own.
 #[tokio::test]
 async fn a_server_of_version_1_is_drained_and_its_applications_go_on() {

@@ -2,6 +2,8 @@
 
 use std::borrow::Cow;
 use std::collections::HashMap;
+use std::future::pending;
+use std::pin::pin;
 use std::sync::Arc;
 
 use async_trait::async_trait;
@@ -17,7 +19,7 @@ use tokio::task::yield_now;
 use super::bodies::Bodies;
 use super::shared::Shared;
 use super::{Embedded, blocking, receive};
-use crate::engine::{Chunks, Engine, LocalEngine, check_bodies, import};
+use crate::engine::{Chunks, Engine, LocalEngine, Stop, check_bodies, import};
 use crate::{
     Claims, Commit, Delivery, ErrorCount, Filter, Message, NewMessage, Outcome, Page, Purge, Queue,
     Receive, Redrive, Result, Sent, SettingsChange, State,
@@ -89,7 +91,16 @@ impl Engine for Embedded {
     }
 
     async fn receive(&self, queue: &str, request: Receive) -> Result<Vec<Delivery>> {
-        receive::receive(self.shared(), queue, &request).await
+        receive::receive(self.shared(), queue, &request, pin!(pending())).await
+    }
+
+    async fn receive_until(
+        &self,
+        queue: &str,
+        request: Receive,
+        stop: Stop<'_>,
+    ) -> Result<Vec<Delivery>> {
+        receive::receive(self.shared(), queue, &request, stop).await
     }
 
     async fn settle(&self, queue: &str, claims: Claims, how: Settlement) -> Result<Vec<Outcome>> {

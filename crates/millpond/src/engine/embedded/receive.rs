@@ -10,6 +10,7 @@ use tokio::sync::Notify;
 
 use super::bodies::Bodies;
 use super::shared::Shared;
+use crate::engine::{Stop, unless};
 use crate::{Delivery, Receive, Result, stage};
 
 enum Attempt {
@@ -22,7 +23,12 @@ enum Attempt {
 
 /// A queue wakes one waiter at a time. `Notify` keeps a wake-up that comes before the wait, and
 /// passes on one whose waiter leaves, so none is lost.
-pub async fn receive(shared: &Shared, queue: &str, request: &Receive) -> Result<Vec<Delivery>> {
+pub async fn receive(
+    shared: &Shared,
+    queue: &str,
+    request: &Receive,
+    mut stop: Stop<'_>,
+) -> Result<Vec<Delivery>> {
     let deadline = (!request.wait.is_zero()).then(|| stage::instant() + request.wait);
     let mut woken_by: Option<Arc<Notify>> = None;
     loop {
@@ -36,7 +42,8 @@ pub async fn receive(shared: &Shared, queue: &str, request: &Receive) -> Result<
             Attempt::Nothing => return Ok(Vec::new()),
             Attempt::Wait(waiters) => {
                 let deadline = deadline.expect("only a receive with a wait waits");
-                if !stage::wait_until(deadline, waiters.notified()).await {
+                let woken = stage::wait_until(deadline, waiters.notified());
+                if unless(stop.as_mut(), woken).await != Some(true) {
                     return Ok(Vec::new());
                 }
                 woken_by = Some(waiters);

@@ -141,23 +141,30 @@ impl Connection {
         parameters: &Parameters<'_>,
     ) -> Result<Vec<Row>, Failure> {
         let sql = format!("with served as (table millpond.serves_{VERSION}) {sql}");
-        let statement = statement::run(&self.client, &sql, parameters);
         self.is_running = true;
-        let rows = if self.has_strict_default {
-            // All three go out together, so this takes one round trip too.
-            let [begin, commit] =
-                [BEGIN_READ_COMMITTED, "commit"].map(|sql| self.client.batch_execute(sql));
-            let (begun, rows, committed) = tokio::join!(biased; begin, statement, commit);
-            rows.and_then(|rows| Ok(begun.and(committed).map(|()| rows)?))
-        } else {
-            statement.await
-        };
+        let mut rows = self.run_once(&sql, parameters).await;
+        if matches!(rows, Err(Failure { kind: Kind::Isolated, .. })) {
+            self.has_strict_default = true;
+            rows = self.run_once(&sql, parameters).await;
+        }
         self.is_running = false;
         let rows = rows?;
         if self.was_warned.swap(false, SeqCst) {
             return Err(lost("the commit may not have reached its standby").into());
         }
         Ok(rows)
+    }
+
+    async fn run_once(&self, sql: &str, parameters: &Parameters<'_>) -> Result<Vec<Row>, Failure> {
+        let statement = statement::run(&self.client, sql, parameters);
+        if !self.has_strict_default {
+            return statement.await;
+        }
+        // All three go out together, so this takes one round trip too.
+        let [begin, commit] =
+            [BEGIN_READ_COMMITTED, "commit"].map(|sql| self.client.batch_execute(sql));
+        let (begun, rows, committed) = tokio::join!(biased; begin, statement, commit);
+        rows.and_then(|rows| Ok(begun.and(committed).map(|()| rows)?))
     }
 
     /// Runs any number of statements, as they are.
@@ -228,8 +235,12 @@ fn explain(error: &tokio_postgres::Error) -> String {
 /// Whether a failure to connect can go away with no change to the settings: the network is down, or the
 /// server is starting, full or a standby.
 fn can_pass(error: &tokio_postgres::Error) -> bool {
-    match error.code() {
-        Some(state) => ["08", "53", "57"].iter().any(|class| state.code().starts_with(class)),
-        None => error.is_closed() || (io_error(error).is_some() && tls_error(error).is_none()),
-    }
+    let Some(raised) = error.as_db_error() else {
+        return error.is_closed() || (io_error(error).is_some() && tls_error(error).is_none());
+    };
+    // PgBouncer gives one code for all that it refuses, and does not translate its messages.
+    let is_wrong_login =
+        ["authentication failed", "no such "].iter().any(|words| raised.message().contains(words));
+    !is_wrong_login
+        && ["08", "53", "57"].iter().any(|class| raised.code().code().starts_with(class))
 }

@@ -100,6 +100,8 @@ pub enum Kind {
     /// It lost a deadlock, and can be run again at once.
     Collided,
     LockedOut,
+    /// It needs read committed, and ran at a stricter level.
+    Isolated,
     /// A body is over this limit.
     TooLarge(usize),
     /// A queue's schema is not the one that the bodies were checked against.
@@ -134,6 +136,7 @@ impl From<tokio_postgres::Error> for Failure {
             kind,
         };
         match state.code() {
+            "MP400" if raised.detail() == Some("isolation") => ours(InvalidRequest, Kind::Isolated),
             "MP400" => ours(InvalidRequest, Kind::Refused),
             "MP403" => ours(QueueNotAllowed, Kind::Refused),
             "MP404" => ours(NotFound, Kind::Refused),

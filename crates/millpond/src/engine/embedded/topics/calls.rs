@@ -1,6 +1,8 @@
 //! The broker's calls on topics.
 
+use std::future::pending;
 use std::ops::Range;
+use std::pin::pin;
 use std::time::Duration;
 
 use async_trait::async_trait;
@@ -12,6 +14,7 @@ use super::super::timer::LONGEST_SLEEP;
 use super::super::{Embedded, blocking};
 use super::{Found, configure, delete};
 use crate::engine::TopicEngine;
+use crate::engine::{Stop, unless};
 use crate::stage::{instant, wait_until};
 use crate::{Events, Group, NewMessage, Outcome, Page, Poll, Result, RetentionChange, Seek, Topic};
 
@@ -140,6 +143,16 @@ impl TopicEngine for Embedded {
     }
 
     async fn poll(&self, topic: &str, group: &str, request: Poll) -> Result<Events> {
+        self.poll_until(topic, group, request, pin!(pending())).await
+    }
+
+    async fn poll_until(
+        &self,
+        topic: &str,
+        group: &str,
+        request: Poll,
+        mut stop: Stop<'_>,
+    ) -> Result<Events> {
         let deadline = instant() + request.wait;
         let mut create = request.creates;
         let found =
@@ -160,7 +173,10 @@ impl TopicEngine for Embedded {
             }
             let lease_end =
                 polled.next_due.map(|due| instant() + due.since(now()).min(LONGEST_SLEEP));
-            wait_until(lease_end.unwrap_or(deadline).min(deadline), waiter.woken()).await;
+            let woken = wait_until(lease_end.unwrap_or(deadline).min(deadline), waiter.woken());
+            if unless(stop.as_mut(), woken).await.is_none() {
+                break;
+            }
         }
         Ok(Events::default())
     }

@@ -34,8 +34,7 @@ fn parse_url(url: &str) -> Result<Options> {
         url.split_once('@').filter(|(before, _)| is_login(before)).unwrap_or(("", url));
     let (place, query) = rest.split_once('?').unwrap_or((rest, ""));
     if place.contains('@') || login.contains("password=") {
-        // The rest of the password would be taken for the host, and shown.
-        return Err(malformed("it has a stray @; in a password, write %40"));
+        return Err(stray_at());
     }
     let (user, password) = login.split_once(':').unwrap_or((login, ""));
     let (addresses, database) = place.split_once('/').unwrap_or((place, ""));
@@ -56,9 +55,15 @@ fn parse_url(url: &str) -> Result<Options> {
     }
     for pair in query.split('&').filter(|pair| !pair.is_empty()) {
         let (name, value) = pair.split_once('=').ok_or_else(|| malformed("an option has no ="))?;
-        options.set(&decode(name)?, decode(value)?)?;
+        let set = options.set(&decode(name)?, decode(value)?);
+        set.map_err(|error| if query.contains('@') { stray_at() } else { error })?;
     }
     Ok(options)
+}
+
+/// Any other error could show part of a password, taken for a host or an option.
+fn stray_at() -> Error {
+    malformed("it has a stray @; in a password, write %40 for @, %2F for / and %3F for ?")
 }
 
 /// Whether what comes before the first `@` is a user and a password, rather than a host, a database and

@@ -43,7 +43,12 @@ impl Mode {
         } else {
             Self::Prefer
         };
-        Ok(options.choice("sslmode", &modes)?.unwrap_or(default))
+        match options.choice("sslmode", &modes)?.unwrap_or(default) {
+            mode if mode < Self::Require && default == Self::VerifyFull => Err(Error::invalid(
+                "`sslrootcert=system` would be pointless with this `sslmode`; use verify-full",
+            )),
+            mode => Ok(mode),
+        }
     }
 
     /// What the driver tries first, and what it tries if the server turns that down.
@@ -74,9 +79,10 @@ pub fn connector(options: &Options, mode: Mode) -> Result<MakeRustlsConnect> {
             (Some(roots), if mode == Mode::VerifyFull { NameCheck::Libpq } else { NameCheck::None })
         }
         // Anybody can get a certificate from one of the system's roots, for a name of their own.
-        None if uses_system || mode >= Mode::VerifyCa => {
-            (Some(Roots::load(None)?), NameCheck::Libpq)
-        }
+        None if uses_system || mode >= Mode::VerifyCa => (
+            Some(Roots::load(None)?.revoking(options.get("sslcrl").map(Path::new))?),
+            NameCheck::Libpq,
+        ),
         None => (None, NameCheck::None),
     };
     let builder = tls::client(roots, name_check, &versions(options)?);

@@ -162,6 +162,10 @@ create or replace function _is_read_committed() returns boolean language sql sta
 create or replace function _be_patient(patience integer) returns void language plpgsql as $$
 begin
     if patience is not null then
+        -- A broker cannot know for certain which default a pooler's next session has.
+        if not _is_read_committed() then
+            perform _fail(400, 'a broker needs a READ COMMITTED transaction', 'isolation');
+        end if;
         perform set_config('lock_timeout', patience::text, true);
     end if;
 end $$;

@@ -11,7 +11,7 @@ begin
     if not _is_read_committed() then
         perform _fail(400, format(
             'queue %s has keys or limits, which an older snapshot could break; receive from it in a '
-            'READ COMMITTED transaction', _quote(q.name)));
+            'READ COMMITTED transaction', _quote(q.name)), 'isolation');
     end if;
     perform _lock('gate', q.id);
 end $$;

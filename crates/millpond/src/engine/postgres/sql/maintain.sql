@@ -15,7 +15,7 @@ declare
     last_id bigint;
 begin
     if not _is_read_committed() then
-        perform _fail(400, 'call maintain() in a READ COMMITTED transaction of its own');
+        perform _fail(400, 'call maintain() in a READ COMMITTED transaction of its own', 'isolation');
     elsif not _try_lock('maintain', 0) then
         return 0;
     end if;

@@ -1,50 +1,67 @@
 -- Takes all the locks that the migrations need, before any of them begins.
 --
--- Workers queue behind a lock that is only waited for. So each attempt is brief, and none is made while
--- a transaction that was there at the last look still holds one of the tables.
+-- Workers queue behind a lock that is only waited for. So an attempt is first rehearsed, without asking for
+-- any lock: the transactions that hold the tables have to end within its patience. That patience is slowly
+-- raised, or transactions that always overlap would keep the migration out for ever.
 do $$
 declare
     tables text[] := array(
         select name from unnest(current_setting('millpond.tables_to_lock')::text[]) name
         where to_regclass(name) is not null);
-    patience interval := '50 ms';
+    began timestamptz := clock_timestamp();
+    report_at timestamptz := began + '500 ms';
+    patience interval;
     give_up_at timestamptz;
-    name text;
-    holders text[] := '{}';
+    holders text[];
     blockers text;
-    reported text;
+    rehearsals_passed integer := 0;
+    name text;
 begin
     loop
-        select coalesce(array_agg(virtualtransaction), '{}'),
-            string_agg(distinct coalesce('process ' || pid, 'a prepared transaction'), ', ')
-                filter (where virtualtransaction = any(holders))
-        into holders, blockers
-        from pg_locks
-        where relation = any(tables::regclass[]) and mode <> 'ShareUpdateExclusiveLock' and granted
-            and database = (select oid from pg_database where datname = current_database());
-        if blockers is null then
-            begin
-                -- This lock stops no worker. Waiting for it makes an autovacuum give way.
-                perform set_config('lock_timeout', '5s', true);
-                execute format('lock table %s in share update exclusive mode', array_to_string(tables, ', '));
-                give_up_at := clock_timestamp() + patience;
-                foreach name in array tables loop
-                    perform set_config('lock_timeout',
-                        greatest(1, extract(epoch from give_up_at - clock_timestamp()) * 1000)::integer::text, true);
-                    execute format('lock table %s in access exclusive mode', name);
-                end loop;
-                exit;
-            exception when lock_not_available or deadlock_detected then
-                -- Whoever held that table may have been waiting for one that came before it.
-                tables := array_remove(name || array_remove(tables, name), null);
-                patience := least(patience * 2, '400 ms');
-            end;
-        elsif blockers is distinct from reported then
+        patience := least('50 ms' + (clock_timestamp() - began) / 20, '3 s');
+        give_up_at := clock_timestamp() + patience;
+        holders := null;
+        loop
+            -- The first look finds the holders, and each later one those of them that are left.
+            select array_agg(virtualtransaction),
+                string_agg(distinct coalesce('process ' || pid, 'a prepared transaction'), ', ')
+            into holders, blockers
+            from pg_locks
+            where relation = any(tables::regclass[]) and mode <> 'ShareUpdateExclusiveLock' and granted
+                and database = (select oid from pg_database where datname = current_database())
+                and coalesce(virtualtransaction = any(holders), true);
+            exit when holders is null or clock_timestamp() > give_up_at;
+            perform pg_sleep_for(patience / 10);
+        end loop;
+        rehearsals_passed := case when holders is null then rehearsals_passed + 1 else 0 end;
+
+        if holders is not null and clock_timestamp() > report_at then
             raise notice using errcode = 'MP100', message = format(
                 'the migration waits for an open transaction to end (%s); workers go on meanwhile', blockers);
-            reported := blockers;
+            report_at := clock_timestamp() + '10 s';
         end if;
-        perform pg_sleep_for(patience * 5);
+        -- One rehearsal can pass by luck, just as a long transaction gives way to the next.
+        continue when rehearsals_passed < 2;
+
+        begin
+            -- This lock stops no worker. Waiting for it makes an autovacuum give way.
+            perform set_config('lock_timeout', '5s', true);
+            execute format('lock table %s in share update exclusive mode', array_to_string(tables, ', '));
+            give_up_at := clock_timestamp() + patience;
+            foreach name in array tables loop
+                perform set_config('lock_timeout',
+                    greatest(1, extract(epoch from give_up_at - clock_timestamp()) * 1000)::integer::text, true);
+                execute format('lock table %s in access exclusive mode', name);
+            end loop;
+            exit;
+        exception when lock_not_available or deadlock_detected then
+            -- The table that failed goes first next time: its holder may have been waiting for an earlier one.
+            if name is not null then
+                tables := name || array_remove(tables, name);
+            end if;
+            rehearsals_passed := 0;
+            perform pg_sleep_for(patience * 5);
+        end;
     end loop;
     -- Workers are held up from here on, so it is better to fail than to wait for long.
     perform set_config('lock_timeout', '200ms', true);
