@@ -12,6 +12,7 @@ use std::process::ExitCode;
 
 use clap::parser::ValueSource;
 use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
+use tracing::level_filters::LevelFilter;
 
 use commands::{
     Client, check, jobs, postgres, queue, schedule, schema, serve, topic, transfer, user, work,
@@ -136,6 +137,13 @@ fn main() -> ExitCode {
 fn run(arguments: Arguments, is_url_typed: bool) -> Result<(), Failure> {
     let Arguments { command, url, ca_cert, json } = arguments;
     let client = Client { url, ca_cert, json };
+    match command {
+        // It has a log of its own.
+        Command::Serve(_) => {}
+        // It carries on through trouble, such as a server that is away, and warns of it.
+        Command::Work(_) => output::start_log(LevelFilter::WARN),
+        _ => output::start_log(LevelFilter::OFF),
+    }
     match command {
         Command::Serve(_) if is_url_typed => Err(Failure::Usage(
             "--url is for clients; `serve` takes --data, --postgres and --http".into(),

@@ -5,6 +5,8 @@ use std::io::{self, IsTerminal, Write};
 use comfy_table::{Table, presets};
 use serde::Serialize;
 use serde_json::Value;
+use tracing_subscriber::filter::{LevelFilter, Targets};
+use tracing_subscriber::prelude::*;
 
 pub fn json(value: &impl Serialize) -> io::Result<()> {
     // JSON that was kept as written can have line breaks between its tokens.
@@ -24,10 +26,12 @@ pub fn harmless_json(json: &str) -> String {
     })
 }
 
-/// Shows what the library warns of, such as a server that is away.
-pub fn log_warnings() {
+/// Shows the library's notices, such as of an upgrade, and all else that it logs from `others` up.
+pub fn start_log(others: LevelFilter) {
+    let shown =
+        Targets::new().with_default(others).with_target(millpond::NOTICE, LevelFilter::INFO);
     let log = tracing_subscriber::fmt().with_writer(io::stderr).with_ansi(false).with_target(false);
-    log.with_max_level(tracing::Level::WARN).log_internal_errors(false).init();
+    log.log_internal_errors(false).finish().with(shown).init();
 }
 
 pub fn line(text: &str) -> io::Result<()> {

@@ -76,3 +76,7 @@ const _: () = {
     const fn is_shared<T: Send + Sync + 'static>() {}
     is_shared::<(Broker, Options, Job, JobError, Error, Delivery, Commit)>();
 };
+
+/// The target of the few log events that even a command with no log shows: upgrades, and lost TLS.
+#[doc(hidden)]
+pub const NOTICE: &str = "millpond::notice";

@@ -4,7 +4,6 @@ use clap::Args;
 use millpond::postgres::{self, VERSION, deployment};
 use serde_json::json;
 
-use super::serve::logging;
 use super::{Client, Done, block_on};
 use crate::failure::Failure;
 use crate::output;
@@ -44,8 +43,6 @@ impl Migrate {
         let Some(url) = self.postgres.or(variable).or(is_meant.then_some(url)) else {
             return Err(Failure::Usage("give --postgres URL, or --print".into()));
         };
-        // The log says what the migration waits for.
-        logging::start(tracing::Level::WARN, logging::Format::Text);
         block_on(async {
             let from = postgres::migrate_from(&url).await?;
             if as_json {

@@ -94,6 +94,18 @@ fn old_databases_open() {
     }
 }
 
+#[test]
+fn a_command_says_that_it_has_upgraded_what_it_opened() {
+    for sample in samples().iter().filter(|sample| sample.ends_with("format-1")) {
+        let (dir, database) = (unpack(&sample.join("directory.tar.gz")), restore(sample));
+        for url in ["./data", &database.url] {
+            let said = || run(millpond(dir.path()).args(["--url", url, "queue", "list"]), b"").err;
+            assert!(said().contains(" 1 to 2"));
+            assert_eq!(said(), "");
+        }
+    }
+}
+
 /// The other tests hold the code to the samples, and this holds the samples and migrations to their release.
 #[test]
 fn nothing_that_was_released_has_changed() {

@@ -47,6 +47,37 @@ pub fn advice(error: &rustls::Error) -> Option<&'static str> {
     )
 }
 
+impl Verifier {
+    fn check_chain(
+        &self,
+        roots: &Roots,
+        certificate: &CertificateDer,
+        chain: &[CertificateDer],
+        name: &ServerName,
+        now: UnixTime,
+    ) -> Verdict<()> {
+        use CertificateError::{NotValidForName, NotValidForNameContext};
+        let Some(verifier) = &roots.revocations else {
+            let parsed = ParsedCertificate::try_from(certificate)?;
+            return verify_server_cert_signed_by_trust_anchor(
+                &parsed,
+                &roots.store,
+                chain,
+                now,
+                self.algorithms.all,
+            );
+        };
+        match verifier.verify_server_cert(certificate, chain, name, &[], now) {
+            // It comes to the name last, and our caller checks that.
+            Ok(_)
+            | Err(rustls::Error::InvalidCertificate(
+                NotValidForName | NotValidForNameContext { .. },
+            )) => Ok(()),
+            Err(error) => Err(error),
+        }
+    }
+}
+
 impl ServerCertVerifier for Verifier {
     fn verify_server_cert(
         &self,
@@ -56,30 +87,17 @@ impl ServerCertVerifier for Verifier {
         _: &[u8],
         now: UnixTime,
     ) -> Verdict<ServerCertVerified> {
-        let Some(Roots { store, given, revocations }) = &self.roots else {
+        let Some(roots) = &self.roots else {
             return Ok(ServerCertVerified::assertion());
         };
-        if given.contains(certificate) {
+        if roots.given.contains(certificate) {
             // A self-signed certificate that is its own root is common here, and has no chain.
             check_dates(&decode(certificate)?, now)?;
-        } else if let Some(verifier) = revocations {
-            use CertificateError::{NotValidForName, NotValidForNameContext};
-            match verifier.verify_server_cert(certificate, chain, name, &[], now) {
-                // It comes to the name last, and that is checked below.
-                Err(rustls::Error::InvalidCertificate(
-                    NotValidForName | NotValidForNameContext { .. },
-                )) => {}
-                verdict => _ = verdict?,
-            }
-        } else {
-            let parsed = ParsedCertificate::try_from(certificate)?;
-            verify_server_cert_signed_by_trust_anchor(
-                &parsed,
-                store,
-                chain,
-                now,
-                self.algorithms.all,
-            )?;
+        } else if let Err(error) = self.check_chain(roots, certificate, chain, name, now) {
+            // Reissuing a certificate would not help if it is the root that is wrong.
+            let is_foreign = advice(&error).is_some()
+                && !has_issuer_among(certificate, roots.given.iter().chain(chain));
+            return Err(if is_foreign { CertificateError::UnknownIssuer.into() } else { error });
         }
         match (&self.name_check, ParsedCertificate::try_from(certificate)) {
             (NameCheck::None, _) => {}
@@ -131,6 +149,16 @@ impl ServerCertVerifier for Verifier {
 
 fn decode(certificate: &CertificateDer) -> Verdict<Certificate> {
     Certificate::from_der(certificate).or(Err(CertificateError::BadEncoding.into()))
+}
+
+/// It goes by names alone, so it proves nothing.
+fn has_issuer_among<'a>(
+    certificate: &CertificateDer,
+    others: impl Iterator<Item = &'a CertificateDer<'a>>,
+) -> bool {
+    let mut subjects = others.filter_map(|other| Some(decode(other).ok()?.tbs_certificate.subject));
+    decode(certificate)
+        .is_ok_and(|decoded| subjects.any(|subject| subject == decoded.tbs_certificate.issuer))
 }
 
 /// Where there is a chain, this is the key that the check of the chain has seen.

@@ -85,7 +85,6 @@ impl Work {
             }
             Some(_) => {}
         }
-        output::log_warnings();
 
         let worker = Worker::new(broker, queue).concurrency(self.concurrency.into());
         let worker = worker.name(format!("millpond work, process {}", std::process::id()));

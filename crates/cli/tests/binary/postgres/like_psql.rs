@@ -98,6 +98,7 @@ const WITH_ITS_OWN_ROOT: &str = "
     PGSSLMODE=verify-full PGSSLROOTCERT=HOME/own.crt | postgres://app@localhost:PORT_A/app | A app app TLSv1.3
     PGSSLMODE=verify-full PGSSLROOTCERT=HOME/own.crt | postgres://app@127.0.0.1:PORT_A/app | refused
     PGSSLMODE=verify-ca   PGSSLROOTCERT=HOME/ca.crt  | postgres://app@localhost:PORT_A/app | refused
+    PGSSLROOTCERT=HOME/ca.crt                        | postgres://app@localhost:PORT_A/app | A app app
 ";
 
 /// The certificates `old` and `certified` are made as PostgreSQL's manual has it, which gives version 1.

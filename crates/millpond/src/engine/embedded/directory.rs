@@ -10,7 +10,7 @@ use millpond_log::raw;
 use super::journal::{self, Journal};
 use super::replay::replay;
 use super::{Config, storage_error};
-use crate::{Error, ErrorCode, Result};
+use crate::{Error, ErrorCode, NOTICE, Result};
 
 /// Covers the directory's layout and the journal's records. The log's files have their own.
 const FORMAT_VERSION: u32 = 2;
@@ -20,7 +20,8 @@ pub const JOURNAL_DIR: &str = "journal";
 
 #[derive(PartialEq)]
 pub enum Format {
-    Readable,
+    /// With its version.
+    Readable(u32),
     Missing,
     Damaged,
 }
@@ -58,6 +59,9 @@ pub fn open(config: &Config) -> Result<(Lock, Machine, Journal)> {
     // the first new record.
     let written = if is_new { write_format(disk, dir) } else { raise_format(disk, dir) };
     written.map_err(|error| failed("write", &dir.join(FORMAT_FILE), &error))?;
+    if let Format::Readable(old @ ..FORMAT_VERSION) = format {
+        tracing::info!(target: NOTICE, "upgraded {} from format {old} to {FORMAT_VERSION}", dir.display());
+    }
     for error in machine.unreadable_schedules() {
         tracing::error!("{error}");
     }
@@ -82,7 +86,7 @@ pub fn read_format(disk: &dyn Disk, dir: &Path) -> Result<Format> {
         Err(error) => return Err(failed("read", &path, &error)),
     };
     match text.strip_prefix(FORMAT_PREFIX).and_then(|rest| rest.trim().parse::<u32>().ok()) {
-        Some(..=FORMAT_VERSION) => Ok(Format::Readable),
+        Some(found @ ..=FORMAT_VERSION) => Ok(Format::Readable(found)),
         Some(found) => Err(storage(format!(
             "{} has format version {found}, but this release reads up to {FORMAT_VERSION}; \
              upgrade millpond",

@@ -20,7 +20,7 @@ use super::Target;
 use super::libpq::Host;
 use super::script::VERSION;
 use super::statement::{self, DEADLINE, Failure, Kind, Parameters, cause, lost};
-use crate::{Error, ErrorCode, Result};
+use crate::{Error, ErrorCode, NOTICE, Result};
 
 /// Notifications beyond this are dropped. Polling finds what they would have told of.
 const UNREAD_NOTIFICATIONS: usize = 1024;
@@ -80,8 +80,7 @@ impl Connection {
         };
         match Self::to(target, config.clone().ssl_mode(mode), host).await {
             Ok(connection) if is_untrusted => {
-                tracing::warn!(
-                    "connected to {name} without TLS, since its certificate is not trusted"
+                tracing::warn!(target: NOTICE, "connected to {name} without TLS, since its certificate is not trusted"
                 );
                 Ok(connection)
             }
@@ -107,7 +106,7 @@ impl Connection {
                         _ = notify.try_send(heard.payload().into())
                     }
                     AsyncMessage::Notice(notice) if notice.code().code() == FOR_THE_LOG => {
-                        tracing::warn!("{}", notice.message());
+                        tracing::warn!(target: NOTICE, "{}", notice.message());
                     }
                     // This is all that tells of a commit whose wait for its standby was canceled.
                     AsyncMessage::Notice(notice) => {

@@ -80,8 +80,8 @@ pub(super) async fn standing(client: &Client) -> Result<Standing, Failure> {
     let rows = statement::run(client, &sql, &[]).await?;
     let (defined, serves_us, stamp): (i32, bool, Option<&str>) =
         (value(&rows)?, rows[0].get(1), rows[0].get(2));
-    if defined == 0 {
-        return Ok(Standing::Behind(0));
+    if defined < VERSION {
+        return Ok(Standing::Behind(defined));
     }
     // Rows can be copied in from a database that has a later version than these tables. One that was
     // migrated since the last statement must not look like that, so this asks for both together.
@@ -89,11 +89,7 @@ pub(super) async fn standing(client: &Client) -> Result<Standing, Failure> {
     Ok(match value(&statement::run(client, &sql, &[]).await?)? {
         Some(copied) if copied > VERSION => Standing::Ahead(copied),
         _ if defined > VERSION && !serves_us => Standing::Ahead(defined),
-        _ if defined > VERSION
-            || (defined == VERSION && stamp.is_some_and(has_current_functions)) =>
-        {
-            Standing::Serves
-        }
+        _ if defined > VERSION || stamp.is_some_and(has_current_functions) => Standing::Serves,
         _ => Standing::Behind(defined),
     })
 }

@@ -7,10 +7,11 @@ use tokio::time::{sleep, timeout};
 
 use super::connection::Connection;
 use super::pool::within;
+use super::script::VERSION;
 use super::statement::{DEADLINE, Failure, Kind, LONG_DEADLINE};
-use super::{Postgres, background, migrate, script};
+use super::{Postgres, background, migrate};
 use crate::options::PolicyChange;
-use crate::{Error, ErrorCode, Result};
+use crate::{Error, ErrorCode, NOTICE, Result};
 
 const RETRY_DELAY: Duration = Duration::from_millis(500);
 
@@ -48,11 +49,8 @@ impl Postgres {
         let pool = &self.database.pool;
         let mut connection = Connection::open(&pool.target, 0).await?;
         *pool.not_ready.lock() = Some(not_yet("it is migrating the schema"));
-        if let Some(from @ 1..script::VERSION) = migrate::bring_up_to_date(&mut connection).await? {
-            tracing::info!(
-                "migrated the schema millpond from version {from} to {}",
-                script::VERSION
-            );
+        if let Some(from @ 1..VERSION) = migrate::bring_up_to_date(&mut connection).await? {
+            tracing::info!(target: NOTICE, "migrated the schema millpond from version {from} to {VERSION}");
         }
         let max_message_bytes = within(DEADLINE, policy.store(&mut connection)).await?;
         self.database.max_message_bytes.store(max_message_bytes, Relaxed);
