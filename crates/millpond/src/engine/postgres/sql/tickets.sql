@@ -2,8 +2,8 @@
 -- from the clock, at 1,024 for each millisecond, which is faster than any database uses them. A sequence
 -- that starts later is then ahead of all the tickets that an earlier one gave out.
 
--- A sequence below this has not been started.
-create or replace function _first_ticket() returns bigint language sql immutable return 1::bigint << 50;
+-- A sequence that is not past this has not been started.
+create or replace function _unstarted() returns bigint language sql immutable return 1::bigint << 50;
 
 -- Moves the sequence on, unless it has reached `needed`. Returns where it stands.
 create or replace function _start_tickets(needed bigint) returns bigint language plpgsql as $$
@@ -20,10 +20,10 @@ exception when sqlstate 'MP000' then
     return pg_sequence_last_value('tickets');
 end $$;
 
--- Like `_begin`, it is one expression, so that it is inlined.
+-- Every write calls this. So it is one expression, which is inlined, and reads the sequence only once.
 create or replace function _last_ticket() returns bigint language sql
-    return case when pg_sequence_last_value('tickets') >= _first_ticket() then pg_sequence_last_value('tickets')
-        else _start_tickets(_first_ticket()) end;
+    return coalesce(nullif(greatest(pg_sequence_last_value('tickets'), _unstarted()), _unstarted()),
+        _start_tickets(_unstarted() + 1));
 
 -- Mends a sequence that had been started before newer rows were copied in.
 create or replace function _check_tickets() returns void language plpgsql as $$
