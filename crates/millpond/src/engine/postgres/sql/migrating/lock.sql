@@ -2,7 +2,8 @@
 --
 -- Workers queue behind a lock that is only waited for. So an attempt is first rehearsed, without asking for
 -- any lock: the transactions that hold the tables have to end within its patience. That patience is slowly
--- raised, or transactions that always overlap would keep the migration out for ever.
+-- raised, or transactions that always overlap would keep the migration out for ever. The attempt itself gets
+-- only about as long as its rehearsal needed, so a long wait for one transaction costs the workers nothing.
 do $$
 declare
     tables text[] := array(
@@ -11,6 +12,9 @@ declare
     began timestamptz := clock_timestamp();
     report_at timestamptz := began + '500 ms';
     patience interval;
+    rehearsal_began timestamptz;
+    rehearsal_took interval;
+    attempt_limit interval;
     give_up_at timestamptz;
     holders text[];
     blockers text;
@@ -19,7 +23,7 @@ declare
 begin
     loop
         patience := least('50 ms' + (clock_timestamp() - began) / 20, '3 s');
-        give_up_at := clock_timestamp() + patience;
+        rehearsal_began := clock_timestamp();
         holders := null;
         loop
             -- The first look finds the holders, and each later one those of them that are left.
@@ -30,8 +34,9 @@ begin
             where relation = any(tables::regclass[]) and mode <> 'ShareUpdateExclusiveLock' and granted
                 and database = (select oid from pg_database where datname = current_database())
                 and coalesce(virtualtransaction = any(holders), true);
-            exit when holders is null or clock_timestamp() > give_up_at;
-            perform pg_sleep_for(patience / 10);
+            rehearsal_took := clock_timestamp() - rehearsal_began;
+            exit when holders is null or rehearsal_took > patience;
+            perform pg_sleep_for('5 ms' + rehearsal_took / 10);
         end loop;
         rehearsals_passed := case when holders is null then rehearsals_passed + 1 else 0 end;
 
@@ -43,11 +48,12 @@ begin
         -- One rehearsal can pass by luck, just as a long transaction gives way to the next.
         continue when rehearsals_passed < 2;
 
+        attempt_limit := least('50 ms' + rehearsal_took * 2, patience);
         begin
             -- This lock stops no worker. Waiting for it makes an autovacuum give way.
             perform set_config('lock_timeout', '5s', true);
             execute format('lock table %s in share update exclusive mode', array_to_string(tables, ', '));
-            give_up_at := clock_timestamp() + patience;
+            give_up_at := clock_timestamp() + attempt_limit;
             foreach name in array tables loop
                 perform set_config('lock_timeout',
                     greatest(1, extract(epoch from give_up_at - clock_timestamp()) * 1000)::integer::text, true);
@@ -60,7 +66,7 @@ begin
                 tables := name || array_remove(tables, name);
             end if;
             rehearsals_passed := 0;
-            perform pg_sleep_for(patience * 5);
+            perform pg_sleep_for(attempt_limit * 5);
         end;
     end loop;
     -- Workers are held up from here on, so it is better to fail than to wait for long.
