@@ -93,6 +93,8 @@ class Upgrade(unittest.TestCase):
         batch = "millpond.send_batch('jobs', array_fill(repeat('x', 100), '{10000}'))"
         for _ in range(WAITING_JOBS // 10_000):
             database.sql(f"select count(*) from {batch}")
+        # Otherwise these jobs are written out during the measurement, and commits wait for that.
+        os.sync()
 
         script = self.place / "worker.sql"
         script.write_text(
