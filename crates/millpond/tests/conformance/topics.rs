@@ -92,6 +92,15 @@ conformance! {
         assert_eq!(cursor_and_lag(&pond).await, (3, 2));
     }
 
+    async fn events_that_are_due_together_come_again_by_offset(pond) {
+        publish(&pond, 0..5).await;
+        let held = poll(&pond, 5).await;
+        pond.nack_events(T, G, held.iter().rev().map(|event| &event.receipt), ZERO).await.unwrap();
+        assert_eq!(offsets(&poll(&pond, 1).await), [0]);
+        assert_eq!(offsets(&poll(&pond, 2).await), [1, 2]);
+        assert_eq!(offsets(&poll(&pond, 9).await), [3, 4]);
+    }
+
     async fn a_seek_goes_by_offset_or_time_and_voids_receipts(pond) {
         publish(&pond, 0..3000).await;
         pond.let_pass(BRIEF).await;

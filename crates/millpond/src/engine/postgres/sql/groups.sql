@@ -57,8 +57,13 @@ begin
     g.next_number := g.next_number + unseen;
     g.outstanding := g.outstanding - lost;
 
+    -- Those that are due together go by offset, and the index has them in any order. So it is read to the
+    -- end of the last tie, which is one call's batch, and only that much is sorted.
     again := array(select number from (
-        select number from outstanding where epoch = g.epoch and due_at <= now order by due_at limit most
+        select number from (
+            select number, due_at from outstanding where epoch = g.epoch and due_at <= now
+            order by due_at fetch first (most) rows with ties
+        ) earliest order by due_at, number limit most
     ) due order by number);
     fresh := least(most - cardinality(again), _most_outstanding() - g.outstanding, t.end_offset - g.next_number);
     numbers := _fitting(t, again || array(select generate_series(g.next_number, g.next_number + fresh - 1)));
