@@ -220,6 +220,50 @@ async fn transactions_that_always_overlap_do_not_keep_the_migration_out() {
     assert_eq!(broker.queue("new").await.unwrap().counts.ready, a + b + c);
 }
 
+/// Whichever table the migration locks first, one of these transactions holds the other and waits for it.
+#[tokio::test]
+async fn transactions_that_lock_in_both_orders_are_reported_and_none_of_them_fails() {
+    let database = version_1();
+    let operator = connect(&database.url).await;
+    sql(&operator, "create table pause (); create table orders ()").await;
+    let (send, publish) = ("millpond.send('new', '')", "millpond.publish('events', '')");
+    let application = async |first: &str, seconds: f32, last: &str| {
+        let without_a_break = format!(
+            "do $$ begin while not exists (table pause) and now() < statement_timestamp() + '1 min' loop
+                perform {first}; perform pg_sleep({seconds}); perform {last};
+                insert into orders default values; commit;
+            end loop; end $$"
+        );
+        sql(&connect(&database.url).await, &without_a_break).await;
+    };
+    let migration = async {
+        let running = "select count(*) from pg_stat_activity
+            where datname = current_database() and wait_event = 'PgSleep'";
+        eventually("they overlap", async || (sql(&operator, running).await == ["4"]).then_some(()))
+            .await;
+        let mut migrator = millpond(&std::env::temp_dir());
+        migrator.args(["migrate", "--postgres", &database.url]).stdout(Stdio::null());
+        let mut migrator = migrator.stderr(Stdio::piped()).spawn().unwrap();
+        let mut said = BufReader::new(migrator.stderr.take().unwrap()).lines();
+        let advised = tokio::task::spawn_blocking(move || {
+            (said.any(|line| line.unwrap().contains("pause the applications")), said)
+        });
+        let (was_advised, _still_open) = advised.await.unwrap();
+        sql(&operator, "insert into pause default values").await;
+        assert!(was_advised && migrator.wait().unwrap().success());
+    };
+    tokio::join!(
+        application(send, 0.07, publish),
+        application(send, 0.11, publish),
+        application(publish, 0.08, send),
+        application(publish, 0.13, send),
+        migration
+    );
+    let broker = Broker::open(&database.url).await.unwrap();
+    let sent = broker.queue("new").await.unwrap().counts.ready;
+    assert_eq!(sql(&operator, "select count(*) from orders").await, [sent.to_string()]);
+}
+
 /// These statements are that release's own.
 #[tokio::test]
 async fn a_server_of_version_1_is_drained_and_its_applications_go_on() {

@@ -57,8 +57,8 @@ begin
     g.next_number := g.next_number + unseen;
     g.outstanding := g.outstanding - lost;
 
-    -- Those that are due together go by offset, and the index has them in any order. So it is read to the
-    -- end of the last tie, which is one call's batch, and only that much is sorted.
+    -- Those that are due together go by offset, which the index lacks. So it is read to the end of the last
+    -- tie, usually the batch of one earlier poll or nack, and only those rows are sorted.
     again := array(select number from (
         select number from (
             select number, due_at from outstanding where epoch = g.epoch and due_at <= now

@@ -3,12 +3,16 @@
 -- Workers queue behind a lock that is only waited for. So an attempt is first rehearsed, without asking for
 -- any lock: the transactions that hold the tables have to end within its patience. That patience is slowly
 -- raised, or transactions that always overlap would keep the migration out for ever. The attempt itself gets
--- only about as long as its rehearsal needed, so a long wait for one transaction costs the workers nothing.
+-- 50 ms and twice what the last rehearsal took, within the patience, since it locks one table after another.
+--
+-- A transaction can hold a later table and wait for an earlier one. The attempt then gives way before
+-- PostgreSQL looks for a deadlock, which it would end by failing the application's transaction.
 do $$
 declare
     tables text[] := array(
         select name from unnest(current_setting('millpond.tables_to_lock')::text[]) name
         where to_regclass(name) is not null);
+    this_database oid := (select oid from pg_database where datname = current_database());
     began timestamptz := clock_timestamp();
     report_at timestamptz := began + '500 ms';
     patience interval;
@@ -16,6 +20,8 @@ declare
     rehearsal_took interval;
     attempt_limit interval;
     give_up_at timestamptz;
+    longest_wait interval;
+    attempts_failed integer := 0;
     holders text[];
     blockers text;
     rehearsals_passed integer := 0;
@@ -32,8 +38,7 @@ begin
             into holders, blockers
             from pg_locks
             where relation = any(tables::regclass[]) and mode <> 'ShareUpdateExclusiveLock' and granted
-                and database = (select oid from pg_database where datname = current_database())
-                and coalesce(virtualtransaction = any(holders), true);
+                and database = this_database and coalesce(virtualtransaction = any(holders), true);
             rehearsal_took := clock_timestamp() - rehearsal_began;
             exit when holders is null or rehearsal_took > patience;
             perform pg_sleep_for('5 ms' + rehearsal_took / 10);
@@ -55,8 +60,17 @@ begin
             execute format('lock table %s in share update exclusive mode', array_to_string(tables, ', '));
             give_up_at := clock_timestamp() + attempt_limit;
             foreach name in array tables loop
+                longest_wait := give_up_at - clock_timestamp();
+                if name <> tables[1] then
+                    longest_wait := least(longest_wait, current_setting('deadlock_timeout')::interval / 2);
+                    perform from pg_locks where relation = name::regclass and database = this_database and granted
+                        and pg_backend_pid() = any(pg_blocking_pids(pid));
+                    if found then
+                        raise lock_not_available;
+                    end if;
+                end if;
                 perform set_config('lock_timeout',
-                    greatest(1, extract(epoch from give_up_at - clock_timestamp()) * 1000)::integer::text, true);
+                    greatest(1, extract(epoch from longest_wait) * 1000)::integer::text, true);
                 execute format('lock table %s in access exclusive mode', name);
             end loop;
             exit;
@@ -66,7 +80,14 @@ begin
                 tables := name || array_remove(tables, name);
             end if;
             rehearsals_passed := 0;
-            perform pg_sleep_for(attempt_limit * 5);
+            attempts_failed := attempts_failed + 1;
+            if attempts_failed >= 3 then
+                raise notice using errcode = 'MP100', message = format(
+                    'the migration has failed to lock its tables %s times, because transactions keep them in use; '
+                    'it goes on trying, or pause the applications that use the queue for a moment', attempts_failed);
+            end if;
+            -- Each attempt holds the workers up, so they get rarer.
+            perform pg_sleep_for(least(attempt_limit * 5 * attempts_failed, '30 s'));
         end;
     end loop;
     -- Workers are held up from here on, so it is better to fail than to wait for long.
