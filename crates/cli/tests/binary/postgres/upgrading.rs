@@ -1,7 +1,7 @@
 //! Installing and migrating the schema, and releases that share one database.
 
 use std::io::{BufRead, BufReader};
-use std::process::Stdio;
+use std::process::{Child, Stdio};
 
 use millpond::*;
 use millpond_testing::{dump_schema, psql};
@@ -16,6 +16,15 @@ fn version_1() -> Database {
 
 fn migrate(url: &str) -> String {
     cli(&["migrate", "--postgres", url]).ok()
+}
+
+/// Also gives the lines of its log, each as it is written.
+fn start_migrating(database: &Database) -> (Child, impl Iterator<Item = String> + use<>) {
+    let mut command = millpond(&std::env::temp_dir());
+    command.args(["migrate", "--postgres", &database.url]).stdout(Stdio::null());
+    let mut migrator = command.stderr(Stdio::piped()).spawn().unwrap();
+    let log = BufReader::new(migrator.stderr.take().unwrap()).lines().map(|line| line.unwrap());
+    (migrator, log)
 }
 
 fn serve(database: &Database) -> Server {
@@ -159,10 +168,8 @@ async fn an_open_transaction_delays_the_migration_and_not_the_workers() {
         sql(&application, "begin; select pg_backend_pid() from millpond.send('new', 'slow')").await;
 
     let launch = || {
-        let mut migrator = millpond(&std::env::temp_dir());
-        migrator.args(["migrate", "--postgres", &database.url]).stdout(Stdio::null());
-        let mut migrator = migrator.stderr(Stdio::piped()).spawn().unwrap();
-        let said = BufReader::new(migrator.stderr.take().unwrap()).lines().next().unwrap().unwrap();
+        let (migrator, mut log) = start_migrating(&database);
+        let said = log.next().unwrap();
         let expected = format!("waits for an open transaction to end (process {})", process[0]);
         assert!(said.contains(&expected), "{said}");
         migrator
@@ -241,12 +248,9 @@ async fn transactions_that_lock_in_both_orders_are_reported_and_none_of_them_fai
             where datname = current_database() and wait_event = 'PgSleep'";
         eventually("they overlap", async || (sql(&operator, running).await == ["4"]).then_some(()))
             .await;
-        let mut migrator = millpond(&std::env::temp_dir());
-        migrator.args(["migrate", "--postgres", &database.url]).stdout(Stdio::null());
-        let mut migrator = migrator.stderr(Stdio::piped()).spawn().unwrap();
-        let mut said = BufReader::new(migrator.stderr.take().unwrap()).lines();
+        let (mut migrator, mut log) = start_migrating(&database);
         let advised = tokio::task::spawn_blocking(move || {
-            (said.any(|line| line.unwrap().contains("pause the applications")), said)
+            (log.any(|line| line.contains("pause the applications")), log)
         });
         let (was_advised, _still_open) = advised.await.unwrap();
         sql(&operator, "insert into pause default values").await;
