@@ -13,8 +13,10 @@ pub const PATIENCE: Duration = Duration::from_secs(30);
 pub const JSON: &str = "Content-Type: application/json";
 
 /// The binary, with no configuration from the environment, and off the usual STOMP port.
+/// `BINARY` names another build, such as a release's, to see whether a test fails on that.
 pub fn millpond(dir: &Path) -> Command {
-    let mut command = Command::new(env!("CARGO_BIN_EXE_millpond"));
+    let binary = std::env::var_os("BINARY").unwrap_or(env!("CARGO_BIN_EXE_millpond").into());
+    let mut command = Command::new(binary);
     command.env_clear().env("MILLPOND_STOMP", "0").current_dir(dir).stdin(Stdio::null());
     command
 }
