@@ -32,6 +32,8 @@ pub enum ErrorCode {
     QueueFull,
     /// A body does not match its queue's schema.
     SchemaMismatch,
+    /// Checking a body against its schema, or compiling a schema, takes more work than is allowed.
+    TooComplex,
     /// A queue still names the schema that was to be deleted.
     InUse,
     /// A commit named a lease that is over.

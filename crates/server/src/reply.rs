@@ -36,7 +36,9 @@ pub fn raw_error(error: Error) -> Vec<u8> {
 
 pub fn status_of(error: &Error) -> StatusCode {
     match error.code() {
-        ErrorCode::InvalidRequest | ErrorCode::SchemaMismatch => StatusCode::BAD_REQUEST,
+        ErrorCode::InvalidRequest | ErrorCode::SchemaMismatch | ErrorCode::TooComplex => {
+            StatusCode::BAD_REQUEST
+        }
         ErrorCode::TooLarge => StatusCode::PAYLOAD_TOO_LARGE,
         ErrorCode::NotFound => StatusCode::NOT_FOUND,
         ErrorCode::QueueNotAllowed | ErrorCode::Forbidden => StatusCode::FORBIDDEN,
