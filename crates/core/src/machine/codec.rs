@@ -9,24 +9,20 @@ use super::fields::{Decoded, Malformed, Reader, Writer};
 use super::ids::Identity;
 use super::queue::QueueNumber;
 use super::record::{
-    Content, Id, Lease, Record, ScheduleRecord, SchemaRecord, Status, Tally, Terms, TopicRecord,
-    bound,
+    Content, Id, Lease, Record, ScheduleRecord, SchemaRecord, Status, Tally, Terms, bound,
 };
 use super::slab::Slot;
-use super::topics::TopicNumber;
+use super::topic_record::{GROUP, TOPIC};
 use crate::stored::settings::SettingsV1;
 use crate::time::millis;
-use crate::{Event, NewMessage, Retention, Settings, State, Timestamp};
+use crate::{Event, NewMessage, Settings, State, Timestamp};
 
 const QUEUE: u8 = 1;
 const QUEUE_DELETED: u8 = 2;
 const STORED: u8 = 3;
 const MOVED: u8 = 4;
 const REMOVED: u8 = 5;
-const TOPIC: u8 = 6;
-const TOPIC_DELETED: u8 = 7;
-const GROUP: u8 = 8;
-const GROUP_DELETED: u8 = 9;
+// 6 to 9 are the tags of `topic_record`.
 const DELIVERED: u8 = 10;
 const SCHEDULE: u8 = 11;
 const PROGRESS: u8 = 12;
@@ -35,7 +31,7 @@ const SCHEMA: u8 = 14;
 const SCHEMA_DELETED: u8 = 15;
 const LEASED: u8 = 16;
 /// Added to a record's tag if tagged fields follow the tag.
-const HAS_FIELDS: u8 = 128;
+pub const HAS_FIELDS: u8 = 128;
 const QUEUE_WITH_FIELDS: u8 = QUEUE | HAS_FIELDS;
 /// Added to a content's count of headers if tagged fields follow the headers.
 const CONTENT_HAS_FIELDS: u64 = 1024;
@@ -242,25 +238,6 @@ impl Writer<'_> {
         self.text(lease.worker.as_deref().unwrap_or_default());
     }
 
-    fn topic_record(&mut self, record: &TopicRecord) {
-        match *record {
-            TopicRecord::Topic { number, name, retention } => {
-                self.byte(TOPIC)
-                    .number(number.0)
-                    .text(name)
-                    .limit(Some(retention.retain_for), millis);
-                self.limit(Some(retention.retain_bytes), |bytes| bytes.min(1 << 62))
-            }
-            TopicRecord::TopicDeleted { number } => self.byte(TOPIC_DELETED).number(number.0),
-            TopicRecord::Group { topic, name, cursor } => {
-                self.byte(GROUP).number(topic.0).text(name).number(cursor)
-            }
-            TopicRecord::GroupDeleted { topic, name } => {
-                self.byte(GROUP_DELETED).number(topic.0).text(name)
-            }
-        };
-    }
-
     fn content(&mut self, content: Content) {
         match content {
             Content::Encoded(bytes) => self.bytes(bytes),
@@ -301,26 +278,6 @@ impl<'a> Reader<'a> {
             expires_at: has(HAS_EXPIRY).then(|| self.time()).transpose()?,
             lease: has(HAS_LEASE).then(|| self.lease()).transpose()?,
             error: has(HAS_ERROR).then(|| self.text()).transpose()?.map(Into::into),
-        })
-    }
-
-    fn topic_record(&mut self, tag: u8) -> Decoded<TopicRecord<'a>> {
-        let number = TopicNumber(self.small()?);
-        Ok(match tag {
-            TOPIC => TopicRecord::Topic {
-                number,
-                name: self.text()?,
-                retention: Retention {
-                    retain_for: self.limit(Duration::from_millis)?.ok_or(Malformed)?,
-                    retain_bytes: self.limit(|bytes| bytes)?.ok_or(Malformed)?,
-                },
-            },
-            TOPIC_DELETED => TopicRecord::TopicDeleted { number },
-            GROUP => {
-                TopicRecord::Group { topic: number, name: self.text()?, cursor: self.number()? }
-            }
-            GROUP_DELETED => TopicRecord::GroupDeleted { topic: number, name: self.text()? },
-            _ => return Err(Malformed),
         })
     }
 

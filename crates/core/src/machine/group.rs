@@ -5,7 +5,8 @@ use std::ops::Range;
 use std::time::Duration;
 
 use super::ids::Receipt;
-use super::record::{Location, Placement, TopicRecord, bound};
+use super::record::{Location, Placement, bound};
+use super::topic_record::TopicRecord;
 use super::topics::TopicNumber;
 use super::{Context, Machine, Purpose, Record};
 use crate::check::MAX_OUTSTANDING;

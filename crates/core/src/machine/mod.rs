@@ -31,6 +31,7 @@ mod settings_codec;
 mod settle;
 mod slab;
 mod timers;
+mod topic_record;
 mod topics;
 mod transfer;
 mod transition;

@@ -9,9 +9,9 @@ use super::entry::Flags;
 use super::ids::Identity;
 use super::queue::QueueNumber;
 use super::slab::Slot;
-use super::topics::TopicNumber;
+use super::topic_record::TopicRecord;
 use crate::check::pairs_bytes;
-use crate::{Limit, NewMessage, Retention, Settings, State, Timestamp};
+use crate::{Limit, NewMessage, Settings, State, Timestamp};
 
 /// Where a record lies. Later is greater, and the top half numbers its segment.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
@@ -100,29 +100,6 @@ pub enum SchemaRecord<'a> {
     },
     /// With all its versions.
     Deleted {
-        name: &'a str,
-    },
-}
-
-#[derive(Clone, Copy)]
-pub enum TopicRecord<'a> {
-    /// A topic was created or changed, or copied forward.
-    Topic {
-        number: TopicNumber,
-        name: &'a str,
-        retention: Retention,
-    },
-    TopicDeleted {
-        number: TopicNumber,
-    },
-    /// A group was created, or its cursor moved, or it was copied forward.
-    Group {
-        topic: TopicNumber,
-        name: &'a str,
-        cursor: u64,
-    },
-    GroupDeleted {
-        topic: TopicNumber,
         name: &'a str,
     },
 }

@@ -8,7 +8,8 @@ use hashbrown::{HashMap, HashSet};
 use super::Machine;
 use super::line::Line;
 use super::queue::{Lane, QueueNumber};
-use super::record::{Placement, Record, TopicRecord};
+use super::record::{Placement, Record};
+use super::topic_record::TopicRecord;
 use crate::{Policy, Timestamp};
 
 pub struct Replay {

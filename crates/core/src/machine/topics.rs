@@ -6,7 +6,8 @@ use std::ops::Bound::{Excluded, Unbounded};
 use std::ops::Range;
 
 use super::group::GroupState;
-use super::record::{Location, Placement, TopicRecord, bound};
+use super::record::{Location, Placement, bound};
+use super::topic_record::TopicRecord;
 use super::{Context, Machine, Purpose, Record};
 use crate::{Caps, Group, NewMessage, Result, Retention, RetentionChange, Topic};
 
