@@ -15,12 +15,17 @@ groups:
           summary: "A job has waited {{ $value | humanizeDuration }} in {{ $labels.queue }}; `millpond why` says for what"
 
       - alert: JobsHaveDied
-        expr: max by (queue) (delta(millpond_messages{state="dead"}[15m])) > 0
+        # Among many queues, one gets its series only once it has dead jobs. Hence the second half.
+        expr: >-
+          max by (queue) (delta(millpond_messages{state="dead"}[15m])) > 0
+          or (max by (queue) (millpond_messages{state="dead"}) > 0
+            unless max by (queue) (max_over_time(millpond_messages{state="dead"}[1h] offset 15m)))
         annotations:
           summary: "Jobs have died in {{ $labels.queue }}; see `millpond queue errors`"
 
       - alert: AttemptsAreFailing
-        expr: sum by (queue) (rate(millpond_nacked_total[5m])) / sum by (queue) (rate(millpond_delivered_total[5m])) > 0.2
+        # All that is not acked counts, since a worker that crashes or hangs sends no nack.
+        expr: 1 - sum by (queue) (rate(millpond_acked_total[5m])) / sum by (queue) (rate(millpond_delivered_total[5m])) > 0.2
         for: 10m
         annotations:
           summary: "{{ $value | humanizePercentage }} of the attempts in {{ $labels.queue }} fail"

@@ -19,11 +19,11 @@ const PREFIX: &str = "MILLPOND_";
 /// Variables that are read elsewhere.
 const NOT_KEYS: [&str; 4] = ["url", "config", "token", "ca_cert"];
 #[rustfmt::skip]
-const KEYS: [&str; 24] = [
+const KEYS: [&str; 25] = [
     "data", "postgres", "memory", "durability", "http", "stomp", "log_level", "log_format", "defaults",
     "users", "anonymous", "anonymous_role", "tls_cert", "tls_key", "tls_optional", "allowed_queues",
     "max_message_size", "max_queues", "max_topics", "max_groups", "max_connections",
-    "max_waiting_receivers", "max_bytes_in_flight", "slow_client_timeout",
+    "max_waiting_receivers", "max_bytes_in_flight", "slow_client_timeout", "max_queues_in_metrics",
 ];
 
 #[derive(Default, Deserialize)]
@@ -52,6 +52,7 @@ pub struct Config {
     pub max_waiting_receivers: Option<Text<NonZeroUsize>>,
     pub max_bytes_in_flight: Option<Text<bytesize::ByteSize>>,
     pub slow_client_timeout: Option<Span>,
+    pub max_queues_in_metrics: Option<Text<NonZeroUsize>>,
     pub defaults: SettingsChange,
     /// The keys of `[defaults]` that are for topics.
     #[serde(skip)]

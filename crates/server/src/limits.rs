@@ -20,6 +20,8 @@ pub struct Limits {
     pub waiting_receivers: usize,
     pub bytes_in_flight: usize,
     pub slow_client_timeout: Duration,
+    /// How many queues get series of their own in `/metrics`.
+    pub queues_in_metrics: usize,
 }
 
 impl Default for Limits {
@@ -29,6 +31,7 @@ impl Default for Limits {
             waiting_receivers: 100_000,
             bytes_in_flight: 512 << 20,
             slow_client_timeout: Duration::from_secs(30),
+            queues_in_metrics: 1000,
         }
     }
 }

@@ -13,6 +13,7 @@ use tokio_util::sync::CancellationToken;
 
 use crate::access::{Caller, Credentials, Fallback, Guarded, Logins, User, Users};
 use crate::limits::{Hold, Limits, Meter};
+use crate::metrics::Scraped;
 use crate::tls::Tls;
 
 /// Past the limit, this many more connections are let in for long enough to be told so.
@@ -38,6 +39,7 @@ pub struct Gate {
     pub bytes: Arc<Meter>,
     pub listings: Semaphore,
     pub logins: Logins,
+    pub scraped: Scraped,
     pub stopping: CancellationToken,
     surplus: Arc<Meter>,
     security: RwLock<Arc<Security>>,
@@ -74,6 +76,7 @@ impl Gate {
             bytes: Meter::new("bytes_in_flight", limits.bytes_in_flight),
             listings: Semaphore::new(LISTINGS_AT_ONCE),
             logins: Logins::new(),
+            scraped: Scraped::default(),
             stopping: CancellationToken::new(),
             surplus: Meter::new("", MOST_SURPLUS),
             security: Arc::new(security).into(),

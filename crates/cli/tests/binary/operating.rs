@@ -62,6 +62,48 @@ fn metrics_show_the_present_and_are_those_that_the_manual_and_the_alerts_name() 
 }
 
 #[test]
+fn metrics_of_many_queues_are_bounded_add_up_and_name_those_in_trouble() {
+    let server = Server::start_with(std::env::temp_dir(), &["--memory"], &[]);
+    let send_to_each = || {
+        let sends = (0..3000).map(|n| serde_json::json!({"queue": format!("q{n:04}"), "body": ""}));
+        let commit = serde_json::json!({"send": sends.collect::<Vec<_>>()});
+        server.api("POST /api/commit", &commit.to_string());
+    };
+    // How many series there are of a kind, and their sum.
+    let tally = |name: &str, label: &str| {
+        let text = server.http("GET /metrics", &[], "").body;
+        let series = text.lines().filter(|line| line.starts_with(name) && line.contains(label));
+        let values = series.map(|line| line.rsplit(' ').next().unwrap().parse::<f64>().unwrap());
+        values.fold((0, 0.0), |(count, sum), value| (count + 1, sum + value))
+    };
+    send_to_each();
+    assert_eq!(tally("millpond_messages{", "ready"), (1001, 3000.0));
+    assert_eq!(tally("millpond_sent_total{", ""), (1001, 3000.0));
+
+    let job = server.api("POST /api/queues/q2998/receive", "{}");
+    let nack = serde_json::json!({"receipts": [job["messages"][0]["receipt"]], "dead": true});
+    server.api("POST /api/queues/q2998/nack", &nack.to_string());
+    server.api("POST /api/queues/q2997/receive", "{}");
+    send_to_each();
+    for series in [
+        r#"messages{queue="q2998",state="dead"}"#,
+        r#"nacked_total{queue="q2998"}"#,
+        r#"messages{queue="q2997",state="leased"}"#,
+    ] {
+        assert_eq!(server.metric(&format!("millpond_{series}")), Some(1.0), "{series}");
+    }
+    assert_eq!(tally("millpond_messages{", ""), (4004, 6000.0));
+    assert_eq!(tally("millpond_sent_total{", ""), (1002, 6000.0));
+    assert_eq!(tally("millpond_wait_seconds_count{", ""), (1002, 2.0));
+
+    // A counter that fell would be taken for a restart.
+    let others = server.metric(r#"millpond_sent_total{queue=""}"#);
+    server.api("DELETE /api/queues/q2999", "");
+    assert_eq!(server.metric(r#"millpond_sent_total{queue=""}"#), others);
+    assert_eq!(server.metric("millpond_queues"), Some(2999.0));
+}
+
+#[test]
 fn a_traceparent_travels_with_its_message() {
     let dir = scratch();
     let server = Server::start(&dir);

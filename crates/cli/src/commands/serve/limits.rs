@@ -43,6 +43,7 @@ pub fn of_server(config: &Config) -> Result<Limits, Failure> {
         waiting_receivers: count(&config.max_waiting_receivers).unwrap_or(usual.waiting_receivers),
         bytes_in_flight: bytes.unwrap_or(usual.bytes_in_flight),
         slow_client_timeout: timeout,
+        queues_in_metrics: count(&config.max_queues_in_metrics).unwrap_or(usual.queues_in_metrics),
     })
 }
 

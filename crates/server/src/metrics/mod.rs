@@ -1,10 +1,16 @@
 //! `/metrics`, in OpenMetrics text. Each scrape reads the present, so a deleted queue leaves nothing behind.
+//!
+//! Past `max_queues_in_metrics`, the queues that least need attention are added up under one label.
 
+mod choice;
+mod counters;
+
+use std::collections::HashMap;
 use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
-use millpond::{Page, Result, Topic};
+use millpond::{Counts, Page, Result, Topic};
 use millpond_core::check::MAX_BATCH;
 use millpond_core::vitals::{
     Activity, Bounds, Histogram, JOB_BOUNDS, QueueVitals, SYNC_BOUNDS, StorageVitals,
@@ -16,23 +22,44 @@ use prometheus_client::registry::Registry;
 
 use crate::access::Caller;
 use crate::peers::Gate;
+use choice::{QUEUE_NEEDS, choose};
+use counters::Counters;
 
 pub const CONTENT_TYPE: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
 
+/// The label of all that have no series of their own. No name is empty.
+const OTHERS: &str = "";
+
+/// What scrapes have shown so far. A user who reaches only some queues has counters apart, under their name.
+#[derive(Default)]
+pub struct Scraped(parking_lot::Mutex<HashMap<Option<String>, Arc<tokio::sync::Mutex<Counters>>>>);
+
 /// What the caller may see.
 pub async fn scrape(caller: &Caller) -> Result<String> {
-    let _turn = caller.peer.gate.listings.acquire().await;
-    let queues =
+    let gate = &caller.peer.gate;
+    let viewer = (!caller.user.reaches_all()).then(|| caller.user.name.clone().unwrap_or_default());
+    let counters = gate.scraped.0.lock().entry(viewer).or_default().clone();
+    // Scrapes take turns, so that none brings counts that are older than the last.
+    let mut counters = counters.lock_owned().await;
+    let _turn = gate.listings.acquire().await;
+    let mut queues =
         Page::all(|after| async move { caller.vitals(after.as_deref(), MAX_BATCH).await }).await?;
     let topics =
         Page::all(|after| async move { caller.topics(after.as_deref(), MAX_BATCH).await }).await?;
     let server = match caller.user.reaches_all() {
-        true => Some((caller.storage_vitals().await?, caller.peer.gate.clone())),
+        true => Some((caller.storage_vitals().await?, gate.clone())),
         false => None,
     };
-    let write = || {
+    let most = gate.limits.queues_in_metrics;
+    let write = move || {
+        let activity = counters.update(&mut queues, most);
+        let queue_count = queues.len();
+        let (chosen, rest) = choose(queues, most, &QUEUE_NEEDS);
+        let mut depths: Vec<_> = chosen.into_iter().map(Depth::from).collect();
+        depths.extend(Depth::of_others(rest));
+        let scrape = Scrape { queue_count, depths, activity, topics, server };
         let (mut registry, mut out) = (Registry::with_prefix("millpond"), String::new());
-        registry.register_collector(Box::new(Scrape { queues, topics, server }));
+        registry.register_collector(Box::new(scrape));
         text::encode(&mut out, &registry).expect("a string takes any text");
         out
     };
@@ -40,9 +67,45 @@ pub async fn scrape(caller: &Caller) -> Result<String> {
 }
 
 struct Scrape {
-    queues: Vec<QueueVitals>,
+    queue_count: usize,
+    depths: Vec<Depth>,
+    activity: Vec<(String, Option<Activity>)>,
     topics: Vec<Topic>,
     server: Option<(StorageVitals, Arc<Gate>)>,
+}
+
+/// The gauges of one queue, or of all the others.
+#[derive(Default)]
+struct Depth {
+    name: String,
+    counts: Counts,
+    paused: u32,
+    oldest_ready: Option<Duration>,
+    oldest_attempt: Option<Duration>,
+}
+
+impl From<QueueVitals> for Depth {
+    fn from(queue: QueueVitals) -> Self {
+        let QueueVitals { name, counts, paused, oldest_ready, oldest_attempt, .. } = queue;
+        Self { name, counts, paused: paused.into(), oldest_ready, oldest_attempt }
+    }
+}
+
+impl Depth {
+    fn of_others(queues: Vec<QueueVitals>) -> Option<Self> {
+        let mut sum = Self { name: OTHERS.into(), ..Self::default() };
+        for queue in &queues {
+            sum.counts.scheduled += queue.counts.scheduled;
+            sum.counts.ready += queue.counts.ready;
+            sum.counts.leased += queue.counts.leased;
+            sum.counts.dead += queue.counts.dead;
+            sum.paused += u32::from(queue.paused);
+            // Jobs wait in a paused queue on purpose, and an alert could not tell them from the rest.
+            sum.oldest_ready = sum.oldest_ready.max(queue.oldest_ready.filter(|_| !queue.paused));
+            sum.oldest_attempt = sum.oldest_attempt.max(queue.oldest_attempt);
+        }
+        (!queues.is_empty()).then_some(sum)
+    }
 }
 
 impl fmt::Debug for Scrape {
@@ -62,7 +125,8 @@ impl Collector for Scrape {
 
 impl Scrape {
     fn write_queues(&self, out: &mut Out) -> fmt::Result {
-        let depths = self.queues.iter().flat_map(|QueueVitals { name, counts, .. }| {
+        out.gauge("queues", "How many queues there are.", [([], self.queue_count as f64)])?;
+        let depths = self.depths.iter().flat_map(|Depth { name, counts, .. }| {
             let states = [
                 ("scheduled", counts.scheduled),
                 ("ready", counts.ready),
@@ -72,14 +136,10 @@ impl Scrape {
             states.map(|(state, count)| ([("queue", &**name), ("state", state)], count as f64))
         });
         out.gauge("messages", "Messages by state.", depths)?;
-        let each = |value: fn(&QueueVitals) -> f64| {
-            self.queues.iter().map(move |queue| ([("queue", &*queue.name)], value(queue)))
+        let each = |value: fn(&Depth) -> f64| {
+            self.depths.iter().map(move |queue| ([("queue", &*queue.name)], value(queue)))
         };
-        out.gauge(
-            "paused",
-            "1 while the queue is paused.",
-            each(|queue| u8::from(queue.paused).into()),
-        )?;
+        out.gauge("paused", "1 while the queue is paused.", each(|queue| queue.paused.into()))?;
         out.gauge(
             "oldest_ready_seconds",
             "How long the oldest ready message has waited.",
@@ -92,8 +152,8 @@ impl Scrape {
         )?;
 
         let each = |value: fn(&Activity) -> u64| {
-            self.queues.iter().map(move |queue| {
-                ([("queue", &*queue.name)], queue.activity.as_deref().map_or(0, value))
+            self.activity.iter().map(move |(name, activity)| {
+                ([("queue", &**name)], activity.as_ref().map_or(0, value))
             })
         };
         out.counter("sent", "Messages that were stored.", each(|activity| activity.sent))?;
@@ -101,8 +161,8 @@ impl Scrape {
         out.counter("acked", "Messages that were finished.", each(|activity| activity.acked))?;
         out.counter("nacked", "Attempts that a worker failed.", each(|activity| activity.nacked))?;
         let each = |value: fn(&Activity) -> &Histogram| {
-            self.queues.iter().filter_map(move |queue| {
-                Some(([("queue", &*queue.name)], value(queue.activity.as_ref()?)))
+            self.activity.iter().filter_map(move |(name, activity)| {
+                Some(([("queue", &**name)], value(activity.as_ref()?)))
             })
         };
         out.histogram(

@@ -1,0 +1,42 @@
+//! Which queues and groups get gauges of their own, when there are too many for all to have them.
+
+use std::cmp::Reverse;
+
+use millpond_core::vitals::QueueVitals;
+
+/// One way of needing attention. More is worse, and 0 is no need.
+pub type Need<T> = fn(&T) -> u128;
+
+pub const QUEUE_NEEDS: [Need<QueueVitals>; 6] = [
+    |queue| queue.oldest_ready.filter(|_| !queue.paused).map_or(0, |age| age.as_millis() + 1),
+    |queue| queue.counts.dead.into(),
+    |queue| queue.oldest_attempt.map_or(0, |age| age.as_millis() + 1),
+    |queue| queue.counts.ready.into(),
+    |queue| queue.counts.scheduled.into(),
+    |queue| queue.paused.into(),
+];
+
+/// Splits `all` into at most `most` that need attention, and the rest. Both keep their order.
+///
+/// The needs take turns to name their worst, so that many of one kind cannot hide the few of another.
+pub fn choose<T>(all: Vec<T>, most: usize, needs: &[Need<T>]) -> (Vec<T>, Vec<T>) {
+    if all.len() <= most {
+        return (all, Vec::new());
+    }
+    let mut best_rank = vec![usize::MAX; all.len()];
+    for need in needs {
+        let mut ranking: Vec<_> = (0..all.len()).filter(|index| need(&all[*index]) > 0).collect();
+        ranking.sort_by_key(|index| Reverse(need(&all[*index])));
+        for (rank, index) in ranking.into_iter().enumerate() {
+            best_rank[index] = rank.min(best_rank[index]);
+        }
+    }
+    let mut places: Vec<_> = best_rank.iter().copied().zip(0..).collect();
+    let first_left_out: (usize, usize) = *places.select_nth_unstable(most).1;
+    let (mut chosen, mut rest) = (Vec::new(), Vec::new());
+    for (index, item) in all.into_iter().enumerate() {
+        let is_chosen = (best_rank[index], index) < first_left_out;
+        if is_chosen { &mut chosen } else { &mut rest }.push(item);
+    }
+    (chosen, rest)
+}

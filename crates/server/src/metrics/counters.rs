@@ -1,0 +1,100 @@
+//! The counters and histograms of queues, of which only so many get series of their own.
+//!
+//! Prometheus takes a counter that falls for a restart, and one that jumps for a burst. So no count ever
+//! moves between series: what a queue has done since the last scrape is added either to its own series or
+//! to that of all the others, and a queue keeps its series for as long as it exists.
+
+use std::cmp::Reverse;
+use std::collections::{BTreeMap, HashMap};
+
+use millpond_core::vitals::{Activity, Histogram, QueueVitals};
+
+use super::OTHERS;
+
+#[derive(Default)]
+pub struct Counters {
+    /// Each queue's activity at the last scrape.
+    seen: HashMap<String, Box<Activity>>,
+    /// What each series shows. `None` until its queue has any activity.
+    series: BTreeMap<String, Option<Activity>>,
+}
+
+impl Counters {
+    /// `queues` are in the order of their names. The busiest get a series while there are fewer than
+    /// `most`. As many again are kept for queues whose jobs fail.
+    pub fn update(
+        &mut self,
+        queues: &mut [QueueVitals],
+        most: usize,
+    ) -> Vec<(String, Option<Activity>)> {
+        let exists = |name: &str| queues.binary_search_by(|queue| (*queue.name).cmp(name)).is_ok();
+        // A series that has counted nothing can go without harm.
+        self.series.retain(|name, shown| name == OTHERS || (shown.is_some() && exists(name)));
+
+        let mut before = std::mem::take(&mut self.seen);
+        let mut news = Vec::new();
+        for queue in queues.iter_mut() {
+            let now = queue.activity.take();
+            let growth = match (&now, before.remove(&queue.name)) {
+                (Some(now), Some(before)) => since(now, &before),
+                _ => None,
+            };
+            if growth.is_none() {
+                // The queue is new, or was deleted and made again.
+                self.series.remove(&queue.name);
+            }
+            if let Some(now) = now {
+                news.push((&queue.name, growth.unwrap_or_else(|| Activity::clone(&now))));
+                self.seen.insert(queue.name.clone(), now);
+            }
+        }
+
+        news.sort_by_key(|(_, growth)| {
+            Reverse((growth.nacked, growth.sent + growth.waits.count()))
+        });
+        for (name, growth) in news {
+            let room = if growth.nacked > 0 { most.saturating_mul(2) } else { most };
+            let is_own = self.series.contains_key(name) || self.own_series() < room;
+            let shown = self.series.entry(if is_own { name.clone() } else { OTHERS.into() });
+            add(shown.or_default().get_or_insert_default(), &growth);
+        }
+        for queue in queues {
+            if self.own_series() < most {
+                self.series.entry(queue.name.clone()).or_default();
+            }
+        }
+        self.series.clone().into_iter().collect()
+    }
+
+    fn own_series(&self) -> usize {
+        self.series.len() - usize::from(self.series.contains_key(OTHERS))
+    }
+}
+
+/// `None` if any count has fallen.
+fn since(now: &Activity, before: &Activity) -> Option<Activity> {
+    let histogram = |now: &Histogram, before: &Histogram| {
+        let mut growth = Histogram { seconds: (now.seconds - before.seconds).max(0.0), ..*now };
+        for (bucket, before) in growth.buckets.iter_mut().zip(before.buckets) {
+            *bucket = bucket.checked_sub(before)?;
+        }
+        Some(growth)
+    };
+    Some(Activity {
+        sent: now.sent.checked_sub(before.sent)?,
+        acked: now.acked.checked_sub(before.acked)?,
+        nacked: now.nacked.checked_sub(before.nacked)?,
+        waits: histogram(&now.waits, &before.waits)?,
+        runs: histogram(&now.runs, &before.runs)?,
+    })
+}
+
+fn add(sum: &mut Activity, more: &Activity) {
+    sum.sent += more.sent;
+    sum.acked += more.acked;
+    sum.nacked += more.nacked;
+    for (sum, more) in [(&mut sum.waits, &more.waits), (&mut sum.runs, &more.runs)] {
+        sum.seconds += more.seconds;
+        sum.buckets.iter_mut().zip(more.buckets).for_each(|(bucket, more)| *bucket += more);
+    }
+}
