@@ -188,6 +188,36 @@ fn what_a_failed_sync_left_in_the_page_cache_is_not_trusted() {
     }
 }
 
+/// A power cut tears one batch and keeps the next. Recovery wipes that one, but its sync fails, so the next
+/// recovery reads zeros where the disk still has it. A new batch then ends just where it begins.
+#[test]
+fn a_wipe_whose_sync_failed_brings_nothing_back() {
+    const SECTOR: usize = 512;
+    let append_up_to = |log: &mut Appender, end: usize, fill: u8| {
+        append(log, &[vec![]]).unwrap();
+        append(log, &[vec![fill; end - log.end().byte() - FRAME_HEADER_BYTES]]).unwrap();
+    };
+    for (changes, fault) in (0..20).flat_map(|n| [(n, Fault::Error), (n, Fault::ErrorAndCrash)]) {
+        let disk = UnreliableDisk::new(1 << 20);
+        let mut log = open(disk.clone(), "log").unwrap();
+        let torn = log.end().byte();
+        append_up_to(&mut log, 2 * SECTOR, 1);
+        append(&mut log, &[b"stale".to_vec()]).unwrap();
+        let file = disk.open(log.store().first_segment().path()).unwrap();
+        drop(log);
+        file.write_at(torn, &[0; 64]).and_then(|()| file.sync()).unwrap();
+
+        disk.plan(fault, changes);
+        drop(open(disk.clone(), "log"));
+        disk.revive();
+        let mut log = open(disk.clone(), "log").unwrap();
+        append_up_to(&mut log, 2 * SECTOR, 2);
+        log.store().sync().unwrap();
+        let found = open(disk.after_power_cut(0).unwrap(), "log").and_then(|log| contents(&log));
+        assert!(found.unwrap() == contents(&log).unwrap(), "{fault:?} after {changes}");
+    }
+}
+
 #[test]
 fn a_reader_comes_to_an_end_after_any_failed_write() {
     for changes in 0..20 {
@@ -206,6 +236,17 @@ fn a_directory_has_one_owner() {
     assert!(matches!(open(OsDisk, &dir), Err(Error::Locked { .. })));
     drop(owner);
     assert!(open(OsDisk, &dir).is_ok());
+}
+
+/// The first release locks the directory itself, and nothing else.
+#[test]
+fn an_owner_of_the_first_release_is_kept_out_and_keeps_us_out() {
+    let dir = tempfile::tempdir().unwrap();
+    let (owner, earlier) = (open(OsDisk, &dir).unwrap(), fs::File::open(&dir).unwrap());
+    assert!(matches!(earlier.try_lock(), Err(fs::TryLockError::WouldBlock)));
+    drop(owner);
+    earlier.try_lock().unwrap();
+    assert!(matches!(open(OsDisk, &dir), Err(Error::Locked { .. })));
 }
 
 #[test]

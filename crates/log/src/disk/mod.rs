@@ -1,5 +1,6 @@
 //! The one seam through which files are reached. Internal to millpond: it can change in any release.
 
+mod lock;
 mod memory;
 mod os;
 mod unreliable;

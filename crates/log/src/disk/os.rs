@@ -1,6 +1,6 @@
 //! The operating system's files.
 
-use std::fs::{self, OpenOptions, TryLockError};
+use std::fs::{self, OpenOptions};
 use std::io;
 use std::os::unix::fs::{FileExt, OpenOptionsExt};
 use std::path::Path;
@@ -10,9 +10,17 @@ use memmap2::MmapRaw;
 use rustix::fs::FallocateFlags;
 use rustix::io::Errno;
 
+use super::lock::DirLock;
 use super::{Disk, File, Lock, lineage, sealed::Sealed};
 
 pub struct OsDisk;
+
+impl OsDisk {
+    /// Like [`Disk::lock`], but it creates no file.
+    pub fn lock_to_read(&self, dir: &Path) -> io::Result<Option<Lock>> {
+        DirLock::take(dir, false)
+    }
+}
 
 impl Sealed for OsDisk {}
 
@@ -27,12 +35,7 @@ impl Disk for OsDisk {
     }
 
     fn lock(&self, dir: &Path) -> io::Result<Option<Lock>> {
-        let handle = fs::File::open(dir)?;
-        match handle.try_lock() {
-            Ok(()) => Ok(Some(Box::new(DirLock(handle)))),
-            Err(TryLockError::WouldBlock) => Ok(None),
-            Err(TryLockError::Error(error)) => Err(error),
-        }
+        DirLock::take(dir, true)
     }
 
     fn list(&self, dir: &Path) -> io::Result<Vec<String>> {
@@ -65,15 +68,6 @@ impl Disk for OsDisk {
 
     fn remove(&self, path: &Path) -> io::Result<()> {
         fs::remove_file(path)
-    }
-}
-
-struct DirLock(fs::File);
-
-impl Drop for DirLock {
-    fn drop(&mut self) {
-        // Closing is not enough: a child between fork and exec shares the descriptor, and the lock.
-        let _ = self.0.unlock();
     }
 }
 

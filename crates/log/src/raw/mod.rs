@@ -17,7 +17,7 @@ mod survey;
 pub use appender::Appender;
 pub use format::{FRAME_HEADER_BYTES, Position};
 pub use reader::{Payloads, Reader, Run};
-pub use recovery::{is_unused, lock, open, open_unlocked};
+pub use recovery::{is_unused, lock, lock_to_read, open, open_unlocked};
 pub use salvage::{check, finish_repair, is_half_repaired, repair};
 pub use segment::{Entry, Segment};
 pub use spares::SegmentSizes;

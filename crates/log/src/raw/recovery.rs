@@ -33,7 +33,7 @@ use super::mapping::{Mapping, Tail};
 use super::segment::Segment;
 use super::spares::{SegmentSizes, Spare, Spares};
 use super::store::{Chain, Store};
-use crate::disk::{self, Disk, File, Lock};
+use crate::disk::{self, Disk, File, Lock, OsDisk};
 use crate::error::Context;
 use crate::{Error, Result};
 
@@ -55,6 +55,12 @@ pub fn open_unlocked(disk: Arc<dyn Disk>, dir: &Path, sizes: SegmentSizes) -> Re
 
 pub fn lock(disk: &dyn Disk, dir: &Path) -> Result<Lock> {
     disk.lock(dir).cannot("lock", dir)?.ok_or_else(|| Error::Locked { path: dir.to_owned() })
+}
+
+/// Like [`lock`], for one who changes nothing in `dir`, and so makes no lock file either.
+pub fn lock_to_read(dir: &Path) -> Result<Lock> {
+    let lock = OsDisk.lock_to_read(dir).cannot("lock", dir)?;
+    lock.ok_or_else(|| Error::Locked { path: dir.to_owned() })
 }
 
 /// Whether `dir` has at most a log that never had an entry. If the making or the removal of that was cut
@@ -313,12 +319,31 @@ fn missing(path: &Path) -> Error {
     Error::corrupt(path, 0, "the file is missing")
 }
 
-/// Zeroes the file from `byte` on, so that frames beyond a torn one cannot come back to life.
+/// Zeroes the file from `byte` on, so that frames beyond a torn one cannot come back to life. The
+/// caller syncs it.
+///
+/// If that sync fails, the next recovery reads zeros and writes nothing, whatever the disk still holds. So
+/// the frames are first spoiled with bytes that are not zero, which it would see and spoil again.
 fn wipe(file: &dyn File, byte: usize) -> std::io::Result<()> {
-    rewrite(file, byte..file.written_size()?, |chunk| {
-        let is_dirty = chunk.iter().fold(0, |bits, byte| bits | byte) != 0;
+    let is_dirty = |chunk: &[u8]| chunk.iter().fold(0, |bits, byte| bits | byte) != 0;
+    let (range, mut has_spoiled) = (byte..file.written_size()?, false);
+    rewrite(file, range.clone(), |chunk| {
+        let spoils = is_dirty(chunk);
+        if spoils {
+            // No frame consists of these bytes and zeros alone.
+            chunk.iter_mut().filter(|byte| **byte != 0).for_each(|byte| *byte = u8::MAX);
+            has_spoiled = true;
+        }
+        spoils
+    })?;
+    if !has_spoiled {
+        return Ok(());
+    }
+    file.sync()?;
+    rewrite(file, range, |chunk| {
+        let was_dirty = is_dirty(chunk);
         chunk.fill(0);
-        is_dirty
+        was_dirty
     })
 }
 

@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use millpond_core::Policy;
 use millpond_core::machine::{Location, Placement, Record, Replay};
-use millpond_log::disk::{Disk, OsDisk};
+use millpond_log::disk::{Disk, Lock, OsDisk};
 use millpond_log::raw;
 pub use millpond_log::raw::Damage;
 
@@ -55,7 +55,7 @@ pub fn check(dir: &Path, repair: bool, progress: &mut dyn FnMut(u64)) -> Result<
             .ancestors()
             .take(3)
             .find(|dir| dir.join(FORMAT_FILE).is_file() && dir.join(JOURNAL_DIR).is_dir());
-        let _lock = raw::lock(&OsDisk, owner.unwrap_or(dir)).map_err(storage_error)?;
+        let _lock = checker.lock(owner.unwrap_or(dir))?;
         return Ok(vec![checker.log(dir, Holds::Messages, &mut |_| Ok(()))?]);
     } else if !names.iter().any(|name| name == FORMAT_FILE || name == JOURNAL_DIR) {
         return Err(Error::invalid(format!(
@@ -64,7 +64,7 @@ pub fn check(dir: &Path, repair: bool, progress: &mut dyn FnMut(u64)) -> Result<
         )));
     }
 
-    let _lock = raw::lock(&OsDisk, dir).map_err(storage_error)?;
+    let _lock = checker.lock(dir)?;
     let format_is_damaged = directory::read_format(&OsDisk, dir)? == directory::Format::Damaged;
     let (journal_dir, mut replay, mut count) =
         (dir.join(JOURNAL_DIR), Replay::new(Policy::default(), 0), 0);
@@ -109,6 +109,11 @@ struct Checker<'a> {
 }
 
 impl Checker<'_> {
+    fn lock(&self, dir: &Path) -> Result<Lock> {
+        let lock = if self.repair { raw::lock(&OsDisk, dir) } else { raw::lock_to_read(dir) };
+        lock.map_err(storage_error)
+    }
+
     fn resume(&self, dir: &Path) -> Result<()> {
         match raw::is_half_repaired(dir) {
             true if self.repair => raw::finish_repair(dir).map_err(storage_error),
