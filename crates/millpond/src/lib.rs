@@ -39,6 +39,10 @@ pub use broker::Broker;
 /// For millpond's own command line.
 #[doc(hidden)]
 pub use broker::Export;
+/// For millpond's own server.
+#[cfg(feature = "embedded")]
+#[doc(hidden)]
+pub use engine::embedded::QuickSyncs;
 /// For millpond's own command line.
 #[cfg(feature = "embedded")]
 #[doc(hidden)]

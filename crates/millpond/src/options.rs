@@ -44,7 +44,8 @@ pub struct Options {
     policy: PolicyChange,
     disk: Arc<dyn Disk>,
     segment_bytes: usize,
-    callers_may_sync: bool,
+    #[cfg(feature = "embedded")]
+    quick_syncs: Option<Arc<crate::QuickSyncs>>,
     client: ClientOptions,
 }
 
@@ -77,7 +78,8 @@ impl Default for Options {
             policy: PolicyChange::default(),
             disk: Arc::new(OsDisk),
             segment_bytes: SEGMENT_BYTES,
-            callers_may_sync: false,
+            #[cfg(feature = "embedded")]
+            quick_syncs: None,
             client: ClientOptions {
                 retry_for: Duration::from_secs(30),
                 token: None,
@@ -166,9 +168,10 @@ impl Options {
     }
 
     /// For millpond's own server, whose runtime has nothing better to do than wait for a quick sync.
+    #[cfg(feature = "embedded")]
     #[doc(hidden)]
-    pub fn let_callers_sync(self) -> Self {
-        Self { callers_may_sync: true, ..self }
+    pub fn quick_syncs(self, syncs: Arc<crate::QuickSyncs>) -> Self {
+        Self { quick_syncs: Some(syncs), ..self }
     }
 
     /// For millpond's own tests.
@@ -252,7 +255,7 @@ impl Options {
             dir: dir.to_owned(),
             durability: self.durability,
             segment_bytes: self.segment_bytes,
-            callers_may_sync: self.callers_may_sync,
+            quick_syncs: self.quick_syncs,
         };
         Ok(Arc::new(blocking(|| Embedded::open(config)).await?))
     }

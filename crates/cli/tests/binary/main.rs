@@ -4,6 +4,9 @@ mod access;
 mod api;
 mod catalog;
 mod commands;
+// It uses strace, and reads what threads do from /proc.
+#[cfg(target_os = "linux")]
+mod disks;
 mod frames;
 mod harness;
 mod kills;

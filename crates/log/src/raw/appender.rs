@@ -135,6 +135,25 @@ impl Appender {
         self.roll().map_err(|error| self.store.fail(error))
     }
 
+    /// If [`Self::reserve`] would now have to make a file, which takes syncs: the room to ask of
+    /// [`Store::prepare`] first. Ask again afterwards. `None` also if the disk is too full for that.
+    #[inline]
+    pub fn room_to_prepare(&self, bytes: usize, headroom: usize) -> Option<usize> {
+        let (spares, needed) = (&self.store.spares, bytes + OVERHEAD);
+        let (room, in_all) = match self.tail.room().checked_sub(self.staged.len() + needed) {
+            Some(left) => (headroom.saturating_sub(left), headroom.saturating_sub(left)),
+            // The next spare is grown to fit the batch, which takes no sync.
+            None => {
+                let needed = MARK_BYTES + needed;
+                (
+                    spares.next_room().map_or(1, |next| headroom + next.min(needed)),
+                    headroom + needed,
+                )
+            }
+        };
+        (spares.room() < room && spares.check_space(in_all).is_ok()).then_some(room)
+    }
+
     /// Adds an entry to the batch: `encode` appends its payload to the buffer. Returns where the
     /// entry will lie, and its size there.
     #[inline]

@@ -68,6 +68,17 @@ impl Mapping {
         }
     }
 
+    /// Sets the lowest bit of each of `flags` if its page is in memory, starting with the page `first`.
+    /// Flags for pages past the end, and all of them if the system cannot tell, are left as they are.
+    pub fn find_cached_pages(&self, first: usize, flags: &mut [u8]) {
+        let page = rustix::param::page_size();
+        let len = self.raw.len().saturating_sub(first * page).min(flags.len() * page);
+        let start = self.raw.as_mut_ptr().wrapping_add(first * page);
+        // SAFETY: `mincore` reads no memory, and writes one byte for each page of `len`, for which
+        // `flags` has room.
+        unsafe { libc::mincore(start.cast(), len, flags.as_mut_ptr().cast()) };
+    }
+
     /// Published or not.
     pub fn size(&self) -> usize {
         self.raw.len()

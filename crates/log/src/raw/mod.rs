@@ -2,6 +2,7 @@
 //! Internal to millpond: it can change in any release.
 
 mod appender;
+mod cache;
 pub(crate) mod checksum;
 pub(crate) mod format;
 mod manifest;
@@ -15,6 +16,7 @@ mod store;
 mod survey;
 
 pub use appender::Appender;
+pub use cache::CacheProbe;
 pub use format::{FRAME_HEADER_BYTES, Position};
 pub use reader::{Payloads, Reader, Run};
 pub use recovery::{is_unused, lock, lock_to_read, open, open_unlocked};

@@ -6,6 +6,7 @@
 use std::ops::Range;
 use std::sync::Arc;
 
+use super::cache::CacheProbe;
 use super::format::{FRAME_HEADER_BYTES, Framing, MARK_BYTES};
 use super::segment::{Entry, Place, Segment, Step};
 use super::store::Store;
@@ -87,6 +88,18 @@ impl Reader {
     #[inline]
     pub fn offset(&self) -> u64 {
         self.place.offset
+    }
+
+    /// Whether the entries from here to the offset `end` are in this segment, and all in memory.
+    pub fn is_cached_until(&self, end: u64) -> bool {
+        let (mut probe, mut place) = (CacheProbe::default(), self.place);
+        while place.offset < end {
+            let Some((is_entry, byte)) = probe.pass_frame(&self.segment, place.byte) else {
+                return false;
+            };
+            place = Place { byte, offset: place.offset + u64::from(is_entry) };
+        }
+        true
     }
 
     /// Reads up to `max` entries below the offset `end`, as far as they are in one segment and have

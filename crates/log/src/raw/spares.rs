@@ -76,6 +76,11 @@ impl Spares {
         self.room.load(Relaxed)
     }
 
+    /// The room of the spare that is next in line.
+    pub fn next_room(&self) -> Option<usize> {
+        self.ready.lock().front().map(|next| next.tail.room())
+    }
+
     pub fn limit(&self, max_bytes: usize) {
         self.max_bytes.store(max_bytes, Relaxed);
     }
@@ -108,27 +113,34 @@ impl Spares {
     /// space for that. Only the writer calls this and `take`.
     pub fn fit_next(&self, room: usize) -> Result<()> {
         self.provide(1)?;
-        let fits = self.ready.lock()[0].tail.room() >= room;
-        if fits { Ok(()) } else { self.grow_next(room) }
+        let had = self.next_room().expect("a spare was just provided");
+        if had >= room {
+            return Ok(());
+        } else if self.available_for(room - had).is_err() {
+            self.give_up_later_spares(room - had)?;
+        }
+        let mut ready = self.ready.lock();
+        let (next, path) =
+            (ready[0].framing, self.dir.join(segment_name(ready[0].framing.segment)));
+        let file = ready[0].tail.file().clone();
+        // The sync of the batch makes the new size durable too. Until then a power cut can leave the
+        // file short, which is one more way for that batch to be torn.
+        file.allocate(SEGMENT_HEADER_BYTES + room).cannot("allocate", &path)?;
+        ready[0] = Spare::new(&self.dir, next, file)?;
+        self.room.fetch_add(ready[0].tail.room() - had, Relaxed);
+        Ok(())
     }
 
-    fn grow_next(&self, room: usize) -> Result<()> {
+    /// Removes spares, but not the next one, until the disk has `bytes` free.
+    fn give_up_later_spares(&self, bytes: usize) -> Result<()> {
         let (mut newest, mut ready) = (self.newest.lock(), self.ready.lock());
-        let had = ready[0].tail.room();
-        while self.available_for(room - had).is_err() && ready.len() > 1 {
+        while self.available_for(bytes).is_err() && ready.len() > 1 {
             let last = ready.pop_back().expect("there are several");
             self.room.fetch_sub(last.tail.room(), Relaxed);
             newest.framing.segment = last.framing.segment - 1;
             let path = self.dir.join(segment_name(last.framing.segment));
             self.disk.remove(&path).cannot("remove", &path)?;
         }
-        let (next, path) =
-            (ready[0].framing, self.dir.join(segment_name(ready[0].framing.segment)));
-        let file = ready[0].tail.file().clone();
-        file.allocate(SEGMENT_HEADER_BYTES + room).cannot("allocate", &path)?;
-        file.sync().cannot("sync", &path)?;
-        ready[0] = Spare::new(&self.dir, next, file)?;
-        self.room.fetch_add(ready[0].tail.room() - had, Relaxed);
         Ok(())
     }
 

@@ -1,6 +1,7 @@
 //! What only the embedded engine has to get right.
 
 mod damage;
+mod panics;
 mod queues;
 mod topics;
 

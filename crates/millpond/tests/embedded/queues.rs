@@ -25,6 +25,18 @@ async fn bodies(broker: &Broker, queue: &str) -> Vec<String> {
     messages.into_iter().map(|message| String::from_utf8(message.body).unwrap()).collect()
 }
 
+/// Options as a server has them, whose runtime runs the quick syncs.
+fn with_quick_syncs() -> Options {
+    let syncs = Arc::<QuickSyncs>::default();
+    let options = Options::new().quick_syncs(syncs.clone());
+    tokio::spawn(async move {
+        loop {
+            syncs.next().await.run().send();
+        }
+    });
+    options
+}
+
 fn disk_use(dir: &std::path::Path) -> u64 {
     let files = std::fs::read_dir(dir.join("journal")).unwrap();
     files.filter_map(|file| Some(file.ok()?.metadata().ok()?.len())).sum()
@@ -38,8 +50,7 @@ async fn power_cuts_lose_nothing_confirmed_and_split_no_commit() {
         // Each job is sent to `first`, moved to `second` by a commit, and then acked.
         let (mut first, mut second, mut serial) = (BTreeSet::new(), BTreeSet::new(), 0);
         for _ in 0..5 {
-            let options =
-                if seed % 2 == 0 { Options::new() } else { Options::new().let_callers_sync() };
+            let options = if seed % 2 == 0 { Options::new() } else { with_quick_syncs() };
             let broker = open_with(options, &disk, 8 * KIB, Durability::Sync).await;
             assert_eq!(BTreeSet::from_iter(bodies(&broker, "first").await), first, "seed {seed}");
             assert_eq!(BTreeSet::from_iter(bodies(&broker, "second").await), second, "seed {seed}");
@@ -70,7 +81,7 @@ async fn power_cuts_lose_nothing_confirmed_and_split_no_commit() {
 #[tokio::test]
 async fn nothing_is_confirmed_or_delivered_on_a_sync_that_failed() {
     fail_a_sync(Options::new()).await;
-    fail_a_sync(Options::new().let_callers_sync()).await;
+    fail_a_sync(with_quick_syncs()).await;
 }
 
 async fn fail_a_sync(options: Options) {

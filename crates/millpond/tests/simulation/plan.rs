@@ -17,7 +17,7 @@ pub const RATE: (usize, Duration) = (6, Duration::from_secs(2));
 #[derive(Debug)]
 pub struct Plan {
     pub durability: Durability,
-    pub callers_sync: bool,
+    pub has_quick_syncs: bool,
     /// It starts from a directory of version 1.
     pub upgrades: bool,
     pub segment_bytes: usize,
@@ -29,7 +29,7 @@ pub struct Plan {
     pub interludes: f64,
     /// Factors for the weights of the calls, and of the threads.
     pub moods: [u32; 32],
-    pub paces: [u32; 4],
+    pub paces: [u32; 5],
 }
 
 impl Plan {
@@ -41,7 +41,7 @@ impl Plan {
         Self {
             upgrades,
             durability: random.choice([Sync, Sync, Sync, Sync, Async, Flush]).unwrap(),
-            callers_sync: random.bool(),
+            has_quick_syncs: random.bool(),
             segment_bytes: random.choice([32 << 10, 64 << 10, 256 << 10]).unwrap(),
             capacity: capacity.saturating_add(if upgrades {
                 crate::upgrade::sample_bytes()
@@ -76,12 +76,11 @@ impl Plan {
             .max_messages(50)
             .timeout(8 * second)
             .keep_finished(10 * second);
-        let options = Options::new()
+        Options::new()
             .durability(self.durability)
             .defaults(defaults)
             .queue_defaults(KEYED, SettingsChange::new().max_attempts(Limit::Unlimited))
             .queue_defaults(LIMITED, limited)
-            .topic_defaults(self.retention());
-        if self.callers_sync { options.let_callers_sync() } else { options }
+            .topic_defaults(self.retention())
     }
 }

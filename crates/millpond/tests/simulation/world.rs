@@ -209,7 +209,22 @@ impl World {
 
     fn open(&self) -> Result<Broker> {
         let disk = Arc::new(self.disk.borrow().clone());
-        self.finish(self.plan.options().disk(disk, self.plan.segment_bytes).open("data"))
+        let options = self.plan.options().disk(disk, self.plan.segment_bytes);
+        if !self.plan.has_quick_syncs {
+            return self.finish(options.open("data"));
+        }
+        let syncs = Arc::<millpond::QuickSyncs>::default();
+        let broker = self.finish(options.quick_syncs(syncs.clone()).open("data"))?;
+        // A fifth thread stands for the server's runtime.
+        let mut runtime = Box::pin(async move {
+            loop {
+                syncs.next().await.run().send();
+            }
+        });
+        self.hire(Box::new(move || {
+            _ = runtime.as_mut().poll(&mut Context::from_waker(Waker::noop()))
+        }));
+        Ok(broker)
     }
 
     /// Upgrades the sample several times over, through faults. The run goes on from the last of those.

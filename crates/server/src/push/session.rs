@@ -1,6 +1,6 @@
 //! Carries out one connection's orders, and keeps its leases alive.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeSet, VecDeque};
 use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 use std::time::Duration;
@@ -22,6 +22,8 @@ use crate::limits::{FREE_BYTES, Hold};
 
 /// The `last_error` of a message whose subscriber left without a word.
 const DROPPED: &str = "connection dropped";
+/// How many renewals of one connection may be unanswered. One more takes the place of the oldest.
+const MOST_RENEWALS: usize = 4;
 
 type Outcomes = Vec<(u64, Result<Outcome>)>;
 
@@ -33,8 +35,9 @@ pub struct Session {
     pipeline: Pipeline,
     pub(super) ledger: Ledger,
     batch: Option<BoxFuture<'static, Finished>>,
-    /// Apart from the pipeline, so that orders that wait do not cost leases.
-    renewal: Option<BoxFuture<'static, Outcomes>>,
+    /// Apart from the pipeline, so that orders that wait do not cost leases. None waits for the one before
+    /// it either: during a stalled sync a renewal takes effect at once, but is answered late.
+    renewals: VecDeque<BoxFuture<'static, Outcomes>>,
     is_reading: bool,
     is_delivering: bool,
 }
@@ -87,15 +90,14 @@ impl Session {
 impl Session {
     pub(super) fn new(hub: Arc<Hub>, caller: Caller) -> Self {
         let (pipeline, ledger) = Default::default();
-        let (batch, renewal) = (None, None);
         Self {
             hub,
             caller,
             is_logging_in: false,
             pipeline,
             ledger,
-            batch,
-            renewal,
+            batch: None,
+            renewals: VecDeque::new(),
             is_reading: true,
             is_delivering: true,
         }
@@ -160,19 +162,22 @@ impl Session {
         has_written
     }
 
-    /// Renews the leases that are due. Returns when to call it again, unless it wakes the caller.
+    /// Renews the leases that are due. Returns when to call it again at the latest.
     pub(super) fn poll_renewal(&mut self, cx: &mut Context, now: Instant) -> Option<Instant> {
-        if self.renewal.is_none() && self.ledger.next_renewal? <= now {
-            self.renewal = Some(self.ledger.renew(now).run(self.hub.broker.clone()).boxed());
+        if self.ledger.next_renewal.is_some_and(|due| due <= now) {
+            if self.renewals.len() == MOST_RENEWALS {
+                self.renewals.pop_front();
+            }
+            self.renewals.push_back(self.ledger.renew(now).run(self.hub.broker.clone()).boxed());
         }
-        if let Some(renewal) = &mut self.renewal {
-            let Poll::Ready(outcomes) = renewal.poll_unpin(cx) else { return None };
-            self.renewal = None;
+        self.renewals.retain_mut(|renewal| {
+            let Poll::Ready(outcomes) = renewal.poll_unpin(cx) else { return true };
             // After an error the lease may still be held, and the next renewal finds out.
             let lost =
                 outcomes.iter().filter(|(_, is)| is.as_ref().is_ok_and(|is| *is != Outcome::Ok));
             lost.for_each(|(number, _)| self.ledger.lose(*number));
-        }
+            false
+        });
         self.ledger.next_renewal
     }
 

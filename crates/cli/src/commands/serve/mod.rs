@@ -2,16 +2,18 @@
 
 mod limits;
 pub mod logging;
+mod runtime;
 pub mod security;
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::pin::pin;
+use std::sync::Arc;
 use std::time::Duration;
 
 use clap::Args;
 use millpond::postgres::{Target, names_a_database};
-use millpond::{Durability, Options};
+use millpond::{Durability, Options, QuickSyncs};
 use millpond_core::check::{DEFAULT_MESSAGE_BYTES, MAX_BATCH_BYTES};
 use millpond_server::{Address, Listeners, Port, Security, Server, tlq};
 use serde::Serialize;
@@ -96,11 +98,16 @@ impl Serve {
             tracing::warn!("{name} has a value that makes no sense, and is ignored");
         }
         let security = security::load(&config).map_err(Failure::Usage)?;
-        let (runtime, has_tls) = (runtime(&config)?, security.tls.is_some());
+        let waits_for_syncs = config.durability() == Durability::Sync
+            && !config.is_memory()
+            && config.postgres.is_none();
+        let syncs = waits_for_syncs.then(Arc::<QuickSyncs>::default);
+        let (runtime, has_tls) = (runtime::start(syncs.clone())?, security.tls.is_some());
         let reload = || self.reload(&variables, &layers, has_tls);
-        let done = runtime.block_on(serve(config, tlq, security, reload));
-        // What is left has had its time.
-        runtime.shutdown_background();
+        // Through the handle, this thread runs no tasks, so signals and reloads hold up nobody.
+        let done = runtime.handle().block_on(serve(config, tlq, security, syncs, reload));
+        // What is left has had its time, and dropping the runtime would wait for it.
+        std::mem::forget(runtime);
         done
     }
 
@@ -132,20 +139,11 @@ impl Serve {
     }
 }
 
-/// If callers wait for syncs, this leaves a core to the committer and the kernel. A sync that has to
-/// queue for a core holds up everybody: on two cores this cuts the 99th percentile to a third.
-fn runtime(config: &Config) -> std::io::Result<tokio::runtime::Runtime> {
-    let cores = std::thread::available_parallelism().map_or(1, usize::from);
-    let waits_for_syncs =
-        config.durability() == Durability::Sync && !config.is_memory() && config.postgres.is_none();
-    let workers = (cores - usize::from(waits_for_syncs)).max(1);
-    tokio::runtime::Builder::new_multi_thread().worker_threads(workers).enable_all().build()
-}
-
 async fn serve(
     config: Config,
     tlq: tlq::Config,
     security: Security,
+    syncs: Option<Arc<QuickSyncs>>,
     reload: impl Fn() -> Result<Security, String>,
 ) -> Done {
     let (mut terminate, mut interrupt) =
@@ -168,6 +166,7 @@ async fn serve(
     let (location, storage) = location(&config)?;
     let (is_database, options) =
         (config.postgres.is_some() && !config.is_memory(), options(config, &tlq));
+    let options = syncs.into_iter().fold(options, Options::quick_syncs);
     let (broker, database_start) = if is_database {
         options
             .open_patiently(&location.to_string_lossy())
@@ -255,7 +254,6 @@ fn options(config: Config, tlq: &tlq::Config) -> Options {
     let max_topics = limits::max_topics(&config);
     let options = Options::new()
         .durability(config.durability())
-        .let_callers_sync()
         .defaults(config.defaults)
         .topic_defaults(config.topic_defaults)
         .queue_defaults(tlq::QUEUE, tlq.queue_defaults());

@@ -4,34 +4,57 @@ use std::collections::BTreeMap;
 use std::sync::{Arc, Weak};
 
 use millpond_core::machine::{Location, Malformed, Unread};
-use millpond_log::raw::{Position, Segment, Store};
+use millpond_log::raw::{CacheProbe, Position, Segment, Store};
 
 use super::directory::unreadable;
 use super::shared::State;
-use super::storage_error;
+use super::{blocking, storage_error};
 use crate::{Message, Result};
 
 /// The segments that hold some messages. They stay readable even if compaction removes them.
 pub struct Bodies {
     segments: BTreeMap<u32, Arc<Segment>>,
     store: Weak<Store>,
+    /// The records that are old enough to have left the page cache.
+    old: Vec<Position>,
 }
 
 impl Bodies {
     /// Call this under the same lock that the messages were found under.
     pub fn pin<'a>(state: &State, messages: impl IntoIterator<Item = &'a Unread>) -> Self {
         let (store, mut segments) = (state.journal.store(), BTreeMap::new());
-        for number in messages.into_iter().map(|message| message.location.segment()) {
+        let mut old = Vec::new();
+        for location in messages.into_iter().map(|message| message.location) {
+            let number = location.segment();
             let pin = || store.segment(number).expect("a segment stays while it has live data");
             segments.entry(number).or_insert_with(pin);
+            if !state.journal.is_recent(location) {
+                old.push(Position(location.0));
+            }
         }
-        Self { segments, store: Arc::downgrade(store) }
+        Self { segments, store: Arc::downgrade(store), old }
     }
 
     pub fn pin_all(state: &State) -> Self {
         let store = state.journal.store();
         let segments = store.segments().into_iter().map(|segment| (segment.number(), segment));
-        Self { segments: segments.collect(), store: Arc::downgrade(store) }
+        Self { segments: segments.collect(), store: Arc::downgrade(store), old: Vec::new() }
+    }
+
+    /// Brings the messages' records into memory, so that reading them holds up no other task.
+    pub async fn load(self) -> Result<Self> {
+        let mut probe = CacheProbe::default();
+        if self.old.iter().all(|at| probe.has_entry(&self.segments[&at.segment()], *at)) {
+            return Ok(self);
+        }
+        blocking(move || {
+            for at in &self.old {
+                // Damage is reported when the record is read for its message.
+                let _ = self.segments[&at.segment()].read(*at);
+            }
+            Ok(self)
+        })
+        .await
     }
 
     #[inline]

@@ -62,7 +62,7 @@ impl Engine for Embedded {
         // Bodies are checked outside the lock, and again if a schema changes meanwhile.
         let mut passed = Checks::default();
         loop {
-            let (step, end) = self.shared().begin(|state| {
+            let begun = self.shared().begin_growing(|state| {
                 if let Some(answer) = state.machine.earlier_answer(&commit) {
                     return Ok(Step::Repeated(Bodies::pin(state, [&answer]), answer));
                 }
@@ -71,7 +71,8 @@ impl Engine for Embedded {
                     return Ok(Step::Check(checks));
                 }
                 state.run(|machine, cx| machine.commit(cx, &commit)).map(Step::Stored)
-            })?;
+            });
+            let (step, end) = begun.await?;
             if !matches!(step, Ok(Step::Check(_))) {
                 self.shared().durable(end).await?;
             }
@@ -84,7 +85,7 @@ impl Engine for Embedded {
                 }
                 Step::Stored(sent) => return Ok(sent),
                 Step::Repeated(bodies, answer) => {
-                    return repeated_answer(&commit, &bodies.read(&answer)?);
+                    return repeated_answer(&commit, &bodies.load().await?.read(&answer)?);
                 }
             }
         }
@@ -153,6 +154,7 @@ impl Engine for Embedded {
         });
         // The record can be read only once it is written, which it is by the time it is durable.
         let (bodies, message) = found.await?;
+        let bodies = bodies.load().await?;
         message.read(|unread| bodies.read(unread))
     }
 
@@ -163,6 +165,7 @@ impl Engine for Embedded {
                 let found = state.run(|machine, cx| machine.list_step(cx, queue, &mut listing))?;
                 Ok((Bodies::pin(state, &found), found))
             })?;
+            let bodies = bodies.load().await?;
             for message in found {
                 messages.push(bodies.read(&message)?);
             }
@@ -217,7 +220,11 @@ impl Engine for Embedded {
     }
 
     async fn check_ready(&self) -> Result<()> {
-        self.shared().call(|_, cx| cx.journal.reserve(SMALL_SEND_BYTES, Purpose::Grow)).await
+        let begun = self.shared().begin_growing(|state| {
+            state.run(|_, cx| cx.journal.reserve(SMALL_SEND_BYTES, Purpose::Grow))
+        });
+        let (room, end) = begun.await?;
+        self.shared().durable(end).await.and(room)
     }
 
     async fn close(&self) -> Result<()> {

@@ -1,17 +1,16 @@
 //! Group commit. The committer syncs as soon as somebody waits, and whoever arrives during that sync
 //! shares the next. There is no timer to tune: the slower the disk, the larger the groups.
 //!
-//! Waking the committer and being woken by it can take as long as a fast disk's sync. So while groups
-//! are tiny and syncs are quick, a server's callers sync on their own thread.
+//! While groups are tiny and syncs are quick, a server runs them [on its own thread](super::quick).
 
+use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering};
-use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
 use millpond_core::vitals::{Histogram, SYNC_BOUNDS};
 use millpond_log::raw::{Position, Store};
 use parking_lot::{Condvar, Mutex};
-use tokio::sync::oneshot;
+use tokio::sync::{Notify, oneshot};
 
 use super::{closed, storage_error};
 use crate::{Durability, Result, stage};
@@ -20,7 +19,7 @@ use crate::{Durability, Result, stage};
 /// before its manifest records the last sync.
 pub const BACKGROUND_DELAY: Duration = Duration::from_millis(200);
 
-/// The largest group, and the largest and longest sync, after which callers still sync for themselves.
+/// The largest group, and the largest and longest sync, after which the next is still a quick sync.
 const TINY_GROUP: usize = 16;
 const TINY_BYTES: u64 = 32 << 10;
 const QUICK_SYNC: Duration = Duration::from_millis(5);
@@ -32,8 +31,8 @@ const IMPATIENT_SYNCS: usize = 16;
 
 pub struct Committer {
     durability: Durability,
-    /// For callers, if they may block their threads with a sync.
-    store: Option<Weak<Store>>,
+    /// Asks for a quick sync, if a server runs those.
+    quick_wakeup: Option<Arc<Notify>>,
     /// Those who have asked for a sync since the last began.
     group: AtomicUsize,
     /// The largest tiny group since lingering last failed, and for how many more syncs nobody lingers.
@@ -52,15 +51,31 @@ pub struct Committer {
 
 #[derive(Default)]
 struct Waiting {
-    waiters: Vec<(Position, oneshot::Sender<Result<()>>)>,
+    waiters: Vec<Waiter>,
     is_stopped: bool,
 }
 
+type Waiter = (Position, oneshot::Sender<Result<()>>);
+
+/// The outcome of a sync, and the callers that it covers.
+#[must_use]
+pub struct Answers(Result<()>, Vec<Waiter>);
+
+impl Answers {
+    /// Wakes the callers.
+    pub fn send(self) {
+        for (_, waiter) in self.1 {
+            // The caller may have left.
+            let _ = waiter.send(self.0.clone());
+        }
+    }
+}
+
 impl Committer {
-    pub fn new(durability: Durability, store: &Arc<Store>, callers_may_sync: bool) -> Self {
+    pub fn new(durability: Durability, store: &Store, quick_wakeup: Option<Arc<Notify>>) -> Self {
         Self {
             durability,
-            store: callers_may_sync.then(|| Arc::downgrade(store)),
+            quick_wakeup,
             group: AtomicUsize::new(0),
             company: AtomicUsize::new(0),
             impatience: AtomicUsize::new(0),
@@ -78,28 +93,12 @@ impl Committer {
         self.durability == Durability::Sync
     }
 
-    /// Returns once the journal up to `end` is as durable as promised. `commit` is as for [`Self::run`].
-    pub async fn durable(&self, end: Position, commit: impl Fn()) -> Result<()> {
-        let is_synced = || end.0 <= self.synced.load(Ordering::Acquire);
-        if !self.is_awaited() || is_synced() {
+    /// Returns once the journal up to `end` is as durable as promised.
+    pub async fn durable(&self, end: Position) -> Result<()> {
+        if !self.is_awaited() || end.0 <= self.synced.load(Ordering::Acquire) {
             return Ok(());
         }
         self.group.fetch_add(1, Ordering::Relaxed);
-        if let Some(store) = self.store.as_ref().filter(|_| self.is_calm.load(Ordering::Relaxed)) {
-            // So that all who are ready to join the group do.
-            tokio::task::yield_now().await;
-            self.linger(is_synced).await;
-            if !is_synced()
-                && self.group.load(Ordering::Relaxed) <= TINY_GROUP
-                && self.is_calm.swap(false, Ordering::Relaxed)
-                && let Some(store) = store.upgrade()
-            {
-                self.sync_group(&store, commit)?;
-            }
-            if is_synced() {
-                return Ok(());
-            }
-        }
         let (sender, answer) = oneshot::channel();
         {
             let mut waiting = self.waiting.lock();
@@ -108,18 +107,39 @@ impl Committer {
             }
             waiting.waiters.push((end, sender));
         }
-        self.wakeup.notify_one();
+        match &self.quick_wakeup {
+            Some(quick) if self.is_calm.load(Ordering::Relaxed) => quick.notify_one(),
+            _ => _ = self.wakeup.notify_one(),
+        }
         answer.await.unwrap_or_else(|_| Err(closed()))
+    }
+
+    /// True if the caller is to run [`Self::sync_for_waiters`] now. Otherwise the thread sees to any who wait.
+    pub async fn claim_quick_sync(&self) -> bool {
+        self.linger().await;
+        if !self.has_waiters() {
+            return false;
+        }
+        let is_claimed = self.group.load(Ordering::Relaxed) <= TINY_GROUP
+            && self.is_calm.swap(false, Ordering::Relaxed);
+        if !is_claimed {
+            self.wakeup.notify_one();
+        }
+        is_claimed
+    }
+
+    fn has_waiters(&self) -> bool {
+        !self.waiting.lock().waiters.is_empty()
     }
 
     /// A producer and a consumer that take turns call a few microseconds apart, and would each wait out the
     /// other's sync. So a group that is smaller than those before it gives the rest a moment to arrive.
-    async fn linger(&self, is_synced: impl Fn() -> bool) {
+    async fn linger(&self) {
         let is_waiting = || {
             self.group.load(Ordering::Relaxed) < self.company.load(Ordering::Relaxed)
                 && self.impatience.load(Ordering::Relaxed) == 0
                 && self.is_calm.load(Ordering::Relaxed)
-                && !is_synced()
+                && self.has_waiters()
         };
         for _ in 0..LINGERING_TURNS {
             if !is_waiting() {
@@ -164,28 +184,26 @@ impl Committer {
                 continue;
             }
             drop(waiting);
-            self.answer(store, &commit);
+            self.sync_for_waiters(store, &commit).send();
         }
     }
 
     /// A round of [`Self::run`], without its sleep.
     pub fn step(&self, store: &Store, commit: impl Fn()) {
-        if !self.waiting.lock().waiters.is_empty() {
-            self.answer(store, commit);
+        if self.has_waiters() {
+            self.sync_for_waiters(store, commit).send();
         } else if self.is_active.load(Ordering::Acquire) {
             self.tidy(store);
         }
     }
 
-    fn answer(&self, store: &Store, commit: impl Fn()) {
+    /// `commit` is as for [`Self::run`].
+    pub fn sync_for_waiters(&self, store: &Store, commit: impl Fn()) -> Answers {
         let result = self.sync_group(store, commit);
         let reached = *result.as_ref().unwrap_or(&Position(u64::MAX));
-        let answered: Vec<_> =
-            self.waiting.lock().waiters.extract_if(.., |(end, _)| *end <= reached).collect();
-        for (_, waiter) in answered {
-            // The caller may have left.
-            let _ = waiter.send(result.clone().map(drop));
-        }
+        let mut waiting = self.waiting.lock();
+        let covered = waiting.waiters.extract_if(.., |(end, _)| *end <= reached);
+        Answers(result.map(drop), covered.collect())
     }
 
     fn sync_group(&self, store: &Store, commit: impl Fn()) -> Result<Position> {

@@ -1,19 +1,23 @@
 //! The machine's journal, on the log, and the room that is held back so that a full disk drains.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use millpond_core::check::MAX_BATCH;
 use millpond_core::machine::{self, Content, Location, Placement, Purpose, Record, Usage};
 use millpond_log::raw::{Appender, FRAME_HEADER_BYTES, Position, SegmentSizes, Store};
 
+use super::recent::Recent;
 use super::storage_error;
-use crate::Result;
+use crate::{Error, ErrorCode, Result, Timestamp};
 
 const _: () = assert!(FRAME_HEADER_BYTES <= machine::RECORD_OVERHEAD);
 
 const FIRST_SEGMENT_BYTES: usize = 256 << 10;
 /// What the ack of a whole batch reserves.
 const LARGEST_ACK_BYTES: usize = MAX_BATCH * machine::MOVE_BYTES;
+/// Records that are younger than this are read without a look at the page cache.
+const SURELY_CACHED: Duration = Duration::from_millis(250);
 
 pub fn sizes(max_bytes: usize) -> SegmentSizes {
     SegmentSizes { first_bytes: FIRST_SEGMENT_BYTES.min(max_bytes), max_bytes, growth: 2 }
@@ -29,6 +33,10 @@ pub struct Journal {
     measured_at: (u32, u64),
     was_refused: bool,
     appended_bytes: u64,
+    recent: Recent,
+    may_make_files: bool,
+    /// The spare room that a send was refused for, while no files could be made.
+    lacking_room: Option<usize>,
 }
 
 impl Journal {
@@ -40,6 +48,9 @@ impl Journal {
             measured_at: (0, 0),
             was_refused: false,
             appended_bytes: 0,
+            recent: Recent::new(SURELY_CACHED),
+            may_make_files: true,
+            lacking_room: None,
         };
         journal.measure(usage);
         journal
@@ -60,6 +71,26 @@ impl Journal {
 
     pub fn segment_bytes(&self) -> usize {
         self.appender.segment_bytes()
+    }
+
+    pub fn note_time(&mut self, now: Timestamp) {
+        self.recent.note(now, self.end().0);
+    }
+
+    /// Whether a record was written just before the time that was last noted.
+    pub fn is_recent(&self, record: Location) -> bool {
+        record.0 >= self.recent.start()
+    }
+
+    /// From now on, growth that needs another file is refused.
+    pub fn stop_making_files(&mut self) {
+        self.may_make_files = false;
+    }
+
+    /// Returns the room to prepare, if growth was refused meanwhile.
+    pub fn resume_making_files(&mut self) -> Option<usize> {
+        self.may_make_files = true;
+        self.lacking_room.take()
     }
 
     pub fn commit(&mut self) -> Result<()> {
@@ -115,7 +146,17 @@ impl Journal {
 
 impl machine::Journal for Journal {
     fn reserve(&mut self, bytes: usize, purpose: Purpose) -> Result<()> {
-        self.appender.reserve(bytes, self.headroom(bytes, purpose)).map_err(|error| {
+        let headroom = self.headroom(bytes, purpose);
+        if purpose == Purpose::Grow && !self.may_make_files {
+            self.lacking_room = self.appender.room_to_prepare(bytes, headroom);
+            if self.lacking_room.is_some() {
+                return Err(Error::new(
+                    ErrorCode::Unavailable,
+                    "the journal's next file is not ready",
+                ));
+            }
+        }
+        self.appender.reserve(bytes, headroom).map_err(|error| {
             self.was_refused |= purpose != Purpose::Reclaim;
             storage_error(error)
         })

@@ -49,7 +49,7 @@ impl LocalEngine for Embedded {
             Ok((Bodies::pin(state, [&message]), message, receipt))
         });
         let (bodies, message, receipt) = found.await?;
-        Ok((bodies.read(&message)?, receipt))
+        Ok((bodies.load().await?.read(&message)?, receipt))
     }
 
     async fn extend_capped(

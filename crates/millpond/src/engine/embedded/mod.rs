@@ -15,7 +15,9 @@ mod compactor;
 mod directory;
 mod journal;
 mod local;
+mod quick;
 mod receive;
+mod recent;
 mod replay;
 mod shared;
 mod timer;
@@ -33,6 +35,7 @@ use parking_lot::Mutex;
 
 use super::{blocking, closed};
 use crate::{Durability, Error, ErrorCode, Result, stage};
+pub use quick::QuickSyncs;
 use shared::Shared;
 use topics::Topics;
 
@@ -40,7 +43,7 @@ pub struct Config {
     pub disk: Arc<dyn Disk>,
     pub dir: PathBuf,
     pub durability: Durability,
-    pub callers_may_sync: bool,
+    pub quick_syncs: Option<Arc<QuickSyncs>>,
     pub segment_bytes: usize,
     pub policy: Policy,
 }
@@ -65,7 +68,12 @@ impl Embedded {
         let place = (config.disk.clone(), &*config.dir, config.durability);
         let topics = Topics::open(place, &mut machine, &mut journal)?;
         let store = journal.store().clone();
+        // The first send would wait for this. A failure is for the compactor to report.
+        let _ = store.prepare(journal.room_to_prepare());
         let shared = Arc::new(Shared::new(machine, journal, topics, &config));
+        if let Some(quick_syncs) = &config.quick_syncs {
+            quick_syncs.attach(&shared, &store);
+        }
         let running = Running {
             shared: shared.clone(),
             threads: Mutex::default(),

@@ -80,6 +80,7 @@ async fn deliver(mut unseen: Unseen<'_>, bodies: Bodies, end: Position) -> Resul
     // In this order, since the sync that fresh messages wait for mostly takes their leases with it.
     unseen.shared.record_durable(unseen.leased.depends_on).await?;
     unseen.shared.write_up_to(end)?;
+    let bodies = bodies.load().await?;
     let mut deliveries = Vec::with_capacity(unseen.leased.messages.len());
     for (message, receipt) in &unseen.leased.messages {
         deliveries.push(Delivery::new(bodies.read(message)?, receipt.to_text()));

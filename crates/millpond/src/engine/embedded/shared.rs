@@ -11,7 +11,7 @@ use tokio::sync::Notify;
 use super::committer::Committer;
 use super::journal::Journal;
 use super::topics::{Logs, Topics};
-use super::{Config, closed, storage_error};
+use super::{Config, blocking, closed, storage_error};
 use crate::stage;
 pub(super) use crate::stage::now;
 use crate::{Result, Timestamp};
@@ -23,6 +23,8 @@ pub struct Shared {
     pub topics: Topics,
     pub timer_wakeup: Condvar,
     pub compactor_wakeup: Condvar,
+    /// Held by the one call that has a thread making the journal's next file.
+    preparing: tokio::sync::Mutex<()>,
 }
 
 pub struct State {
@@ -39,7 +41,9 @@ pub struct State {
 impl State {
     /// Runs a call of the machine.
     pub fn run<T>(&mut self, call: impl FnOnce(&mut Machine, &mut Context) -> T) -> T {
-        call(&mut self.machine, &mut Context { now: now(), journal: &mut self.journal })
+        let now = now();
+        self.journal.note_time(now);
+        call(&mut self.machine, &mut Context { now, journal: &mut self.journal })
     }
 
     /// The journal has the first claim on free space, or topics could take what queues need to drain.
@@ -55,7 +59,8 @@ impl Shared {
         (topics, topic_logs): (Topics, Logs),
         config: &Config,
     ) -> Self {
-        let committer = Committer::new(config.durability, journal.store(), config.callers_may_sync);
+        let quick_wakeup = config.quick_syncs.as_ref().map(|syncs| syncs.wakeup.clone());
+        let committer = Committer::new(config.durability, journal.store(), quick_wakeup);
         let waiters = HashMap::new();
         let state = State {
             machine,
@@ -71,6 +76,7 @@ impl Shared {
             topics,
             timer_wakeup: Condvar::new(),
             compactor_wakeup: Condvar::new(),
+            preparing: Default::default(),
         }
     }
 
@@ -92,7 +98,7 @@ impl Shared {
 
     /// Returns once the journal up to `end` is as durable as promised.
     pub async fn durable(&self, end: Position) -> Result<()> {
-        self.committer.durable(end, || self.commit()).await
+        self.committer.durable(end).await
     }
 
     /// The same for one record. Syncs end between batches, so one that has passed a record's first
@@ -106,6 +112,28 @@ impl Shared {
         // The committer writes what has gathered before it syncs, in one system call for all.
         let commit = !self.committer.is_awaited();
         self.under_lock(commit, |state| Ok(work(state)))
+    }
+
+    /// Like [`Self::begin`], for work that a full disk would refuse whole. If the journal's next file is not
+    /// ready, `work` is refused, and runs again once it is. Making a file takes syncs, which must not hold the lock.
+    pub async fn begin_growing<T>(
+        &self,
+        mut work: impl FnMut(&mut State) -> Result<T>,
+    ) -> Result<(Result<T>, Position)> {
+        loop {
+            let ((result, lacking), end) = self.begin(|state| {
+                state.journal.stop_making_files();
+                let result = work(state);
+                let room = state.journal.resume_making_files();
+                (result, room.map(|room| (room, state.journal.store().clone())))
+            })?;
+            let Some((room, store)) = lacking else { return Ok((result, end)) };
+            let _one_thread_at_a_time = self.preparing.lock().await;
+            if blocking(move || store.prepare(room).map_err(storage_error)).await.is_err() {
+                // The journal knows what to do about a full disk, and which error to give.
+                return self.begin(work);
+            }
+        }
     }
 
     /// Runs `work` under the lock, hands all records to the operating system, and wakes whoever
@@ -141,9 +169,9 @@ impl Shared {
         let state = guard.as_mut().ok_or_else(closed)?;
         state.journal.store().check().map_err(storage_error)?;
         let (start, was_freeing) = (state.journal.end(), state.machine.is_freeing());
-        let poison = FailOnPanic(state);
-        let result = work(poison.0);
-        let state = &mut *poison.0;
+        let mut poison = FailOnPanic { state, has_returned: false };
+        let result = work(poison.state);
+        let state = &mut *poison.state;
         let committed = if commit { state.journal.commit() } else { Ok(()) };
         let end = state.journal.end();
 
@@ -161,6 +189,7 @@ impl Shared {
             state.compactor_is_wanted = true;
             self.compactor_wakeup.notify_one();
         }
+        poison.has_returned = true;
         drop(poison);
         drop(guard);
 
@@ -200,12 +229,17 @@ impl Shared {
 }
 
 /// A panic is a bug of ours, and leaves half a batch. The next call must not commit it.
-struct FailOnPanic<'a>(&'a mut State);
+///
+/// Whether the thread is panicking says nothing: the application's own panic runs destructors that call us.
+struct FailOnPanic<'a> {
+    state: &'a mut State,
+    has_returned: bool,
+}
 
 impl Drop for FailOnPanic<'_> {
     fn drop(&mut self) {
-        if std::thread::panicking() {
-            self.0.journal.store().abandon("a call panicked");
+        if !self.has_returned {
+            self.state.journal.store().abandon("a call panicked");
         }
     }
 }

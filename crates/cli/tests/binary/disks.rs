@@ -1,0 +1,228 @@
+//! The server on a disk that stalls, is slow to read, or is shared. strace plays the disk.
+
+use std::fs::{self, File};
+use std::io::{BufRead, BufReader, Read};
+use std::net::TcpStream;
+use std::os::unix::process::CommandExt;
+use std::path::Path;
+use std::process::{Child, Command, Stdio};
+use std::time::{Duration, Instant};
+
+use rustix::fs::{Advice, fadvise};
+use rustix::process::{PTracer, set_ptracer};
+use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
+use serde_json::json;
+
+use crate::frames::Client;
+use crate::harness::{JSON, Reply, Server, eventually, millpond, run, scratch};
+
+/// Holds each of a server's syncs at its start, until this is dropped.
+struct Stall {
+    strace: Child,
+    pid: u32,
+}
+
+impl Stall {
+    fn begin(server: &Server) -> Self {
+        const SYNCS: &str = "msync,fsync,fdatasync";
+        let pid = server.child.id();
+        let mut strace = Command::new("strace")
+            .args(["-f", "-o", "/dev/null", "-p", &pid.to_string()])
+            .args([format!("--trace={SYNCS}"), format!("--inject={SYNCS}:delay_enter=600s")])
+            .stderr(Stdio::piped())
+            .spawn()
+            .expect("strace is missing; run scripts/set-up");
+        let mut said = String::new();
+        BufReader::new(strace.stderr.as_mut().unwrap()).read_line(&mut said).unwrap();
+        assert!(said.contains("attached"), "{said}");
+        Self { strace, pid }
+    }
+
+    /// The names of the threads that are held in a sync.
+    fn held_threads(&self) -> Vec<String> {
+        let syncs = [libc::SYS_msync, libc::SYS_fsync, libc::SYS_fdatasync];
+        let threads = fs::read_dir(format!("/proc/{}/task", self.pid)).unwrap().flatten();
+        let held = threads.filter_map(|thread| {
+            let read = |name| fs::read_to_string(thread.path().join(name)).ok();
+            let call = read("syscall")?.split(' ').next()?.parse().ok()?;
+            read("comm").filter(|_| syncs.contains(&call))
+        });
+        held.collect()
+    }
+}
+
+impl Drop for Stall {
+    fn drop(&mut self) {
+        let _ = self.strace.kill();
+        let _ = self.strace.wait();
+    }
+}
+
+/// On one core, so that the runtime has one thread on any machine. In memory, so that syncs are quick.
+fn start_small() -> (Server, tempfile::TempDir) {
+    let (all, mut one) = (sched_getaffinity(None).unwrap(), CpuSet::new());
+    one.set(rustix::thread::sched_getcpu());
+    sched_setaffinity(None, &one).unwrap();
+    let dir = tempfile::tempdir_in("/dev/shm").unwrap();
+    let mut command = millpond(dir.path());
+    #[allow(unsafe_code)]
+    // SAFETY: the closure makes one system call, and neither allocates nor takes a lock.
+    unsafe {
+        command.pre_exec(|| {
+            // Where Yama is on, strace needs this leave to attach. Elsewhere the call fails.
+            let _ = set_ptracer(PTracer::Any);
+            Ok(())
+        });
+    }
+    let server = Server::spawn(command.args(["serve", "--http", "0"]));
+    sched_setaffinity(None, &all).unwrap();
+    (server, dir)
+}
+
+#[track_caller]
+fn expect_health(server: &Server) {
+    let mut request = server.begin("GET /healthz", &[], "");
+    request.set_read_timeout(Some(Duration::from_secs(1))).unwrap();
+    let mut reply = String::new();
+    request.read_to_string(&mut reply).expect("/healthz did not answer within a second");
+    assert!(reply.starts_with("HTTP/1.1 200"), "{reply}");
+}
+
+fn is_unanswered(request: &TcpStream) -> bool {
+    request.set_nonblocking(true).unwrap();
+    let is_silent = request.peek(&mut [0]).is_err();
+    request.set_nonblocking(false).unwrap();
+    is_silent
+}
+
+/// A sync on the runtime's only thread once stopped all else, and a connection renewed no lease while its
+/// last renewal waited for a sync.
+#[test]
+fn health_checks_heart_beats_and_renewals_go_on_through_a_stalled_sync() {
+    let (server, _dir) = start_small();
+    server.api("POST /api/queues/held/send", r#"{"id":"job","body":"x","lease":"1500ms"}"#);
+    let mut client = Client::stomp_with(&server, "accept-version:1.2\nheart-beat:0,1000");
+    client.call("SUBSCRIBE\nid:1\ndestination:/queue/held\nack:client-individual");
+    let ack = client.message()["ack"].to_owned();
+
+    // A sync that was slow sends the next to the committer's thread, and we want the runtime's.
+    let stall = loop {
+        (0..3).for_each(|_| client.send("destination:/queue/other", "warm"));
+        let stall = Stall::begin(&server);
+        client.write("SEND\ndestination:/queue/other\nreceipt:stalled\n\nx\0");
+        eventually("a sync begins", || !stall.held_threads().is_empty());
+        if !stall.held_threads().iter().any(|name| name.starts_with("millpond-comm")) {
+            break stall;
+        }
+        drop(stall);
+        client.expect("RECEIPT");
+    };
+    let began = Instant::now();
+    client.0.get_ref().set_read_timeout(Some(Duration::from_secs(1))).unwrap();
+    while began.elapsed() < Duration::from_secs(3) {
+        expect_health(&server);
+        let mut byte = [0];
+        client.0.read_exact(&mut byte).expect("no heart-beat came within a second");
+        assert_eq!(&byte, b"\n", "a send was confirmed before its sync");
+    }
+    client.0.get_ref().set_read_timeout(None).unwrap();
+    drop(stall);
+
+    assert_eq!(&client.expect("RECEIPT")["receipt-id"], "stalled");
+    let job = server.api("GET /api/queues/held/messages/job", "");
+    assert_eq!((&job["state"], &job["attempt"]), (&json!("leased"), &json!(1)));
+    assert!(job["extensions"].as_u64().unwrap() >= 4, "{job}");
+    client.call(&format!("ACK\nid:{ack}"));
+}
+
+/// Making a log's next file takes syncs. They once ran on the runtime's thread, and under the engine's lock.
+#[test]
+fn a_message_that_needs_a_new_file_holds_up_nobody_else() {
+    for route in ["POST /api/queues/jobs/send"] {
+        let (server, _dir) = start_small();
+        server.api(route, r#"{"body":"first"}"#);
+        let stall = Stall::begin(&server);
+        let large = json!({"body": "x".repeat(1_000_000)}).to_string();
+        let requests: Vec<_> = (0..3).map(|_| server.begin(route, &[JSON], &large)).collect();
+        eventually("a sync begins", || !stall.held_threads().is_empty());
+        let ready = server.begin("GET /readyz", &[], "");
+        (0..20).for_each(|_| expect_health(&server));
+        assert!(requests.iter().all(is_unanswered));
+        drop(stall);
+        for request in requests.into_iter().chain([ready]) {
+            assert_eq!(Reply::read(request).status, 200);
+        }
+    }
+}
+
+/// How often each of the server's threads has waited for the disk in a page fault, by its id.
+fn disk_waits(server: &Server) -> std::collections::BTreeMap<String, u64> {
+    let threads = fs::read_dir(format!("/proc/{}/task", server.child.id())).unwrap().flatten();
+    let waits = threads.filter_map(|thread| {
+        let stat = fs::read_to_string(thread.path().join("stat")).ok()?;
+        let major_faults = stat.rsplit_once(") ")?.1.split(' ').nth(9)?.parse().ok()?;
+        Some((thread.file_name().into_string().ok()?, major_faults))
+    });
+    waits.collect()
+}
+
+fn evict(dir: &Path) {
+    for path in fs::read_dir(dir).unwrap().map(|entry| entry.unwrap().path()) {
+        if path.is_dir() {
+            evict(&path);
+        } else {
+            fadvise(File::open(path).unwrap(), 0, None, Advice::DontNeed).unwrap();
+        }
+    }
+}
+
+/// The threads that watch the sockets are the ones that must not wait for the disk.
+#[test]
+fn bodies_that_have_left_the_page_cache_are_read_on_another_thread() {
+    let reads = [
+        ("POST /api/queues/jobs/send", "POST /api/queues/jobs/receive", r#"{"max":50}"#),
+        ("POST /api/queues/jobs/send", "GET /api/queues/jobs/messages", ""),
+    ];
+    for (write, read, request) in reads {
+        // Not in the usual place for temporary files, which may be in memory.
+        let dir = tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR")).unwrap();
+        let server = Server::start(&dir);
+        // This brings the program's own pages in, so that later faults are for bodies alone.
+        server.api(write, r#"{"body":"x"}"#);
+        server.api(read, request);
+        for _ in 0..50 {
+            server.api(write, &json!({"body": "x".repeat(40_000)}).to_string());
+        }
+        // Once this write has stopped counting as recent, all before it has too.
+        server.api("POST /api/queues/clock/send", r#"{"body":"x","delay":"300ms"}"#);
+        server.api("POST /api/queues/clock/receive", r#"{"wait":"30s"}"#);
+        evict(dir.path());
+
+        let before = disk_waits(&server);
+        assert!(server.api(read, request)["messages"].as_array().unwrap().len() >= 50);
+        let mut waited = disk_waits(&server);
+        waited.retain(|thread, waits| *waits > before.get(thread).copied().unwrap_or(0));
+        assert!(!waited.is_empty(), "nothing was read from the disk");
+        // A thread that waits for work of this kind sleeps on a futex, and never in `epoll`.
+        eventually("the threads that waited are not the runtime's", || {
+            let call = |thread| {
+                let path = format!("/proc/{}/task/{thread}/syscall", server.child.id());
+                fs::read_to_string(path).ok()?.split(' ').next()?.parse().ok()
+            };
+            waited.keys().all(|thread| call(thread) == Some(libc::SYS_futex))
+        });
+    }
+}
+
+/// Hard links give what NFS gives another machine: the same files, in a directory whose lock is its own.
+#[test]
+fn a_directory_has_one_owner_even_where_its_own_lock_is_local() {
+    let dir = scratch();
+    let mut server = Server::start_with(&dir, &["--data", "here"], &[]);
+    run(Command::new("cp").args(["-al", "here", "there"]).current_dir(&dir), b"").ok();
+    let send = || run(millpond(dir.path()).args(["send", "jobs", "x", "--url", "./there"]), b"");
+    send().fails(1, "in use");
+    run(millpond(dir.path()).args(["check", "./there"]), b"").fails(1, "in use");
+    assert_eq!(server.terminate(), 0);
+    send().ok();
+}

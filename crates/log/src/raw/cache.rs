@@ -1,0 +1,46 @@
+//! Tells whether reading an entry would have to wait for the disk, without reading it.
+
+use std::ops::Range;
+
+use super::format::{FRAME_HEADER_BYTES, Framing, Position};
+use super::segment::Segment;
+
+/// How many pages one system call asks about. Entries that are read together mostly lie together.
+const WINDOW_PAGES: usize = 32;
+
+/// Looks at the page cache of one log. It remembers its last look, so use it briefly.
+#[derive(Default)]
+pub struct CacheProbe {
+    /// The segment and the first page that `flags` are about.
+    window: Option<(u32, usize)>,
+    flags: [u8; WINDOW_PAGES],
+}
+
+impl CacheProbe {
+    /// Whether the entry at `position` is wholly in memory.
+    pub fn has_entry(&mut self, segment: &Segment, position: Position) -> bool {
+        self.pass_frame(segment, position.byte()).is_some()
+    }
+
+    /// If the frame at `byte` is wholly in memory: whether it is an entry, and where it ends.
+    pub(super) fn pass_frame(&mut self, segment: &Segment, byte: usize) -> Option<(bool, usize)> {
+        if !self.has_bytes(segment, byte..byte + FRAME_HEADER_BYTES) {
+            return None;
+        }
+        let frame = Framing::peek(segment.mapping.bytes(), byte);
+        frame.filter(|(_, end)| self.has_bytes(segment, byte..*end))
+    }
+
+    fn has_bytes(&mut self, segment: &Segment, bytes: Range<usize>) -> bool {
+        let page_bytes = rustix::param::page_size();
+        (bytes.start / page_bytes..bytes.end.div_ceil(page_bytes)).all(|page| {
+            let first = page - page % WINDOW_PAGES;
+            if self.window != Some((segment.number(), first)) {
+                self.window = Some((segment.number(), first));
+                self.flags.fill(0);
+                segment.mapping.find_cached_pages(first, &mut self.flags);
+            }
+            self.flags[page - first] & 1 == 1
+        })
+    }
+}
