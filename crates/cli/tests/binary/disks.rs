@@ -138,7 +138,7 @@ fn health_checks_heart_beats_and_renewals_go_on_through_a_stalled_sync() {
 /// Making a log's next file takes syncs. They once ran on the runtime's thread, and under the engine's lock.
 #[test]
 fn a_message_that_needs_a_new_file_holds_up_nobody_else() {
-    for route in ["POST /api/queues/jobs/send"] {
+    for route in ["POST /api/queues/jobs/send", "POST /api/topics/events/publish"] {
         let (server, _dir) = start_small();
         server.api(route, r#"{"body":"first"}"#);
         let stall = Stall::begin(&server);
@@ -182,6 +182,7 @@ fn bodies_that_have_left_the_page_cache_are_read_on_another_thread() {
     let reads = [
         ("POST /api/queues/jobs/send", "POST /api/queues/jobs/receive", r#"{"max":50}"#),
         ("POST /api/queues/jobs/send", "GET /api/queues/jobs/messages", ""),
+        ("POST /api/topics/events/publish", "POST /api/topics/events/groups/g/poll", "{}"),
     ];
     for (write, read, request) in reads {
         // Not in the usual place for temporary files, which may be in memory.
@@ -193,8 +194,10 @@ fn bodies_that_have_left_the_page_cache_are_read_on_another_thread() {
         for _ in 0..50 {
             server.api(write, &json!({"body": "x".repeat(40_000)}).to_string());
         }
-        // Once this write has stopped counting as recent, all before it has too.
-        server.api("POST /api/queues/clock/send", r#"{"body":"x","delay":"300ms"}"#);
+        // The server trusts what it wrote within this delay to be in the page cache.
+        let delay = if write.contains("topics") { "2s" } else { "300ms" };
+        server
+            .api("POST /api/queues/clock/send", &json!({"body": "x", "delay": delay}).to_string());
         server.api("POST /api/queues/clock/receive", r#"{"wait":"30s"}"#);
         evict(dir.path());
 

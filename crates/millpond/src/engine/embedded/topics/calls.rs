@@ -62,10 +62,10 @@ impl Embedded {
         let Polled { leases, skipped, depends_on, .. } = polled;
         let runs =
             leases.chunk_by(|a, b| a.0 + 1 == b.0).map(|run| run[0].0..run[0].0 + run.len() as u64);
-        let fetched = found.log.fetch(runs);
+        let runs = runs.collect();
         let mut unseen =
             Unseen { shared: self.shared(), topic: found.info.number, group, leases, skipped };
-        let fetched = fetched?;
+        let fetched = found.log.load(runs).await?;
         self.shared().record_durable(depends_on).await?;
 
         let (mut events, mut answer) = (fetched.events.into_iter().peekable(), Events::default());
@@ -126,12 +126,14 @@ impl Drop for Unseen<'_> {
 #[async_trait]
 impl TopicEngine for Embedded {
     async fn publish(&self, topic: &str, messages: Vec<NewMessage>) -> Result<Range<u64>> {
-        self.shared().locked(|state| {
+        let checked = self.shared().begin_growing(|state| {
             state.machine.check_publish(topic, &messages)?;
             state.check_room_for_topics()
-        })?;
+        });
+        checked.await?.0?;
         loop {
             let found = self.find_or_create(topic).await?;
+            found.log.prepare_for(&messages).await;
             // Otherwise it was deleted just now, and this is the first use of the next.
             if let Some(offsets) =
                 found.log.append(messages.iter().zip(std::iter::repeat(now())), None)?
@@ -192,7 +194,7 @@ impl TopicEngine for Embedded {
             if wanted < offsets.end || instant() >= deadline {
                 let start = wanted.max(offsets.start);
                 let end = offsets.end.min(start + request.max as u64);
-                let fetched = found.log.fetch(std::iter::once(start..end))?;
+                let fetched = found.log.load(std::iter::once(start..end).collect()).await?;
                 let (mut answer, next) = (Events::default(), end.min(fetched.stopped_at));
                 answer.skipped = next - wanted - fetched.events.len() as u64;
                 (answer.messages, answer.next) = (fetched.events, Some(next));

@@ -5,6 +5,7 @@ use std::ops::Range;
 use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use std::time::Duration;
 
 use millpond_core::machine::{encode_event, event_bound, event_time};
 use millpond_log::disk::Disk;
@@ -12,7 +13,9 @@ use millpond_log::raw::{self, Appender, Reader, SegmentSizes, Store};
 use parking_lot::Mutex;
 use tokio::sync::oneshot;
 
-use super::super::{closed, storage_error};
+use super::super::recent::Recent;
+use super::super::shared::now;
+use super::super::{blocking, closed, storage_error};
 use super::reading::Oldest;
 use super::waiters::Waiters;
 use crate::{Durability, Error, NewMessage, Result, Retention, Timestamp, stage};
@@ -20,12 +23,18 @@ use crate::{Durability, Error, NewMessage, Result, Retention, Timestamp, stage};
 /// Small at first, so that an idle topic costs next to nothing.
 pub const SIZES: SegmentSizes =
     SegmentSizes { first_bytes: 16 << 10, max_bytes: 64 << 20, growth: 4 };
+/// Messages that are younger than this are read without a look at the page cache. It is long enough to
+/// hand one to many thousands of subscribers.
+const SURELY_CACHED: Duration = Duration::from_secs(2);
 
 pub struct TopicLog {
     pub(super) store: Arc<Store>,
     durability: Durability,
     /// `None` once the topic is deleted or the broker is closed.
     writer: Mutex<Option<Writer>>,
+    /// Held by the one publisher that has a thread making the next file.
+    preparing: tokio::sync::Mutex<()>,
+    pub(super) recent: Mutex<Recent>,
     /// The offset after the last append.
     written: AtomicU64,
     /// The offset up to which readers may see. With `Sync`, only what is on the disk.
@@ -59,6 +68,8 @@ impl TopicLog {
             store,
             durability,
             writer: Mutex::new(Some(Writer { appender, last_time: last_time.unwrap_or_default() })),
+            preparing: Default::default(),
+            recent: Recent::new(SURELY_CACHED).into(),
             written: end.into(),
             visible: end.into(),
             sync_waiters: Mutex::default(),
@@ -82,6 +93,19 @@ impl TopicLog {
         self.writer.lock().is_none()
     }
 
+    /// Makes the file that appending `messages` would have to, on a thread that may wait for its syncs.
+    /// If that fails, the append tries again and gives the error.
+    pub async fn prepare_for(&self, messages: &[NewMessage]) {
+        let bytes = messages.iter().map(event_bound).sum();
+        let lacking = || self.writer.lock().as_ref()?.appender.room_to_prepare(bytes, 0);
+        while let Some(room) = lacking() {
+            let (_one_thread_at_a_time, store) = (self.preparing.lock().await, self.store.clone());
+            if blocking(move || store.prepare(room).map_err(storage_error)).await.is_err() {
+                return;
+            }
+        }
+    }
+
     /// Each message comes with its time. An import gives the `offset` of the first. `None` if the log
     /// has been stopped.
     pub fn append<'a>(
@@ -95,6 +119,7 @@ impl TopicLog {
         if start < appender.next_offset() {
             return Err(Error::invalid("the topic was published to during the import"));
         }
+        self.recent.lock().note(now(), start);
         appender.skip_to(start).map_err(storage_error)?;
         let bytes = messages.clone().map(|(message, _)| event_bound(message)).sum();
         appender.reserve(bytes, 0).map_err(storage_error)?;
@@ -173,13 +198,19 @@ impl TopicLog {
     pub fn drop_before(&self, start: u64, retention: Retention) -> Result<()> {
         let needed =
             || self.store.segments().into_iter().rfind(|segment| segment.base_offset() <= start);
-        if let Some(Writer { appender, .. }) = &mut *self.writer.lock()
-            && appender.next_offset() == start
+        if self.written.load(Ordering::Acquire) == start
             && needed().is_some_and(|active| active.base_offset() < start)
+            && !self.is_stopped()
         {
-            // All has expired. The file being written can go too, once a small one follows it.
+            // All has expired. The file being written can go too, once a small one follows it. Making
+            // that takes syncs, so it comes before the lock that publishers take.
             self.store.limit_segments(0);
-            appender.start_segment().map_err(storage_error)?;
+            self.store.prepare(1).map_err(storage_error)?;
+            if let Some(Writer { appender, .. }) = &mut *self.writer.lock()
+                && appender.next_offset() == start
+            {
+                appender.start_segment().map_err(storage_error)?;
+            }
         }
         self.fit_segments(retention);
         match needed().map(|segment| segment.number()) {

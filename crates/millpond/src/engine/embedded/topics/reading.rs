@@ -5,13 +5,15 @@
 
 use std::cell::Cell;
 use std::ops::Range;
+use std::sync::Arc;
 
 use millpond_core::check::MAX_BATCH_BYTES;
 use millpond_core::machine::{event_time, read_event};
 use millpond_log::raw::{Entry, Position, Reader};
 
 use super::super::directory::storage;
-use super::super::storage_error;
+use super::super::shared::now;
+use super::super::{blocking, storage_error};
 use super::TopicLog;
 use crate::{Error, Event, Limit, Result, Retention, Seek, Timestamp};
 
@@ -94,6 +96,26 @@ impl TopicLog {
             }
             _ => Ok(offsets.end),
         }
+    }
+
+    /// Like [`Self::fetch`], but what may have to come from the disk is read on another thread.
+    pub async fn load(self: &Arc<Self>, wanted: Vec<Range<u64>>) -> Result<Fetched> {
+        if wanted.iter().all(|offsets| self.is_cached(offsets)) {
+            return self.fetch(wanted);
+        }
+        let log = self.clone();
+        blocking(move || log.fetch(wanted)).await
+    }
+
+    fn is_cached(&self, offsets: &Range<u64>) -> bool {
+        let recent = *self.recent.lock();
+        if offsets.start >= recent.start() && recent.holds_at(now()) {
+            return true;
+        }
+        // Without a bookmark there is a search, which can touch any page.
+        let is_there = |reader: &&Reader| reader.offset() == offsets.start;
+        let bookmark = self.bookmarks.lock().iter().find(is_there).cloned();
+        bookmark.is_some_and(|reader| reader.is_cached_until(offsets.end))
     }
 
     /// `wanted` are in order, and do not overlap.
