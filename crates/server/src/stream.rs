@@ -72,6 +72,13 @@ impl Stream {
         Some(new(Either::Right(stream.into())))
     }
 
+    pub fn socket(&self) -> &TcpStream {
+        match &self.io {
+            Either::Left(socket) => socket,
+            Either::Right(tls) => tls.get_ref().0,
+        }
+    }
+
     /// Whether it begins so. It consumes nothing.
     pub async fn starts_with(&mut self, start: &[u8]) -> bool {
         let mut read = Vec::with_capacity(1 << 10);

@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use millpond::{Error, ErrorCode};
 use millpond_core::time::Friendly;
-use tokio::time::{Instant, Sleep, sleep_until, timeout};
+use tokio::time::{Instant, Sleep, sleep, sleep_until, timeout};
 
 use super::{Hub, Output, Protocol, Pulse, Session, Wire};
 use crate::limits::{FREE_BYTES, Hold, too_slow};
@@ -24,6 +24,10 @@ const UNREAD_ANSWER_BYTES: usize = 256 << 10;
 const READ_BYTES: std::ops::RangeInclusive<usize> = 1 << 10..=256 << 10;
 /// More than any login takes.
 const MOST_BEFORE_LOGIN: usize = 256 << 10;
+/// No event tells that the client's TCP has acknowledged something, so the connection looks this often:
+/// the longer it has been since the last write, the more seldom.
+const TRACKING: std::ops::RangeInclusive<Duration> =
+    Duration::from_millis(1)..=Duration::from_millis(250);
 
 struct Connection {
     peer: Arc<Peer>,
@@ -110,6 +114,8 @@ impl Connection {
         loop {
             let now = Instant::now();
             self.read(cx, now);
+            // A client that leaves may have read more since the last look.
+            self.track();
             self.answer(cx);
             if self.session.is_over() {
                 return Poll::Ready(());
@@ -117,6 +123,7 @@ impl Connection {
             self.session.ledger.deliver(cx, &*self.protocol, &mut self.output, now);
             let deadline = [self.session.poll_renewal(cx, now), self.check_pulse(now)];
             self.write(cx, now);
+            self.track();
             let deadline = deadline.into_iter().chain([self.check_flight(now)]);
             let has_more = self.session.note_written(&self.output)
                 || (self.is_paused && self.has_room())
@@ -126,6 +133,8 @@ impl Connection {
                 cx.waker().wake_by_ref();
                 return Poll::Pending;
             }
+            let is_tracking = self.session.ledger.transit.has_leases();
+            let deadline = deadline.chain([is_tracking.then(|| now + self.tracking_pause(now))]);
             // A timer that is early only costs a look, which is cheaper than moving it each time.
             let Some(deadline) = deadline.flatten().min() else { return Poll::Pending };
             if timer.deadline() <= now || deadline < timer.deadline() {
@@ -274,6 +283,35 @@ impl Connection {
         self.answer_bytes = self.answer_bytes.min(self.output.len());
     }
 
+    fn track(&mut self) {
+        if self.session.ledger.transit.has_leases() {
+            self.output.track(self.wire.stream());
+            self.session.ledger.sent = self.output.sent();
+        }
+    }
+
+    fn tracking_pause(&self, now: Instant) -> Duration {
+        ((now - self.drained_at) / 4).clamp(*TRACKING.start(), *TRACKING.end())
+    }
+
+    /// Waits for the deliveries in transit, for as long as the client goes on taking them.
+    async fn see_off(&mut self) {
+        while self.session.ledger.transit.has_leases() {
+            // The counts are final only if the reset came before they were read.
+            let is_reset = self.wire.stream().socket().peer_addr().is_err();
+            let (before, now) = (self.output.received(), Instant::now());
+            self.track();
+            if self.output.received() > before {
+                self.drained_at = now;
+            }
+            let is_through = self.output.received() == self.output.written();
+            if is_reset || is_through || self.drained_at + LINGER <= now {
+                return;
+            }
+            sleep(self.tracking_pause(now)).await;
+        }
+    }
+
     /// Beats, or gives up on the client. Returns when to look again.
     fn check_pulse(&mut self, now: Instant) -> Option<Instant> {
         let Pulse { beat, patience } = self.protocol.pulse();
@@ -314,7 +352,9 @@ impl Connection {
                 break;
             }
         }
-        self.session.give_back(true, was_dropped, self.output.written()).await;
+        self.drained_at = Instant::now();
+        self.see_off().await;
+        self.session.give_back(true, was_dropped, self.output.received()).await;
         // Its inboxes end here.
         drop((self.session, self.protocol, self.input, self.output, self.in_flight));
         let _ = timeout(LINGER, poll_fn(|cx| self.wire.poll_close(cx))).await;

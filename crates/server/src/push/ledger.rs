@@ -4,7 +4,7 @@
 //! the ledger, which bounds the ledger too. One whose lease is lost stays until the client answers
 //! again, or a worker that hangs would use up the attempts of one job after another.
 
-use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 use std::sync::Arc;
 use std::task::Context;
@@ -19,6 +19,7 @@ use super::feed::Outlet;
 use super::mailbox::Mailbox;
 use super::ring::Ring;
 use super::source::{Lease, Source};
+use super::transit::Transit;
 use super::{Claim, Hub, Mode, Output, Parcel, Protocol, Subscribe, Unsubscribe};
 use crate::limits::Hold;
 
@@ -35,10 +36,11 @@ pub struct Ledger {
     held: Ring<Held>,
     /// Message ids and numbers. It is made when a client first names a delivery by its id.
     by_id: Option<BTreeSet<(Box<str>, u64)>>,
-    /// The numbers of [`Mode::Auto`] that are on their way out, and where each ends in the output.
-    unwritten: VecDeque<(u64, u64)>,
-    /// How much of the output has gone out.
-    written: u64,
+    pub transit: Transit,
+    /// The last delivery that came out of transit. While it is held, acks are waiting their turn.
+    last_arrived: u64,
+    /// How much of the output has left the socket's buffer.
+    pub sent: u64,
     /// Releases of what was posted for a subscription that then closed.
     unsent: Settlements,
     /// No lease is due for renewal before this.
@@ -68,6 +70,8 @@ pub struct Held {
     /// Where it is in the connection's output.
     pub span: Range<u64>,
     id: Box<str>,
+    /// Whether it counts against its subscription's prefetch.
+    has_place: bool,
     renewed_at: Instant,
 }
 
@@ -123,12 +127,12 @@ impl Ledger {
     }
 
     /// Settles the chosen deliveries for a client that leaves in good order. One of [`Mode::Auto`] that
-    /// is still on its way out stays, and is acked when it has gone.
+    /// is sent is acked now, since the answer follows it. One that is unsent stays until it has arrived.
     pub fn leave(&mut self, is_chosen: impl Fn(&Held) -> bool) -> Settlements {
-        let written = self.written;
+        let sent = self.sent;
         self.give_back(|held| match held.is_auto {
             _ if !is_chosen(held) => None,
-            true => (held.span.end <= written).then_some(&Settlement::Ack),
+            true => (held.span.end <= sent).then_some(&Settlement::Ack),
             false => Some(&RELEASE),
         })
     }
@@ -166,7 +170,7 @@ impl Ledger {
                 let (number, start) = (self.held.next_number(), output.end());
                 output.frame(|out| protocol.deliver(label, *mode, number, &parcel, out));
                 match mode {
-                    Mode::Auto => self.unwritten.push_back((number, output.end())),
+                    Mode::Auto => self.transit.add(number, output.end(), parcel.lease.is_some()),
                     Mode::Cumulative => _ = its.linked.insert(number),
                     Mode::Individual => {}
                 }
@@ -180,6 +184,7 @@ impl Ledger {
                     lease,
                     span: start..output.end(),
                     id,
+                    has_place: true,
                     renewed_at: now,
                 };
                 self.next_renewal = self.next_renewal.into_iter().chain(held.renewal()).min();
@@ -189,8 +194,22 @@ impl Ledger {
     }
 
     /// Asks the feeds for more, unless the output is backed up. Returns the deliveries of
-    /// [`Mode::Auto`] that have gone out.
+    /// [`Mode::Auto`] that have arrived.
     pub fn note_written(&mut self, output: &Output) -> Vec<u64> {
+        let arrived = self.transit.take_arrived(output);
+        self.last_arrived = arrived.last().copied().unwrap_or(self.last_arrived);
+        // While acks wait, no more are let in, or they could pile up without bound.
+        while self.held.get(self.last_arrived).is_none()
+            && let Some(number) = self.transit.next_sent(output)
+        {
+            if let Some(held) = self.held.get_mut(number)
+                && let Some(its) = self.subscriptions.get_mut(&held.subscription)
+            {
+                held.has_place = false;
+                its.freed += 1;
+                self.changed.insert(held.subscription);
+            }
+        }
         if let Some(put_off) = self.mailbox.note_unwritten(output.len()) {
             self.changed.extend(put_off);
             while let Some(number) = self.changed.pop_first() {
@@ -201,9 +220,7 @@ impl Ledger {
                 }
             }
         }
-        self.written = output.written();
-        let count = self.unwritten.partition_point(|(_, end)| *end <= self.written);
-        self.unwritten.drain(..count).map(|(number, _)| number).collect()
+        arrived
     }
 
     /// Appends the deliveries that `claim` covers to `numbers`, oldest first, but for those that are
@@ -297,7 +314,7 @@ impl Ledger {
         }
         if let Some(its) = self.subscriptions.get_mut(&held.subscription) {
             its.linked.remove(&number);
-            its.freed += 1;
+            its.freed += usize::from(held.has_place);
             self.changed.insert(held.subscription);
         }
         Some(held)

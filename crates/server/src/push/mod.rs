@@ -12,6 +12,7 @@
 //! [`Order`]s, and answers and deliveries into frames.
 
 mod atomic;
+mod backlog;
 mod calls;
 mod connection;
 mod destination;
@@ -24,6 +25,7 @@ mod pipeline;
 mod ring;
 mod session;
 mod source;
+mod transit;
 mod wire;
 
 use std::sync::Arc;

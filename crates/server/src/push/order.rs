@@ -73,7 +73,7 @@ pub enum Unsubscribe {
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Mode {
-    /// A delivery is acked once it is written.
+    /// A delivery is acked once the client's host has it.
     Auto,
     /// A verdict also covers the subscription's earlier deliveries.
     Cumulative,

@@ -7,6 +7,7 @@ use std::task::{Context, Poll, ready};
 
 use tokio::io::{AsyncReadExt, AsyncWrite};
 
+use super::backlog::Backlog;
 use crate::stream::Stream;
 
 /// An empty buffer that is larger than this is given back.
@@ -17,7 +18,8 @@ pub trait Wire: Send {
     /// [`ErrorKind::InvalidData`] is told to the client.
     fn poll_read(&mut self, cx: &mut Context, input: &mut Vec<u8>) -> Poll<io::Result<usize>>;
 
-    /// Ready once all is written.
+    /// Ready once all is written. It calls [`Output::note_flushed`] whenever the socket has all that
+    /// was written, and takes no more while it still holds some of an earlier call's.
     fn poll_write(&mut self, cx: &mut Context, output: &mut Output) -> Poll<io::Result<()>>;
 
     /// How much has come that it has not handed over.
@@ -30,6 +32,8 @@ pub trait Wire: Send {
         Poll::Ready(())
     }
 
+    fn stream(&self) -> &Stream;
+
     fn into_stream(self: Box<Self>) -> Stream;
 }
 
@@ -39,14 +43,22 @@ impl Wire for Stream {
     }
 
     fn poll_write(&mut self, cx: &mut Context, output: &mut Output) -> Poll<io::Result<()>> {
-        while !output.is_empty() {
+        loop {
+            // TLS may have kept some back.
+            ready!(Pin::new(&mut *self).poll_flush(cx))?;
+            output.note_flushed();
+            if output.is_empty() {
+                return Poll::Ready(Ok(()));
+            }
             match ready!(AsyncWrite::poll_write(Pin::new(&mut *self), cx, output.pending()))? {
                 0 => return Poll::Ready(Err(ErrorKind::WriteZero.into())),
                 count => output.advance(count),
             }
         }
-        // TLS may have kept some back.
-        Pin::new(self).poll_flush(cx)
+    }
+
+    fn stream(&self) -> &Stream {
+        self
     }
 
     fn into_stream(self: Box<Self>) -> Stream {
@@ -61,6 +73,10 @@ pub struct Output {
     /// How many of them are written.
     start: usize,
     written: u64,
+    /// How much of what is written has surely reached the socket, the network and the client's host.
+    flushed: u64,
+    sent: u64,
+    received: u64,
     frame_ends: VecDeque<u64>,
 }
 
@@ -84,6 +100,27 @@ impl Output {
 
     pub fn written(&self) -> u64 {
         self.written
+    }
+
+    pub fn sent(&self) -> u64 {
+        self.sent
+    }
+
+    pub fn received(&self) -> u64 {
+        self.received
+    }
+
+    pub fn note_flushed(&mut self) {
+        self.flushed = self.written;
+    }
+
+    /// Finds out how much is sent and received. The socket also counts the framing of TLS and
+    /// WebSocket, which can only make these too low, and only while it holds anything.
+    pub fn track(&mut self, stream: &Stream) {
+        if let Some(Backlog { unreceived, unsent }) = Backlog::of(stream.socket()) {
+            self.sent = self.sent.max(self.flushed.saturating_sub(unsent));
+            self.received = self.received.max(self.flushed.saturating_sub(unreceived));
+        }
     }
 
     pub fn end(&self) -> u64 {
@@ -110,6 +147,6 @@ impl Output {
 
     /// What is pending never counts as written.
     pub fn discard(&mut self) {
-        *self = Self { written: self.written, ..Self::default() };
+        *self = Self { bytes: Vec::new(), start: 0, frame_ends: VecDeque::new(), ..*self };
     }
 }

@@ -116,21 +116,26 @@ impl Wire for WebSocket {
     }
 
     fn poll_write(&mut self, cx: &mut Context, output: &mut Output) -> Poll<io::Result<()>> {
-        while let Some(frame) = output.first_frame() {
-            ready!(self.socket.poll_ready_unpin(cx)).map_err(io::Error::other)?;
-            let message = match String::from_utf8(frame.to_vec()) {
-                Ok(text) => Message::text(text),
-                Err(binary) => Message::binary(binary.into_bytes()),
-            };
-            self.socket.start_send_unpin(message).map_err(io::Error::other)?;
-            self.needs_flush = true;
-            output.advance(frame.len());
+        loop {
+            if self.needs_flush {
+                ready!(self.socket.poll_flush_unpin(cx)).map_err(io::Error::other)?;
+                self.needs_flush = false;
+                output.note_flushed();
+            }
+            if output.is_empty() {
+                return Poll::Ready(Ok(()));
+            }
+            while let Some(frame) = output.first_frame() {
+                ready!(self.socket.poll_ready_unpin(cx)).map_err(io::Error::other)?;
+                let message = match String::from_utf8(frame.to_vec()) {
+                    Ok(text) => Message::text(text),
+                    Err(binary) => Message::binary(binary.into_bytes()),
+                };
+                self.socket.start_send_unpin(message).map_err(io::Error::other)?;
+                self.needs_flush = true;
+                output.advance(frame.len());
+            }
         }
-        if self.needs_flush {
-            ready!(self.socket.poll_flush_unpin(cx)).map_err(io::Error::other)?;
-            self.needs_flush = false;
-        }
-        Poll::Ready(Ok(()))
     }
 
     fn kept_bytes(&self) -> usize {
@@ -140,6 +145,10 @@ impl Wire for WebSocket {
     fn poll_close(&mut self, cx: &mut Context) -> Poll<()> {
         // It fails if the client was first to close.
         self.socket.poll_close_unpin(cx).map(drop)
+    }
+
+    fn stream(&self) -> &Stream {
+        self.socket.get_ref()
     }
 
     fn into_stream(self: Box<Self>) -> Stream {

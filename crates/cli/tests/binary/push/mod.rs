@@ -1,5 +1,6 @@
 //! STOMP and TTMP, byte by byte. Real client libraries are in `tests/clients`.
 
+mod auto;
 mod grammar;
 mod leases;
 mod leaving;

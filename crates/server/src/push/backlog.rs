@@ -1,0 +1,46 @@
+//! Asks the kernel what it still holds of the bytes that were written to a socket.
+
+use std::os::fd::AsRawFd;
+
+use tokio::net::TcpStream;
+
+#[derive(Clone, Copy)]
+pub struct Backlog {
+    /// The bytes that the client's TCP has not acknowledged.
+    pub unreceived: u64,
+    /// Those among them that have not been sent even once.
+    pub unsent: u64,
+}
+
+impl Backlog {
+    /// Linux keeps these counts after the connection is reset.
+    #[cfg(target_os = "linux")]
+    #[allow(unsafe_code, reason = "no library has these two requests")]
+    pub fn of(socket: &TcpStream) -> Option<Self> {
+        let ask = |request| {
+            let mut bytes: libc::c_int = 0;
+            // SAFETY: the socket is open while it is borrowed, and both requests write one int.
+            let result = unsafe { libc::ioctl(socket.as_raw_fd(), request, &raw mut bytes) };
+            u64::try_from(bytes).ok().filter(|_| result == 0)
+        };
+        let unreceived = ask(libc::TIOCOUTQ)?;
+        let unsent = if unreceived == 0 { 0 } else { ask(libc::SIOCOUTQNSD as _)? };
+        Some(Self { unreceived, unsent })
+    }
+
+    /// macOS gives only the sum, and may empty the buffer when the connection is reset.
+    #[cfg(target_os = "macos")]
+    #[allow(unsafe_code, reason = "no library has this option")]
+    pub fn of(socket: &TcpStream) -> Option<Self> {
+        let mut bytes: libc::c_int = 0;
+        let mut size = size_of_val(&bytes) as libc::socklen_t;
+        let (socket_fd, value) = (socket.as_raw_fd(), (&raw mut bytes).cast());
+        // SAFETY: the socket is open while it is borrowed, and `value` points to `size` bytes.
+        let result = unsafe {
+            libc::getsockopt(socket_fd, libc::SOL_SOCKET, libc::SO_NWRITE, value, &raw mut size)
+        };
+        let bytes =
+            u64::try_from(bytes).ok().filter(|_| result == 0 && socket.peer_addr().is_ok())?;
+        Some(Self { unreceived: bytes, unsent: bytes })
+    }
+}
