@@ -8,6 +8,7 @@ import re
 import subprocess
 import sys
 import tempfile
+import time
 import unittest
 import urllib.request
 import uuid
@@ -217,13 +218,19 @@ class Clients(unittest.TestCase):
             connection.send("/queue/websocket", "hello")
             self.assertEqual(session.next().body, "hello")
 
-    def test_the_manuals_worker_works(self):
+    def test_the_manuals_worker_outlasts_its_heart_beats_in_a_long_job(self):
         manual = (HERE / "../../docs/stomp.md").read_text()
         example = manual.split("```python")[1].split("```")[0].replace("61613", str(STOMP))
-        with subprocess.Popen([sys.executable, "-c", example], stdout=subprocess.PIPE) as worker:
+        # Ten times as fast: a job of 40 s, with beats every 10 s.
+        example = example.replace("10000", "1000").replace("print(", "time.sleep(4); print(")
+        command = [sys.executable, "-c", f"import time\n{example}"]
+        with subprocess.Popen(command, stdout=subprocess.PIPE) as worker:
             first_line = worker.stdout.readline()
+            deadline = time.monotonic() + PATIENCE
+            while api("queues/emails")["counts"]["leased"] and time.monotonic() < deadline:
+                time.sleep(0.01)
             worker.terminate()
-        self.assertEqual(first_line, b"working on hello\n")
+        self.assertEqual((first_line, unfinished("emails")), (b"working on hello\n", 0))
 
     def test_the_workers_to_copy_ack_a_good_job_and_nack_a_bad_one(self):
         variables = {**os.environ, "MILLPOND_URL": f"http://127.0.0.1:{HTTP}", "no_proxy": "*"}
