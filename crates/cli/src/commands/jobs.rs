@@ -1,5 +1,6 @@
 //! `send`, `receive`, `ack`, `nack`, `cancel` and `why`.
 
+use std::collections::HashSet;
 use std::ffi::OsString;
 use std::path::PathBuf;
 use std::time::Duration;
@@ -215,8 +216,23 @@ pub struct Cancel {
 
 impl Cancel {
     pub async fn run(self, session: &Session) -> Done {
-        session.show_count("canceled", session.broker.cancel(&self.queue, self.ids).await?)
+        let count = session.broker.cancel(&self.queue, &self.ids).await?;
+        let shown = session.show_count("canceled", count);
+        all_found(&self.queue, &self.ids, count, "unfinished or dead").and(shown)
     }
+}
+
+/// Fails unless a command has changed a message for each id. It changes those that are `kind`.
+pub(super) fn all_found(queue: &str, ids: &[String], changed: u64, kind: &str) -> Done {
+    let given = ids.iter().collect::<HashSet<_>>().len() as u64;
+    let which = match given.saturating_sub(changed) {
+        0 => return Ok(()),
+        _ if given == 1 => format!("with the id {:?}", ids[0]),
+        missing => format!("for {missing} of the {given} ids"),
+    };
+    Err(Failure::Failed(format!(
+        "queue {queue:?} has no {kind} message {which}; `millpond why QUEUE ID` says where one is"
+    )))
 }
 
 /// Say why a message is not running

@@ -6,7 +6,7 @@ use millpond_core::check::MAX_BATCH;
 use millpond_core::json::api::{ErrorsReply, MessagesReply, QueuesReply};
 use serde::Serialize;
 
-use super::{Done, Session, confirm};
+use super::{Done, Session, confirm, jobs};
 use crate::failure::Failure;
 use crate::{config, output};
 
@@ -203,9 +203,11 @@ impl Command {
                 let which = if all {
                     Redrive::All
                 } else {
-                    error.map_or(Redrive::Ids(ids), Redrive::Error)
+                    error.map_or_else(|| Redrive::Ids(ids.clone()), Redrive::Error)
                 };
-                session.show_count("redrove", broker.redrive(&queue, which).await?)
+                let count = broker.redrive(&queue, which).await?;
+                let shown = session.show_count("redrove", count);
+                jobs::all_found(&queue, &ids, count, "dead").and(shown)
             }
             Self::Delete { queue, yes } => {
                 confirm(&format!("Remove {queue:?} and all its messages for good?"), yes)?;
