@@ -36,7 +36,7 @@ pub use request::{
     Settlement,
 };
 pub use schedule::{NewSchedule, Progress, Run, Schedule, Timing};
-pub use schema::{Fault, NewSchema, Schema, SchemaName, Validator};
+pub use schema::{Allowance, Fault, NewSchema, Schema, SchemaName, Validator};
 pub use settings::{Backoff, Limit, Rate, Settings, SettingsChange};
 pub use time::Timestamp;
 pub use topic::{Event, Events, Group, Poll, Retention, RetentionChange, Seek, Topic};

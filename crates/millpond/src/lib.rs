@@ -40,6 +40,9 @@ pub use broker::Broker;
 #[doc(hidden)]
 pub use broker::Export;
 /// For millpond's own server.
+#[doc(hidden)]
+pub use engine::checking;
+/// For millpond's own server.
 #[cfg(feature = "embedded")]
 #[doc(hidden)]
 pub use engine::embedded::QuickSyncs;

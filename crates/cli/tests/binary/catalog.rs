@@ -5,6 +5,28 @@ use serde_json::json;
 use crate::harness::*;
 
 #[test]
+fn a_schema_is_exact_and_names_a_mismatch_in_a_recursive_choice() {
+    let server = Server::start_with(std::env::temp_dir(), &["--memory"], &[]);
+    let send = |schema: &str, body: &str| {
+        server.api("PUT /api/schemas/s", schema);
+        server.cli(&["queue", "set", "q", "--schema", "s"]).ok();
+        server.http("POST /api/queues/q/send", &[JSON], format!(r#"{{"json":{body}}}"#))
+    };
+    let digits = "12345678901234567890123456789";
+    assert_eq!(send(&format!(r#"{{"const":{digits}0}}"#), &format!("{digits}1")).status, 400);
+    assert_eq!(send(&format!(r#"{{"const":{digits}1}}"#), &format!("{digits}1")).status, 200);
+    assert_eq!(send(r#"{"pattern":"^(?!^[-+.]*$)[+-]?0*\\d*\\.?\\d*$"}"#, r#""1.5""#).status, 200);
+
+    let node =
+        |op| json!({"type": "object", "properties": {"op": {"const": op}, "arg": {"$ref": "#"}}});
+    let mut branches = ["not", "a", "b", "c", "d", "e", "f", "g"].map(node).to_vec();
+    branches.push(json!({"type": "number"}));
+    let body = format!(r#"{}"oops"{}"#, r#"{"op":"not","arg":"#.repeat(7), "}".repeat(7));
+    let refusal = send(&json!({"oneOf": branches}).to_string(), &body);
+    assert!(refusal.status == 400 && refusal.body.contains(&"/arg".repeat(7)), "{}", refusal.body);
+}
+
+#[test]
 fn why_answers_for_every_state_and_keeps_text_as_text() {
     let dir = scratch();
     let server = Server::start(&dir);

@@ -2,8 +2,10 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Bound::{Excluded, Unbounded};
+use std::sync::Arc;
 
 use super::record::{Location, Placement, ScheduleRecord, bound};
+use super::schemas::ScheduleCheck;
 use super::{Context, Machine, Purpose, Record};
 use crate::stored::{Part, StoredSchedule, plan_json, progress_json};
 use crate::{Error, NewSchedule, Page, Progress, Result, Timestamp};
@@ -26,6 +28,7 @@ struct ScheduleState {
     progress: Option<Part<Progress>>,
     progress_placement: Placement,
     timer: Option<Timestamp>,
+    check: Option<Arc<ScheduleCheck>>,
 }
 
 impl Schedules {
@@ -87,6 +90,7 @@ impl Machine {
         Page::fill(all, limit, size, |schedule| schedule.name.clone())
     }
 
+    /// Its message has passed [`Machine::checks_for`].
     pub fn set_schedule(
         &mut self,
         cx: &mut Context,
@@ -95,7 +99,6 @@ impl Machine {
     ) -> Result<StoredSchedule> {
         self.policy.allow(&plan.queue)?;
         self.policy.check_size(&plan.message)?;
-        self.check_schemas(&plan.commit())?;
         let progress =
             StoredSchedule::progress_under(&plan, self.schedule(name).ok().as_ref(), cx.now);
         self.write_schedule(cx, name, plan, progress)?;
@@ -153,6 +156,22 @@ impl Machine {
         Ok(schedule)
     }
 
+    /// The checks that the next [`Machine::tick`] would have to make. Run them first, outside the lock.
+    pub fn due_checks(&mut self, now: Timestamp) -> Vec<Arc<ScheduleCheck>> {
+        let due = self.schedules.timers.iter().take(RUNS_PER_STEP).filter(|(time, _)| *time <= now);
+        let names: Vec<_> = due.map(|(_, name)| name.clone()).collect();
+        let checks = names.iter().filter_map(|name| self.check_of(name).ok().flatten());
+        checks.filter(|check| !check.has_run()).collect()
+    }
+
+    fn check_of(&mut self, name: &str) -> Result<Option<Arc<ScheduleCheck>>> {
+        let state = &self.schedules.by_name[name];
+        let Some(Ok(plan)) = &state.plan else { return Ok(None) };
+        let check = self.check_for(plan, state.check.clone())?;
+        self.schedules.by_name.get_mut(name).expect("it was just read").check = check.clone();
+        Ok(check)
+    }
+
     pub(super) fn run_schedules(&mut self, cx: &mut Context) {
         for _ in 0..RUNS_PER_STEP {
             let due = self.schedules.timers.first().filter(|(time, _)| *time <= cx.now);
@@ -176,9 +195,10 @@ impl Machine {
         plan: &NewSchedule,
         progress: &Progress,
     ) -> Result<()> {
-        let commit = plan.commit();
-        self.check_schemas(&commit)?;
-        self.commit_with(cx, &commit, bound::PROGRESS, |machine, cx, sent| {
+        if let Some(check) = self.check_of(name)? {
+            check.run()?;
+        }
+        self.commit_with(cx, &plan.commit(), bound::PROGRESS, |machine, cx, sent| {
             let json = &progress_json(&progress.clone().ran(plan, sent[0].id.clone(), cx.now));
             machine.emit(cx, Record::Schedule(ScheduleRecord::Progress { name, json }));
         })?;

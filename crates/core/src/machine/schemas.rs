@@ -1,13 +1,13 @@
 //! The schema registry. Checking bodies is slow, so the machine only says what to check them
-//! against, and its owner does that outside the lock. Only a schedule's one message is checked here.
+//! against, and its owner does that outside the lock.
 
 use std::collections::BTreeMap;
 use std::ops::Bound::{Excluded, Unbounded};
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use super::record::{Location, Placement, SchemaRecord};
 use super::{Context, Machine, Purpose, Record};
-use crate::{Commit, NewSchema, Page, Result, Schema, SchemaName, Validator};
+use crate::{Commit, NewSchedule, NewSchema, Page, Result, Schema, SchemaName, Validator};
 
 /// The versions of each schema. None is without one.
 #[derive(Default)]
@@ -18,8 +18,22 @@ pub struct Schemas(BTreeMap<String, BTreeMap<u32, (Arc<Validator>, Placement)>>)
 pub struct Checks(BTreeMap<String, Arc<Validator>>);
 
 impl Checks {
+    /// For the one queue.
+    pub fn of(queue: &str, validator: Arc<Validator>) -> Self {
+        Self([(queue.into(), validator)].into())
+    }
+
+    /// It can take long, so it needs a thread that may block.
     pub fn run(&self, commit: &Commit) -> Result<()> {
-        self.0.iter().try_for_each(|(queue, validator)| validator.check(commit, queue))
+        Validator::check_all(commit, |queue| self.0.get(queue).map(Arc::as_ref))
+    }
+
+    /// `None` if the verdict would take more than a moment.
+    pub fn run_quickly(&self, commit: &Commit) -> Option<Result<()>> {
+        if self.0.is_empty() {
+            return Some(Ok(()));
+        }
+        Validator::check_all_quickly(commit, |queue| self.0.get(queue).map(Arc::as_ref))
     }
 
     /// Whether a commit that has passed `passed` needs no more checking.
@@ -28,6 +42,25 @@ impl Checks {
             passed.0.get::<String>(queue).is_some_and(|other| Arc::ptr_eq(validator, other))
         };
         self.0.iter().all(has_passed)
+    }
+}
+
+/// The check of a schedule's message against one version of a schema. It is made once, however many
+/// runs there are, so that the machine's owner can make it outside the lock.
+pub struct ScheduleCheck {
+    plan: Arc<NewSchedule>,
+    validator: Arc<Validator>,
+    verdict: OnceLock<Result<()>>,
+}
+
+impl ScheduleCheck {
+    /// The first call can take long.
+    pub fn run(&self) -> Result<()> {
+        self.verdict.get_or_init(|| self.validator.check_body(&self.plan.message.body)).clone()
+    }
+
+    pub(super) fn has_run(&self) -> bool {
+        self.verdict.get().is_some()
     }
 }
 
@@ -107,8 +140,19 @@ impl Machine {
         Ok(checks)
     }
 
-    pub(super) fn check_schemas(&self, commit: &Commit) -> Result<()> {
-        self.checks_for(commit)?.run(commit)
+    /// What a run of `plan` has to pass, which is `last` if neither the plan nor the schema has changed.
+    pub(super) fn check_for(
+        &self,
+        plan: &Arc<NewSchedule>,
+        last: Option<Arc<ScheduleCheck>>,
+    ) -> Result<Option<Arc<ScheduleCheck>>> {
+        let Some(name) = &self.settings_for(&plan.queue).schema else { return Ok(None) };
+        let (plan, validator) = (plan.clone(), self.schemas.find(name)?.clone());
+        let last = last.filter(|last| {
+            Arc::ptr_eq(&last.plan, &plan) && Arc::ptr_eq(&last.validator, &validator)
+        });
+        let new = || ScheduleCheck { plan, validator, verdict: OnceLock::new() }.into();
+        Ok(Some(last.unwrap_or_else(new)))
     }
 
     pub(super) fn apply_schema_record(&mut self, record: SchemaRecord, placement: Placement) {

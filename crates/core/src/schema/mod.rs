@@ -1,15 +1,25 @@
 //! JSON Schemas, their names and their versions.
+//!
+//! Libraries check a schema against its draft, resolve its references, build its patterns and know its formats.
+//! Applying it to a body is done here, since none of them can be stopped after so much work.
 
+mod budget;
+mod compile;
+mod evaluate;
+mod keywords;
+mod number;
+mod pattern;
+mod rules;
+mod tree;
 mod validator;
 
 use std::fmt;
 
 use serde::{Deserialize, Serialize};
-use serde_json::Value;
 use serde_json::value::RawValue;
 
 use crate::{Error, ErrorCode, Result, Timestamp, check};
-pub use validator::{Fault, Validator};
+pub use validator::{Allowance, Fault, Validator};
 
 const MAX_SCHEMA_BYTES: usize = 256 << 10;
 
@@ -110,7 +120,7 @@ impl NewSchema {
             )));
         }
         let json = json.trim_start_matches('\u{feff}').trim();
-        validator::check_schema(json).map(|()| Self(json.into()))
+        compile::check(json).map(|()| Self(json.into()))
     }
 
     pub fn as_str(&self) -> &str {
@@ -119,7 +129,12 @@ impl NewSchema {
 
     /// Whether registering it after `latest` would add nothing.
     pub fn repeats(&self, latest: &Schema) -> bool {
-        let value = |json| serde_json::from_str::<Value>(json).ok();
+        let value = |json: &str| tree::Node::parse(json.as_bytes()).map(|root| root.canonical());
         value(&self.0) == value(&latest.schema)
     }
+}
+
+/// A JSON pointer, for an error.
+fn place(pointer: &str) -> String {
+    if pointer.is_empty() { "the top level".into() } else { check::quote(pointer) }
 }

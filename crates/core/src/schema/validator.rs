@@ -1,115 +1,33 @@
-//! Checks bodies against a schema.
+//! Checks bodies against a schema, each within a budget of work.
 
 use std::sync::OnceLock;
 
-use jsonschema::PatternOptions;
-use jsonschema::error::ValidationErrorKind;
-use serde_json::Value;
-
-use crate::check::{self, cut, quote};
+use super::budget::{Budget, Exhausted};
+use super::compile::compile;
+use super::evaluate::{Mismatch, mismatches};
+use super::place;
+use super::rules::Compiled;
+use super::tree::{Node, Step};
+use crate::check::quote;
 use crate::{Commit, Error, ErrorCode, Result, Schema, Timestamp, json};
 
-const MAX_OBJECTS: usize = 4096;
-/// Bytes for each object that the library may have to pass through.
-const COMPILING_STACK: usize = 32 << 10;
-const CHECKING_STACK: usize = 2 << 10;
-/// Saying where a body fails a recursive schema takes time that doubles with each level. Saying
-/// whether it does, does not.
-const MAX_EXPLAINED_LEVELS: usize = 10;
-
-pub(super) fn check_schema(json: &str) -> Result<()> {
-    compile(json).map(drop)
-}
-
-/// Nothing is fetched, and patterns take linear time, whatever a schema says.
-fn compile(json: &str) -> Result<Compiled> {
-    let schema: Value = serde_json::from_str(json)
-        .map_err(|error| Error::invalid(format!("the schema is not valid JSON: {error}")))?;
-    let options = jsonschema::options().offline().with_pattern_options(PatternOptions::regex());
-    let objects = json.matches('{').count();
-    if objects > MAX_OBJECTS {
-        return Err(check::too_large(format!(
-            "a schema has {MAX_OBJECTS} objects at most; split it"
-        )));
-    }
-    let has_references =
-        ["$ref", "$dynamicRef", "$recursiveRef", "\\u"].iter().any(|word| json.contains(word));
-    let compiled = with_stack(objects * COMPILING_STACK, || {
-        options.should_validate_formats(true).build(&schema)
-    })
-    .map_err(|error| {
-        let (at, complaint) = (error.instance_path().to_string(), cut(&error.to_string()));
-        Error::invalid(match error.kind() {
-            ValidationErrorKind::Referencing(_) => format!(
-                "the schema has a reference that leads nowhere in it, and nothing is fetched; \
-                 put what it needs under `$defs` ({complaint})"
-            ),
-            ValidationErrorKind::Format { format } if format == "regex" => format!(
-                "the schema's pattern at {} is malformed, or has look-around or a back-reference",
-                place(&at)
-            ),
-            _ => format!("the schema is not a JSON Schema: at {}: {complaint}", place(&at)),
-        })
-    });
-    Ok(Compiled { validator: compiled?, objects, has_references })
-}
-
-struct Compiled {
-    validator: jsonschema::Validator,
-    objects: usize,
-    has_references: bool,
-}
+/// What one body may cost, in the units of [`super::evaluate`]: this much, and as much again for each MiB.
+const WORK: u64 = 48 << 20;
+const WORK_PER_BYTE: u64 = WORK >> 20;
+/// The small bodies of one call may together cost as much as this many could alone.
+const COSTLY_BODIES_PER_CALL: u64 = 16;
+/// A check of this much work and this many bytes is over before a thread that serves others would miss the time.
+const QUICK_WORK: u64 = 500_000;
+const QUICK_BYTES: usize = 32 << 10;
 
 /// One way in which a value fails a schema. The value is left out, since errors reach logs and bodies
 /// must not.
 pub struct Fault {
     /// A JSON pointer.
     pub place: String,
-    /// Such as `required`. It is empty if the place is not known.
+    /// Such as `required`. It is empty if the body is not JSON.
     pub keyword: String,
     pub complaint: String,
-}
-
-impl Compiled {
-    fn faults(&self, value: &Value, most: usize) -> Vec<Fault> {
-        let describe = |error: jsonschema::ValidationError| Fault {
-            place: error.instance_path().to_string(),
-            keyword: error.kind().keyword().into(),
-            complaint: cut(&error.masked_with("the value").to_string()),
-        };
-        // Through references, each level of a body can go through every object of the schema.
-        let levels = if self.has_references { depth(value) + 1 } else { 1 };
-        with_stack(levels * self.objects * CHECKING_STACK, || {
-            if self.validator.is_valid(value) {
-                Vec::new()
-            } else if levels > MAX_EXPLAINED_LEVELS {
-                let complaint = "it is nested too deeply to say where".into();
-                vec![Fault { place: String::new(), keyword: String::new(), complaint }]
-            } else if most == 1 {
-                self.validator.validate(value).err().map(describe).into_iter().collect()
-            } else {
-                self.validator.iter_errors(value).take(most).map(describe).collect()
-            }
-        })
-    }
-}
-
-fn depth(value: &Value) -> usize {
-    match value {
-        Value::Array(items) => 1 + items.iter().map(depth).max().unwrap_or(0),
-        Value::Object(fields) => 1 + fields.values().map(depth).max().unwrap_or(0),
-        _ => 0,
-    }
-}
-
-/// Moves to a larger stack if need be. Only the pages that are used take memory.
-fn with_stack<T>(bytes: usize, work: impl FnOnce() -> T) -> T {
-    const BASE: usize = 256 << 10;
-    stacker::maybe_grow(BASE + bytes, 2 * BASE + bytes, work)
-}
-
-fn place(pointer: &str) -> String {
-    if pointer.is_empty() { "the top level".into() } else { quote(pointer) }
 }
 
 /// A registered schema, which is compiled on first use so that opening a broker stays quick.
@@ -118,47 +36,170 @@ pub struct Validator {
     compiled: OnceLock<Result<Compiled>>,
 }
 
+/// The work that is left to the checks of one call.
+#[derive(Clone, Copy)]
+pub struct Allowance {
+    left: u64,
+    /// What each byte of a body adds.
+    per_byte: u64,
+}
+
+impl Default for Allowance {
+    fn default() -> Self {
+        Self { left: COSTLY_BODIES_PER_CALL * WORK, per_byte: WORK_PER_BYTE }
+    }
+}
+
 impl Validator {
     pub fn new(name: &str, version: u32, created_at: Timestamp, json: &str) -> Self {
         let schema = Schema { name: name.into(), version, created_at, schema: json.into() };
         Self { schema, compiled: OnceLock::new() }
     }
 
-    /// Checks the bodies that `commit` sends to `queue`.
+    /// Checks the bodies that `commit` sends to `queue`. It can take long, so it needs a thread that may block.
     pub fn check(&self, commit: &Commit, queue: &str) -> Result<()> {
+        Self::check_all(commit, |to| (to == queue).then_some(self))
+    }
+
+    /// Checks one body. It can take long, so it needs a thread that may block.
+    pub fn check_body(&self, body: &[u8]) -> Result<()> {
+        self.check_within(body, &mut Allowance::default())
+    }
+
+    /// Checks each body of `commit` against the schema that `schema_of` gives for its queue.
+    pub(crate) fn check_all<'a>(
+        commit: &Commit,
+        schema_of: impl Fn(&str) -> Option<&'a Self>,
+    ) -> Result<()> {
+        Self::check_each(commit, schema_of, Allowance::default())
+    }
+
+    /// Like [`Self::check_all`], but `None` if the verdict would take more than a moment.
+    pub(crate) fn check_all_quickly<'a>(
+        commit: &Commit,
+        schema_of: impl Fn(&str) -> Option<&'a Self>,
+    ) -> Option<Result<()>> {
+        let mut schemas = commit.sends.iter().filter_map(|(queue, _)| schema_of(queue));
+        if commit.body_bytes() > QUICK_BYTES || schemas.any(|it| it.compiled.get().is_none()) {
+            return None;
+        }
+        match Self::check_each(commit, schema_of, Allowance { left: QUICK_WORK, per_byte: 0 }) {
+            Err(error) if error.code() == ErrorCode::TooComplex => None,
+            verdict => Some(verdict),
+        }
+    }
+
+    fn check_each<'a>(
+        commit: &Commit,
+        schema_of: impl Fn(&str) -> Option<&'a Self>,
+        mut allowance: Allowance,
+    ) -> Result<()> {
         let count = commit.messages().count();
         let all = commit.sends.iter().flat_map(|(to, run)| run.iter().map(move |new| (to, new)));
-        for (index, (_, new)) in all.enumerate().filter(|(_, (to, _))| *to == queue) {
-            self.check_body(&new.body).map_err(|error| error.at(index, count))?;
+        for (index, (queue, new)) in all.enumerate() {
+            if let Some(validator) = schema_of(queue) {
+                let verdict = validator.check_within(&new.body, &mut allowance);
+                verdict.map_err(|error| error.at(index, count))?;
+            }
         }
         Ok(())
     }
 
-    /// The first `most` ways in which `value` fails.
-    pub fn faults(&self, value: &Value, most: usize) -> Result<Vec<Fault>> {
-        let compiled = self.compiled.get_or_init(|| compile(&self.schema.schema));
-        Ok(compiled.as_ref().map_err(Clone::clone)?.faults(value, most))
-    }
-
-    fn check_body(&self, body: &[u8]) -> Result<()> {
-        let body = json::without_bom(body);
-        let fault = match serde_json::from_slice::<Value>(body) {
-            Err(error) => format!("it is not JSON ({error})"),
-            Ok(value) => match self.faults(&value, 1)?.pop() {
-                None => return Ok(()),
-                Some(fault) if fault.keyword.is_empty() => fault.complaint,
-                Some(fault) => format!("at {}, {}", place(&fault.place), fault.complaint),
-            },
+    fn check_within(&self, body: &[u8], allowance: &mut Allowance) -> Result<()> {
+        let fault = match self.faults(body, 1, allowance)?.pop() {
+            None => return Ok(()),
+            Some(fault) if fault.keyword.is_empty() => fault.complaint,
+            Some(fault) => format!("at {}, {}", place(&fault.place), fault.complaint),
         };
         let Schema { name, version, .. } = &self.schema;
         let message = format!("the body does not match the schema {name}@{version}: {fault}");
         Err(Error::new(ErrorCode::SchemaMismatch, message))
     }
+
+    /// The first `most` ways in which `body` fails.
+    pub fn faults(
+        &self,
+        body: &[u8],
+        most: usize,
+        allowance: &mut Allowance,
+    ) -> Result<Vec<Fault>> {
+        let compiled = self.compiled.get_or_init(|| compile(&self.schema.schema));
+        let compiled = compiled.as_ref().map_err(Clone::clone)?;
+        let root = match Node::parse(json::without_bom(body)) {
+            Ok(root) => root,
+            Err(cause) => {
+                let complaint = format!("it is not JSON ({cause})");
+                return Ok(vec![Fault { place: String::new(), keyword: String::new(), complaint }]);
+            }
+        };
+        let own = WORK + WORK_PER_BYTE * body.len() as u64;
+        allowance.left += allowance.per_byte * body.len() as u64;
+        let granted = own.min(allowance.left);
+        let mut budget = Budget::new(granted);
+        let found = mismatches(compiled, &root, most, &mut budget);
+        allowance.left -= granted - budget.left();
+        found
+            .map(|found| describe(&root, &found))
+            .map_err(|Exhausted| self.too_complex(granted < own))
+    }
+
+    fn too_complex(&self, is_the_batch: bool) -> Error {
+        let Schema { name, version, .. } = &self.schema;
+        let (what, fix) = if is_the_batch {
+            ("this call's bodies", "split the batch")
+        } else {
+            (
+                "the body",
+                "send a smaller or flatter one, or simplify the schema's choices and patterns",
+            )
+        };
+        let message = format!(
+            "checking {what} against the schema {name}@{version} takes too much work; {fix}"
+        );
+        Error::new(ErrorCode::TooComplex, message)
+    }
+}
+
+/// One walk through the body finds the places of all the mismatches.
+fn describe<'a>(root: &'a Node<'a>, found: &[Mismatch]) -> Vec<Fault> {
+    let fault = |Mismatch { rule, member, .. }: &Mismatch| Fault {
+        place: String::new(),
+        keyword: rule.keyword.into(),
+        complaint: match member {
+            Some(member) => format!("{} ({})", rule.complaint, quote(member.name())),
+            None => rule.complaint.clone(),
+        },
+    };
+    let mut faults: Vec<_> = found.iter().map(fault).collect();
+    let mut wanted: Vec<_> = found.iter().map(|it| it.at.address()).zip(0..).collect();
+    wanted.sort();
+    if !wanted.is_empty() {
+        root.walk(&mut Vec::new(), &mut |node, path| {
+            let first = wanted.partition_point(|(address, _)| *address < node.address());
+            for (_, index) in wanted[first..].iter().take_while(|it| it.0 == node.address()) {
+                faults[*index].place = pointer(path);
+            }
+        });
+    }
+    faults
+}
+
+/// A very long path is cut short, since each fault has its own copy.
+fn pointer(path: &[Step]) -> String {
+    const MOST_NAME_BYTES: usize = 256;
+    let segment = |step: &Step| match *step {
+        Step::Index(index) => format!("/{index}"),
+        Step::Name(name) => {
+            let name = &name[..name.floor_char_boundary(MOST_NAME_BYTES)];
+            format!("/{}", name.replace('~', "~0").replace('/', "~1"))
+        }
+    };
+    path.iter().map(segment).collect()
 }
 
 #[cfg(test)]
 mod tests {
-    use serde_json::json;
+    use serde_json::{Value, json};
 
     use super::*;
 
@@ -171,7 +212,7 @@ mod tests {
         format!("{}{inside}{}", "[".repeat(120), "]".repeat(120))
     }
 
-    /// The library recurses once for each link at each level, which overflowed a thread's stack.
+    /// Recursing once for each link at each level would overflow a thread's stack.
     #[test]
     fn the_longest_chain_of_references_checks_the_deepest_body() {
         let link = |to: usize| json!({"$ref": format!("#/$defs/{to}")});
@@ -193,6 +234,6 @@ mod tests {
     fn a_deep_body_that_fails_a_recursive_choice_is_refused_quickly() {
         let branch = |most| json!({"type": "array", "items": {"$ref": "#"}, "maxItems": most});
         let refusal = check(json!({"anyOf": [branch(2), branch(5)]}), &nested("1")).unwrap_err();
-        assert!(refusal.to_string().contains("nested too deeply"), "{refusal}");
+        assert!(refusal.to_string().contains("none of the schemas in `anyOf`"), "{refusal}");
     }
 }

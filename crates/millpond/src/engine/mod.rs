@@ -12,6 +12,8 @@ pub mod stage;
 use std::borrow::Cow;
 use std::ops::Range;
 use std::pin::Pin;
+use std::sync::LazyLock;
+use std::thread::available_parallelism;
 
 use async_trait::async_trait;
 use millpond_core::export::Line;
@@ -19,6 +21,7 @@ use millpond_core::extension::{CappedExtension, Extended};
 use millpond_core::reply::ReplyAddress;
 use millpond_core::vitals::{QueueVitals, StorageVitals};
 use millpond_core::{NewSchema, Settlement};
+use tokio::sync::Semaphore;
 
 use crate::{
     Claims, Commit, Delivery, Error, ErrorCode, ErrorCount, Events, Filter, Group, Message,
@@ -167,13 +170,29 @@ pub fn closed() -> Error {
     Error::new(ErrorCode::Unavailable, "the broker is closed")
 }
 
-/// Runs `check` on a commit's bodies, off the caller's thread if they are large.
+/// Runs `check` on a commit's bodies, off the caller's thread.
 async fn check_bodies(
     commit: Commit,
     check: impl FnOnce(&Commit) -> Result<()> + Send + 'static,
 ) -> Result<Commit> {
-    const SMALL_BYTES: usize = 128 << 10;
-    let is_small = commit.body_bytes() <= SMALL_BYTES;
-    let work = move || check(&commit).map(|()| commit);
-    if is_small { work() } else { blocking(work).await }
+    checking(move || check(&commit).map(|()| commit)).await
+}
+
+/// Like [`blocking`], for checks against a schema. They take turns, one for each core, so that many
+/// costly bodies at once take no more memory than a few.
+pub async fn checking<T: Send + 'static>(
+    work: impl FnOnce() -> Result<T> + Send + 'static,
+) -> Result<T> {
+    static TURNS: LazyLock<Semaphore> =
+        LazyLock::new(|| Semaphore::new(available_parallelism().map_or(1, usize::from).max(2)));
+    if stage::director().is_some() {
+        return blocking(work).await;
+    }
+    let turn = TURNS.acquire().await;
+    // The thread has the turn, since it goes on if this future is dropped.
+    blocking(move || {
+        let _turn = turn;
+        work()
+    })
+    .await
 }

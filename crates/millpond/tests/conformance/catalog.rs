@@ -121,6 +121,24 @@ conformance! {
         refused(pond.queue("other").await, ErrorCode::NotFound, "other");
     }
 
+    async fn a_body_that_costs_too_much_to_check_is_refused_in_a_send_and_in_a_schedule(pond) {
+        let set = NewSchedule::new(Timing::cron("* * * * * *"), Q, format!("{:?}", "a".repeat(100_000)));
+        pond.set_schedule("s", set.clone().paused(true)).await.unwrap();
+        pond.register_schema("patterns", r#"{"format":"regex"}"#).await.unwrap();
+        pond.set(SettingsChange::new().schema(Some("patterns"))).await;
+        refused(pond.commit(set.commit()).await, ErrorCode::TooComplex, "patterns@1 takes too much work");
+        refused(pond.set_schedule("t", set).await, ErrorCode::TooComplex, "too much work");
+        pond.put(r#""a+""#).await;
+
+        pond.resume_schedule("s").await.unwrap();
+        while !pond.schedule("s").await.unwrap().last_error.is_some_and(|it| it.contains("too much work")) {
+            pond.let_pass(BRIEF).await;
+        }
+        pond.take().await;
+        pond.register_schema("patterns", "true").await.unwrap();
+        assert_eq!(pond.take().await.body.len(), 100_002);
+    }
+
     async fn a_queue_follows_the_latest_version_unless_it_names_one(pond) {
         let first = pond.register_schema("n", r#"{"type": "integer", "minimum": 0}"#).await.unwrap();
         let again = pond.register_schema("n", "\u{feff}{\"minimum\":0,\r\n\"type\":\"integer\"}");

@@ -42,9 +42,10 @@ impl Refusal {
 impl From<Error> for Refusal {
     fn from(error: Error) -> Self {
         let code = match error.code() {
-            ErrorCode::InvalidRequest | ErrorCode::SchemaMismatch | ErrorCode::TooLarge => {
-                Code::InvalidArgument
-            }
+            ErrorCode::InvalidRequest
+            | ErrorCode::SchemaMismatch
+            | ErrorCode::TooComplex
+            | ErrorCode::TooLarge => Code::InvalidArgument,
             ErrorCode::NotFound => Code::NotFound,
             ErrorCode::QueueNotAllowed | ErrorCode::Forbidden => Code::PermissionDenied,
             ErrorCode::Unauthorized => Code::Unauthenticated,

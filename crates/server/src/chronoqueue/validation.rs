@@ -3,17 +3,17 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use millpond::Timestamp;
-use millpond_core::{Fault, Validator};
+use millpond::{Timestamp, checking};
+use millpond_core::{Allowance, Fault, Validator};
 use parking_lot::Mutex;
 use serde_json::Value;
 use tonic::Code;
 
+use super::Service;
 use super::posting::MISMATCH;
 use super::proto::*;
 use super::queues::saturated;
 use super::refusal::{Answer, Refusal};
-use super::{Service, blocking};
 
 const MOST_ERRORS: usize = 100;
 const MOST_COMPILED: usize = 256;
@@ -26,11 +26,12 @@ pub struct Validators(Mutex<HashMap<(String, u32, Timestamp), Arc<Validator>>>);
 pub struct Checker<'a> {
     service: &'a Service,
     known: HashMap<(String, i32), Arc<Validator>>,
+    allowance: Allowance,
 }
 
 impl<'a> Checker<'a> {
     pub(super) fn new(service: &'a Service) -> Self {
-        Self { service, known: HashMap::new() }
+        Self { service, known: HashMap::new(), allowance: Allowance::default() }
     }
 
     pub async fn check(
@@ -60,7 +61,13 @@ impl<'a> Checker<'a> {
         let data = data.get_mut("value").map(Value::take).unwrap_or(data);
         let validator = self.known[&key].clone();
         let name = format!("{id}@{}", validator.schema.version);
-        match blocking(move || Ok(validator.faults(&data, 1)?.pop())).await?.map(error_of) {
+        let mut allowance = self.allowance;
+        let check = move || {
+            Ok((validator.faults(data.to_string().as_bytes(), 1, &mut allowance), allowance))
+        };
+        let (faults, left) = checking(check).await?;
+        self.allowance = left;
+        match faults?.pop().map(error_of) {
             Some(error) => Err(Refusal::invalid(format!(
                 "{MISMATCH} {name}: at {}, {}",
                 millpond_core::check::quote(&error.field),
@@ -80,7 +87,7 @@ fn error_of(fault: Fault) -> ValidationError {
     let code = match &*fault.keyword {
         "required" => ErrorCode::RequiredFieldMissing,
         "type" => ErrorCode::InvalidType,
-        "format" => ErrorCode::InvalidFormat,
+        "format" | "" => ErrorCode::InvalidFormat,
         "pattern" => ErrorCode::PatternMismatch,
         "minimum" | "maximum" | "exclusiveMinimum" | "exclusiveMaximum" | "multipleOf"
         | "minLength" | "maxLength" => ErrorCode::ValueOutOfRange,
@@ -120,20 +127,10 @@ impl Service {
             found => {
                 let validator = found?;
                 let version = saturated(validator.schema.version);
-                let check =
-                    move || match serde_json::from_str(payload.trim_start_matches('\u{feff}')) {
-                        Ok(data) => Ok(validator
-                            .faults(&data, MOST_ERRORS)?
-                            .into_iter()
-                            .map(error_of)
-                            .collect()),
-                        Err(cause) => Ok(vec![error(
-                            String::new(),
-                            ErrorCode::InvalidFormat,
-                            format!("it is not JSON: {cause}"),
-                        )]),
-                    };
-                (version, blocking(check).await?)
+                let check = move || {
+                    validator.faults(payload.as_bytes(), MOST_ERRORS, &mut Allowance::default())
+                };
+                (version, checking(check).await?.into_iter().map(error_of).collect())
             }
         };
         Ok(ValidatePayloadResponse { valid: errors.is_empty(), errors, schema_id, schema_version })

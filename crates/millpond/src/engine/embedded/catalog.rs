@@ -7,7 +7,7 @@ use millpond_core::stored::StoredSchedule;
 
 use super::Embedded;
 use super::shared::now;
-use crate::engine::{CatalogEngine, blocking};
+use crate::engine::{CatalogEngine, blocking, check_bodies};
 use crate::{NewSchedule, Page, Result, Schedule, Schema};
 
 impl Embedded {
@@ -23,6 +23,9 @@ impl Embedded {
 #[async_trait]
 impl CatalogEngine for Embedded {
     async fn set_schedule(&self, name: &str, schedule: NewSchedule) -> Result<Schedule> {
+        let run = schedule.commit();
+        let checks = self.shared().call(|machine, _| machine.checks_for(&run)).await?;
+        let _ = check_bodies(run, move |run| checks.run(run)).await?;
         self.described(|machine, cx| machine.set_schedule(cx, name, schedule)).await
     }
 

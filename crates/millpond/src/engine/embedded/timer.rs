@@ -17,8 +17,13 @@ pub fn run(shared: &Shared) {
         match state.timer_target.map(|deadline| deadline.since(now())) {
             None => shared.timer_wakeup.wait(&mut guard),
             Some(Duration::ZERO) => {
+                let checks = state.machine.due_checks(now());
                 // Fairly, so that callers get their turn between the steps of a long job.
                 parking_lot::MutexGuard::unlock_fair(guard);
+                for check in checks {
+                    // The run reports a refusal.
+                    let _ = check.run();
+                }
                 if shared.locked(|state| state.run(|machine, cx| machine.tick(cx))).is_err() {
                     std::thread::sleep(RETRY_DELAY);
                 }

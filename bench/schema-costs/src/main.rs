@@ -1,0 +1,93 @@
+//! Checks costly and random bodies, and fails if one takes more than 100 ms and 50 MiB, plus as much
+//! again for each MiB of it. Its one argument is how many random schemas to try.
+//!
+//! Each costly case runs in a process of its own, so that its memory is its own.
+
+use std::process::{Command, ExitCode};
+use std::time::Instant;
+
+use millpond_core::{Timestamp, Validator};
+use serde_json::Value;
+
+#[path = "../../../crates/core/tests/schemas/random.rs"]
+mod random;
+
+#[global_allocator]
+static HEAP: mimalloc::MiMalloc = mimalloc::MiMalloc;
+
+const MIB: usize = 1 << 20;
+const SIZES: [usize; 3] = [40_000, MIB, 8 * MIB];
+
+struct Cost {
+    millis: f64,
+    mib: f64,
+    /// The larger of the two, as a part of what is promised.
+    share: f64,
+    verdict: String,
+}
+
+fn main() -> ExitCode {
+    let arguments: Vec<usize> =
+        std::env::args().skip(1).map(|text| text.parse().expect("give a number")).collect();
+    let is_within = match arguments[..] {
+        [bytes, index] => {
+            let cases = random::costly(bytes);
+            let (name, schema, body) = &cases[index];
+            report(name, body.len(), &measure(schema, body))
+        }
+        _ => costly() & seeded(arguments.first().map_or(2000, |count| *count as u64)),
+    };
+    if is_within { ExitCode::SUCCESS } else { ExitCode::FAILURE }
+}
+
+fn costly() -> bool {
+    println!("{:28} {:>9} {:>8} {:>7} {:>6}  verdict", "case", "bytes", "ms", "MiB", "share");
+    let (program, mut is_within) = (std::env::current_exe().unwrap(), true);
+    for bytes in SIZES {
+        for index in 0..random::costly(0).len() {
+            let arguments = [bytes, index].map(|number| number.to_string());
+            is_within &= Command::new(&program).args(arguments).status().unwrap().success();
+        }
+    }
+    is_within
+}
+
+fn seeded(count: u64) -> bool {
+    let costs = (0..count).map(|seed| {
+        let random = &mut fastrand::Rng::with_seed(seed);
+        let schema = random::schema(random, true);
+        let towers =
+            (0..random.choice([1, 1, 30, 1000]).unwrap()).map(|_| random::deep_body(random, 60));
+        let body = towers.collect::<Value>().to_string();
+        (seed, body.len(), measure(&schema, &body))
+    });
+    let worst = costs.max_by(|one, other| one.2.share.total_cmp(&other.2.share));
+    worst.is_none_or(|(seed, bytes, cost)| {
+        report(&format!("worst of {count}: seed {seed}"), bytes, &cost)
+    })
+}
+
+fn measure(schema: &Value, body: &str) -> Cost {
+    let validator = Validator::new("s", 1, Timestamp::default(), &schema.to_string());
+    // The first check compiles the schema.
+    let _ = validator.check_body(b"");
+    // This makes Linux forget the process's peak.
+    std::fs::write("/proc/self/clear_refs", "5").unwrap();
+    let (before, began) = (resident_mib("VmRSS:"), Instant::now());
+    let verdict = validator.check_body(body.as_bytes());
+    let (millis, mib) = (began.elapsed().as_secs_f64() * 1000.0, resident_mib("VmHWM:") - before);
+    let share = (millis / 100.0).max(mib / 50.0) / (1.0 + body.len() as f64 / MIB as f64);
+    let verdict = verdict.map_or_else(|error| error.code().to_string(), |()| "passes".into());
+    Cost { millis, mib, share, verdict }
+}
+
+fn report(name: &str, bytes: usize, Cost { millis, mib, share, verdict }: &Cost) -> bool {
+    println!("{name:28} {bytes:9} {millis:8.1} {mib:7.1} {:5.0}%  {verdict}", share * 100.0);
+    *share <= 1.0
+}
+
+fn resident_mib(field: &str) -> f64 {
+    let status = std::fs::read_to_string("/proc/self/status").unwrap();
+    let line = status.lines().find_map(|line| line.strip_prefix(field)).unwrap();
+    line.trim_end_matches("kB").trim().parse::<f64>().unwrap() / 1024.0
+}

@@ -1,0 +1,240 @@
+//! What checking a body against a schema decides, and what it costs. This is a program of its own, since
+//! it counts allocations.
+
+use std::alloc::{GlobalAlloc, Layout, System};
+use std::cell::Cell;
+
+use fastrand::Rng;
+use millpond_core::machine::Checks;
+use millpond_core::*;
+use serde_json::{Value, json};
+
+mod random;
+
+const MIB: usize = 1 << 20;
+
+thread_local! {
+    /// The bytes that this thread holds, and the most that it has held.
+    static HELD: Cell<(isize, isize)> = const { Cell::new((0, 0)) };
+}
+
+struct Counting;
+
+#[global_allocator]
+static HEAP: Counting = Counting;
+
+fn count(bytes: isize) {
+    let (held, most) = HELD.get();
+    HELD.set((held + bytes, most.max(held + bytes)));
+}
+
+#[allow(unsafe_code)]
+// SAFETY: both calls go to the system's allocator unchanged.
+unsafe impl GlobalAlloc for Counting {
+    unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
+        count(layout.size() as isize);
+        // SAFETY: the caller's promises are passed on.
+        unsafe { System.alloc(layout) }
+    }
+
+    unsafe fn dealloc(&self, pointer: *mut u8, layout: Layout) {
+        count(-(layout.size() as isize));
+        // SAFETY: the caller's promises are passed on.
+        unsafe { System.dealloc(pointer, layout) }
+    }
+}
+
+fn validator(schema: impl ToString) -> Validator {
+    let schema = NewSchema::parse(&schema.to_string()).unwrap();
+    Validator::new("s", 1, Timestamp::default(), schema.as_str())
+}
+
+/// Also holds the check to its promise of memory.
+#[track_caller]
+fn check(validator: &Validator, body: &str) -> Result<()> {
+    HELD.set((0, 0));
+    let verdict = validator.check_body(body.as_bytes());
+    let most = HELD.get().1 as usize;
+    assert!(most <= 50 * (MIB + body.len()), "{most} bytes for {}", validator.schema.schema);
+    verdict
+}
+
+#[track_caller]
+fn divides(schema: &str, passing: &[&str], failing: &[&str]) {
+    let validator = validator(schema);
+    for body in passing {
+        assert_eq!(check(&validator, body), Ok(()), "{body}");
+    }
+    for body in failing {
+        assert_eq!(
+            check(&validator, body).map_err(|it| it.code()),
+            Err(ErrorCode::SchemaMismatch),
+            "{body}"
+        );
+    }
+}
+
+/// Explaining this mismatch once cost eight times as much for each level.
+#[test]
+fn a_mismatch_deep_in_a_recursive_choice_is_named_within_a_moment() {
+    let node = |op| json!({"type": "object", "properties": {"op": {"const": op}, "arg": {"$ref": "#"}}, "required": ["op", "arg"]});
+    let mut branches = ["not", "neg", "abs", "sin", "cos", "exp", "log", "sqr"].map(node).to_vec();
+    branches.push(json!({"type": "number"}));
+    let validator = validator(json!({"oneOf": branches}));
+    let nested = |levels, inside| {
+        format!("{}{inside}{}", r#"{"op":"not","arg":"#.repeat(levels), "}".repeat(levels))
+    };
+    assert_eq!(check(&validator, &nested(120, "1")), Ok(()));
+    let checks = Checks::of("q", validator.into());
+    let verdict = checks.run_quickly(&Commit::new().send("q", nested(7, "\"oops\"")));
+    let refusal = verdict.expect("it takes little work").unwrap_err();
+    assert!(refusal.to_string().contains(&format!("at \"{}\"", "/arg".repeat(7))), "{refusal}");
+}
+
+#[test]
+fn numbers_are_compared_as_they_are_written() {
+    let (long, next) = ("123456789012345678901234567890", "123456789012345678901234567891");
+    let same = [long, "1.2345678901234567890123456789e29", "123456789012345678901234567890.00"];
+    divides(&format!(r#"{{"const":{long}}}"#), &same, &[next]);
+    divides(&format!(r#"{{"maximum":{long}}}"#), &same, &[next, "1e400"]);
+    divides(
+        &format!(r#"{{"exclusiveMinimum":-{next}}}"#),
+        &[&format!("-{long}"), "-0"],
+        &[&format!("-{next}")],
+    );
+    divides(
+        &format!(r#"{{"enum":[[{{"a":{long}}}]]}}"#),
+        &[&format!(r#"[{{"a":{long}}}]"#)],
+        &[&format!(r#"[{{"a":{next}}}]"#)],
+    );
+    divides(r#"{"multipleOf":2}"#, &[long, "0", "1e300"], &[next, "0.2"]);
+    divides(r#"{"multipleOf":0.01}"#, &["0.07", "19.99", "-1e2"], &["0.075", "1e-3"]);
+    divides(
+        r#"{"type":"integer"}"#,
+        &["1.0", "1.5e1", "0e-9"],
+        &["1.0000000000000000001", "1e-400"],
+    );
+    divides(r#"{"uniqueItems":true}"#, &[&format!("[{long},{next}]")], &["[0,-0.0]", "[100,1e2]"]);
+    let first = validator(format!(r#"{{"const":{long}}}"#));
+    assert!(!NewSchema::parse(&format!(r#"{{"const":{next}}}"#)).unwrap().repeats(&first.schema));
+}
+
+#[test]
+fn patterns_can_look_around() {
+    let pattern = |source| json!({"pattern": source}).to_string();
+    // These two are what pydantic 2.13 writes for a `Decimal`, without and with `max_digits`.
+    divides(
+        &pattern(r"^(?!^[-+.]*$)[+-]?0*\d*\.?\d*$"),
+        &[r#""-1.50""#, r#"".5""#],
+        &[r#""-.""#, r#""""#, r#""1e""#],
+    );
+    let digits = r"^(?!^[-+.]*$)[+-]?0*(?:\d{0,3}|(?=[\d.]{1,6}0*$)\d{0,3}\.\d{0,2}0*$)";
+    divides(&pattern(digits), &[r#""123.45""#], &[r#""+""#]);
+    divides(
+        &pattern(r"(?<=é+)a(?<!éééa)(?=b(?!c))"),
+        &[r#""xééab""#],
+        &[r#""ab""#, r#""éééab""#, r#""éabc""#],
+    );
+    let named = r#"{"patternProperties":{"^(?!x-)":{"type":"null"}}}"#;
+    divides(named, &[r#"{"x-a":1,"b":null}"#], &[r#"{"b":1}"#]);
+    let refusal = NewSchema::parse(&pattern(r"(a)\1")).err().unwrap();
+    assert!(refusal.to_string().contains("back-reference"), "{refusal}");
+}
+
+#[test]
+fn what_is_not_json_is_a_mismatch() {
+    let deep = |levels| "[".repeat(levels) + &"]".repeat(levels);
+    let failing = ["", "[1,]", "{} x", r#""\ud800""#, "1e99999999999", &deep(129), &deep(100_000)];
+    divides("true", &["\u{feff} {\"a\\\"\" : [ \"\\\\\" , -1E+2 ]\r\n}\t", &deep(128)], &failing);
+    divides(
+        r#"{"properties":{"a":{"const":2}}}"#,
+        &[r#"{"a":1,"\u0061":2}"#],
+        &[r#"{"a":2,"a":1}"#],
+    );
+}
+
+#[test]
+fn large_bodies_of_ordinary_schemas_are_within_the_budget() {
+    let list =
+        |item: &str| format!("[{}{item}]", format!("{item},").repeat(MIB / (item.len() + 1)));
+    let event = |kind| {
+        json!({"type": "object", "required": ["kind", "at"], "additionalProperties": false, "properties": {
+            "kind": {"const": format!("kind-{kind}")}, "at": {"format": "date-time"}, "sku": {"pattern": "^[A-Z]{3}-\\d+$"}}})
+    };
+    let cases = [
+        (json!({"items": {"type": "integer", "minimum": 0, "maximum": 9}}), list("7")),
+        (json!({"items": {"type": "object"}}), list(r#"{"":0}"#)),
+        (
+            json!({"items": {"oneOf": (0..50).map(event).collect::<Value>()}}),
+            list(r#"{"kind":"kind-49","at":"2027-01-01T00:00:00Z","sku":"ABC-12345"}"#),
+        ),
+        (json!({"pattern": "^(?:[A-Za-z0-9+/]{4})*$"}), format!("\"{}\"", "aGk+".repeat(MIB / 4))),
+        (json!({"uniqueItems": true}), (0..MIB / 7).collect::<Value>().to_string()),
+    ];
+    for (schema, body) in cases {
+        assert_eq!(check(&validator(&schema), &body), Ok(()), "{schema}");
+    }
+}
+
+#[test]
+fn a_check_past_its_budget_is_refused_as_too_complex() {
+    for (name, schema, body) in random::costly(30_000) {
+        let validator = validator(schema);
+        // A whole budget takes long in a debug build, so only those that hold the most memory spend one.
+        if ["a chain of references", "marks"].contains(&name) {
+            let verdict = check(&validator, &body).map_err(|error| error.code());
+            assert_eq!(verdict, Err(ErrorCode::TooComplex), "{name}");
+        }
+        assert!(validator.check_body(b"not JSON, but it compiles the schema").is_err());
+        let checks = Checks::of("q", validator.into());
+        assert_eq!(checks.run_quickly(&Commit::new().send("q", body)), None, "{name}");
+    }
+    let huge = NewSchema::parse(r#"{"pattern":"(a{1000}){1000}{1000}"}"#);
+    assert_eq!(huge.err().map(|error| error.code()), Some(ErrorCode::TooComplex));
+}
+
+#[test]
+fn the_bodies_of_one_call_share_a_budget() {
+    // The library is paid before it is asked, so this spends much in little time.
+    let checks = Checks::of("q", validator(r#"{"format":"regex"}"#).into());
+    let body = format!("\"{}\"", "a".repeat(30_000));
+    let batch = |count| Commit::new().send_batch("q", vec![&*body; count]);
+    assert_eq!((checks.run(&batch(1)), checks.run_quickly(&batch(1))), (Ok(()), None));
+    let refusal = checks.run(&batch(100)).unwrap_err();
+    assert!(
+        refusal.code() == ErrorCode::TooComplex && refusal.to_string().contains("split the batch")
+    );
+}
+
+#[test]
+fn random_recursive_schemas_stay_within_their_memory() {
+    for seed in 0..60 {
+        let random = &mut Rng::with_seed(seed);
+        let validator = validator(random::schema(random, true));
+        let _ = check(&validator, &random::deep_body(random, 60).to_string());
+    }
+}
+
+/// The library has no budget, but it is a second opinion on small bodies.
+#[test]
+fn random_schemas_decide_as_the_library_does() {
+    let mut passed = 0;
+    for seed in 0..400 {
+        let random = &mut Rng::with_seed(seed);
+        let schema = random::schema(random, false);
+        let (ours, theirs) = (validator(&schema), jsonschema::validator_for(&schema).unwrap());
+        for _ in 0..25 {
+            let body = random::body(random, 3);
+            let text = body.to_string();
+            let faults = ours.faults(text.as_bytes(), 100, &mut Allowance::default()).unwrap();
+            let verdicts = [check(&ours, &text).is_ok(), faults.is_empty()];
+            assert_eq!(
+                verdicts,
+                [theirs.is_valid(&body); 2],
+                "seed {seed}: {body} against {schema}"
+            );
+            passed += usize::from(faults.is_empty());
+        }
+    }
+    assert!((1000..9000).contains(&passed), "{passed} of 10,000 passed, which tells little");
+}
