@@ -34,27 +34,50 @@ class Catalog(Case):
 
     def test_a_schedule_posts_until_it_has_had_its_messages(self):
         self.create()
-        limit = {"has_max_messages": True, "max_messages": 1}
+        limit = {"has_max_messages": True, "max_messages": 2}
         self.schedule(cron_schedule="* * * * * *", priority=4, lease_duration="77s", **limit)
-        job = eventually(self.get)
+        first, job = eventually(self.get), eventually(self.get)
         payload = {"data": {"n": 1}, "contentType": "application/json"}
         self.assertHas(
             job["message"]["metadata"], payload=payload, priority="4", leaseDuration="77s"
         )
-        self.assertHas(
-            self.shown(), state="PAUSED", messageIds=self.ids([job["message"]]), nextRun=None
-        )
+        sent = self.ids([first["message"], job["message"]])
+        self.assertHas(self.shown(), state="PAUSED", messageIds=sent, nextRun=None)
+        self.ack(first)
         self.ack(job)
         self.on_schedule("ResumeSchedule")
-        second = eventually(self.peek)
+        eventually(lambda: len(self.peek()) == 2)
+        second = self.peek()[1:]
         history = self.on_schedule("GetScheduleHistory")["scheduleHistory"]["messages"]
         self.assertEqual(history[:1], second)
-        self.assertHas(history[1]["metadata"], payload=payload, state="COMPLETED")
+        self.assertHas(history[2]["metadata"], payload=payload, state="COMPLETED")
         self.assertEqual(
             self.on_schedule("GetScheduleHistory", limit=1)["scheduleHistory"]["messages"], second
         )
         self.call("DeleteQueue", name=self.name)
         self.refused("NOT_FOUND", "schedule not found", self.shown)
+
+    def test_a_schedule_from_chronoqueues_command_line_goes_on(self):
+        self.create()
+        self.schedule(cron_schedule="* * * * * *", has_max_messages=True, max_messages=1)
+        eventually(self.get)
+        self.assertHas(self.shown(), state=None, hasMaxMessages=True, maxMessages="1")
+        eventually(self.get)
+
+    def test_cron_lines_mean_what_they_do_in_chronoqueue(self):
+        self.create()
+        for cron, ours in ("0 0 */2 * 1", "0 0 1-31/2 * 1"), ("0 0 ? * 1", "0 0 * * 1"):
+            self.schedule(cron_schedule=cron)
+            self.assertHas(self.shown(), cronSchedule=cron)
+            self.assertHas(self.server.native("GET", f"schedules/{self.name}"), cron=ours)
+            self.on_schedule("DeleteSchedule")
+
+    def test_data_that_costs_too_much_to_check_is_an_invalid_argument(self):
+        self.on_schema("RegisterSchema", content='{"type":"string","format":"regex"}')
+        self.create(schema_id=self.name)
+        text, refusal = "a" * 100_000, ("INVALID_ARGUMENT", "too much work")
+        self.refused(*refusal, self.post, "m", payload={"data": {"value": text}})
+        self.refused(*refusal, self.on_schema, "ValidatePayload", payload=json.dumps(text))
 
     def test_a_schedule_is_kept_as_it_was_written(self):
         self.refused("NOT_FOUND", "queue not found", self.schedule, cron_schedule="@daily")

@@ -51,6 +51,38 @@ fn an_interval_keeps_its_pace_when_the_clocks_change() {
 }
 
 #[test]
+fn a_day_field_that_starts_with_a_star_makes_both_apply() {
+    for (expression, days) in [
+        ("0 0 */2 * 1", ["01-11", "01-25", "02-01"]),
+        ("0 0 0 */2 * 1", ["01-11", "01-25", "02-01"]),
+        ("0 0 1-7 * */7", ["01-03", "02-07", "03-07"]),
+        ("0 0 1-31/2 * 1", ["01-03", "01-04", "01-05"]),
+        ("0 0 ? * FRI#L", ["01-29", "02-26", "03-26"]),
+        ("0 0 ? * mon#2", ["01-11", "02-08", "03-08"]),
+        ("*/60 */24 * * MON", ["01-04", "01-11", "01-18"]),
+    ] {
+        let got = runs(&Timing::cron(expression), "2027-01-01T00:00:00Z", 3);
+        assert_eq!(got, days.map(|day| format!("2027-{day} 00:00 +00:00")), "{expression}");
+    }
+}
+
+#[test]
+fn a_cron_line_that_would_run_at_other_times_than_it_seems_to_is_refused() {
+    for (expression, naming) in [
+        ("0 15 10 ? * 6L", "FRI to Quartz and SAT in a crontab"),
+        ("0 9 ? * MON,3-5", "weekday 3"),
+        ("*/90 * * * *", "90 minutes"),
+        ("0,5/61 * * * * *", "61 seconds"),
+        ("0 */36 * * *", "36 hours"),
+        ("0 0 */45 * *", "45 days"),
+        ("0 0 1 */18 *", "18 months"),
+        ("0 0 * * */14", "14 weekdays"),
+    ] {
+        assert!(refusal(Timing::cron(expression)).contains(naming), "{expression}");
+    }
+}
+
+#[test]
 fn cron_expressions_read_as_people_write_them() {
     let cases = [
         ("@hourly", "2027-01-01 01:00"),

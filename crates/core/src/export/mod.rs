@@ -23,14 +23,40 @@ pub const MAX_LINE_BYTES: usize = 96 << 20;
 #[serde(rename_all = "snake_case", deny_unknown_fields)]
 #[serde(expecting = r#"a line of an export, such as {"message":{…}}"#)]
 pub enum Line {
-    MillpondExport { version: u32 },
-    Schema { name: String, version: u32, created_at: Timestamp, schema: String },
-    Queue { name: String, paused: bool, settings: Box<SettingsChange> },
+    MillpondExport {
+        version: u32,
+    },
+    Schema {
+        name: String,
+        version: u32,
+        created_at: Timestamp,
+        schema: String,
+    },
+    Queue {
+        name: String,
+        paused: bool,
+        settings: Box<SettingsChange>,
+    },
     Message(Box<MessageLine>),
-    Topic { name: String, retention: RetentionChange, start_offset: u64 },
+    Topic {
+        name: String,
+        retention: RetentionChange,
+        start_offset: u64,
+    },
     Event(EventLine),
-    Group { topic: String, name: String, cursor: u64 },
-    Schedule { name: String, plan: Box<NewSchedule>, progress: Progress },
+    Group {
+        topic: String,
+        name: String,
+        cursor: u64,
+    },
+    Schedule {
+        name: String,
+        plan: Box<NewSchedule>,
+        progress: Progress,
+        /// As in a stored plan. Without it, the cron expression means what it did in version 1.
+        #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+        both_days: bool,
+    },
     End(Totals),
 }
 

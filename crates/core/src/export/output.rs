@@ -111,7 +111,8 @@ impl Output {
     }
 
     pub(crate) fn schedule(&mut self, name: String, plan: NewSchedule, progress: Progress) {
-        self.line(Line::Schedule { name, plan: Box::new(plan), progress });
+        let both_days = plan.timing.needs_both_days();
+        self.line(Line::Schedule { name, plan: Box::new(plan), progress, both_days });
     }
 
     pub(crate) fn unreadable_schedule(&mut self, name: &str, plan: Value, progress: Value) {

@@ -8,6 +8,16 @@ use crate::check::{cut, quote};
 use crate::{Error, Result};
 
 const MAX_BYTES: usize = 1024;
+const WEEKDAYS: [&str; 7] = ["SUN", "MON", "TUE", "WED", "THU", "FRI", "SAT"];
+/// From the last field to the first: what it counts, and how many of those make it start afresh.
+const CYCLES: [(&str, u32); 6] = [
+    ("weekdays", 7),
+    ("months", 12),
+    ("days", 31),
+    ("hours", 24),
+    ("minutes", 60),
+    ("seconds", 60),
+];
 
 /// When clocks change, a fixed time runs once, and just after the gap if it is missing. An
 /// expression with `*` or `/` in its time keeps its pace.
@@ -28,6 +38,7 @@ pub fn runs(
         return Err(refuse("it is over 1024 bytes"));
     }
     let parser = CronParser::builder().year(Year::Disallowed).sloppy_ranges(true);
+    let parser = parser.dom_and_dow(needs_both_days(expression));
     let parser = parser.fixed_time_rule(FixedTimeRule::NoWildcard).build();
     let cron = parser.parse(expression);
     let cron = cron.map_err(|error| refuse(cut(&error.to_string()).trim_end_matches('.')))?;
@@ -36,4 +47,65 @@ pub fn runs(
     let next = |last: &_| cron.find_next_occurrence(last, false).ok();
     let runs = std::iter::successors(Some(start), next).skip(1).take(count);
     Ok(runs.map(|run| run.timestamp()).collect())
+}
+
+/// In a crontab, either day field may match, unless one of them starts with `*`. This says whether that
+/// exception makes a difference, which it does for a step such as `*/2` beside a restricted field.
+pub fn needs_both_days(expression: &str) -> bool {
+    let Some(days) = day_fields(expression) else { return false };
+    let is_open = |field: &&str| matches!(field.split(',').next(), Some("*" | "?"));
+    days.iter().any(|field| field.starts_with("*/"))
+        && !days.iter().any(is_open)
+        // The parser's own way to ask for both.
+        && !days[1].starts_with('+')
+}
+
+/// The expression for the same times where a step never makes both day fields apply, as in version 1
+/// of the formats and in ChronoQueue.
+pub fn with_either_day(expression: &str) -> String {
+    if !needs_both_days(expression) {
+        return expression.into();
+    }
+    let mut fields: Vec<_> = expression.split_whitespace().map(String::from).collect();
+    for (from_end, range) in [(3, "1-31"), (1, "0-7")] {
+        let at = fields.len() - from_end;
+        if fields[at].starts_with("*/") {
+            fields[at].replace_range(..1, range);
+        }
+    }
+    fields.join(" ")
+}
+
+/// Refuses an expression that is well formed, but would not run when its author expects.
+pub fn check_intent(expression: &str) -> Result<()> {
+    let refuse = |fault: String| Err(Error::invalid(format!("{} {fault}", quote(expression))));
+    for (field, (unit, cycle)) in expression.split_whitespace().rev().zip(CYCLES) {
+        let mut steps = field.split(',').filter_map(|item| item.split_once('/')?.1.parse().ok());
+        if let Some(step) = steps.find(|step: &u32| *step > cycle) {
+            return refuse(format!(
+                "has a step of {step} {unit}, but a step starts afresh after {cycle}; move it to the next \
+                 larger field, as in \"0 */2 * * *\" for every two hours, or list the times in a calendar"
+            ));
+        }
+    }
+    let Some(["?", weekdays]) = day_fields(expression) else { return Ok(()) };
+    // What follows `/` or `#` is a count, and no weekday.
+    let days = weekdays.split(',').flat_map(|item| item.split(['/', '#']).take(1));
+    let mut numbers = days.flat_map(|days| days.split(|c: char| !c.is_ascii_digit()));
+    match numbers.find_map(|number| number.parse::<usize>().ok()) {
+        Some(number) => refuse(format!(
+            "has `?` beside the weekday {number}, which is {} to Quartz and {} in a crontab; write the \
+             day's name, as in \"? * MON-FRI\" or \"? * FRI#L\" for the last Friday",
+            WEEKDAYS[(number % 7 + 6) % 7],
+            WEEKDAYS[number % 7]
+        )),
+        None => Ok(()),
+    }
+}
+
+/// The day of the month and the day of the week.
+fn day_fields(expression: &str) -> Option<[&str; 2]> {
+    let mut fields = expression.split_whitespace();
+    let weekdays = fields.next_back()?;
+    Some([fields.nth_back(1)?, weekdays])
 }

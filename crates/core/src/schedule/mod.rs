@@ -64,6 +64,12 @@ impl NewSchedule {
         &self.timing
     }
 
+    /// See [`Timing::with_either_day`].
+    #[doc(hidden)]
+    pub fn with_either_day(self) -> Self {
+        Self { timing: self.timing.with_either_day(), ..self }
+    }
+
     /// All but its timing that can be checked without a broker.
     #[doc(hidden)]
     pub fn check(&self) -> Result<()> {

@@ -33,7 +33,7 @@ pub enum Times {
 }
 
 impl Timing {
-    /// Five fields, or six with seconds first, or `@hourly` and the like. In UTC.
+    /// Five fields as in a crontab, or six with seconds first, or `@hourly` and the like. In UTC.
     pub fn cron(expression: &str) -> Self {
         Self { times: Times::Cron(expression.trim().into()), timezone: "UTC".into() }
     }
@@ -90,6 +90,19 @@ impl Timing {
         self.search(Timestamp::default(), 0, false).map(drop)
     }
 
+    /// Whether it is a cron expression that version 1 of the formats would read as other days.
+    #[doc(hidden)]
+    pub fn needs_both_days(&self) -> bool {
+        self.as_cron().is_some_and(cron::needs_both_days)
+    }
+
+    /// For a cron expression from where a step never makes both day fields apply. It keeps its times.
+    #[doc(hidden)]
+    pub fn with_either_day(self) -> Self {
+        let Times::Cron(expression) = &self.times else { return self };
+        Self { times: Times::Cron(cron::with_either_day(expression)), ..self }
+    }
+
     /// A time as its zone's clocks show it.
     #[doc(hidden)]
     pub fn local(&self, time: Timestamp) -> String {
@@ -105,7 +118,13 @@ impl Timing {
     fn search(&self, after: Timestamp, count: usize, is_new: bool) -> Result<Vec<Timestamp>> {
         let (zone, after) = (zone(&self.timezone)?, after.to_jiff());
         let runs = match &self.times {
-            Times::Cron(expression) => cron::runs(expression, zone, after, count)?,
+            Times::Cron(expression) => {
+                let runs = cron::runs(expression, zone, after, count)?;
+                if is_new {
+                    cron::check_intent(expression)?;
+                }
+                runs
+            }
             Times::Calendar(json) => {
                 let calendar = Calendar::parse(json)?;
                 if is_new {

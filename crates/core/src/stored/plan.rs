@@ -17,6 +17,9 @@ use crate::{Due, NewMessage, NewSchedule, Timing};
 pub struct StoredPlan {
     #[serde(skip_serializing_if = "Option::is_none")]
     cron: Option<String>,
+    /// A day field that starts with `*/` makes both day fields apply. In version 1, either could match.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    both_days: bool,
     #[serde(skip_serializing_if = "Option::is_none")]
     calendar: Option<Box<RawValue>>,
     timezone: String,
@@ -55,6 +58,7 @@ struct StoredMessage {
 impl StoredPlan {
     /// The plan has passed its checks, so its calendar is JSON and its message has no id or fixed time.
     pub fn new(plan: NewSchedule) -> Self {
+        let both_days = plan.timing.needs_both_days();
         let NewSchedule { timing: Timing { times, timezone }, queue, message, max_runs, paused } =
             plan;
         let (cron, calendar) = match times {
@@ -64,6 +68,7 @@ impl StoredPlan {
         let max_runs = max_runs.finite().map(|runs| runs.min(MAX_COUNT));
         Self {
             cron,
+            both_days,
             calendar,
             timezone,
             queue,
@@ -75,7 +80,8 @@ impl StoredPlan {
 
     pub fn read(self) -> Result<NewSchedule, String> {
         let timing = match (self.cron, self.calendar) {
-            (Some(expression), None) => Timing::cron(&expression),
+            (Some(expression), None) if self.both_days => Timing::cron(&expression),
+            (Some(expression), None) => Timing::cron(&expression).with_either_day(),
             (None, Some(json)) => Timing::calendar(json.get()),
             _ => return Err("it needs exactly one of `cron` and `calendar`".into()),
         };

@@ -68,6 +68,7 @@ fn a_plan_is_stored_whole_and_reads_as_version_1_wrote_it() {
 fn stored_cron_lines_keep_their_times() {
     for (cron, second_run) in [
         ("0 0 */2 * 1", "2027-01-03T00:00:00Z"),
+        ("0 0 5-7 * */7", "2027-01-03T00:00:00Z"),
         ("*/90 * * * *", "2027-01-01T01:00:00Z"),
         ("0 15 10 ? * 6L", "2027-01-30T10:15:00Z"),
     ] {

@@ -95,11 +95,12 @@ async fn import_one(engine: &dyn Restore, line: Line) -> Result<()> {
             let end = engine.topic(&topic).await?.end_offset;
             engine.start_group(&topic, &name, Seek::Offset(cursor.min(end))).await?;
         }
-        Line::Schedule { name, plan, progress } => {
+        Line::Schedule { name, plan, progress, both_days } => {
+            let plan = if both_days { *plan } else { plan.with_either_day() };
             check::schedule(&name)?;
             plan.check()?;
             progress.check()?;
-            let plan = blocking(move || plan.timing().check().map(|()| *plan)).await?;
+            let plan = blocking(move || plan.timing().check().map(|()| plan)).await?;
             engine.restore_schedule(&name, plan, progress).await?;
         }
         Line::Message(_) | Line::Event(_) | Line::End(_) => {}

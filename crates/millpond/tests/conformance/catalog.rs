@@ -4,6 +4,7 @@ use millpond::*;
 
 use crate::conformance;
 use crate::fixture::*;
+use crate::transfer::{export, import};
 
 const EMAIL: &str = r#"{
     "type": "object",
@@ -86,6 +87,21 @@ conformance! {
         pond.take().await;
         let again = pond.set_schedule("s", NewSchedule::new(once, Q, "")).await.unwrap();
         assert_eq!((again.runs, again.next_runs), (1, vec![]));
+    }
+
+    async fn a_cron_line_keeps_its_days_through_a_restart_and_an_export(pond) {
+        let plan = |cron| NewSchedule::new(Timing::cron(cron), Q, "").paused(true);
+        refused(pond.set_schedule("s", plan("*/90 * * * *")).await, ErrorCode::InvalidRequest, "step");
+        let set = pond.set_schedule("s", plan("0 0 */2 * 1")).await.unwrap();
+        pond.restart().await;
+        assert_eq!(pond.schedule("s").await.unwrap(), set);
+        let export = export(&pond).await;
+        let of_version_1 = export.replace(r#","both_days":true"#, "");
+        for (export, cron) in [(export, "0 0 */2 * 1"), (of_version_1, "0 0 1-31/2 * 1")] {
+            pond.delete_schedule("s").await.unwrap();
+            import(&pond, export.lines()).await.unwrap();
+            assert_eq!(pond.schedule("s").await.unwrap().timing.as_cron(), Some(cron));
+        }
     }
 
     async fn a_run_that_a_full_queue_refuses_is_sent_once_there_is_room(pond) {

@@ -10,7 +10,7 @@ use crate::fixture::*;
 
 const FOREVER: Limit<Duration> = Limit::Unlimited;
 
-async fn export(broker: &Broker) -> String {
+pub async fn export(broker: &Broker) -> String {
     let (mut export, mut text) = (broker.export(), Vec::new());
     while let Some(chunk) = export.next().await.unwrap() {
         text.extend(chunk);
@@ -18,7 +18,7 @@ async fn export(broker: &Broker) -> String {
     String::from_utf8(text).unwrap()
 }
 
-async fn import<'a>(broker: &Broker, lines: impl IntoIterator<Item = &'a str>) -> Result<u64> {
+pub async fn import<'a>(broker: &Broker, lines: impl IntoIterator<Item = &'a str>) -> Result<u64> {
     broker.import(lines.into_iter().map(Line::parse).collect::<Result<_>>()?).await
 }
 

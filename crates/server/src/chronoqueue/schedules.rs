@@ -23,7 +23,9 @@ fn timing_of(written: &schedule::Metadata) -> Answer<Timing> {
             let zoned = cron.strip_prefix("CRON_TZ=").or(cron.strip_prefix("TZ="));
             let (zone, cron) =
                 zoned.and_then(|rest| rest.split_once(' ')).unwrap_or((&written.timezone, cron));
-            Ok(Timing::cron(cron).timezone(if zone.is_empty() { "UTC" } else { zone }))
+            // ChronoQueue's `?` is another `*`, and says nothing of how weekdays are numbered.
+            let timing = Timing::cron(&cron.replace('?', "*")).with_either_day();
+            Ok(timing.timezone(if zone.is_empty() { "UTC" } else { zone }))
         }
         ScheduleConfig::CalendarSchedule(given) => {
             let created_at = time::moment("created_at", written.created_at)?.unwrap_or_default();
@@ -59,6 +61,9 @@ fn show_schedule(schedule: &millpond::Schedule) -> schedule::Metadata {
     let (message, last_run) =
         (template(schedule), schedule.history.first().map(|run| time::timestamp(run.sent_at)));
     let next_runs: Vec<_> = schedule.next_runs.iter().copied().map(time::timestamp).collect();
+    let max_runs = schedule.max_runs.finite();
+    let max_messages =
+        max_runs.map_or(written.max_messages, |most| most.try_into().unwrap_or(i64::MAX));
     schedule::Metadata {
         payload: message.payload,
         priority: message.priority,
@@ -71,11 +76,8 @@ fn show_schedule(schedule: &millpond::Schedule) -> schedule::Metadata {
         next_runs,
         last_run,
         updated_at: last_run.or(written.created_at),
-        has_max_messages: schedule.max_runs.finite().is_some(),
-        max_messages: schedule
-            .max_runs
-            .finite()
-            .map_or(0, |most| most.try_into().unwrap_or(i64::MAX)),
+        has_max_messages: max_messages > 0,
+        max_messages,
         ..written
     }
 }
@@ -134,11 +136,13 @@ impl Service {
                 "give `has_max_messages` with a `max_messages` above 0, or neither",
             ));
         }
-        let max_runs = if most > 0 { Limit::Finite(most) } else { Limit::Unlimited };
+        // ChronoQueue's command line always sends 1, by which it means one message for each run.
+        let max_runs = if most > 1 { Limit::Finite(most) } else { Limit::Unlimited };
         let written = schedule::Metadata {
             schedule_config: given.schedule_config,
             timezone: given.timezone,
             exclusivity_key: given.exclusivity_key,
+            max_messages: (most == 1).into(),
             created_at: Some(time::timestamp(time::now())),
             ..Default::default()
         };
