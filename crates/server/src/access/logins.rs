@@ -3,13 +3,15 @@
 //! | what comes | what it takes |
 //! |---|---|
 //! | a token | one SHA-256. Nobody can guess one |
-//! | a password, from an address that it came from before | the same |
+//! | a password, from a client that gave it before, and no wrong one lately | the same |
+//! | a wrong password that has had its turn before | the same. It is no new guess, so a stale one holds nobody up |
 //! | any other password | a turn of that address and user. After a wrong one, the next turn is late |
 //! | and if that user has not logged in yet | Argon2 too, one at a time, and a rest after a wrong one |
 //!
-//! Every refusal is answered late.
+//! Every refusal is answered late. A guesser need not wait for that, since an answer that does not come
+//! at once tells as much. So where somebody is guessing, the right password has to wait its turn too.
 
-use std::collections::HashSet;
+use std::collections::{HashMap, VecDeque};
 use std::hash::{BuildHasher, RandomState};
 use std::net::{IpAddr, Ipv6Addr};
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
@@ -31,7 +33,10 @@ const LONGEST_WAIT: Duration = Duration::from_secs(5);
 const REST_FACTOR: u32 = 9;
 /// Pairs of address and user share this many turns, so that they take no more memory however many come.
 const TURNS: usize = 1024;
-const MOST_ADDRESSES: usize = 10_000;
+const MOST_CLIENTS: usize = 10_000;
+const MOST_WRONG_PASSWORDS: usize = 16;
+/// After a wrong password, its client needs a turn for this long.
+const SUSPICION: Duration = Duration::from_secs(10);
 const LOG_INTERVAL: Duration = Duration::from_secs(1);
 
 pub struct Credentials {
@@ -39,14 +44,22 @@ pub struct Credentials {
     pub name: String,
     /// A password or a token.
     pub secret: Vec<u8>,
+    /// Whom a proxy says that it speaks for. Anybody can say that, so it earns no turns: it only keeps
+    /// one client's guesses from holding up another's logins.
+    pub forwarded_for: Option<IpAddr>,
 }
+
+/// The network that a login comes from, and the one that it was forwarded for.
+type Client = (IpAddr, Option<IpAddr>);
 
 pub struct Password {
     hash: PasswordHash,
     /// Of the password, once it has been given.
     known: OnceLock<Digest>,
-    /// Those that have given it.
-    addresses: parking_lot::Mutex<HashSet<IpAddr>>,
+    /// Those that have given it, and from when on each needs no turn.
+    clients: parking_lot::Mutex<HashMap<Client, Instant>>,
+    /// The latest that were found to be wrong in their turn.
+    wrong: parking_lot::Mutex<VecDeque<Digest>>,
 }
 
 pub struct Logins {
@@ -62,13 +75,22 @@ impl Credentials {
     /// From the headers of a frame. `None` if both are missing or empty.
     pub fn of(name: Option<&str>, secret: Option<&str>) -> Option<Self> {
         let (name, secret) = (name.unwrap_or_default(), secret.unwrap_or_default());
-        (name.len() + secret.len() > 0).then(|| Self { name: name.into(), secret: secret.into() })
+        (name.len() + secret.len() > 0).then(|| Self {
+            name: name.into(),
+            secret: secret.into(),
+            forwarded_for: None,
+        })
     }
 }
 
 impl Password {
     pub fn new(hash: PasswordHash) -> Self {
-        Self { hash, known: OnceLock::new(), addresses: Default::default() }
+        Self {
+            hash,
+            known: OnceLock::new(),
+            clients: Default::default(),
+            wrong: Default::default(),
+        }
     }
 
     fn matches(&self, digest: &Digest) -> Option<bool> {
@@ -138,8 +160,16 @@ impl Logins {
         digest: Digest,
         from: IpAddr,
     ) -> bool {
-        if password.matches(&digest) == Some(true) && password.addresses.lock().contains(&from) {
-            return true;
+        if password.wrong.lock().iter().any(|wrong| wrong.ct_eq(&digest).into()) {
+            return false;
+        }
+        let client = (from, given.forwarded_for.map(network_of));
+        if let Some(trusted_from) = password.clients.lock().get_mut(&client) {
+            if password.matches(&digest) != Some(true) {
+                *trusted_from = Instant::now() + SUSPICION;
+            } else if *trusted_from <= Instant::now() {
+                return true;
+            }
         }
         let turn = self.scatter.hash_one((from, &given.name)) as usize % TURNS;
         let mut not_before = self.turns[turn].lock().await;
@@ -149,14 +179,17 @@ impl Logins {
         // First, so that hanging up does not dodge it.
         *not_before = Instant::now() + PENALTY;
         if !self.is_right(password, &given.secret, digest).await {
+            let mut wrong = password.wrong.lock();
+            wrong.push_front(digest);
+            wrong.truncate(MOST_WRONG_PASSWORDS);
             return false;
         }
         *not_before = Instant::now();
-        let mut addresses = password.addresses.lock();
-        if addresses.len() == MOST_ADDRESSES {
-            addresses.clear();
+        let mut clients = password.clients.lock();
+        if clients.len() == MOST_CLIENTS {
+            clients.clear();
         }
-        addresses.insert(from);
+        clients.entry(client).or_insert_with(Instant::now);
         true
     }
 

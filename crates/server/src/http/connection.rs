@@ -2,6 +2,7 @@
 //! and at once if its user is revoked or it stalls.
 
 use std::convert::Infallible;
+use std::net::IpAddr;
 use std::pin::{Pin, pin};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
@@ -32,8 +33,16 @@ const LOOKS: u32 = 4;
 /// Between requests, a connection may be silent this many times as long.
 const IDLE_FACTOR: u32 = 10;
 
-/// The header that it came in, and whom it gave.
-type Login = (Option<HeaderValue>, Fallback, Arc<User>);
+/// Spares a connection's next request the check of the same credentials. A proxy can put a guesser on that
+/// connection, so it holds only for the same client, and only until any login fails.
+pub struct Login {
+    pub given: Option<HeaderValue>,
+    pub fallback: Fallback,
+    pub forwarded_for: Option<IpAddr>,
+    /// The server's count of failed logins before this one was checked.
+    pub failures: u64,
+    pub user: Arc<User>,
+}
 
 /// What the requests of one connection share.
 pub struct Visit {

@@ -1,6 +1,7 @@
 //! The headers that mean the same to every front end.
 
 use std::collections::BTreeMap;
+use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 
 use axum::http::header::{AUTHORIZATION, RETRY_AFTER, WWW_AUTHENTICATE};
@@ -14,6 +15,7 @@ use crate::access::Credentials;
 
 /// Where ChronoQueue's clients put a token.
 pub const API_KEY: HeaderName = HeaderName::from_static("api-key");
+const FORWARDED_FOR: HeaderName = HeaderName::from_static("x-forwarded-for");
 const TRACEPARENT: HeaderName = HeaderName::from_static("traceparent");
 const TRACESTATE: HeaderName = HeaderName::from_static("tracestate");
 /// What W3C's Trace Context asks to be passed on. Each message of a batch gets a copy.
@@ -21,8 +23,12 @@ const MOST_TRACE_BYTES: usize = 512;
 
 /// What cannot be read is credentials of nobody's.
 pub fn credentials(headers: &HeaderMap) -> Option<Credentials> {
-    let token =
-        |secret: &[u8]| Credentials { name: String::new(), secret: secret.trim_ascii().into() };
+    let forwarded_for = forwarded_for(headers);
+    let token = |secret: &[u8]| Credentials {
+        name: String::new(),
+        secret: secret.trim_ascii().into(),
+        forwarded_for,
+    };
     let Some(given) = headers.get(AUTHORIZATION).map(HeaderValue::as_bytes) else {
         return headers.get(API_KEY).filter(|key| !key.is_empty()).map(|key| token(key.as_bytes()));
     };
@@ -35,9 +41,21 @@ pub fn credentials(headers: &HeaderMap) -> Option<Credentials> {
     let basic = || {
         let pair = STANDARD_PAD_INDIFFERENT.decode(after(b"Basic ")?.trim_ascii()).ok()?;
         let (name, secret) = pair.split_at(memchr::memchr(b':', &pair)?);
-        Some(Credentials { name: String::from_utf8_lossy(name).into(), secret: secret[1..].into() })
+        Some(Credentials {
+            name: String::from_utf8_lossy(name).into(),
+            secret: secret[1..].into(),
+            forwarded_for,
+        })
     };
     Some(basic().unwrap_or_else(|| token(after(b"Bearer ").unwrap_or_default())))
+}
+
+/// The address that the nearest proxy has added. Those before it are the client's own words.
+pub fn forwarded_for(headers: &HeaderMap) -> Option<IpAddr> {
+    let last = headers.get_all(FORWARDED_FOR).iter().next_back()?.to_str().ok()?;
+    let last = last.rsplit(',').next()?.trim();
+    let with_port = || last.parse::<SocketAddr>().ok().map(|address| address.ip());
+    last.parse().ok().or_else(with_port).map(|address: IpAddr| address.to_canonical())
 }
 
 /// In constant time, since a proxy puts several callers on one connection.

@@ -21,7 +21,7 @@ use crate::access::{Caller, Fallback};
 use crate::chronoqueue::wire;
 use crate::stomp::websocket;
 use crate::{api, dashboard, push, reply, tlq};
-use connection::Visit;
+use connection::{Login, Visit};
 
 /// The front ends on the HTTP port.
 pub struct Http {
@@ -162,17 +162,20 @@ async fn log_in(
     fallback: Fallback,
 ) -> Result<Caller> {
     let given = headers.get(AUTHORIZATION).or_else(|| headers.get(headers::API_KEY));
-    if let Some((last, its_fallback, user)) = &*visit.login.lock()
-        && headers::are_same(last.as_ref(), given)
-        && *its_fallback == fallback
-        && !user.is_revoked()
+    let forwarded_for = given.and_then(|_| headers::forwarded_for(headers));
+    let failures = visit.peer.gate.logins.failures();
+    if let Some(last) = &*visit.login.lock()
+        && headers::are_same(last.given.as_ref(), given)
+        && (last.fallback, last.forwarded_for, last.failures) == (fallback, forwarded_for, failures)
+        && !last.user.is_revoked()
     {
-        return Ok(visit.peer.as_caller(user.clone()));
+        return Ok(visit.peer.as_caller(last.user.clone()));
     }
     let caller =
         Box::pin(visit.peer.clone().log_in(headers::credentials(headers), fallback)).await?;
     // A copy, or it would keep the whole buffer that it was read into.
     let given = given.and_then(|given| HeaderValue::from_bytes(given.as_bytes()).ok());
-    *visit.login.lock() = Some((given, fallback, caller.user.clone()));
+    *visit.login.lock() =
+        Some(Login { given, fallback, forwarded_for, failures, user: caller.user.clone() });
     Ok(caller)
 }

@@ -85,7 +85,8 @@ impl Ttmp {
         let fallback = Some(session.caller().peer.fallback()).filter(|it| *it == Fallback::Local);
         let [name, secret] = ["login", "passcode"].map(|name| frame.get(name).unwrap_or_default());
         // Even empty ones are credentials, so that it is never anonymous.
-        let given = Credentials { name: name.trim().into(), secret: secret.into() };
+        let given =
+            Credentials { name: name.trim().into(), secret: secret.into(), forwarded_for: None };
         Ok(Order::LogIn(Some(given.into()), fallback.unwrap_or(Fallback::Nobody)))
     }
 

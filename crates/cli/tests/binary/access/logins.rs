@@ -1,7 +1,7 @@
 //! Passwords, tokens, `millpond user`, and reloads.
 
 use std::fs;
-use std::io::Read;
+use std::io::{Read, Write};
 use std::os::unix::fs::PermissionsExt;
 use std::time::{Duration, Instant};
 
@@ -75,18 +75,64 @@ fn guesses_take_turns_while_those_who_have_logged_in_go_on() {
     let dir = scratch();
     user(&dir, "add ada --role admin", PASSWORD);
     let server = serve(&dir, &[], &[]);
-    assert_eq!(list_status(&server, &basic("ada", PASSWORD)), 200);
+    let forwarded = ["X-Forwarded-For: 192.0.2.1", &basic("ada", PASSWORD)];
+    let log_in = || server.http("GET /api/queues", &forwarded, "").status;
+    assert_eq!(log_in(), 200);
     let began = Instant::now();
-    let guess =
-        |number: u32| server.begin("GET /api/queues", &[&basic("ada", &number.to_string())], "");
+    // The guesser claims its victim's address, and the proxy adds the true one. A new one earns no turn.
+    let guess = |number: u32| {
+        let from = format!("X-Forwarded-For: 192.0.2.1, 198.51.100.{number}");
+        server.begin("GET /api/queues", &[&from, &basic("ada", &number.to_string())], "")
+    };
     let guesses: Vec<_> = (0..200).map(guess).collect();
     for _ in 0..100 {
-        assert_eq!(list_status(&server, &basic("ada", PASSWORD)), 200);
+        assert_eq!(log_in(), 200);
     }
     let statuses: Vec<_> = guesses.into_iter().map(|guess| Reply::read(guess).status).collect();
     let judged = statuses.iter().filter(|status| **status == 401).count() as u32;
     assert!(statuses.iter().all(|status| [401, 429].contains(status)) && judged > 1);
     assert!(began.elapsed() >= Duration::from_millis(500) * (judged - 1), "{judged} were judged");
+}
+
+/// The right password was once answered at once from an address that had given it, and on a connection that had.
+/// So a guesser behind the same proxy could try any number, and wait for none.
+#[test]
+fn a_right_guess_from_its_victims_address_waits_behind_the_wrong_ones() {
+    let dir = scratch();
+    user(&dir, "add ada --role admin", PASSWORD);
+    let token = user(&dir, "token ada", "");
+    let server = serve(&dir, &[], &[]);
+    let failures = || {
+        let metrics = server.http("GET /metrics", &[&bearer(&token)], "").body;
+        let line = metrics.lines().find(|line| line.starts_with("millpond_failed_logins"));
+        line.unwrap().rsplit(' ').next().unwrap().parse::<u32>().unwrap()
+    };
+    let right = basic("ada", PASSWORD);
+    let mut proxys = server.begin("GET /api/queues", &[&right, "Connection: keep-alive"], "");
+    let mut first_reply = Vec::new();
+    while !first_reply.ends_with(b"}") {
+        let mut byte = [0];
+        proxys.read_exact(&mut byte).unwrap();
+        first_reply.extend(byte);
+    }
+    let again = format!(
+        "GET /api/queues HTTP/1.1\r\nHost: localhost\r\nConnection: close\r\n{right}\r\n\r\n"
+    );
+
+    let began = Instant::now();
+    let guess =
+        |number: u32| server.begin("GET /api/queues", &[&basic("ada", &number.to_string())], "");
+    let wrong: Vec<_> = (0..3).map(guess).collect();
+    eventually("the guesses have come", || failures() == 3);
+    proxys.write_all(again.as_bytes()).unwrap();
+    assert_eq!(Reply::read(proxys).status, 200);
+    assert!(began.elapsed() >= Duration::from_millis(1500), "{:?}", began.elapsed());
+    assert!(wrong.into_iter().all(|guess| Reply::read(guess).status == 401));
+
+    // A program that has a stale password is not guessing. If these took turns, most would get none.
+    let stale: Vec<_> = (0..50).map(|_| guess(0)).collect();
+    assert_eq!(list_status(&server, &right), 200);
+    assert!(stale.into_iter().all(|guess| Reply::read(guess).status == 401));
 }
 
 #[test]
