@@ -17,6 +17,19 @@ const RUNS_PER_STEP: usize = 16;
 pub struct Schedules {
     by_name: BTreeMap<String, ScheduleState>,
     timers: BTreeSet<(Timestamp, String)>,
+    /// No schedule was planned later than this. It is not known for those that were replayed.
+    planned_by: Option<Timestamp>,
+    review: Option<Review>,
+    warning: Option<String>,
+}
+
+/// A pass through all schedules, for those that were planned while the clock was far ahead.
+struct Review {
+    next_step: Timestamp,
+    /// The last name that it has looked at.
+    after: Option<String>,
+    replanned: usize,
+    example: String,
 }
 
 /// The plan and the progress are a record each, so that a run does not write the plan again.
@@ -33,7 +46,8 @@ struct ScheduleState {
 
 impl Schedules {
     pub fn next_run(&self) -> Option<Timestamp> {
-        self.timers.first().map(|(time, _)| *time)
+        let run = self.timers.first().map(|(time, _)| *time);
+        run.into_iter().chain(self.review.as_ref().map(|review| review.next_step)).min()
     }
 
     pub fn is_live(&self, record: &ScheduleRecord, at: Location) -> bool {
@@ -45,6 +59,15 @@ impl Schedules {
             ScheduleRecord::Deleted { .. } => None,
         };
         placement.is_some_and(|placement| placement.location == at)
+    }
+
+    fn start_review(&mut self) {
+        self.review = Some(Review {
+            next_step: Timestamp::default(),
+            after: None,
+            replanned: 0,
+            example: String::new(),
+        });
     }
 
     fn set_timer(&mut self, name: &str, time: Option<Timestamp>) {
@@ -97,6 +120,7 @@ impl Machine {
         name: &str,
         plan: NewSchedule,
     ) -> Result<StoredSchedule> {
+        self.watch_clock(cx.now);
         self.policy.allow(&plan.queue)?;
         self.policy.check_size(&plan.message)?;
         let progress =
@@ -116,6 +140,9 @@ impl Machine {
         if self.schedule(name).is_ok() {
             Ok(())
         } else {
+            if progress.replanned(&plan, cx.now).is_some() {
+                self.schedules.start_review();
+            }
             self.write_schedule(cx, name, plan, progress)
         }
     }
@@ -143,6 +170,7 @@ impl Machine {
         name: &str,
         pause: bool,
     ) -> Result<StoredSchedule> {
+        self.watch_clock(cx.now);
         let schedule = self.schedule(name)?;
         let (plan, progress) = schedule.parts()?;
         self.write_progress(cx, name, &progress.clone().set_paused(plan, pause, cx.now))?;
@@ -154,6 +182,63 @@ impl Machine {
         let schedule = self.schedule(name)?;
         self.write(cx, Record::Schedule(ScheduleRecord::Deleted { name }), Purpose::Reclaim)?;
         Ok(schedule)
+    }
+
+    /// Notices a long step back of the clock, which brings no deadline nearer by itself. Call it after
+    /// a restart, and about every second while there [are schedules](Machine::has_schedules).
+    pub fn watch_clock(&mut self, now: Timestamp) {
+        let schedules = &mut self.schedules;
+        match schedules.planned_by {
+            Some(latest) if latest <= now + Progress::LONGEST_WAITED_STEP => {
+                schedules.planned_by = Some(latest.max(now));
+            }
+            _ => {
+                schedules.planned_by = Some(now);
+                if !schedules.by_name.is_empty() {
+                    schedules.start_review();
+                }
+            }
+        }
+    }
+
+    pub fn has_schedules(&self) -> bool {
+        !self.schedules.by_name.is_empty()
+    }
+
+    /// What to log, once schedules have been planned again after a step of the clock.
+    pub fn take_schedules_warning(&mut self) -> Option<String> {
+        self.schedules.warning.take()
+    }
+
+    fn review_schedules(&mut self, cx: &mut Context) {
+        let due = self.schedules.review.take_if(|review| review.next_step <= cx.now);
+        let Some(mut review) = due else { return };
+        let step: Vec<_> =
+            self.all_schedules(review.after.as_deref()).take(RUNS_PER_STEP).collect();
+        if step.is_empty() {
+            let Review { replanned, example, .. } = review;
+            self.schedules.warning =
+                (replanned > 0).then(|| Progress::replanning_warning(replanned, &example));
+            return;
+        }
+        for schedule in step {
+            let parts = schedule.parts().ok();
+            if let Some(progress) =
+                parts.and_then(|(plan, progress)| progress.replanned(plan, cx.now))
+            {
+                if self.write_progress(cx, &schedule.name, &progress).is_err() {
+                    review.next_step = cx.now + Progress::RETRY_DELAY;
+                    break;
+                }
+                review.replanned += 1;
+                review.example.clone_from(&schedule.name);
+            } else if let Some((_, progress)) = parts {
+                // A refused run's next try may have been set by the clock that was ahead.
+                self.schedules.set_timer(&schedule.name, progress.next_run);
+            }
+            review.after = Some(schedule.name);
+        }
+        self.schedules.review = Some(review);
     }
 
     /// The checks that the next [`Machine::tick`] would have to make. Run them first, outside the lock.
@@ -173,6 +258,8 @@ impl Machine {
     }
 
     pub(super) fn run_schedules(&mut self, cx: &mut Context) {
+        self.watch_clock(cx.now);
+        self.review_schedules(cx);
         for _ in 0..RUNS_PER_STEP {
             let due = self.schedules.timers.first().filter(|(time, _)| *time <= cx.now);
             let Some(schedule) = due.and_then(|(_, name)| self.schedule(name).ok()) else { return };

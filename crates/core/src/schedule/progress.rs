@@ -33,6 +33,9 @@ struct PastRun {
 impl Progress {
     /// How long a run that was refused waits to be tried again.
     pub const RETRY_DELAY: Duration = Duration::from_secs(1);
+    /// A schedule waits out a step back of the clock up to this long, so that no time runs twice. After a
+    /// longer one, the clock is taken to have been wrong before.
+    pub const LONGEST_WAITED_STEP: Duration = Duration::from_hours(1);
 
     /// After `plan` takes the place of `old`. Setting a schedule again, as a program does each time
     /// that it starts, loses no run that is due.
@@ -82,12 +85,43 @@ impl Progress {
         Ok(())
     }
 
-    fn planned(self, plan: &NewSchedule, now: Timestamp) -> Self {
+    /// `None` unless the clock has stepped far back since the next run was planned, so that the schedule
+    /// would pass over times that are still to come.
+    pub fn replanned(&self, plan: &NewSchedule, now: Timestamp) -> Option<Self> {
+        let is_live = !self.paused && self.runs_left(plan) > 0;
+        (is_live && self.is_stranded(plan, now)).then(|| {
+            let next_run = plan.timing.following(now, 1).pop();
+            Self { next_run, last_error: None, ..self.clone() }
+        })
+    }
+
+    /// What to log when `count` schedules, among them `name`, have been [`Self::replanned`].
+    pub fn replanning_warning(count: usize, name: &str) -> String {
+        format!(
+            "the clock has stepped back by over an hour; {count} of the schedules, such as {}, go on from \
+             the present, and may repeat times that they ran while the clock was ahead",
+            crate::check::quote(name)
+        )
+    }
+
+    fn is_stranded(&self, plan: &NewSchedule, now: Timestamp) -> bool {
+        let (horizon, next_run) =
+            (now + Self::LONGEST_WAITED_STEP, self.next_run.unwrap_or(Timestamp::NEVER));
+        next_run > horizon
+            && plan.timing.following(horizon, 1).pop().is_some_and(|run| run < next_run)
+    }
+
+    fn planned(mut self, plan: &NewSchedule, now: Timestamp) -> Self {
         if self.paused || self.runs_left(plan) == 0 {
             return Self { next_run: None, last_error: None, ..self };
         }
+        if self.next_run.is_some() && self.is_stranded(plan, now) {
+            self.next_run = None;
+        }
         // The clock may have stepped back since the last run.
-        let after = self.history.first().map_or(now, |last| last.due_at.max(now));
+        let last_run = self.history.first().map(|last| last.sent_at);
+        let last_run = last_run.filter(|time| *time <= now + Self::LONGEST_WAITED_STEP);
+        let after = last_run.map_or(now, |time| time.max(now));
         Self { next_run: self.next_run.or_else(|| plan.timing.following(after, 1).pop()), ..self }
     }
 

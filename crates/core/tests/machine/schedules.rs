@@ -59,6 +59,61 @@ fn a_clock_that_steps_back_repeats_no_run() {
 }
 
 #[test]
+fn a_schedule_goes_on_after_the_clock_was_far_ahead() {
+    let year = secs(365 * 86_400);
+    let until_june =
+        Timing::calendar(r#"{"rules":[{"every":"day","at":"01:00","until":"2027-06-01"}]}"#);
+    let while_ahead: [fn(&mut Pond); 3] = [
+        |pond| pond.advance(secs(0)),
+        |pond| [true, false].into_iter().for_each(|paused| pause(pond, paused)),
+        |pond| {
+            pond.advance(secs(0));
+            pond.configure(SettingsChange::new().max_messages(0));
+            pond.advance(secs(3600));
+            pond.step_back(secs(3600));
+            pond.configure(SettingsChange::new().max_messages(Limit::Unlimited));
+        },
+    ];
+    for plan in [hourly(), NewSchedule::new(until_june, QUEUE, "tick")] {
+        for (ahead, restarts) in while_ahead.iter().flat_map(|it| [(it, false), (it, true)]) {
+            let mut pond = Pond::new(SettingsChange::new());
+            set(&mut pond, plan.clone());
+            pond.now = pond.now + year;
+            ahead(&mut pond);
+            pond.step_back(year);
+            if restarts {
+                pond.restart();
+            }
+            pond.machine.watch_clock(pond.now);
+            pond.advance(secs(0));
+            assert!(pond.machine.take_schedules_warning().unwrap().contains("stepped back"));
+            assert_eq!(read(&pond).next_runs[0], at("01:00"));
+            let before = pond.counts().ready;
+            pond.advance(secs(3600));
+            assert_eq!(
+                (pond.counts().ready - before, read(&pond).history[0].due_at),
+                (1, at("01:00"))
+            );
+        }
+    }
+}
+
+#[test]
+fn a_step_back_of_an_hour_is_waited_out_and_a_longer_one_is_not() {
+    for (step, next_run) in [(3600, "03:01"), (3721, "01:58")] {
+        let mut pond = Pond::new(SettingsChange::new());
+        set(&mut pond, NewSchedule::new(Timing::cron("* * * * *"), QUEUE, "tick"));
+        pond.advance(secs(3 * 3600));
+        pond.step_back(secs(step));
+        pond.restart();
+        pond.machine.watch_clock(pond.now);
+        pond.advance(secs(0));
+        assert_eq!(read(&pond).next_runs[0], at(next_run));
+        assert_eq!(pond.machine.take_schedules_warning().is_some(), step > 3600);
+    }
+}
+
+#[test]
 fn a_run_and_its_message_are_one_batch() {
     let mut pond = Pond::new(SettingsChange::new());
     set(&mut pond, NewSchedule::new(Timing::cron("@hourly"), QUEUE, NewMessage::new("").key("k")));

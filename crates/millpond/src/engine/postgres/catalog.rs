@@ -37,7 +37,10 @@ impl Postgres {
             let now = columns::time(value(&self.run("select millpond._now()", &[]).await?)?);
             let revision = old.as_ref().map(|old| old.revision);
             let (plan, progress) = change(old.as_ref().map(|old| &old.schedule), now)?;
-            if self.database.save(name, revision, progress.next_run, Some(&plan), &progress).await?
+            if self
+                .database
+                .save(name, revision, progress.next_run, Some(&plan), &progress, Some(now))
+                .await?
             {
                 self.database.schedule_changed.notify_one();
                 return Ok(progress.describe(name, &plan, now));

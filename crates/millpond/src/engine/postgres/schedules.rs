@@ -44,11 +44,14 @@ pub struct Runner {
     /// The row versions of the schedules that this release cannot read, by name. They stay due, since
     /// a broker of a later release may be able to run them.
     unreadable: HashMap<String, String>,
+    /// How many the present review has planned again, and the first of them.
+    replanned: Option<(usize, String)>,
 }
 
 impl Runner {
     /// Returns how long it is to the next run, if that is known.
     pub async fn run_due(&mut self, database: &Database) -> Result<Option<Duration>> {
+        let has_more_to_review = self.review(database).await?;
         let due = format!(
             "select {SCHEDULE}, {ROW_VERSION} from millpond.schedules
              where due_at <= (select millpond._now()) and {ROW_VERSION} <> all($1) order by due_at limit 32"
@@ -75,12 +78,48 @@ impl Runner {
         if has_failed {
             // That schedule is still due, and must not be tried again at once.
             return Ok(None);
+        } else if has_more_to_review {
+            return Ok(Some(Duration::ZERO));
         }
         let next = format!(
             "select min(due_at) - millpond._now() from millpond.schedules where {ROW_VERSION} <> all($1)"
         );
         let wait: Option<i64> = value(&database.pool.run(&next, &[&self.passed_over()]).await?)?;
         Ok(wait.map(|wait| Duration::from_millis(wait.max(0) as u64)))
+    }
+
+    /// Looks at some of the schedules that were planned while the clock was far ahead, or at a time that is
+    /// not known. Returns whether there were any.
+    async fn review(&mut self, database: &Database) -> Result<bool> {
+        let ahead = format!(
+            "select {SCHEDULE}, {ROW_VERSION} from millpond.schedules
+             where planned_at > (select millpond._now() + $2) and {ROW_VERSION} <> all($1)
+             order by planned_at desc limit 32"
+        );
+        let step = columns::millis(Progress::LONGEST_WAITED_STEP);
+        let rows = database.pool.run(&ahead, &[&self.passed_over(), &step]).await?;
+        for row in &rows {
+            let ScheduleRow { schedule, revision, now } = ScheduleRow::new(row);
+            let (plan, old) = match schedule.parts() {
+                Ok(parts) => parts,
+                Err(error) => {
+                    tracing::error!("{error}");
+                    self.unreadable.insert(schedule.name, row.get(5));
+                    continue;
+                }
+            };
+            let replanned = old.replanned(plan, now);
+            let new = replanned.as_ref().unwrap_or(old);
+            let saved =
+                database.save(&schedule.name, Some(revision), new.next_run, None, new, Some(now));
+            if saved.await? && replanned.is_some() {
+                self.replanned.get_or_insert((0, schedule.name)).0 += 1;
+            }
+        }
+        if let Some((count, name)) = self.replanned.take_if(|_| rows.is_empty()) {
+            tracing::warn!("{}", Progress::replanning_warning(count, &name));
+        }
+        Ok(!rows.is_empty())
     }
 
     fn passed_over(&self) -> Vec<String> {
@@ -100,12 +139,18 @@ impl Database {
         let (commits, ran) = ([plan.commit()], progress.clone().ran(plan, NEW_ID.into(), *now));
         let sql = format!(
             "select millpond._call_save_schedule($1, $23, $24, $25, null,
-                 replace($26, '{NEW_ID}', (select id from ({COMMIT}) sent)))"
+                 replace($26, '{NEW_ID}', (select id from ({COMMIT}) sent)), $27)"
         );
         let (columns, next, ran) =
             (CommitColumns::new(&commits)?, due_at(ran.next_run), progress_json(&ran));
         let refusal = match self
-            .store(&commits, &columns, Patience::BRIEF, &sql, &[name, revision, &next, &ran])
+            .store(
+                &commits,
+                &columns,
+                Patience::BRIEF,
+                &sql,
+                &[name, revision, &next, &ran, &due_at(Some(*now))],
+            )
             .await
         {
             Ok(_) | Err(Failure { kind: Kind::Changed, .. }) => return Ok(()),
@@ -113,9 +158,16 @@ impl Database {
             Err(refusal) => refusal.error,
         };
         let retry_at = Some(*now + Progress::RETRY_DELAY);
-        self.save(name, Some(*revision), retry_at, None, &progress.clone().refused(&refusal))
-            .await
-            .map(drop)
+        self.save(
+            name,
+            Some(*revision),
+            retry_at,
+            None,
+            &progress.clone().refused(&refusal),
+            Some(*now),
+        )
+        .await
+        .map(drop)
     }
 
     /// False if the schedule is no longer at `revision`.
@@ -126,10 +178,15 @@ impl Database {
         due: Option<Timestamp>,
         plan: Option<&NewSchedule>,
         progress: &Progress,
+        planned_at: Option<Timestamp>,
     ) -> Result<bool, Failure> {
-        let sql = "select millpond._call_save_schedule($1, $2, $3, $4, $5, $6)";
+        let sql = "select millpond._call_save_schedule($1, $2, $3, $4, $5, $6, $7)";
         let (due, plan, progress) = (due_at(due), plan.map(plan_json), progress_json(progress));
-        match self.pool.run(sql, &[PATIENCE, &name, &revision, &due, &plan, &progress]).await {
+        match self
+            .pool
+            .run(sql, &[PATIENCE, &name, &revision, &due, &plan, &progress, &due_at(planned_at)])
+            .await
+        {
             Err(Failure { kind: Kind::Changed, .. }) => Ok(false),
             saved => saved.map(|_| true),
         }

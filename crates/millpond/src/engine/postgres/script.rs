@@ -19,7 +19,7 @@ const MIGRATIONS: [Migration; 2] = [
     Migration { sql: include_str!("sql/migrations/1.sql"), locks: &[] },
     Migration {
         sql: include_str!("sql/migrations/2.sql"),
-        locks: &["queues", "topics", "messages", "inbox", "events", "uncreated"],
+        locks: &["queues", "topics", "messages", "inbox", "events", "uncreated", "schedules"],
     },
 ];
 

@@ -182,7 +182,7 @@ impl Restore for Postgres {
         plan: NewSchedule,
         progress: Progress,
     ) -> Result<()> {
-        self.database.save(name, None, progress.next_run, Some(&plan), &progress).await?;
+        self.database.save(name, None, progress.next_run, Some(&plan), &progress, None).await?;
         self.database.schedule_changed.notify_one();
         Ok(())
     }

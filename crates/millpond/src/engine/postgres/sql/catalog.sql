@@ -46,17 +46,18 @@ begin
 end $$;
 
 -- Writes a schedule that was read at `old_revision`, or was missing if that is null. Raises if it has
--- changed since, which undoes the message of a run that another broker was first to make.
+-- changed since, which undoes the message of a run that another broker was first to make. `seen_now` is
+-- the time by which its next run was worked out, if that is known.
 create or replace function _call_save_schedule(patience integer, wanted text, old_revision bigint,
-    new_due_at bigint, new_plan text, new_progress text) returns void language plpgsql as $$
+    new_due_at bigint, new_plan text, new_progress text, seen_now bigint) returns void language plpgsql as $$
 begin
     perform _be_patient(patience);
     if old_revision is null then
-        insert into schedules values (wanted, nextval('tickets'), new_due_at, new_plan, new_progress)
+        insert into schedules values (wanted, nextval('tickets'), new_due_at, new_plan, new_progress, coalesce(seen_now, _never()))
         on conflict do nothing;
     else
         update schedules set revision = nextval('tickets'), due_at = new_due_at,
-            plan = coalesce(new_plan, plan), progress = new_progress
+            plan = coalesce(new_plan, plan), progress = new_progress, planned_at = coalesce(seen_now, _never())
         where name = wanted and revision = old_revision;
     end if;
     if not found then

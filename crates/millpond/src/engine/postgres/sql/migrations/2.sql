@@ -14,5 +14,10 @@ create table ticket_mark (
     ticket bigint not null
 );
 
+-- The time by which a schedule's next run was worked out. Brokers look again at one whose time is far ahead of
+-- the clock. The default is the end of time, so they look once at each that is here already.
+alter table schedules add column planned_at bigint not null default 281474976710655;
+create index schedules_by_planning on schedules (planned_at);
+
 -- Servers of version 1 name no view. Their `/readyz` names this table, and so fails from here on.
 alter table uncreated rename to uncreated_queues;
