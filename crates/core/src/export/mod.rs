@@ -3,12 +3,14 @@
 mod input;
 mod message;
 mod output;
+mod sparing;
 
 use serde::{Deserialize, Serialize};
 
 pub use input::Input;
 pub use message::{EventLine, LeaseLine, MessageLine, Standing};
 pub use output::{Output, Totals};
+pub use sparing::{sparing_events, sparing_messages};
 
 use crate::{
     Error, NewSchedule, Progress, Result, RetentionChange, SettingsChange, Timestamp, json,

@@ -76,17 +76,28 @@ async fn import_one(engine: &dyn Restore, line: Line) -> Result<()> {
         }
         Line::Queue { name, paused, settings } => {
             check::queue(&name)?;
-            if engine.configure(&name, *settings).await?.paused != paused {
+            let mut settings = *settings;
+            if let Some(queue) = if_found(engine.queue(&name).await)? {
+                let has_finished = engine.local()?.count_finished(&name).await? != [0, 0];
+                let has_dead = queue.counts.dead > 0;
+                settings =
+                    export::sparing_messages(settings, &queue.settings, has_dead, has_finished)?;
+            }
+            if engine.configure(&name, settings).await?.paused != paused {
                 engine.set_paused(&name, paused).await?;
             }
         }
         Line::Topic { name, retention, start_offset } => {
             check::topic(&name)?;
-            let topic = engine.configure_topic(&name, retention).await?;
-            if topic.end_offset < checked(start_offset)? {
-                if topic.start_offset < topic.end_offset {
+            let (start_offset, present) = (checked(start_offset)?, engine.topic(&name).await);
+            let retention = match if_found(present)?.filter(|it| it.start_offset < it.end_offset) {
+                Some(topic) if topic.end_offset < start_offset => {
                     return Err(conflict(&format!("topic {name:?}")));
                 }
+                Some(topic) => export::sparing_events(retention, &topic)?,
+                None => retention,
+            };
+            if engine.configure_topic(&name, retention).await?.end_offset < start_offset {
                 engine.restore_events(&name, start_offset, Vec::new()).await?;
             }
         }
@@ -108,6 +119,13 @@ async fn import_one(engine: &dyn Restore, line: Line) -> Result<()> {
     Ok(())
 }
 
+fn if_found<T>(result: Result<T>) -> Result<Option<T>> {
+    match result {
+        Err(error) if error.code() == ErrorCode::NotFound => Ok(None),
+        found => found.map(Some),
+    }
+}
+
 fn checked(offset: u64) -> Result<u64> {
     if offset > 1 << 53 {
         Err(Error::invalid(format!("no topic reaches the offset {offset}")))
@@ -120,10 +138,7 @@ async fn schema(engine: &dyn Restore, wanted: Schema) -> Result<()> {
     let (name, version, json) = (wanted.name.clone(), wanted.version, wanted.schema.clone());
     SchemaName::check_bare(&name)?;
     let json = blocking(move || NewSchema::parse(&json)).await?;
-    let latest = match engine.schema(&name).await {
-        Err(error) if error.code() == ErrorCode::NotFound => 0,
-        found => found?.version,
-    };
+    let latest = if_found(engine.schema(&name).await)?.map_or(0, |latest| latest.version);
     if version == latest + 1 {
         let mut wanted = wanted;
         wanted.schema = json.as_str().into();

@@ -128,6 +128,23 @@ conformance! {
         assert_eq!(export(&pond).await, text);
     }
 
+    async fn an_import_removes_nothing_that_was_there(pond) {
+        pond.set(SettingsChange::new().keep_finished(FOREVER)).await;
+        let (dead, canceled) = (pond.put_dead("dead", "boom").await, pond.put("canceled").await);
+        pond.cancel(Q, [&canceled]).await.unwrap();
+        pond.publish_batch("t", ["first", "second"]).await.unwrap();
+        pond.let_pass(BRIEF).await;
+
+        let queue = r#"{"queue":{"name":"jobs","paused":false,"settings":{"lease":"1h","keep_dead":"1ms","keep_finished":0}}}"#;
+        let topic = |start| format!(r#"{{"topic":{{"name":"t","retention":{{"retain_for":"1ms","retain_bytes":1}},"start_offset":{start}}}}}"#);
+        refused(import(&pond, [&*topic(5)]).await, ErrorCode::InvalidRequest, "a different topic");
+        import(&pond, [queue, &topic(0)]).await.unwrap();
+        assert_eq!(pond.queue(Q).await.unwrap().settings.lease, HOUR.into());
+        assert_eq!(pond.message(Q, &dead).await.unwrap().body, b"dead");
+        assert_eq!(pond.message(Q, &canceled).await.unwrap().body, b"canceled");
+        assert_eq!(pond.read("t", Seek::Start, Poll::new()).await.unwrap().messages.len(), 2);
+    }
+
     async fn a_commit_with_a_token_is_made_once_and_answered_alike(pond) {
         pond.put(NewMessage::new("first").id("known")).await;
         let job = pond.take().await;
