@@ -67,14 +67,36 @@ pub fn prefetch(frame: &Frame) -> Result<usize> {
 
 /// `client_id` is from CONNECT.
 pub fn target(frame: &Frame, to: Destination, client_id: Option<&str>) -> Result<Target> {
-    let from = start(frame)?;
-    if let (Destination::Topic(_), None) = (&to, frame.get("group"))
+    let (mut group, mut from) = (frame.get("group").map(String::from), start(frame)?);
+    if let (Destination::Topic(_), None) = (&to, &group)
         && let Some(name) = durable_name(frame, client_id)?
     {
+        group = Some(name);
         // As elsewhere, a durable subscription has what is published after it was made.
-        return headers::target(to, Some(name), from.or(Some(Start::At(Seek::End))));
+        from = from.or(Some(Start::At(Seek::End)));
     }
-    headers::target(to, frame.get("group").map(Into::into), from)
+    let target = headers::target(to, group, from)?;
+    check_lifetime(frame, &target).map(|()| target)
+}
+
+/// Queues and groups last until they are deleted. A client that makes one for each of its own users,
+/// and counts on these headers to remove them, would use up the server's limit.
+fn check_lifetime(frame: &Frame, target: &Target) -> Result<()> {
+    let (kind, advice) = match target {
+        Target::Queue(_) => ("queue", "subscribe to /temp-queue/NAME, which ends with its subscription"),
+        Target::Group { .. } => ("group", "subscribe with no group, which leaves nothing behind"),
+        Target::Topic { .. } | Target::Inbox(_) => return Ok(()),
+    };
+    for name in ["auto-delete", "exclusive", "x-expires"] {
+        let Some(text) = frame.get(name) else { continue };
+        if name == "x-expires" || flag(name, text)? {
+            return Err(Error::invalid(format!(
+                "`{name}` is not supported, since a {kind} lasts until it is deleted; leave it out, \
+                 or {advice}"
+            )));
+        }
+    }
+    Ok(())
 }
 
 /// The group of a durable subscription, if the frame's headers name one.

@@ -1,4 +1,4 @@
-//! `ack:auto`, and what a subscriber that falls behind can lose.
+//! `ack:auto`, and the headers that ask for a queue to go away by itself.
 
 use std::net::TcpStream;
 
@@ -64,4 +64,29 @@ on_each_engine! {
         client.call("DISCONNECT");
         assert_eq!(pond.states("q"), [""; 0]);
     }
+}
+
+/// Spring's relay makes a queue for each browser, and counts on these to remove it.
+#[test]
+fn a_queue_or_group_that_is_to_go_away_by_itself_is_refused_and_not_made() {
+    let pond = Pond::new(None);
+    let asks = [
+        ("/queue/q\nauto-delete:true", "`auto-delete`"),
+        ("/queue/q\nexclusive:true", "`exclusive`"),
+        ("/queue/q\nx-expires:60000", "/temp-queue/"),
+        ("/topic/t\ndurable:true\nx-expires:60000", "`x-expires`"),
+        ("/topic/t\ngroup:g\nauto-delete:true", "no group"),
+    ];
+    for (headers, naming) in asks {
+        let mut client = Client::stomp(&pond);
+        client.write(format!("SUBSCRIBE\nid:0\nreceipt:r\ndestination:{headers}\n\n\0"));
+        client.refused(naming);
+    }
+    for path in ["queues/q", "topics/t"] {
+        assert_eq!(pond.http(&format!("GET /api/{path}"), &[], "").status, 404);
+    }
+    let mut client = Client::stomp(&pond);
+    client.call("SUBSCRIBE\nid:0\ndestination:/queue/q\nauto-delete:false\nexclusive:false");
+    client.call("SUBSCRIBE\nid:1\ndestination:/topic/t\nauto-delete:true\nx-expires:60000");
+    client.call("SUBSCRIBE\nid:2\ndestination:/temp-queue/mine\nauto-delete:true");
 }
