@@ -74,15 +74,19 @@ impl Tail {
     pub async fn run(self, session: &Session) -> Done {
         let (broker, topic) = (&session.broker, &self.topic);
         let mut from = self.from.unwrap_or(Seek::End);
+        match broker.topic(topic).await {
+            Err(error) if error.code() == ErrorCode::NotFound && !self.until_end => {
+                output::note(&format!("there is no topic {topic:?} yet; creating it, and waiting"));
+                broker.configure_topic(topic, RetentionChange::new()).await?;
+                // All that it gets from now on is new.
+                from = self.from.unwrap_or(Seek::Start);
+            }
+            // A group would create the topic, and a slip in its name would pass for an empty one.
+            Err(error) if error.code() == ErrorCode::NotFound => return Err(error.into()),
+            _ => {}
+        }
         if let Some((group, to)) = self.group.as_ref().zip(self.from) {
             broker.seek(topic, group, to).await?;
-        } else if !self.until_end
-            && broker.topic(topic).await.is_err_and(|e| e.code() == ErrorCode::NotFound)
-        {
-            output::note(&format!("there is no topic {topic:?} yet; creating it, and waiting"));
-            broker.configure_topic(topic, RetentionChange::new()).await?;
-            // All that it gets from now on is new.
-            from = self.from.unwrap_or(Seek::Start);
         }
         let mut left = self.max.unwrap_or(usize::MAX);
         while left > 0 {
@@ -148,7 +152,7 @@ pub enum Command {
         #[command(flatten)]
         retention: RetentionFlags,
     },
-    /// Move a group's cursor
+    /// Move a group's cursor, and create the group if need be
     Seek {
         topic: String,
         group: String,
@@ -190,8 +194,11 @@ impl Command {
             }
             Self::Seek { topic, group, to } => {
                 // The API would create the topic. Here that would hide a slip.
-                broker.topic(&topic).await?;
+                let is_new = broker.topic(&topic).await?.into_group(&group).is_err();
                 let group = broker.seek(&topic, &group, to).await?;
+                if is_new {
+                    output::note(&format!("there was no group {:?}; created it", group.name));
+                }
                 session.show(&group, || output::table(["GROUP", "CURSOR", "LAG"], [row(&group)]))
             }
             Self::Delete { topic, group: Some(group), yes } => {

@@ -125,3 +125,15 @@ fn control_characters_in_a_body_never_reach_the_terminal() {
     let json = server.cli(&["queue", "peek", "q", "--json"]).ok();
     assert!(json.contains(r"\u001b[2J\u009b\tforged\nrow"), "{json}");
 }
+
+#[test]
+fn a_slip_in_the_name_of_a_topic_or_a_group_shows() {
+    let dir = scratch();
+    let server = Server::start(&dir);
+    for flags in [&[][..], &["--group", "g"], &["--group", "g", "--from", "start"]] {
+        server.cli(&[&["tail", "typo", "--until-end"], flags].concat()).fails(1, "no topic");
+    }
+    server.cli(&["publish", "t", "x"]).ok();
+    let seek = || server.cli(&["topic", "seek", "t", "g", "end"]).err;
+    assert_eq!([seek(), seek()], ["there was no group \"g\"; created it\n", ""]);
+}

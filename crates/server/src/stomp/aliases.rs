@@ -83,7 +83,9 @@ pub fn target(frame: &Frame, to: Destination, client_id: Option<&str>) -> Result
 /// and counts on these headers to remove them, would use up the server's limit.
 fn check_lifetime(frame: &Frame, target: &Target) -> Result<()> {
     let (kind, advice) = match target {
-        Target::Queue(_) => ("queue", "subscribe to /temp-queue/NAME, which ends with its subscription"),
+        Target::Queue(_) => {
+            ("queue", "subscribe to /temp-queue/NAME, which ends with its subscription")
+        }
         Target::Group { .. } => ("group", "subscribe with no group, which leaves nothing behind"),
         Target::Topic { .. } | Target::Inbox(_) => return Ok(()),
     };
