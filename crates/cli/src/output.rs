@@ -76,12 +76,12 @@ pub fn brief(text: String) -> String {
     }
 }
 
-/// The same for a job's error. A traceback has its cause on its last line.
+/// The same for a job's error. A terminal gets the line that names its cause.
 pub fn brief_error(error: &str) -> String {
-    match error.trim_end().rsplit_once('\n') {
-        Some((_, last)) if io::stdout().is_terminal() => brief(format!("…{last}")),
-        _ => brief(error.into()),
-    }
+    brief(
+        if io::stdout().is_terminal() { millpond_core::cause::cause_of(error) } else { error }
+            .into(),
+    )
 }
 
 pub fn harmless(text: &str) -> String {

@@ -190,7 +190,10 @@ pub fn receive(request: &Receive) -> Result<()> {
 
 pub fn settlement(claims: &Claims, settlement: &Settlement) -> Result<()> {
     match claims {
-        Claims::Receipts(receipts) => batch("receipts", receipts.len())?,
+        Claims::Receipts(receipts) | Claims::Late(receipts) => batch("receipts", receipts.len())?,
+        Claims::Ids(_) if matches!(settlement, Settlement::Release(_)) => {
+            return Err(Error::invalid("a release takes receipts, not ids"));
+        }
         Claims::Ids(list) => ids(list)?,
     }
     match settlement {

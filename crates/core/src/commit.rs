@@ -1,5 +1,6 @@
 use crate::check::quote;
-use crate::{Error, Nack, NewMessage, Settlement};
+use crate::fingerprint::fingerprint;
+use crate::{Error, ErrorCode, Nack, NewMessage, Settlement};
 
 /// Sends and settlements, on any queues, that take effect together or not at all.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -11,6 +12,10 @@ pub struct Commit {
     pub(crate) settlements: Vec<(String, String, Settlement)>,
     /// Names the request, so that repeating it changes nothing and gets the first answer.
     pub(crate) token: Option<String>,
+    /// Tells this request from another with the same token.
+    pub(crate) fingerprint: Option<String>,
+    pub(crate) is_late: bool,
+    pub(crate) holds_kept_ids: bool,
 }
 
 impl Commit {
@@ -50,9 +55,30 @@ impl Commit {
         self
     }
 
+    /// Lets its receipts count after their leases have lapsed, as [`Claims::Late`](crate::Claims::Late) does.
+    pub fn late(self) -> Self {
+        Self { is_late: true, ..self }
+    }
+
+    /// ChronoQueue's rule: an id is a duplicate for as long as the queue has any trace of it.
     #[doc(hidden)]
-    pub fn token(self, token: Option<String>) -> Self {
+    pub fn holding_kept_ids(self) -> Self {
+        Self { holds_kept_ids: true, ..self }
+    }
+
+    /// The request is what the commit holds when it first gets a token. So what a server adds later,
+    /// such as a trace's headers, can differ between repeats.
+    #[doc(hidden)]
+    pub fn token(mut self, token: Option<String>) -> Self {
+        if token.is_some() && self.fingerprint.is_none() {
+            self.fingerprint = Some(fingerprint(&self));
+        }
         Self { token, ..self }
+    }
+
+    #[doc(hidden)]
+    pub fn fingerprint(&self) -> Option<&str> {
+        self.fingerprint.as_deref()
     }
 
     #[doc(hidden)]
@@ -63,10 +89,9 @@ impl Commit {
     /// For when the first answer does not fit it.
     #[doc(hidden)]
     pub fn token_misused(&self) -> Error {
-        let token = quote(self.given_token().unwrap_or_default());
-        Error::invalid(format!(
-            "the Idempotency-Key {token} came with another request before; give each its own"
-        ))
+        let message = "this Idempotency-Key came with another request before, so nothing was \
+                       changed; give each request its own";
+        Error::new(ErrorCode::IdempotencyMismatch, message)
     }
 
     /// The size of the bodies that it sends.
@@ -103,7 +128,7 @@ impl Commit {
     #[doc(hidden)]
     pub fn only_target(&self) -> Option<&str> {
         match (&self.sends[..], &self.settlements[..]) {
-            ([(queue, _)], []) if self.token.is_none() => Some(queue),
+            ([(queue, _)], []) if self.token.is_none() && !self.holds_kept_ids => Some(queue),
             _ => None,
         }
     }

@@ -36,6 +36,8 @@ pub enum ErrorCode {
     TooComplex,
     /// A queue still names the schema that was to be deleted.
     InUse,
+    /// An `Idempotency-Key` came with another request before.
+    IdempotencyMismatch,
     /// A commit named a lease that is over.
     LeaseLost,
     /// The credentials are missing or wrong.

@@ -5,12 +5,14 @@
 //! This crate is internal to millpond and can change in any release. Use the `millpond` crate,
 //! which re-exports what is meant for programs.
 
+pub mod cause;
 pub mod check;
 pub mod columns;
 mod commit;
 mod error;
 pub mod export;
 pub mod extension;
+mod fingerprint;
 pub mod json;
 pub mod machine;
 mod message;

@@ -273,6 +273,10 @@ pub struct Message {
     /// It was given back once, which `attempt` does not show. The native API does not carry this.
     #[doc(hidden)]
     pub was_released: bool,
+    /// Its last attempt ended with no answer, so it may be what crashed its worker. A receive gives
+    /// such a message alone.
+    #[doc(hidden)]
+    pub is_suspect: bool,
 }
 
 impl Message {

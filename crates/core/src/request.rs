@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use crate::check::{MAX_BATCH_BYTES, MAX_ERROR_BYTES};
+use crate::check::MAX_BATCH_BYTES;
 use crate::{Error, ErrorCode, Limit, Settings, State};
 
 /// How to receive. By default: one message, without waiting, on its own or its queue's lease.
@@ -68,6 +68,7 @@ pub struct Nack {
     pub(crate) delay: Option<Duration>,
     pub(crate) error: Option<String>,
     pub(crate) dead: Option<bool>,
+    pub(crate) is_unanswered: bool,
 }
 
 impl Nack {
@@ -76,11 +77,15 @@ impl Nack {
         Self::default()
     }
 
-    /// Records why, as the message's `last_error`. The first 4,096 bytes are kept.
+    /// Records why, as the message's `last_error`. Of more than 4,096 bytes, the start and the end are kept.
     pub fn error(self, error: impl Into<String>) -> Self {
-        let mut error = error.into();
-        error.truncate(error.floor_char_boundary(MAX_ERROR_BYTES));
-        Self { error: Some(error), ..self }
+        Self { error: Some(crate::cause::shorten(error.into())), ..self }
+    }
+
+    /// For millpond's own front ends: the worker went away without a word, as when a lease lapses.
+    #[doc(hidden)]
+    pub fn unanswered(self) -> Self {
+        Self { is_unanswered: true, ..self }
     }
 
     /// Retries after this long, in place of the backoff.
@@ -108,6 +113,11 @@ pub enum Claims {
     /// Unfenced: an id settles whichever lease the message has, even another worker's. An ack by id
     /// also finishes a message whose last lease lapsed.
     Ids(Vec<String>),
+    /// Fenced, but a receipt still works after its lease has lapsed, even if that made the message
+    /// dead. It stops working when another attempt begins, or the message times out, is canceled or
+    /// redriven, or has its id reused. Extending is refused if others have taken the message's place
+    /// under its key or `concurrency`.
+    Late(Vec<String>),
 }
 
 impl Claims {
@@ -115,7 +125,7 @@ impl Claims {
     #[doc(hidden)]
     pub fn into_parts(self) -> (bool, Vec<String>) {
         match self {
-            Self::Receipts(receipts) => (false, receipts),
+            Self::Receipts(receipts) | Self::Late(receipts) => (false, receipts),
             Self::Ids(ids) => (true, ids),
         }
     }
@@ -182,7 +192,7 @@ pub enum Redrive {
     Ids(Vec<String>),
     /// Those whose last error contains this text.
     Error(String),
-    /// Those whose last error is this text: one of [`ErrorCount`]'s groups.
+    /// Those whose last error is this text, or has it as its cause: one of [`ErrorCount`]'s groups.
     ExactError(String),
     /// All of them.
     All,
@@ -358,12 +368,12 @@ pub struct Counts {
     pub dead: u64,
 }
 
-/// How many dead messages share a last error.
+/// How many dead messages share the cause of their last error.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[cfg_attr(feature = "openapi", derive(utoipa::ToSchema))]
 #[non_exhaustive]
 pub struct ErrorCount {
-    /// The error.
+    /// The error, or of one with several lines the line that names the cause.
     pub error: String,
     /// The number of messages.
     pub count: u64,

@@ -110,7 +110,7 @@ impl Facts {
         let (attempt, wait) = (message.attempt, About(due.since(self.now)));
         match message.last_error.as_deref().filter(|_| attempt > 0) {
             Some(error) => {
-                let error = crate::check::quote(error);
+                let error = crate::check::quote(crate::cause::cause_of(error));
                 let detail = format!("attempt {attempt} failed with {error}; it retries in {wait}");
                 (Reason::Backoff, detail)
             }

@@ -40,7 +40,37 @@ impl Journal for Nowhere {
     }
 }
 
+/// One test, since two would count each other's allocations.
 #[test]
+fn memory_stays_small() {
+    keys_without_messages_hold_no_memory_once_their_windows_have_passed();
+    let waiting_with_a_key = bytes_each(|machine, cx, n| {
+        let job = NewMessage::new("").key(format!("customer-{n}"));
+        machine.commit(cx, &Commit::new().send("q", job)).unwrap();
+    });
+    let dead_with_an_error = bytes_each(|machine, cx, n| {
+        machine.commit(cx, &Commit::new().send("q", "")).unwrap();
+        let (_, receipt) =
+            machine.receive(cx, "q", &Receive::new(), false).unwrap().messages.remove(0);
+        let nack = Nack::new().error(format!("{n:4096}")).dead();
+        machine.settle(cx, "q", &[receipt.to_text()].into(), &Settlement::Nack(nack)).unwrap();
+    });
+    assert!(waiting_with_a_key < 280, "{waiting_with_a_key}");
+    assert!(dead_with_an_error < 100, "{dead_with_an_error}");
+}
+
+fn bytes_each(add: impl Fn(&mut Machine, &mut Context, usize)) -> usize {
+    const JOBS: usize = 20_000;
+    let mut machine = Machine::new(Policy::default(), 0);
+    let cx = &mut Context { now: Timestamp::default(), journal: &mut Nowhere };
+    let empty = HEAP.0.load(Relaxed);
+    for n in 0..JOBS {
+        add(&mut machine, cx, n);
+        machine.take_stirred().for_each(drop);
+    }
+    (HEAP.0.load(Relaxed) - empty) / JOBS
+}
+
 fn keys_without_messages_hold_no_memory_once_their_windows_have_passed() {
     const KEYS: usize = 50_000;
     let (mut machine, per) = (Machine::new(Policy::default(), 0), Duration::from_secs(60));

@@ -46,6 +46,7 @@ pub struct Options {
     segment_bytes: usize,
     #[cfg(feature = "embedded")]
     quick_syncs: Option<Arc<crate::QuickSyncs>>,
+    is_server: bool,
     client: ClientOptions,
 }
 
@@ -80,6 +81,7 @@ impl Default for Options {
             segment_bytes: SEGMENT_BYTES,
             #[cfg(feature = "embedded")]
             quick_syncs: None,
+            is_server: false,
             client: ClientOptions {
                 retry_for: Duration::from_secs(30),
                 token: None,
@@ -174,6 +176,12 @@ impl Options {
         Self { quick_syncs: Some(syncs), ..self }
     }
 
+    /// For millpond's own server. Its workers outlive it, so when it starts they get a moment to report.
+    #[doc(hidden)]
+    pub fn for_a_server(self) -> Self {
+        Self { is_server: true, ..self }
+    }
+
     /// For millpond's own tests.
     #[doc(hidden)]
     pub fn disk(self, disk: Arc<dyn Disk>, segment_bytes: usize) -> Self {
@@ -242,7 +250,7 @@ impl Options {
         inboxes: Arc<Inboxes>,
     ) -> Result<Arc<crate::engine::postgres::Postgres>> {
         self.policy.over_defaults()?;
-        Ok(Arc::new(crate::engine::postgres::Postgres::new(url, inboxes)?))
+        Ok(Arc::new(crate::engine::postgres::Postgres::new(url, inboxes, self.is_server)?))
     }
 
     #[cfg(feature = "embedded")]
@@ -256,6 +264,7 @@ impl Options {
             durability: self.durability,
             segment_bytes: self.segment_bytes,
             quick_syncs: self.quick_syncs,
+            is_server: self.is_server,
         };
         Ok(Arc::new(blocking(|| Embedded::open(config)).await?))
     }

@@ -20,7 +20,8 @@
 //! # }
 //! ```
 //!
-//! As with SQL's own, these sends are not checked against a queue's `schema` or `max_messages`.
+//! As with SQL's own, these sends pass `max_messages`, and a broker checks them against a queue's `schema`
+//! when it hands them out.
 
 use millpond_core::check;
 use millpond_core::columns::{CommitColumns, overriding};

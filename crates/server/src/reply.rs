@@ -39,6 +39,7 @@ pub fn status_of(error: &Error) -> StatusCode {
         ErrorCode::InvalidRequest | ErrorCode::SchemaMismatch | ErrorCode::TooComplex => {
             StatusCode::BAD_REQUEST
         }
+        ErrorCode::IdempotencyMismatch => StatusCode::UNPROCESSABLE_ENTITY,
         ErrorCode::TooLarge => StatusCode::PAYLOAD_TOO_LARGE,
         ErrorCode::NotFound => StatusCode::NOT_FOUND,
         ErrorCode::QueueNotAllowed | ErrorCode::Forbidden => StatusCode::FORBIDDEN,

@@ -151,11 +151,17 @@ pub struct Ack {
     queue: String,
     #[arg(required = true, value_name = "RECEIPT")]
     receipts: Vec<String>,
+    /// Count receipts whose leases have lapsed, unless another attempt has begun
+    #[arg(long)]
+    late: bool,
 }
 
 impl Ack {
     pub async fn run(self, session: &Session) -> Done {
-        show_outcomes(session, session.broker.ack(&self.queue, self.receipts).await?)
+        show_outcomes(
+            session,
+            session.broker.ack(&self.queue, claims(self.receipts, self.late)).await?,
+        )
     }
 }
 
@@ -177,6 +183,9 @@ pub struct Nack {
     /// Do not retry
     #[arg(long, conflicts_with = "delay")]
     dead: bool,
+    /// Count receipts whose leases have lapsed, unless another attempt has begun
+    #[arg(long)]
+    late: bool,
 }
 
 impl Nack {
@@ -184,8 +193,15 @@ impl Nack {
         let nack = self.error.into_iter().fold(millpond::Nack::new(), millpond::Nack::error);
         let nack = self.delay.into_iter().fold(nack, millpond::Nack::delay);
         let nack = if self.dead { nack.dead() } else { nack };
-        show_outcomes(session, session.broker.nack(&self.queue, self.receipts, nack).await?)
+        show_outcomes(
+            session,
+            session.broker.nack(&self.queue, claims(self.receipts, self.late), nack).await?,
+        )
     }
+}
+
+fn claims(receipts: Vec<String>, is_late: bool) -> millpond::Claims {
+    if is_late { millpond::Claims::Late(receipts) } else { receipts.into() }
 }
 
 fn show_outcomes(session: &Session, results: Vec<Outcome>) -> Done {
@@ -247,7 +263,10 @@ impl Why {
     pub async fn run(self, session: &Session) -> Done {
         let Self { queue, id } = self;
         let message = session.broker.message(&queue, &id).await?;
-        let (attempt, error) = (message.attempt, message.last_error.as_deref().unwrap_or_default());
+        let (attempt, error) = (
+            message.attempt,
+            millpond_core::cause::cause_of(message.last_error.as_deref().unwrap_or_default()),
+        );
         let answer = match (&message.waiting, message.state) {
             (Some(waiting), _) => waiting.detail.clone(),
             (_, State::Leased) => {

@@ -16,6 +16,7 @@ mod limits;
 mod manual;
 mod old_data;
 mod operating;
+mod outcomes;
 mod postgres;
 mod push;
 mod starting;

@@ -29,6 +29,7 @@ pub struct MessageRow<'a> {
     pub leased_at: Option<i64>,
     pub extensions: i32,
     pub was_released: bool,
+    pub is_unanswered: bool,
 }
 
 impl MessageRow<'_> {
@@ -57,6 +58,7 @@ impl MessageRow<'_> {
             extensions: self.extensions as u32,
             waiting: None,
             was_released: self.was_released,
+            is_suspect: self.is_unanswered && !state.is_finished(),
         })
     }
 }

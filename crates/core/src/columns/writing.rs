@@ -65,6 +65,7 @@ impl<'a> MessageColumns<'a> {
 
 #[derive(Clone, Default, PartialEq, Eq, Hash)]
 pub struct SettlementColumns {
+    /// A nack that stands in for a worker's answer is a `drop`.
     pub action: &'static str,
     /// A delay, or a lease.
     pub length: Option<i64>,
@@ -82,7 +83,7 @@ impl From<&Settlement> for SettlementColumns {
             Settlement::Nack(nack) => Self {
                 error: nack.error.as_deref().map(storable),
                 is_dead: nack.dead,
-                ..with("nack", nack.delay.map(millis))
+                ..with(if nack.is_unanswered { "drop" } else { "nack" }, nack.delay.map(millis))
             },
         }
     }
@@ -109,6 +110,9 @@ pub struct CommitColumns<'a> {
     pub lengths: Column<i64>,
     pub errors: Column<String>,
     pub are_dead: Column<bool>,
+    /// Commits that differ in these two never share a statement.
+    pub is_late: bool,
+    pub holds_kept_ids: bool,
 }
 
 impl<'a> CommitColumns<'a> {
@@ -146,6 +150,8 @@ impl<'a> CommitColumns<'a> {
             lengths: column(&settlements, |(_, how)| how.length),
             errors: column(&settlements, |(_, how)| how.error.clone()),
             are_dead: column(&settlements, |(_, how)| how.is_dead),
+            is_late: commits.iter().any(|commit| commit.is_late),
+            holds_kept_ids: commits.iter().any(|commit| commit.holds_kept_ids),
         })
     }
 

@@ -55,6 +55,9 @@ requests! {
         /// In place of `receipts`: settles unfenced.
         #[cfg_attr(feature = "openapi", schema(value_type = Option<Vec<String>>))]
         ids: Option<Batch<String>>,
+        /// The receipts still count after their leases have lapsed, until another attempt begins.
+        #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+        late: bool,
     }
 
     pub struct NackRequest {
@@ -65,10 +68,13 @@ requests! {
         ids: Option<Batch<String>>,
         /// Retries after this long, in place of the backoff.
         delay: Option<Span>,
-        /// Why the attempt failed. The first 4,096 bytes are kept.
+        /// Why the attempt failed. Of more than 4,096 bytes, the start and the end are kept.
         error: Option<String>,
         /// True is dead at once. False retries even past `max_attempts`.
         dead: Option<bool>,
+        /// The receipts still count after their leases have lapsed, until another attempt begins.
+        #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+        late: bool,
     }
 
     pub struct ReleaseRequest {
@@ -76,6 +82,9 @@ requests! {
         receipts: Batch<String>,
         /// Without one, the messages keep their places.
         delay: Option<Span>,
+        /// The receipts still count after their leases have lapsed, until another attempt begins.
+        #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+        late: bool,
     }
 
     pub struct ExtendRequest {
@@ -86,6 +95,9 @@ requests! {
         ids: Option<Batch<String>>,
         /// The lease ends this long from now. By default, its own length.
         lease: Option<Length>,
+        /// The receipts still count after their leases have lapsed, until another attempt begins.
+        #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+        late: bool,
     }
 
     pub struct CommitRequest {
@@ -95,6 +107,9 @@ requests! {
         ack: Option<Batch<CommitAck>>,
         #[cfg_attr(feature = "openapi", schema(value_type = Option<Vec<CommitNack>>))]
         nack: Option<Batch<CommitNack>>,
+        /// The receipts still count after their leases have lapsed, until another attempt begins.
+        #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+        late: bool,
     }
 
     pub struct CommitAck {
@@ -122,7 +137,7 @@ requests! {
         ids: Option<Batch<String>>,
         /// Text that the last error contains.
         error: Option<String>,
-        /// With `error`: the last error has to be that text and no more.
+        /// With `error`: that has to be the whole last error, or the line that names its cause.
         exact: Option<bool>,
         all: Option<bool>,
     }
@@ -217,21 +232,21 @@ pub trait SettleRequest {
 
 impl SettleRequest for AckRequest {
     fn into_parts(self) -> Result<(Claims, Settlement)> {
-        Ok((claims(self.receipts, self.ids)?, Settlement::Ack))
+        Ok((claims(self.receipts, self.ids, self.late)?, Settlement::Ack))
     }
 }
 
 impl SettleRequest for NackRequest {
     fn into_parts(self) -> Result<(Claims, Settlement)> {
         let nack = nack(self.delay, self.error, self.dead);
-        Ok((claims(self.receipts, self.ids)?, Settlement::Nack(nack)))
+        Ok((claims(self.receipts, self.ids, self.late)?, Settlement::Nack(nack)))
     }
 }
 
 impl SettleRequest for ReleaseRequest {
     fn into_parts(self) -> Result<(Claims, Settlement)> {
         Ok((
-            Claims::Receipts(self.receipts.0),
+            claims(Some(self.receipts), None, self.late)?,
             Settlement::Release(self.delay.unwrap_or_default().0),
         ))
     }
@@ -239,34 +254,45 @@ impl SettleRequest for ReleaseRequest {
 
 impl SettleRequest for ExtendRequest {
     fn into_parts(self) -> Result<(Claims, Settlement)> {
-        Ok((claims(self.receipts, self.ids)?, Settlement::Extend(self.lease.map(|lease| lease.0))))
+        Ok((
+            claims(self.receipts, self.ids, self.late)?,
+            Settlement::Extend(self.lease.map(|lease| lease.0)),
+        ))
     }
 }
 
 /// The last part of the route that does `settlement`, and the request for it.
 pub fn settle_request(claims: Claims, settlement: Settlement) -> (&'static str, serde_json::Value) {
     use serde_json::json;
+    let late = matches!(claims, Claims::Late(_));
     let (receipts, ids) = match claims {
-        Claims::Receipts(receipts) => (Some(Batch(receipts)), None),
+        Claims::Receipts(receipts) | Claims::Late(receipts) => (Some(Batch(receipts)), None),
         Claims::Ids(ids) => (None, Some(Batch(ids))),
     };
     match settlement {
-        Settlement::Ack => ("ack", json!(AckRequest { receipts, ids })),
-        Settlement::Nack(Nack { delay, error, dead }) => {
-            ("nack", json!(NackRequest { receipts, ids, delay: delay.map(Span), error, dead }))
-        }
+        Settlement::Ack => ("ack", json!(AckRequest { receipts, ids, late })),
+        Settlement::Nack(Nack { delay, error, dead, .. }) => (
+            "nack",
+            json!(NackRequest { receipts, ids, delay: delay.map(Span), error, dead, late }),
+        ),
         Settlement::Release(delay) => {
             let (receipts, delay) = (receipts.unwrap_or_default(), Some(Span(delay)));
-            ("release", json!(ReleaseRequest { receipts, delay }))
+            ("release", json!(ReleaseRequest { receipts, delay, late }))
         }
         Settlement::Extend(lease) => {
-            ("extend", json!(ExtendRequest { receipts, ids, lease: lease.map(Length) }))
+            ("extend", json!(ExtendRequest { receipts, ids, lease: lease.map(Length), late }))
         }
     }
 }
 
-fn claims(receipts: Option<Batch<String>>, ids: Option<Batch<String>>) -> Result<Claims> {
+fn claims(
+    receipts: Option<Batch<String>>,
+    ids: Option<Batch<String>>,
+    late: bool,
+) -> Result<Claims> {
     match (receipts, ids) {
+        (Some(receipts), None) if late => Ok(Claims::Late(receipts.0)),
+        (None, Some(_)) if late => Err(Error::invalid("`late` is for `receipts`, not `ids`")),
         (Some(receipts), None) => Ok(Claims::Receipts(receipts.0)),
         (None, Some(ids)) => Ok(Claims::Ids(ids.0)),
         _ => Err(Error::invalid(r#"give either `receipts` or `ids`, as in {"receipts":["…"]}"#)),
@@ -274,7 +300,7 @@ fn claims(receipts: Option<Batch<String>>, ids: Option<Batch<String>>) -> Result
 }
 
 fn nack(delay: Option<Span>, error: Option<String>, dead: Option<bool>) -> Nack {
-    let nack = Nack { delay: delay.map(|delay| delay.0), error: None, dead };
+    let nack = Nack { delay: delay.map(|delay| delay.0), dead, ..Nack::new() };
     error.into_iter().fold(nack, Nack::error)
 }
 
@@ -283,7 +309,7 @@ impl TryFrom<CommitRequest> for Commit {
     type Error = Error;
 
     fn try_from(request: CommitRequest) -> Result<Self> {
-        let mut commit = Self::new();
+        let mut commit = Self { is_late: request.late, ..Self::new() };
         let sends = request.send.unwrap_or_default().0;
         let count = sends.len();
         for (index, mut send) in sends.into_iter().enumerate() {
@@ -309,7 +335,7 @@ pub enum CommitRoute {
 
 #[doc(hidden)]
 impl From<Commit> for CommitRoute {
-    fn from(Commit { mut sends, settlements, .. }: Commit) -> Self {
+    fn from(Commit { mut sends, settlements, is_late, .. }: Commit) -> Self {
         if sends.len() == 1 && settlements.is_empty() {
             let (queue, messages) = sends.remove(0);
             return Self::Send(queue, Box::new(SendRequest::new(messages)));
@@ -324,14 +350,14 @@ impl From<Commit> for CommitRoute {
         }
         for (queue, receipt, settlement) in settlements {
             match settlement {
-                Settlement::Nack(Nack { delay, error, dead }) => {
+                Settlement::Nack(Nack { delay, error, dead, .. }) => {
                     nack.push(CommitNack { queue, receipt, delay: delay.map(Span), error, dead });
                 }
                 _ => ack.push(CommitAck { queue, receipt }),
             }
         }
         let (send, ack, nack) = (Some(Batch(send)), Some(Batch(ack)), Some(Batch(nack)));
-        Self::Commit(CommitRequest { send, ack, nack })
+        Self::Commit(CommitRequest { send, ack, nack, late: is_late })
     }
 }
 

@@ -25,8 +25,11 @@ pub fn receive_reply(messages: &[Delivery]) -> Vec<u8> {
         Default::default();
     let size = messages.iter().map(|job| job.body.len() + 448).sum();
     messages_reply(messages, size, |out, job| {
-        let is_usual =
-            job.leased_at.is_some() && job.deliver_at.is_none() && job.expires_at.is_none();
+        let is_usual = job.leased_at.is_some()
+            && job.deliver_at.is_none()
+            && job.expires_at.is_none()
+            && !job.is_suspect
+            && job.last_error.as_ref().is_none_or(|error| !error.contains('\n'));
         let Some(body) = std::str::from_utf8(&job.body).ok().filter(|_| is_usual) else {
             out.value(job);
             return;
@@ -143,6 +146,7 @@ mod tests {
             extensions: random.u32(..3),
             waiting: None,
             was_released: false,
+            is_suspect: random.u8(..8) == 0,
         };
         Delivery { message, receipt: other }
     }

@@ -8,6 +8,7 @@ use serde::{Deserialize, Deserializer, Serialize, Serializer};
 use serde_json::value::RawValue;
 
 use super::values::{Attempts, Batch, Length, Pairs, Span, present};
+use crate::cause::cause_of;
 use crate::message::BODY_ENCODING;
 use crate::reply::ReplyAddress;
 use crate::{Delivery, Due, Error, Message, NewMessage, Result, State, Timestamp, Waiting};
@@ -247,6 +248,9 @@ pub struct MessageJson<'a> {
     #[serde(skip_serializing_if = "Option::is_none")]
     expires_at: Option<Timestamp>,
     last_error: Option<Cow<'a, str>>,
+    /// If `last_error` has several lines: the one that names the cause.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    cause: Option<Cow<'a, str>>,
     finished_at: Option<Timestamp>,
     #[serde(skip_serializing_if = "Option::is_none")]
     worker: Option<Option<Cow<'a, str>>>,
@@ -259,6 +263,9 @@ pub struct MessageJson<'a> {
     extensions: Option<u32>,
     #[serde(skip_serializing_if = "Option::is_none")]
     receipt: Option<Cow<'a, str>>,
+    /// True if its last attempt ended with no answer. A receive then gives it alone; run it alone too.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    suspect: bool,
     /// While it is ready or scheduled, and was read by its id: what it waits for.
     #[serde(skip_serializing_if = "Option::is_none")]
     waiting: Option<Box<Waiting>>,
@@ -284,12 +291,18 @@ impl<'a> MessageJson<'a> {
             deliver_at: message.deliver_at,
             expires_at: message.expires_at,
             last_error: message.last_error.as_deref().map(Into::into),
+            cause: message
+                .last_error
+                .as_deref()
+                .filter(|error| error.contains('\n'))
+                .map(|error| cause_of(error).into()),
             finished_at: message.finished_at,
             worker: leased.then(|| message.worker.as_deref().map(Into::into)),
             leased_at: message.leased_at,
             lease_expires_at: leased.then_some(message.lease_expires_at),
             extensions: leased.then_some(message.extensions),
             receipt: receipt.map(Into::into),
+            suspect: message.is_suspect,
             waiting: message.waiting.clone(),
         }
     }
@@ -317,6 +330,7 @@ impl<'a> MessageJson<'a> {
             extensions: self.extensions.unwrap_or(0),
             waiting: self.waiting,
             was_released: false,
+            is_suspect: self.suspect,
         })
     }
 }

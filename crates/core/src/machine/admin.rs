@@ -1,18 +1,17 @@
-//! What operators do: configure, pause, delete, cancel, redrive and purge.
+//! What operators do: configure, pause, delete, cancel and purge.
 
-use super::entry::{Flags, HELD_FROM};
+use super::entry::HELD_FROM;
 use super::line::Order;
 use super::queue::QueueNumber;
-use super::record::{Record, Status, bound};
+use super::record::{Record, bound};
 use super::slab::Slot;
 use super::{Context, Machine, Purpose, STEP};
-use crate::{Caps, Purge, Queue, Redrive, Result, Settings, SettingsChange, State};
+use crate::{Caps, Purge, Queue, Result, Settings, SettingsChange, State};
 
 /// The progress of a job that goes through one state's messages a step at a time.
 #[derive(Default)]
 pub struct Sweep {
-    /// How many messages it has changed.
-    pub count: u64,
+    pub is_done: bool,
     from: Order,
     /// Held messages go first, since they move forward when their turn comes.
     is_among_held: bool,
@@ -123,13 +122,6 @@ impl Machine {
         })
     }
 
-    pub fn redrive_ids(&mut self, cx: &mut Context, name: &str, ids: &[String]) -> Result<u64> {
-        self.for_ids(cx, name, ids, |machine, cx, slot| {
-            let is_dead = machine.entries[slot].state == State::Dead;
-            is_dead && machine.redrive(cx, slot)
-        })
-    }
-
     /// Removes those of the named messages that are dead, as a purge would.
     pub fn purge_dead(&mut self, cx: &mut Context, name: &str, ids: &[String]) -> Result<u64> {
         self.for_ids(cx, name, ids, |machine, cx, slot| {
@@ -141,63 +133,30 @@ impl Machine {
         })
     }
 
-    /// Redrives some of the dead messages that `which` selects by their error. True if there are
-    /// more steps.
-    pub fn redrive_step(
-        &mut self,
-        cx: &mut Context,
-        name: &str,
-        which: &Redrive,
-        sweep: &mut Sweep,
-    ) -> Result<bool> {
-        self.step(cx, name, State::Dead, sweep, |machine, cx, slot| {
-            let is_selected = match which {
-                Redrive::All => true,
-                Redrive::Error(text) => machine.error_contains(slot, text),
-                Redrive::ExactError(text) => {
-                    machine.entries[slot].error().map_or("", |error| error) == text
-                }
-                Redrive::Ids(_) => false,
-            };
-            is_selected && machine.redrive(cx, slot)
-        })
-    }
-
-    /// Removes some of the messages that `which` selects. True if there are more steps.
+    /// Removes some of the messages that `which` selects, and counts them.
     pub fn purge_step(
         &mut self,
         cx: &mut Context,
         name: &str,
         which: &Purge,
         sweep: &mut Sweep,
-    ) -> Result<bool> {
+    ) -> Result<u64> {
         let Purge::State(state) = *which else {
-            sweep.count = self.purge_all(cx, name)?;
-            return Ok(false);
+            sweep.is_done = true;
+            return self.purge_all(cx, name);
         };
-        self.step(cx, name, state, sweep, |machine, cx, slot| {
-            machine.emit(cx, Record::Removed { slot });
-            true
-        })
-    }
-
-    /// Gives a dead message all its attempts again, and no `ttl`, or it might die at once.
-    fn redrive(&mut self, cx: &mut Context, slot: Slot) -> bool {
-        let mut status = Status { attempts: 0, expires_at: None, ..self.entries[slot].status() };
-        status.flags.set(Flags::LAPSED, false);
-        let entry = &self.entries[slot];
-        if entry.key().is_some() && self.is_behind(&self.queues[&entry.queue], cx.now) {
-            (status.state, status.time, status.ticket) =
-                (State::Scheduled, cx.now, self.take_ticket());
-            self.emit(cx, Record::Moved { slot, status });
-        } else {
-            self.enqueue(cx, slot, status, cx.now);
-        }
-        true
+        let slots = self.next_slots(cx, name, state, sweep)?;
+        let Some(number) = slots.first().map(|slot| self.entries[*slot].queue) else {
+            return Ok(0);
+        };
+        cx.journal.reserve(slots.len() * bound::MOVE, Purpose::Drain)?;
+        slots.iter().for_each(|&slot| self.emit(cx, Record::Removed { slot }));
+        self.review(cx, number);
+        Ok(slots.len() as u64)
     }
 
     /// Calls `act` on each named message that is not gone, and counts those that it changes.
-    fn for_ids(
+    pub(super) fn for_ids(
         &mut self,
         cx: &mut Context,
         name: &str,
@@ -216,24 +175,24 @@ impl Machine {
         Ok(count)
     }
 
-    fn step(
+    /// Takes a sweep one step on.
+    pub(super) fn next_slots(
         &mut self,
         cx: &mut Context,
         name: &str,
         state: State,
         sweep: &mut Sweep,
-        act: impl Fn(&mut Self, &mut Context, Slot) -> bool,
-    ) -> Result<bool> {
+    ) -> Result<Vec<Slot>> {
         if sweep.began.is_none() {
-            let number = self.existing(name)?;
-            self.catch_up(cx, number)?;
+            let number = self.look_at(cx, name)?;
             sweep.began = Some((number, self.next_ticket));
             sweep.is_among_held = state == State::Ready;
             sweep.from = if sweep.is_among_held { HELD_FROM } else { Order::default() };
         }
         let Some((number, horizon)) = sweep.began.filter(|(n, _)| self.queues.contains_key(n))
         else {
-            return Ok(false);
+            sweep.is_done = true;
+            return Ok(Vec::new());
         };
         let mut slots: Vec<_> = self.walk(number, state, sweep.from).take(STEP + 1).collect();
         let next = slots.get(STEP).map(|slot| self.entries[*slot].order());
@@ -243,10 +202,8 @@ impl Machine {
             let in_line = entry.place_in_line().filter(|_| state == State::Ready);
             in_line.map_or(entry.ticket(), |(_, place)| place) < horizon
         });
-        cx.journal.reserve(slots.len() * bound::MOVE, Purpose::Drain)?;
-        sweep.count += slots.iter().filter(|slot| act(self, cx, **slot)).count() as u64;
-        self.review(cx, number);
         sweep.from = next.unwrap_or_default();
-        Ok(next.is_some() || std::mem::take(&mut sweep.is_among_held))
+        sweep.is_done = next.is_none() && !std::mem::take(&mut sweep.is_among_held);
+        Ok(slots)
     }
 }

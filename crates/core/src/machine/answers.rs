@@ -16,6 +16,8 @@ use crate::check::{MAX_NAME_BYTES, TOKEN_WINDOW};
 use crate::{Commit, Message, NewMessage, Result, Sent, Settings, State};
 
 pub(super) const QUEUE: &str = "";
+/// The header that has the request's fingerprint.
+const REQUEST: &str = "request";
 // A message's answer starts with its state in the low three bits.
 const DUPLICATE: u8 = 8;
 /// Its slot follows. With the answer's time and a running counter, that gives its id.
@@ -40,7 +42,7 @@ impl Machine {
             ..Settings::default()
         };
         let creation = self.find(QUEUE).map_or_else(|| bound::queue(QUEUE, &settings), |_| 0);
-        let bytes = creation + bound::RECORD + MAX_NAME_BYTES + 16 + 6 * commit.messages().count();
+        let bytes = creation + bound::RECORD + MAX_NAME_BYTES + 64 + 6 * commit.messages().count();
         let counter = self.next_id;
         let sent = self.commit_with(cx, commit, bytes, |machine, cx, sent| {
             let queue = machine.find(QUEUE).unwrap_or_else(|| {
@@ -63,8 +65,18 @@ impl Machine {
                 error: None,
             };
             let (slot, id, terms) = (machine.entries.vacant(), Id::Chosen(token), Terms::default());
-            let record = Record::Stored { slot, queue, id, key: None, priority: 0, terms, status };
-            let message = &NewMessage::new(encode(commit, sent, counter));
+            let record = Record::Stored {
+                slot,
+                queue,
+                id,
+                key: None,
+                priority: 0,
+                terms,
+                status,
+                keeps_error: false,
+            };
+            let message = &NewMessage::new(encode(commit, sent, counter))
+                .header(REQUEST, commit.fingerprint().unwrap_or_default());
             machine.emit_with(cx, record, Content::New { message, created_at: cx.now });
             machine.arm_timer(queue, cx.now);
         })?;
@@ -89,6 +101,10 @@ fn encode(commit: &Commit, sent: &[Sent], counter: u64) -> Vec<u8> {
 }
 
 pub fn repeated_answer(commit: &Commit, earlier: &Message) -> Result<Vec<Sent>> {
+    // Version 1 stored no fingerprints.
+    if earlier.headers.get(REQUEST).is_some_and(|first| commit.fingerprint() != Some(first)) {
+        return Err(commit.token_misused());
+    }
     decode(commit, earlier).map_err(|Malformed| commit.token_misused())
 }
 

@@ -1,7 +1,7 @@
 //! The one place where state changes: applying a record, whether new, replayed or copied forward.
 
 use super::entry::{Entry, Flags};
-use super::ids::Stem;
+use super::ids::{Identity, Stem};
 use super::line::Line;
 use super::queue::{QueueNumber, QueueState};
 use super::record::{Content, Id, Location, Placement, Record, Status, bound};
@@ -28,7 +28,9 @@ impl Machine {
     /// Writes again, with its present status, each of these old records that is still needed.
     pub fn copy_forward(&mut self, cx: &mut Context, old: &[(Location, &[u8])]) -> Result<()> {
         for (location, bytes) in old {
-            let Some((record, content, bound)) = self.copy_of(*location, bytes) else { continue };
+            let Ok(old) = Record::decode(bytes) else { continue };
+            self.copy_error(cx, *location, &old.0)?;
+            let Some((record, content, bound)) = self.copy_of(*location, old) else { continue };
             cx.journal.reserve(bound, Purpose::Reclaim)?;
             match record {
                 Record::Stored { slot, .. } => {
@@ -49,8 +51,12 @@ impl Machine {
     }
 
     /// The copy, its content, and a bound on their size.
-    fn copy_of<'a>(&self, at: Location, old: &'a [u8]) -> Option<(Record<'a>, Content<'a>, usize)> {
-        match Record::decode(old).ok()? {
+    fn copy_of<'a>(
+        &self,
+        at: Location,
+        old: (Record<'a>, &'a [u8]),
+    ) -> Option<(Record<'a>, Content<'a>, usize)> {
+        match old {
             (Record::Queue { number, name, paused, settings }, _) => {
                 let queue =
                     self.queues.get(&number).filter(|queue| queue.placement.location == at)?;
@@ -60,19 +66,28 @@ impl Machine {
             (Record::Stored { slot, queue, id, key, priority, terms, .. }, content) => {
                 let entry = self.entries.get(slot).filter(|entry| entry.location == at)?;
                 self.queues.get(&queue)?;
-                let (lease, error) = (entry.lease().cloned(), entry.error().cloned());
                 let (key, kept) =
                     if entry.is_remembered() { (None, &[][..]) } else { (key, content) };
-                let bytes = bound::RECORD + old.len() - content.len()
-                    + kept.len()
-                    + entry.text_bytes() as usize;
-                let status = Status { flags: entry.flags, lease, error, ..entry.status() };
-                let record = Record::Stored { slot, queue, id, key, priority, terms, status };
+                let id = entry.generated_id(slot).map_or(id, Id::Generated);
+                // The id and the key are names.
+                let bytes =
+                    bound::RECORD + 2 * MAX_NAME_BYTES + kept.len() + entry.worker_bytes() as usize;
+                let status = Status {
+                    flags: entry.flags,
+                    lease: entry.last_lease().cloned(),
+                    ..entry.status()
+                };
+                let keeps_error = self.error_location(slot).is_some();
+                let record =
+                    Record::Stored { slot, queue, id, key, priority, terms, status, keeps_error };
                 Some((record, Content::Encoded(kept), bytes))
+            }
+            (Record::Delivered { owner, tally } | Record::Rewound { owner, tally }, _) => {
+                let copy = (Record::Delivered { owner, tally }, Content::NONE, bound::MOVE);
+                self.windows.is_live(owner, &tally, at).then_some(copy)
             }
             (record, _) => {
                 let is_live = match &record {
-                    Record::Delivered { owner, tally } => self.windows.is_live(*owner, tally, at),
                     Record::Schedule(record) => self.schedules.is_live(record, at),
                     Record::Schema(record) => self.schemas.is_live(record, at),
                     Record::Topic(record) => self.topics.is_live(record, at),
@@ -137,11 +152,16 @@ impl Machine {
                     self.doomed.push(queue.doom(number));
                 }
             }
-            Record::Stored { slot, queue, id, key, priority, terms, mut status } => {
+            Record::Stored { slot, queue, id, key, priority, terms, mut status, keeps_error } => {
                 // First, so that a copy of a key's only message leaves the key as it is.
                 let key = key.map(|key| self.queue_or_unnamed(queue).keys.acquire(key));
                 if self.entries.get(slot).is_some() {
-                    self.remove_entry(slot);
+                    self.remove_entry_alone(slot);
+                }
+                match status.error {
+                    Some(text) => self.set_error(slot, text, placement.location),
+                    None if keeps_error => {}
+                    None => self.clear_error(slot),
                 }
                 let stem = match id {
                     Id::Generated(identity) => identity.stem(),
@@ -153,25 +173,30 @@ impl Machine {
                     .set(Flags::LONG_ID, matches!(id, Id::Chosen(id) if id.len() > SHORT_ID_BYTES));
                 self.next_ticket = self.next_ticket.max(status.ticket + 1);
                 let mut entry = Entry::new(stem, queue, priority, terms, key);
-                (entry.location, entry.bytes) = (placement.location, placement.bytes);
+                (entry.location, entry.bytes) = (
+                    placement.location,
+                    placement.bytes - status.error.map_or(0, |text| text.len() as u32),
+                );
                 entry.set_status(status, &mut self.last_extra);
                 self.insert_entry(slot, entry);
             }
             Record::Moved { slot, status } => self.move_entry(slot, status, placement.location),
+            Record::Error { slot, text } => self.set_error(slot, text, placement.location),
+            Record::Renamed { slot, identity } => self.rename_entry(slot, identity),
             Record::Leased { slots, lease, until } => {
                 for slot in slots.iter().copied() {
-                    let Some(mut status) = self.entries.get(slot).map(Entry::status) else {
+                    let Some(mut status) = self.entries.get(slot).map(Entry::settled_status) else {
                         continue;
                     };
                     (status.state, status.time, status.lease) =
                         (State::Leased, until, Some(lease.clone()));
                     status.attempts = status.attempts.saturating_add(1);
-                    status.flags.set(Flags::LAPSED, false);
                     self.move_entry(slot, status, placement.location);
                 }
             }
             Record::Removed { slot } => self.remove_entry(slot),
             Record::Delivered { owner, tally } => self.apply_tally(owner, tally, placement),
+            Record::Rewound { owner, tally } => self.apply_rewinding(owner, tally, placement),
             Record::Schedule(record) => self.apply_schedule_record(record, placement),
             Record::Schema(record) => self.apply_schema_record(record, placement),
             Record::Topic(record) => self.apply_topic_record(record, placement),
@@ -201,6 +226,11 @@ impl Machine {
 
     fn move_entry(&mut self, slot: Slot, mut status: Status, at: Location) {
         self.next_ticket = self.next_ticket.max(status.ticket + 1);
+        if status.flags.has(Flags::REMEMBERED) {
+            self.clear_error(slot);
+        } else if let Some(text) = status.error {
+            self.set_error(slot, text, at);
+        }
         // After a repair has dropped records, this one can be meant for a later tenant of the slot.
         let Some(entry) = self.entries.get(slot).filter(|entry| !entry.is_remembered()) else {
             return;
@@ -221,7 +251,7 @@ impl Machine {
             queue.revealed = at;
         }
         let entry = &mut self.entries[slot];
-        let (before, bare) = (entry.bytes, entry.bytes - entry.text_bytes());
+        let (before, bare) = (entry.bytes, entry.bytes - entry.worker_bytes());
         entry.set_status(status, &mut self.last_extra);
         entry.bytes = if entry.is_remembered() {
             key.into_iter().for_each(|key| queue.keys.release(key));
@@ -229,7 +259,7 @@ impl Machine {
                 if entry.flags.has(Flags::LONG_ID) { MAX_NAME_BYTES } else { SHORT_ID_BYTES };
             bare.min(RECORD_BYTES + id_bytes as u32)
         } else {
-            bare + entry.text_bytes()
+            bare + entry.worker_bytes()
         };
         let change = Placement { location: entry.location, bytes: before.abs_diff(entry.bytes) };
         if entry.bytes > before {
@@ -242,7 +272,23 @@ impl Machine {
         }
     }
 
+    /// Its record has the old id until it is copied. That does no harm: a generated id is read from memory.
+    fn rename_entry(&mut self, slot: Slot, identity: Identity) {
+        let Some(entry) = self.entries.get_mut(slot) else { return };
+        if entry.flags.has(Flags::CHOSEN_ID) {
+            self.chosen_ids.remove(entry.stem, slot);
+        }
+        entry.stem = identity.stem();
+        entry.flags.set(Flags::CHOSEN_ID, false);
+    }
+
     pub(super) fn remove_entry(&mut self, slot: Slot) {
+        self.clear_error(slot);
+        self.remove_entry_alone(slot);
+    }
+
+    /// Leaves its error, for the copy that takes its place.
+    fn remove_entry_alone(&mut self, slot: Slot) {
         let Some(entry) = self.entries.remove(slot) else { return };
         if let Some(queue) = self.queues.get_mut(&entry.queue) {
             if self.has_lines {

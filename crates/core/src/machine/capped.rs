@@ -2,12 +2,12 @@
 
 use super::ids::Receipt;
 use super::record::{Lease, Record, Status};
-use super::settle::Action;
+use super::settle::settlement_bound;
 use super::slab::Slot;
 use super::unread::Unread;
 use super::{Context, Machine, Purpose};
 use crate::extension::{CappedExtension, Extended, ExtensionKind, Wish};
-use crate::{Limit, Message, Outcome, Result};
+use crate::{Limit, Message, Outcome, Result, Settlement};
 
 impl Machine {
     /// A message, and the receipt of its lease if it has one.
@@ -35,8 +35,8 @@ impl Machine {
         let receipt = Receipt::parse(receipt)?;
         let Some(number) = self.find(name) else { return Ok(Extended::NotHeld(Outcome::Gone)) };
         self.catch_up(cx, number)?;
-        cx.journal.reserve(Action::Extend(None).bound(), Purpose::Drain)?;
-        let claimed = self.claim(cx, number, receipt);
+        cx.journal.reserve(settlement_bound(&Settlement::Extend(None)), Purpose::Drain)?;
+        let claimed = self.claim(cx, number, receipt, false);
         let extended =
             claimed.map_or_else(Extended::NotHeld, |slot| self.grant(cx, slot, extension));
         self.review(cx, number);

@@ -30,6 +30,10 @@ const SCHEDULE_DELETED: u8 = 13;
 const SCHEMA: u8 = 14;
 const SCHEMA_DELETED: u8 = 15;
 const LEASED: u8 = 16;
+const STORED_KEEPING_ERROR: u8 = 32;
+const ERROR: u8 = 33;
+const RENAMED: u8 = 34;
+const REWOUND: u8 = 35;
 /// Added to a record's tag if tagged fields follow the tag.
 pub const HAS_FIELDS: u8 = 128;
 const QUEUE_WITH_FIELDS: u8 = QUEUE | HAS_FIELDS;
@@ -52,8 +56,9 @@ impl<'a> Record<'a> {
                 out.number(number.0).text(name).byte((*paused).into());
             }
             Self::QueueDeleted { number } => _ = out.byte(QUEUE_DELETED).number(number.0),
-            Self::Stored { slot, queue, id, key, priority, terms, status } => {
-                out.byte(STORED).number(slot.0).number(queue.0).number(*priority);
+            Self::Stored { slot, queue, id, key, priority, terms, status, keeps_error } => {
+                out.byte(if *keeps_error { STORED_KEEPING_ERROR } else { STORED });
+                out.number(slot.0).number(queue.0).number(*priority);
                 match id {
                     Id::Generated(identity) => out.text("").bytes(&identity.0),
                     Id::Chosen(id) => out.text(id),
@@ -63,15 +68,17 @@ impl<'a> Record<'a> {
                 out.content(content);
             }
             Self::Moved { slot, status } => out.byte(MOVED).number(slot.0).status(status),
+            Self::Error { slot, text } => _ = out.byte(ERROR).number(slot.0).text(text),
+            Self::Renamed { slot, identity } => {
+                _ = out.byte(RENAMED).number(slot.0).bytes(&identity.0)
+            }
             Self::Leased { slots, lease, until } => {
                 out.byte(LEASED).time(*until).lease(lease);
                 slots.iter().for_each(|slot| _ = out.number(slot.0));
             }
             Self::Removed { slot } => _ = out.byte(REMOVED).number(slot.0),
-            Self::Delivered { owner, tally } => {
-                out.byte(DELIVERED).bytes(&owner.0).time(tally.first).time(tally.last);
-                out.number(millis(tally.per)).number(tally.count);
-            }
+            Self::Delivered { owner, tally } => out.byte(DELIVERED).bytes(&owner.0).tally(tally),
+            Self::Rewound { owner, tally } => out.byte(REWOUND).bytes(&owner.0).tally(tally),
             Self::Schedule(ScheduleRecord::Plan { name, json }) => {
                 out.byte(SCHEDULE).text(name).bytes(json.as_bytes());
             }
@@ -91,10 +98,26 @@ impl<'a> Record<'a> {
 
     /// Whether compaction has to ask about this record. The others never outlive their segment.
     pub fn can_be_live(bytes: &[u8]) -> bool {
-        matches!(
-            bytes.first().map(|tag| tag & !HAS_FIELDS),
-            Some(QUEUE | STORED | TOPIC | GROUP | DELIVERED | SCHEDULE | PROGRESS | SCHEMA)
-        )
+        let mut input = Reader(bytes);
+        match input.byte().map(|tag| tag & !HAS_FIELDS) {
+            Ok(MOVED) => {
+                input.number().and(input.byte()).is_ok_and(|fields| fields & HAS_ERROR != 0)
+            }
+            Ok(STORED | STORED_KEEPING_ERROR | ERROR | DELIVERED | REWOUND) => true,
+            Ok(QUEUE | TOPIC | GROUP | SCHEDULE | PROGRESS | SCHEMA) => true,
+            _ => false,
+        }
+    }
+
+    /// The error that it gives a message.
+    pub(super) fn error(&self) -> Option<(Slot, &'a str)> {
+        match self {
+            Self::Stored { slot, status, .. } | Self::Moved { slot, status } => {
+                Some((*slot, status.error?))
+            }
+            Self::Error { slot, text } => Some((*slot, text)),
+            _ => None,
+        }
     }
 
     /// The record, and its encoded content. An unknown field is refused, since compaction would drop it.
@@ -115,7 +138,7 @@ impl<'a> Record<'a> {
                 paused: input.byte()? != 0,
             },
             QUEUE_DELETED => Self::QueueDeleted { number: QueueNumber(input.small()?) },
-            STORED => Self::Stored {
+            tag @ (STORED | STORED_KEEPING_ERROR) => Self::Stored {
                 slot: Slot(input.small()?),
                 queue: QueueNumber(input.small()?),
                 priority: input.small()?,
@@ -129,7 +152,12 @@ impl<'a> Record<'a> {
                     lease: input.limit(Duration::from_millis)?,
                 },
                 status: input.status()?,
+                keeps_error: tag == STORED_KEEPING_ERROR,
             },
+            ERROR => Self::Error { slot: Slot(input.small()?), text: input.text()? },
+            RENAMED => {
+                Self::Renamed { slot: Slot(input.small()?), identity: Identity(input.array()?) }
+            }
             MOVED => Self::Moved { slot: Slot(input.small()?), status: input.status()? },
             LEASED => Self::Leased {
                 until: input.time()?,
@@ -137,15 +165,8 @@ impl<'a> Record<'a> {
                 slots: input.slots()?.into(),
             },
             REMOVED => Self::Removed { slot: Slot(input.small()?) },
-            DELIVERED => Self::Delivered {
-                owner: Identity(input.array()?),
-                tally: Tally {
-                    first: input.time()?,
-                    last: input.time()?,
-                    per: Duration::from_millis(input.number()?),
-                    count: input.number()?,
-                },
-            },
+            DELIVERED => Self::Delivered { owner: Identity(input.array()?), tally: input.tally()? },
+            REWOUND => Self::Rewound { owner: Identity(input.array()?), tally: input.tally()? },
             SCHEDULE => Self::Schedule(ScheduleRecord::Plan {
                 name: input.text()?,
                 json: input.rest_as_text()?,
@@ -232,6 +253,10 @@ impl Writer<'_> {
         }
     }
 
+    fn tally(&mut self, tally: &Tally) {
+        self.time(tally.first).time(tally.last).number(millis(tally.per)).number(tally.count);
+    }
+
     fn lease(&mut self, lease: &Lease) {
         self.bytes(&lease.token.to_le_bytes()).time(lease.leased_at);
         self.limit(Some(lease.length), millis).number(lease.extensions);
@@ -255,17 +280,18 @@ impl Writer<'_> {
 
 impl<'a> Reader<'a> {
     #[inline(always)]
-    fn status(&mut self) -> Decoded<Status> {
+    fn status(&mut self) -> Decoded<Status<'a>> {
         let [fields, flags] = self.array()?;
         let state = *State::ALL.get(usize::from(fields & STATE_MASK)).ok_or(Malformed)?;
         let has = |field| fields & field != 0;
         let is_unknown = has(!(STATE_MASK | HAS_EXPIRY | HAS_LEASE | HAS_ERROR | HAS_PLACE))
             || flags & !Flags::ALL.0 != 0;
+        let has_fitting_lease = match Flags(flags).has(Flags::CAN_BE_LATE) {
+            true => state != State::Leased,
+            false => has(HAS_LEASE) == (state == State::Leased),
+        };
         let cannot_be_held = state != State::Ready || !has(HAS_PLACE);
-        if is_unknown
-            || has(HAS_LEASE) != (state == State::Leased)
-            || (cannot_be_held && Flags(flags).has(Flags::HELD))
-        {
+        if is_unknown || !has_fitting_lease || (cannot_be_held && Flags(flags).has(Flags::HELD)) {
             return Err(Malformed);
         }
         Ok(Status {
@@ -277,13 +303,22 @@ impl<'a> Reader<'a> {
             place: has(HAS_PLACE).then(|| self.number()).transpose()?,
             expires_at: has(HAS_EXPIRY).then(|| self.time()).transpose()?,
             lease: has(HAS_LEASE).then(|| self.lease()).transpose()?,
-            error: has(HAS_ERROR).then(|| self.text()).transpose()?.map(Into::into),
+            error: has(HAS_ERROR).then(|| self.text()).transpose()?,
         })
     }
 
     /// They take the rest of the record.
     fn slots(&mut self) -> Decoded<Vec<Slot>> {
         std::iter::from_fn(|| (!self.0.is_empty()).then(|| self.small().map(Slot))).collect()
+    }
+
+    fn tally(&mut self) -> Decoded<Tally> {
+        Ok(Tally {
+            first: self.time()?,
+            last: self.time()?,
+            per: Duration::from_millis(self.number()?),
+            count: self.number()?,
+        })
     }
 
     fn lease(&mut self) -> Decoded<Arc<Lease>> {

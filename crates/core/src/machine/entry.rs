@@ -3,11 +3,12 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::ids::Stem;
+use super::ids::{Identity, Stem};
 use super::keys::KeySlot;
 use super::line::Order;
 use super::queue::QueueNumber;
 use super::record::{Lease, Location, Status, Terms};
+use super::slab::Slot;
 use crate::{Limit, State, Timestamp};
 
 pub struct Entry {
@@ -45,14 +46,16 @@ impl Flags {
     pub const CHOSEN_ID: Self = Self(1);
     /// The message is gone, and only its id is kept, to refuse duplicates.
     pub const REMEMBERED: Self = Self(2);
-    /// Its last attempt ended because the lease ran out, so that worker may still be at it.
-    pub const LAPSED: Self = Self(4);
+    /// Its last attempt ended with no answer. That worker may still be at it, or have died of it.
+    pub const UNANSWERED: Self = Self(4);
     pub const LONG_ID: Self = Self(8);
     /// It is ready, but it is not its turn within its key.
     pub const HELD: Self = Self(16);
     /// A worker has had it and given it back.
     pub const RELEASED: Self = Self(32);
-    pub const ALL: Self = Self(63);
+    /// It keeps the lease that has lapsed, which can still be settled late.
+    pub const CAN_BE_LATE: Self = Self(64);
+    pub const ALL: Self = Self(127);
 
     pub fn has(self, flag: Self) -> bool {
         self.0 & flag.0 != 0
@@ -71,7 +74,6 @@ struct Extra {
     expires_at: Option<Timestamp>,
     lease: Option<Arc<Lease>>,
     more_attempts: u32,
-    error: Option<Arc<str>>,
 }
 
 /// The last one that was made. The messages of a batch mostly need the same, such as its lease, and share it.
@@ -146,6 +148,12 @@ impl Entry {
         self.expires_at().filter(|_| waits).map(|time| (time.unix_millis(), self.ticket()))
     }
 
+    /// Its id, unless the sender chose that.
+    #[inline]
+    pub fn generated_id(&self, slot: Slot) -> Option<Identity> {
+        (!self.flags.has(Flags::CHOSEN_ID)).then(|| self.stem.with_slot(slot))
+    }
+
     pub fn key(&self) -> Option<KeySlot> {
         self.extra.as_ref()?.key
     }
@@ -181,27 +189,32 @@ impl Entry {
         self.extra.as_ref()?.expires_at
     }
 
+    /// While it is leased.
+    #[inline]
     pub fn lease(&self) -> Option<&Arc<Lease>> {
+        self.last_lease().filter(|_| self.state == State::Leased)
+    }
+
+    /// The lease that it has, or one that has lapsed and can still be settled late.
+    #[inline]
+    pub fn last_lease(&self) -> Option<&Arc<Lease>> {
         self.extra.as_ref()?.lease.as_ref()
     }
 
-    pub fn error(&self) -> Option<&Arc<str>> {
-        self.extra.as_ref()?.error.as_ref()
-    }
-
-    /// What its error and its worker's name add to a copy of its record.
+    /// What its worker's name adds to a copy of its record.
     #[inline]
-    pub fn text_bytes(&self) -> u32 {
-        let worker = self.lease().and_then(|lease| lease.worker.as_ref());
-        worker.into_iter().chain(self.error()).map(|text| text.len() as u32).sum()
+    pub fn worker_bytes(&self) -> u32 {
+        self.last_lease()
+            .and_then(|lease| lease.worker.as_ref())
+            .map_or(0, |name| name.len() as u32)
     }
 
     pub fn lease_length(&self, queue_default: Limit<Duration>) -> Limit<Duration> {
         self.lease().map(|lease| lease.length).or(self.terms().lease).unwrap_or(queue_default)
     }
 
-    /// The start of its next status: not held, with no lease and no new error.
-    pub fn status(&self) -> Status {
+    /// The start of its next status: not held, with no new lease and no new error.
+    pub fn status(&self) -> Status<'static> {
         Status {
             state: self.state,
             flags: Flags(self.flags.0 & !Flags::HELD.0),
@@ -215,25 +228,31 @@ impl Entry {
         }
     }
 
+    /// The same, for a move after which a lapsed lease can no longer be settled.
+    pub fn settled_status(&self) -> Status<'static> {
+        let mut status = self.status();
+        status.flags.set(Flags::CAN_BE_LATE, false);
+        status
+    }
+
     #[inline]
     pub fn set_status(&mut self, status: Status, last: &mut LastExtra) {
-        let Status { state, flags, time, ticket, attempts, place, expires_at, lease, error } =
-            status;
+        let Status { state, flags, time, ticket, attempts, place, expires_at, lease, .. } = status;
+        let lease =
+            lease.or_else(|| self.last_lease().filter(|_| flags.has(Flags::CAN_BE_LATE)).cloned());
         (self.state, self.flags, self.time) = (state, flags, time.to_bytes());
         self.ticket.copy_from_slice(&ticket.to_le_bytes()[..TICKET_BYTES]);
         self.attempts = attempts.try_into().unwrap_or(u8::MAX);
         let more_attempts = attempts - u32::from(self.attempts);
-        let needs_extra =
-            expires_at.is_some() || lease.is_some() || error.is_some() || more_attempts > 0;
+        let needs_extra = expires_at.is_some() || lease.is_some() || more_attempts > 0;
         if self.is_remembered() {
             self.extra = None;
         } else if let Some(extra) = self.extra.as_mut().map(Arc::make_mut) {
             (extra.place, extra.expires_at) = (place, expires_at);
             (extra.lease, extra.more_attempts) = (lease, more_attempts);
-            extra.error = error.or(extra.error.take());
             self.extra.take_if(|extra| !needs_extra && **extra == Extra::default());
         } else if needs_extra {
-            let extra = Extra { expires_at, lease, more_attempts, error, ..Extra::default() };
+            let extra = Extra { expires_at, lease, more_attempts, ..Extra::default() };
             self.extra = Some(last.share(extra));
         }
     }

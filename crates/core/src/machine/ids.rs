@@ -66,6 +66,14 @@ impl Stem {
         Identity(hasher.finish128().as_bytes()).stem()
     }
 
+    /// The generated id that this is the stem of.
+    #[inline]
+    pub fn with_slot(self, slot: Slot) -> Identity {
+        let mut bytes = u128::from(slot.0).to_be_bytes();
+        bytes[..self.0.len()].copy_from_slice(&self.0);
+        Identity(bytes)
+    }
+
     /// Tells a message from the others that have had its slot.
     pub fn tag(self) -> u32 {
         u32::from_be_bytes(*self.0.last_chunk().expect("it is longer"))

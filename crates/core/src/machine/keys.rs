@@ -1,12 +1,13 @@
 //! The line of each key of one queue. All of it follows from the messages' statuses; `turns` has
 //! the rules that act on it.
 
-use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::collections::{BTreeSet, VecDeque};
 use std::hash::BuildHasher;
 
 use hashbrown::{DefaultHashBuilder, HashTable};
 
 use super::entry::Entry;
+use super::places::Places;
 use super::slab::{Slab, Slot};
 use crate::{State, Timestamp};
 
@@ -34,9 +35,9 @@ pub struct KeyLine {
     /// The messages that have this key, in line or not.
     members: u32,
     /// By their places: the messages that are on offer, leased or waiting to retry.
-    pub active: BTreeMap<u64, Slot>,
+    pub active: Places,
     /// By their places: the messages that are ready, and wait for their turn.
-    pub held: BTreeMap<u64, Slot>,
+    pub held: Places,
     pub offered: u32,
     pub leased: u32,
     is_changed: bool,
@@ -93,7 +94,7 @@ impl Keys {
         let line = &mut self.lines[Slot(key.0)];
         line.part_for(entry).insert(place, slot);
         line.count_for(entry).into_iter().for_each(|count| *count += 1);
-        if line.held.first_key_value().is_some_and(|(first, _)| *first == place) {
+        if line.held.first().is_some_and(|(first, _)| first == place) {
             self.note_change(key);
         }
     }
@@ -102,9 +103,9 @@ impl Keys {
     pub fn unlink(&mut self, entry: &Entry) {
         let Some((key, place)) = entry.place_in_line() else { return };
         let line = &mut self.lines[Slot(key.0)];
-        line.part_for(entry).remove(&place);
+        line.part_for(entry).remove(place);
         line.count_for(entry).into_iter().for_each(|count| *count -= 1);
-        if !line.held.is_empty() {
+        if line.held.len() > 0 {
             self.note_change(key);
         }
     }
@@ -175,29 +176,33 @@ impl std::ops::Index<KeySlot> for Keys {
 impl KeyLine {
     /// How many of its messages are in line before `place`, counting no further than `most`.
     pub fn ahead_of(&self, place: u64, most: u64) -> u64 {
-        let ahead = self.held.range(..place).chain(self.active.range(..place));
+        let ahead = self.held.before(place).chain(self.active.before(place));
         ahead.take(most.try_into().unwrap_or(usize::MAX)).count() as u64
     }
 
     /// Whether `place` is among the first `count` of the line.
     pub fn is_within(&self, place: u64, count: u64) -> bool {
         // Nearly always this settles it, with no walk along the line.
-        let others = self.active.len() - usize::from(self.active.contains_key(&place));
+        let others = self.active.len() - usize::from(self.active.contains(place));
         ((others as u64) < count && !self.holds_before(place))
             || self.ahead_of(place, count) < count
     }
 
     pub fn holds_before(&self, place: u64) -> bool {
-        self.held.first_key_value().is_some_and(|(first, _)| *first < place)
+        self.held.first().is_some_and(|(first, _)| first < place)
+    }
+
+    pub fn first_place(&self) -> Option<u64> {
+        self.active.first().into_iter().chain(self.held.first()).map(|(place, _)| place).min()
     }
 
     /// The first in line, apart from the one at `place`.
     pub fn first_other(&self, place: u64) -> Option<Slot> {
         let firsts = self.active.iter().take(2).chain(self.held.iter().take(2));
-        firsts.filter(|(at, _)| **at != place).min_by_key(|(at, _)| **at).map(|(_, slot)| *slot)
+        firsts.filter(|(at, _)| *at != place).min_by_key(|(at, _)| *at).map(|(_, slot)| slot)
     }
 
-    fn part_for(&mut self, entry: &Entry) -> &mut BTreeMap<u64, Slot> {
+    fn part_for(&mut self, entry: &Entry) -> &mut Places {
         if entry.is_held() { &mut self.held } else { &mut self.active }
     }
 

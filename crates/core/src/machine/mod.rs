@@ -5,7 +5,7 @@
 //! Recovery applies the same records with the same code. Records hold what was decided, so replay
 //! needs no clock, no randomness and no settings.
 //!
-//! Bodies stay in the journal: a message takes one 56-byte [`Entry`] and a place in a [`Line`](line::Line).
+//! Bodies and errors stay in the journal: a message takes one 56-byte [`Entry`] and a place in a [`Line`](line::Line).
 
 mod admin;
 mod answers;
@@ -13,16 +13,21 @@ mod apply;
 mod capped;
 mod codec;
 mod entry;
+mod errors;
 mod fields;
 mod group;
 mod ids;
 mod inspect;
 mod keys;
+mod late;
 mod line;
+mod listing;
+mod places;
 mod queue;
 mod rates;
 mod receive;
 mod record;
+mod redrive;
 mod replay;
 mod schedules;
 mod schemas;
@@ -49,12 +54,14 @@ use hashbrown::HashMap;
 pub use admin::Sweep;
 pub use answers::repeated_answer;
 pub use codec::{encode_event, event_bound, event_time, read_event};
+pub use errors::read_error;
 pub use fields::Malformed;
 pub use group::Polled;
 pub use ids::Receipt;
-pub use inspect::Listing;
+pub use listing::{Candidate, Listing};
 pub use receive::Leased;
 pub use record::{Content, Location, Placement, Record};
+pub use redrive::DeadLetter;
 pub use replay::Replay;
 pub use schemas::Checks;
 pub use topics::{TopicInfo, TopicNumber};
@@ -66,6 +73,7 @@ pub use why::Inspected;
 
 use crate::{Policy, Queue, Result, Settings, Timestamp};
 use entry::{Entry, LastExtra};
+use errors::StoredError;
 use ids::ChosenIds;
 use queue::{Doomed, QueueNumber, QueueState};
 use rates::Windows;
@@ -107,6 +115,7 @@ pub struct Context<'a> {
 pub struct Machine {
     policy: Policy,
     entries: Slab<Entry>,
+    errors: Slab<StoredError>,
     last_extra: LastExtra,
     chosen_ids: ChosenIds,
     queues: HashMap<QueueNumber, QueueState>,
@@ -124,6 +133,8 @@ pub struct Machine {
     schemas: Schemas,
     topics: Topics,
     usage: Usage,
+    /// When the broker last came back after workers could not reach it.
+    resumed_at: Timestamp,
     next_queue: QueueNumber,
     /// Orders messages that tie on priority or time.
     next_ticket: u64,
@@ -140,6 +151,7 @@ impl Machine {
         Self {
             policy,
             entries: Slab::default(),
+            errors: Slab::default(),
             last_extra: LastExtra::default(),
             chosen_ids: ChosenIds::default(),
             queues: HashMap::new(),
@@ -153,6 +165,7 @@ impl Machine {
             schemas: Schemas::default(),
             topics: Topics::default(),
             usage: Usage::default(),
+            resumed_at: Timestamp::default(),
             next_queue: QueueNumber(0),
             next_ticket: 0,
             next_token: random.u64(..),

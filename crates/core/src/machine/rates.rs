@@ -10,9 +10,10 @@ use std::time::Duration;
 
 use super::ids::Identity;
 use super::queue::QueueState;
-use super::record::{Location, Placement, Record, Tally};
-use super::{Context, Machine, STEP};
-use crate::{Limit, Rate, Timestamp};
+use super::record::{Location, Placement, Record, Tally, bound};
+use super::{Context, Machine, Purpose, STEP};
+use crate::time::Friendly;
+use crate::{Limit, Rate, Result, Timestamp};
 
 const TALLIES_PER_WINDOW: u32 = 1000;
 /// Stands in for the key in a queue's own window.
@@ -23,6 +24,10 @@ pub struct Windows {
     by_owner: BTreeMap<Identity, Window>,
     /// Each window once, under a time no later than its end.
     ends: BTreeSet<(Timestamp, Identity)>,
+    /// No delivery is later than this.
+    latest: Timestamp,
+    /// The most that deliveries have been moved back by, since the engine last asked.
+    rewound_by: Duration,
 }
 
 #[derive(Default)]
@@ -131,7 +136,9 @@ impl Machine {
     }
 
     pub(super) fn apply_tally(&mut self, owner: Identity, tally: Tally, placement: Placement) {
-        let (Windows { by_owner, ends }, end) = (&mut self.windows, tally.end(tally.per));
+        let (Windows { by_owner, ends, latest, .. }, end) =
+            (&mut self.windows, tally.end(tally.per));
+        *latest = tally.last.max(*latest);
         let window = by_owner.entry(owner).or_insert_with(|| {
             ends.insert((end, owner));
             Window { tallies: VecDeque::with_capacity(1), ..Window::default() }
@@ -149,10 +156,72 @@ impl Machine {
         self.usage.add(placement);
     }
 
+    pub(super) fn apply_rewinding(&mut self, owner: Identity, tally: Tally, placement: Placement) {
+        if let Some(window) = self.windows.by_owner.get_mut(&owner) {
+            while let Some((old, placement)) =
+                window.tallies.pop_back_if(|(old, _)| old.last >= tally.last)
+            {
+                window.total -= old.count;
+                self.usage.subtract(placement);
+            }
+            window.end =
+                window.tallies.iter().map(|(old, _)| old.end(old.per)).max().unwrap_or_default();
+        }
+        self.apply_tally(owner, tally, placement);
+    }
+
+    /// Whether a delivery that a rate has counted lies in the future. A tick mends that.
+    pub fn are_rates_ahead(&self, now: Timestamp) -> bool {
+        self.windows.latest > now
+    }
+
+    /// For the log, once the clock has been found far behind the deliveries that rates have counted.
+    pub fn take_rates_warning(&mut self) -> Option<String> {
+        let step = Duration::from_secs(std::mem::take(&mut self.windows.rewound_by).as_secs());
+        (step > Duration::from_hours(1)).then(|| {
+            format!(
+                "the clock has stepped back by {}; rates count their last deliveries as made now",
+                Friendly(step)
+            )
+        })
+    }
+
+    /// After the clock has stepped back, deliveries that lie in the future count as made now. So no
+    /// rate is exceeded, and none waits longer than its `per`.
+    pub(super) fn rewind_rates(&mut self, cx: &mut Context) -> Result<()> {
+        if !self.are_rates_ahead(cx.now) {
+            return Ok(());
+        }
+        let now = cx.now;
+        let ahead = self.windows.by_owner.iter().filter_map(|(owner, window)| {
+            let (newest, _) = window.tallies.back().filter(|(newest, _)| newest.last > now)?;
+            let later = window.tallies.iter().filter(|(tally, _)| tally.last >= now);
+            let count = later.map(|(tally, _)| tally.count).sum();
+            Some((*owner, newest.last, Tally { first: now, last: now, per: newest.per, count }))
+        });
+        for (owner, last, tally) in ahead.collect::<Vec<_>>() {
+            cx.journal.reserve(bound::MOVE, Purpose::Drain)?;
+            self.emit(cx, Record::Rewound { owner, tally });
+            self.windows.rewound_by = self.windows.rewound_by.max(last.since(now));
+        }
+        let Windows { by_owner, ends, latest, .. } = &mut self.windows;
+        (*ends, *latest) =
+            (by_owner.iter().map(|(owner, window)| (window.end, *owner)).collect(), now);
+        let has_rate = |queue: &&QueueState| {
+            queue.settings.rate.finite().or(queue.settings.key_rate.finite()).is_some()
+        };
+        let rated = self.queues.iter().filter(|(_, queue)| has_rate(queue));
+        for number in rated.map(|(number, _)| *number).collect::<Vec<_>>() {
+            self.queue_mut(number).keys.note_new_limits();
+            self.set_timer(number, now);
+        }
+        Ok(())
+    }
+
     /// Frees some windows whose deliveries no longer count. That takes no record: replay may bring
     /// them back, but they are just as much over then.
     pub(super) fn forget_windows(&mut self, cx: &Context) {
-        let Windows { by_owner, ends } = &mut self.windows;
+        let Windows { by_owner, ends, .. } = &mut self.windows;
         for _ in 0..STEP {
             let Some(&(time, owner)) = ends.first().filter(|(time, _)| *time <= cx.now) else {
                 return;

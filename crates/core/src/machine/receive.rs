@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::entry::Entry;
+use super::entry::{Entry, Flags};
 use super::ids::Receipt;
 use super::queue::QueueNumber;
 use super::record::{Lease, Location, Record, bound};
@@ -71,18 +71,26 @@ impl Machine {
             let queue = &self.queues[&number];
             let Some(slot) = queue.line(State::Ready).first() else { break };
             let first = &self.entries[slot];
-            if !can_follow(bytes, first, cx.now) {
+            // A job that may have crashed its last worker goes alone, so that it takes no other with it.
+            let is_suspect = first.flags.has(Flags::UNANSWERED);
+            if !can_follow(bytes, first, cx.now) || (is_suspect && !leased.messages.is_empty()) {
                 break;
             } else if self.has_lost_turn(queue, slot, cx.now) {
                 self.hold(cx, slot);
                 held += 1;
                 continue;
             }
+            if is_suspect {
+                count = 1;
+            }
             // Those that follow share its record. A key's turn depends on the leases before it, so it goes alone.
             let (length, key) = (length_of(first), first.key().map(|key| &*queue.keys[key].name));
             for slot in queue.line(State::Ready).iter().take(count - leased.messages.len()) {
                 let entry = &self.entries[slot];
-                let is_alike = key.is_none() && entry.key().is_none() && length_of(entry) == length;
+                let is_alike = key.is_none()
+                    && entry.key().is_none()
+                    && length_of(entry) == length
+                    && !entry.flags.has(Flags::UNANSWERED);
                 if !(run.is_empty() || is_alike && can_follow(bytes, entry, cx.now)) {
                     break;
                 }
@@ -95,8 +103,8 @@ impl Machine {
             tally.into_iter().for_each(|tally| self.emit(cx, tally));
             let settings = &self.queues[&number].settings;
             leased.messages.extend(run.drain(..).map(|slot| {
-                let entry = &self.entries[slot];
-                (Unread::of(entry, settings), Receipt { slot, tag: entry.stem.tag(), token })
+                let tag = self.entries[slot].stem.tag();
+                (self.unread_with(slot, settings), Receipt { slot, tag, token })
             }));
         }
         let count = leased.messages.len() as u64;

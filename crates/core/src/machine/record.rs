@@ -50,11 +50,23 @@ pub enum Record<'a> {
         key: Option<&'a str>,
         priority: u32,
         terms: Terms,
-        status: Status,
+        status: Status<'a>,
+        /// It is a copy of a message whose error is in another record.
+        keeps_error: bool,
     },
     Moved {
         slot: Slot,
-        status: Status,
+        status: Status<'a>,
+    },
+    /// A message's last error was copied forward.
+    Error {
+        slot: Slot,
+        text: &'a str,
+    },
+    /// A dead message has given up its id, and has this one now.
+    Renamed {
+        slot: Slot,
+        identity: Identity,
     },
     /// Each of these messages begins an attempt, under a lease that ends at `until`.
     Leased {
@@ -67,6 +79,11 @@ pub enum Record<'a> {
     },
     /// Deliveries that count against a rate. It replaces the tally with the same `first`.
     Delivered {
+        owner: Identity,
+        tally: Tally,
+    },
+    /// The clock has stepped back. This replaces all of a window's tallies that are no earlier.
+    Rewound {
         owner: Identity,
         tally: Tally,
     },
@@ -127,7 +144,7 @@ pub struct Terms {
 }
 
 /// All that changes in a message's life.
-pub struct Status {
+pub struct Status<'a> {
     pub state: State,
     pub flags: Flags,
     pub time: Timestamp,
@@ -136,9 +153,10 @@ pub struct Status {
     /// Its place in its key's line: the ticket that it had when it first fell due.
     pub place: Option<u64>,
     pub expires_at: Option<Timestamp>,
+    /// With [`Flags::CAN_BE_LATE`], `None` keeps the lease that has lapsed.
     pub lease: Option<Arc<Lease>>,
     /// `None` keeps the error that it has, so that a long one is not written with each move.
-    pub error: Option<Arc<str>>,
+    pub error: Option<&'a str>,
 }
 
 /// Messages that were leased together share one. Their receipts differ by their slots.

@@ -52,6 +52,7 @@ impl Replay {
             self.remove_orphans();
         }
         let mut machine = self.machine;
+        machine.clear_errors_of_empty_slots();
         machine.form_lines();
         machine.topics.finish_replay();
         for number in machine.queues.keys().copied().collect::<Vec<_>>() {

@@ -8,13 +8,15 @@ use super::entry::Flags;
 use super::ids::{Identity, Receipt};
 use super::queue::QueueNumber;
 use super::record::{Content, Id, Record, Status, Terms, bound};
-use super::settle::Action;
+use super::settle::settlement_bound;
 use super::slab::Slot;
 use super::transition::waiting_state;
 use super::turns::Arrival;
 use super::{Context, Machine, Purpose};
 use crate::check::quote;
-use crate::{Commit, Due, Error, ErrorCode, NewMessage, Outcome, Result, Sent, Settlement, State};
+use crate::{
+    Commit, Due, Error, ErrorCode, NewMessage, Outcome, Result, Sent, Settlement, State, Timestamp,
+};
 
 impl Machine {
     /// Settles and then sends, so that a job can make way for its successor. All of it or nothing.
@@ -49,15 +51,15 @@ impl Machine {
             self.find(name).map_or(Ok(()), |number| self.catch_up(cx, number))?;
         }
 
-        let actions: Vec<_> = commit.settlements.iter().map(|(.., how)| Action::new(how)).collect();
-        let settling: usize = actions.iter().map(Action::bound).sum();
+        let settling: usize =
+            commit.settlements.iter().map(|(.., how)| settlement_bound(how)).sum();
         if settling > 0 {
             // A lease that turns out to be over is ended even if the commit is refused.
             cx.journal.reserve(settling, Purpose::Drain)?;
         }
         let held = self.held_leases(cx, commit)?;
-        self.check_capacity(commit, &held)?;
-        let storing = self.storing_bound(commit)
+        self.check_capacity(commit, &held, cx.now)?;
+        let storing = self.storing_bound(commit, cx.now)
             + targets.iter().map(|name| self.creation_bound(name)).sum::<usize>();
         if storing > 0 {
             cx.journal.reserve(settling + storing + more_bytes, Purpose::Grow)?;
@@ -65,13 +67,13 @@ impl Machine {
             cx.journal.reserve(settling + more_bytes, Purpose::Drain)?;
         }
 
-        for (slot, action) in held.into_iter().zip(&actions) {
-            self.perform(cx, slot, action);
+        for (slot, (.., how)) in held.into_iter().zip(&commit.settlements) {
+            self.perform(cx, slot, how).expect("a commit extends nothing");
         }
         let mut sent = Vec::with_capacity(count);
         for (name, messages) in &commit.sends {
             let number = self.find_or_create(cx, name);
-            sent.extend(messages.iter().map(|message| self.store(cx, number, message)));
+            sent.extend(messages.iter().map(|message| self.store(cx, number, message, commit)));
         }
         append(self, cx, &sent);
         for name in touched {
@@ -82,14 +84,18 @@ impl Machine {
 
     /// A known id needs no room, so a repeated send is answered even on a full disk. An ack in the
     /// same commit could free the id, though.
-    fn storing_bound(&self, commit: &Commit) -> usize {
+    fn storing_bound(&self, commit: &Commit, now: Timestamp) -> usize {
         let runs = commit.sends.iter().flat_map(|(name, messages)| {
             let queue = self.find(name).filter(|_| commit.settlements.is_empty());
-            let is_known =
-                move |id: &str| queue.is_some_and(|queue| self.lookup(queue, id).is_some());
+            let is_known = move |id: &str| {
+                let slot = queue.and_then(|queue| self.lookup(queue, id));
+                slot.is_some_and(|slot| self.holds_its_id(slot, commit, now))
+            };
             messages.iter().filter(move |message| !message.id.as_deref().is_some_and(is_known))
         });
-        runs.map(bound::stored).sum()
+        // A message that had the id before has to make way.
+        runs.map(|message| bound::stored(message) + usize::from(message.has_id()) * bound::MOVE)
+            .sum()
     }
 
     /// The message of each settlement, unless a lease is not held.
@@ -98,7 +104,8 @@ impl Machine {
         let held = commit.settlements.iter().map(|(name, text, _)| {
             let receipt = Receipt::parse(text)?;
             let claimed = self.find(name).ok_or(Outcome::Gone).and_then(|number| {
-                self.claim(cx, number, receipt).inspect_err(|_| self.review(cx, number))
+                self.claim(cx, number, receipt, commit.is_late)
+                    .inspect_err(|_| self.review(cx, number))
             });
             let slot = claimed.map_err(|outcome| {
                 let why =
@@ -119,9 +126,13 @@ impl Machine {
     }
 
     /// Refuses a commit that would add to a queue and leave it over its `max_messages`.
-    fn check_capacity(&self, commit: &Commit, held: &[Slot]) -> Result<()> {
+    fn check_capacity(&self, commit: &Commit, held: &[Slot], now: Timestamp) -> Result<()> {
         let settled = || commit.settlements.iter().zip(held);
-        let acked = || settled().filter(|((.., how), _)| *how == Settlement::Ack);
+        let acked = || {
+            settled().filter(|((.., how), slot)| {
+                *how == Settlement::Ack && self.entries[**slot].state != State::Dead
+            })
+        };
         // For each limited queue: its limit, how many it gains, and the ids that were counted.
         let mut growth = BTreeMap::new();
         let mut acked_slots = None;
@@ -133,7 +144,9 @@ impl Machine {
             let (_, gain, ids) = growth.entry(name).or_insert((limit, 0i64, HashSet::new()));
             let is_known = |id| {
                 let slot = number.and_then(|number| self.lookup(number, id));
-                slot.is_some_and(|slot| !acked_slots.contains(&slot.0))
+                slot.is_some_and(|slot| {
+                    !acked_slots.contains(&slot.0) && self.holds_its_id(slot, commit, now)
+                })
             };
             for message in messages {
                 *gain += i64::from(
@@ -158,11 +171,45 @@ impl Machine {
         Ok(())
     }
 
-    fn store(&mut self, cx: &mut Context, queue: QueueNumber, message: &NewMessage) -> Sent {
+    /// Whether a send with this message's id is a duplicate. How long the message is kept plays no part.
+    fn holds_its_id(&self, slot: Slot, commit: &Commit, now: Timestamp) -> bool {
+        let entry = &self.entries[slot];
+        match entry.state {
+            _ if commit.holds_kept_ids => true,
+            State::Canceled => false,
+            State::Done | State::Dead => {
+                now.since(entry.time()) < self.settings_of(slot).dedupe_window
+            }
+            _ => true,
+        }
+    }
+
+    /// Takes its id from a finished message. A dead one still has work in it, so it stays under a new id.
+    fn free_id(&mut self, cx: &mut Context, slot: Slot) {
+        let record = if self.entries[slot].is_gone() {
+            Record::Removed { slot }
+        } else {
+            // Not from the running counter, by which a repeated commit's answer numbers its ids.
+            let identity = Identity::generate(cx.now, self.random.u64(..), slot);
+            Record::Renamed { slot, identity }
+        };
+        self.emit(cx, record);
+    }
+
+    fn store(
+        &mut self,
+        cx: &mut Context,
+        queue: QueueNumber,
+        message: &NewMessage,
+        commit: &Commit,
+    ) -> Sent {
         if let Some(id) = &message.id
             && let Some(slot) = self.lookup(queue, id)
         {
-            return Sent { id: id.clone(), state: self.entries[slot].state, duplicate: true };
+            if self.holds_its_id(slot, commit, cx.now) {
+                return Sent { id: id.clone(), state: self.entries[slot].state, duplicate: true };
+            }
+            self.free_id(cx, slot);
         }
         self.queue_mut(queue).activity().sent += 1;
         let slot = self.entries.vacant();
@@ -202,7 +249,8 @@ impl Machine {
         }
         let (state, priority) = (status.state, message.priority);
         let terms = Terms { max_attempts: message.max_attempts, lease: message.lease };
-        let record = Record::Stored { slot, queue, id, key, priority, terms, status };
+        let record =
+            Record::Stored { slot, queue, id, key, priority, terms, status, keeps_error: false };
         self.emit_with(cx, record, Content::New { message, created_at: cx.now });
         Sent { id: text, state, duplicate: false }
     }

@@ -1,8 +1,5 @@
 //! Ack, nack, release and extend.
 
-use std::sync::Arc;
-use std::time::Duration;
-
 use super::entry::Flags;
 use super::ids::Receipt;
 use super::queue::QueueNumber;
@@ -11,36 +8,15 @@ use super::slab::Slot;
 use super::transition::{Failure, NACKED};
 use super::{Context, Machine, Purpose};
 use crate::check::MAX_NAME_BYTES;
-use crate::{Claims, Limit, Outcome, Result, Settlement, State};
+use crate::{Claims, Nack, Outcome, Result, Settlement, State};
 
-/// A settlement, with an error that all the messages of a call can share.
-pub enum Action {
-    Ack,
-    Nack { error: Arc<str>, delay: Option<Duration>, dead: Option<bool> },
-    Release(Duration),
-    Extend(Option<Limit<Duration>>),
-}
-
-impl Action {
-    pub fn new(settlement: &Settlement) -> Self {
-        match settlement {
-            Settlement::Ack => Self::Ack,
-            Settlement::Nack(nack) => {
-                let error = nack.error.as_deref().unwrap_or(NACKED).into();
-                Self::Nack { error, delay: nack.delay, dead: nack.dead }
-            }
-            Settlement::Release(delay) => Self::Release(*delay),
-            Settlement::Extend(length) => Self::Extend(*length),
-        }
-    }
-
-    pub fn bound(&self) -> usize {
-        match self {
-            Self::Nack { error, .. } => bound::MOVE + error.len(),
-            // The lease is written again, with its worker's name.
-            Self::Extend(_) => bound::RECORD + MAX_NAME_BYTES,
-            Self::Ack | Self::Release(_) => bound::MOVE,
-        }
+/// The room that settling one message takes.
+pub fn settlement_bound(settlement: &Settlement) -> usize {
+    match settlement {
+        Settlement::Nack(nack) => bound::MOVE + nack.error.as_ref().map_or(0, String::len),
+        // The lease is written again, with its worker's name.
+        Settlement::Extend(_) => bound::RECORD + MAX_NAME_BYTES,
+        Settlement::Ack | Settlement::Release(_) => bound::MOVE,
     }
 }
 
@@ -57,9 +33,10 @@ impl Machine {
         claims: &Claims,
         settlement: &Settlement,
     ) -> Result<Vec<Outcome>> {
+        let is_late = matches!(claims, Claims::Late(_));
         let claims: Vec<Claim> = match claims {
             Claims::Ids(ids) => ids.iter().map(|id| Claim::Id(id)).collect(),
-            Claims::Receipts(texts) => texts
+            Claims::Receipts(texts) | Claims::Late(texts) => texts
                 .iter()
                 .map(|text| Receipt::parse(text).map(Claim::Receipt))
                 .collect::<Result<_>>()?,
@@ -69,31 +46,34 @@ impl Machine {
             return Ok(vec![Outcome::Gone; claims.len()]);
         };
         self.catch_up(cx, number)?;
-        let action = Action::new(settlement);
-        cx.journal.reserve(claims.len() * action.bound(), Purpose::Drain)?;
+        cx.journal.reserve(claims.len() * settlement_bound(settlement), Purpose::Drain)?;
         let outcomes = claims.into_iter().map(|claim| {
             let claimed = match claim {
-                Claim::Receipt(receipt) => self.claim(cx, number, receipt),
-                Claim::Id(id) => self.claim_by_id(cx, number, id, &action),
+                Claim::Receipt(receipt) => self.claim(cx, number, receipt, is_late),
+                Claim::Id(id) => self.claim_by_id(cx, number, id, settlement),
             };
-            claimed.map(|slot| self.perform(cx, slot, &action)).err().unwrap_or(Outcome::Ok)
+            claimed.and_then(|slot| self.perform(cx, slot, settlement)).err().unwrap_or(Outcome::Ok)
         });
         let outcomes = outcomes.collect();
         self.review(cx, number);
         Ok(outcomes)
     }
 
-    /// The message whose present lease `receipt` names.
+    /// The message whose present lease `receipt` names, or with `is_late` whose lapsed one.
     pub(super) fn claim(
         &mut self,
         cx: &mut Context,
         queue: QueueNumber,
         receipt: Receipt,
+        is_late: bool,
     ) -> Result<Slot, Outcome> {
         let entry = self.entries.get(receipt.slot).filter(|entry| {
             entry.queue == queue && entry.stem.tag() == receipt.tag && !entry.is_gone()
         });
         match entry.ok_or(Outcome::Gone)?.lease() {
+            _ if is_late && self.can_be_late(receipt.slot, receipt.token, cx.now) => {
+                Ok(receipt.slot)
+            }
             Some(lease) if lease.token == receipt.token => self.unless_over(cx, receipt.slot),
             _ => Err(Outcome::LeaseLost),
         }
@@ -104,15 +84,15 @@ impl Machine {
         cx: &mut Context,
         queue: QueueNumber,
         id: &str,
-        action: &Action,
+        settlement: &Settlement,
     ) -> Result<Slot, Outcome> {
         let slot = self.lookup(queue, id).filter(|slot| !self.entries[*slot].is_gone());
         let slot = slot.ok_or(Outcome::Gone)?;
         let entry = &self.entries[slot];
         let is_leased = entry.state == State::Leased;
-        match action {
+        match settlement {
             // Otherwise a job that is slower than its lease would run for ever.
-            Action::Ack if is_leased || entry.flags.has(Flags::LAPSED) => Ok(slot),
+            Settlement::Ack if is_leased || entry.flags.has(Flags::UNANSWERED) => Ok(slot),
             _ if is_leased => self.unless_over(cx, slot),
             _ => Err(Outcome::LeaseLost),
         }
@@ -128,36 +108,60 @@ impl Machine {
         Err(Outcome::LeaseLost)
     }
 
-    pub(super) fn perform(&mut self, cx: &mut Context, slot: Slot, action: &Action) {
-        if let Action::Ack | Action::Nack { .. } = action {
+    /// Only a late extension can still be refused.
+    pub(super) fn perform(
+        &mut self,
+        cx: &mut Context,
+        slot: Slot,
+        settlement: &Settlement,
+    ) -> Result<(), Outcome> {
+        if let Settlement::Ack | Settlement::Nack(_) = settlement {
             let entry = &self.entries[slot];
-            let ran = entry.lease().map(|lease| cx.now.since(lease.leased_at));
-            self.queue_mut(entry.queue).activity().note_verdict(matches!(action, Action::Ack), ran);
+            let ran = entry.last_lease().map(|lease| cx.now.since(lease.leased_at));
+            let is_ack = matches!(settlement, Settlement::Ack);
+            self.queue_mut(entry.queue).activity().note_verdict(is_ack, ran);
         }
-        match *action {
-            Action::Ack => self.finish(cx, slot, State::Done),
-            Action::Nack { ref error, delay, dead } => {
-                let failure =
-                    Failure { at: cx.now, error: error.clone(), delay, dead, lapsed: false };
-                self.fail(cx, slot, failure);
+        match *settlement {
+            Settlement::Ack => self.finish(cx, slot, State::Done),
+            Settlement::Nack(Nack { ref error, delay, dead, is_unanswered }) => {
+                let (at, error) = (cx.now, error.as_deref().unwrap_or(NACKED));
+                self.fail(
+                    cx,
+                    slot,
+                    Failure { at, error, delay, dead, is_unanswered, reports_by: None },
+                );
             }
-            Action::Release(delay) => {
+            Settlement::Release(delay) => {
                 let entry = &self.entries[slot];
-                let mut status =
-                    Status { attempts: entry.attempts().saturating_sub(1), ..entry.status() };
+                let attempts = entry.attempts().saturating_sub(1);
+                let mut status = Status { attempts, ..entry.settled_status() };
                 status.flags.set(Flags::RELEASED, true);
-                self.wait(cx, slot, status, cx.now + delay);
+                if entry.state != State::Leased {
+                    // The attempt that lapsed has had its answer after all.
+                    status.flags.set(Flags::UNANSWERED, false);
+                }
+                match entry.state {
+                    // It has lost its place.
+                    State::Dead => self.enqueue(cx, slot, status, cx.now + delay),
+                    _ => self.wait(cx, slot, status, cx.now + delay),
+                }
             }
-            Action::Extend(length) => {
+            Settlement::Extend(length) => {
                 let entry = &self.entries[slot];
-                let old = Lease::clone(entry.lease().expect("it was claimed"));
+                let mut status = entry.settled_status();
+                if entry.state != State::Leased {
+                    (status.state, status.place) = (State::Leased, self.place_to_go_on(cx, slot)?);
+                    status.flags.set(Flags::UNANSWERED, false);
+                }
+                let old = Lease::clone(entry.last_lease().expect("it was claimed"));
                 let latest = old.leased_at.after(self.settings_of(slot).timeout);
                 let length = length.unwrap_or(old.length);
                 let lease = Lease { length, extensions: old.extensions.saturating_add(1), ..old };
                 let time = cx.now.after(length).min(latest);
-                let status = Status { time, lease: Some(lease.into()), ..entry.status() };
+                let status = Status { time, lease: Some(lease.into()), ..status };
                 self.emit(cx, Record::Moved { slot, status });
             }
         }
+        Ok(())
     }
 }

@@ -28,6 +28,7 @@ impl Machine {
     /// Does a step of what is due.
     pub fn tick(&mut self, cx: &mut Context) -> Result<()> {
         self.free_doomed();
+        self.rewind_rates(cx)?;
         self.forget_windows(cx);
         self.run_schedules(cx);
         match self.timers.first() {
@@ -37,6 +38,7 @@ impl Machine {
     }
 
     pub(super) fn catch_up(&mut self, cx: &mut Context, number: QueueNumber) -> Result<()> {
+        self.rewind_rates(cx)?;
         if self.queues[&number].timer > cx.now {
             return Ok(());
         }
@@ -77,7 +79,7 @@ impl Machine {
         }
     }
 
-    fn set_timer(&mut self, number: QueueNumber, time: Timestamp) {
+    pub(super) fn set_timer(&mut self, number: QueueNumber, time: Timestamp) {
         let queue = self.queues.get_mut(&number).expect("the queue exists");
         self.timers.remove(&(std::mem::replace(&mut queue.timer, time), number));
         self.timers.extend(time.unless_never().map(|time| (time, number)));

@@ -3,9 +3,11 @@
 use std::sync::Arc;
 
 use super::codec::read_event;
-use super::entry::{Entry, Flags};
+use super::entry::Flags;
 use super::fields::Malformed;
+use super::ids::Identity;
 use super::record::{Content, Id, Lease, Location, Record, SchemaRecord, Status, Terms, bound};
+use super::slab::Slot;
 use super::topics::TopicNumber;
 use super::{Context, Machine, Purpose};
 use crate::export::{LeaseLine, MessageLine, Standing};
@@ -28,6 +30,7 @@ pub struct Snapshot {
 /// What memory held of a message. It is small, since a snapshot has one for each.
 pub struct Noted {
     pub location: Location,
+    generated_id: Option<Identity>,
     time: Timestamp,
     place: Option<u64>,
     attempts: u32,
@@ -39,19 +42,21 @@ pub struct Noted {
 #[derive(Default, PartialEq)]
 struct Rare {
     expires_at: Option<Timestamp>,
-    error: Option<Arc<str>>,
+    error_at: Option<Location>,
     lease: Option<Arc<Lease>>,
 }
 
 impl Noted {
-    fn of(entry: &Entry) -> Self {
+    fn of(machine: &Machine, slot: Slot) -> Self {
+        let entry = &machine.entries[slot];
         let rare = Rare {
             expires_at: entry.expires_at(),
-            error: entry.error().cloned(),
+            error_at: machine.error_location(slot),
             lease: entry.lease().cloned(),
         };
         Self {
             location: entry.location,
+            generated_id: entry.generated_id(slot),
             time: entry.time(),
             place: entry.place_in_line().map(|(_, place)| place),
             attempts: entry.attempts(),
@@ -69,13 +74,24 @@ impl Noted {
             .for_each(|run| run.sort_unstable_by_key(|noted| noted.place));
     }
 
-    /// `record` is the one at its location.
-    pub fn read(self, queue: &str, record: &[u8]) -> Result<MessageLine, Malformed> {
+    /// The record that holds its last error.
+    pub fn error_at(&self) -> Option<Location> {
+        self.rare.as_ref()?.error_at
+    }
+
+    /// `record` is the one at its location, and `last_error` what is at [`Self::error_at`].
+    pub fn read(
+        self,
+        queue: &str,
+        record: &[u8],
+        last_error: Option<String>,
+    ) -> Result<MessageLine, Malformed> {
         let (Record::Stored { id, key, priority, terms, .. }, content) = Record::decode(record)?
         else {
             return Err(Malformed);
         };
-        let (id, key) = (Some(id.to_text()), key.map(Into::into));
+        let (id, key) =
+            (Some(self.generated_id.map_or(id, Id::Generated).to_text()), key.map(Into::into));
         let Terms { max_attempts, lease } = terms;
         let mut message =
             NewMessage { id, key, priority, max_attempts, lease, ..NewMessage::default() };
@@ -86,7 +102,7 @@ impl Noted {
             (message.body, message.headers) = (event.body, event.headers);
             (message.content_type, created_at) = (event.content_type, event.created_at);
         }
-        let Rare { expires_at, error, lease } = self.rare.map(|rare| *rare).unwrap_or_default();
+        let Rare { expires_at, lease, .. } = self.rare.map(|rare| *rare).unwrap_or_default();
         let standing = Standing {
             state: self.state,
             is_remembered,
@@ -96,7 +112,9 @@ impl Noted {
             created_at,
             time: self.time.unless_never(),
             expires_at,
-            last_error: error.as_deref().map(Into::into),
+            // A repair can have dropped the error of a dead message, and an import asks for one.
+            last_error: last_error
+                .or((self.state == State::Dead && !is_remembered).then(String::new)),
             lease: lease.map(|lease| {
                 LeaseLine::new(
                     lease.leased_at,
@@ -118,9 +136,7 @@ impl Machine {
             let lines =
                 STATES.map(|state| queue.line(state)).into_iter().chain([&queue.remembered]);
             let mut messages = Vec::with_capacity(lines.clone().map(|line| line.len()).sum());
-            messages.extend(
-                lines.flat_map(|line| line.iter()).map(|slot| Noted::of(&self.entries[slot])),
-            );
+            messages.extend(lines.flat_map(|line| line.iter()).map(|slot| Noted::of(self, slot)));
             (queue.describe(), messages)
         });
         let topics = self
@@ -164,6 +180,7 @@ impl Machine {
                 priority: message.priority,
                 terms: Terms { max_attempts: message.max_attempts, lease: message.lease },
                 status: self.status_for(standing, cx.now),
+                keeps_error: false,
             };
             self.emit_with(cx, record, Content::New { message, created_at: standing.created_at });
             count += 1;
@@ -172,7 +189,7 @@ impl Machine {
         Ok(count)
     }
 
-    fn status_for(&mut self, standing: &Standing, now: Timestamp) -> Status {
+    fn status_for<'a>(&mut self, standing: &'a Standing, now: Timestamp) -> Status<'a> {
         let (ticket, mut flags) = (self.take_ticket(), Flags::default());
         flags.set(Flags::REMEMBERED, standing.is_remembered);
         flags.set(Flags::HELD, standing.is_held);
@@ -196,7 +213,7 @@ impl Machine {
             place: standing.is_in_line.then_some(ticket),
             expires_at: standing.expires_at,
             lease,
-            error: standing.last_error.as_deref().map(Into::into),
+            error: standing.last_error.as_deref().filter(|_| !standing.is_remembered),
         }
     }
 

@@ -1,6 +1,5 @@
 //! The moves of a message's life. Each emits exactly one record, into room that its caller reserved.
 
-use std::sync::Arc;
 use std::time::Duration;
 
 use super::entry::Flags;
@@ -16,13 +15,15 @@ pub const TIMED_OUT: &str = "timed out";
 pub const NACKED: &str = "nacked";
 
 /// How an attempt ended badly.
-pub struct Failure {
+pub struct Failure<'a> {
     /// The backoff counts from here.
     pub at: Timestamp,
-    pub error: Arc<str>,
+    pub error: &'a str,
     pub delay: Option<Duration>,
     pub dead: Option<bool>,
-    pub lapsed: bool,
+    pub is_unanswered: bool,
+    /// The worker may yet report, and its job is given to nobody else before this time.
+    pub reports_by: Option<Timestamp>,
 }
 
 impl Machine {
@@ -54,7 +55,7 @@ impl Machine {
     }
 
     pub(super) fn expire(&mut self, cx: &mut Context, slot: Slot, status: Status) {
-        self.bury(cx, slot, Status { error: Some(EXPIRED.into()), ..status });
+        self.bury(cx, slot, Status { error: Some(EXPIRED), ..status });
     }
 
     fn bury(&mut self, cx: &mut Context, slot: Slot, status: Status) {
@@ -69,23 +70,35 @@ impl Machine {
         let max_attempts = entry.terms().max_attempts.unwrap_or(settings.max_attempts);
         let backoff = settings.backoff;
         let mut status = entry.status();
-        status.flags.set(Flags::LAPSED, failure.lapsed);
-        status.error = Some(failure.error).filter(|error| entry.error() != Some(error));
+        status.flags.set(Flags::UNANSWERED, failure.is_unanswered);
+        status.flags.set(Flags::CAN_BE_LATE, failure.reports_by.is_some());
+        status.error = Some(failure.error);
         if failure.dead.unwrap_or(Limit::Finite(status.attempts) >= max_attempts) {
             return self.bury(cx, slot, status);
         }
         let wait = failure.delay.unwrap_or_else(|| backoff.wait(status.attempts, &mut self.random));
-        self.enqueue(cx, slot, status, failure.at + wait);
+        self.enqueue(
+            cx,
+            slot,
+            status,
+            (failure.at + wait).max(failure.reports_by.unwrap_or_default()),
+        );
     }
 
     /// Ends a lease whose time is over.
     pub(super) fn lapse(&mut self, cx: &mut Context, slot: Slot) {
+        let reports_by = (!self.has_timed_out(slot)).then(|| self.reports_by(slot, cx.now));
+        let (at, error) = (self.entries[slot].time(), reports_by.map_or(TIMED_OUT, |_| LAPSED));
+        let failure =
+            Failure { at, error, delay: None, dead: None, is_unanswered: true, reports_by };
+        self.fail(cx, slot, failure);
+    }
+
+    /// Whether a lease, once it is over, has reached its queue's `timeout`.
+    pub(super) fn has_timed_out(&self, slot: Slot) -> bool {
         let entry = &self.entries[slot];
         let leased_at = entry.lease().expect("it is leased").leased_at;
-        let timed_out = entry.time() >= leased_at.after(self.settings_of(slot).timeout);
-        let error = if timed_out { TIMED_OUT } else { LAPSED }.into();
-        let failure = Failure { at: entry.time(), error, delay: None, dead: None, lapsed: true };
-        self.fail(cx, slot, failure);
+        entry.time() >= leased_at.after(self.settings_of(slot).timeout)
     }
 
     /// Makes a message done or canceled.
@@ -95,7 +108,7 @@ impl Machine {
             return self.emit(cx, Record::Removed { slot });
         }
         let ticket = self.take_ticket();
-        let status = Status { state, time: cx.now, ticket, ..self.entries[slot].status() };
+        let status = Status { state, time: cx.now, ticket, ..self.entries[slot].settled_status() };
         if is_kept {
             self.emit(cx, Record::Moved { slot, status });
         } else {
@@ -108,6 +121,7 @@ impl Machine {
         let forget_at = status.time + self.settings_of(slot).dedupe_window;
         if status.flags.has(Flags::CHOSEN_ID) && forget_at > cx.now {
             status.flags.set(Flags::REMEMBERED, true);
+            status.flags.set(Flags::CAN_BE_LATE, false);
             self.emit(cx, Record::Moved { slot, status: Status { expires_at: None, ..status } });
         } else {
             self.emit(cx, Record::Removed { slot });

@@ -69,7 +69,7 @@ impl Machine {
             let Some(key) = self.queue_mut(number).keys.take_due(cx.now) else { break };
             let queue = &self.queues[&number];
             let Some(line) = queue.keys.get(key) else { continue };
-            let Some((&place, &slot)) = line.held.first_key_value() else { continue };
+            let Some((place, slot)) = line.held.first() else { continue };
             let arrival = Arrival { key: &line.name, line: Some(line), was_leased: false };
             let turn = self.turn_at(queue, arrival, place);
             if turn > cx.now {

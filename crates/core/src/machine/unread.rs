@@ -3,16 +3,22 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use super::Machine;
 use super::codec::read_event;
-use super::entry::{Entry, Flags};
+use super::entry::Flags;
 use super::fields::Malformed;
-use super::record::{Lease, Location, Record};
+use super::ids::Identity;
+use super::record::{Id, Lease, Location, Record};
+use super::slab::Slot;
 use crate::{Event, Limit, Message, Settings, State, Timestamp};
 
 /// A message that still lacks what only its record holds, so that the record can be read outside
 /// the machine's lock.
 pub struct Unread {
     pub location: Location,
+    /// The record that holds its last error.
+    pub error_at: Option<Location>,
+    generated_id: Option<Identity>,
     state: State,
     flags: Flags,
     priority: u32,
@@ -22,14 +28,21 @@ pub struct Unread {
     time: Timestamp,
     expires_at: Option<Timestamp>,
     lease: Option<Arc<Lease>>,
-    error: Option<Arc<str>>,
 }
 
-impl Unread {
+impl Machine {
+    pub(super) fn unread(&self, slot: Slot) -> Unread {
+        self.unread_with(slot, self.settings_of(slot))
+    }
+
+    /// For many messages of one queue, whose settings are looked up once.
     #[inline]
-    pub(super) fn of(entry: &Entry, settings: &Settings) -> Self {
-        Self {
+    pub(super) fn unread_with(&self, slot: Slot, settings: &Settings) -> Unread {
+        let entry = &self.entries[slot];
+        Unread {
             location: entry.location,
+            error_at: self.error_location(slot),
+            generated_id: entry.generated_id(slot),
             state: entry.state,
             flags: entry.flags,
             priority: entry.priority,
@@ -39,12 +52,19 @@ impl Unread {
             time: entry.time(),
             expires_at: entry.expires_at(),
             lease: entry.lease().cloned(),
-            error: entry.error().cloned(),
         }
     }
+}
 
+impl Unread {
+    /// The records that it takes to read the message.
+    pub fn locations(&self) -> impl Iterator<Item = Location> + use<> {
+        std::iter::once(self.location).chain(self.error_at)
+    }
+
+    /// `record` is the one at its location, and `last_error` what is at `error_at`.
     #[inline]
-    pub fn read(&self, record: &[u8]) -> Result<Message, Malformed> {
+    pub fn read(&self, record: &[u8], last_error: Option<String>) -> Result<Message, Malformed> {
         let (Record::Stored { id, key, .. }, content) = Record::decode(record)? else {
             return Err(Malformed);
         };
@@ -52,7 +72,7 @@ impl Unread {
         let (state, lease) = (self.state, self.lease.as_deref());
         let time_if = |applies: bool| self.time.unless_never().filter(|_| applies);
         Ok(Message {
-            id: id.to_text(),
+            id: self.generated_id.map_or(id, Id::Generated).to_text(),
             state,
             body,
             content_type,
@@ -65,7 +85,7 @@ impl Unread {
             created_at,
             deliver_at: time_if(state == State::Scheduled),
             expires_at: self.expires_at,
-            last_error: self.error.as_deref().map(Into::into),
+            last_error,
             finished_at: time_if(state.is_finished()),
             worker: lease.and_then(|lease| lease.worker.as_deref()).map(Into::into),
             leased_at: lease.map(|lease| lease.leased_at),
@@ -73,6 +93,7 @@ impl Unread {
             extensions: lease.map_or(0, |lease| lease.extensions),
             waiting: None,
             was_released: self.flags.has(Flags::RELEASED),
+            is_suspect: self.flags.has(Flags::UNANSWERED) && !state.is_finished(),
         })
     }
 }

@@ -142,10 +142,12 @@ fn purging_the_ready_takes_those_whose_turn_comes_meanwhile() {
     send_all(&mut pond, (0..3000).map(|n| keyed(&(n % 700).to_string(), n)));
     let (mut running, mut sweep) = (pond.receive_all(), Sweep::default());
     let ready = Purge::State(State::Ready);
-    while pond.run(|machine, cx| machine.purge_step(cx, QUEUE, &ready, &mut sweep)).unwrap() {
+    let mut count = 0;
+    while !sweep.is_done {
+        count += pond.run(|machine, cx| machine.purge_step(cx, QUEUE, &ready, &mut sweep)).unwrap();
         running.pop().into_iter().for_each(|job| _ = pond.settle(&job, Settlement::Ack));
     }
-    assert_eq!((sweep.count, pond.counts().ready), (2300, 0));
+    assert_eq!((count, pond.counts().ready), (2300, 0));
 }
 
 #[test]

@@ -21,10 +21,13 @@ struct Job {
     time: Timestamp,
     attempts: u32,
     /// In its key's line.
-    place: Option<u64>,
+    place: Option<i64>,
     /// The step at which it joined the back of the queue.
     joined: Option<u64>,
+    /// While it is leased, or its lapsed lease can be settled late.
     delivery: Option<Delivery>,
+    /// Its last attempt got no answer.
+    is_suspect: bool,
 }
 
 #[derive(Default)]
@@ -34,7 +37,7 @@ struct Model {
     paused: bool,
     /// The deliveries that a rate counted: the queue's under `None`.
     counted: Vec<(Option<String>, Timestamp)>,
-    places: u64,
+    places: i64,
     step: u64,
 }
 
@@ -48,14 +51,19 @@ impl Model {
         rate.finite().is_none_or(|rate| (recent.count() as u64) < rate.limit)
     }
 
-    fn has_turn(&self, job: &Job, now: Timestamp) -> bool {
+    fn is_allowed_by_key(&self, job: &Job) -> bool {
         let is_below = |count: usize| Limit::Finite(count as u64) < self.settings.key_concurrency;
+        job.key.as_deref().is_none_or(|key| {
+            is_below(self.in_line(key).filter(|other| other.place < job.place).count())
+                && is_below(self.in_line(key).filter(|job| job.state == State::Leased).count())
+        })
+    }
+
+    fn has_turn(&self, job: &Job, now: Timestamp) -> bool {
+        let key_rate_allows = |key| self.allows(self.settings.key_rate, Some(key), now);
         job.state == State::Ready
-            && job.key.as_deref().is_none_or(|key| {
-                is_below(self.in_line(key).filter(|other| other.place < job.place).count())
-                    && is_below(self.in_line(key).filter(|job| job.state == State::Leased).count())
-                    && self.allows(self.settings.key_rate, Some(key), now)
-            })
+            && self.is_allowed_by_key(job)
+            && job.key.as_deref().is_none_or(key_rate_allows)
     }
 
     fn count(&self, state: State) -> u64 {
@@ -83,6 +91,7 @@ impl Model {
         for index in 0..self.jobs.len() {
             if self.jobs[index].state == State::Leased && self.jobs[index].time <= now {
                 self.fail(index, now);
+                self.jobs[index].is_suspect = true;
             }
             let job = &mut self.jobs[index];
             if job.state == State::Scheduled && job.time <= now {
@@ -141,6 +150,7 @@ impl History {
             place: None,
             joined: None,
             delivery: None,
+            is_suspect: false,
         });
     }
 
@@ -148,7 +158,8 @@ impl History {
         let (now, max) = (self.pond.now, self.random.usize(1..4));
         let jobs = self.pond.receive_from(QUEUE, Receive::new().max(max)).unwrap();
         self.is_asleep = jobs.is_empty();
-        let must_be_drained = jobs.is_empty() || (self.is_order_exact && jobs.len() < max);
+        let (count, has_suspect) = (jobs.len(), jobs.iter().any(|job| job.is_suspect));
+        assert!(count == 1 || !has_suspect, "a suspect has company");
         for delivery in jobs {
             let allowed = self.model.deliverable(now);
             let rank = |job: &Job| (u32::MAX - job.priority, job.joined);
@@ -159,6 +170,7 @@ impl History {
             let job = jobs.iter_mut().find(|job| job.id == delivery.id).unwrap();
             (job.state, job.time, job.attempts) = (State::Leased, now + LEASE, job.attempts + 1);
             assert_eq!((job.attempts, &job.key), (delivery.attempt, &delivery.key));
+            assert_eq!(job.is_suspect, delivery.is_suspect);
             counted.extend(settings.rate.finite().map(|_| (None, now)));
             let key = settings.key_rate.finite().and(job.key.clone());
             counted.extend(key.map(|key| (Some(key), now)));
@@ -166,6 +178,8 @@ impl History {
             self.delivered += 1;
         }
         let left = self.model.deliverable(now);
+        let is_cut_short = has_suspect || left.iter().any(|job| job.is_suspect);
+        let must_be_drained = count == 0 || (self.is_order_exact && count < max && !is_cut_short);
         assert!(!must_be_drained || left.is_empty(), "not delivered: {left:?}");
     }
 
@@ -181,6 +195,7 @@ impl History {
         let delivery = job.delivery.take().unwrap();
         let how = match self.random.u8(..6) {
             0 | 1 => {
+                job.is_suspect = false;
                 self.model.fail(index, now + delay);
                 Settlement::Nack(Nack::new().delay(delay))
             }
@@ -198,11 +213,45 @@ impl History {
         assert_eq!(self.pond.settle(&delivery, how), Outcome::Ok);
     }
 
+    /// The worker of a lapsed lease acks, or asks to go on.
+    fn settle_late(&mut self) {
+        let jobs = self.model.jobs.iter().enumerate();
+        // A job that was on offer can lose its turn to one that goes on, which the rules leave unordered.
+        let lapsed = jobs.filter(|(_, job)| {
+            job.state != State::Leased
+                && job.delivery.is_some()
+                && !(self.is_order_exact && job.key.is_some())
+        });
+        let Some((index, job)) = self.random.choice(lapsed.collect::<Vec<_>>()) else { return };
+        let (claims, Model { settings, .. }) =
+            (Claims::Late(vec![job.delivery.as_ref().unwrap().receipt.clone()]), &self.model);
+        let has_room = Limit::Finite(self.model.count(State::Leased)) < settings.concurrency
+            && self.model.is_allowed_by_key(job);
+        let (how, expected) = match self.random.bool() {
+            true => (Settlement::Ack, Outcome::Ok),
+            false if has_room => (Settlement::Extend(None), Outcome::Ok),
+            false => (Settlement::Extend(None), Outcome::LeaseLost),
+        };
+        let outcomes = self.pond.run(|machine, cx| machine.settle(cx, QUEUE, &claims, &how));
+        assert_eq!(outcomes.unwrap(), [expected], "{how:?} of {job:?}");
+        if how == Settlement::Ack {
+            self.model.jobs.remove(index);
+        } else if has_room {
+            let front = self.model.jobs.iter().filter_map(|job| job.place).min().unwrap_or(0) - 1;
+            let job = &mut self.model.jobs[index];
+            (job.state, job.time, job.is_suspect) = (State::Leased, self.pond.now + LEASE, false);
+            job.place.get_or_insert(front);
+            // Its place in the queue is the one that it got when it lapsed, which this model does not keep.
+            job.joined = None;
+        }
+    }
+
     fn act(&mut self) {
         match self.random.u8(..100) {
             0..18 if self.model.jobs.len() < 30 => self.send(),
             18..45 => self.receive(),
-            45..70 => self.pick(Some(State::Leased)).into_iter().for_each(|at| self.settle(at)),
+            45..47 => self.settle_late(),
+            47..70 => self.pick(Some(State::Leased)).into_iter().for_each(|at| self.settle(at)),
             70..85 => self.pond.advance(secs(1)),
             85..88 if let Some(index) = self.pick(None) => {
                 let ids = [self.model.jobs.remove(index).id];
@@ -211,6 +260,7 @@ impl History {
             88..91 if let Some(index) = self.pick(Some(State::Dead)) => {
                 let job = &mut self.model.jobs[index];
                 (job.state, job.time, job.attempts) = (State::Scheduled, self.pond.now, 0);
+                (job.delivery, job.is_suspect) = (None, false);
                 let ids = [job.id.clone()];
                 assert_eq!(
                     self.pond.run(|machine, cx| machine.redrive_ids(cx, QUEUE, &ids)),
@@ -226,7 +276,9 @@ impl History {
             94 if self.random.u8(..4) == 0 => {
                 let which = self.random.choice([Purge::All, Purge::State(State::Ready)]).unwrap();
                 let mut sweep = Sweep::default();
-                while self.pond.run(|m, cx| m.purge_step(cx, QUEUE, &which, &mut sweep)).unwrap() {}
+                while !sweep.is_done {
+                    self.pond.run(|m, cx| m.purge_step(cx, QUEUE, &which, &mut sweep)).unwrap();
+                }
                 self.model.jobs.retain(|job| which != Purge::All && job.state != State::Ready);
             }
             95..98 => self.pond.compact(self.random.bool()),

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use millpond_core::machine::{
     Content, Context, Journal, Listing, Location, Machine, Placement, Purpose, RECORD_OVERHEAD,
-    Receipt, Record, Replay, Unread,
+    Receipt, Record, Replay, Unread, read_error,
 };
 use millpond_core::*;
 
@@ -32,10 +32,18 @@ impl Records {
         Placement { location, bytes: (self.all[index].len() + RECORD_OVERHEAD) as u32 }
     }
 
-    fn read(&self, message: &Unread) -> Message {
-        let index = message.location.0 as u32 as usize;
+    fn at(&self, location: Location) -> &[u8] {
+        let index = location.0 as u32 as usize;
         assert!(index >= self.first, "a live record was freed");
-        message.read(&self.all[index]).unwrap()
+        &self.all[index]
+    }
+
+    fn error(&self, location: Location) -> String {
+        read_error(self.at(location)).unwrap().into()
+    }
+
+    fn read(&self, message: &Unread) -> Message {
+        message.read(self.at(message.location), message.error_at.map(|at| self.error(at))).unwrap()
     }
 }
 
@@ -139,8 +147,9 @@ impl Pond {
         let mut listing = Listing::new(&Filter::new().limit(usize::MAX)).unwrap();
         let mut found = Vec::new();
         while !listing.is_done() {
+            let step = self.run(|machine, cx| machine.list_step(cx, queue, &mut listing)).unwrap();
             found.extend(
-                self.run(|machine, cx| machine.list_step(cx, queue, &mut listing)).unwrap(),
+                listing.choose(step, |at| Ok(at.map(|at| self.journal.error(at)))).unwrap(),
             );
         }
         found.into_iter().map(|message| self.journal.read(&message)).collect()
@@ -153,8 +162,9 @@ impl Pond {
             let copy =
                 |index| (self.journal.placement(index).location, self.journal.all[index].clone());
             let records: Vec<_> = old.clone().map(copy).collect();
-            let records: Vec<_> = records.iter().map(|(at, bytes)| (*at, &bytes[..])).collect();
-            self.run(|machine, cx| machine.copy_forward(cx, &records)).unwrap();
+            let live = records.iter().filter(|(_, bytes)| Record::can_be_live(bytes));
+            let live: Vec<_> = live.map(|(at, bytes)| (*at, &bytes[..])).collect();
+            self.run(|machine, cx| machine.copy_forward(cx, &live)).unwrap();
             assert_eq!(self.machine.usage().live_bytes_in(records[0].0.segment()), 0);
             self.journal.first = if free { old.end } else { old.start };
         }

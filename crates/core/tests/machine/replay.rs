@@ -64,7 +64,8 @@ fn act(
                 }
                 _ => Settlement::Ack,
             };
-            pond.run(|machine, cx| machine.settle(cx, queue, &[job.receipt].into(), &how))?;
+            let claims = [Claims::Receipts, Claims::Late][random.usize(..2)](vec![job.receipt]);
+            pond.run(|machine, cx| machine.settle(cx, queue, &claims, &how))?;
         }
         85..89 => {
             let change = SettingsChange::new()
@@ -80,14 +81,18 @@ fn act(
         }
         89..92 => drop(pond.run(|machine, cx| machine.set_paused(cx, queue, random.u8(..4) == 0))?),
         92..95 => {
-            pond.run(|m, cx| m.redrive_step(cx, queue, &Redrive::All, &mut Sweep::default()))?;
+            let dead =
+                pond.run(|machine, cx| machine.dead_step(cx, queue, &mut Sweep::default()))?;
+            pond.run(|machine, cx| machine.redrive_letters(cx, queue, &dead))?;
         }
         95 => {
             let which = &[Purge::All, Purge::State(State::Ready)][random.usize(..2)];
             pond.run(|machine, cx| machine.purge_step(cx, queue, which, &mut Sweep::default()))?;
         }
         96 if random.bool() => drop(pond.run(|machine, cx| machine.delete_queue(cx, queue))?),
-        97 if random.bool() => drop(pond.run(|machine, cx| machine.delete_schedule(cx, queue))?),
+        97 if random.bool() => {
+            drop(pond.run(|machine, cx| machine.delete_schedule(cx, queue))?)
+        }
         97 => {
             let plan = NewSchedule::new(Timing::cron("*/9 * * * * *"), queue, "tick");
             pond.run(|machine, cx| machine.set_schedule(cx, queue, plan))?;
@@ -109,6 +114,7 @@ fn random_histories_survive_compaction_and_restarts() {
     for seed in 0..60 {
         let mut random = fastrand::Rng::with_seed(seed);
         let (mut pond, mut held) = (Pond::new(SettingsChange::new()), Vec::new());
+        let steps_back = seed % 3 == 0;
         for step in 0..1500 {
             pond.journal.is_full = random.u8(..30) == 0;
             let before = pond.journal.is_full.then(|| snapshot(&mut pond));
@@ -121,6 +127,10 @@ fn random_histories_survive_compaction_and_restarts() {
 
             match random.u8(..40) {
                 0..4 => pond.advance(secs(random.u64(..5))),
+                7 if steps_back && random.u8(..8) == 0 => {
+                    pond.step_back(secs(random.u64(..9)));
+                    pond.run(|machine, cx| machine.tick(cx)).unwrap();
+                }
                 4 | 5 => {
                     pond.advance(secs(0));
                     let before = snapshot(&mut pond);
@@ -133,7 +143,9 @@ fn random_histories_survive_compaction_and_restarts() {
                     pond.restart();
                     pond.advance(secs(0));
                     let after = (snapshot(&mut pond), pond.machine.usage().live_bytes());
-                    assert_eq!(before, after, "seed {seed}, step {step}");
+                    assert_eq!(before.0, after.0, "seed {seed}, step {step}");
+                    // A replay brings back the windows that were over only by the clock that was ahead.
+                    assert!(before.1 == after.1 || steps_back, "seed {seed}, step {step}");
                 }
                 _ => {}
             }

@@ -101,7 +101,8 @@ fn an_unreadable_schedule_is_kept_and_reported_and_stops_no_other() {
     pond.restart();
     for _ in 0..60 {
         pond.advance(secs(60));
-        assert_eq!(pond.receive_all().iter().filter(|job| job.attempt == 1).count(), 1);
+        let [job] = &pond.receive_all()[..] else { panic!("one schedule can run") };
+        pond.settle(job, Settlement::Ack);
         pond.compact(true);
         pond.restart();
     }

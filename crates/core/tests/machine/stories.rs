@@ -226,3 +226,47 @@ fn generated_ids_are_uuids_of_version_7_in_the_order_of_sending() {
     assert_eq!((id.get_version_num(), id.get_variant()), (7, uuid::Variant::RFC4122));
     assert_eq!(id.get_timestamp().unwrap().to_unix().0 * 1000, pond.now.unix_millis());
 }
+
+#[test]
+fn only_attempts_that_ran_through_an_outage_get_a_moment_to_report() {
+    let mut pond = Pond::new(no_backoff().lease(secs(4)));
+    let (before, after) = (pond.send("before").id, pond.send("after").id);
+    pond.receive();
+    pond.now = pond.now + secs(6);
+    pond.machine.note_outage(pond.now);
+    assert_eq!(pond.receive().id, after);
+
+    pond.advance(secs(4));
+    assert_eq!(pond.receive().id, after);
+    pond.advance(secs(1) - MILLI);
+    assert_eq!(pond.receive_all(), []);
+    pond.advance(MILLI);
+    assert_eq!(pond.receive().id, before);
+}
+
+#[test]
+fn after_the_clock_steps_back_a_rate_waits_for_its_per_and_says_so() {
+    let rate = Rate::new(1, secs(60));
+    for step in [secs(600), secs(365 * 86_400)] {
+        for change in [SettingsChange::new().rate(rate), SettingsChange::new().key_rate(rate)] {
+            let mut pond = Pond::new(change);
+            let job = NewMessage::new("job").key("k");
+            let (_, second) = (pond.send(job.clone()), pond.send(job));
+            let first = pond.receive();
+            pond.settle(&first, Settlement::Ack);
+            pond.step_back(step);
+            pond.restart();
+            pond.run(|machine, cx| machine.tick(cx)).unwrap();
+            assert_eq!(pond.machine.take_rates_warning().is_some(), step > secs(3600));
+
+            pond.advance(secs(20));
+            pond.restart();
+            let why = pond.message(&second.id).unwrap().waiting.unwrap().detail;
+            assert!(why.ends_with("in 40s"), "{why}");
+            pond.advance(secs(40) - MILLI);
+            assert_eq!(pond.receive_all(), []);
+            pond.advance(MILLI);
+            assert_eq!(pond.receive().id, second.id);
+        }
+    }
+}

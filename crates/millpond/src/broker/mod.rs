@@ -143,7 +143,7 @@ impl Broker {
     pub async fn release(
         &self,
         queue: &str,
-        receipts: impl IntoIterator<Item: Into<String>>,
+        receipts: impl Into<Claims>,
         delay: Duration,
     ) -> Result<Vec<Outcome>> {
         self.settle(queue, receipts.into(), Settlement::Release(delay)).await

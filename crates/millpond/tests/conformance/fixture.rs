@@ -57,8 +57,13 @@ impl Fixture {
     pub async fn restart(&mut self) {
         if self.engine != Engine::Memory {
             self.owner.close().await.unwrap();
-            (self.broker, self.owner) = open(self.engine, &self.place, Options::new()).await;
+            self.reopen(Options::new()).await;
         }
+    }
+
+    /// Opens the queues again, after their owner was closed.
+    pub async fn reopen(&mut self, options: Options) {
+        (self.broker, self.owner) = open(self.engine, &self.place, options).await;
     }
 
     /// For what only a server's own front ends use.

@@ -130,7 +130,7 @@ conformance! {
         assert_eq!(bodies(&pond.take_all().await), ["at once"]);
         let waiting = pond.message(Q, &jobs[0].id).await.unwrap();
         assert!(waiting.deliver_at >= Some(jobs[0].leased_at.unwrap() + HOUR));
-        assert_eq!(waiting.last_error, Some("é".repeat(2048)));
+        assert_eq!(waiting.last_error, Some(format!("{0} ... {0}", "é".repeat(1022))));
     }
 
     async fn the_last_attempt_ends_in_death_with_its_error(pond) {

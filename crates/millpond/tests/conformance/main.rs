@@ -5,8 +5,11 @@
 
 mod capped;
 mod catalog;
+mod errors;
 mod fixture;
+mod ids;
 mod keys;
+mod late;
 mod leases;
 mod limits;
 mod operating;

@@ -57,7 +57,8 @@ async fn fill(pond: &Fixture) {
         .await
         .unwrap();
     pond.send("ids", NewMessage::new("1").id("known")).await.unwrap();
-    pond.cancel("ids", ["known"]).await.unwrap();
+    let known = pond.receive("ids", Receive::new()).await.unwrap().remove(0);
+    pond.ack("ids", [known.receipt]).await.unwrap();
     pond.pause("ids").await.unwrap();
     let yearly =
         Timing::calendar(r#"{"rules":[{"every":"year","on":"jan 1","from":"2090-01-01"}]}"#);
@@ -159,6 +160,6 @@ conformance! {
         let names: Vec<_> = pond.queues(None, 10).await.unwrap().items.into_iter().map(|queue| (queue.name, queue.counts.ready)).collect();
         assert_eq!(names, [(Q.into(), 0), ("zebra".into(), 1)]);
         let other = Commit::new().send(Q, "other").token(Some("t".into()));
-        refused(pond.commit(other).await, ErrorCode::InvalidRequest, "another request");
+        refused(pond.commit(other).await, ErrorCode::IdempotencyMismatch, "another request");
     }
 }

@@ -21,6 +21,8 @@ pub struct Jobs {
     pub purges: Vec<&'static str>,
     /// How many redrives are, and when the last one ended.
     pub redrives: (u32, Moment),
+    /// A receipt from before this may have been voided unseen, by a redrive or with the power.
+    pub voided_at: Moment,
     receipts: BTreeSet<String>,
     /// Those of the queue with a rate.
     delivery_times: Vec<Timestamp>,
@@ -52,9 +54,11 @@ pub struct Lease {
     pub is_settled: bool,
     /// Its job has been delivered again.
     pub is_superseded: bool,
+    pub attempt: u32,
+    pub asked_at: Moment,
     seen_at: Moment,
     /// `None` if it may have lapsed, or been lost with the power.
-    lasts_until: Option<Timestamp>,
+    pub lasts_until: Option<Timestamp>,
 }
 
 pub struct Commit {
@@ -128,6 +132,24 @@ impl Jobs {
         is_untouched && lease.lasts_until.is_some()
     }
 
+    fn held_since(&self, queue: &str, began: Moment) -> Vec<Serial> {
+        let throughout =
+            |lease: &&Lease| lease.queue == queue && lease.seen_at < began && self.is_held(lease);
+        self.leases.iter().filter(throughout).map(|lease| lease.job).collect()
+    }
+
+    /// A call that `began` then has extended a lease, perhaps after it had lapsed.
+    pub fn check_limits_of_extended(&self, serial: Serial, began: Moment) {
+        let Some(job) = self.all.get(&serial) else { return };
+        let held = self.held_since(job.queue, began);
+        assert!(
+            job.queue != LIMITED || held.len() < CONCURRENCY,
+            "job {serial} goes on beside {held:?}"
+        );
+        let shares_key = |other| job.key.is_some() && self.all[other].key == job.key;
+        assert!(!held.iter().any(shares_key), "job {serial} goes on beside another of its key");
+    }
+
     pub fn deliver(
         &mut self,
         world: &World,
@@ -135,11 +157,18 @@ impl Jobs {
         got: Vec<Delivery>,
         began: Moment,
     ) {
-        let throughout =
-            |lease: &&Lease| lease.queue == queue && lease.seen_at < began && self.is_held(lease);
-        let mut held: Vec<_> =
-            self.leases.iter().filter(throughout).map(|lease| lease.job).collect();
+        let mut held = self.held_since(queue, began);
         let is_clock_steady = world.stepped_back_at.get() < began;
+        for job in &got {
+            let has_lapsed =
+                matches!(job.last_error.as_deref(), Some("lease expired" | "timed out"));
+            let must_be_alone =
+                job.is_suspect || (has_lapsed && job.attempt > 1 && !job.was_released);
+            assert!(got.len() == 1 || !must_be_alone, "a suspect has company: {job:?}");
+            if must_be_alone {
+                world.count("suspects");
+            }
+        }
         for Delivery { message, receipt, .. } in got {
             let serial = self.see(world, queue, &message, began);
             world.note(format_args!("job {serial} is delivered with {receipt}"));
@@ -164,10 +193,12 @@ impl Jobs {
                 job: serial,
                 queue,
                 id: message.id,
+                attempt: message.attempt,
                 receipt,
                 was_tried: false,
                 is_settled: false,
                 is_superseded: false,
+                asked_at: began,
                 seen_at: world.moment(),
                 lasts_until: message
                     .lease_expires_at
@@ -199,6 +230,7 @@ impl Jobs {
     pub fn lose_power(&mut self, is_all_synced: bool) {
         self.delivery_times.clear();
         for lease in &mut self.leases {
+            self.voided_at = self.voided_at.max(lease.seen_at);
             (lease.lasts_until, lease.is_superseded) = (None, false);
             lease.is_settled &= is_all_synced;
         }
@@ -257,6 +289,9 @@ impl Jobs {
         });
         self.leases.drain(..self.leases.len().saturating_sub(40));
         self.delivery_times.drain(..self.delivery_times.len().saturating_sub(RATE.0));
+        if self.redrives.0 > 0 {
+            self.voided_at = began;
+        }
         (self.purges, self.redrives, self.audited_at) = (Vec::new(), (0, began), world.moment());
     }
 }

@@ -5,6 +5,7 @@ mod body;
 mod jobs;
 mod plan;
 mod queues;
+mod repeats;
 mod settings;
 mod topics;
 mod transfer;

@@ -75,8 +75,10 @@ impl Plan {
             .rate(Rate::new(RATE.0 as u64, RATE.1))
             .max_messages(50)
             .timeout(8 * second)
+            .dedupe_window(Duration::ZERO)
             .keep_finished(10 * second);
         Options::new()
+            .for_a_server()
             .durability(self.durability)
             .defaults(defaults)
             .queue_defaults(KEYED, SettingsChange::new().max_attempts(Limit::Unlimited))

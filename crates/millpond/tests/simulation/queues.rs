@@ -10,13 +10,16 @@ use millpond::{
 use crate::body::{self, Serial};
 use crate::jobs::{self, Job};
 use crate::plan::{KEYED, PLAIN, QUEUES};
+use crate::repeats;
 use crate::settings::{self, Name};
 use crate::waiting::{self, Source};
 use crate::world::{Answer, Call, Client, Moment, World};
 
 pub const CALLS: &[Call] = &[
     (200, |client| Box::pin(commit(client))),
-    (20, |client| Box::pin(send_again(client))),
+    (20, |client| Box::pin(repeats::send_again(client))),
+    (20, |client| Box::pin(repeats::reuse_an_id(client))),
+    (5, |client| Box::pin(repeats::reuse_a_token(client))),
     (200, |client| Box::pin(receive(client))),
     (300, |client| Box::pin(settle(client))),
     (20, |client| Box::pin(finish_by_id(client))),
@@ -62,6 +65,7 @@ struct Tried {
     queue: &'static str,
     receipt: String,
     is_void: bool,
+    is_fresh: bool,
 }
 
 /// Mostly a fresh lease, and now and then any.
@@ -70,7 +74,7 @@ fn try_lease(world: &World) -> Option<Tried> {
     let fit: Vec<_> =
         (0..jobs.leases.len()).filter(|at| takes_any || !jobs.leases[*at].was_tried).collect();
     let index = world.random().choice(fit)?;
-    jobs.leases[index].was_tried = true;
+    let is_fresh = !std::mem::replace(&mut jobs.leases[index].was_tried, true);
     let lease = &jobs.leases[index];
     let is_void =
         lease.is_settled || lease.is_superseded || jobs.was_gone(lease.job, world.moment());
@@ -83,6 +87,7 @@ fn try_lease(world: &World) -> Option<Tried> {
         queue: lease.queue,
         receipt: lease.receipt.clone(),
         is_void,
+        is_fresh,
     })
 }
 
@@ -119,27 +124,6 @@ async fn commit(Client { world, broker }: Client) {
     }
 }
 
-async fn send_again(Client { world, broker }: Client) {
-    let find = |(serial, job): (&Serial, &mut Job)| {
-        job.stored_at.and_then(|_| Some((*serial, job.chosen_id.take()?)))
-    };
-    let Some((first, id)) = world.jobs.borrow_mut().all.iter_mut().find_map(find) else { return };
-    let began = world.moment();
-    let (serial, message) = add_job(&world, Job { queue: PLAIN, sent_at: began, ..Job::default() });
-    world.note(format_args!("job {serial} repeats the id of {first}"));
-    world.jobs.borrow_mut().commits.insert(began, jobs::Commit { sends: vec![serial], ack: None });
-    let Answer::Done(sent) = world.answer(broker.send(PLAIN, message.id(id)).await) else { return };
-    let mut jobs = world.jobs.borrow_mut();
-    if sent.duplicate {
-        world.count("repeated ids");
-        jobs.commits.remove(&began);
-        jobs.all.remove(&serial);
-    } else {
-        assert!(jobs.all[&first].may_be_purged, "the id of job {first} is forgotten");
-        jobs.confirm(began, world.moment());
-    }
-}
-
 async fn receive(client: Client) {
     let queue = client.world.pick(&QUEUES);
     let (wait, _sleeper) = waiting::choose(&client.world, Source::Queue(queue));
@@ -168,7 +152,8 @@ enum Verdict {
 
 async fn settle(Client { world, broker }: Client) {
     use Verdict::*;
-    let Some(Tried { index, job: serial, queue, receipt, is_void }) = try_lease(&world) else {
+    let Some(Tried { index, job: serial, queue, receipt, is_void, is_fresh }) = try_lease(&world)
+    else {
         return;
     };
     let (began, verdict) =
@@ -178,7 +163,8 @@ async fn settle(Client { world, broker }: Client) {
         job.threats += u32::from(verdict == Ack);
         job.may_have_left_its_line |= verdict == Bury;
     });
-    let (receipts, length) = ([&receipt], some_time(&world));
+    let (is_late, length) = (world.one_in(2), some_time(&world));
+    let receipts = if is_late { Claims::Late } else { Claims::Receipts }(vec![receipt.clone()]);
     let result = match verdict {
         Ack => broker.ack(queue, receipts).await,
         Retry => broker.nack(queue, receipts, Nack::new()).await,
@@ -186,12 +172,23 @@ async fn settle(Client { world, broker }: Client) {
         Release => broker.release(queue, receipts, world.pick(&[Duration::ZERO, length])).await,
         Extend => broker.extend(queue, receipts, Some(length.into())).await,
     };
-    let (answer, mut jobs) = (world.answer(result), world.jobs.borrow_mut());
+    let answer = world.answer(result);
+    let is_lost = matches!(&answer, Answer::Done(outcomes) if *outcomes == [Outcome::LeaseLost]);
+    if is_lost && is_late && is_fresh && verdict != Extend {
+        check_late_refusal(&Client { world: world.clone(), broker }, index).await;
+    }
+    let mut jobs = world.jobs.borrow_mut();
     match answer {
         Answer::Done(outcomes) if outcomes == [Outcome::Ok] => {
             world.note(format_args!("{receipt} is settled"));
             assert!(!is_void, "the void receipt {receipt} is taken: {:?}", jobs.leases[index]);
             jobs.leases[index].is_settled |= verdict != Extend;
+            if verdict == Extend {
+                jobs.check_limits_of_extended(serial, began);
+            }
+            if is_late && jobs.leases[index].lasts_until.is_none() {
+                world.count("late settlements");
+            }
             let stays_dead = jobs.redrives < (0, began);
             jobs.change(serial, |job| match verdict {
                 Ack => job.gone_at = Some(world.moment()),
@@ -202,6 +199,24 @@ async fn settle(Client { world, broker }: Client) {
         Answer::InDoubt => {}
         _ => jobs.change(serial, |job| job.threats -= u32::from(verdict == Ack)),
     }
+}
+
+/// A job that is still as the lapse of this lease left it should have taken its late answer.
+async fn check_late_refusal(Client { world, broker }: &Client, index: usize) {
+    let (queue, id) = {
+        let lease = &world.jobs.borrow().leases[index];
+        (lease.queue, lease.id.clone())
+    };
+    let Answer::Done(message) = world.answer(broker.message(queue, &id).await) else { return };
+    let jobs = world.jobs.borrow();
+    let lease = &jobs.leases[index];
+    let is_as_it_lapsed = body::serial_in(&message.body) == lease.job
+        && matches!(message.state, State::Ready | State::Scheduled | State::Dead)
+        && (message.attempt, message.last_error.as_deref())
+            == (lease.attempt, Some("lease expired"))
+        && !message.was_released;
+    let may_be_void = jobs.voided_at >= lease.asked_at || jobs.redrives.0 > 0;
+    assert!(!is_as_it_lapsed || may_be_void, "the late receipt of {lease:?} is refused");
 }
 
 async fn finish_by_id(Client { world, broker }: Client) {
@@ -248,8 +263,8 @@ async fn redrive(Client { world, broker }: Client) {
         .filter(|job| job.queue == queue)
         .for_each(|job| job.died_at = None);
     world.answer(broker.redrive(queue, which).await);
-    let redrives = &mut world.jobs.borrow_mut().redrives;
-    *redrives = (redrives.0 - 1, world.moment());
+    let mut jobs = world.jobs.borrow_mut();
+    (jobs.redrives, jobs.voided_at) = ((jobs.redrives.0 - 1, world.moment()), world.moment());
 }
 
 async fn purge(Client { world, broker }: Client) {

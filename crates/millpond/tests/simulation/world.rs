@@ -27,7 +27,7 @@ const UPGRADES: usize = 6;
 const CLIENTS: usize = 6;
 const DEEPEST_INTERLUDE: u32 = 3;
 
-pub const MUST_REACH: [&str; 13] = [
+pub const MUST_REACH: [&str; 16] = [
     "power cuts in an upgrade",
     "power cuts",
     "kills",
@@ -38,6 +38,9 @@ pub const MUST_REACH: [&str; 13] = [
     "clock steps back",
     "void receipts tried",
     "repeated ids",
+    "reused tokens",
+    "late settlements",
+    "suspects",
     "sleepers checked",
     "exports",
     "imports",

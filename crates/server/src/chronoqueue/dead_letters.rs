@@ -125,7 +125,7 @@ impl Service {
                 (shown.payload.unwrap_or_default(), self.known(target).await?);
             posting::take_body(&mut payload, &rules, &mut Checker::new(self)).await?;
             // In this order a crash leaves two of it, and never none.
-            if self.caller.send(target, copy_of(dead, &source)).await?.duplicate {
+            if self.post(target, copy_of(dead, &source)).await?.duplicate {
                 return Err(Refusal::exists(&format!("in queue {target:?}, message"), id));
             }
             self.caller.purge_dead(&source.name, id).await?;

@@ -175,6 +175,12 @@ fn result(message_id: String, sent: Answer<Sent>) -> MessagePostResult {
 }
 
 impl Service {
+    /// Here an id stays taken for as long as its message is kept, whatever became of it.
+    pub(super) async fn post(&self, queue: &str, message: NewMessage) -> Answer<Sent> {
+        let commit = Commit::new().send(queue, message).holding_kept_ids();
+        Ok(self.caller.commit(commit).await?.pop().expect("each message is answered"))
+    }
+
     pub(super) async fn post_message(
         &self,
         request: PostMessageRequest,
@@ -182,7 +188,7 @@ impl Service {
         let queue = self.known(&request.queue_name).await?;
         let message = required("message", request.message)?;
         let message = prepare_post(message, &queue, &mut Checker::new(self)).await?;
-        self.caller.send(&queue.name, message).await?;
+        self.post(&queue.name, message).await?;
         Ok(PostMessageResponse { success: true })
     }
 
@@ -229,7 +235,7 @@ impl Service {
         is_atomic: bool,
     ) -> Answer<Vec<Answer<Sent>>> {
         let batch = Commit::new().send_batch(queue, messages.iter().flatten().cloned());
-        let batch = self.caller.commit(batch).await;
+        let batch = self.caller.commit(batch.holding_kept_ids()).await;
         let mut batch = match batch.map_err(Refusal::from) {
             Ok(sent) => sent.into_iter(),
             Err(refusal)
@@ -243,7 +249,7 @@ impl Service {
         for message in messages {
             answers.push(match message {
                 Ok(_) if let Some(sent) = batch.next() => Ok(sent),
-                Ok(message) => self.caller.send(queue, message).await.map_err(Into::into),
+                Ok(message) => self.post(queue, message).await,
                 Err(refusal) => Err(refusal),
             });
         }

@@ -253,6 +253,7 @@ fn options(config: Config, tlq: &tlq::Config) -> Options {
     let size = size.or(for_tlq.map(|size| size.min(MAX_BATCH_BYTES)));
     let max_topics = limits::max_topics(&config);
     let options = Options::new()
+        .for_a_server()
         .durability(config.durability())
         .defaults(config.defaults)
         .topic_defaults(config.topic_defaults)

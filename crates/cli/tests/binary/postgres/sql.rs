@@ -88,7 +88,7 @@ async fn a_job_goes_through_its_whole_life_with_no_server() {
     assert_eq!(then("release('jobs', receipt)").await, "1|null|");
     assert_eq!(then("extend('jobs', receipt, '1 ms')").await, "1|null|");
     assert_eq!(then("nack('jobs', receipt, repeat('é', 9000), '0 s')").await, "2|lease expired|");
-    assert_eq!(then("nack('jobs', receipt)").await, format!("3|{}|", "é".repeat(2048)));
+    assert_eq!(then("nack('jobs', receipt)").await, format!("3|{0} ... {0}|", "é".repeat(1022)));
     let cancel = "select millpond.cancel('jobs', 'x')";
     assert_eq!([sql(&client, cancel).await, sql(&client, cancel).await], [["t"], ["f"]]);
 

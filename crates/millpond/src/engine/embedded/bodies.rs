@@ -1,9 +1,9 @@
-//! Reads bodies from the journal outside the lock.
+//! Reads bodies and errors from the journal outside the lock.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashSet};
 use std::sync::{Arc, Weak};
 
-use millpond_core::machine::{Location, Malformed, Unread};
+use millpond_core::machine::{Location, Malformed, Unread, read_error};
 use millpond_log::raw::{CacheProbe, Position, Segment, Store};
 
 use super::directory::unreadable;
@@ -22,9 +22,13 @@ pub struct Bodies {
 impl Bodies {
     /// Call this under the same lock that the messages were found under.
     pub fn pin<'a>(state: &State, messages: impl IntoIterator<Item = &'a Unread>) -> Self {
+        Self::pin_records(state, messages.into_iter().flat_map(Unread::locations))
+    }
+
+    pub fn pin_records(state: &State, records: impl Iterator<Item = Location>) -> Self {
         let (store, mut segments) = (state.journal.store(), BTreeMap::new());
         let mut old = Vec::new();
-        for location in messages.into_iter().map(|message| message.location) {
+        for location in records {
             let number = location.segment();
             let pin = || store.segment(number).expect("a segment stays while it has live data");
             segments.entry(number).or_insert_with(pin);
@@ -39,6 +43,13 @@ impl Bodies {
         let store = state.journal.store();
         let segments = store.segments().into_iter().map(|segment| (segment.number(), segment));
         Self { segments: segments.collect(), store: Arc::downgrade(store), old: Vec::new() }
+    }
+
+    /// The same segments, with only these of their records to load.
+    pub fn only(&self, records: impl Iterator<Item = Location>) -> Self {
+        let records: HashSet<_> = records.map(|at| at.0).collect();
+        let old = self.old.iter().filter(|at| records.contains(&at.0)).copied().collect();
+        Self { segments: self.segments.clone(), store: self.store.clone(), old }
     }
 
     /// Brings the messages' records into memory, so that reading them holds up no other task.
@@ -59,7 +70,13 @@ impl Bodies {
 
     #[inline]
     pub fn read(&self, message: &Unread) -> Result<Message> {
-        self.decode(message.location, |record| message.read(record))
+        let error = self.error(message.error_at)?;
+        self.decode(message.location, |record| message.read(record, error))
+    }
+
+    #[inline]
+    pub fn error(&self, at: Option<Location>) -> Result<Option<String>> {
+        at.map(|at| self.decode(at, |record| read_error(record).map(Into::into))).transpose()
     }
 
     #[inline]

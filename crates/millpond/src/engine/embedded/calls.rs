@@ -1,28 +1,23 @@
-//! The broker's calls. Those that go through many messages take the lock a step at a time.
+//! The broker's calls.
 
 use std::borrow::Cow;
-use std::collections::HashMap;
 use std::future::pending;
 use std::pin::pin;
 use std::sync::Arc;
 
 use async_trait::async_trait;
 use millpond_core::Settlement;
-use millpond_core::check::MAX_BATCH;
 use millpond_core::export::Line;
-use millpond_core::machine::{
-    Checks, Context, Listing, Machine, Purpose, Sweep, Unread, repeated_answer,
-};
+use millpond_core::machine::{Checks, Purpose, Unread, repeated_answer};
 use millpond_core::reply::ReplyAddress;
-use tokio::task::yield_now;
 
 use super::bodies::Bodies;
 use super::shared::Shared;
-use super::{Embedded, blocking, receive};
+use super::{Embedded, blocking, receive, sweeps};
 use crate::engine::{Chunks, Engine, LocalEngine, Stop, check_bodies, import};
 use crate::{
     Claims, Commit, Delivery, ErrorCount, Filter, Message, NewMessage, Outcome, Page, Purge, Queue,
-    Receive, Redrive, Result, Sent, SettingsChange, State,
+    Receive, Redrive, Result, Sent, SettingsChange,
 };
 
 /// Being ready takes room for this much.
@@ -38,21 +33,6 @@ enum Step {
 impl Embedded {
     pub(super) fn shared(&self) -> &Shared {
         &self.0.shared
-    }
-
-    /// Takes steps while they say that there are more, and then waits for them all to be durable.
-    async fn sweep(
-        &self,
-        step: impl Fn(&mut Machine, &mut Context, &mut Sweep) -> Result<bool> + Sync,
-    ) -> Result<u64> {
-        let mut sweep = Sweep::default();
-        while self
-            .shared()
-            .locked(|state| state.run(|machine, cx| step(machine, cx, &mut sweep)))?
-        {
-            yield_now().await;
-        }
-        self.shared().durably(|_| Ok(sweep.count)).await
     }
 }
 
@@ -116,11 +96,11 @@ impl Engine for Embedded {
         if let Redrive::Ids(ids) = &which {
             return self.shared().call(|machine, cx| machine.redrive_ids(cx, queue, ids)).await;
         }
-        self.sweep(|machine, cx, sweep| machine.redrive_step(cx, queue, &which, sweep)).await
+        sweeps::redrive(self.shared(), queue, &which).await
     }
 
     async fn purge(&self, queue: &str, which: Purge) -> Result<u64> {
-        self.sweep(|machine, cx, sweep| machine.purge_step(cx, queue, &which, sweep)).await
+        sweeps::purge(self.shared(), queue, &which).await
     }
 
     async fn set_paused(&self, queue: &str, paused: bool) -> Result<Queue> {
@@ -159,39 +139,11 @@ impl Engine for Embedded {
     }
 
     async fn messages(&self, queue: &str, filter: Filter) -> Result<Page<Message>> {
-        let (mut listing, mut messages) = (Listing::new(&filter)?, Vec::new());
-        while !listing.is_done() {
-            let (bodies, found) = self.shared().locked(|state| {
-                let found = state.run(|machine, cx| machine.list_step(cx, queue, &mut listing))?;
-                Ok((Bodies::pin(state, &found), found))
-            })?;
-            let bodies = bodies.load().await?;
-            for message in found {
-                messages.push(bodies.read(&message)?);
-            }
-            yield_now().await;
-        }
-        self.shared().durably(|_| Ok(Page::new(messages, listing.next()))).await
+        sweeps::messages(self.shared(), queue, &filter).await
     }
 
     async fn errors(&self, queue: &str) -> Result<Vec<ErrorCount>> {
-        let mut listing = Listing::new(&Filter::new().state(State::Dead))?;
-        let mut totals = HashMap::<Arc<str>, u64>::new();
-        while !listing.is_done() {
-            let counts = self.shared().locked(|state| {
-                state.run(|machine, cx| machine.errors_step(cx, queue, &mut listing))
-            })?;
-            counts
-                .into_iter()
-                .for_each(|(error, count)| *totals.entry(error).or_default() += count);
-            yield_now().await;
-        }
-        let mut totals: Vec<_> = totals.into_iter().collect();
-        totals.sort_unstable_by(|a, b| b.1.cmp(&a.1).then_with(|| a.0.cmp(&b.0)));
-        let commonest = totals.into_iter().take(MAX_BATCH);
-        let commonest = commonest.map(|(error, count)| ErrorCount::new((*error).into(), count));
-        self.shared().durably(|_| Ok(())).await?;
-        Ok(commonest.collect())
+        sweeps::errors(self.shared(), queue).await
     }
 
     async fn forward_replies(&self, _: ReplyAddress, _: Vec<NewMessage>) -> Result<()> {

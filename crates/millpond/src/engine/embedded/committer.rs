@@ -12,6 +12,7 @@ use millpond_log::raw::{Position, Store};
 use parking_lot::{Condvar, Mutex};
 use tokio::sync::{Notify, oneshot};
 
+use super::shared::STALL;
 use super::{closed, storage_error};
 use crate::{Durability, Result, stage};
 
@@ -47,6 +48,8 @@ pub struct Committer {
     waiting: Mutex<Waiting>,
     wakeup: Condvar,
     sync_times: Mutex<Histogram>,
+    /// While callers wait for a sync: when it began.
+    syncing_since: Mutex<Option<Instant>>,
 }
 
 #[derive(Default)]
@@ -85,6 +88,7 @@ impl Committer {
             waiting: Mutex::default(),
             wakeup: Condvar::new(),
             sync_times: Mutex::default(),
+            syncing_since: Mutex::default(),
         }
     }
 
@@ -155,6 +159,11 @@ impl Committer {
         self.sync_times.lock().clone()
     }
 
+    /// Whether callers have been waiting for one sync for so long that workers cannot report.
+    pub fn is_stalled(&self) -> bool {
+        self.syncing_since.lock().is_some_and(|began| began.elapsed() > STALL)
+    }
+
     pub fn note_write(&self) {
         if self.durability != Durability::Flush && !self.is_active.swap(true, Ordering::AcqRel) {
             let _not_between_check_and_wait = self.waiting.lock();
@@ -211,8 +220,11 @@ impl Committer {
         let (group, began) = (self.group.swap(0, Ordering::Relaxed), Instant::now());
         self.company.fetch_max(group.min(TINY_GROUP), Ordering::Relaxed);
         self.impatience.update(Ordering::Relaxed, Ordering::Relaxed, |left| left.saturating_sub(1));
+        *self.syncing_since.lock() = Some(began);
         commit();
-        let (before, synced) = (store.synced(), self.sync(store)?);
+        let (before, synced) = (store.synced(), self.sync(store));
+        *self.syncing_since.lock() = None;
+        let synced = synced?;
         let was_tiny = group <= TINY_GROUP && synced.0 - before.0 <= TINY_BYTES;
         let was_quick = began.elapsed() < QUICK_SYNC || stage::director().is_some();
         self.is_calm.store(was_tiny && was_quick, Ordering::Relaxed);

@@ -20,6 +20,7 @@ mod receive;
 mod recent;
 mod replay;
 mod shared;
+mod sweeps;
 mod timer;
 mod topics;
 mod transfer;
@@ -44,6 +45,7 @@ pub struct Config {
     pub dir: PathBuf,
     pub durability: Durability,
     pub quick_syncs: Option<Arc<QuickSyncs>>,
+    pub is_server: bool,
     pub segment_bytes: usize,
     pub policy: Policy,
 }
@@ -70,6 +72,9 @@ impl Embedded {
         let store = journal.store().clone();
         // The first send would wait for this. A failure is for the compactor to report.
         let _ = store.prepare(journal.room_to_prepare());
+        if config.is_server {
+            machine.note_outage(stage::now());
+        }
         let shared = Arc::new(Shared::new(machine, journal, topics, &config));
         if let Some(quick_syncs) = &config.quick_syncs {
             quick_syncs.attach(&shared, &store);

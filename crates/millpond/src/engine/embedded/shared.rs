@@ -1,6 +1,7 @@
 //! The lock around the machine, and what follows every call on it.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use hashbrown::HashMap;
 use millpond_core::machine::{Context, Location, Machine, Purpose};
@@ -15,6 +16,9 @@ use super::{Config, blocking, closed, storage_error};
 use crate::stage;
 pub(super) use crate::stage::now;
 use crate::{Result, Timestamp};
+
+/// A delay of this much is an outage, after which workers get a moment to report.
+pub const STALL: Duration = Duration::from_secs(1);
 
 pub struct Shared {
     /// `None` once the broker is closed.
@@ -35,6 +39,9 @@ pub struct State {
     pub waiters: HashMap<String, Arc<Notify>>,
     /// The deadline that the timer sleeps towards. `None` is for ever.
     pub timer_target: Option<Timestamp>,
+    /// When the timer is to wake at the latest. Whoever finds that long past knows that the process
+    /// has stood still, or that the clock has stepped on.
+    pub timer_wakes_by: Option<Timestamp>,
     pub compactor_is_wanted: bool,
 }
 
@@ -43,6 +50,9 @@ impl State {
     pub fn run<T>(&mut self, call: impl FnOnce(&mut Machine, &mut Context) -> T) -> T {
         let now = now();
         self.journal.note_time(now);
+        if self.timer_wakes_by.take_if(|time| now.since(*time) > STALL).is_some() {
+            self.machine.note_outage(now);
+        }
         call(&mut self.machine, &mut Context { now, journal: &mut self.journal })
     }
 
@@ -68,6 +78,7 @@ impl Shared {
             topic_logs,
             waiters,
             timer_target: None,
+            timer_wakes_by: None,
             compactor_is_wanted: true,
         };
         Self {

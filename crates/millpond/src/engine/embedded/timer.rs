@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use super::shared::{Shared, State, now};
+use crate::Timestamp;
 
 /// Deadlines are wall-clock time and sleeps are not, so this bounds the lateness after a clock step.
 pub const LONGEST_SLEEP: Duration = Duration::from_secs(1);
@@ -13,34 +14,47 @@ pub fn run(shared: &Shared) {
     loop {
         let mut guard = shared.state.lock();
         let Some(state) = guard.as_mut() else { return };
-        state.machine.watch_clock(now());
+        let now = look_at_the_clock(shared, state);
         state.timer_target = state.machine.next_deadline();
-        match state.timer_target.map(|deadline| deadline.since(now())) {
-            None if state.machine.has_schedules() => {
-                _ = shared.timer_wakeup.wait_for(&mut guard, LONGEST_SLEEP);
+        let wait = match state.timer_target {
+            _ if state.machine.are_rates_ahead(now) => Duration::ZERO,
+            Some(deadline) => deadline.since(now).min(LONGEST_SLEEP),
+            None if state.machine.has_schedules() => LONGEST_SLEEP,
+            None => {
+                state.timer_wakes_by = None;
+                shared.timer_wakeup.wait(&mut guard);
+                continue;
             }
-            None => shared.timer_wakeup.wait(&mut guard),
-            Some(Duration::ZERO) => {
-                let checks = state.machine.due_checks(now());
-                // Fairly, so that callers get their turn between the steps of a long job.
-                parking_lot::MutexGuard::unlock_fair(guard);
-                for check in checks {
-                    // The run reports a refusal.
-                    let _ = check.run();
-                }
-                let tick = |state: &mut State| {
-                    state.run(|machine, cx| machine.tick(cx))?;
-                    Ok(state.machine.take_schedules_warning())
-                };
-                match shared.locked(tick) {
-                    Ok(Some(warning)) => tracing::warn!("{warning}"),
-                    Ok(None) => {}
-                    Err(_) => std::thread::sleep(RETRY_DELAY),
-                }
-            }
-            Some(wait) => _ = shared.timer_wakeup.wait_for(&mut guard, wait.min(LONGEST_SLEEP)),
+        };
+        state.timer_wakes_by = Some(now + wait);
+        if !wait.is_zero() {
+            shared.timer_wakeup.wait_for(&mut guard, wait);
+            continue;
+        }
+        let checks = state.machine.due_checks(now);
+        // Fairly, so that callers get their turn between the steps of a long job.
+        parking_lot::MutexGuard::unlock_fair(guard);
+        for check in checks {
+            // The run reports a refusal.
+            let _ = check.run();
+        }
+        if shared.locked(|state| state.run(|machine, cx| machine.tick(cx))).is_err() {
+            std::thread::sleep(RETRY_DELAY);
         }
     }
+}
+
+/// Tells the machine of stalls and steps, and the log of what the machine has done about them.
+fn look_at_the_clock(shared: &Shared, state: &mut State) -> Timestamp {
+    state.run(|machine, cx| {
+        if shared.committer.is_stalled() {
+            machine.note_outage(cx.now);
+        }
+        machine.watch_clock(cx.now);
+        let warnings = [machine.take_schedules_warning(), machine.take_rates_warning()];
+        warnings.into_iter().flatten().for_each(|warning| tracing::warn!("{warning}"));
+        cx.now
+    })
 }
 
 /// A round of [`run`], without its sleep.

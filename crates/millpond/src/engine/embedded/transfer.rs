@@ -52,7 +52,9 @@ impl Writer {
             self.add(|output| output.queue(queue))?;
             Noted::sort(&mut messages);
             for noted in messages {
-                let line = bodies.decode(noted.location, |record| noted.read(&name, record))?;
+                let error = bodies.error(noted.error_at())?;
+                let line =
+                    bodies.decode(noted.location, |record| noted.read(&name, record, error))?;
                 self.add(|output| output.line(Line::Message(line.into())))?;
             }
         }

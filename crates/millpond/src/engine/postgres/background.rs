@@ -11,11 +11,13 @@ use super::Database;
 use super::connection::Connection;
 use super::pool::within;
 use super::schedules::Runner;
-use super::statement::{DEADLINE, Failure, value};
+use super::statement::{DEADLINE, Failure, PATIENCE, value};
 use super::waiters::Subject;
 use crate::{Error, Result};
 
 pub const CHANNEL: &str = "millpond";
+/// It takes a patience, and whether workers may have been waiting for this broker.
+pub const BEAT: &str = "select millpond._call_beat($1, $2)";
 const WATCH_INTERVAL: Duration = Duration::from_millis(100);
 /// Notifying takes a lock over the whole cluster, so news is gathered for this long.
 const NEWS_INTERVAL: Duration = Duration::from_millis(10);
@@ -32,6 +34,7 @@ pub fn start(database: &Arc<Database>) -> JoinSet<()> {
     tasks.spawn(attend_waiters(database.clone(), signature.clone()));
     tasks.spawn(tell(database.clone(), signature));
     tasks.spawn(collect_replies(database.clone()));
+    tasks.spawn(beat(database.clone()));
     tasks.spawn(maintain(database.clone()));
     tasks.spawn(run_schedules(database.clone()));
     tasks
@@ -128,6 +131,15 @@ async fn collect_replies(database: Arc<Database>) {
         let _ = database.collect_replies().await;
         let pause = (began.elapsed() * IDLE_FACTOR).clamp(WATCH_INTERVAL, CHORE_INTERVAL);
         let _ = timeout(pause, database.waiters.replied.notified()).await;
+    }
+}
+
+/// A gap in the beats of all brokers is an outage, after which workers get a moment to report.
+async fn beat(database: Arc<Database>) {
+    loop {
+        sleep(CHORE_INTERVAL).await;
+        // Others report that the database is away.
+        let _ = database.pool.run(BEAT, &[PATIENCE, &true]).await;
     }
 }
 

@@ -25,6 +25,7 @@ mod starting;
 pub mod statement;
 mod topics;
 mod transfer;
+mod unchecked;
 mod vitals;
 mod waiters;
 
@@ -46,6 +47,7 @@ pub struct Postgres {
     database: Arc<Database>,
     /// They end when this is dropped.
     tasks: parking_lot::Mutex<JoinSet<()>>,
+    is_server: bool,
 }
 
 /// What calls and background tasks share.
@@ -61,13 +63,14 @@ pub struct Database {
     /// As it was a second ago. The database has the last word.
     max_message_bytes: AtomicUsize,
     schemas: send::KnownSchemas,
+    versions: unchecked::Versions,
     seen: vitals::Seen,
     schedule_changed: Notify,
 }
 
 impl Postgres {
     /// It connects to nothing, and refuses all calls until it has been started.
-    pub fn new(url: &str, inboxes: Arc<Inboxes>) -> Result<Self> {
+    pub fn new(url: &str, inboxes: Arc<Inboxes>, is_server: bool) -> Result<Self> {
         let pool = Pool::new(Target::parse(url)?);
         *pool.not_ready.lock() = Some(starting::not_yet("it is connecting to PostgreSQL"));
         let database = Arc::new(Database {
@@ -81,10 +84,11 @@ impl Postgres {
             inboxes,
             max_message_bytes: DEFAULT_MESSAGE_BYTES.into(),
             schemas: Default::default(),
+            versions: Default::default(),
             seen: Default::default(),
             schedule_changed: Notify::new(),
         });
-        Ok(Self { tasks: Default::default(), database })
+        Ok(Self { tasks: Default::default(), database, is_server })
     }
 
     async fn run(&self, sql: &str, parameters: &Parameters<'_>) -> Result<Vec<Row>> {

@@ -40,6 +40,7 @@ pub fn message_from(row: &Row) -> Result<Message> {
         leased_at: row.get(16),
         extensions: row.get(17),
         was_released: row.get(18),
+        is_unanswered: row.get(21),
     };
     stored.into_message()
 }
@@ -104,16 +105,27 @@ impl Batch for Receiving {
             let waits = rows.iter().filter_map(|row| age(row.get(20)));
             database.seen.note(queue, |seen| waits.for_each(|wait| seen.note_delivery(wait)));
         }
-        if rows.len() as i64 == wanted {
+        let deliveries: Vec<_> = rows.iter().map(delivery_from).collect::<Result<_>>()?;
+        if rows.len() as i64 == wanted || deliveries.iter().any(|job| job.is_suspect) {
             // There may be more.
             database.waiters.wake(&Subject::Queue(queue.clone()));
         }
-        let mut deliveries = rows.iter().map(delivery_from);
+        let mut dealt = deliveries
+            .into_iter()
+            .zip(rows.iter().map(|row| row.get::<_, Option<i64>>(22)))
+            .peekable();
         let shares = requests.iter().map(|request| {
-            let deliveries = deliveries.by_ref().take(request.max).collect::<Result<_>>()?;
-            Ok(Unseen { database: database.clone(), queue: queue.clone(), deliveries })
+            let mut share = Vec::from_iter(dealt.next());
+            while share.len() < request.max
+                && share.first().is_some_and(|(first, _)| !first.is_suspect)
+                && let Some(next) = dealt.next_if(|(next, _)| !next.is_suspect)
+            {
+                share.push(next);
+            }
+            let (deliveries, schemas) = share.into_iter().unzip();
+            Unseen { database: database.clone(), queue: queue.clone(), deliveries, schemas }
         });
-        shares.collect()
+        Ok(shares.collect())
     }
 }
 
@@ -122,6 +134,8 @@ pub struct Unseen {
     database: Arc<Database>,
     queue: String,
     deliveries: Vec<Delivery>,
+    /// For each that SQL sent, the serial of the schema that it has yet to be checked against.
+    schemas: Vec<Option<i64>>,
 }
 
 impl Drop for Unseen {
@@ -153,8 +167,14 @@ impl Database {
         loop {
             let source = Source { queue: queue.into(), lease, creates };
             let unseen = batcher::submit::<Receiving>(self, source, request.clone()).await;
-            let deliveries =
-                std::mem::take(&mut unseen.inspect_err(|_| waiter.pass_on())?.deliveries);
+            let mut unseen = unseen.inspect_err(|_| waiter.pass_on())?;
+            if unseen.schemas.iter().any(Option::is_some) {
+                self.refuse_mismatches(queue, &mut unseen.deliveries, &unseen.schemas).await?;
+                if unseen.deliveries.is_empty() {
+                    continue;
+                }
+            }
+            let deliveries = std::mem::take(&mut unseen.deliveries);
             if !deliveries.is_empty() || !waiter.wait_unless(stop.as_mut()).await {
                 return Ok(deliveries);
             }

@@ -138,8 +138,8 @@ impl Database {
         let ScheduleRow { schedule: StoredSchedule { name, .. }, revision, now } = read;
         let (commits, ran) = ([plan.commit()], progress.clone().ran(plan, NEW_ID.into(), *now));
         let sql = format!(
-            "select millpond._call_save_schedule($1, $23, $24, $25, null,
-                 replace($26, '{NEW_ID}', (select id from ({COMMIT}) sent)), $27)"
+            "select millpond._call_save_schedule($1, $25, $26, $27, null,
+                 replace($28, '{NEW_ID}', (select id from ({COMMIT}) sent)), $29)"
         );
         let (columns, next, ran) =
             (CommitColumns::new(&commits)?, due_at(ran.next_run), progress_json(&ran));

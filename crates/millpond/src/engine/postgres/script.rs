@@ -19,7 +19,16 @@ const MIGRATIONS: [Migration; 2] = [
     Migration { sql: include_str!("sql/migrations/1.sql"), locks: &[] },
     Migration {
         sql: include_str!("sql/migrations/2.sql"),
-        locks: &["queues", "topics", "messages", "inbox", "events", "uncreated", "schedules"],
+        locks: &[
+            "queues",
+            "topics",
+            "messages",
+            "inbox",
+            "events",
+            "uncreated",
+            "answers",
+            "schedules",
+        ],
     },
 ];
 
@@ -35,7 +44,7 @@ macro_rules! files {
 
 #[rustfmt::skip]
 const FUNCTIONS: &str = files!(
-    "common", "tickets", "floors", "limits", "moves", "timers", "send", "receive", "settle", "queues",
+    "common", "tickets", "floors", "limits", "errors", "late", "moves", "timers", "send", "receive", "settle", "queues",
     "reading", "capped", "catalog", "topics", "groups", "replies", "transfer", "arguments", "public",
     "vitals", "maintain", "migrating/seal"
 );

@@ -18,7 +18,8 @@ use crate::{Commit, NewMessage, Result, Sent};
 
 /// It takes [`parameters`].
 pub const COMMIT: &str = "select id, state, duplicate from millpond._call_commit(
-    $1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12, $13, $14, $15, $16, $17, $18, $19, $20, $21, $22)";
+    $1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12, $13, $14, $15, $16, $17, $18, $19, $20, $21, $22,
+    $23, $24)";
 /// In place of a schema's serial number.
 const NO_SCHEMA: i64 = 0;
 
@@ -26,7 +27,7 @@ pub fn parameters<'a>(
     patience: &'a Option<i32>,
     schemas: &'a Vec<i64>,
     commit: &'a CommitColumns,
-) -> [&'a dyn Parameter; 22] {
+) -> [&'a dyn Parameter; 24] {
     let new = &commit.messages;
     #[rustfmt::skip]
     let all: [&dyn Parameter; _] = [
@@ -34,6 +35,7 @@ pub fn parameters<'a>(
         &new.bodies, &new.are_text, &new.ids, &new.keys, &new.content_types, &new.headers,
         &new.priorities, &new.delays, &new.dues, &new.ttls, &new.max_attempts, &new.leases,
         &commit.sources, &commit.receipts, &commit.actions, &commit.lengths, &commit.errors, &commit.are_dead,
+        &commit.is_late, &commit.holds_kept_ids,
     ];
     all
 }
@@ -103,20 +105,23 @@ impl Database {
     async fn commit_once(&self, commits: &[Commit; 1], token: &str) -> Result<Vec<Sent>> {
         let (columns, window) = (CommitColumns::new(commits)?, columns::millis(TOKEN_WINDOW));
         let sql = format!(
-            "select millpond._call_remember($23, $24, (select json_agg(sent) from ({COMMIT}) sent))"
+            "select millpond._call_remember($25, $26, (select json_agg(sent) from ({COMMIT}) sent), $27)"
         );
-        let stored = self.store(commits, &columns, Patience::FULL, &sql, &[&token, &window]).await;
+        let more: &Parameters = &[&token, &window, &commits[0].fingerprint()];
+        let stored = self.store(commits, &columns, Patience::FULL, &sql, more).await;
         let is_first = stored.is_ok();
         let rows = match stored {
             Ok(rows) => rows,
             Err(Failure { kind: Kind::Unknown, error }) => return Err(error),
             // Any refusal can be the first commit's doing, such as a lease that it has acked.
             Err(Failure { error, .. }) => {
-                let rows = self.pool.run("select millpond._call_answer($1)", &[&token]).await?;
+                let sql = "select millpond._call_answer($1, $2)";
+                let rows = self.pool.run(sql, &[&token, &commits[0].fingerprint()]).await?;
                 if rows.is_empty() { return Err(error) } else { rows }
             }
         };
-        let sent: Vec<Sent> = columns::stored(value(&rows)?)?;
+        let answer = value::<Option<_>>(&rows)?.ok_or_else(|| commits[0].token_misused())?;
+        let sent: Vec<Sent> = columns::stored(answer)?;
         if sent.len() != commits[0].message_count() {
             return Err(commits[0].token_misused());
         }

@@ -17,6 +17,7 @@ pub struct Settling;
 pub struct Way {
     queue: String,
     are_ids: bool,
+    is_late: bool,
     how: SettlementColumns,
 }
 
@@ -35,16 +36,19 @@ impl Batch for Settling {
 
     async fn run(
         database: &Arc<Database>,
-        Way { queue, are_ids, how }: &Way,
+        Way { queue, are_ids, is_late, how }: &Way,
         calls: &[Vec<String>],
         Patience(patience): Patience,
     ) -> Result<Vec<Vec<Outcome>>, Failure> {
         let claims: Vec<_> = calls.iter().flatten().map(|claim| storable(claim)).collect();
-        let sql = "select * from millpond._call_settle($1, $2, $3, $4, $5, $6, $7, $8)";
+        let sql = "select * from millpond._call_settle($1, $2, $3, $4, $5, $6, $7, $8, $9)";
         let SettlementColumns { action, length, error, is_dead } = how;
         let rows = database
             .pool
-            .run(sql, &[&patience, queue, &claims, are_ids, action, length, error, is_dead])
+            .run(
+                sql,
+                &[&patience, queue, &claims, are_ids, action, length, error, is_dead, is_late],
+            )
             .await?;
         let outcomes: Vec<_> = value::<Vec<_>>(&rows)?.into_iter().map(outcome).collect();
         if let Some(ages) = rows[0].get::<_, Option<Vec<_>>>(2)
@@ -78,8 +82,9 @@ impl Database {
         claims: Claims,
         how: &Settlement,
     ) -> Result<Vec<Outcome>> {
+        let is_late = matches!(claims, Claims::Late(_));
         let (are_ids, claims) = claims.into_parts();
-        let way = Way { queue: queue.into(), are_ids, how: how.into() };
+        let way = Way { queue: queue.into(), are_ids, is_late, how: how.into() };
         batcher::submit::<Settling>(self, way, claims).await
     }
 }

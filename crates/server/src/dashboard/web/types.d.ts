@@ -48,6 +48,7 @@ interface Job extends Content {
   max_attempts: number;
   created_at: string;
   last_error: string | null;
+  cause?: string;
   finished_at: string | null;
   deliver_at?: string;
   expires_at?: string;

@@ -76,6 +76,27 @@ begin
     return convert_to(body::text, 'UTF8');
 end $$;
 
+create or replace function _check_bodies(bodies anyarray, ids text[], keys text[]) returns void language plpgsql as $$
+begin
+    perform _check_batch('bodies', bodies);
+    if cardinality(ids) <> cardinality(bodies) or cardinality(keys) <> cardinality(bodies) then
+        perform _fail(400, 'give as many `ids` and `keys` as `bodies`, with null where one has none');
+    end if;
+end $$;
+
+create or replace function _all_bytes(bodies anyarray) returns bytea[] language plpgsql as $$
+declare
+    batch record;
+begin
+    select coalesce(array_agg(bytes), '{}') bodies, sum(octet_length(bytes)) total
+    into batch from (select _bytes(unnest(bodies)) bytes offset 0) converted;
+    if batch.total > _most_batch_bytes() then
+        perform _fail(413, format(
+            'the bodies come to more than the %s bytes that a call takes; split the batch', _most_batch_bytes()));
+    end if;
+    return batch.bodies;
+end $$;
+
 -- `value` for each of `count` messages.
 create or replace function _each(value anyelement, count integer) returns anyarray language sql immutable as
     $$ select case when value is not null then array_fill(value, array[count]) end $$;
@@ -84,15 +105,17 @@ create or replace function _each(value anyelement, count integer) returns anyarr
 create or replace function _notify(kind text, name text) returns void language sql
     return pg_notify('millpond', kind || name);
 
-create or replace function _send(queue text, bodies bytea[], largest bigint, body_type regtype, ids text[], keys text[],
+create or replace function _send(queue text, bodies bytea[], body_type regtype, ids text[], keys text[],
     priority integer, delay interval, deliver_at timestamptz, ttl interval, max_attempts integer,
-    lease interval, content_type text, headers jsonb, notify boolean) returns text[] language plpgsql as $$
+    lease interval, content_type text, headers jsonb, notify boolean)
+returns table (id text, state text, duplicate boolean) language plpgsql as $$
+#variable_conflict use_column
 declare
     count integer := cardinality(bodies);
     are_text boolean[] := _each(true, count);
     q queues := _queue(queue, true);
 begin
-    perform _allow(queue, largest);
+    perform _allow(queue, (select max(octet_length(body)) from unnest(bodies) body));
     if ids is not null or keys is not null then
         perform _check_name('id', id) from unnest(ids) id where id is not null;
         perform _check_name('key', key) from unnest(keys) key where key is not null;
@@ -112,7 +135,7 @@ begin
     if notify then
         perform _notify('q', queue);
     end if;
-    return array(select id from _store(q, _begin(), bodies, are_text, ids, keys,
+    return query select * from _store(q, _begin(), bodies, are_text, ids, keys,
         _each(_content_type(content_type, body_type), count),
         case when headers is not null then _each(_headers(headers), count) end,
         _each(priority, count),
@@ -120,7 +143,7 @@ begin
         case when deliver_at > 'epoch' then _each(ceil(extract(epoch from deliver_at) * 1000)::bigint, count) end,
         case when ttl is not null then _each(_millis('ttl', ttl, false), count) end,
         _each(max_attempts::bigint, count),
-        case when lease is not null then _each(_millis('lease', lease, false), count) end));
+        case when lease is not null then _each(_millis('lease', lease, false), count) end);
 end $$;
 
 create or replace function _time(millis bigint) returns timestamptz language sql immutable

@@ -29,7 +29,7 @@ declare
     wanted bigint;
 begin
     perform _be_patient(patience);
-    outcome := (_settle(q, array[receipt], false, 'lock', null, null, null)).outcomes[1];
+    outcome := (_settle(q, array[receipt], false, 'lock', null, null, null, false, true)).outcomes[1];
     if outcome <> 'ok' then
         return;
     end if;

@@ -15,6 +15,39 @@ begin
     return s;
 end $$;
 
+-- Of the version that is in force for a queue, if any.
+create or replace function _schema_serial(q queues) returns bigint language plpgsql as $$
+begin
+    return case when q.schema is not null then (_schema(q.schema)).serial end;
+end $$;
+
+-- Nothing, if the schema has been deleted since.
+create or replace function _call_schema_by_serial(wanted bigint) returns setof schemas language plpgsql as $$
+begin
+    return query select * from schemas where name > '' and serial = wanted;
+end $$;
+
+-- Makes leased messages dead that have failed their schema. A redrive has them checked against the one of that time.
+create or replace function _call_refuse(patience integer, queue text, receipts text[], errors text[]) returns void
+language plpgsql as $$
+declare
+    q queues := _queue(queue);
+    now bigint := _begin();
+    rows tid[];
+begin
+    perform _be_patient(patience);
+    with refused as (
+        update messages m set schema_serial = -abs(m.schema_serial)
+        from unnest(receipts, errors) given(receipt, error), lateral (
+            select ctid from messages where identity = left(given.receipt, 32)::uuid and queue_id = q.id offset 0
+        ) known
+        where m.ctid = known.ctid and m.token = _from_hex(substr(given.receipt, 33, 16))
+        returning m.ctid, given.error
+    )
+    select array_agg(ctid), array_agg(_shorten(error)) into rows, errors from refused;
+    perform _requeue(q, now, 'nack', rows, null, errors);
+end $$;
+
 create or replace function _call_schema(reference text) returns schemas language sql return _schema(reference);
 
 create or replace function _call_allow(queue text, body_bytes bigint) returns void language sql

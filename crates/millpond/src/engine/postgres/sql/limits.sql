@@ -33,6 +33,34 @@ begin
         select distinct key from messages where queue_id = q.id and place is not null and state = 'held'));
 end $$;
 
+-- After the clock has stepped back, deliveries that lie in the future count as made now. So no rate is
+-- exceeded, and none waits longer than its `per`.
+create or replace function _rewind(q queues, of_key text, latest bigint) returns void language plpgsql as $$
+declare
+    now bigint := _now();
+begin
+    update deliveries set at = now, ends_at = now + ends_at - at where ctid = any(array(
+        select ctid from deliveries where queue_id = q.id and key = of_key and at > now for update skip locked));
+    if found and latest - now > 3600000 then
+        raise notice using errcode = 'MP100', message = format(
+            'the clock has stepped back by %s; the rates of queue %s count their last deliveries as made now',
+            justify_hours((latest - now) / 1000 * interval '1 second'), _quote(q.name));
+    end if;
+end $$;
+
+-- Likewise, no key waits for its turn for longer than its rate's `per`.
+create or replace function _rewind_turns(q queues) returns void language plpgsql as $$
+declare
+    now bigint;
+begin
+    if q.key_rate_per is not null then
+        now := _now();
+        update turns set at = _begin() where ctid = any(array(
+            select ctid from turns where queue_id = q.id and at > now + greatest(q.key_rate_per, 100)
+            for update skip locked));
+    end if;
+end $$;
+
 -- How many deliveries a rate allows now, and from when it allows `wanted` more. Null is any number.
 -- A delivery counts for the `per` that it was made under, or for a shorter one set since.
 create or replace function _rate(q queues, of_key text, now bigint, wanted bigint default 1,
@@ -41,7 +69,7 @@ declare
     most bigint := case when of_key = '' then q.rate_limit else q.key_rate_limit end;
     per bigint := case when of_key = '' then q.rate_per else q.key_rate_per end;
     before bigint;
-    newest bigint;
+    newest record;
 begin
     room := most;
     opens_at := case when wanted > most then _never() else now end;
@@ -54,12 +82,15 @@ begin
     if not found then
         return;
     end if;
-    select total into newest from deliveries where queue_id = q.id and key = of_key and at is not null
+    select at, total into newest from deliveries where queue_id = q.id and key = of_key and at is not null
     order by at desc, total desc limit 1;
-    room := greatest(0, most - (newest - before));
+    if newest.at > _now() then
+        perform _rewind(q, of_key, newest.at);
+    end if;
+    room := greatest(0, most - (newest.total - before));
     if room < wanted and wanted <= most then
-        select greatest(now + 1, least(ends_at, at + per)) into opens_at from deliveries
-        where queue_id = q.id and key = of_key and at > now - per and total >= newest + wanted - most
+        select greatest(now + 1, least(ends_at, at + per, _now() + per)) into opens_at from deliveries
+        where queue_id = q.id and key = of_key and at > now - per and total >= newest.total + wanted - most
         order by at, total limit 1;
     end if;
 end $$;

@@ -1,11 +1,12 @@
 -- The moves of a message's life. Each takes rows that its caller has locked, in the order in which
 -- they are to rejoin the queue.
 
--- Has messages wait until `dues`, or be dead where that is null. `how` is one of fail, lapse,
--- release, due, expire and redrive. A null error keeps the last one.
+-- Has messages wait until `dues`, or be dead where that is null. `how` is one of nack, drop, lapse,
+-- time out, release, due, expire and redrive. A null error keeps the last one.
 create or replace function _requeue(q queues, now bigint, how text, rows tid[], dues bigint[], errors text[])
 returns void language plpgsql as $$
 declare
+    keeps_lease boolean := how in ('lapse', 'due', 'expire');
     keys text[];
 begin
     with moved as (
@@ -28,9 +29,17 @@ begin
                     else 'held' end::state state) next),
             attempts = case how when 'redrive' then 0 when 'release' then m.attempts - 1 else m.attempts end,
             expires_at = case when how <> 'redrive' then m.expires_at end,
-            has_lapsed = how = 'lapse' or (m.has_lapsed and how in ('due', 'expire')),
+            -- Releasing undoes an attempt, so the one before it is the last again.
+            has_lapsed = how in ('drop', 'lapse', 'time out')
+                or (m.has_lapsed and (how in ('due', 'expire') or (how = 'release' and m.state = 'leased'))),
             was_released = m.was_released or how = 'release', ready_at = given.due,
-            token = null, leased_at = null, lease_length = null, worker = null, extensions = 0
+            schema_serial = case when how = 'redrive' and m.schema_serial < 0 then _schema_serial(q)
+                else m.schema_serial end,
+            token = null, lapsed_token = case when keeps_lease then coalesce(m.token, m.lapsed_token) end,
+            leased_at = case when keeps_lease then m.leased_at end,
+            lease_length = case when keeps_lease then m.lease_length end,
+            worker = case when keeps_lease then m.worker end,
+            extensions = case when keeps_lease then m.extensions else 0 end
         from (
             select row, due, error, nextval('tickets') ticket
             from unnest(rows, dues, errors) given(row, due, error) where row is not null
@@ -51,21 +60,36 @@ begin
     return low + floor(random() * (least(doubled + doubled / 2, q.backoff_max) - low + 1));
 end $$;
 
--- Uses up the attempts. Without an `error`, their leases have run out.
-create or replace function _fail_attempts(q queues, now bigint, rows tid[], error text default null,
-    delay bigint default null, is_dead boolean default null) returns void language plpgsql as $$
+-- Uses up the attempts. None is retried before its worker has had time to report, after an outage that
+-- ended at `resumed_at`.
+create or replace function _fail_attempts(q queues, now bigint, how text, rows tid[], error text,
+    delay bigint default null, is_dead boolean default null, resumed_at bigint default null) returns void
+language plpgsql as $$
 declare
     dues bigint[];
-    errors text[];
 begin
+    if rows is null then
+        return;
+    end if;
     select array_agg(
-            case when not coalesce(is_dead, m.attempts >= _limit(m.max_attempts, q.max_attempts), false)
-            then _after(least(m.at, now), coalesce(delay, _backoff(q, m.attempts))) end order by given.n),
-        array_agg(coalesce(error,
-            case when m.at >= m.leased_at + q.timeout then 'timed out' else 'lease expired' end) order by given.n)
-    into dues, errors
-    from unnest(rows) with ordinality given(row, n) join messages m on m.ctid = given.row;
-    perform _requeue(q, now, case when error is null then 'lapse' else 'fail' end, rows, dues, errors);
+        case when not coalesce(is_dead, m.attempts >= _limit(m.max_attempts, q.max_attempts), false)
+        then greatest(_reports_by(m, resumed_at), _after(case when how in ('lapse', 'time out')
+            then least(m.at, now) else now end, coalesce(delay, _backoff(q, m.attempts)))) end order by given.n)
+    into dues from unnest(rows) with ordinality given(row, n) join messages m on m.ctid = given.row;
+    perform _requeue(q, now, how, rows, dues, array_fill(error, array[cardinality(rows)]));
+end $$;
+
+-- Ends leases whose time is over.
+create or replace function _lapse(q queues, now bigint, rows tid[], is_broker boolean) returns void
+language plpgsql as $$
+declare
+    timed_out tid[];
+begin
+    select array_agg(m.ctid order by n) filter (where not _has_timed_out(q, m.at, m.leased_at)),
+        array_agg(m.ctid order by n) filter (where _has_timed_out(q, m.at, m.leased_at))
+    into rows, timed_out from unnest(rows) with ordinality given(row, n) join messages m on m.ctid = given.row;
+    perform _fail_attempts(q, now, 'lapse', rows, 'lease expired', resumed_at => _resumed_at(now, is_broker));
+    perform _fail_attempts(q, now, 'time out', timed_out, 'timed out');
 end $$;
 
 -- Lets go of finished messages. A chosen id is remembered for the rest of its window.
@@ -79,7 +103,8 @@ begin
         or case when ends_as is null then m.at else now end + q.dedupe_window <= now);
     update messages m set state = 'remembered', remembered_as = coalesce(ends_as, m.state),
         at = case when ends_as is null then m.at else now end, lane = null, place = null, token = null,
-        expires_at = null, key = null, worker = null, last_error = null, headers = null, body = null, extra = null
+        lapsed_token = null, expires_at = null, key = null, worker = null, last_error = null, headers = null, body = null,
+        extra = null
     where m.ctid = any(rows);
     return keys;
 end $$;
@@ -95,7 +120,8 @@ begin
     else
         with finished as (
             update messages m set state = ends_as, at = now, ticket = nextval('tickets'), lane = null,
-                place = null, token = null, leased_at = null, lease_length = null, worker = null, extensions = 0
+                place = null, token = null, lapsed_token = null, leased_at = null, lease_length = null, worker = null,
+                extensions = 0
             from unnest(rows) given(row) where m.ctid = given.row returning m.key
         )
         select array_agg(key) into keys from finished;

@@ -6,7 +6,6 @@ create or replace function send(queue text, body anycompatible, id text default 
     content_type text default null, headers jsonb default null, notify boolean default false)
 returns text language plpgsql security definer as $$
 declare
-    bytes bytea;
     stored text;
 begin
     if num_nonnulls(id, key, delay, deliver_at, ttl, max_attempts, lease, content_type, headers) = 0
@@ -18,9 +17,19 @@ begin
             return stored;
         end if;
     end if;
-    bytes := _bytes(body);
-    return (_send(queue, array[bytes], octet_length(bytes), pg_typeof(body), _each(id, 1), _each(key, 1),
-        priority, delay, deliver_at, ttl, max_attempts, lease, content_type, headers, notify))[1];
+    return (select sent.id from _send(queue, array[_bytes(body)], pg_typeof(body), _each(id, 1), _each(key, 1),
+        priority, delay, deliver_at, ttl, max_attempts, lease, content_type, headers, notify) sent);
+end $$;
+
+-- Like `send`, but it says whether the id was a duplicate, and what state the message with that id is in.
+create or replace function send_returning(queue text, body anycompatible, inout id text default null,
+    key text default null, priority integer default 0, delay interval default null,
+    deliver_at timestamptz default null, ttl interval default null, max_attempts integer default null,
+    lease interval default null, content_type text default null, headers jsonb default null,
+    notify boolean default false, out state text, out duplicate boolean) language plpgsql security definer as $$
+begin
+    select sent.* into id, state, duplicate from _send(queue, array[_bytes(body)], pg_typeof(body), _each(id, 1),
+        _each(key, 1), priority, delay, deliver_at, ttl, max_attempts, lease, content_type, headers, notify) sent;
 end $$;
 
 create or replace function send_batch(queue text, bodies anycompatiblearray, ids text[] default null,
@@ -28,13 +37,8 @@ create or replace function send_batch(queue text, bodies anycompatiblearray, ids
     deliver_at timestamptz default null, ttl interval default null, max_attempts integer default null,
     lease interval default null, content_type text default null, headers jsonb default null,
     notify boolean default false) returns setof text language plpgsql security definer as $$
-declare
-    batch record;
 begin
-    perform _check_batch('bodies', bodies);
-    if cardinality(ids) <> cardinality(bodies) or cardinality(keys) <> cardinality(bodies) then
-        perform _fail(400, 'give as many `ids` and `keys` as `bodies`, with null where one has none');
-    end if;
+    perform _check_bodies(bodies, ids, keys);
     if num_nonnulls(ids, keys, delay, deliver_at, ttl, max_attempts, lease, content_type, headers) = 0
         and priority = 0 and not notify and pg_typeof(bodies) <> 'bytea[]'::regtype
         and _is_built_in(pg_typeof(bodies))
@@ -44,14 +48,20 @@ begin
             return;
         end if;
     end if;
-    select coalesce(array_agg(bytes), '{}') bodies, max(octet_length(bytes)) largest, sum(octet_length(bytes)) total
-    into batch from (select _bytes(unnest(bodies)) bytes offset 0) converted;
-    if batch.total > _most_batch_bytes() then
-        perform _fail(413, format(
-            'the bodies come to more than the %s bytes that a call takes; split the batch', _most_batch_bytes()));
-    end if;
-    return query select unnest(_send(queue, batch.bodies, batch.largest, pg_typeof(bodies[1]), ids, keys,
-        priority, delay, deliver_at, ttl, max_attempts, lease, content_type, headers, notify));
+    return query select sent.id from _send(queue, _all_bytes(bodies), pg_typeof(bodies[1]), ids, keys,
+        priority, delay, deliver_at, ttl, max_attempts, lease, content_type, headers, notify) sent;
+end $$;
+
+create or replace function send_batch_returning(queue text, bodies anycompatiblearray, ids text[] default null,
+    keys text[] default null, priority integer default 0, delay interval default null,
+    deliver_at timestamptz default null, ttl interval default null, max_attempts integer default null,
+    lease interval default null, content_type text default null, headers jsonb default null,
+    notify boolean default false) returns table (id text, state text, duplicate boolean)
+language plpgsql security definer as $$
+begin
+    perform _check_bodies(bodies, ids, keys);
+    return query select * from _send(queue, _all_bytes(bodies), pg_typeof(bodies[1]), ids, keys,
+        priority, delay, deliver_at, ttl, max_attempts, lease, content_type, headers, notify);
 end $$;
 
 create or replace function receive(queue text, max integer default 1, lease interval default null, worker text default null)
@@ -73,39 +83,37 @@ begin
         '{1}', array[worker], false) m;
 end $$;
 
-create or replace function ack(queue text, receipt text) returns void language plpgsql security definer as $$
+create or replace function ack(queue text, receipt text, late boolean default false) returns void
+language plpgsql security definer as $$
 begin
-    perform _settle_all(queue, array[receipt], 'ack');
+    perform _settle_all(queue, array[receipt], 'ack', is_late => late);
 end $$;
 
-create or replace function ack_batch(queue text, receipts text[]) returns void language plpgsql security definer as $$
+create or replace function ack_batch(queue text, receipts text[], late boolean default false) returns void
+language plpgsql security definer as $$
 begin
     -- Aggregating a receive that found nothing gives null.
     if receipts is not null then
-        perform _check_batch('receipts', receipts), _settle_all(queue, receipts, 'ack');
+        perform _check_batch('receipts', receipts), _settle_all(queue, receipts, 'ack', is_late => late);
     end if;
 end $$;
 
 create or replace function nack(queue text, receipt text, error text default null, delay interval default null,
-    dead boolean default null) returns void language plpgsql security definer as $$
+    dead boolean default null, late boolean default false) returns void language plpgsql security definer as $$
 begin
-    error := left(error, 4096);
-    while octet_length(error) > 4096 loop
-        error := left(error, -((octet_length(error) - 4093) / 4));
-    end loop;
-    perform _settle_all(queue, array[receipt], 'nack', _millis('delay', delay, true), error, dead);
+    perform _settle_all(queue, array[receipt], 'nack', _millis('delay', delay, true), _shorten(error), dead, late);
 end $$;
 
-create or replace function release(queue text, receipt text, delay interval default null) returns void
-language plpgsql security definer as $$
+create or replace function release(queue text, receipt text, delay interval default null, late boolean default false)
+returns void language plpgsql security definer as $$
 begin
-    perform _settle_all(queue, array[receipt], 'release', coalesce(_millis('delay', delay, true), 0));
+    perform _settle_all(queue, array[receipt], 'release', coalesce(_millis('delay', delay, true), 0), is_late => late);
 end $$;
 
-create or replace function extend(queue text, receipt text, lease interval default null) returns void
-language plpgsql security definer as $$
+create or replace function extend(queue text, receipt text, lease interval default null, late boolean default false)
+returns void language plpgsql security definer as $$
 begin
-    perform _settle_all(queue, array[receipt], 'extend', _millis('lease', lease, false));
+    perform _settle_all(queue, array[receipt], 'extend', _millis('lease', lease, false), is_late => late);
 end $$;
 
 -- Whether there was such a message that was not yet done or canceled.

@@ -197,7 +197,8 @@ begin
     else
         cursor := coalesce(cursor, array[0, 0, pg_sequence_last_value('tickets')]);
         select coalesce(array_agg(ctid) filter (where
-                case when is_exact then last_error = part else strpos(last_error, part) > 0 end), '{}'),
+                case when strpos(last_error, part) = 0 then false
+                    when is_exact then part in (last_error, _cause_of(last_error)) else true end), '{}'),
             case when count(*) = 1000 then max(array[at, ticket]) || cursor[3] end
         into rows, cursor
         from (

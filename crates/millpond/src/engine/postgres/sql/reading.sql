@@ -5,8 +5,11 @@ begin
     return row(coalesce(m.chosen_id, m.identity::text), _shown(m.state), m.body, m.is_text, m.content_type,
         m.headers, m.priority, m.key, m.attempts, _limit(m.max_attempts, q.max_attempts),
         case when m.state = 'leased' then m.lease_length else _limit(m.lease, q.lease) end,
-        m.created_at, m.at, m.expires_at, m.last_error, m.worker, m.leased_at, m.extensions,
-        m.was_released, null, null)::_message;
+        m.created_at, m.at, m.expires_at, m.last_error,
+        -- A lease that has lapsed is kept, and not shown.
+        case when m.state = 'leased' then m.worker end, case when m.state = 'leased' then m.leased_at end,
+        case when m.state = 'leased' then m.extensions else 0 end,
+        m.was_released, null, null, m.has_lapsed, null)::_message;
 end $$;
 
 -- The message, and then the one that it waits behind within its key, if any. If it waits, its
@@ -107,7 +110,8 @@ declare
     q queues := _existing(queue);
 begin
     perform _tidy(q);
-    return query select m.last_error, count(*) from messages m
-    where m.queue_id = q.id and m.state = 'dead' and m.at is not null
-    group by 1 order by 2 desc, m.last_error collate "C" limit 10000;
+    return query select _cause_of(last_error) collate "C", sum(alike.count)::bigint from (
+        select m.last_error, count(*) from messages m
+        where m.queue_id = q.id and m.state = 'dead' and m.at is not null group by 1
+    ) alike group by 1 order by 2 desc, 1 limit 10000;
 end $$;

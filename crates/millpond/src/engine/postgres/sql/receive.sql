@@ -13,8 +13,14 @@ end $$;
 
 -- Locks the messages that a receive is to get, whatever keys and limits there are. It first catches
 -- up, and it keeps the floors raised.
-create or replace function _choose(q queues, wanted bigint, is_broker boolean) returns tid[] language plpgsql as $$
+--
+-- Several receives can share a call: each has the seats from one of `firsts` on. A job that may have crashed
+-- its last worker gets a receive to itself, so `seats` says where each message goes.
+create or replace function _choose(q queues, wanted bigint, firsts integer[], is_broker boolean,
+    out rows tid[], out seats integer[]) language plpgsql as $$
 declare
+    last_seat constant integer := wanted;
+    seat integer := 1;
     now bigint := _begin();
     began bigint := now;
     f floors := _floors(q.id, now);
@@ -22,7 +28,6 @@ declare
     effort bigint;
     handled integer;
     m record;
-    rows tid[] := '{}'::tid[];
     lanes bigint[] := '{}'::bigint[];
     -- Keys: of each row so far, with all in order, and with some that lost their turn.
     keys text[] := '{}'::text[];
@@ -30,6 +35,7 @@ declare
     refused text[];
     bytes bigint := 0;
 begin
+    rows := '{}'::tid[];
     if is_limited and not q.paused then
         perform _take_gate(q);
         now := _now();
@@ -48,7 +54,7 @@ begin
             -- Each scan has a newer snapshot, in which a key may have more on offer.
             in_order := '{}'::text[];
             for m in
-                select ctid, lane, key, place, octet_length(body) size from messages
+                select ctid, lane, key, place, has_lapsed, octet_length(body) size from messages
                 where queue_id = q.id and (lane, ticket) >= (f.lanes[part], f.tickets[part])
                     and lane < coalesce(f.lanes[part + 1], 1) and coalesce(expires_at > now, true)
                 order by lane, ticket limit wanted - cardinality(rows) for update skip locked
@@ -67,12 +73,19 @@ begin
                         continue;
                     end if;
                 end if;
+                if m.has_lapsed and seat <> all(firsts) then
+                    seat := firsts[width_bucket(seat, firsts) + 1];
+                    exit parts when seat is null;
+                end if;
                 if m.key is not null then
                     keys := keys || m.key;
                 end if;
                 rows := rows || m.ctid;
                 lanes := lanes || m.lane;
                 bytes := bytes + m.size;
+                seats := seats || seat;
+                seat := case when m.has_lapsed then firsts[width_bucket(seat, firsts) + 1] else seat + 1 end;
+                exit parts when coalesce(seat > last_seat, true);
             end loop;
             -- After holding some, this part may have more, which lower priorities must not pass.
             exit when cardinality(rows) = wanted or cardinality(refused) > 0;
@@ -83,21 +96,44 @@ begin
     if _effort() - effort - 2 * cardinality(rows) > 600 or (f.serial = -1 and cardinality(rows) > 0) then
         perform _raise_floors(f, lanes);
     end if;
-    return rows;
+    if cardinality(rows) = 0 then
+        perform _rewind_turns(q);
+    end if;
 end $$;
 
--- Starts attempts. The nth message goes to the last of `workers` whose `firsts` is n or less.
+-- Such a job goes alone, so a large receive need not lock a batch to find that out.
+create or replace function _is_suspect_next(queue text) returns boolean language plpgsql as $$
+declare
+    f floors := _floors(_id_of(queue), _now());
+    is_suspect boolean;
+begin
+    for part in 1..cardinality(f.lanes) loop
+        select has_lapsed into is_suspect from messages
+        where queue_id = f.queue_id and (lane, ticket) >= (f.lanes[part], f.tickets[part])
+            and lane < coalesce(f.lanes[part + 1], 1)
+        order by lane, ticket limit 1;
+        exit when found;
+    end loop;
+    return coalesce(is_suspect, false);
+end $$;
+
+-- Starts attempts. The message in seat n goes to the last of `workers` whose `firsts` is n or less.
 create or replace function _receive(queue text, creates boolean, wanted bigint, length bigint, firsts integer[],
     workers text[], is_broker boolean) returns setof _message language plpgsql as $$
 declare
     now bigint := _begin();
     new_token bigint := _random();
+    may_be_plain boolean := true;
     rows tid[];
+    seats integer[];
     default_lease bigint;
     default_attempts bigint;
     longest bigint;
     q queues;
 begin
+    if wanted > 200 then
+        may_be_plain := not _is_suspect_next(queue);
+    end if;
     -- Most receives have nothing to catch up on and meet no key or limit, and one statement sees that.
     -- Some take the long way regardless, since only that raises the floors.
     select next.rows, plain.lease, plain.max_attempts, plain.timeout
@@ -108,7 +144,7 @@ begin
         lateral (
             select array_agg(ctid) rows, bool_and(is_plain) is_plain from (
                 select ready.* from (select generate_series(1, coalesce(cardinality(f.lanes), 1)) part) parts, lateral (
-                    select ctid, key is null and coalesce(expires_at > now, true)
+                    select ctid, key is null and not has_lapsed and coalesce(expires_at > now, true)
                         and octet_length(body) * wanted <= _most_batch_bytes() is_plain
                     from messages where queue_id = plain.id
                         and (lane, ticket) >= ((coalesce(f.lanes, _all_lanes()))[part], coalesce(f.tickets[part], 0))
@@ -117,7 +153,8 @@ begin
                 ) ready limit wanted
             ) picked
         ) next
-    where plain.name = queue and not plain.paused and plain.concurrency is null and plain.rate_limit is null
+    where may_be_plain and plain.name = queue
+        and not plain.paused and plain.concurrency is null and plain.rate_limit is null
         and coalesce(_are_fresh(f.at, f.scanned_at, now), true)
         and next.is_plain and (select random() * 1000 > wanted + 20)
         -- With `state in (…)`, the planner would scan the whole index and filter it.
@@ -127,7 +164,7 @@ begin
         and not exists (select from turns where queue_id = plain.id and at between coalesce(f.at, 0) and now offset 0);
     if not found then
         q := _queue(queue, creates);
-        rows := _choose(q, wanted, is_broker);
+        select chosen.rows, chosen.seats into rows, seats from _choose(q, wanted, firsts, is_broker) chosen;
         if cardinality(rows) = 0 then
             return;
         end if;
@@ -144,12 +181,14 @@ begin
     update messages m set state = 'leased', lane = null, token = new_token, leased_at = now,
         lease_length = _limit(coalesce(length, m.lease), default_lease),
         at = now + least(_limit(coalesce(length, m.lease), default_lease), longest, _never() - now),
-        attempts = m.attempts + 1, has_lapsed = false, worker = workers[width_bucket(given.n, firsts)]
+        attempts = m.attempts + 1, extensions = 0, lapsed_token = null,
+        worker = workers[width_bucket(coalesce(seats[given.n], given.n), firsts)]
     from (select unnest(rows) as row, generate_series(1, cardinality(rows)) n) given where m.ctid = given.row
     returning coalesce(m.chosen_id, m.identity::text), 'leased'::text, m.body, m.is_text, m.content_type,
         m.headers, m.priority, m.key, m.attempts, _limit(m.max_attempts, default_attempts),
         m.lease_length, m.created_at, m.at, m.expires_at, m.last_error, m.worker, now, 0,
-        m.was_released, _receipt(m.identity, new_token, m.ctid), now - coalesce(m.ready_at, m.created_at);
+        m.was_released, _receipt(m.identity, new_token, m.ctid), now - coalesce(m.ready_at, m.created_at),
+        m.has_lapsed, abs(m.schema_serial);
 end $$;
 
 create or replace function _call_deliver(patience integer, queue text, creates boolean, wanted bigint,

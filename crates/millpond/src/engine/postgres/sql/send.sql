@@ -14,7 +14,7 @@ declare
     ids text[];
 begin
     select id into of_queue from queues, policy
-    where name = queue and is_the_only_row and pg_column_size(bodies) <= max_message_size
+    where name = queue and schema is null and is_the_only_row and pg_column_size(bodies) <= max_message_size
         and coalesce(queue = any(allowed_queues), true) and array_position(bodies, null) is null;
     if not found then
         return null;
@@ -28,14 +28,41 @@ begin
     return ids;
 end $$;
 
--- Stores messages that have been checked. The arrays run side by side, and a null one is all nulls.
+-- Takes their ids from the finished messages that no longer hold them. How long a message is kept plays no
+-- part, unless with ChronoQueue's rule. A dead one still has work in it, so it stays under a new id.
+create or replace function _free_ids(q queues, now bigint, identities uuid[], holds_kept_ids boolean) returns void
+language plpgsql as $$
+declare
+    -- In the order of their ids, as the insert takes its locks.
+    rows tid[] := array(
+        select known.ctid from (select distinct unnest(identities) identity order by 1) given, lateral (
+            select m.ctid from messages m
+            where m.identity = given.identity and m.queue_id = q.id and case
+                when m.state < 'dead' then false
+                when holds_kept_ids then m.at + _kept_for(q, m.state) <= now
+                    and (m.chosen_id is null or m.at + q.dedupe_window <= now)
+                else coalesce(m.remembered_as, m.state) = 'canceled' or greatest(now - m.at, 0) >= q.dedupe_window end
+            for update
+        ) known);
+begin
+    if cardinality(rows) > 0 then
+        with removed as (delete from messages m where m.ctid = any(rows) and m.state::text <> 'dead')
+        update messages m set identity = (_id_prefix(now) || '0000')::uuid, chosen_id = null, lapsed_token = null
+        where m.ctid = any(rows) and m.state::text = 'dead';
+    end if;
+end $$;
+
+-- Stores messages whose arguments have been checked. The arrays run side by side, and a null one is all nulls.
+-- Unless their bodies have been checked too, a broker does that when it hands them out.
 create or replace function _store(q queues, now bigint, bodies bytea[], are_text boolean[], ids text[], keys text[],
     content_types text[], all_headers text[], priorities integer[], delays bigint[], dues bigint[],
-    ttls bigint[], all_max_attempts bigint[], leases bigint[])
+    ttls bigint[], all_max_attempts bigint[], leases bigint[], are_bodies_checked boolean default false,
+    holds_kept_ids boolean default false)
 returns table (id text, state text, duplicate boolean) language plpgsql as $$
 #variable_conflict use_column
 declare
     prefix text := _id_prefix(now);
+    schema_serial bigint := case when q.schema is not null and not are_bodies_checked then _schema_serial(q) end;
     new messages[];
 begin
     new := array(
@@ -44,7 +71,8 @@ begin
             max_attempts, lease, null, null, null,
             coalesce(_identity(id), (prefix || lpad(to_hex(n), 4, '0'))::uuid),
             case when due > now then 'scheduled' else 'ready' end::state, null, coalesce(priority, 0),
-            0, 0, false, false, is_text, id, key, null, null, content_type, headers, body, null, null)::messages
+            0, 0, false, false, is_text, id, key, null, null, content_type, headers, body, null, null, null,
+            schema_serial)::messages
         from unnest(bodies, are_text, ids, keys, content_types, all_headers, priorities, delays, dues, ttls,
                 all_max_attempts, leases) with ordinality
             given(body, is_text, id, key, content_type, headers, priority, delay, at, ttl, max_attempts, lease, n),
@@ -58,13 +86,7 @@ begin
         return;
     end if;
 
-    -- An id whose time is over is free, even if nobody has tidied it away.
-    delete from messages m where m.ctid = any(array(
-            select known.ctid from unnest(new) given, lateral (
-                select m.ctid from messages m where m.identity = given.identity and m.queue_id = q.id limit 1
-            ) known where given.chosen_id is not null))
-        and m.state >= 'dead' and m.at + _kept_for(q, m.state) <= now
-        and (m.chosen_id is null or m.at + q.dedupe_window <= now);
+    perform _free_ids(q, now, array(select identity from unnest(new) where chosen_id is not null), holds_kept_ids);
     -- In the order of their ids, so that two batches cannot deadlock. A duplicate writes to its
     -- original: that keeps workers off it until the sender's data commits, and waits for a standby.
     return query
@@ -114,7 +136,8 @@ end $$;
 create or replace function _call_commit(patience integer, targets text[], run_ends integer[], run_schemas bigint[],
     bodies bytea[], are_text boolean[], ids text[], keys text[], content_types text[], all_headers text[],
     priorities integer[], delays bigint[], dues bigint[], ttls bigint[], all_max_attempts bigint[], leases bigint[],
-    sources text[], receipts text[], actions text[], lengths bigint[], errors text[], are_dead boolean[])
+    sources text[], receipts text[], actions text[], lengths bigint[], errors text[], are_dead boolean[],
+    is_late boolean default false, holds_kept_ids boolean default false)
 returns table (id text, state text, duplicate boolean) language plpgsql security definer as $$
 declare
     q queues;
@@ -134,7 +157,7 @@ begin
             group by 1, 2, 3, 4, 5 order by 1, min(n)
         loop
             perform _settle_all(settled.source, settled.receipts, settled.action, settled.length,
-                settled.error, settled.is_dead);
+                settled.error, settled.is_dead, is_late);
         end loop;
     end if;
     for run in 1..cardinality(targets) loop
@@ -155,7 +178,7 @@ begin
             select * from _store(q, now, bodies[first:last], are_text[first:last], ids[first:last],
                 keys[first:last], content_types[first:last], all_headers[first:last], priorities[first:last],
                 delays[first:last], dues[first:last], ttls[first:last], all_max_attempts[first:last],
-                leases[first:last])
+                leases[first:last], patience is not null, holds_kept_ids)
         loop
             gain := gain + (not duplicate)::integer;
             return next;
@@ -172,17 +195,19 @@ begin
 end $$;
 
 -- Raises if the token has an answer, which undoes the commit that this is the answer to.
-create or replace function _call_remember(given text, keep_for bigint, answer json) returns text language plpgsql as $$
+create or replace function _call_remember(given text, keep_for bigint, answer json, request text default null)
+returns text language plpgsql as $$
 begin
-    insert into answers values (given, _now() + keep_for, coalesce(answer::text, '[]')) on conflict do nothing;
+    insert into answers values (given, _now() + keep_for, coalesce(answer::text, '[]'), request) on conflict do nothing;
     if not found then
         perform _fail(428, 'the request was made before');
     end if;
     return coalesce(answer::text, '[]');
 end $$;
 
--- It writes, so that it waits for a standby as the first commit should have.
-create or replace function _call_answer(given text) returns setof text language plpgsql as $$
+-- Null if the answer was to another request. It writes, so that it waits for a standby as the first commit should have.
+create or replace function _call_answer(given text, request text default null) returns setof text language plpgsql as $$
 begin
-    return query update answers set ends_at = ends_at where token = given returning sent;
+    return query update answers set ends_at = ends_at where token = given
+    returning case when fingerprint <> request then null else sent end;
 end $$;

@@ -49,24 +49,33 @@ begin
 end $$;
 
 -- Returns ok, lease_lost or gone for each claim, and whether a waiting receiver may have gained.
--- `length` is the delay of a nack or a release, or the new lease.
+-- `length` is the delay of a nack or a release, or the new lease. A `drop` is a nack that no worker gave.
 create or replace function _settle(q queues, claims text[], are_ids boolean, action text, length bigint, error text,
-    is_dead boolean, out outcomes text[], out stirs boolean) language plpgsql as $$
+    is_dead boolean, is_late boolean, is_broker boolean, out outcomes text[], out stirs boolean)
+language plpgsql as $$
 declare
     now bigint := _begin();
     rows tid[];
     lapsed tid[];
+    resuming tid[];
+    resumed tid;
+    claimed_rows tid[];
 begin
-    stirs := action in ('nack', 'release') or q.concurrency is not null;
+    stirs := action in ('nack', 'drop', 'release') or q.concurrency is not null;
     if not are_ids then
         perform _check_receipts(claims, 60);
+    end if;
+    if is_late and action = 'extend' then
+        perform _take_gate_to_go_on(q, claims);
+        now := _now();
     end if;
 
     select coalesce(array_agg(outcome order by judged.n), '{}'),
         array_agg(row order by judged.n) filter (where outcome = 'ok' and times = 1),
         array_agg(row order by judged.n) filter (where is_over and times = 1),
-        stirs or bool_or(key is not null)
-    into outcomes, rows, lapsed, stirs
+        array_agg(row order by judged.n) filter (where outcome = 'ok' and times = 1 and state <> 'leased'),
+        array_agg(case when is_ours then row end order by judged.n), stirs or bool_or(key is not null)
+    into outcomes, rows, lapsed, resuming, claimed_rows, stirs
     from (
         select *, is_ours and not is_held is_over, case
             when row is null or state > 'dead' or (is_held and times > 1 and action = 'ack') then 'gone'
@@ -75,14 +84,17 @@ begin
         from (
             select *, row_number() over (partition by row, is_ours order by claimed.n) times,
                 -- By id, an ack finishes a lapsed attempt too, or a slow job would run for ever.
-                (is_ours and at > now) or (are_ids and action = 'ack' and (is_ours or has_lapsed)) is_held
+                (is_ours and (state <> 'leased' or at > now or (is_late and not _has_timed_out(q, at, leased_at))))
+                    or (are_ids and action = 'ack' and (is_ours or has_lapsed)) is_held
             from (
                 select given.n, m.*,
-                    coalesce(m.state = 'leased'
-                        and (are_ids or m.token = _from_hex(substr(given.claim, 33, 16))), false) is_ours
+                    coalesce(case when are_ids then m.state = 'leased'
+                        else _from_hex(substr(given.claim, 33, 16))
+                            = case when m.state = 'leased' then m.token when is_late then m.lapsed_token end
+                        end, false) is_ours
                 from unnest(claims) with ordinality given(claim, n)
                 left join lateral (
-                    select ctid as row, state, token, at, has_lapsed, key from messages
+                    select ctid as row, state, token, lapsed_token, at, leased_at, has_lapsed, key from messages
                     where identity = case when are_ids then _identity(given.claim) else left(given.claim, 32)::uuid end
                         and queue_id = q.id
                     for update
@@ -94,7 +106,7 @@ begin
 
     -- A lease that is found to be over is ended, so that a clock that steps back cannot revive it.
     if lapsed is not null then
-        perform _fail_attempts(q, now, lapsed);
+        perform _lapse(q, now, lapsed, is_broker);
     end if;
     if rows is null then
         return;
@@ -102,11 +114,19 @@ begin
     case action
     when 'ack' then
         perform _finish(q, now, rows, 'done');
-    when 'nack' then
-        perform _fail_attempts(q, now, rows, coalesce(error, 'nacked'), length, is_dead);
+    when 'nack', 'drop' then
+        perform _fail_attempts(q, now, action, rows, coalesce(error, 'nacked'), length, is_dead);
     when 'release' then
         perform _requeue(q, now, 'release', rows, array_fill(_after(now, length), array[cardinality(rows)]), null);
     when 'extend' then
+        for i in 1..coalesce(cardinality(resuming), 0) loop
+            resumed := _go_on(q, now, resuming[i]);
+            rows := array_remove(array_replace(rows, resuming[i], resumed), null);
+            if resumed is null then
+                outcomes := array(select case when claimed = resuming[i] then 'lease_lost' else outcome end
+                    from unnest(outcomes, claimed_rows) given(outcome, claimed));
+            end if;
+        end loop;
         update messages m set extensions = m.extensions + 1, lease_length = _limit(length, m.lease_length),
             at = greatest(now, least(_after(now, _limit(length, m.lease_length)), _after(m.leased_at, q.timeout)))
         where m.ctid = any(rows);
@@ -117,7 +137,7 @@ end $$;
 
 -- Raises unless every lease is held, so that the caller's transaction fails with it.
 create or replace function _settle_all(queue text, receipts text[], action text, length bigint default null,
-    error text default null, is_dead boolean default null) returns void language plpgsql as $$
+    error text default null, is_dead boolean default null, is_late boolean default false) returns void language plpgsql as $$
 declare
     acked text[];
     outcomes text[];
@@ -130,7 +150,8 @@ begin
         end if;
         receipts := array(select unnest(receipts) except all select unnest(acked));
     end if;
-    outcomes := (_settle(_queue(queue), receipts, false, action, length, error, is_dead)).outcomes;
+    outcomes := (_settle(_queue(queue), receipts, false, action, length, error, is_dead, coalesce(is_late, false),
+        false)).outcomes;
     stale := least(array_position(outcomes, 'gone'), array_position(outcomes, 'lease_lost'));
     if stale is not null then
         perform _fail(409, format('the lease of receipt %s in queue %s is not held, as %s; nothing was changed',
@@ -140,8 +161,8 @@ begin
 end $$;
 
 create or replace function _call_settle(patience integer, queue text, claims text[], are_ids boolean, action text,
-    length bigint, error text, is_dead boolean, out outcomes text[], out stirs boolean, out ages bigint[])
-language plpgsql as $$
+    length bigint, error text, is_dead boolean, is_late boolean default false, out outcomes text[],
+    out stirs boolean, out ages bigint[]) language plpgsql as $$
 declare
     q queues := _queue(queue);
     now bigint;
@@ -151,11 +172,11 @@ begin
     if q.revision = -1 then
         perform _allow(queue);
     end if;
-    if action in ('ack', 'nack') then
+    if action in ('ack', 'nack', 'drop') then
         ages := _attempt_ages(q, claims, are_ids);
     end if;
     -- What fell due earlier goes before what rejoins the queue now.
-    if action = 'nack' then
+    if action in ('nack', 'drop') then
         now := _begin();
         perform _catch_up(q, _floors(q.id, now), now, true, false);
     elsif action = 'ack' and not are_ids then
@@ -166,7 +187,7 @@ begin
         stirs := q.concurrency is not null;
         return;
     end if;
-    select * into outcomes, stirs from _settle(q, claims, are_ids, action, length, error, is_dead);
+    select * into outcomes, stirs from _settle(q, claims, are_ids, action, length, error, is_dead, is_late, true);
     for i in 1..cardinality(acked) loop
         outcomes[array_position(claims, acked[i])] := 'ok';
     end loop;

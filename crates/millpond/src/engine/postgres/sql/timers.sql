@@ -54,7 +54,7 @@ begin
         select ctid from messages where queue_id = q.id and state = 'leased' and at between f.at and now
         order by at, ticket limit step for update skip locked);
     if cardinality(rows) > 0 then
-        perform _fail_attempts(q, now, rows);
+        perform _lapse(q, now, rows, is_broker);
         handled := handled + cardinality(rows);
     end if;
 

@@ -187,7 +187,7 @@ function jobs({ name, settings }, query, { messages, next }) {
         job.id,
         [h("a.id", { href: links.job(name, job.id) }, typed(job.id)), h("div.under", {}, preview(job))],
         badge(job.state),
-        job.last_error && h("span.line.alarm", {}, typed(job.last_error.slice(0, 200))),
+        job.last_error && h("span.line.alarm", {}, typed((job.cause ?? job.last_error).slice(0, 200))),
         `${job.attempt}${job.max_attempts > 0 ? ` of ${job.max_attempts}` : ""}`,
         ago(job.created_at),
       ]),

@@ -8,6 +8,24 @@ alter table messages add column extra jsonb;
 alter table inbox add column extra jsonb;
 alter table events add column extra jsonb;
 
+-- The token of a lease that has lapsed, and can still be settled late. The lease's other columns stay with it.
+alter table messages add column lapsed_token bigint;
+-- For a message that SQL sent to a queue with a schema: the serial of the version that a broker has to
+-- check it against. It is negated once the message has failed that.
+alter table messages add column schema_serial bigint;
+alter type _message add attribute has_lapsed boolean, add attribute schema_serial bigint;
+
+-- Tells the request that was answered from another with the same token.
+alter table answers add column fingerprint text;
+
+-- When a broker was last heard from, and when one came back after a silence. A crash empties it,
+-- which is a silence too.
+create unlogged table pulse (
+    is_the_only_row boolean primary key default true check (is_the_only_row),
+    at bigint not null,
+    resumed_at bigint not null
+);
+
 -- A ticket that has been given out. Logical replication copies this row, but not the sequence.
 create table ticket_mark (
     is_the_only_row boolean primary key default true check (is_the_only_row),

@@ -1,0 +1,112 @@
+//! Rules that applications meet in SQL, or that only a database can break.
+
+use millpond::*;
+
+use super::*;
+use crate::harness::Server;
+
+/// The binary, so that these can be run against another build.
+async fn served() -> (Database, Server, Broker, Client) {
+    let database = Database::new();
+    let server = Server::start_with(std::env::temp_dir(), &["--postgres", &database.url], &[]);
+    let is_ready = async || (server.http("GET /readyz", &[], "").status == 200).then_some(());
+    eventually("it is ready", is_ready).await;
+    let (broker, client) =
+        (Broker::open(server.url()).await.unwrap(), connect(&database.url).await);
+    (database, server, broker, client)
+}
+
+#[tokio::test]
+async fn a_sender_in_sql_can_tell_a_duplicate() {
+    let (_database, _server, _, client) = served().await;
+    let send = "select * from millpond.send_returning('jobs', 'a', id => 'Z', delay => '1 hour')";
+    assert_eq!(sql(&client, send).await, ["Z|scheduled|f"]);
+    assert_eq!(sql(&client, send).await, ["Z|scheduled|t"]);
+    let batch =
+        "select * from millpond.send_batch_returning('jobs', array['a', 'b'], ids => '{Z,Y}')";
+    assert_eq!(sql(&client, batch).await, ["Z|scheduled|t", "Y|ready|f"]);
+    sql(&client, "select millpond.cancel('jobs', 'Z')").await;
+    assert_eq!(sql(&client, send).await, ["Z|scheduled|f"]);
+}
+
+#[tokio::test]
+async fn a_lapsed_receipt_counts_in_sql_only_if_it_says_late() {
+    let (_database, _server, broker, client) = served().await;
+    let long_error = "'Traceback' || repeat('é', 5000) || 'KeyError'";
+    for (call, arguments, state) in [
+        ("extend", "lease => '1 hour', ", State::Leased),
+        ("nack", &*format!("error => {long_error}, "), State::Dead),
+        ("release", "delay => '1 hour', ", State::Scheduled),
+        ("ack", "", State::Done),
+    ] {
+        broker
+            .configure(call, SettingsChange::new().max_attempts(1).keep_finished(PATIENCE))
+            .await
+            .unwrap();
+        broker.send(call, NewMessage::new("job").id("a")).await.unwrap();
+        let receive = format!("select receipt from millpond.receive('{call}', lease => '1 ms')");
+        let receipt = sql(&client, &receive).await.remove(0);
+        let now = async || broker.message(call, "a").await.unwrap();
+        eventually("it is dead", async || (now().await.state == State::Dead).then_some(())).await;
+        let settle = |late| {
+            format!("select millpond.{call}('{call}', '{receipt}', {arguments}late => {late})")
+        };
+        assert!(try_sql(&client, &settle(false)).await.unwrap_err().starts_with("MP409"));
+        sql(&client, &settle(true)).await;
+        assert_eq!(now().await.state, state);
+    }
+    let error = broker.message("nack", "a").await.unwrap().last_error.unwrap();
+    assert_eq!(
+        error,
+        millpond_core::cause::shorten(format!("Traceback{}KeyError", "é".repeat(5000)))
+    );
+}
+
+#[tokio::test]
+async fn what_sql_sends_is_checked_against_the_schema_of_its_time() {
+    let (_database, server, broker, client) = served().await;
+    let received = async || {
+        let jobs = broker.receive(Q, Receive::new().max(2)).await.unwrap();
+        jobs.into_iter().map(|job| String::from_utf8(job.message.body).unwrap()).collect::<Vec<_>>()
+    };
+    server.api("PUT /api/schemas/s", r#"{"type":"integer"}"#);
+    server.api("PUT /api/queues/jobs", r#"{"schema":"s"}"#);
+    sql(&client, "select millpond.send('jobs', 'true')").await;
+    sql(&client, "select millpond.send_batch('jobs', array['false', '1'], keys => '{k,k}')").await;
+    postgres::send(&client, Q, "no JSON").await.unwrap();
+    server.api("PUT /api/schemas/s", r#"{"type":"boolean"}"#);
+
+    assert_eq!(received().await, ["1"]);
+    assert_eq!(received().await, [""; 0]);
+    let dead = broker.messages(Q, Filter::new().state(State::Dead)).await.unwrap().items;
+    let error = dead[0].last_error.as_deref().unwrap();
+    assert!(dead.len() == 3 && error.contains("s@1") && error.contains("integer"), "{dead:?}");
+
+    broker.redrive(Q, Redrive::Ids(vec![dead[0].id.clone()])).await.unwrap();
+    assert_eq!(received().await, ["true"]);
+}
+
+#[tokio::test]
+async fn deliveries_from_a_clock_that_was_ahead_hold_a_rate_for_its_per_at_most() {
+    let (_database, _server, broker, client) = served().await;
+    let rate = Rate::new(1, Duration::from_secs(1));
+    for (queue, change) in
+        [("queue", SettingsChange::new().rate(rate)), ("key", SettingsChange::new().key_rate(rate))]
+    {
+        broker.configure(queue, change).await.unwrap();
+        broker.send_batch(queue, vec![NewMessage::new("job").key("k"); 2]).await.unwrap();
+        // The database's own clock cannot be set, so this leaves the rows that such a clock would have.
+        let a_year_on = format!(
+            "begin; select millpond.ack('{queue}', receipt) from millpond.receive('{queue}');
+             select from millpond.receive('{queue}');
+             update millpond.deliveries set at = at + 31536e6, ends_at = ends_at + 31536e6;
+             update millpond.turns set at = at + 31536e6; commit"
+        );
+        sql(&client, &a_year_on).await;
+        assert_eq!(
+            broker.receive(queue, Receive::new().wait(PATIENCE)).await.unwrap().len(),
+            1,
+            "{queue}"
+        );
+    }
+}

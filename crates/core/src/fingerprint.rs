@@ -1,0 +1,83 @@
+//! A hash of all that a commit asks for.
+//!
+//! It is stored, and other builds compare it. So the bytes are spelt out here, which `Hash` does not promise.
+
+use std::hash::Hasher;
+use std::time::Duration;
+
+use siphasher::sip128::{Hasher128, SipHasher13};
+
+use crate::time::millis;
+use crate::{Commit, Due, Limit, NewMessage, Settlement};
+
+pub fn fingerprint(commit: &Commit) -> String {
+    let mut hash = Hash(SipHasher13::new());
+    hash.number(Some(commit.message_count() as u64));
+    for (queue, run) in &commit.sends {
+        run.iter().for_each(|message| hash.text(Some(queue)).message(message));
+    }
+    for (queue, receipt, how) in &commit.settlements {
+        hash.text(Some(queue)).text(Some(receipt)).number(Some((*how == Settlement::Ack).into()));
+        if let Settlement::Nack(nack) = how {
+            hash.text(nack.error.as_deref()).length(nack.delay).number(nack.dead.map(u64::from));
+        }
+    }
+    format!("{:032x}", u128::from_le_bytes(hash.0.finish128().as_bytes()))
+}
+
+struct Hash(SipHasher13);
+
+impl Hash {
+    fn message(&mut self, message: &NewMessage) {
+        let NewMessage {
+            body,
+            id,
+            key,
+            content_type,
+            headers,
+            priority,
+            due,
+            ttl,
+            max_attempts,
+            lease,
+        } = message;
+        self.bytes(Some(body))
+            .text(id.as_deref())
+            .text(key.as_deref())
+            .text(content_type.as_deref());
+        self.number(Some(headers.len() as u64));
+        for (name, value) in headers {
+            self.text(Some(name)).text(Some(value));
+        }
+        match *due {
+            Some(Due::At(time)) => self.number(Some(time.unix_millis())).length(None),
+            Some(Due::After(delay)) => self.number(None).length(Some(delay)),
+            None => self.number(None).length(None),
+        };
+        self.number(Some((*priority).into())).length(*ttl);
+        self.limit(*max_attempts, u64::from).limit(*lease, millis);
+    }
+
+    fn number(&mut self, number: Option<u64>) -> &mut Self {
+        self.0.write(&[number.is_some().into()]);
+        number.into_iter().for_each(|number| self.0.write(&number.to_le_bytes()));
+        self
+    }
+
+    fn length(&mut self, length: Option<Duration>) -> &mut Self {
+        self.number(length.map(millis))
+    }
+
+    fn limit<T>(&mut self, limit: Option<Limit<T>>, number: fn(T) -> u64) -> &mut Self {
+        self.number(limit.map(|limit| limit.finite().map_or(u64::MAX, number)))
+    }
+
+    fn bytes(&mut self, bytes: Option<&[u8]>) -> &mut Self {
+        self.number(bytes.map(|bytes| bytes.len() as u64)).0.write(bytes.unwrap_or_default());
+        self
+    }
+
+    fn text(&mut self, text: Option<&str>) -> &mut Self {
+        self.bytes(text.map(str::as_bytes))
+    }
+}

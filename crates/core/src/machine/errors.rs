@@ -1,0 +1,87 @@
+//! The last error of each message that has one. Its text stays in the journal, as a body does.
+
+use std::hash::Hasher;
+use std::num::NonZeroU32;
+
+use siphasher::sip::SipHasher13;
+
+use super::fields::Malformed;
+use super::record::{Location, Placement, Record, bound};
+use super::slab::Slot;
+use super::{Context, Machine, Purpose};
+use crate::Result;
+use crate::cause::cause_of;
+
+/// What a record takes beside the error's text.
+const RECORD_BYTES: NonZeroU32 = NonZeroU32::new(16).unwrap();
+
+/// What memory holds of an error.
+#[derive(Clone, Copy)]
+pub struct StoredError {
+    /// The record that holds its text.
+    pub location: Location,
+    /// A hash of the line that names its cause, so that counting by cause reads no text.
+    pub cause: u64,
+    /// The size of its next copy.
+    bytes: NonZeroU32,
+}
+
+impl StoredError {
+    fn placement(self) -> Placement {
+        Placement { location: self.location, bytes: self.bytes.get() }
+    }
+}
+
+/// The text of the error that `record` holds.
+pub fn read_error(record: &[u8]) -> Result<&str, Malformed> {
+    Ok(Record::decode(record)?.0.error().ok_or(Malformed)?.1)
+}
+
+impl Machine {
+    /// The slot can be empty: in a replay, the copy of its message may come after its error.
+    pub(super) fn set_error(&mut self, slot: Slot, text: &str, location: Location) {
+        self.clear_error(slot);
+        let mut hasher = SipHasher13::new();
+        hasher.write(cause_of(text).as_bytes());
+        let bytes = RECORD_BYTES.saturating_add(text.len() as u32);
+        let error = StoredError { location, cause: hasher.finish(), bytes };
+        self.errors.insert(slot, error);
+        self.usage.add(error.placement());
+    }
+
+    #[inline]
+    pub(super) fn clear_error(&mut self, slot: Slot) {
+        if let Some(error) = self.errors.remove(slot) {
+            self.usage.subtract(error.placement());
+        }
+    }
+
+    #[inline]
+    pub(super) fn error_location(&self, slot: Slot) -> Option<Location> {
+        self.errors.get(slot).map(|error| error.location)
+    }
+
+    /// Writes again the error that an old record holds, if its message still has it.
+    pub(super) fn copy_error(
+        &mut self,
+        cx: &mut Context,
+        at: Location,
+        old: &Record,
+    ) -> Result<()> {
+        if let Some((slot, text)) = old.error()
+            && self.error_location(slot) == Some(at)
+        {
+            cx.journal.reserve(bound::MOVE + text.len(), Purpose::Reclaim)?;
+            self.emit(cx, Record::Error { slot, text });
+        }
+        Ok(())
+    }
+
+    /// Ends a replay. The messages of a deleted queue leave no record that would clear their errors.
+    pub(super) fn clear_errors_of_empty_slots(&mut self) {
+        let slots = self.errors.iter().map(|(slot, _)| slot);
+        for slot in slots.filter(|slot| self.entries.get(*slot).is_none()).collect::<Vec<_>>() {
+            self.clear_error(slot);
+        }
+    }
+}

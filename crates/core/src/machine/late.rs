@@ -1,0 +1,59 @@
+//! Settling after a lease has lapsed, so that an outage does not waste the work that went on through it.
+
+use std::time::Duration;
+
+use super::entry::Flags;
+use super::slab::Slot;
+use super::turns::waits_for_key;
+use super::{Context, Machine};
+use crate::{Limit, Outcome, Timestamp};
+
+/// After an outage, workers have two leases' time to report, and never more than this.
+const LONGEST_GRACE: Duration = Duration::from_secs(5);
+
+impl Machine {
+    /// Says that workers could not be heard until now, since the broker was away or stood still.
+    pub fn note_outage(&mut self, now: Timestamp) {
+        self.resumed_at = now;
+    }
+
+    /// Until when a message whose lease is lapsing is kept for its worker. That is long past, unless
+    /// the attempt ran through an outage.
+    pub(super) fn reports_by(&self, slot: Slot, now: Timestamp) -> Timestamp {
+        let lease = self.entries[slot].lease().expect("it is leased");
+        let grace =
+            lease.length.finite().map_or(LONGEST_GRACE, |length| (2 * length).min(LONGEST_GRACE));
+        // An outage can lie in the future, after the clock has stepped back.
+        let ran_through = lease.leased_at < self.resumed_at && self.resumed_at <= now;
+        if ran_through { self.resumed_at + grace } else { Timestamp::default() }
+    }
+
+    /// The place in its key's line with which a lapsed attempt can go on, unless the limits now refuse it.
+    pub(super) fn place_to_go_on(&self, cx: &Context, slot: Slot) -> Result<Option<u64>, Outcome> {
+        let entry = &self.entries[slot];
+        let queue = &self.queues[&entry.queue];
+        let leased_at = entry.last_lease().expect("it was claimed").leased_at;
+        if cx.now >= leased_at.after(queue.settings.timeout)
+            || Limit::Finite(queue.counts().leased) >= queue.settings.concurrency
+        {
+            return Err(Outcome::LeaseLost);
+        }
+        let Some(line) = entry.key().map(|key| &queue.keys[key]) else { return Ok(None) };
+        // One that the lapse made dead has left the line, and goes before all that are in it.
+        let place = entry.place_in_line().map(|(_, place)| place).or_else(|| {
+            line.first_place().map_or(Some(entry.ticket()), |first| first.checked_sub(1))
+        });
+        place
+            .filter(|place| !waits_for_key(queue, line, *place))
+            .map(Some)
+            .ok_or(Outcome::LeaseLost)
+    }
+
+    /// Whether `token` names a lease of this message that can be settled late.
+    pub(super) fn can_be_late(&self, slot: Slot, token: u64, now: Timestamp) -> bool {
+        let entry = &self.entries[slot];
+        let is_open = entry.flags.has(Flags::CAN_BE_LATE)
+            || entry.lease().is_some_and(|_| entry.time() > now || !self.has_timed_out(slot));
+        is_open && entry.last_lease().is_some_and(|lease| lease.token == token)
+    }
+}

@@ -1,0 +1,89 @@
+//! Going through dead messages by their errors, and giving them a fresh start.
+
+use super::admin::Sweep;
+use super::entry::Flags;
+use super::errors::StoredError;
+use super::record::{Location, Record, Status, bound};
+use super::slab::Slot;
+use super::{Context, Machine, Purpose};
+use crate::{Result, State};
+
+/// A dead message whose error has yet to be read, outside the machine's lock.
+pub struct DeadLetter {
+    slot: Slot,
+    /// Each death takes a ticket, so this shows whether the message has changed meanwhile.
+    ticket: u64,
+    error: Option<StoredError>,
+}
+
+impl DeadLetter {
+    /// The record that holds its error.
+    pub fn error_at(&self) -> Option<Location> {
+        self.error.map(|error| error.location)
+    }
+
+    /// The same for all whose errors have the same cause.
+    pub fn cause(&self) -> u64 {
+        self.error.map_or(0, |error| error.cause)
+    }
+}
+
+impl Machine {
+    /// The next few of the messages that were dead when the sweep began.
+    pub fn dead_step(
+        &mut self,
+        cx: &mut Context,
+        name: &str,
+        sweep: &mut Sweep,
+    ) -> Result<Vec<DeadLetter>> {
+        let slots = self.next_slots(cx, name, State::Dead, sweep)?;
+        let letter = |slot| DeadLetter {
+            slot,
+            ticket: self.entries[slot].ticket(),
+            error: self.errors.get(slot).copied(),
+        };
+        Ok(slots.into_iter().map(letter).collect())
+    }
+
+    /// Redrives those that are still as they were found, and counts them.
+    pub fn redrive_letters(
+        &mut self,
+        cx: &mut Context,
+        name: &str,
+        letters: &[DeadLetter],
+    ) -> Result<u64> {
+        let Some(number) = self.find(name) else { return Ok(0) };
+        self.catch_up(cx, number)?;
+        cx.journal.reserve(letters.len() * bound::MOVE, Purpose::Drain)?;
+        let redriven = letters.iter().filter(|letter| {
+            let entry = self.entries.get(letter.slot).filter(|entry| !entry.is_gone());
+            entry.is_some_and(|entry| entry.queue == number && entry.ticket() == letter.ticket)
+                && self.redrive(cx, letter.slot)
+        });
+        let count = redriven.count() as u64;
+        self.review(cx, number);
+        Ok(count)
+    }
+
+    pub fn redrive_ids(&mut self, cx: &mut Context, name: &str, ids: &[String]) -> Result<u64> {
+        self.for_ids(cx, name, ids, Self::redrive)
+    }
+
+    /// Gives a message all its attempts again, and no `ttl`, or it might die at once. False unless it is dead.
+    fn redrive(&mut self, cx: &mut Context, slot: Slot) -> bool {
+        let entry = &self.entries[slot];
+        if entry.state != State::Dead {
+            return false;
+        }
+        let mut status = Status { attempts: 0, expires_at: None, ..entry.settled_status() };
+        status.flags.set(Flags::UNANSWERED, false);
+        if entry.key().is_some() && self.is_behind(&self.queues[&entry.queue], cx.now) {
+            (status.state, status.time, status.ticket) =
+                (State::Scheduled, cx.now, self.take_ticket());
+            self.emit(cx, Record::Moved { slot, status });
+        } else {
+            self.enqueue(cx, slot, status, cx.now);
+        }
+        true
+    }
+}

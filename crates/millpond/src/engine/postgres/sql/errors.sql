@@ -1,0 +1,40 @@
+-- What is kept of an error, and which of its lines names the cause. The core's `cause` describes both.
+
+create or replace function _shorten(error text) returns text language plpgsql as $$
+declare
+    half constant integer := 2045;
+    start text := left(error, half);
+    finish text := right(error, half);
+begin
+    if coalesce(octet_length(error), 0) <= 4096 then
+        return error;
+    end if;
+    -- A character takes four bytes at most, so these never cut off more than they have to.
+    while octet_length(start) > half loop
+        start := left(start, -((octet_length(start) - half + 3) / 4));
+    end loop;
+    while octet_length(finish) > half loop
+        finish := right(finish, -((octet_length(finish) - half + 3) / 4));
+    end loop;
+    return start || ' ... ' || finish;
+end $$;
+
+create or replace function _cause_of(error text) returns text language plpgsql immutable as $$
+begin
+    if coalesce(strpos(error, E'\n'), 0) = 0 then
+        return error;
+    end if;
+    return (
+        with lines as (
+            select rtrim(line, E' \t\r') line, n, n > 1 and starts_with(line, '  File "') is_frame
+            from unnest(string_to_array(error, E'\n')) with ordinality given(line, n)
+        ), unindented as (
+            select * from lines where left(line, 1) not in ('', ' ', E'\t')
+        )
+        select coalesce(
+            (select line from unindented where n > (select max(n) from lines where is_frame) order by n limit 1),
+            (select line from unindented
+                where line like any ('{%Error:%,%error:%,%ERROR:%,%Exception:%,%panic:%}') order by n desc limit 1),
+            (select line from unindented where line not like '%:' and line not like 'note: %' order by n desc limit 1),
+            error));
+end $$;
