@@ -212,6 +212,13 @@ impl Options {
                 )));
             }
             None if text.is_empty() => return Err(Error::invalid("the directory's name is empty")),
+            // As a directory it would confirm jobs that no server ever sees. The text is not shown either.
+            None if is_mistyped_url(&text) && !location.exists() => {
+                return Err(Error::invalid(
+                    "the location looks like a URL without its \"://\"; write it like \
+                     http://host:port or postgres://user@host/database, or a directory as ./name",
+                ));
+            }
             #[cfg(feature = "embedded")]
             None if text == "memory:" => {
                 let disk = Arc::new(millpond_log::disk::MemoryDisk::default());
@@ -268,6 +275,13 @@ impl Options {
         };
         Ok(Arc::new(blocking(|| Embedded::open(config)).await?))
     }
+}
+
+/// Such as `localhost:1337` or `postgres:/host/database`.
+fn is_mistyped_url(text: &str) -> bool {
+    let start = text.split('/').next().unwrap_or_default();
+    ["http:", "https:", "postgres:", "postgresql:"].iter().any(|scheme| start.starts_with(scheme))
+        || start.rsplit_once(':').is_some_and(|(_, port)| port.parse::<u16>().is_ok())
 }
 
 /// It leaves out the token.

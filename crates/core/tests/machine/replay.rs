@@ -90,9 +90,7 @@ fn act(
             pond.run(|machine, cx| machine.purge_step(cx, queue, which, &mut Sweep::default()))?;
         }
         96 if random.bool() => drop(pond.run(|machine, cx| machine.delete_queue(cx, queue))?),
-        97 if random.bool() => {
-            drop(pond.run(|machine, cx| machine.delete_schedule(cx, queue))?)
-        }
+        97 if random.bool() => drop(pond.run(|machine, cx| machine.delete_schedule(cx, queue))?),
         97 => {
             let plan = NewSchedule::new(Timing::cron("*/9 * * * * *"), queue, "tick");
             pond.run(|machine, cx| machine.set_schedule(cx, queue, plan))?;

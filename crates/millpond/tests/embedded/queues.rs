@@ -365,6 +365,18 @@ async fn a_lost_journal_or_a_newer_format_is_refused() {
 }
 
 #[tokio::test]
+async fn a_mistyped_url_does_not_become_a_directory() {
+    let disk = UnreliableDisk::new(64 << 20);
+    let open = |location| Options::new().disk(Arc::new(disk.clone()), 64 * KIB).open(location);
+    for url in ["localhost:1337", "ada:secret@db:5432/shop", "http:/host", "postgres:shop"] {
+        let refusal = open(url).await.unwrap_err().to_string();
+        assert!(refusal.contains("http://host:port") && !refusal.contains("secret"), "{refusal}");
+    }
+    assert_eq!(disk.used_bytes(), 0);
+    open("./localhost:1337").await.unwrap();
+}
+
+#[tokio::test]
 async fn a_body_that_rots_on_disk_is_never_delivered() {
     use std::os::unix::fs::FileExt;
     let dir = tempfile::tempdir().unwrap();
