@@ -41,6 +41,28 @@ groups:
         annotations:
           summary: "{{ $labels.group }} is {{ $value }} messages behind {{ $labels.topic }}"
 
+      - alert: GroupIsStuck
+        expr: max by (topic, group) (millpond_group_stuck_attempts) > 10
+        for: 5m
+        annotations:
+          summary: "{{ $labels.group }} keeps failing on one message of {{ $labels.topic }}; see `millpond topic show`"
+
+      - alert: GroupKeepsOldMessages
+        expr: max by (topic, group) (millpond_group_overdue) > 0
+        for: 1h
+        annotations:
+          summary: "{{ $labels.topic }} keeps {{ $value }} messages past their time for {{ $labels.group }}; is that group still in use?"
+
+      - alert: GroupHasMissedMessages
+        expr: max by (topic, group) (delta(millpond_group_skipped[15m])) > 0
+        annotations:
+          summary: "Retention has taken messages of {{ $labels.topic }} that {{ $labels.group }} had not read"
+
+      - alert: TopicHasFailed
+        expr: millpond_topic_failed == 1
+        annotations:
+          summary: "{{ $labels.topic }} takes no messages until {{ $labels.instance }} is restarted"
+
       - alert: DiskIsFilling
         expr: millpond_disk_free_bytes < 1e9 or predict_linear(millpond_disk_free_bytes[1h], 4 * 3600) < 0
         for: 10m

@@ -246,6 +246,37 @@ describe("the dashboard", { concurrency: 3 }, () => {
     assert.match(`${theirs} is ${mine}`, /1 Jan \d+, 09:00:00 is .*31 Dec \d+, 19:00:00/);
   });
 
+  story("a topic shows what its groups are stuck on, keep and have missed", async (server, show) => {
+    await server.start();
+    const group = ["topics", "orders", "groups", "billing"];
+    await server.api("PUT", group, { max_attempts: 9 });
+    await server.api("PUT", ["topics", "orders"], { retain_for: "1ms", retain_bytes: 1 });
+    server.cli(["publish", "orders", "--lines", "-"], "one\ntwo\nthree\n");
+    const { messages } = await server.api("POST", [...group, "poll"], {});
+    await server.api("POST", [...group, "nack"], { receipts: [messages[0].receipt], error: "no such user" });
+    const page = await show("#/topics/orders");
+    await see(page, "billing is stuck on offset 2 after 1 attempt");
+    await see(page, "no such user");
+    await see(page, "billing keeps 1 message past");
+    await see(card(page, "Groups"), "9 attempts, 0s to 3s apart");
+    await visit(page, "#/topics");
+    await see(page, "2 skipped");
+  });
+
+  story("a topic whose write has failed says so", async (server, show) => {
+    await server.start();
+    server.cli(["publish", "orders", "one"]);
+    const page = await show("#/topics");
+    // The tests of the binary make a write fail. Here the reply is changed to say that one has.
+    await page.route("**/api/topics/orders", async (route) => {
+      const topic = await (await route.fetch()).json();
+      await route.fulfill({ json: { ...topic, fault: "cannot write to 1.seg" } });
+    });
+    await visit(page, "#/topics/orders");
+    await see(page, "This topic takes no messages");
+    await see(page, "cannot write to 1.seg");
+  });
+
   story(
     "it signs in, and a viewer cannot purge",
     async (server, show) => {

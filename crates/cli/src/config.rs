@@ -179,7 +179,12 @@ pub fn read(path: &Path) -> Result<String, String> {
 fn check(table: &Table, source: impl Display) -> Result<Config, String> {
     let (mut table, mut retention) = (table.clone(), Table::new());
     if let Some(Value::Table(defaults)) = table.get_mut("defaults") {
-        retention.extend(defaults.clone().into_iter().filter(|(key, _)| key.starts_with("retain")));
+        retention.extend(
+            defaults
+                .clone()
+                .into_iter()
+                .filter(|(key, _)| key.starts_with("retain") || key == "drop_unread"),
+        );
         defaults.retain(|key, _| !retention.contains_key(key));
     }
     let config =

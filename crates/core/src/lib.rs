@@ -13,6 +13,7 @@ mod error;
 pub mod export;
 pub mod extension;
 mod fingerprint;
+mod group;
 pub mod json;
 pub mod machine;
 mod message;
@@ -31,6 +32,7 @@ pub mod waiting;
 
 pub use commit::Commit;
 pub use error::{Error, ErrorCode, Result};
+pub use group::{DEAD_LETTER_ENDING, Group, GroupChange, GroupSettings, Stuck};
 pub use message::{Delivery, Due, Message, NewMessage, Sent, State};
 pub use policy::{Caps, Policy};
 pub use request::{
@@ -41,5 +43,5 @@ pub use schedule::{NewSchedule, Progress, Run, Schedule, Timing};
 pub use schema::{Allowance, Fault, NewSchema, Schema, SchemaName, Validator};
 pub use settings::{Backoff, Limit, Rate, Settings, SettingsChange};
 pub use time::Timestamp;
-pub use topic::{Event, Events, Group, Poll, Retention, RetentionChange, Seek, Topic};
+pub use topic::{Event, Events, Poll, Retention, RetentionChange, Seek, Topic};
 pub use waiting::{Reason, Waiting};

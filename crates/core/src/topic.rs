@@ -7,23 +7,38 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use crate::check::quote;
-use crate::json::values::{Keep, Size, present};
-use crate::{Error, ErrorCode, Limit, Result, Timestamp};
+use crate::json::values::{Keep, Size, Switch, present};
+use crate::{Error, ErrorCode, Group, Limit, Result, Timestamp};
 
-/// What a topic keeps, whether it was read or not.
+/// What a topic keeps.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(from = "RetentionJson", into = "RetentionJson")]
 #[non_exhaustive]
 pub struct Retention {
     /// Messages younger than this. 7 days by default.
     pub retain_for: Limit<Duration>,
-    /// The newest messages that cover this many bytes on disk. Unlimited by default.
+    /// The newest messages that cover this many bytes on disk. Unlimited by default. Older ones go
+    /// whether they were read or not.
     pub retain_bytes: Limit<u64>,
+    /// Whether `retain_for` also takes messages that some group has not acked. False by default.
+    pub drop_unread: bool,
 }
 
 impl Default for Retention {
     fn default() -> Self {
-        Self { retain_for: Duration::from_hours(7 * 24).into(), retain_bytes: Limit::Unlimited }
+        Self {
+            retain_for: Duration::from_hours(7 * 24).into(),
+            retain_bytes: Limit::Unlimited,
+            drop_unread: false,
+        }
+    }
+}
+
+impl Retention {
+    /// Version 1 of the formats had no `drop_unread`, and always dropped. That stays so where the user
+    /// chose a `retain_for`.
+    pub(crate) fn drop_unread_of_version_1(retain_for: Limit<Duration>) -> bool {
+        retain_for != Duration::from_hours(7 * 24).into()
     }
 }
 
@@ -32,17 +47,27 @@ impl Default for Retention {
 struct RetentionJson {
     retain_for: Keep,
     retain_bytes: Size,
+    #[serde(default)]
+    drop_unread: bool,
 }
 
 impl From<RetentionJson> for Retention {
     fn from(json: RetentionJson) -> Self {
-        Self { retain_for: json.retain_for.0, retain_bytes: json.retain_bytes.0 }
+        Self {
+            retain_for: json.retain_for.0,
+            retain_bytes: json.retain_bytes.0,
+            drop_unread: json.drop_unread,
+        }
     }
 }
 
 impl From<Retention> for RetentionJson {
     fn from(retention: Retention) -> Self {
-        Self { retain_for: Keep(retention.retain_for), retain_bytes: Size(retention.retain_bytes) }
+        Self {
+            retain_for: Keep(retention.retain_for),
+            retain_bytes: Size(retention.retain_bytes),
+            drop_unread: retention.drop_unread,
+        }
     }
 }
 
@@ -58,6 +83,9 @@ pub struct RetentionChange {
     /// Keeps the newest messages that cover this many bytes on disk.
     #[serde(skip_serializing_if = "Option::is_none", deserialize_with = "present")]
     pub(crate) retain_bytes: Option<Size>,
+    /// Lets `retain_for` also take messages that some group has not acked.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(crate) drop_unread: Option<Switch>,
 }
 
 impl RetentionChange {
@@ -76,6 +104,20 @@ impl RetentionChange {
         Self { retain_bytes: Some(Size(bytes.into())), ..self }
     }
 
+    /// Sets [`Retention::drop_unread`].
+    pub fn drop_unread(self, drop_unread: bool) -> Self {
+        Self { drop_unread: Some(Switch(drop_unread)), ..self }
+    }
+
+    /// For a line of an export. Only version 1 leaves `drop_unread` out.
+    #[doc(hidden)]
+    pub fn upgraded(self) -> Self {
+        match (self.drop_unread, self.retain_for) {
+            (None, Some(age)) => self.drop_unread(Retention::drop_unread_of_version_1(age.0)),
+            _ => self,
+        }
+    }
+
     pub(crate) fn applied_to(&self, old: Retention) -> Result<Retention> {
         let retain_for = self.retain_for.map_or(old.retain_for, |new| new.0);
         let retain_bytes = self.retain_bytes.map_or(old.retain_bytes, |new| new.0);
@@ -86,7 +128,8 @@ impl RetentionChange {
                  or `retain_bytes` to \"none\"",
             ));
         }
-        Ok(Retention { retain_for, retain_bytes })
+        let drop_unread = self.drop_unread.map_or(old.drop_unread, |new| new.0);
+        Ok(Retention { retain_for, retain_bytes, drop_unread })
     }
 }
 
@@ -105,21 +148,11 @@ pub struct Topic {
     pub start_offset: u64,
     /// The offset that its next message gets.
     pub end_offset: u64,
+    /// Why it takes no messages, if a write of it has failed. Only a restart mends that.
+    #[serde(default)]
+    pub fault: Option<String>,
     /// Its groups, by name.
     pub groups: Vec<Group>,
-}
-
-/// A reader of a topic, which any number of workers can share.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[cfg_attr(feature = "openapi", derive(utoipa::ToSchema))]
-#[non_exhaustive]
-pub struct Group {
-    /// Its name.
-    pub name: String,
-    /// The lowest offset that it has not acked.
-    pub cursor: u64,
-    /// How many of the topic's messages are at or after the cursor.
-    pub lag: u64,
 }
 
 /// A place in a topic. As text it is `start`, `end`, an offset or an RFC 3339 time.
@@ -172,11 +205,20 @@ pub struct Poll {
     /// A missing topic or group is created. The native API does not carry this.
     #[doc(hidden)]
     pub creates: bool,
+    /// A poll that has no messages still says how many were skipped. Nor does the API carry this.
+    #[doc(hidden)]
+    pub tells_of_skipped_alone: bool,
 }
 
 impl Default for Poll {
     fn default() -> Self {
-        Self { max: 256, wait: Duration::ZERO, lease: None, creates: true }
+        Self {
+            max: 256,
+            wait: Duration::ZERO,
+            lease: None,
+            creates: true,
+            tells_of_skipped_alone: true,
+        }
     }
 }
 
@@ -206,6 +248,12 @@ impl Poll {
     pub fn if_it_exists(self) -> Self {
         Self { creates: false, ..self }
     }
+
+    /// For a subscription, which can tell of skipped messages only in the header of a later one.
+    #[doc(hidden)]
+    pub fn skipped_only_with_messages(self) -> Self {
+        Self { tells_of_skipped_alone: false, ..self }
+    }
 }
 
 /// A message of a topic.
@@ -224,6 +272,8 @@ pub struct Event {
     pub created_at: Timestamp,
     /// From a poll: names this lease. From a read it is empty.
     pub receipt: String,
+    /// From a poll: which of the group's attempts at it this is, from 1. From a read it is 0.
+    pub attempt: u32,
 }
 
 /// The answer to a poll or a read.

@@ -58,9 +58,10 @@ pub use engine::stage;
 pub use inbox::Inbox;
 pub use millpond_core::{
     Backoff, Claims, Commit, Counts, Delivery, Error, ErrorCode, ErrorCount, Event, Events, Filter,
-    Group, Limit, Message, Nack, NewMessage, NewSchedule, Outcome, Page, Poll, Purge, Queue, Rate,
-    Reason, Receive, Redrive, Result, Retention, RetentionChange, Run, Schedule, Schema, Seek,
-    Sent, Settings, SettingsChange, State, Timestamp, Timing, Topic, Waiting,
+    Group, GroupChange, GroupSettings, Limit, Message, Nack, NewMessage, NewSchedule, Outcome,
+    Page, Poll, Purge, Queue, Rate, Reason, Receive, Redrive, Result, Retention, RetentionChange,
+    Run, Schedule, Schema, Seek, Sent, Settings, SettingsChange, State, Stuck, Timestamp, Timing,
+    Topic, Waiting,
 };
 pub use millpond_log::{Durability, ParseDurabilityError};
 pub use options::Options;

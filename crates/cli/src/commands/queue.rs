@@ -140,7 +140,7 @@ pub struct SettingFlags {
 }
 
 #[derive(Args, Serialize)]
-struct BackoffFlags {
+pub struct BackoffFlags {
     /// The wait before the first retry
     #[arg(long = "backoff-min", value_name = "DURATION")]
     min: Option<String>,

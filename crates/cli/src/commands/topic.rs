@@ -5,11 +5,15 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use clap::{Args, Subcommand};
-use millpond::{ErrorCode, Events, Group, Page, Poll, RetentionChange, Seek, Topic};
-use millpond_core::check::MAX_BATCH;
+use millpond::{
+    Claims, ErrorCode, Events, Group, GroupChange, Outcome, Page, Poll, RetentionChange, Seek,
+    Stuck, Topic,
+};
+use millpond_core::check::{MAX_BATCH, quote};
 use millpond_core::json::topics::{PublishReply, TopicsReply};
 use serde::Serialize;
 
+use super::queue::BackoffFlags;
 use super::{Done, Session, confirm, input, store};
 use crate::failure::Failure;
 use crate::{config, output};
@@ -101,11 +105,18 @@ impl Tail {
             };
             let printed = print(session, &events);
             if let Some(group) = &self.group {
-                let receipts = events.messages.iter().map(|event| &event.receipt);
-                match printed {
-                    Ok(()) => broker.ack_events(topic, group, receipts).await?,
-                    Err(_) => broker.nack_events(topic, group, receipts, Duration::ZERO).await?,
-                };
+                let receipts: Vec<_> = events.messages.iter().map(|event| &event.receipt).collect();
+                if printed.is_err() {
+                    broker.release_events(topic, group, receipts, Duration::ZERO).await?;
+                } else if broker
+                    .ack_events(topic, group, receipts.clone())
+                    .await?
+                    .contains(&Outcome::LeaseLost)
+                {
+                    // Printing to a full pipe can take longer than the lease.
+                    let late = Claims::Late(receipts.into_iter().cloned().collect());
+                    broker.ack_events(topic, group, late).await?;
+                }
             }
             printed?;
             if self.until_end && events.messages.is_empty() && events.skipped == 0 {
@@ -141,7 +152,7 @@ fn print(session: &Session, events: &Events) -> Done {
 pub enum Command {
     /// List topics with their offsets
     List,
-    /// Show a topic's retention, and its groups' cursors and lag
+    /// Show a topic's retention, and where each of its groups stands
     Show { topic: String },
     /// Change a topic's retention, and create it if need be
     #[command(
@@ -151,6 +162,18 @@ pub enum Command {
         topic: String,
         #[command(flatten)]
         retention: RetentionFlags,
+    },
+    /// Show a group, or change what it does with a message that fails
+    #[command(after_help = "\
+With a setting, this creates the group if need be.
+
+Example:
+  millpond topic group orders billing --max-attempts 10")]
+    Group {
+        topic: String,
+        group: String,
+        #[command(flatten)]
+        settings: GroupFlags,
     },
     /// Move a group's cursor, and create the group if need be
     Seek {
@@ -180,6 +203,21 @@ pub struct RetentionFlags {
     /// Keep the newest messages that cover this much of the disk, or none for no limit
     #[arg(long, value_name = "SIZE")]
     retain_bytes: Option<String>,
+    /// Let --retain-for also take messages that some group has not acked
+    #[arg(long, value_name = "BOOL", num_args = 0..=1, default_missing_value = "true")]
+    drop_unread: Option<bool>,
+}
+
+#[derive(Args, Serialize)]
+pub struct GroupFlags {
+    /// Move a message to the dead-letter queue once this many attempts have failed, or -1 for never
+    #[arg(long, value_name = "N", allow_negative_numbers = true)]
+    max_attempts: Option<String>,
+    #[command(flatten)]
+    backoff: Option<BackoffFlags>,
+    /// The queue in which such a message becomes a job [default: TOPIC.GROUP.dead]
+    #[arg(long, value_name = "QUEUE")]
+    dead_letter_queue: Option<String>,
 }
 
 impl Command {
@@ -191,6 +229,21 @@ impl Command {
             Self::Set { topic, retention } => {
                 let change = config::parse_flags(&retention).map_err(Failure::Usage)?;
                 show(session, &broker.configure_topic(&topic, change).await?)
+            }
+            Self::Group { topic, group, settings } => {
+                let change = config::parse_flags(&settings).map_err(Failure::Usage)?;
+                let group = if change == GroupChange::new() {
+                    broker.group(&topic, &group).await?
+                } else {
+                    // The API would create the topic. Here that would hide a slip.
+                    broker.topic(&topic).await?;
+                    broker.configure_group(&topic, &group, change).await?
+                };
+                session.show(&group, || {
+                    let mut rows = Vec::new();
+                    output::add_rows(&mut rows, "", &serde_json::json!(group));
+                    output::table(["FIELD", "VALUE"], rows)
+                })
             }
             Self::Seek { topic, group, to } => {
                 // The API would create the topic. Here that would hide a slip.
@@ -247,10 +300,28 @@ fn show(session: &Session, topic: &Topic) -> Done {
             ["end_offset".into(), topic.end_offset.to_string()],
         ];
         output::add_rows(&mut rows, "", &serde_json::json!(topic.retention));
+        rows.extend(topic.fault.clone().map(|fault| ["fault".into(), fault]));
         output::table(["FIELD", "VALUE"], rows)?;
         if !topic.groups.is_empty() {
             output::line("")?;
         }
-        output::table(["GROUP", "CURSOR", "LAG"], topic.groups.iter().map(row))
+        output::table(["GROUP", "CURSOR", "LAG"], topic.groups.iter().map(row))?;
+        topic.groups.iter().for_each(note_troubles);
+        Ok(())
     })
+}
+
+fn note_troubles(Group { name, skipped, overdue, stuck, .. }: &Group) {
+    if let Some(Stuck { offset, attempt, error, .. }) = stuck {
+        let (attempts, error) = (output::count((*attempt).into(), "attempt"), quote(error));
+        output::note(&format!("{name:?} is stuck on offset {offset} after {attempts}: {error}"));
+    }
+    if *overdue > 0 {
+        let messages = output::count(*overdue, "message");
+        output::note(&format!("{name:?} keeps {messages} past `retain_for`"));
+    }
+    if *skipped > 0 {
+        let messages = output::count(*skipped, "message");
+        output::note(&format!("{name:?} has skipped {messages}, no longer retained"));
+    }
 }

@@ -54,6 +54,8 @@ fn check(server: &Server, sample: &Path) {
             .starts_with("60\t")
     );
     assert_eq!(server.cli(&["publish", "events", "new"]).ok(), "100\n");
+    // Its user had chosen a `retain_for`.
+    assert_eq!(server.api("GET /api/topics/events", "")["drop_unread"], true);
 
     let calendar = server.api("GET /api/schedules/calendar", "");
     assert_eq!(calendar["next_runs"][1], "2070-02-25T00:00:00.000Z");

@@ -24,7 +24,9 @@ fn damage(log: &Path, text: &str) {
 #[test]
 fn replies_have_the_documented_shapes() {
     let dir = scratch();
-    let server = Server::start_with(&dir, &[], &[("MILLPOND_DEFAULTS__RETAIN_FOR", "1d")]);
+    let defaults =
+        [("MILLPOND_DEFAULTS__RETAIN_FOR", "1d"), ("MILLPOND_DEFAULTS__DROP_UNREAD", "true")];
+    let server = Server::start_with(&dir, &[], &defaults);
     assert_eq!(
         server.api("POST /api/topics/t/publish", r#"{"body":"a"}"#),
         json!({"offsets": [0]})
@@ -38,14 +40,18 @@ fn replies_have_the_documented_shapes() {
             polled["messages"][0].as_object_mut().unwrap().remove(varying).unwrap().is_string()
         );
     }
-    let message = json!({"offset": 0, "body": "a", "content_type": null, "headers": {}});
+    let message =
+        json!({"offset": 0, "attempt": 1, "body": "a", "content_type": null, "headers": {}});
     assert_eq!(polled, json!({"messages": [message], "skipped": 0}));
 
-    let group = json!({"name": "g", "cursor": 2, "lag": 1});
+    let group = json!({
+        "name": "g", "cursor": 2, "lag": 1, "skipped": 0, "overdue": 0, "stuck": null,
+        "max_attempts": -1, "backoff": {"min": "0s", "max": "3s"}, "dead_letter_queue": "t.g.dead",
+    });
     assert_eq!(server.api("POST /api/topics/t/groups/g/seek", r#"{"to":2}"#), group);
     let expected = json!({
-        "name": "t", "retain_for": "1d", "retain_bytes": 1024,
-        "start_offset": 0, "end_offset": 3, "groups": [group],
+        "name": "t", "retain_for": "1d", "retain_bytes": 1024, "drop_unread": true,
+        "start_offset": 0, "end_offset": 3, "fault": null, "groups": [group],
     });
     assert_eq!(server.api("PUT /api/topics/t", r#"{"retain_bytes":"1KiB"}"#), expected);
     for (body, naming) in
@@ -87,7 +93,14 @@ fn publish_tail_and_topic_work_and_a_group_outlives_a_kill() {
 
     assert_eq!(cli(&server, "topic seek t g start"), "g\t0\t4\n");
     assert!(cli(&server, "topic set t --retain-for forever").contains("retain_for\tforever\n"));
+    assert!(cli(&server, "topic set t --drop-unread").contains("drop_unread\ttrue\n"));
+    cli(&server, "topic group t g --max-attempts 5 --backoff-max 1m --dead-letter-queue q");
+    let shown = cli(&server, "topic group t g");
+    for row in ["max_attempts\t5\n", "backoff.max\t1m\n", "dead_letter_queue\tq\n"] {
+        assert!(shown.contains(row), "{shown}");
+    }
     cli(&server, "topic delete t --group g");
+    server.cli(&["topic", "group", "t", "g"]).fails(1, "no group");
     cli(&server, "topic delete t");
     server.cli(&["topic", "show", "t"]).fails(1, "no topic");
 }
@@ -192,4 +205,54 @@ fn damage_in_an_old_message_stops_only_those_who_read_it() {
     assert_eq!(server.cli(&["tail", "t", "--from", "4000", "--max", "1"]).ok(), "4000\tlater\n");
     assert_eq!(server.cli(&["topic", "list"]).ok(), "t\t0\t5002\t0\t0\n");
     server.cli(&["topic", "delete", "t"]).ok();
+}
+
+#[cfg(target_os = "linux")]
+#[test]
+fn a_topic_whose_write_has_failed_says_so_wherever_an_operator_looks() {
+    use rustix::process::{Pid, Resource, Rlimit, prlimit};
+    let dir = scratch();
+    // With this signal ignored, a write past the limit on a file's size fails.
+    let mut shell = std::process::Command::new("/bin/sh");
+    shell.args(["-c", r#"trap '' XFSZ && exec "$0" serve --http 0 --stomp 0"#]);
+    let server = Server::spawn(shell.arg(millpond(dir.path()).get_program()).current_dir(&dir));
+    let large = json!({"body": "x".repeat(1 << 20)});
+    server.api("POST /api/topics/t/publish", &json!({"messages": [large, large]}).to_string());
+    let limit = Rlimit { current: Some(1 << 20), maximum: None };
+    prlimit(Some(Pid::from_child(&server.child)), Resource::Fsize, limit).unwrap();
+    server.cli(&["publish", "t", "lost"]).fails(1, "too large");
+
+    let ready = server.http("GET /readyz", &[], "");
+    assert!(ready.status >= 500 && ready.body.contains(r#"topic \"t\""#), "{}", ready.body);
+    for path in ["vitals", "topics/t"] {
+        let fault = server.api(&format!("GET /api/{path}"), "")["fault"].to_string();
+        assert!(fault.contains("too large"), "{path}: {fault}");
+    }
+    assert_eq!(server.metric(r#"millpond_topic_failed{topic="t"}"#), Some(1.0));
+    server.api("DELETE /api/topics/t", "");
+    server.api("GET /readyz", "");
+}
+
+#[test]
+fn a_reader_that_is_away_loses_nothing_and_is_named_in_the_log_and_the_metrics() {
+    let database = millpond_testing::Database::new();
+    for flags in [vec![], vec!["--postgres", &database.url]] {
+        let dir = scratch();
+        let mut command = millpond(dir.path());
+        command.args(["serve", "--http", "0"]).args(flags).stderr(std::process::Stdio::piped());
+        let server = Server::spawn(&mut command);
+        server.api("POST /api/topics/t/groups/away/poll", "{}");
+        server.api("PUT /api/topics/t", r#"{"retain_for":"10ms"}"#);
+        server.cli_with(&["publish", "t", "--lines", "-"], b"a\nb\n").ok();
+        let from_now = "GET /api/topics/t/messages?from=end&wait=20ms";
+        server.api(from_now, "");
+        assert_eq!(server.api("GET /api/topics/t/groups/away", "")["lag"], 2);
+        assert_eq!(server.metric(r#"millpond_group_overdue{topic="t",group="away"}"#), Some(2.0));
+        let log = server.log.lock().unwrap();
+        while !log.recv_timeout(PATIENCE).unwrap().contains(r#"group "away" keeps 2 messages"#) {}
+        assert_eq!(
+            server.cli(&["tail", "t", "--group", "away", "--until-end"]).ok(),
+            "0\ta\n1\tb\n"
+        );
+    }
 }

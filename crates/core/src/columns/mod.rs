@@ -9,7 +9,7 @@ mod writing;
 use std::time::Duration;
 
 pub use reading::{MessageRow, event, facts, reply, sent, stored};
-pub use settings::{QueueRow, retention_change};
+pub use settings::{QueueRow, group_change, retention_change};
 pub use transfer::{message_line, standings};
 pub use writing::{CommitColumns, MessageColumns, SettlementColumns, storable};
 

@@ -80,7 +80,7 @@ pub fn event(
     receipt: String,
 ) -> Result<Event> {
     let (offset, created_at, headers) = (offset as u64, time(created_at), headers(all_headers)?);
-    Ok(Event { offset, body, content_type, headers, created_at, receipt })
+    Ok(Event { offset, body, content_type, headers, created_at, receipt, attempt: 0 })
 }
 
 pub fn reply(

@@ -107,9 +107,29 @@ impl QueueRow {
     }
 }
 
-/// `retain_for` and `retain_bytes`: null leaves one as it is, and -1 lifts it.
-pub fn retention_change(change: &crate::RetentionChange) -> Result<[Option<i64>; 2]> {
+/// `retain_for` and `retain_bytes`: null leaves one as it is, and -1 lifts it. Then `drop_unread`.
+pub fn retention_change(
+    change: &crate::RetentionChange,
+) -> Result<([Option<i64>; 2], Option<bool>)> {
     change.applied_to(crate::Retention::default())?;
     let bytes = change.retain_bytes.map(|size| size.0.finite().map_or(-1, count));
-    Ok([super::overriding(change.retain_for.map(|age| age.0)), bytes])
+    let age = super::overriding(change.retain_for.map(|age| age.0));
+    Ok(([age, bytes], change.drop_unread.map(|switch| switch.0)))
+}
+
+/// `max_attempts`, the backoff's `min` and `max`, and the dead-letter queue. Null leaves one as it is, -1
+/// lifts the first, and an empty queue is the default one.
+pub fn group_change<'a>(
+    change: &'a crate::GroupChange,
+    topic: &str,
+    group: &str,
+) -> ([Option<i64>; 3], Option<&'a str>) {
+    let attempts = change.max_attempts.map(|most| most.0.finite().map_or(-1, i64::from));
+    let backoff = change.backoff.unwrap_or_default();
+    let [min, max] = [backoff.min, backoff.max].map(|wait| wait.map(|wait| super::millis(wait.0)));
+    let queue = change
+        .dead_letter_queue
+        .as_ref()
+        .map(|_| change.chosen_queue(topic, group).unwrap_or_default());
+    ([attempts, min, max], queue)
 }

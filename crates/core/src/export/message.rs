@@ -6,6 +6,7 @@ use std::time::Duration;
 use base64::prelude::{BASE64_STANDARD, Engine};
 use serde::{Deserialize, Serialize};
 
+use crate::group::DEAD_LETTER_HEADERS;
 use crate::json::values::{Attempts, Length};
 use crate::{Error, Event, Limit, NewMessage, Result, State, Timestamp, check, json};
 
@@ -154,7 +155,7 @@ impl MessageLine {
             check::positive("length", Some(lease.length.0))?;
             lease.worker.iter().try_for_each(|worker| check::name("worker name", worker))?;
         }
-        let message = NewMessage {
+        let mut message = NewMessage {
             body: if remembered {
                 Vec::new()
             } else {
@@ -169,7 +170,13 @@ impl MessageLine {
             lease: self.lease.map(|lease| lease.0),
             ..NewMessage::default()
         };
+        // A dead letter has these beside all the headers that its event may have had.
+        let added =
+            DEAD_LETTER_HEADERS.iter().filter_map(|name| message.headers.remove_entry(*name));
+        let mut added = added.collect();
+        check::pairs("header", &added)?;
         check::message(&message)?;
+        message.headers.append(&mut added);
         check::body_size(message.body.len(), check::MAX_BATCH_BYTES)?;
         let standing = Standing {
             state,

@@ -13,7 +13,8 @@ pub use output::{Output, Totals};
 pub use sparing::{sparing_events, sparing_messages};
 
 use crate::{
-    Error, NewSchedule, Progress, Result, RetentionChange, SettingsChange, Timestamp, json,
+    Error, GroupChange, NewSchedule, Progress, Result, RetentionChange, SettingsChange, Timestamp,
+    json,
 };
 
 pub const VERSION: u32 = 2;
@@ -50,6 +51,10 @@ pub enum Line {
         topic: String,
         name: String,
         cursor: u64,
+        #[serde(default)]
+        skipped: u64,
+        #[serde(default)]
+        settings: GroupChange,
     },
     Schedule {
         name: String,

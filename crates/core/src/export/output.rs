@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use super::{Line, VERSION};
-use crate::{NewSchedule, Progress, Queue, RetentionChange, Schema, Topic};
+use crate::{Group, NewSchedule, Progress, Queue, RetentionChange, Schema, Topic};
 
 const CHUNK_BYTES: usize = 256 << 10;
 
@@ -96,6 +96,7 @@ impl Output {
     pub fn topic(&mut self, topic: &Topic) {
         let retention = RetentionChange::new().retain_for(topic.retention.retain_for);
         let retention = retention.retain_bytes(topic.retention.retain_bytes);
+        let retention = retention.drop_unread(topic.retention.drop_unread);
         self.line(Line::Topic {
             name: topic.name.clone(),
             retention,
@@ -104,9 +105,12 @@ impl Output {
     }
 
     /// They follow the topic's events, since a cursor cannot be past those.
-    pub fn groups(&mut self, Topic { name: topic, groups, .. }: Topic) {
-        for group in groups {
-            self.line(Line::Group { topic: topic.clone(), name: group.name, cursor: group.cursor });
+    pub fn groups(&mut self, Topic { name: topic, start_offset, groups, .. }: Topic) {
+        for Group { name, cursor, skipped, settings, .. } in groups {
+            // What is lost from the cursor on will be counted again where this is imported.
+            let skipped = skipped.saturating_sub(start_offset.saturating_sub(cursor));
+            let (topic, settings) = (topic.clone(), settings.into());
+            self.line(Line::Group { topic, name, cursor, skipped, settings });
         }
     }
 

@@ -24,5 +24,6 @@ pub fn sparing_events(change: RetentionChange, topic: &Topic) -> Result<Retentio
     let (new, present) = (change.applied_to(topic.retention)?, topic.retention);
     Ok(change
         .retain_for(new.retain_for.max(present.retain_for))
-        .retain_bytes(new.retain_bytes.max(present.retain_bytes)))
+        .retain_bytes(new.retain_bytes.max(present.retain_bytes))
+        .drop_unread(new.drop_unread && present.drop_unread))
 }

@@ -4,11 +4,12 @@ use std::borrow::Cow;
 use std::collections::BTreeMap;
 
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
+use serde_json::{Value, json};
 
 use super::api::{replies, requests};
 use super::message::{body, split_body};
 use super::values::{Batch, Length, Span};
-use crate::{Event, Poll, Result, Seek, Timestamp, Topic};
+use crate::{Event, Nack, Poll, Result, Seek, Settlement, Timestamp, Topic};
 
 requests! {
     #[cfg_attr(feature = "openapi", schema(example = json!({"wait": "5s"})))]
@@ -24,13 +25,30 @@ requests! {
     pub struct GroupAckRequest {
         #[cfg_attr(feature = "openapi", schema(value_type = Vec<String>))]
         pub receipts: Batch<String>,
+        /// A receipt still counts after its lease has lapsed, until the next attempt begins.
+        pub late: Option<bool>,
     }
 
     pub struct GroupNackRequest {
         #[cfg_attr(feature = "openapi", schema(value_type = Vec<String>))]
+        receipts: Batch<String>,
+        /// Why the attempt failed.
+        error: Option<String>,
+        /// Sets them aside for this long, in place of the backoff. Later messages go on meanwhile.
+        delay: Option<Span>,
+        /// True moves them to the dead-letter queue. False retries them even past `max_attempts`.
+        dead: Option<bool>,
+        /// A receipt still counts after its lease has lapsed, until the next attempt begins.
+        late: Option<bool>,
+    }
+
+    pub struct GroupReleaseRequest {
+        #[cfg_attr(feature = "openapi", schema(value_type = Vec<String>))]
         pub receipts: Batch<String>,
         /// Delivers them again after this long. By default, at once.
         pub delay: Option<Span>,
+        /// A receipt still counts after its lease has lapsed, until the next attempt begins.
+        pub late: Option<bool>,
     }
 
     pub struct GroupExtendRequest {
@@ -38,7 +56,44 @@ requests! {
         pub receipts: Batch<String>,
         /// The lease ends this long from now. By default, its own length.
         pub lease: Option<Length>,
+        /// A receipt still counts after its lease has lapsed, until the next attempt begins.
+        pub late: Option<bool>,
     }
+}
+
+impl GroupNackRequest {
+    /// The receipts, whether they may be late, and the nack.
+    pub fn into_parts(self) -> (Batch<String>, Option<bool>, Nack) {
+        let nack = Nack { delay: self.delay.map(|delay| delay.0), dead: self.dead, ..Nack::new() };
+        (self.receipts, self.late, self.error.into_iter().fold(nack, Nack::error))
+    }
+}
+
+/// The last part of a group's route for this settlement, and the request.
+pub fn settle_request(
+    receipts: Vec<String>,
+    is_late: bool,
+    how: Settlement,
+) -> (&'static str, Value) {
+    let (receipts, late) = (Batch(receipts), is_late.then_some(true));
+    let (verb, mut request) = match how {
+        Settlement::Ack => ("ack", json!(GroupAckRequest { receipts, late })),
+        Settlement::Nack(Nack { delay, error, dead, .. }) => {
+            let delay = delay.map(Span);
+            ("nack", json!(GroupNackRequest { receipts, error, delay, dead, late }))
+        }
+        Settlement::Release(delay) => {
+            ("release", json!(GroupReleaseRequest { receipts, delay: Some(Span(delay)), late }))
+        }
+        Settlement::Extend(lease) => {
+            ("extend", json!(GroupExtendRequest { receipts, lease: lease.map(Length), late }))
+        }
+    };
+    // A server refuses a field that it does not know, even a null one.
+    if let Some(fields) = request.as_object_mut() {
+        fields.retain(|_, value| !value.is_null());
+    }
+    (verb, request)
 }
 
 #[derive(Serialize, Deserialize)]
@@ -78,7 +133,7 @@ replies! {
 impl From<PollRequest> for Poll {
     fn from(PollRequest { max, wait, lease }: PollRequest) -> Self {
         let (wait, lease) = (wait.unwrap_or_default().0, lease.map(|lease| lease.0));
-        Self { max: max.unwrap_or(Self::new().max), wait, lease, creates: true }
+        Self { max: max.unwrap_or(Self::new().max), wait, lease, ..Self::new() }
     }
 }
 
@@ -108,6 +163,9 @@ pub struct EventJson<'a> {
     /// From a poll.
     #[serde(skip_serializing_if = "Option::is_none")]
     receipt: Option<Cow<'a, str>>,
+    /// From a poll: which of the group's attempts at it this is, from 1.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    attempt: Option<u32>,
     /// The body, if it is UTF-8.
     #[serde(skip_serializing_if = "Option::is_none")]
     body: Option<Cow<'a, str>>,
@@ -126,6 +184,7 @@ impl Serialize for Event {
         let json = EventJson {
             offset: self.offset,
             receipt: (!self.receipt.is_empty()).then(|| self.receipt.as_str().into()),
+            attempt: (self.attempt > 0).then_some(self.attempt),
             body,
             body_base64,
             content_type: self.content_type.as_deref().map(Into::into),
@@ -147,6 +206,7 @@ impl<'de> Deserialize<'de> for Event {
             headers: json.headers.into_owned(),
             created_at: json.created_at,
             receipt: json.receipt.unwrap_or_default().into(),
+            attempt: json.attempt.unwrap_or_default(),
         })
     }
 }

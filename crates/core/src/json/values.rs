@@ -38,6 +38,11 @@ pub struct Count(pub Limit<u64>);
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Size(pub Limit<u64>);
 
+/// True or false. Variables give that as text.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize)]
+#[cfg_attr(feature = "openapi", derive(utoipa::ToSchema))]
+pub struct Switch(pub bool);
+
 /// Text pairs. Reading keeps one more than the limit, which is enough to refuse them.
 #[derive(Clone, Debug, Default, PartialEq, Serialize)]
 pub struct Pairs(pub BTreeMap<String, String>);
@@ -267,6 +272,21 @@ scalar!(
         Seek::Time(time) => time.serialize(serializer),
     }
 );
+
+impl<'de> Deserialize<'de> for Switch {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        #[derive(Deserialize)]
+        #[serde(untagged, expecting = "expected true or false")]
+        enum Given {
+            Flag(bool),
+            Text(String),
+        }
+        match Given::deserialize(deserializer)? {
+            Given::Flag(flag) => Ok(Self(flag)),
+            Given::Text(text) => text.trim().parse().map(Self).map_err(de::Error::custom),
+        }
+    }
+}
 
 fn write_duration_or<S: Serializer>(
     unlimited: &str,

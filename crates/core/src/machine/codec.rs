@@ -227,6 +227,7 @@ pub fn read_event(offset: u64, entry: &[u8]) -> Decoded<Event> {
         headers,
         created_at,
         receipt: String::new(),
+        attempt: 0,
     })
 }
 

@@ -1,278 +1,282 @@
-//! A topic's groups. Only the cursor is stored: after a restart, all from there on comes again.
+//! The calls on a topic's groups. [`GroupState`] has the rules, and this stores what they decide.
 
-use std::collections::{BTreeMap, BTreeSet};
-use std::ops::Range;
-use std::time::Duration;
+use std::sync::Arc;
 
+use super::group_state::{EventLease, GroupState};
 use super::ids::Receipt;
-use super::record::{Location, Placement, bound};
-use super::topic_record::TopicRecord;
-use super::topics::TopicNumber;
+use super::record::Location;
+use super::topic_record::{Skipped, StoredGroup, TopicRecord};
+use super::topics::{Extent, TopicNumber};
+use super::transition::NACKED;
 use super::{Context, Machine, Purpose, Record};
-use crate::check::MAX_OUTSTANDING;
-use crate::{Limit, Outcome, Poll, Result, Settlement, Timestamp};
+use crate::{Caps, GroupChange, Outcome, Poll, Result, Settlement, Timestamp};
 
-pub struct GroupState {
-    /// The lowest offset that is not acked.
-    pub cursor: u64,
-    pub placement: Placement,
-    /// The lowest offset that has not been delivered.
-    next: u64,
-    /// Those in between that are not acked.
-    outstanding: BTreeMap<u64, Outstanding>,
-    /// The same, by when they can be delivered again.
-    due: BTreeSet<(Timestamp, u64)>,
-    /// Receipts with tokens up to this one are from before the last seek or restart.
-    void_token: u64,
-    /// Skipped by a poll whose caller never heard of it.
-    unreported: u64,
-}
-
-struct Outstanding {
-    /// `None` once it is nacked.
-    token: Option<u64>,
-    due: Timestamp,
-    length: Limit<Duration>,
-}
+/// A topic, and the name of a group of it.
+pub type GroupKey<'a> = (TopicNumber, &'a str);
 
 /// What a poll got.
 #[derive(Default)]
 pub struct Polled {
-    /// Offsets in order, and their receipts.
-    pub leases: Vec<(u64, String)>,
+    /// In the order of their offsets.
+    pub leases: Vec<EventLease>,
     pub skipped: u64,
-    /// When a lease ends, and with it the wait of a poll that got nothing.
+    /// Some messages have to go to the dead-letter queue first, so nothing was leased.
+    pub has_dying: bool,
+    /// When a lease or a backoff ends, and with it the wait of a poll that got nothing.
     pub next_due: Option<Timestamp>,
     /// The answer rests on the records up to here.
     pub depends_on: Location,
 }
 
-impl GroupState {
-    pub fn new(cursor: u64, void_token: u64) -> Self {
-        let (placement, outstanding, due) = Default::default();
-        Self { cursor, placement, next: cursor, outstanding, due, void_token, unreported: 0 }
-    }
-
-    pub fn resume(&mut self) {
-        self.next = self.cursor;
-    }
-
-    fn lowest_unacked(&self) -> u64 {
-        self.outstanding.keys().next().copied().unwrap_or(self.next)
-    }
-
-    fn put(&mut self, offset: u64, outstanding: Outstanding) {
-        self.remove(offset);
-        self.due.insert((outstanding.due, offset));
-        self.outstanding.insert(offset, outstanding);
-    }
-
-    fn remove(&mut self, offset: u64) {
-        if let Some(old) = self.outstanding.remove(&offset) {
-            self.due.remove(&(old.due, offset));
-        }
-    }
-
-    /// Moves past what retention has dropped, and counts it. A worker that holds a message has it
-    /// already, and may still ack it.
-    fn skip_to(&mut self, start: u64, now: Timestamp) -> u64 {
-        let due = self.due.iter().take_while(|(due, _)| *due <= now).map(|(_, offset)| *offset);
-        let lost: Vec<u64> = if self.cursor < start {
-            due.filter(|offset| *offset < start).collect()
-        } else {
-            vec![]
-        };
-        lost.iter().for_each(|offset| self.remove(*offset));
-        let never_delivered = start.saturating_sub(self.next);
-        self.next += never_delivered;
-        lost.len() as u64 + never_delivered + std::mem::take(&mut self.unreported)
-    }
-
-    /// The length of the lease that `token` names, if that is still held.
-    fn claim(
-        &mut self,
-        offset: u64,
-        token: u64,
-        last_token: u64,
-        now: Timestamp,
-    ) -> Result<Limit<Duration>, Outcome> {
-        let issued = last_token.wrapping_sub(self.void_token);
-        let is_ours = (1..=issued).contains(&token.wrapping_sub(self.void_token));
-        match self.outstanding.get_mut(&offset) {
-            Some(held) if held.token != Some(token) => Err(Outcome::LeaseLost),
-            Some(held) if held.due > now => Ok(held.length),
-            // For good, even if the clock steps back.
-            Some(held) => {
-                held.token = None;
-                Err(Outcome::LeaseLost)
-            }
-            None if is_ours && offset < self.next => Err(Outcome::Gone),
-            None => Err(Outcome::LeaseLost),
-        }
-    }
-}
-
 impl Machine {
-    /// Leases messages among the topic's `offsets`: those whose lease is over, and then new ones.
-    /// With `create`, a group that does not exist starts at the beginning.
+    /// Leases a group's next messages. With `create`, a group that does not exist starts at the
+    /// beginning.
     pub fn poll(
         &mut self,
         cx: &mut Context,
-        (topic, name): (TopicNumber, &str),
+        key: GroupKey,
         request: &Poll,
-        offsets: Range<u64>,
+        extent: Extent,
         create: bool,
     ) -> Result<Option<Polled>> {
-        if create {
-            self.start_group(cx, (topic, name), offsets.start)?;
+        let Some(topic) = self.topic_info(key.0) else { return Ok(None) };
+        if create && self.group(key).is_none() {
+            self.start_group(cx, key, self.retained(key.0, extent).start)?;
         }
         let length = request.lease.unwrap_or(self.policy.default_lease());
-        let mut token = self.next_token;
-        let Some(group) = self.group_mut(topic, name) else { return Ok(None) };
-        if group.cursor < offsets.start {
-            cx.journal.reserve(bound::TOPIC_RECORD, Purpose::Drain)?;
+        let (mut token, resumed_at) = (self.next_token, self.resumed_at);
+        let Some(group) = self.group_mut(key) else { return Ok(None) };
+        if let Some(time) = group.awaits_reports_until(resumed_at, cx.now) {
+            return Ok(Some(Polled { next_due: Some(time), ..Polled::default() }));
         }
-        let skipped = group.skip_to(offsets.start, cx.now);
+        group.catch_up(cx.now);
+        let start = extent.start_for(topic.retention, group.cursor());
+        if group.cursor() < start {
+            let bytes = group.record_bound(group.missed(start, cx.now) as usize);
+            cx.journal.reserve(bytes, Purpose::Drain)?;
+            group.skip_to(start, cx.now);
+            self.save_group(cx, key);
+        }
 
-        let due = group.due.iter().take_while(|(due, _)| *due <= cx.now).take(request.max);
-        let mut leased: Vec<u64> = due.map(|(_, offset)| *offset).collect();
-        leased.sort_unstable();
-        let room = (request.max - leased.len()).min(MAX_OUTSTANDING - group.outstanding.len());
-        let fresh = group.next..offsets.end.clamp(group.next, group.next + room as u64);
-        group.next = fresh.end;
-        let leases = leased.into_iter().chain(fresh).map(|offset| {
-            token = token.wrapping_add(1);
-            group
-                .put(offset, Outstanding { token: Some(token), due: cx.now.after(length), length });
-            (offset, Receipt::of_offset(offset, token).to_text())
-        });
-        let leases = leases.collect();
-        let next_due = group.due.first().and_then(|(due, _)| due.unless_never());
+        let group = self.group_mut(key).expect("it was just found");
+        group.give_up_lapsed(request.max);
+        if !group.dying.is_empty() {
+            return Ok(Some(Polled { has_dying: true, ..Polled::default() }));
+        }
+        let leases = group.lease((request.max, extent.end), (cx.now, length), &mut token);
+        let is_told = request.tells_of_skipped_alone || !leases.is_empty();
+        let skipped = if is_told { std::mem::take(&mut group.skipped.unreported) } else { 0 };
+        let next_due = group.next_due();
         self.next_token = token;
-        let depends_on = self.save_cursor(cx, topic, name);
-        Ok(Some(Polled { leases, skipped, next_due, depends_on }))
-    }
-
-    /// Creates a group, unless it exists.
-    pub fn start_group(
-        &mut self,
-        cx: &mut Context,
-        (topic, name): (TopicNumber, &str),
-        cursor: u64,
-    ) -> Result<()> {
-        if self.topic_info(topic).is_some() && self.group_mut(topic, name).is_none() {
-            let record = TopicRecord::Group { topic, name, cursor };
-            self.write_topic_record(cx, record, Purpose::Drain)?;
-        }
-        Ok(())
+        self.save_group_if_room(cx, key);
+        let depends_on = self.group(key).expect("it was just found").placement.location;
+        Ok(Some(Polled { leases, skipped, has_dying: false, next_due, depends_on }))
     }
 
     /// Has the next poll tell of messages that were skipped.
-    pub fn report_again(&mut self, (topic, name): (TopicNumber, &str), skipped: u64) {
-        self.group_mut(topic, name).into_iter().for_each(|group| group.unreported += skipped);
+    pub fn report_again(&mut self, key: GroupKey, skipped: u64) {
+        if let Some(group) = self.group_mut(key) {
+            group.skipped.unreported += skipped;
+        }
     }
 
+    /// Counts as skipped the leased messages that the topic's log turned out not to have.
+    pub fn skip_missing(&mut self, cx: &mut Context, key: GroupKey, receipts: &[String]) {
+        let last_token = self.next_token;
+        let Some(group) = self.group_mut(key) else { return };
+        let unreported = group.skipped.unreported;
+        for receipt in receipts.iter().flat_map(|text| Receipt::parse(text)) {
+            if let Ok(offset) = group.claim(receipt, true, (last_token, cx.now)) {
+                group.skip(offset);
+            }
+        }
+        // The poll that leased them tells of them.
+        group.skipped.unreported = unreported;
+        self.save_group_if_room(cx, key);
+    }
+
+    /// After a nack, the engine has to see to the group's [`Self::dying`] messages.
     pub fn settle_group(
         &mut self,
         cx: &mut Context,
-        (topic, name): (Option<TopicNumber>, &str),
-        receipts: &[String],
+        key: GroupKey,
+        (receipts, is_late): (&[String], bool),
         settlement: &Settlement,
     ) -> Result<Vec<Outcome>> {
         let receipts =
             receipts.iter().map(|text| Receipt::parse(text)).collect::<Result<Vec<_>>>()?;
         let last_token = self.next_token;
-        let Some((topic, group)) =
-            topic.and_then(|topic| Some((topic, self.group_mut(topic, name)?)))
-        else {
+        let Some(group) = self.group_mut(key) else {
             return Ok(vec![Outcome::Gone; receipts.len()]);
         };
         if *settlement == Settlement::Ack {
-            cx.journal.reserve(bound::TOPIC_RECORD, Purpose::Drain)?;
+            cx.journal.reserve(group.record_bound(receipts.len()), Purpose::Drain)?;
         }
+        let error: Arc<str> = settlement.error().unwrap_or(NACKED).into();
         let outcomes = receipts.into_iter().map(|receipt| {
-            let (offset, token) = (receipt.offset(), receipt.token);
-            let length = group.claim(offset, token, last_token, cx.now)?;
-            let retry = |delay| Outstanding { token: None, due: cx.now + delay, length };
+            let offset = group.claim(receipt, is_late, (last_token, cx.now))?;
             match settlement {
-                Settlement::Ack => group.remove(offset),
-                Settlement::Nack(nack) => group.put(offset, retry(nack.delay.unwrap_or_default())),
-                Settlement::Release(delay) => group.put(offset, retry(*delay)),
-                Settlement::Extend(new) => {
-                    let length = new.unwrap_or(length);
-                    group.put(
-                        offset,
-                        Outstanding { token: Some(token), due: cx.now.after(length), length },
-                    );
+                Settlement::Ack => group.finish(offset),
+                Settlement::Nack(nack) => {
+                    group.fail(offset, error.clone(), (nack.delay, nack.dead), cx.now);
                 }
+                Settlement::Release(delay) => group.release(offset, cx.now + *delay),
+                Settlement::Extend(length) => group.extend(offset, *length, cx.now),
             }
             Ok(())
         });
         let outcomes = outcomes.map(|result| result.err().unwrap_or(Outcome::Ok)).collect();
-        self.save_cursor(cx, topic, name);
+        match settlement {
+            Settlement::Ack => self.save_group(cx, key),
+            _ => self.save_group_if_room(cx, key),
+        }
         Ok(outcomes)
     }
 
-    /// Moves a group's cursor and voids its receipts. It creates the group if need be.
-    pub fn seek(
+    /// Creates a group, unless it exists.
+    pub fn start_group(&mut self, cx: &mut Context, key: GroupKey, cursor: u64) -> Result<()> {
+        match self.group(key) {
+            Some(_) => Ok(()),
+            None => self.write_group(cx, key, StoredGroup { cursor, ..StoredGroup::default() }),
+        }
+    }
+
+    /// Refuses what [`Self::configure_group`] would, so that no topic is created for nothing.
+    pub fn check_group_change(&self, topic: &str, name: &str, change: &GroupChange) -> Result<()> {
+        change.chosen_queue(topic, name).map_or(Ok(()), |queue| self.policy.allow(queue))?;
+        let group = self.find_topic(topic).and_then(|info| self.group((info.number, name)));
+        let old = group.map(|group| group.retries().clone()).unwrap_or_default();
+        old.changed(change, topic, name).map(drop)
+    }
+
+    /// A group that does not exist starts at the beginning.
+    pub fn configure_group(
         &mut self,
         cx: &mut Context,
-        (topic, name): (TopicNumber, &str),
-        cursor: u64,
+        key: GroupKey,
+        change: &GroupChange,
+        extent: Extent,
     ) -> Result<()> {
-        if self.topic_info(topic).is_some() {
-            self.write_topic_record(
-                cx,
-                TopicRecord::Group { topic, name, cursor },
-                Purpose::Drain,
-            )?;
-            let fresh = GroupState::new(cursor, self.next_token);
-            let group = self.group_mut(topic, name).expect("just written");
-            *group = GroupState { placement: group.placement, ..fresh };
+        let Some(topic) = self.topics.by_number.get(&key.0) else { return Ok(()) };
+        let mut stored = match self.group(key) {
+            Some(group) => group.to_stored(),
+            None => {
+                StoredGroup { cursor: self.retained(key.0, extent).start, ..StoredGroup::default() }
+            }
+        };
+        stored.retries = stored.retries.changed(change, &topic.name, key.1)?;
+        self.write_group(cx, key, stored)
+    }
+
+    /// For an import: raises the group's total of skipped messages to `total`.
+    pub fn restore_skipped(&mut self, cx: &mut Context, key: GroupKey, total: u64) -> Result<()> {
+        if let Some(group) = self.group_mut(key) {
+            cx.journal.reserve(group.record_bound(0), Purpose::Drain)?;
+            group.skipped.total = group.skipped.total.max(total);
+            self.save_group(cx, key);
         }
         Ok(())
     }
 
-    pub fn delete_group(
+    /// Moves a group's cursor, voids its receipts and forgets its attempts. It creates the group if
+    /// need be.
+    pub fn seek(
         &mut self,
         cx: &mut Context,
-        (topic, name): (TopicNumber, &str),
+        key: GroupKey,
+        cursor: u64,
+        extent: Extent,
     ) -> Result<()> {
-        self.write_topic_record(cx, TopicRecord::GroupDeleted { topic, name }, Purpose::Drain)
+        let (Some(topic), Some(group)) = (self.topic_info(key.0), self.group(key)) else {
+            return self.start_group(cx, key, cursor);
+        };
+        // What was lost stays counted. The next poll counts what is lost from the new cursor on.
+        let start = extent.start_for(topic.retention, group.cursor());
+        let total = group.skipped.total + group.missed(start.min(cursor), cx.now);
+        let stored = StoredGroup {
+            cursor,
+            retries: group.retries().clone(),
+            skipped: Skipped { total, unreported: 0 },
+            ..StoredGroup::default()
+        };
+        self.restart_group(cx, key, stored, Purpose::Drain)
     }
 
-    /// For cursors that outran a log whose tail was lost. True if there were any.
+    pub fn delete_group(&mut self, cx: &mut Context, (topic, name): GroupKey) -> Result<()> {
+        self.write(cx, Record::Topic(TopicRecord::GroupDeleted { topic, name }), Purpose::Drain)
+    }
+
+    /// For groups that outran a log whose tail was lost. True if there were any.
     pub fn pull_back_cursors(
         &mut self,
         cx: &mut Context,
         topic: TopicNumber,
         end: u64,
     ) -> Result<bool> {
-        let groups = self.topics.by_number[&topic].groups.iter();
-        let ahead: Vec<_> =
-            groups.filter(|(_, group)| group.cursor > end).map(|(name, _)| name.clone()).collect();
-        for name in &ahead {
-            self.write_topic_record(
-                cx,
-                TopicRecord::Group { topic, name, cursor: end },
-                Purpose::Reclaim,
-            )?;
-            self.group_mut(topic, name).expect("just written").resume();
+        let mut ahead = Vec::new();
+        for (name, group) in &self.topics.by_number[&topic].groups {
+            let mut stored = group.stored.clone();
+            stored.head = stored.head.filter(|_| stored.cursor < end);
+            stored.cursor = stored.cursor.min(end);
+            stored.finished.retain(|run| run.start < end);
+            stored.finished.iter_mut().for_each(|run| run.end = run.end.min(end));
+            if stored != group.stored {
+                ahead.push((name.clone(), stored));
+            }
         }
-        Ok(!ahead.is_empty())
+        let has_pulled = !ahead.is_empty();
+        for (name, stored) in ahead {
+            self.restart_group(cx, (topic, &name), stored, Purpose::Reclaim)?;
+        }
+        Ok(has_pulled)
     }
 
-    /// Writes the cursor if it has moved, into room that is reserved. Returns where it is stored.
-    fn save_cursor(&mut self, cx: &mut Context, topic: TopicNumber, name: &str) -> Location {
-        let group = self.group_mut(topic, name).expect("the caller found it");
-        let cursor = group.lowest_unacked();
-        if cursor != group.cursor {
-            self.emit(cx, Record::Topic(TopicRecord::Group { topic, name, cursor }));
-        }
-        self.group_mut(topic, name).expect("the caller found it").placement.location
+    /// Stores a group that exists, and has it go on from exactly that.
+    fn restart_group(
+        &mut self,
+        cx: &mut Context,
+        key: GroupKey,
+        stored: StoredGroup,
+        purpose: Purpose,
+    ) -> Result<()> {
+        self.write(cx, group_record(key, stored), purpose)?;
+        let void_token = self.next_token;
+        self.group_mut(key).expect("it was just written").resume(void_token);
+        Ok(())
     }
 
-    fn group_mut(&mut self, topic: TopicNumber, name: &str) -> Option<&mut GroupState> {
+    /// Does nothing if the topic has been deleted.
+    fn write_group(&mut self, cx: &mut Context, key: GroupKey, stored: StoredGroup) -> Result<()> {
+        let Some(topic) = self.topics.by_number.get(&key.0) else { return Ok(()) };
+        if !topic.groups.contains_key(key.1) {
+            Caps::check("groups", topic.groups.len() + 1, self.policy.caps.groups)?;
+        }
+        self.write(cx, group_record(key, stored), Purpose::Drain)
+    }
+
+    /// Stores the group's progress, into room that is reserved.
+    fn save_group(&mut self, cx: &mut Context, key: GroupKey) {
+        if let Some(stored) = self.group(key).and_then(GroupState::news) {
+            self.emit(cx, group_record(key, stored));
+        }
+    }
+
+    /// For attempts and errors. A full disk must not stop a reader for their sake.
+    fn save_group_if_room(&mut self, cx: &mut Context, key: GroupKey) {
+        if let Some(stored) = self.group(key).and_then(GroupState::news) {
+            let _ = self.write(cx, group_record(key, stored), Purpose::Drain);
+        }
+    }
+
+    pub(super) fn group(&self, (topic, name): GroupKey) -> Option<&GroupState> {
+        self.topics.by_number.get(&topic)?.groups.get(name)
+    }
+
+    pub(super) fn group_mut(&mut self, (topic, name): GroupKey) -> Option<&mut GroupState> {
         self.topics.by_number.get_mut(&topic)?.groups.get_mut(name)
     }
+}
+
+pub(super) fn group_record((topic, name): GroupKey<'_>, stored: StoredGroup) -> Record<'_> {
+    Record::Topic(TopicRecord::Group { topic, name, stored: stored.into() })
 }

@@ -9,7 +9,7 @@ use super::{Context, Machine};
 use crate::{Limit, Outcome, Timestamp};
 
 /// After an outage, workers have two leases' time to report, and never more than this.
-const LONGEST_GRACE: Duration = Duration::from_secs(5);
+pub const LONGEST_GRACE: Duration = Duration::from_secs(5);
 
 impl Machine {
     /// Says that workers could not be heard until now, since the broker was away or stood still.

@@ -54,7 +54,7 @@ impl Replay {
         let mut machine = self.machine;
         machine.clear_errors_of_empty_slots();
         machine.form_lines();
-        machine.topics.finish_replay();
+        machine.topics.finish_replay(machine.next_token);
         for number in machine.queues.keys().copied().collect::<Vec<_>>() {
             machine.names.entry(machine.queues[&number].name.clone()).or_insert(number);
             machine.arm_timer(number, Timestamp::default());

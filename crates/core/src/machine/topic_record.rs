@@ -1,33 +1,51 @@
 //! The journal's records of topics and groups, and their bytes.
 
+use std::ops::Range;
+use std::sync::Arc;
 use std::time::Duration;
 
+use super::codec::HAS_FIELDS;
 use super::fields::{Decoded, Malformed, Reader, Writer};
 use super::topics::TopicNumber;
-use crate::Retention;
+use crate::group::Retries;
 use crate::time::millis;
+use crate::{Backoff, Retention, Timestamp};
 
 pub const TOPIC: u8 = 6;
 const TOPIC_DELETED: u8 = 7;
 pub const GROUP: u8 = 8;
 const GROUP_DELETED: u8 = 9;
+const TOPIC_WITH_FIELDS: u8 = TOPIC | HAS_FIELDS;
+const GROUP_WITH_FIELDS: u8 = GROUP | HAS_FIELDS;
 
-#[derive(Clone, Copy)]
+// A topic's fields.
+const DROP_UNREAD: u8 = 1;
+const IMPORTED_AT: u8 = 2;
+
+// A group's fields.
+const MAX_ATTEMPTS: u8 = 1;
+const BACKOFF: u8 = 2;
+const DEAD_LETTER_QUEUE: u8 = 3;
+const SKIPPED: u8 = 4;
+const FINISHED: u8 = 5;
+const HEAD: u8 = 6;
+
 pub enum TopicRecord<'a> {
     /// A topic was created or changed, or copied forward.
     Topic {
         number: TopicNumber,
         name: &'a str,
         retention: Retention,
+        imported_at: Option<Timestamp>,
     },
     TopicDeleted {
         number: TopicNumber,
     },
-    /// A group was created, or its cursor moved, or it was copied forward.
+    /// A group was created or changed, or it has moved on, or it was copied forward.
     Group {
         topic: TopicNumber,
         name: &'a str,
-        cursor: u64,
+        stored: Box<StoredGroup>,
     },
     GroupDeleted {
         topic: TopicNumber,
@@ -35,45 +53,163 @@ pub enum TopicRecord<'a> {
     },
 }
 
+/// All that a restart keeps of a group.
+#[derive(Clone, Default, PartialEq)]
+pub struct StoredGroup {
+    pub cursor: u64,
+    pub retries: Retries,
+    pub skipped: Skipped,
+    /// Some of the finished offsets above the cursor, in order.
+    pub finished: Vec<Range<u64>>,
+    pub head: Option<Head>,
+}
+
+/// How many messages a group has missed.
+#[derive(Clone, Copy, Default, PartialEq)]
+pub struct Skipped {
+    pub total: u64,
+    /// Those of them that no poll has told of yet.
+    pub unreported: u64,
+}
+
+/// The attempts at the message at a group's cursor.
+#[derive(Clone, PartialEq)]
+pub struct Head {
+    pub attempt: u32,
+    pub is_leased: bool,
+    pub error: Option<Arc<str>>,
+}
+
 impl Writer<'_> {
     pub(super) fn topic_record(&mut self, record: &TopicRecord) {
-        match *record {
-            TopicRecord::Topic { number, name, retention } => {
-                self.byte(TOPIC)
-                    .number(number.0)
-                    .text(name)
-                    .limit(Some(retention.retain_for), millis);
+        match record {
+            TopicRecord::Topic { number, name, retention, imported_at } => {
+                self.byte(TOPIC_WITH_FIELDS);
+                self.field(DROP_UNREAD, |out| _ = out.byte(retention.drop_unread.into()));
+                if let Some(time) = imported_at {
+                    self.field(IMPORTED_AT, |out| _ = out.time(*time));
+                }
+                self.end_fields().number(number.0).text(name);
+                self.limit(Some(retention.retain_for), millis);
                 self.limit(Some(retention.retain_bytes), |bytes| bytes.min(1 << 62))
             }
             TopicRecord::TopicDeleted { number } => self.byte(TOPIC_DELETED).number(number.0),
-            TopicRecord::Group { topic, name, cursor } => {
-                self.byte(GROUP).number(topic.0).text(name).number(cursor)
+            TopicRecord::Group { topic, name, stored } => {
+                self.byte(GROUP_WITH_FIELDS).group_fields(stored);
+                self.number(topic.0).text(name).number(stored.cursor)
             }
             TopicRecord::GroupDeleted { topic, name } => {
                 self.byte(GROUP_DELETED).number(topic.0).text(name)
             }
         };
     }
+
+    /// Each ack writes this record, so a field that has its default is left out.
+    fn group_fields(&mut self, stored: &StoredGroup) {
+        let Retries { max_attempts, backoff, dead_letter_queue } = &stored.retries;
+        if let Some(most) = max_attempts.finite() {
+            self.field(MAX_ATTEMPTS, |out| _ = out.number(most));
+        }
+        if *backoff != Retries::default().backoff {
+            let Backoff { min, max } = *backoff;
+            self.field(BACKOFF, |out| _ = out.number(millis(min)).number(millis(max)));
+        }
+        if let Some(queue) = dead_letter_queue {
+            self.field(DEAD_LETTER_QUEUE, |out| _ = out.text(queue));
+        }
+        if let Skipped { total: total @ 1.., unreported } = stored.skipped {
+            self.field(SKIPPED, |out| _ = out.number(total).number(unreported));
+        }
+        if !stored.finished.is_empty() {
+            self.field(FINISHED, |out| {
+                for run in &stored.finished {
+                    out.number(run.start).number(run.end - run.start);
+                }
+            });
+        }
+        if let Some(Head { attempt, is_leased, error }) = &stored.head {
+            self.field(HEAD, |out| {
+                out.number(*attempt).byte((*is_leased).into());
+                if let Some(error) = error {
+                    out.text(error);
+                }
+            });
+        }
+        self.end_fields();
+    }
 }
 
 impl<'a> Reader<'a> {
     pub(super) fn topic_record(&mut self, tag: u8) -> Decoded<TopicRecord<'a>> {
-        let number = TopicNumber(self.small()?);
-        Ok(match tag {
-            TOPIC => TopicRecord::Topic {
-                number,
+        match tag {
+            TOPIC | TOPIC_WITH_FIELDS => self.topic(tag == TOPIC_WITH_FIELDS),
+            GROUP | GROUP_WITH_FIELDS => self.group(tag == GROUP_WITH_FIELDS),
+            TOPIC_DELETED => Ok(TopicRecord::TopicDeleted { number: TopicNumber(self.small()?) }),
+            GROUP_DELETED => Ok(TopicRecord::GroupDeleted {
+                topic: TopicNumber(self.small()?),
                 name: self.text()?,
-                retention: Retention {
-                    retain_for: self.limit(Duration::from_millis)?.ok_or(Malformed)?,
-                    retain_bytes: self.limit(|bytes| bytes)?.ok_or(Malformed)?,
-                },
-            },
-            TOPIC_DELETED => TopicRecord::TopicDeleted { number },
-            GROUP => {
-                TopicRecord::Group { topic: number, name: self.text()?, cursor: self.number()? }
+            }),
+            _ => Err(Malformed),
+        }
+    }
+
+    fn topic(&mut self, has_fields: bool) -> Decoded<TopicRecord<'a>> {
+        let (mut drop_unread, mut imported_at) = (None, None);
+        if has_fields {
+            self.fields(|tag, mut value| {
+                match tag {
+                    DROP_UNREAD => drop_unread = Some(value.byte()? != 0),
+                    IMPORTED_AT => imported_at = Some(value.time()?),
+                    _ => return Err(Malformed),
+                }
+                Ok(())
+            })?;
+        }
+        let (number, name) = (TopicNumber(self.small()?), self.text()?);
+        let retain_for = self.limit(Duration::from_millis)?.ok_or(Malformed)?;
+        let retention = Retention {
+            retain_for,
+            retain_bytes: self.limit(|bytes| bytes)?.ok_or(Malformed)?,
+            drop_unread: drop_unread.unwrap_or(Retention::drop_unread_of_version_1(retain_for)),
+        };
+        Ok(TopicRecord::Topic { number, name, retention, imported_at })
+    }
+
+    fn group(&mut self, has_fields: bool) -> Decoded<TopicRecord<'a>> {
+        let mut stored = Box::<StoredGroup>::default();
+        if has_fields {
+            self.fields(|tag, value| value.group_field(tag, &mut stored))?;
+        }
+        let (topic, name) = (TopicNumber(self.small()?), self.text()?);
+        stored.cursor = self.number()?;
+        Ok(TopicRecord::Group { topic, name, stored })
+    }
+
+    fn group_field(mut self, tag: u8, stored: &mut StoredGroup) -> Decoded<()> {
+        match tag {
+            MAX_ATTEMPTS => stored.retries.max_attempts = self.small()?.into(),
+            BACKOFF => {
+                let min = Duration::from_millis(self.number()?);
+                let max = Duration::from_millis(self.number()?);
+                stored.retries.backoff = Backoff { min, max };
             }
-            GROUP_DELETED => TopicRecord::GroupDeleted { topic: number, name: self.text()? },
+            DEAD_LETTER_QUEUE => stored.retries.dead_letter_queue = Some(self.text()?.into()),
+            SKIPPED => {
+                stored.skipped = Skipped { total: self.number()?, unreported: self.number()? };
+            }
+            FINISHED => {
+                while !self.0.is_empty() {
+                    let start = self.number()?;
+                    stored.finished.push(start..start + self.number()?);
+                }
+            }
+            HEAD => {
+                let (attempt, is_leased) = (self.small()?, self.byte()? != 0);
+                let error = (!self.0.is_empty()).then(|| self.text()).transpose()?.map(Into::into);
+                stored.head = Some(Head { attempt, is_leased, error });
+            }
             _ => return Err(Malformed),
-        })
+        }
+        Ok(())
     }
 }

@@ -4,12 +4,16 @@
 use std::collections::BTreeMap;
 use std::ops::Bound::{Excluded, Unbounded};
 use std::ops::Range;
+use std::time::Duration;
 
-use super::group::GroupState;
-use super::record::{Location, Placement, bound};
+use super::group_state::GroupState;
+use super::record::{Location, Placement};
 use super::topic_record::TopicRecord;
 use super::{Context, Machine, Purpose, Record};
-use crate::{Caps, Group, NewMessage, Result, Retention, RetentionChange, Topic};
+use crate::{Caps, Group, NewMessage, Result, Retention, RetentionChange, Timestamp, Topic};
+
+/// The least time that an import has to bring a topic's groups, after its messages.
+const LEAST_IMPORT_GRACE: Duration = Duration::from_mins(1);
 
 /// Records and the log's directory name a topic by this. It is not reused while either exists.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -25,8 +29,9 @@ pub struct Topics {
 }
 
 pub struct TopicState {
-    name: String,
+    pub name: String,
     retention: Retention,
+    imported_at: Option<Timestamp>,
     placement: Placement,
     pub groups: BTreeMap<String, GroupState>,
 }
@@ -36,8 +41,36 @@ pub struct TopicState {
 pub struct TopicInfo {
     pub number: TopicNumber,
     pub retention: Retention,
+    /// When an import last brought messages.
+    imported_at: Option<Timestamp>,
     /// Nothing in the topic is durable before this record is.
     pub location: Location,
+}
+
+impl TopicInfo {
+    /// Until this time, no message may be removed for its age. An import brings a topic's groups after
+    /// its messages, and those groups may need messages that are past their time.
+    pub fn awaits_groups_until(&self) -> Option<Timestamp> {
+        let grace = self.retention.retain_for.finite()?.max(LEAST_IMPORT_GRACE);
+        self.imported_at.filter(|_| !self.retention.drop_unread).map(|time| time + grace)
+    }
+}
+
+/// The offsets in a topic's log, whatever its groups have read.
+#[derive(Clone, Copy, Default)]
+pub struct Extent {
+    /// The oldest that the log has, within `retain_bytes`.
+    pub first: u64,
+    /// The oldest that is within `retain_for` too.
+    pub fresh: u64,
+    pub end: u64,
+}
+
+impl Extent {
+    /// The oldest offset that is retained, if no group is further back than `cursor`.
+    pub fn start_for(self, retention: Retention, cursor: u64) -> u64 {
+        if retention.drop_unread { self.fresh } else { cursor.min(self.fresh).max(self.first) }
+    }
 }
 
 impl Topics {
@@ -47,15 +80,17 @@ impl Topics {
         self.by_number.entry(number).or_insert_with(|| TopicState {
             name: format!("recovered-{}", number.0),
             retention: Retention { retain_for: crate::Limit::Unlimited, ..Retention::default() },
+            imported_at: None,
             placement: Placement::default(),
             groups: BTreeMap::new(),
         })
     }
 
-    pub fn finish_replay(&mut self) {
+    /// Receipts up to `void_token` are from before the restart.
+    pub fn finish_replay(&mut self, void_token: u64) {
         for (number, topic) in &mut self.by_number {
             self.names.entry(topic.name.clone()).or_insert(*number);
-            topic.groups.values_mut().for_each(GroupState::resume);
+            topic.groups.values_mut().for_each(|group| group.resume(void_token));
         }
     }
 
@@ -78,8 +113,19 @@ impl Machine {
     }
 
     pub fn topic_info(&self, number: TopicNumber) -> Option<TopicInfo> {
-        let topic = self.topics.by_number.get(&number)?;
-        Some(TopicInfo { number, retention: topic.retention, location: topic.placement.location })
+        let TopicState { retention, imported_at, placement, .. } =
+            *self.topics.by_number.get(&number)?;
+        Some(TopicInfo { number, retention, imported_at, location: placement.location })
+    }
+
+    /// The offsets that a topic keeps: those within its retention, and those that a group still needs.
+    pub fn retained(&self, number: TopicNumber, extent: Extent) -> Range<u64> {
+        let topic = self.topics.by_number.get(&number).filter(|_| extent.first < extent.fresh);
+        let start = topic.and_then(|topic| {
+            let lowest = topic.groups.values().map(GroupState::cursor).min()?;
+            Some(extent.start_for(topic.retention, lowest))
+        });
+        start.unwrap_or(extent.fresh)..extent.end
     }
 
     /// Topics in the order of their names.
@@ -96,7 +142,7 @@ impl Machine {
     /// Takes in a log that no record names, so that a repair of the journal loses no topic.
     pub fn adopt_topic(&mut self, number: TopicNumber) {
         self.topics.get_or_unnamed(number);
-        self.topics.finish_replay();
+        self.topics.finish_replay(self.next_token);
     }
 
     pub fn check_publish(&self, name: &str, messages: &[NewMessage]) -> Result<()> {
@@ -124,54 +170,64 @@ impl Machine {
         name: &str,
         change: &RetentionChange,
     ) -> Result<()> {
-        let old = self.topic_info(number).map(|topic| topic.retention);
-        let retention = change.applied_to(old.unwrap_or(self.policy.retention()))?;
+        let old = self.topic_info(number);
+        let retention =
+            change.applied_to(old.map_or(self.policy.retention(), |old| old.retention))?;
+        let imported_at = old.and_then(|old| old.imported_at);
         let purpose = if old.is_some() { Purpose::Reclaim } else { Purpose::Grow };
-        self.write_topic_record(cx, TopicRecord::Topic { number, name, retention }, purpose)
+        let record = TopicRecord::Topic { number, name, retention, imported_at };
+        self.write(cx, Record::Topic(record), purpose)
+    }
+
+    /// Call it before an import appends to the topic's log. See [`TopicInfo::awaits_groups_until`].
+    pub fn note_import(&mut self, cx: &mut Context, name: &str) -> Result<()> {
+        let TopicInfo { number, retention, .. } =
+            self.find_topic(name).ok_or_else(|| Topic::not_found(name))?;
+        let record = TopicRecord::Topic { number, name, retention, imported_at: Some(cx.now) };
+        self.write(cx, Record::Topic(record), Purpose::Grow)
     }
 
     pub fn delete_topic(&mut self, cx: &mut Context, number: TopicNumber) -> Result<()> {
-        self.write_topic_record(cx, TopicRecord::TopicDeleted { number }, Purpose::Reclaim)
+        self.write(cx, Record::Topic(TopicRecord::TopicDeleted { number }), Purpose::Reclaim)
     }
 
-    /// `offsets` are those that the topic's log has.
-    pub fn describe_topic(&self, number: TopicNumber, offsets: Range<u64>) -> Option<Topic> {
+    /// For a snapshot, which leaves it to the engine to find out what the log has.
+    pub(super) fn describe_topic(&self, number: TopicNumber, offsets: Range<u64>) -> Option<Topic> {
+        let extent = Extent { first: offsets.start, fresh: offsets.start, end: offsets.end };
+        self.show_topic(number, extent, Timestamp::default())
+    }
+
+    pub fn show_topic(&self, number: TopicNumber, extent: Extent, now: Timestamp) -> Option<Topic> {
         let topic = self.topics.by_number.get(&number)?;
+        let Range { start, end } = self.retained(number, extent);
         let describe = |(name, group): (&String, &GroupState)| {
-            let lag = offsets.end.saturating_sub(group.cursor.max(offsets.start));
-            Group { name: name.clone(), cursor: group.cursor, lag }
+            let unread_from = group.cursor().max(start);
+            Group {
+                name: name.clone(),
+                cursor: group.cursor(),
+                lag: end.saturating_sub(unread_from),
+                skipped: group.skipped.total + group.missed(start, now),
+                overdue: extent.fresh.saturating_sub(unread_from),
+                stuck: group.stuck(start, now),
+                settings: group.retries().shown(&topic.name, name),
+            }
         };
         Some(Topic {
             name: topic.name.clone(),
             retention: topic.retention,
-            start_offset: offsets.start,
-            end_offset: offsets.end,
+            start_offset: start,
+            end_offset: end,
+            fault: None,
             groups: topic.groups.iter().map(describe).collect(),
         })
     }
 
-    pub(super) fn write_topic_record(
-        &mut self,
-        cx: &mut Context,
-        record: TopicRecord,
-        purpose: Purpose,
-    ) -> Result<()> {
-        if let TopicRecord::Group { topic, name, .. } = record
-            && let Some(TopicState { groups, .. }) = self.topics.by_number.get(&topic)
-            && !groups.contains_key(name)
-        {
-            Caps::check("groups", groups.len() + 1, self.policy.caps.groups)?;
-        }
-        cx.journal.reserve(bound::TOPIC_RECORD, purpose)?;
-        self.emit(cx, Record::Topic(record));
-        Ok(())
-    }
-
     pub(super) fn apply_topic_record(&mut self, record: TopicRecord, placement: Placement) {
         match record {
-            TopicRecord::Topic { number, name, retention } => {
+            TopicRecord::Topic { number, name, retention, imported_at } => {
                 let topic = self.topics.get_or_unnamed(number);
                 (topic.name, topic.retention) = (name.into(), retention);
+                topic.imported_at = imported_at;
                 self.usage.add(placement);
                 self.usage.subtract(std::mem::replace(&mut topic.placement, placement));
                 let namesake = self.topics.names.insert(name.into(), number);
@@ -192,13 +248,17 @@ impl Machine {
                 self.usage.subtract(topic.placement);
                 topic.groups.values().for_each(|group| self.usage.subtract(group.placement));
             }
-            TopicRecord::Group { topic, name, cursor } => {
+            TopicRecord::Group { topic, name, stored } => {
                 let groups = &mut self.topics.get_or_unnamed(topic).groups;
-                if !groups.contains_key(name) {
-                    groups.insert(name.into(), GroupState::new(cursor, self.next_token));
+                let is_new = !groups.contains_key(name);
+                if is_new {
+                    groups.insert(name.into(), GroupState::default());
                 }
                 let group = groups.get_mut(name).expect("just made");
-                group.cursor = cursor;
+                group.stored = *stored;
+                if is_new {
+                    group.resume(self.next_token);
+                }
                 self.usage.add(placement);
                 self.usage.subtract(std::mem::replace(&mut group.placement, placement));
             }

@@ -5,8 +5,8 @@ use millpond_core::{Settlement, check};
 
 use super::Broker;
 use crate::{
-    Claims, Events, Group, Limit, NewMessage, Outcome, Page, Poll, Result, RetentionChange, Seek,
-    Topic,
+    Claims, Error, Events, Group, GroupChange, Limit, Nack, NewMessage, Outcome, Page, Poll,
+    Result, RetentionChange, Seek, Topic,
 };
 
 /// A topic is a retained log. Every group reads all of it at its own pace, and can go back.
@@ -78,17 +78,41 @@ impl Broker {
         &self,
         topic: &str,
         group: &str,
-        receipts: impl IntoIterator<Item: Into<String>>,
+        receipts: impl Into<Claims>,
     ) -> Result<Vec<Outcome>> {
         self.settle_events(topic, group, receipts, Settlement::Ack).await
     }
 
-    /// Has a group's messages delivered again, after `delay`.
+    /// Fails a group's messages without a reason, and sets them aside for `delay`. With no delay they
+    /// wait out the group's backoff.
     pub async fn nack_events(
         &self,
         topic: &str,
         group: &str,
-        receipts: impl IntoIterator<Item: Into<String>>,
+        receipts: impl Into<Claims>,
+        delay: Duration,
+    ) -> Result<Vec<Outcome>> {
+        self.nack_events_with(topic, group, receipts, Nack::new().delay(delay)).await
+    }
+
+    /// Fails a group's messages. One that is out of attempts, or nacked as [dead](Nack::dead), becomes a
+    /// job in the group's dead-letter queue.
+    pub async fn nack_events_with(
+        &self,
+        topic: &str,
+        group: &str,
+        receipts: impl Into<Claims>,
+        nack: Nack,
+    ) -> Result<Vec<Outcome>> {
+        self.settle_events(topic, group, receipts, Settlement::Nack(nack)).await
+    }
+
+    /// Gives back a group's messages that were not tried. This uses up no attempt.
+    pub async fn release_events(
+        &self,
+        topic: &str,
+        group: &str,
+        receipts: impl Into<Claims>,
         delay: Duration,
     ) -> Result<Vec<Outcome>> {
         self.settle_events(topic, group, receipts, Settlement::Release(delay)).await
@@ -99,26 +123,42 @@ impl Broker {
         &self,
         topic: &str,
         group: &str,
-        receipts: impl IntoIterator<Item: Into<String>>,
+        receipts: impl Into<Claims>,
         lease: Option<Limit<Duration>>,
     ) -> Result<Vec<Outcome>> {
         self.settle_events(topic, group, receipts, Settlement::Extend(lease)).await
     }
 
-    /// The three calls above in one, for millpond's own front ends.
+    /// The calls above in one, for millpond's own front ends.
     #[doc(hidden)]
     pub async fn settle_events(
         &self,
         topic: &str,
         group: &str,
-        receipts: impl IntoIterator<Item: Into<String>>,
+        receipts: impl Into<Claims>,
         how: Settlement,
     ) -> Result<Vec<Outcome>> {
-        let claims = Claims::from(receipts);
+        let claims = receipts.into();
         check::group(topic, group)?;
         check::settlement(&claims, &how)?;
-        let (_, receipts) = claims.into_parts();
+        let receipts = match claims {
+            Claims::Receipts(receipts) => (receipts, false),
+            Claims::Late(receipts) => (receipts, true),
+            _ => return Err(Error::invalid("a topic's messages have no ids; give their receipts")),
+        };
         self.engine.settle_events(topic, group, receipts, how).await
+    }
+
+    /// Changes what a group does with a message that fails. The group is created if need be.
+    pub async fn configure_group(
+        &self,
+        topic: &str,
+        group: &str,
+        change: GroupChange,
+    ) -> Result<Group> {
+        check::group(topic, group)?;
+        change.check()?;
+        self.engine.configure_group(topic, group, change).await
     }
 
     /// Moves a group's cursor, and voids its receipts. The group is created if need be.
@@ -134,7 +174,7 @@ impl Broker {
         self.engine.start_group(topic, group, at).await
     }
 
-    /// A group's cursor and lag.
+    /// A group's cursor, lag and settings, and what it is stuck on.
     pub async fn group(&self, topic: &str, group: &str) -> Result<Group> {
         check::group(topic, group)?;
         Topic::into_group(self.engine.topic(topic).await?, group)

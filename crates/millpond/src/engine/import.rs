@@ -2,10 +2,12 @@
 
 use async_trait::async_trait;
 use millpond_core::export::{self, EventLine, Line, MessageLine, Standing};
-use millpond_core::{NewSchema, Progress, SchemaName, Validator, check};
+use millpond_core::{DEAD_LETTER_ENDING, NewSchema, Progress, SchemaName, Validator, check};
 
 use super::{Engine, blocking};
-use crate::{Error, ErrorCode, NewMessage, NewSchedule, Poll, Result, Schema, Seek, Timestamp};
+use crate::{
+    Error, ErrorCode, GroupChange, NewMessage, NewSchedule, Poll, Result, Schema, Seek, Timestamp,
+};
 
 /// What an import needs beyond the ordinary calls.
 #[async_trait]
@@ -23,6 +25,10 @@ pub trait Restore: Engine {
         offset: u64,
         events: Vec<(NewMessage, Timestamp)>,
     ) -> Result<()>;
+    /// Creates a queue if need be, whatever `allowed_queues` says.
+    async fn open_dead_letter_queue(&self, queue: &str) -> Result<()>;
+    /// Raises a group's total of skipped messages to `total`.
+    async fn restore_skipped(&self, topic: &str, group: &str, total: u64) -> Result<()>;
     /// Unless there is such a version.
     async fn restore_schema(&self, schema: Schema) -> Result<()>;
     /// Unless there is one of that name.
@@ -76,6 +82,9 @@ async fn import_one(engine: &dyn Restore, line: Line) -> Result<()> {
         }
         Line::Queue { name, paused, settings } => {
             check::queue(&name)?;
+            if name.ends_with(DEAD_LETTER_ENDING) {
+                engine.open_dead_letter_queue(&name).await?;
+            }
             let mut settings = *settings;
             if let Some(queue) = if_found(engine.queue(&name).await)? {
                 let has_finished = engine.local()?.count_finished(&name).await? != [0, 0];
@@ -89,6 +98,7 @@ async fn import_one(engine: &dyn Restore, line: Line) -> Result<()> {
         }
         Line::Topic { name, retention, start_offset } => {
             check::topic(&name)?;
+            let retention = retention.upgraded();
             let (start_offset, present) = (checked(start_offset)?, engine.topic(&name).await);
             let retention = match if_found(present)?.filter(|it| it.start_offset < it.end_offset) {
                 Some(topic) if topic.end_offset < start_offset => {
@@ -101,10 +111,17 @@ async fn import_one(engine: &dyn Restore, line: Line) -> Result<()> {
                 engine.restore_events(&name, start_offset, Vec::new()).await?;
             }
         }
-        Line::Group { topic, name, cursor } => {
+        Line::Group { topic, name, cursor, skipped, settings } => {
             check::group(&topic, &name)?;
+            settings.check()?;
             let end = engine.topic(&topic).await?.end_offset;
             engine.start_group(&topic, &name, Seek::Offset(cursor.min(end))).await?;
+            if settings != GroupChange::new() {
+                engine.configure_group(&topic, &name, settings).await?;
+            }
+            if skipped > 0 {
+                engine.restore_skipped(&topic, &name, checked(skipped)?).await?;
+            }
         }
         Line::Schedule { name, plan, progress, both_days } => {
             let plan = if both_days { *plan } else { plan.with_either_day() };

@@ -3,6 +3,8 @@
 #[cfg(feature = "embedded")]
 pub mod embedded;
 mod import;
+#[cfg(any(feature = "embedded", feature = "postgres"))]
+mod overdue;
 #[cfg(feature = "postgres")]
 pub mod postgres;
 #[cfg(feature = "remote")]
@@ -24,8 +26,8 @@ use millpond_core::{NewSchema, Settlement};
 use tokio::sync::Semaphore;
 
 use crate::{
-    Claims, Commit, Delivery, Error, ErrorCode, ErrorCount, Events, Filter, Group, Message,
-    NewMessage, NewSchedule, Outcome, Page, Poll, Purge, Queue, Receive, Redrive, Result,
+    Claims, Commit, Delivery, Error, ErrorCode, ErrorCount, Events, Filter, Group, GroupChange,
+    Message, NewMessage, NewSchedule, Outcome, Page, Poll, Purge, Queue, Receive, Redrive, Result,
     RetentionChange, Schedule, Schema, Seek, Sent, Settings, SettingsChange, Topic,
 };
 
@@ -100,13 +102,16 @@ pub trait TopicEngine: Send + Sync {
         unless(stop, self.poll(topic, group, request)).await.unwrap_or(Ok(Events::default()))
     }
     async fn read(&self, topic: &str, from: Seek, request: Poll) -> Result<Events>;
+    /// The receipts come with whether they may be late.
     async fn settle_events(
         &self,
         topic: &str,
         group: &str,
-        receipts: Vec<String>,
+        receipts: (Vec<String>, bool),
         how: Settlement,
     ) -> Result<Vec<Outcome>>;
+    async fn configure_group(&self, topic: &str, group: &str, change: GroupChange)
+    -> Result<Group>;
     async fn seek(&self, topic: &str, group: &str, to: Seek) -> Result<Group>;
     /// A seek that leaves alone a group that exists.
     async fn start_group(&self, topic: &str, group: &str, at: Seek) -> Result<()>;

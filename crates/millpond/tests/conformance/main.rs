@@ -7,6 +7,7 @@ mod capped;
 mod catalog;
 mod errors;
 mod fixture;
+mod groups;
 mod ids;
 mod keys;
 mod late;

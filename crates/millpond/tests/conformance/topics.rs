@@ -130,7 +130,7 @@ conformance! {
     async fn retention_by_age_is_exact_and_a_group_is_told_what_it_missed(pond) {
         publish(&pond, 0..10).await;
         ack(&pond, &poll(&pond, 3).await).await;
-        pond.configure_topic(T, RetentionChange::new().retain_for(BRIEF)).await.unwrap();
+        pond.configure_topic(T, RetentionChange::new().retain_for(BRIEF).drop_unread(true)).await.unwrap();
         pond.let_pass(BRIEF).await;
         let topic = pond.topic(T).await.unwrap();
         assert_eq!((topic.start_offset, topic.end_offset, topic.groups[0].lag), (10, 10, 0));

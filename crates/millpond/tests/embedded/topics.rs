@@ -74,7 +74,9 @@ async fn after_a_restart_unacked_events_come_again_and_old_receipts_are_void() {
     let broker = open(&disk, 4 * KIB, Durability::Sync).await;
     broker.publish_batch(T, ["a", "b", "c"]).await.unwrap();
     let held = broker.poll(T, "g", Poll::new()).await.unwrap().messages;
-    broker.ack_events(T, "g", [&held[0].receipt, &held[2].receipt]).await.unwrap();
+    for acked in [0, 2] {
+        broker.ack_events(T, "g", [&held[acked].receipt]).await.unwrap();
+    }
     // Enough for the topic's and the group's records to be copied forward.
     for _ in 0..500 {
         broker.seek("busy", "g", Seek::Start).await.unwrap();
@@ -157,4 +159,64 @@ async fn topics_leave_the_journal_its_reserve() {
     let imported = broker.import(vec![millpond_core::export::Line::parse(line).unwrap()]).await;
     assert_eq!(imported.unwrap_err().code(), ErrorCode::DiskFull);
     assert_eq!(broker.publish(T, "").await.unwrap_err().code(), ErrorCode::DiskFull);
+}
+
+#[tokio::test]
+async fn no_fault_or_power_cut_loses_a_message_on_its_way_to_the_dead_letter_queue() {
+    let mut seen = std::collections::BTreeSet::new();
+    for changes in 0..4 {
+        let disk = UnreliableDisk::new(64 << 20);
+        let broker = open(&disk, 64 * KIB, Durability::Sync).await;
+        broker.publish(T, vec![7; 3000]).await.unwrap();
+        let held = broker.poll(T, "g", Poll::new()).await.unwrap().messages.remove(0);
+        disk.plan(Fault::Crash, changes);
+        let nacked = broker.nack_events_with(T, "g", [held.receipt], Nack::new().dead()).await;
+        drop(broker);
+        disk.revive();
+        for seed in 0..20 {
+            let after =
+                open(&disk.after_power_cut(seed).unwrap(), 64 * KIB, Durability::Sync).await;
+            let jobs = after.queue("orders.g.dead").await.map_or(0, |queue| queue.counts.ready);
+            assert_eq!(after.group(T, "g").await.unwrap().cursor, jobs, "{changes}, seed {seed}");
+            assert!(jobs == 1 || nacked.is_err(), "{changes}, seed {seed}");
+            seen.insert(jobs);
+        }
+    }
+    assert_eq!(seen.len(), 2, "the cuts must fall on both sides");
+}
+
+#[tokio::test]
+async fn a_message_that_crashes_the_brokers_own_process_runs_out_of_attempts() {
+    let mut disk = UnreliableDisk::new(64 << 20);
+    let mut broker = open(&disk, 64 * KIB, Durability::Sync).await;
+    broker.configure_group(T, "g", GroupChange::new().max_attempts(2)).await.unwrap();
+    broker.publish_batch(T, ["poison", "good"]).await.unwrap();
+    for expected in [(0, 1), (0, 2), (1, 1)] {
+        let event = broker.poll(T, "g", Poll::new().max(1)).await.unwrap().messages.remove(0);
+        assert_eq!((event.offset, event.attempt), expected);
+        disk = disk.after_power_cut(0).unwrap();
+        broker = open(&disk, 64 * KIB, Durability::Sync).await;
+    }
+    assert_eq!(broker.queue("orders.g.dead").await.unwrap().counts.ready, 1);
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_full_disk_names_the_group_that_fills_it_and_is_freed_with_that_group() {
+    let disk = UnreliableDisk::new(8 << 20);
+    let broker = open(&disk, 64 * KIB, Durability::Flush).await;
+    broker.seek(T, "forgotten", Seek::Start).await.unwrap();
+    let brief = RetentionChange::new().retain_for(Duration::from_millis(1));
+    broker.configure_topic(T, brief).await.unwrap();
+    while broker.publish_batch(T, vec![[0; 1000]; 50]).await.is_ok() {}
+    let names_it = |error: Error| {
+        error.code() == ErrorCode::DiskFull && error.to_string().contains(r#"group "forgotten""#)
+    };
+    eventually("a publish names it", async || {
+        broker.publish_batch(T, vec![[0; 1000]; 50]).await.is_err_and(names_it)
+    })
+    .await;
+    assert!(names_it(broker.send_batch("q", vec![vec![0; 1 << 20]; 8]).await.unwrap_err()));
+
+    broker.delete_group(T, "forgotten").await.unwrap();
+    eventually("space comes back", async || disk.used_bytes() < 4 << 20).await;
 }

@@ -4,7 +4,10 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use millpond::stage::Director;
-use millpond::{Broker, Event, Outcome, Poll, Result, Seek, Timestamp};
+use millpond::{
+    Broker, Claims, Event, Filter, GroupChange, Limit, Nack, Outcome, Poll, Purge, Result, Seek,
+    Timestamp,
+};
 
 use crate::body::{self, Serial};
 use crate::waiting::{self, Source};
@@ -22,6 +25,8 @@ pub const CALLS: &[Call] = &[
 
 pub const NAMES: [&str; 2] = ["news", "orders"];
 const GROUP: &str = "readers";
+/// The one topic that is never told to drop unread messages.
+const SPARING: &str = NAMES[1];
 /// More than the log adds to a message.
 const OVERHEAD_BYTES: u64 = 128;
 
@@ -54,6 +59,9 @@ struct Published {
 #[derive(Default)]
 struct GroupFacts {
     first_cursor: u64,
+    /// If the group was there, and had missed nothing that was still to be counted.
+    first_skipped: Option<u64>,
+    /// It also has the dead letters, and all from earlier on that is above the cursor.
     acks_tried: BTreeSet<u64>,
     acks_confirmed: BTreeSet<u64>,
     leases: Vec<(u64, String)>,
@@ -167,6 +175,7 @@ pub async fn take(Client { world, broker }: &Client, topic: &'static str, wait: 
     };
     let mut facts = facts(world, topic);
     facts.see_all(world, &got.messages, began);
+    assert!(got.messages.is_sorted_by(|a, b| a.offset < b.offset), "{topic} is out of order");
     for event in &got.messages {
         assert!(
             facts.group.may_be_moved || event.offset >= cursor,
@@ -184,10 +193,16 @@ async fn settle(Client { world, broker }: Client) {
         facts(&world, topic).group.leases.extract_if(.., |_| !world.one_in(4)).unzip();
     if offsets.is_empty() {
         return;
-    } else if world.one_in(8) {
-        world.answer(broker.nack_events(topic, GROUP, receipts, Duration::ZERO).await);
+    } else if world.one_in(16) {
+        world.answer(broker.release_events(topic, GROUP, receipts, Duration::ZERO).await);
+        return;
+    } else if world.one_in(6) {
+        let nacks = [Nack::new(), Nack::new().error("boom"), Nack::new().dead()];
+        world.note(format_args!("nack {offsets:?} of {topic}"));
+        world.answer(broker.nack_events_with(topic, GROUP, receipts, world.pick(&nacks)).await);
         return;
     }
+    let receipts = if world.one_in(2) { Claims::Late(receipts) } else { receipts.into() };
     world.note(format_args!("ack {offsets:?} of {topic}"));
     facts(&world, topic).group.acks_tried.extend(&offsets);
     if let Answer::Done(outcomes) = world.answer(broker.ack_events(topic, GROUP, receipts).await) {
@@ -218,7 +233,16 @@ async fn move_group(Client { world, broker }: Client) {
 }
 
 async fn configure(Client { world, broker }: Client) {
-    world.answer(broker.configure_topic(world.pick(&NAMES), world.plan.retention()).await);
+    let topic = world.pick(&NAMES);
+    if world.one_in(2) {
+        let retention = world.plan.retention().drop_unread(topic != SPARING);
+        world.answer(broker.configure_topic(topic, retention).await);
+    } else {
+        let most = world.pick(&[Limit::Unlimited, 1.into(), 3.into()]);
+        world.answer(
+            broker.configure_group(topic, GROUP, GroupChange::new().max_attempts(most)).await,
+        );
+    }
 }
 
 async fn delete(Client { world, broker }: Client) {
@@ -241,13 +265,29 @@ async fn all_events(broker: &Broker, topic: &str) -> Result<Vec<Event>> {
     Ok(broker.read(topic, Seek::Start, Poll::new().max(10_000)).await?.messages)
 }
 
-pub fn audit(Client { world, broker }: &Client) {
+/// The offsets of the group's dead letters, which it then removes so that they do not fill the disk.
+fn take_dead_letters(Client { world, broker }: &Client, topic: &'static str) -> Vec<u64> {
+    let (queue, all) = (format!("{topic}.{GROUP}.dead"), Filter::new().limit(10_000));
+    let Some(jobs) = world.insist(async || broker.messages(&queue, all.clone()).await) else {
+        return Vec::new();
+    };
+    world.insist(async || broker.purge(&queue, Purge::All).await);
+    let offsets = jobs.items.iter().map(|job| {
+        world.count("dead letters");
+        assert!(facts(world, topic).published.contains_key(&body::serial_in(&job.body)));
+        job.headers["x-offset"].parse().unwrap()
+    });
+    offsets.collect()
+}
+
+pub fn audit(client @ Client { world, broker }: &Client) {
     for name in NAMES {
+        let dead_letters = take_dead_letters(client, name);
         let topic = world.insist(async || broker.topic(name).await);
         let events = world.insist(async || all_events(broker, name).await).unwrap_or_default();
         let (start, end) =
             topic.as_ref().map_or((0, 0), |topic| (topic.start_offset, topic.end_offset));
-        let cursor = topic.and_then(|topic| Some(topic.groups.first()?.cursor));
+        let shown = topic.and_then(|mut topic| topic.groups.pop());
         assert!(events.iter().map(|event| event.offset).eq(start..end), "{name} has a gap");
 
         let mut facts = facts(world, name);
@@ -282,11 +322,19 @@ pub fn audit(Client { world, broker }: &Client) {
             assert!(is_due, "{name} has dropped event {dropped} too soon");
         }
 
-        let group = std::mem::take(&mut facts.group);
-        let cursor = cursor.unwrap_or(0);
+        let mut group = std::mem::take(&mut facts.group);
+        group.acks_tried.extend(dead_letters);
+        let (cursor, skipped) =
+            shown.as_ref().map_or((0, 0), |shown| (shown.cursor, shown.skipped));
         assert!(cursor <= end, "the cursor of {name} is past its end");
         if !group.may_be_moved {
-            let keeps_all = world.plan.retain_for.is_none() && world.plan.retain_bytes.is_none();
+            let is_spared = name == SPARING && group.first_skipped.is_some();
+            let keeps_all =
+                (world.plan.retain_for.is_none() || is_spared) && world.plan.retain_bytes.is_none();
+            if keeps_all && is_spared {
+                assert!(start <= cursor, "{name} has dropped unread events");
+                assert_eq!(Some(skipped), group.first_skipped, "{name} has skipped events");
+            }
             assert!(
                 cursor >= group.cursor_after(&group.acks_confirmed),
                 "{name} has lost acks: its cursor is {cursor}"
@@ -297,31 +345,38 @@ pub fn audit(Client { world, broker }: &Client) {
             );
         }
         (facts.group.first_cursor, facts.audited_at) = (cursor, world.moment());
+        facts.group.first_skipped = shown.filter(|_| start <= cursor).map(|_| skipped);
+        facts.group.acks_tried = group.acks_tried.split_off(&cursor);
     }
 }
 
-/// With the faults over, a group gets all that is retained past its cursor, in order.
+/// With the faults over, a group gets all that is retained and that it has not finished, in order.
 pub fn drain(Client { world, broker }: &Client) {
     // A new group counts as growth.
     world.make_room();
     for name in NAMES {
         let Some(topic) = world.insist(async || broker.topic(name).await) else { continue };
-        let mut next = facts(world, name).group.first_cursor.max(topic.start_offset);
-        facts(world, name).group.may_be_moved = true;
-        while next < topic.end_offset {
-            let got = world
-                .insist(async || broker.poll(name, GROUP, Poll::new().max(100)).await)
-                .unwrap()
-                .messages;
-            let wanted = next..topic.end_offset.min(next + 100);
-            assert!(
-                got.iter().map(|event| event.offset).eq(wanted.clone()),
-                "{name} does not give {wanted:?}"
-            );
+        let unlimited = GroupChange::new().max_attempts(Limit::Unlimited);
+        world.insist(async || broker.configure_group(name, GROUP, unlimited.clone()).await);
+        let mut offsets = Vec::new();
+        loop {
+            let got = world.insist(async || broker.poll(name, GROUP, Poll::new().max(100)).await);
+            let got = got.unwrap().messages;
+            if got.is_empty() {
+                break;
+            }
+            offsets.extend(got.iter().map(|event| event.offset));
             world.insist(async || {
                 broker.ack_events(name, GROUP, got.iter().map(|event| &event.receipt)).await
             });
-            next = wanted.end;
+        }
+        let group = &mut facts(world, name).group;
+        group.may_be_moved = true;
+        let unread = group.first_cursor.max(topic.start_offset)..topic.end_offset;
+        assert!(offsets.is_sorted_by(|a, b| a < b), "{name} gives {offsets:?}");
+        assert!(offsets.iter().all(|offset| unread.contains(offset)), "{name} gives {offsets:?}");
+        for offset in unread.filter(|offset| !group.acks_tried.contains(offset)) {
+            assert!(offsets.contains(&offset), "{name} does not give {offset}");
         }
     }
 }

@@ -39,7 +39,7 @@ macro_rules! on_one_name {
 on_one_name! {
     Receive settle(claims: Claims, how: Settlement) -> Vec<Outcome>;
     Receive extend_capped(receipt: &str, extension: CappedExtension) -> Extended;
-    Receive settle_events(group: &str, receipts: Vec<String>, how: Settlement) -> Vec<Outcome>;
+    Receive settle_events(group: &str, claims: Claims, how: Settlement) -> Vec<Outcome>;
     Receive start_group(group: &str, at: Seek) -> ();
     Read queue() -> Queue;
     Read count_finished() -> [u64; 2];
@@ -228,6 +228,21 @@ impl Caller {
         items.truncate(limit);
         let next = items.last().filter(|_| has_more).map(|last| names(last).0.clone());
         Ok(Page::new(items, next))
+    }
+}
+
+/// A group sends to its dead-letter queue, so whoever chooses that queue has to reach it too.
+impl Caller {
+    pub async fn configure_group(
+        &self,
+        topic: &str,
+        group: &str,
+        change: GroupChange,
+    ) -> Result<Group> {
+        if let Some(queue) = change.chosen_queue(topic, group) {
+            self.allow(Right::Manage, queue)?;
+        }
+        self.allow(Right::Manage, topic)?.configure_group(topic, group, change).await
     }
 }
 

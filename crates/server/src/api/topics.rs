@@ -1,12 +1,13 @@
 //! The routes of topics and their groups.
 
-use millpond::{Events, Group, RetentionChange, Topic};
+use millpond::{Claims, Events, Group, GroupChange, RetentionChange, Topic};
 use millpond_core::Settlement;
 use millpond_core::json::api::{ListQuery, SendRequest, SettleReply};
 use millpond_core::json::topics::{
-    GroupAckRequest, GroupExtendRequest, GroupNackRequest, PollRequest, PublishReply, ReadQuery,
-    SeekRequest, TopicsReply,
+    GroupAckRequest, GroupExtendRequest, GroupNackRequest, GroupReleaseRequest, PollRequest,
+    PublishReply, ReadQuery, SeekRequest, TopicsReply,
 };
+use millpond_core::json::values::Batch;
 use utoipa_axum::router::OpenApiRouter;
 use utoipa_axum::routes;
 
@@ -23,9 +24,10 @@ pub fn routes() -> OpenApiRouter {
         .routes(routes!(poll))
         .routes(routes!(ack_events))
         .routes(routes!(nack_events))
+        .routes(routes!(release_events))
         .routes(routes!(extend_events))
         .routes(routes!(seek))
-        .routes(routes!(show_group, delete_group))
+        .routes(routes!(show_group, configure_group, delete_group))
         .routes(routes!(list_topics))
         .routes(routes!(show_topic, configure_topic, delete_topic))
 }
@@ -81,10 +83,12 @@ async fn ack_events(
     Path((topic, group)): GroupPath,
     Json(request): Json<GroupAckRequest>,
 ) -> Reply {
-    settle(&caller, (&topic, &group), request.receipts.0, Settlement::Ack).await
+    settle(&caller, (&topic, &group), (request.receipts, request.late), Settlement::Ack).await
 }
 
-/// Have a group's messages delivered again
+/// Fail a group's messages
+///
+/// They come again after the backoff, or become jobs in the group's dead-letter queue.
 #[utoipa::path(post, path = "/api/topics/{topic}/groups/{group}/nack", tag = "topics",
     params(("topic" = String, Path), ("group" = String, Path)),
     request_body = GroupNackRequest, responses((status = OK, body = SettleReply)))]
@@ -93,8 +97,21 @@ async fn nack_events(
     Path((topic, group)): GroupPath,
     Json(request): Json<GroupNackRequest>,
 ) -> Reply {
+    let (receipts, late, nack) = request.into_parts();
+    settle(&caller, (&topic, &group), (receipts, late), Settlement::Nack(nack)).await
+}
+
+/// Give back a group's messages, without using up an attempt
+#[utoipa::path(post, path = "/api/topics/{topic}/groups/{group}/release", tag = "topics",
+    params(("topic" = String, Path), ("group" = String, Path)),
+    request_body = GroupReleaseRequest, responses((status = OK, body = SettleReply)))]
+async fn release_events(
+    caller: Caller,
+    Path((topic, group)): GroupPath,
+    Json(request): Json<GroupReleaseRequest>,
+) -> Reply {
     let how = Settlement::Release(request.delay.unwrap_or_default().0);
-    settle(&caller, (&topic, &group), request.receipts.0, how).await
+    settle(&caller, (&topic, &group), (request.receipts, request.late), how).await
 }
 
 /// Extend a group's leases
@@ -107,16 +124,17 @@ async fn extend_events(
     Json(request): Json<GroupExtendRequest>,
 ) -> Reply {
     let how = Settlement::Extend(request.lease.map(|lease| lease.0));
-    settle(&caller, (&topic, &group), request.receipts.0, how).await
+    settle(&caller, (&topic, &group), (request.receipts, request.late), how).await
 }
 
 async fn settle(
     caller: &Caller,
     (topic, group): (&str, &str),
-    receipts: Vec<String>,
+    (Batch(receipts), late): (Batch<String>, Option<bool>),
     how: Settlement,
 ) -> Reply {
-    ok(SettleReply { results: caller.settle_events(topic, group, receipts, how).await? })
+    let claims = if late == Some(true) { Claims::Late(receipts) } else { receipts.into() };
+    ok(SettleReply { results: caller.settle_events(topic, group, claims, how).await? })
 }
 
 /// Move a group's cursor
@@ -133,11 +151,25 @@ async fn seek(
     ok(caller.seek(&topic, &group, request.to).await?)
 }
 
-/// Read a group's cursor and lag
+/// Read a group's cursor, lag and settings, and what it is stuck on
 #[utoipa::path(get, path = "/api/topics/{topic}/groups/{group}", tag = "topics",
     params(("topic" = String, Path), ("group" = String, Path)), responses((status = OK, body = Group)))]
 async fn show_group(caller: Caller, Path((topic, group)): GroupPath) -> Reply {
     ok(caller.group(&topic, &group).await?)
+}
+
+/// Change what a group does with a message that fails
+///
+/// The group is created if need be, and then starts at the beginning.
+#[utoipa::path(put, path = "/api/topics/{topic}/groups/{group}", tag = "topics",
+    params(("topic" = String, Path), ("group" = String, Path)),
+    request_body = GroupChange, responses((status = OK, body = Group)))]
+async fn configure_group(
+    caller: Caller,
+    Path((topic, group)): GroupPath,
+    Json(change): Json<GroupChange>,
+) -> Reply {
+    ok(caller.configure_group(&topic, &group, change).await?)
 }
 
 /// Forget a group

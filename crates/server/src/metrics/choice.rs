@@ -2,6 +2,7 @@
 
 use std::cmp::Reverse;
 
+use millpond::Group;
 use millpond_core::vitals::QueueVitals;
 
 /// One way of needing attention. More is worse, and 0 is no need.
@@ -14,6 +15,14 @@ pub const QUEUE_NEEDS: [Need<QueueVitals>; 6] = [
     |queue| queue.counts.ready.into(),
     |queue| queue.counts.scheduled.into(),
     |queue| queue.paused.into(),
+];
+
+/// Each group comes with its topic's name.
+pub const GROUP_NEEDS: [Need<(String, Group)>; 4] = [
+    |(_, group)| group.lag.into(),
+    |(_, group)| group.overdue.into(),
+    |(_, group)| group.skipped.into(),
+    |(_, group)| group.stuck.as_ref().map_or(0, |stuck| stuck.attempt.into()),
 ];
 
 /// Splits `all` into at most `most` that need attention, and the rest. Both keep their order.

@@ -10,7 +10,7 @@ use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
-use millpond::{Counts, Page, Result, Topic};
+use millpond::{Counts, Group, Page, Result, Topic};
 use millpond_core::check::MAX_BATCH;
 use millpond_core::vitals::{
     Activity, Bounds, Histogram, JOB_BOUNDS, QueueVitals, SYNC_BOUNDS, StorageVitals,
@@ -22,13 +22,15 @@ use prometheus_client::registry::Registry;
 
 use crate::access::Caller;
 use crate::peers::Gate;
-use choice::{QUEUE_NEEDS, choose};
+use choice::{GROUP_NEEDS, QUEUE_NEEDS, choose};
 use counters::Counters;
 
 pub const CONTENT_TYPE: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
 
 /// The label of all that have no series of their own. No name is empty.
 const OTHERS: &str = "";
+/// A group has far fewer series than a queue, so more groups can have their own.
+const GROUPS_PER_QUEUE: usize = 5;
 
 /// What scrapes have shown so far. A user who reaches only some queues has counters apart, under their name.
 #[derive(Default)]
@@ -44,7 +46,7 @@ pub async fn scrape(caller: &Caller) -> Result<String> {
     let _turn = gate.listings.acquire().await;
     let mut queues =
         Page::all(|after| async move { caller.vitals(after.as_deref(), MAX_BATCH).await }).await?;
-    let topics =
+    let mut topics =
         Page::all(|after| async move { caller.topics(after.as_deref(), MAX_BATCH).await }).await?;
     let server = match caller.user.reaches_all() {
         true => Some((caller.storage_vitals().await?, gate.clone())),
@@ -57,7 +59,11 @@ pub async fn scrape(caller: &Caller) -> Result<String> {
         let (chosen, rest) = choose(queues, most, &QUEUE_NEEDS);
         let mut depths: Vec<_> = chosen.into_iter().map(Depth::from).collect();
         depths.extend(Depth::of_others(rest));
-        let scrape = Scrape { queue_count, depths, activity, topics, server };
+        let groups = topics.iter_mut().flat_map(|Topic { name, groups, .. }| {
+            groups.drain(..).map(|group| (name.clone(), group))
+        });
+        let groups = choose(groups.collect(), most.saturating_mul(GROUPS_PER_QUEUE), &GROUP_NEEDS);
+        let scrape = Scrape { queue_count, depths, activity, topics, groups, server };
         let (mut registry, mut out) = (Registry::with_prefix("millpond"), String::new());
         registry.register_collector(Box::new(scrape));
         text::encode(&mut out, &registry).expect("a string takes any text");
@@ -66,11 +72,16 @@ pub async fn scrape(caller: &Caller) -> Result<String> {
     Ok(tokio::task::spawn_blocking(write).await.expect("it does not panic"))
 }
 
+/// Each with its topic's name.
+type Groups = Vec<(String, Group)>;
+
 struct Scrape {
     queue_count: usize,
     depths: Vec<Depth>,
     activity: Vec<(String, Option<Activity>)>,
     topics: Vec<Topic>,
+    /// Those with series of their own, and the others.
+    groups: (Groups, Groups),
     server: Option<(StorageVitals, Arc<Gate>)>,
 }
 
@@ -189,13 +200,37 @@ impl Scrape {
         let kept =
             topics().map(|(name, topic)| (name, (topic.end_offset - topic.start_offset) as f64));
         out.gauge("topic_messages", "Messages that a topic keeps.", kept)?;
-        let lags = topics().flat_map(|([name], topic)| {
-            topic
-                .groups
-                .iter()
-                .map(move |group| ([name, ("group", &*group.name)], group.lag as f64))
-        });
-        out.gauge("group_lag", "Messages from a group's cursor to the end of its topic.", lags)
+        let failed = topics().map(|(name, topic)| (name, u8::from(topic.fault.is_some()).into()));
+        out.gauge("topic_failed", "1 once a write of the topic has failed.", failed)?;
+
+        let (chosen, rest) = &self.groups;
+        let each = |value: fn(&Group) -> u64, join: fn(u64, u64) -> u64| {
+            let own =
+                chosen.iter().map(move |(topic, group)| (&**topic, &*group.name, value(group)));
+            let others = rest.iter().map(|(_, group)| value(group)).reduce(join);
+            own.chain(others.map(|value| (OTHERS, OTHERS, value)))
+                .map(|(topic, group, value)| ([("topic", topic), ("group", group)], value as f64))
+        };
+        out.gauge(
+            "group_lag",
+            "Messages from a group's cursor to the end of its topic.",
+            each(|group| group.lag, u64::saturating_add),
+        )?;
+        out.gauge(
+            "group_overdue",
+            "Messages that are kept past retain_for for this group.",
+            each(|group| group.overdue, u64::saturating_add),
+        )?;
+        out.gauge(
+            "group_skipped",
+            "Messages that a group has missed in all.",
+            each(|group| group.skipped, u64::saturating_add),
+        )?;
+        out.gauge(
+            "group_stuck_attempts",
+            "Attempts at the message that a group is stuck on.",
+            each(|group| group.stuck.as_ref().map_or(0, |stuck| stuck.attempt.into()), u64::max),
+        )
     }
 }
 

@@ -118,10 +118,14 @@ pub fn each(parcel: &Parcel, mut write: impl FnMut(&str, &str)) {
                 put("x-delivery-count", digits.format(*failures));
             }
         }
-        Origin::Topic { offset, skipped } => {
+        Origin::Topic { offset, skipped, attempt } => {
             put("x-stream-offset", digits.format(*offset));
             if *skipped > 0 {
                 put("x-skipped", digits.format(*skipped));
+            }
+            if *attempt > 1 {
+                put("redelivered", "true");
+                put("x-delivery-count", digits.format(*attempt - 1));
             }
         }
         Origin::Inbox => {}

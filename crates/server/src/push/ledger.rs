@@ -43,6 +43,8 @@ pub struct Ledger {
     pub sent: u64,
     /// Releases of what was posted for a subscription that then closed.
     unsent: Settlements,
+    /// A nack of a group's message is on its way. More deliveries would overtake that message.
+    pub is_nacking_event: bool,
     /// No lease is due for renewal before this.
     pub next_renewal: Option<Instant>,
 }
@@ -212,7 +214,9 @@ impl Ledger {
         }
         if let Some(put_off) = self.mailbox.note_unwritten(output.len()) {
             self.changed.extend(put_off);
-            while let Some(number) = self.changed.pop_first() {
+            while !self.is_nacking_event
+                && let Some(number) = self.changed.pop_first()
+            {
                 if let Some(Subscription { outlet: Some(outlet), freed, .. }) =
                     self.subscriptions.get_mut(&number)
                 {

@@ -227,6 +227,7 @@ impl Session {
         let result = match finished {
             Finished::Sends(results) => return self.pipeline.answer_sends(results),
             Finished::Verdicts(places, outcomes) => {
+                self.ledger.is_nacking_event = false;
                 let done = |is_late| Ok(if is_late { Done::Late } else { Done::Plain });
                 let mut results: Vec<_> =
                     places.iter().map(|(_, is_late)| done(*is_late)).collect();
@@ -263,7 +264,7 @@ impl Session {
     fn judge(&mut self, verdicts: Vec<(usize, Verdict)>) -> (Vec<(usize, bool)>, Settlements) {
         let (mut places, mut settlements) =
             (Vec::with_capacity(verdicts.len()), Settlements::default());
-        let (mut numbers, none) = (Vec::new(), BTreeSet::new());
+        let (mut numbers, none, mut is_nacking_event) = (Vec::new(), BTreeSet::new(), false);
         for (index, (place, verdict)) in verdicts.into_iter().enumerate() {
             self.ledger.resolve(&verdict.claim, &none, &mut numbers);
             let (how, mut is_late) = (verdict.how(), true);
@@ -271,10 +272,13 @@ impl Session {
                 is_late = held.is_lost;
                 if let Some(lease) = held.lease {
                     settlements.add(index as u64, &held.source, lease.receipt, &how);
+                    is_nacking_event |=
+                        verdict.nack.is_some() && matches!(*held.source, Source::Group { .. });
                 }
             }
             places.push((place, is_late));
         }
+        self.ledger.is_nacking_event = is_nacking_event;
         (places, settlements)
     }
 

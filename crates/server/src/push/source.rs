@@ -111,6 +111,8 @@ pub enum Origin {
         offset: u64,
         /// How many were missed just before it.
         skipped: u64,
+        /// From 1 in a group, and otherwise 0.
+        attempt: u32,
     },
     Inbox,
 }
@@ -172,7 +174,8 @@ impl Source {
                 if reading.is_gone {
                     broker.start_group(topic, group, *restart).await?;
                 }
-                let (poll, mut was_stopped) = (poll.lease(OWN_LEASE).if_it_exists(), false);
+                let (poll, mut was_stopped) =
+                    (poll.lease(OWN_LEASE).if_it_exists().skipped_only_with_messages(), false);
                 let stop = stop.map(|()| was_stopped = true);
                 let events = broker.poll_until(topic, group, poll, stop).await?;
                 reading.is_gone = events.messages.is_empty() && !was_stopped;
@@ -196,7 +199,7 @@ impl Source {
     pub async fn put_back(&self, broker: &Broker, parcels: Vec<Parcel>, reading: &mut Reading) {
         match (self, parcels.first().map(|first| &first.details().origin)) {
             (_, None) => {}
-            (Self::Topic { .. }, Some(Origin::Topic { offset, skipped })) => {
+            (Self::Topic { .. }, Some(Origin::Topic { offset, skipped, .. })) => {
                 (reading.next, reading.skipped) = (Some(*offset), *skipped);
             }
             (Self::Inbox(inbox), _) => {
@@ -209,7 +212,10 @@ impl Source {
                 };
                 inbox.put_back(parcels.into_iter().filter_map(reply));
             }
-            _ => {
+            (_, Some(origin)) => {
+                if let Origin::Topic { skipped, .. } = origin {
+                    reading.skipped += skipped;
+                }
                 let receipts = parcels.into_iter().filter_map(|parcel| Some(parcel.lease?.receipt));
                 let _ = self.settle(broker, receipts.collect(), RELEASE).await;
             }
@@ -226,7 +232,7 @@ impl Source {
         match self {
             Self::Queue(queue) => broker.settle(queue, Claims::Receipts(receipts), how).await,
             Self::Group { topic, group, .. } => {
-                broker.settle_events(topic, group, receipts, how.for_group()).await
+                broker.settle_events(topic, group, Claims::Late(receipts), how).await
             }
             Self::Topic { .. } | Self::Inbox(_) => Ok(Vec::new()),
         }
@@ -321,13 +327,13 @@ impl Parcel {
 
     fn of_events(topic: &str, events: Events, skipped: &mut u64) -> Vec<Self> {
         *skipped += events.skipped;
-        let parcel = |Event { offset, body, content_type, headers, receipt, .. }| Self {
+        let parcel = |Event { offset, body, content_type, headers, receipt, attempt, .. }| Self {
             id: format!("{topic}@{offset}").into(),
             body,
             details: Some(Box::new(Details {
                 content_type,
                 headers,
-                origin: Origin::Topic { offset, skipped: std::mem::take(skipped) },
+                origin: Origin::Topic { offset, skipped: std::mem::take(skipped), attempt },
             })),
             lease: (!receipt.is_empty()).then_some(Lease {
                 receipt,

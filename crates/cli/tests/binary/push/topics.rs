@@ -63,6 +63,41 @@ on_each_engine! {
         assert_eq!(subscriber(&pond, "group:h\nfrom:1\nack:client").message().text(), "d");
     }
 
+    fn a_poison_event_neither_spins_nor_is_overtaken_nor_is_thrown_away(pond) {
+        pond.publish("t", &["poison", "b", "c", "d"]);
+        let mut client = subscriber(&pond, "group:g\nack:client-individual\nprefetch:1");
+        let (began, mut event) = (std::time::Instant::now(), client.message());
+        for _ in 0..4 {
+            client.write(format!("NACK\nid:{}\nerror:boom\n\n\0", &event["ack"]));
+            event = client.message();
+            assert_eq!(event.text(), "poison");
+        }
+        assert!(began.elapsed() >= Duration::from_millis(690), "it spins");
+        assert_eq!((&event["redelivered"], &event["x-delivery-count"]), ("true", "4"));
+        assert_eq!(groups(&pond)[0]["stuck"], json!({"offset": 0, "attempt": 5, "error": "boom"}));
+
+        client.write(format!("NACK\nid:{}\nrequeue:false\nerror:hopeless\n\n\0", &event["ack"]));
+        assert_eq!(client.message().text(), "b");
+        let job = &pond.messages("t.g.dead")[0];
+        assert_eq!(json!([job["body"], job["last_error"], job["headers"]["x-offset"]]), json!(["poison", "hopeless", "0"]));
+    }
+
+    fn a_subscriber_that_comes_and_goes_does_not_use_up_the_news_of_a_loss(pond) {
+        subscriber(&pond, "group:g").call("DISCONNECT");
+        pond.publish("t", &["a", "b"]);
+        pond.api("PUT /api/topics/t", r#"{"retain_for":"1ms","drop_unread":true}"#);
+        eventually("both are lost", || groups(&pond)[0]["lag"] == 0);
+        assert_eq!(groups(&pond)[0]["skipped"], 2);
+        let mut visitor = subscriber(&pond, "group:g");
+        eventually("it has polled", || groups(&pond)[0]["cursor"] == 2);
+        visitor.call("DISCONNECT");
+
+        pond.api("PUT /api/topics/t", r#"{"retain_for":"1h"}"#);
+        pond.publish("t", &["c"]);
+        assert_eq!(&subscriber(&pond, "group:g").message()["x-skipped"], "2");
+        assert_eq!(groups(&pond)[0]["skipped"], 2);
+    }
+
     fn a_durable_subscription_keeps_what_it_missed_until_it_is_removed(pond) {
         pond.publish("t", &["before"]);
         let spellings = [

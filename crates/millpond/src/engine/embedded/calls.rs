@@ -173,6 +173,7 @@ impl Engine for Embedded {
 
     async fn check_ready(&self) -> Result<()> {
         let begun = self.shared().begin_growing(|state| {
+            state.check_topics()?;
             state.run(|_, cx| cx.journal.reserve(SMALL_SEND_BYTES, Purpose::Grow))
         });
         let (room, end) = begun.await?;

@@ -9,6 +9,7 @@ use millpond_log::raw::{Appender, FRAME_HEADER_BYTES, Position, SegmentSizes, St
 
 use super::recent::Recent;
 use super::storage_error;
+use crate::engine::overdue::Overdue;
 use crate::{Error, ErrorCode, Result, Timestamp};
 
 const _: () = assert!(FRAME_HEADER_BYTES <= machine::RECORD_OVERHEAD);
@@ -25,6 +26,8 @@ pub fn sizes(max_bytes: usize) -> SegmentSizes {
 
 pub struct Journal {
     appender: Appender,
+    /// For the error of a full disk.
+    pub overdue: Arc<Overdue>,
     /// The most that freeing one segment would have to copy, when last measured.
     copy_bytes: usize,
     /// The size of the log, likewise.
@@ -43,6 +46,7 @@ impl Journal {
     pub fn new(appender: Appender, usage: &Usage) -> Self {
         let mut journal = Self {
             appender,
+            overdue: Arc::default(),
             copy_bytes: 0,
             used_bytes: 0,
             measured_at: (0, 0),
@@ -158,7 +162,7 @@ impl machine::Journal for Journal {
         }
         self.appender.reserve(bytes, headroom).map_err(|error| {
             self.was_refused |= purpose != Purpose::Reclaim;
-            storage_error(error)
+            self.overdue.explain(storage_error(error))
         })
     }
 

@@ -60,7 +60,13 @@ impl Writer {
         }
         drop(bodies);
         for ((_, mut topic), (end, log)) in snapshot.topics.into_iter().zip(logs) {
-            topic.start_offset = log.offsets(topic.retention, now()).start.min(end);
+            let lowest = topic.groups.iter().map(|group| group.cursor).min().unwrap_or(u64::MAX);
+            let start =
+                log.extent(topic.retention, now()).start_for(topic.retention, lowest).min(end);
+            topic.start_offset = start;
+            for group in &mut topic.groups {
+                group.skipped += start.saturating_sub(group.cursor);
+            }
             self.add(|output| output.topic(&topic))?;
             self.events(&topic, &log, topic.start_offset..end)?;
             self.add(|output| output.groups(topic))?;
@@ -108,13 +114,26 @@ impl Restore for Embedded {
         events: Vec<(NewMessage, Timestamp)>,
     ) -> Result<()> {
         let found = self.shared().locked(|state| {
-            state.check_room_for_topics()?;
+            state.run(|machine, cx| machine.note_import(cx, topic))?;
             state.find_topic(topic).ok_or_else(|| Topic::not_found(topic))
         })?;
+        self.shared().record_durable(found.info.location).await?;
         let events = events.iter().map(|(message, created_at)| (message, *created_at));
         found.log.append(events, Some(offset))?.ok_or_else(|| Topic::not_found(topic))?;
         found.note_write(self.shared());
         found.log.durable().await
+    }
+
+    async fn open_dead_letter_queue(&self, queue: &str) -> Result<()> {
+        self.shared().call(|machine, cx| machine.open_dead_letter_queue(cx, queue)).await
+    }
+
+    async fn restore_skipped(&self, topic: &str, group: &str, total: u64) -> Result<()> {
+        let restored = self.shared().call(|machine, cx| {
+            let found = machine.find_topic(topic).ok_or_else(|| Topic::not_found(topic))?;
+            machine.restore_skipped(cx, (found.number, group), total)
+        });
+        restored.await
     }
 
     async fn restore_schema(&self, schema: Schema) -> Result<()> {

@@ -36,6 +36,7 @@ pub fn start(database: &Arc<Database>) -> JoinSet<()> {
     tasks.spawn(collect_replies(database.clone()));
     tasks.spawn(beat(database.clone()));
     tasks.spawn(maintain(database.clone()));
+    tasks.spawn(super::topics::watch_overdue(database.clone()));
     tasks.spawn(run_schedules(database.clone()));
     tasks
 }

@@ -11,19 +11,24 @@ impl PolicyChange {
     /// Returns the `max_message_size` that then holds.
     pub(super) async fn store(&self, connection: &mut Connection) -> Result<usize, Failure> {
         connection.run("select millpond._call_mend()", &[]).await?;
-        let [age, bytes] = columns::retention_change(&self.topic_defaults)?;
+        let ([age, bytes], drop_unread) = columns::retention_change(&self.topic_defaults)?;
         let globs = self.allowed_queues.as_ref();
         let globs = globs.map(|globs| globs.iter().map(|glob| storable(glob)).collect::<Vec<_>>());
         let size = self.max_message_bytes.map(|size| size as i64);
         let [queues, topics, groups] = [self.max_queues, self.max_topics, self.max_groups]
             .map(|cap| cap.map(|cap| cap.try_into().unwrap_or(i64::MAX)));
-        if globs.is_some() || size.or(age).or(bytes).or(queues).or(topics).or(groups).is_some() {
+        if globs.is_some()
+            || drop_unread.is_some()
+            || size.or(age).or(bytes).or(queues).or(topics).or(groups).is_some()
+        {
             let sql = "update millpond.policy set allowed_queues = coalesce($1, allowed_queues),
                 max_message_size = coalesce($2, max_message_size),
                 retain_for = millpond._limit($3, retain_for), retain_bytes = millpond._limit($4, retain_bytes),
                 max_queues = coalesce($5, max_queues), max_topics = coalesce($6, max_topics),
-                max_groups = coalesce($7, max_groups)";
-            connection.run(sql, &[&globs, &size, &age, &bytes, &queues, &topics, &groups]).await?;
+                max_groups = coalesce($7, max_groups), drop_unread = coalesce($8, drop_unread)";
+            connection
+                .run(sql, &[&globs, &size, &age, &bytes, &queues, &topics, &groups, &drop_unread])
+                .await?;
         }
 
         let general = save_defaults(connection, "", |row| row.change(&self.defaults)).await?;

@@ -14,6 +14,7 @@ use super::Target;
 use super::connection::Connection;
 use super::statement::{DEADLINE, Failure, Kind, LONG_DEADLINE, Parameters, lost};
 use crate::engine::closed;
+use crate::engine::overdue::Overdue;
 use crate::{Error, ErrorCode, Result};
 
 pub const CONNECTIONS: usize = 16;
@@ -29,6 +30,8 @@ pub struct Pool {
     host: AtomicUsize,
     /// Why no connection may be made yet.
     pub not_ready: Mutex<Option<Error>>,
+    /// For the error of a full disk.
+    pub overdue: Overdue,
 }
 
 impl Pool {
@@ -42,6 +45,7 @@ impl Pool {
             slow_permits,
             host: AtomicUsize::new(0),
             not_ready: Mutex::default(),
+            overdue: Overdue::default(),
         }
     }
 
@@ -118,7 +122,7 @@ impl Pool {
         } else if !self.permits.is_closed() {
             self.idle.lock().push(connection);
         }
-        result
+        result.map_err(|failure| Failure { error: self.overdue.explain(failure.error), ..failure })
     }
 }
 

@@ -28,6 +28,9 @@ const MIGRATIONS: [Migration; 2] = [
             "uncreated",
             "answers",
             "schedules",
+            "groups",
+            "outstanding",
+            "policy",
         ],
     },
 ];
@@ -45,8 +48,8 @@ macro_rules! files {
 #[rustfmt::skip]
 const FUNCTIONS: &str = files!(
     "common", "tickets", "floors", "limits", "errors", "late", "moves", "timers", "send", "receive", "settle", "queues",
-    "reading", "capped", "catalog", "topics", "groups", "replies", "transfer", "arguments", "public",
-    "vitals", "maintain", "migrating/seal"
+    "reading", "capped", "catalog", "topics", "groups", "polling", "replies", "transfer", "arguments",
+    "public", "vitals", "maintain", "migrating/seal"
 );
 
 /// Gives the version by what is defined, and so needs no row and no right. It is 0 without a schema.

@@ -4,7 +4,7 @@ use std::future::pending;
 use std::ops::Range;
 use std::pin::pin;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use async_trait::async_trait;
 use millpond_core::Settlement;
@@ -21,7 +21,10 @@ use super::statement::{Failure, PATIENCE, Parameters, Patience, value};
 use super::waiters::Subject;
 use super::{Database, Postgres};
 use crate::engine::{Stop, TopicEngine, closed};
-use crate::{Events, Group, NewMessage, Outcome, Page, Poll, Result, RetentionChange, Seek, Topic};
+use crate::{
+    Events, Group, GroupChange, NewMessage, Outcome, Page, Poll, Result, RetentionChange, Seek,
+    Topic,
+};
 
 pub struct Publishing;
 
@@ -67,13 +70,10 @@ fn events_from(rows: &[Row]) -> Result<Events> {
     events.skipped = head.get::<_, i64>(1) as u64;
     for row in rows {
         let receipt = row.get::<_, Option<String>>(5).unwrap_or_default();
-        events.messages.push(columns::event(
-            (row.get(0), row.get(1)),
-            row.get(2),
-            row.get(3),
-            row.get(4),
-            receipt,
-        )?);
+        let place = (row.get(0), row.get(1));
+        let mut event = columns::event(place, row.get(2), row.get(3), row.get(4), receipt)?;
+        event.attempt = row.get::<_, Option<i32>>(6).unwrap_or_default() as u32;
+        events.messages.push(event);
     }
     Ok(events)
 }
@@ -108,7 +108,7 @@ impl Drop for Unseen {
             let (database, (topic, group)) = (self.database.clone(), self.group.clone());
             let release = Settlement::Release(Duration::ZERO);
             runtime.spawn(async move {
-                database.settle_events(&topic, &group, &receipts, &release).await
+                database.settle_events(&topic, &group, (&receipts, false), &release).await
             });
         }
     }
@@ -119,18 +119,39 @@ impl Database {
         &self,
         topic: &str,
         group: &str,
-        receipts: &[String],
+        (receipts, is_late): (&[String], bool),
         how: &Settlement,
     ) -> Result<Vec<Outcome>> {
-        let SettlementColumns { action, length, .. } = how.into();
+        let SettlementColumns { action, length, error, is_dead, .. } = how.into();
         let receipts: Vec<_> = receipts.iter().map(|receipt| storable(receipt)).collect();
-        let sql = "select millpond._call_settle_events($1, $2, $3, $4, $5, $6)";
-        let rows =
-            self.pool.run(sql, &[PATIENCE, &topic, &group, &receipts, &action, &length]).await?;
-        if matches!(how, Settlement::Release(_)) {
+        let sql = "select millpond._call_settle_events($1, $2, $3, $4, $5, $6, $7, $8, $9)";
+        let parameters: &Parameters =
+            &[PATIENCE, &topic, &group, &receipts, &action, &length, &error, &is_dead, &is_late];
+        let rows = self.pool.run(sql, parameters).await?;
+        if matches!(how, Settlement::Nack(_) | Settlement::Release(_)) {
             self.waiters.stir_topic(topic);
         }
         Ok(value::<Vec<_>>(&rows)?.into_iter().map(outcome).collect())
+    }
+}
+
+/// Keeps watch over the groups that hold messages past their time.
+pub async fn watch_overdue(database: Arc<Database>) {
+    const INTERVAL: Duration = Duration::from_secs(5);
+    /// Looking takes at most about one part in this of a connection's time.
+    const IDLE_FACTOR: u32 = 100;
+    let mut pause = INTERVAL;
+    loop {
+        tokio::time::sleep(pause).await;
+        let began = Instant::now();
+        // Others report that the database is away.
+        if let Ok(rows) =
+            database.pool.run_long("select millpond._call_overdue_topics()", &[]).await
+        {
+            let topics: Vec<Topic> = rows.iter().flat_map(|row| stored(row.get(0))).collect();
+            database.pool.overdue.note_all(&topics);
+        }
+        pause = (began.elapsed() * IDLE_FACTOR).clamp(INTERVAL, Duration::from_mins(10));
     }
 }
 
@@ -175,10 +196,12 @@ impl TopicEngine for Postgres {
             };
             // A task of its own, so that it sees the statement through even if the caller leaves.
             let (most, lease) = (request.max as i64, overriding(request.lease));
+            let tells_alone = request.tells_of_skipped_alone;
             let polling = tokio::spawn(async move {
                 let (topic, group) = &unseen.group;
-                let sql = "select * from millpond._call_poll($1, $2, $3, $4, $5, $6)";
-                let parameters: &Parameters = &[PATIENCE, topic, group, &creates, &most, &lease];
+                let sql = "select * from millpond._call_poll($1, $2, $3, $4, $5, $6, $7)";
+                let parameters: &Parameters =
+                    &[PATIENCE, topic, group, &creates, &most, &lease, &tells_alone];
                 let rows = unseen.database.pool.run(sql, parameters).await?;
                 unseen.events = (!rows.is_empty()).then(|| events_from(&rows)).transpose()?;
                 Ok(unseen)
@@ -225,10 +248,22 @@ impl TopicEngine for Postgres {
         &self,
         topic: &str,
         group: &str,
-        receipts: Vec<String>,
+        (receipts, is_late): (Vec<String>, bool),
         how: Settlement,
     ) -> Result<Vec<Outcome>> {
-        self.database.settle_events(topic, group, &receipts, &how).await
+        self.database.settle_events(topic, group, (&receipts, is_late), &how).await
+    }
+
+    async fn configure_group(
+        &self,
+        topic: &str,
+        group: &str,
+        change: GroupChange,
+    ) -> Result<Group> {
+        let ([attempts, min, max], queue) = columns::group_change(&change, topic, group);
+        let sql = "select millpond._call_configure_group($1, $2, $3, $4, $5, $6, $7)";
+        let parameters: &Parameters = &[PATIENCE, &topic, &group, &attempts, &min, &max, &queue];
+        Topic::into_group(self.change_topic(topic, sql, parameters).await?, group)
     }
 
     async fn seek(&self, topic: &str, group: &str, to: Seek) -> Result<Group> {
@@ -251,9 +286,9 @@ impl TopicEngine for Postgres {
     }
 
     async fn configure_topic(&self, topic: &str, change: RetentionChange) -> Result<Topic> {
-        let [age, bytes] = columns::retention_change(&change)?;
-        let sql = "select millpond._call_configure_topic($1, $2, $3, $4)";
-        self.change_topic(topic, sql, &[PATIENCE, &topic, &age, &bytes]).await
+        let ([age, bytes], drop_unread) = columns::retention_change(&change)?;
+        let sql = "select millpond._call_configure_topic($1, $2, $3, $4, $5)";
+        self.change_topic(topic, sql, &[PATIENCE, &topic, &age, &bytes, &drop_unread]).await
     }
 
     async fn delete_topic(&self, topic: &str) -> Result<Topic> {

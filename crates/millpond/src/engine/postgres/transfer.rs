@@ -166,6 +166,15 @@ impl Restore for Postgres {
         Ok(())
     }
 
+    async fn open_dead_letter_queue(&self, queue: &str) -> Result<()> {
+        self.run("select millpond._call_open_dead_letter_queue($1)", &[&queue]).await.map(drop)
+    }
+
+    async fn restore_skipped(&self, topic: &str, group: &str, total: u64) -> Result<()> {
+        let sql = "select millpond._call_restore_skipped($1, $2, $3, $4)";
+        self.run(sql, &[PATIENCE, &topic, &group, &(total as i64)]).await.map(drop)
+    }
+
     async fn restore_schema(
         &self,
         Schema { name, version, created_at, schema, .. }: Schema,

@@ -8,8 +8,8 @@ use reqwest::Method;
 use super::{REPLY_TIMEOUT, Remote};
 use crate::engine::TopicEngine;
 use crate::{
-    Claims, ErrorCode, Events, Group, NewMessage, Outcome, Page, Poll, Result, RetentionChange,
-    Seek, Topic,
+    ErrorCode, Events, Group, GroupChange, NewMessage, Outcome, Page, Poll, Result,
+    RetentionChange, Seek, Topic,
 };
 
 #[async_trait]
@@ -38,18 +38,23 @@ impl TopicEngine for Remote {
         &self,
         topic: &str,
         group: &str,
-        receipts: Vec<String>,
+        (receipts, is_late): (Vec<String>, bool),
         how: Settlement,
     ) -> Result<Vec<Outcome>> {
-        let (verb, mut body) = api::settle_request(Claims::Receipts(receipts), how);
-        // A group's requests have fewer fields, and its nack is what a queue calls a release.
-        body.as_object_mut()
-            .into_iter()
-            .for_each(|fields| fields.retain(|_, value| !value.is_null()));
-        let verb = if verb == "release" { "nack" } else { verb };
+        let (verb, body) = topics::settle_request(receipts, is_late, how);
         let reply: api::SettleReply =
             self.post(&["topics", topic, "groups", group, verb], body).await?;
         Ok(reply.results)
+    }
+
+    async fn configure_group(
+        &self,
+        topic: &str,
+        group: &str,
+        change: GroupChange,
+    ) -> Result<Group> {
+        self.exchange(self.request(Method::PUT, &["topics", topic, "groups", group]).json(&change))
+            .await
     }
 
     async fn seek(&self, topic: &str, group: &str, to: Seek) -> Result<Group> {

@@ -62,6 +62,12 @@ interface Group {
   name: string;
   cursor: number;
   lag: number;
+  skipped: number;
+  overdue: number;
+  stuck: { offset: number; attempt: number; error: string } | null;
+  max_attempts: number;
+  backoff: { min: string; max: string };
+  dead_letter_queue: string;
 }
 
 interface Topic {
@@ -70,6 +76,8 @@ interface Topic {
   end_offset: number;
   retain_for: string;
   retain_bytes: number | string | null;
+  drop_unread: boolean;
+  fault: string | null;
   groups: Group[];
 }
 

@@ -7,16 +7,20 @@ use std::time::Duration;
 
 use async_trait::async_trait;
 use millpond_core::Settlement;
-use millpond_core::machine::{Polled, TopicNumber};
+use millpond_core::machine::{EventLease, Extent, GroupKey, Polled, Receipt};
 
 use super::super::shared::{Shared, now};
 use super::super::timer::LONGEST_SLEEP;
 use super::super::{Embedded, blocking};
+use super::reading::runs_of;
 use super::{Found, configure, delete};
 use crate::engine::TopicEngine;
 use crate::engine::{Stop, unless};
 use crate::stage::{instant, wait_until};
-use crate::{Events, Group, NewMessage, Outcome, Page, Poll, Result, RetentionChange, Seek, Topic};
+use crate::{
+    Events, Group, GroupChange, NewMessage, Outcome, Page, Poll, Result, RetentionChange, Seek,
+    Topic,
+};
 
 impl Embedded {
     fn find_topic(&self, name: &str) -> Result<Option<Found>> {
@@ -38,7 +42,8 @@ impl Embedded {
             return Err(Topic::not_found(topic));
         }
         let found = self.find_or_create(topic).await?;
-        let cursor = found.log.resolve(to, &found.log.offsets(found.info.retention, now()))?;
+        let offsets = self.retained(&found)?.unwrap_or_default();
+        let cursor = found.log.resolve(to, &offsets)?;
         Ok((found, cursor))
     }
 
@@ -52,38 +57,46 @@ impl Embedded {
         self.shared().durably(|_| topic.ok_or_else(|| Topic::not_found(name))).await
     }
 
-    /// The offsets that the topic keeps, by its retention as that is now. `None` if it has been deleted.
-    fn retained(&self, found: &Found) -> Result<Option<Range<u64>>> {
+    /// By the topic's retention as that is now. `None` if it has been deleted.
+    fn extent(&self, found: &Found) -> Result<Option<Extent>> {
         let info = self.shared().locked(|state| Ok(state.machine.topic_info(found.info.number)))?;
-        Ok(info.map(|info| found.log.offsets(info.retention, now())))
+        Ok(info.map(|info| found.log.extent(info.retention, now())))
+    }
+
+    /// The offsets that the topic keeps. `None` if it has been deleted.
+    fn retained(&self, found: &Found) -> Result<Option<Range<u64>>> {
+        let Some(extent) = self.extent(found)? else { return Ok(None) };
+        self.shared().locked(|state| Ok(Some(state.machine.retained(found.info.number, extent))))
     }
 
     async fn deliver(&self, found: &Found, group: &str, polled: Polled) -> Result<Events> {
         let Polled { leases, skipped, depends_on, .. } = polled;
-        let runs =
-            leases.chunk_by(|a, b| a.0 + 1 == b.0).map(|run| run[0].0..run[0].0 + run.len() as u64);
-        let runs = runs.collect();
-        let mut unseen =
-            Unseen { shared: self.shared(), topic: found.info.number, group, leases, skipped };
+        let runs = runs_of(&leases.iter().map(|lease| lease.offset).collect::<Vec<_>>());
+        let key = (found.info.number, group);
+        let mut unseen = Unseen { shared: self.shared(), key, leases, skipped };
         let fetched = found.log.load(runs).await?;
         self.shared().record_durable(depends_on).await?;
 
         let (mut events, mut answer) = (fetched.events.into_iter().peekable(), Events::default());
         let mut missing = Vec::new();
-        for (offset, receipt) in
-            unseen.leases.extract_if(.., |(offset, _)| *offset < fetched.stopped_at)
-        {
-            match events.next_if(|event| event.offset == offset) {
+        for lease in unseen.leases.extract_if(.., |lease| lease.offset < fetched.stopped_at) {
+            match events.next_if(|event| event.offset == lease.offset) {
                 Some(mut event) => {
-                    event.receipt = receipt;
+                    event.receipt = lease.receipt;
+                    event.attempt = lease.attempt;
                     answer.messages.push(event);
                 }
-                None => missing.push(receipt),
+                None => missing.push(lease.receipt),
             }
         }
         // A repair left a gap, or retention took them just now.
         answer.skipped = std::mem::take(&mut unseen.skipped) + missing.len() as u64;
-        unseen.settle(&missing, &Settlement::Ack);
+        if !missing.is_empty() {
+            self.shared().locked(|state| {
+                state.run(|machine, cx| machine.skip_missing(cx, key, &missing));
+                Ok(())
+            })?;
+        }
         Ok(answer)
     }
 }
@@ -91,33 +104,23 @@ impl Embedded {
 /// Leases that no worker has seen. They go back when this is dropped.
 struct Unseen<'a> {
     shared: &'a Shared,
-    topic: TopicNumber,
-    group: &'a str,
-    leases: Vec<(u64, String)>,
+    key: GroupKey<'a>,
+    leases: Vec<EventLease>,
     /// Likewise, the next poll has to tell of these.
     skipped: u64,
 }
 
-impl Unseen<'_> {
-    /// If this fails, the leases lapse.
-    fn settle(&self, receipts: &[String], how: &Settlement) {
-        if !receipts.is_empty() {
-            let group = (Some(self.topic), self.group);
-            let _ = self.shared.locked(|state| {
-                state.run(|machine, cx| machine.settle_group(cx, group, receipts, how))
-            });
-        }
-    }
-}
-
 impl Drop for Unseen<'_> {
     fn drop(&mut self) {
-        let receipts: Vec<_> = self.leases.drain(..).map(|(_, receipt)| receipt).collect();
-        self.settle(&receipts, &Settlement::Release(Duration::ZERO));
-        if self.skipped > 0 {
+        let receipts: Vec<_> = self.leases.drain(..).map(|lease| lease.receipt).collect();
+        if !receipts.is_empty() || self.skipped > 0 {
+            // If this fails, the leases lapse.
             let _ = self.shared.locked(|state| {
-                state.machine.report_again((self.topic, self.group), self.skipped);
-                Ok(())
+                state.machine.report_again(self.key, self.skipped);
+                let release = Settlement::Release(Duration::ZERO);
+                state.run(|machine, cx| {
+                    machine.settle_group(cx, self.key, (&receipts, true), &release)
+                })
             });
         }
     }
@@ -135,8 +138,9 @@ impl TopicEngine for Embedded {
             let found = self.find_or_create(topic).await?;
             found.log.prepare_for(&messages).await;
             // Otherwise it was deleted just now, and this is the first use of the next.
+            let appended = found.log.append(messages.iter().zip(std::iter::repeat(now())), None);
             if let Some(offsets) =
-                found.log.append(messages.iter().zip(std::iter::repeat(now())), None)?
+                appended.map_err(|error| self.shared().topics.overdue.explain(error))?
             {
                 found.note_write(self.shared());
                 return found.log.durable().await.map(|()| offsets);
@@ -161,15 +165,23 @@ impl TopicEngine for Embedded {
             if create { Some(self.find_or_create(topic).await?) } else { self.find_topic(topic)? };
         let Some(found) = found else { return Ok(Events::default()) };
         let waiter = found.log.waiters.join(group);
-        while let Some(offsets) = self.retained(&found)? {
+        while let Some(extent) = self.extent(&found)? {
             let polled = self.shared().locked(|state| {
                 state.run(|machine, cx| {
-                    machine.poll(cx, (found.info.number, group), &request, offsets, create)
+                    machine.poll(cx, (found.info.number, group), &request, extent, create)
                 })
             })?;
             // Waiting must not bring back a group that was deleted meanwhile.
             let Some(polled) = polled else { break };
             create = false;
+            if polled.has_dying {
+                if let Err(error) = self.store_dead_letters(&found, group).await {
+                    tracing::warn!(
+                        "group {group:?} of topic {topic:?} cannot give up a message, and retries it: {error}"
+                    );
+                }
+                continue;
+            }
             if !polled.leases.is_empty() || polled.skipped > 0 || instant() >= deadline {
                 return self.deliver(&found, group, polled).await;
             }
@@ -209,26 +221,58 @@ impl TopicEngine for Embedded {
         &self,
         topic: &str,
         group: &str,
-        receipts: Vec<String>,
+        (receipts, is_late): (Vec<String>, bool),
         how: Settlement,
     ) -> Result<Vec<Outcome>> {
-        let settled = self.shared().durably(|state| {
-            let found = state.find_topic(topic);
+        let (settled, end) = self.shared().begin(|state| {
+            let Some(found) = state.find_topic(topic) else {
+                receipts.iter().try_for_each(|text| Receipt::parse(text).map(drop))?;
+                return Ok((vec![Outcome::Gone; receipts.len()], None));
+            };
             // A nack makes a message due, an ack makes room, and an extend moves a deadline.
-            found.iter().for_each(|found| found.log.waiters.wake(group));
-            let group = (found.map(|found| found.info.number), group);
-            state.run(|machine, cx| machine.settle_group(cx, group, &receipts, &how))
+            found.log.waiters.wake(group);
+            let key = (found.info.number, group);
+            let outcomes = state
+                .run(|machine, cx| machine.settle_group(cx, key, (&receipts, is_late), &how))?;
+            let has_dying =
+                matches!(how, Settlement::Nack(_)) && !state.machine.dying(key).is_empty();
+            Ok((outcomes, has_dying.then_some(found)))
+        })?;
+        match settled {
+            Ok((outcomes, Some(found))) => {
+                let stored = self.store_dead_letters(&found, group).await;
+                self.shared().durably(|_| stored.map(|()| outcomes)).await
+            }
+            settled => self.shared().durable(end).await.and(settled).map(|(outcomes, _)| outcomes),
+        }
+    }
+
+    async fn configure_group(
+        &self,
+        topic: &str,
+        group: &str,
+        change: GroupChange,
+    ) -> Result<Group> {
+        self.shared().locked(|state| state.machine.check_group_change(topic, group, &change))?;
+        let found = self.find_or_create(topic).await?;
+        let (key, extent) = ((found.info.number, group), found.extent());
+        let configured = self.shared().durably(|state| {
+            found.log.waiters.wake(group);
+            state.run(|machine, cx| machine.configure_group(cx, key, &change, extent))
         });
-        settled.await
+        configured.await?;
+        Topic::into_group(self.describe(topic, Some(found)).await?, group)
     }
 
     async fn seek(&self, topic: &str, group: &str, to: Seek) -> Result<Group> {
         let (found, cursor) = self.place(topic, to).await?;
+        let (key, extent) = ((found.info.number, group), found.extent());
         let sought = self.shared().durably(|state| {
             found.log.waiters.wake(group);
-            state.run(|machine, cx| machine.seek(cx, (found.info.number, group), cursor))
+            state.run(|machine, cx| machine.seek(cx, key, cursor, extent))
         });
         sought.await?;
+        self.shared().topics.visits.plan(key.0, Duration::ZERO);
         Topic::into_group(self.describe(topic, Some(found)).await?, group)
     }
 
@@ -243,6 +287,7 @@ impl TopicEngine for Embedded {
         let deleted = self.shared().durably(|state| {
             let found = state.find_topic(topic).ok_or_else(|| Topic::not_found(topic))?;
             found.log.waiters.wake(group);
+            self.shared().topics.visits.plan(found.info.number, Duration::ZERO);
             state.run(|machine, cx| machine.delete_group(cx, (found.info.number, group)))
         });
         deleted.await.map(|()| old)

@@ -18,6 +18,8 @@ use crate::{Durability, ErrorCode, Result};
 const EXPIRY_INTERVAL: Duration = Duration::from_secs(1);
 /// The clock may step, or the machine sleep.
 const LONGEST_INTERVAL: Duration = Duration::from_hours(1);
+/// How soon space comes back after a group has caught up with messages that were kept for it.
+const OVERDUE_INTERVAL: Duration = Duration::from_secs(5);
 const RETRY_DELAY: Duration = Duration::from_secs(10);
 
 #[derive(Default)]
@@ -89,7 +91,7 @@ fn look_after(shared: &Shared, number: TopicNumber) {
         Ok(found.map(|(info, log)| Found { info, log }))
     });
     let Ok(Some(found)) = found else { return };
-    let again = visit(&found, shared.topics.durability).unwrap_or_else(|error| {
+    let again = visit(shared, &found).unwrap_or_else(|error| {
         if error.code() == ErrorCode::Storage && !found.log.is_stopped() {
             tracing::error!("{error}");
         }
@@ -99,7 +101,8 @@ fn look_after(shared: &Shared, number: TopicNumber) {
 }
 
 /// Returns how soon to come again.
-fn visit(Found { info, log }: &Found, durability: Durability) -> Result<Option<Duration>> {
+fn visit(shared: &Shared, Found { info, log }: &Found) -> Result<Option<Duration>> {
+    let durability = shared.topics.durability;
     log.is_dirty.swap(false, Ordering::AcqRel);
     let (end, synced) = (log.store.end(), log.store.synced());
     // Even in flush mode a full segment is synced, so that open files and recovery stay bounded.
@@ -109,9 +112,24 @@ fn visit(Found { info, log }: &Found, durability: Durability) -> Result<Option<D
     log.store.checkpoint().map_err(storage_error)?;
 
     let now = now();
-    log.drop_before(log.offsets(info.retention, now).start, info.retention)?;
-    let expiry = log.next_expiry(info.retention, now);
-    Ok(expiry.map(|expiry| expiry.since(now).clamp(EXPIRY_INTERVAL, LONGEST_INTERVAL)))
+    let extent = log.extent(info.retention, now);
+    let (topic, import_ends, journal) = shared.locked(|state| {
+        let import_ends =
+            state.machine.topic_info(info.number).and_then(|info| info.awaits_groups_until());
+        let topic = state.machine.show_topic(info.number, extent, now);
+        // Under the lock, so that a deletion of the topic has the last word.
+        topic.iter().for_each(|topic| shared.topics.overdue.note(topic));
+        Ok((topic, import_ends.filter(|time| *time > now), state.journal.store().clone()))
+    })?;
+    let Some(topic) = topic else { return Ok(None) };
+    let start = if import_ends.is_some() { extent.first } else { topic.start_offset };
+    // A power cut must not take back the acks that have let these messages go.
+    log.drop_before(start, info.retention, || journal.sync().map(drop).map_err(storage_error))?;
+
+    let expiry = log.next_expiry(info.retention, now).into_iter().chain(import_ends).min();
+    let delay = expiry.map(|expiry| expiry.since(now).clamp(EXPIRY_INTERVAL, LONGEST_INTERVAL));
+    let is_overdue = topic.start_offset < extent.fresh;
+    Ok(delay.into_iter().chain(is_overdue.then_some(OVERDUE_INTERVAL)).min())
 }
 
 impl Found {

@@ -43,7 +43,8 @@ pub struct TopicLog {
     sync_waiters: Mutex<Option<Vec<oneshot::Sender<Result<()>>>>>,
     /// It has been written since the caretaker's last visit.
     pub(super) is_dirty: AtomicBool,
-    pub(super) oldest: Mutex<Option<Oldest>>,
+    /// Without an age limit, and with one.
+    pub(super) oldest: Mutex<[Option<Oldest>; 2]>,
     /// Where the last few reads ended, which is where the next ones tend to begin.
     pub(super) bookmarks: Mutex<VecDeque<Reader>>,
     pub(super) waiters: Waiters,
@@ -87,6 +88,11 @@ impl TopicLog {
 
     pub fn used_bytes(&self) -> usize {
         self.store.used_bytes()
+    }
+
+    /// Why it takes no more messages, if a write or a sync has failed.
+    pub fn fault(&self) -> Option<String> {
+        self.store.check().err().map(|error| error.to_string())
     }
 
     pub fn is_stopped(&self) -> bool {
@@ -194,12 +200,17 @@ impl TopicLog {
         self.store.limit_segments(quarter.min(SIZES.max_bytes as u64) as usize);
     }
 
-    /// Removes the files that hold nothing from the offset `start` on.
-    pub fn drop_before(&self, start: u64, retention: Retention) -> Result<()> {
-        let needed =
-            || self.store.segments().into_iter().rfind(|segment| segment.base_offset() <= start);
+    /// Removes the files that hold nothing from the offset `start` on. It calls `before_removing` first.
+    pub fn drop_before(
+        &self,
+        start: u64,
+        retention: Retention,
+        before_removing: impl Fn() -> Result<()>,
+    ) -> Result<()> {
+        // This comes first, since on a full disk it makes the room for what follows.
+        self.remove_files(start, &before_removing)?;
         if self.written.load(Ordering::Acquire) == start
-            && needed().is_some_and(|active| active.base_offset() < start)
+            && self.store.first_segment().base_offset() < start
             && !self.is_stopped()
         {
             // All has expired. The file being written can go too, once a small one follows it. Making
@@ -211,18 +222,25 @@ impl TopicLog {
             {
                 appender.start_segment().map_err(storage_error)?;
             }
+            self.remove_files(start, &before_removing)?;
         }
         self.fit_segments(retention);
-        match needed().map(|segment| segment.number()) {
-            Some(first) if first > self.store.first_segment().number() => {
-                self.store.remove_before(first).map_err(storage_error)?;
-                // They would keep the files' space.
-                self.bookmarks.lock().clear();
-                *self.oldest.lock() = None;
-                Ok(())
-            }
-            _ => Ok(()),
+        Ok(())
+    }
+
+    fn remove_files(&self, start: u64, before_removing: impl Fn() -> Result<()>) -> Result<()> {
+        let needed =
+            self.store.segments().into_iter().rfind(|segment| segment.base_offset() <= start);
+        if let Some(first) = needed.map(|segment| segment.number())
+            && first > self.store.first_segment().number()
+        {
+            before_removing()?;
+            self.store.remove_before(first).map_err(storage_error)?;
+            // They would keep the files' space.
+            self.bookmarks.lock().clear();
+            *self.oldest.lock() = [None; 2];
         }
+        Ok(())
     }
 
     /// Takes no more messages, and sends its waiters away.

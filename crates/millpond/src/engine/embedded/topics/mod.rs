@@ -6,6 +6,7 @@
 
 mod calls;
 pub mod caretaker;
+mod dead_letters;
 mod log;
 mod reading;
 mod waiters;
@@ -14,7 +15,7 @@ use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use millpond_core::machine::{Context, Machine, TopicInfo, TopicNumber};
+use millpond_core::machine::{Context, Extent, Machine, TopicInfo, TopicNumber};
 use millpond_log::disk::Disk;
 use millpond_log::raw;
 use parking_lot::Mutex;
@@ -25,6 +26,7 @@ use super::directory::{failed, is_missing, storage};
 use super::journal::Journal;
 use super::shared::{Shared, State, now};
 use super::storage_error;
+use crate::engine::overdue::Overdue;
 use crate::{Durability, Result, RetentionChange, Topic};
 
 pub const DIR: &str = "topics";
@@ -38,6 +40,7 @@ pub struct Topics {
     /// Held while a topic is made or removed, which takes syncs, and while the broker closes.
     pub changing: Mutex<()>,
     pub visits: caretaker::Visits,
+    overdue: Arc<Overdue>,
 }
 
 /// A topic as it was looked up. It may be deleted at any moment.
@@ -54,7 +57,8 @@ impl Topics {
         journal: &mut Journal,
     ) -> Result<(Self, Logs)> {
         let (changing, visits) = Default::default();
-        let topics = Self { disk, dir: dir.join(DIR), durability, changing, visits };
+        let overdue = journal.overdue.clone();
+        let topics = Self { disk, dir: dir.join(DIR), durability, changing, visits, overdue };
         let mut logs = Logs::new();
         // A removal that a kill left unsynced must not outlast the record of the deletion.
         match topics.disk.sync_dir(&topics.dir) {
@@ -131,13 +135,35 @@ impl State {
         let info = self.machine.find_topic(name)?;
         Some(Found { info, log: self.topic_logs[&info.number].clone() })
     }
+
+    /// Fails if some topic takes no more messages.
+    pub fn check_topics(&self) -> Result<()> {
+        let mut logs = self.topic_logs.iter();
+        let Some((failed, fault)) = logs.find_map(|(number, log)| Some((*number, log.fault()?)))
+        else {
+            return Ok(());
+        };
+        let name = self.machine.topic_names(None).find(|(_, number)| *number == failed);
+        let name = name.map(|(name, _)| name).unwrap_or_default();
+        Err(storage(format!("topic {name:?} takes no messages: {fault}")))
+    }
 }
 
 impl Found {
     /// `None` if it has been deleted.
     pub fn describe(&self, shared: &Shared) -> Result<Option<Topic>> {
-        let offsets = self.log.offsets(self.info.retention, now());
-        shared.locked(|state| Ok(state.machine.describe_topic(self.info.number, offsets)))
+        let (extent, now) = (self.extent(), now());
+        let mut topic =
+            shared.locked(|state| Ok(state.machine.show_topic(self.info.number, extent, now)))?;
+        if let Some(topic) = &mut topic {
+            topic.fault = self.log.fault();
+        }
+        Ok(topic)
+    }
+
+    /// By the retention that the topic had when it was looked up.
+    fn extent(&self) -> Extent {
+        self.log.extent(self.info.retention, now())
     }
 }
 
@@ -184,6 +210,7 @@ fn delete(shared: &Shared, name: &str) -> Result<Topic> {
     let journal = shared.locked(|state| {
         state.run(|machine, cx| machine.delete_topic(cx, number))?;
         state.topic_logs.remove(&number);
+        shared.topics.overdue.forget(name);
         Ok(state.journal.store().clone())
     })?;
     found.log.stop();

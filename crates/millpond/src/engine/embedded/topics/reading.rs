@@ -6,9 +6,10 @@
 use std::cell::Cell;
 use std::ops::Range;
 use std::sync::Arc;
+use std::time::Duration;
 
 use millpond_core::check::MAX_BATCH_BYTES;
-use millpond_core::machine::{event_time, read_event};
+use millpond_core::machine::{Extent, event_time, read_event};
 use millpond_log::raw::{Entry, Position, Reader};
 
 use super::super::directory::storage;
@@ -19,10 +20,13 @@ use crate::{Error, Event, Limit, Result, Retention, Seek, Timestamp};
 
 const BOOKMARKS: usize = 16;
 
-/// The oldest message that a retention covered when we last looked.
+/// A `retain_for` and a `retain_bytes`.
+type Limits = (Limit<Duration>, Limit<u64>);
+
+/// The oldest message that some limits covered when we last looked.
 #[derive(Clone, Copy)]
 pub struct Oldest {
-    retention: Retention,
+    limits: Limits,
     offset: u64,
     time: Timestamp,
     /// Near enough, where it ends.
@@ -36,28 +40,40 @@ pub struct Fetched {
     pub stopped_at: u64,
 }
 
+/// The ranges that `offsets` make up. They are in order.
+pub fn runs_of(offsets: &[u64]) -> Vec<Range<u64>> {
+    offsets.chunk_by(|a, b| a + 1 == *b).map(|run| run[0]..run[0] + run.len() as u64).collect()
+}
+
 impl TopicLog {
-    /// The offsets that are retained and that readers may see.
-    pub fn offsets(&self, retention: Retention, now: Timestamp) -> Range<u64> {
+    /// The offsets that readers may see, and how far retention reaches among them.
+    pub fn extent(&self, retention: Retention, now: Timestamp) -> Extent {
         let end = self.end();
-        let start = self.oldest(retention, now).map_or(end, |oldest| oldest.offset);
-        start.min(end)..end
-    }
-
-    /// When the oldest message will be too old.
-    pub fn next_expiry(&self, retention: Retention, now: Timestamp) -> Option<Timestamp> {
-        let oldest = self.oldest(retention, now);
-        oldest.zip(retention.retain_for.finite()).map(|(oldest, age)| oldest.time + age)
-    }
-
-    fn oldest(&self, retention: Retention, now: Timestamp) -> Option<Oldest> {
-        let by_size =
-            retention.retain_bytes.finite().map(|bytes| self.store.position_before_end(bytes));
-        let is_dropped = |message: &Oldest| {
-            Limit::Finite(now.since(message.time)) >= retention.retain_for
-                || Some(message.end) <= by_size
+        let offset_of =
+            |oldest: Option<Oldest>| oldest.map_or(end, |oldest| oldest.offset.min(end));
+        let first = self.oldest((Limit::Unlimited, retention.retain_bytes), now);
+        let is_fresh = |first: Oldest| Limit::Finite(now.since(first.time)) < retention.retain_for;
+        let fresh = match first.is_none_or(is_fresh) {
+            true => first,
+            false => self.oldest((retention.retain_for, retention.retain_bytes), now),
         };
-        let known = self.oldest.lock().filter(|old| old.retention == retention && !is_dropped(old));
+        Extent { first: offset_of(first), fresh: offset_of(fresh).max(offset_of(first)), end }
+    }
+
+    /// When the next message will be too old.
+    pub fn next_expiry(&self, retention: Retention, now: Timestamp) -> Option<Timestamp> {
+        let age = retention.retain_for.finite()?;
+        Some(self.oldest((retention.retain_for, retention.retain_bytes), now)?.time + age)
+    }
+
+    fn oldest(&self, limits: Limits, now: Timestamp) -> Option<Oldest> {
+        let (retain_for, retain_bytes) = limits;
+        let slot = usize::from(retain_for != Limit::Unlimited);
+        let by_size = retain_bytes.finite().map(|bytes| self.store.position_before_end(bytes));
+        let is_dropped = |message: &Oldest| {
+            Limit::Finite(now.since(message.time)) >= retain_for || Some(message.end) <= by_size
+        };
+        let known = self.oldest.lock()[slot].filter(|old| old.limits == limits && !is_dropped(old));
         if known.is_some() {
             return known;
         }
@@ -67,16 +83,16 @@ impl TopicLog {
             let end = Position(
                 position.0 + (payload.len() + millpond_log::raw::FRAME_HEADER_BYTES) as u64,
             );
-            let message = Oldest { retention, offset, time: event_time(payload), end };
+            let message = Oldest { limits, offset, time: event_time(payload), end };
             found.set(Some(message).filter(|message| !is_dropped(message)));
             found.get().is_none()
         });
         if search.is_err() {
             // Damage is for the reader who gets there. Listing, deleting and other readers go on.
             let offset = self.store.first_segment().base_offset();
-            return Some(Oldest { retention, offset, time: now, end: self.store.end() });
+            return Some(Oldest { limits, offset, time: now, end: self.store.end() });
         }
-        *self.oldest.lock() = found.get();
+        self.oldest.lock()[slot] = found.get();
         found.get()
     }
 

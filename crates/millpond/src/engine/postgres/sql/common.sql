@@ -130,14 +130,18 @@ begin
     end if;
 end $$;
 
-create or replace function _allow_new_queue(wanted text) returns void language plpgsql as $$
+create or replace function _check_room_for_queue() returns void language plpgsql as $$
 declare
     most bigint := (_policy()).max_queues;
 begin
-    perform _allow(wanted);
     if nextval('creations') > most then
         perform _check_cap('queues', setval('creations', count(*) + 1) - 1, most) from queues where name > '';
     end if;
+end $$;
+
+create or replace function _allow_new_queue(wanted text) returns void language plpgsql as $$
+begin
+    perform _allow(wanted), _check_room_for_queue();
 end $$;
 
 create or replace function _check_room_for_topic() returns void language sql

@@ -72,7 +72,8 @@ begin
         t := _sequence(t);
         handled := handled + coalesce(t.end_offset - count, 0);
         delete from events where ctid = any(array(
-            select ctid from events where topic_id = t.id and number < (select _start(t)) order by number limit 5000));
+            select ctid from events where topic_id = t.id and number < (select _removable_end(t))
+            order by number limit 5000));
         get diagnostics count = row_count;
         handled := handled + count;
         exit when handled > 20000;

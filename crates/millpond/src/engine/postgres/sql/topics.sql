@@ -9,7 +9,8 @@ begin
         if creates then
             perform _allow(wanted), _check_room_for_topic();
         end if;
-        insert into topics select _id_of(wanted), wanted, retain_for, retain_bytes from _policy()
+        insert into topics (id, name, retain_for, retain_bytes, drop_unread)
+        select _id_of(wanted), wanted, retain_for, retain_bytes, drop_unread from _policy()
         on conflict do nothing;
         select * into t from topics where name = wanted;
     end if;
@@ -99,13 +100,52 @@ begin
         order by created_at, number + 0 limit 1), t.end_offset);
 end $$;
 
--- The oldest offset that retention covers. What is before it is hidden until it is removed.
-create or replace function _start(t topics) returns bigint language plpgsql as $$
+-- The oldest offset within `retain_bytes`, or null without that limit.
+create or replace function _start_by_size(t topics) returns bigint language plpgsql as $$
 begin
-    return least(t.end_offset, greatest(
-        _first_since(t, coalesce(_now() - t.retain_for + 1, 0)),
-        (select number from events where topic_id = t.id and end_byte > t.end_byte - t.retain_bytes
-            order by end_byte limit 1)));
+    return (select number from events where topic_id = t.id and end_byte > t.end_byte - t.retain_bytes
+        order by end_byte limit 1);
+end $$;
+
+-- The oldest offset within both `retain_for` and `retain_bytes`.
+create or replace function _first_fresh(t topics) returns bigint language plpgsql as $$
+begin
+    return least(t.end_offset, greatest(_first_since(t, coalesce(_now() - t.retain_for + 1, 0)), _start_by_size(t)));
+end $$;
+
+-- The oldest offset from `since` on that is still there, within `retain_bytes`.
+create or replace function _first_kept(t topics, since bigint) returns bigint language plpgsql as $$
+begin
+    return least(t.end_offset, greatest(_start_by_size(t), coalesce(
+        (select number from events where topic_id = t.id and number >= since order by number limit 1), t.end_offset)));
+end $$;
+
+-- The oldest offset that the topic keeps: within its retention, or because a group still needs it. What is before
+-- it is hidden until it is removed. A poll gives its group as `reader`, since the others make no difference to it.
+create or replace function _start(t topics, reader groups default null) returns bigint language plpgsql as $$
+declare
+    fresh bigint := _first_fresh(t);
+    needed bigint;
+begin
+    if t.drop_unread or t.retain_for is null then
+        return fresh;
+    end if;
+    select min(least(g.next_number, (
+        select number from outstanding where epoch = g.epoch and number < fresh order by number limit 1)))
+    into needed from (
+        select reader.epoch, reader.next_number
+        union all
+        select epoch, next_number from groups where topic_id = t.id and reader.name is null
+    ) g;
+    return case when needed < fresh then least(fresh, _first_kept(t, needed)) else fresh end;
+end $$;
+
+-- The messages before this offset can be removed. An import brings a topic's groups after its messages, and those
+-- groups may need messages that are past their time. So for a while after an import, none goes for its age.
+create or replace function _removable_end(t topics) returns bigint language plpgsql as $$
+begin
+    return case when not t.drop_unread and t.imported_at + greatest(t.retain_for, 60000) > _now()
+        then _first_kept(t, 0) else _start(t) end;
 end $$;
 
 -- `kind` is start, end, offset or time.
@@ -121,17 +161,24 @@ end $$;
 
 create or replace function _describe_topic(t topics) returns text language plpgsql as $$
 declare
+    fresh bigint := _first_fresh(t);
     start bigint := _start(t);
 begin
     return jsonb_build_object(
         'name', t.name, 'retain_for', coalesce(t.retain_for || 'ms', 'forever'), 'retain_bytes', t.retain_bytes,
-        'start_offset', start, 'end_offset', t.end_offset,
+        'drop_unread', t.drop_unread, 'start_offset', start, 'end_offset', t.end_offset,
         'groups', array(
-            select jsonb_build_object('name', g.name, 'cursor', cursor,
-                'lag', greatest(0, t.end_offset - greatest(cursor, start)))
-            from groups g, coalesce((select number from outstanding where epoch = g.epoch and number is not null
-                order by number limit 1), g.next_number) cursor
-            where g.topic_id = t.id order by g.name));
+            select _describe_group(t, g, start, fresh) from groups g where g.topic_id = t.id order by g.name));
+end $$;
+
+-- The topics that keep messages past their time for some group.
+create or replace function _call_overdue_topics() returns setof text language plpgsql as $$
+begin
+    return query select _describe_topic(t) from topics t
+    where name > '' and not drop_unread and case
+        when exists (select from events where topic_id = t.id and created_at <= (select _now()) - t.retain_for)
+        then _start(t) < _first_fresh(t) end
+    order by name;
 end $$;
 
 -- Returns the first offset.
@@ -162,14 +209,15 @@ begin
     return query select _describe_topic(t) from topics t where name > after order by name limit most;
 end $$;
 
--- Null leaves a limit as it is, and -1 lifts it.
-create or replace function _call_configure_topic(patience integer, topic text, new_for bigint, new_bytes bigint)
-returns text language plpgsql as $$
+-- Null leaves a setting as it is, and -1 lifts a limit.
+create or replace function _call_configure_topic(patience integer, topic text, new_for bigint, new_bytes bigint,
+    new_drop_unread boolean default null) returns text language plpgsql as $$
 declare
     t topics;
 begin
     perform _be_patient(patience), _sequenced(topic, true);
-    update topics set retain_for = _limit(new_for, retain_for), retain_bytes = _limit(new_bytes, retain_bytes)
+    update topics set retain_for = _limit(new_for, retain_for), retain_bytes = _limit(new_bytes, retain_bytes),
+        drop_unread = coalesce(new_drop_unread, drop_unread)
     where name = topic returning * into t;
     return _describe_topic(t);
 end $$;
@@ -202,11 +250,12 @@ begin
         ) sized where bytes <= _most_batch_bytes() or n = 1 order by n);
 end $$;
 
-create or replace function _events(t topics, numbers bigint[], suffix text) returns setof _event language plpgsql as $$
+create or replace function _events(t topics, numbers bigint[], suffix text, attempts integer[])
+returns setof _event language plpgsql as $$
 begin
     return query
-    select given.number, e.created_at, e.content_type, e.headers, e.body, _hex(given.number) || suffix
-    from unnest(numbers) given(number), lateral (
+    select given.number, e.created_at, e.content_type, e.headers, e.body, _hex(given.number) || suffix, given.attempt
+    from unnest(numbers, attempts) given(number, attempt), lateral (
         select * from events where topic_id = t.id and number = given.number limit 1) e;
 end $$;
 
@@ -220,6 +269,6 @@ declare
     numbers bigint[] := _fitting(t, array(select generate_series(first, least(first + most, t.end_offset) - 1)));
 begin
     first := coalesce(numbers[1], first);
-    return next row(first + cardinality(numbers), first - asked, null, null, null, null)::_event;
-    return query select * from _events(t, numbers, null);
+    return next row(first + cardinality(numbers), first - asked, null, null, null, null, null)::_event;
+    return query select * from _events(t, numbers, null, null);
 end $$;

@@ -28,7 +28,7 @@ begin
     return query select _describe_topic(t) from (
         select * from topics
         union all
-        select _id_of(topic), topic collate "C", retain_for, retain_bytes, 0, 0, 0, 0
+        select _id_of(topic), topic collate "C", retain_for, retain_bytes, 0, 0, 0, 0, drop_unread, null
         from (select distinct topic from inbox) published, _policy() where topic not in (select name from topics)
     ) listed, lateral (select listed::topics t) typed order by listed.name;
 end $$;
@@ -103,5 +103,6 @@ begin
         delete from events where topic_id = t.id and number is not null;
         update topics set end_offset = first where name = topic;
     end if;
+    update topics set imported_at = _now() where name = topic;
     perform _append(topic, bodies, content_types, all_headers, times);
 end $$;

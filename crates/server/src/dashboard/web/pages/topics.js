@@ -42,16 +42,25 @@ export async function topicsPage(query) {
     query,
     topics,
     columns,
-    ({ name, groups, start_offset, end_offset, retain_for }) => {
-      const worst = [...groups].sort((a, b) => b.lag - a.lag).slice(0, MOST_GROUPS_NAMED);
+    ({ name, groups, start_offset, end_offset, retain_for, fault }) => {
+      const worst = [...groups]
+        .sort((a, b) => troubleBadges(b).length - troubleBadges(a).length || b.lag - a.lag)
+        .slice(0, MOST_GROUPS_NAMED);
       const lags = worst.map((group) =>
-        h("div", {}, typed(group.name), " ", badge(group.lag ? "warn" : "done", number(group.lag))),
+        h(
+          "div",
+          {},
+          typed(group.name),
+          " ",
+          badge(group.lag ? "warn" : "done", number(group.lag)),
+          troubleBadges(group),
+        ),
       );
       const rest =
         groups.length > worst.length &&
         h("span.faint", {}, `and ${number(groups.length - worst.length)} more`);
       return [
-        link(links.topic(name), name),
+        [link(links.topic(name), name), fault && [" ", badge("bad", "failed")]],
         groups.length ? h("div.lags", {}, lags, rest) : h("span.faint", {}, "no groups"),
         count(end_offset - start_offset),
         retain_for,
@@ -82,7 +91,7 @@ export async function topicPage(query, name) {
     (group) =>
       /** @type {[string, ...Child[]]} */ ([
         group.name,
-        typed(group.name),
+        [typed(group.name), retries(group)],
         h("progress", {
           max: end - start || 1,
           value: (end - start || 1) - group.lag,
@@ -90,6 +99,7 @@ export async function topicPage(query, name) {
         }),
         String(group.cursor),
         badge(group.lag ? "warn" : "done", number(group.lag)),
+        count(group.skipped),
         seekButton(name, group),
       ]),
   );
@@ -98,11 +108,13 @@ export async function topicPage(query, name) {
     ["Read", "wide.share"],
     ["Cursor", "number.wide"],
     ["Lag", "number"],
+    ["Skipped", "number"],
     ["", "number"],
   ]);
   const about = facts([
     ["Messages", end > start ? `${number(end - start)}, at the offsets ${start} to ${end - 1}` : "none"],
     ["Kept for", topic.retain_for],
+    ["Unread messages", topic.drop_unread ? "go at that age too" : "stay past that age"],
     [
       "Size limit",
       typeof topic.retain_bytes === "number"
@@ -114,9 +126,11 @@ export async function topicPage(query, name) {
     heading(
       link("#/topics", "Topics"),
       name,
-      null,
+      topic.fault && badge("bad", "failed"),
       deleteButton("topic", name, "with its messages and groups, for good."),
     ),
+    topic.fault && h("p.callout.bad", {}, h("b", {}, "This topic takes no messages"), topic.fault),
+    topic.groups.map((group) => troubles(name, group)),
     card(
       "Groups",
       groups.length
@@ -127,6 +141,53 @@ export async function topicPage(query, name) {
     card("Retention", about),
   ];
   return { title: name, content };
+}
+
+/** @param {Group} group */
+function troubleBadges({ stuck, overdue, skipped }) {
+  const words = [stuck && "stuck", overdue && "overdue", skipped && `${number(skipped)} skipped`];
+  return words.filter((word) => typeof word === "string").map((word) => [" ", badge("bad", word)]);
+}
+
+/**
+ * @param {string} topic
+ * @param {Group} group
+ */
+function troubles(topic, { name, stuck, overdue }) {
+  return [
+    stuck &&
+      h(
+        "p.callout.bad",
+        {},
+        h(
+          "b",
+          {},
+          typed(name),
+          " is stuck on offset ",
+          link(`${links.topic(topic)}/${stuck.offset}`, String(stuck.offset)),
+          ` after ${plural(stuck.attempt, "attempt")}`,
+        ),
+        typed(stuck.error),
+      ),
+    overdue > 0 &&
+      h(
+        "p.callout.warn",
+        {},
+        h("b", {}, typed(name), ` keeps ${plural(overdue, "message")} past the topic's age limit`),
+        "They take disk space until it catches up, or is moved or deleted.",
+      ),
+  ];
+}
+
+/** @param {Group} group */
+function retries({ max_attempts, backoff, dead_letter_queue }) {
+  const attempts = max_attempts < 0 ? "any number of attempts" : plural(max_attempts, "attempt");
+  return h(
+    "div.faint",
+    {},
+    `${attempts}, ${backoff.min} to ${backoff.max} apart · dead letters in `,
+    link(links.queue(dead_letter_queue), dead_letter_queue),
+  );
 }
 
 /**

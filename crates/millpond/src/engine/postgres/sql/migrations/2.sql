@@ -37,5 +37,28 @@ create table ticket_mark (
 alter table schedules add column planned_at bigint not null default 281474976710655;
 create index schedules_by_planning on schedules (planned_at);
 
+-- Version 1 always dropped unread messages. That stays so where the user chose a `retain_for`.
+alter table policy add column drop_unread boolean not null default false;
+alter table topics add column drop_unread boolean not null default false,
+    -- When an import last brought messages.
+    add column imported_at bigint;
+update topics set drop_unread = true where retain_for is distinct from 604800000;
+
+alter table groups add column max_attempts bigint,
+    add column backoff_min bigint not null default 0,
+    add column backoff_max bigint not null default 3000,
+    -- Null is the default one.
+    add column dead_letter_queue text,
+    -- How many messages it has missed, and how many of those no poll has told of.
+    add column skipped bigint not null default 0,
+    add column unreported bigint not null default 0,
+    -- The offsets after the highest that it has finished, and after the highest that has held back later ones.
+    add column finished_end bigint not null default 0,
+    add column held_end bigint not null default 0;
+alter table outstanding add column attempts integer not null default 1,
+    add column holds_back boolean not null default false,
+    add column last_error text;
+alter type _event add attribute attempt integer;
+
 -- Servers of version 1 name no view. Their `/readyz` names this table, and so fails from here on.
 alter table uncreated rename to uncreated_queues;

@@ -1,0 +1,123 @@
+//! A message that its group has given up becomes a job.
+//!
+//! The engine reads such messages from the topic's log, and hands them in. One batch then holds both
+//! the jobs and the group's progress, so no crash can keep the second without the first.
+
+use super::entry::Flags;
+use super::group::{GroupKey, group_record};
+use super::ids::Identity;
+use super::record::{Content, Id, Record, Status, Terms, bound};
+use super::{Context, Machine, Purpose, STEP};
+use crate::group::DEAD_LETTER_HEADERS;
+use crate::{Event, NewMessage, Result, State};
+
+impl Machine {
+    /// A step's worth of the offsets that wait for [`Self::dead_letter`], in order.
+    pub fn dying(&self, key: GroupKey) -> Vec<u64> {
+        let dying = self.group(key).into_iter().flat_map(|group| group.dying.keys());
+        dying.take(STEP).copied().collect()
+    }
+
+    /// `events` are what the log has of `offsets`, in order. The others count as skipped.
+    ///
+    /// The queue's `max_messages` and schema do not apply, since a refusal would stop the group.
+    pub fn dead_letter(
+        &mut self,
+        cx: &mut Context,
+        key: GroupKey,
+        offsets: &[u64],
+        events: Vec<Event>,
+    ) -> Result<()> {
+        let Some(group) = self.group(key) else { return Ok(()) };
+        let topic = &self.topics.by_number[&key.0].name;
+        // Another call may have seen to some of them meanwhile.
+        let jobs = events.into_iter().filter_map(|event| {
+            let (offset, error) = (event.offset, group.dying.get(&event.offset)?.clone());
+            Some((offset, job_of(event, (topic, key.1), &error), error))
+        });
+        let jobs: Vec<_> = jobs.collect();
+        let queue = group.retries().shown(topic, key.1).dead_letter_queue;
+        let group_bytes = group.record_bound(offsets.len());
+
+        if jobs.is_empty() {
+            cx.journal.reserve(group_bytes, Purpose::Drain)?;
+        } else {
+            match self.find(&queue) {
+                Some(number) => self.catch_up(cx, number)?,
+                None => self.check_room_for_queues(1)?,
+            }
+            let sizes = jobs.iter().map(|(_, job, error)| bound::stored(job) + error.len());
+            let bytes = group_bytes + self.creation_bound(&queue) + sizes.sum::<usize>();
+            cx.journal.reserve(bytes, Purpose::Grow)?;
+        }
+        for (offset, job, error) in &jobs {
+            self.store_failed(cx, &queue, job, error);
+            self.group_mut(key).expect("it was just found").finish(*offset);
+        }
+        let group = self.group_mut(key).expect("it was just found");
+        for offset in offsets {
+            if group.dying.contains_key(offset) {
+                group.skip(*offset);
+            }
+        }
+        let record = group_record(key, group.to_stored());
+        self.emit(cx, record);
+        if !jobs.is_empty() {
+            self.review(cx, self.names[&*queue]);
+        }
+        Ok(())
+    }
+
+    /// Creates a queue if need be, whatever `allowed_queues` says.
+    pub fn open_dead_letter_queue(&mut self, cx: &mut Context, name: &str) -> Result<()> {
+        self.check_room_for_queues(self.find(name).is_none().into())?;
+        cx.journal.reserve(self.creation_bound(name), Purpose::Grow)?;
+        self.find_or_create(cx, name);
+        Ok(())
+    }
+
+    /// For when the dying messages cannot be read or stored: they stay, and are retried.
+    pub fn reprieve(&mut self, cx: &mut Context, key: GroupKey) {
+        let Some(group) = self.group_mut(key) else { return };
+        while let Some((offset, error)) = group.dying.pop_first() {
+            group.fail(offset, error, (None, Some(false)), cx.now);
+        }
+    }
+
+    fn store_failed(&mut self, cx: &mut Context, queue: &str, job: &NewMessage, error: &str) {
+        let queue = self.find_or_create(cx, queue);
+        let slot = self.entries.vacant();
+        self.queue_mut(queue).activity().sent += 1;
+        self.next_id += 1;
+        let status = Status {
+            state: State::Ready,
+            flags: Flags::default(),
+            time: cx.now,
+            ticket: self.take_ticket(),
+            attempts: 0,
+            place: None,
+            expires_at: None,
+            lease: None,
+            error: Some(error),
+        };
+        let record = Record::Stored {
+            slot,
+            queue,
+            id: Id::Generated(Identity::generate(cx.now, self.next_id, slot)),
+            key: None,
+            priority: 0,
+            terms: Terms::default(),
+            status,
+            keeps_error: false,
+        };
+        self.emit_with(cx, record, Content::New { message: job, created_at: cx.now });
+    }
+}
+
+/// It has no id of its own, since an id that the queue knew already would swallow it.
+fn job_of(event: Event, (topic, group): (&str, &str), error: &str) -> NewMessage {
+    let Event { offset, body, content_type, mut headers, .. } = event;
+    let values = [topic.into(), group.into(), offset.to_string(), error.into()];
+    headers.extend(DEAD_LETTER_HEADERS.map(String::from).into_iter().zip(values));
+    NewMessage { content_type, headers, ..NewMessage::new(body) }
+}

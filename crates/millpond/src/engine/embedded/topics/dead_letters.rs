@@ -1,0 +1,38 @@
+//! Moves the messages that a group has given up from its topic's log to its dead-letter queue.
+
+use super::super::Embedded;
+use super::Found;
+use super::reading::runs_of;
+use crate::Result;
+
+impl Embedded {
+    /// The caller has to wait for the journal afterwards. If this fails, the group retries the messages.
+    /// If it is dropped half way, the group's next poll does the rest.
+    pub(super) async fn store_dead_letters(&self, found: &Found, group: &str) -> Result<()> {
+        let key = (found.info.number, group);
+        let stored = self.try_dead_letters(found, group).await;
+        if stored.is_err() {
+            self.shared().locked(|state| {
+                state.run(|machine, cx| machine.reprieve(cx, key));
+                Ok(())
+            })?;
+        }
+        found.log.waiters.wake(group);
+        stored
+    }
+
+    async fn try_dead_letters(&self, found: &Found, group: &str) -> Result<()> {
+        let key = (found.info.number, group);
+        loop {
+            let mut offsets = self.shared().locked(|state| Ok(state.machine.dying(key)))?;
+            if offsets.is_empty() {
+                return Ok(());
+            }
+            let fetched = found.log.load(runs_of(&offsets)).await?;
+            offsets.retain(|offset| *offset < fetched.stopped_at);
+            self.shared().locked(|state| {
+                state.run(|machine, cx| machine.dead_letter(cx, key, &offsets, fetched.events))
+            })?;
+        }
+    }
+}

@@ -1,0 +1,339 @@
+-- Leasing a group's messages, and settling them. A receipt is an offset, the group's epoch and the lease's token, in hex.
+--
+-- Messages are handed out by offset. One that waits out a backoff holds back all later ones, which keeps a lone
+-- reader in order. But once the group has finished a later message, it has given up that order.
+
+-- The `due_at` of a message that can be delivered again. It is before all times, so the message stays due even if
+-- the clock steps back, and the index by time has such messages in the order of their offsets.
+create or replace function _due_already(number bigint) returns bigint language sql immutable
+    return number - (1::bigint << 62);
+
+-- The wait after an attempt has failed. It has no jitter, so that messages which failed together come again together.
+create or replace function _group_backoff(g groups, attempts integer) returns bigint language sql immutable
+    return case when attempts <= 1 then g.backoff_min
+        else least(greatest(g.backoff_min, 50) * 2 ^ least(attempts - 1, 31), g.backoff_max)::bigint end;
+
+-- No message after this offset is handed out now. It is null if there is none.
+create or replace function _barrier(g groups, now bigint) returns bigint language plpgsql as $$
+begin
+    if g.held_end <= g.finished_end then
+        return null;
+    end if;
+    return (select number from outstanding where epoch = g.epoch and number >= g.finished_end and number < g.held_end
+        and holds_back and due_at + 0 > now order by number limit 1);
+end $$;
+
+-- Whether a lease has lapsed through an outage, and its worker still has time to settle it late. The whole group
+-- waits, so that no message overtakes that one.
+create or replace function _awaits_reports(g groups, now bigint) returns boolean language plpgsql as $$
+declare
+    resumed_at bigint;
+begin
+    if not exists (select from outstanding where epoch = g.epoch and due_at between 0 and now) then
+        return false;
+    end if;
+    resumed_at := _resumed_at(now, true);
+    return exists (select from outstanding where epoch = g.epoch and due_at between 0 and now and token is not null
+        and due_at - lease_length < resumed_at and now < resumed_at + least(2 * lease_length, 5000));
+end $$;
+
+-- Readies the messages whose lease or wait is over.
+create or replace function _catch_up_group(g groups, now bigint) returns void language plpgsql as $$
+begin
+    if g.held_end > g.finished_end then
+        -- A backoff can be longer than its `max` only if the clock has stepped back or the setting was lowered.
+        -- It must not stop the group for that long.
+        update outstanding set due_at = now + g.backoff_max
+        where epoch = g.epoch and number >= g.finished_end and number < g.held_end
+            and holds_back and token is null and due_at + 0 > now + g.backoff_max;
+    end if;
+    update outstanding set due_at = _due_already(number), holds_back = false
+    where epoch = g.epoch and due_at between 0 and now;
+end $$;
+
+-- Creates it if need be, whatever `allowed_queues` says.
+create or replace function _open_dead_letter_queue(wanted text) returns queues language plpgsql as $$
+declare
+    q queues := _queue(wanted);
+begin
+    if q.revision = -1 then
+        perform _check_room_for_queue();
+        return _create(q);
+    end if;
+    return q;
+end $$;
+
+create or replace function _call_open_dead_letter_queue(wanted text) returns void language plpgsql as $$
+begin
+    perform _open_dead_letter_queue(wanted);
+end $$;
+
+-- Turns outstanding messages into jobs, and returns the group as it then is. One that retention has removed counts
+-- as skipped. The queue's `max_messages` and schema do not apply, since a refusal would stop the group.
+create or replace function _dead_letter(topic text, g groups, numbers bigint[], error text) returns groups
+language plpgsql as $$
+declare
+    q queues := _open_dead_letter_queue(_dead_letter_queue(topic, g));
+    now bigint := _begin();
+    prefix text := _id_prefix(now);
+    stored bigint;
+begin
+    -- The headers are joined as text, since jsonb cannot hold a NUL.
+    insert into messages (queue_id, ticket, lane, created_at, identity, state, priority, is_text, content_type,
+        headers, body, last_error)
+    select q.id, nextval('tickets'), 0, now, (prefix || lpad(to_hex(given.n), 4, '0'))::uuid, 'ready', 0,
+        _is_text(e.body), e.content_type,
+        coalesce(left(nullif(e.headers, '{}'), -1) || ',', '{') || substr(json_build_object(
+            'x-topic', topic, 'x-group', g.name, 'x-offset', given.number::text, 'x-error', error)::text, 2),
+        e.body, error
+    from unnest(array(select unnest(numbers) order by 1)) with ordinality given(number, n), lateral (
+        select * from events where topic_id = g.topic_id and number = given.number limit 1) e;
+    get diagnostics stored = row_count;
+    delete from outstanding where epoch = g.epoch and number = any(numbers);
+    g.outstanding := g.outstanding - cardinality(numbers);
+    g.skipped := g.skipped + cardinality(numbers) - stored;
+    g.unreported := g.unreported + cardinality(numbers) - stored;
+    g.finished_end := greatest(g.finished_end, (select max(number) + 1 from unnest(numbers) number));
+    return g;
+end $$;
+
+-- Gives up those of the next `most` messages whose last lease has lapsed.
+create or replace function _give_up_lapsed(topic text, g groups, most bigint) returns groups language plpgsql as $$
+declare
+    numbers bigint[];
+begin
+    loop
+        numbers := array(select number from (
+            select * from outstanding where epoch = g.epoch and due_at < 0 order by due_at limit most
+        ) due where token is not null and attempts >= g.max_attempts);
+        exit when cardinality(numbers) = 0;
+        begin
+            g := _dead_letter(topic, g, numbers, 'lease expired');
+        exception when sqlstate 'MP413' then
+            -- There is no room for another queue, so they stay and are retried.
+            update outstanding set token = null, last_error = 'lease expired'
+            where epoch = g.epoch and number = any(numbers);
+        end;
+    end loop;
+    return g;
+end $$;
+
+create or replace function _save_progress(g groups) returns void language plpgsql as $$
+begin
+    update groups set next_number = g.next_number, outstanding = g.outstanding, finished_end = g.finished_end,
+        held_end = g.held_end, skipped = g.skipped, unreported = g.unreported
+    where topic_id = g.topic_id and name = g.name;
+end $$;
+
+-- Leases the messages whose lease or wait is over, and then new ones. It gives no row if the group is gone.
+create or replace function _call_poll(patience integer, topic text, wanted text, creates boolean, most bigint,
+    length bigint, tells_of_skipped_alone boolean default true) returns setof _event language plpgsql as $$
+declare
+    t topics;
+    g groups;
+    before groups;
+    start bigint;
+    now bigint;
+    lost bigint;
+    unseen bigint;
+    barrier bigint;
+    last_attempt bigint;
+    again bigint[];
+    numbers bigint[];
+    tries integer[];
+    fresh bigint;
+    told bigint := 0;
+    new_token bigint := _random();
+begin
+    perform _be_patient(patience);
+    t := _sequence(_topic(topic, creates));
+    -- So that the topic is not deleted from under a new group.
+    perform from topics where name = topic and creates
+        and not exists (select from groups where topic_id = t.id and name = wanted) for key share;
+    if found then
+        perform _add_group(t, wanted, _start(t));
+    end if;
+    select * into g from groups where topic_id = t.id and name = wanted for update;
+    if not found then
+        return;
+    end if;
+    before := g;
+    start := _start(t, g);
+    now := _now();
+    if _awaits_reports(g, now) then
+        return next row(null, 0, null, null, null, null, null)::_event;
+        return;
+    end if;
+    perform _catch_up_group(g, now);
+
+    -- A worker that holds a message which retention has dropped may still ack it.
+    with dropped as (
+        delete from outstanding where epoch = g.epoch and due_at < _due_already(start) returning 1
+    )
+    select count(*) into lost from dropped;
+    unseen := greatest(0, start - g.next_number);
+    g.next_number := g.next_number + unseen;
+    g.outstanding := g.outstanding - lost;
+    g.skipped := g.skipped + lost + unseen;
+    g.unreported := g.unreported + lost + unseen;
+    if unseen > 0 then
+        g.finished_end := start;
+    end if;
+    if g.max_attempts is not null then
+        g := _give_up_lapsed(topic, g, most);
+    end if;
+
+    barrier := _barrier(g, now);
+    again := array(select number from outstanding
+        where epoch = g.epoch and due_at < coalesce(_due_already(barrier), 0) order by due_at limit most);
+    if g.max_attempts is not null then
+        -- The last of several attempts runs alone, so that a message which crashes its worker does not take
+        -- those behind it to the dead-letter queue.
+        last_attempt := (select min(number) from outstanding where epoch = g.epoch and number = any(again)
+            and number + 0 >= g.finished_end and attempts > 0 and attempts + 1 >= g.max_attempts);
+        again := array(select number from unnest(again) number where coalesce(number <= last_attempt, true));
+    end if;
+    fresh := case when coalesce(barrier, last_attempt) is not null then 0 else
+        least(most - cardinality(again), _most_outstanding() - g.outstanding, t.end_offset - g.next_number) end;
+    numbers := _fitting(t, again || array(select generate_series(g.next_number, g.next_number + fresh - 1)));
+    fresh := (select count(*) from unnest(numbers) number where number >= g.next_number);
+    if fresh > 0 and numbers[cardinality(numbers) - fresh + 1] <> g.next_number then
+        -- Retention has just removed some. The next poll counts them.
+        numbers := numbers[:cardinality(numbers) - fresh];
+        fresh := 0;
+    end if;
+
+    length := _limit(length, (select lease from defaults where name = ''));
+    with leased as (
+        insert into outstanding as o
+        select g.epoch, number, _after(now, length), new_token, length from unnest(numbers) number
+        on conflict (epoch, number) where number is not null
+        do update set due_at = excluded.due_at, token = excluded.token, lease_length = excluded.lease_length,
+            attempts = least(o.attempts, 2147483646) + 1, holds_back = o.number is not distinct from last_attempt,
+            last_error = case when o.token is null then o.last_error else 'lease expired' end
+        returning o.number, o.attempts
+    )
+    select array_agg(attempts order by number) into tries from leased;
+    g.next_number := g.next_number + fresh;
+    g.outstanding := g.outstanding + fresh;
+    g.held_end := greatest(g.held_end, last_attempt + 1);
+    if tells_of_skipped_alone or cardinality(numbers) > 0 then
+        told := g.unreported;
+        g.unreported := 0;
+    end if;
+    if g is distinct from before then
+        perform _save_progress(g);
+    end if;
+    return next row(null, told, null, null, null, null, null)::_event;
+    return query select * from _events(t, numbers, _hex(g.epoch) || _hex(new_token), tries);
+end $$;
+
+-- `action` is ack, release, extend, or else a nack. A late receipt also counts after its lease has lapsed, until the next
+-- attempt begins.
+create or replace function _call_settle_events(patience integer, topic text, wanted text, receipts text[], action text,
+    length bigint, error text default null, is_dead boolean default null, is_late boolean default false)
+returns text[] language plpgsql as $$
+declare
+    g groups;
+    before groups;
+    now bigint;
+    receipt text;
+    claimed bigint;
+    o record;
+    outcomes text[] := '{}'::text[];
+    dying bigint[] := '{}'::bigint[];
+    -- A nack with a delay sets its message aside, so that later ones go on.
+    delay bigint := nullif(length, 0);
+begin
+    perform _be_patient(patience), _check_receipts(receipts, 48);
+    select * into g from groups where topic_id = _id_of(topic) and name = wanted for update;
+    if not found then
+        return array_fill('gone'::text, array[cardinality(receipts)]);
+    end if;
+    before := g;
+    now := _now();
+    error := coalesce(error, 'nacked');
+    foreach receipt in array receipts loop
+        claimed := _from_hex(left(receipt, 16));
+        select ctid, token, due_at, lease_length, attempts into o from outstanding
+        where epoch = g.epoch and number = claimed;
+        if not found then
+            outcomes := outcomes || case when substr(receipt, 17, 16) = _hex(g.epoch) and claimed < g.next_number
+                then 'gone' else 'lease_lost' end;
+            continue;
+        elsif o.token is distinct from _from_hex(right(receipt, 16)) then
+            outcomes := outcomes || 'lease_lost'::text;
+            continue;
+        elsif o.due_at <= now and not is_late then
+            update outstanding set due_at = _due_already(claimed), holds_back = false where ctid = o.ctid;
+            outcomes := outcomes || 'lease_lost'::text;
+            continue;
+        end if;
+        outcomes := outcomes || 'ok'::text;
+        if action = 'ack' then
+            delete from outstanding where ctid = o.ctid;
+            g.outstanding := g.outstanding - 1;
+            g.finished_end := greatest(g.finished_end, claimed + 1);
+        elsif action = 'extend' then
+            update outstanding set lease_length = _limit(length, o.lease_length),
+                due_at = _after(now, _limit(length, o.lease_length))
+            where ctid = o.ctid;
+        elsif action = 'release' then
+            update outstanding set token = null, due_at = _after(now, coalesce(length, 0)), attempts = o.attempts - 1,
+                holds_back = false
+            where ctid = o.ctid;
+        elsif coalesce(is_dead, o.attempts >= g.max_attempts, false) then
+            update outstanding set token = null where ctid = o.ctid;
+            dying := dying || claimed;
+        else
+            update outstanding set token = null, due_at = _after(now, coalesce(delay, _group_backoff(g, o.attempts))),
+                last_error = error, holds_back = delay is null
+            where ctid = o.ctid;
+            g.held_end := greatest(g.held_end, case when delay is null then claimed + 1 end);
+        end if;
+    end loop;
+    if cardinality(dying) > 0 then
+        g := _dead_letter(topic, g, dying, error);
+    end if;
+    if g is distinct from before then
+        perform _save_progress(g);
+    end if;
+    return outcomes;
+end $$;
+
+-- Whether a group's poll, or without a group a read from `from_number`, is worth trying.
+create or replace function _has_events(topic text, wanted text, from_number bigint) returns boolean language plpgsql as $$
+declare
+    t topics;
+    g groups;
+    now bigint := _now();
+    barrier bigint;
+begin
+    select * into t from topics where name = topic;
+    if not found or exists (select from inbox where topic_id = t.id and ticket >= t.inbox_floor) then
+        return true;
+    elsif wanted is null then
+        return t.end_offset <> from_number;
+    end if;
+    select * into g from groups where topic_id = t.id and name = wanted;
+    if not found then
+        return true;
+    end if;
+    barrier := _barrier(g, now);
+    return (barrier is null and g.next_number < t.end_offset and g.outstanding < _most_outstanding())
+        or exists (select from outstanding where epoch = g.epoch and due_at < coalesce(_due_already(barrier), 0))
+        or exists (select from outstanding where epoch = g.epoch and due_at between 0 and now)
+        or (barrier is not null and exists (select from outstanding
+            where epoch = g.epoch and number = barrier and token is null and due_at + 0 > now + g.backoff_max));
+end $$;
+
+-- One statement for all that a broker's waiters wait for. With neither a group nor an offset, a name
+-- is a queue's.
+create or replace function _call_watch(names text[], all_groups text[], numbers bigint[]) returns boolean[]
+language plpgsql as $$
+begin
+    return array(
+        select case when wanted is null and number is null then _is_stirred(name)
+            else _has_events(name, wanted, number) end
+        from unnest(names, all_groups, numbers) given(name, wanted, number));
+end $$;
