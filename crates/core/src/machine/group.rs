@@ -68,6 +68,10 @@ impl Machine {
         let skipped = if is_told { std::mem::take(&mut group.skipped.unreported) } else { 0 };
         let next_due = group.next_due();
         self.next_token = token;
+        if !leases.is_empty() {
+            self.topics.leases_end =
+                self.topics.leases_end.max(cx.now.after(length).unless_never());
+        }
         self.save_group_if_room(cx, key);
         let depends_on = self.group(key).expect("it was just found").placement.location;
         Ok(Some(Polled { leases, skipped, has_dying: false, next_due, depends_on }))
@@ -113,6 +117,7 @@ impl Machine {
             cx.journal.reserve(group.record_bound(receipts.len()), Purpose::Drain)?;
         }
         let error: Arc<str> = settlement.error().unwrap_or(NACKED).into();
+        let mut extended_to = None;
         let outcomes = receipts.into_iter().map(|receipt| {
             let offset = group.claim(receipt, is_late, (last_token, cx.now))?;
             match settlement {
@@ -121,11 +126,15 @@ impl Machine {
                     group.fail(offset, error.clone(), (nack.delay, nack.dead), cx.now);
                 }
                 Settlement::Release(delay) => group.release(offset, cx.now + *delay),
-                Settlement::Extend(length) => group.extend(offset, *length, cx.now),
+                Settlement::Extend(length) => {
+                    extended_to =
+                        extended_to.max(group.extend(offset, *length, cx.now).unless_never());
+                }
             }
             Ok(())
         });
         let outcomes = outcomes.map(|result| result.err().unwrap_or(Outcome::Ok)).collect();
+        self.topics.leases_end = self.topics.leases_end.max(extended_to);
         match settlement {
             Settlement::Ack => self.save_group(cx, key),
             _ => self.save_group_if_room(cx, key),

@@ -334,13 +334,20 @@ impl GroupState {
         self.put(offset, Outstanding { token: None, due, attempt: old.attempt - 1, ..old });
     }
 
-    pub fn extend(&mut self, offset: u64, length: Option<Limit<Duration>>, now: Timestamp) {
+    /// Returns when the lease now ends.
+    pub fn extend(
+        &mut self,
+        offset: u64,
+        length: Option<Limit<Duration>>,
+        now: Timestamp,
+    ) -> Timestamp {
         let (old, holds_back) = (self.outstanding[&offset], self.holding_back.contains(&offset));
         let length = length.unwrap_or(old.length);
         self.put(offset, Outstanding { due: now.after(length), length, ..old });
         if holds_back {
             self.holding_back.insert(offset);
         }
+        now.after(length)
     }
 
     /// The engine has to read the message before it can become a job.

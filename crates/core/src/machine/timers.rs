@@ -22,12 +22,16 @@ impl Machine {
             return Some(Timestamp::default());
         }
         let queues = self.timers.first().map(|(time, _)| *time);
-        [queues, self.schedules.next_run(), self.windows.next_end()].into_iter().flatten().min()
+        [queues, self.schedules.next_run(), self.windows.next_end(), self.topics.leases_end]
+            .into_iter()
+            .flatten()
+            .min()
     }
 
     /// Does a step of what is due.
     pub fn tick(&mut self, cx: &mut Context) -> Result<()> {
         self.free_doomed();
+        self.topics.leases_end.take_if(|end| *end <= cx.now);
         self.rewind_rates(cx)?;
         self.forget_windows(cx);
         self.run_schedules(cx);

@@ -26,6 +26,8 @@ pub struct Topics {
     next: u32,
     /// Those whose deletion was replayed. A crash may have left their logs.
     pub deleted: Vec<TopicNumber>,
+    /// No group's lease lapses later than this. Until then the engine's timer runs, and so notices a stall.
+    pub leases_end: Option<Timestamp>,
 }
 
 pub struct TopicState {
@@ -191,13 +193,12 @@ impl Machine {
         self.write(cx, Record::Topic(TopicRecord::TopicDeleted { number }), Purpose::Reclaim)
     }
 
-    /// For a snapshot, which leaves it to the engine to find out what the log has.
-    pub(super) fn describe_topic(&self, number: TopicNumber, offsets: Range<u64>) -> Option<Topic> {
-        let extent = Extent { first: offsets.start, fresh: offsets.start, end: offsets.end };
-        self.show_topic(number, extent, Timestamp::default())
-    }
-
-    pub fn show_topic(&self, number: TopicNumber, extent: Extent, now: Timestamp) -> Option<Topic> {
+    pub fn describe_topic(
+        &self,
+        number: TopicNumber,
+        extent: Extent,
+        now: Timestamp,
+    ) -> Option<Topic> {
         let topic = self.topics.by_number.get(&number)?;
         let Range { start, end } = self.retained(number, extent);
         let describe = |(name, group): (&String, &GroupState)| {

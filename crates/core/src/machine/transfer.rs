@@ -8,7 +8,7 @@ use super::fields::Malformed;
 use super::ids::Identity;
 use super::record::{Content, Id, Lease, Location, Record, SchemaRecord, Status, Terms, bound};
 use super::slab::Slot;
-use super::topics::TopicNumber;
+use super::topics::{Extent, TopicNumber};
 use super::{Context, Machine, Purpose};
 use crate::export::{LeaseLine, MessageLine, Standing};
 use crate::stored::StoredSchedule;
@@ -139,9 +139,9 @@ impl Machine {
             messages.extend(lines.flat_map(|line| line.iter()).map(|slot| Noted::of(self, slot)));
             (queue.describe(), messages)
         });
-        let topics = self
-            .topic_names(None)
-            .filter_map(|(_, number)| Some((number, self.describe_topic(number, 0..0)?)));
+        let topics = self.topic_names(None).filter_map(|(_, number)| {
+            Some((number, self.describe_topic(number, Extent::default(), Timestamp::default())?))
+        });
         Snapshot {
             schemas: self.schemas.all().cloned().collect(),
             queues: queues.collect(),

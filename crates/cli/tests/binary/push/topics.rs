@@ -98,6 +98,20 @@ on_each_engine! {
         assert_eq!(groups(&pond)[0]["skipped"], 2);
     }
 
+    fn after_a_stall_a_lapsed_event_waits_for_its_readers_late_ack(pond) {
+        use rustix::process::{Pid, Signal, kill_process};
+        pond.publish("t", &["a"]);
+        let held = pond.api("POST /api/topics/t/groups/g/poll", r#"{"lease":"3s"}"#);
+        // The server's timer needs a moment to learn of the lease.
+        pond.api("GET /api/topics/t/messages?from=end&wait=100ms", "");
+        kill_process(Pid::from_child(&pond.child), Signal::STOP).unwrap();
+        std::thread::sleep(Duration::from_millis(3500));
+        kill_process(Pid::from_child(&pond.child), Signal::CONT).unwrap();
+        assert_eq!(pond.api("POST /api/topics/t/groups/g/poll", "{}")["messages"], json!([]));
+        let ack = json!({"receipts": [held["messages"][0]["receipt"]], "late": true});
+        assert_eq!(pond.api("POST /api/topics/t/groups/g/ack", &ack.to_string())["results"], json!(["ok"]));
+    }
+
     fn a_durable_subscription_keeps_what_it_missed_until_it_is_removed(pond) {
         pond.publish("t", &["before"]);
         let spellings = [

@@ -153,8 +153,8 @@ impl Found {
     /// `None` if it has been deleted.
     pub fn describe(&self, shared: &Shared) -> Result<Option<Topic>> {
         let (extent, now) = (self.extent(), now());
-        let mut topic =
-            shared.locked(|state| Ok(state.machine.show_topic(self.info.number, extent, now)))?;
+        let mut topic = shared
+            .locked(|state| Ok(state.machine.describe_topic(self.info.number, extent, now)))?;
         if let Some(topic) = &mut topic {
             topic.fault = self.log.fault();
         }
