@@ -125,6 +125,9 @@ Examples:
 }
 
 fn main() -> ExitCode {
+    if std::env::args_os().next().is_some_and(|name| name == work::keeper::NAME) {
+        return work::keeper::run().map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS);
+    }
     let matches = Arguments::command().get_matches();
     let arguments = Arguments::from_arg_matches(&matches).unwrap_or_else(|error| error.exit());
     match run(arguments, matches.value_source("url") == Some(ValueSource::CommandLine)) {

@@ -35,6 +35,8 @@ pub struct Client {
 
 pub struct Session {
     pub broker: Broker,
+    /// The broker is a directory that this process has open, so no other process has.
+    pub owns_directory: bool,
     pub json: bool,
 }
 
@@ -83,10 +85,11 @@ impl Client {
 
     fn connect(self, command: impl AsyncFnOnce(&Session) -> Done) -> Done {
         block_on(async {
+            let owns_directory = !self.url.contains("://") && !names_a_database(&self.url);
             // A directory does not know its server's limits. A database does.
-            let options = match self.url.contains("://") || names_a_database(&self.url) {
-                true => Options::new(),
-                false => Options::new()
+            let options = match owns_directory {
+                false => Options::new(),
+                true => Options::new()
                     .max_message_size(MAX_BATCH_BYTES)
                     .max_queues(usize::MAX)
                     .max_topics(usize::MAX)
@@ -98,7 +101,7 @@ impl Client {
             let options = token.into_iter().fold(options, Options::token);
             let options = self.ca_cert.into_iter().fold(options, Options::ca_cert);
             let broker = options.open(&self.url).await?;
-            let session = Session { broker, json: self.json };
+            let session = Session { broker, owns_directory, json: self.json };
             let done = command(&session).await;
             let closed = session.broker.close().await;
             done.and(closed.map_err(Into::into))

@@ -1,34 +1,41 @@
 //! `work`
 
+pub mod keeper;
 mod process;
 mod relay;
+mod shutdown;
 
 use std::ffi::OsString;
-use std::io::{self, IsTerminal};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
 use clap::{Args, value_parser};
 use indicatif::ProgressBar;
-use millpond::{Broker, Counts, ErrorCode, Job, JobError, Limit, Queue, Worker};
+use millpond::{
+    Broker, Claims, Counts, ErrorCode, Filter, Job, JobError, Limit, Nack, Queue, State, Worker,
+};
+use millpond_core::check::MAX_BATCH;
 use millpond_core::time::{Friendly, parse_duration};
 use serde_json::json;
-use tokio::signal::unix::{SignalKind, signal};
-use tokio_util::sync::CancellationToken;
 
 use super::{Done, Session};
 use crate::failure::Failure;
 use crate::{output, progress};
+use keeper::Keeper;
 use process::{Ending, Program};
+use relay::Printer;
+use shutdown::Shutdown;
 
 const PROGRESS_INTERVAL: Duration = Duration::from_secs(1);
+/// Begins the name of a worker that has its directory open itself. The next to open it knows that one to be dead.
+const DIRECTORY_OWNER: &str = "millpond work in the directory";
 
 /// Run a command for each job
 #[derive(Args)]
 #[command(after_help = "\
 The body arrives on standard input, and the rest in MILLPOND_ID, MILLPOND_ATTEMPT and the like.
-Exit status 0 finishes the job. Any other fails it, with the end of standard error as its error.
+Exit status 0 finishes the job. Any other fails it, with standard error as its error.
 Ctrl-C lets the running jobs finish, and a second one stops them.
 
 Examples:
@@ -57,8 +64,7 @@ struct Shift {
     done: AtomicU64,
     failed: AtomicU64,
     died: AtomicU64,
-    draining: CancellationToken,
-    stopping: CancellationToken,
+    shutdown: Shutdown,
     /// Why no job can succeed.
     fault: std::sync::OnceLock<Failure>,
 }
@@ -68,33 +74,40 @@ impl Work {
         let (broker, queue, began) = (&session.broker, &self.queue, Instant::now());
         // The worker would wait for a server that is away, which at the start is more likely a slip.
         let before = look_at(broker, queue).await?;
+        if session.owns_directory && before.as_ref().is_some_and(|found| found.counts.leased > 0) {
+            end_leases_of_dead_run(broker, queue).await?;
+        }
+        let bar = if self.until_empty { progress::jobs() } else { progress::none() };
+        let printer = Printer::new(&bar, self.concurrency > 1);
+        let keeper = Keeper::start().map_err(|error| {
+            Failure::Failed(format!("cannot start the process that watches the commands: {error}"))
+        })?;
         let shift = Arc::new(Shift {
-            program: Program { command: self.command, queue: queue.clone() },
-            bar: if self.until_empty { progress::jobs() } else { progress::none() },
+            program: Program { command: self.command, queue: queue.clone(), printer, keeper },
+            bar,
             done: 0.into(),
             failed: 0.into(),
             died: 0.into(),
-            draining: CancellationToken::new(),
-            stopping: CancellationToken::new(),
+            shutdown: Shutdown::default(),
             fault: Default::default(),
         });
         match before {
-            None => shift.note(&format!("there is no queue {queue:?} yet; creating it")),
+            None => shift.note(&format!("there is no queue {queue:?} yet; creating it")).await,
             Some(found) if found.paused => {
-                shift.note(&format!("{queue:?} is paused; `millpond queue resume` ends that"))
+                shift.note(&format!("{queue:?} is paused; `millpond queue resume` ends that")).await
             }
             Some(_) => {}
         }
 
         let worker = Worker::new(broker, queue).concurrency(self.concurrency.into());
-        let worker = worker.name(format!("millpond work, process {}", std::process::id()));
+        let worker = worker.name(name(session));
         let worker = self.lease.into_iter().fold(worker, Worker::lease);
         let worker = if self.until_empty { worker.until_empty() } else { worker };
         let (worker, shared) =
-            (worker.stop_on(shift.draining.clone().cancelled_owned()), shift.clone());
+            (worker.stop_on(shift.shutdown.draining.clone().cancelled_owned()), shift.clone());
         tokio::select! {
             biased;
-            watched = shift.watch_signals() => watched?,
+            watched = shift.shutdown.watch_signals(&shift.program.printer) => watched?,
             () = shift.show_progress(broker, queue), if !shift.bar.is_hidden() => {}
             worked = worker.run(move |job| shared.clone().handle(job)) => worked?,
         }
@@ -102,7 +115,7 @@ impl Work {
         if let Some(fault) = shift.fault.get() {
             return Err(fault.clone());
         } else if !self.until_empty {
-            return if shift.stopping.is_cancelled() {
+            return if shift.shutdown.stopping.is_cancelled() {
                 Err(Failure::Failed("stopped, and gave the running jobs back".into()))
             } else {
                 Ok(())
@@ -111,6 +124,31 @@ impl Work {
         let after = look_at(broker, queue).await?.map(|queue| queue.counts).unwrap_or_default();
         shift.sum_up(session, after, began.elapsed())
     }
+}
+
+fn name(session: &Session) -> String {
+    let program = if session.owns_directory { DIRECTORY_OWNER } else { "millpond work" };
+    let host = whoami::hostname().map(|host| format!(" on {host}")).unwrap_or_default();
+    format!("{program}, process {}{host}", std::process::id())
+}
+
+/// Other leases stay, since they came through a server or from `receive`, and may still be settled.
+async fn end_leases_of_dead_run(broker: &Broker, queue: &str) -> millpond::Result<()> {
+    let (mut filter, mut ids) = (Filter::new().state(State::Leased), Vec::new());
+    loop {
+        let page = broker.messages(queue, filter.clone()).await?;
+        let is_ours = |name: &str| name.starts_with(DIRECTORY_OWNER);
+        let ours = page.items.into_iter().filter(|job| job.worker.as_deref().is_some_and(is_ours));
+        ids.extend(ours.map(|job| job.id));
+        let Some(next) = page.next else { break };
+        filter = filter.after(next);
+    }
+    // The attempt counts, since the job may be what killed its worker.
+    let nack = Nack::new().error("the worker was killed").delay(Duration::ZERO);
+    for batch in ids.chunks(MAX_BATCH) {
+        broker.nack(queue, Claims::Ids(batch.to_vec()), nack.clone()).await?;
+    }
+    Ok(())
 }
 
 async fn look_at(broker: &Broker, queue: &str) -> millpond::Result<Option<Queue>> {
@@ -126,8 +164,7 @@ fn unfinished(counts: Counts) -> u64 {
 
 impl Shift {
     async fn handle(self: Arc<Self>, job: Job) -> Result<(), JobError> {
-        let error = match self.program.run(&job, &self.bar, [&self.draining, &self.stopping]).await
-        {
+        let error = match self.program.run(&job, &self.shutdown).await {
             Ending::Succeeded => {
                 self.done.fetch_add(1, Relaxed);
                 self.bar.inc(1);
@@ -137,7 +174,7 @@ impl Shift {
             Ending::CannotRun(fault) => return self.give_up(Failure::Failed(fault)),
             Ending::PipeClosed => return self.give_up(Failure::PipeClosed),
             Ending::Lost(lost) => {
-                self.note(&format!("job {}: {lost}, so its command was ended", job.id));
+                self.note(&format!("job {}: {lost}, so its command was ended", job.id)).await;
                 return Err(lost.into());
             }
             Ending::Failed { how, error } => {
@@ -148,7 +185,8 @@ impl Shift {
                 self.note(&format!(
                     "job {} failed on attempt {} ({how}); {next}",
                     job.id, job.attempt
-                ));
+                ))
+                .await;
                 if error.is_empty() { how } else { error }
             }
         };
@@ -158,38 +196,12 @@ impl Shift {
     /// What would fail every job fails none.
     fn give_up(&self, fault: Failure) -> Result<(), JobError> {
         self.fault.get_or_init(|| fault);
-        self.draining.cancel();
+        self.shutdown.draining.cancel();
         Err(JobError::release(Duration::ZERO))
     }
 
-    fn note(&self, text: &str) {
-        self.bar.suspend(|| output::note(&format!("millpond: {text}")));
-    }
-
-    /// It returns only if it cannot listen.
-    async fn watch_signals(&self) -> Done {
-        let (mut interrupt, mut terminate) =
-            (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
-        // The commands are in groups of their own, and would outlive these. Listening for a hang-up would
-        // undo `nohup`, which leaves no output on a terminal.
-        let is_attended = io::stdout().is_terminal() || io::stderr().is_terminal();
-        let hangup = if is_attended { SignalKind::hangup() } else { SignalKind::quit() };
-        let (mut hangup, mut quit) = (signal(hangup)?, signal(SignalKind::quit())?);
-        loop {
-            let is_urgent = tokio::select! {
-                _ = interrupt.recv() => false,
-                _ = terminate.recv() => false,
-                _ = hangup.recv() => true,
-                _ = quit.recv() => true,
-            };
-            if is_urgent || self.draining.is_cancelled() {
-                self.draining.cancel();
-                self.stopping.cancel();
-            } else {
-                self.draining.cancel();
-                self.note("finishing the running jobs; press Ctrl-C again to stop them");
-            }
-        }
+    async fn note(&self, text: &str) {
+        self.shutdown.stopping.run_until_cancelled(self.program.printer.note(text)).await;
     }
 
     /// It never returns.
@@ -230,7 +242,7 @@ impl Shift {
         if died > 0 {
             return Err(Failure::Failed(format!("{} died; {advice}", output::count(died, "job"))));
         }
-        if left > 0 && self.draining.is_cancelled() {
+        if left > 0 && self.shutdown.draining.is_cancelled() {
             return Err(Failure::Failed(format!(
                 "stopped with {} left; run this again to go on",
                 output::count(left, "job")

@@ -2,56 +2,53 @@
 //! ending it ends all that it has started.
 
 use std::ffi::OsString;
-use std::io::{self, ErrorKind, IsTerminal};
+use std::io::{self, ErrorKind};
 use std::os::unix::process::ExitStatusExt;
-use std::process::Stdio;
+use std::process::{ExitStatus, Stdio};
 use std::time::Duration;
 
-use indicatif::ProgressBar;
 use millpond::{Job, Lost};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::process::{Pid, Signal, kill_process_group};
 use tokio::io::AsyncWriteExt;
 use tokio::process::{Child, Command};
 use tokio::time::timeout;
-use tokio_util::sync::CancellationToken;
 
-use super::relay::Relay;
+use super::keeper::Keeper;
+use super::relay::{Printer, Relay, Stream};
+use super::shutdown::Shutdown;
 
 /// From SIGTERM to SIGKILL. It is short, since another worker may have the job by now.
 const GRACE: Duration = Duration::from_secs(2);
-/// By then this process has heard of a signal that its group got.
-const SIGNAL_LAG: Duration = Duration::from_millis(200);
+/// A signal that is sent to the worker and its commands together has reached them all within this.
+const SIGNAL_LAG: Duration = Duration::from_millis(500);
 /// Linux takes 128 KiB in a variable.
 const LONGEST_VARIABLE: usize = 100_000;
 
 pub struct Program {
     pub command: Vec<OsString>,
     pub queue: String,
+    pub printer: Printer,
+    pub keeper: Keeper,
 }
 
 pub enum Ending {
     Succeeded,
-    /// `error` is the end of its standard error.
+    /// `error` is the start and the end of its standard error.
     Failed {
         how: String,
         error: String,
     },
     Lost(Lost),
     Stopped,
-    /// It failed, and nobody reads its output.
+    /// Nobody reads its output.
     PipeClosed,
     CannotRun(String),
 }
 
 impl Program {
-    pub async fn run(
-        &self,
-        job: &Job,
-        bar: &ProgressBar,
-        [draining, stopping]: [&CancellationToken; 2],
-    ) -> Ending {
-        let mut child = match self.spawn(job, !bar.is_hidden() && io::stdout().is_terminal()) {
+    pub async fn run(&self, job: &Job, shutdown: &Shutdown) -> Ending {
+        let mut child = match self.spawn(job) {
             Ok(child) => child,
             Err(error) => {
                 let how = format!("cannot run {:?}: {error}", self.command[0]);
@@ -64,8 +61,10 @@ impl Program {
             }
         };
         let group = child.id().and_then(|id| Pid::from_raw(id as i32));
-        let out = child.stdout.take().map(|from| Relay::start(from, io::stdout(), bar.clone()));
-        let err = child.stderr.take().map(|from| Relay::start(from, io::stderr(), bar.clone()));
+        let kept = group.map(|group| self.keeper.keep(group));
+        let printer = || self.printer.clone();
+        let out = child.stdout.take().map(|from| Relay::start(from, Stream::Output, printer()));
+        let err = child.stderr.take().map(|from| Relay::start(from, Stream::Errors, printer()));
         let input = child.stdin.take();
         let feed = async {
             if let Some(mut input) = input {
@@ -78,34 +77,53 @@ impl Program {
             biased;
             status = child.wait() => status,
             lost = job.lost() => return end(child, group, Ending::Lost(lost)).await,
-            () = stopping.cancelled() => return end(child, group, Ending::Stopped).await,
+            () = shutdown.stopping.cancelled() => return end(child, group, Ending::Stopped).await,
             never = feed => never,
         };
+        drop(kept);
         let mut error = String::new();
         for relay in out.into_iter().chain(err) {
-            error = relay.finish(stopping).await;
-        }
-        // A Ctrl-C reaches a command that is being started, and is not yet in a group of its own.
-        let was_interrupted =
-            status.as_ref().is_ok_and(|status| status.signal() == Some(Signal::INT.as_raw()));
-        if was_interrupted && timeout(SIGNAL_LAG, draining.cancelled()).await.is_ok() {
-            return Ending::Stopped;
+            // The job is not done until its output is written, however slow our reader is.
+            error = tokio::select! {
+                biased;
+                report = relay.finish() => match report {
+                    Ok(text) => text,
+                    Err(cause) if cause.kind() == ErrorKind::BrokenPipe => return Ending::PipeClosed,
+                    Err(cause) => return Ending::CannotRun(format!("cannot write the output: {cause}")),
+                },
+                () = shutdown.stopping.cancelled() => return Ending::Stopped,
+            };
         }
         match status {
             Ok(status) if status.success() => Ending::Succeeded,
+            Ok(status) if self.was_stopped_too(status, shutdown).await => Ending::Stopped,
             Ok(_) if is_output_closed() => Ending::PipeClosed,
             Ok(status) => Ending::Failed { how: status.to_string().replacen(':', "", 1), error },
             Err(cause) => Ending::Failed { how: cause.to_string(), error },
         }
     }
 
-    fn spawn(&self, job: &Job, relays_output: bool) -> io::Result<Child> {
+    /// Whether a command failed because it got the signal that is stopping the worker.
+    async fn was_stopped_too(&self, status: ExitStatus, shutdown: &Shutdown) -> bool {
+        // A shell, or a program that handles the signal, exits with 128 more than its number.
+        let signal = status.signal().or(status.code().map(|code| code - 128));
+        let stops = [Signal::TERM, Signal::INT, Signal::HUP, Signal::QUIT];
+        if stops.iter().any(|stop| signal == Some(stop.as_raw())) {
+            return timeout(SIGNAL_LAG, shutdown.draining.cancelled()).await.is_ok();
+        }
+        shutdown.terminated_at.get().is_some_and(|terminated_at| {
+            terminated_at.elapsed() < SIGNAL_LAG || self.keeper.was_signaled()
+        })
+    }
+
+    fn spawn(&self, job: &Job) -> io::Result<Child> {
         let mut command = Command::new(&self.command[0]);
         command
             .args(&self.command[1..])
             .process_group(0)
             .stdin(Stdio::piped())
             .stderr(Stdio::piped());
+        let relays_output = self.printer.is_shared(Stream::Output);
         command.stdout(if relays_output { Stdio::piped() } else { Stdio::inherit() });
         let variables = [
             ("QUEUE", Some(self.queue.clone())),

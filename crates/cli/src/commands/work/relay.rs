@@ -1,91 +1,184 @@
-//! Passes a command's output on, around the progress bar, and keeps the end of it.
+//! Passes the commands' output on in whole lines, around the progress bar, and keeps each one's error.
 
-use std::io::Write;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::sync::{Arc, Mutex, PoisonError};
+use std::io::{self, IsTerminal, Write};
+use std::sync::Arc;
 use std::time::Duration;
 
 use indicatif::ProgressBar;
 use millpond_core::check::MAX_ERROR_BYTES;
 use tokio::io::{AsyncRead, AsyncReadExt};
-use tokio::task::JoinHandle;
-use tokio::time::timeout;
+use tokio::sync::{Mutex, oneshot};
+use tokio::time::{Instant, sleep};
 use tokio_util::sync::CancellationToken;
+
+use crate::output;
 
 /// How long to wait for the end of the output, which a process that was left behind can put off.
 const LINGER: Duration = Duration::from_secs(1);
-/// How many times as long to wait while it is our own reader who is slow.
-const MOST_LINGERS: u32 = 60;
+/// The most that a pipe holds. What comes after this much is not from the command that has ended.
+const PIPE_BYTES: usize = 1 << 20;
+const READ_BYTES: usize = 16 << 10;
 /// A longer line is passed on in pieces.
-const LINE_BYTES: usize = 8 << 10;
+const LINE_BYTES: usize = 16 << 20;
 
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Stream {
+    Output,
+    Errors,
+}
+
+/// Writes one piece at a time. The two streams take turns too, since they may be the same pipe.
+#[derive(Clone)]
+pub struct Printer {
+    /// `None` if it is hidden.
+    bar: Option<ProgressBar>,
+    is_concurrent: bool,
+    turn: Arc<Mutex<()>>,
+}
+
+impl Printer {
+    pub fn new(bar: &ProgressBar, is_concurrent: bool) -> Self {
+        let bar = (!bar.is_hidden()).then(|| bar.clone());
+        Self { bar, is_concurrent, turn: Arc::default() }
+    }
+
+    /// Whether anything else can write to `stream` in the middle of a command's line.
+    pub fn is_shared(&self, stream: Stream) -> bool {
+        self.is_concurrent || self.bar_on(stream).is_some()
+    }
+
+    pub async fn note(&self, text: &str) {
+        let line = format!("millpond: {}\n", output::harmless(text));
+        // There is nowhere left to report that this failed.
+        let _ = self.write(Stream::Errors, line.into()).await;
+    }
+
+    fn bar_on(&self, stream: Stream) -> Option<&ProgressBar> {
+        self.bar.as_ref().filter(|_| stream == Stream::Errors || io::stdout().is_terminal())
+    }
+
+    /// It writes on another thread, so that a reader that stalls does not keep leases from being extended.
+    async fn write(&self, stream: Stream, bytes: Vec<u8>) -> io::Result<()> {
+        let (turn, bar) = (self.turn.clone().lock_owned().await, self.bar_on(stream).cloned());
+        let write = move || {
+            let _turn = turn;
+            match stream {
+                Stream::Output => {
+                    io::stdout().write_all(&bytes).and_then(|()| io::stdout().flush())
+                }
+                Stream::Errors => io::stderr().write_all(&bytes),
+            }
+        };
+        let writing = tokio::task::spawn_blocking(move || match bar {
+            Some(bar) => bar.suspend(write),
+            None => write(),
+        });
+        writing.await?
+    }
+}
+
+/// Passes on one stream of one command.
 pub struct Relay {
-    task: JoinHandle<()>,
-    tail: Arc<Mutex<Vec<u8>>>,
-    is_writing: Arc<AtomicBool>,
+    command_ended: CancellationToken,
+    report: oneshot::Receiver<io::Result<String>>,
 }
 
 impl Relay {
     pub fn start(
-        mut from: impl AsyncRead + Unpin + Send + 'static,
-        to: impl Write + Send + 'static,
-        bar: ProgressBar,
+        from: impl AsyncRead + Unpin + Send + 'static,
+        to: Stream,
+        printer: Printer,
     ) -> Self {
-        let tail = Arc::new(Mutex::new(Vec::new()));
-        let (kept, to) = (tail.clone(), Arc::new(Mutex::new(to)));
-        let is_writing = Arc::new(AtomicBool::new(false));
-        let writing = is_writing.clone();
-        let task = tokio::spawn(async move {
-            let (mut buffer, mut pending) = (vec![0; LINE_BYTES], Vec::new());
-            loop {
-                let count = from.read(&mut buffer).await.unwrap_or(0);
-                pending.extend_from_slice(&buffer[..count]);
-                keep(&mut kept.lock().unwrap_or_else(PoisonError::into_inner), &buffer[..count]);
-                // The bar would wipe out half a line.
-                if !bar.is_hidden() && count == 0 && !pending.is_empty() {
-                    pending.push(b'\n');
-                }
-                let is_held = !bar.is_hidden() && count > 0 && pending.len() < LINE_BYTES;
-                let whole_lines =
-                    || pending.iter().rposition(|byte| *byte == b'\n').map_or(0, |at| at + 1);
-                let ready: Vec<u8> =
-                    pending.drain(..if is_held { whole_lines() } else { pending.len() }).collect();
-                if !ready.is_empty() {
-                    let (bar, to) = (bar.clone(), to.clone());
-                    // A reader that stalls must not keep leases from being extended, nor one that has left fail the job.
-                    let write = move || {
-                        to.lock()
-                            .map(|mut to| to.write_all(&ready).and_then(|()| to.flush()))
-                            .is_ok()
-                    };
-                    writing.store(true, Relaxed);
-                    let _ = tokio::task::spawn_blocking(move || bar.suspend(write)).await;
-                    writing.store(false, Relaxed);
-                }
-                if count == 0 {
-                    return;
-                }
+        let (command_ended, (sender, report)) = (CancellationToken::new(), oneshot::channel());
+        let ended = command_ended.clone();
+        tokio::spawn(async move {
+            let mut flow = Flow { from, to, printer, line: Vec::new(), ends: Ends::default() };
+            let passed = flow.pass_on(&ended).await;
+            let is_writable = passed.is_ok();
+            let _ = sender.send(passed.map(|()| flow.ends.text()));
+            if is_writable {
+                // A process that the command left behind may have more to say.
+                let _ = flow.pass_on(&CancellationToken::new()).await;
             }
         });
-        Self { task, tail, is_writing }
+        Self { command_ended, report }
     }
 
-    /// The end of the output, as much as an error can hold.
-    pub async fn finish(mut self, stopping: &CancellationToken) -> String {
-        for _ in 0..MOST_LINGERS {
-            let has_ended = timeout(LINGER, &mut self.task).await.is_ok();
-            if has_ended || !self.is_writing.load(Relaxed) || stopping.is_cancelled() {
-                break;
-            }
-        }
-        let tail = self.tail.lock().unwrap_or_else(PoisonError::into_inner);
-        let text = String::from_utf8_lossy(&tail);
-        text[text.ceil_char_boundary(text.len().saturating_sub(MAX_ERROR_BYTES))..].trim().into()
+    /// Waits until all that the ended command wrote is passed on, and returns its start and its end.
+    /// It fails if standard output could not be written.
+    pub async fn finish(self) -> io::Result<String> {
+        self.command_ended.cancel();
+        self.report.await.map_err(io::Error::other)?
     }
 }
 
-/// With a few bytes more, so that the cut need not fall inside a character.
-fn keep(tail: &mut Vec<u8>, more: &[u8]) {
-    tail.extend_from_slice(more);
-    tail.drain(..tail.len().saturating_sub(MAX_ERROR_BYTES + 3));
+struct Flow<R> {
+    from: R,
+    to: Stream,
+    printer: Printer,
+    /// The start of a line whose end has not come.
+    line: Vec<u8>,
+    ends: Ends,
+}
+
+impl<R: AsyncRead + Unpin> Flow<R> {
+    /// Returns at the end of the stream, or once the command's share of it is surely through.
+    async fn pass_on(&mut self, command_ended: &CancellationToken) -> io::Result<()> {
+        let (is_shared, mut buffer) = (self.printer.is_shared(self.to), vec![0; READ_BYTES]);
+        let (mut patience, mut bytes_since_end) = (LINGER, 0);
+        while bytes_since_end < PIPE_BYTES {
+            let (began, had_ended) = (Instant::now(), command_ended.is_cancelled());
+            let count = tokio::select! {
+                biased;
+                read = self.from.read(&mut buffer) => read.unwrap_or(0),
+                () = command_ended.cancelled(), if !had_ended => continue,
+                () = sleep(patience), if had_ended => 0,
+            };
+            if count == 0 {
+                break;
+            } else if had_ended {
+                // The time that our own reader takes does not count.
+                patience = patience.saturating_sub(began.elapsed());
+                bytes_since_end += count;
+            }
+            let read = &buffer[..count];
+            self.ends.add(read);
+            let ready = match is_shared && self.line.len() < LINE_BYTES {
+                true => memchr::memrchr(b'\n', read).map_or(0, |at| at + 1),
+                false => count,
+            };
+            if ready > 0 {
+                self.write(&read[..ready]).await?;
+            }
+            self.line.extend_from_slice(&read[ready..]);
+        }
+        // Another job's line must not go on from this one, nor the bar wipe it out.
+        if self.line.is_empty() { Ok(()) } else { self.write(b"\n").await }
+    }
+
+    async fn write(&mut self, rest_of_line: &[u8]) -> io::Result<()> {
+        let mut bytes = std::mem::take(&mut self.line);
+        bytes.extend_from_slice(rest_of_line);
+        let written = self.printer.write(self.to, bytes).await;
+        // A job does not fail because nobody reads its remarks.
+        if self.to == Stream::Errors { Ok(()) } else { written }
+    }
+}
+
+/// The start and the end of a stream. Each is as long as a whole error, so the nack's own cut takes
+/// out the place where they are joined.
+#[derive(Default)]
+struct Ends(Vec<u8>);
+
+impl Ends {
+    fn add(&mut self, more: &[u8]) {
+        self.0.extend_from_slice(more);
+        if self.0.len() > 2 * MAX_ERROR_BYTES {
+            self.0.drain(MAX_ERROR_BYTES..self.0.len() - MAX_ERROR_BYTES);
+        }
+    }
+
+    fn text(&self) -> String {
+        String::from_utf8_lossy(&self.0).trim().into()
+    }
 }

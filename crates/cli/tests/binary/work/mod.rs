@@ -1,5 +1,7 @@
 //! `millpond work`, and a client whose server comes and goes.
 
+mod commands;
+
 use std::io::{BufRead, BufReader, Lines, Read, Write};
 use std::net::{TcpListener, TcpStream};
 use std::process::{Child, ChildStderr, Stdio};
@@ -118,16 +120,14 @@ fn a_command_gets_its_job_as_data_and_its_exit_status_settles_it() {
 #[test]
 fn a_worker_that_is_killed_loses_nothing_and_a_long_job_runs_once() {
     let dir = scratch();
-    let gate = fifo(&dir, "gate");
     let cli = |arguments: &[&str], input: &[u8]| {
         run(millpond(dir.path()).args(arguments).args(["--url", "jobs"]), input).ok()
     };
     cli(&["queue", "set", "q", "--lease", "1s", "--backoff-min", "0", "--backoff-max", "0"], b"");
     cli(&["send", "q", "--lines", "-"], b"a\nb\nc\n");
-    let mut first = Working::start(&dir, "jobs", &[], "echo started >&2; cat gate");
+    let mut first = Working::start(&dir, "jobs", &[], "echo started >&2; sleep 30");
     first.hear("started");
     drop(first);
-    std::fs::write(gate, "").unwrap();
     let script = r#"job=$(cat); echo "$job$MILLPOND_ATTEMPT" >> ran; [ $job != c ] || sleep 2.5"#;
     let second = Working::start(&dir, "jobs", &["--until-empty", "--concurrency", "4"], script);
     assert_eq!(second.status(), 0);

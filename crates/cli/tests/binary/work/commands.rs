@@ -1,0 +1,141 @@
+//! The commands that `work` runs: their output, and what signals do to them.
+
+use std::time::{Duration, Instant};
+
+use rustix::process::kill_process_group;
+
+use super::*;
+
+fn pid(text: &str) -> Pid {
+    Pid::from_raw(text.split_whitespace().last().unwrap().parse().unwrap()).unwrap()
+}
+
+fn on_directory(dir: &tempfile::TempDir, arguments: &[&str], input: &[u8]) -> Output {
+    let mut command = millpond(dir.path());
+    command.env("PATH", std::env::var("PATH").unwrap()).env("MILLPOND_URL", "jobs");
+    run(command.args(arguments), input)
+}
+
+#[test]
+fn a_killed_workers_commands_end_with_it() {
+    let dir = scratch();
+    let alive = fifo(&dir, "alive");
+    on_directory(&dir, &["send", "q", "job"], b"").ok();
+    // The pipe ends only when the command's child does, which says so if it gets that far.
+    let script = "exec > alive; (trap '' TERM; echo started >&2; sleep 20; echo survived) & wait";
+    let mut worker = Working::start(&dir, "jobs", &[], script);
+    let mut pipe = std::fs::File::open(alive).unwrap();
+    worker.hear("started");
+    drop(worker);
+    assert_eq!(std::io::read_to_string(&mut pipe).unwrap(), "");
+}
+
+#[test]
+fn on_a_directory_the_next_run_takes_up_a_killed_ones_jobs_at_once_and_no_others() {
+    let dir = scratch();
+    on_directory(&dir, &["send", "q", "--lines", "-"], b"taken\na\nb\n").ok();
+    let receipt = on_directory(&dir, &["receive", "q", "--lease", "1h"], b"").ok();
+    let mut first = Working::start(&dir, "jobs", &["-j2"], "echo started >&2; sleep 20");
+    first.hear("started");
+    first.hear("started");
+    drop(first);
+    let began = Instant::now();
+    let mut second = Working::start(&dir, "jobs", &[], r#"echo "ran $(cat)$MILLPOND_ATTEMPT" >&2"#);
+    assert_eq!([second.hear("ran"), second.hear("ran")], ["ran a2", "ran b2"]);
+    assert!(began.elapsed() < Duration::from_secs(20));
+    second.signal(Signal::TERM);
+    assert_eq!(second.status(), 0);
+    on_directory(&dir, &["ack", "q", receipt.split('\t').nth(1).unwrap()], b"").ok();
+}
+
+#[test]
+fn concurrent_jobs_write_whole_lines_to_one_pipe() {
+    let dir = scratch();
+    on_directory(&dir, &["send", "q", "--lines", "-"], b"a\nb\nc\nd\ne\nf\ng\nh\n").ok();
+    let script = r#"job=$(cat)
+        yes "$job-short-$job" | head -n 20000 & yes "$job-short-$job" | head -n 20000 >&2; wait
+        printf $job-; head -c 200000 /dev/zero | tr '\0' x; echo -$job
+        printf $job-unfinished-$job"#;
+    let (reader, writer) = std::io::pipe().unwrap();
+    let mut worker = millpond(dir.path());
+    worker.env("PATH", std::env::var("PATH").unwrap());
+    worker.args(["work", "q", "--url", "jobs", "-j8", "--until-empty", "--", "sh", "-c", script]);
+    let mut child = worker.stdout(writer.try_clone().unwrap()).stderr(writer).spawn().unwrap();
+    drop(worker);
+    let printed = std::io::read_to_string(reader).unwrap();
+    assert!(child.wait().unwrap().success());
+    let long = "x".repeat(200_000);
+    let is_whole = |line: &&str| {
+        matches!(line.split('-').collect::<Vec<_>>()[..], [job, middle, same]
+            if job == same && job.len() == 1 && ["short", "unfinished", &long].contains(&middle))
+    };
+    assert_eq!(printed.lines().filter(is_whole).count(), 8 * 40_002);
+}
+
+#[test]
+fn a_job_whose_output_cannot_be_passed_on_is_not_done() {
+    let dir = scratch();
+    on_directory(&dir, &["send", "q", "--lines", "-"], b"a\nb\nc\n").ok();
+    let (reader, writer) = std::io::pipe().unwrap();
+    drop(reader);
+    let mut worker = millpond(dir.path());
+    worker.args(["work", "q", "--url", "jobs", "-j2", "--until-empty", "--", "/bin/cat"]);
+    assert!(worker.stdout(writer).status().unwrap().success());
+    let left = on_directory(&dir, &["queue", "peek", "q"], b"").ok();
+    assert_eq!(left.matches("\tready\t0\t").count(), 3, "{left}");
+}
+
+#[test]
+fn a_sigterm_to_the_worker_and_its_command_together_costs_no_attempt() {
+    let dir = scratch();
+    let server = Server::start(&dir);
+    server.cli(&["queue", "set", "q", "--max-attempts", "1"]).ok();
+    server.cli(&["send", "q", "", "--id", "job"]).ok();
+    let state = || {
+        let job = server.api("GET /api/queues/q/messages/job", "");
+        format!("{} {}", job["state"].as_str().unwrap(), job["attempt"])
+    };
+    for trap in ["-", "'exit 143'", "'sleep 1; exit 1'"] {
+        let script = format!("trap {trap} TERM; sh -c 'echo started $PPID >&2; exec sleep 20'");
+        let mut worker = Working::start(&dir, &server.url(), &[], &format!("{script}; :"));
+        let group = pid(&worker.hear("started"));
+        let mut listing = std::process::Command::new("pgrep");
+        let children = run(listing.args(["-P", &worker.child.id().to_string()]), b"").ok();
+        worker.signal(Signal::TERM);
+        kill_process_group(group, Signal::TERM).unwrap();
+        for other in children.lines().map(pid).filter(|child| *child != group) {
+            kill_process(other, Signal::TERM).unwrap();
+        }
+        assert_eq!((worker.status(), &*state()), (0, "ready 0"), "{trap}");
+    }
+
+    // A command that has had no signal, and fails while the worker drains, has failed.
+    let gate = fifo(&dir, "gate");
+    let mut worker =
+        Working::start(&dir, &server.url(), &[], "echo started >&2; cat gate; sleep 1; exit 1");
+    worker.hear("started");
+    let host = run(std::process::Command::new("uname").arg("-n"), b"").ok();
+    let name = format!("millpond work, process {} on {}", worker.child.id(), host.trim());
+    assert_eq!(server.api("GET /api/queues/q/messages/job", "")["worker"], name);
+    worker.signal(Signal::TERM);
+    worker.hear("finishing");
+    std::fs::write(gate, "").unwrap();
+    assert_eq!((worker.status(), &*state()), (0, "dead 1"));
+}
+
+#[test]
+fn a_command_fails_on_an_id_that_it_does_not_find() {
+    let dir = scratch();
+    let cli = |line: &str| on_directory(&dir, &line.split(' ').collect::<Vec<_>>(), b"");
+    for id in ["a", "b"] {
+        cli(&format!("send q x --id {id}")).ok();
+    }
+    cli("cancel q typo").fails(1, r#"message with the id "typo""#);
+    cli("queue redrive q typo").fails(1, r#"no dead message with the id "typo""#);
+    cli("queue redrive q a").fails(1, "no dead message");
+    let partly = cli("cancel q a typo");
+    assert_eq!(partly.out, "canceled 1 message\n");
+    partly.fails(1, "1 of the 2 ids");
+    assert_eq!(cli("cancel q b b").ok(), "canceled 1 message\n");
+    assert_eq!(cli("queue redrive q --all").ok(), "redrove 0 messages\n");
+}
