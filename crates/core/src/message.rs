@@ -298,12 +298,32 @@ pub struct Delivery {
     pub message: Message,
     /// Names this lease alone.
     pub receipt: String,
+    /// The longest that this attempt can last.
+    #[doc(hidden)]
+    pub timeout: Option<Duration>,
+    /// It has a key, or its queue has a `concurrency`, so it must not run on after its lease.
+    #[doc(hidden)]
+    pub is_exclusive: bool,
 }
 
 impl Delivery {
     #[doc(hidden)]
     pub fn new(message: Message, receipt: String) -> Self {
-        Self { message, receipt }
+        Self { is_exclusive: message.key.is_some(), message, receipt, timeout: None }
+    }
+
+    /// Adds what its queue's `timeout` and `concurrency` mean for its worker.
+    #[doc(hidden)]
+    pub fn under(mut self, timeout: Option<Duration>, has_concurrency: bool) -> Self {
+        self.timeout = timeout;
+        self.is_exclusive |= has_concurrency;
+        self
+    }
+
+    /// How long a suspect can wait for its worker's other jobs, while its `timeout` is running.
+    #[doc(hidden)]
+    pub fn longest_wait_to_be_alone(&self) -> Option<Duration> {
+        self.timeout.map(|timeout| Duration::from_secs(1).min(timeout / 10))
     }
 }
 

@@ -25,11 +25,14 @@ pub struct Receive {
     /// A name to show on the leased messages.
     #[doc(hidden)]
     pub worker: Option<String>,
+    /// Takes the place of a lease that would never lapse. HTTP does not carry this.
+    #[doc(hidden)]
+    pub lease_if_endless: Option<Duration>,
 }
 
 impl Default for Receive {
     fn default() -> Self {
-        Self { max: 1, wait: Duration::ZERO, lease: None, worker: None }
+        Self { max: 1, wait: Duration::ZERO, lease: None, worker: None, lease_if_endless: None }
     }
 }
 
@@ -52,6 +55,12 @@ impl Receive {
     /// Overrides the lease of the messages and of the queue.
     pub fn lease(self, lease: impl Into<Limit<Duration>>) -> Self {
         Self { lease: Some(lease.into()), ..self }
+    }
+
+    /// For millpond's own front ends, whose leases have to lapse if their server dies.
+    #[doc(hidden)]
+    pub fn lease_if_endless(self, lease: Duration) -> Self {
+        Self { lease_if_endless: Some(lease), ..self }
     }
 
     /// Names the receiver, for whoever looks at the leased messages.

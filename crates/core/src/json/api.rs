@@ -214,13 +214,13 @@ replies! {
 impl From<ReceiveRequest> for Receive {
     fn from(ReceiveRequest { max, wait, lease, worker }: ReceiveRequest) -> Self {
         let (wait, lease) = (wait.unwrap_or_default().0, lease.map(|lease| lease.0));
-        Self { max: max.unwrap_or(1), wait, lease, worker }
+        Self { max: max.unwrap_or(1), wait, lease, worker, ..Self::new() }
     }
 }
 
 #[doc(hidden)]
 impl From<Receive> for ReceiveRequest {
-    fn from(Receive { max, wait, lease, worker }: Receive) -> Self {
+    fn from(Receive { max, wait, lease, worker, .. }: Receive) -> Self {
         Self { max: Some(max), wait: Some(Span(wait)), lease: lease.map(Length), worker }
     }
 }

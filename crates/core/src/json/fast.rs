@@ -5,7 +5,7 @@
 
 use serde::Serialize;
 
-use super::values::{Attempts, Length};
+use super::values::{Attempts, Length, Span};
 use crate::{Delivery, Sent, Timestamp};
 
 /// The JSON of a [`SendReply`](super::api::SendReply).
@@ -20,7 +20,7 @@ pub fn send_reply(messages: &[Sent]) -> Vec<u8> {
 /// The JSON of a [`ReceiveReply`](super::api::ReceiveReply).
 pub fn receive_reply(messages: &[Delivery]) -> Vec<u8> {
     // The messages of one receive mostly share these values.
-    let (mut state, mut lease, mut max_attempts) = Default::default();
+    let (mut state, mut lease, mut max_attempts, mut timeout) = Default::default();
     let [mut created_at, mut leased_at, mut lease_expires_at]: [Memo<Option<Timestamp>>; 3] =
         Default::default();
     let size = messages.iter().map(|job| job.body.len() + 448).sum();
@@ -49,7 +49,11 @@ pub fn receive_reply(messages: &[Delivery]) -> Vec<u8> {
         out.raw(r#","leased_at":"#).memo(&mut leased_at, job.leased_at);
         out.raw(r#","lease_expires_at":"#).memo(&mut lease_expires_at, job.lease_expires_at);
         out.raw(r#","extensions":"#).value(&job.extensions);
-        out.raw(r#","receipt":"#).text(&job.receipt).raw("}");
+        out.raw(r#","receipt":"#).text(&job.receipt);
+        if let Some(longest) = job.timeout {
+            out.raw(r#","timeout":"#).memo(&mut timeout, Span(longest));
+        }
+        out.raw(if job.is_exclusive { r#","exclusive":true}"# } else { "}" });
     })
 }
 
@@ -148,7 +152,8 @@ mod tests {
             was_released: false,
             is_suspect: random.u8(..8) == 0,
         };
-        Delivery { message, receipt: other }
+        Delivery::new(message, other)
+            .under(random.bool().then_some(Duration::from_secs(5)), random.bool())
     }
 
     #[test]

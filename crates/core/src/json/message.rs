@@ -263,6 +263,12 @@ pub struct MessageJson<'a> {
     extensions: Option<u32>,
     #[serde(skip_serializing_if = "Option::is_none")]
     receipt: Option<Cow<'a, str>>,
+    /// From a receive: the longest that the attempt can last, if there is a limit.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    timeout: Option<Span>,
+    /// From a receive: true if it has a key or its queue has a `concurrency`. Stop it if its lease ends.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    exclusive: bool,
     /// True if its last attempt ended with no answer. A receive then gives it alone; run it alone too.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     suspect: bool,
@@ -272,7 +278,7 @@ pub struct MessageJson<'a> {
 }
 
 impl<'a> MessageJson<'a> {
-    fn new(message: &'a Message, receipt: Option<&'a str>) -> Self {
+    fn new(message: &'a Message, delivery: Option<&'a Delivery>) -> Self {
         let (body, body_base64) = split_body(&message.body);
         let leased = message.state == State::Leased;
         Self {
@@ -301,7 +307,9 @@ impl<'a> MessageJson<'a> {
             leased_at: message.leased_at,
             lease_expires_at: leased.then_some(message.lease_expires_at),
             extensions: leased.then_some(message.extensions),
-            receipt: receipt.map(Into::into),
+            receipt: delivery.map(|delivery| delivery.receipt.as_str().into()),
+            timeout: delivery.and_then(|delivery| delivery.timeout).map(Span),
+            exclusive: delivery.is_some_and(|delivery| delivery.is_exclusive),
             suspect: message.is_suspect,
             waiting: message.waiting.clone(),
         }
@@ -343,7 +351,7 @@ impl Serialize for Message {
 
 impl Serialize for Delivery {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        MessageJson::new(self, Some(&self.receipt)).serialize(serializer)
+        MessageJson::new(self, Some(self)).serialize(serializer)
     }
 }
 
@@ -358,6 +366,12 @@ impl<'de> Deserialize<'de> for Delivery {
         use serde::de::Error;
         let mut json = MessageJson::deserialize(deserializer)?;
         let receipt = json.receipt.take().ok_or_else(|| D::Error::missing_field("receipt"))?.into();
-        Ok(Self { message: json.into_message().map_err(D::Error::custom)?, receipt })
+        let (timeout, is_exclusive) = (json.timeout.map(|timeout| timeout.0), json.exclusive);
+        Ok(Self {
+            message: json.into_message().map_err(D::Error::custom)?,
+            receipt,
+            timeout,
+            is_exclusive,
+        })
     }
 }

@@ -22,6 +22,9 @@ pub struct Leased {
     pub depends_on: Location,
     /// It got nothing only because the queue has more catching up to do.
     pub try_again: bool,
+    /// What the queue's settings mean for their worker.
+    pub timeout: Option<Duration>,
+    pub has_concurrency: bool,
 }
 
 impl Machine {
@@ -62,11 +65,18 @@ impl Machine {
         }
 
         let (default_length, timeout) = (queue.settings.lease, queue.settings.timeout);
-        let mut leased = Leased { depends_on: queue.revealed, ..Leased::default() };
+        let mut leased = Leased {
+            depends_on: queue.revealed,
+            timeout: timeout.finite(),
+            has_concurrency: queue.settings.concurrency.finite().is_some(),
+            ..Leased::default()
+        };
         leased.messages.reserve_exact(count);
         let (mut bytes, mut held, mut run) = (0, 0, Vec::new());
-        let length_of =
-            |entry: &Entry| request.lease.unwrap_or_else(|| entry.lease_length(default_length));
+        let length_of = |entry: &Entry| {
+            let length = request.lease.unwrap_or_else(|| entry.lease_length(default_length));
+            length.finite().or(request.lease_if_endless).map_or(Limit::Unlimited, Limit::Finite)
+        };
         while leased.messages.len() < count && held < STEP {
             let queue = &self.queues[&number];
             let Some(slot) = queue.line(State::Ready).first() else { break };

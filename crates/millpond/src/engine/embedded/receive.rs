@@ -83,7 +83,8 @@ async fn deliver(mut unseen: Unseen<'_>, bodies: Bodies, end: Position) -> Resul
     let bodies = bodies.load().await?;
     let mut deliveries = Vec::with_capacity(unseen.leased.messages.len());
     for (message, receipt) in &unseen.leased.messages {
-        deliveries.push(Delivery::new(bodies.read(message)?, receipt.to_text()));
+        let delivery = Delivery::new(bodies.read(message)?, receipt.to_text());
+        deliveries.push(delivery.under(unseen.leased.timeout, unseen.leased.has_concurrency));
     }
     unseen.leased.messages.clear();
     Ok(deliveries)

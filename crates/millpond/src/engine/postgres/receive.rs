@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use millpond_core::Settlement;
-use millpond_core::columns::{MessageRow, overriding};
+use millpond_core::columns::{MessageRow, millis, overriding};
 use tokio_postgres::Row;
 
 use super::Database;
@@ -15,7 +15,7 @@ use super::waiters::Subject;
 use crate::engine::Stop;
 use crate::{Delivery, Message, Receive, Result};
 
-const DELIVER: &str = "select * from millpond._call_deliver($1, $2, $3, $4, $5, $6, $7)";
+const DELIVER: &str = "select * from millpond._call_deliver($1, $2, $3, $4, $5, $6, $7, $8)";
 /// While an application's transaction holds a queue's gate, receives wait this long and get nothing.
 const GATE_PATIENCE: Patience = Patience(1000);
 
@@ -50,7 +50,9 @@ pub fn receipt_from(row: &Row) -> Option<&str> {
 }
 
 pub fn delivery_from(row: &Row) -> Result<Delivery> {
-    Ok(Delivery::new(message_from(row)?, receipt_from(row).unwrap_or_default().into()))
+    let delivery = Delivery::new(message_from(row)?, receipt_from(row).unwrap_or_default().into());
+    let timeout = row.get::<_, Option<i64>>(23).map(|millis| Duration::from_millis(millis as u64));
+    Ok(delivery.under(timeout, row.get(24)))
 }
 
 pub struct Receiving;
@@ -59,6 +61,7 @@ pub struct Receiving;
 pub struct Source {
     queue: String,
     lease: Option<i64>,
+    lease_if_endless: Option<i64>,
     creates: bool,
 }
 
@@ -77,7 +80,7 @@ impl Batch for Receiving {
 
     async fn run(
         database: &Arc<Database>,
-        Source { queue, lease, creates }: &Source,
+        Source { queue, lease, lease_if_endless, creates }: &Source,
         requests: &[Receive],
         _: Patience,
     ) -> Result<Vec<Unseen>, Failure> {
@@ -93,6 +96,7 @@ impl Batch for Receiving {
             creates as _,
             &wanted as _,
             lease as _,
+            lease_if_endless as _,
             &firsts as _,
             &workers as _,
         ];
@@ -161,11 +165,12 @@ impl Database {
         mut stop: Stop<'_>,
     ) -> Result<Vec<Delivery>> {
         let lease = overriding(request.lease);
+        let lease_if_endless = request.lease_if_endless.map(millis);
         let waiter = self.waiters.join(request.wait, || Subject::Queue(queue.into()));
         // Waiting must not bring back a queue that was deleted meanwhile.
         let mut creates = true;
         loop {
-            let source = Source { queue: queue.into(), lease, creates };
+            let source = Source { queue: queue.into(), lease, lease_if_endless, creates };
             let unseen = batcher::submit::<Receiving>(self, source, request.clone()).await;
             let mut unseen = unseen.inspect_err(|_| waiter.pass_on())?;
             if unseen.schemas.iter().any(Option::is_some) {

@@ -80,7 +80,7 @@ begin
         coalesce(m.max_attempts, -1), m.key, m.priority, m.content_type, coalesce(m.headers, '{}')::json,
         m.last_error, _time(m.created_at), m.lease * interval '1 millisecond', _time(m.at)
     from _receive(queue, true, max, case when lease is not null then _millis('lease', lease, false) end,
-        '{1}', array[worker], false) m;
+        null, '{1}', array[worker], false) m;
 end $$;
 
 create or replace function ack(queue text, receipt text, late boolean default false) returns void

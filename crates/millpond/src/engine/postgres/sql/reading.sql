@@ -9,7 +9,7 @@ begin
         -- A lease that has lapsed is kept, and not shown.
         case when m.state = 'leased' then m.worker end, case when m.state = 'leased' then m.leased_at end,
         case when m.state = 'leased' then m.extensions else 0 end,
-        m.was_released, null, null, m.has_lapsed, null)::_message;
+        m.was_released, null, null, m.has_lapsed, null, null, null)::_message;
 end $$;
 
 -- The message, and then the one that it waits behind within its key, if any. If it waits, its

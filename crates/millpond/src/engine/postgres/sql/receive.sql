@@ -118,8 +118,8 @@ begin
 end $$;
 
 -- Starts attempts. The message in seat n goes to the last of `workers` whose `firsts` is n or less.
-create or replace function _receive(queue text, creates boolean, wanted bigint, length bigint, firsts integer[],
-    workers text[], is_broker boolean) returns setof _message language plpgsql as $$
+create or replace function _receive(queue text, creates boolean, wanted bigint, length bigint, if_endless bigint,
+    firsts integer[], workers text[], is_broker boolean) returns setof _message language plpgsql as $$
 declare
     now bigint := _begin();
     new_token bigint := _random();
@@ -129,6 +129,7 @@ declare
     default_lease bigint;
     default_attempts bigint;
     longest bigint;
+    has_concurrency boolean := false;
     q queues;
 begin
     if wanted > 200 then
@@ -171,6 +172,7 @@ begin
         default_lease := q.lease;
         default_attempts := q.max_attempts;
         longest := q.timeout;
+        has_concurrency := q.concurrency is not null;
         now := _now();
         if coalesce(q.rate_limit, q.key_rate_limit) is not null then
             perform _count_deliveries(q, now, rows);
@@ -179,8 +181,9 @@ begin
 
     return query
     update messages m set state = 'leased', lane = null, token = new_token, leased_at = now,
-        lease_length = _limit(coalesce(length, m.lease), default_lease),
-        at = now + least(_limit(coalesce(length, m.lease), default_lease), longest, _never() - now),
+        lease_length = coalesce(_limit(coalesce(length, m.lease), default_lease), if_endless),
+        at = now + least(coalesce(_limit(coalesce(length, m.lease), default_lease), if_endless),
+            longest, _never() - now),
         attempts = m.attempts + 1, extensions = 0, lapsed_token = null,
         worker = workers[width_bucket(coalesce(seats[given.n], given.n), firsts)]
     from (select unnest(rows) as row, generate_series(1, cardinality(rows)) n) given where m.ctid = given.row
@@ -188,14 +191,14 @@ begin
         m.headers, m.priority, m.key, m.attempts, _limit(m.max_attempts, default_attempts),
         m.lease_length, m.created_at, m.at, m.expires_at, m.last_error, m.worker, now, 0,
         m.was_released, _receipt(m.identity, new_token, m.ctid), now - coalesce(m.ready_at, m.created_at),
-        m.has_lapsed, abs(m.schema_serial);
+        m.has_lapsed, abs(m.schema_serial), longest, has_concurrency;
 end $$;
 
 create or replace function _call_deliver(patience integer, queue text, creates boolean, wanted bigint,
-    length bigint, firsts integer[], workers text[]) returns setof _message language plpgsql as $$
+    length bigint, if_endless bigint, firsts integer[], workers text[]) returns setof _message language plpgsql as $$
 begin
     perform _be_patient(patience);
-    return query select * from _receive(queue, creates, wanted, length, firsts, workers, true);
+    return query select * from _receive(queue, creates, wanted, length, if_endless, firsts, workers, true);
 end $$;
 
 -- An application's receive. Applications are compiled against this signature, so it has to keep working.
@@ -206,7 +209,7 @@ begin
     if patience is not null then
         perform _fail(428, 'the schema millpond has been migrated past this release; upgrade millpond');
     end if;
-    return query select * from _receive(queue, creates, wanted, length, firsts, workers, false);
+    return query select * from _receive(queue, creates, wanted, length, null, firsts, workers, false);
 end $$;
 
 -- Whether a receive is worth trying.

@@ -13,7 +13,8 @@ alter table messages add column lapsed_token bigint;
 -- For a message that SQL sent to a queue with a schema: the serial of the version that a broker has to
 -- check it against. It is negated once the message has failed that.
 alter table messages add column schema_serial bigint;
-alter type _message add attribute has_lapsed boolean, add attribute schema_serial bigint;
+alter type _message add attribute has_lapsed boolean, add attribute schema_serial bigint,
+    add attribute timeout bigint, add attribute has_concurrency boolean;
 
 -- Tells the request that was answered from another with the same token.
 alter table answers add column fingerprint text;
