@@ -35,10 +35,11 @@ async function call(action, request) {
 
 for (;;) {
   for (const job of (await call("receive", { wait: "30s", lease: "5m" })).messages) {
-    const receipts = [job.receipt];
+    // With `late`, an answer that an outage has held up past the lease still counts.
+    const claim = { receipts: [job.receipt], late: true };
     await handle(job).then(
-      () => call("ack", { receipts }),
-      (error) => call("nack", { receipts, error: String(error) }),
+      () => call("ack", claim),
+      (error) => call("nack", { ...claim, error: String(error) }),
     );
   }
 }

@@ -39,12 +39,13 @@ def call(queue: str, action: str, **request: object) -> Any:
 def main(queue: str) -> None:
     while True:
         for job in call(queue, "receive", wait="30s", lease="5m")["messages"]:
+            # With `late`, an answer that an outage has held up past the lease still counts.
             try:
                 handle(job)
             except Exception as error:  # noqa: BLE001 - any failure fails only this job
-                call(queue, "nack", receipts=[job["receipt"]], error=repr(error))
+                call(queue, "nack", receipts=[job["receipt"]], error=repr(error), late=True)
             else:
-                call(queue, "ack", receipts=[job["receipt"]])
+                call(queue, "ack", receipts=[job["receipt"]], late=True)
 
 
 if __name__ == "__main__":

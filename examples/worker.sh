@@ -31,9 +31,10 @@ while true; do
     # Not as the condition of an `if`, where a command that fails would not end it.
     (set -e; handle) < <(jq -r '.body_base64 // (.body | @base64)' <<<"$job" | base64 -d)
     ended=$?
+    # With late, an answer that an outage has held up past the lease still counts.
     if ((ended == 0)); then
-        call ack "$(jq '{receipts: [.receipt]}' <<<"$job")"
+        call ack "$(jq '{receipts: [.receipt], late: true}' <<<"$job")"
     else
-        call nack "$(jq --arg error "exit status $ended" '{receipts: [.receipt], $error}' <<<"$job")"
+        call nack "$(jq --arg error "exit status $ended" '{receipts: [.receipt], late: true, $error}' <<<"$job")"
     fi
 done

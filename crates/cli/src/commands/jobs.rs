@@ -136,7 +136,7 @@ impl Receive {
         if shown.is_err() {
             session.broker.release(&self.queue, receipts, Duration::ZERO).await?;
         } else if self.ack && !receipts.is_empty() {
-            all_ok(&session.broker.ack(&self.queue, receipts).await?)?;
+            all_ok(&session.broker.ack(&self.queue, claims(receipts, true)).await?)?;
         }
         shown
     }

@@ -1,14 +1,16 @@
 //! A worker's calls on its broker, and what it does when they fail.
 
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use futures_util::future::join_all;
 use millpond_core::Settlement;
 use millpond_core::check::MAX_BATCH;
-use tokio::time::{Instant, sleep, timeout};
+use tokio::time::{sleep, timeout};
 
 use super::Plan;
-use crate::{Delivery, Error, ErrorCode, Limit, Outcome, Result};
+use super::leases::Attempt;
+use crate::{Claims, Delivery, Error, ErrorCode, Outcome, Result};
 
 const LONG_WAIT: Duration = Duration::from_secs(30);
 /// Nothing tells a waiting receive that the queue has become empty, so `until_empty` looks this often.
@@ -16,16 +18,17 @@ const SHORT_WAIT: Duration = Duration::from_millis(200);
 const FIRST_PAUSE: Duration = Duration::from_millis(20);
 const LONGEST_PAUSE: Duration = Duration::from_secs(2);
 const SETTLE_PAUSE: Duration = Duration::from_millis(200);
-/// For a call that the next one replaces, on a connection that may be dead.
-const EXTEND_TIMEOUT: Duration = Duration::from_secs(10);
+/// For a call that is safe to repeat, on a connection that may be dead.
+const CALL_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// How a job ended.
 #[derive(Clone)]
 pub struct Verdict {
     pub receipt: String,
+    pub attempt: Attempt,
     pub how: Settlement,
-    /// After this it would change nothing.
-    pub lease_ends: Option<Instant>,
+    /// An earlier try may have taken effect.
+    pub is_repeat: bool,
 }
 
 impl Plan {
@@ -76,32 +79,35 @@ impl Plan {
         receive(5 * SHORT_WAIT).await.map(Some)
     }
 
-    /// Returns those that are to be tried again. Any others that fail are left to lapse.
+    /// Returns those to try again. That has no deadline, since a verdict counts even after its lease has lapsed.
     pub(super) async fn settle(&self, verdicts: Vec<Verdict>) -> Vec<Verdict> {
         let (acks, others): (Vec<_>, Vec<_>) =
             verdicts.into_iter().partition(|verdict| verdict.how == Settlement::Ack);
         let batches = acks
             .chunks(MAX_BATCH)
             .chain(others.chunk_by(|a, b| a.how == b.how).flat_map(|run| run.chunks(MAX_BATCH)));
-        let mut again = Vec::new();
         let calls = batches.map(|batch| async move {
-            let receipts = batch.iter().map(|verdict| verdict.receipt.clone()).collect::<Vec<_>>();
-            (batch, self.broker.settle(&self.queue, receipts.into(), batch[0].how.clone()).await)
+            let receipts = batch.iter().map(|verdict| verdict.receipt.clone()).collect();
+            (batch, self.call(receipts, batch[0].how.clone()).await)
         });
+        let (mut again, queue) = (Vec::new(), &self.queue);
         for (batch, result) in join_all(calls.collect::<Vec<_>>()).await {
-            let Err(error) = result else { continue };
-            let (now, can_mend, before) = (Instant::now(), self.can_mend(&error), again.len());
-            again.extend(
-                batch
-                    .iter()
-                    .filter(|verdict| can_mend && verdict.lease_ends.is_none_or(|ends| ends > now))
-                    .cloned(),
-            );
-            if let dropped @ 1.. = batch.len() - (again.len() - before) {
-                tracing::warn!(
-                    "cannot settle {dropped} of the jobs of {:?}, which will come again: {error}",
-                    self.queue
-                );
+            match result {
+                Ok(outcomes) if batch[0].how == Settlement::Ack => self.count_acks(batch, outcomes),
+                Ok(_) => {}
+                Err(error) if self.can_mend(&error) => {
+                    if !batch[0].is_repeat {
+                        tracing::warn!(
+                            "cannot settle jobs of {queue:?}, and will keep trying: {error}"
+                        );
+                    }
+                    let repeat = |verdict: &Verdict| Verdict { is_repeat: true, ..verdict.clone() };
+                    again.extend(batch.iter().map(repeat));
+                }
+                Err(error) => tracing::warn!(
+                    "cannot settle {} of the jobs of {queue:?}, which will come again: {error}",
+                    batch.len()
+                ),
             }
         }
         if !again.is_empty() {
@@ -110,21 +116,35 @@ impl Plan {
         again
     }
 
-    /// The outcomes that came back. A lease with none is extended at its next turn, or ends.
-    pub(super) async fn extend(&self, receipts: Vec<String>) -> Vec<(String, Outcome)> {
+    fn count_acks(&self, acks: &[Verdict], outcomes: Vec<Outcome>) {
+        let mut done = 0;
+        for (ack, outcome) in acks.iter().zip(outcomes) {
+            match outcome {
+                Outcome::Ok => done += 1,
+                Outcome::Gone => done += u64::from(ack.is_repeat),
+                _ => tracing::warn!(
+                    "job {} succeeded after its lease was lost, and may run again",
+                    ack.attempt.id
+                ),
+            }
+        }
+        self.done.fetch_add(done, Relaxed);
+    }
+
+    /// The outcome of each, if one came back.
+    pub(super) async fn extend(&self, receipts: Vec<String>) -> Vec<(String, Option<Outcome>)> {
         let mut outcomes = Vec::new();
         for batch in receipts.chunks(MAX_BATCH) {
-            if let Ok(Ok(answers)) =
-                timeout(EXTEND_TIMEOUT, self.broker.extend(&self.queue, batch, None)).await
-            {
-                outcomes.extend(batch.iter().cloned().zip(answers));
-            }
+            let answers = self.call(batch.to_vec(), Settlement::Extend(None)).await;
+            let mut answers = answers.unwrap_or_default().into_iter();
+            outcomes.extend(batch.iter().map(|receipt| (receipt.clone(), answers.next())));
         }
         outcomes
     }
 
-    /// The queue's `timeout`, which an extension keeps to without saying so.
-    pub(super) async fn attempt_timeout(&self) -> Option<Limit<Duration>> {
-        Some(timeout(EXTEND_TIMEOUT, self.broker.settings(&self.queue)).await.ok()?.ok()?.timeout)
+    async fn call(&self, receipts: Vec<String>, how: Settlement) -> Result<Vec<Outcome>> {
+        let call = self.broker.settle(&self.queue, Claims::Late(receipts), how);
+        let silence = |_| Error::new(ErrorCode::Unavailable, "the broker does not answer");
+        timeout(CALL_TIMEOUT, call).await.map_err(silence)?
     }
 }

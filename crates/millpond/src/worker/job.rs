@@ -20,8 +20,8 @@ pub struct Job {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Lost {
-    /// The queue's `timeout` has passed, or the lease could not be extended in time. Another worker
-    /// may have the job.
+    /// The queue's `timeout` has passed, or the lease lapsed and another worker has had the job. A job with
+    /// a key, or under `concurrency`, is lost as soon as its lease could not be extended in time.
     LeaseOver,
     /// It was canceled or purged, or acked by another call.
     Canceled,

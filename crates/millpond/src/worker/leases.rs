@@ -1,4 +1,12 @@
 //! The leases of jobs that run or wait to: when to extend each, and when it is lost.
+//!
+//! | when | the job |
+//! |---|---|
+//! | its lease ends with no word from the broker | goes on, since it can be extended and settled late |
+//! | the same, with a key or under `concurrency` | is lost, since its runs must not overlap |
+//! | an extension is refused | is lost |
+//! | its `timeout` passes | is lost, unless an extension shows at once that the `timeout` was raised |
+//! | its lease lapsed, and the next attempt comes to this same worker | goes on as that attempt |
 
 use std::collections::HashMap;
 use std::time::Duration;
@@ -7,38 +15,109 @@ use tokio::sync::watch;
 use tokio::time::Instant;
 
 use super::{Job, Lost};
-use crate::{Delivery, Limit, Outcome};
+use crate::{Delivery, Outcome, Timestamp};
 
-/// Even a long lease is extended this often, since that is how a cancel is noticed.
+/// Even a long lease is extended this often. That is how a cancel is noticed, and it is within the
+/// time that a broker leaves for lapsed leases after it has stalled.
 const LONGEST_INTERVAL: Duration = Duration::from_secs(3);
+/// After an extension that had no answer.
+const RETRY_INTERVAL: Duration = Duration::from_millis(500);
+/// How long a job that seems lost waits for an answer that is on its way and could save it.
+const LAST_CHANCE: Duration = Duration::from_millis(250);
 
 #[derive(Default)]
 pub struct Leases {
     by_receipt: HashMap<String, Lease>,
-    /// No later than the next extension or end.
+    /// The present receipt of each job that has gone on as a later attempt, by the one that it began with.
+    renamed: HashMap<String, String>,
+    /// No later than the next extension or loss.
     pub next_check: Option<Instant>,
+    /// Some lease has ended as far as we know, and the broker has not said whether it is still ours.
+    pub is_in_doubt: bool,
+}
+
+/// Names one attempt of one job, whatever its receipt.
+#[derive(Clone, PartialEq, Eq, Hash)]
+pub struct Attempt {
+    pub id: String,
+    created_at: Timestamp,
+    number: u32,
+}
+
+impl Attempt {
+    fn of(delivery: &Delivery) -> Self {
+        Self { id: delivery.id.clone(), created_at: delivery.created_at, number: delivery.attempt }
+    }
+
+    pub fn before(delivery: &Delivery) -> Self {
+        Self { number: delivery.attempt.saturating_sub(1), ..Self::of(delivery) }
+    }
+}
+
+/// A lease whose job has ended.
+pub struct Ended {
+    pub receipt: String,
+    pub attempt: Attempt,
+    /// It may have lapsed, but the job was never told that it is lost.
+    pub is_overdue: bool,
 }
 
 struct Lease {
-    began: Instant,
+    attempt: Attempt,
     length: Option<Duration>,
+    is_exclusive: bool,
     /// As far as we know.
     ends: Option<Instant>,
+    times_out: Option<Instant>,
+    refused_at: Option<Instant>,
     extend_at: Instant,
     loss: watch::Sender<Option<Lost>>,
 }
 
 impl Lease {
+    fn new(delivery: &Delivery, loss: watch::Sender<Option<Lost>>, now: Instant) -> Self {
+        // Both are by the broker's clock, which may not be ours.
+        let span = delivery.lease_expires_at.zip(delivery.leased_at);
+        let mut lease = Self {
+            attempt: Attempt::of(delivery),
+            length: delivery.lease.finite(),
+            is_exclusive: delivery.is_exclusive,
+            ends: span.map(|(end, start)| now + end.since(start)),
+            times_out: delivery.timeout.map(|timeout| now + timeout),
+            refused_at: None,
+            extend_at: now,
+            loss,
+        };
+        lease.extend_after(lease.interval(), now);
+        lease
+    }
+
     fn interval(&self) -> Duration {
         self.length.map_or(LONGEST_INTERVAL, |length| LONGEST_INTERVAL.min(length / 3))
+    }
+
+    fn extend_after(&mut self, pause: Duration, now: Instant) {
+        let times_out = self.times_out.filter(|times_out| *times_out > now);
+        self.extend_at = times_out.map_or(now + pause, |times_out| times_out.min(now + pause));
     }
 
     fn is_held(&self) -> bool {
         self.loss.borrow().is_none()
     }
 
+    fn is_overdue(&self, now: Instant) -> bool {
+        self.ends.is_some_and(|ends| ends <= now)
+            && self.times_out.is_none_or(|times_out| times_out > now)
+            && self.is_held()
+    }
+
+    fn lost_at(&self) -> Option<Instant> {
+        let doubts = self.times_out.into_iter().chain(self.refused_at);
+        doubts.map(|since| since + LAST_CHANCE).chain(self.ends.filter(|_| self.is_exclusive)).min()
+    }
+
     fn next_check(&self) -> Instant {
-        self.ends.map_or(self.extend_at, |ends| ends.min(self.extend_at))
+        self.lost_at().map_or(self.extend_at, |lost_at| lost_at.min(self.extend_at))
     }
 }
 
@@ -49,68 +128,81 @@ impl Leases {
 
     pub fn add(&mut self, delivery: Delivery, now: Instant) -> Job {
         let (sender, loss) = watch::channel(None);
-        // Both are by the broker's clock, which may not be ours.
-        let ends = delivery
-            .lease_expires_at
-            .zip(delivery.leased_at)
-            .map(|(end, start)| now + end.since(start));
-        let mut lease = Lease {
-            began: now,
-            length: delivery.lease.finite(),
-            ends,
-            extend_at: now,
-            loss: sender,
-        };
-        lease.extend_at += lease.interval();
-        self.next_check = self.next_check.into_iter().chain([lease.next_check()]).min();
-        self.by_receipt.insert(delivery.receipt.clone(), lease);
+        self.insert(delivery.receipt.clone(), Lease::new(&delivery, sender, now));
         Job { delivery, loss }
     }
 
-    /// Returns when it ends, if ever.
-    pub fn remove(&mut self, receipt: &str) -> Option<Instant> {
-        self.by_receipt.remove(receipt)?.ends
+    fn insert(&mut self, receipt: String, lease: Lease) {
+        self.next_check = self.next_check.into_iter().chain([lease.next_check()]).min();
+        self.by_receipt.insert(receipt, lease);
     }
 
-    /// Tells the jobs whose leases have ended, and returns the receipts to extend: those that are due,
-    /// and so that they share the call, those that are half way there.
+    /// If this worker still has the attempt before `delivery`, that job goes on under the new lease.
+    /// This happens when a worker was frozen with a receive waiting.
+    pub fn take_over(&mut self, delivery: &Delivery, now: Instant) -> bool {
+        let before = Attempt::before(delivery);
+        let is_before = |lease: &Lease| lease.attempt == before && lease.is_overdue(now);
+        let found = self.by_receipt.extract_if(|_, lease| is_before(lease)).next();
+        let Some((old, lease)) = found else { return false };
+        let first = self.renamed.extract_if(|_, present| *present == old).next();
+        self.renamed.insert(first.map_or(old, |(first, _)| first), delivery.receipt.clone());
+        let mut lease = Lease::new(delivery, lease.loss, now);
+        // The delivery may have lain unread for longer than its own lease.
+        lease.extend_at = now;
+        self.insert(delivery.receipt.clone(), lease);
+        true
+    }
+
+    /// `receipt` is the one that the job began with.
+    pub fn remove(&mut self, receipt: String, now: Instant) -> Ended {
+        let receipt = self.renamed.remove(&receipt).unwrap_or(receipt);
+        let lease = self.by_receipt.remove(&receipt).expect("each job has a lease");
+        self.is_in_doubt &= !self.by_receipt.is_empty();
+        Ended { receipt, is_overdue: lease.is_overdue(now), attempt: lease.attempt }
+    }
+
+    /// Tells the jobs that are lost, and returns the receipts to extend: those that are due, and so
+    /// that they share the call, those that are half way there.
     pub fn check(&mut self, now: Instant) -> Vec<String> {
         let mut due = Vec::new();
         for (receipt, lease) in self.by_receipt.iter_mut().filter(|(_, lease)| lease.is_held()) {
-            if lease.ends.is_some_and(|ends| ends <= now) {
+            let is_early = Some(lease.extend_at) != lease.times_out
+                && lease.extend_at <= now + lease.interval() / 2;
+            if lease.lost_at().is_some_and(|lost_at| lost_at <= now) {
                 lease.loss.send_replace(Some(Lost::LeaseOver));
-            } else if lease.extend_at <= now + lease.interval() / 2 {
-                lease.extend_at = now + lease.interval();
+            } else if lease.extend_at <= now || is_early {
+                lease.extend_after(lease.interval(), now);
                 due.push(receipt.clone());
             }
         }
-        self.next_check =
-            self.by_receipt.values().filter(|lease| lease.is_held()).map(Lease::next_check).min();
+        self.review(now);
         due
     }
 
-    /// Takes the answer to an extension that was asked for at `asked`.
-    pub fn note(
-        &mut self,
-        receipt: &str,
-        outcome: Outcome,
-        asked: Instant,
-        timeout: Limit<Duration>,
-    ) {
-        let Some(lease) = self.by_receipt.get_mut(receipt).filter(|lease| lease.is_held()) else {
-            return;
-        };
-        match outcome {
-            Outcome::Ok => {
-                let ends = [
-                    lease.length.map(|length| asked + length),
-                    timeout.finite().map(|most| lease.began + most),
-                ];
-                lease.ends = ends.into_iter().flatten().min();
-                self.next_check = self.next_check.into_iter().chain([lease.next_check()]).min();
+    /// Takes the answers, or their lack, to extensions that were asked for at `asked`.
+    pub fn note(&mut self, outcomes: Vec<(String, Option<Outcome>)>, asked: Instant) {
+        let now = Instant::now();
+        for (receipt, outcome) in outcomes {
+            let held = self.by_receipt.get_mut(&receipt).filter(|lease| lease.is_held());
+            let Some(lease) = held else { continue };
+            match outcome {
+                None => lease.extend_at = lease.extend_at.min(now + RETRY_INTERVAL),
+                Some(Outcome::Ok) => {
+                    lease.ends = lease.length.map(|length| asked + length);
+                    lease.times_out = lease.times_out.filter(|times_out| *times_out > asked);
+                }
+                Some(Outcome::Gone) => _ = lease.loss.send_replace(Some(Lost::Canceled)),
+                // The next attempt may be on its way to this worker.
+                Some(_) if lease.is_overdue(now) => _ = lease.refused_at.get_or_insert(now),
+                Some(_) => _ = lease.loss.send_replace(Some(Lost::LeaseOver)),
             }
-            Outcome::Gone => _ = lease.loss.send_replace(Some(Lost::Canceled)),
-            _ => _ = lease.loss.send_replace(Some(Lost::LeaseOver)),
         }
+        self.review(now);
+    }
+
+    fn review(&mut self, now: Instant) {
+        let held = || self.by_receipt.values().filter(|lease| lease.is_held());
+        self.next_check = held().map(Lease::next_check).min();
+        self.is_in_doubt = held().any(|lease| lease.is_overdue(now));
     }
 }

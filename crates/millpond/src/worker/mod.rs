@@ -7,6 +7,7 @@ mod run;
 
 use std::fmt;
 use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
 use std::time::Duration;
 
 use futures_util::FutureExt;
@@ -21,7 +22,8 @@ use crate::{Broker, Error, Limit, Receive, Result};
 ///
 /// A job is acked if its handler returns `Ok`, and nacked with the error if it fails or panics. Its lease
 /// is extended for as long as the handler runs, up to the queue's `timeout`. Receives, acks and extensions
-/// are batched. While a server or a database is away, the worker logs that and keeps trying.
+/// are batched. While a server or a database is away, the worker logs that and keeps trying, and its jobs
+/// go on. A job whose last attempt ended with no answer runs alone, in case it is what crashes workers.
 ///
 /// ```
 /// use millpond::{Broker, Worker};
@@ -53,13 +55,22 @@ struct Plan {
     prefetch: usize,
     receive: Receive,
     until_empty: bool,
+    done: Arc<AtomicU64>,
 }
 
 impl Worker {
     /// A worker that runs one job at a time, for ever.
     pub fn new(broker: &Broker, queue: &str) -> Self {
         let (broker, queue, receive) = (broker.clone(), queue.into(), Receive::new());
-        let plan = Plan { broker, queue, concurrency: 1, prefetch: 0, receive, until_empty: false };
+        let plan = Plan {
+            broker,
+            queue,
+            concurrency: 1,
+            prefetch: 0,
+            receive,
+            until_empty: false,
+            done: Arc::default(),
+        };
         Self { plan, stop: std::future::pending().boxed() }
     }
 
@@ -99,6 +110,13 @@ impl Worker {
     /// run, and releases the rest.
     pub fn stop_on(self, signal: impl Future + Send + 'static) -> Self {
         Self { stop: signal.map(drop).boxed(), ..self }
+    }
+
+    /// For `millpond work`: counts the jobs whose acks have taken effect.
+    #[doc(hidden)]
+    pub fn count_done(mut self, done: Arc<AtomicU64>) -> Self {
+        self.plan.done = done;
+        self
     }
 
     /// Runs until it is stopped. On an error that trying again cannot mend, such as a closed broker,

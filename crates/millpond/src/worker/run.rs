@@ -1,5 +1,8 @@
 //! A worker's loop. At most one receive and one batch of settlements are in flight, and what gathers
 //! meanwhile makes the next.
+//!
+//! A *suspect* is a job whose last attempt ended with no answer. It starts once all else is settled, and
+//! nothing is received until it is settled too. So if it crashes the worker, it takes no other job along.
 
 use std::collections::{HashMap, VecDeque};
 use std::sync::Arc;
@@ -13,26 +16,24 @@ use tokio::task::{self, JoinError, JoinSet};
 use tokio::time::{Instant, sleep_until};
 
 use super::calls::Verdict;
-use super::leases::Leases;
+use super::leases::{Attempt, Ended, Leases};
 use super::{Job, JobError, Plan};
-use crate::{Delivery, Error, ErrorCode, Limit, Outcome, Result};
+use crate::{Delivery, Error, ErrorCode, Outcome, Result};
 
 /// How long a worker that shuts down tries to settle its last jobs.
 const GRACE: Duration = Duration::from_secs(10);
 /// A receive that has had no answer for this long is taken to be waiting. Dropping one that is being
 /// answered would leave its jobs to lapse, at the cost of an attempt.
 const QUICK_RECEIVE: Duration = Duration::from_secs(1);
-/// How long what it knows of the queue's `timeout` is good for.
-const SETTINGS_AGE: Duration = Duration::from_secs(60);
+/// How long an attempt that succeeded too late is remembered, in case its next is on its way here.
+const LATE_MEMORY: Duration = Duration::from_secs(10);
 
+const RELEASE: Settlement = Settlement::Release(Duration::ZERO);
+
+/// When some extensions were asked for, and their outcomes.
+type Extended = (Instant, Vec<(String, Option<Outcome>)>);
 type Handled = Result<(), JobError>;
 type Handler = Arc<dyn Fn(Job) -> BoxFuture<'static, Handled> + Send + Sync>;
-
-/// The answer to a call that runs beside the receive and the settlements.
-enum News {
-    Extended(Instant, Vec<(String, Outcome)>),
-    Timeout(Option<Limit<Duration>>),
-}
 
 struct Run<'a> {
     plan: &'a Plan,
@@ -45,9 +46,14 @@ struct Run<'a> {
     fetching: Option<BoxFuture<'a, Result<Option<Vec<Delivery>>>>>,
     fetch_began: Instant,
     settling: Option<BoxFuture<'a, Vec<Verdict>>>,
-    asking: FuturesUnordered<BoxFuture<'a, News>>,
-    timeout: Limit<Duration>,
-    timeout_asked: Option<Instant>,
+    extending: FuturesUnordered<BoxFuture<'a, Extended>>,
+    /// The attempts that succeeded, but whose acks may come after their leases have lapsed. If the next
+    /// attempt of one comes to this worker, it is acked without running.
+    succeeded: HashMap<Attempt, Instant>,
+    /// A suspect has come, and the worker has not been idle since.
+    is_isolating: bool,
+    /// When to release the suspect if it still waits. The worker then asks again once it is idle.
+    give_back_at: Option<Instant>,
     /// What to return, once it is shutting down.
     ending: Option<Result<()>>,
 }
@@ -64,9 +70,10 @@ pub async fn run(plan: &Plan, handler: Handler, stop: BoxFuture<'static, ()>) ->
         fetching: None,
         fetch_began: Instant::now(),
         settling: None,
-        asking: FuturesUnordered::new(),
-        timeout: Limit::Unlimited,
-        timeout_asked: None,
+        extending: FuturesUnordered::new(),
+        succeeded: HashMap::new(),
+        is_isolating: false,
+        give_back_at: None,
         ending: None,
     };
     let (mut stop, mut give_up_at) = (Some(stop), None);
@@ -82,15 +89,16 @@ pub async fn run(plan: &Plan, handler: Handler, stop: BoxFuture<'static, ()>) ->
         tokio::select! {
             biased;
             () = next(&mut stop) => run.end(Ok(())),
-            Some(news) = run.asking.next() => run.learn(news),
-            () = reach(run.leases.next_check) => run.check_leases(),
-            again = next(&mut run.settling) => run.verdicts.extend(again),
+            Some((asked, outcomes)) = run.extending.next() => run.leases.note(outcomes, asked),
+            () = reach(run.leases.next_check) => {}
+            () = reach(run.give_back_at) => {}
+            again = next(&mut run.settling) => run.settle_again(again),
             fetched = next(&mut run.fetching) => match fetched {
                 Ok(Some(deliveries)) => run.accept(deliveries),
                 other => run.end(other.map(drop)),
             },
             () = reach(is_winding_down.then(|| run.fetch_began + QUICK_RECEIVE)) => run.fetching = None,
-            Some(ended) = run.running.join_next_with_id() => run.finish(ended),
+            Some(ended) = run.running.join_next_with_id() => run.finish(ended, Instant::now()),
             () = reach(give_up_at) => {
                 let message = "the worker could not settle its last jobs, which will come again";
                 return Err(Error::new(ErrorCode::Unavailable, message));
@@ -102,76 +110,105 @@ pub async fn run(plan: &Plan, handler: Handler, stop: BoxFuture<'static, ()>) ->
 impl Run<'_> {
     /// Starts whatever can start.
     fn advance(&mut self) {
-        while let Some(ended) = self.running.try_join_next_with_id() {
-            self.finish(ended);
+        let (plan, now) = (self.plan, Instant::now());
+        // After a freeze, nothing may start before the leases are looked at.
+        if self.leases.next_check.is_some_and(|due| due <= now) {
+            self.check_leases(now);
         }
-        let (plan, is_ending) = (self.plan, self.ending.is_some());
-        while let Some(job) =
-            self.waiting.pop_front_if(|_| is_ending || self.running.len() < plan.concurrency)
-        {
-            if is_ending || job.is_lost() {
-                self.judge(job.delivery.receipt, Settlement::Release(Duration::ZERO));
+        while let Some(ended) = self.running.try_join_next_with_id() {
+            self.finish(ended, now);
+        }
+        self.start_jobs(now);
+        if self.settling.is_none() && !self.verdicts.is_empty() {
+            self.settling = Some(plan.settle(std::mem::take(&mut self.verdicts)).boxed());
+        }
+        let is_idle = self.leases.len() == 0 && self.settling.is_none();
+        self.is_isolating &= !is_idle;
+        // A receive could take the very jobs whose lapsed leases are being extended or settled.
+        let is_in_doubt =
+            self.leases.is_in_doubt || (!self.succeeded.is_empty() && self.settling.is_some());
+        // Verdicts count, so that it takes no more jobs than it can settle.
+        let room = plan
+            .concurrency
+            .saturating_add(plan.prefetch)
+            .saturating_sub(self.leases.len() + self.verdicts.len());
+        let wants_more = room > 0 && self.ending.is_none() && !self.is_isolating && !is_in_doubt;
+        if self.fetching.is_none() && wants_more {
+            self.fetch_began = now;
+            self.fetching = Some(plan.fetch(room, is_idle).boxed());
+        }
+    }
+
+    fn start_jobs(&mut self, now: Instant) {
+        while let Some(job) = self.waiting.front() {
+            let is_alone =
+                self.running.is_empty() && self.verdicts.is_empty() && self.settling.is_none();
+            let is_unwanted = self.ending.is_some() || job.is_lost();
+            let can_start = self.running.len() < self.plan.concurrency
+                && !self.leases.is_in_doubt
+                && (is_alone || !job.is_suspect);
+            let Some(job) = self.waiting.pop_front_if(|_| is_unwanted || can_start) else { break };
+            if is_unwanted {
+                self.judge(job.delivery.receipt, RELEASE, now);
             } else {
                 let (receipt, handler) = (job.receipt.clone(), self.handler.clone());
                 self.receipts
                     .insert(self.running.spawn(async move { handler(job).await }).id(), receipt);
             }
         }
-        if self.settling.is_none() && !self.verdicts.is_empty() {
-            self.settling = Some(plan.settle(std::mem::take(&mut self.verdicts)).boxed());
-        }
-        // Verdicts count, so that it takes no more jobs than it can settle.
-        let room = plan
-            .concurrency
-            .saturating_add(plan.prefetch)
-            .saturating_sub(self.leases.len() + self.verdicts.len());
-        if self.fetching.is_none() && !is_ending && room > 0 {
-            self.fetch_began = Instant::now();
-            self.fetching =
-                Some(plan.fetch(room, self.leases.len() == 0 && self.settling.is_none()).boxed());
+        if self.give_back_at.take_if(|at| *at <= now).is_some()
+            && let Some(suspect) = self.waiting.pop_back_if(|job| job.is_suspect)
+        {
+            self.judge(suspect.delivery.receipt, RELEASE, now);
         }
     }
 
     fn accept(&mut self, deliveries: Vec<Delivery>) {
         let now = Instant::now();
-        self.waiting.extend(deliveries.into_iter().map(|delivery| self.leases.add(delivery, now)));
+        for delivery in deliveries {
+            if delivery.is_suspect && self.leases.take_over(&delivery, now) {
+                continue;
+            }
+            let job = self.leases.add(delivery, now);
+            if job.is_suspect && self.succeeded.remove(&Attempt::before(&job)).is_some() {
+                self.judge(job.delivery.receipt, Settlement::Ack, now);
+                continue;
+            } else if job.is_suspect {
+                self.is_isolating = true;
+                self.give_back_at = job.longest_wait_to_be_alone().map(|wait| now + wait);
+            }
+            self.waiting.push_back(job);
+        }
     }
 
-    fn finish(&mut self, ended: Result<(task::Id, Handled), JoinError>) {
+    fn finish(&mut self, ended: Result<(task::Id, Handled), JoinError>, now: Instant) {
         let (id, handled) = ended.unwrap_or_else(|error| (error.id(), Err(cause_of(error).into())));
         if let Some(receipt) = self.receipts.remove(&id) {
-            self.judge(receipt, handled.map_or_else(|error| error.0, |()| Settlement::Ack));
+            self.judge(receipt, handled.map_or_else(|error| error.0, |()| Settlement::Ack), now);
         }
     }
 
     /// Even for a lease that seems lost: its receipt can do no harm, and it may still be held.
-    fn judge(&mut self, receipt: String, how: Settlement) {
-        self.verdicts.push(Verdict { lease_ends: self.leases.remove(&receipt), receipt, how });
+    fn judge(&mut self, receipt: String, how: Settlement, now: Instant) {
+        let Ended { receipt, attempt, is_overdue } = self.leases.remove(receipt, now);
+        if is_overdue && how == Settlement::Ack {
+            self.succeeded.insert(attempt.clone(), now);
+        }
+        self.verdicts.push(Verdict { receipt, attempt, how, is_repeat: false });
     }
 
-    fn check_leases(&mut self) {
-        let (plan, now) = (self.plan, Instant::now());
+    fn settle_again(&mut self, again: Vec<Verdict>) {
+        let now = Instant::now();
+        let acks = again.iter().filter(|verdict| verdict.how == Settlement::Ack);
+        self.succeeded.extend(acks.map(|ack| (ack.attempt.clone(), now)));
+        self.succeeded.retain(|_, since| *since + LATE_MEMORY > now);
+        self.verdicts.extend(again);
+    }
+
+    fn check_leases(&mut self, now: Instant) {
         let due = self.leases.check(now);
-        if due.is_empty() {
-            return;
-        }
-        if self.timeout_asked.is_none_or(|asked| asked + SETTINGS_AGE < now) {
-            self.timeout_asked = Some(now);
-            self.asking.push(plan.attempt_timeout().map(News::Timeout).boxed());
-        }
-        self.asking
-            .push(plan.extend(due).map(move |outcomes| News::Extended(now, outcomes)).boxed());
-    }
-
-    fn learn(&mut self, news: News) {
-        match news {
-            News::Extended(asked, outcomes) => {
-                for (receipt, outcome) in outcomes {
-                    self.leases.note(&receipt, outcome, asked, self.timeout);
-                }
-            }
-            News::Timeout(Some(timeout)) => self.timeout = timeout,
-            News::Timeout(None) => self.timeout_asked = None,
+        if !due.is_empty() {
+            self.extending.push(self.plan.extend(due).map(move |all| (now, all)).boxed());
         }
     }
 

@@ -10,11 +10,11 @@ use tokio::sync::{Barrier, mpsc, oneshot};
 use crate::conformance;
 use crate::fixture::*;
 
-/// Each job that starts, and the way to end it.
 #[derive(Debug, thiserror::Error)]
 #[error("no luck")]
 struct NoLuck(#[source] std::fmt::Error);
 
+/// Each job that starts, and the way to end it.
 type Started = mpsc::UnboundedReceiver<(Job, oneshot::Sender<Result<(), JobError>>)>;
 
 fn start(worker: Worker) -> (tokio::task::JoinHandle<Result<()>>, Started) {
@@ -100,6 +100,41 @@ conformance! {
         pond.close().await.unwrap();
         pond.owner().close().await.unwrap();
         refused(running.await.unwrap(), ErrorCode::Unavailable, "closed");
+    }
+
+    async fn a_job_whose_last_attempt_had_no_answer_runs_alone(pond) {
+        pond.set(no_backoff()).await;
+        let id = pond.put("suspect").await;
+        pond.receive(Q, Receive::new().lease(BRIEF)).await.unwrap();
+        pond.let_pass(2 * BRIEF).await;
+        pond.send(Q, NewMessage::new("before").priority(1)).await.unwrap();
+        pond.put("after").await;
+        let lease = Duration::from_millis(900);
+        let (running, mut started) = start(Worker::new(&pond, Q).concurrency(4).lease(lease).until_empty());
+        let (before, end) = started.recv().await.unwrap();
+        pond.let_pass(lease + lease / 4).await;
+        let waiting = pond.message(Q, &id).await.unwrap();
+        assert_eq!((&*before.body, waiting.state, waiting.attempt), (&b"before"[..], State::Leased, 2));
+        assert!(started.is_empty());
+        end.send(Ok(())).unwrap();
+        let (suspect, end) = started.recv().await.unwrap();
+        pond.let_pass(BRIEF).await;
+        assert_eq!((&suspect.id, pond.counts().await), (&id, [0, 1, 1, 0]));
+        end.send(Ok(())).unwrap();
+        started.recv().await.unwrap().1.send(Ok(())).unwrap();
+        running.await.unwrap().unwrap();
+    }
+
+    async fn a_delivery_tells_its_worker_when_to_give_it_up(pond) {
+        pond.send_batch(Q, ["a", "b"]).await.unwrap();
+        let terms = async || {
+            let job = pond.receive(Q, Receive::new()).await.unwrap().remove(0);
+            (job.timeout, job.is_exclusive)
+        };
+        assert_eq!(terms().await, (None, false));
+        let hour = Duration::from_secs(3600);
+        pond.set(SettingsChange::new().timeout(hour).concurrency(9)).await;
+        assert_eq!(terms().await, (Some(hour), true));
     }
 
     async fn a_worker_that_is_stopped_in_mid_receive_costs_no_job_an_attempt(pond) {

@@ -36,10 +36,10 @@ impl Atomic {
         for (source, receipt, how) in leases {
             match (&*source, how) {
                 (Source::Queue(queue), Settlement::Nack(nack)) => {
-                    commit = Some(commit.unwrap_or_default().nack(queue, receipt, nack));
+                    commit = Some(commit.unwrap_or_default().late().nack(queue, receipt, nack));
                 }
                 (Source::Queue(queue), _) => {
-                    commit = Some(commit.unwrap_or_default().ack(queue, receipt));
+                    commit = Some(commit.unwrap_or_default().late().ack(queue, receipt));
                 }
                 (_, how) => settlements.add(0, &source, receipt, &how),
             }

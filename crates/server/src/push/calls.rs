@@ -5,19 +5,20 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::{StreamExt, stream};
-use millpond::{Broker, Commit, NewMessage, Outcome, Result};
+use millpond::{Broker, Commit, Error, NewMessage, Outcome, Result};
 use millpond_core::Settlement;
 use millpond_core::check::MAX_BATCH;
 use millpond_core::reply::ReplyAddress;
 
 use super::feed::Departure;
 use super::source::Source;
-use super::{Destination, Done};
+use super::{Destination, Done, Hub};
 use crate::access::Caller;
 
 pub const RELEASE: Settlement = Settlement::Release(Duration::ZERO);
 /// How many calls of one connection run at a time.
 const AT_ONCE: usize = 64;
+const RETRY_DELAY: Duration = Duration::from_millis(250);
 
 /// Sends that one call stores, all or none: to any queues, to one topic, or to one inbox.
 pub enum Store {
@@ -168,15 +169,52 @@ impl Settlements {
     }
 
     pub async fn run(self, broker: Broker) -> Vec<(u64, Result<Outcome>)> {
+        let broker = &broker;
+        self.run_with(
+            |source, receipts, how| async move { source.settle(broker, receipts, how).await },
+        )
+        .await
+    }
+
+    /// Keeps trying while the storage is away. An error would end a STOMP connection, and with it the
+    /// attempts of all the jobs that it holds.
+    pub async fn run_through_outage(self, hub: Arc<Hub>) -> Vec<(u64, Result<Outcome>)> {
+        let hub = &*hub;
+        let can_mend = |error: &Error| {
+            error.is_retryable() && !hub.tasks.is_closed() && hub.broker.check_alive().is_ok()
+        };
+        let settle = |source: Arc<Source>, receipts: Vec<String>, how: Settlement| async move {
+            let mut may_be_settled = false;
+            loop {
+                match source.settle(&hub.broker, receipts.clone(), how.clone()).await {
+                    Err(error) if can_mend(&error) => may_be_settled |= error.is_in_doubt(),
+                    Ok(outcomes) if may_be_settled && how == Settlement::Ack => {
+                        // An earlier try may be why the message is gone.
+                        let done = |is| if is == Outcome::Gone { Outcome::Ok } else { is };
+                        return Ok(outcomes.into_iter().map(done).collect());
+                    }
+                    result => return result,
+                }
+                tokio::time::sleep(RETRY_DELAY).await;
+            }
+        };
+        self.run_with(settle).await
+    }
+
+    async fn run_with<F: Future<Output = Result<Vec<Outcome>>>>(
+        self,
+        settle: impl Fn(Arc<Source>, Vec<String>, Settlement) -> F,
+    ) -> Vec<(u64, Result<Outcome>)> {
         for departure in self.departures {
             departure.over().await;
         }
-        let broker = &broker;
-        let calls = self.calls.into_iter().map(async |Alike { source, how, receipts, tags }| {
-            (tags, source.settle(broker, receipts, how).await)
-        });
+        let mut calls = Vec::with_capacity(self.calls.len());
+        for Alike { source, how, receipts, tags } in self.calls {
+            let call = settle(source, receipts, how);
+            calls.push(async move { (tags, call.await) });
+        }
         let mut outcomes = Vec::new();
-        for (tags, result) in run_all(calls.collect()).await {
+        for (tags, result) in run_all(calls).await {
             pair(tags, result, &mut outcomes);
         }
         outcomes

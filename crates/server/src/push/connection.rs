@@ -28,6 +28,8 @@ const MOST_BEFORE_LOGIN: usize = 256 << 10;
 /// the longer it has been since the last write, the more seldom.
 const TRACKING: std::ops::RangeInclusive<Duration> =
     Duration::from_millis(1)..=Duration::from_millis(250);
+/// After the server has stalled, its timers can fire before it has seen what came meanwhile.
+const SECOND_LOOK: Duration = Duration::from_millis(100);
 
 struct Connection {
     peer: Arc<Peer>,
@@ -46,6 +48,8 @@ struct Connection {
     farewell: Option<Error>,
     opened_at: Instant,
     heard_at: Instant,
+    /// When the client was first found to have been silent for too long.
+    missed_at: Option<Instant>,
     /// Or had a beat fall due.
     wrote_at: Instant,
     drained_at: Instant,
@@ -79,6 +83,7 @@ pub async fn serve(
         farewell: None,
         opened_at,
         heard_at: opened_at,
+        missed_at: None,
         wrote_at: opened_at,
         drained_at: opened_at,
         in_flight: peer.gate.bytes.hold(),
@@ -120,8 +125,8 @@ impl Connection {
             if self.session.is_over() {
                 return Poll::Ready(());
             }
-            self.session.ledger.deliver(cx, &*self.protocol, &mut self.output, now);
-            let deadline = [self.session.poll_renewal(cx, now), self.check_pulse(now)];
+            let delivery = self.session.ledger.deliver(cx, &*self.protocol, &mut self.output, now);
+            let deadline = [delivery, self.session.poll_renewal(cx, now), self.check_pulse(now)];
             self.write(cx, now);
             self.track();
             let deadline = deadline.into_iter().chain([self.check_flight(now)]);
@@ -320,7 +325,10 @@ impl Connection {
             false => (Some(LOGIN_PATIENCE), self.opened_at, "there was no login"),
         };
         let limit = limit.filter(|_| self.session.is_reading());
-        if let Some(limit) = limit.filter(|limit| since + *limit <= now) {
+        let is_missed = limit.is_some_and(|limit| since + limit <= now);
+        self.missed_at = is_missed.then(|| self.missed_at.unwrap_or(now));
+        let last_look = self.missed_at.map(|missed_at| missed_at + SECOND_LOOK);
+        if let Some(limit) = limit.filter(|_| last_look.is_some_and(|at| at <= now)) {
             self.end(Error::invalid(format!("{fault} for {}; connect again", Friendly(limit))));
             return None;
         }
@@ -330,7 +338,8 @@ impl Connection {
                 self.output.frame(|out| out.push(b'\n'));
             }
         }
-        let deadlines = [limit.map(|limit| since + limit), beat.map(|beat| self.wrote_at + beat)];
+        let deadlines =
+            [last_look.or(limit.map(|limit| since + limit)), beat.map(|beat| self.wrote_at + beat)];
         deadlines.into_iter().flatten().min()
     }
 

@@ -11,9 +11,9 @@ use hashbrown::HashMap;
 use parking_lot::Mutex;
 use tokio::sync::{Notify, oneshot};
 
-use super::mailbox::{BACKED_UP_BYTES, Mailbox, OVERFULL_BYTES};
+use super::mailbox::{BACKED_UP_BYTES, Gate, Mailbox, OVERFULL_BYTES};
 use super::source::{Reading, Source};
-use super::{Hub, Parcel};
+use super::{Hub, Parcel, Subscribe};
 
 const MOST_FETCHED: usize = 256;
 const LONGEST_TURN: usize = 64;
@@ -50,9 +50,11 @@ struct Takers {
 
 struct Taker {
     mailbox: Arc<Mailbox>,
+    prefetch: usize,
+    needs_answers: bool,
     /// How many more parcels it takes.
     credit: usize,
-    /// Credit that was set aside because its mailbox was full, until its next grant.
+    /// Credit that was set aside because its mailbox was full or closed, until its next grant.
     parked: usize,
 }
 
@@ -74,7 +76,12 @@ impl Departure {
 
 impl Outlet {
     /// It starts with no credit.
-    pub fn open(hub: &Arc<Hub>, source: Arc<Source>, mailbox: Arc<Mailbox>) -> Self {
+    pub fn open(
+        hub: &Arc<Hub>,
+        source: Arc<Source>,
+        terms: &Subscribe,
+        mailbox: Arc<Mailbox>,
+    ) -> Self {
         let mut registry = hub.feeds.0.lock();
         registry.last_number += 1;
         let (number, name) = (registry.last_number, source.shared_name());
@@ -87,7 +94,8 @@ impl Outlet {
         if takers.all.is_empty() {
             hub.tasks.spawn(feed.clone().run(hub.clone()));
         }
-        takers.all.insert(number, Taker { mailbox, credit: 0, parked: 0 });
+        let (prefetch, needs_answers) = (terms.prefetch, terms.needs_answers());
+        takers.all.insert(number, Taker { mailbox, prefetch, needs_answers, credit: 0, parked: 0 });
         drop(takers);
         Self { hub: hub.clone(), feed, number }
     }
@@ -183,6 +191,9 @@ impl Feed {
 impl Takers {
     /// Gives each up to `turn` parcels at a time. Returns what nobody can take.
     fn deal(&mut self, parcels: Vec<Parcel>, turn: usize) -> Vec<Parcel> {
+        if parcels.first().is_some_and(Parcel::is_suspect) {
+            self.turn_to_least_busy();
+        }
         let (mut parcels, mut shares) = (parcels.into_iter(), BTreeMap::<u64, Vec<_>>::new());
         while let Some(number) = self.next_in_turn().filter(|_| parcels.len() > 0) {
             self.last_served = number;
@@ -198,14 +209,33 @@ impl Takers {
                 self.willing.remove(&number);
             }
         }
+        let mut unwanted = Vec::new();
         for (number, share) in shares {
-            let mailbox = &self.all[&number].mailbox;
-            mailbox.post(number, share);
-            if mailbox.puts_off(number, BACKED_UP_BYTES) {
+            let Taker { mailbox, needs_answers, parked, .. } =
+                self.all.get_mut(&number).expect("a willing taker is there");
+            let refused = mailbox.post(number, share, *needs_answers);
+            *parked += refused.len();
+            unwanted.extend(refused);
+            if (*needs_answers && mailbox.gate() == Gate::Closed)
+                || mailbox.puts_off(number, BACKED_UP_BYTES)
+            {
                 self.park(number);
             }
         }
-        parcels.collect()
+        unwanted.extend(parcels);
+        unwanted
+    }
+
+    /// A suspect waits until its subscriber has answered all else.
+    fn turn_to_least_busy(&mut self) {
+        let in_turn = self
+            .willing
+            .range(self.last_served + 1..)
+            .chain(self.willing.range(..=self.last_served));
+        let held = |taker: &Taker| taker.prefetch.saturating_sub(taker.credit);
+        if let Some(number) = in_turn.min_by_key(|number| held(&self.all[*number])) {
+            self.last_served = number - 1;
+        }
     }
 
     fn next_in_turn(&self) -> Option<u64> {

@@ -96,7 +96,7 @@ pub fn apply(
 /// Calls `write` with each header of a delivery, but for those that name it.
 #[inline]
 pub fn each(parcel: &Parcel, mut write: impl FnMut(&str, &str)) {
-    let Details { content_type, headers, origin } = parcel.details();
+    let Details { content_type, headers, origin, .. } = parcel.details();
     let mut ours = Vec::new();
     let mut put = |name: &'static str, value: &str| {
         write(name, value);

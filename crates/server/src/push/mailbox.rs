@@ -23,17 +23,51 @@ struct Contents {
     unwritten_bytes: usize,
     /// The subscriptions that wait for it to write.
     put_off: Vec<u64>,
+    gate: Gate,
     waker: Option<Waker>,
 }
 
+/// Whether parcels that the client has to answer are let in. See [`super::ledger`]'s suspects.
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+pub enum Gate {
+    /// Until a suspect has passed.
+    #[default]
+    Open,
+    Closed,
+    /// Even a suspect does not close it.
+    HeldOpen,
+}
+
 impl Mailbox {
-    pub fn post(&self, subscription: u64, parcels: Vec<Parcel>) {
+    /// Returns the parcels if the gate is closed. The connection grants again when it opens that.
+    pub fn post(
+        &self,
+        subscription: u64,
+        parcels: Vec<Parcel>,
+        needs_answers: bool,
+    ) -> Vec<Parcel> {
         let mut contents = self.0.lock();
+        match contents.gate {
+            Gate::Closed if needs_answers => return parcels,
+            Gate::Open if needs_answers && parcels.iter().any(Parcel::is_suspect) => {
+                contents.gate = Gate::Closed;
+            }
+            _ => {}
+        }
         contents.parcel_bytes += bytes(&parcels);
         contents.parcels.push((subscription, parcels));
         let waker = contents.waker.take();
         drop(contents);
         waker.into_iter().for_each(Waker::wake);
+        Vec::new()
+    }
+
+    pub fn gate(&self) -> Gate {
+        self.0.lock().gate
+    }
+
+    pub fn set_gate(&self, gate: Gate) {
+        self.0.lock().gate = gate;
     }
 
     /// True if the connection has `bytes` to write. It then grants again once it has written them.
@@ -44,12 +78,12 @@ impl Mailbox {
         is_full
     }
 
-    /// The next post wakes the caller.
-    pub fn take(&self, cx: &Context) -> Vec<(u64, Vec<Parcel>)> {
+    /// Also returns the gate as these have left it. The next post wakes the caller.
+    pub fn take(&self, cx: &Context) -> (Vec<(u64, Vec<Parcel>)>, Gate) {
         let mut contents = self.0.lock();
         contents.waker.get_or_insert_with(|| cx.waker().clone());
         contents.unwritten_bytes += std::mem::take(&mut contents.parcel_bytes);
-        std::mem::take(&mut contents.parcels)
+        (std::mem::take(&mut contents.parcels), contents.gate)
     }
 
     pub fn withdraw(&self, subscription: u64) -> Vec<Parcel> {

@@ -64,6 +64,13 @@ pub struct Subscribe {
     pub label: Vec<u8>,
 }
 
+impl Subscribe {
+    /// Whether its messages are leased until the client answers.
+    pub fn needs_answers(&self) -> bool {
+        self.mode != Mode::Auto && matches!(self.target, Target::Queue(_) | Target::Group { .. })
+    }
+}
+
 pub enum Unsubscribe {
     Name(String),
     /// The same, and its group is deleted.

@@ -175,7 +175,11 @@ impl Session {
             // After an error the lease may still be held, and the next renewal finds out.
             let lost =
                 outcomes.iter().filter(|(_, is)| is.as_ref().is_ok_and(|is| *is != Outcome::Ok));
-            lost.for_each(|(number, _)| self.ledger.lose(*number));
+            for (number, _) in lost {
+                self.ledger.lose(*number);
+                // A suspect may have waited for this one.
+                cx.waker().wake_by_ref();
+            }
             false
         });
         self.ledger.next_renewal
@@ -184,7 +188,8 @@ impl Session {
     /// At the end: settles the deliveries of [`super::Mode::Auto`], or else the others. One that the
     /// client cannot have seen costs no attempt. If this fails, the leases lapse.
     pub(super) async fn give_back(&mut self, auto: bool, was_dropped: bool, written: u64) {
-        let dropped = Settlement::Nack(Nack::new().error(DROPPED).delay(Duration::ZERO));
+        let dropped =
+            Settlement::Nack(Nack::new().unanswered().error(DROPPED).delay(Duration::ZERO));
         let settlements = self.ledger.give_back(|held| match held.is_auto {
             is_auto if is_auto != auto => None,
             true if held.span.end <= written => Some(&Settlement::Ack),
@@ -202,7 +207,8 @@ impl Session {
                 .boxed(),
             Batch::Verdicts(verdicts) => {
                 let (places, settlements) = self.judge(verdicts);
-                settlements.run(broker).map(|all| Finished::Verdicts(places, all)).boxed()
+                let settling = settlements.run_through_outage(self.hub.clone());
+                settling.map(|all| Finished::Verdicts(places, all)).boxed()
             }
             Batch::Other(Order::LogIn(given, fallback)) => self
                 .caller
@@ -283,7 +289,7 @@ impl Session {
     }
 
     fn touch(&mut self, number: u64) -> BoxFuture<'static, Finished> {
-        let held = self.ledger.get(number).filter(|held| !held.is_auto && !held.is_lost);
+        let held = self.ledger.get(number).filter(|held| held.can_be_answered() && !held.is_lost);
         let (places, mut extension) = (vec![(0, held.is_none())], Settlements::default());
         if let Some(Held { source, lease: Some(lease), .. }) = held {
             extension.add(0, source, lease.receipt.clone(), &Settlement::Extend(None));

@@ -84,6 +84,14 @@ pub struct Details {
     pub content_type: Option<String>,
     pub headers: BTreeMap<String, String>,
     pub origin: Origin,
+    /// For a job whose last attempt ended with no answer.
+    suspicion: Option<Suspicion>,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub struct Suspicion {
+    /// How long it can wait for its subscriber to be idle, if there is a limit.
+    pub longest_wait: Option<Duration>,
 }
 
 static PLAIN_JOB: Details = Details {
@@ -96,6 +104,7 @@ static PLAIN_JOB: Details = Details {
         failures: 0,
         was_delivered: false,
     },
+    suspicion: None,
 };
 
 #[derive(PartialEq)]
@@ -121,7 +130,7 @@ pub struct Lease {
     pub receipt: String,
     /// What each renewal asks for.
     pub length: Duration,
-    /// How long the first lasts, which a `timeout` can cut short. Zero if it never lapses.
+    /// How long the first lasts, which a `timeout` can cut short.
     pub lasts: Duration,
 }
 
@@ -166,7 +175,7 @@ impl Source {
         let poll = Poll::new().max(most).wait(MAX_WAIT);
         match self {
             Self::Queue(queue) => {
-                let request = Receive::new().max(most).wait(MAX_WAIT);
+                let request = Receive::new().max(most).wait(MAX_WAIT).lease_if_endless(OWN_LEASE);
                 let deliveries = broker.receive_until(queue, request, stop).await?;
                 Ok(deliveries.into_iter().map(Parcel::of_job).collect())
             }
@@ -230,7 +239,7 @@ impl Source {
         how: Settlement,
     ) -> Result<Vec<Outcome>> {
         match self {
-            Self::Queue(queue) => broker.settle(queue, Claims::Receipts(receipts), how).await,
+            Self::Queue(queue) => broker.settle(queue, Claims::Late(receipts), how).await,
             Self::Group { topic, group, .. } => {
                 broker.settle_events(topic, group, Claims::Late(receipts), how).await
             }
@@ -298,15 +307,27 @@ impl Parcel {
         self.details.as_deref().unwrap_or(&PLAIN_JOB)
     }
 
+    pub(super) fn suspicion(&self) -> Option<Suspicion> {
+        self.details.as_ref()?.suspicion
+    }
+
+    pub(super) fn is_suspect(&self) -> bool {
+        self.suspicion().is_some()
+    }
+
     pub fn bytes(&self) -> usize {
         self.body.len() + self.details.as_ref().map_or(0, |details| pairs_bytes(&details.headers))
     }
 
     #[inline]
-    fn of_job(Delivery { message, receipt, .. }: Delivery) -> Self {
+    fn of_job(delivery: Delivery) -> Self {
+        let suspicion = delivery
+            .is_suspect
+            .then(|| Suspicion { longest_wait: delivery.longest_wait_to_be_alone() });
+        let Delivery { message, receipt, .. } = delivery;
         let span = message.lease_expires_at.zip(message.leased_at);
-        let lasts = span.map(|(end, start)| end.since(start)).unwrap_or_default();
         let length = message.lease.finite().unwrap_or(OWN_LEASE);
+        let lasts = span.map_or(length, |(end, start)| end.since(start));
         let failures = message.attempt.saturating_sub(1);
         let origin = Origin::Queue {
             priority: message.priority,
@@ -315,8 +336,12 @@ impl Parcel {
             failures,
             was_delivered: failures > 0 || message.was_released || message.last_error.is_some(),
         };
-        let details =
-            Details { content_type: message.content_type, headers: message.headers, origin };
+        let details = Details {
+            content_type: message.content_type,
+            headers: message.headers,
+            origin,
+            suspicion,
+        };
         Self {
             id: message.id.into(),
             body: message.body,
@@ -334,6 +359,7 @@ impl Parcel {
                 content_type,
                 headers,
                 origin: Origin::Topic { offset, skipped: std::mem::take(skipped), attempt },
+                suspicion: None,
             })),
             lease: (!receipt.is_empty()).then_some(Lease {
                 receipt,
@@ -346,7 +372,7 @@ impl Parcel {
 
     fn of_reply(Reply { body, content_type, headers }: Reply) -> Self {
         let id = format!("{:032x}", super::random()).into();
-        let details = Details { content_type, headers, origin: Origin::Inbox };
+        let details = Details { content_type, headers, origin: Origin::Inbox, suspicion: None };
         Self { id, body, details: Some(details.into()), lease: None }
     }
 }

@@ -13,7 +13,8 @@ use std::time::{Duration, Instant};
 use clap::{Args, value_parser};
 use indicatif::ProgressBar;
 use millpond::{
-    Broker, Claims, Counts, ErrorCode, Filter, Job, JobError, Limit, Nack, Queue, State, Worker,
+    Broker, Claims, Counts, ErrorCode, Filter, Job, JobError, Limit, Lost, Nack, Queue, State,
+    Worker,
 };
 use millpond_core::check::MAX_BATCH;
 use millpond_core::time::{Friendly, parse_duration};
@@ -61,7 +62,8 @@ pub struct Work {
 struct Shift {
     program: Program,
     bar: ProgressBar,
-    done: AtomicU64,
+    /// The worker counts these, since only an ack that takes effect makes a job done.
+    done: Arc<AtomicU64>,
     failed: AtomicU64,
     died: AtomicU64,
     shutdown: Shutdown,
@@ -85,7 +87,7 @@ impl Work {
         let shift = Arc::new(Shift {
             program: Program { command: self.command, queue: queue.clone(), printer, keeper },
             bar,
-            done: 0.into(),
+            done: Arc::default(),
             failed: 0.into(),
             died: 0.into(),
             shutdown: Shutdown::default(),
@@ -100,7 +102,7 @@ impl Work {
         }
 
         let worker = Worker::new(broker, queue).concurrency(self.concurrency.into());
-        let worker = worker.name(name(session));
+        let worker = worker.name(name(session)).count_done(shift.done.clone());
         let worker = self.lease.into_iter().fold(worker, Worker::lease);
         let worker = if self.until_empty { worker.until_empty() } else { worker };
         let (worker, shared) =
@@ -144,7 +146,7 @@ async fn end_leases_of_dead_run(broker: &Broker, queue: &str) -> millpond::Resul
         filter = filter.after(next);
     }
     // The attempt counts, since the job may be what killed its worker.
-    let nack = Nack::new().error("the worker was killed").delay(Duration::ZERO);
+    let nack = Nack::new().unanswered().error("the worker was killed").delay(Duration::ZERO);
     for batch in ids.chunks(MAX_BATCH) {
         broker.nack(queue, Claims::Ids(batch.to_vec()), nack.clone()).await?;
     }
@@ -164,33 +166,26 @@ fn unfinished(counts: Counts) -> u64 {
 
 impl Shift {
     async fn handle(self: Arc<Self>, job: Job) -> Result<(), JobError> {
-        let error = match self.program.run(&job, &self.shutdown).await {
-            Ending::Succeeded => {
-                self.done.fetch_add(1, Relaxed);
-                self.bar.inc(1);
-                return Ok(());
-            }
+        let (how, error) = match self.program.run(&job, &self.shutdown).await {
+            Ending::Succeeded => return Ok(()),
             Ending::Stopped => return Err(JobError::release(Duration::ZERO)),
             Ending::CannotRun(fault) => return self.give_up(Failure::Failed(fault)),
             Ending::PipeClosed => return self.give_up(Failure::PipeClosed),
             Ending::Lost(lost) => {
+                // Whether the job is dead is not known here: another worker may have it.
+                self.failed.fetch_add((lost == Lost::LeaseOver).into(), Relaxed);
                 self.note(&format!("job {}: {lost}, so its command was ended", job.id)).await;
                 return Err(lost.into());
             }
-            Ending::Failed { how, error } => {
-                let is_last = Limit::Finite(job.attempt) >= job.max_attempts;
-                self.failed.fetch_add(1, Relaxed);
-                self.died.fetch_add(is_last.into(), Relaxed);
-                let next = if is_last { "it is dead" } else { "it will be retried" };
-                self.note(&format!(
-                    "job {} failed on attempt {} ({how}); {next}",
-                    job.id, job.attempt
-                ))
-                .await;
-                if error.is_empty() { how } else { error }
-            }
+            Ending::Failed { how, error } => (how, error),
         };
-        Err(error.into())
+        let is_last = Limit::Finite(job.attempt) >= job.max_attempts;
+        self.failed.fetch_add(1, Relaxed);
+        self.died.fetch_add(is_last.into(), Relaxed);
+        let next = if is_last { "it is dead" } else { "it will be retried" };
+        self.note(&format!("job {} failed on attempt {} ({how}); {next}", job.id, job.attempt))
+            .await;
+        Err(if error.is_empty() { how } else { error }.into())
     }
 
     /// What would fail every job fails none.
@@ -214,7 +209,9 @@ impl Shift {
                     (counts.dead, "dead"),
                 ];
                 let parts = parts.into_iter().filter(|(count, _)| *count > 0);
-                self.bar.set_length(self.done.load(Relaxed) + unfinished(counts));
+                let done = self.done.load(Relaxed);
+                self.bar.set_length(done + unfinished(counts));
+                self.bar.set_position(done);
                 self.bar.set_message(
                     parts.map(|(count, state)| format!(", {count} {state}")).collect::<String>(),
                 );

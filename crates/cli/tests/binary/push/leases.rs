@@ -19,6 +19,22 @@ const WORKERS: [fn(&Server) -> Client; 2] = [
 ];
 
 on_each_engine! {
+    fn an_endless_lease_has_an_end_from_the_receive_on(pond) {
+        pond.set("q", r#"{"lease":"none"}"#);
+        pond.put("q", &["the queue's"]);
+        pond.api("POST /api/queues/q/send", r#"{"body":"finite","lease":"1h"}"#);
+        pond.api("POST /api/queues/other/send", r#"{"body":"its own","lease":"none"}"#);
+        let mut client = Client::stomp(&pond);
+        for (queue, leases) in [("q", &["30s", "1h"][..]), ("other", &["30s"])] {
+            client.write(format!("SUBSCRIBE\nid:{queue}\ndestination:/queue/{queue}\nack:client\n\n\0"));
+            client.bodies(leases.len());
+            // If it took an extension to shorten the lease, a kill could come before that.
+            let jobs = pond.messages(queue);
+            assert_eq!(jobs.iter().map(|job| &job["lease"]).collect::<Vec<_>>(), leases);
+            assert!(jobs.iter().all(|job| job["extensions"] == 0), "{jobs:?}");
+        }
+    }
+
     fn a_job_that_kills_its_worker_is_dead_after_its_attempts(pond) {
         pond.set("q", r#"{"max_attempts":3}"#);
         for worker in WORKERS {
@@ -106,16 +122,6 @@ on_each_engine! {
         }
         assert_eq!((pond.count("q", "leased"), pond.count("q", "ready")), (3 * 64, 14));
     }
-}
-
-#[test]
-fn a_lease_that_never_lapses_is_replaced_by_one_that_a_dead_server_loses() {
-    let pond = Pond::new(None);
-    pond.set("q", r#"{"lease":"none"}"#);
-    pond.put("q", &["job"]);
-    let mut client = WORKERS[0](&pond);
-    client.message();
-    eventually("it has an end", || pond.messages("q")[0]["lease"] == "30s");
 }
 
 #[test]

@@ -7,6 +7,7 @@ mod leaving;
 mod load;
 mod replies;
 mod stomp;
+mod suspects;
 mod topics;
 mod ttmp;
 

@@ -1,6 +1,7 @@
 //! `millpond work`, and a client whose server comes and goes.
 
 mod commands;
+mod outages;
 
 use std::io::{BufRead, BufReader, Lines, Read, Write};
 use std::net::{TcpListener, TcpStream};
@@ -99,6 +100,7 @@ fn a_command_gets_its_job_as_data_and_its_exit_status_settles_it() {
             .unwrap()
             .to_owned()
     };
+    assert!(error("bad").starts_with("1\n2\n3\n"));
     assert!(error("bad").ends_with("5000\nafter no key, 2") && error("bad").len() > 4000);
     assert_eq!(error("silent"), "exit status 3");
 

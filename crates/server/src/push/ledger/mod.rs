@@ -4,10 +4,13 @@
 //! the ledger, which bounds the ledger too. One whose lease is lost stays until the client answers
 //! again, or a worker that hangs would use up the attempts of one job after another.
 
+mod suspects;
+
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 use std::sync::Arc;
 use std::task::Context;
+use std::time::Duration;
 
 use millpond::{Error, Result};
 use millpond_core::Settlement;
@@ -16,16 +19,19 @@ use tokio::time::Instant;
 
 use super::calls::{RELEASE, Settlements};
 use super::feed::Outlet;
-use super::mailbox::Mailbox;
+use super::mailbox::{Gate, Mailbox};
 use super::ring::Ring;
 use super::source::{Lease, Source};
 use super::transit::Transit;
 use super::{Claim, Hub, Mode, Output, Parcel, Protocol, Subscribe, Unsubscribe};
 use crate::limits::Hold;
+use suspects::Isolation;
 
 const MOST_SUBSCRIPTIONS: usize = 1000;
-/// A lease is renewed after one part in this of its length.
-const RENEWALS_PER_LEASE: u32 = 3;
+/// This is within the time that a broker leaves for lapsed leases after it has stalled, or its clock has stepped.
+const LONGEST_RENEWAL_INTERVAL: Duration = Duration::from_secs(3);
+/// The span of a suspect that waits to be written.
+const UNWRITTEN: Range<u64> = u64::MAX..u64::MAX;
 
 #[derive(Default)]
 pub struct Ledger {
@@ -45,6 +51,7 @@ pub struct Ledger {
     unsent: Settlements,
     /// A nack of a group's message is on its way. More deliveries would overtake that message.
     pub is_nacking_event: bool,
+    isolation: Option<Isolation>,
     /// No lease is due for renewal before this.
     pub next_renewal: Option<Instant>,
 }
@@ -101,7 +108,7 @@ impl Ledger {
         source: Arc<Source>,
         _place: Hold,
     ) {
-        let outlet = Outlet::open(hub, source.clone(), self.mailbox.clone());
+        let outlet = Outlet::open(hub, source.clone(), &terms, self.mailbox.clone());
         let (number, freed, linked) = (outlet.number, terms.prefetch, BTreeSet::new());
         let subscription =
             Subscription { terms, source, outlet: Some(outlet), freed, linked, _place };
@@ -157,42 +164,47 @@ impl Ledger {
 
 /// Deliveries.
 impl Ledger {
-    /// Moves what the feeds have posted into the output.
+    /// Moves what the feeds have posted into the output. Returns when to call it again at the latest.
     pub fn deliver(
         &mut self,
         cx: &Context,
         protocol: &dyn Protocol,
         output: &mut Output,
         now: Instant,
-    ) {
-        for (subscription, parcels) in self.mailbox.take(cx) {
+    ) -> Option<Instant> {
+        let (posted, gate) = self.mailbox.take(cx);
+        for (subscription, parcels) in posted {
             let its = self.subscriptions.get_mut(&subscription).expect("its outlet is open");
-            let Subscribe { label, mode, .. } = &its.terms;
-            for parcel in parcels {
-                let (number, start) = (self.held.next_number(), output.end());
-                output.frame(|out| protocol.deliver(label, *mode, number, &parcel, out));
-                match mode {
-                    Mode::Auto => self.transit.add(number, output.end(), parcel.lease.is_some()),
-                    Mode::Cumulative => _ = its.linked.insert(number),
-                    Mode::Individual => {}
-                }
-                let Parcel { id, lease, .. } = parcel;
-                self.by_id.iter_mut().for_each(|by_id| _ = by_id.insert((id.clone(), number)));
-                let held = Held {
+            let isolates = gate == Gate::Closed && its.terms.needs_answers();
+            for mut parcel in parcels {
+                let number = self.held.next_number();
+                let mut held = Held {
                     subscription,
                     source: its.source.clone(),
-                    is_auto: *mode == Mode::Auto,
+                    is_auto: its.terms.mode == Mode::Auto,
                     is_lost: false,
-                    lease,
-                    span: start..output.end(),
-                    id,
+                    lease: parcel.lease.take(),
+                    span: UNWRITTEN,
+                    id: Box::default(),
                     has_place: true,
                     renewed_at: now,
                 };
                 self.next_renewal = self.next_renewal.into_iter().chain(held.renewal()).min();
+                if isolates && parcel.is_suspect() && self.isolation.is_none() {
+                    self.isolation = Some(Isolation::new(number, &held, parcel, now));
+                } else {
+                    its.write(number, &mut held, parcel, protocol, output);
+                    self.by_id
+                        .iter_mut()
+                        .for_each(|by_id| _ = by_id.insert((held.id.clone(), number)));
+                }
+                if held.is_auto {
+                    self.transit.add(number, output.end(), held.lease.is_some());
+                }
                 self.held.push(held);
             }
         }
+        (gate != Gate::Open).then(|| self.isolate(gate, protocol, output, now))?
     }
 
     /// Asks the feeds for more, unless the output is backed up. Returns the deliveries of
@@ -217,8 +229,9 @@ impl Ledger {
             while !self.is_nacking_event
                 && let Some(number) = self.changed.pop_first()
             {
-                if let Some(Subscription { outlet: Some(outlet), freed, .. }) =
+                if let Some(Subscription { outlet: Some(outlet), freed, terms, .. }) =
                     self.subscriptions.get_mut(&number)
+                    && !(self.isolation.is_some() && terms.needs_answers())
                 {
                     outlet.grant(std::mem::take(freed));
                 }
@@ -243,7 +256,8 @@ impl Ledger {
             Claim::Number(number) => (Some(*number), None),
             Claim::Id { id, subscription } => self.find(id, subscription.as_deref()),
         };
-        let held = named.and_then(|number| self.held.get(number)).filter(|held| !held.is_auto);
+        let held =
+            named.and_then(|number| self.held.get(number)).filter(|held| held.can_be_answered());
         let (Some(number), Some(held)) = (named, held) else { return false };
         let (its, start) = (&self.subscriptions[&held.subscription], numbers.len());
         if its.terms.mode == Mode::Cumulative {
@@ -267,7 +281,7 @@ impl Ledger {
             .filter_map(|(_, number)| Some((*number, self.held.get(*number)?)))
             .filter(|(_, held)| {
                 let its = || &self.subscriptions[&held.subscription].terms.name;
-                !held.is_auto && subscription.is_none_or(|name| name == its())
+                held.can_be_answered() && subscription.is_none_or(|name| name == its())
             });
         let Some((oldest, first)) = found.next() else { return (None, None) };
         let newest = found.rfind(|(_, held)| held.subscription == first.subscription);
@@ -282,6 +296,9 @@ impl Ledger {
     #[inline]
     pub fn settle(&mut self, number: u64) -> Option<Held> {
         let held = self.remove(number)?;
+        if let Some(isolation) = self.isolation.as_mut().filter(|_| !held.is_auto) {
+            isolation.note_answer();
+        }
         if let Some(its) = self.subscriptions.get_mut(&held.subscription)
             && its.terms.mode == Mode::Individual
         {
@@ -326,26 +343,51 @@ impl Ledger {
 
     /// The extensions of those that are due, and of those that are halfway there, by number.
     pub fn renew(&mut self, now: Instant) -> Settlements {
-        let mut extensions = Settlements::default();
+        let mut calls = Settlements::default();
+        self.give_back_suspect(&mut calls, now);
         for (number, held) in self.held.iter_mut() {
-            if let Some(lease) = &mut held.lease
-                && held.renewed_at + lease.lasts / (2 * RENEWALS_PER_LEASE) <= now
+            if let Some(lease) = &held.lease
+                && held.renewed_at + renewal_interval(lease) / 2 <= now
             {
                 held.renewed_at = now;
-                if lease.lasts.is_zero() {
-                    lease.lasts = lease.length;
-                }
                 let how = Settlement::Extend(Some(lease.length.into()));
-                extensions.add(number, &held.source, lease.receipt.clone(), &how);
+                calls.add(number, &held.source, lease.receipt.clone(), &how);
             }
         }
         self.next_renewal = self.held.iter().filter_map(|(_, held)| held.renewal()).min();
-        extensions
+        calls
+    }
+}
+
+impl Subscription {
+    #[inline]
+    fn write(
+        &mut self,
+        number: u64,
+        held: &mut Held,
+        parcel: Parcel,
+        protocol: &dyn Protocol,
+        output: &mut Output,
+    ) {
+        let (Subscribe { label, mode, .. }, start) = (&self.terms, output.end());
+        output.frame(|out| protocol.deliver(label, *mode, number, &parcel, out));
+        if *mode == Mode::Cumulative {
+            self.linked.insert(number);
+        }
+        (held.span, held.id) = (start..output.end(), parcel.id);
     }
 }
 
 impl Held {
-    fn renewal(&self) -> Option<Instant> {
-        self.lease.as_ref().map(|lease| self.renewed_at + lease.lasts / RENEWALS_PER_LEASE)
+    pub fn can_be_answered(&self) -> bool {
+        !self.is_auto && self.span != UNWRITTEN
     }
+
+    fn renewal(&self) -> Option<Instant> {
+        self.lease.as_ref().map(|lease| self.renewed_at + renewal_interval(lease))
+    }
+}
+
+fn renewal_interval(lease: &Lease) -> Duration {
+    LONGEST_RENEWAL_INTERVAL.min(lease.lasts / 3)
 }

@@ -1,0 +1,267 @@
+//! An outage reruns no job and ends no command, as long as nobody else has had the job.
+
+use std::path::Path;
+use std::process::Command;
+use std::thread::{Scope, sleep};
+use std::time::Duration;
+
+use millpond_testing::{Cluster, Database, free_port};
+use serde_json::{Value, json};
+
+use super::*;
+use crate::frames::Client;
+
+const OUTAGE: Duration = Duration::from_secs(6);
+/// The job `short` ends two seconds into the outage, and `long` well after it.
+const SCRIPT: &str = r#"echo $MILLPOND_ID >> ran.$MILLPOND_QUEUE
+    until [ -e $MILLPOND_ID.ends ]; do sleep 0.5; done"#;
+/// A worker with room to spare has a receive waiting, which can be given its own lapsed jobs.
+const QUEUES: [(&str, &str, u32); 2] = [("full", "-j2", 1), ("roomy", "-j4", 20)];
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Outage {
+    ServerKilled,
+    ServerFrozen,
+    WorkerFrozen,
+    ClockStepped,
+    DatabaseStopped,
+    DatabaseFrozen,
+}
+
+/// A `work --until-empty`, which is killed when dropped.
+struct Shift(Child);
+
+impl Shift {
+    fn start(dir: &Path, url: &str, queue: &str, flags: &[&str], script: &str) -> Self {
+        let mut command = millpond(dir);
+        command.env("PATH", std::env::var("PATH").unwrap()).stdout(Stdio::piped());
+        command.args(["work", queue, "--until-empty", "--json", "--url", url]).args(flags);
+        Self(command.args(["--", "sh", "-c", script]).stderr(Stdio::null()).spawn().unwrap())
+    }
+
+    fn summary(mut self) -> Value {
+        eventually("the worker ends", || self.0.try_wait().unwrap().is_some());
+        serde_json::from_reader(self.0.stdout.take().unwrap()).unwrap_or_default()
+    }
+}
+
+impl Drop for Shift {
+    fn drop(&mut self) {
+        let _ = self.0.kill();
+        let _ = self.0.wait();
+    }
+}
+
+fn signal(child: &Child, signal: Signal) {
+    kill_process(Pid::from_child(child), signal).unwrap();
+}
+
+fn ran(dir: &Path, queue: &str) -> Vec<String> {
+    let ran = std::fs::read_to_string(dir.join(format!("ran.{queue}"))).unwrap_or_default();
+    let mut ran: Vec<_> = ran.lines().map(String::from).collect();
+    ran.sort();
+    ran
+}
+
+fn fill(server: &Server, queue: &str, max_attempts: u32) {
+    let settings = json!({"lease": "4s", "max_attempts": max_attempts});
+    server.api(&format!("PUT /api/queues/{queue}"), &settings.to_string());
+    let jobs = r#"{"messages":[{"id":"short","body":""},{"id":"long","body":""}]}"#;
+    server.api(&format!("POST /api/queues/{queue}/send"), jobs);
+}
+
+/// Gives the server a clock that is ahead by what the file `clock` says.
+fn fake_clock(command: &mut Command, clock: &Path) {
+    let library =
+        run(Command::new("faketime").args(["-m", "-f", "+0", "printenv", "LD_PRELOAD"]), b"");
+    std::fs::write(clock, "+0").unwrap();
+    command.env("LD_PRELOAD", library.ok().trim()).env("FAKETIME_TIMESTAMP_FILE", clock);
+    command.envs([("FAKETIME_NO_CACHE", "1"), ("FAKETIME_DONT_FAKE_MONOTONIC", "1")]);
+}
+
+/// Two `work`s and a STOMP subscriber each have a short job and a long one when the outage begins.
+fn ride_out(outage: Outage, database: Option<&str>, cluster: Option<&Cluster>) {
+    let (scratch, port) = (scratch(), free_port().to_string());
+    let dir = scratch.path();
+    let serve = || {
+        let mut command = millpond(dir);
+        command.args(["serve", "--http", &port]).stderr(Stdio::null());
+        command.args(database.into_iter().flat_map(|url| ["--postgres", url]));
+        if outage == Outage::ClockStepped {
+            fake_clock(&mut command, &dir.join("clock"));
+        }
+        Server::spawn(&mut command)
+    };
+    let mut server = serve();
+    let shifts = QUEUES.map(|(queue, concurrency, max_attempts)| {
+        fill(&server, queue, max_attempts);
+        // Where the database is what fails, one worker has no server between.
+        let direct = cluster.filter(|_| queue == "full").map(Cluster::url);
+        Shift::start(dir, &direct.unwrap_or(server.url()), queue, &[concurrency], SCRIPT)
+    });
+    let mut subscriber = (outage != Outage::ServerKilled).then(|| {
+        fill(&server, "pushed", 1);
+        let mut client = Client::stomp(&server);
+        client.call("SUBSCRIBE\nid:0\ndestination:/queue/pushed\nack:client-individual");
+        let jobs = [(); 2].map(|()| client.message());
+        (client, jobs.map(|job| format!("ACK\nid:{}\nreceipt:r\n\n\0", &job["ack"])))
+    });
+    eventually("the jobs start", || QUEUES.iter().all(|(queue, ..)| ran(dir, queue).len() == 2));
+
+    match outage {
+        Outage::ServerKilled => signal(&server.child, Signal::KILL),
+        Outage::ServerFrozen => signal(&server.child, Signal::STOP),
+        Outage::WorkerFrozen => shifts.iter().for_each(|shift| signal(&shift.0, Signal::STOP)),
+        Outage::ClockStepped => {
+            std::fs::write(dir.join("clock.new"), "+60").unwrap();
+            std::fs::rename(dir.join("clock.new"), dir.join("clock")).unwrap();
+        }
+        Outage::DatabaseStopped => cluster.unwrap().control("stop"),
+        Outage::DatabaseFrozen => cluster.unwrap().control("freeze"),
+    }
+    sleep(OUTAGE / 3);
+    std::fs::write(dir.join("short.ends"), "").unwrap();
+    if let Some((client, [short, _])) = &mut subscriber {
+        client.write(short);
+    }
+    sleep(OUTAGE * 2 / 3);
+    match outage {
+        Outage::ServerKilled => server = serve(),
+        Outage::ServerFrozen => signal(&server.child, Signal::CONT),
+        Outage::WorkerFrozen => shifts.iter().for_each(|shift| signal(&shift.0, Signal::CONT)),
+        Outage::ClockStepped => {}
+        Outage::DatabaseStopped => cluster.unwrap().control("start"),
+        Outage::DatabaseFrozen => cluster.unwrap().control("thaw"),
+    }
+
+    let jobs = |queue: &str| {
+        let reply = server.http(&format!("GET /api/queues/{queue}/messages"), &[], "");
+        reply.json()["messages"].as_array().cloned()
+    };
+    let pushed = subscriber.as_ref().map(|_| "pushed");
+    for queue in QUEUES.map(|(queue, ..)| queue).into_iter().chain(pushed) {
+        let mut first_seen = None;
+        eventually(
+            &format!("{outage:?}: only the long job of {queue} is left, and is extended"),
+            || {
+                let Some([job]) = &jobs(queue).and_then(|jobs| <[Value; 1]>::try_from(jobs).ok())
+                else {
+                    return false;
+                };
+                let extensions = job["extensions"].as_u64();
+                job["state"] == "leased" && *first_seen.get_or_insert(extensions) < extensions
+            },
+        );
+    }
+    std::fs::write(dir.join("long.ends"), "").unwrap();
+    for ((queue, ..), shift) in QUEUES.into_iter().zip(shifts) {
+        let summary = json!({"done": 2, "failed_attempts": 0, "dead": 0, "left": 0});
+        assert_eq!(shift.summary(), summary, "{outage:?}, {queue}");
+        assert_eq!(ran(dir, queue), ["long", "short"], "{outage:?}, {queue}");
+    }
+    if let Some((mut client, [_, long])) = subscriber {
+        client.write(long);
+        client.expect("RECEIPT");
+        client.expect("RECEIPT");
+        assert_eq!(jobs("pushed"), Some(vec![]), "{outage:?}");
+    }
+}
+
+fn spawn<'a>(scope: &'a Scope<'a, '_>, name: String, test: impl FnOnce() + Send + 'a) {
+    std::thread::Builder::new().name(name).spawn_scoped(scope, test).unwrap();
+}
+
+/// They spend their time waiting, so they run side by side.
+#[test]
+fn each_job_runs_once_through_each_kind_of_outage() {
+    use Outage::*;
+    std::thread::scope(|scope| {
+        for outage in [ServerKilled, ServerFrozen, WorkerFrozen] {
+            spawn(scope, format!("{outage:?}"), move || ride_out(outage, None, None));
+            spawn(scope, format!("{outage:?} on PostgreSQL"), move || {
+                let database = Database::new();
+                ride_out(outage, Some(&database.url), None);
+            });
+        }
+        for outage in [DatabaseStopped, DatabaseFrozen] {
+            spawn(scope, format!("{outage:?}"), move || {
+                let cluster = Cluster::start(&["fsync = off"]);
+                ride_out(outage, Some(&cluster.url()), Some(&cluster));
+            });
+        }
+        // On macOS, libfaketime takes other variables.
+        if cfg!(target_os = "linux") {
+            spawn(scope, "ClockStepped".into(), || ride_out(ClockStepped, None, None));
+        }
+    });
+}
+
+#[test]
+fn a_worker_that_is_cut_off_stops_only_the_jobs_that_must_not_overlap_or_are_out_of_time() {
+    let dir = scratch();
+    let server = Server::start(&dir);
+    let cases = [
+        ("plain", json!({}), json!({"body": ""})),
+        ("keyed", json!({}), json!({"body": "", "key": "k"})),
+        ("limited", json!({"concurrency": 5}), json!({"body": ""})),
+        ("timed", json!({"timeout": "2s"}), json!({"body": ""})),
+    ];
+    let script = "trap 'echo stopped >> ran.$MILLPOND_QUEUE' TERM
+        echo started >> ran.$MILLPOND_QUEUE; sleep 60 & wait";
+    let _shifts = cases.map(|(queue, settings, job)| {
+        server.api(&format!("PUT /api/queues/{queue}"), &settings.to_string());
+        server.api(&format!("POST /api/queues/{queue}/send"), &job.to_string());
+        Shift::start(dir.path(), &server.url(), queue, &["--lease", "1s"], script)
+    });
+    let ran = |queue| ran(dir.path(), queue);
+    let stopped = ["keyed", "limited", "timed"];
+    eventually("they start", || {
+        !ran("plain").is_empty() && stopped.iter().all(|it| !ran(it).is_empty())
+    });
+    signal(&server.child, Signal::STOP);
+    eventually("they stop", || stopped.iter().all(|queue| ran(queue).contains(&"stopped".into())));
+    assert_eq!(ran("plain"), ["started"]);
+}
+
+#[test]
+fn a_job_whose_ack_came_too_late_is_not_counted_as_done() {
+    let dir = scratch();
+    let server = Server::start(&dir);
+    server.api("PUT /api/queues/q", r#"{"lease":"500ms","backoff":{"min":0,"max":0}}"#);
+    server.cli(&["send", "q", "", "--id", "short"]).ok();
+    let shift =
+        Shift::start(dir.path(), &server.url(), "q", &[], &format!("{SCRIPT}; touch ended"));
+    eventually("it starts", || ran(dir.path(), "q").len() == 1);
+    signal(&shift.0, Signal::STOP);
+    std::fs::write(dir.path().join("short.ends"), "").unwrap();
+    assert!(
+        server
+            .cli(&["receive", "q", "--wait", "30s", "--lease", "1h", "--ack"])
+            .ok()
+            .contains("short")
+    );
+    eventually("it ends", || dir.path().join("ended").exists());
+    signal(&shift.0, Signal::CONT);
+    assert_eq!(shift.summary()["done"], 0);
+}
+
+#[test]
+fn a_job_that_kills_the_worker_takes_no_other_with_it() {
+    let dir = scratch();
+    let server = Server::start(&dir);
+    server
+        .api("PUT /api/queues/q", r#"{"max_attempts":2,"lease":"2s","backoff":{"min":0,"max":0}}"#);
+    let bodies = (0..100).map(|n| if n == 0 { "bad\n".into() } else { format!("{n}\n") });
+    server.cli_with(&["send", "q", "--lines", "-"], bodies.collect::<String>().as_bytes()).ok();
+    // Until the first crash, no job ends.
+    let script = r#"read job; [ $job != bad ] || { sleep 0.05; kill -9 $PPID; sleep 9; }
+        [ -e second ] || sleep 9"#;
+    let work = || Shift::start(dir.path(), &server.url(), "q", &["-j16"], script).summary();
+    assert_eq!(work(), Value::Null);
+    std::fs::write(dir.path().join("second"), "").unwrap();
+    assert_eq!(work(), Value::Null);
+    assert_eq!(work()["dead"], 1);
+    let left = server.api("GET /api/queues/q/messages", "");
+    let [job] = &left["messages"].as_array().unwrap()[..] else { panic!("{left}") };
+    assert!(job["body"] == "bad" && job["state"] == "dead", "{job}");
+}

@@ -1,0 +1,117 @@
+//! A *suspect* is a job whose last attempt ended with no answer. It may be what crashes workers, so a
+//! connection holds it alone, and a crash costs no other job an attempt.
+//!
+//! Posting a suspect closes the mailbox's gate. The suspect waits, with its lease renewed, until the client
+//! has answered all else, and the gate opens when the client has answered the suspect too. Messages
+//! that need no answer pass meanwhile, since the job may be waiting for a reply.
+
+use std::time::Duration;
+
+use tokio::time::Instant;
+
+use super::{Held, Ledger};
+use crate::push::calls::{RELEASE, Settlements};
+use crate::push::mailbox::Gate;
+use crate::push::{Output, Parcel, Protocol};
+
+/// A client that answers only in batches would wait for ever. So after this many leases without an
+/// answer, the gate is held open until the client has answered all that it holds.
+const PATIENCE_IN_LEASES: u32 = 10;
+
+pub struct Isolation {
+    /// The suspect and its number, until it is written or given back.
+    waiting: Option<(u64, Parcel)>,
+    give_back_at: Option<Instant>,
+    patience: Duration,
+    answered_at: Instant,
+}
+
+impl Isolation {
+    pub fn new(number: u64, held: &Held, suspect: Parcel, now: Instant) -> Self {
+        let longest_wait = suspect.suspicion().and_then(|it| it.longest_wait);
+        let lease = held.lease.as_ref().map(|lease| lease.length).unwrap_or_default();
+        Self {
+            waiting: Some((number, suspect)),
+            give_back_at: longest_wait.map(|wait| now + wait),
+            patience: lease * PATIENCE_IN_LEASES,
+            answered_at: now,
+        }
+    }
+
+    pub fn note_answer(&mut self) {
+        self.answered_at = Instant::now();
+    }
+}
+
+impl Ledger {
+    /// Takes the next step while the gate is not open. Returns when to look again.
+    pub(super) fn isolate(
+        &mut self,
+        gate: Gate,
+        protocol: &dyn Protocol,
+        output: &mut Output,
+        now: Instant,
+    ) -> Option<Instant> {
+        let is_idle =
+            !self.held.iter().any(|(_, held)| held.can_be_answered() && held.lease.is_some());
+        let Some(mut isolation) = self.isolation.take() else {
+            // The gate is held open, or its suspect was withdrawn from the mailbox.
+            if is_idle || gate == Gate::Closed {
+                self.open_gate(Gate::Open);
+            }
+            return None;
+        };
+        let is_leased = |number| self.held.get(number).is_some_and(|held| held.lease.is_some());
+        if let Some((lost, _)) = isolation.waiting.take_if(|(number, _)| !is_leased(*number)) {
+            self.remove(lost);
+        }
+        let has_waited = isolation.answered_at + isolation.patience <= now;
+        let suspect = isolation.waiting.take_if(|_| is_idle || has_waited);
+        let is_over = is_idle && suspect.is_none();
+        if let Some((number, parcel)) = suspect {
+            self.write_suspect(number, parcel, protocol, output);
+            isolation.answered_at = now;
+        }
+        if is_over || (has_waited && !is_idle) {
+            self.open_gate(if is_over { Gate::Open } else { Gate::HeldOpen });
+            return None;
+        }
+        let give_back_at = isolation.give_back_at.filter(|_| isolation.waiting.is_some());
+        self.next_renewal = self.next_renewal.into_iter().chain(give_back_at).min();
+        let isolation = self.isolation.insert(isolation);
+        Some(isolation.answered_at + isolation.patience)
+    }
+
+    /// Releases a suspect that has used enough of its `timeout` in waiting. The gate stays closed
+    /// until the client is idle, so that it can start at once when it comes again.
+    pub(super) fn give_back_suspect(&mut self, calls: &mut Settlements, now: Instant) {
+        if let Some(isolation) = &mut self.isolation
+            && isolation.give_back_at.is_some_and(|at| at <= now)
+            && let Some((number, _)) = isolation.waiting.take()
+            && let Some(Held { source, lease: Some(lease), .. }) = self.remove(number)
+        {
+            calls.add(number, &source, lease.receipt, &RELEASE);
+        }
+    }
+
+    fn write_suspect(
+        &mut self,
+        number: u64,
+        parcel: Parcel,
+        protocol: &dyn Protocol,
+        output: &mut Output,
+    ) {
+        let held = self.held.get_mut(number).expect("it is still leased");
+        let its = self.subscriptions.get_mut(&held.subscription).expect("it holds a delivery");
+        // After deliveries have stopped it stays unwritten, and is released at the end.
+        if its.outlet.is_some() {
+            its.write(number, held, parcel, protocol, output);
+            self.by_id.iter_mut().for_each(|by_id| _ = by_id.insert((held.id.clone(), number)));
+        }
+    }
+
+    fn open_gate(&mut self, gate: Gate) {
+        self.mailbox.set_gate(gate);
+        self.changed.extend(self.subscriptions.keys());
+    }
+}
