@@ -159,15 +159,6 @@ impl Settlement {
     pub fn error(&self) -> Option<&str> {
         if let Self::Nack(nack) = self { nack.error.as_deref() } else { None }
     }
-
-    /// A group has no backoff and no dead state: what is not to come again is acked.
-    pub fn for_group(self) -> Self {
-        match self {
-            Self::Nack(Nack { dead: Some(true), .. }) => Self::Ack,
-            Self::Nack(Nack { delay, .. }) => Self::Release(delay.unwrap_or_default()),
-            other => other,
-        }
-    }
 }
 
 /// What became of one receipt.
