@@ -3,6 +3,7 @@
 mod access;
 mod api;
 mod catalog;
+mod clocks;
 mod commands;
 // It uses strace, and reads what threads do from /proc.
 #[cfg(target_os = "linux")]

@@ -178,7 +178,9 @@ impl Machine {
             _ if commit.holds_kept_ids => true,
             State::Canceled => false,
             State::Done | State::Dead => {
-                now.since(entry.time()) < self.settings_of(slot).dedupe_window
+                // It can have finished in the future, by a clock that was ahead.
+                let apart = now.since(entry.time()).max(entry.time().since(now));
+                apart < self.settings_of(slot).dedupe_window
             }
             _ => true,
         }

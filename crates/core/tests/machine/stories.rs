@@ -270,3 +270,16 @@ fn after_the_clock_steps_back_a_rate_waits_for_its_per_and_says_so() {
         }
     }
 }
+
+#[test]
+fn an_id_that_was_finished_by_a_clock_far_ahead_swallows_nothing() {
+    let mut pond = Pond::new(SettingsChange::new());
+    let message = NewMessage::new("job").id("daily");
+    pond.send(message.clone());
+    let job = pond.receive();
+    pond.settle(&job, Settlement::Ack);
+    pond.step_back(secs(60));
+    assert!(pond.send(message.clone()).duplicate);
+    pond.step_back(secs(365 * 86_400));
+    assert!(!pond.send(message).duplicate);
+}

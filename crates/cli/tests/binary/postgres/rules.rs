@@ -73,40 +73,16 @@ async fn what_sql_sends_is_checked_against_the_schema_of_its_time() {
     server.api("PUT /api/queues/jobs", r#"{"schema":"s"}"#);
     sql(&client, "select millpond.send('jobs', 'true')").await;
     sql(&client, "select millpond.send_batch('jobs', array['false', '1'], keys => '{k,k}')").await;
-    postgres::send(&client, Q, "no JSON").await.unwrap();
     server.api("PUT /api/schemas/s", r#"{"type":"boolean"}"#);
 
     assert_eq!(received().await, ["1"]);
     assert_eq!(received().await, [""; 0]);
     let dead = broker.messages(Q, Filter::new().state(State::Dead)).await.unwrap().items;
     let error = dead[0].last_error.as_deref().unwrap();
-    assert!(dead.len() == 3 && error.contains("s@1") && error.contains("integer"), "{dead:?}");
+    assert!(dead.len() == 2 && error.contains("s@1") && error.contains("integer"), "{dead:?}");
 
     broker.redrive(Q, Redrive::Ids(vec![dead[0].id.clone()])).await.unwrap();
+    postgres::send(&client, Q, "no JSON").await.unwrap();
     assert_eq!(received().await, ["true"]);
-}
-
-#[tokio::test]
-async fn deliveries_from_a_clock_that_was_ahead_hold_a_rate_for_its_per_at_most() {
-    let (_database, _server, broker, client) = served().await;
-    let rate = Rate::new(1, Duration::from_secs(1));
-    for (queue, change) in
-        [("queue", SettingsChange::new().rate(rate)), ("key", SettingsChange::new().key_rate(rate))]
-    {
-        broker.configure(queue, change).await.unwrap();
-        broker.send_batch(queue, vec![NewMessage::new("job").key("k"); 2]).await.unwrap();
-        // The database's own clock cannot be set, so this leaves the rows that such a clock would have.
-        let a_year_on = format!(
-            "begin; select millpond.ack('{queue}', receipt) from millpond.receive('{queue}');
-             select from millpond.receive('{queue}');
-             update millpond.deliveries set at = at + 31536e6, ends_at = ends_at + 31536e6;
-             update millpond.turns set at = at + 31536e6; commit"
-        );
-        sql(&client, &a_year_on).await;
-        assert_eq!(
-            broker.receive(queue, Receive::new().wait(PATIENCE)).await.unwrap().len(),
-            1,
-            "{queue}"
-        );
-    }
+    assert_eq!(broker.queue(Q).await.unwrap().counts.dead, 2);
 }

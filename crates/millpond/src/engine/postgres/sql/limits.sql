@@ -48,16 +48,14 @@ begin
     end if;
 end $$;
 
--- Likewise, no key waits for its turn for longer than its rate's `per`.
+-- Likewise, no key waits for its turn for longer than its rate's `per`, or than a moment without one.
 create or replace function _rewind_turns(q queues) returns void language plpgsql as $$
 declare
-    now bigint;
+    latest bigint := _now() + greatest(q.key_rate_per, 100);
 begin
-    if q.key_rate_per is not null then
-        now := _now();
+    if exists (select from turns where queue_id = q.id and at > latest) then
         update turns set at = _begin() where ctid = any(array(
-            select ctid from turns where queue_id = q.id and at > now + greatest(q.key_rate_per, 100)
-            for update skip locked));
+            select ctid from turns where queue_id = q.id and at > latest for update skip locked));
     end if;
 end $$;
 

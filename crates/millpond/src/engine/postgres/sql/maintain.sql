@@ -30,9 +30,7 @@ begin
     end loop;
 
     for q in select * from queues order by random() loop
-        if q.key_rate_per is not null then
-            perform _rewind_turns(q);
-        end if;
+        perform _rewind_turns(q);
         f := _floors(q.id, now);
         effort := _effort();
         if _next_event(f, now) is not null then

@@ -96,9 +96,6 @@ begin
     if _effort() - effort - 2 * cardinality(rows) > 600 or (f.serial = -1 and cardinality(rows) > 0) then
         perform _raise_floors(f, lanes);
     end if;
-    if cardinality(rows) = 0 then
-        perform _rewind_turns(q);
-    end if;
 end $$;
 
 -- Such a job goes alone, so a large receive need not lock a batch to find that out.

@@ -41,7 +41,8 @@ declare
                 when m.state < 'dead' then false
                 when holds_kept_ids then m.at + _kept_for(q, m.state) <= now
                     and (m.chosen_id is null or m.at + q.dedupe_window <= now)
-                else coalesce(m.remembered_as, m.state) = 'canceled' or greatest(now - m.at, 0) >= q.dedupe_window end
+                -- It can have finished in the future, by a clock that was ahead.
+                else coalesce(m.remembered_as, m.state) = 'canceled' or abs(_now() - m.at) >= q.dedupe_window end
             for update
         ) known);
 begin
