@@ -124,7 +124,7 @@ pub enum Claims {
     Ids(Vec<String>),
     /// Fenced, but a receipt still works after its lease has lapsed, even if that made the message
     /// dead. It stops working when another attempt begins, or the message times out, is canceled or
-    /// redriven, or has its id reused. Extending is refused if others have taken the message's place
+    /// redriven, or has its id reused. Extending is refused while others hold the message's place
     /// under its key or `concurrency`.
     Late(Vec<String>),
 }

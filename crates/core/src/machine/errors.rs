@@ -32,6 +32,22 @@ impl StoredError {
     }
 }
 
+/// The last error, and the hash of its cause. The messages of one nack all have the same.
+#[derive(Default)]
+pub struct LastCause(Option<(String, u64)>);
+
+impl LastCause {
+    fn hash_of(&mut self, error: &str) -> u64 {
+        self.0.take_if(|(last, _)| last != error);
+        let hash = || {
+            let mut hasher = SipHasher13::new();
+            hasher.write(cause_of(error).as_bytes());
+            (error.into(), hasher.finish())
+        };
+        self.0.get_or_insert_with(hash).1
+    }
+}
+
 /// The text of the error that `record` holds.
 pub fn read_error(record: &[u8]) -> Result<&str, Malformed> {
     Ok(Record::decode(record)?.0.error().ok_or(Malformed)?.1)
@@ -41,10 +57,8 @@ impl Machine {
     /// The slot can be empty: in a replay, the copy of its message may come after its error.
     pub(super) fn set_error(&mut self, slot: Slot, text: &str, location: Location) {
         self.clear_error(slot);
-        let mut hasher = SipHasher13::new();
-        hasher.write(cause_of(text).as_bytes());
         let bytes = RECORD_BYTES.saturating_add(text.len() as u32);
-        let error = StoredError { location, cause: hasher.finish(), bytes };
+        let error = StoredError { location, cause: self.last_cause.hash_of(text), bytes };
         self.errors.insert(slot, error);
         self.usage.add(error.placement());
     }

@@ -77,7 +77,7 @@ pub use why::Inspected;
 
 use crate::{Policy, Queue, Result, Settings, Timestamp};
 use entry::{Entry, LastExtra};
-use errors::StoredError;
+use errors::{LastCause, StoredError};
 use ids::ChosenIds;
 use queue::{Doomed, QueueNumber, QueueState};
 use rates::Windows;
@@ -120,6 +120,7 @@ pub struct Machine {
     policy: Policy,
     entries: Slab<Entry>,
     errors: Slab<StoredError>,
+    last_cause: LastCause,
     last_extra: LastExtra,
     chosen_ids: ChosenIds,
     queues: HashMap<QueueNumber, QueueState>,
@@ -156,6 +157,7 @@ impl Machine {
             policy,
             entries: Slab::default(),
             errors: Slab::default(),
+            last_cause: LastCause::default(),
             last_extra: LastExtra::default(),
             chosen_ids: ChosenIds::default(),
             queues: HashMap::new(),

@@ -137,6 +137,17 @@ conformance! {
         assert_eq!(go_on(&pond, &second).await, Ok);
     }
 
+    async fn thousands_of_jobs_go_on_in_one_call(pond) {
+        pond.set(SettingsChange::new().backoff(HOUR, HOUR)).await;
+        pond.send_batch(Q, vec!["job"; 3000]).await.unwrap();
+        let jobs = pond.receive(Q, Receive::new().max(3000).lease(BRIEF)).await.unwrap();
+        while pond.counts().await != [3000, 0, 0, 0] {}
+        pond.set(SettingsChange::new().concurrency(2000)).await;
+        let all = Claims::Late(jobs.into_iter().map(|job| job.receipt).collect());
+        let outcomes = pond.extend(Q, all, Some(HOUR.into())).await.unwrap();
+        assert_eq!(outcomes, [vec![Ok; 2000], vec![LeaseLost; 1000]].concat());
+    }
+
     async fn a_job_that_crashes_its_worker_takes_no_other_with_it(pond) {
         pond.set(no_backoff().max_attempts(2)).await;
         pond.send_batch(Q, (0..100).map(|n| if n == 7 { "bad" } else { "good" })).await.unwrap();

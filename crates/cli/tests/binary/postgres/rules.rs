@@ -86,3 +86,18 @@ async fn what_sql_sends_is_checked_against_the_schema_of_its_time() {
     assert_eq!(received().await, ["true"]);
     assert_eq!(broker.queue(Q).await.unwrap().counts.dead, 2);
 }
+
+#[tokio::test]
+async fn a_send_that_waits_for_a_cancellation_is_stored() {
+    let (database, _server, broker, client) = served().await;
+    broker.send(Q, NewMessage::new("old").id("Z")).await.unwrap();
+    sql(&client, "begin; select millpond.cancel('jobs', 'Z')").await;
+    let (sender, watcher) = (connect(&database.url).await, connect(&database.url).await);
+    let commit = async {
+        let waiting = "select 1 from pg_stat_activity where datname = current_database() and wait_event = 'transactionid'";
+        eventually("the send waits", async || sql(&watcher, waiting).await.pop()).await;
+        sql(&client, "commit").await;
+    };
+    tokio::join!(sql(&sender, "select millpond.send('jobs', 'new', id => 'Z')"), commit);
+    assert_eq!(broker.message(Q, "Z").await.unwrap().body, b"new");
+}

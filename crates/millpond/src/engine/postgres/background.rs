@@ -16,7 +16,7 @@ use super::waiters::Subject;
 use crate::{Error, Result};
 
 pub const CHANNEL: &str = "millpond";
-/// It takes a patience, and whether workers may have been waiting for this broker.
+/// It takes a patience, and for a broker that is starting whether it is a server.
 pub const BEAT: &str = "select millpond._call_beat($1, $2)";
 const WATCH_INTERVAL: Duration = Duration::from_millis(100);
 /// Notifying takes a lock over the whole cluster, so news is gathered for this long.
@@ -140,7 +140,7 @@ async fn beat(database: Arc<Database>) {
     loop {
         sleep(CHORE_INTERVAL).await;
         // Others report that the database is away.
-        let _ = database.pool.run(BEAT, &[PATIENCE, &true]).await;
+        let _ = database.pool.run(BEAT, &[PATIENCE, &None::<bool>]).await;
     }
 }
 

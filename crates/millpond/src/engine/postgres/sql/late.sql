@@ -4,15 +4,16 @@
 create or replace function _is_silence(beat_at bigint, now bigint) returns boolean language sql immutable
     return coalesce(abs(now - beat_at) > 2000, true);
 
--- A broker that has just started, and is no server, has no workers that could have waited for it.
-create or replace function _call_beat(patience integer, was_awaited boolean) returns void language plpgsql as $$
+-- `ends_outage` is true when a server starts, and false when any other broker does: no workers have waited for
+-- that one. Later it is null, and a silence decides.
+create or replace function _call_beat(patience integer, ends_outage boolean) returns void language plpgsql as $$
 declare
     now bigint := _now();
 begin
     perform _be_patient(patience);
-    insert into pulse as old values (true, now, case when was_awaited then now else 0 end)
+    insert into pulse as old values (true, now, case when ends_outage is false then 0 else now end)
     on conflict (is_the_only_row) do update set at = now,
-        resumed_at = case when was_awaited and _is_silence(old.at, now) then now else old.resumed_at end;
+        resumed_at = case when coalesce(ends_outage, _is_silence(old.at, now)) then now else old.resumed_at end;
 end $$;
 
 -- When the last outage ended. A broker's call can come before its beat, and is then the end itself.
@@ -48,36 +49,46 @@ begin
     end if;
 end $$;
 
--- Leases a locked message again under the receipt that has lapsed, unless the limits now refuse it.
--- Returns where its row is then.
-create or replace function _go_on(q queues, now bigint, "row" tid) returns tid language plpgsql as $$
+-- Leases locked messages again under the receipts that have lapsed, unless the limits now refuse them.
+-- `resumed` is where their rows are then.
+create or replace function _go_on(q queues, now bigint, rows tid[], out resumed tid[], out refused tid[])
+language plpgsql as $$
 declare
+    room bigint;
     m record;
 begin
-    select key, place, ticket, leased_at into m from messages where ctid = "row";
-    if _has_timed_out(q, now, m.leased_at) then
-        return null;
-    elsif m.key is not null or q.concurrency is not null then
+    resumed := '{}'::tid[];
+    refused := '{}'::tid[];
+    if q.concurrency is not null or exists (select from messages where ctid = any(rows) and key is not null) then
         perform _take_gate(q);
     end if;
-    if q.concurrency is not null and q.concurrency <= (select count(*) from (
-        select from messages where queue_id = q.id and state = 'leased' and at is not null limit q.concurrency) leased)
-    then
-        return null;
+    if q.concurrency is not null then
+        select q.concurrency - count(*) into room from (
+            select from messages where queue_id = q.id and state = 'leased' and at is not null limit q.concurrency
+        ) leased;
     end if;
-    if m.key is not null then
-        -- One that the lapse made dead has left the line, and goes before all that are in it.
-        m.place := coalesce(m.place, least(
-            (select min(place) from messages
-                where queue_id = q.id and key = m.key and place is not null and state <> 'held'),
-            (select min(place) from messages
-                where queue_id = q.id and key = m.key and place is not null and state = 'held')) - 1, m.ticket);
-        if _waits_for_key(q, m.key, m.place) then
-            return null;
+    for m in
+        select given.row, key, place, ticket, leased_at
+        from unnest(rows) with ordinality given(row, n) join messages on ctid = given.row order by given.n
+    loop
+        if m.key is not null and m.place is null then
+            -- The lapse made it dead, so it has left the line. It goes before all that are in it.
+            m.place := coalesce(least(
+                (select min(place) from messages
+                    where queue_id = q.id and key = m.key and place is not null and state <> 'held'),
+                (select min(place) from messages
+                    where queue_id = q.id and key = m.key and place is not null and state = 'held')) - 1, m.ticket);
         end if;
-    end if;
-    update messages set state = 'leased', lane = null, at = now, place = m.place, token = lapsed_token,
-        lapsed_token = null, has_lapsed = false
-    where ctid = "row" returning ctid into "row";
-    return "row";
+        if room <= 0 or _has_timed_out(q, now, m.leased_at)
+            or (m.key is not null and _waits_for_key(q, m.key, m.place))
+        then
+            refused := refused || m.row;
+            continue;
+        end if;
+        update messages set state = 'leased', lane = null, at = now, place = m.place, token = lapsed_token,
+            lapsed_token = null, has_lapsed = false
+        where ctid = m.row returning ctid into m.row;
+        resumed := resumed || m.row;
+        room := room - 1;
+    end loop;
 end $$;

@@ -28,29 +28,21 @@ begin
     return ids;
 end $$;
 
--- Takes their ids from the finished messages that no longer hold them. How long a message is kept plays no
--- part, unless with ChronoQueue's rule. A dead one still has work in it, so it stays under a new id.
-create or replace function _free_ids(q queues, now bigint, identities uuid[], holds_kept_ids boolean) returns void
-language plpgsql as $$
-declare
-    -- In the order of their ids, as the insert takes its locks.
-    rows tid[] := array(
-        select known.ctid from (select distinct unnest(identities) identity order by 1) given, lateral (
-            select m.ctid from messages m
-            where m.identity = given.identity and m.queue_id = q.id and case
-                when m.state < 'dead' then false
-                when holds_kept_ids then m.at + _kept_for(q, m.state) <= now
-                    and (m.chosen_id is null or m.at + q.dedupe_window <= now)
-                -- It can have finished in the future, by a clock that was ahead.
-                else coalesce(m.remembered_as, m.state) = 'canceled' or abs(_now() - m.at) >= q.dedupe_window end
-            for update
-        ) known);
+-- Whether a send with the id of a message in this state is a duplicate. How long the message is kept plays
+-- no part, unless by ChronoQueue's rule. It can have finished in the future, by a clock that was ahead.
+create or replace function _holds_its_id(q queues, now bigint, of_state state, remembered_as state, at bigint,
+    holds_kept_ids boolean) returns boolean language sql immutable
+    return case
+        when of_state < 'dead' then true
+        when holds_kept_ids then coalesce(at + _kept_for(q, of_state) > now, true) or at + q.dedupe_window > now
+        else coalesce(remembered_as, of_state) <> 'canceled' and abs(now - at) < q.dedupe_window end;
+
+-- Takes their ids from locked, finished messages. A dead one still has work in it, so it stays under a new id.
+create or replace function _free_ids(now bigint, rows tid[]) returns void language plpgsql as $$
 begin
-    if cardinality(rows) > 0 then
-        with removed as (delete from messages m where m.ctid = any(rows) and m.state::text <> 'dead')
-        update messages m set identity = (_id_prefix(now) || '0000')::uuid, chosen_id = null, lapsed_token = null
-        where m.ctid = any(rows) and m.state::text = 'dead';
-    end if;
+    with removed as (delete from messages m where m.ctid = any(rows) and m.state::text <> 'dead')
+    update messages m set identity = (_id_prefix(now) || '0000')::uuid, chosen_id = null, lapsed_token = null
+    where m.ctid = any(rows) and m.state::text = 'dead';
 end $$;
 
 -- Stores messages whose arguments have been checked. The arrays run side by side, and a null one is all nulls.
@@ -65,6 +57,7 @@ declare
     prefix text := _id_prefix(now);
     schema_serial bigint := case when q.schema is not null and not are_bodies_checked then _schema_serial(q) end;
     new messages[];
+    stored record;
 begin
     new := array(
         select row(q.id, nextval('tickets'), case when due <= now then _lane(coalesce(priority, 0)) end,
@@ -87,20 +80,30 @@ begin
         return;
     end if;
 
-    perform _free_ids(q, now, array(select identity from unnest(new) where chosen_id is not null), holds_kept_ids);
     -- In the order of their ids, so that two batches cannot deadlock. A duplicate writes to its
     -- original: that keeps workers off it until the sender's data commits, and waits for a standby.
+    -- Only then is it sure whether the original still holds its id. If not, a second round stores the new one.
+    loop
+        with upserted as (
+            insert into messages as m
+            select distinct on (identity) * from unnest(new) order by identity, ticket
+            on conflict (identity, queue_id) where identity is not null do update set has_lapsed = m.has_lapsed
+            returning m.ctid as row, m.identity, m.ticket, coalesce(m.remembered_as, m.state) state,
+                m.state < 'dead' or _holds_its_id(q, _now(), m.state, m.remembered_as, m.at, holds_kept_ids) holds
+        )
+        select array_agg(identity) identities, array_agg(ticket) tickets, array_agg(state) states,
+            array_agg(row) filter (where not holds) outdated
+        into stored from upserted;
+        exit when stored.outdated is null;
+        perform _free_ids(now, stored.outdated);
+    end loop;
     return query
-    with stored as (
-        insert into messages as m
-        select distinct on (identity) * from unnest(new) order by identity, ticket
-        on conflict (identity, queue_id) where identity is not null do update set has_lapsed = m.has_lapsed
-        returning m.identity, m.ticket, coalesce(m.remembered_as, m.state) state
-    ), answers as (
+    with answers as (
         select ticket, chosen_id, identity, is_given, first_value(state) over same state,
             first_value(ticket) over same <> ticket is_duplicate
         from (
-            select identity, ticket, state, null chosen_id, false is_given from stored
+            select identity, ticket, state, null chosen_id, false is_given
+            from unnest(stored.identities, stored.tickets, stored.states) known(identity, ticket, state)
             union all
             select identity, ticket, state, chosen_id, true from unnest(new)
         ) together window same as (partition by identity order by is_given)

@@ -58,7 +58,7 @@ declare
     rows tid[];
     lapsed tid[];
     resuming tid[];
-    resumed tid;
+    went record;
     claimed_rows tid[];
 begin
     stirs := action in ('nack', 'drop', 'release') or q.concurrency is not null;
@@ -119,14 +119,13 @@ begin
     when 'release' then
         perform _requeue(q, now, 'release', rows, array_fill(_after(now, length), array[cardinality(rows)]), null);
     when 'extend' then
-        for i in 1..coalesce(cardinality(resuming), 0) loop
-            resumed := _go_on(q, now, resuming[i]);
-            rows := array_remove(array_replace(rows, resuming[i], resumed), null);
-            if resumed is null then
-                outcomes := array(select case when claimed = resuming[i] then 'lease_lost' else outcome end
-                    from unnest(outcomes, claimed_rows) given(outcome, claimed));
-            end if;
-        end loop;
+        if resuming is not null then
+            went := _go_on(q, now, resuming);
+            rows := array(select unnest(rows) except select unnest(resuming)) || went.resumed;
+            outcomes := array(
+                select case when claimed in (select unnest(went.refused)) then 'lease_lost' else outcome end
+                from unnest(outcomes, claimed_rows) with ordinality given(outcome, claimed, n) order by n);
+        end if;
         update messages m set extensions = m.extensions + 1, lease_length = _limit(length, m.lease_length),
             at = greatest(now, least(_after(now, _limit(length, m.lease_length)), _after(m.leased_at, q.timeout)))
         where m.ctid = any(rows);
