@@ -135,6 +135,24 @@ fn health_checks_heart_beats_and_renewals_go_on_through_a_stalled_sync() {
     client.call(&format!("ACK\nid:{ack}"));
 }
 
+/// A receive leases a fresh job at once, but may not show it before the send's sync.
+#[test]
+fn a_lease_that_runs_out_during_a_stalled_sync_costs_its_job_nothing() {
+    let (server, _dir) = start_small();
+    server.api("PUT /api/queues/jobs", r#"{"lease":"1s","max_attempts":1}"#);
+    let stall = Stall::begin(&server);
+    let send = server.begin("POST /api/queues/jobs/send", &[JSON], r#"{"body":"x"}"#);
+    let receive = server.begin("POST /api/queues/jobs/receive", &[JSON], r#"{"wait":"30s"}"#);
+    // Nothing that could tell of the lapse answers during the stall.
+    std::thread::sleep(Duration::from_millis(1500));
+    drop(stall);
+    assert_eq!(Reply::read(send).status, 200);
+    let job = &Reply::read(receive).json()["messages"][0];
+    let ack = json!({"receipts": [job["receipt"]]}).to_string();
+    let acked = server.api("POST /api/queues/jobs/ack", &ack);
+    assert_eq!((&job["attempt"], &acked["results"]), (&json!(1), &json!(["ok"])));
+}
+
 /// Making a log's next file takes syncs. They once ran on the runtime's thread, and under the engine's lock.
 #[test]
 fn a_message_that_needs_a_new_file_holds_up_nobody_else() {

@@ -12,8 +12,9 @@ use millpond_core::machine::{Checks, Purpose, Unread, repeated_answer};
 use millpond_core::reply::ReplyAddress;
 
 use super::bodies::Bodies;
+use super::overdue::receive_with_time_left;
 use super::shared::Shared;
-use super::{Embedded, blocking, receive, sweeps};
+use super::{Embedded, blocking, sweeps};
 use crate::engine::{Chunks, Engine, LocalEngine, Stop, check_bodies, import};
 use crate::{
     Claims, Commit, Delivery, ErrorCount, Filter, Message, NewMessage, Outcome, Page, Purge, Queue,
@@ -72,7 +73,7 @@ impl Engine for Embedded {
     }
 
     async fn receive(&self, queue: &str, request: Receive) -> Result<Vec<Delivery>> {
-        receive::receive(self.shared(), queue, &request, pin!(pending())).await
+        receive_with_time_left(self.shared(), queue, &request, pin!(pending())).await
     }
 
     async fn receive_until(
@@ -81,7 +82,7 @@ impl Engine for Embedded {
         request: Receive,
         stop: Stop<'_>,
     ) -> Result<Vec<Delivery>> {
-        receive::receive(self.shared(), queue, &request, stop).await
+        receive_with_time_left(self.shared(), queue, &request, stop).await
     }
 
     async fn settle(&self, queue: &str, claims: Claims, how: Settlement) -> Result<Vec<Outcome>> {

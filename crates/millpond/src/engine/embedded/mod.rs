@@ -15,6 +15,7 @@ mod compactor;
 mod directory;
 mod journal;
 mod local;
+mod overdue;
 mod quick;
 mod receive;
 mod recent;

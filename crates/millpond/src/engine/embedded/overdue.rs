@@ -1,0 +1,45 @@
+//! A receive leases its messages before it waits for their sync or reads their bodies. A slow disk can
+//! use up those leases before any worker has seen them.
+
+use std::time::Duration;
+
+use millpond_core::Settlement;
+
+use super::receive::receive;
+use super::shared::{Shared, now};
+use crate::engine::Stop;
+use crate::{Claims, Delivery, Outcome, Receive, Result};
+
+/// A shorter wait is no stall, however short the lease.
+const STALL: Duration = Duration::from_millis(500);
+
+/// A receive whose leases, if a stall has used up half of one, are released and taken afresh.
+pub async fn receive_with_time_left(
+    shared: &Shared,
+    queue: &str,
+    request: &Receive,
+    mut stop: Stop<'_>,
+) -> Result<Vec<Delivery>> {
+    let deliveries = receive(shared, queue, request, stop.as_mut()).await?;
+    if !are_overdue(&deliveries) {
+        return Ok(deliveries);
+    }
+    // A late release gives the attempt back even after the lease has lapsed.
+    let receipts = Claims::Late(deliveries.into_iter().map(|it| it.receipt).collect());
+    let release = Settlement::Release(Duration::ZERO);
+    let outcomes = shared
+        .locked(|state| state.run(|machine, cx| machine.settle(cx, queue, &receipts, &release)))?;
+    // The queue may have been deleted, and another receive would bring it back.
+    if !outcomes.contains(&Outcome::Ok) {
+        return Ok(Vec::new());
+    }
+    receive(shared, queue, &request.clone().wait(Duration::ZERO), stop).await
+}
+
+fn are_overdue(deliveries: &[Delivery]) -> bool {
+    // One receive's leases all begin at the same time.
+    let Some(began) = deliveries.first().and_then(|first| first.leased_at) else { return false };
+    let waited = now().since(began);
+    let mut ends = deliveries.iter().filter_map(|delivery| delivery.lease_expires_at);
+    waited >= STALL && ends.any(|end| end.since(began) / 2 <= waited)
+}
