@@ -30,12 +30,20 @@ fn is_within(old: &Value, new: &Value) -> bool {
     }
 }
 
+/// Version 1 has a topic's groups after its events, and later ones have them in between.
+fn groups_last(export: &str) -> impl Iterator<Item = &str> {
+    let (mut groups, others): (Vec<_>, Vec<_>) =
+        export.lines().partition(|line| line.starts_with(r#"{"group""#));
+    groups.sort_by_key(|line| line.split_once(r#""cursor""#).map(|(names, _)| names));
+    others.into_iter().chain(groups)
+}
+
 /// `sample` lacks its extension.
 fn check(server: &Server, sample: &Path) {
     let read = |extension| fs::read_to_string(sample.with_extension(extension)).unwrap();
     let (old, new) = (read("jsonl"), server.cli(&["export"]).ok());
     assert_eq!(old.lines().count(), new.lines().count(), "{new}");
-    for (old, new) in old.lines().zip(new.lines()).skip(1) {
+    for (old, new) in groups_last(&old).zip(groups_last(&new)).skip(1) {
         assert!(is_within(&old.parse().unwrap(), &new.parse().unwrap()), "{old} is now {new}");
     }
 

@@ -1,12 +1,13 @@
 //! Writes an export, and counts its lines.
 
+use std::cmp::Reverse;
 use std::fmt;
 
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use super::{Line, VERSION};
-use crate::{Group, NewSchedule, Progress, Queue, RetentionChange, Schema, Topic};
+use super::{EventLine, Line, VERSION};
+use crate::{Event, Group, NewSchedule, Progress, Queue, RetentionChange, Schema, Topic};
 
 const CHUNK_BYTES: usize = 256 << 10;
 
@@ -69,12 +70,18 @@ pub struct Output {
     totals: Totals,
     /// Lines that this release could not import. They go last, so that they keep no other from it.
     unreadable: String,
+    /// The present topic's groups that are yet to be written, with their cursors. The lowest is last.
+    groups: Vec<(u64, Line)>,
 }
 
 impl Output {
     pub fn start() -> Self {
-        let mut output =
-            Self { text: Vec::new(), totals: Totals::default(), unreadable: String::new() };
+        let mut output = Self {
+            text: Vec::new(),
+            totals: Totals::default(),
+            unreadable: String::new(),
+            groups: Vec::new(),
+        };
         output.line(Line::MillpondExport { version: VERSION });
         output
     }
@@ -93,6 +100,7 @@ impl Output {
         self.line(Line::Queue { name, paused, settings: Box::new((&settings).into()) });
     }
 
+    /// Its events follow, and then [`Self::end_topic`].
     pub fn topic(&mut self, topic: &Topic) {
         let retention = RetentionChange::new().retain_for(topic.retention.retain_for);
         let retention = retention.retain_bytes(topic.retention.retain_bytes);
@@ -102,15 +110,29 @@ impl Output {
             retention,
             start_offset: topic.start_offset,
         });
+        for Group { name, cursor, skipped, settings, .. } in topic.groups.iter().rev().cloned() {
+            // What is lost from the cursor on will be counted again where this is imported.
+            let skipped = skipped.saturating_sub(topic.start_offset.saturating_sub(cursor));
+            let (topic, settings) = (topic.name.clone(), settings.into());
+            self.groups.push((cursor, Line::Group { topic, name, cursor, skipped, settings }));
+        }
+        self.groups.sort_by_key(|(cursor, _)| Reverse(*cursor));
     }
 
-    /// They follow the topic's events, since a cursor cannot be past those.
-    pub fn groups(&mut self, Topic { name: topic, start_offset, groups, .. }: Topic) {
-        for Group { name, cursor, skipped, settings, .. } in groups {
-            // What is lost from the cursor on will be counted again where this is imported.
-            let skipped = skipped.saturating_sub(start_offset.saturating_sub(cursor));
-            let (topic, settings) = (topic.clone(), settings.into());
-            self.line(Line::Group { topic, name, cursor, skipped, settings });
+    /// A group comes just before its first unread event. Earlier, its cursor would be past the importing
+    /// topic's end. Later, retention could take that event before the group is there to keep it.
+    pub fn event(&mut self, topic: &str, event: Event) {
+        self.groups_up_to(event.offset);
+        self.line(Line::Event(EventLine::new(topic, event)));
+    }
+
+    pub fn end_topic(&mut self) {
+        self.groups_up_to(u64::MAX);
+    }
+
+    fn groups_up_to(&mut self, offset: u64) {
+        while let Some((_, group)) = self.groups.pop_if(|(cursor, _)| *cursor <= offset) {
+            self.line(group);
         }
     }
 

@@ -129,6 +129,23 @@ conformance! {
         assert_eq!(export(&pond).await, text);
     }
 
+    async fn unread_events_past_their_time_are_kept_all_through_an_import(pond) {
+        pond.publish_batch("t", ["read", "unread", "also unread"]).await.unwrap();
+        pond.seek("t", "away", Seek::Offset(1)).await.unwrap();
+        pond.configure_topic("t", RetentionChange::new().retain_for(BRIEF)).await.unwrap();
+        pond.let_pass(BRIEF).await;
+        let text = export(&pond).await;
+
+        pond.reset(Options::new()).await;
+        let last_event = text.lines().position(|line| line.contains("also unread")).unwrap();
+        import(&pond, text.lines().take(last_event + 1)).await.unwrap();
+        let topic = pond.topic("t").await.unwrap();
+        assert_eq!((topic.start_offset, topic.groups.len()), (1, 1));
+        import(&pond, text.lines().skip(last_event + 1)).await.unwrap();
+        let polled = pond.poll("t", "away", Poll::new()).await.unwrap();
+        assert_eq!((polled.skipped, polled.messages.len()), (0, 2));
+    }
+
     async fn an_import_removes_nothing_that_was_there(pond) {
         pond.set(SettingsChange::new().keep_finished(FOREVER)).await;
         let (dead, canceled) = (pond.put_dead("dead", "boom").await, pond.put("canceled").await);

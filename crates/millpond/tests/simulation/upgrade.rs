@@ -70,13 +70,18 @@ fn is_within(old: &Value, new: &Value) -> bool {
     }
 }
 
-/// Each line that the old release exported is still there, in the same order.
+/// Each line that the old release exported is still there. All are in the same order but for groups,
+/// which now come among their topic's events.
 pub fn audit(Client { world, broker }: &Client) {
     let new = world.insist(async || all_lines(broker).await).unwrap();
-    let (old, mut new) = (read("jsonl"), new.iter().map(|line| serde_json::json!(line)));
+    let all: Vec<_> = new.iter().map(|line| serde_json::json!(line)).collect();
+    let (old, mut rest) = (read("jsonl"), all.iter());
     let old = old.lines().filter(|line| !line.starts_with(r#"{"end""#)).skip(1);
-    for line in old.map(|line| line.parse().unwrap()) {
-        assert!(new.any(|new| is_within(&line, &new)), "the upgrade has lost {line}");
+    for line in old.map(|line| line.parse::<Value>().unwrap()) {
+        let matches = |new| is_within(&line, new);
+        let is_kept =
+            if line["group"].is_null() { rest.any(matches) } else { all.iter().any(matches) };
+        assert!(is_kept, "the upgrade has lost {line}");
     }
 }
 

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use async_trait::async_trait;
 use millpond_core::Progress;
-use millpond_core::export::{EventLine, Line, Output, Standing};
+use millpond_core::export::{Line, Output, Standing};
 use millpond_core::machine::{Noted, Snapshot};
 
 use super::bodies::Bodies;
@@ -69,7 +69,7 @@ impl Writer {
             }
             self.add(|output| output.topic(&topic))?;
             self.events(&topic, &log, topic.start_offset..end)?;
-            self.add(|output| output.groups(topic))?;
+            self.add(Output::end_topic)?;
         }
         for schedule in snapshot.schedules {
             self.add(|output| schedule.export(output))?;
@@ -82,7 +82,7 @@ impl Writer {
             let end = offsets.end.min(offsets.start + EVENTS_AT_ONCE);
             let fetched = log.fetch(std::iter::once(offsets.start..end))?;
             for event in fetched.events {
-                self.add(|output| output.line(Line::Event(EventLine::new(&topic.name, event))))?;
+                self.add(|output| output.event(&topic.name, event))?;
             }
             offsets.start = end.min(fetched.stopped_at);
         }

@@ -6,7 +6,7 @@ use async_trait::async_trait;
 use futures_util::TryStreamExt;
 use millpond_core::Progress;
 use millpond_core::columns::{self, MessageColumns, QueueRow, stored};
-use millpond_core::export::{EventLine, Line, Output, Standing};
+use millpond_core::export::{Line, Output, Standing};
 use millpond_core::stored::StoredSchedule;
 use tokio_postgres::types::Type;
 use tokio_postgres::{Client, Row};
@@ -79,12 +79,12 @@ impl Writer<'_> {
                     String::new(),
                 )?;
                 if event.offset >= topic.start_offset {
-                    output.line(Line::Event(EventLine::new(&topic.name, event)));
+                    output.event(&topic.name, event);
                 }
                 Ok(())
             };
             self.each("select * from _export_events($1)", &topic.name, write).await?;
-            self.output.groups(topic);
+            self.output.end_topic();
         }
 
         let write = |output: &mut Output, row: &Row| {
