@@ -56,11 +56,6 @@ impl Validator {
         Self { schema, compiled: OnceLock::new() }
     }
 
-    /// Checks the bodies that `commit` sends to `queue`. It can take long, so it needs a thread that may block.
-    pub fn check(&self, commit: &Commit, queue: &str) -> Result<()> {
-        Self::check_all(commit, |to| (to == queue).then_some(self))
-    }
-
     /// Checks one body. It can take long, so it needs a thread that may block.
     pub fn check_body(&self, body: &[u8]) -> Result<()> {
         self.check_within(body, &mut Allowance::default())

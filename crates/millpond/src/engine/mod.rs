@@ -20,6 +20,7 @@ use std::thread::available_parallelism;
 use async_trait::async_trait;
 use millpond_core::export::Line;
 use millpond_core::extension::{CappedExtension, Extended};
+use millpond_core::machine::Checks;
 use millpond_core::reply::ReplyAddress;
 use millpond_core::vitals::{QueueVitals, StorageVitals};
 use millpond_core::{NewSchema, Settlement};
@@ -175,12 +176,12 @@ pub fn closed() -> Error {
     Error::new(ErrorCode::Unavailable, "the broker is closed")
 }
 
-/// Runs `check` on a commit's bodies, off the caller's thread.
-async fn check_bodies(
-    commit: Commit,
-    check: impl FnOnce(&Commit) -> Result<()> + Send + 'static,
-) -> Result<Commit> {
-    checking(move || check(&commit).map(|()| commit)).await
+/// Checks a commit's bodies, off the caller's thread unless that takes only a moment.
+async fn check_bodies(commit: Commit, checks: Checks) -> Result<Commit> {
+    match checks.run_quickly(&commit) {
+        Some(verdict) => verdict.map(|()| commit),
+        None => checking(move || checks.run(&commit).map(|()| commit)).await,
+    }
 }
 
 /// Like [`blocking`], for checks against a schema. They take turns, one for each core, so that many

@@ -60,8 +60,7 @@ impl Engine for Embedded {
             match step? {
                 Step::Check(checks) => {
                     passed = checks.clone();
-                    let checked =
-                        check_bodies(commit.into_owned(), move |commit| checks.run(commit));
+                    let checked = check_bodies(commit.into_owned(), checks);
                     commit = Cow::Owned(checked.await?);
                 }
                 Step::Stored(sent) => return Ok(sent),

@@ -25,7 +25,7 @@ impl CatalogEngine for Embedded {
     async fn set_schedule(&self, name: &str, schedule: NewSchedule) -> Result<Schedule> {
         let run = schedule.commit();
         let checks = self.shared().call(|machine, _| machine.checks_for(&run)).await?;
-        let _ = check_bodies(run, move |run| checks.run(run)).await?;
+        let _ = check_bodies(run, checks).await?;
         self.described(|machine, cx| machine.set_schedule(cx, name, schedule)).await
     }
 

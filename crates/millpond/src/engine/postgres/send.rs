@@ -6,6 +6,7 @@ use std::sync::Arc;
 use millpond_core::Validator;
 use millpond_core::check::TOKEN_WINDOW;
 use millpond_core::columns::{self, CommitColumns, MessageColumns};
+use millpond_core::machine::Checks;
 use parking_lot::Mutex;
 use tokio_postgres::Row;
 
@@ -190,9 +191,7 @@ impl Database {
             serials.push(known.as_ref().map_or(NO_SCHEMA, |(serial, _)| *serial));
             let Some((_, validator)) = known else { continue };
             for commit in commits {
-                let (validator, queue) = (validator.clone(), queue.to_string());
-                let _ = check_bodies(commit.clone(), move |commit| validator.check(commit, &queue))
-                    .await?;
+                let _ = check_bodies(commit.clone(), Checks::of(queue, validator.clone())).await?;
             }
         }
         Ok(serials)

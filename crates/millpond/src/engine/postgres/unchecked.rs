@@ -11,7 +11,7 @@ use parking_lot::Mutex;
 use super::Database;
 use super::catalog::{SCHEMA, schema_from};
 use super::statement::PATIENCE;
-use crate::engine::blocking;
+use crate::engine::checking;
 use crate::{Delivery, Result};
 
 /// Few versions are in use at a time, and one that is forgotten is only compiled again.
@@ -38,7 +38,7 @@ impl Database {
             let check = |version| (version, job.body.clone(), job.receipt.clone());
             checks.extend(versions[&serial].clone().map(check));
         }
-        let mismatches = blocking(move || {
+        let mismatches = checking(move || {
             let mismatch = |(version, body, receipt): (Arc<Validator>, Vec<u8>, String)| {
                 Some((receipt, storable(&version.check_body(&body).err()?.to_string())))
             };
