@@ -3,9 +3,10 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
+use crate::time::Friendly;
 use crate::{
-    Claims, Commit, Error, ErrorCode, Limit, NewMessage, Poll, Rate, Receive, Redrive, Result,
-    Settlement, State,
+    Claims, Commit, Due, Error, ErrorCode, Limit, NewMessage, Poll, Rate, Receive, Redrive, Result,
+    Settlement, State, Timestamp,
 };
 
 pub const MAX_NAME_BYTES: usize = 256;
@@ -179,6 +180,25 @@ pub fn message(message: &NewMessage) -> Result<()> {
     positive("ttl", message.ttl.map(Limit::Finite))?;
     positive("lease", message.lease)?;
     attempts(message.max_attempts)
+}
+
+/// Refuses a message whose `ttl` would end before it falls due. It is checked where the clock is, and not
+/// in an import, which brings back what was once accepted.
+pub fn can_run(message: &NewMessage, now: Timestamp) -> Result<()> {
+    let (Some(due), Some(ttl)) = (message.due, message.ttl) else { return Ok(()) };
+    let due = match due {
+        Due::After(delay) => now + delay,
+        Due::At(time) => time,
+    };
+    if due >= now + ttl {
+        return Err(Error::invalid(format!(
+            "the message could never run: it is due in {}, but its `ttl` of {} counts from the send; \
+             make the `ttl` longer than the wait",
+            Friendly(due.since(now)),
+            Friendly(ttl)
+        )));
+    }
+    Ok(())
 }
 
 pub fn receive(request: &Receive) -> Result<()> {

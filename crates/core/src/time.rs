@@ -127,6 +127,23 @@ pub fn parse_duration(text: &str) -> Result<Duration> {
     parsed.ok_or_else(|| not_a_duration(quote(text)))
 }
 
+/// Like [`parse_duration`], but it refuses a bare number that is plainly a time since 1970.
+pub fn parse_delay(text: &str) -> Result<Duration> {
+    text.trim().parse().map_or(Ok(()), check_bare_delay)?;
+    parse_duration(text)
+}
+
+/// A billion seconds are 31 years, and have passed since 1970. Whoever means that long can give a unit.
+pub fn check_bare_delay(seconds: f64) -> Result<()> {
+    if seconds.is_finite() && seconds >= 1e9 {
+        return Err(Error::invalid(
+            "the delay looks like a time since 1970, but a delay counts from now; give how long to \
+             wait, such as \"90s\", or give the time as `deliver_at`",
+        ));
+    }
+    Ok(())
+}
+
 pub(crate) fn from_seconds(seconds: f64) -> Option<Duration> {
     Duration::try_from_secs_f64(seconds).ok().filter(|length| *length <= LONGEST)
 }

@@ -9,7 +9,7 @@ use clap::{Args, value_parser};
 use millpond::{NewMessage, Outcome, Sent, State};
 use millpond_core::check::{MAX_BATCH, MAX_PRIORITY};
 use millpond_core::json::api::{ReceiveReply, SendReply, SettleReply};
-use millpond_core::time::parse_duration;
+use millpond_core::time::{parse_delay, parse_duration};
 
 use super::{Done, Session, input, store};
 use crate::failure::Failure;
@@ -45,7 +45,7 @@ pub struct MessageFlags {
     #[arg(long, value_name = "N", default_value_t = 0, value_parser = value_parser!(u32).range(..=i64::from(MAX_PRIORITY)))]
     priority: u32,
     /// Hold it back for this long
-    #[arg(long, value_name = "DURATION", value_parser = parse_duration)]
+    #[arg(long, value_name = "DURATION", value_parser = parse_delay)]
     delay: Option<Duration>,
     /// Start no attempt later than this after the send
     #[arg(long, value_name = "DURATION", value_parser = parse_duration)]
@@ -178,7 +178,7 @@ pub struct Nack {
     #[arg(long, value_name = "TEXT")]
     error: Option<String>,
     /// Retry after this long, in place of the backoff
-    #[arg(long, value_name = "DURATION", value_parser = parse_duration)]
+    #[arg(long, value_name = "DURATION", value_parser = parse_delay)]
     delay: Option<Duration>,
     /// Do not retry
     #[arg(long, conflicts_with = "delay")]

@@ -27,6 +27,42 @@ fn a_schema_is_exact_and_names_a_mismatch_in_a_recursive_choice() {
 }
 
 #[test]
+fn a_job_that_could_never_run_or_whose_delay_is_a_time_is_refused() {
+    let database = millpond_testing::Database::new();
+    let server = Server::start_with(std::env::temp_dir(), &["--postgres", &database.url], &[]);
+    for command in
+        [&["send", "q", "job"][..], &["schedule", "set", "s", "--cron", "@daily", "q", "job"]]
+    {
+        let with = |flags: &[&str]| server.cli(&[command, flags].concat());
+        with(&["--delay", "3s", "--ttl", "1s"]).fails(1, "could never run");
+        with(&["--delay", "1798000000"]).fails(2, "since 1970");
+        with(&["--delay", "1798000000s"]).ok();
+    }
+    for (route, request) in [
+        ("send", r#"{"body":"","delay":1798000000}"#),
+        ("send", r#"{"body":"","delay":"1798000000000"}"#),
+        ("nack", r#"{"ids":["a"],"delay":1798000000.5}"#),
+    ] {
+        let reply = server.http(&format!("POST /api/queues/q/{route}"), &[JSON], request);
+        assert!(reply.status == 400 && reply.body.contains("since 1970"), "{}", reply.body);
+    }
+    let send = |options| {
+        millpond_testing::psql(
+            &database.url,
+            &[&format!("select millpond.send('q', 'job'::text, {options})")],
+        )
+    };
+    for (options, naming) in [
+        ("delay => '3s', ttl => '1s'", "could never run"),
+        ("deliver_at => now() + '1 day', ttl => '1 hour'", "could never run"),
+        ("delay => '1798000000'", "since 1970"),
+    ] {
+        assert!(send(options).unwrap_err().contains(naming), "{options}");
+    }
+    send("delay => '50 years', ttl => '51 years'").unwrap();
+}
+
+#[test]
 fn why_answers_for_every_state_and_keeps_text_as_text() {
     let dir = scratch();
     let server = Server::start(&dir);

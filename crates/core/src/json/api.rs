@@ -4,7 +4,7 @@ use serde::{Deserialize, Serialize};
 
 use super::message::CommitSend;
 pub use super::message::{ReplyRequest, SendRequest};
-use super::values::{Batch, Length, Span};
+use super::values::{Batch, Delay, Length, Span};
 use crate::{
     Claims, Commit, Delivery, Error, ErrorCount, Message, Nack, Outcome, Purge, Queue, Receive,
     Redrive, Result, Sent, Settlement, State,
@@ -67,7 +67,7 @@ requests! {
         #[cfg_attr(feature = "openapi", schema(value_type = Option<Vec<String>>))]
         ids: Option<Batch<String>>,
         /// Retries after this long, in place of the backoff.
-        delay: Option<Span>,
+        delay: Option<Delay>,
         /// Why the attempt failed. Of more than 4,096 bytes, the start and the end are kept.
         error: Option<String>,
         /// True is dead at once. False retries even past `max_attempts`.
@@ -81,7 +81,7 @@ requests! {
         #[cfg_attr(feature = "openapi", schema(value_type = Vec<String>))]
         receipts: Batch<String>,
         /// Without one, the messages keep their places.
-        delay: Option<Span>,
+        delay: Option<Delay>,
         /// The receipts still count after their leases have lapsed, until another attempt begins.
         #[serde(default, skip_serializing_if = "std::ops::Not::not")]
         late: bool,
@@ -120,7 +120,7 @@ requests! {
     pub struct CommitNack {
         queue: String,
         receipt: String,
-        delay: Option<Span>,
+        delay: Option<Delay>,
         error: Option<String>,
         dead: Option<bool>,
     }
@@ -273,10 +273,10 @@ pub fn settle_request(claims: Claims, settlement: Settlement) -> (&'static str, 
         Settlement::Ack => ("ack", json!(AckRequest { receipts, ids, late })),
         Settlement::Nack(Nack { delay, error, dead, .. }) => (
             "nack",
-            json!(NackRequest { receipts, ids, delay: delay.map(Span), error, dead, late }),
+            json!(NackRequest { receipts, ids, delay: delay.map(Delay), error, dead, late }),
         ),
         Settlement::Release(delay) => {
-            let (receipts, delay) = (receipts.unwrap_or_default(), Some(Span(delay)));
+            let (receipts, delay) = (receipts.unwrap_or_default(), Some(Delay(delay)));
             ("release", json!(ReleaseRequest { receipts, delay, late }))
         }
         Settlement::Extend(lease) => {
@@ -299,7 +299,7 @@ fn claims(
     }
 }
 
-fn nack(delay: Option<Span>, error: Option<String>, dead: Option<bool>) -> Nack {
+fn nack(delay: Option<Delay>, error: Option<String>, dead: Option<bool>) -> Nack {
     let nack = Nack { delay: delay.map(|delay| delay.0), dead, ..Nack::new() };
     error.into_iter().fold(nack, Nack::error)
 }
@@ -351,7 +351,7 @@ impl From<Commit> for CommitRoute {
         for (queue, receipt, settlement) in settlements {
             match settlement {
                 Settlement::Nack(Nack { delay, error, dead, .. }) => {
-                    nack.push(CommitNack { queue, receipt, delay: delay.map(Span), error, dead });
+                    nack.push(CommitNack { queue, receipt, delay: delay.map(Delay), error, dead });
                 }
                 _ => ack.push(CommitAck { queue, receipt }),
             }

@@ -7,7 +7,7 @@ use base64::prelude::{BASE64_STANDARD, Engine};
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 use serde_json::value::RawValue;
 
-use super::values::{Attempts, Batch, Length, Pairs, Span, present};
+use super::values::{Attempts, Batch, Delay, Length, Pairs, Span, present};
 use crate::cause::cause_of;
 use crate::message::BODY_ENCODING;
 use crate::reply::ReplyAddress;
@@ -49,7 +49,7 @@ macro_rules! with_message_fields {
             priority: Option<i64>,
             /// Holds the message back for this long.
             #[serde(skip_serializing_if = "Option::is_none")]
-            delay: Option<Span>,
+            delay: Option<Delay>,
             /// Holds the message back until this time.
             #[serde(skip_serializing_if = "Option::is_none")]
             deliver_at: Option<Timestamp>,
@@ -96,7 +96,7 @@ macro_rules! with_message_fields {
                     Err(binary) => (None, Some(BASE64_STANDARD.encode(binary.as_bytes()))),
                 };
                 let (delay, deliver_at) = match message.due {
-                    Some(Due::After(delay)) => (Some(Span(delay)), None),
+                    Some(Due::After(delay)) => (Some(Delay(delay)), None),
                     Some(Due::At(time)) => (None, Some(time)),
                     None => (None, None),
                 };
@@ -212,7 +212,7 @@ fn priority(given: Option<i64>) -> Result<u32> {
     valid.ok_or_else(|| crate::check::bad_priority(priority))
 }
 
-fn due(delay: Option<Span>, deliver_at: Option<Timestamp>) -> Result<Option<Due>> {
+fn due(delay: Option<Delay>, deliver_at: Option<Timestamp>) -> Result<Option<Due>> {
     if delay.is_some() && deliver_at.is_some() {
         return Err(Error::invalid("a message takes `delay` or `deliver_at`, not both"));
     }

@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 
 use super::api::{replies, requests};
 use super::message::{body, split_body};
-use super::values::{Batch, Length, Span};
+use super::values::{Batch, Delay, Length, Span};
 use crate::{Event, Nack, Poll, Result, Seek, Settlement, Timestamp, Topic};
 
 requests! {
@@ -35,7 +35,7 @@ requests! {
         /// Why the attempt failed.
         error: Option<String>,
         /// Sets them aside for this long, in place of the backoff. Later messages go on meanwhile.
-        delay: Option<Span>,
+        delay: Option<Delay>,
         /// True moves them to the dead-letter queue. False retries them even past `max_attempts`.
         dead: Option<bool>,
         /// A receipt still counts after its lease has lapsed, until the next attempt begins.
@@ -46,7 +46,7 @@ requests! {
         #[cfg_attr(feature = "openapi", schema(value_type = Vec<String>))]
         pub receipts: Batch<String>,
         /// Delivers them again after this long. By default, at once.
-        pub delay: Option<Span>,
+        pub delay: Option<Delay>,
         /// A receipt still counts after its lease has lapsed, until the next attempt begins.
         pub late: Option<bool>,
     }
@@ -79,11 +79,11 @@ pub fn settle_request(
     let (verb, mut request) = match how {
         Settlement::Ack => ("ack", json!(GroupAckRequest { receipts, late })),
         Settlement::Nack(Nack { delay, error, dead, .. }) => {
-            let delay = delay.map(Span);
+            let delay = delay.map(Delay);
             ("nack", json!(GroupNackRequest { receipts, error, delay, dead, late }))
         }
         Settlement::Release(delay) => {
-            ("release", json!(GroupReleaseRequest { receipts, delay: Some(Span(delay)), late }))
+            ("release", json!(GroupReleaseRequest { receipts, delay: Some(Delay(delay)), late }))
         }
         Settlement::Extend(lease) => {
             ("extend", json!(GroupExtendRequest { receipts, lease: lease.map(Length), late }))

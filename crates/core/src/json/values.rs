@@ -11,12 +11,18 @@ use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
 pub use super::rate::Pace;
 use crate::check::{MAX_BATCH, MAX_COUNT, MAX_PAIRS, quote};
-use crate::time::{Friendly, from_seconds, not_a_duration, parse_duration};
+use crate::time::{
+    Friendly, check_bare_delay, from_seconds, not_a_duration, parse_delay, parse_duration,
+};
 use crate::{Error, Limit, Result, Seek, Timestamp};
 
 /// A duration.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct Span(pub Duration);
+
+/// A duration that counts from now, and so is easily mistaken for a time.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Delay(pub Duration);
 
 /// A duration, or `"none"`.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -188,6 +194,18 @@ scalar!(
     r#"a duration such as "250ms" or "1h 30m", or a number of seconds"#,
     |scalar| scalar.duration().map(Span),
     |span, serializer| serializer.collect_str(&Friendly(span.0))
+);
+
+scalar!(
+    Delay,
+    [String, Number],
+    r#"a duration such as "250ms" or "1h 30m", or a number of seconds below a billion"#,
+    |scalar| match scalar {
+        Scalar::Text(text) => parse_delay(text).map(Delay),
+        Scalar::Number(seconds) => check_bare_delay(seconds).and(scalar.duration()).map(Delay),
+        Scalar::Null => Err(not_a_duration(scalar)),
+    },
+    |delay, serializer| Span(delay.0).serialize(serializer)
 );
 
 scalar!(

@@ -13,7 +13,7 @@ use super::slab::Slot;
 use super::transition::waiting_state;
 use super::turns::Arrival;
 use super::{Context, Machine, Purpose};
-use crate::check::quote;
+use crate::check::{can_run, quote};
 use crate::{
     Commit, Due, Error, ErrorCode, NewMessage, Outcome, Result, Sent, Settlement, State, Timestamp,
 };
@@ -38,7 +38,8 @@ impl Machine {
     ) -> Result<Vec<Sent>> {
         let count = commit.messages().count();
         for (index, message) in commit.messages().enumerate() {
-            self.policy.check_size(message).map_err(|error| error.at(index, count))?;
+            let checked = self.policy.check_size(message).and_then(|()| can_run(message, cx.now));
+            checked.map_err(|error| error.at(index, count))?;
         }
         let targets = distinct(commit.sends.iter().map(|(name, _)| &**name));
         targets.iter().try_for_each(|name| self.policy.allow(name))?;

@@ -64,6 +64,13 @@ impl NewSchedule {
         &self.timing
     }
 
+    /// Refuses one whose messages would expire before they fall due.
+    #[doc(hidden)]
+    pub fn check_can_run(&self) -> Result<()> {
+        // Its message has no fixed time, so any moment will do.
+        check::can_run(&self.message, Timestamp::default())
+    }
+
     /// See [`Timing::with_either_day`].
     #[doc(hidden)]
     pub fn with_either_day(self) -> Self {

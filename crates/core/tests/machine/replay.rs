@@ -32,7 +32,11 @@ fn new_message(random: &mut fastrand::Rng) -> NewMessage {
             _ => message.header("name", "value").content_type("text/plain"),
         };
     }
-    message
+    if check::can_run(&message, Timestamp::default()).is_ok() {
+        message
+    } else {
+        new_message(random)
+    }
 }
 
 fn act(

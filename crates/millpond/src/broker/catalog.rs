@@ -26,6 +26,7 @@ impl Broker {
     pub async fn set_schedule(&self, name: &str, schedule: NewSchedule) -> Result<Schedule> {
         check::schedule(name)?;
         schedule.check()?;
+        schedule.check_can_run()?;
         let timing = schedule.timing().clone();
         if let Err(refusal) = blocking(move || timing.runs_after(stage::now(), 1)).await {
             // A program must still be able to start after its schedule has ended.

@@ -175,7 +175,7 @@ conformance! {
 
     async fn a_message_that_outlives_its_ttl_is_dead_until_redriven(pond) {
         pond.put(NewMessage::new("ready").ttl(BRIEF)).await;
-        pond.put(NewMessage::new("scheduled").ttl(BRIEF).delay(HOUR)).await;
+        pond.put(NewMessage::new("scheduled").ttl(BRIEF).delay(BRIEF / 2)).await;
         pond.put(NewMessage::new("fresh").ttl(HOUR)).await;
         pond.let_pass(BRIEF).await;
         assert_eq!(bodies(&pond.take_all().await), ["fresh"]);
@@ -183,6 +183,21 @@ conformance! {
         assert_eq!((&*errors[0].error, errors[0].count), ("expired", 2));
         pond.redrive(Q, Redrive::All).await.unwrap();
         assert_eq!(bodies(&pond.take_all().await), ["ready", "scheduled"]);
+    }
+
+    async fn a_message_that_would_expire_before_it_falls_due_is_refused(pond) {
+        let job = NewMessage::new("job").ttl(HOUR);
+        let from_now = |wait| Timestamp::from(std::time::SystemTime::now() + wait);
+        for never in [job.clone().delay(HOUR), job.clone().deliver_at(from_now(2 * HOUR))] {
+            let sent = pond.send_batch(Q, [job.clone(), never]).await;
+            refused(sent, ErrorCode::InvalidRequest, "could never run");
+        }
+        let plan = NewSchedule::new(Timing::cron("@daily"), Q, job.clone().delay(3 * HOUR));
+        refused(pond.set_schedule("s", plan).await, ErrorCode::InvalidRequest, "could never run");
+        pond.put(job.clone().delay(HOUR - BRIEF)).await;
+        pond.put(job.clone().deliver_at(from_now(HOUR / 2))).await;
+        pond.put(job.deliver_at(Timestamp::default())).await;
+        assert_eq!(pond.counts().await, [2, 1, 0, 0]);
     }
 
     async fn an_id_settles_whichever_lease_there_is_and_finishes_a_lapsed_one(pond) {

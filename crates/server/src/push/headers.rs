@@ -4,7 +4,7 @@ use std::time::{Duration, SystemTime};
 
 use millpond::{Error, Limit, Nack, NewMessage, Result, Seek, Timestamp};
 use millpond_core::check::{MAX_BATCH, number, quote};
-use millpond_core::time::parse_duration;
+use millpond_core::time::{parse_delay, parse_duration};
 
 use super::source::{Details, Origin};
 use super::{Destination, Parcel, Start, Target};
@@ -64,7 +64,7 @@ pub fn apply(
         Destination::Topic(_) => !matches!(name, "priority" | "key" | "expires"),
         Destination::Reply(_) => false,
     };
-    let duration = || parse_duration(value).map_err(|error| about(name, error));
+    let about_it = |error| about(name, error);
     Ok(match name {
         "content-type" if value.is_empty() => message,
         "content-type" => message.content_type(value),
@@ -72,17 +72,18 @@ pub fn apply(
         "id" => message.id(value),
         "key" => message.key(value),
         "priority" => message.priority(number(name, value)?),
-        "delay" => message.delay(duration()?),
-        "deliver-at" => {
-            message.deliver_at(value.parse::<Timestamp>().map_err(|error| about(name, error))?)
-        }
-        "ttl" => message.ttl(duration()?),
+        "delay" => message.delay(parse_delay(value).map_err(about_it)?),
+        "deliver-at" => message.deliver_at(value.parse::<Timestamp>().map_err(about_it)?),
+        "ttl" => message.ttl(parse_duration(value).map_err(about_it)?),
         "expires" => match number(name, value)? {
             0 => message,
             at => match Timestamp::from_unix_millis(at).since(SystemTime::now().into()) {
-                // The shortest `ttl` is over before this falls due.
                 Duration::ZERO => {
-                    message.ttl(Duration::from_millis(1)).delay(Duration::from_millis(2))
+                    return Err(Error::invalid(format!(
+                        "`expires` is {}, which has passed, so the message could never be delivered; \
+                         give a later time, in milliseconds since 1970, or a `ttl`",
+                        Timestamp::from_unix_millis(at)
+                    )));
                 }
                 left => message.ttl(left),
             },
@@ -173,7 +174,7 @@ pub fn prefetch(name: &str, text: &str) -> Result<usize> {
 pub fn nack<'a>(header: impl Fn(&str) -> Option<&'a str>) -> Result<Nack> {
     let mut nack = header("error").into_iter().fold(Nack::new(), Nack::error);
     if let Some(delay) = header("delay") {
-        nack = nack.delay(parse_duration(delay).map_err(|error| about("delay", error))?);
+        nack = nack.delay(parse_delay(delay).map_err(|error| about("delay", error))?);
     }
     Ok(match header("requeue").map(|text| flag("requeue", text)).transpose()? {
         Some(false) => nack.dead(),

@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use millpond::{Error, NewMessage, Result, Seek, Timestamp};
 use millpond_core::check::{number, quote};
+use millpond_core::time::check_bare_delay;
 
 use super::frame::Frame;
 use crate::push::headers::{self, Sending, flag};
@@ -25,7 +26,10 @@ pub fn apply(
         "expiration" => message.ttl(millis()?.max(Duration::from_millis(1))),
         "x-delay" | "AMQ_SCHEDULED_DELAY" => match millis()? {
             Duration::ZERO => message,
-            delay => message.delay(delay),
+            delay => {
+                check_bare_delay(delay.as_secs_f64())?;
+                message.delay(delay)
+            }
         },
         "AMQ_SCHEDULED_TIME" => {
             message.deliver_at(Timestamp::from_unix_millis(number(name, value)?))

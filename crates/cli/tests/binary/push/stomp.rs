@@ -264,9 +264,23 @@ fn forwarded_headers_lose_no_message() {
     }
     assert_eq!(pond.states("next"), ["a:ready", "b:ready"]);
     assert_eq!(pond.messages("next")[0]["headers"], json!({"id": "7"}));
+}
 
-    (0..20).for_each(|_| client.send("destination:/queue/q\nexpires:1000", "never delivered"));
-    eventually("they are dead", || pond.count("q", "dead") == 20);
+#[test]
+fn headers_that_would_keep_a_message_from_running_are_refused() {
+    let pond = Pond::new(None);
+    for (headers, naming) in [
+        ("expires:1000", "has passed"),
+        ("delay:3s\nttl:1s", "could never run"),
+        ("x-delay:3000\nexpiration:1000", "could never run"),
+        ("AMQ_SCHEDULED_TIME:4133980800000\nexpires:4102444800000", "could never run"),
+        ("delay:1798000000", "since 1970"),
+        ("x-delay:1798000000000", "since 1970"),
+    ] {
+        let mut client = Client::stomp(&pond);
+        client.write(format!("SEND\ndestination:/queue/q\nreceipt:r\n{headers}\n\njob\0"));
+        client.refused(naming);
+    }
 }
 
 #[test]

@@ -7,6 +7,10 @@ declare
 begin
     if millis not between (not may_be_zero)::integer and 31536000000000 then
         perform _fail(400, format('`%s` is %s; give a length such as ''30 seconds''', what, length));
+    -- An interval that was a bare number has no days or months. A billion seconds have passed since 1970.
+    elsif what = 'delay' and millis >= 1e12 and date_trunc('day', length) = '0' then
+        perform _fail(400, 'the delay looks like a time since 1970, but a delay counts from now; give how long to '
+            'wait, such as ''90 seconds'', or give the time as `deliver_at`');
     end if;
     return millis;
 end $$;

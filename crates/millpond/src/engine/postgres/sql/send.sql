@@ -59,6 +59,11 @@ declare
     new messages[];
     stored record;
 begin
+    if ttls is not null and (delays is not null or dues is not null) then
+        perform _fail(400, format('the message could never run: it is due in %s, but its `ttl` of %s counts from '
+            'the send; make the `ttl` longer than the wait', wait * interval '1 ms', ttl * interval '1 ms'))
+        from unnest(delays, dues, ttls) given(delay, at, ttl), coalesce(delay, at - now) wait where wait >= ttl;
+    end if;
     new := array(
         select row(q.id, nextval('tickets'), case when due <= now then _lane(coalesce(priority, 0)) end,
             nullif(due, now), null, now, case when ttl is not null then _after(now, ttl) end,
