@@ -19,10 +19,11 @@ const PREFIX: &str = "MILLPOND_";
 /// Variables that are read elsewhere.
 const NOT_KEYS: [&str; 4] = ["url", "config", "token", "ca_cert"];
 #[rustfmt::skip]
-const KEYS: [&str; 25] = [
+const KEYS: [&str; 27] = [
     "data", "postgres", "memory", "durability", "http", "stomp", "log_level", "log_format", "defaults",
     "users", "anonymous", "anonymous_role", "tls_cert", "tls_key", "tls_optional", "allowed_queues",
-    "max_message_size", "max_queues", "max_topics", "max_groups", "max_connections",
+    "max_message_size", "max_queues", "max_topics", "max_groups", "max_schedules", "max_schema_versions",
+    "max_connections",
     "max_waiting_receivers", "max_bytes_in_flight", "slow_client_timeout", "max_queues_in_metrics",
 ];
 
@@ -48,6 +49,8 @@ pub struct Config {
     pub max_queues: Option<Text<usize>>,
     pub max_topics: Option<Text<usize>>,
     pub max_groups: Option<Text<usize>>,
+    pub max_schedules: Option<Text<usize>>,
+    pub max_schema_versions: Option<Text<usize>>,
     pub max_connections: Option<Text<NonZeroUsize>>,
     pub max_waiting_receivers: Option<Text<NonZeroUsize>>,
     pub max_bytes_in_flight: Option<Text<bytesize::ByteSize>>,

@@ -21,18 +21,27 @@ pub struct Policy {
     pub caps: Caps,
 }
 
-/// How many there may be. Each is created on first use, so a client's slip could make any number.
+/// How many there may be. Each takes only a name to create, so a client's slip could make any number.
 #[derive(Clone, Copy, Debug)]
 pub struct Caps {
     pub queues: usize,
     pub topics: usize,
     /// Of one topic.
     pub groups: usize,
+    pub schedules: usize,
+    /// Of all schemas together.
+    pub schema_versions: usize,
 }
 
 impl Default for Caps {
     fn default() -> Self {
-        Self { queues: 100_000, topics: 10_000, groups: 1_000 }
+        Self {
+            queues: 100_000,
+            topics: 10_000,
+            groups: 1_000,
+            schedules: 100_000,
+            schema_versions: 10_000,
+        }
     }
 }
 

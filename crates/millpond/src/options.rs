@@ -62,6 +62,8 @@ pub struct PolicyChange {
     pub max_queues: Option<usize>,
     pub max_topics: Option<usize>,
     pub max_groups: Option<usize>,
+    pub max_schedules: Option<usize>,
+    pub max_schema_versions: Option<usize>,
 }
 
 /// Those for a server's URL.
@@ -147,6 +149,18 @@ impl Options {
     /// The most groups that one topic can have: 1,000 by default.
     pub fn max_groups(mut self, most: usize) -> Self {
         self.policy.max_groups = Some(most);
+        self
+    }
+
+    /// The most schedules that there can be: 100,000 by default.
+    pub fn max_schedules(mut self, most: usize) -> Self {
+        self.policy.max_schedules = Some(most);
+        self
+    }
+
+    /// The most versions that all schemas together can have: 10,000 by default.
+    pub fn max_schema_versions(mut self, most: usize) -> Self {
+        self.policy.max_schema_versions = Some(most);
         self
     }
 
@@ -300,10 +314,14 @@ impl PolicyChange {
         let size = self.max_message_bytes.unwrap_or(check::DEFAULT_MESSAGE_BYTES);
         let mut policy =
             Policy::new(&self.defaults, &self.queue_defaults, &self.topic_defaults, allowed, size)?;
-        let Caps { queues, topics, groups } = &mut policy.caps;
-        for (cap, given) in
-            [(queues, self.max_queues), (topics, self.max_topics), (groups, self.max_groups)]
-        {
+        let Caps { queues, topics, groups, schedules, schema_versions } = &mut policy.caps;
+        for (cap, given) in [
+            (queues, self.max_queues),
+            (topics, self.max_topics),
+            (groups, self.max_groups),
+            (schedules, self.max_schedules),
+            (schema_versions, self.max_schema_versions),
+        ] {
             *cap = given.unwrap_or(*cap);
         }
         Ok(policy)

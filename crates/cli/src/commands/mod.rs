@@ -93,7 +93,9 @@ impl Client {
                     .max_message_size(MAX_BATCH_BYTES)
                     .max_queues(usize::MAX)
                     .max_topics(usize::MAX)
-                    .max_groups(usize::MAX),
+                    .max_groups(usize::MAX)
+                    .max_schedules(usize::MAX)
+                    .max_schema_versions(usize::MAX),
             };
             // It has no flag, since other users of a machine can see those.
             let token =

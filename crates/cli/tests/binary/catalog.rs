@@ -63,6 +63,17 @@ fn a_job_that_could_never_run_or_whose_delay_is_a_time_is_refused() {
 }
 
 #[test]
+fn schedules_and_schemas_have_limits_on_their_number() {
+    let limits = [("MILLPOND_MAX_SCHEDULES", "1"), ("MILLPOND_MAX_SCHEMA_VERSIONS", "1")];
+    let server = Server::start_with(std::env::temp_dir(), &["--memory"], &limits);
+    let schedule = r#"{"cron":"@daily","queue":"q","message":{"body":""}}"#;
+    for (kind, request) in [("schedules", schedule), ("schemas", "{}")] {
+        let put = |name| server.http(&format!("PUT /api/{kind}/{name}"), &[JSON], request).status;
+        assert_eq!(["a", "b"].map(put), [200, 413], "{kind}");
+    }
+}
+
+#[test]
 fn why_answers_for_every_state_and_keeps_text_as_text() {
     let dir = scratch();
     let server = Server::start(&dir);

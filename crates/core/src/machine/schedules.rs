@@ -8,7 +8,7 @@ use super::record::{Location, Placement, ScheduleRecord, bound};
 use super::schemas::ScheduleCheck;
 use super::{Context, Machine, Purpose, Record};
 use crate::stored::{Part, StoredSchedule, plan_json, progress_json};
-use crate::{Error, NewSchedule, Page, Progress, Result, Timestamp};
+use crate::{Caps, Error, NewSchedule, Page, Progress, Result, Timestamp};
 
 /// The most runs in one step. Each has to work out its next time.
 const RUNS_PER_STEP: usize = 16;
@@ -154,6 +154,9 @@ impl Machine {
         plan: NewSchedule,
         progress: Progress,
     ) -> Result<()> {
+        if !self.schedules.by_name.contains_key(name) {
+            Caps::check("schedules", self.schedules.by_name.len() + 1, self.policy.caps.schedules)?;
+        }
         let (plan, progress) = (plan_json(&plan), progress_json(&progress));
         let records = [
             Record::Schedule(ScheduleRecord::Plan { name, json: &plan }),

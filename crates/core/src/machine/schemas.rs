@@ -7,7 +7,7 @@ use std::sync::{Arc, OnceLock};
 
 use super::record::{Location, Placement, SchemaRecord};
 use super::{Context, Machine, Purpose, Record};
-use crate::{Commit, NewSchedule, NewSchema, Page, Result, Schema, SchemaName, Validator};
+use crate::{Caps, Commit, NewSchedule, NewSchema, Page, Result, Schema, SchemaName, Validator};
 
 /// The versions of each schema. None is without one.
 #[derive(Default)]
@@ -108,12 +108,18 @@ impl Machine {
     ) -> Result<Schema> {
         let latest = self.schema(name).ok();
         if !latest.as_ref().is_some_and(|latest| new.repeats(latest)) {
+            self.check_room_for_schema()?;
             let version = latest.map_or(1, |latest| latest.version + 1);
             let record =
                 SchemaRecord::Version { name, version, created_at: cx.now, json: new.as_str() };
             self.write(cx, Record::Schema(record), Purpose::Grow)?;
         }
         self.schema(name)
+    }
+
+    pub(super) fn check_room_for_schema(&self) -> Result<()> {
+        let count: usize = self.schemas.0.values().map(BTreeMap::len).sum();
+        Caps::check("schema_versions", count + 1, self.policy.caps.schema_versions)
     }
 
     /// Removes all versions, and returns the latest.

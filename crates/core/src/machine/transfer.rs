@@ -223,6 +223,7 @@ impl Machine {
         if self.schema(&format!("{name}@{version}")).is_ok() {
             return Ok(());
         }
+        self.check_room_for_schema()?;
         let record =
             SchemaRecord::Version { name, version: *version, created_at: *created_at, json };
         self.write(cx, Record::Schema(record), Purpose::Grow)

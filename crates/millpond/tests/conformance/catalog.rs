@@ -104,6 +104,26 @@ conformance! {
         }
     }
 
+    async fn schedules_and_versions_of_schemas_are_capped_and_those_there_can_be_set_again(pond) {
+        pond.reset(Options::new().max_schedules(1).max_schema_versions(2)).await;
+        let plan = || each_second().paused(true);
+        for _ in 0..2 {
+            pond.set_schedule("s", plan()).await.unwrap();
+            refused(pond.set_schedule("t", plan()).await, ErrorCode::TooLarge, "max_schedules");
+        }
+        for (name, schema) in [("a", "true"), ("a", "false"), ("a", "false")] {
+            pond.register_schema(name, schema).await.unwrap();
+        }
+        for name in ["a", "b"] {
+            refused(pond.register_schema(name, "{}").await, ErrorCode::TooLarge, "max_schema_versions");
+        }
+        import(&pond, export(&pond).await.lines()).await.unwrap();
+        pond.delete_schedule("s").await.unwrap();
+        pond.set_schedule("t", plan()).await.unwrap();
+        pond.delete_schema("a").await.unwrap();
+        pond.register_schema("b", "{}").await.unwrap();
+    }
+
     async fn a_run_that_a_full_queue_refuses_is_sent_once_there_is_room(pond) {
         pond.set(SettingsChange::new().max_messages(0)).await;
         let set = pond.set_schedule("s", each_second().max_runs(1)).await.unwrap();

@@ -264,6 +264,10 @@ fn options(config: Config, tlq: &tlq::Config) -> Options {
     let options = max_topics.into_iter().fold(options, Options::max_topics);
     let options =
         config.max_groups.into_iter().fold(options, |options, most| options.max_groups(most.0));
+    let options =
+        config.max_schedules.map(|most| most.0).into_iter().fold(options, Options::max_schedules);
+    let max_versions = config.max_schema_versions.map(|most| most.0);
+    let options = max_versions.into_iter().fold(options, Options::max_schema_versions);
     config.allowed_queues.into_iter().fold(options, |options, list| options.allowed_queues(list.0))
 }
 

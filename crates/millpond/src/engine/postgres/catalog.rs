@@ -101,10 +101,7 @@ impl CatalogEngine for Postgres {
     }
 
     async fn register_schema(&self, name: &str, new: NewSchema) -> Result<Schema> {
-        let insert = format!(
-            "insert into millpond.schemas (name, version, created_at, json)
-             values ($1, $2, millpond._now(), $3) on conflict do nothing returning {SCHEMA}"
-        );
+        let insert = format!("select {SCHEMA} from millpond._call_add_schema($1, $2, null, $3)");
         loop {
             let version = match self.schema(name).await {
                 Ok(latest) if new.repeats(&latest) => return Ok(latest),

@@ -15,19 +15,42 @@ impl PolicyChange {
         let globs = self.allowed_queues.as_ref();
         let globs = globs.map(|globs| globs.iter().map(|glob| storable(glob)).collect::<Vec<_>>());
         let size = self.max_message_bytes.map(|size| size as i64);
-        let [queues, topics, groups] = [self.max_queues, self.max_topics, self.max_groups]
-            .map(|cap| cap.map(|cap| cap.try_into().unwrap_or(i64::MAX)));
+        let caps = [
+            self.max_queues,
+            self.max_topics,
+            self.max_groups,
+            self.max_schedules,
+            self.max_schema_versions,
+        ];
+        let [queues, topics, groups, schedules, versions] =
+            caps.map(|cap| cap.map(|cap| cap.try_into().unwrap_or(i64::MAX)));
         if globs.is_some()
             || drop_unread.is_some()
-            || size.or(age).or(bytes).or(queues).or(topics).or(groups).is_some()
+            || size.or(age).or(bytes).is_some()
+            || caps.iter().any(Option::is_some)
         {
             let sql = "update millpond.policy set allowed_queues = coalesce($1, allowed_queues),
                 max_message_size = coalesce($2, max_message_size),
                 retain_for = millpond._limit($3, retain_for), retain_bytes = millpond._limit($4, retain_bytes),
                 max_queues = coalesce($5, max_queues), max_topics = coalesce($6, max_topics),
-                max_groups = coalesce($7, max_groups), drop_unread = coalesce($8, drop_unread)";
+                max_groups = coalesce($7, max_groups), drop_unread = coalesce($8, drop_unread),
+                max_schedules = coalesce($9, max_schedules), max_schema_versions = coalesce($10, max_schema_versions)";
             connection
-                .run(sql, &[&globs, &size, &age, &bytes, &queues, &topics, &groups, &drop_unread])
+                .run(
+                    sql,
+                    &[
+                        &globs,
+                        &size,
+                        &age,
+                        &bytes,
+                        &queues,
+                        &topics,
+                        &groups,
+                        &drop_unread,
+                        &schedules,
+                        &versions,
+                    ],
+                )
                 .await?;
         }
 

@@ -179,7 +179,7 @@ impl Restore for Postgres {
         &self,
         Schema { name, version, created_at, schema, .. }: Schema,
     ) -> Result<()> {
-        let sql = "insert into millpond.schemas (name, version, created_at, json) values ($1, $2, $3, $4) on conflict do nothing";
+        let sql = "select version from millpond._call_add_schema($1, $2, $3, $4)";
         self.run(sql, &[&name, &(version as i32), &(created_at.unix_millis() as i64), &schema])
             .await
             .map(drop)

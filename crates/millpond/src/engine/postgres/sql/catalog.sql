@@ -62,6 +62,17 @@ begin
     end if;
 end $$;
 
+-- Returns nothing if there is such a version. Without a time, it is made now.
+create or replace function _call_add_schema(wanted text, new_version integer, new_created_at bigint, new_json text)
+returns setof schemas language plpgsql as $$
+begin
+    if not exists (select from schemas where name = wanted and version = new_version) then
+        perform _check_cap('schema_versions', count(*), (_policy()).max_schema_versions) from schemas where name > '';
+        return query insert into schemas (name, version, created_at, json)
+            values (wanted, new_version, coalesce(new_created_at, _now()), new_json) on conflict do nothing returning *;
+    end if;
+end $$;
+
 create or replace function _call_delete_schema(patience integer, wanted text) returns schemas language plpgsql as $$
 declare
     latest schemas;
@@ -86,6 +97,9 @@ create or replace function _call_save_schedule(patience integer, wanted text, ol
 begin
     perform _be_patient(patience);
     if old_revision is null then
+        if not exists (select from schedules where name = wanted) then
+            perform _check_cap('schedules', count(*), (_policy()).max_schedules) from schedules where name > '';
+        end if;
         insert into schedules values (wanted, nextval('tickets'), new_due_at, new_plan, new_progress, coalesce(seen_now, _never()))
         on conflict do nothing;
     else

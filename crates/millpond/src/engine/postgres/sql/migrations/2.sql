@@ -33,6 +33,9 @@ create table ticket_mark (
     ticket bigint not null
 );
 
+alter table policy add column max_schedules bigint not null default 100000,
+    add column max_schema_versions bigint not null default 10000;
+
 -- The time by which a schedule's next run was worked out. Brokers look again at one whose time is far ahead of
 -- the clock. The default is the end of time, so they look once at each that is here already.
 alter table schedules add column planned_at bigint not null default 281474976710655;
