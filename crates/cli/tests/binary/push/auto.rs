@@ -6,6 +6,8 @@ use super::*;
 
 const JOBS: u64 = 10_000;
 
+type Connect<'a> = &'a dyn Fn() -> TcpStream;
+
 /// Subscribes and reads nothing, until the server has stopped sending.
 fn stall(pond: &Pond, mut client: TcpStream, subscribe: &[u8]) -> TcpStream {
     client.write_all(subscribe).unwrap();
@@ -38,7 +40,7 @@ on_each_engine! {
             stream.peek(&mut [0]).unwrap();
             stream
         };
-        let ways: [(&dyn Fn() -> TcpStream, &[u8], u64); 3] =
+        let ways: [(Connect, &[u8], u64); 3] =
             [(&plain, stomp.as_bytes(), 64), (&plain, ttmp.as_bytes(), 10), (&upgraded, &websocket, 64)];
         let (body, mut left) = ("x".repeat(100), 0);
         for (connect, subscribe, prefetch) in ways {

@@ -33,7 +33,7 @@ on_each_engine! {
             let receipts: Vec<_> = events.iter().map(|event| &event["receipt"]).collect();
             assert_eq!(receipts.len(), 4);
             let release = serde_json::json!({"receipts": receipts}).to_string();
-            pond.api("POST /api/topics/t/groups/g/nack", &release);
+            pond.api("POST /api/topics/t/groups/g/release", &release);
         });
     }
 
