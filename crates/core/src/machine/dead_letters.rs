@@ -26,14 +26,14 @@ impl Machine {
         cx: &mut Context,
         key: GroupKey,
         offsets: &[u64],
-        events: Vec<Event>,
+        events: &[Event],
     ) -> Result<()> {
         let Some(group) = self.group(key) else { return Ok(()) };
         let topic = &self.topics.by_number[&key.0].name;
         // Another call may have seen to some of them meanwhile.
-        let jobs = events.into_iter().filter_map(|event| {
+        let jobs = events.iter().filter_map(|event| {
             let (offset, error) = (event.offset, group.dying.get(&event.offset)?.clone());
-            Some((offset, job_of(event, (topic, key.1), &error), error))
+            Some((offset, job_of(event.clone(), (topic, key.1), &error), error))
         });
         let jobs: Vec<_> = jobs.collect();
         let queue = group.retries().shown(topic, key.1).dead_letter_queue;

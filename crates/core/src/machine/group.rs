@@ -226,6 +226,9 @@ impl Machine {
         for (name, group) in &self.topics.by_number[&topic].groups {
             let mut stored = group.stored.clone();
             stored.head = stored.head.filter(|_| stored.cursor < end);
+            if let Some(leases) = stored.head.as_mut().and_then(|head| head.leases.as_mut()) {
+                leases.count = leases.count.min(end - stored.cursor);
+            }
             stored.cursor = stored.cursor.min(end);
             stored.finished.retain(|run| run.start < end);
             stored.finished.iter_mut().for_each(|run| run.end = run.end.min(end));

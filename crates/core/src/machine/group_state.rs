@@ -4,6 +4,9 @@
 //! keeps a lone reader in order. But once the group has finished a later message, it has given up that
 //! order, and nothing is held back.
 //!
+//! The last of several attempts runs alone, so that a message which crashes its worker takes no other
+//! to the dead-letter queue. It is all that its poll gets, and other last attempts wait for it.
+//!
 //! Only a [`StoredGroup`] outlasts a restart. All that it does not show as finished then comes again.
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -14,7 +17,7 @@ use super::finished::Finished;
 use super::ids::Receipt;
 use super::late::LONGEST_GRACE;
 use super::record::{Placement, bound};
-use super::topic_record::{Head, Skipped, StoredGroup};
+use super::topic_record::{Head, Leases, Skipped, StoredGroup};
 use super::transition::LAPSED;
 use crate::check::{MAX_NAME_BYTES, MAX_OUTSTANDING};
 use crate::group::Retries;
@@ -23,6 +26,8 @@ use crate::{Limit, Outcome, Stuck, Timestamp};
 /// An error is shown only once the cursor has reached its message, so only the lowest are kept.
 const MOST_ERRORS: usize = 64;
 const MOST_STORED_RUNS: usize = 64;
+/// Each ack looks through this many, if the group has a `max_attempts`.
+const MOST_STORED_LEASES: u64 = 1000;
 
 #[derive(Default)]
 pub struct GroupState {
@@ -48,7 +53,7 @@ pub struct GroupState {
     void_token: u64,
 }
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq)]
 struct Outstanding {
     /// That of its last lease, lapsed or not, until the worker answers.
     token: Option<u64>,
@@ -66,39 +71,62 @@ pub struct EventLease {
 
 /// Being stored, and starting again.
 impl GroupState {
-    /// Forgets all that is not stored. Receipts up to `void_token` no longer count.
+    /// Forgets all that is not stored. Other receipts up to `void_token` no longer count.
     pub fn resume(&mut self, void_token: u64) {
         let (stored, placement) = (std::mem::take(&mut self.stored), self.placement);
         let mut finished = Finished::up_to(stored.cursor);
         stored.finished.iter().for_each(|run| finished.add(run.clone()));
         let (next, skipped, head) = (finished.cursor(), stored.skipped, stored.head.clone());
         *self = Self { stored, placement, skipped, finished, next, void_token, ..Self::default() };
-        if let Some(Head { attempt, is_leased, error }) = head {
-            let (token, due) = (is_leased.then_some(void_token), Timestamp::default());
-            self.put(next, Outstanding { token, due, length: Limit::Unlimited, attempt });
-            self.errors.extend(error.map(|error| (next, error)));
-            self.next = self.finished.next_open(next + 1);
+        let Some(Head { attempt, leases, error }) = head else { return };
+        let (due, length) = (Timestamp::default(), Limit::Unlimited);
+        self.put(next, Outstanding { token: None, due, length, attempt });
+        self.errors.extend(error.map(|error| (next, error)));
+        if let Some(Leases { count, token, due, length }) = leases {
+            for index in 0..count {
+                let token = Some(token.wrapping_add(index));
+                self.put(next + index, Outstanding { token, due, length, attempt });
+            }
+            if self.runs_alone(attempt) {
+                self.holding_back.insert(next);
+            }
         }
+        self.next = self.finished.next_open(next + leases.map_or(1, |leases| leases.count));
     }
 
     pub fn to_stored(&self) -> StoredGroup {
-        let cursor = self.cursor();
-        let error = self.errors.get(&cursor).cloned();
-        // Attempts that have not failed are stored only under a limit, since each takes a sync. Without
-        // them, a message that crashes the broker's own process would never reach the limit.
-        let is_counted = error.is_some() || self.retries().max_attempts != Limit::Unlimited;
-        let head = self.outstanding.get(&cursor).filter(|head| is_counted && head.attempt > 0);
         StoredGroup {
-            cursor,
+            cursor: self.cursor(),
             retries: self.retries().clone(),
             skipped: self.skipped,
             finished: self.finished.runs().take(MOST_STORED_RUNS).collect(),
-            head: head.map(|head| Head {
-                attempt: head.attempt,
-                is_leased: head.token.is_some(),
-                error,
-            }),
+            head: self.head().filter(|head| head.attempt > 0),
         }
+    }
+
+    /// Leases are stored only under a limit, since each takes a sync. Without them, a message that
+    /// crashes the broker's own process would never reach the limit. A lease that is not stored uses
+    /// up no attempt.
+    fn head(&self) -> Option<Head> {
+        let cursor = self.cursor();
+        let error = self.errors.get(&cursor).cloned();
+        let is_limited = self.retries().max_attempts != Limit::Unlimited;
+        let first = *self.outstanding.get(&cursor).filter(|_| is_limited || error.is_some())?;
+        let Outstanding { token, due, length, attempt } = first;
+        let Some(token) = token.filter(|_| is_limited) else {
+            return Some(Head {
+                attempt: attempt - u32::from(token.is_some()),
+                leases: None,
+                error,
+            });
+        };
+        let alike =
+            (0..MOST_STORED_LEASES).zip(&self.outstanding).take_while(|(index, (at, it))| {
+                let token = Some(token.wrapping_add(*index));
+                **at == cursor + index && **it == Outstanding { token, ..first }
+            });
+        let leases = Leases { count: alike.count() as u64, token, due, length };
+        Some(Head { attempt, leases: Some(leases), error })
     }
 
     /// What to store, if that is worth a record. Acks out of order are worth one only while the
@@ -114,9 +142,15 @@ impl GroupState {
     /// The most that its record can take after `count` more messages are finished.
     pub fn record_bound(&self, count: usize) -> usize {
         const RUN_BYTES: usize = 20;
+        const LEASES_BYTES: usize = 40;
         let runs = (self.finished.runs().len() + count + 1).min(MOST_STORED_RUNS);
         let error = self.errors.values().map(|error| error.len()).max().unwrap_or(0);
-        bound::TOPIC_RECORD + MAX_NAME_BYTES + runs * RUN_BYTES + error + LAPSED.len()
+        bound::TOPIC_RECORD
+            + MAX_NAME_BYTES
+            + runs * RUN_BYTES
+            + LEASES_BYTES
+            + error
+            + LAPSED.len()
     }
 }
 
@@ -228,16 +262,20 @@ impl GroupState {
         (now, length): (Timestamp, Limit<Duration>),
         token: &mut u64,
     ) -> Vec<EventLease> {
-        let mut leases = Vec::new();
+        let end = self.barrier().map_or(end, |barrier| barrier.min(end));
+        let (again, may_go_on) = self.next_retries(most, end);
+        let (mut again, mut leases) = (again.into_iter(), Vec::new());
         while leases.len() < most
-            && let Some((offset, attempt)) = self.take_next(end)
+            && let Some((offset, attempt)) =
+                again.next().or_else(|| may_go_on.then(|| self.take_new(end))?)
         {
+            if attempt > 1 && self.outstanding[&offset].token.is_some() {
+                self.note_error(offset, LAPSED.into());
+            }
             *token = token.wrapping_add(1);
             let (token, due) = (*token, now.after(length));
             self.put(offset, Outstanding { token: Some(token), due, length, attempt });
-            // The last of several attempts runs alone, so that a message which crashes its worker
-            // does not take those behind it to the dead-letter queue.
-            if attempt > 1 && self.retries().is_last(attempt) {
+            if self.runs_alone(attempt) {
                 self.holding_back.insert(offset);
             }
             let receipt = Receipt::of_offset(offset, token).to_text();
@@ -246,20 +284,40 @@ impl GroupState {
         leases
     }
 
-    /// The next offset to deliver, and the attempt that this begins.
-    fn take_next(&mut self, end: u64) -> Option<(u64, u32)> {
-        let end = self.barrier().map_or(end, |barrier| barrier.min(end));
-        if let Some(&offset) = self.ready.first().filter(|offset| **offset < end) {
-            let Outstanding { token, attempt, .. } = self.outstanding[&offset];
-            if token.is_some() {
-                self.note_error(offset, LAPSED.into());
+    /// The offsets to deliver again, each with the attempt that this begins, and whether new messages
+    /// may follow them in the same poll.
+    fn next_retries(&self, most: usize, end: u64) -> (Vec<(u64, u32)>, bool) {
+        let (mut again, mut is_one_running) = (Vec::new(), None);
+        for &offset in self.ready.range(..end) {
+            let attempt = self.outstanding[&offset].attempt.saturating_add(1);
+            if again.len() == most {
+                break;
+            } else if !self.runs_alone(attempt) {
+                again.push((offset, attempt));
+            } else if !*is_one_running.get_or_insert_with(|| self.is_last_attempt_running()) {
+                return (if again.is_empty() { vec![(offset, attempt)] } else { again }, false);
             }
-            return Some((offset, attempt.saturating_add(1)));
         }
+        (again, true)
+    }
+
+    /// The next offset that has not been delivered, and its attempt.
+    fn take_new(&mut self, end: u64) -> Option<(u64, u32)> {
         let offset = self.next;
         (offset < end && self.outstanding.len() < MAX_OUTSTANDING).then(|| {
             self.next = self.finished.next_open(offset + 1);
             (offset, 1)
+        })
+    }
+
+    /// Whether it is the last of several.
+    fn runs_alone(&self, attempt: u32) -> bool {
+        attempt > 1 && self.retries().is_last(attempt)
+    }
+
+    fn is_last_attempt_running(&self) -> bool {
+        self.outstanding.iter().any(|(offset, it)| {
+            it.token.is_some() && self.runs_alone(it.attempt) && !self.ready.contains(offset)
         })
     }
 
@@ -283,7 +341,7 @@ impl GroupState {
         let issued = last_token.wrapping_sub(self.void_token);
         let is_ours = (1..=issued).contains(&receipt.token.wrapping_sub(self.void_token));
         match self.outstanding.get(&offset) {
-            Some(held) if held.token != Some(receipt.token) || !is_ours => Err(Outcome::LeaseLost),
+            Some(held) if held.token != Some(receipt.token) => Err(Outcome::LeaseLost),
             Some(held) if is_late || self.is_running(offset, held, now) => Ok(offset),
             Some(_) => {
                 self.make_ready(offset);

@@ -9,7 +9,7 @@ use super::fields::{Decoded, Malformed, Reader, Writer};
 use super::topics::TopicNumber;
 use crate::group::Retries;
 use crate::time::millis;
-use crate::{Backoff, Retention, Timestamp};
+use crate::{Backoff, Limit, Retention, Timestamp};
 
 pub const TOPIC: u8 = 6;
 const TOPIC_DELETED: u8 = 7;
@@ -76,8 +76,18 @@ pub struct Skipped {
 #[derive(Clone, PartialEq)]
 pub struct Head {
     pub attempt: u32,
-    pub is_leased: bool,
+    pub leases: Option<Leases>,
     pub error: Option<Arc<str>>,
+}
+
+/// The leases of `count` messages from a group's cursor on. They differ only in their tokens, which
+/// count up from `token`.
+#[derive(Clone, Copy, PartialEq)]
+pub struct Leases {
+    pub count: u64,
+    pub token: u64,
+    pub due: Timestamp,
+    pub length: Limit<Duration>,
 }
 
 impl Writer<'_> {
@@ -127,9 +137,12 @@ impl Writer<'_> {
                 }
             });
         }
-        if let Some(Head { attempt, is_leased, error }) = &stored.head {
+        if let Some(Head { attempt, leases, error }) = &stored.head {
             self.field(HEAD, |out| {
-                out.number(*attempt).byte((*is_leased).into());
+                out.number(*attempt).number(leases.map_or(0, |leases| leases.count));
+                if let Some(Leases { token, due, length, .. }) = *leases {
+                    out.bytes(&token.to_le_bytes()).time(due).limit(Some(length), millis);
+                }
                 if let Some(error) = error {
                     out.text(error);
                 }
@@ -204,9 +217,15 @@ impl<'a> Reader<'a> {
                 }
             }
             HEAD => {
-                let (attempt, is_leased) = (self.small()?, self.byte()? != 0);
+                let (attempt, count) = (self.small()?, self.number()?);
+                let mut leases = None;
+                if count > 0 {
+                    let (token, due) = (u64::from_le_bytes(self.array()?), self.time()?);
+                    let length = self.limit(Duration::from_millis)?.ok_or(Malformed)?;
+                    leases = Some(Leases { count, token, due, length });
+                }
                 let error = (!self.0.is_empty()).then(|| self.text()).transpose()?.map(Into::into);
-                stored.head = Some(Head { attempt, is_leased, error });
+                stored.head = Some(Head { attempt, leases, error });
             }
             _ => return Err(Malformed),
         }

@@ -219,6 +219,72 @@ conformance! {
         assert_eq!(dead_letters(&pond, Q).await, ["0 lease expired"]);
     }
 
+    async fn last_attempts_run_alone_whatever_has_been_acked(pond) {
+        set(&pond, GroupChange::new().max_attempts(2)).await;
+        publish(&pond, 0..5).await;
+        let held = let_lapse(&pond, 5).await;
+        let late = |index: usize| Claims::Late(vec![held[index].receipt.clone()]);
+        assert_eq!(pond.ack_events(T, G, late(4)).await.unwrap(), [Outcome::Ok]);
+        pond.release_events(T, G, late(0), ZERO).await.unwrap();
+        publish(&pond, 5..6).await;
+        let first = poll(&pond, 10).await;
+        assert_eq!(tries(&first), [(0, 1)]);
+        let poison = poll(&pond, 10).await;
+        assert_eq!(tries(&poison), [(1, 2)]);
+        assert_eq!(tries(&poll(&pond, 10).await), [(5, 1)]);
+        assert_eq!(poll(&pond, 10).await, []);
+
+        pond.extend_events(T, G, receipts(&poison), Some(BRIEF.into())).await.unwrap();
+        for offset in 2..4 {
+            let event = next(&pond).await;
+            assert_eq!((event.offset, event.attempt, poll(&pond, 10).await), (offset, 2, vec![]));
+            ack(&pond, &[event]).await;
+        }
+        assert_eq!(dead_letters(&pond, DEAD).await, ["1 lease expired"]);
+    }
+
+    async fn a_restart_gives_up_no_message_whose_lease_has_time_left(pond) {
+        set(&pond, GroupChange::new().max_attempts(1)).await;
+        publish(&pond, 0..3).await;
+        let held = poll(&pond, 3).await;
+        for unacked in [&held[..1], &held[1..]] {
+            pond.restart().await;
+            assert_eq!((poll(&pond, 10).await, stuck(&pond).await), (vec![], None));
+            ack(&pond, unacked).await;
+        }
+        assert_eq!(group(&pond).await.cursor, 3);
+
+        publish(&pond, 3..4).await;
+        let endless = pond.poll(T, G, Poll::new().lease(Limit::Unlimited)).await.unwrap().messages;
+        pond.restart().await;
+        assert_eq!(poll(&pond, 10).await, []);
+        ack(&pond, &endless).await;
+        refused(pond.queue(DEAD).await, ErrorCode::NotFound, DEAD);
+    }
+
+    async fn a_refused_dead_letter_backs_off_and_is_not_overtaken(pond) {
+        pond.reset(Options::new().max_queues(1)).await;
+        pond.put("").await;
+        set(&pond, GroupChange::new().backoff(HOUR, HOUR)).await;
+        publish(&pond, 0..2).await;
+        let (held, dead) = (poll(&pond, 1).await, Nack::new().error("boom").dead());
+        refused(pond.nack_events_with(T, G, receipts(&held), dead).await, ErrorCode::TooLarge, "max_queues");
+        assert_eq!((poll(&pond, 10).await, stuck(&pond).await), (vec![], Some((0, 1, "boom".into()))));
+        set(&pond, GroupChange::new().backoff(ZERO, ZERO)).await;
+        assert_eq!(tries(&poll(&pond, 10).await), [(0, 2), (1, 1)]);
+    }
+
+    async fn a_topic_whose_messages_are_all_overdue_notices_a_new_one(pond) {
+        pond.seek(T, G, Seek::Start).await.unwrap();
+        pond.configure_topic(T, RetentionChange::new().retain_for(HOUR)).await.unwrap();
+        let old = format!(r#"{{"event":{{"topic":"{T}","offset":0,"created_at":"2020-01-01T00:00:00Z","body":""}}}}"#);
+        import(&pond, [&*old]).await.unwrap();
+        assert_eq!(group(&pond).await.overdue, 1);
+        publish(&pond, 1..2).await;
+        let Group { lag, overdue, .. } = group(&pond).await;
+        assert_eq!((lag, overdue), (2, 1));
+    }
+
     async fn a_message_that_cannot_become_a_job_stays_in_its_group(pond) {
         pond.reset(Options::new().max_queues(1)).await;
         set(&pond, GroupChange::new().max_attempts(1)).await;
@@ -254,7 +320,7 @@ conformance! {
         pond.reset(Options::new().allowed_queues([T, Q, "é*"])).await;
         let bad = [
             (GroupChange::new().max_attempts(0), ErrorCode::InvalidRequest, "`max_attempts`"),
-            (GroupChange::new().backoff(HOUR, BRIEF), ErrorCode::InvalidRequest, "above its `max`"),
+            (GroupChange::new().backoff(HOUR, BRIEF), ErrorCode::InvalidRequest, "(1h) is above its `max` (50ms)"),
             (GroupChange::new().dead_letter_queue(""), ErrorCode::InvalidRequest, "`dead_letter_queue`"),
             (GroupChange::new().dead_letter_queue("other"), ErrorCode::QueueNotAllowed, "other"),
         ];

@@ -192,10 +192,14 @@ async fn a_message_that_crashes_the_brokers_own_process_runs_out_of_attempts() {
     broker.configure_group(T, "g", GroupChange::new().max_attempts(2)).await.unwrap();
     broker.publish_batch(T, ["poison", "good"]).await.unwrap();
     for expected in [(0, 1), (0, 2), (1, 1)] {
-        let event = broker.poll(T, "g", Poll::new().max(1)).await.unwrap().messages.remove(0);
+        let poll =
+            Poll::new().max(1).lease(Duration::from_millis(20)).wait(Duration::from_secs(30));
+        let event = broker.poll(T, "g", poll).await.unwrap().messages.remove(0);
         assert_eq!((event.offset, event.attempt), expected);
         disk = disk.after_power_cut(0).unwrap();
         broker = open(&disk, 64 * KIB, Durability::Sync).await;
+        // The lease outlasts the crash, and has to lapse.
+        tokio::time::sleep(Duration::from_millis(25)).await;
     }
     assert_eq!(broker.queue("orders.g.dead").await.unwrap().counts.ready, 1);
 }

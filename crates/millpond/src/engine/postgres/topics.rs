@@ -22,8 +22,8 @@ use super::waiters::Subject;
 use super::{Database, Postgres};
 use crate::engine::{Stop, TopicEngine, closed};
 use crate::{
-    Events, Group, GroupChange, NewMessage, Outcome, Page, Poll, Result, RetentionChange, Seek,
-    Topic,
+    Error, ErrorCode, Events, Group, GroupChange, NewMessage, Outcome, Page, Poll, Result,
+    RetentionChange, Seek, Topic,
 };
 
 pub struct Publishing;
@@ -131,7 +131,11 @@ impl Database {
         if matches!(how, Settlement::Nack(_) | Settlement::Release(_)) {
             self.waiters.stir_topic(topic);
         }
-        Ok(value::<Vec<_>>(&rows)?.into_iter().map(outcome).collect())
+        let outcomes: Vec<&str> = value(&rows)?;
+        match outcomes.get(receipts.len()) {
+            Some(refusal) => Err(Error::new(ErrorCode::TooLarge, *refusal)),
+            None => Ok(outcomes.into_iter().map(outcome).collect()),
+        }
     }
 }
 

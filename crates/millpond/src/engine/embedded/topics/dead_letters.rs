@@ -30,9 +30,12 @@ impl Embedded {
             }
             let fetched = found.log.load(runs_of(&offsets)).await?;
             offsets.retain(|offset| *offset < fetched.stopped_at);
-            self.shared().locked(|state| {
-                state.run(|machine, cx| machine.dead_letter(cx, key, &offsets, fetched.events))
-            })?;
+            let stored = self.shared().begin_growing(|state| {
+                state.run(|machine, cx| machine.dead_letter(cx, key, &offsets, &fetched.events))
+            });
+            let (stored, end) = stored.await?;
+            // A poll does not wait for the journal, so nothing else need write these records.
+            self.shared().write_up_to(end).and(stored)?;
         }
     }
 }

@@ -16,7 +16,7 @@ use tokio::sync::oneshot;
 use super::super::recent::Recent;
 use super::super::shared::now;
 use super::super::{blocking, closed, storage_error};
-use super::reading::Oldest;
+use super::reading::Search;
 use super::waiters::Waiters;
 use crate::{Durability, Error, NewMessage, Result, Retention, Timestamp, stage};
 
@@ -36,7 +36,7 @@ pub struct TopicLog {
     preparing: tokio::sync::Mutex<()>,
     pub(super) recent: Mutex<Recent>,
     /// The offset after the last append.
-    written: AtomicU64,
+    pub(super) written: AtomicU64,
     /// The offset up to which readers may see. With `Sync`, only what is on the disk.
     visible: AtomicU64,
     /// Who waits for the next sync. `None` while no task is running syncs.
@@ -44,7 +44,7 @@ pub struct TopicLog {
     /// It has been written since the caretaker's last visit.
     pub(super) is_dirty: AtomicBool,
     /// Without an age limit, and with one.
-    pub(super) oldest: Mutex<[Option<Oldest>; 2]>,
+    pub(super) oldest: Mutex<[Option<Search>; 2]>,
     /// Where the last few reads ended, which is where the next ones tend to begin.
     pub(super) bookmarks: Mutex<VecDeque<Reader>>,
     pub(super) waiters: Waiters,

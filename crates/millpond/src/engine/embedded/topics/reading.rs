@@ -6,6 +6,7 @@
 use std::cell::Cell;
 use std::ops::Range;
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use millpond_core::check::MAX_BATCH_BYTES;
@@ -23,10 +24,18 @@ const BOOKMARKS: usize = 16;
 /// A `retain_for` and a `retain_bytes`.
 type Limits = (Limit<Duration>, Limit<u64>);
 
-/// The oldest message that some limits covered when we last looked.
+/// The last search for the oldest message that some limits cover.
 #[derive(Clone, Copy)]
-pub struct Oldest {
+pub struct Search {
     limits: Limits,
+    /// If there was none, there is none until the log grows past `written` or the clock is before `time`.
+    found: Option<Oldest>,
+    written: u64,
+    time: Timestamp,
+}
+
+#[derive(Clone, Copy)]
+struct Oldest {
     offset: u64,
     time: Timestamp,
     /// Near enough, where it ends.
@@ -73,9 +82,14 @@ impl TopicLog {
         let is_dropped = |message: &Oldest| {
             Limit::Finite(now.since(message.time)) >= retain_for || Some(message.end) <= by_size
         };
-        let known = self.oldest.lock()[slot].filter(|old| old.limits == limits && !is_dropped(old));
-        if known.is_some() {
-            return known;
+        let written = self.written.load(Ordering::Acquire);
+        let still_holds = |last: &Search| match &last.found {
+            Some(oldest) => !is_dropped(oldest),
+            None => last.written == written && last.time <= now,
+        };
+        let last = self.oldest.lock()[slot].filter(|last| last.limits == limits);
+        if let Some(last) = last.filter(still_holds) {
+            return last.found;
         }
         // The search ends on the first message that is not dropped.
         let found = Cell::new(None);
@@ -83,16 +97,16 @@ impl TopicLog {
             let end = Position(
                 position.0 + (payload.len() + millpond_log::raw::FRAME_HEADER_BYTES) as u64,
             );
-            let message = Oldest { limits, offset, time: event_time(payload), end };
+            let message = Oldest { offset, time: event_time(payload), end };
             found.set(Some(message).filter(|message| !is_dropped(message)));
             found.get().is_none()
         });
         if search.is_err() {
             // Damage is for the reader who gets there. Listing, deleting and other readers go on.
             let offset = self.store.first_segment().base_offset();
-            return Some(Oldest { limits, offset, time: now, end: self.store.end() });
+            return Some(Oldest { offset, time: now, end: self.store.end() });
         }
-        self.oldest.lock()[slot] = found.get();
+        self.oldest.lock()[slot] = Some(Search { limits, found: found.get(), written, time: now });
         found.get()
     }
 

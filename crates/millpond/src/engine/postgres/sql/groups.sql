@@ -63,6 +63,12 @@ begin
         'dead_letter_queue', _dead_letter_queue(t.name, g));
 end $$;
 
+-- A length of time as errors word it, such as `1m 30s`.
+create or replace function _friendly(millis bigint) returns text language sql immutable
+    return coalesce(nullif(concat_ws(' ', nullif(millis / 86400000, 0) || 'd', nullif(millis / 3600000 % 24, 0) || 'h',
+        nullif(millis / 60000 % 60, 0) || 'm', nullif(millis / 1000 % 60, 0) || 's',
+        nullif(millis % 1000, 0) || 'ms'), ''), '0s');
+
 -- Null leaves a setting as it is. -1 lifts `max_attempts`, and an empty queue is the default one. Returns the topic.
 create or replace function _call_configure_group(patience integer, topic text, wanted text, new_max_attempts bigint,
     new_min bigint, new_max bigint, new_queue text) returns text language plpgsql as $$
@@ -82,8 +88,8 @@ begin
         dead_letter_queue = nullif(coalesce(new_queue, dead_letter_queue), '')
     where topic_id = t.id and name = wanted returning * into g;
     if g.backoff_min > g.backoff_max then
-        perform _fail(400, format('the backoff''s `min` (%sms) is above its `max` (%sms); give both',
-            g.backoff_min, g.backoff_max));
+        perform _fail(400, format('the backoff''s `min` (%s) is above its `max` (%s); give both',
+            _friendly(g.backoff_min), _friendly(g.backoff_max)));
     end if;
     return _describe_topic(t);
 end $$;

@@ -2,6 +2,9 @@
 --
 -- Messages are handed out by offset. One that waits out a backoff holds back all later ones, which keeps a lone
 -- reader in order. But once the group has finished a later message, it has given up that order.
+--
+-- The last of several attempts runs alone, so that a message which crashes its worker takes no other to the
+-- dead-letter queue. It is all that its poll gets, and other last attempts wait for it.
 
 -- The `due_at` of a message that can be delivered again. It is before all times, so the message stays due even if
 -- the clock steps back, and the index by time has such messages in the order of their offsets.
@@ -21,6 +24,19 @@ begin
     end if;
     return (select number from outstanding where epoch = g.epoch and number >= g.finished_end and number < g.held_end
         and holds_back and due_at + 0 > now order by number limit 1);
+end $$;
+
+-- A message that has had this many attempts has to wait, since another is on its last. It is null if none has to.
+create or replace function _attempts_held_back(g groups, now bigint) returns bigint language plpgsql as $$
+declare
+    before_last bigint := greatest(g.max_attempts - 1, 1);
+begin
+    if g.max_attempts is null
+        or not exists (select from outstanding where epoch = g.epoch and due_at < 0 and attempts >= before_last) then
+        return null;
+    end if;
+    return (select before_last from outstanding
+        where epoch = g.epoch and due_at > now and token is not null and attempts > before_last limit 1);
 end $$;
 
 -- Whether a lease has lapsed through an outage, and its worker still has time to settle it late. The whole group
@@ -97,8 +113,20 @@ begin
     return g;
 end $$;
 
+-- For messages that cannot become jobs, since there is no room for another queue. They stay, and are retried.
+create or replace function _reprieve(g groups, numbers bigint[], error text, now bigint) returns groups
+language plpgsql as $$
+begin
+    update outstanding set token = null, due_at = _after(now, _group_backoff(g, attempts)), last_error = error,
+        holds_back = true
+    where epoch = g.epoch and number = any(numbers);
+    g.held_end := greatest(g.held_end, (select max(number) + 1 from unnest(numbers) number));
+    return g;
+end $$;
+
 -- Gives up those of the next `most` messages whose last lease has lapsed.
-create or replace function _give_up_lapsed(topic text, g groups, most bigint) returns groups language plpgsql as $$
+create or replace function _give_up_lapsed(topic text, g groups, most bigint, now bigint) returns groups
+language plpgsql as $$
 declare
     numbers bigint[];
 begin
@@ -110,9 +138,8 @@ begin
         begin
             g := _dead_letter(topic, g, numbers, 'lease expired');
         exception when sqlstate 'MP413' then
-            -- There is no room for another queue, so they stay and are retried.
-            update outstanding set token = null, last_error = 'lease expired'
-            where epoch = g.epoch and number = any(numbers);
+            g := _reprieve(g, numbers, 'lease expired', now);
+            perform _catch_up_group(g, now);
         end;
     end loop;
     return g;
@@ -137,6 +164,7 @@ declare
     lost bigint;
     unseen bigint;
     barrier bigint;
+    held_back bigint;
     last_attempt bigint;
     again bigint[];
     numbers bigint[];
@@ -180,18 +208,19 @@ begin
         g.finished_end := start;
     end if;
     if g.max_attempts is not null then
-        g := _give_up_lapsed(topic, g, most);
+        g := _give_up_lapsed(topic, g, most, now);
+        held_back := _attempts_held_back(g, now);
     end if;
 
     barrier := _barrier(g, now);
     again := array(select number from outstanding
-        where epoch = g.epoch and due_at < coalesce(_due_already(barrier), 0) order by due_at limit most);
+        where epoch = g.epoch and due_at < coalesce(_due_already(barrier), 0) and coalesce(attempts < held_back, true)
+        order by due_at limit most);
     if g.max_attempts is not null then
-        -- The last of several attempts runs alone, so that a message which crashes its worker does not take
-        -- those behind it to the dead-letter queue.
         last_attempt := (select min(number) from outstanding where epoch = g.epoch and number = any(again)
-            and number + 0 >= g.finished_end and attempts > 0 and attempts + 1 >= g.max_attempts);
-        again := array(select number from unnest(again) number where coalesce(number <= last_attempt, true));
+            and attempts > 0 and attempts + 1 >= g.max_attempts);
+        again := case when last_attempt = again[1] then again[:1]
+            else array(select number from unnest(again) number where coalesce(number < last_attempt, true)) end;
     end if;
     fresh := case when coalesce(barrier, last_attempt) is not null then 0 else
         least(most - cardinality(again), _most_outstanding() - g.outstanding, t.end_offset - g.next_number) end;
@@ -229,7 +258,7 @@ begin
 end $$;
 
 -- `action` is ack, release, extend, or else a nack. A late receipt also counts after its lease has lapsed, until the next
--- attempt begins.
+-- attempt begins. If a dead letter is refused, the error follows the outcomes, since raising it would undo the nack.
 create or replace function _call_settle_events(patience integer, topic text, wanted text, receipts text[], action text,
     length bigint, error text default null, is_dead boolean default null, is_late boolean default false)
 returns text[] language plpgsql as $$
@@ -293,7 +322,12 @@ begin
         end if;
     end loop;
     if cardinality(dying) > 0 then
-        g := _dead_letter(topic, g, dying, error);
+        begin
+            g := _dead_letter(topic, g, dying, error);
+        exception when sqlstate 'MP413' then
+            g := _reprieve(g, dying, error, now);
+            outcomes := outcomes || sqlerrm;
+        end;
     end if;
     if g is distinct from before then
         perform _save_progress(g);
@@ -308,6 +342,7 @@ declare
     g groups;
     now bigint := _now();
     barrier bigint;
+    held_back bigint;
 begin
     select * into t from topics where name = topic;
     if not found or exists (select from inbox where topic_id = t.id and ticket >= t.inbox_floor) then
@@ -320,8 +355,10 @@ begin
         return true;
     end if;
     barrier := _barrier(g, now);
+    held_back := _attempts_held_back(g, now);
     return (barrier is null and g.next_number < t.end_offset and g.outstanding < _most_outstanding())
-        or exists (select from outstanding where epoch = g.epoch and due_at < coalesce(_due_already(barrier), 0))
+        or exists (select from outstanding where epoch = g.epoch and due_at < coalesce(_due_already(barrier), 0)
+            and coalesce(attempts < held_back, true))
         or exists (select from outstanding where epoch = g.epoch and due_at between 0 and now)
         or (barrier is not null and exists (select from outstanding
             where epoch = g.epoch and number = barrier and token is null and due_at + 0 > now + g.backoff_max));
