@@ -1,6 +1,6 @@
 //! Turns a schema's text into rules. All references are resolved here, and nothing is ever fetched.
 
-use std::collections::{HashMap, VecDeque};
+use std::collections::{HashMap, HashSet, VecDeque};
 use std::sync::Arc;
 
 use jsonschema::{Draft, Registry, Retrieve, Uri};
@@ -8,29 +8,44 @@ use referencing::{Resolved, Resolver};
 use serde_json::Value;
 
 use super::budget::{Budget, Exhausted};
-use super::keywords;
 use super::pattern::{BadPattern, Pattern};
 use super::rules::{Compiled, Id, Subschema, Test};
 use super::tree::Node;
+use super::{choices, keywords};
 use crate::check::{self, cut, quote};
 use crate::{Error, ErrorCode, Result};
 
 const MAX_OBJECTS: usize = 4096;
-/// Compiling pays in bytes of memory. Its time is in proportion to them.
-const MAX_COMPILED_BYTES: u64 = 24 << 20;
 const SUBSCHEMA_BYTES: usize = 256;
 /// The libraries recurse through a schema and its patterns. Only the pages that are used take memory.
 const STACK_BYTES: usize = 32 << 20;
 /// How many references a branch's tags are looked for behind.
 const MOST_HOPS_TO_TAGS: usize = 4;
 
-/// Refuses a schema that its draft does not allow, or that cannot be compiled.
-pub fn check(json: &str) -> Result<()> {
-    stacker::grow(STACK_BYTES, || check_against_draft(parse(json)?.0, ""))?;
-    compile(json).map(drop)
+/// A schema that a registry has accepted has to go on working, so it is held to less than a new one.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Origin {
+    New,
+    Stored,
 }
 
-pub fn compile(json: &str) -> Result<Compiled> {
+impl Origin {
+    /// Compiling pays in bytes of memory. Its time is in proportion to them.
+    fn max_compiled_bytes(self) -> u64 {
+        match self {
+            Self::New => 64 << 20,
+            Self::Stored => 1 << 30,
+        }
+    }
+}
+
+/// Refuses a schema that its draft does not allow, or that cannot be compiled.
+pub fn check(json: &str, origin: Origin) -> Result<()> {
+    stacker::grow(STACK_BYTES, || check_against_draft(parse(json)?.0, ""))?;
+    compile(json, origin).map(drop)
+}
+
+pub fn compile(json: &str, origin: Origin) -> Result<Compiled> {
     stacker::grow(STACK_BYTES, || {
         let (schema, draft) = parse(json)?;
         let tree = Node::parse(json.as_bytes()).map_err(not_json)?;
@@ -50,7 +65,8 @@ pub fn compile(json: &str) -> Result<Compiled> {
             formats: HashMap::new(),
             has_dynamic_anchors: text.contains("$dynamicAnchor")
                 || text.contains("$recursiveAnchor"),
-            budget: Budget::new(MAX_COMPILED_BYTES),
+            budget: Budget::new(origin.max_compiled_bytes()),
+            origin,
         };
         compiler.pair(&schema, &tree);
         compiler.run(Site { schema: &schema, resolver: registry.resolver(base), draft })
@@ -76,7 +92,21 @@ fn parse(json: &str) -> Result<(Value, Draft)> {
 
 /// A part that names a draft of its own is checked against that one alone.
 fn check_against_draft(mut schema: Value, pointer: &str) -> Result<()> {
-    fn check_parts(value: &mut Value, outer: Draft, pointer: &str) -> Result<()> {
+    /// Only subschemas count. What is in a `const` or in `examples` is data, whatever it looks like.
+    fn find_foreign(schema: &Value, draft: Draft, found: &mut HashSet<*const Value>) {
+        for part in draft.subresources_of(schema) {
+            if [draft, Draft::Unknown].contains(&draft.detect(part)) {
+                find_foreign(part, draft, found);
+            } else {
+                found.insert(part);
+            }
+        }
+    }
+    fn check_parts(
+        value: &mut Value,
+        foreign: &HashSet<*const Value>,
+        pointer: &str,
+    ) -> Result<()> {
         let parts: Vec<(String, &mut Value)> = match value {
             Value::Object(fields) => fields.iter_mut().map(|(name, it)| (cut(name), it)).collect(),
             Value::Array(items) => (0..).map(|at: usize| at.to_string()).zip(items).collect(),
@@ -84,16 +114,17 @@ fn check_against_draft(mut schema: Value, pointer: &str) -> Result<()> {
         };
         for (name, part) in parts.into_iter().filter(|(_, it)| it.is_object() || it.is_array()) {
             let pointer = cut(&format!("{pointer}/{name}"));
-            if [outer, Draft::Unknown].contains(&outer.detect(part)) {
-                check_parts(part, outer, &pointer)?;
-            } else {
+            if foreign.contains(&std::ptr::from_ref(part)) {
                 check_against_draft(std::mem::replace(part, serde_json::json!({})), &pointer)?;
+            } else {
+                check_parts(part, foreign, &pointer)?;
             }
         }
         Ok(())
     }
-    let draft = Draft::default().detect(&schema);
-    check_parts(&mut schema, draft, pointer)?;
+    let mut foreign = HashSet::new();
+    find_foreign(&schema, Draft::default().detect(&schema), &mut foreign);
+    check_parts(&mut schema, &foreign, pointer)?;
     jsonschema::meta::validate(&schema).map_err(|error| {
         let at = super::place(&format!("{pointer}{}", error.instance_path()));
         not_a_schema(&format!("at {at}: {}", cut(&error.to_string())))
@@ -118,6 +149,7 @@ pub struct Compiler<'r> {
     formats: HashMap<(Draft, String), Arc<jsonschema::Validator>>,
     has_dynamic_anchors: bool,
     budget: Budget,
+    pub origin: Origin,
 }
 
 impl<'r> Compiler<'r> {
@@ -137,6 +169,17 @@ impl<'r> Compiler<'r> {
             let mut chain = std::iter::successors(Some(id), extended).take(1 + MOST_HOPS_TO_TAGS);
             if let Some(tagged) = chain.find(|id| !all[*id].tags.is_empty()) {
                 all[id].tags = all[tagged].tags.clone();
+            }
+        }
+        for id in 0..all.len() {
+            for at in 0..all[id].rules.len() {
+                let Some(lookup) = choices::as_lookup(&all[id].rules[at].test, &all) else {
+                    continue;
+                };
+                if let Test::Among { values, .. } = &lookup {
+                    self.spend(values.iter().map(Vec::len).sum())?;
+                }
+                all[id].rules[at].test = lookup;
             }
         }
         Ok(Compiled(all))
@@ -219,7 +262,7 @@ impl<'r> Compiler<'r> {
         self.spend(source.len())?;
         if !self.patterns.contains_key(source) {
             let pattern = Pattern::new(source, &mut self.budget).map_err(|bad| match bad {
-                BadPattern::TooLarge => too_complex(Exhausted),
+                BadPattern::TooLarge => too_complex(self.origin),
                 BadPattern::Malformed => Error::invalid(format!(
                     "the schema's pattern {} is malformed, or has a back-reference",
                     quote(source)
@@ -244,7 +287,7 @@ impl<'r> Compiler<'r> {
     }
 
     pub fn spend(&mut self, bytes: usize) -> Result<()> {
-        self.budget.spend(bytes).map_err(too_complex)
+        self.budget.spend(bytes).map_err(|Exhausted| too_complex(self.origin))
     }
 }
 
@@ -273,11 +316,11 @@ fn dangling(cause: referencing::Error) -> Error {
     ))
 }
 
-fn too_complex(_: Exhausted) -> Error {
+fn too_complex(origin: Origin) -> Error {
     let message = format!(
         "the schema would take over {} MiB once compiled; use fewer or smaller patterns, \
          `maxLength` in place of large counts in them, or fewer dynamic references",
-        MAX_COMPILED_BYTES >> 20
+        origin.max_compiled_bytes() >> 20
     );
     Error::new(ErrorCode::TooComplex, message)
 }

@@ -5,7 +5,7 @@ use std::cmp::Ordering;
 use jsonschema::Draft;
 use serde_json::{Map, Value, json};
 
-use super::compile::{Compiler, Site, not_a_schema};
+use super::compile::{Compiler, Origin, Site, not_a_schema};
 use super::number::{Divisor, Number};
 use super::rules::{Id, Rule, Subschema, Tag, Test, Type};
 use crate::check::{cut, quote};
@@ -118,7 +118,13 @@ impl<'r> Reader<'_, 'r> {
             }
         }
         if let Some(text) = self.number("multipleOf")? {
-            let divisor = Number::new(&text).as_divisor().ok_or_else(|| {
+            // A stored schema with more digits was accepted as meaning the nearest float.
+            let rounded = || {
+                let float =
+                    self.get("multipleOf").filter(|_| self.compiler.origin == Origin::Stored)?;
+                Number::new(&float.to_string()).as_divisor()
+            };
+            let divisor = Number::new(&text).as_divisor().or_else(rounded).ok_or_else(|| {
                 let most = Divisor::MAX_DIGITS;
                 Error::invalid(format!(
                     "`multipleOf` has to be above 0, with {most} digits at most"

@@ -4,6 +4,7 @@
 //! Applying it to a body is done here, since none of them can be stopped after so much work.
 
 mod budget;
+mod choices;
 mod compile;
 mod evaluate;
 mod keywords;
@@ -19,6 +20,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 
 use crate::{Error, ErrorCode, Result, Timestamp, check};
+use compile::Origin;
 pub use validator::{Allowance, Fault, Validator};
 
 const MAX_SCHEMA_BYTES: usize = 256 << 10;
@@ -113,6 +115,15 @@ pub struct NewSchema(String);
 
 impl NewSchema {
     pub fn parse(json: &str) -> Result<Self> {
+        Self::checked(json, Origin::New)
+    }
+
+    /// For a version from an export, which a registry has accepted before.
+    pub fn restore(schema: &Schema) -> Result<Self> {
+        Self::checked(&schema.schema, Origin::Stored).map_err(|error| unusable(schema, &error))
+    }
+
+    fn checked(json: &str, origin: Origin) -> Result<Self> {
         if json.len() > MAX_SCHEMA_BYTES {
             return Err(check::too_large(format!(
                 "the schema is {} bytes, but the limit is {MAX_SCHEMA_BYTES}",
@@ -120,7 +131,7 @@ impl NewSchema {
             )));
         }
         let json = json.trim_start_matches('\u{feff}').trim();
-        compile::check(json).map(|()| Self(json.into()))
+        compile::check(json, origin).map(|()| Self(json.into()))
     }
 
     pub fn as_str(&self) -> &str {
@@ -132,6 +143,11 @@ impl NewSchema {
         let value = |json: &str| tree::Node::parse(json.as_bytes()).map(|root| root.canonical());
         value(&self.0) == value(&latest.schema)
     }
+}
+
+/// Names a stored schema in its error, since the caller has not just given it.
+fn unusable(Schema { name, version, .. }: &Schema, error: &Error) -> Error {
+    Error::new(error.code(), format!("the schema {name}@{version} cannot be used: {error}"))
 }
 
 /// A JSON pointer, for an error.

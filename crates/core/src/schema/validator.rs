@@ -3,11 +3,11 @@
 use std::sync::OnceLock;
 
 use super::budget::{Budget, Exhausted};
-use super::compile::compile;
+use super::compile::{Origin, compile};
 use super::evaluate::{Mismatch, mismatches};
-use super::place;
 use super::rules::Compiled;
 use super::tree::{Node, Step};
+use super::{place, unusable};
 use crate::check::quote;
 use crate::{Commit, Error, ErrorCode, Result, Schema, Timestamp, json};
 
@@ -118,8 +118,8 @@ impl Validator {
         most: usize,
         allowance: &mut Allowance,
     ) -> Result<Vec<Fault>> {
-        let compiled = self.compiled.get_or_init(|| compile(&self.schema.schema));
-        let compiled = compiled.as_ref().map_err(Clone::clone)?;
+        let compiled = self.compiled.get_or_init(|| compile(&self.schema.schema, Origin::Stored));
+        let compiled = compiled.as_ref().map_err(|error| unusable(&self.schema, error))?;
         let root = match Node::parse(json::without_bom(body)) {
             Ok(root) => root,
             Err(cause) => {

@@ -177,6 +177,72 @@ fn large_bodies_of_ordinary_schemas_are_within_the_budget() {
 }
 
 #[test]
+fn a_stored_schema_works_past_the_limits_on_new_ones() {
+    // Folding the case of a class is charged far more than it takes here, which keeps this quick.
+    let large = json!({"pattern": format!("(?i)^{}$", "[a]?".repeat(300))}).to_string();
+    let long = r#"{"multipleOf":0.1000000000000000055511151231257827021181583404541015625}"#;
+    for (schema, passing, failing) in [(&*large, r#""aA""#, r#""b""#), (long, "0.3", "0.35")] {
+        assert!(NewSchema::parse(schema).is_err());
+        let stored = Validator::new("s", 1, Timestamp::default(), schema);
+        assert_eq!(NewSchema::restore(&stored.schema).err(), None);
+        assert_eq!(stored.check_body(passing.as_bytes()), Ok(()));
+        assert_eq!(
+            stored.check_body(failing.as_bytes()).unwrap_err().code(),
+            ErrorCode::SchemaMismatch
+        );
+    }
+    let broken = Validator::new("orders", 3, Timestamp::default(), r#"{"pattern":"("}"#);
+    for refusal in [broken.check_body(b"1").err(), NewSchema::restore(&broken.schema).err()] {
+        assert!(refusal.unwrap().to_string().contains("orders@3"));
+    }
+}
+
+#[test]
+fn ordinary_patterns_with_large_counts_fit() {
+    let tag =
+        |least| json!({"pattern": format!(r"^[\p{{L}}\p{{Z}}\p{{N}}_.:/=+\-@]{{{least},256}}$")});
+    let tags = json!({"allOf": (0..6).map(tag).collect::<Value>()});
+    for schema in [tags, json!({"pattern": "^.{1,65535}$"})] {
+        assert_eq!(NewSchema::parse(&schema.to_string()).err(), None);
+    }
+}
+
+#[test]
+fn a_choice_among_constants_costs_as_little_as_an_enum() {
+    type Branch = fn(usize) -> Value;
+    let cases: [(_, Branch); 3] = [
+        ("oneOf", |at| json!({"const": format!("C{at}"), "title": "a country"})),
+        ("anyOf", |at| json!({"const": at})),
+        ("oneOf", |at| json!({"const": at, "type": "integer"})),
+    ];
+    for (choice, branch) in cases {
+        let schema = json!({"items": {choice: (0..250).map(branch).collect::<Value>()}});
+        let body = Value::from(vec![branch(249)["const"].clone(); 20_000]);
+        divides(&schema.to_string(), &[&body.to_string()], &["[250]", r#"["C250"]"#]);
+    }
+    divides(r#"{"oneOf":[{"const":1},{"const":1.0},{"const":2}]}"#, &["2"], &["1"]);
+    divides(r#"{"anyOf":[{"const":1},{"const":1.0}]}"#, &["1"], &["2"]);
+    for other in [r#""type":"integer""#, r#""type":"string""#, r#""minimum":2"#] {
+        divides(
+            &format!(r#"{{"anyOf":[{{"const":1}},{{"const":1.5,{other}}}]}}"#),
+            &["1"],
+            &["1.5"],
+        );
+    }
+}
+
+#[test]
+fn data_in_a_schema_is_not_checked_as_a_schema() {
+    let data = json!({"$schema": "http://json-schema.org/draft-07/schema#", "title": 5});
+    let schema = json!({"const": data, "enum": [data], "default": data, "examples": [data]});
+    divides(&schema.to_string(), &[&data.to_string()], &["{}"]);
+    let refusal = NewSchema::parse(&json!({"properties": {"const": data}}).to_string());
+    assert!(refusal.err().unwrap().to_string().contains("/properties/const/title"));
+    let older = json!({"$schema": data["$schema"], "items": [{"type": "null"}]});
+    divides(&json!({"properties": {"const": older}}).to_string(), &["{}"], &[r#"{"const":[1]}"#]);
+}
+
+#[test]
 fn a_check_past_its_budget_is_refused_as_too_complex() {
     for (name, schema, body) in random::costly(30_000) {
         let validator = validator(schema);

@@ -152,9 +152,9 @@ fn checked(offset: u64) -> Result<u64> {
 }
 
 async fn schema(engine: &dyn Restore, wanted: Schema) -> Result<()> {
-    let (name, version, json) = (wanted.name.clone(), wanted.version, wanted.schema.clone());
+    let (name, version, exported) = (wanted.name.clone(), wanted.version, wanted.clone());
     SchemaName::check_bare(&name)?;
-    let json = blocking(move || NewSchema::parse(&json)).await?;
+    let json = blocking(move || NewSchema::restore(&exported)).await?;
     let latest = if_found(engine.schema(&name).await)?.map_or(0, |latest| latest.version);
     if version == latest + 1 {
         let mut wanted = wanted;
