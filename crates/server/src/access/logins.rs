@@ -8,6 +8,9 @@
 //! | any other password | a turn of that address and user. After a wrong one, the next turn is late |
 //! | and if that user has not logged in yet | Argon2 too, one at a time, and a rest after a wrong one |
 //!
+//! A client's logins stand in a line, and only the first waits for the turn. So however fast one client
+//! guesses, another waits for one of its guesses.
+//!
 //! Every refusal is answered late. A guesser need not wait for that, since an answer that does not come
 //! at once tells as much. So where somebody is guessing, the right password has to wait its turn too.
 
@@ -15,7 +18,7 @@ use std::collections::{HashMap, VecDeque};
 use std::hash::{BuildHasher, RandomState};
 use std::net::{IpAddr, Ipv6Addr};
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, OnceLock, Weak};
 use std::time::Duration;
 
 use argon2::password_hash::phc::PasswordHash;
@@ -52,6 +55,9 @@ pub struct Credentials {
 /// The network that a login comes from, and the one that it was forwarded for.
 type Client = (IpAddr, Option<IpAddr>);
 
+/// Held by the one login of a client that waits for a turn. It has the password of the login before, if that was right.
+type Line = Mutex<Option<Digest>>;
+
 pub struct Password {
     hash: PasswordHash,
     /// Of the password, once it has been given.
@@ -60,6 +66,8 @@ pub struct Password {
     clients: parking_lot::Mutex<HashMap<Client, Instant>>,
     /// The latest that were found to be wrong in their turn.
     wrong: parking_lot::Mutex<VecDeque<Digest>>,
+    /// A line ends with the last login in it.
+    lines: parking_lot::Mutex<HashMap<Client, Weak<Line>>>,
 }
 
 pub struct Logins {
@@ -90,7 +98,28 @@ impl Password {
             known: OnceLock::new(),
             clients: Default::default(),
             wrong: Default::default(),
+            lines: Default::default(),
         }
+    }
+
+    fn is_known_wrong(&self, digest: &Digest) -> bool {
+        self.wrong.lock().iter().any(|wrong| wrong.ct_eq(digest).into())
+    }
+
+    fn line_of(&self, client: Client) -> Arc<Line> {
+        let mut lines = self.lines.lock();
+        if let Some(line) = lines.get(&client).and_then(Weak::upgrade) {
+            return line;
+        }
+        if lines.len() == lines.capacity() {
+            lines.retain(|_, line| line.strong_count() > 0);
+            // Room for as many again keeps these sweeps rare.
+            let live = lines.len();
+            lines.reserve(live);
+        }
+        let line = Arc::default();
+        lines.insert(client, Arc::downgrade(&line));
+        line
     }
 
     fn matches(&self, digest: &Digest) -> Option<bool> {
@@ -160,7 +189,7 @@ impl Logins {
         digest: Digest,
         from: IpAddr,
     ) -> bool {
-        if password.wrong.lock().iter().any(|wrong| wrong.ct_eq(&digest).into()) {
+        if password.is_known_wrong(&digest) {
             return false;
         }
         let client = (from, given.forwarded_for.map(network_of));
@@ -171,8 +200,22 @@ impl Logins {
                 return true;
             }
         }
+        let line = password.line_of(client);
+        let mut just_proved = line.lock().await;
+        if password.is_known_wrong(&digest) {
+            return false;
+        }
+        // A client's connections share one turn. Any other password ends that, or guesses would be free.
+        if just_proved.take().is_some_and(|proved| proved.ct_eq(&digest).into()) {
+            *just_proved = Some(digest);
+            return true;
+        }
         let turn = self.scatter.hash_one((from, &given.name)) as usize % TURNS;
         let mut not_before = self.turns[turn].lock().await;
+        // Another client may have had its turn with the same stale password meanwhile.
+        if password.is_known_wrong(&digest) {
+            return false;
+        }
         if *not_before > Instant::now() {
             sleep_until(*not_before).await;
         }
@@ -185,6 +228,7 @@ impl Logins {
             return false;
         }
         *not_before = Instant::now();
+        *just_proved = Some(digest);
         let mut clients = password.clients.lock();
         if clients.len() == MOST_CLIENTS {
             clients.clear();

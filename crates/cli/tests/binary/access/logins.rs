@@ -9,6 +9,18 @@ use super::*;
 
 const PASSWORD: &str = r"c:\orréct horse";
 
+fn failures(server: &Server, token: &str) -> u32 {
+    let metrics = server.http("GET /metrics", &[&bearer(token)], "").body;
+    let line = metrics.lines().find(|line| line.starts_with("millpond_failed_logins"));
+    line.unwrap().rsplit(' ').next().unwrap().parse().unwrap()
+}
+
+/// Starts a login as ada, which a proxy has forwarded for the client of that number.
+fn forwarded_login(server: &Server, client: u32, password: &str) -> std::net::TcpStream {
+    let from = format!("X-Forwarded-For: 192.0.2.{client}");
+    server.begin("GET /api/queues", &[&from, &basic("ada", password)], "")
+}
+
 #[test]
 fn a_password_or_a_token_logs_in_everywhere_and_reaches_no_file_or_log() {
     let dir = scratch();
@@ -102,11 +114,6 @@ fn a_right_guess_from_its_victims_address_waits_behind_the_wrong_ones() {
     user(&dir, "add ada --role admin", PASSWORD);
     let token = user(&dir, "token ada", "");
     let server = serve(&dir, &[], &[]);
-    let failures = || {
-        let metrics = server.http("GET /metrics", &[&bearer(&token)], "").body;
-        let line = metrics.lines().find(|line| line.starts_with("millpond_failed_logins"));
-        line.unwrap().rsplit(' ').next().unwrap().parse::<u32>().unwrap()
-    };
     let right = basic("ada", PASSWORD);
     let mut proxys = server.begin("GET /api/queues", &[&right, "Connection: keep-alive"], "");
     let mut first_reply = Vec::new();
@@ -123,7 +130,7 @@ fn a_right_guess_from_its_victims_address_waits_behind_the_wrong_ones() {
     let guess =
         |number: u32| server.begin("GET /api/queues", &[&basic("ada", &number.to_string())], "");
     let wrong: Vec<_> = (0..3).map(guess).collect();
-    eventually("the guesses have come", || failures() == 3);
+    eventually("the guesses have come", || failures(&server, &token) == 3);
     proxys.write_all(again.as_bytes()).unwrap();
     assert_eq!(Reply::read(proxys).status, 200);
     assert!(began.elapsed() >= Duration::from_millis(1500), "{:?}", began.elapsed());
@@ -133,6 +140,45 @@ fn a_right_guess_from_its_victims_address_waits_behind_the_wrong_ones() {
     let stale: Vec<_> = (0..50).map(|_| guess(0)).collect();
     assert_eq!(list_status(&server, &right), 200);
     assert!(stale.into_iter().all(|guess| Reply::read(guess).status == 401));
+}
+
+#[test]
+fn one_guesser_behind_a_proxy_does_not_lock_out_new_clients() {
+    let dir = scratch();
+    user(&dir, "add ada --role admin", PASSWORD);
+    let token = user(&dir, "token ada", "");
+    let server = serve(&dir, &[], &[]);
+    assert_eq!(list_status(&server, &basic("ada", PASSWORD)), 200);
+    let guesses: Vec<_> = (0..30).map(|at| forwarded_login(&server, 1, &at.to_string())).collect();
+    eventually("the guesses have come", || failures(&server, &token) == 30);
+    // Eight clients have one connection each, and a ninth has many.
+    let clients = (2..10).chain([10; 30]);
+    let logins: Vec<_> = clients.map(|client| forwarded_login(&server, client, PASSWORD)).collect();
+    let statuses: Vec<_> = logins.into_iter().map(|login| Reply::read(login).status).collect();
+    assert_eq!(statuses, [200; 38]);
+    // A guess is answered within five seconds, so one that is unanswered has been overtaken.
+    let is_waiting = |guess: &std::net::TcpStream| {
+        guess.set_nonblocking(true).unwrap();
+        guess.peek(&mut [0]).is_err()
+    };
+    assert!(guesses.iter().any(is_waiting));
+}
+
+#[test]
+fn a_stale_password_that_many_give_at_once_takes_one_turn() {
+    let dir = scratch();
+    user(&dir, "add ada --role admin", PASSWORD);
+    let token = user(&dir, "token ada", "");
+    let server = serve(&dir, &[], &[]);
+    assert_eq!(list_status(&server, &basic("ada", PASSWORD)), 200);
+    // This makes the next turn late, so that all have come before the first is judged.
+    let _typo = forwarded_login(&server, 1, "typo");
+    eventually("the typo has come", || failures(&server, &token) == 1);
+    let clients = (1..17).chain([1; 16]);
+    let stale: Vec<_> = clients.map(|client| forwarded_login(&server, client, "stale")).collect();
+    eventually("the stale ones have come", || failures(&server, &token) == 33);
+    assert_eq!(Reply::read(forwarded_login(&server, 1, PASSWORD)).status, 200);
+    assert!(stale.into_iter().all(|login| Reply::read(login).status == 401));
 }
 
 #[test]
