@@ -70,6 +70,7 @@ fn a_day_field_that_starts_with_a_star_makes_both_apply() {
 fn a_cron_line_that_would_run_at_other_times_than_it_seems_to_is_refused() {
     for (expression, naming) in [
         ("0 15 10 ? * 6L", "FRI to Quartz and SAT in a crontab"),
+        ("0 0 ? * 0-6", "0, which is SUN in a crontab, but Quartz counts from 1"),
         ("0 9 ? * MON,3-5", "weekday 3"),
         ("*/90 * * * *", "90 minutes"),
         ("0,5/61 * * * * *", "61 seconds"),

@@ -92,15 +92,22 @@ pub fn check_intent(expression: &str) -> Result<()> {
     // What follows `/` or `#` is a count, and no weekday.
     let days = weekdays.split(',').flat_map(|item| item.split(['/', '#']).take(1));
     let mut numbers = days.flat_map(|days| days.split(|c: char| !c.is_ascii_digit()));
-    match numbers.find_map(|number| number.parse::<usize>().ok()) {
-        Some(number) => refuse(format!(
-            "has `?` beside the weekday {number}, which is {} to Quartz and {} in a crontab; write the \
-             day's name, as in \"? * MON-FRI\" or \"? * FRI#L\" for the last Friday",
-            WEEKDAYS[(number % 7 + 6) % 7],
+    let Some(number) = numbers.find_map(|number| number.parse::<usize>().ok()) else {
+        return Ok(());
+    };
+    let meaning = match number {
+        0 => "is SUN in a crontab, but Quartz counts from 1".into(),
+        1..=7 => format!(
+            "is {} to Quartz and {} in a crontab",
+            WEEKDAYS[number - 1],
             WEEKDAYS[number % 7]
-        )),
-        None => Ok(()),
-    }
+        ),
+        _ => "does not exist".into(),
+    };
+    refuse(format!(
+        "has `?` beside the weekday {number}, which {meaning}; write the day's name, as in \
+         \"? * MON-FRI\" or \"? * FRI#L\" for the last Friday"
+    ))
 }
 
 /// The day of the month and the day of the week.
