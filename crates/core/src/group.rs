@@ -69,6 +69,14 @@ pub struct GroupSettings {
     pub dead_letter_queue: String,
 }
 
+impl GroupSettings {
+    /// Whether they are those that a new group of this name has.
+    #[doc(hidden)]
+    pub fn are_default(&self, topic: &str, group: &str) -> bool {
+        *self == Retries::default().shown(topic, group)
+    }
+}
+
 /// The parts of [`GroupSettings`] to change.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[cfg_attr(feature = "openapi", derive(utoipa::ToSchema), schema(as = GroupSettings))]

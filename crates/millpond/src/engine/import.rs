@@ -114,9 +114,12 @@ async fn import_one(engine: &dyn Restore, line: Line) -> Result<()> {
         Line::Group { topic, name, cursor, skipped, settings } => {
             check::group(&topic, &name)?;
             settings.check()?;
-            let end = engine.topic(&topic).await?.end_offset;
-            engine.start_group(&topic, &name, Seek::Offset(cursor.min(end))).await?;
-            if settings != GroupChange::new() {
+            let present = engine.topic(&topic).await?;
+            engine.start_group(&topic, &name, Seek::Offset(cursor.min(present.end_offset))).await?;
+            // An import that was cut short here has left a group with the defaults.
+            let old = present.groups.iter().find(|group| group.name == name);
+            let is_unset = old.is_none_or(|old| old.settings.are_default(&topic, &name));
+            if is_unset && settings != GroupChange::new() {
                 engine.configure_group(&topic, &name, settings).await?;
             }
             if skipped > 0 {

@@ -274,6 +274,16 @@ conformance! {
         assert_eq!(tries(&poll(&pond, 10).await), [(0, 2), (1, 1)]);
     }
 
+    async fn an_import_configures_only_a_group_that_has_the_defaults(pond) {
+        set(&pond, GroupChange::new().max_attempts(3)).await;
+        let text = export(&pond).await;
+        for (chosen, kept) in [(Limit::Finite(9), 9), (Limit::Unlimited, 3)] {
+            set(&pond, GroupChange::new().max_attempts(chosen)).await;
+            import(&pond, text.lines()).await.unwrap();
+            assert_eq!(group(&pond).await.settings.max_attempts, Limit::Finite(kept));
+        }
+    }
+
     async fn a_topic_whose_messages_are_all_overdue_notices_a_new_one(pond) {
         pond.seek(T, G, Seek::Start).await.unwrap();
         pond.configure_topic(T, RetentionChange::new().retain_for(HOUR)).await.unwrap();
