@@ -92,6 +92,8 @@ pub struct Details {
 pub struct Suspicion {
     /// How long it can wait for its subscriber to be idle, if there is a limit.
     pub longest_wait: Option<Duration>,
+    /// Another crash would make it dead.
+    pub is_last_attempt: bool,
 }
 
 static PLAIN_JOB: Details = Details {
@@ -321,9 +323,10 @@ impl Parcel {
 
     #[inline]
     fn of_job(delivery: Delivery) -> Self {
-        let suspicion = delivery
-            .is_suspect
-            .then(|| Suspicion { longest_wait: delivery.longest_wait_to_be_alone() });
+        let suspicion = delivery.is_suspect.then(|| Suspicion {
+            longest_wait: delivery.longest_wait_to_be_alone(),
+            is_last_attempt: millpond::Limit::Finite(delivery.attempt) >= delivery.max_attempts,
+        });
         let Delivery { message, receipt, .. } = delivery;
         let span = message.lease_expires_at.zip(message.leased_at);
         let length = message.lease.finite().unwrap_or(OWN_LEASE);

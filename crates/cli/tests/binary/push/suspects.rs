@@ -174,3 +174,22 @@ fn a_nack_keeps_the_start_and_the_end_of_a_long_error() {
     let error = pond.messages("q")[0]["last_error"].as_str().unwrap().to_owned();
     assert!(error.starts_with("Traceback\n") && error.ends_with("\nKeyError"), "{error}");
 }
+
+#[test]
+fn a_slow_crash_takes_no_suspect_on_its_last_attempt_along() {
+    let pond = Pond::new(None);
+    pond.set("q", r#"{"max_attempts":2}"#);
+    pond.put("q", &["bad", "a", "b"]);
+    let mut client = Client::stomp(&pond);
+    client.write(SUBSCRIBE);
+    client.bodies(3);
+    drop(client);
+    eventually("they are back", || pond.count("q", "ready") == 3);
+    pond.set("q", r#"{"lease":"300ms"}"#);
+    pond.put("q", &["fresh"]);
+    let mut client = Client::stomp(&pond);
+    client.write(SUBSCRIBE);
+    assert_eq!(client.bodies(2), ["bad", "fresh"]);
+    drop(client);
+    eventually("only one dies", || pond.count("q", "ready") == 3 && pond.count("q", "dead") == 1);
+}

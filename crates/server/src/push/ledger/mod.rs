@@ -25,7 +25,7 @@ use super::source::{Lease, Source};
 use super::transit::Transit;
 use super::{Claim, Hub, Mode, Output, Parcel, Protocol, Subscribe, Unsubscribe};
 use crate::limits::Hold;
-use suspects::Isolation;
+use suspects::{GATHERING, Isolation, must_be_alone};
 
 const MOST_SUBSCRIPTIONS: usize = 1000;
 /// This is within the time that a broker leaves for lapsed leases after it has stalled, or its clock has stepped.
@@ -52,6 +52,8 @@ pub struct Ledger {
     /// A nack of a group's message is on its way. More deliveries would overtake that message.
     pub is_nacking_event: bool,
     isolation: Option<Isolation>,
+    /// Unwritten suspects that the next renewal releases, since they could not be alone.
+    put_off: Vec<u64>,
     /// No lease is due for renewal before this.
     pub next_renewal: Option<Instant>,
 }
@@ -192,6 +194,10 @@ impl Ledger {
                 self.next_renewal = self.next_renewal.into_iter().chain(held.renewal()).min();
                 if isolates && parcel.is_suspect() && self.isolation.is_none() {
                     self.isolation = Some(Isolation::new(number, &held, parcel, now));
+                } else if must_be_alone(&parcel) && its.terms.needs_answers() {
+                    self.put_off.push(number);
+                    self.next_renewal =
+                        self.next_renewal.into_iter().chain([now + GATHERING]).min();
                 } else {
                     its.write(number, &mut held, parcel, protocol, output);
                     self.by_id
@@ -344,7 +350,7 @@ impl Ledger {
     /// The extensions of those that are due, and of those that are halfway there, by number.
     pub fn renew(&mut self, now: Instant) -> Settlements {
         let mut calls = Settlements::default();
-        self.give_back_suspect(&mut calls, now);
+        self.give_back_suspects(&mut calls, now);
         for (number, held) in self.held.iter_mut() {
             if let Some(lease) = &held.lease
                 && held.renewed_at + renewal_interval(lease) / 2 <= now

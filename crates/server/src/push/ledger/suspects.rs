@@ -7,6 +7,7 @@
 
 use std::time::Duration;
 
+use millpond_core::Settlement;
 use tokio::time::Instant;
 
 use super::{Held, Ledger};
@@ -17,6 +18,16 @@ use crate::push::{Output, Parcel, Protocol};
 /// A client that answers only in batches would wait for ever. So after this many leases without an
 /// answer, the gate is held open until the client has answered all that it holds.
 const PATIENCE_IN_LEASES: u32 = 10;
+/// A suspect that is put off comes again after this, or after its lease if that is less.
+const LONGEST_DELAY: Duration = Duration::from_secs(5);
+/// Suspects that are put off within this share a call, or their releases could crowd out one another.
+pub const GATHERING: Duration = Duration::from_millis(500);
+
+/// A silent client may as well be at work on a job that will crash it. So even a gate that is held open
+/// lets no suspect by that the crash would make dead.
+pub fn must_be_alone(parcel: &Parcel) -> bool {
+    parcel.suspicion().is_some_and(|it| it.is_last_attempt)
+}
 
 pub struct Isolation {
     /// The suspect and its number, until it is written or given back.
@@ -69,7 +80,12 @@ impl Ledger {
         let suspect = isolation.waiting.take_if(|_| is_idle || has_waited);
         let is_over = is_idle && suspect.is_none();
         if let Some((number, parcel)) = suspect {
-            self.write_suspect(number, parcel, protocol, output);
+            if is_idle || !must_be_alone(&parcel) {
+                self.write_suspect(number, parcel, protocol, output);
+            } else {
+                self.put_off.push(number);
+                self.next_renewal = self.next_renewal.into_iter().chain([now + GATHERING]).min();
+            }
             isolation.answered_at = now;
         }
         if is_over || (has_waited && !is_idle) {
@@ -84,7 +100,15 @@ impl Ledger {
 
     /// Releases a suspect that has used enough of its `timeout` in waiting. The gate stays closed
     /// until the client is idle, so that it can start at once when it comes again.
-    pub(super) fn give_back_suspect(&mut self, calls: &mut Settlements, now: Instant) {
+    ///
+    /// Those that were put off are released with a delay, so that the jobs behind them can pass.
+    pub(super) fn give_back_suspects(&mut self, calls: &mut Settlements, now: Instant) {
+        for number in std::mem::take(&mut self.put_off) {
+            if let Some(Held { source, lease: Some(lease), .. }) = self.remove(number) {
+                let how = Settlement::Release(lease.length.min(LONGEST_DELAY));
+                calls.add(number, &source, lease.receipt, &how);
+            }
+        }
         if let Some(isolation) = &mut self.isolation
             && isolation.give_back_at.is_some_and(|at| at <= now)
             && let Some((number, _)) = isolation.waiting.take()
