@@ -5,6 +5,8 @@ use std::time::Duration;
 
 use millpond_core::Settlement;
 use tokio::sync::watch;
+use tokio::task::JoinHandle;
+use tokio::time::Instant;
 
 use crate::{Delivery, Nack};
 
@@ -13,7 +15,14 @@ use crate::{Delivery, Nack};
 #[derive(Debug)]
 pub struct Job {
     pub(super) delivery: Delivery,
-    pub(super) loss: watch::Receiver<Option<Lost>>,
+    pub(super) loss: watch::Receiver<Option<Loss>>,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Loss {
+    pub why: Lost,
+    /// From then on another attempt may run, which this one must not overlap.
+    pub stop_by: Option<Instant>,
 }
 
 /// Why a job is no longer this worker's.
@@ -21,7 +30,8 @@ pub struct Job {
 #[non_exhaustive]
 pub enum Lost {
     /// The queue's `timeout` has passed, or the lease lapsed and another worker has had the job. A job with
-    /// a key, or under `concurrency`, is lost as soon as its lease could not be extended in time.
+    /// a key, or under `concurrency`, is lost if its lease could not be extended and is about to end:
+    /// within two seconds, or a third of the lease if that is less.
     LeaseOver,
     /// It was canceled or purged, or acked by another call.
     Canceled,
@@ -44,7 +54,13 @@ impl Job {
     /// ```
     pub async fn lost(&self) -> Lost {
         let told = self.loss.clone().wait_for(Option::is_some).await.ok().and_then(|lost| *lost);
-        told.unwrap_or(Lost::LeaseOver)
+        told.map_or(Lost::LeaseOver, |loss| loss.why)
+    }
+
+    /// For `millpond work`: by when a job that is lost has to have stopped, if its runs must not overlap.
+    #[doc(hidden)]
+    pub fn stop_by(&self) -> Option<Instant> {
+        self.loss.borrow().and_then(|loss| loss.stop_by)
     }
 
     /// Whether [`Job::lost`] would return at once.
@@ -73,30 +89,37 @@ impl std::error::Error for Lost {}
 /// `?` works: the job is nacked with the error and its causes, and retried after its backoff. For any
 /// other error, use `.map_err(|error| error.to_string())?`.
 #[derive(Debug)]
-pub struct JobError(pub(super) Settlement);
+pub struct JobError(pub(super) Settlement, pub(super) Option<JoinHandle<JobError>>);
 
 type Cause = Box<dyn std::error::Error + Send + Sync>;
 
 impl JobError {
     /// A failure that no retry would mend. The job is dead at once.
     pub fn dead(error: impl Into<Cause>) -> Self {
-        Self(Settlement::Nack(nack(error.into()).dead()))
+        Self(Settlement::Nack(nack(error.into()).dead()), None)
     }
 
     /// A failure to retry after `delay`, in place of the backoff.
     pub fn retry_after(delay: Duration, error: impl Into<Cause>) -> Self {
-        Self(Settlement::Nack(nack(error.into()).delay(delay)))
+        Self(Settlement::Nack(nack(error.into()).delay(delay)), None)
     }
 
     /// No failure: the job goes back for `delay`, and the attempt is not used up.
     pub fn release(delay: Duration) -> Self {
-        Self(Settlement::Release(delay))
+        Self(Settlement::Release(delay), None)
+    }
+
+    /// For `millpond work`: the job leaves its slot now, and is settled as `decision` says.
+    #[doc(hidden)]
+    pub fn later(decision: impl Future<Output = Self> + Send + 'static) -> Self {
+        let undecided = Nack::new().error("the handler panicked");
+        Self(Settlement::Nack(undecided), Some(tokio::spawn(decision)))
     }
 }
 
 impl<E: Into<Cause>> From<E> for JobError {
     fn from(error: E) -> Self {
-        Self(Settlement::Nack(nack(error.into())))
+        Self(Settlement::Nack(nack(error.into())), None)
     }
 }
 

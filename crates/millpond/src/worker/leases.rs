@@ -3,7 +3,8 @@
 //! | when | the job |
 //! |---|---|
 //! | its lease ends with no word from the broker | goes on, since it can be extended and settled late |
-//! | the same, with a key or under `concurrency` | is lost, since its runs must not overlap |
+//! | the same, with a key or under `concurrency` | is lost a little before, since its runs must not overlap |
+//! | such a job may have lain unread for much of its lease | starts only after an extension |
 //! | an extension is refused | is lost |
 //! | its `timeout` passes | is lost, unless an extension shows at once that the `timeout` was raised |
 //! | its lease lapsed, and the next attempt comes to this same worker | goes on as that attempt |
@@ -14,6 +15,7 @@ use std::time::Duration;
 use tokio::sync::watch;
 use tokio::time::Instant;
 
+use super::job::Loss;
 use super::{Job, Lost};
 use crate::{Delivery, Outcome, Timestamp};
 
@@ -24,6 +26,8 @@ const LONGEST_INTERVAL: Duration = Duration::from_secs(3);
 const RETRY_INTERVAL: Duration = Duration::from_millis(500);
 /// How long a job that seems lost waits for an answer that is on its way and could save it.
 const LAST_CHANCE: Duration = Duration::from_millis(250);
+/// How long before its lease ends an exclusive job is told to stop, unless a third of the lease is less.
+const NOTICE: Duration = Duration::from_secs(2);
 
 #[derive(Default)]
 pub struct Leases {
@@ -68,14 +72,18 @@ struct Lease {
     is_exclusive: bool,
     /// As far as we know.
     ends: Option<Instant>,
+    /// The lease was begun or extended no earlier than this.
+    renewed_at: Instant,
+    /// It may have lapsed before its delivery was read, so its job waits for an extension.
+    is_unconfirmed: bool,
     times_out: Option<Instant>,
     refused_at: Option<Instant>,
     extend_at: Instant,
-    loss: watch::Sender<Option<Lost>>,
+    loss: watch::Sender<Option<Loss>>,
 }
 
 impl Lease {
-    fn new(delivery: &Delivery, loss: watch::Sender<Option<Lost>>, now: Instant) -> Self {
+    fn new(delivery: &Delivery, loss: watch::Sender<Option<Loss>>, now: Instant) -> Self {
         // Both are by the broker's clock, which may not be ours.
         let span = delivery.lease_expires_at.zip(delivery.leased_at);
         let mut lease = Self {
@@ -84,12 +92,35 @@ impl Lease {
             is_exclusive: delivery.is_exclusive,
             ends: span.map(|(end, start)| now + end.since(start)),
             times_out: delivery.timeout.map(|timeout| now + timeout),
+            renewed_at: now,
+            is_unconfirmed: false,
             refused_at: None,
             extend_at: now,
             loss,
         };
         lease.extend_after(lease.interval(), now);
         lease
+    }
+
+    /// The lease began at some time since the receive was `asked` for. That matters to an exclusive
+    /// job, whose worker may have been frozen while the delivery lay unread.
+    fn allow_for_receive(&mut self, asked: Instant, now: Instant) {
+        let Some(length) = self.length.filter(|_| self.is_exclusive) else { return };
+        let margin = (length / 3).saturating_sub(now - asked);
+        self.is_unconfirmed = margin.is_zero();
+        self.renewed_at = if self.is_unconfirmed { now } else { asked };
+        self.extend_at = self.extend_at.min(now + margin);
+    }
+
+    /// For an exclusive job that gets no further extension: when to tell it, and when its lease ends.
+    fn cut_off(&self) -> Option<(Instant, Instant)> {
+        let length = self.length.filter(|_| self.is_exclusive)?;
+        let ends = self.renewed_at + length;
+        Some((ends - NOTICE.min(length / 3), ends))
+    }
+
+    fn lose(&self, why: Lost) {
+        self.loss.send_replace(Some(Loss { why, stop_by: None }));
     }
 
     fn interval(&self) -> Duration {
@@ -113,7 +144,9 @@ impl Lease {
 
     fn lost_at(&self) -> Option<Instant> {
         let doubts = self.times_out.into_iter().chain(self.refused_at);
-        doubts.map(|since| since + LAST_CHANCE).chain(self.ends.filter(|_| self.is_exclusive)).min()
+        let ends = self.ends.filter(|_| self.is_exclusive);
+        let notice = self.cut_off().map(|(notice, _)| notice);
+        doubts.map(|since| since + LAST_CHANCE).chain(ends).chain(notice).min()
     }
 
     fn next_check(&self) -> Instant {
@@ -126,10 +159,17 @@ impl Leases {
         self.by_receipt.len()
     }
 
-    pub fn add(&mut self, delivery: Delivery, now: Instant) -> Job {
+    pub fn add(&mut self, delivery: Delivery, asked: Instant, now: Instant) -> Job {
         let (sender, loss) = watch::channel(None);
-        self.insert(delivery.receipt.clone(), Lease::new(&delivery, sender, now));
+        let mut lease = Lease::new(&delivery, sender, now);
+        lease.allow_for_receive(asked, now);
+        self.insert(delivery.receipt.clone(), lease);
         Job { delivery, loss }
+    }
+
+    pub fn is_confirmed(&self, job: &Job) -> bool {
+        !job.is_exclusive
+            || self.by_receipt.get(&job.receipt).is_none_or(|lease| !lease.is_unconfirmed)
     }
 
     fn insert(&mut self, receipt: String, lease: Lease) {
@@ -169,7 +209,9 @@ impl Leases {
             let is_early = Some(lease.extend_at) != lease.times_out
                 && lease.extend_at <= now + lease.interval() / 2;
             if lease.lost_at().is_some_and(|lost_at| lost_at <= now) {
-                lease.loss.send_replace(Some(Lost::LeaseOver));
+                let cut_off = lease.cut_off().filter(|(notice, _)| *notice <= now);
+                let stop_by = cut_off.map(|(_, ends)| ends);
+                lease.loss.send_replace(Some(Loss { why: Lost::LeaseOver, stop_by }));
             } else if lease.extend_at <= now || is_early {
                 lease.extend_after(lease.interval(), now);
                 due.push(receipt.clone());
@@ -189,12 +231,13 @@ impl Leases {
                 None => lease.extend_at = lease.extend_at.min(now + RETRY_INTERVAL),
                 Some(Outcome::Ok) => {
                     lease.ends = lease.length.map(|length| asked + length);
+                    (lease.renewed_at, lease.is_unconfirmed) = (asked, false);
                     lease.times_out = lease.times_out.filter(|times_out| *times_out > asked);
                 }
-                Some(Outcome::Gone) => _ = lease.loss.send_replace(Some(Lost::Canceled)),
+                Some(Outcome::Gone) => lease.lose(Lost::Canceled),
                 // The next attempt may be on its way to this worker.
                 Some(_) if lease.is_overdue(now) => _ = lease.refused_at.get_or_insert(now),
-                Some(_) => _ = lease.loss.send_replace(Some(Lost::LeaseOver)),
+                Some(_) => lease.lose(Lost::LeaseOver),
             }
         }
         self.review(now);

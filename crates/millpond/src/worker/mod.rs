@@ -1,6 +1,7 @@
 //! Runs a handler on a queue's jobs.
 
 mod calls;
+mod isolation;
 mod job;
 mod leases;
 mod run;

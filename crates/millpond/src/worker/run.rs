@@ -1,8 +1,5 @@
 //! A worker's loop. At most one receive and one batch of settlements are in flight, and what gathers
 //! meanwhile makes the next.
-//!
-//! A *suspect* is a job whose last attempt ended with no answer. It starts once all else is settled, and
-//! nothing is received until it is settled too. So if it crashes the worker, it takes no other job along.
 
 use std::collections::{HashMap, VecDeque};
 use std::sync::Arc;
@@ -16,6 +13,7 @@ use tokio::task::{self, JoinError, JoinSet};
 use tokio::time::{Instant, sleep_until};
 
 use super::calls::Verdict;
+use super::isolation::Isolation;
 use super::leases::{Attempt, Ended, Leases};
 use super::{Job, JobError, Plan};
 use crate::{Delivery, Error, ErrorCode, Outcome, Result};
@@ -42,6 +40,8 @@ struct Run<'a> {
     waiting: VecDeque<Job>,
     running: JoinSet<Handled>,
     receipts: HashMap<task::Id, String>,
+    /// The receipts and verdicts of jobs that have left their slots, and have yet to say how they ended.
+    deciding: FuturesUnordered<BoxFuture<'static, (String, Settlement)>>,
     verdicts: Vec<Verdict>,
     fetching: Option<BoxFuture<'a, Result<Option<Vec<Delivery>>>>>,
     fetch_began: Instant,
@@ -50,10 +50,7 @@ struct Run<'a> {
     /// The attempts that succeeded, but whose acks may come after their leases have lapsed. If the next
     /// attempt of one comes to this worker, it is acked without running.
     succeeded: HashMap<Attempt, Instant>,
-    /// A suspect has come, and the worker has not been idle since.
-    is_isolating: bool,
-    /// When to release the suspect if it still waits. The worker then asks again once it is idle.
-    give_back_at: Option<Instant>,
+    isolation: Isolation,
     /// What to return, once it is shutting down.
     ending: Option<Result<()>>,
 }
@@ -66,20 +63,20 @@ pub async fn run(plan: &Plan, handler: Handler, stop: BoxFuture<'static, ()>) ->
         waiting: VecDeque::new(),
         running: JoinSet::new(),
         receipts: HashMap::new(),
+        deciding: FuturesUnordered::new(),
         verdicts: Vec::new(),
         fetching: None,
         fetch_began: Instant::now(),
         settling: None,
         extending: FuturesUnordered::new(),
         succeeded: HashMap::new(),
-        is_isolating: false,
-        give_back_at: None,
+        isolation: Isolation::default(),
         ending: None,
     };
     let (mut stop, mut give_up_at) = (Some(stop), None);
     loop {
         run.advance();
-        if let Some(ending) = run.ending.as_ref().filter(|_| run.running.is_empty()) {
+        if let Some(ending) = run.ending.as_ref().filter(|_| run.has_no_jobs()) {
             if run.settling.is_none() && run.fetching.is_none() {
                 return ending.clone();
             }
@@ -91,7 +88,8 @@ pub async fn run(plan: &Plan, handler: Handler, stop: BoxFuture<'static, ()>) ->
             () = next(&mut stop) => run.end(Ok(())),
             Some((asked, outcomes)) = run.extending.next() => run.leases.note(outcomes, asked),
             () = reach(run.leases.next_check) => {}
-            () = reach(run.give_back_at) => {}
+            () = reach(run.isolation.next_step()) => {}
+            Some((receipt, how)) = run.deciding.next() => run.judge(receipt, how, Instant::now()),
             again = next(&mut run.settling) => run.settle_again(again),
             fetched = next(&mut run.fetching) => match fetched {
                 Ok(Some(deliveries)) => run.accept(deliveries),
@@ -108,6 +106,10 @@ pub async fn run(plan: &Plan, handler: Handler, stop: BoxFuture<'static, ()>) ->
 }
 
 impl Run<'_> {
+    fn has_no_jobs(&self) -> bool {
+        self.running.is_empty() && self.deciding.is_empty()
+    }
+
     /// Starts whatever can start.
     fn advance(&mut self) {
         let (plan, now) = (self.plan, Instant::now());
@@ -123,7 +125,9 @@ impl Run<'_> {
             self.settling = Some(plan.settle(std::mem::take(&mut self.verdicts)).boxed());
         }
         let is_idle = self.leases.len() == 0 && self.settling.is_none();
-        self.is_isolating &= !is_idle;
+        if is_idle {
+            self.isolation = Isolation::default();
+        }
         // A receive could take the very jobs whose lapsed leases are being extended or settled.
         let is_in_doubt =
             self.leases.is_in_doubt || (!self.succeeded.is_empty() && self.settling.is_some());
@@ -131,8 +135,8 @@ impl Run<'_> {
         let room = plan
             .concurrency
             .saturating_add(plan.prefetch)
-            .saturating_sub(self.leases.len() + self.verdicts.len());
-        let wants_more = room > 0 && self.ending.is_none() && !self.is_isolating && !is_in_doubt;
+            .saturating_sub(self.leases.len() - self.deciding.len() + self.verdicts.len());
+        let wants_more = room > 0 && self.ending.is_none() && !self.isolation.is_on && !is_in_doubt;
         if self.fetching.is_none() && wants_more {
             self.fetch_began = now;
             self.fetching = Some(plan.fetch(room, is_idle).boxed());
@@ -142,21 +146,25 @@ impl Run<'_> {
     fn start_jobs(&mut self, now: Instant) {
         while let Some(job) = self.waiting.front() {
             let is_alone =
-                self.running.is_empty() && self.verdicts.is_empty() && self.settling.is_none();
+                self.has_no_jobs() && self.verdicts.is_empty() && self.settling.is_none();
             let is_unwanted = self.ending.is_some() || job.is_lost();
             let can_start = self.running.len() < self.plan.concurrency
                 && !self.leases.is_in_doubt
+                && self.leases.is_confirmed(job)
                 && (is_alone || !job.is_suspect);
             let Some(job) = self.waiting.pop_front_if(|_| is_unwanted || can_start) else { break };
             if is_unwanted {
                 self.judge(job.delivery.receipt, RELEASE, now);
             } else {
+                if job.is_suspect {
+                    self.isolation.note_start();
+                }
                 let (receipt, handler) = (job.receipt.clone(), self.handler.clone());
                 self.receipts
                     .insert(self.running.spawn(async move { handler(job).await }).id(), receipt);
             }
         }
-        if self.give_back_at.take_if(|at| *at <= now).is_some()
+        if self.isolation.step(self.receipts.keys().copied(), now)
             && let Some(suspect) = self.waiting.pop_back_if(|job| job.is_suspect)
         {
             self.judge(suspect.delivery.receipt, RELEASE, now);
@@ -169,13 +177,16 @@ impl Run<'_> {
             if delivery.is_suspect && self.leases.take_over(&delivery, now) {
                 continue;
             }
-            let job = self.leases.add(delivery, now);
+            let job = self.leases.add(delivery, self.fetch_began, now);
             if job.is_suspect && self.succeeded.remove(&Attempt::before(&job)).is_some() {
                 self.judge(job.delivery.receipt, Settlement::Ack, now);
                 continue;
             } else if job.is_suspect {
-                self.is_isolating = true;
-                self.give_back_at = job.longest_wait_to_be_alone().map(|wait| now + wait);
+                if let Some(delay) = self.isolation.delay(now) {
+                    self.judge(job.delivery.receipt, Settlement::Release(delay), now);
+                    continue;
+                }
+                self.isolation.begin(&job, now);
             }
             self.waiting.push_back(job);
         }
@@ -183,8 +194,15 @@ impl Run<'_> {
 
     fn finish(&mut self, ended: Result<(task::Id, Handled), JoinError>, now: Instant) {
         let (id, handled) = ended.unwrap_or_else(|error| (error.id(), Err(cause_of(error).into())));
-        if let Some(receipt) = self.receipts.remove(&id) {
-            self.judge(receipt, handled.map_or_else(|error| error.0, |()| Settlement::Ack), now);
+        self.isolation.note_end(id);
+        let Some(receipt) = self.receipts.remove(&id) else { return };
+        match handled {
+            Ok(()) => self.judge(receipt, Settlement::Ack, now),
+            Err(JobError(how, None)) => self.judge(receipt, how, now),
+            Err(JobError(how, Some(later))) => {
+                let decided = later.map(|decided| (receipt, decided.map_or(how, |error| error.0)));
+                self.deciding.push(decided.boxed());
+            }
         }
     }
 

@@ -27,6 +27,19 @@ fn start(worker: Worker) -> (tokio::task::JoinHandle<Result<()>>, Started) {
     (running, started)
 }
 
+async fn once(broker: &Broker, id: &str, state: State) -> Message {
+    let reached = async {
+        loop {
+            let job = broker.message(Q, id).await.unwrap();
+            if job.state == state {
+                return job;
+            }
+            tokio::time::sleep(BRIEF / 5).await;
+        }
+    };
+    tokio::time::timeout(PATIENCE, reached).await.expect("it reaches that state")
+}
+
 conformance! {
     async fn a_worker_settles_each_job_as_its_handler_ends(pond) {
         #[derive(Serialize, Deserialize)]
@@ -109,12 +122,11 @@ conformance! {
         pond.let_pass(2 * BRIEF).await;
         pond.send(Q, NewMessage::new("before").priority(1)).await.unwrap();
         pond.put("after").await;
-        let lease = Duration::from_millis(900);
-        let (running, mut started) = start(Worker::new(&pond, Q).concurrency(4).lease(lease).until_empty());
+        let (running, mut started) = start(Worker::new(&pond, Q).concurrency(4).until_empty());
         let (before, end) = started.recv().await.unwrap();
-        pond.let_pass(lease + lease / 4).await;
-        let waiting = pond.message(Q, &id).await.unwrap();
-        assert_eq!((&*before.body, waiting.state, waiting.attempt), (&b"before"[..], State::Leased, 2));
+        once(&pond, &id, State::Leased).await;
+        let waiting = once(&pond, &id, State::Ready).await;
+        assert_eq!((&*before.body, waiting.state, waiting.attempt), (&b"before"[..], State::Ready, 1));
         assert!(started.is_empty());
         end.send(Ok(())).unwrap();
         let (suspect, end) = started.recv().await.unwrap();
@@ -122,6 +134,27 @@ conformance! {
         assert_eq!((&suspect.id, pond.counts().await), (&id, [0, 1, 1, 0]));
         end.send(Ok(())).unwrap();
         started.recv().await.unwrap().1.send(Ok(())).unwrap();
+        running.await.unwrap().unwrap();
+    }
+
+    async fn a_suspect_behind_a_long_job_idles_no_slot_for_long_and_runs_after_it(pond) {
+        pond.set(no_backoff().max_attempts(2)).await;
+        let id = pond.put("suspect").await;
+        pond.receive(Q, Receive::new().lease(BRIEF)).await.unwrap();
+        pond.let_pass(2 * BRIEF).await;
+        pond.send(Q, NewMessage::new("long").priority(1)).await.unwrap();
+        pond.put("short").await;
+        let (running, mut started) = start(Worker::new(&pond, Q).concurrency(4).until_empty());
+        let mut next = async |body: &str| {
+            let (job, end) = tokio::time::timeout(PATIENCE, started.recv()).await.expect(body).unwrap();
+            assert_eq!(&*job.body, body.as_bytes());
+            end
+        };
+        let long = next("long").await;
+        next("short").await.send(Ok(())).unwrap();
+        assert_eq!(once(&pond, &id, State::Scheduled).await.attempt, 1);
+        long.send(Ok(())).unwrap();
+        next("suspect").await.send(Ok(())).unwrap();
         running.await.unwrap().unwrap();
     }
 

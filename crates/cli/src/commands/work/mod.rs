@@ -179,13 +179,20 @@ impl Shift {
             }
             Ending::Failed { how, error } => (how, error),
         };
+        Err(JobError::later(self.fail(job, how, error)))
+    }
+
+    async fn fail(self: Arc<Self>, job: Job, how: String, error: String) -> JobError {
+        if self.program.is_terminated_soon(&self.shutdown).await {
+            return JobError::release(Duration::ZERO);
+        }
         let is_last = Limit::Finite(job.attempt) >= job.max_attempts;
         self.failed.fetch_add(1, Relaxed);
         self.died.fetch_add(is_last.into(), Relaxed);
         let next = if is_last { "it is dead" } else { "it will be retried" };
         self.note(&format!("job {} failed on attempt {} ({how}); {next}", job.id, job.attempt))
             .await;
-        Err(if error.is_empty() { how } else { error }.into())
+        JobError::from(if error.is_empty() { how } else { error })
     }
 
     /// What would fail every job fails none.

@@ -1,5 +1,5 @@
 //! Runs the command for one job, in a process group of its own. So Ctrl-C does not reach it, and
-//! ending it ends all that it has started.
+//! ending it ends what it has started, but for processes that have left the group.
 
 use std::ffi::OsString;
 use std::io::{self, ErrorKind};
@@ -12,7 +12,7 @@ use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::process::{Pid, Signal, kill_process_group};
 use tokio::io::AsyncWriteExt;
 use tokio::process::{Child, Command};
-use tokio::time::timeout;
+use tokio::time::{Instant, timeout, timeout_at};
 
 use super::keeper::Keeper;
 use super::relay::{Printer, Relay, Stream};
@@ -22,6 +22,8 @@ use super::shutdown::Shutdown;
 const GRACE: Duration = Duration::from_secs(2);
 /// A signal that is sent to the worker and its commands together has reached them all within this.
 const SIGNAL_LAG: Duration = Duration::from_millis(500);
+/// How long any other failure waits for that signal. It is shorter, since it delays each retry.
+const FAILURE_LAG: Duration = Duration::from_millis(200);
 /// Linux takes 128 KiB in a variable.
 const LONGEST_VARIABLE: usize = 100_000;
 
@@ -76,8 +78,8 @@ impl Program {
         let status = tokio::select! {
             biased;
             status = child.wait() => status,
-            lost = job.lost() => return end(child, group, Ending::Lost(lost)).await,
-            () = shutdown.stopping.cancelled() => return end(child, group, Ending::Stopped).await,
+            lost = job.lost() => return end(child, group, job.stop_by(), Ending::Lost(lost)).await,
+            () = shutdown.stopping.cancelled() => return end(child, group, None, Ending::Stopped).await,
             never = feed => never,
         };
         drop(kept);
@@ -111,6 +113,17 @@ impl Program {
         if stops.iter().any(|stop| signal == Some(stop.as_raw())) {
             return timeout(SIGNAL_LAG, shutdown.draining.cancelled()).await.is_ok();
         }
+        self.is_terminated(shutdown)
+    }
+
+    /// Whether SIGTERM comes just after a failure. A command that traps it can be seen to exit, with
+    /// any status, before the worker has seen its own.
+    pub async fn is_terminated_soon(&self, shutdown: &Shutdown) -> bool {
+        let _ = timeout(FAILURE_LAG, shutdown.draining.cancelled()).await;
+        self.is_terminated(shutdown)
+    }
+
+    fn is_terminated(&self, shutdown: &Shutdown) -> bool {
         shutdown.terminated_at.get().is_some_and(|terminated_at| {
             terminated_at.elapsed() < SIGNAL_LAG || self.keeper.was_signaled()
         })
@@ -162,11 +175,12 @@ fn is_output_closed() -> bool {
         && watched[0].revents().intersects(PollFlags::ERR | PollFlags::HUP)
 }
 
-async fn end(mut child: Child, group: Option<Pid>, ending: Ending) -> Ending {
+async fn end(mut child: Child, group: Option<Pid>, by: Option<Instant>, ending: Ending) -> Ending {
     // It fails only if they have all ended.
     let signal = |signal| group.map(|group| kill_process_group(group, signal));
     signal(Signal::TERM);
-    let _ = timeout(GRACE, child.wait()).await;
+    let latest = Instant::now() + GRACE;
+    let _ = timeout_at(by.map_or(latest, |by| by.min(latest)), child.wait()).await;
     signal(Signal::KILL);
     let _ = child.wait().await;
     ending

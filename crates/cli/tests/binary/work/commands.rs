@@ -139,3 +139,19 @@ fn a_command_fails_on_an_id_that_it_does_not_find() {
     assert_eq!(cli("cancel q b b").ok(), "canceled 1 message\n");
     assert_eq!(cli("queue redrive q --all").ok(), "redrove 0 messages\n");
 }
+
+#[test]
+fn a_command_that_fails_just_before_the_workers_sigterm_costs_no_attempt() {
+    let dir = scratch();
+    let server = Server::start(&dir);
+    server.cli(&["queue", "set", "q", "--max-attempts", "1"]).ok();
+    server.cli(&["send", "q", "", "--id", "job"]).ok();
+    let script = "trap 'exit 1' TERM; echo started $$ >&2; sleep 20 & wait";
+    let mut worker = Working::start(&dir, &server.url(), &[], script);
+    let command = pid(&worker.hear("started"));
+    kill_process_group(command, Signal::TERM).unwrap();
+    eventually("it is reaped", || rustix::process::test_kill_process(command).is_err());
+    worker.signal(Signal::TERM);
+    assert_eq!(worker.status(), 0);
+    assert_eq!(server.api("GET /api/queues/q/messages/job", "")["state"], "ready");
+}

@@ -265,3 +265,35 @@ fn a_job_that_kills_the_worker_takes_no_other_with_it() {
     let [job] = &left["messages"].as_array().unwrap()[..] else { panic!("{left}") };
     assert!(job["body"] == "bad" && job["state"] == "dead", "{job}");
 }
+
+#[test]
+fn a_thawed_worker_does_not_start_a_keyed_job_that_another_has_by_now() {
+    let dir = scratch();
+    let server = Server::start(&dir);
+    server.api("PUT /api/queues/q", r#"{"lease":"1s","backoff":{"min":0,"max":0}}"#);
+    let mut worker = Working::start(&dir, &server.url(), &[], "echo ran $MILLPOND_ID >&2");
+    let metrics = || server.http("GET /metrics", &[], "").body;
+    eventually("its receive waits", || metrics().contains("millpond_waiting_receivers 1"));
+    worker.signal(Signal::STOP);
+    server.cli(&["send", "q", "", "--id", "stale", "--key", "k"]).ok();
+    server.cli(&["receive", "q", "--wait", "30s", "--lease", "1h"]).ok();
+    assert_eq!(server.api("GET /api/queues/q/messages/stale", "")["attempt"], 2);
+    server.cli(&["send", "q", "", "--id", "fresh"]).ok();
+    worker.signal(Signal::CONT);
+    assert_eq!(worker.hear("ran "), "ran fresh");
+}
+
+#[test]
+fn a_keyed_command_that_is_cut_off_is_warned_and_then_killed_by_its_leases_end() {
+    let dir = scratch();
+    let server = Server::start(&dir);
+    server.cli(&["send", "q", "", "--key", "k"]).ok();
+    let script = "trap 'echo warned >&2' TERM; echo started >&2; while :; do sleep 9 & wait; done";
+    let mut worker = Working::start(&dir, &server.url(), &["--lease", "3s"], script);
+    worker.hear("started");
+    signal(&server.child, Signal::STOP);
+    let cut_off = std::time::Instant::now();
+    worker.hear("warned");
+    worker.hear("its command was ended");
+    assert!(cut_off.elapsed() < Duration::from_millis(3800), "{:?}", cut_off.elapsed());
+}
