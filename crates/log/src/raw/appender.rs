@@ -124,7 +124,8 @@ impl Appender {
         self.commit()?;
         let (spares, needed) = (&self.store.spares, MARK_BYTES + needed);
         let unused = self.tail.room().saturating_sub(SEAL_BYTES);
-        let trimmed = if unused > TRIM_ABOVE { unused } else { 0 };
+        // Owners count on a sealed segment wasting a quarter of its size at most, however small it is.
+        let trimmed = if unused > TRIM_ABOVE.min(self.segment_bytes() / 4) { unused } else { 0 };
         spares.check_space((needed + headroom).saturating_sub(trimmed))?;
         if trimmed > 0 {
             // First, since the next segment may need the space.
