@@ -1,12 +1,12 @@
 //! The standing of messages, which travels as JSON in an export or an import.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashMap};
 
 use serde::{Deserialize, Serialize};
 
 use super::{duration, limit, millis, storable, stored, time};
 use crate::export::{LeaseLine, MessageLine, Standing};
-use crate::{Limit, NewMessage, Result, State, Timestamp};
+use crate::{Limit, NewMessage, Result, State, Timestamp, Validator};
 
 /// Named as the columns of `messages` are.
 #[derive(Serialize, Deserialize)]
@@ -24,6 +24,7 @@ struct StandingRow {
     lease_length: Option<i64>,
     worker: Option<String>,
     extensions: u32,
+    has_lapsed: bool,
 }
 
 #[derive(Deserialize)]
@@ -35,6 +36,8 @@ struct SentRow {
     priority: u32,
     max_attempts: Option<i64>,
     lease: Option<i64>,
+    schema_serial: Option<i64>,
+    exported_at: i64,
 }
 
 /// A JSON array of rows.
@@ -51,6 +54,7 @@ pub fn standings<'a>(all: impl Iterator<Item = &'a Standing>) -> String {
             remembered_as: standing.is_remembered.then_some(standing.state),
             place: standing.is_in_line.then_some(0),
             attempts: standing.attempt,
+            has_lapsed: standing.is_suspect,
             created_at: number(standing.created_at),
             at: standing.time.or(lease.map(|_| Timestamp::NEVER)).map(number),
             expires_at: standing.expires_at.map(number),
@@ -65,9 +69,23 @@ pub fn standings<'a>(all: impl Iterator<Item = &'a Standing>) -> String {
     serde_json::to_string(&rows.collect::<Vec<_>>()).expect("rows have only text keys")
 }
 
-/// `json` is the row of `messages` without its body, and with its `id`.
-pub fn message_line(queue: &str, json: &str, body: Vec<u8>) -> Result<MessageLine> {
-    let (row, sent): (StandingRow, SentRow) = (stored(json)?, stored(json)?);
+/// `json` is the row of `messages` without its body, and with its `id`. `schemas` has each version by its serial.
+pub fn message_line(
+    queue: &str,
+    json: &str,
+    body: Vec<u8>,
+    schemas: &HashMap<i64, Validator>,
+) -> Result<MessageLine> {
+    let (mut row, sent): (StandingRow, SentRow) = (stored(json)?, stored(json)?);
+    // An import checks nothing, so a message that would fail its check on delivery leaves as dead.
+    let waits = matches!(&*row.state, "ready" | "held" | "scheduled");
+    if let Some(schema) =
+        sent.schema_serial.filter(|_| waits).and_then(|serial| schemas.get(&serial))
+        && let Err(mismatch) = schema.check_body(&body)
+    {
+        (row.state, row.place, row.at) = ("dead".into(), None, Some(sent.exported_at));
+        row.last_error = Some(crate::cause::shorten(mismatch.to_string()));
+    }
     let own = |bound: i64| Some(bound).filter(|bound| *bound >= 0);
     let message = NewMessage {
         id: Some(sent.id),
@@ -90,6 +108,7 @@ pub fn message_line(queue: &str, json: &str, body: Vec<u8>) -> Result<MessageLin
         is_remembered: row.remembered_as.is_some(),
         is_held,
         is_in_line: row.place.is_some(),
+        is_suspect: row.has_lapsed,
         attempt: row.attempts,
         created_at: time(row.created_at),
         time: row.at.filter(|at| *at as u64 != Timestamp::NEVER.unix_millis()).map(time),

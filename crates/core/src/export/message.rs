@@ -23,6 +23,8 @@ pub struct Standing {
     pub is_held: bool,
     /// It has a place in its key's line, which it takes in the order of the lines.
     pub is_in_line: bool,
+    /// Its last attempt got no answer.
+    pub is_suspect: bool,
     pub attempt: u32,
     pub created_at: Timestamp,
     /// When it falls due, loses its lease if ever, or was finished. A ready message has none.
@@ -60,7 +62,7 @@ macro_rules! sparse {
 sparse! {
     MessageLine {
         queue: String, id: String, state: State;
-        remembered: bool, held: bool, in_line: bool, body: Option<String>, body_base64: Option<String>,
+        remembered: bool, held: bool, in_line: bool, suspect: bool, body: Option<String>, body_base64: Option<String>,
         content_type: Option<String>, headers: BTreeMap<String, String>, priority: u32, key: Option<String>,
         attempt: u32, max_attempts: Option<Attempts>, lease: Option<Length>, created_at: Option<Timestamp>,
         deliver_at: Option<Timestamp>, expires_at: Option<Timestamp>, lease_expires_at: Option<Timestamp>,
@@ -101,6 +103,7 @@ impl MessageLine {
             held: standing.is_held,
             // For the other states it goes without saying.
             in_line: standing.is_in_line && state == State::Scheduled,
+            suspect: standing.is_suspect && !state.is_finished(),
             body,
             body_base64,
             content_type: message.content_type,
@@ -183,6 +186,7 @@ impl MessageLine {
             is_remembered: remembered,
             is_held: self.held,
             is_in_line: self.in_line || (has_key && matches!(state, State::Ready | State::Leased)),
+            is_suspect: self.suspect,
             attempt: self.attempt,
             created_at: self.created_at.unwrap_or_default(),
             time: self.deliver_at.or(self.lease_expires_at).or(self.finished_at),

@@ -108,6 +108,7 @@ impl Noted {
             is_remembered,
             is_held: self.flags.has(Flags::HELD),
             is_in_line: self.place.is_some(),
+            is_suspect: self.flags.has(Flags::UNANSWERED),
             attempt: self.attempts,
             created_at,
             time: self.time.unless_never(),
@@ -193,6 +194,7 @@ impl Machine {
         let (ticket, mut flags) = (self.take_ticket(), Flags::default());
         flags.set(Flags::REMEMBERED, standing.is_remembered);
         flags.set(Flags::HELD, standing.is_held);
+        flags.set(Flags::UNANSWERED, standing.is_suspect);
         let lease = standing.lease.as_ref().map(|lease| {
             self.next_token = self.next_token.wrapping_add(1);
             let (worker, extensions) = (lease.worker.as_deref().map(Into::into), lease.extensions);

@@ -35,7 +35,7 @@ async fn fill(pond: &Fixture) {
     pond.finish(&pond.take().await).await;
     pond.cancel(Q, [pond.put("canceled").await]).await.unwrap();
     pond.put(keyed("retrying", "r1")).await;
-    pond.fail(&pond.take().await, Nack::new().error("again")).await;
+    pond.fail(&pond.take().await, Nack::new().error("again").unanswered()).await;
     pond.put(keyed("running", "l1").id("leased")).await;
     let leased = pond.take_with(Receive::new().worker("w").lease(FOREVER)).await;
     pond.extend(Q, [&leased.receipt], Some(HOUR.into())).await.unwrap();

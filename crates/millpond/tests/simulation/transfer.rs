@@ -69,6 +69,7 @@ async fn import_jobs(Client { world, broker }: Client) {
         is_remembered: false,
         is_held: false,
         is_in_line: false,
+        is_suspect: false,
         attempt: world.below(2) as u32,
         created_at: world.now(),
         time: None,

@@ -75,6 +75,8 @@ async fn what_sql_sends_is_checked_against_the_schema_of_its_time() {
     sql(&client, "select millpond.send_batch('jobs', array['false', '1'], keys => '{k,k}')").await;
     server.api("PUT /api/schemas/s", r#"{"type":"boolean"}"#);
 
+    let export = server.http("GET /api/export", &[], "").body;
+    assert_eq!(export.matches(r#""state":"dead""#).count(), 2, "{export}");
     assert_eq!(received().await, ["1"]);
     assert_eq!(received().await, [""; 0]);
     let dead = broker.messages(Q, Filter::new().state(State::Dead)).await.unwrap().items;

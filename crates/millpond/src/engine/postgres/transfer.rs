@@ -1,5 +1,6 @@
 //! Export and import.
 
+use std::collections::HashMap;
 use std::pin::pin;
 
 use async_trait::async_trait;
@@ -43,10 +44,13 @@ struct Writer<'a> {
 impl Writer<'_> {
     async fn write(mut self) -> Result<(), Failure> {
         self.client.batch_execute(&format!("{BEGIN}; table millpond.serves_{VERSION}")).await?;
-        let schemas =
-            format!("select {SCHEMA} from schemas where name > $1 order by name, version");
-        self.each(&schemas, "", |output, row| {
-            output.schema(schema_from(row).schema);
+        let mut schemas = HashMap::new();
+        let all =
+            format!("select {SCHEMA}, serial from schemas where name > $1 order by name, version");
+        self.each(&all, "", |output, row| {
+            let version = schema_from(row);
+            output.schema(version.schema.clone());
+            schemas.insert(row.get(4), version);
             Ok(())
         })
         .await?;
@@ -60,6 +64,7 @@ impl Writer<'_> {
                     name,
                     row.get(0),
                     row.get::<_, Option<_>>(1).unwrap_or_default(),
+                    &schemas,
                 )?;
                 output.line(Line::Message(line.into()));
                 Ok(())
@@ -106,7 +111,7 @@ impl Writer<'_> {
         &mut self,
         sql: &str,
         name: &str,
-        write: impl Fn(&mut Output, &Row) -> Result<()>,
+        mut write: impl FnMut(&mut Output, &Row) -> Result<()>,
     ) -> Result<(), Failure> {
         let mut rows = pin!(self.client.query_typed_raw(sql, [(name, Type::TEXT)]).await?);
         while let Some(row) = rows.try_next().await? {

@@ -12,7 +12,8 @@ create or replace function _export_messages(queue text) returns table (fields te
     select (select row_to_json(listed)::text from (
         select coalesce(m.chosen_id, m.identity::text) id, m.state, m.remembered_as, m.place, m.attempts,
             m.created_at, m.at, m.expires_at, m.last_error, m.leased_at, m.lease_length, m.worker, m.extensions,
-            m.key, m.content_type, m.headers, m.priority, m.max_attempts, m.lease) listed), m.body
+            m.key, m.content_type, m.headers, m.priority, m.max_attempts, m.lease, m.has_lapsed,
+            m.schema_serial, floor(date_part('epoch', now()) * 1000)::bigint exported_at) listed), m.body
     from (
         select * from messages where queue_id = _id_of(queue) and lane is not null
         union all
@@ -63,17 +64,17 @@ begin
             unnest(priorities), unnest(all_max_attempts), unnest(leases),
             json_to_recordset(standings::json) as (state state, remembered_as state, place bigint, attempts integer,
                 created_at bigint, at bigint, expires_at bigint, last_error text, leased_at bigint,
-                lease_length bigint, worker text, extensions integer)
+                lease_length bigint, worker text, extensions integer, has_lapsed boolean)
         ) row_to_store(body, is_text, id, key, content_type, headers, priority, max_attempts, lease)
     ), stored as (
         insert into messages (queue_id, ticket, lane, at, place, created_at, expires_at, max_attempts, lease,
             leased_at, lease_length, token, identity, state, remembered_as, priority, attempts, extensions,
-            is_text, chosen_id, key, worker, last_error, content_type, headers, body)
+            has_lapsed, is_text, chosen_id, key, worker, last_error, content_type, headers, body)
         select q.id, ticket, case when state = 'ready' then _lane(coalesce(priority, 0)) end,
             case when state = 'held' then now else at end, place + ticket, created_at, expires_at, max_attempts,
             lease, leased_at, lease_length, case when state = 'leased' then _random() end, _identity(id), state,
-            remembered_as, coalesce(priority, 0), attempts, extensions, is_text, id, key, worker, last_error,
-            content_type, headers, body
+            remembered_as, coalesce(priority, 0), attempts, extensions, has_lapsed, is_text, id, key, worker,
+            last_error, content_type, headers, body
         from given
         on conflict (identity, queue_id) where identity is not null do nothing
         returning key, state, ticket
