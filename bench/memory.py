@@ -24,10 +24,12 @@ BATCH = 1000
 
 class Server:
     def __init__(self, directory: str) -> None:
-        command = [Path(BINARY).resolve(), "serve", "--http", "0", "--stomp", "0"]
+        command = [os.path.abspath(BINARY), "serve", "--http", "0", "--stomp", "0"]
         self.process = subprocess.Popen(command, cwd=directory, stdout=subprocess.PIPE, text=True)
         assert self.process.stdout
-        port = next(found[1] for line in self.process.stdout if (found := re.search(r"://\S+:(\d+)", line)))
+        port = next(
+            found[1] for line in self.process.stdout if (found := re.search(r"://\S+:(\d+)", line))
+        )
         self.connection = http.client.HTTPConnection("127.0.0.1", int(port))
 
     def call(self, route: str, request: object = None) -> Any:
@@ -49,7 +51,10 @@ class Server:
 
 def sending(**fields: str) -> Callable[[Server, range], None]:
     def send(server: Server, numbers: range) -> None:
-        jobs = [{"body": "job"} | {name: text.format(n) for name, text in fields.items()} for n in numbers]
+        jobs = [
+            {"body": "job"} | {name: text.format(n) for name, text in fields.items()}
+            for n in numbers
+        ]
         server.call("queues/q/send", {"messages": jobs})
 
     return send
