@@ -354,6 +354,8 @@ pub fn audit(client @ Client { world, broker }: &Client) {
 pub fn drain(Client { world, broker }: &Client) {
     // A new group counts as growth.
     world.make_room();
+    // A lease can outlast a restart, and then has its moment to report.
+    world.pass(Duration::from_secs(10));
     for name in NAMES {
         let Some(topic) = world.insist(async || broker.topic(name).await) else { continue };
         let unlimited = GroupChange::new().max_attempts(Limit::Unlimited);
