@@ -218,6 +218,23 @@ fn a_wipe_whose_sync_failed_brings_nothing_back() {
     }
 }
 
+/// A large batch has the segment before it shortened, and a kill can come before that is sealed.
+#[test]
+fn a_log_opens_on_a_full_disk_wherever_a_change_of_segment_was_cut() {
+    for changes in 0..20 {
+        let disk = UnreliableDisk::new(1 << 20);
+        let mut log = open(disk.clone(), "log").unwrap();
+        append(&mut log, &[b"kept".to_vec()]).unwrap();
+        disk.plan(Fault::Crash, changes);
+        let _ = append(&mut log, &[vec![1; 8192]]);
+        drop(log);
+        disk.revive();
+        disk.set_capacity(disk.used_bytes());
+        let found = open(disk, "log").and_then(|log| contents(&log));
+        assert_eq!(found.unwrap()[0], b"kept", "after {changes}");
+    }
+}
+
 #[test]
 fn a_reader_comes_to_an_end_after_any_failed_write() {
     for changes in 0..20 {

@@ -280,9 +280,10 @@ impl Found<'_> {
             file.sync().cannot("sync", &path)?;
         }
         let (file, path) = (self.file(scan.end.segment())?, self.path(scan.end.segment()));
-        // The file may have been cut, or copied without its reserved space.
-        let size =
-            file.size().cannot("read", &path)?.max(scan.end.byte() + MARK_BYTES + SEAL_BYTES);
+        // The file may have been cut, or copied without its reserved space. The writer always leaves room
+        // for a first mark and a seal, and asking for more could keep the log from opening on a full disk.
+        let needed = scan.end.byte().max(SEGMENT_HEADER_BYTES + MARK_BYTES) + SEAL_BYTES;
+        let size = file.size().cannot("read", &path)?.max(needed);
         file.allocate(size).cannot("allocate", &path)?;
         let tail = Tail::new(file, scan.end.byte()).cannot("map", &path)?;
         let framing = self.framing(scan.end.segment());
