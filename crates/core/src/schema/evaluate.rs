@@ -348,6 +348,8 @@ impl<'a> Evaluation<'a, '_> {
         mode: Mode,
     ) -> Verdict<'a> {
         let unwanted = Err(Stop::Mismatch(Mismatch { rule, at: object, member: Some(member) }));
+        // The members of a large object miss the processor's cache on each walk.
+        self.budget.spend(25)?;
         let rest = match &rule.test {
             Test::PropertyNames(names) => {
                 return self.attempt(*names, &member.key, false)?.map_or(Ok(()), |_| unwanted);
