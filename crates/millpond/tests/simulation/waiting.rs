@@ -35,6 +35,10 @@ impl Drop for Sleeper {
 /// Call this when no caller and no thread has anything left to do.
 pub fn audit(client: &Client) {
     let Some(source) = client.world.sleepers.borrow().first().copied() else { return };
+    // A step back can end a group's wait for late reports, and its sleepers look at the clock once a second.
+    if matches!(source, Source::Group(_)) && client.world.has_just_stepped_back() {
+        return;
+    }
     client.world.count("sleepers checked");
     let found = match source {
         Source::Queue(queue) => client.world.finish(queues::take(client, queue, Duration::ZERO)),

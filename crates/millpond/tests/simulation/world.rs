@@ -75,6 +75,8 @@ pub struct World {
     pub sleepers: RefCell<Vec<Source>>,
     pub latest_time: Cell<Timestamp>,
     pub stepped_back_at: Cell<Moment>,
+    /// When every sleeper will have seen the last step back.
+    step_is_seen_by: Cell<Option<Instant>>,
     me: Weak<Self>,
     random: RefCell<Rng>,
     time: Cell<Timestamp>,
@@ -134,6 +136,7 @@ impl World {
             sleepers: Default::default(),
             latest_time: time.into(),
             stepped_back_at: 0.into(),
+            step_is_seen_by: None.into(),
             me: me.clone(),
             random: random.into(),
             time: time.into(),
@@ -418,6 +421,10 @@ impl World {
         self.set_clock(Timestamp::from_unix_millis(millis));
     }
 
+    pub fn has_just_stepped_back(&self) -> bool {
+        self.step_is_seen_by.get().is_some_and(|time| self.instant.get() < time)
+    }
+
     pub fn pass(&self, length: Duration) {
         self.set_clock(self.latest_time.get() + length);
         self.let_threads_finish();
@@ -430,6 +437,7 @@ impl World {
         if is_back {
             self.count("clock steps back");
             self.stepped_back_at.set(self.moment());
+            self.step_is_seen_by.set(Some(self.instant.get() + Duration::from_secs(1)));
         }
         self.latest_time.update(|latest| latest.max(time));
         self.jobs.borrow_mut().note_time(time, is_back);
