@@ -377,8 +377,13 @@ pub fn drain(Client { world, broker }: &Client) {
         let unread = group.first_cursor.max(topic.start_offset)..topic.end_offset;
         assert!(offsets.is_sorted_by(|a, b| a < b), "{name} gives {offsets:?}");
         assert!(offsets.iter().all(|offset| unread.contains(offset)), "{name} gives {offsets:?}");
-        for offset in unread.filter(|offset| !group.acks_tried.contains(offset)) {
-            assert!(offsets.contains(&offset), "{name} does not give {offset}");
-        }
+        // What retention took while the cursor was held by a lease can be back, after a power cut has
+        // shortened the topic. The group has counted it as skipped, and does not return to it.
+        let is_owed = |offset: &u64| !group.acks_tried.contains(offset);
+        let missing: Vec<_> = unread.filter(is_owed).filter(|at| !offsets.contains(at)).collect();
+        let skipped = topic.groups.first().map_or(0, |group| group.skipped);
+        let may_miss =
+            skipped.saturating_sub(topic.start_offset.saturating_sub(group.first_cursor));
+        assert!(missing.len() as u64 <= may_miss, "{name} does not give {missing:?}");
     }
 }
