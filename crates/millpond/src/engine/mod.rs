@@ -184,7 +184,7 @@ async fn check_bodies(commit: Commit, checks: Checks) -> Result<Commit> {
     }
 }
 
-/// Like [`blocking`], for checks against a schema. They take turns, one for each core, so that many
+/// Like `blocking`, for checks against a schema. They take turns, one for each core, so that many
 /// costly bodies at once take no more memory than a few.
 pub async fn checking<T: Send + 'static>(
     work: impl FnOnce() -> Result<T> + Send + 'static,
