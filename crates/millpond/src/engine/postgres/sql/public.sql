@@ -83,13 +83,25 @@ begin
         null, '{1}', array[worker], false) m;
 end $$;
 
-create or replace function ack(queue text, receipt text, late boolean default false) returns void
+-- These three have a twin that takes `late`. A function with other arguments is a new one to PostgreSQL, and a
+-- statement that acks what it receives would fail if the old one were dropped while it waited for a migration.
+create or replace function ack(queue text, receipt text) returns void language plpgsql security definer as $$
+begin
+    perform _settle_all(queue, array[receipt], 'ack');
+end $$;
+
+create or replace function ack(queue text, receipt text, late boolean) returns void
 language plpgsql security definer as $$
 begin
     perform _settle_all(queue, array[receipt], 'ack', is_late => late);
 end $$;
 
-create or replace function ack_batch(queue text, receipts text[], late boolean default false) returns void
+create or replace function ack_batch(queue text, receipts text[]) returns void language plpgsql security definer as $$
+begin
+    perform ack_batch(queue, receipts, late => false);
+end $$;
+
+create or replace function ack_batch(queue text, receipts text[], late boolean) returns void
 language plpgsql security definer as $$
 begin
     -- Aggregating a receive that found nothing gives null.
@@ -99,7 +111,14 @@ begin
 end $$;
 
 create or replace function nack(queue text, receipt text, error text default null, delay interval default null,
-    dead boolean default null, late boolean default false) returns void language plpgsql security definer as $$
+    dead boolean default null) returns void language plpgsql security definer as $$
+begin
+    perform nack(queue, receipt, late => false, error => error, delay => delay, dead => dead);
+end $$;
+
+-- In this order, arguments by position differ from its twin's only in the third, where text is preferred.
+create or replace function nack(queue text, receipt text, late boolean, delay interval default null,
+    dead boolean default null, error text default null) returns void language plpgsql security definer as $$
 begin
     perform _settle_all(queue, array[receipt], 'nack', _millis('delay', delay, true), _shorten(error), dead, late);
 end $$;

@@ -15,12 +15,14 @@ end $$;
 -- up, and it keeps the floors raised.
 --
 -- Several receives can share a call: each has the seats from one of `firsts` on. A job that may have crashed
--- its last worker gets a receive to itself, so `seats` says where each message goes.
-create or replace function _choose(q queues, wanted bigint, firsts integer[], is_broker boolean,
-    out rows tid[], out seats integer[]) language plpgsql as $$
+-- its last worker gets a receive to itself, so the rows come by their seats, with null for an empty one.
+create or replace function _choose(q queues, wanted bigint, is_broker boolean, firsts integer[] default '{1}')
+returns tid[] language plpgsql as $$
 declare
     last_seat constant integer := wanted;
     seat integer := 1;
+    seated tid[] := '{}'::tid[];
+    rows tid[] := '{}'::tid[];
     now bigint := _begin();
     began bigint := now;
     f floors := _floors(q.id, now);
@@ -35,7 +37,6 @@ declare
     refused text[];
     bytes bigint := 0;
 begin
-    rows := '{}'::tid[];
     if is_limited and not q.paused then
         perform _take_gate(q);
         now := _now();
@@ -83,7 +84,7 @@ begin
                 rows := rows || m.ctid;
                 lanes := lanes || m.lane;
                 bytes := bytes + m.size;
-                seats := seats || seat;
+                seated[seat] := m.ctid;
                 seat := case when m.has_lapsed then firsts[width_bucket(seat, firsts) + 1] else seat + 1 end;
                 exit parts when coalesce(seat > last_seat, true);
             end loop;
@@ -96,6 +97,7 @@ begin
     if _effort() - effort - 2 * cardinality(rows) > 600 or (f.serial = -1 and cardinality(rows) > 0) then
         perform _raise_floors(f, lanes);
     end if;
+    return seated;
 end $$;
 
 -- Such a job goes alone, so a large receive need not lock a batch to find that out.
@@ -122,7 +124,6 @@ declare
     new_token bigint := _random();
     may_be_plain boolean := true;
     rows tid[];
-    seats integer[];
     default_lease bigint;
     default_attempts bigint;
     longest bigint;
@@ -162,7 +163,7 @@ begin
         and not exists (select from turns where queue_id = plain.id and at between coalesce(f.at, 0) and now offset 0);
     if not found then
         q := _queue(queue, creates);
-        select chosen.rows, chosen.seats into rows, seats from _choose(q, wanted, firsts, is_broker) chosen;
+        rows := _choose(q, wanted, is_broker, firsts);
         if cardinality(rows) = 0 then
             return;
         end if;
@@ -172,7 +173,7 @@ begin
         has_concurrency := q.concurrency is not null;
         now := _now();
         if coalesce(q.rate_limit, q.key_rate_limit) is not null then
-            perform _count_deliveries(q, now, rows);
+            perform _count_deliveries(q, now, array_remove(rows, null));
         end if;
     end if;
 
@@ -182,7 +183,7 @@ begin
         at = now + least(coalesce(_limit(coalesce(length, m.lease), default_lease), if_endless),
             longest, _never() - now),
         attempts = m.attempts + 1, extensions = 0, lapsed_token = null,
-        worker = workers[width_bucket(coalesce(seats[given.n], given.n), firsts)]
+        worker = workers[width_bucket(given.n, firsts)]
     from (select unnest(rows) as row, generate_series(1, cardinality(rows)) n) given where m.ctid = given.row
     returning coalesce(m.chosen_id, m.identity::text), 'leased'::text, m.body, m.is_text, m.content_type,
         m.headers, m.priority, m.key, m.attempts, _limit(m.max_attempts, default_attempts),

@@ -51,8 +51,8 @@ end $$;
 -- Returns ok, lease_lost or gone for each claim, and whether a waiting receiver may have gained.
 -- `length` is the delay of a nack or a release, or the new lease. A `drop` is a nack that no worker gave.
 create or replace function _settle(q queues, claims text[], are_ids boolean, action text, length bigint, error text,
-    is_dead boolean, is_late boolean, is_broker boolean, out outcomes text[], out stirs boolean)
-language plpgsql as $$
+    is_dead boolean, is_late boolean default false, is_broker boolean default false, out outcomes text[],
+    out stirs boolean) language plpgsql as $$
 declare
     now bigint := _begin();
     rows tid[];
