@@ -17,6 +17,7 @@ HOLDS_A_TABLE_AND_SLEEPS = """select exists (select from pg_locks join pg_stat_a
 
 # Ids, receipts and times differ from run to run.
 VARYING = re.compile(r"[0-9a-f-]{32,}|\d{4}-\d\d-\d\d[T ][\d:.]+Z?|\b\d+m?s\b")
+# The old command line cannot read a later export, so it imports one of its own release.
 COMMANDS = """
     queue set mail --max-attempts 3 --lease 1m --rate 100/1s
     send mail first --id a --key k --priority 2
@@ -38,15 +39,14 @@ COMMANDS = """
     topic set news --retain-for 1d
     topic seek news readers start
     topic show news
-    schema set order {}
+    schema set invoice {}
     schema list
     schedule set nightly mail tick --cron @yearly
     schedule pause nightly
     schedule show nightly
     export EXPORT
     queue delete mail --yes
-    import EXPORT
-    queue show mail
+    import crates/cli/tests/old-data/format-1/directory.jsonl
 """
 
 
