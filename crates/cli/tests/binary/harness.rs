@@ -211,3 +211,28 @@ pub fn eventually(what: &str, mut holds: impl FnMut() -> bool) {
         std::thread::sleep(Duration::from_millis(10));
     }
 }
+
+/// A clock for the binary that a test can set ahead and back again.
+pub struct FakeClock(std::path::PathBuf);
+
+impl FakeClock {
+    pub fn new(dir: &Path) -> Self {
+        let clock = Self(dir.join("clock"));
+        clock.set_ahead_by(Duration::ZERO);
+        clock
+    }
+
+    pub fn give_to(&self, command: &mut Command) {
+        let find = ["-m", "-f", "+0", "printenv", "LD_PRELOAD"];
+        let library = run(Command::new("faketime").args(find), b"").ok();
+        command.env("LD_PRELOAD", library.trim()).env("FAKETIME_TIMESTAMP_FILE", &self.0);
+        command.envs([("FAKETIME_NO_CACHE", "1"), ("FAKETIME_DONT_FAKE_MONOTONIC", "1")]);
+    }
+
+    /// The file is replaced whole, since it is read at any moment.
+    pub fn set_ahead_by(&self, length: Duration) {
+        let draft = self.0.with_extension("new");
+        std::fs::write(&draft, format!("+{}", length.as_secs())).unwrap();
+        std::fs::rename(draft, &self.0).unwrap();
+    }
+}

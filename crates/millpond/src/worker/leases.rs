@@ -119,8 +119,9 @@ impl Lease {
         Some((ends - NOTICE.min(length / 3), ends))
     }
 
-    fn lose(&self, why: Lost) {
-        self.loss.send_replace(Some(Loss { why, stop_by: None }));
+    /// Tells the job that its lease has ended. If it is exclusive, the next may be running already.
+    fn lose(&self, why: Lost, now: Instant) {
+        self.loss.send_replace(Some(Loss { why, stop_by: self.is_exclusive.then_some(now) }));
     }
 
     fn interval(&self) -> Duration {
@@ -209,8 +210,9 @@ impl Leases {
             let is_early = Some(lease.extend_at) != lease.times_out
                 && lease.extend_at <= now + lease.interval() / 2;
             if lease.lost_at().is_some_and(|lost_at| lost_at <= now) {
-                let cut_off = lease.cut_off().filter(|(notice, _)| *notice <= now);
-                let stop_by = cut_off.map(|(_, ends)| ends);
+                let ends = lease.cut_off().map(|(_, ends)| ends).into_iter();
+                let ends = ends.chain(lease.times_out).chain(lease.refused_at).min();
+                let stop_by = ends.filter(|_| lease.is_exclusive);
                 lease.loss.send_replace(Some(Loss { why: Lost::LeaseOver, stop_by }));
             } else if lease.extend_at <= now || is_early {
                 lease.extend_after(lease.interval(), now);
@@ -234,10 +236,10 @@ impl Leases {
                     (lease.renewed_at, lease.is_unconfirmed) = (asked, false);
                     lease.times_out = lease.times_out.filter(|times_out| *times_out > asked);
                 }
-                Some(Outcome::Gone) => lease.lose(Lost::Canceled),
+                Some(Outcome::Gone) => lease.lose(Lost::Canceled, now),
                 // The next attempt may be on its way to this worker.
                 Some(_) if lease.is_overdue(now) => _ = lease.refused_at.get_or_insert(now),
-                Some(_) => lease.lose(Lost::LeaseOver),
+                Some(_) => lease.lose(Lost::LeaseOver, now),
             }
         }
         self.review(now);

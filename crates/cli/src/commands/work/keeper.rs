@@ -1,41 +1,45 @@
 //! A process that ends the worker's commands when the worker dies, however it dies.
 //!
-//! The worker writes it the number of each process group that starts, and that number negated when
-//! the command has ended. Nobody else has the pipe, so it closes with the worker. The keeper then
-//! kills the groups that are left.
+//! The worker writes it lines that begin with a command's mark. Then comes 0 before the command starts, its
+//! process group once it has, and nothing once it has ended. Nobody else has the pipe, so it closes with the
+//! worker. The keeper then kills the families of the commands that are left.
 
-use std::collections::HashSet;
+use std::collections::HashMap;
 use std::io::{self, BufRead, PipeWriter, Write};
 use std::process::Stdio;
 
-use rustix::process::{Pid, Signal, kill_process_group};
+use rustix::process::Pid;
 use signal_hook::consts::{SIGHUP, SIGINT, SIGQUIT, SIGTERM};
 use signal_hook::iterator::Signals;
 use tokio::io::AsyncReadExt;
 use tokio::process::Command;
 use tokio_util::sync::CancellationToken;
 
+use super::family::Family;
+
 /// This program is the keeper when it has this name. It lacks "millpond", so that killing the worker
 /// by name spares the keeper.
 pub const NAME: &str = "job-keeper";
 
 pub struct Keeper {
-    groups: PipeWriter,
+    lines: PipeWriter,
     signaled: CancellationToken,
 }
 
-/// The keeper answers for a process group until this is dropped.
+/// The keeper answers for a command until this is dropped.
 pub struct Kept<'a> {
     keeper: &'a Keeper,
-    group: Pid,
+    /// To be put in the command's environment.
+    pub mark: String,
 }
 
 impl Keeper {
+    /// Runs this program again, as the keeper.
     pub fn start() -> io::Result<Self> {
-        // That path works even after an upgrade has replaced the program's file.
+        // `/proc/self/exe` works even after an upgrade has replaced the program's file.
         let linked = std::path::PathBuf::from("/proc/self/exe");
         let program = if linked.exists() { linked } else { std::env::current_exe()? };
-        let (input, groups) = io::pipe()?;
+        let (input, lines) = io::pipe()?;
         let mut command = Command::new(program);
         command.arg0(NAME).process_group(0).stdin(input).stdout(Stdio::piped());
         let mut child = command.stderr(Stdio::null()).spawn()?;
@@ -47,12 +51,14 @@ impl Keeper {
                 heard.cancel();
             }
         });
-        Ok(Self { groups, signaled })
+        Ok(Self { lines, signaled })
     }
 
-    pub fn keep(&self, group: Pid) -> Kept<'_> {
-        self.tell(group.as_raw_pid());
-        Kept { keeper: self, group }
+    /// Call it before the command starts, so that it never runs unknown to the keeper.
+    pub fn keep(&self) -> Kept<'_> {
+        let mark = format!("{:016x}", fastrand::u64(..));
+        self.tell(format!("{mark} 0\n"));
+        Kept { keeper: self, mark }
     }
 
     /// Whether the keeper was told to stop. Only a signal to all of a service's processes, as systemd
@@ -61,15 +67,21 @@ impl Keeper {
         self.signaled.is_cancelled()
     }
 
-    fn tell(&self, number: i32) {
+    fn tell(&self, line: String) {
         // If somebody has killed the keeper, the jobs can still run.
-        let _ = (&self.groups).write_all(format!("{number}\n").as_bytes());
+        let _ = (&self.lines).write_all(line.as_bytes());
+    }
+}
+
+impl Kept<'_> {
+    pub fn note_group(&self, group: Pid) {
+        self.keeper.tell(format!("{} {}\n", self.mark, group.as_raw_pid()));
     }
 }
 
 impl Drop for Kept<'_> {
     fn drop(&mut self) {
-        self.keeper.tell(-self.group.as_raw_pid());
+        self.keeper.tell(format!("{}\n", self.mark));
     }
 }
 
@@ -82,18 +94,17 @@ pub fn run() -> io::Result<()> {
             let _ = writeln!(io::stdout());
         }
     })?;
-    let mut groups = HashSet::new();
-    let lines = io::stdin().lock().lines().map_while(Result::ok);
-    for number in lines.filter_map(|line| line.parse::<i32>().ok()) {
-        if number > 0 {
-            groups.insert(number);
-        } else {
-            groups.remove(&number.wrapping_neg());
-        }
+    let mut groups = HashMap::new();
+    for line in io::stdin().lock().lines().map_while(Result::ok) {
+        match line.split_once(' ') {
+            Some((mark, group)) => {
+                groups.insert(mark.to_owned(), group.parse().ok().and_then(Pid::from_raw))
+            }
+            None => groups.remove(&line),
+        };
     }
     // They get no time to clean up, since their retries may start at once.
-    for group in groups.into_iter().filter_map(Pid::from_raw) {
-        let _ = kill_process_group(group, Signal::KILL);
-    }
+    let families = groups.into_iter().map(|(mark, group)| Family::new(mark, group));
+    Family::kill(&mut families.collect::<Vec<_>>());
     Ok(())
 }

@@ -1,5 +1,6 @@
 //! `work`
 
+mod family;
 pub mod keeper;
 mod process;
 mod relay;

@@ -1,5 +1,4 @@
-//! Runs the command for one job, in a process group of its own. So Ctrl-C does not reach it, and
-//! ending it ends what it has started, but for processes that have left the group.
+//! Runs the command for one job, in a process group of its own so that Ctrl-C does not reach it.
 
 use std::ffi::OsString;
 use std::io::{self, ErrorKind};
@@ -9,11 +8,13 @@ use std::time::Duration;
 
 use millpond::{Job, Lost};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
-use rustix::process::{Pid, Signal, kill_process_group};
+use rustix::process::{Pid, Signal};
 use tokio::io::AsyncWriteExt;
 use tokio::process::{Child, Command};
+use tokio::task::spawn_blocking;
 use tokio::time::{Instant, timeout, timeout_at};
 
+use super::family::{Family, MARK};
 use super::keeper::Keeper;
 use super::relay::{Printer, Relay, Stream};
 use super::shutdown::Shutdown;
@@ -50,7 +51,8 @@ pub enum Ending {
 
 impl Program {
     pub async fn run(&self, job: &Job, shutdown: &Shutdown) -> Ending {
-        let mut child = match self.spawn(job) {
+        let kept = self.keeper.keep();
+        let mut child = match self.spawn(job, &kept.mark) {
             Ok(child) => child,
             Err(error) => {
                 let how = format!("cannot run {:?}: {error}", self.command[0]);
@@ -63,7 +65,8 @@ impl Program {
             }
         };
         let group = child.id().and_then(|id| Pid::from_raw(id as i32));
-        let kept = group.map(|group| self.keeper.keep(group));
+        group.into_iter().for_each(|group| kept.note_group(group));
+        let family = || Family::new(kept.mark.clone(), group);
         let printer = || self.printer.clone();
         let out = child.stdout.take().map(|from| Relay::start(from, Stream::Output, printer()));
         let err = child.stderr.take().map(|from| Relay::start(from, Stream::Errors, printer()));
@@ -78,8 +81,8 @@ impl Program {
         let status = tokio::select! {
             biased;
             status = child.wait() => status,
-            lost = job.lost() => return end(child, group, job.stop_by(), Ending::Lost(lost)).await,
-            () = shutdown.stopping.cancelled() => return end(child, group, None, Ending::Stopped).await,
+            lost = job.lost() => return end(child, family(), job.stop_by(), Ending::Lost(lost)).await,
+            () = shutdown.stopping.cancelled() => return end(child, family(), None, Ending::Stopped).await,
             never = feed => never,
         };
         drop(kept);
@@ -129,10 +132,11 @@ impl Program {
         })
     }
 
-    fn spawn(&self, job: &Job) -> io::Result<Child> {
+    fn spawn(&self, job: &Job, mark: &str) -> io::Result<Child> {
         let mut command = Command::new(&self.command[0]);
         command
             .args(&self.command[1..])
+            .env(MARK, mark)
             .process_group(0)
             .stdin(Stdio::piped())
             .stderr(Stdio::piped());
@@ -175,13 +179,19 @@ fn is_output_closed() -> bool {
         && watched[0].revents().intersects(PollFlags::ERR | PollFlags::HUP)
 }
 
-async fn end(mut child: Child, group: Option<Pid>, by: Option<Instant>, ending: Ending) -> Ending {
-    // It fails only if they have all ended.
-    let signal = |signal| group.map(|group| kill_process_group(group, signal));
-    signal(Signal::TERM);
-    let latest = Instant::now() + GRACE;
-    let _ = timeout_at(by.map_or(latest, |by| by.min(latest)), child.wait()).await;
-    signal(Signal::KILL);
+/// Ends a command and its family. They get SIGTERM first, unless they have to be gone `by` now.
+async fn end(mut child: Child, mut family: Family, by: Option<Instant>, ending: Ending) -> Ending {
+    let now = Instant::now();
+    let by = by.map_or(now + GRACE, |by| by.min(now + GRACE));
+    if by > now {
+        let terminating = spawn_blocking(move || {
+            family.terminate();
+            family
+        });
+        family = terminating.await.expect("sending signals does not panic");
+        let _ = timeout_at(by, child.wait()).await;
+    }
+    let _ = spawn_blocking(|| Family::kill(&mut [family])).await;
     let _ = child.wait().await;
     ending
 }

@@ -16,18 +16,58 @@ fn on_directory(dir: &tempfile::TempDir, arguments: &[&str], input: &[u8]) -> Ou
     run(command.args(arguments), input)
 }
 
-#[test]
-fn a_killed_workers_commands_end_with_it() {
+/// Each starts a child that strays from the command in another way.
+const STRAYS: &[&str] = &[
+    "CHILD &",
+    #[cfg(target_os = "linux")]
+    "timeout 60 CHILD &",
+    #[cfg(target_os = "linux")]
+    "(setsid CHILD &);",
+    #[cfg(target_os = "linux")]
+    "env -i PATH=\"$PATH\" setsid CHILD &",
+];
+
+/// Runs a job that starts all the strays, has it ended, and returns what they said if they outlived it.
+fn words_of_survivors(end: impl FnOnce(&Server, &Working)) -> String {
     let dir = scratch();
-    let alive = fifo(&dir, "alive");
-    on_directory(&dir, &["send", "q", "job"], b"").ok();
-    // The pipe ends only when the command's child does, which says so if it gets that far.
-    let script = "exec > alive; (trap '' TERM; echo started >&2; sleep 20; echo survived) & wait";
+    let (server, alive) = (Server::start(&dir), fifo(&dir, "alive"));
+    server.cli(&["send", "q", "", "--id", "job"]).ok();
+    let child = r#"sh -c 'trap "" TERM; echo started >&2; sleep 20; echo survived'"#;
+    let script = format!("exec > alive; {} sleep 20", STRAYS.join(" ").replace("CHILD", child));
+    let mut worker = Working::start(&dir, &server.url(), &[], &script);
+    // The pipe ends only when the last of them does.
+    let pipe = std::fs::File::open(alive).unwrap();
+    STRAYS.iter().for_each(|_| drop(worker.hear("started")));
+    end(&server, &worker);
+    std::io::read_to_string(pipe).unwrap()
+}
+
+#[test]
+fn all_that_a_command_has_started_ends_with_a_killed_worker() {
+    assert_eq!(words_of_survivors(|_, worker| worker.signal(Signal::KILL)), "");
+}
+
+#[test]
+fn all_that_a_command_has_started_ends_with_a_canceled_job() {
+    assert_eq!(words_of_survivors(|server, _| drop(server.cli(&["cancel", "q", "job"]).ok())), "");
+}
+
+#[test]
+#[cfg(target_os = "linux")]
+fn what_a_finished_job_has_left_running_outlives_other_jobs_and_the_worker() {
+    let dir = scratch();
+    let (gate, alive) = (fifo(&dir, "gate"), fifo(&dir, "alive"));
+    on_directory(&dir, &["send", "q", "--lines", "-"], b"daemon\nlong\n").ok();
+    let script = r#"if [ $(cat) = daemon ]; then setsid cat gate > /dev/null 2>&1 &
+        else echo started >&2; exec sleep 20 > alive; fi"#;
     let mut worker = Working::start(&dir, "jobs", &[], script);
-    let mut pipe = std::fs::File::open(alive).unwrap();
+    let (mut daemon, long) =
+        (std::fs::File::create(gate).unwrap(), std::fs::File::open(alive).unwrap());
     worker.hear("started");
     drop(worker);
-    assert_eq!(std::io::read_to_string(&mut pipe).unwrap(), "");
+    std::io::read_to_string(long).unwrap();
+    // That is more than a pipe holds, so it takes a reader that is neither stopped nor killed.
+    daemon.write_all(&vec![0; 2 << 20]).unwrap();
 }
 
 #[test]

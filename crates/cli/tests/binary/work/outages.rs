@@ -1,7 +1,6 @@
 //! An outage reruns no job and ends no command, as long as nobody else has had the job.
 
 use std::path::Path;
-use std::process::Command;
 use std::thread::{Scope, sleep};
 use std::time::Duration;
 
@@ -70,25 +69,16 @@ fn fill(server: &Server, queue: &str, max_attempts: u32) {
     server.api(&format!("POST /api/queues/{queue}/send"), jobs);
 }
 
-/// Gives the server a clock that is ahead by what the file `clock` says.
-fn fake_clock(command: &mut Command, clock: &Path) {
-    let library =
-        run(Command::new("faketime").args(["-m", "-f", "+0", "printenv", "LD_PRELOAD"]), b"");
-    std::fs::write(clock, "+0").unwrap();
-    command.env("LD_PRELOAD", library.ok().trim()).env("FAKETIME_TIMESTAMP_FILE", clock);
-    command.envs([("FAKETIME_NO_CACHE", "1"), ("FAKETIME_DONT_FAKE_MONOTONIC", "1")]);
-}
-
 /// Two `work`s and a STOMP subscriber each have a short job and a long one when the outage begins.
 fn ride_out(outage: Outage, database: Option<&str>, cluster: Option<&Cluster>) {
     let (scratch, port) = (scratch(), free_port().to_string());
-    let dir = scratch.path();
+    let (dir, clock) = (scratch.path(), FakeClock::new(scratch.path()));
     let serve = || {
         let mut command = millpond(dir);
         command.args(["serve", "--http", &port]).stderr(Stdio::null());
         command.args(database.into_iter().flat_map(|url| ["--postgres", url]));
         if outage == Outage::ClockStepped {
-            fake_clock(&mut command, &dir.join("clock"));
+            clock.give_to(&mut command);
         }
         Server::spawn(&mut command)
     };
@@ -113,8 +103,7 @@ fn ride_out(outage: Outage, database: Option<&str>, cluster: Option<&Cluster>) {
         Outage::ServerFrozen => signal(&server.child, Signal::STOP),
         Outage::WorkerFrozen => shifts.iter().for_each(|shift| signal(&shift.0, Signal::STOP)),
         Outage::ClockStepped => {
-            std::fs::write(dir.join("clock.new"), "+60").unwrap();
-            std::fs::rename(dir.join("clock.new"), dir.join("clock")).unwrap();
+            clock.set_ahead_by(Duration::from_mins(1));
         }
         Outage::DatabaseStopped => cluster.unwrap().control("stop"),
         Outage::DatabaseFrozen => cluster.unwrap().control("freeze"),
@@ -296,4 +285,19 @@ fn a_keyed_command_that_is_cut_off_is_warned_and_then_killed_by_its_leases_end()
     worker.hear("warned");
     worker.hear("its command was ended");
     assert!(cut_off.elapsed() < Duration::from_millis(3800), "{:?}", cut_off.elapsed());
+}
+
+#[test]
+fn a_keyed_command_gets_no_time_past_its_timeout_since_the_next_may_start() {
+    let dir = scratch();
+    let server = Server::start(&dir);
+    server.cli(&["queue", "set", "q", "--timeout", "1s", "--max-attempts", "1"]).ok();
+    server.cli_with(&["send", "q", "--key", "k", "--lines", "-"], b"first\nsecond\n").ok();
+    let script = r#"job=$(cat); trap 'echo "said $job lingers" >&2' TERM
+        echo "said $job" >&2; sleep 20 & wait"#;
+    let mut worker = Working::start(&dir, &server.url(), &["-j2"], script);
+    worker.hear("said first");
+    let said = worker.said.by_ref().map(Result::unwrap);
+    let until_ended: Vec<_> = said.take_while(|line| !line.contains("was ended")).collect();
+    assert!(!until_ended.iter().any(|line| line.contains("lingers")), "{until_ended:?}");
 }

@@ -1,0 +1,131 @@
+//! A command's *family* is all that it has started, however far that has strayed.
+//!
+//! Most of it is in the command's process group. But `timeout`, `setsid` and daemons leave that, so on Linux
+//! the rest is found in `/proc`: by a mark in the environment that they inherit, and by their parents.
+//! Nothing is looked up until a family has to be ended, so a job that ends by itself pays nothing.
+
+use std::collections::{HashMap, HashSet};
+use std::sync::{Arc, Mutex, PoisonError};
+use std::time::Instant;
+
+use rustix::process::{Pid, Signal, kill_process, kill_process_group};
+
+/// The variable that holds the mark. Each command has its own.
+pub const MARK: &str = "JOB_KEEPER_MARK";
+
+pub struct Family {
+    mark: String,
+    /// It is `None` until the command has started.
+    group: Option<Pid>,
+    /// Those that have been found. They stay members when their parents die.
+    members: HashSet<Identity>,
+}
+
+/// A process, and when it started. Its id alone could have gone to another since.
+type Identity = (Pid, u64);
+
+impl Family {
+    pub fn new(mark: String, group: Option<Pid>) -> Self {
+        Self { mark, group, members: HashSet::new() }
+    }
+
+    /// Sends each member one SIGTERM.
+    pub fn terminate(&mut self) {
+        for process in self.find_new(&census()) {
+            if process.group != self.group {
+                let _ = kill_process(process.identity.0, Signal::TERM);
+            }
+        }
+        self.signal_group(Signal::TERM);
+    }
+
+    /// All are stopped before any is killed, so that none can start another unseen.
+    pub fn kill(families: &mut [Self]) {
+        families.iter().for_each(|family| family.signal_group(Signal::STOP));
+        let mut stopped = HashSet::new();
+        while !families.is_empty() {
+            let (processes, before) = (census(), stopped.len());
+            for family in families.iter_mut() {
+                family.find_new(&processes);
+                let alive = processes.iter().map(|process| process.identity);
+                // One that cannot be stopped is another user's, and might start others for ever.
+                stopped.extend(
+                    alive
+                        .filter(|identity| family.members.contains(identity))
+                        .filter(|(id, _)| kill_process(*id, Signal::STOP).is_ok()),
+                );
+            }
+            if stopped.len() == before {
+                break;
+            }
+        }
+        stopped.into_iter().for_each(|(id, _)| _ = kill_process(id, Signal::KILL));
+        families.iter().for_each(|family| family.signal_group(Signal::KILL));
+    }
+
+    fn signal_group(&self, signal: Signal) {
+        // It fails only if they have all ended.
+        let _ = self.group.map(|group| kill_process_group(group, signal));
+    }
+
+    /// Adds to the members, and returns those that it has added.
+    fn find_new<'a>(&mut self, processes: &'a [Process]) -> Vec<&'a Process> {
+        let mut children: HashMap<Option<Pid>, Vec<_>> = HashMap::new();
+        let mut found = Vec::new();
+        for process in processes {
+            let is_member = self.members.contains(&process.identity)
+                || process.mark.as_ref() == Some(&self.mark)
+                || (self.group.is_some() && process.group == self.group);
+            let list =
+                if is_member { &mut found } else { children.entry(process.parent).or_default() };
+            list.push(process);
+        }
+        let mut new = Vec::new();
+        while let Some(process) = found.pop() {
+            found.extend(children.remove(&Some(process.identity.0)).unwrap_or_default());
+            if self.members.insert(process.identity) {
+                new.push(process);
+            }
+        }
+        new
+    }
+}
+
+struct Process {
+    identity: Identity,
+    parent: Option<Pid>,
+    group: Option<Pid>,
+    mark: Option<String>,
+}
+
+/// All processes, as they were at some time since the call. Callers that come together share one
+/// reading, or ending a thousand commands would take a thousand.
+fn census() -> Arc<[Process]> {
+    static LAST: Mutex<Option<(Instant, Arc<[Process]>)>> = Mutex::new(None);
+    let asked_at = Instant::now();
+    let mut last = LAST.lock().unwrap_or_else(PoisonError::into_inner);
+    last.take_if(|(began_at, _)| *began_at <= asked_at);
+    last.get_or_insert_with(|| (Instant::now(), read_processes())).1.clone()
+}
+
+#[cfg(target_os = "linux")]
+fn read_processes() -> Arc<[Process]> {
+    let read = |process: procfs::process::Process| {
+        let stat = process.stat().ok()?;
+        // Only its own user may read a process's environment.
+        let mark =
+            process.environ().ok().and_then(|mut all| all.remove(std::ffi::OsStr::new(MARK)));
+        Some(Process {
+            identity: (Pid::from_raw(stat.pid)?, stat.starttime),
+            parent: Pid::from_raw(stat.ppid),
+            group: Pid::from_raw(stat.pgrp.max(0)),
+            mark: mark.and_then(|mark| mark.into_string().ok()),
+        })
+    };
+    procfs::process::all_processes().into_iter().flatten().flatten().filter_map(read).collect()
+}
+
+#[cfg(not(target_os = "linux"))]
+fn read_processes() -> Arc<[Process]> {
+    Arc::default()
+}
