@@ -120,7 +120,7 @@ fn bad_requests_get_a_clear_error_and_change_nothing() {
 }
 
 #[test]
-fn web_pages_cannot_reach_the_server() {
+fn neither_web_pages_nor_strangers_behind_a_proxy_reach_the_server() {
     let dir = scratch();
     let server = Server::start(&dir);
     server.api("POST /add", r#"{"body":"kept"}"#);
@@ -131,6 +131,10 @@ fn web_pages_cannot_reach_the_server() {
         "Origin: http://evil.example",
         "Origin: http://localhost:3000",
         "Origin: null",
+        "X-Forwarded-For: 203.0.113.9",
+        "X-Forwarded-For: 203.0.113.9, 127.0.0.1",
+        "X-Real-IP: 2001:db8::1",
+        r#"Forwarded: proto=https;For="[2001:db8::1]:4711""#,
     ];
     for header in hostile {
         for request in ["POST /purge", "POST /api/queues/q/send", "GET /api/queues", "GET /stats"] {
@@ -152,6 +156,9 @@ fn web_pages_cannot_reach_the_server() {
     for host in ["LOCALHOST", "127.0.0.1:1", "[::1]:1337", "[::1]"] {
         let headers = [&format!("Host: {host}")[..], &format!("Origin: http://{host}")];
         assert_eq!(server.http("GET /stats", &headers, "").json()["ready"], 1);
+    }
+    for header in ["X-Forwarded-For: ::1, ::ffff:127.0.0.1", "Forwarded: for=127.0.0.1;by=proxy"] {
+        assert_eq!(server.http("GET /stats", &[header], "").json()["ready"], 1, "{header}");
     }
 }
 

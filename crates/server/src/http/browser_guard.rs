@@ -2,7 +2,8 @@
 //! sends along the passwords that it remembers.
 //!
 //! A page that calls us directly carries its `Origin`. One that points its own name at this server
-//! carries that name as `Host`.
+//! carries that name as `Host`. A proxy on this machine can rewrite `Host`, so those for whom it says
+//! that it asks are not taken for local callers either.
 
 use std::net::IpAddr;
 
@@ -11,6 +12,7 @@ use axum::http::{HeaderValue, Request};
 use millpond::{Error, ErrorCode, Result};
 use millpond_core::check::quote;
 
+use super::headers;
 use crate::access::Fallback;
 use crate::peers::Peer;
 
@@ -28,6 +30,13 @@ pub fn check<B>(request: &Request<B>, peer: &Peer) -> Result<Fallback> {
             text(host)
         ));
     }
+    let client = headers::forwarded_clients(request.headers()).find(|client| !is_loopback(client));
+    if let Some(client) = client.filter(|_| !peer.gate.security().users.admits_others()) {
+        return forbidden(format!(
+            "a proxy has forwarded this request for {}, but the server trusts only its own machine; give it users",
+            quote(client)
+        ));
+    }
     let is_ours = |origin: &&[u8]| {
         let authority = origin.strip_prefix(b"http://").or(origin.strip_prefix(b"https://"));
         authority.zip(host).is_some_and(|(origin, host)| origin.eq_ignore_ascii_case(host))
@@ -40,8 +49,8 @@ pub fn check<B>(request: &Request<B>, peer: &Peer) -> Result<Fallback> {
         ));
     }
     Ok(match (foreign, origin) {
-        (None, _) => peer.fallback(),
-        (Some(_), None) => Fallback::Anonymous,
+        (None, _) if client.is_none() => peer.fallback(),
+        (None, _) | (Some(_), None) => Fallback::Anonymous,
         (Some(_), Some(_)) => Fallback::Nobody,
     })
 }
@@ -51,6 +60,8 @@ fn is_loopback(authority: &str) -> bool {
     let host = authority.rsplit_once(':').filter(|(_, port)| is_port(port));
     let host = host.map_or(authority, |(host, _)| host);
     let address = host.strip_prefix('[').and_then(|host| host.strip_suffix(']')).unwrap_or(host);
+    // A proxy writes an IPv6 address without brackets.
+    let address = address.parse::<IpAddr>().or_else(|_| authority.parse());
     host.eq_ignore_ascii_case("localhost")
-        || address.parse::<IpAddr>().is_ok_and(|address| address.is_loopback())
+        || address.is_ok_and(|address| address.to_canonical().is_loopback())
 }

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 
-use axum::http::header::{AUTHORIZATION, RETRY_AFTER, WWW_AUTHENTICATE};
+use axum::http::header::{AUTHORIZATION, FORWARDED, RETRY_AFTER, WWW_AUTHENTICATE};
 use axum::http::{HeaderMap, HeaderName, HeaderValue, StatusCode};
 use axum::response::Response;
 use base64::engine::general_purpose::STANDARD_PAD_INDIFFERENT;
@@ -16,6 +16,7 @@ use crate::access::Credentials;
 /// Where ChronoQueue's clients put a token.
 pub const API_KEY: HeaderName = HeaderName::from_static("api-key");
 const FORWARDED_FOR: HeaderName = HeaderName::from_static("x-forwarded-for");
+const REAL_IP: HeaderName = HeaderName::from_static("x-real-ip");
 const TRACEPARENT: HeaderName = HeaderName::from_static("traceparent");
 const TRACESTATE: HeaderName = HeaderName::from_static("tracestate");
 /// What W3C's Trace Context asks to be passed on. Each message of a batch gets a copy.
@@ -56,6 +57,20 @@ pub fn forwarded_for(headers: &HeaderMap) -> Option<IpAddr> {
     let last = last.rsplit(',').next()?.trim();
     let with_port = || last.parse::<SocketAddr>().ok().map(|address| address.ip());
     last.parse().ok().or_else(with_port).map(|address: IpAddr| address.to_canonical())
+}
+
+/// All for whom proxies say that they have forwarded the request. Anybody can add to these.
+pub fn forwarded_clients(headers: &HeaderMap) -> impl Iterator<Item = &str> {
+    let entries = |name| {
+        let values = headers.get_all(name).into_iter();
+        values
+            .flat_map(|value| value.to_str().unwrap_or("unknown").split([',', ';']))
+            .map(str::trim)
+    };
+    let standard = entries(FORWARDED).filter_map(|pair| pair.split_once('='));
+    let standard = standard.filter(|(name, _)| name.eq_ignore_ascii_case("for"));
+    let standard = standard.map(|(_, client)| client.trim_matches('"'));
+    standard.chain(entries(FORWARDED_FOR)).chain(entries(REAL_IP))
 }
 
 /// In constant time, since a proxy puts several callers on one connection.

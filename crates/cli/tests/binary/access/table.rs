@@ -327,7 +327,9 @@ fn anonymous_callers_get_the_named_queues_under_any_host_and_never_over_ttmp() {
         .unwrap();
     let server = serve(&dir, &[], &[]);
     let status = |request, host| server.http(request, &[JSON, host], BODY).status;
-    assert_eq!([status("POST /add", "Host: q"), status("POST /purge", "Host: q")], [200, 401]);
+    for stranger in ["Host: q", "X-Forwarded-For: 203.0.113.9"] {
+        assert_eq!([status("POST /add", stranger), status("POST /purge", stranger)], [200, 401]);
+    }
     assert_eq!(
         status("POST /purge", "Host: localhost"),
         200,
