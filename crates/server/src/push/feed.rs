@@ -11,7 +11,7 @@ use hashbrown::HashMap;
 use parking_lot::Mutex;
 use tokio::sync::{Notify, oneshot};
 
-use super::mailbox::{BACKED_UP_BYTES, Gate, Mailbox, OVERFULL_BYTES};
+use super::mailbox::{BACKED_UP_BYTES, Door, Mailbox, OVERFULL_BYTES};
 use super::source::{Reading, Source};
 use super::{Hub, Parcel, Subscribe};
 
@@ -216,7 +216,7 @@ impl Takers {
             let refused = mailbox.post(number, share, *needs_answers);
             *parked += refused.len();
             unwanted.extend(refused);
-            if (*needs_answers && mailbox.gate() == Gate::Closed)
+            if (*needs_answers && mailbox.door() == Door::Closed)
                 || mailbox.puts_off(number, BACKED_UP_BYTES)
             {
                 self.park(number);

@@ -23,13 +23,13 @@ struct Contents {
     unwritten_bytes: usize,
     /// The subscriptions that wait for it to write.
     put_off: Vec<u64>,
-    gate: Gate,
+    door: Door,
     waker: Option<Waker>,
 }
 
 /// Whether parcels that the client has to answer are let in. See [`super::ledger`]'s suspects.
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
-pub enum Gate {
+pub enum Door {
     /// Until a suspect has passed.
     #[default]
     Open,
@@ -39,7 +39,7 @@ pub enum Gate {
 }
 
 impl Mailbox {
-    /// Returns the parcels if the gate is closed. The connection grants again when it opens that.
+    /// Returns the parcels if the door is closed. The connection grants again when it opens that.
     pub fn post(
         &self,
         subscription: u64,
@@ -47,10 +47,10 @@ impl Mailbox {
         needs_answers: bool,
     ) -> Vec<Parcel> {
         let mut contents = self.0.lock();
-        match contents.gate {
-            Gate::Closed if needs_answers => return parcels,
-            Gate::Open if needs_answers && parcels.iter().any(Parcel::is_suspect) => {
-                contents.gate = Gate::Closed;
+        match contents.door {
+            Door::Closed if needs_answers => return parcels,
+            Door::Open if needs_answers && parcels.iter().any(Parcel::is_suspect) => {
+                contents.door = Door::Closed;
             }
             _ => {}
         }
@@ -62,12 +62,12 @@ impl Mailbox {
         Vec::new()
     }
 
-    pub fn gate(&self) -> Gate {
-        self.0.lock().gate
+    pub fn door(&self) -> Door {
+        self.0.lock().door
     }
 
-    pub fn set_gate(&self, gate: Gate) {
-        self.0.lock().gate = gate;
+    pub fn set_door(&self, door: Door) {
+        self.0.lock().door = door;
     }
 
     /// True if the connection has `bytes` to write. It then grants again once it has written them.
@@ -78,12 +78,12 @@ impl Mailbox {
         is_full
     }
 
-    /// Also returns the gate as these have left it. The next post wakes the caller.
-    pub fn take(&self, cx: &Context) -> (Vec<(u64, Vec<Parcel>)>, Gate) {
+    /// Also returns the door as these have left it. The next post wakes the caller.
+    pub fn take(&self, cx: &Context) -> (Vec<(u64, Vec<Parcel>)>, Door) {
         let mut contents = self.0.lock();
         contents.waker.get_or_insert_with(|| cx.waker().clone());
         contents.unwritten_bytes += std::mem::take(&mut contents.parcel_bytes);
-        (std::mem::take(&mut contents.parcels), contents.gate)
+        (std::mem::take(&mut contents.parcels), contents.door)
     }
 
     pub fn withdraw(&self, subscription: u64) -> Vec<Parcel> {

@@ -186,14 +186,15 @@ impl Session {
     }
 
     /// At the end: settles the deliveries of [`super::Mode::Auto`], or else the others. One that the
-    /// client cannot have seen costs no attempt. If this fails, the leases lapse.
-    pub(super) async fn give_back(&mut self, auto: bool, was_dropped: bool, written: u64) {
+    /// client cannot have seen, since it lies beyond the `reached` bytes of the output, costs no attempt.
+    /// If this fails, the leases lapse.
+    pub(super) async fn give_back(&mut self, auto: bool, was_dropped: bool, reached: u64) {
         let dropped =
             Settlement::Nack(Nack::new().unanswered().error(DROPPED).delay(Duration::ZERO));
         let settlements = self.ledger.give_back(|held| match held.is_auto {
             is_auto if is_auto != auto => None,
-            true if held.span.end <= written => Some(&Settlement::Ack),
-            false if held.span.start < written && was_dropped => Some(&dropped),
+            true if held.span.end <= reached => Some(&Settlement::Ack),
+            false if held.span.start < reached && was_dropped => Some(&dropped),
             _ => Some(&RELEASE),
         });
         settlements.run(self.hub.broker.clone()).await;

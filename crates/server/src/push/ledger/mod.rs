@@ -19,7 +19,7 @@ use tokio::time::Instant;
 
 use super::calls::{RELEASE, Settlements};
 use super::feed::Outlet;
-use super::mailbox::{Gate, Mailbox};
+use super::mailbox::{Door, Mailbox};
 use super::ring::Ring;
 use super::source::{Lease, Source};
 use super::transit::Transit;
@@ -174,10 +174,10 @@ impl Ledger {
         output: &mut Output,
         now: Instant,
     ) -> Option<Instant> {
-        let (posted, gate) = self.mailbox.take(cx);
+        let (posted, door) = self.mailbox.take(cx);
         for (subscription, parcels) in posted {
             let its = self.subscriptions.get_mut(&subscription).expect("its outlet is open");
-            let isolates = gate == Gate::Closed && its.terms.needs_answers();
+            let isolates = door == Door::Closed && its.terms.needs_answers();
             for mut parcel in parcels {
                 let number = self.held.next_number();
                 let mut held = Held {
@@ -210,7 +210,7 @@ impl Ledger {
                 self.held.push(held);
             }
         }
-        (gate != Gate::Open).then(|| self.isolate(gate, protocol, output, now))?
+        (door != Door::Open).then(|| self.isolate(door, protocol, output, now))?
     }
 
     /// Asks the feeds for more, unless the output is backed up. Returns the deliveries of

@@ -1,8 +1,8 @@
 //! A *suspect* is a job whose last attempt ended with no answer. It may be what crashes workers, so a
 //! connection holds it alone, and a crash costs no other job an attempt.
 //!
-//! Posting a suspect closes the mailbox's gate. The suspect waits, with its lease renewed, until the client
-//! has answered all else, and the gate opens when the client has answered the suspect too. Messages
+//! Posting a suspect closes the mailbox's door. The suspect waits, with its lease renewed, until the client
+//! has answered all else, and the door opens when the client has answered the suspect too. Messages
 //! that need no answer pass meanwhile, since the job may be waiting for a reply.
 
 use std::time::Duration;
@@ -12,18 +12,18 @@ use tokio::time::Instant;
 
 use super::{Held, Ledger};
 use crate::push::calls::{RELEASE, Settlements};
-use crate::push::mailbox::Gate;
+use crate::push::mailbox::Door;
 use crate::push::{Output, Parcel, Protocol};
 
 /// A client that answers only in batches would wait for ever. So after this many leases without an
-/// answer, the gate is held open until the client has answered all that it holds.
+/// answer, the door is held open until the client has answered all that it holds.
 const PATIENCE_IN_LEASES: u32 = 10;
 /// A suspect that is put off comes again after this, or after its lease if that is less.
 const LONGEST_DELAY: Duration = Duration::from_secs(5);
 /// Suspects that are put off within this share a call, or their releases could crowd out one another.
 pub const GATHERING: Duration = Duration::from_millis(500);
 
-/// A silent client may as well be at work on a job that will crash it. So even a gate that is held open
+/// A silent client may as well be at work on a job that will crash it. So even a door that is held open
 /// lets no suspect by that the crash would make dead.
 pub fn must_be_alone(parcel: &Parcel) -> bool {
     parcel.suspicion().is_some_and(|it| it.is_last_attempt)
@@ -55,10 +55,10 @@ impl Isolation {
 }
 
 impl Ledger {
-    /// Takes the next step while the gate is not open. Returns when to look again.
+    /// Takes the next step while the door is not open. Returns when to look again.
     pub(super) fn isolate(
         &mut self,
-        gate: Gate,
+        door: Door,
         protocol: &dyn Protocol,
         output: &mut Output,
         now: Instant,
@@ -66,9 +66,9 @@ impl Ledger {
         let is_idle =
             !self.held.iter().any(|(_, held)| held.can_be_answered() && held.lease.is_some());
         let Some(mut isolation) = self.isolation.take() else {
-            // The gate is held open, or its suspect was withdrawn from the mailbox.
-            if is_idle || gate == Gate::Closed {
-                self.open_gate(Gate::Open);
+            // The door is held open, or its suspect was withdrawn from the mailbox.
+            if is_idle || door == Door::Closed {
+                self.open_door(Door::Open);
             }
             return None;
         };
@@ -89,7 +89,7 @@ impl Ledger {
             isolation.answered_at = now;
         }
         if is_over || (has_waited && !is_idle) {
-            self.open_gate(if is_over { Gate::Open } else { Gate::HeldOpen });
+            self.open_door(if is_over { Door::Open } else { Door::HeldOpen });
             return None;
         }
         let give_back_at = isolation.give_back_at.filter(|_| isolation.waiting.is_some());
@@ -98,7 +98,7 @@ impl Ledger {
         Some(isolation.answered_at + isolation.patience)
     }
 
-    /// Releases a suspect that has used enough of its `timeout` in waiting. The gate stays closed
+    /// Releases a suspect that has used enough of its `timeout` in waiting. The door stays closed
     /// until the client is idle, so that it can start at once when it comes again.
     ///
     /// Those that were put off are released with a delay, so that the jobs behind them can pass.
@@ -134,8 +134,8 @@ impl Ledger {
         }
     }
 
-    fn open_gate(&mut self, gate: Gate) {
-        self.mailbox.set_gate(gate);
+    fn open_door(&mut self, door: Door) {
+        self.mailbox.set_door(door);
         self.changed.extend(self.subscriptions.keys());
     }
 }
