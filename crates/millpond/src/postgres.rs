@@ -100,7 +100,8 @@ pub async fn receive(
         (request.max as i64, overriding(request.lease), vec![request.worker]);
     let parameters: &statement::Parameters =
         &[&None::<i32>, &queue, &true, &wanted, &lease, &vec![1], &workers];
-    let sql = "select * from millpond._call_receive($1, $2, $3, $4, $5, $6, $7)";
+    // It names the newest column, so that on an older schema it fails before it leases anything.
+    let sql = "select *, has_concurrency from millpond._call_receive($1, $2, $3, $4, $5, $6, $7)";
     let rows = statement::run(client.client(sealed::Private), sql, parameters).await?;
     rows.iter().map(receive::delivery_from).collect()
 }

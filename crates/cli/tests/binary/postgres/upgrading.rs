@@ -34,6 +34,19 @@ fn serve(database: &Database) -> Server {
     )
 }
 
+#[tokio::test]
+async fn an_application_that_is_deployed_before_the_migration_is_told_so() {
+    let database = version_1();
+    let client = connect(&database.url).await;
+    sql(&client, "select millpond.send('early', 'job'::text)").await;
+    let sent = postgres::send(&client, "early", "job").await.map(drop);
+    let received = postgres::receive(&client, "early", Receive::new()).await.map(drop);
+    for refusal in [sent.unwrap_err(), received.unwrap_err()] {
+        assert!(refusal.to_string().contains("run `millpond migrate`"), "{refusal}");
+    }
+    assert_eq!(sql(&client, "select attempt from millpond.receive('early')").await, ["1"]);
+}
+
 #[test]
 fn migrating_is_safe_at_once_and_a_newer_schema_is_refused() {
     for (database, verb) in [(Database::new(), "installed"), (version_1(), "migrated")] {

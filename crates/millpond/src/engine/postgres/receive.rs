@@ -40,8 +40,7 @@ pub fn message_from(row: &Row) -> Result<Message> {
         leased_at: row.get(16),
         extensions: row.get(17),
         was_released: row.get(18),
-        // An application can meet a schema that has not been migrated yet.
-        is_unanswered: row.try_get(21).unwrap_or(false),
+        is_unanswered: row.get(21),
     };
     stored.into_message()
 }

@@ -157,6 +157,13 @@ impl From<tokio_postgres::Error> for Failure {
             _ if *state == SqlState::INVALID_SCHEMA_NAME => {
                 theirs(Storage, Kind::Refused, "; run `millpond migrate`")
             }
+            _ if [SqlState::UNDEFINED_FUNCTION, SqlState::UNDEFINED_COLUMN].contains(state) => {
+                theirs(
+                    Storage,
+                    Kind::Refused,
+                    "; if the schema millpond is older than this release, run `millpond migrate`",
+                )
+            }
             _ if *state == SqlState::UNDEFINED_TABLE && message.contains("millpond.serves_") => {
                 let message = "the schema millpond does not serve this release; upgrade millpond if the \
                     schema has been migrated, or else run `millpond migrate`";
