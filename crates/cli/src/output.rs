@@ -76,12 +76,11 @@ pub fn brief(text: String) -> String {
     }
 }
 
-/// The same for a job's error. A terminal gets the line that names its cause.
+/// Makes a job's error [`brief`]. A terminal gets only the line that names its cause.
 pub fn brief_error(error: &str) -> String {
-    brief(
-        if io::stdout().is_terminal() { millpond_core::cause::cause_of(error) } else { error }
-            .into(),
-    )
+    let shown =
+        if io::stdout().is_terminal() { millpond_core::cause::cause_of(error) } else { error };
+    brief(shown.into())
 }
 
 pub fn harmless(text: &str) -> String {

@@ -20,7 +20,7 @@ pub const DEAD_LETTER_ENDING: &str = ".dead";
 #[cfg_attr(feature = "openapi", derive(utoipa::ToSchema))]
 #[non_exhaustive]
 pub struct Group {
-    /// Its name.
+    /// The group's name.
     pub name: String,
     /// The lowest offset that it has not acked.
     pub cursor: u64,
@@ -46,7 +46,7 @@ pub struct Group {
 #[cfg_attr(feature = "openapi", derive(utoipa::ToSchema))]
 #[non_exhaustive]
 pub struct Stuck {
-    /// Its place in the topic.
+    /// The message's offset in the topic.
     pub offset: u64,
     /// How many attempts at it have begun.
     pub attempt: u32,

@@ -36,6 +36,10 @@ impl Timestamp {
         length.finite().map_or(Self::NEVER, |length| self + length)
     }
 
+    pub(crate) fn before(self, length: Duration) -> Self {
+        Self(self.0.saturating_sub(millis(length)))
+    }
+
     pub(crate) fn unless_never(self) -> Option<Self> {
         (self != Self::NEVER).then_some(self)
     }

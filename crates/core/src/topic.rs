@@ -205,7 +205,7 @@ pub struct Poll {
     /// A missing topic or group is created. The native API does not carry this.
     #[doc(hidden)]
     pub creates: bool,
-    /// A poll that has no messages still says how many were skipped. Nor does the API carry this.
+    /// A poll that has no messages still says how many were skipped. HTTP does not carry this.
     #[doc(hidden)]
     pub tells_of_skipped_alone: bool,
 }

@@ -6,8 +6,7 @@ use std::time::Duration;
 
 use clap::{Args, Subcommand};
 use millpond::{
-    Claims, ErrorCode, Events, Group, GroupChange, Outcome, Page, Poll, RetentionChange, Seek,
-    Stuck, Topic,
+    Claims, ErrorCode, Events, Group, GroupChange, Page, Poll, RetentionChange, Seek, Stuck, Topic,
 };
 use millpond_core::check::{MAX_BATCH, quote};
 use millpond_core::json::topics::{PublishReply, TopicsReply};
@@ -105,18 +104,14 @@ impl Tail {
             };
             let printed = print(session, &events);
             if let Some(group) = &self.group {
-                let receipts: Vec<_> = events.messages.iter().map(|event| &event.receipt).collect();
-                if printed.is_err() {
-                    broker.release_events(topic, group, receipts, Duration::ZERO).await?;
-                } else if broker
-                    .ack_events(topic, group, receipts.clone())
-                    .await?
-                    .contains(&Outcome::LeaseLost)
-                {
-                    // Printing to a full pipe can take longer than the lease.
-                    let late = Claims::Late(receipts.into_iter().cloned().collect());
-                    broker.ack_events(topic, group, late).await?;
-                }
+                // Printing to a full pipe can take longer than the lease.
+                let late = Claims::Late(
+                    events.messages.iter().map(|event| event.receipt.clone()).collect(),
+                );
+                match printed {
+                    Ok(()) => broker.ack_events(topic, group, late).await?,
+                    Err(_) => broker.release_events(topic, group, late, Duration::ZERO).await?,
+                };
             }
             printed?;
             if self.until_end && events.messages.is_empty() && events.skipped == 0 {

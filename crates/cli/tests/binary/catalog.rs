@@ -63,6 +63,19 @@ fn a_job_that_could_never_run_or_whose_delay_is_a_time_is_refused() {
 }
 
 #[test]
+fn a_cron_line_runs_when_it_would_in_a_crontab_or_is_refused() {
+    let server = Server::start_with(std::env::temp_dir(), &["--memory"], &[]);
+    let preview = |cron| {
+        let request = json!({"cron": cron, "after": "2027-01-01T00:00:00Z", "count": 1});
+        server.http("POST /api/preview-schedule", &[JSON], request.to_string())
+    };
+    for (cron, day) in [("0 0 */2 * 1", "2027-01-11"), ("0 0 1-7 * */7", "2027-01-03")] {
+        assert_eq!(&preview(cron).json()["next_runs"][0].as_str().unwrap()[..10], day, "{cron}");
+    }
+    assert_eq!(["0 15 10 ? * 6L", "*/90 * * * *"].map(|cron| preview(cron).status), [400, 400]);
+}
+
+#[test]
 fn schedules_and_schemas_have_limits_on_their_number() {
     let limits = [("MILLPOND_MAX_SCHEDULES", "1"), ("MILLPOND_MAX_SCHEMA_VERSIONS", "1")];
     let server = Server::start_with(std::env::temp_dir(), &["--memory"], &limits);

@@ -1,25 +1,40 @@
 //! A clock that was ahead for a moment, and has been put right.
 
 use std::process::Stdio;
+use std::time::{Duration, SystemTime};
 
-use serde_json::json;
+use millpond::Timestamp;
+use serde_json::{Value, json};
 
 use crate::harness::*;
 
 /// Each is a setting, and the name of the queue that has it.
 const RATES: [&str; 2] = ["rate", "key_rate"];
 
-/// `set_clock` takes the days to be ahead by.
-fn outlive_a_wrong_clock(start: impl Fn() -> Server, set_clock: impl Fn(u32)) {
-    set_clock(0);
+const DAY: Duration = Duration::from_hours(24);
+
+/// It is given a way to start a server, and one to set its clock so many days ahead.
+type Story = fn(&dyn Fn() -> Server, &dyn Fn(u32));
+
+fn is_after_tomorrow(time: &Value) -> Option<bool> {
+    Some(time.as_str()?.parse::<Timestamp>().unwrap() > (SystemTime::now() + DAY).into())
+}
+
+fn hear(server: &Server, mut warnings: Vec<&str>) {
+    let log = server.log.lock().unwrap();
+    while !warnings.is_empty() {
+        let line = log.recv_timeout(PATIENCE).unwrap();
+        warnings.retain(|warning| !line.contains(warning));
+    }
+}
+
+fn schedules_and_rates_go_on(start: &dyn Fn() -> Server, set_clock: &dyn Fn(u32)) {
     let mut server = start();
     server
         .api("PUT /api/schedules/s", r#"{"cron":"* * * * * *","queue":"q","message":{"body":""}}"#);
     let has_run = |server: &Server, is_ahead: bool| {
-        let last_run = server.api("GET /api/schedules/s", "")["history"][0]["sent_at"].clone();
-        let tomorrow = std::time::SystemTime::now() + std::time::Duration::from_secs(86_400);
-        let time = last_run.as_str().map(|time| time.parse::<millpond::Timestamp>().unwrap());
-        time.is_some_and(|time| (time > tomorrow.into()) == is_ahead)
+        let schedule = server.api("GET /api/schedules/s", "");
+        is_after_tomorrow(&schedule["history"][0]["sent_at"]) == Some(is_ahead)
     };
     let deliver = |server: &Server, queue: &str| {
         let call =
@@ -46,47 +61,109 @@ fn outlive_a_wrong_clock(start: impl Fn() -> Server, set_clock: impl Fn(u32)) {
         }
         RATES.iter().for_each(|queue| deliver(&server, queue));
         eventually("it runs in the present", || has_run(&server, false));
-        let log = server.log.lock().unwrap();
-        let mut warnings = vec!["1 of the schedules", "count their last deliveries"];
-        while !warnings.is_empty() {
-            let line = log.recv_timeout(PATIENCE).unwrap();
-            warnings.retain(|warning| !line.contains(warning));
+        hear(&server, vec!["1 of the schedules", "count their last deliveries"]);
+    }
+}
+
+fn leases_and_waits_begin_again(start: &dyn Fn() -> Server, set_clock: &dyn Fn(u32)) {
+    let mut server = start();
+    for restarts in [false, true] {
+        set_clock(365);
+        let name = format!("restarts-{restarts}");
+        let (queue, topic) = (format!("/api/queues/{name}"), format!("/api/topics/{name}"));
+        let post = |server: &Server, path: String, request: Value| {
+            server.api(&format!("POST {path}"), &request.to_string())
+        };
+        let call = |verb: &str, request| post(&server, format!("{queue}/{verb}"), request);
+        let settings = json!({"lease": "1h", "backoff": {"min": "1h", "max": "1h"}});
+        server.api(&format!("PUT {queue}"), &settings.to_string());
+        for id in ["leased", "failed"] {
+            call("send", json!({"body": "", "id": id}));
+            call("receive", json!({}));
+        }
+        call("nack", json!({"ids": ["failed"]}));
+        call("send", json!({"body": "", "id": "delayed", "delay": "1h"}));
+        let fixed = Timestamp::from(SystemTime::now() + 400 * DAY).to_string();
+        call("send", json!({"body": "", "id": "fixed", "deliver_at": fixed}));
+        post(&server, format!("{topic}/publish"), json!({"body": ""}));
+        let poll = |server: &Server, group: &str| {
+            let request = json!({"lease": "2s", "wait": 30});
+            post(server, format!("{topic}/groups/{group}/poll"), request)["messages"][0].clone()
+        };
+        poll(&server, "leased");
+        let nack =
+            json!({"receipts": [poll(&server, "failed")["receipt"]], "delay": "2s", "late": true});
+        post(&server, format!("{topic}/groups/failed/nack"), nack);
+
+        if restarts {
+            server.terminate();
+        }
+        set_clock(0);
+        if restarts {
+            server = start();
+        }
+        hear(&server, vec!["leases, delays and backoffs begin again"]);
+        let job = |id: &str| server.api(&format!("GET {queue}/messages/{id}"), "");
+        for (id, end) in
+            [("leased", "lease_expires_at"), ("failed", "deliver_at"), ("delayed", "deliver_at")]
+        {
+            let end: Timestamp = job(id)[end].as_str().expect(id).parse().unwrap();
+            let minutes_left = end.since(SystemTime::now().into()).as_secs() / 60;
+            assert!((55..=60).contains(&minutes_left), "{id} has {minutes_left} minutes left");
+        }
+        assert_eq!(job("fixed")["deliver_at"], fixed);
+        for group in ["leased", "failed"] {
+            assert_eq!(poll(&server, group)["offset"], 0, "group {group} stands still");
         }
     }
 }
 
-#[test]
 #[cfg(target_os = "linux")]
-fn schedules_and_rates_in_a_directory_go_on_after_the_clock_was_ahead() {
+fn in_a_directory(story: Story) {
     let dir = scratch();
-    let mut find = std::process::Command::new("faketime");
-    let library = run(find.args(["-m", "-f", "+0", "printenv", "LD_PRELOAD"]), b"").ok();
-    let (clock, draft) = (dir.path().join("clock"), dir.path().join("draft"));
+    let clock = FakeClock::new(dir.path());
     let start = || {
         let mut command = millpond(dir.path());
-        command.env("LD_PRELOAD", library.trim()).env("FAKETIME_TIMESTAMP_FILE", &clock);
-        command.envs([("FAKETIME_NO_CACHE", "1"), ("FAKETIME_DONT_FAKE_MONOTONIC", "1")]);
+        clock.give_to(&mut command);
         Server::spawn(command.args(["serve", "--http", "0"]).stderr(Stdio::piped()))
     };
-    outlive_a_wrong_clock(start, |days| {
-        std::fs::write(&draft, format!("+{days}d")).unwrap();
-        std::fs::rename(&draft, &clock).unwrap();
-    });
+    story(&start, &|days| clock.set_ahead_by(days * DAY));
 }
 
-#[test]
-fn schedules_and_rates_on_postgres_go_on_after_the_clock_was_ahead() {
+fn on_postgres(story: Story) {
     let (dir, database) = (scratch(), millpond_testing::Database::new());
-    run(millpond(dir.path()).args(["migrate", "--url", &database.url]), b"").ok();
     let start = || {
         let arguments = ["serve", "--http", "0", "--postgres", &database.url];
         Server::spawn(millpond(dir.path()).args(arguments).stderr(Stdio::piped()))
     };
-    outlive_a_wrong_clock(start, |days| {
+    run(millpond(dir.path()).args(["migrate", "--url", &database.url]), b"").ok();
+    story(&start, &|days| {
         let clock = format!(
             "create or replace function millpond._now() returns bigint language sql
              return floor((date_part('epoch', clock_timestamp()) + {days} * 86400) * 1000)::bigint"
         );
         millpond_testing::psql(&database.url, &[&clock]).unwrap();
     });
+}
+
+#[test]
+#[cfg(target_os = "linux")]
+fn schedules_and_rates_in_a_directory_go_on_after_the_clock_was_ahead() {
+    in_a_directory(schedules_and_rates_go_on);
+}
+
+#[test]
+fn schedules_and_rates_on_postgres_go_on_after_the_clock_was_ahead() {
+    on_postgres(schedules_and_rates_go_on);
+}
+
+#[test]
+#[cfg(target_os = "linux")]
+fn leases_and_waits_in_a_directory_begin_again_after_the_clock_was_ahead() {
+    in_a_directory(leases_and_waits_begin_again);
+}
+
+#[test]
+fn leases_and_waits_on_postgres_begin_again_after_the_clock_was_ahead() {
+    on_postgres(leases_and_waits_begin_again);
 }

@@ -62,7 +62,7 @@ fn check(server: &Server, sample: &Path) {
             .starts_with("60\t")
     );
     assert_eq!(server.cli(&["publish", "events", "new"]).ok(), "100\n");
-    // Its user had chosen a `retain_for`.
+    // The sample's topic has a `retain_for` of its own, so it goes on dropping unread events.
     assert_eq!(server.api("GET /api/topics/events", "")["drop_unread"], true);
 
     let calendar = server.api("GET /api/schedules/calendar", "");

@@ -100,7 +100,7 @@ impl Output {
         self.line(Line::Queue { name, paused, settings: Box::new((&settings).into()) });
     }
 
-    /// Its events follow, and then [`Self::end_topic`].
+    /// Begins a topic. Call [`Self::event`] for each of its events, and then [`Self::end_topic`].
     pub fn topic(&mut self, topic: &Topic) {
         let retention = RetentionChange::new().retain_for(topic.retention.retain_for);
         let retention = retention.retain_bytes(topic.retention.retain_bytes);

@@ -299,7 +299,7 @@ fn claims(
     }
 }
 
-fn nack(delay: Option<Delay>, error: Option<String>, dead: Option<bool>) -> Nack {
+pub(super) fn nack(delay: Option<Delay>, error: Option<String>, dead: Option<bool>) -> Nack {
     let nack = Nack { delay: delay.map(|delay| delay.0), dead, ..Nack::new() };
     error.into_iter().fold(nack, Nack::error)
 }

@@ -6,7 +6,7 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 use serde_json::{Value, json};
 
-use super::api::{replies, requests};
+use super::api::{nack, replies, requests};
 use super::message::{body, split_body};
 use super::values::{Batch, Delay, Length, Span};
 use crate::{Event, Nack, Poll, Result, Seek, Settlement, Timestamp, Topic};
@@ -64,8 +64,7 @@ requests! {
 impl GroupNackRequest {
     /// The receipts, whether they may be late, and the nack.
     pub fn into_parts(self) -> (Batch<String>, Option<bool>, Nack) {
-        let nack = Nack { delay: self.delay.map(|delay| delay.0), dead: self.dead, ..Nack::new() };
-        (self.receipts, self.late, self.error.into_iter().fold(nack, Nack::error))
+        (self.receipts, self.late, nack(self.delay, self.error, self.dead))
     }
 }
 
@@ -76,7 +75,7 @@ pub fn settle_request(
     how: Settlement,
 ) -> (&'static str, Value) {
     let (receipts, late) = (Batch(receipts), is_late.then_some(true));
-    let (verb, mut request) = match how {
+    match how {
         Settlement::Ack => ("ack", json!(GroupAckRequest { receipts, late })),
         Settlement::Nack(Nack { delay, error, dead, .. }) => {
             let delay = delay.map(Delay);
@@ -88,12 +87,7 @@ pub fn settle_request(
         Settlement::Extend(lease) => {
             ("extend", json!(GroupExtendRequest { receipts, lease: lease.map(Length), late }))
         }
-    };
-    // A server refuses a field that it does not know, even a null one.
-    if let Some(fields) = request.as_object_mut() {
-        fields.retain(|_, value| !value.is_null());
     }
-    (verb, request)
 }
 
 #[derive(Serialize, Deserialize)]

@@ -9,7 +9,7 @@ use super::{Context, Machine, Purpose, STEP};
 use crate::{Caps, Purge, Queue, Result, Settings, SettingsChange, State};
 
 /// The progress of a job that goes through one state's messages a step at a time.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct Sweep {
     pub is_done: bool,
     from: Order,

@@ -5,7 +5,6 @@
 
 use std::time::Duration;
 
-use super::entry::Flags;
 use super::fields::{Decoded, Malformed, Reader, Writer};
 use super::ids::Identity;
 use super::record::{Content, Id, Record, Status, Terms, bound};
@@ -53,17 +52,7 @@ impl Machine {
                 );
                 number
             });
-            let status = Status {
-                state: State::Done,
-                flags: Flags::default(),
-                time: cx.now,
-                ticket: machine.take_ticket(),
-                attempts: 0,
-                place: None,
-                expires_at: None,
-                lease: None,
-                error: None,
-            };
+            let status = Status::new(State::Done, cx.now, machine.take_ticket());
             let (slot, id, terms) = (machine.entries.vacant(), Id::Chosen(token), Terms::default());
             let record = Record::Stored {
                 slot,

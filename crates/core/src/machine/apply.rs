@@ -74,6 +74,7 @@ impl Machine {
                     bound::RECORD + 2 * MAX_NAME_BYTES + kept.len() + entry.worker_bytes() as usize;
                 let status = Status {
                     flags: entry.flags,
+                    wait_began_at: self.waits.began_at(slot),
                     lease: entry.last_lease().cloned(),
                     ..entry.status()
                 };
@@ -172,6 +173,7 @@ impl Machine {
                     .flags
                     .set(Flags::LONG_ID, matches!(id, Id::Chosen(id) if id.len() > SHORT_ID_BYTES));
                 self.next_ticket = self.next_ticket.max(status.ticket + 1);
+                self.waits.note(slot, &status);
                 let mut entry = Entry::new(stem, queue, priority, terms, key);
                 (entry.location, entry.bytes) = (
                     placement.location,
@@ -250,6 +252,7 @@ impl Machine {
         if status.state == State::Ready {
             queue.revealed = at;
         }
+        self.waits.note(slot, &status);
         let entry = &mut self.entries[slot];
         let (before, bare) = (entry.bytes, entry.bytes - entry.worker_bytes());
         entry.set_status(status, &mut self.last_extra);
@@ -272,7 +275,8 @@ impl Machine {
         }
     }
 
-    /// Its record has the old id until it is copied. That does no harm: a generated id is read from memory.
+    /// Gives a message a generated id in place of its chosen one. Its record keeps the old id until it is
+    /// copied, which does no harm, since a generated id is always read from memory.
     fn rename_entry(&mut self, slot: Slot, identity: Identity) {
         let Some(entry) = self.entries.get_mut(slot) else { return };
         if entry.flags.has(Flags::CHOSEN_ID) {
@@ -284,10 +288,11 @@ impl Machine {
 
     pub(super) fn remove_entry(&mut self, slot: Slot) {
         self.clear_error(slot);
+        self.waits.forget(slot);
         self.remove_entry_alone(slot);
     }
 
-    /// Leaves its error, for the copy that takes its place.
+    /// Removes a message but not its error, which the copy that takes its place may keep.
     fn remove_entry_alone(&mut self, slot: Slot) {
         let Some(entry) = self.entries.remove(slot) else { return };
         if let Some(queue) = self.queues.get_mut(&entry.queue) {

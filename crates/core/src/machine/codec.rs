@@ -46,6 +46,7 @@ const HAS_EXPIRY: u8 = 8;
 const HAS_LEASE: u8 = 16;
 const HAS_ERROR: u8 = 32;
 const HAS_PLACE: u8 = 64;
+const HAS_WAIT: u8 = 128;
 
 impl<'a> Record<'a> {
     pub fn encode(&self, content: Content, out: &mut Vec<u8>) {
@@ -237,13 +238,17 @@ impl Writer<'_> {
         let fields = bit(HAS_EXPIRY, status.expires_at.is_some())
             | bit(HAS_LEASE, status.lease.is_some())
             | bit(HAS_ERROR, status.error.is_some())
-            | bit(HAS_PLACE, status.place.is_some());
+            | bit(HAS_PLACE, status.place.is_some())
+            | bit(HAS_WAIT, status.wait_began_at.is_some());
         self.byte(status.state as u8 | fields).byte(status.flags.0);
         self.time(status.time).number(status.ticket).number(status.attempts);
         if let Some(place) = status.place {
             self.number(place);
         }
         if let Some(time) = status.expires_at {
+            self.time(time);
+        }
+        if let Some(time) = status.wait_began_at {
             self.time(time);
         }
         if let Some(lease) = &status.lease {
@@ -285,8 +290,7 @@ impl<'a> Reader<'a> {
         let [fields, flags] = self.array()?;
         let state = *State::ALL.get(usize::from(fields & STATE_MASK)).ok_or(Malformed)?;
         let has = |field| fields & field != 0;
-        let is_unknown = has(!(STATE_MASK | HAS_EXPIRY | HAS_LEASE | HAS_ERROR | HAS_PLACE))
-            || flags & !Flags::ALL.0 != 0;
+        let is_unknown = flags & !Flags::ALL.0 != 0 || (has(HAS_WAIT) && state != State::Scheduled);
         let has_fitting_lease = match Flags(flags).has(Flags::CAN_BE_LATE) {
             true => state != State::Leased,
             false => has(HAS_LEASE) == (state == State::Leased),
@@ -303,6 +307,7 @@ impl<'a> Reader<'a> {
             attempts: self.small()?,
             place: has(HAS_PLACE).then(|| self.number()).transpose()?,
             expires_at: has(HAS_EXPIRY).then(|| self.time()).transpose()?,
+            wait_began_at: has(HAS_WAIT).then(|| self.time()).transpose()?,
             lease: has(HAS_LEASE).then(|| self.lease()).transpose()?,
             error: has(HAS_ERROR).then(|| self.text()).transpose()?,
         })

@@ -3,7 +3,6 @@
 //! The engine reads such messages from the topic's log, and hands them in. One batch then holds both
 //! the jobs and the group's progress, so no crash can keep the second without the first.
 
-use super::entry::Flags;
 use super::group::{GroupKey, group_record};
 use super::ids::Identity;
 use super::record::{Content, Id, Record, Status, Terms, bound};
@@ -89,17 +88,8 @@ impl Machine {
         let slot = self.entries.vacant();
         self.queue_mut(queue).activity().sent += 1;
         self.next_id += 1;
-        let status = Status {
-            state: State::Ready,
-            flags: Flags::default(),
-            time: cx.now,
-            ticket: self.take_ticket(),
-            attempts: 0,
-            place: None,
-            expires_at: None,
-            lease: None,
-            error: Some(error),
-        };
+        let status =
+            Status { error: Some(error), ..Status::new(State::Ready, cx.now, self.take_ticket()) };
         let record = Record::Stored {
             slot,
             queue,

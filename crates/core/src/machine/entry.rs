@@ -148,7 +148,7 @@ impl Entry {
         self.expires_at().filter(|_| waits).map(|time| (time.unix_millis(), self.ticket()))
     }
 
-    /// Its id, unless the sender chose that.
+    /// The id that millpond gave the message. It is `None` if the sender chose one.
     #[inline]
     pub fn generated_id(&self, slot: Slot) -> Option<Identity> {
         (!self.flags.has(Flags::CHOSEN_ID)).then(|| self.stem.with_slot(slot))
@@ -189,7 +189,7 @@ impl Entry {
         self.extra.as_ref()?.expires_at
     }
 
-    /// While it is leased.
+    /// The lease of the attempt that is running.
     #[inline]
     pub fn lease(&self) -> Option<&Arc<Lease>> {
         self.last_lease().filter(|_| self.state == State::Leased)
@@ -223,12 +223,13 @@ impl Entry {
             attempts: self.attempts(),
             place: self.place_in_line().map(|(_, place)| place),
             expires_at: self.expires_at(),
+            wait_began_at: None,
             lease: None,
             error: None,
         }
     }
 
-    /// The same, for a move after which a lapsed lease can no longer be settled.
+    /// The start of its next status, for a move that voids the receipt of a lease that has lapsed.
     pub fn settled_status(&self) -> Status<'static> {
         let mut status = self.status();
         status.flags.set(Flags::CAN_BE_LATE, false);

@@ -125,7 +125,7 @@ impl Machine {
                 Settlement::Nack(nack) => {
                     group.fail(offset, error.clone(), (nack.delay, nack.dead), cx.now);
                 }
-                Settlement::Release(delay) => group.release(offset, cx.now + *delay),
+                Settlement::Release(delay) => group.release(offset, *delay, cx.now),
                 Settlement::Extend(length) => {
                     extended_to =
                         extended_to.max(group.extend(offset, *length, cx.now).unless_never());

@@ -8,8 +8,12 @@ use super::turns::waits_for_key;
 use super::{Context, Machine};
 use crate::{Limit, Outcome, Timestamp};
 
-/// After an outage, workers have two leases' time to report, and never more than this.
 pub const LONGEST_GRACE: Duration = Duration::from_secs(5);
+
+/// How long a worker has to report after an outage, if its lease has this length.
+pub fn grace_for(lease: Limit<Duration>) -> Duration {
+    lease.finite().map_or(LONGEST_GRACE, |length| (2 * length).min(LONGEST_GRACE))
+}
 
 impl Machine {
     /// Says that workers could not be heard until now, since the broker was away or stood still.
@@ -21,11 +25,9 @@ impl Machine {
     /// the attempt ran through an outage.
     pub(super) fn reports_by(&self, slot: Slot, now: Timestamp) -> Timestamp {
         let lease = self.entries[slot].lease().expect("it is leased");
-        let grace =
-            lease.length.finite().map_or(LONGEST_GRACE, |length| (2 * length).min(LONGEST_GRACE));
         // An outage can lie in the future, after the clock has stepped back.
         let ran_through = lease.leased_at < self.resumed_at && self.resumed_at <= now;
-        if ran_through { self.resumed_at + grace } else { Timestamp::default() }
+        if ran_through { self.resumed_at + grace_for(lease.length) } else { Timestamp::default() }
     }
 
     /// The place in its key's line with which a lapsed attempt can go on, unless the limits now refuse it.

@@ -32,6 +32,7 @@ mod receive;
 mod record;
 mod redrive;
 mod replay;
+mod rewind;
 mod schedules;
 mod schemas;
 mod send;
@@ -81,6 +82,7 @@ use errors::{LastCause, StoredError};
 use ids::ChosenIds;
 use queue::{Doomed, QueueNumber, QueueState};
 use rates::Windows;
+use rewind::Waits;
 use schedules::Schedules;
 use schemas::Schemas;
 use slab::Slab;
@@ -99,7 +101,7 @@ pub trait Journal {
 /// What a journal may add to each record.
 pub const RECORD_OVERHEAD: usize = 8;
 /// What is reserved for a record that moves a message, without a lease or a caller's error.
-pub const MOVE_BYTES: usize = RECORD_OVERHEAD + 60;
+pub const MOVE_BYTES: usize = RECORD_OVERHEAD + 66;
 
 /// As the disk fills, these are refused in this order, so that a full disk can be drained.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -133,6 +135,7 @@ pub struct Machine {
     timers: BTreeSet<(Timestamp, QueueNumber)>,
     /// Queues that a call has left with something to deliver.
     stirred: Vec<Arc<str>>,
+    waits: Waits,
     windows: Windows,
     schedules: Schedules,
     schemas: Schemas,
@@ -166,6 +169,7 @@ impl Machine {
             doomed: Vec::new(),
             timers: BTreeSet::new(),
             stirred: Vec::new(),
+            waits: Waits::default(),
             windows: Windows::default(),
             schedules: Schedules::default(),
             schemas: Schemas::default(),

@@ -11,8 +11,8 @@ use std::time::Duration;
 use super::ids::Identity;
 use super::queue::QueueState;
 use super::record::{Location, Placement, Record, Tally, bound};
+use super::rewind::long_step_back;
 use super::{Context, Machine, Purpose, STEP};
-use crate::time::Friendly;
 use crate::{Limit, Rate, Result, Timestamp};
 
 const TALLIES_PER_WINDOW: u32 = 1000;
@@ -170,20 +170,15 @@ impl Machine {
         self.apply_tally(owner, tally, placement);
     }
 
-    /// Whether a delivery that a rate has counted lies in the future. A tick mends that.
-    pub fn are_rates_ahead(&self, now: Timestamp) -> bool {
+    /// Whether a delivery that a rate has counted lies in the future.
+    pub(super) fn are_rates_ahead(&self, now: Timestamp) -> bool {
         self.windows.latest > now
     }
 
     /// For the log, once the clock has been found far behind the deliveries that rates have counted.
     pub fn take_rates_warning(&mut self) -> Option<String> {
-        let step = Duration::from_secs(std::mem::take(&mut self.windows.rewound_by).as_secs());
-        (step > Duration::from_hours(1)).then(|| {
-            format!(
-                "the clock has stepped back by {}; rates count their last deliveries as made now",
-                Friendly(step)
-            )
-        })
+        let step = long_step_back(std::mem::take(&mut self.windows.rewound_by))?;
+        Some(format!("{step}; rates count their last deliveries as made now"))
     }
 
     /// After the clock has stepped back, deliveries that lie in the future count as made now. So no

@@ -153,10 +153,30 @@ pub struct Status<'a> {
     /// Its place in its key's line: the ticket that it had when it first fell due.
     pub place: Option<u64>,
     pub expires_at: Option<Timestamp>,
+    /// For a scheduled message, unless its sender gave the time at which it is due.
+    pub wait_began_at: Option<Timestamp>,
     /// With [`Flags::CAN_BE_LATE`], `None` keeps the lease that has lapsed.
     pub lease: Option<Arc<Lease>>,
     /// `None` keeps the error that it has, so that a long one is not written with each move.
     pub error: Option<&'a str>,
+}
+
+impl Status<'_> {
+    /// For a message that has had no attempt.
+    pub fn new(state: State, time: Timestamp, ticket: u64) -> Self {
+        Self {
+            state,
+            flags: Flags::default(),
+            time,
+            ticket,
+            attempts: 0,
+            place: None,
+            expires_at: None,
+            wait_began_at: None,
+            lease: None,
+            error: None,
+        }
+    }
 }
 
 /// Messages that were leased together share one. Their receipts differ by their slots.

@@ -22,7 +22,7 @@ impl DeadLetter {
         self.error.map(|error| error.location)
     }
 
-    /// The same for all whose errors have the same cause.
+    /// A hash of the cause of its error, by which dead messages are counted.
     pub fn cause(&self) -> u64 {
         self.error.map_or(0, |error| error.cause)
     }
@@ -80,6 +80,7 @@ impl Machine {
         if entry.key().is_some() && self.is_behind(&self.queues[&entry.queue], cx.now) {
             (status.state, status.time, status.ticket) =
                 (State::Scheduled, cx.now, self.take_ticket());
+            status.wait_began_at = Some(cx.now);
             self.emit(cx, Record::Moved { slot, status });
         } else {
             self.enqueue(cx, slot, status, cx.now);

@@ -4,7 +4,6 @@ use std::collections::BTreeMap;
 
 use hashbrown::HashSet;
 
-use super::entry::Flags;
 use super::ids::{Identity, Receipt};
 use super::queue::QueueNumber;
 use super::record::{Content, Id, Record, Status, Terms, bound};
@@ -229,17 +228,8 @@ impl Machine {
             Some(Due::After(delay)) => cx.now + delay,
             Some(Due::At(time)) => time.max(cx.now),
         };
-        let mut status = Status {
-            state: waiting_state(due, cx.now),
-            flags: Flags::default(),
-            time: due,
-            ticket: self.take_ticket(),
-            attempts: 0,
-            place: None,
-            expires_at: message.ttl.map(|ttl| cx.now + ttl),
-            lease: None,
-            error: None,
-        };
+        let mut status = Status::new(waiting_state(due, cx.now), due, self.take_ticket());
+        status.expires_at = message.ttl.map(|ttl| cx.now + ttl);
         let key = message.key.as_deref();
         if let (Some(key), State::Ready) = (key, status.state) {
             let queue = &self.queues[&queue];
@@ -249,6 +239,9 @@ impl Machine {
                 let line = queue.keys.find(key).map(|key| &queue.keys[key]);
                 self.line_up(queue, Arrival { key, line, was_leased: false }, &mut status, cx.now);
             }
+        }
+        if status.state == State::Scheduled && message.due != Some(Due::At(due)) {
+            status.wait_began_at = Some(cx.now);
         }
         let (state, priority) = (status.state, message.priority);
         let terms = Terms { max_attempts: message.max_attempts, lease: message.lease };

@@ -18,7 +18,7 @@ enum Deadline {
 impl Machine {
     /// When to call [`Machine::tick`]. It can be early, never late.
     pub fn next_deadline(&self) -> Option<Timestamp> {
-        if self.is_freeing() {
+        if self.is_freeing() || self.waits.is_rewinding() {
             return Some(Timestamp::default());
         }
         let queues = self.timers.first().map(|(time, _)| *time);
@@ -35,10 +35,10 @@ impl Machine {
         self.rewind_rates(cx)?;
         self.forget_windows(cx);
         self.run_schedules(cx);
-        match self.timers.first() {
-            Some(&(_, number)) => self.catch_up(cx, number),
-            None => Ok(()),
+        if let Some(&(_, number)) = self.timers.first() {
+            self.catch_up(cx, number)?;
         }
+        self.rewind_waits(cx)
     }
 
     pub(super) fn catch_up(&mut self, cx: &mut Context, number: QueueNumber) -> Result<()> {

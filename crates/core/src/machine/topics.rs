@@ -50,8 +50,8 @@ pub struct TopicInfo {
 }
 
 impl TopicInfo {
-    /// Until this time, no message may be removed for its age. An import brings a topic's groups after
-    /// its messages, and those groups may need messages that are past their time.
+    /// Until this time, no message may be removed for its age. An export of version 1 has a topic's groups
+    /// after its messages, and those groups may need messages that are past their time.
     pub fn awaits_groups_until(&self) -> Option<Timestamp> {
         let grace = self.retention.retain_for.finite()?.max(LEAST_IMPORT_GRACE);
         self.imported_at.filter(|_| !self.retention.drop_unread).map(|time| time + grace)

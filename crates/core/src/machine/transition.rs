@@ -43,7 +43,9 @@ impl Machine {
             return self.expire(cx, slot, status);
         }
         let state = waiting_state(due, cx.now);
-        let (entry, mut status) = (&self.entries[slot], Status { state, time: due, ..status });
+        let wait_began_at = (state == State::Scheduled).then_some(cx.now);
+        let entry = &self.entries[slot];
+        let mut status = Status { state, time: due, wait_began_at, ..status };
         if let (Some(key), State::Ready) = (entry.key(), state) {
             let queue = &self.queues[&entry.queue];
             let (line, was_leased) =

@@ -1,5 +1,6 @@
 //! The state machine on a virtual clock.
 
+mod clocks;
 mod limits;
 mod model;
 mod pond;

@@ -136,7 +136,7 @@ conformance! {
         pond.restart().await;
         assert_eq!(stuck(&pond).await, Some((0, 3, "bang".into())));
 
-        // A lower backoff counts at once, as does one that a step of the clock has lengthened.
+        // A lower backoff counts at once.
         set(&pond, GroupChange::new().backoff(ZERO, ZERO)).await;
         let all = poll(&pond, 10).await;
         assert_eq!(tries(&all), [(0, 4), (1, 1), (2, 1), (3, 1)]);

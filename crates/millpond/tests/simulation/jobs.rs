@@ -2,6 +2,7 @@
 //! follow from the answers, and checks each later answer against them.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
 
 use millpond::stage::Director;
 use millpond::{Delivery, Message, State, Timestamp};
@@ -59,6 +60,7 @@ pub struct Lease {
     seen_at: Moment,
     /// `None` if it may have lapsed, or been lost with the power.
     pub lasts_until: Option<Timestamp>,
+    length: Duration,
 }
 
 pub struct Commit {
@@ -200,6 +202,7 @@ impl Jobs {
                 is_superseded: false,
                 asked_at: began,
                 seen_at: world.moment(),
+                length: message.lease_expires_at.unwrap().since(message.leased_at.unwrap()),
                 lasts_until: message
                     .lease_expires_at
                     .filter(|end| is_clock_steady && *end > world.now()),
@@ -220,7 +223,11 @@ impl Jobs {
     }
 
     pub fn note_time(&mut self, now: Timestamp, is_step_back: bool) {
-        self.leases.iter_mut().for_each(|lease| _ = lease.lasts_until.take_if(|end| *end <= now));
+        for lease in &mut self.leases {
+            // After a step back, it may begin again at once.
+            let end = lease.lasts_until.filter(|end| *end > now);
+            lease.lasts_until = end.map(|end| end.min(now + lease.length));
+        }
         if is_step_back {
             self.delivery_times.clear();
         }

@@ -320,6 +320,26 @@ pub fn audit(Client { world, broker }: &Client) {
     world.jobs.borrow_mut().audit(world, &messages);
 }
 
+/// However far the clock has stepped back, no lease or wait has more left than its whole length.
+pub fn audit_waits(Client { world, broker }: &Client) {
+    // None is longer than five seconds, and a step back of one second is waited out.
+    let latest = world.now() + Duration::from_secs(6);
+    let is_stranded =
+        |message: &Message| message.deliver_at.or(message.lease_expires_at) > Some(latest);
+    for queue in QUEUES {
+        let find = || {
+            let messages = world.insist(async || all_messages(broker, queue).await);
+            messages.into_iter().flatten().find(is_stranded)
+        };
+        let mut rounds = 0;
+        while let Some(stranded) = find() {
+            rounds += 1;
+            assert!(rounds < 10, "the clock has left this behind: {stranded:?}");
+            world.let_threads_finish();
+        }
+    }
+}
+
 /// With the faults over, workers get every job, however full the disk is.
 pub fn drain(Client { world, broker }: &Client) {
     for queue in QUEUES {

@@ -27,7 +27,7 @@ const UPGRADES: usize = 6;
 const CLIENTS: usize = 6;
 const DEEPEST_INTERLUDE: u32 = 3;
 
-pub const MUST_REACH: [&str; 16] = [
+pub const MUST_REACH: [&str; 17] = [
     "power cuts in an upgrade",
     "power cuts",
     "kills",
@@ -36,6 +36,7 @@ pub const MUST_REACH: [&str; 16] = [
     "calls in doubt",
     "calls refused by a full disk",
     "clock steps back",
+    "waits checked after a step back",
     "void receipts tried",
     "repeated ids",
     "reused tokens",
@@ -275,6 +276,10 @@ impl World {
             self.let_threads_finish();
             let client = Client { world: self.clone(), broker };
             queues::audit(&client);
+            if self.latest_time.get() > self.now() {
+                self.count("waits checked after a step back");
+                queues::audit_waits(&client);
+            }
             topics::audit(&client);
             settings::audit(&client);
             return client;

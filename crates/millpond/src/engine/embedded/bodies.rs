@@ -45,7 +45,7 @@ impl Bodies {
         Self { segments: segments.collect(), store: Arc::downgrade(store), old: Vec::new() }
     }
 
-    /// The same segments, with only these of their records to load.
+    /// A copy that loads only these records.
     pub fn only(&self, records: impl Iterator<Item = Location>) -> Self {
         let records: HashSet<_> = records.map(|at| at.0).collect();
         let old = self.old.iter().filter(|at| records.contains(&at.0)).copied().collect();

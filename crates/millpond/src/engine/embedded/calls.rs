@@ -12,8 +12,8 @@ use millpond_core::machine::{Checks, Purpose, Unread, repeated_answer};
 use millpond_core::reply::ReplyAddress;
 
 use super::bodies::Bodies;
-use super::overdue::receive_with_time_left;
 use super::shared::Shared;
+use super::stalled_receive::receive_with_time_left;
 use super::{Embedded, blocking, sweeps};
 use crate::engine::{Chunks, Engine, LocalEngine, Stop, check_bodies, import};
 use crate::{

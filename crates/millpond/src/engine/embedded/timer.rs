@@ -17,7 +17,7 @@ pub fn run(shared: &Shared) {
         let now = look_at_the_clock(shared, state);
         state.timer_target = state.machine.next_deadline();
         let wait = match state.timer_target {
-            _ if state.machine.are_rates_ahead(now) => Duration::ZERO,
+            _ if state.machine.has_clock_stepped_back(now) => Duration::ZERO,
             Some(deadline) => deadline.since(now).min(LONGEST_SLEEP),
             None if state.machine.has_schedules() => LONGEST_SLEEP,
             None => {
@@ -51,7 +51,11 @@ fn look_at_the_clock(shared: &Shared, state: &mut State) -> Timestamp {
             machine.note_outage(cx.now);
         }
         machine.watch_clock(cx.now);
-        let warnings = [machine.take_schedules_warning(), machine.take_rates_warning()];
+        let warnings = [
+            machine.take_schedules_warning(),
+            machine.take_rates_warning(),
+            machine.take_waits_warning(),
+        ];
         warnings.into_iter().flatten().for_each(|warning| tracing::warn!("{warning}"));
         cx.now
     })
@@ -59,8 +63,9 @@ fn look_at_the_clock(shared: &Shared, state: &mut State) -> Timestamp {
 
 /// A round of [`run`], without its sleep.
 pub fn step(shared: &Shared) {
-    let _ = shared.locked(|state| match state.machine.next_deadline() {
-        Some(deadline) if deadline <= now() => state.run(|machine, cx| machine.tick(cx)),
-        _ => Ok(()),
+    let _ = shared.locked(|state| {
+        let is_due = state.machine.has_clock_stepped_back(now())
+            || state.machine.next_deadline().is_some_and(|deadline| deadline <= now());
+        if is_due { state.run(|machine, cx| machine.tick(cx)) } else { Ok(()) }
     });
 }

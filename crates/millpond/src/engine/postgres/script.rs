@@ -49,7 +49,7 @@ macro_rules! files {
 const FUNCTIONS: &str = files!(
     "common", "tickets", "floors", "limits", "errors", "late", "moves", "timers", "send", "receive", "settle", "queues",
     "reading", "capped", "catalog", "topics", "groups", "polling", "replies", "transfer", "arguments",
-    "public", "vitals", "maintain", "migrating/seal"
+    "public", "vitals", "rewind", "maintain", "migrating/seal"
 );
 
 /// Gives the version by what is defined, and so needs no row and no right. It is 0 without a schema.

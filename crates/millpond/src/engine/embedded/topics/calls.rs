@@ -106,7 +106,7 @@ struct Unseen<'a> {
     shared: &'a Shared,
     key: GroupKey<'a>,
     leases: Vec<EventLease>,
-    /// Likewise, the next poll has to tell of these.
+    /// Skipped messages that the next poll has to tell of, if this one does not.
     skipped: u64,
 }
 

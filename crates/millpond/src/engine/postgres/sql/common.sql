@@ -4,6 +4,12 @@
 create or replace function _now() returns bigint language sql
     return floor(date_part('epoch', clock_timestamp()) * 1000)::bigint;
 
+-- Call it before a lease or a wait begins, so that `rewind.sql` learns of a clock that was ahead. It is one
+-- expression, so that it is inlined.
+create or replace function _mark_clock() returns bigint language sql
+    return case when _now() > coalesce(pg_sequence_last_value('clock_mark'), 0) + 1000
+        then setval('clock_mark', _now()) end;
+
 create or replace function _never() returns bigint language sql immutable return 281474976710655;
 
 create or replace function _most_batch_bytes() returns bigint language sql immutable return 67108864;
@@ -50,6 +56,10 @@ end $$;
 
 create or replace function _quote(name text) returns text language sql stable
     return to_json(left(name, 256))::text;
+
+-- The start of a warning.
+create or replace function _step_back(length bigint) returns text language sql stable
+    return 'the clock has stepped back by ' || justify_hours(length / 1000 * interval '1 second')::text;
 
 create or replace function _check_name(what text, name text) returns void language plpgsql as $$
 begin

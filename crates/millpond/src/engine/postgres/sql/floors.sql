@@ -14,7 +14,7 @@ create or replace function _begin() returns bigint language sql
     return case when current_setting('millpond.is_pinned', true) = 'on' or num_nonnulls(
         pg_advisory_xact_lock_shared(_ticket_pins() + _last_ticket()),
         pg_advisory_xact_lock_shared(_time_pins() + _now()),
-        set_config('millpond.is_pinned', 'on', true)) > 0 then _now() end;
+        _mark_clock(), set_config('millpond.is_pinned', 'on', true)) > 0 then _now() end;
 
 -- A statement that starts after this sees every row below these that there will ever be.
 create or replace function _pins(out ticket bigint, out at bigint) language plpgsql as $$

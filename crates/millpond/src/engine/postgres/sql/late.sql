@@ -27,10 +27,13 @@ begin
         when last.resumed_at <= now then last.resumed_at end;
 end $$;
 
--- Until when a message whose lease is lapsing is kept for its worker, if its attempt ran through an
--- outage. That is two leases' time, and five seconds at most.
+-- How long a worker has to report after an outage.
+create or replace function _grace_for(lease_length bigint) returns bigint language sql immutable
+    return least(2 * lease_length, 5000);
+
+-- Until when a message whose lease is lapsing is kept for its worker, if its attempt ran through an outage.
 create or replace function _reports_by(m messages, resumed_at bigint) returns bigint language sql immutable
-    return case when m.leased_at < resumed_at then resumed_at + least(2 * m.lease_length, 5000) end;
+    return case when m.leased_at < resumed_at then resumed_at + _grace_for(m.lease_length) end;
 
 -- For a lease that is over.
 create or replace function _has_timed_out(q queues, at bigint, leased_at bigint) returns boolean language sql immutable

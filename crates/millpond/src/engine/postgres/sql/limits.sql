@@ -35,20 +35,20 @@ end $$;
 
 -- After the clock has stepped back, deliveries that lie in the future count as made now. So no rate is
 -- exceeded, and none waits longer than its `per`.
-create or replace function _rewind(q queues, of_key text, latest bigint) returns void language plpgsql as $$
+create or replace function _rewind_deliveries(q queues, of_key text, latest bigint) returns void language plpgsql as $$
 declare
     now bigint := _now();
 begin
     update deliveries set at = now, ends_at = now + ends_at - at where ctid = any(array(
         select ctid from deliveries where queue_id = q.id and key = of_key and at > now for update skip locked));
     if found and latest - now > 3600000 then
-        raise notice using errcode = 'MP100', message = format(
-            'the clock has stepped back by %s; the rates of queue %s count their last deliveries as made now',
-            justify_hours((latest - now) / 1000 * interval '1 second'), _quote(q.name));
+        raise notice using errcode = 'MP100', message = _step_back(latest - now)
+            || format('; the rates of queue %s count their last deliveries as made now', _quote(q.name));
     end if;
 end $$;
 
--- Likewise, no key waits for its turn for longer than its rate's `per`, or than a moment without one.
+-- After the clock has stepped back, no key waits for its turn for longer than its rate's `per`, or than a moment
+-- without one.
 create or replace function _rewind_turns(q queues) returns void language plpgsql as $$
 declare
     latest bigint := _now() + greatest(q.key_rate_per, 100);
@@ -83,7 +83,7 @@ begin
     select at, total into newest from deliveries where queue_id = q.id and key = of_key and at is not null
     order by at desc, total desc limit 1;
     if newest.at > _now() then
-        perform _rewind(q, of_key, newest.at);
+        perform _rewind_deliveries(q, of_key, newest.at);
     end if;
     room := greatest(0, most - (newest.total - before));
     if room < wanted and wanted <= most then
@@ -247,6 +247,7 @@ begin
                 m.state := case when is_behind then 'scheduled' else 'held' end::state;
                 m.lane := null;
                 m.at := now;
+                m.wait_began_at := now;
             end if;
         end if;
         lined := lined || m;

@@ -21,6 +21,7 @@ begin
     end if;
 
     perform _call_mend();
+    handled := _rewind_waits();
 
     for next in with noted as (delete from uncreated_queues returning name) select distinct name from noted loop
         q := _queue(next.name);
@@ -46,7 +47,8 @@ begin
 
     delete from deliveries where ctid = any(array(
         select ctid from deliveries where ends_at <= now order by ends_at limit 5000 for update skip locked));
-    get diagnostics handled = row_count;
+    get diagnostics count = row_count;
+    handled := handled + count;
 
     delete from answers where ctid = any(array(
         select ctid from answers where ends_at <= now order by ends_at limit 5000 for update skip locked));

@@ -33,6 +33,7 @@ begin
             has_lapsed = how in ('drop', 'lapse', 'time out')
                 or (m.has_lapsed and (how in ('due', 'expire') or (how = 'release' and m.state = 'leased'))),
             was_released = m.was_released or how = 'release', ready_at = given.due,
+            wait_began_at = now,
             schema_serial = case when how = 'redrive' and m.schema_serial < 0 then _schema_serial(q)
                 else m.schema_serial end,
             token = null, lapsed_token = case when keeps_lease then coalesce(m.token, m.lapsed_token) end,

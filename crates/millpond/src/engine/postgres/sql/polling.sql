@@ -5,6 +5,8 @@
 --
 -- The last of several attempts runs alone, so that a message which crashes its worker takes no other to the
 -- dead-letter queue. It is all that its poll gets, and other last attempts wait for it.
+--
+-- An outstanding message with no token is waiting, and its `lease_length` is then the length of that wait.
 
 -- The `due_at` of a message that can be delivered again. It is before all times, so the message stays due even if
 -- the clock steps back, and the index by time has such messages in the order of their offsets.
@@ -50,16 +52,15 @@ begin
     end if;
     resumed_at := _resumed_at(now, true);
     return exists (select from outstanding where epoch = g.epoch and due_at between 0 and now and token is not null
-        and due_at - lease_length < resumed_at and now < resumed_at + least(2 * lease_length, 5000));
+        and due_at - lease_length < resumed_at and now < resumed_at + _grace_for(lease_length));
 end $$;
 
 -- Readies the messages whose lease or wait is over.
 create or replace function _catch_up_group(g groups, now bigint) returns void language plpgsql as $$
 begin
     if g.held_end > g.finished_end then
-        -- A backoff can be longer than its `max` only if the clock has stepped back or the setting was lowered.
-        -- It must not stop the group for that long.
-        update outstanding set due_at = now + g.backoff_max
+        -- A `backoff` that has been lowered counts at once, since the whole group may be waiting.
+        update outstanding set due_at = now + g.backoff_max, lease_length = g.backoff_max
         where epoch = g.epoch and number >= g.finished_end and number < g.held_end
             and holds_back and token is null and due_at + 0 > now + g.backoff_max;
     end if;
@@ -117,8 +118,8 @@ end $$;
 create or replace function _reprieve(g groups, numbers bigint[], error text, now bigint) returns groups
 language plpgsql as $$
 begin
-    update outstanding set token = null, due_at = _after(now, _group_backoff(g, attempts)), last_error = error,
-        holds_back = true
+    update outstanding set token = null, due_at = _after(now, _group_backoff(g, attempts)),
+        lease_length = _group_backoff(g, attempts), last_error = error, holds_back = true
     where epoch = g.epoch and number = any(numbers);
     g.held_end := greatest(g.held_end, (select max(number) + 1 from unnest(numbers) number));
     return g;
@@ -173,7 +174,7 @@ declare
     told bigint := 0;
     new_token bigint := _random();
 begin
-    perform _be_patient(patience);
+    perform _be_patient(patience), _mark_clock();
     t := _sequence(_topic(topic, creates));
     -- So that the topic is not deleted from under a new group.
     perform from topics where name = topic and creates
@@ -273,8 +274,9 @@ declare
     dying bigint[] := '{}'::bigint[];
     -- A nack with a delay sets its message aside, so that later ones go on.
     delay bigint := nullif(length, 0);
+    wait bigint;
 begin
-    perform _be_patient(patience), _check_receipts(receipts, 48);
+    perform _be_patient(patience), _check_receipts(receipts, 48), _mark_clock();
     select * into g from groups where topic_id = _id_of(topic) and name = wanted for update;
     if not found then
         return array_fill('gone'::text, array[cardinality(receipts)]);
@@ -309,13 +311,14 @@ begin
             where ctid = o.ctid;
         elsif action = 'release' then
             update outstanding set token = null, due_at = _after(now, coalesce(length, 0)), attempts = o.attempts - 1,
-                holds_back = false
+                lease_length = coalesce(length, 0), holds_back = false
             where ctid = o.ctid;
         elsif coalesce(is_dead, o.attempts >= g.max_attempts, false) then
             update outstanding set token = null where ctid = o.ctid;
             dying := dying || claimed;
         else
-            update outstanding set token = null, due_at = _after(now, coalesce(delay, _group_backoff(g, o.attempts))),
+            wait := coalesce(delay, _group_backoff(g, o.attempts));
+            update outstanding set token = null, due_at = _after(now, wait), lease_length = wait,
                 last_error = error, holds_back = delay is null
             where ctid = o.ctid;
             g.held_end := greatest(g.held_end, case when delay is null then claimed + 1 end);

@@ -140,8 +140,9 @@ begin
     return case when needed < fresh then least(fresh, _first_kept(t, needed)) else fresh end;
 end $$;
 
--- The messages before this offset can be removed. An import brings a topic's groups after its messages, and those
--- groups may need messages that are past their time. So for a while after an import, none goes for its age.
+-- The messages before this offset can be removed. An export of version 1 has a topic's groups after its messages,
+-- and those groups may need messages that are past their time. So for a while after an import, none
+-- goes for its age.
 create or replace function _removable_end(t topics) returns bigint language plpgsql as $$
 begin
     return case when not t.drop_unread and t.imported_at + greatest(t.retain_for, 60000) > _now()

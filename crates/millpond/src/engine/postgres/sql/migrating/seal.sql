@@ -30,7 +30,8 @@ begin
     end loop;
 
     -- What was replaced keeps its grants, and a function with new arguments gets those of its namesake.
-    -- Whoever may use `_now` or `floors` was granted all functions or all tables, and gets the new ones too.
+    -- Whoever may use `_now`, `floors` or `tickets` was granted all functions, tables or sequences, and gets the
+    -- new ones too.
     for statement in
         select format('grant %s on %s to %s%s', privilege_type, object,
             case when grantee = 0 then 'public' else grantee::regrole::text end,
@@ -40,8 +41,10 @@ begin
             from pg_proc p, jsonb_to_recordset(earlier) old(name text, acl aclitem[])
             where p.oid = any(added) and old.name in (p.proname, '_now')
             union all
-            select 'table ' || oid::regclass::text, (select relacl from pg_class where oid = 'floors'::regclass)
-            from pg_class where relnamespace = 'millpond'::regnamespace and relkind in ('r', 'v')
+            select case relkind when 'S' then 'sequence ' else 'table ' end || oid::regclass::text, (
+                select relacl from pg_class model
+                where model.oid = case new.relkind when 'S' then 'tickets' else 'floors' end::regclass)
+            from pg_class new where relnamespace = 'millpond'::regnamespace and relkind in ('r', 'v', 'S')
                 and oid <> all(current_setting('millpond.earlier_tables')::oid[])
                 and 'floors'::regclass = any(current_setting('millpond.earlier_tables')::oid[])
         ) objects, aclexplode(acl)

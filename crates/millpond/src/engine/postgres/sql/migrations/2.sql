@@ -8,11 +8,15 @@ alter table messages add column extra jsonb;
 alter table inbox add column extra jsonb;
 alter table events add column extra jsonb;
 
+-- From here on `has_lapsed` is true after any attempt that ended with no answer, such as by a dropped connection.
+
 -- The token of a lease that has lapsed, and can still be settled late. The lease's other columns stay with it.
 alter table messages add column lapsed_token bigint;
 -- For a message that SQL sent to a queue with a schema: the serial of the version that a broker has to
 -- check it against. It is negated once the message has failed that.
 alter table messages add column schema_serial bigint;
+-- When the wait of a scheduled message began, unless its sender gave the time at which it is due.
+alter table messages add column wait_began_at bigint;
 alter type _message add attribute has_lapsed boolean, add attribute schema_serial bigint,
     add attribute timeout bigint, add attribute has_concurrency boolean;
 
@@ -32,6 +36,10 @@ create table ticket_mark (
     is_the_only_row boolean primary key default true check (is_the_only_row),
     ticket bigint not null
 );
+
+-- The latest time that a writer has seen, to within a second. While it lies in the future, the clock has stepped
+-- back. It is a sequence, since all can set one without waiting for each other.
+create sequence clock_mark;
 
 alter table policy add column max_schedules bigint not null default 100000,
     add column max_schema_versions bigint not null default 10000;

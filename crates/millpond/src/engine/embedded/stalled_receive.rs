@@ -21,7 +21,7 @@ pub async fn receive_with_time_left(
     mut stop: Stop<'_>,
 ) -> Result<Vec<Delivery>> {
     let deliveries = receive(shared, queue, request, stop.as_mut()).await?;
-    if !are_overdue(&deliveries) {
+    if !are_half_used(&deliveries) {
         return Ok(deliveries);
     }
     // A late release gives the attempt back even after the lease has lapsed.
@@ -36,7 +36,7 @@ pub async fn receive_with_time_left(
     receive(shared, queue, &request.clone().wait(Duration::ZERO), stop).await
 }
 
-fn are_overdue(deliveries: &[Delivery]) -> bool {
+fn are_half_used(deliveries: &[Delivery]) -> bool {
     // One receive's leases all begin at the same time.
     let Some(began) = deliveries.first().and_then(|first| first.leased_at) else { return false };
     let waited = now().since(began);

@@ -1,0 +1,97 @@
+//! What a group stores, and how it starts again from that.
+
+use super::{GroupState, Outstanding};
+use crate::check::MAX_NAME_BYTES;
+use crate::machine::finished::Finished;
+use crate::machine::record::bound;
+use crate::machine::topic_record::{Head, Leases, StoredGroup};
+use crate::machine::transition::LAPSED;
+use crate::{Limit, Timestamp};
+
+const MOST_STORED_RUNS: usize = 64;
+/// Each ack looks through this many, if the group has a `max_attempts`.
+const MOST_STORED_LEASES: u64 = 1000;
+
+impl GroupState {
+    /// Forgets all that is not stored. Other receipts up to `void_token` no longer count.
+    pub fn resume(&mut self, void_token: u64) {
+        let (stored, placement) = (std::mem::take(&mut self.stored), self.placement);
+        let mut finished = Finished::up_to(stored.cursor);
+        stored.finished.iter().for_each(|run| finished.add(run.clone()));
+        let (next, skipped, head) = (finished.cursor(), stored.skipped, stored.head.clone());
+        *self = Self { stored, placement, skipped, finished, next, void_token, ..Self::default() };
+        let Some(Head { attempt, leases, error }) = head else { return };
+        let (due, length) = (Timestamp::default(), Limit::Unlimited);
+        self.put(next, Outstanding { token: None, due, length, attempt });
+        self.errors.extend(error.map(|error| (next, error)));
+        if let Some(Leases { count, token, due, length }) = leases {
+            for index in 0..count {
+                let token = Some(token.wrapping_add(index));
+                self.put(next + index, Outstanding { token, due, length, attempt });
+            }
+            if self.runs_alone(attempt) {
+                self.holding_back.insert(next);
+            }
+        }
+        self.next = self.finished.next_open(next + leases.map_or(1, |leases| leases.count));
+    }
+
+    pub fn to_stored(&self) -> StoredGroup {
+        StoredGroup {
+            cursor: self.cursor(),
+            retries: self.retries().clone(),
+            skipped: self.skipped,
+            finished: self.finished.runs().take(MOST_STORED_RUNS).collect(),
+            head: self.head().filter(|head| head.attempt > 0),
+        }
+    }
+
+    /// Leases are stored only under a limit, since each takes a sync. Without them, a message that
+    /// crashes the broker's own process would never reach the limit. A lease that is not stored uses
+    /// up no attempt.
+    fn head(&self) -> Option<Head> {
+        let cursor = self.cursor();
+        let error = self.errors.get(&cursor).cloned();
+        let is_limited = self.retries().max_attempts != Limit::Unlimited;
+        let first = *self.outstanding.get(&cursor).filter(|_| is_limited || error.is_some())?;
+        let Outstanding { token, due, length, attempt } = first;
+        let Some(token) = token.filter(|_| is_limited) else {
+            return Some(Head {
+                attempt: attempt - u32::from(token.is_some()),
+                leases: None,
+                error,
+            });
+        };
+        let alike =
+            (0..MOST_STORED_LEASES).zip(&self.outstanding).take_while(|(index, (at, it))| {
+                let token = Some(token.wrapping_add(*index));
+                **at == cursor + index && **it == Outstanding { token, ..first }
+            });
+        let leases = Leases { count: alike.count() as u64, token, due, length };
+        Some(Head { attempt, leases: Some(leases), error })
+    }
+
+    /// What to store, if that is worth a record. Acks out of order are worth one only while the
+    /// cursor is stuck, since the cursor otherwise passes them soon.
+    pub fn news(&self) -> Option<StoredGroup> {
+        let (new, old) = (self.to_stored(), &self.stored);
+        let is_stuck = new.head.as_ref().is_some_and(|head| head.error.is_some());
+        let has_changed =
+            (new.cursor, new.skipped, &new.head) != (old.cursor, old.skipped, &old.head);
+        (has_changed || (is_stuck && new.finished != old.finished)).then_some(new)
+    }
+
+    /// The most that its record can take after `count` more messages are finished.
+    pub fn record_bound(&self, count: usize) -> usize {
+        const RUN_BYTES: usize = 20;
+        const LEASES_BYTES: usize = 40;
+        let runs = (self.finished.runs().len() + count + 1).min(MOST_STORED_RUNS);
+        let error = self.errors.values().map(|error| error.len()).max().unwrap_or(0);
+        bound::TOPIC_RECORD
+            + MAX_NAME_BYTES
+            + runs * RUN_BYTES
+            + LEASES_BYTES
+            + error
+            + LAPSED.len()
+    }
+}

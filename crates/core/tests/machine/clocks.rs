@@ -1,0 +1,80 @@
+//! Leases and waits that began by a clock that was ahead.
+
+use std::time::Duration;
+
+use millpond_core::*;
+
+use crate::pond::{Pond, QUEUE, secs};
+
+const MILLI: Duration = Duration::from_millis(1);
+const YEAR: Duration = Duration::from_hours(365 * 24);
+
+/// Steps back, and lets the timer see that.
+fn put_right(pond: &mut Pond, step: Duration) {
+    pond.step_back(step);
+    assert!(pond.machine.has_clock_stepped_back(pond.now));
+    pond.run(|machine, cx| machine.tick(cx)).unwrap();
+    pond.advance(secs(0));
+}
+
+#[test]
+fn waits_begin_again_in_their_order_through_compaction_and_restarts() {
+    for step in [secs(600), YEAR] {
+        let mut pond = Pond::new(SettingsChange::new());
+        let delayed = |_| {
+            pond.advance(MILLI);
+            pond.send(NewMessage::new("job").delay(secs(60))).id
+        };
+        let ids: Vec<_> = (0..1500).map(delayed).collect();
+        (0..10).for_each(|_| pond.compact(true));
+        pond.restart();
+        put_right(&mut pond, step);
+        assert_eq!(pond.machine.take_waits_warning().is_some(), step == YEAR);
+
+        pond.advance(secs(60) - MILLI);
+        pond.restart();
+        assert_eq!(pond.receive_all(), []);
+        pond.advance(MILLI);
+        assert!(pond.receive_all().iter().map(|job| &job.id).eq(&ids));
+    }
+}
+
+#[test]
+fn a_given_time_and_a_wait_from_before_the_clock_was_ahead_stay_as_they_are() {
+    let mut pond = Pond::new(SettingsChange::new());
+    let due = pond.now + 2 * YEAR;
+    let early = pond.send(NewMessage::new("").delay(2 * YEAR));
+    pond.advance(YEAR);
+    let given = pond.send(NewMessage::new("").deliver_at(due));
+    pond.send(NewMessage::new("").delay(secs(1)));
+    put_right(&mut pond, YEAR);
+    assert_eq!([early, given].map(|job| pond.message(&job.id).unwrap().deliver_at), [Some(due); 2]);
+}
+
+#[test]
+fn a_lease_keeps_its_receipt_its_length_and_its_timeout() {
+    let mut pond = Pond::new(SettingsChange::new().lease(secs(30)).timeout(secs(45)));
+    pond.commit(Commit::new().send_batch(QUEUE, ["extended", "abandoned"])).unwrap();
+    let [extended, abandoned] = [pond.receive(), pond.receive()];
+    put_right(&mut pond, YEAR);
+    let began = pond.now;
+
+    pond.advance(secs(30) - MILLI);
+    assert_eq!(pond.counts().leased, 2);
+    assert_eq!(pond.settle(&extended, Settlement::Extend(None)), Outcome::Ok);
+    assert_eq!(pond.message(&extended.id).unwrap().lease_expires_at, Some(began + secs(45)));
+    pond.advance(MILLI);
+    assert_eq!(pond.message(&abandoned.id).unwrap().last_error.unwrap(), "lease expired");
+}
+
+#[test]
+fn a_full_disk_only_puts_the_rewinding_off() {
+    let mut pond = Pond::new(SettingsChange::new());
+    let job = pond.send(NewMessage::new("").delay(secs(60)));
+    pond.step_back(YEAR);
+    pond.journal.is_full = true;
+    assert!(pond.run(|machine, cx| machine.tick(cx)).is_err());
+    pond.journal.is_full = false;
+    pond.advance(secs(0));
+    assert_eq!(pond.message(&job.id).unwrap().deliver_at, Some(pond.now + secs(60)));
+}
