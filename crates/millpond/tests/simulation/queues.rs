@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use millpond::stage::Director;
 use millpond::{
     Broker, Claims, Commit, Filter, Message, Nack, NewMessage, Outcome, Purge, Receive, Redrive,
     Result, State,

@@ -43,7 +43,7 @@ impl Embedded {
         }
         let found = self.find_or_create(topic).await?;
         let offsets = self.retained(&found)?.unwrap_or_default();
-        let cursor = found.log.resolve(to, &offsets)?;
+        let cursor = found.log.resolve(to, &offsets).await?;
         Ok((found, cursor))
     }
 
@@ -202,7 +202,7 @@ impl TopicEngine for Embedded {
         loop {
             let published = found.log.waiters.next_event();
             let offsets = self.retained(&found)?.ok_or_else(|| Topic::not_found(topic))?;
-            let wanted = found.log.resolve(from, &offsets)?;
+            let wanted = found.log.resolve(from, &offsets).await?;
             if wanted < offsets.end || instant() >= deadline {
                 let start = wanted.max(offsets.start);
                 let end = offsets.end.min(start + request.max as u64);

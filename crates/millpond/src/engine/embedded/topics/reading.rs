@@ -112,7 +112,7 @@ impl TopicLog {
 
     /// The offset that `place` stands for. One that retention has passed is left as it is, so that
     /// the reader is told how many it missed.
-    pub fn resolve(&self, place: Seek, offsets: &Range<u64>) -> Result<u64> {
+    pub async fn resolve(self: &Arc<Self>, place: Seek, offsets: &Range<u64>) -> Result<u64> {
         match place {
             Seek::Start => Ok(offsets.start),
             Seek::Offset(offset) if offset <= offsets.end => Ok(offset),
@@ -121,8 +121,13 @@ impl TopicLog {
                 offsets.start, offsets.end
             ))),
             Seek::Time(time) => {
-                let reader = Reader::search(&self.store, |entry| event_time(entry.payload) < time);
-                Ok(reader.map_err(storage_error)?.offset().clamp(offsets.start, offsets.end))
+                // The search can touch any page, and so wait for the disk.
+                let store = self.store.clone();
+                let search = move || {
+                    let reader = Reader::search(&store, |entry| event_time(entry.payload) < time);
+                    Ok(reader.map_err(storage_error)?.offset())
+                };
+                Ok(blocking(search).await?.clamp(offsets.start, offsets.end))
             }
             _ => Ok(offsets.end),
         }
