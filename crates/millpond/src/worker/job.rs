@@ -15,13 +15,13 @@ use crate::{Delivery, Nack};
 #[derive(Debug)]
 pub struct Job {
     pub(super) delivery: Delivery,
-    pub(super) loss: watch::Receiver<Option<Loss>>,
+    pub(super) standing: watch::Receiver<Standing>,
 }
 
-#[derive(Clone, Copy, Debug)]
-pub(super) struct Loss {
-    pub why: Lost,
-    /// From then on another attempt may run, which this one must not overlap.
+#[derive(Clone, Copy, Debug, Default)]
+pub(super) struct Standing {
+    pub lost: Option<Lost>,
+    /// From then on another job may run, which this one must not overlap. Each extension moves it on.
     pub stop_by: Option<Instant>,
 }
 
@@ -53,19 +53,31 @@ impl Job {
     /// }
     /// ```
     pub async fn lost(&self) -> Lost {
-        let told = self.loss.clone().wait_for(Option::is_some).await.ok().and_then(|lost| *lost);
-        told.map_or(Lost::LeaseOver, |loss| loss.why)
+        let mut standing = self.standing.clone();
+        let told = standing.wait_for(|standing| standing.lost.is_some()).await;
+        told.ok().and_then(|standing| standing.lost).unwrap_or(Lost::LeaseOver)
     }
 
-    /// For `millpond work`: by when a job that is lost has to have stopped, if its runs must not overlap.
+    /// For `millpond work`: by when the job has to have stopped, if its runs must not overlap.
     #[doc(hidden)]
     pub fn stop_by(&self) -> Option<Instant> {
-        self.loss.borrow().and_then(|loss| loss.stop_by)
+        self.standing.borrow().stop_by
+    }
+
+    /// For `millpond work`: tells of [`Job::stop_by`] at once, and whenever that changes. It never returns.
+    #[doc(hidden)]
+    pub async fn watch_stop_by(&self, note: impl Fn(Instant)) -> std::convert::Infallible {
+        let mut standing = self.standing.clone();
+        standing.mark_changed();
+        while standing.changed().await.is_ok() {
+            self.stop_by().into_iter().for_each(&note);
+        }
+        std::future::pending().await
     }
 
     /// Whether [`Job::lost`] would return at once.
     pub fn is_lost(&self) -> bool {
-        self.loss.borrow().is_some() || self.loss.has_changed().is_err()
+        self.standing.borrow().lost.is_some() || self.standing.has_changed().is_err()
     }
 }
 

@@ -6,7 +6,7 @@
 //! | the same, with a key or under `concurrency` | is lost a little before, since its runs must not overlap |
 //! | such a job may have lain unread for much of its lease | starts only after an extension |
 //! | an extension is refused | is lost |
-//! | its `timeout` passes | is lost, unless an extension shows at once that the `timeout` was raised |
+//! | its `timeout` passes | is lost, unless it may overlap others and an extension shows at once that the `timeout` was raised |
 //! | its lease lapsed, and the next attempt comes to this same worker | goes on as that attempt |
 
 use std::collections::HashMap;
@@ -15,7 +15,7 @@ use std::time::Duration;
 use tokio::sync::watch;
 use tokio::time::Instant;
 
-use super::job::Loss;
+use super::job::Standing;
 use super::{Job, Lost};
 use crate::{Delivery, Outcome, Timestamp};
 
@@ -79,11 +79,11 @@ struct Lease {
     times_out: Option<Instant>,
     refused_at: Option<Instant>,
     extend_at: Instant,
-    loss: watch::Sender<Option<Loss>>,
+    standing: watch::Sender<Standing>,
 }
 
 impl Lease {
-    fn new(delivery: &Delivery, loss: watch::Sender<Option<Loss>>, now: Instant) -> Self {
+    fn new(delivery: &Delivery, standing: watch::Sender<Standing>, now: Instant) -> Self {
         // Both are by the broker's clock, which may not be ours.
         let span = delivery.lease_expires_at.zip(delivery.leased_at);
         let mut lease = Self {
@@ -96,7 +96,7 @@ impl Lease {
             is_unconfirmed: false,
             refused_at: None,
             extend_at: now,
-            loss,
+            standing,
         };
         lease.extend_after(lease.interval(), now);
         lease
@@ -119,9 +119,22 @@ impl Lease {
         Some((ends - NOTICE.min(length / 3), ends))
     }
 
-    /// Tells the job that its lease has ended. If it is exclusive, the next may be running already.
+    /// From when on the next job may have an exclusive one's place.
+    fn stop_by(&self) -> Option<Instant> {
+        let ends = [self.cut_off().map(|(_, ends)| ends), self.ends, self.times_out];
+        ends.into_iter().flatten().min().filter(|_| self.is_exclusive)
+    }
+
+    fn tell_stop_by(&self) {
+        if let stop_by @ Some(_) = self.stop_by() {
+            self.standing.send_modify(|standing| standing.stop_by = stop_by);
+        }
+    }
+
+    /// Tells the job that the broker has ended its lease. If it is exclusive, the next may be running already.
     fn lose(&self, why: Lost, now: Instant) {
-        self.loss.send_replace(Some(Loss { why, stop_by: self.is_exclusive.then_some(now) }));
+        self.standing
+            .send_replace(Standing { lost: Some(why), stop_by: self.is_exclusive.then_some(now) });
     }
 
     fn interval(&self) -> Duration {
@@ -134,7 +147,7 @@ impl Lease {
     }
 
     fn is_held(&self) -> bool {
-        self.loss.borrow().is_none()
+        self.standing.borrow().lost.is_none()
     }
 
     fn is_overdue(&self, now: Instant) -> bool {
@@ -145,9 +158,8 @@ impl Lease {
 
     fn lost_at(&self) -> Option<Instant> {
         let doubts = self.times_out.into_iter().chain(self.refused_at);
-        let ends = self.ends.filter(|_| self.is_exclusive);
         let notice = self.cut_off().map(|(notice, _)| notice);
-        doubts.map(|since| since + LAST_CHANCE).chain(ends).chain(notice).min()
+        doubts.map(|since| since + LAST_CHANCE).chain(self.stop_by()).chain(notice).min()
     }
 
     fn next_check(&self) -> Instant {
@@ -161,11 +173,11 @@ impl Leases {
     }
 
     pub fn add(&mut self, delivery: Delivery, asked: Instant, now: Instant) -> Job {
-        let (sender, loss) = watch::channel(None);
+        let (sender, standing) = watch::channel(Standing::default());
         let mut lease = Lease::new(&delivery, sender, now);
         lease.allow_for_receive(asked, now);
         self.insert(delivery.receipt.clone(), lease);
-        Job { delivery, loss }
+        Job { delivery, standing }
     }
 
     pub fn is_confirmed(&self, job: &Job) -> bool {
@@ -174,6 +186,7 @@ impl Leases {
     }
 
     fn insert(&mut self, receipt: String, lease: Lease) {
+        lease.tell_stop_by();
         self.next_check = self.next_check.into_iter().chain([lease.next_check()]).min();
         self.by_receipt.insert(receipt, lease);
     }
@@ -187,7 +200,7 @@ impl Leases {
         let Some((old, lease)) = found else { return false };
         let first = self.renamed.extract_if(|_, present| *present == old).next();
         self.renamed.insert(first.map_or(old, |(first, _)| first), delivery.receipt.clone());
-        let mut lease = Lease::new(delivery, lease.loss, now);
+        let mut lease = Lease::new(delivery, lease.standing, now);
         // The delivery may have lain unread for longer than its own lease.
         lease.extend_at = now;
         self.insert(delivery.receipt.clone(), lease);
@@ -210,10 +223,7 @@ impl Leases {
             let is_early = Some(lease.extend_at) != lease.times_out
                 && lease.extend_at <= now + lease.interval() / 2;
             if lease.lost_at().is_some_and(|lost_at| lost_at <= now) {
-                let ends = lease.cut_off().map(|(_, ends)| ends).into_iter();
-                let ends = ends.chain(lease.times_out).chain(lease.refused_at).min();
-                let stop_by = ends.filter(|_| lease.is_exclusive);
-                lease.loss.send_replace(Some(Loss { why: Lost::LeaseOver, stop_by }));
+                lease.standing.send_modify(|standing| standing.lost = Some(Lost::LeaseOver));
             } else if lease.extend_at <= now || is_early {
                 lease.extend_after(lease.interval(), now);
                 due.push(receipt.clone());
@@ -235,6 +245,7 @@ impl Leases {
                     lease.ends = lease.length.map(|length| asked + length);
                     (lease.renewed_at, lease.is_unconfirmed) = (asked, false);
                     lease.times_out = lease.times_out.filter(|times_out| *times_out > asked);
+                    lease.tell_stop_by();
                 }
                 Some(Outcome::Gone) => lease.lose(Lost::Canceled, now),
                 // The next attempt may be on its way to this worker.

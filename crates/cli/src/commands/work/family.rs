@@ -1,7 +1,7 @@
 //! A command's *family* is all that it has started, however far that has strayed.
 //!
 //! Most of it is in the command's process group. But `timeout`, `setsid` and daemons leave that, so on Linux
-//! the rest is found in `/proc`: by a mark in the environment that they inherit, and by their parents.
+//! the rest is found in `/proc`: by the [mark](super::mark) that they inherit, and by their parents.
 //! Nothing is looked up until a family has to be ended, so a job that ends by itself pays nothing.
 
 use std::collections::{HashMap, HashSet};
@@ -10,13 +10,12 @@ use std::time::Instant;
 
 use rustix::process::{Pid, Signal, kill_process, kill_process_group};
 
-/// The variable that holds the mark. Each command has its own.
-pub const MARK: &str = "JOB_KEEPER_MARK";
+use super::mark::Mark;
 
 pub struct Family {
-    mark: String,
+    mark: Mark,
     /// It is `None` until the command has started.
-    group: Option<Pid>,
+    pub group: Option<Pid>,
     /// Those that have been found. They stay members when their parents die.
     members: HashSet<Identity>,
 }
@@ -25,7 +24,7 @@ pub struct Family {
 type Identity = (Pid, u64);
 
 impl Family {
-    pub fn new(mark: String, group: Option<Pid>) -> Self {
+    pub fn new(mark: Mark, group: Option<Pid>) -> Self {
         Self { mark, group, members: HashSet::new() }
     }
 
@@ -39,9 +38,9 @@ impl Family {
         self.signal_group(Signal::TERM);
     }
 
-    /// All are stopped before any is killed, so that none can start another unseen.
+    /// All are stopped before any is killed, so that none can start another unseen. They are found before any is
+    /// stopped, since the kernel hangs up on a stopped group whose worker has died, and that would orphan some.
     pub fn kill(families: &mut [Self]) {
-        families.iter().for_each(|family| family.signal_group(Signal::STOP));
         let mut stopped = HashSet::new();
         while !families.is_empty() {
             let (processes, before) = (census(), stopped.len());
@@ -74,7 +73,7 @@ impl Family {
         let mut found = Vec::new();
         for process in processes {
             let is_member = self.members.contains(&process.identity)
-                || process.mark.as_ref() == Some(&self.mark)
+                || process.mark == Some(self.mark)
                 || (self.group.is_some() && process.group == self.group);
             let list =
                 if is_member { &mut found } else { children.entry(process.parent).or_default() };
@@ -95,7 +94,7 @@ struct Process {
     identity: Identity,
     parent: Option<Pid>,
     group: Option<Pid>,
-    mark: Option<String>,
+    mark: Option<Mark>,
 }
 
 /// All processes, as they were at some time since the call. Callers that come together share one
@@ -112,14 +111,11 @@ fn census() -> Arc<[Process]> {
 fn read_processes() -> Arc<[Process]> {
     let read = |process: procfs::process::Process| {
         let stat = process.stat().ok()?;
-        // Only its own user may read a process's environment.
-        let mark =
-            process.environ().ok().and_then(|mut all| all.remove(std::ffi::OsStr::new(MARK)));
         Some(Process {
             identity: (Pid::from_raw(stat.pid)?, stat.starttime),
             parent: Pid::from_raw(stat.ppid),
             group: Pid::from_raw(stat.pgrp.max(0)),
-            mark: mark.and_then(|mark| mark.into_string().ok()),
+            mark: super::mark::of(&process),
         })
     };
     procfs::process::all_processes().into_iter().flatten().flatten().filter_map(read).collect()

@@ -2,6 +2,7 @@
 
 mod family;
 pub mod keeper;
+mod mark;
 mod process;
 mod relay;
 mod shutdown;

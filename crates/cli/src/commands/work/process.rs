@@ -14,8 +14,9 @@ use tokio::process::{Child, Command};
 use tokio::task::spawn_blocking;
 use tokio::time::{Instant, timeout, timeout_at};
 
-use super::family::{Family, MARK};
+use super::family::Family;
 use super::keeper::Keeper;
+use super::mark::{self, Mark};
 use super::relay::{Printer, Relay, Stream};
 use super::shutdown::Shutdown;
 
@@ -52,7 +53,7 @@ pub enum Ending {
 impl Program {
     pub async fn run(&self, job: &Job, shutdown: &Shutdown) -> Ending {
         let kept = self.keeper.keep();
-        let mut child = match self.spawn(job, &kept.mark) {
+        let mut child = match self.spawn(job, kept.mark) {
             Ok(child) => child,
             Err(error) => {
                 let how = format!("cannot run {:?}: {error}", self.command[0]);
@@ -66,7 +67,7 @@ impl Program {
         };
         let group = child.id().and_then(|id| Pid::from_raw(id as i32));
         group.into_iter().for_each(|group| kept.note_group(group));
-        let family = || Family::new(kept.mark.clone(), group);
+        let family = || Family::new(kept.mark, group);
         let printer = || self.printer.clone();
         let out = child.stdout.take().map(|from| Relay::start(from, Stream::Output, printer()));
         let err = child.stderr.take().map(|from| Relay::start(from, Stream::Errors, printer()));
@@ -83,9 +84,16 @@ impl Program {
             status = child.wait() => status,
             lost = job.lost() => return end(child, family(), job.stop_by(), Ending::Lost(lost)).await,
             () = shutdown.stopping.cancelled() => return end(child, family(), None, Ending::Stopped).await,
+            never = job.watch_stop_by(|time| kept.note_deadline(time.into_std())) => match never {},
             never = feed => never,
         };
         drop(kept);
+        // The keeper kills a command that is out of time, if this worker is frozen or only slower.
+        let was_killed =
+            status.as_ref().is_ok_and(|status| status.signal() == Some(Signal::KILL.as_raw()));
+        if was_killed && job.stop_by().is_some_and(|time| time <= Instant::now()) {
+            return Ending::Lost(Lost::LeaseOver);
+        }
         let mut error = String::new();
         for relay in out.into_iter().chain(err) {
             // The job is not done until its output is written, however slow our reader is.
@@ -132,11 +140,10 @@ impl Program {
         })
     }
 
-    fn spawn(&self, job: &Job, mark: &str) -> io::Result<Child> {
+    fn spawn(&self, job: &Job, mark: Mark) -> io::Result<Child> {
         let mut command = Command::new(&self.command[0]);
         command
             .args(&self.command[1..])
-            .env(MARK, mark)
             .process_group(0)
             .stdin(Stdio::piped())
             .stderr(Stdio::piped());
@@ -168,7 +175,7 @@ impl Program {
                 None => command.env_remove(name.to_uppercase()),
             };
         }
-        command.spawn()
+        mark::give(mark, || command.spawn())
     }
 }
 

@@ -5,7 +5,6 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use indicatif::ProgressBar;
-use millpond_core::check::MAX_ERROR_BYTES;
 use tokio::io::{AsyncRead, AsyncReadExt};
 use tokio::sync::{Mutex, oneshot};
 use tokio::time::{Instant, sleep};
@@ -17,6 +16,8 @@ use crate::output;
 const LINGER: Duration = Duration::from_secs(1);
 /// The most that a pipe holds. What comes after this much is not from the command that has ended.
 const PIPE_BYTES: usize = 1 << 20;
+/// How much of each end of a stream is kept for its error.
+const END_BYTES: usize = 64 << 10;
 const READ_BYTES: usize = 16 << 10;
 /// A longer line is passed on in pieces.
 const LINE_BYTES: usize = 16 << 20;
@@ -165,16 +166,16 @@ impl<R: AsyncRead + Unpin> Flow<R> {
     }
 }
 
-/// The start and the end of a stream. Each is as long as a whole error, so the nack's own cut takes
-/// out the place where they are joined.
+/// The start and the end of a stream. They are far longer than an error, so that the nack finds a cause that a long
+/// message follows, and its own cut takes out the place where they are joined.
 #[derive(Default)]
 struct Ends(Vec<u8>);
 
 impl Ends {
     fn add(&mut self, more: &[u8]) {
         self.0.extend_from_slice(more);
-        if self.0.len() > 2 * MAX_ERROR_BYTES {
-            self.0.drain(MAX_ERROR_BYTES..self.0.len() - MAX_ERROR_BYTES);
+        if self.0.len() > 2 * END_BYTES {
+            self.0.drain(END_BYTES..self.0.len() - END_BYTES);
         }
     }
 

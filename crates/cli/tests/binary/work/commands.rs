@@ -22,9 +22,10 @@ const STRAYS: &[&str] = &[
     #[cfg(target_os = "linux")]
     "timeout 60 CHILD &",
     #[cfg(target_os = "linux")]
-    "(setsid CHILD &);",
+    "(env -i PATH=\"$PATH\" setsid CHILD &);",
+    // This one drops its mark, as the command of a worker within a job does.
     #[cfg(target_os = "linux")]
-    "env -i PATH=\"$PATH\" setsid CHILD &",
+    "prlimit --locks=9: setsid CHILD &",
 ];
 
 /// Runs a job that starts all the strays, has it ended, and returns what they said if they outlived it.

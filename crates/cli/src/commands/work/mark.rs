@@ -1,0 +1,39 @@
+//! A number that a command and all its descendants carry, and by which they are found.
+//!
+//! On Linux it is their soft limit on file locks, which the kernel has long stopped enforcing. A variable would
+//! not do: `env -i` drops it, and a daemon that sets its own title overwrites it.
+
+pub type Mark = u64;
+
+/// It is far above any limit that a person would set.
+pub fn new() -> Mark {
+    fastrand::u64(1 << 40..1 << 62)
+}
+
+/// The process that `spawn` starts inherits the mark. It has none if the hard limit is too low for it.
+#[cfg(target_os = "linux")]
+pub fn give<T>(mark: Mark, spawn: impl FnOnce() -> T) -> T {
+    use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+
+    // All threads share the limit.
+    static TURN: std::sync::Mutex<()> = std::sync::Mutex::new(());
+    let _turn = TURN.lock();
+    let own = getrlimit(Resource::Locks);
+    let _ = setrlimit(Resource::Locks, Rlimit { current: Some(mark), ..own });
+    let spawned = spawn();
+    let _ = setrlimit(Resource::Locks, own);
+    spawned
+}
+
+#[cfg(not(target_os = "linux"))]
+pub fn give<T>(_: Mark, spawn: impl FnOnce() -> T) -> T {
+    spawn()
+}
+
+#[cfg(target_os = "linux")]
+pub fn of(process: &procfs::process::Process) -> Option<Mark> {
+    match process.limits().ok()?.max_file_locks.soft_limit {
+        procfs::process::LimitValue::Value(mark) => Some(mark),
+        procfs::process::LimitValue::Unlimited => None,
+    }
+}
