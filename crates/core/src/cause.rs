@@ -4,20 +4,29 @@
 
 use crate::check::MAX_ERROR_BYTES;
 
-/// Stands for the middle of an error that was too long.
+/// Stands for what is left out of an error that was too long.
 const GAP: &str = " ... ";
 const PYTHON_FRAME: &str = "\n  File \"";
 const MARKS: [&str; 5] = ["Error:", "error:", "ERROR:", "Exception:", "panic:"];
 
-/// Some languages name the cause first and others last, so a long error loses its middle.
+/// A long error keeps its start, its end, and what lies around the start of its cause.
 pub fn shorten(error: String) -> String {
     if error.len() <= MAX_ERROR_BYTES {
         return error;
     }
-    let half = (MAX_ERROR_BYTES - GAP.len()) / 2;
-    let (start, end) =
-        (error.floor_char_boundary(half), error.ceil_char_boundary(error.len() - half));
-    [&error[..start], GAP, &error[end..]].concat()
+    let (before, after) = error.split_at(error.find(cause_of(&error)).unwrap_or(0));
+    let before = keep_ends(before, MAX_ERROR_BYTES - after.len().min(MAX_ERROR_BYTES / 2));
+    let after = keep_ends(after, MAX_ERROR_BYTES - before.len());
+    before + &after
+}
+
+fn keep_ends(text: &str, most_bytes: usize) -> String {
+    if text.len() <= most_bytes {
+        return text.into();
+    }
+    let half = (most_bytes - GAP.len()) / 2;
+    let (start, end) = (text.floor_char_boundary(half), text.ceil_char_boundary(text.len() - half));
+    [&text[..start], GAP, &text[end..]].concat()
 }
 
 /// The line that says what went wrong. Frames and source lines are indented, so it is one that is not.

@@ -58,6 +58,18 @@ conformance! {
         }
     }
 
+    async fn a_long_message_does_not_push_out_the_name_of_its_cause(pond) {
+        for name in ["KeyError", "OSError"] {
+            pond.put_dead(name, &traceback(1, &format!("{name}: {}!", "é".repeat(5000)))).await;
+        }
+        let groups = pond.errors(Q).await.unwrap();
+        let names: Vec<_> = groups.iter().map(|group| group.error.split_once(": é").unwrap().0).collect();
+        assert_eq!(names, ["KeyError", "OSError"]);
+        let found = pond.messages(Q, Filter::new()).await.unwrap().items;
+        let error = found[0].last_error.as_deref().unwrap();
+        assert!(error.starts_with("Traceback") && error.ends_with("é!\n") && error.len() <= 4096, "{error}");
+    }
+
     async fn the_cause_is_found_whichever_runtime_wrote_the_error(pond) {
         for (error, cause) in ERRORS {
             pond.put_dead("job", error).await;

@@ -2,12 +2,27 @@
 
 create or replace function _shorten(error text) returns text language plpgsql as $$
 declare
-    half constant integer := 2045;
-    start text := left(error, half);
-    finish text := right(error, half);
+    cause_at integer;
+    before text;
+    after text;
 begin
     if coalesce(octet_length(error), 0) <= 4096 then
         return error;
+    end if;
+    cause_at := strpos(error collate "C", _cause_of(error));
+    after := substr(error, cause_at);
+    before := _keep_ends(left(error, cause_at - 1), 4096 - least(octet_length(after), 2048));
+    return before || _keep_ends(after, 4096 - octet_length(before));
+end $$;
+
+create or replace function _keep_ends(whole text, most_bytes integer) returns text language plpgsql as $$
+declare
+    half constant integer := (most_bytes - 5) / 2;
+    start text := left(whole, half);
+    finish text := right(whole, half);
+begin
+    if octet_length(whole) <= most_bytes then
+        return whole;
     end if;
     -- A character takes four bytes at most, so these never cut off more than they have to.
     while octet_length(start) > half loop
