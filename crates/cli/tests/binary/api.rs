@@ -157,9 +157,14 @@ fn neither_web_pages_nor_strangers_behind_a_proxy_reach_the_server() {
         let headers = [&format!("Host: {host}")[..], &format!("Origin: http://{host}")];
         assert_eq!(server.http("GET /stats", &headers, "").json()["ready"], 1);
     }
-    for header in ["X-Forwarded-For: ::1, ::ffff:127.0.0.1", "Forwarded: for=127.0.0.1;by=proxy"] {
+    for header in [
+        "X-Forwarded-For: ::1, ::ffff:127.0.0.1",
+        "Forwarded: for=127.0.0.1;by=proxy",
+        "X-Real-IP: ",
+    ] {
         assert_eq!(server.http("GET /stats", &[header], "").json()["ready"], 1, "{header}");
     }
+    assert_eq!(server.http("GET /healthz", &["X-Real-IP: 203.0.113.9"], "").status, 200);
 }
 
 #[test]

@@ -17,7 +17,7 @@ use crate::access::Fallback;
 use crate::peers::Peer;
 
 /// Returns what the request can be taken for if it has no credentials.
-pub fn check<B>(request: &Request<B>, peer: &Peer) -> Result<Fallback> {
+pub fn check<B>(request: &Request<B>, peer: &Peer, is_public: bool) -> Result<Fallback> {
     let text = |value: &[u8]| quote(&String::from_utf8_lossy(value));
     let forbidden = |message| Err(Error::new(ErrorCode::Forbidden, message));
     // Browsers always send one of these. Other clients may not.
@@ -31,7 +31,9 @@ pub fn check<B>(request: &Request<B>, peer: &Peer) -> Result<Fallback> {
         ));
     }
     let client = headers::forwarded_clients(request.headers()).find(|client| !is_loopback(client));
-    if let Some(client) = client.filter(|_| !peer.gate.security().users.admits_others()) {
+    if let Some(client) =
+        client.filter(|_| !is_public && !peer.gate.security().users.admits_others())
+    {
         return forbidden(format!(
             "a proxy has forwarded this request for {}, but the server trusts only its own machine; give it users",
             quote(client)

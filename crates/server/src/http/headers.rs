@@ -70,7 +70,10 @@ pub fn forwarded_clients(headers: &HeaderMap) -> impl Iterator<Item = &str> {
     let standard = entries(FORWARDED).filter_map(|pair| pair.split_once('='));
     let standard = standard.filter(|(name, _)| name.eq_ignore_ascii_case("for"));
     let standard = standard.map(|(_, client)| client.trim_matches('"'));
-    standard.chain(entries(FORWARDED_FOR)).chain(entries(REAL_IP))
+    standard
+        .chain(entries(FORWARDED_FOR))
+        .chain(entries(REAL_IP))
+        .filter(|client| !client.is_empty())
 }
 
 /// In constant time, since a proxy puts several callers on one connection.

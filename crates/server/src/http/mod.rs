@@ -100,8 +100,8 @@ impl Http {
         request: Request<Incoming>,
     ) -> Result<Response> {
         let (peer, is_read) = (&visit.peer, request.method() == Method::GET);
-        let fallback = browser_guard::check(&request, peer)?;
         let (mut hold, is_public) = (None, route.is_public(request.uri().path()));
+        let fallback = browser_guard::check(&request, peer, is_public)?;
         // Metrics are most needed when there is no room.
         let can_be_dropped = is_read && request.uri().path() != "/metrics";
         let (caller, request) = if is_public {
