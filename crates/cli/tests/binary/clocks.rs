@@ -1,4 +1,4 @@
-//! A clock that was ahead for a moment, and has been put right.
+//! A clock that was wrong for a moment, and has been put right.
 
 use std::process::Stdio;
 use std::time::{Duration, SystemTime};
@@ -14,7 +14,7 @@ const RATES: [&str; 2] = ["rate", "key_rate"];
 const DAY: Duration = Duration::from_hours(24);
 
 /// It is given a way to start a server, and one to set its clock so many days ahead.
-type Story = fn(&dyn Fn() -> Server, &dyn Fn(u32));
+type Story = fn(&dyn Fn() -> Server, &dyn Fn(i64));
 
 fn is_after_tomorrow(time: &Value) -> Option<bool> {
     Some(time.as_str()?.parse::<Timestamp>().unwrap() > (SystemTime::now() + DAY).into())
@@ -28,7 +28,7 @@ fn hear(server: &Server, mut warnings: Vec<&str>) {
     }
 }
 
-fn schedules_and_rates_go_on(start: &dyn Fn() -> Server, set_clock: &dyn Fn(u32)) {
+fn schedules_and_rates_go_on(start: &dyn Fn() -> Server, set_clock: &dyn Fn(i64)) {
     let mut server = start();
     server
         .api("PUT /api/schedules/s", r#"{"cron":"* * * * * *","queue":"q","message":{"body":""}}"#);
@@ -65,7 +65,7 @@ fn schedules_and_rates_go_on(start: &dyn Fn() -> Server, set_clock: &dyn Fn(u32)
     }
 }
 
-fn leases_and_waits_begin_again(start: &dyn Fn() -> Server, set_clock: &dyn Fn(u32)) {
+fn leases_and_waits_begin_again(start: &dyn Fn() -> Server, set_clock: &dyn Fn(i64)) {
     let mut server = start();
     for restarts in [false, true] {
         set_clock(365);
@@ -118,6 +118,57 @@ fn leases_and_waits_begin_again(start: &dyn Fn() -> Server, set_clock: &dyn Fn(u
     }
 }
 
+fn a_topic_goes_by_the_present(start: &dyn Fn() -> Server, set_clock: &dyn Fn(i64)) {
+    let mut server = start();
+    let publish =
+        |server: &Server| drop(server.api("POST /api/topics/t/publish", r#"{"body":""}"#));
+    let read = |server: &Server, from: &str| {
+        server.api(&format!("GET /api/topics/t/messages?from={from}"), "")["messages"].clone()
+    };
+    set_clock(365);
+    publish(&server);
+    set_clock(0);
+    publish(&server);
+    server.terminate();
+    server = start();
+    (0..5).for_each(|_| publish(&server));
+
+    let events = read(&server, "start");
+    let times: Vec<_> =
+        events.as_array().unwrap().iter().map(|event| &event["created_at"]).collect();
+    assert_eq!(times.iter().filter(|time| is_after_tomorrow(time).unwrap()).count(), 1);
+    assert_eq!(read(&server, times[2].as_str().unwrap())[0]["offset"], 2);
+    let copy = Server::start_with(std::env::temp_dir(), &["--memory"], &[]);
+    copy.cli_with(&["import"], server.cli(&["export"]).ok().as_bytes()).ok();
+    assert_eq!(read(&copy, "start"), events);
+
+    server.api("PUT /api/topics/t", r#"{"retain_for":"1s"}"#);
+    eventually("all expire", || server.api("GET /api/topics/t", "")["start_offset"] == 7);
+}
+
+fn a_clock_that_was_behind_ends_nothing_early(start: &dyn Fn() -> Server, set_clock: &dyn Fn(i64)) {
+    let server = start();
+    let post =
+        |path: &str, request: Value| server.api(&format!("POST /api/{path}"), &request.to_string());
+    post("queues/q/send", json!({"body": "", "id": "leased"}));
+    let leased = post("queues/q/receive", json!({"lease": "1h"}))["messages"][0].clone();
+    post("queues/q/send", json!({"body": "", "id": "delayed", "delay": "1h"}));
+    post("topics/t/publish", json!({"body": ""}));
+    let poll = || post("topics/t/groups/g/poll", json!({"max": 1}))["messages"].clone();
+    post("topics/t/groups/g/nack", json!({"receipts": [poll()[0]["receipt"]], "delay": "1h"}));
+    post("topics/unread/publish", json!({"body": ""}));
+
+    set_clock(-365);
+    hear(&server, vec!["leases, delays and backoffs begin again"]);
+    assert_eq!(poll(), json!([]));
+    post("topics/unread/publish", json!({"body": ""}));
+    set_clock(0);
+    assert_eq!(post("queues/q/receive", json!({}))["messages"], json!([]));
+    assert_eq!(post("queues/q/ack", json!({"receipts": [leased["receipt"]]}))["results"][0], "ok");
+    assert_eq!(poll(), json!([]));
+    assert_eq!(server.api("GET /api/topics/unread", "")["start_offset"], 0);
+}
+
 #[cfg(target_os = "linux")]
 fn in_a_directory(story: Story) {
     let dir = scratch();
@@ -127,7 +178,7 @@ fn in_a_directory(story: Story) {
         clock.give_to(&mut command);
         Server::spawn(command.args(["serve", "--http", "0"]).stderr(Stdio::piped()))
     };
-    story(&start, &|days| clock.set_ahead_by(days * DAY));
+    story(&start, &|days| clock.set_ahead_by(days * 86_400));
 }
 
 fn on_postgres(story: Story) {
@@ -140,30 +191,32 @@ fn on_postgres(story: Story) {
     story(&start, &|days| {
         let clock = format!(
             "create or replace function millpond._now() returns bigint language sql
-             return floor((date_part('epoch', clock_timestamp()) + {days} * 86400) * 1000)::bigint"
+             return floor((date_part('epoch', clock_timestamp()) + ({days}) * 86400) * 1000)::bigint"
         );
         millpond_testing::psql(&database.url, &[&clock]).unwrap();
     });
 }
 
-#[test]
-#[cfg(target_os = "linux")]
-fn schedules_and_rates_in_a_directory_go_on_after_the_clock_was_ahead() {
-    in_a_directory(schedules_and_rates_go_on);
+macro_rules! on_each_engine {
+    ($($story:ident),*) => {$(
+        mod $story {
+            #[test]
+            #[cfg(target_os = "linux")]
+            fn directory() {
+                super::in_a_directory(super::$story);
+            }
+
+            #[test]
+            fn postgres() {
+                super::on_postgres(super::$story);
+            }
+        }
+    )*};
 }
 
-#[test]
-fn schedules_and_rates_on_postgres_go_on_after_the_clock_was_ahead() {
-    on_postgres(schedules_and_rates_go_on);
-}
-
-#[test]
-#[cfg(target_os = "linux")]
-fn leases_and_waits_in_a_directory_begin_again_after_the_clock_was_ahead() {
-    in_a_directory(leases_and_waits_begin_again);
-}
-
-#[test]
-fn leases_and_waits_on_postgres_begin_again_after_the_clock_was_ahead() {
-    on_postgres(leases_and_waits_begin_again);
-}
+on_each_engine!(
+    schedules_and_rates_go_on,
+    leases_and_waits_begin_again,
+    a_topic_goes_by_the_present,
+    a_clock_that_was_behind_ends_nothing_early
+);

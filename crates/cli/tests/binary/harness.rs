@@ -218,7 +218,7 @@ pub struct FakeClock(std::path::PathBuf);
 impl FakeClock {
     pub fn new(dir: &Path) -> Self {
         let clock = Self(dir.join("clock"));
-        clock.set_ahead_by(Duration::ZERO);
+        clock.set_ahead_by(0);
         clock
     }
 
@@ -230,9 +230,9 @@ impl FakeClock {
     }
 
     /// The file is replaced whole, since it is read at any moment.
-    pub fn set_ahead_by(&self, length: Duration) {
+    pub fn set_ahead_by(&self, seconds: i64) {
         let draft = self.0.with_extension("new");
-        std::fs::write(&draft, format!("+{}", length.as_secs())).unwrap();
+        std::fs::write(&draft, format!("{seconds:+}")).unwrap();
         std::fs::rename(draft, &self.0).unwrap();
     }
 }

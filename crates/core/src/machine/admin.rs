@@ -57,7 +57,7 @@ impl Machine {
                 (number, queue.settings.clone(), queue.paused, Purpose::Drain)
             }
             None => {
-                self.policy.allow(name)?;
+                self.allow_queue(name)?;
                 self.check_room_for_queues(1)?;
                 (self.next_queue, self.policy.defaults_for(name).clone(), false, Purpose::Grow)
             }

@@ -74,7 +74,7 @@ impl Machine {
                     bound::RECORD + 2 * MAX_NAME_BYTES + kept.len() + entry.worker_bytes() as usize;
                 let status = Status {
                     flags: entry.flags,
-                    wait_began_at: self.waits.began_at(slot),
+                    wait: self.waits.get(slot),
                     lease: entry.last_lease().cloned(),
                     ..entry.status()
                 };

@@ -5,17 +5,18 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::entry::{Flags, TICKETS};
+use super::event_time::{EventTime, Rewound};
 use super::fields::{Decoded, Malformed, Reader, Writer};
 use super::ids::Identity;
 use super::queue::QueueNumber;
 use super::record::{
-    Content, Id, Lease, Record, ScheduleRecord, SchemaRecord, Status, Tally, Terms, bound,
+    Content, Id, Lease, Record, ScheduleRecord, SchemaRecord, Status, Tally, Terms, Wait, bound,
 };
 use super::slab::Slot;
 use super::topic_record::{GROUP, TOPIC};
 use crate::stored::settings::SettingsV1;
 use crate::time::millis;
-use crate::{Event, NewMessage, Settings, State, Timestamp};
+use crate::{Event, NewMessage, Settings, State};
 
 const QUEUE: u8 = 1;
 const QUEUE_DELETED: u8 = 2;
@@ -39,6 +40,8 @@ pub const HAS_FIELDS: u8 = 128;
 const QUEUE_WITH_FIELDS: u8 = QUEUE | HAS_FIELDS;
 /// Added to a content's count of headers if tagged fields follow the headers.
 const CONTENT_HAS_FIELDS: u64 = 1024;
+/// The one field that a content can have.
+const REWOUND_TIME: u8 = 1;
 
 // A status starts with its state in the low three bits, and these say which fields follow.
 const STATE_MASK: u8 = 7;
@@ -195,8 +198,8 @@ fn settings_of_version_1(json: &str) -> Decoded<Settings> {
 }
 
 /// An entry of a topic's log is a content, with no record around it.
-pub fn encode_event(message: &NewMessage, created_at: Timestamp, out: &mut Vec<u8>) {
-    Writer(out).content(Content::New { message, created_at });
+pub fn encode_event(message: &NewMessage, time: EventTime, out: &mut Vec<u8>) {
+    Writer(out).new_content(message, time);
 }
 
 /// Frame included.
@@ -204,29 +207,25 @@ pub fn event_bound(message: &NewMessage) -> usize {
     bound::stored(message)
 }
 
-pub fn event_time(entry: &[u8]) -> Timestamp {
-    Reader(entry).time().unwrap_or_default()
+impl EventTime {
+    /// Of an entry of a topic's log. Whoever reads a malformed one for its message reports it.
+    pub fn read(entry: &[u8]) -> Self {
+        Reader(entry).content_head(|_, _| ()).map(|(time, _)| time).unwrap_or_default()
+    }
 }
 
 #[inline(always)]
 pub fn read_event(offset: u64, entry: &[u8]) -> Decoded<Event> {
     let mut input = Reader(entry);
-    let (created_at, content_type) = (input.time()?, input.optional_text()?.map(Into::into));
     let mut headers = BTreeMap::new();
-    let count = input.number()?;
-    for _ in 0..count & !CONTENT_HAS_FIELDS {
-        headers.insert(input.text()?.into(), input.text()?.into());
-    }
-    if count & CONTENT_HAS_FIELDS != 0 {
-        // A content is only ever copied whole, so a field that is passed over is not lost.
-        input.fields(|_, _| Ok(()))?;
-    }
+    let (time, content_type) =
+        input.content_head(|name, value| _ = headers.insert(name.into(), value.into()))?;
     Ok(Event {
         offset,
         body: input.0.to_vec(),
-        content_type,
+        content_type: content_type.map(Into::into),
         headers,
-        created_at,
+        created_at: time.shown(),
         receipt: String::new(),
         attempt: 0,
     })
@@ -239,7 +238,7 @@ impl Writer<'_> {
             | bit(HAS_LEASE, status.lease.is_some())
             | bit(HAS_ERROR, status.error.is_some())
             | bit(HAS_PLACE, status.place.is_some())
-            | bit(HAS_WAIT, status.wait_began_at.is_some());
+            | bit(HAS_WAIT, status.wait.is_some());
         self.byte(status.state as u8 | fields).byte(status.flags.0);
         self.time(status.time).number(status.ticket).number(status.attempts);
         if let Some(place) = status.place {
@@ -248,8 +247,8 @@ impl Writer<'_> {
         if let Some(time) = status.expires_at {
             self.time(time);
         }
-        if let Some(time) = status.wait_began_at {
-            self.time(time);
+        if let Some(Wait { start, end }) = status.wait {
+            self.time(start).time(end);
         }
         if let Some(lease) = &status.lease {
             self.lease(lease);
@@ -271,26 +270,56 @@ impl Writer<'_> {
 
     fn content(&mut self, content: Content) {
         match content {
-            Content::Encoded(bytes) => self.bytes(bytes),
-            Content::New { message, created_at } => {
-                self.time(created_at).text(message.content_type.as_deref().unwrap_or_default());
-                self.number(message.headers.len() as u64);
-                for (name, value) in &message.headers {
-                    self.text(name).text(value);
-                }
-                self.bytes(&message.body)
-            }
-        };
+            Content::Encoded(bytes) => _ = self.bytes(bytes),
+            Content::New { message, created_at } => self.new_content(message, created_at.into()),
+        }
+    }
+
+    #[inline]
+    fn new_content(&mut self, message: &NewMessage, time: EventTime) {
+        self.time(time.stamp).text(message.content_type.as_deref().unwrap_or_default());
+        self.number(message.headers.len() as u64 + time.rewound.map_or(0, |_| CONTENT_HAS_FIELDS));
+        for (name, value) in &message.headers {
+            self.text(name).text(value);
+        }
+        if let Some(Rewound { since, at }) = time.rewound {
+            self.field(REWOUND_TIME, |out| _ = out.time(since).time(at)).end_fields();
+        }
+        self.bytes(&message.body);
     }
 }
 
 impl<'a> Reader<'a> {
+    /// Reads a content up to its body, and returns its time and its content type.
+    #[inline(always)]
+    fn content_head(
+        &mut self,
+        mut on_header: impl FnMut(&'a str, &'a str),
+    ) -> Decoded<(EventTime, Option<&'a str>)> {
+        let (mut time, content_type) = (EventTime::from(self.time()?), self.optional_text()?);
+        let count = self.number()?;
+        for _ in 0..count & !CONTENT_HAS_FIELDS {
+            on_header(self.text()?, self.text()?);
+        }
+        if count & CONTENT_HAS_FIELDS != 0 {
+            // A content is only ever copied whole, so a field that is passed over is not lost.
+            self.fields(|tag, mut value| {
+                if tag == REWOUND_TIME {
+                    time.rewound = Some(Rewound { since: value.time()?, at: value.time()? });
+                }
+                Ok(())
+            })?;
+        }
+        Ok((time, content_type))
+    }
+
     #[inline(always)]
     fn status(&mut self) -> Decoded<Status<'a>> {
         let [fields, flags] = self.array()?;
         let state = *State::ALL.get(usize::from(fields & STATE_MASK)).ok_or(Malformed)?;
         let has = |field| fields & field != 0;
-        let is_unknown = flags & !Flags::ALL.0 != 0 || (has(HAS_WAIT) && state != State::Scheduled);
+        let is_unknown = flags & !Flags::ALL.0 != 0
+            || (has(HAS_WAIT) && !matches!(state, State::Scheduled | State::Leased));
         let has_fitting_lease = match Flags(flags).has(Flags::CAN_BE_LATE) {
             true => state != State::Leased,
             false => has(HAS_LEASE) == (state == State::Leased),
@@ -307,7 +336,7 @@ impl<'a> Reader<'a> {
             attempts: self.small()?,
             place: has(HAS_PLACE).then(|| self.number()).transpose()?,
             expires_at: has(HAS_EXPIRY).then(|| self.time()).transpose()?,
-            wait_began_at: has(HAS_WAIT).then(|| self.time()).transpose()?,
+            wait: has(HAS_WAIT).then(|| self.wait()).transpose()?,
             lease: has(HAS_LEASE).then(|| self.lease()).transpose()?,
             error: has(HAS_ERROR).then(|| self.text()).transpose()?,
         })
@@ -316,6 +345,10 @@ impl<'a> Reader<'a> {
     /// They take the rest of the record.
     fn slots(&mut self) -> Decoded<Vec<Slot>> {
         std::iter::from_fn(|| (!self.0.is_empty()).then(|| self.small().map(Slot))).collect()
+    }
+
+    fn wait(&mut self) -> Decoded<Wait> {
+        Ok(Wait { start: self.time()?, end: self.time()? })
     }
 
     fn tally(&mut self) -> Decoded<Tally> {

@@ -67,6 +67,23 @@ impl Machine {
         Ok(())
     }
 
+    /// Refuses a name that is outside `allowed_queues`, unless it is some group's dead-letter queue. That
+    /// queue's worker can be started before its first job.
+    pub(super) fn allow_queue(&self, name: &str) -> Result<()> {
+        self.policy.allow(name).or_else(|refusal| {
+            let topics =
+                self.topics.by_number.values().filter(|topic| name.starts_with(&topic.name));
+            let mut settings = topics.flat_map(|topic| {
+                topic.groups.iter().map(|(group, state)| state.retries().shown(&topic.name, group))
+            });
+            if settings.any(|settings| settings.dead_letter_queue == name) {
+                Ok(())
+            } else {
+                Err(refusal)
+            }
+        })
+    }
+
     /// Creates a queue if need be, whatever `allowed_queues` says.
     pub fn open_dead_letter_queue(&mut self, cx: &mut Context, name: &str) -> Result<()> {
         self.check_room_for_queues(self.find(name).is_none().into())?;

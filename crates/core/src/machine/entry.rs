@@ -223,7 +223,7 @@ impl Entry {
             attempts: self.attempts(),
             place: self.place_in_line().map(|(_, place)| place),
             expires_at: self.expires_at(),
-            wait_began_at: None,
+            wait: None,
             lease: None,
             error: None,
         }

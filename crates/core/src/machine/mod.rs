@@ -15,6 +15,7 @@ mod codec;
 mod dead_letters;
 mod entry;
 mod errors;
+mod event_time;
 mod fields;
 mod finished;
 mod group;
@@ -57,8 +58,9 @@ use hashbrown::HashMap;
 
 pub use admin::Sweep;
 pub use answers::repeated_answer;
-pub use codec::{encode_event, event_bound, event_time, read_event};
+pub use codec::{encode_event, event_bound, read_event};
 pub use errors::read_error;
+pub use event_time::{EventTime, Rewinding, time_for_search};
 pub use fields::Malformed;
 pub use group::{GroupKey, Polled};
 pub use group_state::EventLease;
@@ -101,7 +103,7 @@ pub trait Journal {
 /// What a journal may add to each record.
 pub const RECORD_OVERHEAD: usize = 8;
 /// What is reserved for a record that moves a message, without a lease or a caller's error.
-pub const MOVE_BYTES: usize = RECORD_OVERHEAD + 66;
+pub const MOVE_BYTES: usize = RECORD_OVERHEAD + 72;
 
 /// As the disk fills, these are refused in this order, so that a full disk can be drained.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

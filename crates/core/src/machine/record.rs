@@ -153,12 +153,20 @@ pub struct Status<'a> {
     /// Its place in its key's line: the ticket that it had when it first fell due.
     pub place: Option<u64>,
     pub expires_at: Option<Timestamp>,
-    /// For a scheduled message, unless its sender gave the time at which it is due.
-    pub wait_began_at: Option<Timestamp>,
+    /// The delay or backoff of a scheduled message, or a lease that has been rewound, by the clock under which
+    /// it began. A message that is due at a given time has none.
+    pub wait: Option<Wait>,
     /// With [`Flags::CAN_BE_LATE`], `None` keeps the lease that has lapsed.
     pub lease: Option<Arc<Lease>>,
     /// `None` keeps the error that it has, so that a long one is not written with each move.
     pub error: Option<&'a str>,
+}
+
+/// A lease, a delay or a backoff.
+#[derive(Clone, Copy)]
+pub struct Wait {
+    pub start: Timestamp,
+    pub end: Timestamp,
 }
 
 impl Status<'_> {
@@ -172,7 +180,7 @@ impl Status<'_> {
             attempts: 0,
             place: None,
             expires_at: None,
-            wait_began_at: None,
+            wait: None,
             lease: None,
             error: None,
         }
@@ -205,7 +213,7 @@ pub mod bound {
     use super::*;
 
     /// Any record, apart from its texts and its content.
-    pub const RECORD: usize = RECORD_OVERHEAD + 136;
+    pub const RECORD: usize = RECORD_OVERHEAD + 148;
 
     pub const TOPIC_RECORD: usize = RECORD + crate::check::MAX_NAME_BYTES;
     pub const MOVE: usize = super::super::MOVE_BYTES;

@@ -3,7 +3,7 @@
 use super::admin::Sweep;
 use super::entry::Flags;
 use super::errors::StoredError;
-use super::record::{Location, Record, Status, bound};
+use super::record::{Location, Record, Status, Wait, bound};
 use super::slab::Slot;
 use super::{Context, Machine, Purpose};
 use crate::{Result, State};
@@ -80,7 +80,7 @@ impl Machine {
         if entry.key().is_some() && self.is_behind(&self.queues[&entry.queue], cx.now) {
             (status.state, status.time, status.ticket) =
                 (State::Scheduled, cx.now, self.take_ticket());
-            status.wait_began_at = Some(cx.now);
+            status.wait = Some(Wait { start: cx.now, end: cx.now });
             self.emit(cx, Record::Moved { slot, status });
         } else {
             self.enqueue(cx, slot, status, cx.now);

@@ -1,27 +1,50 @@
 //! Leases, delays and backoffs that began by a clock that was ahead.
 //!
 //! Once the clock is put right they begin in the future, and would hold their jobs up until then. So each
-//! begins again, with its whole length. That ends none of them early, however long the clock was wrong.
+//! begins again, with its whole length, unless waiting out the step takes less time than that.
+//!
+//! A clock that is briefly behind looks just the same, and its correction would then end them all at once. So each
+//! remembers the times that it had first, and goes back to those if the clock has come back by its end.
 
 use std::sync::Arc;
 use std::time::Duration;
 
 use super::admin::Sweep;
-use super::record::{Lease, Record, Status};
+use super::record::{Record, Status, Wait};
 use super::settle::settlement_bound;
 use super::slab::{Slab, Slot};
 use super::{Context, Machine, Purpose};
 use crate::time::Friendly;
 use crate::{Result, Settlement, State, Timestamp};
 
-/// A step back of up to this much is waited out, so that a clock's small corrections cost nothing.
+/// A step back of up to this much is always waited out, so that a clock's small corrections cost nothing.
 pub const WAITED_STEP: Duration = Duration::from_secs(1);
+
+impl Wait {
+    /// The one of this `length` that is over at `end`.
+    pub fn ending(end: Timestamp, length: Duration) -> Self {
+        Self { start: end.before(length), end }
+    }
+
+    pub fn length(self) -> Duration {
+        self.end.since(self.start)
+    }
+
+    /// Whether it lies so far in the future that it has to begin again.
+    pub fn is_stranded(self, now: Timestamp) -> bool {
+        self.start > now + self.length().max(WAITED_STEP)
+    }
+
+    pub fn is_running(self, now: Timestamp) -> bool {
+        self.start <= now + WAITED_STEP && now < self.end
+    }
+}
 
 #[derive(Default)]
 pub struct Waits {
-    /// When the wait of each scheduled message began. One that is due at a given time has none.
-    starts: Slab<[u8; 6]>,
-    /// No lease or wait began later than this, apart from those that `rewinding` will come to.
+    /// The [`Status::wait`] of each message that has one, in as few bytes as it takes.
+    first: Slab<[[u8; 6]; 2]>,
+    /// No lease or wait began later than this, apart from those that have been or will be looked at.
     latest_start: Timestamp,
     /// The leased and the scheduled messages that are still to be looked at, by their queues.
     rewinding: Vec<(Arc<str>, State, Sweep)>,
@@ -34,23 +57,23 @@ impl Waits {
     #[inline]
     pub fn note(&mut self, slot: Slot, status: &Status) {
         self.forget(slot);
-        let start = match (status.state, &status.lease) {
-            (State::Scheduled, _) => {
-                status.wait_began_at.inspect(|start| self.starts.insert(slot, start.to_bytes()))
-            }
-            (State::Leased, Some(lease)) => start_of(lease, status.time),
-            _ => None,
-        };
-        self.latest_start = self.latest_start.max(start.unwrap_or_default());
+        if let Some(Wait { start, end }) = status.wait {
+            self.first.insert(slot, [start, end].map(Timestamp::to_bytes));
+        }
+        let lease = status.lease.as_ref().filter(|_| status.state == State::Leased);
+        if let Some(length) = status.wait.map(Wait::length).or_else(|| lease?.length.finite()) {
+            self.latest_start = self.latest_start.max(status.time.before(length));
+        }
     }
 
     #[inline]
     pub fn forget(&mut self, slot: Slot) {
-        self.starts.remove(slot);
+        self.first.remove(slot);
     }
 
-    pub fn began_at(&self, slot: Slot) -> Option<Timestamp> {
-        self.starts.get(slot).copied().map(Timestamp::from_bytes)
+    pub fn get(&self, slot: Slot) -> Option<Wait> {
+        let [start, end] = self.first.get(slot)?.map(Timestamp::from_bytes);
+        Some(Wait { start, end })
     }
 
     pub fn is_rewinding(&self) -> bool {
@@ -71,9 +94,11 @@ impl Machine {
 
     /// What to log, once leases and waits have been moved back a long way.
     pub fn take_waits_warning(&mut self) -> Option<String> {
-        let step =
-            self.waits.rewinding.is_empty().then(|| std::mem::take(&mut self.waits.rewound_by));
-        Some(format!("{}; leases, delays and backoffs begin again", long_step_back(step?)?))
+        if self.waits.is_rewinding() {
+            return None;
+        }
+        let step = long_step_back(std::mem::take(&mut self.waits.rewound_by))?;
+        Some(format!("{step}; leases, delays and backoffs begin again"))
     }
 
     /// Does a step of the rewinding, if the clock has stepped back.
@@ -93,15 +118,9 @@ impl Machine {
         let number = self.find(&name);
         if let Some(number) = number {
             let slots = self.next_slots(cx, &name, state, &mut sweep)?;
-            let ahead =
-                slots.into_iter().filter_map(|slot| Some((slot, self.ahead_by(slot, cx.now)?)));
-            let ahead: Vec<_> = ahead.collect();
-            if !ahead.is_empty() {
-                let each = settlement_bound(&Settlement::Extend(None));
-                cx.journal.reserve(ahead.len() * each, Purpose::Drain)?;
-                ahead.into_iter().for_each(|(slot, step)| self.begin_again(cx, slot, step));
-                self.review(cx, number);
-            }
+            let rewound = slots.into_iter().try_for_each(|slot| self.rewind(cx, slot));
+            self.review(cx, number);
+            rewound?;
         }
         self.waits.rewinding.pop();
         if number.is_some() && !sweep.is_done {
@@ -110,38 +129,38 @@ impl Machine {
         Ok(())
     }
 
-    /// How far in the future the message's lease or wait begins, if that is too far to wait out.
-    fn ahead_by(&self, slot: Slot, now: Timestamp) -> Option<Duration> {
-        let entry = &self.entries[slot];
-        let start = match entry.lease() {
-            Some(lease) => start_of(lease, entry.time()),
-            None => self.waits.began_at(slot),
-        };
-        Some(start?.since(now)).filter(|step| *step > WAITED_STEP)
+    fn rewind(&mut self, cx: &mut Context, slot: Slot) -> Result<()> {
+        let (entry, first) = (&self.entries[slot], self.waits.get(slot));
+        let length = first.map(Wait::length).or_else(|| entry.lease()?.length.finite());
+        let present = length.map(|length| Wait::ending(entry.time(), length));
+        let Some(present) = present.filter(|wait| wait.is_stranded(cx.now)) else { return Ok(()) };
+        self.waits.rewound_by = self.waits.rewound_by.max(present.start.since(cx.now));
+        self.move_deadline(cx, slot, cx.now + present.length(), first.unwrap_or(present))
     }
 
-    fn begin_again(&mut self, cx: &mut Context, slot: Slot, step: Duration) {
+    /// For a lease or a wait that is over. If it had begun again, and the clock has come back to where it first
+    /// began, it goes on to its first end. That takes a batch of its own.
+    pub(super) fn undo_rewinding(&mut self, cx: &mut Context, slot: Slot) -> Result<bool> {
+        match self.waits.get(slot).filter(|first| first.is_running(cx.now)) {
+            Some(first) => self.move_deadline(cx, slot, first.end, first).map(|()| true),
+            None => Ok(false),
+        }
+    }
+
+    fn move_deadline(
+        &mut self,
+        cx: &mut Context,
+        slot: Slot,
+        time: Timestamp,
+        first: Wait,
+    ) -> Result<()> {
+        cx.journal.reserve(settlement_bound(&Settlement::Extend(None)), Purpose::Drain)?;
         let entry = &self.entries[slot];
-        // The queue's `timeout` counts from `leased_at`.
-        let lease = entry.lease().map(|old| {
-            Arc::new(Lease { leased_at: old.leased_at.min(cx.now), ..Lease::clone(old) })
-        });
-        let (time, wait_began_at) = (entry.time().before(step), lease.is_none().then_some(cx.now));
-        let status = Status { time, lease, wait_began_at, ..entry.status() };
+        let status =
+            Status { time, wait: Some(first), lease: entry.lease().cloned(), ..entry.status() };
         self.emit(cx, Record::Moved { slot, status });
-        self.waits.rewound_by = self.waits.rewound_by.max(step);
+        Ok(())
     }
-}
-
-/// When a lease that lasts until `end` was taken or last extended. It is `None` if the lease never ends.
-fn start_of(lease: &Lease, end: Timestamp) -> Option<Timestamp> {
-    let end = end.unless_never()?;
-    Some(
-        lease
-            .length
-            .finite()
-            .map_or(lease.leased_at, |length| end.before(length).max(lease.leased_at)),
-    )
 }
 
 /// The start of a warning, if the clock has stepped back far enough for one.

@@ -6,7 +6,7 @@ use hashbrown::HashSet;
 
 use super::ids::{Identity, Receipt};
 use super::queue::QueueNumber;
-use super::record::{Content, Id, Record, Status, Terms, bound};
+use super::record::{Content, Id, Record, Status, Terms, Wait, bound};
 use super::settle::settlement_bound;
 use super::slab::Slot;
 use super::transition::waiting_state;
@@ -241,7 +241,7 @@ impl Machine {
             }
         }
         if status.state == State::Scheduled && message.due != Some(Due::At(due)) {
-            status.wait_began_at = Some(cx.now);
+            status.wait = Some(Wait { start: cx.now, end: due });
         }
         let (state, priority) = (status.state, message.priority);
         let terms = Terms { max_attempts: message.max_attempts, lease: message.lease };

@@ -42,7 +42,7 @@ impl Machine {
                 .collect::<Result<_>>()?,
         };
         let Some(number) = self.find(name) else {
-            self.policy.allow(name)?;
+            self.allow_queue(name)?;
             return Ok(vec![Outcome::Gone; claims.len()]);
         };
         self.catch_up(cx, number)?;

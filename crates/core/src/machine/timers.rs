@@ -46,13 +46,19 @@ impl Machine {
         if self.queues[&number].timer > cx.now {
             return Ok(());
         }
-        for step in 0..STEP {
+        let mut has_room = false;
+        for _ in 0..STEP {
             let Some((_, event, slot)) =
                 self.first_deadline(number).filter(|next| next.0 <= cx.now)
             else {
                 break;
             };
-            if step == 0 {
+            if matches!(event, Deadline::Lapses | Deadline::FallsDue)
+                && self.undo_rewinding(cx, slot)?
+            {
+                has_room = false;
+                continue;
+            } else if !std::mem::replace(&mut has_room, true) {
                 cx.journal.reserve(STEP * bound::MOVE, Purpose::Drain)?;
             }
             let status = self.entries[slot].status();

@@ -214,7 +214,7 @@ impl Machine {
             attempts: standing.attempt,
             place: standing.is_in_line.then_some(ticket),
             expires_at: standing.expires_at,
-            wait_began_at: None,
+            wait: None,
             lease,
             error: standing.last_error.as_deref().filter(|_| !standing.is_remembered),
         }

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use super::entry::Flags;
-use super::record::{Record, Status};
+use super::record::{Record, Status, Wait};
 use super::slab::Slot;
 use super::turns::Arrival;
 use super::{Context, Machine};
@@ -43,9 +43,9 @@ impl Machine {
             return self.expire(cx, slot, status);
         }
         let state = waiting_state(due, cx.now);
-        let wait_began_at = (state == State::Scheduled).then_some(cx.now);
+        let wait = (state == State::Scheduled).then_some(Wait { start: cx.now, end: due });
         let entry = &self.entries[slot];
-        let mut status = Status { state, time: due, wait_began_at, ..status };
+        let mut status = Status { state, time: due, wait, ..status };
         if let (Some(key), State::Ready) = (entry.key(), state) {
             let queue = &self.queues[&entry.queue];
             let (line, was_leased) =

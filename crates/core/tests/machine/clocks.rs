@@ -52,19 +52,38 @@ fn a_given_time_and_a_wait_from_before_the_clock_was_ahead_stay_as_they_are() {
 }
 
 #[test]
-fn a_lease_keeps_its_receipt_its_length_and_its_timeout() {
-    let mut pond = Pond::new(SettingsChange::new().lease(secs(30)).timeout(secs(45)));
-    pond.commit(Commit::new().send_batch(QUEUE, ["extended", "abandoned"])).unwrap();
-    let [extended, abandoned] = [pond.receive(), pond.receive()];
-    put_right(&mut pond, YEAR);
-    let began = pond.now;
+fn a_lease_keeps_its_receipt_and_its_length_whenever_it_is_extended() {
+    let mut pond = Pond::new(SettingsChange::new().lease(secs(30)));
+    pond.commit(Commit::new().send_batch(QUEUE, ["early", "late", "never"])).unwrap();
+    let [early, late, never] = [(); 3].map(|()| pond.receive());
+    pond.step_back(YEAR);
+    assert_eq!(pond.settle(&early, Settlement::Extend(None)), Outcome::Ok);
+    put_right(&mut pond, secs(0));
 
     pond.advance(secs(30) - MILLI);
-    assert_eq!(pond.counts().leased, 2);
-    assert_eq!(pond.settle(&extended, Settlement::Extend(None)), Outcome::Ok);
-    assert_eq!(pond.message(&extended.id).unwrap().lease_expires_at, Some(began + secs(45)));
+    assert_eq!(pond.counts().leased, 3);
+    assert_eq!(pond.settle(&late, Settlement::Extend(None)), Outcome::Ok);
     pond.advance(MILLI);
-    assert_eq!(pond.message(&abandoned.id).unwrap().last_error.unwrap(), "lease expired");
+    let states = [early, late, never].map(|job| pond.message(&job.id).unwrap().state);
+    assert_eq!(states, [State::Scheduled, State::Leased, State::Scheduled]);
+}
+
+#[test]
+fn a_clock_that_is_behind_for_a_moment_ends_nothing_early() {
+    let mut pond = Pond::new(SettingsChange::new().lease(secs(300)));
+    pond.send("leased");
+    let (leased, delayed) = (pond.receive(), pond.send(NewMessage::new("").delay(secs(3600))));
+    let began = pond.now;
+    put_right(&mut pond, YEAR);
+    put_right(&mut pond, YEAR);
+    (0..60).for_each(|_| drop(pond.commit(Commit::new().send("other", ""))));
+    pond.compact(true);
+    pond.restart();
+
+    pond.advance(2 * YEAR + secs(4));
+    assert_eq!(pond.message(&leased.id).unwrap().lease_expires_at, Some(began + secs(300)));
+    assert_eq!(pond.message(&delayed.id).unwrap().deliver_at, Some(began + secs(3600)));
+    assert_eq!(pond.settle(&leased, Settlement::Ack), Outcome::Ok);
 }
 
 #[test]

@@ -176,6 +176,23 @@ conformance! {
         assert_eq!(later, [3, 4]);
     }
 
+    async fn acks_out_of_order_outlast_a_restart(pond) {
+        publish(&pond, 0..4).await;
+        let mut events = poll(&pond, 3).await;
+        ack(&pond, &events.split_off(1)).await;
+        pond.release_events(T, G, [&events[0].receipt], Default::default()).await.unwrap();
+        pond.restart().await;
+        assert_eq!(tries(&poll(&pond, 10).await), [(0, 1), (3, 1)]);
+    }
+
+    async fn a_dead_letter_queue_can_be_worked_before_its_first_job(pond) {
+        pond.reset(Options::new().allowed_queues([T])).await;
+        let refusal = pond.receive(DEAD, Receive::new()).await.unwrap_err();
+        assert_eq!(refusal.code(), ErrorCode::QueueNotAllowed);
+        set(&pond, GroupChange::new().max_attempts(2)).await;
+        assert_eq!(pond.receive(DEAD, Receive::new()).await.unwrap(), []);
+    }
+
     async fn a_message_that_is_given_up_becomes_a_job(pond) {
         pond.reset(Options::new().allowed_queues([T, "clock"])).await;
         let settings = set(&pond, GroupChange::new().max_attempts(2)).await.settings;

@@ -91,7 +91,7 @@ async fn after_a_restart_unacked_events_come_again_and_old_receipts_are_void() {
     let after = open(&disk.after_power_cut(0).unwrap(), 4 * KIB, Durability::Sync).await;
     assert_eq!(after.ack_events(T, "g", [&held[1].receipt]).await.unwrap(), [Outcome::LeaseLost]);
     let again = after.poll(T, "g", Poll::new()).await.unwrap().messages;
-    assert!(again.iter().map(|event| event.offset).eq([1, 2]));
+    assert!(again.iter().map(|event| event.offset).eq([1]));
 }
 
 #[tokio::test(flavor = "multi_thread")]
@@ -149,7 +149,11 @@ async fn topics_leave_the_journal_its_reserve() {
     let disk = UnreliableDisk::new(8 << 20);
     let broker = open(&disk, 256 * KIB, Durability::Sync).await;
     broker.publish(T, "first").await.unwrap();
-    while broker.send_batch("q", vec![[1; 1000]; 20]).await.is_ok() {}
+    let fill = async || while broker.send_batch("q", vec![[1; 1000]; 20]).await.is_ok() {};
+    fill().await;
+    // What is left is too little for another file, but one that grows could still use it.
+    disk.set_capacity(disk.used_bytes());
+    fill().await;
     // Draining eats into the reserve.
     let jobs = broker.receive("q", Receive::new().max(20)).await.unwrap();
     let receipts = jobs.into_iter().map(|job| job.receipt);

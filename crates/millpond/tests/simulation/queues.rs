@@ -321,10 +321,10 @@ pub fn audit(Client { world, broker }: &Client) {
     world.jobs.borrow_mut().audit(world, &messages);
 }
 
-/// However far the clock has stepped back, no lease or wait has more left than its whole length.
+/// However far the clock has stepped back, no lease or wait has much more left than twice its length.
 pub fn audit_waits(Client { world, broker }: &Client) {
-    // None is longer than five seconds, and a step back of one second is waited out.
-    let latest = world.now() + Duration::from_secs(6);
+    // None is longer than five seconds, and a step back of a second more than that can be waited out.
+    let latest = world.now() + Duration::from_secs(11);
     let is_stranded =
         |message: &Message| message.deliver_at.or(message.lease_expires_at) > Some(latest);
     for queue in QUEUES {

@@ -107,7 +107,7 @@ async fn import_event(Client { world, broker }: Client) {
     world.note(format_args!("import event {serial} into {name} at {offset}"));
     topics::expect(&world, name, &[serial]);
     let mut entry = Vec::new();
-    encode_event(&body::of(serial).into(), world.now(), &mut entry);
+    encode_event(&body::of(serial).into(), world.now().into(), &mut entry);
     let event = read_event(offset, &entry);
     let result = match broker.import(vec![Line::Event(EventLine::new(name, event.unwrap()))]).await
     {

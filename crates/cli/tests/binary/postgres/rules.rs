@@ -103,3 +103,45 @@ async fn a_send_that_waits_for_a_cancellation_is_stored() {
     tokio::join!(sql(&sender, "select millpond.send('jobs', 'new', id => 'Z')"), commit);
     assert_eq!(broker.message(Q, "Z").await.unwrap().body, b"new");
 }
+
+#[tokio::test]
+async fn sql_shortens_an_error_as_a_broker_does() {
+    let (_database, _server, _, client) = served().await;
+    sql(&client, "set search_path = millpond").await;
+    let mut random = fastrand::Rng::with_seed(1);
+    for _ in 0..100 {
+        let frames = "  File \"é.py\", line 1\n".repeat(random.usize(..300));
+        let (message, notes) =
+            ("€".repeat(random.usize(..2000)), "\n  a note".repeat(random.usize(..2) * 400));
+        let error = format!("Traceback:\n{frames}KeyError: {message}{notes}");
+        let row = client.query_one("select _shorten($1)", &[&error]).await.unwrap();
+        let short = millpond_core::cause::shorten(error);
+        assert_eq!(row.get::<_, &str>(0), short);
+        assert!(
+            short.len() <= 4096 && millpond_core::cause::cause_of(&short).starts_with("KeyError:")
+        );
+    }
+}
+
+#[tokio::test]
+async fn a_wait_is_rewound_even_if_its_transaction_was_open_when_the_clock_stepped_back() {
+    let database = Database::new();
+    postgres::migrate(&database.url).await.unwrap();
+    let (client, sender) = (connect(&database.url).await, connect(&database.url).await);
+    let clock = "create or replace function millpond._now() returns bigint language sql return
+        floor(date_part('epoch', clock_timestamp()) * 1000)::bigint + current_setting('test.ahead')::bigint";
+    sql(&client, &format!("set test.ahead = 0; {clock}")).await;
+    sql(&sender, "set test.ahead = 86400000; select millpond.send('q', ''::text)").await;
+    sql(&sender, "begin; select millpond.send('q', ''::text, id => 'job', delay => '1 hour')")
+        .await;
+    assert_eq!(sql(&client, "select millpond.maintain()").await, ["0"]);
+    sql(&sender, "commit").await;
+
+    // One that is locked is not counted, or a caller that repeats until 0 would spin.
+    sql(&sender, "begin; select from millpond.messages where chosen_id = 'job' for update").await;
+    assert_eq!(sql(&client, "select millpond.maintain()").await, ["0"]);
+    sql(&sender, "commit").await;
+    assert_eq!(sql(&client, "select millpond.maintain()").await, ["1"]);
+    let left = "select (at - millpond._now()) between 3000000 and 3600000 from millpond.messages where chosen_id = 'job'";
+    assert_eq!(sql(&client, left).await, ["t"]);
+}

@@ -103,7 +103,7 @@ fn ride_out(outage: Outage, database: Option<&str>, cluster: Option<&Cluster>) {
         Outage::ServerFrozen => signal(&server.child, Signal::STOP),
         Outage::WorkerFrozen => shifts.iter().for_each(|shift| signal(&shift.0, Signal::STOP)),
         Outage::ClockStepped => {
-            clock.set_ahead_by(Duration::from_mins(1));
+            clock.set_ahead_by(60);
         }
         Outage::DatabaseStopped => cluster.unwrap().control("stop"),
         Outage::DatabaseFrozen => cluster.unwrap().control("freeze"),
@@ -300,4 +300,19 @@ fn a_keyed_command_gets_no_time_past_its_timeout_since_the_next_may_start() {
     let said = worker.said.by_ref().map(Result::unwrap);
     let until_ended: Vec<_> = said.take_while(|line| !line.contains("was ended")).collect();
     assert!(!until_ended.iter().any(|line| line.contains("lingers")), "{until_ended:?}");
+}
+
+#[test]
+fn a_keyed_command_ends_with_its_lease_while_its_worker_is_frozen() {
+    let dir = scratch();
+    let (server, alive) = (Server::start(&dir), fifo(&dir, "alive"));
+    server.cli(&["send", "q", "", "--key", "k"]).ok();
+    let script = "exec > alive; echo started >&2; sleep 20; echo survived";
+    let mut worker = Working::start(&dir, &server.url(), &["--lease", "3s"], script);
+    let pipe = std::fs::File::open(alive).unwrap();
+    worker.hear("started");
+    worker.signal(Signal::STOP);
+    assert_eq!(std::io::read_to_string(pipe).unwrap(), "");
+    worker.signal(Signal::CONT);
+    worker.hear("the lease is over");
 }

@@ -18,7 +18,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::finished::Finished;
-use super::record::Placement;
+use super::record::{Placement, Wait};
 use super::topic_record::{Skipped, StoredGroup};
 use super::transition::LAPSED;
 use crate::group::Retries;
@@ -47,7 +47,9 @@ pub struct GroupState {
     /// Those that later messages have to wait for.
     holding_back: BTreeSet<u64>,
     errors: BTreeMap<u64, Arc<str>>,
-    /// No lease or wait began later than this.
+    /// The leases and waits that have been rewound, as they were before that.
+    rewound: BTreeMap<u64, Wait>,
+    /// No lease or wait began later than this, apart from those that have been looked at.
     latest_start: Timestamp,
     /// Receipts with tokens up to this one are from before the last seek or restart.
     void_token: u64,
@@ -123,10 +125,10 @@ impl GroupState {
         self.holding_back.insert(offset);
     }
 
-    /// Gives a message's lease or wait a new end, and changes nothing else.
-    fn begin_again(&mut self, offset: u64, length: Limit<Duration>, now: Timestamp) {
+    /// Gives a message's lease or wait a new start and length, and changes nothing else.
+    fn begin_again(&mut self, offset: u64, length: Limit<Duration>, start: Timestamp) {
         let (old, holds_back) = (self.outstanding[&offset], self.holding_back.contains(&offset));
-        self.put(offset, Outstanding { due: now.after(length), length, ..old });
+        self.put(offset, Outstanding { due: start.after(length), length, ..old });
         if holds_back {
             self.holding_back.insert(offset);
         }
@@ -150,6 +152,7 @@ impl GroupState {
     fn unlink(&mut self, offset: u64, due: Timestamp) {
         self.timers.remove(&(due, offset));
         self.ready.remove(&offset);
+        self.rewound.remove(&offset);
         self.dying.remove(&offset);
         self.holding_back.remove(&offset);
     }

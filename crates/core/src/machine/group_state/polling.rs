@@ -6,6 +6,7 @@ use super::{EventLease, GroupState, Outstanding};
 use crate::check::MAX_OUTSTANDING;
 use crate::machine::ids::Receipt;
 use crate::machine::late::{LONGEST_GRACE, grace_for};
+use crate::machine::record::Wait;
 use crate::machine::rewind::WAITED_STEP;
 use crate::machine::transition::LAPSED;
 use crate::{Limit, Timestamp};
@@ -46,16 +47,23 @@ impl GroupState {
         while let Some(&(due, offset)) = self.timers.first()
             && due <= now
         {
-            self.make_ready(offset);
+            // The clock has come back, so it was behind when this one was rewound.
+            match self.rewound.get(&offset).copied().filter(|first| first.is_running(now)) {
+                Some(first) => self.begin_again(offset, first.length().into(), first.start),
+                None => self.make_ready(offset),
+            }
         }
     }
 
-    /// After the clock has stepped back, the leases and waits that begin in the future begin now.
+    /// After the clock has stepped back, this does for a group what [`crate::machine::rewind`] does for queues.
     fn rewind(&mut self, now: Timestamp) {
         for (due, offset) in self.timers.clone() {
-            let length = self.outstanding[&offset].length;
-            if due > now.after(length) {
-                self.begin_again(offset, length, now);
+            let present =
+                self.outstanding[&offset].length.finite().map(|length| Wait::ending(due, length));
+            if let Some(present) = present.filter(|wait| wait.is_stranded(now)) {
+                let first = self.rewound.get(&offset).copied().unwrap_or(present);
+                self.begin_again(offset, present.length().into(), now);
+                self.rewound.insert(offset, first);
             }
         }
         self.latest_start = now;

@@ -71,14 +71,9 @@ impl GroupState {
         Some(Head { attempt, leases: Some(leases), error })
     }
 
-    /// What to store, if that is worth a record. Acks out of order are worth one only while the
-    /// cursor is stuck, since the cursor otherwise passes them soon.
+    /// What to store, unless that is what is stored.
     pub fn news(&self) -> Option<StoredGroup> {
-        let (new, old) = (self.to_stored(), &self.stored);
-        let is_stuck = new.head.as_ref().is_some_and(|head| head.error.is_some());
-        let has_changed =
-            (new.cursor, new.skipped, &new.head) != (old.cursor, old.skipped, &old.head);
-        (has_changed || (is_stuck && new.finished != old.finished)).then_some(new)
+        Some(self.to_stored()).filter(|new| *new != self.stored)
     }
 
     /// The most that its record can take after `count` more messages are finished.

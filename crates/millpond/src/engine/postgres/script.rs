@@ -47,9 +47,9 @@ macro_rules! files {
 
 #[rustfmt::skip]
 const FUNCTIONS: &str = files!(
-    "common", "tickets", "floors", "limits", "errors", "late", "moves", "timers", "send", "receive", "settle", "queues",
+    "common", "tickets", "floors", "rewind", "limits", "errors", "late", "moves", "timers", "send", "receive", "settle", "queues",
     "reading", "capped", "catalog", "topics", "groups", "polling", "replies", "transfer", "arguments",
-    "public", "vitals", "rewind", "maintain", "migrating/seal"
+    "public", "vitals", "maintain", "migrating/seal"
 );
 
 /// Gives the version by what is defined, and so needs no row and no right. It is 0 without a schema.

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::time::Duration;
 
-use millpond_core::machine::{encode_event, event_bound, event_time};
+use millpond_core::machine::{EventTime, encode_event, event_bound};
 use millpond_log::disk::Disk;
 use millpond_log::raw::{self, Appender, Reader, SegmentSizes, Store};
 use parking_lot::Mutex;
@@ -31,7 +31,9 @@ pub struct TopicLog {
     pub(super) store: Arc<Store>,
     durability: Durability,
     /// `None` once the topic is deleted or the broker is closed.
-    writer: Mutex<Option<Writer>>,
+    writer: Mutex<Option<Appender>>,
+    /// The time of the last message. It changes only under the writer's lock.
+    pub(super) last_time: Mutex<EventTime>,
     /// Held by the one publisher that has a thread making the next file.
     preparing: tokio::sync::Mutex<()>,
     pub(super) recent: Mutex<Recent>,
@@ -50,12 +52,6 @@ pub struct TopicLog {
     pub(super) waiters: Waiters,
 }
 
-struct Writer {
-    appender: Appender,
-    /// Times never go back within a topic, so that it can be searched by them.
-    last_time: Timestamp,
-}
-
 impl TopicLog {
     pub fn open(disk: Arc<dyn Disk>, dir: &Path, durability: Durability) -> Result<Self> {
         let appender = raw::open_unlocked(disk, dir, SIZES).map_err(storage_error)?;
@@ -64,11 +60,12 @@ impl TopicLog {
             .and_then(|mut last| last.read(&store, 1, end));
         let last = last.map_err(storage_error)?;
         let last_time =
-            last.iter().flat_map(raw::Run::iter).map(|(_, entry)| event_time(entry)).next();
+            last.iter().flat_map(raw::Run::iter).map(|(_, entry)| EventTime::read(entry)).next();
         Ok(Self {
             store,
             durability,
-            writer: Mutex::new(Some(Writer { appender, last_time: last_time.unwrap_or_default() })),
+            writer: Mutex::new(Some(appender)),
+            last_time: last_time.unwrap_or_default().into(),
             preparing: Default::default(),
             recent: Recent::new(SURELY_CACHED).into(),
             written: end.into(),
@@ -103,7 +100,7 @@ impl TopicLog {
     /// If that fails, the append tries again and gives the error.
     pub async fn prepare_for(&self, messages: &[NewMessage]) {
         let bytes = messages.iter().map(event_bound).sum();
-        let lacking = || self.writer.lock().as_ref()?.appender.room_to_prepare(bytes, 0);
+        let lacking = || self.writer.lock().as_ref()?.room_to_prepare(bytes, 0);
         while let Some(room) = lacking() {
             let (_one_thread_at_a_time, store) = (self.preparing.lock().await, self.store.clone());
             if blocking(move || store.prepare(room).map_err(storage_error)).await.is_err() {
@@ -120,7 +117,7 @@ impl TopicLog {
         offset: Option<u64>,
     ) -> Result<Option<Range<u64>>> {
         let mut guard = self.writer.lock();
-        let Some(Writer { appender, last_time }) = &mut *guard else { return Ok(None) };
+        let Some(appender) = &mut *guard else { return Ok(None) };
         let start = offset.unwrap_or(appender.next_offset());
         if start < appender.next_offset() {
             return Err(Error::invalid("the topic was published to during the import"));
@@ -129,10 +126,12 @@ impl TopicLog {
         appender.skip_to(start).map_err(storage_error)?;
         let bytes = messages.clone().map(|(message, _)| event_bound(message)).sum();
         appender.reserve(bytes, 0).map_err(storage_error)?;
+        let mut last_time = *self.last_time.lock();
         for (message, time) in messages {
-            *last_time = time.max(*last_time);
-            appender.push(|out| encode_event(message, *last_time, out));
+            last_time = last_time.next(time);
+            appender.push(|out| encode_event(message, last_time, out));
         }
+        *self.last_time.lock() = last_time;
         appender.commit().map_err(storage_error)?;
         let end = appender.next_offset();
         self.written.store(end, Ordering::Release);
@@ -217,7 +216,7 @@ impl TopicLog {
             // that takes syncs, so it comes before the lock that publishers take.
             self.store.limit_segments(0);
             self.store.prepare(1).map_err(storage_error)?;
-            if let Some(Writer { appender, .. }) = &mut *self.writer.lock()
+            if let Some(appender) = &mut *self.writer.lock()
                 && appender.next_offset() == start
             {
                 appender.start_segment().map_err(storage_error)?;

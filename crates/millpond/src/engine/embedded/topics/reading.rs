@@ -10,7 +10,7 @@ use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use millpond_core::check::MAX_BATCH_BYTES;
-use millpond_core::machine::{Extent, event_time, read_event};
+use millpond_core::machine::{Extent, Rewinding, read_event, time_for_search};
 use millpond_log::raw::{Entry, Position, Reader};
 
 use super::super::directory::storage;
@@ -28,6 +28,7 @@ type Limits = (Limit<Duration>, Limit<u64>);
 #[derive(Clone, Copy)]
 pub struct Search {
     limits: Limits,
+    rewinding: Option<Rewinding>,
     /// If there was none, there is none until the log grows past `written` or the clock is before `time`.
     found: Option<Oldest>,
     written: u64,
@@ -87,7 +88,9 @@ impl TopicLog {
             Some(oldest) => !is_dropped(oldest),
             None => last.written == written && last.time <= now,
         };
-        let last = self.oldest.lock()[slot].filter(|last| last.limits == limits);
+        let rewinding = self.last_time.lock().rewinding(now);
+        let last = self.oldest.lock()[slot]
+            .filter(|last| (last.limits, last.rewinding) == (limits, rewinding));
         if let Some(last) = last.filter(still_holds) {
             return last.found;
         }
@@ -97,7 +100,7 @@ impl TopicLog {
             let end = Position(
                 position.0 + (payload.len() + millpond_log::raw::FRAME_HEADER_BYTES) as u64,
             );
-            let message = Oldest { offset, time: event_time(payload), end };
+            let message = Oldest { offset, time: time_for_search(payload, rewinding), end };
             found.set(Some(message).filter(|message| !is_dropped(message)));
             found.get().is_none()
         });
@@ -106,7 +109,8 @@ impl TopicLog {
             let offset = self.store.first_segment().base_offset();
             return Some(Oldest { offset, time: now, end: self.store.end() });
         }
-        self.oldest.lock()[slot] = Some(Search { limits, found: found.get(), written, time: now });
+        self.oldest.lock()[slot] =
+            Some(Search { limits, rewinding, found: found.get(), written, time: now });
         found.get()
     }
 
@@ -122,9 +126,12 @@ impl TopicLog {
             ))),
             Seek::Time(time) => {
                 // The search can touch any page, and so wait for the disk.
-                let store = self.store.clone();
+                let (store, rewinding) =
+                    (self.store.clone(), self.last_time.lock().rewinding(now()));
                 let search = move || {
-                    let reader = Reader::search(&store, |entry| event_time(entry.payload) < time);
+                    let reader = Reader::search(&store, |entry| {
+                        time_for_search(entry.payload, rewinding) < time
+                    });
                     Ok(reader.map_err(storage_error)?.offset())
                 };
                 Ok(blocking(search).await?.clamp(offsets.start, offsets.end))

@@ -43,7 +43,7 @@ begin
         return;
     end if;
     granted := least(greatest(wanted, case when not is_renewal then granted end), ceiling);
-    update messages set extensions = m.extensions + is_renewal::integer,
+    update messages set extensions = m.extensions + is_renewal::integer, first_end = null,
         lease_length = nullif(granted, _never()) - m.leased_at,
         at = greatest(now, least(granted, _after(now, gap), _after(m.leased_at, q.timeout)))
     where ctid = m.row returning at - now into remaining;

@@ -149,9 +149,21 @@ begin
     end if;
 end $$;
 
+-- Refuses a name that is outside `allowed_queues`, unless it is some group's dead-letter queue. That queue's worker
+-- can be started before its first job.
+create or replace function _allow_queue(wanted text) returns void language plpgsql as $$
+begin
+    if wanted not like '%.dead' or not exists (
+        select from topics t join groups g on g.topic_id = t.id
+        where t.name > '' and starts_with(wanted, t.name) and _dead_letter_queue(t.name, g) = wanted)
+    then
+        perform _allow(wanted);
+    end if;
+end $$;
+
 create or replace function _allow_new_queue(wanted text) returns void language plpgsql as $$
 begin
-    perform _allow(wanted), _check_room_for_queue();
+    perform _allow_queue(wanted), _check_room_for_queue();
 end $$;
 
 create or replace function _check_room_for_topic() returns void language sql

@@ -16,6 +16,12 @@ create or replace function _begin() returns bigint language sql
         pg_advisory_xact_lock_shared(_time_pins() + _now()),
         _mark_clock(), set_config('millpond.is_pinned', 'on', true)) > 0 then _now() end;
 
+create or replace function _held_pins() returns setof bigint language sql as $$
+    select classid::bigint << 32 | objid::bigint from pg_locks
+    where locktype = 'advisory' and objsubid = 1 and mode = 'ShareLock'
+        and database = (select oid from pg_database where datname = current_database())
+$$;
+
 -- A statement that starts after this sees every row below these that there will ever be.
 create or replace function _pins(out ticket bigint, out at bigint) language plpgsql as $$
 begin
@@ -24,13 +30,7 @@ begin
     at := _now();
     select least(ticket, min(pin - _ticket_pins()) filter (where pin < _time_pins())),
         least(at, min(pin - _time_pins()) filter (where pin >= _time_pins()))
-    into ticket, at
-    from (
-        select classid::bigint << 32 | objid::bigint pin from pg_locks
-        where locktype = 'advisory' and objsubid = 1 and mode = 'ShareLock'
-            and database = (select oid from pg_database where datname = current_database())
-    ) locks
-    where pin >= _ticket_pins();
+    into ticket, at from _held_pins() pin where pin >= _ticket_pins();
 end $$;
 
 create or replace function _all_lanes() returns bigint[] language sql immutable return '{-4294967296}'::bigint[];

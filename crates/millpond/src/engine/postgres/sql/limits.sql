@@ -247,7 +247,7 @@ begin
                 m.state := case when is_behind then 'scheduled' else 'held' end::state;
                 m.lane := null;
                 m.at := now;
-                m.wait_began_at := now;
+                m.wait_length := 0;
             end if;
         end if;
         lined := lined || m;

@@ -33,7 +33,7 @@ begin
             has_lapsed = how in ('drop', 'lapse', 'time out')
                 or (m.has_lapsed and (how in ('due', 'expire') or (how = 'release' and m.state = 'leased'))),
             was_released = m.was_released or how = 'release', ready_at = given.due,
-            wait_began_at = now,
+            wait_length = greatest(given.due - now, 0), first_end = null,
             schema_serial = case when how = 'redrive' and m.schema_serial < 0 then _schema_serial(q)
                 else m.schema_serial end,
             token = null, lapsed_token = case when keeps_lease then coalesce(m.token, m.lapsed_token) end,
@@ -80,15 +80,22 @@ begin
     perform _requeue(q, now, how, rows, dues, array_fill(error, array[cardinality(rows)]));
 end $$;
 
--- Ends leases whose time is over.
+-- Ends leases whose time is over, but for those that were rewound under a clock that was behind.
 create or replace function _lapse(q queues, now bigint, rows tid[], is_broker boolean) returns void
 language plpgsql as $$
 declare
+    restored tid[];
     timed_out tid[];
 begin
-    select array_agg(m.ctid order by n) filter (where not _has_timed_out(q, m.at, m.leased_at)),
-        array_agg(m.ctid order by n) filter (where _has_timed_out(q, m.at, m.leased_at))
-    into rows, timed_out from unnest(rows) with ordinality given(row, n) join messages m on m.ctid = given.row;
+    select array_agg(m.ctid order by n) filter (where goes_on),
+        array_agg(m.ctid order by n) filter (where not goes_on and not _has_timed_out(q, m.at, m.leased_at)),
+        array_agg(m.ctid order by n) filter (where not goes_on and _has_timed_out(q, m.at, m.leased_at))
+    into restored, rows, timed_out
+    from unnest(rows) with ordinality given(row, n) join messages m on m.ctid = given.row,
+        lateral (select _true_end(m.at, m.first_end, m.lease_length, now) > now goes_on) judged;
+    if restored is not null then
+        update messages set at = first_end where ctid = any(restored);
+    end if;
     perform _fail_attempts(q, now, 'lapse', rows, 'lease expired', resumed_at => _resumed_at(now, is_broker));
     perform _fail_attempts(q, now, 'time out', timed_out, 'timed out');
 end $$;

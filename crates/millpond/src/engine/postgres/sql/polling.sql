@@ -5,8 +5,6 @@
 --
 -- The last of several attempts runs alone, so that a message which crashes its worker takes no other to the
 -- dead-letter queue. It is all that its poll gets, and other last attempts wait for it.
---
--- An outstanding message with no token is waiting, and its `lease_length` is then the length of that wait.
 
 -- The `due_at` of a message that can be delivered again. It is before all times, so the message stays due even if
 -- the clock steps back, and the index by time has such messages in the order of their offsets.
@@ -60,11 +58,13 @@ create or replace function _catch_up_group(g groups, now bigint) returns void la
 begin
     if g.held_end > g.finished_end then
         -- A `backoff` that has been lowered counts at once, since the whole group may be waiting.
-        update outstanding set due_at = now + g.backoff_max, lease_length = g.backoff_max
+        update outstanding set due_at = now + g.backoff_max, wait_length = g.backoff_max, first_end = null
         where epoch = g.epoch and number >= g.finished_end and number < g.held_end
             and holds_back and token is null and due_at + 0 > now + g.backoff_max;
     end if;
-    update outstanding set due_at = _due_already(number), holds_back = false
+    update outstanding set first_end = null, (due_at, holds_back) = (
+        select case when true_end > now then true_end else _due_already(number) end, true_end > now and holds_back
+        from _true_end(due_at, first_end, _length(token, lease_length, wait_length), now) true_end)
     where epoch = g.epoch and due_at between 0 and now;
 end $$;
 
@@ -119,7 +119,7 @@ create or replace function _reprieve(g groups, numbers bigint[], error text, now
 language plpgsql as $$
 begin
     update outstanding set token = null, due_at = _after(now, _group_backoff(g, attempts)),
-        lease_length = _group_backoff(g, attempts), last_error = error, holds_back = true
+        wait_length = _group_backoff(g, attempts), first_end = null, last_error = error, holds_back = true
     where epoch = g.epoch and number = any(numbers);
     g.held_end := greatest(g.held_end, (select max(number) + 1 from unnest(numbers) number));
     return g;
@@ -239,6 +239,7 @@ begin
         select g.epoch, number, _after(now, length), new_token, length from unnest(numbers) number
         on conflict (epoch, number) where number is not null
         do update set due_at = excluded.due_at, token = excluded.token, lease_length = excluded.lease_length,
+            first_end = null,
             attempts = least(o.attempts, 2147483646) + 1, holds_back = o.number is not distinct from last_attempt,
             last_error = case when o.token is null then o.last_error else 'lease expired' end
         returning o.number, o.attempts
@@ -306,19 +307,19 @@ begin
             g.outstanding := g.outstanding - 1;
             g.finished_end := greatest(g.finished_end, claimed + 1);
         elsif action = 'extend' then
-            update outstanding set lease_length = _limit(length, o.lease_length),
+            update outstanding set lease_length = _limit(length, o.lease_length), first_end = null,
                 due_at = _after(now, _limit(length, o.lease_length))
             where ctid = o.ctid;
         elsif action = 'release' then
             update outstanding set token = null, due_at = _after(now, coalesce(length, 0)), attempts = o.attempts - 1,
-                lease_length = coalesce(length, 0), holds_back = false
+                wait_length = coalesce(length, 0), first_end = null, holds_back = false
             where ctid = o.ctid;
         elsif coalesce(is_dead, o.attempts >= g.max_attempts, false) then
             update outstanding set token = null where ctid = o.ctid;
             dying := dying || claimed;
         else
             wait := coalesce(delay, _group_backoff(g, o.attempts));
-            update outstanding set token = null, due_at = _after(now, wait), lease_length = wait,
+            update outstanding set token = null, due_at = _after(now, wait), wait_length = wait, first_end = null,
                 last_error = error, holds_back = delay is null
             where ctid = o.ctid;
             g.held_end := greatest(g.held_end, case when delay is null then claimed + 1 end);

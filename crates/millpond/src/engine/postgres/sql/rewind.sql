@@ -1,72 +1,85 @@
--- Leases, delays and backoffs that began by a clock that was ahead.
---
--- Once the clock is put right they begin in the future, and would hold their jobs up until then. So each begins
--- again, with its whole length. That ends none of them early, however long the clock was wrong.
+-- Leases, delays and backoffs that began by a clock that was ahead. The core's `rewind` describes the rule: each
+-- begins again, and keeps its first end in case the clock was in truth behind.
 
--- When a message's wait began, or its lease was taken or last extended. It is null if there is no length to keep.
-create or replace function _began_at(m messages) returns bigint language sql immutable
-    return case when m.state = 'scheduled' then m.wait_began_at
-        when m.state = 'leased' and m.at < _never() then greatest(m.leased_at, m.at - m.lease_length) end;
+-- Whether a wait of this length that ends `at` lies so far in the future that it has to begin again.
+create or replace function _is_stranded(at bigint, length bigint, now bigint) returns boolean language sql immutable
+    return at - length > now + greatest(length, 1000);
 
--- Returns how many it found, of at most `most` in each state. It passes over those that are locked.
-create or replace function _rewind_messages(of_queue bigint, now bigint, most integer) returns integer
-language plpgsql as $$
+-- When a wait that is due `at` really ends. If it has been rewound, the clock may have come back to its start.
+create or replace function _true_end(at bigint, first_end bigint, length bigint, now bigint) returns bigint
+language sql immutable
+    return case when at <= now and first_end - length <= now + 1000 and now < first_end then first_end else at end;
+
+-- The length of a lease or a wait. It is null for an endless lease, and for a message that is due at a given time.
+create or replace function _length(token bigint, lease_length bigint, wait_length bigint) returns bigint
+language sql immutable
+    return case when token is null then wait_length else lease_length end;
+
+-- Looks at a step of a queue's leased and of its scheduled messages, and passes over those that are locked.
+create or replace function _rewind_messages(of_queue bigint, now bigint, most integer, out has_any boolean,
+    out moved bigint) language plpgsql as $$
 declare
     rows tid[] := array(
         select ahead.ctid from unnest('{leased,scheduled}'::state[]) timed(state), lateral (
             select m.ctid from messages m
-            where m.queue_id = of_queue and m.state = timed.state and m.at > now and _began_at(m) > _now() + 1000
+            where m.queue_id = of_queue and m.state = timed.state and m.at > now
+                and _is_stranded(m.at, _length(m.token, m.lease_length, m.wait_length), (select _now()))
             order by m.at, m.ticket limit most
         ) ahead);
 begin
-    -- The queue's `timeout` counts from `leased_at`.
-    update messages m set at = m.at - (_began_at(m) - now), wait_began_at = now,
-        leased_at = case when m.leased_at > now then now else m.leased_at end
-    where m.ctid = any(array(select ctid from messages where ctid = any(rows) for update skip locked));
-    return cardinality(rows);
+    update messages set first_end = coalesce(first_end, at), at = now + _length(token, lease_length, wait_length)
+    where ctid = any(array(select ctid from messages where ctid = any(rows) for update skip locked));
+    get diagnostics moved = row_count;
+    has_any := cardinality(rows) > 0;
 end $$;
 
--- Returns 1 if the group had any, even if it was locked and has to be tried again.
-create or replace function _rewind_group(g groups, now bigint) returns integer language plpgsql as $$
+-- Returns whether the group had any. If it is locked, they stay as they are.
+create or replace function _rewind_group(g groups, now bigint) returns boolean language plpgsql as $$
+declare
+    rows tid[] := array(select ctid from outstanding where epoch = g.epoch and due_at > now
+        and _is_stranded(due_at, _length(token, lease_length, wait_length), (select _now())));
 begin
-    if not exists (select from outstanding
-        where epoch = g.epoch and due_at > now and due_at - lease_length > _now() + 1000)
-    then
-        return 0;
-    end if;
-    perform from groups where topic_id = g.topic_id and name = g.name for update skip locked;
+    perform from groups where topic_id = g.topic_id and name = g.name and cardinality(rows) > 0 for update skip locked;
     if found then
-        update outstanding set due_at = now + lease_length
-        where epoch = g.epoch and due_at > now and due_at - lease_length > _now() + 1000;
+        update outstanding set first_end = coalesce(first_end, due_at),
+            due_at = now + _length(token, lease_length, wait_length)
+        where ctid = any(rows);
     end if;
-    return 1;
+    return cardinality(rows) > 0;
 end $$;
 
--- Does a step of the rewinding if the clock has stepped back, and returns how much it found to do. The mark stays
--- ahead until a step finds nothing.
+-- Does a step of the rewinding if the clock has stepped back, and returns how many messages it has moved. The mark
+-- stays ahead until a step finds nothing.
 create or replace function _rewind_waits() returns bigint language plpgsql as $$
 declare
     step constant integer := 10000;
     mark bigint := pg_sequence_last_value('clock_mark');
     now bigint;
-    handled bigint := 0;
+    has_any boolean;
+    moved bigint := 0;
     of_queue bigint;
+    did record;
 begin
     if coalesce(mark <= _now(), true) then
         return 0;
     end if;
     now := _begin();
+    -- A transaction that began writing before the step may yet commit more.
+    has_any := exists (select from _held_pins() pin
+        where pin between _time_pins() + (select _now()) + 1000 and _time_pins() + _never());
     for of_queue in select id from queues where name > '' loop
-        handled := handled + _rewind_messages(of_queue, now, step);
-        exit when handled >= step;
+        did := _rewind_messages(of_queue, now, step);
+        has_any := has_any or did.has_any;
+        moved := moved + did.moved;
+        exit when moved >= step;
     end loop;
-    handled := handled + (select coalesce(sum(_rewind_group(g, now)), 0) from groups g);
-    if handled = 0 then
-        perform setval('clock_mark', _now());
-        if mark - now > 3600000 then
-            raise notice using errcode = 'MP100',
-                message = _step_back(mark - now) || '; leases, delays and backoffs begin again';
-        end if;
+    if (select bool_or(_rewind_group(g, now)) from groups g) or has_any then
+        return moved;
     end if;
-    return handled;
+    perform setval('clock_mark', _now());
+    if mark - now > 3600000 then
+        raise notice using errcode = 'MP100',
+            message = _step_back(mark - now) || '; leases, delays and backoffs begin again';
+    end if;
+    return 0;
 end $$;

@@ -71,7 +71,7 @@ begin
             coalesce(_identity(id), (prefix || lpad(to_hex(n), 4, '0'))::uuid),
             case when due > now then 'scheduled' else 'ready' end::state, null, coalesce(priority, 0),
             0, 0, false, false, is_text, id, key, null, null, content_type, headers, body, null, null, null,
-            schema_serial, case when due > now and due is distinct from at then now end)::messages
+            schema_serial, case when due > now and due is distinct from at then due - now end, null)::messages
         from unnest(bodies, are_text, ids, keys, content_types, all_headers, priorities, delays, dues, ttls,
                 all_max_attempts, leases) with ordinality
             given(body, is_text, id, key, content_type, headers, priority, delay, at, ttl, max_attempts, lease, n),

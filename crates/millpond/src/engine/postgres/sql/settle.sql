@@ -94,7 +94,9 @@ begin
                         end, false) is_ours
                 from unnest(claims) with ordinality given(claim, n)
                 left join lateral (
-                    select ctid as row, state, token, lapsed_token, at, leased_at, has_lapsed, key from messages
+                    select ctid as row, state, token, lapsed_token, leased_at, has_lapsed, key,
+                        _true_end(at, first_end, lease_length, now) as at
+                    from messages
                     where identity = case when are_ids then _identity(given.claim) else left(given.claim, 32)::uuid end
                         and queue_id = q.id
                     for update
@@ -127,6 +129,7 @@ begin
                 from unnest(outcomes, claimed_rows) with ordinality given(outcome, claimed, n) order by n);
         end if;
         update messages m set extensions = m.extensions + 1, lease_length = _limit(length, m.lease_length),
+            first_end = null,
             at = greatest(now, least(_after(now, _limit(length, m.lease_length)), _after(m.leased_at, q.timeout)))
         where m.ctid = any(rows);
     when 'lock' then
@@ -169,7 +172,7 @@ declare
 begin
     perform _be_patient(patience);
     if q.revision = -1 then
-        perform _allow(queue);
+        perform _allow_queue(queue);
     end if;
     if action in ('ack', 'nack', 'drop') then
         ages := _attempt_ages(q, claims, are_ids);

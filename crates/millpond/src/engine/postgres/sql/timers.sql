@@ -63,11 +63,11 @@ begin
     has_gate := case when needs_gate and _is_read_committed() then _try_lock('gate', q.id) else false end;
 
     -- One that is locked keeps those behind it from joining its key's line.
-    select array_agg(row order by at, ticket), array_agg(at order by at, ticket) into rows, dues from (
+    select array_agg(row order by at, ticket), array_agg(true_end order by at, ticket) into rows, dues from (
         select due.*, locked.ctid is not null is_locked,
             bool_and(locked.ctid is not null) over (partition by due.key order by due.at, due.ticket) is_next
         from (
-            select ctid as row, at, ticket, key from messages
+            select ctid as row, at, ticket, key, _true_end(at, first_end, wait_length, now) true_end from messages
             where queue_id = q.id and state = 'scheduled' and at between f.at and now order by at, ticket limit step
         ) due left join lateral (
             select ctid from messages where ctid = due.row and (has_gate or due.key is null) for update skip locked

@@ -24,23 +24,39 @@ declare
     -- What `retain_bytes` counts beside a body.
     overhead constant integer := 16;
     t topics;
+    at bigint;
+    stamps bigint[];
+    rewound bigint[];
 begin
     select * into t from topics where name = wanted for no key update;
     if not found then
         -- A broker repeats the call, which creates the topic anew.
         raise serialization_failure using message = format('the topic %s was deleted meanwhile', _quote(wanted));
     end if;
-    t.last_created_at := greatest(t.last_created_at, case when times is null then _now() end);
+    -- The core's `event_time` describes this rule. Messages that are published together share one time.
+    foreach at in array coalesce(times, array[_now()]) loop
+        if at > t.last_created_at then
+            t.last_created_at := at;
+            t.rewound_since := null;
+            t.rewound_at := null;
+        elsif t.rewound_at is not null or t.last_created_at > at + 3600000 then
+            t.rewound_since := coalesce(t.rewound_since, at);
+            t.rewound_at := greatest(t.rewound_at, at);
+        end if;
+        stamps := array_append(stamps, t.last_created_at);
+        rewound := array_append(rewound, t.rewound_at);
+    end loop;
     with appended as (
         insert into events
-        select t.id, t.end_offset + n - 1, greatest(t.last_created_at, max(at) over (order by n)),
-            t.end_byte + sum(octet_length(body) + overhead) over (order by n), content_type, headers, body, extra
-        from unnest(bodies, content_types, all_headers, times, extras) with ordinality
-            given(body, content_type, headers, at, extra, n)
-        returning end_byte, created_at
+        select t.id, t.end_offset + n - 1, coalesce(stamp, t.last_created_at),
+            t.end_byte + sum(octet_length(body) + overhead) over (order by n), content_type, headers, body, extra,
+            case when stamp is null then t.rewound_at else rewound_at end
+        from unnest(bodies, content_types, all_headers, stamps, rewound, extras) with ordinality
+            given(body, content_type, headers, stamp, rewound_at, extra, n)
+        returning end_byte
     )
     update topics set end_offset = t.end_offset + cardinality(bodies),
-        last_created_at = greatest(t.last_created_at, (select max(created_at) from appended)),
+        last_created_at = t.last_created_at, rewound_since = t.rewound_since, rewound_at = t.rewound_at,
         end_byte = coalesce((select max(end_byte) from appended), t.end_byte)
     where name = wanted returning * into t;
     return t;
@@ -95,9 +111,24 @@ begin
 end $$;
 
 create or replace function _first_since(t topics, since bigint) returns bigint language plpgsql as $$
-begin
-    return coalesce((select number from events where topic_id = t.id and created_at >= since
+declare
+    is_rewound boolean := coalesce(t.rewound_since < since and t.last_created_at > _now(), false);
+    stamp bigint := case when is_rewound then t.last_created_at else since end;
+    low bigint := coalesce((select number from events where topic_id = t.id and created_at >= stamp
         order by created_at, number + 0 limit 1), t.end_offset);
+    high bigint := t.end_offset;
+    middle bigint;
+begin
+    -- No index has the times of rewound messages, but they are in order.
+    while is_rewound and low < high loop
+        middle := (low + high) / 2;
+        if (select rewound_at from events where topic_id = t.id and number = middle) >= since then
+            high := middle;
+        else
+            low := middle + 1;
+        end if;
+    end loop;
+    return low;
 end $$;
 
 -- The oldest offset within `retain_bytes`, or null without that limit.
@@ -177,7 +208,8 @@ create or replace function _call_overdue_topics() returns setof text language pl
 begin
     return query select _describe_topic(t) from topics t
     where name > '' and not drop_unread and case
-        when exists (select from events where topic_id = t.id and created_at <= (select _now()) - t.retain_for)
+        when t.rewound_at is not null
+            or exists (select from events where topic_id = t.id and created_at <= (select _now()) - t.retain_for)
         then _start(t) < _first_fresh(t) end
     order by name;
 end $$;
@@ -255,7 +287,8 @@ create or replace function _events(t topics, numbers bigint[], suffix text, atte
 returns setof _event language plpgsql as $$
 begin
     return query
-    select given.number, e.created_at, e.content_type, e.headers, e.body, _hex(given.number) || suffix, given.attempt
+    select given.number, coalesce(e.rewound_at, e.created_at), e.content_type, e.headers, e.body,
+        _hex(given.number) || suffix, given.attempt
     from unnest(numbers, attempts) given(number, attempt), lateral (
         select * from events where topic_id = t.id and number = given.number limit 1) e;
 end $$;

@@ -29,7 +29,7 @@ begin
     return query select _describe_topic(t) from (
         select * from topics
         union all
-        select _id_of(topic), topic collate "C", retain_for, retain_bytes, 0, 0, 0, 0, drop_unread, null
+        select _id_of(topic), topic collate "C", retain_for, retain_bytes, 0, 0, 0, 0, drop_unread, null, null, null
         from (select distinct topic from inbox) published, _policy() where topic not in (select name from topics)
     ) listed, lateral (select listed::topics t) typed order by listed.name;
 end $$;
@@ -38,11 +38,12 @@ end $$;
 create or replace function _export_events(of_topic text)
 returns table (number bigint, created_at bigint, content_type text, headers text, body bytea)
 language sql stable as $$
-    (select number, created_at, content_type, headers, body from events
+    (select number, coalesce(rewound_at, created_at), content_type, headers, body from events
         where topic_id = _id_of(of_topic) and number is not null order by number)
     union all
     (select coalesce(t.end_offset, 0) + row_number() over (order by i.ticket) - 1,
-        greatest(t.last_created_at, floor(date_part('epoch', now()) * 1000)::bigint), i.content_type, i.headers, i.body
+        greatest(coalesce(t.rewound_at, t.last_created_at), floor(date_part('epoch', now()) * 1000)::bigint),
+        i.content_type, i.headers, i.body
         from inbox i left join topics t on t.id = i.topic_id where i.topic_id = _id_of(of_topic) order by i.ticket)
 $$;
 

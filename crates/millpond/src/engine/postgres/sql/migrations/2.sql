@@ -15,8 +15,8 @@ alter table messages add column lapsed_token bigint;
 -- For a message that SQL sent to a queue with a schema: the serial of the version that a broker has to
 -- check it against. It is negated once the message has failed that.
 alter table messages add column schema_serial bigint;
--- When the wait of a scheduled message began, unless its sender gave the time at which it is due.
-alter table messages add column wait_began_at bigint;
+-- The length of a scheduled message's delay or backoff, and the end that this or its lease had before it was rewound.
+alter table messages add column wait_length bigint, add column first_end bigint;
 alter type _message add attribute has_lapsed boolean, add attribute schema_serial bigint,
     add attribute timeout bigint, add attribute has_concurrency boolean;
 
@@ -56,6 +56,11 @@ alter table topics add column drop_unread boolean not null default false,
     add column imported_at bigint;
 update topics set drop_unread = true where retain_for is distinct from 604800000;
 
+-- While a topic's `last_created_at` is far ahead of the clock, its messages also get the time that the clock shows.
+-- These are the first and the latest such time.
+alter table topics add column rewound_since bigint, add column rewound_at bigint;
+alter table events add column rewound_at bigint;
+
 alter table groups add column max_attempts bigint,
     add column backoff_min bigint not null default 0,
     add column backoff_max bigint not null default 3000,
@@ -69,7 +74,9 @@ alter table groups add column max_attempts bigint,
     add column held_end bigint not null default 0;
 alter table outstanding add column attempts integer not null default 1,
     add column holds_back boolean not null default false,
-    add column last_error text;
+    add column last_error text,
+    add column wait_length bigint,
+    add column first_end bigint;
 alter type _event add attribute attempt integer;
 
 -- Servers of version 1 name no view. Their `/readyz` names this table, and so fails from here on.
