@@ -75,3 +75,32 @@ pub fn time_for_search(entry: &[u8], rewinding: Option<Rewinding>) -> Timestamp 
         None => time.stamp,
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::machine::encode_event;
+
+    #[test]
+    fn a_log_can_be_searched_by_time_whatever_the_clock_has_done() {
+        let mut random = fastrand::Rng::with_seed(1);
+        let mut rewound = 0;
+        for _ in 0..300 {
+            let mut some_time = || Timestamp::from_unix_millis(random.u64(..20) * 20 * 60_000);
+            let (mut last, mut log) = (EventTime::default(), Vec::new());
+            for _ in 0..12 {
+                let mut entry = Vec::new();
+                last = last.next(some_time());
+                encode_event(&"event".into(), last, &mut entry);
+                log.push(entry);
+                // A search can meet messages that are published after it has asked about rewinding.
+                let asked = EventTime::read(&log[log.len() / 2]);
+                for rewinding in [asked, last].map(|time| time.rewinding(some_time())) {
+                    rewound += usize::from(rewinding.is_some());
+                    assert!(log.iter().map(|entry| time_for_search(entry, rewinding)).is_sorted());
+                }
+            }
+        }
+        assert!(rewound > 1000);
+    }
+}

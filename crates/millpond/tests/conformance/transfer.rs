@@ -146,6 +146,22 @@ conformance! {
         assert_eq!((polled.skipped, polled.messages.len()), (0, 2));
     }
 
+    async fn an_event_from_the_future_stops_neither_seeks_nor_retention(pond) {
+        pond.configure_topic("t", RetentionChange::new()).await.unwrap();
+        let ahead = r#"{"event":{"topic":"t","offset":0,"created_at":"2090-01-01T00:00:00Z","body":""}}"#;
+        import(&pond, [ahead]).await.unwrap();
+        for body in ["first", "second"] {
+            pond.let_pass(BRIEF).await;
+            pond.publish("t", body).await.unwrap();
+        }
+        pond.restart().await;
+        let second = pond.read("t", Seek::Offset(2), Poll::new()).await.unwrap().messages.remove(0);
+        assert_eq!(pond.seek("t", "g", Seek::Time(second.created_at)).await.unwrap().cursor, 2);
+        pond.configure_topic("t", RetentionChange::new().retain_for(BRIEF)).await.unwrap();
+        pond.let_pass(BRIEF).await;
+        assert_eq!(pond.topic("t").await.unwrap().start_offset, 2);
+    }
+
     async fn an_import_removes_nothing_that_was_there(pond) {
         pond.set(SettingsChange::new().keep_finished(FOREVER)).await;
         let (dead, canceled) = (pond.put_dead("dead", "boom").await, pond.put("canceled").await);
