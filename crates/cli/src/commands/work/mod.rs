@@ -26,7 +26,7 @@ use super::{Done, Session};
 use crate::failure::Failure;
 use crate::{output, progress};
 use keeper::Keeper;
-use process::{Ending, Program};
+use process::{Ending, Failed, Program};
 use relay::Printer;
 use shutdown::Shutdown;
 
@@ -168,7 +168,7 @@ fn unfinished(counts: Counts) -> u64 {
 
 impl Shift {
     async fn handle(self: Arc<Self>, job: Job) -> Result<(), JobError> {
-        let (how, error) = match self.program.run(&job, &self.shutdown).await {
+        let failed = match self.program.run(&job, &self.shutdown).await {
             Ending::Succeeded => return Ok(()),
             Ending::Stopped => return Err(JobError::release(Duration::ZERO)),
             Ending::CannotRun(fault) => return self.give_up(Failure::Failed(fault)),
@@ -179,15 +179,16 @@ impl Shift {
                 self.note(&format!("job {}: {lost}, so its command was ended", job.id)).await;
                 return Err(lost.into());
             }
-            Ending::Failed { how, error } => (how, error),
+            Ending::Failed(failed) => failed,
         };
-        Err(JobError::later(self.fail(job, how, error)))
+        Err(JobError::later(self.fail(job, failed)))
     }
 
-    async fn fail(self: Arc<Self>, job: Job, how: String, error: String) -> JobError {
-        if self.program.is_terminated_soon(&self.shutdown).await {
+    async fn fail(self: Arc<Self>, job: Job, failed: Failed) -> JobError {
+        if self.program.is_terminated_soon(&failed, &self.shutdown).await {
             return JobError::release(Duration::ZERO);
         }
+        let Failed { how, error, .. } = failed;
         let is_last = Limit::Finite(job.attempt) >= job.max_attempts;
         self.failed.fetch_add(1, Relaxed);
         self.died.fetch_add(is_last.into(), Relaxed);

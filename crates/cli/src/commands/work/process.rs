@@ -36,13 +36,16 @@ pub struct Program {
     pub keeper: Keeper,
 }
 
+pub struct Failed {
+    pub how: String,
+    /// The start and the end of its standard error.
+    pub error: String,
+    at: Instant,
+}
+
 pub enum Ending {
     Succeeded,
-    /// `error` is the start and the end of its standard error.
-    Failed {
-        how: String,
-        error: String,
-    },
+    Failed(Failed),
     Lost(Lost),
     Stopped,
     /// Nobody reads its output.
@@ -60,14 +63,15 @@ impl Program {
                 return match error.kind() {
                     ErrorKind::ArgumentListTooLong
                     | ErrorKind::OutOfMemory
-                    | ErrorKind::WouldBlock => Ending::Failed { how, error: String::new() },
+                    | ErrorKind::WouldBlock => {
+                        Ending::Failed(Failed { how, error: String::new(), at: Instant::now() })
+                    }
                     _ => Ending::CannotRun(how),
                 };
             }
         };
         let group = child.id().and_then(|id| Pid::from_raw(id as i32));
         group.into_iter().for_each(|group| kept.note_group(group));
-        let family = || Family::new(kept.mark, group);
         let printer = || self.printer.clone();
         let out = child.stdout.take().map(|from| Relay::start(from, Stream::Output, printer()));
         let err = child.stderr.take().map(|from| Relay::start(from, Stream::Errors, printer()));
@@ -79,19 +83,23 @@ impl Program {
             }
             std::future::pending().await
         };
-        let status = tokio::select! {
+        let outcome = tokio::select! {
             biased;
-            status = child.wait() => status,
-            lost = job.lost() => return end(child, family(), job.stop_by(), Ending::Lost(lost)).await,
-            () = shutdown.stopping.cancelled() => return end(child, family(), None, Ending::Stopped).await,
             never = job.watch_stop_by(|time| kept.note_deadline(time.into_std())) => match never {},
+            outcome = wait_or_end(child, Family::new(kept.mark, group), job, shutdown) => outcome,
             never = feed => never,
         };
+        let status = match outcome {
+            Ok(status) => status,
+            Err(ending) => return ending,
+        };
         drop(kept);
+        // Passing on its output can take long, so what follows goes by this time.
+        let at = Instant::now();
         // The keeper kills a command that is out of time, if this worker is frozen or only slower.
         let was_killed =
             status.as_ref().is_ok_and(|status| status.signal() == Some(Signal::KILL.as_raw()));
-        if was_killed && job.stop_by().is_some_and(|time| time <= Instant::now()) {
+        if was_killed && job.stop_by().is_some_and(|time| time <= at) {
             return Ending::Lost(Lost::LeaseOver);
         }
         let mut error = String::new();
@@ -109,34 +117,36 @@ impl Program {
         }
         match status {
             Ok(status) if status.success() => Ending::Succeeded,
-            Ok(status) if self.was_stopped_too(status, shutdown).await => Ending::Stopped,
+            Ok(status) if self.was_stopped_too(status, at, shutdown).await => Ending::Stopped,
             Ok(_) if is_output_closed() => Ending::PipeClosed,
-            Ok(status) => Ending::Failed { how: status.to_string().replacen(':', "", 1), error },
-            Err(cause) => Ending::Failed { how: cause.to_string(), error },
+            Ok(status) => {
+                Ending::Failed(Failed { how: status.to_string().replacen(':', "", 1), error, at })
+            }
+            Err(cause) => Ending::Failed(Failed { how: cause.to_string(), error, at }),
         }
     }
 
     /// Whether a command failed because it got the signal that is stopping the worker.
-    async fn was_stopped_too(&self, status: ExitStatus, shutdown: &Shutdown) -> bool {
+    async fn was_stopped_too(&self, status: ExitStatus, at: Instant, shutdown: &Shutdown) -> bool {
         // A shell, or a program that handles the signal, exits with 128 more than its number.
         let signal = status.signal().or(status.code().map(|code| code - 128));
         let stops = [Signal::TERM, Signal::INT, Signal::HUP, Signal::QUIT];
         if stops.iter().any(|stop| signal == Some(stop.as_raw())) {
             return timeout(SIGNAL_LAG, shutdown.draining.cancelled()).await.is_ok();
         }
-        self.is_terminated(shutdown)
+        self.is_terminated(at, shutdown)
     }
 
     /// Whether SIGTERM comes just after a failure. A command that traps it can be seen to exit, with
     /// any status, before the worker has seen its own.
-    pub async fn is_terminated_soon(&self, shutdown: &Shutdown) -> bool {
+    pub async fn is_terminated_soon(&self, failed: &Failed, shutdown: &Shutdown) -> bool {
         let _ = timeout(FAILURE_LAG, shutdown.draining.cancelled()).await;
-        self.is_terminated(shutdown)
+        self.is_terminated(failed.at, shutdown)
     }
 
-    fn is_terminated(&self, shutdown: &Shutdown) -> bool {
+    fn is_terminated(&self, failed_at: Instant, shutdown: &Shutdown) -> bool {
         shutdown.terminated_at.get().is_some_and(|terminated_at| {
-            terminated_at.elapsed() < SIGNAL_LAG || self.keeper.was_signaled()
+            failed_at.into_std() < *terminated_at + SIGNAL_LAG || self.keeper.was_signaled()
         })
     }
 
@@ -186,8 +196,29 @@ fn is_output_closed() -> bool {
         && watched[0].revents().intersects(PollFlags::ERR | PollFlags::HUP)
 }
 
+/// Returns the command's status, or else why it had to be ended.
+async fn wait_or_end(
+    mut child: Child,
+    family: Family,
+    job: &Job,
+    shutdown: &Shutdown,
+) -> Result<io::Result<ExitStatus>, Ending> {
+    let (ending, by) = tokio::select! {
+        biased;
+        status = child.wait() => return Ok(status),
+        lost = job.lost() => (Ending::Lost(lost), job.stop_by()),
+        () = shutdown.stopping.cancelled() => (Ending::Stopped, None),
+    };
+    // A worker that was frozen can learn of a lost lease before it learns that the command has ended.
+    if let Ok(Some(status)) = child.try_wait() {
+        return Ok(Ok(status));
+    }
+    end(child, family, by).await;
+    Err(ending)
+}
+
 /// Ends a command and its family. They get SIGTERM first, unless they have to be gone `by` now.
-async fn end(mut child: Child, mut family: Family, by: Option<Instant>, ending: Ending) -> Ending {
+async fn end(mut child: Child, mut family: Family, by: Option<Instant>) {
     let now = Instant::now();
     let by = by.map_or(now + GRACE, |by| by.min(now + GRACE));
     if by > now {
@@ -200,5 +231,4 @@ async fn end(mut child: Child, mut family: Family, by: Option<Instant>, ending: 
     }
     let _ = spawn_blocking(|| Family::kill(&mut [family])).await;
     let _ = child.wait().await;
-    ending
 }

@@ -187,7 +187,8 @@ fn a_command_that_fails_just_before_the_workers_sigterm_costs_no_attempt() {
     let server = Server::start(&dir);
     server.cli(&["queue", "set", "q", "--max-attempts", "1"]).ok();
     server.cli(&["send", "q", "", "--id", "job"]).ok();
-    let script = "trap 'exit 1' TERM; echo started $$ >&2; sleep 20 & wait";
+    // Its child keeps the output open, so the worker judges the failure only a second later.
+    let script = "trap 'exit 1' TERM; (trap '' TERM; echo started $$ >&2; sleep 3) & wait";
     let mut worker = Working::start(&dir, &server.url(), &[], script);
     let command = pid(&worker.hear("started"));
     kill_process_group(command, Signal::TERM).unwrap();

@@ -316,3 +316,34 @@ fn a_keyed_command_ends_with_its_lease_while_its_worker_is_frozen() {
     worker.signal(Signal::CONT);
     worker.hear("the lease is over");
 }
+
+#[test]
+fn a_keyed_command_that_succeeds_while_its_worker_is_frozen_is_done() {
+    let dir = scratch();
+    let (server, gate) = (Server::start(&dir), fifo(&dir, "gate"));
+    server.cli(&["send", "q", "", "--key", "k", "--id", "job"]).ok();
+    let flags = ["--lease", "3s", "--until-empty"];
+    let mut worker = Working::start(&dir, &server.url(), &flags, "echo started >&2; cat gate");
+    worker.hear("started");
+    worker.signal(Signal::STOP);
+    std::fs::write(gate, "").unwrap();
+    eventually("the lease lapses", || {
+        server.api("GET /api/queues/q/messages/job", "")["state"] != "leased"
+    });
+    worker.signal(Signal::CONT);
+    assert!(worker.hear("job").starts_with("1 job done"));
+}
+
+#[test]
+fn a_keyed_command_has_its_grace_at_a_shutdown_however_short_its_lease() {
+    let dir = scratch();
+    let server = Server::start(&dir);
+    server.cli(&["send", "q", "", "--key", "k"]).ok();
+    let script = "trap '' TERM; echo started >&2; sleep 20";
+    let mut worker = Working::start(&dir, &server.url(), &["--lease", "1800ms"], script);
+    worker.hear("started");
+    let told = std::time::Instant::now();
+    worker.signal(Signal::QUIT);
+    assert_eq!(worker.status(), 1);
+    assert!(told.elapsed() >= Duration::from_secs(2), "{:?}", told.elapsed());
+}
