@@ -72,6 +72,7 @@ def killing(server: Server, numbers: range) -> None:
 
 KINDS = {
     "waiting": sending(),
+    "each with a delay": sending(delay="1h"),
     "each with a chosen id": sending(id="order-{}"),
     "each with a key of its own": sending(key="customer-{}"),
     "dead, each with its own error of 4 KiB": killing,

@@ -14,7 +14,8 @@ pub fn shorten(error: String) -> String {
     if error.len() <= MAX_ERROR_BYTES {
         return error;
     }
-    let (before, after) = error.split_at(error.find(cause_of(&error)).unwrap_or(0));
+    let line_break = error.find(&format!("\n{}", cause_of(&error)));
+    let (before, after) = error.split_at(line_break.map_or(0, |at| at + 1));
     let before = keep_ends(before, MAX_ERROR_BYTES - after.len().min(MAX_ERROR_BYTES / 2));
     let after = keep_ends(after, MAX_ERROR_BYTES - before.len());
     before + &after

@@ -75,7 +75,8 @@ fn leases_and_waits_begin_again(start: &dyn Fn() -> Server, set_clock: &dyn Fn(i
             server.api(&format!("POST {path}"), &request.to_string())
         };
         let call = |verb: &str, request| post(&server, format!("{queue}/{verb}"), request);
-        let settings = json!({"lease": "1h", "backoff": {"min": "1h", "max": "1h"}});
+        let settings =
+            json!({"lease": "2h", "timeout": "1h", "backoff": {"min": "1h", "max": "1h"}});
         server.api(&format!("PUT {queue}"), &settings.to_string());
         for id in ["leased", "failed"] {
             call("send", json!({"body": "", "id": id}));
@@ -103,6 +104,7 @@ fn leases_and_waits_begin_again(start: &dyn Fn() -> Server, set_clock: &dyn Fn(i
             server = start();
         }
         hear(&server, vec!["leases, delays and backoffs begin again"]);
+        post(&server, format!("{queue}/extend"), json!({"ids": ["leased"]}));
         let job = |id: &str| server.api(&format!("GET {queue}/messages/{id}"), "");
         for (id, end) in
             [("leased", "lease_expires_at"), ("failed", "deliver_at"), ("delayed", "deliver_at")]
@@ -156,13 +158,20 @@ fn a_clock_that_was_behind_ends_nothing_early(start: &dyn Fn() -> Server, set_cl
     post("topics/t/publish", json!({"body": ""}));
     let poll = || post("topics/t/groups/g/poll", json!({"max": 1}))["messages"].clone();
     post("topics/t/groups/g/nack", json!({"receipts": [poll()[0]["receipt"]], "delay": "1h"}));
+    let poll_held =
+        || post("topics/t/groups/held/poll", json!({"lease": "1h"}))["messages"].clone();
+    let held = json!({"receipts": [poll_held()[0]["receipt"]]});
     post("topics/unread/publish", json!({"body": ""}));
 
     set_clock(-365);
     hear(&server, vec!["leases, delays and backoffs begin again"]);
-    assert_eq!(poll(), json!([]));
-    post("topics/unread/publish", json!({"body": ""}));
-    set_clock(0);
+    assert_eq!([poll(), poll_held()], [json!([]), json!([])]);
+    for days in [-365, -1, 0] {
+        set_clock(days);
+        assert_eq!(server.api("GET /api/topics/unread", "")["start_offset"], 0);
+        post("topics/unread/publish", json!({"body": ""}));
+    }
+    assert_eq!(post("topics/t/groups/held/ack", held)["results"][0], "ok");
     assert_eq!(post("queues/q/receive", json!({}))["messages"], json!([]));
     assert_eq!(post("queues/q/ack", json!({"receipts": [leased["receipt"]]}))["results"][0], "ok");
     assert_eq!(poll(), json!([]));

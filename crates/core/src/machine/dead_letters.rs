@@ -67,8 +67,8 @@ impl Machine {
         Ok(())
     }
 
-    /// Refuses a name that is outside `allowed_queues`, unless it is some group's dead-letter queue. That
-    /// queue's worker can be started before its first job.
+    /// Refuses a name that is outside `allowed_queues`, unless it is some group's default dead-letter queue.
+    /// That queue's worker can be started before its first job.
     pub(super) fn allow_queue(&self, name: &str) -> Result<()> {
         self.policy.allow(name).or_else(|refusal| {
             let topics =

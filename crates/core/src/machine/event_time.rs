@@ -4,8 +4,8 @@
 //! time. One publish under a clock that is a year ahead therefore gives that stamp to all of the next year's
 //! messages. Those are *rewound*: they also carry the time that the clock showed.
 //!
-//! Retention and seeks go by that time only while the last stamp lies in the future. So if the clock was in truth
-//! behind, its correction makes no message look old.
+//! The clock may in truth be behind, and its correction would make those times look old. So retention and seeks go
+//! by them only while the clock is nearer to the last of them than to the last stamp.
 
 use std::time::Duration;
 
@@ -22,7 +22,7 @@ pub struct EventTime {
 
 #[derive(Clone, Copy)]
 pub(super) struct Rewound {
-    /// When the first rewound message with this stamp was published.
+    /// When the first of an unbroken run of rewound messages was published.
     pub since: Timestamp,
     /// When this one was.
     pub at: Timestamp,
@@ -44,7 +44,7 @@ impl From<Timestamp> for EventTime {
 impl EventTime {
     /// For the message that follows this one, and is published `now`.
     pub fn next(self, now: Timestamp) -> Self {
-        let rewound = match self.rewound {
+        let rewound = match self.trusted(now) {
             _ if now > self.stamp => return now.into(),
             Some(last) => Some(Rewound { at: last.at.max(now), ..last }),
             None => {
@@ -56,8 +56,12 @@ impl EventTime {
 
     /// Ask this of a topic's last message.
     pub fn rewinding(self, now: Timestamp) -> Option<Rewinding> {
-        let Rewound { since, .. } = self.rewound.filter(|_| self.stamp > now)?;
+        let Rewound { since, .. } = self.trusted(now)?;
         Some(Rewinding { stamp: self.stamp, since })
+    }
+
+    fn trusted(self, now: Timestamp) -> Option<Rewound> {
+        self.rewound.filter(|rewound| now.since(rewound.at) < self.stamp.since(now))
     }
 
     pub(super) fn shown(self) -> Timestamp {
@@ -66,11 +70,13 @@ impl EventTime {
 }
 
 /// The time by which retention and seeks judge an entry of a topic's log. It never goes back along the log.
+/// Give no `rewinding` for an entry that is newer than that.
 pub fn time_for_search(entry: &[u8], rewinding: Option<Rewinding>) -> Timestamp {
     let time = EventTime::read(entry);
-    match rewinding.filter(|last| time.stamp <= last.stamp) {
-        Some(last) if time.stamp == last.stamp && time.rewound.is_some() => time.shown(),
-        // It was published before the first that is rewound.
+    let run = time.rewound.map(|rewound| Rewinding { stamp: time.stamp, since: rewound.since });
+    match rewinding {
+        Some(_) if run == rewinding => time.shown(),
+        // It was published before that run.
         Some(last) => time.stamp.min(last.since),
         None => time.stamp,
     }
@@ -86,21 +92,18 @@ mod tests {
         let mut random = fastrand::Rng::with_seed(1);
         let mut rewound = 0;
         for _ in 0..300 {
-            let mut some_time = || Timestamp::from_unix_millis(random.u64(..20) * 20 * 60_000);
+            let mut some_time = || Timestamp::from_unix_millis(random.u64(..24_000_000));
             let (mut last, mut log) = (EventTime::default(), Vec::new());
             for _ in 0..12 {
                 let mut entry = Vec::new();
                 last = last.next(some_time());
                 encode_event(&"event".into(), last, &mut entry);
                 log.push(entry);
-                // A search can meet messages that are published after it has asked about rewinding.
-                let asked = EventTime::read(&log[log.len() / 2]);
-                for rewinding in [asked, last].map(|time| time.rewinding(some_time())) {
-                    rewound += usize::from(rewinding.is_some());
-                    assert!(log.iter().map(|entry| time_for_search(entry, rewinding)).is_sorted());
-                }
+                let rewinding = last.rewinding(some_time());
+                rewound += usize::from(rewinding.is_some());
+                assert!(log.iter().map(|entry| time_for_search(entry, rewinding)).is_sorted());
             }
         }
-        assert!(rewound > 1000);
+        assert!(rewound > 500);
     }
 }

@@ -10,7 +10,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::admin::Sweep;
-use super::record::{Record, Status, Wait};
+use super::record::{Lease, Record, Status, Wait};
 use super::settle::settlement_bound;
 use super::slab::{Slab, Slot};
 use super::{Context, Machine, Purpose};
@@ -40,6 +40,15 @@ impl Wait {
     }
 }
 
+impl Lease {
+    /// How long it had to run when it was taken or last extended, if it lasts until `end`. The queue's `timeout` can
+    /// make that less than its length.
+    fn stretch(&self, end: Timestamp) -> Duration {
+        let whole = end.since(self.leased_at);
+        self.length.finite().map_or(whole, |length| length.min(whole))
+    }
+}
+
 #[derive(Default)]
 pub struct Waits {
     /// The [`Status::wait`] of each message that has one, in as few bytes as it takes.
@@ -61,7 +70,9 @@ impl Waits {
             self.first.insert(slot, [start, end].map(Timestamp::to_bytes));
         }
         let lease = status.lease.as_ref().filter(|_| status.state == State::Leased);
-        if let Some(length) = status.wait.map(Wait::length).or_else(|| lease?.length.finite()) {
+        if let Some(length) =
+            status.wait.map(Wait::length).or_else(|| Some(lease?.stretch(status.time)))
+        {
             self.latest_start = self.latest_start.max(status.time.before(length));
         }
     }
@@ -131,33 +142,37 @@ impl Machine {
 
     fn rewind(&mut self, cx: &mut Context, slot: Slot) -> Result<()> {
         let (entry, first) = (&self.entries[slot], self.waits.get(slot));
-        let length = first.map(Wait::length).or_else(|| entry.lease()?.length.finite());
+        let length = first.map(Wait::length).or_else(|| Some(entry.lease()?.stretch(entry.time())));
         let present = length.map(|length| Wait::ending(entry.time(), length));
         let Some(present) = present.filter(|wait| wait.is_stranded(cx.now)) else { return Ok(()) };
         self.waits.rewound_by = self.waits.rewound_by.max(present.start.since(cx.now));
-        self.move_deadline(cx, slot, cx.now + present.length(), first.unwrap_or(present))
+        self.move_wait(cx, slot, cx.now, first.unwrap_or(present))
     }
 
     /// For a lease or a wait that is over. If it had begun again, and the clock has come back to where it first
     /// began, it goes on to its first end. That takes a batch of its own.
     pub(super) fn undo_rewinding(&mut self, cx: &mut Context, slot: Slot) -> Result<bool> {
         match self.waits.get(slot).filter(|first| first.is_running(cx.now)) {
-            Some(first) => self.move_deadline(cx, slot, first.end, first).map(|()| true),
+            Some(first) => self.move_wait(cx, slot, first.start, first).map(|()| true),
             None => Ok(false),
         }
     }
 
-    fn move_deadline(
+    fn move_wait(
         &mut self,
         cx: &mut Context,
         slot: Slot,
-        time: Timestamp,
+        start: Timestamp,
         first: Wait,
     ) -> Result<()> {
         cx.journal.reserve(settlement_bound(&Settlement::Extend(None)), Purpose::Drain)?;
-        let entry = &self.entries[slot];
-        let status =
-            Status { time, wait: Some(first), lease: entry.lease().cloned(), ..entry.status() };
+        let (entry, time) = (&self.entries[slot], start + first.length());
+        let lease = entry.lease().map(|old| {
+            // The queue's `timeout` counts from this, so it has to move with the lease.
+            let leased_at = if time < entry.time() { old.leased_at.min(start) } else { start };
+            Arc::new(Lease { leased_at, ..Lease::clone(old) })
+        });
+        let status = Status { time, wait: Some(first), lease, ..entry.status() };
         self.emit(cx, Record::Moved { slot, status });
         Ok(())
     }

@@ -153,7 +153,9 @@ impl Machine {
                     (status.state, status.place) = (State::Leased, self.place_to_go_on(cx, slot)?);
                     status.flags.set(Flags::UNANSWERED, false);
                 }
-                let old = Lease::clone(entry.last_lease().expect("it was claimed"));
+                let mut old = Lease::clone(entry.last_lease().expect("it was claimed"));
+                // The clock may have stepped back since the attempt began.
+                old.leased_at = old.leased_at.min(cx.now);
                 let latest = old.leased_at.after(self.settings_of(slot).timeout);
                 let length = length.unwrap_or(old.length);
                 let lease = Lease { length, extensions: old.extensions.saturating_add(1), ..old };

@@ -69,6 +69,32 @@ fn a_lease_keeps_its_receipt_and_its_length_whenever_it_is_extended() {
 }
 
 #[test]
+fn a_timeout_moves_with_its_lease() {
+    for (lease, is_extended_first) in [
+        (secs(2).into(), false),
+        (secs(2).into(), true),
+        (secs(3600).into(), false),
+        (Limit::Unlimited, false),
+    ] {
+        let mut pond = Pond::new(SettingsChange::new().lease(lease).timeout(secs(3)));
+        pond.send("job");
+        let job = pond.receive();
+        pond.step_back(YEAR);
+        if is_extended_first {
+            pond.settle(&job, Settlement::Extend(None));
+        }
+        pond.run(|machine, cx| machine.tick(cx)).unwrap();
+        pond.advance(secs(1));
+        assert_eq!(pond.settle(&job, Settlement::Extend(Some(secs(60).into()))), Outcome::Ok);
+        assert_eq!(
+            pond.message(&job.id).unwrap().lease_expires_at,
+            Some(pond.now + secs(2)),
+            "{lease:?}"
+        );
+    }
+}
+
+#[test]
 fn a_clock_that_is_behind_for_a_moment_ends_nothing_early() {
     let mut pond = Pond::new(SettingsChange::new().lease(secs(300)));
     pond.send("leased");

@@ -113,7 +113,7 @@ async fn sql_shortens_an_error_as_a_broker_does() {
         let frames = "  File \"é.py\", line 1\n".repeat(random.usize(..300));
         let (message, notes) =
             ("€".repeat(random.usize(..2000)), "\n  a note".repeat(random.usize(..2) * 400));
-        let error = format!("Traceback:\n{frames}KeyError: {message}{notes}");
+        let error = format!("Traceback:\n    raise KeyError: \n{frames}KeyError: {message}{notes}");
         let row = client.query_one("select _shorten($1)", &[&error]).await.unwrap();
         let short = millpond_core::cause::shorten(error);
         assert_eq!(row.get::<_, &str>(0), short);

@@ -134,6 +134,14 @@ impl GroupState {
         }
     }
 
+    /// Gives a lease or a wait its first end back, if it was rewound and the clock has come back since.
+    fn undo_rewinding(&mut self, offset: u64, now: Timestamp) -> bool {
+        let first = self.rewound.get(&offset).copied().filter(|first| first.is_running(now));
+        first
+            .inspect(|first| self.begin_again(offset, first.length().into(), first.start))
+            .is_some()
+    }
+
     fn put(&mut self, offset: u64, new: Outstanding) {
         if let Some(length) = new.length.finite() {
             self.latest_start = self.latest_start.max(new.due.before(length));

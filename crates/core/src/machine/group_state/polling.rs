@@ -47,10 +47,8 @@ impl GroupState {
         while let Some(&(due, offset)) = self.timers.first()
             && due <= now
         {
-            // The clock has come back, so it was behind when this one was rewound.
-            match self.rewound.get(&offset).copied().filter(|first| first.is_running(now)) {
-                Some(first) => self.begin_again(offset, first.length().into(), first.start),
-                None => self.make_ready(offset),
+            if !self.undo_rewinding(offset, now) {
+                self.make_ready(offset);
             }
         }
     }

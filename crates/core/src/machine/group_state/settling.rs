@@ -17,6 +17,7 @@ impl GroupState {
         (last_token, now): (u64, Timestamp),
     ) -> Result<u64, Outcome> {
         let offset = receipt.offset();
+        self.undo_rewinding(offset, now);
         let issued = last_token.wrapping_sub(self.void_token);
         let is_ours = (1..=issued).contains(&receipt.token.wrapping_sub(self.void_token));
         match self.outstanding.get(&offset) {

@@ -32,8 +32,8 @@ pub struct TopicLog {
     durability: Durability,
     /// `None` once the topic is deleted or the broker is closed.
     writer: Mutex<Option<Appender>>,
-    /// The time of the last message. It changes only under the writer's lock.
-    pub(super) last_time: Mutex<EventTime>,
+    /// The time of the last message, and the offset after it. They change only under the writer's lock.
+    pub(super) last_time: Mutex<(EventTime, u64)>,
     /// Held by the one publisher that has a thread making the next file.
     preparing: tokio::sync::Mutex<()>,
     pub(super) recent: Mutex<Recent>,
@@ -65,7 +65,7 @@ impl TopicLog {
             store,
             durability,
             writer: Mutex::new(Some(appender)),
-            last_time: last_time.unwrap_or_default().into(),
+            last_time: (last_time.unwrap_or_default(), end).into(),
             preparing: Default::default(),
             recent: Recent::new(SURELY_CACHED).into(),
             written: end.into(),
@@ -126,14 +126,14 @@ impl TopicLog {
         appender.skip_to(start).map_err(storage_error)?;
         let bytes = messages.clone().map(|(message, _)| event_bound(message)).sum();
         appender.reserve(bytes, 0).map_err(storage_error)?;
-        let mut last_time = *self.last_time.lock();
+        let (mut last_time, _) = *self.last_time.lock();
         for (message, time) in messages {
             last_time = last_time.next(time);
             appender.push(|out| encode_event(message, last_time, out));
         }
-        *self.last_time.lock() = last_time;
         appender.commit().map_err(storage_error)?;
         let end = appender.next_offset();
+        *self.last_time.lock() = (last_time, end);
         self.written.store(end, Ordering::Release);
         drop(guard);
         if self.durability != Durability::Sync {

@@ -76,6 +76,15 @@ impl TopicLog {
         Some(self.oldest((retention.retain_for, retention.retain_bytes), now)?.time + age)
     }
 
+    /// Whether the topic is rewinding `now`, and the time by which a search then judges each entry.
+    fn times(&self, now: Timestamp) -> (Option<Rewinding>, impl Fn(&Entry) -> Timestamp + use<>) {
+        let (last, end) = *self.last_time.lock();
+        let rewinding = last.rewinding(now);
+        (rewinding, move |entry: &Entry| {
+            time_for_search(entry.payload, rewinding.filter(|_| entry.offset < end))
+        })
+    }
+
     fn oldest(&self, limits: Limits, now: Timestamp) -> Option<Oldest> {
         let (retain_for, retain_bytes) = limits;
         let slot = usize::from(retain_for != Limit::Unlimited);
@@ -88,7 +97,7 @@ impl TopicLog {
             Some(oldest) => !is_dropped(oldest),
             None => last.written == written && last.time <= now,
         };
-        let rewinding = self.last_time.lock().rewinding(now);
+        let (rewinding, time_of) = self.times(now);
         let last = self.oldest.lock()[slot]
             .filter(|last| (last.limits, last.rewinding) == (limits, rewinding));
         if let Some(last) = last.filter(still_holds) {
@@ -96,11 +105,11 @@ impl TopicLog {
         }
         // The search ends on the first message that is not dropped.
         let found = Cell::new(None);
-        let search = Reader::search(&self.store, |&Entry { offset, position, payload }| {
+        let search = Reader::search(&self.store, |entry @ &Entry { offset, position, payload }| {
             let end = Position(
                 position.0 + (payload.len() + millpond_log::raw::FRAME_HEADER_BYTES) as u64,
             );
-            let message = Oldest { offset, time: time_for_search(payload, rewinding), end };
+            let message = Oldest { offset, time: time_of(entry), end };
             found.set(Some(message).filter(|message| !is_dropped(message)));
             found.get().is_none()
         });
@@ -126,12 +135,9 @@ impl TopicLog {
             ))),
             Seek::Time(time) => {
                 // The search can touch any page, and so wait for the disk.
-                let (store, rewinding) =
-                    (self.store.clone(), self.last_time.lock().rewinding(now()));
+                let (store, (_, time_of)) = (self.store.clone(), self.times(now()));
                 let search = move || {
-                    let reader = Reader::search(&store, |entry| {
-                        time_for_search(entry.payload, rewinding) < time
-                    });
+                    let reader = Reader::search(&store, |entry| time_of(entry) < time);
                     Ok(reader.map_err(storage_error)?.offset())
                 };
                 Ok(blocking(search).await?.clamp(offsets.start, offsets.end))

@@ -9,7 +9,7 @@ begin
     if coalesce(octet_length(error), 0) <= 4096 then
         return error;
     end if;
-    cause_at := strpos(error collate "C", _cause_of(error));
+    cause_at := strpos(error collate "C", E'\n' || _cause_of(error)) + 1;
     after := substr(error, cause_at);
     before := _keep_ends(left(error, cause_at - 1), 4096 - least(octet_length(after), 2048));
     return before || _keep_ends(after, 4096 - octet_length(before));

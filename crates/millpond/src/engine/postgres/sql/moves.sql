@@ -92,9 +92,9 @@ begin
         array_agg(m.ctid order by n) filter (where not goes_on and _has_timed_out(q, m.at, m.leased_at))
     into restored, rows, timed_out
     from unnest(rows) with ordinality given(row, n) join messages m on m.ctid = given.row,
-        lateral (select _true_end(m.at, m.first_end, m.lease_length, now) > now goes_on) judged;
+        lateral (select _true_end(m.at, m.first_end, m.wait_length, now) > now goes_on) judged;
     if restored is not null then
-        update messages set at = first_end where ctid = any(restored);
+        update messages set at = first_end, leased_at = first_end - wait_length where ctid = any(restored);
     end if;
     perform _fail_attempts(q, now, 'lapse', rows, 'lease expired', resumed_at => _resumed_at(now, is_broker));
     perform _fail_attempts(q, now, 'time out', timed_out, 'timed out');

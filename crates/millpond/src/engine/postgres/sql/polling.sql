@@ -287,8 +287,8 @@ begin
     error := coalesce(error, 'nacked');
     foreach receipt in array receipts loop
         claimed := _from_hex(left(receipt, 16));
-        select ctid, token, due_at, lease_length, attempts into o from outstanding
-        where epoch = g.epoch and number = claimed;
+        select ctid, token, _true_end(due_at, first_end, lease_length, now) due_at, lease_length, attempts
+        into o from outstanding where epoch = g.epoch and number = claimed;
         if not found then
             outcomes := outcomes || case when substr(receipt, 17, 16) = _hex(g.epoch) and claimed < g.next_number
                 then 'gone' else 'lease_lost' end;

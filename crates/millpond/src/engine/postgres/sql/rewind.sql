@@ -10,7 +10,18 @@ create or replace function _true_end(at bigint, first_end bigint, length bigint,
 language sql immutable
     return case when at <= now and first_end - length <= now + 1000 and now < first_end then first_end else at end;
 
--- The length of a lease or a wait. It is null for an endless lease, and for a message that is due at a given time.
+-- The length of a message's wait, or how long its lease had to run when it was taken or last extended. It is null
+-- for a message that is due at a given time.
+create or replace function _stretch(m messages) returns bigint language sql immutable
+    return case when m.token is null or m.first_end is not null then m.wait_length
+        else least(m.lease_length, m.at - m.leased_at) end;
+
+-- What `leased_at` should be, for a lease that is extended before its turn to be rewound or restored has come.
+create or replace function _attempt_start(m messages, now bigint) returns bigint language sql immutable
+    return case when _true_end(m.at, m.first_end, m.wait_length, now) <> m.at then m.first_end - m.wait_length
+        else least(m.leased_at, now) end;
+
+-- The length of the lease or the wait of a group's message.
 create or replace function _length(token bigint, lease_length bigint, wait_length bigint) returns bigint
 language sql immutable
     return case when token is null then wait_length else lease_length end;
@@ -23,11 +34,13 @@ declare
         select ahead.ctid from unnest('{leased,scheduled}'::state[]) timed(state), lateral (
             select m.ctid from messages m
             where m.queue_id = of_queue and m.state = timed.state and m.at > now
-                and _is_stranded(m.at, _length(m.token, m.lease_length, m.wait_length), (select _now()))
+                and _is_stranded(m.at, _stretch(m), (select _now()))
             order by m.at, m.ticket limit most
         ) ahead);
 begin
-    update messages set first_end = coalesce(first_end, at), at = now + _length(token, lease_length, wait_length)
+    -- The queue's `timeout` counts from `leased_at`, so that has to move with the lease.
+    update messages m set first_end = coalesce(first_end, at), wait_length = _stretch(m), at = now + _stretch(m),
+        leased_at = case when token is null then leased_at else least(leased_at, now) end
     where ctid = any(array(select ctid from messages where ctid = any(rows) for update skip locked));
     get diagnostics moved = row_count;
     has_any := cardinality(rows) > 0;

@@ -95,7 +95,7 @@ begin
                 from unnest(claims) with ordinality given(claim, n)
                 left join lateral (
                     select ctid as row, state, token, lapsed_token, leased_at, has_lapsed, key,
-                        _true_end(at, first_end, lease_length, now) as at
+                        _true_end(at, first_end, wait_length, now) as at
                     from messages
                     where identity = case when are_ids then _identity(given.claim) else left(given.claim, 32)::uuid end
                         and queue_id = q.id
@@ -129,8 +129,9 @@ begin
                 from unnest(outcomes, claimed_rows) with ordinality given(outcome, claimed, n) order by n);
         end if;
         update messages m set extensions = m.extensions + 1, lease_length = _limit(length, m.lease_length),
-            first_end = null,
-            at = greatest(now, least(_after(now, _limit(length, m.lease_length)), _after(m.leased_at, q.timeout)))
+            first_end = null, leased_at = _attempt_start(m, now),
+            at = greatest(now,
+                least(_after(now, _limit(length, m.lease_length)), _after(_attempt_start(m, now), q.timeout)))
         where m.ctid = any(rows);
     when 'lock' then
         -- Its caller goes on.

@@ -17,6 +17,10 @@ begin
     return t;
 end $$;
 
+-- Whether the clock is nearer to the time of a topic's last rewound message than to its last stamp.
+create or replace function _is_rewinding(t topics, now bigint) returns boolean language sql immutable
+    return t.rewound_at is not null and greatest(now - t.rewound_at, 0) < t.last_created_at - now;
+
 -- Locks the topic, and returns it with these at its end. An import gives their `times`.
 create or replace function _append(wanted text, bodies bytea[], content_types text[], all_headers text[],
     times bigint[] default null, extras jsonb[] default null) returns topics language plpgsql as $$
@@ -25,7 +29,7 @@ declare
     overhead constant integer := 16;
     t topics;
     at bigint;
-    stamps bigint[];
+    stamps bigint[] := '{}'::bigint[];
     rewound bigint[];
 begin
     select * into t from topics where name = wanted for no key update;
@@ -35,13 +39,13 @@ begin
     end if;
     -- The core's `event_time` describes this rule. Messages that are published together share one time.
     foreach at in array coalesce(times, array[_now()]) loop
-        if at > t.last_created_at then
-            t.last_created_at := at;
-            t.rewound_since := null;
-            t.rewound_at := null;
-        elsif t.rewound_at is not null or t.last_created_at > at + 3600000 then
-            t.rewound_since := coalesce(t.rewound_since, at);
+        if _is_rewinding(t, at) then
             t.rewound_at := greatest(t.rewound_at, at);
+        else
+            t.last_created_at := greatest(t.last_created_at, at);
+            t.rewound_at := case when t.last_created_at > at + 3600000 then at end;
+            t.rewound_since := t.rewound_at;
+            t.rewound_from := t.end_offset + cardinality(stamps);
         end if;
         stamps := array_append(stamps, t.last_created_at);
         rewound := array_append(rewound, t.rewound_at);
@@ -57,6 +61,7 @@ begin
     )
     update topics set end_offset = t.end_offset + cardinality(bodies),
         last_created_at = t.last_created_at, rewound_since = t.rewound_since, rewound_at = t.rewound_at,
+        rewound_from = t.rewound_from,
         end_byte = coalesce((select max(end_byte) from appended), t.end_byte)
     where name = wanted returning * into t;
     return t;
@@ -112,15 +117,16 @@ end $$;
 
 create or replace function _first_since(t topics, since bigint) returns bigint language plpgsql as $$
 declare
-    is_rewound boolean := coalesce(t.rewound_since < since and t.last_created_at > _now(), false);
-    stamp bigint := case when is_rewound then t.last_created_at else since end;
-    low bigint := coalesce((select number from events where topic_id = t.id and created_at >= stamp
-        order by created_at, number + 0 limit 1), t.end_offset);
+    low bigint := t.rewound_from;
     high bigint := t.end_offset;
     middle bigint;
 begin
+    if not _is_rewinding(t, _now()) or since <= t.rewound_since then
+        return coalesce((select number from events where topic_id = t.id and created_at >= since
+            order by created_at, number + 0 limit 1), t.end_offset);
+    end if;
     -- No index has the times of rewound messages, but they are in order.
-    while is_rewound and low < high loop
+    while low < high loop
         middle := (low + high) / 2;
         if (select rewound_at from events where topic_id = t.id and number = middle) >= since then
             high := middle;

@@ -57,8 +57,8 @@ alter table topics add column drop_unread boolean not null default false,
 update topics set drop_unread = true where retain_for is distinct from 604800000;
 
 -- While a topic's `last_created_at` is far ahead of the clock, its messages also get the time that the clock shows.
--- These are the first and the latest such time.
-alter table topics add column rewound_since bigint, add column rewound_at bigint;
+-- These are the offset and the time of the first such message, and the time of the latest.
+alter table topics add column rewound_from bigint, add column rewound_since bigint, add column rewound_at bigint;
 alter table events add column rewound_at bigint;
 
 alter table groups add column max_attempts bigint,
