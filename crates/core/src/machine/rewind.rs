@@ -63,21 +63,24 @@ pub struct Waits {
 
 impl Waits {
     /// Every new status of a message has to pass through here.
-    #[inline]
+    #[inline(always)]
     pub fn note(&mut self, slot: Slot, status: &Status) {
         self.forget(slot);
-        if let Some(Wait { start, end }) = status.wait {
-            self.first.insert(slot, [start, end].map(Timestamp::to_bytes));
-        }
-        let lease = status.lease.as_ref().filter(|_| status.state == State::Leased);
-        if let Some(length) =
-            status.wait.map(Wait::length).or_else(|| Some(lease?.stretch(status.time)))
-        {
-            self.latest_start = self.latest_start.max(status.time.before(length));
-        }
+        let start =
+            match (status.wait, status.lease.as_ref().filter(|_| status.state == State::Leased)) {
+                (Some(wait), _) => {
+                    self.first.insert(slot, [wait.start, wait.end].map(Timestamp::to_bytes));
+                    status.time.before(wait.length())
+                }
+                // Every delivery comes this way, so it is spared the arithmetic.
+                (None, Some(lease)) if lease.extensions == 0 => lease.leased_at,
+                (None, Some(lease)) => status.time.before(lease.stretch(status.time)),
+                (None, None) => return,
+            };
+        self.latest_start = self.latest_start.max(start);
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn forget(&mut self, slot: Slot) {
         self.first.remove(slot);
     }

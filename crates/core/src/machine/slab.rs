@@ -91,7 +91,15 @@ impl<T, const WORDS: usize> Slab<T, WORDS> {
         }
     }
 
+    /// Most messages have nothing in the tables beside their entries, so finding that out takes no call.
+    #[inline(always)]
     pub fn remove(&mut self, slot: Slot) -> Option<T> {
+        self.get(slot)?;
+        self.take(slot)
+    }
+
+    #[inline]
+    fn take(&mut self, slot: Slot) -> Option<T> {
         let (number, within) = Self::split(slot);
         let page = self.pages.get_mut(number)?.as_mut()?;
         let value = page.values[within].take()?;

@@ -36,7 +36,7 @@ impl Machine {
     }
 
     /// For many messages of one queue, whose settings are looked up once.
-    #[inline]
+    #[inline(always)]
     pub(super) fn unread_with(&self, slot: Slot, settings: &Settings) -> Unread {
         let entry = &self.entries[slot];
         Unread {

@@ -14,15 +14,19 @@ pub struct CacheProbe {
     /// The segment and the first page that `flags` are about.
     window: Option<(u32, usize)>,
     flags: [u8; WINDOW_PAGES],
+    /// A segment, and the whole pages of it that were last found in memory. The next entry mostly lies there too.
+    found: (u32, Range<usize>),
 }
 
 impl CacheProbe {
     /// Whether the entry at `position` is wholly in memory.
+    #[inline]
     pub fn has_entry(&mut self, segment: &Segment, position: Position) -> bool {
         self.pass_frame(segment, position.byte()).is_some()
     }
 
     /// If the frame at `byte` is wholly in memory: whether it is an entry, and where it ends.
+    #[inline]
     pub(super) fn pass_frame(&mut self, segment: &Segment, byte: usize) -> Option<(bool, usize)> {
         if !self.has_bytes(segment, byte..byte + FRAME_HEADER_BYTES) {
             return None;
@@ -31,9 +35,17 @@ impl CacheProbe {
         frame.filter(|(_, end)| self.has_bytes(segment, byte..*end))
     }
 
+    #[inline]
     fn has_bytes(&mut self, segment: &Segment, bytes: Range<usize>) -> bool {
+        let (number, found) = &self.found;
+        (*number == segment.number() && found.start <= bytes.start && bytes.end <= found.end)
+            || self.look_up(segment, bytes)
+    }
+
+    fn look_up(&mut self, segment: &Segment, bytes: Range<usize>) -> bool {
         let page_bytes = rustix::param::page_size();
-        (bytes.start / page_bytes..bytes.end.div_ceil(page_bytes)).all(|page| {
+        let pages = bytes.start / page_bytes..bytes.end.div_ceil(page_bytes);
+        let has_all = pages.clone().all(|page| {
             let first = page - page % WINDOW_PAGES;
             if self.window != Some((segment.number(), first)) {
                 self.window = Some((segment.number(), first));
@@ -41,6 +53,10 @@ impl CacheProbe {
                 segment.mapping.find_cached_pages(first, &mut self.flags);
             }
             self.flags[page - first] & 1 == 1
-        })
+        });
+        if has_all {
+            self.found = (segment.number(), pages.start * page_bytes..pages.end * page_bytes);
+        }
+        has_all
     }
 }
