@@ -38,7 +38,7 @@ begin
         raise serialization_failure using message = format('the topic %s was deleted meanwhile', _quote(wanted));
     end if;
     -- The core's `event_time` describes this rule. Messages that are published together share one time.
-    foreach at in array coalesce(times, array[_now()]) loop
+    foreach at in array coalesce(times, (array[_now()])[:cardinality(bodies)]) loop
         if _is_rewinding(t, at) then
             t.rewound_at := greatest(t.rewound_at, at);
         else
