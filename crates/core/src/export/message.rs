@@ -23,7 +23,7 @@ pub struct Standing {
     pub is_held: bool,
     /// It has a place in its key's line, which it takes in the order of the lines.
     pub is_in_line: bool,
-    /// Its last attempt got no answer, so a receive gives it alone.
+    /// The message's last attempt got no answer and may have crashed its worker, so it is delivered alone.
     pub is_suspect: bool,
     pub attempt: u32,
     pub created_at: Timestamp,

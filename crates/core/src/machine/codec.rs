@@ -208,7 +208,8 @@ pub fn event_bound(message: &NewMessage) -> usize {
 }
 
 impl EventTime {
-    /// Of an entry of a topic's log. Whoever reads a malformed one for its message reports it.
+    /// Reads the time of an entry of a topic's log. A malformed entry gets the earliest time, so that a search
+    /// can go on. [`read_event`] reports the damage.
     pub fn read(entry: &[u8]) -> Self {
         Reader(entry).content_head(|_, _| ()).map(|(time, _)| time).unwrap_or_default()
     }

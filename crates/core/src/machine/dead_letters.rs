@@ -68,7 +68,7 @@ impl Machine {
     }
 
     /// Refuses a name that is outside `allowed_queues`, unless it is some group's default dead-letter queue.
-    /// That queue's worker can be started before its first job.
+    /// The exception lets a worker wait on a dead-letter queue before its first job has created it.
     pub(super) fn allow_queue(&self, name: &str) -> Result<()> {
         self.policy.allow(name).or_else(|refusal| {
             let topics =

@@ -5,7 +5,7 @@
 
 pub type Mark = u64;
 
-/// It is far above any limit that a person would set.
+/// Makes a random mark, far above any limit on file locks that a person would set.
 pub fn new() -> Mark {
     fastrand::u64(1 << 40..1 << 62)
 }

@@ -67,7 +67,7 @@ fn what_a_finished_job_has_left_running_outlives_other_jobs_and_the_worker() {
     worker.hear("started");
     drop(worker);
     std::io::read_to_string(long).unwrap();
-    // That is more than a pipe holds, so it takes a reader that is neither stopped nor killed.
+    // No pipe holds 2 MiB, so this write succeeds only if the daemon is still reading.
     daemon.write_all(&vec![0; 2 << 20]).unwrap();
 }
 
@@ -187,7 +187,7 @@ fn a_command_that_fails_just_before_the_workers_sigterm_costs_no_attempt() {
     let server = Server::start(&dir);
     server.cli(&["queue", "set", "q", "--max-attempts", "1"]).ok();
     server.cli(&["send", "q", "", "--id", "job"]).ok();
-    // Its child keeps the output open, so the worker judges the failure only a second later.
+    // The command's child keeps the output open, so the worker judges the failure a second after the exit.
     let script = "trap 'exit 1' TERM; (trap '' TERM; echo started $$ >&2; sleep 3) & wait";
     let mut worker = Working::start(&dir, &server.url(), &[], script);
     let command = pid(&worker.hear("started"));

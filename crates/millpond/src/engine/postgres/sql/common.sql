@@ -149,8 +149,8 @@ begin
     end if;
 end $$;
 
--- Refuses a name that is outside `allowed_queues`, unless it is some group's default dead-letter queue. That
--- queue's worker can be started before its first job.
+-- Refuses a name that is outside `allowed_queues`, unless it is some group's default dead-letter queue.
+-- The exception lets a worker wait on a dead-letter queue before its first job has created it.
 create or replace function _allow_queue(wanted text) returns void language plpgsql as $$
 begin
     if wanted not like '%.dead' or not exists (
