@@ -82,6 +82,11 @@ conformance! {
         let seen = after.activity.unwrap();
         assert_eq!([seen.sent, seen.waits.count(), seen.acked, seen.nacked], [6, 5, 2, 1]);
         assert!(seen.waits.seconds >= BRIEF.as_secs_f64() && seen.runs.seconds >= 2.0 * BRIEF.as_secs_f64());
+        // PostgreSQL takes two ways for these, since only one has a chosen id.
+        pond.ack(Q, [&jobs[4].receipt, &jobs[3].receipt]).await.unwrap();
+        let runs = vitals().await.activity.unwrap().runs;
+        assert_eq!(runs.count(), seen.runs.count() + 2);
+        assert!(runs.seconds - seen.runs.seconds >= 2.0 * BRIEF.as_secs_f64());
         assert!(pond.owner().storage_vitals().await.unwrap().used_bytes > 0);
     }
 

@@ -8,13 +8,18 @@
 create or replace function _ticket_pins() returns bigint language sql immutable return 109::bigint << 56;
 create or replace function _time_pins() returns bigint language sql immutable return 110::bigint << 56;
 
--- Call it before taking a ticket or writing a time. Returns the time. It is one expression, so that
--- it is inlined.
-create or replace function _begin() returns bigint language sql
+-- Call it, or `_begin`, before taking a ticket or writing a time. Returns the time. It is one expression, so
+-- that it is inlined.
+create or replace function _pin() returns bigint language sql
     return case when current_setting('millpond.is_pinned', true) = 'on' or num_nonnulls(
         pg_advisory_xact_lock_shared(_ticket_pins() + _last_ticket()),
         pg_advisory_xact_lock_shared(_time_pins() + _now()),
-        _mark_clock(), set_config('millpond.is_pinned', 'on', true)) > 0 then _now() end;
+        set_config('millpond.is_pinned', 'on', true)) > 0 then _now() end;
+
+-- Marks the clock, and then does what `_pin` does. Only a call that cannot begin a lease or a wait may spare
+-- itself the mark. The condition is always true, and only puts the two steps in order.
+create or replace function _begin() returns bigint language sql
+    return case when num_nulls(_mark_clock()) >= 0 then _pin() end;
 
 create or replace function _held_pins() returns setof bigint language sql as $$
     select classid::bigint << 32 | objid::bigint from pg_locks

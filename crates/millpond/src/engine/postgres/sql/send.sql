@@ -8,7 +8,7 @@ create or replace function _id_prefix(now bigint) returns text language sql
 create or replace function _store_plainly(queue text, bodies text[], content_type text) returns text[]
 language plpgsql as $$
 declare
-    now bigint := _begin();
+    now bigint := _pin();
     prefix text := _id_prefix(now);
     of_queue bigint;
     ids text[];

@@ -25,27 +25,30 @@ language sql immutable
     return _receipt(m.identity, m.token, "row") = receipt and m.queue_id + 0 = of_queue
         and coalesce(m.at, 0) > now and m.chosen_id is null and m.key is null;
 
--- Does those, and returns their receipts.
-create or replace function _ack_plainly(queue text, receipts text[]) returns text[] language plpgsql as $$
+-- Acks the message if that only has to delete its row, and returns whether it did. This costs less than a batch of one.
+create or replace function _ack_one_plainly(queue text, receipt text) returns boolean language plpgsql as $$
 declare
     now bigint := _now();
-    of_queue bigint;
-    acked text[];
 begin
-    select id into of_queue from queues where name = queue and keep_finished = 0;
-    if cardinality(receipts) = 1 then
-        delete from messages m
-        where m.ctid = _row_of(receipts[1]) and _is_plain_ack(m, receipts[1], m.ctid, of_queue, now);
-        return case when found then receipts else '{}' end;
-    end if;
+    delete from messages m where m.ctid = _row_of(receipt)
+        and _is_plain_ack(m, receipt, m.ctid, (select id from queues where name = queue and keep_finished = 0), now);
+    return found;
+end $$;
+
+-- Acks the messages whose rows only have to be deleted. Returns their receipts, and how long each one's attempt ran.
+create or replace function _ack_batch_plainly(queue text, receipts text[], out acked text[], out ages bigint[])
+language plpgsql as $$
+declare
+    now bigint := _now();
+begin
     with deleted as (
         delete from messages m
         using (select receipt, _row_of(receipt) as row from (select unnest(receipts) receipt) listed offset 0) given
-        where m.ctid = given.row and _is_plain_ack(m, given.receipt, m.ctid, of_queue, now)
-        returning given.receipt
+        where m.ctid = given.row and _is_plain_ack(m, given.receipt, m.ctid,
+            (select id from queues where name = queue and keep_finished = 0), now)
+        returning given.receipt, now - m.leased_at age
     )
-    select array(table deleted) into acked;
-    return acked;
+    select coalesce(array_agg(receipt), '{}'), array_agg(age) into acked, ages from deleted;
 end $$;
 
 -- Returns ok, lease_lost or gone for each claim, and whether a waiting receiver may have gained.
@@ -146,8 +149,12 @@ declare
     outcomes text[];
     stale integer;
 begin
-    if action = 'ack' then
-        acked := _ack_plainly(queue, receipts);
+    if action = 'ack' and cardinality(receipts) = 1 then
+        if _ack_one_plainly(queue, receipts[1]) then
+            return;
+        end if;
+    elsif action = 'ack' then
+        acked := (_ack_batch_plainly(queue, receipts)).acked;
         if cardinality(acked) = cardinality(receipts) then
             return;
         end if;
@@ -169,11 +176,23 @@ create or replace function _call_settle(patience integer, queue text, claims tex
 declare
     q queues := _queue(queue);
     now bigint;
-    acked text[] := '{}'::text[];
+    acked text[];
+    plain record;
+    place integer;
 begin
     perform _be_patient(patience);
     if q.revision = -1 then
         perform _allow_queue(queue);
+    end if;
+    if action = 'ack' and not are_ids then
+        plain := _ack_batch_plainly(queue, claims);
+        acked := plain.acked;
+        if cardinality(acked) = cardinality(claims) then
+            outcomes := array_fill('ok'::text, array[cardinality(claims)]);
+            stirs := q.concurrency is not null;
+            ages := plain.ages;
+            return;
+        end if;
     end if;
     if action in ('ack', 'nack', 'drop') then
         ages := _attempt_ages(q, claims, are_ids);
@@ -182,16 +201,11 @@ begin
     if action in ('nack', 'drop') then
         now := _begin();
         perform _catch_up(q, _floors(q.id, now), now, true, false);
-    elsif action = 'ack' and not are_ids then
-        acked := _ack_plainly(queue, claims);
-    end if;
-    if cardinality(acked) = cardinality(claims) then
-        outcomes := array_fill('ok'::text, array[cardinality(claims)]);
-        stirs := q.concurrency is not null;
-        return;
     end if;
     select * into outcomes, stirs from _settle(q, claims, are_ids, action, length, error, is_dead, is_late, true);
-    for i in 1..cardinality(acked) loop
-        outcomes[array_position(claims, acked[i])] := 'ok';
+    for i in 1..coalesce(cardinality(acked), 0) loop
+        place := array_position(claims, acked[i]);
+        outcomes[place] := 'ok';
+        ages[place] := plain.ages[i];
     end loop;
 end $$;
