@@ -160,7 +160,7 @@ impl Jobs {
         began: Moment,
     ) {
         let mut held = self.held_since(queue, began);
-        let is_clock_steady = world.stepped_back_at.get() < began;
+        let is_clock_steady = world.clock.borrow().stepped_back_at < began;
         for job in &got {
             let has_lapsed =
                 matches!(job.last_error.as_deref(), Some("lease expired" | "timed out"));

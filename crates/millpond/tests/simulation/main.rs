@@ -2,6 +2,9 @@
 //! callers have been told. A seed decides everything, so a failure can be replayed. See `scripts/simulate`.
 
 mod body;
+mod clock;
+mod dead_letters;
+mod event_times;
 mod jobs;
 mod plan;
 mod queues;

@@ -5,6 +5,8 @@ use std::time::Duration;
 use fastrand::Rng;
 use millpond::{Durability, Limit, Options, Rate, RetentionChange, SettingsChange};
 
+use crate::{settings, topics, upgrade};
+
 pub const PLAIN: &str = "plain";
 pub const KEYED: &str = "keyed";
 pub const LIMITED: &str = "limited";
@@ -20,6 +22,7 @@ pub struct Plan {
     pub has_quick_syncs: bool,
     /// It starts from a directory of version 1.
     pub upgrades: bool,
+    pub has_clock_jumps: bool,
     pub segment_bytes: usize,
     pub capacity: usize,
     pub retain_for: Option<Duration>,
@@ -40,14 +43,12 @@ impl Plan {
         let capacity: usize = random.choice([2 << 20, 3 << 20, usize::MAX, usize::MAX]).unwrap();
         Self {
             upgrades,
+            // A jump would change the sample's leases and waits, which the audit compares.
+            has_clock_jumps: !upgrades && random.bool(),
             durability: random.choice([Sync, Sync, Sync, Sync, Async, Flush]).unwrap(),
             has_quick_syncs: random.bool(),
             segment_bytes: random.choice([32 << 10, 64 << 10, 256 << 10]).unwrap(),
-            capacity: capacity.saturating_add(if upgrades {
-                crate::upgrade::sample_bytes()
-            } else {
-                0
-            }),
+            capacity: capacity.saturating_add(if upgrades { upgrade::sample_bytes() } else { 0 }),
             retain_for: (retention == 0).then_some(Duration::from_secs(20)),
             retain_bytes: (retention == 1).then_some(48 << 10),
             longest_life: random.choice([200, 1000, 3000]).unwrap(),
@@ -80,6 +81,14 @@ impl Plan {
         Options::new()
             .for_a_server()
             .durability(self.durability)
+            .allowed_queues(
+                [
+                    &QUEUES[..],
+                    &topics::NAMES,
+                    &[settings::TICKS, settings::HOURS, upgrade::NEW_QUEUE],
+                ]
+                .concat(),
+            )
             .defaults(defaults)
             .queue_defaults(KEYED, SettingsChange::new().max_attempts(Limit::Unlimited))
             .queue_defaults(LIMITED, limited)

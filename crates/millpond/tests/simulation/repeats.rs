@@ -76,8 +76,9 @@ pub async fn reuse_a_token(client: Client) {
     let (token, first_at) = (Some(began.to_string()), world.now());
     let Answer::Done(_) = send(&client, PLAIN, None, token.clone()).await else { return };
     if let Answer::Done(_) = send(&client, PLAIN, None, token).await {
-        let may_be_over = world.latest_time.get() >= first_at + TOKEN_WINDOW
-            || world.stepped_back_at.get() > began;
+        let clock = world.clock.borrow();
+        let may_be_over =
+            clock.latest_since(began) >= first_at + TOKEN_WINDOW || clock.stepped_back_at > began;
         assert!(may_be_over, "another request with the token {began} is confirmed");
     }
 }

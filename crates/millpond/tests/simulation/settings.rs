@@ -2,8 +2,9 @@
 
 use std::collections::BTreeMap;
 
-use millpond::{NewSchedule, Result, SettingsChange, Timing};
+use millpond::{NewSchedule, Result, Run, SettingsChange, Timing};
 
+use crate::clock::are_of_one_setting;
 use crate::plan::QUEUES;
 use crate::world::{Answer, Call, Client, Moment, World};
 
@@ -16,7 +17,9 @@ pub const CALLS: &[Call] = &[
 ];
 
 /// The name of a schedule, and of its queue, which nobody drains.
-const TICKS: &str = "ticks";
+pub const TICKS: &str = "ticks";
+/// The queue of the schedule that is set and deleted.
+pub const HOURS: &str = "hours";
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Name {
@@ -119,7 +122,7 @@ async fn set_schedule(Client { world, broker }: Client) {
         write(&world, &[(Name::Schedule, 0)], broker.delete_schedule("schedule")).await;
     } else {
         let value = world.moment();
-        let schedule = NewSchedule::new(Timing::cron("@hourly"), "hours", "").max_runs(value);
+        let schedule = NewSchedule::new(Timing::cron("@hourly"), HOURS, "").max_runs(value);
         write(&world, &[(Name::Schedule, value)], broker.set_schedule("schedule", schedule)).await;
     }
 }
@@ -138,6 +141,10 @@ async fn run_each_second(Client { world, broker }: Client) {
         let seen = &mut world.settings.borrow_mut().runs_seen;
         *seen = schedule.runs.max(*seen);
     }
+}
+
+fn span_a_jump(a: &Run, b: &Run) -> bool {
+    [a.sent_at, b.due_at, b.sent_at].iter().any(|time| !are_of_one_setting(a.due_at, *time))
 }
 
 pub fn audit(Client { world, broker }: &Client) {
@@ -177,7 +184,9 @@ pub fn audit(Client { world, broker }: &Client) {
     let (runs, history) = ticks.map(|ticks| (ticks.runs, ticks.history)).unwrap_or_default();
     assert_eq!(runs, sent, "each run sends one message");
     assert!(runs >= settings.runs_seen, "runs are lost");
-    assert!(history.is_sorted_by(|a, b| a.due_at > b.due_at), "a time has run twice: {history:?}");
+    // After a jump back it goes on from the present.
+    let is_in_order = history.is_sorted_by(|a, b| a.due_at > b.due_at || span_a_jump(a, b));
+    assert!(is_in_order, "a time has run twice: {history:?}");
     // The latest may have run since the start, and so be unsynced.
     (settings.runs_audited, settings.runs_seen) = (settings.runs_seen, runs);
 }

@@ -5,13 +5,13 @@ use std::time::Duration;
 
 use millpond::stage::Director;
 use millpond::{
-    Broker, Claims, Event, Filter, GroupChange, Limit, Nack, Outcome, Poll, Purge, Result, Seek,
-    Timestamp,
+    Broker, Claims, Event, GroupChange, Limit, Nack, Outcome, Poll, Result, Seek, Timestamp,
 };
 
 use crate::body::{self, Serial};
 use crate::waiting::{self, Source};
 use crate::world::{Answer, Call, Client, Moment, World};
+use crate::{dead_letters, event_times};
 
 pub const CALLS: &[Call] = &[
     (80, |client| Box::pin(publish(client))),
@@ -24,11 +24,13 @@ pub const CALLS: &[Call] = &[
 ];
 
 pub const NAMES: [&str; 2] = ["news", "orders"];
-const GROUP: &str = "readers";
+pub const GROUP: &str = "readers";
 /// The one topic that is never told to drop unread messages.
 const SPARING: &str = NAMES[1];
 /// More than the log adds to a message.
 const OVERHEAD_BYTES: u64 = 128;
+/// A restart keeps 64 runs of acked offsets past the cursor, and this many offsets cannot hold more.
+const SURELY_KEPT_ACKS: u64 = 128;
 
 #[derive(Default)]
 pub struct Topics(BTreeMap<&'static str, Facts>);
@@ -49,8 +51,7 @@ struct Facts {
 struct Published {
     /// Its place in its batch: how many come before it, and how many after.
     place: (usize, usize),
-    /// `None` if the clock stepped back meanwhile.
-    not_before: Option<Timestamp>,
+    sent_at: Moment,
     stored_at: Option<Moment>,
     gone_at: Option<Moment>,
 }
@@ -63,6 +64,7 @@ struct GroupFacts {
     first_skipped: Option<u64>,
     /// It also has the dead letters, and all from earlier on that is above the cursor.
     acks_tried: BTreeSet<u64>,
+    /// It also has those from earlier on that a restart must have kept.
     acks_confirmed: BTreeSet<u64>,
     leases: Vec<(u64, String)>,
     may_be_moved: bool,
@@ -115,7 +117,7 @@ fn facts<'a>(world: &'a World, topic: &'static str) -> std::cell::RefMut<'a, Fac
 pub fn expect(world: &World, topic: &'static str, serials: &[Serial]) {
     let new = |at| Published {
         place: (at, serials.len() - 1 - at),
-        not_before: None,
+        sent_at: world.moment(),
         stored_at: None,
         gone_at: None,
     };
@@ -134,8 +136,7 @@ pub fn claim_for_import(world: &World) -> Option<&'static str> {
 }
 
 async fn publish(Client { world, broker }: Client) {
-    let (began, topic, count, time) =
-        (world.moment(), world.pick(&NAMES), world.pick(&[1, 1, 2, 6]), world.now());
+    let (began, topic, count) = (world.moment(), world.pick(&NAMES), world.pick(&[1, 1, 2, 6]));
     let serials: Vec<_> = (0..count).map(|_| world.moment()).collect();
     world.note(format_args!("publish {serials:?} to {topic}"));
     expect(&world, topic, &serials);
@@ -145,11 +146,7 @@ async fn publish(Client { world, broker }: Client) {
     match answer {
         Answer::Done(offsets) => {
             world.note(format_args!("{serials:?} are at {offsets:?}"));
-            for (offset, serial) in offsets.zip(serials) {
-                facts.see(&world, (offset, serial), began);
-                facts.published.get_mut(&serial).unwrap().not_before =
-                    (world.stepped_back_at.get() < began).then_some(time);
-            }
+            offsets.zip(serials).for_each(|event| facts.see(&world, event, began));
         }
         Answer::Refused => serials.iter().for_each(|serial| _ = facts.published.remove(serial)),
         Answer::InDoubt => {}
@@ -165,9 +162,9 @@ async fn poll(client: Client) {
 /// Returns how many it got.
 pub async fn take(Client { world, broker }: &Client, topic: &'static str, wait: Duration) -> usize {
     let began = world.moment();
-    let cursor = {
+    let (cursor, acked) = {
         let group = &facts(world, topic).group;
-        group.cursor_after(&group.acks_confirmed)
+        (group.first_cursor, group.acks_confirmed.clone())
     };
     let request = Poll::new().max(5).wait(wait);
     let Answer::Done(got) = world.answer(broker.poll(topic, GROUP, request).await) else {
@@ -177,11 +174,8 @@ pub async fn take(Client { world, broker }: &Client, topic: &'static str, wait: 
     facts.see_all(world, &got.messages, began);
     assert!(got.messages.is_sorted_by(|a, b| a.offset < b.offset), "{topic} is out of order");
     for event in &got.messages {
-        assert!(
-            facts.group.may_be_moved || event.offset >= cursor,
-            "{topic} gives {} again",
-            event.offset
-        );
+        let is_open = event.offset >= cursor && !acked.contains(&event.offset);
+        assert!(facts.group.may_be_moved || is_open, "{topic} gives {} again", event.offset);
         facts.group.leases.push((event.offset, event.receipt.clone()));
     }
     got.messages.len()
@@ -265,30 +259,17 @@ async fn all_events(broker: &Broker, topic: &str) -> Result<Vec<Event>> {
     Ok(broker.read(topic, Seek::Start, Poll::new().max(10_000)).await?.messages)
 }
 
-/// The offsets of the group's dead letters, which it then removes so that they do not fill the disk.
-fn take_dead_letters(Client { world, broker }: &Client, topic: &'static str) -> Vec<u64> {
-    let (queue, all) = (format!("{topic}.{GROUP}.dead"), Filter::new().limit(10_000));
-    let Some(jobs) = world.insist(async || broker.messages(&queue, all.clone()).await) else {
-        return Vec::new();
-    };
-    world.insist(async || broker.purge(&queue, Purge::All).await);
-    let offsets = jobs.items.iter().map(|job| {
-        world.count("dead letters");
-        assert!(facts(world, topic).published.contains_key(&body::serial_in(&job.body)));
-        job.headers["x-offset"].parse().unwrap()
-    });
-    offsets.collect()
-}
-
 pub fn audit(client @ Client { world, broker }: &Client) {
     for name in NAMES {
-        let dead_letters = take_dead_letters(client, name);
+        let dead_letters = dead_letters::take(client, name);
         let topic = world.insist(async || broker.topic(name).await);
         let events = world.insist(async || all_events(broker, name).await).unwrap_or_default();
         let (start, end) =
             topic.as_ref().map_or((0, 0), |topic| (topic.start_offset, topic.end_offset));
-        let shown = topic.and_then(|mut topic| topic.groups.pop());
         assert!(events.iter().map(|event| event.offset).eq(start..end), "{name} has a gap");
+        topic.iter().for_each(|topic| event_times::audit(client, topic, &events));
+        let shown = topic.and_then(|mut topic| topic.groups.pop());
+        dead_letters::check_access(client, name, shown.is_some());
 
         let mut facts = facts(world, name);
         facts.is_import_target = false;
@@ -303,7 +284,9 @@ pub fn audit(client @ Client { world, broker }: &Client) {
         );
         let serials: Vec<_> = events.iter().map(|event| body::serial_in(&event.body)).collect();
         for (at, serial) in serials.iter().enumerate() {
-            let (before, after) = facts.published[serial].place;
+            let Published { place: (before, after), sent_at, stored_at, .. } =
+                facts.published[serial];
+            event_times::check_time(world, &events[at], sent_at, stored_at.unwrap());
             let follows =
                 before == 0 || (at == 0 && start > 0) || (at > 0 && serials[at - 1] == serial - 1);
             assert!(
@@ -314,16 +297,21 @@ pub fn audit(client @ Client { world, broker }: &Client) {
         if let Some((_, (dropped, _))) = facts.offsets.range(..start).next_back() {
             let kept: u64 =
                 events.iter().map(|event| event.body.len() as u64 + OVERHEAD_BYTES).sum();
-            let age = facts.published[dropped]
-                .not_before
-                .map_or(Duration::MAX, |time| world.latest_time.get().since(time));
+            let Published { sent_at, stored_at, .. } = facts.published[dropped];
+            let age = world.clock.borrow().greatest_age(sent_at, stored_at.unwrap());
             let is_due = world.plan.retain_bytes.is_some_and(|most| kept >= most)
                 || world.plan.retain_for.is_some_and(|longest| age >= longest);
             assert!(is_due, "{name} has dropped event {dropped} too soon");
         }
 
         let mut group = std::mem::take(&mut facts.group);
-        group.acks_tried.extend(dead_letters);
+        for (offset, serial) in dead_letters {
+            assert!(
+                facts.published.contains_key(&serial),
+                "dead letter {serial} was never published"
+            );
+            group.acks_tried.insert(offset);
+        }
         let (cursor, skipped) =
             shown.as_ref().map_or((0, 0), |shown| (shown.cursor, shown.skipped));
         assert!(cursor <= end, "the cursor of {name} is past its end");
@@ -343,6 +331,14 @@ pub fn audit(client @ Client { world, broker }: &Client) {
                 !keeps_all || cursor <= group.cursor_after(&group.acks_tried),
                 "the cursor of {name} skips to {cursor}"
             );
+            // Where retention moves the cursor, the stored runs may count from an earlier one.
+            if keeps_all {
+                let kept = group.acks_confirmed.range(cursor..cursor + SURELY_KEPT_ACKS);
+                facts.group.acks_confirmed = kept.copied().collect();
+            }
+            if !facts.group.acks_confirmed.is_empty() {
+                world.count("restarts with acks out of order");
+            }
         }
         (facts.group.first_cursor, facts.audited_at) = (cursor, world.moment());
         facts.group.first_skipped = shown.filter(|_| start <= cursor).map(|_| skipped);
@@ -354,12 +350,16 @@ pub fn audit(client @ Client { world, broker }: &Client) {
 pub fn drain(Client { world, broker }: &Client) {
     // A new group counts as growth.
     world.make_room();
-    // A lease can outlast a restart, and then has its moment to report.
-    world.pass(Duration::from_secs(10));
     for name in NAMES {
-        let Some(topic) = world.insist(async || broker.topic(name).await) else { continue };
+        if world.insist(async || broker.topic(name).await).is_none() {
+            continue;
+        }
         let unlimited = GroupChange::new().max_attempts(Limit::Unlimited);
         world.insist(async || broker.configure_group(name, GROUP, unlimited.clone()).await);
+        // A poll has a lease from before a jump back begin again. That lapses, and has its moment to report.
+        world.insist(async || broker.poll(name, GROUP, Poll::new().max(1)).await);
+        world.pass(Duration::from_secs(20));
+        let topic = world.insist(async || broker.topic(name).await).unwrap();
         let mut offsets = Vec::new();
         loop {
             let got = world.insist(async || broker.poll(name, GROUP, Poll::new().max(100)).await);
@@ -376,7 +376,8 @@ pub fn drain(Client { world, broker }: &Client) {
         group.may_be_moved = true;
         let unread = group.first_cursor.max(topic.start_offset)..topic.end_offset;
         assert!(offsets.is_sorted_by(|a, b| a < b), "{name} gives {offsets:?}");
-        assert!(offsets.iter().all(|offset| unread.contains(offset)), "{name} gives {offsets:?}");
+        let is_open = |offset| unread.contains(offset) && !group.acks_confirmed.contains(offset);
+        assert!(offsets.iter().all(is_open), "{name} gives {offsets:?}");
         // What retention took while the cursor was held by a lease can be back, after a power cut has
         // shortened the topic. The group has counted it as skipped, and does not return to it.
         let is_owed = |offset: &u64| !group.acks_tried.contains(offset);

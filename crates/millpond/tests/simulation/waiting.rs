@@ -35,8 +35,8 @@ impl Drop for Sleeper {
 /// Call this when no caller and no thread has anything left to do.
 pub fn audit(client: &Client) {
     let Some(source) = client.world.sleepers.borrow().first().copied() else { return };
-    // A step back can end a group's wait for late reports, and its sleepers look at the clock once a second.
-    if matches!(source, Source::Group(_)) && client.world.has_just_stepped_back() {
+    // A jump or a step back can end a group's wait, and its sleepers look at the clock once a second.
+    if matches!(source, Source::Group(_)) && client.world.clock.borrow().has_just_stepped() {
         return;
     }
     client.world.count("sleepers checked");

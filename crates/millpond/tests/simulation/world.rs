@@ -15,6 +15,7 @@ use millpond::{Broker, Durability, ErrorCode, Result, Timestamp};
 use millpond_log::disk::{Fault, UnreliableDisk};
 use tokio::time::Instant;
 
+use crate::clock::Clock;
 use crate::jobs::Jobs;
 use crate::plan::Plan;
 use crate::settings::Settings;
@@ -27,7 +28,7 @@ const UPGRADES: usize = 6;
 const CLIENTS: usize = 6;
 const DEEPEST_INTERLUDE: u32 = 3;
 
-pub const MUST_REACH: [&str; 17] = [
+pub const MUST_REACH: [&str; 22] = [
     "power cuts in an upgrade",
     "power cuts",
     "kills",
@@ -36,7 +37,12 @@ pub const MUST_REACH: [&str; 17] = [
     "calls in doubt",
     "calls refused by a full disk",
     "clock steps back",
+    "clock jumps",
     "waits checked after a step back",
+    "topics checked after a jump back",
+    "restarts with acks out of order",
+    "dead-letter queues allowed",
+    "dead-letter queues refused",
     "void receipts tried",
     "repeated ids",
     "reused tokens",
@@ -74,14 +80,9 @@ pub struct World {
     pub settings: RefCell<Settings>,
     /// What the callers that wait are waiting on.
     pub sleepers: RefCell<Vec<Source>>,
-    pub latest_time: Cell<Timestamp>,
-    pub stepped_back_at: Cell<Moment>,
-    /// When every sleeper will have seen the last step back.
-    step_is_seen_by: Cell<Option<Instant>>,
+    pub clock: RefCell<Clock>,
     me: Weak<Self>,
     random: RefCell<Rng>,
-    time: Cell<Timestamp>,
-    instant: Cell<Instant>,
     moment: Cell<Moment>,
     disk: RefCell<UnreliableDisk>,
     /// Only while callers are at work.
@@ -127,7 +128,7 @@ impl World {
         // For the logs' salts.
         fastrand::seed(seed);
         let mut random = Rng::with_seed(seed).fork();
-        let (plan, time) = (Plan::new(&mut random), Timestamp::from_unix_millis(1_800_000_000_000));
+        let plan = Plan::new(&mut random);
         Rc::new_cyclic(|me| Self {
             disk: UnreliableDisk::new(plan.capacity).into(),
             plan,
@@ -135,13 +136,9 @@ impl World {
             topics: Default::default(),
             settings: Default::default(),
             sleepers: Default::default(),
-            latest_time: time.into(),
-            stepped_back_at: 0.into(),
-            step_is_seen_by: None.into(),
+            clock: Clock::new().into(),
             me: me.clone(),
             random: random.into(),
-            time: time.into(),
-            instant: Instant::now().into(),
             moment: 0.into(),
             serving: None.into(),
             clients: Default::default(),
@@ -276,7 +273,7 @@ impl World {
             self.let_threads_finish();
             let client = Client { world: self.clone(), broker };
             queues::audit(&client);
-            if self.latest_time.get() > self.now() {
+            if self.clock.borrow().latest_since(0) > self.now() {
                 self.count("waits checked after a step back");
                 queues::audit_waits(&client);
             }
@@ -420,31 +417,31 @@ impl World {
     }
 
     fn move_clock(&self) {
+        if self.plan.has_clock_jumps && self.one_in(12) {
+            self.count("clock jumps");
+            let time = self.clock.borrow().after_a_jump();
+            return self.set_clock(time);
+        }
         let (now, reach) = (self.now().unix_millis(), self.pick(&[50, 50, 500, 500, 3000, 60_000]));
         let length = self.below(reach) as u64;
         let millis = if self.one_in(20) { now - length } else { now + length };
         self.set_clock(Timestamp::from_unix_millis(millis));
     }
 
-    pub fn has_just_stepped_back(&self) -> bool {
-        self.step_is_seen_by.get().is_some_and(|time| self.instant.get() < time)
-    }
-
+    /// It makes up for steps back, but not for a jump back: the broker has to get over that by itself.
     pub fn pass(&self, length: Duration) {
-        self.set_clock(self.latest_time.get() + length);
+        let latest = self.clock.borrow().latest_of_this_setting();
+        self.set_clock(latest + length);
         self.let_threads_finish();
     }
 
     fn set_clock(&self, time: Timestamp) {
         self.note(format_args!("the time is {time}"));
-        self.instant.update(|instant| instant + time.since(self.now()));
-        let is_back = time < self.time.replace(time);
+        let is_back = time < self.now();
         if is_back {
             self.count("clock steps back");
-            self.stepped_back_at.set(self.moment());
-            self.step_is_seen_by.set(Some(self.instant.get() + Duration::from_secs(1)));
         }
-        self.latest_time.update(|latest| latest.max(time));
+        self.clock.borrow_mut().set(time, self.moment());
         self.jobs.borrow_mut().note_time(time, is_back);
     }
 
@@ -484,11 +481,11 @@ fn poll<T>(task: Pin<&mut (impl Future<Output = T> + ?Sized)>) -> Poll<T> {
 
 impl Director for World {
     fn now(&self) -> Timestamp {
-        self.time.get()
+        self.clock.borrow().now()
     }
 
     fn instant(&self) -> Instant {
-        self.instant.get()
+        self.clock.borrow().instant
     }
 
     fn seed(&self) -> u64 {

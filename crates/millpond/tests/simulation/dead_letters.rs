@@ -1,0 +1,38 @@
+//! A group's default dead-letter queue, which `allowed_queues` does not name.
+
+use millpond::{Claims, ErrorCode, Filter, Receive};
+
+use crate::body::{self, Serial};
+use crate::topics::GROUP;
+use crate::world::Client;
+
+fn queue_of(topic: &str) -> String {
+    format!("{topic}.{GROUP}.dead")
+}
+
+/// Returns each one's offset and serial, and deletes their queue so that they do not fill the disk.
+pub fn take(Client { world, broker }: &Client, topic: &str) -> Vec<(u64, Serial)> {
+    let (queue, all) = (queue_of(topic), Filter::new().limit(10_000));
+    let jobs = world.insist(async || broker.messages(&queue, all.clone()).await);
+    world.insist(async || broker.delete_queue(&queue).await);
+    let letters = jobs.into_iter().flat_map(|jobs| jobs.items).map(|job| {
+        world.count("dead letters");
+        (job.headers["x-offset"].parse().unwrap(), body::serial_in(&job.body))
+    });
+    letters.collect()
+}
+
+/// While the queue does not exist, it can be worked if and only if its group exists.
+pub fn check_access(Client { world, broker }: &Client, topic: &str, has_group: bool) {
+    let queue = queue_of(topic);
+    let error = match world.one_in(2) {
+        true => world.finish(broker.receive(&queue, Receive::new())).err(),
+        false => world.finish(broker.ack(&queue, Claims::Ids(vec!["none".into()]))).err(),
+    };
+    match (has_group, error.map(|error| error.code())) {
+        (true, None) => world.count("dead-letter queues allowed"),
+        (true, Some(ErrorCode::DiskFull)) => {}
+        (false, Some(ErrorCode::QueueNotAllowed)) => world.count("dead-letter queues refused"),
+        (_, code) => panic!("{queue} answers with {code:?}, and has its group: {has_group}"),
+    }
+}
