@@ -8,6 +8,7 @@ use millpond_log::disk::{Disk, OsDisk};
 
 use crate::engine::Engine;
 use crate::inbox::Inboxes;
+use crate::stage::Clock;
 use crate::{Broker, Durability, Error, Result, RetentionChange, SettingsChange};
 
 /// Small enough that the few segments kept in reserve are no burden, and large enough that making
@@ -44,6 +45,7 @@ pub struct Options {
     policy: PolicyChange,
     disk: Arc<dyn Disk>,
     segment_bytes: usize,
+    clock: Clock,
     #[cfg(feature = "embedded")]
     quick_syncs: Option<Arc<crate::QuickSyncs>>,
     is_server: bool,
@@ -81,6 +83,7 @@ impl Default for Options {
             policy: PolicyChange::default(),
             disk: Arc::new(OsDisk),
             segment_bytes: SEGMENT_BYTES,
+            clock: Clock::default(),
             #[cfg(feature = "embedded")]
             quick_syncs: None,
             is_server: false,
@@ -202,6 +205,12 @@ impl Options {
         Self { disk, segment_bytes, ..self }
     }
 
+    /// For millpond's own tests. A database goes by its own clock.
+    #[doc(hidden)]
+    pub fn clock(self, clock: Clock) -> Self {
+        Self { clock, ..self }
+    }
+
     /// Opens a broker: see [`Broker::open`].
     pub async fn open(self, location: impl AsRef<Path>) -> Result<Broker> {
         let location = location.as_ref();
@@ -284,6 +293,7 @@ impl Options {
             dir: dir.to_owned(),
             durability: self.durability,
             segment_bytes: self.segment_bytes,
+            clock: self.clock,
             quick_syncs: self.quick_syncs,
             is_server: self.is_server,
         };

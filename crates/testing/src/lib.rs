@@ -93,6 +93,15 @@ impl Database {
     pub fn url_as(&self, role: &str) -> String {
         SHARED.url_of(role, &self.name)
     }
+
+    /// Makes the clock of millpond's schema wrong by this much, in every session.
+    pub fn set_clock_ahead_by(&self, millis: i64) {
+        let clock = format!(
+            "create or replace function millpond._now() returns bigint language sql
+             return floor(date_part('epoch', clock_timestamp()) * 1000)::bigint + ({millis})"
+        );
+        psql(&self.url, &[&clock]).unwrap();
+    }
 }
 
 impl Drop for Database {

@@ -7,6 +7,8 @@ use std::future::poll_fn;
 use std::hash::{BuildHasher, RandomState};
 use std::pin::pin;
 use std::rc::Rc;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicI64, Ordering};
 use std::task::Poll;
 use std::time::SystemTime;
 
@@ -50,6 +52,25 @@ pub(crate) fn director() -> Option<Rc<dyn Director>> {
 
 pub(crate) fn now() -> Timestamp {
     director().map_or_else(|| SystemTime::now().into(), |director| director.now())
+}
+
+/// The wall clock that one broker's rules go by. A test on real threads can set it wrong, through any clone.
+#[derive(Clone, Default)]
+pub struct Clock {
+    millis_ahead: Arc<AtomicI64>,
+}
+
+impl Clock {
+    /// The time that it shows.
+    pub fn now(&self) -> Timestamp {
+        let ahead = self.millis_ahead.load(Ordering::Relaxed);
+        Timestamp::from_unix_millis(now().unix_millis().saturating_add_signed(ahead))
+    }
+
+    /// Sets it this far ahead of the right time, or behind if the number is negative.
+    pub fn set_ahead_by(&self, millis: i64) {
+        self.millis_ahead.store(millis, Ordering::Relaxed);
+    }
 }
 
 pub(crate) fn instant() -> Instant {

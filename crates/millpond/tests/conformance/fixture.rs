@@ -1,5 +1,6 @@
 use std::time::Duration;
 
+use millpond::stage::Clock;
 use millpond::*;
 use millpond_server::{Address, Listeners, Port, Server};
 use millpond_testing::Database;
@@ -26,6 +27,7 @@ pub enum Engine {
 pub struct Fixture {
     engine: Engine,
     place: Place,
+    clock: Clock,
     broker: Broker,
     /// The broker that has the queues: the server's, or else the same one.
     owner: Broker,
@@ -41,29 +43,51 @@ impl std::ops::Deref for Fixture {
 
 impl Fixture {
     pub async fn new(engine: Engine) -> Self {
-        let place = Place::new(engine);
-        let (broker, owner) = open(engine, &place, Options::new()).await;
-        Self { engine, place, broker, owner }
+        let (place, clock) = (Place::new(engine), Clock::default());
+        let (broker, owner) = open(engine, &place, Options::new().clock(clock.clone())).await;
+        Self { engine, place, clock, broker, owner }
     }
 
     /// Starts afresh, with these options.
     pub async fn reset(&mut self, options: Options) {
         self.owner.close().await.unwrap();
-        self.place = Place::new(self.engine);
-        (self.broker, self.owner) = open(self.engine, &self.place, options).await;
+        (self.place, self.clock) = (Place::new(self.engine), Clock::default());
+        self.reopen(options).await;
     }
 
     /// Closes and opens the queues again. Memory, which would forget them, just goes on.
     pub async fn restart(&mut self) {
-        if self.engine != Engine::Memory {
-            self.owner.close().await.unwrap();
-            self.reopen(Options::new()).await;
+        self.restart_around(|_| ()).await;
+    }
+
+    /// Restarts, and does something while the queues are closed.
+    pub async fn restart_around(&mut self, meanwhile: impl FnOnce(&Self)) {
+        if self.engine == Engine::Memory {
+            return meanwhile(self);
         }
+        self.owner.close().await.unwrap();
+        meanwhile(self);
+        self.reopen(Options::new()).await;
     }
 
     /// Opens the queues again, after their owner was closed.
     pub async fn reopen(&mut self, options: Options) {
+        let options = options.clock(self.clock.clone());
         (self.broker, self.owner) = open(self.engine, &self.place, options).await;
+    }
+
+    /// Sets the broker's clock so many hours ahead of the right time, or behind if the number is negative.
+    pub fn set_clock(&self, hours_ahead: i64) {
+        let millis = hours_ahead * 3_600_000;
+        self.clock.set_ahead_by(millis);
+        if let Place::Database(database) = &self.place {
+            database.set_clock_ahead_by(millis);
+        }
+    }
+
+    /// The time by the broker's clock.
+    pub fn now(&self) -> Timestamp {
+        self.clock.now()
     }
 
     /// For what only a server's own front ends use.

@@ -1,10 +1,12 @@
 //! The rules that every engine keeps, written once against `Broker`.
 //!
 //! Time is real here, so a test waits for events with long polls, and never asserts that something
-//! has not happened yet unless it is an hour away. Exact times are tested in `millpond-core`.
+//! has not happened yet unless it is an hour away. A test can set the broker's clock wrong, but not
+//! stop it, so exact times are tested in `millpond-core`.
 
 mod capped;
 mod catalog;
+mod clocks;
 mod errors;
 mod fixture;
 mod groups;

@@ -18,7 +18,7 @@ use super::{Embedded, blocking, sweeps};
 use crate::engine::{Chunks, Engine, LocalEngine, Stop, check_bodies, import};
 use crate::{
     Claims, Commit, Delivery, ErrorCount, Filter, Message, NewMessage, Outcome, Page, Purge, Queue,
-    Receive, Redrive, Result, Sent, SettingsChange,
+    Receive, Redrive, Result, Sent, SettingsChange, Timestamp,
 };
 
 /// Being ready takes room for this much.
@@ -34,6 +34,10 @@ enum Step {
 impl Embedded {
     pub(super) fn shared(&self) -> &Shared {
         &self.0.shared
+    }
+
+    pub(super) fn now(&self) -> Timestamp {
+        self.shared().clock.now()
     }
 }
 

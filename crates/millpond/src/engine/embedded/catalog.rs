@@ -6,7 +6,6 @@ use millpond_core::machine::{Context, Machine};
 use millpond_core::stored::StoredSchedule;
 
 use super::Embedded;
-use super::shared::now;
 use crate::engine::{CatalogEngine, blocking, check_bodies};
 use crate::{NewSchedule, Page, Result, Schedule, Schema};
 
@@ -16,7 +15,8 @@ impl Embedded {
         call: impl FnOnce(&mut Machine, &mut Context) -> Result<StoredSchedule>,
     ) -> Result<Schedule> {
         let stored = self.shared().call(call).await?;
-        blocking(move || Ok(stored.describe(now()))).await
+        let now = self.now();
+        blocking(move || Ok(stored.describe(now))).await
     }
 }
 
@@ -43,7 +43,8 @@ impl CatalogEngine for Embedded {
 
     async fn schedules(&self, after: Option<&str>, limit: usize) -> Result<Page<Schedule>> {
         let page = self.shared().call(|machine, _| Ok(machine.schedules(after, limit))).await?;
-        let described = page.items.into_iter().map(|stored| stored.describe(now()));
+        let now = self.now();
+        let described = page.items.into_iter().map(move |stored| stored.describe(now));
         blocking(|| Ok(Page::new(described.collect(), page.next))).await
     }
 

@@ -6,7 +6,6 @@ use millpond_core::vitals::{QueueVitals, StorageVitals};
 
 use super::Embedded;
 use super::bodies::Bodies;
-use super::shared::now;
 use crate::engine::{Engine, LocalEngine};
 use crate::{Message, Page, Result, Settings};
 
@@ -23,7 +22,7 @@ impl LocalEngine for Embedded {
     /// It waits for no sync, so a disk that hangs does not hide the queues.
     async fn vitals(&self, after: Option<&str>) -> Result<Page<QueueVitals>> {
         tokio::task::yield_now().await;
-        self.shared().locked(|state| Ok(state.machine.vitals(now(), after)))
+        self.shared().locked(|state| Ok(state.machine.vitals(self.now(), after)))
     }
 
     async fn storage_vitals(&self) -> Result<StorageVitals> {

@@ -48,6 +48,7 @@ pub struct Config {
     pub quick_syncs: Option<Arc<QuickSyncs>>,
     pub is_server: bool,
     pub segment_bytes: usize,
+    pub clock: stage::Clock,
     pub policy: Policy,
 }
 
@@ -69,12 +70,12 @@ impl Embedded {
     pub fn open(config: Config) -> Result<Self> {
         let (lock, mut machine, mut journal) = directory::open(&config)?;
         let place = (config.disk.clone(), &*config.dir, config.durability);
-        let topics = Topics::open(place, &mut machine, &mut journal)?;
+        let topics = Topics::open(place, &mut machine, &mut journal, config.clock.now())?;
         let store = journal.store().clone();
         // The first send would wait for this. A failure is for the compactor to report.
         let _ = store.prepare(journal.room_to_prepare());
         if config.is_server {
-            machine.note_outage(stage::now());
+            machine.note_outage(config.clock.now());
         }
         let shared = Arc::new(Shared::new(machine, journal, topics, &config));
         if let Some(quick_syncs) = &config.quick_syncs {

@@ -13,8 +13,7 @@ use super::committer::Committer;
 use super::journal::Journal;
 use super::topics::{Logs, Topics};
 use super::{Config, blocking, closed, storage_error};
-use crate::stage;
-pub(super) use crate::stage::now;
+use crate::stage::{self, Clock};
 use crate::{Result, Timestamp};
 
 /// A delay of this much is an outage, after which workers get a moment to report.
@@ -23,6 +22,7 @@ pub const STALL: Duration = Duration::from_secs(1);
 pub struct Shared {
     /// `None` once the broker is closed.
     pub state: Mutex<Option<State>>,
+    pub clock: Clock,
     pub committer: Committer,
     pub topics: Topics,
     pub timer_wakeup: Condvar,
@@ -32,6 +32,7 @@ pub struct Shared {
 }
 
 pub struct State {
+    clock: Clock,
     pub machine: Machine,
     pub journal: Journal,
     pub topic_logs: Logs,
@@ -48,7 +49,7 @@ pub struct State {
 impl State {
     /// Runs a call of the machine.
     pub fn run<T>(&mut self, call: impl FnOnce(&mut Machine, &mut Context) -> T) -> T {
-        let now = now();
+        let now = self.clock.now();
         self.journal.note_time(now);
         if self.timer_wakes_by.take_if(|time| now.since(*time) > STALL).is_some() {
             self.machine.note_outage(now);
@@ -73,6 +74,7 @@ impl Shared {
         let committer = Committer::new(config.durability, journal.store(), quick_wakeup);
         let waiters = HashMap::new();
         let state = State {
+            clock: config.clock.clone(),
             machine,
             journal,
             topic_logs,
@@ -83,6 +85,7 @@ impl Shared {
         };
         Self {
             state: Mutex::new(Some(state)),
+            clock: config.clock.clone(),
             committer,
             topics,
             timer_wakeup: Condvar::new(),

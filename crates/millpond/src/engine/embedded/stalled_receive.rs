@@ -6,9 +6,9 @@ use std::time::Duration;
 use millpond_core::Settlement;
 
 use super::receive::receive;
-use super::shared::{Shared, now};
+use super::shared::Shared;
 use crate::engine::Stop;
-use crate::{Claims, Delivery, Outcome, Receive, Result};
+use crate::{Claims, Delivery, Outcome, Receive, Result, Timestamp};
 
 /// A shorter wait is no stall, however short the lease.
 const STALL: Duration = Duration::from_millis(500);
@@ -21,7 +21,7 @@ pub async fn receive_with_time_left(
     mut stop: Stop<'_>,
 ) -> Result<Vec<Delivery>> {
     let deliveries = receive(shared, queue, request, stop.as_mut()).await?;
-    if !are_half_used(&deliveries) {
+    if !are_half_used(&deliveries, shared.clock.now()) {
         return Ok(deliveries);
     }
     // A late release gives the attempt back even after the lease has lapsed.
@@ -36,10 +36,10 @@ pub async fn receive_with_time_left(
     receive(shared, queue, &request.clone().wait(Duration::ZERO), stop).await
 }
 
-fn are_half_used(deliveries: &[Delivery]) -> bool {
+fn are_half_used(deliveries: &[Delivery], now: Timestamp) -> bool {
     // One receive's leases all begin at the same time.
     let Some(began) = deliveries.first().and_then(|first| first.leased_at) else { return false };
-    let waited = now().since(began);
+    let waited = now.since(began);
     let mut ends = deliveries.iter().filter_map(|delivery| delivery.lease_expires_at);
     waited >= STALL && ends.any(|end| end.since(began) / 2 <= waited)
 }

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use super::shared::{Shared, State, now};
+use super::shared::{Shared, State};
 use crate::Timestamp;
 
 /// Deadlines are wall-clock time and sleeps are not, so this bounds the lateness after a clock step.
@@ -64,8 +64,9 @@ fn look_at_the_clock(shared: &Shared, state: &mut State) -> Timestamp {
 /// A round of [`run`], without its sleep.
 pub fn step(shared: &Shared) {
     let _ = shared.locked(|state| {
-        let is_due = state.machine.has_clock_stepped_back(now())
-            || state.machine.next_deadline().is_some_and(|deadline| deadline <= now());
+        let now = shared.clock.now();
+        let is_due = state.machine.has_clock_stepped_back(now)
+            || state.machine.next_deadline().is_some_and(|deadline| deadline <= now);
         if is_due { state.run(|machine, cx| machine.tick(cx)) } else { Ok(()) }
     });
 }

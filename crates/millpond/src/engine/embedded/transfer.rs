@@ -9,11 +9,11 @@ use millpond_core::export::{Line, Output, Standing};
 use millpond_core::machine::{Noted, Snapshot};
 
 use super::bodies::Bodies;
-use super::shared::now;
 use super::topics::TopicLog;
 use super::{Embedded, blocking};
 use crate::engine::import::Restore;
 use crate::engine::{Chunks, reader_left};
+use crate::stage::Clock;
 use crate::{NewMessage, NewSchedule, Result, Schema, Timestamp, Topic};
 
 const EVENTS_AT_ONCE: u64 = 1000;
@@ -27,14 +27,15 @@ impl Embedded {
             Ok((snapshot, Bodies::pin_all(state), logs))
         });
         let (snapshot, bodies, logs) = taken.await?;
-        blocking(move || Writer { output: Output::start(), chunks }.write(snapshot, bodies, logs))
-            .await
+        let writer = Writer { output: Output::start(), chunks, clock: self.shared().clock.clone() };
+        blocking(move || writer.write(snapshot, bodies, logs)).await
     }
 }
 
 struct Writer {
     output: Output,
     chunks: Chunks,
+    clock: Clock,
 }
 
 impl Writer {
@@ -61,8 +62,8 @@ impl Writer {
         drop(bodies);
         for ((_, mut topic), (end, log)) in snapshot.topics.into_iter().zip(logs) {
             let lowest = topic.groups.iter().map(|group| group.cursor).min().unwrap_or(u64::MAX);
-            let start =
-                log.extent(topic.retention, now()).start_for(topic.retention, lowest).min(end);
+            let extent = log.extent(topic.retention, self.clock.now());
+            let start = extent.start_for(topic.retention, lowest).min(end);
             topic.start_offset = start;
             for group in &mut topic.groups {
                 group.skipped += start.saturating_sub(group.cursor);

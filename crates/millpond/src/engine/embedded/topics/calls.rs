@@ -9,7 +9,7 @@ use async_trait::async_trait;
 use millpond_core::Settlement;
 use millpond_core::machine::{EventLease, Extent, GroupKey, Polled, Receipt};
 
-use super::super::shared::{Shared, now};
+use super::super::shared::Shared;
 use super::super::timer::LONGEST_SLEEP;
 use super::super::{Embedded, blocking};
 use super::reading::runs_of;
@@ -43,7 +43,7 @@ impl Embedded {
         }
         let found = self.find_or_create(topic).await?;
         let offsets = self.retained(&found)?.unwrap_or_default();
-        let cursor = found.log.resolve(to, &offsets).await?;
+        let cursor = found.log.resolve(to, &offsets, self.now()).await?;
         Ok((found, cursor))
     }
 
@@ -60,7 +60,7 @@ impl Embedded {
     /// By the topic's retention as that is now. `None` if it has been deleted.
     fn extent(&self, found: &Found) -> Result<Option<Extent>> {
         let info = self.shared().locked(|state| Ok(state.machine.topic_info(found.info.number)))?;
-        Ok(info.map(|info| found.log.extent(info.retention, now())))
+        Ok(info.map(|info| found.log.extent(info.retention, self.now())))
     }
 
     /// The offsets that the topic keeps. `None` if it has been deleted.
@@ -138,7 +138,8 @@ impl TopicEngine for Embedded {
             let found = self.find_or_create(topic).await?;
             found.log.prepare_for(&messages).await;
             // Otherwise it was deleted just now, and this is the first use of the next.
-            let appended = found.log.append(messages.iter().zip(std::iter::repeat(now())), None);
+            let appended =
+                found.log.append(messages.iter().zip(std::iter::repeat(self.now())), None);
             if let Some(offsets) =
                 appended.map_err(|error| self.shared().topics.overdue.explain(error))?
             {
@@ -186,7 +187,7 @@ impl TopicEngine for Embedded {
                 return self.deliver(&found, group, polled).await;
             }
             let lease_end =
-                polled.next_due.map(|due| instant() + due.since(now()).min(LONGEST_SLEEP));
+                polled.next_due.map(|due| instant() + due.since(self.now()).min(LONGEST_SLEEP));
             let woken = wait_until(lease_end.unwrap_or(deadline).min(deadline), waiter.woken());
             if unless(stop.as_mut(), woken).await.is_none() {
                 break;
@@ -202,7 +203,7 @@ impl TopicEngine for Embedded {
         loop {
             let published = found.log.waiters.next_event();
             let offsets = self.retained(&found)?.ok_or_else(|| Topic::not_found(topic))?;
-            let wanted = found.log.resolve(from, &offsets).await?;
+            let wanted = found.log.resolve(from, &offsets, self.now()).await?;
             if wanted < offsets.end || instant() >= deadline {
                 let start = wanted.max(offsets.start);
                 let end = offsets.end.min(start + request.max as u64);
@@ -255,7 +256,7 @@ impl TopicEngine for Embedded {
     ) -> Result<Group> {
         self.shared().locked(|state| state.machine.check_group_change(topic, group, &change))?;
         let found = self.find_or_create(topic).await?;
-        let (key, extent) = ((found.info.number, group), found.extent());
+        let (key, extent) = ((found.info.number, group), found.extent(self.now()));
         let configured = self.shared().durably(|state| {
             found.log.waiters.wake(group);
             state.run(|machine, cx| machine.configure_group(cx, key, &change, extent))
@@ -266,7 +267,7 @@ impl TopicEngine for Embedded {
 
     async fn seek(&self, topic: &str, group: &str, to: Seek) -> Result<Group> {
         let (found, cursor) = self.place(topic, to).await?;
-        let (key, extent) = ((found.info.number, group), found.extent());
+        let (key, extent) = ((found.info.number, group), found.extent(self.now()));
         let sought = self.shared().durably(|state| {
             found.log.waiters.wake(group);
             state.run(|machine, cx| machine.seek(cx, key, cursor, extent))

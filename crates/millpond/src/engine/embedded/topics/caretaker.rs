@@ -9,7 +9,7 @@ use millpond_core::machine::TopicNumber;
 use parking_lot::{Condvar, Mutex};
 
 use super::super::committer::BACKGROUND_DELAY;
-use super::super::shared::{Shared, now};
+use super::super::shared::Shared;
 use super::super::storage_error;
 use super::Found;
 use crate::{Durability, ErrorCode, Result};
@@ -111,7 +111,7 @@ fn visit(shared: &Shared, Found { info, log }: &Found) -> Result<Option<Duration
     }
     log.store.checkpoint().map_err(storage_error)?;
 
-    let now = now();
+    let now = shared.clock.now();
     let extent = log.extent(info.retention, now);
     let (topic, import_ends, journal) = shared.locked(|state| {
         let import_ends =

@@ -14,7 +14,6 @@ use parking_lot::Mutex;
 use tokio::sync::oneshot;
 
 use super::super::recent::Recent;
-use super::super::shared::now;
 use super::super::{blocking, closed, storage_error};
 use super::reading::Search;
 use super::waiters::Waiters;
@@ -122,7 +121,7 @@ impl TopicLog {
         if start < appender.next_offset() {
             return Err(Error::invalid("the topic was published to during the import"));
         }
-        self.recent.lock().note(now(), start);
+        self.recent.lock().note(stage::now(), start);
         appender.skip_to(start).map_err(storage_error)?;
         let bytes = messages.clone().map(|(message, _)| event_bound(message)).sum();
         appender.reserve(bytes, 0).map_err(storage_error)?;

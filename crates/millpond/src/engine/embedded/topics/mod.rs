@@ -24,10 +24,10 @@ pub use log::{SIZES, TopicLog};
 
 use super::directory::{failed, is_missing, storage};
 use super::journal::Journal;
-use super::shared::{Shared, State, now};
+use super::shared::{Shared, State};
 use super::storage_error;
 use crate::engine::overdue::Overdue;
-use crate::{Durability, Result, RetentionChange, Topic};
+use crate::{Durability, Result, RetentionChange, Timestamp, Topic};
 
 pub const DIR: &str = "topics";
 
@@ -55,6 +55,7 @@ impl Topics {
         (disk, dir, durability): (Arc<dyn Disk>, &Path, Durability),
         machine: &mut Machine,
         journal: &mut Journal,
+        now: Timestamp,
     ) -> Result<(Self, Logs)> {
         let (changing, visits) = Default::default();
         let overdue = journal.overdue.clone();
@@ -84,7 +85,7 @@ impl Topics {
             } else if !is_known {
                 machine.adopt_topic(number);
             }
-            if machine.pull_back_cursors(&mut Context { now: now(), journal }, number, log.end())? {
+            if machine.pull_back_cursors(&mut Context { now, journal }, number, log.end())? {
                 // Before new messages take the offsets of those that were lost.
                 journal.commit()?;
                 journal.store().sync().map_err(storage_error)?;
@@ -152,7 +153,8 @@ impl State {
 impl Found {
     /// `None` if it has been deleted.
     pub fn describe(&self, shared: &Shared) -> Result<Option<Topic>> {
-        let (extent, now) = (self.extent(), now());
+        let now = shared.clock.now();
+        let extent = self.extent(now);
         let mut topic = shared
             .locked(|state| Ok(state.machine.describe_topic(self.info.number, extent, now)))?;
         if let Some(topic) = &mut topic {
@@ -162,8 +164,8 @@ impl Found {
     }
 
     /// By the retention that the topic had when it was looked up.
-    fn extent(&self) -> Extent {
-        self.log.extent(self.info.retention, now())
+    fn extent(&self, now: Timestamp) -> Extent {
+        self.log.extent(self.info.retention, now)
     }
 }
 

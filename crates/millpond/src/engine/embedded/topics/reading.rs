@@ -14,10 +14,9 @@ use millpond_core::machine::{Extent, Rewinding, read_event, time_for_search};
 use millpond_log::raw::{Entry, Position, Reader};
 
 use super::super::directory::storage;
-use super::super::shared::now;
 use super::super::{blocking, storage_error};
 use super::TopicLog;
-use crate::{Error, Event, Limit, Result, Retention, Seek, Timestamp};
+use crate::{Error, Event, Limit, Result, Retention, Seek, Timestamp, stage};
 
 const BOOKMARKS: usize = 16;
 
@@ -125,7 +124,12 @@ impl TopicLog {
 
     /// The offset that `place` stands for. One that retention has passed is left as it is, so that
     /// the reader is told how many it missed.
-    pub async fn resolve(self: &Arc<Self>, place: Seek, offsets: &Range<u64>) -> Result<u64> {
+    pub async fn resolve(
+        self: &Arc<Self>,
+        place: Seek,
+        offsets: &Range<u64>,
+        now: Timestamp,
+    ) -> Result<u64> {
         match place {
             Seek::Start => Ok(offsets.start),
             Seek::Offset(offset) if offset <= offsets.end => Ok(offset),
@@ -135,7 +139,7 @@ impl TopicLog {
             ))),
             Seek::Time(time) => {
                 // The search can touch any page, and so wait for the disk.
-                let (store, (_, time_of)) = (self.store.clone(), self.times(now()));
+                let (store, (_, time_of)) = (self.store.clone(), self.times(now));
                 let search = move || {
                     let reader = Reader::search(&store, |entry| time_of(entry) < time);
                     Ok(reader.map_err(storage_error)?.offset())
@@ -157,7 +161,7 @@ impl TopicLog {
 
     fn is_cached(&self, offsets: &Range<u64>) -> bool {
         let recent = *self.recent.lock();
-        if offsets.start >= recent.start() && recent.holds_at(now()) {
+        if offsets.start >= recent.start() && recent.holds_at(stage::now()) {
             return true;
         }
         // Without a bookmark there is a search, which can touch any page.

@@ -1,0 +1,197 @@
+//! A clock that was wrong for a while, and has been put right.
+
+use millpond::*;
+
+use crate::conformance;
+use crate::fixture::*;
+use crate::transfer::{export, import};
+
+const T: &str = "orders";
+/// In hours, which is what the clock is set by.
+const YEAR: i64 = 365 * 24;
+
+/// Puts the clock right, while the broker either runs or is closed.
+async fn put_right(pond: &mut Fixture, restarts: bool) {
+    match restarts {
+        true => pond.restart_around(|pond| pond.set_clock(0)).await,
+        false => pond.set_clock(0),
+    }
+}
+
+/// A broker takes up to a second to notice a step, and no call waits for that.
+async fn eventually(pond: &Fixture, what: &str, holds: impl AsyncFn() -> bool) {
+    let wait = async {
+        while !holds().await {
+            pond.let_pass(BRIEF).await;
+        }
+    };
+    tokio::time::timeout(PATIENCE, wait).await.expect(what);
+}
+
+/// When the job's lease, delay or backoff is over.
+async fn end_of(pond: &Fixture, id: &str) -> Timestamp {
+    let job = pond.message(Q, id).await.unwrap();
+    job.lease_expires_at.or(job.deliver_at).expect(id)
+}
+
+/// Waits until the job's lease, delay or backoff of an hour has begun again, and checks that it is whole.
+async fn begins_again(pond: &Fixture, id: &str, stepped_at: Timestamp) {
+    eventually(pond, id, async || end_of(pond, id).await <= pond.now() + HOUR).await;
+    assert!(end_of(pond, id).await >= stepped_at + HOUR, "{id} is cut short");
+}
+
+async fn poll(pond: &Fixture, group: &str) -> Vec<Event> {
+    pond.poll(T, group, Poll::new().max(1).lease(HOUR)).await.unwrap().messages
+}
+
+/// Publishes a message that two groups then wait an hour for. Returns the receipt of the one that has it leased.
+async fn hold_up_two_groups(pond: &Fixture) -> String {
+    pond.publish(T, "event").await.unwrap();
+    let failed = poll(pond, "failed").await.remove(0);
+    pond.nack_events_with(T, "failed", [failed.receipt], Nack::new().delay(HOUR)).await.unwrap();
+    poll(pond, "leased").await.remove(0).receipt
+}
+
+async fn both_groups_wait(pond: &Fixture) {
+    assert_eq!([poll(pond, "failed").await, poll(pond, "leased").await], [[], []]);
+}
+
+async fn all_events(pond: &Fixture) -> Vec<Event> {
+    pond.read(T, Seek::Start, Poll::new()).await.unwrap().messages
+}
+
+conformance! {
+    async fn leases_delays_and_backoffs_begin_again_after_a_clock_that_was_ahead(pond) {
+        for restarts in [false, true] {
+            pond.set_clock(YEAR);
+            pond.set(SettingsChange::new().lease(2 * HOUR).timeout(HOUR).backoff(HOUR, HOUR)).await;
+            pond.put(NewMessage::new("").id("leased")).await;
+            let leased = pond.take().await;
+            pond.put(NewMessage::new("").id("failed")).await;
+            pond.fail(&pond.take().await, Nack::new()).await;
+            pond.put(NewMessage::new("").id("delayed").delay(HOUR)).await;
+            let given_time = pond.now() + HOUR;
+            pond.put(NewMessage::new("").id("given").deliver_at(given_time)).await;
+
+            let stepped_at = std::time::SystemTime::now().into();
+            put_right(&mut pond, restarts).await;
+            for id in ["leased", "failed", "delayed"] {
+                begins_again(&pond, id, stepped_at).await;
+            }
+            assert_eq!(end_of(&pond, "given").await, given_time);
+            // The timeout has moved with the lease, so it still bounds an extension.
+            let times_out_at = end_of(&pond, "leased").await;
+            assert_eq!(pond.extend(Q, [&leased.receipt], None).await.unwrap(), [Outcome::Ok]);
+            assert_eq!(end_of(&pond, "leased").await, times_out_at);
+            pond.delete_queue(Q).await.unwrap();
+        }
+    }
+
+    async fn a_group_waits_only_once_more_after_a_clock_that_was_ahead(pond) {
+        pond.set_clock(YEAR);
+        hold_up_two_groups(&pond).await;
+        let witness = pond.put(NewMessage::new("").delay(HOUR)).await;
+        pond.set_clock(0);
+        eventually(&pond, "the step is noticed", async || end_of(&pond, &witness).await <= pond.now() + HOUR).await;
+        both_groups_wait(&pond).await;
+
+        pond.set_clock(2);
+        for group in ["failed", "leased"] {
+            let polled = pond.poll(T, group, Poll::new().wait(PATIENCE)).await.unwrap();
+            assert_eq!(polled.messages.first().map(|event| event.attempt), Some(2), "group {group}");
+        }
+    }
+
+    async fn a_clock_that_was_behind_ends_nothing_early(pond) {
+        pond.put("leased").await;
+        let leased = pond.take_with(Receive::new().lease(HOUR)).await;
+        let delayed = pond.put(NewMessage::new("").delay(HOUR)).await;
+        let event_receipt = hold_up_two_groups(&pond).await;
+
+        pond.set_clock(-YEAR);
+        for id in [&leased.id, &delayed] {
+            eventually(&pond, id, async || end_of(&pond, id).await <= pond.now() + HOUR).await;
+        }
+        both_groups_wait(&pond).await;
+        pond.set_clock(0);
+        assert_eq!(pond.take_all().await, []);
+        pond.finish(&leased).await;
+        both_groups_wait(&pond).await;
+        assert_eq!(pond.ack_events(T, "leased", [event_receipt]).await.unwrap(), [Outcome::Ok]);
+    }
+
+    async fn a_clock_that_was_behind_expires_no_event_even_if_it_is_put_right_in_steps(pond) {
+        pond.publish(T, "").await.unwrap();
+        for hours_ahead in [-YEAR, -24, 0] {
+            pond.set_clock(hours_ahead);
+            assert_eq!(pond.topic(T).await.unwrap().start_offset, 0);
+            pond.publish(T, "").await.unwrap();
+        }
+        assert_eq!(all_events(&pond).await.len(), 4);
+    }
+
+    async fn jobs_from_the_future_are_listed_redriven_purged_and_deleted_like_any_others(pond) {
+        pond.set_clock(YEAR);
+        for id in ["redriven", "dead"] {
+            pond.put_dead(NewMessage::new("").id(id), id).await;
+        }
+        pond.put(NewMessage::new("").delay(HOUR)).await;
+        pond.put("ready").await;
+        pond.set_clock(0);
+
+        assert_eq!(pond.messages(Q, Filter::new()).await.unwrap().items.len(), 4);
+        assert_eq!(pond.redrive(Q, Redrive::Error("redriven".into())).await.unwrap(), 1);
+        assert_eq!(pond.purge(Q, Purge::State(State::Ready)).await.unwrap(), 2);
+        assert_eq!(pond.counts().await, [1, 0, 0, 1]);
+        pond.delete_queue(Q).await.unwrap();
+        pond.put("new").await;
+        assert_eq!(pond.counts().await, [0, 1, 0, 0]);
+    }
+
+    async fn a_rate_goes_on_after_a_clock_that_was_ahead(pond) {
+        let rate = Rate::new(1, 10 * BRIEF);
+        for (change, restarts) in [(SettingsChange::new().rate(rate), false), (SettingsChange::new().key_rate(rate), true)] {
+            pond.reset(Options::new()).await;
+            pond.set(change).await;
+            pond.send_batch(Q, [keyed("k", "first"), keyed("k", "second")]).await.unwrap();
+            pond.set_clock(YEAR);
+            pond.finish(&pond.take().await).await;
+            put_right(&mut pond, restarts).await;
+            assert_eq!(pond.take().await.body, b"second");
+        }
+    }
+
+    async fn a_schedule_goes_on_after_a_clock_that_was_ahead(pond) {
+        for restarts in [false, true] {
+            pond.set_clock(YEAR);
+            pond.set_schedule("s", NewSchedule::new(Timing::cron("* * * * * *"), Q, "")).await.unwrap();
+            pond.take().await;
+            put_right(&mut pond, restarts).await;
+            while pond.take().await.created_at > pond.now() + HOUR {}
+            pond.reset(Options::new()).await;
+        }
+    }
+
+    async fn a_topic_goes_by_the_present_after_a_clock_that_was_ahead(pond) {
+        pond.set_clock(YEAR);
+        pond.publish(T, "ahead").await.unwrap();
+        pond.set_clock(0);
+        pond.publish(T, "before the restart").await.unwrap();
+        pond.restart().await;
+        pond.let_pass(BRIEF).await;
+        pond.publish(T, "after it").await.unwrap();
+
+        let events = all_events(&pond).await;
+        let are_ahead: Vec<_> = events.iter().map(|event| event.created_at > pond.now() + HOUR).collect();
+        assert_eq!(are_ahead, [true, false, false]);
+        let lines = export(&pond).await;
+        pond.reset(Options::new()).await;
+        import(&pond, lines.lines()).await.unwrap();
+        assert_eq!(all_events(&pond).await, events);
+
+        assert_eq!(pond.seek(T, "g", Seek::Time(events[2].created_at)).await.unwrap().cursor, 2);
+        pond.configure_topic(T, RetentionChange::new().retain_for(BRIEF).drop_unread(true)).await.unwrap();
+        pond.let_pass(BRIEF).await;
+        assert_eq!(pond.topic(T).await.unwrap().start_offset, 3);
+    }
+}
