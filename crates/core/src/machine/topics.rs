@@ -51,10 +51,12 @@ pub struct TopicInfo {
 
 impl TopicInfo {
     /// Until this time, no message may be removed for its age. An export of version 1 has a topic's groups
-    /// after its messages, and those groups may need messages that are past their time.
-    pub fn awaits_groups_until(&self) -> Option<Timestamp> {
+    /// after its messages, and those groups may need messages that are past their time. An import that lies far
+    /// in the future was made by a wrong clock, and does not count.
+    pub fn awaits_groups_until(&self, now: Timestamp) -> Option<Timestamp> {
         let grace = self.retention.retain_for.finite()?.max(LEAST_IMPORT_GRACE);
-        self.imported_at.filter(|_| !self.retention.drop_unread).map(|time| time + grace)
+        let imported_at = self.imported_at.filter(|_| !self.retention.drop_unread)?;
+        Some(imported_at + grace).filter(|end| now < *end && imported_at < now + grace)
     }
 }
 

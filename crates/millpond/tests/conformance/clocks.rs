@@ -102,6 +102,17 @@ conformance! {
         }
     }
 
+    async fn a_group_goes_on_after_a_clock_that_was_put_right_during_a_restart(pond) {
+        pond.set_clock(YEAR);
+        pond.publish(T, "event").await.unwrap();
+        // A directory stores a group's leases only under a limit.
+        pond.configure_group(T, "g", GroupChange::new().max_attempts(5)).await.unwrap();
+        pond.poll(T, "g", Poll::new().lease(20 * BRIEF)).await.unwrap();
+        put_right(&mut pond, true).await;
+        let polled = pond.poll(T, "g", Poll::new().wait(PATIENCE)).await.unwrap();
+        assert_eq!(polled.messages.first().map(|event| event.attempt), Some(2));
+    }
+
     async fn a_clock_that_was_behind_ends_nothing_early(pond) {
         pond.put("leased").await;
         let leased = pond.take_with(Receive::new().lease(HOUR)).await;
@@ -184,14 +195,30 @@ conformance! {
         let events = all_events(&pond).await;
         let are_ahead: Vec<_> = events.iter().map(|event| event.created_at > pond.now() + HOUR).collect();
         assert_eq!(are_ahead, [true, false, false]);
-        let lines = export(&pond).await;
-        pond.reset(Options::new()).await;
-        import(&pond, lines.lines()).await.unwrap();
-        assert_eq!(all_events(&pond).await, events);
-
         assert_eq!(pond.seek(T, "g", Seek::Time(events[2].created_at)).await.unwrap().cursor, 2);
+        let lines = export(&pond).await;
         pond.configure_topic(T, RetentionChange::new().retain_for(BRIEF).drop_unread(true)).await.unwrap();
         pond.let_pass(BRIEF).await;
         assert_eq!(pond.topic(T).await.unwrap().start_offset, 3);
+
+        pond.reset(Options::new()).await;
+        import(&pond, lines.lines()).await.unwrap();
+        assert_eq!(all_events(&pond).await, events);
+    }
+
+    async fn an_import_by_a_clock_that_was_ahead_keeps_no_space_from_being_freed(pond) {
+        pond.configure_topic(T, RetentionChange::new()).await.unwrap();
+        pond.set_clock(YEAR);
+        let event = r#"{"event":{"topic":"orders","offset":0,"created_at":"2020-01-01T00:00:00Z","body":""}}"#;
+        import(&pond, [event]).await.unwrap();
+        pond.set_clock(0);
+        // A longer retention brings back an event that has expired, until it is really removed.
+        eventually(&pond, "the event is removed", async || {
+            pond.configure_topic(T, RetentionChange::new().retain_for(HOUR)).await.unwrap();
+            pond.let_pass(4 * BRIEF).await;
+            let longer = RetentionChange::new().retain_for(Limit::Unlimited);
+            pond.configure_topic(T, longer).await.unwrap().start_offset == 1
+        })
+        .await;
     }
 }

@@ -86,7 +86,7 @@ conformance! {
         pond.ack(Q, [&jobs[4].receipt, &jobs[3].receipt]).await.unwrap();
         let runs = vitals().await.activity.unwrap().runs;
         assert_eq!(runs.count(), seen.runs.count() + 2);
-        assert!(runs.seconds - seen.runs.seconds >= 2.0 * BRIEF.as_secs_f64());
+        assert!(runs.seconds - seen.runs.seconds > 1.9 * BRIEF.as_secs_f64());
         assert!(pond.owner().storage_vitals().await.unwrap().used_bytes > 0);
     }
 

@@ -10,7 +10,7 @@ fn queue_of(topic: &str) -> String {
     format!("{topic}.{GROUP}.dead")
 }
 
-/// Returns each one's offset and serial, and deletes their queue so that they do not fill the disk.
+/// Returns the offset and serial of each dead letter, and deletes their queue so that they do not fill the disk.
 pub fn take(Client { world, broker }: &Client, topic: &str) -> Vec<(u64, Serial)> {
     let (queue, all) = (queue_of(topic), Filter::new().limit(10_000));
     let jobs = world.insist(async || broker.messages(&queue, all.clone()).await);

@@ -15,7 +15,7 @@ pub fn check_time(world: &World, event: &Event, from: Moment, to: Moment) {
     assert!(fits, "event {} has the time {}", event.offset, event.created_at);
 }
 
-/// `events` are all that the topic has. Nothing is promised of one whose last event is of the clock's other setting.
+/// `events` are all that the topic has. Only those since the last one of the clock's other setting are judged.
 pub fn audit(Client { world, broker }: &Client, topic: &Topic, events: &[Event]) {
     let (name, now) = (&topic.name, world.now());
     let other = events.iter().rposition(|event| !are_of_one_setting(event.created_at, now));
@@ -35,7 +35,7 @@ pub fn audit(Client { world, broker }: &Client, topic: &Topic, events: &[Event])
     let too_old = present.iter().find(is_too_old).map(|event| event.offset);
     assert_eq!(too_old, None, "{name} keeps an event for too long");
 
-    // A seek to the time of the first of these may also lead to events of the other setting.
+    // A seek to the earliest time under this setting may lead to events of the other.
     if present[0].created_at < last.created_at {
         let first = present.iter().find(|event| event.created_at >= last.created_at).unwrap();
         let from = Seek::Time(last.created_at);

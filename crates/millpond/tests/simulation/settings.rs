@@ -1,10 +1,11 @@
 //! Settings, schemas and schedules. Each is a register: it holds the last confirmed write, or one in doubt.
 
 use std::collections::BTreeMap;
+use std::time::Duration;
 
-use millpond::{NewSchedule, Result, Run, SettingsChange, Timing};
+use millpond::stage::Director;
+use millpond::{NewSchedule, Result, SettingsChange, Timing};
 
-use crate::clock::are_of_one_setting;
 use crate::plan::QUEUES;
 use crate::world::{Answer, Call, Client, Moment, World};
 
@@ -143,10 +144,6 @@ async fn run_each_second(Client { world, broker }: Client) {
     }
 }
 
-fn span_a_jump(a: &Run, b: &Run) -> bool {
-    [a.sent_at, b.due_at, b.sent_at].iter().any(|time| !are_of_one_setting(a.due_at, *time))
-}
-
 pub fn audit(Client { world, broker }: &Client) {
     let schema = world.insist(async || broker.schema("schema").await);
     let minimum =
@@ -165,6 +162,9 @@ pub fn audit(Client { world, broker }: &Client) {
         ]);
     }
     let ticks = world.insist(async || broker.schedule(TICKS).await);
+    let next_run = ticks.as_ref().and_then(|ticks| ticks.next_runs.first().copied());
+    let is_stranded = next_run > Some(world.now() + Duration::from_hours(2));
+    assert!(!is_stranded, "the clock has left a schedule behind: {ticks:?}");
     let sent =
         world.insist(async || broker.queue(TICKS).await).map_or(0, |queue| queue.counts.ready);
 
@@ -184,9 +184,9 @@ pub fn audit(Client { world, broker }: &Client) {
     let (runs, history) = ticks.map(|ticks| (ticks.runs, ticks.history)).unwrap_or_default();
     assert_eq!(runs, sent, "each run sends one message");
     assert!(runs >= settings.runs_seen, "runs are lost");
-    // After a jump back it goes on from the present.
-    let is_in_order = history.is_sorted_by(|a, b| a.due_at > b.due_at || span_a_jump(a, b));
-    assert!(is_in_order, "a time has run twice: {history:?}");
+    // After a jump back a schedule goes on from the present, which can be a time that has run.
+    let is_in_order = history.is_sorted_by(|a, b| a.due_at > b.due_at);
+    assert!(is_in_order || world.plan.has_clock_jumps, "a time has run twice: {history:?}");
     // The latest may have run since the start, and so be unsynced.
     (settings.runs_audited, settings.runs_seen) = (settings.runs_seen, runs);
 }

@@ -64,7 +64,7 @@ struct GroupFacts {
     first_skipped: Option<u64>,
     /// It also has the dead letters, and all from earlier on that is above the cursor.
     acks_tried: BTreeSet<u64>,
-    /// It also has those from earlier on that a restart must have kept.
+    /// This includes acks from before the last audit, if every restart has to keep them.
     acks_confirmed: BTreeSet<u64>,
     leases: Vec<(u64, String)>,
     may_be_moved: bool,

@@ -428,7 +428,8 @@ impl World {
         self.set_clock(Timestamp::from_unix_millis(millis));
     }
 
-    /// It makes up for steps back, but not for a jump back: the broker has to get over that by itself.
+    /// Moves the clock on, to `length` past the latest time that it has shown under its present setting.
+    /// So the broker has to get over a jump back by itself.
     pub fn pass(&self, length: Duration) {
         let latest = self.clock.borrow().latest_of_this_setting();
         self.set_clock(latest + length);

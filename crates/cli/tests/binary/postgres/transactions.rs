@@ -275,6 +275,25 @@ async fn purging_and_deleting_leave_open_transactions_their_messages() {
 }
 
 #[tokio::test]
+async fn a_purge_that_waits_for_a_locked_job_spares_what_is_sent_meanwhile() {
+    let (database, broker, mut client) = broker_and_client().await;
+    database.set_clock_ahead_by(86_400_000);
+    broker.send_batch(Q, ["locked", "purged"]).await.unwrap();
+    database.set_clock_ahead_by(0);
+    // This stands for a sender that gets in after each of the purge's tries.
+    let sender = "create function meanwhile() returns trigger language plpgsql
+            as $$ begin perform millpond.send('jobs', 'meanwhile'::text); return null; end $$;
+        create trigger meanwhile after delete on millpond.messages execute function meanwhile()";
+    sql(&client, sender).await;
+    let transaction = client.transaction().await.unwrap();
+    let lock = "select from millpond.messages where body = 'locked' for update";
+    transaction.batch_execute(lock).await.unwrap();
+    assert_eq!(broker.purge(Q, Purge::All).await.unwrap(), 1);
+    transaction.rollback().await.unwrap();
+    assert_eq!(bodies(&broker).await[..3], ["locked", "meanwhile", "meanwhile"]);
+}
+
+#[tokio::test]
 async fn a_queue_whose_creator_rolls_back_still_comes_to_be_listed() {
     let (_database, broker, mut client) = broker_and_client().await;
     let transaction = client.transaction().await.unwrap();

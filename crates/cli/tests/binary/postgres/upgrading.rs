@@ -214,6 +214,41 @@ async fn an_open_transaction_delays_the_migration_and_not_the_workers() {
     );
 }
 
+/// Calls that took them in both orders would keep the next release's migration out.
+#[tokio::test]
+async fn the_calls_of_a_job_lock_queues_before_messages() {
+    let database = Database::new();
+    migrate(&database.url);
+    let (migrator, worker) = (connect(&database.url).await, connect(&database.url).await);
+    let pid = sql(&worker, "select pg_backend_pid()").await.remove(0);
+    let locks = format!(
+        "select relation::regclass || ' ' || granted from pg_locks where pid = {pid}
+            and relation in ('millpond.queues'::regclass, 'millpond.messages'::regclass)"
+    );
+    sql(&worker, "select millpond.send_batch('q', array_fill(''::text, '{9}'))").await;
+    let receipts = sql(&worker, "select receipt from millpond.receive('q', 5)").await;
+    for call in [
+        "send('q', ''::text)".to_owned(),
+        "receive('q')".to_owned(),
+        format!("ack('q', '{}')", receipts[0]),
+        format!("ack_batch('q', array['{}', '{}'])", receipts[1], receipts[2]),
+        format!("nack('q', '{}')", receipts[3]),
+        format!("extend('q', '{}')", receipts[4]),
+    ] {
+        sql(&migrator, "begin; lock table millpond.queues").await;
+        let look = async {
+            let held = eventually("the call waits", async || {
+                let held = sql(&migrator, &locks).await;
+                held.iter().any(|lock| lock.ends_with("false")).then_some(held)
+            });
+            assert_eq!(held.await, ["millpond.queues false"], "{call}");
+            sql(&migrator, "rollback").await;
+        };
+        let statement = format!("select millpond.{call}");
+        tokio::join!(sql(&worker, &statement), look);
+    }
+}
+
 #[tokio::test]
 async fn transactions_that_always_overlap_do_not_keep_the_migration_out() {
     let database = version_1();

@@ -65,6 +65,7 @@ fn look_at_the_clock(shared: &Shared, state: &mut State) -> Timestamp {
 pub fn step(shared: &Shared) {
     let _ = shared.locked(|state| {
         let now = shared.clock.now();
+        state.machine.watch_clock(now);
         let is_due = state.machine.has_clock_stepped_back(now)
             || state.machine.next_deadline().is_some_and(|deadline| deadline <= now);
         if is_due { state.run(|machine, cx| machine.tick(cx)) } else { Ok(()) }

@@ -115,11 +115,11 @@ fn visit(shared: &Shared, Found { info, log }: &Found) -> Result<Option<Duration
     let extent = log.extent(info.retention, now);
     let (topic, import_ends, journal) = shared.locked(|state| {
         let import_ends =
-            state.machine.topic_info(info.number).and_then(|info| info.awaits_groups_until());
+            state.machine.topic_info(info.number).and_then(|info| info.awaits_groups_until(now));
         let topic = state.machine.describe_topic(info.number, extent, now);
         // Under the lock, so that a deletion of the topic has the last word.
         topic.iter().for_each(|topic| shared.topics.overdue.note(topic));
-        Ok((topic, import_ends.filter(|time| *time > now), state.journal.store().clone()))
+        Ok((topic, import_ends, state.journal.store().clone()))
     })?;
     let Some(topic) = topic else { return Ok(None) };
     let start = if import_ends.is_some() { extent.first } else { topic.start_offset };

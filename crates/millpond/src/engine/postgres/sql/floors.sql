@@ -16,8 +16,8 @@ create or replace function _pin() returns bigint language sql
         pg_advisory_xact_lock_shared(_time_pins() + _now()),
         set_config('millpond.is_pinned', 'on', true)) > 0 then _now() end;
 
--- Marks the clock, and then does what `_pin` does. Only a call that cannot begin a lease or a wait may spare
--- itself the mark. The condition is always true, and only puts the two steps in order.
+-- Marks the clock, and then does what `_pin` does. A call that begins no lease or wait can call `_pin`
+-- instead. The condition is always true, and only puts the two steps in order.
 create or replace function _begin() returns bigint language sql
     return case when num_nulls(_mark_clock()) >= 0 then _pin() end;
 

@@ -147,7 +147,7 @@ create or replace function publish(topic text, body anycompatible, content_type 
 declare
     bytes bytea := _bytes(body);
 begin
-    perform _check_name('topic name', topic), _allow(topic, octet_length(bytes)), _begin();
+    perform _check_name('topic name', topic), _allow(topic, octet_length(bytes)), _pin();
     if not exists (select from topics t where t.name = topic) then
         perform _check_room_for_topic();
     end if;

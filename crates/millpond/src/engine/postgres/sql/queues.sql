@@ -87,21 +87,24 @@ end $$;
 -- locked is tried again for a moment, which a broker's call needs, and is then left to its transaction.
 create or replace function _purge(q queues, only_state text, out purged bigint, out keys text[]) language plpgsql as $$
 declare
-    -- Later tries leave what has been sent since the first. The clock cannot tell, as it may have stepped back.
-    newest bigint;
     states state[] := case when only_state is null then enum_range(null::state)
         when only_state = 'ready' then '{ready,held}' else array[only_state::state] end;
     rows tid[];
+    -- These tell the messages that the first try found from any that are sent meanwhile, even with the same id.
+    identities uuid[];
+    times bigint[];
     locked bigint;
 begin
     purged := 0;
     for attempt in 1..5 loop
-        select coalesce(array_agg(row), '{}'), max(created_at) into rows, newest from (
-            select ctid as row, created_at from messages
+        select coalesce(array_agg(row), '{}'), array_agg(identity), array_agg(created_at) into rows, identities, times
+        from (
+            select ctid as row, identity, created_at from messages
             where queue_id = q.id and lane is not null and 'ready' = any(states)
             union all
-            select ctid, created_at from messages where queue_id = q.id and at is not null and state = any(states)
-        ) present where newest is null or created_at <= newest;
+            select ctid, identity, created_at from messages
+            where queue_id = q.id and at is not null and state = any(states)
+        ) present where attempt = 1 or (identity, created_at) in (select * from unnest(identities, times));
         with removed as (
             delete from messages where ctid = any(array(
                 select ctid from messages where ctid = any(rows) and state = any(states) for update skip locked))

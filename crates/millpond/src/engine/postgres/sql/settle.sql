@@ -29,9 +29,11 @@ language sql immutable
 create or replace function _ack_one_plainly(queue text, receipt text) returns boolean language plpgsql as $$
 declare
     now bigint := _now();
+    of_queue bigint;
 begin
-    delete from messages m where m.ctid = _row_of(receipt)
-        and _is_plain_ack(m, receipt, m.ctid, (select id from queues where name = queue and keep_finished = 0), now);
+    -- A statement of its own, since calls have to lock `queues` before `messages`, as a migration does.
+    select id into of_queue from queues where name = queue and keep_finished = 0;
+    delete from messages m where m.ctid = _row_of(receipt) and _is_plain_ack(m, receipt, m.ctid, of_queue, now);
     return found;
 end $$;
 
@@ -40,12 +42,13 @@ create or replace function _ack_batch_plainly(queue text, receipts text[], out a
 language plpgsql as $$
 declare
     now bigint := _now();
+    of_queue bigint;
 begin
+    select id into of_queue from queues where name = queue and keep_finished = 0;
     with deleted as (
         delete from messages m
         using (select receipt, _row_of(receipt) as row from (select unnest(receipts) receipt) listed offset 0) given
-        where m.ctid = given.row and _is_plain_ack(m, given.receipt, m.ctid,
-            (select id from queues where name = queue and keep_finished = 0), now)
+        where m.ctid = given.row and _is_plain_ack(m, given.receipt, m.ctid, of_queue, now)
         returning given.receipt, now - m.leased_at age
     )
     select coalesce(array_agg(receipt), '{}'), array_agg(age) into acked, ages from deleted;
