@@ -19,6 +19,7 @@ pub struct Clock {
     /// A jump does not move this.
     pub instant: Instant,
     pub stepped_back_at: Moment,
+    pub jumps_back: usize,
     /// When every sleeper will have seen the last jump or step back.
     step_is_seen_by: Instant,
 }
@@ -31,7 +32,13 @@ pub fn are_of_one_setting(a: Timestamp, b: Timestamp) -> bool {
 impl Clock {
     pub fn new() -> Self {
         let (start, instant) = (Timestamp::from_unix_millis(START_MILLIS), Instant::now());
-        Self { readings: vec![(0, start)], instant, stepped_back_at: 0, step_is_seen_by: instant }
+        Self {
+            readings: vec![(0, start)],
+            instant,
+            stepped_back_at: 0,
+            jumps_back: 0,
+            step_is_seen_by: instant,
+        }
     }
 
     pub fn now(&self) -> Timestamp {
@@ -57,6 +64,7 @@ impl Clock {
         }
         if is_back {
             self.stepped_back_at = moment;
+            self.jumps_back += usize::from(is_jump);
         }
         self.readings.push((moment, time));
     }

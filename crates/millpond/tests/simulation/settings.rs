@@ -164,7 +164,7 @@ pub fn audit(Client { world, broker }: &Client) {
     let ticks = world.insist(async || broker.schedule(TICKS).await);
     let next_run = ticks.as_ref().and_then(|ticks| ticks.next_runs.first().copied());
     let is_stranded = next_run > Some(world.now() + Duration::from_hours(2));
-    assert!(!is_stranded, "the clock has left a schedule behind: {ticks:?}");
+    assert!(!is_stranded, "a schedule's next run is stranded in the future: {ticks:?}");
     let sent =
         world.insist(async || broker.queue(TICKS).await).map_or(0, |queue| queue.counts.ready);
 
@@ -184,9 +184,9 @@ pub fn audit(Client { world, broker }: &Client) {
     let (runs, history) = ticks.map(|ticks| (ticks.runs, ticks.history)).unwrap_or_default();
     assert_eq!(runs, sent, "each run sends one message");
     assert!(runs >= settings.runs_seen, "runs are lost");
-    // After a jump back a schedule goes on from the present, which can be a time that has run.
-    let is_in_order = history.is_sorted_by(|a, b| a.due_at > b.due_at);
-    assert!(is_in_order || world.plan.has_clock_jumps, "a time has run twice: {history:?}");
+    // After each jump back a schedule goes on from the present, which can be a time that has run.
+    let turns_back = history.windows(2).filter(|runs| runs[0].due_at <= runs[1].due_at).count();
+    assert!(turns_back <= world.clock.borrow().jumps_back, "a time has run twice: {history:?}");
     // The latest may have run since the start, and so be unsynced.
     (settings.runs_audited, settings.runs_seen) = (settings.runs_seen, runs);
 }

@@ -278,11 +278,11 @@ async fn purging_and_deleting_leave_open_transactions_their_messages() {
 async fn a_purge_that_waits_for_a_locked_job_spares_what_is_sent_meanwhile() {
     let (database, broker, mut client) = broker_and_client().await;
     database.set_clock_ahead_by(86_400_000);
-    broker.send_batch(Q, ["locked", "purged"]).await.unwrap();
+    broker.send_batch(Q, ["locked", "purged"].map(|id| NewMessage::new(id).id(id))).await.unwrap();
     database.set_clock_ahead_by(0);
-    // This stands for a sender that gets in after each of the purge's tries.
+    // This stands for a sender that gets in between the purge's tries, and uses an id that has just been freed.
     let sender = "create function meanwhile() returns trigger language plpgsql
-            as $$ begin perform millpond.send('jobs', 'meanwhile'::text); return null; end $$;
+            as $$ begin perform millpond.send('jobs', 'meanwhile'::text, 'purged'); return null; end $$;
         create trigger meanwhile after delete on millpond.messages execute function meanwhile()";
     sql(&client, sender).await;
     let transaction = client.transaction().await.unwrap();
@@ -290,7 +290,7 @@ async fn a_purge_that_waits_for_a_locked_job_spares_what_is_sent_meanwhile() {
     transaction.batch_execute(lock).await.unwrap();
     assert_eq!(broker.purge(Q, Purge::All).await.unwrap(), 1);
     transaction.rollback().await.unwrap();
-    assert_eq!(bodies(&broker).await[..3], ["locked", "meanwhile", "meanwhile"]);
+    assert_eq!(bodies(&broker).await, ["locked", "meanwhile"]);
 }
 
 #[tokio::test]

@@ -90,21 +90,19 @@ declare
     states state[] := case when only_state is null then enum_range(null::state)
         when only_state = 'ready' then '{ready,held}' else array[only_state::state] end;
     rows tid[];
-    -- These tell the messages that the first try found from any that are sent meanwhile, even with the same id.
     identities uuid[];
     times bigint[];
     locked bigint;
 begin
     purged := 0;
+    select coalesce(array_agg(row), '{}'), array_agg(identity), array_agg(created_at) into rows, identities, times
+    from (
+        select ctid as row, identity, created_at from messages
+        where queue_id = q.id and lane is not null and 'ready' = any(states)
+        union all
+        select ctid, identity, created_at from messages where queue_id = q.id and at is not null and state = any(states)
+    ) present;
     for attempt in 1..5 loop
-        select coalesce(array_agg(row), '{}'), array_agg(identity), array_agg(created_at) into rows, identities, times
-        from (
-            select ctid as row, identity, created_at from messages
-            where queue_id = q.id and lane is not null and 'ready' = any(states)
-            union all
-            select ctid, identity, created_at from messages
-            where queue_id = q.id and at is not null and state = any(states)
-        ) present where attempt = 1 or (identity, created_at) in (select * from unnest(identities, times));
         with removed as (
             delete from messages where ctid = any(array(
                 select ctid from messages where ctid = any(rows) and state = any(states) for update skip locked))
@@ -115,6 +113,13 @@ begin
         into purged, locked, keys from removed;
         exit when locked = 0;
         perform pg_sleep(0.01 * attempt);
+        -- The rows that are left may have moved. A message that is sent meanwhile stays, even if it has the same id.
+        select coalesce(array_agg(m.ctid), '{}'), array_agg(sought.identity), array_agg(sought.created_at)
+        into rows, identities, times
+        from unnest(identities, times) sought(identity, created_at), lateral (
+            select ctid from messages where identity = sought.identity and queue_id = q.id
+                and created_at = sought.created_at and state = any(states) limit 1
+        ) m;
     end loop;
 end $$;
 
