@@ -51,8 +51,8 @@ pub struct TopicInfo {
 
 impl TopicInfo {
     /// Until this time, no message may be removed for its age. An export of version 1 has a topic's groups
-    /// after its messages, and those groups may need messages that are past their time. An import that lies further
-    /// ahead than the wait is long was made by a wrong clock, and does not count.
+    /// after its messages, and those groups may need messages that are past their time. An import that lies
+    /// more than one such wait in the future was made by a wrong clock, and does not count.
     pub fn awaits_groups_until(&self, now: Timestamp) -> Option<Timestamp> {
         let grace = self.retention.retain_for.finite()?.max(LEAST_IMPORT_GRACE);
         let imported_at = self.imported_at.filter(|_| !self.retention.drop_unread)?;

@@ -24,7 +24,7 @@ pub struct Clock {
     step_is_seen_by: Instant,
 }
 
-/// Whether no jump lies between these. All the other moves of a run add up to much less than one.
+/// Whether two times belong to the same setting. All the other moves of a run add up to much less than a jump.
 pub fn are_of_one_setting(a: Timestamp, b: Timestamp) -> bool {
     a.since(b).max(b.since(a)) < JUMP / 2
 }

@@ -179,7 +179,7 @@ end $$;
 
 -- The messages before this offset can be removed. An export of version 1 has a topic's groups after its messages,
 -- and those groups may need messages that are past their time. So for a while after an import, none
--- goes for its age. An import that lies further ahead than that while was made by a wrong clock, and does not count.
+-- goes for its age. An import that lies more than one such wait in the future was made by a wrong clock, and does not count.
 create or replace function _removable_end(t topics) returns bigint language plpgsql as $$
 begin
     return case when not t.drop_unread and abs(_now() - t.imported_at) < greatest(t.retain_for, 60000)
