@@ -69,6 +69,8 @@ pub struct QueueVitals {
     pub counts: Counts,
     /// How long the oldest ready message has been ready.
     pub oldest_ready: Option<Duration>,
+    /// A message at the front became ready by a clock that was ahead, so its time does not tell its age.
+    pub has_ready_from_future: bool,
     /// How long the oldest attempt has run.
     pub oldest_attempt: Option<Duration>,
     /// A receive would get something.

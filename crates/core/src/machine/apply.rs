@@ -234,7 +234,9 @@ impl Machine {
             self.set_error(slot, text, at);
         }
         // After a repair has dropped records, this one can be meant for a later tenant of the slot.
-        let Some(entry) = self.entries.get(slot).filter(|entry| !entry.is_remembered()) else {
+        let can_move =
+            |entry: &&Entry| !entry.is_remembered() || status.flags.has(Flags::REMEMBERED);
+        let Some(entry) = self.entries.get(slot).filter(can_move) else {
             return;
         };
         for flag in [Flags::CHOSEN_ID, Flags::LONG_ID] {

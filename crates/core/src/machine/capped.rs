@@ -46,9 +46,10 @@ impl Machine {
     fn grant(&mut self, cx: &mut Context, slot: Slot, extension: CappedExtension) -> Extended {
         let entry = &self.entries[slot];
         let mut lease = Lease::clone(entry.lease().expect("it was claimed"));
-        // The clock may have stepped back since the attempt began.
+        // The clock may have stepped since the attempt began.
         let step = lease.leased_at.since(cx.now);
-        lease.leased_at = lease.leased_at.before(step);
+        lease.leased_at =
+            self.lease_goes_on_from(slot, cx.now).unwrap_or(lease.leased_at.before(step));
         let granted = lease.leased_at.after(lease.length).max(entry.time().before(step));
         let ceiling = lease.leased_at.after(extension.longest).max(granted);
         let wanted = match extension.wish {

@@ -319,8 +319,7 @@ impl<'a> Reader<'a> {
         let [fields, flags] = self.array()?;
         let state = *State::ALL.get(usize::from(fields & STATE_MASK)).ok_or(Malformed)?;
         let has = |field| fields & field != 0;
-        let is_unknown = flags & !Flags::ALL.0 != 0
-            || (has(HAS_WAIT) && !matches!(state, State::Scheduled | State::Leased));
+        let is_unknown = flags & !Flags::ALL.0 != 0 || (has(HAS_WAIT) && state == State::Ready);
         let has_fitting_lease = match Flags(flags).has(Flags::CAN_BE_LATE) {
             true => state != State::Leased,
             false => has(HAS_LEASE) == (state == State::Leased),

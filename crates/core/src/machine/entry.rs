@@ -113,7 +113,7 @@ impl Entry {
         }
     }
 
-    /// When it falls due, became ready, loses its lease, or was finished, as its state says.
+    /// When it falls due, became ready, loses its lease, or began to be kept as finished, as its state says.
     #[inline]
     pub fn time(&self) -> Timestamp {
         Timestamp::from_bytes(self.time)

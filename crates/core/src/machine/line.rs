@@ -40,6 +40,10 @@ impl Line {
         self.chunks.first_key_value().map(|(_, chunk)| chunk[0])
     }
 
+    pub fn last(&self) -> Option<Slot> {
+        self.chunks.last_key_value()?.1.back().copied()
+    }
+
     pub fn iter(&self) -> impl Iterator<Item = Slot> {
         self.chunks.values().flatten().copied()
     }
@@ -150,8 +154,12 @@ mod tests {
                     model.insert(order_of(slot), slot);
                 }
                 assert_eq!(
-                    (line.len(), line.first()),
-                    (model.len(), model.values().next().copied())
+                    (line.len(), line.first(), line.last()),
+                    (
+                        model.len(),
+                        model.values().next().copied(),
+                        model.values().next_back().copied()
+                    )
                 );
                 if step == 5000 {
                     line = Line::from_unsorted(

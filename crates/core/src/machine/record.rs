@@ -154,7 +154,8 @@ pub struct Status<'a> {
     pub place: Option<u64>,
     pub expires_at: Option<Timestamp>,
     /// The delay or backoff of a scheduled message, or a lease that has been rewound, by the clock under which
-    /// it began. A message that is due at a given time has none.
+    /// it began. A message that is due at a given time has none. A finished message has one once its retention
+    /// has been rewound: that starts and ends when the message finished.
     pub wait: Option<Wait>,
     /// With [`Flags::CAN_BE_LATE`], `None` keeps the lease that has lapsed.
     pub lease: Option<Arc<Lease>>,

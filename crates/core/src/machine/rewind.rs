@@ -1,7 +1,7 @@
-//! Leases, delays and backoffs that began by a clock that was ahead.
+//! Waits that began by a clock that was ahead: leases, delays, backoffs, and the retention of finished messages.
 //!
-//! Once the clock is put right they begin in the future, and would hold their jobs up until then. So each
-//! begins again, with its whole length, unless waiting out the step takes less time than that.
+//! Once the clock is put right they begin in the future, and would last until then. So each begins again,
+//! with its whole length, unless waiting out the step takes less time than that.
 //!
 //! A clock that is briefly behind looks just the same, and its correction would then end them all at once. So each
 //! remembers the times that it had first, and goes back to those if the clock has come back by its end.
@@ -10,6 +10,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::admin::Sweep;
+use super::line::Line;
 use super::record::{Lease, Record, Status, Wait};
 use super::settle::settlement_bound;
 use super::slab::{Slab, Slot};
@@ -35,8 +36,14 @@ impl Wait {
         self.start > now + self.length().max(WAITED_STEP)
     }
 
-    pub fn is_running(self, now: Timestamp) -> bool {
-        self.start <= now + WAITED_STEP && now < self.end
+    /// The start from which a wait goes on, if it first ran as `self` and was then rewound to be over at
+    /// `rewound_end`. It is `None` if the wait really is over.
+    pub fn goes_on_from(self, rewound_end: Timestamp, now: Timestamp) -> Option<Timestamp> {
+        if self.start <= now + WAITED_STEP {
+            return (now < self.end).then_some(self.start);
+        }
+        // A clock that has leapt most of the way back to the first start is being put right in steps.
+        (self.start.since(now) < now.since(rewound_end)).then_some(now)
     }
 }
 
@@ -53,7 +60,7 @@ impl Lease {
 pub struct Waits {
     /// The [`Status::wait`] of each message that has one, in as few bytes as it takes.
     first: Slab<[[u8; 6]; 2]>,
-    /// No lease or wait began later than this, apart from those that have been or will be looked at.
+    /// No wait began later than this, apart from those that have been or will be looked at.
     latest_start: Timestamp,
     /// The leased and the scheduled messages that are still to be looked at, by their queues.
     rewinding: Vec<(Arc<str>, State, Sweep)>,
@@ -75,6 +82,7 @@ impl Waits {
                 // Every delivery comes this way, so it is spared the arithmetic.
                 (None, Some(lease)) if lease.extensions == 0 => lease.leased_at,
                 (None, Some(lease)) => status.time.before(lease.stretch(status.time)),
+                (None, None) if status.state.is_finished() => status.time,
                 (None, None) => return,
             };
         self.latest_start = self.latest_start.max(start);
@@ -124,6 +132,10 @@ impl Machine {
                 states.map(|state| (name.clone(), state, Sweep::default()))
             });
             (self.waits.rewinding, self.waits.latest_start) = (lines.collect(), cx.now);
+            // Finished messages are in the order of their starts, so each queue's timer finds the stranded ones.
+            for number in self.queues.keys().copied().collect::<Vec<_>>() {
+                self.arm_timer(number, cx.now);
+            }
         }
         // The sweep is a copy, so that a step which finds the disk full is taken again.
         let Some((name, state, mut sweep)) = self.waits.rewinding.last().cloned() else {
@@ -152,13 +164,62 @@ impl Machine {
         self.move_wait(cx, slot, cx.now, first.unwrap_or(present))
     }
 
-    /// For a lease or a wait that is over. If it had begun again, and the clock has come back to where it first
-    /// began, it goes on to its first end. That takes a batch of its own.
-    pub(super) fn undo_rewinding(&mut self, cx: &mut Context, slot: Slot) -> Result<bool> {
-        match self.waits.get(slot).filter(|first| first.is_running(cx.now)) {
-            Some(first) => self.move_wait(cx, slot, first.start, first).map(|()| true),
+    /// The first of a line's finished messages whose retention, of this length, is stranded.
+    #[inline]
+    pub(super) fn first_stranded(
+        &self,
+        line: &Line,
+        kept: Duration,
+        now: Timestamp,
+    ) -> Option<Slot> {
+        let is_stranded = |slot: &Slot| {
+            let start = self.entries[*slot].time();
+            Wait { start, end: start + kept }.is_stranded(now)
+        };
+        line.last().filter(is_stranded)?;
+        let from = (now + kept.max(WAITED_STEP)).unix_millis() + 1;
+        line.iter_from((from, 0), |slot| self.entries[slot].order()).next()
+    }
+
+    /// Has a finished message's retention begin again, in room that the caller has reserved.
+    pub(super) fn rewind_retention(&mut self, cx: &mut Context, slot: Slot, status: Status) {
+        let finished_at = self.shown_time(slot);
+        let wait = Some(Wait { start: finished_at, end: finished_at });
+        self.emit(cx, Record::Moved { slot, status: Status { time: cx.now, wait, ..status } });
+    }
+
+    /// The message's [`Entry::time`](super::entry::Entry::time), except that a finished one keeps the time at which
+    /// it finished when its retention is rewound.
+    #[inline]
+    pub(super) fn shown_time(&self, slot: Slot) -> Timestamp {
+        let entry = &self.entries[slot];
+        let first = entry.state.is_finished().then(|| self.waits.get(slot)).flatten();
+        first.map_or(entry.time(), |first| first.start)
+    }
+
+    /// Lets a wait that has reached `end` go on, if it was rewound under a clock that was only behind. Returns whether
+    /// it does, which takes a batch of its own.
+    pub(super) fn undo_rewinding(
+        &mut self,
+        cx: &mut Context,
+        slot: Slot,
+        end: Timestamp,
+    ) -> Result<bool> {
+        let Some(first) = self.waits.get(slot) else { return Ok(false) };
+        // A retention's length is not stored, since the queue's settings can change it.
+        let kept = end.since(self.entries[slot].time());
+        match (Wait { end: first.end + kept, ..first }).goes_on_from(end, cx.now) {
+            Some(start) => self.move_wait(cx, slot, start, first).map(|()| true),
             None => Ok(false),
         }
+    }
+
+    /// The start from which a lease goes on, if it only looks over. A settlement can come before the queue has
+    /// caught up as far as that lease.
+    pub(super) fn lease_goes_on_from(&self, slot: Slot, now: Timestamp) -> Option<Timestamp> {
+        let entry = &self.entries[slot];
+        entry.lease().filter(|_| entry.time() <= now)?;
+        self.waits.get(slot)?.goes_on_from(entry.time(), now)
     }
 
     fn move_wait(

@@ -179,7 +179,8 @@ impl Machine {
             State::Canceled => false,
             State::Done | State::Dead => {
                 // It can have finished in the future, by a clock that was ahead.
-                let apart = now.since(entry.time()).max(entry.time().since(now));
+                let finished_at = self.shown_time(slot);
+                let apart = now.since(finished_at).max(finished_at.since(now));
                 apart < self.settings_of(slot).dedupe_window
             }
             _ => true,

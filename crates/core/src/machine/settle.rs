@@ -101,7 +101,7 @@ impl Machine {
     /// A lease that is found to be over is ended there and then, so that a clock that steps back
     /// cannot revive it. That takes the room of the settlement that it refuses.
     fn unless_over(&mut self, cx: &mut Context, slot: Slot) -> Result<Slot, Outcome> {
-        if self.entries[slot].time() > cx.now {
+        if self.entries[slot].time() > cx.now || self.lease_goes_on_from(slot, cx.now).is_some() {
             return Ok(slot);
         }
         self.lapse(cx, slot);
@@ -154,8 +154,9 @@ impl Machine {
                     status.flags.set(Flags::UNANSWERED, false);
                 }
                 let mut old = Lease::clone(entry.last_lease().expect("it was claimed"));
-                // The clock may have stepped back since the attempt began.
-                old.leased_at = old.leased_at.min(cx.now);
+                // The clock may have stepped since the attempt began.
+                old.leased_at =
+                    self.lease_goes_on_from(slot, cx.now).unwrap_or(old.leased_at.min(cx.now));
                 let latest = old.leased_at.after(self.settings_of(slot).timeout);
                 let length = length.unwrap_or(old.length);
                 let lease = Lease { length, extensions: old.extensions.saturating_add(1), ..old };

@@ -2,7 +2,7 @@
 //! the owner's timer had fired on the dot; but only by a step, however much fell due together.
 
 use super::queue::QueueNumber;
-use super::record::bound;
+use super::record::{Status, bound};
 use super::slab::Slot;
 use super::{Context, Machine, Purpose, STEP};
 use crate::{Result, State, Timestamp};
@@ -13,6 +13,8 @@ enum Deadline {
     Lapses,
     FallsDue,
     Retires,
+    /// A message has finished so far in the future that its retention has to begin again.
+    IsStranded,
 }
 
 impl Machine {
@@ -48,13 +50,13 @@ impl Machine {
         }
         let mut has_room = false;
         for _ in 0..STEP {
-            let Some((_, event, slot)) =
-                self.first_deadline(number).filter(|next| next.0 <= cx.now)
+            let Some((time, event, slot)) =
+                self.first_deadline(number, cx.now).filter(|next| next.0 <= cx.now)
             else {
                 break;
             };
-            if matches!(event, Deadline::Lapses | Deadline::FallsDue)
-                && self.undo_rewinding(cx, slot)?
+            if !matches!(event, Deadline::Expires | Deadline::IsStranded)
+                && self.undo_rewinding(cx, slot, time)?
             {
                 has_room = false;
                 continue;
@@ -66,7 +68,10 @@ impl Machine {
                 Deadline::Expires => self.expire(cx, slot, status),
                 Deadline::Lapses => self.lapse(cx, slot),
                 Deadline::FallsDue => self.enqueue(cx, slot, status, self.entries[slot].time()),
-                Deadline::Retires => self.retire(cx, slot, status),
+                Deadline::Retires => {
+                    self.retire(cx, slot, Status { wait: self.waits.get(slot), ..status })
+                }
+                Deadline::IsStranded => self.rewind_retention(cx, slot, status),
             }
         }
         self.set_timer(number, Timestamp::NEVER);
@@ -80,8 +85,11 @@ impl Machine {
         // Nothing happens when a rate opens, except that a receiver has to be woken.
         let opens_at =
             Some(self.rate_opens_at(queue)).filter(|at| *at > now && queue.offered() > 0);
-        let times =
-            [self.first_deadline(number).map(|event| event.0), queue.keys.next_due(), opens_at];
+        let times = [
+            self.first_deadline(number, now).map(|event| event.0),
+            queue.keys.next_due(),
+            opens_at,
+        ];
         if let Some(time) = times.into_iter().flatten().min()
             && time.max(now) < queue.timer
         {
@@ -95,7 +103,11 @@ impl Machine {
         self.timers.extend(time.unless_never().map(|time| (time, number)));
     }
 
-    fn first_deadline(&self, number: QueueNumber) -> Option<(Timestamp, Deadline, Slot)> {
+    fn first_deadline(
+        &self,
+        number: QueueNumber,
+        now: Timestamp,
+    ) -> Option<(Timestamp, Deadline, Slot)> {
         let queue = &self.queues[&number];
         let (settings, at_once) = (&queue.settings, std::time::Duration::ZERO.into());
         let by_time = [
@@ -109,6 +121,11 @@ impl Machine {
         let by_time = by_time.into_iter().filter_map(|(line, after, event)| {
             let slot = line.first()?;
             let time = self.entries[slot].time().unless_never()?.after(after).unless_never()?;
+            if let (Deadline::Retires, true) = (event, time > now)
+                && let Some(stranded) = self.first_stranded(line, after.finite()?, now)
+            {
+                return Some((now, Deadline::IsStranded, stranded));
+            }
             Some((time, event, slot))
         });
         let expiry = queue.expiring.first();

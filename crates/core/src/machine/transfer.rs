@@ -57,7 +57,7 @@ impl Noted {
         Self {
             location: entry.location,
             generated_id: entry.generated_id(slot),
-            time: entry.time(),
+            time: machine.shown_time(slot),
             place: entry.place_in_line().map(|(_, place)| place),
             attempts: entry.attempts(),
             state: entry.state,

@@ -49,7 +49,7 @@ impl Machine {
             attempt: entry.attempts(),
             max_attempts: entry.terms().max_attempts.unwrap_or(settings.max_attempts),
             lease_length: entry.lease_length(settings.lease),
-            time: entry.time(),
+            time: self.shown_time(slot),
             expires_at: entry.expires_at(),
             lease: entry.lease().cloned(),
         }

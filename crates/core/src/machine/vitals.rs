@@ -3,6 +3,7 @@
 use super::entry::HELD_FROM;
 use super::line::Order;
 use super::queue::QueueState;
+use super::rewind::WAITED_STEP;
 use super::{Machine, STEP};
 use crate::vitals::{PRIORITIES_SEARCHED, QueueVitals};
 use crate::{Page, State, Timestamp};
@@ -20,11 +21,13 @@ impl Machine {
             let leases = queue.line(State::Leased).iter().take(LEASES_SEARCHED);
             let began = leases.filter_map(|slot| Some(self.entries[slot].lease()?.leased_at)).min();
             effort += 16 + queue.line(State::Leased).len();
+            let fronts: Vec<_> = self.ready_fronts(queue).collect();
             page.push(QueueVitals {
                 name: queue.name.to_string(),
                 paused: queue.paused,
                 counts: queue.counts(),
-                oldest_ready: self.ready_since(queue).map(|time| now.since(time)),
+                oldest_ready: fronts.iter().min().map(|time| now.since(*time)),
+                has_ready_from_future: fronts.iter().any(|time| *time > now + WAITED_STEP),
                 oldest_attempt: began.map(|time| now.since(time)),
                 is_offering: self.deliverable(queue, now) > 0,
                 asked_at: queue.asked_at,
@@ -35,18 +38,16 @@ impl Machine {
         Page::new(page, next)
     }
 
-    fn ready_since(&self, queue: &QueueState) -> Option<Timestamp> {
+    /// When the first message of each priority, and the first held one, became ready.
+    fn ready_fronts(&self, queue: &QueueState) -> impl Iterator<Item = Timestamp> {
         let first_from = |order: Order| {
             let mut slots =
                 queue.line(State::Ready).iter_from(order, |slot| self.entries[slot].order());
             slots.next().map(|slot| &self.entries[slot])
         };
-        let fronts =
-            std::iter::successors(first_from((0, 0)), |front| first_from((front.order().0 + 1, 0)));
-        fronts
-            .take(PRIORITIES_SEARCHED)
-            .chain(first_from(HELD_FROM))
-            .map(|front| front.time())
-            .min()
+        let fronts = std::iter::successors(first_from((0, 0)), move |front| {
+            first_from((front.order().0 + 1, 0))
+        });
+        fronts.take(PRIORITIES_SEARCHED).chain(first_from(HELD_FROM)).map(|front| front.time())
     }
 }

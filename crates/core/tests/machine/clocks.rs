@@ -1,4 +1,4 @@
-//! Leases and waits that began by a clock that was ahead.
+//! Leases, waits and retentions that began by a clock that was ahead.
 
 use std::time::Duration;
 
@@ -122,4 +122,59 @@ fn a_full_disk_only_puts_the_rewinding_off() {
     pond.journal.is_full = false;
     pond.advance(secs(0));
     assert_eq!(pond.message(&job.id).unwrap().deliver_at, Some(pond.now + secs(60)));
+}
+
+#[test]
+fn a_clock_that_is_put_right_in_steps_ends_nothing_early() {
+    let mut pond = Pond::new(SettingsChange::new());
+    let (due, job) = (pond.now + secs(60), pond.send(NewMessage::new("").delay(secs(60))));
+    put_right(&mut pond, YEAR);
+    pond.advance(YEAR - secs(86_400));
+    assert_eq!(pond.message(&job.id).unwrap().deliver_at, Some(pond.now + secs(60)));
+    pond.advance(secs(86_400));
+    assert_eq!(pond.message(&job.id).unwrap().deliver_at, Some(due));
+}
+
+#[test]
+fn a_lease_that_only_looks_over_is_settled_before_its_turn_to_be_restored() {
+    let mut pond = Pond::new(SettingsChange::new().lease(secs(30)).timeout(secs(60)));
+    (0..2500).for_each(|_| drop(pond.send("job")));
+    let (began, jobs) = (pond.now, pond.receive_all());
+    put_right(&mut pond, YEAR);
+    // Each call catches up with a thousand leases at most.
+    pond.now = began;
+    let [.., acked, extended] = &jobs[..] else { unreachable!() };
+    assert_eq!(pond.settle(acked, Settlement::Ack), Outcome::Ok);
+    assert_eq!(pond.settle(extended, Settlement::Extend(Some(secs(600).into()))), Outcome::Ok);
+    assert_eq!(pond.message(&extended.id).unwrap().lease_expires_at, Some(began + secs(60)));
+}
+
+#[test]
+fn retention_begins_again_and_the_time_of_finishing_stays() {
+    let mut pond = Pond::new(SettingsChange::new().keep_finished(secs(60)));
+    (0..1500).for_each(|_| drop(pond.send("job")));
+    let (finished_at, jobs) = (pond.now, pond.receive_all());
+    jobs.iter().for_each(|job| assert_eq!(pond.settle(job, Settlement::Ack), Outcome::Ok));
+    put_right(&mut pond, YEAR);
+
+    pond.advance(secs(60) - MILLI);
+    (0..10).for_each(|_| pond.compact(true));
+    pond.restart();
+    let times: Vec<_> = pond.messages(QUEUE).iter().map(|job| job.finished_at).collect();
+    assert_eq!(times, [Some(finished_at); 1500]);
+    pond.advance(MILLI);
+    assert_eq!(pond.messages(QUEUE), []);
+}
+
+#[test]
+fn a_finished_job_gets_its_first_retention_back_after_a_clock_that_was_behind() {
+    let mut pond = Pond::new(SettingsChange::new().keep_finished(secs(60)));
+    pond.send("job");
+    let job = pond.receive();
+    pond.settle(&job, Settlement::Ack);
+    put_right(&mut pond, YEAR);
+    pond.advance(YEAR + secs(60) - MILLI);
+    assert!(pond.message(&job.id).is_some());
+    pond.advance(MILLI);
+    assert_eq!(pond.message(&job.id), None);
 }

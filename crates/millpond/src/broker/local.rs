@@ -28,7 +28,9 @@ impl Broker {
     /// Some queues' vitals, in the order of their names.
     #[doc(hidden)]
     pub async fn vitals(&self, after: Option<&str>) -> Result<Page<QueueVitals>> {
-        self.engine.local()?.vitals(after).await
+        let mut page = self.engine.local()?.vitals(after).await?;
+        page.items.iter_mut().for_each(|queue| self.future_backlogs.correct_age(queue));
+        Ok(page)
     }
 
     #[doc(hidden)]

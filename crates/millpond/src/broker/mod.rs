@@ -1,3 +1,4 @@
+mod backlogs;
 mod catalog;
 mod local;
 mod replies;
@@ -13,6 +14,7 @@ use std::time::Duration;
 
 use millpond_core::{Settlement, check};
 
+use backlogs::FutureBacklogs;
 pub use transfer::Export;
 
 use crate::engine::{Engine, closed};
@@ -34,6 +36,7 @@ pub struct Broker {
     engine: Arc<dyn Engine>,
     inboxes: Arc<Inboxes>,
     is_closed: Arc<AtomicBool>,
+    future_backlogs: Arc<FutureBacklogs>,
 }
 
 impl fmt::Debug for Broker {
@@ -56,7 +59,7 @@ impl Broker {
     }
 
     pub(crate) fn new(engine: Arc<dyn Engine>, inboxes: Arc<Inboxes>) -> Self {
-        Self { engine, inboxes, is_closed: Arc::default() }
+        Self { engine, inboxes, is_closed: Arc::default(), future_backlogs: Arc::default() }
     }
 
     /// Sends one message. The queue is created on first use.

@@ -56,6 +56,30 @@ async fn both_groups_wait(pond: &Fixture) {
     assert_eq!([poll(pond, "failed").await, poll(pond, "leased").await], [[], []]);
 }
 
+/// Leaves a done, a dead and a canceled job that are each kept for two hours, and a commit's token.
+async fn finish_in_every_way(pond: &Fixture) -> Vec<Message> {
+    pond.set(SettingsChange::new().keep_finished(2 * HOUR).keep_dead(2 * HOUR).dedupe_window(HOUR))
+        .await;
+    assert_eq!(repeat_all(pond).await, [false; 2]);
+    pond.finish(&pond.take().await).await;
+    pond.put_dead("dead", "broken").await;
+    let canceled = pond.put("canceled").await;
+    pond.cancel(Q, [canceled]).await.unwrap();
+    let finished = pond.messages(Q, Filter::new()).await.unwrap().items;
+    assert_eq!(finished.len(), 3);
+    finished
+}
+
+/// Sends an id by ChronoQueue's rule, and commits with a token. Returns whether each was known.
+async fn repeat_all(pond: &Fixture) -> [bool; 2] {
+    let with_id = Commit::new().send(Q, NewMessage::new("done").id("id")).holding_kept_ids();
+    let id_is_known = pond.owner().commit(with_id).await.unwrap()[0].duplicate;
+    let ready = async || pond.queue("other").await.map_or(0, |queue| queue.counts.ready);
+    let before = ready().await;
+    pond.commit(Commit::new().send("other", "").token(Some("token".into()))).await.unwrap();
+    [id_is_known, ready().await == before]
+}
+
 async fn all_events(pond: &Fixture) -> Vec<Event> {
     pond.read(T, Seek::Start, Poll::new()).await.unwrap().messages
 }
@@ -119,16 +143,58 @@ conformance! {
         let delayed = pond.put(NewMessage::new("").delay(HOUR)).await;
         let event_receipt = hold_up_two_groups(&pond).await;
 
-        pond.set_clock(-YEAR);
-        for id in [&leased.id, &delayed] {
-            eventually(&pond, id, async || end_of(&pond, id).await <= pond.now() + HOUR).await;
+        // The clock is put right in two steps.
+        for hours_ahead in [-YEAR, -24, 0] {
+            pond.set_clock(hours_ahead);
+            for id in [&leased.id, &delayed] {
+                eventually(&pond, id, async || end_of(&pond, id).await <= pond.now() + HOUR).await;
+            }
+            assert_eq!(pond.take_all().await, []);
+            both_groups_wait(&pond).await;
         }
-        both_groups_wait(&pond).await;
-        pond.set_clock(0);
-        assert_eq!(pond.take_all().await, []);
         pond.finish(&leased).await;
-        both_groups_wait(&pond).await;
         assert_eq!(pond.ack_events(T, "leased", [event_receipt]).await.unwrap(), [Outcome::Ok]);
+    }
+
+    async fn what_finished_by_a_clock_that_was_ahead_is_kept_for_its_retention_and_no_longer(pond) {
+        for restarts in [false, true] {
+            pond.reset(Options::new()).await;
+            pond.set_clock(YEAR);
+            let finished = finish_in_every_way(&pond).await;
+            put_right(&mut pond, restarts).await;
+            pond.let_upkeep_run().await;
+            assert_eq!(pond.messages(Q, Filter::new()).await.unwrap().items, finished);
+            assert_eq!(repeat_all(&pond).await, [true; 2]);
+
+            pond.set_clock(3);
+            let are_gone = async || pond.messages(Q, Filter::new()).await.unwrap().items.is_empty();
+            eventually(&pond, "the jobs are gone", are_gone).await;
+            pond.let_upkeep_run().await;
+            assert_eq!(repeat_all(&pond).await, [false; 2]);
+        }
+    }
+
+    async fn a_clock_that_was_behind_forgets_no_job_id_or_token_early(pond) {
+        let finished = finish_in_every_way(&pond).await;
+        for hours_ahead in [-YEAR, -24, 0] {
+            pond.set_clock(hours_ahead);
+            pond.let_upkeep_run().await;
+            assert_eq!(pond.messages(Q, Filter::new()).await.unwrap().items, finished);
+            assert_eq!(repeat_all(&pond).await, [true; 2]);
+        }
+    }
+
+    async fn a_backlog_from_the_future_grows_older(pond) {
+        pond.set_clock(YEAR);
+        pond.put("").await;
+        pond.set_clock(0);
+        let age = async || {
+            let queues = pond.owner().vitals(None).await.unwrap().items;
+            queues.iter().find(|queue| queue.name == Q).unwrap().oldest_ready.unwrap()
+        };
+        age().await;
+        pond.let_pass(BRIEF).await;
+        assert!((BRIEF..HOUR).contains(&age().await));
     }
 
     async fn a_clock_that_was_behind_expires_no_event_even_if_it_is_put_right_in_steps(pond) {

@@ -155,6 +155,17 @@ impl Fixture {
         let rung = self.receive("clock", Receive::new().wait(PATIENCE)).await.unwrap();
         self.ack("clock", [&rung[0].receipt]).await.unwrap();
     }
+
+    /// Returns once the broker has done what it does unasked, under the present clock.
+    pub async fn let_upkeep_run(&self) {
+        if let Place::Database(database) = &self.place {
+            // `maintain` does nothing while another call of it runs, so this waits for its turn.
+            let upkeep =
+                "set search_path = millpond; select _lock('maintain', 0); select maintain()";
+            millpond_testing::psql(&database.url, &[upkeep]).unwrap();
+        }
+        self.let_pass(BRIEF).await;
+    }
 }
 
 enum Place {

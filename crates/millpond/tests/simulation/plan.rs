@@ -15,6 +15,7 @@ pub const QUEUES: [&str; 3] = [PLAIN, KEYED, LIMITED];
 /// Of [`LIMITED`].
 pub const CONCURRENCY: usize = 4;
 pub const RATE: (usize, Duration) = (6, Duration::from_secs(2));
+pub const KEEP_FINISHED: Duration = Duration::from_secs(10);
 
 #[derive(Debug)]
 pub struct Plan {
@@ -77,7 +78,7 @@ impl Plan {
             .max_messages(50)
             .timeout(8 * second)
             .dedupe_window(Duration::ZERO)
-            .keep_finished(10 * second);
+            .keep_finished(KEEP_FINISHED);
         Options::new()
             .for_a_server()
             .durability(self.durability)

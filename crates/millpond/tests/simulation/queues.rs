@@ -10,7 +10,7 @@ use millpond::{
 
 use crate::body::{self, Serial};
 use crate::jobs::{self, Job};
-use crate::plan::{KEYED, PLAIN, QUEUES};
+use crate::plan::{KEEP_FINISHED, KEYED, LIMITED, PLAIN, QUEUES};
 use crate::repeats;
 use crate::settings::{self, Name};
 use crate::waiting::{self, Source};
@@ -338,6 +338,23 @@ pub fn audit_waits(Client { world, broker }: &Client) {
             assert!(rounds < 10, "the clock has left this behind: {stranded:?}");
             world.let_threads_finish();
         }
+    }
+}
+
+/// Jobs that finished by a clock that was ahead are kept for twice their retention from now, at most.
+pub fn audit_retention(Client { world, broker }: &Client) {
+    let from_the_future = || {
+        let latest = Some(world.now() + 2 * KEEP_FINISHED);
+        let mut jobs =
+            world.insist(async || all_messages(broker, LIMITED).await).unwrap_or_default();
+        jobs.retain(|job| job.state != State::Dead && job.finished_at > latest);
+        jobs
+    };
+    let jobs = from_the_future();
+    if !jobs.is_empty() {
+        jobs.iter().for_each(|_| world.count("jobs that finished in the future"));
+        world.pass(2 * KEEP_FINISHED);
+        assert_eq!(from_the_future(), [], "these have outlasted their retention");
     }
 }
 

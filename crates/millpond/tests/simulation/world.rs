@@ -28,7 +28,7 @@ const UPGRADES: usize = 6;
 const CLIENTS: usize = 6;
 const DEEPEST_INTERLUDE: u32 = 3;
 
-pub const MUST_REACH: [&str; 22] = [
+pub const MUST_REACH: [&str; 23] = [
     "power cuts in an upgrade",
     "power cuts",
     "kills",
@@ -40,6 +40,7 @@ pub const MUST_REACH: [&str; 22] = [
     "clock jumps",
     "waits checked after a step back",
     "topics checked after a jump back",
+    "jobs that finished in the future",
     "restarts with acks out of order",
     "dead-letter queues allowed",
     "dead-letter queues refused",
@@ -276,6 +277,7 @@ impl World {
             if self.clock.borrow().latest_since(0) > self.now() {
                 self.count("waits checked after a step back");
                 queues::audit_waits(&client);
+                queues::audit_retention(&client);
             }
             topics::audit(&client);
             settings::audit(&client);

@@ -4,6 +4,7 @@ mod connections;
 mod deployments;
 mod fleet;
 mod like_psql;
+mod mid_migration;
 mod rules;
 mod sql;
 mod transactions;

@@ -10,7 +10,7 @@ use super::*;
 use crate::harness::{JSON, Server};
 use crate::old_data::{restore, samples};
 
-fn version_1() -> Database {
+pub fn version_1() -> Database {
     restore(samples().iter().find(|sample| sample.ends_with("format-1")).unwrap())
 }
 
@@ -214,7 +214,7 @@ async fn an_open_transaction_delays_the_migration_and_not_the_workers() {
     );
 }
 
-/// Calls that took them in both orders would keep the next release's migration out.
+/// Calls that locked the two tables in both orders would keep the next release's migration out.
 #[tokio::test]
 async fn the_calls_of_a_job_lock_queues_before_messages() {
     let database = Database::new();

@@ -134,12 +134,15 @@ impl GroupState {
         }
     }
 
-    /// Gives a lease or a wait its first end back, if it was rewound and the clock has come back since.
+    /// Lets a lease or a wait go on, if it was rewound under a clock that was only behind. Returns whether it does.
     fn undo_rewinding(&mut self, offset: u64, now: Timestamp) -> bool {
-        let first = self.rewound.get(&offset).copied().filter(|first| first.is_running(now));
-        first
-            .inspect(|first| self.begin_again(offset, first.length().into(), first.start))
-            .is_some()
+        let Some(&first) = self.rewound.get(&offset) else { return false };
+        let Some(start) = first.goes_on_from(self.outstanding[&offset].due, now) else {
+            return false;
+        };
+        self.begin_again(offset, first.length().into(), start);
+        self.rewound.insert(offset, first);
+        true
     }
 
     fn put(&mut self, offset: u64, new: Outstanding) {

@@ -1,7 +1,8 @@
-//! The SQL that brings the schema from any version to this release's, in one transaction.
+//! The SQL that brings the schema from any version to this release's.
 //!
 //! Tables and types change by numbered migrations, which never change once they are released. Functions
-//! hold no data, so they are all written again whenever the text of one differs.
+//! hold no data, so they are all written again whenever the text of one differs. That is one transaction,
+//! and a second drops the functions that are no longer needed.
 
 use std::hash::Hasher;
 
@@ -95,7 +96,12 @@ pub(super) fn steps(from: i32) -> String {
     if from > 0 && !due.is_empty() {
         changes = under_locks(due, &changes);
     }
-    format!("set local millpond.from_version = {from};\n\n{begin}\n{changes}commit;\n")
+    let mut steps =
+        format!("set local millpond.from_version = {from};\n\n{begin}\n{changes}commit;\n");
+    if from > 0 {
+        steps += &format!("\n{BEGIN}\n{}commit;\n", include_str!("sql/migrating/clear.sql"));
+    }
+    steps
 }
 
 fn under_locks(due: &[Migration], changes: &str) -> String {

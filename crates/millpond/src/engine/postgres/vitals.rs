@@ -61,6 +61,7 @@ impl Postgres {
                 paused,
                 counts,
                 oldest_ready,
+                has_ready_from_future: row.get(4),
                 oldest_attempt,
                 is_offering: row.get(3),
                 asked_at,

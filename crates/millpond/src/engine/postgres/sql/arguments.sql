@@ -109,7 +109,7 @@ create or replace function _each(value anyelement, count integer) returns anyarr
 create or replace function _notify(kind text, name text) returns void language sql
     return pg_notify('millpond', kind || name);
 
-create or replace function _send(queue text, bodies bytea[], body_type regtype, ids text[], keys text[],
+create or replace function _send_all(queue text, bodies bytea[], body_type regtype, ids text[], keys text[],
     priority integer, delay interval, deliver_at timestamptz, ttl interval, max_attempts integer,
     lease interval, content_type text, headers jsonb, notify boolean)
 returns table (id text, state text, duplicate boolean) language plpgsql as $$

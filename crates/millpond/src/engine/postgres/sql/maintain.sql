@@ -50,13 +50,12 @@ begin
     get diagnostics count = row_count;
     handled := handled + count;
 
-    delete from answers where ctid = any(array(
-        select ctid from answers where ends_at <= now order by ends_at limit 5000 for update skip locked));
-    get diagnostics count = row_count;
-    handled := handled + count;
+    handled := handled + _tidy_answers();
 
     -- Their owners have left. A broker with an inbox looks at least once a second.
     delete from replies where key > '' and created_at < now - 15000;
+    -- One that was left by a clock that was ahead gets the same time from now.
+    update replies set created_at = now where key > '' and created_at > now + 15000;
 
     -- A topic that only SQL has published to has no row yet.
     select topic_id, topic, ticket into next from inbox order by topic_id, ticket limit 1;

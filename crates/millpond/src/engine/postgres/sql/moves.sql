@@ -33,7 +33,10 @@ begin
             has_lapsed = how in ('drop', 'lapse', 'time out')
                 or (m.has_lapsed and (how in ('due', 'expire') or (how = 'release' and m.state = 'leased'))),
             was_released = m.was_released or how = 'release', ready_at = given.due,
-            wait_length = greatest(given.due - now, 0), first_end = null,
+            -- A wait that was rewound can turn out not to be due, and then goes on.
+            wait_length = case when how = 'due' and given.due > now then m.wait_length
+                else greatest(given.due - now, 0) end,
+            first_end = case when how = 'due' and given.due > now then m.first_end end,
             schema_serial = case when how = 'redrive' and m.schema_serial < 0 then _schema_serial(q)
                 else m.schema_serial end,
             token = null, lapsed_token = case when keeps_lease then coalesce(m.token, m.lapsed_token) end,
@@ -61,9 +64,9 @@ begin
     return low + floor(random() * (least(doubled + doubled / 2, q.backoff_max) - low + 1));
 end $$;
 
--- Uses up the attempts. None is retried before its worker has had time to report, after an outage that
+-- Ends attempts that have failed. None is retried before its worker has had time to report, after an outage that
 -- ended at `resumed_at`.
-create or replace function _fail_attempts(q queues, now bigint, how text, rows tid[], error text,
+create or replace function _end_attempts(q queues, now bigint, how text, rows tid[], error text,
     delay bigint default null, is_dead boolean default null, resumed_at bigint default null) returns void
 language plpgsql as $$
 declare
@@ -94,10 +97,11 @@ begin
     from unnest(rows) with ordinality given(row, n) join messages m on m.ctid = given.row,
         lateral (select _true_end(m.at, m.first_end, m.wait_length, now) > now goes_on) judged;
     if restored is not null then
-        update messages set at = first_end, leased_at = first_end - wait_length where ctid = any(restored);
+        update messages m set at = _true_end(at, first_end, wait_length, now), leased_at = _attempt_start(m, now)
+        where ctid = any(restored);
     end if;
-    perform _fail_attempts(q, now, 'lapse', rows, 'lease expired', resumed_at => _resumed_at(now, is_broker));
-    perform _fail_attempts(q, now, 'time out', timed_out, 'timed out');
+    perform _end_attempts(q, now, 'lapse', rows, 'lease expired', resumed_at => _resumed_at(now, is_broker));
+    perform _end_attempts(q, now, 'time out', timed_out, 'timed out');
 end $$;
 
 -- Lets go of finished messages. A chosen id is remembered for the rest of its window.
@@ -110,9 +114,9 @@ begin
     delete from messages m where m.ctid = any(rows) and (m.chosen_id is null or m.state = 'remembered'
         or case when ends_as is null then m.at else now end + q.dedupe_window <= now);
     update messages m set state = 'remembered', remembered_as = coalesce(ends_as, m.state),
-        at = case when ends_as is null then m.at else now end, lane = null, place = null, token = null,
-        lapsed_token = null, expires_at = null, key = null, worker = null, last_error = null, headers = null, body = null,
-        extra = null
+        at = case when ends_as is null then m.at else now end, first_end = case when ends_as is null then m.first_end end,
+        lane = null, place = null, token = null, lapsed_token = null, expires_at = null, key = null, worker = null,
+        last_error = null, headers = null, body = null, extra = null
     where m.ctid = any(rows);
     return keys;
 end $$;
@@ -129,7 +133,7 @@ begin
         with finished as (
             update messages m set state = ends_as, at = now, ticket = nextval('tickets'), lane = null,
                 place = null, token = null, lapsed_token = null, leased_at = null, lease_length = null, worker = null,
-                extensions = 0
+                extensions = 0, first_end = null
             from unnest(rows) given(row) where m.ctid = given.row returning m.key
         )
         select array_agg(key) into keys from finished;

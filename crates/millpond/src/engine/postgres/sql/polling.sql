@@ -62,8 +62,9 @@ begin
         where epoch = g.epoch and number >= g.finished_end and number < g.held_end
             and holds_back and token is null and due_at + 0 > now + g.backoff_max;
     end if;
-    update outstanding set first_end = null, (due_at, holds_back) = (
-        select case when true_end > now then true_end else _due_already(number) end, true_end > now and holds_back
+    update outstanding set (due_at, first_end, holds_back) = (
+        select case when true_end > now then true_end else _due_already(number) end,
+            case when true_end > now then first_end end, true_end > now and holds_back
         from _true_end(due_at, first_end, _length(token, lease_length, wait_length), now) true_end)
     where epoch = g.epoch and due_at between 0 and now;
 end $$;

@@ -17,7 +17,7 @@ begin
             return stored;
         end if;
     end if;
-    return (select sent.id from _send(queue, array[_bytes(body)], pg_typeof(body), _each(id, 1), _each(key, 1),
+    return (select sent.id from _send_all(queue, array[_bytes(body)], pg_typeof(body), _each(id, 1), _each(key, 1),
         priority, delay, deliver_at, ttl, max_attempts, lease, content_type, headers, notify) sent);
 end $$;
 
@@ -28,7 +28,7 @@ create or replace function send_returning(queue text, body anycompatible, inout 
     lease interval default null, content_type text default null, headers jsonb default null,
     notify boolean default false, out state text, out duplicate boolean) language plpgsql security definer as $$
 begin
-    select sent.* into id, state, duplicate from _send(queue, array[_bytes(body)], pg_typeof(body), _each(id, 1),
+    select sent.* into id, state, duplicate from _send_all(queue, array[_bytes(body)], pg_typeof(body), _each(id, 1),
         _each(key, 1), priority, delay, deliver_at, ttl, max_attempts, lease, content_type, headers, notify) sent;
 end $$;
 
@@ -48,7 +48,7 @@ begin
             return;
         end if;
     end if;
-    return query select sent.id from _send(queue, _all_bytes(bodies), pg_typeof(bodies[1]), ids, keys,
+    return query select sent.id from _send_all(queue, _all_bytes(bodies), pg_typeof(bodies[1]), ids, keys,
         priority, delay, deliver_at, ttl, max_attempts, lease, content_type, headers, notify) sent;
 end $$;
 
@@ -60,7 +60,7 @@ create or replace function send_batch_returning(queue text, bodies anycompatible
 language plpgsql security definer as $$
 begin
     perform _check_bodies(bodies, ids, keys);
-    return query select * from _send(queue, _all_bytes(bodies), pg_typeof(bodies[1]), ids, keys,
+    return query select * from _send_all(queue, _all_bytes(bodies), pg_typeof(bodies[1]), ids, keys,
         priority, delay, deliver_at, ttl, max_attempts, lease, content_type, headers, notify);
 end $$;
 
@@ -80,28 +80,16 @@ begin
         coalesce(m.max_attempts, -1), m.key, m.priority, m.content_type, coalesce(m.headers, '{}')::json,
         m.last_error, _time(m.created_at), m.lease * interval '1 millisecond', _time(m.at)
     from _receive(queue, true, max, case when lease is not null then _millis('lease', lease, false) end,
-        null, '{1}', array[worker], false) m;
+        '{1}', array[worker], false) m;
 end $$;
 
--- These three have a twin that takes `late`. A function with other arguments is a new one to PostgreSQL, and a
--- statement that acks what it receives would fail if the old one were dropped while it waited for a migration.
-create or replace function ack(queue text, receipt text) returns void language plpgsql security definer as $$
-begin
-    perform _settle_all(queue, array[receipt], 'ack');
-end $$;
-
-create or replace function ack(queue text, receipt text, late boolean) returns void
+create or replace function ack(queue text, receipt text, late boolean default false) returns void
 language plpgsql security definer as $$
 begin
     perform _settle_all(queue, array[receipt], 'ack', is_late => late);
 end $$;
 
-create or replace function ack_batch(queue text, receipts text[]) returns void language plpgsql security definer as $$
-begin
-    perform ack_batch(queue, receipts, late => false);
-end $$;
-
-create or replace function ack_batch(queue text, receipts text[], late boolean) returns void
+create or replace function ack_batch(queue text, receipts text[], late boolean default false) returns void
 language plpgsql security definer as $$
 begin
     -- Aggregating a receive that found nothing gives null.
@@ -111,14 +99,7 @@ begin
 end $$;
 
 create or replace function nack(queue text, receipt text, error text default null, delay interval default null,
-    dead boolean default null) returns void language plpgsql security definer as $$
-begin
-    perform nack(queue, receipt, late => false, error => error, delay => delay, dead => dead);
-end $$;
-
--- In this order, arguments by position differ from its twin's only in the third, where text is preferred.
-create or replace function nack(queue text, receipt text, late boolean, delay interval default null,
-    dead boolean default null, error text default null) returns void language plpgsql security definer as $$
+    dead boolean default null, late boolean default false) returns void language plpgsql security definer as $$
 begin
     perform _settle_all(queue, array[receipt], 'nack', _millis('delay', delay, true), _shorten(error), dead, late);
 end $$;

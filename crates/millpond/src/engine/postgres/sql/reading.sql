@@ -5,7 +5,7 @@ begin
     return row(coalesce(m.chosen_id, m.identity::text), _shown(m.state), m.body, m.is_text, m.content_type,
         m.headers, m.priority, m.key, m.attempts, _limit(m.max_attempts, q.max_attempts),
         case when m.state = 'leased' then m.lease_length else _limit(m.lease, q.lease) end,
-        m.created_at, m.at, m.expires_at, m.last_error,
+        m.created_at, _shown_time(m.state, m.at, m.first_end), m.expires_at, m.last_error,
         -- A lease that has lapsed is kept, and not shown.
         case when m.state = 'leased' then m.worker end, case when m.state = 'leased' then m.leased_at end,
         case when m.state = 'leased' then m.extensions else 0 end,

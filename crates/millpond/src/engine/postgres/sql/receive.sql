@@ -117,8 +117,8 @@ begin
 end $$;
 
 -- Starts attempts. The message in seat n goes to the last of `workers` whose `firsts` is n or less.
-create or replace function _receive(queue text, creates boolean, wanted bigint, length bigint, if_endless bigint,
-    firsts integer[], workers text[], is_broker boolean) returns setof _message language plpgsql as $$
+create or replace function _receive(queue text, creates boolean, wanted bigint, length bigint, firsts integer[],
+    workers text[], is_broker boolean, if_endless bigint default null) returns setof _message language plpgsql as $$
 declare
     now bigint := _begin();
     new_token bigint := _random();
@@ -196,7 +196,7 @@ create or replace function _call_deliver(patience integer, queue text, creates b
     length bigint, if_endless bigint, firsts integer[], workers text[]) returns setof _message language plpgsql as $$
 begin
     perform _be_patient(patience);
-    return query select * from _receive(queue, creates, wanted, length, if_endless, firsts, workers, true);
+    return query select * from _receive(queue, creates, wanted, length, firsts, workers, true, if_endless);
 end $$;
 
 -- An application's receive. Applications are compiled against this signature, so it has to keep working.
@@ -207,7 +207,7 @@ begin
     if patience is not null then
         perform _fail(428, 'the schema millpond has been migrated past this release; upgrade millpond');
     end if;
-    return query select * from _receive(queue, creates, wanted, length, null, firsts, workers, false);
+    return query select * from _receive(queue, creates, wanted, length, firsts, workers, false);
 end $$;
 
 -- Whether a receive is worth trying.

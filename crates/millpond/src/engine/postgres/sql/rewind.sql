@@ -1,14 +1,32 @@
--- Leases, delays and backoffs that began by a clock that was ahead. The core's `rewind` describes the rule: each
--- begins again, and keeps its first end in case the clock was in truth behind.
+-- Waits that began by a clock that was ahead. The core's `rewind` describes the rule: each begins again, and
+-- keeps its first end in case the clock was in truth behind.
 
 -- Whether a wait of this length that ends `at` lies so far in the future that it has to begin again.
 create or replace function _is_stranded(at bigint, length bigint, now bigint) returns boolean language sql immutable
     return at - length > now + greatest(length, 1000);
 
--- When a wait that is due `at` really ends. If it has been rewound, the clock may have come back to its start.
+-- When a wait that is due `at` really ends. If it has been rewound, the clock may have come back to its first start,
+-- or have leapt most of the way there.
 create or replace function _true_end(at bigint, first_end bigint, length bigint, now bigint) returns bigint
 language sql immutable
-    return case when at <= now and first_end - length <= now + 1000 and now < first_end then first_end else at end;
+    return case when first_end is null or at > now or first_end <= now then at
+        when first_end - length <= now + 1000 then first_end
+        when first_end - length - now < now - at then now + length
+        else at end;
+
+-- When something that is kept for `length` until `at` can go. A retention that is stranded begins again.
+create or replace function _kept_until(at bigint, first_end bigint, length bigint, now bigint) returns bigint
+language sql immutable
+    return case when _is_stranded(at, length, now) then now + length else _true_end(at, first_end, length, now) end;
+
+-- The same for a message whose retention began `at`. Once that is rewound, its `first_end` is when it finished.
+create or replace function _message_kept_until(at bigint, first_end bigint, length bigint, now bigint) returns bigint
+language sql immutable
+    return _kept_until(at + length, first_end + length, length, now);
+
+-- A message's `at`, except that a finished one keeps the time at which it finished when its retention is rewound.
+create or replace function _shown_time(of_state state, at bigint, first_end bigint) returns bigint language sql immutable
+    return case when of_state >= 'dead' then coalesce(first_end, at) else at end;
 
 -- The length of a message's wait, or how long its lease had to run when it was taken or last extended. It is null
 -- for a message that is due at a given time.
@@ -18,8 +36,8 @@ create or replace function _stretch(m messages) returns bigint language sql immu
 
 -- What `leased_at` should be, for a lease that is extended before its turn to be rewound or restored has come.
 create or replace function _attempt_start(m messages, now bigint) returns bigint language sql immutable
-    return case when _true_end(m.at, m.first_end, m.wait_length, now) <> m.at then m.first_end - m.wait_length
-        else least(m.leased_at, now) end;
+    return coalesce(nullif(_true_end(m.at, m.first_end, m.wait_length, now), m.at) - m.wait_length,
+        least(m.leased_at, now));
 
 -- The length of the lease or the wait of a group's message.
 create or replace function _length(token bigint, lease_length bigint, wait_length bigint) returns bigint

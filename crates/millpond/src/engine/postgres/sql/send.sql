@@ -31,11 +31,13 @@ end $$;
 -- Whether a send with the id of a message in this state is a duplicate. How long the message is kept plays
 -- no part, unless by ChronoQueue's rule. It can have finished in the future, by a clock that was ahead.
 create or replace function _holds_its_id(q queues, now bigint, of_state state, remembered_as state, at bigint,
-    holds_kept_ids boolean) returns boolean language sql immutable
+    first_end bigint, holds_kept_ids boolean) returns boolean language sql immutable
     return case
         when of_state < 'dead' then true
-        when holds_kept_ids then coalesce(at + _kept_for(q, of_state) > now, true) or at + q.dedupe_window > now
-        else coalesce(remembered_as, of_state) <> 'canceled' and abs(now - at) < q.dedupe_window end;
+        when holds_kept_ids then _kept_for(q, of_state) is null
+            or _message_kept_until(at, first_end, greatest(_kept_for(q, of_state), q.dedupe_window), now) > now
+        else coalesce(remembered_as, of_state) <> 'canceled'
+            and abs(now - _shown_time(of_state, at, first_end)) < q.dedupe_window end;
 
 -- Takes their ids from locked, finished messages. A dead one still has work in it, so it stays under a new id.
 create or replace function _free_ids(now bigint, rows tid[]) returns void language plpgsql as $$
@@ -94,7 +96,8 @@ begin
             select distinct on (identity) * from unnest(new) order by identity, ticket
             on conflict (identity, queue_id) where identity is not null do update set has_lapsed = m.has_lapsed
             returning m.ctid as row, m.identity, m.ticket, coalesce(m.remembered_as, m.state) state,
-                m.state < 'dead' or _holds_its_id(q, _now(), m.state, m.remembered_as, m.at, holds_kept_ids) holds
+                m.state < 'dead'
+                    or _holds_its_id(q, _now(), m.state, m.remembered_as, m.at, m.first_end, holds_kept_ids) holds
         )
         select array_agg(identity) identities, array_agg(ticket) tickets, array_agg(state) states,
             array_agg(row) filter (where not holds) outdated
@@ -219,4 +222,21 @@ create or replace function _call_answer(given text, request text default null) r
 begin
     return query update answers set ends_at = ends_at where token = given
     returning case when fingerprint <> request then null else sent end;
+end $$;
+
+-- Deletes some of the answers that have been kept for long enough, and rewinds some that are stranded. Returns how many.
+create or replace function _tidy_answers() returns integer language plpgsql as $$
+declare
+    -- The core's `TOKEN_WINDOW`.
+    kept constant bigint := 120000;
+    now bigint := _now();
+    rows tid[] := array(select ctid from answers where ends_at <= now order by ends_at limit 5000 for update skip locked)
+        || array(select ctid from answers where ends_at > now + 2 * kept order by ends_at limit 5000 for update skip locked);
+begin
+    with outstayed as (
+        delete from answers where ctid = any(rows) and _kept_until(ends_at, first_end, kept, now) <= now
+    )
+    update answers set first_end = coalesce(first_end, ends_at), ends_at = _kept_until(ends_at, first_end, kept, now)
+    where ctid = any(rows) and _kept_until(ends_at, first_end, kept, now) > now;
+    return cardinality(rows);
 end $$;

@@ -123,7 +123,7 @@ begin
     when 'ack' then
         perform _finish(q, now, rows, 'done');
     when 'nack', 'drop' then
-        perform _fail_attempts(q, now, action, rows, coalesce(error, 'nacked'), length, is_dead);
+        perform _end_attempts(q, now, action, rows, coalesce(error, 'nacked'), length, is_dead);
     when 'release' then
         perform _requeue(q, now, 'release', rows, array_fill(_after(now, length), array[cardinality(rows)]), null);
     when 'extend' then

@@ -105,15 +105,19 @@ create or replace function _kept_for(q queues, of_state state) returns bigint la
     return case of_state when 'dead' then q.keep_dead when 'remembered' then q.dedupe_window
         else q.keep_finished end;
 
--- Some of the messages that have been kept for long enough.
+-- Some of the messages that have been kept for long enough, and some whose retention is stranded.
 create or replace function _outstayed(q queues, now bigint, most integer) returns tid[] language plpgsql as $$
 begin
     return array(
-        select over.ctid from unnest('{dead,done,canceled,remembered}'::state[]) ended(state), lateral (
-            select m.ctid from messages m
-            where m.queue_id = q.id and m.state = ended.state and m.at <= now - _kept_for(q, ended.state)
-            order by m.at limit most
-        ) over);
+        select over.ctid from unnest('{dead,done,canceled,remembered}'::state[]) ended(state),
+            lateral (select _kept_for(q, ended.state) kept) setting, lateral (
+                (select m.ctid from messages m where m.queue_id = q.id and m.state = ended.state and m.at <= now - kept
+                    order by m.at limit most)
+                union all
+                (select m.ctid from messages m where m.queue_id = q.id and m.state = ended.state
+                    and m.at > (select _now()) + greatest(kept, 1000) order by m.at limit most)
+            ) over
+        where kept is not null);
 end $$;
 
 -- A step of all that is due in a queue, for `maintain` and for those who look at it.
@@ -129,6 +133,10 @@ begin
             rows tid[] := array(
                 select ctid from messages where ctid = any(over) and state >= 'dead' for update skip locked);
         begin
+            -- A row that this moves gets a new `ctid`, and so is not retired.
+            update messages set first_end = coalesce(first_end, at),
+                at = _message_kept_until(at, first_end, _kept_for(q, state), now) - _kept_for(q, state)
+            where ctid = any(rows) and _message_kept_until(at, first_end, _kept_for(q, state), now) > now;
             perform _retire(q, now, rows);
             handled := handled + cardinality(rows);
         end;

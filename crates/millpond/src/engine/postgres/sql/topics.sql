@@ -289,7 +289,7 @@ begin
         ) sized where bytes <= _most_batch_bytes() or n = 1 order by n);
 end $$;
 
-create or replace function _events(t topics, numbers bigint[], suffix text, attempts integer[])
+create or replace function _events(t topics, numbers bigint[], suffix text, attempts integer[] default null)
 returns setof _event language plpgsql as $$
 begin
     return query
@@ -310,5 +310,5 @@ declare
 begin
     first := coalesce(numbers[1], first);
     return next row(first + cardinality(numbers), first - asked, null, null, null, null, null)::_event;
-    return query select * from _events(t, numbers, null, null);
+    return query select * from _events(t, numbers, null);
 end $$;

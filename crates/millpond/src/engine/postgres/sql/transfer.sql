@@ -11,7 +11,8 @@ end $$;
 create or replace function _export_messages(queue text) returns table (fields text, body bytea) language sql stable as $$
     select (select row_to_json(listed)::text from (
         select coalesce(m.chosen_id, m.identity::text) id, m.state, m.remembered_as, m.place, m.attempts,
-            m.created_at, m.at, m.expires_at, m.last_error, m.leased_at, m.lease_length, m.worker, m.extensions,
+            m.created_at, _shown_time(m.state, m.at, m.first_end) as at, m.expires_at, m.last_error,
+            m.leased_at, m.lease_length, m.worker, m.extensions,
             m.key, m.content_type, m.headers, m.priority, m.max_attempts, m.lease, m.has_lapsed,
             m.schema_serial, floor(date_part('epoch', now()) * 1000)::bigint exported_at) listed), m.body
     from (

@@ -1,30 +1,34 @@
 -- What an operator watches. The core's `QueueVitals` describes it.
 
-create or replace function _ready_since(q queues) returns bigint language plpgsql as $$
+-- Of the first message of each priority and the first held one: when the earliest and the latest became ready.
+create or replace function _ready_fronts(q queues, out earliest bigint, out latest bigint) language plpgsql as $$
 declare
     priorities_searched constant integer := 64;
-    since bigint := (select coalesce(ready_at, created_at) from messages
-        where queue_id = q.id and state = 'held' and at is not null order by at, ticket limit 1);
     last_lane bigint := (_all_lanes())[1];
     front record;
 begin
+    select coalesce(ready_at, created_at) into earliest from messages
+    where queue_id = q.id and state = 'held' and at is not null order by at, ticket limit 1;
+    latest := earliest;
     for step in 1..priorities_searched loop
         select lane, coalesce(ready_at, created_at) ready_at into front from messages
         where queue_id = q.id and lane > last_lane order by lane, ticket limit 1;
         exit when not found;
-        since := least(since, front.ready_at);
+        earliest := least(earliest, front.ready_at);
+        latest := greatest(latest, front.ready_at);
         last_lane := front.lane;
     end loop;
-    return since;
 end $$;
 
 create or replace function _call_vitals(after text, most bigint)
-returns table (queue text, oldest_ready bigint, oldest_attempt bigint, is_offering boolean) language plpgsql as $$
+returns table (queue text, oldest_ready bigint, oldest_attempt bigint, is_offering boolean,
+    has_ready_from_future boolean) language plpgsql as $$
 begin
-    return query select _describe(q), _now() - _ready_since(q), _now() - (
-        select min(leased_at) from messages where queue_id = q.id and state = 'leased' and at is not null),
-        _is_stirred(name)
-    from queues q where name > after order by name limit most;
+    return query select _describe(q), _now() - fronts.earliest, _now() - (
+        select min(leased_at) from messages where queue_id = (q).id and state = 'leased' and at is not null),
+        _is_stirred((q).name), coalesce(fronts.latest > _now() + 1000, false)
+    from (select listed q from queues listed where name > after order by name limit most) page, _ready_fronts(q) fronts
+    order by (q).name;
 end $$;
 
 create or replace function _call_used_bytes() returns bigint language sql

@@ -4,6 +4,7 @@ declare
     expected integer := current_setting('millpond.from_version');
     actual integer := (@version);
     owner name := (select tableowner from pg_tables where schemaname = 'millpond' and tablename = 'version');
+    left_over regprocedure;
 begin
     if actual <> expected then
         raise exception 'this script starts from version % of the schema millpond, but the database has version %',
@@ -18,9 +19,17 @@ begin
         perform set_config('role', owner, true);
     end if;
     perform set_config('search_path', 'millpond, pg_temp', true);
-    perform set_config('millpond.earlier_functions', coalesce(jsonb_agg(
-        jsonb_build_object('oid', oid, 'xmin', xmin::text, 'name', proname, 'acl', proacl)), '[]')::text, true)
-    from pg_proc where pronamespace = 'millpond'::regnamespace;
+    -- A function that `clear.sql` had to leave may be about to be written again.
+    for left_over in select oid from pg_proc
+        where pronamespace = 'millpond'::regnamespace and obj_description(oid, 'pg_proc') = 'superseded'
+    loop
+        execute format('comment on function %s is null', left_over);
+    end loop;
+    perform set_config('millpond.earlier_functions', coalesce(jsonb_agg(jsonb_build_object(
+        'oid', oid, 'xmin', xmin::text, 'name', proname, 'acl', proacl,
+        'is_helper', strpos(all_bodies, proname || '(') > 0)), '[]')::text, true)
+    from pg_proc, (select string_agg(prosrc, ' ') all_bodies from pg_proc where pronamespace = 'millpond'::regnamespace) code
+    where pronamespace = 'millpond'::regnamespace;
     perform set_config('millpond.earlier_tables', coalesce(array_agg(oid), '{}')::text, true)
     from pg_class where relnamespace = 'millpond'::regnamespace;
 end $$;

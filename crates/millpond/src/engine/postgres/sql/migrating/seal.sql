@@ -1,22 +1,35 @@
--- Finishes the functions that have just been written, and drops those that they replace.
+-- Finishes the functions that have just been written, and marks those that they supersede.
+--
+-- A statement that began before the migration goes on in the earlier functions, so those stay until `clear.sql`
+-- drops them. They lose their names, so that no new statement reaches them. Only a helper whose name is no longer
+-- in use keeps it, since a running function may yet call it by that name.
 do $$
 declare
     earlier jsonb := current_setting('millpond.earlier_functions');
     written oid[] := array(
-        select oid from pg_proc p where pronamespace = 'millpond'::regnamespace and not exists (
-            select from jsonb_to_recordset(earlier) old(oid oid, xmin text)
-            where old.oid = p.oid and old.xmin = p.xmin::text));
+        select oid from pg_proc p where pronamespace = 'millpond'::regnamespace
+            and obj_description(oid, 'pg_proc') is distinct from 'superseded' and not exists (
+                select from jsonb_to_recordset(earlier) old(oid oid, xmin text)
+                where old.oid = p.oid and old.xmin = p.xmin::text));
     added oid[] := array(select unnest(written) except select oid from jsonb_to_recordset(earlier) old(oid oid));
+    names name[] := array(select proname from pg_proc where oid = any(written));
+    superseded record;
     statement text;
 begin
-    for statement in
+    for superseded in
+        select oid::regprocedure::text signature, '_superseded_' || oid as new_name, proname, old.is_helper
+        from pg_proc join jsonb_to_recordset(earlier) old(oid oid, is_helper boolean) using (oid)
         -- A function that a user has put here is not internal, and does not have the settings below.
-        select 'drop function ' || string_agg(oid::regprocedure::text, ', ') from pg_proc
-        where pronamespace = 'millpond'::regnamespace and oid <> all(written) and (proname like '\_%'
-            or (proname in (select proname from pg_proc where oid = any(written))
-                and 'plan_cache_mode=force_generic_plan' = any(proconfig)))
-        having count(*) > 0
-        union all
+        where oid <> all(written) and (proname like '\_%'
+            or (proname = any(names) and 'plan_cache_mode=force_generic_plan' = any(proconfig)))
+    loop
+        execute format('comment on function %s is %L', superseded.signature, 'superseded');
+        if superseded.proname <> superseded.new_name and (superseded.proname = any(names) or not superseded.is_helper) then
+            execute format('alter function %s rename to %I', superseded.signature, superseded.new_name);
+        end if;
+    end loop;
+
+    for statement in
         -- Each function that is called from outside gets a fixed search path, and fixed plans.
         select format(
             'alter function %s set search_path = millpond, pg_temp set plan_cache_mode = force_generic_plan

@@ -16,12 +16,29 @@ alter table messages add column lapsed_token bigint;
 -- check it against. It is negated once the message has failed that.
 alter table messages add column schema_serial bigint;
 -- The length of a scheduled message's delay or backoff, and the end that this or its lease had before it was rewound.
+-- For a finished message whose retention has been rewound, `first_end` is when it finished.
 alter table messages add column wait_length bigint, add column first_end bigint;
 alter type _message add attribute has_lapsed boolean, add attribute schema_serial bigint,
     add attribute timeout bigint, add attribute has_concurrency boolean;
 
+-- A statement that has found version 1's `_receive` may enter it only after the migration, when its rows no longer
+-- fit `_message`. So it passes the call on to its successor.
+do $$ begin
+    if current_setting('millpond.from_version') = '1' then
+        create or replace function _receive(queue text, creates boolean, wanted bigint, length bigint,
+            firsts integer[], workers text[], is_broker boolean) returns setof _message language plpgsql as
+        'begin return query select * from _receive(queue, creates, wanted, length, firsts, workers, is_broker, null); end';
+        comment on function _receive(text, boolean, bigint, bigint, integer[], text[], boolean) is 'superseded';
+    end if;
+end $$;
+
 -- Tells the request that was answered from another with the same token.
-alter table answers add column fingerprint text;
+alter table answers add column fingerprint text,
+    -- The `ends_at` that it had before it was rewound.
+    add column first_end bigint;
+
+-- Its result gains a column.
+drop function if exists _call_vitals;
 
 -- When a broker was last heard from, and when one came back after a silence. A crash empties it,
 -- which is a silence too.
