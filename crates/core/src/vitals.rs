@@ -69,7 +69,9 @@ pub struct QueueVitals {
     pub counts: Counts,
     /// How long the oldest ready message has been ready.
     pub oldest_ready: Option<Duration>,
-    /// A message at the front became ready by a clock that was ahead, so its time does not tell its age.
+    /// The latest time at which the first message of a priority, or the first held one, became ready.
+    pub latest_front: Option<Timestamp>,
+    /// That lies in the future, by a clock that was ahead, so it does not tell the message's age.
     pub has_ready_from_future: bool,
     /// How long the oldest attempt has run.
     pub oldest_attempt: Option<Duration>,

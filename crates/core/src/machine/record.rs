@@ -155,7 +155,7 @@ pub struct Status<'a> {
     pub expires_at: Option<Timestamp>,
     /// The delay or backoff of a scheduled message, or a lease that has been rewound, by the clock under which
     /// it began. A message that is due at a given time has none. A finished message has one once its retention
-    /// has been rewound: that starts and ends when the message finished.
+    /// has been rewound, and both of its times are then when the message finished.
     pub wait: Option<Wait>,
     /// With [`Flags::CAN_BE_LATE`], `None` keeps the lease that has lapsed.
     pub lease: Option<Arc<Lease>>,

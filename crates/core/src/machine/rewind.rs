@@ -20,6 +20,9 @@ use crate::{Result, Settlement, State, Timestamp};
 
 /// A step back of up to this much is always waited out, so that a clock's small corrections cost nothing.
 pub const WAITED_STEP: Duration = Duration::from_secs(1);
+/// A rewound retention that is found to be over by more than this begins again. The clock may have leapt, and
+/// what is deleted cannot be brought back.
+const SUSPECT_OVERSHOOT: Duration = Duration::from_hours(24);
 
 impl Wait {
     /// The one of this `length` that is over at `end`.
@@ -42,7 +45,7 @@ impl Wait {
         if self.start <= now + WAITED_STEP {
             return (now < self.end).then_some(self.start);
         }
-        // A clock that has leapt most of the way back to the first start is being put right in steps.
+        // A clock that is past the rewound end, and nearer to the first start than to that, is being put right in steps.
         (self.start.since(now) < now.since(rewound_end)).then_some(now)
     }
 }
@@ -208,7 +211,11 @@ impl Machine {
         let Some(first) = self.waits.get(slot) else { return Ok(false) };
         // A retention's length is not stored, since the queue's settings can change it.
         let kept = end.since(self.entries[slot].time());
-        match (Wait { end: first.end + kept, ..first }).goes_on_from(end, cx.now) {
+        let may_have_leapt = self.entries[slot].state.is_finished()
+            && first.start > cx.now
+            && cx.now.since(end) > SUSPECT_OVERSHOOT;
+        let start = (Wait { end: first.end + kept, ..first }).goes_on_from(end, cx.now);
+        match start.or(may_have_leapt.then_some(cx.now)) {
             Some(start) => self.move_wait(cx, slot, start, first).map(|()| true),
             None => Ok(false),
         }

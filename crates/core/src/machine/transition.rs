@@ -120,8 +120,12 @@ impl Machine {
 
     /// Lets go of a finished message. A chosen id is remembered for the rest of its window.
     pub(super) fn retire(&mut self, cx: &mut Context, slot: Slot, mut status: Status) {
-        let forget_at = status.time + self.settings_of(slot).dedupe_window;
-        if status.flags.has(Flags::CHOSEN_ID) && forget_at > cx.now {
+        // If the retention was rewound, the window may still be open by the time at which the message finished.
+        let finished_at = status.wait.map_or(status.time, |first| first.start.max(status.time));
+        let forget_at = finished_at + self.settings_of(slot).dedupe_window;
+        let has_id_to_keep =
+            status.flags.has(Flags::CHOSEN_ID) && !status.flags.has(Flags::REMEMBERED);
+        if has_id_to_keep && forget_at > cx.now {
             status.flags.set(Flags::REMEMBERED, true);
             status.flags.set(Flags::CAN_BE_LATE, false);
             self.emit(cx, Record::Moved { slot, status: Status { expires_at: None, ..status } });

@@ -22,12 +22,14 @@ impl Machine {
             let began = leases.filter_map(|slot| Some(self.entries[slot].lease()?.leased_at)).min();
             effort += 16 + queue.line(State::Leased).len();
             let fronts: Vec<_> = self.ready_fronts(queue).collect();
+            let latest_front = fronts.iter().copied().max();
             page.push(QueueVitals {
                 name: queue.name.to_string(),
                 paused: queue.paused,
                 counts: queue.counts(),
                 oldest_ready: fronts.iter().min().map(|time| now.since(*time)),
-                has_ready_from_future: fronts.iter().any(|time| *time > now + WAITED_STEP),
+                latest_front,
+                has_ready_from_future: latest_front > Some(now + WAITED_STEP),
                 oldest_attempt: began.map(|time| now.since(time)),
                 is_offering: self.deliverable(queue, now) > 0,
                 asked_at: queue.asked_at,

@@ -6,22 +6,61 @@
 use std::collections::HashMap;
 use std::time::Instant;
 
+use millpond_core::Timestamp;
 use millpond_core::vitals::QueueVitals;
 use parking_lot::Mutex;
 
-/// When each such backlog was first seen, by the name of its queue.
+struct Sighting {
+    first_at: Instant,
+    /// The time of the job that was last seen at the front. It tells that job once the clock has caught up with it.
+    front: Option<Timestamp>,
+}
+
+/// Such backlogs, by the names of their queues.
 #[derive(Default)]
-pub struct FutureBacklogs(Mutex<HashMap<String, Instant>>);
+pub struct FutureBacklogs(Mutex<HashMap<String, Sighting>>);
 
 impl FutureBacklogs {
     pub fn correct_age(&self, queue: &mut QueueVitals) {
-        let mut first_seen = self.0.lock();
-        if queue.has_ready_from_future {
-            let waited =
-                first_seen.entry(queue.name.clone()).or_insert_with(Instant::now).elapsed();
-            queue.oldest_ready = queue.oldest_ready.max(Some(waited));
-        } else {
-            first_seen.remove(&queue.name);
+        let (mut sightings, front) = (self.0.lock(), queue.latest_front);
+        let earlier = sightings.remove(&queue.name);
+        if queue.has_ready_from_future || earlier.as_ref().is_some_and(|seen| seen.front == front) {
+            let first_at = earlier.map_or_else(Instant::now, |seen| seen.first_at);
+            queue.oldest_ready = queue.oldest_ready.max(Some(first_at.elapsed()));
+            sightings.insert(queue.name.clone(), Sighting { first_at, front });
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::time::Duration;
+
+    use super::*;
+
+    #[test]
+    fn the_age_goes_on_once_the_clock_has_caught_up_and_until_the_job_is_taken() {
+        let backlogs = FutureBacklogs::default();
+        let (waited, front) = (Duration::from_secs(5), Timestamp::from_unix_millis(1));
+        let sighting = Sighting { first_at: Instant::now() - waited, front: Some(front) };
+        backlogs.0.lock().insert("jobs".into(), sighting);
+        let age_with = |front| {
+            let mut queue = QueueVitals {
+                name: "jobs".into(),
+                paused: false,
+                counts: Default::default(),
+                oldest_ready: Some(Duration::ZERO),
+                latest_front: Some(front),
+                has_ready_from_future: false,
+                oldest_attempt: None,
+                is_offering: true,
+                asked_at: None,
+                activity: None,
+            };
+            backlogs.correct_age(&mut queue);
+            queue.oldest_ready.unwrap()
+        };
+        assert!(age_with(front) >= waited);
+        assert_eq!(age_with(front + waited), Duration::ZERO);
     }
 }

@@ -176,12 +176,39 @@ conformance! {
 
     async fn a_clock_that_was_behind_forgets_no_job_id_or_token_early(pond) {
         let finished = finish_in_every_way(&pond).await;
-        for hours_ahead in [-YEAR, -24, 0] {
+        for hours_ahead in [-YEAR, -YEAR + 48, -24, 0] {
             pond.set_clock(hours_ahead);
             pond.let_upkeep_run().await;
             assert_eq!(pond.messages(Q, Filter::new()).await.unwrap().items, finished);
             assert_eq!(repeat_all(&pond).await, [true; 2]);
         }
+    }
+
+    async fn an_id_outlasts_its_job_after_a_clock_that_was_behind(pond) {
+        pond.set(SettingsChange::new().keep_finished(HOUR).dedupe_window(24 * HOUR)).await;
+        pond.put(NewMessage::new("").id("id")).await;
+        pond.finish(&pond.take().await).await;
+        for (hours_ahead, kept) in [(-YEAR, 1), (2, 0)] {
+            pond.set_clock(hours_ahead);
+            pond.let_upkeep_run().await;
+            assert_eq!(pond.messages(Q, Filter::new()).await.unwrap().items.len(), kept);
+        }
+        assert!(pond.send(Q, NewMessage::new("").id("id")).await.unwrap().duplicate);
+    }
+
+    async fn jobs_that_expire_as_the_clock_comes_back_die_at_that_time(pond) {
+        // These are more than one step of the upkeep expires.
+        pond.send_batch(Q, vec![NewMessage::new("").ttl(HOUR); 1500]).await.unwrap();
+        let receipts: Vec<_> = pond.take_all().await.into_iter().map(|job| job.receipt).collect();
+        pond.nack(Q, receipts, Nack::new().delay(5 * HOUR)).await.unwrap();
+        pond.set_clock(-YEAR);
+        pond.let_upkeep_run().await;
+        pond.set_clock(2);
+        eventually(&pond, "all are dead", async || pond.counts().await == [0, 0, 0, 1500]).await;
+        let first = pond.messages(Q, Filter::new().limit(1000)).await.unwrap();
+        let rest = pond.messages(Q, Filter::new().limit(1000).after(first.next.unwrap())).await.unwrap();
+        let latest = first.items.iter().chain(&rest.items).filter_map(|job| job.finished_at).max();
+        assert!(latest.unwrap() < pond.now() + HOUR);
     }
 
     async fn a_backlog_from_the_future_grows_older(pond) {

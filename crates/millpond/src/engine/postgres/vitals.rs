@@ -61,7 +61,10 @@ impl Postgres {
                 paused,
                 counts,
                 oldest_ready,
-                has_ready_from_future: row.get(4),
+                latest_front: row
+                    .get::<_, Option<i64>>(4)
+                    .map(|at| Timestamp::from_unix_millis(at as u64)),
+                has_ready_from_future: row.get(5),
                 oldest_attempt,
                 is_offering: row.get(3),
                 asked_at,

@@ -36,7 +36,8 @@ begin
             -- A wait that was rewound can turn out not to be due, and then goes on.
             wait_length = case when how = 'due' and given.due > now then m.wait_length
                 else greatest(given.due - now, 0) end,
-            first_end = case when how = 'due' and given.due > now then m.first_end end,
+            first_end = case when how = 'due' and given.due > now and coalesce(m.expires_at > now, true)
+                then m.first_end end,
             schema_serial = case when how = 'redrive' and m.schema_serial < 0 then _schema_serial(q)
                 else m.schema_serial end,
             token = null, lapsed_token = case when keeps_lease then coalesce(m.token, m.lapsed_token) end,
@@ -112,7 +113,7 @@ declare
 begin
     select array_agg(m.key) into keys from messages m where m.ctid = any(rows) and m.place is not null;
     delete from messages m where m.ctid = any(rows) and (m.chosen_id is null or m.state = 'remembered'
-        or case when ends_as is null then m.at else now end + q.dedupe_window <= now);
+        or case when ends_as is null then greatest(m.at, m.first_end) else now end + q.dedupe_window <= now);
     update messages m set state = 'remembered', remembered_as = coalesce(ends_as, m.state),
         at = case when ends_as is null then m.at else now end, first_end = case when ends_as is null then m.first_end end,
         lane = null, place = null, token = null, lapsed_token = null, expires_at = null, key = null, worker = null,

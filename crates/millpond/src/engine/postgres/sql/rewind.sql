@@ -6,7 +6,7 @@ create or replace function _is_stranded(at bigint, length bigint, now bigint) re
     return at - length > now + greatest(length, 1000);
 
 -- When a wait that is due `at` really ends. If it has been rewound, the clock may have come back to its first start,
--- or have leapt most of the way there.
+-- or be nearer to that than to `at`.
 create or replace function _true_end(at bigint, first_end bigint, length bigint, now bigint) returns bigint
 language sql immutable
     return case when first_end is null or at > now or first_end <= now then at
@@ -14,10 +14,12 @@ language sql immutable
         when first_end - length - now < now - at then now + length
         else at end;
 
--- When something that is kept for `length` until `at` can go. A retention that is stranded begins again.
+-- When something that is kept for `length` until `at` can go. A retention begins again if it is stranded, or
+-- if it was rewound and the clock is past its end by the core's `SUSPECT_OVERSHOOT`.
 create or replace function _kept_until(at bigint, first_end bigint, length bigint, now bigint) returns bigint
 language sql immutable
-    return case when _is_stranded(at, length, now) then now + length else _true_end(at, first_end, length, now) end;
+    return case when _is_stranded(at, length, now) or (first_end - length > now + 1000 and now - at > 86400000)
+        then now + length else _true_end(at, first_end, length, now) end;
 
 -- The same for a message whose retention began `at`. Once that is rewound, its `first_end` is when it finished.
 create or replace function _message_kept_until(at bigint, first_end bigint, length bigint, now bigint) returns bigint

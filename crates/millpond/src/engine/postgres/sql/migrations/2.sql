@@ -37,7 +37,7 @@ alter table answers add column fingerprint text,
     -- The `ends_at` that it had before it was rewound.
     add column first_end bigint;
 
--- Its result gains a column.
+-- Its result gains columns.
 drop function if exists _call_vitals;
 
 -- When a broker was last heard from, and when one came back after a silence. A crash empties it,
