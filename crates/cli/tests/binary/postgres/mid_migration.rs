@@ -102,22 +102,30 @@ async fn earlier_functions_stay_for_as_long_as_something_needs_them() {
     let database = version_1();
     let (operator, worker) =
         (connect_in_schema(&database).await, connect_in_schema(&database).await);
-    let superseded = "select from pg_proc where obj_description(oid, 'pg_proc') = 'superseded'";
-    let slow = prepare(&operator, "ack($q, $r) from pg_advisory_lock(7)", "slow").await;
-    let bound = prepare(&operator, "public.give_back($q, $r)", "bound").await;
-    let own = "create function public.give_back(text, text) returns void begin atomic select release($1, $2); end";
-    sql(&operator, &format!("{own}; select pg_advisory_lock(7)")).await;
-
-    let migration = async {
-        wait_for_blocked(&operator, 1).await;
-        assert!(millpond::postgres::migrate(&database.url).await.unwrap());
-        sql(&operator, "select pg_advisory_unlock(7)").await;
+    let migrate = || {
+        let output = cli(&["migrate", "--postgres", &database.url]);
+        let log = output.err.clone();
+        output.ok();
+        log
     };
-    tokio::join!(sql(&worker, &slow), migration);
+    let superseded = "select from pg_proc where obj_description(oid, 'pg_proc') = 'superseded'";
+    let own = "create function public.give_back(text, text) returns void begin atomic select release($1, $2); end";
+    sql(&operator, own).await;
+    let bound = prepare(&operator, "public.give_back($q, $r)", "bound").await;
+    let nack = "nack($q, $r)";
+    sql(&worker, &prepare(&operator, nack, "before").await).await;
+    let nack = prepare(&operator, nack, "after").await;
 
-    sql(&operator, &script_from("2")).await;
+    // This transaction is idle, and has not used the queue.
+    let process = sql(&worker, "begin; select pg_backend_pid()").await.remove(0);
+    let log = migrate();
+    assert!(log.contains("stay for an open transaction") && log.contains(&process), "{log}");
+    sql(&worker, &format!("{nack}; commit")).await;
+
+    let log = migrate();
+    assert!(log.contains("give_back"), "{log}");
     assert_eq!(sql(&operator, superseded).await.len(), 1);
-    sql(&operator, &bound).await;
-    sql(&operator, &format!("drop function public.give_back; {}", script_from("2"))).await;
+    sql(&operator, &format!("{bound}; drop function public.give_back")).await;
+    sql(&operator, &script_from("2")).await;
     assert_eq!(sql(&operator, superseded).await.len(), 0);
 }

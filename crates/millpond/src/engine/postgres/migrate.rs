@@ -29,8 +29,22 @@ pub(super) enum Standing {
 pub async fn migrate(url: &str) -> Result<Option<i32>> {
     let mut connection = Connection::open(&Target::parse(url)?, 0).await?;
     let migrated = bring_up_to_date(&mut connection).await;
+    if let Ok(None) = migrated {
+        // An earlier migration may have had to leave some.
+        drop_superseded_functions(&mut connection).await;
+    }
     connection.close().await;
     Ok(migrated?)
+}
+
+/// The schema works whether or not this succeeds.
+async fn drop_superseded_functions(connection: &mut Connection) {
+    if let Err(Failure { error, .. }) = connection.run_script(&script::clearing()).await {
+        tracing::warn!(
+            "cannot drop an earlier release's functions: {error}; run `millpond migrate` as the schema's owner"
+        );
+        let _ = connection.run_script("rollback").await;
+    }
 }
 
 /// It waits for as long as an open transaction holds a table that has to change.
@@ -41,7 +55,12 @@ pub(super) async fn bring_up_to_date(connection: &mut Connection) -> Result<Opti
         let from = start_of_migration(&connection.client).await?;
         let rest = from.map_or_else(|| "commit".into(), script::steps);
         match connection.run_script(&rest).await {
-            Ok(()) => return Ok(from),
+            Ok(()) => {
+                if from > Some(0) {
+                    drop_superseded_functions(connection).await;
+                }
+                return Ok(from);
+            }
             Err(Failure { kind: Kind::LockedOut | Kind::Collided, .. }) => {
                 connection.run_script("rollback").await?;
                 tokio::time::sleep(RETRY_DELAY).await;

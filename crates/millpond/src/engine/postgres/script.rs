@@ -79,7 +79,10 @@ pub(super) fn digest() -> String {
 /// For an operator to apply to a database that has version `from`, which is 0 if it has no schema.
 /// `None` if there is no such version.
 pub fn script(from: i32) -> Option<String> {
-    (0..=VERSION).contains(&from).then(|| format!("{BEGIN}{}", steps(from)))
+    (0..=VERSION).contains(&from).then(|| match from {
+        0 => format!("{BEGIN}{}", steps(from)),
+        _ => format!("{BEGIN}{}\n{}", steps(from), clearing()),
+    })
 }
 
 /// All that follows [`BEGIN`]. It ends with the commit, so that a broker can send it in one piece.
@@ -96,12 +99,12 @@ pub(super) fn steps(from: i32) -> String {
     if from > 0 && !due.is_empty() {
         changes = under_locks(due, &changes);
     }
-    let mut steps =
-        format!("set local millpond.from_version = {from};\n\n{begin}\n{changes}commit;\n");
-    if from > 0 {
-        steps += &format!("\n{BEGIN}\n{}commit;\n", include_str!("sql/migrating/clear.sql"));
-    }
-    steps
+    format!("set local millpond.from_version = {from};\n\n{begin}\n{changes}commit;\n")
+}
+
+/// The transaction that drops what a migration has superseded.
+pub(super) fn clearing() -> String {
+    format!("{BEGIN}\n{}commit;\n", include_str!("sql/migrating/clear.sql"))
 }
 
 fn under_locks(due: &[Migration], changes: &str) -> String {

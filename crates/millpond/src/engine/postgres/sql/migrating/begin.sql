@@ -25,10 +25,12 @@ begin
     loop
         execute format('comment on function %s is null', left_over);
     end loop;
+    -- A function counts as a helper if a body has its name. The others are called only by brokers and applications.
     perform set_config('millpond.earlier_functions', coalesce(jsonb_agg(jsonb_build_object(
         'oid', oid, 'xmin', xmin::text, 'name', proname, 'acl', proacl,
         'is_helper', strpos(all_bodies, proname || '(') > 0)), '[]')::text, true)
-    from pg_proc, (select string_agg(prosrc, ' ') all_bodies from pg_proc where pronamespace = 'millpond'::regnamespace) code
+    from pg_proc,
+        (select string_agg(prosrc, ' ') all_bodies from pg_proc where pronamespace = 'millpond'::regnamespace) code
     where pronamespace = 'millpond'::regnamespace;
     perform set_config('millpond.earlier_tables', coalesce(array_agg(oid), '{}')::text, true)
     from pg_class where relnamespace = 'millpond'::regnamespace;

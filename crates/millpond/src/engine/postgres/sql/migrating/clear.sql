@@ -1,24 +1,27 @@
--- Drops the functions that `seal.sql` has marked, once no statement can still be running in them.
---
--- They do no harm, so they are left to the next migration if a statement runs on for long, or if a user's view
--- or function is bound to one.
+-- Drops the functions that `seal.sql` has marked, once the transactions that are open now have ended. Even an idle
+-- one can still enter them, since it keeps what it has read from the catalog.
 do $$
 declare
     superseded oid[] := array(select oid from pg_proc
         where pronamespace = 'millpond'::regnamespace and obj_description(oid, 'pg_proc') = 'superseded');
     give_up_at timestamptz := clock_timestamp() + '5 s';
-    running text[];
+    still_open text[];
+    processes text;
     id oid;
+    dependents text;
 begin
     while cardinality(superseded) > 0 loop
-        -- The first look finds the transactions that are in a statement, and each later one those that still are.
-        -- An autovacuum has no user, and another migrator waits for this one.
-        select array_agg(virtualxid) into running from pg_locks join pg_stat_activity using (pid)
-        where locktype = 'virtualxid' and granted and datname = current_database() and backend_xmin is not null
-            and usesysid is not null and pg_backend_pid() <> all(pid || pg_blocking_pids(pid))
-            and coalesce(virtualxid = any(running), true);
-        exit when running is null;
+        -- The first look finds the transactions, and each later one those of them that are left. An autovacuum has
+        -- no user, and another migrator waits for this one.
+        select array_agg(virtualxid), string_agg('process ' || pid, ', ') into still_open, processes
+        from pg_locks join pg_stat_activity using (pid)
+        where locktype = 'virtualxid' and granted and datname = current_database() and usesysid is not null
+            and pg_backend_pid() <> all(pid || pg_blocking_pids(pid)) and coalesce(virtualxid = any(still_open), true);
+        exit when still_open is null;
         if clock_timestamp() > give_up_at then
+            raise notice using errcode = 'MP100', message = format(
+                'the schema is ready, but an earlier release''s functions stay for an open transaction (%s); '
+                'run `millpond migrate` later to drop them', processes);
             return;
         end if;
         perform pg_sleep(0.01), pg_stat_clear_snapshot();
@@ -30,9 +33,10 @@ begin
         begin
             execute format('drop function %s', id::regprocedure);
         exception when dependent_objects_still_exist then
+            get stacked diagnostics dependents = pg_exception_detail;
             raise notice using errcode = 'MP100', message = format(
-                'a view or a function of yours is bound to %s, which will not be kept up to date; '
-                'create yours again from its source', id::regprocedure);
+                'an object of yours is bound to a function of an earlier release (%s); '
+                'create it again from its source, and run `millpond migrate`', replace(dependents, e'\n', ', '));
         end;
     end loop;
 end $$;

@@ -1,6 +1,6 @@
 -- Finishes the functions that have just been written, and marks those that they supersede.
 --
--- A statement that began before the migration goes on in the earlier functions, so those stay until `clear.sql`
+-- A transaction that began before the migration can go on in the earlier functions, so those stay until `clear.sql`
 -- drops them. They lose their names, so that no new statement reaches them. Only a helper whose name is no longer
 -- in use keeps it, since a running function may yet call it by that name.
 do $$

@@ -21,8 +21,8 @@ alter table messages add column wait_length bigint, add column first_end bigint;
 alter type _message add attribute has_lapsed boolean, add attribute schema_serial bigint,
     add attribute timeout bigint, add attribute has_concurrency boolean;
 
--- A statement that has found version 1's `_receive` may enter it only after the migration, when its rows no longer
--- fit `_message`. So it passes the call on to its successor.
+-- A statement that has looked up version 1's `_receive` may enter it only after the migration, when its rows no
+-- longer fit `_message`. So it passes the call on to its successor.
 do $$ begin
     if current_setting('millpond.from_version') = '1' then
         create or replace function _receive(queue text, creates boolean, wanted bigint, length bigint,
