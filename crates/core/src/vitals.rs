@@ -71,7 +71,7 @@ pub struct QueueVitals {
     pub oldest_ready: Option<Duration>,
     /// The latest time at which the first message of a priority, or the first held one, became ready.
     pub latest_front: Option<Timestamp>,
-    /// That lies in the future, by a clock that was ahead, so it does not tell the message's age.
+    /// Whether `latest_front` lies in the future, by a clock that was ahead, and so tells nothing of the backlog's age.
     pub has_ready_from_future: bool,
     /// How long the oldest attempt has run.
     pub oldest_attempt: Option<Duration>,

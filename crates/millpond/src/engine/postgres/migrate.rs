@@ -9,7 +9,7 @@ use super::connection::Connection;
 use super::pool::within;
 use super::script::{self, BEGIN, FIND_VERSION, RELEASE, VERSION};
 use super::statement::{self, DEADLINE, Failure, Kind, value};
-use crate::{Error, ErrorCode, Result};
+use crate::{Error, ErrorCode, NOTICE, Result};
 
 const OLDEST_SERVER: i32 = 15;
 const RETRY_DELAY: Duration = Duration::from_secs(1);
@@ -27,23 +27,33 @@ pub(super) enum Standing {
 
 /// Returns the version that it started from, or `None` if there was nothing to do.
 pub async fn migrate(url: &str) -> Result<Option<i32>> {
-    let mut connection = Connection::open(&Target::parse(url)?, 0).await?;
+    let target = Target::parse(url)?;
+    let mut connection = Connection::open(&target, 0).await?;
     let migrated = bring_up_to_date(&mut connection).await;
-    if let Ok(None) = migrated {
-        // An earlier migration may have had to leave some.
-        drop_superseded_functions(&mut connection).await;
-    }
     connection.close().await;
-    Ok(migrated?)
+    let from = migrated?;
+    // Even with nothing to migrate, an earlier migration may have had to leave some.
+    drop_superseded_functions(&target).await;
+    Ok(from)
 }
 
-/// The schema works whether or not this succeeds.
-async fn drop_superseded_functions(connection: &mut Connection) {
-    if let Err(Failure { error, .. }) = connection.run_script(&script::clearing()).await {
+/// The schema works whether or not this succeeds, so a failure is only logged.
+pub(super) async fn drop_superseded_functions(target: &Target) {
+    let has_any = "select exists (select from pg_proc
+        where pronamespace = 'millpond'::regnamespace and obj_description(oid, 'pg_proc') = 'superseded')";
+    let clear = async {
+        let mut connection = Connection::open(target, 0).await?;
+        if value(&statement::run(&connection.client, has_any, &[]).await?)? {
+            connection.run_script(&script::clearing()).await?;
+        }
+        connection.close().await;
+        Ok(())
+    };
+    if let Err(Failure { error, .. }) = within(DEADLINE, clear).await {
         tracing::warn!(
-            "cannot drop an earlier release's functions: {error}; run `millpond migrate` as the schema's owner"
+            target: NOTICE,
+            "the schema is ready, but an earlier release's functions stay ({error}); run `millpond migrate` later to drop them"
         );
-        let _ = connection.run_script("rollback").await;
     }
 }
 
@@ -55,12 +65,7 @@ pub(super) async fn bring_up_to_date(connection: &mut Connection) -> Result<Opti
         let from = start_of_migration(&connection.client).await?;
         let rest = from.map_or_else(|| "commit".into(), script::steps);
         match connection.run_script(&rest).await {
-            Ok(()) => {
-                if from > Some(0) {
-                    drop_superseded_functions(connection).await;
-                }
-                return Ok(from);
-            }
+            Ok(()) => return Ok(from),
             Err(Failure { kind: Kind::LockedOut | Kind::Collided, .. }) => {
                 connection.run_script("rollback").await?;
                 tokio::time::sleep(RETRY_DELAY).await;

@@ -49,7 +49,8 @@ impl Postgres {
         let pool = &self.database.pool;
         let mut connection = Connection::open(&pool.target, 0).await?;
         *pool.not_ready.lock() = Some(not_yet("it is migrating the schema"));
-        if let Some(from @ 1..VERSION) = migrate::bring_up_to_date(&mut connection).await? {
+        let migrated_from = migrate::bring_up_to_date(&mut connection).await?;
+        if let Some(from @ 1..VERSION) = migrated_from {
             tracing::info!(target: NOTICE, "migrated the schema millpond from version {from} to {VERSION}");
         }
         let max_message_bytes = within(DEADLINE, policy.store(&mut connection)).await?;
@@ -58,6 +59,10 @@ impl Postgres {
         within(DEADLINE, connection.run(background::BEAT, &[PATIENCE, &self.is_server])).await?;
         pool.open_with(connection);
         *self.tasks.lock() = background::start(&self.database);
+        // This can wait for seconds, so it comes once a server is serving.
+        if migrated_from > Some(0) {
+            migrate::drop_superseded_functions(&pool.target).await;
+        }
         Ok(())
     }
 }
