@@ -9,6 +9,8 @@ use super::budget::{Budget, Exhausted, search_steps};
 use super::number::Number;
 
 const MAX_LEVELS: usize = 128;
+/// From this many items on, copies are avoided. Touching fresh memory for them can take longer than the whole check.
+const MANY_ITEMS: usize = 1 << 14;
 
 pub enum Node<'a> {
     Null,
@@ -167,9 +169,20 @@ impl<'a> Builder<'a> {
         self.at += 1;
         while self.peek() != b']' {
             let item = self.value(level + 1)?;
+            if self.items.len() >= MANY_ITEMS && self.items.len() == self.items.capacity() {
+                // Each item that is still to come follows a comma, or is the first of an open array.
+                let commas = self.text[self.at..].bytes().filter(|byte| *byte == b',').count();
+                self.items.reserve_exact(commas + MAX_LEVELS + 1);
+            }
             self.items.push(item);
         }
         self.at += 1;
+        if self.items.len() - first > MANY_ITEMS.max(self.items.capacity() / 2) {
+            // This array fills most of the stack, so it keeps that and the outer arrays get a new one.
+            let mut own = std::mem::take(&mut self.items);
+            self.items = own.drain(..first).collect();
+            return Ok(Node::Array(own.into()));
+        }
         Ok(Node::Array(self.items.drain(first..).collect()))
     }
 

@@ -304,3 +304,17 @@ fn random_schemas_decide_as_the_library_does() {
     }
     assert!((1000..9000).contains(&passed), "{passed} of 10,000 passed, which tells little");
 }
+
+#[test]
+fn long_arrays_keep_their_items_apart_from_those_around_them() {
+    let zeros = |count| format!("[{}]", vec!["0"; count].join(","));
+    let exactly = |count| json!({"items": {"const": 0}, "minItems": count, "maxItems": count});
+    for [one, other] in [[50_000, 20_000], [20_000, 50_000], [16_384, 16_385]] {
+        let parts = json!([{"const": 1}, exactly(one), {"const": 2}, exactly(other), {"const": 3}]);
+        let schema = json!({"prefixItems": parts, "minItems": 5, "maxItems": 5});
+        let validator = Validator::new("s", 1, Timestamp::default(), &schema.to_string());
+        let body = |last| format!("[1,{},2,{},{last}]", zeros(one), zeros(other));
+        validator.check_body(body(3).as_bytes()).unwrap();
+        validator.check_body(body(4).as_bytes()).unwrap_err();
+    }
+}
