@@ -12,11 +12,12 @@ use parking_lot::Mutex;
 
 struct Sighting {
     first_at: Instant,
-    /// The time of the job that was last seen at the front. It tells that job once the clock has caught up with it.
+    /// When the job that was last seen at the front became ready. Once the clock has caught up, only this shows
+    /// that the same job is still waiting.
     front: Option<Timestamp>,
 }
 
-/// Such backlogs, by the names of their queues.
+/// The backlogs that have been seen to lie in the future, by the names of their queues.
 #[derive(Default)]
 pub struct FutureBacklogs(Mutex<HashMap<String, Sighting>>);
 

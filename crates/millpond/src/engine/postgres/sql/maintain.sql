@@ -54,7 +54,7 @@ begin
 
     -- Their owners have left. A broker with an inbox looks at least once a second.
     delete from replies where key > '' and created_at < now - 15000;
-    -- One that was left by a clock that was ahead gets its 15 seconds from now.
+    -- A reply that was left by a clock that was ahead gets its 15 seconds from now.
     update replies set created_at = now where key > '' and created_at > now + 15000;
 
     -- A topic that only SQL has published to has no row yet.

@@ -21,7 +21,8 @@ language sql immutable
     return case when _is_stranded(at, length, now) or (first_end - length > now + 1000 and now - at > 86400000)
         then now + length else _true_end(at, first_end, length, now) end;
 
--- The same for a message whose retention began `at`. Once that is rewound, its `first_end` is when it finished.
+-- When a finished message can go, if its retention of this `length` began `at`. Once that has been rewound, the
+-- message's `first_end` is when it finished.
 create or replace function _message_kept_until(at bigint, first_end bigint, length bigint, now bigint) returns bigint
 language sql immutable
     return _kept_until(at + length, first_end + length, length, now);

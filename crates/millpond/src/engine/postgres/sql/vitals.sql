@@ -1,6 +1,7 @@
 -- What an operator watches. The core's `QueueVitals` describes it.
 
--- Of the first message of each priority and the first held one: when the earliest and the latest became ready.
+-- A queue's fronts are the first ready message of each priority, and the first one that waits for its key. This
+-- gives the earliest and the latest of the times at which they became ready.
 create or replace function _ready_fronts(q queues, out earliest bigint, out latest bigint) language plpgsql as $$
 declare
     priorities_searched constant integer := 64;

@@ -34,10 +34,10 @@ end $$;
 
 -- Tells the request that was answered from another with the same token.
 alter table answers add column fingerprint text,
-    -- The `ends_at` that it had before it was rewound.
+    -- The `ends_at` that the answer had before its retention was rewound.
     add column first_end bigint;
 
--- Its result gains columns.
+-- `_call_vitals` returns more columns than in version 1, and `create or replace` cannot change a result.
 drop function if exists _call_vitals;
 
 -- When a broker was last heard from, and when one came back after a silence. A crash empties it,
