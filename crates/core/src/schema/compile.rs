@@ -10,8 +10,8 @@ use serde_json::Value;
 use super::budget::{Budget, Exhausted};
 use super::pattern::{BadPattern, Pattern};
 use super::rules::{Compiled, Id, Subschema, Test};
-use super::tree::Node;
-use super::{choices, keywords};
+use super::tree::{Node, Tree};
+use super::{canonical, choices, keywords};
 use crate::check::{self, cut, quote};
 use crate::{Error, ErrorCode, Result};
 
@@ -48,7 +48,7 @@ pub fn check(json: &str, origin: Origin) -> Result<()> {
 pub fn compile(json: &str, origin: Origin) -> Result<Compiled> {
     stacker::grow(STACK_BYTES, || {
         let (schema, draft) = parse(json)?;
-        let tree = Node::parse(json.as_bytes()).map_err(not_json)?;
+        let tree = Tree::parse(json.as_bytes()).map_err(not_json)?;
         let resource = draft.create_resource_ref(&schema);
         let base = resource.id().unwrap_or("json-schema:///");
         let mut base = jsonschema::uri::from_str(base).map_err(dangling)?;
@@ -60,6 +60,7 @@ pub fn compile(json: &str, origin: Origin) -> Result<Compiled> {
         let mut compiler = Compiler {
             ids: HashMap::new(),
             waiting: VecDeque::new(),
+            tree: &tree,
             exact: HashMap::new(),
             patterns: HashMap::new(),
             formats: HashMap::new(),
@@ -68,7 +69,7 @@ pub fn compile(json: &str, origin: Origin) -> Result<Compiled> {
             budget: Budget::new(origin.max_compiled_bytes()),
             origin,
         };
-        compiler.pair(&schema, &tree);
+        compiler.pair(&schema, tree.root());
         compiler.run(Site { schema: &schema, resolver: registry.resolver(base), draft })
     })
 }
@@ -143,8 +144,10 @@ pub struct Compiler<'r> {
     ids: HashMap<(*const Value, Vec<String>), Id>,
     /// Those that have an id and no rules yet, in the order of their ids.
     waiting: VecDeque<Site<'r>>,
-    /// The schema's values again, with their numbers as they are written.
-    exact: HashMap<*const Value, &'r Node<'r>>,
+    /// The schema again, with its numbers as they are written.
+    tree: &'r Tree<'r>,
+    /// The node in `tree` of each of the schema's values.
+    exact: HashMap<*const Value, &'r Node>,
     patterns: HashMap<&'r str, Arc<Pattern>>,
     formats: HashMap<(Draft, String), Arc<jsonschema::Validator>>,
     has_dynamic_anchors: bool,
@@ -222,18 +225,18 @@ impl<'r> Compiler<'r> {
         Ok(id)
     }
 
-    fn pair(&mut self, value: &Value, node: &'r Node<'r>) {
+    fn pair(&mut self, value: &Value, node: &'r Node) {
         self.exact.insert(value, node);
-        match (value, node) {
-            (Value::Array(values), Node::Array(nodes)) => {
-                for (value, node) in values.iter().zip(nodes) {
+        match (value, *node) {
+            (Value::Array(values), Node::Array(span)) => {
+                for (value, node) in values.iter().zip(self.tree.items(span)) {
                     self.pair(value, node);
                 }
             }
-            (Value::Object(values), Node::Object(members)) => {
-                for member in members {
-                    if let Some(value) = values.get(member.name()) {
-                        self.pair(value, &member.value);
+            (Value::Object(values), Node::Object(span)) => {
+                for member @ [_, node] in self.tree.members(span) {
+                    if let Some(value) = values.get(self.tree.name(member)) {
+                        self.pair(value, node);
                     }
                 }
             }
@@ -244,16 +247,16 @@ impl<'r> Compiler<'r> {
     /// The digits of a number.
     pub fn written(&self, number: &Value) -> String {
         match self.exact.get(&std::ptr::from_ref(number)) {
-            Some(Node::Number(text)) => (*text).into(),
+            Some(Node::Number(span)) => self.tree.text(*span).into(),
             _ => number.to_string(),
         }
     }
 
     pub fn canonical(&mut self, value: &Value) -> Result<Vec<u8>> {
         let canonical = match self.exact.get(&std::ptr::from_ref(value)) {
-            Some(node) => node.canonical(),
+            Some(node) => canonical::of(self.tree, node),
             // It is from a draft's own schema.
-            None => Node::parse(value.to_string().as_bytes()).map_err(not_json)?.canonical(),
+            None => canonical::of_json(&value.to_string()).map_err(not_json)?,
         };
         self.spend(32 + canonical.len()).map(|()| canonical)
     }

@@ -4,31 +4,38 @@
 //! a byte for each unit. `bench/schema-costs` measures how true that is. A mismatch is a few
 //! pointers until it is reported, so finding out where a body fails costs nothing extra.
 
-use std::collections::{HashMap, HashSet};
 use std::ops::RangeInclusive;
+use std::ptr::from_ref;
 
-use serde::de::IgnoredAny;
-
+use super::assertions::{self, Buffers};
 use super::budget::{Budget, Exhausted, search_steps};
-use super::number::Number;
-use super::pattern::Scratch;
-use super::rules::{Compiled, Id, Rule, Subschema, Test, Type};
-use super::tree::{Member, Node};
+use super::marks::Marks;
+use super::names::Name;
+use super::remembered::Remembered;
+use super::rules::{Compiled, Id, Rule, Subschema, Test};
+use super::tree::{Member, Node, Tree};
 
 /// Subschemas inside one another. A check starts on its caller's stack, and starts again on a large one if it must.
 const SHALLOW: usize = 48;
 const DEEP: usize = 4096;
 const STACK_BYTES_PER_LEVEL: usize = 8 << 10;
-/// A verdict that cost this much is remembered, so branches that share a subschema do not multiply its work.
+/// A verdict that cost this much is remembered.
 const WORTH_REMEMBERING: u64 = 2000;
 
 /// A rule that a value has failed.
 #[derive(Clone, Copy)]
 pub struct Mismatch<'a> {
     pub rule: &'a Rule,
-    pub at: &'a Node<'a>,
+    pub at: &'a Node,
     /// The property that is not allowed, if that is the fault.
-    pub member: Option<&'a Member<'a>>,
+    pub member: Option<&'a Member>,
+}
+
+impl Mismatch<'_> {
+    pub fn is(&self, other: &Self) -> bool {
+        let addresses = |it: &Self| (from_ref(it.rule), it.at.address(), it.member.map(from_ref));
+        addresses(self) == addresses(other)
+    }
 }
 
 #[derive(Clone, Copy)]
@@ -57,7 +64,7 @@ struct Mode {
 /// The first `most` mismatches, or as many as the budget finds once it has found one.
 pub fn mismatches<'a>(
     schema: &'a Compiled,
-    value: &'a Node<'a>,
+    tree: &'a Tree,
     most: usize,
     budget: &mut Budget,
 ) -> Result<Vec<Mismatch<'a>>, Exhausted> {
@@ -65,17 +72,17 @@ pub fn mismatches<'a>(
         budget.spend(schema.0.len())?;
         let mut evaluation = Evaluation {
             subschemas: &schema.0,
+            tree,
             budget,
             depth_left: max_depth,
             entered: vec![0; schema.0.len()],
-            remembered: HashMap::new(),
-            evaluated: Vec::new(),
+            remembered: Remembered::default(),
+            evaluated: Marks::default(),
             gathered: Vec::new(),
             most,
-            canonical: Vec::new(),
-            scratch: Scratch::default(),
+            buffers: Buffers::default(),
         };
-        let verdict = evaluation.check(0, value, Mode { marks: false, gathers: most > 1 });
+        let verdict = evaluation.check(0, tree.root(), Mode { marks: false, gathers: most > 1 });
         let mut found = evaluation.gathered;
         match verdict {
             Err(Stop::Mismatch(last)) => found.push(last),
@@ -97,22 +104,20 @@ pub fn mismatches<'a>(
 
 struct Evaluation<'a, 'b> {
     subschemas: &'a [Subschema],
+    tree: &'a Tree<'a>,
     budget: &'b mut Budget,
     depth_left: usize,
     /// For each subschema, the address of the innermost value that it is being applied to.
     entered: Vec<usize>,
-    remembered: HashMap<(Id, usize), Verdict<'a>>,
-    /// The places of the children that have been evaluated. Each subschema that is under way owns those past
-    /// where it began, and takes them back if it fails.
-    evaluated: Vec<u32>,
+    remembered: Remembered<'a>,
+    evaluated: Marks,
     gathered: Vec<Mismatch<'a>>,
     most: usize,
-    canonical: Vec<u8>,
-    scratch: Scratch,
+    buffers: Buffers,
 }
 
 impl<'a> Evaluation<'a, '_> {
-    fn check(&mut self, mut id: Id, value: &'a Node<'a>, mode: Mode) -> Verdict<'a> {
+    fn check(&mut self, mut id: Id, value: &'a Node, mode: Mode) -> Verdict<'a> {
         self.budget.spend(20)?;
         for _ in 0..self.subschemas.len() {
             let Some(target) = self.subschemas[id].alias() else { break };
@@ -123,12 +128,12 @@ impl<'a> Evaluation<'a, '_> {
         if self.entered[id] == value.address() {
             return Ok(());
         }
-        let key = (id, value.address());
+        let key = (id as u32, self.tree.place(value));
         if !self.remembered.is_empty() {
             self.budget.spend(30)?;
-            match self.remembered.get(&key) {
+            match self.remembered.get(key) {
                 Some(Ok(())) if !mode.marks => return Ok(()),
-                Some(&Err(stop)) if !mode.gathers => return Err(stop),
+                Some(Err(mismatch)) if !mode.gathers => return Err(Stop::Mismatch(mismatch)),
                 _ => {}
             }
         }
@@ -140,38 +145,29 @@ impl<'a> Evaluation<'a, '_> {
         self.depth_left += 1;
         if before - self.budget.left() >= WORTH_REMEMBERING && self.gathered.len() == faults {
             self.budget.spend(400)?;
-            self.remembered.insert(key, verdict);
+            match verdict {
+                Ok(()) => self.remembered.note_pass(key),
+                Err(Stop::Mismatch(mismatch)) => self.remembered.note_mismatch(key, mismatch),
+                Err(Stop::Exhausted | Stop::TooDeep) => {}
+            }
         }
         verdict
     }
 
-    fn apply_all(
-        &mut self,
-        subschema: &'a Subschema,
-        value: &'a Node<'a>,
-        mode: Mode,
-    ) -> Verdict<'a> {
-        let first_mark = self.evaluated.len();
+    fn apply_all(&mut self, subschema: &'a Subschema, value: &'a Node, mode: Mode) -> Verdict<'a> {
+        let outer = self.evaluated.begin();
         let inner = Mode { marks: mode.marks || subschema.looks_at_unevaluated(), ..mode };
         let verdict = subschema.rules.iter().try_for_each(|rule| {
-            let verdict = self.apply(rule, value, inner, first_mark);
+            let verdict = self.apply(rule, value, inner);
             self.gather(verdict, mode)
         });
-        if verdict.is_err() || !mode.marks {
-            self.evaluated.truncate(first_mark);
-        }
+        self.evaluated.end(outer, verdict.is_ok() && mode.marks);
         verdict
     }
 
-    fn apply(
-        &mut self,
-        rule: &'a Rule,
-        value: &'a Node<'a>,
-        mode: Mode,
-        first_mark: usize,
-    ) -> Verdict<'a> {
+    fn apply(&mut self, rule: &'a Rule, value: &'a Node, mode: Mode) -> Verdict<'a> {
         self.budget.spend(10)?;
-        let passes = match (&rule.test, value) {
+        let passes = match (&rule.test, *value) {
             (Test::All(parts), _) => {
                 return parts.iter().try_for_each(|part| self.check(*part, value, mode));
             }
@@ -184,35 +180,43 @@ impl<'a> Evaluation<'a, '_> {
                 let branch = if holds { then } else { otherwise };
                 return branch.map_or(Ok(()), |branch| self.check(branch, value, mode));
             }
-            (Test::Dependent(name, subschema), _) if value.member(name, self.budget)?.is_some() => {
+            (Test::Dependent(name, subschema), _)
+                if self.tree.property(value, name, self.budget)?.is_some() =>
+            {
                 return self.check(*subschema, value, mode);
             }
-            (Test::Properties { .. } | Test::PropertyNames(_), Node::Object(members)) => {
-                return members.iter().enumerate().try_for_each(|(index, member)| {
-                    let verdict = self.check_member(rule, value, index, member, mode);
-                    self.gather(verdict, mode)
-                });
+            (Test::Properties { .. } | Test::PropertyNames(_), Node::Object(span)) => {
+                return self.tree.members(span).iter().enumerate().try_for_each(
+                    |(index, member)| {
+                        let verdict = self.check_member(rule, value, index, member, mode);
+                        self.gather(verdict, mode)
+                    },
+                );
             }
-            (Test::Items { first, rest }, Node::Array(items)) => {
+            (Test::Items { first, rest }, Node::Array(span)) => {
                 let subschemas = first.iter().chain(rest.iter().cycle());
-                let mut pairs = subschemas.zip(items).enumerate();
+                let mut pairs = subschemas.zip(self.tree.items(span)).enumerate();
                 return pairs
                     .try_for_each(|(at, (id, item))| self.check_child(*id, at, item, mode));
             }
-            (Test::Contains { subschema, count, evaluates }, Node::Array(items)) => {
-                self.contains(*subschema, count, items, mode.marks && *evaluates)?
+            (Test::Contains { subschema, count, evaluates }, Node::Array(span)) => {
+                self.contains(*subschema, count, self.tree.items(span), mode.marks && *evaluates)?
             }
-            (Test::UnevaluatedItems(subschema), Node::Array(items)) => {
-                let mut rest = self.unevaluated(items.len(), first_mark)?;
+            (Test::UnevaluatedItems(subschema), Node::Array(span)) => {
+                let items = self.tree.items(span);
+                let mut rest = self.evaluated.unmarked(items.len(), self.budget)?;
                 return rest.try_for_each(|at| self.check_child(*subschema, at, &items[at], mode));
             }
-            (Test::UnevaluatedProperties(_), Node::Object(members)) => {
-                return self.unevaluated(members.len(), first_mark)?.try_for_each(|at| {
+            (Test::UnevaluatedProperties(_), Node::Object(span)) => {
+                let members = self.tree.members(span);
+                return self.evaluated.unmarked(members.len(), self.budget)?.try_for_each(|at| {
                     let verdict = self.check_member(rule, value, at, &members[at], mode);
                     self.gather(verdict, mode)
                 });
             }
-            (test, _) => self.passes(test, value)?,
+            (test, _) => {
+                assertions::passes(test, self.tree, value, &mut self.buffers, self.budget)?
+            }
         };
         if passes {
             Ok(())
@@ -221,62 +225,12 @@ impl<'a> Evaluation<'a, '_> {
         }
     }
 
-    /// The tests that have no subschema.
-    fn passes(&mut self, test: &Test, value: &Node) -> Result<bool, Exhausted> {
-        let budget = &mut *self.budget;
-        Ok(match (test, value) {
-            (Test::Never, _) => false,
-            (Test::Type(types), _) => {
-                let digits = if let Node::Number(text) = value { text.len() } else { 0 };
-                budget.spend(types.len() * (4 + 2 * digits))?;
-                types.iter().any(|wanted| is_of_type(value, *wanted))
-            }
-            (Test::Among { values, longest }, _) => {
-                self.canonical.clear();
-                value.write_canonical(&mut self.canonical, *longest, budget)?;
-                budget.spend(search_steps(values.len()) * (10 + self.canonical.len() / 16))?;
-                values.binary_search(&self.canonical).is_ok()
-            }
-            (Test::Bound { limit, allows }, Node::Number(text)) => {
-                budget.spend(20 + 3 * (text.len() + limit.len()))?;
-                allows(Number::new(text).compare(Number::new(limit)))
-            }
-            (Test::MultipleOf(divisor), Node::Number(text)) => {
-                budget.spend(20 * (text.len() + divisor.bits()))?;
-                Number::new(text).is_multiple_of(divisor)
-            }
-            (Test::Characters(range), Node::String(text)) => {
-                budget.spend(10 + text.len() / 4)?;
-                range.contains(&(text.chars().count() as u64))
-            }
-            (Test::ItemCount(range), Node::Array(items)) => range.contains(&(items.len() as u64)),
-            (Test::PropertyCount(range), Node::Object(all)) => range.contains(&(all.len() as u64)),
-            (Test::Pattern(pattern), Node::String(text)) => {
-                pattern.is_match(text, &mut self.scratch, budget)?
-            }
-            (Test::Format { validator, cost_per_byte }, Node::String(text)) => {
-                budget.spend((10 + text.len()) * cost_per_byte)?;
-                validator.is_valid(&(**text).into())
-            }
-            (Test::JsonText, Node::String(text)) => {
-                budget.spend(100 + 10 * text.len())?;
-                serde_json::from_str::<IgnoredAny>(text).is_ok()
-            }
-            (Test::UniqueItems, Node::Array(items)) => are_unique(items, budget)?,
-            (Test::Required { name, if_present }, Node::Object(_)) => match if_present {
-                Some(other) if value.member(other, budget)?.is_none() => true,
-                _ => value.member(name, budget)?.is_some(),
-            },
-            _ => true,
-        })
-    }
-
     /// If the value's type and tags leave one branch that could have been meant, the mismatch is that branch's.
     fn choose(
         &mut self,
         rule: &'a Rule,
         branches: &[Id],
-        value: &'a Node<'a>,
+        value: &'a Node,
         marks: bool,
     ) -> Verdict<'a> {
         let wants_one = matches!(rule.test, Test::One(_));
@@ -310,16 +264,21 @@ impl<'a> Evaluation<'a, '_> {
     fn fits_tags(
         &mut self,
         branch: Id,
-        value: &'a Node<'a>,
-        last_lookup: &mut Option<(&'a str, Option<&'a Node<'a>>)>,
+        value: &'a Node,
+        last_lookup: &mut Option<(&'a Name, Option<&'a Node>)>,
     ) -> Result<bool, Exhausted> {
         for tag in &*self.subschemas[branch].tags {
-            self.budget.spend(15 + (tag.name.len() + tag.value.len()) / 16)?;
+            self.budget.spend(15 + (tag.name.text.len() + tag.value.len()) / 16)?;
             let found = match *last_lookup {
-                Some((name, found)) if name == tag.name => found,
-                _ => last_lookup.insert((&tag.name, value.member(&tag.name, self.budget)?)).1,
+                Some((name, found)) if *name == tag.name => found,
+                _ => {
+                    let found = self.tree.property(value, &tag.name, self.budget)?;
+                    last_lookup.insert((&tag.name, found)).1
+                }
             };
-            if found.is_some_and(|it| !matches!(it, Node::String(text) if *text == tag.value)) {
+            let fits =
+                |it: &Node| matches!(*it, Node::String(span) if self.tree.text(span) == tag.value);
+            if !found.is_none_or(fits) {
                 return Ok(false);
             }
         }
@@ -330,7 +289,7 @@ impl<'a> Evaluation<'a, '_> {
     fn attempt(
         &mut self,
         id: Id,
-        value: &'a Node<'a>,
+        value: &'a Node,
         marks: bool,
     ) -> Verdict<'a, Option<Mismatch<'a>>> {
         match self.check(id, value, Mode { marks, gathers: false }) {
@@ -342,30 +301,30 @@ impl<'a> Evaluation<'a, '_> {
     fn check_member(
         &mut self,
         rule: &'a Rule,
-        object: &'a Node<'a>,
+        object: &'a Node,
         index: usize,
-        member: &'a Member<'a>,
+        member: &'a Member,
         mode: Mode,
     ) -> Verdict<'a> {
+        let [name, value] = member;
         let unwanted = Err(Stop::Mismatch(Mismatch { rule, at: object, member: Some(member) }));
-        // The members of a large object miss the processor's cache on each walk.
         self.budget.spend(25)?;
         let rest = match &rule.test {
             Test::PropertyNames(names) => {
-                return self.attempt(*names, &member.key, false)?.map_or(Ok(()), |_| unwanted);
+                return self.attempt(*names, name, false)?.map_or(Ok(()), |_| unwanted);
             }
             Test::Properties { named, patterns, rest } => {
-                let name = member.name();
+                let name = self.tree.name(member);
                 self.budget.spend(5 + search_steps(named.len()) * (10 + name.len() / 16))?;
                 let mut is_known = false;
                 if let Ok(at) = named.binary_search_by(|(other, _)| other.as_str().cmp(name)) {
                     is_known = true;
-                    self.check_child(named[at].1, index, &member.value, mode)?;
+                    self.check_child(named[at].1, index, value, mode)?;
                 }
                 for (pattern, subschema) in patterns {
-                    if pattern.is_match(name, &mut self.scratch, self.budget)? {
+                    if pattern.is_match(name, &mut self.buffers.patterns, self.budget)? {
                         is_known = true;
-                        self.check_child(*subschema, index, &member.value, mode)?;
+                        self.check_child(*subschema, index, value, mode)?;
                     }
                 }
                 rest.filter(|_| !is_known)
@@ -375,20 +334,14 @@ impl<'a> Evaluation<'a, '_> {
         };
         match rest {
             Some(rest) if self.subschemas[rest].is_false() => unwanted,
-            Some(rest) => self.check_child(rest, index, &member.value, mode),
+            Some(rest) => self.check_child(rest, index, value, mode),
             None => Ok(()),
         }
     }
 
-    fn check_child(
-        &mut self,
-        id: Id,
-        index: usize,
-        child: &'a Node<'a>,
-        mode: Mode,
-    ) -> Verdict<'a> {
+    fn check_child(&mut self, id: Id, index: usize, child: &'a Node, mode: Mode) -> Verdict<'a> {
         if mode.marks {
-            self.evaluated.push(index as u32);
+            self.evaluated.mark(index, self.budget)?;
         }
         self.check(id, child, Mode { marks: false, ..mode })
     }
@@ -397,7 +350,7 @@ impl<'a> Evaluation<'a, '_> {
         &mut self,
         subschema: Id,
         count: &RangeInclusive<u64>,
-        items: &'a [Node<'a>],
+        items: &'a [Node],
         marks: bool,
     ) -> Verdict<'a, bool> {
         let mut found = 0;
@@ -407,25 +360,12 @@ impl<'a> Evaluation<'a, '_> {
             }
             if self.attempt(subschema, item, false)?.is_none() {
                 found += 1;
-                self.evaluated.extend(marks.then_some(index as u32));
+                if marks {
+                    self.evaluated.mark(index, self.budget)?;
+                }
             }
         }
         Ok(count.contains(&found))
-    }
-
-    /// The places among `count` children that have not been marked since `first_mark`.
-    fn unevaluated(
-        &mut self,
-        count: usize,
-        first_mark: usize,
-    ) -> Result<impl Iterator<Item = usize> + use<>, Exhausted> {
-        let marks = &self.evaluated[first_mark..];
-        self.budget.spend(40 + 2 * (count + marks.len()))?;
-        let mut is_evaluated = vec![false; count];
-        for index in marks {
-            is_evaluated[*index as usize] = true;
-        }
-        Ok((0..count).filter(move |index| !is_evaluated[*index]))
     }
 
     fn gather(&mut self, verdict: Verdict<'a>, mode: Mode) -> Verdict<'a> {
@@ -437,31 +377,4 @@ impl<'a> Evaluation<'a, '_> {
             _ => verdict,
         }
     }
-}
-
-fn is_of_type(value: &Node, wanted: Type) -> bool {
-    match (value, wanted) {
-        (Node::Number(text), Type::Integer | Type::WrittenInteger) => {
-            !text.bytes().any(|byte| matches!(byte, b'.' | b'e' | b'E'))
-                || wanted == Type::Integer && Number::new(text).is_integer()
-        }
-        (Node::Null, Type::Null)
-        | (Node::Bool(_), Type::Boolean)
-        | (Node::Number(_), Type::Number)
-        | (Node::String(_), Type::String)
-        | (Node::Array(_), Type::Array)
-        | (Node::Object(_), Type::Object) => true,
-        _ => false,
-    }
-}
-
-fn are_unique(items: &[Node], budget: &mut Budget) -> Result<bool, Exhausted> {
-    budget.spend(100 + 120 * items.len())?;
-    let (mut all, mut bounds) = (Vec::new(), vec![0]);
-    for item in items {
-        item.write_canonical(&mut all, usize::MAX, budget)?;
-        bounds.push(all.len());
-    }
-    let mut seen = HashSet::with_capacity(items.len());
-    Ok(bounds.windows(2).all(|bounds| seen.insert(&all[bounds[0]..bounds[1]])))
 }

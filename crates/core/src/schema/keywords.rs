@@ -6,6 +6,7 @@ use jsonschema::Draft;
 use serde_json::{Map, Value, json};
 
 use super::compile::{Compiler, Origin, Site, not_a_schema};
+use super::names::Name;
 use super::number::{Divisor, Number};
 use super::rules::{Id, Rule, Subschema, Tag, Test, Type};
 use crate::check::{cut, quote};
@@ -221,7 +222,7 @@ impl<'r> Reader<'_, 'r> {
                     self.require(names, Some(property))?;
                 } else {
                     let test =
-                        Test::Dependent(property.clone(), self.compiler.child(self.site, need)?);
+                        Test::Dependent(Name::new(property), self.compiler.child(self.site, need)?);
                     self.compiler.spend(property.len())?;
                     self.add(name, test, "")?;
                 }
@@ -230,11 +231,12 @@ impl<'r> Reader<'_, 'r> {
         Ok(())
     }
 
-    fn require(&mut self, names: &[Value], if_present: Option<&String>) -> Result<()> {
+    fn require(&mut self, names: &[Value], if_present: Option<&str>) -> Result<()> {
         for name in names {
             let name = name.as_str().ok_or_else(|| malformed("required"))?;
-            self.compiler.spend(name.len() + if_present.map_or(0, String::len))?;
-            let test = Test::Required { name: name.into(), if_present: if_present.cloned() };
+            self.compiler.spend(name.len() + if_present.map_or(0, str::len))?;
+            let test =
+                Test::Required { name: Name::new(name), if_present: if_present.map(Name::new) };
             self.add("required", test, &format!("{} is a required property", quote(name)))?;
         }
         Ok(())
@@ -339,10 +341,10 @@ impl<'r> Reader<'_, 'r> {
                 let values = keyword(schema, draft, "enum")?.as_array()?;
                 values.first().filter(|_| values.len() == 1)
             });
-            Some(Tag { name: name.clone(), value: only?.as_str()?.into() })
+            Some(Tag { name: Name::new(name), value: only?.as_str()?.into() })
         };
         let tags: Vec<_> = self.entries("properties")?.filter_map(tag).take(MOST_TAGS).collect();
-        self.compiler.spend(tags.iter().map(|tag| tag.name.len() + tag.value.len()).sum())?;
+        self.compiler.spend(tags.iter().map(|tag| tag.name.text.len() + tag.value.len()).sum())?;
         Ok(tags)
     }
 

@@ -3,15 +3,22 @@
 //! Libraries check a schema against its draft, resolve its references, build its patterns and know its formats.
 //! Applying it to a body is done here, since none of them can be stopped after so much work.
 
+mod assertions;
 mod budget;
+mod canonical;
 mod choices;
 mod compile;
 mod evaluate;
 mod keywords;
+mod marks;
+mod names;
 mod number;
 mod pattern;
+mod remembered;
 mod rules;
+mod tokens;
 mod tree;
+mod unique;
 mod validator;
 
 use std::fmt;
@@ -140,8 +147,7 @@ impl NewSchema {
 
     /// Whether registering it after `latest` would add nothing.
     pub fn repeats(&self, latest: &Schema) -> bool {
-        let value = |json: &str| tree::Node::parse(json.as_bytes()).map(|root| root.canonical());
-        value(&self.0) == value(&latest.schema)
+        canonical::of_json(&self.0) == canonical::of_json(&latest.schema)
     }
 }
 

@@ -4,6 +4,7 @@ use std::cmp::Ordering;
 use std::ops::RangeInclusive;
 use std::sync::Arc;
 
+use super::names::Name;
 use super::number::Divisor;
 use super::pattern::Pattern;
 
@@ -23,7 +24,7 @@ pub struct Subschema {
 }
 
 pub struct Tag {
-    pub name: String,
+    pub name: Name,
     pub value: String,
 }
 
@@ -62,11 +63,11 @@ pub enum Test {
     JsonText,
     UniqueItems,
     Required {
-        name: String,
-        if_present: Option<String>,
+        name: Name,
+        if_present: Option<Name>,
     },
     /// An object that has the property matches the subschema.
-    Dependent(String, Id),
+    Dependent(Name, Id),
     Properties {
         /// In the order of their names.
         named: Vec<(String, Id)>,

@@ -1,141 +1,62 @@
 //! A JSON document as a tree that borrows its text. `serde_json::Value` rounds numbers, and can take
 //! a hundred times the room of its text.
+//!
+//! Touching fresh memory can take longer than the whole check, above all on a virtual machine. So a node takes nine
+//! bytes, and all of them stand in one allocation that never grows, level after level. Only one container of a
+//! level is open at a time, which puts its children next to each other.
 
-use std::borrow::Cow;
+use std::ops::Range;
 
 use serde::de::IgnoredAny;
 
 use super::budget::{Budget, Exhausted, search_steps};
+use super::names::{self, Entry, Name};
 use super::number::Number;
+use super::tokens::{Token, Tokens};
 
 const MAX_LEVELS: usize = 128;
-/// From this many items on, copies are avoided. Touching fresh memory for them can take longer than the whole check.
-const MANY_ITEMS: usize = 1 << 14;
+/// An object of up to this many members is put in the order of their names, so that the work of a check does not depend
+/// on the order that the sender chose. A walk through a larger one in that order would miss the processor's cache at
+/// each step, so it keeps the order of the text.
+const MOST_SORTED_MEMBERS: usize = 1024;
+/// The places in the text and in its unescaped strings have to fit in a [`Span`] together.
+const MAX_BYTES: usize = u32::MAX as usize / 2;
 
-pub enum Node<'a> {
+pub struct Tree<'t> {
+    texts: Texts<'t>,
+    nodes: Vec<Node>,
+    /// The objects' indexes, each at half the place of its object's first child. A member is two nodes, so none overlap.
+    indexes: Vec<Entry>,
+}
+
+struct Texts<'t> {
+    json: &'t str,
+    /// The strings that have escapes, without those. Their places go on from the end of `json`.
+    unescaped: String,
+}
+
+#[derive(Clone, Copy)]
+pub enum Node {
     Null,
     Bool(bool),
-    Number(&'a str),
-    String(Cow<'a, str>),
-    Array(Box<[Node<'a>]>),
-    /// In the order of their names. Of two with one name the last counts, as in most parsers.
-    Object(Box<[Member<'a>]>),
+    /// For [`Tree::text`], like a string's.
+    Number(Span),
+    String(Span),
+    /// For [`Tree::items`].
+    Array(Span),
+    /// For [`Tree::members`].
+    Object(Span),
 }
 
-pub struct Member<'a> {
-    /// A string. It is a node so that `propertyNames` can check it.
-    pub key: Node<'a>,
-    pub value: Node<'a>,
-}
+/// A property's name and its value. The name is a node so that `propertyNames` can check it.
+pub type Member = [Node; 2];
 
-impl Member<'_> {
-    pub fn name(&self) -> &str {
-        if let Node::String(name) = &self.key { name } else { "" }
-    }
-}
-
-impl<'a> Node<'a> {
-    /// The error says why it is not JSON.
-    pub fn parse(json: &'a [u8]) -> Result<Self, String> {
-        let text = std::str::from_utf8(json).map_err(|error| error.to_string())?;
-        serde_json::from_str::<IgnoredAny>(text).map_err(|error| error.to_string())?;
-        Builder { text, at: 0, items: Vec::new(), members: Vec::new() }.value(0)
-    }
-
-    /// Tells nodes apart for as long as their tree lives.
-    pub fn address(&self) -> usize {
-        std::ptr::from_ref(self).addr()
-    }
-
-    pub fn member(&self, name: &str, budget: &mut Budget) -> Result<Option<&Self>, Exhausted> {
-        let Self::Object(members) = self else { return Ok(None) };
-        budget.spend(search_steps(members.len()) * (10 + name.len() / 16))?;
-        let found = members.binary_search_by(|member| member.name().cmp(name));
-        Ok(found.ok().map(|at| &members[at].value))
-    }
-
-    /// Writes bytes that are equal exactly if two values are. It gives up once `out` is longer than `most`.
-    pub fn write_canonical(
-        &self,
-        out: &mut Vec<u8>,
-        most: usize,
-        budget: &mut Budget,
-    ) -> Result<(), Exhausted> {
-        let mut open = |kind: u8, length: usize| {
-            out.push(kind);
-            out.extend_from_slice(&(length as u32).to_le_bytes());
-        };
-        budget.spend(20)?;
-        match self {
-            Self::Null => out.push(b'n'),
-            Self::Bool(truth) => out.push(u8::from(*truth)),
-            Self::Number(text) => {
-                budget.spend(20 + 3 * text.len())?;
-                Number::new(text).write_canonical(out);
-            }
-            Self::String(text) => {
-                open(b'"', text.len());
-                let needed = &text.as_bytes()[..text.len().min(most)];
-                budget.spend(2 * needed.len())?;
-                out.extend_from_slice(needed);
-            }
-            Self::Array(items) => {
-                open(b'[', items.len());
-                for item in items {
-                    if out.len() > most {
-                        break;
-                    }
-                    item.write_canonical(out, most, budget)?;
-                }
-            }
-            Self::Object(members) => {
-                open(b'{', members.len());
-                for Member { key, value } in members {
-                    if out.len() > most {
-                        break;
-                    }
-                    key.write_canonical(out, most, budget)?;
-                    value.write_canonical(out, most, budget)?;
-                }
-            }
-        }
-        Ok(())
-    }
-
-    /// For a part of a schema, which is small.
-    pub fn canonical(&self) -> Vec<u8> {
-        let mut out = Vec::new();
-        self.write_canonical(&mut out, usize::MAX, &mut Budget::new(u64::MAX))
-            .expect("the budget has no end");
-        out
-    }
-
-    /// Calls `visit` with each node and the steps that lead to it.
-    pub fn walk<'n>(
-        &'n self,
-        path: &mut Vec<Step<'n>>,
-        visit: &mut impl FnMut(&'n Self, &[Step<'n>]),
-    ) {
-        visit(self, path);
-        let mut descend = |step, child: &'n Self| {
-            path.push(step);
-            child.walk(path, visit);
-            path.pop();
-        };
-        match self {
-            Self::Array(items) => {
-                for (index, item) in items.iter().enumerate() {
-                    descend(Step::Index(index), item);
-                }
-            }
-            Self::Object(members) => {
-                for member in members {
-                    descend(Step::Name(member.name()), &member.value);
-                }
-            }
-            _ => {}
-        }
-    }
+/// A range of a tree's text or of its nodes.
+#[derive(Clone, Copy)]
+#[repr(Rust, packed)]
+pub struct Span {
+    start: u32,
+    end: u32,
 }
 
 #[derive(Clone, Copy)]
@@ -144,99 +65,216 @@ pub enum Step<'a> {
     Name(&'a str),
 }
 
-/// Reads text whose grammar has been checked, so it only has to find where each value ends.
-struct Builder<'a> {
-    text: &'a str,
-    at: usize,
-    /// The children of the containers that are open. Each takes its own when it closes, in an allocation that fits.
-    items: Vec<Node<'a>>,
-    members: Vec<Member<'a>>,
+impl Node {
+    /// Tells nodes apart for as long as their tree lives.
+    pub fn address(&self) -> usize {
+        std::ptr::from_ref(self).addr()
+    }
 }
 
-impl<'a> Builder<'a> {
-    fn value(&mut self, level: usize) -> Result<Node<'a>, String> {
-        match self.peek() {
-            b'[' | b'{' if level == MAX_LEVELS => Err(format!("it has over {MAX_LEVELS} levels")),
-            b'[' => self.array(level),
-            b'{' => self.object(level),
-            b'"' => self.string(),
-            _ => self.word(),
-        }
+impl Span {
+    fn of(range: Range<usize>) -> Self {
+        Self { start: range.start as u32, end: range.end as u32 }
     }
 
-    fn array(&mut self, level: usize) -> Result<Node<'a>, String> {
-        let first = self.items.len();
-        self.at += 1;
-        while self.peek() != b']' {
-            let item = self.value(level + 1)?;
-            if self.items.len() >= MANY_ITEMS && self.items.len() == self.items.capacity() {
-                // Each item that is still to come follows a comma, or is the first of an open array.
-                let commas = self.text[self.at..].bytes().filter(|byte| *byte == b',').count();
-                self.items.reserve_exact(commas + MAX_LEVELS + 1);
+    fn range(self) -> Range<usize> {
+        self.start as usize..self.end as usize
+    }
+}
+
+impl<'t> Tree<'t> {
+    /// The error says why it is not JSON.
+    pub fn parse(json: &'t [u8]) -> Result<Self, String> {
+        if json.len() > MAX_BYTES {
+            return Err(format!("it has over {MAX_BYTES} bytes"));
+        }
+        let json = std::str::from_utf8(json).map_err(|error| error.to_string())?;
+        serde_json::from_str::<IgnoredAny>(json).map_err(|error| error.to_string())?;
+        let (mut next_places, count) = level_starts(json)?;
+        let mut texts = Texts { json, unescaped: String::new() };
+        let (mut nodes, mut indexes) = (vec![Node::Null; count], Vec::new());
+        // For each level, this is the place of the open container's first child.
+        let (mut first_places, mut level) = (next_places, 0);
+        for token in Tokens::new(json) {
+            let children = first_places[level]..next_places[level];
+            let node = match token {
+                Token::Open => {
+                    level += 1;
+                    first_places[level] = next_places[level];
+                    continue;
+                }
+                Token::CloseArray => {
+                    level -= 1;
+                    Node::Array(Span::of(children))
+                }
+                Token::CloseObject => {
+                    level -= 1;
+                    indexes.resize(count / 2, Entry::default());
+                    let members = nodes[children.clone()].as_chunks_mut().0;
+                    if members.len() <= MOST_SORTED_MEMBERS {
+                        members.sort_by(|one, other| texts.name(one).cmp(texts.name(other)));
+                    }
+                    let kept = texts.index_members(members, &mut indexes[children.start / 2..]);
+                    Node::Object(Span::of(children.start..children.start + 2 * kept))
+                }
+                Token::String { range, has_escapes: true } => texts.unescape(range)?,
+                Token::String { range, .. } => {
+                    Node::String(Span::of(range.start + 1..range.end - 1))
+                }
+                Token::Word(range) => match &json[range.clone()] {
+                    "null" => Node::Null,
+                    "true" => Node::Bool(true),
+                    "false" => Node::Bool(false),
+                    number if Number::is_in_range(number) => Node::Number(Span::of(range)),
+                    _ => return Err(format!("the number at byte {} is out of range", range.start)),
+                },
+            };
+            nodes[next_places[level]] = node;
+            next_places[level] += 1;
+        }
+        Ok(Self { texts, nodes, indexes })
+    }
+
+    pub fn root(&self) -> &Node {
+        &self.nodes[0]
+    }
+
+    /// A number that no other node of this tree has.
+    pub fn place(&self, node: &Node) -> u32 {
+        ((node.address() - self.root().address()) / size_of::<Node>()) as u32
+    }
+
+    pub fn text(&self, span: Span) -> &str {
+        self.texts.get(span)
+    }
+
+    pub fn items(&self, span: Span) -> &[Node] {
+        &self.nodes[span.range()]
+    }
+
+    pub fn members(&self, span: Span) -> &[Member] {
+        self.items(span).as_chunks().0
+    }
+
+    /// An object's members, in an order that depends on their names alone, however many they are.
+    pub fn sorted_members(&self, span: Span) -> impl Iterator<Item = &Member> {
+        let members = self.members(span);
+        self.index(span).iter().map(|entry| &members[entry.place()])
+    }
+
+    fn index(&self, span: Span) -> &[Entry] {
+        &self.indexes[span.range().start / 2..][..span.range().len() / 2]
+    }
+
+    pub fn name(&self, member: &Member) -> &str {
+        self.texts.name(member)
+    }
+
+    /// The value of a property, if `object` is an object that has it.
+    pub fn property(
+        &self,
+        object: &Node,
+        name: &Name,
+        budget: &mut Budget,
+    ) -> Result<Option<&Node>, Exhausted> {
+        let Node::Object(span) = *object else { return Ok(None) };
+        let members = self.members(span);
+        budget.spend(search_steps(members.len()) * (10 + name.text.len() / 16))?;
+        let found = name.find(self.index(span), |at| self.name(&members[at]));
+        Ok(found.map(|at| &members[at][1]))
+    }
+
+    /// Calls `visit` with `node` and each node below it, and with the steps that lead there.
+    pub fn walk<'a>(
+        &'a self,
+        node: &'a Node,
+        path: &mut Vec<Step<'a>>,
+        visit: &mut impl FnMut(&'a Node, &[Step<'a>]),
+    ) {
+        visit(node, path);
+        let mut descend = |step, child| {
+            path.push(step);
+            self.walk(child, path, visit);
+            path.pop();
+        };
+        match *node {
+            Node::Array(span) => {
+                for (index, item) in self.items(span).iter().enumerate() {
+                    descend(Step::Index(index), item);
+                }
             }
-            self.items.push(item);
+            Node::Object(span) => {
+                for member @ [_, value] in self.members(span) {
+                    descend(Step::Name(self.name(member)), value);
+                }
+            }
+            _ => {}
         }
-        self.at += 1;
-        if self.items.len() - first > MANY_ITEMS.max(self.items.capacity() / 2) {
-            // This array fills most of the stack, so it keeps that and the outer arrays get a new one.
-            let mut own = std::mem::take(&mut self.items);
-            self.items = own.drain(..first).collect();
-            return Ok(Node::Array(own.into()));
-        }
-        Ok(Node::Array(self.items.drain(first..).collect()))
     }
+}
 
-    fn object(&mut self, level: usize) -> Result<Node<'a>, String> {
-        let first = self.members.len();
-        self.at += 1;
-        while self.peek() != b'}' {
-            let member = Member { key: self.string()?, value: self.value(level + 1)? };
-            self.members.push(member);
+/// The place of each level's first node, and the count of all nodes.
+fn level_starts(json: &str) -> Result<([usize; MAX_LEVELS + 1], usize), String> {
+    let (mut counts, mut level) = ([0; MAX_LEVELS + 1], 0);
+    for token in Tokens::new(json) {
+        match token {
+            Token::Open if level == MAX_LEVELS => {
+                return Err(format!("it has over {MAX_LEVELS} levels"));
+            }
+            Token::Open => {
+                counts[level] += 1;
+                level += 1;
+            }
+            Token::CloseArray | Token::CloseObject => level -= 1,
+            Token::String { .. } | Token::Word(_) => counts[level] += 1,
         }
-        self.at += 1;
-        let mut members: Vec<_> = self.members.drain(first..).rev().collect();
-        members.sort_by(|one, other| one.name().cmp(other.name()));
-        members.dedup_by(|one, other| one.name() == other.name());
-        Ok(Node::Object(members.into()))
     }
+    let mut total = 0;
+    let starts = counts.map(|count| {
+        total += count;
+        total - count
+    });
+    Ok((starts, total))
+}
 
-    fn string(&mut self) -> Result<Node<'a>, String> {
-        let (start, bytes) = (self.at, self.text.as_bytes());
-        let (mut end, mut has_escapes) = (start + 1, false);
-        while bytes[end] != b'"' {
-            let is_escape = bytes[end] == b'\\';
-            has_escapes |= is_escape;
-            end += 1 + usize::from(is_escape);
-        }
-        self.at = end + 1;
-        if !has_escapes {
-            return Ok(Node::String(self.text[start + 1..end].into()));
-        }
-        let unescaped = serde_json::from_str::<String>(&self.text[start..=end]);
-        let unescaped = unescaped
-            .map_err(|_| format!("the string at byte {start} has half a surrogate pair"))?;
-        Ok(Node::String(unescaped.into()))
-    }
-
-    fn word(&mut self) -> Result<Node<'a>, String> {
-        let (start, rest) = (self.at, &self.text[self.at..]);
-        let length = rest.bytes().position(|byte| matches!(byte, b',' | b']' | b'}' | ..=b' '));
-        let word = &rest[..length.unwrap_or(rest.len())];
-        self.at += word.len();
-        match word {
-            "null" => Ok(Node::Null),
-            "true" => Ok(Node::Bool(true)),
-            "false" => Ok(Node::Bool(false)),
-            _ if Number::is_in_range(word) => Ok(Node::Number(word)),
-            _ => Err(format!("the number at byte {start} is out of range")),
+impl Texts<'_> {
+    fn get(&self, span: Span) -> &str {
+        let Range { start, end } = span.range();
+        match start.checked_sub(self.json.len()) {
+            None => &self.json[start..end],
+            Some(start) => &self.unescaped[start..end - self.json.len()],
         }
     }
 
-    /// Moves on to the first byte of the next value, or to a closing bracket.
-    fn peek(&mut self) -> u8 {
-        while matches!(self.text.as_bytes()[self.at], b',' | b':' | ..=b' ') {
-            self.at += 1;
+    fn name(&self, [name, _]: &Member) -> &str {
+        if let Node::String(span) = *name { self.get(span) } else { "" }
+    }
+
+    fn unescape(&mut self, range: Range<usize>) -> Result<Node, String> {
+        let string = serde_json::from_str::<String>(&self.json[range.clone()])
+            .map_err(|_| format!("the string at byte {} has half a surrogate pair", range.start))?;
+        let start = self.json.len() + self.unescaped.len();
+        self.unescaped.push_str(&string);
+        Ok(Node::String(Span::of(start..start + string.len())))
+    }
+
+    /// Fills the `index` of an object's members, and returns how many of them count. Of two with one name the last
+    /// counts, as in most parsers. Those that count are moved to the front.
+    fn index_members(&self, members: &mut [Member], index: &mut [Entry]) -> usize {
+        let repeated = names::fill(&mut index[..members.len()], |at| self.name(&members[at]));
+        if repeated.is_empty() {
+            return members.len();
         }
-        self.text.as_bytes()[self.at]
+        for place in repeated {
+            members[place as usize][0] = Node::Null;
+        }
+        let mut count = 0;
+        for at in 0..members.len() {
+            if let [Node::String(_), _] = members[at] {
+                members[count] = members[at];
+                count += 1;
+            }
+        }
+        self.index_members(&mut members[..count], index)
     }
 }

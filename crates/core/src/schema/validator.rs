@@ -6,7 +6,7 @@ use super::budget::{Budget, Exhausted};
 use super::compile::{Origin, compile};
 use super::evaluate::{Mismatch, mismatches};
 use super::rules::Compiled;
-use super::tree::{Node, Step};
+use super::tree::{Step, Tree};
 use super::{place, unusable};
 use crate::check::quote;
 use crate::{Commit, Error, ErrorCode, Result, Schema, Timestamp, json};
@@ -120,8 +120,8 @@ impl Validator {
     ) -> Result<Vec<Fault>> {
         let compiled = self.compiled.get_or_init(|| compile(&self.schema.schema, Origin::Stored));
         let compiled = compiled.as_ref().map_err(|error| unusable(&self.schema, error))?;
-        let root = match Node::parse(json::without_bom(body)) {
-            Ok(root) => root,
+        let tree = match Tree::parse(json::without_bom(body)) {
+            Ok(tree) => tree,
             Err(cause) => {
                 let complaint = format!("it is not JSON ({cause})");
                 return Ok(vec![Fault { place: String::new(), keyword: String::new(), complaint }]);
@@ -131,10 +131,10 @@ impl Validator {
         allowance.left += allowance.per_byte * body.len() as u64;
         let granted = own.min(allowance.left);
         let mut budget = Budget::new(granted);
-        let found = mismatches(compiled, &root, most, &mut budget);
+        let found = mismatches(compiled, &tree, most, &mut budget);
         allowance.left -= granted - budget.left();
         found
-            .map(|found| describe(&root, &found))
+            .map(|found| describe(&tree, &found))
             .map_err(|Exhausted| self.too_complex(granted < own))
     }
 
@@ -156,12 +156,12 @@ impl Validator {
 }
 
 /// One walk through the body finds the places of all the mismatches.
-fn describe<'a>(root: &'a Node<'a>, found: &[Mismatch]) -> Vec<Fault> {
+fn describe(tree: &Tree, found: &[Mismatch]) -> Vec<Fault> {
     let fault = |Mismatch { rule, member, .. }: &Mismatch| Fault {
         place: String::new(),
         keyword: rule.keyword.into(),
         complaint: match member {
-            Some(member) => format!("{} ({})", rule.complaint, quote(member.name())),
+            Some(member) => format!("{} ({})", rule.complaint, quote(tree.name(member))),
             None => rule.complaint.clone(),
         },
     };
@@ -169,7 +169,7 @@ fn describe<'a>(root: &'a Node<'a>, found: &[Mismatch]) -> Vec<Fault> {
     let mut wanted: Vec<_> = found.iter().map(|it| it.at.address()).zip(0..).collect();
     wanted.sort();
     if !wanted.is_empty() {
-        root.walk(&mut Vec::new(), &mut |node, path| {
+        tree.walk(tree.root(), &mut Vec::new(), &mut |node, path| {
             let first = wanted.partition_point(|(address, _)| *address < node.address());
             for (_, index) in wanted[first..].iter().take_while(|it| it.0 == node.address()) {
                 faults[*index].place = pointer(path);

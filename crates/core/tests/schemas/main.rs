@@ -161,7 +161,21 @@ fn large_bodies_of_ordinary_schemas_are_within_the_budget() {
         json!({"type": "object", "required": ["kind", "at"], "additionalProperties": false, "properties": {
             "kind": {"const": format!("kind-{kind}")}, "at": {"format": "date-time"}, "sku": {"pattern": "^[A-Z]{3}-\\d+$"}}})
     };
+    let map: Value = (0..MIB / 10).map(|at| (format!("{at:x}"), 0)).collect();
+    let series = |code| json!({"properties": {"code": {"const": code}, "values": {"items": {"minimum": 0}}}});
+    let envelope = |kind| json!({"properties": {"header": {"properties": {"kind": {"const": kind}}}}, "additionalProperties": {"minimum": 0}});
+    let readings: String = (0..20).map(|at| format!(r#""m{at}":12.5,"#)).collect();
     let cases = [
+        (
+            json!({"items": {"oneOf": (0..10).map(envelope).collect::<Value>()}}),
+            list(&format!(r#"{{{readings}"header":{{"kind":0}}}}"#)),
+        ),
+        (
+            json!({"items": {"oneOf": (0..10).map(series).collect::<Value>()}}),
+            list(&format!(r#"{{"values":{},"code":0}}"#, json!(vec![12.5; 20]))),
+        ),
+        (json!({"additionalProperties": {"type": "integer"}}), map.to_string()),
+        (json!({"uniqueItems": true}), format!("[{map}]")),
         (json!({"items": {"type": "integer", "minimum": 0, "maximum": 9}}), list("7")),
         (json!({"items": {"type": "object"}}), list(r#"{"":0}"#)),
         (
@@ -305,16 +319,67 @@ fn random_schemas_decide_as_the_library_does() {
     assert!((1000..9000).contains(&passed), "{passed} of 10,000 passed, which tells little");
 }
 
-#[test]
-fn long_arrays_keep_their_items_apart_from_those_around_them() {
-    let zeros = |count| format!("[{}]", vec!["0"; count].join(","));
-    let exactly = |count| json!({"items": {"const": 0}, "minItems": count, "maxItems": count});
-    for [one, other] in [[50_000, 20_000], [20_000, 50_000], [16_384, 16_385]] {
-        let parts = json!([{"const": 1}, exactly(one), {"const": 2}, exactly(other), {"const": 3}]);
-        let schema = json!({"prefixItems": parts, "minItems": 5, "maxItems": 5});
-        let validator = Validator::new("s", 1, Timestamp::default(), &schema.to_string());
-        let body = |last| format!("[1,{},2,{},{last}]", zeros(one), zeros(other));
-        validator.check_body(body(3).as_bytes()).unwrap();
-        validator.check_body(body(4).as_bytes()).unwrap_err();
+/// Writes objects whose names repeat, with and without escapes, which `serde_json` could not.
+fn untidy_json(random: &mut Rng, levels: u32) -> String {
+    const STRINGS: [&str; 6] = [r#""a""#, r#""\u0061""#, r#""""#, r#""é""#, r#""\"]""#, r#""b""#];
+    let children = 0..random.u8(..6);
+    let mut child = |is_member: bool| {
+        let name = if is_member { format!("{} :", STRINGS[random.usize(..6)]) } else { " ".into() };
+        name + &untidy_json(random, levels - 1)
+    };
+    match levels % 3 {
+        _ if levels == 0 || children.len() == 5 => match random.usize(..8) {
+            6 => "null".into(),
+            7 => random.u8(..).to_string(),
+            at => STRINGS[at].into(),
+        },
+        1 => format!("[{}]", children.map(|_| child(false)).collect::<Vec<_>>().join(",")),
+        _ => format!("{{{}}}", children.map(|_| child(true)).collect::<Vec<_>>().join(",")),
     }
+}
+
+/// A schema that asks for this value in every way: as a whole, and part by part.
+fn exactly(value: &Value) -> Value {
+    match value {
+        Value::Array(items) => {
+            json!({"const": value, "prefixItems": items.iter().map(exactly).chain([false.into()]).collect::<Value>()})
+        }
+        Value::Object(members) => json!({
+            "const": value, "required": members.keys().collect::<Vec<_>>(), "maxProperties": members.len(),
+            "properties": members.iter().map(|(name, value)| (name, exactly(value))).collect::<Value>(),
+        }),
+        _ => json!({"const": value}),
+    }
+}
+
+#[test]
+fn a_body_is_read_as_the_library_reads_it() {
+    let unique = validator(r#"{"uniqueItems":true}"#);
+    for seed in 0..200 {
+        let random = &mut Rng::with_seed(seed);
+        let (body, other) = (untidy_json(random, 5), untidy_json(random, 5));
+        let read = |text| serde_json::from_str::<Value>(text).unwrap();
+        let validator = validator(exactly(&read(&body)));
+        assert_eq!(check(&validator, &body), Ok(()), "{body}");
+        assert_eq!(check(&validator, &other).is_ok(), read(&other) == read(&body), "{other}");
+        let [with_itself, with_other] = [read(&body).to_string(), other.clone()]
+            .map(|second| check(&unique, &format!("[{body},{second}]")).is_ok());
+        assert_eq!(
+            [with_itself, with_other],
+            [false, read(&other) != read(&body)],
+            "{body}, {other}"
+        );
+    }
+}
+
+#[test]
+fn the_order_and_the_repeats_of_members_in_a_large_object_make_no_difference() {
+    let members = (0..3000).map(|at| format!(r#""{at}":{at}"#));
+    let (forwards, backwards): (Vec<_>, Vec<_>) = members.clone().zip(members.rev()).unzip();
+    let (forwards, backwards) = (forwards.join(","), backwards.join(","));
+    let [same, other] = [format!(r#"{{"7":0,{backwards}}}"#), format!(r#"{{{backwards},"7":0}}"#)];
+    let schema = format!(r#"{{"const":{{{forwards}}},"required":["0","7","2999"]}}"#);
+    divides(&schema, &[&same], &[&other]);
+    let [twins, differing] = [same, other].map(|second| format!("[{{{forwards}}},{second}]"));
+    divides(r#"{"uniqueItems":true}"#, &[&differing], &[&twins]);
 }

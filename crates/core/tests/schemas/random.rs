@@ -120,33 +120,61 @@ pub fn costly(bytes: usize) -> Vec<(&'static str, Value, String)> {
     let mut random = Rng::with_seed(0);
     let text =
         json!((0..bytes).map(|_| pick(&mut random, &['a', 'b'])).collect::<String>()).to_string();
-    let mut names: Vec<_> = (0..bytes / 10).map(|n| format!("\"{n:x}\":0")).collect();
-    random.shuffle(&mut names);
-    let object = format!("{{{}}}", names.join(","));
+    let mut object_of = |prefix: &str, bytes: usize| {
+        let count = bytes / (10 + prefix.len());
+        let mut names: Vec<_> = (0..count).map(|n| format!("\"{prefix}{n:x}\":0")).collect();
+        random.shuffle(&mut names);
+        format!("{{{}}}", names.join(","))
+    };
+    let (object, alike) = (object_of("", bytes), object_of("propert\\ty_", bytes));
+    let sorted = object_of("", 10_240);
     let numbers = (0..bytes / 7).collect::<Value>().to_string();
     let link = |n: usize| json!({"$ref": format!("#/$defs/{n}"), "minimum": 0});
     let mut chain: Map<_, _> = (0..4000).map(|n| (n.to_string(), link(n + 1))).collect();
     chain.insert("4000".into(), true.into());
-    let tower = "[".repeat(10) + &"]".repeat(10);
+    let denial = |n: usize| json!({"not": {"$ref": format!("#/$defs/{}", n + 1)}});
+    let mut denials: Map<_, _> = (0..2000).map(|n| (n.to_string(), denial(n))).collect();
+    denials.insert("2000".into(), true.into());
+    let [tower, spire] = [10, 120].map(|levels| "[".repeat(levels) + &"]".repeat(levels));
+    let towers = json!({"allOf": vec![json!({"items": {"$ref": "#/$defs/tower"}, "unevaluatedItems": false}); 1000], "$defs": {"tower": {"items": {"$ref": "#/$defs/tower"}}}});
+    let spires: Vec<_> = (0..bytes / 248).map(|n| format!("\"{n:x}\":{spire}")).collect();
+    let spires = format!("[{{{}}}]", spires.join(","));
     vec![
         ("subschemas", each(json!({"type": "integer"})), list("0")),
-        (
-            "nested arrays",
-            json!({"allOf": vec![json!({"items": {"$ref": "#/$defs/tower"}, "unevaluatedItems": false}); 1000], "$defs": {"tower": {"items": {"$ref": "#/$defs/tower"}}}}),
-            list(&tower),
-        ),
+        ("nested arrays", towers.clone(), list(&tower)),
+        ("deep arrays", towers, list(&spire)),
         ("a chain of references", json!({"items": link(0), "$defs": chain}), list("0")),
+        ("a chain of denials", json!({"items": link(0), "$defs": denials}), list("0")),
         ("choices", each(json!({"oneOf": [{"type": "null"}, true]})), list("0")),
         ("bounds", each(json!({"maximum": 1.5})), list("1.25")),
         ("multiples", each(json!({"multipleOf": 7})), list("7777777777777777777777777777777777")),
         ("enums", each(json!({"enum": [{"a": [1, 2]}, 2]})), list(r#"{"a":[1,2]}"#)),
         ("unique items", many(json!({"uniqueItems": true})), numbers),
         ("properties", many(json!({"additionalProperties": true})), object.clone()),
+        ("names that are alike", many(json!({"propertyNames": {"minLength": 1}})), alike),
+        (
+            "the values of properties",
+            many(json!({"additionalProperties": {"type": "integer"}})),
+            object.clone(),
+        ),
+        ("a large unique item", many(json!({"uniqueItems": true})), format!("[{object}]")),
+        ("a deep unique item", many(json!({"uniqueItems": true})), spires),
+        (
+            "objects that are sorted",
+            each(json!({"additionalProperties": {"type": "integer"}})),
+            list(&sorted),
+        ),
+        ("small objects", each(json!({"required": ["a"]})), list(r#"{"b":0,"a":0}"#)),
         ("unevaluated properties", many(json!({"unevaluatedProperties": true})), object),
         (
             "marks",
             json!({"allOf": vec![json!({"items": true}); 1000], "unevaluatedItems": false}),
             list("0"),
+        ),
+        (
+            "scattered marks",
+            json!({"allOf": vec![json!({"contains": {"type": "array"}}); 1000], "unevaluatedItems": true}),
+            list("[],0"),
         ),
         ("a pattern of many states", json!({"pattern": "a[ab]{900}c"}), text.clone()),
         ("a look-ahead at each place", json!({"pattern": "(?=.*c)"}), text.clone()),
