@@ -283,8 +283,8 @@ impl Writer<'_> {
         for (name, value) in &message.headers {
             self.text(name).text(value);
         }
-        if let Some(Rewound { since, at }) = time.rewound {
-            self.field(REWOUND_TIME, |out| _ = out.time(since).time(at)).end_fields();
+        if let Some(Rewound { since, at, shown }) = time.rewound {
+            self.field(REWOUND_TIME, |out| _ = out.time(since).time(at).time(shown)).end_fields();
         }
         self.bytes(&message.body);
     }
@@ -306,7 +306,8 @@ impl<'a> Reader<'a> {
             // A content is only ever copied whole, so a field that is passed over is not lost.
             self.fields(|tag, mut value| {
                 if tag == REWOUND_TIME {
-                    time.rewound = Some(Rewound { since: value.time()?, at: value.time()? });
+                    let (since, at, shown) = (value.time()?, value.time()?, value.time()?);
+                    time.rewound = Some(Rewound { since, at, shown });
                 }
                 Ok(())
             })?;

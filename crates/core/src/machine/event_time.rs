@@ -5,7 +5,8 @@
 //! messages. Those are *rewound*: they also carry the time that the clock showed.
 //!
 //! The clock may in truth be behind, and its correction would make those times look old. So retention and seeks go
-//! by them only while the clock is nearer to the last of them than to the last stamp.
+//! by them only while the clock is nearer to the last of them than to the last stamp. For the same reason
+//! they do not follow a second step back, though a message still shows when it was published.
 
 use std::time::Duration;
 
@@ -24,8 +25,10 @@ pub struct EventTime {
 pub(super) struct Rewound {
     /// When the first of an unbroken run of rewound messages was published.
     pub since: Timestamp,
-    /// When this one was.
+    /// The latest time at which one of the run was published, up to this one.
     pub at: Timestamp,
+    /// What readers see. It is `at`, unless the clock has stepped far back again within the run.
+    pub shown: Timestamp,
 }
 
 /// A topic's last stamp lies in the future, and its messages have been rewound `since` then.
@@ -44,12 +47,14 @@ impl From<Timestamp> for EventTime {
 impl EventTime {
     /// For the message that follows this one, and is published `now`.
     pub fn next(self, now: Timestamp) -> Self {
+        let is_far_ahead = |time| time > now + LONGEST_WAITED_STEP;
         let rewound = match self.trusted(now) {
             _ if now > self.stamp => return now.into(),
-            Some(last) => Some(Rewound { at: last.at.max(now), ..last }),
-            None => {
-                (self.stamp > now + LONGEST_WAITED_STEP).then_some(Rewound { since: now, at: now })
+            Some(last) => {
+                let at = last.at.max(now);
+                Some(Rewound { at, shown: if is_far_ahead(at) { now } else { at }, ..last })
             }
+            None => is_far_ahead(self.stamp).then_some(Rewound { since: now, at: now, shown: now }),
         };
         Self { rewound, ..self }
     }
@@ -65,7 +70,7 @@ impl EventTime {
     }
 
     pub(super) fn shown(self) -> Timestamp {
-        self.rewound.map_or(self.stamp, |rewound| rewound.at)
+        self.rewound.map_or(self.stamp, |rewound| rewound.shown)
     }
 }
 
@@ -73,12 +78,11 @@ impl EventTime {
 /// Give no `rewinding` for an entry that is newer than that.
 pub fn time_for_search(entry: &[u8], rewinding: Option<Rewinding>) -> Timestamp {
     let time = EventTime::read(entry);
-    let run = time.rewound.map(|rewound| Rewinding { stamp: time.stamp, since: rewound.since });
-    match rewinding {
-        Some(_) if run == rewinding => time.shown(),
+    let Some(last) = rewinding else { return time.stamp };
+    match time.rewound {
+        Some(Rewound { since, at, .. }) if (Rewinding { stamp: time.stamp, since }) == last => at,
         // It was published before that run.
-        Some(last) => time.stamp.min(last.since),
-        None => time.stamp,
+        _ => time.stamp.min(last.since),
     }
 }
 

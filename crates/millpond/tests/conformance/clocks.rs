@@ -299,6 +299,29 @@ conformance! {
         assert_eq!(all_events(&pond).await, events);
     }
 
+    async fn events_show_the_present_after_a_clock_that_was_put_back_twice(pond) {
+        for hours_ahead in [YEAR, 30 * 24, 0] {
+            pond.set_clock(hours_ahead);
+            pond.publish_batch(T, ["one", "two"]).await.unwrap();
+        }
+        pond.restart().await;
+        let (events, lines) = (all_events(&pond).await, export(&pond).await);
+        let are_ahead: Vec<_> = events.iter().map(|event| event.created_at > pond.now() + HOUR).collect();
+        assert_eq!(are_ahead, [true, true, true, true, false, false]);
+
+        pond.reset(Options::new()).await;
+        import(&pond, lines.lines()).await.unwrap();
+        assert_eq!(all_events(&pond).await, events);
+    }
+
+    async fn a_clock_that_was_ahead_and_later_behind_expires_no_event(pond) {
+        for hours_ahead in [YEAR, 0, -30 * 24, -20 * 24, -10 * 24, 0] {
+            pond.set_clock(hours_ahead);
+            pond.publish(T, "").await.unwrap();
+            assert_eq!(pond.topic(T).await.unwrap().start_offset, 0);
+        }
+    }
+
     async fn an_import_by_a_clock_that_was_ahead_keeps_no_space_from_being_freed(pond) {
         pond.configure_topic(T, RetentionChange::new()).await.unwrap();
         pond.set_clock(YEAR);

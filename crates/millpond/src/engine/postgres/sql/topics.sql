@@ -31,6 +31,7 @@ declare
     at bigint;
     stamps bigint[] := '{}'::bigint[];
     rewound bigint[];
+    shown bigint[];
 begin
     select * into t from topics where name = wanted for no key update;
     if not found then
@@ -49,14 +50,16 @@ begin
         end if;
         stamps := array_append(stamps, t.last_created_at);
         rewound := array_append(rewound, t.rewound_at);
+        shown := array_append(shown, case when t.rewound_at > at + 3600000 then at end);
     end loop;
     with appended as (
         insert into events
         select t.id, t.end_offset + n - 1, coalesce(stamp, t.last_created_at),
             t.end_byte + sum(octet_length(body) + overhead) over (order by n), content_type, headers, body, extra,
-            case when stamp is null then t.rewound_at else rewound_at end
-        from unnest(bodies, content_types, all_headers, stamps, rewound, extras) with ordinality
-            given(body, content_type, headers, stamp, rewound_at, extra, n)
+            case when stamp is null then t.rewound_at else rewound_at end,
+            case when stamp is null then shown[1] else shown_at end
+        from unnest(bodies, content_types, all_headers, stamps, rewound, shown, extras) with ordinality
+            given(body, content_type, headers, stamp, rewound_at, shown_at, extra, n)
         returning end_byte
     )
     update topics set end_offset = t.end_offset + cardinality(bodies),
@@ -293,7 +296,7 @@ create or replace function _events(t topics, numbers bigint[], suffix text, atte
 returns setof _event language plpgsql as $$
 begin
     return query
-    select given.number, coalesce(e.rewound_at, e.created_at), e.content_type, e.headers, e.body,
+    select given.number, coalesce(e.shown_at, e.rewound_at, e.created_at), e.content_type, e.headers, e.body,
         _hex(given.number) || suffix, given.attempt
     from unnest(numbers, attempts) given(number, attempt), lateral (
         select * from events where topic_id = t.id and number = given.number limit 1) e;

@@ -40,13 +40,15 @@ end $$;
 create or replace function _export_events(of_topic text)
 returns table (number bigint, created_at bigint, content_type text, headers text, body bytea)
 language sql stable as $$
-    (select number, coalesce(rewound_at, created_at), content_type, headers, body from events
+    (select number, coalesce(shown_at, rewound_at, created_at), content_type, headers, body from events
         where topic_id = _id_of(of_topic) and number is not null order by number)
     union all
     (select coalesce(t.end_offset, 0) + row_number() over (order by i.ticket) - 1,
-        greatest(coalesce(t.rewound_at, t.last_created_at), floor(date_part('epoch', now()) * 1000)::bigint),
+        case when last_time between present and present + 3600000 then last_time else present end,
         i.content_type, i.headers, i.body
-        from inbox i left join topics t on t.id = i.topic_id where i.topic_id = _id_of(of_topic) order by i.ticket)
+        from inbox i left join topics t on t.id = i.topic_id,
+            coalesce(t.rewound_at, t.last_created_at) last_time, cast(floor(date_part('epoch', now()) * 1000) as bigint) present
+        where i.topic_id = _id_of(of_topic) order by i.ticket)
 $$;
 
 -- Stores those whose ids the queue does not know, behind what it has, and counts them.

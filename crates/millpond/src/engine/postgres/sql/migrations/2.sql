@@ -76,7 +76,9 @@ update topics set drop_unread = true where retain_for is distinct from 604800000
 -- While a topic's `last_created_at` is far ahead of the clock, its messages also get the time that the clock shows.
 -- These are the offset and the time of the first such message, and the time of the latest.
 alter table topics add column rewound_from bigint, add column rewound_since bigint, add column rewound_at bigint;
-alter table events add column rewound_at bigint;
+-- A message has the topic's `rewound_at`, by which it is searched. It has a `shown_at` only if the clock has stepped far
+-- back from that too.
+alter table events add column rewound_at bigint, add column shown_at bigint;
 
 alter table groups add column max_attempts bigint,
     add column backoff_min bigint not null default 0,
