@@ -1,9 +1,15 @@
 //! Statements that begin under version 1 of the schema, and end after its migration.
 
+use std::process::Stdio;
+
 use futures_util::future::join_all;
+use millpond_testing::free_port;
 
 use super::upgrading::version_1;
 use super::*;
+use crate::harness::Server;
+
+const SUPERSEDED: &str = "select from pg_proc where obj_description(oid, 'pg_proc') = 'superseded'";
 
 /// Each statement, and the states of its queue's two jobs afterwards. `$q` is that queue.
 /// The first job is leased under the receipt `$r`, and the second is ready.
@@ -108,7 +114,6 @@ async fn earlier_functions_stay_for_as_long_as_something_needs_them() {
         output.ok();
         log
     };
-    let superseded = "select from pg_proc where obj_description(oid, 'pg_proc') = 'superseded'";
     let own = "create function public.give_back(text, text) returns void begin atomic select release($1, $2); end";
     sql(&operator, own).await;
     let bound = prepare(&operator, "public.give_back($q, $r)", "bound").await;
@@ -124,8 +129,29 @@ async fn earlier_functions_stay_for_as_long_as_something_needs_them() {
 
     let log = migrate();
     assert!(log.contains("give_back"), "{log}");
-    assert_eq!(sql(&operator, superseded).await.len(), 1);
+    assert_eq!(sql(&operator, SUPERSEDED).await.len(), 1);
     sql(&operator, &format!("{bound}; drop function public.give_back")).await;
     sql(&operator, &script_from("2")).await;
-    assert_eq!(sql(&operator, superseded).await.len(), 0);
+    assert_eq!(sql(&operator, SUPERSEDED).await.len(), 0);
+}
+
+#[tokio::test]
+async fn a_server_is_ready_while_earlier_functions_wait_for_an_open_transaction() {
+    let database = version_1();
+    let (operator, idle) = (connect(&database.url).await, connect(&database.url).await);
+    sql(&idle, "begin; select 1").await;
+    // The banner comes only after the wait, so the port has to be known beforehand.
+    let (port, mut command) = (free_port(), millpond(&std::env::temp_dir()));
+    command.args(["serve", "--http", &port.to_string(), "--postgres", &database.url]);
+    let child = command.stdout(Stdio::null()).stderr(Stdio::null()).spawn().unwrap();
+    let server =
+        Server { child, port, banner: String::new(), log: std::sync::mpsc::channel().1.into() };
+    let waiting = "select from pg_stat_activity where datname = current_database() and wait_event = 'PgSleep'";
+    eventually("the wait", async || sql(&operator, waiting).await.pop().map(drop)).await;
+    assert_eq!(server.http("GET /readyz", &[], "").status, 200);
+    assert!(!sql(&operator, SUPERSEDED).await.is_empty());
+
+    sql(&idle, "commit").await;
+    eventually("the drop", async || sql(&operator, SUPERSEDED).await.is_empty().then_some(()))
+        .await;
 }

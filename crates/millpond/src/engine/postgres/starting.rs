@@ -24,15 +24,20 @@ impl Postgres {
     pub async fn start(&self, policy: &PolicyChange) -> Result<()> {
         let late =
             |_| not_yet("the migration waits for an open transaction; end that, and try again");
-        Ok(timeout(LONG_DEADLINE, self.try_to_start(policy)).await.map_err(late)??)
+        let mut has_migrated = false;
+        timeout(LONG_DEADLINE, self.try_to_start(policy, &mut has_migrated))
+            .await
+            .map_err(late)??;
+        self.clear_up(has_migrated).await;
+        Ok(())
     }
 
     /// It waits for a database that is away, and fails only where that cannot help.
     pub async fn start_patiently(&self, policy: &PolicyChange) -> Result<()> {
-        let mut logged = None;
+        let (mut logged, mut has_migrated) = (None, false);
         loop {
-            let error = match self.try_to_start(policy).await {
-                Ok(()) => return Ok(()),
+            let error = match self.try_to_start(policy, &mut has_migrated).await {
+                Ok(()) => break,
                 Err(Failure { kind: Kind::Refused, error }) => return Err(error),
                 Err(Failure { error, .. }) => error,
             };
@@ -43,13 +48,21 @@ impl Postgres {
             logged = Some(error);
             sleep(RETRY_DELAY).await;
         }
+        self.clear_up(has_migrated).await;
+        Ok(())
     }
 
-    async fn try_to_start(&self, policy: &PolicyChange) -> Result<(), Failure> {
+    /// It sets `has_migrated` once it has replaced an earlier release's functions, even if a later step fails.
+    async fn try_to_start(
+        &self,
+        policy: &PolicyChange,
+        has_migrated: &mut bool,
+    ) -> Result<(), Failure> {
         let pool = &self.database.pool;
         let mut connection = Connection::open(&pool.target, 0).await?;
         *pool.not_ready.lock() = Some(not_yet("it is migrating the schema"));
         let migrated_from = migrate::bring_up_to_date(&mut connection).await?;
+        *has_migrated |= migrated_from > Some(0);
         if let Some(from @ 1..VERSION) = migrated_from {
             tracing::info!(target: NOTICE, "migrated the schema millpond from version {from} to {VERSION}");
         }
@@ -59,10 +72,13 @@ impl Postgres {
         within(DEADLINE, connection.run(background::BEAT, &[PATIENCE, &self.is_server])).await?;
         pool.open_with(connection);
         *self.tasks.lock() = background::start(&self.database);
-        // This can wait for seconds, so it comes once a server is serving.
-        if migrated_from > Some(0) {
-            migrate::drop_superseded_functions(&pool.target).await;
-        }
         Ok(())
+    }
+
+    /// Drops the functions that a migration has superseded. That can wait for seconds, so it comes once a server is serving.
+    async fn clear_up(&self, has_migrated: bool) {
+        if has_migrated {
+            migrate::drop_superseded_functions(&self.database.pool.target).await;
+        }
     }
 }
