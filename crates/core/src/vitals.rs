@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use crate::machine::WAITED_STEP;
 use crate::waiting::RECENTLY;
 use crate::{Counts, Timestamp};
 
@@ -71,8 +72,8 @@ pub struct QueueVitals {
     pub oldest_ready: Option<Duration>,
     /// The latest time at which the first message of a priority, or the first held one, became ready.
     pub latest_front: Option<Timestamp>,
-    /// Whether `latest_front` lies in the future, by a clock that was ahead, and so tells nothing of the backlog's age.
-    pub has_ready_from_future: bool,
+    /// The time at which these were read, by the engine's clock.
+    pub read_at: Timestamp,
     /// How long the oldest attempt has run.
     pub oldest_attempt: Option<Duration>,
     /// A receive would get something.
@@ -84,6 +85,11 @@ pub struct QueueVitals {
 }
 
 impl QueueVitals {
+    /// Whether `latest_front` lies in the future, by a clock that was ahead, and so tells nothing of the backlog's age.
+    pub fn has_ready_from_future(&self) -> bool {
+        self.latest_front > Some(self.read_at + WAITED_STEP)
+    }
+
     /// Jobs have been on offer for a while, none is running, and nobody has asked.
     pub fn lacks_workers(&self, now: Timestamp) -> bool {
         self.is_offering

@@ -70,6 +70,7 @@ pub use receive::Leased;
 pub use record::{Content, Location, Placement, Record};
 pub use redrive::DeadLetter;
 pub use replay::Replay;
+pub(crate) use rewind::WAITED_STEP;
 pub use schemas::Checks;
 pub use topics::{Extent, TopicInfo, TopicNumber};
 pub use transfer::{Noted, Snapshot};

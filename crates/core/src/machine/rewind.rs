@@ -48,6 +48,13 @@ impl Wait {
         // A clock that is past the rewound end, and nearer to the first start than to that, is being put right in steps.
         (self.start.since(now) < now.since(rewound_end)).then_some(now)
     }
+
+    /// The same for a retention, which also begins again if the clock may have leapt past its rewound end.
+    fn retention_goes_on_from(self, rewound_end: Timestamp, now: Timestamp) -> Option<Timestamp> {
+        let may_have_leapt =
+            self.start > now + WAITED_STEP && now.since(rewound_end) > SUSPECT_OVERSHOOT;
+        if may_have_leapt { Some(now) } else { self.goes_on_from(rewound_end, now) }
+    }
 }
 
 impl Lease {
@@ -209,13 +216,15 @@ impl Machine {
         end: Timestamp,
     ) -> Result<bool> {
         let Some(first) = self.waits.get(slot) else { return Ok(false) };
-        // A retention's length is not stored, since the queue's settings can change it.
-        let kept = end.since(self.entries[slot].time());
-        let may_have_leapt = self.entries[slot].state.is_finished()
-            && first.start > cx.now
-            && cx.now.since(end) > SUSPECT_OVERSHOOT;
-        let start = (Wait { end: first.end + kept, ..first }).goes_on_from(end, cx.now);
-        match start.or(may_have_leapt.then_some(cx.now)) {
+        let entry = &self.entries[slot];
+        let start = if entry.state.is_finished() {
+            // A retention's length is not stored, since the queue's settings can change it.
+            let kept = end.since(entry.time());
+            Wait { end: first.start + kept, ..first }.retention_goes_on_from(end, cx.now)
+        } else {
+            first.goes_on_from(end, cx.now)
+        };
+        match start {
             Some(start) => self.move_wait(cx, slot, start, first).map(|()| true),
             None => Ok(false),
         }

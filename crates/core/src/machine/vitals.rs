@@ -3,7 +3,6 @@
 use super::entry::HELD_FROM;
 use super::line::Order;
 use super::queue::QueueState;
-use super::rewind::WAITED_STEP;
 use super::{Machine, STEP};
 use crate::vitals::{PRIORITIES_SEARCHED, QueueVitals};
 use crate::{Page, State, Timestamp};
@@ -22,14 +21,13 @@ impl Machine {
             let began = leases.filter_map(|slot| Some(self.entries[slot].lease()?.leased_at)).min();
             effort += 16 + queue.line(State::Leased).len();
             let fronts: Vec<_> = self.ready_fronts(queue).collect();
-            let latest_front = fronts.iter().copied().max();
             page.push(QueueVitals {
                 name: queue.name.to_string(),
                 paused: queue.paused,
                 counts: queue.counts(),
                 oldest_ready: fronts.iter().min().map(|time| now.since(*time)),
-                latest_front,
-                has_ready_from_future: latest_front > Some(now + WAITED_STEP),
+                latest_front: fronts.iter().copied().max(),
+                read_at: now,
                 oldest_attempt: began.map(|time| now.since(time)),
                 is_offering: self.deliverable(queue, now) > 0,
                 asked_at: queue.asked_at,

@@ -25,7 +25,8 @@ impl FutureBacklogs {
     pub fn correct_age(&self, queue: &mut QueueVitals) {
         let (mut sightings, front) = (self.0.lock(), queue.latest_front);
         let earlier = sightings.remove(&queue.name);
-        if queue.has_ready_from_future || earlier.as_ref().is_some_and(|seen| seen.front == front) {
+        if queue.has_ready_from_future() || earlier.as_ref().is_some_and(|seen| seen.front == front)
+        {
             let first_at = earlier.map_or_else(Instant::now, |seen| seen.first_at);
             queue.oldest_ready = queue.oldest_ready.max(Some(first_at.elapsed()));
             sightings.insert(queue.name.clone(), Sighting { first_at, front });
@@ -52,7 +53,7 @@ mod tests {
                 counts: Default::default(),
                 oldest_ready: Some(Duration::ZERO),
                 latest_front: Some(front),
-                has_ready_from_future: false,
+                read_at: front,
                 oldest_attempt: None,
                 is_offering: true,
                 asked_at: None,

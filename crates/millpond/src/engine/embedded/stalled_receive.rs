@@ -21,7 +21,7 @@ pub async fn receive_with_time_left(
     mut stop: Stop<'_>,
 ) -> Result<Vec<Delivery>> {
     let deliveries = receive(shared, queue, request, stop.as_mut()).await?;
-    if deliveries.is_empty() || !are_half_used(&deliveries, shared.clock.now()) {
+    if !are_half_used(&deliveries, shared.clock.now()) {
         return Ok(deliveries);
     }
     // A late release gives the attempt back even after the lease has lapsed.

@@ -7,7 +7,7 @@ use tokio_postgres::Client;
 use super::Target;
 use super::connection::Connection;
 use super::pool::within;
-use super::script::{self, BEGIN, FIND_VERSION, RELEASE, VERSION};
+use super::script::{self, BEGIN, FIND_SUPERSEDED, FIND_VERSION, RELEASE, VERSION};
 use super::statement::{self, DEADLINE, Failure, Kind, value};
 use crate::{Error, ErrorCode, NOTICE, Result};
 
@@ -39,11 +39,9 @@ pub async fn migrate(url: &str) -> Result<Option<i32>> {
 
 /// The schema works whether or not this succeeds, so a failure is only logged.
 pub(super) async fn drop_superseded_functions(target: &Target) {
-    let has_any = "select exists (select from pg_proc
-        where pronamespace = 'millpond'::regnamespace and obj_description(oid, 'pg_proc') = 'superseded')";
     let clear = async {
         let mut connection = Connection::open(target, 0).await?;
-        if value(&statement::run(&connection.client, has_any, &[]).await?)? {
+        if !statement::run(&connection.client, FIND_SUPERSEDED, &[]).await?.is_empty() {
             connection.run_script(&script::clearing()).await?;
         }
         connection.close().await;

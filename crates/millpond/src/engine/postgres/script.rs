@@ -56,6 +56,9 @@ const FUNCTIONS: &str = files!(
 /// Gives the version by what is defined, and so needs no row and no right. It is 0 without a schema.
 pub(super) const FIND_VERSION: &str = include_str!("sql/migrating/version.sql");
 
+/// Gives the functions of an earlier release that a migration has marked, and that are still to be dropped.
+pub(super) const FIND_SUPERSEDED: &str = include_str!("sql/migrating/superseded.sql");
+
 /// Migrators take turns. Whatever the database's defaults, each waits, and sees what the last has done.
 pub(super) const BEGIN: &str = "begin isolation level read committed;
 set local statement_timeout = 0;
@@ -88,7 +91,9 @@ pub fn script(from: i32) -> Option<String> {
 /// All that follows [`BEGIN`]. It ends with the commit, so that a broker can send it in one piece.
 pub(super) fn steps(from: i32) -> String {
     let due = &MIGRATIONS[from as usize..];
-    let begin = include_str!("sql/migrating/begin.sql").replace("@version", FIND_VERSION);
+    let begin = include_str!("sql/migrating/begin.sql")
+        .replace("@version", FIND_VERSION)
+        .replace("@superseded", FIND_SUPERSEDED);
     let mut changes = String::new();
     for (version, migration) in (from + 1..).zip(due) {
         changes += &format!("-- Version {version}.\n\n{}", migration.sql);
@@ -104,7 +109,8 @@ pub(super) fn steps(from: i32) -> String {
 
 /// The transaction that drops what a migration has superseded.
 pub(super) fn clearing() -> String {
-    format!("{BEGIN}\n{}commit;\n", include_str!("sql/migrating/clear.sql"))
+    let clear = include_str!("sql/migrating/clear.sql").replace("@superseded", FIND_SUPERSEDED);
+    format!("{BEGIN}\n{clear}commit;\n")
 }
 
 fn under_locks(due: &[Migration], changes: &str) -> String {

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::time::{Duration, SystemTime};
 
-use millpond_core::columns::{QueueRow, stored};
+use millpond_core::columns::{self, QueueRow, stored};
 use millpond_core::vitals::{Activity, QueueVitals};
 use parking_lot::Mutex;
 
@@ -61,10 +61,8 @@ impl Postgres {
                 paused,
                 counts,
                 oldest_ready,
-                latest_front: row
-                    .get::<_, Option<i64>>(4)
-                    .map(|at| Timestamp::from_unix_millis(at as u64)),
-                has_ready_from_future: row.get(5),
+                latest_front: row.get::<_, Option<i64>>(4).map(columns::time),
+                read_at: columns::time(row.get(5)),
                 oldest_attempt,
                 is_offering: row.get(3),
                 asked_at,

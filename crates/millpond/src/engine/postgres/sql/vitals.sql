@@ -23,11 +23,11 @@ end $$;
 
 create or replace function _call_vitals(after text, most bigint)
 returns table (queue text, oldest_ready bigint, oldest_attempt bigint, is_offering boolean,
-    latest_front bigint, has_ready_from_future boolean) language plpgsql as $$
+    latest_front bigint, read_at bigint) language plpgsql as $$
 begin
     return query select _describe(q), _now() - fronts.earliest, _now() - (
         select min(leased_at) from messages where queue_id = (q).id and state = 'leased' and at is not null),
-        _is_stirred((q).name), fronts.latest, coalesce(fronts.latest > _now() + 1000, false)
+        _is_stirred((q).name), fronts.latest, _now()
     from (select listed q from queues listed where name > after order by name limit most) page, _ready_fronts(q) fronts
     order by (q).name;
 end $$;

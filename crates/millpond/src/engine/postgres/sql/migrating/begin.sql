@@ -20,9 +20,7 @@ begin
     end if;
     perform set_config('search_path', 'millpond, pg_temp', true);
     -- A function that `clear.sql` had to leave may be about to be written again.
-    for left_over in select oid from pg_proc
-        where pronamespace = 'millpond'::regnamespace and obj_description(oid, 'pg_proc') = 'superseded'
-    loop
+    for left_over in (@superseded) loop
         execute format('comment on function %s is null', left_over);
     end loop;
     -- A function counts as a helper if a body has its name. The others are called only by brokers and applications.

@@ -2,8 +2,7 @@
 -- one can still enter them, since it keeps what it has read from the catalog.
 do $$
 declare
-    superseded oid[] := array(select oid from pg_proc
-        where pronamespace = 'millpond'::regnamespace and obj_description(oid, 'pg_proc') = 'superseded');
+    superseded oid[] := array(@superseded);
     give_up_at timestamptz := clock_timestamp() + '5 s';
     still_open text[];
     processes text;
