@@ -1,17 +1,18 @@
 //! The virtual clock, and all that it has shown.
 //!
-//! It moves by up to a minute at a time, now and then backwards. In some runs it also *jumps* between two
-//! settings a month apart, as a clock does that is wrong for a while.
+//! It moves by up to a minute at a time, now and then backwards. In some runs it also *jumps* between
+//! *settings* that are days apart, as a clock does that is wrong for a while and is put right at once or in steps.
 
 use std::time::Duration;
 
 use millpond::Timestamp;
+use millpond::stage::Director;
 use tokio::time::Instant;
 
-use crate::world::Moment;
+use crate::world::{Moment, World};
 
 const START_MILLIS: u64 = 1_800_000_000_000;
-const JUMP: Duration = Duration::from_hours(30 * 24);
+const DAY_MILLIS: u64 = 24 * 3_600_000;
 
 pub struct Clock {
     /// Each time that it was set to, with the moment of that. The last is the present.
@@ -20,13 +21,17 @@ pub struct Clock {
     pub instant: Instant,
     pub stepped_back_at: Moment,
     pub jumps_back: usize,
+    /// The present one of the plan's settings.
+    setting: u64,
+    /// The settings that its next moves go to, in reverse order.
+    way_back: Vec<u64>,
     /// When every sleeper will have seen the last jump or step back.
     step_is_seen_by: Instant,
 }
 
-/// Whether two times belong to the same setting. All the other moves of a run add up to much less than a jump.
+/// Whether two times belong to the same setting. All the other moves of a run add up to much less than a day.
 pub fn are_of_one_setting(a: Timestamp, b: Timestamp) -> bool {
-    a.since(b).max(b.since(a)) < JUMP / 2
+    a.since(b).max(b.since(a)) < Duration::from_hours(3 * 24)
 }
 
 impl Clock {
@@ -37,6 +42,8 @@ impl Clock {
             instant,
             stepped_back_at: 0,
             jumps_back: 0,
+            setting: 0,
+            way_back: Vec::new(),
             step_is_seen_by: instant,
         }
     }
@@ -45,17 +52,7 @@ impl Clock {
         self.readings.last().unwrap().1
     }
 
-    /// What it would show under its other setting.
-    pub fn after_a_jump(&self) -> Timestamp {
-        match are_of_one_setting(self.now(), self.readings[0].1) {
-            true => self.now() + JUMP,
-            false => {
-                Timestamp::from_unix_millis(self.now().unix_millis() - JUMP.as_millis() as u64)
-            }
-        }
-    }
-
-    pub fn set(&mut self, time: Timestamp, moment: Moment) {
+    fn set(&mut self, time: Timestamp, moment: Moment) {
         let (is_back, is_jump) = (time < self.now(), !are_of_one_setting(time, self.now()));
         if is_back || is_jump {
             self.step_is_seen_by = self.instant + Duration::from_secs(1);
@@ -83,8 +80,16 @@ impl Clock {
         self.shown(moment, Moment::MAX).max().unwrap()
     }
 
+    /// Whether it has shown two settings that are ahead of its present one.
+    pub fn may_have_gone_back_twice(&self) -> bool {
+        let is_ahead =
+            |time: &Timestamp| *time > self.now() && !are_of_one_setting(*time, self.now());
+        let mut ahead = self.shown(0, Moment::MAX).filter(is_ahead);
+        ahead.next().is_some_and(|one| ahead.any(|other| !are_of_one_setting(one, other)))
+    }
+
     /// The latest time that it has shown under its present setting.
-    pub fn latest_of_this_setting(&self) -> Timestamp {
+    fn latest_of_this_setting(&self) -> Timestamp {
         self.shown(0, Moment::MAX)
             .filter(|time| are_of_one_setting(*time, self.now()))
             .max()
@@ -100,7 +105,81 @@ impl Clock {
         if jumps.is_empty() {
             return by_the_clock;
         }
-        // After a jump back, ages count afresh under the other setting.
-        by_the_clock.max(moves.iter().map(|(a, b)| b.since(*a)).sum())
+        // After a jump back, ages count afresh under the new setting.
+        let passed = moves.iter().map(|(a, b)| b.since(*a)).sum();
+        by_the_clock.max(passed).max(self.longest_short_return(from, self.latest_since(0)))
+    }
+
+    /// The most that it has jumped forward by since `moment`, while it stayed short of halfway back to `start`.
+    /// A broker can take that for time that has passed.
+    pub fn longest_short_return(&self, moment: Moment, start: Timestamp) -> Duration {
+        let (mut settings, mut longest) = (Vec::<Timestamp>::new(), Duration::ZERO);
+        for time in self.shown(moment, Moment::MAX) {
+            let returns = settings
+                .iter()
+                .filter(|from| !are_of_one_setting(**from, time))
+                .map(|from| time.since(*from));
+            longest =
+                returns.filter(|step| *step <= start.since(time)).fold(longest, Duration::max);
+            if !settings.iter().any(|from| are_of_one_setting(*from, time)) {
+                settings.push(time);
+            }
+        }
+        longest
+    }
+}
+
+impl World {
+    pub fn move_clock(&self) {
+        let on_the_way_back = self.clock.borrow_mut().way_back.pop();
+        if let Some(setting) = on_the_way_back {
+            return self.jump_to(setting);
+        } else if self.plan.clock_settings.len() > 1 && self.one_in(12) {
+            return self.jump();
+        }
+        let (now, reach) = (self.now().unix_millis(), self.pick(&[50, 50, 500, 500, 3000, 60_000]));
+        let length = self.below(reach) as u64;
+        let millis = if self.one_in(20) { now - length } else { now + length };
+        self.set_clock(Timestamp::from_unix_millis(millis));
+    }
+
+    /// After half of the jumps back the clock was only behind. It then returns with its next moves, since few waits
+    /// would last until it happened to.
+    fn jump(&self) {
+        let (from, settings) =
+            (self.clock.borrow().setting, self.plan.clock_settings.iter().copied());
+        let to = self.pick(&settings.clone().filter(|days| *days != from).collect::<Vec<_>>());
+        if to < from && self.one_in(2) {
+            let is_a_stop =
+                |days: &u64| *days == from || (to + 1..from).contains(days) && self.one_in(2);
+            let way_back = settings.clone().rev().filter(is_a_stop).collect();
+            self.clock.borrow_mut().way_back = way_back;
+        }
+        self.jump_to(to);
+    }
+
+    fn jump_to(&self, to: u64) {
+        self.count("clock jumps");
+        let from = std::mem::replace(&mut self.clock.borrow_mut().setting, to);
+        let millis = self.now().unix_millis() - from * DAY_MILLIS + to * DAY_MILLIS;
+        self.set_clock(Timestamp::from_unix_millis(millis));
+    }
+
+    /// Moves the clock on, to `length` past the latest time that it has shown under its present setting.
+    /// So the broker has to get over a jump back by itself.
+    pub fn pass(&self, length: Duration) {
+        let latest = self.clock.borrow().latest_of_this_setting();
+        self.set_clock(latest + length);
+        self.let_threads_finish();
+    }
+
+    fn set_clock(&self, time: Timestamp) {
+        self.note(format_args!("the time is {time}"));
+        let is_back = time < self.now();
+        if is_back {
+            self.count("clock steps back");
+        }
+        self.clock.borrow_mut().set(time, self.moment());
+        self.jobs.borrow_mut().note_time(self, is_back);
     }
 }

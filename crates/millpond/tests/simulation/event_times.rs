@@ -15,12 +15,16 @@ pub fn check_time(world: &World, event: &Event, from: Moment, to: Moment) {
     assert!(fits, "event {} has the time {}", event.offset, event.created_at);
 }
 
-/// `events` are all that the topic has. Only those since the last one of the clock's other setting are judged.
+/// `events` are all that the topic has. Only those since the last one of another setting of the clock are judged.
 pub fn audit(Client { world, broker }: &Client, topic: &Topic, events: &[Event]) {
     let (name, now) = (&topic.name, world.now());
     let other = events.iter().rposition(|event| !are_of_one_setting(event.created_at, now));
     let present = &events[other.map_or(0, |at| at + 1)..];
     let Some(last) = present.last() else { return };
+    // Retention and seeks do not follow a second step back.
+    if world.clock.borrow().may_have_gone_back_twice() {
+        return;
+    }
     if other.is_some_and(|at| events[at].created_at > now) {
         world.count("topics checked after a jump back");
     }
@@ -35,7 +39,7 @@ pub fn audit(Client { world, broker }: &Client, topic: &Topic, events: &[Event])
     let too_old = present.iter().find(is_too_old).map(|event| event.offset);
     assert_eq!(too_old, None, "{name} keeps an event for too long");
 
-    // A seek to the earliest time under this setting may lead to events of the other.
+    // A seek to the earliest time under this setting may lead to events of another.
     if present[0].created_at < last.created_at {
         let first = present.iter().find(|event| event.created_at >= last.created_at).unwrap();
         let from = Seek::Time(last.created_at);

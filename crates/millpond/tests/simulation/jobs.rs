@@ -2,13 +2,12 @@
 //! follow from the answers, and checks each later answer against them.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::time::Duration;
 
-use millpond::stage::Director;
 use millpond::{Delivery, Message, State, Timestamp};
 
 use crate::body::{self, Serial};
 use crate::plan::{CONCURRENCY, LIMITED, RATE};
+use crate::waits::{Jumps, Wait};
 use crate::world::{Moment, World};
 
 #[derive(Default)]
@@ -59,8 +58,7 @@ pub struct Lease {
     pub asked_at: Moment,
     seen_at: Moment,
     /// `None` if it may have lapsed, or been lost with the power.
-    pub lasts_until: Option<Timestamp>,
-    length: Duration,
+    pub wait: Option<Wait>,
 }
 
 pub struct Commit {
@@ -131,7 +129,7 @@ impl Jobs {
     fn is_held(&self, lease: &Lease) -> bool {
         let is_untouched =
             !lease.was_tried && self.all.get(&lease.job).is_some_and(Job::must_exist);
-        is_untouched && lease.lasts_until.is_some()
+        is_untouched && lease.wait.is_some()
     }
 
     fn held_since(&self, queue: &str, began: Moment) -> Vec<Serial> {
@@ -191,6 +189,12 @@ impl Jobs {
             for earlier in self.leases.iter_mut().filter(|lease| lease.job == serial) {
                 earlier.is_superseded |= earlier.seen_at < began;
             }
+            let start = message.leased_at.unwrap();
+            let wait = Wait {
+                since: began,
+                start,
+                length: message.lease_expires_at.unwrap().since(start),
+            };
             self.leases.push(Lease {
                 job: serial,
                 queue,
@@ -202,10 +206,7 @@ impl Jobs {
                 is_superseded: false,
                 asked_at: began,
                 seen_at: world.moment(),
-                length: message.lease_expires_at.unwrap().since(message.leased_at.unwrap()),
-                lasts_until: message
-                    .lease_expires_at
-                    .filter(|end| is_clock_steady && *end > world.now()),
+                wait: Some(wait).filter(|wait| !wait.may_be_over(&world.clock.borrow())),
             });
         }
     }
@@ -222,11 +223,17 @@ impl Jobs {
         assert!(ahead.is_none(), "job {serial} overtakes {ahead:?}");
     }
 
-    pub fn note_time(&mut self, now: Timestamp, is_step_back: bool) {
+    pub fn note_time(&mut self, world: &World, is_step_back: bool) {
+        let clock = world.clock.borrow();
         for lease in &mut self.leases {
-            // After a step back, it may begin again at once.
-            let end = lease.lasts_until.filter(|end| *end > now);
-            lease.lasts_until = end.map(|end| end.min(now + lease.length));
+            lease.wait.take_if(|wait| wait.may_be_over(&clock));
+            match lease.wait.filter(|_| !lease.was_tried).map(|wait| wait.jumps(&clock)) {
+                Some(Jumps::Back) => world.count("leases held through a jump back"),
+                Some(Jumps::BackAndForthInSteps) => {
+                    world.count("leases held through a return in steps")
+                }
+                _ => {}
+            }
         }
         if is_step_back {
             self.delivery_times.clear();
@@ -238,7 +245,7 @@ impl Jobs {
         self.delivery_times.clear();
         for lease in &mut self.leases {
             self.voided_at = self.voided_at.max(lease.seen_at);
-            (lease.lasts_until, lease.is_superseded) = (None, false);
+            (lease.wait, lease.is_superseded) = (None, false);
             lease.is_settled &= is_all_synced;
         }
         for job in self.all.values_mut().filter(|_| !is_all_synced) {

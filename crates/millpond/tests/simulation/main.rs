@@ -6,6 +6,7 @@ mod clock;
 mod dead_letters;
 mod event_times;
 mod jobs;
+mod kept;
 mod plan;
 mod queues;
 mod repeats;
@@ -14,6 +15,7 @@ mod topics;
 mod transfer;
 mod upgrade;
 mod waiting;
+mod waits;
 mod world;
 
 use std::collections::BTreeMap;

@@ -5,7 +5,7 @@ use std::time::Duration;
 use fastrand::Rng;
 use millpond::{Durability, Limit, Options, Rate, RetentionChange, SettingsChange};
 
-use crate::{settings, topics, upgrade};
+use crate::{kept, settings, topics, upgrade};
 
 pub const PLAIN: &str = "plain";
 pub const KEYED: &str = "keyed";
@@ -17,13 +17,17 @@ pub const CONCURRENCY: usize = 4;
 pub const RATE: (usize, Duration) = (6, Duration::from_secs(2));
 pub const KEEP_FINISHED: Duration = Duration::from_secs(10);
 
+/// When the clock returns from day 0 to day 30, a stop at day 10 is short of halfway, and one at day 24 is past it.
+const CLOCK_SETTINGS: [&[u64]; 4] = [&[0], &[0, 30], &[0, 10, 24, 30], &[0, 10, 24, 30]];
+
 #[derive(Debug)]
 pub struct Plan {
     pub durability: Durability,
     pub has_quick_syncs: bool,
     /// It starts from a directory of version 1.
     pub upgrades: bool,
-    pub has_clock_jumps: bool,
+    /// How many days each setting of the clock is ahead of the one that it starts with.
+    pub clock_settings: &'static [u64],
     pub segment_bytes: usize,
     pub capacity: usize,
     pub retain_for: Option<Duration>,
@@ -45,7 +49,7 @@ impl Plan {
         Self {
             upgrades,
             // A jump would change the sample's leases and waits, which the audit compares.
-            has_clock_jumps: !upgrades && random.bool(),
+            clock_settings: if upgrades { &[0] } else { random.choice(CLOCK_SETTINGS).unwrap() },
             durability: random.choice([Sync, Sync, Sync, Sync, Async, Flush]).unwrap(),
             has_quick_syncs: random.bool(),
             segment_bytes: random.choice([32 << 10, 64 << 10, 256 << 10]).unwrap(),
@@ -86,13 +90,14 @@ impl Plan {
                 [
                     &QUEUES[..],
                     &topics::NAMES,
-                    &[settings::TICKS, settings::HOURS, upgrade::NEW_QUEUE],
+                    &[kept::QUEUE, settings::TICKS, settings::HOURS, upgrade::NEW_QUEUE],
                 ]
                 .concat(),
             )
             .defaults(defaults)
             .queue_defaults(KEYED, SettingsChange::new().max_attempts(Limit::Unlimited))
             .queue_defaults(LIMITED, limited)
+            .queue_defaults(kept::QUEUE, kept::settings())
             .topic_defaults(self.retention())
     }
 }

@@ -187,7 +187,7 @@ async fn settle(Client { world, broker }: Client) {
             if verdict == Extend {
                 jobs.check_limits_of_extended(serial, began);
             }
-            if is_late && jobs.leases[index].lasts_until.is_none() {
+            if is_late && jobs.leases[index].wait.is_none() {
                 world.count("late settlements");
             }
             let stays_dead = jobs.redrives < (0, began);

@@ -1,6 +1,5 @@
 //! Sends with an id or a token that has been used before.
 
-use millpond::stage::Director;
 use millpond::{Commit, ErrorCode, Sent, State};
 use millpond_core::check::TOKEN_WINDOW;
 
@@ -8,6 +7,7 @@ use crate::body::Serial;
 use crate::jobs::{self, Job};
 use crate::plan::{LIMITED, PLAIN};
 use crate::queues::add_job;
+use crate::waits::Wait;
 use crate::world::{Answer, Client};
 
 /// Sends a new job, and keeps it in the model unless the answer shows that it was not stored.
@@ -73,12 +73,12 @@ pub async fn reuse_an_id(client: Client) {
 
 pub async fn reuse_a_token(client: Client) {
     let (world, began) = (&client.world, client.world.moment());
-    let (token, first_at) = (Some(began.to_string()), world.now());
+    let token = Some(began.to_string());
     let Answer::Done(_) = send(&client, PLAIN, None, token.clone()).await else { return };
     if let Answer::Done(_) = send(&client, PLAIN, None, token).await {
         let clock = world.clock.borrow();
-        let may_be_over =
-            clock.latest_since(began) >= first_at + TOKEN_WINDOW || clock.stepped_back_at > began;
+        let window = Wait::of_call(&clock, began, world.moment(), TOKEN_WINDOW);
+        let may_be_over = window.may_end_retention(&clock);
         assert!(may_be_over, "another request with the token {began} is confirmed");
     }
 }

@@ -7,7 +7,6 @@ use std::pin::{Pin, pin};
 use std::rc::{Rc, Weak};
 use std::sync::Arc;
 use std::task::{Context, Poll, Waker};
-use std::time::Duration;
 
 use fastrand::Rng;
 use millpond::stage::{self, Director};
@@ -17,6 +16,7 @@ use tokio::time::Instant;
 
 use crate::clock::Clock;
 use crate::jobs::Jobs;
+use crate::kept::{self, Kept};
 use crate::plan::Plan;
 use crate::settings::Settings;
 use crate::topics::Topics;
@@ -28,7 +28,7 @@ const UPGRADES: usize = 6;
 const CLIENTS: usize = 6;
 const DEEPEST_INTERLUDE: u32 = 3;
 
-pub const MUST_REACH: [&str; 23] = [
+pub const MUST_REACH: [&str; 30] = [
     "power cuts in an upgrade",
     "power cuts",
     "kills",
@@ -41,6 +41,13 @@ pub const MUST_REACH: [&str; 23] = [
     "waits checked after a step back",
     "topics checked after a jump back",
     "jobs that finished in the future",
+    "leases held through a jump back",
+    "leases held through a return in steps",
+    "delays kept through a jump back",
+    "jobs kept through a jump back",
+    "ids kept through a jump back",
+    "tokens kept through a jump back",
+    "things kept through a return in steps",
     "restarts with acks out of order",
     "dead-letter queues allowed",
     "dead-letter queues refused",
@@ -77,6 +84,7 @@ pub struct Client {
 pub struct World {
     pub plan: Plan,
     pub jobs: RefCell<Jobs>,
+    pub kept: RefCell<Kept>,
     pub topics: RefCell<Topics>,
     pub settings: RefCell<Settings>,
     /// What the callers that wait are waiting on.
@@ -134,6 +142,7 @@ impl World {
             disk: UnreliableDisk::new(plan.capacity).into(),
             plan,
             jobs: Default::default(),
+            kept: Default::default(),
             topics: Default::default(),
             settings: Default::default(),
             sleepers: Default::default(),
@@ -274,6 +283,7 @@ impl World {
             self.let_threads_finish();
             let client = Client { world: self.clone(), broker };
             queues::audit(&client);
+            kept::audit(&client);
             if self.clock.borrow().latest_since(0) > self.now() {
                 self.count("waits checked after a step back");
                 queues::audit_waits(&client);
@@ -350,6 +360,7 @@ impl World {
             *self.disk.borrow_mut() = disk.after_power_cut(self.seed()).unwrap();
             self.jobs.borrow_mut().lose_power(is_all_synced);
             if !is_all_synced {
+                self.kept.borrow_mut().doubt_the_unsynced();
                 self.topics.borrow_mut().doubt_the_unsynced();
                 self.settings.borrow_mut().doubt_the_unsynced();
             }
@@ -382,7 +393,9 @@ impl World {
         let is_idle =
             |client: &RefCell<Option<Task>>| client.try_borrow().is_ok_and(|task| task.is_none());
         let Some(idle) = self.clients.iter().position(is_idle) else { return };
-        let calls = [queues::CALLS, topics::CALLS, settings::CALLS, transfer::CALLS].concat();
+        let calls =
+            [queues::CALLS, kept::CALLS, topics::CALLS, settings::CALLS, transfer::CALLS].concat();
+        assert!(calls.len() <= self.plan.moods.len(), "each call needs a mood");
         let weights: Vec<_> =
             calls.iter().zip(self.plan.moods).map(|(call, mood)| call.0 * mood).collect();
         let (world, broker) = (self.me.upgrade().unwrap(), self.serving.borrow().clone().unwrap());
@@ -416,36 +429,6 @@ impl World {
 
     pub fn let_threads_finish(&self) {
         (0..8).for_each(|_| self.run_each_thread());
-    }
-
-    fn move_clock(&self) {
-        if self.plan.has_clock_jumps && self.one_in(12) {
-            self.count("clock jumps");
-            let time = self.clock.borrow().after_a_jump();
-            return self.set_clock(time);
-        }
-        let (now, reach) = (self.now().unix_millis(), self.pick(&[50, 50, 500, 500, 3000, 60_000]));
-        let length = self.below(reach) as u64;
-        let millis = if self.one_in(20) { now - length } else { now + length };
-        self.set_clock(Timestamp::from_unix_millis(millis));
-    }
-
-    /// Moves the clock on, to `length` past the latest time that it has shown under its present setting.
-    /// So the broker has to get over a jump back by itself.
-    pub fn pass(&self, length: Duration) {
-        let latest = self.clock.borrow().latest_of_this_setting();
-        self.set_clock(latest + length);
-        self.let_threads_finish();
-    }
-
-    fn set_clock(&self, time: Timestamp) {
-        self.note(format_args!("the time is {time}"));
-        let is_back = time < self.now();
-        if is_back {
-            self.count("clock steps back");
-        }
-        self.clock.borrow_mut().set(time, self.moment());
-        self.jobs.borrow_mut().note_time(time, is_back);
     }
 
     /// Runs one call with no other caller.
