@@ -49,7 +49,8 @@ impl Wait {
         (self.start.since(now) < now.since(rewound_end)).then_some(now)
     }
 
-    /// The same for a retention, which also begins again if the clock may have leapt past its rewound end.
+    /// The start from which a rewound retention goes on, or `None` if it really is over. Unlike other waits, it also
+    /// begins again if the clock is so far past `rewound_end` that it may have leapt.
     fn retention_goes_on_from(self, rewound_end: Timestamp, now: Timestamp) -> Option<Timestamp> {
         let may_have_leapt =
             self.start > now + WAITED_STEP && now.since(rewound_end) > SUSPECT_OVERSHOOT;

@@ -16,7 +16,8 @@ pub struct Buffers {
     pub patterns: Scratch,
 }
 
-/// If this were inlined, its variables would take room on the stack at every level of the evaluation.
+/// Whether `value` passes `test`. If this were inlined, its variables would take room on the stack at every level of
+/// the evaluation.
 #[inline(never)]
 pub fn passes(
     test: &Test,

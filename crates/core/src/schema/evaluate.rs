@@ -32,6 +32,7 @@ pub struct Mismatch<'a> {
 }
 
 impl Mismatch<'_> {
+    /// Whether both are about the very same rule and place.
     pub fn is(&self, other: &Self) -> bool {
         let addresses = |it: &Self| (from_ref(it.rule), it.at.address(), it.member.map(from_ref));
         addresses(self) == addresses(other)

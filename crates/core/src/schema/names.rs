@@ -54,7 +54,8 @@ pub fn fill<'a>(index: &mut [Entry], name_at: impl Fn(usize) -> &'a str) -> Vec<
     repeated
 }
 
-/// Its key is fixed, so that a body costs the same work on every machine. Names that collide only take longer to sort.
+/// Hashes a name with a fixed key, so that a body costs the same work on every machine. Names that collide only take
+/// longer to sort.
 fn hash(name: &str) -> u32 {
     SipHasher13::new().hash(name.as_bytes()) as u32
 }

@@ -7,7 +7,7 @@ use super::evaluate::Mismatch;
 /// The id of a subschema, and the place in its tree of the value that it was applied to.
 pub type Key = (u32, u32);
 
-/// There can be a million, so each takes only twelve bytes.
+/// One check can remember a million verdicts, so each takes only twelve bytes.
 #[derive(Default)]
 pub struct Remembered<'a> {
     /// A verdict is 0 if the value has passed, and otherwise one more than an index into `mismatches`.

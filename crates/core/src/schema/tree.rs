@@ -31,7 +31,7 @@ pub struct Tree<'t> {
 
 struct Texts<'t> {
     json: &'t str,
-    /// The strings that have escapes, without those. Their places go on from the end of `json`.
+    /// The strings that have escapes, decoded and joined. Their places go on from the end of `json`.
     unescaped: String,
 }
 
@@ -39,12 +39,13 @@ struct Texts<'t> {
 pub enum Node {
     Null,
     Bool(bool),
-    /// For [`Tree::text`], like a string's.
+    /// [`Tree::text`] gives its digits.
     Number(Span),
+    /// [`Tree::text`] gives its characters.
     String(Span),
-    /// For [`Tree::items`].
+    /// [`Tree::items`] gives its items.
     Array(Span),
-    /// For [`Tree::members`].
+    /// [`Tree::members`] gives its members.
     Object(Span),
 }
 
