@@ -8,13 +8,13 @@ use tokio::net::TcpStream;
 use tokio::time::{Instant, timeout_at};
 
 use crate::peers::Peer;
-use crate::push::{self, Hub, LOGIN_PATIENCE, Protocol};
+use crate::push::{self, Hub, LOGIN_TIMEOUT, Protocol};
 use crate::stomp::Stomp;
 use crate::stream::Stream;
 use crate::ttmp::{self, Ttmp};
 use crate::{Port, reply};
 
-enum Speaks {
+enum Detected {
     Stomp,
     Ttmp,
     Http,
@@ -23,38 +23,38 @@ enum Speaks {
 pub async fn serve(socket: TcpStream, peer: Arc<Peer>, hub: Arc<Hub>, http_port: Option<u16>) {
     let (opened_at, mut input) = (Instant::now(), Vec::new());
     let opening = Box::pin(async {
-        let mut stream = Stream::open(socket, &peer, Port::Stomp, LOGIN_PATIENCE).await?;
-        Some((timeout_at(opened_at + LOGIN_PATIENCE, sniff(&mut stream, &mut input)).await, stream))
+        let mut stream = Stream::open(socket, &peer, Port::Stomp, LOGIN_TIMEOUT).await?;
+        Some((timeout_at(opened_at + LOGIN_TIMEOUT, sniff(&mut stream, &mut input)).await, stream))
     });
-    let Some(Some((speaks, stream))) = peer.stopping.run_until_cancelled(opening).await else {
+    let Some(Some((detected, stream))) = peer.stopping.run_until_cancelled(opening).await else {
         return;
     };
-    let protocol: Box<dyn Protocol> = match speaks {
-        Ok(Speaks::Stomp) => Stomp::new(None, peer.fallback()),
+    let protocol: Box<dyn Protocol> = match detected {
+        Ok(Detected::Stomp) => Stomp::new(None, peer.fallback()),
         // If the time is over, TTMP says so.
-        Ok(Speaks::Ttmp) | Err(_) => Box::<Ttmp>::default(),
+        Ok(Detected::Ttmp) | Err(_) => Box::<Ttmp>::default(),
         // A web page must not get commands in, as the body of a request.
-        Ok(Speaks::Http) => return stream.refuse(&http_refusal(http_port), &peer).await,
+        Ok(Detected::Http) => return stream.refuse(&http_refusal(http_port), &peer).await,
     };
     push::serve(hub, peer, (Box::new(stream), input, opened_at), protocol).await;
 }
 
-async fn sniff(stream: &mut Stream, input: &mut Vec<u8>) -> Speaks {
+async fn sniff(stream: &mut Stream, input: &mut Vec<u8>) -> Detected {
     const TAIL_BYTES: usize = "HTTP/1.1".len();
     loop {
         let mut searched = input.len();
         input.reserve(1 << 10);
         if !matches!(stream.read_buf(input).await, Ok(1..)) {
-            return Speaks::Ttmp;
+            return Detected::Ttmp;
         } else if searched == 0 {
             input.drain(..input.iter().take_while(|byte| matches!(byte, b'\n' | b'\r')).count());
         }
         if let Some(end) = memchr::memchr2(b'\n', 0, &input[searched..]) {
             let line = &input[..searched + end];
             return match line.strip_suffix(b"\r").unwrap_or(line) {
-                b"CONNECT" | b"STOMP" => Speaks::Stomp,
-                [start @ .., _] if start.ends_with(b"HTTP/1.") => Speaks::Http,
-                _ => Speaks::Ttmp,
+                b"CONNECT" | b"STOMP" => Detected::Stomp,
+                [start @ .., _] if start.ends_with(b"HTTP/1.") => Detected::Http,
+                _ => Detected::Ttmp,
             };
         }
         // Of a line that TTMP would refuse as too long, only the end still matters.

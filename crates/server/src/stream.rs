@@ -48,11 +48,11 @@ impl Stream {
         socket: TcpStream,
         peer: &Peer,
         port: Port,
-        patience: Duration,
+        first_byte_timeout: Duration,
     ) -> Option<Self> {
         tune(&socket);
         let mut first = [0];
-        let _ = timeout(patience, socket.peek(&mut first)).await;
+        let _ = timeout(first_byte_timeout, socket.peek(&mut first)).await;
         let new = |io| Self { io, unread: Bytes::new(), traffic: Arc::default() };
         if first != [TLS_HANDSHAKE] {
             return Some(new(Either::Left(socket)));

@@ -36,10 +36,10 @@ pub fn sort<T>(sends: Vec<(T, Box<(Destination, NewMessage)>)>) -> Vec<(Store, V
         let (to, message) = *send;
         let key = match to {
             Destination::Queue(queue) => {
-                let is_alike = |(_, send): &&(T, Box<(Destination, _)>)| matches!(&send.0, Destination::Queue(its) if *its == queue);
-                let alike = sends.as_slice().iter().take_while(is_alike).count();
+                let is_same_queue = |(_, send): &&(T, Box<(Destination, _)>)| matches!(&send.0, Destination::Queue(name) if *name == queue);
+                let run_length = sends.as_slice().iter().take_while(is_same_queue).count();
                 queued.push(tag);
-                let rest = sends.by_ref().take(alike).map(|(tag, send)| {
+                let rest = sends.by_ref().take(run_length).map(|(tag, send)| {
                     queued.push(tag);
                     send.1
                 });
@@ -133,12 +133,12 @@ fn pair<T, A>(tags: Vec<T>, result: Result<Vec<A>>, pairs: &mut Vec<(T, Result<A
 /// Settlements of leases, each with a tag by which its outcome is told.
 #[derive(Default)]
 pub struct Settlements {
-    calls: Vec<Alike>,
+    calls: Vec<SettleCall>,
     /// These come first, or a fetch for a subscriber that has left could take what is released.
     departures: Vec<Departure>,
 }
 
-struct Alike {
+struct SettleCall {
     source: Arc<Source>,
     how: Settlement,
     receipts: Vec<String>,
@@ -147,12 +147,12 @@ struct Alike {
 
 impl Settlements {
     pub fn add(&mut self, tag: u64, source: &Arc<Source>, receipt: String, how: &Settlement) {
-        let fits = |call: &Alike| {
+        let fits = |call: &SettleCall| {
             Arc::ptr_eq(&call.source, source) && call.how == *how && call.tags.len() < MAX_BATCH
         };
         let back = self.calls.iter().rev().take(AT_ONCE).position(fits).unwrap_or_else(|| {
             let (source, how) = (source.clone(), how.clone());
-            self.calls.push(Alike { source, how, receipts: Vec::new(), tags: Vec::new() });
+            self.calls.push(SettleCall { source, how, receipts: Vec::new(), tags: Vec::new() });
             0
         });
         let call = self.calls.iter_mut().nth_back(back).expect("it was just found");
@@ -180,14 +180,14 @@ impl Settlements {
     /// attempts of all the jobs that it holds.
     pub async fn run_through_outage(self, hub: Arc<Hub>) -> Vec<(u64, Result<Outcome>)> {
         let hub = &*hub;
-        let can_mend = |error: &Error| {
+        let can_retry = |error: &Error| {
             error.is_retryable() && !hub.tasks.is_closed() && hub.broker.check_alive().is_ok()
         };
         let settle = |source: Arc<Source>, receipts: Vec<String>, how: Settlement| async move {
             let mut may_be_settled = false;
             loop {
                 match source.settle(&hub.broker, receipts.clone(), how.clone()).await {
-                    Err(error) if can_mend(&error) => may_be_settled |= error.is_in_doubt(),
+                    Err(error) if can_retry(&error) => may_be_settled |= error.is_in_doubt(),
                     Ok(outcomes) if may_be_settled && how == Settlement::Ack => {
                         // An earlier try may be why the message is gone.
                         let done = |is| if is == Outcome::Gone { Outcome::Ok } else { is };
@@ -206,10 +206,10 @@ impl Settlements {
         settle: impl Fn(Arc<Source>, Vec<String>, Settlement) -> F,
     ) -> Vec<(u64, Result<Outcome>)> {
         for departure in self.departures {
-            departure.over().await;
+            departure.wait().await;
         }
         let mut calls = Vec::with_capacity(self.calls.len());
-        for Alike { source, how, receipts, tags } in self.calls {
+        for SettleCall { source, how, receipts, tags } in self.calls {
             let call = settle(source, receipts, how);
             calls.push(async move { (tags, call.await) });
         }

@@ -11,12 +11,12 @@ use millpond::{Error, ErrorCode};
 use millpond_core::time::Friendly;
 use tokio::time::{Instant, Sleep, sleep, sleep_until, timeout};
 
-use super::{Hub, Output, Protocol, Pulse, Session, Wire};
+use super::{HeartBeats, Hub, Output, Protocol, Session, Wire};
 use crate::limits::{FREE_BYTES, Hold, too_slow};
 use crate::peers::Peer;
 use crate::stream::LINGER;
 
-pub const LOGIN_PATIENCE: Duration = Duration::from_mins(2);
+pub const LOGIN_TIMEOUT: Duration = Duration::from_mins(2);
 /// A client that leaves this much of its answers unread is not read from. Deliveries do not count,
 /// or a worker that writes before it reads again could deadlock.
 const UNREAD_ANSWER_BYTES: usize = 256 << 10;
@@ -29,7 +29,7 @@ const MOST_BEFORE_LOGIN: usize = 256 << 10;
 const TRACKING: std::ops::RangeInclusive<Duration> =
     Duration::from_millis(1)..=Duration::from_millis(250);
 /// After the server has stalled, its timers can fire before it has seen what came meanwhile.
-const SECOND_LOOK: Duration = Duration::from_millis(100);
+const RECHECK_DELAY: Duration = Duration::from_millis(100);
 
 struct Connection {
     peer: Arc<Peer>,
@@ -43,13 +43,13 @@ struct Connection {
     output: Output,
     answer_bytes: usize,
     /// A write has failed. What the client sent before it left still counts.
-    is_deaf: bool,
+    has_write_failed: bool,
     is_paused: bool,
-    farewell: Option<Error>,
+    closing_error: Option<Error>,
     opened_at: Instant,
     heard_at: Instant,
     /// When the client was first found to have been silent for too long.
-    missed_at: Option<Instant>,
+    timed_out_at: Option<Instant>,
     /// Or had a beat fall due.
     wrote_at: Instant,
     drained_at: Instant,
@@ -78,12 +78,12 @@ pub async fn serve(
         read_bytes: *READ_BYTES.start(),
         output: Output::default(),
         answer_bytes: 0,
-        is_deaf: false,
+        has_write_failed: false,
         is_paused: false,
-        farewell: None,
+        closing_error: None,
         opened_at,
         heard_at: opened_at,
-        missed_at: None,
+        timed_out_at: None,
         wrote_at: opened_at,
         drained_at: opened_at,
         in_flight: peer.gate.bytes.hold(),
@@ -125,11 +125,12 @@ impl Connection {
             if self.session.is_over() {
                 return Poll::Ready(());
             }
-            let delivery = self.session.ledger.deliver(cx, &*self.protocol, &mut self.output, now);
-            let deadline = [delivery, self.session.poll_renewal(cx, now), self.check_pulse(now)];
+            let delivery = self.session.unacked.deliver(cx, &*self.protocol, &mut self.output, now);
+            let deadline =
+                [delivery, self.session.poll_renewal(cx, now), self.check_heart_beats(now)];
             self.write(cx, now);
             self.track();
-            let deadline = deadline.into_iter().chain([self.check_flight(now)]);
+            let deadline = deadline.into_iter().chain([self.check_slow_client(now)]);
             let has_more = self.session.note_written(&self.output)
                 || (self.is_paused && self.has_room())
                 || self.session.is_over();
@@ -138,7 +139,7 @@ impl Connection {
                 cx.waker().wake_by_ref();
                 return Poll::Pending;
             }
-            let is_tracking = self.session.ledger.transit.has_leases();
+            let is_tracking = self.session.unacked.transit.has_leases();
             let deadline = deadline.chain([is_tracking.then(|| now + self.tracking_pause(now))]);
             // A timer that is early only costs a look, which is cheaper than moving it each time.
             let Some(deadline) = deadline.flatten().min() else { return Poll::Pending };
@@ -205,7 +206,7 @@ impl Connection {
 
     fn count_in_flight(&mut self) {
         let incoming =
-            self.partial_bytes() + self.protocol.kept_bytes() + self.session.order_bytes();
+            self.partial_bytes() + self.protocol.kept_bytes() + self.session.command_bytes();
         self.in_flight.set((incoming + self.output.len()).saturating_sub(FREE_BYTES));
     }
 
@@ -224,7 +225,7 @@ impl Connection {
 
     /// Gives up on a client that is slow with a large frame, or that leaves much unread while the server
     /// has no room. Returns when to look again.
-    fn check_flight(&mut self, now: Instant) -> Option<Instant> {
+    fn check_slow_client(&mut self, now: Instant) -> Option<Instant> {
         self.count_in_flight();
         if !self.session.is_reading() {
             return None;
@@ -235,7 +236,7 @@ impl Connection {
         {
             self.grew_at = now;
         }
-        let patience = gate.limits.slow_client_timeout;
+        let write_timeout = gate.limits.slow_client_timeout;
         let sending = (partial > FREE_BYTES && !self.is_paused).then(|| {
             gate.limits.deadline_to_send(
                 *self.frame_began_at.get_or_insert(now),
@@ -243,8 +244,9 @@ impl Connection {
                 partial,
             )
         });
-        let reading = (self.output.len() > FREE_BYTES)
-            .then(|| if gate.bytes.has_room_for(1) { now } else { self.drained_at } + patience);
+        let reading = (self.output.len() > FREE_BYTES).then(
+            || if gate.bytes.has_room_for(1) { now } else { self.drained_at } + write_timeout,
+        );
         let deadline = sending.into_iter().chain(reading).min()?;
         if deadline <= now {
             self.end(too_slow());
@@ -265,7 +267,7 @@ impl Connection {
             let before = self.output.len();
             if !self.output.frame(|out| self.protocol.answer(result, out)) {
                 self.session.abandon();
-                self.farewell = None;
+                self.closing_error = None;
             }
             self.answer_bytes += self.output.len() - before;
         }
@@ -273,13 +275,13 @@ impl Connection {
 
     fn write(&mut self, cx: &mut Context, now: Instant) {
         let before = self.output.written();
-        if !self.is_deaf
+        if !self.has_write_failed
             && matches!(self.wire.poll_write(cx, &mut self.output), Poll::Ready(Err(_)))
         {
-            self.is_deaf = true;
+            self.has_write_failed = true;
             self.session.stop_deliveries();
         }
-        if self.is_deaf {
+        if self.has_write_failed {
             self.output.discard();
         }
         if self.output.written() > before {
@@ -289,9 +291,9 @@ impl Connection {
     }
 
     fn track(&mut self) {
-        if self.session.ledger.transit.has_leases() {
+        if self.session.unacked.transit.has_leases() {
             self.output.track(self.wire.stream());
-            self.session.ledger.sent = self.output.sent();
+            self.session.unacked.sent = self.output.sent();
         }
     }
 
@@ -300,8 +302,8 @@ impl Connection {
     }
 
     /// Waits for the deliveries in transit, for as long as the client goes on taking them.
-    async fn see_off(&mut self) {
-        while self.session.ledger.transit.has_leases() {
+    async fn wait_for_transit(&mut self) {
+        while self.session.unacked.transit.has_leases() {
             // The counts are final only if the reset came before they were read.
             let is_reset = self.wire.stream().socket().peer_addr().is_err();
             let (before, now) = (self.output.received(), Instant::now());
@@ -318,43 +320,45 @@ impl Connection {
     }
 
     /// Beats, or gives up on the client. Returns when to look again.
-    fn check_pulse(&mut self, now: Instant) -> Option<Instant> {
-        let Pulse { beat, patience } = self.protocol.pulse();
+    fn check_heart_beats(&mut self, now: Instant) -> Option<Instant> {
+        let HeartBeats { send_interval, read_timeout } = self.protocol.heart_beats();
         let (limit, since, fault) = match self.protocol.is_logged_in() {
-            true => (patience.filter(|_| !self.is_paused), self.heard_at, "no heart-beat came"),
-            false => (Some(LOGIN_PATIENCE), self.opened_at, "there was no login"),
+            true => (read_timeout.filter(|_| !self.is_paused), self.heard_at, "no heart-beat came"),
+            false => (Some(LOGIN_TIMEOUT), self.opened_at, "there was no login"),
         };
         let limit = limit.filter(|_| self.session.is_reading());
-        let is_missed = limit.is_some_and(|limit| since + limit <= now);
-        self.missed_at = is_missed.then(|| self.missed_at.unwrap_or(now));
-        let last_look = self.missed_at.map(|missed_at| missed_at + SECOND_LOOK);
-        if let Some(limit) = limit.filter(|_| last_look.is_some_and(|at| at <= now)) {
+        let is_timed_out = limit.is_some_and(|limit| since + limit <= now);
+        self.timed_out_at = is_timed_out.then(|| self.timed_out_at.unwrap_or(now));
+        let recheck_at = self.timed_out_at.map(|timed_out_at| timed_out_at + RECHECK_DELAY);
+        if let Some(limit) = limit.filter(|_| recheck_at.is_some_and(|at| at <= now)) {
             self.end(Error::invalid(format!("{fault} for {}; connect again", Friendly(limit))));
             return None;
         }
-        if beat.is_some_and(|beat| self.wrote_at + beat <= now) {
+        if send_interval.is_some_and(|send_interval| self.wrote_at + send_interval <= now) {
             self.wrote_at = now;
             if self.output.is_empty() {
                 self.output.frame(|out| out.push(b'\n'));
             }
         }
-        let deadlines =
-            [last_look.or(limit.map(|limit| since + limit)), beat.map(|beat| self.wrote_at + beat)];
+        let deadlines = [
+            recheck_at.or(limit.map(|limit| since + limit)),
+            send_interval.map(|send_interval| self.wrote_at + send_interval),
+        ];
         deadlines.into_iter().flatten().min()
     }
 
     fn end(&mut self, why: Error) {
-        self.farewell = Some(why);
+        self.closing_error = Some(why);
         self.session.stop();
     }
 
     async fn close(mut self, was_dropped: bool) {
         self.session.give_back(false, was_dropped, self.output.written()).await;
-        if let Some(why) = self.farewell.take() {
-            self.output.frame(|out| self.protocol.say_farewell(&why, out));
+        if let Some(why) = self.closing_error.take() {
+            self.output.frame(|out| self.protocol.write_closing_error(&why, out));
         }
         // For as long as the client goes on reading.
-        while !self.is_deaf {
+        while !self.has_write_failed {
             let before = self.output.written();
             let flush = poll_fn(|cx| self.wire.poll_write(cx, &mut self.output));
             if timeout(LINGER, flush).await.is_ok() || self.output.written() == before {
@@ -362,7 +366,7 @@ impl Connection {
             }
         }
         self.drained_at = Instant::now();
-        self.see_off().await;
+        self.wait_for_transit().await;
         self.session.give_back(true, was_dropped, self.output.received()).await;
         // Its inboxes end here.
         drop((self.session, self.protocol, self.input, self.output, self.in_flight));

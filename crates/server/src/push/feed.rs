@@ -11,9 +11,9 @@ use hashbrown::HashMap;
 use parking_lot::Mutex;
 use tokio::sync::{Notify, oneshot};
 
-use super::mailbox::{BACKED_UP_BYTES, Door, Mailbox, OVERFULL_BYTES};
-use super::source::{Reading, Source};
-use super::{Hub, Parcel, Subscribe};
+use super::mailbox::{Admission, BACKED_UP_BYTES, Mailbox, OVERFULL_BYTES};
+use super::source::{ReadState, Source};
+use super::{Hub, OutgoingMessage, Subscribe};
 
 const MOST_FETCHED: usize = 256;
 const LONGEST_TURN: usize = 64;
@@ -32,26 +32,26 @@ struct Registry {
 
 struct Feed {
     source: Arc<Source>,
-    takers: Mutex<Takers>,
+    subscribers: Mutex<Subscribers>,
     /// The credit has risen from nothing, or a taker has left.
     changed: Notify,
 }
 
 #[derive(Default)]
-struct Takers {
-    all: HashMap<u64, Taker>,
+struct Subscribers {
+    all: HashMap<u64, Subscriber>,
     /// Those with credit, and its sum.
-    willing: BTreeSet<u64>,
+    with_credit: BTreeSet<u64>,
     credit: usize,
     last_served: u64,
     /// One for each taker that has left during this round. Dropping it ends that one's departure.
     departures: Vec<oneshot::Sender<()>>,
 }
 
-struct Taker {
+struct Subscriber {
     mailbox: Arc<Mailbox>,
     prefetch: usize,
-    needs_answers: bool,
+    needs_acks: bool,
     /// How many more parcels it takes.
     credit: usize,
     /// Credit that was set aside because its mailbox was full or closed, until its next grant.
@@ -59,7 +59,7 @@ struct Taker {
 }
 
 /// A subscription's place in a feed. Nothing is posted for it once this is dropped.
-pub struct Outlet {
+pub struct FeedHandle {
     hub: Arc<Hub>,
     feed: Arc<Feed>,
     pub number: u64,
@@ -69,67 +69,71 @@ pub struct Outlet {
 pub struct Departure(oneshot::Receiver<()>);
 
 impl Departure {
-    pub async fn over(self) {
+    pub async fn wait(self) {
         let _ = self.0.await;
     }
 }
 
-impl Outlet {
+impl FeedHandle {
     /// It starts with no credit.
     pub fn open(
         hub: &Arc<Hub>,
         source: Arc<Source>,
-        terms: &Subscribe,
+        request: &Subscribe,
         mailbox: Arc<Mailbox>,
     ) -> Self {
         let mut registry = hub.feeds.0.lock();
         registry.last_number += 1;
         let (number, name) = (registry.last_number, source.shared_name());
-        let new = || Arc::new(Feed { source, takers: Mutex::default(), changed: Notify::new() });
+        let new =
+            || Arc::new(Feed { source, subscribers: Mutex::default(), changed: Notify::new() });
         let feed = match name {
             Some(name) => registry.shared.entry(name).or_insert_with(new).clone(),
             None => new(),
         };
-        let mut takers = feed.takers.lock();
-        if takers.all.is_empty() {
+        let mut subscribers = feed.subscribers.lock();
+        if subscribers.all.is_empty() {
             hub.tasks.spawn(feed.clone().run(hub.clone()));
         }
-        let (prefetch, needs_answers) = (terms.prefetch, terms.needs_answers());
-        takers.all.insert(number, Taker { mailbox, prefetch, needs_answers, credit: 0, parked: 0 });
-        drop(takers);
+        let (prefetch, needs_acks) = (request.prefetch, request.needs_acks());
+        subscribers
+            .all
+            .insert(number, Subscriber { mailbox, prefetch, needs_acks, credit: 0, parked: 0 });
+        drop(subscribers);
         Self { hub: hub.clone(), feed, number }
     }
 
     /// Asks for `more` parcels, and for those that a full mailbox has put off.
     pub fn grant(&self, more: usize) {
-        let Takers { all, willing, credit, .. } = &mut *self.feed.takers.lock();
-        let taker = all.get_mut(&self.number).expect("an outlet has a taker");
-        let more = more + std::mem::take(&mut taker.parked);
+        let Subscribers { all, with_credit, credit, .. } = &mut *self.feed.subscribers.lock();
+        let subscriber = all.get_mut(&self.number).expect("a handle has a subscriber");
+        let more = more + std::mem::take(&mut subscriber.parked);
         if more > 0 {
             if *credit == 0 {
                 self.feed.changed.notify_one();
             }
-            (taker.credit, *credit) = (taker.credit + more, *credit + more);
-            willing.insert(self.number);
+            (subscriber.credit, *credit) = (subscriber.credit + more, *credit + more);
+            with_credit.insert(self.number);
         }
     }
 
     pub fn close(self) -> Departure {
         let (end, departure) = oneshot::channel();
         // Both happen under one lock, so that no later round counts this outlet's credit.
-        let mut takers = self.feed.takers.lock();
-        takers.park(self.number);
-        takers.departures.push(end);
+        let mut subscribers = self.feed.subscribers.lock();
+        subscribers.park(self.number);
+        subscribers.departures.push(end);
         Departure(departure)
     }
 }
 
-impl Drop for Outlet {
+impl Drop for FeedHandle {
     fn drop(&mut self) {
-        let (mut registry, mut takers) = (self.hub.feeds.0.lock(), self.feed.takers.lock());
-        takers.park(self.number);
-        takers.all.remove(&self.number);
-        if takers.all.is_empty() {
+        let (mut registry, mut subscribers) =
+            (self.hub.feeds.0.lock(), self.feed.subscribers.lock());
+        subscribers.park(self.number);
+        subscribers.all.remove(&self.number);
+        if subscribers.all.is_empty() {
             self.feed.source.shared_name().map(|name| registry.shared.remove(&name));
         }
         self.feed.changed.notify_one();
@@ -139,7 +143,7 @@ impl Drop for Outlet {
 impl Feed {
     /// Ends when its last taker has left.
     async fn run(self: Arc<Self>, hub: Arc<Hub>) {
-        let (mut batch, mut reading, mut was_failing) = (1, Reading::default(), false);
+        let (mut batch, mut read_state, mut was_failing) = (1, ReadState::default(), false);
         let mut pace = Pace { since: Instant::now(), dealt: 0, turn: 1 };
         while let Some(credit) = self.begin_round() {
             if credit == 0 {
@@ -147,17 +151,17 @@ impl Feed {
                 continue;
             }
             let most = credit.min(batch);
-            let stop = self.taker_leaves(most);
-            let fetched = self.source.fetch(&hub.broker, most, &mut reading, stop).await;
+            let stop = self.subscriber_leaves(most);
+            let fetched = self.source.fetch(&hub.broker, most, &mut read_state, stop).await;
             let is_first_failure = !std::mem::replace(&mut was_failing, fetched.is_err());
             match fetched {
-                Ok(parcels) => {
-                    if let Some(largest) = parcels.iter().map(Parcel::bytes).max() {
+                Ok(messages) => {
+                    if let Some(largest) = messages.iter().map(OutgoingMessage::bytes).max() {
                         batch = (FETCH_BYTES / largest.max(1)).clamp(1, MOST_FETCHED);
                     }
-                    let turn = pace.turn(parcels.len());
-                    let unwanted = self.takers.lock().deal(parcels, turn);
-                    self.source.put_back(&hub.broker, unwanted, &mut reading).await;
+                    let turn = pace.turn(messages.len());
+                    let unwanted = self.subscribers.lock().deal(messages, turn);
+                    self.source.put_back(&hub.broker, unwanted, &mut read_state).await;
                     tokio::task::yield_now().await;
                 }
                 Err(error) => {
@@ -173,80 +177,84 @@ impl Feed {
     /// The feed holds no message between rounds, so this ends the departures. Returns the credit, or
     /// `None` if there are no takers.
     fn begin_round(&self) -> Option<usize> {
-        let mut takers = self.takers.lock();
-        takers.departures.clear();
-        (!takers.all.is_empty()).then_some(takers.credit)
+        let mut subscribers = self.subscribers.lock();
+        subscribers.departures.clear();
+        (!subscribers.all.is_empty()).then_some(subscribers.credit)
     }
 
     /// Ends when a departure waits for this round, or the credit that the round counts on is gone.
-    async fn taker_leaves(&self, counted_on: usize) {
-        let all_stay =
-            |takers: &Takers| takers.departures.is_empty() && takers.credit >= counted_on;
-        while all_stay(&self.takers.lock()) {
+    async fn subscriber_leaves(&self, counted_on: usize) {
+        let all_stay = |subscribers: &Subscribers| {
+            subscribers.departures.is_empty() && subscribers.credit >= counted_on
+        };
+        while all_stay(&self.subscribers.lock()) {
             self.changed.notified().await;
         }
     }
 }
 
-impl Takers {
+impl Subscribers {
     /// Gives each up to `turn` parcels at a time. Returns what nobody can take.
-    fn deal(&mut self, parcels: Vec<Parcel>, turn: usize) -> Vec<Parcel> {
-        if parcels.first().is_some_and(Parcel::is_suspect) {
+    fn deal(&mut self, messages: Vec<OutgoingMessage>, turn: usize) -> Vec<OutgoingMessage> {
+        if messages.first().is_some_and(OutgoingMessage::is_suspect) {
             self.turn_to_least_busy();
         }
-        let (mut parcels, mut shares) = (parcels.into_iter(), BTreeMap::<u64, Vec<_>>::new());
-        while let Some(number) = self.next_in_turn().filter(|_| parcels.len() > 0) {
+        let (mut messages, mut shares) = (messages.into_iter(), BTreeMap::<u64, Vec<_>>::new());
+        while let Some(number) = self.next_in_turn().filter(|_| messages.len() > 0) {
             self.last_served = number;
-            let taker = self.all.get_mut(&number).expect("a willing taker is there");
-            if !shares.contains_key(&number) && taker.mailbox.puts_off(number, OVERFULL_BYTES) {
+            let subscriber = self.all.get_mut(&number).expect("a subscriber with credit is there");
+            if !shares.contains_key(&number)
+                && subscriber.mailbox.defer_if_full(number, OVERFULL_BYTES)
+            {
                 self.park(number);
                 continue;
             }
-            let count = turn.min(taker.credit).min(parcels.len());
-            shares.entry(number).or_default().extend(parcels.by_ref().take(count));
-            (taker.credit, self.credit) = (taker.credit - count, self.credit - count);
-            if taker.credit == 0 {
-                self.willing.remove(&number);
+            let count = turn.min(subscriber.credit).min(messages.len());
+            shares.entry(number).or_default().extend(messages.by_ref().take(count));
+            (subscriber.credit, self.credit) = (subscriber.credit - count, self.credit - count);
+            if subscriber.credit == 0 {
+                self.with_credit.remove(&number);
             }
         }
         let mut unwanted = Vec::new();
         for (number, share) in shares {
-            let Taker { mailbox, needs_answers, parked, .. } =
-                self.all.get_mut(&number).expect("a willing taker is there");
-            let refused = mailbox.post(number, share, *needs_answers);
+            let Subscriber { mailbox, needs_acks, parked, .. } =
+                self.all.get_mut(&number).expect("a subscriber with credit is there");
+            let refused = mailbox.post(number, share, *needs_acks);
             *parked += refused.len();
             unwanted.extend(refused);
-            if (*needs_answers && mailbox.door() == Door::Closed)
-                || mailbox.puts_off(number, BACKED_UP_BYTES)
+            if (*needs_acks && mailbox.admission() == Admission::Closed)
+                || mailbox.defer_if_full(number, BACKED_UP_BYTES)
             {
                 self.park(number);
             }
         }
-        unwanted.extend(parcels);
+        unwanted.extend(messages);
         unwanted
     }
 
     /// A suspect waits until its subscriber has answered all else.
     fn turn_to_least_busy(&mut self) {
         let in_turn = self
-            .willing
+            .with_credit
             .range(self.last_served + 1..)
-            .chain(self.willing.range(..=self.last_served));
-        let held = |taker: &Taker| taker.prefetch.saturating_sub(taker.credit);
-        if let Some(number) = in_turn.min_by_key(|number| held(&self.all[*number])) {
+            .chain(self.with_credit.range(..=self.last_served));
+        let unacked_count =
+            |subscriber: &Subscriber| subscriber.prefetch.saturating_sub(subscriber.credit);
+        if let Some(number) = in_turn.min_by_key(|number| unacked_count(&self.all[*number])) {
             self.last_served = number - 1;
         }
     }
 
     fn next_in_turn(&self) -> Option<u64> {
-        self.willing.range(self.last_served + 1..).next().or(self.willing.first()).copied()
+        self.with_credit.range(self.last_served + 1..).next().or(self.with_credit.first()).copied()
     }
 
     fn park(&mut self, number: u64) {
-        let taker = self.all.get_mut(&number).expect("an outlet has a taker");
-        self.credit -= taker.credit;
-        taker.parked += std::mem::take(&mut taker.credit);
-        self.willing.remove(&number);
+        let subscriber = self.all.get_mut(&number).expect("a handle has a subscriber");
+        self.credit -= subscriber.credit;
+        subscriber.parked += std::mem::take(&mut subscriber.credit);
+        self.with_credit.remove(&number);
     }
 }
 

@@ -7,7 +7,7 @@ use millpond_core::check::{MAX_BATCH, number, quote};
 use millpond_core::time::{parse_delay, parse_duration};
 
 use super::source::{Details, Origin};
-use super::{Destination, Parcel, Start, Target};
+use super::{Destination, OutgoingMessage, Start, Target};
 
 /// They speak of one delivery, so they are neither stored nor taken from a stored message. Programs
 /// forward the headers that they got wholesale.
@@ -96,8 +96,8 @@ pub fn apply(
 
 /// Calls `write` with each header of a delivery, but for those that name it.
 #[inline]
-pub fn each(parcel: &Parcel, mut write: impl FnMut(&str, &str)) {
-    let Details { content_type, headers, origin, .. } = parcel.details();
+pub fn each(message: &OutgoingMessage, mut write: impl FnMut(&str, &str)) {
+    let Details { content_type, headers, origin, .. } = message.details();
     let mut ours = Vec::new();
     let mut put = |name: &'static str, value: &str| {
         write(name, value);

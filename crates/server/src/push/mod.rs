@@ -9,23 +9,23 @@
 //! ```
 //!
 //! A connection is one task, and owns all but the feeds. A [`Protocol`] only turns frames into
-//! [`Order`]s, and answers and deliveries into frames.
+//! [`Command`]s, and answers and deliveries into frames.
 
 mod atomic;
 mod backlog;
 mod calls;
+mod command;
 mod connection;
 mod destination;
 mod feed;
 pub mod headers;
-mod ledger;
 mod mailbox;
-mod order;
 mod pipeline;
 mod ring;
 mod session;
 mod source;
 mod transit;
+mod unacked;
 mod wire;
 
 use std::sync::Arc;
@@ -35,11 +35,11 @@ use millpond::{Broker, Error, Inbox, Result};
 use millpond_core::reply::ReplyAddress;
 use tokio_util::task::TaskTracker;
 
-pub use connection::{LOGIN_PATIENCE, serve};
+pub use command::{Claim, Command, Done, Mode, Settle, Subscribe, Transaction, Unsubscribe};
+pub use connection::{LOGIN_TIMEOUT, serve};
 pub use destination::Destination;
-pub use order::{Claim, Done, Mode, Order, Subscribe, Transaction, Unsubscribe, Verdict};
 pub use session::Session;
-pub use source::{Parcel, Start, Target};
+pub use source::{OutgoingMessage, Start, Target};
 pub use wire::{Output, Wire};
 
 /// What the connections of one server share.
@@ -76,10 +76,17 @@ pub trait Protocol: Send {
     fn answer(&mut self, result: Result<Done>, out: &mut Vec<u8>) -> bool;
 
     /// `label` is that of the subscription, and `number` names the delivery on this connection.
-    fn deliver(&self, label: &[u8], mode: Mode, number: u64, parcel: &Parcel, out: &mut Vec<u8>);
+    fn deliver(
+        &self,
+        label: &[u8],
+        mode: Mode,
+        number: u64,
+        message: &OutgoingMessage,
+        out: &mut Vec<u8>,
+    );
 
     /// Says why the connection ends, when no frame is to blame.
-    fn say_farewell(&self, error: &Error, out: &mut Vec<u8>);
+    fn write_closing_error(&self, error: &Error, out: &mut Vec<u8>);
 
     fn is_logged_in(&self) -> bool;
 
@@ -88,15 +95,15 @@ pub trait Protocol: Send {
         0
     }
 
-    fn pulse(&self) -> Pulse {
-        Pulse::default()
+    fn heart_beats(&self) -> HeartBeats {
+        HeartBeats::default()
     }
 }
 
 #[derive(Clone, Copy, Default)]
-pub struct Pulse {
+pub struct HeartBeats {
     /// After writing nothing for this long, the server writes an end of line.
-    pub beat: Option<Duration>,
+    pub send_interval: Option<Duration>,
     /// After reading nothing for this long, it ends the connection.
-    pub patience: Option<Duration>,
+    pub read_timeout: Option<Duration>,
 }

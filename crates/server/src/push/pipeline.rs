@@ -10,10 +10,10 @@ use std::collections::VecDeque;
 use millpond::{NewMessage, Result};
 
 use super::calls::Sends;
-use super::{Destination, Done, Order, Verdict};
+use super::{Command, Destination, Done, Settle};
 
 /// With this much waiting, the connection reads no more, and TCP slows the client.
-const MOST_ORDERS: usize = 4096;
+const MOST_COMMANDS: usize = 4096;
 const MOST_BYTES: usize = 4 << 20;
 
 pub struct Pipeline {
@@ -27,11 +27,11 @@ struct Entry {
     step: Step,
     bytes: usize,
     /// By the protocol, which expects an answer.
-    was_asked: bool,
+    expects_answer: bool,
 }
 
 enum Step {
-    Waiting(Order),
+    Waiting(Command),
     Running,
     Answered(Result<Done>),
 }
@@ -41,14 +41,14 @@ pub enum Batch {
     /// [`Pipeline::take_sends`] has them.
     Sends,
     /// With their places, which stay the same until the batch is over.
-    Verdicts(Vec<(usize, Verdict)>),
+    Settles(Vec<(usize, Settle)>),
     /// It is at place 0.
-    Other(Order),
+    Other(Command),
 }
 
 impl Default for Pipeline {
     fn default() -> Self {
-        Self { entries: VecDeque::new(), bytes: 0, most_sends: MOST_ORDERS }
+        Self { entries: VecDeque::new(), bytes: 0, most_sends: MOST_COMMANDS }
     }
 }
 
@@ -62,16 +62,16 @@ impl Pipeline {
     }
 
     pub fn has_room(&self) -> bool {
-        self.entries.len() < MOST_ORDERS && self.bytes < MOST_BYTES
+        self.entries.len() < MOST_COMMANDS && self.bytes < MOST_BYTES
     }
 
     /// `bytes` is about what it takes in memory.
-    pub fn push(&mut self, order: Order, bytes: usize, was_asked: bool) {
-        self.add(Entry { step: Step::Waiting(order), bytes, was_asked });
+    pub fn push(&mut self, command: Command, bytes: usize, expects_answer: bool) {
+        self.add(Entry { step: Step::Waiting(command), bytes, expects_answer });
     }
 
     pub fn push_answer(&mut self, result: Result<Done>, bytes: usize) {
-        self.add(Entry { step: Step::Answered(result), bytes, was_asked: true });
+        self.add(Entry { step: Step::Answered(result), bytes, expects_answer: true });
     }
 
     fn add(&mut self, entry: Entry) {
@@ -84,7 +84,7 @@ impl Pipeline {
             let entry =
                 self.entries.pop_front_if(|entry| matches!(entry.step, Step::Answered(_)))?;
             self.bytes -= entry.bytes;
-            if let (Step::Answered(result), true) = (entry.step, entry.was_asked) {
+            if let (Step::Answered(result), true) = (entry.step, entry.expects_answer) {
                 return Some(result);
             }
         }
@@ -93,8 +93,8 @@ impl Pipeline {
     /// Call this when no batch is running, and [`Self::next_answer`] has no more.
     pub fn next_batch(&mut self) -> Option<Batch> {
         Some(match &self.entries.front()?.step {
-            Step::Waiting(Order::Send(..)) => Batch::Sends,
-            Step::Waiting(Order::Settle(_)) => Batch::Verdicts(self.verdicts()),
+            Step::Waiting(Command::Send(..)) => Batch::Sends,
+            Step::Waiting(Command::Settle(_)) => Batch::Settles(self.take_settles()),
             _ => Batch::Other(self.entries[0].begin()?),
         })
     }
@@ -105,30 +105,30 @@ impl Pipeline {
         let entries =
             self.entries.iter_mut().enumerate().take_while(move |(_, entry)| match &entry.step {
                 // The verdict may be what frees the id.
-                Step::Waiting(Order::Send(send)) => !(has_passed && send.1.has_id()),
-                Step::Waiting(Order::Settle(_)) => {
+                Step::Waiting(Command::Send(send)) => !(has_passed && send.1.has_id()),
+                Step::Waiting(Command::Settle(_)) => {
                     has_passed = true;
                     true
                 }
                 step => matches!(step, Step::Answered(Ok(_))),
             });
         let sends =
-            entries.filter(|(_, entry)| matches!(entry.step, Step::Waiting(Order::Send(..))));
+            entries.filter(|(_, entry)| matches!(entry.step, Step::Waiting(Command::Send(..))));
         sends.take(most).filter_map(|(place, entry)| match entry.begin()? {
-            Order::Send(send) => Some((place, send)),
+            Command::Send(send) => Some((place, send)),
             _ => None,
         })
     }
 
-    fn verdicts(&mut self) -> Vec<(usize, Verdict)> {
+    fn take_settles(&mut self) -> Vec<(usize, Settle)> {
         let entries = self.entries.iter_mut().enumerate().take_while(|(_, entry)| {
-            matches!(entry.step, Step::Waiting(Order::Settle(_)) | Step::Answered(Ok(_)))
+            matches!(entry.step, Step::Waiting(Command::Settle(_)) | Step::Answered(Ok(_)))
         });
-        let verdicts = entries.filter_map(|(place, entry)| match entry.begin()? {
-            Order::Settle(verdict) => Some((place, verdict)),
+        let settles = entries.filter_map(|(place, entry)| match entry.begin()? {
+            Command::Settle(settle) => Some((place, settle)),
             _ => None,
         });
-        verdicts.collect()
+        settles.collect()
     }
 
     pub fn answer(&mut self, place: usize, result: Result<Done>) {
@@ -140,19 +140,19 @@ impl Pipeline {
         let has_failed = !returned.is_empty() || answered.iter().any(|(_, result)| result.is_err());
         self.most_sends = match has_failed {
             true => (answered.len() + returned.len()).div_ceil(2),
-            false => (self.most_sends * 2).min(MOST_ORDERS),
+            false => (self.most_sends * 2).min(MOST_COMMANDS),
         };
         answered.into_iter().for_each(|(place, result)| self.answer(place, result));
         for (place, send) in returned {
-            self.entries[place].step = Step::Waiting(Order::Send(send.into()));
+            self.entries[place].step = Step::Waiting(Command::Send(send.into()));
         }
     }
 }
 
 impl Entry {
-    fn begin(&mut self) -> Option<Order> {
+    fn begin(&mut self) -> Option<Command> {
         match std::mem::replace(&mut self.step, Step::Running) {
-            Step::Waiting(order) => Some(order),
+            Step::Waiting(command) => Some(command),
             other => {
                 self.step = other;
                 None

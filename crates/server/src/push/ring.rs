@@ -64,10 +64,11 @@ impl<T> Ring<T> {
     #[inline]
     fn find(&self, number: u64) -> Option<usize> {
         let guess = usize::try_from(number.checked_sub(self.slots.front()?.0)?).ok();
-        let is_right = |at: &usize| self.slots.get(*at).is_some_and(|(its, _)| *its == number);
+        let is_right =
+            |at: &usize| self.slots.get(*at).is_some_and(|(stored, _)| *stored == number);
         guess
             .filter(is_right)
-            .or_else(|| self.slots.binary_search_by_key(&number, |(its, _)| *its).ok())
+            .or_else(|| self.slots.binary_search_by_key(&number, |(stored, _)| *stored).ok())
     }
 }
 

@@ -13,10 +13,10 @@ use tokio::time::Instant;
 
 use super::atomic::Atomic;
 use super::calls::{self, RELEASE, Settlements};
-use super::ledger::{Held, Ledger};
 use super::pipeline::{Batch, Pipeline};
 use super::source::Source;
-use super::{Claim, Done, Hub, Order, Output, Subscribe, Transaction, Unsubscribe, Verdict};
+use super::unacked::{Unacked, UnackedDelivery};
+use super::{Claim, Command, Done, Hub, Output, Settle, Subscribe, Transaction, Unsubscribe};
 use crate::access::Caller;
 use crate::limits::{FREE_BYTES, Hold};
 
@@ -33,7 +33,7 @@ pub struct Session {
     caller: Caller,
     is_logging_in: bool,
     pipeline: Pipeline,
-    pub(super) ledger: Ledger,
+    pub(super) unacked: Unacked,
     batch: Option<BoxFuture<'static, Finished>>,
     /// Apart from the pipeline, so that orders that wait do not cost leases. None waits for the one before
     /// it either: during a stalled sync a renewal takes effect at once, but is answered late.
@@ -46,7 +46,7 @@ pub struct Session {
 enum Finished {
     Sends(calls::Sends),
     /// The place of each verdict and whether it was late, and outcomes by index into those.
-    Verdicts(Vec<(usize, bool)>, Outcomes),
+    Settles(Vec<(usize, bool)>, Outcomes),
     LoggedIn(Result<Caller>),
     Opened(Box<Subscribe>, Source, Hold),
     /// The deliveries that it settled.
@@ -65,13 +65,13 @@ impl Session {
     }
 
     /// `bytes` is the size of the frames that it came from.
-    pub fn order(&mut self, order: Order, bytes: usize) {
-        match order {
-            Order::LogIn(..) => self.is_logging_in = true,
-            Order::Leave => self.stop(),
+    pub fn submit(&mut self, command: Command, bytes: usize) {
+        match command {
+            Command::LogIn(..) => self.is_logging_in = true,
+            Command::Leave => self.stop(),
             _ => {}
         }
-        self.pipeline.push(order, bytes, true);
+        self.pipeline.push(command, bytes, true);
     }
 
     /// For a frame that needs nothing done, or is refused.
@@ -89,13 +89,13 @@ impl Session {
 /// What the connection calls.
 impl Session {
     pub(super) fn new(hub: Arc<Hub>, caller: Caller) -> Self {
-        let (pipeline, ledger) = Default::default();
+        let (pipeline, unacked) = Default::default();
         Self {
             hub,
             caller,
             is_logging_in: false,
             pipeline,
-            ledger,
+            unacked,
             batch: None,
             renewals: VecDeque::new(),
             is_reading: true,
@@ -113,7 +113,7 @@ impl Session {
         !self.is_logging_in && self.pipeline.has_room() && !is_crowded()
     }
 
-    pub(super) fn order_bytes(&self) -> usize {
+    pub(super) fn command_bytes(&self) -> usize {
         self.pipeline.bytes()
     }
 
@@ -123,7 +123,7 @@ impl Session {
 
     pub(super) fn stop_deliveries(&mut self) {
         self.is_delivering = false;
-        self.ledger.stop_deliveries();
+        self.unacked.stop_deliveries();
     }
 
     /// Call this just after an answer, when no batch is running.
@@ -153,22 +153,22 @@ impl Session {
 
     /// True if that has led to an order.
     pub(super) fn note_written(&mut self, output: &Output) -> bool {
-        let numbers = self.ledger.note_written(output);
+        let numbers = self.unacked.note_written(output);
         let has_written = !numbers.is_empty();
         if has_written {
-            let verdict = Verdict { claim: Claim::Written(numbers), nack: None };
-            self.pipeline.push(Order::Settle(verdict), 0, false);
+            let settle = Settle { claim: Claim::Written(numbers), nack: None };
+            self.pipeline.push(Command::Settle(settle), 0, false);
         }
         has_written
     }
 
     /// Renews the leases that are due. Returns when to call it again at the latest.
     pub(super) fn poll_renewal(&mut self, cx: &mut Context, now: Instant) -> Option<Instant> {
-        if self.ledger.next_renewal.is_some_and(|due| due <= now) {
+        if self.unacked.next_renewal.is_some_and(|due| due <= now) {
             if self.renewals.len() == MOST_RENEWALS {
                 self.renewals.pop_front();
             }
-            self.renewals.push_back(self.ledger.renew(now).run(self.hub.broker.clone()).boxed());
+            self.renewals.push_back(self.unacked.renew(now).run(self.hub.broker.clone()).boxed());
         }
         self.renewals.retain_mut(|renewal| {
             let Poll::Ready(outcomes) = renewal.poll_unpin(cx) else { return true };
@@ -176,13 +176,13 @@ impl Session {
             let lost =
                 outcomes.iter().filter(|(_, is)| is.as_ref().is_ok_and(|is| *is != Outcome::Ok));
             for (number, _) in lost {
-                self.ledger.lose(*number);
+                self.unacked.lose(*number);
                 // A suspect may have waited for this one.
                 cx.waker().wake_by_ref();
             }
             false
         });
-        self.ledger.next_renewal
+        self.unacked.next_renewal
     }
 
     /// At the end: settles the deliveries of [`super::Mode::Auto`], or else the others. One that the
@@ -191,10 +191,10 @@ impl Session {
     pub(super) async fn give_back(&mut self, auto: bool, was_dropped: bool, reached: u64) {
         let dropped =
             Settlement::Nack(Nack::new().unanswered().error(DROPPED).delay(Duration::ZERO));
-        let settlements = self.ledger.give_back(|held| match held.is_auto {
+        let settlements = self.unacked.give_back(|delivery| match delivery.is_auto {
             is_auto if is_auto != auto => None,
-            true if held.span.end <= reached => Some(&Settlement::Ack),
-            false if held.span.start < reached && was_dropped => Some(&dropped),
+            true if delivery.span.end <= reached => Some(&Settlement::Ack),
+            false if delivery.span.start < reached && was_dropped => Some(&dropped),
             _ => Some(&RELEASE),
         });
         settlements.run(self.hub.broker.clone()).await;
@@ -206,35 +206,37 @@ impl Session {
             Batch::Sends => calls::send(self.caller.clone(), self.pipeline.take_sends())
                 .map(Finished::Sends)
                 .boxed(),
-            Batch::Verdicts(verdicts) => {
-                let (places, settlements) = self.judge(verdicts);
+            Batch::Settles(settles) => {
+                let (places, settlements) = self.resolve_settles(settles);
                 let settling = settlements.run_through_outage(self.hub.clone());
-                settling.map(|all| Finished::Verdicts(places, all)).boxed()
+                settling.map(|all| Finished::Settles(places, all)).boxed()
             }
-            Batch::Other(Order::LogIn(given, fallback)) => self
+            Batch::Other(Command::LogIn(given, fallback)) => self
                 .caller
                 .peer
                 .clone()
                 .log_in(given.map(|given| *given), fallback)
                 .map(Finished::LoggedIn)
                 .boxed(),
-            Batch::Other(Order::Touch(number)) => self.touch(number),
-            Batch::Other(Order::Commit(transaction)) => self.commit(*transaction)?,
-            Batch::Other(Order::Subscribe(subscribe)) => self.subscribe(subscribe)?,
-            Batch::Other(Order::Unsubscribe(which)) => self.unsubscribe(which)?,
-            Batch::Other(Order::Leave) => {
-                let releases = self.ledger.leave(|_| true);
+            Batch::Other(Command::Touch(number)) => self.touch(number),
+            Batch::Other(Command::Commit(transaction)) => self.commit(*transaction)?,
+            Batch::Other(Command::Subscribe(subscribe)) => self.subscribe(subscribe)?,
+            Batch::Other(Command::Unsubscribe(which)) => self.unsubscribe(which)?,
+            Batch::Other(Command::Leave) => {
+                let releases = self.unacked.leave(|_| true);
                 releases.run(broker).map(|all| Finished::Other(first_error(all))).boxed()
             }
-            Batch::Other(Order::Send(..) | Order::Settle(_)) => unreachable!("they have batches"),
+            Batch::Other(Command::Send(..) | Command::Settle(_)) => {
+                unreachable!("they have batches")
+            }
         })
     }
 
     fn finish(&mut self, finished: Finished) {
         let result = match finished {
             Finished::Sends(results) => return self.pipeline.answer_sends(results),
-            Finished::Verdicts(places, outcomes) => {
-                self.ledger.is_nacking_event = false;
+            Finished::Settles(places, outcomes) => {
+                self.unacked.is_nacking_event = false;
                 let done = |is_late| Ok(if is_late { Done::Late } else { Done::Plain });
                 let mut results: Vec<_> =
                     places.iter().map(|(_, is_late)| done(*is_late)).collect();
@@ -251,15 +253,15 @@ impl Session {
                 self.is_logging_in = false;
                 caller.map(|caller| self.caller = caller).map(|()| Done::Plain)
             }
-            Finished::Opened(terms, source, place) => {
-                self.ledger.subscribe(&self.hub, *terms, source.into(), place);
+            Finished::Opened(request, source, receiver_slot) => {
+                self.unacked.subscribe(&self.hub, *request, source.into(), receiver_slot);
                 if !self.is_delivering {
-                    self.ledger.stop_deliveries();
+                    self.unacked.stop_deliveries();
                 }
                 Ok(Done::Plain)
             }
             Finished::Committed(covered) => {
-                covered.into_iter().for_each(|number| drop(self.ledger.settle(number)));
+                covered.into_iter().for_each(|number| drop(self.unacked.settle(number)));
                 Ok(Done::Plain)
             }
             Finished::Other(result) => result,
@@ -268,55 +270,64 @@ impl Session {
     }
 
     /// The deliveries leave the ledger now, so that more can come while this waits for its sync.
-    fn judge(&mut self, verdicts: Vec<(usize, Verdict)>) -> (Vec<(usize, bool)>, Settlements) {
+    fn resolve_settles(
+        &mut self,
+        settles: Vec<(usize, Settle)>,
+    ) -> (Vec<(usize, bool)>, Settlements) {
         let (mut places, mut settlements) =
-            (Vec::with_capacity(verdicts.len()), Settlements::default());
+            (Vec::with_capacity(settles.len()), Settlements::default());
         let (mut numbers, none, mut is_nacking_event) = (Vec::new(), BTreeSet::new(), false);
-        for (index, (place, verdict)) in verdicts.into_iter().enumerate() {
-            self.ledger.resolve(&verdict.claim, &none, &mut numbers);
-            let (how, mut is_late) = (verdict.how(), true);
-            for held in numbers.drain(..).filter_map(|number| self.ledger.settle(number)) {
-                is_late = held.is_lost;
-                if let Some(lease) = held.lease {
-                    settlements.add(index as u64, &held.source, lease.receipt, &how);
+        for (index, (place, settle)) in settles.into_iter().enumerate() {
+            self.unacked.resolve(&settle.claim, &none, &mut numbers);
+            let (how, mut is_late) = (settle.how(), true);
+            for delivery in numbers.drain(..).filter_map(|number| self.unacked.settle(number)) {
+                is_late = delivery.is_lost;
+                if let Some(lease) = delivery.lease {
+                    settlements.add(index as u64, &delivery.source, lease.receipt, &how);
                     is_nacking_event |=
-                        verdict.nack.is_some() && matches!(*held.source, Source::Group { .. });
+                        settle.nack.is_some() && matches!(*delivery.source, Source::Group { .. });
                 }
             }
             places.push((place, is_late));
         }
-        self.ledger.is_nacking_event = is_nacking_event;
+        self.unacked.is_nacking_event = is_nacking_event;
         (places, settlements)
     }
 
     fn touch(&mut self, number: u64) -> BoxFuture<'static, Finished> {
-        let held = self.ledger.get(number).filter(|held| held.can_be_answered() && !held.is_lost);
-        let (places, mut extension) = (vec![(0, held.is_none())], Settlements::default());
-        if let Some(Held { source, lease: Some(lease), .. }) = held {
+        let delivery = self
+            .unacked
+            .get(number)
+            .filter(|delivery| delivery.can_be_settled() && !delivery.is_lost);
+        let (places, mut extension) = (vec![(0, delivery.is_none())], Settlements::default());
+        if let Some(UnackedDelivery { source, lease: Some(lease), .. }) = delivery {
             extension.add(0, source, lease.receipt.clone(), &Settlement::Extend(None));
         }
-        extension.run(self.hub.broker.clone()).map(|all| Finished::Verdicts(places, all)).boxed()
+        extension.run(self.hub.broker.clone()).map(|all| Finished::Settles(places, all)).boxed()
     }
 
     /// The deliveries stay in the ledger unless it succeeds.
     fn commit(&mut self, transaction: Transaction) -> Result<BoxFuture<'static, Finished>> {
-        let not_held = || {
+        let not_leased = || {
             let message = "the transaction settles a message that this connection no longer holds, \
                            so nothing was changed; it was settled, canceled or timed out";
             Error::new(ErrorCode::LeaseLost, message)
         };
         let (mut covered, mut leases, mut numbers) = (BTreeSet::new(), Vec::new(), Vec::new());
-        for verdict in transaction.verdicts {
-            if !self.ledger.resolve(&verdict.claim, &covered, &mut numbers) {
-                return Err(not_held());
+        for settle in transaction.settles {
+            if !self.unacked.resolve(&settle.claim, &covered, &mut numbers) {
+                return Err(not_leased());
             }
             for number in numbers.drain(..) {
                 covered.insert(number);
-                let held =
-                    self.ledger.get(number).filter(|held| !held.is_lost).ok_or_else(not_held)?;
-                let lease = held.lease.iter();
+                let delivery = self
+                    .unacked
+                    .get(number)
+                    .filter(|delivery| !delivery.is_lost)
+                    .ok_or_else(not_leased)?;
+                let lease = delivery.lease.iter();
                 leases.extend(
-                    lease.map(|it| (held.source.clone(), it.receipt.clone(), verdict.how())),
+                    lease.map(|it| (delivery.source.clone(), it.receipt.clone(), settle.how())),
                 );
             }
         }
@@ -329,27 +340,28 @@ impl Session {
         Ok(running.map(finished).boxed())
     }
 
-    fn subscribe(&mut self, terms: Box<Subscribe>) -> Result<BoxFuture<'static, Finished>> {
-        self.ledger.check_room_for(&terms.name)?;
+    fn subscribe(&mut self, request: Box<Subscribe>) -> Result<BoxFuture<'static, Finished>> {
+        self.unacked.check_room_for(&request.name)?;
         let (caller, gate) = (self.caller.clone(), &self.caller.peer.gate);
         if !gate.bytes.has_room_for(1) {
             return Err(gate.bytes.refuse());
         }
-        let place = gate.receivers.take(1)?;
+        let receiver_slot = gate.receivers.take(1)?;
         Ok(Box::pin(async move {
-            match Source::open(&caller, terms.target.clone()).await {
-                Ok(source) => Finished::Opened(terms, source, place),
+            match Source::open(&caller, request.target.clone()).await {
+                Ok(source) => Finished::Opened(request, source, receiver_slot),
                 Err(error) => Finished::Other(Err(error)),
             }
         }))
     }
 
     fn unsubscribe(&mut self, which: Unsubscribe) -> Result<BoxFuture<'static, Finished>> {
-        let (source, releases) = self.ledger.unsubscribe(&which)?;
+        let (source, releases) = self.unacked.unsubscribe(&which)?;
         let (broker, caller) = (self.hub.broker.clone(), self.caller.clone());
         let unsubscribing = async move {
             first_error(releases.run(broker).await)?;
-            if let (Unsubscribe::ForGood(_), Source::Group { topic, group, .. }) = (which, &*source)
+            if let (Unsubscribe::AndDeleteGroup(_), Source::Group { topic, group, .. }) =
+                (which, &*source)
             {
                 caller.delete_group(topic, group).await?;
             }

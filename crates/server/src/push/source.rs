@@ -61,7 +61,7 @@ pub enum Source {
 
 /// What a feed remembers between fetches.
 #[derive(Default)]
-pub struct Reading {
+pub struct ReadState {
     /// A plain subscriber's offset, once it has moved.
     next: Option<u64>,
     /// The missed messages that no parcel has told of yet.
@@ -71,7 +71,7 @@ pub struct Reading {
 }
 
 /// A message on its way to a subscriber. It is small, since it is moved several times.
-pub struct Parcel {
+pub struct OutgoingMessage {
     pub id: Box<str>,
     pub body: Vec<u8>,
     /// `None` if they are [`PLAIN_JOB`].
@@ -171,63 +171,69 @@ impl Source {
         &self,
         broker: &Broker,
         most: usize,
-        reading: &mut Reading,
+        read_state: &mut ReadState,
         stop: impl Future<Output = ()> + Send,
-    ) -> Result<Vec<Parcel>> {
+    ) -> Result<Vec<OutgoingMessage>> {
         let poll = Poll::new().max(most).wait(MAX_WAIT);
         match self {
             Self::Queue(queue) => {
                 let request = Receive::new().max(most).wait(MAX_WAIT).lease_if_endless(OWN_LEASE);
                 let deliveries = broker.receive_until(queue, request, stop).await?;
-                Ok(deliveries.into_iter().map(Parcel::of_job).collect())
+                Ok(deliveries.into_iter().map(OutgoingMessage::of_job).collect())
             }
             Self::Group { topic, group, restart } => {
-                if reading.is_gone {
+                if read_state.is_gone {
                     broker.start_group(topic, group, *restart).await?;
                 }
                 let (poll, mut was_stopped) =
                     (poll.lease(OWN_LEASE).if_it_exists().skipped_only_with_messages(), false);
                 let stop = stop.map(|()| was_stopped = true);
                 let events = broker.poll_until(topic, group, poll, stop).await?;
-                reading.is_gone = events.messages.is_empty() && !was_stopped;
-                Ok(Parcel::of_events(topic, events, &mut reading.skipped))
+                read_state.is_gone = events.messages.is_empty() && !was_stopped;
+                Ok(OutgoingMessage::of_events(topic, events, &mut read_state.skipped))
             }
             // These two lease nothing, so they can be dropped at any point.
             Self::Topic { topic, start } => tokio::select! {
                 biased;
                 () = stop => Ok(Vec::new()),
-                parcels = reading.read(broker, topic, *start, poll) => parcels,
+                messages = read_state.read(broker, topic, *start, poll) => messages,
             },
             Self::Inbox(inbox) => tokio::select! {
                 biased;
                 () = stop => Ok(Vec::new()),
-                replies = inbox.take(most) => Ok(replies.into_iter().map(Parcel::of_reply).collect()),
+                replies = inbox.take(most) => Ok(replies.into_iter().map(OutgoingMessage::of_reply).collect()),
             },
         }
     }
 
     /// Undoes the end of the last fetch. If this fails, the leases lapse.
-    pub async fn put_back(&self, broker: &Broker, parcels: Vec<Parcel>, reading: &mut Reading) {
-        match (self, parcels.first().map(|first| &first.details().origin)) {
+    pub async fn put_back(
+        &self,
+        broker: &Broker,
+        messages: Vec<OutgoingMessage>,
+        read_state: &mut ReadState,
+    ) {
+        match (self, messages.first().map(|first| &first.details().origin)) {
             (_, None) => {}
             (Self::Topic { .. }, Some(Origin::Topic { offset, skipped, .. })) => {
-                (reading.next, reading.skipped) = (Some(*offset), *skipped);
+                (read_state.next, read_state.skipped) = (Some(*offset), *skipped);
             }
             (Self::Inbox(inbox), _) => {
-                let reply = |Parcel { body, details, .. }| {
+                let reply = |OutgoingMessage { body, details, .. }| {
                     details.map(|it| Reply {
                         body,
                         content_type: it.content_type,
                         headers: it.headers,
                     })
                 };
-                inbox.put_back(parcels.into_iter().filter_map(reply));
+                inbox.put_back(messages.into_iter().filter_map(reply));
             }
             (_, Some(origin)) => {
                 if let Origin::Topic { skipped, .. } = origin {
-                    reading.skipped += skipped;
+                    read_state.skipped += skipped;
                 }
-                let receipts = parcels.into_iter().filter_map(|parcel| Some(parcel.lease?.receipt));
+                let receipts =
+                    messages.into_iter().filter_map(|message| Some(message.lease?.receipt));
                 let _ = self.settle(broker, receipts.collect(), RELEASE).await;
             }
         }
@@ -250,7 +256,7 @@ impl Source {
     }
 }
 
-impl Reading {
+impl ReadState {
     /// Reads on in a topic. If it was deleted, this creates it and starts at its beginning.
     async fn read(
         &mut self,
@@ -258,7 +264,7 @@ impl Reading {
         topic: &str,
         start: u64,
         poll: Poll,
-    ) -> Result<Vec<Parcel>> {
+    ) -> Result<Vec<OutgoingMessage>> {
         if self.is_gone {
             match broker.topic(topic).await {
                 Ok(again) => *self = Self { next: Some(again.start_offset), ..Self::default() },
@@ -280,7 +286,7 @@ impl Reading {
             events => events?,
         };
         self.next = events.next;
-        Ok(Parcel::of_events(topic, events, &mut self.skipped))
+        Ok(OutgoingMessage::of_events(topic, events, &mut self.skipped))
     }
 }
 
@@ -304,7 +310,7 @@ async fn locate(caller: &Caller, topic: &str, from: Start) -> Result<u64> {
     Ok(offset.saturating_sub(matches!(from, Start::Last).into()))
 }
 
-impl Parcel {
+impl OutgoingMessage {
     pub(super) fn details(&self) -> &Details {
         self.details.as_deref().unwrap_or(&PLAIN_JOB)
     }
@@ -355,7 +361,7 @@ impl Parcel {
 
     fn of_events(topic: &str, events: Events, skipped: &mut u64) -> Vec<Self> {
         *skipped += events.skipped;
-        let parcel = |Event { offset, body, content_type, headers, receipt, attempt, .. }| Self {
+        let message = |Event { offset, body, content_type, headers, receipt, attempt, .. }| Self {
             id: format!("{topic}@{offset}").into(),
             body,
             details: Some(Box::new(Details {
@@ -370,7 +376,7 @@ impl Parcel {
                 lasts: OWN_LEASE,
             }),
         };
-        events.messages.into_iter().map(parcel).collect()
+        events.messages.into_iter().map(message).collect()
     }
 
     fn of_reply(Reply { body, content_type, headers }: Reply) -> Self {

@@ -8,10 +8,10 @@ use millpond_core::check::{self, quote};
 
 use super::frame::Frame;
 use super::write::Writer;
-use super::{Stomp, Ticket, Version, aliases};
+use super::{PendingAnswer, Stomp, Version, aliases};
 use crate::push::headers::Sending;
 use crate::push::{
-    Claim, Destination, Mode, Order, Pulse, Session, Subscribe, Target, Unsubscribe, Verdict,
+    Claim, Command, Destination, HeartBeats, Mode, Session, Settle, Subscribe, Target, Unsubscribe,
     headers,
 };
 
@@ -29,31 +29,31 @@ pub struct Temporary {
 
 impl Stomp {
     /// `None` if there is nothing to carry out. An order comes with the size of its frames.
-    pub(super) fn order_for(
+    pub(super) fn command_for(
         &mut self,
         frame: &Frame,
         bytes: usize,
         session: &mut Session,
-    ) -> Result<Option<(Order, usize)>> {
+    ) -> Result<Option<(Command, usize)>> {
         if frame.command != "SEND" && !frame.body.trim_ascii().is_empty() {
             let command = quote(frame.command);
             return Err(Error::invalid(format!("{command} has a body; only SEND takes one")));
         }
-        let order = match frame.command {
+        let command = match frame.command {
             "SEND" => {
                 let send = self.message(frame, session)?;
                 let Some(name) = frame.get("transaction") else {
-                    return Ok(Some((Order::Send(send), bytes)));
+                    return Ok(Some((Command::Send(send), bytes)));
                 };
                 self.transactions.grow(name, bytes)?.sends.push(*send);
                 None
             }
             "ACK" | "NACK" => {
-                let verdict = self.verdict(frame)?;
+                let settle = self.ack_or_nack(frame)?;
                 let Some(name) = frame.get("transaction") else {
-                    return Ok(Some((Order::Settle(verdict), bytes)));
+                    return Ok(Some((Command::Settle(settle), bytes)));
                 };
-                self.transactions.grow(name, bytes)?.verdicts.push(verdict);
+                self.transactions.grow(name, bytes)?.settles.push(settle);
                 None
             }
             "SUBSCRIBE" => Some(self.subscribe(frame, session)?),
@@ -62,9 +62,9 @@ impl Stomp {
             "ABORT" => self.transactions.end(frame.need("transaction")?).map(|_| None)?,
             "COMMIT" => {
                 let (transaction, bytes) = self.transactions.end(frame.need("transaction")?)?;
-                return Ok(Some((Order::Commit(transaction.into()), bytes)));
+                return Ok(Some((Command::Commit(transaction.into()), bytes)));
             }
-            "DISCONNECT" => Some(Order::Leave),
+            "DISCONNECT" => Some(Command::Leave),
             "CONNECT" | "STOMP" => {
                 return Err(Error::invalid("this connection has connected already"));
             }
@@ -76,7 +76,7 @@ impl Stomp {
                 )));
             }
         };
-        Ok(order.map(|order| (order, bytes)))
+        Ok(command.map(|command| (command, bytes)))
     }
 
     /// Returns the server's `heart-beat` header.
@@ -102,9 +102,9 @@ impl Stomp {
             Error::invalid(format!("`heart-beat` is {}; write it like 10000,10000", quote(offer)))
         })?;
         let interval = |millis: u32| (millis > 0).then(|| Duration::from_millis(millis.into()));
-        self.pulse = Pulse {
-            beat: interval(wants).map(|interval| interval / 2),
-            patience: interval(sends).map(|interval| interval * 5 / 2),
+        self.heart_beats = HeartBeats {
+            send_interval: interval(wants).map(|interval| interval / 2),
+            read_timeout: interval(sends).map(|interval| interval * 5 / 2),
         };
         (self.version, self.is_connected) = (version, true);
         self.client_id = frame.get("client-id").map(Into::into);
@@ -151,14 +151,19 @@ impl Stomp {
             prefetch: aliases::DEFAULT_PREFETCH,
             label: self.label(path, Some(path)),
         };
-        self.give(Order::Subscribe(subscribe.into()), path.len(), Ticket::Receipt(None), session);
+        self.submit(
+            Command::Subscribe(subscribe.into()),
+            path.len(),
+            PendingAnswer::Receipt(None),
+            session,
+        );
         let temporary =
             Temporary { inbox: inbox.clone(), subscription: path.into(), is_implicit: true };
         self.temporaries.insert(path.into(), temporary);
         Ok(inbox)
     }
 
-    fn subscribe(&mut self, frame: &Frame, session: &mut Session) -> Result<Order> {
+    fn subscribe(&mut self, frame: &Frame, session: &mut Session) -> Result<Command> {
         let destination = frame.need("destination")?;
         let id =
             if self.version == Version::V1_0 { frame.get("id") } else { Some(frame.need("id")?) };
@@ -178,7 +183,7 @@ impl Stomp {
         let (name, label) = (name.into(), self.label(destination, id));
         let subscribe =
             Subscribe { name, destination: destination.into(), target, mode, prefetch, label };
-        Ok(Order::Subscribe(subscribe.into()))
+        Ok(Command::Subscribe(subscribe.into()))
     }
 
     /// The inbox for a subscription of the client's own, which replaces an implicit one.
@@ -187,8 +192,8 @@ impl Stomp {
         let inbox = match self.temporaries.remove(path) {
             None => session.hub().open_inbox(),
             Some(Temporary { inbox, subscription, is_implicit: true }) => {
-                let order = Order::Unsubscribe(Unsubscribe::Name(subscription));
-                self.give(order, path.len(), Ticket::Receipt(None), session);
+                let command = Command::Unsubscribe(Unsubscribe::Name(subscription));
+                self.submit(command, path.len(), PendingAnswer::Receipt(None), session);
                 inbox
             }
             Some(_) => {
@@ -202,21 +207,21 @@ impl Stomp {
         Ok(inbox)
     }
 
-    fn unsubscribe(&mut self, frame: &Frame) -> Result<Order> {
+    fn unsubscribe(&mut self, frame: &Frame) -> Result<Command> {
         if let (None, Some(path)) = (frame.get("id"), frame.get("destination")) {
             self.temporaries.remove(path);
-            return Ok(Order::Unsubscribe(Unsubscribe::Destination(path.into())));
+            return Ok(Command::Unsubscribe(Unsubscribe::Destination(path.into())));
         }
         let id = frame.need("id")?;
         self.temporaries.retain(|_, temporary| temporary.subscription != id);
-        Ok(Order::Unsubscribe(match aliases::durable_name(frame, None)? {
-            Some(_) => Unsubscribe::ForGood(id.into()),
+        Ok(Command::Unsubscribe(match aliases::durable_name(frame, None)? {
+            Some(_) => Unsubscribe::AndDeleteGroup(id.into()),
             None => Unsubscribe::Name(id.into()),
         }))
     }
 
     /// In any version, a delivery can be named by its `ack` or by its `message-id`.
-    fn verdict(&self, frame: &Frame) -> Result<Verdict> {
+    fn ack_or_nack(&self, frame: &Frame) -> Result<Settle> {
         let usual = if self.version == Version::V1_2 { "id" } else { "message-id" };
         let given = frame.get("id").or(frame.get("message-id"));
         let text = given.map_or_else(|| frame.need(usual), Ok)?;
@@ -230,7 +235,7 @@ impl Stomp {
             },
         };
         let nack = (frame.command == "NACK").then(|| headers::nack(|name| frame.get(name)));
-        Ok(Verdict { claim, nack: nack.transpose()?.map(Box::new) })
+        Ok(Settle { claim, nack: nack.transpose()?.map(Box::new) })
     }
 
     fn label(&self, destination: &str, subscription: Option<&str>) -> Vec<u8> {

@@ -32,7 +32,7 @@ pub enum Read<'a> {
 
 /// Why a frame was refused, and the receipt that it asked for.
 #[derive(Debug, PartialEq)]
-pub struct Fault(pub Error, pub Option<String>);
+pub struct FrameError(pub Error, pub Option<String>);
 
 /// How far it has got with the frame at the start of the input.
 #[derive(Default)]
@@ -58,7 +58,7 @@ impl Reader {
         input: &'a [u8],
         version: Version,
         most_body: usize,
-    ) -> Result<Read<'a>, Fault> {
+    ) -> Result<Read<'a>, FrameError> {
         let mut parsed = None;
         let (start, ending) = match self.body {
             Some(known) => known,
@@ -67,19 +67,20 @@ impl Reader {
                     0 => {}
                     gap => return Ok(Read::Gap(gap)),
                 }
-                let Some(start) = self.end_of_head(input).map_err(|error| Fault(error, None))?
+                let Some(start) =
+                    self.end_of_head(input).map_err(|error| FrameError(error, None))?
                 else {
                     return Ok(Read::More);
                 };
                 let frame = parsed.insert(parse(&input[..start], version)?);
-                *self.body.insert((start, frame.ending().map_err(|error| frame.fault(error))?))
+                *self.body.insert((start, frame.ending().map_err(|error| frame.error(error))?))
             }
         };
         let Some(end) = self.end_of_body(input, (start, ending), most_body).transpose() else {
             return Ok(Read::More);
         };
         let frame = parsed.map_or_else(|| parse(&input[..start], version), Ok)?;
-        let end = end.map_err(|error| frame.fault(error))?;
+        let end = end.map_err(|error| frame.error(error))?;
         *self = Self::default();
         Ok(Read::Frame(Frame { body: &input[start..end], ..frame }, end + 1))
     }
@@ -151,7 +152,7 @@ impl Reader {
 impl Frame<'_> {
     #[inline(always)]
     pub fn get(&self, name: &str) -> Option<&str> {
-        self.headers.iter().find(|(its, _)| its == name).map(|(_, value)| &**value)
+        self.headers.iter().find(|(key, _)| key == name).map(|(_, value)| &**value)
     }
 
     pub fn need(&self, name: &str) -> Result<&str> {
@@ -159,8 +160,8 @@ impl Frame<'_> {
         self.get(name).ok_or_else(missing)
     }
 
-    fn fault(&self, error: Error) -> Fault {
-        Fault(error, self.get("receipt").map(Into::into))
+    fn error(&self, error: Error) -> FrameError {
+        FrameError(error, self.get("receipt").map(Into::into))
     }
 
     /// Only SEND has a body. Some clients copy a message's length into its ACK.
@@ -176,8 +177,9 @@ impl Frame<'_> {
 
 /// `head` ends with its empty line.
 #[inline(always)]
-fn parse(head: &[u8], version: Version) -> Result<Frame<'_>, Fault> {
-    let not_text = |_| Fault(Error::invalid("the headers are not UTF-8; encode them so"), None);
+fn parse(head: &[u8], version: Version) -> Result<Frame<'_>, FrameError> {
+    let not_text =
+        |_| FrameError(Error::invalid("the headers are not UTF-8; encode them so"), None);
     let (text, mut start) = (std::str::from_utf8(head).map_err(not_text)?, 0);
     let mut lines = std::iter::from_fn(|| {
         let end = start + find([b'\n'], &head[start..])?;
@@ -191,15 +193,15 @@ fn parse(head: &[u8], version: Version) -> Result<Frame<'_>, Fault> {
     let has_escapes = is_escaped && find([b'\\'], head).is_some();
     let mut frame = Frame { command, headers: Vec::with_capacity(8), ..Frame::default() };
     // It reads on after a fault, to find the receipt.
-    let mut fault = None;
+    let mut first_error = None;
     for (index, line) in lines.take_while(|line| !matches!(*line, "" | "\r")).enumerate() {
         if index == MAX_FRAME_HEADERS {
             let message = format!("the frame has over {MAX_FRAME_HEADERS} headers; send fewer");
-            return Err(frame.fault(too_large(message)));
+            return Err(frame.error(too_large(message)));
         }
         let line = line.strip_suffix('\r').filter(|_| drops_cr).unwrap_or(line);
         match header(line, version, has_escapes) {
-            Err(error) => fault = fault.or(Some(error)),
+            Err(error) => first_error = first_error.or(Some(error)),
             Ok((name, value)) => match frame.get(&name) {
                 None => frame.headers.push((name, value)),
                 Some(first) if name == "content-length" && first != value => {
@@ -209,8 +211,8 @@ fn parse(head: &[u8], version: Version) -> Result<Frame<'_>, Fault> {
             },
         }
     }
-    match fault {
-        Some(error) => Err(frame.fault(error)),
+    match first_error {
+        Some(error) => Err(frame.error(error)),
         None => Ok(frame),
     }
 }
@@ -268,7 +270,7 @@ mod tests {
                         seen.push(format!("{command} {headers:?} {}", body.escape_ascii()));
                         taken
                     }
-                    Err(Fault(error, receipt)) => {
+                    Err(FrameError(error, receipt)) => {
                         seen.push(format!("{receipt:?} {error}"));
                         return seen;
                     }
@@ -294,7 +296,7 @@ mod tests {
     }
 
     #[test]
-    fn frames_read_alike_wherever_they_are_cut() {
+    fn frames_read_the_same_wherever_they_are_cut() {
         let stream = "\r\n\nSEND\r\na\\c:\\\\\\n\\r:é\r\na\\c:second\r\nb:\r\n\r\nhi\n\n\0\n\
                       SEND\ncontent-length:3\n\n\0\n\0\0ACK\ncontent-length:9\n\n\0\
                       SEND\ncontent-length:9\ncontent-length:3\n\nnew\0SEND\n\n0123456789\0";
@@ -323,7 +325,7 @@ mod tests {
     }
 
     #[test]
-    fn a_fault_is_found_as_soon_as_it_shows() {
+    fn an_error_is_found_as_soon_as_it_shows() {
         let cases: [(&[u8], &str); 8] = [
             (b"SEND\nreceipt:1\ncontent-length:11\n\n", r#"Some("1") the body is 11 bytes"#),
             (b"SEND\ncontent-length:18446744073709551615\n\n", "None the body is"),
@@ -337,8 +339,8 @@ mod tests {
             (b"SEND\na:b\0", "None the frame ends within"),
             (b"SEND\na:\xff\n\n", "None the headers are not UTF-8"),
         ];
-        for (stream, fault) in cases {
-            reads(Version::V1_2, &[b"BEGIN\n\n\0", stream].concat(), &["BEGIN", fault]);
+        for (stream, error) in cases {
+            reads(Version::V1_2, &[b"BEGIN\n\n\0", stream].concat(), &["BEGIN", error]);
         }
         assert!(frames(&[&[b'x'; HEAD_BYTES]], Version::V1_2)[0].contains("headers are over"));
     }

@@ -13,8 +13,10 @@ use std::collections::{HashMap, VecDeque};
 use millpond::{Error, Result};
 
 use crate::access::{Credentials, Fallback};
-use crate::push::{self, Done, Mode, Order, Parcel, Protocol, Pulse, Session, headers};
-use frame::{Fault, Frame, Read, Reader};
+use crate::push::{
+    self, Command, Done, HeartBeats, Mode, OutgoingMessage, Protocol, Session, headers,
+};
+use frame::{Frame, FrameError, Read, Reader};
 use version::Version;
 use write::Writer;
 
@@ -25,19 +27,19 @@ pub struct Stomp {
     /// Those of a WebSocket's request, for a CONNECT that has none.
     credentials: Option<Credentials>,
     fallback: Fallback,
-    pulse: Pulse,
+    heart_beats: HeartBeats,
     client_id: Option<String>,
     /// Begins each `ack` header. It is random, so that an ACK from before a client connected again
     /// cannot finish another message.
     ack_prefix: String,
     /// One for each order that has had no answer.
-    tickets: VecDeque<Ticket>,
+    pending_answers: VecDeque<PendingAnswer>,
     transactions: transactions::Transactions,
     /// By path.
     temporaries: HashMap<String, commands::Temporary>,
 }
 
-enum Ticket {
+enum PendingAnswer {
     /// With the server's `heart-beat`.
     Connected(String),
     Receipt(Option<String>),
@@ -51,50 +53,60 @@ impl Stomp {
             is_connected: false,
             credentials,
             fallback,
-            pulse: Pulse::default(),
+            heart_beats: HeartBeats::default(),
             client_id: None,
             ack_prefix: format!("{:012x}-", push::random() >> 80),
-            tickets: VecDeque::new(),
+            pending_answers: VecDeque::new(),
             transactions: Default::default(),
             temporaries: HashMap::new(),
         })
     }
 
-    fn take(&mut self, frame: &Frame, bytes: usize, session: &mut Session) {
+    fn handle_frame(&mut self, frame: &Frame, bytes: usize, session: &mut Session) {
         let receipt = frame.get("receipt").map(String::from);
         if !self.is_connected {
             return match self.connect(frame) {
                 Ok(beats) => {
                     let given = Credentials::of(frame.get("login"), frame.get("passcode"));
-                    let login = Order::LogIn(
+                    let login = Command::LogIn(
                         given.or(self.credentials.take()).map(Box::new),
                         self.fallback,
                     );
-                    self.give(login, bytes, Ticket::Connected(beats), session)
+                    self.submit(login, bytes, PendingAnswer::Connected(beats), session)
                 }
-                Err(error) => self.refuse(Fault(error, receipt), session),
+                Err(error) => self.refuse(FrameError(error, receipt), session),
             };
         }
-        match self.order_for(frame, bytes, session) {
-            Ok(Some((order, bytes))) => self.give(order, bytes, Ticket::Receipt(receipt), session),
-            Ok(None) if receipt.is_some() => self.confirm(Ticket::Receipt(receipt), bytes, session),
+        match self.command_for(frame, bytes, session) {
+            Ok(Some((command, bytes))) => {
+                self.submit(command, bytes, PendingAnswer::Receipt(receipt), session)
+            }
+            Ok(None) if receipt.is_some() => {
+                self.confirm(PendingAnswer::Receipt(receipt), bytes, session)
+            }
             Ok(None) => {}
-            Err(error) => self.refuse(Fault(error, receipt), session),
+            Err(error) => self.refuse(FrameError(error, receipt), session),
         }
     }
 
-    fn give(&mut self, order: Order, bytes: usize, ticket: Ticket, session: &mut Session) {
-        self.tickets.push_back(ticket);
-        session.order(order, bytes);
+    fn submit(
+        &mut self,
+        command: Command,
+        bytes: usize,
+        pending: PendingAnswer,
+        session: &mut Session,
+    ) {
+        self.pending_answers.push_back(pending);
+        session.submit(command, bytes);
     }
 
-    fn confirm(&mut self, ticket: Ticket, bytes: usize, session: &mut Session) {
-        self.tickets.push_back(ticket);
+    fn confirm(&mut self, pending: PendingAnswer, bytes: usize, session: &mut Session) {
+        self.pending_answers.push_back(pending);
         session.answer_in_turn(Ok(Done::Plain), bytes);
     }
 
-    fn refuse(&mut self, Fault(error, receipt): Fault, session: &mut Session) {
-        self.tickets.push_back(Ticket::Receipt(receipt));
+    fn refuse(&mut self, FrameError(error, receipt): FrameError, session: &mut Session) {
+        self.pending_answers.push_back(PendingAnswer::Receipt(receipt));
         session.answer_in_turn(Err(error), 0);
         session.stop();
     }
@@ -121,20 +133,23 @@ impl Protocol for Stomp {
             Ok(Read::More) => 0,
             Ok(Read::Gap(bytes)) => bytes,
             Ok(Read::Frame(frame, bytes)) => {
-                self.take(&frame, bytes, session);
+                self.handle_frame(&frame, bytes, session);
                 bytes
             }
-            Err(fault) => {
-                self.refuse(fault, session);
+            Err(error) => {
+                self.refuse(error, session);
                 input.len()
             }
         }
     }
 
     fn answer(&mut self, result: Result<Done>, out: &mut Vec<u8>) -> bool {
-        match (self.tickets.pop_front().expect("each order has a ticket"), &result) {
-            (Ticket::Connected(_), Err(error)) => self.write_error(error, None, out),
-            (Ticket::Connected(beats), Ok(_)) => {
+        match (
+            self.pending_answers.pop_front().expect("each command has a pending answer"),
+            &result,
+        ) {
+            (PendingAnswer::Connected(_), Err(error)) => self.write_error(error, None, out),
+            (PendingAnswer::Connected(beats), Ok(_)) => {
                 // Nothing in it is escaped.
                 Writer::new(out, Version::V1_0, b"CONNECTED\n")
                     .header("version", self.version.name())
@@ -143,32 +158,39 @@ impl Protocol for Stomp {
                     .header("heart-beat", &beats)
                     .end();
             }
-            (Ticket::Receipt(receipt), Err(error)) => {
+            (PendingAnswer::Receipt(receipt), Err(error)) => {
                 self.write_error(error, receipt.as_deref(), out)
             }
             // A late ACK is no error, which would disconnect a healthy worker.
-            (Ticket::Receipt(Some(receipt)), Ok(_)) => {
+            (PendingAnswer::Receipt(Some(receipt)), Ok(_)) => {
                 Writer::new(out, self.version, b"RECEIPT\n").header("receipt-id", &receipt).end();
             }
-            (Ticket::Receipt(None), Ok(_)) => {}
+            (PendingAnswer::Receipt(None), Ok(_)) => {}
         }
         result.is_ok()
     }
 
-    fn deliver(&self, label: &[u8], mode: Mode, number: u64, parcel: &Parcel, out: &mut Vec<u8>) {
+    fn deliver(
+        &self,
+        label: &[u8],
+        mode: Mode,
+        number: u64,
+        message: &OutgoingMessage,
+        out: &mut Vec<u8>,
+    ) {
         let mut frame = Writer::new(out, self.version, label);
-        frame.header("message-id", &parcel.id);
+        frame.header("message-id", &message.id);
         if mode != Mode::Auto {
             let mut digits = itoa::Buffer::new();
             for part in ["ack:", &self.ack_prefix, digits.format(number), "\n"] {
                 frame.out.extend_from_slice(part.as_bytes());
             }
         }
-        headers::each(parcel, |name, value| _ = frame.header(name, value));
-        frame.end_with(&parcel.body);
+        headers::each(message, |name, value| _ = frame.header(name, value));
+        frame.end_with(&message.body);
     }
 
-    fn say_farewell(&self, error: &Error, out: &mut Vec<u8>) {
+    fn write_closing_error(&self, error: &Error, out: &mut Vec<u8>) {
         self.write_error(error, None, out);
     }
 
@@ -180,7 +202,7 @@ impl Protocol for Stomp {
         self.transactions.bytes()
     }
 
-    fn pulse(&self) -> Pulse {
-        self.pulse
+    fn heart_beats(&self) -> HeartBeats {
+        self.heart_beats
     }
 }

@@ -41,22 +41,23 @@ impl Transactions {
 
     /// The transaction to which a frame of this size is about to be added.
     pub fn grow(&mut self, name: &str, bytes: usize) -> Result<&mut Transaction> {
-        let (transaction, its_bytes) = self.open.get_mut(name).ok_or_else(|| not_open(name))?;
+        let (transaction, transaction_bytes) =
+            self.open.get_mut(name).ok_or_else(|| not_open(name))?;
         if self.frames == MAX_BATCH || self.bytes + bytes > MOST_BYTES {
             return Err(too_large(format!(
                 "a connection's open transactions hold at most {MAX_BATCH} frames and 64 MiB; \
                  COMMIT more often"
             )));
         }
-        (self.frames, self.bytes, *its_bytes) =
-            (self.frames + 1, self.bytes + bytes, *its_bytes + bytes);
+        (self.frames, self.bytes, *transaction_bytes) =
+            (self.frames + 1, self.bytes + bytes, *transaction_bytes + bytes);
         Ok(transaction)
     }
 
     /// With the size of its frames.
     pub fn end(&mut self, name: &str) -> Result<(Transaction, usize)> {
         let (transaction, bytes) = self.open.remove(name).ok_or_else(|| not_open(name))?;
-        self.frames -= transaction.sends.len() + transaction.verdicts.len();
+        self.frames -= transaction.sends.len() + transaction.settles.len();
         self.bytes -= bytes;
         Ok((transaction, bytes))
     }

@@ -8,11 +8,11 @@ use millpond_core::check::quote;
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 
 use super::frame::Frame;
-use super::{MOST_FAILED_LOGINS, ORIGIN, Ticket, Ttmp};
+use super::{MOST_FAILED_LOGINS, ORIGIN, PendingAnswer, Ttmp};
 use crate::access::{Credentials, Fallback};
 use crate::push::headers::Sending;
 use crate::push::{
-    Claim, Destination, Mode, Order, Session, Subscribe, Target, Unsubscribe, Verdict, headers,
+    Claim, Command, Destination, Mode, Session, Settle, Subscribe, Target, Unsubscribe, headers,
 };
 
 const HOW_TO_LOG_IN: &str =
@@ -29,36 +29,38 @@ pub fn is_reserved(name: &str) -> bool {
 
 impl Ttmp {
     /// `None` if there is nothing to carry out.
-    pub(super) fn order_for(
+    pub(super) fn command_for(
         &mut self,
         frame: &Frame,
         session: &Session,
-    ) -> Result<(Ticket, Option<Order>)> {
-        let plain = |order| (Ticket::Plain, Some(order));
-        let verdict = |number, nack| {
-            let verdict = Verdict { claim: Claim::Number(number), nack };
-            (Ticket::Delivery(number), Some(Order::Settle(verdict)))
+    ) -> Result<(PendingAnswer, Option<Command>)> {
+        let plain = |command| (PendingAnswer::Plain, Some(command));
+        let settle = |number, nack| {
+            let settle = Settle { claim: Claim::Number(number), nack };
+            (PendingAnswer::Delivery(number), Some(Command::Settle(settle)))
         };
         let inbox = || self.check_session(frame);
         Ok(match &*frame.verb {
-            "HELP" => (Ticket::Help, None),
-            "LOGOUT" if self.inbox.is_none() => plain(Order::Leave),
-            "LOGOUT" => inbox().map(|_| plain(Order::Leave))?,
-            "LOGIN" => self.log_in(frame, session).map(|order| (Ticket::Login, Some(order)))?,
+            "HELP" => (PendingAnswer::Help, None),
+            "LOGOUT" if self.inbox.is_none() => plain(Command::Leave),
+            "LOGOUT" => inbox().map(|_| plain(Command::Leave))?,
+            "LOGIN" => {
+                self.log_in(frame, session).map(|command| (PendingAnswer::Login, Some(command)))?
+            }
             "SEND" => plain(send(frame, inbox()?)?),
             "SUBSCRIBE" => plain(subscribe(frame, inbox()?)?),
             "UNSUBSCRIBE" => {
                 let path = path_of(&inbox().and(destination(frame))?);
-                plain(Order::Unsubscribe(Unsubscribe::Name(path)))
+                plain(Command::Unsubscribe(Unsubscribe::Name(path)))
             }
-            "ACK" => verdict(inbox().and(number(frame))?, None),
+            "ACK" => settle(inbox().and(number(frame))?, None),
             "NACK" => {
                 let number = inbox().and(number(frame))?;
-                verdict(number, Some(headers::nack(|name| frame.get(name))?.into()))
+                settle(number, Some(headers::nack(|name| frame.get(name))?.into()))
             }
             "TOUCH" => {
                 let number = inbox().and(number(frame))?;
-                (Ticket::Delivery(number), Some(Order::Touch(number)))
+                (PendingAnswer::Delivery(number), Some(Command::Touch(number)))
             }
             "BEGIN" | "COMMIT" | "ABORT" => {
                 return Err(Error::invalid("transactions need STOMP, on this same port"));
@@ -71,7 +73,7 @@ impl Ttmp {
         })
     }
 
-    fn log_in(&mut self, frame: &Frame, session: &Session) -> Result<Order> {
+    fn log_in(&mut self, frame: &Frame, session: &Session) -> Result<Command> {
         if self.inbox.is_some() {
             return Err(Error::invalid("you are logged in already; type HELP for what comes next"));
         }
@@ -87,7 +89,7 @@ impl Ttmp {
         // Even empty ones are credentials, so that it is never anonymous.
         let given =
             Credentials { name: name.trim().into(), secret: secret.into(), forwarded_for: None };
-        Ok(Order::LogIn(Some(given.into()), fallback.unwrap_or(Fallback::Nobody)))
+        Ok(Command::LogIn(Some(given.into()), fallback.unwrap_or(Fallback::Nobody)))
     }
 
     pub(super) fn fail_login(&mut self, error: Error) -> Error {
@@ -118,7 +120,7 @@ impl Ttmp {
     }
 }
 
-fn send(frame: &Frame, inbox: &Inbox) -> Result<Order> {
+fn send(frame: &Frame, inbox: &Inbox) -> Result<Command> {
     let to = destination(frame)?;
     if to == Destination::Reply(inbox.address()) {
         return Err(Error::invalid(
@@ -149,10 +151,10 @@ fn send(frame: &Frame, inbox: &Inbox) -> Result<Order> {
         let option = headers::OPTIONS.into_iter().find(|option| option.eq_ignore_ascii_case(name));
         headers::apply(message, &sending, option.unwrap_or(name), value)
     });
-    Ok(Order::Send(Box::new((sending.to, message?))))
+    Ok(Command::Send(Box::new((sending.to, message?))))
 }
 
-fn subscribe(frame: &Frame, inbox: &Arc<Inbox>) -> Result<Order> {
+fn subscribe(frame: &Frame, inbox: &Arc<Inbox>) -> Result<Command> {
     const KNOWN: [&str; 6] = ["ack", "prefetch", "group", "from", "session", "content-length"];
     let is_known = |name: &str| KNOWN.iter().any(|known| known.eq_ignore_ascii_case(name));
     if let Some((name, _)) = frame.headers.iter().find(|(name, _)| !is_known(name)) {
@@ -181,7 +183,7 @@ fn subscribe(frame: &Frame, inbox: &Arc<Inbox>) -> Result<Order> {
         headers::target(to, group.map(|group| group.trim().into()), from)?
     };
     let (destination, label) = (name.clone(), format!("MESSAGE {ORIGIN}{name}").into_bytes());
-    Ok(Order::Subscribe(Subscribe { name, destination, target, mode, prefetch, label }.into()))
+    Ok(Command::Subscribe(Subscribe { name, destination, target, mode, prefetch, label }.into()))
 }
 
 fn destination(frame: &Frame) -> Result<Destination> {

@@ -52,7 +52,7 @@ impl Reader {
 impl Frame<'_> {
     /// People type these, in any case.
     pub fn get(&self, name: &str) -> Option<&str> {
-        self.headers.iter().find(|(its, _)| its.eq_ignore_ascii_case(name)).map(|(_, value)| *value)
+        self.headers.iter().find(|(key, _)| key.eq_ignore_ascii_case(name)).map(|(_, value)| *value)
     }
 }
 
@@ -85,7 +85,7 @@ fn parse(bytes: &[u8]) -> Result<Frame<'_>> {
             }
             Some((name, value)) => {
                 let (name, value) = (text(name)?, text(value)?);
-                if frame.headers.iter().all(|(its, _)| *its != name) {
+                if frame.headers.iter().all(|(key, _)| *key != name) {
                     frame.headers.push((name, value));
                 }
                 (rest, count) = (after.unwrap_or_default(), count + 1);
@@ -149,7 +149,7 @@ mod tests {
     }
 
     #[test]
-    fn frames_read_alike_wherever_they_are_cut() {
+    fn frames_read_the_same_wherever_they_are_cut() {
         let cases: [(&[u8], &str); 13] = [
             (b"\r\n\nhelp", "HELP  [] <>"),
             (b"Ack  7 \r\na: b\r\na: c\r\n\r\n", r#"ACK 7 [("a", "b")] <>"#),

@@ -10,7 +10,7 @@ use std::sync::Arc;
 
 use millpond::{Error, ErrorCode, Inbox, Result};
 
-use crate::push::{Done, Mode, Parcel, Protocol, Session, headers};
+use crate::push::{Done, Mode, OutgoingMessage, Protocol, Session, headers};
 use frame::{Frame, Reader};
 use write::Writer;
 
@@ -43,12 +43,12 @@ pub struct Ttmp {
     inbox: Option<Arc<Inbox>>,
     failed_logins: u8,
     /// One for each command that has had no answer.
-    tickets: VecDeque<Ticket>,
+    pending_answers: VecDeque<PendingAnswer>,
 }
 
 /// What an answer has to say.
 #[derive(Clone, Copy)]
-enum Ticket {
+enum PendingAnswer {
     Plain,
     Help,
     Login,
@@ -56,14 +56,14 @@ enum Ticket {
 }
 
 impl Ttmp {
-    fn take(&mut self, frame: Result<Frame>, bytes: usize, session: &mut Session) {
-        let (ticket, order) = match frame.and_then(|frame| self.order_for(&frame, session)) {
-            Ok((ticket, order)) => (ticket, Ok(order)),
-            Err(error) => (Ticket::Plain, Err(error)),
+    fn handle_frame(&mut self, frame: Result<Frame>, bytes: usize, session: &mut Session) {
+        let (pending, command) = match frame.and_then(|frame| self.command_for(&frame, session)) {
+            Ok((pending, command)) => (pending, Ok(command)),
+            Err(error) => (PendingAnswer::Plain, Err(error)),
         };
-        self.tickets.push_back(ticket);
-        match order {
-            Ok(Some(order)) => session.order(order, bytes),
+        self.pending_answers.push_back(pending);
+        match command {
+            Ok(Some(command)) => session.submit(command, bytes),
             done => session.answer_in_turn(done.map(|_| Done::Plain), 0),
         }
         if self.failed_logins == MOST_FAILED_LOGINS {
@@ -78,21 +78,21 @@ impl Protocol for Ttmp {
         let most_body = session.caller().max_message_size().div_ceil(3) * 4;
         let most = HEAD_BYTES + if self.is_logged_in() { most_body } else { 0 };
         let (bytes, frame) = self.reader.read(input, most);
-        frame.into_iter().for_each(|frame| self.take(frame, bytes, session));
+        frame.into_iter().for_each(|frame| self.handle_frame(frame, bytes, session));
         bytes
     }
 
     fn answer(&mut self, result: Result<Done>, out: &mut Vec<u8>) -> bool {
-        let ticket = self.tickets.pop_front().expect("each command has a ticket");
-        let result = match (ticket, result) {
-            (Ticket::Delivery(number), Ok(Done::Late)) => {
+        let pending = self.pending_answers.pop_front().expect("each command has a pending answer");
+        let result = match (pending, result) {
+            (PendingAnswer::Delivery(number), Ok(Done::Late)) => {
                 let message = format!(
                     "delivery {number} is not yours to answer: it was answered, canceled or timed \
                      out, or came with ack: auto; type the number from the `ack` of a MESSAGE"
                 );
                 Err(Error::new(ErrorCode::LeaseLost, message))
             }
-            (Ticket::Login, Err(error)) => {
+            (PendingAnswer::Login, Err(error)) => {
                 self.inbox = None;
                 let error = self.fail_login(error);
                 write_error(&error, out);
@@ -108,8 +108,8 @@ impl Protocol for Ttmp {
             }
         };
         let mut frame = Writer::new(out, b"OK");
-        match (ticket, done, &self.inbox) {
-            (Ticket::Login, _, Some(inbox)) => {
+        match (pending, done, &self.inbox) {
+            (PendingAnswer::Login, _, Some(inbox)) => {
                 frame.header("session", &inbox.address().key());
                 frame.header("reply-to", &format!("{ORIGIN}{}", inbox.address()));
             }
@@ -120,22 +120,29 @@ impl Protocol for Ttmp {
             (_, Done::Published(offset), _) => _ = frame.header("offset", &offset.to_string()),
             _ => {}
         }
-        frame.end_with(if let Ticket::Help = ticket { HELP.as_bytes() } else { b"" });
+        frame.end_with(if let PendingAnswer::Help = pending { HELP.as_bytes() } else { b"" });
         true
     }
 
-    fn deliver(&self, label: &[u8], _: Mode, number: u64, parcel: &Parcel, out: &mut Vec<u8>) {
+    fn deliver(
+        &self,
+        label: &[u8],
+        _: Mode,
+        number: u64,
+        message: &OutgoingMessage,
+        out: &mut Vec<u8>,
+    ) {
         let mut frame = Writer::new(out, label);
-        frame.header("message-id", &parcel.id).header("ack", itoa::Buffer::new().format(number));
-        headers::each(parcel, |name, value| {
+        frame.header("message-id", &message.id).header("ack", itoa::Buffer::new().format(number));
+        headers::each(message, |name, value| {
             if !commands::is_reserved(name) {
                 frame.header(name, value);
             }
         });
-        frame.end_with(&parcel.body);
+        frame.end_with(&message.body);
     }
 
-    fn say_farewell(&self, error: &Error, out: &mut Vec<u8>) {
+    fn write_closing_error(&self, error: &Error, out: &mut Vec<u8>) {
         write_error(error, out);
     }
 

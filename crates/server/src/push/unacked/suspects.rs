@@ -10,92 +10,101 @@ use std::time::Duration;
 use millpond_core::Settlement;
 use tokio::time::Instant;
 
-use super::{Held, Ledger};
+use super::{Unacked, UnackedDelivery};
 use crate::push::calls::{RELEASE, Settlements};
-use crate::push::mailbox::Door;
-use crate::push::{Output, Parcel, Protocol};
+use crate::push::mailbox::Admission;
+use crate::push::{OutgoingMessage, Output, Protocol};
 
 /// A client that answers only in batches would wait for ever. So after this many leases without an
 /// answer, the door is held open until the client has answered all that it holds.
-const PATIENCE_IN_LEASES: u32 = 10;
+const SETTLE_TIMEOUT_IN_LEASES: u32 = 10;
 /// A suspect that is put off comes again after this, or after its lease if that is less.
 const LONGEST_DELAY: Duration = Duration::from_secs(5);
 /// Suspects that are put off within this share a call, or their releases could crowd out one another.
-pub const GATHERING: Duration = Duration::from_millis(500);
+pub const RELEASE_WINDOW: Duration = Duration::from_millis(500);
 
 /// A silent client may as well be at work on a job that will crash it. So even a door that is held open
 /// lets no suspect by that the crash would make dead.
-pub fn must_be_alone(parcel: &Parcel) -> bool {
-    parcel.suspicion().is_some_and(|it| it.is_last_attempt)
+pub fn must_be_alone(message: &OutgoingMessage) -> bool {
+    message.suspicion().is_some_and(|it| it.is_last_attempt)
 }
 
 pub struct Isolation {
     /// The suspect and its number, until it is written or given back.
-    waiting: Option<(u64, Parcel)>,
+    waiting: Option<(u64, OutgoingMessage)>,
     give_back_at: Option<Instant>,
-    patience: Duration,
-    answered_at: Instant,
+    settle_timeout: Duration,
+    settled_at: Instant,
 }
 
 impl Isolation {
-    pub fn new(number: u64, held: &Held, suspect: Parcel, now: Instant) -> Self {
+    pub fn new(
+        number: u64,
+        delivery: &UnackedDelivery,
+        suspect: OutgoingMessage,
+        now: Instant,
+    ) -> Self {
         let longest_wait = suspect.suspicion().and_then(|it| it.longest_wait);
-        let lease = held.lease.as_ref().map(|lease| lease.length).unwrap_or_default();
+        let lease = delivery.lease.as_ref().map(|lease| lease.length).unwrap_or_default();
         Self {
             waiting: Some((number, suspect)),
             give_back_at: longest_wait.map(|wait| now + wait),
-            patience: lease * PATIENCE_IN_LEASES,
-            answered_at: now,
+            settle_timeout: lease * SETTLE_TIMEOUT_IN_LEASES,
+            settled_at: now,
         }
     }
 
-    pub fn note_answer(&mut self) {
-        self.answered_at = Instant::now();
+    pub fn note_settlement(&mut self) {
+        self.settled_at = Instant::now();
     }
 }
 
-impl Ledger {
+impl Unacked {
     /// Takes the next step while the door is not open. Returns when to look again.
     pub(super) fn isolate(
         &mut self,
-        door: Door,
+        admission: Admission,
         protocol: &dyn Protocol,
         output: &mut Output,
         now: Instant,
     ) -> Option<Instant> {
-        let is_idle =
-            !self.held.iter().any(|(_, held)| held.can_be_answered() && held.lease.is_some());
+        let is_idle = !self
+            .deliveries
+            .iter()
+            .any(|(_, delivery)| delivery.can_be_settled() && delivery.lease.is_some());
         let Some(mut isolation) = self.isolation.take() else {
             // The door is held open, or its suspect was withdrawn from the mailbox.
-            if is_idle || door == Door::Closed {
-                self.open_door(Door::Open);
+            if is_idle || admission == Admission::Closed {
+                self.reopen_mailbox(Admission::Open);
             }
             return None;
         };
-        let is_leased = |number| self.held.get(number).is_some_and(|held| held.lease.is_some());
+        let is_leased =
+            |number| self.deliveries.get(number).is_some_and(|delivery| delivery.lease.is_some());
         if let Some((lost, _)) = isolation.waiting.take_if(|(number, _)| !is_leased(*number)) {
             self.remove(lost);
         }
-        let has_waited = isolation.answered_at + isolation.patience <= now;
+        let has_waited = isolation.settled_at + isolation.settle_timeout <= now;
         let suspect = isolation.waiting.take_if(|_| is_idle || has_waited);
         let is_over = is_idle && suspect.is_none();
-        if let Some((number, parcel)) = suspect {
-            if is_idle || !must_be_alone(&parcel) {
-                self.write_suspect(number, parcel, protocol, output);
+        if let Some((number, message)) = suspect {
+            if is_idle || !must_be_alone(&message) {
+                self.write_suspect(number, message, protocol, output);
             } else {
-                self.put_off.push(number);
-                self.next_renewal = self.next_renewal.into_iter().chain([now + GATHERING]).min();
+                self.suspects_to_release.push(number);
+                self.next_renewal =
+                    self.next_renewal.into_iter().chain([now + RELEASE_WINDOW]).min();
             }
-            isolation.answered_at = now;
+            isolation.settled_at = now;
         }
         if is_over || (has_waited && !is_idle) {
-            self.open_door(if is_over { Door::Open } else { Door::HeldOpen });
+            self.reopen_mailbox(if is_over { Admission::Open } else { Admission::ForcedOpen });
             return None;
         }
         let give_back_at = isolation.give_back_at.filter(|_| isolation.waiting.is_some());
         self.next_renewal = self.next_renewal.into_iter().chain(give_back_at).min();
         let isolation = self.isolation.insert(isolation);
-        Some(isolation.answered_at + isolation.patience)
+        Some(isolation.settled_at + isolation.settle_timeout)
     }
 
     /// Releases a suspect that has used enough of its `timeout` in waiting. The door stays closed
@@ -103,8 +112,8 @@ impl Ledger {
     ///
     /// Those that were put off are released with a delay, so that the jobs behind them can pass.
     pub(super) fn give_back_suspects(&mut self, calls: &mut Settlements, now: Instant) {
-        for number in std::mem::take(&mut self.put_off) {
-            if let Some(Held { source, lease: Some(lease), .. }) = self.remove(number) {
+        for number in std::mem::take(&mut self.suspects_to_release) {
+            if let Some(UnackedDelivery { source, lease: Some(lease), .. }) = self.remove(number) {
                 let how = Settlement::Release(lease.length.min(LONGEST_DELAY));
                 calls.add(number, &source, lease.receipt, &how);
             }
@@ -112,7 +121,7 @@ impl Ledger {
         if let Some(isolation) = &mut self.isolation
             && isolation.give_back_at.is_some_and(|at| at <= now)
             && let Some((number, _)) = isolation.waiting.take()
-            && let Some(Held { source, lease: Some(lease), .. }) = self.remove(number)
+            && let Some(UnackedDelivery { source, lease: Some(lease), .. }) = self.remove(number)
         {
             calls.add(number, &source, lease.receipt, &RELEASE);
         }
@@ -121,21 +130,22 @@ impl Ledger {
     fn write_suspect(
         &mut self,
         number: u64,
-        parcel: Parcel,
+        message: OutgoingMessage,
         protocol: &dyn Protocol,
         output: &mut Output,
     ) {
-        let held = self.held.get_mut(number).expect("it is still leased");
-        let its = self.subscriptions.get_mut(&held.subscription).expect("it holds a delivery");
+        let delivery = self.deliveries.get_mut(number).expect("it is still leased");
+        let owner =
+            self.subscriptions.get_mut(&delivery.subscription).expect("it holds a delivery");
         // After deliveries have stopped it stays unwritten, and is released at the end.
-        if its.outlet.is_some() {
-            its.write(number, held, parcel, protocol, output);
-            self.by_id.iter_mut().for_each(|by_id| _ = by_id.insert((held.id.clone(), number)));
+        if owner.feed_handle.is_some() {
+            owner.write(number, delivery, message, protocol, output);
+            self.by_id.iter_mut().for_each(|by_id| _ = by_id.insert((delivery.id.clone(), number)));
         }
     }
 
-    fn open_door(&mut self, door: Door) {
-        self.mailbox.set_door(door);
+    fn reopen_mailbox(&mut self, admission: Admission) {
+        self.mailbox.set_admission(admission);
         self.changed.extend(self.subscriptions.keys());
     }
 }

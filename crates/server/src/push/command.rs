@@ -7,11 +7,11 @@ use super::{Destination, Target};
 use crate::access::{Credentials, Fallback};
 
 /// What is large is boxed, since an order is moved several times and thousands may wait.
-pub enum Order {
+pub enum Command {
     /// Nothing more is read until it is answered.
     LogIn(Option<Box<Credentials>>, Fallback),
     Send(Box<(Destination, NewMessage)>),
-    Settle(Verdict),
+    Settle(Settle),
     /// Extends the lease of the delivery with this number.
     Touch(u64),
     Commit(Box<Transaction>),
@@ -22,12 +22,12 @@ pub enum Order {
 }
 
 /// An ack or a nack.
-pub struct Verdict {
+pub struct Settle {
     pub claim: Claim,
     pub nack: Option<Box<Nack>>,
 }
 
-impl Verdict {
+impl Settle {
     pub fn how(&self) -> Settlement {
         self.nack.as_deref().cloned().map_or(Settlement::Ack, Settlement::Nack)
     }
@@ -48,7 +48,7 @@ pub enum Claim {
 #[derive(Default)]
 pub struct Transaction {
     pub sends: Vec<(Destination, NewMessage)>,
-    pub verdicts: Vec<Verdict>,
+    pub settles: Vec<Settle>,
 }
 
 pub struct Subscribe {
@@ -66,7 +66,7 @@ pub struct Subscribe {
 
 impl Subscribe {
     /// Whether its messages are leased until the client answers.
-    pub fn needs_answers(&self) -> bool {
+    pub fn needs_acks(&self) -> bool {
         self.mode != Mode::Auto && matches!(self.target, Target::Queue(_) | Target::Group { .. })
     }
 }
@@ -74,7 +74,7 @@ impl Subscribe {
 pub enum Unsubscribe {
     Name(String),
     /// The same, and its group is deleted.
-    ForGood(String),
+    AndDeleteGroup(String),
     Destination(String),
 }
 
