@@ -19,7 +19,7 @@ use crate::tls::Tls;
 /// Past the limit, this many more connections are let in for long enough to be told so.
 pub const MOST_SURPLUS: usize = 64;
 /// At the limit, a connection that has not logged in for this long gives its place to a new one.
-const STRANGERS_GRACE: Duration = Duration::from_secs(1);
+const LOGIN_GRACE: Duration = Duration::from_secs(1);
 /// Each can build a page of 64 MiB before that counts as in flight.
 const LISTINGS_AT_ONCE: usize = 4;
 
@@ -46,7 +46,7 @@ pub struct Gate {
     nobody: Arc<User>,
     peers: Mutex<HashMap<u64, Weak<Peer>>>,
     /// Those that have not logged in, oldest first.
-    strangers: Mutex<BTreeMap<u64, (Instant, Weak<Peer>)>>,
+    not_logged_in: Mutex<BTreeMap<u64, (Instant, Weak<Peer>)>>,
     last_number: AtomicU64,
 }
 
@@ -82,7 +82,7 @@ impl Gate {
             security: Arc::new(security).into(),
             nobody: User::nobody(),
             peers: Mutex::default(),
-            strangers: Mutex::default(),
+            not_logged_in: Mutex::default(),
             last_number: 0.into(),
         })
     }
@@ -93,7 +93,8 @@ impl Gate {
 
     /// `None` if there is not even room to refuse it.
     pub fn admit(self: &Arc<Self>, address: IpAddr) -> Option<Arc<Peer>> {
-        let place = match !self.connections.has_room_for(1) && self.displace_a_stranger() {
+        let place = match !self.connections.has_room_for(1) && self.displace_oldest_not_logged_in()
+        {
             true => Ok(self.connections.force(1)),
             false => self.connections.take(1),
         };
@@ -111,17 +112,17 @@ impl Gate {
         });
         self.peers.lock().insert(peer.number, Arc::downgrade(&peer));
         if !is_surplus {
-            self.strangers.lock().insert(peer.number, (Instant::now(), Arc::downgrade(&peer)));
+            self.not_logged_in.lock().insert(peer.number, (Instant::now(), Arc::downgrade(&peer)));
         }
         Some(peer)
     }
 
-    fn displace_a_stranger(&self) -> bool {
+    fn displace_oldest_not_logged_in(&self) -> bool {
         let oldest = self
-            .strangers
+            .not_logged_in
             .lock()
             .first_entry()
-            .filter(|entry| entry.get().0.elapsed() >= STRANGERS_GRACE)
+            .filter(|entry| entry.get().0.elapsed() >= LOGIN_GRACE)
             .map(|entry| entry.remove().1);
         let Some(peer) = oldest.as_ref().and_then(Weak::upgrade) else { return false };
         peer.is_displaced.store(true, Relaxed);
@@ -133,7 +134,7 @@ impl Gate {
     pub fn reload(&self, mut security: Security) -> usize {
         {
             let mut current = self.security.write();
-            security.users.succeed(&current.users);
+            security.users.take_over_from(&current.users);
             *current = security.into();
         }
         // Not under the lock, which a peer takes when it is dropped.
@@ -172,7 +173,7 @@ impl Peer {
     ) -> Result<Caller> {
         loop {
             let security = self.gate.security();
-            self.check_welcome(&security)?;
+            self.check_may_log_in(&security)?;
             let user = match given.as_ref().filter(|_| security.users.checks_logins()) {
                 Some(given) => {
                     self.gate.logins.verify(&security.users, given, self.address).await?
@@ -184,14 +185,14 @@ impl Peer {
             if !user.is_revoked() {
                 if !users.iter().any(|other| Arc::ptr_eq(other, &user)) {
                     users.push(user.clone());
-                    self.gate.strangers.lock().remove(&self.number);
+                    self.gate.not_logged_in.lock().remove(&self.number);
                 }
                 return Ok(self.as_caller(user));
             }
         }
     }
 
-    fn check_welcome(&self, security: &Security) -> Result<()> {
+    fn check_may_log_in(&self, security: &Security) -> Result<()> {
         let needs_tls = security.tls.as_ref().is_some_and(|tls| !tls.is_optional);
         if self.is_surplus {
             Err(self.gate.connections.refusal())
@@ -208,6 +209,6 @@ impl Peer {
 impl Drop for Peer {
     fn drop(&mut self) {
         self.gate.peers.lock().remove(&self.number);
-        self.gate.strangers.lock().remove(&self.number);
+        self.gate.not_logged_in.lock().remove(&self.number);
     }
 }

@@ -39,7 +39,7 @@ const TURNS: usize = 1024;
 const MOST_CLIENTS: usize = 10_000;
 const MOST_WRONG_PASSWORDS: usize = 16;
 /// After a wrong password, its client needs a turn for this long.
-const SUSPICION: Duration = Duration::from_secs(10);
+const DISTRUST_PERIOD: Duration = Duration::from_secs(10);
 const LOG_INTERVAL: Duration = Duration::from_secs(1);
 
 pub struct Credentials {
@@ -56,7 +56,7 @@ pub struct Credentials {
 type Client = (IpAddr, Option<IpAddr>);
 
 /// Held by the one login of a client that waits for a turn. It has the password of the login before, if that was right.
-type Line = Mutex<Option<Digest>>;
+type ClientLock = Mutex<Option<Digest>>;
 
 pub struct Password {
     hash: PasswordHash,
@@ -67,13 +67,13 @@ pub struct Password {
     /// The latest that were found to be wrong in their turn.
     wrong: parking_lot::Mutex<VecDeque<Digest>>,
     /// A line ends with the last login in it.
-    lines: parking_lot::Mutex<HashMap<Client, Weak<Line>>>,
+    client_locks: parking_lot::Mutex<HashMap<Client, Weak<ClientLock>>>,
 }
 
 pub struct Logins {
     /// Each has the time before which it takes no guess.
     turns: Box<[Mutex<Instant>]>,
-    scatter: RandomState,
+    turn_hasher: RandomState,
     hashing: Arc<Mutex<()>>,
     failures: AtomicU64,
     next_log: parking_lot::Mutex<Instant>,
@@ -98,7 +98,7 @@ impl Password {
             known: OnceLock::new(),
             clients: Default::default(),
             wrong: Default::default(),
-            lines: Default::default(),
+            client_locks: Default::default(),
         }
     }
 
@@ -106,20 +106,20 @@ impl Password {
         self.wrong.lock().iter().any(|wrong| wrong.ct_eq(digest).into())
     }
 
-    fn line_of(&self, client: Client) -> Arc<Line> {
-        let mut lines = self.lines.lock();
-        if let Some(line) = lines.get(&client).and_then(Weak::upgrade) {
-            return line;
+    fn lock_of(&self, client: Client) -> Arc<ClientLock> {
+        let mut client_locks = self.client_locks.lock();
+        if let Some(client_lock) = client_locks.get(&client).and_then(Weak::upgrade) {
+            return client_lock;
         }
-        if lines.len() == lines.capacity() {
-            lines.retain(|_, line| line.strong_count() > 0);
+        if client_locks.len() == client_locks.capacity() {
+            client_locks.retain(|_, client_lock| client_lock.strong_count() > 0);
             // Room for as many again keeps these sweeps rare.
-            let live = lines.len();
-            lines.reserve(live);
+            let live = client_locks.len();
+            client_locks.reserve(live);
         }
-        let line = Arc::default();
-        lines.insert(client, Arc::downgrade(&line));
-        line
+        let client_lock = Arc::default();
+        client_locks.insert(client, Arc::downgrade(&client_lock));
+        client_lock
     }
 
     fn matches(&self, digest: &Digest) -> Option<bool> {
@@ -131,7 +131,7 @@ impl Logins {
     pub fn new() -> Self {
         Self {
             turns: (0..TURNS).map(|_| Instant::now().into()).collect(),
-            scatter: RandomState::new(),
+            turn_hasher: RandomState::new(),
             hashing: Arc::default(),
             failures: 0.into(),
             next_log: Instant::now().into(),
@@ -155,25 +155,25 @@ impl Logins {
             return Ok(user.clone());
         }
         let user = users.by_name(&given.name);
-        let (mut verdict, mut is_noted) = (Ok(false), false);
+        let (mut result, mut is_recorded) = (Ok(false), false);
         if let Some((user, password)) = user.and_then(|user| Some((user, user.password.as_ref()?)))
         {
             // Now, since a guesser need not stay for the answer.
             if password.matches(&digest) == Some(false) {
-                self.note_failure(Some(user), from);
-                is_noted = true;
+                self.record_failure(Some(user), from);
+                is_recorded = true;
             }
-            verdict =
+            result =
                 timeout(LONGEST_WAIT, self.check(password, given, digest, network_of(from))).await;
-            if verdict == Ok(true) {
+            if result == Ok(true) {
                 return Ok(user.clone());
             }
         }
-        if !is_noted {
-            self.note_failure(user, from);
+        if !is_recorded {
+            self.record_failure(user, from);
         }
         sleep_until(began + PENALTY).await;
-        Err(match verdict {
+        Err(match result {
             Ok(_) => Error::new(ErrorCode::Unauthorized, "the name, password or token is wrong"),
             Err(_) => Error::new(
                 ErrorCode::Overloaded,
@@ -195,13 +195,13 @@ impl Logins {
         let client = (from, given.forwarded_for.map(network_of));
         if let Some(trusted_from) = password.clients.lock().get_mut(&client) {
             if password.matches(&digest) != Some(true) {
-                *trusted_from = Instant::now() + SUSPICION;
+                *trusted_from = Instant::now() + DISTRUST_PERIOD;
             } else if *trusted_from <= Instant::now() {
                 return true;
             }
         }
-        let line = password.line_of(client);
-        let mut just_proved = line.lock().await;
+        let client_lock = password.lock_of(client);
+        let mut just_proved = client_lock.lock().await;
         if password.is_known_wrong(&digest) {
             return false;
         }
@@ -210,7 +210,7 @@ impl Logins {
             *just_proved = Some(digest);
             return true;
         }
-        let turn = self.scatter.hash_one((from, &given.name)) as usize % TURNS;
+        let turn = self.turn_hasher.hash_one((from, &given.name)) as usize % TURNS;
         let mut not_before = self.turns[turn].lock().await;
         // Another client may have had its turn with the same stale password meanwhile.
         if password.is_known_wrong(&digest) {
@@ -241,20 +241,20 @@ impl Logins {
         if let Some(is_right) = password.matches(&digest) {
             return is_right;
         }
-        let alone = self.hashing.clone().lock_owned().await;
+        let hashing_guard = self.hashing.clone().lock_owned().await;
         if let Some(is_right) = password.matches(&digest) {
             return is_right;
         }
         let (secret, hash) = (secret.to_vec(), password.hash.clone());
-        let (verdict, answer) = tokio::sync::oneshot::channel();
+        let (sender, answer) = tokio::sync::oneshot::channel();
         // The thread has the lock, since it goes on if this future is dropped.
         tokio::task::spawn_blocking(move || {
             let (began, is_right) = (Instant::now(), secrets::is_password(&secret, &hash));
-            let _ = verdict.send(is_right);
+            let _ = sender.send(is_right);
             if !is_right {
                 std::thread::sleep(began.elapsed() * REST_FACTOR);
             }
-            drop(alone);
+            drop(hashing_guard);
         });
         let is_right = answer.await.unwrap_or(false);
         if is_right {
@@ -264,7 +264,7 @@ impl Logins {
     }
 
     /// An unknown name is not logged, since it is often a password in the wrong field.
-    fn note_failure(&self, user: Option<&Arc<User>>, from: IpAddr) {
+    fn record_failure(&self, user: Option<&Arc<User>>, from: IpAddr) {
         let (count, now) = (self.failures.fetch_add(1, Relaxed) + 1, Instant::now());
         let mut next_log = self.next_log.lock();
         if *next_log <= now {

@@ -276,7 +276,7 @@ impl Users {
     }
 
     /// Takes over those of `old` that are unchanged, with their connections, and revokes the others.
-    pub(crate) fn succeed(&mut self, old: &Self) {
+    pub(crate) fn take_over_from(&mut self, old: &Self) {
         self.local.take_if(|_| old.local.is_none());
         let carry = |new: Option<&mut Arc<User>>, old: &Arc<User>| match new {
             Some(new) if new.config == old.config => *new = old.clone(),

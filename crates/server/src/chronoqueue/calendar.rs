@@ -20,16 +20,16 @@ const MONTHS: [&str; 12] =
     ["jan", "feb", "mar", "apr", "may", "jun", "jul", "aug", "sep", "oct", "nov", "dec"];
 
 /// A fault, and the index of the rule that has it.
-pub struct Flaw(pub Refusal, pub Option<usize>);
+pub struct CalendarError(pub Refusal, pub Option<usize>);
 
-impl From<Refusal> for Flaw {
+impl From<Refusal> for CalendarError {
     fn from(refusal: Refusal) -> Self {
         Self(refusal, None)
     }
 }
 
-impl From<Flaw> for Refusal {
-    fn from(Flaw(refusal, rule): Flaw) -> Self {
+impl From<CalendarError> for Refusal {
+    fn from(CalendarError(refusal, rule): CalendarError) -> Self {
         rule.into_iter()
             .fold(refusal, |refusal, index| refusal.prefixed(&format!("`rules[{index}]`")))
     }
@@ -40,7 +40,7 @@ pub fn timing(
     calendar: &CalendarSchedule,
     timezone: &str,
     created_at: Timestamp,
-) -> Result<Timing, Flaw> {
+) -> Result<Timing, CalendarError> {
     let name =
         [&*calendar.timezone, timezone].into_iter().find(|name| !name.is_empty()).unwrap_or("UTC");
     let zone = Zone::named(name)?;
@@ -50,7 +50,7 @@ pub fn timing(
     let business = calendar.business_calendar.as_ref();
     let rules = calendar.rules.iter().enumerate().map(|(index, given)| {
         rule(given, business, &zone, zone.local(created_at).date())
-            .map_err(|refusal| Flaw(refusal, Some(index)))
+            .map_err(|refusal| CalendarError(refusal, Some(index)))
     });
     let mut json = exceptions(&calendar.exceptions, &zone)?;
     json["rules"] = rules.collect::<Result<_, _>>()?;
@@ -120,7 +120,7 @@ fn time_of_day(time: &TimeOfDay) -> Answer<String> {
     Ok(format!("{hour:02}:{minute:02}:{:02}", within("second", time.second, 0..=59)?))
 }
 
-fn words(time: DateTime) -> String {
+fn datetime_text(time: DateTime) -> String {
     time.strftime("%F %T").to_string()
 }
 
@@ -181,8 +181,8 @@ fn rule(
     if !given.execution_times.is_empty() {
         json["at"] = given.execution_times.iter().map(time_of_day).collect::<Answer<_>>()?;
     }
-    json["from"] = from.map(words).into();
-    json["until"] = zone.read("valid_until", given.valid_until)?.map(words).into();
+    json["from"] = from.map(datetime_text).into();
+    json["until"] = zone.read("valid_until", given.valid_until)?.map(datetime_text).into();
     Ok(json)
 }
 
@@ -268,8 +268,11 @@ fn exceptions(given: &[CalendarException], zone: &Zone) -> Answer<Value> {
                     "reschedule_to",
                     zone.read("reschedule_to", exception.reschedule_to)?,
                 )?;
-                let to =
-                    if to.time() == Time::midnight() { to.date().to_string() } else { words(to) };
+                let to = if to.time() == Time::midnight() {
+                    to.date().to_string()
+                } else {
+                    datetime_text(to)
+                };
                 moves.insert(date.to_string(), to.into());
             }
             ExceptionType::Extra => {

@@ -8,19 +8,19 @@ use millpond::{NewMessage, Purge, Redrive, State::Dead};
 use millpond_core::check;
 
 use super::listing::{self, MOST_BYTES, PAGE};
-use super::messages::{Listed, show, state_of};
+use super::messages::{MessageList, show, state_of};
 use super::policy::Policy;
 use super::proto::*;
-use super::queues::Known;
+use super::queues::QueueConfig;
 use super::refusal::{Answer, Lookup, Refusal};
 use super::validation::Checker;
 use super::{Service, payload, posting, time};
 
 /// A queue, and how many dead messages it has.
-struct Source(Known, u64);
+struct Source(QueueConfig, u64);
 
 /// Attempts that it had from its queue are left to the next queue.
-fn copy_of(dead: millpond::Message, source: &Known) -> NewMessage {
+fn copy_of(dead: millpond::Message, source: &QueueConfig) -> NewMessage {
     let own = payload::own_fields(&dead.headers).unwrap_or_default();
     let lease = Policy::read(own.lease_policy, own.lease_duration).unwrap_or_default().base;
     let attempts = Some(dead.max_attempts).filter(|most| *most != source.settings.max_attempts);
@@ -40,13 +40,13 @@ impl Service {
     /// The queue of that name, the one without its `-dlq` or `_dlq`, and all that name it as theirs.
     async fn sources(&self, dlq: &str) -> Answer<Vec<Source>> {
         check::queue(dlq)?;
-        let stem = dlq.strip_suffix("-dlq").or(dlq.strip_suffix("_dlq"));
+        let without_suffix = dlq.strip_suffix("-dlq").or(dlq.strip_suffix("_dlq"));
         let all = self.all_queues("").await?.into_iter();
-        let all =
-            all.map(|queue| Source(Known::new(queue.name, queue.settings), queue.counts.dead));
+        let all = all
+            .map(|queue| Source(QueueConfig::new(queue.name, queue.settings), queue.counts.dead));
         let is_source = |Source(queue, _): &Source| {
             queue.name == dlq
-                || stem == Some(&queue.name)
+                || without_suffix == Some(&queue.name)
                 || queue.metadata.dead_letter_queue_name == dlq
         };
         let sources: Vec<_> = all.filter(is_source).collect();
@@ -54,7 +54,7 @@ impl Service {
     }
 
     /// A dead letter, and its queue.
-    async fn dead_letter(&self, dlq: &str, id: &str) -> Answer<(Known, millpond::Message)> {
+    async fn dead_letter(&self, dlq: &str, id: &str) -> Answer<(QueueConfig, millpond::Message)> {
         let mut refusal = Refusal::not_found("message", id);
         for Source(queue, _) in self.sources(dlq).await? {
             let Some((message, _)) = self.caller.holding(&queue.name, id).await.if_any()? else {
@@ -102,10 +102,10 @@ impl Service {
             );
         }
         dead.sort_by_key(|(message, _)| Reverse(message.finished_at));
-        let mut listed = Listed::up_to(limit);
+        let mut listed = MessageList::up_to(limit);
         dead.into_iter()
             .take(limit)
-            .for_each(|(message, queue)| listed.offer(show(message, queue)));
+            .for_each(|(message, queue)| listed.push_if_room(show(message, queue)));
         Ok(GetDlqMessagesResponse { messages: listed.messages })
     }
 
@@ -122,7 +122,7 @@ impl Service {
         } else {
             let shown = payload::read(&dead.body, dead.content_type.as_deref(), &dead.headers);
             let (mut payload, rules) =
-                (shown.payload.unwrap_or_default(), self.known(target).await?);
+                (shown.payload.unwrap_or_default(), self.queue_config(target).await?);
             posting::take_body(&mut payload, &rules, &mut Checker::new(self)).await?;
             // In this order a crash leaves two of it, and never none.
             if self.post(target, copy_of(dead, &source)).await?.duplicate {

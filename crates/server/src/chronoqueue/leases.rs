@@ -15,7 +15,7 @@ use super::holder::Holder;
 use super::messages::{show, state_of};
 use super::policy::Policy;
 use super::proto::*;
-use super::queues::Known;
+use super::queues::QueueConfig;
 use super::refusal::{Answer, Lookup, Refusal, variant};
 use super::{Service, payload, time};
 
@@ -46,7 +46,7 @@ impl Claim<'_> {
     }
 }
 
-fn policy_of(message: &millpond::Message, queue: &Known) -> Policy {
+fn policy_of(message: &millpond::Message, queue: &QueueConfig) -> Policy {
     let own = payload::own_fields(&message.headers).unwrap_or_default();
     Policy::of(Holder::of(message.worker.as_deref()).lease, &own, &queue.metadata, &queue.settings)
 }
@@ -56,7 +56,7 @@ impl Service {
         &self,
         request: GetNextMessageRequest,
     ) -> Answer<GetNextMessageResponse> {
-        let queue = self.known(&request.queue_name).await?;
+        let queue = self.queue_config(&request.queue_name).await?;
         queue.check_key(&request.exclusivity_key)?;
         let lease = time::length("lease_duration", request.lease_duration)?;
         let holder = Holder::new(request.worker_id(), request.attempt_id(), lease)?;
@@ -100,10 +100,10 @@ impl Service {
         if claim.worker.is_empty() && claim.attempt.is_empty() {
             let by_id = self.caller.settle(queue, Claims::Ids(vec![id.clone()]), how).await?;
             if by_id != [Outcome::Ok] {
-                return Err(self.held(claim).await.err().unwrap_or_else(|| claim.expired()));
+                return Err(self.find_lease(claim).await.err().unwrap_or_else(|| claim.expired()));
             }
         } else {
-            let (_, receipt) = self.held(claim).await?;
+            let (_, receipt) = self.find_lease(claim).await?;
             let outcomes = self.caller.settle(queue, [receipt].into(), how).await?;
             if let Some(outcome) = outcomes.into_iter().find(|outcome| *outcome != Outcome::Ok) {
                 return Err(claim.lost(outcome));
@@ -139,8 +139,8 @@ impl Service {
         claim: Claim<'_>,
         how: impl FnOnce(Policy, Duration) -> CappedExtension,
     ) -> Answer<prost_types::Duration> {
-        let queue = self.known(claim.queue).await?;
-        let (message, receipt) = self.held(claim).await?;
+        let queue = self.queue_config(claim.queue).await?;
+        let (message, receipt) = self.find_lease(claim).await?;
         let age = message.leased_at.map(|began| time::now().since(began));
         let extension = how(policy_of(&message, &queue), age.unwrap_or_default());
         match self.caller.extend_capped(claim.queue, &receipt, extension).await? {
@@ -154,10 +154,10 @@ impl Service {
     }
 
     /// The message and its receipt, if the claim is to its lease.
-    async fn held(&self, claim: Claim<'_>) -> Answer<(millpond::Message, String)> {
+    async fn find_lease(&self, claim: Claim<'_>) -> Answer<(millpond::Message, String)> {
         let Some((message, receipt)) = self.caller.holding(claim.queue, claim.id).await.if_any()?
         else {
-            self.known(claim.queue).await?;
+            self.queue_config(claim.queue).await?;
             return Err(Refusal::not_found("message", claim.id));
         };
         let has_lapsed = message.state != millpond::State::Done

@@ -10,11 +10,11 @@ use super::refusal::{Answer, Lookup, not_negative};
 pub const PAGE: usize = 1000;
 /// gRPC clients refuse a reply of over 4 MiB.
 pub const MOST_BYTES: usize = 4_000_000;
-const USUAL_LIMIT: usize = 100;
+const DEFAULT_LIMIT: usize = 100;
 
 /// How many messages to list.
 pub fn limit(given: impl Into<i64>) -> Answer<usize> {
-    Ok(Some(not_negative("limit", given)?).filter(|limit| *limit > 0).unwrap_or(USUAL_LIMIT))
+    Ok(Some(not_negative("limit", given)?).filter(|limit| *limit > 0).unwrap_or(DEFAULT_LIMIT))
 }
 
 /// All that `page` lists, in the order of their names, that start with `prefix`.

@@ -9,7 +9,7 @@ use super::holder::Holder;
 use super::listing::{self, MOST_BYTES};
 use super::policy::Policy;
 use super::proto::*;
-use super::queues::{Known, saturated, show_attempts};
+use super::queues::{QueueConfig, saturated, show_attempts};
 use super::refusal::{Answer, Lookup, Refusal};
 use super::{Service, payload, time};
 
@@ -24,7 +24,7 @@ pub fn state_of(state: Native) -> State {
     }
 }
 
-pub fn show(message: millpond::Message, queue: &Known) -> Message {
+pub fn show(message: millpond::Message, queue: &QueueConfig) -> Message {
     let own = payload::read(&message.body, message.content_type.as_deref(), &message.headers);
     let holder = Holder::of(message.worker.as_deref());
     let policy = Policy::of(holder.lease, &own, &queue.metadata, &queue.settings);
@@ -86,13 +86,13 @@ fn attempt_of(
 }
 
 /// Messages for one reply.
-pub struct Listed {
+pub struct MessageList {
     pub messages: Vec<Message>,
     limit: usize,
     bytes: usize,
 }
 
-impl Listed {
+impl MessageList {
     pub fn up_to(limit: usize) -> Self {
         Self { messages: Vec::new(), limit, bytes: 0 }
     }
@@ -102,7 +102,7 @@ impl Listed {
     }
 
     /// Adds it, if there is room or it is the first.
-    pub fn offer(&mut self, message: Message) {
+    pub fn push_if_room(&mut self, message: Message) {
         self.bytes += prost::encoding::message::encoded_len(1, &message);
         if !self.is_full() || self.messages.is_empty() {
             self.messages.push(message);
@@ -115,21 +115,21 @@ impl Service {
         &self,
         request: PeekQueueMessagesRequest,
     ) -> Answer<PeekQueueMessagesResponse> {
-        let queue = self.known(&request.queue_name).await?;
+        let queue = self.queue_config(&request.queue_name).await?;
         let range = request.priority_range.unwrap_or_default();
         let range = range.min..=if range.max == 0 { i64::MAX } else { range.max };
         if range.is_empty() {
             return Err(Refusal::invalid("the `priority_range` has its `min` above its `max`"));
         }
         let limit = listing::limit(request.limit)?;
-        let mut listed = Listed::up_to(limit);
+        let mut listed = MessageList::up_to(limit);
         for state in [Native::Ready, Native::Leased, Native::Scheduled] {
             if listed.is_full() {
                 break;
             }
             let visit = |message: millpond::Message| {
                 if range.contains(&message.priority.into()) {
-                    listed.offer(show(message, &queue));
+                    listed.push_if_room(show(message, &queue));
                 }
                 if listed.is_full() { Break(()) } else { Continue(()) }
             };

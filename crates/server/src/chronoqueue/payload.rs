@@ -98,7 +98,7 @@ fn has_exact_integers(json: &str) -> bool {
 }
 
 /// Whether a gRPC client would take the text, but not the `Struct`, where a digit can take 11 bytes.
-pub fn swells(as_text: usize, as_protobuf: usize) -> bool {
+pub fn is_too_large_as_struct(as_text: usize, as_protobuf: usize) -> bool {
     as_text <= MOST_BYTES && as_protobuf > MOST_BYTES
 }
 
@@ -167,9 +167,9 @@ fn data_of<'a>(body: &[u8], content_type: Option<&'a str>) -> (Struct, &'a str) 
     let value = || {
         let value =
             value_of(serde_json::from_str(text.trim_start_matches('\u{feff}')).ok()?, MOST_LEVELS)?;
-        value
-            .kind
-            .filter(|kind| has_exact_integers(text) && !swells(text.len(), kind.encoded_len()))
+        value.kind.filter(|kind| {
+            has_exact_integers(text) && !is_too_large_as_struct(text.len(), kind.encoded_len())
+        })
     };
     match (is_json != Some(false)).then(value).flatten() {
         Some(Kind::StructValue(data)) => (data, content_type.unwrap_or(JSON)),

@@ -63,15 +63,15 @@ impl Policy {
     /// Without a cap, quick heartbeats would save up a lease that outlives their worker by hours.
     pub fn heartbeat(self, elapsed: Duration) -> CappedExtension {
         let max_extension = self.max_extension.or(self.step.map(|step| step + elapsed));
-        Self { max_extension, ..self }.extension(self.usual_wish(), ExtensionKind::Heartbeat)
+        Self { max_extension, ..self }.extension(self.default_request(), ExtensionKind::Heartbeat)
     }
 
     pub fn renewal(self, asked: Option<Duration>) -> CappedExtension {
         let kind = ExtensionKind::Renewal { most: limit(self.max_renewals) };
-        self.extension(asked.map_or(self.usual_wish(), Wish::FromNow), kind)
+        self.extension(asked.map_or(self.default_request(), Wish::FromNow), kind)
     }
 
-    fn usual_wish(self) -> Wish {
+    fn default_request(self) -> Wish {
         match (self.step, self.base) {
             (None, Some(base)) => Wish::FromNow(base),
             (step, _) => Wish::More(step.unwrap_or_default()),

@@ -11,19 +11,19 @@ use super::payload::{self, JSON, essence};
 use super::policy::Policy;
 use super::proto::post_messages_bulk_request::TransactionMode;
 use super::proto::post_messages_bulk_response::MessagePostResult;
-use super::proto::post_messages_bulk_response::message_post_result::ErrorCode as Fate;
+use super::proto::post_messages_bulk_response::message_post_result::ErrorCode as ResultCode;
 use super::proto::{
     Message, Metadata, Payload, PostMessageRequest, PostMessageResponse, PostMessagesBulkRequest,
     PostMessagesBulkResponse,
 };
-use super::queues::{Known, attempts, saturated, show_attempts};
+use super::queues::{QueueConfig, attempts, saturated, show_attempts};
 use super::refusal::{Answer, Refusal, required, variant};
 use super::validation::Checker;
 use super::{Service, time};
 
 const CONTENT_TYPES: [&str; 5] =
     [JSON, "application/x-json", "application/xml", "application/octet-stream", "text/plain"];
-const USUAL_DATA_BYTES: usize = 256 << 10;
+const DEFAULT_DATA_BYTES: usize = 256 << 10;
 const MOST_IN_BULK: usize = 1000;
 const MOST_BULK_BYTES: usize = 1 << 20;
 /// Both for refusals, and for what bulk results call them.
@@ -58,7 +58,7 @@ fn check_id(id: &str) -> Answer<()> {
 }
 
 /// The attempts that it gets, if they are not the queue's, and a `max_attempts` to show if that is more.
-fn attempts_of(given: &Metadata, queue: &Known) -> Answer<(Option<Limit<u32>>, i32)> {
+fn attempts_of(given: &Metadata, queue: &QueueConfig) -> Answer<(Option<Limit<u32>>, i32)> {
     let own = attempts("max_attempts", given.max_attempts)?;
     let most = own.unwrap_or(queue.settings.max_attempts);
     match attempts("attempts_left", given.attempts_left)? {
@@ -73,7 +73,7 @@ fn attempts_of(given: &Metadata, queue: &Known) -> Answer<(Option<Limit<u32>>, i
 /// Checks a payload against its queue's rules, and takes its data out as a body.
 pub async fn take_body(
     payload: &mut Payload,
-    queue: &Known,
+    queue: &QueueConfig,
     checker: &mut Checker<'_>,
 ) -> Answer<Vec<u8>> {
     check_content_type(&payload.content_type, &queue.metadata.allowed_content_types)?;
@@ -82,14 +82,14 @@ pub async fn take_body(
     let data = payload::to_json(data)?;
     let body = data.to_string().into_bytes();
     let most = usize::try_from(queue.metadata.max_payload_size).ok().filter(|most| *most > 0);
-    let most = most.unwrap_or(USUAL_DATA_BYTES);
+    let most = most.unwrap_or(DEFAULT_DATA_BYTES);
     if body.len() > most {
         return Err(Refusal::invalid(format!(
             "the data is {} bytes, but the limit is {most}; send less, or raise the queue's `max_payload_size`",
             body.len()
         )));
     }
-    if payload::swells(body.len(), as_protobuf) {
+    if payload::is_too_large_as_struct(body.len(), as_protobuf) {
         return Err(Refusal::invalid(format!(
             "the data is {as_protobuf} bytes as protobuf, which gRPC clients do not take; send less, or send it as a string"
         )));
@@ -101,7 +101,7 @@ pub async fn take_body(
 /// Checks a message against its queue's rules. What the server sets, such as the state, is passed over.
 pub async fn prepare(
     given: Metadata,
-    queue: &Known,
+    queue: &QueueConfig,
     checker: &mut Checker<'_>,
 ) -> Answer<NewMessage> {
     let priority = u32::try_from(given.priority).ok().filter(|priority| *priority <= MAX_PRIORITY);
@@ -141,7 +141,7 @@ pub async fn prepare(
 
 async fn prepare_post(
     message: Message,
-    queue: &Known,
+    queue: &QueueConfig,
     checker: &mut Checker<'_>,
 ) -> Answer<NewMessage> {
     let prepared = async {
@@ -156,21 +156,21 @@ async fn prepare_post(
 }
 
 fn result(message_id: String, sent: Answer<Sent>) -> MessagePostResult {
-    let fate = match &sent {
-        Ok(sent) if sent.duplicate => Fate::DuplicateMessageId,
-        Ok(_) => Fate::Success,
+    let code = match &sent {
+        Ok(sent) if sent.duplicate => ResultCode::DuplicateMessageId,
+        Ok(_) => ResultCode::Success,
         Err(refusal) if refusal.message.starts_with(&format!("{INVALID}: {MISMATCH}")) => {
-            Fate::SchemaMismatch
+            ResultCode::SchemaMismatch
         }
-        Err(refusal) if refusal.code == Code::InvalidArgument => Fate::ValidationFailed,
-        Err(_) => Fate::InternalError,
+        Err(refusal) if refusal.code == Code::InvalidArgument => ResultCode::ValidationFailed,
+        Err(_) => ResultCode::InternalError,
     };
     let (success, error) = (sent.is_ok(), sent.err().map(|refusal| refusal.message));
     MessagePostResult {
         message_id,
         success,
         error: error.unwrap_or_default(),
-        error_code: fate.into(),
+        error_code: code.into(),
     }
 }
 
@@ -185,7 +185,7 @@ impl Service {
         &self,
         request: PostMessageRequest,
     ) -> Answer<PostMessageResponse> {
-        let queue = self.known(&request.queue_name).await?;
+        let queue = self.queue_config(&request.queue_name).await?;
         let message = required("message", request.message)?;
         let message = prepare_post(message, &queue, &mut Checker::new(self)).await?;
         self.post(&queue.name, message).await?;
@@ -196,7 +196,7 @@ impl Service {
         &self,
         request: PostMessagesBulkRequest,
     ) -> Answer<PostMessagesBulkResponse> {
-        let queue = self.known(&request.queue_name).await?;
+        let queue = self.queue_config(&request.queue_name).await?;
         let is_atomic = variant::<TransactionMode>("transaction_mode", request.transaction_mode)?
             == TransactionMode::AllOrNothing;
         let (count, bytes) =

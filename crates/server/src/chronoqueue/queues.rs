@@ -16,18 +16,18 @@ use super::{Service, posting, time};
 
 const METADATA: &str = "chronoqueue";
 const CREATED_AT: &str = "chronoqueue-created-at";
-const USUAL_LEASE: Duration = Duration::from_secs(30);
-const USUAL_ATTEMPTS: u32 = 3;
+const DEFAULT_LEASE: Duration = Duration::from_secs(30);
+const DEFAULT_ATTEMPTS: u32 = 3;
 
 /// A queue as the calls on its messages need it.
-pub struct Known {
+pub struct QueueConfig {
     pub name: String,
     pub settings: Settings,
     /// As it was given.
     pub metadata: QueueMetadata,
 }
 
-impl Known {
+impl QueueConfig {
     pub fn new(name: String, settings: Settings) -> Self {
         let metadata = settings.labels.get(METADATA).and_then(|json| proto::from_json(json));
         Self { name, settings, metadata: metadata.unwrap_or_default() }
@@ -127,8 +127,8 @@ fn settings_for(metadata: &QueueMetadata) -> Answer<SettingsChange> {
     let lease = Policy::read(metadata.lease_policy, metadata.lease_duration)?.base;
     let attempts = attempts("default_max_attempts", metadata.default_max_attempts)?;
     let change = SettingsChange::new()
-        .lease(lease.unwrap_or(USUAL_LEASE))
-        .max_attempts(attempts.unwrap_or(USUAL_ATTEMPTS.into()))
+        .lease(lease.unwrap_or(DEFAULT_LEASE))
+        .max_attempts(attempts.unwrap_or(DEFAULT_ATTEMPTS.into()))
         .backoff(Duration::ZERO, Duration::ZERO)
         .dedupe_window(Duration::ZERO)
         .keep_finished(keep)
@@ -143,8 +143,11 @@ fn settings_for(metadata: &QueueMetadata) -> Answer<SettingsChange> {
 }
 
 impl Service {
-    pub(super) async fn known(&self, name: &str) -> Answer<Known> {
-        Ok(Known::new(name.into(), self.caller.settings(name).await.or_missing("queue", name)?))
+    pub(super) async fn queue_config(&self, name: &str) -> Answer<QueueConfig> {
+        Ok(QueueConfig::new(
+            name.into(),
+            self.caller.settings(name).await.or_missing("queue", name)?,
+        ))
     }
 
     pub(super) async fn all_queues(&self, prefix: &str) -> Answer<Vec<millpond::Queue>> {
@@ -182,7 +185,7 @@ impl Service {
         request: DeleteQueueRequest,
     ) -> Answer<DeleteQueueResponse> {
         let _creating = self.shared.creating.lock().await;
-        let name = self.known(&request.name).await?.name;
+        let name = self.queue_config(&request.name).await?.name;
         // First, since a run would bring the queue back.
         for schedule in self.all_schedules("").await? {
             if schedule.queue == name {
@@ -198,7 +201,7 @@ impl Service {
         request: ListQueuesRequest,
     ) -> Answer<ListQueuesResponse> {
         let queues = self.all_queues(&request.prefix).await?.into_iter();
-        let queues = queues.map(|queue| Known::new(queue.name, queue.settings).show());
+        let queues = queues.map(|queue| QueueConfig::new(queue.name, queue.settings).show());
         Ok(ListQueuesResponse { queues: queues.collect() })
     }
 

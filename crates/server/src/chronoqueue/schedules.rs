@@ -2,9 +2,9 @@
 
 use millpond::{Limit, NewSchedule, Timing};
 
-use super::calendar::{self, Flaw};
+use super::calendar::{self, CalendarError};
 use super::listing::{self, PAGE, with_prefix};
-use super::messages::{Listed, show};
+use super::messages::{MessageList, show};
 use super::payload::{self, SCHEDULE_HEADER};
 use super::proto::schedule::metadata::{ScheduleConfig, State as Status};
 use super::proto::{self, *};
@@ -13,7 +13,7 @@ use super::refusal::{Answer, Lookup, Refusal, not_negative, required, variant};
 use super::validation::Checker;
 use super::{Service, blocking, posting, time};
 
-const USUAL_PREVIEW: usize = 10;
+const DEFAULT_PREVIEW: usize = 10;
 const LONGEST_PREVIEW: usize = 100;
 
 fn timing_of(written: &schedule::Metadata) -> Answer<Timing> {
@@ -90,7 +90,7 @@ fn with_id(schedule: millpond::Schedule) -> Schedule {
 fn preview(
     given: Option<CalendarSchedule>,
     count: usize,
-) -> Result<PreviewCalendarScheduleResponse, Flaw> {
+) -> Result<PreviewCalendarScheduleResponse, CalendarError> {
     let now = time::now();
     let timing = calendar::timing(&required("calendar_schedule", given)?, "", now)?;
     let runs = timing.runs_after(now, count).map_err(Refusal::from)?;
@@ -119,7 +119,7 @@ impl Service {
         let Schedule { schedule_id: id, metadata } = required("schedule", request.schedule)?;
         let given = required("metadata", metadata)?;
         let _creating = self.shared.creating.lock().await;
-        let queue = self.known(&given.queue_name).await?;
+        let queue = self.queue_config(&given.queue_name).await?;
         if self.caller.schedule(&id).await.if_any()?.is_some() {
             return Err(Refusal::exists("schedule", &id));
         } else if !given.exclusivity_key.is_empty() {
@@ -197,12 +197,12 @@ impl Service {
         let limit = listing::limit(request.limit)?;
         let schedule = self.stored_schedule(&request.schedule_id).await?;
         let (queue, mut listed) =
-            (self.caller.settings(&schedule.queue).await.if_any()?, Listed::up_to(limit));
+            (self.caller.settings(&schedule.queue).await.if_any()?, MessageList::up_to(limit));
         let queue =
-            queue.map(|settings| super::queues::Known::new(schedule.queue.clone(), settings));
+            queue.map(|settings| super::queues::QueueConfig::new(schedule.queue.clone(), settings));
         for run in schedule.history.iter().take(limit) {
             let kept = self.caller.holding(&schedule.queue, &run.id).await.if_any()?;
-            listed.offer(match kept.zip(queue.as_ref()) {
+            listed.push_if_room(match kept.zip(queue.as_ref()) {
                 Some(((message, _), queue)) => show(message, queue),
                 None => {
                     let metadata =
@@ -250,13 +250,14 @@ impl Service {
         &self,
         request: ValidateCalendarScheduleRequest,
     ) -> Answer<ValidateCalendarScheduleResponse> {
-        let Some(flaw) = blocking(|| Ok(preview(request.calendar_schedule, 1).err())).await? else {
+        let Some(error) = blocking(|| Ok(preview(request.calendar_schedule, 1).err())).await?
+        else {
             return Ok(ValidateCalendarScheduleResponse { valid: true, ..Default::default() });
         };
-        let (rule_index, message) = (flaw.1.map_or(-1, saturated), flaw.0.message.clone());
+        let (rule_index, message) = (error.1.map_or(-1, saturated), error.0.message.clone());
         let issue =
             ValidationIssue { severity: "error".into(), rule_index, message, ..Default::default() };
-        let error_message = Refusal::from(flaw).message;
+        let error_message = Refusal::from(error).message;
         Ok(ValidateCalendarScheduleResponse {
             valid: false,
             error_message,
@@ -269,7 +270,7 @@ impl Service {
         request: PreviewCalendarScheduleRequest,
     ) -> Answer<PreviewCalendarScheduleResponse> {
         let count = Some(not_negative::<usize>("count", request.count)?).filter(|count| *count > 0);
-        let count = count.unwrap_or(USUAL_PREVIEW).min(LONGEST_PREVIEW);
+        let count = count.unwrap_or(DEFAULT_PREVIEW).min(LONGEST_PREVIEW);
         blocking(move || Ok(preview(request.calendar_schedule, count)?)).await
     }
 }

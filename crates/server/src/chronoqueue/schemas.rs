@@ -26,7 +26,7 @@ const DRAFTS: [&str; 2] =
     ["http://json-schema.org/draft-07/schema#", "http://json-schema.org/draft-04/schema#"];
 
 #[derive(Default, Serialize, Deserialize)]
-struct Notes {
+struct Annotations {
     name: String,
     description: String,
     metadata: BTreeMap<String, String>,
@@ -37,7 +37,7 @@ struct Notes {
 }
 
 /// The text to store: `content`, with a first line of ours after its opening brace.
-fn annotated(content: &str, mut notes: Notes) -> Answer<String> {
+fn annotated(content: &str, mut annotations: Annotations) -> Answer<String> {
     let content = content.trim_start_matches('\u{feff}');
     let schema: Value = serde_json::from_str(content)
         .map_err(|error| Refusal::invalid(format!("`content` is not valid JSON: {error}")))?;
@@ -45,8 +45,8 @@ fn annotated(content: &str, mut notes: Notes) -> Answer<String> {
     let rest =
         rest.ok_or_else(|| Refusal::invalid("`content` has to be an object with a `type`"))?;
     let (before, after) = (content.len() - content.trim_start().len(), content.trim_end().len());
-    notes.margins = [content[..before].into(), content[after..].into()];
-    let with = |draft: String| format!("{START}{},{draft}\n{rest}", json!(notes));
+    annotations.margins = [content[..before].into(), content[after..].into()];
+    let with = |draft: String| format!("{START}{},{draft}\n{rest}", json!(annotations));
     if schema.get("$schema").is_some() {
         return Ok(with(String::new()));
     }
@@ -58,11 +58,12 @@ fn annotated(content: &str, mut notes: Notes) -> Answer<String> {
     })
 }
 
-fn split(stored: &str) -> Option<(Notes, String)> {
+fn split(stored: &str) -> Option<(Annotations, String)> {
     let (first, rest) = stored.strip_prefix(START)?.split_once('\n')?;
-    let notes = Notes::deserialize(&mut serde_json::Deserializer::from_str(first)).ok()?;
-    let content = format!("{}{{{rest}{}", notes.margins[0], notes.margins[1]);
-    Some((notes, content))
+    let annotations =
+        Annotations::deserialize(&mut serde_json::Deserializer::from_str(first)).ok()?;
+    let content = format!("{}{{{rest}{}", annotations.margins[0], annotations.margins[1]);
+    Some((annotations, content))
 }
 
 /// The mark's name and text. With the time in it, it does not pass to a later schema of the same name.
@@ -73,18 +74,19 @@ fn mark_of(schema: &millpond::Schema) -> (String, String) {
 }
 
 fn show(schema: millpond::Schema, is_active: bool) -> Schema {
-    let (notes, content) = split(&schema.schema).unwrap_or((Notes::default(), schema.schema));
+    let (annotations, content) =
+        split(&schema.schema).unwrap_or((Annotations::default(), schema.schema));
     Schema {
         schema_id: schema.name,
         version: saturated(schema.version),
-        name: notes.name,
-        description: notes.description,
+        name: annotations.name,
+        description: annotations.description,
         content,
         content_type: KIND.into(),
         created_at: time::millis(schema.created_at),
         updated_at: time::millis(schema.created_at),
         is_active,
-        metadata: notes.metadata,
+        metadata: annotations.metadata,
     }
 }
 
@@ -139,8 +141,9 @@ impl Service {
         let _creating = self.shared.creating.lock().await;
         let follows =
             self.caller.schema(&schema_id).await.if_any()?.map_or(0, |latest| latest.version);
-        let notes = Notes { name, description, metadata, follows, ..Notes::default() };
-        let text = blocking(move || annotated(&content, notes)).await?;
+        let annotations =
+            Annotations { name, description, metadata, follows, ..Annotations::default() };
+        let text = blocking(move || annotated(&content, annotations)).await?;
         let schema = self.caller.register_schema(&schema_id, text).await?;
         Ok(RegisterSchemaResponse {
             schema_id,

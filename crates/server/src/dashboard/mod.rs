@@ -41,7 +41,7 @@ const FILES: &[(&str, &str)] = files![
 ];
 
 pub fn has(path: &str) -> bool {
-    !path.starts_with("/api/") && FILES.iter().any(|(its, _)| *its == path)
+    !path.starts_with("/api/") && FILES.iter().any(|(file_path, _)| *file_path == path)
 }
 
 pub fn routes() -> Router {

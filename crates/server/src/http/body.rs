@@ -13,7 +13,7 @@ use millpond::{Error, Result};
 use millpond_core::check::too_large;
 use tokio::time::{Instant, timeout_at};
 
-use super::connection::Visit;
+use super::connection::ConnectionState;
 use crate::limits::{FREE_BYTES, Hold, Meter, too_slow};
 use crate::peers::Gate;
 
@@ -24,12 +24,12 @@ const FREE_REQUESTS: usize = 16;
 pub async fn read(
     mut body: Incoming,
     most: usize,
-    visit: &Visit,
+    state: &ConnectionState,
     hold: &mut Option<Hold>,
 ) -> Result<Bytes> {
-    let gate = &visit.peer.gate;
+    let gate = &state.peer.gate;
     let most = most.min(gate.bytes.most);
-    let free = if visit.requests_running.load(Relaxed) > FREE_REQUESTS { 0 } else { FREE_BYTES };
+    let free = if state.requests_running.load(Relaxed) > FREE_REQUESTS { 0 } else { FREE_BYTES };
     let refusal = || too_large(format!("the request is over {most} bytes; send less at a time"));
     let announced = body.size_hint().lower().try_into().unwrap_or(usize::MAX);
     if announced > most {
@@ -74,8 +74,12 @@ pub fn count_as_tree(bytes: usize, gate: &Gate, hold: &mut Option<Hold>) -> Resu
 }
 
 /// Counts a response until it is written. If there is no room for it, one that changed nothing is dropped.
-pub fn count(response: Response, visit: &Visit, changed_nothing: bool) -> Result<Response> {
-    let gate = &visit.peer.gate;
+pub fn count(
+    response: Response,
+    state: &ConnectionState,
+    changed_nothing: bool,
+) -> Result<Response> {
+    let gate = &state.peer.gate;
     match response.body().size_hint().exact().map(|length| length as usize) {
         Some(..=FREE_BYTES) => return Ok(response),
         // Alone, one of any size gets out.
@@ -87,7 +91,7 @@ pub fn count(response: Response, visit: &Visit, changed_nothing: bool) -> Result
         _ => {}
     }
     Ok(response.map(|body| {
-        Body::new(Counted { body, meter: gate.bytes.clone(), unwritten: visit.unwritten.clone() })
+        Body::new(Counted { body, meter: gate.bytes.clone(), unwritten: state.unwritten.clone() })
     }))
 }
 

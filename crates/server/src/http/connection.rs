@@ -29,13 +29,13 @@ const HTTP2_PREFACE: &[u8] = b"PRI ";
 const MOST_STREAMS: u32 = 1024;
 const HEAD_BYTES: usize = 64 << 10;
 /// How often a connection is looked at within `slow_client_timeout`.
-const LOOKS: u32 = 4;
+const CHECKS_PER_TIMEOUT: u32 = 4;
 /// Between requests, a connection may be silent this many times as long.
 const IDLE_FACTOR: u32 = 10;
 
 /// Spares a connection's next request the check of the same credentials. A proxy can put a guesser on that
 /// connection, so it holds only for the same client, and only until any login fails.
-pub struct Login {
+pub struct CachedLogin {
     pub given: Option<HeaderValue>,
     pub fallback: Fallback,
     pub forwarded_for: Option<IpAddr>,
@@ -45,20 +45,20 @@ pub struct Login {
 }
 
 /// What the requests of one connection share.
-pub struct Visit {
+pub struct ConnectionState {
     pub peer: Arc<Peer>,
     pub requests_running: AtomicUsize,
     /// Its replies' share of the bytes in flight.
     pub unwritten: Arc<Meter>,
     /// The last login, so that repeating it costs a comparison.
-    pub login: Mutex<Option<Login>>,
+    pub login: Mutex<Option<CachedLogin>>,
     pub upgrade: Mutex<Option<Upgrade>>,
 }
 
 pub async fn serve(socket: TcpStream, peer: Arc<Peer>, http: Arc<Http>) {
-    let patience = peer.gate.limits.slow_client_timeout;
-    let opening = timeout(patience, async {
-        let mut stream = Stream::open(socket, &peer, Port::Http, patience).await?;
+    let slow_client_timeout = peer.gate.limits.slow_client_timeout;
+    let opening = timeout(slow_client_timeout, async {
+        let mut stream = Stream::open(socket, &peer, Port::Http, slow_client_timeout).await?;
         Some((stream.starts_with(HTTP2_PREFACE).await, stream))
     });
     let Some(Ok(Some((is_http2, mut stream)))) = peer.stopping.run_until_cancelled(opening).await
@@ -66,7 +66,7 @@ pub async fn serve(socket: TcpStream, peer: Arc<Peer>, http: Arc<Http>) {
         return;
     };
     let (requests_running, login, upgrade) = Default::default();
-    let visit = Visit {
+    let state = ConnectionState {
         peer: peer.clone(),
         requests_running,
         unwritten: Meter::new("", 0),
@@ -74,10 +74,10 @@ pub async fn serve(socket: TcpStream, peer: Arc<Peer>, http: Arc<Http>) {
         upgrade,
     };
     if is_http2 {
-        return Box::pin(answer_streams(stream, visit.into(), http)).await;
+        return Box::pin(answer_streams(stream, state.into(), http)).await;
     }
-    let (ending, read) = Box::pin(answer_requests(&mut stream, &visit, &http)).await;
-    match (ending, visit.upgrade.into_inner()) {
+    let (ending, read) = Box::pin(answer_requests(&mut stream, &state, &http)).await;
+    match (ending, state.upgrade.into_inner()) {
         (Ending::Closed, Some(upgrade)) => {
             Box::pin(websocket::serve(http.hub.clone(), peer, stream, read, upgrade)).await
         }
@@ -96,36 +96,41 @@ enum Ending {
 }
 
 /// Also returns what has been read beyond the last request.
-async fn answer_requests(stream: &mut Stream, visit: &Visit, http: &Http) -> (Ending, Vec<u8>) {
+async fn answer_requests(
+    stream: &mut Stream,
+    state: &ConnectionState,
+    http: &Http,
+) -> (Ending, Vec<u8>) {
     let service =
-        service_fn(|request| async move { Ok::<_, Infallible>(http.answer(visit, request).await) });
+        service_fn(|request| async move { Ok::<_, Infallible>(http.answer(state, request).await) });
     let traffic = stream.traffic.clone();
     let mut connection = http1::Builder::new()
         .max_buf_size(HEAD_BYTES)
         .serve_connection(TokioIo::new(stream), service);
-    let stalls = stalls(visit, &traffic, || traffic.is_at_rest.load(Relaxed));
+    let until_stalled = until_stalled(state, &traffic, || traffic.is_at_rest.load(Relaxed));
     let ending =
-        run(Pin::new(&mut connection), |it| it.graceful_shutdown(), &visit.peer, stalls).await;
+        run(Pin::new(&mut connection), |it| it.graceful_shutdown(), &state.peer, until_stalled)
+            .await;
     (ending, connection.into_parts().read_buf.into())
 }
 
-async fn answer_streams(stream: Stream, visit: Arc<Visit>, http: Arc<Http>) {
-    let (traffic, shared) = (stream.traffic.clone(), visit.clone());
+async fn answer_streams(stream: Stream, state: Arc<ConnectionState>, http: Arc<Http>) {
+    let (traffic, shared) = (stream.traffic.clone(), state.clone());
     let service = service_fn(move |request| {
-        let (http, visit) = (http.clone(), shared.clone());
-        async move { Ok::<_, Infallible>(http.answer(&visit, request).await) }
+        let (http, state) = (http.clone(), shared.clone());
+        async move { Ok::<_, Infallible>(http.answer(&state, request).await) }
     });
     let mut builder = http2::Builder::new(TokioExecutor::new());
     // A stream such as a health watch can be silent for ever, so pings show that its client lives.
-    let ping_interval = visit.peer.gate.limits.slow_client_timeout * IDLE_FACTOR / 2;
+    let ping_interval = state.peer.gate.limits.slow_client_timeout * IDLE_FACTOR / 2;
     builder
         .timer(TokioTimer::new())
         .keep_alive_interval(ping_interval)
         .max_concurrent_streams(MOST_STREAMS);
     let connection = pin!(builder.serve_connection(TokioIo::new(stream), service));
     // Its first bytes, which were read ahead, are not counted.
-    let stalls = stalls(&visit, &traffic, || traffic.bytes_read.load(Relaxed) > 0);
-    run(connection, |it| it.graceful_shutdown(), &visit.peer, stalls).await;
+    let until_stalled = until_stalled(&state, &traffic, || traffic.bytes_read.load(Relaxed) > 0);
+    run(connection, |it| it.graceful_shutdown(), &state.peer, until_stalled).await;
 }
 
 /// An error here is the client's doing, and ends only this connection.
@@ -133,13 +138,13 @@ async fn run<C: Future>(
     mut connection: Pin<&mut C>,
     wind_down: fn(Pin<&mut C>),
     peer: &Peer,
-    stalls: impl Future,
+    until_stalled: impl Future,
 ) -> Ending {
     tokio::select! {
         biased;
         () = peer.stopping.cancelled() => {}
         _ = connection.as_mut() => return Ending::Closed,
-        _ = stalls => return Ending::Stalled,
+        _ = until_stalled => return Ending::Stalled,
     }
     if peer.is_revoked() || peer.is_displaced() {
         return Ending::Cut;
@@ -151,18 +156,20 @@ async fn run<C: Future>(
 
 /// Ready once the server has had nothing to do, and could write nothing, for too long. Looking now and
 /// then is cheaper than a timer for each request.
-async fn stalls(visit: &Visit, traffic: &Traffic, is_idle: impl Fn() -> bool) {
-    let (mut quiet_looks, mut was_idle) = (0, false);
-    while quiet_looks < if was_idle { LOOKS * IDLE_FACTOR } else { LOOKS } {
-        sleep(visit.peer.gate.limits.slow_client_timeout / LOOKS).await;
-        let (written, owes) =
-            (traffic.bytes_written.swap(0, Relaxed), visit.unwritten.used() > FREE_BYTES);
+async fn until_stalled(state: &ConnectionState, traffic: &Traffic, is_idle: impl Fn() -> bool) {
+    let (mut quiet_checks, mut was_idle) = (0, false);
+    while quiet_checks
+        < if was_idle { CHECKS_PER_TIMEOUT * IDLE_FACTOR } else { CHECKS_PER_TIMEOUT }
+    {
+        sleep(state.peer.gate.limits.slow_client_timeout / CHECKS_PER_TIMEOUT).await;
+        let (written, has_unwritten) =
+            (traffic.bytes_written.swap(0, Relaxed), state.unwritten.used() > FREE_BYTES);
         // Over HTTP/2, pings and other calls must not keep an unread reply in memory.
-        let is_active = match owes {
-            true => written >= FREE_BYTES / LOOKS as usize,
-            false => written > 0 || visit.requests_running.load(Relaxed) > 0,
+        let is_active = match has_unwritten {
+            true => written >= FREE_BYTES / CHECKS_PER_TIMEOUT as usize,
+            false => written > 0 || state.requests_running.load(Relaxed) > 0,
         };
-        let has_changed = std::mem::replace(&mut was_idle, is_idle() && !owes) != was_idle;
-        quiet_looks = if is_active || has_changed { 0 } else { quiet_looks + 1 };
+        let has_changed = std::mem::replace(&mut was_idle, is_idle() && !has_unwritten) != was_idle;
+        quiet_checks = if is_active || has_changed { 0 } else { quiet_checks + 1 };
     }
 }

@@ -21,7 +21,7 @@ use crate::access::{Caller, Fallback};
 use crate::chronoqueue::wire;
 use crate::stomp::websocket;
 use crate::{api, dashboard, push, reply, tlq};
-use connection::{Login, Visit};
+use connection::{CachedLogin, ConnectionState};
 
 /// The front ends on the HTTP port.
 pub struct Http {
@@ -68,7 +68,7 @@ impl Route {
 }
 
 /// Counts a request as running on its connection.
-struct Running<'a>(&'a Visit);
+struct Running<'a>(&'a ConnectionState);
 
 impl Drop for Running<'_> {
     fn drop(&mut self) {
@@ -77,13 +77,13 @@ impl Drop for Running<'_> {
 }
 
 impl Http {
-    async fn answer(&self, visit: &Visit, request: Request<Incoming>) -> Response {
-        visit.requests_running.fetch_add(1, Relaxed);
-        let _running = Running(visit);
+    async fn answer(&self, state: &ConnectionState, request: Request<Incoming>) -> Response {
+        state.requests_running.fetch_add(1, Relaxed);
+        let _running = Running(state);
         let (route, is_http1) =
             (Route::of(&request), request.version() < axum::http::Version::HTTP_2);
-        let answered = self.try_answer(visit, route, request).await;
-        let is_last = visit.peer.is_surplus
+        let answered = self.try_answer(state, route, request).await;
+        let is_last = state.peer.is_surplus
             || answered.as_ref().is_err_and(|error| error.code() == ErrorCode::TooSlow);
         let mut response = answered.unwrap_or_else(|error| route.refuse(error));
         headers::add_advice(&mut response);
@@ -95,11 +95,11 @@ impl Http {
 
     async fn try_answer(
         &self,
-        visit: &Visit,
+        state: &ConnectionState,
         route: Route,
         request: Request<Incoming>,
     ) -> Result<Response> {
-        let (peer, is_read) = (&visit.peer, request.method() == Method::GET);
+        let (peer, is_read) = (&state.peer, request.method() == Method::GET);
         let (mut hold, is_public) = (None, route.is_public(request.uri().path()));
         let fallback = browser_guard::check(&request, peer, is_public)?;
         // Metrics are most needed when there is no room.
@@ -112,7 +112,7 @@ impl Http {
                     && request.uri().path() == api::WHO_AM_I
                     && headers::credentials(request.headers()).is_none()
             };
-            let mut caller = match log_in(visit, request.headers(), fallback).await {
+            let mut caller = match log_in(state, request.headers(), fallback).await {
                 Err(error) if error.code() == ErrorCode::Unauthorized && may_be_nobody() => {
                     peer.as_nobody()
                 }
@@ -125,7 +125,7 @@ impl Http {
                 Route::ChronoQueue(_) => wire::most_request_bytes(&caller),
                 Route::Api | Route::WebSocket => api::MOST_REQUEST_BYTES,
             };
-            let bytes = body::read(incoming, most, visit, &mut hold).await?;
+            let bytes = body::read(incoming, most, state, &mut hold).await?;
             if let Route::ChronoQueue(_) = route {
                 body::count_as_tree(bytes.len(), &peer.gate, &mut hold)?;
             }
@@ -140,7 +140,7 @@ impl Http {
             Route::WebSocket => {
                 let response = websocket::accept(&request)?;
                 let credentials = headers::credentials(request.headers());
-                *visit.upgrade.lock() = Some(websocket::Upgrade { credentials, fallback });
+                *state.upgrade.lock() = Some(websocket::Upgrade { credentials, fallback });
                 response
             }
             Route::Api => {
@@ -152,30 +152,30 @@ impl Http {
         };
         drop(hold);
         // The large ones among the public replies are static, and nobody may use up the room with those.
-        if is_public { Ok(response) } else { body::count(response, visit, can_be_dropped) }
+        if is_public { Ok(response) } else { body::count(response, state, can_be_dropped) }
     }
 }
 
 async fn log_in(
-    visit: &Visit,
+    state: &ConnectionState,
     headers: &axum::http::HeaderMap,
     fallback: Fallback,
 ) -> Result<Caller> {
     let given = headers.get(AUTHORIZATION).or_else(|| headers.get(headers::API_KEY));
     let forwarded_for = given.and_then(|_| headers::forwarded_for(headers));
-    let failures = visit.peer.gate.logins.failures();
-    if let Some(last) = &*visit.login.lock()
+    let failures = state.peer.gate.logins.failures();
+    if let Some(last) = &*state.login.lock()
         && headers::are_same(last.given.as_ref(), given)
         && (last.fallback, last.forwarded_for, last.failures) == (fallback, forwarded_for, failures)
         && !last.user.is_revoked()
     {
-        return Ok(visit.peer.as_caller(last.user.clone()));
+        return Ok(state.peer.as_caller(last.user.clone()));
     }
     let caller =
-        Box::pin(visit.peer.clone().log_in(headers::credentials(headers), fallback)).await?;
+        Box::pin(state.peer.clone().log_in(headers::credentials(headers), fallback)).await?;
     // A copy, or it would keep the whole buffer that it was read into.
     let given = given.and_then(|given| HeaderValue::from_bytes(given.as_bytes()).ok());
-    *visit.login.lock() =
-        Some(Login { given, fallback, forwarded_for, failures, user: caller.user.clone() });
+    *state.login.lock() =
+        Some(CachedLogin { given, fallback, forwarded_for, failures, user: caller.user.clone() });
     Ok(caller)
 }

@@ -32,7 +32,7 @@ impl Counters {
         self.series.retain(|name, shown| name == OTHERS || (shown.is_some() && exists(name)));
 
         let mut before = std::mem::take(&mut self.seen);
-        let mut news = Vec::new();
+        let mut growth_by_queue = Vec::new();
         for queue in queues.iter_mut() {
             let now = queue.activity.take();
             let growth = match (&now, before.remove(&queue.name)) {
@@ -44,15 +44,16 @@ impl Counters {
                 self.series.remove(&queue.name);
             }
             if let Some(now) = now {
-                news.push((&queue.name, growth.unwrap_or_else(|| Activity::clone(&now))));
+                growth_by_queue
+                    .push((&queue.name, growth.unwrap_or_else(|| Activity::clone(&now))));
                 self.seen.insert(queue.name.clone(), now);
             }
         }
 
-        news.sort_by_key(|(_, growth)| {
+        growth_by_queue.sort_by_key(|(_, growth)| {
             Reverse((growth.nacked, growth.sent + growth.waits.count()))
         });
-        for (name, growth) in news {
+        for (name, growth) in growth_by_queue {
             let room = if growth.nacked > 0 { most.saturating_mul(2) } else { most };
             let is_own = self.series.contains_key(name) || self.own_series() < room;
             let shown = self.series.entry(if is_own { name.clone() } else { OTHERS.into() });

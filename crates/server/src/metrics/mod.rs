@@ -57,13 +57,13 @@ pub async fn scrape(caller: &Caller) -> Result<String> {
         let activity = counters.update(&mut queues, most);
         let queue_count = queues.len();
         let (chosen, rest) = choose(queues, most, &QUEUE_NEEDS);
-        let mut depths: Vec<_> = chosen.into_iter().map(Depth::from).collect();
-        depths.extend(Depth::of_others(rest));
+        let mut gauges: Vec<_> = chosen.into_iter().map(QueueGauges::from).collect();
+        gauges.extend(QueueGauges::of_others(rest));
         let groups = topics.iter_mut().flat_map(|Topic { name, groups, .. }| {
             groups.drain(..).map(|group| (name.clone(), group))
         });
         let groups = choose(groups.collect(), most.saturating_mul(GROUPS_PER_QUEUE), &GROUP_NEEDS);
-        let scrape = Scrape { queue_count, depths, activity, topics, groups, server };
+        let scrape = Scrape { queue_count, gauges, activity, topics, groups, server };
         let (mut registry, mut out) = (Registry::with_prefix("millpond"), String::new());
         registry.register_collector(Box::new(scrape));
         text::encode(&mut out, &registry).expect("a string takes any text");
@@ -77,7 +77,7 @@ type Groups = Vec<(String, Group)>;
 
 struct Scrape {
     queue_count: usize,
-    depths: Vec<Depth>,
+    gauges: Vec<QueueGauges>,
     activity: Vec<(String, Option<Activity>)>,
     topics: Vec<Topic>,
     /// Those with series of their own, and the others.
@@ -87,7 +87,7 @@ struct Scrape {
 
 /// The gauges of one queue, or of all the others.
 #[derive(Default)]
-struct Depth {
+struct QueueGauges {
     name: String,
     counts: Counts,
     paused: u32,
@@ -95,14 +95,14 @@ struct Depth {
     oldest_attempt: Option<Duration>,
 }
 
-impl From<QueueVitals> for Depth {
+impl From<QueueVitals> for QueueGauges {
     fn from(queue: QueueVitals) -> Self {
         let QueueVitals { name, counts, paused, oldest_ready, oldest_attempt, .. } = queue;
         Self { name, counts, paused: paused.into(), oldest_ready, oldest_attempt }
     }
 }
 
-impl Depth {
+impl QueueGauges {
     fn of_others(queues: Vec<QueueVitals>) -> Option<Self> {
         let mut sum = Self { name: OTHERS.into(), ..Self::default() };
         for queue in &queues {
@@ -137,7 +137,7 @@ impl Collector for Scrape {
 impl Scrape {
     fn write_queues(&self, out: &mut Out) -> fmt::Result {
         out.gauge("queues", "How many queues there are.", [([], self.queue_count as f64)])?;
-        let depths = self.depths.iter().flat_map(|Depth { name, counts, .. }| {
+        let gauges = self.gauges.iter().flat_map(|QueueGauges { name, counts, .. }| {
             let states = [
                 ("scheduled", counts.scheduled),
                 ("ready", counts.ready),
@@ -146,9 +146,9 @@ impl Scrape {
             ];
             states.map(|(state, count)| ([("queue", &**name), ("state", state)], count as f64))
         });
-        out.gauge("messages", "Messages by state.", depths)?;
-        let each = |value: fn(&Depth) -> f64| {
-            self.depths.iter().map(move |queue| ([("queue", &*queue.name)], value(queue)))
+        out.gauge("messages", "Messages by state.", gauges)?;
+        let each = |value: fn(&QueueGauges) -> f64| {
+            self.gauges.iter().map(move |queue| ([("queue", &*queue.name)], value(queue)))
         };
         out.gauge("paused", "1 while the queue is paused.", each(|queue| queue.paused.into()))?;
         out.gauge(

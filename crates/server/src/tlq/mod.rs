@@ -53,7 +53,7 @@ pub const ROUTES: [(&str, Route); 7] = [
 
 impl Route {
     pub(crate) fn of(path: &str) -> Option<Self> {
-        ROUTES.into_iter().find_map(|(its, route)| (its == path).then_some(route))
+        ROUTES.into_iter().find_map(|(route_path, route)| (route_path == path).then_some(route))
     }
 }
 

@@ -32,20 +32,20 @@ pub async fn answer(ours: Service, request: Request) -> Response {
             return grpc.unary(Call(ours.into(), rpc), request).await.map(Body::new);
         }
         "grpc.health.v1.Health" => {
-            HealthServer::new(Health(ours.caller)).call(brief(request)).await
+            HealthServer::new(Health(ours.caller)).call(limit_body(request)).await
         }
         "grpc.reflection.v1.ServerReflection" => {
             reflection()
                 .build_v1()
                 .expect("the build wrote the descriptors")
-                .call(brief(request))
+                .call(limit_body(request))
                 .await
         }
         "grpc.reflection.v1alpha.ServerReflection" => {
             reflection()
                 .build_v1alpha()
                 .expect("the build wrote the descriptors")
-                .call(brief(request))
+                .call(limit_body(request))
                 .await
         }
         _ => {
@@ -69,7 +69,7 @@ fn reflection() -> Builder<'static> {
 }
 
 /// Anybody can call the standard services, which read their requests as streams.
-fn brief(request: Request) -> Request {
+fn limit_body(request: Request) -> Request {
     request.map(|body| Body::new(Limited::new(body, FREE_BYTES)))
 }
 

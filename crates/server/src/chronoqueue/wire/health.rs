@@ -47,10 +47,10 @@ impl Health {
         let stopping = &self.0.peer.stopping;
         loop {
             // Read first: only a status from after the stop may be the last one.
-            let is_last_look = stopping.is_cancelled();
+            let is_last_check = stopping.is_cancelled();
             match self.status(service).await {
                 status if Some(status) != last => return Some(status),
-                _ if is_last_look => return None,
+                _ if is_last_check => return None,
                 _ => stopping.run_until_cancelled(tokio::time::sleep(WATCH_INTERVAL)).await,
             };
         }

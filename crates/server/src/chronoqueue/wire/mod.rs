@@ -17,7 +17,7 @@ use super::{Service, Shared};
 use crate::access::Caller;
 
 /// What gRPC servers usually take. It also leaves room for what stands around a body.
-const USUAL_REQUEST_BYTES: usize = 4 << 20;
+const DEFAULT_REQUEST_BYTES: usize = 4 << 20;
 
 #[derive(Clone, Copy)]
 pub enum Route {
@@ -68,5 +68,5 @@ impl App {
 }
 
 pub fn most_request_bytes(caller: &Caller) -> usize {
-    USUAL_REQUEST_BYTES.max(2 * caller.max_message_size())
+    DEFAULT_REQUEST_BYTES.max(2 * caller.max_message_size())
 }

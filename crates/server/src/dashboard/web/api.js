@@ -1,7 +1,7 @@
 // Calls the native API. The login lives in this tab alone, and is no cookie, so no other site can use it.
 
 const LOGIN = "millpond login";
-const PATIENCE_MS = 10_000;
+const GET_TIMEOUT_MS = 10_000;
 /** A slow list is read again only after this many times as long as it took. */
 const REST_FACTOR = 60;
 const LONGEST_REST_MS = 60_000;
@@ -51,7 +51,7 @@ export async function call(method, route, request, login = sessionStorage.getIte
       cache: "no-store",
       headers: { "Content-Type": "application/json", ...(login && { Authorization: login }) },
       body: request === undefined ? null : JSON.stringify(request),
-      signal: method === "GET" ? AbortSignal.timeout(PATIENCE_MS) : null,
+      signal: method === "GET" ? AbortSignal.timeout(GET_TIMEOUT_MS) : null,
     });
     answer = await reply.json();
   } catch {

@@ -32,7 +32,7 @@ const PAGES = [
 ];
 
 const main = find("main");
-let [turn, timer, drawnAt] = [0, 0, 0];
+let [latestDraw, timer, drawnAt] = [0, 0, 0];
 /** The URL has changed, and what is shown is of the last one. */
 let isNew = true;
 /** The `data-key` of what had the focus when the URL changed. */
@@ -77,7 +77,7 @@ async function load(route, query) {
 
 async function draw() {
   clearTimeout(timer);
-  const [mine, began] = [++turn, performance.now()];
+  const [thisDraw, began] = [++latestDraw, performance.now()];
   const [route, ...query] = location.hash.slice(1).split("?");
   let view, outage;
   try {
@@ -91,7 +91,7 @@ async function draw() {
     else if (code === "unauthorized") view = await signInPage();
     else view = notice(code === "not_found" ? "Not found" : "This cannot be shown", `${messageOf(error)}.`);
   }
-  if (mine !== turn) return;
+  if (thisDraw !== latestDraw) return;
   update(find("header"), header(route));
   const since = drawnAt && !isNew ? ` This is how it was at ${new Date(drawnAt).toLocaleTimeString()}.` : "";
   update(find("#offline"), outage && h("p", {}, `${outage.replace(/\.?$/, ".")}${since} Trying again…`));

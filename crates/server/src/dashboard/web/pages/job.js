@@ -51,7 +51,7 @@ export async function jobPage(_query, queue, id) {
     job.last_error !== null && card("Last error", h("pre.alarm", { tabindex: 0 }, job.last_error));
   const content = [
     heading(trail, id, badge(job.state), buttons),
-    standing(job),
+    statusCallout(job),
     error,
     contentCards(job, id),
     card("Details", details),
@@ -60,7 +60,7 @@ export async function jobPage(_query, queue, id) {
 }
 
 /** @param {Job} job */
-function standing({ state, waiting, attempt, leased_at, finished_at }) {
+function statusCallout({ state, waiting, attempt, leased_at, finished_at }) {
   const began = leased_at ? `Attempt ${attempt} began ${relative(leased_at)}.` : "";
   const ended = `after ${plural(attempt, "attempt")}${finished_at ? `, ${relative(finished_at)}` : ""}.`;
   const [title, detail] = waiting

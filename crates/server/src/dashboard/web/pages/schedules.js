@@ -6,7 +6,7 @@ import { moment, number, viewersZone } from "../format.js";
 import { ago, badge, card, facts, heading, link, links, namedList, nothing, table, typed } from "../parts.js";
 
 /** @param {Schedule} schedule */
-function standing({ paused, last_error, next_runs }) {
+function statusBadge({ paused, last_error, next_runs }) {
   return last_error
     ? badge("bad", "failing")
     : paused
@@ -37,7 +37,7 @@ export async function schedulesPage(query) {
     } = schedule;
     return [
       [
-        h("div.title", {}, link(links.schedule(name), name), standing(schedule)),
+        h("div.title", {}, link(links.schedule(name), name), statusBadge(schedule)),
         h("code.under", {}, cron ?? "calendar"),
       ],
       link(links.queue(queue), queue),
@@ -86,7 +86,7 @@ export async function schedulePage(_query, name) {
     ["Runs", number(runs) + (typeof max_runs === "number" ? ` of ${number(max_runs)}` : "")],
   ]);
   const content = [
-    heading(link("#/schedules", "Schedules"), name, standing(schedule), buttons),
+    heading(link("#/schedules", "Schedules"), name, statusBadge(schedule), buttons),
     last_error &&
       h(
         "p.callout.bad",

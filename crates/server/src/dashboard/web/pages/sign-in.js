@@ -21,7 +21,7 @@ async function onsubmit(event) {
 /** @returns {Promise<View>} */
 export async function signInPage() {
   const content = h(
-    "form.door.card",
+    "form.sign-in.card",
     { onsubmit },
     h("h1", { tabindex: -1 }, "Sign in"),
     field(

@@ -213,13 +213,13 @@ async function tail({ name, start_offset: start, end_offset: end }, query) {
         ago(message.created_at),
       ]),
   );
-  const hold = (/** @type {number | ""} */ at) => () => setQuery(query, "before", String(at));
+  const showBefore = (/** @type {number | ""} */ at) => () => setQuery(query, "before", String(at));
   const tools = h(
     "div.buttons",
     {},
     isLive && badge("done", "live"),
-    button(isLive ? "Hold" : "Follow", hold(isLive ? end : ""), "small"),
-    from > start && button("Older", hold(from), "small"),
+    button(isLive ? "Hold" : "Follow", showBefore(isLive ? end : ""), "small"),
+    from > start && button("Older", showBefore(from), "small"),
   );
   const columns = /** @type {[string, string][]} */ ([
     ["Offset", ""],
