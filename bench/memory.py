@@ -49,7 +49,7 @@ class Server:
         self.process.wait()
 
 
-def sending(**fields: str) -> Callable[[Server, range], None]:
+def sender(**fields: str) -> Callable[[Server, range], None]:
     def send(server: Server, numbers: range) -> None:
         jobs = [
             {"body": "job"} | {name: text.format(n) for name, text in fields.items()}
@@ -60,8 +60,8 @@ def sending(**fields: str) -> Callable[[Server, range], None]:
     return send
 
 
-def killing(server: Server, numbers: range) -> None:
-    sending()(server, numbers)
+def send_and_make_dead(server: Server, numbers: range) -> None:
+    sender()(server, numbers)
     jobs = server.call("queues/q/receive", {"max": BATCH})["messages"]
     nacks = [
         {"queue": "q", "receipt": job["receipt"], "error": f"{n} ".ljust(4096, "e"), "dead": True}
@@ -71,11 +71,11 @@ def killing(server: Server, numbers: range) -> None:
 
 
 KINDS = {
-    "waiting": sending(),
-    "each with a delay": sending(delay="1h"),
-    "each with a chosen id": sending(id="order-{}"),
-    "each with a key of its own": sending(key="customer-{}"),
-    "dead, each with its own error of 4 KiB": killing,
+    "waiting": sender(),
+    "each with a delay": sender(delay="1h"),
+    "each with a chosen id": sender(id="order-{}"),
+    "each with a key of its own": sender(key="customer-{}"),
+    "dead, each with its own error of 4 KiB": send_and_make_dead,
 }
 
 

@@ -19,53 +19,53 @@ seconds=${RUN_SECONDS:-10}
 body=\"$(printf '%0254d' 0)\"
 
 sql() { "$postgres" psql "$url" --no-align --tuples-only -c 'set client_min_messages = error' -c "$1"; }
-note() { jq -nc --arg row "$1" --arg column "$2" --argjson rate "$3" '{$row, $column, $rate}'; }
+print_rate() { jq -nc --arg row "$1" --arg column "$2" --argjson rate "$3" '{$row, $column, $rate}'; }
 
-afresh() {
+reset_database() {
     sql 'drop schema if exists millpond, pgmq cascade'
     "$MILLPOND" migrate --postgres "$url" >/dev/null
     "$postgres" psql "$url" -f "$PGMQ/pgmq/sql/pgmq.sql" -c "select pgmq.create('jobs')" >/dev/null
     "$postgres" psql "${url/app@/postgres@}" -c checkpoint
 }
 
-left() { sql 'select (select count(*) from millpond.messages) + (select count(*) from pgmq.q_jobs)'; }
+unfinished_jobs() { sql 'select (select count(*) from millpond.messages) + (select count(*) from pgmq.q_jobs)'; }
 
 # rate SYSTEM BATCH CLIENTS LENGTH...: jobs a second, less any that were sent and not finished.
 rate() {
     local before report
-    before=$(left)
+    before=$(unfinished_jobs)
     report=$("$postgres" pgbench --no-vacuum --protocol prepared --jobs 2 --client "$3" "${@:4}" \
         --define "body=$body" --file "$bench/pgbench/$1-$2.sql" "$url")
-    awk -v batch="$2" -v left=$(($(left) - before)) '
+    awk -v batch="$2" -v left=$(($(unfinished_jobs) - before)) '
         /actually processed/ { jobs = $6 * batch } /^tps/ { printf "%.0f", $3 * batch * (jobs - left) / jobs }' <<<"$report"
 }
 
 beside_pgmq() {
     local system
     for system in pgmq millpond; do
-        afresh
-        note "$1" "${system/pgmq/against}" "$(rate "$system" "$2" "$3" --time "$seconds")"
+        reset_database
+        print_rate "$1" "${system/pgmq/against}" "$(rate "$system" "$2" "$3" --time "$seconds")"
     done
 }
 
 through_a_server() {
     local row="the crowd through one server; pgmq singly, 64 clients" server
-    afresh
-    note "$row" against "$(rate pgmq 1 64 --time "$seconds")"
+    reset_database
+    print_rate "$row" against "$(rate pgmq 1 64 --time "$seconds")"
     "$MILLPOND" serve --postgres "$url" --http "$port" --stomp off >/dev/null 3>&- &
     server=$!
-    note "$row" millpond "$(load --wait 10 --producers 64 --consumers 16 --window 1 --prefetch 16 --seconds "$seconds" | jq .msgs_per_sec)"
+    print_rate "$row" millpond "$(load --wait 10 --producers 64 --consumers 16 --window 1 --prefetch 16 --seconds "$seconds" | jq .msgs_per_sec)"
     kill "$server" && wait "$server"
 }
 
 from_backlogs() {
     local count column=against
     for count in 1000 1000000; do
-        afresh
+        reset_database
         sql "select count(*) from generate_series(1, $count / 1000) n,
             millpond.send_batch('jobs', array_fill(n::text || '$body', '{1000}'))" >/dev/null
         "$postgres" psql "${url/app@/postgres@}" -c 'vacuum analyze' -c checkpoint
-        note "singly from a backlog of a million; against that, of a thousand" "$column" "$(rate millpond 1 8 --time 5)"
+        print_rate "singly from a backlog of a million; against that, of a thousand" "$column" "$(rate millpond 1 8 --time 5)"
         column=millpond
     done
 }
@@ -73,14 +73,14 @@ from_backlogs() {
 # under_a_snapshot BATCH CLIENTS: 100,000 jobs in tenths.
 under_a_snapshot() {
     local tenth rates=() row="under an old snapshot, in batches of $1: the last tenth; against that, the first"
-    afresh
+    reset_database
     coproc holder { "$postgres" psql "$url" --tuples-only --no-align; }
     echo 'begin isolation level repeatable read; select pg_current_xact_id();' >&"${holder[1]}"
     read -r <&"${holder[0]}"
     for tenth in {0..9}; do rates[tenth]=$(rate millpond "$1" "$2" --transactions $((10000 / $1 / $2))); done
     echo '\q' >&"${holder[1]}"
-    note "$row" against "${rates[0]}"
-    note "$row" millpond "${rates[9]}"
+    print_rate "$row" against "${rates[0]}"
+    print_rate "$row" millpond "${rates[9]}"
 }
 
 for ((round = 1; round <= ${ROUNDS:-3}; round++)); do

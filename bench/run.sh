@@ -55,8 +55,8 @@ lax|$short|RabbitMQ, STOMP, transient|rabbitmq fast|stomp --transient
 lax|$short|NATS JetStream, fsync every 2 min|nats fast|nats
 syncing|$short|pgmq, synchronous_commit on|postgres durable|pgmq"
 
-# afresh SERVER PROTOCOL: stops the last server, and starts and warms this one with no data.
-afresh() {
+# start_fresh SERVER PROTOCOL: stops the last server, and starts and warms this one with no data.
+start_fresh() {
     local how
     "$bench/peers.sh" stop "$scratch/server"
     rm -rf "$scratch/server"
@@ -85,9 +85,9 @@ measure() {
 }
 
 part_loads() {
-    local kind seconds name server speaks load
-    while IFS='|' read -r kind seconds name server speaks; do
-        afresh "$server" "$speaks"
+    local kind seconds name server qload_args load
+    while IFS='|' read -r kind seconds name server qload_args; do
+        start_fresh "$server" "$qload_args"
         for load in single crowd pipelined; do
             measure "$kind" "$name" $load "$([[ $kind != native || $load == pipelined ]] && echo "$seconds" || echo "$short")"
         done
@@ -97,14 +97,14 @@ part_loads() {
 oldest_segment() { find "$scratch/server/millpond-data/journal" -name '*.seg' -printf '%f\n' | sort | sed -n 1p; }
 
 latency_round() {
-    local kind name server speaks oldest
-    grep -E '^sync' <<<"$servers" | while IFS='|' read -r kind _ name server speaks; do
-        afresh "$server" "$speaks"
+    local kind name server qload_args oldest
+    grep -E '^sync' <<<"$servers" | while IFS='|' read -r kind _ name server qload_args; do
+        start_fresh "$server" "$qload_args"
         measure "$kind" "$name" paced "$short"
     done
 
     # A million messages stay, and more than that turn to garbage as the run begins. So the million are copied.
-    afresh "millpond-stomp durable" stomp
+    start_fresh "millpond-stomp durable" stomp
     drive --queue stays --mode fill --producers 4 --window 256 --count 1000000 >/dev/null
     drive --queue goes --mode fill --producers 4 --window 256 --count 1500000 >/dev/null
     oldest=$(oldest_segment)
@@ -121,11 +121,11 @@ part_latency() {
 
 part_backlog() {
     local count=10000000 began receipt
-    afresh "millpond durable" millpond
+    start_fresh "millpond durable" millpond
     measure empty "an empty queue" pipelined "$long" --priorities 10
-    afresh "millpond durable" millpond
+    start_fresh "millpond durable" millpond
     drive --queue pipelined --mode fill --producers 4 --window 256 --count $count --priorities 10 --delay-every 2 >/dev/null
-    note_memory filled $count
+    print_memory filled $count
     "$bench/peers.sh" crash "$scratch/server"
     began=$(date +%s%N)
     start
@@ -133,21 +133,21 @@ part_backlog() {
     echo "{\"kind\":\"restart\",\"ms\":$((($(date +%s%N) - began) / 1000000))}"
     post pipelined/release "{\"receipts\":[$receipt]}" >/dev/null
     measure backlog "ten million waiting" pipelined "$long" --priorities 10 --backlog $count
-    note_memory churned $count
+    print_memory churned $count
 }
 
-note_memory() { echo "{\"kind\":\"$1\",\"bytes_each\":$(($(anonymous_mib) * 10485760 / $2))e-1}"; }
+print_memory() { echo "{\"kind\":\"$1\",\"bytes_each\":$(($(anonymous_mib) * 10485760 / $2))e-1}"; }
 
 bare() { "$bench/target/release/broker-rates" "$scratch" "$short" "$2" | label "$1" "" ""; }
 
 part_shapes() {
-    afresh "millpond-stomp durable" stomp
+    start_fresh "millpond-stomp durable" stomp
     measure large "64 KiB bodies" large "$short"
     bare bare-large $((64 * 65536))
     measure one-stomp "one queue" crowd "$short"
     drive --queue crowd --queues 10000 --producers 4 --consumers 16 --window 256 --count 20000 >/dev/null
     measure many-stomp "10,000 queues" crowd "$short" --queues 10000
-    afresh "millpond durable" millpond
+    start_fresh "millpond durable" millpond
     # A batch goes to one queue, so only a long run comes to each several times.
     measure one "one queue" pipelined "$long"
     measure many "10,000 queues" pipelined "$long" --queues 10000

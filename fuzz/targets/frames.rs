@@ -11,7 +11,7 @@ use millpond_log::disk::{Disk, MemoryDisk};
 use millpond_log::raw::{self, Appender, FRAME_HEADER_BYTES, Reader, SegmentSizes};
 
 #[derive(Arbitrary, Debug)]
-enum Lesion<'a> {
+enum Damage<'a> {
     Write(&'a [u8]),
     /// From that place in the same file, so that frames are well formed.
     Copy {
@@ -26,7 +26,7 @@ enum Lesion<'a> {
 struct Case<'a> {
     batches: Vec<Vec<&'a [u8]>>,
     /// Each with its file, and its place there.
-    lesions: Vec<(u8, u16, Lesion<'a>)>,
+    damages: Vec<(u8, u16, Damage<'a>)>,
 }
 
 fn open(disk: &Arc<MemoryDisk>) -> Result<Appender> {
@@ -45,17 +45,17 @@ fn entries(log: Appender) -> Result<Vec<Vec<u8>>> {
     Ok(all)
 }
 
-fn harm(disk: &MemoryDisk, path: &Path, at: usize, lesion: &Lesion) -> std::io::Result<()> {
+fn apply_damage(disk: &MemoryDisk, path: &Path, at: usize, damage: &Damage) -> std::io::Result<()> {
     let file = disk.open(path)?;
     let at = at % file.size()?.max(1);
-    match *lesion {
-        Lesion::Write(bytes) => file.write_at(at, bytes),
-        Lesion::Copy { from, bytes } => {
+    match *damage {
+        Damage::Write(bytes) => file.write_at(at, bytes),
+        Damage::Copy { from, bytes } => {
             let mut buffer = vec![0; bytes.into()];
             file.read_at(from.into(), &mut buffer).and_then(|()| file.write_at(at, &buffer))
         }
-        Lesion::Cut => file.truncate(at),
-        Lesion::Remove => disk.remove(path),
+        Damage::Cut => file.truncate(at),
+        Damage::Remove => disk.remove(path),
     }
 }
 
@@ -71,17 +71,21 @@ libfuzzer_sys::fuzz_target!(|case: Case| {
     drop(log);
 
     let names = disk.list(Path::new("log")).unwrap();
-    let (mut harms_manifest, mut harms_segment) = (false, false);
-    for (file, at, lesion) in &case.lesions {
+    let (mut manifest_is_damaged, mut segment_is_damaged) = (false, false);
+    for (file, at, damage) in &case.damages {
         let name = &names[*file as usize % names.len()];
-        if harm(&disk, &Path::new("log").join(name), (*at).into(), lesion).is_ok() {
-            *(if name == "manifest" { &mut harms_manifest } else { &mut harms_segment }) = true;
+        if apply_damage(&disk, &Path::new("log").join(name), (*at).into(), damage).is_ok() {
+            *(if name == "manifest" {
+                &mut manifest_is_damaged
+            } else {
+                &mut segment_is_damaged
+            }) = true;
         }
     }
     if let Ok(found) = open(&disk).and_then(entries) {
         let written = case.batches.concat();
         assert!(found.iter().eq(written.iter().take(found.len())));
         // With the manifest harmed as well, damage to the last sync can pass for a torn write.
-        assert!(found.len() == written.len() || harms_manifest && harms_segment);
+        assert!(found.len() == written.len() || manifest_is_damaged && segment_is_damaged);
     }
 });

@@ -23,7 +23,7 @@ fn frames(stream: &[u8], piece: usize, version: Version) -> Vec<String> {
                     seen.push(format!("{frame:?}"));
                     taken
                 }
-                Err(fault) => return [seen, vec![format!("{fault:?}")]].concat(),
+                Err(error) => return [seen, vec![format!("{error:?}")]].concat(),
             };
             input.drain(..taken);
         }

@@ -21,20 +21,20 @@ async fn main() {
     let [dir, seconds, bytes @ ..] = &args[..] else {
         panic!("usage: broker-rates DIR SECONDS [BYTES]")
     };
-    let (dir, length) = (Path::new(dir), Duration::from_secs(seconds.parse().unwrap()));
+    let (dir, duration) = (Path::new(dir), Duration::from_secs(seconds.parse().unwrap()));
     match bytes.first() {
-        Some(bytes) => bare(&dir.join("bare"), length, bytes.parse().unwrap()),
-        None => jobs(&dir.join("broker"), length).await,
+        Some(bytes) => measure_bare_writes(&dir.join("bare"), duration, bytes.parse().unwrap()),
+        None => measure_jobs(&dir.join("broker"), duration).await,
     }
 }
 
 /// Into reserved space that is written for the first time, as the journal's is.
-fn bare(path: &Path, length: Duration, bytes: usize) {
+fn measure_bare_writes(path: &Path, duration: Duration, bytes: usize) {
     let (block, count) = (vec![7; bytes], (256 << 20) / bytes);
     let (began, mut written) = (Instant::now(), 0);
-    while began.elapsed() < length {
+    while began.elapsed() < duration {
         let file = disk_limits::create(path, count * bytes, Space::Allocated);
-        for index in (0..count).take_while(|_| began.elapsed() < length) {
+        for index in (0..count).take_while(|_| began.elapsed() < duration) {
             file.write_all_at(&block, (index * bytes) as u64).and(file.sync_data()).unwrap();
             written += bytes;
         }
@@ -43,12 +43,12 @@ fn bare(path: &Path, length: Duration, bytes: usize) {
     std::fs::remove_file(path).unwrap();
 }
 
-async fn jobs(dir: &Path, length: Duration) {
+async fn measure_jobs(dir: &Path, duration: Duration) {
     let broker = Broker::open(dir).await.unwrap();
     let (began, before) = (Instant::now(), bytes_written());
     let cycle = |broker: Broker| async move {
         let mut done = 0;
-        while began.elapsed() < length {
+        while began.elapsed() < duration {
             broker.send_batch("jobs", [BODY; BATCH]).await.unwrap();
             let jobs = broker.receive("jobs", Receive::new().max(BATCH)).await.unwrap();
             assert!(jobs.len() == BATCH && jobs.iter().all(|job| job.body == BODY));

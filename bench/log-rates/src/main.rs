@@ -34,7 +34,7 @@ fn methods<const N: usize>() -> Vec<Method> {
         ("append, poll one, ack", YARDSTICK, round_trip::<N>),
         ("append while four groups read it all", YARDSTICK, four_groups::<N>),
         ("append, flush, 16 MiB segments", YARDSTICK, |dir, count| {
-            append::<N>(&mut rolling(dir), count)
+            append::<N>(&mut open_with_small_segments(dir), count)
         }),
         ("its worst pause, µs", "", worst_pause::<N>),
         ("commitlog 0.2: append, no sync", YARDSTICK, |dir, count| commitlog::<N>(dir, count).0),
@@ -44,7 +44,7 @@ fn methods<const N: usize>() -> Vec<Method> {
         ("64 threads, each waiting until durable", BARE_SYNC, shared_syncs::<N>),
         ("okaywal 0.3: one thread", BARE_SYNC, |dir, _| okaywal::<N>(dir, 1, SYNCS)),
         ("okaywal 0.3: 64 threads", BARE_SYNC, |dir, count| {
-            okaywal::<N>(dir, THREADS, each(count))
+            okaywal::<N>(dir, THREADS, appends_per_thread(count))
         }),
     ]
 }
@@ -95,7 +95,7 @@ fn payload<const N: usize>() -> &'static [u8] {
 }
 
 /// How many synced appends each of many threads does.
-fn each(count: usize) -> usize {
+fn appends_per_thread(count: usize) -> usize {
     (count / THREADS).min(500)
 }
 
@@ -103,7 +103,7 @@ fn open(dir: &Path, durability: Durability) -> (Log, Writer) {
     Options::new().durability(durability).open(dir).unwrap()
 }
 
-fn rolling(dir: &Path) -> Writer {
+fn open_with_small_segments(dir: &Path) -> Writer {
     Options::new().durability(Durability::Flush).segment_bytes(SMALL_SEGMENT).open(dir).unwrap().1
 }
 
@@ -171,7 +171,8 @@ fn four_groups<const N: usize>(dir: &Path, count: usize) -> f64 {
 }
 
 fn worst_pause<const N: usize>(dir: &Path, count: usize) -> f64 {
-    let (mut writer, mut worst, mut last) = (rolling(dir), Duration::ZERO, Instant::now());
+    let (mut writer, mut worst, mut last) =
+        (open_with_small_segments(dir), Duration::ZERO, Instant::now());
     for _ in 0..count {
         writer.append(payload::<N>()).unwrap();
         let before = std::mem::replace(&mut last, Instant::now());
@@ -193,7 +194,7 @@ fn in_threads(threads: usize, each: usize, once: impl Fn() + Sync) -> f64 {
 fn shared_syncs<const N: usize>(dir: &Path, count: usize) -> f64 {
     let (log, writer) = open(dir, Durability::Sync);
     let writer = Mutex::new(writer);
-    in_threads(THREADS, each(count), || {
+    in_threads(THREADS, appends_per_thread(count), || {
         let offset = writer.lock().unwrap().append_no_wait(payload::<N>()).unwrap();
         log.wait_durable(offset).unwrap();
     })

@@ -23,7 +23,7 @@ struct Cost {
     mib: f64,
     /// The larger of the two, as a part of what is promised.
     share: f64,
-    verdict: String,
+    outcome: String,
 }
 
 fn main() -> ExitCode {
@@ -56,9 +56,9 @@ fn seeded(count: u64) -> bool {
     let costs = (0..count).map(|seed| {
         let random = &mut fastrand::Rng::with_seed(seed);
         let schema = random::schema(random, true);
-        let towers =
+        let deep_values =
             (0..random.choice([1, 1, 30, 1000]).unwrap()).map(|_| random::deep_body(random, 60));
-        let body = towers.collect::<Value>().to_string();
+        let body = deep_values.collect::<Value>().to_string();
         (seed, body.len(), measure(&schema, &body))
     });
     let worst = costs.max_by(|one, other| one.2.share.total_cmp(&other.2.share));
@@ -74,15 +74,15 @@ fn measure(schema: &Value, body: &str) -> Cost {
     // This makes Linux forget the process's peak.
     std::fs::write("/proc/self/clear_refs", "5").unwrap();
     let (before, began) = (resident_mib("VmRSS:"), Instant::now());
-    let verdict = validator.check_body(body.as_bytes());
+    let outcome = validator.check_body(body.as_bytes());
     let (millis, mib) = (began.elapsed().as_secs_f64() * 1000.0, resident_mib("VmHWM:") - before);
     let share = (millis / 100.0).max(mib / 50.0) / (1.0 + body.len() as f64 / MIB as f64);
-    let verdict = verdict.map_or_else(|error| error.code().to_string(), |()| "passes".into());
-    Cost { millis, mib, share, verdict }
+    let outcome = outcome.map_or_else(|error| error.code().to_string(), |()| "passes".into());
+    Cost { millis, mib, share, outcome }
 }
 
-fn report(name: &str, bytes: usize, Cost { millis, mib, share, verdict }: &Cost) -> bool {
-    println!("{name:28} {bytes:9} {millis:8.1} {mib:7.1} {:5.0}%  {verdict}", share * 100.0);
+fn report(name: &str, bytes: usize, Cost { millis, mib, share, outcome }: &Cost) -> bool {
+    println!("{name:28} {bytes:9} {millis:8.1} {mib:7.1} {:5.0}%  {outcome}", share * 100.0);
     *share <= 1.0
 }
 

@@ -39,9 +39,9 @@ pub fn run_syncer(shared: &Shared) {
             recorded_segment = segment;
         }
         let idle_at = (seen != recorded).then(|| Instant::now() + IDLE_DELAY);
-        shared.syncer_wants_news.swap(idle_at.is_none(), AcqRel);
-        let has_news = || idle_at.is_none() && shared.durable() != recorded;
-        if !shared.syncer.wait(idle_at, || is_closing() || has_work() || has_news()) {
+        shared.wake_syncer_after_sync.swap(idle_at.is_none(), AcqRel);
+        let has_unrecorded_sync = || idle_at.is_none() && shared.durable() != recorded;
+        if !shared.syncer.wait(idle_at, || is_closing() || has_work() || has_unrecorded_sync()) {
             if shared.durable() == seen && shared.store.checkpoint().is_ok() {
                 recorded = seen;
             }
@@ -64,17 +64,17 @@ pub fn run_syncer(shared: &Shared) {
 /// Does what would otherwise stall the writer, and enforces retention.
 ///
 /// If something fails here, the writer meets it again when it matters, and can report it.
-pub fn run_caretaker(shared: &Shared) {
+pub fn run_maintenance(shared: &Shared) {
     let (store, mut next_expiry) = (&shared.store, None);
     let (mut seen_segment, mut avoid_writer) = (0, shared.writers_core.avoider());
     let is_closing = || shared.is_closing.load(Acquire);
-    let is_wanted = || is_closing() || shared.caretaker_is_wanted.load(Acquire);
+    let is_wanted = || is_closing() || shared.maintenance_is_wanted.load(Acquire);
     loop {
-        let is_called = shared.caretaker.wait(next_expiry, is_wanted);
+        let was_woken = shared.maintenance.wait(next_expiry, is_wanted);
         if is_closing() {
             return;
         }
-        shared.caretaker_is_wanted.swap(false, AcqRel);
+        shared.maintenance_is_wanted.swap(false, AcqRel);
         avoid_writer();
         prepare(shared);
 
@@ -85,7 +85,7 @@ pub fn run_caretaker(shared: &Shared) {
                 || synced < store.position_before_end(UNSYNCED_BYTES);
             shared.sync_is_wanted.fetch_or(is_far_behind, Release);
             shared.syncer.ring();
-        } else if is_called && shared.options.retain_bytes.is_none() {
+        } else if was_woken && shared.options.retain_bytes.is_none() {
             continue;
         }
         next_expiry =

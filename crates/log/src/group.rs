@@ -125,7 +125,7 @@ impl Group {
     fn next_run(&mut self, max: usize) -> Result<Option<Run>> {
         let start = self.log.shared.start.load(Ordering::Acquire);
         if (!self.nacked.is_empty() || self.delivered < start)
-            && let Some(run) = self.look_back(max, start)?
+            && let Some(run) = self.next_nacked_run(max, start)?
         {
             return Ok(Some(run));
         }
@@ -142,7 +142,7 @@ impl Group {
 
     /// Catches up with retention, and returns the first nacked messages that are still there.
     #[cold]
-    fn look_back(&mut self, max: usize, start: u64) -> Result<Option<Run>> {
+    fn next_nacked_run(&mut self, max: usize, start: u64) -> Result<Option<Run>> {
         let store = self.log.shared.store.clone();
         if self.delivered < start {
             self.reader = Reader::seek(&store, start)?;

@@ -26,13 +26,13 @@
 compile_error!("millpond needs a Unix, such as Linux or macOS; on Windows, use WSL");
 
 mod acks;
+mod affinity;
 mod background;
 mod barrier;
 mod batch;
 mod bell;
 mod cursor;
 mod durability;
-mod elsewhere;
 mod error;
 mod group;
 mod log;

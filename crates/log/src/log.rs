@@ -61,7 +61,7 @@ impl Log {
         let shared = Arc::new(Shared::new(options, appender.store().clone(), end, groups));
         let mut threads = Threads { shared: shared.clone(), handles: Vec::new() };
         for (name, work) in
-            [("sync", background::run_syncer as fn(&Shared)), ("care", background::run_caretaker)]
+            [("sync", background::run_syncer as fn(&Shared)), ("care", background::run_maintenance)]
         {
             let (shared, builder) = (shared.clone(), std::thread::Builder::new());
             let thread = builder.name(format!("millpond-{name}")).spawn(move || work(&shared));
@@ -178,7 +178,7 @@ impl Drop for Threads {
     fn drop(&mut self) {
         let shared = &self.shared;
         shared.is_closing.store(true, Ordering::Release);
-        [&shared.syncer, &shared.caretaker, &shared.closing]
+        [&shared.syncer, &shared.maintenance, &shared.closing]
             .into_iter()
             .for_each(|bell| bell.ring());
         for handle in self.handles.drain(..) {

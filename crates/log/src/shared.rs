@@ -4,10 +4,10 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 
+use crate::affinity::WritersCore;
 use crate::barrier::{Condvar, Mutex, unpoisoned};
 use crate::bell::Bell;
 use crate::cursor::Cursor;
-use crate::elsewhere::WritersCore;
 use crate::raw::Store;
 use crate::{Durability, Options, Result};
 
@@ -17,20 +17,20 @@ pub struct Shared {
     /// The first offset that is retained.
     pub start: AtomicU64,
     /// The offset after the last append.
-    pub written: Alone<AtomicU64>,
+    pub written: CachePadded<AtomicU64>,
     /// The offset up to which a sync has reached.
     pub durable: AtomicU64,
     pub readers: Bell,
     pub syncer: Bell,
-    pub caretaker: Bell,
+    pub maintenance: Bell,
     /// Rung only on closing, for sleeps that nothing else should end.
     pub closing: Bell,
     pub writers_core: WritersCore,
-    pub caretaker_is_wanted: AtomicBool,
+    pub maintenance_is_wanted: AtomicBool,
     /// Set so that the syncer syncs once, although the durability is `Flush`.
     pub sync_is_wanted: AtomicBool,
     /// The syncer has recorded every sync, and sleeps until it hears of another.
-    pub syncer_wants_news: AtomicBool,
+    pub wake_syncer_after_sync: AtomicBool,
     pub is_closing: AtomicBool,
     pub groups: parking_lot::Mutex<BTreeMap<String, GroupFile>>,
     /// The cursors that the syncer looks after.
@@ -42,7 +42,7 @@ pub struct Shared {
 
 /// On a cache line of its own, so that changing it does not slow those who read its neighbours.
 #[repr(align(128))]
-pub struct Alone<T>(pub T);
+pub struct CachePadded<T>(pub T);
 
 pub struct GroupFile {
     pub number: u32,
@@ -68,16 +68,16 @@ impl Shared {
             options,
             start: store.first_segment().base_offset().into(),
             store,
-            written: Alone(end.into()),
+            written: CachePadded(end.into()),
             durable: end.into(),
             readers: Bell::default(),
             syncer: Bell::default(),
-            caretaker: Bell::default(),
+            maintenance: Bell::default(),
             closing: Bell::default(),
             writers_core: WritersCore::default(),
-            caretaker_is_wanted: true.into(),
+            maintenance_is_wanted: true.into(),
             sync_is_wanted: false.into(),
-            syncer_wants_news: false.into(),
+            wake_syncer_after_sync: false.into(),
             is_closing: false.into(),
             groups: groups.into(),
             async_cursors: Default::default(),
@@ -129,7 +129,7 @@ impl Shared {
                 next.notify_all()
             }
             self.readers.ring();
-            if self.syncer_wants_news.swap(false, Ordering::AcqRel) {
+            if self.wake_syncer_after_sync.swap(false, Ordering::AcqRel) {
                 self.syncer.ring();
             }
             return result;
@@ -137,9 +137,9 @@ impl Shared {
         Ok(())
     }
 
-    pub fn call_caretaker(&self) {
-        self.writers_core.note();
-        self.caretaker_is_wanted.store(true, Ordering::Release);
-        self.caretaker.ring();
+    pub fn wake_maintenance(&self) {
+        self.writers_core.record();
+        self.maintenance_is_wanted.store(true, Ordering::Release);
+        self.maintenance.ring();
     }
 }

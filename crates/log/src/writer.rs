@@ -11,7 +11,7 @@ use crate::{Durability, Error, Log, Result};
 pub struct Writer {
     appender: Appender,
     /// Once the log's end passes this, the caretaker has more to prepare.
-    call_caretaker_at: Position,
+    wake_maintenance_at: Position,
     durability: Durability,
     max_batch_bytes: usize,
     /// Last, so that the log is closed after the appender has let go of it.
@@ -22,7 +22,13 @@ impl Writer {
     pub(crate) fn new(log: Log, appender: Appender) -> Self {
         let (durability, max_batch_bytes) =
             (log.shared.options.durability, log.shared.options.segment_bytes);
-        Self { appender, call_caretaker_at: Position::default(), durability, max_batch_bytes, log }
+        Self {
+            appender,
+            wake_maintenance_at: Position::default(),
+            durability,
+            max_batch_bytes,
+            log,
+        }
     }
 
     /// Appends a message, and returns its offset. Offsets count messages: 0, 1, 2.
@@ -75,8 +81,8 @@ impl Writer {
             self.announce();
             self.appender.open_fast_path(self.max_batch_bytes / 8);
         }
-        if self.appender.end() >= self.call_caretaker_at {
-            self.call_caretaker();
+        if self.appender.end() >= self.wake_maintenance_at {
+            self.wake_maintenance();
         }
         Ok(start..self.appender.next_offset())
     }
@@ -103,10 +109,10 @@ impl Writer {
     }
 
     #[cold]
-    fn call_caretaker(&mut self) {
+    fn wake_maintenance(&mut self) {
         let stride = (self.appender.segment_bytes() / 16).min(POPULATE_BYTES / 4);
-        self.call_caretaker_at = Position(self.appender.end().0 + stride as u64);
-        self.log.shared.call_caretaker();
+        self.wake_maintenance_at = Position(self.appender.end().0 + stride as u64);
+        self.log.shared.wake_maintenance();
     }
 }
 

@@ -11,7 +11,7 @@ use millpond_log::disk::UnreliableDisk;
 use millpond_log::{Error, Group, Log, Options, Poll, Writer};
 
 const NOW: Poll = Poll::new().wait(Duration::ZERO);
-const PATIENT: Poll = Poll::new().wait(Duration::from_secs(30));
+const LONG_WAIT: Poll = Poll::new().wait(Duration::from_secs(30));
 
 /// Of any length up to 300, and different for each offset.
 fn payload(offset: u64) -> Vec<u8> {
@@ -60,7 +60,7 @@ fn groups_on_their_own_threads_each_read_everything_in_order() {
             Options::new().segment_bytes(256 << 10).durability(durability).open(&dir).unwrap();
         std::thread::scope(|scope| {
             for (name, poll) in
-                [("sleeps", PATIENT), ("spins", PATIENT.spin(true)), ("one", PATIENT.max(1))]
+                [("sleeps", LONG_WAIT), ("spins", LONG_WAIT.spin(true)), ("one", LONG_WAIT.max(1))]
             {
                 let mut group = log.group(name, durability).unwrap();
                 scope.spawn(move || {
@@ -91,7 +91,7 @@ fn a_sleeping_reader_is_woken_for_every_message() {
     let (log, mut writer) = Options::new().durability(Flush).open(&dir).unwrap();
     let (mut group, (seen, answers)) = (log.group("g", Flush).unwrap(), std::sync::mpsc::channel());
     let reader = std::thread::spawn(move || {
-        (0..5000).for_each(|_| seen.send(group.poll(PATIENT).unwrap().len()).unwrap())
+        (0..5000).for_each(|_| seen.send(group.poll(LONG_WAIT).unwrap().len()).unwrap())
     });
     for round in 0..5000 {
         // Around the moment at which the reader stops spinning.
@@ -110,7 +110,7 @@ fn readers_see_all_of_a_batch_or_none() {
     let mut group = log.group("g", Flush).unwrap();
     let reader = std::thread::spawn(move || {
         while group.cursor() < 70_000 {
-            let batch = group.poll(PATIENT.max(usize::MAX)).unwrap();
+            let batch = group.poll(LONG_WAIT.max(usize::MAX)).unwrap();
             assert_eq!(batch.len() % 7, 0);
             group.ack_batch(&batch).unwrap();
         }
@@ -192,12 +192,12 @@ fn neither_opening_nor_seeking_reads_old_frames_but_polling_verifies_them() {
 }
 
 #[test]
-fn retention_by_size_spares_held_payloads_and_tells_what_was_missed() {
+fn retention_by_size_keeps_polled_payloads_valid_and_counts_skipped_messages() {
     let dir = tempfile::tempdir().unwrap();
     let (log, mut writer) = small().retain_bytes(64 << 10).open(&dir).unwrap();
     fill(&log, &mut writer, 50);
     let mut group = log.group("g", Flush).unwrap();
-    let held = group.poll(NOW).unwrap();
+    let early_batch = group.poll(NOW).unwrap();
     group.nack(7).unwrap();
     fill(&log, &mut writer, 4950);
     eventually("old segments go", || {
@@ -211,7 +211,8 @@ fn retention_by_size_spares_held_payloads_and_tells_what_was_missed() {
     assert!(matches!(group.seek(0), Err(Error::OutOfRange { .. })));
     drop((log, group));
     assert!(
-        held.len() == 50 && held.iter().all(|message| message.payload == payload(message.offset))
+        early_batch.len() == 50
+            && early_batch.iter().all(|message| message.payload == payload(message.offset))
     );
 }
 
@@ -360,11 +361,11 @@ fn a_group_that_is_killed_resumes_at_its_first_unacked_message() {
         let first = cursors.nth(round * 5).unwrap();
         child.kill().unwrap();
         child.wait().unwrap();
-        let told = cursors.last().unwrap_or(first);
+        let last_printed = cursors.last().unwrap_or(first);
 
         let (log, _writer) = Log::open(&dir).unwrap();
         let mut group = log.group("g", Flush).unwrap();
-        assert!(group.cursor() >= told && log.end_offset() <= told + 100);
+        assert!(group.cursor() >= last_printed && log.end_offset() <= last_printed + 100);
         let cursor = group.cursor();
         assert!(drain(&mut group).into_iter().eq(cursor..log.end_offset()));
     }

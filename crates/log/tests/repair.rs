@@ -125,7 +125,7 @@ fn a_lost_manifest_or_cursor_costs_no_entry() {
 
 /// The first of two gaps before a mark was taken to be empty, which renumbered all in between.
 #[test]
-fn two_lesions_between_marks_leave_the_offsets_between_them_alone() {
+fn damage_in_two_places_between_marks_leaves_the_offsets_between_them_alone() {
     let (_parent, dir) = sample();
     edit(&segment(&dir, 1), |bytes| {
         bytes[1024..1536].fill(0);

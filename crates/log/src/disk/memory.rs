@@ -93,7 +93,7 @@ impl Contents {
         Ok(Self { map: Arc::new(MmapMut::map_anon(size)?.into()), size })
     }
 
-    fn holding(&self, at: usize, len: usize) -> io::Result<&MmapRaw> {
+    fn map_covering(&self, at: usize, len: usize) -> io::Result<&MmapRaw> {
         if at + len <= self.size { Ok(&self.map) } else { Err(ErrorKind::UnexpectedEof.into()) }
     }
 }
@@ -123,12 +123,12 @@ impl File for MemoryFile {
     }
 
     fn read_at(&self, at: usize, buffer: &mut [u8]) -> io::Result<()> {
-        mapping::copy_out(self.0.lock().holding(at, buffer.len())?, at, buffer);
+        mapping::copy_out(self.0.lock().map_covering(at, buffer.len())?, at, buffer);
         Ok(())
     }
 
     fn write_at(&self, at: usize, bytes: &[u8]) -> io::Result<()> {
-        mapping::copy_in(self.0.lock().holding(at, bytes.len())?, at, bytes);
+        mapping::copy_in(self.0.lock().map_covering(at, bytes.len())?, at, bytes);
         Ok(())
     }
 

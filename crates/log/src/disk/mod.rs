@@ -85,17 +85,19 @@ pub trait File: sealed::Sealed + Send + Sync {
 pub fn create_dir(disk: &dyn Disk, dir: &Path) -> io::Result<()> {
     let made = disk.make_dirs(dir)?;
     // Whoever made it, or any of its parents, may have failed before their syncs. It would then be empty.
-    let unsure = if disk.list(dir)?.is_empty() { usize::MAX } else { 1 };
-    for (level, path) in
-        lineage(dir).take(unsure).enumerate().filter(|(_, it)| it.parent().is_some())
+    let levels_to_sync = if disk.list(dir)?.is_empty() { usize::MAX } else { 1 };
+    for (level, path) in named_ancestors(dir)
+        .take(levels_to_sync)
+        .enumerate()
+        .filter(|(_, it)| it.parent().is_some())
     {
         // A directory that we have not changed need not be ours to read, or on a file system that can sync.
-        let excuses = [Errno::ACCESS, Errno::PERM, Errno::INVAL, Errno::ROFS, Errno::NOTSUP];
-        let is_excused = |error: &io::Error| {
-            level >= made && Errno::from_io_error(error).is_some_and(|is| excuses.contains(&is))
+        let ignorable = [Errno::ACCESS, Errno::PERM, Errno::INVAL, Errno::ROFS, Errno::NOTSUP];
+        let is_ignorable = |error: &io::Error| {
+            level >= made && Errno::from_io_error(error).is_some_and(|is| ignorable.contains(&is))
         };
         disk.sync_dir(parent_of(path))
-            .or_else(|error| if is_excused(&error) { Ok(()) } else { Err(error) })?;
+            .or_else(|error| if is_ignorable(&error) { Ok(()) } else { Err(error) })?;
     }
     Ok(())
 }
@@ -105,7 +107,7 @@ fn parent_of(path: &Path) -> &Path {
 }
 
 /// `dir` and its parents, as far as it names them.
-fn lineage(dir: &Path) -> impl Iterator<Item = &Path> {
+fn named_ancestors(dir: &Path) -> impl Iterator<Item = &Path> {
     dir.ancestors().filter(|path| !path.as_os_str().is_empty())
 }
 

@@ -11,7 +11,7 @@ use rustix::fs::FallocateFlags;
 use rustix::io::Errno;
 
 use super::lock::DirLock;
-use super::{Disk, File, Lock, lineage, sealed::Sealed};
+use super::{Disk, File, Lock, named_ancestors, sealed::Sealed};
 
 pub struct OsDisk;
 
@@ -26,7 +26,7 @@ impl Sealed for OsDisk {}
 
 impl Disk for OsDisk {
     fn make_dirs(&self, dir: &Path) -> io::Result<usize> {
-        let missing = lineage(dir).take_while(|path| !path.exists()).count();
+        let missing = named_ancestors(dir).take_while(|path| !path.exists()).count();
         fs::create_dir_all(dir).map(|()| missing)
     }
 

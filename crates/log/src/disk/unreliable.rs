@@ -9,7 +9,7 @@ use std::sync::Arc;
 use memmap2::MmapRaw;
 use parking_lot::{Mutex, MutexGuard};
 
-use super::{Disk, File, Lock, MemoryDisk, lineage, parent_of, sealed::Sealed};
+use super::{Disk, File, Lock, MemoryDisk, named_ancestors, parent_of, sealed::Sealed};
 
 const SECTOR: usize = 512;
 
@@ -106,7 +106,7 @@ impl UnreliableDisk {
         names.retain(|path, _| is_kept(path));
         let kept =
             dirs.keys().map(PathBuf::as_path).chain(names.keys().map(|path| parent_of(path)));
-        let kept = kept.filter(|dir| is_kept(dir)).flat_map(lineage);
+        let kept = kept.filter(|dir| is_kept(dir)).flat_map(named_ancestors);
         after.0.state.lock().dirs = kept.map(|dir| (dir.to_owned(), true)).collect();
         for (path, inode) in names {
             let (cached, mut bytes) = (inode.cached_bytes()?, inode.synced.lock().clone());
@@ -198,7 +198,8 @@ impl Disk for UnreliableDisk {
 
     fn make_dirs(&self, dir: &Path) -> io::Result<usize> {
         let dirs = &mut self.0.state.lock().dirs;
-        let missing: Vec<_> = lineage(dir).take_while(|path| !dirs.contains_key(*path)).collect();
+        let missing: Vec<_> =
+            named_ancestors(dir).take_while(|path| !dirs.contains_key(*path)).collect();
         dirs.extend(missing.iter().map(|path| (path.to_path_buf(), false)));
         Ok(missing.len())
     }
@@ -308,7 +309,7 @@ impl File for Handle {
     }
 
     fn truncate(&self, size: usize) -> io::Result<()> {
-        let _moment = self.disk.change()?;
+        let _guard = self.disk.change()?;
         self.inode.cached.truncate(size)
     }
 

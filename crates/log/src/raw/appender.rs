@@ -19,11 +19,11 @@ const MARK_INTERVAL: usize = 64 << 10;
 const OVERHEAD: usize = MARK_BYTES + SEAL_BYTES;
 /// A segment with more unused room than this gives it back before it is sealed.
 const TRIM_ABOVE: usize = 64 << 10;
-const KEPT_BUFFER_BYTES: usize = 1 << 20;
+const MAX_IDLE_BUFFER_BYTES: usize = 1 << 20;
 /// How much [`Appender::zero_ahead`] writes at a time.
 const ZEROED_BYTES: usize = 512 << 10;
 /// That pays once this many syncs share it.
-const SYNCS_TO_PAY: u32 = 16;
+const MIN_SYNCS_PER_ZEROING: u32 = 16;
 /// One write of them. Linux caches a large write as one large page, which each sync then has to go through.
 static ZEROS: [u8; 16 << 10] = [0; _];
 
@@ -89,9 +89,9 @@ impl Appender {
     pub fn zero_ahead(&mut self) {
         let end = Position::new(self.segment.number(), self.tail.end());
         let unsynced = end.0.saturating_sub(self.store.synced().0);
-        let is_small = unsynced <= ZEROED_BYTES as u64 / u64::from(SYNCS_TO_PAY);
+        let is_small = unsynced <= ZEROED_BYTES as u64 / u64::from(MIN_SYNCS_PER_ZEROING);
         self.small_syncs = if is_small { self.small_syncs.saturating_add(1) } else { 0 };
-        if end > self.zeroed && self.small_syncs >= SYNCS_TO_PAY {
+        if end > self.zeroed && self.small_syncs >= MIN_SYNCS_PER_ZEROING {
             let (from, to) = (end.byte(), end.byte() + self.tail.room().min(ZEROED_BYTES));
             for at in (from..to).step_by(ZEROS.len()) {
                 // The room reads as zeros already, so a failure changes nothing.
@@ -182,7 +182,7 @@ impl Appender {
         assert!(self.staged.len() + SEAL_BYTES <= self.tail.room(), "a batch outgrew its room");
         let written = self.tail.write(&self.staged).cannot("write", &self.segment.path);
         self.staged.clear();
-        self.staged.shrink_to(KEPT_BUFFER_BYTES);
+        self.staged.shrink_to(MAX_IDLE_BUFFER_BYTES);
         written.map_err(|error| self.store.fail(error))
     }
 
@@ -208,8 +208,8 @@ impl Appender {
         self.seen_events = self.store.events();
         let until_mark = (self.marked.0 + MARK_INTERVAL).saturating_sub(self.tail.end());
         let bytes = bytes.min(until_mark).min(self.tail.room().saturating_sub(OVERHEAD));
-        let is_calm = self.store.check().is_ok() && !self.mark_is_due();
-        self.fast_until = if is_calm { self.tail.end() + bytes } else { 0 };
+        let may_open = self.store.check().is_ok() && !self.mark_is_due();
+        self.fast_until = if may_open { self.tail.end() + bytes } else { 0 };
     }
 
     /// Appends a batch of one through the mapping, if that is all there is to do.

@@ -79,7 +79,7 @@ impl Reader {
                     return Ok(());
                 }
                 Step::CaughtUp => return Ok(()),
-                Step::Sealed => self.move_on(store),
+                Step::Sealed => self.move_to_next_segment(store),
             }
         }
     }
@@ -119,7 +119,7 @@ impl Reader {
                     break;
                 }
                 Step::Sealed => {
-                    self.move_on(store);
+                    self.move_to_next_segment(store);
                     continue;
                 }
             };
@@ -145,7 +145,7 @@ impl Reader {
 
     /// To the next segment, or to the oldest if that has been removed.
     #[cold]
-    fn move_on(&mut self, store: &Store) {
+    fn move_to_next_segment(&mut self, store: &Store) {
         let next = store.segment(self.segment.number() + 1);
         *self = Self::start_of(next.unwrap_or_else(|| store.first_segment()));
     }

@@ -98,7 +98,7 @@ fn recover(
         return Err(missing(&dir.join(manifest::NAME)));
     };
 
-    let found = Found { disk: &*disk, dir, salt: manifest.salt, numbers };
+    let found = LogFiles { disk: &*disk, dir, salt: manifest.salt, numbers };
     let (mut segments, spares, end) = if manifest.synced == Position::default() {
         let spares = Spares::new(disk.clone(), dir, sizes, (found.framing(0), 0), vec![]);
         spares.provide(1)?;
@@ -150,7 +150,7 @@ fn recover(
 }
 
 /// The files in a log's directory.
-struct Found<'a> {
+struct LogFiles<'a> {
     disk: &'a dyn Disk,
     dir: &'a Path,
     salt: u64,
@@ -176,7 +176,7 @@ struct End {
     offset: u64,
 }
 
-impl Found<'_> {
+impl LogFiles<'_> {
     fn framing(&self, segment: u32) -> Framing {
         Framing { salt: self.salt, segment }
     }

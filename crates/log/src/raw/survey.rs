@@ -59,14 +59,14 @@ pub fn survey(
         recorded: Default::default(),
     };
     for path in cursor::files(&OsDisk, dir)?.into_values() {
-        walk.note_harmless(cursor::read(&OsDisk, &path))?;
+        walk.record_harmless(cursor::read(&OsDisk, &path))?;
     }
 
     let manifest = match dir.join(manifest::NAME) {
         path if path.exists() => Manifest::open(&OsDisk, dir),
         path => Err(Error::corrupt(&path, 0, "the file is missing")),
     };
-    let manifest = walk.note_harmless(manifest)?;
+    let manifest = walk.record_harmless(manifest)?;
     let salt = manifest.as_ref().map(|manifest| manifest.salt).or_else(|| salt_of(&files));
     let framing = |segment| Framing { salt: salt.unwrap_or_default(), segment };
     let first = manifest.as_ref().map(|manifest| manifest.first_segment);
@@ -87,19 +87,19 @@ pub fn survey(
         }
     }
 
-    let mut is_named = synced != Position::default();
+    let mut is_expected = synced != Position::default();
     for number in first.. {
-        if !is_named && number > synced.segment() {
+        if !is_expected && number > synced.segment() {
             break;
         }
         let path = dir.join(segment_name(number));
-        is_named = match files.get(&number) {
+        is_expected = match files.get(&number) {
             Some(file) => {
-                walk.note_harmless(framing(number).check_segment_header(&path, file))?;
+                walk.record_harmless(framing(number).check_segment_header(&path, file))?;
                 progress(file.len() as u64);
                 walk.segment(&path, framing(number), file, synced)?
             }
-            None => walk.lose(&path, 0..0, "the file is missing", None).map(|()| false)?,
+            None => walk.record_loss(&path, 0..0, "the file is missing", None).map(|()| false)?,
         };
     }
     // If damage took the end of the log, the manifest may tell what it was.
@@ -168,7 +168,7 @@ impl<'f> Walk<'_, 'f> {
                 let is_one_frame =
                     Framing::peek(file, byte).filter(|(_, claimed)| Some(*claimed) == resume);
                 let reason = "the frames there are cut short or fail their checksums";
-                self.lose(
+                self.record_loss(
                     path,
                     byte..end,
                     reason,
@@ -201,12 +201,12 @@ impl<'f> Walk<'_, 'f> {
         let batch = std::mem::take(&mut self.batch);
         match self.gaps.last_mut() {
             Some(gap) => gap.after.extend(batch),
-            None => self.pass_on(batch)?,
+            None => self.emit(batch)?,
         }
         Ok(())
     }
 
-    fn pass_on(&mut self, payloads: Vec<&[u8]>) -> Result<()> {
+    fn emit(&mut self, payloads: Vec<&[u8]>) -> Result<()> {
         for payload in payloads {
             (self.intact)(self.offset, payload)?;
             self.offset += 1;
@@ -216,7 +216,7 @@ impl<'f> Walk<'_, 'f> {
     }
 
     /// What was confirmed is worth saving, even if the rest of its batch is lost.
-    fn lose(
+    fn record_loss(
         &mut self,
         path: &Path,
         bytes: Range<usize>,
@@ -254,13 +254,13 @@ impl<'f> Walk<'_, 'f> {
                 damage.lost = Some(self.offset..self.offset + count);
             }
             self.offset += count;
-            self.pass_on(gap.after)?;
+            self.emit(gap.after)?;
         }
         Ok(())
     }
 
     /// Records damage that costs no entries.
-    fn note_harmless<T>(&mut self, result: Result<T>) -> Result<Option<T>> {
+    fn record_harmless<T>(&mut self, result: Result<T>) -> Result<Option<T>> {
         match result {
             Err(Error::Corrupt { path, byte, reason }) => {
                 self.report.damage.push(Damage {

@@ -17,7 +17,7 @@ impl Default for WritersCore {
 #[cfg(target_os = "linux")]
 impl WritersCore {
     /// Call this on the writer's thread.
-    pub fn note(&self) {
+    pub fn record(&self) {
         self.0.store(rustix::thread::sched_getcpu(), Relaxed);
     }
 
@@ -41,7 +41,7 @@ impl WritersCore {
 
 #[cfg(not(target_os = "linux"))]
 impl WritersCore {
-    pub fn note(&self) {
+    pub fn record(&self) {
         self.0.store(0, Relaxed);
     }
 
