@@ -66,7 +66,7 @@ fn bytes_each(add: impl Fn(&mut Machine, &mut Context, usize)) -> usize {
     let empty = HEAP.0.load(Relaxed);
     for n in 0..JOBS {
         add(&mut machine, cx, n);
-        machine.take_stirred().for_each(drop);
+        machine.take_queues_to_wake().for_each(drop);
     }
     (HEAP.0.load(Relaxed) - empty) / JOBS
 }
@@ -92,7 +92,7 @@ fn keys_without_messages_hold_no_memory_once_their_windows_have_passed() {
         while machine.next_deadline().is_some() {
             machine.tick(cx).unwrap();
         }
-        machine.take_stirred().for_each(drop);
+        machine.take_queues_to_wake().for_each(drop);
         after_each_round.push(HEAP.0.load(Relaxed) - empty);
     }
     // A spare page and the list of pages stay, however many keys have come and gone.

@@ -1,7 +1,7 @@
 //! What operators do: configure, pause, delete, cancel and purge.
 
 use super::entry::HELD_FROM;
-use super::line::Order;
+use super::index::SortKey;
 use super::queue::QueueNumber;
 use super::record::{Record, bound};
 use super::slab::Slot;
@@ -12,7 +12,7 @@ use crate::{Caps, Purge, Queue, Result, Settings, SettingsChange, State};
 #[derive(Clone, Default)]
 pub struct Sweep {
     pub is_done: bool,
-    from: Order,
+    from: SortKey,
     /// Held messages go first, since they move forward when their turn comes.
     is_among_held: bool,
     /// The queue and the next ticket when it began. Later arrivals are left alone, so it ends.
@@ -65,7 +65,7 @@ impl Machine {
         change(&mut settings, &mut paused)?;
         cx.journal.reserve(bound::queue(name, &settings), purpose)?;
         self.emit(cx, Record::Queue { number, name, paused, settings: Box::new(settings) });
-        self.review(cx, number);
+        self.after_change(cx, number);
         Ok(self.queues[&number].describe())
     }
 
@@ -104,14 +104,14 @@ impl Machine {
     fn purge_all(&mut self, cx: &mut Context, name: &str) -> Result<u64> {
         let old = self.existing(name)?;
         let queue = &self.queues[&old];
-        let count = State::ALL.iter().map(|state| queue.line(*state).len() as u64).sum();
+        let count = State::ALL.iter().map(|state| queue.index(*state).len() as u64).sum();
         let (paused, settings) = (queue.paused, Box::new(queue.settings.clone()));
         let (number, seen) = (self.next_queue, (queue.asked_at, queue.activity.clone()));
         cx.journal.reserve(bound::RECORD + bound::queue(name, &settings), Purpose::Reclaim)?;
         self.emit(cx, Record::QueueDeleted { number: old });
         self.emit(cx, Record::Queue { number, name, paused, settings });
-        let twin = self.queue_mut(number);
-        (twin.asked_at, twin.activity) = seen;
+        let replacement = self.queue_mut(number);
+        (replacement.asked_at, replacement.activity) = seen;
         Ok(count)
     }
 
@@ -151,7 +151,7 @@ impl Machine {
         };
         cx.journal.reserve(slots.len() * bound::MOVE, Purpose::Drain)?;
         slots.iter().for_each(|&slot| self.emit(cx, Record::Removed { slot }));
-        self.review(cx, number);
+        self.after_change(cx, number);
         Ok(slots.len() as u64)
     }
 
@@ -171,7 +171,7 @@ impl Machine {
             slot.is_some_and(|slot| act(self, cx, slot))
         });
         let count = changed.count() as u64;
-        self.review(cx, number);
+        self.after_change(cx, number);
         Ok(count)
     }
 
@@ -187,7 +187,7 @@ impl Machine {
             let number = self.look_at(cx, name)?;
             sweep.began = Some((number, self.next_ticket));
             sweep.is_among_held = state == State::Ready;
-            sweep.from = if sweep.is_among_held { HELD_FROM } else { Order::default() };
+            sweep.from = if sweep.is_among_held { HELD_FROM } else { SortKey::default() };
         }
         let Some((number, horizon)) = sweep.began.filter(|(n, _)| self.queues.contains_key(n))
         else {
@@ -195,7 +195,7 @@ impl Machine {
             return Ok(Vec::new());
         };
         let mut slots: Vec<_> = self.walk(number, state, sweep.from).take(STEP + 1).collect();
-        let next = slots.get(STEP).map(|slot| self.entries[*slot].order());
+        let next = slots.get(STEP).map(|slot| self.entries[*slot].sort_key());
         slots.truncate(STEP);
         slots.retain(|slot| {
             let entry = &self.entries[*slot];

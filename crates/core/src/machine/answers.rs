@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use super::fields::{Decoded, Malformed, Reader, Writer};
 use super::ids::Identity;
-use super::record::{Content, Id, Record, Status, Terms, bound};
+use super::record::{Content, Id, Overrides, Record, Status, bound};
 use super::slab::Slot;
 use super::unread::Unread;
 use super::{Context, Machine};
@@ -53,14 +53,15 @@ impl Machine {
                 number
             });
             let status = Status::new(State::Done, cx.now, machine.take_ticket());
-            let (slot, id, terms) = (machine.entries.vacant(), Id::Chosen(token), Terms::default());
+            let (slot, id, overrides) =
+                (machine.entries.vacant(), Id::Chosen(token), Overrides::default());
             let record = Record::Stored {
                 slot,
                 queue,
                 id,
                 key: None,
                 priority: 0,
-                terms,
+                overrides,
                 status,
                 keeps_error: false,
             };

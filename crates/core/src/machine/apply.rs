@@ -1,8 +1,8 @@
 //! The one place where state changes: applying a record, whether new, replayed or copied forward.
 
 use super::entry::{Entry, Flags};
-use super::ids::{Identity, Stem};
-use super::line::Line;
+use super::ids::{IdPrefix, Identity};
+use super::index::Index;
 use super::queue::{QueueNumber, QueueState};
 use super::record::{Content, Id, Location, Placement, Record, Status, bound};
 use super::slab::Slot;
@@ -22,7 +22,7 @@ impl Machine {
 
     /// Whether [`Machine::usage`] still counts messages of deleted queues.
     pub fn is_freeing(&self) -> bool {
-        !self.doomed.is_empty()
+        !self.deleted_queues.is_empty()
     }
 
     /// Writes again, with its present status, each of these old records that is still needed.
@@ -63,7 +63,7 @@ impl Machine {
                 let bound = bound::queue(name, &queue.settings);
                 Some((Record::Queue { number, name, paused, settings }, Content::NONE, bound))
             }
-            (Record::Stored { slot, queue, id, key, priority, terms, .. }, content) => {
+            (Record::Stored { slot, queue, id, key, priority, overrides, .. }, content) => {
                 let entry = self.entries.get(slot).filter(|entry| entry.location == at)?;
                 self.queues.get(&queue)?;
                 let (key, kept) =
@@ -79,13 +79,21 @@ impl Machine {
                     ..entry.status()
                 };
                 let keeps_error = self.error_location(slot).is_some();
-                let record =
-                    Record::Stored { slot, queue, id, key, priority, terms, status, keeps_error };
+                let record = Record::Stored {
+                    slot,
+                    queue,
+                    id,
+                    key,
+                    priority,
+                    overrides,
+                    status,
+                    keeps_error,
+                };
                 Some((record, Content::Encoded(kept), bytes))
             }
-            (Record::Delivered { owner, tally } | Record::Rewound { owner, tally }, _) => {
-                let copy = (Record::Delivered { owner, tally }, Content::NONE, bound::MOVE);
-                self.windows.is_live(owner, &tally, at).then_some(copy)
+            (Record::Delivered { owner, bucket } | Record::Rewound { owner, bucket }, _) => {
+                let copy = (Record::Delivered { owner, bucket }, Content::NONE, bound::MOVE);
+                self.windows.is_live(owner, &bucket, at).then_some(copy)
             }
             (record, _) => {
                 let is_live = match &record {
@@ -133,10 +141,10 @@ impl Machine {
                     queue.keys.note_new_limits();
                 }
                 (queue.name, queue.paused, queue.settings) = (name.into(), paused, *settings);
-                queue.revealed = placement.location;
-                let namesake = self.names.insert(name.into(), number).filter(|old| *old != number);
+                queue.delivery_depends_on = placement.location;
+                let same_name = self.names.insert(name.into(), number).filter(|old| *old != number);
                 // Only a repair that dropped its deletion can have left one.
-                if let Some(deleted) = namesake {
+                if let Some(deleted) = same_name {
                     self.apply(Record::QueueDeleted { number: deleted }, placement);
                 }
                 self.usage.add(placement);
@@ -150,10 +158,19 @@ impl Machine {
                     }
                     self.timers.remove(&(queue.timer, number));
                     self.usage.subtract(queue.placement);
-                    self.doomed.push(queue.doom(number));
+                    self.deleted_queues.push(queue.into_deleted(number));
                 }
             }
-            Record::Stored { slot, queue, id, key, priority, terms, mut status, keeps_error } => {
+            Record::Stored {
+                slot,
+                queue,
+                id,
+                key,
+                priority,
+                overrides,
+                mut status,
+                keeps_error,
+            } => {
                 // First, so that a copy of a key's only message leaves the key as it is.
                 let key = key.map(|key| self.queue_or_unnamed(queue).keys.acquire(key));
                 if self.entries.get(slot).is_some() {
@@ -164,9 +181,9 @@ impl Machine {
                     None if keeps_error => {}
                     None => self.clear_error(slot),
                 }
-                let stem = match id {
-                    Id::Generated(identity) => identity.stem(),
-                    Id::Chosen(id) => Stem::of_chosen(queue, id),
+                let id_prefix = match id {
+                    Id::Generated(identity) => identity.prefix(),
+                    Id::Chosen(id) => IdPrefix::of_chosen(queue, id),
                 };
                 status.flags.set(Flags::CHOSEN_ID, matches!(id, Id::Chosen(_)));
                 status
@@ -174,7 +191,7 @@ impl Machine {
                     .set(Flags::LONG_ID, matches!(id, Id::Chosen(id) if id.len() > SHORT_ID_BYTES));
                 self.next_ticket = self.next_ticket.max(status.ticket + 1);
                 self.waits.note(slot, &status);
-                let mut entry = Entry::new(stem, queue, priority, terms, key);
+                let mut entry = Entry::new(id_prefix, queue, priority, overrides, key);
                 (entry.location, entry.bytes) = (
                     placement.location,
                     placement.bytes - status.error.map_or(0, |text| text.len() as u32),
@@ -197,8 +214,8 @@ impl Machine {
                 }
             }
             Record::Removed { slot } => self.remove_entry(slot),
-            Record::Delivered { owner, tally } => self.apply_tally(owner, tally, placement),
-            Record::Rewound { owner, tally } => self.apply_rewinding(owner, tally, placement),
+            Record::Delivered { owner, bucket } => self.apply_bucket(owner, bucket, placement),
+            Record::Rewound { owner, bucket } => self.apply_rewinding(owner, bucket, placement),
             Record::Schedule(record) => self.apply_schedule_record(record, placement),
             Record::Schema(record) => self.apply_schema_record(record, placement),
             Record::Topic(record) => self.apply_topic_record(record, placement),
@@ -219,7 +236,7 @@ impl Machine {
             self.chosen_ids.insert(slot, &self.entries);
         }
         match self.queues.get_mut(&number) {
-            Some(queue) if self.has_lines => queue.link(slot, &self.entries),
+            Some(queue) if self.has_indexes => queue.link(slot, &self.entries),
             Some(_) => {}
             // Only replay meets a message before its queue.
             None => _ = self.queue_or_unnamed(number),
@@ -248,11 +265,11 @@ impl Machine {
             status.place = None;
         }
         let Some(queue) = self.queues.get_mut(&entry.queue) else { return };
-        if self.has_lines {
+        if self.has_indexes {
             queue.unlink(slot, entry);
         }
         if status.state == State::Ready {
-            queue.revealed = at;
+            queue.delivery_depends_on = at;
         }
         self.waits.note(slot, &status);
         let entry = &mut self.entries[slot];
@@ -272,7 +289,7 @@ impl Machine {
         } else {
             self.usage.subtract(change)
         }
-        if self.has_lines {
+        if self.has_indexes {
             queue.link(slot, &self.entries);
         }
     }
@@ -282,9 +299,9 @@ impl Machine {
     fn rename_entry(&mut self, slot: Slot, identity: Identity) {
         let Some(entry) = self.entries.get_mut(slot) else { return };
         if entry.flags.has(Flags::CHOSEN_ID) {
-            self.chosen_ids.remove(entry.stem, slot);
+            self.chosen_ids.remove(entry.id_prefix, slot);
         }
-        entry.stem = identity.stem();
+        entry.id_prefix = identity.prefix();
         entry.flags.set(Flags::CHOSEN_ID, false);
     }
 
@@ -298,28 +315,30 @@ impl Machine {
     fn remove_entry_alone(&mut self, slot: Slot) {
         let Some(entry) = self.entries.remove(slot) else { return };
         if let Some(queue) = self.queues.get_mut(&entry.queue) {
-            if self.has_lines {
+            if self.has_indexes {
                 queue.unlink(slot, &entry);
             }
             entry.key().into_iter().for_each(|key| queue.keys.release(key));
         }
         if entry.flags.has(Flags::CHOSEN_ID) {
-            self.chosen_ids.remove(entry.stem, slot);
+            self.chosen_ids.remove(entry.id_prefix, slot);
         }
         self.usage.subtract(Placement { location: entry.location, bytes: entry.bytes });
     }
 
     /// Frees some messages of deleted queues, if there are any.
-    pub(super) fn free_doomed(&mut self) -> bool {
-        let Some(mut queue) = self.doomed.pop() else { return false };
+    pub(super) fn free_deleted(&mut self) -> bool {
+        let Some(mut queue) = self.deleted_queues.pop() else { return false };
         for _ in 0..STEP {
-            let Some(slot) = queue.lines.iter_mut().find_map(Line::pop_first) else { return true };
+            let Some(slot) = queue.indexes.iter_mut().find_map(Index::pop_first) else {
+                return true;
+            };
             let entry = &self.entries[slot];
             queue.keys.unlink(entry);
             entry.key().into_iter().for_each(|key| queue.keys.release(key));
             self.remove_entry(slot);
         }
-        self.doomed.push(queue);
+        self.deleted_queues.push(queue);
         true
     }
 }

@@ -11,7 +11,7 @@ use crate::{Limit, Message, Outcome, Result, Settlement};
 
 impl Machine {
     /// A message, and the receipt of its lease if it has one.
-    pub fn holding(
+    pub fn message_and_receipt(
         &mut self,
         cx: &mut Context,
         name: &str,
@@ -21,7 +21,8 @@ impl Machine {
         let slot = self.lookup(number, id).filter(|slot| !self.entries[*slot].is_remembered());
         let slot = slot.ok_or_else(|| Message::not_found(name, id))?;
         let entry = &self.entries[slot];
-        let receipt = |lease: &Lease| Receipt { slot, tag: entry.stem.tag(), token: lease.token };
+        let receipt =
+            |lease: &Lease| Receipt { slot, tag: entry.id_prefix.tag(), token: lease.token };
         Ok((self.unread(slot), entry.lease().map(|lease| receipt(lease).to_text())))
     }
 
@@ -39,7 +40,7 @@ impl Machine {
         let claimed = self.claim(cx, number, receipt, false);
         let extended =
             claimed.map_or_else(Extended::NotHeld, |slot| self.grant(cx, slot, extension));
-        self.review(cx, number);
+        self.after_change(cx, number);
         Ok(extended)
     }
 

@@ -10,7 +10,8 @@ use super::fields::{Decoded, Malformed, Reader, Writer};
 use super::ids::Identity;
 use super::queue::QueueNumber;
 use super::record::{
-    Content, Id, Lease, Record, ScheduleRecord, SchemaRecord, Status, Tally, Terms, Wait, bound,
+    Content, Id, Lease, Overrides, RateBucket, Record, ScheduleRecord, SchemaRecord, Status, Wait,
+    bound,
 };
 use super::slab::Slot;
 use super::topic_record::{GROUP, TOPIC};
@@ -60,7 +61,7 @@ impl<'a> Record<'a> {
                 out.number(number.0).text(name).byte((*paused).into());
             }
             Self::QueueDeleted { number } => _ = out.byte(QUEUE_DELETED).number(number.0),
-            Self::Stored { slot, queue, id, key, priority, terms, status, keeps_error } => {
+            Self::Stored { slot, queue, id, key, priority, overrides, status, keeps_error } => {
                 out.byte(if *keeps_error { STORED_KEEPING_ERROR } else { STORED });
                 out.number(slot.0).number(queue.0).number(*priority);
                 match id {
@@ -68,7 +69,9 @@ impl<'a> Record<'a> {
                     Id::Chosen(id) => out.text(id),
                 };
                 out.text(key.unwrap_or_default());
-                out.limit(terms.max_attempts, u64::from).limit(terms.lease, millis).status(status);
+                out.limit(overrides.max_attempts, u64::from)
+                    .limit(overrides.lease, millis)
+                    .status(status);
                 out.content(content);
             }
             Self::Moved { slot, status } => out.byte(MOVED).number(slot.0).status(status),
@@ -81,8 +84,8 @@ impl<'a> Record<'a> {
                 slots.iter().for_each(|slot| _ = out.number(slot.0));
             }
             Self::Removed { slot } => _ = out.byte(REMOVED).number(slot.0),
-            Self::Delivered { owner, tally } => out.byte(DELIVERED).bytes(&owner.0).tally(tally),
-            Self::Rewound { owner, tally } => out.byte(REWOUND).bytes(&owner.0).tally(tally),
+            Self::Delivered { owner, bucket } => out.byte(DELIVERED).bytes(&owner.0).bucket(bucket),
+            Self::Rewound { owner, bucket } => out.byte(REWOUND).bytes(&owner.0).bucket(bucket),
             Self::Schedule(ScheduleRecord::Plan { name, json }) => {
                 out.byte(SCHEDULE).text(name).bytes(json.as_bytes());
             }
@@ -151,7 +154,7 @@ impl<'a> Record<'a> {
                     id => Id::Chosen(id),
                 },
                 key: input.optional_text()?,
-                terms: Terms {
+                overrides: Overrides {
                     max_attempts: input.limit(|attempts| attempts as u32)?,
                     lease: input.limit(Duration::from_millis)?,
                 },
@@ -169,8 +172,10 @@ impl<'a> Record<'a> {
                 slots: input.slots()?.into(),
             },
             REMOVED => Self::Removed { slot: Slot(input.small()?) },
-            DELIVERED => Self::Delivered { owner: Identity(input.array()?), tally: input.tally()? },
-            REWOUND => Self::Rewound { owner: Identity(input.array()?), tally: input.tally()? },
+            DELIVERED => {
+                Self::Delivered { owner: Identity(input.array()?), bucket: input.bucket()? }
+            }
+            REWOUND => Self::Rewound { owner: Identity(input.array()?), bucket: input.bucket()? },
             SCHEDULE => Self::Schedule(ScheduleRecord::Plan {
                 name: input.text()?,
                 json: input.rest_as_text()?,
@@ -259,8 +264,8 @@ impl Writer<'_> {
         }
     }
 
-    fn tally(&mut self, tally: &Tally) {
-        self.time(tally.first).time(tally.last).number(millis(tally.per)).number(tally.count);
+    fn bucket(&mut self, bucket: &RateBucket) {
+        self.time(bucket.first).time(bucket.last).number(millis(bucket.per)).number(bucket.count);
     }
 
     fn lease(&mut self, lease: &Lease) {
@@ -352,8 +357,8 @@ impl<'a> Reader<'a> {
         Ok(Wait { start: self.time()?, end: self.time()? })
     }
 
-    fn tally(&mut self) -> Decoded<Tally> {
-        Ok(Tally {
+    fn bucket(&mut self) -> Decoded<RateBucket> {
+        Ok(RateBucket {
             first: self.time()?,
             last: self.time()?,
             per: Duration::from_millis(self.number()?),

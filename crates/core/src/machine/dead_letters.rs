@@ -5,7 +5,7 @@
 
 use super::group::{GroupKey, group_record};
 use super::ids::Identity;
-use super::record::{Content, Id, Record, Status, Terms, bound};
+use super::record::{Content, Id, Overrides, Record, Status, bound};
 use super::{Context, Machine, Purpose, STEP};
 use crate::group::DEAD_LETTER_HEADERS;
 use crate::{Event, NewMessage, Result, State};
@@ -62,7 +62,7 @@ impl Machine {
         let record = group_record(key, group.to_stored());
         self.emit(cx, record);
         if !jobs.is_empty() {
-            self.review(cx, self.names[&*queue]);
+            self.after_change(cx, self.names[&*queue]);
         }
         Ok(())
     }
@@ -93,7 +93,7 @@ impl Machine {
     }
 
     /// For when the dying messages cannot be read or stored: they stay, and are retried.
-    pub fn reprieve(&mut self, cx: &mut Context, key: GroupKey) {
+    pub fn retry_dying(&mut self, cx: &mut Context, key: GroupKey) {
         let Some(group) = self.group_mut(key) else { return };
         while let Some((offset, error)) = group.dying.pop_first() {
             group.fail(offset, error, (None, Some(false)), cx.now);
@@ -113,7 +113,7 @@ impl Machine {
             id: Id::Generated(Identity::generate(cx.now, self.next_id, slot)),
             key: None,
             priority: 0,
-            terms: Terms::default(),
+            overrides: Overrides::default(),
             status,
             keeps_error: false,
         };

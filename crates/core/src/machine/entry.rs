@@ -3,16 +3,16 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::ids::{Identity, Stem};
+use super::ids::{IdPrefix, Identity};
+use super::index::SortKey;
 use super::keys::KeySlot;
-use super::line::Order;
 use super::queue::QueueNumber;
-use super::record::{Lease, Location, Status, Terms};
+use super::record::{Lease, Location, Overrides, Status};
 use super::slab::Slot;
 use crate::{Limit, State, Timestamp};
 
 pub struct Entry {
-    pub stem: Stem,
+    pub id_prefix: IdPrefix,
     /// The record that holds its body.
     pub location: Location,
     /// About the size of that record's next copy.
@@ -36,7 +36,7 @@ const TICKET_BYTES: usize = 7;
 pub const TICKETS: u64 = 1 << (8 * TICKET_BYTES);
 
 /// Where held messages begin among the ready ones: behind every priority.
-pub const HELD_FROM: Order = (1 << 32, 0);
+pub const HELD_FROM: SortKey = (1 << 32, 0);
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Flags(pub u8);
@@ -68,7 +68,7 @@ impl Flags {
 
 #[derive(Clone, Default, PartialEq)]
 struct Extra {
-    terms: Terms,
+    overrides: Overrides,
     key: Option<KeySlot>,
     place: Option<u64>,
     expires_at: Option<Timestamp>,
@@ -91,15 +91,15 @@ impl LastExtra {
 impl Entry {
     /// An entry that still needs its status.
     pub fn new(
-        stem: Stem,
+        id_prefix: IdPrefix,
         queue: QueueNumber,
         priority: u32,
-        terms: Terms,
+        overrides: Overrides,
         key: Option<KeySlot>,
     ) -> Self {
-        let has_extra = terms != Terms::default() || key.is_some();
+        let has_extra = overrides != Overrides::default() || key.is_some();
         Self {
-            stem,
+            id_prefix,
             location: Location::default(),
             bytes: 0,
             queue,
@@ -109,7 +109,7 @@ impl Entry {
             time: [0; 6],
             state: State::Ready,
             flags: Flags::default(),
-            extra: has_extra.then(|| Arc::new(Extra { terms, key, ..Extra::default() })),
+            extra: has_extra.then(|| Arc::new(Extra { overrides, key, ..Extra::default() })),
         }
     }
 
@@ -133,7 +133,7 @@ impl Entry {
 
     /// Its place in the line of its state.
     #[inline]
-    pub fn order(&self) -> Order {
+    pub fn sort_key(&self) -> SortKey {
         match self.state {
             State::Ready if self.is_held() => (HELD_FROM.0, self.ticket()),
             State::Ready => (u64::from(u32::MAX - self.priority), self.ticket()),
@@ -143,7 +143,7 @@ impl Entry {
 
     /// Its place among the messages that can expire. A running attempt is left to finish.
     #[inline]
-    pub fn expiry_order(&self) -> Option<Order> {
+    pub fn expiry_sort_key(&self) -> Option<SortKey> {
         let waits = matches!(self.state, State::Ready | State::Scheduled);
         self.expires_at().filter(|_| waits).map(|time| (time.unix_millis(), self.ticket()))
     }
@@ -151,7 +151,7 @@ impl Entry {
     /// The id that millpond gave the message. It is `None` if the sender chose one.
     #[inline]
     pub fn generated_id(&self, slot: Slot) -> Option<Identity> {
-        (!self.flags.has(Flags::CHOSEN_ID)).then(|| self.stem.with_slot(slot))
+        (!self.flags.has(Flags::CHOSEN_ID)).then(|| self.id_prefix.with_slot(slot))
     }
 
     pub fn key(&self) -> Option<KeySlot> {
@@ -180,8 +180,8 @@ impl Entry {
         self.is_remembered() || matches!(self.state, State::Done | State::Canceled)
     }
 
-    pub fn terms(&self) -> Terms {
-        self.extra.as_ref().map(|extra| extra.terms).unwrap_or_default()
+    pub fn overrides(&self) -> Overrides {
+        self.extra.as_ref().map(|extra| extra.overrides).unwrap_or_default()
     }
 
     #[inline]
@@ -210,7 +210,7 @@ impl Entry {
     }
 
     pub fn lease_length(&self, queue_default: Limit<Duration>) -> Limit<Duration> {
-        self.lease().map(|lease| lease.length).or(self.terms().lease).unwrap_or(queue_default)
+        self.lease().map(|lease| lease.length).or(self.overrides().lease).unwrap_or(queue_default)
     }
 
     /// The start of its next status: not held, with no new lease and no new error.

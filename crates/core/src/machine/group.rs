@@ -64,8 +64,9 @@ impl Machine {
             return Ok(Some(Polled { has_dying: true, ..Polled::default() }));
         }
         let leases = group.lease((request.max, extent.end), (cx.now, length), &mut token);
-        let is_told = request.tells_of_skipped_alone || !leases.is_empty();
-        let skipped = if is_told { std::mem::take(&mut group.skipped.unreported) } else { 0 };
+        let reports_skipped = request.tells_of_skipped_alone || !leases.is_empty();
+        let skipped =
+            if reports_skipped { std::mem::take(&mut group.skipped.unreported) } else { 0 };
         let next_due = group.next_due();
         self.next_token = token;
         if !leases.is_empty() {
@@ -268,14 +269,14 @@ impl Machine {
 
     /// Stores the group's progress, into room that is reserved.
     fn save_group(&mut self, cx: &mut Context, key: GroupKey) {
-        if let Some(stored) = self.group(key).and_then(GroupState::news) {
+        if let Some(stored) = self.group(key).and_then(GroupState::to_stored_if_changed) {
             self.emit(cx, group_record(key, stored));
         }
     }
 
     /// For attempts and errors. A full disk must not stop a reader for their sake.
     fn save_group_if_room(&mut self, cx: &mut Context, key: GroupKey) {
-        if let Some(stored) = self.group(key).and_then(GroupState::news) {
+        if let Some(stored) = self.group(key).and_then(GroupState::to_stored_if_changed) {
             let _ = self.write(cx, group_record(key, stored), Purpose::Drain);
         }
     }

@@ -49,21 +49,21 @@ impl Identity {
         Slot(u128::from_be_bytes(self.0) as u32)
     }
 
-    pub fn stem(self) -> Stem {
-        Stem(*self.0.first_chunk().expect("it is longer"))
+    pub fn prefix(self) -> IdPrefix {
+        IdPrefix(*self.0.first_chunk().expect("it is longer"))
     }
 }
 
 /// What memory keeps of a message's id: a generated one without its slot, or the hash of a chosen
 /// one. At 96 bits the hash stands for the id.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
-pub struct Stem([u8; 12]);
+pub struct IdPrefix([u8; 12]);
 
-impl Stem {
+impl IdPrefix {
     pub fn of_chosen(queue: QueueNumber, id: &str) -> Self {
         let mut hasher = SipHasher13::new_with_keys(queue.0.into(), 0);
         hasher.write(id.as_bytes());
-        Identity(hasher.finish128().as_bytes()).stem()
+        Identity(hasher.finish128().as_bytes()).prefix()
     }
 
     /// The generated id that this is the stem of.
@@ -95,25 +95,25 @@ impl Default for ChosenIds {
 }
 
 impl ChosenIds {
-    fn place(&self, stem: Stem) -> (usize, u64) {
-        let hash = self.hasher.hash_one(stem);
+    fn place(&self, id_prefix: IdPrefix) -> (usize, u64) {
+        let hash = self.hasher.hash_one(id_prefix);
         // A table uses the low bits and the top seven.
         ((hash >> 40) as usize % self.tables.len(), hash)
     }
 
-    pub fn get(&self, stem: Stem, entries: &Slab<Entry>) -> Option<Slot> {
-        let (table, hash) = self.place(stem);
-        self.tables[table].find(hash, |slot| entries[*slot].stem == stem).copied()
+    pub fn get(&self, id_prefix: IdPrefix, entries: &Slab<Entry>) -> Option<Slot> {
+        let (table, hash) = self.place(id_prefix);
+        self.tables[table].find(hash, |slot| entries[*slot].id_prefix == id_prefix).copied()
     }
 
     pub fn insert(&mut self, slot: Slot, entries: &Slab<Entry>) {
-        let (table, hash) = self.place(entries[slot].stem);
-        let rehash = |slot: &Slot| self.hasher.hash_one(entries[*slot].stem);
+        let (table, hash) = self.place(entries[slot].id_prefix);
+        let rehash = |slot: &Slot| self.hasher.hash_one(entries[*slot].id_prefix);
         self.tables[table].insert_unique(hash, slot, rehash);
     }
 
-    pub fn remove(&mut self, stem: Stem, slot: Slot) {
-        let (table, hash) = self.place(stem);
+    pub fn remove(&mut self, id_prefix: IdPrefix, slot: Slot) {
+        let (table, hash) = self.place(id_prefix);
         if let Ok(found) = self.tables[table].find_entry(hash, |other| *other == slot) {
             found.remove();
         }
@@ -127,9 +127,9 @@ impl Machine {
             let slot = identity.slot();
             let entry =
                 self.entries.get(slot).filter(|entry| !entry.flags.has(Flags::CHOSEN_ID))?;
-            (entry.stem == identity.stem() && entry.queue == queue).then_some(slot)
+            (entry.id_prefix == identity.prefix() && entry.queue == queue).then_some(slot)
         });
-        generated.or_else(|| self.chosen_ids.get(Stem::of_chosen(queue, id), &self.entries))
+        generated.or_else(|| self.chosen_ids.get(IdPrefix::of_chosen(queue, id), &self.entries))
     }
 }
 

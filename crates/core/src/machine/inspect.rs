@@ -2,7 +2,7 @@
 
 use std::ops::Bound::{Excluded, Unbounded};
 
-use super::line::Order;
+use super::index::SortKey;
 use super::queue::{QueueNumber, QueueState};
 use super::slab::Slot;
 use super::{Context, Machine};
@@ -19,7 +19,7 @@ impl Machine {
     pub fn count_finished(&mut self, cx: &mut Context, name: &str) -> Result<[u64; 2]> {
         let number = self.look_at(cx, name)?;
         Ok([State::Done, State::Canceled]
-            .map(|state| self.queues[&number].line(state).len() as u64))
+            .map(|state| self.queues[&number].index(state).len() as u64))
     }
 
     /// In the order of their names. That of `answers` comes before any.
@@ -42,9 +42,9 @@ impl Machine {
         &self,
         number: QueueNumber,
         state: State,
-        from: Order,
+        from: SortKey,
     ) -> impl Iterator<Item = Slot> {
-        self.queues[&number].line(state).iter_from(from, |slot| self.entries[slot].order())
+        self.queues[&number].index(state).iter_from(from, |slot| self.entries[slot].sort_key())
     }
 
     pub(super) fn look_at(&mut self, cx: &mut Context, name: &str) -> Result<QueueNumber> {

@@ -184,11 +184,11 @@ impl KeyLine {
     pub fn is_within(&self, place: u64, count: u64) -> bool {
         // Nearly always this settles it, with no walk along the line.
         let others = self.active.len() - usize::from(self.active.contains(place));
-        ((others as u64) < count && !self.holds_before(place))
+        ((others as u64) < count && !self.has_held_before(place))
             || self.ahead_of(place, count) < count
     }
 
-    pub fn holds_before(&self, place: u64) -> bool {
+    pub fn has_held_before(&self, place: u64) -> bool {
         self.held.first().is_some_and(|(first, _)| first < place)
     }
 

@@ -1,6 +1,6 @@
 //! Listing a queue's messages, a step at a time.
 
-use super::line::Order;
+use super::index::SortKey;
 use super::record::Location;
 use super::unread::Unread;
 use super::{Context, Machine, STEP};
@@ -10,7 +10,7 @@ use crate::{Error, Filter, Result, State};
 /// The progress of a walk through a queue's messages, state by state.
 pub struct Listing {
     /// Where it goes on. `None` at the end.
-    cursor: Option<(State, Order)>,
+    cursor: Option<(State, SortKey)>,
     last_state: State,
     key: Option<String>,
     error: String,
@@ -22,13 +22,13 @@ pub struct Listing {
 /// A message that a listing has come to, and that may fit its filter.
 pub struct Candidate {
     pub message: Unread,
-    cursor: (State, Order),
+    cursor: (State, SortKey),
     bytes: usize,
 }
 
 impl Listing {
     pub fn new(filter: &Filter) -> Result<Self> {
-        let start = (filter.state.unwrap_or(State::ALL[0]), Order::default());
+        let start = (filter.state.unwrap_or(State::ALL[0]), SortKey::default());
         let cursor = filter.after.as_deref().map_or(Ok(start), |text| {
             let cursor = parse_cursor(text).filter(|(at, _)| filter.state.is_none_or(|s| s == *at));
             cursor.ok_or_else(|| {
@@ -82,9 +82,9 @@ impl Listing {
     }
 }
 
-fn parse_cursor(text: &str) -> Option<(State, Order)> {
-    let (state, order) = text.split_once('-')?;
-    let (rank, ticket) = order.split_once('-')?;
+fn parse_cursor(text: &str) -> Option<(State, SortKey)> {
+    let (state, sort_key) = text.split_once('-')?;
+    let (rank, ticket) = sort_key.split_once('-')?;
     let hex = |text| u64::from_str_radix(text, 16).ok();
     Some((state.parse().ok()?, (hex(rank)?, hex(ticket)?)))
 }
@@ -103,12 +103,12 @@ impl Machine {
             return Ok(Vec::new());
         };
         let states = &State::ALL[first as usize..=listing.last_state as usize];
-        let start = |state| if state == first { from } else { Order::default() };
+        let start = |state| if state == first { from } else { SortKey::default() };
         let slots = states.iter().flat_map(|&state| self.walk(number, state, start(state)));
         let mut candidates = Vec::new();
         for (visited, slot) in slots.enumerate() {
             let entry = &self.entries[slot];
-            let cursor = (entry.state, entry.order());
+            let cursor = (entry.state, entry.sort_key());
             // One more than the page holds shows whether another page follows.
             if visited == STEP || (listing.error.is_empty() && candidates.len() > listing.room) {
                 listing.cursor = Some(cursor);

@@ -5,7 +5,7 @@
 //! Recovery applies the same records with the same code. Records hold what was decided, so replay
 //! needs no clock, no randomness and no settings.
 //!
-//! Bodies and errors stay in the journal: a message takes one 56-byte [`Entry`] and a place in a [`Line`](line::Line).
+//! Bodies and errors stay in the journal: a message takes one 56-byte [`Entry`] and a place in a [`Index`](index::Index).
 
 mod admin;
 mod answers;
@@ -21,10 +21,10 @@ mod finished;
 mod group;
 mod group_state;
 mod ids;
+mod index;
 mod inspect;
 mod keys;
 mod late;
-mod line;
 mod listing;
 mod places;
 mod queue;
@@ -73,7 +73,7 @@ pub use replay::Replay;
 pub(crate) use rewind::WAITED_STEP;
 pub use schemas::Checks;
 pub use topics::{Extent, TopicInfo, TopicNumber};
-pub use transfer::{Noted, Snapshot};
+pub use transfer::{Snapshot, SnapshotEntry};
 pub use transition::{LAPSED, TIMED_OUT};
 pub use unread::Unread;
 pub use usage::Usage;
@@ -83,7 +83,7 @@ use crate::{Policy, Queue, Result, Settings, Timestamp};
 use entry::{Entry, LastExtra};
 use errors::{LastCause, StoredError};
 use ids::ChosenIds;
-use queue::{Doomed, QueueNumber, QueueState};
+use queue::{DeletedQueue, QueueNumber, QueueState};
 use rates::Windows;
 use rewind::Waits;
 use schedules::Schedules;
@@ -131,13 +131,13 @@ pub struct Machine {
     queues: HashMap<QueueNumber, QueueState>,
     names: BTreeMap<Arc<str>, QueueNumber>,
     /// False during a [`Replay`].
-    has_lines: bool,
+    has_indexes: bool,
     /// The messages of deleted queues, which are freed a step at a time.
-    doomed: Vec<Doomed>,
+    deleted_queues: Vec<DeletedQueue>,
     /// For each queue with a deadline, a time no later than it.
     timers: BTreeSet<(Timestamp, QueueNumber)>,
     /// Queues that a call has left with something to deliver.
-    stirred: Vec<Arc<str>>,
+    queues_to_wake: Vec<Arc<str>>,
     waits: Waits,
     windows: Windows,
     schedules: Schedules,
@@ -168,10 +168,10 @@ impl Machine {
             chosen_ids: ChosenIds::default(),
             queues: HashMap::new(),
             names: BTreeMap::new(),
-            has_lines: true,
-            doomed: Vec::new(),
+            has_indexes: true,
+            deleted_queues: Vec::new(),
             timers: BTreeSet::new(),
-            stirred: Vec::new(),
+            queues_to_wake: Vec::new(),
             waits: Waits::default(),
             windows: Windows::default(),
             schedules: Schedules::default(),
@@ -189,8 +189,8 @@ impl Machine {
 
     /// The queues on which one waiting receiver should be woken. Its receive stirs the queue again
     /// if it leaves anything, so a backlog wakes as many as it needs, one after another.
-    pub fn take_stirred(&mut self) -> impl Iterator<Item = Arc<str>> {
-        self.stirred.drain(..)
+    pub fn take_queues_to_wake(&mut self) -> impl Iterator<Item = Arc<str>> {
+        self.queues_to_wake.drain(..)
     }
 
     fn find(&self, name: &str) -> Option<QueueNumber> {
@@ -218,17 +218,17 @@ impl Machine {
 
     /// Ends every call that changed a queue, after its batch: gives keys their turns, sets its
     /// timer, and has a receiver woken. Turns that find no room are left to the timer.
-    fn review(&mut self, cx: &mut Context, number: QueueNumber) {
-        let _ = self.try_review(cx, number);
+    fn after_change(&mut self, cx: &mut Context, number: QueueNumber) {
+        let _ = self.try_after_change(cx, number);
     }
 
-    fn try_review(&mut self, cx: &mut Context, number: QueueNumber) -> Result<()> {
+    fn try_after_change(&mut self, cx: &mut Context, number: QueueNumber) -> Result<()> {
         let has_turns = self.queues[&number].keys.next_due().is_some();
         let turns = if has_turns { self.give_turns(cx, number) } else { Ok(()) };
         self.arm_timer(number, cx.now);
         let queue = &self.queues[&number];
         if self.deliverable(queue, cx.now) > 0 {
-            self.stirred.push(queue.name.clone());
+            self.queues_to_wake.push(queue.name.clone());
         }
         turns
     }

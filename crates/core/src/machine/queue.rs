@@ -3,8 +3,8 @@
 use std::sync::Arc;
 
 use super::entry::Entry;
+use super::index::Index;
 use super::keys::Keys;
-use super::line::Line;
 use super::record::{Location, Placement};
 use super::slab::{Slab, Slot};
 use crate::vitals::Activity;
@@ -21,13 +21,13 @@ pub struct QueueState {
     /// The record that holds the fields above.
     pub placement: Placement,
     /// A delivery depends on the records up to here, apart from its message's own.
-    pub revealed: Location,
+    pub delivery_depends_on: Location,
     /// Its entry in the machine's timers.
     pub timer: Timestamp,
-    by_state: [Line; State::ALL.len()],
-    pub remembered: Line,
+    by_state: [Index; State::ALL.len()],
+    pub remembered: Index,
     /// Waiting messages that have a `ttl`. These are in a line above as well.
-    pub expiring: Line,
+    pub expiring: Index,
     pub keys: Keys,
     /// How many of the ready messages wait for their turn within a key.
     held: usize,
@@ -38,13 +38,13 @@ pub struct QueueState {
 
 /// Names one of a queue's lines.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
-pub enum Lane {
+pub enum IndexKind {
     State(State),
     Remembered,
     Expiring,
 }
 
-impl Lane {
+impl IndexKind {
     #[inline]
     pub fn of(entry: &Entry) -> Self {
         if entry.is_remembered() { Self::Remembered } else { Self::State(entry.state) }
@@ -52,10 +52,10 @@ impl Lane {
 }
 
 /// What is left of a deleted queue.
-pub struct Doomed {
+pub struct DeletedQueue {
     pub number: QueueNumber,
     /// They hold each of its messages once.
-    pub lines: Vec<Line>,
+    pub indexes: Vec<Index>,
     pub keys: Keys,
 }
 
@@ -68,11 +68,11 @@ impl QueueState {
             settings: Settings::default(),
             paused: false,
             placement: Placement::default(),
-            revealed: Location::default(),
+            delivery_depends_on: Location::default(),
             timer: Timestamp::NEVER,
             by_state: Default::default(),
-            remembered: Line::default(),
-            expiring: Line::default(),
+            remembered: Index::default(),
+            expiring: Index::default(),
             keys: Keys::default(),
             held: 0,
             asked_at: None,
@@ -80,13 +80,13 @@ impl QueueState {
         }
     }
 
-    pub fn line(&self, state: State) -> &Line {
+    pub fn index(&self, state: State) -> &Index {
         &self.by_state[state as usize]
     }
 
     /// How many ready messages are not held. They come first in their line.
     pub fn offered(&self) -> usize {
-        self.line(State::Ready).len() - self.held
+        self.index(State::Ready).len() - self.held
     }
 
     #[inline]
@@ -95,7 +95,7 @@ impl QueueState {
     }
 
     pub fn counts(&self) -> Counts {
-        let count = |state| self.line(state).len() as u64;
+        let count = |state| self.index(state).len() as u64;
         Counts {
             scheduled: count(State::Scheduled),
             ready: count(State::Ready),
@@ -113,10 +113,11 @@ impl QueueState {
     pub fn link(&mut self, slot: Slot, entries: &Slab<Entry>) {
         let entry = &entries[slot];
         self.link_key(slot, entry);
-        self.line_mut(Lane::of(entry)).insert(entry.order(), slot, |slot| entries[slot].order());
-        if let Some(order) = entry.expiry_order() {
+        self.index_mut(IndexKind::of(entry))
+            .insert(entry.sort_key(), slot, |slot| entries[slot].sort_key());
+        if let Some(sort_key) = entry.expiry_sort_key() {
             self.expiring
-                .insert(order, slot, |slot| entries[slot].expiry_order().unwrap_or_default());
+                .insert(sort_key, slot, |slot| entries[slot].expiry_sort_key().unwrap_or_default());
         }
     }
 
@@ -129,25 +130,25 @@ impl QueueState {
     pub fn unlink(&mut self, slot: Slot, entry: &Entry) {
         self.keys.unlink(entry);
         self.held -= usize::from(entry.is_held());
-        self.line_mut(Lane::of(entry)).remove(entry.order(), slot);
-        if let Some(order) = entry.expiry_order() {
-            self.expiring.remove(order, slot);
+        self.index_mut(IndexKind::of(entry)).remove(entry.sort_key(), slot);
+        if let Some(sort_key) = entry.expiry_sort_key() {
+            self.expiring.remove(sort_key, slot);
         }
     }
 
     #[inline]
-    pub fn line_mut(&mut self, lane: Lane) -> &mut Line {
-        match lane {
-            Lane::State(state) => &mut self.by_state[state as usize],
-            Lane::Remembered => &mut self.remembered,
-            Lane::Expiring => &mut self.expiring,
+    pub fn index_mut(&mut self, kind: IndexKind) -> &mut Index {
+        match kind {
+            IndexKind::State(state) => &mut self.by_state[state as usize],
+            IndexKind::Remembered => &mut self.remembered,
+            IndexKind::Expiring => &mut self.expiring,
         }
     }
 
-    pub fn doom(self, number: QueueNumber) -> Doomed {
-        Doomed {
+    pub fn into_deleted(self, number: QueueNumber) -> DeletedQueue {
+        DeletedQueue {
             number,
-            lines: self.by_state.into_iter().chain([self.remembered]).collect(),
+            indexes: self.by_state.into_iter().chain([self.remembered]).collect(),
             keys: self.keys,
         }
     }

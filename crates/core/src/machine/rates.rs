@@ -10,12 +10,12 @@ use std::time::Duration;
 
 use super::ids::Identity;
 use super::queue::QueueState;
-use super::record::{Location, Placement, Record, Tally, bound};
+use super::record::{Location, Placement, RateBucket, Record, bound};
 use super::rewind::long_step_back;
 use super::{Context, Machine, Purpose, STEP};
 use crate::{Limit, Rate, Result, Timestamp};
 
-const TALLIES_PER_WINDOW: u32 = 1000;
+const BUCKETS_PER_WINDOW: u32 = 1000;
 /// Stands in for the key in a queue's own window.
 const NO_KEY: &str = "";
 
@@ -33,12 +33,12 @@ pub struct Windows {
 #[derive(Default)]
 struct Window {
     /// Oldest first.
-    tallies: VecDeque<(Tally, Placement)>,
+    buckets: VecDeque<(RateBucket, Placement)>,
     total: u64,
     end: Timestamp,
 }
 
-impl Tally {
+impl RateBucket {
     /// Deliveries count for the `per` that they were made under, or for a shorter one set since.
     fn end(&self, per: Duration) -> Timestamp {
         self.last + self.per.min(per)
@@ -50,17 +50,17 @@ impl Windows {
         self.ends.first().map(|(time, _)| *time)
     }
 
-    pub fn is_live(&self, owner: Identity, tally: &Tally, at: Location) -> bool {
+    pub fn is_live(&self, owner: Identity, bucket: &RateBucket, at: Location) -> bool {
         self.by_owner.get(&owner).is_some_and(|window| {
-            window.position(tally).is_ok_and(|index| window.tallies[index].1.location == at)
+            window.position(bucket).is_ok_and(|index| window.buckets[index].1.location == at)
         })
     }
 
     /// How many deliveries `rate` allows now.
     fn room(&self, owner: Identity, rate: Rate, now: Timestamp) -> u64 {
         let Some(window) = self.by_owner.get(&owner) else { return rate.limit };
-        let over = window.tallies.iter().take_while(|(tally, _)| tally.end(rate.per) <= now);
-        rate.limit.saturating_sub(window.total - over.map(|(tally, _)| tally.count).sum::<u64>())
+        let over = window.buckets.iter().take_while(|(bucket, _)| bucket.end(rate.per) <= now);
+        rate.limit.saturating_sub(window.total - over.map(|(bucket, _)| bucket.count).sum::<u64>())
     }
 
     /// From when `rate` allows `count` more deliveries.
@@ -68,19 +68,19 @@ impl Windows {
         let Some(may_stay) = rate.limit.checked_sub(count) else { return Timestamp::NEVER };
         let Some(window) = self.by_owner.get(&owner) else { return Timestamp::default() };
         let (mut left, mut time) = (window.total, Timestamp::default());
-        for (tally, _) in &window.tallies {
+        for (bucket, _) in &window.buckets {
             if left <= may_stay {
                 break;
             }
-            (left, time) = (left - tally.count, time.max(tally.end(rate.per)));
+            (left, time) = (left - bucket.count, time.max(bucket.end(rate.per)));
         }
         time
     }
 }
 
 impl Window {
-    fn position(&self, tally: &Tally) -> Result<usize, usize> {
-        self.tallies.binary_search_by_key(&tally.first, |(other, _)| other.first)
+    fn position(&self, bucket: &RateBucket) -> Result<usize, usize> {
+        self.buckets.binary_search_by_key(&bucket.first, |(other, _)| other.first)
     }
 }
 
@@ -114,7 +114,7 @@ impl Machine {
     }
 
     /// The record that counts deliveries against the queue's `rate`, or a key's `key_rate`.
-    pub(super) fn tally(
+    pub(super) fn rate_record(
         &self,
         queue: &QueueState,
         key: Option<&str>,
@@ -124,50 +124,60 @@ impl Machine {
         let rate = if key.is_some() { queue.settings.key_rate } else { queue.settings.rate };
         let per = rate.finite()?.per;
         let owner = Identity::of_window(&queue.name, key.unwrap_or(NO_KEY));
-        let newest = self.windows.by_owner.get(&owner).and_then(|window| window.tallies.back());
+        let newest = self.windows.by_owner.get(&owner).and_then(|window| window.buckets.back());
         let last = newest.map_or(now, |(newest, _)| newest.last.max(now));
-        let tally = match newest {
-            Some((newest, _)) if last.since(newest.first) <= per / TALLIES_PER_WINDOW => {
-                Tally { first: newest.first, last, per, count: newest.count + count }
+        let bucket = match newest {
+            Some((newest, _)) if last.since(newest.first) <= per / BUCKETS_PER_WINDOW => {
+                RateBucket { first: newest.first, last, per, count: newest.count + count }
             }
-            _ => Tally { first: last, last, per, count },
+            _ => RateBucket { first: last, last, per, count },
         };
-        Some(Record::Delivered { owner, tally })
+        Some(Record::Delivered { owner, bucket })
     }
 
-    pub(super) fn apply_tally(&mut self, owner: Identity, tally: Tally, placement: Placement) {
+    pub(super) fn apply_bucket(
+        &mut self,
+        owner: Identity,
+        bucket: RateBucket,
+        placement: Placement,
+    ) {
         let (Windows { by_owner, ends, latest, .. }, end) =
-            (&mut self.windows, tally.end(tally.per));
-        *latest = tally.last.max(*latest);
+            (&mut self.windows, bucket.end(bucket.per));
+        *latest = bucket.last.max(*latest);
         let window = by_owner.entry(owner).or_insert_with(|| {
             ends.insert((end, owner));
-            Window { tallies: VecDeque::with_capacity(1), ..Window::default() }
+            Window { buckets: VecDeque::with_capacity(1), ..Window::default() }
         });
-        let replaced = window.position(&tally).ok().and_then(|at| window.tallies.remove(at));
-        let is_over = |(old, _): &mut (Tally, _)| old.end(tally.per) <= tally.last;
-        let over = std::iter::from_fn(|| window.tallies.pop_front_if(is_over));
+        let replaced = window.position(&bucket).ok().and_then(|at| window.buckets.remove(at));
+        let is_over = |(old, _): &mut (RateBucket, _)| old.end(bucket.per) <= bucket.last;
+        let over = std::iter::from_fn(|| window.buckets.pop_front_if(is_over));
         for (old, placement) in replaced.into_iter().chain(over) {
             window.total -= old.count;
             self.usage.subtract(placement);
         }
-        let (Ok(index) | Err(index)) = window.position(&tally);
-        window.tallies.insert(index, (tally, placement));
-        (window.total, window.end) = (window.total + tally.count, window.end.max(end));
+        let (Ok(index) | Err(index)) = window.position(&bucket);
+        window.buckets.insert(index, (bucket, placement));
+        (window.total, window.end) = (window.total + bucket.count, window.end.max(end));
         self.usage.add(placement);
     }
 
-    pub(super) fn apply_rewinding(&mut self, owner: Identity, tally: Tally, placement: Placement) {
+    pub(super) fn apply_rewinding(
+        &mut self,
+        owner: Identity,
+        bucket: RateBucket,
+        placement: Placement,
+    ) {
         if let Some(window) = self.windows.by_owner.get_mut(&owner) {
             while let Some((old, placement)) =
-                window.tallies.pop_back_if(|(old, _)| old.last >= tally.last)
+                window.buckets.pop_back_if(|(old, _)| old.last >= bucket.last)
             {
                 window.total -= old.count;
                 self.usage.subtract(placement);
             }
             window.end =
-                window.tallies.iter().map(|(old, _)| old.end(old.per)).max().unwrap_or_default();
+                window.buckets.iter().map(|(old, _)| old.end(old.per)).max().unwrap_or_default();
         }
-        self.apply_tally(owner, tally, placement);
+        self.apply_bucket(owner, bucket, placement);
     }
 
     /// Whether a delivery that a rate has counted lies in the future.
@@ -189,14 +199,18 @@ impl Machine {
         }
         let now = cx.now;
         let ahead = self.windows.by_owner.iter().filter_map(|(owner, window)| {
-            let (newest, _) = window.tallies.back().filter(|(newest, _)| newest.last > now)?;
-            let later = window.tallies.iter().filter(|(tally, _)| tally.last >= now);
-            let count = later.map(|(tally, _)| tally.count).sum();
-            Some((*owner, newest.last, Tally { first: now, last: now, per: newest.per, count }))
+            let (newest, _) = window.buckets.back().filter(|(newest, _)| newest.last > now)?;
+            let later = window.buckets.iter().filter(|(bucket, _)| bucket.last >= now);
+            let count = later.map(|(bucket, _)| bucket.count).sum();
+            Some((
+                *owner,
+                newest.last,
+                RateBucket { first: now, last: now, per: newest.per, count },
+            ))
         });
-        for (owner, last, tally) in ahead.collect::<Vec<_>>() {
+        for (owner, last, bucket) in ahead.collect::<Vec<_>>() {
             cx.journal.reserve(bound::MOVE, Purpose::Drain)?;
-            self.emit(cx, Record::Rewound { owner, tally });
+            self.emit(cx, Record::Rewound { owner, bucket });
             self.windows.rewound_by = self.windows.rewound_by.max(last.since(now));
         }
         let Windows { by_owner, ends, latest, .. } = &mut self.windows;
@@ -225,7 +239,7 @@ impl Machine {
             if by_owner[&owner].end > cx.now {
                 ends.insert((by_owner[&owner].end, owner));
             } else if let Some(window) = by_owner.remove(&owner) {
-                window.tallies.iter().for_each(|(_, placement)| self.usage.subtract(*placement));
+                window.buckets.iter().for_each(|(_, placement)| self.usage.subtract(*placement));
             }
         }
     }

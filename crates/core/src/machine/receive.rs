@@ -66,7 +66,7 @@ impl Machine {
 
         let (default_length, timeout) = (queue.settings.lease, queue.settings.timeout);
         let mut leased = Leased {
-            depends_on: queue.revealed,
+            depends_on: queue.delivery_depends_on,
             timeout: timeout.finite(),
             has_concurrency: queue.settings.concurrency.finite().is_some(),
             ..Leased::default()
@@ -79,7 +79,7 @@ impl Machine {
         };
         while leased.messages.len() < count && held < STEP {
             let queue = &self.queues[&number];
-            let Some(slot) = queue.line(State::Ready).first() else { break };
+            let Some(slot) = queue.index(State::Ready).first() else { break };
             let first = &self.entries[slot];
             // A job that may have crashed its last worker goes alone, so that it takes no other with it.
             let is_suspect = first.flags.has(Flags::UNANSWERED);
@@ -95,32 +95,33 @@ impl Machine {
             }
             // Those that follow share its record. A key's turn depends on the leases before it, so it goes alone.
             let (length, key) = (length_of(first), first.key().map(|key| &*queue.keys[key].name));
-            for slot in queue.line(State::Ready).iter().take(count - leased.messages.len()) {
+            for slot in queue.index(State::Ready).iter().take(count - leased.messages.len()) {
                 let entry = &self.entries[slot];
-                let is_alike = key.is_none()
+                let can_share_lease = key.is_none()
                     && entry.key().is_none()
                     && length_of(entry) == length
                     && !entry.flags.has(Flags::UNANSWERED);
-                if !(run.is_empty() || is_alike && can_follow(bytes, entry, cx.now)) {
+                if !(run.is_empty() || can_share_lease && can_follow(bytes, entry, cx.now)) {
                     break;
                 }
                 bytes += entry.bytes as usize;
                 leased.depends_on = leased.depends_on.max(entry.location);
                 run.push(slot);
             }
-            let tally = key.and_then(|key| self.tally(queue, Some(key), 1, cx.now));
+            let record = key.and_then(|key| self.rate_record(queue, Some(key), 1, cx.now));
             let token = self.lease(cx, (number, &run), (length, timeout), worker.clone());
-            tally.into_iter().for_each(|tally| self.emit(cx, tally));
+            record.into_iter().for_each(|record| self.emit(cx, record));
             let settings = &self.queues[&number].settings;
             leased.messages.extend(run.drain(..).map(|slot| {
-                let tag = self.entries[slot].stem.tag();
+                let tag = self.entries[slot].id_prefix.tag();
                 (self.unread_with(slot, settings), Receipt { slot, tag, token })
             }));
         }
         let count = leased.messages.len() as u64;
-        let tally = self.tally(&self.queues[&number], None, count, cx.now).filter(|_| count > 0);
-        tally.into_iter().for_each(|tally| self.emit(cx, tally));
-        self.review(cx, number);
+        let record =
+            self.rate_record(&self.queues[&number], None, count, cx.now).filter(|_| count > 0);
+        record.into_iter().for_each(|record| self.emit(cx, record));
+        self.after_change(cx, number);
         leased.try_again = count == 0 && self.deliverable(&self.queues[&number], cx.now) > 0;
         Ok(leased)
     }

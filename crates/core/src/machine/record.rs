@@ -49,7 +49,7 @@ pub enum Record<'a> {
         id: Id<'a>,
         key: Option<&'a str>,
         priority: u32,
-        terms: Terms,
+        overrides: Overrides,
         status: Status<'a>,
         /// It is a copy of a message whose error is in another record.
         keeps_error: bool,
@@ -80,12 +80,12 @@ pub enum Record<'a> {
     /// Deliveries that count against a rate. It replaces the tally with the same `first`.
     Delivered {
         owner: Identity,
-        tally: Tally,
+        bucket: RateBucket,
     },
     /// The clock has stepped back. This replaces all of a window's tallies that are no earlier.
     Rewound {
         owner: Identity,
-        tally: Tally,
+        bucket: RateBucket,
     },
     Schedule(ScheduleRecord<'a>),
     Schema(SchemaRecord<'a>),
@@ -94,7 +94,7 @@ pub enum Record<'a> {
 
 /// Deliveries from `first` to `last`, made under a rate with this `per`.
 #[derive(Clone, Copy)]
-pub struct Tally {
+pub struct RateBucket {
     pub first: Timestamp,
     pub last: Timestamp,
     pub per: Duration,
@@ -138,7 +138,7 @@ impl Id<'_> {
 
 /// The queue's settings that a message overrides.
 #[derive(Clone, Copy, Default, PartialEq)]
-pub struct Terms {
+pub struct Overrides {
     pub max_attempts: Option<Limit<u32>>,
     pub lease: Option<Limit<Duration>>,
 }

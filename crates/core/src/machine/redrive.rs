@@ -61,7 +61,7 @@ impl Machine {
                 && self.redrive(cx, letter.slot)
         });
         let count = redriven.count() as u64;
-        self.review(cx, number);
+        self.after_change(cx, number);
         Ok(count)
     }
 

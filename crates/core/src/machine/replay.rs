@@ -6,8 +6,8 @@
 use hashbrown::{HashMap, HashSet};
 
 use super::Machine;
-use super::line::Line;
-use super::queue::{Lane, QueueNumber};
+use super::index::Index;
+use super::queue::{IndexKind, QueueNumber};
 use super::record::{Placement, Record};
 use super::topic_record::TopicRecord;
 use crate::{Policy, Timestamp};
@@ -21,7 +21,7 @@ pub struct Replay {
 impl Replay {
     /// As for [`Machine::new`].
     pub fn new(policy: Policy, seed: u64) -> Self {
-        let machine = Machine { has_lines: false, ..Machine::new(policy, seed) };
+        let machine = Machine { has_indexes: false, ..Machine::new(policy, seed) };
         Self { machine, deleted: HashSet::new() }
     }
 
@@ -42,7 +42,7 @@ impl Replay {
             _ => {}
         }
         self.machine.apply(record, placement);
-        while let Some(queue) = self.machine.doomed.pop() {
+        while let Some(queue) = self.machine.deleted_queues.pop() {
             self.deleted.insert(queue.number);
         }
     }
@@ -53,7 +53,7 @@ impl Replay {
         }
         let mut machine = self.machine;
         machine.clear_errors_of_empty_slots();
-        machine.form_lines();
+        machine.build_indexes();
         machine.topics.finish_replay(machine.next_token);
         for number in machine.queues.keys().copied().collect::<Vec<_>>() {
             machine.names.entry(machine.queues[&number].name.clone()).or_insert(number);
@@ -73,23 +73,29 @@ impl Replay {
 }
 
 impl Machine {
-    fn form_lines(&mut self) {
+    fn build_indexes(&mut self) {
         let mut sizes = HashMap::<_, usize>::new();
-        self.entries
-            .iter()
-            .for_each(|(_, entry)| *sizes.entry((entry.queue, Lane::of(entry))).or_default() += 1);
-        let mut lines: HashMap<_, _> =
-            sizes.into_iter().map(|(line, size)| (line, Vec::with_capacity(size))).collect();
+        self.entries.iter().for_each(|(_, entry)| {
+            *sizes.entry((entry.queue, IndexKind::of(entry))).or_default() += 1
+        });
+        let mut indexes: HashMap<_, _> =
+            sizes.into_iter().map(|(index, size)| (index, Vec::with_capacity(size))).collect();
         for (slot, entry) in self.entries.iter() {
             self.queues.get_mut(&entry.queue).expect("no orphan is left").link_key(slot, entry);
-            lines.entry((entry.queue, Lane::of(entry))).or_default().push((entry.order(), slot));
-            if let Some(order) = entry.expiry_order() {
-                lines.entry((entry.queue, Lane::Expiring)).or_default().push((order, slot));
+            indexes
+                .entry((entry.queue, IndexKind::of(entry)))
+                .or_default()
+                .push((entry.sort_key(), slot));
+            if let Some(sort_key) = entry.expiry_sort_key() {
+                indexes
+                    .entry((entry.queue, IndexKind::Expiring))
+                    .or_default()
+                    .push((sort_key, slot));
             }
         }
-        for ((queue, lane), members) in lines {
-            *self.queue_mut(queue).line_mut(lane) = Line::from_unsorted(members);
+        for ((queue, kind), members) in indexes {
+            *self.queue_mut(queue).index_mut(kind) = Index::from_unsorted(members);
         }
-        self.has_lines = true;
+        self.has_indexes = true;
     }
 }

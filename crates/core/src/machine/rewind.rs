@@ -10,7 +10,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::admin::Sweep;
-use super::line::Line;
+use super::index::Index;
 use super::record::{Lease, Record, Status, Wait};
 use super::settle::settlement_bound;
 use super::slab::{Slab, Slot};
@@ -137,12 +137,12 @@ impl Machine {
     /// Does a step of the rewinding, if the clock has stepped back.
     pub(super) fn rewind_waits(&mut self, cx: &mut Context) -> Result<()> {
         if self.waits.are_ahead(cx.now) {
-            let lines = self.names.iter().flat_map(|(name, number)| {
-                let has_any = |state: &State| self.queues[number].line(*state).len() > 0;
+            let indexes = self.names.iter().flat_map(|(name, number)| {
+                let has_any = |state: &State| self.queues[number].index(*state).len() > 0;
                 let states = [State::Scheduled, State::Leased].into_iter().filter(has_any);
                 states.map(|state| (name.clone(), state, Sweep::default()))
             });
-            (self.waits.rewinding, self.waits.latest_start) = (lines.collect(), cx.now);
+            (self.waits.rewinding, self.waits.latest_start) = (indexes.collect(), cx.now);
             // Finished messages are in the order of their starts, so each queue's timer finds the stranded ones.
             for number in self.queues.keys().copied().collect::<Vec<_>>() {
                 self.arm_timer(number, cx.now);
@@ -156,7 +156,7 @@ impl Machine {
         if let Some(number) = number {
             let slots = self.next_slots(cx, &name, state, &mut sweep)?;
             let rewound = slots.into_iter().try_for_each(|slot| self.rewind(cx, slot));
-            self.review(cx, number);
+            self.after_change(cx, number);
             rewound?;
         }
         self.waits.rewinding.pop();
@@ -179,7 +179,7 @@ impl Machine {
     #[inline]
     pub(super) fn first_stranded(
         &self,
-        line: &Line,
+        index: &Index,
         kept: Duration,
         now: Timestamp,
     ) -> Option<Slot> {
@@ -187,9 +187,9 @@ impl Machine {
             let start = self.entries[*slot].time();
             Wait { start, end: start + kept }.is_stranded(now)
         };
-        line.last().filter(is_stranded)?;
+        index.last().filter(is_stranded)?;
         let from = (now + kept.max(WAITED_STEP)).unix_millis() + 1;
-        line.iter_from((from, 0), |slot| self.entries[slot].order()).next()
+        index.iter_from((from, 0), |slot| self.entries[slot].sort_key()).next()
     }
 
     /// Has a finished message's retention begin again, in room that the caller has reserved.

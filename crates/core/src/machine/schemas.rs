@@ -50,17 +50,17 @@ impl Checks {
 pub struct ScheduleCheck {
     plan: Arc<NewSchedule>,
     validator: Arc<Validator>,
-    verdict: OnceLock<Result<()>>,
+    result: OnceLock<Result<()>>,
 }
 
 impl ScheduleCheck {
     /// The first call can take long.
     pub fn run(&self) -> Result<()> {
-        self.verdict.get_or_init(|| self.validator.check_body(&self.plan.message.body)).clone()
+        self.result.get_or_init(|| self.validator.check_body(&self.plan.message.body)).clone()
     }
 
     pub(super) fn has_run(&self) -> bool {
-        self.verdict.get().is_some()
+        self.result.get().is_some()
     }
 }
 
@@ -157,7 +157,7 @@ impl Machine {
         let last = last.filter(|last| {
             Arc::ptr_eq(&last.plan, &plan) && Arc::ptr_eq(&last.validator, &validator)
         });
-        let new = || ScheduleCheck { plan, validator, verdict: OnceLock::new() }.into();
+        let new = || ScheduleCheck { plan, validator, result: OnceLock::new() }.into();
         Ok(Some(last.unwrap_or_else(new)))
     }
 

@@ -6,7 +6,7 @@ use hashbrown::HashSet;
 
 use super::ids::{Identity, Receipt};
 use super::queue::QueueNumber;
-use super::record::{Content, Id, Record, Status, Terms, Wait, bound};
+use super::record::{Content, Id, Overrides, Record, Status, Wait, bound};
 use super::settle::settlement_bound;
 use super::slab::Slot;
 use super::transition::waiting_state;
@@ -57,8 +57,8 @@ impl Machine {
             // A lease that turns out to be over is ended even if the commit is refused.
             cx.journal.reserve(settling, Purpose::Drain)?;
         }
-        let held = self.held_leases(cx, commit)?;
-        self.check_capacity(commit, &held, cx.now)?;
+        let claimed_slots = self.claim_leases(cx, commit)?;
+        self.check_capacity(commit, &claimed_slots, cx.now)?;
         let storing = self.storing_bound(commit, cx.now)
             + targets.iter().map(|name| self.creation_bound(name)).sum::<usize>();
         if storing > 0 {
@@ -67,8 +67,8 @@ impl Machine {
             cx.journal.reserve(settling + more_bytes, Purpose::Drain)?;
         }
 
-        for (slot, (.., how)) in held.into_iter().zip(&commit.settlements) {
-            self.perform(cx, slot, how).expect("a commit extends nothing");
+        for (slot, (.., how)) in claimed_slots.into_iter().zip(&commit.settlements) {
+            self.settle_slot(cx, slot, how).expect("a commit extends nothing");
         }
         let mut sent = Vec::with_capacity(count);
         for (name, messages) in &commit.sends {
@@ -77,7 +77,7 @@ impl Machine {
         }
         append(self, cx, &sent);
         for name in touched {
-            self.review(cx, self.names[name]);
+            self.after_change(cx, self.names[name]);
         }
         Ok(sent)
     }
@@ -99,13 +99,13 @@ impl Machine {
     }
 
     /// The message of each settlement, unless a lease is not held.
-    fn held_leases(&mut self, cx: &mut Context, commit: &Commit) -> Result<Vec<Slot>> {
+    fn claim_leases(&mut self, cx: &mut Context, commit: &Commit) -> Result<Vec<Slot>> {
         let mut seen = HashSet::new();
-        let held = commit.settlements.iter().map(|(name, text, _)| {
+        let claimed_slots = commit.settlements.iter().map(|(name, text, _)| {
             let receipt = Receipt::parse(text)?;
             let claimed = self.find(name).ok_or(Outcome::Gone).and_then(|number| {
                 self.claim(cx, number, receipt, commit.is_late)
-                    .inspect_err(|_| self.review(cx, number))
+                    .inspect_err(|_| self.after_change(cx, number))
             });
             let slot = claimed.map_err(|outcome| {
                 let why =
@@ -122,12 +122,17 @@ impl Machine {
             }
             Ok(slot)
         });
-        held.collect()
+        claimed_slots.collect()
     }
 
     /// Refuses a commit that would add to a queue and leave it over its `max_messages`.
-    fn check_capacity(&self, commit: &Commit, held: &[Slot], now: Timestamp) -> Result<()> {
-        let settled = || commit.settlements.iter().zip(held);
+    fn check_capacity(
+        &self,
+        commit: &Commit,
+        claimed_slots: &[Slot],
+        now: Timestamp,
+    ) -> Result<()> {
+        let settled = || commit.settlements.iter().zip(claimed_slots);
         let acked = || {
             settled().filter(|((.., how), slot)| {
                 *how == Settlement::Ack && self.entries[**slot].state != State::Dead
@@ -159,10 +164,10 @@ impl Machine {
         }
         for (name, (limit, gain, _)) in growth {
             let counts = self.find(name).map(|n| self.queues[&n].counts()).unwrap_or_default();
-            let holds = counts.scheduled + counts.ready + counts.leased;
-            if gain > 0 && holds + gain as u64 > limit {
+            let unfinished = counts.scheduled + counts.ready + counts.leased;
+            if gain > 0 && unfinished + gain as u64 > limit {
                 let message = format!(
-                    "queue {name:?} holds {holds} unfinished messages, and {gain} more would pass \
+                    "queue {name:?} holds {unfinished} unfinished messages, and {gain} more would pass \
                      its `max_messages` of {limit}; try again later, or raise the limit"
                 );
                 return Err(Error::new(ErrorCode::QueueFull, message));
@@ -245,9 +250,17 @@ impl Machine {
             status.wait = Some(Wait { start: cx.now, end: due });
         }
         let (state, priority) = (status.state, message.priority);
-        let terms = Terms { max_attempts: message.max_attempts, lease: message.lease };
-        let record =
-            Record::Stored { slot, queue, id, key, priority, terms, status, keeps_error: false };
+        let overrides = Overrides { max_attempts: message.max_attempts, lease: message.lease };
+        let record = Record::Stored {
+            slot,
+            queue,
+            id,
+            key,
+            priority,
+            overrides,
+            status,
+            keeps_error: false,
+        };
         self.emit_with(cx, record, Content::New { message, created_at: cx.now });
         Sent { id: text, state, duplicate: false }
     }

@@ -52,10 +52,13 @@ impl Machine {
                 Claim::Receipt(receipt) => self.claim(cx, number, receipt, is_late),
                 Claim::Id(id) => self.claim_by_id(cx, number, id, settlement),
             };
-            claimed.and_then(|slot| self.perform(cx, slot, settlement)).err().unwrap_or(Outcome::Ok)
+            claimed
+                .and_then(|slot| self.settle_slot(cx, slot, settlement))
+                .err()
+                .unwrap_or(Outcome::Ok)
         });
         let outcomes = outcomes.collect();
-        self.review(cx, number);
+        self.after_change(cx, number);
         Ok(outcomes)
     }
 
@@ -68,7 +71,7 @@ impl Machine {
         is_late: bool,
     ) -> Result<Slot, Outcome> {
         let entry = self.entries.get(receipt.slot).filter(|entry| {
-            entry.queue == queue && entry.stem.tag() == receipt.tag && !entry.is_gone()
+            entry.queue == queue && entry.id_prefix.tag() == receipt.tag && !entry.is_gone()
         });
         match entry.ok_or(Outcome::Gone)?.lease() {
             _ if is_late && self.can_be_late(receipt.slot, receipt.token, cx.now) => {
@@ -109,7 +112,7 @@ impl Machine {
     }
 
     /// Only a late extension can still be refused.
-    pub(super) fn perform(
+    pub(super) fn settle_slot(
         &mut self,
         cx: &mut Context,
         slot: Slot,

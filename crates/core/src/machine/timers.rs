@@ -32,7 +32,7 @@ impl Machine {
 
     /// Does a step of what is due.
     pub fn tick(&mut self, cx: &mut Context) -> Result<()> {
-        self.free_doomed();
+        self.free_deleted();
         self.topics.leases_end.take_if(|end| *end <= cx.now);
         self.rewind_rates(cx)?;
         self.forget_windows(cx);
@@ -75,7 +75,7 @@ impl Machine {
             }
         }
         self.set_timer(number, Timestamp::NEVER);
-        self.try_review(cx, number)
+        self.try_after_change(cx, number)
     }
 
     /// Brings the queue's timer nearer if need be. One that is too early costs only a look. It is
@@ -111,18 +111,18 @@ impl Machine {
         let queue = &self.queues[&number];
         let (settings, at_once) = (&queue.settings, std::time::Duration::ZERO.into());
         let by_time = [
-            (queue.line(State::Leased), at_once, Deadline::Lapses),
-            (queue.line(State::Scheduled), at_once, Deadline::FallsDue),
-            (queue.line(State::Dead), settings.keep_dead, Deadline::Retires),
-            (queue.line(State::Done), settings.keep_finished, Deadline::Retires),
-            (queue.line(State::Canceled), settings.keep_finished, Deadline::Retires),
+            (queue.index(State::Leased), at_once, Deadline::Lapses),
+            (queue.index(State::Scheduled), at_once, Deadline::FallsDue),
+            (queue.index(State::Dead), settings.keep_dead, Deadline::Retires),
+            (queue.index(State::Done), settings.keep_finished, Deadline::Retires),
+            (queue.index(State::Canceled), settings.keep_finished, Deadline::Retires),
             (&queue.remembered, settings.dedupe_window.into(), Deadline::Retires),
         ];
-        let by_time = by_time.into_iter().filter_map(|(line, after, event)| {
-            let slot = line.first()?;
+        let by_time = by_time.into_iter().filter_map(|(index, after, event)| {
+            let slot = index.first()?;
             let time = self.entries[slot].time().unless_never()?.after(after).unless_never()?;
             if let (Deadline::Retires, true) = (event, time > now)
-                && let Some(stranded) = self.first_stranded(line, after.finite()?, now)
+                && let Some(stranded) = self.first_stranded(index, after.finite()?, now)
             {
                 return Some((now, Deadline::IsStranded, stranded));
             }

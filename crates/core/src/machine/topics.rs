@@ -233,9 +233,9 @@ impl Machine {
                 topic.imported_at = imported_at;
                 self.usage.add(placement);
                 self.usage.subtract(std::mem::replace(&mut topic.placement, placement));
-                let namesake = self.topics.names.insert(name.into(), number);
+                let same_name = self.topics.names.insert(name.into(), number);
                 // Only a repair that dropped its deletion can have left one.
-                if let Some(deleted) = namesake.filter(|old| *old != number) {
+                if let Some(deleted) = same_name.filter(|old| *old != number) {
                     self.apply_topic_record(
                         TopicRecord::TopicDeleted { number: deleted },
                         placement,

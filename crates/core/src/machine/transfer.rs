@@ -6,7 +6,7 @@ use super::codec::read_event;
 use super::entry::Flags;
 use super::fields::Malformed;
 use super::ids::Identity;
-use super::record::{Content, Id, Lease, Location, Record, SchemaRecord, Status, Terms, bound};
+use super::record::{Content, Id, Lease, Location, Overrides, Record, SchemaRecord, Status, bound};
 use super::slab::Slot;
 use super::topics::{Extent, TopicNumber};
 use super::{Context, Machine, Purpose};
@@ -21,14 +21,14 @@ const STATES: [State; 6] =
 /// All but the bodies, at one moment.
 pub struct Snapshot {
     pub schemas: Vec<Arc<Validator>>,
-    pub queues: Vec<(Queue, Vec<Noted>)>,
+    pub queues: Vec<(Queue, Vec<SnapshotEntry>)>,
     /// Their offsets are left to the engine.
     pub topics: Vec<(TopicNumber, Topic)>,
     pub schedules: Vec<StoredSchedule>,
 }
 
 /// What memory held of a message. It is small, since a snapshot has one for each.
-pub struct Noted {
+pub struct SnapshotEntry {
     pub location: Location,
     generated_id: Option<Identity>,
     time: Timestamp,
@@ -36,20 +36,20 @@ pub struct Noted {
     attempts: u32,
     state: State,
     flags: Flags,
-    rare: Option<Box<Rare>>,
+    rare: Option<Box<RareFields>>,
 }
 
 #[derive(Default, PartialEq)]
-struct Rare {
+struct RareFields {
     expires_at: Option<Timestamp>,
     error_at: Option<Location>,
     lease: Option<Arc<Lease>>,
 }
 
-impl Noted {
+impl SnapshotEntry {
     fn of(machine: &Machine, slot: Slot) -> Self {
         let entry = &machine.entries[slot];
-        let rare = Rare {
+        let rare = RareFields {
             expires_at: entry.expires_at(),
             error_at: machine.error_location(slot),
             lease: entry.lease().cloned(),
@@ -62,16 +62,16 @@ impl Noted {
             attempts: entry.attempts(),
             state: entry.state,
             flags: entry.flags,
-            rare: (rare != Rare::default()).then(|| rare.into()),
+            rare: (rare != RareFields::default()).then(|| rare.into()),
         }
     }
 
     /// Puts the held messages of a queue in the order of their lines. It needs no lock.
     pub fn sort(messages: &mut [Self]) {
-        let is_held = |noted: &Self| noted.flags.has(Flags::HELD);
+        let is_held = |message: &Self| message.flags.has(Flags::HELD);
         let runs = messages.chunk_by_mut(|a, b| is_held(a) == is_held(b));
         runs.filter(|run| is_held(&run[0]))
-            .for_each(|run| run.sort_unstable_by_key(|noted| noted.place));
+            .for_each(|run| run.sort_unstable_by_key(|message| message.place));
     }
 
     /// The record that holds its last error.
@@ -86,13 +86,14 @@ impl Noted {
         record: &[u8],
         last_error: Option<String>,
     ) -> Result<MessageLine, Malformed> {
-        let (Record::Stored { id, key, priority, terms, .. }, content) = Record::decode(record)?
+        let (Record::Stored { id, key, priority, overrides, .. }, content) =
+            Record::decode(record)?
         else {
             return Err(Malformed);
         };
         let (id, key) =
             (Some(self.generated_id.map_or(id, Id::Generated).to_text()), key.map(Into::into));
-        let Terms { max_attempts, lease } = terms;
+        let Overrides { max_attempts, lease } = overrides;
         let mut message =
             NewMessage { id, key, priority, max_attempts, lease, ..NewMessage::default() };
         let (is_remembered, mut created_at) =
@@ -102,8 +103,8 @@ impl Noted {
             (message.body, message.headers) = (event.body, event.headers);
             (message.content_type, created_at) = (event.content_type, event.created_at);
         }
-        let Rare { expires_at, lease, .. } = self.rare.map(|rare| *rare).unwrap_or_default();
-        let standing = Standing {
+        let RareFields { expires_at, lease, .. } = self.rare.map(|rare| *rare).unwrap_or_default();
+        let exported = Standing {
             state: self.state,
             is_remembered,
             is_held: self.flags.has(Flags::HELD),
@@ -125,7 +126,7 @@ impl Noted {
                 )
             }),
         };
-        Ok(MessageLine::new(queue, message, standing))
+        Ok(MessageLine::new(queue, message, exported))
     }
 }
 
@@ -134,10 +135,12 @@ impl Machine {
     /// could miss a job that a commit moves from one queue to another.
     pub fn snapshot(&self) -> Snapshot {
         let queues = self.users_queues(None).map(|queue| {
-            let lines =
-                STATES.map(|state| queue.line(state)).into_iter().chain([&queue.remembered]);
-            let mut messages = Vec::with_capacity(lines.clone().map(|line| line.len()).sum());
-            messages.extend(lines.flat_map(|line| line.iter()).map(|slot| Noted::of(self, slot)));
+            let indexes =
+                STATES.map(|state| queue.index(state)).into_iter().chain([&queue.remembered]);
+            let mut messages = Vec::with_capacity(indexes.clone().map(|index| index.len()).sum());
+            messages.extend(
+                indexes.flat_map(|index| index.iter()).map(|slot| SnapshotEntry::of(self, slot)),
+            );
             (queue.describe(), messages)
         });
         let topics = self.topic_names(None).filter_map(|(_, number)| {
@@ -161,14 +164,14 @@ impl Machine {
     ) -> Result<u64> {
         let queue = self.existing(name)?;
         self.catch_up(cx, queue)?;
-        let bytes = messages.iter().map(|(message, standing)| {
-            let worker = standing.lease.as_ref().and_then(|lease| lease.worker.as_ref());
+        let bytes = messages.iter().map(|(message, exported)| {
+            let worker = exported.lease.as_ref().and_then(|lease| lease.worker.as_ref());
             bound::stored(message)
-                + worker.into_iter().chain(&standing.last_error).map(String::len).sum::<usize>()
+                + worker.into_iter().chain(&exported.last_error).map(String::len).sum::<usize>()
         });
         cx.journal.reserve(bytes.sum(), Purpose::Grow)?;
         let mut count = 0;
-        for (message, standing) in messages {
+        for (message, exported) in messages {
             let Some(id) = message.id.as_deref().filter(|id| self.lookup(queue, id).is_none())
             else {
                 continue;
@@ -179,23 +182,23 @@ impl Machine {
                 id: Id::Chosen(id),
                 key: message.key.as_deref(),
                 priority: message.priority,
-                terms: Terms { max_attempts: message.max_attempts, lease: message.lease },
-                status: self.status_for(standing, cx.now),
+                overrides: Overrides { max_attempts: message.max_attempts, lease: message.lease },
+                status: self.status_for(exported, cx.now),
                 keeps_error: false,
             };
-            self.emit_with(cx, record, Content::New { message, created_at: standing.created_at });
+            self.emit_with(cx, record, Content::New { message, created_at: exported.created_at });
             count += 1;
         }
-        self.review(cx, queue);
+        self.after_change(cx, queue);
         Ok(count)
     }
 
-    fn status_for<'a>(&mut self, standing: &'a Standing, now: Timestamp) -> Status<'a> {
+    fn status_for<'a>(&mut self, exported: &'a Standing, now: Timestamp) -> Status<'a> {
         let (ticket, mut flags) = (self.take_ticket(), Flags::default());
-        flags.set(Flags::REMEMBERED, standing.is_remembered);
-        flags.set(Flags::HELD, standing.is_held);
-        flags.set(Flags::UNANSWERED, standing.is_suspect);
-        let lease = standing.lease.as_ref().map(|lease| {
+        flags.set(Flags::REMEMBERED, exported.is_remembered);
+        flags.set(Flags::HELD, exported.is_held);
+        flags.set(Flags::UNANSWERED, exported.is_suspect);
+        let lease = exported.lease.as_ref().map(|lease| {
             self.next_token = self.next_token.wrapping_add(1);
             let (worker, extensions) = (lease.worker.as_deref().map(Into::into), lease.extensions);
             Arc::new(Lease {
@@ -207,16 +210,16 @@ impl Machine {
             })
         });
         Status {
-            state: standing.state,
+            state: exported.state,
             flags,
-            time: standing.time.unwrap_or(if lease.is_some() { Timestamp::NEVER } else { now }),
+            time: exported.time.unwrap_or(if lease.is_some() { Timestamp::NEVER } else { now }),
             ticket,
-            attempts: standing.attempt,
-            place: standing.is_in_line.then_some(ticket),
-            expires_at: standing.expires_at,
+            attempts: exported.attempt,
+            place: exported.is_in_line.then_some(ticket),
+            expires_at: exported.expires_at,
             wait: None,
             lease,
-            error: standing.last_error.as_deref().filter(|_| !standing.is_remembered),
+            error: exported.last_error.as_deref().filter(|_| !exported.is_remembered),
         }
     }
 

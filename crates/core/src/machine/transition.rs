@@ -57,10 +57,10 @@ impl Machine {
     }
 
     pub(super) fn expire(&mut self, cx: &mut Context, slot: Slot, status: Status) {
-        self.bury(cx, slot, Status { error: Some(EXPIRED), ..status });
+        self.make_dead(cx, slot, Status { error: Some(EXPIRED), ..status });
     }
 
-    fn bury(&mut self, cx: &mut Context, slot: Slot, status: Status) {
+    fn make_dead(&mut self, cx: &mut Context, slot: Slot, status: Status) {
         let status =
             Status { state: State::Dead, time: cx.now, ticket: self.take_ticket(), ..status };
         self.emit(cx, Record::Moved { slot, status });
@@ -69,14 +69,14 @@ impl Machine {
     /// Uses up the attempt: the message is retried, or dead.
     pub(super) fn fail(&mut self, cx: &mut Context, slot: Slot, failure: Failure) {
         let (entry, settings) = (&self.entries[slot], self.settings_of(slot));
-        let max_attempts = entry.terms().max_attempts.unwrap_or(settings.max_attempts);
+        let max_attempts = entry.overrides().max_attempts.unwrap_or(settings.max_attempts);
         let backoff = settings.backoff;
         let mut status = entry.status();
         status.flags.set(Flags::UNANSWERED, failure.is_unanswered);
         status.flags.set(Flags::CAN_BE_LATE, failure.reports_by.is_some());
         status.error = Some(failure.error);
         if failure.dead.unwrap_or(Limit::Finite(status.attempts) >= max_attempts) {
-            return self.bury(cx, slot, status);
+            return self.make_dead(cx, slot, status);
         }
         let wait = failure.delay.unwrap_or_else(|| backoff.wait(status.attempts, &mut self.random));
         self.enqueue(

@@ -31,7 +31,7 @@ impl Machine {
         now: Timestamp,
     ) {
         let place = *status.place.get_or_insert(status.ticket);
-        let is_passing = arrival.line.is_some_and(|line| line.holds_before(place));
+        let is_passing = arrival.line.is_some_and(|line| line.has_held_before(place));
         status.flags.set(Flags::HELD, is_passing || self.turn_at(queue, arrival, place) > now);
     }
 
@@ -87,7 +87,7 @@ impl Machine {
     /// Whether messages have fallen due that the queue has not yet caught up on. One that joined a
     /// key's line now would pass them, so it is scheduled behind them instead.
     pub(super) fn is_behind(&self, queue: &QueueState, now: Timestamp) -> bool {
-        queue.line(State::Scheduled).first().is_some_and(|slot| self.entries[slot].time() <= now)
+        queue.index(State::Scheduled).first().is_some_and(|slot| self.entries[slot].time() <= now)
     }
 }
 

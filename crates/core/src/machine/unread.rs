@@ -47,7 +47,7 @@ impl Machine {
             flags: entry.flags,
             priority: entry.priority,
             attempt: entry.attempts(),
-            max_attempts: entry.terms().max_attempts.unwrap_or(settings.max_attempts),
+            max_attempts: entry.overrides().max_attempts.unwrap_or(settings.max_attempts),
             lease_length: entry.lease_length(settings.lease),
             time: self.shown_time(slot),
             expires_at: entry.expires_at(),

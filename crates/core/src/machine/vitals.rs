@@ -1,7 +1,7 @@
 //! The queues' vitals. Activity is not in the journal, so it starts again with each open.
 
 use super::entry::HELD_FROM;
-use super::line::Order;
+use super::index::SortKey;
 use super::queue::QueueState;
 use super::{Machine, STEP};
 use crate::vitals::{PRIORITIES_SEARCHED, QueueVitals};
@@ -17,9 +17,9 @@ impl Machine {
         while effort < STEP * 16
             && let Some(queue) = queues.next()
         {
-            let leases = queue.line(State::Leased).iter().take(LEASES_SEARCHED);
+            let leases = queue.index(State::Leased).iter().take(LEASES_SEARCHED);
             let began = leases.filter_map(|slot| Some(self.entries[slot].lease()?.leased_at)).min();
-            effort += 16 + queue.line(State::Leased).len();
+            effort += 16 + queue.index(State::Leased).len();
             let fronts: Vec<_> = self.ready_fronts(queue).collect();
             page.push(QueueVitals {
                 name: queue.name.to_string(),
@@ -40,13 +40,13 @@ impl Machine {
 
     /// When the first message of each priority, and the first held one, became ready.
     fn ready_fronts(&self, queue: &QueueState) -> impl Iterator<Item = Timestamp> {
-        let first_from = |order: Order| {
+        let first_from = |sort_key: SortKey| {
             let mut slots =
-                queue.line(State::Ready).iter_from(order, |slot| self.entries[slot].order());
+                queue.index(State::Ready).iter_from(sort_key, |slot| self.entries[slot].sort_key());
             slots.next().map(|slot| &self.entries[slot])
         };
         let fronts = std::iter::successors(first_from((0, 0)), move |front| {
-            first_from((front.order().0 + 1, 0))
+            first_from((front.sort_key().0 + 1, 0))
         });
         fronts.take(PRIORITIES_SEARCHED).chain(first_from(HELD_FROM)).map(|front| front.time())
     }

@@ -42,7 +42,7 @@ impl Machine {
         let entry = &self.entries[slot];
         let queue = &self.queues[&entry.queue];
         let settings = &queue.settings;
-        let ahead = queue.line(State::Ready).iter().take_while(|other| *other != slot);
+        let ahead = queue.index(State::Ready).iter().take_while(|other| *other != slot);
         let mut facts = Facts {
             now,
             paused: queue.paused,

@@ -48,12 +48,12 @@ fn a_rate_wakes_a_receiver_on_the_millisecond_that_it_opens() {
         let mut pond = Pond::new(settings);
         send_all(&mut pond, [keyed("a", 1), keyed("a", 2)]);
         let first = pond.receive();
-        pond.machine.take_stirred().for_each(drop);
+        pond.machine.take_queues_to_wake().for_each(drop);
         pond.settle(&first, Settlement::Ack);
         pond.advance(secs(60) - MILLI);
-        assert_eq!((pond.machine.take_stirred().count(), pond.receive_all().len()), (0, 0));
+        assert_eq!((pond.machine.take_queues_to_wake().count(), pond.receive_all().len()), (0, 0));
         pond.advance(MILLI);
-        assert_eq!((pond.machine.take_stirred().count(), pond.receive_all().len()), (1, 1));
+        assert_eq!((pond.machine.take_queues_to_wake().count(), pond.receive_all().len()), (1, 1));
     }
 }
 

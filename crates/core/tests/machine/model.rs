@@ -86,7 +86,7 @@ impl Model {
     }
 
     /// Lets all happen that is due, and notes whose turn has come.
-    fn settle_down(&mut self, now: Timestamp) {
+    fn catch_up(&mut self, now: Timestamp) {
         self.step += 1;
         for index in 0..self.jobs.len() {
             if self.jobs[index].state == State::Leased && self.jobs[index].time <= now {
@@ -159,7 +159,7 @@ impl History {
         let jobs = self.pond.receive_from(QUEUE, Receive::new().max(max)).unwrap();
         self.is_asleep = jobs.is_empty();
         let (count, has_suspect) = (jobs.len(), jobs.iter().any(|job| job.is_suspect));
-        assert!(count == 1 || !has_suspect, "a suspect has company");
+        assert!(count == 1 || !has_suspect, "a suspect was not delivered alone");
         for delivery in jobs {
             let allowed = self.model.deliverable(now);
             let rank = |job: &Job| (u32::MAX - job.priority, job.joined);
@@ -292,8 +292,8 @@ impl History {
 
     fn compare(&mut self) {
         self.pond.advance(secs(0));
-        self.model.settle_down(self.pond.now);
-        self.is_asleep &= self.pond.machine.take_stirred().count() == 0;
+        self.model.catch_up(self.pond.now);
+        self.is_asleep &= self.pond.machine.take_queues_to_wake().count() == 0;
         let deliverable = self.model.deliverable(self.pond.now);
         assert!(!self.is_asleep || deliverable.is_empty(), "slept through {deliverable:?}");
 

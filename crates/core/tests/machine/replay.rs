@@ -42,17 +42,17 @@ fn new_message(random: &mut fastrand::Rng) -> NewMessage {
 fn act(
     pond: &mut Pond,
     random: &mut fastrand::Rng,
-    held: &mut Vec<(&str, Delivery)>,
+    leased: &mut Vec<(&str, Delivery)>,
 ) -> Result<()> {
     let queue = QUEUES[random.usize(..2)];
     match random.u8(..100) {
         0..30 => drop(pond.commit(Commit::new().send(queue, new_message(random)))?),
         30..50 => {
             let jobs = pond.receive_from(queue, Receive::new().max(3).worker("w".repeat(256)))?;
-            held.extend(jobs.into_iter().map(|job| (queue, job)));
+            leased.extend(jobs.into_iter().map(|job| (queue, job)));
         }
-        50..85 if !held.is_empty() => {
-            let (queue, job) = held.swap_remove(random.usize(..held.len()));
+        50..85 if !leased.is_empty() => {
+            let (queue, job) = leased.swap_remove(random.usize(..leased.len()));
             let how = match random.u8(..7) {
                 0 => Settlement::Nack(Nack::new().error("e".repeat(random.usize(..5000)))),
                 1 => Settlement::Release(secs(random.u64(..2))),
@@ -115,12 +115,12 @@ fn act(
 fn random_histories_survive_compaction_and_restarts() {
     for seed in 0..60 {
         let mut random = fastrand::Rng::with_seed(seed);
-        let (mut pond, mut held) = (Pond::new(SettingsChange::new()), Vec::new());
+        let (mut pond, mut leased) = (Pond::new(SettingsChange::new()), Vec::new());
         let steps_back = seed % 3 == 0;
         for step in 0..1500 {
             pond.journal.is_full = random.u8(..30) == 0;
             let before = pond.journal.is_full.then(|| snapshot(&mut pond));
-            if let Err(error) = act(&mut pond, &mut random, &mut held) {
+            if let Err(error) = act(&mut pond, &mut random, &mut leased) {
                 let expected = [ErrorCode::DiskFull, ErrorCode::LeaseLost, ErrorCode::NotFound];
                 assert!(expected.contains(&error.code()), "seed {seed}, step {step}: {error}");
             }
@@ -158,8 +158,8 @@ fn random_histories_survive_compaction_and_restarts() {
 #[test]
 fn no_damage_to_a_record_makes_decoding_panic() {
     let mut random = fastrand::Rng::with_seed(1);
-    let (mut pond, mut held) = (Pond::new(SettingsChange::new()), Vec::new());
-    (0..300).for_each(|_| _ = act(&mut pond, &mut random, &mut held));
+    let (mut pond, mut leased) = (Pond::new(SettingsChange::new()), Vec::new());
+    (0..300).for_each(|_| _ = act(&mut pond, &mut random, &mut leased));
     let mut refused = 0;
     for mut record in pond.journal.all {
         assert!(Record::decode(&record).is_ok());

@@ -136,7 +136,10 @@ fn a_million_jobs_due_at_once_are_promoted_in_small_steps_and_in_order() {
     assert_eq!(pond.receive().body, b"0.0");
     pond.run(|machine, cx| machine.tick(cx)).unwrap();
     assert!(pond.journal.all.len() - before < 2000);
-    assert!(pond.machine.take_stirred().any(|queue| &*queue == "other"), "other queues get a turn");
+    assert!(
+        pond.machine.take_queues_to_wake().any(|queue| &*queue == "other"),
+        "other queues get a turn"
+    );
 
     pond.advance(secs(0));
     assert_eq!((pond.counts().ready, pond.receive().message.body), (999_999, b"0.1".into()));

@@ -21,8 +21,8 @@ impl GroupState {
         let issued = last_token.wrapping_sub(self.void_token);
         let is_ours = (1..=issued).contains(&receipt.token.wrapping_sub(self.void_token));
         match self.outstanding.get(&offset) {
-            Some(held) if held.token != Some(receipt.token) => Err(Outcome::LeaseLost),
-            Some(held) if is_late || self.is_running(offset, held, now) => Ok(offset),
+            Some(delivered) if delivered.token != Some(receipt.token) => Err(Outcome::LeaseLost),
+            Some(delivered) if is_late || self.is_running(offset, delivered, now) => Ok(offset),
             Some(_) => {
                 self.make_ready(offset);
                 Err(Outcome::LeaseLost)

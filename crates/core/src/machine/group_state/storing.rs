@@ -62,17 +62,17 @@ impl GroupState {
                 error,
             });
         };
-        let alike =
+        let matching =
             (0..MOST_STORED_LEASES).zip(&self.outstanding).take_while(|(index, (at, it))| {
                 let token = Some(token.wrapping_add(*index));
                 **at == cursor + index && **it == Outstanding { token, ..first }
             });
-        let leases = Leases { count: alike.count() as u64, token, due, length };
+        let leases = Leases { count: matching.count() as u64, token, due, length };
         Some(Head { attempt, leases: Some(leases), error })
     }
 
     /// What to store, unless that is what is stored.
-    pub fn news(&self) -> Option<StoredGroup> {
+    pub fn to_stored_if_changed(&self) -> Option<StoredGroup> {
         Some(self.to_stored()).filter(|new| *new != self.stored)
     }
 

@@ -7,7 +7,7 @@ use millpond_core::machine::{Location, Malformed, Unread, read_error};
 use millpond_log::raw::{CacheProbe, Position, Segment, Store};
 
 use super::directory::unreadable;
-use super::shared::State;
+use super::shared::EngineState;
 use super::{blocking, storage_error};
 use crate::{Message, Result};
 
@@ -21,11 +21,11 @@ pub struct Bodies {
 
 impl Bodies {
     /// Call this under the same lock that the messages were found under.
-    pub fn pin<'a>(state: &State, messages: impl IntoIterator<Item = &'a Unread>) -> Self {
+    pub fn pin<'a>(state: &EngineState, messages: impl IntoIterator<Item = &'a Unread>) -> Self {
         Self::pin_records(state, messages.into_iter().flat_map(Unread::locations))
     }
 
-    pub fn pin_records(state: &State, records: impl Iterator<Item = Location>) -> Self {
+    pub fn pin_records(state: &EngineState, records: impl Iterator<Item = Location>) -> Self {
         let (store, mut segments) = (state.journal.store(), BTreeMap::new());
         let mut old = Vec::new();
         for location in records {
@@ -39,7 +39,7 @@ impl Bodies {
         Self { segments, store: Arc::downgrade(store), old }
     }
 
-    pub fn pin_all(state: &State) -> Self {
+    pub fn pin_all(state: &EngineState) -> Self {
         let store = state.journal.store();
         let segments = store.segments().into_iter().map(|segment| (segment.number(), segment));
         Self { segments: segments.collect(), store: Arc::downgrade(store), old: Vec::new() }

@@ -25,7 +25,7 @@ use crate::{
 const SMALL_SEND_BYTES: usize = 64 << 10;
 
 /// How far a commit got under the lock.
-enum Step {
+enum CommitStep {
     Check(Checks),
     Stored(Vec<Sent>),
     Repeated(Bodies, Unread),
@@ -49,26 +49,26 @@ impl Engine for Embedded {
         loop {
             let begun = self.shared().begin_growing(|state| {
                 if let Some(answer) = state.machine.earlier_answer(&commit) {
-                    return Ok(Step::Repeated(Bodies::pin(state, [&answer]), answer));
+                    return Ok(CommitStep::Repeated(Bodies::pin(state, [&answer]), answer));
                 }
                 let checks = state.machine.checks_for(&commit)?;
                 if !checks.are_among(&passed) {
-                    return Ok(Step::Check(checks));
+                    return Ok(CommitStep::Check(checks));
                 }
-                state.run(|machine, cx| machine.commit(cx, &commit)).map(Step::Stored)
+                state.run(|machine, cx| machine.commit(cx, &commit)).map(CommitStep::Stored)
             });
             let (step, end) = begun.await?;
-            if !matches!(step, Ok(Step::Check(_))) {
+            if !matches!(step, Ok(CommitStep::Check(_))) {
                 self.shared().durable(end).await?;
             }
             match step? {
-                Step::Check(checks) => {
+                CommitStep::Check(checks) => {
                     passed = checks.clone();
                     let checked = check_bodies(commit.into_owned(), checks);
                     commit = Cow::Owned(checked.await?);
                 }
-                Step::Stored(sent) => return Ok(sent),
-                Step::Repeated(bodies, answer) => {
+                CommitStep::Stored(sent) => return Ok(sent),
+                CommitStep::Repeated(bodies, answer) => {
                     return repeated_answer(&commit, &bodies.load().await?.read(&answer)?);
                 }
             }

@@ -26,9 +26,9 @@ const TINY_BYTES: u64 = 32 << 10;
 const QUICK_SYNC: Duration = Duration::from_millis(5);
 
 /// Each is a look at the sockets, of a microsecond or two.
-const LINGERING_TURNS: usize = 32;
+const SPIN_TURNS: usize = 32;
 /// After lingering in vain, nobody does for this many syncs.
-const IMPATIENT_SYNCS: usize = 16;
+const SYNCS_WITHOUT_SPIN: usize = 16;
 
 pub struct Committer {
     durability: Durability,
@@ -37,15 +37,15 @@ pub struct Committer {
     /// Those who have asked for a sync since the last began.
     group: AtomicUsize,
     /// The largest tiny group since lingering last failed, and for how many more syncs nobody lingers.
-    company: AtomicUsize,
-    impatience: AtomicUsize,
+    recent_peak_waiters: AtomicUsize,
+    syncs_until_next_spin: AtomicUsize,
     /// The last sync was quick and had a tiny group, and none is running.
-    is_calm: AtomicBool,
+    allows_quick_sync: AtomicBool,
     /// How far the last sync is known to have reached.
     synced: AtomicU64,
     /// Set by writers, and cleared when there is nothing left to sync or record.
     is_active: AtomicBool,
-    waiting: Mutex<Waiting>,
+    waiting: Mutex<WaitList>,
     wakeup: Condvar,
     sync_times: Mutex<Histogram>,
     /// While callers wait for a sync: when it began.
@@ -53,16 +53,16 @@ pub struct Committer {
 }
 
 #[derive(Default)]
-struct Waiting {
-    waiters: Vec<Waiter>,
+struct WaitList {
+    waiters: Vec<SyncWaiter>,
     is_stopped: bool,
 }
 
-type Waiter = (Position, oneshot::Sender<Result<()>>);
+type SyncWaiter = (Position, oneshot::Sender<Result<()>>);
 
 /// The outcome of a sync, and the callers that it covers.
 #[must_use]
-pub struct Answers(Result<()>, Vec<Waiter>);
+pub struct Answers(Result<()>, Vec<SyncWaiter>);
 
 impl Answers {
     /// Wakes the callers.
@@ -80,9 +80,9 @@ impl Committer {
             durability,
             quick_wakeup,
             group: AtomicUsize::new(0),
-            company: AtomicUsize::new(0),
-            impatience: AtomicUsize::new(0),
-            is_calm: false.into(),
+            recent_peak_waiters: AtomicUsize::new(0),
+            syncs_until_next_spin: AtomicUsize::new(0),
+            allows_quick_sync: false.into(),
             synced: store.synced().0.into(),
             is_active: false.into(),
             waiting: Mutex::default(),
@@ -112,7 +112,7 @@ impl Committer {
             waiting.waiters.push((end, sender));
         }
         match &self.quick_wakeup {
-            Some(quick) if self.is_calm.load(Ordering::Relaxed) => quick.notify_one(),
+            Some(quick) if self.allows_quick_sync.load(Ordering::Relaxed) => quick.notify_one(),
             _ => _ = self.wakeup.notify_one(),
         }
         answer.await.unwrap_or_else(|_| Err(closed()))
@@ -120,12 +120,12 @@ impl Committer {
 
     /// True if the caller is to run [`Self::sync_for_waiters`] now. Otherwise the thread sees to any who wait.
     pub async fn claim_quick_sync(&self) -> bool {
-        self.linger().await;
+        self.spin_for_more_waiters().await;
         if !self.has_waiters() {
             return false;
         }
         let is_claimed = self.group.load(Ordering::Relaxed) <= TINY_GROUP
-            && self.is_calm.swap(false, Ordering::Relaxed);
+            && self.allows_quick_sync.swap(false, Ordering::Relaxed);
         if !is_claimed {
             self.wakeup.notify_one();
         }
@@ -138,21 +138,21 @@ impl Committer {
 
     /// A producer and a consumer that take turns call a few microseconds apart, and would each wait out the
     /// other's sync. So a group that is smaller than those before it gives the rest a moment to arrive.
-    async fn linger(&self) {
+    async fn spin_for_more_waiters(&self) {
         let is_waiting = || {
-            self.group.load(Ordering::Relaxed) < self.company.load(Ordering::Relaxed)
-                && self.impatience.load(Ordering::Relaxed) == 0
-                && self.is_calm.load(Ordering::Relaxed)
+            self.group.load(Ordering::Relaxed) < self.recent_peak_waiters.load(Ordering::Relaxed)
+                && self.syncs_until_next_spin.load(Ordering::Relaxed) == 0
+                && self.allows_quick_sync.load(Ordering::Relaxed)
                 && self.has_waiters()
         };
-        for _ in 0..LINGERING_TURNS {
+        for _ in 0..SPIN_TURNS {
             if !is_waiting() {
                 return;
             }
             tokio::task::yield_now().await;
         }
-        self.company.store(0, Ordering::Relaxed);
-        self.impatience.store(IMPATIENT_SYNCS, Ordering::Relaxed);
+        self.recent_peak_waiters.store(0, Ordering::Relaxed);
+        self.syncs_until_next_spin.store(SYNCS_WITHOUT_SPIN, Ordering::Relaxed);
     }
 
     pub fn sync_times(&self) -> Histogram {
@@ -188,7 +188,7 @@ impl Committer {
                     self.wakeup.wait(&mut waiting);
                 } else if self.wakeup.wait_for(&mut waiting, BACKGROUND_DELAY).timed_out() {
                     drop(waiting);
-                    self.tidy(store);
+                    self.sync_or_checkpoint(store);
                 }
                 continue;
             }
@@ -202,7 +202,7 @@ impl Committer {
         if self.has_waiters() {
             self.sync_for_waiters(store, commit).send();
         } else if self.is_active.load(Ordering::Acquire) {
-            self.tidy(store);
+            self.sync_or_checkpoint(store);
         }
     }
 
@@ -216,10 +216,11 @@ impl Committer {
     }
 
     fn sync_group(&self, store: &Store, commit: impl Fn()) -> Result<Position> {
-        self.is_calm.store(false, Ordering::Relaxed);
+        self.allows_quick_sync.store(false, Ordering::Relaxed);
         let (group, began) = (self.group.swap(0, Ordering::Relaxed), Instant::now());
-        self.company.fetch_max(group.min(TINY_GROUP), Ordering::Relaxed);
-        self.impatience.update(Ordering::Relaxed, Ordering::Relaxed, |left| left.saturating_sub(1));
+        self.recent_peak_waiters.fetch_max(group.min(TINY_GROUP), Ordering::Relaxed);
+        self.syncs_until_next_spin
+            .update(Ordering::Relaxed, Ordering::Relaxed, |left| left.saturating_sub(1));
         *self.syncing_since.lock() = Some(began);
         commit();
         let (before, synced) = (store.synced(), self.sync(store));
@@ -227,7 +228,7 @@ impl Committer {
         let synced = synced?;
         let was_tiny = group <= TINY_GROUP && synced.0 - before.0 <= TINY_BYTES;
         let was_quick = began.elapsed() < QUICK_SYNC || stage::director().is_some();
-        self.is_calm.store(was_tiny && was_quick, Ordering::Relaxed);
+        self.allows_quick_sync.store(was_tiny && was_quick, Ordering::Relaxed);
         Ok(synced)
     }
 
@@ -243,7 +244,7 @@ impl Committer {
     }
 
     /// Nobody has waited for a while: syncs what was written since, or else records the last sync.
-    fn tidy(&self, store: &Store) {
+    fn sync_or_checkpoint(&self, store: &Store) {
         // Cleared first: a write is then either seen below, or sets it again.
         self.is_active.swap(false, Ordering::AcqRel);
         let result = if store.end() > store.synced() {

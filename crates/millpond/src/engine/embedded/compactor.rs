@@ -9,7 +9,7 @@ use std::time::Duration;
 use millpond_core::machine::{Location, Record};
 use millpond_log::raw::{Segment, Store};
 
-use super::shared::{Shared, State};
+use super::shared::{EngineState, Shared};
 use super::storage_error;
 use crate::{ErrorCode, Result, stage};
 
@@ -45,7 +45,7 @@ pub fn run(shared: &Shared, store: &Store) {
 
 /// A round of [`run`], without its sleep.
 pub fn step(shared: &Shared, store: &Store, synced_segment: &mut u32) {
-    let take = |state: &mut State| std::mem::take(&mut state.compactor_is_wanted);
+    let take = |state: &mut EngineState| std::mem::take(&mut state.compactor_is_wanted);
     if shared.state.lock().as_mut().is_some_and(take) {
         let _ = round(shared, store, synced_segment);
     }
@@ -92,7 +92,7 @@ fn compact(shared: &Shared, store: &Store) -> Result<()> {
     }
 }
 
-fn plan(state: &mut State, segments: &[Arc<Segment>], is_full: bool) -> Plan {
+fn plan(state: &mut EngineState, segments: &[Arc<Segment>], is_full: bool) -> Plan {
     let usage = state.machine.usage();
     state.journal.measure(usage);
     let [sealed @ .., _active] = segments else { return Plan::Rest };

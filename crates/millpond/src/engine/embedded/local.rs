@@ -44,7 +44,8 @@ impl LocalEngine for Embedded {
 
     async fn holding(&self, queue: &str, id: &str) -> Result<(Message, Option<String>)> {
         let found = self.shared().durably(|state| {
-            let (message, receipt) = state.run(|machine, cx| machine.holding(cx, queue, id))?;
+            let (message, receipt) =
+                state.run(|machine, cx| machine.message_and_receipt(cx, queue, id))?;
             Ok((Bodies::pin(state, [&message]), message, receipt))
         });
         let (bodies, message, receipt) = found.await?;

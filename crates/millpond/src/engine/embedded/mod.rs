@@ -52,7 +52,7 @@ pub struct Config {
     pub policy: Policy,
 }
 
-type Step = dyn FnMut(&Shared, &Store);
+type ThreadStep = dyn FnMut(&Shared, &Store);
 
 pub struct Embedded(Arc<Running>);
 
@@ -88,14 +88,14 @@ impl Embedded {
             max_message_bytes: config.policy.max_message_bytes(),
         };
         if let Some(director) = stage::director() {
-            let hire = |mut step: Box<Step>| {
+            let hire = |mut step: Box<ThreadStep>| {
                 let (shared, store) = (shared.clone(), store.clone());
                 director.hire(Box::new(move || step(&shared, &store)));
             };
             let mut synced = store.synced().segment();
             hire(Box::new(|shared, store| shared.committer.step(store, || shared.commit())));
             hire(Box::new(|shared, _| timer::step(shared)));
-            hire(Box::new(|shared, _| topics::caretaker::step(shared)));
+            hire(Box::new(|shared, _| topics::maintenance::step(shared)));
             hire(Box::new(move |shared, store| compactor::step(shared, store, &mut synced)));
             return Ok(Self(Arc::new(running)));
         }
@@ -107,7 +107,7 @@ impl Embedded {
         let for_compactor = store.clone();
         spawn("commit", Box::new(move |shared| shared.committer.run(&store, || shared.commit())))?;
         spawn("timer", Box::new(timer::run))?;
-        spawn("topics", Box::new(topics::caretaker::run))?;
+        spawn("topics", Box::new(topics::maintenance::run))?;
         spawn("compact", Box::new(move |shared| compactor::run(shared, &for_compactor)))?;
         Ok(Self(Arc::new(running)))
     }

@@ -13,7 +13,7 @@ use super::shared::Shared;
 use crate::engine::{Stop, unless};
 use crate::{Delivery, Receive, Result, stage};
 
-enum Attempt {
+enum ReceiveStep {
     /// With the end of the leases in the journal.
     Got(Leased, Bodies, Position),
     Again,
@@ -33,14 +33,14 @@ pub async fn receive(
     let mut woken_by: Option<Arc<Notify>> = None;
     loop {
         // Waiting must not bring back a queue that was deleted meanwhile.
-        let attempt = attempt(shared, queue, request, woken_by.is_none());
-        match attempt.inspect_err(|_| woken_by.iter().for_each(|waiters| waiters.notify_one()))? {
-            Attempt::Got(leased, bodies, end) => {
+        let step = try_receive(shared, queue, request, woken_by.is_none());
+        match step.inspect_err(|_| woken_by.iter().for_each(|waiters| waiters.notify_one()))? {
+            ReceiveStep::Got(leased, bodies, end) => {
                 return deliver(Unseen { shared, queue, leased }, bodies, end).await;
             }
-            Attempt::Again => tokio::task::yield_now().await,
-            Attempt::Nothing => return Ok(Vec::new()),
-            Attempt::Wait(waiters) => {
+            ReceiveStep::Again => tokio::task::yield_now().await,
+            ReceiveStep::Nothing => return Ok(Vec::new()),
+            ReceiveStep::Wait(waiters) => {
                 let deadline = deadline.expect("only a receive with a wait waits");
                 let woken = stage::wait_until(deadline, waiters.notified());
                 if unless(stop.as_mut(), woken).await != Some(true) {
@@ -52,13 +52,18 @@ pub async fn receive(
     }
 }
 
-fn attempt(shared: &Shared, queue: &str, request: &Receive, create: bool) -> Result<Attempt> {
-    let (attempt, _) = shared.begin(|state| {
+fn try_receive(
+    shared: &Shared,
+    queue: &str,
+    request: &Receive,
+    create: bool,
+) -> Result<ReceiveStep> {
+    let (step, _) = shared.begin(|state| {
         let start = state.journal.end();
         let leased = match state.run(|machine, cx| machine.receive(cx, queue, request, create)) {
             Ok(leased) if !leased.messages.is_empty() => {
                 let bodies = Bodies::pin(state, leased.messages.iter().map(|(message, _)| message));
-                return Ok(Attempt::Got(leased, bodies, state.journal.end()));
+                return Ok(ReceiveStep::Got(leased, bodies, state.journal.end()));
             }
             nothing => nothing,
         };
@@ -66,14 +71,14 @@ fn attempt(shared: &Shared, queue: &str, request: &Receive, create: bool) -> Res
             state.journal.commit()?;
         }
         Ok(if leased?.try_again {
-            Attempt::Again
+            ReceiveStep::Again
         } else if request.wait.is_zero() {
-            Attempt::Nothing
+            ReceiveStep::Nothing
         } else {
-            Attempt::Wait(state.waiters.entry_ref(queue).or_default().clone())
+            ReceiveStep::Wait(state.waiters.entry_ref(queue).or_default().clone())
         })
     })?;
-    attempt
+    step
 }
 
 async fn deliver(mut unseen: Unseen<'_>, bodies: Bodies, end: Position) -> Result<Vec<Delivery>> {

@@ -22,14 +22,14 @@ impl Recent {
     /// Starts a new stretch at `end` if the last has grown too old. Call this before writing.
     #[inline]
     pub fn note(&mut self, now: Timestamp, end: u64) {
-        if !self.holds_at(now) {
+        if !self.is_current_at(now) {
             self.since = now;
             self.start = end;
         }
     }
 
     #[inline]
-    pub fn holds_at(&self, now: Timestamp) -> bool {
+    pub fn is_current_at(&self, now: Timestamp) -> bool {
         (self.since..self.since + self.span).contains(&now)
     }
 

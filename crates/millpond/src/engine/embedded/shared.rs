@@ -21,7 +21,7 @@ pub const STALL: Duration = Duration::from_secs(1);
 
 pub struct Shared {
     /// `None` once the broker is closed.
-    pub state: Mutex<Option<State>>,
+    pub state: Mutex<Option<EngineState>>,
     pub clock: Clock,
     pub committer: Committer,
     pub topics: Topics,
@@ -31,7 +31,7 @@ pub struct Shared {
     preparing: tokio::sync::Mutex<()>,
 }
 
-pub struct State {
+pub struct EngineState {
     clock: Clock,
     pub machine: Machine,
     pub journal: Journal,
@@ -46,7 +46,7 @@ pub struct State {
     pub compactor_is_wanted: bool,
 }
 
-impl State {
+impl EngineState {
     /// Runs a call of the machine.
     pub fn run<T>(&mut self, call: impl FnOnce(&mut Machine, &mut Context) -> T) -> T {
         let now = self.clock.now();
@@ -73,7 +73,7 @@ impl Shared {
         let quick_wakeup = config.quick_syncs.as_ref().map(|syncs| syncs.wakeup.clone());
         let committer = Committer::new(config.durability, journal.store(), quick_wakeup);
         let waiters = HashMap::new();
-        let state = State {
+        let state = EngineState {
             clock: config.clock.clone(),
             machine,
             journal,
@@ -104,7 +104,7 @@ impl Shared {
 
     /// Like [`Self::locked`], but it answers once the journal up to there is durable. That goes for
     /// refusals too, which can rest on what a crash would undo.
-    pub async fn durably<T>(&self, work: impl FnOnce(&mut State) -> Result<T>) -> Result<T> {
+    pub async fn durably<T>(&self, work: impl FnOnce(&mut EngineState) -> Result<T>) -> Result<T> {
         let (result, end) = self.begin(work)?;
         self.durable(end).await?;
         result
@@ -122,7 +122,7 @@ impl Shared {
     }
 
     /// The first half of [`Self::durably`]: the result, and what has to be durable before it is given.
-    pub fn begin<T>(&self, work: impl FnOnce(&mut State) -> T) -> Result<(T, Position)> {
+    pub fn begin<T>(&self, work: impl FnOnce(&mut EngineState) -> T) -> Result<(T, Position)> {
         // The committer writes what has gathered before it syncs, in one system call for all.
         let commit = !self.committer.is_awaited();
         self.under_lock(commit, |state| Ok(work(state)))
@@ -132,7 +132,7 @@ impl Shared {
     /// ready, `work` is refused, and runs again once it is. Making a file takes syncs, which must not hold the lock.
     pub async fn begin_growing<T>(
         &self,
-        mut work: impl FnMut(&mut State) -> Result<T>,
+        mut work: impl FnMut(&mut EngineState) -> Result<T>,
     ) -> Result<(Result<T>, Position)> {
         loop {
             let ((result, lacking), end) = self.begin(|state| {
@@ -152,7 +152,7 @@ impl Shared {
 
     /// Runs `work` under the lock, hands all records to the operating system, and wakes whoever
     /// the changes concern.
-    pub fn locked<T>(&self, work: impl FnOnce(&mut State) -> Result<T>) -> Result<T> {
+    pub fn locked<T>(&self, work: impl FnOnce(&mut EngineState) -> Result<T>) -> Result<T> {
         Ok(self.under_lock(true, work)?.0)
     }
 
@@ -160,7 +160,7 @@ impl Shared {
     pub fn write_up_to(&self, end: Position) -> Result<()> {
         let mut guard = self.state.lock();
         // Stopping has written them too.
-        let Some(State { journal, .. }) = &mut *guard else { return Ok(()) };
+        let Some(EngineState { journal, .. }) = &mut *guard else { return Ok(()) };
         if journal.store().end() >= end {
             return Ok(());
         }
@@ -177,7 +177,7 @@ impl Shared {
     fn under_lock<T>(
         &self,
         commit: bool,
-        work: impl FnOnce(&mut State) -> Result<T>,
+        work: impl FnOnce(&mut EngineState) -> Result<T>,
     ) -> Result<(T, Position)> {
         let mut guard = self.state.lock();
         let state = guard.as_mut().ok_or_else(closed)?;
@@ -189,9 +189,9 @@ impl Shared {
         let committed = if commit { state.journal.commit() } else { Ok(()) };
         let end = state.journal.end();
 
-        let stirred = state.machine.take_stirred();
+        let queues = state.machine.take_queues_to_wake();
         let receivers: Vec<_> =
-            stirred.filter_map(|name| state.waiters.get(&*name).cloned()).collect();
+            queues.filter_map(|name| state.waiters.get(&*name).cloned()).collect();
         let deadline = state.machine.next_deadline();
         if deadline.is_some_and(|next| state.timer_target.is_none_or(|target| next < target)) {
             state.timer_target = deadline;
@@ -246,7 +246,7 @@ impl Shared {
 ///
 /// Whether the thread is panicking says nothing: the application's own panic runs destructors that call us.
 struct FailOnPanic<'a> {
-    state: &'a mut State,
+    state: &'a mut EngineState,
     has_returned: bool,
 }
 

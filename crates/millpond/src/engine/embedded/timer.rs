@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use super::shared::{Shared, State};
+use super::shared::{EngineState, Shared};
 use crate::Timestamp;
 
 /// Deadlines are wall-clock time and sleeps are not, so this bounds the lateness after a clock step.
@@ -14,7 +14,7 @@ pub fn run(shared: &Shared) {
     loop {
         let mut guard = shared.state.lock();
         let Some(state) = guard.as_mut() else { return };
-        let now = look_at_the_clock(shared, state);
+        let now = check_clock(shared, state);
         state.timer_target = state.machine.next_deadline();
         let wait = match state.timer_target {
             _ if state.machine.has_clock_stepped_back(now) => Duration::ZERO,
@@ -45,7 +45,7 @@ pub fn run(shared: &Shared) {
 }
 
 /// Tells the machine of stalls and steps, and the log of what the machine has done about them.
-fn look_at_the_clock(shared: &Shared, state: &mut State) -> Timestamp {
+fn check_clock(shared: &Shared, state: &mut EngineState) -> Timestamp {
     state.run(|machine, cx| {
         if shared.committer.is_stalled() {
             machine.note_outage(cx.now);

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use async_trait::async_trait;
 use millpond_core::Progress;
 use millpond_core::export::{Line, Output, Standing};
-use millpond_core::machine::{Noted, Snapshot};
+use millpond_core::machine::{Snapshot, SnapshotEntry};
 
 use super::bodies::Bodies;
 use super::topics::TopicLog;
@@ -27,18 +27,19 @@ impl Embedded {
             Ok((snapshot, Bodies::pin_all(state), logs))
         });
         let (snapshot, bodies, logs) = taken.await?;
-        let writer = Writer { output: Output::start(), chunks, clock: self.shared().clock.clone() };
-        blocking(move || writer.write(snapshot, bodies, logs)).await
+        let exporter =
+            Exporter { output: Output::start(), chunks, clock: self.shared().clock.clone() };
+        blocking(move || exporter.write(snapshot, bodies, logs)).await
     }
 }
 
-struct Writer {
+struct Exporter {
     output: Output,
     chunks: Chunks,
     clock: Clock,
 }
 
-impl Writer {
+impl Exporter {
     fn write(
         mut self,
         snapshot: Snapshot,
@@ -51,11 +52,11 @@ impl Writer {
         for (queue, mut messages) in snapshot.queues {
             let name = queue.name.clone();
             self.add(|output| output.queue(queue))?;
-            Noted::sort(&mut messages);
-            for noted in messages {
-                let error = bodies.error(noted.error_at())?;
+            SnapshotEntry::sort(&mut messages);
+            for message in messages {
+                let error = bodies.error(message.error_at())?;
                 let line =
-                    bodies.decode(noted.location, |record| noted.read(&name, record, error))?;
+                    bodies.decode(message.location, |record| message.read(&name, record, error))?;
                 self.add(|output| output.line(Line::Message(line.into())))?;
             }
         }

@@ -37,7 +37,7 @@ impl Embedded {
     }
 
     /// Where a seek leads. One that cannot succeed creates no topic.
-    async fn place(&self, topic: &str, to: Seek) -> Result<(Found, u64)> {
+    async fn resolve_seek(&self, topic: &str, to: Seek) -> Result<(Found, u64)> {
         if matches!(to, Seek::Offset(1..)) && self.find_topic(topic)?.is_none() {
             return Err(Topic::not_found(topic));
         }
@@ -266,7 +266,7 @@ impl TopicEngine for Embedded {
     }
 
     async fn seek(&self, topic: &str, group: &str, to: Seek) -> Result<Group> {
-        let (found, cursor) = self.place(topic, to).await?;
+        let (found, cursor) = self.resolve_seek(topic, to).await?;
         let (key, extent) = ((found.info.number, group), found.extent(self.now()));
         let sought = self.shared().durably(|state| {
             found.log.waiters.wake(group);
@@ -278,7 +278,7 @@ impl TopicEngine for Embedded {
     }
 
     async fn start_group(&self, topic: &str, group: &str, at: Seek) -> Result<()> {
-        let (found, cursor) = self.place(topic, at).await?;
+        let (found, cursor) = self.resolve_seek(topic, at).await?;
         let group = (found.info.number, group);
         self.shared().call(|machine, cx| machine.start_group(cx, group, cursor)).await
     }

@@ -13,7 +13,7 @@ impl Embedded {
         let stored = self.try_dead_letters(found, group).await;
         if stored.is_err() {
             self.shared().locked(|state| {
-                state.run(|machine, cx| machine.reprieve(cx, key));
+                state.run(|machine, cx| machine.retry_dying(cx, key));
                 Ok(())
             })?;
         }

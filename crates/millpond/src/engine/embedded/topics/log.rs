@@ -136,7 +136,7 @@ impl TopicLog {
         self.written.store(end, Ordering::Release);
         drop(guard);
         if self.durability != Durability::Sync {
-            self.show(end);
+            self.make_visible(end);
         }
         Ok(Some(start..end))
     }
@@ -182,13 +182,13 @@ impl TopicLog {
         let end = self.written.load(Ordering::Acquire);
         self.store.sync().map_err(storage_error)?;
         stage::interlude();
-        self.show(end);
+        self.make_visible(end);
         Ok(())
     }
 
-    fn show(&self, end: u64) {
+    fn make_visible(&self, end: u64) {
         if self.visible.fetch_max(end, Ordering::AcqRel) < end {
-            self.waiters.wake_each_line();
+            self.waiters.wake_every_group();
         }
     }
 
@@ -244,7 +244,7 @@ impl TopicLog {
     /// Takes no more messages, and sends its waiters away.
     pub fn stop(&self) {
         *self.writer.lock() = None;
-        self.waiters.wake_each_line();
+        self.waiters.wake_every_group();
     }
 
     pub fn close(&self) -> Result<()> {

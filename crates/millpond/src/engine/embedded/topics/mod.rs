@@ -5,9 +5,9 @@
 //! So a record without a log is damage, and a log without a record is left over from a crash.
 
 mod calls;
-pub mod caretaker;
 mod dead_letters;
 mod log;
+pub mod maintenance;
 mod reading;
 mod waiters;
 
@@ -24,7 +24,7 @@ pub use log::{SIZES, TopicLog};
 
 use super::directory::{failed, is_missing, storage};
 use super::journal::Journal;
-use super::shared::{Shared, State};
+use super::shared::{EngineState, Shared};
 use super::storage_error;
 use crate::engine::overdue::Overdue;
 use crate::{Durability, Result, RetentionChange, Timestamp, Topic};
@@ -39,7 +39,7 @@ pub struct Topics {
     durability: Durability,
     /// Held while a topic is made or removed, which takes syncs, and while the broker closes.
     pub changing: Mutex<()>,
-    pub visits: caretaker::Visits,
+    pub visits: maintenance::Visits,
     overdue: Arc<Overdue>,
 }
 
@@ -131,7 +131,7 @@ pub fn numbers(disk: &dyn Disk, dir: &Path) -> Result<Vec<TopicNumber>> {
     }
 }
 
-impl State {
+impl EngineState {
     pub fn find_topic(&self, name: &str) -> Option<Found> {
         let info = self.machine.find_topic(name)?;
         Some(Found { info, log: self.topic_logs[&info.number].clone() })

@@ -21,12 +21,12 @@ use crate::{Error, Event, Limit, Result, Retention, Seek, Timestamp, stage};
 const BOOKMARKS: usize = 16;
 
 /// A `retain_for` and a `retain_bytes`.
-type Limits = (Limit<Duration>, Limit<u64>);
+type RetentionLimits = (Limit<Duration>, Limit<u64>);
 
 /// The last search for the oldest message that some limits cover.
 #[derive(Clone, Copy)]
 pub struct Search {
-    limits: Limits,
+    limits: RetentionLimits,
     rewinding: Option<Rewinding>,
     /// If there was none, there is none until the log grows past `written` or the clock is before `time`.
     found: Option<Oldest>,
@@ -84,7 +84,7 @@ impl TopicLog {
         })
     }
 
-    fn oldest(&self, limits: Limits, now: Timestamp) -> Option<Oldest> {
+    fn oldest(&self, limits: RetentionLimits, now: Timestamp) -> Option<Oldest> {
         let (retain_for, retain_bytes) = limits;
         let slot = usize::from(retain_for != Limit::Unlimited);
         let by_size = retain_bytes.finite().map(|bytes| self.store.position_before_end(bytes));
@@ -161,7 +161,7 @@ impl TopicLog {
 
     fn is_cached(&self, offsets: &Range<u64>) -> bool {
         let recent = *self.recent.lock();
-        if offsets.start >= recent.start() && recent.holds_at(stage::now()) {
+        if offsets.start >= recent.start() && recent.is_current_at(stage::now()) {
             return true;
         }
         // Without a bookmark there is a search, which can touch any page.

@@ -13,7 +13,7 @@ use tokio::sync::Notify;
 /// next lease ends.
 #[derive(Default)]
 pub struct Waiters {
-    lines: Mutex<HashMap<String, Arc<Notify>>>,
+    groups: Mutex<HashMap<String, Arc<Notify>>>,
     readers: Notify,
 }
 
@@ -21,8 +21,8 @@ pub struct Waiter(Arc<Notify>);
 
 impl Waiters {
     /// Call this before looking, so that no wake-up falls in between.
-    pub fn join(&self, line: &str) -> Waiter {
-        Waiter(self.lines.lock().entry_ref(line).or_default().clone())
+    pub fn join(&self, group: &str) -> Waiter {
+        Waiter(self.groups.lock().entry_ref(group).or_default().clone())
     }
 
     /// For a reader. Likewise, call this before looking.
@@ -30,16 +30,16 @@ impl Waiters {
         self.readers.notified()
     }
 
-    pub fn wake(&self, line: &str) {
-        self.lines.lock().get(line).into_iter().for_each(|line| line.notify_one());
+    pub fn wake(&self, group: &str) {
+        self.groups.lock().get(group).into_iter().for_each(|notify| notify.notify_one());
     }
 
     /// Also forgets the lines that nobody is in.
-    pub fn wake_each_line(&self) {
+    pub fn wake_every_group(&self) {
         self.readers.notify_waiters();
-        self.lines.lock().retain(|_, line| {
-            line.notify_one();
-            Arc::strong_count(line) > 1
+        self.groups.lock().retain(|_, notify| {
+            notify.notify_one();
+            Arc::strong_count(notify) > 1
         });
     }
 }

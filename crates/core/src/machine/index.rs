@@ -12,23 +12,24 @@ const CHUNK: usize = 256;
 const GROWTH: usize = 32;
 
 /// A rank, such as a deadline, and a ticket that breaks ties. No two messages share one.
-pub type Order = (u64, u64);
+pub type SortKey = (u64, u64);
 
 #[derive(Default)]
-pub struct Line {
+pub struct Index {
     /// Each chunk is under an order no greater than its first, and greater than all before it.
     /// None is empty.
-    chunks: BTreeMap<Order, VecDeque<Slot>>,
+    chunks: BTreeMap<SortKey, VecDeque<Slot>>,
     len: usize,
 }
 
-impl Line {
+impl Index {
     /// Sorting once is many times quicker than inserting each, whose search misses the cache at every step.
-    pub fn from_unsorted(mut members: Vec<(Order, Slot)>) -> Self {
+    pub fn from_unsorted(mut members: Vec<(SortKey, Slot)>) -> Self {
         members.sort_unstable_by_key(|((rank, ticket), _)| {
             u128::from(*rank) << 64 | u128::from(*ticket)
         });
-        let chunk = |run: &[(Order, Slot)]| (run[0].0, run.iter().map(|(_, slot)| *slot).collect());
+        let chunk =
+            |run: &[(SortKey, Slot)]| (run[0].0, run.iter().map(|(_, slot)| *slot).collect());
         Self { chunks: members.chunks(CHUNK).map(chunk).collect(), len: members.len() }
     }
 
@@ -51,29 +52,31 @@ impl Line {
     /// The slots whose orders are `from` or greater.
     pub fn iter_from(
         &self,
-        from: Order,
-        order_of: impl Fn(Slot) -> Order,
+        from: SortKey,
+        sort_key_of: impl Fn(Slot) -> SortKey,
     ) -> impl Iterator<Item = Slot> {
         let (start, skip) = match self.chunks.range(..=from).next_back() {
-            Some((bound, chunk)) => (*bound, chunk.partition_point(|slot| order_of(*slot) < from)),
+            Some((bound, chunk)) => {
+                (*bound, chunk.partition_point(|slot| sort_key_of(*slot) < from))
+            }
             None => (from, 0),
         };
         self.chunks.range((Included(start), Unbounded)).flat_map(|(_, c)| c).skip(skip).copied()
     }
 
-    pub fn insert(&mut self, order: Order, slot: Slot, order_of: impl Fn(Slot) -> Order) {
+    pub fn insert(&mut self, sort_key: SortKey, slot: Slot, sort_key_of: impl Fn(Slot) -> SortKey) {
         self.len += 1;
-        let last = self.chunks.last_entry().filter(|last| *last.key() <= order);
+        let last = self.chunks.last_entry().filter(|last| *last.key() <= sort_key);
         let chunk = match last.map(|last| last.into_mut()) {
             Some(chunk) => chunk,
-            None => match self.chunks.range_mut(..=order).next_back() {
+            None => match self.chunks.range_mut(..=sort_key).next_back() {
                 Some((_, chunk)) => chunk,
                 None => self.chunks.entry((0, 0)).or_default(),
             },
         };
         let at = match chunk.back() {
-            Some(last) if order_of(*last) > order => {
-                chunk.partition_point(|slot| order_of(*slot) < order)
+            Some(last) if sort_key_of(*last) > sort_key => {
+                chunk.partition_point(|slot| sort_key_of(*slot) < sort_key)
             }
             _ => chunk.len(),
         };
@@ -81,10 +84,10 @@ impl Line {
             insert_tightly(chunk, at, slot);
         } else if at == CHUNK {
             // Messages that arrive in order leave full chunks behind them.
-            self.chunks.insert(order, [slot].into());
+            self.chunks.insert(sort_key, [slot].into());
         } else {
             let mut upper = chunk.split_off(CHUNK / 2);
-            let bound = order_of(upper[0]);
+            let bound = sort_key_of(upper[0]);
             match at.checked_sub(CHUNK / 2) {
                 Some(at @ 1..) => insert_tightly(&mut upper, at, slot),
                 _ => chunk.insert(at, slot),
@@ -95,15 +98,15 @@ impl Line {
         }
     }
 
-    pub fn remove(&mut self, order: Order, slot: Slot) {
+    pub fn remove(&mut self, sort_key: SortKey, slot: Slot) {
         if self.first() == Some(slot) {
             self.pop_first();
             return;
         }
         let (&bound, chunk) =
-            self.chunks.range_mut(..=order).next_back().expect("the slot is here");
+            self.chunks.range_mut(..=sort_key).next_back().expect("the slot is here");
         let at =
-            chunk.iter().position(|other| *other == slot).expect("the slot is under its order");
+            chunk.iter().position(|other| *other == slot).expect("the slot is under its sort_key");
         chunk.remove(at);
         self.len -= 1;
         if chunk.is_empty() {
@@ -137,24 +140,24 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_line_agrees_with_an_ordered_map() {
+    fn an_index_agrees_with_an_ordered_map() {
         for seed in 0..20 {
             let mut random = fastrand::Rng::with_seed(seed);
             let ranks = [1, 3, 10_000][seed as usize % 3];
-            let orders: Vec<Order> =
+            let sort_keys: Vec<SortKey> =
                 (0..4000).map(|ticket| (random.u64(..ranks), ticket)).collect();
-            let order_of = |slot: Slot| orders[slot.0 as usize];
-            let (mut line, mut model) = (Line::default(), BTreeMap::new());
+            let sort_key_of = |slot: Slot| sort_keys[slot.0 as usize];
+            let (mut index, mut model) = (Index::default(), BTreeMap::new());
             for step in 0..16_000 {
                 let slot = Slot(if step < 2000 { step } else { random.u32(..4000) });
-                if model.remove(&order_of(slot)).is_some() {
-                    line.remove(order_of(slot), slot);
+                if model.remove(&sort_key_of(slot)).is_some() {
+                    index.remove(sort_key_of(slot), slot);
                 } else if step < 10_000 {
-                    line.insert(order_of(slot), slot, order_of);
-                    model.insert(order_of(slot), slot);
+                    index.insert(sort_key_of(slot), slot, sort_key_of);
+                    model.insert(sort_key_of(slot), slot);
                 }
                 assert_eq!(
-                    (line.len(), line.first(), line.last()),
+                    (index.len(), index.first(), index.last()),
                     (
                         model.len(),
                         model.values().next().copied(),
@@ -162,15 +165,15 @@ mod tests {
                     )
                 );
                 if step == 5000 {
-                    line = Line::from_unsorted(
-                        model.iter().rev().map(|(order, slot)| (*order, *slot)).collect(),
+                    index = Index::from_unsorted(
+                        model.iter().rev().map(|(sort_key, slot)| (*sort_key, *slot)).collect(),
                     );
                 }
                 if step % 500 == 0 {
-                    let from = order_of(slot);
-                    assert!(line.iter().eq(model.values().copied()), "seed {seed}");
+                    let from = sort_key_of(slot);
+                    assert!(index.iter().eq(model.values().copied()), "seed {seed}");
                     assert!(
-                        line.iter_from(from, order_of).eq(model.range(from..).map(|(_, s)| *s))
+                        index.iter_from(from, sort_key_of).eq(model.range(from..).map(|(_, s)| *s))
                     );
                 }
             }

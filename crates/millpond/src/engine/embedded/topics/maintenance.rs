@@ -24,12 +24,12 @@ const RETRY_DELAY: Duration = Duration::from_secs(10);
 
 #[derive(Default)]
 pub struct Visits {
-    plan: Mutex<Plan>,
+    plan: Mutex<VisitPlan>,
     wakeup: Condvar,
 }
 
 #[derive(Default)]
-struct Plan {
+struct VisitPlan {
     due: HashMap<TopicNumber, Instant>,
     /// When the thread will next look by itself.
     next_look: Option<Instant>,
@@ -73,7 +73,7 @@ impl Visits {
 
 pub fn run(shared: &Shared) {
     for number in std::iter::from_fn(|| shared.topics.visits.next()).flatten() {
-        look_after(shared, number);
+        maintain(shared, number);
     }
 }
 
@@ -82,10 +82,10 @@ pub fn step(shared: &Shared) {
     let due = std::mem::take(&mut shared.topics.visits.plan.lock().due);
     let mut numbers: Vec<_> = due.into_keys().collect();
     numbers.sort_by_key(|number| number.0);
-    numbers.into_iter().for_each(|number| look_after(shared, number));
+    numbers.into_iter().for_each(|number| maintain(shared, number));
 }
 
-fn look_after(shared: &Shared, number: TopicNumber) {
+fn maintain(shared: &Shared, number: TopicNumber) {
     let found = shared.locked(|state| {
         let found = state.machine.topic_info(number).zip(state.topic_logs.get(&number).cloned());
         Ok(found.map(|(info, log)| Found { info, log }))
