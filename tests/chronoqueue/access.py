@@ -6,7 +6,8 @@ import tempfile
 import unittest
 from pathlib import Path
 
-from harness import Grpc, Refused, Rest, Server, message
+from tests.chronoqueue.harness import Grpc, Rest, message, start_server
+from tests.servers import Refused
 
 # `o` is an admin of other queues.
 USERS = {"a": "admin", "w": "worker", "p": "producer", "v": "viewer", "o": "admin --queues other"}
@@ -71,10 +72,10 @@ class Access(unittest.TestCase):
         )
         self.certificate = (place / "cert.pem").read_bytes()
         files = {"--config": "users.toml", "--tls-cert": "cert.pem", "--tls-key": "key.pem"}
-        self.server = Server(
-            ["--memory", *(f"{flag}={place / file}" for flag, file in files.items())]
+        self.server = start_server(
+            "--memory", *(f"{flag}={place / file}" for flag, file in files.items())
         )
-        self.addCleanup(self.server.kill)
+        self.addCleanup(self.server.kill_if_running)
 
     def call(self, client, who, rpc, **fields):
         client.headers = {"api-key": self.tokens[who]} if who else {}

@@ -2,7 +2,7 @@
 
 import json
 
-from harness import Case, eventually, message
+from tests.chronoqueue.harness import Case, eventually, message
 
 EVERY_DAY = {"rules": [{"daily": {}, "executionTimes": [{"hour": 9}]}], "timezone": "Asia/Tokyo"}
 ORDER = {"type": "object", "required": ["id"], "properties": {"id": {"type": "integer"}}}
@@ -69,7 +69,7 @@ class Catalog(Case):
         for cron, ours in ("0 0 */2 * 1", "0 0 1-31/2 * 1"), ("0 0 ? * 1", "0 0 * * 1"):
             self.schedule(cron_schedule=cron)
             self.assertHas(self.shown(), cronSchedule=cron)
-            self.assertHas(self.server.native("GET", f"schedules/{self.name}"), cron=ours)
+            self.assertHas(self.server.call("GET", f"/api/schedules/{self.name}"), cron=ours)
             self.on_schedule("DeleteSchedule")
 
     def test_data_that_costs_too_much_to_check_is_an_invalid_argument(self):
@@ -204,8 +204,8 @@ class Catalog(Case):
         self.assertEqual(self.on_schema("DeleteSchema")["versionsDeleted"], 2)
         self.assertEqual(self.call("ListSchemas", prefix=self.name, active_only=True), {})
 
-        self.server.native("DELETE", f"schemas/{self.name}")
-        self.server.native("PUT", f"schemas/{self.name}", ORDER)
+        self.server.call("DELETE", f"/api/schemas/{self.name}")
+        self.server.call("PUT", f"/api/schemas/{self.name}", ORDER)
         self.assertHas(
             self.on_schema("GetSchema")["schema"], content=json.dumps(ORDER), isActive=True
         )

@@ -1,17 +1,11 @@
-"""A server, and a client for each transport. Both take and return protobuf's JSON."""
+"""A client for each transport. Both take and return protobuf's JSON."""
 
 import json
-import os
 import re
-import subprocess
-import sys
 import tempfile
 import time
 import unittest
-import urllib.error
-import urllib.request
 import uuid
-from pathlib import Path
 from urllib.parse import quote, urlencode
 
 import grpc
@@ -21,10 +15,8 @@ from grpc_reflection.v1alpha.proto_reflection_descriptor_database import (
     ProtoReflectionDescriptorDatabase,
 )
 
-sys.path.append(str(Path(__file__).parents[1] / "faults"))
-from servers import PATIENCE, Postgres
+from tests.servers import ROOT, TIMEOUT, Postgres, Refused, Server
 
-ROOT = Path(__file__).parents[2]
 SERVICE = "chronoqueue.api.queueservice.v1.QueueService"
 # From the manual, which is thereby tested.
 MANUAL = (ROOT / "docs/chronoqueue.md").read_text()
@@ -44,45 +36,9 @@ HTTP_STATUS = {
 }
 
 
-class Refused(Exception):
-    """Its arguments are the name of the status and the message."""
-
-
-class Server:
-    def __init__(self, storage):
-        self.storage = storage
-        self.start()
-
-    def start(self):
-        # New ones each time: while the server is down, others may be given its old ones.
-        ports = ["--http", "127.0.0.1:0"] * 2
-        command = [os.environ["BINARY"], "serve", *self.storage, *ports, "--stomp", "off"]
-        self.process = subprocess.Popen(command, stdout=subprocess.PIPE)
-        banner = b"".join(self.process.stdout.readline() for _ in range(2))
-        self.ports = [int(port) for port in re.findall(rb"127\.0\.0\.1:(\d+)", banner)]
-
-    def kill(self):
-        self.process.kill()
-        self.process.communicate()
-
-    def http(self, method, path, body=None, headers=None):
-        """The status, the headers and the text of the reply."""
-        url = f"http://127.0.0.1:{self.ports[0]}{path}"
-        opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-        try:
-            reply = opener.open(urllib.request.Request(url, body, headers or {}, method=method))
-        except urllib.error.HTTPError as error:
-            reply = error
-        with reply:
-            return reply.status, reply.headers, reply.read().decode()
-
-    def native(self, method, path, request=None):
-        body = None if request is None else json.dumps(request).encode()
-        status, _, text = self.http(
-            method, f"/api/{path}", body, {"Content-Type": "application/json"}
-        )
-        assert status == 200, text
-        return json.loads(text)
+def start_server(*flags):
+    """Starts a server with two HTTP ports, as ChronoQueue has: REST uses one, and gRPC the other."""
+    return Server(*flags, http_listeners=2)
 
 
 class Grpc:
@@ -90,7 +46,7 @@ class Grpc:
 
     def __init__(self, server, certificate=None, methods=None):
         options = [("grpc.enable_http_proxy", 0), ("grpc.use_local_subchannel_pool", 1)]
-        address, self.headers = f"127.0.0.1:{server.ports[1]}", {}
+        address, self.headers = f"127.0.0.1:{server.http_ports[-1]}", {}
         if certificate:
             self.channel = grpc.secure_channel(
                 address, grpc.ssl_channel_credentials(certificate), options
@@ -104,7 +60,7 @@ class Grpc:
     def raw(self, name, request):
         try:
             call = self.channel.unary_unary(f"/{SERVICE}/{name}")
-            return call(request, timeout=PATIENCE, metadata=list(self.headers.items()))
+            return call(request, timeout=TIMEOUT, metadata=list(self.headers.items()))
         except grpc.RpcError as error:
             raise Refused(error.code().name, error.details()) from None
 
@@ -158,7 +114,7 @@ def postgres():
 
 def eventually(look):
     """No call of ChronoQueue's waits, so this asks until there is something."""
-    deadline = time.monotonic() + PATIENCE
+    deadline = time.monotonic() + TIMEOUT
     while not (found := look()):
         assert time.monotonic() < deadline, "it did not happen"
         time.sleep(0.02)
@@ -192,7 +148,7 @@ class Case:
 
     def restart(self):
         self.client.close()
-        self.server.kill()
+        self.server.kill_if_running()
         self.server.start()
         type(self).client = type(self.client)(self.server)
 

@@ -2,7 +2,7 @@
 
 import time
 
-from harness import Case, eventually, seconds
+from tests.chronoqueue.harness import Case, eventually, seconds
 
 HOUR = 3600
 

@@ -2,7 +2,7 @@
 
 import json
 
-from harness import Case, eventually, message
+from tests.chronoqueue.harness import Case, eventually, message
 
 LATER = "2100-01-01T00:00:00Z"
 
@@ -20,7 +20,7 @@ class Queues(Case):
         self.assertEqual(
             queues, [{"name": self.name, "metadata": {**given, "defaultMaxAttempts": 3}}]
         )
-        native = self.server.native("PUT", f"queues/{self.name}", {"max_attempts": -1})
+        native = self.server.call("PUT", f"/api/queues/{self.name}", {"max_attempts": -1})
         self.assertHas(native["settings"], lease="5s", dedupe_window="0s", keep_finished="1m")
         self.assertEqual(
             self.call("ListQueues", prefix=self.name)["queues"][0]["metadata"][
@@ -166,7 +166,7 @@ class Queues(Case):
 
     def test_a_bulk_post_is_atomic_unless_it_asks_not_to_be(self):
         self.create()
-        self.server.native("PUT", f"queues/{self.name}", {"max_messages": 2})
+        self.server.call("PUT", f"/api/queues/{self.name}", {"max_messages": 2})
         messages = [
             message("a"),
             message("b", priority=-1),
@@ -186,14 +186,14 @@ class Queues(Case):
         self.assertEqual([result.get("errorCode") for result in reply["results"]], codes)
         self.assertEqual(self.ids(self.peek()), ["a", "c"])
 
-        self.server.native("PUT", f"queues/{self.name}", {"max_messages": None})
+        self.server.call("PUT", f"/api/queues/{self.name}", {"max_messages": None})
         self.on_queue("PostMessagesBulk", messages=[message(f"m{n}") for n in range(1000)])
         self.assertEqual(len(self.peek(limit=5000)), 1002)
 
     def test_these_are_the_same_queues_as_the_native_ones(self):
         self.create()
         self.post("m", payload={"data": {"b": 1, "a": [0.5]}, "metadata": {"trace": "x"}})
-        [job] = self.server.native("POST", f"queues/{self.name}/receive", {})["messages"]
+        [job] = self.server.call("POST", f"/api/queues/{self.name}/receive", {})["messages"]
         self.assertHas(job, id="m", body='{"a":[0.5],"b":1}', headers={"trace": "x"})
         self.assertEqual(job["content_type"], "application/json")
         big, deep = json.dumps({"id": 2**53 + 1}), '{"a":' * 50 + "1" + "}" * 50
@@ -208,7 +208,7 @@ class Queues(Case):
             ({"body_base64": "/wA="}, {"value_base64": "/wA="}, "application/octet-stream"),
         ]:
             headers = {"chronoqueue": "not ours"}
-            self.server.native("POST", f"queues/{self.name}/send", {**sent, "headers": headers})
+            self.server.call("POST", f"/api/queues/{self.name}/send", {**sent, "headers": headers})
             job = self.get()
             payload = {"data": data, "contentType": kind, "metadata": headers}
             self.assertEqual(job["message"]["metadata"]["payload"], payload)
@@ -283,6 +283,6 @@ class Queues(Case):
             (f'{{"n":[{"0," * 400_000}0]}}', True),
             (f'{{"\\"{digits}":0.{digits},"n":{-(2**70)}}}', False),
         ]:
-            self.server.native("POST", f"queues/{self.name}/send", {"body": body})
+            self.server.call("POST", f"/api/queues/{self.name}/send", {"body": body})
             data = self.get()["message"]["metadata"]["payload"]["data"]
             self.assertEqual(data == {"value": body}, is_text, body[:80])

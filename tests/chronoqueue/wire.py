@@ -8,7 +8,9 @@ from google.protobuf.empty_pb2 import Empty
 from google.protobuf.unknown_fields import UnknownFieldSet
 from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
 from grpc_health.v1.health_pb2_grpc import HealthStub
-from harness import PATIENCE, ROUTES, SERVICE, Case, Grpc, Postgres, Server
+
+from tests.chronoqueue.harness import ROUTES, SERVICE, Case, Grpc, start_server
+from tests.servers import TIMEOUT, Postgres
 
 
 def encode(fields):
@@ -28,12 +30,12 @@ def decode(data):
 class FrozenDatabase(unittest.TestCase):
     def test_a_watch_that_waits_for_it_is_told_that_the_server_stops(self):
         database = self.enterContext(Postgres())
-        server = Server(["--postgres", database.url])
-        self.addCleanup(server.kill)
+        server = start_server("--postgres", database.url)
+        self.addCleanup(server.kill_if_running)
         client = Grpc(server)
         self.addCleanup(client.close)
         database.control("freeze")
-        watch = HealthStub(client.channel).Watch(HealthCheckRequest(), timeout=PATIENCE)
+        watch = HealthStub(client.channel).Watch(HealthCheckRequest(), timeout=TIMEOUT)
         watch.initial_metadata()
         server.process.terminate()
         self.assertEqual([change.status for change in watch], [HealthCheckResponse.NOT_SERVING])
@@ -56,12 +58,12 @@ class OverGrpc(Case):
         self.addCleanup(self.restart)
         watch, request = HealthStub(self.client.channel).Watch, HealthCheckRequest(service=SERVICE)
         # Many, so that the stop may find one in the middle of asking the engine.
-        watches = [watch(request, timeout=PATIENCE) for _ in range(50)]
+        watches = [watch(request, timeout=TIMEOUT) for _ in range(50)]
         self.assertEqual({next(one).status for one in watches}, {HealthCheckResponse.SERVING})
         self.server.process.terminate()
         rest = {tuple(change.status for change in one) for one in watches}
         self.assertEqual(rest, {(HealthCheckResponse.NOT_SERVING,)})
-        self.assertEqual(self.server.process.wait(PATIENCE), 0)
+        self.assertEqual(self.server.process.wait(TIMEOUT), 0)
 
     def test_clients_with_the_old_field_numbers_work(self):
         self.create()

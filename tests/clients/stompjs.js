@@ -1,4 +1,4 @@
-// Drives @stomp/stompjs over WebSocket for test_clients.py. Messages are JSON, with bodies in base64.
+// Drives @stomp/stompjs over WebSocket for __main__.py. Messages are JSON, with bodies in base64.
 //
 //   node stompjs.js URL send QUEUE < messages
 //   node stompjs.js URL receive QUEUE COUNT > messages

@@ -3,18 +3,14 @@
 import contextlib
 import json
 import socket
-import sys
 import uuid
-from pathlib import Path
-from types import SimpleNamespace
 from typing import ClassVar
 
 import websocket
-from history import body, serial_in
-from servers import PATIENCE, Http, Refused
 
-sys.path.append(str(Path(__file__).parents[1] / "chronoqueue"))
-import harness
+from tests.chronoqueue import harness
+from tests.faults.history import body, serial_in
+from tests.servers import TIMEOUT, JsonConnection, Refused
 
 # TLQ's routes know no other.
 QUEUE = "tlq"
@@ -27,7 +23,7 @@ class Client:
         self.exits = contextlib.ExitStack()
 
     def connect(self):
-        self.http = self.exits.enter_context(contextlib.closing(Http(self.server)))
+        self.http = self.exits.enter_context(contextlib.closing(JsonConnection(self.server)))
 
 
 class Native(Client):
@@ -85,15 +81,10 @@ class Rest(Client):
     transport = harness.Rest
 
     def connect(self):
-        server = SimpleNamespace(ports=[self.server.http_port] * 2)
-        server.http = lambda *arguments: harness.Server.http(server, *arguments)
-        self.rpc = self.exits.enter_context(contextlib.closing(self.transport(server)))
+        self.rpc = self.exits.enter_context(contextlib.closing(self.transport(self.server)))
 
     def call(self, name, **fields):
-        try:
-            return self.rpc.call(name, {"queue_name": QUEUE, **fields})
-        except harness.Refused as refusal:
-            raise Refused(*refusal.args) from None
+        return self.rpc.call(name, {"queue_name": QUEUE, **fields})
 
     def send(self):
         batch = self.history.new_batch(1)
@@ -135,7 +126,7 @@ class Stomp(Client):
         self.read_frame()
 
     def open(self):
-        connection = socket.create_connection(("127.0.0.1", self.server.stomp_port), PATIENCE)
+        connection = socket.create_connection(("127.0.0.1", self.server.stomp_port), TIMEOUT)
         self.socket = self.exits.enter_context(connection)
 
     def write(self, *frames):
@@ -193,7 +184,7 @@ class Stomp(Client):
 
 class WebSocket(Stomp):
     def open(self):
-        connection = socket.create_connection(("127.0.0.1", self.server.http_port), PATIENCE)
+        connection = socket.create_connection(("127.0.0.1", self.server.http_port), TIMEOUT)
         self.socket = websocket.WebSocket()
         url = f"ws://127.0.0.1:{self.server.http_port}/ws"
         self.socket.connect(url, socket=self.exits.enter_context(connection), suppress_origin=True)

@@ -1,6 +1,6 @@
 """Every protocol at once for a long time, after which the server must be no larger than it was halfway.
 
-BINARY=target/release/millpond target/python/bin/python tests/faults/soak.py [MINUTES]
+BINARY=target/release/millpond target/python/bin/python -m tests.faults.soak [MINUTES]
 """
 
 import contextlib
@@ -10,8 +10,8 @@ import tempfile
 import time
 from pathlib import Path
 
-from servers import Server
-from workload import Workload
+from tests.faults.workload import Workload
+from tests.servers import Server
 
 PARTS = 6
 # Each may grow by a fifth, and by this much.

@@ -7,8 +7,8 @@ import tempfile
 import unittest
 from pathlib import Path
 
-from servers import PATIENCE, POSTGRES, Postgres, Refused, Server
-from workload import Workload
+from tests.faults.workload import Workload
+from tests.servers import POSTGRES_SCRIPT, TIMEOUT, Postgres, Refused, Server
 
 OLD, NEW = os.environ["OLD_BINARY"], os.environ["BINARY"]
 WAITING_JOBS = 1_000_000
@@ -52,7 +52,7 @@ COMMANDS = """
 
 def run(binary, *words):
     return subprocess.run(
-        [binary, *words], capture_output=True, text=True, check=False, timeout=PATIENCE
+        [binary, *words], capture_output=True, text=True, check=False, timeout=TIMEOUT
     )
 
 
@@ -81,7 +81,7 @@ class Upgrade(unittest.TestCase):
 
         for server in servers[:2]:
             server.kill()
-            server.command[0] = NEW
+            server.binary = NEW
             server.start()
             load.wait_for_sends(500)
         self.assertEqual(load.idle_protocols(), [])
@@ -101,12 +101,12 @@ class Upgrade(unittest.TestCase):
             "select millpond.send('jobs', 'new'), millpond.publish('news', 'new');\n"
             "select millpond.ack('jobs', receipt) from millpond.receive('jobs');\n"
         )
-        bench = [POSTGRES, "pgbench", "--no-vacuum", "--client=4", "--time=12", "--log"]
+        bench = [POSTGRES_SCRIPT, "pgbench", "--no-vacuum", "--client=4", "--time=12", "--log"]
         bench += [f"--log-prefix={self.place}/log", f"--file={script}", database.url]
         workers = self.enterContext(subprocess.Popen(bench, stdout=subprocess.DEVNULL))
         # An application's transaction is open when the migration comes.
         slow = "select pg_sleep(2); select millpond.send('jobs', 'slow'); select pg_sleep(4)"
-        application = [POSTGRES, "psql", database.url, "-c", slow]
+        application = [POSTGRES_SCRIPT, "psql", database.url, "-c", slow]
         self.enterContext(subprocess.Popen(application, stdout=subprocess.DEVNULL))
         while database.sql(HOLDS_A_TABLE_AND_SLEEPS) == "f":
             self.assertIsNone(workers.poll())
@@ -131,7 +131,7 @@ class Upgrade(unittest.TestCase):
         load = Workload([server])
         load.wait_for_sends(1000)
         server.kill()
-        server.command[0] = NEW
+        server.binary = NEW
         server.start()
         load.wait_for_sends(1000)
         load.finish()
@@ -143,7 +143,7 @@ class Upgrade(unittest.TestCase):
         def transcript(binary):
             server = self.enterContext(Server("--memory", binary=binary))
             for line in COMMANDS.replace("EXPORT", str(self.place / "export")).strip().splitlines():
-                ended = run(OLD, "--url", f"http://127.0.0.1:{server.http_port}", *line.split())
+                ended = run(OLD, "--url", server.url, *line.split())
                 self.assertEqual(ended.returncode, int("missing" in line), (line, ended.stderr))
                 yield line, VARYING.sub("…", ended.stdout + ended.stderr).split()
 

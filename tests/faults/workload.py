@@ -8,9 +8,10 @@ import time
 
 import grpc
 import websocket
-from clients import ON_THE_QUEUE, ROUTE, TOPIC, Native, Topic
-from history import History
-from servers import PATIENCE, Refused
+
+from tests.faults.clients import ON_THE_QUEUE, ROUTE, TOPIC, Native, Topic
+from tests.faults.history import History
+from tests.servers import TIMEOUT, Refused
 
 CUT_OFF = (OSError, http.client.HTTPException, websocket.WebSocketException, grpc.RpcError)
 EXPECTED = re.compile(
@@ -53,7 +54,7 @@ class Workload:
                 raise
 
     def wait_for_sends(self, count):
-        goal, deadline = len(self.history.confirmed) + count, time.monotonic() + PATIENCE
+        goal, deadline = len(self.history.confirmed) + count, time.monotonic() + TIMEOUT
         while len(self.history.confirmed) < goal:
             assert not self.faults, self.faults
             assert time.monotonic() < deadline, "nothing is confirmed any more"
@@ -72,7 +73,7 @@ class Workload:
         with worker.exits, reader.exits:
             worker.connect()
             reader.connect()
-            deadline = time.monotonic() + 4 * PATIENCE
+            deadline = time.monotonic() + 4 * TIMEOUT
             while any((counts := worker.http.call("GET", ROUTE)["counts"]).values()):
                 assert time.monotonic() < deadline and not counts["dead"], f"stuck with {counts}"
                 worker.work()

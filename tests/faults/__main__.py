@@ -10,10 +10,10 @@ import time
 import unittest
 from pathlib import Path
 
-from clients import Native, Stomp, Topic, Ttmp
-from history import History
-from servers import PATIENCE, Postgres, Refused, Server
-from workload import Workload
+from tests.faults.clients import Native, Stomp, Topic, Ttmp
+from tests.faults.history import History
+from tests.faults.workload import Workload
+from tests.servers import TIMEOUT, Postgres, Refused, Server
 
 KILLS = int(os.environ.get("KILLS", "30"))
 
@@ -28,7 +28,7 @@ class Faults(unittest.TestCase):
         for _ in range(KILLS):
             load.wait_for_sends(self.chance.choice([1, 10, 60]))
             mishap()
-        deadline = time.monotonic() + PATIENCE
+        deadline = time.monotonic() + TIMEOUT
         while idle := load.idle_protocols():
             self.assertLess(time.monotonic(), deadline, idle)
             load.wait_for_sends(10)
@@ -40,7 +40,7 @@ class Faults(unittest.TestCase):
         def kill():
             server.kill()
             if self.chance.random() < 0.2:
-                server.launch()
+                server.spawn()
                 time.sleep(self.chance.random() * 0.02)
                 server.kill()
             server.start()
@@ -63,14 +63,14 @@ class Faults(unittest.TestCase):
         if "IS_ALONE" not in os.environ:
             unshare = ["unshare", "--mount", *(["--map-root-user"] if os.geteuid() else [])]
             name = self.id().removeprefix("__main__.")
-            command = [*unshare, "env", "IS_ALONE=1", sys.executable, __file__, "-q", name]
+            command = [*unshare, "env", "IS_ALONE=1", sys.executable, "-m", __package__, "-q", name]
             return self.assertEqual(subprocess.run(command, check=False).returncode, 0)
         subprocess.run(["mount", "-t", "tmpfs", "-o", "size=32m", "tmpfs", self.place], check=True)
         self.addCleanup(subprocess.run, ["umount", self.place], check=True)
         server = self.enterContext(Server("--data", f"{self.place}/data"))
 
         def patiently(route, request):
-            deadline = time.monotonic() + PATIENCE
+            deadline = time.monotonic() + TIMEOUT
             while True:
                 try:
                     return server.call("POST", f"/api/queues/q/{route}", request)
@@ -116,7 +116,7 @@ class Faults(unittest.TestCase):
             "e": r"msync.*= 0",
             "a": r"(writev?|sendto)\(.*(200 OK|RECEIPT|message-id)",
         }
-        order, deadline = "", time.monotonic() + PATIENCE
+        order, deadline = "", time.monotonic() + TIMEOUT
         while order.count("a") < 40:
             self.assertLess(time.monotonic(), deadline, order)
             lines = trace.read_text().splitlines()

@@ -4,40 +4,32 @@ import base64
 import json
 import os
 import queue
-import re
 import subprocess
 import sys
 import tempfile
 import time
 import unittest
-import urllib.request
 import uuid
 from pathlib import Path
 
 import stomp
 
+from tests.servers import ROOT, TIMEOUT, Server
+
 HERE = Path(__file__).parent
-PATIENCE = 30
 HEADERS = {"trace-id": "a:b\\d é", "content-type": "application/x-test"}
 BODIES = [b"", "héllo\r\n".encode(), b"\n\nnot: a header\n", bytes(range(256)), b"\xff" * 300_000]
 
 
 def setUpModule():
-    global HTTP, STOMP
+    global SERVER
     data = unittest.enterModuleContext(tempfile.TemporaryDirectory())
-    command = [os.environ["BINARY"], "serve", "--data", data, "--http", "0", "--stomp", "0"]
-    server = unittest.enterModuleContext(subprocess.Popen(command, stdout=subprocess.PIPE))
-    unittest.addModuleCleanup(server.terminate)
-    banner = b"".join(server.stdout.readline() for _ in range(3))
-    HTTP, STOMP = map(int, re.findall(rb"127\.0\.0\.1:(\d+)", banner))
+    SERVER = Server("--data", data)
+    unittest.addModuleCleanup(SERVER.stop)
 
 
 def api(path, request=None):
-    data = None if request is None else json.dumps(request).encode()
-    url = f"http://127.0.0.1:{HTTP}/api/{path}"
-    opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-    with opener.open(urllib.request.Request(url, data, {"Content-Type": "application/json"})) as r:
-        return json.load(r)
+    return SERVER.call("GET" if request is None else "POST", f"/api/{path}", request)
 
 
 def unfinished(name):
@@ -81,11 +73,11 @@ class Session(stomp.ConnectionListener):
 
     def confirmed(self, call, *arguments, **named):
         call(*arguments, receipt=str(uuid.uuid4()), **named)
-        answer = self.answers.get(timeout=PATIENCE)
+        answer = self.answers.get(timeout=TIMEOUT)
         assert answer.cmd == "RECEIPT", answer
 
     def next(self):
-        return self.messages.get(timeout=PATIENCE)
+        return self.messages.get(timeout=TIMEOUT)
 
 
 class StompPy:
@@ -93,7 +85,7 @@ class StompPy:
         self.kind = kind
 
     def open(self, **options):
-        return Session(self.kind([("127.0.0.1", STOMP)], auto_decode=False, **options))
+        return Session(self.kind([("127.0.0.1", SERVER.stomp_port)], auto_decode=False, **options))
 
     def claim(self, frame):
         return {
@@ -117,8 +109,13 @@ class StompPy:
 
 class StompJs:
     def run(self, *arguments, given=""):
-        command = ["node", HERE / "stompjs.js", f"ws://127.0.0.1:{HTTP}/ws", *map(str, arguments)]
-        return subprocess.check_output(command, input=given, text=True, timeout=PATIENCE)
+        command = [
+            "node",
+            HERE / "stompjs.js",
+            f"ws://127.0.0.1:{SERVER.http_port}/ws",
+            *map(str, arguments),
+        ]
+        return subprocess.check_output(command, input=given, text=True, timeout=TIMEOUT)
 
     def send(self, name):
         messages = [{"body": to_base64(body), "headers": HEADERS} for body in BODIES]
@@ -133,7 +130,7 @@ class Netcat:
     LOGIN = b"LOGIN ttmp://localhost/\nlogin: guest\npasscode: guest\0\n"
 
     def command(self):
-        return ["nc", "-N", "-w", str(PATIENCE), "127.0.0.1", str(STOMP)]
+        return ["nc", "-N", "-w", str(TIMEOUT), "127.0.0.1", str(SERVER.stomp_port)]
 
     def send(self, name):
         head = f"SEND /queue/{name}\n" + "".join(f"{k}: {v}\n" for k, v in HEADERS.items())
@@ -212,34 +209,36 @@ class Clients(unittest.TestCase):
                 self.assertEqual(session.next().body, name.encode())
 
     def test_stomp_py_works_over_websocket(self):
-        connection = stomp.WSConnection([("127.0.0.1", HTTP)], ws_path="/ws")
+        connection = stomp.WSConnection([("127.0.0.1", SERVER.http_port)], ws_path="/ws")
         with Session(connection) as session:
             connection.subscribe("/queue/websocket", id="1")
             connection.send("/queue/websocket", "hello")
             self.assertEqual(session.next().body, "hello")
 
     def test_the_manuals_worker_outlasts_its_heart_beats_in_a_long_job(self):
-        manual = (HERE / "../../docs/stomp.md").read_text()
-        example = manual.split("```python")[1].split("```")[0].replace("61613", str(STOMP))
+        manual = (ROOT / "docs/stomp.md").read_text()
+        example = (
+            manual.split("```python")[1].split("```")[0].replace("61613", str(SERVER.stomp_port))
+        )
         # Ten times as fast: a job of 40 s, with beats every 10 s.
         example = example.replace("10000", "1000").replace("print(", "time.sleep(4); print(")
         command = [sys.executable, "-c", f"import time\n{example}"]
         with subprocess.Popen(command, stdout=subprocess.PIPE) as worker:
             first_line = worker.stdout.readline()
-            deadline = time.monotonic() + PATIENCE
+            deadline = time.monotonic() + TIMEOUT
             while api("queues/emails")["counts"]["leased"] and time.monotonic() < deadline:
                 time.sleep(0.01)
             worker.terminate()
         self.assertEqual((first_line, unfinished("emails")), (b"working on hello\n", 0))
 
     def test_the_workers_to_copy_ack_a_good_job_and_nack_a_bad_one(self):
-        variables = {**os.environ, "MILLPOND_URL": f"http://127.0.0.1:{HTTP}", "no_proxy": "*"}
+        variables = {**os.environ, "MILLPOND_URL": SERVER.url, "no_proxy": "*"}
         for program, file in [(sys.executable, "py"), ("node", "mjs"), ("bash", "sh")]:
             name, path = f"a/b {file}", f"queues/a%2Fb%20{file}"
             bodies = [b"not JSON", b"\xff", b'{"to":"ada"}', b'{"to":"bob"}']
             jobs = [{"body_base64": to_base64(body), "max_attempts": 1} for body in bodies]
             api(f"{path}/send", {"messages": jobs})
-            command = [program, HERE / f"../../examples/worker.{file}", name]
+            command = [program, ROOT / f"examples/worker.{file}", name]
             pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
             with self.subTest(file), subprocess.Popen(command, env=variables, **pipes) as worker:
                 lines = [worker.stdout.readline() for _ in range(2)]
@@ -251,12 +250,12 @@ class Clients(unittest.TestCase):
                 self.assertLessEqual(counts["leased"], 1)
 
     def test_the_reader_to_copy_goes_on_in_order_after_a_crash(self):
-        variables = {**os.environ, "MILLPOND_URL": f"http://127.0.0.1:{HTTP}", "no_proxy": "*"}
+        variables = {**os.environ, "MILLPOND_URL": SERVER.url, "no_proxy": "*"}
         api("topics/replayed/publish", {"messages": [{"body": body} for body in "abc"]})
         api("topics/replayed/publish", {"body_base64": "/w=="})
         held = api("topics/replayed/groups/g/poll", {"max": 2, "lease": "1h"})["messages"]
         api("topics/replayed/groups/g/ack", {"receipts": [held[0]["receipt"]]})
-        command = [sys.executable, HERE / "../../examples/reader.py", "replayed", "g"]
+        command = [sys.executable, ROOT / "examples/reader.py", "replayed", "g"]
         with subprocess.Popen(command, env=variables, stdout=subprocess.PIPE) as reader:
             lines = [reader.stdout.readline() for _ in range(3)]
             reader.terminate()

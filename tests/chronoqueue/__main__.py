@@ -4,12 +4,12 @@ import functools
 import sys
 import unittest
 
-from access import Access  # noqa: F401 (unittest finds it here)
-from catalog import Catalog
-from harness import ROUTES, Grpc, Rest, Server, directory, postgres
-from leases import Leases
-from queues import Queues
-from wire import FrozenDatabase, OverGrpc, OverRest  # noqa: F401 (likewise)
+from tests.chronoqueue.access import Access  # noqa: F401 (unittest finds it here)
+from tests.chronoqueue.catalog import Catalog
+from tests.chronoqueue.harness import ROUTES, Grpc, Rest, directory, postgres, start_server
+from tests.chronoqueue.leases import Leases
+from tests.chronoqueue.queues import Queues
+from tests.chronoqueue.wire import FrozenDatabase, OverGrpc, OverRest  # noqa: F401 (likewise)
 
 
 @functools.cache
@@ -20,8 +20,8 @@ def storage(engine):
 class Suite(Queues, Leases, Catalog):
     @classmethod
     def setUpClass(cls):
-        cls.server, cls.succeeded = Server(storage(cls.engine)), set()
-        cls.addClassCleanup(cls.server.kill)
+        cls.server, cls.succeeded = start_server(*storage(cls.engine)), set()
+        cls.addClassCleanup(cls.server.kill_if_running)
         cls.client = cls.transport(cls.server)
 
     @classmethod

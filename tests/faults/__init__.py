@@ -1,0 +1,1 @@
+"""Tests that the server loses no message under faults, upgrades and long runs."""
