@@ -52,12 +52,12 @@ CALLS = {
 
 class Access(unittest.TestCase):
     def setUp(self):
-        place = Path(self.enterContext(tempfile.TemporaryDirectory()))
+        directory = Path(self.enterContext(tempfile.TemporaryDirectory()))
 
         def run(program, words):
             command = [program, *words.split()]
             return subprocess.run(
-                command, cwd=place, check=True, capture_output=True, text=True
+                command, cwd=directory, check=True, capture_output=True, text=True
             ).stdout.strip()
 
         binary = os.path.abspath(os.environ["BINARY"])
@@ -70,10 +70,10 @@ class Access(unittest.TestCase):
             "req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN=millpond "
             "-addext subjectAltName=IP:127.0.0.1 -out cert.pem -keyout key.pem",
         )
-        self.certificate = (place / "cert.pem").read_bytes()
+        self.certificate = (directory / "cert.pem").read_bytes()
         files = {"--config": "users.toml", "--tls-cert": "cert.pem", "--tls-key": "key.pem"}
         self.server = start_server(
-            "--memory", *(f"{flag}={place / file}" for flag, file in files.items())
+            "--memory", *(f"{flag}={directory / file}" for flag, file in files.items())
         )
         self.addCleanup(self.server.kill_if_running)
 

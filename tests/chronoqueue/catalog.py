@@ -82,8 +82,8 @@ class Catalog(Case):
     def test_a_schedule_is_kept_as_it_was_written(self):
         self.refused("NOT_FOUND", "queue not found", self.schedule, cron_schedule="@daily")
         self.create()
-        for naming, bad in ("cron", "61 * * * *"), ("time zone", "CRON_TZ=Mars 0 9 * * *"):
-            self.refused("INVALID_ARGUMENT", naming, self.schedule, cron_schedule=bad)
+        for expected_text, bad in ("cron", "61 * * * *"), ("time zone", "CRON_TZ=Mars 0 9 * * *"):
+            self.refused("INVALID_ARGUMENT", expected_text, self.schedule, cron_schedule=bad)
         self.refused("INVALID_ARGUMENT", "cron_schedule", self.schedule)
         for timing in (
             {"calendarSchedule": EVERY_DAY},
@@ -165,7 +165,7 @@ class Catalog(Case):
         self.assertEqual(
             self.call("ValidateCalendarSchedule", calendar_schedule=EVERY_DAY), {"valid": True}
         )
-        for naming, rule in {
+        for expected_text, rule in {
             "custom": {"custom": {}},
             "days_of_week": {"weekly": {"days_of_week": [0]}},
             "hour": {"daily": {}, "execution_times": [{"hour": 24}]},
@@ -175,9 +175,9 @@ class Catalog(Case):
             reply = self.call(
                 "ValidateCalendarSchedule", calendar_schedule={"rules": [{"daily": {}}, rule]}
             )
-            self.assertRegex(reply["errorMessage"], rf"rules\[1\].*{naming}")
+            self.assertRegex(reply["errorMessage"], rf"rules\[1\].*{expected_text}")
             self.assertEqual((reply.get("valid"), len(reply["validationIssues"])), (None, 1))
-            self.refused("INVALID_ARGUMENT", naming, self.runs, rule)
+            self.refused("INVALID_ARGUMENT", expected_text, self.runs, rule)
         self.refused("INVALID_ARGUMENT", "at least one rule", self.runs)
 
     def on_schema(self, rpc, **fields):

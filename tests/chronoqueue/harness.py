@@ -112,10 +112,10 @@ def postgres():
     return ["--postgres", unittest.enterModuleContext(Postgres()).url]
 
 
-def eventually(look):
+def eventually(condition):
     """No call of ChronoQueue's waits, so this asks until there is something."""
     deadline = time.monotonic() + TIMEOUT
-    while not (found := look()):
+    while not (found := condition()):
         assert time.monotonic() < deadline, "it did not happen"
         time.sleep(0.02)
     return found
@@ -140,11 +140,11 @@ class Case:
         self.succeeded.add(rpc)
         return reply
 
-    def refused(self, code, naming, call, /, *arguments, **fields):
+    def refused(self, code, expected_text, call, /, *arguments, **fields):
         with self.assertRaises(Refused) as caught:
             call(*arguments, **fields)
         self.assertEqual(caught.exception.args[0], code, caught.exception)
-        self.assertIn(naming, caught.exception.args[1])
+        self.assertIn(expected_text, caught.exception.args[1])
 
     def restart(self):
         self.client.close()
@@ -164,11 +164,11 @@ class Case:
     def get(self, **fields):
         return self.on_queue("GetNextMessage", **fields)
 
-    def claim(self, job):
+    def attempt_fields(self, job):
         return {"message_id": job["message"]["messageId"], "attempt_id": job["attemptId"]}
 
     def ack(self, job, state="COMPLETED"):
-        return self.on_queue("AcknowledgeMessage", state=state, **self.claim(job))
+        return self.on_queue("AcknowledgeMessage", state=state, **self.attempt_fields(job))
 
     def peek(self, **fields):
         return self.on_queue("PeekQueueMessages", **fields).get("messages", [])

@@ -13,7 +13,7 @@ def hours(count):
 
 class Leases(Case):
     def beat(self, job):
-        return self.hours_left(self.on_queue("SendMessageHeartBeat", **self.claim(job)))
+        return self.hours_left(self.on_queue("SendMessageHeartBeat", **self.attempt_fields(job)))
 
     def renew(self, **fields):
         return self.hours_left(self.on_queue("RenewMessageLease", message_id="m", **fields))

@@ -34,14 +34,16 @@ class Queues(Case):
     def test_a_queue_that_cannot_be_honoured_is_refused(self):
         for policy in "WEIGHTED", "AGING", "HYBRID":
             self.refused("UNIMPLEMENTED", policy, self.create, priority_config={"policy": policy})
-        for naming, metadata in {
+        for expected_text, metadata in {
             "exclusivity_key": {"type": "EXCLUSIVE"},
             "`type`": {"type": 7},
             "lease_duration": {"lease_duration": "-1s"},
             "default_max_attempts": {"default_max_attempts": -2},
             "image/png": {"allowed_content_types": ["image/png"]},
         }.items():
-            self.refused("INVALID_ARGUMENT", naming, self.create, auto_create_dlq=True, **metadata)
+            self.refused(
+                "INVALID_ARGUMENT", expected_text, self.create, auto_create_dlq=True, **metadata
+            )
         self.assertEqual(self.call("ListQueues", prefix=self.name), {})
 
     def test_an_unknown_queue_is_not_found_and_not_created(self):
@@ -145,7 +147,7 @@ class Queues(Case):
         deep = {}
         for _ in range(27):
             deep = {"a": deep}
-        for naming, bad in [
+        for expected_text, bad in [
             ("message_id", message("")),
             ("message_id", message("a b")),
             ("payload", {"message_id": "m", "metadata": {}}),
@@ -159,7 +161,9 @@ class Queues(Case):
             ("send less", message("m", {"a": "x" * 5_000_000})),
             ("nested", message("m", {"a": deep})),
         ]:
-            self.refused("INVALID_ARGUMENT", naming, self.on_queue, "PostMessage", message=bad)
+            self.refused(
+                "INVALID_ARGUMENT", expected_text, self.on_queue, "PostMessage", message=bad
+            )
         self.assertEqual(self.counts(), {})
         self.post("m", deep)
         self.assertEqual(self.get()["message"]["metadata"]["payload"]["data"], deep)
@@ -257,13 +261,13 @@ class Queues(Case):
             self.ack(self.get(), "ERRORED")
             if leave:
                 self.call(leave, **dead)
-        small, patient = f"small-{self.name}", f"patient-{self.name}"
+        small, lenient = f"small-{self.name}", f"lenient-{self.name}"
         self.call("CreateQueue", name=small, metadata={"max_payload_size": 50})
-        self.call("CreateQueue", name=patient, metadata={"default_max_attempts": 7})
+        self.call("CreateQueue", name=lenient, metadata={"default_max_attempts": 7})
         move = self.call, "RequeueFromDLQ"
         self.refused("INVALID_ARGUMENT", "limit is 50", *move, **dead, target_queue=small)
-        self.call("RequeueFromDLQ", **dead, target_queue=patient)
-        self.assertHas(self.peek(queue_name=patient)[0]["metadata"], attemptsLeft=7)
+        self.call("RequeueFromDLQ", **dead, target_queue=lenient)
+        self.assertHas(self.peek(queue_name=lenient)[0]["metadata"], attemptsLeft=7)
         self.assertEqual(self.counts(), {})
 
     def test_what_would_have_no_effect_is_refused(self):

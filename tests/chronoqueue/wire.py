@@ -113,7 +113,7 @@ class OverRest(Case):
         self.create()
         post = f"/v1/queues/{self.name}/messages"
         deep = '{"messageId":"m","metadata":{"payload":{"data":' + '{"a":' * 120 + "1" + "}" * 123
-        for method, path, body, status, code, naming in [
+        for method, path, body, status, code, expected_text in [
             ("POST", post, "{", 400, 3, "JSON"),
             ("POST", post, "[]", 400, 3, "object"),
             ("POST", post, "[" * 100_000, 400, 3, "JSON"),
@@ -127,7 +127,7 @@ class OverRest(Case):
         ]:
             found, _, text = self.server.http(method, path, body.encode())
             self.assertEqual((found, json.loads(text)["code"]), (status, code), text)
-            self.assertIn(naming, text)
+            self.assertIn(expected_text, text)
         status, _, text = self.server.http(
             "POST", f"{post}:getNext", headers={"Origin": "http://example.org"}
         )

@@ -87,7 +87,7 @@ class StompPy:
     def open(self, **options):
         return Session(self.kind([("127.0.0.1", SERVER.stomp_port)], auto_decode=False, **options))
 
-    def claim(self, frame):
+    def ack_arguments(self, frame):
         return {
             stomp.Connection10: [frame.headers["message-id"]],
             stomp.Connection11: [frame.headers["message-id"], frame.headers["subscription"]],
@@ -103,7 +103,7 @@ class StompPy:
         with self.open() as session:
             session.connection.subscribe(f"/queue/{name}", id="1", ack="client")
             frames = [session.next() for _ in range(count)]
-            session.connection.ack(*self.claim(frames[-1]))
+            session.connection.ack(*self.ack_arguments(frames[-1]))
         return [(frame.body, frame.headers) for frame in frames]
 
 
@@ -196,13 +196,13 @@ class Clients(unittest.TestCase):
                 connection.subscribe(f"/queue/{jobs}", id="1", ack="client-individual")
                 connection.subscribe("/topic/done", id="2")
                 connection.send(f"/queue/{jobs}", "job")
-                connection.nack(*client.claim(session.next()))
+                connection.nack(*client.ack_arguments(session.next()))
                 job = session.next()
                 self.assertEqual(job.headers["redelivered"], "true")
 
                 transaction = connection.begin()
                 connection.send(f"/queue/{name}.next", "result", transaction=transaction)
-                connection.ack(*client.claim(job), transaction=transaction)
+                connection.ack(*client.ack_arguments(job), transaction=transaction)
                 session.confirmed(connection.commit, transaction)
                 self.assertEqual((unfinished(jobs), unfinished(f"{name}.next")), (0, 1))
                 connection.send("/topic/done", name)
@@ -253,8 +253,8 @@ class Clients(unittest.TestCase):
         variables = {**os.environ, "MILLPOND_URL": SERVER.url, "no_proxy": "*"}
         api("topics/replayed/publish", {"messages": [{"body": body} for body in "abc"]})
         api("topics/replayed/publish", {"body_base64": "/w=="})
-        held = api("topics/replayed/groups/g/poll", {"max": 2, "lease": "1h"})["messages"]
-        api("topics/replayed/groups/g/ack", {"receipts": [held[0]["receipt"]]})
+        leased = api("topics/replayed/groups/g/poll", {"max": 2, "lease": "1h"})["messages"]
+        api("topics/replayed/groups/g/ack", {"receipts": [leased[0]["receipt"]]})
         command = [sys.executable, ROOT / "examples/reader.py", "replayed", "g"]
         with subprocess.Popen(command, env=variables, stdout=subprocess.PIPE) as reader:
             lines = [reader.stdout.readline() for _ in range(3)]

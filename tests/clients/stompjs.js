@@ -97,8 +97,8 @@ const actions = {
     await worker.deactivate();
 
     const refusal = await new Promise((resolve) => {
-      connect({ onStompError: resolve }).then((rude) =>
-        rude.publish({ destination, binaryBody: Buffer.alloc(17 << 20) }),
+      connect({ onStompError: resolve }).then((sender) =>
+        sender.publish({ destination, binaryBody: Buffer.alloc(17 << 20) }),
       );
     });
     assert.match(refusal.headers.message, /send less/);

@@ -12,17 +12,17 @@ const MARKUP = `<img src=x onerror=alert(1)>  "'&amp;/?#%41</script>`;
 const PHONE = { viewport: { width: 360, height: 740 }, isMobile: true, hasTouch: true };
 
 /** Each story has a server of its own, and fails if a page has logged what it does not expect. */
-function story(name, tell, expected = /^$/) {
+function story(name, run, expected = /^$/) {
   test(name, async (t) => {
     const [server, pages] = [new Server(), []];
     t.after(() => server.remove());
-    await tell(
+    await run(
       server,
       async (hash = "", options) => pages[pages.push(await open(browser, server, hash, options)) - 1],
     );
     for (const page of pages) await page.close();
     assert.deepEqual(
-      pages.flatMap((page) => page.faults).filter((fault) => !expected.test(fault)),
+      pages.flatMap((page) => page.errors).filter((error) => !expected.test(error)),
       [],
     );
   });
@@ -36,7 +36,7 @@ describe("the dashboard", { concurrency: 3 }, () => {
   story("a failed job is found, read, redriven and seen to finish", async (server, show) => {
     await server.start();
     await server.api("PUT", ["queues", "emails"], { keep_finished: "1h" });
-    await server.bury("emails", "550 no such mailbox", {
+    await server.sendDead("emails", "550 no such mailbox", {
       id: "welcome",
       body: '{"n":12345678901234567890,"a":[]}',
     });
@@ -63,8 +63,8 @@ describe("the dashboard", { concurrency: 3 }, () => {
 
   story("one click redrives a group and no other, by keyboard too", async (server, show) => {
     await server.start();
-    await server.bury("q", "timeout", { body: "" }, { body: "" });
-    await server.bury("q", "timeout again", { body: "", key: "k" });
+    await server.sendDead("q", "timeout", { body: "" }, { body: "" });
+    await server.sendDead("q", "timeout again", { body: "", key: "k" });
     const page = await show("#/queues/q");
     const redrive = page.locator('tr[data-key="timeout"] button');
     await redrive.waitFor();
@@ -88,12 +88,12 @@ describe("the dashboard", { concurrency: 3 }, () => {
 
   story("a double click acts once, and groups keep their places", async (server, show) => {
     await server.start();
-    await server.bury("q", "first", { body: "" }, { body: "" });
-    await server.bury("q", "second", { body: "" });
+    await server.sendDead("q", "first", { body: "" }, { body: "" });
+    await server.sendDead("q", "second", { body: "" });
     const page = await show("#/queues/q");
     const groups = card(page, "Why jobs died");
     await see(groups, "second");
-    await server.bury("q", "second", { body: "" }, { body: "" });
+    await server.sendDead("q", "second", { body: "" }, { body: "" });
     await see(groups, "3");
     assert.deepEqual(await groups.getByRole("link").allTextContents(), ["first", "second"]);
 
@@ -170,8 +170,8 @@ describe("the dashboard", { concurrency: 3 }, () => {
     await server.start();
     const message = { body: MARKUP, content_type: "text/html", headers: { [MARKUP]: MARKUP } };
     const [name, long] = [encodeURIComponent(MARKUP), "w".repeat(256)];
-    await server.bury(MARKUP, MARKUP, { ...message, id: MARKUP, key: MARKUP });
-    await server.bury(long, long, { id: long, body: long });
+    await server.sendDead(MARKUP, MARKUP, { ...message, id: MARKUP, key: MARKUP });
+    await server.sendDead(long, long, { id: long, body: long });
     await server.api("POST", ["topics", MARKUP, "publish"], message);
     await server.api("POST", ["topics", MARKUP, "groups", MARKUP, "poll"], {});
     await server.api("PUT", ["schedules", MARKUP], { cron: "@daily", queue: MARKUP, message });
@@ -285,7 +285,7 @@ describe("the dashboard", { concurrency: 3 }, () => {
       server.token = add("ada", "admin", "--token");
       add("vic", "viewer");
       await server.start("--config", "users.toml");
-      await server.bury("q", "boom", { id: "a", body: "" });
+      await server.sendDead("q", "boom", { id: "a", body: "" });
       const page = await show("#/queues/q");
       const signIn = async (name, secret) => {
         await page.getByLabel("Name").fill(name);
@@ -293,7 +293,7 @@ describe("the dashboard", { concurrency: 3 }, () => {
         await page.keyboard.press("Enter");
       };
       await page.getByLabel("Name").waitFor();
-      assert.deepEqual(page.faults, []);
+      assert.deepEqual(page.errors, []);
       await signIn("vic", "guess");
       await see(page, "is wrong");
       await signIn("vic", "sécret");

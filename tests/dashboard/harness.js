@@ -63,7 +63,7 @@ export class Server {
   }
 
   /** Sends jobs to a queue that has none ready, and has them die. */
-  async bury(queue, error, ...messages) {
+  async sendDead(queue, error, ...messages) {
     await this.send(queue, ...messages);
     const receipts = await this.receive(queue, messages.length);
     await this.api("POST", ["queues", queue, "nack"], { receipts, error, dead: true });
@@ -79,15 +79,15 @@ export class Server {
   }
 }
 
-/** `page.faults` gathers errors, and whatever the page asks of another server. */
+/** `page.errors` gathers errors, and whatever the page asks of another server. */
 export async function open(browser, server, hash, options = {}) {
   const page = await browser.newPage({ locale: "en-GB", timezoneId: "America/New_York", ...options });
   page.setDefaultTimeout(20_000);
-  page.faults = [];
-  page.on("console", (line) => ["error", "warning"].includes(line.type()) && page.faults.push(line.text()));
-  page.on("pageerror", (error) => page.faults.push(error.stack));
-  page.on("dialog", (dialog) => page.faults.push(dialog.message()));
-  page.on("request", (request) => request.url().includes(server.url) || page.faults.push(request.url()));
+  page.errors = [];
+  page.on("console", (line) => ["error", "warning"].includes(line.type()) && page.errors.push(line.text()));
+  page.on("pageerror", (error) => page.errors.push(error.stack));
+  page.on("dialog", (dialog) => page.errors.push(dialog.message()));
+  page.on("request", (request) => request.url().includes(server.url) || page.errors.push(request.url()));
   await page.goto(`${server.url}/${hash}`);
   return page;
 }

@@ -10,7 +10,7 @@ import { Server, launch, open } from "./harness.js";
 const [ROUNDS, WATCH_MS] = [5, 20_000];
 const [browser, server] = [await launch(), await new Server().start(...process.argv.slice(2))];
 const jobs = (count) => Array(count).fill({ body: "x".repeat(256) });
-for (let at = 0; at < 10; at++) await server.bury("large", `error ${at}`, ...jobs(10_000));
+for (let at = 0; at < 10; at++) await server.sendDead("large", `error ${at}`, ...jobs(10_000));
 for (let at = 0; at < 80; at++) await server.send("large", ...jobs(10_000));
 await server.send("large", { id: "last", body: "" });
 for (let at = 1; at < 1000; at++) await server.send(`queue-${at}`, ...jobs(100));
@@ -60,7 +60,7 @@ for (const place of [
   await sleep(WATCH_MS);
   clearInterval(changing);
   const [median, share] = [times.sort((a, b) => a - b)[ROUNDS >> 1], ((cpuMs() - before) / WATCH_MS) * 100];
-  console.log(`| \`#/${place}\` | ${median.toFixed(0)} | ${share.toFixed(2)} |`, ...page.faults);
+  console.log(`| \`#/${place}\` | ${median.toFixed(0)} | ${share.toFixed(2)} |`, ...page.errors);
   await page.close();
 }
 await browser.close();

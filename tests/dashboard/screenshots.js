@@ -34,12 +34,12 @@ const email = (number) => ({
   json: { to: `customer${number}@example.org`, template: "receipt", order: { id: number, lines: [3, 14] } },
   headers: { tenant: "eu-1" },
 });
-await server.bury(
+await server.sendDead(
   "emails",
   "SMTP 421: too many connections from this address",
   ...many(11, (at) => email(4100 + at)),
 );
-await server.bury(
+await server.sendDead(
   "emails",
   "KeyError: 'locale' in render_receipt (templates.py:88)",
   ...many(3, (at) => email(4200 + at)),
@@ -65,7 +65,7 @@ server.cli([
 ]);
 server.cli(["schedule", "set", "clean-up", "reports", "tmp", "--cron", "30 2 * * *", "--paused"]);
 
-const held = {};
+const leased = {};
 for (let tick = 0; tick < 64; tick++) {
   const wave = (period) => 1 + 0.35 * Math.sin(tick / period) + 0.15 * Math.sin(tick * 1.7);
   const rates = {
@@ -75,8 +75,8 @@ for (let tick = 0; tick < 64; tick++) {
   };
   for (const [queue, [sent, taken]] of Object.entries(rates)) {
     await server.send(queue, ...many(Math.round(sent), (at) => ({ json: { tick, at } })));
-    await server.api("POST", ["queues", queue, "ack"], { receipts: held[queue] ?? [] });
-    held[queue] = await server.receive(queue, taken);
+    await server.api("POST", ["queues", queue, "ack"], { receipts: leased[queue] ?? [] });
+    leased[queue] = await server.receive(queue, taken);
   }
   await sleep(500);
 }

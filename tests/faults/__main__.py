@@ -20,14 +20,14 @@ KILLS = int(os.environ.get("KILLS", "30"))
 
 class Faults(unittest.TestCase):
     def setUp(self):
-        self.place = self.enterContext(tempfile.TemporaryDirectory())
-        self.chance = random.Random(1)
+        self.directory = self.enterContext(tempfile.TemporaryDirectory())
+        self.rng = random.Random(1)
 
-    def endure(self, servers, mishap):
+    def run_under_faults(self, servers, inject_fault):
         load = Workload(servers)
         for _ in range(KILLS):
-            load.wait_for_sends(self.chance.choice([1, 10, 60]))
-            mishap()
+            load.wait_for_sends(self.rng.choice([1, 10, 60]))
+            inject_fault()
         deadline = time.monotonic() + TIMEOUT
         while idle := load.idle_protocols():
             self.assertLess(time.monotonic(), deadline, idle)
@@ -35,41 +35,52 @@ class Faults(unittest.TestCase):
         load.finish()
 
     def test_kills_lose_nothing(self):
-        server = self.enterContext(Server("--data", self.place))
+        server = self.enterContext(Server("--data", self.directory))
 
         def kill():
             server.kill()
-            if self.chance.random() < 0.2:
+            if self.rng.random() < 0.2:
                 server.spawn()
-                time.sleep(self.chance.random() * 0.02)
+                time.sleep(self.rng.random() * 0.02)
                 server.kill()
             server.start()
 
-        self.endure([server], kill)
+        self.run_under_faults([server], kill)
 
     def test_three_servers_on_postgres_lose_nothing(self):
         database = self.enterContext(Postgres())
         servers = [self.enterContext(Server("--postgres", database.url)) for _ in range(3)]
 
         def kill_and_cut():
-            server = self.chance.choice(servers)
+            server = self.rng.choice(servers)
             server.kill()
             database.cut_connections()
             server.start()
 
-        self.endure(servers, kill_and_cut)
+        self.run_under_faults(servers, kill_and_cut)
 
     def test_a_full_file_system_drains_and_recovers(self):
-        if "IS_ALONE" not in os.environ:
+        if "IN_MOUNT_NAMESPACE" not in os.environ:
             unshare = ["unshare", "--mount", *(["--map-root-user"] if os.geteuid() else [])]
             name = self.id().removeprefix("__main__.")
-            command = [*unshare, "env", "IS_ALONE=1", sys.executable, "-m", __package__, "-q", name]
+            command = [
+                *unshare,
+                "env",
+                "IN_MOUNT_NAMESPACE=1",
+                sys.executable,
+                "-m",
+                __package__,
+                "-q",
+                name,
+            ]
             return self.assertEqual(subprocess.run(command, check=False).returncode, 0)
-        subprocess.run(["mount", "-t", "tmpfs", "-o", "size=32m", "tmpfs", self.place], check=True)
-        self.addCleanup(subprocess.run, ["umount", self.place], check=True)
-        server = self.enterContext(Server("--data", f"{self.place}/data"))
+        subprocess.run(
+            ["mount", "-t", "tmpfs", "-o", "size=32m", "tmpfs", self.directory], check=True
+        )
+        self.addCleanup(subprocess.run, ["umount", self.directory], check=True)
+        server = self.enterContext(Server("--data", f"{self.directory}/data"))
 
-        def patiently(route, request):
+        def retry_while_full(route, request):
             deadline = time.monotonic() + TIMEOUT
             while True:
                 try:
@@ -80,33 +91,33 @@ class Faults(unittest.TestCase):
 
         for has_neighbour in (False, True, False):
             batch = {"messages": [{"body": "x" * 2000}] * 50}
-            ids = [sent["id"] for sent in patiently("send", batch)["messages"]]
+            ids = [sent["id"] for sent in retry_while_full("send", batch)["messages"]]
             with self.assertRaisesRegex(Refused, "disk_full"):
                 while True:
                     answer = server.call("POST", "/api/queues/q/send", batch)
                     ids += [sent["id"] for sent in answer["messages"]]
             self.assertGreater(len(ids), 5000)
-            neighbour = Path(self.place, "another program's")
+            neighbour = Path(self.directory, "another program's")
             if has_neighbour:
                 with self.assertRaisesRegex(OSError, "No space"):
                     neighbour.write_bytes(bytes(32 << 20))
             server.kill()
             server.start()
             while ids:
-                jobs = patiently("receive", {"max": 500})["messages"]
+                jobs = retry_while_full("receive", {"max": 500})["messages"]
                 self.assertTrue(jobs and [job["id"] for job in jobs] == ids[: len(jobs)])
-                answer = patiently("ack", {"receipts": [job["receipt"] for job in jobs]})
+                answer = retry_while_full("ack", {"receipts": [job["receipt"] for job in jobs]})
                 self.assertEqual(set(answer["results"]), {"ok"})
                 del ids[: len(jobs)]
             neighbour.unlink(missing_ok=True)
 
     def test_the_kernel_sees_a_write_then_its_sync_then_the_answer(self):
-        trace, calls = Path(self.place, "trace"), "trace=pwrite64,msync,writev,write,sendto"
+        trace, calls = Path(self.directory, "trace"), "trace=pwrite64,msync,writev,write,sendto"
         strace = ["strace", "--daemonize", "-f", "-qq", "-s", "1000", "-e", calls, "-o", trace]
-        server = self.enterContext(Server("--data", f"{self.place}/data", wrapper=strace))
+        server = self.enterContext(Server("--data", f"{self.directory}/data", wrapper=strace))
         for kind in (Native, Topic, Stomp, Ttmp):
             client = kind(server, History())
-            with client.exits:
+            with client.exit_stack:
                 client.connect()
                 for _ in range(10):
                     client.send()
@@ -116,13 +127,13 @@ class Faults(unittest.TestCase):
             "e": r"msync.*= 0",
             "a": r"(writev?|sendto)\(.*(200 OK|RECEIPT|message-id)",
         }
-        order, deadline = "", time.monotonic() + TIMEOUT
-        while order.count("a") < 40:
-            self.assertLess(time.monotonic(), deadline, order)
+        seen, deadline = "", time.monotonic() + TIMEOUT
+        while seen.count("a") < 40:
+            self.assertLess(time.monotonic(), deadline, seen)
             lines = trace.read_text().splitlines()
-            order = "".join(s for line in lines for s in steps if re.search(steps[s], line))
+            seen = "".join(s for line in lines for s in steps if re.search(steps[s], line))
         # Before each answer: the write, and then a sync that begins and ends.
-        self.assertEqual(len(re.findall("w[be]*b[be]*e[be]*a", order)), 40, order)
+        self.assertEqual(len(re.findall("w[be]*b[be]*e[be]*a", seen)), 40, seen)
 
 
 if __name__ == "__main__":

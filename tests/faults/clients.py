@@ -20,10 +20,10 @@ ROUTE, TOPIC = f"/api/queues/{QUEUE}", "/api/topics/events"
 class Client:
     def __init__(self, server, history):
         self.server, self.history, self.name = server, history, type(self).__name__
-        self.exits = contextlib.ExitStack()
+        self.exit_stack = contextlib.ExitStack()
 
     def connect(self):
-        self.http = self.exits.enter_context(contextlib.closing(JsonConnection(self.server)))
+        self.http = self.exit_stack.enter_context(contextlib.closing(JsonConnection(self.server)))
 
 
 class Native(Client):
@@ -33,7 +33,7 @@ class Native(Client):
         self.history.confirm(self.name, batch)
 
     def work(self):
-        asked_at = self.history.moment()
+        asked_at = self.history.next_number()
         jobs = self.http.call("POST", f"{ROUTE}/receive", {"max": 10, "wait": 0.05})["messages"]
         serials = [self.history.deliver(self.name, j["body"], asked_at, j["receipt"]) for j in jobs]
         if jobs:
@@ -47,18 +47,18 @@ class Native(Client):
 
 class Topic(Client):
     def send(self):
-        serials = [self.history.moment(), self.history.moment()]
+        serials = [self.history.next_number(), self.history.next_number()]
         answer = self.http.call(
             "POST", f"{TOPIC}/publish", {"messages": [{"body": body(n)} for n in serials]}
         )
         for offset, serial in zip(answer["offsets"], serials, strict=True):
-            self.history.place(offset, serial)
+            self.history.record_offset(offset, serial)
 
     def work(self):
         page = self.http.call("GET", f"{TOPIC}/messages?from={self.history.events_read}")
         for event in page["messages"]:
             assert event["offset"] == self.history.events_read, "the topic has a gap"
-            self.history.place(event["offset"], serial_in(event["body"]))
+            self.history.record_offset(event["offset"], serial_in(event["body"]))
             self.history.events_read += 1
         return page["messages"]
 
@@ -70,7 +70,7 @@ class Tlq(Client):
         self.history.confirm(self.name, batch)
 
     def work(self):
-        asked_at = self.history.moment()
+        asked_at = self.history.next_number()
         for job in self.http.call("POST", "/get", {}):
             self.history.deliver(self.name, job["body"], asked_at)
             # Its answer does not say whether anything was deleted.
@@ -81,7 +81,7 @@ class Rest(Client):
     transport = harness.Rest
 
     def connect(self):
-        self.rpc = self.exits.enter_context(contextlib.closing(self.transport(self.server)))
+        self.rpc = self.exit_stack.enter_context(contextlib.closing(self.transport(self.server)))
 
     def call(self, name, **fields):
         return self.rpc.call(name, {"queue_name": QUEUE, **fields})
@@ -94,22 +94,22 @@ class Rest(Client):
         self.history.confirm(self.name, batch)
 
     def work(self):
-        asked_at, job = self.history.moment(), self.call("GetNextMessage")
+        asked_at, job = self.history.next_number(), self.call("GetNextMessage")
         if message := job.get("message"):
             text = json.dumps(message["metadata"]["payload"]["data"])
             serial = self.history.deliver(self.name, text, asked_at, job["attemptId"])
-            claim = {"message_id": message["messageId"], "attempt_id": job["attemptId"]}
-            self.call("AcknowledgeMessage", state="COMPLETED", **claim)
+            ids = {"message_id": message["messageId"], "attempt_id": job["attemptId"]}
+            self.call("AcknowledgeMessage", state="COMPLETED", **ids)
             self.history.ack(serial)
 
 
 class Grpc(Rest):
     # Learnt once and kept: protobuf can crash when descriptors are collected while threads run.
-    known: ClassVar = []
+    cached_methods: ClassVar = []
 
     def transport(self, server):
-        rpc = harness.Grpc(server, methods=self.known[0] if self.known else None)
-        self.known.append(rpc.methods)
+        rpc = harness.Grpc(server, methods=self.cached_methods[0] if self.cached_methods else None)
+        self.cached_methods.append(rpc.methods)
         return rpc
 
 
@@ -127,7 +127,7 @@ class Stomp(Client):
 
     def open(self):
         connection = socket.create_connection(("127.0.0.1", self.server.stomp_port), TIMEOUT)
-        self.socket = self.exits.enter_context(connection)
+        self.socket = self.exit_stack.enter_context(connection)
 
     def write(self, *frames):
         self.socket.sendall("".join(f"{frame}\0" for frame in frames).encode())
@@ -169,15 +169,15 @@ class Stomp(Client):
 
     def work(self):
         if self.subscribed_at is None:
-            self.subscribed_at = self.history.moment()
+            self.subscribed_at = self.history.next_number()
             self.subscribe()
         while not self.jobs:
             self.read_frame()
-        self.settle(*self.jobs.pop(0))
+        self.ack(*self.jobs.pop(0))
 
-    def settle(self, serial, claim):
+    def ack(self, serial, ack_id):
         # Only in a transaction is an ack whose lease is over refused.
-        ack = f"ACK\nid:{claim}\ntransaction:t\n\n"
+        ack = f"ACK\nid:{ack_id}\ntransaction:t\n\n"
         self.confirmed("BEGIN\ntransaction:t\n\n", ack, "COMMIT\ntransaction:t\nreceipt:0\n\n")
         self.history.ack(serial)
 
@@ -187,7 +187,9 @@ class WebSocket(Stomp):
         connection = socket.create_connection(("127.0.0.1", self.server.http_port), TIMEOUT)
         self.socket = websocket.WebSocket()
         url = f"ws://127.0.0.1:{self.server.http_port}/ws"
-        self.socket.connect(url, socket=self.exits.enter_context(connection), suppress_origin=True)
+        self.socket.connect(
+            url, socket=self.exit_stack.enter_context(connection), suppress_origin=True
+        )
 
     def write(self, *frames):
         self.socket.send("".join(f"{frame}\0" for frame in frames))
@@ -208,8 +210,8 @@ class Ttmp(Stomp):
     def subscribe(self):
         self.confirmed(f"SUBSCRIBE /queue/{QUEUE}")
 
-    def settle(self, serial, claim):
-        self.confirmed(f"ACK {claim}")
+    def ack(self, serial, ack_id):
+        self.confirmed(f"ACK {ack_id}")
         self.history.ack(serial)
 
 

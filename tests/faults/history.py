@@ -8,8 +8,8 @@ import threading
 
 
 def padding(serial):
-    chance = random.Random(serial)
-    return chance.choice("abcdef") * chance.choice([10, 100, 300, 8000])
+    rng = random.Random(serial)
+    return rng.choice("abcdef") * rng.choice([10, 100, 300, 8000])
 
 
 def body(serial):
@@ -28,20 +28,20 @@ class History:
         self.lock, self.numbers = threading.Lock(), itertools.count()
         self.batches, self.confirmed, self.delivered, self.receipts = [], set(), set(), set()
         self.acked_at, self.offsets, self.events_read = {}, {}, 0
-        self.tally = collections.Counter()
+        self.counts = collections.Counter()
 
-    def moment(self):
+    def next_number(self):
         with self.lock:
             return next(self.numbers)
 
     def new_batch(self, size):
-        self.batches.append(batch := [self.moment() for _ in range(size)])
+        self.batches.append(batch := [self.next_number() for _ in range(size)])
         return batch
 
     def confirm(self, protocol, batch):
         with self.lock:
             self.confirmed.update(batch)
-            self.tally[f"sent by {protocol}"] += len(batch)
+            self.counts[f"sent by {protocol}"] += len(batch)
 
     def deliver(self, protocol, text, asked_at, receipt=None):
         serial = serial_in(text)
@@ -51,15 +51,15 @@ class History:
             )
             assert receipt not in self.receipts, f"the receipt {receipt} is issued again"
             self.receipts.update([receipt] if receipt else [])
-            self.tally["delivered again"] += serial in self.delivered
-            self.tally[f"received by {protocol}"] += 1
+            self.counts["delivered again"] += serial in self.delivered
+            self.counts[f"received by {protocol}"] += 1
             self.delivered.add(serial)
         return serial
 
     def ack(self, serial):
-        self.acked_at.setdefault(serial, self.moment())
+        self.acked_at.setdefault(serial, self.next_number())
 
-    def place(self, offset, serial):
+    def record_offset(self, offset, serial):
         """Whether it was published there, or read from there."""
         known = self.offsets.setdefault(offset, serial)
         assert known == serial, f"offset {offset} holds both {known} and {serial}"

@@ -18,23 +18,23 @@ PARTS = 6
 SLACK = {"anonymous MiB": 4, "descriptors": 8, "disk MiB": 16}
 
 
-def sample(server, place):
+def sample(server, directory):
     process, disk = Path(f"/proc/{server.process.pid}"), 0
-    for file in Path(place).rglob("*.seg"):
+    for file in Path(directory).rglob("*.seg"):
         with contextlib.suppress(FileNotFoundError):
             disk += file.stat().st_size
     memory = int(re.search(r"RssAnon:\s*(\d+)", (process / "status").read_text())[1])
     return memory >> 10, len(list((process / "fd").iterdir())), disk >> 20
 
 
-with tempfile.TemporaryDirectory() as place, Server("--data", place) as server:
-    load, peaks = Workload([server], rest=0.04), []
+with tempfile.TemporaryDirectory() as directory, Server("--data", directory) as server:
+    load, peaks = Workload([server], pause=0.04), []
     seconds = float(sys.argv[1] if sys.argv[1:] else 30) * 60 / PARTS
     for part in range(1, PARTS + 1):
         samples, end = [], time.monotonic() + seconds
         while time.monotonic() < end:
             load.wait_for_sends(200)
-            samples.append(sample(server, place))
+            samples.append(sample(server, directory))
         peaks.append(dict(zip(SLACK, map(max, zip(*samples, strict=True)), strict=True)))
         print(f"peaks until minute {part * seconds / 60:.0f}: {peaks[-1]}", flush=True)
     load.finish()

@@ -58,12 +58,12 @@ def run(binary, *words):
 
 class Upgrade(unittest.TestCase):
     def setUp(self):
-        self.place = Path(self.enterContext(tempfile.TemporaryDirectory()))
+        self.directory = Path(self.enterContext(tempfile.TemporaryDirectory()))
 
     def assert_old_refuses(self, *flags):
-        ended = run(OLD, "serve", "--http", "0", "--stomp", "off", *flags)
-        self.assertEqual(ended.returncode, 1)
-        self.assertIn("upgrade millpond", ended.stderr)
+        result = run(OLD, "serve", "--http", "0", "--stomp", "off", *flags)
+        self.assertEqual(result.returncode, 1)
+        self.assertIn("upgrade millpond", result.stderr)
 
     def test_both_share_a_database_under_load_through_the_migration(self):
         database = self.enterContext(Postgres())
@@ -96,13 +96,13 @@ class Upgrade(unittest.TestCase):
         # Otherwise these jobs are written out during the measurement, and commits wait for that.
         os.sync()
 
-        script = self.place / "worker.sql"
+        script = self.directory / "worker.sql"
         script.write_text(
             "select millpond.send('jobs', 'new'), millpond.publish('news', 'new');\n"
             "select millpond.ack('jobs', receipt) from millpond.receive('jobs');\n"
         )
         bench = [POSTGRES_SCRIPT, "pgbench", "--no-vacuum", "--client=4", "--time=12", "--log"]
-        bench += [f"--log-prefix={self.place}/log", f"--file={script}", database.url]
+        bench += [f"--log-prefix={self.directory}/log", f"--file={script}", database.url]
         workers = self.enterContext(subprocess.Popen(bench, stdout=subprocess.DEVNULL))
         # An application's transaction is open when the migration comes.
         slow = "select pg_sleep(2); select millpond.send('jobs', 'slow'); select pg_sleep(4)"
@@ -117,7 +117,9 @@ class Upgrade(unittest.TestCase):
         self.assertIsNone(workers.poll(), "the workers ended before the migration")
         self.assertEqual(workers.wait(), 0, "a worker's call failed")
 
-        lines = [line for log in self.place.glob("log.*") for line in log.read_text().splitlines()]
+        lines = [
+            line for log in self.directory.glob("log.*") for line in log.read_text().splitlines()
+        ]
         longest = max(int(line.split()[2]) for line in lines) / 1e6
         print(f"the longest of {len(lines)} rounds of send, receive and ack took {longest:.3f} s")
         self.assertLess(longest, 1)
@@ -126,7 +128,7 @@ class Upgrade(unittest.TestCase):
         )
 
     def test_a_directory_is_taken_over_after_a_kill_and_not_given_back(self):
-        flags = ["--data", str(self.place)]
+        flags = ["--data", str(self.directory)]
         server = self.enterContext(Server(*flags, binary=OLD))
         load = Workload([server])
         load.wait_for_sends(1000)
@@ -142,10 +144,12 @@ class Upgrade(unittest.TestCase):
     def test_the_old_command_line_says_the_same_of_a_new_server(self):
         def transcript(binary):
             server = self.enterContext(Server("--memory", binary=binary))
-            for line in COMMANDS.replace("EXPORT", str(self.place / "export")).strip().splitlines():
-                ended = run(OLD, "--url", server.url, *line.split())
-                self.assertEqual(ended.returncode, int("missing" in line), (line, ended.stderr))
-                yield line, VARYING.sub("…", ended.stdout + ended.stderr).split()
+            for line in (
+                COMMANDS.replace("EXPORT", str(self.directory / "export")).strip().splitlines()
+            ):
+                result = run(OLD, "--url", server.url, *line.split())
+                self.assertEqual(result.returncode, int("missing" in line), (line, result.stderr))
+                yield line, VARYING.sub("…", result.stdout + result.stderr).split()
 
         self.assertEqual(list(transcript(NEW)), list(transcript(OLD)))
 

@@ -9,54 +9,59 @@ import time
 import grpc
 import websocket
 
-from tests.faults.clients import ON_THE_QUEUE, ROUTE, TOPIC, Native, Topic
-from tests.faults.history import History
+from tests.errors.clients import ON_THE_QUEUE, ROUTE, TOPIC, Native, Topic
+from tests.errors.history import History
 from tests.servers import TIMEOUT, Refused
 
-CUT_OFF = (OSError, http.client.HTTPException, websocket.WebSocketException, grpc.RpcError)
-EXPECTED = re.compile(
+CONNECTION_ERRORS = (
+    OSError,
+    http.client.HTTPException,
+    websocket.WebSocketException,
+    grpc.RpcError,
+)
+EXPECTED_REFUSALS = re.compile(
     "unavailable|PostgreSQL|lease|attempt|NOT_FOUND|FAILED_PRECONDITION", re.IGNORECASE
 )
 
 
 class Workload:
-    def __init__(self, servers, rest=0.01):
-        """`rest` is how long each client waits between its calls."""
-        self.servers, self.history, self.faults = servers, History(), []
+    def __init__(self, servers, pause=0.01):
+        """`pause` is how long each client waits between its calls."""
+        self.servers, self.history, self.errors = servers, History(), []
         self.is_over = threading.Event()
         servers[0].call("PUT", ROUTE, {"lease": "2s", "dedupe_window": "10s"})
         servers[0].call("PUT", TOPIC, {"retain_bytes": 32 << 20})
         roles = [(kind, act) for kind in [*ON_THE_QUEUE, Topic] for act in (kind.send, kind.work)]
         self.threads = [
-            threading.Thread(target=self.run, args=(*role, rest), daemon=True) for role in roles
+            threading.Thread(target=self.run, args=(*role, pause), daemon=True) for role in roles
         ]
         for thread in self.threads:
             thread.start()
 
-    def run(self, kind, action, rest):
+    def run(self, kind, action, pause):
         while not self.is_over.is_set():
             client = kind(random.choice(self.servers), self.history)
             try:
-                with client.exits:
+                with client.exit_stack:
                     client.connect()
                     for _ in range(200):
-                        if self.is_over.wait(rest):
+                        if self.is_over.wait(pause):
                             break
                         action(client)
-            except CUT_OFF:
+            except CONNECTION_ERRORS:
                 time.sleep(0.02)
             except Refused as refusal:
-                if not EXPECTED.search(str(refusal)):
-                    self.faults.append(refusal)
+                if not EXPECTED_REFUSALS.search(str(refusal)):
+                    self.errors.append(refusal)
                 time.sleep(0.02)
             except Exception as error:
-                self.faults.append(error)
+                self.errors.append(error)
                 raise
 
     def wait_for_sends(self, count):
         goal, deadline = len(self.history.confirmed) + count, time.monotonic() + TIMEOUT
         while len(self.history.confirmed) < goal:
-            assert not self.faults, self.faults
+            assert not self.errors, self.errors
             assert time.monotonic() < deadline, "nothing is confirmed any more"
             time.sleep(0.002)
 
@@ -70,7 +75,7 @@ class Workload:
         for server in self.servers:
             server.start()
         worker, reader = Native(self.servers[0], self.history), Topic(self.servers[0], self.history)
-        with worker.exits, reader.exits:
+        with worker.exit_stack, reader.exit_stack:
             worker.connect()
             reader.connect()
             deadline = time.monotonic() + 4 * TIMEOUT
@@ -79,12 +84,12 @@ class Workload:
                 worker.work()
             while reader.work():
                 pass
-        assert not self.faults, self.faults
+        assert not self.errors, self.errors
         self.history.check()
-        print(dict(sorted(self.history.tally.items())), f"and {self.history.events_read} events")
+        print(dict(sorted(self.history.counts.items())), f"and {self.history.events_read} events")
 
     def idle_protocols(self):
         names = [
             f"{verb} by {kind.__name__}" for kind in ON_THE_QUEUE for verb in ("sent", "received")
         ]
-        return [name for name in names if not self.history.tally[name]]
+        return [name for name in names if not self.history.counts[name]]
