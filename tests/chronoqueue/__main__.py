@@ -20,7 +20,8 @@ def storage(engine):
 class Suite(Queues, Leases, Catalog):
     @classmethod
     def setUpClass(cls):
-        cls.server, cls.succeeded = start_server(*storage(cls.engine)), set()
+        cls.server = start_server(*storage(cls.engine))
+        cls.succeeded = set()
         cls.addClassCleanup(cls.server.kill_if_running)
         cls.client = cls.transport(cls.server)
 
@@ -32,19 +33,23 @@ class Suite(Queues, Leases, Catalog):
 
 
 class GrpcEmbedded(Suite, OverGrpc, unittest.TestCase):
-    transport, engine = Grpc, directory
+    transport = Grpc
+    engine = directory
 
 
 class GrpcPostgres(Suite, OverGrpc, unittest.TestCase):
-    transport, engine = Grpc, postgres
+    transport = Grpc
+    engine = postgres
 
 
 class RestEmbedded(Suite, OverRest, unittest.TestCase):
-    transport, engine = Rest, directory
+    transport = Rest
+    engine = directory
 
 
 class RestPostgres(Suite, OverRest, unittest.TestCase):
-    transport, engine = Rest, postgres
+    transport = Rest
+    engine = postgres
 
 
 if __name__ == "__main__":

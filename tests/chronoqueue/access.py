@@ -11,9 +11,12 @@ from tests.servers import Refused
 
 # `o` is an admin of other queues.
 USERS = {"a": "admin", "w": "worker", "p": "producer", "v": "viewer", "o": "admin --queues other"}
-QUEUE, SCHEDULE = {"queue_name": "q"}, {"schedule_id": "s"}
-JOB, DLQ = {**QUEUE, "message_id": "m"}, {"dlq_name": "q"}
-DEAD, SCHEMA = {**DLQ, "message_id": "dead"}, {"schema_id": "any", "version": 1}
+QUEUE = {"queue_name": "q"}
+SCHEDULE = {"schedule_id": "s"}
+JOB = {**QUEUE, "message_id": "m"}
+DLQ = {"dlq_name": "q"}
+DEAD = {**DLQ, "message_id": "dead"}
+SCHEMA = {"schema_id": "any", "version": 1}
 YEARLY = {**SCHEDULE, "metadata": {**QUEUE, "cron_schedule": "@yearly"}}
 CALLS = {
     "CreateQueue": ("a", {"name": "q", "metadata": {"schema_id": "any"}}),
@@ -112,7 +115,8 @@ class Access(unittest.TestCase):
         self.check(Rest(self.server))
 
     def test_a_requeue_cannot_reach_a_queue_that_its_caller_cannot(self):
-        client, mine = Rest(self.server), {"queue_name": "other"}
+        client = Rest(self.server)
+        mine = {"queue_name": "other"}
         for name in "q", "other":
             self.call(client, "a", "CreateQueue", name=name, metadata={"default_max_attempts": 1})
         self.call(client, "o", "PostMessage", **mine)

@@ -36,7 +36,8 @@ class Catalog(Case):
         self.create()
         limit = {"has_max_messages": True, "max_messages": 2}
         self.schedule(cron_schedule="* * * * * *", priority=4, lease_duration="77s", **limit)
-        first, job = eventually(self.get), eventually(self.get)
+        first = eventually(self.get)
+        job = eventually(self.get)
         payload = {"data": {"n": 1}, "contentType": "application/json"}
         self.assertHas(
             job["message"]["metadata"], payload=payload, priority="4", leaseDuration="77s"
@@ -75,7 +76,8 @@ class Catalog(Case):
     def test_data_that_costs_too_much_to_check_is_an_invalid_argument(self):
         self.on_schema("RegisterSchema", content='{"type":"string","format":"regex"}')
         self.create(schema_id=self.name)
-        text, refusal = "a" * 100_000, ("INVALID_ARGUMENT", "too much work")
+        text = "a" * 100_000
+        refusal = ("INVALID_ARGUMENT", "too much work")
         self.refused(*refusal, self.post, "m", payload={"data": {"value": text}})
         self.refused(*refusal, self.on_schema, "ValidatePayload", payload=json.dumps(text))
 

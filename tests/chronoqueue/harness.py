@@ -46,7 +46,8 @@ class Grpc:
 
     def __init__(self, server, certificate=None, methods=None):
         options = [("grpc.enable_http_proxy", 0), ("grpc.use_local_subchannel_pool", 1)]
-        address, self.headers = f"127.0.0.1:{server.http_ports[-1]}", {}
+        address = f"127.0.0.1:{server.http_ports[-1]}"
+        self.headers = {}
         if certificate:
             self.channel = grpc.secure_channel(
                 address, grpc.ssl_channel_credentials(certificate), options
@@ -76,7 +77,8 @@ class Grpc:
 
 class Rest:
     def __init__(self, server):
-        self.server, self.headers = server, {}
+        self.server = server
+        self.headers = {}
 
     def call(self, name, fields):
         method, path = ROUTES[name]
@@ -84,7 +86,8 @@ class Rest:
         if method == "POST":
             body = json.dumps(fields["message"] if name == "PostMessage" else fields).encode()
         else:
-            body, path = None, f"{path}?{urlencode(list(flatten(fields)))}"
+            body = None
+            path = f"{path}?{urlencode(list(flatten(fields)))}"
         status, _, text = self.server.http(method, path, body, self.headers)
         reply = json.loads(text)
         if status != 200:

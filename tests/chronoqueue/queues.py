@@ -47,7 +47,8 @@ class Queues(Case):
         self.assertEqual(self.call("ListQueues", prefix=self.name), {})
 
     def test_an_unknown_queue_is_not_found_and_not_created(self):
-        id, dlq = {"message_id": "m"}, {"dlq_name": self.name}
+        id = {"message_id": "m"}
+        dlq = {"dlq_name": self.name}
         for rpc, fields in {
             "GetQueueState": {},
             "PostMessage": {"message": message("m")},
@@ -200,7 +201,8 @@ class Queues(Case):
         [job] = self.server.call("POST", f"/api/queues/{self.name}/receive", {})["messages"]
         self.assertHas(job, id="m", body='{"a":[0.5],"b":1}', headers={"trace": "x"})
         self.assertEqual(job["content_type"], "application/json")
-        big, deep = json.dumps({"id": 2**53 + 1}), '{"a":' * 50 + "1" + "}" * 50
+        big = json.dumps({"id": 2**53 + 1})
+        deep = '{"a":' * 50 + "1" + "}" * 50
         for sent, data, kind in [
             ({"json": {"a": 1}}, {"a": 1}, "application/json"),
             ({"body": '{"a":1}'}, {"a": 1}, "application/json"),
@@ -261,7 +263,8 @@ class Queues(Case):
             self.ack(self.get(), "ERRORED")
             if leave:
                 self.call(leave, **dead)
-        small, lenient = f"small-{self.name}", f"lenient-{self.name}"
+        small = f"small-{self.name}"
+        lenient = f"lenient-{self.name}"
         self.call("CreateQueue", name=small, metadata={"max_payload_size": 50})
         self.call("CreateQueue", name=lenient, metadata={"default_max_attempts": 7})
         move = self.call, "RequeueFromDLQ"
@@ -271,7 +274,8 @@ class Queues(Case):
         self.assertEqual(self.counts(), {})
 
     def test_what_would_have_no_effect_is_refused(self):
-        weights, seconds = {"priority_weights": {"1": 5}}, {"retention_seconds": 5}
+        weights = {"priority_weights": {"1": 5}}
+        seconds = {"retention_seconds": 5}
         self.refused("UNIMPLEMENTED", "weights", self.create, priority_config=weights)
         self.refused("INVALID_ARGUMENT", "mode", self.create, message_retention_policy=seconds)
         self.create()

@@ -56,7 +56,8 @@ class OverGrpc(Case):
 
     def test_every_watch_is_told_that_the_server_stops(self):
         self.addCleanup(self.restart)
-        watch, request = HealthStub(self.client.channel).Watch, HealthCheckRequest(service=SERVICE)
+        watch = HealthStub(self.client.channel).Watch
+        request = HealthCheckRequest(service=SERVICE)
         # Many, so that the stop may find one in the middle of asking the engine.
         watches = [watch(request, timeout=TIMEOUT) for _ in range(50)]
         self.assertEqual({next(one).status for one in watches}, {HealthCheckResponse.SERVING})
@@ -67,7 +68,8 @@ class OverGrpc(Case):
 
     def test_clients_with_the_old_field_numbers_work(self):
         self.create()
-        queue, raw = self.name.encode(), self.client.raw
+        queue = self.name.encode()
+        raw = self.client.raw
         # How many of a get's ids it knows: 1.1.0 one, and 1.1.1 three. It returns them in order.
         for known in 1, 3:
             self.post("m")

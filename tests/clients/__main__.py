@@ -59,8 +59,11 @@ class Session(stomp.ConnectionListener):
     """A stomp.py connection, which ends with a confirmed DISCONNECT."""
 
     def __init__(self, connection):
-        self.connection, self.messages, self.answers = connection, queue.Queue(), queue.Queue()
-        self.on_message, self.on_receipt = self.messages.put, self.answers.put
+        self.connection = connection
+        self.messages = queue.Queue()
+        self.answers = queue.Queue()
+        self.on_message = self.messages.put
+        self.on_receipt = self.answers.put
         self.on_error = self.answers.put
         connection.set_listener("session", self)
         connection.connect("guest", "pass:with\\both", wait=True)
@@ -192,7 +195,8 @@ class Clients(unittest.TestCase):
         for name in ["stomp.py-1.1", "stomp.py-1.2"]:
             client = CLIENTS[name]
             with self.subTest(name), client.open(heartbeats=(1000, 1000)) as session:
-                connection, jobs = session.connection, f"{name}.jobs"
+                connection = session.connection
+                jobs = f"{name}.jobs"
                 connection.subscribe(f"/queue/{jobs}", id="1", ack="client-individual")
                 connection.subscribe("/topic/done", id="2")
                 connection.send(f"/queue/{jobs}", "job")
@@ -234,7 +238,8 @@ class Clients(unittest.TestCase):
     def test_the_workers_to_copy_ack_a_good_job_and_nack_a_bad_one(self):
         variables = {**os.environ, "MILLPOND_URL": SERVER.url, "no_proxy": "*"}
         for program, file in [(sys.executable, "py"), ("node", "mjs"), ("bash", "sh")]:
-            name, path = f"a/b {file}", f"queues/a%2Fb%20{file}"
+            name = f"a/b {file}"
+            path = f"queues/a%2Fb%20{file}"
             bodies = [b"not JSON", b"\xff", b'{"to":"ada"}', b'{"to":"bob"}']
             jobs = [{"body_base64": to_base64(body), "max_attempts": 1} for body in bodies]
             api(f"{path}/send", {"messages": jobs})

@@ -14,12 +14,14 @@ const PHONE = { viewport: { width: 360, height: 740 }, isMobile: true, hasTouch:
 /** Each story has a server of its own, and fails if a page has logged what it does not expect. */
 function story(name, run, expected = /^$/) {
   test(name, async (t) => {
-    const [server, pages] = [new Server(), []];
+    const server = new Server();
+    const pages = [];
     t.after(() => server.remove());
-    await run(
-      server,
-      async (hash = "", options) => pages[pages.push(await open(browser, server, hash, options)) - 1],
-    );
+    await run(server, async (hash = "", options) => {
+      const page = await open(browser, server, hash, options);
+      pages.push(page);
+      return page;
+    });
     for (const page of pages) await page.close();
     assert.deepEqual(
       pages.flatMap((page) => page.errors).filter((error) => !expected.test(error)),
@@ -169,7 +171,8 @@ describe("the dashboard", { concurrency: 3 }, () => {
   story("markup appears as typed, and fits a phone", async (server, show) => {
     await server.start();
     const message = { body: MARKUP, content_type: "text/html", headers: { [MARKUP]: MARKUP } };
-    const [name, long] = [encodeURIComponent(MARKUP), "w".repeat(256)];
+    const name = encodeURIComponent(MARKUP);
+    const long = "w".repeat(256);
     await server.sendDead(MARKUP, MARKUP, { ...message, id: MARKUP, key: MARKUP });
     await server.sendDead(long, long, { id: long, body: long });
     await server.api("POST", ["topics", MARKUP, "publish"], message);
@@ -342,7 +345,8 @@ describe("the dashboard", { concurrency: 3 }, () => {
 });
 
 test("the API's page works under a proxy's sub-path", async (t) => {
-  const [server, strays] = [await new Server().start(), []];
+  const server = await new Server().start();
+  const strays = [];
   t.after(() => server.remove());
   const proxy = createServer((asked, reply) => {
     const path = /^\/queue(\/.*)/.exec(asked.url)?.[1];

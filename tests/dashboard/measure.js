@@ -7,8 +7,10 @@ import { readFileSync } from "node:fs";
 import { setTimeout as sleep } from "node:timers/promises";
 import { Server, launch, open } from "./harness.js";
 
-const [ROUNDS, WATCH_MS] = [5, 20_000];
-const [browser, server] = [await launch(), await new Server().start(...process.argv.slice(2))];
+const ROUNDS = 5;
+const WATCH_MS = 20_000;
+const browser = await launch();
+const server = await new Server().start(...process.argv.slice(2));
 const jobs = (count) => Array(count).fill({ body: "x".repeat(256) });
 for (let at = 0; at < 10; at++) await server.sendDead("large", `error ${at}`, ...jobs(10_000));
 for (let at = 0; at < 80; at++) await server.send("large", ...jobs(10_000));
@@ -48,7 +50,8 @@ for (const place of [
   "topics/topic-1",
   "schedules",
 ]) {
-  const [page, times] = [await open(browser, server, `#/${place}`), []];
+  const page = await open(browser, server, `#/${place}`);
+  const times = [];
   await page.addInitScript(timeReady);
   for (let round = 0; round < ROUNDS; round++) {
     await page.reload();
@@ -59,7 +62,8 @@ for (const place of [
   const before = cpuMs();
   await sleep(WATCH_MS);
   clearInterval(changing);
-  const [median, share] = [times.sort((a, b) => a - b)[ROUNDS >> 1], ((cpuMs() - before) / WATCH_MS) * 100];
+  const median = times.sort((a, b) => a - b)[ROUNDS >> 1];
+  const share = ((cpuMs() - before) / WATCH_MS) * 100;
   console.log(`| \`#/${place}\` | ${median.toFixed(0)} | ${share.toFixed(2)} |`, ...page.errors);
   await page.close();
 }

@@ -19,7 +19,8 @@ const PAGES = {
   schedule: "schedules/weekly-sales",
 };
 
-const [browser, server] = [await launch(), await new Server().start("--memory")];
+const browser = await launch();
+const server = await new Server().start("--memory");
 const many = (count, make) => Array.from({ length: count }, (_, at) => make(at));
 const shoot = (page, name) => page.screenshot({ path: `${process.argv[2]}/${name}.png`, fullPage: true });
 const pages = {};

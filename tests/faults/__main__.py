@@ -112,7 +112,8 @@ class Faults(unittest.TestCase):
             neighbour.unlink(missing_ok=True)
 
     def test_the_kernel_sees_a_write_then_its_sync_then_the_answer(self):
-        trace, calls = Path(self.directory, "trace"), "trace=pwrite64,msync,writev,write,sendto"
+        trace = Path(self.directory, "trace")
+        calls = "trace=pwrite64,msync,writev,write,sendto"
         strace = ["strace", "--daemonize", "-f", "-qq", "-s", "1000", "-e", calls, "-o", trace]
         server = self.enterContext(Server("--data", f"{self.directory}/data", wrapper=strace))
         for kind in (Native, Topic, Stomp, Ttmp):
@@ -127,7 +128,8 @@ class Faults(unittest.TestCase):
             "e": r"msync.*= 0",
             "a": r"(writev?|sendto)\(.*(200 OK|RECEIPT|message-id)",
         }
-        seen, deadline = "", time.monotonic() + TIMEOUT
+        seen = ""
+        deadline = time.monotonic() + TIMEOUT
         while seen.count("a") < 40:
             self.assertLess(time.monotonic(), deadline, seen)
             lines = trace.read_text().splitlines()

@@ -14,12 +14,15 @@ from tests.servers import TIMEOUT, JsonConnection, Refused
 
 # TLQ's routes know no other.
 QUEUE = "tlq"
-ROUTE, TOPIC = f"/api/queues/{QUEUE}", "/api/topics/events"
+ROUTE = f"/api/queues/{QUEUE}"
+TOPIC = "/api/topics/events"
 
 
 class Client:
     def __init__(self, server, history):
-        self.server, self.history, self.name = server, history, type(self).__name__
+        self.server = server
+        self.history = history
+        self.name = type(self).__name__
         self.exit_stack = contextlib.ExitStack()
 
     def connect(self):
@@ -94,7 +97,8 @@ class Rest(Client):
         self.history.confirm(self.name, batch)
 
     def work(self):
-        asked_at, job = self.history.next_number(), self.call("GetNextMessage")
+        asked_at = self.history.next_number()
+        job = self.call("GetNextMessage")
         if message := job.get("message"):
             text = json.dumps(message["metadata"]["payload"]["data"])
             serial = self.history.deliver(self.name, text, asked_at, job["attemptId"])
@@ -114,13 +118,17 @@ class Grpc(Rest):
 
 
 class Stomp(Client):
-    LOGIN, COLON, CONFIRMATION = "CONNECT\naccept-version:1.2\n\n", ":", "RECEIPT"
+    LOGIN = "CONNECT\naccept-version:1.2\n\n"
+    COLON = ":"
+    CONFIRMATION = "RECEIPT"
     SUBSCRIBE = (
         f"SUBSCRIBE\nid:0\nack:client-individual\nprefetch-count:2\ndestination:/queue/{QUEUE}\n\n"
     )
 
     def connect(self):
-        self.unread, self.jobs, self.subscribed_at = b"", [], None
+        self.unread = b""
+        self.jobs = []
+        self.subscribed_at = None
         self.open()
         self.write(self.LOGIN)
         self.read_frame()
@@ -200,7 +208,9 @@ class WebSocket(Stomp):
 
 
 class Ttmp(Stomp):
-    LOGIN, COLON, CONFIRMATION = "LOGIN /\nlogin: guest\npasscode: guest", ": ", "OK"
+    LOGIN = "LOGIN /\nlogin: guest\npasscode: guest"
+    COLON = ": "
+    CONFIRMATION = "OK"
 
     def send(self):
         batch = self.history.new_batch(1)

@@ -25,9 +25,15 @@ def serial_in(text):
 
 class History:
     def __init__(self):
-        self.lock, self.numbers = threading.Lock(), itertools.count()
-        self.batches, self.confirmed, self.delivered, self.receipts = [], set(), set(), set()
-        self.acked_at, self.offsets, self.events_read = {}, {}, 0
+        self.lock = threading.Lock()
+        self.numbers = itertools.count()
+        self.batches = []
+        self.confirmed = set()
+        self.delivered = set()
+        self.receipts = set()
+        self.acked_at = {}
+        self.offsets = {}
+        self.events_read = 0
         self.counts = collections.Counter()
 
     def next_number(self):
@@ -50,7 +56,8 @@ class History:
                 f"{serial} is back after its ack"
             )
             assert receipt not in self.receipts, f"the receipt {receipt} is issued again"
-            self.receipts.update([receipt] if receipt else [])
+            if receipt:
+                self.receipts.add(receipt)
             self.counts["delivered again"] += serial in self.delivered
             self.counts[f"received by {protocol}"] += 1
             self.delivered.add(serial)

@@ -19,7 +19,8 @@ SLACK = {"anonymous MiB": 4, "descriptors": 8, "disk MiB": 16}
 
 
 def sample(server, directory):
-    process, disk = Path(f"/proc/{server.process.pid}"), 0
+    process = Path(f"/proc/{server.process.pid}")
+    disk = 0
     for file in Path(directory).rglob("*.seg"):
         with contextlib.suppress(FileNotFoundError):
             disk += file.stat().st_size
@@ -28,10 +29,12 @@ def sample(server, directory):
 
 
 with tempfile.TemporaryDirectory() as directory, Server("--data", directory) as server:
-    load, peaks = Workload([server], pause=0.04), []
+    load = Workload([server], pause=0.04)
+    peaks = []
     seconds = float(sys.argv[1] if sys.argv[1:] else 30) * 60 / PARTS
     for part in range(1, PARTS + 1):
-        samples, end = [], time.monotonic() + seconds
+        samples = []
+        end = time.monotonic() + seconds
         while time.monotonic() < end:
             load.wait_for_sends(200)
             samples.append(sample(server, directory))

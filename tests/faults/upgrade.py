@@ -10,7 +10,8 @@ from pathlib import Path
 from tests.faults.workload import Workload
 from tests.servers import POSTGRES_SCRIPT, TIMEOUT, Postgres, Refused, Server
 
-OLD, NEW = os.environ["OLD_BINARY"], os.environ["BINARY"]
+OLD = os.environ["OLD_BINARY"]
+NEW = os.environ["BINARY"]
 WAITING_JOBS = 1_000_000
 HOLDS_A_TABLE_AND_SLEEPS = """select exists (select from pg_locks join pg_stat_activity using (pid)
     where relation = 'millpond.messages'::regclass and wait_event = 'PgSleep')"""

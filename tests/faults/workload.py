@@ -27,7 +27,9 @@ EXPECTED_REFUSALS = re.compile(
 class Workload:
     def __init__(self, servers, pause=0.01):
         """`pause` is how long each client waits between its calls."""
-        self.servers, self.history, self.errors = servers, History(), []
+        self.servers = servers
+        self.history = History()
+        self.errors = []
         self.is_over = threading.Event()
         servers[0].call("PUT", ROUTE, {"lease": "2s", "dedupe_window": "10s"})
         servers[0].call("PUT", TOPIC, {"retain_bytes": 32 << 20})
@@ -59,7 +61,8 @@ class Workload:
                 raise
 
     def wait_for_sends(self, count):
-        goal, deadline = len(self.history.confirmed) + count, time.monotonic() + TIMEOUT
+        goal = len(self.history.confirmed) + count
+        deadline = time.monotonic() + TIMEOUT
         while len(self.history.confirmed) < goal:
             assert not self.errors, self.errors
             assert time.monotonic() < deadline, "nothing is confirmed any more"
@@ -74,7 +77,8 @@ class Workload:
             thread.join()
         for server in self.servers:
             server.start()
-        worker, reader = Native(self.servers[0], self.history), Topic(self.servers[0], self.history)
+        worker = Native(self.servers[0], self.history)
+        reader = Topic(self.servers[0], self.history)
         with worker.exit_stack, reader.exit_stack:
             worker.connect()
             reader.connect()
