@@ -9,8 +9,8 @@ import time
 import grpc
 import websocket
 
-from tests.errors.clients import ON_THE_QUEUE, ROUTE, TOPIC, Native, Topic
-from tests.errors.history import History
+from tests.faults.clients import ON_THE_QUEUE, ROUTE, TOPIC, Native, Topic
+from tests.faults.history import History
 from tests.servers import TIMEOUT, Refused
 
 CONNECTION_ERRORS = (
