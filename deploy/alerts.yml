@@ -1,4 +1,5 @@
-# Prometheus rules to start from. Servers that share a database report the same queues, hence `max by`.
+# Prometheus alerting rules for millpond, to adapt to your needs.
+# Servers that share a database report the same queues, so the rules merge their series with `max by`.
 groups:
   - name: millpond
     rules:
@@ -15,7 +16,7 @@ groups:
           summary: "A job has waited {{ $value | humanizeDuration }} in {{ $labels.queue }}; `millpond why` says for what"
 
       - alert: JobsHaveDied
-        # Among many queues, one gets its series only once it has dead jobs. Hence the second half.
+        # On a server with many queues, a queue may have no series until it has dead jobs. The `or` covers that case.
         expr: >-
           max by (queue) (delta(millpond_messages{state="dead"}[15m])) > 0
           or (max by (queue) (millpond_messages{state="dead"}) > 0
@@ -24,7 +25,7 @@ groups:
           summary: "Jobs have died in {{ $labels.queue }}; see `millpond queue errors`"
 
       - alert: AttemptsAreFailing
-        # All that is not acked counts, since a worker that crashes or hangs sends no nack.
+        # Every attempt that is not acked counts as failed, since a worker that crashes or hangs sends no nack.
         expr: 1 - sum by (queue) (rate(millpond_acked_total[5m])) / sum by (queue) (rate(millpond_delivered_total[5m])) > 0.2
         for: 10m
         annotations:

@@ -29,7 +29,7 @@ services:
       POSTGRES_PASSWORD: ${DATABASE_PASSWORD:?choose one}
     volumes: ["database:/var/lib/postgresql"]
     healthcheck:
-      # Over TCP, since the server that sets up a new database listens on a socket file alone.
+      # The check uses TCP, since the temporary server that sets up a new database listens only on a Unix socket.
       test: ["CMD", "pg_isready", "--host", "127.0.0.1", "--username", "millpond"]
       interval: 2s
       retries: 30

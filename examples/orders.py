@@ -1,4 +1,4 @@
-"""An order and its job commit together, and so do the job's result and its ack.
+"""Commits an order together with its job, and then the job's result together with its ack.
 
 pip install 'psycopg[binary]'
 millpond migrate --postgres URL
@@ -22,7 +22,7 @@ def place_order(db: psycopg.Connection) -> None:
 
 
 def work(db: psycopg.Connection) -> None:
-    """A worker calls this in a loop, with a short sleep between."""
+    """Runs up to ten jobs. A worker calls this in a loop, with a short sleep between calls."""
     # The receive commits by itself, so an attempt that crashes its worker still counts.
     jobs = db.execute("select receipt, body from millpond.receive(%s, 10)", [QUEUE])
     for receipt, body in jobs.fetchall():

@@ -1,4 +1,4 @@
-"""A group's only reader, which gets a topic's messages in order: python3 reader.py TOPIC GROUP
+"""Reads a topic in order, as the only reader of its group: python3 reader.py TOPIC GROUP
 
 A new group starts at the oldest message. After any failure, run it again.
 """
@@ -35,10 +35,10 @@ def main(topic: str, group: str) -> None:
             print(f"retention took {batch['skipped']} unread messages", file=sys.stderr)
         return batch["messages"]
 
-    # This creates the group if it is new.
+    # A poll creates the group if it is new.
     poll(max=1)
-    # What has been polled may still be leased, and later messages would overtake it. A seek ends
-    # those leases. It takes the role of admin.
+    # Messages that an earlier run polled may still be leased, and later ones would overtake them.
+    # A seek to the group's cursor ends those leases. Seeking needs the admin role.
     with urlopen(Request(url, headers=HEADERS), timeout=60) as reply:
         call("seek", to=json.load(reply)["cursor"])
 

@@ -35,7 +35,7 @@ async function call(action, request) {
 
 for (;;) {
   for (const job of (await call("receive", { wait: "30s", lease: "5m" })).messages) {
-    // With `late`, an answer that an outage has held up past the lease still counts.
+    // With `late`, an ack or nack still counts if an outage delays it past the lease.
     const claim = { receipts: [job.receipt], late: true };
     await handle(job).then(
       () => call("ack", claim),

@@ -39,7 +39,7 @@ def call(queue: str, action: str, **request: object) -> Any:
 def main(queue: str) -> None:
     while True:
         for job in call(queue, "receive", wait="30s", lease="5m")["messages"]:
-            # With `late`, an answer that an outage has held up past the lease still counts.
+            # With `late`, an ack or nack still counts if an outage delays it past the lease.
             try:
                 handle(job)
             except Exception as error:  # noqa: BLE001 - any failure fails only this job

@@ -8,11 +8,11 @@ handle() {
     jq -er '"writing to " + (.to | strings)'
 }
 
-# call ACTION JSON: leaves the answer in $reply.
+# call ACTION JSON: calls the queue's API, retries temporary failures, and leaves the answer in $reply.
 call() {
     local status
     while true; do
-        # As an argument, the token would show in `ps`.
+        # The access token goes through standard input, since an argument would show in `ps`.
         reply=$(curl -sS "$url/$1" -d "$2" -H 'Content-Type: application/json' --max-time 60 --write-out '%{http_code}' \
             -H @- <<<"${MILLPOND_TOKEN:+Authorization: Bearer $MILLPOND_TOKEN}") || reply=000
         status=${reply: -3} reply=${reply%???}
@@ -28,10 +28,10 @@ while true; do
     call receive '{"wait":"30s","lease":"5m"}'
     job=$(jq -c '.messages[0] // empty' <<<"$reply")
     [[ -n $job ]] || continue
-    # Not as the condition of an `if`, where a command that fails would not end it.
+    # Do not make this the condition of an `if`: there, `set -e` would not stop `handle` when a command fails.
     (set -e; handle) < <(jq -r '.body_base64 // (.body | @base64)' <<<"$job" | base64 -d)
     ended=$?
-    # With late, an answer that an outage has held up past the lease still counts.
+    # With `late`, an ack or nack still counts if an outage delays it past the lease.
     if ((ended == 0)); then
         call ack "$(jq '{receipts: [.receipt], late: true}' <<<"$job")"
     else

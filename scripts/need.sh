@@ -1,4 +1,5 @@
 # shellcheck shell=bash
+# Functions that install the tools that the tests need. Other scripts source this file.
 
 # need COMMAND PACKAGE: installs the package, unless the command is there already.
 need() {
@@ -17,7 +18,7 @@ need() {
     fi
 }
 
-# Makes a virtual environment for the tests, whose programs are in $python.
+# Creates the tests' Python virtual environment, and sets $python to the directory of its programs.
 need_python() {
     python=target/python/bin
     python3 -c 'import ensurepip' 2>/dev/null || need python3-venv python3-venv

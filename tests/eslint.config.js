@@ -1,4 +1,4 @@
-// Its paths are from the root of the repository, where the test script runs it.
+// ESLint's configuration. Paths are relative to the repository's root, where scripts/lint-others runs ESLint.
 import js from "@eslint/js";
 import globals from "globals";
 

@@ -116,7 +116,7 @@ class Server:
         body: bytes | None = None,
         headers: dict[str, str] | None = None,
     ) -> tuple[int, Message, str]:
-        """Sends an HTTP request. Returns the reply's status, headers and text, even for an error."""
+        """Sends an HTTP request. Returns the status, headers and text of any reply."""
         request = urllib.request.Request(self.url + path, body, headers or {}, method=method)
         opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
         try:
@@ -167,7 +167,7 @@ class Postgres:
         self.cleaner.communicate()
 
     def control(self, action: str) -> None:
-        """Runs an action of `scripts/postgres` on the cluster: start, stop, kill, freeze or thaw."""
+        """Runs an action of `scripts/postgres` on the cluster, such as `stop` or `freeze`."""
         subprocess.run([POSTGRES_SCRIPT, action, self.directory], check=True)
 
     def sql(self, statement: str) -> str:

@@ -1,23 +1,26 @@
-"""ChronoQueue's API on the binary: every test, over each transport, on each engine."""
+"""Runs the tests of ChronoQueue's API over each transport and on each engine."""
 
 import functools
 import sys
 import unittest
 
-from tests.chronoqueue.access import Access  # noqa: F401 (unittest finds it here)
+from tests.chronoqueue.access import Access  # noqa: F401 (for unittest)
 from tests.chronoqueue.catalog import Catalog
 from tests.chronoqueue.harness import ROUTES, Grpc, Rest, directory, postgres, start_server
 from tests.chronoqueue.leases import Leases
 from tests.chronoqueue.queues import Queues
-from tests.chronoqueue.wire import FrozenDatabase, OverGrpc, OverRest  # noqa: F401 (likewise)
+from tests.chronoqueue.wire import FrozenDatabase, OverGrpc, OverRest  # noqa: F401 (for unittest)
 
 
 @functools.cache
 def storage(engine):
+    """Returns the server's flags for an engine, whose storage all test classes share."""
     return engine()
 
 
 class Suite(Queues, Leases, Catalog):
+    """The tests that run for every pair of `transport` and `engine`, which subclasses set."""
+
     @classmethod
     def setUpClass(cls):
         cls.server = start_server(*storage(cls.engine))
@@ -28,6 +31,7 @@ class Suite(Queues, Leases, Catalog):
     @classmethod
     def tearDownClass(cls):
         cls.client.close()
+        # In a full run, each of the API's 31 calls must have succeeded at least once.
         if not sys.argv[1:]:
             assert len(cls.succeeded) == 31, f"never succeeded: {set(ROUTES) - cls.succeeded}"
 

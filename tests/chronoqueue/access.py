@@ -1,4 +1,4 @@
-"""Every call, as every role and as nobody: over gRPC with TLS, and over REST."""
+"""Tests each ChronoQueue call as each role and with no login, over gRPC with TLS and over REST."""
 
 import os
 import subprocess
@@ -9,7 +9,7 @@ from pathlib import Path
 from tests.chronoqueue.harness import Grpc, Rest, message, start_server
 from tests.servers import Refused
 
-# `o` is an admin of other queues.
+# Each user's name and role. `o` is an admin, but only of the queue "other".
 USERS = {"a": "admin", "w": "worker", "p": "producer", "v": "viewer", "o": "admin --queues other"}
 QUEUE = {"queue_name": "q"}
 SCHEDULE = {"schedule_id": "s"}
@@ -18,6 +18,7 @@ DLQ = {"dlq_name": "q"}
 DEAD = {**DLQ, "message_id": "dead"}
 SCHEMA = {"schema_id": "any", "version": 1}
 YEARLY = {**SCHEDULE, "metadata": {**QUEUE, "cron_schedule": "@yearly"}}
+# For each call: the users who may make it, one letter each, and the fields of its request.
 CALLS = {
     "CreateQueue": ("a", {"name": "q", "metadata": {"schema_id": "any"}}),
     "RegisterSchema": ("a", {"schema_id": "any", "content": '{"type":"object"}'}),
@@ -81,6 +82,7 @@ class Access(unittest.TestCase):
         self.addCleanup(self.server.kill_if_running)
 
     def call(self, client, who, rpc, **fields):
+        """Makes a call as user `who`. Returns the reply, or the status name if it is refused."""
         client.headers = {"api-key": self.tokens[who]} if who else {}
         try:
             return client.call(rpc, {**CALLS[rpc][1], **fields})
@@ -88,6 +90,8 @@ class Access(unittest.TestCase):
             return refusal.args[0]
 
     def check(self, client):
+        """Checks that each call admits only its allowed users, and a refusal changes nothing."""
+
         def all_data():
             return self.server.http("GET", "/api/export", None, {"api-key": self.tokens["a"]})[2]
 
@@ -95,7 +99,7 @@ class Access(unittest.TestCase):
             before = all_data()
             self.assertEqual(self.call(client, None, rpc), "UNAUTHENTICATED", rpc)
             for who in set(USERS) - set(allowed):
-                # To it, a queue that it does not reach has no dead letters.
+                # A user who has no access to a queue is told that its dead letters do not exist.
                 code = "NOT_FOUND" if who == "o" and "DLQ" in rpc else "PERMISSION_DENIED"
                 self.assertEqual(self.call(client, who, rpc), code, (who, rpc))
             self.assertEqual(all_data(), before, rpc)

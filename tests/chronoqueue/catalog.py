@@ -1,4 +1,4 @@
-"""Schedules, calendars and schemas."""
+"""Tests of schedules, calendars and schemas in ChronoQueue's API."""
 
 import json
 
@@ -21,10 +21,14 @@ class Catalog(Case):
         return self.call(rpc, schedule_id=self.name, **fields)
 
     def shown(self):
+        """Returns the metadata that GetSchedule shows for this test's schedule."""
         return self.on_schedule("GetSchedule")["schedule"]["metadata"]
 
     def runs(self, *rules, count=3, **calendar):
-        """From 1 January 2080, a Monday, unless a rule says otherwise."""
+        """Returns a calendar's first runs as short text, without the year 2080 or a time of 00:00.
+
+        Rules start on Monday 1 January 2080, unless they set `valid_from`.
+        """
         calendar["rules"] = [{"valid_from": day("2080-01-01"), **rule} for rule in rules]
         reply = self.call("PreviewCalendarSchedule", calendar_schedule=calendar, count=count)
         times = (
@@ -218,7 +222,7 @@ class Catalog(Case):
             return sorted((error["field"], error["errorCode"]) for error in errors)
 
         self.assertEqual(errors("{}"), [("schema_id", "SCHEMA_NOT_FOUND")])
-        # These two are drafts 4 and 7, and neither is valid in the latest.
+        # The next two schemas use JSON Schema drafts 4 and 7. Neither is valid in the latest draft.
         positive = {"type": "number", "minimum": 0, "exclusiveMinimum": True}
         self.on_schema("RegisterSchema", content=json.dumps(positive))
         pair = {"properties": {"pair": {"items": [{"enum": [1]}, {"const": 2}]}}}

@@ -1,4 +1,7 @@
-"""A client for each transport. Both take and return protobuf's JSON."""
+"""Clients for ChronoQueue's API over gRPC and REST, and a base class for its tests.
+
+Both clients take and return messages in protobuf's JSON form.
+"""
 
 import json
 import re
@@ -18,7 +21,7 @@ from grpc_reflection.v1alpha.proto_reflection_descriptor_database import (
 from tests.servers import ROOT, TIMEOUT, Postgres, Refused, Server
 
 SERVICE = "chronoqueue.api.queueservice.v1.QueueService"
-# From the manual, which is thereby tested.
+# The REST routes are read from the manual, so the tests also check the manual's table.
 MANUAL = (ROOT / "docs/chronoqueue.md").read_text()
 ROUTES = {name: route for name, *route in re.findall(r"\| (\w+) \| `([A-Z]+) (/v1/.*?)`", MANUAL)}
 CODES = {status.value[0]: status.name for status in grpc.StatusCode}
@@ -37,12 +40,12 @@ HTTP_STATUS = {
 
 
 def start_server(*flags):
-    """Starts a server with two HTTP ports, as ChronoQueue has: REST uses one, and gRPC the other."""
+    """Starts a server with two HTTP ports, as ChronoQueue has: one for REST and one for gRPC."""
     return Server(*flags, http_listeners=2)
 
 
 class Grpc:
-    """It knows nothing but the service's name: the rest comes by reflection."""
+    """A gRPC client that knows only the service's name, and learns the rest by reflection."""
 
     def __init__(self, server, certificate=None, methods=None):
         options = [("grpc.enable_http_proxy", 0), ("grpc.use_local_subchannel_pool", 1)]
@@ -59,6 +62,7 @@ class Grpc:
         self.methods = methods or pool.FindServiceByName(SERVICE).methods_by_name
 
     def raw(self, name, request):
+        """Makes a call with an encoded request, and returns the encoded reply."""
         try:
             call = self.channel.unary_unary(f"/{SERVICE}/{name}")
             return call(request, timeout=TIMEOUT, metadata=list(self.headers.items()))
@@ -76,6 +80,8 @@ class Grpc:
 
 
 class Rest:
+    """A REST client that uses the routes that the manual lists."""
+
     def __init__(self, server):
         self.server = server
         self.headers = {}
@@ -100,6 +106,7 @@ class Rest:
 
 
 def flatten(fields, prefix=""):
+    """Yields nested fields as query parameters with dotted names."""
     for name, value in fields.items():
         if isinstance(value, dict):
             yield from flatten(value, f"{prefix}{name}.")
@@ -108,15 +115,17 @@ def flatten(fields, prefix=""):
 
 
 def directory():
+    """Returns the server's flags for a new data directory."""
     return ["--data", unittest.enterModuleContext(tempfile.TemporaryDirectory())]
 
 
 def postgres():
+    """Starts a private PostgreSQL cluster, and returns the server's flags for it."""
     return ["--postgres", unittest.enterModuleContext(Postgres()).url]
 
 
 def eventually(condition):
-    """No call of ChronoQueue's waits, so this asks until there is something."""
+    """Polls `condition` and returns its first true result. ChronoQueue has no call that waits."""
     deadline = time.monotonic() + TIMEOUT
     while not (found := condition()):
         assert time.monotonic() < deadline, "it did not happen"
@@ -133,7 +142,7 @@ def seconds(duration):
 
 
 class Case:
-    """What the tests share. Each has a name of its own for its queue, schedule and schema."""
+    """Helpers for the tests. Each test has a unique `name` for its queue, schedule and schema."""
 
     def setUp(self):
         self.name = f"n{uuid.uuid4().hex}"
@@ -144,6 +153,7 @@ class Case:
         return reply
 
     def refused(self, code, expected_text, call, /, *arguments, **fields):
+        """Asserts that `call` fails with status `code` and a message that has `expected_text`."""
         with self.assertRaises(Refused) as caught:
             call(*arguments, **fields)
         self.assertEqual(caught.exception.args[0], code, caught.exception)
@@ -159,6 +169,7 @@ class Case:
         self.call("CreateQueue", name=self.name, metadata=metadata)
 
     def on_queue(self, rpc, /, **fields):
+        """Makes a call on this test's queue, unless `fields` names another."""
         return self.call(rpc, **{"queue_name": self.name, **fields})
 
     def post(self, id, data=None, **metadata):
@@ -177,6 +188,7 @@ class Case:
         return self.on_queue("PeekQueueMessages", **fields).get("messages", [])
 
     def counts(self):
+        """Returns the number of the queue's messages in each state that has any."""
         counts = self.on_queue("GetQueueState")["stateCounts"]
         self.assertEqual(len(counts), 6)
         return {state: count for state, count in counts.items() if count}
@@ -185,4 +197,5 @@ class Case:
         return [message["messageId"] for message in messages]
 
     def assertHas(self, actual, **expected):
+        """Asserts that `actual` has the expected fields. `None` stands for an absent field."""
         self.assertEqual({name: actual.get(name) for name in expected}, expected)

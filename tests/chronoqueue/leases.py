@@ -1,4 +1,4 @@
-"""Attempts and their leases. What must not end is measured in hours."""
+"""Tests of attempts and leases in ChronoQueue's API. Leases that must not expire last hours."""
 
 import time
 
@@ -13,9 +13,11 @@ def hours(count):
 
 class Leases(Case):
     def beat(self, job):
+        """Sends a heartbeat, and returns the hours left on the lease."""
         return self.hours_left(self.on_queue("SendMessageHeartBeat", **self.attempt_fields(job)))
 
     def renew(self, **fields):
+        """Renews the lease of message "m", and returns the hours left on it."""
         return self.hours_left(self.on_queue("RenewMessageLease", message_id="m", **fields))
 
     def hours_left(self, reply):

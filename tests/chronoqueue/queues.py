@@ -1,4 +1,4 @@
-"""Queues, posting and dead letters."""
+"""Tests of queues, posting and dead letters in ChronoQueue's API."""
 
 import json
 

@@ -1,4 +1,4 @@
-"""What belongs to one transport."""
+"""Tests of ChronoQueue's API that apply to only one transport, gRPC or REST."""
 
 import json
 import struct
@@ -14,7 +14,7 @@ from tests.servers import TIMEOUT, Postgres
 
 
 def encode(fields):
-    """Short bytes and small integers, by their numbers."""
+    """Encodes a protobuf message from a dict of field numbers to short bytes or small integers."""
     return b"".join(
         bytes([n << 3, value])
         if isinstance(value, int)
@@ -24,6 +24,7 @@ def encode(fields):
 
 
 def decode(data):
+    """Decodes a protobuf message, without its schema, into a dict keyed by field number."""
     return {field.field_number: field.data for field in UnknownFieldSet(Empty.FromString(data))}
 
 
@@ -58,7 +59,7 @@ class OverGrpc(Case):
         self.addCleanup(self.restart)
         watch = HealthStub(self.client.channel).Watch
         request = HealthCheckRequest(service=SERVICE)
-        # Many, so that the stop may find one in the middle of asking the engine.
+        # With many watches, the shutdown may catch one in the middle of a call to the engine.
         watches = [watch(request, timeout=TIMEOUT) for _ in range(50)]
         self.assertEqual({next(one).status for one in watches}, {HealthCheckResponse.SERVING})
         self.server.process.terminate()
@@ -70,7 +71,8 @@ class OverGrpc(Case):
         self.create()
         queue = self.name.encode()
         raw = self.client.raw
-        # How many of a get's ids it knows: 1.1.0 one, and 1.1.1 three. It returns them in order.
+        # A 1.1.0 client knows one of the ids in GetNextMessage's reply, and a 1.1.1 client three.
+        # Each sends those ids back in the same order.
         for known in 1, 3:
             self.post("m")
             stale = decode(raw("GetNextMessage", encode({1: queue})))

@@ -1,4 +1,4 @@
-"""Real clients against the binary: stomp.py, @stomp/stompjs over WebSocket, netcat and HTTP."""
+"""Runs real clients against the server: stomp.py, @stomp/stompjs, netcat and the examples."""
 
 import base64
 import json
@@ -29,6 +29,7 @@ def setUpModule():
 
 
 def api(path, request=None):
+    """Calls the native API: a POST of `request` if there is one, and otherwise a GET."""
     return SERVER.call("GET" if request is None else "POST", f"/api/{path}", request)
 
 
@@ -75,6 +76,7 @@ class Session(stomp.ConnectionListener):
         self.confirmed(self.connection.disconnect)
 
     def confirmed(self, call, *arguments, **named):
+        """Makes a stomp.py call with a `receipt` header, and waits for the RECEIPT frame."""
         call(*arguments, receipt=str(uuid.uuid4()), **named)
         answer = self.answers.get(timeout=TIMEOUT)
         assert answer.cmd == "RECEIPT", answer
@@ -91,6 +93,7 @@ class StompPy:
         return Session(self.kind([("127.0.0.1", SERVER.stomp_port)], auto_decode=False, **options))
 
     def ack_arguments(self, frame):
+        """Returns the arguments that identify a message to ack or nack in this STOMP version."""
         return {
             stomp.Connection10: [frame.headers["message-id"]],
             stomp.Connection11: [frame.headers["message-id"], frame.headers["subscription"]],
@@ -224,7 +227,7 @@ class Clients(unittest.TestCase):
         example = (
             manual.split("```python")[1].split("```")[0].replace("61613", str(SERVER.stomp_port))
         )
-        # Ten times as fast: a job of 40 s, with beats every 10 s.
+        # Simulate a job of 40 s with heart-beats every 10 s, at ten times the speed.
         example = example.replace("10000", "1000").replace("print(", "time.sleep(4); print(")
         command = [sys.executable, "-c", f"import time\n{example}"]
         with subprocess.Popen(command, stdout=subprocess.PIPE) as worker:
@@ -250,7 +253,7 @@ class Clients(unittest.TestCase):
                 worker.terminate()
                 self.assertEqual(lines, [b"writing to ada\n", b"writing to bob\n"])
                 counts = api(path)["counts"]
-                # The last may have been stopped before its ack.
+                # The worker may have been stopped before it acked the last job.
                 self.assertEqual((counts["dead"], counts["ready"]), (2, 0))
                 self.assertLessEqual(counts["leased"], 1)
 

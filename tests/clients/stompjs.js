@@ -26,6 +26,7 @@ function connect(options = {}) {
   });
 }
 
+// Calls `act` with a new receipt id, and resolves when the server's RECEIPT for that id arrives.
 function confirmed(client, act) {
   const receipt = crypto.randomUUID();
   return new Promise((resolve) => {
@@ -34,7 +35,7 @@ function confirmed(client, act) {
   });
 }
 
-// Returns a function that waits for the next message.
+// Subscribes, and returns a function that waits for the next message.
 function subscribe(client, to, headers = {}) {
   const arrivals = new EventEmitter();
   const messages = on(arrivals, "message");
@@ -64,6 +65,7 @@ const actions = {
     console.log(JSON.stringify(messages));
   },
 
+  // Exercises heart-beats, nacks, replies, transactions and the refusal of a message that is too large.
   async tour(client) {
     assert.equal(client.webSocket.protocol, "v12.stomp");
     let beat;

@@ -1,3 +1,5 @@
+// Tests the dashboard in headless Chromium, against the binary that `BINARY` names.
+
 import assert from "node:assert/strict";
 import { once } from "node:events";
 import { readFileSync } from "node:fs";
@@ -11,7 +13,10 @@ after(() => browser.close());
 const MARKUP = `<img src=x onerror=alert(1)>  "'&amp;/?#%41</script>`;
 const PHONE = { viewport: { width: 360, height: 740 }, isMobile: true, hasTouch: true };
 
-/** Each story has a server of its own, and fails if a page has logged what it does not expect. */
+/**
+ * Declares a test. `run` gets a server of its own, not yet started, and a function that opens a page.
+ * The test fails if a page has an error that does not match `expected`.
+ */
 function story(name, run, expected = /^$/) {
   test(name, async (t) => {
     const server = new Server();
@@ -270,7 +275,7 @@ describe("the dashboard", { concurrency: 3 }, () => {
     await server.start();
     server.cli(["publish", "orders", "one"]);
     const page = await show("#/topics");
-    // The tests of the binary make a write fail. Here the reply is changed to say that one has.
+    // Fake a failed write by changing the API's reply. The Rust tests of the binary cause a real one.
     await page.route("**/api/topics/orders", async (route) => {
       const topic = await (await route.fetch()).json();
       await route.fulfill({ json: { ...topic, fault: "cannot write to 1.seg" } });

@@ -1,4 +1,5 @@
-// A server, and headless Chromium on it. `BINARY` names the one, and `CHROMIUM` the other if it is not on the PATH.
+// Starts a millpond server and headless Chromium for the dashboard's tests. `BINARY` names the server's
+// binary, and `CHROMIUM` names the browser if it is not on the PATH.
 
 import assert from "node:assert/strict";
 import { execFileSync, spawn } from "node:child_process";
@@ -45,7 +46,7 @@ export class Server {
     return execFileSync(BINARY, words, { cwd: this.dir, env, input, encoding: "utf8", stdio: "pipe" }).trim();
   }
 
-  /** `route` is a list of the parts of a path. */
+  /** Calls the native API, and returns the reply's JSON. `route` lists the path's segments after /api. */
   async api(method, route, request) {
     const headers = {
       "Content-Type": "application/json",
@@ -62,7 +63,7 @@ export class Server {
     return this.api("POST", ["queues", queue, "send"], { messages });
   }
 
-  /** Sends jobs to a queue that has none ready, and has them die. */
+  /** Sends jobs, and nacks them as dead with `error`. The queue must have no other ready jobs. */
   async sendDead(queue, error, ...messages) {
     await this.send(queue, ...messages);
     const receipts = await this.receive(queue, messages.length);
@@ -79,7 +80,7 @@ export class Server {
   }
 }
 
-/** `page.errors` gathers errors, and whatever the page asks of another server. */
+/** Opens a page. `page.errors` collects its errors, warnings, dialogs and requests to other servers. */
 export async function open(browser, server, hash, options = {}) {
   const page = await browser.newPage({ locale: "en-GB", timezoneId: "America/New_York", ...options });
   page.setDefaultTimeout(20_000);
@@ -92,6 +93,7 @@ export async function open(browser, server, hash, options = {}) {
   return page;
 }
 
+/** Navigates to `hash` within the dashboard, and waits until the page has loaded. */
 export async function visit(page, hash) {
   await page.evaluate((to) => {
     if (location.hash === to) return null;

@@ -1,5 +1,5 @@
-// With 1,000 queues and a million messages: how soon each page is drawn, and what keeping it open costs
-// the server. Prints Markdown. It needs Linux.
+// Measures how soon each dashboard page is drawn, and how much server CPU an open page uses, with 1,000
+// queues and a million messages. Prints Markdown. Needs Linux.
 //
 //   BINARY=target/release/millpond node tests/dashboard/measure.js [SERVER FLAG...]
 
@@ -25,13 +25,13 @@ for (let at = 0; at < 100; at++) {
   });
 }
 
-/** Linux counts it in hundredths of a second. */
+/** Returns the server's CPU time in milliseconds. Linux counts it in hundredths of a second. */
 function cpuMs() {
   const fields = readFileSync(`/proc/${server.process.pid}/stat`, "utf8").split(" ");
   return (Number(fields[13]) + Number(fields[14])) * 10;
 }
 
-/** From the start of the navigation to the frame after the content, with nothing cached. */
+/** Runs in the page. Sets `window.readyAt` to the time from navigation until the content is drawn. */
 function timeReady() {
   new MutationObserver((_, observer) => {
     if (!document.querySelector("main:not([aria-busy]) h1")) return;
@@ -57,7 +57,7 @@ for (const place of [
     await page.reload();
     times.push(await (await page.waitForFunction(() => window.readyAt)).jsonValue());
   }
-  // Counts that move make it read its lists again.
+  // Keep the counts changing, since that makes the page fetch its lists again.
   const changing = setInterval(() => server.send("large", ...jobs(1)), 1000);
   const before = cpuMs();
   await sleep(WATCH_MS);

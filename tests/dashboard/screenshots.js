@@ -1,4 +1,4 @@
-// Takes every page on a desktop and on a phone, in light and dark, with made-up jobs.
+// Takes screenshots of every dashboard page with made-up jobs: desktop and phone, light and dark.
 //
 //   BINARY=target/release/millpond node tests/dashboard/screenshots.js DIR
 

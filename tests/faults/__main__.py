@@ -1,4 +1,7 @@
-"""The binary under kills, cut connections and a full disk. `KILLS=1000` makes the first two go on longer."""
+"""Tests the server under kills, cut database connections and a full disk. Needs Linux.
+
+KILLS sets how often the two tests that kill servers under load do so. The default is 30.
+"""
 
 import os
 import random
@@ -24,6 +27,7 @@ class Faults(unittest.TestCase):
         self.rng = random.Random(1)
 
     def run_under_faults(self, servers, inject_fault):
+        """Calls `inject_fault` KILLS times under load, and checks that no message was lost."""
         load = Workload(servers)
         for _ in range(KILLS):
             load.wait_for_sends(self.rng.choice([1, 10, 60]))
@@ -40,6 +44,7 @@ class Faults(unittest.TestCase):
         def kill():
             server.kill()
             if self.rng.random() < 0.2:
+                # Kill the server again while it is starting up.
                 server.spawn()
                 time.sleep(self.rng.random() * 0.02)
                 server.kill()
@@ -61,6 +66,7 @@ class Faults(unittest.TestCase):
 
     def test_a_full_file_system_drains_and_recovers(self):
         if "IN_MOUNT_NAMESPACE" not in os.environ:
+            # Run this test again in a mount namespace, where it can mount a small file system.
             unshare = ["unshare", "--mount", *(["--map-root-user"] if os.geteuid() else [])]
             name = self.id().removeprefix("__main__.")
             command = [
@@ -81,6 +87,7 @@ class Faults(unittest.TestCase):
         server = self.enterContext(Server("--data", f"{self.directory}/data"))
 
         def retry_while_full(route, request):
+            """Calls a route of the queue, and retries while the server answers `disk_full`."""
             deadline = time.monotonic() + TIMEOUT
             while True:
                 try:
@@ -122,6 +129,7 @@ class Faults(unittest.TestCase):
                 client.connect()
                 for _ in range(10):
                     client.send()
+        # The letters stand for a write, the beginning of a sync, its end, and an answer.
         steps = {
             "w": r"pwrite64\(.*serial",
             "b": r"msync\(",
@@ -134,7 +142,7 @@ class Faults(unittest.TestCase):
             self.assertLess(time.monotonic(), deadline, seen)
             lines = trace.read_text().splitlines()
             seen = "".join(s for line in lines for s in steps if re.search(steps[s], line))
-        # Before each answer: the write, and then a sync that begins and ends.
+        # Each answer must come after a write, and after a sync that began and ended since then.
         self.assertEqual(len(re.findall("w[be]*b[be]*e[be]*a", seen)), 40, seen)
 
 

@@ -1,4 +1,4 @@
-"""A small client for each protocol. All of them use one queue, so each gets what the others sent."""
+"""A small client for each protocol. They share one queue, so each receives the others' jobs."""
 
 import contextlib
 import json
@@ -12,13 +12,15 @@ from tests.chronoqueue import harness
 from tests.faults.history import body, serial_in
 from tests.servers import TIMEOUT, JsonConnection, Refused
 
-# TLQ's routes know no other.
+# TLQ's routes can reach only the queue with this name.
 QUEUE = "tlq"
 ROUTE = f"/api/queues/{QUEUE}"
 TOPIC = "/api/topics/events"
 
 
 class Client:
+    """The base of all clients. `send` sends messages, and `work` receives and acks some."""
+
     def __init__(self, server, history):
         self.server = server
         self.history = history
@@ -49,6 +51,8 @@ class Native(Client):
 
 
 class Topic(Client):
+    """Publishes to a topic and reads it by offset, through the native API."""
+
     def send(self):
         serials = [self.history.next_number(), self.history.next_number()]
         answer = self.http.call(
@@ -76,11 +80,13 @@ class Tlq(Client):
         asked_at = self.history.next_number()
         for job in self.http.call("POST", "/get", {}):
             self.history.deliver(self.name, job["body"], asked_at)
-            # Its answer does not say whether anything was deleted.
+            # The reply to /delete does not say whether the job was deleted, so no ack is recorded.
             self.http.call("POST", "/delete", {"ids": [job["id"]]})
 
 
 class Rest(Client):
+    """Uses ChronoQueue's API over REST."""
+
     transport = harness.Rest
 
     def connect(self):
@@ -108,7 +114,10 @@ class Rest(Client):
 
 
 class Grpc(Rest):
-    # Learnt once and kept: protobuf can crash when descriptors are collected while threads run.
+    """Uses ChronoQueue's API over gRPC."""
+
+    # The service's method descriptors, which are fetched once and never freed: protobuf can crash
+    # if descriptors are garbage-collected while other threads run.
     cached_methods: ClassVar = []
 
     def transport(self, server):
@@ -161,6 +170,7 @@ class Stomp(Client):
         return first, headers
 
     def confirmed(self, *frames):
+        """Sends frames, waits for the server's confirmation, and returns its headers."""
         self.write(*frames)
         while not (answer := self.read_frame())[0].startswith(self.CONFIRMATION):
             pass
@@ -184,7 +194,7 @@ class Stomp(Client):
         self.ack(*self.jobs.pop(0))
 
     def ack(self, serial, ack_id):
-        # Only in a transaction is an ack whose lease is over refused.
+        # The server refuses an ack whose lease has ended only if the ack is in a transaction.
         ack = f"ACK\nid:{ack_id}\ntransaction:t\n\n"
         self.confirmed("BEGIN\ntransaction:t\n\n", ack, "COMMIT\ntransaction:t\nreceipt:0\n\n")
         self.history.ack(serial)
@@ -225,4 +235,5 @@ class Ttmp(Stomp):
         self.history.ack(serial)
 
 
+# The clients that use the shared queue, which is all but `Topic`.
 ON_THE_QUEUE = [Native, Tlq, Rest, Grpc, Stomp, WebSocket, Ttmp]

@@ -1,4 +1,4 @@
-"""What clients did and were told, and whether a queue that loses nothing could have told them so."""
+"""Records what clients sent and received, and checks that no message was lost or changed."""
 
 import collections
 import itertools
@@ -8,6 +8,7 @@ import threading
 
 
 def padding(serial):
+    """Returns filler text that depends only on `serial`, so that a receiver can verify it."""
     rng = random.Random(serial)
     return rng.choice("abcdef") * rng.choice([10, 100, 300, 8000])
 
@@ -17,6 +18,7 @@ def body(serial):
 
 
 def serial_in(text):
+    """Returns the serial number in a message's body, and checks that the body is intact."""
     fields = json.loads(text)
     serial = int(fields["serial"])
     assert fields["padding"] == padding(serial), f"the body of {serial} has changed"
@@ -24,6 +26,8 @@ def serial_in(text):
 
 
 class History:
+    """What all clients have sent, received and acked. A serial number identifies each message."""
+
     def __init__(self):
         self.lock = threading.Lock()
         self.numbers = itertools.count()
@@ -37,19 +41,23 @@ class History:
         self.counts = collections.Counter()
 
     def next_number(self):
+        """Returns a number above all earlier ones, for use as a serial number or a logical time."""
         with self.lock:
             return next(self.numbers)
 
     def new_batch(self, size):
+        """Returns serial numbers for jobs that must be stored all together or not at all."""
         self.batches.append(batch := [self.next_number() for _ in range(size)])
         return batch
 
     def confirm(self, protocol, batch):
+        """Records that the server has confirmed the send of a batch."""
         with self.lock:
             self.confirmed.update(batch)
             self.counts[f"sent by {protocol}"] += len(batch)
 
     def deliver(self, protocol, text, asked_at, receipt=None):
+        """Records a delivery that was requested at logical time `asked_at`. Returns its serial."""
         serial = serial_in(text)
         with self.lock:
             assert self.acked_at.get(serial, asked_at) >= asked_at, (
@@ -67,12 +75,12 @@ class History:
         self.acked_at.setdefault(serial, self.next_number())
 
     def record_offset(self, offset, serial):
-        """Whether it was published there, or read from there."""
+        """Records the message published or read at a topic's offset, which must never change."""
         known = self.offsets.setdefault(offset, serial)
         assert known == serial, f"offset {offset} holds both {known} and {serial}"
 
     def check(self):
-        """Once the queue is drained, and the topic has been read to its end."""
+        """Checks the whole history. Call it once the queue is drained and the topic fully read."""
         assert not (lost := self.confirmed - self.delivered), f"lost: {sorted(lost)}"
         for batch in self.batches:
             assert len({serial in self.delivered for serial in batch}) == 1, f"split: {batch}"

@@ -1,4 +1,4 @@
-"""Every protocol at once for a long time, after which the server must be no larger than it was halfway.
+"""Runs every protocol at once for a long time, and checks that the server has stopped growing.
 
 BINARY=target/release/millpond target/python/bin/python -m tests.faults.soak [MINUTES]
 """
@@ -13,12 +13,14 @@ from pathlib import Path
 from tests.faults.workload import Workload
 from tests.servers import Server
 
+# The run is split into this many periods, and the peaks of each are recorded.
 PARTS = 6
-# Each may grow by a fifth, and by this much.
+# Each measure's last peak may exceed its peak in the first half by a fifth, plus this amount.
 SLACK = {"anonymous MiB": 4, "descriptors": 8, "disk MiB": 16}
 
 
 def sample(server, directory):
+    """Returns the server's current measures, in the order of the keys of `SLACK`."""
     process = Path(f"/proc/{server.process.pid}")
     disk = 0
     for file in Path(directory).rglob("*.seg"):

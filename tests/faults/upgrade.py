@@ -1,4 +1,4 @@
-"""An earlier release and this one, side by side. `scripts/test-upgrade` runs it."""
+"""Tests an earlier release and this tree side by side. `scripts/test-upgrade` runs this suite."""
 
 import os
 import re
@@ -16,9 +16,10 @@ WAITING_JOBS = 1_000_000
 HOLDS_A_TABLE_AND_SLEEPS = """select exists (select from pg_locks join pg_stat_activity using (pid)
     where relation = 'millpond.messages'::regclass and wait_event = 'PgSleep')"""
 
-# Ids, receipts and times differ from run to run.
+# Matches ids, receipts and times, which differ from run to run.
 VARYING = re.compile(r"[0-9a-f-]{32,}|\d{4}-\d\d-\d\d[T ][\d:.]+Z?|\b\d+m?s\b")
-# The old command line cannot read a later export, so it imports one of its own release.
+# Commands for the old command line to run against both servers. It cannot read a later release's
+# export, so the last command imports one that its own release made.
 COMMANDS = """
     queue set mail --max-attempts 3 --lease 1m --rate 100/1s
     send mail first --id a --key k --priority 2
@@ -94,7 +95,7 @@ class Upgrade(unittest.TestCase):
         batch = "millpond.send_batch('jobs', array_fill(repeat('x', 100), '{10000}'))"
         for _ in range(WAITING_JOBS // 10_000):
             database.sql(f"select count(*) from {batch}")
-        # Otherwise these jobs are written out during the measurement, and commits wait for that.
+        # Flush the jobs to disk, or commits would wait for that during the measurement.
         os.sync()
 
         script = self.directory / "worker.sql"

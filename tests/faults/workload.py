@@ -1,4 +1,4 @@
-"""A producer and a worker for every protocol, at once, each coming back whenever it is cut off."""
+"""Runs a producer and a worker for every protocol at once. Each reconnects when it is cut off."""
 
 import http.client
 import random
@@ -19,6 +19,7 @@ CONNECTION_ERRORS = (
     websocket.WebSocketException,
     grpc.RpcError,
 )
+# Matches the refusals that a kill, a cut database connection or an expired lease can cause.
 EXPECTED_REFUSALS = re.compile(
     "unavailable|PostgreSQL|lease|attempt|NOT_FOUND|FAILED_PRECONDITION", re.IGNORECASE
 )
@@ -26,7 +27,7 @@ EXPECTED_REFUSALS = re.compile(
 
 class Workload:
     def __init__(self, servers, pause=0.01):
-        """`pause` is how long each client waits between its calls."""
+        """Starts the clients. Each waits `pause` seconds between its calls."""
         self.servers = servers
         self.history = History()
         self.errors = []
@@ -41,6 +42,7 @@ class Workload:
             thread.start()
 
     def run(self, kind, action, pause):
+        """Repeats `action` until the load ends, on a new connection after 200 calls or a fault."""
         while not self.is_over.is_set():
             client = kind(random.choice(self.servers), self.history)
             try:
@@ -61,6 +63,7 @@ class Workload:
                 raise
 
     def wait_for_sends(self, count):
+        """Waits until `count` more jobs are confirmed. Fails if a client has hit an error."""
         goal = len(self.history.confirmed) + count
         deadline = time.monotonic() + TIMEOUT
         while len(self.history.confirmed) < goal:
@@ -93,6 +96,7 @@ class Workload:
         print(dict(sorted(self.history.counts.items())), f"and {self.history.events_read} events")
 
     def idle_protocols(self):
+        """Returns what has not happened yet, such as "sent by Tlq" or "received by Grpc"."""
         names = [
             f"{verb} by {kind.__name__}" for kind in ON_THE_QUEUE for verb in ("sent", "received")
         ]
