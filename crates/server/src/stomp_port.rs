@@ -21,7 +21,8 @@ enum Detected {
 }
 
 pub async fn serve(socket: TcpStream, peer: Arc<Peer>, hub: Arc<Hub>, http_port: Option<u16>) {
-    let (opened_at, mut input) = (Instant::now(), Vec::new());
+    let opened_at = Instant::now();
+    let mut input = Vec::new();
     let opening = Box::pin(async {
         let mut stream = Stream::open(socket, &peer, Port::Stomp, LOGIN_TIMEOUT).await?;
         Some((timeout_at(opened_at + LOGIN_TIMEOUT, sniff(&mut stream, &mut input)).await, stream))

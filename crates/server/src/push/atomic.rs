@@ -22,13 +22,16 @@ impl Atomic {
         leases: Vec<(Arc<Source>, String, Settlement)>,
     ) -> Result<Self> {
         let sorted = sort(sends.into_iter().map(|send| ((), send.into())).collect());
-        let (mut commit, mut stores, mut replies) = (None, Vec::new(), Vec::new());
+        let mut commit = None;
+        let mut stores = Vec::new();
+        let mut replies = Vec::new();
         for (store, _) in sorted {
             match store {
                 Store::Queues(sends) => commit = Some(sends),
                 Store::Topic(..) => stores.push(store),
                 Store::Replies(_, ref messages) => {
-                    check::replies(messages).map(|()| replies.push(store))?
+                    check::replies(messages)?;
+                    replies.push(store);
                 }
             }
         }

@@ -34,7 +34,8 @@ impl Backlog {
     pub fn of(socket: &TcpStream) -> Option<Self> {
         let mut bytes: libc::c_int = 0;
         let mut size = size_of_val(&bytes) as libc::socklen_t;
-        let (socket_fd, value) = (socket.as_raw_fd(), (&raw mut bytes).cast());
+        let socket_fd = socket.as_raw_fd();
+        let value = (&raw mut bytes).cast();
         // SAFETY: the socket is open while it is borrowed, and `value` points to `size` bytes.
         let result = unsafe {
             libc::getsockopt(socket_fd, libc::SOL_SOCKET, libc::SO_NWRITE, value, &raw mut size)

@@ -29,7 +29,8 @@ pub enum Store {
 
 /// Sorts sends into stores. Each has the tags of its sends, in order.
 pub fn sort<T>(sends: Vec<(T, Box<(Destination, NewMessage)>)>) -> Vec<(Store, Vec<T>)> {
-    let (mut commit, mut queued) = (Commit::new(), Vec::with_capacity(sends.len()));
+    let mut commit = Commit::new();
+    let mut queued = Vec::with_capacity(sends.len());
     let mut others = BTreeMap::<_, (Vec<_>, Vec<_>)>::new();
     let mut sends = sends.into_iter();
     while let Some((tag, send)) = sends.next() {
@@ -151,7 +152,8 @@ impl Settlements {
             Arc::ptr_eq(&call.source, source) && call.how == *how && call.tags.len() < MAX_BATCH
         };
         let back = self.calls.iter().rev().take(AT_ONCE).position(fits).unwrap_or_else(|| {
-            let (source, how) = (source.clone(), how.clone());
+            let source = source.clone();
+            let how = how.clone();
             self.calls.push(SettleCall { source, how, receipts: Vec::new(), tags: Vec::new() });
             0
         });

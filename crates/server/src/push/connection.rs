@@ -91,7 +91,8 @@ pub async fn serve(
         last_partial: 0,
         grew_at: opened_at,
     };
-    let (mut stop, mut timer) = (pin!(peer.stopping.cancelled()), pin!(sleep_until(opened_at)));
+    let mut stop = pin!(peer.stopping.cancelled());
+    let mut timer = pin!(sleep_until(opened_at));
     let mut was_stopped = false;
     let running = poll_fn(|cx| {
         if connection.session.is_reading() && stop.as_mut().poll(cx).is_ready() {
@@ -158,7 +159,8 @@ impl Connection {
 
     fn read(&mut self, cx: &mut Context, now: Instant) {
         if std::mem::take(&mut self.is_paused) {
-            (self.heard_at, self.frame_began_at) = (now, None);
+            self.heard_at = now;
+            self.frame_began_at = None;
         }
         while self.session.is_reading() {
             if !self.has_room() {
@@ -213,7 +215,8 @@ impl Connection {
     /// Orders drain by themselves, but part of a frame or of a transaction can only grow.
     fn check_room_to_read(&mut self) -> Result<(), Error> {
         self.count_in_flight();
-        let (partial, bytes) = (self.partial_bytes(), &self.peer.gate.bytes);
+        let partial = self.partial_bytes();
+        let bytes = &self.peer.gate.bytes;
         if partial > MOST_BEFORE_LOGIN && !self.protocol.is_logged_in() {
             Err(Error::invalid("too much has come before the login; send that first, by itself"))
         } else if partial + self.protocol.kept_bytes() > FREE_BYTES && !bytes.has_room_for(0) {
@@ -230,7 +233,8 @@ impl Connection {
         if !self.session.is_reading() {
             return None;
         }
-        let (partial, gate) = (self.partial_bytes(), &self.peer.gate);
+        let partial = self.partial_bytes();
+        let gate = &self.peer.gate;
         if std::mem::replace(&mut self.last_partial, partial) != partial
             || self.frame_began_at.is_none()
         {
@@ -285,7 +289,8 @@ impl Connection {
             self.output.discard();
         }
         if self.output.written() > before {
-            (self.wrote_at, self.drained_at) = (now, now);
+            self.wrote_at = now;
+            self.drained_at = now;
         }
         self.answer_bytes = self.answer_bytes.min(self.output.len());
     }
@@ -306,7 +311,8 @@ impl Connection {
         while self.session.unacked.transit.has_leases() {
             // The counts are final only if the reset came before they were read.
             let is_reset = self.wire.stream().socket().peer_addr().is_err();
-            let (before, now) = (self.output.received(), Instant::now());
+            let before = self.output.received();
+            let now = Instant::now();
             self.track();
             if self.output.received() > before {
                 self.drained_at = now;

@@ -84,7 +84,8 @@ impl FeedHandle {
     ) -> Self {
         let mut registry = hub.feeds.0.lock();
         registry.last_number += 1;
-        let (number, name) = (registry.last_number, source.shared_name());
+        let number = registry.last_number;
+        let name = source.shared_name();
         let new =
             || Arc::new(Feed { source, subscribers: Mutex::default(), changed: Notify::new() });
         let feed = match name {
@@ -95,7 +96,8 @@ impl FeedHandle {
         if subscribers.all.is_empty() {
             hub.tasks.spawn(feed.clone().run(hub.clone()));
         }
-        let (prefetch, needs_acks) = (request.prefetch, request.needs_acks());
+        let prefetch = request.prefetch;
+        let needs_acks = request.needs_acks();
         subscribers
             .all
             .insert(number, Subscriber { mailbox, prefetch, needs_acks, credit: 0, parked: 0 });
@@ -112,7 +114,8 @@ impl FeedHandle {
             if *credit == 0 {
                 self.feed.changed.notify_one();
             }
-            (subscriber.credit, *credit) = (subscriber.credit + more, *credit + more);
+            subscriber.credit += more;
+            *credit += more;
             with_credit.insert(self.number);
         }
     }
@@ -129,12 +132,14 @@ impl FeedHandle {
 
 impl Drop for FeedHandle {
     fn drop(&mut self) {
-        let (mut registry, mut subscribers) =
-            (self.hub.feeds.0.lock(), self.feed.subscribers.lock());
+        let mut registry = self.hub.feeds.0.lock();
+        let mut subscribers = self.feed.subscribers.lock();
         subscribers.park(self.number);
         subscribers.all.remove(&self.number);
-        if subscribers.all.is_empty() {
-            self.feed.source.shared_name().map(|name| registry.shared.remove(&name));
+        if subscribers.all.is_empty()
+            && let Some(name) = self.feed.source.shared_name()
+        {
+            registry.shared.remove(&name);
         }
         self.feed.changed.notify_one();
     }
@@ -143,7 +148,9 @@ impl Drop for FeedHandle {
 impl Feed {
     /// Ends when its last taker has left.
     async fn run(self: Arc<Self>, hub: Arc<Hub>) {
-        let (mut batch, mut read_state, mut was_failing) = (1, ReadState::default(), false);
+        let mut batch = 1;
+        let mut read_state = ReadState::default();
+        let mut was_failing = false;
         let mut pace = Pace { since: Instant::now(), dealt: 0, turn: 1 };
         while let Some(credit) = self.begin_round() {
             if credit == 0 {
@@ -199,7 +206,8 @@ impl Subscribers {
         if messages.first().is_some_and(OutgoingMessage::is_suspect) {
             self.turn_to_least_busy();
         }
-        let (mut messages, mut shares) = (messages.into_iter(), BTreeMap::<u64, Vec<_>>::new());
+        let mut messages = messages.into_iter();
+        let mut shares = BTreeMap::<u64, Vec<_>>::new();
         while let Some(number) = self.next_in_turn().filter(|_| messages.len() > 0) {
             self.last_served = number;
             let subscriber = self.all.get_mut(&number).expect("a subscriber with credit is there");
@@ -211,7 +219,8 @@ impl Subscribers {
             }
             let count = turn.min(subscriber.credit).min(messages.len());
             shares.entry(number).or_default().extend(messages.by_ref().take(count));
-            (subscriber.credit, self.credit) = (subscriber.credit - count, self.credit - count);
+            subscriber.credit -= count;
+            self.credit -= count;
             if subscriber.credit == 0 {
                 self.with_credit.remove(&number);
             }
@@ -274,7 +283,8 @@ impl Pace {
         let elapsed = self.since.elapsed();
         if elapsed >= Self::WINDOW {
             self.turn = (self.dealt / elapsed.as_millis() as usize).clamp(1, LONGEST_TURN);
-            (self.since, self.dealt) = (Instant::now(), 0);
+            self.since = Instant::now();
+            self.dealt = 0;
         }
         self.dealt += dealing;
         self.turn

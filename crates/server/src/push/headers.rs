@@ -106,14 +106,20 @@ pub fn each(message: &OutgoingMessage, mut write: impl FnMut(&str, &str)) {
         }
     };
     let mut digits = itoa::Buffer::new();
-    content_type.iter().for_each(|text| put("content-type", text));
+    if let Some(text) = content_type {
+        put("content-type", text);
+    }
     match origin {
         Origin::Queue { priority, key, expires_at, failures, was_delivered } => {
             if *priority > 0 {
                 put("priority", digits.format(*priority));
             }
-            key.iter().for_each(|key| put("key", key));
-            expires_at.iter().for_each(|at| put("expires", digits.format(at.unix_millis())));
+            if let Some(key) = key {
+                put("key", key);
+            }
+            if let Some(at) = expires_at {
+                put("expires", digits.format(at.unix_millis()));
+            }
             put("redelivered", if *was_delivered { "true" } else { "false" });
             if *failures > 0 {
                 put("x-delivery-count", digits.format(*failures));
@@ -172,7 +178,10 @@ pub fn prefetch(name: &str, text: &str) -> Result<usize> {
 
 /// From the headers of a NACK.
 pub fn nack<'a>(header: impl Fn(&str) -> Option<&'a str>) -> Result<Nack> {
-    let mut nack = header("error").into_iter().fold(Nack::new(), Nack::error);
+    let mut nack = Nack::new();
+    if let Some(error) = header("error") {
+        nack = nack.error(error);
+    }
     if let Some(delay) = header("delay") {
         nack = nack.delay(parse_delay(delay).map_err(|error| about("delay", error))?);
     }

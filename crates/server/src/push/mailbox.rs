@@ -58,7 +58,9 @@ impl Mailbox {
         contents.messages.push((subscription, messages));
         let waker = contents.waker.take();
         drop(contents);
-        waker.into_iter().for_each(Waker::wake);
+        if let Some(waker) = waker {
+            waker.wake();
+        }
         Vec::new()
     }
 
@@ -74,7 +76,9 @@ impl Mailbox {
     pub fn defer_if_full(&self, subscription: u64, bytes: usize) -> bool {
         let mut contents = self.0.lock();
         let is_full = contents.message_bytes + contents.unwritten_bytes >= bytes;
-        contents.deferred.extend(is_full.then_some(subscription));
+        if is_full {
+            contents.deferred.push(subscription);
+        }
         is_full
     }
 

@@ -101,7 +101,8 @@ impl Pipeline {
 
     /// With their places.
     pub fn take_sends(&mut self) -> impl Iterator<Item = (usize, Box<(Destination, NewMessage)>)> {
-        let (most, mut has_passed) = (self.most_sends, false);
+        let most = self.most_sends;
+        let mut has_passed = false;
         let entries =
             self.entries.iter_mut().enumerate().take_while(move |(_, entry)| match &entry.step {
                 // The verdict may be what frees the id.
@@ -142,7 +143,9 @@ impl Pipeline {
             true => (answered.len() + returned.len()).div_ceil(2),
             false => (self.most_sends * 2).min(MOST_COMMANDS),
         };
-        answered.into_iter().for_each(|(place, result)| self.answer(place, result));
+        for (place, result) in answered {
+            self.answer(place, result);
+        }
         for (place, send) in returned {
             self.entries[place].step = Step::Waiting(Command::Send(send.into()));
         }

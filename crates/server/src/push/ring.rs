@@ -80,7 +80,8 @@ mod tests {
 
     #[test]
     fn it_agrees_with_an_ordered_map_and_one_that_stays_pins_no_others() {
-        let (mut ring, mut model) = (Ring::default(), BTreeMap::new());
+        let mut ring = Ring::default();
+        let mut model = BTreeMap::new();
         for step in 0..5000u64 {
             model.insert(ring.next_number(), step);
             ring.push(step);

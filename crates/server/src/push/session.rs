@@ -245,9 +245,10 @@ impl Session {
                         results[index as usize] = outcome.map(|_| Done::Late);
                     }
                 }
-                let answers = places.into_iter().zip(results);
-                return answers
-                    .for_each(|((place, _), result)| self.pipeline.answer(place, result));
+                for ((place, _), result) in places.into_iter().zip(results) {
+                    self.pipeline.answer(place, result);
+                }
+                return;
             }
             Finished::LoggedIn(caller) => {
                 self.is_logging_in = false;
@@ -261,7 +262,9 @@ impl Session {
                 Ok(Done::Plain)
             }
             Finished::Committed(covered) => {
-                covered.into_iter().for_each(|number| drop(self.unacked.settle(number)));
+                for number in covered {
+                    self.unacked.settle(number);
+                }
                 Ok(Done::Plain)
             }
             Finished::Other(result) => result,
@@ -274,12 +277,15 @@ impl Session {
         &mut self,
         settles: Vec<(usize, Settle)>,
     ) -> (Vec<(usize, bool)>, Settlements) {
-        let (mut places, mut settlements) =
-            (Vec::with_capacity(settles.len()), Settlements::default());
-        let (mut numbers, none, mut is_nacking_event) = (Vec::new(), BTreeSet::new(), false);
+        let mut places = Vec::with_capacity(settles.len());
+        let mut settlements = Settlements::default();
+        let mut numbers = Vec::new();
+        let none = BTreeSet::new();
+        let mut is_nacking_event = false;
         for (index, (place, settle)) in settles.into_iter().enumerate() {
             self.unacked.resolve(&settle.claim, &none, &mut numbers);
-            let (how, mut is_late) = (settle.how(), true);
+            let how = settle.how();
+            let mut is_late = true;
             for delivery in numbers.drain(..).filter_map(|number| self.unacked.settle(number)) {
                 is_late = delivery.is_lost;
                 if let Some(lease) = delivery.lease {
@@ -299,7 +305,8 @@ impl Session {
             .unacked
             .get(number)
             .filter(|delivery| delivery.can_be_settled() && !delivery.is_lost);
-        let (places, mut extension) = (vec![(0, delivery.is_none())], Settlements::default());
+        let places = vec![(0, delivery.is_none())];
+        let mut extension = Settlements::default();
         if let Some(UnackedDelivery { source, lease: Some(lease), .. }) = delivery {
             extension.add(0, source, lease.receipt.clone(), &Settlement::Extend(None));
         }
@@ -313,7 +320,9 @@ impl Session {
                            so nothing was changed; it was settled, canceled or timed out";
             Error::new(ErrorCode::LeaseLost, message)
         };
-        let (mut covered, mut leases, mut numbers) = (BTreeSet::new(), Vec::new(), Vec::new());
+        let mut covered = BTreeSet::new();
+        let mut leases = Vec::new();
+        let mut numbers = Vec::new();
         for settle in transaction.settles {
             if !self.unacked.resolve(&settle.claim, &covered, &mut numbers) {
                 return Err(not_leased());
@@ -325,10 +334,9 @@ impl Session {
                     .get(number)
                     .filter(|delivery| !delivery.is_lost)
                     .ok_or_else(not_leased)?;
-                let lease = delivery.lease.iter();
-                leases.extend(
-                    lease.map(|it| (delivery.source.clone(), it.receipt.clone(), settle.how())),
-                );
+                if let Some(lease) = &delivery.lease {
+                    leases.push((delivery.source.clone(), lease.receipt.clone(), settle.how()));
+                }
             }
         }
         let running = Atomic::new(transaction.sends, leases)?
@@ -342,7 +350,8 @@ impl Session {
 
     fn subscribe(&mut self, request: Box<Subscribe>) -> Result<BoxFuture<'static, Finished>> {
         self.unacked.check_room_for(&request.name)?;
-        let (caller, gate) = (self.caller.clone(), &self.caller.peer.gate);
+        let caller = self.caller.clone();
+        let gate = &self.caller.peer.gate;
         if !gate.bytes.has_room_for(1) {
             return Err(gate.bytes.refuse());
         }
@@ -357,7 +366,8 @@ impl Session {
 
     fn unsubscribe(&mut self, which: Unsubscribe) -> Result<BoxFuture<'static, Finished>> {
         let (source, releases) = self.unacked.unsubscribe(&which)?;
-        let (broker, caller) = (self.hub.broker.clone(), self.caller.clone());
+        let broker = self.hub.broker.clone();
+        let caller = self.caller.clone();
         let unsubscribing = async move {
             first_error(releases.run(broker).await)?;
             if let (Unsubscribe::AndDeleteGroup(_), Source::Group { topic, group, .. }) =

@@ -185,8 +185,8 @@ impl Source {
                 if read_state.is_gone {
                     broker.start_group(topic, group, *restart).await?;
                 }
-                let (poll, mut was_stopped) =
-                    (poll.lease(OWN_LEASE).if_it_exists().skipped_only_with_messages(), false);
+                let poll = poll.lease(OWN_LEASE).if_it_exists().skipped_only_with_messages();
+                let mut was_stopped = false;
                 let stop = stop.map(|()| was_stopped = true);
                 let events = broker.poll_until(topic, group, poll, stop).await?;
                 read_state.is_gone = events.messages.is_empty() && !was_stopped;
@@ -216,7 +216,8 @@ impl Source {
         match (self, messages.first().map(|first| &first.details().origin)) {
             (_, None) => {}
             (Self::Topic { .. }, Some(Origin::Topic { offset, skipped, .. })) => {
-                (read_state.next, read_state.skipped) = (Some(*offset), *skipped);
+                read_state.next = Some(*offset);
+                read_state.skipped = *skipped;
             }
             (Self::Inbox(inbox), _) => {
                 let reply = |OutgoingMessage { body, details, .. }| {

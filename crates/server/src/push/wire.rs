@@ -83,7 +83,8 @@ pub struct Output {
 impl Output {
     /// Lets `write` append one frame, or nothing.
     pub fn frame<T>(&mut self, write: impl FnOnce(&mut Vec<u8>) -> T) -> T {
-        let (before, result) = (self.end(), write(&mut self.bytes));
+        let before = self.end();
+        let result = write(&mut self.bytes);
         if self.end() > before {
             self.frame_ends.push_back(self.end());
         }
@@ -136,7 +137,8 @@ impl Output {
     }
 
     pub fn advance(&mut self, count: usize) {
-        (self.start, self.written) = (self.start + count, self.written + count as u64);
+        self.start += count;
+        self.written += count as u64;
         while self.frame_ends.pop_front_if(|end| *end <= self.written).is_some() {}
         if self.is_empty() && self.bytes.capacity() > KEPT_BYTES {
             self.discard();

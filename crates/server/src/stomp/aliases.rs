@@ -71,7 +71,8 @@ pub fn prefetch(frame: &Frame) -> Result<usize> {
 
 /// `client_id` is from CONNECT.
 pub fn target(frame: &Frame, to: Destination, client_id: Option<&str>) -> Result<Target> {
-    let (mut group, mut from) = (frame.get("group").map(String::from), start(frame)?);
+    let mut group = frame.get("group").map(String::from);
+    let mut from = start(frame)?;
     if let (Destination::Topic(_), None) = (&to, &group)
         && let Some(name) = durable_name(frame, client_id)?
     {

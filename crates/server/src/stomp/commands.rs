@@ -106,7 +106,8 @@ impl Stomp {
             send_interval: interval(wants).map(|interval| interval / 2),
             read_timeout: interval(sends).map(|interval| interval * 5 / 2),
         };
-        (self.version, self.is_connected) = (version, true);
+        self.version = version;
+        self.is_connected = true;
         self.client_id = frame.get("client-id").map(Into::into);
         Ok(format!("{wants},{sends}"))
     }
@@ -167,20 +168,24 @@ impl Stomp {
         let destination = frame.need("destination")?;
         let id =
             if self.version == Version::V1_0 { frame.get("id") } else { Some(frame.need("id")?) };
-        id.map_or(Ok(()), |id| check::name("`id` of the subscription", id))?;
+        if let Some(id) = id {
+            check::name("`id` of the subscription", id)?;
+        }
         if frame.get("selector").is_some_and(|selector| !selector.trim().is_empty()) {
             return Err(Error::invalid(
                 "`selector` is not supported; leave it out, and use a destination for each kind of message",
             ));
         }
         let name = id.unwrap_or(destination);
-        let (mode, prefetch) = (aliases::mode(frame)?, aliases::prefetch(frame)?);
+        let mode = aliases::mode(frame)?;
+        let prefetch = aliases::prefetch(frame)?;
         let target = if destination.starts_with(TEMPORARY) {
             Target::Inbox(self.take_over(destination, name, session)?)
         } else {
             aliases::target(frame, Destination::from_path(destination)?, self.client_id.as_deref())?
         };
-        let (name, label) = (name.into(), self.label(destination, id));
+        let name = name.into();
+        let label = self.label(destination, id);
         let subscribe =
             Subscribe { name, destination: destination.into(), target, mode, prefetch, label };
         Ok(Command::Subscribe(subscribe.into()))
@@ -242,7 +247,9 @@ impl Stomp {
         let mut label = Vec::new();
         let mut writer = Writer::new(&mut label, self.version, b"MESSAGE\n");
         writer.header("destination", destination);
-        subscription.map(|id| writer.header("subscription", id));
+        if let Some(id) = subscription {
+            writer.header("subscription", id);
+        }
         label
     }
 }

@@ -94,7 +94,8 @@ impl Reader {
                 ));
             }
             let line = &head[self.line_start..at];
-            (self.searched, self.line_start) = (at + 1, at + 1);
+            self.searched = at + 1;
+            self.line_start = at + 1;
             if matches!(line, b"" | b"\r") {
                 return Ok(Some(at + 1));
             }
@@ -180,7 +181,8 @@ impl Frame<'_> {
 fn parse(head: &[u8], version: Version) -> Result<Frame<'_>, FrameError> {
     let not_text =
         |_| FrameError(Error::invalid("the headers are not UTF-8; encode them so"), None);
-    let (text, mut start) = (std::str::from_utf8(head).map_err(not_text)?, 0);
+    let text = std::str::from_utf8(head).map_err(not_text)?;
+    let mut start = 0;
     let mut lines = std::iter::from_fn(|| {
         let end = start + find([b'\n'], &head[start..])?;
         Some(&text[std::mem::replace(&mut start, end + 1)..end])
@@ -225,7 +227,8 @@ fn header(line: &str, version: Version, has_escapes: bool) -> Result<(Cow<'_, st
             quote(line)
         ))
     })?;
-    let (name, value) = (&line[..colon], &line[colon + 1..]);
+    let name = &line[..colon];
+    let value = &line[colon + 1..];
     if !has_escapes {
         let unpadded = value.strip_prefix(' ').filter(|_| version == Version::V1_0);
         return Ok((name.into(), unpadded.unwrap_or(value).into()));
@@ -234,7 +237,8 @@ fn header(line: &str, version: Version, has_escapes: bool) -> Result<(Cow<'_, st
 }
 
 fn unescape(text: &str, version: Version) -> Result<String> {
-    let (mut plain, mut rest) = (String::with_capacity(text.len()), text.chars());
+    let mut plain = String::with_capacity(text.len());
+    let mut rest = text.chars();
     while let Some(next) = rest.next() {
         plain.push(match (next, (next == '\\').then(|| rest.next()).flatten()) {
             ('\\', Some('n')) => '\n',
@@ -259,7 +263,9 @@ mod tests {
 
     /// What is read when the input arrives in these pieces.
     fn frames(pieces: &[&[u8]], version: Version) -> Vec<String> {
-        let (mut reader, mut input, mut seen) = (Reader::default(), Vec::new(), Vec::new());
+        let mut reader = Reader::default();
+        let mut input = Vec::new();
+        let mut seen = Vec::new();
         for piece in pieces {
             input.extend_from_slice(piece);
             loop {
@@ -285,10 +291,9 @@ mod tests {
     fn reads(version: Version, stream: &[u8], expected: &[&str]) {
         let whole = frames(&[stream], version);
         assert_eq!(whole.len(), expected.len(), "{whole:?}");
-        whole
-            .iter()
-            .zip(expected)
-            .for_each(|(seen, start)| assert!(seen.starts_with(start), "{seen}"));
+        for (seen, start) in whole.iter().zip(expected) {
+            assert!(seen.starts_with(start), "{seen}");
+        }
         assert_eq!(frames(&stream.chunks(1).collect::<Vec<_>>(), version), whole);
         for cut in 0..stream.len() {
             assert_eq!(frames(&[&stream[..cut], &stream[cut..]], version), whole, "cut at {cut}");

@@ -112,9 +112,12 @@ impl Stomp {
     }
 
     fn write_error(&self, error: &Error, receipt: Option<&str>, out: &mut Vec<u8>) {
-        let (text, mut frame) = (error.to_string(), Writer::new(out, self.version, b"ERROR\n"));
+        let text = error.to_string();
+        let mut frame = Writer::new(out, self.version, b"ERROR\n");
         frame.header("message", &text).header("code", &error.code().to_string());
-        receipt.map(|receipt| frame.header("receipt-id", receipt));
+        if let Some(receipt) = receipt {
+            frame.header("receipt-id", receipt);
+        }
         if !self.is_connected {
             frame.header("version", &Version::ALL.map(Version::name).join(","));
         }

@@ -49,8 +49,9 @@ impl Transactions {
                  COMMIT more often"
             )));
         }
-        (self.frames, self.bytes, *transaction_bytes) =
-            (self.frames + 1, self.bytes + bytes, *transaction_bytes + bytes);
+        self.frames += 1;
+        self.bytes += bytes;
+        *transaction_bytes += bytes;
         Ok(transaction)
     }
 

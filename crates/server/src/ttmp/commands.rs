@@ -175,14 +175,16 @@ fn subscribe(frame: &Frame, inbox: &Arc<Inbox>) -> Result<Command> {
     let usual = if mode == Mode::Auto { AUTO_PREFETCH } else { 1 };
     let prefetch =
         frame.get("prefetch").map_or(Ok(usual), |text| headers::prefetch("prefetch", text))?;
-    let (group, from) = (frame.get("group"), frame.get("from").map(headers::start).transpose()?);
+    let group = frame.get("group");
+    let from = frame.get("from").map(headers::start).transpose()?;
     let name = path_of(&to);
     let target = if to == Destination::Reply(inbox.address()) {
         Target::Inbox(inbox.clone())
     } else {
         headers::target(to, group.map(|group| group.trim().into()), from)?
     };
-    let (destination, label) = (name.clone(), format!("MESSAGE {ORIGIN}{name}").into_bytes());
+    let destination = name.clone();
+    let label = format!("MESSAGE {ORIGIN}{name}").into_bytes();
     Ok(Command::Subscribe(Subscribe { name, destination, target, mode, prefetch, label }.into()))
 }
 

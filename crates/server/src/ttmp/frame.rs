@@ -65,7 +65,8 @@ fn parse(bytes: &[u8]) -> Result<Frame<'_>> {
     let (first, rest) = split_line(bytes);
     let first = text(first)?.trim_start_matches('\u{feff}').trim_ascii();
     let (verb, argument) = first.split_once([' ', '\t']).unwrap_or((first, ""));
-    let (verb, argument) = (verb.to_ascii_uppercase(), argument.trim_ascii());
+    let verb = verb.to_ascii_uppercase();
+    let argument = argument.trim_ascii();
     let is_send = verb == "SEND";
     let mut frame = Frame { verb, argument, ..Frame::default() };
     if is_send && rest.is_none() {
@@ -73,7 +74,8 @@ fn parse(bytes: &[u8]) -> Result<Frame<'_>> {
             "SEND needs a body; type SEND /queue/jobs, Enter, and then the body",
         ));
     }
-    let (mut rest, mut count) = (rest.unwrap_or_default(), 0);
+    let mut rest = rest.unwrap_or_default();
+    let mut count = 0;
     loop {
         let (line, after) = split_line(rest);
         match split_header(line).filter(|_| after.is_some() || !is_send) {
@@ -84,11 +86,13 @@ fn parse(bytes: &[u8]) -> Result<Frame<'_>> {
                 )));
             }
             Some((name, value)) => {
-                let (name, value) = (text(name)?, text(value)?);
+                let name = text(name)?;
+                let value = text(value)?;
                 if frame.headers.iter().all(|(key, _)| *key != name) {
                     frame.headers.push((name, value));
                 }
-                (rest, count) = (after.unwrap_or_default(), count + 1);
+                rest = after.unwrap_or_default();
+                count += 1;
             }
             None if is_send => {
                 let body = after.filter(|_| line.is_empty()).unwrap_or(rest);
@@ -132,7 +136,9 @@ mod tests {
 
     /// What is read when the input arrives in these pieces.
     fn frames(pieces: &[&[u8]]) -> Vec<String> {
-        let (mut reader, mut input, mut seen) = (Reader::default(), Vec::new(), Vec::new());
+        let mut reader = Reader::default();
+        let mut input = Vec::new();
+        let mut seen = Vec::new();
         for piece in pieces {
             input.extend_from_slice(piece);
             while let (taken @ 1.., frame) = reader.read(&input, 40) {

@@ -78,7 +78,9 @@ impl Protocol for Ttmp {
         let most_body = session.caller().max_message_size().div_ceil(3) * 4;
         let most = HEAD_BYTES + if self.is_logged_in() { most_body } else { 0 };
         let (bytes, frame) = self.reader.read(input, most);
-        frame.into_iter().for_each(|frame| self.handle_frame(frame, bytes, session));
+        if let Some(frame) = frame {
+            self.handle_frame(frame, bytes, session);
+        }
         bytes
     }
 
@@ -115,7 +117,9 @@ impl Protocol for Ttmp {
             }
             (_, Done::Sent(sent), _) => {
                 frame.header("message-id", &sent.id);
-                sent.duplicate.then(|| frame.header("duplicate", "true"));
+                if sent.duplicate {
+                    frame.header("duplicate", "true");
+                }
             }
             (_, Done::Published(offset), _) => _ = frame.header("offset", &offset.to_string()),
             _ => {}

@@ -111,7 +111,9 @@ impl Unacked {
         _receiver_slot: Hold,
     ) {
         let feed_handle = FeedHandle::open(hub, source.clone(), &request, self.mailbox.clone());
-        let (number, freed, linked) = (feed_handle.number, request.prefetch, BTreeSet::new());
+        let number = feed_handle.number;
+        let freed = request.prefetch;
+        let linked = BTreeSet::new();
         let subscription = Subscription {
             request,
             source,
@@ -158,7 +160,9 @@ impl Unacked {
 
     pub fn stop_deliveries(&mut self) {
         let numbers: Vec<_> = self.subscriptions.keys().copied().collect();
-        numbers.into_iter().for_each(|number| self.leave_feed(number));
+        for number in numbers {
+            self.leave_feed(number);
+        }
     }
 
     fn leave_feed(&mut self, number: u64) {
@@ -208,9 +212,9 @@ impl Unacked {
                         self.next_renewal.into_iter().chain([now + RELEASE_WINDOW]).min();
                 } else {
                     owner.write(number, &mut delivery, message, protocol, output);
-                    self.by_id
-                        .iter_mut()
-                        .for_each(|by_id| _ = by_id.insert((delivery.id.clone(), number)));
+                    if let Some(by_id) = &mut self.by_id {
+                        by_id.insert((delivery.id.clone(), number));
+                    }
                 }
                 if delivery.is_auto {
                     self.transit.add(number, output.end(), delivery.lease.is_some());
@@ -274,7 +278,8 @@ impl Unacked {
             .and_then(|number| self.deliveries.get(number))
             .filter(|delivery| delivery.can_be_settled());
         let (Some(number), Some(delivery)) = (named, delivery) else { return false };
-        let (owner, start) = (&self.subscriptions[&delivery.subscription], numbers.len());
+        let owner = &self.subscriptions[&delivery.subscription];
+        let start = numbers.len();
         if owner.request.mode == Mode::Cumulative {
             numbers
                 .extend(owner.linked.range(..=number).rev().take_while(|it| !covered.contains(it)));
@@ -319,14 +324,17 @@ impl Unacked {
         if let Some(owner) = self.subscriptions.get_mut(&delivery.subscription)
             && owner.request.mode == Mode::Individual
         {
-            std::mem::take(&mut owner.linked).into_iter().for_each(|lost| drop(self.remove(lost)));
+            for lost in std::mem::take(&mut owner.linked) {
+                self.remove(lost);
+            }
         }
         Some(delivery)
     }
 
     pub fn lose(&mut self, number: u64) {
         let Some(delivery) = self.deliveries.get_mut(number) else { return };
-        (delivery.is_lost, delivery.lease) = (true, None);
+        delivery.is_lost = true;
+        delivery.lease = None;
         if let Some(owner) = self.subscriptions.get_mut(&delivery.subscription) {
             owner.linked.insert(number);
         }
@@ -391,12 +399,14 @@ impl Subscription {
         protocol: &dyn Protocol,
         output: &mut Output,
     ) {
-        let (Subscribe { label, mode, .. }, start) = (&self.request, output.end());
+        let Subscribe { label, mode, .. } = &self.request;
+        let start = output.end();
         output.frame(|out| protocol.deliver(label, *mode, number, &message, out));
         if *mode == Mode::Cumulative {
             self.linked.insert(number);
         }
-        (delivery.span, delivery.id) = (start..output.end(), message.id);
+        delivery.span = start..output.end();
+        delivery.id = message.id;
     }
 }
 

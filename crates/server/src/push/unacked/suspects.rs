@@ -140,7 +140,9 @@ impl Unacked {
         // After deliveries have stopped it stays unwritten, and is released at the end.
         if owner.feed_handle.is_some() {
             owner.write(number, delivery, message, protocol, output);
-            self.by_id.iter_mut().for_each(|by_id| _ = by_id.insert((delivery.id.clone(), number)));
+            if let Some(by_id) = &mut self.by_id {
+                by_id.insert((delivery.id.clone(), number));
+            }
         }
     }
 
