@@ -1,4 +1,4 @@
-//! The port that STOMP and TTMP share. The client's first line says which it speaks.
+//! The port that STOMP and TTMP share. The client's first line decides which protocol it gets.
 
 use std::sync::Arc;
 
@@ -14,6 +14,7 @@ use crate::stream::Stream;
 use crate::ttmp::{self, Ttmp};
 use crate::{Port, reply};
 
+/// The protocol that a client's first line belongs to.
 enum Detected {
     Stomp,
     Ttmp,
@@ -32,14 +33,15 @@ pub async fn serve(socket: TcpStream, peer: Arc<Peer>, hub: Arc<Hub>, http_port:
     };
     let protocol: Box<dyn Protocol> = match detected {
         Ok(Detected::Stomp) => Stomp::new(None, peer.fallback()),
-        // If the time is over, TTMP says so.
+        // If the first line did not come in time, the connection reports that as a TTMP error.
         Ok(Detected::Ttmp) | Err(_) => Box::<Ttmp>::default(),
-        // A web page must not get commands in, as the body of a request.
+        // HTTP is refused, or a web page could send commands as the body of a request.
         Ok(Detected::Http) => return stream.refuse(&http_refusal(http_port), &peer).await,
     };
     push::serve(hub, peer, (Box::new(stream), input, opened_at), protocol).await;
 }
 
+/// Reads the client's first line into `input`, and returns which protocol it belongs to.
 async fn sniff(stream: &mut Stream, input: &mut Vec<u8>) -> Detected {
     const TAIL_BYTES: usize = "HTTP/1.1".len();
     loop {
@@ -58,7 +60,8 @@ async fn sniff(stream: &mut Stream, input: &mut Vec<u8>) -> Detected {
                 _ => Detected::Ttmp,
             };
         }
-        // Of a line that TTMP would refuse as too long, only the end still matters.
+        // Drop the middle of a line that TTMP would refuse as too long. Its end can still show
+        // HTTP.
         searched = input.len().saturating_sub(TAIL_BYTES + 1);
         input.drain(searched.min(ttmp::HEAD_BYTES + 1)..searched);
     }

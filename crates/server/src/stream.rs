@@ -1,4 +1,4 @@
-//! A connection's bytes, with TLS or without. Its first byte says which.
+//! A client's TCP stream, with or without TLS. The first byte that the client sends decides which.
 
 use std::io::{self, IoSlice};
 use std::pin::Pin;
@@ -18,32 +18,34 @@ use tokio_util::either::Either;
 use crate::Port;
 use crate::peers::Peer;
 
-/// The first byte of a TLS handshake, and the alert that turns it down.
+/// The first byte of a TLS handshake.
 const TLS_HANDSHAKE: u8 = 0x16;
+/// The TLS alert that refuses a handshake.
 const TLS_REFUSAL: [u8; 7] = [0x15, 3, 3, 0, 2, 2, 40];
-/// Closing with unread input resets the connection, which can destroy the reply that says why a
-/// request was refused. So input is read and dropped for this long.
+/// How long input is read and dropped before a connection closes. Closing with unread input resets
+/// the connection, which can destroy the reply that says why a request was refused.
 pub const LINGER: Duration = Duration::from_secs(2);
 
 pub struct Stream {
     io: Either<TcpStream, Box<TlsStream<TcpStream>>>,
-    /// What was read to see which protocol it speaks, and is read again.
+    /// The bytes that were read to detect the protocol, which the next reads return again.
     unread: Bytes,
     pub traffic: Arc<Traffic>,
 }
 
-/// For whoever watches a stream that a library has.
+/// Counters of a stream's activity, which stay readable once an HTTP or WebSocket library owns it.
 #[derive(Default)]
 pub struct Traffic {
     pub bytes_read: AtomicUsize,
-    /// The watcher clears it.
+    /// The bytes written since the code that watches for stalls last reset this count.
     pub bytes_written: AtomicUsize,
-    /// Nothing has been read or left to write since the last write.
+    /// Whether the last write went through without blocking, and nothing has been read since.
     pub is_at_rest: AtomicBool,
 }
 
 impl Stream {
-    /// Waits up to `patience` for the first byte, and takes silence for a stream without TLS.
+    /// Opens a stream, with TLS if the client begins a handshake within `first_byte_timeout`.
+    /// Returns `None` if the handshake fails, or the server has no TLS.
     pub async fn open(
         socket: TcpStream,
         peer: &Peer,
@@ -79,7 +81,7 @@ impl Stream {
         }
     }
 
-    /// Whether it begins so. It consumes nothing.
+    /// Returns whether the stream begins with `start`. Later reads still get those bytes.
     pub async fn starts_with(&mut self, start: &[u8]) -> bool {
         let mut read = Vec::with_capacity(1 << 10);
         while read.len() < start.len()
@@ -90,12 +92,14 @@ impl Stream {
         self.unread.starts_with(start)
     }
 
+    /// Writes `refusal`, and closes the connection.
     pub async fn refuse(mut self, refusal: &[u8], peer: &Peer) {
         if let Ok(Ok(())) = timeout(LINGER, self.write_all(refusal)).await {
             self.linger(peer).await;
         }
     }
 
+    /// Ends the output, and then reads and drops input for up to [`LINGER`] before closing.
     pub async fn linger(mut self, peer: &Peer) {
         let _ = timeout(LINGER, self.shutdown()).await;
         let mut sink = tokio::io::sink();
@@ -113,7 +117,8 @@ impl Stream {
     }
 }
 
-/// Finds within two minutes that a silent client has vanished. Without these, things only take longer.
+/// Turns off Nagle's algorithm, and sets keepalives that detect a vanished client within two
+/// minutes. Errors are ignored, since without these options things only take longer.
 fn tune(socket: &TcpStream) {
     let _ = socket.set_nodelay(true);
     let _ = sockopt::set_socket_keepalive(socket, true)

@@ -1,3 +1,5 @@
+//! Carries out a client's transaction in one broker call, or refuses it if it would need several.
+
 use std::sync::Arc;
 
 use millpond::{Broker, Error, ErrorCode, NewMessage, Outcome, Result};
@@ -8,10 +10,11 @@ use super::calls::{Settlements, Store, sort};
 use super::source::Source;
 use crate::access::{Caller, Right};
 
-/// A transaction that one call can carry out. Replies, which may be lost in any case, follow it.
+/// A transaction that one broker call can carry out. Replies are sent after that call, since they
+/// may be lost in any case.
 pub struct Atomic {
     store: Option<Store>,
-    /// Of one group, if there is no store.
+    /// The acks or nacks of one consumer group. There are none if `store` is set.
     settlements: Settlements,
     replies: Vec<Store>,
 }

@@ -1,4 +1,4 @@
-//! Asks the kernel what it still holds of the bytes that were written to a socket.
+//! Asks the kernel how many of the bytes written to a socket are still in its send buffer.
 
 use std::os::fd::AsRawFd;
 
@@ -8,12 +8,12 @@ use tokio::net::TcpStream;
 pub struct Backlog {
     /// The bytes that the client's TCP has not acknowledged.
     pub unreceived: u64,
-    /// Those among them that have not been sent even once.
+    /// The part of `unreceived` that has not been sent even once.
     pub unsent: u64,
 }
 
 impl Backlog {
-    /// Linux keeps these counts after the connection is reset.
+    /// Returns the socket's backlog. Linux keeps the counts after the connection is reset.
     #[cfg(target_os = "linux")]
     #[allow(unsafe_code, reason = "no library has these two requests")]
     pub fn of(socket: &TcpStream) -> Option<Self> {
@@ -28,7 +28,8 @@ impl Backlog {
         Some(Self { unreceived, unsent })
     }
 
-    /// macOS gives only the sum, and may empty the buffer when the connection is reset.
+    /// Returns the socket's backlog, all counted as unsent, since macOS reports only the total.
+    /// Returns `None` after a reset, which may have emptied the buffer.
     #[cfg(target_os = "macos")]
     #[allow(unsafe_code, reason = "no library has this option")]
     pub fn of(socket: &TcpStream) -> Option<Self> {

@@ -1,4 +1,4 @@
-//! Many orders in few calls of the broker.
+//! Groups a connection's sends and settlements into as few broker calls as possible.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -15,6 +15,7 @@ use super::source::Source;
 use super::{Destination, Done, Hub};
 use crate::access::Caller;
 
+/// Gives a message back with no delay, and without using up an attempt.
 pub const RELEASE: Settlement = Settlement::Release(Duration::ZERO);
 /// How many calls of one connection run at a time.
 const AT_ONCE: usize = 64;
@@ -27,7 +28,8 @@ pub enum Store {
     Replies(ReplyAddress, Vec<NewMessage>),
 }
 
-/// Sorts sends into stores. Each has the tags of its sends, in order.
+/// Groups sends into the calls that will store them. Each call comes with the tags of its sends, in
+/// order.
 pub fn sort<T>(sends: Vec<(T, Box<(Destination, NewMessage)>)>) -> Vec<(Store, Vec<T>)> {
     let mut commit = Commit::new();
     let mut queued = Vec::with_capacity(sends.len());
@@ -88,14 +90,16 @@ impl Store {
     }
 }
 
-/// What became of each send, by its place in the pipeline.
+/// The results of a batch of sends, each with its position in the pipeline.
 #[derive(Default)]
 pub struct Sends {
     pub answered: Vec<(usize, Result<Done>)>,
-    /// Their call was refused and changed nothing, and it may be another send that is at fault.
+    /// The sends to try again. Their call was refused and changed nothing, perhaps because of
+    /// another send in it.
     pub returned: Vec<(usize, (Destination, NewMessage))>,
 }
 
+/// Stores a batch of sends, each given with its position in the pipeline.
 pub fn send(
     caller: Caller,
     sends: impl Iterator<Item = (usize, Box<(Destination, NewMessage)>)>,
@@ -131,14 +135,17 @@ fn pair<T, A>(tags: Vec<T>, result: Result<Vec<A>>, pairs: &mut Vec<(T, Result<A
     }
 }
 
-/// Settlements of leases, each with a tag by which its outcome is told.
+/// A batch of acks, nacks, releases and extensions. Each has a tag, which comes back with its
+/// outcome.
 #[derive(Default)]
 pub struct Settlements {
     calls: Vec<SettleCall>,
-    /// These come first, or a fetch for a subscriber that has left could take what is released.
+    /// The departures to wait for before any call runs. Otherwise a fetch for a subscriber that has
+    /// left could lease the messages that are being released.
     departures: Vec<Departure>,
 }
 
+/// One broker call, for receipts from the same source that are settled in the same way.
 struct SettleCall {
     source: Arc<Source>,
     how: Settlement,
@@ -178,8 +185,8 @@ impl Settlements {
         .await
     }
 
-    /// Keeps trying while the storage is away. An error would end a STOMP connection, and with it the
-    /// attempts of all the jobs that it holds.
+    /// Runs the calls, and retries them while the storage is unavailable. An error would end a
+    /// STOMP connection, and so cost each of its unacked jobs an attempt.
     pub async fn run_through_outage(self, hub: Arc<Hub>) -> Vec<(u64, Result<Outcome>)> {
         let hub = &*hub;
         let can_retry = |error: &Error| {

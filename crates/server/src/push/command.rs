@@ -1,4 +1,4 @@
-//! What a protocol can ask for, and what it is answered.
+//! The commands that a protocol gives to its session, and the answers that it gets back.
 
 use millpond::{Nack, NewMessage, Sent};
 use millpond_core::Settlement;
@@ -6,9 +6,10 @@ use millpond_core::Settlement;
 use super::{Destination, Target};
 use crate::access::{Credentials, Fallback};
 
-/// What is large is boxed, since an order is moved several times and thousands may wait.
+/// A client's request, in a form that all push protocols share. Large payloads are boxed, since a
+/// command is moved several times and thousands may wait.
 pub enum Command {
-    /// Nothing more is read until it is answered.
+    /// Logs the client in. No more frames are read until the login is answered.
     LogIn(Option<Box<Credentials>>, Fallback),
     Send(Box<(Destination, NewMessage)>),
     Settle(Settle),
@@ -17,13 +18,14 @@ pub enum Command {
     Commit(Box<Transaction>),
     Subscribe(Box<Subscribe>),
     Unsubscribe(Unsubscribe),
-    /// Releases all that the connection holds.
+    /// Ends the connection in good order, and releases its unacked deliveries.
     Leave,
 }
 
-/// An ack or a nack.
+/// A client's ack or nack of the deliveries that `claim` names.
 pub struct Settle {
     pub claim: Claim,
+    /// The nack's options, or `None` for an ack.
     pub nack: Option<Box<Nack>>,
 }
 
@@ -33,64 +35,71 @@ impl Settle {
     }
 }
 
-/// Names deliveries of this connection.
+/// Identifies the deliveries of this connection that an ack or a nack applies to.
 pub enum Claim {
     Number(u64),
-    /// The oldest with this message id.
+    /// The oldest unacked delivery with this message id, within `subscription` if that is given.
     Id {
         id: Box<str>,
         subscription: Option<Box<str>>,
     },
-    /// Those of [`Mode::Auto`] that have gone out.
+    /// The numbers of [`Mode::Auto`] deliveries that have gone out, which the server acks itself.
     Written(Vec<u64>),
 }
 
+/// The sends, acks and nacks that are to take effect together.
 #[derive(Default)]
 pub struct Transaction {
     pub sends: Vec<(Destination, NewMessage)>,
     pub settles: Vec<Settle>,
 }
 
+/// A request to open a subscription.
 pub struct Subscribe {
-    /// Unique on the connection.
+    /// The subscription's name, which is unique on the connection.
     pub name: String,
-    /// As the client wrote it.
+    /// The destination's text, by which [`Unsubscribe::Destination`] finds the subscription.
     pub destination: String,
     pub target: Target,
     pub mode: Mode,
-    /// The most deliveries that it holds at a time.
+    /// The most unacked deliveries that the subscription may have at a time.
     pub prefetch: usize,
-    /// How the protocol begins each of its deliveries.
+    /// The bytes with which the protocol begins each delivery frame of this subscription.
     pub label: Vec<u8>,
 }
 
 impl Subscribe {
-    /// Whether its messages are leased until the client answers.
+    /// Returns whether the subscription's messages stay leased until the client acks or nacks them.
     pub fn needs_acks(&self) -> bool {
         self.mode != Mode::Auto && matches!(self.target, Target::Queue(_) | Target::Group { .. })
     }
 }
 
+/// A request to close a subscription, identified by its name or by its destination.
 pub enum Unsubscribe {
     Name(String),
-    /// The same, and its group is deleted.
+    /// Closes the subscription with this name, and deletes its consumer group if it has one.
     AndDeleteGroup(String),
     Destination(String),
 }
 
+/// How a subscription's deliveries are acknowledged.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Mode {
-    /// A delivery is acked once the client's host has it.
+    /// The server acks a delivery once the client's TCP has acknowledged its bytes.
     Auto,
-    /// A verdict also covers the subscription's earlier deliveries.
+    /// An ack or a nack also covers the subscription's earlier deliveries.
     Cumulative,
     Individual,
 }
 
+/// The result of a command that did not fail.
 pub enum Done {
+    /// The command succeeded, and has nothing to report.
     Plain,
-    /// The delivery was no longer held, so nothing changed.
+    /// The delivery was unknown, already settled or had lost its lease, so nothing changed.
     Late,
     Sent(Sent),
+    /// The message was published to a topic at this offset.
     Published(u64),
 }

@@ -1,4 +1,5 @@
-//! One connection's task: it reads, answers, delivers and keeps time, and waits on none of them alone.
+//! The task of one STOMP or TTMP connection. It reads frames, writes answers and deliveries, and
+//! checks timeouts, all in one poll loop so that none of these blocks the others.
 
 use std::future::poll_fn;
 use std::io::ErrorKind;
@@ -22,13 +23,14 @@ pub const LOGIN_TIMEOUT: Duration = Duration::from_mins(2);
 const UNREAD_ANSWER_BYTES: usize = 256 << 10;
 /// Reads start small, so that an idle connection takes little, and grow while they come back full.
 const READ_BYTES: std::ops::RangeInclusive<usize> = 1 << 10..=256 << 10;
-/// More than any login takes.
+/// The largest partial frame that is accepted before the login. No login needs this much.
 const MOST_BEFORE_LOGIN: usize = 256 << 10;
-/// No event tells that the client's TCP has acknowledged something, so the connection looks this often:
-/// the longer it has been since the last write, the more seldom.
+/// The range of pauses between checks of what the client's TCP has acknowledged, since no event
+/// reports that. The pause grows with the time since the last write.
 const TRACKING: std::ops::RangeInclusive<Duration> =
     Duration::from_millis(1)..=Duration::from_millis(250);
-/// After the server has stalled, its timers can fire before it has seen what came meanwhile.
+/// How long to wait and check again before a silent client is dropped. After the server has
+/// stalled, its timers can fire before it has read what arrived meanwhile.
 const RECHECK_DELAY: Duration = Duration::from_millis(100);
 
 struct Connection {
@@ -37,31 +39,39 @@ struct Connection {
     protocol: Box<dyn Protocol>,
     session: Session,
     input: Vec<u8>,
-    /// How much of it the protocol is done with.
+    /// How many bytes of `input` the protocol has consumed.
     taken: usize,
+    /// How much room to reserve for the next read.
     read_bytes: usize,
     output: Output,
+    /// An upper bound on how many bytes of `output` are answers rather than deliveries.
     answer_bytes: usize,
-    /// A write has failed. What the client sent before it left still counts.
+    /// Whether a write has failed. The commands that the client sent before it left still run.
     has_write_failed: bool,
+    /// Whether reading has paused because too many commands or unread answers are waiting.
     is_paused: bool,
+    /// The error to write last, which tells the client why the connection ends.
     closing_error: Option<Error>,
     opened_at: Instant,
+    /// When bytes last arrived, or reading resumed after a pause.
     heard_at: Instant,
     /// When the client was first found to have been silent for too long.
     timed_out_at: Option<Instant>,
-    /// Or had a beat fall due.
+    /// When the server last wrote, or last owed a heart-beat.
     wrote_at: Instant,
+    /// When the output last made progress towards the client.
     drained_at: Instant,
+    /// This connection's share of the server's limit on bytes in flight.
     in_flight: Hold,
-    /// Since when a frame that counts as in flight has been coming.
+    /// When the partial frame grew large enough to count as in flight, if it has.
     frame_began_at: Option<Instant>,
-    /// Its size, and since when it has had that.
+    /// The size of the partial frame at the last check.
     last_partial: usize,
+    /// When the partial frame last changed in size.
     grew_at: Instant,
 }
 
-/// `input` is what has been read since `opened_at`.
+/// Serves a connection until it ends. `input` has the bytes already read since `opened_at`.
 pub async fn serve(
     hub: Arc<Hub>,
     peer: Arc<Peer>,
@@ -115,12 +125,13 @@ pub async fn serve(
 }
 
 impl Connection {
-    /// Ready once the last order is answered.
+    /// Does all the work that is possible without waiting. Returns `Ready` once reading has stopped
+    /// and the last command is answered.
     fn poll(&mut self, cx: &mut Context, mut timer: Pin<&mut Sleep>) -> Poll<()> {
         loop {
             let now = Instant::now();
             self.read(cx, now);
-            // A client that leaves may have read more since the last look.
+            // Check what has reached the client first, since a command to leave depends on it.
             self.track();
             self.answer(cx);
             if self.session.is_over() {
@@ -136,13 +147,13 @@ impl Connection {
                 || (self.is_paused && self.has_room())
                 || self.session.is_over();
             if has_more {
-                // After the other connections have had their turn.
+                // Continue after the other connections have had their turn.
                 cx.waker().wake_by_ref();
                 return Poll::Pending;
             }
             let is_tracking = self.session.unacked.transit.has_leases();
             let deadline = deadline.chain([is_tracking.then(|| now + self.tracking_pause(now))]);
-            // A timer that is early only costs a look, which is cheaper than moving it each time.
+            // A timer that fires early only costs a poll, which is cheaper than always moving it.
             let Some(deadline) = deadline.flatten().min() else { return Poll::Pending };
             if timer.deadline() <= now || deadline < timer.deadline() {
                 timer.as_mut().reset(deadline);
@@ -201,7 +212,7 @@ impl Connection {
         }
     }
 
-    /// The size of the frame that is on its way in.
+    /// Returns the size of the frame that has partly arrived.
     fn partial_bytes(&self) -> usize {
         self.input.len() - self.taken + self.wire.kept_bytes()
     }
@@ -212,7 +223,8 @@ impl Connection {
         self.in_flight.set((incoming + self.output.len()).saturating_sub(FREE_BYTES));
     }
 
-    /// Orders drain by themselves, but part of a frame or of a transaction can only grow.
+    /// Fails if the connection has buffered too much to read more. Only partial frames and open
+    /// transactions can cause that, since they can only grow, while commands drain by themselves.
     fn check_room_to_read(&mut self) -> Result<(), Error> {
         self.count_in_flight();
         let partial = self.partial_bytes();
@@ -226,8 +238,8 @@ impl Connection {
         }
     }
 
-    /// Gives up on a client that is slow with a large frame, or that leaves much unread while the server
-    /// has no room. Returns when to look again.
+    /// Ends the connection if the client is slow to send a large frame, or leaves much unread while
+    /// the server has no room. Returns when to check again.
     fn check_slow_client(&mut self, now: Instant) -> Option<Instant> {
         self.count_in_flight();
         if !self.session.is_reading() {
@@ -295,6 +307,7 @@ impl Connection {
         self.answer_bytes = self.answer_bytes.min(self.output.len());
     }
 
+    /// Asks the socket how far the output has got, if any leased deliveries are in transit.
     fn track(&mut self) {
         if self.session.unacked.transit.has_leases() {
             self.output.track(self.wire.stream());
@@ -325,7 +338,8 @@ impl Connection {
         }
     }
 
-    /// Beats, or gives up on the client. Returns when to look again.
+    /// Writes a heart-beat if one is due, and ends the connection if the client's heart-beat or
+    /// login is overdue. Returns when to check again.
     fn check_heart_beats(&mut self, now: Instant) -> Option<Instant> {
         let HeartBeats { send_interval, read_timeout } = self.protocol.heart_beats();
         let (limit, since, fault) = match self.protocol.is_logged_in() {
@@ -358,12 +372,14 @@ impl Connection {
         self.session.stop();
     }
 
+    /// Settles the unacked deliveries, flushes the output and closes the socket. `was_dropped` is
+    /// false if the server ended the connection by stopping, displacing or revoking it.
     async fn close(mut self, was_dropped: bool) {
         self.session.give_back(false, was_dropped, self.output.written()).await;
         if let Some(why) = self.closing_error.take() {
             self.output.frame(|out| self.protocol.write_closing_error(&why, out));
         }
-        // For as long as the client goes on reading.
+        // Keep flushing for as long as the client goes on reading.
         while !self.has_write_failed {
             let before = self.output.written();
             let flush = poll_fn(|cx| self.wire.poll_write(cx, &mut self.output));
@@ -374,7 +390,7 @@ impl Connection {
         self.drained_at = Instant::now();
         self.wait_for_transit().await;
         self.session.give_back(true, was_dropped, self.output.received()).await;
-        // Its inboxes end here.
+        // Dropping the session and the protocol closes the connection's inboxes.
         drop((self.session, self.protocol, self.input, self.output, self.in_flight));
         let _ = timeout(LINGER, poll_fn(|cx| self.wire.poll_close(cx))).await;
         self.wire.into_stream().linger(&self.peer).await;

@@ -1,3 +1,5 @@
+//! Parses the destinations that clients name: queues, topics and reply queues.
+
 use millpond::{Error, Result};
 use millpond_core::check::{self, quote};
 use millpond_core::reply::{ReplyAddress, ttmp_path};
@@ -11,7 +13,8 @@ pub enum Destination {
 }
 
 impl Destination {
-    /// A path whose name stands as it is, or a whole URL. Either can be a `reply-to`.
+    /// Parses a path, which is not percent-decoded, or a whole `ttmp://` URL, which is. A
+    /// `reply-to` header can have either form.
     pub fn from_path(text: &str) -> Result<Self> {
         match ttmp_path(text) {
             Some(_) => Self::from_url(text),
@@ -19,7 +22,7 @@ impl Destination {
         }
     }
 
-    /// A URL or its path, with a name that is percent-encoded.
+    /// Parses a `ttmp://` URL or its path, and percent-decodes the name.
     pub fn from_url(text: &str) -> Result<Self> {
         let path = percent_decode_str(ttmp_path(text).unwrap_or(text)).decode_utf8();
         let not_text = |_| {

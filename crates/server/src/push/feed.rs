@@ -1,7 +1,8 @@
-//! One task for each source fetches its messages, and deals them to its subscribers in turn.
+//! A *feed* is the task that fetches one source's messages and deals them to its subscribers in
+//! turn. Each subscriber grants it *credit*: the number of messages that it has room for.
 //!
-//! So a batch is shared out evenly, many subscribers cost the broker one waiting call, and a feed
-//! never waits for a connection: one that has no room is passed over.
+//! So a batch is shared out evenly, and many subscribers cost the broker one waiting call. A feed
+//! never waits for a connection, but passes over one that has no room.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
@@ -16,8 +17,9 @@ use super::source::{ReadState, Source};
 use super::{Hub, OutgoingMessage, Subscribe};
 
 const MOST_FETCHED: usize = 256;
+/// The most messages that one subscriber is dealt before the next has its turn.
 const LONGEST_TURN: usize = 64;
-/// What a fetch aims for, going by the sizes of the last.
+/// The size that a fetch aims for, estimated from the largest message of the previous fetch.
 const FETCH_BYTES: usize = 1 << 20;
 const RETRY_DELAY: Duration = Duration::from_millis(250);
 
@@ -33,18 +35,20 @@ struct Registry {
 struct Feed {
     source: Arc<Source>,
     subscribers: Mutex<Subscribers>,
-    /// The credit has risen from nothing, or a taker has left.
+    /// Notified when the total credit rises from zero, or a subscriber leaves.
     changed: Notify,
 }
 
 #[derive(Default)]
 struct Subscribers {
     all: HashMap<u64, Subscriber>,
-    /// Those with credit, and its sum.
+    /// The numbers of the subscribers that have credit.
     with_credit: BTreeSet<u64>,
+    /// The sum of all subscribers' credit.
     credit: usize,
     last_served: u64,
-    /// One for each taker that has left during this round. Dropping it ends that one's departure.
+    /// One sender for each subscriber that has left during the current round of fetching and
+    /// dealing. Dropping it ends that subscriber's [`Departure`].
     departures: Vec<oneshot::Sender<()>>,
 }
 
@@ -52,20 +56,20 @@ struct Subscriber {
     mailbox: Arc<Mailbox>,
     prefetch: usize,
     needs_acks: bool,
-    /// How many more parcels it takes.
+    /// How many more messages the subscriber can take.
     credit: usize,
-    /// Credit that was set aside because its mailbox was full or closed, until its next grant.
+    /// Credit that is set aside until the next grant, because the mailbox was full or closed.
     parked: usize,
 }
 
-/// A subscription's place in a feed. Nothing is posted for it once this is dropped.
+/// A subscription's membership of a feed. Once this is dropped, the feed posts nothing more to it.
 pub struct FeedHandle {
     hub: Arc<Hub>,
     feed: Arc<Feed>,
     pub number: u64,
 }
 
-/// Lasts until the feed has dealt out or put back all that it fetched for a closed outlet.
+/// A wait for a feed to deal out or put back all that it fetched for a subscriber that has left.
 pub struct Departure(oneshot::Receiver<()>);
 
 impl Departure {
@@ -75,7 +79,7 @@ impl Departure {
 }
 
 impl FeedHandle {
-    /// It starts with no credit.
+    /// Joins the source's feed, and starts the feed if need be. The subscriber has no credit yet.
     pub fn open(
         hub: &Arc<Hub>,
         source: Arc<Source>,
@@ -105,7 +109,7 @@ impl FeedHandle {
         Self { hub: hub.clone(), feed, number }
     }
 
-    /// Asks for `more` parcels, and for those that a full mailbox has put off.
+    /// Gives the feed credit for `more` messages, and restores any credit that was parked.
     pub fn grant(&self, more: usize) {
         let Subscribers { all, with_credit, credit, .. } = &mut *self.feed.subscribers.lock();
         let subscriber = all.get_mut(&self.number).expect("a handle has a subscriber");
@@ -120,9 +124,11 @@ impl FeedHandle {
         }
     }
 
+    /// Leaves the feed. The result tells when the feed has nothing left for this subscriber.
     pub fn close(self) -> Departure {
         let (end, departure) = oneshot::channel();
-        // Both happen under one lock, so that no later round counts this outlet's credit.
+        // The credit is parked and the departure is added under one lock, so that no later round
+        // counts this subscriber's credit.
         let mut subscribers = self.feed.subscribers.lock();
         subscribers.park(self.number);
         subscribers.departures.push(end);
@@ -146,7 +152,7 @@ impl Drop for FeedHandle {
 }
 
 impl Feed {
-    /// Ends when its last taker has left.
+    /// Fetches and deals messages, one round at a time, until the last subscriber has left.
     async fn run(self: Arc<Self>, hub: Arc<Hub>) {
         let mut batch = 1;
         let mut read_state = ReadState::default();
@@ -181,15 +187,15 @@ impl Feed {
         }
     }
 
-    /// The feed holds no message between rounds, so this ends the departures. Returns the credit, or
-    /// `None` if there are no takers.
+    /// Returns the total credit, or `None` if there are no subscribers. Also ends the departures,
+    /// since the feed has no messages between rounds.
     fn begin_round(&self) -> Option<usize> {
         let mut subscribers = self.subscribers.lock();
         subscribers.departures.clear();
         (!subscribers.all.is_empty()).then_some(subscribers.credit)
     }
 
-    /// Ends when a departure waits for this round, or the credit that the round counts on is gone.
+    /// Waits until a departure is waiting for this round, or the credit falls below `counted_on`.
     async fn subscriber_leaves(&self, counted_on: usize) {
         let all_stay = |subscribers: &Subscribers| {
             subscribers.departures.is_empty() && subscribers.credit >= counted_on
@@ -201,7 +207,8 @@ impl Feed {
 }
 
 impl Subscribers {
-    /// Gives each up to `turn` parcels at a time. Returns what nobody can take.
+    /// Deals messages to the subscribers in rotation, up to `turn` at a time. Returns the messages
+    /// that none of them can take.
     fn deal(&mut self, messages: Vec<OutgoingMessage>, turn: usize) -> Vec<OutgoingMessage> {
         if messages.first().is_some_and(OutgoingMessage::is_suspect) {
             self.turn_to_least_busy();
@@ -242,7 +249,8 @@ impl Subscribers {
         unwanted
     }
 
-    /// A suspect waits until its subscriber has answered all else.
+    /// Makes the subscriber with the fewest unacked messages next in turn. This is for a suspect (a
+    /// job that may crash workers), which has to wait until its subscriber has settled all else.
     fn turn_to_least_busy(&mut self) {
         let in_turn = self
             .with_credit
@@ -259,6 +267,7 @@ impl Subscribers {
         self.with_credit.range(self.last_served + 1..).next().or(self.with_credit.first()).copied()
     }
 
+    /// Sets a subscriber's credit aside until its next grant, so that it is dealt nothing.
     fn park(&mut self, number: u64) {
         let subscriber = self.all.get_mut(&number).expect("a handle has a subscriber");
         self.credit -= subscriber.credit;
@@ -267,8 +276,8 @@ impl Subscribers {
     }
 }
 
-/// A turn is one message, unless they are finished as fast as they come. Then several save both
-/// sides system calls, and none waits long behind the others.
+/// Chooses how many messages a subscriber is dealt in one turn. That is one, unless messages flow
+/// fast: then several save both sides system calls, and none waits long behind the others.
 struct Pace {
     since: Instant,
     dealt: usize,
@@ -278,7 +287,8 @@ struct Pace {
 impl Pace {
     const WINDOW: Duration = Duration::from_millis(10);
 
-    /// As many as were dealt in each millisecond of the last window.
+    /// Counts `dealing` more messages, and returns the size of a turn: the number of messages that
+    /// were dealt per millisecond in the last window.
     fn turn(&mut self, dealing: usize) -> usize {
         let elapsed = self.since.elapsed();
         if elapsed >= Self::WINDOW {

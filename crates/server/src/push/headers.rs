@@ -1,4 +1,4 @@
-//! The headers that describe a message or a subscription, whatever frames they travel in.
+//! Reads and writes the message and subscription headers that STOMP and TTMP have in common.
 
 use std::time::{Duration, SystemTime};
 
@@ -9,8 +9,8 @@ use millpond_core::time::{parse_delay, parse_duration};
 use super::source::{Details, Origin};
 use super::{Destination, OutgoingMessage, Start, Target};
 
-/// They speak of one delivery, so they are neither stored nor taken from a stored message. Programs
-/// forward the headers that they got wholesale.
+/// Returns whether a header describes only one frame or delivery. Such headers are neither stored
+/// nor copied from a stored message, since clients often forward all the headers that they got.
 pub fn is_transient(name: &str) -> bool {
     matches!(
         name,
@@ -29,7 +29,7 @@ pub fn is_transient(name: &str) -> bool {
     )
 }
 
-/// The names that [`apply`] can take for options.
+/// The header names that [`apply`] can treat as options of the message.
 pub const OPTIONS: [&str; 9] = [
     "content-type",
     "id",
@@ -42,15 +42,17 @@ pub const OPTIONS: [&str; 9] = [
     "max-attempts",
 ];
 
-/// What a SEND's headers mean depends on these.
+/// The facts about a SEND that decide what its headers mean.
 pub struct Sending {
     pub to: Destination,
-    /// It has a `message-id`, so its other headers may be those of a delivery. An `id` among them
-    /// is then the first sender's own header, and must not make duplicates of different messages.
+    /// Whether the SEND has a `message-id`, and so may be forwarding a delivery's headers. An `id`
+    /// among them is then the first sender's custom header. Taking it for an idempotency key would
+    /// make different messages count as duplicates.
     pub is_forward: bool,
 }
 
-/// Adds a header that is not transient to a message: as one of its options, or else as the sender's own.
+/// Applies a header to a message, as an option if it names one, or else as a custom header. The
+/// caller leaves out those for which [`is_transient`] is true.
 pub fn apply(
     message: NewMessage,
     sending: &Sending,
@@ -60,7 +62,8 @@ pub fn apply(
     let is_option = match sending.to {
         _ if name == "id" && sending.is_forward => false,
         Destination::Queue(_) => true,
-        // These come with a queue's deliveries. The broker refuses the other options.
+        // These three may be forwarded from a queue's delivery, so a topic keeps them as custom
+        // headers. The broker refuses the other options that a topic lacks.
         Destination::Topic(_) => !matches!(name, "priority" | "key" | "expires"),
         Destination::Reply(_) => false,
     };
@@ -94,7 +97,8 @@ pub fn apply(
     })
 }
 
-/// Calls `write` with each header of a delivery, but for those that name it.
+/// Calls `write` with each header of a delivery, except those that identify it, such as
+/// `message-id` and `ack`. The server's headers win over stored ones with the same name.
 #[inline]
 pub fn each(message: &OutgoingMessage, mut write: impl FnMut(&str, &str)) {
     let Details { content_type, headers, origin, .. } = message.details();
@@ -144,8 +148,8 @@ pub fn each(message: &OutgoingMessage, mut write: impl FnMut(&str, &str)) {
     }
 }
 
-/// What a subscription to a queue or a topic reads. A new group starts at the beginning, and a
-/// plain subscriber at the end.
+/// Returns what a subscription to a queue or a topic reads. Without `from`, a new group starts at
+/// the beginning of the topic, and a subscriber with no group at its end.
 pub fn target(to: Destination, group: Option<String>, from: Option<Start>) -> Result<Target> {
     match (to, group) {
         (Destination::Queue(queue), None) if from.is_none() => Ok(Target::Queue(queue)),
@@ -164,11 +168,12 @@ pub fn target(to: Destination, group: Option<String>, from: Option<Start>) -> Re
     }
 }
 
+/// Parses the `from` header of a SUBSCRIBE.
 pub fn start(text: &str) -> Result<Start> {
     text.parse().map(Start::At).map_err(|error| about("from", error))
 }
 
-/// 0 stands for the most, as does any more.
+/// Parses a prefetch header. Zero, or anything over [`MAX_BATCH`], means [`MAX_BATCH`].
 pub fn prefetch(name: &str, text: &str) -> Result<usize> {
     Ok(match number::<u64>(name, text)? {
         0 => MAX_BATCH,
@@ -176,7 +181,7 @@ pub fn prefetch(name: &str, text: &str) -> Result<usize> {
     })
 }
 
-/// From the headers of a NACK.
+/// Builds a nack from a NACK frame's `error`, `delay` and `requeue` headers.
 pub fn nack<'a>(header: impl Fn(&str) -> Option<&'a str>) -> Result<Nack> {
     let mut nack = Nack::new();
     if let Some(error) = header("error") {
@@ -196,6 +201,7 @@ pub fn flag(name: &str, text: &str) -> Result<bool> {
     text.trim().to_ascii_lowercase().parse().map_err(not_flag)
 }
 
+/// Adds the name of the header to an error about its value.
 fn about(name: &str, error: Error) -> Error {
     Error::invalid(format!("in `{name}`: {error}"))
 }

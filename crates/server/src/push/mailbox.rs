@@ -1,4 +1,4 @@
-//! Where feeds leave parcels for a connection.
+//! A connection's mailbox, where feeds leave the messages that they have fetched for it.
 
 use std::task::{Context, Waker};
 
@@ -6,9 +6,9 @@ use parking_lot::Mutex;
 
 use super::OutgoingMessage;
 
-/// No more is fetched for a connection that has this much to write.
+/// No more messages are fetched for a connection that has this many bytes to write.
 pub const BACKED_UP_BYTES: usize = 256 << 10;
-/// With this much, it is not even given what its other subscriptions have fetched meanwhile.
+/// A connection with this many bytes to write is not even dealt messages that are already fetched.
 pub const OVERFULL_BYTES: usize = 8 << 20;
 
 #[derive(Default)]
@@ -16,30 +16,32 @@ pub struct Mailbox(Mutex<Contents>);
 
 #[derive(Default)]
 struct Contents {
-    /// By the number of their subscription.
+    /// The posted batches of messages, each with the number of its subscription.
     messages: Vec<(u64, Vec<OutgoingMessage>)>,
     message_bytes: usize,
-    /// What the connection has taken out and not written.
+    /// How many bytes the connection has taken out of the mailbox and not yet written.
     unwritten_bytes: usize,
-    /// The subscriptions that wait for it to write.
+    /// The subscriptions that get no more messages until the connection has written its backlog.
     deferred: Vec<u64>,
     admission: Admission,
     waker: Option<Waker>,
 }
 
-/// Whether parcels that the client has to answer are let in. See [`super::unacked`]'s suspects.
+/// Whether a mailbox accepts messages that the client has to ack. It closes so that a suspect, a
+/// job that may crash workers, runs alone: see `unacked/suspects.rs`.
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
 pub enum Admission {
-    /// Until a suspect has passed.
+    /// Messages are accepted, and posting a suspect closes the mailbox.
     #[default]
     Open,
     Closed,
-    /// Even a suspect does not close it.
+    /// Messages are accepted, and even a suspect does not close the mailbox.
     ForcedOpen,
 }
 
 impl Mailbox {
-    /// Returns the parcels if the door is closed. The connection grants again when it opens that.
+    /// Adds messages for a subscription, and wakes the connection. If they need acks and the
+    /// mailbox is closed, returns them instead. The connection grants credit again when it reopens.
     pub fn post(
         &self,
         subscription: u64,
@@ -72,7 +74,8 @@ impl Mailbox {
         self.0.lock().admission = admission;
     }
 
-    /// True if the connection has `bytes` to write. It then grants again once it has written them.
+    /// Returns whether the connection has at least `bytes` to write. If so, records the
+    /// subscription, which is granted credit again once there is room.
     pub fn defer_if_full(&self, subscription: u64, bytes: usize) -> bool {
         let mut contents = self.0.lock();
         let is_full = contents.message_bytes + contents.unwritten_bytes >= bytes;
@@ -82,7 +85,8 @@ impl Mailbox {
         is_full
     }
 
-    /// Also returns the door as these have left it. The next post wakes the caller.
+    /// Takes all posted messages, and returns them with the admission that resulted from posting
+    /// them. The next post wakes the caller.
     pub fn take(&self, cx: &Context) -> (Vec<(u64, Vec<OutgoingMessage>)>, Admission) {
         let mut contents = self.0.lock();
         contents.waker.get_or_insert_with(|| cx.waker().clone());
@@ -90,6 +94,7 @@ impl Mailbox {
         (std::mem::take(&mut contents.messages), contents.admission)
     }
 
+    /// Takes out the messages that were posted for a subscription that is closing.
     pub fn withdraw(&self, subscription: u64) -> Vec<OutgoingMessage> {
         let Contents { messages, message_bytes, deferred, .. } = &mut *self.0.lock();
         deferred.retain(|number| *number != subscription);
@@ -99,7 +104,8 @@ impl Mailbox {
         withdrawn
     }
 
-    /// If there is room again, returns the subscriptions that were put off.
+    /// Records how many bytes the connection has yet to write. If there is room for more, returns
+    /// the subscriptions that were deferred.
     pub fn note_unwritten(&self, bytes: usize) -> Option<Vec<u64>> {
         let mut contents = self.0.lock();
         contents.unwritten_bytes = bytes;

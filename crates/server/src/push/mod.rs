@@ -1,15 +1,15 @@
 //! Subscriptions, for the protocols that push messages down a connection.
 //!
 //! ```text
-//!                      ┌ Pipeline: its orders, carried out in batches and answered in turn ┐
+//!                      ┌ Pipeline: commands, carried out in batches and answered in order  ┐
 //! Wire ◀─▶ Protocol ◀─▶│                                                                   ├─▶ Broker
-//!                      └ Ledger: its subscriptions, and the deliveries that it holds       ┘     │
+//!                      └ Unacked: subscriptions, and their unsettled deliveries            ┘     │
 //!                           ▲                                                                    │
 //!                           └──────────── Mailbox ◀── Feed: one for each source ◀────────────────┘
 //! ```
 //!
-//! A connection is one task, and owns all but the feeds. A [`Protocol`] only turns frames into
-//! [`Command`]s, and answers and deliveries into frames.
+//! A connection is one task, and owns everything here except the feeds. A [`Protocol`] only turns
+//! frames into [`Command`]s, and answers and deliveries into frames.
 
 mod atomic;
 mod backlog;
@@ -44,7 +44,8 @@ pub use wire::{Output, Wire};
 
 /// What the connections of one server share.
 pub struct Hub {
-    /// Only for feeds and leases, whose subscriptions were allowed when they were opened.
+    /// The broker without access checks. Use it only for the feeds, leases and inboxes of
+    /// connections: a subscription's rights are checked when it is opened.
     broker: Broker,
     feeds: feed::Feeds,
     tasks: TaskTracker,
@@ -55,6 +56,7 @@ impl Hub {
         Arc::new(Self { broker, feeds: Default::default(), tasks })
     }
 
+    /// Opens a reply queue at a random address.
     pub fn open_inbox(&self) -> Arc<Inbox> {
         Arc::new(self.broker.open_inbox(ReplyAddress(random())))
     }
@@ -66,16 +68,18 @@ pub fn random() -> u128 {
     u128::from_le_bytes(bytes)
 }
 
+/// Translates between one connection's frames and its commands, answers and deliveries.
 pub trait Protocol: Send {
-    /// Takes the first frame, if it is all there, and returns how many bytes it is done with. The
-    /// rest comes again, with more after it.
+    /// Handles the first frame of `input`, if all of it has arrived, and returns how many bytes
+    /// were consumed. The next call gets the remaining bytes again, followed by any new ones.
     fn read(&mut self, input: &[u8], session: &mut Session) -> usize;
 
-    /// Writes the answer to the oldest order that has had none. False ends the connection, and
-    /// drops the orders that have not begun.
+    /// Writes the answer to the oldest unanswered command. Returning false ends the connection, and
+    /// drops the commands that have not begun.
     fn answer(&mut self, result: Result<Done>, out: &mut Vec<u8>) -> bool;
 
-    /// `label` is that of the subscription, and `number` names the delivery on this connection.
+    /// Writes the frame that delivers `message`. `label` is the subscription's
+    /// [`Subscribe::label`], and `number` identifies the delivery on this connection.
     fn deliver(
         &self,
         label: &[u8],
@@ -85,12 +89,12 @@ pub trait Protocol: Send {
         out: &mut Vec<u8>,
     );
 
-    /// Says why the connection ends, when no frame is to blame.
+    /// Writes the error that says why the connection ends, when no command's answer does.
     fn write_closing_error(&self, error: &Error, out: &mut Vec<u8>);
 
     fn is_logged_in(&self) -> bool;
 
-    /// The size of the frames that it keeps for later.
+    /// Returns the size of the frames that are kept for later, such as those of open transactions.
     fn kept_bytes(&self) -> usize {
         0
     }
@@ -100,10 +104,11 @@ pub trait Protocol: Send {
     }
 }
 
+/// The heart-beat timing that a client has agreed to. `None` turns that direction off.
 #[derive(Clone, Copy, Default)]
 pub struct HeartBeats {
     /// After writing nothing for this long, the server writes an end of line.
     pub send_interval: Option<Duration>,
-    /// After reading nothing for this long, it ends the connection.
+    /// After reading nothing for this long, the server ends the connection.
     pub read_timeout: Option<Duration>,
 }

@@ -1,9 +1,9 @@
-//! A connection's orders, from when they are read until they are answered.
+//! A connection's commands, from when they are read until they are answered.
 //!
-//! One batch runs at a time while the next gathers, so orders share syncs and still take effect in
-//! order. A batch is all sends, all verdicts, or one other order. Sends may pass verdicts, so that a
-//! worker that alternates between them is batched too; a verdict never passes a send, so a job is
-//! not acked unless what was sent before is stored.
+//! One batch runs at a time while the next gathers, so commands share syncs and still take effect
+//! in order. A batch is all sends, all settlements (acks and nacks), or one other command. Sends
+//! may overtake settlements, so that a worker that alternates between them is batched too. A
+//! settlement never overtakes a send, so a job is not acked unless what was sent before is stored.
 
 use std::collections::VecDeque;
 
@@ -12,21 +12,23 @@ use millpond::{NewMessage, Result};
 use super::calls::Sends;
 use super::{Command, Destination, Done, Settle};
 
-/// With this much waiting, the connection reads no more, and TCP slows the client.
+/// With this many commands or `MOST_BYTES` waiting, the connection stops reading, and TCP slows the
+/// client.
 const MOST_COMMANDS: usize = 4096;
 const MOST_BYTES: usize = 4 << 20;
 
 pub struct Pipeline {
     entries: VecDeque<Entry>,
     bytes: usize,
-    /// Halved by a refusal, to find the send that is at fault; doubled by a success.
+    /// The most sends in the next batch. A refusal halves it, to find the send that is at fault,
+    /// and a success doubles it.
     most_sends: usize,
 }
 
 struct Entry {
     step: Step,
     bytes: usize,
-    /// By the protocol, which expects an answer.
+    /// Whether the protocol expects an answer. It does not for the server's own automatic acks.
     expects_answer: bool,
 }
 
@@ -36,13 +38,13 @@ enum Step {
     Answered(Result<Done>),
 }
 
-/// What is to run next.
+/// The commands that are to run next.
 pub enum Batch {
-    /// [`Pipeline::take_sends`] has them.
+    /// A batch of sends, which the caller gets from [`Pipeline::take_sends`].
     Sends,
-    /// With their places, which stay the same until the batch is over.
+    /// Acks and nacks, each with its position in the pipeline, which is fixed until the batch ends.
     Settles(Vec<(usize, Settle)>),
-    /// It is at place 0.
+    /// Any other command. It runs alone, and is at position 0 of the pipeline.
     Other(Command),
 }
 
@@ -65,7 +67,7 @@ impl Pipeline {
         self.entries.len() < MOST_COMMANDS && self.bytes < MOST_BYTES
     }
 
-    /// `bytes` is about what it takes in memory.
+    /// Adds a command at the end. `bytes` is about how much memory it takes.
     pub fn push(&mut self, command: Command, bytes: usize, expects_answer: bool) {
         self.add(Entry { step: Step::Waiting(command), bytes, expects_answer });
     }
@@ -90,7 +92,8 @@ impl Pipeline {
         }
     }
 
-    /// Call this when no batch is running, and [`Self::next_answer`] has no more.
+    /// Returns the next batch to run. Call this only when no batch is running, and
+    /// [`Self::next_answer`] has returned `None`.
     pub fn next_batch(&mut self) -> Option<Batch> {
         Some(match &self.entries.front()?.step {
             Step::Waiting(Command::Send(..)) => Batch::Sends,
@@ -99,13 +102,13 @@ impl Pipeline {
         })
     }
 
-    /// With their places.
+    /// Marks the next batch of sends as running, and returns each with its position.
     pub fn take_sends(&mut self) -> impl Iterator<Item = (usize, Box<(Destination, NewMessage)>)> {
         let most = self.most_sends;
         let mut has_passed = false;
         let entries =
             self.entries.iter_mut().enumerate().take_while(move |(_, entry)| match &entry.step {
-                // The verdict may be what frees the id.
+                // A send with an id must not overtake a settlement, which may free that id.
                 Step::Waiting(Command::Send(send)) => !(has_passed && send.1.has_id()),
                 Step::Waiting(Command::Settle(_)) => {
                     has_passed = true;
@@ -136,7 +139,8 @@ impl Pipeline {
         self.entries[place].step = Step::Answered(result);
     }
 
-    /// Those that were returned run again in smaller batches, until the one at fault is alone.
+    /// Records the results of a batch of sends. The sends of a refused call run again in smaller
+    /// batches, until the one at fault is alone.
     pub fn answer_sends(&mut self, Sends { answered, returned }: Sends) {
         let has_failed = !returned.is_empty() || answered.iter().any(|(_, result)| result.is_err());
         self.most_sends = match has_failed {
@@ -153,6 +157,7 @@ impl Pipeline {
 }
 
 impl Entry {
+    /// Marks a waiting command as running, and returns it. Returns `None` if it is not waiting.
     fn begin(&mut self) -> Option<Command> {
         match std::mem::replace(&mut self.step, Step::Running) {
             Step::Waiting(command) => Some(command),

@@ -1,11 +1,11 @@
-//! A map for numbers that are given out in order, and mostly taken back in order.
+//! A map whose keys are numbers that are given out in order, and mostly removed in order.
 //!
-//! Neighbours share cache lines, where a hash table would miss the cache for each.
+//! Consecutive entries share cache lines, where a hash table would miss the cache for each.
 
 use std::collections::VecDeque;
 
 pub struct Ring<T> {
-    /// In the order of their numbers. At most half are gaps.
+    /// The entries, sorted by number. A removed one leaves a gap, and at most half are gaps.
     slots: VecDeque<(u64, Option<T>)>,
     gaps: usize,
     last_number: u64,
@@ -18,7 +18,7 @@ impl<T> Default for Ring<T> {
 }
 
 impl<T> Ring<T> {
-    /// The number that the next push gets. The first is 1.
+    /// Returns the number that the next push gets. The first is 1.
     pub fn next_number(&self) -> u64 {
         self.last_number + 1
     }
@@ -52,7 +52,7 @@ impl<T> Ring<T> {
         Some(value)
     }
 
-    /// Oldest first.
+    /// Returns the entries with their numbers, oldest first.
     pub fn iter(&self) -> impl Iterator<Item = (u64, &T)> {
         self.slots.iter().filter_map(|(number, value)| Some((*number, value.as_ref()?)))
     }

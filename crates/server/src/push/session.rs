@@ -1,4 +1,4 @@
-//! Carries out one connection's orders, and keeps its leases alive.
+//! Carries out one connection's commands, and renews its leases.
 
 use std::collections::{BTreeSet, VecDeque};
 use std::sync::Arc;
@@ -20,41 +20,44 @@ use super::{Claim, Command, Done, Hub, Output, Settle, Subscribe, Transaction, U
 use crate::access::Caller;
 use crate::limits::{FREE_BYTES, Hold};
 
-/// The `last_error` of a message whose subscriber left without a word.
+/// The `last_error` of a message whose subscriber disconnected without settling it.
 const DROPPED: &str = "connection dropped";
-/// How many renewals of one connection may be unanswered. One more takes the place of the oldest.
+/// How many renewal calls of one connection may be in progress. A further one replaces the oldest.
 const MOST_RENEWALS: usize = 4;
 
 type Outcomes = Vec<(u64, Result<Outcome>)>;
 
 pub struct Session {
     hub: Arc<Hub>,
-    /// Nobody, until the login.
+    /// The user as whom commands run. It has no rights until the login.
     caller: Caller,
     is_logging_in: bool,
     pipeline: Pipeline,
     pub(super) unacked: Unacked,
     batch: Option<BoxFuture<'static, Finished>>,
-    /// Apart from the pipeline, so that orders that wait do not cost leases. None waits for the one before
-    /// it either: during a stalled sync a renewal takes effect at once, but is answered late.
+    /// The renewal calls in progress. They bypass the pipeline, so that waiting commands cannot
+    /// make leases lapse. They do not wait for each other either: during a stalled sync a renewal
+    /// takes effect at once, but is answered late.
     renewals: VecDeque<BoxFuture<'static, Outcomes>>,
     is_reading: bool,
     is_delivering: bool,
 }
 
-/// The result of a batch. All but the first two are for the order at place 0.
+/// The result of a batch. Except for `Sends` and `Settles`, it answers the pipeline's first
+/// command.
 enum Finished {
     Sends(calls::Sends),
-    /// The place of each verdict and whether it was late, and outcomes by index into those.
+    /// The position of each ack or nack in the pipeline and whether it came too late, and then the
+    /// broker's outcomes, each tagged with an index into that first list.
     Settles(Vec<(usize, bool)>, Outcomes),
     LoggedIn(Result<Caller>),
     Opened(Box<Subscribe>, Source, Hold),
-    /// The deliveries that it settled.
+    /// A transaction succeeded, and settled the deliveries with these numbers.
     Committed(BTreeSet<u64>),
     Other(Result<Done>),
 }
 
-/// What a protocol calls. Each order gets one answer, in turn.
+/// The methods that a protocol calls. Each command gets one answer, in order.
 impl Session {
     pub fn hub(&self) -> &Hub {
         &self.hub
@@ -64,7 +67,7 @@ impl Session {
         &self.caller
     }
 
-    /// `bytes` is the size of the frames that it came from.
+    /// Adds a command to the pipeline. `bytes` is the size of the frames that it came from.
     pub fn submit(&mut self, command: Command, bytes: usize) {
         match command {
             Command::LogIn(..) => self.is_logging_in = true,
@@ -74,7 +77,7 @@ impl Session {
         self.pipeline.push(command, bytes, true);
     }
 
-    /// For a frame that needs nothing done, or is refused.
+    /// Queues the answer to a frame that needs no work or is refused, behind the earlier answers.
     pub fn answer_in_turn(&mut self, result: Result<Done>, bytes: usize) {
         self.pipeline.push_answer(result, bytes);
     }
@@ -86,7 +89,7 @@ impl Session {
     }
 }
 
-/// What the connection calls.
+/// The methods that the connection's task calls.
 impl Session {
     pub(super) fn new(hub: Arc<Hub>, caller: Caller) -> Self {
         let (pipeline, unacked) = Default::default();
@@ -126,13 +129,14 @@ impl Session {
         self.unacked.stop_deliveries();
     }
 
-    /// Call this just after an answer, when no batch is running.
+    /// Stops the session, and drops the commands that are left. Call this just after an answer,
+    /// when no batch is running.
     pub(super) fn abandon(&mut self) {
         self.stop();
         self.pipeline = Pipeline::default();
     }
 
-    /// Runs orders until the oldest has its answer. `None` if there are no more.
+    /// Runs commands until the oldest has its answer. Returns `None` if no commands are left.
     pub(super) fn poll_answer(&mut self, cx: &mut Context) -> Poll<Option<Result<Done>>> {
         loop {
             if let Some(batch) = &mut self.batch {
@@ -151,7 +155,8 @@ impl Session {
         }
     }
 
-    /// True if that has led to an order.
+    /// Takes account of how far the output has got, and queues an ack for the [`super::Mode::Auto`]
+    /// deliveries that have arrived. Returns whether there were any.
     pub(super) fn note_written(&mut self, output: &Output) -> bool {
         let numbers = self.unacked.note_written(output);
         let has_written = !numbers.is_empty();
@@ -162,7 +167,7 @@ impl Session {
         has_written
     }
 
-    /// Renews the leases that are due. Returns when to call it again at the latest.
+    /// Renews the leases that are due. Returns the latest time at which to call this again.
     pub(super) fn poll_renewal(&mut self, cx: &mut Context, now: Instant) -> Option<Instant> {
         if self.unacked.next_renewal.is_some_and(|due| due <= now) {
             if self.renewals.len() == MOST_RENEWALS {
@@ -172,12 +177,12 @@ impl Session {
         }
         self.renewals.retain_mut(|renewal| {
             let Poll::Ready(outcomes) = renewal.poll_unpin(cx) else { return true };
-            // After an error the lease may still be held, and the next renewal finds out.
+            // After an error the lease may still be valid, and the next renewal finds out.
             let lost =
                 outcomes.iter().filter(|(_, is)| is.as_ref().is_ok_and(|is| *is != Outcome::Ok));
             for (number, _) in lost {
                 self.unacked.lose(*number);
-                // A suspect may have waited for this one.
+                // A suspect may have been waiting for this delivery to end.
                 cx.waker().wake_by_ref();
             }
             false
@@ -185,9 +190,9 @@ impl Session {
         self.unacked.next_renewal
     }
 
-    /// At the end: settles the deliveries of [`super::Mode::Auto`], or else the others. One that the
-    /// client cannot have seen, since it lies beyond the `reached` bytes of the output, costs no attempt.
-    /// If this fails, the leases lapse.
+    /// Settles deliveries as the connection closes: those of [`super::Mode::Auto`] if `auto` is
+    /// set, or else the others. A delivery beyond the first `reached` bytes of the output costs no
+    /// attempt, since the client cannot have seen it. If settling fails, the leases lapse.
     pub(super) async fn give_back(&mut self, auto: bool, was_dropped: bool, reached: u64) {
         let dropped =
             Settlement::Nack(Nack::new().unanswered().error(DROPPED).delay(Duration::ZERO));
@@ -272,7 +277,8 @@ impl Session {
         self.pipeline.answer(0, result);
     }
 
-    /// The deliveries leave the ledger now, so that more can come while this waits for its sync.
+    /// Turns acks and nacks into broker calls, and also returns each one's position and whether it
+    /// is late. The deliveries are removed at once, so that more can come during the sync.
     fn resolve_settles(
         &mut self,
         settles: Vec<(usize, Settle)>,
@@ -313,7 +319,7 @@ impl Session {
         extension.run(self.hub.broker.clone()).map(|all| Finished::Settles(places, all)).boxed()
     }
 
-    /// The deliveries stay in the ledger unless it succeeds.
+    /// Starts a transaction's commit. Its deliveries stay unacked unless the commit succeeds.
     fn commit(&mut self, transaction: Transaction) -> Result<BoxFuture<'static, Finished>> {
         let not_leased = || {
             let message = "the transaction settles a message that this connection no longer holds, \

@@ -1,4 +1,5 @@
-//! The four things that can be subscribed to, each as the broker's calls.
+//! Fetches and settles the messages of whatever a client can subscribe to: a queue, a topic, a
+//! consumer group or an inbox.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -16,8 +17,8 @@ use millpond_core::reply::Reply;
 use super::calls::RELEASE;
 use crate::access::{Caller, Right};
 
-/// For a group, and in place of a lease that never lapses. Since leases are renewed, this is only
-/// how long a message stays out after its server has died.
+/// The lease for a group's messages, and for jobs whose lease would never lapse. Since leases are
+/// renewed, this is only how long a message stays leased after its server has died.
 const OWN_LEASE: Duration = Duration::from_secs(30);
 
 /// What a subscription asks for.
@@ -28,7 +29,7 @@ pub enum Target {
         topic: String,
         from: Start,
     },
-    /// `from` counts only if the group is new.
+    /// A consumer group of a topic. `from` applies only if the group is new.
     Group {
         topic: String,
         group: String,
@@ -37,6 +38,7 @@ pub enum Target {
     Inbox(Arc<Inbox>),
 }
 
+/// Where in a topic a subscription starts.
 #[derive(Clone, Copy)]
 pub enum Start {
     At(Seek),
@@ -44,13 +46,14 @@ pub enum Start {
     Last,
 }
 
+/// A [`Target`] that has been opened: access is checked, and the starting point is fixed.
 pub enum Source {
     Queue(String),
     Topic {
         topic: String,
         start: u64,
     },
-    /// If the group is deleted, it starts again at `restart`.
+    /// A consumer group. If it is deleted, the feed creates it again at `restart`.
     Group {
         topic: String,
         group: String,
@@ -62,11 +65,11 @@ pub enum Source {
 /// What a feed remembers between fetches.
 #[derive(Default)]
 pub struct ReadState {
-    /// A plain subscriber's offset, once it has moved.
+    /// The next offset for a topic's subscriber with no group, once it has moved from its start.
     next: Option<u64>,
-    /// The missed messages that no parcel has told of yet.
+    /// How many messages were skipped, as no longer retained, and not yet reported in a delivery.
     skipped: u64,
-    /// The topic or group may have been deleted.
+    /// Whether the topic or group may have been deleted, so that the next fetch has to create it.
     is_gone: bool,
 }
 
@@ -74,7 +77,7 @@ pub struct ReadState {
 pub struct OutgoingMessage {
     pub id: Box<str>,
     pub body: Vec<u8>,
-    /// `None` if they are [`PLAIN_JOB`].
+    /// The headers and origin, or `None` if they equal [`PLAIN_JOB`], which saves an allocation.
     details: Option<Box<Details>>,
     pub(super) lease: Option<Lease>,
 }
@@ -84,18 +87,20 @@ pub struct Details {
     pub content_type: Option<String>,
     pub headers: BTreeMap<String, String>,
     pub origin: Origin,
-    /// For a job whose last attempt ended with no answer.
+    /// Set for a suspect: a job whose previous attempt ended with no ack or nack.
     suspicion: Option<Suspicion>,
 }
 
+/// What a connection needs to know about a suspect, a job that may have crashed its last worker.
 #[derive(Clone, Copy, PartialEq)]
 pub struct Suspicion {
-    /// How long it can wait for its subscriber to be idle, if there is a limit.
+    /// How long the job can wait for its subscriber to be idle, if there is a limit.
     pub longest_wait: Option<Duration>,
-    /// Another crash would make it dead.
+    /// Whether another crash would make the job dead.
     pub is_last_attempt: bool,
 }
 
+/// The details of the commonest message: a job on its first delivery, with no options or headers.
 static PLAIN_JOB: Details = Details {
     content_type: None,
     headers: BTreeMap::new(),
@@ -120,9 +125,9 @@ pub enum Origin {
     },
     Topic {
         offset: u64,
-        /// How many were missed just before it.
+        /// How many messages just before this one were skipped, since they were no longer retained.
         skipped: u64,
-        /// From 1 in a group, and otherwise 0.
+        /// The attempt's number, from 1 in a group. It is 0 for a subscriber with no group.
         attempt: u32,
     },
     Inbox,
@@ -130,14 +135,15 @@ pub enum Origin {
 
 pub struct Lease {
     pub receipt: String,
-    /// What each renewal asks for.
+    /// The duration that each renewal asks for.
     pub length: Duration,
-    /// How long the first lasts, which a `timeout` can cut short.
+    /// How long the lease lasts before any renewal. A job's `timeout` can cut this short.
     pub lasts: Duration,
 }
 
 impl Source {
-    /// Checks that the caller may, and creates what is missing. Nothing that is published from now on is missed.
+    /// Checks that the caller may read `target`, and creates it if it is missing. The subscriber
+    /// misses nothing that is published after this returns.
     pub async fn open(caller: &Caller, target: Target) -> Result<Self> {
         match target {
             Target::Queue(queue) => caller.open_queue(&queue).await.map(|()| Self::Queue(queue)),
@@ -157,7 +163,8 @@ impl Source {
         }
     }
 
-    /// Subscribers with the same name compete for its messages.
+    /// Returns the queue, or the topic and group, whose subscribers share one feed and compete for
+    /// its messages. Returns `None` if each subscriber needs a feed of its own.
     pub fn shared_name(&self) -> Option<(String, Option<String>)> {
         match self {
             Self::Queue(queue) => Some((queue.clone(), None)),
@@ -166,7 +173,7 @@ impl Source {
         }
     }
 
-    /// Waits for up to `most` messages until `stop` is over, and may still return none.
+    /// Waits for messages until `stop` completes, and returns up to `most`. It may return none.
     pub async fn fetch(
         &self,
         broker: &Broker,
@@ -192,7 +199,7 @@ impl Source {
                 read_state.is_gone = events.messages.is_empty() && !was_stopped;
                 Ok(OutgoingMessage::of_events(topic, events, &mut read_state.skipped))
             }
-            // These two lease nothing, so they can be dropped at any point.
+            // Reading a topic or an inbox leases nothing, so it can be canceled at any point.
             Self::Topic { topic, start } => tokio::select! {
                 biased;
                 () = stop => Ok(Vec::new()),
@@ -206,7 +213,8 @@ impl Source {
         }
     }
 
-    /// Undoes the end of the last fetch. If this fails, the leases lapse.
+    /// Gives back the messages of the last fetch that no subscriber took. If releasing them fails,
+    /// their leases lapse.
     pub async fn put_back(
         &self,
         broker: &Broker,
@@ -240,7 +248,7 @@ impl Source {
         }
     }
 
-    /// Only queues and groups give out receipts.
+    /// Settles leases by their receipts. Topics and inboxes have no leases, so this ignores them.
     pub async fn settle(
         &self,
         broker: &Broker,
@@ -258,7 +266,8 @@ impl Source {
 }
 
 impl ReadState {
-    /// Reads on in a topic. If it was deleted, this creates it and starts at its beginning.
+    /// Reads a topic's next messages. If the topic was deleted, this creates it again and starts at
+    /// its beginning.
     async fn read(
         &mut self,
         broker: &Broker,
@@ -291,7 +300,7 @@ impl ReadState {
     }
 }
 
-/// The offset that `from` stands for. This is a use of the topic, so it creates it.
+/// Returns the offset that `from` stands for. Creates the topic if it is missing.
 async fn locate(caller: &Caller, topic: &str, from: Start) -> Result<u64> {
     let place = match from {
         Start::At(place) => place,

@@ -2,21 +2,25 @@
 //!
 //! | a leased message is | and then |
 //! |---|---|
-//! | in the output or the socket's buffer | it takes a place in the prefetch |
-//! | sent | its place is free, since TCP may put off its acknowledgement for 40 ms |
+//! | in the output or the socket's buffer | it counts against the prefetch |
+//! | sent | it stops counting, since TCP may delay its acknowledgement for 40 ms |
 //! | acknowledged by the client's TCP | it is acked |
 //!
-//! A message without a lease could not be given back, so it is through once it is written.
+//! A message without a lease cannot be given back, so it counts as arrived once it is written.
 
 use std::collections::VecDeque;
 
 use super::Output;
 
-/// Each list has the deliveries' numbers and where they end in the output, oldest first.
+/// The deliveries in transit. Each list has pairs of a delivery's number and the position in the
+/// output where it ends, oldest first.
 #[derive(Default)]
 pub struct Transit {
+    /// Deliveries without a lease that are not yet written.
     unwritten: VecDeque<(u64, u64)>,
+    /// Leased deliveries that still count against the prefetch.
     unsent: VecDeque<(u64, u64)>,
+    /// Leased deliveries that are sent, but not yet acknowledged by the client's TCP.
     unreceived: VecDeque<(u64, u64)>,
 }
 
@@ -30,7 +34,7 @@ impl Transit {
         !self.unsent.is_empty() || !self.unreceived.is_empty()
     }
 
-    /// Takes out those that are to be acked.
+    /// Removes the deliveries that have arrived, and returns their numbers so that they are acked.
     pub fn take_arrived(&mut self, output: &Output) -> Vec<u64> {
         let arrived = take(&mut self.unreceived, output.received())
             .chain(take(&mut self.unsent, output.received()))
@@ -38,7 +42,7 @@ impl Transit {
         arrived.map(|(number, _)| number).collect()
     }
 
-    /// The next that is sent and has not arrived. Each is given once.
+    /// Returns the next leased delivery that is sent but has not arrived. Each is returned once.
     pub fn next_sent(&mut self, output: &Output) -> Option<u64> {
         let (number, end) = self.unsent.pop_front_if(|(_, end)| *end <= output.sent())?;
         self.unreceived.push_back((number, end));

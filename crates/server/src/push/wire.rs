@@ -1,4 +1,4 @@
-//! What carries a connection's bytes, and the buffer of those on their way out.
+//! The transport under a connection, which is a plain stream or a WebSocket, and its output buffer.
 
 use std::collections::VecDeque;
 use std::io::{self, ErrorKind};
@@ -10,24 +10,26 @@ use tokio::io::{AsyncReadExt, AsyncWrite};
 use super::backlog::Backlog;
 use crate::stream::Stream;
 
-/// An empty buffer that is larger than this is given back.
+/// An empty output buffer with more capacity than this is freed.
 const KEPT_BYTES: usize = 256 << 10;
 
+/// A transport that carries a connection's frames.
 pub trait Wire: Send {
-    /// Appends to `input`, and returns how much: 0 at the end. An error of the kind
-    /// [`ErrorKind::InvalidData`] is told to the client.
+    /// Appends to `input`, and returns how many bytes were read, or 0 at the end of the stream. An
+    /// error of the kind [`ErrorKind::InvalidData`] is reported to the client.
     fn poll_read(&mut self, cx: &mut Context, input: &mut Vec<u8>) -> Poll<io::Result<usize>>;
 
-    /// Ready once all is written. It calls [`Output::note_flushed`] whenever the socket has all that
-    /// was written, and takes no more while it still holds some of an earlier call's.
+    /// Writes `output`, and returns `Ready` once all of it is written. An implementation calls
+    /// [`Output::note_flushed`] whenever the socket has all that was written, and takes no more
+    /// bytes while it still buffers some from an earlier call.
     fn poll_write(&mut self, cx: &mut Context, output: &mut Output) -> Poll<io::Result<()>>;
 
-    /// How much has come that it has not handed over.
+    /// Returns how many bytes the transport has read but not yet handed over.
     fn kept_bytes(&self) -> usize {
         0
     }
 
-    /// Says that nothing more will be written.
+    /// Tells the client that nothing more will be written.
     fn poll_close(&mut self, _: &mut Context) -> Poll<()> {
         Poll::Ready(())
     }
@@ -44,7 +46,7 @@ impl Wire for Stream {
 
     fn poll_write(&mut self, cx: &mut Context, output: &mut Output) -> Poll<io::Result<()>> {
         loop {
-            // TLS may have kept some back.
+            // TLS may still be buffering bytes from an earlier write.
             ready!(Pin::new(&mut *self).poll_flush(cx))?;
             output.note_flushed();
             if output.is_empty() {
@@ -66,16 +68,20 @@ impl Wire for Stream {
     }
 }
 
-/// Frames to write. Positions count from the start of the connection.
+/// The frames that wait to be written, and how far earlier ones have got. Positions count bytes
+/// from the start of the connection.
 #[derive(Default)]
 pub struct Output {
     bytes: Vec<u8>,
-    /// How many of them are written.
+    /// How many of `bytes` are already written.
     start: usize,
+    /// The position up to which the transport has taken the output.
     written: u64,
-    /// How much of what is written has surely reached the socket, the network and the client's host.
+    /// The position up to which the output has surely reached the socket.
     flushed: u64,
+    /// The position up to which the socket has surely sent the output.
     sent: u64,
+    /// The position up to which the client's TCP has surely acknowledged the output.
     received: u64,
     frame_ends: VecDeque<u64>,
 }
@@ -115,8 +121,8 @@ impl Output {
         self.flushed = self.written;
     }
 
-    /// Finds out how much is sent and received. The socket also counts the framing of TLS and
-    /// WebSocket, which can only make these too low, and only while it holds anything.
+    /// Updates `sent` and `received` from the socket's backlog. The backlog includes the framing of
+    /// TLS and WebSocket, so both can be too low until it is empty, but never too high.
     pub fn track(&mut self, stream: &Stream) {
         if let Some(Backlog { unreceived, unsent }) = Backlog::of(stream.socket()) {
             self.sent = self.sent.max(self.flushed.saturating_sub(unsent));
@@ -124,6 +130,7 @@ impl Output {
         }
     }
 
+    /// Returns the position at which the next frame will start.
     pub fn end(&self) -> u64 {
         self.written + self.len() as u64
     }
@@ -147,7 +154,7 @@ impl Output {
         }
     }
 
-    /// What is pending never counts as written.
+    /// Drops the unwritten frames and frees the buffer. Those frames never count as written.
     pub fn discard(&mut self) {
         *self = Self { bytes: Vec::new(), start: 0, frame_ends: VecDeque::new(), ..*self };
     }

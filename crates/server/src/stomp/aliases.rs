@@ -12,6 +12,8 @@ use crate::push::{Destination, Mode, Start, Target};
 
 pub const DEFAULT_PREFETCH: usize = 64;
 
+/// Applies a SEND's header to a message. Handles other brokers' names for options, and passes the
+/// rest to [`headers::apply`].
 pub fn apply(
     message: NewMessage,
     sending: &Sending,
@@ -40,7 +42,7 @@ pub fn apply(
             )));
         }
         "x-deduplication-header" | "_AMQ_DUPL_ID" if !sending.is_forward => message.id(value),
-        // Consumers read these back.
+        // These set the key, and also stay as headers because consumers read them back.
         "JMSXGroupID" | "_AMQ_GROUP_ID" if matches!(sending.to, Destination::Queue(_)) => {
             message.key(value).header(name, value)
         }
@@ -63,13 +65,13 @@ pub fn mode(frame: &Frame) -> Result<Mode> {
 pub fn prefetch(frame: &Frame) -> Result<usize> {
     match first(frame, &["prefetch", "prefetch-count", "activemq.prefetchSize"]) {
         None => Ok(DEFAULT_PREFETCH),
-        // There it means one at a time, on request.
+        // In ActiveMQ, 0 means one message at a time, on request.
         Some(("activemq.prefetchSize", "0")) => Ok(1),
         Some((name, text)) => headers::prefetch(name, text),
     }
 }
 
-/// `client_id` is from CONNECT.
+/// Returns what a SUBSCRIBE reads. `client_id` is the `client-id` header of CONNECT.
 pub fn target(frame: &Frame, to: Destination, client_id: Option<&str>) -> Result<Target> {
     let mut group = frame.get("group").map(String::from);
     let mut from = start(frame)?;
@@ -77,15 +79,15 @@ pub fn target(frame: &Frame, to: Destination, client_id: Option<&str>) -> Result
         && let Some(name) = durable_name(frame, client_id)?
     {
         group = Some(name);
-        // As elsewhere, a durable subscription has what is published after it was made.
+        // As in other brokers, a durable subscription gets what is published after it was made.
         from = from.or(Some(Start::At(Seek::End)));
     }
     let target = headers::target(to, group, from)?;
     check_lifetime(frame, &target).map(|()| target)
 }
 
-/// Queues and groups last until they are deleted. A client that makes one for each of its own users,
-/// and counts on these headers to remove them, would use up the server's limit.
+/// Refuses headers that ask for a queue or a group to be removed automatically, since both last
+/// until they are deleted. A client that made one per user would use up the server's limit.
 fn check_lifetime(frame: &Frame, target: &Target) -> Result<()> {
     let (kind, advice) = match target {
         Target::Queue(_) => {
@@ -106,7 +108,7 @@ fn check_lifetime(frame: &Frame, target: &Target) -> Result<()> {
     Ok(())
 }
 
-/// The group of a durable subscription, if the frame's headers name one.
+/// Returns the consumer group for a durable subscription, if the frame's headers ask for one.
 pub fn durable_name(frame: &Frame, client_id: Option<&str>) -> Result<Option<String>> {
     let is_set = |name| frame.get(name).map_or(Ok(false), |text| flag(name, text));
     let names = ["activemq.subscriptionName", "durable-subscription-name"];
@@ -140,6 +142,7 @@ fn start(frame: &Frame) -> Result<Option<Start>> {
     })))
 }
 
+/// Returns the first of `names` that the frame has as a header, with its value.
 fn first<'a>(frame: &'a Frame, names: &[&'a str]) -> Option<(&'a str, &'a str)> {
     names.iter().find_map(|name| Some((*name, frame.get(name)?)))
 }

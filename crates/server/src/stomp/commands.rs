@@ -1,4 +1,4 @@
-//! Turns each frame into an order.
+//! Turns each STOMP frame into a command for the session.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -18,17 +18,18 @@ use crate::push::{
 const TEMPORARY: &str = "/temp-queue/";
 const SHORTEST_BEAT_MILLIS: u32 = 1000;
 
-/// A `/temp-queue/`, which is an inbox by another name.
+/// A `/temp-queue/` destination, which is STOMP's name for an inbox of this connection.
 pub struct Temporary {
     inbox: Arc<Inbox>,
-    /// The name of its subscription.
+    /// The name of the subscription that reads the inbox.
     subscription: String,
-    /// The client has not subscribed, and so the server has for it.
+    /// Whether the server made the subscription, because the client used the queue without one.
     is_implicit: bool,
 }
 
 impl Stomp {
-    /// `None` if there is nothing to carry out. An order comes with the size of its frames.
+    /// Returns the command for a frame, with the size of the frames that it came from. Returns
+    /// `None` if there is nothing to carry out yet, as within a transaction.
     pub(super) fn command_for(
         &mut self,
         frame: &Frame,
@@ -79,7 +80,8 @@ impl Stomp {
         Ok(command.map(|command| (command, bytes)))
     }
 
-    /// Returns the server's `heart-beat` header.
+    /// Agrees on the version and the heart-beats from a CONNECT frame. Returns the value of the
+    /// server's `heart-beat` header.
     pub(super) fn connect(&mut self, frame: &Frame) -> Result<String> {
         if !matches!(frame.command, "CONNECT" | "STOMP") {
             return Err(Error::invalid("the first frame has to be CONNECT or STOMP"));
@@ -125,7 +127,7 @@ impl Stomp {
         };
         let sending = Sending { to, is_forward: frame.get("message-id").is_some() };
         let mut message = NewMessage::new(frame.body);
-        // Every message is persistent.
+        // The `persistent` header is dropped, since every message is persistent.
         let is_kept = |name: &str| name != "persistent" && !headers::is_transient(name);
         for (name, value) in frame.headers.iter().filter(|(name, _)| is_kept(name)) {
             message = if name == "reply-to" && value.starts_with(TEMPORARY) {
@@ -137,7 +139,8 @@ impl Stomp {
         Ok(Box::new((sending.to, message)))
     }
 
-    /// On first use it is subscribed to under its own name, as RabbitMQ does.
+    /// Returns the inbox of a temporary queue. On first use this opens the inbox and subscribes to
+    /// it, with its path as the subscription's name, as RabbitMQ does.
     fn inbox(&mut self, path: &str, session: &mut Session) -> Result<Arc<Inbox>> {
         if let Some(temporary) = self.temporaries.get(path) {
             return Ok(temporary.inbox.clone());
@@ -191,7 +194,8 @@ impl Stomp {
         Ok(Command::Subscribe(subscribe.into()))
     }
 
-    /// The inbox for a subscription of the client's own, which replaces an implicit one.
+    /// Returns the inbox of a temporary queue that the client subscribes to, and ends any
+    /// subscription that the server made for it.
     fn take_over(&mut self, path: &str, name: &str, session: &mut Session) -> Result<Arc<Inbox>> {
         check::name("name of the temporary queue", &path[TEMPORARY.len()..])?;
         let inbox = match self.temporaries.remove(path) {
@@ -225,7 +229,8 @@ impl Stomp {
         }))
     }
 
-    /// In any version, a delivery can be named by its `ack` or by its `message-id`.
+    /// Reads an ACK or a NACK. In any version, it can name a delivery by its `ack` header or by its
+    /// `message-id`.
     fn ack_or_nack(&self, frame: &Frame) -> Result<Settle> {
         let usual = if self.version == Version::V1_2 { "id" } else { "message-id" };
         let given = frame.get("id").or(frame.get("message-id"));
@@ -233,7 +238,7 @@ impl Stomp {
         let claim = match text.strip_prefix(&self.ack_prefix).and_then(|number| number.parse().ok())
         {
             Some(number) => Claim::Number(number),
-            // An `ack` of an earlier connection is no message's id, and so it changes nothing.
+            // An `ack` value from an earlier connection matches no message id, so it does nothing.
             None => Claim::Id {
                 id: text.into(),
                 subscription: frame.get("subscription").map(Into::into),
@@ -243,6 +248,7 @@ impl Stomp {
         Ok(Settle { claim, nack: nack.transpose()?.map(Box::new) })
     }
 
+    /// Returns the bytes that begin each MESSAGE frame of a subscription.
     fn label(&self, destination: &str, subscription: Option<&str>) -> Vec<u8> {
         let mut label = Vec::new();
         let mut writer = Writer::new(&mut label, self.version, b"MESSAGE\n");

@@ -1,4 +1,5 @@
-//! Reads STOMP's frames, wherever the reads cut them. No byte is searched twice.
+//! Parses STOMP frames from input that can arrive in pieces. The search for a frame's end resumes
+//! where it stopped, so it covers no byte twice.
 
 use std::borrow::Cow;
 
@@ -9,13 +10,14 @@ use millpond_core::scan::find;
 
 use super::Version;
 
-/// Room for the most headers that a message can have, all escaped, and for the frame's own.
+/// The limit on a frame's command and headers. It has room for the most headers that a message can
+/// have, all escaped, and for the frame's own.
 pub const HEAD_BYTES: usize = 2 * MAX_PAIRS_BYTES + (16 << 10);
 
 #[derive(Debug, Default, PartialEq)]
 pub struct Frame<'a> {
     pub command: &'a str,
-    /// Decoded, and without repeats.
+    /// The unescaped headers. Of those with the same name, only the first is kept.
     pub headers: Vec<(Cow<'a, str>, Cow<'a, str>)>,
     pub body: &'a [u8],
     /// A second `content-length` that differs from the first.
@@ -24,9 +26,11 @@ pub struct Frame<'a> {
 
 #[derive(Debug, PartialEq)]
 pub enum Read<'a> {
+    /// The frame is incomplete, so more input is needed.
     More,
-    /// This many bytes are ends of lines between frames.
+    /// The input starts with this many bytes of line endings, which come between frames.
     Gap(usize),
+    /// A whole frame, and how many bytes of the input it took.
     Frame(Frame<'a>, usize),
 }
 
@@ -34,7 +38,7 @@ pub enum Read<'a> {
 #[derive(Debug, PartialEq)]
 pub struct FrameError(pub Error, pub Option<String>);
 
-/// How far it has got with the frame at the start of the input.
+/// An incremental parser, which remembers its progress in the frame at the start of the input.
 #[derive(Default)]
 pub struct Reader {
     searched: usize,
@@ -43,16 +47,18 @@ pub struct Reader {
     body: Option<(usize, Ending)>,
 }
 
+/// How the end of a frame's body is found.
 #[derive(Clone, Copy)]
 enum Ending {
     FirstNul,
     After(usize),
-    /// A client that forwards a message's headers sends the old length and then the new one.
+    /// At the first NUL, which has to match one of two `content-length` headers. A client that
+    /// forwards a message's headers sends the old length and then the new one.
     FirstNulAfterEither(usize, usize),
 }
 
 impl Reader {
-    /// `most_body` is the limit on a body, in bytes.
+    /// Reads the frame at the start of `input`. `most_body` is the limit on a body, in bytes.
     pub fn read<'a>(
         &mut self,
         input: &'a [u8],
@@ -165,7 +171,8 @@ impl Frame<'_> {
         FrameError(error, self.get("receipt").map(Into::into))
     }
 
-    /// Only SEND has a body. Some clients copy a message's length into its ACK.
+    /// Returns how the body ends. `content-length` counts only for SEND, since no other frame has a
+    /// body, and some clients copy a message's length into its ACK.
     fn ending(&self) -> Result<Ending> {
         let Some(text) = self.get("content-length").filter(|_| self.command == "SEND") else {
             return Ok(Ending::FirstNul);
@@ -176,7 +183,7 @@ impl Frame<'_> {
     }
 }
 
-/// `head` ends with its empty line.
+/// Parses a frame's command and headers. `head` includes the empty line that ends them.
 #[inline(always)]
 fn parse(head: &[u8], version: Version) -> Result<Frame<'_>, FrameError> {
     let not_text =
@@ -194,7 +201,7 @@ fn parse(head: &[u8], version: Version) -> Result<Frame<'_>, FrameError> {
     let is_escaped = version > Version::V1_0 && !matches!(command, "CONNECT" | "STOMP");
     let has_escapes = is_escaped && find([b'\\'], head).is_some();
     let mut frame = Frame { command, headers: Vec::with_capacity(8), ..Frame::default() };
-    // It reads on after a fault, to find the receipt.
+    // Parsing continues after an error, to find the `receipt` header.
     let mut first_error = None;
     for (index, line) in lines.take_while(|line| !matches!(*line, "" | "\r")).enumerate() {
         if index == MAX_FRAME_HEADERS {
@@ -261,7 +268,7 @@ fn unescape(text: &str, version: Version) -> Result<String> {
 mod tests {
     use super::*;
 
-    /// What is read when the input arrives in these pieces.
+    /// Returns a description of each frame that is read when the input arrives in these pieces.
     fn frames(pieces: &[&[u8]], version: Version) -> Vec<String> {
         let mut reader = Reader::default();
         let mut input = Vec::new();

@@ -20,28 +20,30 @@ use frame::{Frame, FrameError, Read, Reader};
 use version::Version;
 use write::Writer;
 
+/// The STOMP state of one connection.
 pub struct Stomp {
     reader: Reader,
     version: Version,
     is_connected: bool,
-    /// Those of a WebSocket's request, for a CONNECT that has none.
+    /// The credentials of the WebSocket's HTTP request, which are used if CONNECT has none.
     credentials: Option<Credentials>,
     fallback: Fallback,
     heart_beats: HeartBeats,
     client_id: Option<String>,
-    /// Begins each `ack` header. It is random, so that an ACK from before a client connected again
-    /// cannot finish another message.
+    /// The start of each `ack` header. It is random, so that an ACK left over from a client's
+    /// earlier connection cannot finish another message.
     ack_prefix: String,
-    /// One for each order that has had no answer.
+    /// What to write for each unanswered command, oldest first.
     pending_answers: VecDeque<PendingAnswer>,
     transactions: transactions::Transactions,
-    /// By path.
+    /// The connection's temporary queues, by their `/temp-queue/` paths.
     temporaries: HashMap<String, commands::Temporary>,
 }
 
 enum PendingAnswer {
-    /// With the server's `heart-beat`.
+    /// A CONNECTED frame, with this value for its `heart-beat` header.
     Connected(String),
+    /// A RECEIPT frame with this id, or nothing if the client asked for no receipt.
     Receipt(Option<String>),
 }
 
@@ -100,11 +102,13 @@ impl Stomp {
         session.submit(command, bytes);
     }
 
+    /// Queues a successful answer for a frame that needs no work.
     fn confirm(&mut self, pending: PendingAnswer, bytes: usize, session: &mut Session) {
         self.pending_answers.push_back(pending);
         session.answer_in_turn(Ok(Done::Plain), bytes);
     }
 
+    /// Queues an ERROR behind the earlier answers, and stops reading.
     fn refuse(&mut self, FrameError(error, receipt): FrameError, session: &mut Session) {
         self.pending_answers.push_back(PendingAnswer::Receipt(receipt));
         session.answer_in_turn(Err(error), 0);
@@ -127,7 +131,7 @@ impl Stomp {
 
 impl Protocol for Stomp {
     fn read(&mut self, input: &[u8], session: &mut Session) -> usize {
-        // Until CONNECT has settled the version, values stand as they are.
+        // CONNECT chooses the version, so it is read as 1.1, which leaves its values unchanged.
         let (version, most_body) = match self.is_connected {
             true => (self.version, session.caller().max_message_size()),
             false => (Version::V1_1, frame::HEAD_BYTES),
@@ -153,7 +157,7 @@ impl Protocol for Stomp {
         ) {
             (PendingAnswer::Connected(_), Err(error)) => self.write_error(error, None, out),
             (PendingAnswer::Connected(beats), Ok(_)) => {
-                // Nothing in it is escaped.
+                // CONNECTED has no escapes in any version, so it is written as 1.0.
                 Writer::new(out, Version::V1_0, b"CONNECTED\n")
                     .header("version", self.version.name())
                     .header("session", self.ack_prefix.trim_end_matches('-'))
@@ -164,7 +168,7 @@ impl Protocol for Stomp {
             (PendingAnswer::Receipt(receipt), Err(error)) => {
                 self.write_error(error, receipt.as_deref(), out)
             }
-            // A late ACK is no error, which would disconnect a healthy worker.
+            // A late ACK gets its receipt too, since an ERROR would disconnect a healthy worker.
             (PendingAnswer::Receipt(Some(receipt)), Ok(_)) => {
                 Writer::new(out, self.version, b"RECEIPT\n").header("receipt-id", &receipt).end();
             }

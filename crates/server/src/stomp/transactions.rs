@@ -8,15 +8,15 @@ use millpond_core::check::{MAX_BATCH, MAX_BATCH_BYTES, quote, too_large};
 use crate::push::Transaction;
 
 const MOST_OPEN: usize = 64;
-/// A batch of bodies, and room for their headers.
+/// The most bytes in all open transactions: one batch of bodies, and room for their headers.
 const MOST_BYTES: usize = MAX_BATCH_BYTES + (4 << 20);
 /// About what a message takes in memory beside its frame's bytes.
 const FRAME_OVERHEAD: usize = 256;
 
-/// Together they hold no more than one commit can take.
+/// A connection's open transactions. Together they contain no more than one commit can take.
 #[derive(Default)]
 pub struct Transactions {
-    /// Each with the size of its frames.
+    /// The transactions by name, each with the size of its frames.
     open: HashMap<String, (Transaction, usize)>,
     frames: usize,
     bytes: usize,
@@ -39,7 +39,7 @@ impl Transactions {
         Ok(())
     }
 
-    /// The transaction to which a frame of this size is about to be added.
+    /// Counts a frame of `bytes` against the limits, and returns the transaction to add it to.
     pub fn grow(&mut self, name: &str, bytes: usize) -> Result<&mut Transaction> {
         let (transaction, transaction_bytes) =
             self.open.get_mut(name).ok_or_else(|| not_open(name))?;
@@ -55,7 +55,7 @@ impl Transactions {
         Ok(transaction)
     }
 
-    /// With the size of its frames.
+    /// Removes a transaction, and returns it with the size of its frames.
     pub fn end(&mut self, name: &str) -> Result<(Transaction, usize)> {
         let (transaction, bytes) = self.open.remove(name).ok_or_else(|| not_open(name))?;
         self.frames -= transaction.sends.len() + transaction.settles.len();

@@ -1,3 +1,5 @@
+//! The versions of STOMP that the server supports.
+
 use std::fmt;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]

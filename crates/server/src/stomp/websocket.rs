@@ -1,4 +1,5 @@
-//! STOMP over WebSocket. What comes in is one stream of bytes; each frame goes out as one message.
+//! STOMP over WebSocket. Incoming messages are joined into one stream of bytes, and each outgoing
+//! frame is one message.
 
 use std::io::{self, ErrorKind};
 use std::sync::Arc;
@@ -27,17 +28,18 @@ use crate::stream::Stream;
 
 pub const PATH: &str = "/ws";
 const SUBPROTOCOLS: [&str; 3] = ["v12.stomp", "v11.stomp", "v10.stomp"];
-/// Each connection has one, idle or not.
+/// The size of the read buffer. It is small because every connection has one, even when idle.
 const READ_BUFFER_BYTES: usize = 4 << 10;
+/// The size of the WebSocket header of a client's ping or pong, including its mask.
 const PING_HEAD_BYTES: usize = 6;
 
-/// What the request has left for the login.
+/// What the HTTP upgrade request contributes to the STOMP login.
 pub struct Upgrade {
     pub credentials: Option<Credentials>,
     pub fallback: Fallback,
 }
 
-/// The answer to a request to upgrade.
+/// Returns the response that accepts a WebSocket upgrade, with the best subprotocol on offer.
 pub fn accept(request: &Request) -> Result<Response> {
     let mut response = create_response_with_body(request, Body::empty).map_err(|cause| {
         Error::invalid(format!("{PATH} is STOMP over WebSocket; use a client for that ({cause})"))
@@ -45,14 +47,14 @@ pub fn accept(request: &Request) -> Result<Response> {
     let lists = request.headers().get_all(SEC_WEBSOCKET_PROTOCOL);
     let offered = || lists.iter().flat_map(|list| list.to_str().unwrap_or_default().split(','));
     let is_offered = |name: &&str| offered().any(|offer| offer.trim() == *name);
-    // ActiveMQ's clients offer the last.
+    // ActiveMQ's clients offer plain `stomp`.
     if let Some(name) = SUBPROTOCOLS.into_iter().chain(["stomp"]).find(is_offered) {
         response.headers_mut().insert(SEC_WEBSOCKET_PROTOCOL, HeaderValue::from_static(name));
     }
     Ok(response)
 }
 
-/// `read` is what came after the request.
+/// Serves STOMP on an upgraded connection. `read` has the bytes that followed the HTTP request.
 pub async fn serve(
     hub: Arc<Hub>,
     peer: Arc<Peer>,
@@ -83,7 +85,7 @@ impl Wire for WebSocket {
         loop {
             let next = ready!(self.socket.poll_next_unpin(cx));
             let kept = match &next {
-                // It can come between the pieces of a message.
+                // A ping or a pong can come between the fragments of a message, which still count.
                 Some(Ok(ping @ (Message::Ping(_) | Message::Pong(_)))) => {
                     self.kept_bytes().saturating_sub(PING_HEAD_BYTES + ping.len())
                 }
@@ -102,7 +104,7 @@ impl Wire for WebSocket {
                     return Poll::Ready(Err(io::Error::new(ErrorKind::InvalidData, message)));
                 }
                 Some(Ok(Message::Close(_)) | Err(_)) | None => return Poll::Ready(Ok(0)),
-                // A ping has left a pong to write, and those must not pile up.
+                // A ping queues a pong. Flush it before reading on, so that pongs cannot pile up.
                 Some(Ok(_)) => {
                     ready!(self.socket.poll_flush_unpin(cx)).map_err(io::Error::other)?;
                     continue;
@@ -143,7 +145,7 @@ impl Wire for WebSocket {
     }
 
     fn poll_close(&mut self, cx: &mut Context) -> Poll<()> {
-        // It fails if the client was first to close.
+        // Closing fails if the client closed first, so the error is ignored.
         self.socket.poll_close_unpin(cx).map(drop)
     }
 

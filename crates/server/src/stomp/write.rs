@@ -10,13 +10,14 @@ pub struct Writer<'a> {
 }
 
 impl<'a> Writer<'a> {
-    /// `start` is a command and its end of line, and any headers that are written already.
+    /// Begins a frame with `start`: its command line, and any headers that are already encoded.
     pub fn new(out: &'a mut Vec<u8>, version: Version, start: &[u8]) -> Self {
         out.extend_from_slice(start);
         Self { out, version }
     }
 
-    /// Inlined, so that a constant is not searched for what would need an escape.
+    /// Writes a header, unless this is STOMP 1.0 and its name has a colon. This is inlined so that
+    /// constant text is not searched for characters to escape at run time.
     #[inline(always)]
     pub fn header(&mut self, name: &str, value: &str) -> &mut Self {
         if self.version > Version::V1_0 || !name.contains(':') {

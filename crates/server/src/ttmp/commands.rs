@@ -1,4 +1,4 @@
-//! Turns each command into an order.
+//! Turns each TTMP frame into a command for the session.
 
 use std::sync::Arc;
 
@@ -17,18 +17,18 @@ use crate::push::{
 
 const HOW_TO_LOG_IN: &str =
     "type LOGIN /, login: NAME and passcode: SECRET on three lines, and then Ctrl-@ and Enter";
-/// For what does not wait for a person to answer it.
+/// The default prefetch with `ack: auto`, where deliveries do not wait for a person to ack them.
 const AUTO_PREFETCH: usize = 64;
 const ENCODED: &AsciiSet =
     &NON_ALPHANUMERIC.remove(b'-').remove(b'.').remove(b'_').remove(b'~').remove(b':').remove(b'/');
 
-/// TTMP's own headers, which are never stored or forwarded.
+/// Returns whether a header is one of TTMP's own, which are never stored or forwarded.
 pub fn is_reserved(name: &str) -> bool {
     ["session", "body-encoding", "content-length"].iter().any(|it| it.eq_ignore_ascii_case(name))
 }
 
 impl Ttmp {
-    /// `None` if there is nothing to carry out.
+    /// Returns how to answer a frame, and its command, or `None` if there is nothing to carry out.
     pub(super) fn command_for(
         &mut self,
         frame: &Frame,
@@ -86,7 +86,7 @@ impl Ttmp {
         self.inbox = Some(session.hub().open_inbox());
         let fallback = Some(session.caller().peer.fallback()).filter(|it| *it == Fallback::Local);
         let [name, secret] = ["login", "passcode"].map(|name| frame.get(name).unwrap_or_default());
-        // Even empty ones are credentials, so that it is never anonymous.
+        // Even an empty name and passcode count as credentials, so a login is never anonymous.
         let given =
             Credentials { name: name.trim().into(), secret: secret.into(), forwarded_for: None };
         Ok(Command::LogIn(Some(given.into()), fallback.unwrap_or(Fallback::Nobody)))
@@ -103,7 +103,8 @@ impl Ttmp {
         }
     }
 
-    /// The key is no credential, since `reply-to` shows it: it only has to be this connection's.
+    /// Checks that the client has logged in and that any `session` header matches, and returns its
+    /// inbox. The session key is not a credential, since `reply-to` reveals it.
     fn check_session(&self, frame: &Frame) -> Result<&Arc<Inbox>> {
         let forbidden = |message: &str| Error::new(ErrorCode::Forbidden, message);
         let not_yet =
@@ -146,7 +147,7 @@ fn send(frame: &Frame, inbox: &Inbox) -> Result<Command> {
     let sending = Sending { to, is_forward: frame.get("message-id").is_some() };
     let given =
         frame.headers.iter().filter(|(name, _)| !is_reserved(name) && !headers::is_transient(name));
-    // The first of several spellings counts.
+    // Headers are applied in reverse, so that the first of several spellings of an option wins.
     let message = given.rev().try_fold(NewMessage::new(body), |message, (name, value)| {
         let option = headers::OPTIONS.into_iter().find(|option| option.eq_ignore_ascii_case(name));
         headers::apply(message, &sending, option.unwrap_or(name), value)
@@ -164,7 +165,7 @@ fn subscribe(frame: &Frame, inbox: &Arc<Inbox>) -> Result<Command> {
     }
     let to = destination(frame)?;
     let mode = match frame.get("ack").map(|text| text.trim().to_ascii_lowercase()).as_deref() {
-        // So that looking at a queue consumes nothing.
+        // A queue needs acks by default, so that looking at it consumes nothing.
         None if matches!(to, Destination::Queue(_)) => Mode::Individual,
         None | Some("auto") => Mode::Auto,
         Some("client" | "client-individual") => Mode::Individual,

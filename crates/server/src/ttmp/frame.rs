@@ -1,32 +1,34 @@
-//! Reads TTMP's frames: all up to a NUL, and then its lines.
+//! Parses TTMP frames: it finds the NUL that ends a frame, and then splits the frame into lines.
 
 use memchr::memchr;
 use millpond::{Error, Result};
 use millpond_core::check::{MAX_FRAME_HEADERS, MAX_PAIRS_BYTES, quote, too_large};
 
-/// Room for the most headers that a message can have, and for the frame's own.
+/// The room that a frame has beside its body: enough for the most headers that a message can have,
+/// and for the frame's own.
 pub const HEAD_BYTES: usize = MAX_PAIRS_BYTES + (8 << 10);
 
 #[derive(Debug, Default, PartialEq)]
 pub struct Frame<'a> {
-    /// In capitals.
+    /// The first word of the frame, in upper case.
     pub verb: String,
     pub argument: &'a str,
-    /// Without repeats.
+    /// The headers. Of those with exactly the same name, only the first is kept.
     pub headers: Vec<(&'a str, &'a str)>,
     pub body: &'a [u8],
 }
 
-/// How far it has got with the frame at the start of the input.
+/// An incremental parser, which remembers its progress in the frame at the start of the input.
 #[derive(Default)]
 pub struct Reader {
     searched: usize,
-    /// The frame has been refused, and its NUL is still to come.
+    /// Whether the current frame was refused as too long, and is being skipped up to its NUL.
     is_discarding: bool,
 }
 
 impl Reader {
-    /// Returns how many bytes it is done with, and the frame that they end or rule out, if any.
+    /// Returns how many bytes were consumed, and the frame or error that they produced, if any.
+    /// `most` is the limit on a frame, in bytes.
     pub fn read<'a>(&mut self, input: &'a [u8], most: usize) -> (usize, Option<Result<Frame<'a>>>) {
         let gap = input.iter().take_while(|byte| matches!(byte, b'\n' | b'\r')).count();
         if gap > 0 {
@@ -50,7 +52,7 @@ impl Reader {
 }
 
 impl Frame<'_> {
-    /// People type these, in any case.
+    /// Returns a header's value. Names match in upper or lower case, since people type them.
     pub fn get(&self, name: &str) -> Option<&str> {
         self.headers.iter().find(|(key, _)| key.eq_ignore_ascii_case(name)).map(|(_, value)| *value)
     }
@@ -110,7 +112,7 @@ fn parse(bytes: &[u8]) -> Result<Frame<'_>> {
     }
 }
 
-/// A line without its end, and what follows if it has one.
+/// Returns the first line without its line ending, and the bytes after that ending if there is one.
 fn split_line(bytes: &[u8]) -> (&[u8], Option<&[u8]>) {
     let Some(at) = memchr(b'\n', bytes) else { return (bytes, None) };
     (bytes[..at].strip_suffix(b"\r").unwrap_or(&bytes[..at]), Some(&bytes[at + 1..]))
@@ -134,7 +136,7 @@ fn text(bytes: &[u8]) -> Result<&str> {
 mod tests {
     use super::*;
 
-    /// What is read when the input arrives in these pieces.
+    /// Returns a description of each frame that is read when the input arrives in these pieces.
     fn frames(pieces: &[&[u8]]) -> Vec<String> {
         let mut reader = Reader::default();
         let mut input = Vec::new();

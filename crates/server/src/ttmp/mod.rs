@@ -16,7 +16,7 @@ use write::Writer;
 
 pub use frame::HEAD_BYTES;
 
-/// Begins the URLs that the server writes. The host means nothing.
+/// The start of the URLs that the server writes. The host is only a placeholder.
 const ORIGIN: &str = "ttmp://localhost";
 const MOST_FAILED_LOGINS: u8 = 3;
 
@@ -39,19 +39,21 @@ LOGOUT
 #[derive(Default)]
 pub struct Ttmp {
     reader: Reader,
-    /// From the login on. Its address has the session's key.
+    /// The connection's reply queue, which exists from the login on. Its address has the session
+    /// key.
     inbox: Option<Arc<Inbox>>,
     failed_logins: u8,
-    /// One for each command that has had no answer.
+    /// What to write for each unanswered command, oldest first.
     pending_answers: VecDeque<PendingAnswer>,
 }
 
-/// What an answer has to say.
+/// The kind of answer that a command is waiting for.
 #[derive(Clone, Copy)]
 enum PendingAnswer {
     Plain,
     Help,
     Login,
+    /// The answer to an ACK, a NACK or a TOUCH of the delivery with this number.
     Delivery(u64),
 }
 
@@ -74,7 +76,7 @@ impl Ttmp {
 
 impl Protocol for Ttmp {
     fn read(&mut self, input: &[u8], session: &mut Session) -> usize {
-        // A body can be in base64.
+        // The limit allows for a body in base64, which is a third larger.
         let most_body = session.caller().max_message_size().div_ceil(3) * 4;
         let most = HEAD_BYTES + if self.is_logged_in() { most_body } else { 0 };
         let (bytes, frame) = self.reader.read(input, most);

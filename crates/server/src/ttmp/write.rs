@@ -1,4 +1,5 @@
-//! Writes TTMP's frames. It has no escapes, so what would break a frame is replaced or encoded.
+//! Writes TTMP frames. TTMP has no escapes, so bytes that would break a frame are replaced with
+//! spaces in a header, and a body that has a NUL is encoded in base64.
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 

@@ -1,8 +1,8 @@
-//! A connection's subscriptions, and the deliveries that it has not settled.
+//! A connection's subscriptions, and their unacked deliveries.
 //!
-//! Deliveries are numbered from 1. Each takes one of its subscription's `prefetch` until it leaves
-//! the ledger, which bounds the ledger too. One whose lease is lost stays until the client answers
-//! again, or a worker that hangs would use up the attempts of one job after another.
+//! Deliveries are numbered from 1. Each counts against its subscription's `prefetch`, which bounds
+//! how many are kept here. A delivery that has lost its lease keeps counting until the client next
+//! acks or nacks. Otherwise a worker that hangs would use up the attempts of one job after another.
 
 mod suspects;
 
@@ -28,65 +28,72 @@ use crate::limits::Hold;
 use suspects::{Isolation, RELEASE_WINDOW, must_be_alone};
 
 const MOST_SUBSCRIPTIONS: usize = 1000;
-/// This is within the time that a broker leaves for lapsed leases after it has stalled, or its clock has stepped.
+/// The longest time between renewals of a lease. It is within the grace that a broker gives to
+/// lapsed leases after it has stalled, or its clock has stepped.
 const LONGEST_RENEWAL_INTERVAL: Duration = Duration::from_secs(3);
-/// The span of a suspect that waits to be written.
+/// The `span` of a delivery that is not in the output, because it is a suspect that has to wait.
 const UNWRITTEN: Range<u64> = u64::MAX..u64::MAX;
 
 #[derive(Default)]
 pub struct Unacked {
     mailbox: Arc<Mailbox>,
     subscriptions: BTreeMap<u64, Subscription>,
-    /// Those whose feeds are due a grant.
+    /// The subscriptions that may have new credit to grant to their feeds.
     changed: BTreeSet<u64>,
     deliveries: Ring<UnackedDelivery>,
-    /// Message ids and numbers. It is made when a client first names a delivery by its id.
+    /// An index of the deliveries by message id. It is built when a client first names one that
+    /// way.
     by_id: Option<BTreeSet<(Box<str>, u64)>>,
     pub transit: Transit,
-    /// The last delivery that came out of transit. While it is held, acks are waiting their turn.
+    /// The number of the last [`Mode::Auto`] delivery to arrive. While that is still in
+    /// `deliveries`, automatic acks are waiting in the pipeline.
     last_arrived: u64,
-    /// How much of the output has left the socket's buffer.
+    /// How many bytes of the output the socket has sent.
     pub sent: u64,
-    /// Releases of what was posted for a subscription that then closed.
+    /// The releases of messages that were still in the mailbox when their subscription closed.
     pending_releases: Settlements,
-    /// A nack of a group's message is on its way. More deliveries would overtake that message.
+    /// Whether a nack of a group's message is in progress. No credit is granted meanwhile, since
+    /// further deliveries would overtake that message.
     pub is_nacking_event: bool,
+    /// Set while a suspect waits to run alone, or is running alone.
     isolation: Option<Isolation>,
-    /// Unwritten suspects that the next renewal releases, since they could not be alone.
+    /// The unwritten suspects that could not run alone, which the next renewal releases.
     suspects_to_release: Vec<u64>,
-    /// No lease is due for renewal before this.
+    /// The earliest time at which a lease may need to be renewed, or a suspect released.
     pub next_renewal: Option<Instant>,
 }
 
 struct Subscription {
     request: Subscribe,
     source: Arc<Source>,
-    /// `None` once deliveries have stopped.
+    /// The subscription's membership of its feed, or `None` once deliveries have stopped.
     feed_handle: Option<FeedHandle>,
-    /// Room that its feed has not been told of.
+    /// Room in the prefetch that has not yet been granted to the feed as credit.
     freed: usize,
-    /// Its deliveries that a verdict on another can remove: all for [`Mode::Cumulative`], and the
-    /// lost ones for [`Mode::Individual`].
+    /// The deliveries that settling another one can remove: all of them for [`Mode::Cumulative`],
+    /// and those that have lost their leases for [`Mode::Individual`].
     linked: BTreeSet<u64>,
-    /// Among the server's waiting receivers.
+    /// Counts the subscription against the server's limit on waiting receivers.
     _receiver_slot: Hold,
 }
 
+/// A message that was given to this connection and is not yet settled.
 pub struct UnackedDelivery {
     pub subscription: u64,
     pub source: Arc<Source>,
     pub is_auto: bool,
+    /// Whether a renewal has found that the lease is gone.
     pub is_lost: bool,
     pub lease: Option<Lease>,
-    /// Where it is in the connection's output.
+    /// The byte positions of the delivery's frame in the connection's output.
     pub span: Range<u64>,
     id: Box<str>,
-    /// Whether it counts against its subscription's prefetch.
+    /// Whether the delivery counts against its subscription's prefetch.
     uses_prefetch: bool,
     renewed_at: Instant,
 }
 
-/// Subscriptions.
+/// Opening and closing subscriptions.
 impl Unacked {
     pub fn check_room_for(&self, name: &str) -> Result<()> {
         if self.subscriptions.values().any(|subscription| subscription.request.name == name) {
@@ -126,7 +133,7 @@ impl Unacked {
         self.changed.insert(number);
     }
 
-    /// Returns its source, and the releases of what it held.
+    /// Closes a subscription. Returns its source, and the settlements of its unacked deliveries.
     pub fn unsubscribe(&mut self, which: &Unsubscribe) -> Result<(Arc<Source>, Settlements)> {
         let (Unsubscribe::Name(text)
         | Unsubscribe::AndDeleteGroup(text)
@@ -147,8 +154,9 @@ impl Unacked {
         Ok((source, self.leave(|delivery| delivery.subscription == number)))
     }
 
-    /// Settles the chosen deliveries for a client that leaves in good order. One of [`Mode::Auto`] that
-    /// is sent is acked now, since the answer follows it. One that is unsent stays until it has arrived.
+    /// Removes the chosen deliveries for a client that leaves in good order, and returns their
+    /// settlements. Most are released. A [`Mode::Auto`] delivery is acked if it is sent, since the
+    /// answer to the client follows it, and otherwise stays until it has arrived.
     pub fn leave(&mut self, is_chosen: impl Fn(&UnackedDelivery) -> bool) -> Settlements {
         let sent = self.sent;
         self.give_back(|delivery| match delivery.is_auto {
@@ -176,9 +184,10 @@ impl Unacked {
     }
 }
 
-/// Deliveries.
+/// Writing, settling and renewing deliveries.
 impl Unacked {
-    /// Moves what the feeds have posted into the output. Returns when to call it again at the latest.
+    /// Moves the messages that the feeds have posted into the output. Returns the latest time at
+    /// which to call this again.
     pub fn deliver(
         &mut self,
         cx: &Context,
@@ -230,7 +239,8 @@ impl Unacked {
     pub fn note_written(&mut self, output: &Output) -> Vec<u64> {
         let arrived = self.transit.take_arrived(output);
         self.last_arrived = arrived.last().copied().unwrap_or(self.last_arrived);
-        // While acks wait, no more are let in, or they could pile up without bound.
+        // Sent deliveries free no prefetch while automatic acks are waiting, or those acks could
+        // pile up without bound.
         while self.deliveries.get(self.last_arrived).is_none()
             && let Some(number) = self.transit.next_sent(output)
         {
@@ -258,8 +268,8 @@ impl Unacked {
         arrived
     }
 
-    /// Appends the deliveries that `claim` covers to `numbers`, oldest first, but for those that are
-    /// `covered` already. False if it names nothing that the client could settle.
+    /// Appends to `numbers` the deliveries that `claim` covers, oldest first, except those already
+    /// in `covered`. Returns false if the claim names nothing that the client could settle.
     pub fn resolve(
         &mut self,
         claim: &Claim,
@@ -291,8 +301,9 @@ impl Unacked {
         true
     }
 
-    /// The oldest delivery with this id, and the newest if its subscription has had it again. The
-    /// client may mean either, so a cumulative verdict must not cover what came between them.
+    /// Returns the oldest delivery with this message id, and the newest if the same subscription
+    /// has had the message again. The client may mean either, so a cumulative ack or nack must not
+    /// cover what came between them.
     fn find(&mut self, id: &str, subscription: Option<&str>) -> (Option<u64>, Option<u64>) {
         let all = || {
             self.deliveries.iter().map(|(number, delivery)| (delivery.id.clone(), number)).collect()
@@ -314,7 +325,8 @@ impl Unacked {
         self.deliveries.get(number)
     }
 
-    /// Takes out a delivery that the client has answered.
+    /// Removes a delivery that is being acked or nacked. For [`Mode::Individual`], also removes the
+    /// subscription's deliveries that have lost their leases.
     #[inline]
     pub fn settle(&mut self, number: u64) -> Option<UnackedDelivery> {
         let delivery = self.remove(number)?;
@@ -331,6 +343,7 @@ impl Unacked {
         Some(delivery)
     }
 
+    /// Records that a delivery's lease is gone. The delivery still counts against the prefetch.
     pub fn lose(&mut self, number: u64) {
         let Some(delivery) = self.deliveries.get_mut(number) else { return };
         delivery.is_lost = true;
@@ -340,7 +353,8 @@ impl Unacked {
         }
     }
 
-    /// Takes out those for which `how` has a settlement, oldest first.
+    /// Removes the deliveries for which `how` returns a settlement, oldest first. Returns those
+    /// settlements, along with any pending releases.
     pub fn give_back<'a>(
         &mut self,
         how: impl Fn(&UnackedDelivery) -> Option<&'a Settlement>,
@@ -370,7 +384,8 @@ impl Unacked {
         Some(delivery)
     }
 
-    /// The extensions of those that are due, and of those that are halfway there, by number.
+    /// Returns extensions for the leases that are at least halfway to their next renewal, and
+    /// releases for the suspects that cannot wait. Each is tagged with its delivery's number.
     pub fn renew(&mut self, now: Instant) -> Settlements {
         let mut calls = Settlements::default();
         self.give_back_suspects(&mut calls, now);
@@ -415,6 +430,7 @@ impl UnackedDelivery {
         !self.is_auto && self.span != UNWRITTEN
     }
 
+    /// Returns when the lease is next due for renewal, if there is a lease.
     fn renewal(&self) -> Option<Instant> {
         self.lease.as_ref().map(|lease| self.renewed_at + renewal_interval(lease))
     }

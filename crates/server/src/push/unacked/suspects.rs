@@ -1,9 +1,9 @@
-//! A *suspect* is a job whose last attempt ended with no answer. It may be what crashes workers, so a
-//! connection holds it alone, and a crash costs no other job an attempt.
+//! A *suspect* is a job whose previous attempt ended with no ack or nack. It may be what crashes
+//! workers, so a connection runs it alone, and a crash costs no other job an attempt.
 //!
-//! Posting a suspect closes the mailbox's door. The suspect waits, with its lease renewed, until the client
-//! has answered all else, and the door opens when the client has answered the suspect too. Messages
-//! that need no answer pass meanwhile, since the job may be waiting for a reply.
+//! Posting a suspect closes the connection's mailbox. The suspect waits, with its lease renewed,
+//! until the client has settled everything else. The mailbox reopens when the client has settled
+//! the suspect too. Messages that need no ack still pass, since a job may be waiting for a reply.
 
 use std::time::Duration;
 
@@ -15,25 +15,33 @@ use crate::push::calls::{RELEASE, Settlements};
 use crate::push::mailbox::Admission;
 use crate::push::{OutgoingMessage, Output, Protocol};
 
-/// A client that answers only in batches would wait for ever. So after this many leases without an
-/// answer, the door is held open until the client has answered all that it holds.
+/// After this many lease lengths with no ack or nack, the mailbox is forced open until the client
+/// has settled all its deliveries. Otherwise a client that acks only in batches would wait for
+/// ever.
 const SETTLE_TIMEOUT_IN_LEASES: u32 = 10;
-/// A suspect that is put off comes again after this, or after its lease if that is less.
+/// A suspect that could not run alone is released with this delay, or its lease length if less.
 const LONGEST_DELAY: Duration = Duration::from_secs(5);
-/// Suspects that are put off within this share a call, or their releases could crowd out one another.
+/// How long a suspect that could not run alone may wait for its release. Suspects within this time
+/// share a call, since separate calls could displace one another from the session's few renewals.
 pub const RELEASE_WINDOW: Duration = Duration::from_millis(500);
 
-/// A silent client may as well be at work on a job that will crash it. So even a door that is held open
-/// lets no suspect by that the crash would make dead.
+/// Returns whether the message is a suspect on its last attempt, which is never delivered beside
+/// other jobs, even when the mailbox is forced open. A silent client may be working on a job that
+/// will crash it, and that crash would make the suspect dead.
 pub fn must_be_alone(message: &OutgoingMessage) -> bool {
     message.suspicion().is_some_and(|it| it.is_last_attempt)
 }
 
+/// The state of a connection whose mailbox is closed so that a suspect can run alone.
 pub struct Isolation {
-    /// The suspect and its number, until it is written or given back.
+    /// The suspect and its delivery number, until it is written or released.
     waiting: Option<(u64, OutgoingMessage)>,
+    /// When to release the suspect if it is still waiting, since its `timeout` is running.
     give_back_at: Option<Instant>,
+    /// How long the client may go without an ack or a nack before the mailbox is forced open.
     settle_timeout: Duration,
+    /// When `settle_timeout` last started: at the latest ack or nack, or when the suspect arrived
+    /// or stopped waiting.
     settled_at: Instant,
 }
 
@@ -60,7 +68,8 @@ impl Isolation {
 }
 
 impl Unacked {
-    /// Takes the next step while the door is not open. Returns when to look again.
+    /// Advances the isolation while the mailbox is closed or forced open: writes the suspect when
+    /// it may run, and reopens the mailbox afterwards. Returns when to call this again.
     pub(super) fn isolate(
         &mut self,
         admission: Admission,
@@ -73,7 +82,7 @@ impl Unacked {
             .iter()
             .any(|(_, delivery)| delivery.can_be_settled() && delivery.lease.is_some());
         let Some(mut isolation) = self.isolation.take() else {
-            // The door is held open, or its suspect was withdrawn from the mailbox.
+            // Either the mailbox is forced open, or the suspect that closed it was withdrawn.
             if is_idle || admission == Admission::Closed {
                 self.reopen_mailbox(Admission::Open);
             }
@@ -107,10 +116,10 @@ impl Unacked {
         Some(isolation.settled_at + isolation.settle_timeout)
     }
 
-    /// Releases a suspect that has used enough of its `timeout` in waiting. The door stays closed
-    /// until the client is idle, so that it can start at once when it comes again.
+    /// Adds to `calls` the release of a suspect that has spent too much of its `timeout` waiting.
+    /// The mailbox stays closed until the client is idle, so the job can start at once next time.
     ///
-    /// Those that were put off are released with a delay, so that the jobs behind them can pass.
+    /// Also releases the suspects that could not run alone, with a delay so that other jobs pass.
     pub(super) fn give_back_suspects(&mut self, calls: &mut Settlements, now: Instant) {
         for number in std::mem::take(&mut self.suspects_to_release) {
             if let Some(UnackedDelivery { source, lease: Some(lease), .. }) = self.remove(number) {
@@ -137,7 +146,7 @@ impl Unacked {
         let delivery = self.deliveries.get_mut(number).expect("it is still leased");
         let owner =
             self.subscriptions.get_mut(&delivery.subscription).expect("it holds a delivery");
-        // After deliveries have stopped it stays unwritten, and is released at the end.
+        // Once deliveries have stopped, the suspect stays unwritten and is released at the end.
         if owner.feed_handle.is_some() {
             owner.write(number, delivery, message, protocol, output);
             if let Some(by_id) = &mut self.by_id {
