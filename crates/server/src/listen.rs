@@ -79,7 +79,8 @@ struct Bound {
 impl Listeners {
     /// Call this inside a Tokio runtime.
     pub fn bind(addresses: impl IntoIterator<Item = (Port, Address)>) -> Result<Self, ListenError> {
-        let (mut bound, addresses) = (Vec::new(), Vec::from_iter(addresses));
+        let mut bound = Vec::new();
+        let addresses = Vec::from_iter(addresses);
         let has_ipv4 = |number| {
             let mut all = addresses.iter();
             // Each 0 becomes a port of its own.

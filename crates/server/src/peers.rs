@@ -140,7 +140,12 @@ impl Gate {
         // Not under the lock, which a peer takes when it is dropped.
         let peers: Vec<_> = self.peers.lock().values().cloned().collect();
         let revoked = peers.iter().filter_map(Weak::upgrade).filter(|peer| peer.is_revoked());
-        revoked.map(|peer| peer.stopping.cancel()).count()
+        let mut closed = 0;
+        for peer in revoked {
+            peer.stopping.cancel();
+            closed += 1;
+        }
+        closed
     }
 }
 

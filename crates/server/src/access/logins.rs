@@ -82,7 +82,8 @@ pub struct Logins {
 impl Credentials {
     /// From the headers of a frame. `None` if both are missing or empty.
     pub fn of(name: Option<&str>, secret: Option<&str>) -> Option<Self> {
-        let (name, secret) = (name.unwrap_or_default(), secret.unwrap_or_default());
+        let name = name.unwrap_or_default();
+        let secret = secret.unwrap_or_default();
         (name.len() + secret.len() > 0).then(|| Self {
             name: name.into(),
             secret: secret.into(),
@@ -148,14 +149,16 @@ impl Logins {
         given: &Credentials,
         from: IpAddr,
     ) -> Result<Arc<User>> {
-        let (began, digest) = (Instant::now(), secrets::digest_of(&given.secret));
+        let began = Instant::now();
+        let digest = secrets::digest_of(&given.secret);
         let is_named =
             |user: &&Arc<User>| given.name.is_empty() || user.name.as_ref() == Some(&given.name);
         if let Some(user) = users.by_token(&digest).filter(is_named) {
             return Ok(user.clone());
         }
         let user = users.by_name(&given.name);
-        let (mut result, mut is_recorded) = (Ok(false), false);
+        let mut result = Ok(false);
+        let mut is_recorded = false;
         if let Some((user, password)) = user.and_then(|user| Some((user, user.password.as_ref()?)))
         {
             // Now, since a guesser need not stay for the answer.
@@ -245,11 +248,13 @@ impl Logins {
         if let Some(is_right) = password.matches(&digest) {
             return is_right;
         }
-        let (secret, hash) = (secret.to_vec(), password.hash.clone());
+        let secret = secret.to_vec();
+        let hash = password.hash.clone();
         let (sender, answer) = tokio::sync::oneshot::channel();
         // The thread has the lock, since it goes on if this future is dropped.
         tokio::task::spawn_blocking(move || {
-            let (began, is_right) = (Instant::now(), secrets::is_password(&secret, &hash));
+            let began = Instant::now();
+            let is_right = secrets::is_password(&secret, &hash);
             let _ = sender.send(is_right);
             if !is_right {
                 std::thread::sleep(began.elapsed() * REST_FACTOR);
@@ -265,7 +270,8 @@ impl Logins {
 
     /// An unknown name is not logged, since it is often a password in the wrong field.
     fn record_failure(&self, user: Option<&Arc<User>>, from: IpAddr) {
-        let (count, now) = (self.failures.fetch_add(1, Relaxed) + 1, Instant::now());
+        let count = self.failures.fetch_add(1, Relaxed) + 1;
+        let now = Instant::now();
         let mut next_log = self.next_log.lock();
         if *next_log <= now {
             *next_log = now + LOG_INTERVAL;

@@ -282,9 +282,15 @@ impl Users {
             Some(new) if new.config == old.config => *new = old.clone(),
             _ => old.is_revoked.store(true, SeqCst),
         };
-        old.named.iter().for_each(|(name, user)| carry(self.named.get_mut(name), user));
-        old.local.iter().for_each(|user| carry(self.local.as_mut(), user));
-        old.anonymous.iter().for_each(|user| carry(self.anonymous.as_mut(), user));
+        for (name, user) in &old.named {
+            carry(self.named.get_mut(name), user);
+        }
+        if let Some(user) = &old.local {
+            carry(self.local.as_mut(), user);
+        }
+        if let Some(user) = &old.anonymous {
+            carry(self.anonymous.as_mut(), user);
+        }
         for user in self.by_token.values_mut() {
             *user = self.named[user.name.as_ref().expect("it has a token")].clone();
         }

@@ -83,8 +83,8 @@ struct Vitals {
 #[utoipa::path(get, path = "/api/vitals", tag = "queues",
     params(ListQuery), responses((status = OK, body = VitalsReply)))]
 async fn list_vitals(caller: Caller, Query(query): Query<ListQuery>) -> Reply {
-    let (page, now) =
-        (caller.vitals(query.after.as_deref(), query.limit()).await?, SystemTime::now().into());
+    let page = caller.vitals(query.after.as_deref(), query.limit()).await?;
+    let now = SystemTime::now().into();
     let queues = page.items.into_iter().map(|queue| {
         let [sent, acked, nacked] =
             queue.activity.as_ref().map_or([0; 3], |it| [it.sent, it.acked, it.nacked]);

@@ -30,8 +30,10 @@ impl From<Refusal> for CalendarError {
 
 impl From<CalendarError> for Refusal {
     fn from(CalendarError(refusal, rule): CalendarError) -> Self {
-        rule.into_iter()
-            .fold(refusal, |refusal, index| refusal.prefixed(&format!("`rules[{index}]`")))
+        match rule {
+            Some(index) => refusal.prefixed(&format!("`rules[{index}]`")),
+            None => refusal,
+        }
     }
 }
 
@@ -115,8 +117,8 @@ fn day_of_year(month_number: i32, day: i32) -> Answer<String> {
 }
 
 fn time_of_day(time: &TimeOfDay) -> Answer<String> {
-    let (hour, minute) =
-        (within("hour", time.hour, 0..=23)?, within("minute", time.minute, 0..=59)?);
+    let hour = within("hour", time.hour, 0..=23)?;
+    let minute = within("minute", time.minute, 0..=59)?;
     Ok(format!("{hour:02}:{minute:02}:{:02}", within("second", time.second, 0..=59)?))
 }
 
@@ -196,7 +198,8 @@ impl Unit {
     /// millpond's `from` both bounds a rule and starts its count. So it is the first moment, from
     /// `earliest` on, in a day or week that is a whole number of intervals after that of `start`.
     fn first_run(self, start: Date, interval: i32, earliest: Option<DateTime>) -> DateTime {
-        let (unit, period) = (self as i64, self as i64 * i64::from(interval));
+        let unit = self as i64;
+        let period = self as i64 * i64::from(interval);
         let start = start
             .saturating_sub((i64::from(start.weekday().to_monday_zero_offset()) % unit).days());
         let start = start.to_datetime(Time::midnight());
@@ -258,7 +261,9 @@ fn holiday(holiday: &Holiday, zone: &Zone) -> Answer<String> {
 }
 
 fn exceptions(given: &[CalendarException], zone: &Zone) -> Answer<Value> {
-    let (mut skip, mut moves, mut extra) = (Vec::new(), Map::new(), Vec::new());
+    let mut skip = Vec::new();
+    let mut moves = Map::new();
+    let mut extra = Vec::new();
     for exception in given {
         let date = required("an exception's date", zone.read("date", exception.date)?)?.date();
         match variant("type", exception.r#type)? {

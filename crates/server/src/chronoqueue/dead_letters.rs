@@ -24,12 +24,23 @@ fn copy_of(dead: millpond::Message, source: &QueueConfig) -> NewMessage {
     let own = payload::own_fields(&dead.headers).unwrap_or_default();
     let lease = Policy::read(own.lease_policy, own.lease_duration).unwrap_or_default().base;
     let attempts = Some(dead.max_attempts).filter(|most| *most != source.settings.max_attempts);
-    let copy = NewMessage::new(dead.body).id(dead.id).priority(dead.priority);
-    let copy = attempts.into_iter().fold(copy, NewMessage::max_attempts);
-    let copy = dead.content_type.into_iter().fold(copy, NewMessage::content_type);
-    let copy = dead.key.into_iter().fold(copy, NewMessage::key);
-    let copy = lease.into_iter().fold(copy, NewMessage::lease);
-    dead.headers.into_iter().fold(copy, |copy, (name, value)| copy.header(name, value))
+    let mut copy = NewMessage::new(dead.body).id(dead.id).priority(dead.priority);
+    if let Some(attempts) = attempts {
+        copy = copy.max_attempts(attempts);
+    }
+    if let Some(content_type) = dead.content_type {
+        copy = copy.content_type(content_type);
+    }
+    if let Some(key) = dead.key {
+        copy = copy.key(key);
+    }
+    if let Some(lease) = lease {
+        copy = copy.lease(lease);
+    }
+    for (name, value) in dead.headers {
+        copy = copy.header(name, value);
+    }
+    copy
 }
 
 fn no_longer_dead(id: &str) -> Refusal {
@@ -74,7 +85,8 @@ impl Service {
         let size = |message: &millpond::Message| {
             message.body.len() + check::pairs_bytes(&message.headers) + 64
         };
-        let (mut kept, mut bytes) = (VecDeque::new(), 0);
+        let mut kept = VecDeque::new();
+        let mut bytes = 0;
         let keep = |message| {
             bytes += size(&message);
             kept.push_front(message);
@@ -92,7 +104,8 @@ impl Service {
         request: GetDlqMessagesRequest,
     ) -> Answer<GetDlqMessagesResponse> {
         let limit = listing::limit(request.limit)?;
-        let (sources, mut dead) = (self.sources(&request.dlq_name).await?, Vec::new());
+        let sources = self.sources(&request.dlq_name).await?;
+        let mut dead = Vec::new();
         for Source(queue, _) in &sources {
             dead.extend(
                 self.newest_dead(&queue.name, limit)
@@ -103,9 +116,9 @@ impl Service {
         }
         dead.sort_by_key(|(message, _)| Reverse(message.finished_at));
         let mut listed = MessageList::up_to(limit);
-        dead.into_iter()
-            .take(limit)
-            .for_each(|(message, queue)| listed.push_if_room(show(message, queue)));
+        for (message, queue) in dead.into_iter().take(limit) {
+            listed.push_if_room(show(message, queue));
+        }
         Ok(GetDlqMessagesResponse { messages: listed.messages })
     }
 
@@ -113,7 +126,8 @@ impl Service {
         &self,
         request: RequeueFromDlqRequest,
     ) -> Answer<RequeueFromDlqResponse> {
-        let (id, target) = (&request.message_id, &request.target_queue);
+        let id = &request.message_id;
+        let target = &request.target_queue;
         let (source, dead) = self.dead_letter(&request.dlq_name, id).await?;
         if target.is_empty() || *target == source.name {
             if self.caller.redrive(&source.name, Redrive::Ids(vec![id.clone()])).await? == 0 {
@@ -121,8 +135,8 @@ impl Service {
             }
         } else {
             let shown = payload::read(&dead.body, dead.content_type.as_deref(), &dead.headers);
-            let (mut payload, rules) =
-                (shown.payload.unwrap_or_default(), self.queue_config(target).await?);
+            let mut payload = shown.payload.unwrap_or_default();
+            let rules = self.queue_config(target).await?;
             posting::take_body(&mut payload, &rules, &mut Checker::new(self)).await?;
             // In this order a crash leaves two of it, and never none.
             if self.post(target, copy_of(dead, &source)).await?.duplicate {

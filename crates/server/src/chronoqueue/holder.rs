@@ -67,6 +67,9 @@ impl Holder {
 impl fmt::Display for Holder {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{}{ATTEMPT}{}", self.worker, self.attempt)?;
-        self.lease.map_or(Ok(()), |lease| write!(f, "{LEASE}{}", Friendly(lease)))
+        if let Some(lease) = self.lease {
+            write!(f, "{LEASE}{}", Friendly(lease))?;
+        }
+        Ok(())
     }
 }

@@ -60,8 +60,10 @@ impl Service {
         queue.check_key(&request.exclusivity_key)?;
         let lease = time::length("lease_duration", request.lease_duration)?;
         let holder = Holder::new(request.worker_id(), request.attempt_id(), lease)?;
-        let receive =
-            lease.into_iter().fold(Receive::new().worker(holder.to_string()), Receive::lease);
+        let mut receive = Receive::new().worker(holder.to_string());
+        if let Some(lease) = lease {
+            receive = receive.lease(lease);
+        }
         let Some(mut job) = self.caller.receive(&queue.name, receive).await?.pop() else {
             return Ok(GetNextMessageResponse::default());
         };
@@ -86,7 +88,8 @@ impl Service {
         &self,
         request: AcknowledgeMessageRequest,
     ) -> Answer<AcknowledgeMessageResponse> {
-        let (queue, id) = (&request.queue_name, &request.message_id);
+        let queue = &request.queue_name;
+        let id = &request.message_id;
         let claim = Claim { queue, id, worker: request.worker_id(), attempt: request.attempt_id() };
         let how = match variant("state", request.state)? {
             State::Completed => Settlement::Ack,
@@ -116,7 +119,8 @@ impl Service {
         &self,
         request: SendMessageHeartBeatRequest,
     ) -> Answer<SendMessageHeartBeatResponse> {
-        let (queue, id) = (&request.queue_name, &request.message_id);
+        let queue = &request.queue_name;
+        let id = &request.message_id;
         let claim = Claim { queue, id, worker: request.worker_id(), attempt: request.attempt_id() };
         let remaining_time = Some(self.extend(claim, Policy::heartbeat).await?);
         Ok(SendMessageHeartBeatResponse { remaining_time, state: State::Running.into() })

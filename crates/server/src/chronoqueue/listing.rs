@@ -23,7 +23,8 @@ pub async fn with_prefix<T, F: Future<Output = millpond::Result<Page<T>>>>(
     name: impl Fn(&T) -> &str,
     page: impl Fn(String) -> F,
 ) -> Answer<Vec<T>> {
-    let (mut found, mut after) = (Vec::new(), prefix.to_owned());
+    let mut found = Vec::new();
+    let mut after = prefix.to_owned();
     after.pop();
     loop {
         let Page { items, next, .. } = page(after).await?;

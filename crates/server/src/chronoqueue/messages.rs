@@ -64,7 +64,8 @@ fn attempt_of(
     holder: Holder,
     policy: Policy,
 ) -> Option<AttemptRuntime> {
-    let (began, ends) = (message.leased_at?, message.lease_expires_at);
+    let began = message.leased_at?;
+    let ends = message.lease_expires_at;
     let granted =
         message.lease.finite().map(|length| (began + length).max(ends.unwrap_or_default()));
     // While the lease ends before its grant does, it is the wait for a heartbeat that ends it.
@@ -142,7 +143,8 @@ impl Service {
         &self,
         request: CancelMessageRequest,
     ) -> Answer<CancelMessageResponse> {
-        let (queue, id) = (&request.queue_name, &request.message_id);
+        let queue = &request.queue_name;
+        let id = &request.message_id;
         if self.caller.cancel(queue, vec![id.clone()]).await.or_missing("queue", queue)? == 0 {
             if self.caller.message(queue, id).await.or_missing("message", id)?.state
                 != Native::Canceled

@@ -85,7 +85,8 @@ fn value_of(json: Value, levels: usize) -> Option<prost_types::Value> {
 
 /// Whether a float holds each integer in this JSON. The text is read, since parsing rounds the largest.
 fn has_exact_integers(json: &str) -> bool {
-    let (mut is_quoted, mut is_escaped) = (false, false);
+    let mut is_quoted = false;
+    let mut is_escaped = false;
     let ends_word = move |next: char| {
         is_quoted ^= next == '"' && !is_escaped;
         is_escaped = next == '\\' && !is_escaped;

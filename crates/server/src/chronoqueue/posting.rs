@@ -131,10 +131,16 @@ pub async fn prepare(
         max_attempts,
         ..Metadata::default()
     };
-    let message = payload::write(body, own)?.priority(priority);
-    let message = lease.into_iter().fold(message, NewMessage::lease);
-    let message = due.into_iter().fold(message, NewMessage::deliver_at);
-    let message = attempts.into_iter().fold(message, NewMessage::max_attempts);
+    let mut message = payload::write(body, own)?.priority(priority);
+    if let Some(lease) = lease {
+        message = message.lease(lease);
+    }
+    if let Some(due) = due {
+        message = message.deliver_at(due);
+    }
+    if let Some(attempts) = attempts {
+        message = message.max_attempts(attempts);
+    }
     check::message(&message)?;
     Ok(message)
 }
@@ -165,7 +171,8 @@ fn result(message_id: String, sent: Answer<Sent>) -> MessagePostResult {
         Err(refusal) if refusal.code == Code::InvalidArgument => ResultCode::ValidationFailed,
         Err(_) => ResultCode::InternalError,
     };
-    let (success, error) = (sent.is_ok(), sent.err().map(|refusal| refusal.message));
+    let success = sent.is_ok();
+    let error = sent.err().map(|refusal| refusal.message);
     MessagePostResult {
         message_id,
         success,
@@ -199,8 +206,8 @@ impl Service {
         let queue = self.queue_config(&request.queue_name).await?;
         let is_atomic = variant::<TransactionMode>("transaction_mode", request.transaction_mode)?
             == TransactionMode::AllOrNothing;
-        let (count, bytes) =
-            (request.messages.len(), request.messages.iter().map(Message::encoded_len));
+        let count = request.messages.len();
+        let bytes = request.messages.iter().map(Message::encoded_len);
         if !(1..=MOST_IN_BULK).contains(&count) || bytes.sum::<usize>() > MOST_BULK_BYTES {
             return Err(Refusal::invalid(format!(
                 "a bulk post takes 1 to {MOST_IN_BULK} messages, of {MOST_BULK_BYTES} bytes in all"
@@ -208,7 +215,8 @@ impl Service {
         }
         let ids: Vec<_> =
             request.messages.iter().map(|message| message.message_id.clone()).collect();
-        let (mut checker, mut prepared) = (Checker::new(self), Vec::new());
+        let mut checker = Checker::new(self);
+        let mut prepared = Vec::new();
         for (index, message) in request.messages.into_iter().enumerate() {
             match prepare_post(message, &queue, &mut checker).await {
                 Err(refusal) if is_atomic => {

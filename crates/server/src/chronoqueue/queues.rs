@@ -101,10 +101,9 @@ fn settings_for(metadata: &QueueMetadata) -> Answer<SettingsChange> {
         return Err(Refusal::new(Code::Unimplemented, message));
     }
     not_negative::<usize>("max_payload_size", metadata.max_payload_size)?;
-    metadata
-        .allowed_content_types
-        .iter()
-        .try_for_each(|kind| posting::check_content_type(kind, &[]))?;
+    for kind in &metadata.allowed_content_types {
+        posting::check_content_type(kind, &[])?;
+    }
     if !metadata.dead_letter_queue_name.is_empty() {
         check::queue(&metadata.dead_letter_queue_name)?;
     }
@@ -159,7 +158,8 @@ impl Service {
         &self,
         request: CreateQueueRequest,
     ) -> Answer<CreateQueueResponse> {
-        let (name, mut metadata) = (request.name, request.metadata.unwrap_or_default());
+        let name = request.name;
+        let mut metadata = request.metadata.unwrap_or_default();
         if metadata.auto_create_dlq && metadata.dead_letter_queue_name.is_empty() {
             metadata.dead_letter_queue_name = format!("{name}_dlq");
         }

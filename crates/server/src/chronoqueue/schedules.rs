@@ -40,7 +40,8 @@ fn template(schedule: &millpond::Schedule) -> Metadata {
 }
 
 fn show_schedule(schedule: &millpond::Schedule) -> schedule::Metadata {
-    let (timing, (_, _, headers, _)) = (&schedule.timing, schedule.message.content());
+    let timing = &schedule.timing;
+    let (_, _, headers, _) = schedule.message.content();
     let mut written: schedule::Metadata =
         headers.get(SCHEDULE_HEADER).and_then(|json| proto::from_json(json)).unwrap_or_default();
     // It was set through another protocol.
@@ -58,8 +59,8 @@ fn show_schedule(schedule: &millpond::Schedule) -> schedule::Metadata {
         None if schedule.next_runs.is_empty() => (Status::Scheduled, "its last run is past"),
         None => (Status::Scheduled, ""),
     };
-    let (message, last_run) =
-        (template(schedule), schedule.history.first().map(|run| time::timestamp(run.sent_at)));
+    let message = template(schedule);
+    let last_run = schedule.history.first().map(|run| time::timestamp(run.sent_at));
     let next_runs: Vec<_> = schedule.next_runs.iter().copied().map(time::timestamp).collect();
     let max_runs = schedule.max_runs.finite();
     let max_messages =
@@ -196,8 +197,8 @@ impl Service {
     ) -> Answer<GetScheduleHistoryResponse> {
         let limit = listing::limit(request.limit)?;
         let schedule = self.stored_schedule(&request.schedule_id).await?;
-        let (queue, mut listed) =
-            (self.caller.settings(&schedule.queue).await.if_any()?, MessageList::up_to(limit));
+        let queue = self.caller.settings(&schedule.queue).await.if_any()?;
+        let mut listed = MessageList::up_to(limit);
         let queue =
             queue.map(|settings| super::queues::QueueConfig::new(schedule.queue.clone(), settings));
         for run in schedule.history.iter().take(limit) {
@@ -213,7 +214,8 @@ impl Service {
         }
         let schedule::Metadata { next_run, last_run, created_at, updated_at, .. } =
             show_schedule(&schedule);
-        let (messages, schedule_id) = (listed.messages, schedule.name);
+        let messages = listed.messages;
+        let schedule_id = schedule.name;
         let history =
             ScheduleHistory { messages, schedule_id, next_run, last_run, created_at, updated_at };
         Ok(GetScheduleHistoryResponse { schedule_history: Some(history) })
@@ -254,7 +256,8 @@ impl Service {
         else {
             return Ok(ValidateCalendarScheduleResponse { valid: true, ..Default::default() });
         };
-        let (rule_index, message) = (error.1.map_or(-1, saturated), error.0.message.clone());
+        let rule_index = error.1.map_or(-1, saturated);
+        let message = error.0.message.clone();
         let issue =
             ValidationIssue { severity: "error".into(), rule_index, message, ..Default::default() };
         let error_message = Refusal::from(error).message;

@@ -44,7 +44,8 @@ fn annotated(content: &str, mut annotations: Annotations) -> Answer<String> {
     let rest = content.trim().strip_prefix('{').filter(|_| schema.get("type").is_some());
     let rest =
         rest.ok_or_else(|| Refusal::invalid("`content` has to be an object with a `type`"))?;
-    let (before, after) = (content.len() - content.trim_start().len(), content.trim_end().len());
+    let before = content.len() - content.trim_start().len();
+    let after = content.trim_end().len();
     annotations.margins = [content[..before].into(), content[after..].into()];
     let with = |draft: String| format!("{START}{},{draft}\n{rest}", json!(annotations));
     if schema.get("$schema").is_some() {
@@ -173,7 +174,8 @@ impl Service {
                 continue;
             }
             let first = self.caller.schema(&format!("{}@1", latest.name)).await?;
-            let (is_active, version_count) = (active.is_some(), saturated(latest.version));
+            let is_active = active.is_some();
+            let version_count = saturated(latest.version);
             let updated_at = time::millis(latest.created_at);
             let Schema { schema_id, version: latest_version, name, description, .. } =
                 show(active.unwrap_or(latest), is_active);

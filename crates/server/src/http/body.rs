@@ -37,7 +37,9 @@ pub async fn read(
     } else if announced > free && !gate.bytes.has_room_for(announced) {
         return Err(gate.bytes.refuse());
     }
-    let (began, mut first, mut whole) = (Instant::now(), Bytes::new(), Vec::new());
+    let began = Instant::now();
+    let mut first = Bytes::new();
+    let mut whole = Vec::new();
     let mut heard_at = began;
     while !body.is_end_stream() {
         let so_far = first.len() + whole.len();
@@ -69,8 +71,10 @@ pub async fn read(
 /// For a request that becomes a tree, with a node for every few bytes.
 pub fn count_as_tree(bytes: usize, gate: &Gate, hold: &mut Option<Hold>) -> Result<()> {
     const GROWTH: usize = 32;
-    hold.as_mut()
-        .map_or(Ok(()), |hold| hold.try_set((bytes * GROWTH).min(gate.bytes.most / 2).max(bytes)))
+    if let Some(hold) = hold {
+        hold.try_set((bytes * GROWTH).min(gate.bytes.most / 2).max(bytes))?;
+    }
+    Ok(())
 }
 
 /// Counts a response until it is written. If there is no room for it, one that changed nothing is dropped.

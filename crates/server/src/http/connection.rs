@@ -65,13 +65,12 @@ pub async fn serve(socket: TcpStream, peer: Arc<Peer>, http: Arc<Http>) {
     else {
         return;
     };
-    let (requests_running, login, upgrade) = Default::default();
     let state = ConnectionState {
         peer: peer.clone(),
-        requests_running,
+        requests_running: AtomicUsize::new(0),
         unwritten: Meter::new("", 0),
-        login,
-        upgrade,
+        login: Mutex::default(),
+        upgrade: Mutex::default(),
     };
     if is_http2 {
         return Box::pin(answer_streams(stream, state.into(), http)).await;
@@ -115,9 +114,11 @@ async fn answer_requests(
 }
 
 async fn answer_streams(stream: Stream, state: Arc<ConnectionState>, http: Arc<Http>) {
-    let (traffic, shared) = (stream.traffic.clone(), state.clone());
+    let traffic = stream.traffic.clone();
+    let shared = state.clone();
     let service = service_fn(move |request| {
-        let (http, state) = (http.clone(), shared.clone());
+        let http = http.clone();
+        let state = shared.clone();
         async move { Ok::<_, Infallible>(http.answer(&state, request).await) }
     });
     let mut builder = http2::Builder::new(TokioExecutor::new());
@@ -157,13 +158,14 @@ async fn run<C: Future>(
 /// Ready once the server has had nothing to do, and could write nothing, for too long. Looking now and
 /// then is cheaper than a timer for each request.
 async fn until_stalled(state: &ConnectionState, traffic: &Traffic, is_idle: impl Fn() -> bool) {
-    let (mut quiet_checks, mut was_idle) = (0, false);
+    let mut quiet_checks = 0;
+    let mut was_idle = false;
     while quiet_checks
         < if was_idle { CHECKS_PER_TIMEOUT * IDLE_FACTOR } else { CHECKS_PER_TIMEOUT }
     {
         sleep(state.peer.gate.limits.slow_client_timeout / CHECKS_PER_TIMEOUT).await;
-        let (written, has_unwritten) =
-            (traffic.bytes_written.swap(0, Relaxed), state.unwritten.used() > FREE_BYTES);
+        let written = traffic.bytes_written.swap(0, Relaxed);
+        let has_unwritten = state.unwritten.used() > FREE_BYTES;
         // Over HTTP/2, pings and other calls must not keep an unread reply in memory.
         let is_active = match has_unwritten {
             true => written >= FREE_BYTES / CHECKS_PER_TIMEOUT as usize,

@@ -80,8 +80,8 @@ impl Http {
     async fn answer(&self, state: &ConnectionState, request: Request<Incoming>) -> Response {
         state.requests_running.fetch_add(1, Relaxed);
         let _running = Running(state);
-        let (route, is_http1) =
-            (Route::of(&request), request.version() < axum::http::Version::HTTP_2);
+        let route = Route::of(&request);
+        let is_http1 = request.version() < axum::http::Version::HTTP_2;
         let answered = self.try_answer(state, route, request).await;
         let is_last = state.peer.is_surplus
             || answered.as_ref().is_err_and(|error| error.code() == ErrorCode::TooSlow);
@@ -99,8 +99,10 @@ impl Http {
         route: Route,
         request: Request<Incoming>,
     ) -> Result<Response> {
-        let (peer, is_read) = (&state.peer, request.method() == Method::GET);
-        let (mut hold, is_public) = (None, route.is_public(request.uri().path()));
+        let peer = &state.peer;
+        let is_read = request.method() == Method::GET;
+        let mut hold = None;
+        let is_public = route.is_public(request.uri().path());
         let fallback = browser_guard::check(&request, peer, is_public)?;
         // Metrics are most needed when there is no room.
         let can_be_dropped = is_read && request.uri().path() != "/metrics";

@@ -42,7 +42,8 @@ pub fn choose<T>(all: Vec<T>, most: usize, needs: &[Need<T>]) -> (Vec<T>, Vec<T>
     }
     let mut places: Vec<_> = best_rank.iter().copied().zip(0..).collect();
     let first_left_out: (usize, usize) = *places.select_nth_unstable(most).1;
-    let (mut chosen, mut rest) = (Vec::new(), Vec::new());
+    let mut chosen = Vec::new();
+    let mut rest = Vec::new();
     for (index, item) in all.into_iter().enumerate() {
         let is_chosen = (best_rank[index], index) < first_left_out;
         if is_chosen { &mut chosen } else { &mut rest }.push(item);

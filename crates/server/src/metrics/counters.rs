@@ -96,6 +96,8 @@ fn add(sum: &mut Activity, more: &Activity) {
     sum.nacked += more.nacked;
     for (sum, more) in [(&mut sum.waits, &more.waits), (&mut sum.runs, &more.runs)] {
         sum.seconds += more.seconds;
-        sum.buckets.iter_mut().zip(more.buckets).for_each(|(bucket, more)| *bucket += more);
+        for (bucket, more) in sum.buckets.iter_mut().zip(more.buckets) {
+            *bucket += more;
+        }
     }
 }

@@ -64,7 +64,8 @@ pub async fn scrape(caller: &Caller) -> Result<String> {
         });
         let groups = choose(groups.collect(), most.saturating_mul(GROUPS_PER_QUEUE), &GROUP_NEEDS);
         let scrape = Scrape { queue_count, gauges, activity, topics, groups, server };
-        let (mut registry, mut out) = (Registry::with_prefix("millpond"), String::new());
+        let mut registry = Registry::with_prefix("millpond");
+        let mut out = String::new();
         registry.register_collector(Box::new(scrape));
         text::encode(&mut out, &registry).expect("a string takes any text");
         out
@@ -130,7 +131,10 @@ impl Collector for Scrape {
         let mut out = Out(encoder);
         self.write_queues(&mut out)?;
         self.write_topics(&mut out)?;
-        self.server.iter().try_for_each(|(storage, gate)| write_server(&mut out, storage, gate))
+        if let Some((storage, gate)) = &self.server {
+            write_server(&mut out, storage, gate)?;
+        }
+        Ok(())
     }
 }
 

@@ -74,7 +74,9 @@ impl Config {
         let mut labels = old_labels.clone();
         let mut is_or_was_set = |name: &str, value: Option<String>| {
             let was_set = labels.remove(name).is_some();
-            labels.extend(value.map(|value| (name.into(), value)));
+            if let Some(value) = value {
+                labels.insert(name.into(), value);
+            }
             was_set || labels.contains_key(name)
         };
         let mut change = SettingsChange::new();
@@ -104,7 +106,9 @@ struct Reader<'a> {
 impl Reader<'_> {
     fn read<T>(&mut self, name: &'static str, parse: fn(&str) -> Option<T>) -> Option<T> {
         let value = parse((self.variable)(name)?.trim());
-        self.ignored.extend(value.is_none().then_some(name));
+        if value.is_none() {
+            self.ignored.push(name);
+        }
         value
     }
 }

@@ -201,7 +201,8 @@ async fn receive(caller: &Caller, request: GetRequest) -> Reply {
         0 => caller.require(Right::Receive).map(|()| Vec::new())?,
         max => caller.receive(QUEUE, Receive::new().max(max)).await?,
     };
-    let (mut messages, mut unfit) = (Vec::with_capacity(deliveries.len()), Vec::new());
+    let mut messages = Vec::with_capacity(deliveries.len());
+    let mut unfit = Vec::new();
     for delivery in &deliveries {
         match as_tlq(delivery) {
             Some(message) => messages.push(message),

@@ -92,7 +92,8 @@ fn route<'a>(method: &str, path: &'a str) -> Answer<(&'static Rpc, Vec<(&'static
 
 /// A field can have a colon in it, even before a `:verb`.
 fn match_path<'a>(pattern: &'static str, path: &'a str) -> Option<Vec<(&'static str, &'a str)>> {
-    let (mut segments, mut fields) = (path.split('/'), Vec::new());
+    let mut segments = path.split('/');
+    let mut fields = Vec::new();
     for wanted in pattern.split('/') {
         let segment = segments.next()?;
         match wanted.strip_prefix('{').and_then(|rest| rest.split_once('}')) {
@@ -161,7 +162,8 @@ fn encode(fields: Object, input: MessageDescriptor) -> Answer<Vec<u8>> {
     let json = serde_path_to_error::Deserializer::new(Value::from(fields), &mut track);
     DynamicMessage::deserialize(input, json).map(|message| message.encode_to_vec()).map_err(
         |error| {
-            let (place, complaint) = (quote(&track.path().to_string()), cut(&error.to_string()));
+            let place = quote(&track.path().to_string());
+            let complaint = cut(&error.to_string());
             Refusal::invalid(format!("in the request, at {place}: {complaint}"))
         },
     )
@@ -193,8 +195,16 @@ fn write_whole_numbers_plainly(json: &mut Value) {
         Value::Number(number) => {
             *number = number.as_f64().and_then(payload::number).unwrap_or(number.clone())
         }
-        Value::Array(items) => items.iter_mut().for_each(write_whole_numbers_plainly),
-        Value::Object(fields) => fields.values_mut().for_each(write_whole_numbers_plainly),
+        Value::Array(items) => {
+            for item in items {
+                write_whole_numbers_plainly(item);
+            }
+        }
+        Value::Object(fields) => {
+            for value in fields.values_mut() {
+                write_whole_numbers_plainly(value);
+            }
+        }
         _ => {}
     }
 }

@@ -39,7 +39,8 @@ export function sendButton(queue) {
     ask(
       { title: "Send a test job", content: content(), verb: "Send" },
       async ({ queue: chosen, body, priority, ...rest }, go) => {
-        const [to, given] = [queue ?? chosen, Object.entries(rest).filter(([, value]) => value)];
+        const to = queue ?? chosen;
+        const given = Object.entries(rest).filter(([, value]) => value);
         const { messages } = await call("POST", path`queues/${to}/send`, {
           body,
           priority: Number(priority),

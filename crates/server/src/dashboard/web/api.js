@@ -79,7 +79,8 @@ export async function getAll(route, field) {
   const all = await get(`${route}?limit=10000`);
   while (all.next) {
     const page = await get(route + path`?limit=10000&after=${all.next}`);
-    [all[field], all.next] = [all[field].concat(page[field]), page.next];
+    all[field] = all[field].concat(page[field]);
+    all.next = page.next;
   }
   return all;
 }
@@ -94,7 +95,8 @@ const remembered = new Map();
  * @param {string} stamp
  */
 export async function getSparingly(route, stamp) {
-  const [old, began] = [remembered.get(route), performance.now()];
+  const old = remembered.get(route);
+  const began = performance.now();
   if (old && (old.stamp === stamp || began < old.restsUntil)) return old.answer;
   const answer = await get(route);
   const rest = Math.min((performance.now() - began) * REST_FACTOR, LONGEST_REST_MS);

@@ -32,7 +32,9 @@ const PAGES = [
 ];
 
 const main = find("main");
-let [latestDraw, timer, drawnAt] = [0, 0, 0];
+let latestDraw = 0;
+let timer = 0;
+let drawnAt = 0;
 /** The URL has changed, and what is shown is of the last one. */
 let isNew = true;
 /** The `data-key` of what had the focus when the URL changed. */
@@ -77,7 +79,8 @@ async function load(route, query) {
 
 async function draw() {
   clearTimeout(timer);
-  const [thisDraw, began] = [++latestDraw, performance.now()];
+  const thisDraw = ++latestDraw;
+  const began = performance.now();
   const [route, ...query] = location.hash.slice(1).split("?");
   let view, outage;
   try {
@@ -104,7 +107,8 @@ async function draw() {
 
 /** @param {View} view */
 function show({ title, content }) {
-  const [wasFirst, isOtherPage] = [drawnAt === 0, document.title !== `${title} · millpond`];
+  const wasFirst = drawnAt === 0;
+  const isOtherPage = document.title !== `${title} · millpond`;
   main.inert = false;
   // Anew, so that no field keeps what was typed for the last URL.
   if (isNew) main.replaceChildren();
@@ -116,7 +120,8 @@ function show({ title, content }) {
     if (isOtherPage) scrollTo(0, 0);
   }
   main.removeAttribute("aria-busy");
-  [isNew, drawnAt] = [false, Date.now()];
+  isNew = false;
+  drawnAt = Date.now();
 }
 
 /** @param {string} route */
@@ -141,11 +146,12 @@ function header(route) {
 }
 
 addEventListener("hashchange", () => {
-  [isNew, focusedKey] = [true, document.activeElement?.getAttribute("data-key") ?? ""];
+  isNew = true;
+  focusedKey = document.activeElement?.getAttribute("data-key") ?? "";
   // Its buttons act on what the last URL named.
   main.inert = true;
   main.setAttribute("aria-busy", "true");
-  document.querySelectorAll("dialog").forEach((dialog) => dialog.close());
+  for (const dialog of document.querySelectorAll("dialog")) dialog.close();
   forgetAnswers();
   draw();
 });

@@ -67,7 +67,8 @@ function read({ body, body_base64 = "" }) {
     };
   }
   const json = indent(body);
-  const [bytes, text] = [new TextEncoder().encode(body), json ?? body];
+  const bytes = new TextEncoder().encode(body);
+  const text = json ?? body;
   return {
     bytes,
     shown: text.slice(0, MOST_CHARACTERS),
@@ -81,12 +82,14 @@ function read({ body, body_base64 = "" }) {
  * @param {string} text
  */
 function indent(text) {
-  let [out, depth] = ["", 0];
+  let out = "";
+  let depth = 0;
   const newline = () => `\n${"  ".repeat(depth)}`;
   try {
     if (typeof JSON.parse(text) !== "object") return null;
     for (const [token] of text.matchAll(JSON_TOKEN)) {
-      const [opens, closes] = [token === "{" || token === "[", token === "}" || token === "]"];
+      const opens = token === "{" || token === "[";
+      const closes = token === "}" || token === "]";
       depth += Number(opens) - Number(closes);
       out +=
         (closes ? newline() : "") + token + (opens || token === "," ? newline() : token === ":" ? " " : "");

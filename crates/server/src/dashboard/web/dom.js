@@ -14,7 +14,7 @@ export function h(selector, attributes = {}, ...children) {
   const element = SVG_TAGS.has(tag)
     ? document.createElementNS("http://www.w3.org/2000/svg", tag)
     : document.createElement(tag);
-  classes.forEach((name) => name && element.classList.add(name));
+  for (const name of classes) if (name) element.classList.add(name);
   for (const [name, value] of Object.entries(attributes)) {
     if (typeof value === "function") Object.assign(element, { [name]: value });
     else if (value !== false && value != null)

@@ -39,7 +39,8 @@ export function plural(count, noun) {
 export function length(seconds) {
   const at = UNITS.findIndex(([, size]) => seconds >= size);
   if (at < 0) return "<1s";
-  const [[unit, size], next] = [UNITS[at], UNITS[at + 1]];
+  const [unit, size] = UNITS[at];
+  const next = UNITS[at + 1];
   const rest = next ? Math.floor((seconds % size) / next[1]) : 0;
   return `${Math.floor(seconds / size)}${unit}${rest ? ` ${rest}${next[0]}` : ""}`;
 }

@@ -151,7 +151,8 @@ const ROWS = 50;
  * @param {(item: T) => Child[]} cells
  */
 export function namedList(title, query, all, columns, cells) {
-  const [wanted, most] = [query.get("filter") ?? "", Number(query.get("rows")) || ROWS];
+  const wanted = query.get("filter") ?? "";
+  const most = Number(query.get("rows")) || ROWS;
   const found = all.filter(({ name }) => name.toLowerCase().includes(wanted.toLowerCase()));
   /** @type {(event: { target: HTMLInputElement }) => void} */
   const oninput = ({ target }) => setQuery(query, "filter", target.value);

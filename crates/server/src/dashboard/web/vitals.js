@@ -72,7 +72,9 @@ export function historyOf(name) {
  */
 function growthOf(name) {
   const recent = historyOf(name).filter(({ time }) => last.time - time <= TREND_MS);
-  const [first, middle, latest] = [recent[0], recent[recent.length >> 1], recent[recent.length - 1]];
+  const first = recent[0];
+  const middle = recent[recent.length >> 1];
+  const latest = recent[recent.length - 1];
   if (!first || latest.time - first.time < GROWTH.ms) return null;
   const jobs = latest.ready - first.ready;
   const isSteady = first.ready < middle.ready && middle.ready < latest.ready;
@@ -84,7 +86,8 @@ function growthOf(name) {
  * @param {Vitals} queue
  */
 export function concernsOf({ name, counts, paused, lacks_workers, oldest_ready_seconds }) {
-  const [growth, waited] = [growthOf(name), oldest_ready_seconds ?? 0];
+  const growth = growthOf(name);
+  const waited = oldest_ready_seconds ?? 0;
   const waiting = `${plural(counts.ready, "job")} ready${waited ? `, the oldest for ${length(waited)}` : ""}`;
   /** @type {(Concern | false | null)[]} */
   const all = [

@@ -99,7 +99,7 @@ function errors(queue, all, sought) {
   const groups = all.filter(({ error }) => error.includes(sought));
   if (!groups.length) return null;
   const shown = groups.slice(0, MOST_GROUPS);
-  shown.forEach(({ error }) => places.has(error) || places.set(error, places.size));
+  for (const { error } of shown) if (!places.has(error)) places.set(error, places.size);
   const rows = shown
     .sort((a, b) => Number(places.get(a.error)) - Number(places.get(b.error)))
     .map(
