@@ -38,7 +38,8 @@ fn open(disk: &Arc<MemoryDisk>) -> Result<Appender> {
 }
 
 fn entries(log: Appender) -> Result<Vec<Vec<u8>>> {
-    let (mut reader, mut all) = (Reader::seek(log.store(), 0)?, Vec::new());
+    let mut reader = Reader::seek(log.store(), 0)?;
+    let mut all = Vec::new();
     while let Some(run) = reader.read(log.store(), 7, u64::MAX)? {
         all.extend(run.iter().map(|(_, entry)| entry.to_vec()));
     }
@@ -64,22 +65,25 @@ libfuzzer_sys::fuzz_target!(|case: Case| {
     let mut log = open(&disk).unwrap();
     for batch in &case.batches {
         log.reserve(batch.iter().map(|entry| FRAME_HEADER_BYTES + entry.len()).sum(), 0).unwrap();
-        batch.iter().for_each(|entry| _ = log.push(|out| out.extend_from_slice(entry)));
+        for entry in batch {
+            log.push(|out| out.extend_from_slice(entry));
+        }
         log.commit().and_then(|()| log.store().sync()).unwrap();
     }
     log.store().checkpoint().unwrap();
     drop(log);
 
     let names = disk.list(Path::new("log")).unwrap();
-    let (mut manifest_is_damaged, mut segment_is_damaged) = (false, false);
+    let mut manifest_is_damaged = false;
+    let mut segment_is_damaged = false;
     for (file, at, damage) in &case.damages {
         let name = &names[*file as usize % names.len()];
         if apply_damage(&disk, &Path::new("log").join(name), (*at).into(), damage).is_ok() {
-            *(if name == "manifest" {
-                &mut manifest_is_damaged
+            if name == "manifest" {
+                manifest_is_damaged = true;
             } else {
-                &mut segment_is_damaged
-            }) = true;
+                segment_is_damaged = true;
+            }
         }
     }
     if let Ok(found) = open(&disk).and_then(entries) {

@@ -6,7 +6,8 @@ use millpond::{Broker, Filter, Poll, Receive};
 use millpond_core::export::Line;
 
 async fn export(broker: &Broker) -> String {
-    let (mut export, mut text) = (broker.export(), Vec::new());
+    let mut export = broker.export();
+    let mut text = Vec::new();
     while let Some(chunk) = export.next().await.unwrap() {
         text.extend(chunk);
     }

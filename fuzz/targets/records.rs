@@ -5,7 +5,8 @@
 use millpond_core::machine::{Content, Record, read_event};
 
 fn rewritten(bytes: &[u8]) -> Option<Vec<u8>> {
-    let ((record, content), mut out) = (Record::decode(bytes).ok()?, Vec::new());
+    let (record, content) = Record::decode(bytes).ok()?;
+    let mut out = Vec::new();
     let _ = read_event(0, content);
     record.encode(Content::Encoded(content), &mut out);
     Some(out)

@@ -12,7 +12,9 @@ use frame::{Read, Reader};
 use version::Version;
 
 fn frames(stream: &[u8], piece: usize, version: Version) -> Vec<String> {
-    let (mut reader, mut input, mut seen) = (Reader::default(), Vec::new(), Vec::new());
+    let mut reader = Reader::default();
+    let mut input = Vec::new();
+    let mut seen = Vec::new();
     for piece in stream.chunks(piece) {
         input.extend_from_slice(piece);
         loop {
@@ -33,6 +35,7 @@ fn frames(stream: &[u8], piece: usize, version: Version) -> Vec<String> {
 
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     let [choice, stream @ ..] = bytes else { return };
-    let (piece, version) = (1 + *choice as usize / 3, Version::ALL[*choice as usize % 3]);
+    let piece = 1 + *choice as usize / 3;
+    let version = Version::ALL[*choice as usize % 3];
     assert_eq!(frames(stream, piece, version), frames(stream, usize::MAX, version));
 });

@@ -7,7 +7,9 @@
 mod frame;
 
 fn frames(stream: &[u8], piece: usize) -> Vec<String> {
-    let (mut reader, mut input, mut seen) = (frame::Reader::default(), Vec::new(), Vec::new());
+    let mut reader = frame::Reader::default();
+    let mut input = Vec::new();
+    let mut seen = Vec::new();
     for piece in stream.chunks(piece) {
         input.extend_from_slice(piece);
         while let (taken @ 1.., frame) = reader.read(&input, 1000) {

@@ -21,7 +21,8 @@ async fn main() {
     let [dir, seconds, bytes @ ..] = &args[..] else {
         panic!("usage: broker-rates DIR SECONDS [BYTES]")
     };
-    let (dir, duration) = (Path::new(dir), Duration::from_secs(seconds.parse().unwrap()));
+    let dir = Path::new(dir);
+    let duration = Duration::from_secs(seconds.parse().unwrap());
     match bytes.first() {
         Some(bytes) => measure_bare_writes(&dir.join("bare"), duration, bytes.parse().unwrap()),
         None => measure_jobs(&dir.join("broker"), duration).await,
@@ -30,8 +31,10 @@ async fn main() {
 
 /// Into reserved space that is written for the first time, as the journal's is.
 fn measure_bare_writes(path: &Path, duration: Duration, bytes: usize) {
-    let (block, count) = (vec![7; bytes], (256 << 20) / bytes);
-    let (began, mut written) = (Instant::now(), 0);
+    let block = vec![7; bytes];
+    let count = (256 << 20) / bytes;
+    let began = Instant::now();
+    let mut written = 0;
     while began.elapsed() < duration {
         let file = disk_limits::create(path, count * bytes, Space::Allocated);
         for index in (0..count).take_while(|_| began.elapsed() < duration) {
@@ -45,7 +48,8 @@ fn measure_bare_writes(path: &Path, duration: Duration, bytes: usize) {
 
 async fn measure_jobs(dir: &Path, duration: Duration) {
     let broker = Broker::open(dir).await.unwrap();
-    let (began, before) = (Instant::now(), bytes_written());
+    let began = Instant::now();
+    let before = bytes_written();
     let cycle = |broker: Broker| async move {
         let mut done = 0;
         while began.elapsed() < duration {
@@ -60,7 +64,8 @@ async fn measure_jobs(dir: &Path, duration: Duration) {
     };
     let tasks: tokio::task::JoinSet<_> = (0..TASKS).map(|_| cycle(broker.clone())).collect();
     let done: usize = tasks.join_all().await.into_iter().sum();
-    let (seconds, bytes) = (began.elapsed().as_secs_f64(), bytes_written() - before);
+    let seconds = began.elapsed().as_secs_f64();
+    let bytes = bytes_written() - before;
     let syncs = broker.storage_vitals().await.unwrap().syncs.unwrap().count();
     println!(
         r#"{{"msgs_per_sec":{:.0},"bytes_per_sec":{:.0},"bytes_per_job":{},"bytes_per_sync":{}}}"#,

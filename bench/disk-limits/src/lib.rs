@@ -25,7 +25,9 @@ pub fn create(path: &Path, len: usize, space: Space) -> File {
     }
     if space == Space::Zeroed {
         // Page-sized writes: larger ones make large folios, which are then synced whole.
-        (0..len).step_by(4096).for_each(|at| f.write_all_at(&[0; 4096], at as u64).unwrap());
+        for at in (0..len).step_by(4096) {
+            f.write_all_at(&[0; 4096], at as u64).unwrap();
+        }
     }
     f.sync_all().unwrap();
     f

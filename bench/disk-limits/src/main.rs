@@ -43,7 +43,8 @@ fn appends(path: &Path) {
     for per_write in [1, 1600] {
         let frames = if per_write == 1 { FRAMES / 20 } else { FRAMES };
         report(&format!("pwrite, {per_write} frames a call"), "M/s", || {
-            let (f, mut buf) = (create(path, len, Space::Allocated), vec![0; FRAME * per_write]);
+            let f = create(path, len, Space::Allocated);
+            let mut buf = vec![0; FRAME * per_write];
             rate(frames, || {
                 for at in (0..frames).step_by(per_write) {
                     fill::<32>(&mut buf, at, true);
@@ -56,7 +57,8 @@ fn appends(path: &Path) {
 
 fn syncs(path: &Path, size: usize) {
     const N: usize = 400;
-    let (len, data) = ((N * size).next_multiple_of(MIB), vec![7u8; size]);
+    let len = (N * size).next_multiple_of(MIB);
+    let data = vec![7u8; size];
     for (name, space) in [
         ("growing", Space::Growing),
         ("fallocated", Space::Allocated),

@@ -114,8 +114,8 @@ fn yardstick<const N: usize>(dir: &Path, count: usize) -> f64 {
 }
 
 fn bare_sync<const N: usize>(dir: &Path, _: usize) -> f64 {
-    let (file, mut frame) =
-        (create(&dir.join("file"), SYNCS * (8 + N), Space::Allocated), vec![0; 8 + N]);
+    let file = create(&dir.join("file"), SYNCS * (8 + N), Space::Allocated);
+    let mut frame = vec![0; 8 + N];
     rate(SYNCS, || {
         for index in 0..SYNCS {
             fill::<N>(&mut frame, index, N < 4096);
@@ -126,7 +126,11 @@ fn bare_sync<const N: usize>(dir: &Path, _: usize) -> f64 {
 }
 
 fn append<const N: usize>(writer: &mut Writer, count: usize) -> f64 {
-    rate(count, || (0..count).for_each(|_| _ = writer.append(payload::<N>()).unwrap()))
+    rate(count, || {
+        for _ in 0..count {
+            writer.append(payload::<N>()).unwrap();
+        }
+    })
 }
 
 fn read_to<const N: usize>(group: &mut Group, end: usize, poll: Poll) {
@@ -171,8 +175,9 @@ fn four_groups<const N: usize>(dir: &Path, count: usize) -> f64 {
 }
 
 fn worst_pause<const N: usize>(dir: &Path, count: usize) -> f64 {
-    let (mut writer, mut worst, mut last) =
-        (open_with_small_segments(dir), Duration::ZERO, Instant::now());
+    let mut writer = open_with_small_segments(dir);
+    let mut worst = Duration::ZERO;
+    let mut last = Instant::now();
     for _ in 0..count {
         writer.append(payload::<N>()).unwrap();
         let before = std::mem::replace(&mut last, Instant::now());
@@ -185,7 +190,11 @@ fn in_threads(threads: usize, each: usize, once: impl Fn() + Sync) -> f64 {
     rate(threads * each, || {
         std::thread::scope(|scope| {
             for _ in 0..threads {
-                scope.spawn(|| (0..each).for_each(|_| once()));
+                scope.spawn(|| {
+                    for _ in 0..each {
+                        once();
+                    }
+                });
             }
         });
     })
@@ -202,10 +211,13 @@ fn shared_syncs<const N: usize>(dir: &Path, count: usize) -> f64 {
 
 /// The rates of appending and of reading. It is slow enough that a fifth of the messages will do.
 fn commitlog<const N: usize>(dir: &Path, count: usize) -> (f64, f64) {
-    let (mut log, count) =
-        (commitlog::CommitLog::new(commitlog::LogOptions::new(dir)).unwrap(), count / 5);
-    let appends =
-        rate(count, || (0..count).for_each(|_| _ = log.append_msg(payload::<N>()).unwrap()));
+    let mut log = commitlog::CommitLog::new(commitlog::LogOptions::new(dir)).unwrap();
+    let count = count / 5;
+    let appends = rate(count, || {
+        for _ in 0..count {
+            log.append_msg(payload::<N>()).unwrap();
+        }
+    });
     let reads = rate(count, || {
         let mut next = 0;
         while next < count {

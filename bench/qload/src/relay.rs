@@ -22,8 +22,9 @@ struct Client {
 
 pub fn serve(port: u16) -> Result<()> {
     let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, port))?;
-    let (mut clients, mut bodies, mut buffer) =
-        (Vec::<Client>::new(), Bodies::new(), vec![0; 1 << 18]);
+    let mut clients = Vec::<Client>::new();
+    let mut bodies = Bodies::new();
+    let mut buffer = vec![0; 1 << 18];
     loop {
         let sockets =
             clients.iter().map(|it| sys::PollFd::new(it.socket.as_raw_fd(), !it.out.is_empty()));
@@ -46,7 +47,8 @@ pub fn serve(port: u16) -> Result<()> {
 impl Client {
     fn read(&mut self, buffer: &mut [u8], bodies: &mut Bodies) -> Result<()> {
         let count = Some(self.socket.read(buffer)?).filter(|count| *count > 0).ok_or("closed")?;
-        let (mut input, mut at) = (std::mem::take(&mut self.input), 0);
+        let mut input = std::mem::take(&mut self.input);
+        let mut at = 0;
         input.extend_from_slice(&buffer[..count]);
         self.is_http |= input.starts_with(b"POST ");
         let take = if self.is_http { Self::take_request } else { Self::take_frame };
@@ -93,11 +95,11 @@ impl Client {
         let share = bodies.drain(..self.credit.min(bodies.len()));
         if self.is_http && share.len() > 0 {
             let mut json = Vec::new();
-            share.for_each(|body| {
-                [br#"{"receipt":"0","body":""#, &*body, br#""}"#]
-                    .iter()
-                    .for_each(|part| json.extend_from_slice(part))
-            });
+            for body in share {
+                for part in [br#"{"receipt":"0","body":""#, &*body, br#""}"#] {
+                    json.extend_from_slice(part);
+                }
+            }
             self.respond(&json);
             self.credit = 0;
         } else {

@@ -42,7 +42,8 @@ fn main() -> ExitCode {
 
 fn costly() -> bool {
     println!("{:28} {:>9} {:>8} {:>7} {:>6}  verdict", "case", "bytes", "ms", "MiB", "share");
-    let (program, mut is_within) = (std::env::current_exe().unwrap(), true);
+    let program = std::env::current_exe().unwrap();
+    let mut is_within = true;
     for bytes in SIZES {
         for index in 0..random::costly(0).len() {
             let arguments = [bytes, index].map(|number| number.to_string());
@@ -73,9 +74,11 @@ fn measure(schema: &Value, body: &str) -> Cost {
     let _ = validator.check_body(b"");
     // This makes Linux forget the process's peak.
     std::fs::write("/proc/self/clear_refs", "5").unwrap();
-    let (before, began) = (resident_mib("VmRSS:"), Instant::now());
+    let before = resident_mib("VmRSS:");
+    let began = Instant::now();
     let outcome = validator.check_body(body.as_bytes());
-    let (millis, mib) = (began.elapsed().as_secs_f64() * 1000.0, resident_mib("VmHWM:") - before);
+    let millis = began.elapsed().as_secs_f64() * 1000.0;
+    let mib = resident_mib("VmHWM:") - before;
     let share = (millis / 100.0).max(mib / 50.0) / (1.0 + body.len() as f64 / MIB as f64);
     let outcome = outcome.map_or_else(|error| error.code().to_string(), |()| "passes".into());
     Cost { millis, mib, share, outcome }

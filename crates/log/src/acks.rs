@@ -58,7 +58,8 @@ mod tests {
     fn acks_in_any_order_agree_with_a_plain_list() {
         for seed in 0..200 {
             let mut random = fastrand::Rng::with_seed(seed);
-            let (mut acks, mut model) = (Acks::new(0), [false; 70]);
+            let mut acks = Acks::new(0);
+            let mut model = [false; 70];
             for _ in 0..80 {
                 let start = random.usize(..60);
                 let end = start + random.usize(..4);

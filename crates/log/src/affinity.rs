@@ -24,8 +24,8 @@ impl WritersCore {
     /// A function that restricts this thread to the other cores that it is allowed now, if any.
     pub fn avoider(&self) -> impl FnMut() {
         use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
-        let (allowed, mut avoided) =
-            (sched_getaffinity(None).ok().filter(|set| set.count() > 1), None);
+        let allowed = sched_getaffinity(None).ok().filter(|set| set.count() > 1);
+        let mut avoided = None;
         move || {
             let core = self.0.load(Relaxed);
             if let Some(mut others) = allowed.filter(|_| core < CpuSet::MAX_CPU)

@@ -30,10 +30,12 @@ pub fn run_syncer(shared: &Shared) {
         log_needs_sync() || shared.sync_is_wanted.load(Acquire) || cursor_needs_sync()
     };
     let is_closing = || shared.is_closing.load(Acquire);
-    let (mut recorded, mut recorded_segment) = (shared.durable(), shared.store.synced().segment());
+    let mut recorded = shared.durable();
+    let mut recorded_segment = shared.store.synced().segment();
     let mut avoid_writer = shared.writers_core.avoider();
     while !is_closing() && shared.store.check().is_ok() {
-        let (seen, segment) = (shared.durable(), shared.store.synced().segment());
+        let seen = shared.durable();
+        let segment = shared.store.synced().segment();
         // A log that is never idle must not leave its whole length for recovery to read.
         if segment > recorded_segment && shared.store.checkpoint().is_ok() {
             recorded_segment = segment;
@@ -65,8 +67,10 @@ pub fn run_syncer(shared: &Shared) {
 ///
 /// If something fails here, the writer meets it again when it matters, and can report it.
 pub fn run_maintenance(shared: &Shared) {
-    let (store, mut next_expiry) = (&shared.store, None);
-    let (mut seen_segment, mut avoid_writer) = (0, shared.writers_core.avoider());
+    let store = &shared.store;
+    let mut next_expiry = None;
+    let mut seen_segment = 0;
+    let mut avoid_writer = shared.writers_core.avoider();
     let is_closing = || shared.is_closing.load(Acquire);
     let is_wanted = || is_closing() || shared.maintenance_is_wanted.load(Acquire);
     loop {
@@ -109,11 +113,13 @@ fn prepare(shared: &Shared) {
 
 /// Removes what retention no longer covers. Returns when the next segment will be too old.
 fn enforce_retention(shared: &Shared) -> Result<Option<Instant>> {
-    let (store, options) = (&shared.store, &shared.options);
+    let store = &shared.store;
+    let options = &shared.options;
     let by_size =
         options.retain_bytes.map_or(0, |bytes| store.position_before_end(bytes).segment());
     let segments = store.segments();
-    let (mut first, mut next_expiry) = (&segments[0], None);
+    let mut first = &segments[0];
+    let mut next_expiry = None;
     for pair in segments.windows(2) {
         if pair[0].number() >= by_size {
             // The seal is a segment's last write, so none of its messages is younger than the file.

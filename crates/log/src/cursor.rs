@@ -76,7 +76,8 @@ pub fn read(disk: &dyn Disk, path: &Path) -> Result<Saved> {
     check_version(path, u32_at(header, 8))?;
     let copies = COPIES.map(|at| &contents[at..][..COPY_BYTES]).into_iter();
     let valid = copies.filter_map(|copy| {
-        let (generation, offset) = (u64_at(copy, 0), u64_at(copy, 8));
+        let generation = u64_at(copy, 0);
+        let offset = u64_at(copy, 8);
         (encode(generation, offset) == copy).then_some((generation, offset))
     });
     let no_copy = || Error::corrupt(path, COPIES[0], "all its copies fail their checksums");
@@ -100,7 +101,8 @@ impl Cursor {
         let Saved { offset, generation, .. } = read(disk, path)?;
         let file = disk.open(path).cannot("open", path)?;
         file.allocate(FILE_BYTES).cannot("allocate", path)?;
-        let (map, path) = (file.map().cannot("map", path)?, path.to_owned());
+        let map = file.map().cannot("map", path)?;
+        let path = path.to_owned();
         let (generation, synced_generation) = (generation.into(), generation.into());
         Ok((Self { path, file, map, generation, synced_generation }, offset))
     }
@@ -118,10 +120,11 @@ impl Cursor {
 
     /// Overwrites every copy, durably, so that no fallback leads to the old offset either.
     pub fn reset(&self, offset: u64) -> Result<()> {
-        COPIES.iter().try_for_each(|_| {
+        for _ in COPIES {
             self.save(offset);
-            self.sync()
-        })
+            self.sync()?;
+        }
+        Ok(())
     }
 
     pub fn is_synced(&self) -> bool {

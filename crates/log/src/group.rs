@@ -41,11 +41,14 @@ impl Group {
         cursor: Cursor,
         offset: u64,
     ) -> Result<Self> {
-        let (reader, cursor) = (Reader::seek(&log.shared.store, offset)?, Arc::new(cursor));
+        let reader = Reader::seek(&log.shared.store, offset)?;
+        let cursor = Arc::new(cursor);
         if durability == Durability::Async {
             log.shared.async_cursors.lock().push(cursor.clone());
         }
-        let (name, acks, nacked) = (name.into(), Acks::new(offset), BTreeSet::new());
+        let name = name.into();
+        let acks = Acks::new(offset);
+        let nacked = BTreeSet::new();
         Ok(Self {
             name,
             durability,
@@ -86,7 +89,9 @@ impl Group {
     #[inline]
     pub fn ack_batch(&mut self, batch: &Batch) -> Result<()> {
         let offsets = batch.offsets();
-        offsets.clone().next_back().map_or(Ok(()), |last| self.check_delivered(last))?;
+        if let Some(last) = offsets.clone().next_back() {
+            self.check_delivered(last)?;
+        }
         self.finish(offsets)
     }
 
@@ -116,7 +121,9 @@ impl Group {
 
     fn move_to(&mut self, offset: u64) -> Result<()> {
         self.reader = Reader::seek(&self.log.shared.store, offset)?;
-        (self.delivered, self.acks, self.skipped) = (offset, Acks::new(offset), 0);
+        self.delivered = offset;
+        self.acks = Acks::new(offset);
+        self.skipped = 0;
         self.nacked.clear();
         self.save()
     }
@@ -152,7 +159,9 @@ impl Group {
                 self.nacked.iter().zip(first..).take(max).take_while(|(a, b)| *a == b).count();
             match Reader::seek(&store, first)?.read(&store, count, first + count as u64)? {
                 Some(run) if run.offsets().start == first => {
-                    run.offsets().for_each(|offset| _ = self.nacked.remove(&offset));
+                    for offset in run.offsets() {
+                        self.nacked.remove(&offset);
+                    }
                     return Ok(Some(run));
                 }
                 _ => self.skip(first..first + 1),
@@ -175,11 +184,14 @@ impl Group {
         let began = Instant::now();
         let spin = if poll.spin { poll.wait } else { poll.wait.min(SPIN_BEFORE_SLEEP) };
         loop {
-            let (shared, delivered) = (&*self.log.shared, self.delivered);
+            let shared = &*self.log.shared;
+            let delivered = self.delivered;
             let has_more = || shared.visible() > delivered;
             while !has_more() && began.elapsed() < spin {
                 // Each look takes the writer's cache line from it, so leave some time between.
-                (0..16).for_each(|_| std::hint::spin_loop());
+                for _ in 0..16 {
+                    std::hint::spin_loop();
+                }
             }
             let may_sleep = !poll.spin && poll.wait > spin;
             if !(has_more()
@@ -240,7 +252,9 @@ impl Drop for Group {
         let shared = &self.log.shared;
         let _ = self.sync_cursor();
         shared.async_cursors.lock().retain(|cursor| !Arc::ptr_eq(cursor, &self.cursor));
-        shared.groups.lock().entry(self.name.clone()).and_modify(|file| file.is_open = false);
+        if let Some(file) = shared.groups.lock().get_mut(&self.name) {
+            file.is_open = false;
+        }
     }
 }
 

@@ -63,7 +63,8 @@ impl Log {
         for (name, work) in
             [("sync", background::run_syncer as fn(&Shared)), ("care", background::run_maintenance)]
         {
-            let (shared, builder) = (shared.clone(), std::thread::Builder::new());
+            let shared = shared.clone();
+            let builder = std::thread::Builder::new();
             let thread = builder.name(format!("millpond-{name}")).spawn(move || work(&shared));
             threads.handles.push(thread.cannot("start a thread for", dir)?);
         }
@@ -127,7 +128,8 @@ impl Log {
             let message = format!("the group's name is {} bytes long; use 1 to 256", name.len());
             return Err(Error::Invalid { message });
         }
-        let (disk, dir) = (&*self.shared.options.disk, self.shared.store.dir());
+        let disk = &*self.shared.options.disk;
+        let dir = self.shared.store.dir();
         let mut groups = self.shared.groups.lock();
         if !groups.contains_key(name) {
             let number = groups.values().map(|file| file.number + 1).max().unwrap_or(0);
@@ -149,7 +151,8 @@ impl Log {
 
     /// Forgets a group that is not open. False if there is none of that name.
     pub fn delete_group(&self, name: &str) -> Result<bool> {
-        let (disk, dir) = (&*self.shared.options.disk, self.shared.store.dir());
+        let disk = &*self.shared.options.disk;
+        let dir = self.shared.store.dir();
         let mut groups = self.shared.groups.lock();
         let path = match groups.get(name) {
             None => return Ok(false),
@@ -164,7 +167,8 @@ impl Log {
 
 impl fmt::Debug for Log {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let (dir, offsets) = (self.shared.store.dir(), self.start_offset()..self.end_offset());
+        let dir = self.shared.store.dir();
+        let offsets = self.start_offset()..self.end_offset();
         f.debug_struct("Log").field("dir", &dir).field("offsets", &offsets).finish()
     }
 }
@@ -178,9 +182,9 @@ impl Drop for Threads {
     fn drop(&mut self) {
         let shared = &self.shared;
         shared.is_closing.store(true, Ordering::Release);
-        [&shared.syncer, &shared.maintenance, &shared.closing]
-            .into_iter()
-            .for_each(|bell| bell.ring());
+        for bell in [&shared.syncer, &shared.maintenance, &shared.closing] {
+            bell.ring();
+        }
         for handle in self.handles.drain(..) {
             // A thread that panicked has said so already.
             let _ = handle.join();

@@ -115,7 +115,8 @@ impl Shared {
                 rounds = unpoisoned(self.round_ended[round % 2].wait(rounds));
                 continue;
             }
-            let (round, reach) = (rounds.count + 1, self.written());
+            let round = rounds.count + 1;
+            let reach = self.written();
             *rounds = Rounds { count: round, running: Some(reach) };
             drop(rounds);
 

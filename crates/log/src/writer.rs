@@ -20,8 +20,8 @@ pub struct Writer {
 
 impl Writer {
     pub(crate) fn new(log: Log, appender: Appender) -> Self {
-        let (durability, max_batch_bytes) =
-            (log.shared.options.durability, log.shared.options.segment_bytes);
+        let durability = log.shared.options.durability;
+        let max_batch_bytes = log.shared.options.segment_bytes;
         Self {
             appender,
             wake_maintenance_at: Position::default(),

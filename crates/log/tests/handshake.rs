@@ -71,7 +71,9 @@ fn model(readers: usize, messages: usize, skips_barrier: bool) {
             log.written.store(offset + 1, Ordering::Release);
             log.bell.ring();
         }
-        readers.into_iter().for_each(|reader| reader.join().unwrap());
+        for reader in readers {
+            reader.join().unwrap();
+        }
     });
 }
 

@@ -20,8 +20,9 @@ fn payload(offset: u64) -> Vec<u8> {
 
 fn fill(log: &Log, writer: &mut Writer, count: u64) {
     let start = log.end_offset();
-    (start..start + count)
-        .for_each(|offset| assert_eq!(writer.append(&payload(offset)).unwrap(), offset));
+    for offset in start..start + count {
+        assert_eq!(writer.append(&payload(offset)).unwrap(), offset);
+    }
 }
 
 /// The offsets of all that is there, checking each payload.
@@ -89,9 +90,12 @@ fn groups_on_their_own_threads_each_read_everything_in_order() {
 fn a_sleeping_reader_is_woken_for_every_message() {
     let dir = tempfile::tempdir().unwrap();
     let (log, mut writer) = Options::new().durability(Flush).open(&dir).unwrap();
-    let (mut group, (seen, answers)) = (log.group("g", Flush).unwrap(), std::sync::mpsc::channel());
+    let mut group = log.group("g", Flush).unwrap();
+    let (seen, answers) = std::sync::mpsc::channel();
     let reader = std::thread::spawn(move || {
-        (0..5000).for_each(|_| seen.send(group.poll(LONG_WAIT).unwrap().len()).unwrap())
+        for _ in 0..5000 {
+            seen.send(group.poll(LONG_WAIT).unwrap().len()).unwrap();
+        }
     });
     for round in 0..5000 {
         // Around the moment at which the reader stops spinning.
@@ -115,9 +119,9 @@ fn readers_see_all_of_a_batch_or_none() {
             group.ack_batch(&batch).unwrap();
         }
     });
-    (0..10_000).for_each(|batch| {
-        assert_eq!(writer.append_batch(&["x"; 7]).unwrap(), batch * 7..batch * 7 + 7)
-    });
+    for batch in 0..10_000 {
+        assert_eq!(writer.append_batch(&["x"; 7]).unwrap(), batch * 7..batch * 7 + 7);
+    }
     reader.join().unwrap();
 }
 
@@ -128,9 +132,13 @@ fn acks_in_any_order_nacks_and_a_restart() {
     fill(&log, &mut writer, 300);
     let mut group = log.group("g", Async).unwrap();
     assert_eq!(group.poll(NOW.max(6)).unwrap().offsets(), 0..6);
-    [1, 4, 1].into_iter().for_each(|offset| group.ack(offset).unwrap());
+    for offset in [1, 4, 1] {
+        group.ack(offset).unwrap();
+    }
     assert_eq!(group.cursor(), 0);
-    [5, 3, 2, 4, 0].into_iter().for_each(|offset| group.nack(offset).unwrap());
+    for offset in [5, 3, 2, 4, 0] {
+        group.nack(offset).unwrap();
+    }
     group.ack(0).unwrap();
     assert_eq!((group.cursor(), &drain(&mut group)[..5]), (2, &[2, 3, 5, 6, 7][..]));
     assert!(matches!(group.ack(300), Err(Error::OutOfRange { offset: 300, .. })));
@@ -151,7 +159,8 @@ fn a_seek_reaches_any_offset_and_only_those() {
     for _ in 0..2 {
         let (log, mut writer) = options.clone().open(&dir).unwrap();
         fill(&log, &mut writer, 30_000);
-        let (mut group, end) = (log.group("g", Flush).unwrap(), log.end_offset());
+        let mut group = log.group("g", Flush).unwrap();
+        let end = log.end_offset();
         for offset in (0..end).step_by(97).chain([end - 1]) {
             group.seek(offset).unwrap();
             let batch = group.poll(NOW.max(1)).unwrap();
@@ -252,7 +261,9 @@ fn many_threads_wait_until_durable_and_nobody_reads_before() {
     let writer = Mutex::new(writer);
     std::thread::scope(|scope| {
         for seed in 0..32 {
-            let (log, writer, disk) = (&log, &writer, &disk);
+            let log = &log;
+            let writer = &writer;
+            let disk = &disk;
             scope.spawn(move || {
                 for round in 0..50 {
                     let offset = writer.lock().unwrap().append_no_wait(b"payment").unwrap();
@@ -275,7 +286,9 @@ fn async_writes_and_cursors_reach_the_disk_unasked_and_a_failure_is_final() {
     let (log, mut writer) = on(&disk).open("log").unwrap();
     let mut group = log.group("g", Async).unwrap();
     fill(&log, &mut writer, 200);
-    drain(&mut group).into_iter().for_each(|offset| group.ack(offset).unwrap());
+    for offset in drain(&mut group) {
+        group.ack(offset).unwrap();
+    }
     let survives = |seed| {
         let (after, _) = on(&disk.after_power_cut(seed).unwrap()).open("log").unwrap();
         after.group("g", Flush).unwrap().cursor() == 200
@@ -296,7 +309,9 @@ fn a_cursor_that_outran_a_lost_tail_is_pulled_back_before_new_messages_come() {
     let (log, mut writer) = on(&disk).durability(Flush).open("log").unwrap();
     let mut group = log.group("g", Sync).unwrap();
     fill(&log, &mut writer, 50);
-    drain(&mut group).into_iter().for_each(|offset| group.ack(offset).unwrap());
+    for offset in drain(&mut group) {
+        group.ack(offset).unwrap();
+    }
 
     let ends = (0..20).map(|seed| {
         let (log, mut writer) = on(&disk.after_power_cut(seed).unwrap()).open("log").unwrap();
@@ -311,12 +326,15 @@ fn a_cursor_that_outran_a_lost_tail_is_pulled_back_before_new_messages_come() {
 #[test]
 fn a_torn_cursor_falls_back_to_the_one_before() {
     let dir = tempfile::tempdir().unwrap();
-    let (path, open) = (dir.path().join("0.cursor"), || Log::open(&dir));
+    let path = dir.path().join("0.cursor");
+    let open = || Log::open(&dir);
     let (log, mut writer) = open().unwrap();
     fill(&log, &mut writer, 10);
     let mut group = log.group("g", Sync).unwrap();
     drain(&mut group);
-    (0..9).for_each(|offset| group.ack(offset).unwrap());
+    for offset in 0..9 {
+        group.ack(offset).unwrap();
+    }
     let before = fs::read(&path).unwrap();
     group.ack(9).unwrap();
     drop((log, writer, group));
@@ -339,7 +357,9 @@ fn work_until_killed(dir: &Path) {
     let mut group = log.group("g", Flush).unwrap();
     loop {
         fill(&log, &mut writer, 100);
-        drain(&mut group).into_iter().rev().for_each(|offset| group.ack(offset).unwrap());
+        for offset in drain(&mut group).into_iter().rev() {
+            group.ack(offset).unwrap();
+        }
         println!("cursor {}", group.cursor());
     }
 }

@@ -104,7 +104,9 @@ fn a_last_record_cut_after_a_checkpoint_is_corruption() {
 #[test]
 fn appended_zeros_and_an_empty_newest_file_change_nothing() {
     for sample in [Sample::killed(), Sample::closed()] {
-        (2..=3).for_each(|n| sample.edit(&sample.segment(n), |bytes| bytes.extend([0; 5000])));
+        for n in 2..=3 {
+            sample.edit(&sample.segment(n), |bytes| bytes.extend([0; 5000]));
+        }
         fs::write(sample.segment(4), b"").unwrap();
         assert_eq!(sample.reopen().unwrap(), sample.payloads);
     }
@@ -143,7 +145,8 @@ fn any_missing_or_emptied_file_is_named() {
 
 #[test]
 fn a_segment_from_another_log_is_refused() {
-    let (sample, other) = (Sample::closed(), Sample::closed());
+    let sample = Sample::closed();
+    let other = Sample::closed();
     fs::copy(other.segment(2), sample.segment(2)).unwrap();
     assert_eq!(sample.damage().0, sample.segment(2));
 }
@@ -151,7 +154,10 @@ fn a_segment_from_another_log_is_refused() {
 #[test]
 fn a_newer_format_is_refused_as_such() {
     let sample = Sample::closed();
-    sample.edit(&sample.dir.path().join("manifest"), |bytes| (bytes[8], bytes[4096 + 8]) = (2, 2));
+    sample.edit(&sample.dir.path().join("manifest"), |bytes| {
+        bytes[8] = 2;
+        bytes[4096 + 8] = 2;
+    });
     assert!(matches!(sample.reopen(), Err(Error::NewerFormat { found: 2, supported: 1, .. })));
 }
 
@@ -168,7 +174,8 @@ fn a_young_log_survives_damage_to_either_copy_of_its_manifest() {
 #[test]
 fn what_a_failed_sync_left_in_the_page_cache_is_not_trusted() {
     for (changes, fault) in (0..60).flat_map(|n| [(n, Fault::Error), (n, Fault::ErrorAndCrash)]) {
-        let (disk, batch) = (UnreliableDisk::new(1 << 20), [vec![1; 3000]]);
+        let disk = UnreliableDisk::new(1 << 20);
+        let batch = [vec![1; 3000]];
         disk.plan(fault, changes);
         let _ = open(disk.clone(), "log").and_then(|mut log| {
             (0..4).try_for_each(|_| append(&mut log, &batch).map(drop))?;
@@ -259,7 +266,8 @@ fn a_directory_has_one_owner() {
 #[test]
 fn an_owner_of_the_first_release_is_kept_out_and_keeps_us_out() {
     let dir = tempfile::tempdir().unwrap();
-    let (owner, earlier) = (open(OsDisk, &dir).unwrap(), fs::File::open(&dir).unwrap());
+    let owner = open(OsDisk, &dir).unwrap();
+    let earlier = fs::File::open(&dir).unwrap();
     assert!(matches!(earlier.try_lock(), Err(fs::TryLockError::WouldBlock)));
     drop(owner);
     earlier.try_lock().unwrap();
@@ -294,7 +302,10 @@ fn power_cuts_keep_every_synced_batch_and_only_whole_ones_in_order() {
         let mut random = fastrand::Rng::with_seed(seed);
         let mut disk = UnreliableDisk::new(16 << 20);
         // Every payload, the counts at which batches end, and how many were synced or removed.
-        let (mut written, mut batch_ends, mut synced, mut removed) = (vec![], vec![0], 0, 0);
+        let mut written = vec![];
+        let mut batch_ends = vec![0];
+        let mut synced = 0;
+        let mut removed = 0;
         for _ in 0..6 {
             let mut log = open(disk.clone(), "log").unwrap_or_else(|e| panic!("seed {seed}: {e}"));
             let (first, end) = (log.store().segments()[0].base_offset(), log.next_offset());

@@ -57,8 +57,8 @@ fn repair(dir: &Path) -> BTreeSet<u64> {
     assert!(check(dir).damage.is_empty());
 
     let (log, _writer) = options().open(dir).unwrap();
-    let (mut group, mut gone) =
-        (log.group("fresh", Durability::Flush).unwrap(), BTreeSet::from_iter(0..COUNT));
+    let mut group = log.group("fresh", Durability::Flush).unwrap();
+    let mut gone = BTreeSet::from_iter(0..COUNT);
     while group.cursor() < log.end_offset() {
         let batch = group.poll(Poll::new()).unwrap();
         assert!(batch.iter().all(|m| gone.remove(&m.offset) && m.payload == payload(m.offset)));
@@ -138,14 +138,18 @@ fn damage_in_two_places_between_marks_leaves_the_offsets_between_them_alone() {
 fn what_cannot_be_counted_is_said_to_be_so_and_the_rest_is_still_saved() {
     let (_parent, dir) = sample();
     edit(&segment(&dir, 1), |bytes| {
-        [1024, 2560].into_iter().for_each(|at| bytes[at..at + 512].fill(0))
+        for at in [1024, 2560] {
+            bytes[at..at + 512].fill(0);
+        }
     });
     let report = check(&dir);
     assert_eq!(report.entries, COUNT - 13);
     assert!(report.damage.len() == 2 && report.damage.iter().all(|damage| damage.lost.is_none()));
 
     let (_parent, dir) = sample();
-    [dir.join("manifest"), segment(&dir, 1)].iter().for_each(|path| fs::remove_file(path).unwrap());
+    for path in [dir.join("manifest"), segment(&dir, 1)] {
+        fs::remove_file(path).unwrap();
+    }
     assert_eq!(check(&dir).damage[0].lost, None);
 }
 

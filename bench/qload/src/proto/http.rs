@@ -13,7 +13,9 @@ pub fn post(out: &mut Vec<u8>, path: &str, headers: &str, json: &[&[u8]]) {
     let len: usize = json.iter().map(|part| part.len()).sum();
     put!(out, "POST {path} HTTP/1.1\r\n{headers}");
     put!(out, "Content-Type: application/json\r\nContent-Length: {len}\r\n\r\n");
-    json.iter().for_each(|part| out.extend_from_slice(part));
+    for part in json {
+        out.extend_from_slice(part);
+    }
 }
 
 /// The body and total length of the first response, or `None` if it is incomplete.

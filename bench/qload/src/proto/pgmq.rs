@@ -56,7 +56,8 @@ impl Protocol for Pgmq {
     }
 
     fn end_batch(&mut self, out: &mut Vec<u8>) {
-        let (queue, bodies) = (&self.queue, self.batch_sql.trim_start_matches(','));
+        let queue = &self.queue;
+        let bodies = self.batch_sql.trim_start_matches(',');
         let sql = match self.batch.len() {
             0 => return,
             1 => format!("select pgmq.send('{queue}', {bodies}::jsonb)"),
@@ -71,7 +72,8 @@ impl Protocol for Pgmq {
 
     fn pull(&mut self, out: &mut Vec<u8>) {
         if self.pending.is_empty() {
-            let (queue, prefetch) = (&self.queue, self.prefetch);
+            let queue = &self.queue;
+            let prefetch = self.prefetch;
             let sql = format!(
                 "select msg_id || message::text from pgmq.read('{queue}', 300, {prefetch})"
             );
@@ -80,7 +82,8 @@ impl Protocol for Pgmq {
     }
 
     fn ack(&mut self, ids: &[String], out: &mut Vec<u8>) {
-        let (queue, ids) = (&self.queue, ids.join(","));
+        let queue = &self.queue;
+        let ids = ids.join(",");
         let sql = format!("select count(*) from pgmq.delete('{queue}', array[{ids}]::bigint[])");
         self.query(out, &sql, Pending::Delete);
     }
@@ -108,7 +111,9 @@ impl Protocol for Pgmq {
                 ),
                 Pending::Opening(true) => emit(Event::Ready),
                 Pending::Send(batch) => {
-                    batch.into_iter().for_each(|seq| emit(Event::Confirmed(seq)))
+                    for seq in batch {
+                        emit(Event::Confirmed(seq));
+                    }
                 }
                 Pending::Read { is_empty: true } => emit(Event::Empty),
                 Pending::Read { .. } | Pending::Delete => {}

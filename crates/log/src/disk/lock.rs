@@ -50,7 +50,8 @@ impl Drop for DirLock {
 /// `None` if the file is missing and is not made.
 fn open_file(dir: &Path, may_create: bool) -> io::Result<Option<File>> {
     // NFS gives an exclusive lock only to a file that is open for writing.
-    let (path, mut options) = (dir.join(FILE_NAME), OpenOptions::new());
+    let path = dir.join(FILE_NAME);
+    let mut options = OpenOptions::new();
     options.write(true).mode(0o600);
     if may_create {
         match options.clone().create_new(true).open(&path) {

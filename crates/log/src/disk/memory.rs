@@ -108,7 +108,8 @@ impl File for MemoryFile {
     fn allocate(&self, size: usize) -> io::Result<()> {
         let mut contents = self.0.lock();
         if size > contents.size {
-            let (grown, mut kept) = (Contents::zeros(size)?, vec![0; contents.size]);
+            let grown = Contents::zeros(size)?;
+            let mut kept = vec![0; contents.size];
             mapping::copy_out(&contents.map, 0, &mut kept);
             mapping::copy_in(&grown.map, 0, &kept);
             *contents = grown;

@@ -77,7 +77,8 @@ impl UnreliableDisk {
     /// For the next process, which finds the page cache as it was.
     pub fn revive(&self) {
         let mut state = self.0.state.lock();
-        (state.planned, state.struck) = (None, None);
+        state.planned = None;
+        state.struck = None;
     }
 
     pub fn fail_syncs(&self, fail: bool) {
@@ -92,7 +93,8 @@ impl UnreliableDisk {
     /// removal has happened or not, as `seed` decides. A few sectors are torn.
     pub fn after_power_cut(&self, seed: u64) -> io::Result<Self> {
         let state = self.0.state.lock();
-        let (after, mut random) = (Self::new(state.capacity), fastrand::Rng::with_seed(seed));
+        let after = Self::new(state.capacity);
+        let mut random = fastrand::Rng::with_seed(seed);
         let mut tearing = random.fork();
         let kept_share = [0.0, 0.5, 0.95, 1.0][random.usize(..4)];
         let mut happened = || random.f64() < kept_share;
@@ -109,7 +111,8 @@ impl UnreliableDisk {
         let kept = kept.filter(|dir| is_kept(dir)).flat_map(named_ancestors);
         after.0.state.lock().dirs = kept.map(|dir| (dir.to_owned(), true)).collect();
         for (path, inode) in names {
-            let (cached, mut bytes) = (inode.cached_bytes()?, inode.synced.lock().clone());
+            let cached = inode.cached_bytes()?;
+            let mut bytes = inode.synced.lock().clone();
             if happened() {
                 bytes.resize(cached.len(), 0);
             }
@@ -207,7 +210,9 @@ impl Disk for UnreliableDisk {
     fn remove_dir(&self, dir: &Path) -> io::Result<()> {
         let mut names: Vec<_> = self.0.state.lock().names.keys().cloned().collect();
         names.retain(|path| path.starts_with(dir));
-        names.iter().try_for_each(|path| self.remove(path))?;
+        for path in &names {
+            self.remove(path)?;
+        }
         self.0.state.lock().dirs.retain(|path, _| !path.starts_with(dir));
         Ok(())
     }
@@ -223,7 +228,9 @@ impl Disk for UnreliableDisk {
     fn sync_dir(&self, dir: &Path) -> io::Result<()> {
         let state = &mut *self.0.state.lock();
         state.check_sync()?;
-        state.dirs.iter_mut().for_each(|(path, is_synced)| *is_synced |= parent_of(path) == dir);
+        for (path, is_synced) in &mut state.dirs {
+            *is_synced |= parent_of(path) == dir;
+        }
         let live_dirs: BTreeSet<_> = state.names.keys().filter_map(|path| path.parent()).collect();
         let is_settled =
             |parent: &Path| parent == dir || parent.starts_with(dir) && !live_dirs.contains(parent);
@@ -270,18 +277,21 @@ struct Handle {
 impl Handle {
     fn sync_bytes(&self, range: Range<usize>) -> io::Result<()> {
         let mut state = self.disk.state.lock();
-        let (had_crashed, result) = (state.has_crashed(), state.check_sync());
+        let had_crashed = state.has_crashed();
+        let result = state.check_sync();
         if had_crashed || state.struck == Some(Fault::Crash) {
             return result;
         }
-        let (mut synced, mut dropped) = (self.inode.synced.lock(), self.inode.dropped.lock());
-        let (size, mut buffer) = (self.size()?, [0; SECTOR]);
+        let mut synced = self.inode.synced.lock();
+        let mut dropped = self.inode.dropped.lock();
+        let size = self.size()?;
+        let mut buffer = [0; SECTOR];
         if result.is_ok() {
             synced.resize(size, 0);
         }
         for start in (range.start / SECTOR * SECTOR..range.end.min(size)).step_by(SECTOR) {
-            let (bytes, new) =
-                (start..size.min(start + SECTOR), &mut buffer[..SECTOR.min(size - start)]);
+            let bytes = start..size.min(start + SECTOR);
+            let new = &mut buffer[..SECTOR.min(size - start)];
             self.read_at(start, new)?;
             if result.is_err() && synced.get(bytes.clone()) != Some(new) {
                 dropped.insert(start / SECTOR);
@@ -319,7 +329,8 @@ impl File for Handle {
 
     fn write_at(&self, at: usize, bytes: &[u8]) -> io::Result<()> {
         let mut state = self.disk.state.lock();
-        let (had_crashed, result) = (state.has_crashed(), state.check_change());
+        let had_crashed = state.has_crashed();
+        let result = state.check_change();
         let written = if result.is_ok() { bytes } else { &bytes[..bytes.len() / 2] };
         if !had_crashed && !written.is_empty() {
             let sectors = at / SECTOR..(at + written.len()).div_ceil(SECTOR);

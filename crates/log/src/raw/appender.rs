@@ -122,7 +122,8 @@ impl Appender {
             return self.store.spares.provide(headroom.saturating_sub(left));
         }
         self.commit()?;
-        let (spares, needed) = (&self.store.spares, MARK_BYTES + needed);
+        let spares = &self.store.spares;
+        let needed = MARK_BYTES + needed;
         let unused = self.tail.room().saturating_sub(SEAL_BYTES);
         // Owners count on a sealed segment wasting a quarter of its size at most, however small it is.
         let trimmed = if unused > TRIM_ABOVE.min(self.segment_bytes() / 4) { unused } else { 0 };
@@ -140,7 +141,8 @@ impl Appender {
     /// [`Store::prepare`] first. Ask again afterwards. `None` also if the disk is too full for that.
     #[inline]
     pub fn room_to_prepare(&self, bytes: usize, headroom: usize) -> Option<usize> {
-        let (spares, needed) = (&self.store.spares, bytes + OVERHEAD);
+        let spares = &self.store.spares;
+        let needed = bytes + OVERHEAD;
         let (room, in_all) = match self.tail.room().checked_sub(self.staged.len() + needed) {
             Some(left) => (headroom.saturating_sub(left), headroom.saturating_sub(left)),
             // The next spare is grown to fit the batch, which takes no sync.
@@ -287,13 +289,16 @@ impl Appender {
             found_sealed: false,
         });
         // First, since a reader who meets a seal has to find the next segment, even after a failure.
-        let (byte, mark) = (tail.end(), Mark { offset: self.next_offset, synced: store.synced() });
+        let byte = tail.end();
+        let mark = Mark { offset: self.next_offset, synced: store.synced() };
         tail.write(&framing.mark(byte, mark)).cannot("write", &next.path)?;
         // Under the lock, so that readers and syncs see the seal and the next segment together.
         let mut chain = store.chain.lock();
         let seal = self.segment.framing.seal(self.tail.end());
         self.tail.write(&seal).cannot("write", &self.segment.path)?;
-        (self.tail, self.fast_until, self.marked) = (tail, 0, (byte, mark.synced));
+        self.tail = tail;
+        self.fast_until = 0;
+        self.marked = (byte, mark.synced);
         self.segment = next.clone();
         chain.unsynced.push((next.clone(), self.tail.file().clone()));
         chain.segments.push_back(next);

@@ -33,7 +33,9 @@ pub fn prefetch(_file: &[u8], _byte: usize) {
 /// The same for the frame that comes several after the one at `byte`, if frames have a few hundred bytes.
 #[inline(always)]
 pub fn prefetch_ahead(file: &[u8], byte: usize) {
-    (0..5).for_each(|line| prefetch(file, byte + 2048 + 64 * line));
+    for cache_line in 0..5 {
+        prefetch(file, byte + 2048 + 64 * cache_line);
+    }
 }
 
 #[inline(never)]
@@ -106,7 +108,9 @@ mod tests {
         let mut random = fastrand::Rng::with_seed(1);
         let bytes: Vec<u8> = (0..2200).map(|_| random.u8(..)).collect();
         for len in 0..bytes.len() - 8 {
-            let (seed, word, payload) = (random.u64(..), random.u32(..), &bytes[len % 8..][..len]);
+            let seed = random.u64(..);
+            let word = random.u32(..);
+            let payload = &bytes[len % 8..][..len];
             assert_eq!(super::frame(seed, word, payload), super::portable(seed, word, payload));
         }
     }

@@ -152,8 +152,8 @@ impl Framing {
     #[inline(always)]
     pub fn peek(file: &[u8], byte: usize) -> Option<(bool, usize)> {
         let word = u32::from_le_bytes(*file.get(byte..)?.first_chunk()?);
-        let (kind, after) =
-            (word >> LENGTH_BITS, byte + FRAME_HEADER_BYTES + (word as usize & MAX_BATCH_BYTES));
+        let kind = word >> LENGTH_BITS;
+        let after = byte + FRAME_HEADER_BYTES + (word as usize & MAX_BATCH_BYTES);
         (kind != 0).then_some((kind != Kind::Control as u32, after))
     }
 

@@ -30,7 +30,9 @@ pub struct Manifest {
 
 impl Manifest {
     pub fn create(disk: &dyn Disk, dir: &Path) -> Result<Self> {
-        let (path, salt, synced) = (dir.join(NAME), disk.salt(), Position::default());
+        let path = dir.join(NAME);
+        let salt = disk.salt();
+        let synced = Position::default();
         let manifest =
             Self { path, generation: 0, salt, first_segment: 1, synced, synced_offset: 0 };
         let mut contents = manifest.encode();

@@ -51,7 +51,8 @@ impl Reader {
         }
 
         let mut reader = Self::start_of(segments[low].clone());
-        let (segment, file) = (&segments[low], segments[low].mapping.bytes());
+        let segment = &segments[low];
+        let file = segments[low].mapping.bytes();
         let mut high = file.len();
         while high - reader.place.byte > BISECT_ABOVE {
             let middle = reader.place.byte.midpoint(high);
@@ -92,7 +93,8 @@ impl Reader {
 
     /// Whether the entries from here to the offset `end` are in this segment, and all in memory.
     pub fn is_cached_until(&self, end: u64) -> bool {
-        let (mut probe, mut place) = (CacheProbe::default(), self.place);
+        let mut probe = CacheProbe::default();
+        let mut place = self.place;
         while place.offset < end {
             let Some((is_entry, byte)) = probe.pass_frame(&self.segment, place.byte) else {
                 return false;
@@ -107,7 +109,8 @@ impl Reader {
     #[inline(always)]
     pub fn read(&mut self, store: &Store, max: usize, end: u64) -> Result<Option<Run>> {
         while self.place.offset < end {
-            let (file, mut place) = (self.segment.mapping.bytes(), self.place);
+            let file = self.segment.mapping.bytes();
+            let mut place = self.place;
             let first = match self.segment.step(file, &mut place)? {
                 Step::Entry(first) if first.offset < end => first,
                 Step::Entry(Entry { offset, position, .. }) => {
@@ -137,7 +140,8 @@ impl Reader {
                 }
             }
             self.place = place;
-            let (first_byte, offsets) = (first.position.byte(), first.offset..place.offset);
+            let first_byte = first.position.byte();
+            let offsets = first.offset..place.offset;
             return Ok(Some(Run { segment: self.segment.clone(), first_byte, offsets }));
         }
         Ok(None)

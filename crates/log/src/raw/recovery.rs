@@ -116,7 +116,8 @@ fn recover(
     };
 
     let End { framing, tail, base_offset, offset } = end;
-    let (mapping, path) = (tail.mapping().clone(), found.path(framing.segment));
+    let mapping = tail.mapping().clone();
+    let path = found.path(framing.segment);
     let active = Arc::new(Segment { framing, mapping, path, base_offset, found_sealed: false });
     segments.push_back(active.clone());
     let store = Arc::new(Store {
@@ -205,7 +206,8 @@ impl LogFiles<'_> {
     /// zero, so its size is then what it was before the log was closed.
     fn sealed(&self, number: u32) -> Result<Arc<Segment>> {
         drop(self.map(number)?);
-        let (framing, path) = (self.framing(number), self.path(number));
+        let framing = self.framing(number);
+        let path = self.path(number);
         let mapping = Mapping::without_padding(&*self.file(number)?).cannot("map", &path)?;
         let base_offset = self.base_offset(number, mapping.bytes())?;
         Ok(Arc::new(Segment { framing, mapping, path, base_offset, found_sealed: true }))
@@ -236,15 +238,18 @@ impl LogFiles<'_> {
                     }
                 }
                 Frame::Mark(mark) => {
-                    (offset, scan.synced) = (mark.offset, mark.synced.max(scan.synced))
+                    offset = mark.offset;
+                    scan.synced = mark.synced.max(scan.synced);
                 }
                 Frame::Seal => {
                     framing = self.framing(framing.segment + 1);
                     mapping = self.map(framing.segment)?;
-                    (byte, scan.base_offset) = (SEGMENT_HEADER_BYTES, offset);
+                    byte = SEGMENT_HEADER_BYTES;
+                    scan.base_offset = offset;
                 }
             }
-            (scan.end, scan.offset) = (Position::new(framing.segment, byte), offset);
+            scan.end = Position::new(framing.segment, byte);
+            scan.offset = offset;
         }
 
         let stop = Position::new(framing.segment, byte);
@@ -257,7 +262,8 @@ impl LogFiles<'_> {
     fn synced_by_marks_after(&self, start: Position) -> Result<Position> {
         let mut synced = Position::default();
         for &number in self.numbers.range(start.segment()..) {
-            let (file, path) = (self.file(number)?, self.path(number));
+            let file = self.file(number)?;
+            let path = self.path(number);
             let written = file.written_size().cannot("read", &path)?;
             let mapping = Mapping::whole(&*file).cannot("map", &path)?;
             let bytes = &mapping.bytes()[..(written + MARK_BYTES).min(mapping.bytes().len())];
@@ -271,7 +277,8 @@ impl LogFiles<'_> {
     /// Makes the valid prefix durable, and wipes what follows it in its last segment.
     fn keep_prefix(&self, scan: &Scan) -> Result<End> {
         for number in scan.synced.segment()..=scan.end.segment() {
-            let (file, path) = (self.file(number)?, self.path(number));
+            let file = self.file(number)?;
+            let path = self.path(number);
             let from = if number == scan.synced.segment() { scan.synced.byte() } else { 0 };
             let written = file.written_size().cannot("read", &path)?;
             let end = if number == scan.end.segment() { scan.end.byte() } else { written };
@@ -279,7 +286,8 @@ impl LogFiles<'_> {
             wipe(&*file, end).cannot("write", &path)?;
             file.sync().cannot("sync", &path)?;
         }
-        let (file, path) = (self.file(scan.end.segment())?, self.path(scan.end.segment()));
+        let file = self.file(scan.end.segment())?;
+        let path = self.path(scan.end.segment());
         // The file may have been cut, or copied without its reserved space. The writer always leaves room
         // for a first mark and a seal, and asking for more could keep the log from opening on a full disk.
         let needed = scan.end.byte().max(SEGMENT_HEADER_BYTES + MARK_BYTES) + SEAL_BYTES;
@@ -327,12 +335,15 @@ fn missing(path: &Path) -> Error {
 /// the frames are first spoiled with bytes that are not zero, which it would see and spoil again.
 fn wipe(file: &dyn File, byte: usize) -> std::io::Result<()> {
     let is_dirty = |chunk: &[u8]| chunk.iter().fold(0, |bits, byte| bits | byte) != 0;
-    let (range, mut has_spoiled) = (byte..file.written_size()?, false);
+    let range = byte..file.written_size()?;
+    let mut has_spoiled = false;
     rewrite(file, range.clone(), |chunk| {
         let spoils = is_dirty(chunk);
         if spoils {
             // No frame consists of these bytes and zeros alone.
-            chunk.iter_mut().filter(|byte| **byte != 0).for_each(|byte| *byte = u8::MAX);
+            for byte in chunk.iter_mut().filter(|byte| **byte != 0) {
+                *byte = u8::MAX;
+            }
             has_spoiled = true;
         }
         spoils

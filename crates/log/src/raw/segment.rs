@@ -82,7 +82,8 @@ impl Segment {
 
     /// The entries that the segment holds now. An error ends them.
     pub fn entries(&self) -> impl Iterator<Item = Result<Entry<'_>>> {
-        let (file, mut place) = (self.mapping.bytes(), Some(self.start()));
+        let file = self.mapping.bytes();
+        let mut place = Some(self.start());
         std::iter::from_fn(move || {
             checksum::prefetch_ahead(file, place?.byte);
             let step = self.step(file, place.as_mut()?);

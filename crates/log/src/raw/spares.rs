@@ -67,8 +67,10 @@ impl Spares {
     ) -> Self {
         let room = AtomicUsize::new(ready.iter().map(|spare| spare.tail.room()).sum());
         let newest = Mutex::new(Newest { framing: last, size: last_size });
-        let (first_bytes, max_bytes) = (sizes.first_bytes, sizes.max_bytes.into());
-        let (dir, ready) = (dir.to_owned(), Mutex::new(ready.into()));
+        let first_bytes = sizes.first_bytes;
+        let max_bytes = sizes.max_bytes.into();
+        let dir = dir.to_owned();
+        let ready = Mutex::new(ready.into());
         Self { disk, dir, first_bytes, max_bytes, growth: sizes.growth, newest, ready, room }
     }
 
@@ -120,8 +122,8 @@ impl Spares {
             self.give_up_later_spares(room - had)?;
         }
         let mut ready = self.ready.lock();
-        let (next, path) =
-            (ready[0].framing, self.dir.join(segment_name(ready[0].framing.segment)));
+        let next = ready[0].framing;
+        let path = self.dir.join(segment_name(ready[0].framing.segment));
         let file = ready[0].tail.file().clone();
         // The sync of the batch makes the new size durable too. Until then a power cut can leave the
         // file short, which is one more way for that batch to be torn.
@@ -133,7 +135,8 @@ impl Spares {
 
     /// Removes spares, but not the next one, until the disk has `bytes` free.
     fn give_up_later_spares(&self, bytes: usize) -> Result<()> {
-        let (mut newest, mut ready) = (self.newest.lock(), self.ready.lock());
+        let mut newest = self.newest.lock();
+        let mut ready = self.ready.lock();
         while self.available_for(bytes).is_err() && ready.len() > 1 {
             let last = ready.pop_back().expect("there are several");
             self.room.fetch_sub(last.tail.room(), Relaxed);

@@ -74,7 +74,8 @@ pub fn survey(
     // Each mark vouches for at least as much as those before it.
     let last_mark = files.iter().rev().find_map(|(number, file)| framing(*number).last_mark(file));
     let recorded = manifest.as_ref().map(|manifest| (manifest.synced, manifest.synced_offset));
-    (walk.recorded, walk.knows_offset) = (recorded.unwrap_or_default(), first == 1);
+    walk.recorded = recorded.unwrap_or_default();
+    walk.knows_offset = first == 1;
     let mut synced =
         walk.recorded.0.max(last_mark.map(|(_, mark)| mark.synced).unwrap_or_default());
     if manifest.is_none() {
@@ -151,7 +152,8 @@ impl<'f> Walk<'_, 'f> {
         file: &'f [u8],
         synced: Position,
     ) -> Result<bool> {
-        let (mut byte, mut batch_start) = (SEGMENT_HEADER_BYTES, SEGMENT_HEADER_BYTES);
+        let mut byte = SEGMENT_HEADER_BYTES;
+        let mut batch_start = SEGMENT_HEADER_BYTES;
         loop {
             if Position::new(framing.segment, byte) == self.recorded.0 {
                 self.close_gaps(Some(self.recorded.1))?;
@@ -175,7 +177,8 @@ impl<'f> Walk<'_, 'f> {
                     is_one_frame.map(|(is_entry, _)| is_entry.into()),
                 )?;
                 let Some(resume) = resume else { return Ok(false) };
-                (byte, batch_start) = (resume, resume);
+                byte = resume;
+                batch_start = resume;
                 continue;
             };
             byte = after;
@@ -189,7 +192,8 @@ impl<'f> Walk<'_, 'f> {
                 }
                 Frame::Mark(mark) => {
                     self.close_gaps(Some(mark.offset))?;
-                    (self.offset, self.knows_offset) = (self.offset.max(mark.offset), true);
+                    self.offset = self.offset.max(mark.offset);
+                    self.knows_offset = true;
                 }
                 Frame::Seal => return Ok(true),
             }
