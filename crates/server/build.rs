@@ -1,4 +1,4 @@
-//! Compiles the `.proto` files, with no `protoc`.
+//! Compiles ChronoQueue's `.proto` files into Rust types and descriptors, without `protoc`.
 
 use std::path::PathBuf;
 

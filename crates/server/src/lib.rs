@@ -1,5 +1,5 @@
-//! millpond's listeners and protocols. Each front end translates into calls on the broker, and holds no
-//! queue rule of its own.
+//! millpond's listeners and protocols. Each front end translates into calls on the broker, and
+//! holds no queue rule of its own.
 //!
 //! This crate is internal to millpond and can change in any release.
 
@@ -40,9 +40,9 @@ use peers::Gate;
 
 /// How long requests in progress get to finish at shutdown.
 const SHUTDOWN_GRACE: Duration = Duration::from_secs(5);
-/// After a failed accept, which usually means that file descriptors have run out.
+/// The pause after a failed accept, which usually means that file descriptors have run out.
 const ACCEPT_RETRY: Duration = Duration::from_millis(100);
-/// How long a connection that is over the limit gets to hear so.
+/// How long a connection beyond `max_connections` stays open, so that it can be told of the limit.
 const SURPLUS_LIFE: Duration = Duration::from_secs(2);
 
 pub struct Server {
@@ -52,7 +52,7 @@ pub struct Server {
 }
 
 impl Server {
-    /// Serves from now on, as long as the runtime lives.
+    /// Starts serving on `listeners`, in tasks on the current Tokio runtime.
     pub fn start(
         listeners: Listeners,
         broker: Broker,
@@ -76,12 +76,13 @@ impl Server {
         Self { gate, http, tasks }
     }
 
-    /// Returns how many connections it closes, since their users are gone or changed.
+    /// Replaces the users and the TLS certificate. Closes the connections whose users were removed
+    /// or changed, and returns their number.
     pub fn reload(&self, security: Security) -> usize {
         self.gate.reload(security)
     }
 
-    /// Accepts no more, and answers the requests that are in progress.
+    /// Stops accepting connections, and waits up to `SHUTDOWN_GRACE` for the requests in progress.
     pub async fn stop(self) {
         self.gate.stopping.cancel();
         self.tasks.close();

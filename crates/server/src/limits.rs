@@ -1,4 +1,4 @@
-//! What clients together can make the server hold.
+//! Server-wide limits on what clients can use: connections, waiting receivers, memory and time.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
@@ -7,16 +7,17 @@ use std::time::Duration;
 use millpond::{Error, ErrorCode, Result};
 use tokio::time::Instant;
 
-/// So much of a request, a reply or a connection's frames is not counted as in flight. That keeps acks and
-/// small jobs moving when large ones have used up the room.
+/// A request, a reply or a connection's frames do not count as in flight up to this size. That
+/// keeps acks and small jobs moving when large ones have used up the room.
 pub const FREE_BYTES: usize = 16 << 10;
-/// Each second, a sender earns more time by sending this much.
+/// The slowest rate allowed, in bytes a second. Each time that a client sends this much of a
+/// request, its deadline moves by a second.
 const SLOWEST_RATE: usize = 16 << 10;
 
 #[derive(Clone, Copy, Debug)]
 pub struct Limits {
     pub connections: usize,
-    /// Receives, polls and reads that wait, and subscriptions.
+    /// The most subscriptions and waiting receives, polls and reads, all counted together.
     pub waiting_receivers: usize,
     pub bytes_in_flight: usize,
     pub slow_client_timeout: Duration,
@@ -37,7 +38,8 @@ impl Default for Limits {
 }
 
 impl Limits {
-    /// When to give up on a request or a frame, of which this much has come.
+    /// Returns when to give up on a request or frame that started at `began`, of which `bytes` have
+    /// arrived, the last of them at `heard_at`.
     pub(crate) fn deadline_to_send(
         &self,
         began: Instant,
@@ -54,16 +56,16 @@ pub fn too_slow() -> Error {
     Error::new(ErrorCode::TooSlow, message)
 }
 
-/// How much of one limit is in use.
+/// A counter of how much of one limit is in use.
 pub struct Meter {
-    /// As in its setting, after `max_`.
+    /// The name of the limit's setting, without its `max_` prefix.
     pub name: &'static str,
     pub most: usize,
     used: AtomicUsize,
     refusals: AtomicU64,
 }
 
-/// A share of a [`Meter`], until it is dropped.
+/// A reservation of part of a [`Meter`], which is released when it is dropped.
 pub struct Hold {
     meter: Arc<Meter>,
     amount: usize,
@@ -86,12 +88,13 @@ impl Meter {
         self.used().saturating_add(amount) <= self.most
     }
 
-    /// Counts a refusal.
+    /// Counts a refusal, and returns its error.
     pub fn refuse(&self) -> Error {
         self.refusals.fetch_add(1, Relaxed);
         self.refusal()
     }
 
+    /// Returns the error for exceeding this limit, without counting a refusal.
     pub fn refusal(&self) -> Error {
         let Self { name, most, .. } = self;
         let message = format!(
@@ -101,17 +104,19 @@ impl Meter {
         Error::new(ErrorCode::Overloaded, message)
     }
 
-    /// Of nothing as yet.
+    /// Returns an empty reservation. Grow it with `try_set` or `set`.
     pub fn hold(self: &Arc<Self>) -> Hold {
         Hold { meter: self.clone(), amount: 0 }
     }
 
+    /// Reserves `amount`, even if that exceeds the limit.
     pub fn force(self: &Arc<Self>, amount: usize) -> Hold {
         let mut hold = self.hold();
         hold.set(amount);
         hold
     }
 
+    /// Reserves `amount`, or fails if that would exceed the limit.
     pub fn take(self: &Arc<Self>, amount: usize) -> Result<Hold> {
         let mut hold = self.hold();
         hold.try_set(amount).map(|()| hold)
@@ -119,7 +124,8 @@ impl Meter {
 }
 
 impl Hold {
-    /// Shrinking always succeeds.
+    /// Resizes the reservation, or fails if growing it would exceed the limit. Shrinking always
+    /// succeeds.
     pub fn try_set(&mut self, amount: usize) -> Result<()> {
         let Some(more @ 1..) = amount.checked_sub(self.amount) else {
             self.set(amount);
@@ -131,7 +137,7 @@ impl Hold {
         Ok(())
     }
 
-    /// For what is in memory already, so it can pass the limit.
+    /// Resizes the reservation, even beyond the limit. Use it for data that is in memory already.
     pub fn set(&mut self, amount: usize) {
         if amount != self.amount {
             self.meter.used.fetch_add(amount.wrapping_sub(self.amount), Relaxed);

@@ -1,4 +1,4 @@
-//! Where the server listens.
+//! Parses the addresses to listen on, and binds their sockets.
 
 use std::fmt;
 use std::io::{self, ErrorKind};
@@ -9,17 +9,17 @@ use tokio::net::{TcpListener, TcpSocket};
 
 const BACKLOG: u32 = 4096;
 
-/// `IP:PORT`, a bare port, or `off`.
+/// An address to listen on, written as `IP:PORT`, a bare port, or `off`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Address {
     Off,
-    /// On 127.0.0.1 and ::1, since `localhost` can mean either.
+    /// A port on both 127.0.0.1 and ::1, since `localhost` can mean either.
     Loopbacks(u16),
     One(SocketAddr),
 }
 
 impl Address {
-    /// Its address, if other machines can reach it.
+    /// Returns the socket address, if other machines can reach it.
     pub fn exposed(self) -> Option<SocketAddr> {
         match self {
             Self::One(address) if !address.ip().to_canonical().is_loopback() => Some(address),
@@ -45,11 +45,11 @@ impl FromStr for Address {
     }
 }
 
-/// What a listener speaks. It shows as its flag.
+/// The protocols that a listener serves. It is displayed as its command-line flag.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Port {
     Http,
-    /// And TTMP.
+    /// STOMP and TTMP, which share a port.
     Stomp,
 }
 
@@ -67,7 +67,7 @@ pub enum ListenError {
     Other(SocketAddr, io::Error),
 }
 
-/// Bound sockets. Connections wait in their backlogs until the server runs.
+/// The server's bound sockets. Connections wait in their backlogs until the server starts.
 pub struct Listeners(Vec<Bound>);
 
 struct Bound {
@@ -77,13 +77,13 @@ struct Bound {
 }
 
 impl Listeners {
-    /// Call this inside a Tokio runtime.
+    /// Binds a socket for each address. Call this inside a Tokio runtime.
     pub fn bind(addresses: impl IntoIterator<Item = (Port, Address)>) -> Result<Self, ListenError> {
         let mut bound = Vec::new();
         let addresses = Vec::from_iter(addresses);
         let has_ipv4 = |number| {
             let mut all = addresses.iter();
-            // Each 0 becomes a port of its own.
+            // Port 0 never clashes, since each such socket gets a free port of its own.
             number != 0
                 && all.any(
                     |(_, it)| matches!(it, Address::One(SocketAddr::V4(it)) if it.port() == number),
@@ -118,7 +118,7 @@ fn bind_loopbacks(port: Port, number: u16) -> Result<Vec<Bound>, ListenError> {
     }
 }
 
-/// `[::]` takes IPv4 too, unless another socket is for that.
+/// Binds one socket. `[::]` accepts IPv4 too, unless `is_ipv4_taken` says that another socket does.
 fn bind(port: Port, address: SocketAddr, is_ipv4_taken: bool) -> Result<Bound, ListenError> {
     let listen = || {
         let socket = match address.ip() {

@@ -1,4 +1,4 @@
-//! The open connections: who is on each, and how many there may be.
+//! Tracks the open connections and their users, and enforces the limit on connections.
 
 use std::collections::{BTreeMap, HashMap};
 use std::net::IpAddr;
@@ -16,27 +16,31 @@ use crate::limits::{Hold, Limits, Meter};
 use crate::metrics::Scraped;
 use crate::tls::Tls;
 
-/// Past the limit, this many more connections are let in for long enough to be told so.
+/// How many connections beyond `max_connections` are accepted briefly, to be told of the limit.
 pub const MOST_SURPLUS: usize = 64;
-/// At the limit, a connection that has not logged in for this long gives its place to a new one.
+/// How long a connection has to log in. After that, a new one can displace it if the server is at
+/// `max_connections`.
 const LOGIN_GRACE: Duration = Duration::from_secs(1);
-/// Each can build a page of 64 MiB before that counts as in flight.
+/// The most message listings and metrics scrapes that run at once. A listing can build a page of 64
+/// MiB before that page counts as in flight.
 const LISTINGS_AT_ONCE: usize = 4;
 
-/// What a reload replaces.
+/// The users and the TLS certificate, which a reload replaces together.
 #[derive(Default)]
 pub struct Security {
     pub users: Users,
     pub tls: Option<Tls>,
 }
 
-/// What all connections share.
+/// The state that all connections share: the broker, the limits, the users and the open
+/// connections.
 pub struct Gate {
     pub broker: Guarded,
     pub limits: Limits,
     pub connections: Arc<Meter>,
     pub receivers: Arc<Meter>,
     pub bytes: Arc<Meter>,
+    /// The permits for message listings and metrics scrapes. See `LISTINGS_AT_ONCE`.
     pub listings: Semaphore,
     pub logins: Logins,
     pub scraped: Scraped,
@@ -45,22 +49,23 @@ pub struct Gate {
     security: RwLock<Arc<Security>>,
     nobody: Arc<User>,
     peers: Mutex<HashMap<u64, Weak<Peer>>>,
-    /// Those that have not logged in, oldest first.
+    /// The connections that have not logged in, oldest first, each with the time when it opened.
     not_logged_in: Mutex<BTreeMap<u64, (Instant, Weak<Peer>)>>,
     last_number: AtomicU64,
 }
 
-/// The other end of one connection.
+/// The client at the other end of one connection.
 pub struct Peer {
     pub gate: Arc<Gate>,
     pub address: IpAddr,
-    /// The server is stopping, or this connection is displaced, or a user of it is revoked. Each has its own, so that
-    /// connections do not share a lock each time that they are polled.
+    /// A signal that is cancelled when the server stops, this connection is displaced, or one of
+    /// its users is revoked. Each connection has its own, so that polling it takes no shared lock.
     pub stopping: CancellationToken,
+    /// Whether the connection is beyond `max_connections`, and was accepted only to be told so.
     pub is_surplus: bool,
     pub is_encrypted: AtomicBool,
     is_displaced: AtomicBool,
-    /// Behind a proxy there can be several.
+    /// The users who have logged in on this connection. Behind a proxy there can be several.
     users: Mutex<Vec<Arc<User>>>,
     number: u64,
     _place: Hold,
@@ -91,7 +96,8 @@ impl Gate {
         self.security.read().clone()
     }
 
-    /// `None` if there is not even room to refuse it.
+    /// Registers a new connection. Returns `None` if there is not even room to tell it of the
+    /// limit.
     pub fn admit(self: &Arc<Self>, address: IpAddr) -> Option<Arc<Peer>> {
         let place = match !self.connections.has_room_for(1) && self.displace_oldest_not_logged_in()
         {
@@ -117,6 +123,8 @@ impl Gate {
         Some(peer)
     }
 
+    /// Closes the oldest connection that has not logged in, if it is older than `LOGIN_GRACE`.
+    /// Returns whether it closed one.
     fn displace_oldest_not_logged_in(&self) -> bool {
         let oldest = self
             .not_logged_in
@@ -130,14 +138,15 @@ impl Gate {
         true
     }
 
-    /// Closes the connections of the users who are gone or changed, and counts them.
+    /// Installs `security`, closes the connections of users who were removed or changed, and
+    /// returns their number.
     pub fn reload(&self, mut security: Security) -> usize {
         {
             let mut current = self.security.write();
             security.users.take_over_from(&current.users);
             *current = security.into();
         }
-        // Not under the lock, which a peer takes when it is dropped.
+        // Copy the list and release its lock first, since dropping a peer takes that lock.
         let peers: Vec<_> = self.peers.lock().values().cloned().collect();
         let revoked = peers.iter().filter_map(Weak::upgrade).filter(|peer| peer.is_revoked());
         let mut closed = 0;
@@ -170,7 +179,8 @@ impl Peer {
         self.as_caller(self.gate.nobody.clone())
     }
 
-    /// While there are no users, credentials count for nothing, right or wrong.
+    /// Logs in with the given credentials, or as `fallback` allows if there are none. On a server
+    /// with no users, credentials are ignored, right or wrong.
     pub async fn log_in(
         self: Arc<Self>,
         given: Option<Credentials>,
@@ -185,7 +195,8 @@ impl Peer {
                 }
                 None => security.users.without_credentials(fallback)?,
             };
-            // A reload revokes, and then takes this lock. So it finds the user here, or is seen to be first.
+            // A reload revokes users and then takes this lock. So either the reload finds this user
+            // in the list, or the check below sees the revocation and the loop tries again.
             let mut users = self.users.lock();
             if !user.is_revoked() {
                 if !users.iter().any(|other| Arc::ptr_eq(other, &user)) {
@@ -197,6 +208,7 @@ impl Peer {
         }
     }
 
+    /// Fails if the connection is beyond `max_connections`, or needs TLS and does not use it.
     fn check_may_log_in(&self, security: &Security) -> Result<()> {
         let needs_tls = security.tls.as_ref().is_some_and(|tls| !tls.is_optional);
         if self.is_surplus {

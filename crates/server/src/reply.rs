@@ -1,4 +1,4 @@
-//! JSON replies, and the status of each error.
+//! Builds JSON replies over HTTP, and maps each error to its HTTP status.
 
 use axum::body::Body;
 use axum::http::header::CONTENT_TYPE;
@@ -12,7 +12,7 @@ pub fn json(value: &impl Serialize) -> Response {
     written(serde_json::to_vec(value).expect("replies have only text keys"))
 }
 
-/// A reply whose JSON is written already.
+/// Returns a reply whose body is JSON that is already serialized.
 pub fn written(json: Vec<u8>) -> Response {
     let mut response = Response::new(Body::from(json));
     response.headers_mut().insert(CONTENT_TYPE, HeaderValue::from_static("application/json"));
@@ -26,7 +26,7 @@ pub fn error(error: Error) -> Response {
     response
 }
 
-/// A whole response, for where no HTTP library has the connection.
+/// Returns a complete HTTP/1.1 error response as bytes, for a connection that hyper is not serving.
 pub fn raw_error(error: Error) -> Vec<u8> {
     let status = status_of(&error);
     let body = serde_json::json!(ErrorReply { error }).to_string() + "\n";

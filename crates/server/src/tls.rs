@@ -1,4 +1,4 @@
-//! The server's certificate.
+//! Loads the server's TLS certificate and key.
 
 use std::path::Path;
 use std::sync::Arc;
@@ -13,17 +13,19 @@ use tokio_rustls::rustls::{self, ServerConfig};
 use crate::Port;
 
 pub struct Tls {
-    /// By port.
+    /// An acceptor for each [`Port`], indexed by it. Only HTTP's offers ALPN.
     acceptors: [TlsAcceptor; 2],
-    /// Other machines may also connect without it.
+    /// Whether other machines may also connect without TLS.
     pub(crate) is_optional: bool,
 }
 
 impl Tls {
-    /// Both files are PEM. The first has the server's certificate, and then its chain.
+    /// Loads a certificate and its key from PEM files. `certificate` has the server's certificate,
+    /// followed by its chain.
     pub fn load(certificate: &Path, key: &Path, is_optional: bool) -> Result<Self> {
         let chain = certificates(certificate)?;
-        // The parser's other errors can quote a line of the key.
+        // Only I/O errors are passed on, since the parser's other errors can quote a line of the
+        // key.
         let secret = PrivateKeyDer::from_pem_file(key).map_err(|error| match error {
             pem::Error::Io(error) => unreadable(key, error),
             _ => unreadable(key, "it has no private key in PEM, or that is encrypted"),

@@ -1,18 +1,23 @@
-//! Checks credentials, so that guessing is slow and costs those who are logged in nothing.
+//! Checks credentials, making password guessing slow without delaying users who are logged in.
 //!
-//! | what comes | what it takes |
-//! |---|---|
-//! | a token | one SHA-256. Nobody can guess one |
-//! | a password, from a client that gave it before, and no wrong one lately | the same |
-//! | a wrong password that has had its turn before | the same. It is no new guess, so a stale one holds nobody up |
-//! | any other password | a turn of that address and user. After a wrong one, the next turn is late |
-//! | and if that user has not logged in yet | Argon2 too, one at a time, and a rest after a wrong one |
+//! Each pair of address and user has a *turn*: a lock under which one password is checked at a
+//! time. After a wrong password, the next turn starts late. A login takes one of these paths:
 //!
-//! A client's logins stand in a line, and only the first waits for the turn. So however fast one client
-//! guesses, another waits for one of its guesses.
+//! - An access token takes one SHA-256, since nobody can guess one.
+//! - The right password takes one SHA-256 if the client has given it before, and no wrong one
+//!   lately.
+//! - A wrong password that was already checked in a turn takes one SHA-256. It is not a new guess,
+//!   so a client with a stale password delays nobody.
+//! - Any other password waits for a turn.
+//! - Until the user's first login, a turn also runs Argon2: one hash at a time, with a pause after
+//!   a wrong password.
 //!
-//! Every refusal is answered late. A guesser need not wait for that, since an answer that does not come
-//! at once tells as much. So where somebody is guessing, the right password has to wait its turn too.
+//! Of one client's logins, only one at a time waits for the turn. So however fast a client guesses,
+//! another client waits for only one of those guesses.
+//!
+//! Every refusal is answered after a delay. A guesser need not wait for it, since the lack of a
+//! prompt answer already shows that the guess was wrong. So while a client is guessing, its right
+//! password has to wait for a turn too.
 
 use std::collections::{HashMap, VecDeque};
 use std::hash::{BuildHasher, RandomState};
@@ -30,57 +35,66 @@ use tokio::time::{Instant, sleep_until, timeout};
 use super::secrets::{self, Digest};
 use super::{User, Users};
 
+/// How long a refusal is delayed, and how long a wrong password delays the next turn.
 const PENALTY: Duration = Duration::from_millis(500);
+/// How long a password check may take, waiting included, before it fails as `Overloaded`.
 const LONGEST_WAIT: Duration = Duration::from_secs(5);
-/// After a wrong password, hashing rests this many times as long as it took.
+/// After a wrong password, no other hash starts for this many times as long as that hash took.
 const REST_FACTOR: u32 = 9;
-/// Pairs of address and user share this many turns, so that they take no more memory however many come.
+/// The number of turns. Pairs of address and user are hashed onto them, so their memory is fixed.
 const TURNS: usize = 1024;
+/// The most clients remembered for one password. At this number, all are forgotten.
 const MOST_CLIENTS: usize = 10_000;
 const MOST_WRONG_PASSWORDS: usize = 16;
-/// After a wrong password, its client needs a turn for this long.
+/// How long a client that gave a wrong password needs a turn even for the right one.
 const DISTRUST_PERIOD: Duration = Duration::from_secs(10);
 const LOG_INTERVAL: Duration = Duration::from_secs(1);
 
 pub struct Credentials {
-    /// Empty with a token alone.
+    /// The user's name, or empty if only an access token was given.
     pub name: String,
-    /// A password or a token.
+    /// A password or an access token.
     pub secret: Vec<u8>,
-    /// Whom a proxy says that it speaks for. Anybody can say that, so it earns no turns: it only keeps
-    /// one client's guesses from holding up another's logins.
+    /// The client address that a proxy reports. Anybody can forge it, so it gives no extra turns.
+    /// It only keeps one client's guesses from delaying another's logins.
     pub forwarded_for: Option<IpAddr>,
 }
 
-/// The network that a login comes from, and the one that it was forwarded for.
+/// The network that a login comes from, and the network that a proxy forwarded it for, if any.
 type Client = (IpAddr, Option<IpAddr>);
 
-/// Held by the one login of a client that waits for a turn. It has the password of the login before, if that was right.
+/// A lock that lets only one of a client's logins wait for a turn. It contains the digest of the
+/// previous login's password, if that password was right.
 type ClientLock = Mutex<Option<Digest>>;
 
+/// One user's password hash, and what earlier logins have shown about the password.
 pub struct Password {
     hash: PasswordHash,
-    /// Of the password, once it has been given.
+    /// The SHA-256 of the right password, once somebody has given it. Later checks then skip
+    /// Argon2.
     known: OnceLock<Digest>,
-    /// Those that have given it, and from when on each needs no turn.
+    /// The clients that have given the right password, each with the time from which it needs no
+    /// turn.
     clients: parking_lot::Mutex<HashMap<Client, Instant>>,
-    /// The latest that were found to be wrong in their turn.
+    /// The digests of the latest passwords that were checked in a turn and found wrong.
     wrong: parking_lot::Mutex<VecDeque<Digest>>,
-    /// A line ends with the last login in it.
+    /// The lock of each client that has a login in progress. A lock is freed with its last login.
     client_locks: parking_lot::Mutex<HashMap<Client, Weak<ClientLock>>>,
 }
 
+/// The state that all logins share: the turns, the hashing lock and the count of failures.
 pub struct Logins {
-    /// Each has the time before which it takes no guess.
+    /// The turns. Each lock contains the time before which it checks no password.
     turns: Box<[Mutex<Instant>]>,
     turn_hasher: RandomState,
+    /// The lock that lets only one Argon2 hash run at a time.
     hashing: Arc<Mutex<()>>,
     failures: AtomicU64,
     next_log: parking_lot::Mutex<Instant>,
 }
 
 impl Credentials {
-    /// From the headers of a frame. `None` if both are missing or empty.
+    /// Makes credentials from a frame's login headers. Returns `None` if both are missing or empty.
     pub fn of(name: Option<&str>, secret: Option<&str>) -> Option<Self> {
         let name = name.unwrap_or_default();
         let secret = secret.unwrap_or_default();
@@ -114,7 +128,7 @@ impl Password {
         }
         if client_locks.len() == client_locks.capacity() {
             client_locks.retain(|_, client_lock| client_lock.strong_count() > 0);
-            // Room for as many again keeps these sweeps rare.
+            // Reserving room for twice the live entries keeps these sweeps rare.
             let live = client_locks.len();
             client_locks.reserve(live);
         }
@@ -123,6 +137,8 @@ impl Password {
         client_lock
     }
 
+    /// Returns whether `digest` is that of the right password, or `None` if nobody has given the
+    /// right password yet.
     fn matches(&self, digest: &Digest) -> Option<bool> {
         self.known.get().map(|known| known.ct_eq(digest).into())
     }
@@ -143,6 +159,7 @@ impl Logins {
         self.failures.load(Relaxed)
     }
 
+    /// Returns the user whom the credentials identify. A refusal takes at least `PENALTY`.
     pub async fn verify(
         &self,
         users: &Users,
@@ -161,7 +178,7 @@ impl Logins {
         let mut is_recorded = false;
         if let Some((user, password)) = user.and_then(|user| Some((user, user.password.as_ref()?)))
         {
-            // Now, since a guesser need not stay for the answer.
+            // Count the failure before waiting, since a guesser may hang up before the answer.
             if password.matches(&digest) == Some(false) {
                 self.record_failure(Some(user), from);
                 is_recorded = true;
@@ -185,6 +202,8 @@ impl Logins {
         })
     }
 
+    /// Returns whether the given password is right, after waiting for a turn if the client needs
+    /// one.
     async fn check(
         &self,
         password: &Password,
@@ -208,7 +227,8 @@ impl Logins {
         if password.is_known_wrong(&digest) {
             return false;
         }
-        // A client's connections share one turn. Any other password ends that, or guesses would be free.
+        // Logins that wait together with the right password share one turn. Any other password ends
+        // the sharing, or a client could guess without taking turns.
         if just_proved.take().is_some_and(|proved| proved.ct_eq(&digest).into()) {
             *just_proved = Some(digest);
             return true;
@@ -222,7 +242,7 @@ impl Logins {
         if *not_before > Instant::now() {
             sleep_until(*not_before).await;
         }
-        // First, so that hanging up does not dodge it.
+        // Set the penalty before checking, so that a guesser cannot avoid it by hanging up.
         *not_before = Instant::now() + PENALTY;
         if !self.is_right(password, &given.secret, digest).await {
             let mut wrong = password.wrong.lock();
@@ -240,6 +260,7 @@ impl Logins {
         true
     }
 
+    /// Checks a password against the known digest, or with Argon2 if no digest is known yet.
     async fn is_right(&self, password: &Password, secret: &[u8], digest: Digest) -> bool {
         if let Some(is_right) = password.matches(&digest) {
             return is_right;
@@ -251,7 +272,7 @@ impl Logins {
         let secret = secret.to_vec();
         let hash = password.hash.clone();
         let (sender, answer) = tokio::sync::oneshot::channel();
-        // The thread has the lock, since it goes on if this future is dropped.
+        // The thread owns the lock, since it keeps hashing even if this future is dropped.
         tokio::task::spawn_blocking(move || {
             let began = Instant::now();
             let is_right = secrets::is_password(&secret, &hash);
@@ -268,7 +289,8 @@ impl Logins {
         is_right
     }
 
-    /// An unknown name is not logged, since it is often a password in the wrong field.
+    /// Counts a failed login, and logs at most one in each `LOG_INTERVAL`. An unknown name is not
+    /// logged, since it is often a password typed into the wrong field.
     fn record_failure(&self, user: Option<&Arc<User>>, from: IpAddr) {
         let count = self.failures.fetch_add(1, Relaxed) + 1;
         let now = Instant::now();
@@ -281,7 +303,8 @@ impl Logins {
     }
 }
 
-/// One subscriber has a whole /64.
+/// Returns an IPv4 address unchanged, or the /64 of an IPv6 address, since one customer of an ISP
+/// has a whole /64.
 fn network_of(address: IpAddr) -> IpAddr {
     match address {
         IpAddr::V4(_) => address,

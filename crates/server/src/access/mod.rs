@@ -1,11 +1,11 @@
-//! Who may do what.
+//! Access control: users, logins, and the rules for what each user may do.
 //!
 //! ```text
 //! connection ─▶ Peer ── log_in ──▶ Caller ── a rule for each call ──▶ Broker
 //! ```
 //!
-//! A front end never has the broker, only a [`Caller`]. So all rules are in `caller`, and a new route
-//! can reach nothing that has no rule there.
+//! A front end never has the broker, only a [`Caller`]. So all access rules are in `caller`, and a
+//! new route can make only the calls that have a rule there.
 
 mod caller;
 mod logins;

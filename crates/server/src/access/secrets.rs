@@ -1,4 +1,4 @@
-//! Passwords and tokens, and the hashes that the configuration keeps of them.
+//! Passwords and access tokens, and the hashes of them that the configuration stores.
 
 use argon2::password_hash::phc::PasswordHash;
 use argon2::password_hash::{PasswordHasher, PasswordVerifier};
@@ -8,18 +8,21 @@ use ring::digest::{SHA256, digest};
 
 const TOKEN_START: &str = "millpond_";
 const TOKEN_HASH_START: &str = "sha256:";
-/// A hash that asks for more would let anybody make the server allocate that much.
+/// The largest memory cost accepted in a password hash. Anybody who tries to log in can make the
+/// server allocate this much.
 const MOST_HASH_KIB: u32 = 256 << 10;
 
+/// The SHA-256 of a password or an access token.
 pub type Digest = [u8; 32];
 
-/// With Argon2id's recommended cost: 19 MiB, and two passes.
+/// Hashes a password with Argon2id at its recommended cost: 19 MiB and two passes.
 pub fn hash_password(password: &str) -> String {
     let hash = Argon2::default().hash_password(password.as_bytes());
     hash.expect("the system has random numbers").to_string()
 }
 
-/// A token and its hash. With 256 random bits, it needs no salt and no slow hash.
+/// Returns a new access token and its hash. The token has 256 random bits, so it needs no salt and
+/// no slow hash.
 pub fn new_token() -> (String, String) {
     let mut random = [0; 32];
     getrandom::fill(&mut random).expect("the system has random numbers");
@@ -48,7 +51,7 @@ pub(crate) fn read_password_hash(text: &str) -> Option<PasswordHash> {
     (Params::try_from(&hash).ok()?.m_cost() <= MOST_HASH_KIB).then_some(hash)
 }
 
-/// It takes tens of milliseconds.
+/// Returns whether `password` matches `hash`. This takes tens of milliseconds.
 pub(crate) fn is_password(password: &[u8], hash: &PasswordHash) -> bool {
     Argon2::default().verify_password(password, hash).is_ok()
 }

@@ -1,4 +1,4 @@
-//! Users, their roles, and the queues that they reach.
+//! Users, their roles, and the queues that each may use.
 
 use std::collections::{BTreeMap, HashMap};
 use std::fmt;
@@ -17,9 +17,9 @@ use Right::*;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, utoipa::ToSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum Right {
-    /// And publish, and reply.
+    /// Sending, publishing and replying.
     Send,
-    /// And settle.
+    /// Receiving and settling.
     Receive,
     Read,
     Purge,
@@ -34,7 +34,7 @@ pub enum Role {
     Viewer,
 }
 
-/// For anonymous callers who are given no role: what TLQ's clients need.
+/// The rights of anonymous callers who are given no role. They are what TLQ's clients need.
 const ANONYMOUS_RIGHTS: &[Right] = &[Send, Receive, Read, Purge];
 
 impl Role {
@@ -43,7 +43,8 @@ impl Role {
     fn rights(self) -> &'static [Right] {
         match self {
             Self::Admin => &[Send, Receive, Read, Purge, Manage],
-            // It could see any message by receiving it, and has to know when its queue is empty.
+            // A worker may read, since it could see any message by receiving it, and it has to know
+            // when its queue is empty.
             Self::Worker => &[Send, Receive, Read],
             Self::Producer => &[Send],
             Self::Viewer => &[Read],
@@ -68,40 +69,45 @@ impl FromStr for Role {
     }
 }
 
-/// A user as the configuration has it.
+/// A user's entry in the configuration.
 #[derive(Clone, Default, PartialEq)]
 pub struct UserConfig {
     pub role: Option<Role>,
-    /// `None` is all of them, and all that belongs to no queue.
+    /// Patterns for the queues that the user may use. `None` allows every queue, and also whatever
+    /// belongs to no queue.
     pub queues: Option<Vec<String>>,
     pub password_hash: Option<String>,
     pub token_hashes: Vec<String>,
 }
 
-/// It never changes: a reload makes another, and revokes this one.
+/// A user and its rights. A `User` is immutable: a reload that changes its configuration revokes it
+/// and makes a new one.
 pub struct User {
-    /// `None` for those who have not logged in.
+    /// The user's name, or `None` for callers who have not logged in.
     pub name: Option<String>,
     config: UserConfig,
     pub rights: &'static [Right],
+    /// The patterns of `config.queues`, or `None` if the user may use every queue.
     globs: Option<Vec<WildMatch>>,
     pub(super) password: Option<Password>,
     is_revoked: AtomicBool,
 }
 
-/// The most that a caller can be taken for without credentials.
+/// The most trusted identity that a caller can get if it gives no credentials.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Fallback {
-    /// It is on this machine, and no web page.
+    /// The caller is on this machine, and is not another site's web page.
     Local,
     Anonymous,
     Nobody,
 }
 
+/// All users of the server, and the identities for callers without credentials.
 pub struct Users {
     named: HashMap<String, Arc<User>>,
     by_token: HashMap<Digest, Arc<User>>,
-    /// Until there has been a named one, so that a reload cannot open the server by mistake.
+    /// The admin that local callers act as. It is `None` once the server has had a named user, so
+    /// that a reload cannot open the server by mistake.
     local: Option<Arc<User>>,
     anonymous: Option<Arc<User>>,
 }
@@ -119,11 +125,12 @@ impl User {
         }
     }
 
-    /// With that role on every queue.
+    /// Returns a user with no name that has `role` on every queue.
     pub fn unnamed(role: Role) -> Arc<Self> {
         Arc::new(Self::new(None, UserConfig { role: Some(role), ..Default::default() }))
     }
 
+    /// Returns a user with no name and no rights.
     pub fn nobody() -> Arc<Self> {
         Arc::new(Self { rights: &[], ..Self::new(None, UserConfig::default()) })
     }
@@ -153,7 +160,8 @@ impl User {
         Err(self.refusal(&format!("{does}{role}"), "role"))
     }
 
-    /// `None` stands for what belongs to no queue.
+    /// Fails unless the user may use the queue or topic `name`. `None` stands for whatever belongs
+    /// to no queue, which needs access to all queues.
     pub fn check_reach(&self, name: Option<&str>) -> Result<()> {
         match name {
             Some(name) if !self.reaches(name) => {
@@ -166,7 +174,8 @@ impl User {
         }
     }
 
-    /// It does not say whether the thing exists.
+    /// Returns the error that says that this user may not do `act`. `key` is the configuration key
+    /// that would allow it. The error does not reveal whether the target exists.
     pub fn refusal(&self, act: &str, key: &str) -> Error {
         match &self.name {
             Some(name) => Error::new(
@@ -188,7 +197,7 @@ pub fn no_credentials() -> Error {
     Error::new(ErrorCode::Unauthorized, message)
 }
 
-/// Nobody but local callers, who may do anything.
+/// By default there are no named users, and only local callers are served, as admins.
 impl Default for Users {
     fn default() -> Self {
         let local = Some(User::unnamed(Role::Admin));
@@ -197,7 +206,8 @@ impl Default for Users {
 }
 
 impl Users {
-    /// No error quotes a hash, since somebody may have put the secret itself there.
+    /// Builds the users from their configuration. No error quotes a hash, since somebody may have
+    /// put the secret itself in its place.
     pub fn new(
         named: BTreeMap<String, UserConfig>,
         anonymous: Option<UserConfig>,
@@ -252,7 +262,7 @@ impl Users {
         self.named.len()
     }
 
-    /// Whether there is anybody to serve beyond this machine.
+    /// Returns whether callers on other machines can be served, as named users or anonymously.
     pub fn admits_others(&self) -> bool {
         self.checks_logins() || self.anonymous.is_some()
     }
@@ -275,7 +285,8 @@ impl Users {
         local.or(anonymous).cloned().ok_or_else(no_credentials)
     }
 
-    /// Takes over those of `old` that are unchanged, with their connections, and revokes the others.
+    /// Reuses the users of `old` whose configuration is unchanged, so that their connections stay
+    /// open, and revokes the others.
     pub(crate) fn take_over_from(&mut self, old: &Self) {
         self.local.take_if(|_| old.local.is_none());
         let carry = |new: Option<&mut Arc<User>>, old: &Arc<User>| match new {

@@ -1,4 +1,4 @@
-//! Reads the parts of a request. Unlike axum's own extractors, these refuse in JSON.
+//! Extractors for the parts of a native API request. Unlike axum's own, they report errors in JSON.
 
 use std::convert::Infallible;
 
@@ -23,6 +23,7 @@ impl<S: Sync> FromRequestParts<S> for Caller {
     }
 }
 
+/// A request's body, parsed as JSON. An empty body counts as `{}`.
 pub struct Json<T>(pub T);
 
 impl<T: DeserializeOwned, S: Sync> FromRequest<S> for Json<T> {
@@ -34,7 +35,7 @@ impl<T: DeserializeOwned, S: Sync> FromRequest<S> for Json<T> {
     }
 }
 
-/// JSON that is kept as it was written.
+/// A request's JSON body as unparsed text, exactly as it was written.
 pub struct JsonText(pub String);
 
 impl<S: Sync> FromRequest<S> for JsonText {
@@ -51,7 +52,8 @@ async fn read_json(request: Request) -> Result<Bytes, Error> {
     Ok(request.into_body().collect().await.expect("it has been read").to_bytes())
 }
 
-/// A web page can post forms and plain text to any address without asking first, but not JSON.
+/// Fails unless the request is marked as JSON. A web page can post forms and plain text to any
+/// address without a CORS preflight, but it cannot post JSON that way.
 fn check_content_type(request: &Request) -> Result<(), Error> {
     let given = request.headers().get(CONTENT_TYPE).and_then(|value| value.to_str().ok());
     let essence = given.and_then(|given| given.split(';').next()).unwrap_or_default().trim();
@@ -65,7 +67,7 @@ fn check_content_type(request: &Request) -> Result<(), Error> {
     Err(Error::new(ErrorCode::UnsupportedMediaType, message))
 }
 
-/// Names a request, so that repeating it changes nothing.
+/// The request's idempotency key, which makes it safe to repeat the request.
 pub struct Token(pub Option<String>);
 
 impl<S: Sync> FromRequestParts<S> for Token {
@@ -96,7 +98,7 @@ impl<T: DeserializeOwned, S: Sync> FromRequestParts<S> for Query<T> {
     type Rejection = Refusal;
 
     async fn from_request_parts(parts: &mut Parts, _: &S) -> Result<Self, Refusal> {
-        // A form leaves the values of its empty fields blank.
+        // Ignore parameters with no value, which is how an HTML form sends its empty fields.
         let given = parts
             .uri
             .query()

@@ -1,4 +1,4 @@
-//! The native API, and the OpenAPI document that its routes generate.
+//! millpond's native HTTP API, and the OpenAPI document that is generated from its routes.
 
 mod extract;
 mod jobs;
@@ -28,9 +28,9 @@ use utoipa_swagger_ui::{Config, SwaggerUi};
 
 use crate::reply;
 
-/// Room for the largest batch as base64, or as text with many escapes.
+/// The largest request body. It fits the largest batch as base64, or as text with many escapes.
 pub const MOST_REQUEST_BYTES: usize = 2 * MAX_BATCH_BYTES;
-/// It also answers a caller who has no credentials, to say that.
+/// The route that says who the caller is. It also answers a caller who has no credentials.
 pub const WHO_AM_I: &str = "/api/me";
 const DOCUMENT: &str = "/api/openapi.json";
 
@@ -41,7 +41,7 @@ const DOCUMENT: &str = "/api/openapi.json";
         description = "A job queue that confirms a message only once it is on disk. \
                        A request with an unknown field is refused."
     ),
-    // This is relative to the document, so that it holds under a proxy's sub-path too.
+    // The URL is relative to the document, so that it also works under a proxy's sub-path.
     servers((url = "..")),
     tags(
         (name = "jobs", description = "Sending, receiving and settling"),
@@ -57,6 +57,7 @@ struct Document;
 
 type Reply = Result<Response, Refusal>;
 
+/// An error that a handler returns, which becomes a JSON error reply.
 pub struct Refusal(Error);
 
 impl From<Error> for Refusal {
@@ -75,7 +76,7 @@ fn ok(value: impl Serialize) -> Reply {
     Ok(reply::json(&value))
 }
 
-/// What needs no login. It shows nothing of any queue.
+/// Returns whether an API path needs no login. These paths show nothing about any queue.
 pub fn is_public(path: &str) -> bool {
     matches!(path, "/healthz" | "/readyz" | "/api/docs" | DOCUMENT)
         || path.starts_with("/api/docs/")
@@ -93,11 +94,12 @@ pub fn router() -> Router {
         .split_for_parts();
     describe_errors(&mut document);
     describe_logins(&mut document);
-    // Once, since anybody can ask for it.
-    // An optional field is "null or its type", and some types take null too, which `oneOf` would forbid.
+    // The document is serialized once, since anybody can ask for it. An optional field is described
+    // as `oneOf` null and its type. Some types accept null too, which `oneOf` would forbid, so
+    // `anyOf` replaces it.
     let document = document.to_json().expect("its keys are text").replace("\"oneOf\"", "\"anyOf\"");
     let document = axum::body::Bytes::from(document);
-    // The validator is a web service, and the page must work offline.
+    // Swagger UI's validator is turned off: it is a web service, and the page must work offline.
     let config = Config::from("../openapi.json").validator_url("none").use_base_layout();
     let ui = Router::from(SwaggerUi::new("/api/docs").config(config))
         .layer(map_response(redirect_relatively));
@@ -106,11 +108,12 @@ pub fn router() -> Router {
         .merge(ui)
         .route(DOCUMENT, get(async || ([(CONTENT_TYPE, "application/json")], document)))
         .fallback(no_route)
-        // Or each request would build its handler anew.
+        // Without this, axum would build the handler again for each request.
         .with_state(())
 }
 
-/// The page's one redirect adds its final slash. It has to work under a proxy's sub-path too.
+/// Makes Swagger UI's only redirect, which adds the final slash, relative, so that it also works
+/// under a proxy's sub-path.
 async fn redirect_relatively(mut response: Response) -> Response {
     if let Some(location) = response.headers_mut().get_mut(LOCATION) {
         *location = HeaderValue::from_static("docs/");
@@ -132,7 +135,7 @@ fn describe_errors(document: &mut utoipa::openapi::OpenApi) {
 }
 
 fn describe_logins(document: &mut utoipa::openapi::OpenApi) {
-    // A server with no users needs none.
+    // The empty requirement makes logging in optional, as it is on a server with no users.
     let mut ways = vec![SecurityRequirement::default()];
     for (name, scheme) in [("password", HttpAuthScheme::Basic), ("token", HttpAuthScheme::Bearer)] {
         let components = document.components.get_or_insert_default();

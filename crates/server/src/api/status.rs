@@ -1,4 +1,5 @@
-//! The routes that say how the server and its queues are.
+//! The routes that report the server's health and metrics, its queues' vitals, and who the caller
+//! is.
 
 use std::time::SystemTime;
 
@@ -32,7 +33,7 @@ struct Health {
 
 /// Say whether the server works
 ///
-/// It fails once storage has failed, which only a restart mends.
+/// This check fails once storage has failed, which only a restart fixes.
 #[utoipa::path(get, path = "/healthz", tag = "server", responses((status = OK, body = Health)))]
 async fn healthz(caller: Caller) -> Reply {
     caller.check_alive()?;
@@ -41,7 +42,8 @@ async fn healthz(caller: Caller) -> Reply {
 
 /// Say whether the server can store a message now
 ///
-/// It also fails while the disk is full, or the database is away or a standby, which a restart would not mend.
+/// This check fails when `/healthz` does. It also fails while the disk is full, or the database is
+/// unreachable or a standby, which a restart would not fix.
 #[utoipa::path(get, path = "/readyz", tag = "server", responses((status = OK, body = Health)))]
 async fn readyz(caller: Caller) -> Reply {
     caller.check_ready().await?;
@@ -58,9 +60,9 @@ async fn show_metrics(caller: Caller) -> Reply {
 #[derive(Serialize, ToSchema)]
 struct VitalsReply {
     queues: Vec<Vitals>,
-    /// The `after` of the next page, or null.
+    /// The value to pass as `after` for the next page, or null on the last page.
     next: Option<String>,
-    /// Why a send could not be stored now, or null.
+    /// The reason why the server cannot store a message at present, or null if it can.
     fault: Option<String>,
 }
 
@@ -71,11 +73,14 @@ struct Vitals {
     counts: Counts,
     oldest_ready_seconds: Option<f64>,
     oldest_attempt_seconds: Option<f64>,
-    /// Jobs have been on offer for a while, and nobody asks for them.
+    /// Whether jobs have been available for a while, with none running and no worker asking for
+    /// them.
     lacks_workers: bool,
-    /// Through this server since it started, as are the next two.
+    /// The messages sent through this server since it started.
     sent: u64,
+    /// The messages acked through this server since it started.
     acked: u64,
+    /// The messages nacked through this server since it started.
     nacked: u64,
 }
 
@@ -106,12 +111,12 @@ async fn list_vitals(caller: Caller, Query(query): Query<ListQuery>) -> Reply {
 
 #[derive(Serialize, ToSchema)]
 struct Me {
-    /// Null for a caller who has not logged in.
+    /// The user's name, or null for a caller who has not logged in.
     name: Option<String>,
     role: Option<String>,
     rights: Vec<Right>,
     has_users: bool,
-    /// Null for a caller with no rights.
+    /// The server's version, or null for a caller with no rights.
     version: Option<&'static str>,
 }
 

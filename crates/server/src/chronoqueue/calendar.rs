@@ -1,4 +1,5 @@
-//! Rewrites ChronoQueue's calendars as millpond's, which work out the times.
+//! Translates ChronoQueue's calendar schedules into millpond's calendars, which compute the run
+//! times.
 
 use std::ops::RangeInclusive;
 
@@ -19,7 +20,7 @@ const WEEKDAYS: [&str; 7] = ["mon", "tue", "wed", "thu", "fri", "sat", "sun"];
 const MONTHS: [&str; 12] =
     ["jan", "feb", "mar", "apr", "may", "jun", "jul", "aug", "sep", "oct", "nov", "dec"];
 
-/// A fault, and the index of the rule that has it.
+/// An error in a calendar, and the index of the rule that caused it, if one did.
 pub struct CalendarError(pub Refusal, pub Option<usize>);
 
 impl From<Refusal> for CalendarError {
@@ -37,7 +38,8 @@ impl From<CalendarError> for Refusal {
     }
 }
 
-/// `timezone` is for a calendar that has none. Intervals with no start count from `created_at`.
+/// Translates a calendar into a `Timing`. `timezone` applies if the calendar names none. Intervals
+/// with no start count from `created_at`.
 pub fn timing(
     calendar: &CalendarSchedule,
     timezone: &str,
@@ -72,7 +74,7 @@ struct Zone(TimeZone);
 
 impl Zone {
     fn named(name: &str) -> Answer<Self> {
-        // For its message, which guesses what was meant.
+        // Check the name through `Timing` first, since its error suggests the zone that was meant.
         Timing::cron("@daily").timezone(name).runs_after(Timestamp::default(), 1)?;
         let zone = TimeZoneDatabase::bundled().get(name.trim());
         zone.map(Self).map_err(|error| Refusal::invalid(error.to_string()))
@@ -89,6 +91,7 @@ impl Zone {
     }
 }
 
+/// Returns `number` if it is in `range`, or else an error that names `field`.
 fn within(field: &str, number: i32, range: RangeInclusive<i32>) -> Answer<i32> {
     if !range.contains(&number) {
         return Err(Refusal::invalid(format!(
@@ -126,6 +129,7 @@ fn datetime_text(time: DateTime) -> String {
     time.strftime("%F %T").to_string()
 }
 
+/// Translates one calendar rule into millpond's JSON for it.
 fn rule(
     given: &CalendarRule,
     business: Option<&BusinessCalendar>,
@@ -188,6 +192,7 @@ fn rule(
     Ok(json)
 }
 
+/// The unit of a rule's interval. Its value is its length in days.
 #[derive(Clone, Copy)]
 enum Unit {
     Day = 1,
@@ -195,8 +200,9 @@ enum Unit {
 }
 
 impl Unit {
-    /// millpond's `from` both bounds a rule and starts its count. So it is the first moment, from
-    /// `earliest` on, in a day or week that is a whole number of intervals after that of `start`.
+    /// Returns the rule's `from`: the first moment, at or after `earliest`, in a day or week that
+    /// is a whole number of intervals after that of `start`. In millpond, `from` is both a rule's
+    /// lower bound and the point that its intervals count from.
     fn first_run(self, start: Date, interval: i32, earliest: Option<DateTime>) -> DateTime {
         let unit = self as i64;
         let period = self as i64 * i64::from(interval);
@@ -229,7 +235,8 @@ fn business_days(rule: &BusinessDaysRule, calendar: Option<&BusinessCalendar>) -
     if calendar.is_some_and(|calendar| calendar.calendar_id == rule.business_calendar_id) {
         Ok(json!({"every": "business day", "offset": offset, "at": "09:00"}))
     } else if rule.business_calendar_id.is_empty() {
-        // Every weekday, moved by some weekdays, is every weekday.
+        // The offset is ignored, since shifting every weekday by some weekdays still gives every
+        // weekday.
         Ok(json!({"every": "weekday", "at": "09:00"}))
     } else {
         Err(Refusal::invalid(

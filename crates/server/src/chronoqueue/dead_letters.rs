@@ -1,4 +1,5 @@
-//! Dead letters. They stay in their own queue, and a DLQ's name leads to the queues that it is for.
+//! ChronoQueue's calls on dead-letter queues (DLQs). In millpond a dead message stays in its own
+//! queue, so a DLQ's name is resolved to the queues that it serves.
 
 use std::cmp::Reverse;
 use std::collections::VecDeque;
@@ -16,10 +17,11 @@ use super::refusal::{Answer, Lookup, Refusal};
 use super::validation::Checker;
 use super::{Service, payload, posting, time};
 
-/// A queue, and how many dead messages it has.
+/// A queue that a DLQ serves, and the number of its dead messages.
 struct Source(QueueConfig, u64);
 
-/// Attempts that it had from its queue are left to the next queue.
+/// Returns a copy of a dead message to send to another queue. A `max_attempts` that equals the
+/// source queue's is left unset, so that the target queue's applies.
 fn copy_of(dead: millpond::Message, source: &QueueConfig) -> NewMessage {
     let own = payload::own_fields(&dead.headers).unwrap_or_default();
     let lease = Policy::read(own.lease_policy, own.lease_duration).unwrap_or_default().base;
@@ -48,7 +50,8 @@ fn no_longer_dead(id: &str) -> Refusal {
 }
 
 impl Service {
-    /// The queue of that name, the one without its `-dlq` or `_dlq`, and all that name it as theirs.
+    /// Returns the queues that a DLQ serves: the queue named `dlq`, the queue with that name less
+    /// its `-dlq` or `_dlq`, and every queue whose `dead_letter_queue_name` is `dlq`.
     async fn sources(&self, dlq: &str) -> Answer<Vec<Source>> {
         check::queue(dlq)?;
         let without_suffix = dlq.strip_suffix("-dlq").or(dlq.strip_suffix("_dlq"));
@@ -64,7 +67,7 @@ impl Service {
         if sources.is_empty() { Err(Refusal::not_found("queue", dlq)) } else { Ok(sources) }
     }
 
-    /// A dead letter, and its queue.
+    /// Finds a dead message by id among the queues that a DLQ serves, and returns its queue and it.
     async fn dead_letter(&self, dlq: &str, id: &str) -> Answer<(QueueConfig, millpond::Message)> {
         let mut refusal = Refusal::not_found("message", id);
         for Source(queue, _) in self.sources(dlq).await? {
@@ -80,7 +83,8 @@ impl Service {
         Err(refusal)
     }
 
-    /// The broker lists the oldest first, so this keeps the end of its list.
+    /// Returns up to `limit` of a queue's dead messages, newest first. The broker lists the oldest
+    /// first, so this reads the whole list and keeps its end.
     async fn newest_dead(&self, queue: &str, limit: usize) -> Answer<VecDeque<millpond::Message>> {
         let size = |message: &millpond::Message| {
             message.body.len() + check::pairs_bytes(&message.headers) + 64
@@ -138,7 +142,8 @@ impl Service {
             let mut payload = shown.payload.unwrap_or_default();
             let rules = self.queue_config(target).await?;
             posting::take_body(&mut payload, &rules, &mut Checker::new(self)).await?;
-            // In this order a crash leaves two of it, and never none.
+            // Send the copy before purging the original, so that a crash can duplicate the message
+            // but never lose it.
             if self.post(target, copy_of(dead, &source)).await?.duplicate {
                 return Err(Refusal::exists(&format!("in queue {target:?}, message"), id));
             }

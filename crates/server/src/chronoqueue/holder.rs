@@ -1,4 +1,5 @@
-//! Who holds a lease. It is stored as the worker's name: `worker-1a2b3c4d attempt=9f… lease=45s`.
+//! The worker and attempt that own a ChronoQueue lease. They are stored in the lease's worker name,
+//! as in `worker-1a2b3c4d attempt=9f… lease=45s`.
 
 use std::fmt;
 use std::time::Duration;
@@ -12,17 +13,18 @@ use super::refusal::{Answer, Refusal};
 const ATTEMPT: &str = " attempt=";
 const LEASE: &str = " lease=";
 
-/// A lease that was taken through another protocol has no attempt id.
+/// The owner of a lease. If the lease was taken through another protocol, `attempt` is empty.
 #[derive(Default)]
 pub struct Holder {
     pub worker: String,
     pub attempt: String,
-    /// What the get asked for.
+    /// The lease duration that `GetNextMessage` asked for, if any.
     pub lease: Option<Duration>,
 }
 
 impl Holder {
-    /// Ids that are empty are made up. The worker's is new each time, as old clients return nothing else.
+    /// Makes a holder, with a random id in place of each empty one. A generated worker id is new
+    /// for each attempt, since it is the only id that old clients send back.
     pub fn new(worker: &str, attempt: &str, lease: Option<Duration>) -> Answer<Self> {
         let mut random = [0; 20];
         getrandom::fill(&mut random)
@@ -47,6 +49,7 @@ impl Holder {
         Ok(holder)
     }
 
+    /// Parses the worker name that is stored on a lease.
     pub fn of(name: Option<&str>) -> Self {
         let name = name.unwrap_or_default();
         let (worker, rest) = name.split_once(ATTEMPT).unwrap_or((name, ""));
@@ -54,7 +57,8 @@ impl Holder {
         Self { worker: worker.into(), attempt: attempt.into(), lease: parse_duration(lease).ok() }
     }
 
-    /// The attempt id alone counts if there is one: a 1.1.1 client returns junk as the worker id.
+    /// Returns whether the given ids identify this holder. Two empty ids match any holder. If an
+    /// attempt id is given, the worker id is ignored, since a 1.1.1 client sends junk there.
     pub fn is(&self, worker: &str, attempt: &str) -> bool {
         if attempt.is_empty() {
             worker.is_empty() || worker == self.worker

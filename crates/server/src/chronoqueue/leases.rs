@@ -1,7 +1,8 @@
-//! Getting a message, keeping its lease and acknowledging it.
+//! ChronoQueue's calls that lease a message, extend its lease and acknowledge it.
 //!
-//! A call names its lease by message id and attempt id. The lease is looked up, its holder is compared,
-//! and the call is made with that lease's receipt. So it fails if the lease ends in between.
+//! A call names its lease by message id and attempt id. The lease is looked up, its holder is
+//! compared, and the call is made with that lease's receipt. So it fails if the lease ends in
+//! between.
 
 use std::time::Duration;
 
@@ -19,7 +20,8 @@ use super::queues::QueueConfig;
 use super::refusal::{Answer, Lookup, Refusal, variant};
 use super::{Service, payload, time};
 
-/// Empty ids stand for whoever holds the lease.
+/// The lease that a call names. With `worker` and `attempt` empty, it names the message's current
+/// lease, whoever owns it.
 #[derive(Clone, Copy)]
 struct Claim<'a> {
     queue: &'a str,
@@ -36,7 +38,7 @@ impl Claim<'_> {
         )
     }
 
-    /// For a lease that was there when it was looked up.
+    /// Returns the error for a lease that ended between its lookup and the call on it.
     fn lost(self, outcome: Outcome) -> Refusal {
         if outcome == Outcome::Gone {
             Refusal::not_found("message", self.id)
@@ -67,10 +69,11 @@ impl Service {
         let Some(mut job) = self.caller.receive(&queue.name, receive).await?.pop() else {
             return Ok(GetNextMessageResponse::default());
         };
-        // Not part of the message's own lease, since workers on other protocols send no heartbeats.
+        // The heartbeat timeout is applied here and not stored as the message's own lease, since
+        // workers on other protocols send no heartbeats.
         let policy = policy_of(&job, &queue);
         if let Some(gap) = policy.heartbeat_timeout.filter(|gap| job.lease > (*gap).into()) {
-            // If this fails the lease is only longer, and the message is better delivered than not.
+            // A failure here only leaves the lease longer, so the message is delivered anyway.
             if let Ok(Extended::By(_)) =
                 self.caller.extend_capped(&queue.name, &job.receipt, policy.start()).await
             {
@@ -137,7 +140,8 @@ impl Service {
         Ok(RenewMessageLeaseResponse { remaining_time, state: State::Running.into() })
     }
 
-    /// `how` gets the attempt's policy and age. Returns the time that the lease has left.
+    /// Extends a lease, and returns the time that it has left. `how` makes the extension from the
+    /// attempt's policy and age.
     async fn extend(
         &self,
         claim: Claim<'_>,
@@ -157,7 +161,7 @@ impl Service {
         }
     }
 
-    /// The message and its receipt, if the claim is to its lease.
+    /// Returns the message and its receipt, or an error unless `claim` names its current lease.
     async fn find_lease(&self, claim: Claim<'_>) -> Answer<(millpond::Message, String)> {
         let Some((message, receipt)) = self.caller.holding(claim.queue, claim.id).await.if_any()?
         else {

@@ -1,4 +1,4 @@
-//! Goes through the broker's pages, since ChronoQueue's lists have none.
+//! Reads the broker's paged lists in full, since ChronoQueue's list calls have no paging.
 
 use std::ops::ControlFlow;
 
@@ -8,16 +8,17 @@ use super::Service;
 use super::refusal::{Answer, Lookup, not_negative};
 
 pub const PAGE: usize = 1000;
-/// gRPC clients refuse a reply of over 4 MiB.
+/// The most bytes of messages in one reply. gRPC clients refuse a reply of over 4 MiB.
 pub const MOST_BYTES: usize = 4_000_000;
 const DEFAULT_LIMIT: usize = 100;
 
-/// How many messages to list.
+/// Returns how many messages to list, given a request's `limit`. Zero means the default.
 pub fn limit(given: impl Into<i64>) -> Answer<usize> {
     Ok(Some(not_negative("limit", given)?).filter(|limit| *limit > 0).unwrap_or(DEFAULT_LIMIT))
 }
 
-/// All that `page` lists, in the order of their names, that start with `prefix`.
+/// Returns all items whose names start with `prefix`, sorted by name. `page` fetches the page that
+/// follows a given name.
 pub async fn with_prefix<T, F: Future<Output = millpond::Result<Page<T>>>>(
     prefix: &str,
     name: impl Fn(&T) -> &str,
@@ -37,7 +38,7 @@ pub async fn with_prefix<T, F: Future<Output = millpond::Result<Page<T>>>>(
 }
 
 impl Service {
-    /// Shows `visit` the messages in a state, in order, until it breaks.
+    /// Calls `visit` on each of a queue's messages in `state`, in order, until it returns `Break`.
     pub(super) async fn each_message(
         &self,
         queue: &str,

@@ -1,4 +1,4 @@
-//! Showing, listing and canceling messages.
+//! Converts messages to ChronoQueue's form, and serves the calls that peek at and cancel them.
 
 use std::ops::ControlFlow::{Break, Continue};
 
@@ -24,12 +24,14 @@ pub fn state_of(state: Native) -> State {
     }
 }
 
+/// Converts a millpond message to ChronoQueue's form.
 pub fn show(message: millpond::Message, queue: &QueueConfig) -> Message {
     let own = payload::read(&message.body, message.content_type.as_deref(), &message.headers);
     let holder = Holder::of(message.worker.as_deref());
     let policy = Policy::of(holder.lease, &own, &queue.metadata, &queue.settings);
     let attempt = attempt_of(&message, holder, policy);
-    // An attempt is used up when it fails.
+    // For ChronoQueue an attempt is used up only when it fails, so a running or successful one does
+    // not count.
     let failed = message
         .attempt
         .saturating_sub(matches!(message.state, Native::Leased | Native::Done).into());
@@ -59,6 +61,7 @@ pub fn show(message: millpond::Message, queue: &QueueConfig) -> Message {
     Message { message_id: message.id, metadata: Some(metadata) }
 }
 
+/// Describes the message's running attempt, or returns `None` if it is not leased.
 fn attempt_of(
     message: &millpond::Message,
     holder: Holder,
@@ -68,7 +71,8 @@ fn attempt_of(
     let ends = message.lease_expires_at;
     let granted =
         message.lease.finite().map(|length| (began + length).max(ends.unwrap_or_default()));
-    // While the lease ends before its grant does, it is the wait for a heartbeat that ends it.
+    // If the lease ends before the time granted to it, the heartbeat timeout is what ends it. The
+    // last heartbeat was then one timeout before that end.
     let beat = ends
         .filter(|_| ends != granted)
         .zip(policy.heartbeat_timeout)
@@ -86,7 +90,7 @@ fn attempt_of(
     })
 }
 
-/// Messages for one reply.
+/// The messages for one reply, limited in number and in bytes.
 pub struct MessageList {
     pub messages: Vec<Message>,
     limit: usize,
@@ -102,7 +106,7 @@ impl MessageList {
         self.messages.len() >= self.limit || self.bytes > MOST_BYTES
     }
 
-    /// Adds it, if there is room or it is the first.
+    /// Adds a message if there is room for it. The first message is always added.
     pub fn push_if_room(&mut self, message: Message) {
         self.bytes += prost::encoding::message::encoded_len(1, &message);
         if !self.is_full() || self.messages.is_empty() {

@@ -1,6 +1,7 @@
-//! ChronoQueue's API. [`Service`] has its calls, and `wire` carries them over gRPC and REST.
+//! ChronoQueue's API. [`Service`] implements its calls, and `wire` serves them over gRPC and REST.
 //!
-//! What has no place among millpond's own fields is kept beside them, so the server holds no state:
+//! Data for which millpond has no field is stored with the object that it describes, so this front
+//! end keeps no state of its own:
 //!
 //! | what | where |
 //! |---|---|
@@ -32,20 +33,21 @@ use std::sync::Arc;
 
 use crate::access::Caller;
 
-/// It lasts for one call.
+/// The handler of ChronoQueue's calls. Each request gets its own, with that request's caller.
 struct Service {
     caller: Caller,
     shared: Arc<Shared>,
 }
 
+/// The state that all ChronoQueue calls on this server share.
 #[derive(Default)]
 struct Shared {
-    /// Held from seeing that a name is free to taking it.
+    /// A lock that a call keeps from checking that a name is free until it has taken that name.
     creating: tokio::sync::Mutex<()>,
     validators: validation::Validators,
 }
 
-/// Runs what can take long without holding up other connections.
+/// Runs slow work on a blocking thread, so that it does not delay other connections.
 async fn blocking<T: Send + 'static>(
     work: impl FnOnce() -> refusal::Answer<T> + Send + 'static,
 ) -> refusal::Answer<T> {

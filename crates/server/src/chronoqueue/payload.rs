@@ -1,7 +1,7 @@
-//! A payload as a body and headers, and back.
+//! Converts between a ChronoQueue payload and a millpond message's body and headers.
 //!
-//! `data` is the body, as JSON. Metadata that is text becomes headers. The rest, with the message's
-//! other fields that millpond has no place for, is JSON in one header.
+//! The payload's `data` becomes the body, as JSON. Metadata values that are text become headers.
+//! The remaining metadata, and the message's fields that millpond lacks, are JSON in one header.
 
 use std::collections::BTreeMap;
 
@@ -17,17 +17,21 @@ use super::proto::{self, Metadata, Payload};
 use super::refusal::{Answer, Refusal};
 
 pub const JSON: &str = "application/json";
+/// The header that stores, as JSON, the ChronoQueue fields that millpond lacks.
 const OWN_HEADER: &str = "chronoqueue";
-/// A schedule's message has this too.
+/// The header on a schedule's message that stores the schedule as ChronoQueue's client wrote it.
 pub const SCHEDULE_HEADER: &str = "chronoqueue-schedule";
-/// The last is TTMP's, and never stored.
+/// Header names that a payload's metadata cannot take. `body-encoding` belongs to TTMP, and is
+/// never stored.
 const RESERVED_HEADERS: [&str; 3] = [OWN_HEADER, SCHEDULE_HEADER, "body-encoding"];
-/// Protobuf readers stop at 100 levels, and a level of JSON takes three.
+/// The deepest nesting of a payload. Protobuf readers stop at 100 levels, and each level of JSON
+/// takes three.
 const MOST_LEVELS: usize = 28;
-/// Above this, a float does not hold every whole number.
+/// The bound up to which an `f64` represents every integer exactly.
 const EXACT: f64 = (1u64 << 53) as f64;
 
-/// A float that is whole is written as an integer, which is what its sender most likely had.
+/// Converts a float to a JSON number, or returns `None` if it is not finite. A whole number is
+/// written as an integer, which is what its sender most likely had.
 pub fn number(float: f64) -> Option<Number> {
     if float.fract() == 0.0 && float.abs() <= EXACT {
         Some((float as i64).into())
@@ -63,7 +67,7 @@ fn json_of(value: prost_types::Value, levels: usize) -> Answer<Value> {
     })
 }
 
-/// `None` if it is nested too deep.
+/// Converts JSON to a protobuf value, or returns `None` if it is nested over `levels` deep.
 fn value_of(json: Value, levels: usize) -> Option<prost_types::Value> {
     let inner = |json| value_of(json, levels - 1);
     let kind = match json {
@@ -83,7 +87,8 @@ fn value_of(json: Value, levels: usize) -> Option<prost_types::Value> {
     Some(kind.into())
 }
 
-/// Whether a float holds each integer in this JSON. The text is read, since parsing rounds the largest.
+/// Returns whether an `f64` represents every integer in this JSON exactly. It scans the text, since
+/// parsing would round the largest integers.
 fn has_exact_integers(json: &str) -> bool {
     let mut is_quoted = false;
     let mut is_escaped = false;
@@ -98,17 +103,19 @@ fn has_exact_integers(json: &str) -> bool {
     json.split(ends_word).filter(is_integer).all(is_exact)
 }
 
-/// Whether a gRPC client would take the text, but not the `Struct`, where a digit can take 11 bytes.
+/// Returns whether data fits a gRPC reply as text but not as a `Struct`, in which a single digit
+/// can take 11 bytes. The arguments are its sizes in those two forms.
 pub fn is_too_large_as_struct(as_text: usize, as_protobuf: usize) -> bool {
     as_text <= MOST_BYTES && as_protobuf > MOST_BYTES
 }
 
-/// A content type without its case and parameters.
+/// Returns a content type in lowercase and without its parameters.
 pub fn essence(content_type: &str) -> String {
     content_type.split(';').next().unwrap_or_default().trim().to_ascii_lowercase()
 }
 
-/// `own` has the fields to keep, and a payload without `data`.
+/// Builds a message from a body and `own`, the ChronoQueue fields to store with it. The payload in
+/// `own` must have had its `data` taken out.
 pub fn write(body: Vec<u8>, mut own: Metadata) -> Answer<NewMessage> {
     let mut message = NewMessage::new(body).content_type(JSON);
     let mut payload = own.payload.take().unwrap_or_default();
@@ -131,12 +138,13 @@ pub fn write(body: Vec<u8>, mut own: Metadata) -> Answer<NewMessage> {
     Ok(message.header(OWN_HEADER, proto::to_json(&own).map_err(Refusal::invalid)?))
 }
 
-/// What [`write`] kept.
+/// Returns the ChronoQueue fields that [`write`] stored in the headers, if any.
 pub fn own_fields(headers: &BTreeMap<String, String>) -> Option<Metadata> {
     proto::from_json(headers.get(OWN_HEADER)?)
 }
 
-/// The fields that were kept, with the payload whole.
+/// Returns a message's stored ChronoQueue fields, with the payload rebuilt from its body and
+/// headers.
 pub fn read(
     body: &[u8],
     content_type: Option<&str>,
@@ -157,7 +165,8 @@ pub fn read(
     own
 }
 
-/// `data` has to be an object, so any other body is put in one.
+/// Returns a body as a payload's `data`, with its content type. `data` has to be an object, so any
+/// other body is wrapped in one.
 fn data_of<'a>(body: &[u8], content_type: Option<&'a str>) -> (Struct, &'a str) {
     let wrapped = |name: &str, value| Struct { fields: [(name.into(), value)].into() };
     let Ok(text) = std::str::from_utf8(body) else {

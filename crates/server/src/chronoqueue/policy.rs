@@ -1,4 +1,4 @@
-//! Lease policies, and the extensions that they allow.
+//! ChronoQueue's lease policies, and the lease extensions that they allow.
 
 use std::time::Duration;
 
@@ -9,7 +9,8 @@ use super::proto::{LeasePolicy, Metadata, QueueMetadata};
 use super::refusal::{Answer, not_negative};
 use super::time::{length, length_or_zero};
 
-/// What is unset is left to the next policy, and at last has no limit.
+/// A lease policy. A field that a message's policy leaves unset comes from its queue's policy. A
+/// limit that both leave unset does not apply.
 #[derive(Clone, Copy, Default)]
 pub struct Policy {
     pub base: Option<Duration>,
@@ -20,7 +21,8 @@ pub struct Policy {
 }
 
 impl Policy {
-    /// `lease_duration` is the older word for `base_lease`.
+    /// Reads and checks a policy. `lease_duration` is the older name for `base_lease`, and applies
+    /// if that is unset.
     pub fn read(
         policy: Option<LeasePolicy>,
         lease_duration: Option<prost_types::Duration>,
@@ -37,7 +39,8 @@ impl Policy {
         })
     }
 
-    /// Field by field: the lease that the get asked for, the message's policy, and the queue's.
+    /// Returns the policy of an attempt. Each field comes from the first source that sets it: the
+    /// lease that `GetNextMessage` asked for, the message's policy, or the queue's.
     pub fn of(
         asked: Option<Duration>,
         message: &Metadata,
@@ -55,12 +58,14 @@ impl Policy {
         }
     }
 
-    /// Starts the wait for the first heartbeat.
+    /// Returns the extension that starts the wait for the first heartbeat, and grants no more time.
     pub fn start(self) -> CappedExtension {
         self.extension(Wish::More(Duration::ZERO), ExtensionKind::Heartbeat)
     }
 
-    /// Without a cap, quick heartbeats would save up a lease that outlives their worker by hours.
+    /// Returns the extension for a heartbeat, `elapsed` into the attempt. With a step but no
+    /// `max_extension`, the cap is `elapsed` plus one step. Otherwise frequent heartbeats could
+    /// build up a lease that outlives its worker by hours.
     pub fn heartbeat(self, elapsed: Duration) -> CappedExtension {
         let max_extension = self.max_extension.or(self.step.map(|step| step + elapsed));
         Self { max_extension, ..self }.extension(self.default_request(), ExtensionKind::Heartbeat)
@@ -71,6 +76,7 @@ impl Policy {
         self.extension(asked.map_or(self.default_request(), Wish::FromNow), kind)
     }
 
+    /// Returns the extension to ask for by default: one more step, or else the base lease from now.
     fn default_request(self) -> Wish {
         match (self.step, self.base) {
             (None, Some(base)) => Wish::FromNow(base),

@@ -1,4 +1,4 @@
-//! Posting messages, one or many.
+//! ChronoQueue's calls that post messages, singly or in bulk, and the checks that they apply.
 
 use std::time::Duration;
 
@@ -26,8 +26,10 @@ const CONTENT_TYPES: [&str; 5] =
 const DEFAULT_DATA_BYTES: usize = 256 << 10;
 const MOST_IN_BULK: usize = 1000;
 const MOST_BULK_BYTES: usize = 1 << 20;
-/// Both for refusals, and for what bulk results call them.
+/// The prefix of the error for an invalid message. A bulk result's error code is chosen by matching
+/// this and `MISMATCH` in the error's text.
 const INVALID: &str = "validation failed";
+/// The start of the error for data that fails its schema.
 pub const MISMATCH: &str = "the data does not match the schema";
 
 pub fn check_content_type(given: &str, allowed: &[String]) -> Answer<()> {
@@ -57,7 +59,8 @@ fn check_id(id: &str) -> Answer<()> {
     Ok(())
 }
 
-/// The attempts that it gets, if they are not the queue's, and a `max_attempts` to show if that is more.
+/// Returns the message's own limit on attempts, or `None` to use the queue's. Also returns the
+/// `max_attempts` to report if `attempts_left` set the limit lower, or else 0.
 fn attempts_of(given: &Metadata, queue: &QueueConfig) -> Answer<(Option<Limit<u32>>, i32)> {
     let own = attempts("max_attempts", given.max_attempts)?;
     let most = own.unwrap_or(queue.settings.max_attempts);
@@ -98,7 +101,8 @@ pub async fn take_body(
     Ok(body)
 }
 
-/// Checks a message against its queue's rules. What the server sets, such as the state, is passed over.
+/// Checks a ChronoQueue message against its queue's rules, and converts it to a `NewMessage`.
+/// Fields that the server sets, such as the state, are ignored.
 pub async fn prepare(
     given: Metadata,
     queue: &QueueConfig,
@@ -182,7 +186,8 @@ fn result(message_id: String, sent: Answer<Sent>) -> MessagePostResult {
 }
 
 impl Service {
-    /// Here an id stays taken for as long as its message is kept, whatever became of it.
+    /// Sends one message by ChronoQueue's rule for duplicates: an id stays taken for as long as its
+    /// message is kept, in any state.
     pub(super) async fn post(&self, queue: &str, message: NewMessage) -> Answer<Sent> {
         let commit = Commit::new().send(queue, message).holding_kept_ids();
         Ok(self.caller.commit(commit).await?.pop().expect("each message is answered"))
@@ -235,7 +240,8 @@ impl Service {
         })
     }
 
-    /// As one batch. If that is refused and need not be atomic, each message gets an answer of its own.
+    /// Sends the valid messages as one batch, and returns a result for every message. If the batch
+    /// is refused and need not be atomic, each message is sent again by itself.
     async fn send_all(
         &self,
         queue: &str,

@@ -1,4 +1,4 @@
-//! The generated types, and their JSON.
+//! The types generated from ChronoQueue's `.proto` files, and their conversion to and from JSON.
 
 use std::sync::LazyLock;
 
@@ -29,7 +29,8 @@ pub fn descriptor(full_name: &str) -> MessageDescriptor {
     POOL.get_message_by_name(full_name).expect("the build knows every type")
 }
 
-/// For storing. It fails on a value that JSON cannot say, such as a time past the year 9999.
+/// Serializes a message as JSON, to store it in a label or a header. Fails on a value that
+/// protobuf's JSON cannot express, such as a time after the year 9999.
 pub fn to_json<T: Name>(message: &T) -> Result<String, String> {
     fn transcode(name: &str, bytes: &[u8]) -> Result<String, String> {
         let message = DynamicMessage::decode(descriptor(name), bytes).map_err(|e| e.to_string())?;
@@ -38,7 +39,8 @@ pub fn to_json<T: Name>(message: &T) -> Result<String, String> {
     transcode(&T::full_name(), &message.encode_to_vec())
 }
 
-/// Anybody can write a label or a header, so what does not read is taken for somebody else's.
+/// Parses JSON from a label or a header. Anybody can write those, so text that does not parse is
+/// assumed to be somebody else's, and gives `None`.
 pub fn from_json<T: Name + Default>(json: &str) -> Option<T> {
     fn transcode(name: &str, json: &str) -> Option<Vec<u8>> {
         let json: serde_json::Value = serde_json::from_str(json).ok()?;

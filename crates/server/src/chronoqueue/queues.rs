@@ -1,4 +1,5 @@
-//! Queues. What millpond has a setting for is read from that setting, and the rest from a label.
+//! ChronoQueue's calls on queues. Metadata for which millpond has a setting is read from that
+//! setting, and the rest from a label.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -14,16 +15,18 @@ use super::proto::{self, *};
 use super::refusal::{Answer, Lookup, Refusal, not_negative, variant};
 use super::{Service, posting, time};
 
+/// The label that stores a queue's ChronoQueue metadata, as JSON.
 const METADATA: &str = "chronoqueue";
 const CREATED_AT: &str = "chronoqueue-created-at";
 const DEFAULT_LEASE: Duration = Duration::from_secs(30);
 const DEFAULT_ATTEMPTS: u32 = 3;
 
-/// A queue as the calls on its messages need it.
+/// A queue's name, settings and ChronoQueue metadata, which the calls on its messages need.
 pub struct QueueConfig {
     pub name: String,
     pub settings: Settings,
-    /// As it was given.
+    /// The metadata as `CreateQueue` stored it, or the default for a queue that was made another
+    /// way.
     pub metadata: QueueMetadata,
 }
 
@@ -64,7 +67,7 @@ impl QueueConfig {
     }
 }
 
-/// `None` is the default.
+/// Reads a ChronoQueue limit on attempts: -1 is unlimited, and 0 gives `None`, meaning the default.
 pub fn attempts(field: &str, number: i32) -> Answer<Option<Limit<u32>>> {
     match number {
         0 => Ok(None),
@@ -80,6 +83,7 @@ pub fn show_attempts(limit: Limit<u32>) -> i32 {
     limit.finite().map_or(-1, saturated)
 }
 
+/// Converts a count to `i32`, giving `i32::MAX` if it does not fit.
 pub fn saturated(count: impl TryInto<i32>) -> i32 {
     count.try_into().unwrap_or(i32::MAX)
 }
@@ -168,7 +172,7 @@ impl Service {
         if self.caller.settings(&name).await.if_any()?.is_some() {
             return Err(Refusal::exists("queue", &name));
         }
-        // First, so that the call can be made again if it fails half way.
+        // Create the DLQ first, so that the call can be repeated if it fails half way.
         let dlq = &metadata.dead_letter_queue_name;
         if metadata.auto_create_dlq
             && *dlq != name
@@ -186,7 +190,7 @@ impl Service {
     ) -> Answer<DeleteQueueResponse> {
         let _creating = self.shared.creating.lock().await;
         let name = self.queue_config(&request.name).await?.name;
-        // First, since a run would bring the queue back.
+        // Delete the queue's schedules first, since a run would create the queue again.
         for schedule in self.all_schedules("").await? {
             if schedule.queue == name {
                 self.caller.delete_schedule(&schedule.name).await.if_any()?;

@@ -1,4 +1,4 @@
-//! Errors, with gRPC's status codes.
+//! The errors of ChronoQueue's API, which carry gRPC status codes, and helpers that check requests.
 
 use millpond::{Error, ErrorCode};
 use tonic::Code;
@@ -24,12 +24,12 @@ impl Refusal {
         Self::new(Code::FailedPrecondition, message)
     }
 
-    /// Programs look for these words.
+    /// Returns a `NotFound` error. Clients match on the words "not found", so keep them.
     pub fn not_found(what: &str, name: &str) -> Self {
         Self::new(Code::NotFound, format!("{what} not found: {name:?}"))
     }
 
-    /// Likewise.
+    /// Returns an `AlreadyExists` error. Clients match on the words "already exists", so keep them.
     pub fn exists(what: &str, name: &str) -> Self {
         Self::new(Code::AlreadyExists, format!("{what} {name:?} already exists"))
     }
@@ -61,9 +61,11 @@ impl From<Error> for Refusal {
     }
 }
 
+/// Ways to handle a `NotFound` error from the broker.
 pub trait Lookup<T> {
-    /// `None` if there is no such thing.
+    /// Turns a `NotFound` error into `None`.
     fn if_any(self) -> Answer<Option<T>>;
+    /// Rewords a `NotFound` error as ChronoQueue's clients expect it.
     fn or_missing(self, what: &str, name: &str) -> Answer<T>;
 }
 
@@ -80,7 +82,8 @@ impl<T> Lookup<T> for millpond::Result<T> {
     }
 }
 
-/// Reads an enum. The generated getters would take an unknown number for the first variant.
+/// Reads an enum field, and refuses an unknown number. The generated getters would treat one as the
+/// first variant.
 pub fn variant<T: TryFrom<i32>>(field: &str, number: i32) -> Answer<T> {
     T::try_from(number).map_err(|_| Refusal::invalid(format!("`{field}` has no value {number}")))
 }

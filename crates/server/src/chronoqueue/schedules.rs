@@ -1,4 +1,5 @@
-//! Schedules. Each is one of millpond's, whose message has the timing as it was written in a header.
+//! ChronoQueue's calls on schedules. Each is stored as a millpond schedule, and a header of its
+//! message keeps the timing as the client wrote it.
 
 use millpond::{Limit, NewSchedule, Timing};
 
@@ -23,7 +24,8 @@ fn timing_of(written: &schedule::Metadata) -> Answer<Timing> {
             let zoned = cron.strip_prefix("CRON_TZ=").or(cron.strip_prefix("TZ="));
             let (zone, cron) =
                 zoned.and_then(|rest| rest.split_once(' ')).unwrap_or((&written.timezone, cron));
-            // ChronoQueue's `?` is another `*`, and says nothing of how weekdays are numbered.
+            // In ChronoQueue `?` only means `*`. It does not imply another numbering of the
+            // weekdays.
             let timing = Timing::cron(&cron.replace('?', "*")).with_either_day();
             Ok(timing.timezone(if zone.is_empty() { "UTC" } else { zone }))
         }
@@ -34,6 +36,7 @@ fn timing_of(written: &schedule::Metadata) -> Answer<Timing> {
     }
 }
 
+/// Returns the message that a schedule sends, in ChronoQueue's form.
 fn template(schedule: &millpond::Schedule) -> Metadata {
     let (body, content_type, headers, priority) = schedule.message.content();
     Metadata { priority: priority.into(), ..payload::read(body, content_type, headers) }
@@ -44,7 +47,7 @@ fn show_schedule(schedule: &millpond::Schedule) -> schedule::Metadata {
     let (_, _, headers, _) = schedule.message.content();
     let mut written: schedule::Metadata =
         headers.get(SCHEDULE_HEADER).and_then(|json| proto::from_json(json)).unwrap_or_default();
-    // It was set through another protocol.
+    // If the header does not give this timing, the schedule was set through another protocol.
     if timing_of(&written).ok().as_ref() != Some(timing) {
         written.schedule_config =
             timing.as_cron().map(|cron| ScheduleConfig::CronSchedule(cron.into()));
@@ -87,7 +90,7 @@ fn with_id(schedule: millpond::Schedule) -> Schedule {
     Schedule { metadata: Some(show_schedule(&schedule)), schedule_id: schedule.name }
 }
 
-/// The calendar's first runs from now on.
+/// Returns the calendar's next `count` runs.
 fn preview(
     given: Option<CalendarSchedule>,
     count: usize,

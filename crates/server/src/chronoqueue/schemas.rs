@@ -1,7 +1,8 @@
-//! The schema registry, which is millpond's own.
+//! ChronoQueue's calls on schemas, which use millpond's schema registry.
 //!
-//! A version's name and description are a keyword on its first line. Versions never change, so one
-//! that is deleted is marked by an empty schema beside it, named as `order v2 inactive`.
+//! A version's name and description are stored under the keyword `x-chronoqueue` on its first line.
+//! Versions never change, so a deleted one gets a *mark*: a separate schema with no rules, named
+//! like `order v2 inactive`.
 
 use std::collections::BTreeMap;
 
@@ -19,24 +20,27 @@ use super::{Service, blocking, time};
 const KIND: &str = "json-schema";
 const START: &str = r#"{"x-chronoqueue":"#;
 const MARK_END: &str = " inactive";
-/// Leaves room in a name for a mark.
+/// The longest schema id. It leaves room for the suffix that makes the name of a deletion mark.
 const MOST_ID_BYTES: usize = 230;
-/// ChronoQueue knows no later one, and draft 4 has what draft 7 forbids.
+/// The drafts to try, in order, for a schema that names none. ChronoQueue knows none later than
+/// draft 7, and draft 4 allows some forms that draft 7 forbids.
 const DRAFTS: [&str; 2] =
     ["http://json-schema.org/draft-07/schema#", "http://json-schema.org/draft-04/schema#"];
 
+/// ChronoQueue's fields of a schema version, which are stored under its `x-chronoqueue` keyword.
 #[derive(Default, Serialize, Deserialize)]
 struct Annotations {
     name: String,
     description: String,
     metadata: BTreeMap<String, String>,
-    /// The white space around the content.
+    /// The white space before and after the content, so that it can be returned exactly as given.
     margins: [String; 2],
-    /// Makes it differ from the version before, which the registry would otherwise keep.
+    /// The number of the previous version. It makes the text differ from that version's, since the
+    /// registry adds no version for identical text.
     follows: u32,
 }
 
-/// The text to store: `content`, with a first line of ours after its opening brace.
+/// Returns the text to store: `content`, with a line of annotations after its opening brace.
 fn annotated(content: &str, mut annotations: Annotations) -> Answer<String> {
     let content = content.trim_start_matches('\u{feff}');
     let schema: Value = serde_json::from_str(content)
@@ -59,6 +63,7 @@ fn annotated(content: &str, mut annotations: Annotations) -> Answer<String> {
     })
 }
 
+/// Splits stored text into its annotations and the original content, if it has annotations.
 fn split(stored: &str) -> Option<(Annotations, String)> {
     let (first, rest) = stored.strip_prefix(START)?.split_once('\n')?;
     let annotations =
@@ -67,7 +72,8 @@ fn split(stored: &str) -> Option<(Annotations, String)> {
     Some((annotations, content))
 }
 
-/// The mark's name and text. With the time in it, it does not pass to a later schema of the same name.
+/// Returns the name and text of the schema that marks a version as deleted. The text includes the
+/// version's creation time, so the mark does not apply to a later schema of the same name.
 fn mark_of(schema: &millpond::Schema) -> (String, String) {
     let text =
         json!({"description": format!("marks the version of {} as deleted", schema.created_at)});
@@ -92,7 +98,8 @@ fn show(schema: millpond::Schema, is_active: bool) -> Schema {
 }
 
 impl Service {
-    /// Version 0 is the latest that is active, or else the latest.
+    /// Returns a version of a schema. Version 0 means the latest active one, or the latest if all
+    /// are deleted.
     pub(super) async fn schema_version(&self, id: &str, version: i32) -> Answer<millpond::Schema> {
         SchemaName::check_bare(id)?;
         let version = not_negative::<u32>("version", version)?;
@@ -196,7 +203,7 @@ impl Service {
         Ok(ListSchemasResponse { schemas, total_count })
     }
 
-    /// Version 0 is all of them.
+    /// Marks a version of a schema as deleted. Version 0 means all versions.
     pub(super) async fn delete_schema(
         &self,
         request: DeleteSchemaRequest,

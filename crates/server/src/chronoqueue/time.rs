@@ -1,4 +1,4 @@
-//! Protobuf's durations and timestamps.
+//! Converts between protobuf's durations and timestamps and millpond's.
 
 use std::time::{Duration, SystemTime};
 
@@ -8,11 +8,12 @@ use prost_types as pb;
 use super::refusal::{Answer, Refusal};
 
 const LONGEST_SECONDS: i64 = 1000 * 365 * 86_400;
-/// From the year 1 to 9999.
+/// The Unix seconds that a protobuf timestamp can have: the years 1 to 9999.
 const SECONDS: std::ops::Range<i64> = -62_135_596_800..253_402_300_800;
-/// Where the calendar ends, a day before the year 9999 does.
+/// The last second that calendars support, about a day before the end of the year 9999.
 const LAST_SECOND: i64 = 253_402_207_199;
 
+/// Reads a duration field in which zero is a real value.
 pub fn length_or_zero(field: &str, given: Option<pb::Duration>) -> Answer<Option<Duration>> {
     let read = |given: pb::Duration| {
         let length = Duration::try_from(given).ok().filter(|_| given.seconds <= LONGEST_SECONDS);
@@ -23,12 +24,12 @@ pub fn length_or_zero(field: &str, given: Option<pb::Duration>) -> Answer<Option
     given.map(read).transpose()
 }
 
-/// Clients send zero for what they leave unset.
+/// Reads a duration field, and treats zero as unset, since clients send zero for an unset field.
 pub fn length(field: &str, given: Option<pb::Duration>) -> Answer<Option<Duration>> {
     Ok(length_or_zero(field, given)?.filter(|length| !length.is_zero()))
 }
 
-/// What is before 1970 is long past, and counts as then.
+/// Reads a timestamp field. A time before 1970 becomes the start of 1970, which is also long past.
 pub fn moment(field: &str, given: Option<pb::Timestamp>) -> Answer<Option<Timestamp>> {
     let read = |pb::Timestamp { seconds, nanos }| {
         if !SECONDS.contains(&seconds) || !(0..1_000_000_000).contains(&nanos) {

@@ -1,4 +1,4 @@
-//! Checking data against the registry's schemas.
+//! Checks ChronoQueue payloads against the schemas in the registry.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -18,11 +18,13 @@ use super::refusal::{Answer, Refusal};
 const MOST_ERRORS: usize = 100;
 const MOST_COMPILED: usize = 256;
 
-/// Schemas that have been compiled, by name, version and time. A version never changes.
+/// A cache of compiled schemas, by name, version and creation time. A version never changes, so no
+/// entry goes stale.
 #[derive(Default)]
 pub struct Validators(Mutex<HashMap<(String, u32, Timestamp), Arc<Validator>>>);
 
-/// Checks the messages of one call, and looks each schema up once.
+/// A schema checker for the messages of one call. It looks each schema up once, and the messages
+/// share one allowance of work.
 pub struct Checker<'a> {
     service: &'a Service,
     known: HashMap<(String, i32), Arc<Validator>>,
@@ -57,7 +59,7 @@ impl<'a> Checker<'a> {
             });
             self.known.insert(key.clone(), found?);
         }
-        // ChronoQueue's command line wraps what it posts.
+        // ChronoQueue's command line wraps its data as `{"value": …}`, so check the inner value.
         let data = data.get_mut("value").map(Value::take).unwrap_or(data);
         let validator = self.known[&key].clone();
         let name = format!("{id}@{}", validator.schema.version);

@@ -1,4 +1,5 @@
-//! The dashboard: the files in `web`, as they are. It is a client of the native API, and has no route of its own.
+//! Serves the dashboard: the files in `web`, unchanged. The dashboard is a client of the native
+//! API, and has no API routes of its own.
 
 use axum::Router;
 use axum::http::header::{
@@ -6,7 +7,8 @@ use axum::http::header::{
 };
 use axum::routing::get;
 
-/// With trusted types and no policy for them, no text can become markup even by a slip of ours.
+/// The Content Security Policy. It requires trusted types and allows no policy to create them, so
+/// even a bug in the dashboard cannot turn text into markup.
 const POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; \
     connect-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'; \
     require-trusted-types-for 'script'; trusted-types 'none'";
@@ -17,7 +19,7 @@ macro_rules! files {
     };
 }
 
-/// Each with its path.
+/// The URL path and the content of each file.
 const FILES: &[(&str, &str)] = files![
     "actions.js",
     "api.js",
@@ -40,6 +42,7 @@ const FILES: &[(&str, &str)] = files![
     "pages/topics.js",
 ];
 
+/// Returns whether `path` is one of the dashboard's files.
 pub fn has(path: &str) -> bool {
     !path.starts_with("/api/") && FILES.iter().any(|(file_path, _)| *file_path == path)
 }
@@ -57,7 +60,7 @@ pub fn routes() -> Router {
             (CONTENT_SECURITY_POLICY, POLICY),
             (X_CONTENT_TYPE_OPTIONS, "nosniff"),
             (REFERRER_POLICY, "same-origin"),
-            // They are small, and an upgrade must not mix old ones with new.
+            // The files are small, and after an upgrade a browser must not mix old ones with new.
             (CACHE_CONTROL, "no-cache"),
         ];
         router.route(path, get(async move || (headers, text)))

@@ -1,4 +1,4 @@
-//! Bodies on their way in and out, which count as bytes in flight.
+//! Reads request bodies and wraps response bodies, counting both against `max_bytes_in_flight`.
 
 use std::pin::Pin;
 use std::sync::Arc;
@@ -17,10 +17,11 @@ use super::connection::ConnectionState;
 use crate::limits::{FREE_BYTES, Hold, Meter, too_slow};
 use crate::peers::Gate;
 
-/// How many requests at once on one connection have their first bytes free.
+/// While a connection runs at most this many requests, a body of up to `FREE_BYTES` is not counted.
 const FREE_REQUESTS: usize = 16;
 
-/// Only what has come is held, so a length that a client merely announces takes nothing from others.
+/// Reads a request body of at most `most` bytes. Only bytes that have arrived are reserved, so a
+/// length that a client merely announces takes no room from others.
 pub async fn read(
     mut body: Incoming,
     most: usize,
@@ -57,7 +58,7 @@ pub async fn read(
         if !body.is_end_stream() {
             heard_at = Instant::now();
         }
-        // Most come in one piece, which needs no copy.
+        // Most bodies arrive in one piece, which needs no copy.
         if so_far == 0 {
             first = piece;
         } else {
@@ -68,7 +69,8 @@ pub async fn read(
     Ok(if whole.is_empty() { first } else { whole.into() })
 }
 
-/// For a request that becomes a tree, with a node for every few bytes.
+/// Enlarges a request's reservation, if it has one, because the request will be parsed into a tree
+/// with a node for every few bytes.
 pub fn count_as_tree(bytes: usize, gate: &Gate, hold: &mut Option<Hold>) -> Result<()> {
     const GROWTH: usize = 32;
     if let Some(hold) = hold {
@@ -77,7 +79,8 @@ pub fn count_as_tree(bytes: usize, gate: &Gate, hold: &mut Option<Hold>) -> Resu
     Ok(())
 }
 
-/// Counts a response until it is written. If there is no room for it, one that changed nothing is dropped.
+/// Counts a response as in flight until it is written. If there is no room for it and its request
+/// changed nothing, fails instead.
 pub fn count(
     response: Response,
     state: &ConnectionState,
@@ -86,7 +89,7 @@ pub fn count(
     let gate = &state.peer.gate;
     match response.body().size_hint().exact().map(|length| length as usize) {
         Some(..=FREE_BYTES) => return Ok(response),
-        // Alone, one of any size gets out.
+        // While nothing else is in flight, a response of any size is let through.
         Some(length)
             if changed_nothing && gate.bytes.used() > 0 && !gate.bytes.has_room_for(length) =>
         {
@@ -99,12 +102,14 @@ pub fn count(
     }))
 }
 
+/// A response body whose pieces count against the server's and the connection's meters.
 struct Counted {
     body: Body,
     meter: Arc<Meter>,
     unwritten: Arc<Meter>,
 }
 
+/// A piece of a response body, with the reservations that are released when it has been written.
 struct Piece(Bytes, #[expect(dead_code, reason = "they end with the bytes")] [Hold; 2]);
 
 impl AsRef<[u8]> for Piece {
@@ -113,7 +118,7 @@ impl AsRef<[u8]> for Piece {
     }
 }
 
-/// `map_frame` would lose the length.
+/// Written by hand, since `map_frame` would lose the body's length.
 impl HttpBody for Counted {
     type Data = Bytes;
     type Error = axum::Error;

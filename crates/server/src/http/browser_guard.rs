@@ -1,9 +1,9 @@
-//! Keeps web pages out. A page that is open in a browser can reach whatever that browser can, and
-//! sends along the passwords that it remembers.
+//! Keeps other sites' web pages from calling the server. A page that is open in a browser can reach
+//! whatever that browser can, and the browser sends the passwords that it remembers.
 //!
-//! A page that calls us directly carries its `Origin`. One that points its own name at this server
-//! carries that name as `Host`. A proxy on this machine can rewrite `Host`, so those for whom it says
-//! that it asks are not taken for local callers either.
+//! A page that calls the server directly sends its `Origin`. A page that points its own DNS name at
+//! the server sends that name as `Host`. A proxy on this machine can rewrite `Host`, so a request
+//! that it forwards for another machine does not count as local either.
 
 use std::net::IpAddr;
 
@@ -16,11 +16,12 @@ use super::headers;
 use crate::access::Fallback;
 use crate::peers::Peer;
 
-/// Returns what the request can be taken for if it has no credentials.
+/// Refuses requests from other sites' pages. Otherwise returns the identity that the request gets
+/// if it has no credentials.
 pub fn check<B>(request: &Request<B>, peer: &Peer, is_public: bool) -> Result<Fallback> {
     let text = |value: &[u8]| quote(&String::from_utf8_lossy(value));
     let forbidden = |message| Err(Error::new(ErrorCode::Forbidden, message));
-    // Browsers always send one of these. Other clients may not.
+    // Browsers always send an authority or a `Host` header. Other clients may send neither.
     let authority = request.uri().authority().map(|authority| authority.as_str().as_bytes());
     let host = authority.or(request.headers().get(HOST).map(HeaderValue::as_bytes));
     let foreign = host.filter(|host| !str::from_utf8(host).is_ok_and(is_loopback));

@@ -1,5 +1,5 @@
-//! One connection to the HTTP port: HTTP/1, HTTP/2 or a WebSocket. It ends gently if the server stops,
-//! and at once if its user is revoked or it stalls.
+//! Serves one connection to the HTTP port: HTTP/1, HTTP/2 or a WebSocket. The connection closes
+//! gracefully if the server stops, and at once if its user is revoked or it stalls.
 
 use std::convert::Infallible;
 use std::net::IpAddr;
@@ -23,19 +23,21 @@ use crate::peers::Peer;
 use crate::stomp::websocket::{self, Upgrade};
 use crate::stream::{Stream, Traffic};
 
-/// How a client begins if it speaks HTTP/2.
+/// The first bytes that an HTTP/2 client sends.
 const HTTP2_PREFACE: &[u8] = b"PRI ";
-/// Calls at once on a connection. A client queues the rest.
+/// The most concurrent calls on one HTTP/2 connection. The client queues the rest.
 const MOST_STREAMS: u32 = 1024;
 const HEAD_BYTES: usize = 64 << 10;
-/// How often a connection is looked at within `slow_client_timeout`.
+/// How many times in each `slow_client_timeout` a connection is checked for a stall.
 const CHECKS_PER_TIMEOUT: u32 = 4;
-/// Between requests, a connection may be silent this many times as long.
+/// Between requests, a connection may be silent for this many times `slow_client_timeout`.
 const IDLE_FACTOR: u32 = 10;
 
-/// Spares a connection's next request the check of the same credentials. A proxy can put a guesser on that
-/// connection, so it holds only for the same client, and only until any login fails.
+/// A connection's last login, which saves checking the same credentials for its next request. A
+/// proxy can put a password guesser on the same connection, so the login is valid only for the same
+/// client, and only until any login on the server fails.
 pub struct CachedLogin {
+    /// The `Authorization` or `api-key` header that the request had.
     pub given: Option<HeaderValue>,
     pub fallback: Fallback,
     pub forwarded_for: Option<IpAddr>,
@@ -44,14 +46,15 @@ pub struct CachedLogin {
     pub user: Arc<User>,
 }
 
-/// What the requests of one connection share.
+/// The state that the requests of one connection share.
 pub struct ConnectionState {
     pub peer: Arc<Peer>,
     pub requests_running: AtomicUsize,
-    /// Its replies' share of the bytes in flight.
+    /// The bytes of this connection's replies that are not yet written.
     pub unwritten: Arc<Meter>,
-    /// The last login, so that repeating it costs a comparison.
+    /// The last login, so that repeating its credentials costs only a comparison.
     pub login: Mutex<Option<CachedLogin>>,
+    /// The accepted WebSocket upgrade, if any, which is served after the HTTP exchange ends.
     pub upgrade: Mutex<Option<Upgrade>>,
 }
 
@@ -88,13 +91,17 @@ pub async fn serve(socket: TcpStream, peer: Arc<Peer>, http: Arc<Http>) {
     }
 }
 
+/// How the HTTP exchange on a connection ended.
 enum Ending {
     Closed,
+    /// The client made no progress for too long.
     Stalled,
+    /// The server dropped the connection: its user was revoked, or a new connection displaced it.
     Cut,
 }
 
-/// Also returns what has been read beyond the last request.
+/// Serves HTTP/1 requests until the connection ends. Returns how it ended, and the bytes that were
+/// read beyond the last request.
 async fn answer_requests(
     stream: &mut Stream,
     state: &ConnectionState,
@@ -113,6 +120,7 @@ async fn answer_requests(
     (ending, connection.into_parts().read_buf.into())
 }
 
+/// Serves HTTP/2 streams until the connection ends.
 async fn answer_streams(stream: Stream, state: Arc<ConnectionState>, http: Arc<Http>) {
     let traffic = stream.traffic.clone();
     let shared = state.clone();
@@ -122,19 +130,21 @@ async fn answer_streams(stream: Stream, state: Arc<ConnectionState>, http: Arc<H
         async move { Ok::<_, Infallible>(http.answer(&state, request).await) }
     });
     let mut builder = http2::Builder::new(TokioExecutor::new());
-    // A stream such as a health watch can be silent for ever, so pings show that its client lives.
+    // A stream such as a health watch can be silent for ever, so pings check that its client is
+    // alive.
     let ping_interval = state.peer.gate.limits.slow_client_timeout * IDLE_FACTOR / 2;
     builder
         .timer(TokioTimer::new())
         .keep_alive_interval(ping_interval)
         .max_concurrent_streams(MOST_STREAMS);
     let connection = pin!(builder.serve_connection(TokioIo::new(stream), service));
-    // Its first bytes, which were read ahead, are not counted.
+    // An HTTP/2 connection gets the longer idle timeout as soon as any bytes have been read.
     let until_stalled = until_stalled(&state, &traffic, || traffic.bytes_read.load(Relaxed) > 0);
     run(connection, |it| it.graceful_shutdown(), &state.peer, until_stalled).await;
 }
 
-/// An error here is the client's doing, and ends only this connection.
+/// Drives a connection until it closes, stalls or is told to stop. A connection error is the
+/// client's doing, and ends only this connection.
 async fn run<C: Future>(
     mut connection: Pin<&mut C>,
     wind_down: fn(Pin<&mut C>),
@@ -155,8 +165,9 @@ async fn run<C: Future>(
     Ending::Closed
 }
 
-/// Ready once the server has had nothing to do, and could write nothing, for too long. Looking now and
-/// then is cheaper than a timer for each request.
+/// Completes once the connection has made no progress for too long: it ran no request and wrote
+/// nothing, or its client reads a large reply too slowly. Periodic checks cost less than a timer
+/// for each request.
 async fn until_stalled(state: &ConnectionState, traffic: &Traffic, is_idle: impl Fn() -> bool) {
     let mut quiet_checks = 0;
     let mut was_idle = false;

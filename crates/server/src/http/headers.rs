@@ -1,4 +1,4 @@
-//! The headers that mean the same to every front end.
+//! The HTTP headers that all front ends share: credentials, proxy addresses and trace context.
 
 use std::collections::BTreeMap;
 use std::net::{IpAddr, SocketAddr};
@@ -13,16 +13,18 @@ use subtle::ConstantTimeEq;
 
 use crate::access::Credentials;
 
-/// Where ChronoQueue's clients put a token.
+/// The header in which ChronoQueue's clients send an access token.
 pub const API_KEY: HeaderName = HeaderName::from_static("api-key");
 const FORWARDED_FOR: HeaderName = HeaderName::from_static("x-forwarded-for");
 const REAL_IP: HeaderName = HeaderName::from_static("x-real-ip");
 const TRACEPARENT: HeaderName = HeaderName::from_static("traceparent");
 const TRACESTATE: HeaderName = HeaderName::from_static("tracestate");
-/// What W3C's Trace Context asks to be passed on. Each message of a batch gets a copy.
+/// The longest trace header that is kept, which is as much as W3C Trace Context asks to be passed
+/// on. Each message of a batch gets a copy.
 const MOST_TRACE_BYTES: usize = 512;
 
-/// What cannot be read is credentials of nobody's.
+/// Returns the request's credentials, if it has any. A malformed `Authorization` header becomes an
+/// empty access token, which matches no user.
 pub fn credentials(headers: &HeaderMap) -> Option<Credentials> {
     let forwarded_for = forwarded_for(headers);
     let token = |secret: &[u8]| Credentials {
@@ -51,7 +53,8 @@ pub fn credentials(headers: &HeaderMap) -> Option<Credentials> {
     Some(basic().unwrap_or_else(|| token(after(b"Bearer ").unwrap_or_default())))
 }
 
-/// The address that the nearest proxy has added. Those before it are the client's own words.
+/// Returns the last address in `X-Forwarded-For`, which the nearest proxy added. The client can
+/// forge the earlier ones.
 pub fn forwarded_for(headers: &HeaderMap) -> Option<IpAddr> {
     let last = headers.get_all(FORWARDED_FOR).iter().next_back()?.to_str().ok()?;
     let last = last.rsplit(',').next()?.trim();
@@ -59,7 +62,8 @@ pub fn forwarded_for(headers: &HeaderMap) -> Option<IpAddr> {
     last.parse().ok().or_else(with_port).map(|address: IpAddr| address.to_canonical())
 }
 
-/// All for whom proxies say that they have forwarded the request. Anybody can add to these.
+/// Returns every client address in `Forwarded`, `X-Forwarded-For` and `X-Real-IP`. Anybody can add
+/// to these headers.
 pub fn forwarded_clients(headers: &HeaderMap) -> impl Iterator<Item = &str> {
     let entries = |name| {
         let values = headers.get_all(name).into_iter();
@@ -76,7 +80,8 @@ pub fn forwarded_clients(headers: &HeaderMap) -> impl Iterator<Item = &str> {
         .filter(|client| !client.is_empty())
 }
 
-/// In constant time, since a proxy puts several callers on one connection.
+/// Compares two credential headers in constant time, since a proxy puts several callers on one
+/// connection.
 pub fn are_same(one: Option<&HeaderValue>, other: Option<&HeaderValue>) -> bool {
     match (one, other) {
         (Some(one), Some(other)) if one.len() == other.len() => {
@@ -87,7 +92,8 @@ pub fn are_same(one: Option<&HeaderValue>, other: Option<&HeaderValue>) -> bool 
     }
 }
 
-/// A `traceparent` that is malformed is passed over, as its standard says.
+/// Returns the request's W3C trace headers, or `None` if `traceparent` is missing or malformed. The
+/// standard says to ignore a malformed one.
 pub fn trace(headers: &HeaderMap) -> Option<Arc<BTreeMap<String, String>>> {
     let text = |name: HeaderName| {
         headers.get(name)?.to_str().ok().filter(|text| text.len() <= MOST_TRACE_BYTES)
@@ -103,7 +109,7 @@ pub fn trace(headers: &HeaderMap) -> Option<Arc<BTreeMap<String, String>>> {
     ))
 }
 
-/// Says how to log in, or when to try again.
+/// Adds `WWW-Authenticate` to a 401 response, or `Retry-After` to a 429.
 pub fn add_advice(response: &mut Response) {
     let (name, value) = match response.status() {
         StatusCode::UNAUTHORIZED => {

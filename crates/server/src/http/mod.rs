@@ -1,4 +1,4 @@
-//! What every request passes on its way to a front end: the browser guard, the login, and the limits.
+//! Routes each HTTP request to its front end, after the browser guard, the login and the limits.
 
 mod body;
 mod browser_guard;
@@ -31,6 +31,7 @@ pub struct Http {
     pub api: Router,
 }
 
+/// The front end that a request is for.
 #[derive(Clone, Copy)]
 enum Route {
     Api,
@@ -47,13 +48,14 @@ impl Route {
         chronoqueue.or_else(|| tlq::Route::of(path).map(Self::Tlq)).unwrap_or_else(other)
     }
 
-    /// These run as nobody. Any other needs a login, and so does one that does not exist.
+    /// Returns whether the route needs no login, in which case it runs as a user with no rights. An
+    /// unknown route needs a login.
     fn is_public(self, path: &str) -> bool {
         match self {
             Self::Api => api::is_public(path) || dashboard::has(path),
             Self::Tlq(route) => route == tlq::Route::Hello,
             Self::ChronoQueue(route) => route.is_public(),
-            // It logs in with its first frame.
+            // A WebSocket client logs in with its first STOMP frame.
             Self::WebSocket => true,
         }
     }
@@ -67,7 +69,7 @@ impl Route {
     }
 }
 
-/// Counts a request as running on its connection.
+/// A guard that counts a request as running on its connection until it is dropped.
 struct Running<'a>(&'a ConnectionState);
 
 impl Drop for Running<'_> {
@@ -104,7 +106,8 @@ impl Http {
         let mut hold = None;
         let is_public = route.is_public(request.uri().path());
         let fallback = browser_guard::check(&request, peer, is_public)?;
-        // Metrics are most needed when there is no room.
+        // The reply to a GET may be dropped if there is no room for it. `/metrics` is exempt, since
+        // it is most needed then.
         let can_be_dropped = is_read && request.uri().path() != "/metrics";
         let (caller, request) = if is_public {
             (peer.as_nobody(), request.map(Body::new))
@@ -134,7 +137,7 @@ impl Http {
             (caller, Request::from_parts(head, bytes.into()))
         };
         let response = match route {
-            // Boxed, so that other requests do not carry its size.
+            // This future is boxed, so that its size is not added to that of every other request.
             Route::ChronoQueue(route) => {
                 Box::pin(self.chronoqueue.answer(route, caller, request)).await
             }
@@ -153,11 +156,13 @@ impl Http {
             }
         };
         drop(hold);
-        // The large ones among the public replies are static, and nobody may use up the room with those.
+        // Public replies are not counted: the large ones are static, and a caller with no login
+        // must not be able to use up the room.
         if is_public { Ok(response) } else { body::count(response, state, can_be_dropped) }
     }
 }
 
+/// Returns the caller for a request's credentials, reusing the connection's last login if possible.
 async fn log_in(
     state: &ConnectionState,
     headers: &axum::http::HeaderMap,
@@ -175,7 +180,7 @@ async fn log_in(
     }
     let caller =
         Box::pin(state.peer.clone().log_in(headers::credentials(headers), fallback)).await?;
-    // A copy, or it would keep the whole buffer that it was read into.
+    // Copy the header, or it would keep alive the whole buffer that it was read into.
     let given = given.and_then(|given| HeaderValue::from_bytes(given.as_bytes()).ok());
     *state.login.lock() =
         Some(CachedLogin { given, fallback, forwarded_for, failures, user: caller.user.clone() });

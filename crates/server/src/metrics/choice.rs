@@ -1,11 +1,11 @@
-//! Which queues and groups get gauges of their own, when there are too many for all to have them.
+//! Chooses which queues and groups get gauges of their own, when there are too many for all to.
 
 use std::cmp::Reverse;
 
 use millpond::Group;
 use millpond_core::vitals::QueueVitals;
 
-/// One way of needing attention. More is worse, and 0 is no need.
+/// A measure of one way in which an item needs attention. Higher is worse, and 0 means no need.
 pub type Need<T> = fn(&T) -> u128;
 
 pub const QUEUE_NEEDS: [Need<QueueVitals>; 6] = [
@@ -17,7 +17,7 @@ pub const QUEUE_NEEDS: [Need<QueueVitals>; 6] = [
     |queue| queue.paused.into(),
 ];
 
-/// Each group comes with its topic's name.
+/// The ways in which a group can need attention. Each group is paired with its topic's name.
 pub const GROUP_NEEDS: [Need<(String, Group)>; 4] = [
     |(_, group)| group.lag.into(),
     |(_, group)| group.overdue.into(),
@@ -25,9 +25,11 @@ pub const GROUP_NEEDS: [Need<(String, Group)>; 4] = [
     |(_, group)| group.stuck.as_ref().map_or(0, |stuck| stuck.attempt.into()),
 ];
 
-/// Splits `all` into at most `most` that need attention, and the rest. Both keep their order.
+/// Splits `all` into the `most` items that most need attention, and the rest. Both keep their
+/// order.
 ///
-/// The needs take turns to name their worst, so that many of one kind cannot hide the few of another.
+/// Items are ranked by each need separately, and chosen by their best rank. So many items with one
+/// problem cannot hide the few with another.
 pub fn choose<T>(all: Vec<T>, most: usize, needs: &[Need<T>]) -> (Vec<T>, Vec<T>) {
     if all.len() <= most {
         return (all, Vec::new());

@@ -1,8 +1,8 @@
-//! The counters and histograms of queues, of which only so many get series of their own.
+//! The counters and histograms of queues. Only a limited number of queues get their own series.
 //!
-//! Prometheus takes a counter that falls for a restart, and one that jumps for a burst. So no count ever
-//! moves between series: what a queue has done since the last scrape is added either to its own series or
-//! to that of all the others, and a queue keeps its series for as long as it exists.
+//! Prometheus reads a counter that falls as a restart, and one that jumps as a burst. So no count
+//! ever moves between series. A queue's activity since the last scrape is added either to its own
+//! series or to the one that all other queues share, and a queue keeps its series while it exists.
 
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, HashMap};
@@ -15,20 +15,25 @@ use super::OTHERS;
 pub struct Counters {
     /// Each queue's activity at the last scrape.
     seen: HashMap<String, Box<Activity>>,
-    /// What each series shows. `None` until its queue has any activity.
+    /// The totals of each series, by queue name. A value is `None` until its queue has any
+    /// activity.
     series: BTreeMap<String, Option<Activity>>,
 }
 
 impl Counters {
-    /// `queues` are in the order of their names. The busiest get a series while there are fewer than
-    /// `most`. As many again are kept for queues whose jobs fail.
+    /// Adds the activity since the last scrape, and returns the totals of every series. `queues`
+    /// must be sorted by name.
+    ///
+    /// The busiest queues get a series while there are fewer than `most`. Queues with new nacks get
+    /// one while there are fewer than twice `most`.
     pub fn update(
         &mut self,
         queues: &mut [QueueVitals],
         most: usize,
     ) -> Vec<(String, Option<Activity>)> {
         let exists = |name: &str| queues.binary_search_by(|queue| (*queue.name).cmp(name)).is_ok();
-        // A series that has counted nothing can go without harm.
+        // Drop the series of deleted queues, and those that have counted nothing, which loses no
+        // count.
         self.series.retain(|name, shown| name == OTHERS || (shown.is_some() && exists(name)));
 
         let mut before = std::mem::take(&mut self.seen);
@@ -67,12 +72,13 @@ impl Counters {
         self.series.clone().into_iter().collect()
     }
 
+    /// Returns how many queues have a series of their own.
     fn own_series(&self) -> usize {
         self.series.len() - usize::from(self.series.contains_key(OTHERS))
     }
 }
 
-/// `None` if any count has fallen.
+/// Returns the activity between `before` and `now`, or `None` if any count has fallen.
 fn since(now: &Activity, before: &Activity) -> Option<Activity> {
     let histogram = |now: &Histogram, before: &Histogram| {
         let mut growth = Histogram { seconds: (now.seconds - before.seconds).max(0.0), ..*now };

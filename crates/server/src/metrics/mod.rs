@@ -1,4 +1,5 @@
-//! `/metrics`, in OpenMetrics text. Each scrape reads the present, so a deleted queue leaves nothing behind.
+//! Writes `/metrics` as OpenMetrics text. Each scrape reads the current state, so a deleted queue
+//! leaves no series behind.
 //!
 //! Past `max_queues_in_metrics`, the queues that least need attention are added up under one label.
 
@@ -27,21 +28,22 @@ use counters::Counters;
 
 pub const CONTENT_TYPE: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
 
-/// The label of all that have no series of their own. No name is empty.
+/// The label value shared by all queues or groups without their own series. No real name is empty.
 const OTHERS: &str = "";
-/// A group has far fewer series than a queue, so more groups can have their own.
+/// How many groups get their own series for each queue that does. A group has far fewer series.
 const GROUPS_PER_QUEUE: usize = 5;
 
-/// What scrapes have shown so far. A user who reaches only some queues has counters apart, under their name.
+/// The counters that scrapes have reported so far. A user who may use only some queues has separate
+/// counters, stored under the user's name.
 #[derive(Default)]
 pub struct Scraped(parking_lot::Mutex<HashMap<Option<String>, Arc<tokio::sync::Mutex<Counters>>>>);
 
-/// What the caller may see.
+/// Returns the metrics that the caller may see, as OpenMetrics text.
 pub async fn scrape(caller: &Caller) -> Result<String> {
     let gate = &caller.peer.gate;
     let viewer = (!caller.user.reaches_all()).then(|| caller.user.name.clone().unwrap_or_default());
     let counters = gate.scraped.0.lock().entry(viewer).or_default().clone();
-    // Scrapes take turns, so that none brings counts that are older than the last.
+    // Scrapes run one at a time, so that none applies counts older than those of the one before.
     let mut counters = counters.lock_owned().await;
     let _turn = gate.listings.acquire().await;
     let mut queues =
@@ -73,20 +75,22 @@ pub async fn scrape(caller: &Caller) -> Result<String> {
     Ok(tokio::task::spawn_blocking(write).await.expect("it does not panic"))
 }
 
-/// Each with its topic's name.
+/// Groups, each paired with its topic's name.
 type Groups = Vec<(String, Group)>;
 
+/// The data for one reply to `/metrics`.
 struct Scrape {
     queue_count: usize,
     gauges: Vec<QueueGauges>,
     activity: Vec<(String, Option<Activity>)>,
     topics: Vec<Topic>,
-    /// Those with series of their own, and the others.
+    /// The groups that get their own series, and the groups that are added up as one.
     groups: (Groups, Groups),
+    /// The sources of the server-wide metrics, if the caller may use every queue.
     server: Option<(StorageVitals, Arc<Gate>)>,
 }
 
-/// The gauges of one queue, or of all the others.
+/// The gauges of one queue, or the combined gauges of all queues without their own series.
 #[derive(Default)]
 struct QueueGauges {
     name: String,
@@ -112,7 +116,8 @@ impl QueueGauges {
             sum.counts.leased += queue.counts.leased;
             sum.counts.dead += queue.counts.dead;
             sum.paused += u32::from(queue.paused);
-            // Jobs wait in a paused queue on purpose, and an alert could not tell them from the rest.
+            // Jobs wait in a paused queue on purpose, and an alert could not tell them from the
+            // rest.
             sum.oldest_ready = sum.oldest_ready.max(queue.oldest_ready.filter(|_| !queue.paused));
             sum.oldest_attempt = sum.oldest_attempt.max(queue.oldest_attempt);
         }
@@ -276,6 +281,7 @@ fn seconds(age: Option<Duration>) -> f64 {
     age.unwrap_or_default().as_secs_f64()
 }
 
+/// A writer of metric families.
 struct Out<'a>(DescriptorEncoder<'a>);
 
 type Labels<'a, const N: usize> = [(&'static str, &'a str); N];

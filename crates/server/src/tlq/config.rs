@@ -1,4 +1,4 @@
-//! TLQ's environment variables.
+//! Reads TLQ's environment variables, and turns them into settings for the queue `tlq`.
 
 use std::collections::BTreeMap;
 use std::num::{NonZeroU64, NonZeroUsize};
@@ -14,7 +14,8 @@ const MAX_RETRIES: &str = "TLQ_MAX_RETRIES";
 const DEFAULT_LOCK_SECONDS: u64 = 60;
 const DEFAULT_BODY_BYTES: usize = 65_536;
 
-/// `TLQ_WORKER_INTERVAL` has no field: locks lapse on time, so there is no sweep to pace.
+/// The values of TLQ's environment variables. `TLQ_WORKER_INTERVAL` has no field: leases expire on
+/// time here, so there is no periodic sweep for it to set.
 #[derive(Clone, Debug, Default)]
 pub struct Config {
     pub port: Option<u16>,
@@ -22,7 +23,7 @@ pub struct Config {
     pub max_message_size: Option<usize>,
     lock_seconds: Option<u64>,
     max_retries: Option<u32>,
-    /// Variables with values that make no sense. As in TLQ, their defaults apply.
+    /// The variables whose values are invalid. As in TLQ, their defaults apply.
     pub ignored: Vec<&'static str>,
 }
 
@@ -48,13 +49,13 @@ impl Config {
         self.max_message_size.unwrap_or(DEFAULT_BODY_BYTES)
     }
 
-    /// The settings that the queue is created with.
+    /// Returns the settings that the queue `tlq` is created with.
     pub fn queue_defaults(&self) -> SettingsChange {
         let change = self.change(BTreeMap::new()).backoff(Duration::ZERO, Duration::ZERO);
         change.lease(self.lease()).max_attempts(self.max_attempts())
     }
 
-    /// Brings a queue from an earlier run into line with the variables.
+    /// Updates the queue `tlq` to match the variables, if it exists from an earlier run.
     pub async fn apply(&self, broker: &Broker) -> Result<()> {
         let labels = match broker.queue(QUEUE).await {
             Ok(queue) => queue.settings.labels,
@@ -68,6 +69,8 @@ impl Config {
         Ok(())
     }
 
+    /// Returns the change that applies the variables to a queue that has `old_labels`.
+    ///
     /// A label records each setting that came from a variable. So unsetting the variable restores
     /// the default, while a setting that somebody chose by hand is left alone.
     fn change(&self, old_labels: BTreeMap<String, String>) -> SettingsChange {

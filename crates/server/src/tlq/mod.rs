@@ -1,5 +1,5 @@
-//! TLQ's HTTP API, on the queue `tlq`. Its clients compare replies byte for byte, and its errors are
-//! plain text, most of them axum's own.
+//! TLQ's HTTP API, served from the queue `tlq`. TLQ's clients compare replies byte for byte. Its
+//! errors are plain text, and most are axum's own.
 
 mod config;
 
@@ -23,13 +23,15 @@ use crate::access::{Caller, Right};
 use crate::reply;
 
 pub const QUEUE: &str = "tlq";
+/// The largest request that TLQ accepts, which is axum's default limit.
 const TLQ_REQUEST_BYTES: usize = 2 << 20;
 
 pub(crate) struct App {
     max_body_bytes: usize,
 }
 
-/// Matched by hand, since with one request a job a router costs a tenth of the server's time.
+/// A route of TLQ's API. Routes are matched by hand: each job takes its own requests, so a router
+/// would cost a tenth of the server's time.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Route {
     Hello,
@@ -113,12 +115,12 @@ impl App {
     }
 
     pub fn most_request_bytes(&self) -> usize {
-        // JSON can spend six bytes on one.
+        // A JSON escape can take six bytes for one byte of the body.
         self.max_body_bytes.saturating_mul(6).saturating_add(1024).max(TLQ_REQUEST_BYTES)
     }
 }
 
-/// For a request that did not get as far as its route.
+/// Returns TLQ's form of an error that occurred before the request reached its handler.
 pub(crate) fn refuse(error: Error) -> Response {
     let text = match error.code() {
         ErrorCode::TooLarge => "Failed to buffer the request body: length limit exceeded".into(),
@@ -128,7 +130,7 @@ pub(crate) fn refuse(error: Error) -> Response {
 }
 
 async fn read<T: DeserializeOwned>(mut request: Request) -> Result<T, Refusal> {
-    // It has passed our own limit.
+    // The body has already passed the server's own size limit, so axum's must not refuse it.
     if request.body().size_hint().lower() > TLQ_REQUEST_BYTES as u64 {
         DefaultBodyLimit::disable().apply(&mut request);
     }
@@ -210,7 +212,8 @@ async fn receive(caller: &Caller, request: GetRequest) -> Reply {
         }
     }
     if !unfit.is_empty() {
-        // Only another protocol can have sent these. A TLQ client would fail on the whole reply.
+        // These messages came through another protocol. Make them dead, since a TLQ client would
+        // fail on a whole reply that contained one.
         let why = "TLQ's clients need a lowercase UUID as the id, and UTF-8 as the body";
         caller.settle(QUEUE, unfit.into(), Settlement::Nack(Nack::new().error(why).dead())).await?;
     }
@@ -220,6 +223,8 @@ async fn receive(caller: &Caller, request: GetRequest) -> Reply {
     Ok(reply::written(out.0))
 }
 
+/// Returns a delivery in TLQ's form, or `None` unless its id is a lowercase UUID and its body
+/// UTF-8.
 fn as_tlq(delivery: &Delivery) -> Option<TlqMessage<'_>> {
     let uuid = Uuid::try_parse(&delivery.id).ok()?;
     let is_canonical = *uuid.hyphenated().encode_lower(&mut Uuid::encode_buffer()) == delivery.id;
@@ -257,7 +262,8 @@ async fn purge(caller: &Caller) -> Reply {
     Ok(reply::json(&"Success"))
 }
 
-/// TLQ's queue always exists, and ours is created on first use.
+/// Treats a missing queue as an empty one. TLQ's queue always exists, but millpond creates it on
+/// first use.
 fn unless_missing<T: Default>(result: Result<T, Error>) -> Result<T, Error> {
     result.or_else(
         |error| if error.code() == ErrorCode::NotFound { Ok(T::default()) } else { Err(error) },

@@ -1,4 +1,4 @@
-//! gRPC, with reflection and health.
+//! Serves ChronoQueue's calls over gRPC, along with gRPC's reflection and health services.
 
 use std::sync::Arc;
 
@@ -68,7 +68,8 @@ fn reflection() -> Builder<'static> {
         .register_encoded_file_descriptor_set(tonic_health::pb::FILE_DESCRIPTOR_SET)
 }
 
-/// Anybody can call the standard services, which read their requests as streams.
+/// Limits a request's body to `FREE_BYTES`. The health and reflection services need this, since
+/// anybody can call them and they read their requests as streams.
 fn limit_body(request: Request) -> Request {
     request.map(|body| Body::new(Limited::new(body, FREE_BYTES)))
 }
@@ -90,7 +91,8 @@ impl UnaryService<Bytes> for Call {
     }
 }
 
-/// Leaves messages as bytes, so that one instance of tonic's machinery serves every call.
+/// A codec that leaves messages as bytes, so that tonic's generic code is compiled once for all
+/// calls.
 struct Raw;
 
 impl Codec for Raw {

@@ -1,4 +1,4 @@
-//! gRPC's health service, and `/health`. Both say what `/readyz` does.
+//! gRPC's health service and ChronoQueue's `/health` route. Both run the same check as `/readyz`.
 
 use std::time::Duration;
 
@@ -42,11 +42,13 @@ impl Health {
         }
     }
 
-    /// The next status that differs from `last`, or `None` once the server stops.
+    /// Waits for a status that differs from `last`, and returns it. Returns `None` once the server
+    /// stops.
     async fn change(&self, service: &str, last: Option<ServingStatus>) -> Option<ServingStatus> {
         let stopping = &self.0.peer.stopping;
         loop {
-            // Read first: only a status from after the stop may be the last one.
+            // Read the flag before the status, so that the watch ends only on a status from after
+            // the stop.
             let is_last_check = stopping.is_cancelled();
             match self.status(service).await {
                 status if Some(status) != last => return Some(status),

@@ -1,4 +1,5 @@
-//! The two transports. Each turns a request into protobuf bytes, and runs it through one table.
+//! The transports of ChronoQueue's API: gRPC and REST. Each turns a request into protobuf bytes,
+//! and runs it through the table in `rpcs`.
 
 mod grpc;
 mod health;
@@ -16,13 +17,14 @@ use millpond::Error;
 use super::{Service, Shared};
 use crate::access::Caller;
 
-/// What gRPC servers usually take. It also leaves room for what stands around a body.
+/// The request size that gRPC servers usually accept, and the lowest limit used here. It leaves
+/// room for the fields around a small body.
 const DEFAULT_REQUEST_BYTES: usize = 4 << 20;
 
 #[derive(Clone, Copy)]
 pub enum Route {
     Grpc,
-    /// gRPC's own services: health and reflection.
+    /// gRPC's standard services: health and reflection.
     Standard,
     Rest,
     Health,

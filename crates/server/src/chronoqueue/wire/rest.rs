@@ -1,4 +1,4 @@
-//! The same calls under `/v1`, in protobuf's standard JSON.
+//! Serves ChronoQueue's calls as REST routes under `/v1`, in protobuf's standard JSON mapping.
 
 use axum::extract::Request;
 use axum::http::{HeaderValue, StatusCode};
@@ -19,7 +19,8 @@ use crate::reply;
 
 type Object = Map<String, Value>;
 
-/// Before 1.2 a lease was named by this, and clients return what a get gave them.
+/// The names of the field that identified a lease before ChronoQueue 1.2. Old clients send back the
+/// value that `GetNextMessage` gave them, so the field carries the attempt id.
 const OLD_ATTEMPT_ID: [&str; 2] = ["streamEntryId", "stream_entry_id"];
 
 pub async fn answer(service: Service, request: Request) -> Answer<Response> {
@@ -72,7 +73,7 @@ pub fn refuse(refusal: Refusal) -> Response {
     response
 }
 
-/// The call, and the fields that the path gives.
+/// Returns the call for a method and path, and the request fields that the path contains.
 fn route<'a>(method: &str, path: &'a str) -> Answer<(&'static Rpc, Vec<(&'static str, &'a str)>)> {
     let mut refusal = Refusal::new(Code::NotFound, format!("there is no route {}", quote(path)));
     for rpc in RPCS {
@@ -90,7 +91,8 @@ fn route<'a>(method: &str, path: &'a str) -> Answer<(&'static Rpc, Vec<(&'static
     Err(refusal)
 }
 
-/// A field can have a colon in it, even before a `:verb`.
+/// Matches a path against a route's pattern, and returns the values of its `{field}` parts. A value
+/// can contain a colon, even before a `:verb`.
 fn match_path<'a>(pattern: &'static str, path: &'a str) -> Option<Vec<(&'static str, &'a str)>> {
     let mut segments = path.split('/');
     let mut fields = Vec::new();
@@ -151,7 +153,7 @@ fn set(fields: &mut Object, message: &MessageDescriptor, path: &str, text: &str)
         }
         (Kind::Bool, _) if text == "1" || text.eq_ignore_ascii_case("true") => true.into(),
         (Kind::Bool, _) if text == "0" || text.eq_ignore_ascii_case("false") => false.into(),
-        // Numbers can be given as text.
+        // Protobuf's JSON accepts numbers as strings, so they need no conversion.
         _ => text.into(),
     };
     fields.insert(field.json_name().into(), value);
@@ -169,6 +171,8 @@ fn encode(fields: Object, input: MessageDescriptor) -> Answer<Vec<u8>> {
     )
 }
 
+/// Turns a call's protobuf reply into a JSON response, with any worker and attempt ids also in
+/// headers.
 fn respond(
     answer: &[u8],
     output: MessageDescriptor,
@@ -189,7 +193,8 @@ fn respond(
     Ok(response)
 }
 
-/// A payload's numbers are floats, and a typed reader refuses `1.0` for an integer.
+/// Rewrites whole numbers such as `1.0` as `1`. A payload's numbers are all floats, and a typed
+/// client would refuse `1.0` for an integer.
 fn write_whole_numbers_plainly(json: &mut Value) {
     match json {
         Value::Number(number) => {

@@ -1,4 +1,5 @@
-//! Every call, with its REST route. Most take several steps, so each names the right that they need in all.
+//! The table of ChronoQueue's calls and their REST routes. Most calls take several steps on the
+//! broker, so each names the right that it needs, which is checked before the first step.
 
 use std::sync::Arc;
 
@@ -11,7 +12,8 @@ use crate::access::Right;
 use crate::chronoqueue::Service;
 use crate::chronoqueue::refusal::{Answer, Refusal};
 
-/// It takes the message `{name}Request`, and returns `{name}Response`.
+/// One call of ChronoQueue's API. It takes the message `{name}Request`, and returns
+/// `{name}Response`.
 pub struct Rpc {
     pub name: &'static str,
     pub right: Right,

@@ -1,4 +1,4 @@
-// The buttons that change something. Each is there only if the user may use it.
+// The buttons that change something on the server. Each is shown only if the user has the right to use it.
 
 import { call, may, path } from "./api.js";
 import { act, ask, field, select } from "./dialogs.js";
@@ -7,8 +7,8 @@ import { number, plural } from "./format.js";
 import { button, links, typed } from "./parts.js";
 
 /**
- * It acts without a question, so the second click of a double click is ignored: by then the button may do the
- * opposite, or be that of the next row.
+ * Returns a button that acts without asking for confirmation. It ignores the second click of a double click,
+ * since by then the button may do the opposite, or belong to the next row.
  * @param {string} label
  * @param {() => Promise<string>} action
  * @param {string} kind
@@ -17,7 +17,7 @@ function actButton(label, action, kind) {
   return button(label, (click) => click.detail > 1 || act(action), kind);
 }
 
-/** @param {string} [queue] without it, the form asks */
+/** @param {string} [queue] the queue to send to; without it, the form asks for one */
 export function sendButton(queue) {
   const content = () => [
     queue === undefined && field("Queue", h("input", { name: "queue", value: "emails", required: true })),
@@ -54,14 +54,14 @@ export function sendButton(queue) {
 }
 
 /**
- * @param {string} route of a queue or a schedule
+ * @param {string} route the API route of a queue or a schedule
  * @param {boolean} isPaused
  */
 export function pauseButton(route, isPaused) {
   const [label, done] = isPaused ? ["Resume", "Resumed."] : ["Pause", "Paused."];
   const toggle = () => call("POST", `${route}/${label.toLowerCase()}`, {}).then(() => done);
   const made = may("manage") && actButton(label, toggle, isPaused ? "pause.primary" : "pause");
-  // One button under two labels, so that it keeps the focus.
+  // Pause and Resume share one key, so that the button keeps the focus when its label changes.
   if (made) made.dataset.key = "pause";
   return made;
 }
@@ -134,7 +134,7 @@ export function purgeButton({ name, counts }, shown, isSearching) {
 /**
  * @param {"queue" | "topic" | "schedule"} kind
  * @param {string} name
- * @param {string} loss the end of a sentence that says what goes with it
+ * @param {string} loss the end of the warning, which says what is deleted with it
  */
 export function deleteButton(kind, name, loss) {
   const content = () => h("p", {}, "This removes ", h("b", {}, typed(name)), ` ${loss}`);

@@ -1,8 +1,9 @@
-// Calls the native API. The login lives in this tab alone, and is no cookie, so no other site can use it.
+// Calls the native API. The login is kept in this tab's session storage and not in a cookie, so no other site
+// can use it.
 
 const LOGIN = "millpond login";
 const GET_TIMEOUT_MS = 10_000;
-/** A slow list is read again only after this many times as long as it took. */
+/** `getSparingly` repeats a request only after this many times as long as the request took. */
 const REST_FACTOR = 60;
 const LONGEST_REST_MS = 60_000;
 
@@ -26,7 +27,7 @@ export function may(right) {
 }
 
 /**
- * A template whose values are percent-encoded.
+ * Builds a URL path from a template literal, and percent-encodes its values.
  * @param {TemplateStringsArray} parts
  * @param {(string | number)[]} values
  */
@@ -71,7 +72,7 @@ export function get(route) {
 }
 
 /**
- * Every page of a list, as one.
+ * Fetches every page of a list, and joins the arrays in their `field`.
  * @param {string} route
  * @param {string} field
  */
@@ -89,8 +90,8 @@ export async function getAll(route, field) {
 const remembered = new Map();
 
 /**
- * For what can make the server go through a whole queue: it is read again only once `stamp` has changed, and
- * seldom enough to cost little.
+ * Fetches a route that can make the server scan a whole queue, and caches the answer. It fetches again only
+ * if `stamp` has changed, and seldom enough to cost the server little.
  * @param {string} route
  * @param {string} stamp
  */
@@ -109,7 +110,7 @@ export function forgetAnswers() {
 }
 
 /**
- * @param {string} name empty with a token
+ * @param {string} name the user's name, or empty with an access token
  * @param {string} secret
  */
 export async function signIn(name, secret) {
@@ -118,7 +119,10 @@ export async function signIn(name, secret) {
   sessionStorage.setItem(LOGIN, login);
 }
 
-/** True if there was a login. It loads the page anew, so that nothing of what that showed is left. */
+/**
+ * Forgets the login, and reloads the page so that none of that user's data remains. Returns false, and does
+ * nothing, if there was no login.
+ */
 export function signOut() {
   if (sessionStorage.getItem(LOGIN) === null) return false;
   sessionStorage.removeItem(LOGIN);

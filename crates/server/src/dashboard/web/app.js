@@ -1,4 +1,4 @@
-// Finds the page for the URL, draws it, and draws it again while it is in view.
+// The dashboard's entry point. It draws the page for the URL, and refreshes it while the tab is visible.
 
 import { Refusal, forgetAnswers, get, may, session, signOut } from "./api.js";
 import { messageOf } from "./dialogs.js";
@@ -12,10 +12,10 @@ import { topicMessagePage, topicPage, topicsPage } from "./pages/topics.js";
 import { button, heading, link, nothing, typed } from "./parts.js";
 
 const REFRESH_MS = 2000;
-/** A page that is slow to load is loaded again only after this many times as long. */
+/** A slow page is refreshed only after this many times as long as it took to load. */
 const REST_FACTOR = 10;
 const LONGEST_REST_MS = 30_000;
-/** With these, what is shown stays until the server is back. */
+/** The error codes that mean an outage, during which the page keeps showing its last data. */
 const OUTAGES = ["unreachable", "unavailable", "overloaded", "storage"];
 
 /** @type {[RegExp, (query: URLSearchParams, ...names: string[]) => Promise<View>][]} */
@@ -32,12 +32,13 @@ const PAGES = [
 ];
 
 const main = find("main");
+/** The number of the latest call of `draw`. An earlier call that finishes late shows nothing. */
 let latestDraw = 0;
 let timer = 0;
 let drawnAt = 0;
-/** The URL has changed, and what is shown is of the last one. */
+/** Whether the page for the current URL has yet to be shown. */
 let isNew = true;
-/** The `data-key` of what had the focus when the URL changed. */
+/** The `data-key` of the element that had the focus when the URL changed. */
 let focusedKey = "";
 
 /**
@@ -110,7 +111,7 @@ function show({ title, content }) {
   const wasFirst = drawnAt === 0;
   const isOtherPage = document.title !== `${title} · millpond`;
   main.inert = false;
-  // Anew, so that no field keeps what was typed for the last URL.
+  // Start from an empty page, so that no field keeps what was typed at the previous URL.
   if (isNew) main.replaceChildren();
   update(main, content);
   document.title = `${title} · millpond`;
@@ -148,7 +149,7 @@ function header(route) {
 addEventListener("hashchange", () => {
   isNew = true;
   focusedKey = document.activeElement?.getAttribute("data-key") ?? "";
-  // Its buttons act on what the last URL named.
+  // Disable the old page, since its buttons act on what the previous URL named.
   main.inert = true;
   main.setAttribute("aria-busy", "true");
   for (const dialog of document.querySelectorAll("dialog")) dialog.close();

@@ -1,4 +1,4 @@
-// Shows a body: JSON indented, binary as hex, and a large one cut.
+// Shows a message's body. JSON is indented, binary data is shown as hex, and a large body is truncated.
 
 import { h } from "./dom.js";
 import { number, plural } from "./format.js";
@@ -10,7 +10,7 @@ const PREVIEW_CHARACTERS = 160;
 const JSON_TOKEN = /"[^"\\]*(?:\\.[^"\\]*)*"|\{\s*\}|\[\s*\]|[{}[\],:]|[^\s{}[\],:]+/gs;
 
 /**
- * One line for a table.
+ * Returns a one-line preview of a body, for a table.
  * @param {Content} message
  */
 export function preview({ body, body_base64 = "" }) {
@@ -78,7 +78,8 @@ function read({ body, body_base64 = "" }) {
 }
 
 /**
- * Token by token, since writing it anew would round large numbers and reorder keys.
+ * Returns JSON text indented, or null if it is not JSON or is a string, number or boolean. It works token by
+ * token, since parsing and serializing would round large numbers and reorder keys.
  * @param {string} text
  */
 function indent(text) {
@@ -118,7 +119,7 @@ function hex(bytes) {
  * @param {string} name
  */
 function download(bytes, name) {
-  // Never its own content type, or a body could be a page of ours.
+  // Never use the message's own content type, or an HTML body could run as a page of this site.
   const href = URL.createObjectURL(new Blob([bytes], { type: "application/octet-stream" }));
   h("a", { href, download: `${name.replace(/[^\w-]+/g, "_")}.body` }).click();
   setTimeout(() => URL.revokeObjectURL(href), 60_000);

@@ -1,4 +1,4 @@
-// The two live charts. They are SVG, so that they follow the style sheet's colours.
+// The live charts of throughput and backlog. They are SVG, so that they follow the style sheet's colours.
 
 import { h, update } from "./dom.js";
 import { length, short } from "./format.js";
@@ -7,13 +7,13 @@ import { HISTORY_MS, historyOf } from "./vitals.js";
 
 /**
  * @typedef {import("./vitals.js").Sample} Sample
- * @typedef {[Exclude<keyof Sample, "time">, string, string]} Series its field, label and colour
+ * @typedef {[Exclude<keyof Sample, "time">, string, string]} Series a curve's field, label and colour
  */
 
 const SHORTEST_SPAN_MS = 30_000;
 const SIZE = 100;
 
-/** @param {string} name of a queue, or `ALL` */
+/** @param {string} name the name of a queue, or `ALL` */
 export function charts(name) {
   const samples = historyOf(name);
   return h(
@@ -51,7 +51,7 @@ function chart(title, history, series) {
     return (
       points.length > 0 && [
         h(`path.area.${colour}`, { d: `M${x(samples[0])},${SIZE}L${points.join("L")}V${SIZE}` }),
-        // Its first point twice, so that one sample makes a dot.
+        // The first point is repeated, so that a single sample is drawn as a dot.
         h(`path.curve.${colour}`, { d: `M${points[0]}L${points.join("L")}` }),
       ]
     );

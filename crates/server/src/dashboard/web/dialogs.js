@@ -1,4 +1,4 @@
-// Questions, forms, and word of how an action went.
+// Dialogs, form fields, and the toasts that report how an action went.
 
 import { find, h, redraw, update } from "./dom.js";
 
@@ -20,7 +20,10 @@ export function messageOf(error) {
   return error instanceof Error ? error.message : String(error);
 }
 
-/** @param {() => Promise<string>} action it returns what it did */
+/**
+ * Runs an action, shows its result or error in a toast, and redraws the page.
+ * @param {() => Promise<string>} action returns the text for the toast
+ */
 export async function act(action) {
   try {
     toast(await action());
@@ -33,10 +36,11 @@ export async function act(action) {
 /** @typedef {{ title: string, content: Child, verb: string, destroys?: boolean }} Question */
 
 /**
- * A refusal shows in the dialog, which stays open.
+ * Opens a dialog that runs `action` when it is confirmed. If the action fails, the dialog stays open and
+ * shows the error.
  * @param {Question} question
- * @param {(values: Record<string, string>, go: (hash: string) => void) => Promise<string>} action it returns
- *   what it did, and may `go` to another page
+ * @param {(values: Record<string, string>, go: (hash: string) => void) => Promise<string>} action returns
+ *   the text for the toast, and may call `go` to open another page
  */
 export function ask({ title, content, verb, destroys }, action) {
   const fault = h("p.fault", { role: "alert" });
@@ -47,7 +51,7 @@ export function ask({ title, content, verb, destroys }, action) {
   const onsubmit = async (event) => {
     event.preventDefault();
     confirm.toggleAttribute("disabled", true);
-    // There is no going back from a request that has been sent.
+    // A request that has been sent cannot be taken back, so the button must not say "Back".
     update(back, "Close");
     try {
       const done = await action(valuesOf(event), (hash) => dialog.open && location.assign(hash));
@@ -78,6 +82,7 @@ export function ask({ title, content, verb, destroys }, action) {
 }
 
 /**
+ * Asks a question in a dialog, and resolves to whether the user confirmed.
  * @param {Question} question
  * @returns {Promise<boolean>}
  */

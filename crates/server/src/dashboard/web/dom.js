@@ -4,8 +4,9 @@ const SVG_TAGS = new Set(["svg", "path"]);
 const HANDLERS = /** @type {const} */ (["onclick", "onsubmit", "oninput", "onpointermove", "onpointerleave"]);
 
 /**
+ * Creates an element.
  * @param {string} selector a tag and its classes, as in `td.number`
- * @param {Record<string, unknown>} attributes those that are false or missing are left out
+ * @param {Record<string, unknown>} attributes any that are false, null or undefined are left out
  * @param {Child[]} children
  * @returns {HTMLElement}
  */
@@ -33,7 +34,8 @@ function flatten(child) {
 }
 
 /**
- * Changes only what differs, so that focus, selection, scrolling and typed text survive a refresh.
+ * Makes the children of `parent` match `content`. It changes only what differs, so that focus, selection,
+ * scrolling and typed text survive a refresh.
  * @param {Element} parent
  * @param {Child} content
  */
@@ -53,7 +55,10 @@ export function update(parent, content) {
   while (old) old = drop(old);
 }
 
-/** @param {ChildNode} node */
+/**
+ * Removes a node, and returns its next sibling.
+ * @param {ChildNode} node
+ */
 function drop(node) {
   const next = node.nextSibling;
   node.remove();
@@ -61,7 +66,8 @@ function drop(node) {
 }
 
 /**
- * A row has a `data-key`, so that a focused button never comes to stand for another row.
+ * Returns the key by which `update` matches old nodes with new ones. It includes a row's `data-key`, so that
+ * a focused button is never reused for another row.
  * @param {Node} node
  */
 function identity(node) {
@@ -81,7 +87,7 @@ function copy(fresh, old) {
   }
   for (const name of new Set([...old.getAttributeNames(), ...fresh.getAttributeNames()])) {
     const value = fresh.getAttribute(name);
-    // Whether a disclosure is open is the reader's choice.
+    // The `open` attribute is left alone, since the user decides whether a disclosure is open.
     if (name === "open" || value === old.getAttribute(name)) continue;
     if (value === null) old.removeAttribute(name);
     else old.setAttribute(name, value);
@@ -90,7 +96,7 @@ function copy(fresh, old) {
   update(old, [...fresh.childNodes]);
 }
 
-/** @param {string} selector of an element that `index.html` has */
+/** @param {string} selector the selector of an element that `index.html` has */
 export function find(selector) {
   return /** @type {HTMLElement} */ (document.querySelector(selector));
 }

@@ -1,4 +1,4 @@
-// Numbers, lengths and times, for people.
+// Formats numbers, durations and times for display.
 
 const WHOLE = new Intl.NumberFormat(undefined, { maximumFractionDigits: 0 });
 const SHORT = new Intl.NumberFormat(undefined, { notation: "compact", maximumSignificantDigits: 3 });
@@ -33,7 +33,7 @@ export function plural(count, noun) {
 }
 
 /**
- * In its two largest units.
+ * Formats a duration in its two largest units, such as "3h 5m".
  * @param {number} seconds
  */
 export function length(seconds) {
@@ -60,7 +60,10 @@ export function moment(time, timeZone = viewersZone) {
   return clocks.get(timeZone)?.format(Date.parse(time)) ?? time;
 }
 
-/** @param {string} timeZone which a browser may not know */
+/**
+ * Returns a date and time formatter for a time zone, or null if the browser does not know the zone.
+ * @param {string} timeZone
+ */
 function clockOf(timeZone) {
   const digits = "2-digit";
   try {

@@ -1,4 +1,4 @@
-// What the pages are made of.
+// The elements that pages share: links, buttons, cards, tables and lists.
 
 import { path } from "./api.js";
 import { h, redraw } from "./dom.js";
@@ -16,7 +16,8 @@ export const links = {
 };
 
 /**
- * A user's text, exactly as typed, which cannot turn the text around it.
+ * Shows user-supplied text exactly as typed, isolated so that right-to-left characters in it cannot reorder
+ * the text around it.
  * @param {string} text
  */
 export function typed(text) {
@@ -79,8 +80,8 @@ export function card(title, content, tools = null) {
 }
 
 /**
- * @param {[string, string][]} columns each label, and its classes: `number`, and `wide` for what a phone leaves out
- * @param {[string, ...Child[]][]} rows each key, and the cells
+ * @param {[string, string][]} columns each label and its classes: `number`, or `wide` to hide on a phone
+ * @param {[string, ...Child[]][]} rows each row's key, followed by its cells
  */
 export function table(columns, rows) {
   const head = columns.map(([label, kind]) => h(`th.${kind}`, { scope: "col" }, label));
@@ -94,7 +95,10 @@ export function table(columns, rows) {
   return h("table", {}, h("thead", {}, h("tr", {}, head)), h("tbody", {}, body));
 }
 
-/** @param {[string, Child][]} pairs those without a value are left out */
+/**
+ * Returns a list of names and values.
+ * @param {[string, Child][]} pairs any pair without a value is left out
+ */
 export function facts(pairs) {
   const given = pairs.filter(([, value]) => value || value === "");
   return h(
@@ -121,13 +125,16 @@ export function when(time) {
   return time ? [moment(time), h("span.faint", {}, ` · ${relative(time)}`)] : null;
 }
 
-/** @param {Child[]} content */
+/**
+ * Returns the placeholder text for an empty list or page.
+ * @param {Child[]} content
+ */
 export function nothing(...content) {
   return h("p.nothing", {}, content);
 }
 
 /**
- * Changes the URL in place.
+ * Sets or removes a parameter in the URL without adding to the browser's history, and redraws the page.
  * @param {URLSearchParams} query
  * @param {string} name
  * @param {string} value
@@ -142,7 +149,8 @@ export function setQuery(query, name, value) {
 const ROWS = 50;
 
 /**
- * A table of named things, with a filter. It starts short, since a thousand rows are slow to draw.
+ * Returns a table of named items, with a filter. It shows few rows at first, since a thousand are slow to
+ * draw.
  * @template {{ name: string }} T
  * @param {string} title
  * @param {URLSearchParams} query

@@ -1,4 +1,4 @@
-// The form for a queue's settings. The server reads the values, and says what is wrong with one.
+// The form for a queue's settings. The server parses the values, and reports any that is invalid.
 
 import { call, get, path } from "./api.js";
 import { agrees, ask, field } from "./dialogs.js";
@@ -23,7 +23,10 @@ const RANGE = {
 /** @type {Spelling} */
 const LABELS = { show: (value) => JSON.stringify(value), read: (text) => JSON.parse(text || "{}") };
 
-/** @type {[string, string, Spelling][]} */
+/**
+ * Each setting's name, its hint in the form, and how its value is shown and read.
+ * @type {[string, string, Spelling][]}
+ */
 const SETTINGS = [
   ["lease", "time to finish an attempt, as 30s", PLAIN],
   ["timeout", "longest attempt, however extended", PLAIN],
@@ -41,7 +44,7 @@ const SETTINGS = [
   ["labels", "a JSON object of texts", LABELS],
 ];
 
-/** Lowering these removes jobs. */
+/** The settings that remove jobs when they are lowered. */
 const RETENTIONS = ["keep_finished", "keep_dead"];
 
 /**
@@ -67,7 +70,7 @@ export function editSettings(queue) {
     field(name, h("input", { name, value: before[name], autocomplete: "off" }), hint),
   );
   ask({ title: "Settings", content: h("div.fields", {}, fields), verb: "Save" }, async (values) => {
-    // Only these, so that somebody else's change meanwhile stays.
+    // Send only the edited settings, so that another user's change to the others is kept.
     const changed = SETTINGS.filter(([name]) => values[name].trim() !== before[name]);
     const risky = changed
       .map(([name]) => name)

@@ -4,18 +4,18 @@ import { getAll } from "./api.js";
 import { length, number, plural } from "./format.js";
 
 export const HISTORY_MS = 5 * 60_000;
-/** Closer samples would make rates jump. */
+/** The shortest time between two samples. Closer samples would make the rates jump. */
 const SHORTEST_STEP_MS = 900;
 const TREND_MS = 60_000;
-/** A backlog is growing once it has done so for this long, and by this many jobs. */
+/** A backlog counts as growing once it has grown for this long, and by this many jobs. */
 const GROWTH = { ms: 6000, jobs: 10 };
 const LONG_WAIT_SECONDS = 300;
 const COUNTERS = /** @type {const} */ (["sent", "acked", "nacked"]);
-/** No queue has this name. */
+/** The key for the totals over all queues. No queue has this name. */
 export const ALL = "";
 
 /**
- * The first three are per second, and missing where there is no sample before to compare with.
+ * A sample's `sent`, `acked` and `nacked` are per second, and missing if there is no earlier sample.
  * @typedef {{ time: number, sent?: number, acked?: number, nacked?: number, ready: number, leased: number }} Sample
  * @typedef {{ tone: "bad" | "warn" | "calm", label: string, detail: string, state: State }} Concern
  */
@@ -49,7 +49,7 @@ function record(queues, time) {
     total.ready += sample.ready;
     total.leased += sample.leased;
     for (const name of hasBefore ? COUNTERS : []) {
-      // A restart sets the counters back.
+      // A server restart resets the counters, so the difference can be negative.
       sample[name] = Math.max(0, queue[name] - (last.queues.get(queue.name)?.[name] ?? 0)) / seconds;
       total[name] = (total[name] ?? 0) + sample[name];
     }
@@ -67,7 +67,8 @@ export function historyOf(name) {
 }
 
 /**
- * By how many ready jobs it has grown, if it did in each half of the last minute: one burst is no trend.
+ * Returns how much a queue's backlog grew in the last minute, or null unless it grew in both halves of that
+ * time, since one burst is not a trend.
  * @param {string} name
  */
 function growthOf(name) {
@@ -82,7 +83,7 @@ function growthOf(name) {
 }
 
 /**
- * The worst first.
+ * Returns the reasons why a queue needs attention, worst first.
  * @param {Vitals} queue
  */
 export function concernsOf({ name, counts, paused, lacks_workers, oldest_ready_seconds }) {

@@ -1,3 +1,5 @@
+// The page for one job: its state, last error, body and details.
+
 import { cancelButton, redriveButton } from "../actions.js";
 import { get, getSparingly, path } from "../api.js";
 import { contentCards } from "../body.js";
@@ -78,7 +80,10 @@ function statusCallout({ state, waiting, attempt, leased_at, finished_at }) {
   );
 }
 
-/** @param {string} queue */
+/**
+ * Returns the notice for a job that its queue does not have.
+ * @param {string} queue
+ */
 async function gone(queue) {
   const { settings } = await get(path`queues/${queue}`);
   const kept =

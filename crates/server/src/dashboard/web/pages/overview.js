@@ -1,3 +1,5 @@
+// The front page: what needs attention, the totals and charts, and the list of queues.
+
 import { sendButton } from "../actions.js";
 import { session } from "../api.js";
 import { charts } from "../chart.js";

@@ -1,3 +1,5 @@
+// The page for one queue: its counts, charts, errors, jobs and settings.
+
 import { deleteButton, pauseButton, purgeButton, redriveButton, sendButton } from "../actions.js";
 import { get, getSparingly, may, path } from "../api.js";
 import { preview } from "../body.js";
@@ -12,11 +14,15 @@ import { concernsOf, readVitals } from "../vitals.js";
 const PAGE = 25;
 const MOST_GROUPS = 20;
 const SEARCHES = ["id", "key", "error"];
-/** How often lists are read again if the counts stand still, since a cancel and a send can cancel out. */
+/**
+ * How often the lists are fetched again while the counts do not change. A cancel and a send together change
+ * the list but not the counts.
+ */
 const STILL_MS = 20_000;
 
 /**
- * Each error keeps its place while the page is open, so that no Redrive button moves under the pointer.
+ * The row of each error. An error keeps its row while the page is open, so that no Redrive button moves under
+ * the pointer.
  * @type {Map<string, number>}
  */
 const places = new Map();
@@ -91,8 +97,9 @@ function inOrder({ ready, leased, scheduled, dead }) {
 }
 
 /**
+ * Returns the card that groups dead jobs by error, showing the errors that contain `sought`.
  * @param {string} queue
- * @param {{ error: string, count: number }[]} all the commonest first
+ * @param {{ error: string, count: number }[]} all the queue's errors, commonest first
  * @param {string} sought
  */
 function errors(queue, all, sought) {
@@ -135,6 +142,7 @@ function errors(queue, all, sought) {
 }
 
 /**
+ * Returns the form that searches a queue's jobs.
  * @param {Queue} queue
  * @param {string} state
  * @param {string | undefined} search

@@ -1,3 +1,5 @@
+// The pages for the list of schedules and for one schedule.
+
 import { deleteButton, pauseButton } from "../actions.js";
 import { get, getAll, path } from "../api.js";
 import { contentCards } from "../body.js";

@@ -1,3 +1,5 @@
+// The sign-in page.
+
 import { signIn } from "../api.js";
 import { field, messageOf, valuesOf } from "../dialogs.js";
 import { h, redraw } from "../dom.js";

@@ -1,3 +1,5 @@
+// The pages for the list of topics, for one topic, and for one of a topic's messages.
+
 import { deleteButton, seekButton } from "../actions.js";
 import { get, getAll, path } from "../api.js";
 import { contentCards, preview } from "../body.js";
@@ -191,7 +193,7 @@ function retries({ max_attempts, backoff, dead_letter_queue }) {
 }
 
 /**
- * The newest messages, or with `before` those below that offset.
+ * Returns the card with a topic's newest messages, or those below the offset in the URL's `before`.
  * @param {Topic} topic
  * @param {URLSearchParams} query
  */
