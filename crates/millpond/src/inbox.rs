@@ -10,13 +10,13 @@ use tokio::sync::Notify;
 /// Those that one broker has open.
 #[derive(Default)]
 pub struct Inboxes {
-    open: Mutex<HashMap<ReplyAddress, Arc<Tray>>>,
+    open: Mutex<HashMap<ReplyAddress, Arc<ReplyBuffer>>>,
     /// For whoever fetches replies from elsewhere, and sleeps while none are expected.
     pub opened: Notify,
 }
 
 #[derive(Default)]
-struct Tray {
+struct ReplyBuffer {
     /// With the sum of their sizes.
     replies: Mutex<(VecDeque<Reply>, usize)>,
     filled: Notify,
@@ -25,16 +25,16 @@ struct Tray {
 /// Its address takes replies until this is dropped.
 pub struct Inbox {
     address: ReplyAddress,
-    tray: Arc<Tray>,
+    buffer: Arc<ReplyBuffer>,
     all: Arc<Inboxes>,
 }
 
 impl Inboxes {
     pub fn open(self: &Arc<Self>, address: ReplyAddress) -> Inbox {
-        let tray = Arc::<Tray>::default();
-        self.open.lock().insert(address, tray.clone());
+        let buffer = Arc::<ReplyBuffer>::default();
+        self.open.lock().insert(address, buffer.clone());
         self.opened.notify_one();
-        Inbox { address, tray, all: self.clone() }
+        Inbox { address, buffer, all: self.clone() }
     }
 
     #[cfg(feature = "postgres")]
@@ -48,15 +48,15 @@ impl Inboxes {
 
     /// Those that find no inbox, or a full one, are dropped.
     pub fn put(&self, address: ReplyAddress, replies: impl IntoIterator<Item = Reply>) {
-        let Some(tray) = self.open.lock().get(&address).cloned() else { return };
-        let (held, bytes) = &mut *tray.replies.lock();
+        let Some(buffer) = self.open.lock().get(&address).cloned() else { return };
+        let (queued, bytes) = &mut *buffer.replies.lock();
         for reply in replies {
-            if held.len() < INBOX_REPLIES && *bytes < INBOX_BYTES {
+            if queued.len() < INBOX_REPLIES && *bytes < INBOX_BYTES {
                 *bytes += reply.bytes();
-                held.push_back(reply);
+                queued.push_back(reply);
             }
         }
-        tray.filled.notify_waiters();
+        buffer.filled.notify_waiters();
     }
 }
 
@@ -69,11 +69,11 @@ impl Inbox {
     /// Waits for a reply, and takes up to `most`. Dropping the future loses none.
     pub async fn take(&self, most: usize) -> Vec<Reply> {
         loop {
-            let filled = self.tray.filled.notified();
+            let filled = self.buffer.filled.notified();
             {
-                let (held, bytes) = &mut *self.tray.replies.lock();
-                if !held.is_empty() {
-                    let taken = held.drain(..most.min(held.len()));
+                let (queued, bytes) = &mut *self.buffer.replies.lock();
+                if !queued.is_empty() {
+                    let taken = queued.drain(..most.min(queued.len()));
                     return taken.inspect(|reply| *bytes -= reply.bytes()).collect();
                 }
             }
@@ -83,12 +83,12 @@ impl Inbox {
 
     /// Undoes the end of a take.
     pub fn put_back(&self, replies: impl DoubleEndedIterator<Item = Reply>) {
-        let (held, bytes) = &mut *self.tray.replies.lock();
+        let (queued, bytes) = &mut *self.buffer.replies.lock();
         for reply in replies.rev() {
             *bytes += reply.bytes();
-            held.push_front(reply);
+            queued.push_front(reply);
         }
-        self.tray.filled.notify_waiters();
+        self.buffer.filled.notify_waiters();
     }
 }
 

@@ -52,7 +52,7 @@ impl From<Exhausted> for Stop<'_> {
     }
 }
 
-type Verdict<'a, T = ()> = Result<T, Stop<'a>>;
+type CheckResult<'a, T = ()> = Result<T, Stop<'a>>;
 
 #[derive(Clone, Copy)]
 struct Mode {
@@ -83,9 +83,9 @@ pub fn mismatches<'a>(
             most,
             buffers: Buffers::default(),
         };
-        let verdict = evaluation.check(0, tree.root(), Mode { marks: false, gathers: most > 1 });
+        let result = evaluation.check(0, tree.root(), Mode { marks: false, gathers: most > 1 });
         let mut found = evaluation.gathered;
-        match verdict {
+        match result {
             Err(Stop::Mismatch(last)) => found.push(last),
             Err(stop) if found.is_empty() => return Err(stop),
             _ => {}
@@ -98,7 +98,7 @@ pub fn mismatches<'a>(
             budget.spend(30_000)?;
             stacker::grow(DEEP * STACK_BYTES_PER_LEVEL, || run(DEEP, budget))
         }
-        verdict => verdict,
+        result => result,
     }
     .map_err(|_| Exhausted)
 }
@@ -118,7 +118,7 @@ struct Evaluation<'a, 'b> {
 }
 
 impl<'a> Evaluation<'a, '_> {
-    fn check(&mut self, mut id: Id, value: &'a Node, mode: Mode) -> Verdict<'a> {
+    fn check(&mut self, mut id: Id, value: &'a Node, mode: Mode) -> CheckResult<'a> {
         self.budget.spend(20)?;
         for _ in 0..self.subschemas.len() {
             let Some(target) = self.subschemas[id].alias() else { break };
@@ -141,32 +141,37 @@ impl<'a> Evaluation<'a, '_> {
         self.depth_left = self.depth_left.checked_sub(1).ok_or(Stop::TooDeep)?;
         let outer = std::mem::replace(&mut self.entered[id], value.address());
         let (before, faults) = (self.budget.left(), self.gathered.len());
-        let verdict = self.apply_all(&self.subschemas[id], value, mode);
+        let result = self.apply_all(&self.subschemas[id], value, mode);
         self.entered[id] = outer;
         self.depth_left += 1;
         if before - self.budget.left() >= WORTH_REMEMBERING && self.gathered.len() == faults {
             self.budget.spend(400)?;
-            match verdict {
+            match result {
                 Ok(()) => self.remembered.note_pass(key),
                 Err(Stop::Mismatch(mismatch)) => self.remembered.note_mismatch(key, mismatch),
                 Err(Stop::Exhausted | Stop::TooDeep) => {}
             }
         }
-        verdict
+        result
     }
 
-    fn apply_all(&mut self, subschema: &'a Subschema, value: &'a Node, mode: Mode) -> Verdict<'a> {
+    fn apply_all(
+        &mut self,
+        subschema: &'a Subschema,
+        value: &'a Node,
+        mode: Mode,
+    ) -> CheckResult<'a> {
         let outer = self.evaluated.begin();
         let inner = Mode { marks: mode.marks || subschema.looks_at_unevaluated(), ..mode };
-        let verdict = subschema.rules.iter().try_for_each(|rule| {
-            let verdict = self.apply(rule, value, inner);
-            self.gather(verdict, mode)
+        let result = subschema.rules.iter().try_for_each(|rule| {
+            let result = self.apply(rule, value, inner);
+            self.gather(result, mode)
         });
-        self.evaluated.end(outer, verdict.is_ok() && mode.marks);
-        verdict
+        self.evaluated.end(outer, result.is_ok() && mode.marks);
+        result
     }
 
-    fn apply(&mut self, rule: &'a Rule, value: &'a Node, mode: Mode) -> Verdict<'a> {
+    fn apply(&mut self, rule: &'a Rule, value: &'a Node, mode: Mode) -> CheckResult<'a> {
         self.budget.spend(10)?;
         let passes = match (&rule.test, *value) {
             (Test::All(parts), _) => {
@@ -189,8 +194,8 @@ impl<'a> Evaluation<'a, '_> {
             (Test::Properties { .. } | Test::PropertyNames(_), Node::Object(span)) => {
                 return self.tree.members(span).iter().enumerate().try_for_each(
                     |(index, member)| {
-                        let verdict = self.check_member(rule, value, index, member, mode);
-                        self.gather(verdict, mode)
+                        let result = self.check_member(rule, value, index, member, mode);
+                        self.gather(result, mode)
                     },
                 );
             }
@@ -211,8 +216,8 @@ impl<'a> Evaluation<'a, '_> {
             (Test::UnevaluatedProperties(_), Node::Object(span)) => {
                 let members = self.tree.members(span);
                 return self.evaluated.unmarked(members.len(), self.budget)?.try_for_each(|at| {
-                    let verdict = self.check_member(rule, value, at, &members[at], mode);
-                    self.gather(verdict, mode)
+                    let result = self.check_member(rule, value, at, &members[at], mode);
+                    self.gather(result, mode)
                 });
             }
             (test, _) => {
@@ -233,7 +238,7 @@ impl<'a> Evaluation<'a, '_> {
         branches: &[Id],
         value: &'a Node,
         marks: bool,
-    ) -> Verdict<'a> {
+    ) -> CheckResult<'a> {
         let wants_one = matches!(rule.test, Test::One(_));
         let (mut matched, mut meant, mut blamed, mut last_lookup) = (0, 0, None, None);
         for &branch in branches {
@@ -292,10 +297,10 @@ impl<'a> Evaluation<'a, '_> {
         id: Id,
         value: &'a Node,
         marks: bool,
-    ) -> Verdict<'a, Option<Mismatch<'a>>> {
+    ) -> CheckResult<'a, Option<Mismatch<'a>>> {
         match self.check(id, value, Mode { marks, gathers: false }) {
             Err(Stop::Mismatch(mismatch)) => Ok(Some(mismatch)),
-            verdict => verdict.map(|()| None),
+            result => result.map(|()| None),
         }
     }
 
@@ -306,7 +311,7 @@ impl<'a> Evaluation<'a, '_> {
         index: usize,
         member: &'a Member,
         mode: Mode,
-    ) -> Verdict<'a> {
+    ) -> CheckResult<'a> {
         let [name, value] = member;
         let unwanted = Err(Stop::Mismatch(Mismatch { rule, at: object, member: Some(member) }));
         self.budget.spend(25)?;
@@ -340,7 +345,13 @@ impl<'a> Evaluation<'a, '_> {
         }
     }
 
-    fn check_child(&mut self, id: Id, index: usize, child: &'a Node, mode: Mode) -> Verdict<'a> {
+    fn check_child(
+        &mut self,
+        id: Id,
+        index: usize,
+        child: &'a Node,
+        mode: Mode,
+    ) -> CheckResult<'a> {
         if mode.marks {
             self.evaluated.mark(index, self.budget)?;
         }
@@ -353,7 +364,7 @@ impl<'a> Evaluation<'a, '_> {
         count: &RangeInclusive<u64>,
         items: &'a [Node],
         marks: bool,
-    ) -> Verdict<'a, bool> {
+    ) -> CheckResult<'a, bool> {
         let mut found = 0;
         for (index, item) in items.iter().enumerate() {
             if !marks && found >= *count.start() && *count.end() == u64::MAX {
@@ -369,13 +380,13 @@ impl<'a> Evaluation<'a, '_> {
         Ok(count.contains(&found))
     }
 
-    fn gather(&mut self, verdict: Verdict<'a>, mode: Mode) -> Verdict<'a> {
-        match verdict {
+    fn gather(&mut self, result: CheckResult<'a>, mode: Mode) -> CheckResult<'a> {
+        match result {
             Err(Stop::Mismatch(found)) if mode.gathers && self.gathered.len() + 1 < self.most => {
                 self.gathered.push(found);
                 Ok(())
             }
-            _ => verdict,
+            _ => result,
         }
     }
 }

@@ -46,9 +46,11 @@ pub fn fill<'a>(index: &mut [Entry], name_at: impl Fn(usize) -> &'a str) -> Vec<
     }
     index.sort_unstable_by_key(|entry| u64::from(entry.hash) << 32 | u64::from(entry.place));
     let (name, mut repeated) = (|entry: &Entry| name_at(entry.place()), Vec::new());
-    for alike in index.chunk_by_mut(|a, b| a.hash == b.hash).filter(|alike| alike.len() > 1) {
-        alike.sort_by_key(name);
-        let twins = alike.windows(2).filter(|pair| name(&pair[0]) == name(&pair[1]));
+    for same_hash in
+        index.chunk_by_mut(|a, b| a.hash == b.hash).filter(|same_hash| same_hash.len() > 1)
+    {
+        same_hash.sort_by_key(name);
+        let twins = same_hash.windows(2).filter(|pair| name(&pair[0]) == name(&pair[1]));
         repeated.extend(twins.map(|pair| pair[0].place));
     }
     repeated

@@ -11,24 +11,24 @@ pub type Key = (u32, u32);
 #[derive(Default)]
 pub struct Remembered<'a> {
     /// A verdict is 0 if the value has passed, and otherwise one more than an index into `mismatches`.
-    verdicts: HashMap<Key, u32>,
+    results: HashMap<Key, u32>,
     mismatches: Vec<Mismatch<'a>>,
 }
 
 impl<'a> Remembered<'a> {
     pub fn is_empty(&self) -> bool {
-        self.verdicts.is_empty()
+        self.results.is_empty()
     }
 
     pub fn get(&self, key: Key) -> Option<Result<(), Mismatch<'a>>> {
-        Some(match *self.verdicts.get(&key)? {
+        Some(match *self.results.get(&key)? {
             0 => Ok(()),
             number => Err(self.mismatches[number as usize - 1]),
         })
     }
 
     pub fn note_pass(&mut self, key: Key) {
-        self.verdicts.insert(key, 0);
+        self.results.insert(key, 0);
     }
 
     pub fn note_mismatch(&mut self, key: Key, mismatch: Mismatch<'a>) {
@@ -36,6 +36,6 @@ impl<'a> Remembered<'a> {
         if !self.mismatches.last().is_some_and(|last| last.is(&mismatch)) {
             self.mismatches.push(mismatch);
         }
-        self.verdicts.insert(key, self.mismatches.len() as u32);
+        self.results.insert(key, self.mismatches.len() as u32);
     }
 }

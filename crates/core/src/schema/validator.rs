@@ -80,7 +80,7 @@ impl Validator {
         }
         match Self::check_each(commit, schema_of, Allowance { left: QUICK_WORK, per_byte: 0 }) {
             Err(error) if error.code() == ErrorCode::TooComplex => None,
-            verdict => Some(verdict),
+            result => Some(result),
         }
     }
 
@@ -93,8 +93,8 @@ impl Validator {
         let all = commit.sends.iter().flat_map(|(to, run)| run.iter().map(move |new| (to, new)));
         for (index, (queue, new)) in all.enumerate() {
             if let Some(validator) = schema_of(queue) {
-                let verdict = validator.check_within(&new.body, &mut allowance);
-                verdict.map_err(|error| error.at(index, count))?;
+                let result = validator.check_within(&new.body, &mut allowance);
+                result.map_err(|error| error.at(index, count))?;
             }
         }
         Ok(())
@@ -138,9 +138,9 @@ impl Validator {
             .map_err(|Exhausted| self.too_complex(granted < own))
     }
 
-    fn too_complex(&self, is_the_batch: bool) -> Error {
+    fn too_complex(&self, is_call_budget: bool) -> Error {
         let Schema { name, version, .. } = &self.schema;
-        let (what, fix) = if is_the_batch {
+        let (what, fix) = if is_call_budget {
             ("this call's bodies", "split the batch")
         } else {
             (

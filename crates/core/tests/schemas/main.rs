@@ -15,7 +15,7 @@ const MIB: usize = 1 << 20;
 
 thread_local! {
     /// The bytes that this thread holds, and the most that it has held.
-    static HELD: Cell<(isize, isize)> = const { Cell::new((0, 0)) };
+    static ALLOCATED: Cell<(isize, isize)> = const { Cell::new((0, 0)) };
 }
 
 struct Counting;
@@ -24,8 +24,8 @@ struct Counting;
 static HEAP: Counting = Counting;
 
 fn count(bytes: isize) {
-    let (held, most) = HELD.get();
-    HELD.set((held + bytes, most.max(held + bytes)));
+    let (allocated, most) = ALLOCATED.get();
+    ALLOCATED.set((allocated + bytes, most.max(allocated + bytes)));
 }
 
 #[allow(unsafe_code)]
@@ -52,15 +52,15 @@ fn validator(schema: impl ToString) -> Validator {
 /// Also holds the check to its promise of memory.
 #[track_caller]
 fn check(validator: &Validator, body: &str) -> Result<()> {
-    HELD.set((0, 0));
-    let verdict = validator.check_body(body.as_bytes());
-    let most = HELD.get().1 as usize;
+    ALLOCATED.set((0, 0));
+    let result = validator.check_body(body.as_bytes());
+    let most = ALLOCATED.get().1 as usize;
     assert!(most <= 50 * (MIB + body.len()), "{most} bytes for {}", validator.schema.schema);
-    verdict
+    result
 }
 
 #[track_caller]
-fn divides(schema: &str, passing: &[&str], failing: &[&str]) {
+fn assert_pass_fail(schema: &str, passing: &[&str], failing: &[&str]) {
     let validator = validator(schema);
     for body in passing {
         assert_eq!(check(&validator, body), Ok(()), "{body}");
@@ -86,8 +86,8 @@ fn a_mismatch_deep_in_a_recursive_choice_is_named_within_a_moment() {
     };
     assert_eq!(check(&validator, &nested(120, "1")), Ok(()));
     let checks = Checks::of("q", validator.into());
-    let verdict = checks.run_quickly(&Commit::new().send("q", nested(7, "\"oops\"")));
-    let refusal = verdict.expect("it takes little work").unwrap_err();
+    let result = checks.run_quickly(&Commit::new().send("q", nested(7, "\"oops\"")));
+    let refusal = result.expect("it takes little work").unwrap_err();
     assert!(refusal.to_string().contains(&format!("at \"{}\"", "/arg".repeat(7))), "{refusal}");
 }
 
@@ -95,26 +95,30 @@ fn a_mismatch_deep_in_a_recursive_choice_is_named_within_a_moment() {
 fn numbers_are_compared_as_they_are_written() {
     let (long, next) = ("123456789012345678901234567890", "123456789012345678901234567891");
     let same = [long, "1.2345678901234567890123456789e29", "123456789012345678901234567890.00"];
-    divides(&format!(r#"{{"const":{long}}}"#), &same, &[next]);
-    divides(&format!(r#"{{"maximum":{long}}}"#), &same, &[next, "1e400"]);
-    divides(
+    assert_pass_fail(&format!(r#"{{"const":{long}}}"#), &same, &[next]);
+    assert_pass_fail(&format!(r#"{{"maximum":{long}}}"#), &same, &[next, "1e400"]);
+    assert_pass_fail(
         &format!(r#"{{"exclusiveMinimum":-{next}}}"#),
         &[&format!("-{long}"), "-0"],
         &[&format!("-{next}")],
     );
-    divides(
+    assert_pass_fail(
         &format!(r#"{{"enum":[[{{"a":{long}}}]]}}"#),
         &[&format!(r#"[{{"a":{long}}}]"#)],
         &[&format!(r#"[{{"a":{next}}}]"#)],
     );
-    divides(r#"{"multipleOf":2}"#, &[long, "0", "1e300"], &[next, "0.2"]);
-    divides(r#"{"multipleOf":0.01}"#, &["0.07", "19.99", "-1e2"], &["0.075", "1e-3"]);
-    divides(
+    assert_pass_fail(r#"{"multipleOf":2}"#, &[long, "0", "1e300"], &[next, "0.2"]);
+    assert_pass_fail(r#"{"multipleOf":0.01}"#, &["0.07", "19.99", "-1e2"], &["0.075", "1e-3"]);
+    assert_pass_fail(
         r#"{"type":"integer"}"#,
         &["1.0", "1.5e1", "0e-9"],
         &["1.0000000000000000001", "1e-400"],
     );
-    divides(r#"{"uniqueItems":true}"#, &[&format!("[{long},{next}]")], &["[0,-0.0]", "[100,1e2]"]);
+    assert_pass_fail(
+        r#"{"uniqueItems":true}"#,
+        &[&format!("[{long},{next}]")],
+        &["[0,-0.0]", "[100,1e2]"],
+    );
     let first = validator(format!(r#"{{"const":{long}}}"#));
     assert!(!NewSchema::parse(&format!(r#"{{"const":{next}}}"#)).unwrap().repeats(&first.schema));
 }
@@ -123,20 +127,20 @@ fn numbers_are_compared_as_they_are_written() {
 fn patterns_can_look_around() {
     let pattern = |source| json!({"pattern": source}).to_string();
     // These two are what pydantic 2.13 writes for a `Decimal`, without and with `max_digits`.
-    divides(
+    assert_pass_fail(
         &pattern(r"^(?!^[-+.]*$)[+-]?0*\d*\.?\d*$"),
         &[r#""-1.50""#, r#"".5""#],
         &[r#""-.""#, r#""""#, r#""1e""#],
     );
     let digits = r"^(?!^[-+.]*$)[+-]?0*(?:\d{0,3}|(?=[\d.]{1,6}0*$)\d{0,3}\.\d{0,2}0*$)";
-    divides(&pattern(digits), &[r#""123.45""#], &[r#""+""#]);
-    divides(
+    assert_pass_fail(&pattern(digits), &[r#""123.45""#], &[r#""+""#]);
+    assert_pass_fail(
         &pattern(r"(?<=é+)a(?<!éééa)(?=b(?!c))"),
         &[r#""xééab""#],
         &[r#""ab""#, r#""éééab""#, r#""éabc""#],
     );
     let named = r#"{"patternProperties":{"^(?!x-)":{"type":"null"}}}"#;
-    divides(named, &[r#"{"x-a":1,"b":null}"#], &[r#"{"b":1}"#]);
+    assert_pass_fail(named, &[r#"{"x-a":1,"b":null}"#], &[r#"{"b":1}"#]);
     let refusal = NewSchema::parse(&pattern(r"(a)\1")).err().unwrap();
     assert!(refusal.to_string().contains("back-reference"), "{refusal}");
 }
@@ -145,8 +149,12 @@ fn patterns_can_look_around() {
 fn what_is_not_json_is_a_mismatch() {
     let deep = |levels| "[".repeat(levels) + &"]".repeat(levels);
     let failing = ["", "[1,]", "{} x", r#""\ud800""#, "1e99999999999", &deep(129), &deep(100_000)];
-    divides("true", &["\u{feff} {\"a\\\"\" : [ \"\\\\\" , -1E+2 ]\r\n}\t", &deep(128)], &failing);
-    divides(
+    assert_pass_fail(
+        "true",
+        &["\u{feff} {\"a\\\"\" : [ \"\\\\\" , -1E+2 ]\r\n}\t", &deep(128)],
+        &failing,
+    );
+    assert_pass_fail(
         r#"{"properties":{"a":{"const":2}}}"#,
         &[r#"{"a":1,"\u0061":2}"#],
         &[r#"{"a":2,"a":1}"#],
@@ -232,12 +240,12 @@ fn a_choice_among_constants_costs_as_little_as_an_enum() {
     for (choice, branch) in cases {
         let schema = json!({"items": {choice: (0..250).map(branch).collect::<Value>()}});
         let body = Value::from(vec![branch(249)["const"].clone(); 20_000]);
-        divides(&schema.to_string(), &[&body.to_string()], &["[250]", r#"["C250"]"#]);
+        assert_pass_fail(&schema.to_string(), &[&body.to_string()], &["[250]", r#"["C250"]"#]);
     }
-    divides(r#"{"oneOf":[{"const":1},{"const":1.0},{"const":2}]}"#, &["2"], &["1"]);
-    divides(r#"{"anyOf":[{"const":1},{"const":1.0}]}"#, &["1"], &["2"]);
+    assert_pass_fail(r#"{"oneOf":[{"const":1},{"const":1.0},{"const":2}]}"#, &["2"], &["1"]);
+    assert_pass_fail(r#"{"anyOf":[{"const":1},{"const":1.0}]}"#, &["1"], &["2"]);
     for other in [r#""type":"integer""#, r#""type":"string""#, r#""minimum":2"#] {
-        divides(
+        assert_pass_fail(
             &format!(r#"{{"anyOf":[{{"const":1}},{{"const":1.5,{other}}}]}}"#),
             &["1"],
             &["1.5"],
@@ -249,11 +257,15 @@ fn a_choice_among_constants_costs_as_little_as_an_enum() {
 fn data_in_a_schema_is_not_checked_as_a_schema() {
     let data = json!({"$schema": "http://json-schema.org/draft-07/schema#", "title": 5});
     let schema = json!({"const": data, "enum": [data], "default": data, "examples": [data]});
-    divides(&schema.to_string(), &[&data.to_string()], &["{}"]);
+    assert_pass_fail(&schema.to_string(), &[&data.to_string()], &["{}"]);
     let refusal = NewSchema::parse(&json!({"properties": {"const": data}}).to_string());
     assert!(refusal.err().unwrap().to_string().contains("/properties/const/title"));
     let older = json!({"$schema": data["$schema"], "items": [{"type": "null"}]});
-    divides(&json!({"properties": {"const": older}}).to_string(), &["{}"], &[r#"{"const":[1]}"#]);
+    assert_pass_fail(
+        &json!({"properties": {"const": older}}).to_string(),
+        &["{}"],
+        &[r#"{"const":[1]}"#],
+    );
 }
 
 #[test]
@@ -262,8 +274,8 @@ fn a_check_past_its_budget_is_refused_as_too_complex() {
         let validator = validator(schema);
         // A whole budget takes long in a debug build, so only those that hold the most memory spend one.
         if ["a chain of references", "marks"].contains(&name) {
-            let verdict = check(&validator, &body).map_err(|error| error.code());
-            assert_eq!(verdict, Err(ErrorCode::TooComplex), "{name}");
+            let result = check(&validator, &body).map_err(|error| error.code());
+            assert_eq!(result, Err(ErrorCode::TooComplex), "{name}");
         }
         assert!(validator.check_body(b"not JSON, but it compiles the schema").is_err());
         let checks = Checks::of("q", validator.into());
@@ -307,9 +319,9 @@ fn random_schemas_decide_as_the_library_does() {
             let body = random::body(random, 3);
             let text = body.to_string();
             let faults = ours.faults(text.as_bytes(), 100, &mut Allowance::default()).unwrap();
-            let verdicts = [check(&ours, &text).is_ok(), faults.is_empty()];
+            let results = [check(&ours, &text).is_ok(), faults.is_empty()];
             assert_eq!(
-                verdicts,
+                results,
                 [theirs.is_valid(&body); 2],
                 "seed {seed}: {body} against {schema}"
             );
@@ -379,7 +391,7 @@ fn the_order_and_the_repeats_of_members_in_a_large_object_make_no_difference() {
     let (forwards, backwards) = (forwards.join(","), backwards.join(","));
     let [same, other] = [format!(r#"{{"7":0,{backwards}}}"#), format!(r#"{{{backwards},"7":0}}"#)];
     let schema = format!(r#"{{"const":{{{forwards}}},"required":["0","7","2999"]}}"#);
-    divides(&schema, &[&same], &[&other]);
+    assert_pass_fail(&schema, &[&same], &[&other]);
     let [twins, differing] = [same, other].map(|second| format!("[{{{forwards}}},{second}]"));
-    divides(r#"{"uniqueItems":true}"#, &[&differing], &[&twins]);
+    assert_pass_fail(r#"{"uniqueItems":true}"#, &[&differing], &[&twins]);
 }

@@ -126,7 +126,7 @@ pub fn costly(bytes: usize) -> Vec<(&'static str, Value, String)> {
         random.shuffle(&mut names);
         format!("{{{}}}", names.join(","))
     };
-    let (object, alike) = (object_of("", bytes), object_of("propert\\ty_", bytes));
+    let (object, similar_names) = (object_of("", bytes), object_of("propert\\ty_", bytes));
     let sorted = object_of("", 10_240);
     let numbers = (0..bytes / 7).collect::<Value>().to_string();
     let link = |n: usize| json!({"$ref": format!("#/$defs/{n}"), "minimum": 0});
@@ -151,7 +151,7 @@ pub fn costly(bytes: usize) -> Vec<(&'static str, Value, String)> {
         ("enums", each(json!({"enum": [{"a": [1, 2]}, 2]})), list(r#"{"a":[1,2]}"#)),
         ("unique items", many(json!({"uniqueItems": true})), numbers),
         ("properties", many(json!({"additionalProperties": true})), object.clone()),
-        ("names that are alike", many(json!({"propertyNames": {"minLength": 1}})), alike),
+        ("names that are alike", many(json!({"propertyNames": {"minLength": 1}})), similar_names),
         (
             "the values of properties",
             many(json!({"additionalProperties": {"type": "integer"}})),

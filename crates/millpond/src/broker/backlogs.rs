@@ -10,7 +10,7 @@ use millpond_core::Timestamp;
 use millpond_core::vitals::QueueVitals;
 use parking_lot::Mutex;
 
-struct Sighting {
+struct FutureBacklog {
     first_at: Instant,
     /// When the job that was last seen at the front became ready. Once the clock has caught up, only this shows
     /// that the same job is still waiting.
@@ -19,17 +19,17 @@ struct Sighting {
 
 /// The backlogs that have been seen to lie in the future, by the names of their queues.
 #[derive(Default)]
-pub struct FutureBacklogs(Mutex<HashMap<String, Sighting>>);
+pub struct FutureBacklogs(Mutex<HashMap<String, FutureBacklog>>);
 
 impl FutureBacklogs {
     pub fn correct_age(&self, queue: &mut QueueVitals) {
-        let (mut sightings, front) = (self.0.lock(), queue.latest_front);
-        let earlier = sightings.remove(&queue.name);
+        let (mut by_queue, front) = (self.0.lock(), queue.latest_front);
+        let earlier = by_queue.remove(&queue.name);
         if queue.has_ready_from_future() || earlier.as_ref().is_some_and(|seen| seen.front == front)
         {
             let first_at = earlier.map_or_else(Instant::now, |seen| seen.first_at);
             queue.oldest_ready = queue.oldest_ready.max(Some(first_at.elapsed()));
-            sightings.insert(queue.name.clone(), Sighting { first_at, front });
+            by_queue.insert(queue.name.clone(), FutureBacklog { first_at, front });
         }
     }
 }
@@ -44,8 +44,8 @@ mod tests {
     fn the_age_goes_on_once_the_clock_has_caught_up_and_until_the_job_is_taken() {
         let backlogs = FutureBacklogs::default();
         let (waited, front) = (Duration::from_secs(5), Timestamp::from_unix_millis(1));
-        let sighting = Sighting { first_at: Instant::now() - waited, front: Some(front) };
-        backlogs.0.lock().insert("jobs".into(), sighting);
+        let backlog = FutureBacklog { first_at: Instant::now() - waited, front: Some(front) };
+        backlogs.0.lock().insert("jobs".into(), backlog);
         let age_with = |front| {
             let mut queue = QueueVitals {
                 name: "jobs".into(),

@@ -65,7 +65,7 @@ pub async fn import(engine: &dyn Restore, lines: Vec<Line>) -> Result<u64> {
                 }) {
                     run.push(next);
                 }
-                added += events(engine, &topic, offset, run).await?;
+                added += import_events(engine, &topic, offset, run).await?;
             }
             other => import_one(engine, other).await?,
         }
@@ -77,7 +77,7 @@ async fn import_one(engine: &dyn Restore, line: Line) -> Result<()> {
     match line {
         Line::MillpondExport { version } => export::check_version(version)?,
         Line::Schema { name, version, created_at, schema } => {
-            self::schema(engine, Validator::new(&name, version, created_at, &schema).schema)
+            import_schema(engine, Validator::new(&name, version, created_at, &schema).schema)
                 .await?;
         }
         Line::Queue { name, paused, settings } => {
@@ -99,7 +99,8 @@ async fn import_one(engine: &dyn Restore, line: Line) -> Result<()> {
         Line::Topic { name, retention, start_offset } => {
             check::topic(&name)?;
             let retention = retention.upgraded();
-            let (start_offset, present) = (checked(start_offset)?, engine.topic(&name).await);
+            let (start_offset, present) =
+                (checked_offset(start_offset)?, engine.topic(&name).await);
             let retention = match if_found(present)?.filter(|it| it.start_offset < it.end_offset) {
                 Some(topic) if topic.end_offset < start_offset => {
                     return Err(conflict(&format!("topic {name:?}")));
@@ -123,7 +124,7 @@ async fn import_one(engine: &dyn Restore, line: Line) -> Result<()> {
                 engine.configure_group(&topic, &name, settings).await?;
             }
             if skipped > 0 {
-                engine.restore_skipped(&topic, &name, checked(skipped)?).await?;
+                engine.restore_skipped(&topic, &name, checked_offset(skipped)?).await?;
             }
         }
         Line::Schedule { name, plan, progress, both_days } => {
@@ -146,7 +147,7 @@ fn if_found<T>(result: Result<T>) -> Result<Option<T>> {
     }
 }
 
-fn checked(offset: u64) -> Result<u64> {
+fn checked_offset(offset: u64) -> Result<u64> {
     if offset > 1 << 53 {
         Err(Error::invalid(format!("no topic reaches the offset {offset}")))
     } else {
@@ -154,7 +155,7 @@ fn checked(offset: u64) -> Result<u64> {
     }
 }
 
-async fn schema(engine: &dyn Restore, wanted: Schema) -> Result<()> {
+async fn import_schema(engine: &dyn Restore, wanted: Schema) -> Result<()> {
     let (name, version, exported) = (wanted.name.clone(), wanted.version, wanted.clone());
     SchemaName::check_bare(&name)?;
     let json = blocking(move || NewSchema::restore(&exported)).await?;
@@ -171,7 +172,7 @@ async fn schema(engine: &dyn Restore, wanted: Schema) -> Result<()> {
 }
 
 /// Those that the topic has already have to be the same, or passing over them would lose them.
-async fn events(
+async fn import_events(
     engine: &dyn Restore,
     topic: &str,
     offset: u64,
@@ -186,7 +187,7 @@ async fn events(
         .topic(topic)
         .await?
         .end_offset
-        .saturating_sub(checked(offset)?)
+        .saturating_sub(checked_offset(offset)?)
         .min(events.len() as u64);
     let (mut next, end) = (offset, offset + known);
     while next < end {

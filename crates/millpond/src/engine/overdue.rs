@@ -13,10 +13,10 @@ const MOST_NAMED: usize = 3;
 const REMEDY: &str = "let it catch up, or seek or delete it, or set the topic's `drop_unread`";
 
 #[derive(Default)]
-pub struct Overdue(Mutex<BTreeMap<String, Holders>>);
+pub struct Overdue(Mutex<BTreeMap<String, OverdueGroups>>);
 
 #[derive(Default)]
-struct Holders {
+struct OverdueGroups {
     /// How many messages each group holds, and its name.
     groups: Vec<(u64, String)>,
     warned_at: BTreeMap<String, Instant>,
@@ -26,17 +26,17 @@ impl Overdue {
     /// Replaces what is known of this topic, and warns of its groups.
     pub fn note(&self, topic: &Topic) {
         let mut all = self.0.lock();
-        let holders = all.entry(topic.name.clone()).or_default();
-        holders.groups.clear();
-        holders.warned_at.retain(|_, time| time.elapsed() < WARNING_INTERVAL);
+        let overdue = all.entry(topic.name.clone()).or_default();
+        overdue.groups.clear();
+        overdue.warned_at.retain(|_, time| time.elapsed() < WARNING_INTERVAL);
         for group in topic.groups.iter().filter(|group| group.overdue > 0) {
-            holders.groups.push((group.overdue, group.name.clone()));
-            holders.warned_at.entry(group.name.clone()).or_insert_with(|| {
+            overdue.groups.push((group.overdue, group.name.clone()));
+            overdue.warned_at.entry(group.name.clone()).or_insert_with(|| {
                 tracing::warn!("{}; {REMEDY}", describe(&topic.name, &group.name, group.overdue));
                 Instant::now()
             });
         }
-        if holders.warned_at.is_empty() {
+        if overdue.warned_at.is_empty() {
             all.remove(&topic.name);
         }
     }
@@ -44,9 +44,9 @@ impl Overdue {
     /// Replaces what is known of all topics.
     #[cfg(feature = "postgres")]
     pub fn note_all(&self, topics: &[Topic]) {
-        self.0.lock().retain(|_, holders| {
-            holders.groups.clear();
-            holders.warned_at.values().any(|time| time.elapsed() < WARNING_INTERVAL)
+        self.0.lock().retain(|_, overdue| {
+            overdue.groups.clear();
+            overdue.warned_at.values().any(|time| time.elapsed() < WARNING_INTERVAL)
         });
         topics.iter().for_each(|topic| self.note(topic));
     }
@@ -64,7 +64,7 @@ impl Overdue {
         let all = self.0.lock();
         let mut groups: Vec<_> = all
             .iter()
-            .flat_map(|(topic, holders)| holders.groups.iter().map(move |group| (group, topic)))
+            .flat_map(|(topic, overdue)| overdue.groups.iter().map(move |group| (group, topic)))
             .collect();
         if groups.is_empty() {
             return error;

@@ -8,7 +8,7 @@ use millpond_core::Settlement;
 use millpond_core::check::MAX_BATCH;
 use tokio::time::{sleep, timeout};
 
-use super::Plan;
+use super::WorkerConfig;
 use super::leases::Attempt;
 use crate::{Claims, Delivery, Error, ErrorCode, Outcome, Result};
 
@@ -23,7 +23,7 @@ const CALL_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// How a job ended.
 #[derive(Clone)]
-pub struct Verdict {
+pub struct PendingSettlement {
     pub receipt: String,
     pub attempt: Attempt,
     pub how: Settlement,
@@ -31,8 +31,8 @@ pub struct Verdict {
     pub is_repeat: bool,
 }
 
-impl Plan {
-    fn can_mend(&self, error: &Error) -> bool {
+impl WorkerConfig {
+    fn is_worth_retrying(&self, error: &Error) -> bool {
         // A server whose storage has failed gets restarted, but a directory in this process does not.
         (error.is_retryable() || error.code() == ErrorCode::Storage)
             && self.broker.check_alive().is_ok()
@@ -43,7 +43,7 @@ impl Plan {
         let mut pause = FIRST_PAUSE;
         loop {
             match self.try_fetch(room, is_idle).await {
-                Err(error) if self.can_mend(&error) => {
+                Err(error) if self.is_worth_retrying(&error) => {
                     if pause == FIRST_PAUSE {
                         tracing::warn!(
                             "cannot receive from {:?}, and will keep trying: {error}",
@@ -80,14 +80,17 @@ impl Plan {
     }
 
     /// Returns those to try again. That has no deadline, since a verdict counts even after its lease has lapsed.
-    pub(super) async fn settle(&self, verdicts: Vec<Verdict>) -> Vec<Verdict> {
+    pub(super) async fn settle(
+        &self,
+        settlements: Vec<PendingSettlement>,
+    ) -> Vec<PendingSettlement> {
         let (acks, others): (Vec<_>, Vec<_>) =
-            verdicts.into_iter().partition(|verdict| verdict.how == Settlement::Ack);
+            settlements.into_iter().partition(|pending| pending.how == Settlement::Ack);
         let batches = acks
             .chunks(MAX_BATCH)
             .chain(others.chunk_by(|a, b| a.how == b.how).flat_map(|run| run.chunks(MAX_BATCH)));
         let calls = batches.map(|batch| async move {
-            let receipts = batch.iter().map(|verdict| verdict.receipt.clone()).collect();
+            let receipts = batch.iter().map(|pending| pending.receipt.clone()).collect();
             (batch, self.call(receipts, batch[0].how.clone()).await)
         });
         let (mut again, queue) = (Vec::new(), &self.queue);
@@ -95,13 +98,16 @@ impl Plan {
             match result {
                 Ok(outcomes) if batch[0].how == Settlement::Ack => self.count_acks(batch, outcomes),
                 Ok(_) => {}
-                Err(error) if self.can_mend(&error) => {
+                Err(error) if self.is_worth_retrying(&error) => {
                     if !batch[0].is_repeat {
                         tracing::warn!(
                             "cannot settle jobs of {queue:?}, and will keep trying: {error}"
                         );
                     }
-                    let repeat = |verdict: &Verdict| Verdict { is_repeat: true, ..verdict.clone() };
+                    let repeat = |pending: &PendingSettlement| PendingSettlement {
+                        is_repeat: true,
+                        ..pending.clone()
+                    };
                     again.extend(batch.iter().map(repeat));
                 }
                 Err(error) => tracing::warn!(
@@ -116,7 +122,7 @@ impl Plan {
         again
     }
 
-    fn count_acks(&self, acks: &[Verdict], outcomes: Vec<Outcome>) {
+    fn count_acks(&self, acks: &[PendingSettlement], outcomes: Vec<Outcome>) {
         let mut done = 0;
         for (ack, outcome) in acks.iter().zip(outcomes) {
             match outcome {

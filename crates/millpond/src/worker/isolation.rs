@@ -17,8 +17,8 @@ use tokio::time::Instant;
 
 use crate::Delivery;
 
-const LONGEST_HOLD: Duration = Duration::from_secs(1);
-const FIRST_PATIENCE: Duration = Duration::from_secs(3);
+const LONGEST_WAIT: Duration = Duration::from_secs(1);
+const FIRST_DRAIN_TIMEOUT: Duration = Duration::from_secs(3);
 const SHORTEST_DELAY: Duration = Duration::from_secs(1);
 const LONGEST_DELAY: Duration = Duration::from_secs(30);
 
@@ -29,24 +29,25 @@ pub struct Isolation {
     give_back_at: Option<Instant>,
     give_up_at: Option<Instant>,
     /// How often its patience has ended since the worker was idle.
-    defeats: u32,
+    drain_timeouts: u32,
     /// The handlers that ran when it last ended, and still do.
     long_jobs: HashSet<task::Id>,
-    defeated_at: Option<Instant>,
+    drain_timed_out_at: Option<Instant>,
 }
 
 impl Isolation {
     /// If no suspect could run soon, the delay with which to release one. It grows with the long
     /// jobs' age, so that hours of them cost few calls.
     pub fn delay(&self, now: Instant) -> Option<Duration> {
-        let since = self.defeated_at.filter(|_| !self.long_jobs.is_empty())?;
+        let since = self.drain_timed_out_at.filter(|_| !self.long_jobs.is_empty())?;
         Some(((now - since) / 4).clamp(SHORTEST_DELAY, LONGEST_DELAY))
     }
 
     pub fn begin(&mut self, suspect: &Delivery, now: Instant) {
         self.is_on = true;
-        self.give_back_at = Some(now + suspect.longest_wait_to_be_alone().unwrap_or(LONGEST_HOLD));
-        self.give_up_at = now.checked_add(FIRST_PATIENCE * 2u32.saturating_pow(self.defeats));
+        self.give_back_at = Some(now + suspect.longest_wait_to_be_alone().unwrap_or(LONGEST_WAIT));
+        self.give_up_at =
+            now.checked_add(FIRST_DRAIN_TIMEOUT * 2u32.saturating_pow(self.drain_timeouts));
     }
 
     /// The suspect has the worker for as long as it runs.
@@ -61,8 +62,8 @@ impl Isolation {
     /// Takes the steps that are due. True if a suspect that still waits is to be given back.
     pub fn step(&mut self, running: impl Iterator<Item = task::Id>, now: Instant) -> bool {
         if self.give_up_at.take_if(|at| *at <= now).is_some() {
-            (self.is_on, self.defeated_at) = (false, Some(now));
-            self.defeats += 1;
+            (self.is_on, self.drain_timed_out_at) = (false, Some(now));
+            self.drain_timeouts += 1;
             self.long_jobs = running.collect();
         }
         self.give_back_at.take_if(|at| *at <= now).is_some()

@@ -15,11 +15,11 @@ use crate::{Delivery, Nack};
 #[derive(Debug)]
 pub struct Job {
     pub(super) delivery: Delivery,
-    pub(super) standing: watch::Receiver<Standing>,
+    pub(super) status: watch::Receiver<LeaseStatus>,
 }
 
 #[derive(Clone, Copy, Debug, Default)]
-pub(super) struct Standing {
+pub(super) struct LeaseStatus {
     pub lost: Option<Lost>,
     /// From then on another job may run, which this one must not overlap. Each extension moves it on.
     pub stop_by: Option<Instant>,
@@ -53,23 +53,23 @@ impl Job {
     /// }
     /// ```
     pub async fn lost(&self) -> Lost {
-        let mut standing = self.standing.clone();
-        let told = standing.wait_for(|standing| standing.lost.is_some()).await;
-        told.ok().and_then(|standing| standing.lost).unwrap_or(Lost::LeaseOver)
+        let mut status = self.status.clone();
+        let told = status.wait_for(|status| status.lost.is_some()).await;
+        told.ok().and_then(|status| status.lost).unwrap_or(Lost::LeaseOver)
     }
 
     /// For `millpond work`: by when the job has to have stopped, if its runs must not overlap.
     #[doc(hidden)]
     pub fn stop_by(&self) -> Option<Instant> {
-        self.standing.borrow().stop_by
+        self.status.borrow().stop_by
     }
 
     /// For `millpond work`: tells of [`Job::stop_by`] at once, and whenever that changes. It never returns.
     #[doc(hidden)]
     pub async fn watch_stop_by(&self, note: impl Fn(Instant)) -> std::convert::Infallible {
-        let mut standing = self.standing.clone();
-        standing.mark_changed();
-        while standing.changed().await.is_ok() {
+        let mut status = self.status.clone();
+        status.mark_changed();
+        while status.changed().await.is_ok() {
             self.stop_by().into_iter().for_each(&note);
         }
         std::future::pending().await
@@ -77,7 +77,7 @@ impl Job {
 
     /// Whether [`Job::lost`] would return at once.
     pub fn is_lost(&self) -> bool {
-        self.standing.borrow().lost.is_some() || self.standing.has_changed().is_err()
+        self.status.borrow().lost.is_some() || self.status.has_changed().is_err()
     }
 }
 

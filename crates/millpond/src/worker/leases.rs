@@ -15,7 +15,7 @@ use std::time::Duration;
 use tokio::sync::watch;
 use tokio::time::Instant;
 
-use super::job::Standing;
+use super::job::LeaseStatus;
 use super::{Job, Lost};
 use crate::{Delivery, Outcome, Timestamp};
 
@@ -79,11 +79,11 @@ struct Lease {
     times_out: Option<Instant>,
     refused_at: Option<Instant>,
     extend_at: Instant,
-    standing: watch::Sender<Standing>,
+    status: watch::Sender<LeaseStatus>,
 }
 
 impl Lease {
-    fn new(delivery: &Delivery, standing: watch::Sender<Standing>, now: Instant) -> Self {
+    fn new(delivery: &Delivery, status: watch::Sender<LeaseStatus>, now: Instant) -> Self {
         // Both are by the broker's clock, which may not be ours.
         let span = delivery.lease_expires_at.zip(delivery.leased_at);
         let mut lease = Self {
@@ -96,7 +96,7 @@ impl Lease {
             is_unconfirmed: false,
             refused_at: None,
             extend_at: now,
-            standing,
+            status,
         };
         lease.extend_after(lease.interval(), now);
         lease
@@ -127,14 +127,16 @@ impl Lease {
 
     fn tell_stop_by(&self) {
         if let stop_by @ Some(_) = self.stop_by() {
-            self.standing.send_modify(|standing| standing.stop_by = stop_by);
+            self.status.send_modify(|status| status.stop_by = stop_by);
         }
     }
 
     /// Tells the job that the broker has ended its lease. If it is exclusive, the next may be running already.
     fn lose(&self, why: Lost, now: Instant) {
-        self.standing
-            .send_replace(Standing { lost: Some(why), stop_by: self.is_exclusive.then_some(now) });
+        self.status.send_replace(LeaseStatus {
+            lost: Some(why),
+            stop_by: self.is_exclusive.then_some(now),
+        });
     }
 
     fn interval(&self) -> Duration {
@@ -146,14 +148,14 @@ impl Lease {
         self.extend_at = times_out.map_or(now + pause, |times_out| times_out.min(now + pause));
     }
 
-    fn is_held(&self) -> bool {
-        self.standing.borrow().lost.is_none()
+    fn is_ours(&self) -> bool {
+        self.status.borrow().lost.is_none()
     }
 
     fn is_overdue(&self, now: Instant) -> bool {
         self.ends.is_some_and(|ends| ends <= now)
             && self.times_out.is_none_or(|times_out| times_out > now)
-            && self.is_held()
+            && self.is_ours()
     }
 
     fn lost_at(&self) -> Option<Instant> {
@@ -173,11 +175,11 @@ impl Leases {
     }
 
     pub fn add(&mut self, delivery: Delivery, asked: Instant, now: Instant) -> Job {
-        let (sender, standing) = watch::channel(Standing::default());
+        let (sender, status) = watch::channel(LeaseStatus::default());
         let mut lease = Lease::new(&delivery, sender, now);
         lease.allow_for_receive(asked, now);
         self.insert(delivery.receipt.clone(), lease);
-        Job { delivery, standing }
+        Job { delivery, status }
     }
 
     pub fn is_confirmed(&self, job: &Job) -> bool {
@@ -200,7 +202,7 @@ impl Leases {
         let Some((old, lease)) = found else { return false };
         let first = self.renamed.extract_if(|_, present| *present == old).next();
         self.renamed.insert(first.map_or(old, |(first, _)| first), delivery.receipt.clone());
-        let mut lease = Lease::new(delivery, lease.standing, now);
+        let mut lease = Lease::new(delivery, lease.status, now);
         // The delivery may have lain unread for longer than its own lease.
         lease.extend_at = now;
         self.insert(delivery.receipt.clone(), lease);
@@ -219,11 +221,11 @@ impl Leases {
     /// that they share the call, those that are half way there.
     pub fn check(&mut self, now: Instant) -> Vec<String> {
         let mut due = Vec::new();
-        for (receipt, lease) in self.by_receipt.iter_mut().filter(|(_, lease)| lease.is_held()) {
+        for (receipt, lease) in self.by_receipt.iter_mut().filter(|(_, lease)| lease.is_ours()) {
             let is_early = Some(lease.extend_at) != lease.times_out
                 && lease.extend_at <= now + lease.interval() / 2;
             if lease.lost_at().is_some_and(|lost_at| lost_at <= now) {
-                lease.standing.send_modify(|standing| standing.lost = Some(Lost::LeaseOver));
+                lease.status.send_modify(|status| status.lost = Some(Lost::LeaseOver));
             } else if lease.extend_at <= now || is_early {
                 lease.extend_after(lease.interval(), now);
                 due.push(receipt.clone());
@@ -237,8 +239,8 @@ impl Leases {
     pub fn note(&mut self, outcomes: Vec<(String, Option<Outcome>)>, asked: Instant) {
         let now = Instant::now();
         for (receipt, outcome) in outcomes {
-            let held = self.by_receipt.get_mut(&receipt).filter(|lease| lease.is_held());
-            let Some(lease) = held else { continue };
+            let ours = self.by_receipt.get_mut(&receipt).filter(|lease| lease.is_ours());
+            let Some(lease) = ours else { continue };
             match outcome {
                 None => lease.extend_at = lease.extend_at.min(now + RETRY_INTERVAL),
                 Some(Outcome::Ok) => {
@@ -257,8 +259,8 @@ impl Leases {
     }
 
     fn review(&mut self, now: Instant) {
-        let held = || self.by_receipt.values().filter(|lease| lease.is_held());
-        self.next_check = held().map(Lease::next_check).min();
-        self.is_in_doubt = held().any(|lease| lease.is_overdue(now));
+        let ours = || self.by_receipt.values().filter(|lease| lease.is_ours());
+        self.next_check = ours().map(Lease::next_check).min();
+        self.is_in_doubt = ours().any(|lease| lease.is_overdue(now));
     }
 }

@@ -44,12 +44,12 @@ use crate::{Broker, Error, Limit, Receive, Result};
 /// # }
 /// ```
 pub struct Worker {
-    plan: Plan,
+    config: WorkerConfig,
     stop: BoxFuture<'static, ()>,
 }
 
 #[derive(Debug)]
-struct Plan {
+struct WorkerConfig {
     broker: Broker,
     queue: String,
     concurrency: usize,
@@ -63,7 +63,7 @@ impl Worker {
     /// A worker that runs one job at a time, for ever.
     pub fn new(broker: &Broker, queue: &str) -> Self {
         let (broker, queue, receive) = (broker.clone(), queue.into(), Receive::new());
-        let plan = Plan {
+        let config = WorkerConfig {
             broker,
             queue,
             concurrency: 1,
@@ -72,38 +72,38 @@ impl Worker {
             until_empty: false,
             done: Arc::default(),
         };
-        Self { plan, stop: std::future::pending().boxed() }
+        Self { config, stop: std::future::pending().boxed() }
     }
 
     /// Runs up to this many jobs at once.
     pub fn concurrency(mut self, jobs: usize) -> Self {
-        self.plan.concurrency = jobs;
+        self.config.concurrency = jobs;
         self
     }
 
     /// Leases this many jobs more than it can run: none by default. That speeds up jobs that are
     /// quicker than a call to the broker, but a crash then uses up an attempt of these too.
     pub fn prefetch(mut self, jobs: usize) -> Self {
-        self.plan.prefetch = jobs;
+        self.config.prefetch = jobs;
         self
     }
 
     /// Names the worker, for whoever looks at the leased messages.
     pub fn name(mut self, name: impl Into<String>) -> Self {
-        self.plan.receive = self.plan.receive.worker(name);
+        self.config.receive = self.config.receive.worker(name);
         self
     }
 
     /// Overrides the lease of the messages and of the queue. Since leases are extended, this is how
     /// soon the jobs of a worker that has crashed come back.
     pub fn lease(mut self, lease: impl Into<Limit<Duration>>) -> Self {
-        self.plan.receive = self.plan.receive.lease(lease);
+        self.config.receive = self.config.receive.lease(lease);
         self
     }
 
     /// Returns once the queue has no ready, leased or scheduled message. So it waits for retries.
     pub fn until_empty(mut self) -> Self {
-        self.plan.until_empty = true;
+        self.config.until_empty = true;
         self
     }
 
@@ -116,7 +116,7 @@ impl Worker {
     /// For `millpond work`: counts the jobs whose acks have taken effect.
     #[doc(hidden)]
     pub fn count_done(mut self, done: Arc<AtomicU64>) -> Self {
-        self.plan.done = done;
+        self.config.done = done;
         self
     }
 
@@ -128,17 +128,17 @@ impl Worker {
     where
         F: Future<Output = Result<(), JobError>> + Send + 'static,
     {
-        check::queue(&self.plan.queue)?;
-        check::receive(&self.plan.receive)?;
-        if self.plan.concurrency == 0 {
+        check::queue(&self.config.queue)?;
+        check::receive(&self.config.receive)?;
+        if self.config.concurrency == 0 {
             return Err(Error::invalid("a worker's `concurrency` is 0; use 1 or more"));
         }
-        run::run(&self.plan, Arc::new(move |job| handler(job).boxed()), self.stop).await
+        run::run(&self.config, Arc::new(move |job| handler(job).boxed()), self.stop).await
     }
 }
 
 impl fmt::Debug for Worker {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_tuple("Worker").field(&self.plan).finish()
+        f.debug_tuple("Worker").field(&self.config).finish()
     }
 }

@@ -12,10 +12,10 @@ use millpond_core::Settlement;
 use tokio::task::{self, JoinError, JoinSet};
 use tokio::time::{Instant, sleep_until};
 
-use super::calls::Verdict;
+use super::calls::PendingSettlement;
 use super::isolation::Isolation;
 use super::leases::{Attempt, Ended, Leases};
-use super::{Job, JobError, Plan};
+use super::{Job, JobError, WorkerConfig};
 use crate::{Delivery, Error, ErrorCode, Outcome, Result};
 
 /// How long a worker that shuts down tries to settle its last jobs.
@@ -29,12 +29,12 @@ const LATE_MEMORY: Duration = Duration::from_secs(10);
 const RELEASE: Settlement = Settlement::Release(Duration::ZERO);
 
 /// When some extensions were asked for, and their outcomes.
-type Extended = (Instant, Vec<(String, Option<Outcome>)>);
+type ExtendOutcomes = (Instant, Vec<(String, Option<Outcome>)>);
 type Handled = Result<(), JobError>;
 type Handler = Arc<dyn Fn(Job) -> BoxFuture<'static, Handled> + Send + Sync>;
 
-struct Run<'a> {
-    plan: &'a Plan,
+struct WorkerLoop<'a> {
+    config: &'a WorkerConfig,
     handler: Handler,
     leases: Leases,
     waiting: VecDeque<Job>,
@@ -42,11 +42,11 @@ struct Run<'a> {
     receipts: HashMap<task::Id, String>,
     /// The receipts and verdicts of jobs that have left their slots, and have yet to say how they ended.
     deciding: FuturesUnordered<BoxFuture<'static, (String, Settlement)>>,
-    verdicts: Vec<Verdict>,
+    settlements: Vec<PendingSettlement>,
     fetching: Option<BoxFuture<'a, Result<Option<Vec<Delivery>>>>>,
     fetch_began: Instant,
-    settling: Option<BoxFuture<'a, Vec<Verdict>>>,
-    extending: FuturesUnordered<BoxFuture<'a, Extended>>,
+    settling: Option<BoxFuture<'a, Vec<PendingSettlement>>>,
+    extending: FuturesUnordered<BoxFuture<'a, ExtendOutcomes>>,
     /// The attempts that succeeded, but whose acks may come after their leases have lapsed. If the next
     /// attempt of one comes to this worker, it is acked without running.
     succeeded: HashMap<Attempt, Instant>,
@@ -55,16 +55,20 @@ struct Run<'a> {
     ending: Option<Result<()>>,
 }
 
-pub async fn run(plan: &Plan, handler: Handler, stop: BoxFuture<'static, ()>) -> Result<()> {
-    let mut run = Run {
-        plan,
+pub async fn run(
+    config: &WorkerConfig,
+    handler: Handler,
+    stop: BoxFuture<'static, ()>,
+) -> Result<()> {
+    let mut run = WorkerLoop {
+        config,
         handler,
         leases: Leases::default(),
         waiting: VecDeque::new(),
         running: JoinSet::new(),
         receipts: HashMap::new(),
         deciding: FuturesUnordered::new(),
-        verdicts: Vec::new(),
+        settlements: Vec::new(),
         fetching: None,
         fetch_began: Instant::now(),
         settling: None,
@@ -89,7 +93,7 @@ pub async fn run(plan: &Plan, handler: Handler, stop: BoxFuture<'static, ()>) ->
             Some((asked, outcomes)) = run.extending.next() => run.leases.note(outcomes, asked),
             () = reach(run.leases.next_check) => {}
             () = reach(run.isolation.next_step()) => {}
-            Some((receipt, how)) = run.deciding.next() => run.judge(receipt, how, Instant::now()),
+            Some((receipt, how)) = run.deciding.next() => run.queue_settlement(receipt, how, Instant::now()),
             again = next(&mut run.settling) => run.settle_again(again),
             fetched = next(&mut run.fetching) => match fetched {
                 Ok(Some(deliveries)) => run.accept(deliveries),
@@ -105,14 +109,14 @@ pub async fn run(plan: &Plan, handler: Handler, stop: BoxFuture<'static, ()>) ->
     }
 }
 
-impl Run<'_> {
+impl WorkerLoop<'_> {
     fn has_no_jobs(&self) -> bool {
         self.running.is_empty() && self.deciding.is_empty()
     }
 
     /// Starts whatever can start.
     fn advance(&mut self) {
-        let (plan, now) = (self.plan, Instant::now());
+        let (config, now) = (self.config, Instant::now());
         // After a freeze, nothing may start before the leases are looked at.
         if self.leases.next_check.is_some_and(|due| due <= now) {
             self.check_leases(now);
@@ -121,8 +125,8 @@ impl Run<'_> {
             self.finish(ended, now);
         }
         self.start_jobs(now);
-        if self.settling.is_none() && !self.verdicts.is_empty() {
-            self.settling = Some(plan.settle(std::mem::take(&mut self.verdicts)).boxed());
+        if self.settling.is_none() && !self.settlements.is_empty() {
+            self.settling = Some(config.settle(std::mem::take(&mut self.settlements)).boxed());
         }
         let is_idle = self.leases.len() == 0 && self.settling.is_none();
         if is_idle {
@@ -132,29 +136,29 @@ impl Run<'_> {
         let is_in_doubt =
             self.leases.is_in_doubt || (!self.succeeded.is_empty() && self.settling.is_some());
         // Verdicts count, so that it takes no more jobs than it can settle.
-        let room = plan
+        let room = config
             .concurrency
-            .saturating_add(plan.prefetch)
-            .saturating_sub(self.leases.len() - self.deciding.len() + self.verdicts.len());
+            .saturating_add(config.prefetch)
+            .saturating_sub(self.leases.len() - self.deciding.len() + self.settlements.len());
         let wants_more = room > 0 && self.ending.is_none() && !self.isolation.is_on && !is_in_doubt;
         if self.fetching.is_none() && wants_more {
             self.fetch_began = now;
-            self.fetching = Some(plan.fetch(room, is_idle).boxed());
+            self.fetching = Some(config.fetch(room, is_idle).boxed());
         }
     }
 
     fn start_jobs(&mut self, now: Instant) {
         while let Some(job) = self.waiting.front() {
             let is_alone =
-                self.has_no_jobs() && self.verdicts.is_empty() && self.settling.is_none();
+                self.has_no_jobs() && self.settlements.is_empty() && self.settling.is_none();
             let is_unwanted = self.ending.is_some() || job.is_lost();
-            let can_start = self.running.len() < self.plan.concurrency
+            let can_start = self.running.len() < self.config.concurrency
                 && !self.leases.is_in_doubt
                 && self.leases.is_confirmed(job)
                 && (is_alone || !job.is_suspect);
             let Some(job) = self.waiting.pop_front_if(|_| is_unwanted || can_start) else { break };
             if is_unwanted {
-                self.judge(job.delivery.receipt, RELEASE, now);
+                self.queue_settlement(job.delivery.receipt, RELEASE, now);
             } else {
                 if job.is_suspect {
                     self.isolation.note_start();
@@ -167,7 +171,7 @@ impl Run<'_> {
         if self.isolation.step(self.receipts.keys().copied(), now)
             && let Some(suspect) = self.waiting.pop_back_if(|job| job.is_suspect)
         {
-            self.judge(suspect.delivery.receipt, RELEASE, now);
+            self.queue_settlement(suspect.delivery.receipt, RELEASE, now);
         }
     }
 
@@ -179,11 +183,11 @@ impl Run<'_> {
             }
             let job = self.leases.add(delivery, self.fetch_began, now);
             if job.is_suspect && self.succeeded.remove(&Attempt::before(&job)).is_some() {
-                self.judge(job.delivery.receipt, Settlement::Ack, now);
+                self.queue_settlement(job.delivery.receipt, Settlement::Ack, now);
                 continue;
             } else if job.is_suspect {
                 if let Some(delay) = self.isolation.delay(now) {
-                    self.judge(job.delivery.receipt, Settlement::Release(delay), now);
+                    self.queue_settlement(job.delivery.receipt, Settlement::Release(delay), now);
                     continue;
                 }
                 self.isolation.begin(&job, now);
@@ -197,8 +201,8 @@ impl Run<'_> {
         self.isolation.note_end(id);
         let Some(receipt) = self.receipts.remove(&id) else { return };
         match handled {
-            Ok(()) => self.judge(receipt, Settlement::Ack, now),
-            Err(JobError(how, None)) => self.judge(receipt, how, now),
+            Ok(()) => self.queue_settlement(receipt, Settlement::Ack, now),
+            Err(JobError(how, None)) => self.queue_settlement(receipt, how, now),
             Err(JobError(how, Some(later))) => {
                 let decided = later.map(|decided| (receipt, decided.map_or(how, |error| error.0)));
                 self.deciding.push(decided.boxed());
@@ -207,26 +211,26 @@ impl Run<'_> {
     }
 
     /// Even for a lease that seems lost: its receipt can do no harm, and it may still be held.
-    fn judge(&mut self, receipt: String, how: Settlement, now: Instant) {
+    fn queue_settlement(&mut self, receipt: String, how: Settlement, now: Instant) {
         let Ended { receipt, attempt, is_overdue } = self.leases.remove(receipt, now);
         if is_overdue && how == Settlement::Ack {
             self.succeeded.insert(attempt.clone(), now);
         }
-        self.verdicts.push(Verdict { receipt, attempt, how, is_repeat: false });
+        self.settlements.push(PendingSettlement { receipt, attempt, how, is_repeat: false });
     }
 
-    fn settle_again(&mut self, again: Vec<Verdict>) {
+    fn settle_again(&mut self, again: Vec<PendingSettlement>) {
         let now = Instant::now();
-        let acks = again.iter().filter(|verdict| verdict.how == Settlement::Ack);
+        let acks = again.iter().filter(|pending| pending.how == Settlement::Ack);
         self.succeeded.extend(acks.map(|ack| (ack.attempt.clone(), now)));
         self.succeeded.retain(|_, since| *since + LATE_MEMORY > now);
-        self.verdicts.extend(again);
+        self.settlements.extend(again);
     }
 
     fn check_leases(&mut self, now: Instant) {
         let due = self.leases.check(now);
         if !due.is_empty() {
-            self.extending.push(self.plan.extend(due).map(move |all| (now, all)).boxed());
+            self.extending.push(self.config.extend(due).map(move |all| (now, all)).boxed());
         }
     }
 
