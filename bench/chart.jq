@@ -1,4 +1,4 @@
-# Takes the results of run.sh's loads, and draws a bar for each server on each.
+# Reads the results of run.sh's loads, and prints an SVG chart with a bar for each server under each load.
 
 def short: if . >= 10000 then "\(. / 1000 | round)k" else "\(. / 100 | round / 10)k" end;
 def text($x; $y; $more; $words): "<text x='\($x)' y='\($y)'\($more)>\($words | @html)</text>";

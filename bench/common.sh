@@ -1,4 +1,4 @@
-# What the benchmark scripts share.
+# Variables and functions that the benchmark scripts share.
 # shellcheck shell=bash
 
 bench=$(dirname "$(realpath "${BASH_SOURCE[0]}")")
@@ -24,7 +24,7 @@ need_pgmq() {
     [[ -d $PGMQ ]] || pip install --quiet --no-deps --target "$PGMQ" pgmq==1.1.4
 }
 
-# use_scratch [DIR]: makes $scratch, and has it and its server cleared away on exit.
+# use_scratch [DIR]: creates the directory $scratch. On exit, its server is stopped and it is removed.
 use_scratch() {
     local parent=${1:-$bench/target/scratch}
     mkdir -p "$parent"
@@ -34,7 +34,7 @@ use_scratch() {
     trap '"$bench/peers.sh" stop "$scratch/server"; rm -rf "$scratch"' EXIT
 }
 
-# For scripts that run millpond alone.
+# The functions below start, load and inspect a millpond server in $scratch.
 start() { "$bench/peers.sh" start millpond durable "$port" "$scratch/server" >/dev/null; }
 load() { "$QLOAD" millpond --port "$port" "$@"; }
 pid() { cat "$scratch/server/pid"; }

@@ -12,7 +12,7 @@ batches=(--producers 4 --consumers 4 --window 256)
 million=("${batches[@]}" --count 1000000)
 measure() { load "${@:3}" | jq -c --arg row "$1" --arg column "$2" '. + {$row, $column}'; }
 
-# compare COLUMN [FLAG...]
+# compare COLUMN [FLAG...]: measures a steady flow, a fill and a drain on a new server. The flags go to qload.
 compare() {
     rm -rf "$scratch/server"
     start
@@ -23,7 +23,7 @@ compare() {
     "$bench/peers.sh" stop "$scratch/server"
 }
 
-# One job at a time with other keys: through an empty queue, and past a million that are stuck.
+# Measures one job at a time through an empty queue, and through one where a million jobs are held behind another key.
 pass_a_backlog() {
     rm -rf "$scratch/server"
     start

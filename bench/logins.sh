@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# The server's CPU time for each job, with no users and with a password and a glob to check. Prints Markdown.
+# Measures the server's CPU time per job with no users, and with a password and a queue glob to check. Prints Markdown.
 #
 #   bench/logins.sh [SCRATCH_DIR]
 #
@@ -17,7 +17,7 @@ declare -A loads=(
     [pipelined]="--producers 4 --consumers 4 --window 256"
 )
 
-# measure SERVER PROTOCOL LOAD CONFIG
+# measure SERVER PROTOCOL LOAD CONFIG: runs one load on a new server, and prints its CPU time per job as JSON.
 measure() {
     local login flags
     IFS='|' read -ra login <<<"${logins[$4]}"

@@ -40,7 +40,10 @@ class Server:
         return json.load(reply)
 
     def anonymous_mib(self) -> int:
-        """Mapped segments are left out: they are the page cache, which the kernel takes back when it has to."""
+        """Returns the anonymous memory in use.
+
+        Mapped segments are left out: they are page cache, which the kernel can take back.
+        """
         status = Path(f"/proc/{self.process.pid}/status").read_text()
         return int(status.split("RssAnon:")[1].split()[0]) // 1024
 

@@ -12,7 +12,7 @@ use_scratch "${1:-}"
 count=${LINES_TO_MOVE:-1000000}
 seq -f '%0100.0f' "$count" >"$scratch/lines"
 
-# measure LABEL ARGUMENT...
+# measure LABEL ARGUMENT...: runs millpond with the arguments, and prints a table row with its rate and peak memory.
 measure() {
     /usr/bin/time -o "$scratch/time" -f '%e %M' "$MILLPOND" "${@:2}" >/dev/null
     awk -v label="$1" -v count="$count" '{ printf "| %s | %.0f | %.0f |\n", label, count / $1, $2 / 1024 }' "$scratch/time"
@@ -28,7 +28,7 @@ export MILLPOND_URL=http://127.0.0.1:$port
 start
 measure "send --lines, to a server" send q --lines "$scratch/lines"
 measure "export, from there" export "$scratch/export"
-# The export's first bytes follow its snapshot.
+# An export sends its first bytes after it has taken its snapshot, so their delay bounds the snapshot's time.
 snapshot=$(curl -s -o /dev/null -w '%{time_starttransfer}' "$MILLPOND_URL/api/export")
 "$MILLPOND" queue delete q --yes >/dev/null
 measure "import, to a server" import "$scratch/export"

@@ -32,12 +32,12 @@ usage() { sed -n '2,/^set /s/^# \{0,1\}//p' "$0" >&2; exit 2; }
 by_mode() { if [[ $mode == durable ]]; then echo "$1"; else echo "$2"; fi; }
 listening() { [[ -n $(ss -Hltn "sport = :$1") ]]; }
 
-# A process's start time, which tells it from a later one with the same id.
-# Prints nothing once the process has ended.
+# birth PID: prints the process's start time, which tells it from a later process with the same id. Prints nothing once
+# the process has ended.
 birth() { sed 's/.*) //' "/proc/$1/stat" 2>/dev/null | awk '$1 != "Z" || $18 > 1 { print $20 }' || true; }
 alive() { [[ -s $dir/$1.birth && $(birth "$(<"$dir/$1")") == "$(<"$dir/$1.birth")" ]]; }
 
-# spawn PIDFILE COMMAND...
+# spawn PIDFILE COMMAND...: runs the command in the background, and records its process id and start time.
 spawn() {
     local file=$1; shift
     (cd "$dir" && exec "$@") >>"$dir/log" 2>&1 </dev/null &
@@ -45,7 +45,7 @@ spawn() {
     birth $! >"$dir/$file.birth"
 }
 
-# end PIDFILE SIGNAL
+# end PIDFILE SIGNAL: signals the process and waits for it to end, sending SIGKILL after 30 s.
 end() {
     alive "$1" || return 0
     local pid waited=0
@@ -81,7 +81,7 @@ EOF
 }
 
 start_rabbitmq() {
-    # The script behind Debian's wrapper, which would switch user and directories.
+    # Run RabbitMQ's own script, because Debian's wrapper would switch user and directories.
     local server=${RABBITMQ_SERVER:-$(dirname "$(command -v rabbitmq-server)")/../lib/rabbitmq/bin/rabbitmq-server}
     echo '[rabbitmq_stomp].' >"$dir/plugins"
     : >"$dir/env.conf"
@@ -132,7 +132,7 @@ start_tlq() {
     args="tlq --port $port"
 }
 
-# serve HTTP STOMP
+# serve HTTP STOMP: starts millpond on these two addresses, with the storage that $mode names.
 serve() {
     local -A storage=([durable]=--durability=sync [flush]=--durability=flush [fast]=--memory)
     spawn pid "${MILLPOND:-millpond}" serve --http "$1" --stomp "$2" "${storage[$mode]}"

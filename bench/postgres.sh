@@ -30,7 +30,8 @@ reset_database() {
 
 unfinished_jobs() { sql 'select (select count(*) from millpond.messages) + (select count(*) from pgmq.q_jobs)'; }
 
-# rate SYSTEM BATCH CLIENTS LENGTH...: jobs a second, less any that were sent and not finished.
+# rate SYSTEM BATCH CLIENTS LENGTH...: runs pgbench, and prints the jobs per second, not counting jobs that were sent
+# and not finished. LENGTH is the pgbench flags that set the length of the run.
 rate() {
     local before report
     before=$(unfinished_jobs)
@@ -70,7 +71,8 @@ from_backlogs() {
     done
 }
 
-# under_a_snapshot BATCH CLIENTS: 100,000 jobs in tenths.
+# under_a_snapshot BATCH CLIENTS: runs 100,000 jobs in ten parts while an old transaction stays open, and prints the
+# rates of the first and last parts.
 under_a_snapshot() {
     local tenth rates=() row="under an old snapshot, in batches of $1: the last tenth; against that, the first"
     reset_database

@@ -35,8 +35,9 @@ declare -A loads=(
     [large]="--producers 4 --consumers 4 --window 16 --size 65536"
 )
 
-# Each has a kind, the length of its runs, its name, what peers.sh calls it and its mode, and qload's protocol.
-# The kinds of peers are `syncing`, if they sync before they confirm, and `lax`.
+# The servers to measure, one on each line. The fields are its kind, the seconds of each run, its name in the tables,
+# its name and mode for peers.sh, and qload's arguments. A peer's kind is `syncing` if it syncs before it confirms, and
+# otherwise `lax`.
 servers="\
 sync|$long|millpond, STOMP, sync|millpond-stomp durable|stomp
 syncing|$long|Redis streams, appendfsync always|redis durable|redis
@@ -73,10 +74,10 @@ start_fresh() {
 
 drive() { "$QLOAD" "${protocol[@]}" --port "$port" --timeout 600 "$@"; }
 
-# label KIND NAME LOAD: adds these to a line of JSON.
+# label KIND NAME LOAD: adds these three fields to the line of JSON on standard input.
 label() { jq -c --arg kind "$1" --arg name "$2" --arg load "$3" '. + {$kind, $name, $load}'; }
 
-# measure KIND NAME LOAD SECONDS [OPTION]...
+# measure KIND NAME LOAD SECONDS [OPTION]...: runs one load on the current server, and prints the labelled result.
 measure() {
     local options
     echo "$2: $3" >&2
@@ -103,7 +104,8 @@ latency_round() {
         measure "$kind" "$name" paced "$short"
     done
 
-    # A million messages stay, and more than that turn to garbage as the run begins. So the million are copied.
+    # Force a compaction: a million messages stay, and a million and a half are purged as the run begins. The compactor
+    # then has to copy the million.
     start_fresh "millpond-stomp durable" stomp
     drive --queue stays --mode fill --producers 4 --window 256 --count 1000000 >/dev/null
     drive --queue goes --mode fill --producers 4 --window 256 --count 1500000 >/dev/null
@@ -114,7 +116,7 @@ latency_round() {
     [[ $(oldest_segment) != "$oldest" ]] || { echo "nothing was compacted" >&2 && return 1; }
 }
 
-# One stall of the disk can decide a run's 99th percentile, so each server's middle run of three counts.
+# One stall of the disk can decide a run's 99th percentile, so report each server's median run of three.
 part_latency() {
     for _ in 1 2 3; do latency_round; done | jq -cs 'group_by(.name)[] | sort_by(.e2e_us.p99)[1]'
 }
@@ -138,6 +140,7 @@ part_backlog() {
 
 print_memory() { echo "{\"kind\":\"$1\",\"bytes_each\":$(($(anonymous_mib) * 10485760 / $2))e-1}"; }
 
+# bare KIND BYTES: measures plain writes and syncs of BYTES at a time, with no queue.
 bare() { "$bench/target/release/broker-rates" "$scratch" "$short" "$2" | label "$1" "" ""; }
 
 part_shapes() {

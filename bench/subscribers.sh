@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# What 10,000 idle STOMP subscribers cost, each on a connection of its own. Prints Markdown.
+# Measures the memory and CPU time for 10,000 idle STOMP subscribers, each with its own connection. Prints Markdown.
 #
 #   bench/subscribers.sh [SCRATCH_DIR]
 set -euo pipefail
@@ -20,7 +20,8 @@ measure() (
         printf 'SUBSCRIBE\nid:0\nack:client\nreceipt:0\ndestination:%s\n\n\0' "${2/N/$n}" >&"$socket"
         sockets+=("$socket")
     done
-    # Afterwards, since bash writes a line at a time, and each answer would wait for a delayed TCP ack.
+    # Read the answers only after all frames are sent. bash writes a line at a time, so each answer would otherwise wait
+    # for a delayed TCP ack.
     for socket in "${sockets[@]}"; do
         read -rd '' _ <&"$socket"
         read -rd '' answer <&"$socket"

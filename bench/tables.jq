@@ -1,4 +1,4 @@
-# Takes the results of run.sh, and gives $page with the tables between its markers written anew.
+# Reads the results of run.sh, and prints $page with the tables between its markers rewritten.
 
 def grouped: round | tostring | gsub("(?<digit>\\d)(?=(\\d{3})+$)"; "\(.digit),");
 def two_places: . * 100 | round / 100;
@@ -15,7 +15,8 @@ def mb: "\(. / 1e6 | grouped) MB/s";
   def at_most($what; $value; $target):
     [$what, ($value | two_places), "at most \($target)", if $value <= $target then "met" else "**missed**" end];
 
-  # A load generator that shares the cores has a ceiling of its own, and 0.8 of that is as good as the target.
+  # The load generator shares the cores, so it has a ceiling: its rate against a server that does nothing. Reaching 0.8
+  # of that ceiling also counts as meeting the target.
   def beside($kind; $load; $peer; $target):
     best([$kind]; $load) as $ours
     | ($ours.msgs_per_sec / best([if $kind == "native" then "nothing-native" else "nothing" end]; $load).msgs_per_sec) as $share

@@ -1,4 +1,5 @@
-//! A closed log whose files are changed in any way gives all its entries, or an error.
+//! Fuzzes recovery: however a closed log's files are damaged, reading it gives all its entries or
+//! an error.
 
 #![no_main]
 
@@ -13,7 +14,8 @@ use millpond_log::raw::{self, Appender, FRAME_HEADER_BYTES, Reader, SegmentSizes
 #[derive(Arbitrary, Debug)]
 enum Damage<'a> {
     Write(&'a [u8]),
-    /// From that place in the same file, so that frames are well formed.
+    /// Copies bytes from elsewhere in the same file, so that the damage can contain well-formed
+    /// frames.
     Copy {
         from: u16,
         bytes: u8,
@@ -25,7 +27,7 @@ enum Damage<'a> {
 #[derive(Arbitrary, Debug)]
 struct Case<'a> {
     batches: Vec<Vec<&'a [u8]>>,
-    /// Each with its file, and its place there.
+    /// The damage to do, each with the index of its file and the byte in that file.
     damages: Vec<(u8, u16, Damage<'a>)>,
 }
 
@@ -89,7 +91,8 @@ libfuzzer_sys::fuzz_target!(|case: Case| {
     if let Ok(found) = open(&disk).and_then(entries) {
         let written = case.batches.concat();
         assert!(found.iter().eq(written.iter().take(found.len())));
-        // With the manifest harmed as well, damage to the last sync can pass for a torn write.
+        // If the manifest is damaged too, damage to the last synced batch can look like a torn
+        // write.
         assert!(found.len() == written.len() || manifest_is_damaged && segment_is_damaged);
     }
 });

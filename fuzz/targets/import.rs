@@ -1,4 +1,5 @@
-//! Whatever an import stores, the broker can list, deliver and export it, and that export imports.
+//! Fuzzes imports: the broker must be able to list, deliver and export whatever an import stores,
+//! and to import that export again.
 
 #![no_main]
 

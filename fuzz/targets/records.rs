@@ -1,9 +1,11 @@
-//! Any bytes are a journal record and a topic's entry, or are refused. What is read can be written again.
+//! Fuzzes the decoders of journal records and topic events. Any bytes must decode or be refused,
+//! and a decoded record must survive being encoded and decoded again.
 
 #![no_main]
 
 use millpond_core::machine::{Content, Record, read_event};
 
+/// Decodes `bytes` as a record and encodes it again. Returns `None` if they are not a record.
 fn rewritten(bytes: &[u8]) -> Option<Vec<u8>> {
     let (record, content) = Record::decode(bytes).ok()?;
     let mut out = Vec::new();

@@ -1,4 +1,5 @@
-//! TTMP's frames read the same in one piece and in many.
+//! Fuzzes the TTMP parser: a stream must give the same frames whether it arrives whole or in
+//! pieces.
 
 #![no_main]
 

@@ -1,5 +1,7 @@
-//! `broker-rates DIR SECONDS` sends, receives and acks batches through a `Broker` in this process, and
-//! `broker-rates DIR SECONDS BYTES` only writes and syncs so many bytes at a time. Each prints a line of JSON.
+//! Measures a `Broker` in this process, or the bare disk, and prints a line of JSON.
+//!
+//! `broker-rates DIR SECONDS` sends, receives and acks batches of jobs.
+//! `broker-rates DIR SECONDS BYTES` only writes and syncs BYTES at a time.
 
 use std::os::unix::fs::FileExt;
 use std::path::Path;
@@ -29,7 +31,8 @@ async fn main() {
     }
 }
 
-/// Into reserved space that is written for the first time, as the journal's is.
+/// Prints the rate of writing and syncing `bytes` at a time. Like the journal's, the writes go to
+/// reserved space that has not been written before.
 fn measure_bare_writes(path: &Path, duration: Duration, bytes: usize) {
     let block = vec![7; bytes];
     let count = (256 << 20) / bytes;
@@ -78,7 +81,7 @@ async fn measure_jobs(dir: &Path, duration: Duration) {
     std::fs::remove_dir_all(dir).unwrap();
 }
 
-/// By this process, which writes nothing but the journal.
+/// Returns how many bytes this process has written. It writes nothing but the journal.
 fn bytes_written() -> u64 {
     let counts = std::fs::read_to_string("/proc/self/io").unwrap();
     counts.lines().find_map(|line| line.strip_prefix("wchar: ")).unwrap().parse().unwrap()

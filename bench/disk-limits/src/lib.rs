@@ -1,4 +1,5 @@
-//! Writing frames with no log in the way. Linux on x86-64.
+//! Helpers that write checksummed frames straight to files, as a baseline for the log. Linux on
+//! x86-64 only.
 
 use memmap2::MmapMut;
 use std::arch::x86_64::_mm_crc32_u64;
@@ -9,10 +10,14 @@ use std::os::unix::fs::FileExt;
 use std::path::Path;
 use std::time::Instant;
 
+/// How a file's space is prepared before it is written.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Space {
+    /// The file starts empty, and grows with each write.
     Growing,
+    /// The space is reserved with `fallocate`.
     Allocated,
+    /// The space is reserved, and then written with zeros.
     Zeroed,
 }
 
@@ -24,7 +29,7 @@ pub fn create(path: &Path, len: usize, space: Space) -> File {
         assert_eq!(unsafe { libc::fallocate(f.as_raw_fd(), 0, 0, len as i64) }, 0);
     }
     if space == Space::Zeroed {
-        // Page-sized writes: larger ones make large folios, which are then synced whole.
+        // Write a page at a time. Larger writes make large folios, which are then synced whole.
         for at in (0..len).step_by(4096) {
             f.write_all_at(&[0; 4096], at as u64).unwrap();
         }
@@ -63,6 +68,7 @@ fn fill_with_sse42<const N: usize>(out: &mut [u8], first: usize, inline_crc: boo
     }
 }
 
+/// Runs `work`, which does `count` operations, and returns the operations per second.
 pub fn rate(count: usize, work: impl FnOnce()) -> f64 {
     let start = Instant::now();
     work();

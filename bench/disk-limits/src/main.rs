@@ -1,4 +1,7 @@
-//! usage: disk-limits DIR. Linux on x86-64. Prints the median of five runs for each method.
+//! Measures how fast one thread can append to and sync a file by several methods, and prints the
+//! median of five runs for each.
+//!
+//! usage: disk-limits DIR. Linux on x86-64 only.
 
 use disk_limits::{Space, create, fill, map, rate};
 use memmap2::{Advice, MmapMut};

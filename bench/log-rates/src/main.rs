@@ -1,4 +1,6 @@
-//! usage: log-rates DIR. Prints Markdown: millpond-log beside the yardstick and other log crates.
+//! Measures millpond-log beside bare file writes and other log crates, and prints Markdown.
+//!
+//! usage: log-rates DIR
 //!
 //! Within each of five rounds the methods take turns, and the table has their medians.
 
@@ -77,7 +79,7 @@ fn measure(dir: &Path, methods: Vec<Method>, count: usize) -> BTreeMap<&'static 
         for (name, _, method) in &methods {
             std::fs::create_dir_all(dir).unwrap();
             // A virtual machine hands idle memory back to its host, and getting it again costs more
-            // than all else here. So every method starts just after the same memory was in use.
+            // than anything measured here. So touch 1 GiB just before each method runs.
             drop(black_box(vec![1u8; 1 << 30]));
             runs.entry(*name).or_default().push(method(dir, count));
             std::fs::remove_dir_all(dir).unwrap();
@@ -94,7 +96,7 @@ fn payload<const N: usize>() -> &'static [u8] {
     black_box(const { &[7; N] })
 }
 
-/// How many synced appends each of many threads does.
+/// Returns how many synced appends each of the `THREADS` threads does.
 fn appends_per_thread(count: usize) -> usize {
     (count / THREADS).min(500)
 }
@@ -107,9 +109,10 @@ fn open_with_small_segments(dir: &Path) -> Writer {
     Options::new().durability(Durability::Flush).segment_bytes(SMALL_SEGMENT).open(dir).unwrap().1
 }
 
+/// Returns the baseline rate: frames written straight into a mapped file, with no log.
 fn yardstick<const N: usize>(dir: &Path, count: usize) -> f64 {
     let mut map = map(&dir.join("file"), count * (8 + N), Space::Allocated);
-    // The faster way to checksum at each size.
+    // The inlined checksum is faster for small payloads, and the crate's for large ones.
     rate(count, || fill::<N>(&mut map, 0, N < 4096))
 }
 
@@ -160,7 +163,8 @@ fn round_trip<const N: usize>(dir: &Path, count: usize) -> f64 {
     })
 }
 
-/// Timed until the last group has acked the last message.
+/// Returns the rate of appends while four groups read, timed until every group has acked the last
+/// message.
 fn four_groups<const N: usize>(dir: &Path, count: usize) -> f64 {
     let (log, mut writer) = open(dir, Durability::Flush);
     let mut groups = ["a", "b", "c", "d"].map(|name| log.group(name, Durability::Flush).unwrap());
@@ -174,6 +178,7 @@ fn four_groups<const N: usize>(dir: &Path, count: usize) -> f64 {
     })
 }
 
+/// Returns the longest time that one append took, in microseconds.
 fn worst_pause<const N: usize>(dir: &Path, count: usize) -> f64 {
     let mut writer = open_with_small_segments(dir);
     let mut worst = Duration::ZERO;
@@ -209,7 +214,8 @@ fn shared_syncs<const N: usize>(dir: &Path, count: usize) -> f64 {
     })
 }
 
-/// The rates of appending and of reading. It is slow enough that a fifth of the messages will do.
+/// Returns the `commitlog` crate's rates of appending and of reading. It is slow, so it gets a
+/// fifth of the messages.
 fn commitlog<const N: usize>(dir: &Path, count: usize) -> (f64, f64) {
     let mut log = commitlog::CommitLog::new(commitlog::LogOptions::new(dir)).unwrap();
     let count = count / 5;

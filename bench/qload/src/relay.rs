@@ -1,5 +1,6 @@
-//! A server that does nothing, to show what the load generator itself can reach. It confirms each send at once,
-//! hands the body to a consumer, and forgets it. It speaks STOMP and millpond's native API.
+//! A server that does nothing, to show what the load generator itself can reach. It confirms each
+//! send at once, hands the body to a consumer, and forgets it. It speaks STOMP and millpond's
+//! native API.
 
 use crate::proto::{http, stomp::Frame};
 use crate::{Result, sys};
@@ -16,7 +17,7 @@ struct Client {
     input: Vec<u8>,
     out: Vec<u8>,
     is_http: bool,
-    /// How many bodies it takes.
+    /// How many more bodies the client has asked for.
     credit: usize,
 }
 

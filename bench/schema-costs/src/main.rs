@@ -1,7 +1,9 @@
-//! Checks costly and random bodies, and fails if one takes more than 100 ms and 50 MiB, plus as much
-//! again for each MiB of it. Its one argument is how many random schemas to try.
+//! Measures the time and memory of checking costly and random bodies against schemas. It fails if a
+//! check takes more than 100 ms or 50 MiB, plus as much again for each MiB of the body. Its one
+//! argument is how many random schemas to try.
 //!
-//! Each costly case runs in a process of its own, so that its memory is its own.
+//! Each costly case runs in a process of its own, so that other cases do not affect its peak
+//! memory.
 
 use std::process::{Command, ExitCode};
 use std::time::Instant;
@@ -21,7 +23,7 @@ const SIZES: [usize; 3] = [40_000, MIB, 8 * MIB];
 struct Cost {
     millis: f64,
     mib: f64,
-    /// The larger of the two, as a part of what is promised.
+    /// The time or the memory as a fraction of its limit, whichever is larger.
     share: f64,
     outcome: String,
 }
@@ -40,6 +42,8 @@ fn main() -> ExitCode {
     if is_within { ExitCode::SUCCESS } else { ExitCode::FAILURE }
 }
 
+/// Runs each costly case at each size in a child process. Returns whether all were within the
+/// limits.
 fn costly() -> bool {
     println!("{:28} {:>9} {:>8} {:>7} {:>6}  verdict", "case", "bytes", "ms", "MiB", "share");
     let program = std::env::current_exe().unwrap();
@@ -53,6 +57,7 @@ fn costly() -> bool {
     is_within
 }
 
+/// Checks `count` random schemas, and prints the worst. Returns whether it was within the limits.
 fn seeded(count: u64) -> bool {
     let costs = (0..count).map(|seed| {
         let random = &mut fastrand::Rng::with_seed(seed);
@@ -72,7 +77,7 @@ fn measure(schema: &Value, body: &str) -> Cost {
     let validator = Validator::new("s", 1, Timestamp::default(), &schema.to_string());
     // The first check compiles the schema.
     let _ = validator.check_body(b"");
-    // This makes Linux forget the process's peak.
+    // This resets the process's peak resident size, `VmHWM`.
     std::fs::write("/proc/self/clear_refs", "5").unwrap();
     let before = resident_mib("VmRSS:");
     let began = Instant::now();

@@ -1,4 +1,4 @@
-//! Prints how many 32-byte messages a second the log takes and gives, as one line of JSON.
+//! Prints how many 32-byte messages a second the log can append and read, as one line of JSON.
 //!
 //! usage: rates DIR, where DIR is on the disk to measure. Each figure is the median of five runs.
 
@@ -51,7 +51,7 @@ fn append(writer: &mut Writer, count: u64) -> Result<f64> {
     Ok(count as f64 / start.elapsed().as_secs_f64())
 }
 
-/// Polls 256 at a time, and acks each message by itself.
+/// Returns the rate of polling 256 messages at a time, and acking each by itself.
 fn poll_and_ack(log: &Log, writer: &mut Writer) -> Result<f64> {
     append(writer, MESSAGES)?;
     let mut group = log.group("rates", Durability::Flush)?;

@@ -1,12 +1,13 @@
-//! Which offsets a group has acked.
+//! Tracks which offsets a group has acked, in any order.
 
 use std::collections::BTreeMap;
 use std::ops::Range;
 
+/// A set of acked offsets: all below a cursor, and any ranges above it.
 pub struct Acks {
     /// The lowest offset that is not acked.
     cursor: u64,
-    /// Acked ranges beyond it, as start and end. None touches another.
+    /// The acked ranges above `cursor`, as a map from start to end. No two overlap or touch.
     ahead: BTreeMap<u64, u64>,
 }
 
@@ -34,6 +35,7 @@ impl Acks {
         }
     }
 
+    /// Adds a range, and joins it with the cursor and with the ranges that it overlaps or touches.
     #[inline(never)]
     fn merge(&mut self, Range { mut start, mut end }: Range<u64>) {
         while let Some((&other_start, &other_end)) = self.ahead.range(..=end).next_back()

@@ -1,7 +1,8 @@
-//! Keeps the log's threads off the writer's core.
+//! Keeps the log's background threads off the writer's CPU core.
 //!
-//! Linux tends to run a thread that is woken on its waker's core, even while another is idle. A
-//! helper there only takes turns with the writer, which halves the rate of appends.
+//! Linux tends to run a woken thread on the core of the thread that woke it, even while another
+//! core is idle. A background thread then takes turns with the writer, which halves the rate of
+//! appends.
 
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
@@ -16,12 +17,13 @@ impl Default for WritersCore {
 
 #[cfg(target_os = "linux")]
 impl WritersCore {
-    /// Call this on the writer's thread.
+    /// Records the current core as the writer's. Call this on the writer's thread.
     pub fn record(&self) {
         self.0.store(rustix::thread::sched_getcpu(), Relaxed);
     }
 
-    /// A function that restricts this thread to the other cores that it is allowed now, if any.
+    /// Returns a function that keeps the calling thread off the writer's last recorded core. It
+    /// chooses among the cores that this thread may use now, and does nothing if there is only one.
     pub fn avoider(&self) -> impl FnMut() {
         use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
         let allowed = sched_getaffinity(None).ok().filter(|set| set.count() > 1);
@@ -32,7 +34,7 @@ impl WritersCore {
                 && avoided.replace(core) != Some(core)
             {
                 others.unset(core);
-                // Failing costs only speed.
+                // If the affinity cannot be set, appends are only slower.
                 let _ = sched_setaffinity(None, &others);
             }
         }

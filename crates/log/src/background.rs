@@ -1,4 +1,5 @@
-//! A log's two threads. Both sleep until they are called.
+//! A log's two background threads: the syncer and the maintenance thread. Both sleep while they
+//! have nothing to do.
 
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Release};
 use std::time::{Duration, Instant, SystemTime};
@@ -8,19 +9,24 @@ use crate::{Durability, Result};
 
 /// How long a quiet log waits before its manifest records the last sync.
 const IDLE_DELAY: Duration = Duration::from_millis(200);
-/// Pages are made ready at most this far ahead of the writer.
+/// How far ahead of the writer pages are faulted in, at most.
 pub const POPULATE_BYTES: usize = 8 << 20;
-/// With `Flush`, a sync comes once this many bytes or segments lack one. That bounds what recovery has
-/// to read, and the open files.
+/// With `Flush`, the log is still synced once this many bytes are unsynced. That bounds what
+/// recovery has to read.
 const UNSYNCED_BYTES: u64 = 512 << 20;
+/// With `Flush`, the log is still synced once more than this many full segments are unsynced. That
+/// bounds the number of open files.
 const UNSYNCED_SEGMENTS: u32 = 32;
-/// Making a file takes syncs, which can queue behind other writes for as long as it takes to fill
-/// this much. So small segments are made several at a time.
+/// The most room to reserve ahead in spare segments. Creating a file takes syncs, which can queue
+/// behind other writes for as long as the writer takes to fill this much. So small segments are
+/// created several at a time.
 const SPARE_BYTES: usize = 64 << 20;
 
-/// Syncs the log and the cursors whose durability is `Async`, and records syncs in the manifest.
+/// Runs the syncer thread, which syncs the log and the cursors whose durability is `Async`, and
+/// records in the manifest how far syncs have reached.
 ///
-/// A failure here needs no report: it is final, and the writer's next call returns it.
+/// The thread does not report a failed sync: that stops the log, and the writer's next call returns
+/// the error.
 pub fn run_syncer(shared: &Shared) {
     let is_async = shared.options.durability == Durability::Async;
     let log_needs_sync = || is_async && shared.written() > shared.durable();
@@ -36,7 +42,8 @@ pub fn run_syncer(shared: &Shared) {
     while !is_closing() && shared.store.check().is_ok() {
         let seen = shared.durable();
         let segment = shared.store.synced().segment();
-        // A log that is never idle must not leave its whole length for recovery to read.
+        // Checkpoint at each new segment, or recovery would have to read the whole of a log that
+        // was never idle.
         if segment > recorded_segment && shared.store.checkpoint().is_ok() {
             recorded_segment = segment;
         }
@@ -50,7 +57,8 @@ pub fn run_syncer(shared: &Shared) {
         } else if has_work() {
             avoid_writer();
             let gathered = Instant::now().checked_add(shared.options.commit_interval);
-            // Not on the bell that appends ring, or each of them would wake us.
+            // Let writes gather. Sleep on `closing`, because every append rings `syncer` and would
+            // wake this thread.
             shared.closing.wait(gathered, is_closing);
             if shared.sync_is_wanted.swap(false, AcqRel) || log_needs_sync() {
                 let _ = shared.sync_to(shared.written());
@@ -63,9 +71,11 @@ pub fn run_syncer(shared: &Shared) {
     }
 }
 
-/// Does what would otherwise stall the writer, and enforces retention.
+/// Runs the maintenance thread, which prepares pages and segments so that the writer does not stall
+/// on them, and enforces retention.
 ///
-/// If something fails here, the writer meets it again when it matters, and can report it.
+/// The thread does not report failures. The writer meets the same failure when it matters, and
+/// returns it.
 pub fn run_maintenance(shared: &Shared) {
     let store = &shared.store;
     let mut next_expiry = None;
@@ -97,10 +107,10 @@ pub fn run_maintenance(shared: &Shared) {
     }
 }
 
-/// Makes the next pages and the next segment ready.
+/// Faults in the pages ahead of the writer, and creates spare segments.
 fn prepare(shared: &Shared) {
     let store = &shared.store;
-    // Pages that are made ready get written out, used or not, so a small log gets few.
+    // Pages that are faulted in get written to disk even if unused, so a small log gets few.
     let ahead = POPULATE_BYTES.min(store.used_bytes().max(64 << 10) * 8);
     if shared.options.durability != Durability::Sync {
         store.populate(ahead);
@@ -111,7 +121,8 @@ fn prepare(shared: &Shared) {
     }
 }
 
-/// Removes what retention no longer covers. Returns when the next segment will be too old.
+/// Removes the segments that retention no longer covers. Returns when the oldest remaining full
+/// segment expires, if it does.
 fn enforce_retention(shared: &Shared) -> Result<Option<Instant>> {
     let store = &shared.store;
     let options = &shared.options;
@@ -122,7 +133,8 @@ fn enforce_retention(shared: &Shared) -> Result<Option<Instant>> {
     let mut next_expiry = None;
     for pair in segments.windows(2) {
         if pair[0].number() >= by_size {
-            // The seal is a segment's last write, so none of its messages is younger than the file.
+            // The seal that ends a segment is its last write, so none of its messages is newer than
+            // the file's modification time.
             let sealed_at = || options.disk.open(pair[0].path()).ok()?.modified();
             let expiry = options.retain_for.and_then(|age| sealed_at()?.checked_add(age));
             match expiry.map(|expiry| expiry.duration_since(SystemTime::now())) {

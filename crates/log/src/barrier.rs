@@ -1,23 +1,26 @@
-//! What `bell` is built from, gathered so that its test can put loom's versions in their place.
+//! The memory barriers and locks that `bell` uses to wake sleeping threads. They are in one module
+//! so that its test can replace them with loom's.
 //!
-//! A full fence would double the cost of an append. On Linux the sleeper, which is about to make a
-//! system call anyway, has the kernel run a fence on every thread of the process instead, and the
-//! ringer only has to keep the compiler from reordering.
+//! A full fence would double the cost of an append. So on Linux the thread that goes to sleep,
+//! which is about to make a system call anyway, has the kernel run a fence on every thread of the
+//! process. The waking thread then only has to keep the compiler from reordering.
 
 pub use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::atomic::{compiler_fence, fence};
 pub use std::sync::{Condvar, Mutex};
 use std::sync::{LockResult, Once, PoisonError};
 
-/// Settled before any bell exists.
+/// Whether the `membarrier` system call is available. It is set before any `Bell` exists.
 static HAS_MEMBARRIER: AtomicBool = AtomicBool::new(false);
 
-/// Call this before making a bell. The first call can take milliseconds.
+/// Registers the process for `membarrier`. Call this before creating a `Bell`. The first call can
+/// take milliseconds.
 pub fn prepare_barriers() {
     static REGISTER: Once = Once::new();
     REGISTER.call_once(|| HAS_MEMBARRIER.store(membarrier(true), Ordering::Relaxed));
 }
 
+/// Runs the waking thread's barrier, which is only a compiler fence if `membarrier` is available.
 #[inline(always)]
 pub fn light_barrier() {
     if HAS_MEMBARRIER.load(Ordering::Relaxed) {
@@ -27,10 +30,12 @@ pub fn light_barrier() {
     }
 }
 
+/// Runs the sleeping thread's barrier: a full fence, on every thread of the process if `membarrier`
+/// is available.
 pub fn heavy_barrier() {
     fence(Ordering::SeqCst);
     if HAS_MEMBARRIER.load(Ordering::Relaxed) {
-        // Once registered, it cannot fail.
+        // `membarrier` cannot fail once the process has registered for it.
         membarrier(false);
     }
 }
@@ -47,7 +52,8 @@ fn membarrier(_register: bool) -> bool {
     false
 }
 
-/// These locks guard nothing that a panic could leave half done.
+/// Returns a lock's guard even if the lock is poisoned. The locks that this is used on guard
+/// nothing that a panic could leave half done.
 pub fn unpoisoned<T>(result: LockResult<T>) -> T {
     result.unwrap_or_else(PoisonError::into_inner)
 }

@@ -1,3 +1,5 @@
+//! The messages that a poll returns.
+
 use std::fmt;
 use std::ops::Range;
 
@@ -17,14 +19,14 @@ pub struct Batch {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Message<'a> {
-    /// Its place in the log.
+    /// The message's offset in the log.
     pub offset: u64,
     /// The bytes that were appended.
     pub payload: &'a [u8],
 }
 
 impl Batch {
-    /// The messages, in order.
+    /// Iterates over the messages, in order.
     #[inline]
     pub fn iter(&self) -> impl Iterator<Item = Message<'_>> {
         self.run
@@ -34,26 +36,26 @@ impl Batch {
             .map(|(offset, payload)| Message { offset, payload })
     }
 
-    /// The offsets of the messages.
+    /// Returns the offsets of the messages.
     #[inline]
     pub fn offsets(&self) -> Range<u64> {
         self.run.as_ref().map_or(0..0, Run::offsets)
     }
 
-    /// The number of messages.
+    /// Returns the number of messages.
     #[inline]
     pub fn len(&self) -> usize {
         (self.offsets().end - self.offsets().start) as usize
     }
 
-    /// Whether the poll timed out.
+    /// Returns whether the batch has no messages, which means that the poll timed out.
     #[inline]
     pub fn is_empty(&self) -> bool {
         self.run.is_none()
     }
 
-    /// How many messages the group has missed since its last poll, because retention or a repair
-    /// removed them first. They count as acked.
+    /// Returns how many messages the group has skipped since its last poll, because retention or a
+    /// repair removed them before it read them. They count as acked.
     pub fn skipped(&self) -> u64 {
         self.skipped
     }

@@ -1,8 +1,10 @@
-//! Lets a thread sleep until another has made progress, at no cost to that one while nobody sleeps.
+//! A *bell* lets threads sleep until another thread has made progress and rings it. Ringing costs
+//! almost nothing while no thread sleeps.
 //!
-//! The ringer stores its progress and then looks for sleepers. A sleeper announces itself and then
-//! looks at the progress. With a barrier in the middle of each, at least one sees the other. The two
-//! barriers need not be alike: see `barrier`. `tests/handshake.rs` checks this file with loom.
+//! The ringing thread stores its progress and then looks for sleepers. A sleeper announces itself
+//! and then looks at the progress. With a barrier between the two steps of each, at least one
+//! thread sees the other. The two barriers need not cost the same: see `barrier`.
+//! `tests/handshake.rs` checks this file with loom.
 
 use std::time::Instant;
 
@@ -12,14 +14,14 @@ use super::barrier::{
 
 #[derive(Default)]
 pub struct Bell {
-    /// Changed only under the lock.
+    /// Whether a thread may be asleep in `wait`. It changes only while `lock` is locked.
     has_sleepers: AtomicBool,
     lock: Mutex<()>,
     wakeup: Condvar,
 }
 
 impl Bell {
-    /// Call this after storing what sleepers may be waiting for.
+    /// Wakes all sleeping threads. Call this after storing what they may be waiting for.
     #[inline(always)]
     pub fn ring(&self) {
         light_barrier();
@@ -36,7 +38,8 @@ impl Bell {
         self.wakeup.notify_all();
     }
 
-    /// Sleeps until `is_ready` says so, or the deadline. Returns what it last said.
+    /// Sleeps until `is_ready` returns true or the deadline passes. Returns the last result of
+    /// `is_ready`.
     pub fn wait(&self, deadline: Option<Instant>, is_ready: impl Fn() -> bool) -> bool {
         let mut guard = unpoisoned(self.lock.lock());
         while !is_ready() {

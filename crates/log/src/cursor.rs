@@ -1,8 +1,8 @@
 //! A group's cursor, in a mapped file, so that saving it takes a few stores and survives `kill -9`.
 //!
-//! Saves rotate through four checksummed copies, two in each 4 KiB block, and the newest valid one
-//! counts. So a torn write leaves the previous cursor, and a block that the kernel writes out in the middle of
-//! a save still holds a whole one.
+//! Saves rotate through four checksummed copies, two in each 4 KiB block, and the newest valid copy
+//! is the cursor. So a torn write leaves the previous cursor, and a block that the kernel writes
+//! out in the middle of a save still contains a whole copy.
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
@@ -21,21 +21,23 @@ pub const MAX_NAME_BYTES: usize = 256;
 const MAGIC: &[u8; 8] = b"mpondcur";
 const HEADER_BYTES: usize = 16 + MAX_NAME_BYTES + 4;
 const COPY_BYTES: usize = 20;
+/// The byte at which each copy starts. Consecutive saves go to different blocks.
 const COPIES: [usize; 4] = [512, 4096, 576, 4160];
 const FILE_BYTES: usize = 4160 + COPY_BYTES;
 
-/// What a cursor's file says.
+/// The contents of a cursor file: the group's name and its newest saved offset.
 pub struct Saved {
     pub name: String,
     pub offset: u64,
     generation: u64,
 }
 
-/// Only the group's one reader saves, but any thread may sync.
+/// An open cursor file. Only the group's one reader saves to it, but any thread may sync it.
 pub struct Cursor {
     path: PathBuf,
     file: Arc<dyn File>,
     map: Arc<MmapRaw>,
+    /// The number of the latest save. Each copy stores its own, which tells which copy is newest.
     generation: AtomicU64,
     synced_generation: AtomicU64,
 }
@@ -44,7 +46,7 @@ pub fn path(dir: &Path, number: u32) -> PathBuf {
     dir.join(format!("{number}.cursor"))
 }
 
-/// The cursor files in a log's directory, by number.
+/// Lists the cursor files in a log's directory, by number.
 pub fn files(disk: &dyn Disk, dir: &Path) -> Result<BTreeMap<u32, PathBuf>> {
     let names = disk.list(dir).cannot("list", dir)?;
     let number = |name: &String| name.strip_suffix(".cursor")?.parse().ok();
@@ -96,7 +98,8 @@ fn sum(generation: u64, offset: u64) -> u32 {
 }
 
 impl Cursor {
-    /// Also returns its offset. The caller sees to it that the file is not open already.
+    /// Opens a cursor file, and returns it with its saved offset. The caller must ensure that the
+    /// file is not open already.
     pub fn open(disk: &dyn Disk, path: &Path) -> Result<(Self, u64)> {
         let Saved { offset, generation, .. } = read(disk, path)?;
         let file = disk.open(path).cannot("open", path)?;
@@ -111,14 +114,16 @@ impl Cursor {
     pub fn save(&self, offset: u64) {
         let generation = self.generation.load(Ordering::Relaxed) + 1;
         let at = COPIES[generation as usize % COPIES.len()];
-        // Field by field: putting them together first would stall on reading back fresh stores.
+        // Store the fields one by one. Assembling them in a buffer first would stall the processor
+        // on reading back fresh stores.
         mapping::copy_in(&self.map, at + 16, &sum(generation, offset).to_le_bytes());
         mapping::copy_in(&self.map, at + 8, &offset.to_le_bytes());
         mapping::copy_in(&self.map, at, &generation.to_le_bytes());
         self.generation.store(generation, Ordering::Release);
     }
 
-    /// Overwrites every copy, durably, so that no fallback leads to the old offset either.
+    /// Saves and syncs `offset` in every copy, so that falling back to an older copy cannot restore
+    /// the old offset.
     pub fn reset(&self, offset: u64) -> Result<()> {
         for _ in COPIES {
             self.save(offset);

@@ -1,15 +1,17 @@
+//! The durability modes, and their names as text.
+
 use std::fmt;
 use std::str::FromStr;
 
-/// How far a write has come when it is confirmed. All three survive `kill -9`.
+/// How safe a write is when it is confirmed. In all three modes it survives `kill -9`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Durability {
-    /// It is on the disk, and survives power loss.
+    /// The write is on the disk, and survives power loss.
     Sync,
-    /// The operating system has it, and a background sync follows shortly.
+    /// The operating system has the write, and a background sync follows shortly.
     Async,
-    /// The operating system has it, and writes it out when it likes.
+    /// The operating system has the write, and decides when to put it on the disk.
     Flush,
 }
 
@@ -23,7 +25,7 @@ impl fmt::Display for Durability {
     }
 }
 
-/// The text names no [`Durability`].
+/// The error from parsing text that is not the name of a [`Durability`].
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[error("{0:?} is not a durability; use sync, async or flush")]
 pub struct ParseDurabilityError(String);

@@ -1,3 +1,5 @@
+//! The log's error type.
+
 use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -17,7 +19,7 @@ pub enum Error {
         action: &'static str,
         /// The file or directory.
         path: PathBuf,
-        /// The operating system's answer.
+        /// The operating system's error.
         cause: Arc<io::Error>,
     },
     /// The disk has no room. Nothing was written, and the call can be tried again.
@@ -27,7 +29,7 @@ pub enum Error {
         /// The file or directory that could not grow.
         path: PathBuf,
     },
-    /// The directory has another owner.
+    /// The directory is locked by another process, or by another open log in this one.
     #[error(
         "{} is in use by another millpond; stop that one, or choose another directory",
         path.display()
@@ -48,7 +50,7 @@ pub enum Error {
         path: PathBuf,
         /// Where in the file the damage starts.
         byte: u64,
-        /// What is wrong there.
+        /// A description of the damage.
         reason: &'static str,
     },
     /// A later release wrote this file.
@@ -71,7 +73,7 @@ pub enum Error {
     TooLarge {
         /// The size that was asked for.
         bytes: u64,
-        /// The most that is allowed.
+        /// The largest size that is allowed.
         limit: u64,
     },
     /// The offset is not one that this call can take.
@@ -82,36 +84,36 @@ pub enum Error {
     OutOfRange {
         /// The offset that was given.
         offset: u64,
-        /// The lowest that would do.
+        /// The lowest valid offset.
         start: u64,
-        /// One past the highest that would do.
+        /// One past the highest valid offset.
         end: u64,
     },
     /// The group is open already. It has one reader at a time.
     #[error("the group {name:?} is open already; drop that handle first, or share it")]
     #[non_exhaustive]
     GroupInUse {
-        /// The group.
+        /// The group's name.
         name: String,
     },
     /// An option or a name is out of range.
     #[error("{message}")]
     #[non_exhaustive]
     Invalid {
-        /// What is wrong with it.
+        /// What is wrong with the option or name.
         message: String,
     },
     /// A write or sync failed, so nobody knows what the disk holds. The log takes no more writes.
     #[error("writes are refused until the log is opened again, after this failure: {cause}")]
     #[non_exhaustive]
     Failed {
-        /// That first failure.
+        /// The failure that stopped the log.
         cause: Arc<Error>,
     },
 }
 
 impl Error {
-    /// Out of line, to keep the paths that check for a failure short.
+    /// Clones the error out of line, to keep the hot paths that check for a failure short.
     #[cold]
     #[inline(never)]
     pub(crate) fn cloned(&self) -> Self {

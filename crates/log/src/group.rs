@@ -1,3 +1,5 @@
+//! Consumer groups: polling, acking, nacking and seeking.
+
 use std::collections::BTreeSet;
 use std::fmt;
 use std::ops::Range;
@@ -10,12 +12,12 @@ use crate::cursor::Cursor;
 use crate::raw::{Reader, Run};
 use crate::{Batch, Durability, Error, Log, Poll, Result};
 
-/// Even a sleeping reader spins this long first, or a busy writer would have to wake it for every
-/// few messages.
+/// How long a poll spins before it sleeps. Without the spin, a busy writer would have to wake the
+/// reader every few messages.
 const SPIN_BEFORE_SLEEP: Duration = Duration::from_micros(20);
 
-/// A named reader with a cursor that survives restarts. Every group reads all of the log, at its own
-/// pace; send it to a thread of its own.
+/// A named reader with a cursor that survives restarts. Every group reads all of the log, at its
+/// own pace; send it to a thread of its own.
 ///
 /// The cursor is the lowest offset that is not acked. After a restart the group resumes there, so
 /// messages that were acked out of order beyond it come again.
@@ -24,11 +26,11 @@ pub struct Group {
     durability: Durability,
     cursor: Arc<Cursor>,
     reader: Reader,
-    /// The offset after the last that was delivered or skipped.
+    /// The offset after the last message that was delivered or skipped.
     delivered: u64,
     acks: Acks,
     nacked: BTreeSet<u64>,
-    /// Not yet reported in a batch.
+    /// The number of skipped messages that no batch has reported yet.
     skipped: u64,
     log: Log,
 }
@@ -62,13 +64,14 @@ impl Group {
         })
     }
 
-    /// The lowest offset that is not acked.
+    /// Returns the lowest offset that is not acked.
     pub fn cursor(&self) -> u64 {
         self.acks.cursor()
     }
 
-    /// Returns the next messages: those that were nacked, and then those not yet delivered. The batch
-    /// is empty only if the timeout has passed; it can be short although more are there.
+    /// Returns the next messages: first those that were nacked, and then those not yet delivered.
+    /// The batch is empty only if the wait has timed out. It can have fewer messages than are
+    /// available.
     #[inline(always)]
     pub fn poll(&mut self, poll: Poll) -> Result<Batch> {
         let run = match self.next_run(poll.max.max(1))? {
@@ -78,14 +81,14 @@ impl Group {
         Ok(Batch { run, skipped: std::mem::take(&mut self.skipped) })
     }
 
-    /// Finishes a message that was delivered. Any order will do, and so will twice.
+    /// Acks a message that was delivered. Messages can be acked in any order, and more than once.
     #[inline(always)]
     pub fn ack(&mut self, offset: u64) -> Result<()> {
         self.check_delivered(offset)?;
         self.finish(offset..offset + 1)
     }
 
-    /// Finishes all the messages of a batch, at the cost of one.
+    /// Acks all the messages of a batch, at the cost of a single ack.
     #[inline]
     pub fn ack_batch(&mut self, batch: &Batch) -> Result<()> {
         let offsets = batch.offsets();
@@ -95,7 +98,7 @@ impl Group {
         self.finish(offsets)
     }
 
-    /// Has a message delivered again by the next poll, unless it is acked.
+    /// Makes the next poll deliver a message again, unless the message is acked.
     pub fn nack(&mut self, offset: u64) -> Result<()> {
         self.check_delivered(offset)?;
         if !self.acks.contains(offset) {
@@ -147,7 +150,8 @@ impl Group {
         Ok(run)
     }
 
-    /// Catches up with retention, and returns the first nacked messages that are still there.
+    /// Returns the first run of nacked messages that are still in the log, and skips those that are
+    /// gone. It first moves the reader up to `start`, if retention has overtaken it.
     #[cold]
     fn next_nacked_run(&mut self, max: usize, start: u64) -> Result<Option<Run>> {
         let store = self.log.shared.store.clone();
@@ -170,12 +174,13 @@ impl Group {
         Ok(None)
     }
 
-    /// It cannot fail, or the run that was just read would be dropped, and skipped in its turn.
+    /// Counts `offsets` as skipped, and acks them. This must not fail, or the caller would drop the
+    /// run that it has just read, and that run would be skipped too.
     #[cold]
     fn skip(&mut self, offsets: Range<u64>) {
         self.skipped += offsets.end - offsets.start;
         self.delivered = self.delivered.max(offsets.end);
-        // A failure to sync the cursor is final, so the next ack reports it.
+        // A failure to sync the cursor stops the log, so the next ack reports it.
         let _ = self.finish(offsets);
     }
 
@@ -188,7 +193,7 @@ impl Group {
             let delivered = self.delivered;
             let has_more = || shared.visible() > delivered;
             while !has_more() && began.elapsed() < spin {
-                // Each look takes the writer's cache line from it, so leave some time between.
+                // Each check takes a cache line away from the writer, so pause between checks.
                 for _ in 0..16 {
                     std::hint::spin_loop();
                 }
@@ -213,6 +218,7 @@ impl Group {
         Ok(())
     }
 
+    /// Marks `offsets` as acked, and saves the cursor if it has moved.
     #[inline(always)]
     fn finish(&mut self, offsets: Range<u64>) -> Result<()> {
         if !self.nacked.is_empty() {

@@ -40,7 +40,8 @@ mod options;
 mod shared;
 mod writer;
 
-// These two hand the duties of `raw::mapping`'s safety argument to their caller.
+// `disk` and `raw` are public only with `internals`, because their caller has to uphold the safety
+// argument in `raw::mapping`.
 #[cfg(feature = "internals")]
 #[doc(hidden)]
 pub mod disk;

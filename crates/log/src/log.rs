@@ -1,3 +1,5 @@
+//! The handle on an open log: opening and closing it, syncing, and managing its groups.
+
 use std::collections::BTreeMap;
 use std::fmt;
 use std::path::Path;
@@ -12,12 +14,14 @@ use crate::shared::{GroupFile, Shared};
 use crate::{Durability, Error, Group, Options, Result, Writer, background, barrier};
 
 const FIRST_SEGMENT_BYTES: usize = 1 << 20;
-/// Steep, since a fast writer fills a small segment sooner than the next can be made.
+/// Each segment is this many times the size of the one before, up to the maximum. The factor is
+/// large because a fast writer fills a small segment sooner than the next can be created.
 const GROWTH: usize = 8;
 
 /// A handle on an open log, for any number of threads. Clones are cheap.
 ///
-/// The log is synced and closed when its last handle, its [`Writer`] and its groups are all dropped.
+/// The log is synced and closed when its last handle, its [`Writer`] and its groups are all
+/// dropped.
 #[derive(Clone)]
 pub struct Log {
     pub(crate) shared: Arc<Shared>,
@@ -27,8 +31,8 @@ pub struct Log {
 impl Log {
     /// Opens the log in `dir` with the default [`Options`], and creates it if need be.
     ///
-    /// After a crash this drops a last batch that is incomplete. It reads only what was not known to
-    /// be synced; older messages are verified as they are read.
+    /// After a crash this drops a last batch that is incomplete. It reads only what was not known
+    /// to be synced; older messages are verified as they are read.
     pub fn open(dir: impl AsRef<Path>) -> Result<(Self, Writer)> {
         Options::new().open(dir)
     }
@@ -50,7 +54,8 @@ impl Log {
         let mut groups = BTreeMap::new();
         for (number, path) in cursor::files(&*options.disk, dir)? {
             let saved = cursor::read(&*options.disk, &path)?;
-            // Now, before new messages take the offsets of those that power loss took back.
+            // Power loss can leave a cursor past the end of the log. Move it back before new
+            // messages reuse the lost offsets.
             if saved.offset > end {
                 let (cursor, _) = Cursor::open(&*options.disk, &path)?;
                 cursor.reset(end)?;
@@ -72,17 +77,17 @@ impl Log {
         Ok((log.clone(), Writer::new(log, appender)))
     }
 
-    /// The offset of the oldest message that is retained.
+    /// Returns the offset of the oldest message that is retained.
     pub fn start_offset(&self) -> u64 {
         self.shared.start.load(Ordering::Acquire)
     }
 
-    /// The offset that the next message gets.
+    /// Returns the offset that the next message will get.
     pub fn end_offset(&self) -> u64 {
         self.shared.written()
     }
 
-    /// Every message before this offset is on the disk.
+    /// Returns the offset before which every message is on the disk.
     pub fn durable_offset(&self) -> u64 {
         self.shared.durable()
     }
@@ -115,14 +120,17 @@ impl Log {
         }
     }
 
-    /// Puts all that was appended on the disk. Closing does that too, but cannot report a failure.
+    /// Syncs all appended messages to the disk. Closing the log does that too, but cannot report a
+    /// failure.
     pub fn sync(&self) -> Result<()> {
         self.shared.sync_to(self.end_offset())
     }
 
-    /// Opens a group, which resumes at its first unacked message. A new one starts at the beginning.
+    /// Opens a group, which resumes at its first unacked message. A new one starts at the
+    /// beginning.
     ///
-    /// The name is any 1 to 256 bytes. `durability` says what it means that an ack has returned.
+    /// The name is any 1 to 256 bytes. `durability` says how safe the cursor is when an ack
+    /// returns.
     pub fn group(&self, name: &str, durability: Durability) -> Result<Group> {
         if !(1..=cursor::MAX_NAME_BYTES).contains(&name.len()) {
             let message = format!("the group's name is {} bytes long; use 1 to 256", name.len());
@@ -144,12 +152,12 @@ impl Log {
         Ok(group)
     }
 
-    /// The names of the groups, in order.
+    /// Returns the names of the groups, sorted.
     pub fn groups(&self) -> Vec<String> {
         self.shared.groups.lock().keys().cloned().collect()
     }
 
-    /// Forgets a group that is not open. False if there is none of that name.
+    /// Deletes a group that is not open. Returns false if there is no group of that name.
     pub fn delete_group(&self, name: &str) -> Result<bool> {
         let disk = &*self.shared.options.disk;
         let dir = self.shared.store.dir();
@@ -173,6 +181,7 @@ impl fmt::Debug for Log {
     }
 }
 
+/// The log's background threads. Dropping this stops them, and then syncs the log.
 struct Threads {
     shared: Arc<Shared>,
     handles: Vec<JoinHandle<()>>,
@@ -186,7 +195,7 @@ impl Drop for Threads {
             bell.ring();
         }
         for handle in self.handles.drain(..) {
-            // A thread that panicked has said so already.
+            // A thread that panicked has already printed its panic.
             let _ = handle.join();
         }
         let _ = shared.store.sync().and_then(|_| shared.store.checkpoint());

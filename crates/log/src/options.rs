@@ -1,3 +1,5 @@
+//! The options for opening a log and for polling it.
+
 use std::fmt;
 use std::path::Path;
 use std::sync::Arc;
@@ -44,23 +46,24 @@ impl fmt::Debug for Options {
 }
 
 impl Options {
-    /// The defaults.
+    /// Returns the defaults.
     pub fn new() -> Self {
         Self::default()
     }
 
-    /// The size that segment files grow to: 256 MiB by default, and from 4 KiB to 1 GiB.
-    /// A payload or a batch can be this large at most, counting eight bytes more for each payload.
+    /// Sets the size that segment files grow to, from 4 KiB to 1 GiB. The default is 256 MiB. It is
+    /// also the largest size of a payload or a batch, counting eight extra bytes for each payload.
     pub fn segment_bytes(self, segment_bytes: usize) -> Self {
         Self { segment_bytes, ..self }
     }
 
-    /// What it means that an append has returned. By default, [`Durability::Async`].
+    /// Sets how safe a message is when its append returns. The default is [`Durability::Async`].
     pub fn durability(self, durability: Durability) -> Self {
         Self { durability, ..self }
     }
 
-    /// How long background syncs let writes gather: 50 µs by default. An idle log does no work.
+    /// Sets how long a background sync waits for more writes. The default is 50 µs. An idle log
+    /// does no work.
     pub fn commit_interval(self, commit_interval: Duration) -> Self {
         Self { commit_interval, ..self }
     }
@@ -75,7 +78,7 @@ impl Options {
         Self { retain_for: Some(age), ..self }
     }
 
-    /// For millpond's own tests.
+    /// Replaces the file system, for millpond's own tests.
     #[cfg(feature = "internals")]
     #[doc(hidden)]
     pub fn disk(self, disk: Arc<dyn Disk>) -> Self {
@@ -108,23 +111,23 @@ impl Default for Poll {
 }
 
 impl Poll {
-    /// The defaults.
+    /// Returns the defaults.
     pub const fn new() -> Self {
         Self { max: 256, wait: Duration::from_millis(1), spin: false }
     }
 
-    /// Returns up to this many messages. 0 counts as 1.
+    /// Sets the most messages that a poll returns. 0 counts as 1.
     pub const fn max(self, max: usize) -> Self {
         Self { max, ..self }
     }
 
-    /// Waits this long for the first message. [`Duration::MAX`] is for ever.
+    /// Sets how long a poll waits for the first message. [`Duration::MAX`] means no limit.
     pub const fn wait(self, wait: Duration) -> Self {
         Self { wait, ..self }
     }
 
-    /// With `true`, waits by spinning, which takes a core and saves the microseconds of a wake-up.
-    /// Otherwise it sleeps until the writer wakes it.
+    /// Sets whether a poll waits by spinning, which takes a core and saves the microseconds of a
+    /// wake-up. Otherwise the poll sleeps until the writer wakes it.
     pub const fn spin(self, spin: bool) -> Self {
         Self { spin, ..self }
     }

@@ -1,4 +1,5 @@
-//! What a log's handles and its two threads share.
+//! The state that a log's handles and its two background threads share, and the group commit that
+//! lets threads share a sync.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -18,42 +19,49 @@ pub struct Shared {
     pub start: AtomicU64,
     /// The offset after the last append.
     pub written: CachePadded<AtomicU64>,
-    /// The offset up to which a sync has reached.
+    /// The offset before which every message is synced.
     pub durable: AtomicU64,
+    /// Wakes the groups that are waiting for messages.
     pub readers: Bell,
+    /// Wakes the syncer thread.
     pub syncer: Bell,
+    /// Wakes the maintenance thread.
     pub maintenance: Bell,
-    /// Rung only on closing, for sleeps that nothing else should end.
+    /// Wakes threads only when the log closes, for sleeps that nothing else should end.
     pub closing: Bell,
     pub writers_core: WritersCore,
     pub maintenance_is_wanted: AtomicBool,
-    /// Set so that the syncer syncs once, although the durability is `Flush`.
+    /// Asks the syncer for one sync, even if the durability is `Flush`.
     pub sync_is_wanted: AtomicBool,
-    /// The syncer has recorded every sync, and sleeps until it hears of another.
+    /// Whether the next sync has to wake the syncer, which has recorded all earlier syncs in the
+    /// manifest and sleeps with no deadline.
     pub wake_syncer_after_sync: AtomicBool,
     pub is_closing: AtomicBool,
     pub groups: parking_lot::Mutex<BTreeMap<String, GroupFile>>,
-    /// The cursors that the syncer looks after.
+    /// The cursors of open groups whose durability is `Async`, which the syncer syncs.
     pub async_cursors: parking_lot::Mutex<Vec<Arc<Cursor>>>,
     rounds: Mutex<Rounds>,
-    /// For those who wait for an even round, and for an odd one.
+    /// Signals the end of a sync round. A thread that waits for round `n` waits on index `n % 2`.
     round_ended: [Condvar; 2],
 }
 
-/// On a cache line of its own, so that changing it does not slow those who read its neighbours.
+/// A value on a cache line of its own, so that changing it does not slow threads that read the
+/// neighbouring fields.
 #[repr(align(128))]
 pub struct CachePadded<T>(pub T);
 
+/// The number in the name of a group's cursor file, and whether a `Group` has that file open.
 pub struct GroupFile {
     pub number: u32,
     pub is_open: bool,
 }
 
+/// The progress of shared syncs. A round is one sync, which serves all the threads that it covers.
 #[derive(Default)]
 struct Rounds {
     /// How many syncs have begun.
     count: usize,
-    /// The offset that the running one will reach.
+    /// The offset that the running sync will reach, if one is running.
     running: Option<u64>,
 }
 
@@ -96,16 +104,19 @@ impl Shared {
         self.durable.load(Ordering::Acquire)
     }
 
-    /// The offset up to which readers may see. With `Sync`, never what power loss could take back.
+    /// Returns the offset up to which readers may read. With `Sync`, that excludes messages that
+    /// power loss could still undo.
     #[inline(always)]
     pub fn visible(&self) -> u64 {
         if self.options.durability == Durability::Sync { self.durable() } else { self.written() }
     }
 
-    /// Returns once all before the offset `end`, which has been written, is on the disk.
+    /// Returns once every message before the offset `end` is on the disk. Those messages must have
+    /// been written already.
     ///
-    /// Whoever finds no sync running does one for all. The others wait for that round if it covers
-    /// them, and otherwise for the next, which one of them is woken to begin.
+    /// A thread that finds no sync running starts one for all. Other threads wait for that round if
+    /// it covers their messages. Otherwise they wait for the next round, and one of them is woken
+    /// to start it.
     pub fn sync_to(&self, end: u64) -> Result<()> {
         let mut rounds = unpoisoned(self.rounds.lock());
         while self.durable() < end {
@@ -138,6 +149,8 @@ impl Shared {
         Ok(())
     }
 
+    /// Wakes the maintenance thread. Only the writer calls this, since it also records the writer's
+    /// core.
     pub fn wake_maintenance(&self) {
         self.writers_core.record();
         self.maintenance_is_wanted.store(true, Ordering::Release);

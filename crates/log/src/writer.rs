@@ -1,3 +1,5 @@
+//! The log's writer, which appends messages in each durability mode.
+
 use std::fmt;
 use std::ops::Range;
 use std::sync::atomic::Ordering;
@@ -10,11 +12,11 @@ use crate::{Durability, Error, Log, Result};
 /// see [`Log::wait_durable`].
 pub struct Writer {
     appender: Appender,
-    /// Once the log's end passes this, the caretaker has more to prepare.
+    /// The position at which the writer next wakes the maintenance thread to prepare more room.
     wake_maintenance_at: Position,
     durability: Durability,
     max_batch_bytes: usize,
-    /// Last, so that the log is closed after the appender has let go of it.
+    /// The open log. This field is last, so that the appender is dropped before the log closes.
     log: Log,
 }
 
@@ -43,17 +45,19 @@ impl Writer {
         Ok(offset)
     }
 
-    /// Like [`Writer::append`], but with [`Durability::Sync`] it does not wait for the sync. The
-    /// message is neither safe nor seen by readers until a [`Log::wait_durable`] or a later append has
-    /// covered it.
+    /// Appends a message as [`Writer::append`] does, but with [`Durability::Sync`] does not wait
+    /// for the sync. The message is then neither safe nor visible to readers until a
+    /// [`Log::wait_durable`] or a later append has synced it.
     pub fn append_no_wait(&mut self, payload: &[u8]) -> Result<u64> {
         Ok(self.write(&[payload])?.start)
     }
 
-    /// Appends messages that readers and recovery see all of or none of, and returns their offsets.
+    /// Appends messages atomically, and returns their offsets. Readers and recovery see all of them
+    /// or none.
     #[inline(never)]
     pub fn append_batch(&mut self, payloads: &[impl AsRef<[u8]>]) -> Result<Range<u64>> {
-        // Asked once: an `as_ref` that changed its answer must not outgrow the room it was given.
+        // Call `as_ref` only once for each payload: a second call could return more bytes than were
+        // reserved.
         let offsets = match payloads {
             [payload] => self.write(&[payload.as_ref()])?,
             _ => self.write(&payloads.iter().map(AsRef::as_ref).collect::<Vec<_>>())?,
@@ -87,6 +91,7 @@ impl Writer {
         Ok(start..self.appender.next_offset())
     }
 
+    /// Publishes the log's new end, and wakes the threads that are waiting for it.
     #[inline(always)]
     fn announce(&self) {
         let shared = &*self.log.shared;
@@ -97,7 +102,8 @@ impl Writer {
         }
     }
 
-    /// With a system call, since a sync write-protects mapped pages and each append would fault.
+    /// Appends with a system call instead of through the mapping. A sync write-protects mapped
+    /// pages, so with `Sync` each mapped append would cause a page fault.
     fn write_to_file(&mut self, payloads: &[&[u8]], bytes: usize) -> Result<()> {
         self.appender.reserve(bytes, 0)?;
         for payload in payloads {

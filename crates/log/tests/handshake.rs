@@ -1,8 +1,8 @@
 //! Checks with loom that a reader which goes to sleep is always woken, and then sees the bytes.
 //!
-//! The bell is the real one. Both barriers are full fences here, which is what `membarrier` makes of
-//! them; an `UnsafeCell` stands for the mapped bytes, which loom cannot see. A lost wake-up shows as
-//! a deadlock, since loom's timeouts never fire.
+//! The test uses the real `Bell`, the type that wakes sleeping readers. Both barriers are full
+//! fences here, which is the effect of `membarrier`. An `UnsafeCell` stands for the mapped bytes,
+//! which loom cannot see. A lost wake-up shows as a deadlock, since loom's timeouts never fire.
 
 #![allow(unsafe_code)]
 
@@ -58,7 +58,8 @@ fn model(readers: usize, messages: usize, skips_barrier: bool) {
                         assert!(
                             log.bell.wait(None, || log.written.load(Ordering::Acquire) > offset)
                         );
-                        // SAFETY: it is published, and loom fails the test if that is not enough.
+                        // SAFETY: the byte is published, and loom fails the test if this read races
+                        // with the write.
                         assert_eq!(log.bytes[offset].with(|byte| unsafe { *byte }), 7);
                     }
                 })
@@ -66,7 +67,7 @@ fn model(readers: usize, messages: usize, skips_barrier: bool) {
             .collect();
         barrier::SKIPS_BARRIER.with(|skips| skips.set(skips_barrier));
         for offset in 0..messages {
-            // SAFETY: it is not published yet.
+            // SAFETY: the byte is not published yet, so no reader touches it.
             log.bytes[offset].with_mut(|byte| unsafe { *byte = 7 });
             log.written.store(offset + 1, Ordering::Release);
             log.bell.ring();

@@ -1,4 +1,4 @@
-//! The public API.
+//! Tests of the log's public API: writers, groups, retention and durability.
 
 use std::fs;
 use std::io::{BufRead, BufReader};
@@ -13,7 +13,7 @@ use millpond_log::{Error, Group, Log, Options, Poll, Writer};
 const NOW: Poll = Poll::new().wait(Duration::ZERO);
 const LONG_WAIT: Poll = Poll::new().wait(Duration::from_secs(30));
 
-/// Of any length up to 300, and different for each offset.
+/// Returns the payload for `offset`. Its bytes and its length, from 0 to 300, vary with the offset.
 fn payload(offset: u64) -> Vec<u8> {
     offset.to_le_bytes().into_iter().cycle().take((offset * 7 % 301) as usize).collect()
 }
@@ -25,7 +25,7 @@ fn fill(log: &Log, writer: &mut Writer, count: u64) {
     }
 }
 
-/// The offsets of all that is there, checking each payload.
+/// Polls until no message is left, checks each payload, and returns the offsets.
 fn drain(group: &mut Group) -> Vec<u64> {
     let batches =
         std::iter::from_fn(|| Some(group.poll(NOW).unwrap()).filter(|batch| !batch.is_empty()));
@@ -98,7 +98,7 @@ fn a_sleeping_reader_is_woken_for_every_message() {
         }
     });
     for round in 0..5000 {
-        // Around the moment at which the reader stops spinning.
+        // Vary the delay, so that appends land around the moment when the reader stops spinning.
         let start = Instant::now();
         while start.elapsed() < Duration::from_micros(round % 50) {}
         writer.append(b"").unwrap();
@@ -350,7 +350,8 @@ fn a_torn_cursor_falls_back_to_the_one_before() {
     }
 }
 
-/// Appends a hundred, acks them last to first and prints its cursor, for ever.
+/// Loops until killed: appends 100 messages, acks them last to first, and prints the group's
+/// cursor.
 fn work_until_killed(dir: &Path) {
     let (log, mut writer) =
         Options::new().segment_bytes(1 << 20).durability(Flush).open(dir).unwrap();

@@ -1,4 +1,4 @@
-//! What opening makes of crashes and of damaged files.
+//! Tests of opening a log after crashes, power cuts and damage to its files.
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -31,7 +31,7 @@ fn contents(log: &Appender) -> Result<Vec<Vec<u8>>> {
     Ok(payloads)
 }
 
-/// Three segments on a real disk, with each entry synced.
+/// A log of three segments on a real disk, in which each entry was synced.
 struct Sample {
     dir: tempfile::TempDir,
     payloads: Vec<Vec<u8>>,
@@ -39,7 +39,8 @@ struct Sample {
 }
 
 impl Sample {
-    /// As `kill -9` leaves it: no checkpoint, so only the marks tell what was synced.
+    /// Returns a log as `kill -9` leaves it: with no final checkpoint, so only the marks record
+    /// what was synced.
     fn killed() -> Self {
         let dir = tempfile::tempdir().unwrap();
         let mut log = open(OsDisk, &dir).unwrap();
@@ -53,6 +54,7 @@ impl Sample {
         Self { dir, payloads, positions }
     }
 
+    /// Returns a log whose manifest records every entry as synced, as after a clean close.
     fn closed() -> Self {
         let sample = Self::killed();
         sample.reopen().unwrap();
@@ -73,6 +75,7 @@ impl Sample {
         fs::write(path, bytes).unwrap();
     }
 
+    /// Reopens the log, and returns the file and byte of the corruption that this must report.
     fn damage(&self) -> (PathBuf, usize) {
         match self.reopen() {
             Err(Error::Corrupt { path, byte, .. }) => (path, byte as usize),
@@ -170,7 +173,8 @@ fn a_young_log_survives_damage_to_either_copy_of_its_manifest() {
     }
 }
 
-/// Each change fails in turn. The next process goes on from the page cache, and then the power fails.
+/// Fails each change to the disk in turn. The next process continues from the page cache, and then
+/// the power fails.
 #[test]
 fn what_a_failed_sync_left_in_the_page_cache_is_not_trusted() {
     for (changes, fault) in (0..60).flat_map(|n| [(n, Fault::Error), (n, Fault::ErrorAndCrash)]) {
@@ -195,8 +199,9 @@ fn what_a_failed_sync_left_in_the_page_cache_is_not_trusted() {
     }
 }
 
-/// A power cut tears one batch and keeps the next. Recovery wipes that one, but its sync fails, so the next
-/// recovery reads zeros where the disk still has it. A new batch then ends just where it begins.
+/// A power cut tears one batch and keeps the next. Recovery wipes the kept batch, but its sync
+/// fails, so the next recovery reads zeros where the disk still has that batch. A new batch then
+/// ends exactly where the stale one begins, which must not make it valid again.
 #[test]
 fn a_wipe_whose_sync_failed_brings_nothing_back() {
     const SECTOR: usize = 512;
@@ -225,7 +230,8 @@ fn a_wipe_whose_sync_failed_brings_nothing_back() {
     }
 }
 
-/// A large batch has the segment before it shortened, and a kill can come before that is sealed.
+/// A large batch makes the writer truncate the current segment, and a kill can come before that
+/// segment is sealed.
 #[test]
 fn a_log_opens_on_a_full_disk_wherever_a_change_of_segment_was_cut() {
     for changes in 0..20 {
@@ -262,7 +268,7 @@ fn a_directory_has_one_owner() {
     assert!(open(OsDisk, &dir).is_ok());
 }
 
-/// The first release locks the directory itself, and nothing else.
+/// millpond's first release locks only the directory itself, and no lock file.
 #[test]
 fn an_owner_of_the_first_release_is_kept_out_and_keeps_us_out() {
     let dir = tempfile::tempdir().unwrap();
@@ -301,7 +307,8 @@ fn power_cuts_keep_every_synced_batch_and_only_whole_ones_in_order() {
     for seed in 0..300 {
         let mut random = fastrand::Rng::with_seed(seed);
         let mut disk = UnreliableDisk::new(16 << 20);
-        // Every payload, the counts at which batches end, and how many were synced or removed.
+        // The model is every payload written, the entry counts at which batches end, and how many
+        // entries were synced and removed.
         let mut written = vec![];
         let mut batch_ends = vec![0];
         let mut synced = 0;
@@ -317,7 +324,7 @@ fn power_cuts_keep_every_synced_batch_and_only_whole_ones_in_order() {
             synced = end;
 
             for _ in 0..random.usize(..40) {
-                // Few sizes, so that new frames often end where a lost one began.
+                // Use few sizes, so that new frames often end where a lost one began.
                 let mut payload = || vec![random.u8(..); [0, 504, 504, 5000][random.usize(..4)]];
                 let batch = [payload(), payload(), payload()][..random.usize(1..=3)].to_vec();
                 append(&mut log, &batch).unwrap();

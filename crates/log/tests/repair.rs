@@ -1,4 +1,5 @@
-//! A repair saves every intact entry under its own offset, and says exactly what it dropped.
+//! Tests that a repair keeps every intact entry at its own offset, and reports exactly what it
+//! dropped.
 
 use std::collections::BTreeSet;
 use std::fs;
@@ -18,7 +19,7 @@ fn payload(offset: u64) -> Vec<u8> {
     format!("{offset:0>80}").into()
 }
 
-/// Three segments, in batches of four, and a group that has acked ten.
+/// Creates a log of three segments, written in batches of four, with a group whose cursor is at 10.
 fn sample() -> (tempfile::TempDir, PathBuf) {
     let parent = tempfile::tempdir().unwrap();
     let dir = parent.path().join("log");
@@ -44,7 +45,8 @@ fn check(dir: &Path) -> Report {
     raw::check(dir, &mut |_| {}, &mut |_, _| Ok(())).unwrap()
 }
 
-/// Repairs, and returns the offsets that are gone, having checked that they are the reported ones.
+/// Repairs the log, checks that the report names exactly the offsets that are gone, and returns
+/// them.
 fn repair(dir: &Path) -> BTreeSet<u64> {
     let report = check(dir);
     assert!(!report.damage.is_empty());
@@ -123,7 +125,8 @@ fn a_lost_manifest_or_cursor_costs_no_entry() {
     }
 }
 
-/// The first of two gaps before a mark was taken to be empty, which renumbered all in between.
+/// With two gaps before a mark, taking the first to be empty would renumber the entries between
+/// them.
 #[test]
 fn damage_in_two_places_between_marks_leaves_the_offsets_between_them_alone() {
     let (_parent, dir) = sample();
@@ -153,7 +156,8 @@ fn what_cannot_be_counted_is_said_to_be_so_and_the_rest_is_still_saved() {
     assert_eq!(check(&dir).damage[0].lost, None);
 }
 
-/// With nothing to say that the last batch was synced, it was dropped as a torn write.
+/// Without a manifest, nothing records that the last batch was synced. It must still not be dropped
+/// as a torn write.
 #[test]
 fn without_a_manifest_the_last_batch_counts_as_confirmed() {
     let (_parent, dir) = sample();

@@ -3,7 +3,7 @@
 use super::Cursor;
 use crate::{Result, config::Config};
 
-/// The headers that every request has.
+/// Returns the headers that every request has.
 pub fn headers(cfg: &Config) -> String {
     let auth = cfg.auth.as_ref().map(|auth| format!("Authorization: {auth}\r\n"));
     format!("Host: localhost\r\n{}", auth.unwrap_or_default())
@@ -18,7 +18,7 @@ pub fn post(out: &mut Vec<u8>, path: &str, headers: &str, json: &[&[u8]]) {
     }
 }
 
-/// The body and total length of the first response, or `None` if it is incomplete.
+/// Returns the body and total length of the first response, or `None` if it is incomplete.
 pub fn response(input: &[u8]) -> Result<Option<(&str, usize)>> {
     let Some((status, json, length)) = message(input)? else { return Ok(None) };
     if !status.starts_with("HTTP/1.1 2") {
@@ -27,7 +27,8 @@ pub fn response(input: &[u8]) -> Result<Option<(&str, usize)>> {
     Ok(Some((json, length)))
 }
 
-/// The same for a request or a response, after its first line.
+/// Parses the first request or response in `input`. Returns its first line, body and total length,
+/// or `None` if it is incomplete.
 pub fn message(input: &[u8]) -> Result<Option<(&str, &str, usize)>> {
     let mut c = Cursor::new(input);
     let Some(first) = c.line() else { return Ok(None) };
@@ -44,7 +45,8 @@ pub fn message(input: &[u8]) -> Result<Option<(&str, &str, usize)>> {
     Ok(Some((first, std::str::from_utf8(json)?, c.at)))
 }
 
-/// Each string that follows `prefix` in compact JSON. Our ids and bodies need no unescaping.
+/// Returns each string that follows `prefix` in compact JSON. It does not unescape them, which
+/// qload's ids and bodies never need.
 pub fn strings_after<'a>(json: &'a str, prefix: &'a str) -> impl Iterator<Item = &'a str> {
     memchr::memmem::find_iter(json.as_bytes(), prefix).filter_map(move |at| {
         let value = &json[at + prefix.len()..];

@@ -1,12 +1,14 @@
-//! pgmq, over PostgreSQL's simple queries: a window's messages go out as one batch, then read and delete.
+//! pgmq, over PostgreSQL's simple queries. A window's messages are sent as one batch, and consumers
+//! read and then delete them.
 
 use super::{Emit, Event, Protocol};
 use crate::{Result, config::Config};
 use std::collections::VecDeque;
 
-/// What the next query's rows are.
+/// A query that is waiting for its result.
 enum Pending {
-    /// The start of the session, or the making of the queue, which is the last step if true.
+    /// A step of the handshake: the session's startup, or the creation of the queue. The flag is
+    /// true for the last step.
     Opening(bool),
     Send(Vec<u64>),
     Read {
@@ -38,7 +40,7 @@ impl Pgmq {
     }
 }
 
-/// With its length before it, and a NUL after.
+/// Writes `bytes` with a length before them and a NUL after, as PostgreSQL's protocol requires.
 fn sized(out: &mut Vec<u8>, bytes: &[u8]) {
     out.extend((bytes.len() as u32 + 5).to_be_bytes());
     out.extend_from_slice(bytes);
@@ -92,7 +94,8 @@ impl Protocol for Pgmq {
         let Some(&[kind, a, b, c, d]) = input.first_chunk() else { return Ok(None) };
         let end = 1 + u32::from_be_bytes([a, b, c, d]) as usize;
         let Some(payload) = input.get(5..end) else { return Ok(None) };
-        // Each row has one column, after their count and its length.
+        // Each row has one column, whose value follows six bytes: the column count and the value's
+        // length.
         let value = || std::str::from_utf8(&payload[6..]);
         match (kind, self.pending.front_mut()) {
             (b'E', _) => return Err(String::from_utf8_lossy(payload).into()),

@@ -1,8 +1,8 @@
-//! Keeps a directory to one owner, with two locks.
+//! Gives a directory a single owner, by locking both the directory and a file in it.
 //!
-//! On NFS a lock on a directory stays on its own machine, and only one on a regular file reaches the
-//! server. The directory is locked as well, since the first release knows only that lock, and since
-//! somebody may remove the file.
+//! On NFS a lock on a directory is local to its machine, and only a lock on a regular file reaches
+//! the server. The directory is locked as well, because millpond's first release takes only that
+//! lock, and because somebody may remove the file.
 
 use std::fs::{File, OpenOptions, TryLockError};
 use std::io::{self, ErrorKind};
@@ -11,13 +11,15 @@ use std::path::Path;
 
 use super::Lock;
 
-/// It is empty, and is never removed or replaced, so all who open it lock the same file.
+/// The name of the lock file. The file is empty, and is never removed or replaced, so every process
+/// locks the same one.
 const FILE_NAME: &str = "lock";
 
 pub struct DirLock(Vec<File>);
 
 impl DirLock {
-    /// `None` if somebody else has the directory.
+    /// Locks `dir`, or returns `None` if it is locked already. A missing lock file is created only
+    /// if `may_create` is set.
     pub fn take(dir: &Path, may_create: bool) -> io::Result<Option<Lock>> {
         let mut lock = Self(Vec::new());
         if !lock.add(File::open(dir)?)? {
@@ -27,7 +29,7 @@ impl DirLock {
         Ok(is_ours.then(|| Box::new(lock) as Lock))
     }
 
-    /// False if somebody else has locked `file`.
+    /// Locks `file` and keeps it open. Returns false if it is locked already.
     fn add(&mut self, file: File) -> io::Result<bool> {
         match file.try_lock() {
             Ok(()) => self.0.push(file),
@@ -40,14 +42,16 @@ impl DirLock {
 
 impl Drop for DirLock {
     fn drop(&mut self) {
-        // Closing is not enough: a child between fork and exec shares the descriptor, and the lock.
+        // Closing the file may not unlock it: a child process between fork and exec shares the
+        // descriptor, and so the lock.
         for file in self.0.iter().rev() {
             let _ = file.unlock();
         }
     }
 }
 
-/// `None` if the file is missing and is not made.
+/// Opens the lock file. Returns `None` if it is missing, and either `may_create` is false or the
+/// disk is full.
 fn open_file(dir: &Path, may_create: bool) -> io::Result<Option<File>> {
     // NFS gives an exclusive lock only to a file that is open for writing.
     let path = dir.join(FILE_NAME);
@@ -56,12 +60,13 @@ fn open_file(dir: &Path, may_create: bool) -> io::Result<Option<File>> {
     if may_create {
         match options.clone().create_new(true).open(&path) {
             Ok(file) => {
-                // A command that root runs must not lock the directory's owner out. Others may not
-                // give a file away, and have no need to.
+                // Give the file to the directory's owner, whom a command run by root would
+                // otherwise lock out. For other users this call may fail, and is not needed.
                 let _ = fchown(&file, Some(dir.metadata()?.uid()), None);
                 return Ok(Some(file));
             }
-            // A directory of the first release has to open on a full disk too, so that it can drain.
+            // A directory from the first release has no lock file, and must still open on a full
+            // disk so that it can be drained.
             Err(error)
                 if matches!(
                     error.kind(),

@@ -1,4 +1,4 @@
-//! Files in anonymous memory, for a log that leaves nothing behind.
+//! A `Disk` whose files are in anonymous memory, for a log that leaves nothing behind.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::io::{self, ErrorKind};
@@ -93,6 +93,7 @@ impl Contents {
         Ok(Self { map: Arc::new(MmapMut::map_anon(size)?.into()), size })
     }
 
+    /// Returns the mapping, or an error if the file does not have `len` bytes at `at`.
     fn map_covering(&self, at: usize, len: usize) -> io::Result<&MmapRaw> {
         if at + len <= self.size { Ok(&self.map) } else { Err(ErrorKind::UnexpectedEof.into()) }
     }

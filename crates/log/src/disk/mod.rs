@@ -1,4 +1,5 @@
-//! The one seam through which files are reached. Internal to millpond: it can change in any release.
+//! The `Disk` and `File` traits, through which the log reaches its files. Internal to millpond:
+//! this module can change in any release.
 
 mod lock;
 mod memory;
@@ -19,11 +20,12 @@ pub use memory::MemoryDisk;
 pub use os::OsDisk;
 pub use unreliable::{Fault, UnreliableDisk};
 
-/// Keeps a directory locked until it is dropped.
+/// A guard that keeps a directory locked until it is dropped.
 pub type Lock = Box<dyn Any + Send + Sync>;
 
 mod sealed {
-    /// The safety of the mappings rests on how a disk behaves, so only this crate makes disks.
+    /// A marker that keeps other crates from implementing `Disk` and `File`, because the memory
+    /// safety of the mappings depends on how those behave.
     pub trait Sealed {}
 }
 
@@ -33,9 +35,9 @@ pub trait Disk: sealed::Sealed + Send + Sync {
     fn make_dirs(&self, dir: &Path) -> io::Result<usize>;
     /// Removes a directory and all that is in it.
     fn remove_dir(&self, dir: &Path) -> io::Result<()>;
-    /// `None` if the directory is locked already.
+    /// Locks a directory, or returns `None` if it is locked already.
     fn lock(&self, dir: &Path) -> io::Result<Option<Lock>>;
-    /// The names of the files and directories in `dir`.
+    /// Returns the names of the files and directories in `dir`.
     fn list(&self, dir: &Path) -> io::Result<Vec<String>>;
     fn sync_dir(&self, dir: &Path) -> io::Result<()>;
     fn available_bytes(&self, dir: &Path) -> io::Result<u64>;
@@ -45,7 +47,8 @@ pub trait Disk: sealed::Sealed + Send + Sync {
     fn rename(&self, from: &Path, to: &Path) -> io::Result<()>;
     fn remove(&self, path: &Path) -> io::Result<()>;
 
-    /// For a new log. It comes from the operating system, by way of the standard library's hash keys.
+    /// Returns a random salt for a new log's checksums. The randomness comes from the operating
+    /// system, by way of the standard library's hash keys.
     fn salt(&self) -> u64 {
         RandomState::new().hash_one(())
     }
@@ -62,10 +65,10 @@ pub trait File: sealed::Sealed + Send + Sync {
     /// Overwrites allocated bytes.
     fn write_at(&self, at: usize, bytes: &[u8]) -> io::Result<()>;
     fn sync(&self) -> io::Result<()>;
-    /// A shared mapping of the whole file.
+    /// Returns a shared mapping of the whole file.
     fn map(&self) -> io::Result<Arc<MmapRaw>>;
 
-    /// When it was last written, if the disk keeps track.
+    /// Returns when the file was last written, if the disk keeps track.
     fn modified(&self) -> Option<std::time::SystemTime> {
         None
     }
@@ -75,7 +78,7 @@ pub trait File: sealed::Sealed + Send + Sync {
         self.sync()
     }
 
-    /// A size past which the file is known to hold only zeros.
+    /// Returns a size past which the file is known to contain only zeros.
     fn written_size(&self) -> io::Result<usize> {
         self.size()
     }
@@ -84,14 +87,16 @@ pub trait File: sealed::Sealed + Send + Sync {
 /// Creates a directory and its parents durably, unless they exist.
 pub fn create_dir(disk: &dyn Disk, dir: &Path) -> io::Result<()> {
     let made = disk.make_dirs(dir)?;
-    // Whoever made it, or any of its parents, may have failed before their syncs. It would then be empty.
+    // An earlier process may have created `dir` or its parents, and failed before it synced them.
+    // `dir` would then be empty, so in that case sync every level.
     let levels_to_sync = if disk.list(dir)?.is_empty() { usize::MAX } else { 1 };
     for (level, path) in named_ancestors(dir)
         .take(levels_to_sync)
         .enumerate()
         .filter(|(_, it)| it.parent().is_some())
     {
-        // A directory that we have not changed need not be ours to read, or on a file system that can sync.
+        // Ignore these errors for a directory that this call did not change: it may be unreadable
+        // to this user, or on a file system that cannot sync.
         let ignorable = [Errno::ACCESS, Errno::PERM, Errno::INVAL, Errno::ROFS, Errno::NOTSUP];
         let is_ignorable = |error: &io::Error| {
             level >= made && Errno::from_io_error(error).is_some_and(|is| ignorable.contains(&is))
@@ -106,12 +111,12 @@ fn parent_of(path: &Path) -> &Path {
     path.parent().filter(|parent| !parent.as_os_str().is_empty()).unwrap_or(Path::new("."))
 }
 
-/// `dir` and its parents, as far as it names them.
+/// Returns `dir` and then its parents, as far as the path names them.
 fn named_ancestors(dir: &Path) -> impl Iterator<Item = &Path> {
     dir.ancestors().filter(|path| !path.as_os_str().is_empty())
 }
 
-/// Creates a small file durably, and whole or not at all.
+/// Creates a small file durably and atomically: a crash leaves all of it or none.
 pub fn create_whole(disk: &dyn Disk, path: &Path, contents: &[u8]) -> io::Result<()> {
     let draft = path.with_added_extension("new");
     let file = disk.create(&draft)?;

@@ -1,4 +1,4 @@
-//! The operating system's files.
+//! The `Disk` that uses the operating system's files.
 
 use std::fs::{self, OpenOptions};
 use std::io;
@@ -16,7 +16,7 @@ use super::{Disk, File, Lock, named_ancestors, sealed::Sealed};
 pub struct OsDisk;
 
 impl OsDisk {
-    /// Like [`Disk::lock`], but it creates no file.
+    /// Locks a directory as [`Disk::lock`] does, but never creates the lock file.
     pub fn lock_to_read(&self, dir: &Path) -> io::Result<Option<Lock>> {
         DirLock::take(dir, false)
     }
@@ -81,7 +81,8 @@ impl File for OsFile {
     }
 
     fn allocate(&self, size: usize) -> io::Result<()> {
-        // macOS counts from the end of the space that the file has, and would reserve it all again.
+        // macOS allocates from the end of the space that the file already has, so it would reserve
+        // the whole size again.
         if cfg!(target_vendor = "apple") && size <= self.size()? {
             return Ok(());
         }
@@ -121,10 +122,11 @@ impl File for OsFile {
         self.0.metadata().and_then(|metadata| metadata.modified()).ok()
     }
 
-    /// Unlike `fdatasync`, this leaves alone the pages that were made ready ahead of the writer.
+    /// Syncs `range` with `msync`. Unlike `fdatasync`, that does not write out the pages that were
+    /// faulted in ahead of the writer.
     fn sync_range(&self, map: &MmapRaw, range: std::ops::Range<usize>) -> io::Result<()> {
         // Writing a page out write-protects it, which interrupts the writer's core once for each
-        // page. Unmapping them first does that once for all.
+        // page. Unmapping the pages first interrupts it only once.
         #[cfg(target_os = "linux")]
         if range.len() >= 256 << 10 {
             crate::raw::mapping::unmap_pages(map, range.clone());
@@ -134,7 +136,8 @@ impl File for OsFile {
         if cfg!(target_os = "linux") { Ok(()) } else { self.sync() }
     }
 
-    /// Elsewhere, we cannot rely on a hole to have no unwritten data.
+    /// Returns the end of the file's last data that is not a hole. This is for Linux only: on other
+    /// systems a reported hole may contain data that is not written out yet.
     #[cfg(target_os = "linux")]
     fn written_size(&self) -> io::Result<usize> {
         use rustix::fs::SeekFrom;
@@ -145,7 +148,7 @@ impl File for OsFile {
             match hole {
                 Ok(hole) => end = hole,
                 Err(Errno::NXIO) => return Ok(end as usize),
-                // This file system cannot tell.
+                // This file system cannot report holes.
                 Err(_) => return self.size(),
             }
         }

@@ -17,40 +17,48 @@ const SECTOR: usize = 512;
 pub struct UnreliableDisk(Arc<Shared>);
 
 struct Shared {
+    /// The files as a running process sees them. It stands for the page cache.
     cache: MemoryDisk,
-    /// Held through every change, so that a power cut sees one moment.
+    /// The disk's state. It is locked throughout each change, so that a power cut sees none half
+    /// done.
     state: Mutex<State>,
 }
 
 #[derive(Default)]
 struct State {
+    /// The files that exist now.
     names: BTreeMap<PathBuf, Arc<Inode>>,
+    /// The files that existed when their directories were last synced.
     synced_names: BTreeMap<PathBuf, Arc<Inode>>,
     /// Each directory, and whether its parent has been synced since it was made.
     dirs: BTreeMap<PathBuf, bool>,
     capacity: usize,
     syncs_fail: bool,
-    /// With the number of changes that succeed before it.
+    /// The fault to inject, and the number of changes that succeed before it.
     planned: Option<(Fault, u32)>,
+    /// The last fault that was injected.
     struck: Option<Fault>,
 }
 
-/// What can befall a change. A write that it strikes is half done.
+/// A failure to inject into a change to the disk. If the change is a write, half of its bytes are
+/// written.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Fault {
-    /// That one change fails.
+    /// One change fails, and later ones succeed.
     Error,
-    /// The process is gone, so no later change happens either.
+    /// The process dies, so no later change happens either.
     Crash,
-    /// The one, and at once the other.
+    /// A change fails as with `Error`, so a sync drops its sectors, and then the process dies at
+    /// once.
     ErrorAndCrash,
 }
 
+/// A file's contents, both as cached and as last synced.
 struct Inode {
     cached: Arc<dyn File>,
     synced: Mutex<Vec<u8>>,
-    /// The sectors of a failed sync. As in Linux, they can still be read, but count as clean: no later
-    /// sync writes them unless they are changed again.
+    /// The sectors that a failed sync did not write. As in Linux, they can still be read, but count
+    /// as clean: no later sync writes them unless they are changed again.
     dropped: Mutex<BTreeSet<usize>>,
 }
 
@@ -64,17 +72,18 @@ impl UnreliableDisk {
         self.0.state.lock().capacity = capacity;
     }
 
-    /// Lets `changes` more succeed, and strikes the next.
+    /// Lets `changes` more changes succeed, and injects `fault` into the next.
     pub fn plan(&self, fault: Fault, changes: u32) {
         self.0.state.lock().planned = Some((fault, changes));
     }
 
-    /// The last fault since [`Self::revive`].
+    /// Returns the last fault that was injected since [`Self::revive`].
     pub fn struck(&self) -> Option<Fault> {
         self.0.state.lock().struck
     }
 
-    /// For the next process, which finds the page cache as it was.
+    /// Clears planned and injected faults, as if a new process had started. The page cache stays as
+    /// it was.
     pub fn revive(&self) {
         let mut state = self.0.state.lock();
         state.planned = None;
@@ -89,8 +98,8 @@ impl UnreliableDisk {
         self.0.state.lock().used_bytes()
     }
 
-    /// The disk as it would be found if power failed now: each unsynced sector, creation and
-    /// removal has happened or not, as `seed` decides. A few sectors are torn.
+    /// Returns a copy of the disk as it would be if power failed now. `seed` decides which unsynced
+    /// sectors, creations and removals have reached it. A few sectors are torn.
     pub fn after_power_cut(&self, seed: u64) -> io::Result<Self> {
         let state = self.0.state.lock();
         let after = Self::new(state.capacity);
@@ -150,6 +159,7 @@ impl State {
         self.struck.is_some_and(|fault| fault != Fault::Error)
     }
 
+    /// Counts a change, and fails it if the planned fault is due or the process has crashed.
     fn check_change(&mut self) -> io::Result<()> {
         let has_crashed = self.has_crashed();
         match &mut self.planned {
@@ -173,6 +183,7 @@ impl State {
 }
 
 impl Shared {
+    /// Locks the state for one change, or fails if a fault hits that change.
     fn change(&self) -> io::Result<MutexGuard<'_, State>> {
         let mut state = self.state.lock();
         state.check_change().map(|()| state)
@@ -194,7 +205,7 @@ impl Inode {
 impl Sealed for UnreliableDisk {}
 
 impl Disk for UnreliableDisk {
-    /// A simulation can seed this.
+    /// Returns a salt from `fastrand`, which a simulation can seed.
     fn salt(&self) -> u64 {
         fastrand::u64(..)
     }

@@ -1,4 +1,4 @@
-//! The log's one writer.
+//! The raw log's one writer, which frames entries, writes them, and moves on to new segments.
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
@@ -13,39 +13,46 @@ use super::store::Store;
 use crate::error::Context;
 use crate::{Error, Result};
 
-/// Marks lie at most this far apart, unless a batch is longer, so that a search soon finds one.
+/// The most bytes between two marks (frames that record an offset), unless a batch is longer. It
+/// keeps a search for a mark short.
 const MARK_INTERVAL: usize = 64 << 10;
-/// Every segment keeps room for the mark before a batch and the seal after it.
+/// The room that a batch needs besides its entries: for a mark before it, and for the seal that may
+/// end the segment after it.
 const OVERHEAD: usize = MARK_BYTES + SEAL_BYTES;
-/// A segment with more unused room than this gives it back before it is sealed.
+/// A segment with more unused bytes than this is truncated before it is sealed.
 const TRIM_ABOVE: usize = 64 << 10;
+/// The most capacity that the write buffer keeps after a commit.
 const MAX_IDLE_BUFFER_BYTES: usize = 1 << 20;
 /// How much [`Appender::zero_ahead`] writes at a time.
 const ZEROED_BYTES: usize = 512 << 10;
-/// That pays once this many syncs share it.
+/// How many syncs have to share one run of zeros for writing it to be worthwhile.
 const MIN_SYNCS_PER_ZEROING: u32 = 16;
-/// One write of them. Linux caches a large write as one large page, which each sync then has to go through.
+/// The buffer for one write of zeros. It is small because Linux caches a large write as one large
+/// page, all of which each later sync has to go through.
 static ZEROS: [u8; 16 << 10] = [0; _];
 
-/// Appends batches: [`reserve`](Self::reserve) begins one, [`push`](Self::push) adds its entries,
-/// and [`commit`](Self::commit) writes all that has gathered.
+/// A writer of batches: [`reserve`](Self::reserve) begins one, [`push`](Self::push) adds its
+/// entries, and [`commit`](Self::commit) writes all the batches that have gathered.
 pub struct Appender {
     store: Arc<Store>,
     segment: Arc<Segment>,
     tail: Tail,
     next_offset: u64,
-    /// Where the last mark is in this segment, and what it says was synced.
+    /// The byte of this segment's last mark, and the synced position that the mark records.
     marked: (usize, Position),
-    /// The byte at which the fast path ends, and the store's events when it was opened.
+    /// The byte up to which `try_append` may write, or 0 if the fast path is closed.
     fast_until: usize,
+    /// The store's count of syncs and failures when the fast path was opened. A change closes the
+    /// path.
     seen_events: u32,
     /// The batches that are not written yet.
     staged: Vec<u8>,
-    /// Where its newest entry starts. That one's header waits until we know whether it is the last.
+    /// Where the newest entry starts in `staged`. Its header is filled in once it is known whether
+    /// the entry ends its batch.
     open_entry: Option<usize>,
-    /// Up to here the file has been written, if only with zeros.
+    /// The position up to which `zero_ahead` has written zeros.
     zeroed: Position,
-    /// How many syncs in a row were small enough for zeros to pay.
+    /// How many syncs in a row were small enough for `zero_ahead` to be worthwhile.
     small_syncs: u32,
 }
 
@@ -71,21 +78,23 @@ impl Appender {
         &self.store
     }
 
-    /// The end of all that was pushed, committed or not.
+    /// Returns the position after the last entry that was pushed, committed or not.
     #[inline(always)]
     pub fn end(&self) -> Position {
         Position::new(self.segment.number(), self.tail.end() + self.staged.len())
     }
 
-    /// The offset that the next entry gets.
+    /// Returns the offset that the next entry will get.
     #[inline(always)]
     pub fn next_offset(&self) -> u64 {
         self.next_offset
     }
 
-    /// Call this between a commit and its sync. The first write to a reserved block makes the sync
-    /// commit the file system's own journal too, which doubles its time. So while syncs are small,
-    /// this has one of them do that for many.
+    /// Writes zeros ahead of the log's end while syncs are small. Call this between a commit and
+    /// its sync.
+    ///
+    /// The first write to a reserved block makes the sync commit the file system's own journal too,
+    /// which doubles its time. With the zeros, one sync pays that cost for many.
     pub fn zero_ahead(&mut self) {
         let end = Position::new(self.segment.number(), self.tail.end());
         let unsynced = end.0.saturating_sub(self.store.synced().0);
@@ -102,14 +111,16 @@ impl Appender {
         }
     }
 
-    /// The size that the segment being written was made with.
+    /// Returns the size of the current segment, before any trimming.
     pub fn segment_bytes(&self) -> usize {
         self.segment.mapping.size()
     }
 
-    /// Ends the open batch and begins one of at most `bytes`, frame headers included. It fails, with
-    /// the new batch not begun, unless `headroom` more bytes are reserved behind that. A later batch
-    /// can use all of those, however they are spread over files.
+    /// Ends the open batch, and begins one of at most `bytes`, frame headers included.
+    ///
+    /// It also reserves `headroom` more bytes after the new batch, and fails without beginning the
+    /// batch if it cannot. A later batch can use the whole headroom, even if that is spread over
+    /// several files.
     pub fn reserve(&mut self, bytes: usize, headroom: usize) -> Result<()> {
         self.close_entry(Kind::Last);
         self.fast_until = 0;
@@ -125,11 +136,12 @@ impl Appender {
         let spares = &self.store.spares;
         let needed = MARK_BYTES + needed;
         let unused = self.tail.room().saturating_sub(SEAL_BYTES);
-        // Owners count on a sealed segment wasting a quarter of its size at most, however small it is.
+        // Callers rely on a sealed segment wasting at most a quarter of its size, however small it
+        // is.
         let trimmed = if unused > TRIM_ABOVE.min(self.segment_bytes() / 4) { unused } else { 0 };
         spares.check_space((needed + headroom).saturating_sub(trimmed))?;
         if trimmed > 0 {
-            // First, since the next segment may need the space.
+            // Trim this segment first, since the next one may need the space.
             self.tail.trim(SEAL_BYTES).cannot("shorten", &self.segment.path)?;
         }
         spares.fit_next(needed)?;
@@ -137,8 +149,9 @@ impl Appender {
         self.roll().map_err(|error| self.store.fail(error))
     }
 
-    /// If [`Self::reserve`] would now have to make a file, which takes syncs: the room to ask of
-    /// [`Store::prepare`] first. Ask again afterwards. `None` also if the disk is too full for that.
+    /// Returns the room to ask of [`Store::prepare`], if [`Self::reserve`] would otherwise have to
+    /// create a file, which takes syncs. Call this again after preparing. Returns `None` if no file
+    /// is needed, or if the disk is too full.
     #[inline]
     pub fn room_to_prepare(&self, bytes: usize, headroom: usize) -> Option<usize> {
         let spares = &self.store.spares;
@@ -189,7 +202,7 @@ impl Appender {
     }
 
     /// Appends a whole batch through the mapping, with no system call. `bytes` is its size, frame
-    /// headers included. Nothing may be pushed and not committed.
+    /// headers included. All pushed entries must have been committed.
     pub fn append_mapped(&mut self, batch: &[&[u8]], bytes: usize) -> Result<()> {
         debug_assert!(self.staged.is_empty());
         self.reserve(bytes, 0)?;
@@ -204,8 +217,9 @@ impl Appender {
         Ok(())
     }
 
-    /// Lets [`Self::try_append`] go on for up to `bytes`, as long as nothing needs attention. It ends
-    /// with the next `reserve`.
+    /// Opens the fast path, which lets [`Self::try_append`] write up to `bytes`. The path closes
+    /// early when a mark is due, the segment is full, the log is synced or fails, or `reserve` is
+    /// called.
     pub fn open_fast_path(&mut self, bytes: usize) {
         self.seen_events = self.store.events();
         let until_mark = (self.marked.0 + MARK_INTERVAL).saturating_sub(self.tail.end());
@@ -214,7 +228,8 @@ impl Appender {
         self.fast_until = if may_open { self.tail.end() + bytes } else { 0 };
     }
 
-    /// Appends a batch of one through the mapping, if that is all there is to do.
+    /// Appends a batch of one entry through the mapping. Returns false, and writes nothing, if the
+    /// fast path is closed or the entry does not fit in it.
     #[inline(always)]
     pub fn try_append(&mut self, payload: &[u8]) -> bool {
         let fits = self.tail.end() + FRAME_HEADER_BYTES + payload.len() <= self.fast_until;
@@ -232,7 +247,7 @@ impl Appender {
         self.tail.put(self.segment.framing.header(self.tail.end(), kind, payload), payload);
     }
 
-    /// Seals the segment being written, so that it can be removed.
+    /// Seals the current segment and starts a new one, so that the sealed one can be removed.
     pub fn start_segment(&mut self) -> Result<()> {
         self.commit()?;
         self.store.check()?;
@@ -251,6 +266,7 @@ impl Appender {
         Ok(())
     }
 
+    /// Fills in the header of the newest staged entry, if it has none yet.
     #[inline]
     fn close_entry(&mut self, kind: Kind) {
         if let Some(start) = self.open_entry.take() {
@@ -260,6 +276,8 @@ impl Appender {
         }
     }
 
+    /// Returns whether the next batch needs a mark before it: after a sync, or `MARK_INTERVAL`
+    /// bytes after the last mark.
     #[inline(always)]
     fn mark_is_due(&self) -> bool {
         let (byte, synced) = self.marked;
@@ -288,11 +306,13 @@ impl Appender {
             base_offset: self.next_offset,
             found_sealed: false,
         });
-        // First, since a reader who meets a seal has to find the next segment, even after a failure.
+        // Write the next segment's first mark before the seal. A reader that meets a seal has to
+        // find the next segment, even after a failure.
         let byte = tail.end();
         let mark = Mark { offset: self.next_offset, synced: store.synced() };
         tail.write(&framing.mark(byte, mark)).cannot("write", &next.path)?;
-        // Under the lock, so that readers and syncs see the seal and the next segment together.
+        // Write the seal under the lock, so that readers and syncs see it and the next segment
+        // together.
         let mut chain = store.chain.lock();
         let seal = self.segment.framing.seal(self.tail.end());
         self.tail.write(&seal).cannot("write", &self.segment.path)?;

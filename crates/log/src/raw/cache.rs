@@ -8,24 +8,28 @@ use super::segment::Segment;
 /// How many pages one system call asks about. Entries that are read together mostly lie together.
 const WINDOW_PAGES: usize = 32;
 
-/// Looks at the page cache of one log. It remembers its last look, so use it briefly.
+/// A check of which entries of one log are in the page cache. It remembers its last result, which
+/// goes stale, so use it only briefly.
 #[derive(Default)]
 pub struct CacheProbe {
-    /// The segment and the first page that `flags` are about.
+    /// The segment number and the first page that `flags` describes.
     window: Option<(u32, usize)>,
+    /// The output of `mincore`: the lowest bit of each byte says whether that page is in memory.
     flags: [u8; WINDOW_PAGES],
-    /// A segment, and the whole pages of it that were last found in memory. The next entry mostly lies there too.
+    /// The segment number and the byte range of the pages that were last found in memory. The next
+    /// entry usually lies there too.
     found: (u32, Range<usize>),
 }
 
 impl CacheProbe {
-    /// Whether the entry at `position` is wholly in memory.
+    /// Returns whether the entry at `position` is wholly in memory.
     #[inline]
     pub fn has_entry(&mut self, segment: &Segment, position: Position) -> bool {
         self.pass_frame(segment, position.byte()).is_some()
     }
 
-    /// If the frame at `byte` is wholly in memory: whether it is an entry, and where it ends.
+    /// Returns whether the frame at `byte` is an entry, and where it ends. Returns `None` unless
+    /// there is a frame that is wholly in memory.
     #[inline]
     pub(super) fn pass_frame(&mut self, segment: &Segment, byte: usize) -> Option<(bool, usize)> {
         if !self.has_bytes(segment, byte..byte + FRAME_HEADER_BYTES) {

@@ -1,11 +1,12 @@
 //! CRC32C of a frame. For short frames a call into the `crc32c` crate costs three times the
 //! checksum itself, so that case is inlined where the processor has the instruction.
 
-/// From here on the crate wins, by running three streams at once.
+/// The payload size from which the `crc32c` crate is faster than the inlined code, because it runs
+/// three streams at once.
 #[cfg(target_arch = "x86_64")]
 const INLINE_BELOW: usize = 2048;
 
-/// The CRC32C of `seed` and `word`, little-endian, followed by `payload`.
+/// Returns the CRC32C of `seed` and `word`, little-endian, followed by `payload`.
 #[inline(always)]
 pub fn frame(seed: u64, word: u32, payload: &[u8]) -> u32 {
     #[cfg(target_arch = "x86_64")]
@@ -17,8 +18,8 @@ pub fn frame(seed: u64, word: u32, payload: &[u8]) -> u32 {
     portable(seed, word, payload)
 }
 
-/// Asks for a byte that is about to be checksummed. Each frame's place depends on the one before, so
-/// the processor cannot run ahead by itself, and its own prefetching stops at each page.
+/// Prefetches a byte that is about to be checksummed. Each frame's position depends on the frame
+/// before, so the processor cannot run ahead by itself, and its own prefetching stops at each page.
 #[inline(always)]
 #[allow(unsafe_code)]
 pub fn prefetch(_file: &[u8], _byte: usize) {
@@ -30,7 +31,8 @@ pub fn prefetch(_file: &[u8], _byte: usize) {
     }
 }
 
-/// The same for the frame that comes several after the one at `byte`, if frames have a few hundred bytes.
+/// Prefetches five cache lines that start 2 KiB after `byte`. If frames have a few hundred bytes,
+/// that covers one that will be read soon.
 #[inline(always)]
 pub fn prefetch_ahead(file: &[u8], byte: usize) {
     for cache_line in 0..5 {
@@ -55,7 +57,8 @@ mod x86 {
     #[derive(Clone, Copy)]
     pub struct Sse42(());
 
-    /// Assembly, because an intrinsic is not inlined into code built without its target feature.
+    /// Defines a method that runs one `crc32` instruction. It uses assembly, because an intrinsic
+    /// is not inlined into code that is built without its target feature.
     macro_rules! step {
         ($name:ident, $input:ty, $class:ident, $instruction:literal) => {
             #[inline(always)]

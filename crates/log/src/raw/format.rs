@@ -43,13 +43,15 @@ impl Position {
     }
 }
 
-/// The top two bits of a frame's first word. None is zero, so zeros are never a frame.
+/// The kind of a frame, stored in the top two bits of its first word. No kind is zero, so zeros are
+/// never a frame.
 #[derive(Clone, Copy)]
 pub enum Kind {
-    /// An entry that more of its batch follows.
+    /// An entry that is not the last of its batch.
     Part = 1,
     /// The entry that ends a batch.
     Last = 2,
+    /// A mark or a seal.
     Control = 3,
 }
 
@@ -59,20 +61,22 @@ pub enum Frame<'a> {
         ends_batch: bool,
     },
     Mark(Mark),
-    /// The log goes on in the next segment, whose file was durable before this was written.
+    /// The end of a segment. The log continues in the next one, whose file was durable before the
+    /// seal was written.
     Seal,
 }
 
-/// A signpost between batches.
+/// A frame between batches that records the next offset and how far the log was synced. Seeks and
+/// recovery start reading at marks.
 #[derive(Clone, Copy)]
 pub struct Mark {
     /// The offset of the entry that follows.
     pub offset: u64,
-    /// How far a completed sync had reached when this was written.
+    /// The position that completed syncs had reached when the mark was written.
     pub synced: Position,
 }
 
-/// Encodes and decodes the frames of one segment.
+/// The encoder and decoder of one segment's frames.
 ///
 /// A checksum covers the frame's position and the log's random salt. So a frame is valid only where
 /// it was written: neither leftovers nor a payload that imitates a frame can pass as one.
@@ -88,7 +92,7 @@ impl Framing {
         self.salt ^ Position::new(self.segment, byte).0
     }
 
-    /// The header of a frame that starts at `byte`.
+    /// Returns the header of a frame that starts at `byte`.
     #[inline(always)]
     pub fn header(self, byte: usize, kind: Kind, payload: &[u8]) -> [u8; FRAME_HEADER_BYTES] {
         let word = (kind as u32) << LENGTH_BITS | payload.len() as u32;
@@ -113,7 +117,8 @@ impl Framing {
         frame
     }
 
-    /// The frame at `byte` of a segment file and the byte after it, if there is a valid one.
+    /// Decodes the frame at `byte` of a segment file. Returns it and the byte after it, or `None`
+    /// if there is no valid frame.
     #[inline(always)]
     pub fn decode(self, file: &[u8], byte: usize) -> Option<(Frame<'_>, usize)> {
         let (header, rest) = file.get(byte..)?.split_first_chunk()?;
@@ -134,7 +139,8 @@ impl Framing {
         Some((frame, byte + FRAME_HEADER_BYTES + payload.len()))
     }
 
-    /// Passes up to `max` valid entries from `byte` on. Returns how many, and the byte after them.
+    /// Verifies up to `max` consecutive entries from `byte` on. Returns how many were valid, and
+    /// the byte after them.
     #[inline(never)]
     pub fn pass_entries(self, file: &[u8], mut byte: usize, max: u64) -> (u64, usize) {
         for count in 0..max {
@@ -147,8 +153,8 @@ impl Framing {
         (max, byte)
     }
 
-    /// Whether the frame at `byte` says that it is an entry, and where it says that it ends.
-    /// Nothing is verified.
+    /// Reads the header at `byte` without verifying anything. Returns whether the frame claims to
+    /// be an entry, and where it claims to end.
     #[inline(always)]
     pub fn peek(file: &[u8], byte: usize) -> Option<(bool, usize)> {
         let word = u32::from_le_bytes(*file.get(byte..)?.first_chunk()?);
@@ -164,7 +170,8 @@ impl Framing {
         }
     }
 
-    /// Every mark from `byte` on, found by searching, so damage in between does not hide it.
+    /// Returns every mark from `byte` on, with its byte. It searches for them, so damage in between
+    /// hides none.
     pub fn marks_from(self, file: &[u8], byte: usize) -> impl Iterator<Item = (usize, Mark)> {
         memmem::find_iter(file.get(byte..).unwrap_or_default(), &MARK_WORD)
             .filter_map(move |found| Some((byte + found, self.mark_at(file, byte + found)?)))
@@ -201,6 +208,7 @@ impl Framing {
     }
 }
 
+/// The first four bytes of every mark, which a search for marks looks for.
 const MARK_WORD: [u8; 4] = ((Kind::Control as u32) << LENGTH_BITS
     | (MARK_BYTES - FRAME_HEADER_BYTES) as u32)
     .to_le_bytes();
@@ -216,6 +224,7 @@ pub fn ends_with_its_checksum(bytes: &[u8]) -> bool {
     bytes.split_last_chunk().is_some_and(|(data, sum)| crc32c::crc32c(data).to_le_bytes() == *sum)
 }
 
+/// Returns `file` without its trailing zeros.
 pub fn without_padding(file: &[u8]) -> &[u8] {
     &file[..file.iter().rposition(|byte| *byte != 0).map_or(0, |last| last + 1)]
 }

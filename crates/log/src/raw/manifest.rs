@@ -1,7 +1,8 @@
-//! What a log knows about itself outside its segments, so that it notices when they are lost.
+//! The manifest file, which records a log's salt, its first segment and how far it was synced. With
+//! it, recovery notices when segments are lost.
 //!
-//! The file holds two copies, in separate 4 KiB blocks, and an update overwrites the older one: a torn
-//! write leaves the previous values.
+//! The file holds two copies, in separate 4 KiB blocks, and an update overwrites the older one: a
+//! torn write leaves the previous values.
 
 use std::path::{Path, PathBuf};
 
@@ -18,13 +19,15 @@ const COPY_BYTES: usize = 56;
 #[derive(Clone)]
 pub struct Manifest {
     path: PathBuf,
-    /// Counts updates. An even one lies on the first page.
+    /// The number of updates so far. An even generation is stored on the first page, and an odd one
+    /// on the second.
     generation: u64,
     pub salt: u64,
     pub first_segment: u32,
-    /// Everything before this was on the disk. Zero until the first segment exists.
+    /// The position before which everything was on the disk. It is zero until the first segment
+    /// exists.
     pub synced: Position,
-    /// The offset there. With it a repair can number the entries that follow the last damage.
+    /// The offset at `synced`. A repair uses it to number the entries that follow the last damage.
     pub synced_offset: u64,
 }
 
@@ -68,12 +71,15 @@ impl Manifest {
         })
     }
 
+    /// Returns whether the manifest needs no update: it has these values, and a new log's first two
+    /// updates are done.
     pub fn is_current(&self, first_segment: u32, synced: Position) -> bool {
         let has_blank_copy = self.generation < 2;
         !has_blank_copy && (first_segment, synced) == (self.first_segment, self.synced)
     }
 
-    /// The file is open only for this long, so that an idle log does not hold a descriptor for it.
+    /// Opens the manifest's file. Callers close it after each use, so that an idle log keeps no
+    /// descriptor for it.
     pub fn file(&self, disk: &dyn Disk) -> Result<std::sync::Arc<dyn disk::File>> {
         disk.open(&self.path).cannot("open", &self.path)
     }

@@ -8,13 +8,13 @@
 //!   [`Mapping`], which keeps the memory mapped even after its file is removed.
 //! - From it on, only the one [`Tail`] writes, behind `&mut self`, and nobody holds a reference.
 //! - The tail publishes with `Release` and readers look with `Acquire`, so they see the bytes.
-//! - The file is allocated to the mapped size before it is mapped, and only the tail cuts it, beyond
-//!   all that it has written or will write. So no access lies past the end of the file.
+//! - The file is allocated to the mapped size before it is mapped, and only the tail cuts it,
+//!   beyond all that it has written or will write. So no access lies past the end of the file.
 //! - Other logs are kept out by the directory's lock. Recovery changes a file only while it has no
 //!   [`Mapping`] of it. A program that changes the files regardless is beyond any mapping's reach.
 //!
-//! That holds for the documented API. The feature `internals` shows `raw` and `disk`, which hand these
-//! duties to their caller. That is millpond alone.
+//! This argument covers the documented API. The feature `internals` exposes `raw` and `disk`, whose
+//! caller has to uphold it. Only millpond uses that feature.
 
 #![allow(unsafe_code)]
 
@@ -27,7 +27,7 @@ use memmap2::MmapRaw;
 
 use crate::disk::File;
 
-/// The published part of a file.
+/// A mapped file, of which readers see only the published part: the bytes that are final.
 pub struct Mapping {
     raw: Arc<MmapRaw>,
     published: AtomicUsize,
@@ -39,7 +39,7 @@ impl Mapping {
         Self::up_to(file, file.size()?)
     }
 
-    /// The same, without the zeros that it ends with.
+    /// Maps a file that nobody will write, and publishes all of it but its trailing zeros.
     pub fn without_padding(file: &dyn File) -> io::Result<Arc<Self>> {
         let written = Self::up_to(file, file.written_size()?)?;
         Self::up_to(file, super::format::without_padding(written.bytes()).len())
@@ -58,8 +58,9 @@ impl Mapping {
         unsafe { std::slice::from_raw_parts(self.raw.as_ptr(), len) }
     }
 
-    /// Makes pages ready to be written, so that the writer does not fault on each. It changes no
-    /// byte, and is only advice: a range that the file no longer has is an error that we ignore.
+    /// Faults in the pages of `range` for writing, so that the writer does not fault on each. It
+    /// changes no byte and is only advice, so the error for a range that the file no longer has is
+    /// ignored.
     pub fn populate(&self, range: Range<usize>) {
         let _len = range.end.min(self.raw.len()).saturating_sub(range.start);
         #[cfg(target_os = "linux")]
@@ -68,8 +69,9 @@ impl Mapping {
         }
     }
 
-    /// Sets the lowest bit of each of `flags` if its page is in memory, starting with the page `first`.
-    /// Flags for pages past the end, and all of them if the system cannot tell, are left as they are.
+    /// Sets the lowest bit of each of `flags` if its page is in memory, starting with the page
+    /// `first`. Flags for pages past the end, and all of them if the system cannot tell, are left
+    /// as they are.
     pub fn find_cached_pages(&self, first: usize, flags: &mut [u8]) {
         let page = rustix::param::page_size();
         let len = self.raw.len().saturating_sub(first * page).min(flags.len() * page);
@@ -79,7 +81,7 @@ impl Mapping {
         unsafe { libc::mincore(start.cast(), len, flags.as_mut_ptr().cast()) };
     }
 
-    /// Published or not.
+    /// Returns the size of the whole mapping, including the part that is not published.
     pub fn size(&self) -> usize {
         self.raw.len()
     }
@@ -89,11 +91,11 @@ impl Mapping {
     }
 }
 
-/// The right to write the rest of a file.
+/// The unpublished rest of a mapped file, and the exclusive right to write it.
 pub struct Tail {
     mapping: Arc<Mapping>,
     file: Arc<dyn File>,
-    /// Never below the published length.
+    /// The byte at which the next write starts. It is never below the published length.
     end: usize,
     size: usize,
 }
@@ -152,14 +154,15 @@ impl Tail {
         self.mapping.published.store(self.end, Ordering::Release);
     }
 
-    /// Gives all but `room` of the unused room back to the file system.
+    /// Truncates the file so that at most `room` unused bytes remain.
     pub fn trim(&mut self, room: usize) -> io::Result<()> {
         self.size = self.size.min(self.end + room);
         self.file.truncate(self.size)
     }
 }
 
-/// Takes the whole pages of `range` out of the page tables. The map has to be a shared one of a file.
+/// Takes the whole pages of `range` out of the page tables. The map has to be a shared one of a
+/// file.
 #[cfg(target_os = "linux")]
 pub fn unmap_pages(map: &MmapRaw, range: Range<usize>) {
     // A multiple of every page size.
@@ -174,7 +177,8 @@ pub fn unmap_pages(map: &MmapRaw, range: Range<usize>) {
     }
 }
 
-/// For 16 to 64 bytes, overlapping moves cost half as much as a call to `memcpy`.
+/// Copies `from` into `to`. For 16 to 64 bytes it uses two overlapping moves, which cost half as
+/// much as a call to `memcpy`.
 #[inline(always)]
 fn copy(to: &mut [u8], from: &[u8]) {
     #[inline(always)]
@@ -198,7 +202,7 @@ pub fn copy_in(map: &MmapRaw, at: usize, bytes: &[u8]) {
     unsafe { map.as_mut_ptr().add(at).copy_from_nonoverlapping(bytes.as_ptr(), bytes.len()) }
 }
 
-/// What `pread` is to a file on disk, for a file in memory.
+/// Copies bytes out of the mapping of a file in memory, as `pread` does for a file on disk.
 pub fn copy_out(map: &MmapRaw, at: usize, buffer: &mut [u8]) {
     assert!(at <= map.len() && buffer.len() <= map.len() - at);
     // SAFETY: the range is mapped, and the caller holds the lock that `copy_in` is called under.

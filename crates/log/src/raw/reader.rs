@@ -1,7 +1,7 @@
-//! Reading across segments, and finding a place without a scan.
+//! Reads entries across segments, and finds an entry without a scan.
 //!
-//! There is no index to keep in step with the data: marks recur at short intervals and carry the next
-//! offset, so a search can bisect a segment's bytes.
+//! There is no index to keep in step with the data: marks recur at short intervals and carry the
+//! next offset, so a search can bisect a segment's bytes.
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -12,10 +12,11 @@ use super::segment::{Entry, Place, Segment, Step};
 use super::store::Store;
 use crate::Result;
 
-/// Below this, reading on is cheaper than another probe.
+/// A search stops bisecting once this few bytes remain, because reading through them is cheaper.
 const BISECT_ABOVE: usize = 32 << 10;
 
-/// A place between entries. It keeps its segment readable, even once that is removed.
+/// A read position between two entries. It keeps its segment readable, even after the segment is
+/// removed.
 #[derive(Clone)]
 pub struct Reader {
     segment: Arc<Segment>,
@@ -35,8 +36,8 @@ impl Reader {
         Self { place: segment.start(), segment }
     }
 
-    /// The place before the first entry that `is_before` says no to. It has to say yes to all
-    /// entries up to some point, and no to the rest.
+    /// Returns a reader that is just before the first entry for which `is_before` is false.
+    /// `is_before` must be true for all entries up to some point, and false for the rest.
     pub fn search(store: &Store, is_before: impl Fn(&Entry) -> bool) -> Result<Self> {
         let starts_before = |segment: &Segment, mut place: Place| -> Result<bool> {
             let step = segment.step(segment.mapping.bytes(), &mut place)?;
@@ -66,7 +67,7 @@ impl Reader {
         Ok(reader)
     }
 
-    /// The place before `offset`, or before the first entry after it.
+    /// Returns a reader that is just before the first entry whose offset is `offset` or higher.
     pub fn seek(store: &Store, offset: u64) -> Result<Self> {
         Self::search(store, |entry| entry.offset < offset)
     }
@@ -85,13 +86,14 @@ impl Reader {
         }
     }
 
-    /// The offset of the next entry, unless the log has a gap there.
+    /// Returns the offset of the next entry, unless the log has a gap there.
     #[inline]
     pub fn offset(&self) -> u64 {
         self.place.offset
     }
 
-    /// Whether the entries from here to the offset `end` are in this segment, and all in memory.
+    /// Returns whether the entries from here to the offset `end` are all in this segment and in
+    /// memory.
     pub fn is_cached_until(&self, end: u64) -> bool {
         let mut probe = CacheProbe::default();
         let mut place = self.place;
@@ -104,8 +106,9 @@ impl Reader {
         true
     }
 
-    /// Reads up to `max` entries below the offset `end`, as far as they are in one segment and have
-    /// no gap. `None` if there is none yet. Damage is reported once it is the next thing to read.
+    /// Reads up to `max` entries below the offset `end`, stopping at a gap or at the end of a
+    /// segment. Returns `None` if there is no entry yet. Damage is an error only once it is the
+    /// next thing to read.
     #[inline(always)]
     pub fn read(&mut self, store: &Store, max: usize, end: u64) -> Result<Option<Run>> {
         while self.place.offset < end {
@@ -147,7 +150,7 @@ impl Reader {
         Ok(None)
     }
 
-    /// To the next segment, or to the oldest if that has been removed.
+    /// Moves to the start of the next segment, or of the oldest one if the next has been removed.
     #[cold]
     fn move_to_next_segment(&mut self, store: &Store) {
         let next = store.segment(self.segment.number() + 1);
@@ -167,7 +170,7 @@ impl Run {
     }
 }
 
-/// The offsets and payloads of a [`Run`].
+/// An iterator over the offsets and payloads of a [`Run`].
 #[derive(Default)]
 pub struct Payloads<'a> {
     rest: &'a [u8],

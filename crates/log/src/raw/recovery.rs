@@ -1,7 +1,7 @@
 //! Opens a log, and finds its end after a crash.
 //!
 //! Writes past the last sync may be torn, with any of their pages missing, and are cut off. Damage
-//! before that point is an error: somebody was told that the data was safe.
+//! before that point is an error, because a caller was told that the data was safe.
 //!
 //! | found                                                   | outcome                         |
 //! |---------------------------------------------------------|---------------------------------|
@@ -39,15 +39,16 @@ use crate::{Error, Result};
 
 const CHUNK: usize = 64 << 10;
 
-/// Opens the log in `dir`, or creates one. All that it then holds is on the disk.
+/// Opens the log in `dir`, or creates one. When this returns, all of the log's contents are on the
+/// disk.
 pub fn open(disk: Arc<dyn Disk>, dir: &Path, sizes: SegmentSizes) -> Result<Appender> {
     disk::create_dir(&*disk, dir).cannot("create the directory", dir)?;
     let lock = lock(&*disk, dir)?;
     recover(disk, dir, sizes, Some(lock))
 }
 
-/// Like [`open`], in a directory that the caller keeps to itself by a lock of its own. The log then
-/// holds one file descriptor.
+/// Opens a log as [`open`] does, but without locking `dir`, which the caller must protect with a
+/// lock of its own. The log then keeps only one file descriptor open.
 pub fn open_unlocked(disk: Arc<dyn Disk>, dir: &Path, sizes: SegmentSizes) -> Result<Appender> {
     disk::create_dir(&*disk, dir).cannot("create the directory", dir)?;
     recover(disk, dir, sizes, None)
@@ -57,14 +58,15 @@ pub fn lock(disk: &dyn Disk, dir: &Path) -> Result<Lock> {
     disk.lock(dir).cannot("lock", dir)?.ok_or_else(|| Error::Locked { path: dir.to_owned() })
 }
 
-/// Like [`lock`], for one who changes nothing in `dir`, and so makes no lock file either.
+/// Locks `dir` as [`lock`] does, but creates no lock file. It is for callers that change nothing in
+/// `dir`.
 pub fn lock_to_read(dir: &Path) -> Result<Lock> {
     let lock = OsDisk.lock_to_read(dir).cannot("lock", dir)?;
     lock.ok_or_else(|| Error::Locked { path: dir.to_owned() })
 }
 
-/// Whether `dir` has at most a log that never had an entry. If the making or the removal of that was cut
-/// short, it may not open.
+/// Returns whether `dir` contains no log, or one that never had an entry. Such a log may fail to
+/// open, if its creation or removal was interrupted.
 pub fn is_unused(disk: &dyn Disk, dir: &Path) -> bool {
     let is_blank = |name: &String| match segment_number(name) {
         Some(_) => disk::read_start(disk, &dir.join(name), CHUNK).is_ok_and(|bytes| {
@@ -89,7 +91,8 @@ fn recover(
     let numbers: BTreeSet<u32> = names.iter().filter_map(|name| segment_number(name)).collect();
     let manifest = if names.iter().any(|name| name == manifest::NAME) {
         let manifest = Manifest::open(&*disk, dir)?;
-        // What was read may be only in the page cache, and files are about to be removed on its word.
+        // Write and sync the manifest again. What was read may be only in the page cache, and it is
+        // about to decide which files are removed.
         manifest.save(&*manifest.file(&*disk)?)?;
         manifest
     } else if numbers.is_empty() {
@@ -143,8 +146,8 @@ fn recover(
         appender.write_mark()?;
         store.sync()?;
     }
-    // Twice, for a new log: if its blank copy were still there to fall back on, damage to the other would
-    // have it made anew.
+    // Checkpoint twice, so that both copies of a new log's manifest are up to date. Otherwise
+    // damage to one copy could fall back to the initial one, and the log would be created anew.
     store.checkpoint()?;
     store.checkpoint()?;
     Ok(appender)
@@ -158,18 +161,19 @@ struct LogFiles<'a> {
     numbers: BTreeSet<u32>,
 }
 
-/// What reading on from the manifest's sync point showed.
+/// The result of reading the log forward from the position that the manifest says was synced.
 struct Scan {
     /// The end of the last whole batch.
     end: Position,
-    /// The offset after that batch, and the first one in its segment.
+    /// The offset after the last whole batch.
     offset: u64,
+    /// The first offset of the segment that contains `end`.
     base_offset: u64,
     /// How far the log is known to have been synced.
     synced: Position,
 }
 
-/// Where writing goes on.
+/// The segment and the offset at which writing resumes after recovery.
 struct End {
     framing: Framing,
     tail: Tail,
@@ -202,8 +206,9 @@ impl LogFiles<'_> {
         Ok(mapping)
     }
 
-    /// Opens a complete segment, reading only its first mark and its end. A seal's last byte is not
-    /// zero, so its size is then what it was before the log was closed.
+    /// Opens a sealed segment, reading only its first mark and its end. A seal's last byte is not
+    /// zero, so dropping the trailing zeros gives the length that the segment had before the log
+    /// was closed.
     fn sealed(&self, number: u32) -> Result<Arc<Segment>> {
         drop(self.map(number)?);
         let framing = self.framing(number);
@@ -218,6 +223,8 @@ impl LogFiles<'_> {
         Ok(mark.ok_or_else(|| self.damage(Position::new(number, SEGMENT_HEADER_BYTES)))?.offset)
     }
 
+    /// Finds the end of the last whole batch. Fails if a frame that was known to be synced is
+    /// damaged.
     fn scan(&self, manifest: &Manifest) -> Result<Scan> {
         let mut framing = self.framing(manifest.synced.segment());
         let mut mapping = self.map(framing.segment)?;
@@ -259,6 +266,7 @@ impl LogFiles<'_> {
         Ok(scan)
     }
 
+    /// Returns the furthest position that any mark after `start` records as synced.
     fn synced_by_marks_after(&self, start: Position) -> Result<Position> {
         let mut synced = Position::default();
         for &number in self.numbers.range(start.segment()..) {
@@ -288,8 +296,9 @@ impl LogFiles<'_> {
         }
         let file = self.file(scan.end.segment())?;
         let path = self.path(scan.end.segment());
-        // The file may have been cut, or copied without its reserved space. The writer always leaves room
-        // for a first mark and a seal, and asking for more could keep the log from opening on a full disk.
+        // Allocate the file again, since it may have been truncated, or copied without its reserved
+        // space. Ask only for the first mark and the seal that the writer always leaves room for:
+        // more could keep the log from opening on a full disk.
         let needed = scan.end.byte().max(SEGMENT_HEADER_BYTES + MARK_BYTES) + SEAL_BYTES;
         let size = file.size().cannot("read", &path)?.max(needed);
         file.allocate(size).cannot("allocate", &path)?;
@@ -328,11 +337,13 @@ fn missing(path: &Path) -> Error {
     Error::corrupt(path, 0, "the file is missing")
 }
 
-/// Zeroes the file from `byte` on, so that frames beyond a torn one cannot come back to life. The
-/// caller syncs it.
+/// Zeroes the file from `byte` on, so that old frames beyond a torn one cannot be read as valid
+/// later. The caller syncs the file.
 ///
-/// If that sync fails, the next recovery reads zeros and writes nothing, whatever the disk still holds. So
-/// the frames are first spoiled with bytes that are not zero, which it would see and spoil again.
+/// If that sync fails, the next recovery reads zeros from the page cache and writes nothing,
+/// although the disk may still have the frames. So the frames are first overwritten with nonzero
+/// garbage and synced. If this first sync fails, the next recovery sees the garbage and wipes it
+/// again.
 fn wipe(file: &dyn File, byte: usize) -> std::io::Result<()> {
     let is_dirty = |chunk: &[u8]| chunk.iter().fold(0, |bits, byte| bits | byte) != 0;
     let range = byte..file.written_size()?;
@@ -340,7 +351,7 @@ fn wipe(file: &dyn File, byte: usize) -> std::io::Result<()> {
     rewrite(file, range.clone(), |chunk| {
         let spoils = is_dirty(chunk);
         if spoils {
-            // No frame consists of these bytes and zeros alone.
+            // No valid frame consists only of 0xFF and zero bytes.
             for byte in chunk.iter_mut().filter(|byte| **byte != 0) {
                 *byte = u8::MAX;
             }
@@ -359,7 +370,7 @@ fn wipe(file: &dyn File, byte: usize) -> std::io::Result<()> {
     })
 }
 
-/// Reads `range` in chunks, and writes back those for which `edit` says so.
+/// Reads `range` in chunks, passes each to `edit`, and writes it back if `edit` returns true.
 fn rewrite(
     file: &dyn File,
     range: std::ops::Range<usize>,

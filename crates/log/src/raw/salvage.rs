@@ -13,8 +13,9 @@ use crate::disk::{self, Disk, OsDisk};
 use crate::error::Context;
 use crate::{Result, cursor};
 
-/// Calls `intact` with each good entry and its offset, and `progress` with each count of bytes read.
-/// The caller holds the directory's lock.
+/// Verifies the log in `dir`, and reports its damage. Calls `intact` with the offset and payload of
+/// each good entry, and `progress` with the size of each segment. The caller must have locked the
+/// directory.
 pub fn check(
     dir: &Path,
     progress: &mut dyn FnMut(u64),
@@ -23,8 +24,8 @@ pub fn check(
     Ok(survey(dir, progress, intact)?.0)
 }
 
-/// Replaces the log with its intact entries, and returns where the original now is.
-/// The caller holds the directory's lock.
+/// Replaces the log with a copy of its intact entries, and returns the path that the original was
+/// moved to. The caller must have locked the directory.
 pub fn repair(dir: &Path, sizes: SegmentSizes) -> Result<PathBuf> {
     let dir = &dir.canonicalize().cannot("find", dir)?;
     let draft = draft_of(dir);
@@ -54,11 +55,13 @@ pub fn repair(dir: &Path, sizes: SegmentSizes) -> Result<PathBuf> {
     Ok(original)
 }
 
-/// Whether a repair was cut short between its two renames, when the new log was complete.
+/// Returns whether a repair was interrupted between its two renames. The new log is then complete,
+/// and [`finish_repair`] moves it into place.
 pub fn is_half_repaired(dir: &Path) -> bool {
     !dir.exists() && draft_of(dir).exists()
 }
 
+/// Renames the repaired log to `dir`, which is the last step of a repair.
 pub fn finish_repair(dir: &Path) -> Result<()> {
     let dir = &std::path::absolute(dir).cannot("find", dir)?;
     OsDisk.rename(&draft_of(dir), dir).cannot("rename a repaired log to", dir)?;
@@ -66,6 +69,7 @@ pub fn finish_repair(dir: &Path) -> Result<()> {
     OsDisk.sync_dir(parent).cannot("sync", parent)
 }
 
+/// Returns the directory in which a repair of `dir` builds the new log.
 fn draft_of(dir: &Path) -> PathBuf {
     dir.with_added_extension("millpond-repair-draft")
 }

@@ -1,4 +1,4 @@
-//! Reading one segment. Every frame is verified each time it is read.
+//! Reads the entries of one segment file. Every frame is verified each time it is read.
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -12,9 +12,10 @@ pub struct Segment {
     pub(crate) framing: Framing,
     pub(crate) mapping: Arc<Mapping>,
     pub(crate) path: PathBuf,
-    /// The offset of its first entry.
+    /// The offset of the segment's first entry.
     pub(crate) base_offset: u64,
-    /// It was complete when the log was opened, so it has to end with a seal.
+    /// Whether the segment was already complete when the log was opened. If so, it has to end with
+    /// a seal.
     pub(crate) found_sealed: bool,
 }
 
@@ -33,9 +34,12 @@ pub(crate) struct Place {
     pub offset: u64,
 }
 
+/// What a read finds next in a segment.
 pub(crate) enum Step<'a> {
     Entry(Entry<'a>),
+    /// The end of what has been written so far.
     CaughtUp,
+    /// The end of the segment. The log continues in the next one.
     Sealed,
 }
 
@@ -70,7 +74,7 @@ impl Segment {
         Position::new(self.number(), self.used_bytes())
     }
 
-    /// The payload of the entry that was written at `position`.
+    /// Verifies and returns the payload of the entry at `position`.
     #[inline]
     pub fn read(&self, position: Position) -> Result<&[u8]> {
         checksum::prefetch_ahead(self.mapping.bytes(), position.byte());
@@ -80,7 +84,7 @@ impl Segment {
         }
     }
 
-    /// The entries that the segment holds now. An error ends them.
+    /// Iterates over the entries that the segment has now, and stops after the first error.
     pub fn entries(&self) -> impl Iterator<Item = Result<Entry<'_>>> {
         let file = self.mapping.bytes();
         let mut place = Some(self.start());
@@ -92,7 +96,7 @@ impl Segment {
         })
     }
 
-    /// The offset at a frame boundary.
+    /// Returns the offset of the next entry at `byte`, which must be a frame boundary.
     pub(crate) fn offset_at(&self, byte: usize) -> u64 {
         let file = &self.mapping.bytes()[..byte];
         let mark =

@@ -1,5 +1,6 @@
-//! Segment files made ahead of need. They are the log's reserved space: each is allocated and
-//! durable before a byte goes into it, so that moving on to one costs no sync and cannot lack room.
+//! Spares: segment files that are created before they are needed. They are the log's reserved
+//! space. Each is allocated and durable before an entry goes into it, so moving on to one costs no
+//! sync and cannot run out of space.
 
 use std::collections::VecDeque;
 use std::path::{Path, PathBuf};
@@ -14,11 +15,12 @@ use crate::disk::{Disk, File};
 use crate::error::Context;
 use crate::{Error, Result};
 
-/// A segment takes at most this share of the free space, so a small disk holds many of them, and
-/// can free some while others are in use.
+/// The free space divided by this is the most that a new segment takes. So a small disk has many
+/// segments, and can free some while others are in use.
 const SHARE_OF_FREE_SPACE: u64 = 16;
 
-/// Each segment is `growth` times the size of the one before, within these bounds.
+/// The sizes of a log's segments. Each is `growth` times the size of the one before, from
+/// `first_bytes` up to `max_bytes`.
 #[derive(Clone, Copy)]
 pub struct SegmentSizes {
     pub first_bytes: usize,
@@ -44,10 +46,11 @@ pub struct Spares {
     first_bytes: usize,
     max_bytes: AtomicUsize,
     growth: usize,
-    /// Held while a file is made. The writer takes a finished spare without waiting for it.
+    /// The newest segment file. It is locked while the next is created, but the writer can take a
+    /// finished spare from `ready` meanwhile.
     newest: Mutex<Newest>,
     ready: Mutex<VecDeque<Spare>>,
-    /// The room in `ready`.
+    /// The total free bytes of the spares in `ready`.
     room: AtomicUsize,
 }
 
@@ -57,7 +60,8 @@ struct Newest {
 }
 
 impl Spares {
-    /// `last` and `last_size` are those of the newest file that exists.
+    /// Starts with the spares in `ready`. `last` and `last_size` describe the newest segment file
+    /// that exists.
     pub fn new(
         disk: Arc<dyn Disk>,
         dir: &Path,
@@ -78,7 +82,7 @@ impl Spares {
         self.room.load(Relaxed)
     }
 
-    /// The room of the spare that is next in line.
+    /// Returns the free bytes of the next spare.
     pub fn next_room(&self) -> Option<usize> {
         self.ready.lock().front().map(|next| next.tail.room())
     }
@@ -87,7 +91,7 @@ impl Spares {
         self.max_bytes.store(max_bytes, Relaxed);
     }
 
-    /// The number and the mapping of the spare that is next in line.
+    /// Returns the segment number and the mapping of the next spare.
     pub fn next_mapping(&self) -> Option<(u32, Arc<Mapping>)> {
         self.ready.lock().front().map(|next| (next.framing.segment, next.tail.mapping().clone()))
     }
@@ -111,8 +115,8 @@ impl Spares {
         }
     }
 
-    /// Sees to it that the next spare has `room` bytes. On a full disk the later ones give up their
-    /// space for that. Only the writer calls this and `take`.
+    /// Ensures that the next spare has `room` bytes. On a full disk, later spares are removed to
+    /// free the space. Only the writer calls this and `take`.
     pub fn fit_next(&self, room: usize) -> Result<()> {
         self.provide(1)?;
         let had = self.next_room().expect("a spare was just provided");
@@ -125,8 +129,8 @@ impl Spares {
         let next = ready[0].framing;
         let path = self.dir.join(segment_name(ready[0].framing.segment));
         let file = ready[0].tail.file().clone();
-        // The sync of the batch makes the new size durable too. Until then a power cut can leave the
-        // file short, which is one more way for that batch to be torn.
+        // The sync of the batch makes the new size durable too. Until then a power cut can leave
+        // the file short, which is one more way for that batch to be torn.
         file.allocate(SEGMENT_HEADER_BYTES + room).cannot("allocate", &path)?;
         ready[0] = Spare::new(&self.dir, next, file)?;
         self.room.fetch_add(ready[0].tail.room() - had, Relaxed);
@@ -159,7 +163,8 @@ impl Spares {
         let size = (size.min(share.try_into().unwrap_or(usize::MAX))).max(self.first_bytes);
         let framing = Framing { segment: newest.framing.segment + 1, ..newest.framing };
         let spare = self.create(framing, size).inspect_err(|_| {
-            // Only to give its space back: the next attempt, or recovery, replaces it anyway.
+            // Remove the partial file to free its space. If this fails, the next attempt or
+            // recovery replaces the file.
             let _ = self.disk.remove(&self.dir.join(segment_name(framing.segment)));
         })?;
         *newest = Newest { framing, size };
@@ -179,7 +184,8 @@ impl Spares {
         Spare::new(&self.dir, framing, file)
     }
 
-    /// The free space, if it is at least `bytes`. Asking first makes a refusal quick.
+    /// Returns the disk's free space, or `Error::Full` if that is less than `bytes`. Checking
+    /// before a file is created makes a refusal quick.
     fn available_for(&self, bytes: usize) -> Result<u64> {
         let available = self.disk.available_bytes(&self.dir).cannot("measure", &self.dir)?;
         if available < bytes as u64 {

@@ -1,4 +1,5 @@
-//! The part of a log that its writer, its readers and its caretakers share.
+//! The state of a raw log that its writer, its readers and background threads share: the segments,
+//! how far they are synced, and any failure.
 
 use std::collections::VecDeque;
 use std::path::{Path, PathBuf};
@@ -21,15 +22,18 @@ pub struct Store {
     pub(super) chain: Mutex<Chain>,
     pub(super) spares: Spares,
     pub(super) manifest: Mutex<Manifest>,
-    /// Held through a sync: Linux reports a write error once, so syncs must not overlap.
+    /// Locked throughout a sync. Linux reports a write error only once, so syncs must not overlap.
     pub(super) syncing: Mutex<()>,
+    /// The `Position` before which everything is on the disk.
     pub(super) synced: AtomicU64,
-    /// The end of the zeros that were written ahead, until a sync has taken them along.
+    /// The `Position` at which the zeros from `Appender::zero_ahead` end, or 0 once a sync has
+    /// included them.
     pub(super) unsynced_zeros: AtomicU64,
-    /// Counts syncs and failures, so that the writer can watch for both with one load.
+    /// The number of syncs and failures so far, so that the writer can watch for both with one
+    /// load.
     pub(super) events: AtomicU32,
     pub(super) failure: OnceLock<Error>,
-    /// How far pages have been made ready for a writer that goes through the mapping.
+    /// How far pages have been faulted in for a writer that appends through the mapping.
     pub(super) populated: Mutex<Position>,
     pub(super) _lock: Option<Lock>,
 }
@@ -37,7 +41,7 @@ pub struct Store {
 /// The segments in use, oldest first. The last is being written.
 pub(super) struct Chain {
     pub segments: VecDeque<Arc<Segment>>,
-    /// Only segments that may need a sync keep their files open.
+    /// The segments that may need a sync, with their files. No other segment keeps its file open.
     pub unsynced: Vec<(Arc<Segment>, Arc<dyn File>)>,
 }
 
@@ -54,29 +58,29 @@ impl Store {
         self.chain.lock().segments[0].clone()
     }
 
-    /// `None` if it was removed, or is yet to come.
+    /// Returns the segment with this number, or `None` if it was removed or has not been started.
     pub fn segment(&self, number: u32) -> Option<Arc<Segment>> {
         let segments = &self.chain.lock().segments;
         segments.get(number.checked_sub(segments[0].number())? as usize).cloned()
     }
 
-    /// The size of the log, without its reserved space.
+    /// Returns the size of the log, without its reserved space.
     pub fn used_bytes(&self) -> usize {
         self.chain.lock().segments.iter().map(|segment| segment.used_bytes()).sum()
     }
 
-    /// The end of the last whole batch.
+    /// Returns the end of the last whole batch.
     pub fn end(&self) -> Position {
         self.chain.lock().segments.back().expect("a log has a segment").end()
     }
 
-    /// Everything before this is on the disk.
+    /// Returns the position before which everything is on the disk.
     #[inline]
     pub fn synced(&self) -> Position {
         Position(self.synced.load(Ordering::Acquire))
     }
 
-    /// Puts all that was appended before this call on the disk.
+    /// Syncs all that was written before this call, and returns the position that is then synced.
     pub fn sync(&self) -> Result<Position> {
         let _syncing = self.syncing.lock();
         self.check()?;
@@ -101,8 +105,8 @@ impl Store {
         Ok(synced)
     }
 
-    /// Records in the manifest how far syncs have reached. Later writes record that too, so this is
-    /// for when none follow, and for shortening the next recovery.
+    /// Records in the manifest how far syncs have reached. The marks in later writes record that
+    /// too, so a checkpoint is for when no write follows, and for shortening the next recovery.
     pub fn checkpoint(&self) -> Result<()> {
         self.update_manifest(0)
     }
@@ -112,12 +116,12 @@ impl Store {
         self.spares.provide(bytes)
     }
 
-    /// The free space of its disk.
+    /// Returns the free space on the log's disk.
     pub fn available_bytes(&self) -> Option<u64> {
         self.disk.available_bytes(&self.dir).ok()
     }
 
-    /// The used bytes and the size of the segment being written.
+    /// Returns the used bytes and the size of the segment being written.
     pub fn fill(&self) -> (usize, usize) {
         let chain = self.chain.lock();
         let active = chain.segments.back().expect("a log has a segment");
@@ -129,7 +133,8 @@ impl Store {
         self.spares.limit(bytes);
     }
 
-    /// Makes ready the pages of the next `bytes`, as far as they are reserved.
+    /// Faults in the pages for the next `bytes` of appends, as far as the current segment and the
+    /// next spare reach.
     pub fn populate(&self, mut bytes: usize) {
         let mut populated = self.populated.lock();
         let active = self.chain.lock().segments.back().expect("a log has a segment").clone();
@@ -148,7 +153,8 @@ impl Store {
         }
     }
 
-    /// The position that has `bytes` of the log after it, or else the log's start.
+    /// Returns the position that is `bytes` before the log's end, or the zero position if the log
+    /// is not that long.
     pub fn position_before_end(&self, mut bytes: u64) -> Position {
         for segment in self.chain.lock().segments.iter().rev() {
             let used = segment.used_bytes() as u64;
@@ -190,13 +196,13 @@ impl Store {
         manifest.update(&*file, first_segment, synced).map_err(|error| self.fail(error))
     }
 
-    /// An error if the log has failed.
+    /// Returns an error if the log has failed.
     #[inline]
     pub fn check(&self) -> Result<()> {
         self.failure.get().map_or(Ok(()), |failure| Err(failure.cloned()))
     }
 
-    /// Stops all further writes, for a reason of the owner's.
+    /// Stops all further writes, because of a failure outside the log that `reason` describes.
     pub fn abandon(&self, reason: &'static str) {
         let cause = Arc::new(std::io::Error::other(reason));
         self.fail(Error::Io { action: "go on with", path: self.dir.clone(), cause });

@@ -14,12 +14,14 @@ use crate::disk::{Disk, OsDisk};
 use crate::error::Context;
 use crate::{Error, Result, cursor};
 
+/// The result of checking a whole log.
 #[derive(Debug, Default)]
 pub struct Report {
-    /// The intact entries.
+    /// The number of intact entries.
     pub entries: u64,
     pub damage: Vec<Damage>,
-    /// The log ends with a write that was never confirmed, which opening it drops.
+    /// Whether the log ends with an incomplete write that was never confirmed. Opening the log
+    /// drops that write.
     pub has_torn_tail: bool,
 }
 
@@ -28,12 +30,13 @@ pub struct Damage {
     pub path: PathBuf,
     pub bytes: Range<u64>,
     pub reason: &'static str,
-    /// The offsets of the entries that were there. `None` if nothing tells, and then the entries up to
-    /// the next damage may have got higher offsets than they had.
+    /// The offsets of the entries that the damage destroyed. `None` if they cannot be worked out,
+    /// and then the entries up to the next damage may have been given higher offsets than they had.
     pub lost: Option<Range<u64>>,
 }
 
-/// Also returns the offset that the log ends at.
+/// Reads the log in `dir`, and calls `intact` with each good entry. Returns the report, and the
+/// offset at which the log ends.
 pub fn survey(
     dir: &Path,
     progress: &mut dyn FnMut(u64),
@@ -71,7 +74,7 @@ pub fn survey(
     let framing = |segment| Framing { salt: salt.unwrap_or_default(), segment };
     let first = manifest.as_ref().map(|manifest| manifest.first_segment);
     let first = first.or(files.keys().next().copied()).unwrap_or(1);
-    // Each mark vouches for at least as much as those before it.
+    // The last mark is enough, since no earlier mark records a later synced position.
     let last_mark = files.iter().rev().find_map(|(number, file)| framing(*number).last_mark(file));
     let recorded = manifest.as_ref().map(|manifest| (manifest.synced, manifest.synced_offset));
     walk.recorded = recorded.unwrap_or_default();
@@ -79,7 +82,8 @@ pub fn survey(
     let mut synced =
         walk.recorded.0.max(last_mark.map(|(_, mark)| mark.synced).unwrap_or_default());
     if manifest.is_none() {
-        // Then any byte may have been confirmed, and any segment before the first may have existed.
+        // Without a manifest, any byte may have been confirmed, and any segment before the first
+        // may have existed.
         let ends =
             files.iter().map(|(number, file)| Position::new(*number, without_padding(file).len()));
         synced = ends.filter(|end| end.byte() > SEGMENT_HEADER_BYTES).max().unwrap_or_default();
@@ -103,7 +107,7 @@ pub fn survey(
             None => walk.record_loss(&path, 0..0, "the file is missing", None).map(|()| false)?,
         };
     }
-    // If damage took the end of the log, the manifest may tell what it was.
+    // If damage destroyed the end of the log, the manifest may still have the end's offset.
     let (position, offset) = walk.recorded;
     let lost_the_end =
         walk.gaps.last().is_some_and(|gap| gap.after.is_empty()) && walk.offset <= offset;
@@ -111,6 +115,7 @@ pub fn survey(
     Ok((walk.report, walk.offset))
 }
 
+/// Returns the log's salt from the first segment whose header is intact.
 fn salt_of(files: &BTreeMap<u32, &[u8]>) -> Option<u64> {
     files.iter().filter(|(_, file)| file.len() >= SEGMENT_HEADER_BYTES).find_map(
         |(number, file)| {
@@ -120,31 +125,34 @@ fn salt_of(files: &BTreeMap<u32, &[u8]>) -> Option<u64> {
     )
 }
 
+/// The state of one pass through a log's segments.
 struct Walk<'a, 'f> {
     intact: &'a mut dyn FnMut(u64, &[u8]) -> Result<()>,
     report: Report,
-    /// The offset after the last entry that was passed on.
+    /// The offset after the last entry that was passed to `intact`.
     offset: u64,
     /// The entries of a batch whose end has not come yet.
     batch: Vec<&'f [u8]>,
     /// The damage since the last mark.
     gaps: Vec<Gap<'f>>,
-    /// False before the first mark of a log whose oldest segments were removed.
+    /// Whether `offset` is known to be right. It is false before the first mark of a log whose
+    /// oldest segments were removed.
     knows_offset: bool,
-    /// The manifest's position and its offset, which serve as one more mark.
+    /// The manifest's synced position and the offset there, which serve as one more mark.
     recorded: (Position, u64),
 }
 
-/// Damage, and the entries after it. They get their offsets from the next mark.
+/// A damaged range and the intact entries after it, which get their offsets from the next mark.
 struct Gap<'f> {
+    /// The index of the damage in `Report::damage`.
     damage: usize,
-    /// How many entries the damage took, if that is plain.
+    /// How many entries the damage destroyed, if that is known.
     count: Option<u64>,
     after: Vec<&'f [u8]>,
 }
 
 impl<'f> Walk<'_, 'f> {
-    /// True if the segment ends with a seal.
+    /// Reads one segment, past any damage. Returns whether it ends with a seal.
     fn segment(
         &mut self,
         path: &Path,
@@ -201,6 +209,8 @@ impl<'f> Walk<'_, 'f> {
         }
     }
 
+    /// Emits the entries in `batch`. After damage, it keeps them with the gap until their offsets
+    /// are known.
     fn keep_batch(&mut self) -> Result<()> {
         let batch = std::mem::take(&mut self.batch);
         match self.gaps.last_mut() {
@@ -210,6 +220,7 @@ impl<'f> Walk<'_, 'f> {
         Ok(())
     }
 
+    /// Passes each payload to `intact`, with the next offset.
     fn emit(&mut self, payloads: Vec<&[u8]>) -> Result<()> {
         for payload in payloads {
             (self.intact)(self.offset, payload)?;
@@ -219,7 +230,8 @@ impl<'f> Walk<'_, 'f> {
         Ok(())
     }
 
-    /// What was confirmed is worth saving, even if the rest of its batch is lost.
+    /// Records damage that may have destroyed entries. The entries read so far of the current batch
+    /// are kept: they were confirmed, even if the rest of the batch is lost.
     fn record_loss(
         &mut self,
         path: &Path,
@@ -234,10 +246,12 @@ impl<'f> Walk<'_, 'f> {
         Ok(())
     }
 
-    /// `next` is the offset that follows the gaps' entries, if a mark has told.
+    /// Gives offsets to the entries after each gap, and emits them. `next` is the offset that
+    /// follows those entries, if a mark or the manifest has given it.
     ///
-    /// That settles the count of one gap. If there are several to settle, the first takes it all: an
-    /// offset that is too high has a message read twice, where one too low could have it passed over.
+    /// `next` determines how many entries one gap lost. If several gaps have unknown counts, the
+    /// first gets all the missing offsets: an offset that is too high makes a group read a message
+    /// twice, but one too low could make it skip the message.
     fn close_gaps(&mut self, next: Option<u64>) -> Result<()> {
         let gaps = std::mem::take(&mut self.gaps);
         let known: u64 =
@@ -250,7 +264,8 @@ impl<'f> Walk<'_, 'f> {
             self.knows_offset && gaps.iter().filter(|gap| gap.count.is_none()).count() == 1;
         for gap in gaps {
             let damage = &mut self.report.damage[gap.damage];
-            // With no mark to come, skipping as many as would fit uses no offset twice.
+            // If no mark follows, skip as many offsets as entries could fit in the damage, so that
+            // no offset is used twice.
             let most = (damage.bytes.end - damage.bytes.start) / FRAME_HEADER_BYTES as u64;
             let count =
                 gap.count.unwrap_or_else(|| unexplained.as_mut().map_or(most, std::mem::take));
@@ -263,7 +278,8 @@ impl<'f> Walk<'_, 'f> {
         Ok(())
     }
 
-    /// Records damage that costs no entries.
+    /// Records a corruption error in `result` as damage that destroyed no entries, and returns
+    /// `None` for it. Other errors are returned.
     fn record_harmless<T>(&mut self, result: Result<T>) -> Result<Option<T>> {
         match result {
             Err(Error::Corrupt { path, byte, reason }) => {
@@ -280,7 +296,8 @@ impl<'f> Walk<'_, 'f> {
     }
 }
 
-/// The first valid frame after the bad one at `bad`. The file has only zeros from `written` on.
+/// Returns the byte of the first valid frame after the bad one at `bad`. The file has only zeros
+/// from `written` on.
 ///
 /// Checksumming a candidate at every byte could take hours. So a candidate must be short, or its
 /// lengths must lead, frame by frame, to the next mark or else to the zeros.
