@@ -26,7 +26,8 @@ fn keep_ends(text: &str, most_bytes: usize) -> String {
         return text.into();
     }
     let half = (most_bytes - GAP.len()) / 2;
-    let (start, end) = (text.floor_char_boundary(half), text.ceil_char_boundary(text.len() - half));
+    let start = text.floor_char_boundary(half);
+    let end = text.ceil_char_boundary(text.len() - half);
     [&text[..start], GAP, &text[end..]].concat()
 }
 

@@ -79,7 +79,9 @@ pub fn ids(ids: &[String]) -> Result<()> {
 }
 
 pub fn commit(commit: &Commit) -> Result<()> {
-    commit.token.iter().try_for_each(|token| name("Idempotency-Key", token))?;
+    if let Some(token) = &commit.token {
+        name("Idempotency-Key", token)?;
+    }
     batch("receipts", commit.settlements.len())?;
     commit.sends.iter().try_for_each(|(name, _)| queue(name))?;
     commit.settlements.iter().try_for_each(|(name, ..)| queue(name))?;
@@ -170,9 +172,15 @@ fn messages<'a>(count: usize, all: impl Iterator<Item = &'a NewMessage>) -> Resu
 }
 
 pub fn message(message: &NewMessage) -> Result<()> {
-    message.id.as_deref().map_or(Ok(()), |id| name("id", id))?;
-    message.key.as_deref().map_or(Ok(()), |key| name("key", key))?;
-    message.content_type.as_deref().map_or(Ok(()), |text| name("content type", text))?;
+    if let Some(id) = &message.id {
+        name("id", id)?;
+    }
+    if let Some(key) = &message.key {
+        name("key", key)?;
+    }
+    if let Some(content_type) = &message.content_type {
+        name("content type", content_type)?;
+    }
     pairs("header", &message.headers)?;
     if message.priority > MAX_PRIORITY {
         return Err(bad_priority(message.priority.into()));
@@ -204,7 +212,9 @@ pub fn can_run(message: &NewMessage, now: Timestamp) -> Result<()> {
 pub fn receive(request: &Receive) -> Result<()> {
     count("max", request.max)?;
     wait(request.wait)?;
-    request.worker.as_deref().map_or(Ok(()), |worker| name("worker name", worker))?;
+    if let Some(worker) = &request.worker {
+        name("worker name", worker)?;
+    }
     positive("lease", request.lease)
 }
 

@@ -14,7 +14,9 @@ pub fn fingerprint(commit: &Commit) -> String {
     let mut hash = Hash(SipHasher13::new());
     hash.number(Some(commit.message_count() as u64));
     for (queue, run) in &commit.sends {
-        run.iter().for_each(|message| hash.text(Some(queue)).message(message));
+        for message in run {
+            hash.text(Some(queue)).message(message);
+        }
     }
     for (queue, receipt, how) in &commit.settlements {
         hash.text(Some(queue)).text(Some(receipt)).number(Some((*how == Settlement::Ack).into()));
@@ -60,7 +62,9 @@ impl Hash {
 
     fn number(&mut self, number: Option<u64>) -> &mut Self {
         self.0.write(&[number.is_some().into()]);
-        number.into_iter().for_each(|number| self.0.write(&number.to_le_bytes()));
+        if let Some(number) = number {
+            self.0.write(&number.to_le_bytes());
+        }
         self
     }
 

@@ -165,7 +165,8 @@ impl Retries {
         let min = given.min.map_or(self.backoff.min, |new| new.0);
         let max = given.max.map_or(self.backoff.max, |new| new.0);
         if min > max {
-            let (min, max) = (Friendly(min), Friendly(max));
+            let min = Friendly(min);
+            let max = Friendly(max);
             return Err(Error::invalid(format!(
                 "the backoff's `min` ({min}) is above its `max` ({max}); give both"
             )));

@@ -317,7 +317,8 @@ impl<T> Page<T> {
         size: impl Fn(&T) -> usize,
         name: impl Fn(&T) -> String,
     ) -> Self {
-        let (mut items, mut taken) = (Vec::new(), 0);
+        let mut items = Vec::new();
+        let mut taken = 0;
         while items.len() < limit
             && taken < MAX_BATCH_BYTES
             && let Some(item) = all.next()

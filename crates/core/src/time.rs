@@ -172,14 +172,16 @@ impl fmt::Display for Friendly {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         const UNITS: [(u64, &str); 5] =
             [(86_400_000, "d"), (3_600_000, "h"), (60_000, "m"), (1000, "s"), (1, "ms")];
-        let (mut left, mut gap) = (millis(self.0), "");
+        let mut left = millis(self.0);
+        let mut gap = "";
         if left == 0 {
             return f.write_str("0s");
         }
         for (size, unit) in UNITS {
             if left >= size {
                 write!(f, "{gap}{}{unit}", left / size)?;
-                (left, gap) = (left % size, " ");
+                left %= size;
+                gap = " ";
             }
         }
         Ok(())

@@ -59,7 +59,9 @@ impl Activity {
     #[inline]
     pub fn note_verdict(&mut self, is_ack: bool, ran: Option<Duration>) {
         *if is_ack { &mut self.acked } else { &mut self.nacked } += 1;
-        ran.into_iter().for_each(|ran| self.runs.add(&JOB_BOUNDS, ran));
+        if let Some(ran) = ran {
+            self.runs.add(&JOB_BOUNDS, ran);
+        }
     }
 }
 

@@ -85,7 +85,8 @@ impl Facts {
         } else if self.paused {
             (Reason::Paused, "the queue is paused; resume it".into())
         } else if let Some(first) = blocker {
-            let (id, doing) = (&first.id, self.doing(first));
+            let id = &first.id;
+            let doing = self.doing(first);
             let all = match self.ahead {
                 ..2 => String::new(),
                 ahead => format!("; {} with that key go first", Jobs(ahead)),
@@ -107,7 +108,8 @@ impl Facts {
     }
 
     fn scheduled(&self, message: &Message, due: Timestamp) -> (Reason, String) {
-        let (attempt, wait) = (message.attempt, About(due.since(self.now)));
+        let attempt = message.attempt;
+        let wait = About(due.since(self.now));
         match message.last_error.as_deref().filter(|_| attempt > 0) {
             Some(error) => {
                 let error = crate::check::quote(crate::cause::cause_of(error));
@@ -133,7 +135,8 @@ impl Facts {
     }
 
     fn used(&self, (Rate { limit, per }, opens_at): (Rate, Timestamp)) -> String {
-        let (per, wait) = (Friendly(per), About(opens_at.since(self.now)));
+        let per = Friendly(per);
+        let wait = About(opens_at.since(self.now));
         format!("of {limit} per {per}; the next delivery can be in {wait}")
     }
 

@@ -73,8 +73,9 @@ impl Inbox {
             {
                 let (queued, bytes) = &mut *self.buffer.replies.lock();
                 if !queued.is_empty() {
-                    let taken = queued.drain(..most.min(queued.len()));
-                    return taken.inspect(|reply| *bytes -= reply.bytes()).collect();
+                    let taken: Vec<Reply> = queued.drain(..most.min(queued.len())).collect();
+                    *bytes -= taken.iter().map(Reply::bytes).sum::<usize>();
+                    return taken;
                 }
             }
             filled.await;

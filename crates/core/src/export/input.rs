@@ -18,7 +18,8 @@ impl Input {
         if let Some(fault) = self.fault(&line) {
             return Err(Error::invalid(fault));
         }
-        (self.has_started, self.has_ended) = (true, matches!(line, Line::End(_)));
+        self.has_started = true;
+        self.has_ended = matches!(line, Line::End(_));
         self.totals.count(&line);
         Ok(line)
     }

@@ -92,8 +92,8 @@ impl MessageLine {
     pub fn new(queue: &str, message: NewMessage, standing: Standing) -> Self {
         let Standing { state, is_remembered, time, .. } = standing;
         let id = message.id.clone().unwrap_or_default();
-        let (message, is_kept) =
-            (if is_remembered { NewMessage::default() } else { message }, !is_remembered);
+        let message = if is_remembered { NewMessage::default() } else { message };
+        let is_kept = !is_remembered;
         let (body, body_base64) = if is_kept { write_body(message.body) } else { (None, None) };
         Self {
             queue: queue.into(),
@@ -156,7 +156,9 @@ impl MessageLine {
         }
         if let Some(lease) = &self.leased {
             check::positive("length", Some(lease.length.0))?;
-            lease.worker.iter().try_for_each(|worker| check::name("worker name", worker))?;
+            if let Some(worker) = &lease.worker {
+                check::name("worker name", worker)?;
+            }
         }
         let mut message = NewMessage {
             body: if remembered {
@@ -219,7 +221,8 @@ impl EventLine {
     }
 
     pub fn into_message(self) -> Result<NewMessage> {
-        let (content_type, headers) = (self.content_type, self.headers);
+        let content_type = self.content_type;
+        let headers = self.headers;
         let message = NewMessage {
             content_type,
             headers,

@@ -113,7 +113,8 @@ impl Output {
         for Group { name, cursor, skipped, settings, .. } in topic.groups.iter().rev().cloned() {
             // What is lost from the cursor on will be counted again where this is imported.
             let skipped = skipped.saturating_sub(topic.start_offset.saturating_sub(cursor));
-            let (topic, settings) = (topic.name.clone(), settings.into());
+            let topic = topic.name.clone();
+            let settings = settings.into();
             self.groups.push((cursor, Line::Group { topic, name, cursor, skipped, settings }));
         }
         self.groups.sort_by_key(|(cursor, _)| Reverse(*cursor));

@@ -21,7 +21,8 @@ pub fn sparing_messages(
 
 /// `change`, but never retaining less than `topic` does.
 pub fn sparing_events(change: RetentionChange, topic: &Topic) -> Result<RetentionChange> {
-    let (new, present) = (change.applied_to(topic.retention)?, topic.retention);
+    let new = change.applied_to(topic.retention)?;
+    let present = topic.retention;
     Ok(change
         .retain_for(new.retain_for.max(present.retain_for))
         .retain_bytes(new.retain_bytes.max(present.retain_bytes))

@@ -213,7 +213,8 @@ replies! {
 #[doc(hidden)]
 impl From<ReceiveRequest> for Receive {
     fn from(ReceiveRequest { max, wait, lease, worker }: ReceiveRequest) -> Self {
-        let (wait, lease) = (wait.unwrap_or_default().0, lease.map(|lease| lease.0));
+        let wait = wait.unwrap_or_default().0;
+        let lease = lease.map(|lease| lease.0);
         Self { max: max.unwrap_or(1), wait, lease, worker, ..Self::new() }
     }
 }
@@ -276,7 +277,8 @@ pub fn settle_request(claims: Claims, settlement: Settlement) -> (&'static str, 
             json!(NackRequest { receipts, ids, delay: delay.map(Delay), error, dead, late }),
         ),
         Settlement::Release(delay) => {
-            let (receipts, delay) = (receipts.unwrap_or_default(), Some(Delay(delay)));
+            let receipts = receipts.unwrap_or_default();
+            let delay = Some(Delay(delay));
             ("release", json!(ReleaseRequest { receipts, delay, late }))
         }
         Settlement::Extend(lease) => {
@@ -301,7 +303,10 @@ fn claims(
 
 pub(super) fn nack(delay: Option<Delay>, error: Option<String>, dead: Option<bool>) -> Nack {
     let nack = Nack { delay: delay.map(|delay| delay.0), dead, ..Nack::new() };
-    error.into_iter().fold(nack, Nack::error)
+    match error {
+        Some(error) => nack.error(error),
+        None => nack,
+    }
 }
 
 #[doc(hidden)]
@@ -356,7 +361,9 @@ impl From<Commit> for CommitRoute {
                 _ => ack.push(CommitAck { queue, receipt }),
             }
         }
-        let (send, ack, nack) = (Some(Batch(send)), Some(Batch(ack)), Some(Batch(nack)));
+        let send = Some(Batch(send));
+        let ack = Some(Batch(ack));
+        let nack = Some(Batch(nack));
         Self::Commit(CommitRequest { send, ack, nack, late: is_late })
     }
 }

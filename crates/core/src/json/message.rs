@@ -366,7 +366,8 @@ impl<'de> Deserialize<'de> for Delivery {
         use serde::de::Error;
         let mut json = MessageJson::deserialize(deserializer)?;
         let receipt = json.receipt.take().ok_or_else(|| D::Error::missing_field("receipt"))?.into();
-        let (timeout, is_exclusive) = (json.timeout.map(|timeout| timeout.0), json.exclusive);
+        let timeout = json.timeout.map(|timeout| timeout.0);
+        let is_exclusive = json.exclusive;
         Ok(Self {
             message: json.into_message().map_err(D::Error::custom)?,
             receipt,

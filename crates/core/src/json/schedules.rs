@@ -100,7 +100,10 @@ fn timing(
         (None, Some(calendar)) => Timing::calendar(calendar.get()),
         _ => return Err(Error::invalid("give exactly one of `cron` and `calendar`")),
     };
-    Ok(timezone.iter().fold(timing, |timing, zone| timing.timezone(zone)))
+    Ok(match timezone {
+        Some(zone) => timing.timezone(&zone),
+        None => timing,
+    })
 }
 
 /// `cron` and `calendar`, of a timing that has been checked.
@@ -137,8 +140,10 @@ impl TryFrom<ScheduleRequest> for NewSchedule {
 impl Serialize for NewSchedule {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
         let Self { timing, queue, message, max_runs, paused } = self.clone();
-        let ((cron, calendar), timezone) = (split(timing.times), Some(timing.timezone));
-        let (message, max_runs) = (message.into(), Some(Count(max_runs)));
+        let (cron, calendar) = split(timing.times);
+        let timezone = Some(timing.timezone);
+        let message = message.into();
+        let max_runs = Some(Count(max_runs));
         ScheduleRequest { cron, calendar, timezone, queue, message, max_runs, paused }
             .serialize(serializer)
     }

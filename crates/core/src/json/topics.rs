@@ -74,7 +74,8 @@ pub fn settle_request(
     is_late: bool,
     how: Settlement,
 ) -> (&'static str, Value) {
-    let (receipts, late) = (Batch(receipts), is_late.then_some(true));
+    let receipts = Batch(receipts);
+    let late = is_late.then_some(true);
     match how {
         Settlement::Ack => ("ack", json!(GroupAckRequest { receipts, late })),
         Settlement::Nack(Nack { delay, error, dead, .. }) => {
@@ -126,7 +127,8 @@ replies! {
 #[doc(hidden)]
 impl From<PollRequest> for Poll {
     fn from(PollRequest { max, wait, lease }: PollRequest) -> Self {
-        let (wait, lease) = (wait.unwrap_or_default().0, lease.map(|lease| lease.0));
+        let wait = wait.unwrap_or_default().0;
+        let lease = lease.map(|lease| lease.0);
         Self { max: max.unwrap_or(Self::new().max), wait, lease, ..Self::new() }
     }
 }

@@ -61,7 +61,8 @@ impl Calendar {
         for (index, rule) in fields.rules.iter_mut().enumerate() {
             rule.prepare().map_err(|fault| refuse(format!("`rules[{index}]`: {fault}")))?;
         }
-        let (holidays, skip) = (DaySet::new(fields.holidays.0), DaySet::new(fields.skip.0));
+        let holidays = DaySet::new(fields.holidays.0);
+        let skip = DaySet::new(fields.skip.0);
         if fields.rules.len() > MAX_RULES || fields.moves.len() > MAX_MOVES {
             return Err(refuse(format!("give {MAX_RULES} rules and {MAX_MOVES} moves at most")));
         } else if holidays.recurring.len().max(skip.recurring.len()) > MAX_RECURRING {

@@ -204,7 +204,8 @@ fn ordinal(word: &str) -> Option<i8> {
 
 /// By Gauss's method, as Lichtenberg completed it.
 fn easter(year: i16) -> Date {
-    let (number, century) = (i32::from(year), i32::from(year) / 100);
+    let number = i32::from(year);
+    let century = i32::from(year) / 100;
     let solar = (3 * century + 3) / 4;
     let golden = number % 19;
     let epact = (19 * golden + 15 + solar - (8 * century + 13) / 25) % 30;

@@ -34,7 +34,8 @@ pub struct NewSchedule {
 impl NewSchedule {
     /// Sends `message` to `queue` at each of the times of `timing`.
     pub fn new(timing: Timing, queue: &str, message: impl Into<NewMessage>) -> Self {
-        let (queue, message) = (queue.into(), message.into());
+        let queue = queue.into();
+        let message = message.into();
         Self { timing, queue, message, max_runs: Limit::Unlimited, paused: None }
     }
 

@@ -105,8 +105,8 @@ impl Progress {
     }
 
     fn is_stranded(&self, plan: &NewSchedule, now: Timestamp) -> bool {
-        let (horizon, next_run) =
-            (now + Self::LONGEST_WAITED_STEP, self.next_run.unwrap_or(Timestamp::NEVER));
+        let horizon = now + Self::LONGEST_WAITED_STEP;
+        let next_run = self.next_run.unwrap_or(Timestamp::NEVER);
         next_run > horizon
             && plan.timing.following(horizon, 1).pop().is_some_and(|run| run < next_run)
     }
@@ -138,7 +138,8 @@ impl Progress {
             [vec![next], plan.timing.following(next.max(now), later)].concat()
         });
         let NewSchedule { timing, queue, message, max_runs, .. } = plan.clone();
-        let (name, Self { paused, runs, history, last_error, .. }) = (name.into(), self);
+        let name = name.into();
+        let Self { paused, runs, history, last_error, .. } = self;
         let history = history
             .into_iter()
             .map(|PastRun { due_at, sent_at, id }| Run { due_at, sent_at, id })

@@ -116,7 +116,8 @@ impl Timing {
     }
 
     fn search(&self, after: Timestamp, count: usize, is_new: bool) -> Result<Vec<Timestamp>> {
-        let (zone, after) = (zone(&self.timezone)?, after.to_jiff());
+        let zone = zone(&self.timezone)?;
+        let after = after.to_jiff();
         let runs = match &self.times {
             Times::Cron(expression) => {
                 let runs = cron::runs(expression, zone, after, count)?;

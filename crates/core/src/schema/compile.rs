@@ -201,12 +201,14 @@ impl<'r> Compiler<'r> {
     }
 
     fn id_of(&mut self, site: Site<'r>) -> Result<Id> {
-        let (base, scope) = (site.resolver.base_uri(), site.resolver.dynamic_scope());
+        let base = site.resolver.base_uri();
+        let scope = site.resolver.dynamic_scope();
         let around: Vec<_> =
             std::iter::once(base.as_str()).chain(scope.iter().map(Uri::as_str)).collect();
         self.spend(SUBSCHEMA_BYTES + base.as_str().len() + around.len())?;
         // The outermost resource with an anchor wins. The drafts' own schemas all have the same one.
-        let (mut deciding, mut has_draft) = (Vec::<String>::new(), false);
+        let mut deciding = Vec::<String>::new();
+        let mut has_draft = false;
         for uri in around.into_iter().rev() {
             let is_draft = uri.starts_with("https://json-schema.org/");
             if self.has_dynamic_anchors && !is_draft || is_draft && !has_draft {

@@ -140,7 +140,8 @@ impl<'a> Evaluation<'a, '_> {
         }
         self.depth_left = self.depth_left.checked_sub(1).ok_or(Stop::TooDeep)?;
         let outer = std::mem::replace(&mut self.entered[id], value.address());
-        let (before, faults) = (self.budget.left(), self.gathered.len());
+        let before = self.budget.left();
+        let faults = self.gathered.len();
         let result = self.apply_all(&self.subschemas[id], value, mode);
         self.entered[id] = outer;
         self.depth_left += 1;
@@ -240,7 +241,10 @@ impl<'a> Evaluation<'a, '_> {
         marks: bool,
     ) -> CheckResult<'a> {
         let wants_one = matches!(rule.test, Test::One(_));
-        let (mut matched, mut meant, mut blamed, mut last_lookup) = (0, 0, None, None);
+        let mut matched = 0;
+        let mut meant = 0;
+        let mut blamed = None;
+        let mut last_lookup = None;
         for &branch in branches {
             if !self.fits_tags(branch, value, &mut last_lookup)? {
                 continue;

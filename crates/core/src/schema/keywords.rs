@@ -277,8 +277,8 @@ impl<'r> Reader<'_, 'r> {
             self.add("uniqueItems", Test::UniqueItems, "the value has items that are equal")?;
         }
         if let Some(subschema) = self.child("contains")? {
-            let (least, most) =
-                (self.count("minContains")?.unwrap_or(1), self.count("maxContains")?);
+            let least = self.count("minContains")?.unwrap_or(1);
+            let most = self.count("maxContains")?;
             let wanted =
                 most.map_or(format!("{least} or more"), |most| format!("{least} to {most}"));
             let evaluates = self.site.draft >= Draft::Draft202012;
@@ -317,7 +317,8 @@ impl<'r> Reader<'_, 'r> {
             self.add("not", Test::Not(schema), "the value matches the schema in `not`")?;
         }
         if let Some(condition) = self.child("if")? {
-            let (then, otherwise) = (self.child("then")?, self.child("else")?);
+            let then = self.child("then")?;
+            let otherwise = self.child("else")?;
             self.add("if", Test::If { condition, then, otherwise }, "")?;
         }
         Ok(())

@@ -45,7 +45,8 @@ pub fn fill<'a>(index: &mut [Entry], name_at: impl Fn(usize) -> &'a str) -> Vec<
         *entry = Entry { hash: hash(name_at(place as usize)), place };
     }
     index.sort_unstable_by_key(|entry| u64::from(entry.hash) << 32 | u64::from(entry.place));
-    let (name, mut repeated) = (|entry: &Entry| name_at(entry.place()), Vec::new());
+    let name = |entry: &Entry| name_at(entry.place());
+    let mut repeated = Vec::new();
     for same_hash in
         index.chunk_by_mut(|a, b| a.hash == b.hash).filter(|same_hash| same_hash.len() > 1)
     {
@@ -75,9 +76,11 @@ mod tests {
         let twins = names.find_map(|name| Some([seen.insert(hash(&name), name.clone())?, name]));
         let [one, other] = twins.unwrap();
 
-        let (members, mut index) = ([&one, &other, &one], [Entry::default(); 3]);
+        let members = [&one, &other, &one];
+        let mut index = [Entry::default(); 3];
         assert_eq!(fill(&mut index, |at| members[at]), [0]);
-        let (members, index) = ([&other, &one], &mut index[..2]);
+        let members = [&other, &one];
+        let index = &mut index[..2];
         assert!(fill(index, |at| members[at]).is_empty());
         let find = |name, index: &[Entry]| Name::new(name).find(index, |at| members[at]);
         assert_eq!([find(&other, index), find(&one, index)], [Some(0), Some(1)]);

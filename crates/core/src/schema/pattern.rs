@@ -116,7 +116,8 @@ impl Pattern {
         scratch: &mut Scratch,
         budget: &mut Budget,
     ) -> Result<bool, Exhausted> {
-        let (mut threads, states) = (scratch.0.pop().unwrap_or_default(), self.nfa.states().len());
+        let mut threads = scratch.0.pop().unwrap_or_default();
+        let states = self.nfa.states().len();
         budget.spend(40 + 8 * states.saturating_sub(threads.reached.len()))?;
         threads.reached.resize(states.max(threads.reached.len()), 0);
         threads.current.clear();
@@ -152,7 +153,8 @@ impl Pattern {
         budget: &mut Budget,
     ) -> Result<bool, Exhausted> {
         let Threads { reached, round, current, next } = threads;
-        let (bytes, mut is_match) = (text.as_bytes(), false);
+        let bytes = text.as_bytes();
+        let mut is_match = false;
         *round += 1;
         budget.spend(8)?;
         while let Some(id) = current.pop() {
@@ -214,7 +216,8 @@ impl Look {
 fn search_dfa(dfa: &DFA, text: &str, budget: &mut Budget) -> Result<Option<bool>, Exhausted> {
     let miss_cost = 500 + 10 * dfa.get_nfa().states().len();
     budget.spend(4 * miss_cost)?;
-    let (mut cache, mut misses) = (dfa.create_cache(), 0);
+    let mut cache = dfa.create_cache();
+    let mut misses = 0;
     let Ok(mut state) = dfa.start_state_forward(&mut cache, &Input::new(text)) else {
         return Ok(None);
     };

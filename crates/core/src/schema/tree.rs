@@ -93,9 +93,11 @@ impl<'t> Tree<'t> {
         serde_json::from_str::<IgnoredAny>(json).map_err(|error| error.to_string())?;
         let (mut next_places, count) = level_starts(json)?;
         let mut texts = Texts { json, unescaped: String::new() };
-        let (mut nodes, mut indexes) = (vec![Node::Null; count], Vec::new());
+        let mut nodes = vec![Node::Null; count];
+        let mut indexes = Vec::new();
         // For each level, this is the place of the open container's first child.
-        let (mut first_places, mut level) = (next_places, 0);
+        let mut first_places = next_places;
+        let mut level = 0;
         for token in Tokens::new(json) {
             let children = first_places[level]..next_places[level];
             let node = match token {
@@ -216,7 +218,8 @@ impl<'t> Tree<'t> {
 
 /// The place of each level's first node, and the count of all nodes.
 fn level_starts(json: &str) -> Result<([usize; MAX_LEVELS + 1], usize), String> {
-    let (mut counts, mut level) = ([0; MAX_LEVELS + 1], 0);
+    let mut counts = [0; MAX_LEVELS + 1];
+    let mut level = 0;
     for token in Tokens::new(json) {
         match token {
             Token::Open if level == MAX_LEVELS => {

@@ -88,7 +88,8 @@ impl StoredPlan {
         let timing = timing.timezone(&self.timezone);
         // Times that cannot be worked out would otherwise look like a schedule that has ended.
         timing.check().map_err(|error| error.to_string())?;
-        let (message, max_runs) = (self.message.read()?, limit(self.max_runs));
+        let message = self.message.read()?;
+        let max_runs = limit(self.max_runs);
         Ok(NewSchedule { timing, queue: self.queue, message, max_runs, paused: self.paused })
     }
 }

@@ -93,7 +93,8 @@ fn a_mismatch_deep_in_a_recursive_choice_is_named_within_a_moment() {
 
 #[test]
 fn numbers_are_compared_as_they_are_written() {
-    let (long, next) = ("123456789012345678901234567890", "123456789012345678901234567891");
+    let long = "123456789012345678901234567890";
+    let next = "123456789012345678901234567891";
     let same = [long, "1.2345678901234567890123456789e29", "123456789012345678901234567890.00"];
     assert_pass_fail(&format!(r#"{{"const":{long}}}"#), &same, &[next]);
     assert_pass_fail(&format!(r#"{{"maximum":{long}}}"#), &same, &[next, "1e400"]);
@@ -314,7 +315,8 @@ fn random_schemas_decide_as_the_library_does() {
     for seed in 0..400 {
         let random = &mut Rng::with_seed(seed);
         let schema = random::schema(random, false);
-        let (ours, theirs) = (validator(&schema), jsonschema::validator_for(&schema).unwrap());
+        let ours = validator(&schema);
+        let theirs = jsonschema::validator_for(&schema).unwrap();
         for _ in 0..25 {
             let body = random::body(random, 3);
             let text = body.to_string();
@@ -388,7 +390,8 @@ fn a_body_is_read_as_the_library_reads_it() {
 fn the_order_and_the_repeats_of_members_in_a_large_object_make_no_difference() {
     let members = (0..3000).map(|at| format!(r#""{at}":{at}"#));
     let (forwards, backwards): (Vec<_>, Vec<_>) = members.clone().zip(members.rev()).unzip();
-    let (forwards, backwards) = (forwards.join(","), backwards.join(","));
+    let forwards = forwards.join(",");
+    let backwards = backwards.join(",");
     let [same, other] = [format!(r#"{{"7":0,{backwards}}}"#), format!(r#"{{{backwards},"7":0}}"#)];
     let schema = format!(r#"{{"const":{{{forwards}}},"required":["0","7","2999"]}}"#);
     assert_pass_fail(&schema, &[&same], &[&other]);

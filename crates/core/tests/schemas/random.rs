@@ -42,8 +42,11 @@ impl Maker<'_> {
     }
 
     fn applicator(&mut self, levels: u32, first: usize) -> Value {
-        let (name, pattern) = (pick(self.random, &NAMES), pick(self.random, &PATTERNS));
-        let (kind, count, is_old) = (self.random.u8(..16), self.random.usize(1..=3), self.is_old);
+        let name = pick(self.random, &NAMES);
+        let pattern = pick(self.random, &PATTERNS);
+        let kind = self.random.u8(..16);
+        let count = self.random.usize(1..=3);
+        let is_old = self.is_old;
         let first = if kind < 7 { first } else { 0 };
         let mut sub = || self.subschema(levels, first);
         match kind {
@@ -126,7 +129,8 @@ pub fn costly(bytes: usize) -> Vec<(&'static str, Value, String)> {
         random.shuffle(&mut names);
         format!("{{{}}}", names.join(","))
     };
-    let (object, similar_names) = (object_of("", bytes), object_of("propert\\ty_", bytes));
+    let object = object_of("", bytes);
+    let similar_names = object_of("propert\\ty_", bytes);
     let sorted = object_of("", 10_240);
     let numbers = (0..bytes / 7).collect::<Value>().to_string();
     let link = |n: usize| json!({"$ref": format!("#/$defs/{n}"), "minimum": 0});

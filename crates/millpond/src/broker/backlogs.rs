@@ -23,7 +23,8 @@ pub struct FutureBacklogs(Mutex<HashMap<String, FutureBacklog>>);
 
 impl FutureBacklogs {
     pub fn correct_age(&self, queue: &mut QueueVitals) {
-        let (mut by_queue, front) = (self.0.lock(), queue.latest_front);
+        let mut by_queue = self.0.lock();
+        let front = queue.latest_front;
         let earlier = by_queue.remove(&queue.name);
         if queue.has_ready_from_future() || earlier.as_ref().is_some_and(|seen| seen.front == front)
         {
@@ -43,7 +44,8 @@ mod tests {
     #[test]
     fn the_age_goes_on_once_the_clock_has_caught_up_and_until_the_job_is_taken() {
         let backlogs = FutureBacklogs::default();
-        let (waited, front) = (Duration::from_secs(5), Timestamp::from_unix_millis(1));
+        let waited = Duration::from_secs(5);
+        let front = Timestamp::from_unix_millis(1);
         let backlog = FutureBacklog { first_at: Instant::now() - waited, front: Some(front) };
         backlogs.0.lock().insert("jobs".into(), backlog);
         let age_with = |front| {

@@ -42,7 +42,8 @@ pub trait Restore: Engine {
 
 /// Returns how many messages and events were new. After an error, all lines up to some point are stored.
 pub async fn import(engine: &dyn Restore, lines: Vec<Line>) -> Result<u64> {
-    let (mut lines, mut added) = (lines.into_iter().peekable(), 0);
+    let mut lines = lines.into_iter().peekable();
+    let mut added = 0;
     while let Some(line) = lines.next() {
         match line {
             Line::Message(first) => {
@@ -58,7 +59,8 @@ pub async fn import(engine: &dyn Restore, lines: Vec<Line>) -> Result<u64> {
                 added += engine.restore_messages(&queue, run).await?;
             }
             Line::Event(first) => {
-                let (topic, offset) = (first.topic.clone(), first.offset);
+                let topic = first.topic.clone();
+                let offset = first.offset;
                 let mut run = vec![first];
                 while let Some(Line::Event(next)) = lines.next_if(|next| {
                     matches!(next, Line::Event(next) if next.topic == topic && next.offset.checked_sub(offset) == Some(run.len() as u64))
@@ -99,8 +101,8 @@ async fn import_one(engine: &dyn Restore, line: Line) -> Result<()> {
         Line::Topic { name, retention, start_offset } => {
             check::topic(&name)?;
             let retention = retention.upgraded();
-            let (start_offset, present) =
-                (checked_offset(start_offset)?, engine.topic(&name).await);
+            let start_offset = checked_offset(start_offset)?;
+            let present = engine.topic(&name).await;
             let retention = match if_found(present)?.filter(|it| it.start_offset < it.end_offset) {
                 Some(topic) if topic.end_offset < start_offset => {
                     return Err(conflict(&format!("topic {name:?}")));
@@ -156,7 +158,9 @@ fn checked_offset(offset: u64) -> Result<u64> {
 }
 
 async fn import_schema(engine: &dyn Restore, wanted: Schema) -> Result<()> {
-    let (name, version, exported) = (wanted.name.clone(), wanted.version, wanted.clone());
+    let name = wanted.name.clone();
+    let version = wanted.version;
+    let exported = wanted.clone();
     SchemaName::check_bare(&name)?;
     let json = blocking(move || NewSchema::restore(&exported)).await?;
     let latest = if_found(engine.schema(&name).await)?.map_or(0, |latest| latest.version);
@@ -189,7 +193,8 @@ async fn import_events(
         .end_offset
         .saturating_sub(checked_offset(offset)?)
         .min(events.len() as u64);
-    let (mut next, end) = (offset, offset + known);
+    let mut next = offset;
+    let end = offset + known;
     while next < end {
         let stored =
             engine.read(topic, Seek::Offset(next), Poll::new().max((end - next) as usize)).await?;

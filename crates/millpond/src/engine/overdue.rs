@@ -48,7 +48,9 @@ impl Overdue {
             overdue.groups.clear();
             overdue.warned_at.values().any(|time| time.elapsed() < WARNING_INTERVAL)
         });
-        topics.iter().for_each(|topic| self.note(topic));
+        for topic in topics {
+            self.note(topic);
+        }
     }
 
     #[cfg(feature = "embedded")]

@@ -93,7 +93,8 @@ impl WorkerConfig {
             let receipts = batch.iter().map(|pending| pending.receipt.clone()).collect();
             (batch, self.call(receipts, batch[0].how.clone()).await)
         });
-        let (mut again, queue) = (Vec::new(), &self.queue);
+        let mut again = Vec::new();
+        let queue = &self.queue;
         for (batch, result) in join_all(calls.collect::<Vec<_>>()).await {
             match result {
                 Ok(outcomes) if batch[0].how == Settlement::Ack => self.count_acks(batch, outcomes),

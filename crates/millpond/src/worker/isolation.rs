@@ -52,7 +52,8 @@ impl Isolation {
 
     /// The suspect has the worker for as long as it runs.
     pub fn note_start(&mut self) {
-        (self.give_back_at, self.give_up_at) = (None, None);
+        self.give_back_at = None;
+        self.give_up_at = None;
     }
 
     pub fn note_end(&mut self, handler: task::Id) {
@@ -62,7 +63,8 @@ impl Isolation {
     /// Takes the steps that are due. True if a suspect that still waits is to be given back.
     pub fn step(&mut self, running: impl Iterator<Item = task::Id>, now: Instant) -> bool {
         if self.give_up_at.take_if(|at| *at <= now).is_some() {
-            (self.is_on, self.drain_timed_out_at) = (false, Some(now));
+            self.is_on = false;
+            self.drain_timed_out_at = Some(now);
             self.drain_timeouts += 1;
             self.long_jobs = running.collect();
         }

@@ -70,7 +70,9 @@ impl Job {
         let mut status = self.status.clone();
         status.mark_changed();
         while status.changed().await.is_ok() {
-            self.stop_by().into_iter().for_each(&note);
+            if let Some(stop_by) = self.stop_by() {
+                note(stop_by);
+            }
         }
         std::future::pending().await
     }

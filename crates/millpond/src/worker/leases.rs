@@ -245,7 +245,8 @@ impl Leases {
                 None => lease.extend_at = lease.extend_at.min(now + RETRY_INTERVAL),
                 Some(Outcome::Ok) => {
                     lease.ends = lease.length.map(|length| asked + length);
-                    (lease.renewed_at, lease.is_unconfirmed) = (asked, false);
+                    lease.renewed_at = asked;
+                    lease.is_unconfirmed = false;
                     lease.times_out = lease.times_out.filter(|times_out| *times_out > asked);
                     lease.tell_stop_by();
                 }

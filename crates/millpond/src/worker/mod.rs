@@ -62,7 +62,9 @@ struct WorkerConfig {
 impl Worker {
     /// A worker that runs one job at a time, for ever.
     pub fn new(broker: &Broker, queue: &str) -> Self {
-        let (broker, queue, receive) = (broker.clone(), queue.into(), Receive::new());
+        let broker = broker.clone();
+        let queue = queue.into();
+        let receive = Receive::new();
         let config = WorkerConfig {
             broker,
             queue,

@@ -77,7 +77,8 @@ pub async fn run(
         isolation: Isolation::default(),
         ending: None,
     };
-    let (mut stop, mut give_up_at) = (Some(stop), None);
+    let mut stop = Some(stop);
+    let mut give_up_at = None;
     loop {
         run.advance();
         if let Some(ending) = run.ending.as_ref().filter(|_| run.has_no_jobs()) {
@@ -116,7 +117,8 @@ impl WorkerLoop<'_> {
 
     /// Starts whatever can start.
     fn advance(&mut self) {
-        let (config, now) = (self.config, Instant::now());
+        let config = self.config;
+        let now = Instant::now();
         // After a freeze, nothing may start before the leases are looked at.
         if self.leases.next_check.is_some_and(|due| due <= now) {
             self.check_leases(now);
@@ -163,7 +165,8 @@ impl WorkerLoop<'_> {
                 if job.is_suspect {
                     self.isolation.note_start();
                 }
-                let (receipt, handler) = (job.receipt.clone(), self.handler.clone());
+                let receipt = job.receipt.clone();
+                let handler = self.handler.clone();
                 self.receipts
                     .insert(self.running.spawn(async move { handler(job).await }).id(), receipt);
             }
