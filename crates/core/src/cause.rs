@@ -1,15 +1,18 @@
-//! What is kept of the error that ends an attempt, and which of its lines names the cause.
+//! Shortens the error text that ends an attempt, and finds the line of it that names the cause.
 //!
 //! `errors.sql` has the same two rules for PostgreSQL.
 
 use crate::check::MAX_ERROR_BYTES;
 
-/// Stands for what is left out of an error that was too long.
+/// The text that replaces the part cut out of an error that was too long.
 const GAP: &str = " ... ";
+/// The start of a stack frame in a Python traceback.
 const PYTHON_FRAME: &str = "\n  File \"";
+/// Words that mark a line of an error as the one that names the cause.
 const MARKS: [&str; 5] = ["Error:", "error:", "ERROR:", "Exception:", "panic:"];
 
-/// A long error keeps its start, its end, and what lies around the start of its cause.
+/// Cuts an error to [`MAX_ERROR_BYTES`]. It keeps the start, the end, and the text around the start
+/// of the line that names the cause.
 pub fn shorten(error: String) -> String {
     if error.len() <= MAX_ERROR_BYTES {
         return error;
@@ -21,6 +24,7 @@ pub fn shorten(error: String) -> String {
     before + &after
 }
 
+/// Cuts the middle out of `text`, if need be, so that it has `most_bytes` at most.
 fn keep_ends(text: &str, most_bytes: usize) -> String {
     if text.len() <= most_bytes {
         return text.into();
@@ -31,14 +35,15 @@ fn keep_ends(text: &str, most_bytes: usize) -> String {
     [&text[..start], GAP, &text[end..]].concat()
 }
 
-/// The line that says what went wrong. Frames and source lines are indented, so it is one that is not.
+/// Returns the line of `error` that says what went wrong. Stack frames and source lines are
+/// indented, so only lines that are not indented are considered.
 pub fn cause_of(error: &str) -> &str {
     if !error.contains('\n') {
         return error;
     }
     let after_python = || unindented(error.rsplit_once(PYTHON_FRAME)?.1.split_once('\n')?.1).next();
     let marked = || unindented(error).rfind(|line| MARKS.iter().any(|mark| line.contains(mark)));
-    // A heading, or the hint that follows a panic in Rust, is no cause.
+    // A heading does not name a cause, and nor does the hint that follows a panic in Rust.
     let plain =
         || unindented(error).rfind(|line| !line.ends_with(':') && !line.starts_with("note: "));
     after_python().or_else(marked).or_else(plain).unwrap_or(error)

@@ -1,4 +1,4 @@
-//! The limits on what callers hand in. They are checked once, before any engine sees a call.
+//! Limits on callers' arguments, and the checks for them. They run before any engine sees a call.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -16,22 +16,24 @@ pub const DEFAULT_MESSAGE_BYTES: usize = 1 << 20;
 /// The most messages that a topic's group can have delivered and not acked.
 pub const MAX_OUTSTANDING: usize = 100_000;
 pub const MAX_WAIT: Duration = Duration::from_hours(1);
-/// How long a commit's token is remembered.
+/// How long a commit's idempotency key is remembered.
 pub const TOKEN_WINDOW: Duration = Duration::from_mins(2);
-/// Beyond this, JSON's numbers are no longer exact.
+/// The largest count that is accepted. Larger numbers are not exact in JSON.
 pub(crate) const MAX_COUNT: u64 = 1 << 53;
-/// Of imported attempts and extensions. It leaves them room to grow in PostgreSQL's integers.
+/// The largest number of attempts or extensions that an import accepts. It leaves these counts room
+/// to grow in PostgreSQL's integers.
 pub(crate) const MAX_IMPORTED_COUNT: u32 = i32::MAX as u32 / 2;
 pub const MAX_PRIORITY: u32 = i32::MAX as u32;
-/// For a message's headers, and for a queue's labels.
+/// The most headers that a message can have, and the most labels that a queue can have.
 pub const MAX_PAIRS: usize = 128;
 pub const MAX_PAIRS_BYTES: usize = 64 << 10;
-/// A message's headers, and room for those of the STOMP or TTMP frame that carries it.
+/// The most headers in a STOMP or TTMP frame: a message's headers, plus room for the frame's own.
 pub const MAX_FRAME_HEADERS: usize = MAX_PAIRS + 32;
-/// A longer error is cut, not refused: a long stack trace must not keep a job from failing.
+/// The longest error that is stored. A longer one is cut, not refused, since a long stack trace
+/// must not keep a job from failing.
 pub const MAX_ERROR_BYTES: usize = 4096;
 
-/// A queue name, an id or the like; `what` says which.
+/// Checks a queue name, an id or a similar name. `what` says which kind it is, for the error.
 pub fn name(what: &str, name: &str) -> Result<()> {
     let fault = if name.is_empty() {
         "is empty".into()
@@ -65,7 +67,7 @@ pub fn batch(what: &str, count: usize) -> Result<()> {
     Ok(())
 }
 
-/// How many to return; `what` names the parameter.
+/// Checks the number of items that a caller asks for. `what` names the parameter, for the error.
 pub fn count(what: &str, count: usize) -> Result<()> {
     if !(1..=MAX_BATCH).contains(&count) {
         return Err(Error::invalid(format!("`{what}` is {count}; use 1 to {MAX_BATCH}")));
@@ -119,7 +121,7 @@ pub fn replies(batch: &[NewMessage]) -> Result<()> {
     plain("replies", batch)
 }
 
-/// Messages that have only a body, a content type and headers.
+/// Checks messages that may have only a body, a content type and headers.
 fn plain(what: &str, batch: &[NewMessage]) -> Result<()> {
     for (index, new) in batch.iter().enumerate() {
         let given = [
@@ -190,8 +192,8 @@ pub fn message(message: &NewMessage) -> Result<()> {
     attempts(message.max_attempts)
 }
 
-/// Refuses a message whose `ttl` would end before it falls due. It is checked where the clock is, and not
-/// in an import, which brings back what was once accepted.
+/// Refuses a message whose `ttl` would end before it falls due. Engines call this, since it needs
+/// their clock. Imports do not, since they restore messages that were accepted before.
 pub fn can_run(message: &NewMessage, now: Timestamp) -> Result<()> {
     let (Some(due), Some(ttl)) = (message.due, message.ttl) else { return Ok(()) };
     let due = match due {
@@ -232,7 +234,7 @@ pub fn settlement(claims: &Claims, settlement: &Settlement) -> Result<()> {
     }
 }
 
-/// No message is in [`State::Unknown`] where it is stored, so nothing can ask for that.
+/// Refuses [`State::Unknown`] in a request, since no stored message is ever in that state.
 pub fn state(state: State) -> Result<()> {
     state.to_string().parse::<State>().map(drop)
 }
@@ -240,7 +242,7 @@ pub fn state(state: State) -> Result<()> {
 pub fn redrive(which: &Redrive) -> Result<()> {
     match which {
         Redrive::Ids(list) => ids(list),
-        // An unset shell variable must not mean all.
+        // Empty text would match every error, and may come from an unset shell variable.
         Redrive::Error(text) if text.is_empty() => {
             Err(Error::invalid("the `error` to look for is empty; give some text, or ask for all"))
         }
@@ -299,7 +301,7 @@ pub(crate) fn bad_priority(priority: i64) -> Error {
     Error::invalid(format!("`priority` is {priority}; use 0 to {MAX_PRIORITY}"))
 }
 
-/// The value of the header `name`.
+/// Parses `text`, the value of the header `name`, as a whole number.
 pub fn number<T: std::str::FromStr>(name: &str, text: &str) -> Result<T> {
     text.trim().parse().map_err(|_| {
         Error::invalid(format!("`{name}` is {}; give a whole number, from 0 up", quote(text)))
@@ -316,7 +318,7 @@ pub fn quote(text: &str) -> String {
     format!("{shown:?}{}", if shown.len() < text.len() { "…" } else { "" })
 }
 
-/// Another library's complaint, which may quote a caller's text at any length.
+/// Shortens an error message from another library, which may quote a caller's text at any length.
 pub fn cut(text: &str) -> String {
     match text.floor_char_boundary(400) {
         end if end < text.len() => format!("{}…", &text[..end]),

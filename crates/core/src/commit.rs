@@ -1,3 +1,5 @@
+//! Atomic batches of sends, acks and nacks.
+
 use crate::check::quote;
 use crate::fingerprint::fingerprint;
 use crate::{Error, ErrorCode, Nack, NewMessage, Settlement};
@@ -6,15 +8,17 @@ use crate::{Error, ErrorCode, Nack, NewMessage, Settlement};
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 #[must_use]
 pub struct Commit {
-    /// Runs of messages for one queue.
+    /// The messages to send, as runs of consecutive messages with the name of their queue.
     pub(crate) sends: Vec<(String, Vec<NewMessage>)>,
-    /// Queue, receipt, and an ack or a nack.
+    /// The acks and nacks, each with its queue and its receipt.
     pub(crate) settlements: Vec<(String, String, Settlement)>,
-    /// Names the request, so that repeating it changes nothing and gets the first answer.
+    /// The idempotency key. A request that repeats it changes nothing, and gets the first answer.
     pub(crate) token: Option<String>,
-    /// Tells this request from another with the same token.
+    /// A hash of the request, which tells it from another with the same idempotency key.
     pub(crate) fingerprint: Option<String>,
+    /// Whether the receipts still count after their leases have lapsed.
     pub(crate) is_late: bool,
+    /// Whether an id is a duplicate for as long as the queue keeps any record of it.
     pub(crate) holds_kept_ids: bool,
 }
 
@@ -55,19 +59,21 @@ impl Commit {
         self
     }
 
-    /// Lets its receipts count after their leases have lapsed, as [`Claims::Late`](crate::Claims::Late) does.
+    /// Lets the commit's receipts count after their leases have lapsed, as
+    /// [`Claims::Late`](crate::Claims::Late) does.
     pub fn late(self) -> Self {
         Self { is_late: true, ..self }
     }
 
-    /// ChronoQueue's rule: an id is a duplicate for as long as the queue has any trace of it.
+    /// Treats an id as a duplicate for as long as the queue keeps any record of it, as ChronoQueue
+    /// does.
     #[doc(hidden)]
     pub fn holding_kept_ids(self) -> Self {
         Self { holds_kept_ids: true, ..self }
     }
 
-    /// The request is what the commit holds when it first gets a token. So what a server adds later,
-    /// such as a trace's headers, can differ between repeats.
+    /// Sets the idempotency key. The commit is fingerprinted when it first gets a key, so what a
+    /// server adds later, such as tracing headers, can differ between repeats.
     #[doc(hidden)]
     pub fn token(mut self, token: Option<String>) -> Self {
         if token.is_some() && self.fingerprint.is_none() {
@@ -81,12 +87,13 @@ impl Commit {
         self.fingerprint.as_deref()
     }
 
+    /// Returns the idempotency key, if there is one.
     #[doc(hidden)]
     pub fn given_token(&self) -> Option<&str> {
         self.token.as_deref()
     }
 
-    /// For when the first answer does not fit it.
+    /// Returns the error for an idempotency key that was first used with a different request.
     #[doc(hidden)]
     pub fn token_misused(&self) -> Error {
         let message = "this Idempotency-Key came with another request before, so nothing was \
@@ -94,26 +101,26 @@ impl Commit {
         Error::new(ErrorCode::IdempotencyMismatch, message)
     }
 
-    /// The size of the bodies that it sends.
+    /// Returns the total size of the bodies to send.
     #[doc(hidden)]
     pub fn body_bytes(&self) -> usize {
         self.messages().map(|message| message.body.len()).sum()
     }
 
-    /// Its messages in order, each with its queue.
+    /// Returns the messages to send, in order, each with its queue.
     #[doc(hidden)]
     pub fn into_sends(self) -> impl Iterator<Item = (String, NewMessage)> {
         let runs = self.sends.into_iter();
         runs.flat_map(|(queue, run)| run.into_iter().map(move |message| (queue.clone(), message)))
     }
 
-    /// Each run of messages, with its queue.
+    /// Returns each run of consecutive messages for one queue, with that queue's name.
     #[doc(hidden)]
     pub fn runs(&self) -> &[(String, Vec<NewMessage>)] {
         &self.sends
     }
 
-    /// Each queue that it settles on, and whether by an ack.
+    /// Returns the queue of each settlement, and whether the settlement is an ack.
     #[doc(hidden)]
     pub fn verdicts(&self) -> impl Iterator<Item = (&str, bool)> {
         self.settlements.iter().map(|(queue, _, how)| (&**queue, *how == Settlement::Ack))
@@ -124,7 +131,8 @@ impl Commit {
         self.sends.iter_mut().flat_map(|(_, run)| run)
     }
 
-    /// The queue of a commit that is no more than one send, which can share a statement with others.
+    /// Returns the queue if the commit is just a plain send to one queue. Such a commit can share a
+    /// SQL statement with others.
     #[doc(hidden)]
     pub fn only_target(&self) -> Option<&str> {
         match (&self.sends[..], &self.settlements[..]) {
@@ -138,7 +146,8 @@ impl Commit {
         self.messages().count()
     }
 
-    /// The queues that it sends to or settles on, some more than once.
+    /// Returns the queues that the commit sends to or settles on. A queue can appear more than
+    /// once.
     #[doc(hidden)]
     pub fn queues(&self) -> impl Iterator<Item = &str> {
         let sources = self.settlements.iter().map(|(queue, ..)| &**queue);

@@ -1,3 +1,5 @@
+//! The error that calls on a broker return, and its stable codes.
+
 use std::fmt;
 
 use serde::{Deserialize, Serialize};
@@ -34,9 +36,9 @@ pub enum ErrorCode {
     SchemaMismatch,
     /// Checking a body against its schema, or compiling a schema, takes more work than is allowed.
     TooComplex,
-    /// A queue still names the schema that was to be deleted.
+    /// The schema cannot be deleted, because a queue still uses it.
     InUse,
-    /// An `Idempotency-Key` came with another request before.
+    /// The `Idempotency-Key` was used before with a different request.
     IdempotencyMismatch,
     /// A commit named a lease that is over.
     LeaseLost,
@@ -76,24 +78,25 @@ impl Error {
         Self::new(ErrorCode::InvalidRequest, message)
     }
 
-    /// The kind of error.
+    /// Returns the kind of error.
     pub fn code(&self) -> ErrorCode {
         self.code
     }
 
-    /// Whether the same call can succeed later. Give a message an id to make repeating a send safe.
+    /// Returns whether the same call can succeed later. Give a message an id to make repeating a
+    /// send safe.
     pub fn is_retryable(&self) -> bool {
         use ErrorCode::*;
         matches!(self.code, QueueFull | DiskFull | Unavailable | Overloaded | TooSlow)
     }
 
-    /// Whether the call may have taken effect all the same.
+    /// Returns whether the call may have taken effect despite this error.
     #[doc(hidden)]
     pub fn is_in_doubt(&self) -> bool {
         matches!(self.code, ErrorCode::Unavailable | ErrorCode::Storage)
     }
 
-    /// Says which message of a batch is at fault, if there are several.
+    /// Prefixes the error with the position of the message at fault, if its batch has several.
     pub(crate) fn at(mut self, index: usize, of: usize) -> Self {
         if of > 1 {
             self.message = format!("message {} of {of}: {}", index + 1, self.message);
@@ -102,7 +105,7 @@ impl Error {
     }
 }
 
-/// As in JSON, such as `queue_full`.
+/// Writes the code as it appears in JSON, such as `queue_full`.
 impl fmt::Display for ErrorCode {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         self.serialize(f)

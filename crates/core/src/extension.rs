@@ -1,42 +1,50 @@
-//! Extending a lease within caps, for protocols whose workers hold a lease under a policy.
+//! Lease extensions with upper limits, for protocols such as ChronoQueue's that have lease
+//! policies.
 
 use std::time::Duration;
 
 use crate::{Limit, Outcome};
 
-/// An attempt is *granted* a length, at first that of its lease. This changes that length, and ends
-/// the lease with it, or earlier if `gap` says so.
+/// A request to extend a lease within limits. Each attempt is *granted* a total length, at first
+/// that of its lease. The request changes the grant. The lease then ends when the grant does, or
+/// earlier because of `gap`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct CappedExtension {
     pub wish: Wish,
-    /// The most that it is granted, from the start of the attempt, unless it has more already.
+    /// The longest grant, counted from the start of the attempt. An attempt that already has more
+    /// keeps it.
     pub longest: Limit<Duration>,
-    /// The lease ends this long from now, unless it is extended again.
+    /// The longest time from now that the lease lasts without another extension.
     pub gap: Limit<Duration>,
     pub kind: ExtensionKind,
 }
 
+/// The grant that a [`CappedExtension`] asks for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Wish {
-    /// This much more than it has been granted.
+    /// This much more than the attempt has been granted so far.
     More(Duration),
+    /// A grant that ends this long from now.
     FromNow(Duration),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum ExtensionKind {
-    /// It is not counted, not refused at a cap, and takes away nothing that was granted.
+    /// A sign of life. It is not counted as an extension, is never refused at a limit, and never
+    /// shortens the grant.
     Heartbeat,
-    /// It counts among the lease's extensions, which may come to `most`.
+    /// An extension that is counted. It is refused once the lease has had `most` of them.
     Renewal { most: Limit<u32> },
 }
 
 /// The answer to a [`CappedExtension`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Extended {
-    /// The lease has this long left.
+    /// The extension succeeded, and the lease has this long left.
     By(Duration),
-    /// A renewal that is one too many, or asks for more when there is none. The lease stays as it is.
+    /// The renewal was refused: the lease has had too many, or already has the longest grant. The
+    /// lease is unchanged.
     AtCap,
+    /// The caller does not have the lease. The outcome says why.
     NotHeld(Outcome),
 }

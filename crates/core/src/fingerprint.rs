@@ -1,6 +1,7 @@
-//! A hash of all that a commit asks for.
+//! Hashes a commit, to detect an idempotency key that is reused for a different request.
 //!
-//! It is stored, and other builds compare it. So the bytes are spelt out here, which `Hash` does not promise.
+//! The hash is stored, and other builds compare it. So each byte is written explicitly, since the
+//! standard `Hash` trait does not promise a stable encoding.
 
 use std::hash::Hasher;
 use std::time::Duration;

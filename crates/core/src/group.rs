@@ -1,4 +1,4 @@
-//! A topic's group: where it stands, and what it does with a message that fails.
+//! A topic's consumer groups: their positions, and what they do with messages that fail.
 
 use std::time::Duration;
 
@@ -12,7 +12,7 @@ use crate::{Backoff, Error, Limit, Result};
 /// The headers that a dead letter has beside its event's: the topic, group, offset and error.
 pub const DEAD_LETTER_HEADERS: [&str; 4] = ["x-topic", "x-group", "x-offset", "x-error"];
 
-/// How the name of a default dead-letter queue ends.
+/// The suffix of a default dead-letter queue's name.
 pub const DEAD_LETTER_ENDING: &str = ".dead";
 
 /// A reader of a topic, which any number of workers can share.
@@ -22,20 +22,21 @@ pub const DEAD_LETTER_ENDING: &str = ".dead";
 pub struct Group {
     /// The group's name.
     pub name: String,
-    /// The lowest offset that it has not acked.
+    /// The lowest offset that the group has not acked.
     pub cursor: u64,
     /// How many of the topic's messages are at or after the cursor.
     pub lag: u64,
-    /// How many messages it has missed in all, because they were no longer retained.
+    /// How many messages the group has missed in all, because they were no longer retained.
     #[serde(default)]
     pub skipped: u64,
-    /// How many messages from its cursor on are past `retain_for`, and kept for its sake.
+    /// How many messages from the cursor on are past `retain_for`, and kept because the group has
+    /// not acked them.
     #[serde(default)]
     pub overdue: u64,
-    /// The message at its cursor, if an attempt at that message has failed.
+    /// The message at the cursor, if an attempt at that message has failed.
     #[serde(default)]
     pub stuck: Option<Stuck>,
-    /// What it does with a message that fails.
+    /// What the group does with a message that fails.
     #[serde(flatten)]
     #[cfg_attr(feature = "openapi", schema(value_type = GroupChange))]
     pub settings: GroupSettings,
@@ -48,9 +49,9 @@ pub struct Group {
 pub struct Stuck {
     /// The message's offset in the topic.
     pub offset: u64,
-    /// How many attempts at it have begun.
+    /// How many attempts at the message have begun.
     pub attempt: u32,
-    /// Why the last one failed.
+    /// Why the last attempt failed.
     pub error: String,
 }
 
@@ -70,7 +71,7 @@ pub struct GroupSettings {
 }
 
 impl GroupSettings {
-    /// Whether they are those that a new group of this name has.
+    /// Returns whether these are the settings that a new group of this name would have.
     #[doc(hidden)]
     pub fn are_default(&self, topic: &str, group: &str) -> bool {
         *self == Retries::default().shown(topic, group)
@@ -103,7 +104,7 @@ pub(crate) struct BackoffChange {
 }
 
 impl GroupChange {
-    /// No change.
+    /// Returns a change that changes nothing.
     pub fn new() -> Self {
         Self::default()
     }
@@ -113,7 +114,7 @@ impl GroupChange {
         Self { max_attempts: Some(Attempts(max_attempts.into())), ..self }
     }
 
-    /// Sets [`GroupSettings::backoff`]. Two zeros always retry at once.
+    /// Sets [`GroupSettings::backoff`]. If both are zero, every retry is immediate.
     pub fn backoff(self, min: Duration, max: Duration) -> Self {
         Self { backoff: Some(BackoffChange { min: Some(Span(min)), max: Some(Span(max)) }), ..self }
     }
@@ -123,14 +124,14 @@ impl GroupChange {
         Self { dead_letter_queue: Some(Some(queue.into())), ..self }
     }
 
-    /// The dead-letter queue that this change names, unless that is the group's default one.
+    /// Returns the dead-letter queue that this change names, unless it is the group's default one.
     #[doc(hidden)]
     pub fn chosen_queue(&self, topic: &str, group: &str) -> Option<&str> {
         let named = self.dead_letter_queue.as_ref()?.as_deref();
         named.filter(|queue| *queue != default_dead_letter_queue(topic, group))
     }
 
-    /// Checks all that does not depend on the settings that the group has.
+    /// Runs the checks that do not depend on the group's current settings.
     #[doc(hidden)]
     pub fn check(&self) -> Result<()> {
         check::attempts(self.max_attempts.map(|attempts| attempts.0))?;
@@ -141,7 +142,7 @@ impl GroupChange {
     }
 }
 
-/// A group's settings as they are stored. A default dead-letter queue is not named here.
+/// A group's settings as they are stored. `dead_letter_queue` is `None` for the default queue.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Retries {
     pub max_attempts: Limit<u32>,
@@ -181,6 +182,7 @@ impl Retries {
         })
     }
 
+    /// Returns the settings as users see them, with the default dead-letter queue named.
     pub fn shown(&self, topic: &str, group: &str) -> GroupSettings {
         let chosen = self.dead_letter_queue.clone();
         GroupSettings {
@@ -194,8 +196,8 @@ impl Retries {
         Limit::Finite(attempt) >= self.max_attempts
     }
 
-    /// The wait after `attempt` has failed. It has no jitter, so that messages which failed together
-    /// come again together.
+    /// Returns the wait after `attempt` has failed. It has no jitter, so that messages which failed
+    /// together are retried together.
     pub fn wait_after(&self, attempt: u32) -> Duration {
         const LEAST_TO_DOUBLE: Duration = Duration::from_millis(50);
         let Backoff { min, max } = self.backoff;
@@ -206,7 +208,7 @@ impl Retries {
     }
 }
 
-/// The start is cut where the whole would be too long for a name.
+/// Returns `TOPIC.GROUP.dead`. The part before `.dead` is cut if the name would be too long.
 fn default_dead_letter_queue(topic: &str, group: &str) -> String {
     let mut name = format!("{topic}.{group}");
     name.truncate(name.floor_char_boundary(MAX_NAME_BYTES - DEAD_LETTER_ENDING.len()));
@@ -222,7 +224,8 @@ impl From<GroupSettings> for GroupChange {
     }
 }
 
-/// Unlike a [`GroupChange`], it passes over the fields of a later server.
+/// A group's settings in a server's reply. Unlike [`GroupChange`], it ignores unknown fields, which
+/// a later release may send.
 #[derive(Deserialize)]
 struct SettingsJson {
     max_attempts: Option<Attempts>,

@@ -1,4 +1,4 @@
-//! Messages, on their way in and out.
+//! Messages to send, stored messages, their states, and deliveries.
 
 use std::collections::BTreeMap;
 use std::fmt;
@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 use crate::check::{MAX_PAIRS, MAX_PAIRS_BYTES, pairs_bytes, quote};
 use crate::{Error, ErrorCode, Limit, Timestamp, Waiting};
 
-/// TTMP marks a body that it had to encode with this header, so it is never stored.
+/// The header with which TTMP marks a body that it had to encode. It is never stored.
 pub(crate) const BODY_ENCODING: &str = "body-encoding";
 
 /// A message to send. Text and bytes convert into one.
@@ -29,6 +29,7 @@ pub struct NewMessage {
     pub(crate) lease: Option<Limit<Duration>>,
 }
 
+/// When a message may first be delivered.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Due {
     After(Duration),
@@ -36,7 +37,7 @@ pub enum Due {
 }
 
 impl NewMessage {
-    /// A message with this body, and the queue's settings for all else.
+    /// Returns a message with this body, which follows its queue's settings in all else.
     pub fn new(body: impl Into<Vec<u8>>) -> Self {
         Self { body: body.into(), ..Self::default() }
     }
@@ -46,7 +47,7 @@ impl NewMessage {
         Self { id: Some(id.into()), ..self }
     }
 
-    /// Puts it in line behind the queue's unfinished messages with the same key.
+    /// Sets the key. The message is delivered after the queue's earlier messages with the same key.
     pub fn key(self, key: impl Into<String>) -> Self {
         Self { key: Some(key.into()), ..self }
     }
@@ -65,17 +66,17 @@ impl NewMessage {
         self
     }
 
-    /// Higher goes first: from 0, the default, to 2,147,483,647.
+    /// Sets the priority, from 0, the default, to 2,147,483,647. Higher goes first.
     pub fn priority(self, priority: u32) -> Self {
         Self { priority, ..self }
     }
 
-    /// Holds the message back for this long.
+    /// Delays the message for this long.
     pub fn delay(self, delay: Duration) -> Self {
         Self { due: Some(Due::After(delay)), ..self }
     }
 
-    /// Holds the message back until this time.
+    /// Delays the message until this time.
     pub fn deliver_at(self, time: impl Into<Timestamp>) -> Self {
         Self { due: Some(Due::At(time.into())), ..self }
     }
@@ -95,19 +96,20 @@ impl NewMessage {
         Self { lease: Some(lease.into()), ..self }
     }
 
-    /// The size of its body and headers.
+    /// Returns the size of the body and the headers.
     #[doc(hidden)]
     pub fn bytes(&self) -> usize {
         self.body.len() + pairs_bytes(&self.headers)
     }
 
-    /// What a receiver sees of it: body, content type, headers and priority.
+    /// Returns what a receiver sees of the message: body, content type, headers and priority.
     #[doc(hidden)]
     pub fn content(&self) -> (&[u8], Option<&str>, &BTreeMap<String, String>, u32) {
         (&self.body, self.content_type.as_deref(), &self.headers, self.priority)
     }
 
-    /// Adds these headers, unless it has one of them already, or no room for them.
+    /// Adds all of `headers`, or none of them if the message already has one or would pass the
+    /// limits.
     #[doc(hidden)]
     pub fn inherit(&mut self, headers: &BTreeMap<String, String>) {
         let is_new = headers.keys().all(|name| !self.headers.contains_key(name));
@@ -158,7 +160,7 @@ pub struct Sent {
     pub id: String,
     /// The state of the message with that id.
     pub state: State,
-    /// The queue knew the id, and stored nothing.
+    /// Whether the queue already knew the id, and so stored nothing.
     pub duplicate: bool,
 }
 
@@ -186,7 +188,8 @@ pub enum State {
 }
 
 impl State {
-    /// In the order of listings, and of their numbers in the journal.
+    /// Every state that a stored message can have, in the order of listings and of the states'
+    /// numbers in the journal.
     pub(crate) const ALL: [Self; 6] =
         [Self::Ready, Self::Leased, Self::Scheduled, Self::Dead, Self::Done, Self::Canceled];
 
@@ -230,9 +233,9 @@ impl FromStr for State {
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Message {
-    /// Unique in its queue.
+    /// The message's id, which is unique in its queue.
     pub id: String,
-    /// Where it is in its life.
+    /// Where the message is in its life.
     pub state: State,
     /// The bytes that were sent.
     pub body: Vec<u8>,
@@ -240,41 +243,42 @@ pub struct Message {
     pub content_type: Option<String>,
     /// The sender's headers.
     pub headers: BTreeMap<String, String>,
-    /// Higher goes first.
+    /// The priority. Higher goes first.
     pub priority: u32,
     /// Messages with the same key are delivered in order.
     pub key: Option<String>,
     /// How many attempts have begun: 1 on the first delivery.
     pub attempt: u32,
-    /// Its own limit, or else the queue's.
+    /// The most attempts allowed: the message's own limit, or else the queue's.
     pub max_attempts: Limit<u32>,
-    /// The length of its current lease, or else of its next.
+    /// The length of the current lease, or of the next one if the message is not leased.
     pub lease: Limit<Duration>,
-    /// When it was sent.
+    /// When the message was sent.
     pub created_at: Timestamp,
-    /// While it is scheduled: when it falls due.
+    /// When the message falls due, if it is scheduled.
     pub deliver_at: Option<Timestamp>,
-    /// When its `ttl` ends.
+    /// When the message's `ttl` ends.
     pub expires_at: Option<Timestamp>,
-    /// Why its last attempt failed, or why it is dead.
+    /// Why the last attempt failed, or why the message is dead.
     pub last_error: Option<String>,
-    /// When it became done, dead or canceled.
+    /// When the message became done, dead or canceled.
     pub finished_at: Option<Timestamp>,
-    /// While it is leased: the name that the receiver gave.
+    /// The name that the receiver gave, if the message is leased.
     pub worker: Option<String>,
-    /// While it is leased: when the attempt began.
+    /// When the attempt began, if the message is leased.
     pub leased_at: Option<Timestamp>,
-    /// While it is leased: when the lease ends, if ever.
+    /// When the lease ends, if the message has a lease that ends.
     pub lease_expires_at: Option<Timestamp>,
-    /// While it is leased: how often the lease was extended.
+    /// How often the current lease has been extended.
     pub extensions: u32,
-    /// While it is ready or scheduled, and was read by its id: what it waits for.
+    /// What the message waits for, if it is ready or scheduled and was read by its id.
     pub waiting: Option<Box<Waiting>>,
-    /// It was given back once, which `attempt` does not show. The native API does not carry this.
+    /// Whether the message has been released before, which `attempt` does not show. The native API
+    /// does not carry this.
     #[doc(hidden)]
     pub was_released: bool,
-    /// Its last attempt ended with no answer, so it may be what crashed its worker. A receive gives
-    /// such a message alone.
+    /// Whether the last attempt ended with no answer, so that the message may have crashed its
+    /// worker. A receive returns such a message alone.
     #[doc(hidden)]
     pub is_suspect: bool,
 }
@@ -296,12 +300,13 @@ impl Message {
 pub struct Delivery {
     /// The message.
     pub message: Message,
-    /// Names this lease alone.
+    /// The receipt that settles or extends this lease, and no other.
     pub receipt: String,
     /// The longest that this attempt can last.
     #[doc(hidden)]
     pub timeout: Option<Duration>,
-    /// It has a key, or its queue has a `concurrency`, so it must not run on after its lease.
+    /// Whether the job must stop when its lease ends, because it has a key or its queue has a
+    /// `concurrency`.
     #[doc(hidden)]
     pub is_exclusive: bool,
 }
@@ -312,7 +317,7 @@ impl Delivery {
         Self { is_exclusive: message.key.is_some(), message, receipt, timeout: None }
     }
 
-    /// Adds what its queue's `timeout` and `concurrency` mean for its worker.
+    /// Records the queue's `timeout`, and makes the job exclusive if the queue has a `concurrency`.
     #[doc(hidden)]
     pub fn under(mut self, timeout: Option<Duration>, has_concurrency: bool) -> Self {
         self.timeout = timeout;
@@ -320,7 +325,8 @@ impl Delivery {
         self
     }
 
-    /// How long a suspect can wait for its worker's other jobs, while its `timeout` is running.
+    /// Returns how long a suspect job, which must run alone, may wait for its worker's other jobs
+    /// to end. The wait uses up its `timeout`. Returns `None` if there is no `timeout`.
     #[doc(hidden)]
     pub fn longest_wait_to_be_alone(&self) -> Option<Duration> {
         self.timeout.map(|timeout| Duration::from_secs(1).min(timeout / 10))

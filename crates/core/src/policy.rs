@@ -1,4 +1,4 @@
-//! What the operator decides for a whole broker.
+//! The operator's rules for a whole broker: defaults, allowed queue names and limits.
 
 use std::time::Duration;
 
@@ -21,15 +21,16 @@ pub struct Policy {
     pub caps: Caps,
 }
 
-/// How many there may be. Each takes only a name to create, so a client's slip could make any number.
+/// The most queues, topics and other named objects that a broker can have. Each takes only a name
+/// to create, so a client's bug could otherwise create any number.
 #[derive(Clone, Copy, Debug)]
 pub struct Caps {
     pub queues: usize,
     pub topics: usize,
-    /// Of one topic.
+    /// The most groups of one topic.
     pub groups: usize,
     pub schedules: usize,
-    /// Of all schemas together.
+    /// The most versions of all schemas together.
     pub schema_versions: usize,
 }
 
@@ -100,21 +101,22 @@ impl Policy {
         })
     }
 
-    /// The settings that a queue of this name starts with.
+    /// Returns the settings that a queue of this name starts with.
     pub fn defaults_for(&self, queue: &str) -> &Settings {
         self.presets.iter().find(|(name, _)| name == queue).map_or(&self.defaults, |(_, set)| set)
     }
 
-    /// What a topic starts with.
+    /// Returns the retention that a new topic starts with.
     pub fn retention(&self) -> Retention {
         self.retention
     }
 
-    /// For a topic's groups.
+    /// Returns the lease that new queues get, which is also the default for a topic's groups.
     pub fn default_lease(&self) -> Limit<Duration> {
         self.defaults.lease
     }
 
+    /// Refuses a name that matches nothing in `allowed_queues`, if that is set.
     pub fn allow(&self, queue: &str) -> Result<()> {
         match &self.allowed {
             Some(globs) if !globs.iter().any(|glob| glob.matches(queue)) => Err(Error::new(

@@ -7,15 +7,18 @@ use std::str::FromStr;
 use crate::check::{pairs_bytes, quote};
 use crate::{Error, NewMessage, Result};
 
-/// An inbox holds no more than this many replies, and takes none once it has this many bytes.
+/// The most replies that can wait in one inbox.
 pub const INBOX_REPLIES: usize = 10_000;
+/// An inbox takes no more replies once those that wait in it have this many bytes.
 pub const INBOX_BYTES: usize = 8 << 20;
 
-/// As text, `/session/` and 32 hex digits. It reads from a `ttmp://` URL too.
+/// The address of a connection's inbox. As text it is `/session/` and 32 hex digits. It can also be
+/// parsed from a `ttmp://` URL.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct ReplyAddress(pub u128);
 
 impl ReplyAddress {
+    /// Returns the address as 32 hex digits, without `/session/`.
     pub fn key(self) -> String {
         format!("{:032x}", self.0)
     }
@@ -47,7 +50,7 @@ impl FromStr for ReplyAddress {
     }
 }
 
-/// The path of a `ttmp://` URL. Its host means nothing, since millpond never relays.
+/// Returns the path of a `ttmp://` URL. The host is ignored, since millpond never relays.
 pub fn ttmp_path(url: &str) -> Option<&str> {
     let (scheme, rest) = url.split_at_checked("ttmp://".len())?;
     scheme.eq_ignore_ascii_case("ttmp://").then(|| rest.find('/').map_or("", |at| &rest[at..]))

@@ -16,7 +16,7 @@ pub struct Receive {
     /// The most messages to return.
     #[doc(hidden)]
     pub max: usize,
-    /// How long to wait for the first.
+    /// How long to wait for the first message.
     #[doc(hidden)]
     pub wait: Duration,
     /// Overrides the lease of the messages and of the queue.
@@ -25,7 +25,7 @@ pub struct Receive {
     /// A name to show on the leased messages.
     #[doc(hidden)]
     pub worker: Option<String>,
-    /// Takes the place of a lease that would never lapse. HTTP does not carry this.
+    /// The lease to use in place of one that would never lapse. HTTP does not carry this.
     #[doc(hidden)]
     pub lease_if_endless: Option<Duration>,
 }
@@ -37,7 +37,7 @@ impl Default for Receive {
 }
 
 impl Receive {
-    /// One message, without waiting.
+    /// Returns a request for one message, without waiting.
     pub fn new() -> Self {
         Self::default()
     }
@@ -57,7 +57,8 @@ impl Receive {
         Self { lease: Some(lease.into()), ..self }
     }
 
-    /// For millpond's own front ends, whose leases have to lapse if their server dies.
+    /// Uses `lease` in place of a lease that would never lapse. millpond's own front ends need
+    /// this, since their leases have to lapse if their server dies.
     #[doc(hidden)]
     pub fn lease_if_endless(self, lease: Duration) -> Self {
         Self { lease_if_endless: Some(lease), ..self }
@@ -76,22 +77,25 @@ impl Receive {
 pub struct Nack {
     pub(crate) delay: Option<Duration>,
     pub(crate) error: Option<String>,
+    /// True makes the message dead at once. False retries it even past `max_attempts`.
     pub(crate) dead: Option<bool>,
     pub(crate) is_unanswered: bool,
 }
 
 impl Nack {
-    /// A failure with no reason given.
+    /// Returns a nack with no reason given.
     pub fn new() -> Self {
         Self::default()
     }
 
-    /// Records why, as the message's `last_error`. Of more than 4,096 bytes, the start and the end are kept.
+    /// Records why the attempt failed, as the message's `last_error`. An error of more than 4,096
+    /// bytes is shortened, and keeps its start and its end.
     pub fn error(self, error: impl Into<String>) -> Self {
         Self { error: Some(crate::cause::shorten(error.into())), ..self }
     }
 
-    /// For millpond's own front ends: the worker went away without a word, as when a lease lapses.
+    /// Records that the worker went away without answering, as when a lease lapses. This is for
+    /// millpond's own front ends.
     #[doc(hidden)]
     pub fn unanswered(self) -> Self {
         Self { is_unanswered: true, ..self }
@@ -107,7 +111,7 @@ impl Nack {
         Self { dead: Some(true), ..self }
     }
 
-    /// Retries it even if it has used its `max_attempts`.
+    /// Retries the message even if it has used its `max_attempts`.
     pub fn retry_past_limit(self) -> Self {
         Self { dead: Some(false), ..self }
     }
@@ -117,20 +121,20 @@ impl Nack {
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Claims {
-    /// Fenced: a receipt works only while its own lease lasts.
+    /// Receipts, each of which works only while its own lease lasts.
     Receipts(Vec<String>),
-    /// Unfenced: an id settles whichever lease the message has, even another worker's. An ack by id
-    /// also finishes a message whose last lease lapsed.
+    /// Message ids. An id settles whichever lease the message has, even another worker's. An ack by
+    /// id also finishes a message whose last lease lapsed.
     Ids(Vec<String>),
-    /// Fenced, but a receipt still works after its lease has lapsed, even if that made the message
-    /// dead. It stops working when another attempt begins, or the message times out, is canceled or
-    /// redriven, or has its id reused. Extending is refused while others hold the message's place
-    /// under its key or `concurrency`.
+    /// Receipts that still work after their leases have lapsed, even if that made the message dead.
+    /// Such a receipt stops working when another attempt begins, or the message times out, is
+    /// canceled or redriven, or has its id reused. Extending is refused while other messages have
+    /// taken the message's place under its key or `concurrency`.
     Late(Vec<String>),
 }
 
 impl Claims {
-    /// Whether they are ids, and the list.
+    /// Returns whether the claims are ids, and the list of ids or receipts.
     #[doc(hidden)]
     pub fn into_parts(self) -> (bool, Vec<String>) {
         match self {
@@ -167,7 +171,7 @@ impl Settlement {
 #[serde(rename_all = "snake_case")]
 #[non_exhaustive]
 pub enum Outcome {
-    /// The lease was held, and the call took effect.
+    /// The lease was valid, and the call took effect.
     Ok,
     /// The lease is over, and nothing changed.
     LeaseLost,
@@ -188,13 +192,14 @@ impl fmt::Display for Outcome {
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Redrive {
-    /// Those with these ids.
+    /// The dead messages with these ids.
     Ids(Vec<String>),
-    /// Those whose last error contains this text.
+    /// The dead messages whose last error contains this text.
     Error(String),
-    /// Those whose last error is this text, or has it as its cause: one of [`ErrorCount`]'s groups.
+    /// The dead messages whose last error is this text, or has it as its cause. These are the
+    /// messages that one [`ErrorCount`] counts.
     ExactError(String),
-    /// All of them.
+    /// All the queue's dead messages.
     All,
 }
 
@@ -202,9 +207,9 @@ pub enum Redrive {
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Purge {
-    /// Those in this state.
+    /// The messages in this state.
     State(State),
-    /// All of them, in one step.
+    /// All the queue's messages, in one step.
     All,
 }
 
@@ -215,17 +220,17 @@ pub enum Purge {
 #[non_exhaustive]
 #[must_use]
 pub struct Filter {
-    /// Only those in this state.
+    /// Lists only messages in this state.
     #[doc(hidden)]
     #[serde(deserialize_with = "State::requested")]
     pub state: Option<State>,
-    /// Only the one with this id, which then says what it waits for.
+    /// Lists only the message with this id, and says what it waits for.
     #[doc(hidden)]
     pub id: Option<String>,
-    /// Only those with this key.
+    /// Lists only messages with this key.
     #[doc(hidden)]
     pub key: Option<String>,
-    /// Only those whose last error contains this text.
+    /// Lists only messages whose last error contains this text.
     #[doc(hidden)]
     pub error: Option<String>,
     /// The size of a page, from 1 to 10,000.
@@ -243,37 +248,37 @@ impl Default for Filter {
 }
 
 impl Filter {
-    /// The first 100 messages, in any state.
+    /// Returns a filter for the first 100 messages, in any state.
     pub fn new() -> Self {
         Self::default()
     }
 
-    /// Only those in this state.
+    /// Lists only messages in this state.
     pub fn state(self, state: State) -> Self {
         Self { state: Some(state), ..self }
     }
 
-    /// Only the one with this id.
+    /// Lists only the message with this id.
     pub fn id(self, id: impl Into<String>) -> Self {
         Self { id: Some(id.into()), ..self }
     }
 
-    /// Only those with this key.
+    /// Lists only messages with this key.
     pub fn key(self, key: impl Into<String>) -> Self {
         Self { key: Some(key.into()), ..self }
     }
 
-    /// Only those whose last error contains this text.
+    /// Lists only messages whose last error contains this text.
     pub fn error(self, text: impl Into<String>) -> Self {
         Self { error: Some(text.into()), ..self }
     }
 
-    /// The size of a page, from 1 to 10,000.
+    /// Sets the size of a page, from 1 to 10,000.
     pub fn limit(self, limit: usize) -> Self {
         Self { limit, ..self }
     }
 
-    /// Goes on from a page's [`Page::next`].
+    /// Continues the listing from a page's [`Page::next`].
     pub fn after(self, next: impl Into<String>) -> Self {
         Self { after: Some(next.into()), ..self }
     }
@@ -295,7 +300,8 @@ impl<T> Page<T> {
         Self { items, next }
     }
 
-    /// The items of all pages. `page` fetches the one after a `next`.
+    /// Collects the items of all pages. `page` fetches one page, given the `next` of the page
+    /// before.
     #[doc(hidden)]
     pub async fn all<F: Future<Output = crate::Result<Self>>>(
         page: impl Fn(Option<String>) -> F,
@@ -309,7 +315,8 @@ impl<T> Page<T> {
         Ok(all.items)
     }
 
-    /// Up to `limit` of `all`, and fewer once their sizes have passed those of a batch.
+    /// Builds a page from up to `limit` items of `all`. It stops early once their total size
+    /// reaches the limit on a batch's bytes.
     #[doc(hidden)]
     pub fn fill(
         mut all: impl Iterator<Item = T>,
@@ -335,14 +342,14 @@ impl<T> Page<T> {
 #[cfg_attr(feature = "openapi", derive(utoipa::ToSchema))]
 #[non_exhaustive]
 pub struct Queue {
-    /// Its name.
+    /// The queue's name.
     pub name: String,
-    /// How it treats its messages.
+    /// How the queue treats its messages.
     #[cfg_attr(feature = "openapi", schema(value_type = crate::SettingsChange))]
     pub settings: Settings,
     /// A paused queue takes sends and settlements, but delivers nothing.
     pub paused: bool,
-    /// How many messages it holds.
+    /// How many messages the queue has in each state.
     pub counts: Counts,
 }
 
@@ -354,7 +361,7 @@ impl Queue {
     }
 }
 
-/// Messages by state.
+/// The numbers of a queue's messages, by state.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[cfg_attr(feature = "openapi", derive(utoipa::ToSchema))]
 #[non_exhaustive]
@@ -374,7 +381,7 @@ pub struct Counts {
 #[cfg_attr(feature = "openapi", derive(utoipa::ToSchema))]
 #[non_exhaustive]
 pub struct ErrorCount {
-    /// The error, or of one with several lines the line that names the cause.
+    /// The error's text or, if it has several lines, the line that names the cause.
     pub error: String,
     /// The number of messages.
     pub count: u64,

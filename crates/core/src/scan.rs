@@ -1,6 +1,6 @@
 //! Searches in texts of a few dozen bytes, where a call to `memchr` costs more than the search.
 
-/// Where the first of any of `needles` is.
+/// Returns the position of the first byte of `text` that is one of `needles`.
 #[inline(always)]
 pub fn find<const N: usize>(needles: [u8; N], text: &[u8]) -> Option<usize> {
     const ONES: u64 = u64::from_le_bytes([1; 8]);

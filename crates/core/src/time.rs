@@ -14,24 +14,26 @@ pub struct Timestamp(u64);
 impl Timestamp {
     /// The last moment that can be written as text.
     const LATEST: u64 = 253_402_207_200_000;
-    /// The deadline of what has none. It fits in the six bytes that a time is stored in.
+    /// The deadline of something that never ends. It fits in the six bytes that a time is stored
+    /// in.
     pub(crate) const NEVER: Self = Self((1 << 48) - 1);
 
-    /// The moment this many milliseconds after the start of 1970.
+    /// Returns the moment this many milliseconds after the start of 1970.
     pub fn from_unix_millis(millis: u64) -> Self {
         Self(millis.min(Self::LATEST))
     }
 
-    /// Milliseconds since the start of 1970.
+    /// Returns the milliseconds since the start of 1970.
     pub fn unix_millis(self) -> u64 {
         self.0
     }
 
-    /// The time from `earlier` to this moment, or zero if it is not earlier.
+    /// Returns the time from `earlier` to this moment, or zero if `earlier` is later.
     pub fn since(self, earlier: Self) -> Duration {
         Duration::from_millis(self.0.saturating_sub(earlier.0))
     }
 
+    /// Returns the moment `length` later, or [`Self::NEVER`] if `length` is unlimited.
     pub(crate) fn after(self, length: Limit<Duration>) -> Self {
         length.finite().map_or(Self::NEVER, |length| self + length)
     }
@@ -108,10 +110,11 @@ impl FromStr for Timestamp {
     }
 }
 
-/// Longer durations are cut to this, which keeps every one printable and every sum in range.
+/// The longest duration. Longer ones are cut to this, which keeps every duration printable and
+/// every sum in range.
 const LONGEST: Duration = Duration::from_secs(1000 * 365 * 86_400);
 
-/// Rounded up, so that a duration above zero stays so.
+/// Returns `length` in milliseconds, rounded up so that a duration above zero stays above zero.
 pub(crate) fn millis(length: Duration) -> u64 {
     let length = length.min(LONGEST);
     length.as_secs() * 1000 + u64::from(length.subsec_nanos().div_ceil(1_000_000))
@@ -122,7 +125,7 @@ pub fn parse_duration(text: &str) -> Result<Duration> {
     let trimmed = text.trim();
     let parsed = match trimmed.parse::<f64>() {
         Ok(seconds) => from_seconds(seconds),
-        // "1M" could mean a minute or a month.
+        // "1M" could mean a minute or a month, so it is not lowercased, and is then refused.
         Err(_) if trimmed.split(|c: char| !c.is_alphabetic()).any(|unit| unit == "M") => {
             from_span(trimmed)
         }
@@ -131,13 +134,15 @@ pub fn parse_duration(text: &str) -> Result<Duration> {
     parsed.ok_or_else(|| not_a_duration(quote(text)))
 }
 
-/// Like [`parse_duration`], but it refuses a bare number that is plainly a time since 1970.
+/// Parses a duration as [`parse_duration`] does, but refuses a bare number that is plainly a Unix
+/// time.
 pub fn parse_delay(text: &str) -> Result<Duration> {
     text.trim().parse().map_or(Ok(()), check_bare_delay)?;
     parse_duration(text)
 }
 
-/// A billion seconds are 31 years, and have passed since 1970. Whoever means that long can give a unit.
+/// Refuses a delay of a billion seconds or more that has no unit. That is 31 years, so it is
+/// probably a Unix time. A caller who means it can give a unit.
 pub fn check_bare_delay(seconds: f64) -> Result<()> {
     if seconds.is_finite() && seconds >= 1e9 {
         return Err(Error::invalid(

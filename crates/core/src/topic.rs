@@ -10,17 +10,17 @@ use crate::check::quote;
 use crate::json::values::{Keep, Size, Switch, present};
 use crate::{Error, ErrorCode, Group, Limit, Result, Timestamp};
 
-/// What a topic keeps.
+/// How long a topic keeps its messages.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(from = "RetentionJson", into = "RetentionJson")]
 #[non_exhaustive]
 pub struct Retention {
-    /// Messages younger than this. 7 days by default.
+    /// The age up to which messages are kept. 7 days by default.
     pub retain_for: Limit<Duration>,
-    /// The newest messages that cover this many bytes on disk. Unlimited by default. Older ones go
-    /// whether they were read or not.
+    /// How many bytes of the newest messages are kept on disk. Unlimited by default. Older messages
+    /// are dropped whether they were read or not.
     pub retain_bytes: Limit<u64>,
-    /// Whether `retain_for` also takes messages that some group has not acked. False by default.
+    /// Whether `retain_for` also drops messages that some group has not acked. False by default.
     pub drop_unread: bool,
 }
 
@@ -35,8 +35,8 @@ impl Default for Retention {
 }
 
 impl Retention {
-    /// Version 1 of the formats had no `drop_unread`, and always dropped. That stays so where the user
-    /// chose a `retain_for`.
+    /// Returns `drop_unread` for a topic from version 1 of the formats, which had no such setting
+    /// and always dropped. A topic still drops if its `retain_for` is not the default.
     pub(crate) fn drop_unread_of_version_1(retain_for: Limit<Duration>) -> bool {
         retain_for != Duration::from_hours(7 * 24).into()
     }
@@ -83,13 +83,13 @@ pub struct RetentionChange {
     /// Keeps the newest messages that cover this many bytes on disk.
     #[serde(skip_serializing_if = "Option::is_none", deserialize_with = "present")]
     pub(crate) retain_bytes: Option<Size>,
-    /// Lets `retain_for` also take messages that some group has not acked.
+    /// Lets `retain_for` also drop messages that some group has not acked.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub(crate) drop_unread: Option<Switch>,
 }
 
 impl RetentionChange {
-    /// No change.
+    /// Returns a change that changes nothing.
     pub fn new() -> Self {
         Self::default()
     }
@@ -109,7 +109,7 @@ impl RetentionChange {
         Self { drop_unread: Some(Switch(drop_unread)), ..self }
     }
 
-    /// For a line of an export. Only version 1 leaves `drop_unread` out.
+    /// Fills in `drop_unread` for a topic in an export of version 1, which leaves it out.
     #[doc(hidden)]
     pub fn upgraded(self) -> Self {
         match (self.drop_unread, self.retain_for) {
@@ -138,20 +138,20 @@ impl RetentionChange {
 #[cfg_attr(feature = "openapi", derive(utoipa::ToSchema))]
 #[non_exhaustive]
 pub struct Topic {
-    /// Its name.
+    /// The topic's name.
     pub name: String,
-    /// What it keeps.
+    /// How long the topic keeps its messages.
     #[serde(flatten)]
     #[cfg_attr(feature = "openapi", schema(value_type = RetentionJson))]
     pub retention: Retention,
-    /// The offset of its oldest message.
+    /// The offset of the oldest message.
     pub start_offset: u64,
-    /// The offset that its next message gets.
+    /// The offset that the next message gets.
     pub end_offset: u64,
-    /// Why it takes no messages, if a write of it has failed. Only a restart mends that.
+    /// Why the topic takes no messages, if a write to it has failed. Only a restart clears this.
     #[serde(default)]
     pub fault: Option<String>,
-    /// Its groups, by name.
+    /// The topic's groups, sorted by name.
     pub groups: Vec<Group>,
 }
 
@@ -196,16 +196,18 @@ pub struct Poll {
     /// The most messages to return.
     #[doc(hidden)]
     pub max: usize,
-    /// How long to wait for the first.
+    /// How long to wait for the first message.
     #[doc(hidden)]
     pub wait: Duration,
     /// How long a group's messages are leased. By default, as long as a new queue's.
     #[doc(hidden)]
     pub lease: Option<Limit<Duration>>,
-    /// A missing topic or group is created. The native API does not carry this.
+    /// Whether to create the topic or the group if it is missing. The native API does not carry
+    /// this.
     #[doc(hidden)]
     pub creates: bool,
-    /// A poll that has no messages still says how many were skipped. HTTP does not carry this.
+    /// Whether a poll that returns no messages still reports how many were skipped. HTTP does not
+    /// carry this.
     #[doc(hidden)]
     pub tells_of_skipped_alone: bool,
 }
@@ -223,7 +225,7 @@ impl Default for Poll {
 }
 
 impl Poll {
-    /// Up to 256 messages, without waiting.
+    /// Returns a request for up to 256 messages, without waiting.
     pub fn new() -> Self {
         Self::default()
     }
@@ -243,13 +245,14 @@ impl Poll {
         Self { lease: Some(lease.into()), ..self }
     }
 
-    /// A poll of a missing group returns nothing, at once.
+    /// Makes a poll of a missing group return nothing at once, and not create the group.
     #[doc(hidden)]
     pub fn if_it_exists(self) -> Self {
         Self { creates: false, ..self }
     }
 
-    /// For a subscription, which can tell of skipped messages only in the header of a later one.
+    /// Reports skipped messages only along with a later message. A subscription needs this, since
+    /// it can report them only in a message's header.
     #[doc(hidden)]
     pub fn skipped_only_with_messages(self) -> Self {
         Self { tells_of_skipped_alone: false, ..self }
@@ -260,7 +263,7 @@ impl Poll {
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Event {
-    /// Its place in the topic.
+    /// The message's position in the topic.
     pub offset: u64,
     /// The bytes that were published.
     pub body: Vec<u8>,
@@ -268,11 +271,11 @@ pub struct Event {
     pub content_type: Option<String>,
     /// The publisher's headers.
     pub headers: BTreeMap<String, String>,
-    /// When it was published. It is never earlier than the message before it.
+    /// When the message was published. This is never earlier than for the message before it.
     pub created_at: Timestamp,
-    /// From a poll: names this lease. From a read it is empty.
+    /// The receipt that settles the message, from a poll. From a read it is empty.
     pub receipt: String,
-    /// From a poll: which of the group's attempts at it this is, from 1. From a read it is 0.
+    /// The number of the group's attempt at the message, from 1. From a read it is 0.
     pub attempt: u32,
 }
 
@@ -281,12 +284,12 @@ pub struct Event {
 #[cfg_attr(feature = "openapi", derive(utoipa::ToSchema))]
 #[non_exhaustive]
 pub struct Events {
-    /// In the order of their offsets.
+    /// The messages, in the order of their offsets.
     #[cfg_attr(feature = "openapi", schema(value_type = Vec<crate::json::EventJson>))]
     pub messages: Vec<Event>,
     /// How many messages were missed, because they were no longer retained.
     pub skipped: u64,
-    /// From a read: the offset to read on from.
+    /// The offset at which to continue reading. Only a read returns it.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub next: Option<u64>,
 }

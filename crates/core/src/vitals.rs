@@ -1,4 +1,4 @@
-//! What an operator watches: how much waits, for how long, and how fast it moves.
+//! The figures behind the metrics: how many messages wait, for how long, and how fast they move.
 
 use std::time::Duration;
 
@@ -6,21 +6,24 @@ use crate::machine::WAITED_STEP;
 use crate::waiting::RECENTLY;
 use crate::{Counts, Timestamp};
 
-/// Where the buckets of waits and attempts end, in seconds.
+/// The upper bounds, in seconds, of the histogram buckets for jobs' waits and run times.
 pub const JOB_BOUNDS: Bounds = [0.005, 0.025, 0.1, 0.5, 2.5, 10.0, 60.0, 300.0, 1800.0, 14400.0];
+/// The upper bounds, in seconds, of the histogram buckets for the journal's syncs.
 pub const SYNC_BOUNDS: Bounds =
     [0.0001, 0.00025, 0.0005, 0.001, 0.0025, 0.005, 0.01, 0.05, 0.25, 1.0];
-/// The oldest ready message is sought at the front of this many of the highest priorities.
+/// How many of a queue's highest priorities are searched for its oldest ready message.
 pub const PRIORITIES_SEARCHED: usize = 64;
-/// A worker on any server would have taken a job by then.
+/// How long a job must be ready before its queue counts as lacking workers. A worker on any server
+/// would have taken it by then.
 const UNCLAIMED: Duration = Duration::from_secs(2);
 
 pub type Bounds = [f64; 10];
 
 #[derive(Clone, Debug, Default)]
 pub struct Histogram {
-    /// The last is for what passes every bound.
+    /// The count in each bucket. The last bucket is for values above every bound.
     pub buckets: [u64; 11],
+    /// The sum of all the values.
     pub seconds: f64,
 }
 
@@ -37,15 +40,15 @@ impl Histogram {
     }
 }
 
-/// What has passed through one broker since it was opened.
+/// One queue's traffic through one broker, since the broker was opened.
 #[derive(Clone, Debug, Default)]
 pub struct Activity {
     pub sent: u64,
     pub acked: u64,
     pub nacked: u64,
-    /// From when a message was ready to its delivery. Its count is that of the deliveries.
+    /// The times from a message becoming ready to its delivery. There is one for each delivery.
     pub waits: Histogram,
-    /// From a delivery to its ack or nack.
+    /// The times from a delivery to its ack or nack.
     pub runs: Histogram,
 }
 
@@ -55,7 +58,8 @@ impl Activity {
         self.waits.add(&JOB_BOUNDS, waited);
     }
 
-    /// `ran` is unknown if the lease had lapsed, and for a commit on PostgreSQL.
+    /// Counts an ack or a nack. `ran` is how long the attempt took, which is unknown if the lease
+    /// had lapsed, and for a commit on PostgreSQL.
     #[inline]
     pub fn note_verdict(&mut self, is_ack: bool, ran: Option<Duration>) {
         *if is_ack { &mut self.acked } else { &mut self.nacked } += 1;
@@ -72,27 +76,30 @@ pub struct QueueVitals {
     pub counts: Counts,
     /// How long the oldest ready message has been ready.
     pub oldest_ready: Option<Duration>,
-    /// The latest time at which the first message of a priority, or the first held one, became ready.
+    /// The latest time at which the first message of a priority, or the first held one, became
+    /// ready.
     pub latest_front: Option<Timestamp>,
     /// The time at which these were read, by the engine's clock.
     pub read_at: Timestamp,
     /// How long the oldest attempt has run.
     pub oldest_attempt: Option<Duration>,
-    /// A receive would get something.
+    /// Whether a receive would get a message.
     pub is_offering: bool,
-    /// When this broker last had a receive for it.
+    /// When this broker last had a receive for the queue.
     pub asked_at: Option<Timestamp>,
-    /// `None` until there is any.
+    /// The queue's traffic through this broker, or `None` if there has been none.
     pub activity: Option<Box<Activity>>,
 }
 
 impl QueueVitals {
-    /// Whether `latest_front` lies in the future, by a clock that was ahead, and so tells nothing of the backlog's age.
+    /// Returns whether `latest_front` lies in the future. It was then set by a clock that was
+    /// ahead, and says nothing of the backlog's age.
     pub fn has_ready_from_future(&self) -> bool {
         self.latest_front > Some(self.read_at + WAITED_STEP)
     }
 
-    /// Jobs have been on offer for a while, none is running, and nobody has asked.
+    /// Returns whether jobs have been available for a while, with none running and no recent
+    /// receive.
     pub fn lacks_workers(&self, now: Timestamp) -> bool {
         self.is_offering
             && self.counts.leased == 0
@@ -104,8 +111,8 @@ impl QueueVitals {
 #[derive(Clone, Debug, Default)]
 pub struct StorageVitals {
     pub used_bytes: u64,
-    /// The database's disk is not known.
+    /// The free space on the disk. It is `None` for a database, whose disk is not known.
     pub free_bytes: Option<u64>,
-    /// The journal's. A database does its own.
+    /// The durations of the journal's syncs. It is `None` for a database, which does its own.
     pub syncs: Option<Histogram>,
 }

@@ -1,4 +1,5 @@
-//! Why a message is not running. An engine gathers the [`Facts`]; the answer is chosen here.
+//! Explains why a message is not running. An engine gathers the [`Facts`], and the reason is chosen
+//! here.
 
 use std::fmt;
 use std::time::Duration;
@@ -8,9 +9,10 @@ use serde::{Deserialize, Serialize};
 use crate::time::Friendly;
 use crate::{Limit, Message, Rate, State, Timestamp};
 
-/// Engines count no further than this, so that an answer costs the same for any backlog.
+/// The most messages that an engine counts for an explanation, so that it costs the same for any
+/// backlog.
 pub const MOST_COUNTED: u64 = 10_000;
-/// A worker that asked this recently is taken to be between two jobs.
+/// A worker that received this recently is assumed to be still there, between two jobs.
 pub(crate) const RECENTLY: Duration = Duration::from_secs(10);
 
 /// What a ready or scheduled message waits for.
@@ -30,45 +32,48 @@ pub struct Waiting {
 #[serde(rename_all = "snake_case")]
 #[non_exhaustive]
 pub enum Reason {
-    /// It was sent or released with a delay, and no attempt has failed.
+    /// The message was sent or released with a delay, and no attempt has failed.
     Delay,
     /// An attempt failed, and the next is not due yet.
     Backoff,
-    /// Its queue is paused.
+    /// The queue is paused.
     Paused,
-    /// Other messages with its key go first.
+    /// Other messages with the same key go first.
     Key,
-    /// Its queue has `concurrency` messages leased.
+    /// The queue has `concurrency` messages leased.
     Concurrency,
-    /// Its queue's `rate`, or its key's `key_rate`, is used up.
+    /// The queue's `rate`, or the `key_rate` of the message's key, is used up.
     Rate,
     /// The workers are busy with other messages.
     Backlog,
-    /// Nobody is receiving from its queue.
+    /// Nobody is receiving from the queue.
     NoWorker,
     /// A reason from a later release.
     #[serde(other)]
     Unknown,
 }
 
-/// What bears on one waiting message.
+/// What an engine knows about one waiting message and its queue.
 pub struct Facts {
     pub now: Timestamp,
     pub paused: bool,
     pub concurrency: Limit<u64>,
-    /// In its queue.
+    /// How many messages of the queue are leased.
     pub leased: u64,
-    /// How many go first: with its key if it waits for that, or else in its queue.
+    /// How many messages go first: those with the same key if this one waits for its key, and
+    /// otherwise those in the queue.
     pub ahead: u64,
-    /// If the queue's rate is used up: it, and when it allows the next delivery.
+    /// The queue's rate and when it allows the next delivery, if the rate is used up.
     pub rate: Option<(Rate, Timestamp)>,
+    /// The key's rate and when it allows the next delivery, if the rate is used up.
     pub key_rate: Option<(Rate, Timestamp)>,
     /// When a worker last asked this queue for a message, if the engine knows.
     pub asked_at: Option<Timestamp>,
 }
 
 impl Facts {
-    /// For [`Facts::rate`]. Others can have a claim on all of a rate, and then it is a guess.
+    /// Returns the value for [`Facts::rate`] or [`Facts::key_rate`]. If other receivers have
+    /// claimed all of a rate, the time is a guess of at most one window from now.
     pub fn used_up(
         rate: Limit<Rate>,
         opens_at: Timestamp,
@@ -77,7 +82,8 @@ impl Facts {
         rate.finite().filter(|_| opens_at > now).map(|rate| (rate, opens_at.min(now + rate.per)))
     }
 
-    /// `blocker` is the first other message of its key's line, if `key_concurrency` holds it back.
+    /// Returns the first reason why `message` waits. `blocker` is the first other message with the
+    /// same key, if `key_concurrency` makes `message` wait for it.
     pub fn explain(&self, message: &Message, blocker: Option<&Message>) -> Waiting {
         let key = message.key.as_deref().unwrap_or_default();
         let (reason, detail) = if let Some(due) = message.deliver_at {
@@ -120,6 +126,7 @@ impl Facts {
         }
     }
 
+    /// Describes what `message` is doing, to follow "which" in a sentence.
     fn doing(&self, message: &Message) -> String {
         let attempt = message.attempt;
         match (message.state, message.deliver_at.map(|due| About(due.since(self.now)))) {
@@ -158,6 +165,7 @@ impl Facts {
     }
 }
 
+/// A count that is shown as "1 job" or "2 jobs".
 struct Jobs(u64);
 
 impl fmt::Display for Jobs {
@@ -170,7 +178,8 @@ impl fmt::Display for Jobs {
     }
 }
 
-/// A duration to its two largest units, and to the second once it is that long.
+/// A duration that is shown rounded: to the second under an hour, to the minute under a day, and
+/// otherwise to the hour. Under a second it is exact.
 struct About(Duration);
 
 impl fmt::Display for About {

@@ -1,15 +1,15 @@
-//! The times that cron expressions and calendars name.
+//! Tests the times at which cron expressions and calendars run.
 
 use millpond_core::Timing;
 use serde_json::{Value, json};
 
-/// In local time, without the seconds if there are none.
+/// Returns the next `count` runs in local time, without the seconds if they are zero.
 fn runs(timing: &Timing, after: &str, count: usize) -> Vec<String> {
     let runs = timing.runs_after(after.parse().unwrap(), count).unwrap();
     runs.into_iter().map(|run| timing.local(run)[4..].replace(":00 ", " ")).collect()
 }
 
-/// The days of a calendar's first runs of 2027, which begins on a Friday.
+/// Returns the dates of a calendar's first runs from the start of 2027, which is a Friday.
 fn days(calendar: Value, count: usize) -> String {
     let runs = runs(&Timing::calendar(&calendar.to_string()), "2026-12-31T23:59:59Z", count);
     let days: Vec<_> = runs.iter().map(|run| run[..10].trim_start_matches("2027-")).collect();
@@ -36,7 +36,7 @@ fn a_fixed_time_runs_once_when_the_clocks_change() {
     for timing in both("30 1 * * *", json!("01:30")) {
         let expected = ["2027-11-07 01:30 -04:00", "2027-11-08 01:30 -05:00"];
         assert_eq!(runs(&timing, "2027-11-06T12:00:00Z", 2), expected);
-        // From within the hour's second pass.
+        // This search starts inside the repeated hour, after the clocks have gone back.
         assert_eq!(runs(&timing, "2027-11-07T06:10:00Z", 1), expected[1..]);
     }
 }
@@ -177,7 +177,7 @@ fn exceptions_skip_move_and_add_runs() {
     assert_eq!(runs(&timing, "2026-12-31T20:00:00Z", 5), expected);
 }
 
-/// A schedule asks for one run at a time, from wherever it stands.
+/// A schedule asks for one run at a time, each from the run before.
 #[test]
 fn a_calendar_gives_the_same_runs_from_any_start() {
     let calendar = json!({

@@ -1,4 +1,4 @@
-//! Where replies wait for the connection that asked for them. They are never on disk.
+//! In-memory inboxes, where replies wait for the connection that asked for them.
 
 use std::collections::{HashMap, VecDeque};
 use std::sync::Arc;
@@ -7,22 +7,23 @@ use millpond_core::reply::{INBOX_BYTES, INBOX_REPLIES, Reply, ReplyAddress};
 use parking_lot::Mutex;
 use tokio::sync::Notify;
 
-/// Those that one broker has open.
+/// The inboxes that one broker has open.
 #[derive(Default)]
 pub struct Inboxes {
     open: Mutex<HashMap<ReplyAddress, Arc<ReplyBuffer>>>,
-    /// For whoever fetches replies from elsewhere, and sleeps while none are expected.
+    /// Signalled when an inbox opens. It wakes the task that fetches replies from other brokers,
+    /// which sleeps while no inbox is open.
     pub opened: Notify,
 }
 
 #[derive(Default)]
 struct ReplyBuffer {
-    /// With the sum of their sizes.
+    /// The waiting replies, and the sum of their sizes.
     replies: Mutex<(VecDeque<Reply>, usize)>,
     filled: Notify,
 }
 
-/// Its address takes replies until this is dropped.
+/// A connection's inbox. Its address accepts replies until it is dropped.
 pub struct Inbox {
     address: ReplyAddress,
     buffer: Arc<ReplyBuffer>,
@@ -46,7 +47,8 @@ impl Inboxes {
         self.open.lock().contains_key(&address)
     }
 
-    /// Those that find no inbox, or a full one, are dropped.
+    /// Adds replies to the inbox at `address`. They are dropped if there is no such inbox, or once
+    /// it is full.
     pub fn put(&self, address: ReplyAddress, replies: impl IntoIterator<Item = Reply>) {
         let Some(buffer) = self.open.lock().get(&address).cloned() else { return };
         let (queued, bytes) = &mut *buffer.replies.lock();
@@ -61,12 +63,12 @@ impl Inboxes {
 }
 
 impl Inbox {
-    /// What senders reply to.
+    /// Returns the address that senders reply to.
     pub fn address(&self) -> ReplyAddress {
         self.address
     }
 
-    /// Waits for a reply, and takes up to `most`. Dropping the future loses none.
+    /// Waits for a reply, and takes up to `most`. Dropping the future loses no reply.
     pub async fn take(&self, most: usize) -> Vec<Reply> {
         loop {
             let filled = self.buffer.filled.notified();
@@ -82,7 +84,7 @@ impl Inbox {
         }
     }
 
-    /// Undoes the end of a take.
+    /// Returns replies that were taken but not delivered to the front of the inbox, in order.
     pub fn put_back(&self, replies: impl DoubleEndedIterator<Item = Reply>) {
         let (queued, bytes) = &mut *self.buffer.replies.lock();
         for reply in replies.rev() {

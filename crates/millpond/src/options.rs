@@ -1,3 +1,5 @@
+//! The options for opening a broker, and the choice of an engine from a path or a URL.
+
 use std::fmt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -11,15 +13,15 @@ use crate::inbox::Inboxes;
 use crate::stage::Clock;
 use crate::{Broker, Durability, Error, Result, RetentionChange, SettingsChange};
 
-/// Small enough that the few segments kept in reserve are no burden, and large enough that making
-/// and removing them costs little.
+/// The size of a segment of the journal. It is small enough that the few segments kept in reserve
+/// are no burden, and large enough that making and removing them costs little.
 pub const SEGMENT_BYTES: usize = 16 << 20;
 
-/// How to open a [`Broker`]. A server has its own configuration, so on its URL only
-/// [`Options::token`], [`Options::ca_cert`] and [`Options::retry_for`] count.
+/// How to open a [`Broker`]. A server has its own configuration, so with a server's URL only
+/// [`Options::token`], [`Options::ca_cert`] and [`Options::retry_for`] apply.
 ///
-/// On PostgreSQL the options that are given are stored in the database, for everybody who uses it, and
-/// the others stay as they are there. Durability is the database's own.
+/// On PostgreSQL, the options that are given are stored in the database and apply to everybody who
+/// uses it. The others keep their stored values. Durability is the database's own.
 ///
 /// ```
 /// use std::time::Duration;
@@ -52,11 +54,12 @@ pub struct Options {
     client: ClientOptions,
 }
 
-/// Those for a directory or a database. On a database, whatever is not given stays as it is.
+/// The options that apply to a directory or a database. On a database, an option that is not given
+/// keeps its stored value.
 #[derive(Clone, Debug, Default)]
 pub struct PolicyChange {
     pub defaults: SettingsChange,
-    /// Newest first.
+    /// The defaults for single queues, with the last one given first, so that it wins.
     pub queue_defaults: Vec<(String, SettingsChange)>,
     pub topic_defaults: RetentionChange,
     pub allowed_queues: Option<Vec<String>>,
@@ -68,7 +71,7 @@ pub struct PolicyChange {
     pub max_schema_versions: Option<usize>,
 }
 
-/// Those for a server's URL.
+/// The options that apply to a server's URL.
 #[derive(Clone)]
 pub struct ClientOptions {
     pub retry_for: Duration,
@@ -97,115 +100,120 @@ impl Default for Options {
 }
 
 impl Options {
-    /// The defaults.
+    /// Returns the default options.
     pub fn new() -> Self {
         Self::default()
     }
 
-    /// What a confirmation means. By default, [`Durability::Sync`].
+    /// Sets how durable a write is when it is confirmed. By default, [`Durability::Sync`].
     pub fn durability(self, durability: Durability) -> Self {
         Self { durability, ..self }
     }
 
-    /// The settings that new queues start with.
+    /// Sets the settings that new queues start with.
     pub fn defaults(mut self, defaults: SettingsChange) -> Self {
         self.policy.defaults = defaults;
         self
     }
 
-    /// The settings that one queue starts with, on top of [`Options::defaults`].
+    /// Sets the settings that one queue starts with, on top of [`Options::defaults`].
     pub fn queue_defaults(mut self, queue: &str, defaults: SettingsChange) -> Self {
         self.policy.queue_defaults.insert(0, (queue.into(), defaults));
         self
     }
 
-    /// The retention that new topics start with.
+    /// Sets the retention that new topics start with.
     pub fn topic_defaults(mut self, topic_defaults: RetentionChange) -> Self {
         self.policy.topic_defaults = topic_defaults;
         self
     }
 
-    /// Only queues and topics that match one of these names or globs (`*` and `?`) can be created or sent to.
+    /// Allows creating and sending to only the queues and topics that match one of these names or
+    /// globs (`*` and `?`).
     pub fn allowed_queues(mut self, globs: impl IntoIterator<Item: Into<String>>) -> Self {
         self.policy.allowed_queues = Some(globs.into_iter().map(Into::into).collect());
         self
     }
 
-    /// The largest body, in bytes: 1 MiB by default, and 64 MiB at most.
+    /// Sets the largest body, in bytes: 1 MiB by default, and 64 MiB at most.
     pub fn max_message_size(mut self, bytes: usize) -> Self {
         self.policy.max_message_bytes = Some(bytes);
         self
     }
 
-    /// The most queues that there can be: 100,000 by default.
+    /// Limits the number of queues: 100,000 by default.
     pub fn max_queues(mut self, most: usize) -> Self {
         self.policy.max_queues = Some(most);
         self
     }
 
-    /// The most topics that there can be: 10,000 by default.
+    /// Limits the number of topics: 10,000 by default.
     pub fn max_topics(mut self, most: usize) -> Self {
         self.policy.max_topics = Some(most);
         self
     }
 
-    /// The most groups that one topic can have: 1,000 by default.
+    /// Limits the number of groups of one topic: 1,000 by default.
     pub fn max_groups(mut self, most: usize) -> Self {
         self.policy.max_groups = Some(most);
         self
     }
 
-    /// The most schedules that there can be: 100,000 by default.
+    /// Limits the number of schedules: 100,000 by default.
     pub fn max_schedules(mut self, most: usize) -> Self {
         self.policy.max_schedules = Some(most);
         self
     }
 
-    /// The most versions that all schemas together can have: 10,000 by default.
+    /// Limits the number of versions of all schemas together: 10,000 by default.
     pub fn max_schema_versions(mut self, most: usize) -> Self {
         self.policy.max_schema_versions = Some(most);
         self
     }
 
-    /// On a server's URL: logs in with this API token. A name and a password go in the URL instead.
+    /// Logs in to a server with this API token. A name and a password go in the URL instead.
     pub fn token(mut self, token: impl Into<String>) -> Self {
         self.client.token = Some(token.into());
         self
     }
 
-    /// On a server's `https://` URL: trusts the certificates in this PEM file, in place of the system's.
+    /// Trusts the certificates in this PEM file for a server's `https://` URL, in place of the
+    /// system's.
     pub fn ca_cert(mut self, file: impl Into<PathBuf>) -> Self {
         self.client.ca_cert = Some(file.into());
         self
     }
 
-    /// On a server's URL: how long a send or a commit is repeated after its connection is lost, or while
-    /// the server is away. It is stored once, however often it arrives. 30 s by default, and a minute at most.
+    /// Sets how long a send or a commit to a server is retried after its connection is lost, or
+    /// while the server is down. It is stored once, however often it arrives. 30 s by default, and
+    /// a minute at most.
     pub fn retry_for(mut self, length: Duration) -> Self {
         self.client.retry_for = length.min(check::TOKEN_WINDOW / 2);
         self
     }
 
-    /// For millpond's own server, whose runtime has nothing better to do than wait for a quick sync.
+    /// Lets the runtime's own thread run small, fast syncs. This is for millpond's own server,
+    /// whose runtime would otherwise only wait for them.
     #[cfg(feature = "embedded")]
     #[doc(hidden)]
     pub fn quick_syncs(self, syncs: Arc<crate::QuickSyncs>) -> Self {
         Self { quick_syncs: Some(syncs), ..self }
     }
 
-    /// For millpond's own server. Its workers outlive it, so when it starts they get a moment to report.
+    /// Marks the broker as millpond's own server. A server's workers outlive it, so they get a
+    /// moment to report on their jobs when it starts.
     #[doc(hidden)]
     pub fn for_a_server(self) -> Self {
         Self { is_server: true, ..self }
     }
 
-    /// For millpond's own tests.
+    /// Replaces the disk and the size of a segment, for millpond's own tests.
     #[doc(hidden)]
     pub fn disk(self, disk: Arc<dyn Disk>, segment_bytes: usize) -> Self {
         Self { disk, segment_bytes, ..self }
     }
 
-    /// For millpond's own tests. A database goes by its own clock.
+    /// Replaces the clock, for millpond's own tests. A database still uses its own clock.
     #[doc(hidden)]
     pub fn clock(self, clock: Clock) -> Self {
         Self { clock, ..self }
@@ -235,7 +243,8 @@ impl Options {
                 )));
             }
             None if text.is_empty() => return Err(Error::invalid("the directory's name is empty")),
-            // As a directory it would confirm jobs that no server ever sees. The text is not shown either.
+            // Opened as a directory, a mistyped URL would confirm jobs that no server ever sees.
+            // The error does not quote it, since it may hold a password.
             None if is_mistyped_url(&text) && !location.exists() => {
                 return Err(Error::invalid(
                     "the location looks like a URL without its \"://\"; write it like \
@@ -259,8 +268,9 @@ impl Options {
         Ok(Broker::new(engine, inboxes))
     }
 
-    /// For a server, which answers while it waits for its database. The broker refuses all calls until
-    /// the future is over, and that fails only where waiting cannot help.
+    /// Returns a broker at once, and a future that connects it to its database, so that a server
+    /// can answer while it waits. The broker refuses all calls until the future is done. The future
+    /// fails only where waiting cannot help.
     #[cfg(feature = "postgres")]
     #[doc(hidden)]
     pub fn open_patiently(
@@ -301,14 +311,15 @@ impl Options {
     }
 }
 
-/// Such as `localhost:1337` or `postgres:/host/database`.
+/// Returns whether `text` looks like a URL without its `://`, such as `localhost:1337` or
+/// `postgres:/host/database`.
 fn is_mistyped_url(text: &str) -> bool {
     let start = text.split('/').next().unwrap_or_default();
     ["http:", "https:", "postgres:", "postgresql:"].iter().any(|scheme| start.starts_with(scheme))
         || start.rsplit_once(':').is_some_and(|(_, port)| port.parse::<u16>().is_ok())
 }
 
-/// It leaves out the token.
+/// Leaves out the access token, which is secret.
 impl fmt::Debug for Options {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Options")
@@ -319,6 +330,7 @@ impl fmt::Debug for Options {
 }
 
 impl PolicyChange {
+    /// Returns the policy that these options give when applied to the built-in defaults.
     fn over_defaults(&self) -> Result<Policy> {
         let allowed = self.allowed_queues.as_deref();
         let size = self.max_message_bytes.unwrap_or(check::DEFAULT_MESSAGE_BYTES);

@@ -1,7 +1,10 @@
+//! Reads an export line by line, and checks that it is complete.
+
 use super::{Line, Totals};
 use crate::{Error, Result};
 
-/// Reads an export's lines, and checks that it has one start, one end, and the counts that it claims.
+/// A reader of an export's lines. It checks that the export has one start and one end, and that the
+/// totals in the end line are right.
 #[derive(Clone, Copy, Default)]
 pub struct Input {
     has_started: bool,
@@ -24,6 +27,7 @@ impl Input {
         Ok(line)
     }
 
+    /// Returns why `line` cannot come next, or `None` if it can.
     fn fault(&self, line: &Line) -> Option<String> {
         Some(match line {
             _ if self.has_ended => {

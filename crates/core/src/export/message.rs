@@ -1,4 +1,4 @@
-//! The lines of a queue's messages and a topic's.
+//! The lines of an export that hold a queue's messages and a topic's events.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -10,30 +10,36 @@ use crate::group::DEAD_LETTER_HEADERS;
 use crate::json::values::{Attempts, Length};
 use crate::{Error, Event, Limit, NewMessage, Result, State, Timestamp, check, json};
 
-/// Escapes can make text six times as long, so a larger body is written as base64.
+/// The longest body that is exported as text. A larger one is written as base64, since JSON's
+/// escapes can make text six times as long.
 const LONGEST_TEXT: usize = 8 << 20;
 
-/// Where a message is in its life. With what was sent, that is all there is to it.
+/// A message's progress through its queue. Together with what was sent, it is all that an export
+/// needs to restore the message.
 #[derive(Clone)]
 pub struct Standing {
     pub state: State,
-    /// It is gone, and only its id is kept.
+    /// Whether the message has been removed, and only its id is kept, to detect duplicates.
     pub is_remembered: bool,
-    /// It is ready, and waits for its turn within its key.
+    /// Whether the message is ready, but waits for its turn within its key.
     pub is_held: bool,
-    /// It has a place in its key's line, which it takes in the order of the lines.
+    /// Whether the message has a place in its key's line. An import gives out those places in the
+    /// order in which the export lists the messages.
     pub is_in_line: bool,
-    /// The message's last attempt got no answer and may have crashed its worker, so it is delivered alone.
+    /// Whether the message's last attempt got no answer. It may have crashed its worker, so it is
+    /// delivered alone.
     pub is_suspect: bool,
     pub attempt: u32,
     pub created_at: Timestamp,
-    /// When it falls due, loses its lease if ever, or was finished. A ready message has none.
+    /// When a scheduled message falls due, a lease ends, or a finished message finished. It is
+    /// `None` for a ready message, and for a lease that never ends.
     pub time: Option<Timestamp>,
     pub expires_at: Option<Timestamp>,
     pub last_error: Option<String>,
     pub lease: Option<LeaseLine>,
 }
 
+/// The lease of a leased message, as an export writes it.
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct LeaseLine {
@@ -47,7 +53,8 @@ fn is_default<T: Default + PartialEq>(value: &T) -> bool {
     *value == T::default()
 }
 
-/// Defines a line whose fields after the semicolon are left out while they have their defaults.
+/// Defines the struct of a line. The fields after the semicolon are left out of the JSON while they
+/// have their default values.
 macro_rules! sparse {
     ($name:ident { $($field:ident: $type:ty),*; $($optional:ident: $optional_type:ty),* $(,)? }) => {
         #[derive(Serialize, Deserialize)]
@@ -78,6 +85,7 @@ sparse! {
     }
 }
 
+/// Returns the `body` and `body_base64` fields for a body. Exactly one of them is set.
 fn write_body(body: Vec<u8>) -> (Option<String>, Option<String>) {
     match String::from_utf8(body) {
         Ok(text) if text.len() <= LONGEST_TEXT => (Some(text), None),
@@ -88,7 +96,8 @@ fn write_body(body: Vec<u8>) -> (Option<String>, Option<String>) {
 }
 
 impl MessageLine {
-    /// `message` has its id, and of its times none.
+    /// Builds the line for a stored message. `message` must have its id. Its `due` and `ttl` are
+    /// ignored, since the times come from `standing`.
     pub fn new(queue: &str, message: NewMessage, standing: Standing) -> Self {
         let Standing { state, is_remembered, time, .. } = standing;
         let id = message.id.clone().unwrap_or_default();
@@ -101,7 +110,7 @@ impl MessageLine {
             state,
             remembered: is_remembered,
             held: standing.is_held,
-            // For the other states it goes without saying.
+            // In the other states, the key and the state show whether it is in its key's line.
             in_line: standing.is_in_line && state == State::Scheduled,
             suspect: standing.is_suspect && !state.is_finished(),
             body,
@@ -123,7 +132,8 @@ impl MessageLine {
         }
     }
 
-    /// Refuses what no engine could have written.
+    /// Splits the line into the message and its progress. It refuses a line that no engine could
+    /// have written.
     pub fn into_parts(self) -> Result<(NewMessage, Standing)> {
         let Self { state, remembered, .. } = self;
         let has_key = self.key.is_some();
@@ -175,7 +185,8 @@ impl MessageLine {
             lease: self.lease.map(|lease| lease.0),
             ..NewMessage::default()
         };
-        // A dead letter has these beside all the headers that its event may have had.
+        // A dead letter has these headers on top of its event's, which may already be at the limit.
+        // So the two sets are checked separately.
         let added =
             DEAD_LETTER_HEADERS.iter().filter_map(|name| message.headers.remove_entry(*name));
         let mut added = added.collect();

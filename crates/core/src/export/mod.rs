@@ -18,10 +18,11 @@ use crate::{
 };
 
 pub const VERSION: u32 = 2;
-/// The largest body as base64, with room for the largest headers, all escaped.
+/// The longest line of an export: the largest body as base64, plus the largest headers with every
+/// character escaped.
 pub const MAX_LINE_BYTES: usize = 96 << 20;
 
-/// Each stands alone, so an import can go on from any of them.
+/// One line of an export. Each line is self-contained, so an import can resume from any of them.
 #[derive(Serialize, Deserialize)]
 #[serde(rename_all = "snake_case", deny_unknown_fields)]
 #[serde(expecting = r#"a line of an export, such as {"message":{…}}"#)]
@@ -60,7 +61,8 @@ pub enum Line {
         name: String,
         plan: Box<NewSchedule>,
         progress: Progress,
-        /// As in a stored plan. Without it, the cron expression means what it did in version 1.
+        /// Whether a cron day field that starts with `*/` makes both day fields apply. If false,
+        /// either field may match, as in version 1.
         #[serde(default, skip_serializing_if = "std::ops::Not::not")]
         both_days: bool,
     },

@@ -40,7 +40,8 @@ impl Totals {
         } += 1;
     }
 
-    /// Those that an import can find to be there already.
+    /// Returns the number of messages, remembered ids and events. An import passes over any of
+    /// these that the destination already has.
     pub fn messages_and_events(&self) -> u64 {
         self.messages + self.remembered_ids + self.events
     }
@@ -64,13 +65,15 @@ impl fmt::Display for Totals {
     }
 }
 
-/// The text of an export, a chunk of whole lines at a time.
+/// A writer of an export. It hands out the text in chunks of whole lines.
 pub struct Output {
     text: Vec<u8>,
     totals: Totals,
-    /// Lines that this release could not import. They go last, so that they keep no other from it.
+    /// The lines of schedules that this release cannot read. They are written last, so that an
+    /// import stores everything else before it fails on them.
     unreadable: String,
-    /// The present topic's groups that are yet to be written, with their cursors. The lowest is last.
+    /// The current topic's groups that are not written yet, with their cursors. The lowest cursor
+    /// is last.
     groups: Vec<(u64, Line)>,
 }
 
@@ -111,7 +114,8 @@ impl Output {
             start_offset: topic.start_offset,
         });
         for Group { name, cursor, skipped, settings, .. } in topic.groups.iter().rev().cloned() {
-            // What is lost from the cursor on will be counted again where this is imported.
+            // The importing broker will count again the dropped messages from the cursor on, so
+            // they are left out here.
             let skipped = skipped.saturating_sub(topic.start_offset.saturating_sub(cursor));
             let topic = topic.name.clone();
             let settings = settings.into();
@@ -120,8 +124,9 @@ impl Output {
         self.groups.sort_by_key(|(cursor, _)| Reverse(*cursor));
     }
 
-    /// A group comes just before its first unread event. Earlier, its cursor would be past the importing
-    /// topic's end. Later, retention could take that event before the group is there to keep it.
+    /// Writes an event, after any group whose first unread event it is. If a group came earlier,
+    /// its cursor would be past the importing topic's end. If it came later, retention could drop
+    /// the event before the group was there to keep it.
     pub fn event(&mut self, topic: &str, event: Event) {
         self.groups_up_to(event.offset);
         self.line(Line::Event(EventLine::new(topic, event)));
@@ -148,7 +153,7 @@ impl Output {
         self.unreadable += &format!("{line}\n");
     }
 
-    /// What has been written, once that is enough to hand on.
+    /// Takes the text written so far, if there is enough of it for a chunk.
     pub fn chunk(&mut self) -> Option<Vec<u8>> {
         let next = || Vec::with_capacity(CHUNK_BYTES + CHUNK_BYTES / 8);
         (self.text.len() >= CHUNK_BYTES).then(|| std::mem::replace(&mut self.text, next()))

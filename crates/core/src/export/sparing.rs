@@ -2,7 +2,8 @@
 
 use crate::{Result, RetentionChange, Settings, SettingsChange, Topic};
 
-/// `change`, but never keeping dead or finished messages for less time if the queue has some.
+/// Returns `change`, adjusted so that it does not shorten `keep_dead` if the queue has dead
+/// messages, nor `keep_finished` if it has finished ones.
 pub fn sparing_messages(
     mut change: SettingsChange,
     present: &Settings,
@@ -19,7 +20,7 @@ pub fn sparing_messages(
     Ok(change)
 }
 
-/// `change`, but never retaining less than `topic` does.
+/// Returns `change`, adjusted so that it retains at least as much as `topic` already does.
 pub fn sparing_events(change: RetentionChange, topic: &Topic) -> Result<RetentionChange> {
     let new = change.applied_to(topic.retention)?;
     let present = topic.retention;

@@ -10,7 +10,7 @@ use crate::{
     Redrive, Result, Sent, Settlement, State,
 };
 
-/// Carries a commit's token.
+/// The HTTP header that carries a commit's idempotency key.
 pub const TOKEN_HEADER: &str = "idempotency-key";
 
 /// Defines requests, which refuse unknown fields.
@@ -23,7 +23,7 @@ macro_rules! requests {
     )*};
 }
 
-/// Defines replies.
+/// Defines replies, which ignore unknown fields.
 macro_rules! replies {
     ($($item:item)*) => {$(
         #[derive(Serialize, Deserialize)]
@@ -41,7 +41,7 @@ requests! {
     pub struct ReceiveRequest {
         /// The most messages to return: 1 to 10,000. 1 by default.
         max: Option<usize>,
-        /// How long to wait for the first. 0 by default.
+        /// How long to wait for the first message. 0 by default.
         wait: Option<Span>,
         /// Overrides the lease of the messages and of the queue.
         lease: Option<Length>,
@@ -52,7 +52,8 @@ requests! {
     pub struct AckRequest {
         #[cfg_attr(feature = "openapi", schema(value_type = Option<Vec<String>>))]
         receipts: Option<Batch<String>>,
-        /// In place of `receipts`: settles unfenced.
+        /// Message ids, in place of `receipts`. An id settles the current lease, even another
+        /// worker's.
         #[cfg_attr(feature = "openapi", schema(value_type = Option<Vec<String>>))]
         ids: Option<Batch<String>>,
         /// The receipts still count after their leases have lapsed, until another attempt begins.
@@ -63,14 +64,15 @@ requests! {
     pub struct NackRequest {
         #[cfg_attr(feature = "openapi", schema(value_type = Option<Vec<String>>))]
         receipts: Option<Batch<String>>,
-        /// In place of `receipts`: settles unfenced.
+        /// Message ids, in place of `receipts`. An id settles the current lease, even another
+        /// worker's.
         #[cfg_attr(feature = "openapi", schema(value_type = Option<Vec<String>>))]
         ids: Option<Batch<String>>,
         /// Retries after this long, in place of the backoff.
         delay: Option<Delay>,
         /// Why the attempt failed. Of more than 4,096 bytes, the start and the end are kept.
         error: Option<String>,
-        /// True is dead at once. False retries even past `max_attempts`.
+        /// True makes the messages dead at once. False retries them even past `max_attempts`.
         dead: Option<bool>,
         /// The receipts still count after their leases have lapsed, until another attempt begins.
         #[serde(default, skip_serializing_if = "std::ops::Not::not")]
@@ -80,7 +82,8 @@ requests! {
     pub struct ReleaseRequest {
         #[cfg_attr(feature = "openapi", schema(value_type = Vec<String>))]
         receipts: Batch<String>,
-        /// Without one, the messages keep their places.
+        /// Delivers the messages again after this long. Without a delay, they keep their places in
+        /// the queue.
         delay: Option<Delay>,
         /// The receipts still count after their leases have lapsed, until another attempt begins.
         #[serde(default, skip_serializing_if = "std::ops::Not::not")]
@@ -90,10 +93,11 @@ requests! {
     pub struct ExtendRequest {
         #[cfg_attr(feature = "openapi", schema(value_type = Option<Vec<String>>))]
         receipts: Option<Batch<String>>,
-        /// In place of `receipts`: extends unfenced.
+        /// Message ids, in place of `receipts`. An id extends the current lease, even another
+        /// worker's.
         #[cfg_attr(feature = "openapi", schema(value_type = Option<Vec<String>>))]
         ids: Option<Batch<String>>,
-        /// The lease ends this long from now. By default, its own length.
+        /// The lease ends this long from now. By default, the length that the lease already has.
         lease: Option<Length>,
         /// The receipts still count after their leases have lapsed, until another attempt begins.
         #[serde(default, skip_serializing_if = "std::ops::Not::not")]
@@ -137,7 +141,7 @@ requests! {
         ids: Option<Batch<String>>,
         /// Text that the last error contains.
         error: Option<String>,
-        /// With `error`: that has to be the whole last error, or the line that names its cause.
+        /// If true, `error` has to be the whole last error, or the line that names its cause.
         exact: Option<bool>,
         all: Option<bool>,
     }
@@ -151,7 +155,7 @@ requests! {
     }
 }
 
-/// A page of a listing by name.
+/// The query that asks for one page of a listing that is sorted by name.
 #[derive(Serialize, Deserialize)]
 #[cfg_attr(feature = "openapi", derive(utoipa::IntoParams), into_params(parameter_in = Query))]
 #[serde(deny_unknown_fields)]
@@ -179,7 +183,7 @@ replies! {
     }
 
     pub struct SettleReply {
-        /// One for each receipt or id, in order.
+        /// The outcome for each receipt or id, in order.
         pub results: Vec<Outcome>,
     }
 
@@ -201,7 +205,7 @@ replies! {
     }
 
     pub struct ErrorsReply {
-        /// Commonest first.
+        /// The causes of the dead messages' errors, commonest first.
         pub errors: Vec<ErrorCount>,
     }
 
@@ -262,7 +266,7 @@ impl SettleRequest for ExtendRequest {
     }
 }
 
-/// The last part of the route that does `settlement`, and the request for it.
+/// Returns the last path segment of the route for `settlement`, and the request's body.
 pub fn settle_request(claims: Claims, settlement: Settlement) -> (&'static str, serde_json::Value) {
     use serde_json::json;
     let late = matches!(claims, Claims::Late(_));
@@ -332,7 +336,8 @@ impl TryFrom<CommitRequest> for Commit {
     }
 }
 
-/// A commit as a request: a plain send to the named queue, where that is all it is.
+/// The request that carries a commit: a plain send if the commit only sends to one queue, and
+/// otherwise the commit route.
 pub enum CommitRoute {
     Send(String, Box<SendRequest>),
     Commit(CommitRequest),

@@ -1,14 +1,14 @@
-//! Writes the two replies that carry every job, exactly as serde would.
+//! Writes the replies to sends and receives by hand, byte for byte as serde would.
 //!
-//! Serde looks at each byte of each key and value in turn, and formats each time afresh. That was a
-//! third of the server's work for a job.
+//! Serde looks at each byte of each key and value in turn, and formats every timestamp afresh. That
+//! would be a third of the server's work for a job.
 
 use serde::Serialize;
 
 use super::values::{Attempts, Length, Span};
 use crate::{Delivery, Sent, Timestamp};
 
-/// The JSON of a [`SendReply`](super::api::SendReply).
+/// Returns the JSON of a [`SendReply`](super::api::SendReply).
 pub fn send_reply(messages: &[Sent]) -> Vec<u8> {
     let mut state = Memo::default();
     messages_reply(messages, 80 * messages.len(), |out, sent| {
@@ -17,7 +17,7 @@ pub fn send_reply(messages: &[Sent]) -> Vec<u8> {
     })
 }
 
-/// The JSON of a [`ReceiveReply`](super::api::ReceiveReply).
+/// Returns the JSON of a [`ReceiveReply`](super::api::ReceiveReply).
 pub fn receive_reply(messages: &[Delivery]) -> Vec<u8> {
     // The messages of one receive mostly share these values.
     let (mut state, mut lease, mut max_attempts, mut timeout) = Default::default();
@@ -84,7 +84,7 @@ impl Out {
 
     #[inline]
     pub fn text(&mut self, text: &str) -> &mut Self {
-        // Without an early exit, this is vectorised.
+        // The fold has no early exit, so the compiler can vectorise it.
         let is_special =
             |byte: u8| u8::from(byte < 0x20) | u8::from(byte == b'"') | u8::from(byte == b'\\');
         match text.bytes().fold(0, |found, byte| found | is_special(byte)) {
@@ -101,6 +101,7 @@ impl Out {
         self.raw("]")
     }
 
+    /// Writes `value`, or copies its JSON from earlier in the output if it is the value in `memo`.
     #[inline]
     fn memo<T: Serialize + PartialEq>(&mut self, memo: &mut Memo<T>, value: T) -> &mut Self {
         match memo {

@@ -1,4 +1,4 @@
-//! Messages in JSON.
+//! The JSON forms of messages to send and of stored messages.
 
 use std::borrow::Cow;
 use std::collections::BTreeMap;
@@ -39,27 +39,27 @@ macro_rules! with_message_fields {
             /// Messages with the same key are delivered in order.
             #[serde(skip_serializing_if = "Option::is_none")]
             key: Option<String>,
-            /// With `json`, this is `application/json` unless given.
+            /// The body's media type. With `json`, it is `application/json` by default.
             #[serde(skip_serializing_if = "Option::is_none")]
             content_type: Option<String>,
             #[serde(skip_serializing_if = "Option::is_none")]
             headers: Option<Pairs>,
-            /// Higher goes first: 0 to 2147483647.
+            /// The priority, from 0 to 2147483647. Higher goes first.
             #[serde(skip_serializing_if = "Option::is_none")]
             priority: Option<i64>,
-            /// Holds the message back for this long.
+            /// Delays the message for this long.
             #[serde(skip_serializing_if = "Option::is_none")]
             delay: Option<Delay>,
-            /// Holds the message back until this time.
+            /// Delays the message until this time.
             #[serde(skip_serializing_if = "Option::is_none")]
             deliver_at: Option<Timestamp>,
             /// No attempt starts later than this after the send.
             #[serde(skip_serializing_if = "Option::is_none")]
             ttl: Option<Span>,
-            /// Overrides the queue's setting.
+            /// Overrides the queue's `max_attempts`.
             #[serde(skip_serializing_if = "Option::is_none")]
             max_attempts: Option<Attempts>,
-            /// Overrides the queue's setting.
+            /// Overrides the queue's `lease`.
             #[serde(skip_serializing_if = "Option::is_none")]
             lease: Option<Length>,
         }
@@ -145,7 +145,8 @@ with_message_fields! {
 }
 
 with_message_fields! {
-    /// A reply has a body, a `content_type` and `headers`; a queue's other fields are refused.
+    /// A reply to a request. It takes a body, a `content_type` and `headers`. The fields that apply
+    /// only to queues are refused.
     ReplyRequest {
         /// The `reply-to` header of the request.
         to: String,
@@ -183,7 +184,7 @@ impl SendRequest {
     }
 }
 
-/// A stored body as `body` and `body_base64`.
+/// Returns the `body` and `body_base64` fields for a stored body. Exactly one of them is set.
 pub(super) fn split_body(bytes: &[u8]) -> (Option<Cow<'_, str>>, Option<String>) {
     match std::str::from_utf8(bytes) {
         Ok(text) => (Some(text.into()), None),
@@ -191,6 +192,7 @@ pub(super) fn split_body(bytes: &[u8]) -> (Option<Cow<'_, str>>, Option<String>)
     }
 }
 
+/// Returns the body from whichever of `body`, `json` and `body_base64` was given.
 pub(crate) fn body(
     text: Option<String>,
     json: Option<Box<RawValue>>,
@@ -228,7 +230,7 @@ pub struct MessageJson<'a> {
     /// The body, if it is UTF-8.
     #[serde(skip_serializing_if = "Option::is_none")]
     body: Option<Cow<'a, str>>,
-    /// The body, if it is not.
+    /// The body in base64, if it is not UTF-8.
     #[serde(skip_serializing_if = "Option::is_none")]
     body_base64: Option<String>,
     content_type: Option<Cow<'a, str>>,
@@ -241,14 +243,14 @@ pub struct MessageJson<'a> {
     max_attempts: Attempts,
     lease: Length,
     created_at: Timestamp,
-    /// While it is scheduled: when it falls due.
+    /// When the message falls due, if it is scheduled.
     #[serde(skip_serializing_if = "Option::is_none")]
     deliver_at: Option<Timestamp>,
-    /// When its `ttl` ends.
+    /// When the message's `ttl` ends.
     #[serde(skip_serializing_if = "Option::is_none")]
     expires_at: Option<Timestamp>,
     last_error: Option<Cow<'a, str>>,
-    /// If `last_error` has several lines: the one that names the cause.
+    /// The line of `last_error` that names the cause, if the error has several lines.
     #[serde(skip_serializing_if = "Option::is_none")]
     cause: Option<Cow<'a, str>>,
     finished_at: Option<Timestamp>,
@@ -256,7 +258,7 @@ pub struct MessageJson<'a> {
     worker: Option<Option<Cow<'a, str>>>,
     #[serde(skip_serializing_if = "Option::is_none")]
     leased_at: Option<Timestamp>,
-    /// Null if the lease never lapses.
+    /// When the lease ends, or null if it never does.
     #[serde(skip_serializing_if = "Option::is_none")]
     lease_expires_at: Option<Option<Timestamp>>,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -266,13 +268,15 @@ pub struct MessageJson<'a> {
     /// From a receive: the longest that the attempt can last, if there is a limit.
     #[serde(skip_serializing_if = "Option::is_none")]
     timeout: Option<Span>,
-    /// From a receive: true if it has a key or its queue has a `concurrency`. Stop it if its lease ends.
+    /// From a receive: true if the message has a key, or its queue has a `concurrency`. A worker
+    /// must stop such a job when its lease ends.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     exclusive: bool,
-    /// True if its last attempt ended with no answer. A receive then gives it alone; run it alone too.
+    /// True if the last attempt ended with no answer, and so may have crashed its worker. A receive
+    /// returns such a message alone, and a worker should run it alone.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     suspect: bool,
-    /// While it is ready or scheduled, and was read by its id: what it waits for.
+    /// What the message waits for, if it is ready or scheduled and was read by its id.
     #[serde(skip_serializing_if = "Option::is_none")]
     waiting: Option<Box<Waiting>>,
 }

@@ -1,4 +1,4 @@
-//! The JSON of the native API. Requests refuse unknown fields; replies pass over them.
+//! The JSON of the native API. Unknown fields are refused in requests, and ignored in replies.
 
 pub mod api;
 pub mod fast;
@@ -18,17 +18,17 @@ pub use topics::EventJson;
 use crate::check::cut;
 use crate::{Error, Result};
 
-/// Some editors begin a file with a byte order mark.
+/// Strips the byte order mark that some editors put at the start of a file.
 pub(crate) fn without_bom(json: &[u8]) -> &[u8] {
     json.strip_prefix("\u{feff}".as_bytes()).unwrap_or(json)
 }
 
-/// Reads a request. An error says where in it the fault is.
+/// Parses a request. The error says where in the request the fault is.
 pub fn parse<T: DeserializeOwned>(json: &[u8]) -> Result<T> {
     parse_as("request", json)
 }
 
-/// The same for whatever `what` says that it is.
+/// Parses a JSON object. The error calls it `what`, and says where in it the fault is.
 pub(crate) fn parse_as<T: DeserializeOwned>(what: &str, json: &[u8]) -> Result<T> {
     let json = without_bom(json);
     // Serde would also fill a struct from an array, by position.
@@ -49,8 +49,8 @@ pub(crate) fn parse_as<T: DeserializeOwned>(what: &str, json: &[u8]) -> Result<T
     })
 }
 
-/// Turns serde's complaint about the value at `path` into ours: of bounded length, and with the
-/// nearest name in place of an unknown one.
+/// Rewrites serde's error about the value at `path` for users. It limits the length, and suggests
+/// the nearest known name for an unknown field.
 pub fn explain(path: Option<&str>, complaint: &str) -> String {
     let unknown =
         complaint.strip_prefix("unknown field `").and_then(|s| s.rsplit_once("`, expected"));
@@ -64,7 +64,7 @@ pub fn explain(path: Option<&str>, complaint: &str) -> String {
     }
 }
 
-/// The known name that `name` is most likely a slip for.
+/// Returns the known name that `name` is most likely a misspelling of, if any is close.
 pub fn nearest<'a>(name: &str, known: impl IntoIterator<Item = &'a str>) -> Option<&'a str> {
     let name = name[..name.floor_char_boundary(64)].to_lowercase();
     let scored =

@@ -1,4 +1,4 @@
-//! A rate in JSON and TOML.
+//! Reads and writes a rate limit in JSON and TOML.
 
 use std::fmt;
 
@@ -14,7 +14,8 @@ use crate::{Limit, Rate};
 const DESCRIBED: &str =
     r#"a rate such as {"limit":100,"per":"1m"} or "100/1m", or null or "none" for no limit"#;
 
-/// A rate, or null or `"none"`. Flags and variables give it as text, such as `100/1m`.
+/// A rate, or null or `"none"` for no limit. Flags and environment variables give it as text, such
+/// as `100/1m`.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Pace(pub Limit<Rate>);
 

@@ -21,13 +21,14 @@ requests! {
         #[serde(skip_serializing_if = "Option::is_none")]
         #[cfg_attr(feature = "openapi", schema(value_type = Option<Object>))]
         calendar: Option<Box<RawValue>>,
-        /// An IANA name. UTC by default.
+        /// The IANA name of the time zone. UTC by default.
         timezone: Option<String>,
         queue: String,
         message: NewMessageJson,
-        /// It stops after this many runs.
+        /// The schedule stops after this many runs.
         max_runs: Option<Count>,
-        /// Without this, a new schedule runs and an old one stays as it is.
+        /// Pauses or resumes the schedule. If left out, a new schedule runs, and an existing one
+        /// stays as it is.
         #[serde(skip_serializing_if = "Option::is_none")]
         paused: Option<bool>,
     }
@@ -38,11 +39,11 @@ requests! {
         cron: Option<String>,
         #[cfg_attr(feature = "openapi", schema(value_type = Option<Object>))]
         calendar: Option<Box<RawValue>>,
-        /// An IANA name. UTC by default.
+        /// The IANA name of the time zone. UTC by default.
         timezone: Option<String>,
-        /// Now by default.
+        /// The time after which to list runs. Now by default.
         after: Option<Timestamp>,
-        /// From 1 to 1,000. 10 by default.
+        /// How many runs to list, from 1 to 1,000. 10 by default.
         count: Option<usize>,
     }
 }
@@ -61,9 +62,9 @@ replies! {
         message: NewMessageJson,
         paused: bool,
         max_runs: Count,
-        /// How many messages it has sent.
+        /// How many messages the schedule has sent.
         runs: u64,
-        /// The next ten. None while it is paused, or once it has ended.
+        /// The next ten runs. There are none while the schedule is paused, or once it has ended.
         next_runs: Vec<Timestamp>,
         /// The last twenty runs, newest first.
         history: Vec<Run>,
@@ -83,7 +84,7 @@ replies! {
     }
 
     pub struct SchemasReply {
-        /// The latest version of each.
+        /// The latest version of each schema.
         pub schemas: Vec<Schema>,
         /// The `after` of the next page, or null.
         pub next: Option<String>,
@@ -106,7 +107,7 @@ fn timing(
     })
 }
 
-/// `cron` and `calendar`, of a timing that has been checked.
+/// Returns the `cron` and `calendar` fields for times that have already been checked.
 fn split(times: Times) -> (Option<String>, Option<Box<RawValue>>) {
     match times {
         Times::Cron(expression) => (Some(expression), None),

@@ -16,9 +16,9 @@ requests! {
     pub struct PollRequest {
         /// The most messages to return: 1 to 10,000. 256 by default.
         max: Option<usize>,
-        /// How long to wait for the first. 0 by default.
+        /// How long to wait for the first message. 0 by default.
         wait: Option<Span>,
-        /// By default, the `lease` that new queues get.
+        /// How long the messages are leased. By default, the `lease` that new queues get.
         lease: Option<Length>,
     }
 
@@ -34,9 +34,11 @@ requests! {
         receipts: Batch<String>,
         /// Why the attempt failed.
         error: Option<String>,
-        /// Sets them aside for this long, in place of the backoff. Later messages go on meanwhile.
+        /// Retries the messages after this long, in place of the backoff. Later messages are
+        /// delivered meanwhile.
         delay: Option<Delay>,
-        /// True moves them to the dead-letter queue. False retries them even past `max_attempts`.
+        /// True moves the messages to the dead-letter queue. False retries them even past
+        /// `max_attempts`.
         dead: Option<bool>,
         /// A receipt still counts after its lease has lapsed, until the next attempt begins.
         late: Option<bool>,
@@ -45,7 +47,7 @@ requests! {
     pub struct GroupReleaseRequest {
         #[cfg_attr(feature = "openapi", schema(value_type = Vec<String>))]
         pub receipts: Batch<String>,
-        /// Delivers them again after this long. By default, at once.
+        /// Delivers the messages again after this long. By default, at once.
         pub delay: Option<Delay>,
         /// A receipt still counts after its lease has lapsed, until the next attempt begins.
         pub late: Option<bool>,
@@ -54,7 +56,7 @@ requests! {
     pub struct GroupExtendRequest {
         #[cfg_attr(feature = "openapi", schema(value_type = Vec<String>))]
         pub receipts: Batch<String>,
-        /// The lease ends this long from now. By default, its own length.
+        /// The lease ends this long from now. By default, the length that the lease already has.
         pub lease: Option<Length>,
         /// A receipt still counts after its lease has lapsed, until the next attempt begins.
         pub late: Option<bool>,
@@ -62,13 +64,14 @@ requests! {
 }
 
 impl GroupNackRequest {
-    /// The receipts, whether they may be late, and the nack.
+    /// Returns the receipts, whether they still count after their leases have lapsed, and the nack.
     pub fn into_parts(self) -> (Batch<String>, Option<bool>, Nack) {
         (self.receipts, self.late, nack(self.delay, self.error, self.dead))
     }
 }
 
-/// The last part of a group's route for this settlement, and the request.
+/// Returns the last path segment of a group's route for the settlement `how`, and the request's
+/// body.
 pub fn settle_request(
     receipts: Vec<String>,
     is_late: bool,
@@ -102,12 +105,12 @@ pub struct SeekRequest {
 #[cfg_attr(feature = "openapi", derive(utoipa::IntoParams), into_params(parameter_in = Query))]
 #[serde(deny_unknown_fields)]
 pub struct ReadQuery {
-    /// `start` (the default), `end`, an offset or a time.
+    /// Where to read from: `start` (the default), `end`, an offset or a time.
     #[cfg_attr(feature = "openapi", param(value_type = Option<String>))]
     from: Option<Seek>,
     /// The most messages to return: 1 to 10,000. 256 by default.
     limit: Option<usize>,
-    /// How long to wait for the first. 0 by default.
+    /// How long to wait for the first message. 0 by default.
     #[cfg_attr(feature = "openapi", param(value_type = Option<String>))]
     wait: Option<Span>,
 }
@@ -156,16 +159,16 @@ impl ReadQuery {
 #[cfg_attr(feature = "openapi", derive(utoipa::ToSchema), schema(as = Event))]
 pub struct EventJson<'a> {
     offset: u64,
-    /// From a poll.
+    /// The receipt that settles the message. Only a poll returns one.
     #[serde(skip_serializing_if = "Option::is_none")]
     receipt: Option<Cow<'a, str>>,
-    /// From a poll: which of the group's attempts at it this is, from 1.
+    /// The number of the group's attempt at the message, from 1. Only a poll returns it.
     #[serde(skip_serializing_if = "Option::is_none")]
     attempt: Option<u32>,
     /// The body, if it is UTF-8.
     #[serde(skip_serializing_if = "Option::is_none")]
     body: Option<Cow<'a, str>>,
-    /// The body, if it is not.
+    /// The body in base64, if it is not UTF-8.
     #[serde(skip_serializing_if = "Option::is_none")]
     body_base64: Option<String>,
     content_type: Option<Cow<'a, str>>,

@@ -1,4 +1,4 @@
-//! Bodies as the caller's own types.
+//! Converts message bodies to and from the caller's own types, as JSON.
 
 use serde::{Deserialize, Serialize};
 
@@ -6,8 +6,8 @@ use crate::check::cut;
 use crate::{Error, Event, Message, NewMessage, Result};
 
 impl NewMessage {
-    /// A message whose body is `value` as JSON, with the content type `application/json`. It fails
-    /// only on what JSON cannot say, such as a map whose keys are not text.
+    /// Returns a message whose body is `value` as JSON, with the content type `application/json`.
+    /// It fails only on what JSON cannot express, such as a map whose keys are not text.
     pub fn json(value: &(impl Serialize + ?Sized)) -> Result<Self> {
         let body = serde_json::to_vec(value);
         let body =

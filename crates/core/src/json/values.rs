@@ -1,4 +1,4 @@
-//! Single values in JSON and TOML.
+//! Wrappers that say how durations, counts, sizes and lists are written in JSON and TOML.
 
 use std::borrow::Cow;
 use std::collections::BTreeMap;
@@ -16,44 +16,46 @@ use crate::time::{
 };
 use crate::{Error, Limit, Result, Seek, Timestamp};
 
-/// A duration.
+/// A duration, written as text such as `"30s"` or as a number of seconds.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct Span(pub Duration);
 
-/// A duration that counts from now, and so is easily mistaken for a time.
+/// A duration that counts from now. A bare number that looks like a Unix time is refused.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct Delay(pub Duration);
 
-/// A duration, or `"none"`.
+/// A duration, or `"none"` for no limit.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Length(pub Limit<Duration>);
 
-/// A duration, or `"forever"`. To keep `"none"` would read as keeping nothing.
+/// A time to keep something, or `"forever"`. `"none"` would read as keeping nothing.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Keep(pub Limit<Duration>);
 
-/// A number of attempts, or -1.
+/// A number of attempts, or -1 for no limit.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Attempts(pub Limit<u32>);
 
-/// A count, or null or `"none"`.
+/// A count, or null or `"none"` for no limit.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Count(pub Limit<u64>);
 
-/// A number of bytes, with or without a unit; or null or `"none"`.
+/// A number of bytes, with or without a unit; or null or `"none"` for no limit.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Size(pub Limit<u64>);
 
-/// True or false. Variables give that as text.
+/// True or false. Environment variables give it as text.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize)]
 #[cfg_attr(feature = "openapi", derive(utoipa::ToSchema))]
 pub struct Switch(pub bool);
 
-/// Text pairs. Reading keeps one more than the limit, which is enough to refuse them.
+/// Headers or labels. Parsing keeps at most one pair more than the limit, which is enough for the
+/// later check to refuse them.
 #[derive(Clone, Debug, Default, PartialEq, Serialize)]
 pub struct Pairs(pub BTreeMap<String, String>);
 
-/// A list. Reading keeps one more than the limit, which is enough to refuse it.
+/// A list in a request. Parsing keeps at most one item more than the limit, which is enough for the
+/// later check to refuse it.
 #[derive(Clone, Debug, PartialEq, Serialize)]
 pub struct Batch<T>(pub Vec<T>);
 
@@ -63,7 +65,7 @@ impl<T> Default for Batch<T> {
     }
 }
 
-/// Tells a field that is null from one that is absent.
+/// Deserializes a field that is present as `Some`, so that null can be told from absent.
 pub fn present<'de, T: Deserialize<'de>, D: Deserializer<'de>>(
     deserializer: D,
 ) -> Result<Option<T>, D::Error> {
@@ -96,6 +98,7 @@ impl Scalar<'_> {
         }
     }
 
+    /// Returns the value as a duration, or as no limit if its text equals `unlimited`.
     fn duration_or(&self, unlimited: &str) -> Result<Limit<Duration>> {
         if self.is(unlimited) {
             return Ok(Limit::Unlimited);
@@ -104,7 +107,8 @@ impl Scalar<'_> {
         length.map_err(|error| Error::invalid(format!("{error}, or {unlimited:?}")))
     }
 
-    /// Variables and flags give numbers as text.
+    /// Returns the value as a whole number. Text counts too, since flags and environment variables
+    /// give numbers that way.
     fn integer(&self) -> Option<i64> {
         match *self {
             Self::Number(n) => {
@@ -157,7 +161,7 @@ impl<T> Visitor<'_> for ScalarVisitor<T> {
     }
 }
 
-/// Gives a scalar its reader, its writer and its OpenAPI schema.
+/// Implements `Deserialize`, `Serialize` and the OpenAPI schema for a scalar type.
 macro_rules! scalar {
     ($name:ident, [$($json_type:ident),+], $described:literal, $read:expr,
      |$value:ident, $serializer:ident| $write:expr) => {

@@ -5,7 +5,7 @@ use jiff::civil::{Date, Weekday};
 
 use super::days::DaySet;
 
-/// The longest break that a search for a business day crosses.
+/// The longest run of days off, in days, that a search for a business day crosses.
 const LONGEST_BREAK: usize = 366;
 
 pub struct BusinessDays {
@@ -22,7 +22,8 @@ impl BusinessDays {
         !self.weekend.contains(&date.weekday()) && !self.holidays.contain(date, &|_| false)
     }
 
-    /// Does [`Self::add`] for dates that come in order, each from where the last one led.
+    /// Returns a function that does [`Self::add`] for dates given in ascending order. It starts
+    /// from its previous result, so it need not count all the days again.
     pub fn adder(&self, count: i16) -> impl FnMut(Date) -> Option<Date> {
         let mut last: Option<(Date, Date)> = None;
         move |date| {
@@ -40,12 +41,14 @@ impl BusinessDays {
         }
     }
 
-    /// The first from `date` on, going in the direction of `step`'s sign.
+    /// Returns the first business day from `date` on, searching forward if `step` is positive and
+    /// back if it is negative.
     pub fn nearest(&self, date: Date, step: i16) -> Option<Date> {
         date.series(step.signum().days()).take(LONGEST_BREAK).find(|date| self.contain(*date))
     }
 
-    /// The one that is `count` business days after `date`, or before it.
+    /// Returns the day that is `count` business days after `date`, or before it if `count` is
+    /// negative.
     pub fn add(&self, date: Date, count: i16) -> Option<Date> {
         let next = |date: Date| self.nearest(date.checked_add(count.signum().days()).ok()?, count);
         (0..count.abs()).try_fold(date, |date, _| next(date))

@@ -18,7 +18,8 @@ use crate::{Error, Result};
 
 pub const MAX_BYTES: usize = 32 << 10;
 const MAX_RULES: usize = 32;
-/// Each takes time for each day that a search passes.
+/// The most recurring days in `holidays` or in `skip`. A search tests each of them on every day
+/// that it passes.
 const MAX_RECURRING: usize = 64;
 const MAX_MOVES: usize = 64;
 
@@ -30,6 +31,7 @@ pub struct Calendar {
     extra: Vec<Bound>,
 }
 
+/// A calendar as its JSON gives it.
 #[derive(Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 #[serde(expecting = r#"a calendar such as {"rules":[{"every":"day","at":"09:00"}]}"#)]
@@ -84,7 +86,7 @@ impl Calendar {
         })
     }
 
-    /// Refuses a rule that names no day, which the other rules would hide.
+    /// Refuses a rule that never matches a day. The other rules' runs would hide that mistake.
     pub fn check_rules(&self, today: Date) -> Result<()> {
         let is_idle = |rule: &Rule| !rule.ever_runs(today, &self.business_days);
         self.rules.iter().position(is_idle).map_or(Ok(()), |index| {
@@ -94,10 +96,11 @@ impl Calendar {
         })
     }
 
-    /// The first `count` runs after `after`.
+    /// Returns the first `count` runs after `after`.
     pub fn runs(&self, zone: &TimeZone, after: Timestamp, count: usize) -> Vec<Timestamp> {
         let today = zone.to_datetime(after).date();
-        // A time that a gap swallows runs when the gap ends, which can be on the next day.
+        // A time that is skipped when the clocks go forward runs at the end of the gap, which can
+        // be on the next day.
         let start = today.yesterday().unwrap_or(today);
         let coming = |time| instant(zone, time).filter(|run| *run > after);
         let mut runs: BTreeSet<_> = self.exceptions(start).filter_map(coming).collect();
@@ -119,7 +122,7 @@ impl Calendar {
         rule.days(start, &self.business_days).filter(move |date| !is_skipped(*date))
     }
 
-    /// The extra runs, and the moved ones that land on `start` or later.
+    /// Returns the extra runs, and the moved runs that land on `start` or later.
     fn exceptions(&self, start: Date) -> impl Iterator<Item = DateTime> {
         let moves = self.moves.iter().filter(move |(_, to)| to.0 >= start);
         let moved = moves.flat_map(move |(&from, &Bound(date, time))| {
@@ -133,7 +136,8 @@ impl Calendar {
     }
 }
 
-/// A time that comes twice is its first coming, and a missing one is the end of its gap.
+/// Converts a local time to an instant. If a clock change repeats the time, this is its first
+/// occurrence. If a clock change skips it, this is the end of the gap.
 fn instant(zone: &TimeZone, time: DateTime) -> Option<Timestamp> {
     let ambiguous = zone.to_ambiguous_timestamp(time);
     let earlier = ambiguous.earlier().ok()?;

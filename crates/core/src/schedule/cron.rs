@@ -1,4 +1,4 @@
-//! Cron expressions.
+//! Parses cron expressions, and finds the times that they name.
 
 use croner::parser::{CronParser, FixedTimeRule, Year};
 use jiff::tz::TimeZone;
@@ -9,7 +9,8 @@ use crate::{Error, Result};
 
 const MAX_BYTES: usize = 1024;
 const WEEKDAYS: [&str; 7] = ["SUN", "MON", "TUE", "WED", "THU", "FRI", "SAT"];
-/// From the last field to the first: what it counts, and how many of those make it start afresh.
+/// The unit of each cron field, and the count after which the field starts again, from the last
+/// field to the first.
 const CYCLES: [(&str, u32); 6] = [
     ("weekdays", 7),
     ("months", 12),
@@ -19,8 +20,9 @@ const CYCLES: [(&str, u32); 6] = [
     ("seconds", 60),
 ];
 
-/// When clocks change, a fixed time runs once, and just after the gap if it is missing. An
-/// expression with `*` or `/` in its time keeps its pace.
+/// Returns the first `count` times of `expression` after `after`. When the clocks change, a fixed
+/// time runs once, just after the gap if it is skipped. An expression with `*` or `/` in its time
+/// of day keeps its interval.
 pub fn runs(
     expression: &str,
     zone: TimeZone,
@@ -49,19 +51,20 @@ pub fn runs(
     Ok(runs.map(|run| run.timestamp()).collect())
 }
 
-/// In a crontab, either day field may match, unless one of them starts with `*`. This says whether that
-/// exception makes a difference, which it does for a step such as `*/2` beside a restricted field.
+/// Returns whether a day has to match both the day of the month and the weekday, and that makes a
+/// difference. In a crontab either may match, unless one of them starts with `*`. That matters for
+/// a step such as `*/2` beside a restricted field.
 pub fn needs_both_days(expression: &str) -> bool {
     let Some(days) = day_fields(expression) else { return false };
     let is_open = |field: &&str| matches!(field.split(',').next(), Some("*" | "?"));
     days.iter().any(|field| field.starts_with("*/"))
         && !days.iter().any(is_open)
-        // The parser's own way to ask for both.
+        // With a leading `+`, the parser already requires both fields.
         && !days[1].starts_with('+')
 }
 
-/// The expression for the same times where a step never makes both day fields apply, as in version 1
-/// of the formats and in ChronoQueue.
+/// Rewrites an expression from version 1 of the formats or from ChronoQueue, so that it keeps its
+/// times here. There, either day field may match even if one starts with `*/`.
 pub fn with_either_day(expression: &str) -> String {
     if !needs_both_days(expression) {
         return expression.into();
@@ -89,7 +92,7 @@ pub fn check_intent(expression: &str) -> Result<()> {
         }
     }
     let Some(["?", weekdays]) = day_fields(expression) else { return Ok(()) };
-    // What follows `/` or `#` is a count, and no weekday.
+    // A number after `/` or `#` is a count, not a weekday.
     let days = weekdays.split(',').flat_map(|item| item.split(['/', '#']).take(1));
     let mut numbers = days.flat_map(|days| days.split(|c: char| !c.is_ascii_digit()));
     let Some(number) = numbers.find_map(|number| number.parse::<usize>().ok()) else {
@@ -110,7 +113,7 @@ pub fn check_intent(expression: &str) -> Result<()> {
     ))
 }
 
-/// The day of the month and the day of the week.
+/// Returns the expression's fields for the day of the month and the day of the week.
 fn day_fields(expression: &str) -> Option<[&str; 2]> {
     let mut fields = expression.split_whitespace();
     let weekdays = fields.next_back()?;

@@ -22,7 +22,7 @@ const ORDINALS: [&str; 5] = ["first", "second", "third", "fourth", "fifth"];
 #[derive(Clone, Copy, PartialEq)]
 pub enum Days {
     Date(Date),
-    /// This many days after Western Easter Sunday.
+    /// The day this many days after Western Easter Sunday.
     Easter(i16),
     /// The days of a kind, or the `nth` of them in a month, where -1 is the last.
     Kind {
@@ -44,10 +44,12 @@ pub enum Kind {
 #[derive(Clone, Copy, PartialEq)]
 pub struct Month(pub i8);
 
-/// A list of days, about which every rule asks again.
+/// A calendar's `holidays` or `skip` list. Every rule asks about the same dates, so the answers for
+/// recurring days are cached.
 pub struct DaySet {
     dates: HashSet<Date>,
     pub recurring: Vec<Days>,
+    /// For each date that has been tested, whether it is among the `recurring` days.
     known: RefCell<HashMap<Date, bool>>,
 }
 
@@ -99,7 +101,7 @@ impl Days {
             })
     }
 
-    /// Whether it says where in the year its days are.
+    /// Returns whether these days are tied to a time of the year, and do not recur in every month.
     pub fn has_month(self) -> bool {
         !matches!(self, Self::Kind { month: None, .. })
     }
@@ -178,7 +180,7 @@ pub fn weekday(text: &str) -> Option<Weekday> {
     Weekday::from_monday_zero_offset(index?).ok()
 }
 
-/// Year first, which alone means the same everywhere.
+/// Parses a date. The year has to come first, since no other order means the same everywhere.
 pub fn date(text: &str) -> Result<Date, String> {
     let parts: Vec<_> = text.trim().splitn(4, ['-', '/', '.']).collect();
     let date = || match parts[..] {
@@ -190,7 +192,7 @@ pub fn date(text: &str) -> Result<Date, String> {
     date().ok_or_else(|| format!("{} is not a date; write it like \"2027-01-31\"", quote(text)))
 }
 
-/// A name can be cut to three letters or more.
+/// Returns the index of `text` in `names`. A name can be abbreviated to three letters or more.
 fn position(names: &[&str], text: &str) -> Option<i8> {
     let text = text.trim().to_lowercase();
     names.iter().position(|name| text.len() >= 3 && name.starts_with(&text)).map(|at| at as i8)
@@ -202,7 +204,7 @@ fn ordinal(word: &str) -> Option<i8> {
     spelled.or_else(|| digits.unwrap_or(word).parse().ok()).filter(|nth| *nth > 0)
 }
 
-/// By Gauss's method, as Lichtenberg completed it.
+/// Returns Western Easter Sunday of `year`, by Gauss's method as Lichtenberg completed it.
 fn easter(year: i16) -> Date {
     let number = i32::from(year);
     let century = i32::from(year) / 100;

@@ -16,12 +16,12 @@ pub use timing::{Times, Timing};
 
 use crate::{Commit, Due, Error, Limit, NewMessage, Result, Timestamp, check};
 
-/// A schedule's message is held in memory.
+/// The largest body of a schedule's message. It is limited because the message stays in memory.
 const MAX_BODY_BYTES: usize = 1 << 20;
 /// How many coming runs a schedule shows.
 pub const PREVIEW: usize = 10;
 
-/// A schedule to set.
+/// A schedule to create or replace.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct NewSchedule {
     pub(crate) timing: Timing,
@@ -32,24 +32,25 @@ pub struct NewSchedule {
 }
 
 impl NewSchedule {
-    /// Sends `message` to `queue` at each of the times of `timing`.
+    /// Returns a schedule that sends `message` to `queue` at each of the times of `timing`.
     pub fn new(timing: Timing, queue: &str, message: impl Into<NewMessage>) -> Self {
         let queue = queue.into();
         let message = message.into();
         Self { timing, queue, message, max_runs: Limit::Unlimited, paused: None }
     }
 
-    /// Stops it after this many runs.
+    /// Stops the schedule after this many runs.
     pub fn max_runs(self, max_runs: impl Into<Limit<u64>>) -> Self {
         Self { max_runs: max_runs.into(), ..self }
     }
 
-    /// Pauses or resumes it. Without this, a new schedule runs and an old one stays as it is.
+    /// Pauses or resumes the schedule. Without this, a new schedule runs, and an existing one stays
+    /// as it is.
     pub fn paused(self, paused: bool) -> Self {
         Self { paused: Some(paused), ..self }
     }
 
-    /// What a run sends.
+    /// Returns the commit that one run makes.
     #[doc(hidden)]
     pub fn commit(&self) -> Commit {
         Commit::new().send(&self.queue, self.message.clone())
@@ -65,20 +66,20 @@ impl NewSchedule {
         &self.timing
     }
 
-    /// Refuses one whose messages would expire before they fall due.
+    /// Refuses a schedule whose messages would expire before they fall due.
     #[doc(hidden)]
     pub fn check_can_run(&self) -> Result<()> {
-        // Its message has no fixed time, so any moment will do.
+        // A schedule's message has no `deliver_at`, so any moment will do as the present.
         check::can_run(&self.message, Timestamp::default())
     }
 
-    /// See [`Timing::with_either_day`].
+    /// Applies [`Timing::with_either_day`] to the schedule's timing.
     #[doc(hidden)]
     pub fn with_either_day(self) -> Self {
         Self { timing: self.timing.with_either_day(), ..self }
     }
 
-    /// All but its timing that can be checked without a broker.
+    /// Runs the checks that need no broker, except those of the timing.
     #[doc(hidden)]
     pub fn check(&self) -> Result<()> {
         check::queue(&self.queue)?;
@@ -102,23 +103,23 @@ impl NewSchedule {
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Schedule {
-    /// Its name.
+    /// The schedule's name.
     pub name: String,
-    /// When it runs.
+    /// When the schedule runs.
     pub timing: Timing,
-    /// Where it sends.
+    /// The queue that the schedule sends to.
     pub queue: String,
-    /// What it sends.
+    /// The message that each run sends.
     pub message: NewMessage,
-    /// A paused schedule passes over its times.
+    /// Whether the schedule is paused. A paused schedule skips its runs.
     pub paused: bool,
-    /// It stops when [`Schedule::runs`] reaches this.
+    /// The schedule stops when [`Schedule::runs`] reaches this.
     pub max_runs: Limit<u64>,
-    /// How many messages it has sent.
+    /// How many messages the schedule has sent.
     pub runs: u64,
-    /// Its next ten runs. There are none while it is paused, or once it has ended.
+    /// The next ten runs. There are none while the schedule is paused, or once it has ended.
     pub next_runs: Vec<Timestamp>,
-    /// Its last twenty runs, newest first.
+    /// The last twenty runs, newest first.
     pub history: Vec<Run>,
     /// Why the run that is due could not be sent, or why the schedule cannot be read.
     pub last_error: Option<String>,

@@ -1,5 +1,5 @@
-//! Where a schedule stands, and how that changes. Every engine stores this as JSON, so the rules of
-//! [`crate::stored`] hold for its fields.
+//! A schedule's progress, and the rules for updating it. Every engine stores the progress as JSON,
+//! so the rules of [`crate::stored`] apply to its fields.
 
 use std::time::Duration;
 
@@ -10,11 +10,12 @@ use crate::{Error, ErrorCode, Limit, Timestamp};
 
 const HISTORY: usize = 20;
 
-/// The next run is stored, so a run that falls due while nothing is running is made up for, once.
+/// A schedule's next run and its past runs. Since the next run is stored, one that falls due while
+/// no broker is running is made up for, once.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Progress {
-    /// `None` while it is paused, and once it has ended.
+    /// When the next run is due. It is `None` while the schedule is paused, and once it has ended.
     pub next_run: Option<Timestamp>,
     paused: bool,
     runs: u64,
@@ -33,12 +34,12 @@ struct PastRun {
 impl Progress {
     /// How long a run that was refused waits to be tried again.
     pub const RETRY_DELAY: Duration = Duration::from_secs(1);
-    /// A schedule waits out a step back of the clock up to this long, so that no time runs twice. After a
-    /// longer one, the clock is taken to have been wrong before.
+    /// The longest backward step of the clock that a schedule waits out, so that no time runs
+    /// twice. After a longer step, the clock is taken to have been wrong before it.
     pub const LONGEST_WAITED_STEP: Duration = Duration::from_hours(1);
 
-    /// After `plan` takes the place of `old`. Setting a schedule again, as a program does each time
-    /// that it starts, loses no run that is due.
+    /// Returns the progress after `plan` replaces `old`. Setting a schedule again with the same
+    /// timing, as a program does each time that it starts, loses no run that is due.
     pub(crate) fn set(
         mut self,
         old: Option<&NewSchedule>,
@@ -51,7 +52,8 @@ impl Progress {
         self.planned(plan, now)
     }
 
-    /// Resuming a schedule that has had its `max_runs` starts a new count.
+    /// Returns the progress after a pause or a resume. Resuming a schedule that has reached its
+    /// `max_runs` starts a new count.
     pub fn set_paused(mut self, plan: &NewSchedule, paused: bool, now: Timestamp) -> Self {
         if !paused && self.runs_left(plan) == 0 {
             self.runs = 0;
@@ -59,7 +61,7 @@ impl Progress {
         Self { paused, ..self }.planned(plan, now)
     }
 
-    /// After the run that was due has sent the message `id`.
+    /// Returns the progress after the run that was due has sent the message `id`.
     pub fn ran(mut self, plan: &NewSchedule, id: String, now: Timestamp) -> Self {
         let due_at = self.next_run.take().unwrap_or(now);
         self.history.insert(0, PastRun { due_at, sent_at: now, id });
@@ -67,12 +69,13 @@ impl Progress {
         Self { runs: self.runs + 1, last_error: None, ..self }.planned(plan, now)
     }
 
-    /// After the run that was due could not be sent. It stays due.
+    /// Returns the progress after the run that was due could not be sent. The run stays due.
     pub fn refused(self, error: &Error) -> Self {
         Self { last_error: Some(crate::check::cut(&error.to_string())), ..self }
     }
 
-    /// For one that comes from an export. Room for a run is reserved by these bounds.
+    /// Checks a progress that comes from an export. The room that is reserved for recording a run
+    /// relies on these bounds.
     pub fn check(&self) -> Result<(), Error> {
         let is_generated =
             |run: &PastRun| uuid::Uuid::try_parse(&run.id).is_ok() && run.id.len() == 36;
@@ -85,8 +88,9 @@ impl Progress {
         Ok(())
     }
 
-    /// `None` unless the clock has stepped far back since the next run was planned, so that the schedule
-    /// would pass over times that are still to come.
+    /// Plans the next run again if the clock has stepped far back since it was planned, since the
+    /// schedule would otherwise skip times that are still to come. Returns `None` if there is no
+    /// need.
     pub fn replanned(&self, plan: &NewSchedule, now: Timestamp) -> Option<Self> {
         let is_live = !self.paused && self.runs_left(plan) > 0;
         (is_live && self.is_stranded(plan, now)).then(|| {
@@ -95,7 +99,8 @@ impl Progress {
         })
     }
 
-    /// What to log when `count` schedules, among them `name`, have been [`Self::replanned`].
+    /// Returns the warning to log when `count` schedules, among them `name`, have been
+    /// [`Self::replanned`].
     pub fn replanning_warning(count: usize, name: &str) -> String {
         format!(
             "the clock has stepped back by over an hour; {count} of the schedules, such as {}, go on from \
@@ -104,6 +109,8 @@ impl Progress {
         )
     }
 
+    /// Returns whether waiting for `next_run` would skip a run that is more than
+    /// [`Self::LONGEST_WAITED_STEP`] from now, as happens after a long step back of the clock.
     fn is_stranded(&self, plan: &NewSchedule, now: Timestamp) -> bool {
         let horizon = now + Self::LONGEST_WAITED_STEP;
         let next_run = self.next_run.unwrap_or(Timestamp::NEVER);
@@ -111,6 +118,7 @@ impl Progress {
             && plan.timing.following(horizon, 1).pop().is_some_and(|run| run < next_run)
     }
 
+    /// Fills in `next_run`, or clears it if the schedule is paused or has reached its `max_runs`.
     fn planned(mut self, plan: &NewSchedule, now: Timestamp) -> Self {
         if self.paused || self.runs_left(plan) == 0 {
             return Self { next_run: None, last_error: None, ..self };

@@ -11,7 +11,8 @@ use super::days::{Days, Kind, Month};
 use super::words::{Many, Parsed};
 use crate::check::quote;
 
-/// How far a rule is followed. The rarest day, a fifth Monday of February, takes 40 years at most.
+/// How many years ahead a rule's days are searched. The rarest day, a fifth Monday of February,
+/// comes within 40 years.
 const HORIZON_YEARS: i16 = 50;
 const MAX_OFFSET: i16 = 365;
 const MAX_DAYS: usize = 64;
@@ -28,13 +29,14 @@ pub struct Rule {
     at: Many<Time>,
     from: Option<Parsed<Bound>>,
     until: Option<Parsed<Bound>>,
-    /// Where a day that is not a business day goes.
+    /// Whether a date that is not a business day moves to the next business day or the previous.
     roll: Option<Parsed<Roll>>,
-    /// In business days.
+    /// How many business days later each run is, or earlier if negative.
     #[serde(default)]
     offset: i16,
 }
 
+/// A rule's `every`, such as `2 weeks`.
 #[derive(Clone, Copy)]
 pub struct Period {
     count: u16,
@@ -53,12 +55,12 @@ enum Unit {
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Bound(pub Date, pub Option<Time>);
 
-/// 1 is forward, and -1 back.
+/// The direction in which a date moves to a business day: 1 is forward, and -1 is back.
 #[derive(Clone, Copy)]
 pub struct Roll(i16);
 
 impl Rule {
-    /// Puts its times in order, and refuses what cannot be meant.
+    /// Sorts the rule's times of day, and refuses a rule that is incomplete or over the limits.
     pub fn prepare(&mut self) -> Result<(), &'static str> {
         self.at.0.sort();
         self.at.0.dedup();
@@ -79,7 +81,7 @@ impl Rule {
         })
     }
 
-    /// Whether it names any day at all, past or to come.
+    /// Returns whether the rule matches any day, past or future.
     pub fn ever_runs(&self, today: Date, business_days: &BusinessDays) -> bool {
         let starts = [today, today.saturating_sub(HORIZON_YEARS.years())];
         starts.into_iter().any(|start| self.days(start, business_days).next().is_some())
@@ -89,7 +91,7 @@ impl Rule {
         self.days_within(date, date, business_days).next().is_some()
     }
 
-    /// Its days from `start` on, in order. One can come more than once.
+    /// Returns the rule's days from `start` on, in order. A day can appear more than once.
     pub fn days(&self, start: Date, business_days: &BusinessDays) -> impl Iterator<Item = Date> {
         let start = self.from.as_ref().map_or(start, |from| from.0.0.max(start));
         self.days_within(start, start.saturating_add(HORIZON_YEARS.years()), business_days)
@@ -104,7 +106,8 @@ impl Rule {
         let from = self.from.as_ref().map_or(start, |from| from.0.0);
         let until = self.until.as_ref().map_or(end, |until| until.0.0.min(end));
         let start = start.max(from);
-        // An earlier day can be moved to `start`, and a later one back to `until`.
+        // `offset` and `roll` can move a day from outside the range into it, so the search covers a
+        // wider range.
         let moves = self.offset != 0 || self.roll.is_some();
         let unmoved = |date, margin| {
             moves.then(|| business_days.add(date, margin - self.offset)).flatten().unwrap_or(date)
@@ -120,7 +123,7 @@ impl Rule {
         .filter(move |date| (start..=until).contains(date))
     }
 
-    /// Its times on one of its days.
+    /// Returns the rule's times on `date`, which is one of its days.
     pub fn times(&self, date: Date) -> impl Iterator<Item = DateTime> {
         let bound = |bound: &Option<Parsed<Bound>>, whole_day| {
             bound
@@ -133,6 +136,7 @@ impl Rule {
         times.filter(move |time| (from..=until).contains(time))
     }
 
+    /// Returns whether the rule matches `date`, before `roll` and `offset` are applied.
     fn names(&self, date: Date, from: Date, business_days: &BusinessDays) -> bool {
         let contain = |days: &Days| days.contain(date, &|date| business_days.contain(date));
         let Period { count, unit } = self.every.0;
@@ -148,7 +152,8 @@ impl Rule {
 }
 
 impl Unit {
-    /// Numbers the days, weeks, months or years in turn. Weeks begin on Monday.
+    /// Returns the serial number of the day, week, month or year that `date` is in. Weeks begin on
+    /// Monday.
     fn number(self, date: Date) -> i64 {
         let days = || date.duration_since(Date::constant(2001, 1, 1)).as_hours() / 24;
         match self {

@@ -10,7 +10,7 @@ use crate::{Error, Result, Timestamp};
 
 const MAX_PREVIEW: usize = 1000;
 
-/// When a schedule runs. It is checked when it is used.
+/// The times at which a schedule runs. A timing is checked when it is used, not when it is built.
 ///
 /// ```
 /// # use millpond_core::Timing;
@@ -28,20 +28,23 @@ pub struct Timing {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Times {
     Cron(String),
-    /// JSON, in one spelling if it is valid, so that equal calendars have equal text.
+    /// A calendar's JSON. Valid JSON is normalized, so that equal calendars have equal text.
     Calendar(String),
 }
 
 impl Timing {
-    /// Five fields as in a crontab, or six with seconds first, or `@hourly` and the like. In UTC.
+    /// Returns the timing of a cron expression, in UTC. The expression has five fields as in a
+    /// crontab, or six with seconds first, or is a name such as `@hourly`.
     pub fn cron(expression: &str) -> Self {
         Self { times: Times::Cron(expression.trim().into()), timezone: "UTC".into() }
     }
 
-    /// A calendar in JSON, such as `{"rules":[{"every":"month","on":"last fri"}]}`. In UTC.
+    /// Returns the timing of a calendar in JSON, in UTC. An example is
+    /// `{"rules":[{"every":"month","on":"last fri"}]}`.
     pub fn calendar(json: &str) -> Self {
         let json = json.trim_start_matches('\u{feff}');
-        // A tree takes many times the room of its text, and no indentation makes a calendar this long.
+        // Parsed JSON takes many times the memory of its text, so text is not parsed if it is too
+        // long for a calendar even with indentation.
         let is_plausible = json.len() <= 8 * super::calendar::MAX_BYTES;
         let value =
             is_plausible.then(|| serde_json::from_str::<serde_json::Value>(json).ok()).flatten();
@@ -49,28 +52,28 @@ impl Timing {
         Self { times: Times::Calendar(json), timezone: "UTC".into() }
     }
 
-    /// Reads its times in this IANA time zone, such as `Europe/Berlin`.
+    /// Sets the IANA time zone of the times, such as `Europe/Berlin`.
     pub fn timezone(self, timezone: &str) -> Self {
         Self { timezone: timezone.trim().into(), ..self }
     }
 
-    /// Its cron expression, if it has one.
+    /// Returns the cron expression, if this timing is one.
     pub fn as_cron(&self) -> Option<&str> {
         if let Times::Cron(expression) = &self.times { Some(expression) } else { None }
     }
 
-    /// Its calendar's JSON, if it has one.
+    /// Returns the calendar's JSON, if this timing is a calendar.
     pub fn as_calendar(&self) -> Option<&str> {
         if let Times::Calendar(json) = &self.times { Some(json) } else { None }
     }
 
-    /// The name of its time zone.
+    /// Returns the name of the time zone.
     pub fn timezone_name(&self) -> &str {
         &self.timezone
     }
 
-    /// Its first `count` times after `after`: from 1 to 1,000, or fewer if it ends. It is an error
-    /// if it is malformed, or has none.
+    /// Returns the first `count` times after `after`, or fewer if the timing ends. `count` is from
+    /// 1 to 1,000. It fails if the timing is malformed, or has no such time.
     pub fn runs_after(&self, after: Timestamp, count: usize) -> Result<Vec<Timestamp>> {
         if !(1..=MAX_PREVIEW).contains(&count) {
             return Err(Error::invalid(format!("`count` is {count}; use 1 to {MAX_PREVIEW}")));
@@ -84,37 +87,42 @@ impl Timing {
         Ok(runs)
     }
 
-    /// Refuses one that is malformed, but not one that has ended.
+    /// Refuses a timing that is malformed, but not one that has ended.
     #[doc(hidden)]
     pub fn check(&self) -> Result<()> {
         self.search(Timestamp::default(), 0, false).map(drop)
     }
 
-    /// Whether it is a cron expression that version 1 of the formats would read as other days.
+    /// Returns whether this is a cron expression that version 1 of the formats would read as other
+    /// days.
     #[doc(hidden)]
     pub fn needs_both_days(&self) -> bool {
         self.as_cron().is_some_and(cron::needs_both_days)
     }
 
-    /// For a cron expression from where a step never makes both day fields apply. It keeps its times.
+    /// Converts a cron expression from version 1 of the formats or from ChronoQueue, so that it
+    /// keeps its times. There, either day field may match even if one starts with `*/`.
     #[doc(hidden)]
     pub fn with_either_day(self) -> Self {
         let Times::Cron(expression) = &self.times else { return self };
         Self { times: Times::Cron(cron::with_either_day(expression)), ..self }
     }
 
-    /// A time as its zone's clocks show it.
+    /// Formats `time` as a local time in this timing's zone.
     #[doc(hidden)]
     pub fn local(&self, time: Timestamp) -> String {
         let zone = zone(&self.timezone).unwrap_or(TimeZone::UTC);
         time.to_jiff().to_zoned_datetime(zone).strftime("%a %F %T %:z").to_string()
     }
 
-    /// For a timing that was accepted earlier, and may have ended since.
+    /// Returns up to `count` times after `after`, and never fails. It is for a timing that was
+    /// accepted earlier, and may have ended since.
     pub(super) fn following(&self, after: Timestamp, count: usize) -> Vec<Timestamp> {
         self.search(after, count, false).unwrap_or_default()
     }
 
+    /// Finds up to `count` times after `after`. With `is_new`, it also refuses likely mistakes,
+    /// which a stored timing is allowed to have.
     fn search(&self, after: Timestamp, count: usize, is_new: bool) -> Result<Vec<Timestamp>> {
         let zone = zone(&self.timezone)?;
         let after = after.to_jiff();
@@ -138,7 +146,8 @@ impl Timing {
     }
 }
 
-/// The rules are built in, so that every server of a release agrees on them.
+/// Looks up a time zone. The zones' rules are built in, so that every server of a release agrees on
+/// them.
 fn zone(name: &str) -> Result<TimeZone> {
     let zones = TimeZoneDatabase::bundled();
     zones.get(name).ok().filter(|zone| !zone.is_unknown()).ok_or_else(|| {

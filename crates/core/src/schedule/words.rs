@@ -42,7 +42,7 @@ from_words! {
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
 pub struct Parsed<T>(pub T);
 
-/// A list of such values, or just one.
+/// A list of values that are read as [`Parsed`] reads them. A single value counts as a list.
 pub struct Many<T>(pub Vec<T>);
 
 impl<T> Default for Many<T> {

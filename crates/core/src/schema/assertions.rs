@@ -1,4 +1,5 @@
-//! The tests that have no subschema. Each pays for its steps in the units of [`super::evaluate`].
+//! Applies the schema tests that have no subschema. Each is charged to the budget in the units of
+//! [`super::evaluate`].
 
 use serde::de::IgnoredAny;
 
@@ -9,15 +10,15 @@ use super::rules::{Test, Type};
 use super::tree::{Node, Tree};
 use super::{canonical, unique};
 
-/// Memory that one test after another uses.
+/// Scratch memory that the tests of one check reuse.
 #[derive(Default)]
 pub struct Buffers {
     canonical: Vec<u8>,
     pub patterns: Scratch,
 }
 
-/// Whether `value` passes `test`. If this were inlined, its variables would take room on the stack at every level of
-/// the evaluation.
+/// Returns whether `value` passes `test`. If this were inlined, its variables would take room on
+/// the stack at every level of the evaluation.
 #[inline(never)]
 pub fn passes(
     test: &Test,
@@ -85,7 +86,7 @@ pub fn passes(
     })
 }
 
-/// `digits` is the value's text, if it is a number.
+/// Returns whether `value` has the type `wanted`. `digits` is the value's text, if it is a number.
 fn is_of_type(value: &Node, digits: &str, wanted: Type) -> bool {
     match (value, wanted) {
         (Node::Number(_), Type::Integer | Type::WrittenInteger) => {

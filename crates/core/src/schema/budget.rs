@@ -1,6 +1,7 @@
-//! Bounds the work of a check. Work is counted, not timed, so a body has the same fate on every machine.
+//! Limits the work of checking a body against a schema. Work is counted, not timed, so a body gets
+//! the same result on every machine.
 
-/// What is left to spend. Whoever allocates or loops pays first.
+/// The units of work that are left. Code that allocates or loops spends from it first.
 pub struct Budget(u64);
 
 /// The budget has run out.
@@ -24,7 +25,7 @@ impl Budget {
     }
 }
 
-/// The comparisons of a binary search among `count` items.
+/// Returns how many comparisons a binary search among `count` items takes.
 pub fn search_steps(count: usize) -> usize {
     (usize::BITS - count.leading_zeros()) as usize
 }

@@ -1,14 +1,14 @@
-//! A value's canonical form: bytes that are equal exactly if two values are.
+//! Writes a JSON value's canonical form: bytes that are equal exactly when the values are equal.
 
 use super::budget::{Budget, Exhausted};
 use super::number::Number;
 use super::tree::{Node, Tree};
 
-/// The nodes of a form that is longer than this lie too far apart to be in the processor's cache, so each
-/// further one costs more.
+/// The length of a canonical form past which each further node costs more. The nodes of so large a
+/// value lie too far apart to be in the processor's cache.
 const NEAR_BYTES: usize = 16 << 10;
 
-/// The form of a part of a schema, which is small.
+/// Returns the canonical form of part of a schema. Schemas are small, so this needs no budget.
 pub fn of(tree: &Tree, node: &Node) -> Vec<u8> {
     let mut out = Vec::new();
     write(tree, node, &mut out, usize::MAX, &mut Budget::new(u64::MAX))
@@ -16,12 +16,12 @@ pub fn of(tree: &Tree, node: &Node) -> Vec<u8> {
     out
 }
 
-/// The form of a whole text. The error says why it is not JSON.
+/// Returns the canonical form of a JSON text, or why the text is not JSON.
 pub fn of_json(json: &str) -> Result<Vec<u8>, String> {
     Tree::parse(json.as_bytes()).map(|tree| of(&tree, tree.root()))
 }
 
-/// Appends the form of `node` to `out`, and gives up once that is longer than `most`.
+/// Appends the canonical form of `node` to `out`, and stops once `out` is longer than `most`.
 pub fn write(
     tree: &Tree,
     node: &Node,
@@ -45,7 +45,8 @@ pub fn write(
     Ok(())
 }
 
-/// Appends the form of `node` without those of its children, and with no more than `most` bytes of a string.
+/// Appends the canonical form of `node` without its children, and with no more than `most` bytes of
+/// a string.
 pub fn write_head(
     tree: &Tree,
     node: &Node,

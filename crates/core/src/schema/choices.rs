@@ -1,15 +1,16 @@
-//! Turns a choice among constants into one look-up. It is how an `enum` gives each value a title,
-//! and trying hundreds of branches for each item of an array would spend a body's whole budget.
+//! Turns an `anyOf` or `oneOf` of constants into one look-up. Schemas use that form in place of
+//! `enum` to give each value a title, and trying hundreds of branches for each item of an array
+//! would spend a body's whole budget.
 
 use super::rules::{Id, Subschema, Test, Type};
 
-/// The look-up that decides as `test` does, if that is a choice among constants.
+/// Returns a look-up that is equivalent to `test`, if `test` is a choice among constants.
 pub fn as_lookup(test: &Test, all: &[Subschema]) -> Option<Test> {
     let (Test::Any(branches) | Test::One(branches)) = test else { return None };
     let mut values: Vec<_> = branches.iter().map(|id| constant(*id, all)).collect::<Option<_>>()?;
     values.sort();
     values.dedup();
-    // A value that two branches have fails a `oneOf`.
+    // A value that matches two branches fails a `oneOf`, but would pass a look-up.
     if matches!(test, Test::One(_)) && values.len() < branches.len() {
         return None;
     }
@@ -17,7 +18,8 @@ pub fn as_lookup(test: &Test, all: &[Subschema]) -> Option<Test> {
     Some(Test::Among { values: values.into_iter().map(<[u8]>::to_vec).collect(), longest })
 }
 
-/// The canonical form of the one value that a subschema allows, if it asks for nothing else.
+/// Returns the canonical form of the one value that a subschema allows, if it asks for nothing
+/// else.
 fn constant(id: Id, all: &[Subschema]) -> Option<&[u8]> {
     let (last, others) = all[id].rules.split_last()?;
     let Test::Among { values, .. } = &last.test else { return None };
@@ -29,7 +31,8 @@ fn constant(id: Id, all: &[Subschema]) -> Option<&[u8]> {
     others.iter().all(|rule| is_implied(&rule.test)).then_some(value)
 }
 
-/// A number's canonical form ends with the highest byte of its exponent, which is negative for a fraction.
+/// Returns true if a canonical form shows that its value has the type `wanted`. A number's form
+/// ends with the highest byte of its exponent, which is negative for a fraction.
 fn is_surely_of_type(canonical: &[u8], wanted: Type) -> bool {
     matches!(
         (canonical, wanted),

@@ -16,13 +16,16 @@ use crate::check::{self, cut, quote};
 use crate::{Error, ErrorCode, Result};
 
 const MAX_OBJECTS: usize = 4096;
+/// The memory that each use of a subschema is charged to the budget of compiling.
 const SUBSCHEMA_BYTES: usize = 256;
-/// The libraries recurse through a schema and its patterns. Only the pages that are used take memory.
+/// The size of the stack for compiling, since the libraries recurse through a schema and its
+/// patterns. Only the pages that are used take memory.
 const STACK_BYTES: usize = 32 << 20;
-/// How many references a branch's tags are looked for behind.
+/// How many references or `allOf`s are followed to find a branch's [`Subschema::tags`].
 const MOST_HOPS_TO_TAGS: usize = 4;
 
-/// A schema that a registry has accepted has to go on working, so it is held to less than a new one.
+/// Whether a schema is being registered or was stored earlier. A stored schema has to go on
+/// working, so its limits are looser.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Origin {
     New,
@@ -30,7 +33,8 @@ pub enum Origin {
 }
 
 impl Origin {
-    /// Compiling pays in bytes of memory. Its time is in proportion to them.
+    /// Returns the budget for compiling, in bytes of memory. The time that compiling takes is in
+    /// proportion to them.
     fn max_compiled_bytes(self) -> u64 {
         match self {
             Self::New => 64 << 20,
@@ -91,9 +95,11 @@ fn parse(json: &str) -> Result<(Value, Draft)> {
     }
 }
 
-/// A part that names a draft of its own is checked against that one alone.
+/// Validates a schema against its draft's meta-schema. A part that names a draft of its own is
+/// validated against that draft alone.
 fn check_against_draft(mut schema: Value, pointer: &str) -> Result<()> {
-    /// Only subschemas count. What is in a `const` or in `examples` is data, whatever it looks like.
+    /// Collects the subschemas that name another draft. What is in a `const` or in `examples` is
+    /// data, even if it looks like a schema.
     fn find_foreign(schema: &Value, draft: Draft, found: &mut HashSet<*const Value>) {
         for part in draft.subresources_of(schema) {
             if [draft, Draft::Unknown].contains(&draft.detect(part)) {
@@ -140,11 +146,12 @@ pub struct Site<'r> {
 }
 
 pub struct Compiler<'r> {
-    /// By a subschema's address, and the resources around it that decide where a dynamic reference leads.
+    /// The id of each subschema seen so far. The key is its address, and the enclosing resources
+    /// that decide where a dynamic reference leads.
     ids: HashMap<(*const Value, Vec<String>), Id>,
-    /// Those that have an id and no rules yet, in the order of their ids.
+    /// The subschemas that have an id but no rules yet, in the order of their ids.
     waiting: VecDeque<Site<'r>>,
-    /// The schema again, with its numbers as they are written.
+    /// A second parse of the schema, which keeps its numbers exactly as they are written.
     tree: &'r Tree<'r>,
     /// The node in `tree` of each of the schema's values.
     exact: HashMap<*const Value, &'r Node>,
@@ -188,13 +195,14 @@ impl<'r> Compiler<'r> {
         Ok(Compiled(all))
     }
 
-    /// A subschema that is written inside `parent`.
+    /// Returns the id of a subschema that is written inside `parent`.
     pub fn child(&mut self, parent: &Site<'r>, schema: &'r Value) -> Result<Id> {
         let draft = parent.draft.detect(schema);
         let resolver = parent.resolver.descend_into(draft.create_resource_ref(schema));
         self.id_of(Site { schema, resolver: resolver.map_err(dangling)?, draft })
     }
 
+    /// Returns the id of the subschema that a reference leads to.
     pub fn target(&mut self, found: Result<Resolved<'r>, referencing::Error>) -> Result<Id> {
         let (schema, resolver, draft) = found.map_err(dangling)?.into_inner();
         self.id_of(Site { schema, resolver, draft })
@@ -206,7 +214,8 @@ impl<'r> Compiler<'r> {
         let around: Vec<_> =
             std::iter::once(base.as_str()).chain(scope.iter().map(Uri::as_str)).collect();
         self.spend(SUBSCHEMA_BYTES + base.as_str().len() + around.len())?;
-        // The outermost resource with an anchor wins. The drafts' own schemas all have the same one.
+        // A dynamic reference leads to the outermost resource that has its anchor. The drafts'
+        // meta-schemas all have the same anchor, so only the first of them counts.
         let mut deciding = Vec::<String>::new();
         let mut has_draft = false;
         for uri in around.into_iter().rev() {
@@ -227,6 +236,7 @@ impl<'r> Compiler<'r> {
         Ok(id)
     }
 
+    /// Records in `exact` the node for `value`, and for each value inside it.
     fn pair(&mut self, value: &Value, node: &'r Node) {
         self.exact.insert(value, node);
         match (value, *node) {
@@ -246,7 +256,7 @@ impl<'r> Compiler<'r> {
         }
     }
 
-    /// The digits of a number.
+    /// Returns a number exactly as the schema writes it. Any other value is returned as JSON.
     pub fn written(&self, number: &Value) -> String {
         match self.exact.get(&std::ptr::from_ref(number)) {
             Some(Node::Number(span)) => self.tree.text(*span).into(),
@@ -257,7 +267,7 @@ impl<'r> Compiler<'r> {
     pub fn canonical(&mut self, value: &Value) -> Result<Vec<u8>> {
         let canonical = match self.exact.get(&std::ptr::from_ref(value)) {
             Some(node) => canonical::of(self.tree, node),
-            // It is from a draft's own schema.
+            // A value that is not in the tree comes from a draft's meta-schema.
             None => canonical::of_json(&value.to_string()).map_err(not_json)?,
         };
         self.spend(32 + canonical.len()).map(|()| canonical)
@@ -278,7 +288,8 @@ impl<'r> Compiler<'r> {
         Ok(self.patterns[source].clone())
     }
 
-    /// The library's check of a schema that has nothing but a format or an encoding.
+    /// Returns the `jsonschema` library's validator for a schema that has only a format or an
+    /// encoding.
     pub fn format(&mut self, draft: Draft, schema: &Value) -> Result<Arc<jsonschema::Validator>> {
         let key = (draft, schema.to_string());
         if !self.formats.contains_key(&key) {
@@ -296,7 +307,8 @@ impl<'r> Compiler<'r> {
     }
 }
 
-/// The library's default would fetch, if another crate of the application turned that feature on.
+/// A retriever that refuses every external reference. The library's default would fetch them, if
+/// another crate of the application turned that feature on.
 struct Offline;
 
 impl Retrieve for Offline {

@@ -1,8 +1,8 @@
-//! Applies a compiled schema to a value, and pays for every step.
+//! Applies a compiled schema to a value, and charges every step to a budget.
 //!
-//! A unit of the budget is about a nanosecond of a release build, and no step keeps more than half
-//! a byte for each unit. `bench/schema-costs` measures how true that is. A mismatch is a few
-//! pointers until it is reported, so finding out where a body fails costs nothing extra.
+//! A unit of the budget is about a nanosecond in a release build, and no step keeps more than half
+//! a byte of memory for each unit. `bench/schema-costs` measures both. A mismatch is only a few
+//! pointers until it is reported, so finding where a body fails costs nothing extra.
 
 use std::ops::RangeInclusive;
 use std::ptr::from_ref;
@@ -15,11 +15,12 @@ use super::remembered::Remembered;
 use super::rules::{Compiled, Id, Rule, Subschema, Test};
 use super::tree::{Member, Node, Tree};
 
-/// Subschemas inside one another. A check starts on its caller's stack, and starts again on a large one if it must.
+/// How deeply subschemas may nest on the caller's stack. A check that goes deeper starts again on a
+/// large stack, where the limit is [`DEEP`].
 const SHALLOW: usize = 48;
 const DEEP: usize = 4096;
 const STACK_BYTES_PER_LEVEL: usize = 8 << 10;
-/// A verdict that cost this much is remembered.
+/// The cost from which the result of applying a subschema to a value is cached.
 const WORTH_REMEMBERING: u64 = 2000;
 
 /// A rule that a value has failed.
@@ -32,13 +33,14 @@ pub struct Mismatch<'a> {
 }
 
 impl Mismatch<'_> {
-    /// Whether both are about the very same rule and place.
+    /// Returns whether two mismatches are about the very same rule and place.
     pub fn is(&self, other: &Self) -> bool {
         let addresses = |it: &Self| (from_ref(it.rule), it.at.address(), it.member.map(from_ref));
         addresses(self) == addresses(other)
     }
 }
 
+/// Why applying a subschema ended without a pass.
 #[derive(Clone, Copy)]
 enum Stop<'a> {
     Mismatch(Mismatch<'a>),
@@ -56,13 +58,15 @@ type CheckResult<'a, T = ()> = Result<T, Stop<'a>>;
 
 #[derive(Clone, Copy)]
 struct Mode {
-    /// Whether to note which children of the value have been evaluated.
+    /// Whether to record which children of the value have been evaluated.
     marks: bool,
-    /// Whether to note a mismatch and go on. Inside a choice a mismatch is no fault, so never there.
+    /// Whether to record a mismatch and go on. It is false inside a choice such as `anyOf`, where a
+    /// branch may fail without the body being at fault.
     gathers: bool,
 }
 
-/// The first `most` mismatches, or as many as the budget finds once it has found one.
+/// Returns the first `most` mismatches. If the budget runs out after one has been found, it returns
+/// those found so far.
 pub fn mismatches<'a>(
     schema: &'a Compiled,
     tree: &'a Tree,
@@ -232,7 +236,8 @@ impl<'a> Evaluation<'a, '_> {
         }
     }
 
-    /// If the value's type and tags leave one branch that could have been meant, the mismatch is that branch's.
+    /// Applies an `anyOf` or a `oneOf`. If none matches, and the value's type and tags leave one
+    /// branch that could have been meant, it reports that branch's mismatch.
     fn choose(
         &mut self,
         rule: &'a Rule,
@@ -270,7 +275,8 @@ impl<'a> Evaluation<'a, '_> {
         Err(Stop::Mismatch(blamed.unwrap_or(Mismatch { rule, at: value, member: None })))
     }
 
-    /// The branches of a choice mostly have the same property as their tag, so the last one is kept.
+    /// Returns whether `value` agrees with each tag of `branch`. The branches of a choice mostly
+    /// have the same property as their tag, so `last_lookup` caches the last one looked up.
     fn fits_tags(
         &mut self,
         branch: Id,
@@ -295,7 +301,7 @@ impl<'a> Evaluation<'a, '_> {
         Ok(true)
     }
 
-    /// Applies a subschema that the value is free to fail.
+    /// Applies a subschema that the value is allowed to fail, and returns the mismatch, if any.
     fn attempt(
         &mut self,
         id: Id,
@@ -384,6 +390,8 @@ impl<'a> Evaluation<'a, '_> {
         Ok(count.contains(&found))
     }
 
+    /// Records a mismatch and returns `Ok`, if `mode` gathers mismatches and more are wanted after
+    /// this one.
     fn gather(&mut self, result: CheckResult<'a>, mode: Mode) -> CheckResult<'a> {
         match result {
             Err(Stop::Mismatch(found)) if mode.gathers && self.gathered.len() + 1 < self.most => {

@@ -1,4 +1,4 @@
-//! What each keyword means in each draft.
+//! Translates each JSON Schema keyword into rules, as the schema's draft defines it.
 
 use std::cmp::Ordering;
 
@@ -35,7 +35,8 @@ pub fn read<'r>(compiler: &mut Compiler<'r>, site: &Site<'r>) -> Result<Subschem
     Ok(Subschema { tags: reader.tags()?.into(), rules: reader.rules })
 }
 
-/// `None` also if the draft ignores the keyword. Up to draft 7, that is so for everything beside a `$ref`.
+/// Returns a keyword's value, or `None` if it is absent or the draft ignores it. Up to draft 7,
+/// every keyword beside a `$ref` is ignored.
 fn keyword<'r>(schema: &'r Value, draft: Draft, name: &str) -> Option<&'r Value> {
     let value = schema.get(name).filter(|_| draft.is_known_keyword(name))?;
     let is_hidden = draft <= Draft::Draft7 && name != "$ref" && schema.get("$ref").is_some();
@@ -104,7 +105,8 @@ impl<'r> Reader<'_, 'r> {
             ("maximum", "exclusiveMaximum", "greater", Ordering::is_le, Ordering::is_lt),
         ];
         for (side, exclusive, beyond, inclusive_test, exclusive_test) in sides {
-            // In draft 4 the second keyword only says that the first one's limit is exclusive.
+            // In draft 4, `exclusiveMinimum` and `exclusiveMaximum` are flags that make the
+            // `minimum` or `maximum` exclusive.
             let limits = match (self.site.draft, self.get(exclusive)) {
                 (Draft::Draft4, Some(Value::Bool(true))) => [None, self.number(side)?],
                 (Draft::Draft4, _) => [self.number(side)?, None],
@@ -119,7 +121,8 @@ impl<'r> Reader<'_, 'r> {
             }
         }
         if let Some(text) = self.number("multipleOf")? {
-            // A stored schema with more digits was accepted as meaning the nearest float.
+            // A stored schema may have more digits than a divisor allows. It was accepted as
+            // meaning the nearest float, and keeps that meaning.
             let rounded = || {
                 let float =
                     self.get("multipleOf").filter(|_| self.compiler.origin == Origin::Stored)?;
@@ -163,7 +166,8 @@ impl<'r> Reader<'_, 'r> {
         if let Some(format) = self.read("format", Value::as_str)?
             && jsonschema::options().is_known_format(self.site.draft, format)
         {
-            // A pattern is parsed into a tree, and a label of a host name may be decoded.
+            // Some formats cost more: a `regex` is parsed into a tree, and the labels of a host
+            // name may be decoded.
             let cost = match format {
                 "regex" => 1000,
                 "hostname" | "email" | "idn-email" => 40,
@@ -172,7 +176,7 @@ impl<'r> Reader<'_, 'r> {
             let complaint = format!("the value is not a {}", quote(format));
             self.format("format", &json!({"format": format}), cost, &complaint)?;
         }
-        // Later drafts only describe content.
+        // Only in draft 7 are the content keywords checked. Later drafts make them annotations.
         if self.site.draft != Draft::Draft7 {
             return Ok(());
         }
@@ -182,7 +186,8 @@ impl<'r> Reader<'_, 'r> {
                 let schema =
                     json!({"contentEncoding": encoding, "contentMediaType": "application/json"});
                 let complaint = format!("the value is not JSON in {}", quote(encoding));
-                // The library reads that JSON into a tree, which can take 100 bytes for each.
+                // The library parses the JSON into a tree, which can take 100 bytes of memory for
+                // each byte.
                 self.format("contentEncoding", &schema, 100, &complaint)
             }
             Some(encoding) => {
@@ -335,6 +340,7 @@ impl<'r> Reader<'_, 'r> {
         Ok(())
     }
 
+    /// Returns the properties whose `const` or `enum` allows just one string.
     fn tags(&mut self) -> Result<Vec<Tag>> {
         let tag = |(name, schema): (&String, &Value)| {
             let draft = self.site.draft.detect(schema);
@@ -359,7 +365,9 @@ impl<'r> Reader<'_, 'r> {
         keyword(self.site.schema, self.site.draft, name)
     }
 
-    /// A reference can lead to a place that the draft's own schema has not checked, so any value can be malformed.
+    /// Returns a keyword's value as `shape` converts it, or an error if it has the wrong type. That
+    /// can happen, since a reference can lead to a place that the draft's meta-schema has not
+    /// checked.
     fn read<T>(&self, name: &str, shape: impl Fn(&'r Value) -> Option<T>) -> Result<Option<T>> {
         self.get(name).map(|value| shape(value).ok_or_else(|| malformed(name))).transpose()
     }

@@ -1,19 +1,22 @@
-//! Which children of a value have been evaluated, for `unevaluatedItems` and `unevaluatedProperties`.
+//! Tracks which children of a value have been evaluated, for `unevaluatedItems` and
+//! `unevaluatedProperties`.
 
 use std::ops::Range;
 
 use super::budget::{Budget, Exhausted};
 
-/// Each subschema that is under way owns the marks since it began, and takes them back if it fails.
+/// A stack of the children that are marked as evaluated. Each subschema that is being applied owns
+/// the marks made since it began, and they are dropped if it fails.
 #[derive(Default)]
 pub struct Marks {
-    /// Children are mostly marked one after another, so their places are kept as runs.
+    /// The indexes of the marked children, as runs, since children are mostly marked one after
+    /// another.
     runs: Vec<Range<u32>>,
-    /// The first run of the innermost subschema.
+    /// The index in `runs` of the innermost subschema's first run.
     first: usize,
 }
 
-/// The first run of the subschema around the one that has begun.
+/// The enclosing subschema's first run, which [`Marks::begin`] saves and [`Marks::end`] restores.
 pub struct Outer(usize);
 
 impl Marks {
@@ -21,7 +24,8 @@ impl Marks {
         Outer(std::mem::replace(&mut self.first, self.runs.len()))
     }
 
-    /// Ends the innermost subschema, which either passes its marks on to the one around it or takes them back.
+    /// Ends the innermost subschema. Its marks go to the enclosing subschema if `passes_on`, and
+    /// are otherwise dropped.
     pub fn end(&mut self, outer: Outer, passes_on: bool) {
         if !passes_on {
             self.runs.truncate(self.first);
@@ -41,7 +45,7 @@ impl Marks {
         Ok(())
     }
 
-    /// The places among `count` children that the innermost subschema has not marked.
+    /// Returns the indexes, among `count` children, that the innermost subschema has not marked.
     pub fn unmarked(
         &self,
         count: usize,

@@ -1,7 +1,8 @@
 //! JSON Schemas, their names and their versions.
 //!
-//! Libraries check a schema against its draft, resolve its references, build its patterns and know its formats.
-//! Applying it to a body is done here, since none of them can be stopped after so much work.
+//! Libraries check a schema against its draft, resolve its references, build its patterns and check
+//! its formats. Applying a schema to a body is done here, since no library can be stopped after a
+//! given amount of work.
 
 mod assertions;
 mod budget;
@@ -37,9 +38,9 @@ const MAX_SCHEMA_BYTES: usize = 256 << 10;
 #[cfg_attr(feature = "openapi", derive(utoipa::ToSchema), schema(as = SchemaVersion))]
 #[non_exhaustive]
 pub struct Schema {
-    /// Its name.
+    /// The schema's name.
     pub name: String,
-    /// From 1.
+    /// The version's number, from 1.
     pub version: u32,
     /// When this version was registered.
     pub created_at: Timestamp,
@@ -49,7 +50,7 @@ pub struct Schema {
     pub schema: String,
 }
 
-/// JSON text that stands in JSON as itself, not as a string.
+/// Serializes a string of JSON as the value that it holds, not as a quoted string.
 mod raw {
     use super::*;
 
@@ -63,17 +64,18 @@ mod raw {
     }
 }
 
-/// A schema's name, and with `@2` after it one of its versions.
+/// A reference to a schema: a name such as `orders`, or a name and a version such as `orders@2`.
 #[derive(Clone, Copy)]
 pub struct SchemaName<'a> {
     pub name: &'a str,
-    /// `None` is the latest.
+    /// The version, or `None` for the latest.
     pub version: Option<u32>,
 }
 
 impl<'a> SchemaName<'a> {
     pub fn parse(text: &'a str) -> Result<Self> {
-        // A version with any number of leading zeros would pass the limit on names.
+        // The version's length is limited, or leading zeros could make the text longer than any
+        // name may be.
         let parts = text.rsplit_once('@').filter(|(_, version)| version.len() <= 10);
         let versioned = parts
             .and_then(|(name, version)| Some(Self { name, version: Some(version.parse().ok()?) }));
@@ -81,7 +83,8 @@ impl<'a> SchemaName<'a> {
         check::name("schema name", parsed.name).map(|()| parsed)
     }
 
-    /// For a name that stands for all versions.
+    /// Checks a name that stands for all versions of a schema. It must not have a version, nor be
+    /// `none`.
     pub fn check_bare(text: &str) -> Result<()> {
         if SchemaName::parse(text)?.version.is_some() || Self::is_none(text) {
             return Err(Error::invalid(format!(
@@ -91,7 +94,8 @@ impl<'a> SchemaName<'a> {
         Ok(())
     }
 
-    /// Flags and variables have no null.
+    /// Returns whether `text` means no schema. Flags and environment variables say `none`, since
+    /// they have no null.
     pub(crate) fn is_none(text: &str) -> bool {
         text.eq_ignore_ascii_case("none")
     }
@@ -125,7 +129,8 @@ impl NewSchema {
         Self::checked(json, Origin::New)
     }
 
-    /// For a version from an export, which a registry has accepted before.
+    /// Checks a version from an export. It was accepted once, so the looser limits on stored
+    /// schemas apply.
     pub fn restore(schema: &Schema) -> Result<Self> {
         Self::checked(&schema.schema, Origin::Stored).map_err(|error| unusable(schema, &error))
     }
@@ -145,18 +150,20 @@ impl NewSchema {
         &self.0
     }
 
-    /// Whether registering it after `latest` would add nothing.
+    /// Returns whether this schema equals `latest` as JSON, so that registering it would add
+    /// nothing.
     pub fn repeats(&self, latest: &Schema) -> bool {
         canonical::of_json(&self.0) == canonical::of_json(&latest.schema)
     }
 }
 
-/// Names a stored schema in its error, since the caller has not just given it.
+/// Adds a stored schema's name and version to an error about it, since the caller did not supply
+/// that schema.
 fn unusable(Schema { name, version, .. }: &Schema, error: &Error) -> Error {
     Error::new(error.code(), format!("the schema {name}@{version} cannot be used: {error}"))
 }
 
-/// A JSON pointer, for an error.
+/// Formats a JSON pointer for an error message.
 fn place(pointer: &str) -> String {
     if pointer.is_empty() { "the top level".into() } else { check::quote(pointer) }
 }

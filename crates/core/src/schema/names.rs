@@ -1,18 +1,19 @@
-//! An index of an object's members, which finds one by its name and gives equal objects the same order.
+//! An index of an object's members, which finds one by its name and gives equal objects the same
+//! order.
 //!
-//! Sorting a large object by its names would miss the processor's cache at each step. So the index is sorted by
-//! hashes, and compares names only if those are equal.
+//! Sorting a large object by its names would miss the processor's cache at each step. So the index
+//! is sorted by hashes, and compares names only if those are equal.
 
 use siphasher::sip::SipHasher13;
 
-/// A name that a schema looks for.
+/// A property name that a schema looks for, with its hash.
 #[derive(Clone, PartialEq)]
 pub struct Name {
     hash: u32,
     pub text: String,
 }
 
-/// An index has one entry for each member, in the order of their hashes and then of their names.
+/// One member in an object's index. The entries are sorted by hash, and then by name.
 #[derive(Clone, Copy, Default)]
 pub struct Entry {
     hash: u32,
@@ -24,7 +25,7 @@ impl Name {
         Self { hash: hash(text), text: text.into() }
     }
 
-    /// The place of the member that has this name.
+    /// Returns the position of the member that has this name.
     pub fn find<'a>(&self, index: &[Entry], name_at: impl Fn(usize) -> &'a str) -> Option<usize> {
         let found = index.binary_search_by(|entry| {
             entry.hash.cmp(&self.hash).then_with(|| name_at(entry.place()).cmp(&self.text))
@@ -39,7 +40,8 @@ impl Entry {
     }
 }
 
-/// Fills the `index` of as many members as it has entries. Returns the places of those whose name comes again later.
+/// Fills and sorts `index`, which has one entry for each member. Returns the positions of the
+/// members whose name comes again later in the object.
 pub fn fill<'a>(index: &mut [Entry], name_at: impl Fn(usize) -> &'a str) -> Vec<u32> {
     for (entry, place) in index.iter_mut().zip(0..) {
         *entry = Entry { hash: hash(name_at(place as usize)), place };
@@ -57,8 +59,8 @@ pub fn fill<'a>(index: &mut [Entry], name_at: impl Fn(usize) -> &'a str) -> Vec<
     repeated
 }
 
-/// Hashes a name with a fixed key, so that a body costs the same work on every machine. Names that collide only take
-/// longer to sort.
+/// Hashes a name with a fixed key, so that a body costs the same work on every machine. Names that
+/// collide only take longer to sort.
 fn hash(name: &str) -> u32 {
     SipHasher13::new().hash(name.as_bytes()) as u32
 }

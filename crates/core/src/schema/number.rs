@@ -1,9 +1,11 @@
-//! JSON's numbers, exactly as they are written. A float would take two long numbers for the same.
+//! Exact arithmetic on JSON numbers. Floats would make two long numbers that differ compare as
+//! equal.
 
 use std::cmp::Ordering;
 
-/// The digits of `whole` and then `fraction`, times ten to the `exponent`. The digits neither start nor end
-/// with a zero, and zero has none, so each number has one form.
+/// A decimal number: the digits of `whole` and then `fraction`, times ten to the `exponent`. The
+/// digits neither start nor end with a zero, and zero has none, so each number has one sequence of
+/// digits.
 #[derive(Clone, Copy)]
 pub struct Number<'a> {
     is_negative: bool,
@@ -19,7 +21,7 @@ pub struct Divisor {
 }
 
 impl<'a> Number<'a> {
-    /// `text` is a JSON number that [`Self::is_in_range`].
+    /// Parses `text`, which must be a JSON number that passes [`Self::is_in_range`].
     pub fn new(text: &'a str) -> Self {
         let (mantissa, exponent) = split_exponent(text);
         let (is_negative, mantissa) = match mantissa.as_bytes() {
@@ -67,7 +69,8 @@ impl<'a> Number<'a> {
         })
     }
 
-    /// `None` unless it is positive, with [`Divisor::MAX_DIGITS`] at most.
+    /// Returns the number as a divisor, if it is positive and has at most [`Divisor::MAX_DIGITS`]
+    /// digits.
     pub fn as_divisor(self) -> Option<Divisor> {
         (self.sign() > 0 && self.digit_count() <= Divisor::MAX_DIGITS).then(|| Divisor {
             digits: self.digits().fold(0, |sum, digit| sum * 10 + u128::from(digit - b'0')),
@@ -85,7 +88,7 @@ impl<'a> Number<'a> {
         digits.fold(0, append) == 0
     }
 
-    /// Equal numbers write equal bytes.
+    /// Appends the number's canonical form. Equal numbers write equal bytes.
     pub fn write_canonical(self, out: &mut Vec<u8>) {
         out.push(if self.is_negative { b'-' } else { b'+' });
         out.extend_from_slice(self.whole);
@@ -108,16 +111,18 @@ impl<'a> Number<'a> {
 }
 
 impl Divisor {
-    /// Ten times a remainder has to fit in 128 bits.
+    /// The most digits of a divisor. Ten times a remainder has to fit in 128 bits.
     pub const MAX_DIGITS: usize = 37;
 
-    /// It has no more twos or fives than this among its factors, so further zeros after a number change nothing.
+    /// Returns an upper bound on the twos or fives among the divisor's factors. More trailing zeros
+    /// than this make no difference to whether a number is a multiple.
     pub fn bits(&self) -> usize {
         self.digits.ilog2() as usize
     }
 }
 
-/// The exponent is `None` if it is too large to work with.
+/// Splits a number into its mantissa and its exponent. The exponent is `None` if it does not fit in
+/// an `i32`.
 fn split_exponent(text: &str) -> (&str, Option<i32>) {
     match text.bytes().position(|byte| matches!(byte, b'e' | b'E')) {
         Some(at) => (&text[..at], text[at + 1..].parse().ok()),

@@ -1,7 +1,9 @@
-//! Matches a schema's patterns within a budget, which no library's search takes.
+//! Matches a schema's regular expressions within a budget of work, which no library's search can
+//! do.
 //!
-//! `regex-automata` builds the automata, and this module steps through them. A look-around is an
-//! automaton of its own. An empty group stands in its place, and runs it when it is reached.
+//! `regex-automata` builds the automata, and this module steps through them. Each look-around is a
+//! separate automaton. An empty capture group takes its place in the pattern, and the search runs
+//! the look-around when it reaches that group.
 
 use std::collections::HashMap;
 
@@ -14,20 +16,24 @@ use regex_syntax::hir::{Capture, Hir, HirKind, Repetition};
 
 use super::budget::{Budget, Exhausted};
 
-/// A lazy DFA is quicker for each byte, but it starts cold, and each of its states costs as much as the NFA is large.
+/// The shortest text that is searched with a lazy DFA. The DFA is quicker for each byte, but it
+/// starts cold, and building each of its states costs in proportion to the NFA's size.
 const LEAST_BYTES_FOR_DFA: usize = 2048;
 const MOST_STATES_FOR_DFA: usize = 1000;
+/// How many transitions missing from the DFA's cache a search computes before it falls back to the
+/// NFA.
 const MOST_DFA_MISSES: usize = 500;
 
 pub struct Pattern {
     nfa: NFA,
-    /// Group 1 stands for the first.
+    /// The look-arounds. Capture group 1 stands for the first, and so on.
     looks: Vec<Look>,
     dfa: Option<Box<DFA>>,
     /// The most bytes that a match can have.
     longest: Option<usize>,
 }
 
+/// A look-ahead or a look-behind.
 struct Look {
     kind: LookKind,
     pattern: Pattern,
@@ -50,13 +56,15 @@ impl From<Exhausted> for BadPattern {
     }
 }
 
-/// Room that the searches of one check share. Each search that is under way has taken one out.
+/// A pool of memory that the searches of one check share. Each search takes an item out while it
+/// runs, since a look-around starts a search inside another.
 #[derive(Default)]
 pub struct Scratch(Vec<Threads>);
 
 #[derive(Default)]
 struct Threads {
-    /// For each state, the last round that reached it. So nothing has to be cleared between rounds.
+    /// For each state, the last round that reached it. This way nothing has to be cleared between
+    /// rounds.
     reached: Vec<u64>,
     round: u64,
     current: Vec<StateID>,
@@ -72,7 +80,7 @@ enum Span {
 }
 
 impl Pattern {
-    /// `source` is in ECMA 262's syntax. The budget is in bytes of memory.
+    /// Compiles `source`, which is in ECMA 262's syntax. The budget is in bytes of memory.
     pub fn new(source: &str, budget: &mut Budget) -> Result<Self, BadPattern> {
         budget.spend(parsing_cost(source))?;
         let translated =
@@ -108,7 +116,7 @@ impl Pattern {
         self.search(text, Span::Anywhere, scratch, budget)
     }
 
-    /// Follows all ways through the automaton side by side, a byte at a time.
+    /// Searches with the NFA, following all paths through it side by side, a byte at a time.
     fn search(
         &self,
         text: &str,
@@ -212,7 +220,7 @@ impl Look {
     }
 }
 
-/// `None` if the DFA needs too many states to be of use.
+/// Searches with the lazy DFA. Returns `None` if the DFA needs too many states to be of use.
 fn search_dfa(dfa: &DFA, text: &str, budget: &mut Budget) -> Result<Option<bool>, Exhausted> {
     let miss_cost = 500 + 10 * dfa.get_nfa().states().len();
     budget.spend(4 * miss_cost)?;
@@ -244,8 +252,9 @@ fn search_dfa(dfa: &DFA, text: &str, budget: &mut Budget) -> Result<Option<bool>
     Ok(dfa.next_eoi_state(&mut cache, state).ok().map(|end| end.is_match()))
 }
 
-/// The parsers take no limit, so they are paid for by what can make them slow: Unicode's tables, folding
-/// the case of a class, and each construct after which parsing starts again.
+/// Estimates the cost of parsing a pattern, since the parsers take no limit. It counts what can
+/// make them slow: Unicode's tables, folding the case of a class, and each construct after which
+/// parsing starts again.
 fn parsing_cost(source: &str) -> usize {
     let count =
         |words: &[&str]| words.iter().map(|word| source.matches(word).count()).sum::<usize>();
@@ -261,7 +270,8 @@ fn parsing_cost(source: &str) -> usize {
 /// The look-arounds, by the names of the groups that they have been turned into.
 type Kinds = HashMap<String, LookKind>;
 
-/// The parser knows no look-around, but it says where one starts.
+/// Parses a pattern, and turns each look-around into a named group. The parser does not support
+/// look-arounds, but its error says where one starts.
 fn parse(mut source: String) -> Result<(Hir, Kinds), BadPattern> {
     let mut kinds = Kinds::new();
     loop {
@@ -284,7 +294,8 @@ fn parse(mut source: String) -> Result<(Hir, Kinds), BadPattern> {
     }
 }
 
-/// Moves each look-around to `looks`, leaves an empty group in its place, and drops all other groups.
+/// Moves each look-around to `looks`, leaves an empty group in its place, and drops all other
+/// groups.
 fn without_looks(
     hir: &Hir,
     kinds: &Kinds,

@@ -1,4 +1,5 @@
-//! The verdicts that took much work, so that branches which share a subschema do not multiply that work.
+//! Caches the results of costly subschemas, so that branches which share a subschema do not repeat
+//! its work.
 
 use hashbrown::HashMap;
 
@@ -7,10 +8,11 @@ use super::evaluate::Mismatch;
 /// The id of a subschema, and the place in its tree of the value that it was applied to.
 pub type Key = (u32, u32);
 
-/// One check can remember a million verdicts, so each takes only twelve bytes.
+/// The cached results of one check. There can be a million, so each takes only twelve bytes.
 #[derive(Default)]
 pub struct Remembered<'a> {
-    /// A verdict is 0 if the value has passed, and otherwise one more than an index into `mismatches`.
+    /// The result for each key: 0 if the value passed, and otherwise one more than an index into
+    /// `mismatches`.
     results: HashMap<Key, u32>,
     mismatches: Vec<Mismatch<'a>>,
 }
@@ -32,7 +34,7 @@ impl<'a> Remembered<'a> {
     }
 
     pub fn note_mismatch(&mut self, key: Key, mismatch: Mismatch<'a>) {
-        // One mismatch fails each subschema around it in turn.
+        // One mismatch fails each enclosing subschema in turn, so it is stored only once.
         if !self.mismatches.last().is_some_and(|last| last.is(&mismatch)) {
             self.mismatches.push(mismatch);
         }

@@ -8,18 +8,18 @@ use super::names::Name;
 use super::number::Divisor;
 use super::pattern::Pattern;
 
-/// A subschema's place in its [`Compiled`].
+/// A subschema's index in its [`Compiled`].
 pub type Id = usize;
 
-/// The first subschema is the root.
+/// All the subschemas of a schema. The first is the root.
 pub struct Compiled(pub Vec<Subschema>);
 
 #[derive(Default)]
 pub struct Subschema {
-    /// The cheap ones come first, and those for what is unevaluated last.
+    /// The rules, with the cheap ones first, and those for unevaluated items and properties last.
     pub rules: Vec<Rule>,
-    /// Properties that have to be a certain string if they are there. A choice passes over a branch
-    /// whose tags do not fit, and never blames it.
+    /// Properties that must be a certain string if they are present. An `anyOf` or `oneOf` skips a
+    /// branch whose tags do not match the value, and never reports that branch's mismatch.
     pub tags: Arc<[Tag]>,
 }
 
@@ -31,20 +31,20 @@ pub struct Tag {
 pub struct Rule {
     pub test: Test,
     pub keyword: &'static str,
-    /// What to say of a value that fails the test itself, and not a subschema of it.
+    /// The error text for a value that fails the test itself, and not one of the test's subschemas.
     pub complaint: String,
 }
 
-/// A test of one kind of value lets all other kinds pass.
+/// One check on a value. A test that applies to one type of value lets all other types pass.
 pub enum Test {
     Never,
     Type(Vec<Type>),
-    /// The canonical forms of `enum` or `const`, in order.
+    /// The value is one of `values`, the sorted canonical forms of an `enum` or a `const`.
     Among {
         values: Vec<Vec<u8>>,
         longest: usize,
     },
-    /// A number compares with `limit` in a way that is allowed.
+    /// A minimum or a maximum. `allows` says which results of comparing a number with `limit` pass.
     Bound {
         limit: String,
         allows: fn(Ordering) -> bool,
@@ -54,7 +54,8 @@ pub enum Test {
     ItemCount(RangeInclusive<u64>),
     PropertyCount(RangeInclusive<u64>),
     Pattern(Arc<Pattern>),
-    /// A format or an encoding, which the library knows. Each takes time in proportion to its string.
+    /// A format or an encoding, which the `jsonschema` library checks. That takes time in
+    /// proportion to the string's length.
     Format {
         validator: Arc<jsonschema::Validator>,
         cost_per_byte: usize,
@@ -69,7 +70,7 @@ pub enum Test {
     /// An object that has the property matches the subschema.
     Dependent(Name, Id),
     Properties {
-        /// In the order of their names.
+        /// The subschemas of `properties`, sorted by name.
         named: Vec<(String, Id)>,
         patterns: Vec<(Arc<Pattern>, Id)>,
         rest: Option<Id>,
@@ -113,7 +114,7 @@ pub enum Type {
 }
 
 impl Subschema {
-    /// The subschema that this one only refers to.
+    /// Returns the target, if this subschema does nothing but refer to one other.
     pub fn alias(&self) -> Option<Id> {
         match &self.rules[..] {
             [Rule { test: Test::All(all), .. }] if all.len() == 1 => Some(all[0]),

@@ -1,4 +1,5 @@
-//! Splits JSON into tokens. Its grammar has been checked, so this only has to find where each token ends.
+//! Splits JSON into tokens. The text is already known to be valid, so this only has to find where
+//! each token ends.
 
 use std::ops::Range;
 
@@ -7,7 +8,7 @@ pub enum Token {
     Open,
     CloseArray,
     CloseObject,
-    /// The range includes the quotes.
+    /// A string. The range includes the quotes.
     String {
         range: Range<usize>,
         has_escapes: bool,

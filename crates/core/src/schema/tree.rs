@@ -1,9 +1,10 @@
-//! A JSON document as a tree that borrows its text. `serde_json::Value` rounds numbers, and can take
-//! a hundred times the room of its text.
+//! A JSON document as a tree that borrows its text. `serde_json::Value` rounds numbers, and can
+//! take a hundred times the room of its text.
 //!
-//! Touching fresh memory can take longer than the whole check, above all on a virtual machine. So a node takes nine
-//! bytes, and all of them stand in one allocation that never grows, level after level. Only one container of a
-//! level is open at a time, which puts its children next to each other.
+//! Touching fresh memory can take longer than the whole check, above all on a virtual machine. So a
+//! node takes nine bytes, and all nodes are in one allocation that never grows, ordered by nesting
+//! level. Only one container of a level is open at a time, which puts its children next to each
+//! other.
 
 use std::ops::Range;
 
@@ -15,23 +16,26 @@ use super::number::Number;
 use super::tokens::{Token, Tokens};
 
 const MAX_LEVELS: usize = 128;
-/// An object of up to this many members is put in the order of their names, so that the work of a check does not depend
-/// on the order that the sender chose. A walk through a larger one in that order would miss the processor's cache at
-/// each step, so it keeps the order of the text.
+/// The largest object whose members are sorted by name, so that the work of a check does not depend
+/// on the order that the sender chose. A larger object keeps the order of the text, since walking
+/// it by name would miss the processor's cache at each step.
 const MOST_SORTED_MEMBERS: usize = 1024;
-/// The places in the text and in its unescaped strings have to fit in a [`Span`] together.
+/// The longest document. Positions in the text and in its unescaped strings have to fit in a
+/// [`Span`] together.
 const MAX_BYTES: usize = u32::MAX as usize / 2;
 
 pub struct Tree<'t> {
     texts: Texts<'t>,
     nodes: Vec<Node>,
-    /// The objects' indexes, each at half the place of its object's first child. A member is two nodes, so none overlap.
+    /// The objects' indexes by name. Each starts at half the position of its object's first child
+    /// node. A member is two nodes, so no two indexes overlap.
     indexes: Vec<Entry>,
 }
 
 struct Texts<'t> {
     json: &'t str,
-    /// The strings that have escapes, decoded and joined. Their places go on from the end of `json`.
+    /// The strings that have escapes, decoded and joined. Their positions continue from the end of
+    /// `json`.
     unescaped: String,
 }
 
@@ -60,6 +64,7 @@ pub struct Span {
     end: u32,
 }
 
+/// One step of a path into a document: an array's index, or a property's name.
 #[derive(Clone, Copy)]
 pub enum Step<'a> {
     Index(usize),
@@ -67,7 +72,7 @@ pub enum Step<'a> {
 }
 
 impl Node {
-    /// Tells nodes apart for as long as their tree lives.
+    /// Returns the node's address, which identifies it for as long as its tree lives.
     pub fn address(&self) -> usize {
         std::ptr::from_ref(self).addr()
     }
@@ -84,7 +89,7 @@ impl Span {
 }
 
 impl<'t> Tree<'t> {
-    /// The error says why it is not JSON.
+    /// Parses `json`, or returns why it is not JSON.
     pub fn parse(json: &'t [u8]) -> Result<Self, String> {
         if json.len() > MAX_BYTES {
             return Err(format!("it has over {MAX_BYTES} bytes"));
@@ -142,7 +147,7 @@ impl<'t> Tree<'t> {
         &self.nodes[0]
     }
 
-    /// A number that no other node of this tree has.
+    /// Returns the node's index, which no other node of this tree has.
     pub fn place(&self, node: &Node) -> u32 {
         ((node.address() - self.root().address()) / size_of::<Node>()) as u32
     }
@@ -159,7 +164,8 @@ impl<'t> Tree<'t> {
         self.items(span).as_chunks().0
     }
 
-    /// An object's members, in an order that depends on their names alone, however many they are.
+    /// Returns an object's members in an order that depends only on their names, even for a large
+    /// object.
     pub fn sorted_members(&self, span: Span) -> impl Iterator<Item = &Member> {
         let members = self.members(span);
         self.index(span).iter().map(|entry| &members[entry.place()])
@@ -173,7 +179,7 @@ impl<'t> Tree<'t> {
         self.texts.name(member)
     }
 
-    /// The value of a property, if `object` is an object that has it.
+    /// Returns the value of a property, if `object` is an object that has it.
     pub fn property(
         &self,
         object: &Node,
@@ -216,7 +222,7 @@ impl<'t> Tree<'t> {
     }
 }
 
-/// The place of each level's first node, and the count of all nodes.
+/// Returns the index of each nesting level's first node, and the count of all nodes.
 fn level_starts(json: &str) -> Result<([usize; MAX_LEVELS + 1], usize), String> {
     let mut counts = [0; MAX_LEVELS + 1];
     let mut level = 0;
@@ -262,8 +268,8 @@ impl Texts<'_> {
         Ok(Node::String(Span::of(start..start + string.len())))
     }
 
-    /// Fills the `index` of an object's members, and returns how many of them count. Of two with one name the last
-    /// counts, as in most parsers. Those that count are moved to the front.
+    /// Fills the `index` of an object's members, and returns how many members are kept. Of two with
+    /// the same name the last is kept, as in most parsers. The kept members are moved to the front.
     fn index_members(&self, members: &mut [Member], index: &mut [Entry]) -> usize {
         let repeated = names::fill(&mut index[..members.len()], |at| self.name(&members[at]));
         if repeated.is_empty() {

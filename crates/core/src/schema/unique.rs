@@ -1,7 +1,8 @@
-//! Whether the items of an array all differ.
+//! Checks `uniqueItems`: that the items of an array all differ.
 //!
-//! It keeps only a hash of each item, since their canonical forms would take several times the room of the body. The
-//! hash has 128 bits and a random key, so nobody can find two different items that have the same one.
+//! It keeps only a hash of each item, since their canonical forms would take several times the room
+//! of the body. The hash has 128 bits and a random key, so nobody can find two different items that
+//! have the same one.
 
 use std::hash::{BuildHasher, RandomState};
 
@@ -27,7 +28,7 @@ pub fn are_unique(tree: &Tree, items: &[Node], budget: &mut Budget) -> Result<bo
 struct Digests<'a> {
     tree: &'a Tree<'a>,
     hasher: SipHasher13,
-    /// What has been written for the hashes that are under way.
+    /// A stack of the input bytes of the hashes that are being computed, with the innermost last.
     bytes: Vec<u8>,
     budget: &'a mut Budget,
 }

@@ -11,21 +11,23 @@ use super::{place, unusable};
 use crate::check::quote;
 use crate::{Commit, Error, ErrorCode, Result, Schema, Timestamp, json};
 
-/// What one body may cost, in the units of [`super::evaluate`]: this much, and as much again for each MiB.
+/// The budget of one body, in the units of [`super::evaluate`]. Each MiB of the body adds as much
+/// again.
 const WORK: u64 = 48 << 20;
 const WORK_PER_BYTE: u64 = WORK >> 20;
-/// The small bodies of one call may together cost as much as this many could alone.
+/// The bodies of one call share this many times [`WORK`], plus what their sizes add.
 const COSTLY_BODIES_PER_CALL: u64 = 16;
-/// A check of this much work and this many bytes is over before a thread that serves others would miss the time.
+/// The most work for a check on a thread that serves other calls: about half a millisecond.
 const QUICK_WORK: u64 = 500_000;
+/// The most bytes of bodies that are checked on a thread that serves other calls.
 const QUICK_BYTES: usize = 32 << 10;
 
-/// One way in which a value fails a schema. The value is left out, since errors reach logs and bodies
-/// must not.
+/// One way in which a value fails a schema. The value is left out, since errors reach logs and
+/// bodies must not.
 pub struct Fault {
-    /// A JSON pointer.
+    /// A JSON pointer to the value that fails.
     pub place: String,
-    /// Such as `required`. It is empty if the body is not JSON.
+    /// The keyword that the value fails, such as `required`. It is empty if the body is not JSON.
     pub keyword: String,
     pub complaint: String,
 }
@@ -36,11 +38,11 @@ pub struct Validator {
     compiled: OnceLock<Result<Compiled>>,
 }
 
-/// The work that is left to the checks of one call.
+/// The budget of work that is left for checking the bodies of one call.
 #[derive(Clone, Copy)]
 pub struct Allowance {
     left: u64,
-    /// What each byte of a body adds.
+    /// The work that each byte of a body adds to `left`.
     per_byte: u64,
 }
 
@@ -69,7 +71,8 @@ impl Validator {
         Self::check_each(commit, schema_of, Allowance::default())
     }
 
-    /// Like [`Self::check_all`], but `None` if the verdict would take more than a moment.
+    /// Checks as [`Self::check_all`] does, but returns `None` if that would take more than a
+    /// moment.
     pub(crate) fn check_all_quickly<'a>(
         commit: &Commit,
         schema_of: impl Fn(&str) -> Option<&'a Self>,
@@ -111,7 +114,7 @@ impl Validator {
         Err(Error::new(ErrorCode::SchemaMismatch, message))
     }
 
-    /// The first `most` ways in which `body` fails.
+    /// Returns the first `most` ways in which `body` fails the schema.
     pub fn faults(
         &self,
         body: &[u8],
@@ -155,7 +158,7 @@ impl Validator {
     }
 }
 
-/// One walk through the body finds the places of all the mismatches.
+/// Turns mismatches into faults. One walk through the body finds the JSON pointers of them all.
 fn describe(tree: &Tree, found: &[Mismatch]) -> Vec<Fault> {
     let fault = |Mismatch { rule, member, .. }: &Mismatch| Fault {
         place: String::new(),
@@ -179,7 +182,7 @@ fn describe(tree: &Tree, found: &[Mismatch]) -> Vec<Fault> {
     faults
 }
 
-/// A very long path is cut short, since each fault has its own copy.
+/// Returns the JSON pointer for `path`. Very long names are cut, since each fault has its own copy.
 fn pointer(path: &[Step]) -> String {
     const MOST_NAME_BYTES: usize = 256;
     let segment = |step: &Step| match *step {

@@ -1,10 +1,11 @@
 //! The JSON that engines store, in types of its own.
 //!
-//! A request may change its shape or tighten a limit, but what a release has stored must read the same
-//! in all later ones. So nothing here is shared with `json`, and no limit is checked. A field can be
-//! added if it is optional. None may be removed, or change its meaning.
+//! A request may change its shape or tighten a limit, but what a release has stored must read the
+//! same in all later ones. So nothing here is shared with `json`, and no limit is checked. A field
+//! can be added if it is optional. None may be removed, or change its meaning.
 //!
-//! A plan's times are the one part that today's code interprets. Tests pin the odd ones that version 1 took.
+//! A schedule's cron expression or calendar is the one part that the current code interprets. Tests
+//! pin the unusual ones that version 1 accepted.
 
 mod plan;
 mod schedule;

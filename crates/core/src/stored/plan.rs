@@ -1,4 +1,4 @@
-//! A schedule's plan: its times and its message.
+//! The stored JSON of a schedule's plan: its times, its queue and its message.
 
 use std::collections::BTreeMap;
 
@@ -11,13 +11,15 @@ use crate::check::MAX_COUNT;
 use crate::schedule::Times;
 use crate::{Due, NewMessage, NewSchedule, Timing};
 
-/// An unknown field makes it unreadable, since a run that ignored the field would be wrong.
+/// A schedule's plan as it is stored. An unknown field makes it unreadable, since a run that
+/// ignored the field would be wrong.
 #[derive(Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct StoredPlan {
     #[serde(skip_serializing_if = "Option::is_none")]
     cron: Option<String>,
-    /// A day field that starts with `*/` makes both day fields apply. In version 1, either could match.
+    /// Whether a day field that starts with `*/` makes both day fields apply. If false, either
+    /// field may match, as in version 1.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     both_days: bool,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -56,7 +58,8 @@ struct StoredMessage {
 }
 
 impl StoredPlan {
-    /// The plan has passed its checks, so its calendar is JSON and its message has no id or fixed time.
+    /// Converts a plan that has passed its checks. So its calendar is valid JSON, and its message
+    /// has no id or `deliver_at`.
     pub fn new(plan: NewSchedule) -> Self {
         let both_days = plan.timing.needs_both_days();
         let NewSchedule { timing: Timing { times, timezone }, queue, message, max_runs, paused } =
@@ -86,7 +89,7 @@ impl StoredPlan {
             _ => return Err("it needs exactly one of `cron` and `calendar`".into()),
         };
         let timing = timing.timezone(&self.timezone);
-        // Times that cannot be worked out would otherwise look like a schedule that has ended.
+        // Without this check, a malformed timing would look like a schedule that has ended.
         timing.check().map_err(|error| error.to_string())?;
         let message = self.message.read()?;
         let max_runs = limit(self.max_runs);

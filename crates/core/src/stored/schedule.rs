@@ -1,4 +1,5 @@
-//! A schedule as an engine holds it. One that cannot be read is kept as it is, says why, and never runs.
+//! A schedule as an engine stores it. A schedule that cannot be read is kept unchanged, reports
+//! why, and never runs.
 
 use std::sync::Arc;
 
@@ -10,7 +11,7 @@ use crate::check::{cut, quote};
 use crate::export::Output;
 use crate::{Error, ErrorCode, NewSchedule, Progress, Result, Schedule, Timestamp, Timing};
 
-/// A plan or a progress, or else the text that is stored in its place.
+/// A schedule's plan or its progress, or else the stored text if that cannot be read.
 pub(crate) type Part<T> = Result<Arc<T>, Arc<Unreadable>>;
 
 pub(crate) struct Unreadable {
@@ -18,7 +19,7 @@ pub(crate) struct Unreadable {
     cause: String,
 }
 
-/// Copies are cheap, so that its coming runs can be worked out outside a lock.
+/// A stored schedule. Clones are cheap, so that its coming runs can be worked out outside a lock.
 #[derive(Clone)]
 pub struct StoredSchedule {
     pub name: String,
@@ -38,7 +39,7 @@ fn part<T>(text: &str, read: Result<T, String>) -> Part<T> {
     read.map(Arc::new).map_err(|cause| Unreadable { text: text.into(), cause: cut(&cause) }.into())
 }
 
-/// For an export: the part, or what is stored in its place.
+/// Returns a plan or a progress as JSON, or what is stored in its place if it cannot be read.
 fn as_json(part: &Part<impl Serialize>) -> Value {
     match part {
         Ok(read) => serde_json::json!(**read),
@@ -64,7 +65,7 @@ impl StoredSchedule {
         part(json, serde_json::from_str(json).map_err(|error| error.to_string()))
     }
 
-    /// It fails if either cannot be read.
+    /// Returns the plan and the progress, or an error if either cannot be read.
     pub fn parts(&self) -> Result<(&NewSchedule, &Progress)> {
         match (&self.plan, &self.progress) {
             (Ok(plan), Ok(progress)) => Ok((plan, progress)),
@@ -80,7 +81,7 @@ impl StoredSchedule {
         }
     }
 
-    /// The progress once `plan` takes the place of `old`, whether that can be read or not.
+    /// Returns the progress after `plan` replaces `old`, even if `old` cannot be read.
     pub fn progress_under(plan: &NewSchedule, old: Option<&Self>, now: Timestamp) -> Progress {
         let progress = old.and_then(|old| old.progress.as_deref().ok()).cloned();
         progress.unwrap_or_default().set(old.and_then(|old| old.plan.as_deref().ok()), plan, now)
@@ -91,7 +92,8 @@ impl StoredSchedule {
             Ok((plan, progress)) => return progress.clone().describe(&self.name, plan, now),
             Err(error) => error,
         };
-        // The queue decides who may see the schedule, and the times help to recognize it.
+        // An unreadable plan still gives what it can: the queue decides who may see the schedule,
+        // and the times help to recognize it.
         let json = as_json(&self.plan);
         let text = |field: &str| json[field].as_str().unwrap_or_default();
         let outline = NewSchedule::new(

@@ -1,4 +1,4 @@
-//! Single values in stored JSON.
+//! Durations and limits as stored JSON writes them.
 
 use std::time::Duration;
 
@@ -12,17 +12,17 @@ use crate::time::millis;
 #[serde(try_from = "String", into = "String")]
 pub struct Length(pub Duration);
 
-/// A [`Length`], or `none` or `forever`.
+/// A [`Length`], or `none` or `forever` for no limit.
 #[derive(Clone, Copy, Serialize, Deserialize)]
 #[serde(try_from = "String", into = "String")]
 pub struct LengthLimit(pub Limit<Duration>);
 
-/// A number of attempts, or -1.
+/// A number of attempts, or -1 for no limit.
 #[derive(Clone, Copy, Serialize, Deserialize)]
 #[serde(from = "i64", into = "i64")]
 pub struct Attempts(pub Limit<u32>);
 
-/// Null stands for no limit.
+/// Converts a stored bound to a limit. Null stands for no limit.
 pub fn limit<T>(bound: Option<T>) -> Limit<T> {
     bound.map_or(Limit::Unlimited, Limit::Finite)
 }

@@ -1,5 +1,5 @@
-//! What checking a body against a schema decides, and what it costs. This is a program of its own, since
-//! it counts allocations.
+//! Tests the results and the costs of checking bodies against schemas. This is a separate test
+//! program, since it counts allocations.
 
 use std::alloc::{GlobalAlloc, Layout, System};
 use std::cell::Cell;
@@ -14,7 +14,7 @@ mod random;
 const MIB: usize = 1 << 20;
 
 thread_local! {
-    /// The bytes that this thread holds, and the most that it has held.
+    /// The bytes that this thread has allocated and not freed, and the peak of that figure.
     static ALLOCATED: Cell<(isize, isize)> = const { Cell::new((0, 0)) };
 }
 
@@ -49,7 +49,7 @@ fn validator(schema: impl ToString) -> Validator {
     Validator::new("s", 1, Timestamp::default(), schema.as_str())
 }
 
-/// Also holds the check to its promise of memory.
+/// Checks `body`, and asserts that the check stays within its promised limit on memory.
 #[track_caller]
 fn check(validator: &Validator, body: &str) -> Result<()> {
     ALLOCATED.set((0, 0));
@@ -59,6 +59,7 @@ fn check(validator: &Validator, body: &str) -> Result<()> {
     result
 }
 
+/// Asserts that `schema` accepts each body in `passing`, and refuses each in `failing`.
 #[track_caller]
 fn assert_pass_fail(schema: &str, passing: &[&str], failing: &[&str]) {
     let validator = validator(schema);
@@ -74,7 +75,8 @@ fn assert_pass_fail(schema: &str, passing: &[&str], failing: &[&str]) {
     }
 }
 
-/// Explaining this mismatch once cost eight times as much for each level.
+/// Trying every branch again to explain this mismatch would cost eight times as much for each
+/// level.
 #[test]
 fn a_mismatch_deep_in_a_recursive_choice_is_named_within_a_moment() {
     let node = |op| json!({"type": "object", "properties": {"op": {"const": op}, "arg": {"$ref": "#"}}, "required": ["op", "arg"]});
@@ -273,7 +275,8 @@ fn data_in_a_schema_is_not_checked_as_a_schema() {
 fn a_check_past_its_budget_is_refused_as_too_complex() {
     for (name, schema, body) in random::costly(30_000) {
         let validator = validator(schema);
-        // A whole budget takes long in a debug build, so only those that hold the most memory spend one.
+        // Spending a whole budget takes long in a debug build, so only the cases that use the most
+        // memory do.
         if ["a chain of references", "marks"].contains(&name) {
             let result = check(&validator, &body).map_err(|error| error.code());
             assert_eq!(result, Err(ErrorCode::TooComplex), "{name}");
@@ -288,7 +291,8 @@ fn a_check_past_its_budget_is_refused_as_too_complex() {
 
 #[test]
 fn the_bodies_of_one_call_share_a_budget() {
-    // The library is paid before it is asked, so this spends much in little time.
+    // A format is charged before the library checks it, so this spends much of the budget in little
+    // time.
     let checks = Checks::of("q", validator(r#"{"format":"regex"}"#).into());
     let body = format!("\"{}\"", "a".repeat(30_000));
     let batch = |count| Commit::new().send_batch("q", vec![&*body; count]);
@@ -308,7 +312,7 @@ fn random_recursive_schemas_stay_within_their_memory() {
     }
 }
 
-/// The library has no budget, but it is a second opinion on small bodies.
+/// The `jsonschema` library has no budget, but it gives a second opinion on small bodies.
 #[test]
 fn random_schemas_decide_as_the_library_does() {
     let mut passed = 0;
@@ -352,7 +356,7 @@ fn untidy_json(random: &mut Rng, levels: u32) -> String {
     }
 }
 
-/// A schema that asks for this value in every way: as a whole, and part by part.
+/// Returns a schema that allows only `value`, and checks it both as a whole and part by part.
 fn exactly(value: &Value) -> Value {
     match value {
         Value::Array(items) => {

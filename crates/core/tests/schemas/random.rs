@@ -1,4 +1,5 @@
-//! Schemas and bodies, seeded or made to be costly. `bench/schema-costs` uses them too.
+//! Generates schemas and bodies, either at random or to be costly to check. `bench/schema-costs`
+//! uses them too.
 
 use fastrand::Rng;
 use serde_json::{Map, Value, json};
@@ -8,7 +9,8 @@ const PATTERNS: [&str; 6] = ["^a", "b$", "^(a|é)+$", "^(?!a$)", "(?<=a)b", "^.$
 const TYPES: [&str; 7] = ["null", "boolean", "integer", "number", "string", "array", "object"];
 const DEFINITIONS: usize = 3;
 
-/// With `may_loop`, a reference can lead back to itself on the same value, where the drafts define nothing.
+/// Returns a random schema. With `may_loop`, a reference can lead back to itself on the same value,
+/// which the drafts leave undefined.
 pub fn schema(random: &mut Rng, may_loop: bool) -> Value {
     let draft =
         ["http://json-schema.org/draft-07/schema#", "https://json-schema.org/draft/2020-12/schema"];
@@ -26,7 +28,8 @@ struct Maker<'a> {
 }
 
 impl Maker<'_> {
-    /// It refers to the definitions from `first` on, unless it has moved on to a child of the value.
+    /// Returns a random subschema. To avoid loops, it refers only to the definitions from `first`
+    /// on, except where it applies to a child of the value.
     fn subschema(&mut self, levels: u32, first: usize) -> Value {
         let first = if self.may_loop { 0 } else { first };
         if first < DEFINITIONS && self.random.u8(..if levels == 0 { 2 } else { 8 }) == 0 {
@@ -114,7 +117,8 @@ pub fn deep_body(random: &mut Rng, levels: u32) -> Value {
     })
 }
 
-/// For each kind of step, a schema and a body of about `bytes` that take as many of those steps as they can.
+/// Returns a named case for each kind of step in a check: a schema, and a body of about `bytes`,
+/// that take as many of those steps as they can.
 pub fn costly(bytes: usize) -> Vec<(&'static str, Value, String)> {
     let list =
         |item: &str| format!("[{}{item}]", format!("{item},").repeat(bytes / (item.len() + 1)));

@@ -1,7 +1,8 @@
-//! The age of a backlog that began by a clock that was ahead.
+//! Corrects the age of a backlog whose jobs became ready while the clock was ahead.
 //!
-//! Its jobs seem not to have waited at all, and an alert on their age would stay silent. They have waited at
-//! least since they were first seen to lie in the future, so their age counts from then.
+//! After the clock is put back, those jobs seem not to have waited at all, and an alert on their
+//! age would stay silent. They have waited at least since they were first seen to lie in the
+//! future, so their age counts from then.
 
 use std::collections::HashMap;
 use std::time::Instant;
@@ -11,9 +12,10 @@ use millpond_core::vitals::QueueVitals;
 use parking_lot::Mutex;
 
 struct FutureBacklog {
+    /// When the backlog was first seen to lie in the future.
     first_at: Instant,
-    /// When the job that was last seen at the front became ready. Once the clock has caught up, only this shows
-    /// that the same job is still waiting.
+    /// When the job that was last seen at the front became ready. Once the clock has caught up,
+    /// only this shows that the same job is still waiting.
     front: Option<Timestamp>,
 }
 
@@ -22,6 +24,7 @@ struct FutureBacklog {
 pub struct FutureBacklogs(Mutex<HashMap<String, FutureBacklog>>);
 
 impl FutureBacklogs {
+    /// Raises `queue.oldest_ready` to the time since its backlog was first seen in the future.
     pub fn correct_age(&self, queue: &mut QueueVitals) {
         let mut by_queue = self.0.lock();
         let front = queue.latest_front;

@@ -1,4 +1,4 @@
-//! Takes the lines of an export into a directory or a database. Each step can be repeated.
+//! Imports the lines of an export into a directory or a database. Each step is safe to repeat.
 
 use async_trait::async_trait;
 use millpond_core::export::{self, EventLine, Line, MessageLine, Standing};
@@ -9,16 +9,17 @@ use crate::{
     Error, ErrorCode, GroupChange, NewMessage, NewSchedule, Poll, Result, Schema, Seek, Timestamp,
 };
 
-/// What an import needs beyond the ordinary calls.
+/// The engine calls that an import needs beyond the ordinary ones.
 #[async_trait]
 pub trait Restore: Engine {
-    /// Passes over those whose ids are known, and counts the others.
+    /// Stores the messages whose ids the queue does not know, and returns how many those are.
     async fn restore_messages(
         &self,
         queue: &str,
         messages: Vec<(NewMessage, Standing)>,
     ) -> Result<u64>;
-    /// Appends from `offset` on, which can leave a gap. It fails if the topic's end is past that.
+    /// Appends events from `offset` on, which can leave a gap. It fails if the topic's end is
+    /// already past `offset`.
     async fn restore_events(
         &self,
         topic: &str,
@@ -29,9 +30,9 @@ pub trait Restore: Engine {
     async fn open_dead_letter_queue(&self, queue: &str) -> Result<()>;
     /// Raises a group's total of skipped messages to `total`.
     async fn restore_skipped(&self, topic: &str, group: &str, total: u64) -> Result<()>;
-    /// Unless there is such a version.
+    /// Stores a version of a schema, unless that version exists.
     async fn restore_schema(&self, schema: Schema) -> Result<()>;
-    /// Unless there is one of that name.
+    /// Stores a schedule with its progress, unless a schedule of that name exists.
     async fn restore_schedule(
         &self,
         name: &str,
@@ -40,7 +41,8 @@ pub trait Restore: Engine {
     ) -> Result<()>;
 }
 
-/// Returns how many messages and events were new. After an error, all lines up to some point are stored.
+/// Imports `lines`, and returns how many messages and events were new. After an error, all lines up
+/// to some point are stored.
 pub async fn import(engine: &dyn Restore, lines: Vec<Line>) -> Result<u64> {
     let mut lines = lines.into_iter().peekable();
     let mut added = 0;
@@ -119,7 +121,8 @@ async fn import_one(engine: &dyn Restore, line: Line) -> Result<()> {
             settings.check()?;
             let present = engine.topic(&topic).await?;
             engine.start_group(&topic, &name, Seek::Offset(cursor.min(present.end_offset))).await?;
-            // An import that was cut short here has left a group with the defaults.
+            // An earlier import that stopped at this point has left a group with the default
+            // settings, which still have to be set.
             let old = present.groups.iter().find(|group| group.name == name);
             let is_unset = old.is_none_or(|old| old.settings.are_default(&topic, &name));
             if is_unset && settings != GroupChange::new() {
@@ -149,6 +152,7 @@ fn if_found<T>(result: Result<T>) -> Result<Option<T>> {
     }
 }
 
+/// Refuses an offset that is too large for any topic to have reached.
 fn checked_offset(offset: u64) -> Result<u64> {
     if offset > 1 << 53 {
         Err(Error::invalid(format!("no topic reaches the offset {offset}")))
@@ -157,6 +161,7 @@ fn checked_offset(offset: u64) -> Result<u64> {
     }
 }
 
+/// Stores a schema's version if it is the next one, and fails if the stored version differs.
 async fn import_schema(engine: &dyn Restore, wanted: Schema) -> Result<()> {
     let name = wanted.name.clone();
     let version = wanted.version;
@@ -175,7 +180,8 @@ async fn import_schema(engine: &dyn Restore, wanted: Schema) -> Result<()> {
     Ok(())
 }
 
-/// Those that the topic has already have to be the same, or passing over them would lose them.
+/// Appends the events from `offset` on that the topic lacks, and returns how many those are. Any
+/// that it already has must be the same, or passing over them would lose them.
 async fn import_events(
     engine: &dyn Restore,
     topic: &str,

@@ -7,23 +7,26 @@ use parking_lot::Mutex;
 
 use crate::{Error, ErrorCode, Topic};
 
-/// The log names a group this often at most.
+/// The shortest time between two warnings about the same group.
 const WARNING_INTERVAL: Duration = Duration::from_hours(1);
+/// The most groups that the error of a full disk names.
 const MOST_NAMED: usize = 3;
 const REMEDY: &str = "let it catch up, or seek or delete it, or set the topic's `drop_unread`";
 
+/// The groups that keep messages past `retain_for`, by the names of their topics.
 #[derive(Default)]
 pub struct Overdue(Mutex<BTreeMap<String, OverdueGroups>>);
 
 #[derive(Default)]
 struct OverdueGroups {
-    /// How many messages each group holds, and its name.
+    /// How many overdue messages each group keeps, and the group's name.
     groups: Vec<(u64, String)>,
     warned_at: BTreeMap<String, Instant>,
 }
 
 impl Overdue {
-    /// Replaces what is known of this topic, and warns of its groups.
+    /// Records which of `topic`'s groups keep overdue messages, and logs a warning for each, at
+    /// most once in [`WARNING_INTERVAL`].
     pub fn note(&self, topic: &Topic) {
         let mut all = self.0.lock();
         let overdue = all.entry(topic.name.clone()).or_default();
@@ -41,7 +44,7 @@ impl Overdue {
         }
     }
 
-    /// Replaces what is known of all topics.
+    /// Does [`Self::note`] for each of `topics`, and forgets the groups of all other topics.
     #[cfg(feature = "postgres")]
     pub fn note_all(&self, topics: &[Topic]) {
         self.0.lock().retain(|_, overdue| {
@@ -58,7 +61,7 @@ impl Overdue {
         self.0.lock().remove(topic);
     }
 
-    /// Adds the groups that hold the most to the error of a full disk.
+    /// Adds the groups that keep the most overdue messages to `error`, if it is about a full disk.
     pub fn explain(&self, error: Error) -> Error {
         if error.code() != ErrorCode::DiskFull {
             return error;

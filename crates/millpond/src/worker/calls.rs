@@ -13,32 +13,38 @@ use super::leases::Attempt;
 use crate::{Claims, Delivery, Error, ErrorCode, Outcome, Result};
 
 const LONG_WAIT: Duration = Duration::from_secs(30);
-/// Nothing tells a waiting receive that the queue has become empty, so `until_empty` looks this often.
+/// The wait of a receive under `until_empty`. It is short because nothing tells a waiting receive
+/// that the queue has become empty.
 const SHORT_WAIT: Duration = Duration::from_millis(200);
+/// The pause after a receive first fails. It doubles with each failure, up to [`LONGEST_PAUSE`].
 const FIRST_PAUSE: Duration = Duration::from_millis(20);
 const LONGEST_PAUSE: Duration = Duration::from_secs(2);
+/// The pause before failed settlements are tried again.
 const SETTLE_PAUSE: Duration = Duration::from_millis(200);
-/// For a call that is safe to repeat, on a connection that may be dead.
+/// How long to wait for a settlement or an extension. These are safe to repeat, and the connection
+/// may be dead.
 const CALL_TIMEOUT: Duration = Duration::from_secs(10);
 
-/// How a job ended.
+/// An ack, nack or release that the broker has not confirmed yet.
 #[derive(Clone)]
 pub struct PendingSettlement {
     pub receipt: String,
     pub attempt: Attempt,
     pub how: Settlement,
-    /// An earlier try may have taken effect.
+    /// Whether it has been sent before. That try may have taken effect.
     pub is_repeat: bool,
 }
 
 impl WorkerConfig {
     fn is_worth_retrying(&self, error: &Error) -> bool {
-        // A server whose storage has failed gets restarted, but a directory in this process does not.
+        // A server whose storage has failed gets restarted, but an embedded broker in this process
+        // does not.
         (error.is_retryable() || error.code() == ErrorCode::Storage)
             && self.broker.check_alive().is_ok()
     }
 
-    /// The next jobs, perhaps none; or `None` if the worker is to end there.
+    /// Receives up to `room` jobs, perhaps none, and retries while the broker is down. Returns
+    /// `None` if the worker runs `until_empty` and the queue is empty.
     pub(super) async fn fetch(&self, room: usize, is_idle: bool) -> Result<Option<Vec<Delivery>>> {
         let mut pause = FIRST_PAUSE;
         loop {
@@ -79,7 +85,8 @@ impl WorkerConfig {
         receive(5 * SHORT_WAIT).await.map(Some)
     }
 
-    /// Returns those to try again. That has no deadline, since a verdict counts even after its lease has lapsed.
+    /// Sends settlements, and returns those to try again. Retries have no deadline, since a
+    /// settlement counts even after its lease has lapsed.
     pub(super) async fn settle(
         &self,
         settlements: Vec<PendingSettlement>,
@@ -138,7 +145,8 @@ impl WorkerConfig {
         self.done.fetch_add(done, Relaxed);
     }
 
-    /// The outcome of each, if one came back.
+    /// Extends the leases, and returns each receipt with its outcome, or with `None` if the call
+    /// failed.
     pub(super) async fn extend(&self, receipts: Vec<String>) -> Vec<(String, Option<Outcome>)> {
         let mut outcomes = Vec::new();
         for batch in receipts.chunks(MAX_BATCH) {

@@ -1,13 +1,14 @@
-//! How a worker makes room for a *suspect*, a job whose last attempt ended with no answer. A suspect
-//! runs alone, so that if it crashes the worker it takes no other job along.
+//! How a worker makes room for a *suspect*, a job whose last attempt ended with no answer. A
+//! suspect runs alone, so that if it crashes the worker it takes no other job along.
 //!
 //! | once a suspect has come | the worker |
 //! |---|---|
-//! | at once | receives no more, and starts it when all else is settled |
-//! | after a second | gives it back in its old place, where an idle worker finds it, or this one once it is idle |
-//! | when its patience ends | receives again, and puts suspects off until the jobs that outlasted it have ended |
+//! | at once | stops receiving, and starts the suspect once all its other jobs are settled |
+//! | after a second | releases the suspect to its old place, for an idle worker or this one later |
+//! | after the drain timeout | receives again, and delays suspects until the jobs then running end |
 //!
-//! The patience then doubles, so a worker that is never idle still comes to run its suspects.
+//! The drain timeout then doubles, so that a worker that is never idle still runs its suspects in
+//! the end.
 
 use std::collections::HashSet;
 use std::time::Duration;
@@ -17,27 +18,31 @@ use tokio::time::Instant;
 
 use crate::Delivery;
 
+/// How long a suspect without a `timeout` waits to run before it is released.
 const LONGEST_WAIT: Duration = Duration::from_secs(1);
+/// How long a worker at first stops receiving, while it waits for its running jobs to end.
 const FIRST_DRAIN_TIMEOUT: Duration = Duration::from_secs(3);
 const SHORTEST_DELAY: Duration = Duration::from_secs(1);
 const LONGEST_DELAY: Duration = Duration::from_secs(30);
 
 #[derive(Default)]
 pub struct Isolation {
-    /// Nothing is to be received.
+    /// Whether the worker has stopped receiving, to make room for a suspect.
     pub is_on: bool,
+    /// When to release the suspect that is waiting to run.
     give_back_at: Option<Instant>,
+    /// When the drain timeout ends, and the worker receives again.
     give_up_at: Option<Instant>,
-    /// How often its patience has ended since the worker was idle.
+    /// How often the drain timeout has passed since the worker was last idle.
     drain_timeouts: u32,
-    /// The handlers that ran when it last ended, and still do.
+    /// The handlers that were running when the drain timeout last passed, and still are.
     long_jobs: HashSet<task::Id>,
     drain_timed_out_at: Option<Instant>,
 }
 
 impl Isolation {
-    /// If no suspect could run soon, the delay with which to release one. It grows with the long
-    /// jobs' age, so that hours of them cost few calls.
+    /// Returns the delay with which to release a suspect, if long jobs mean that none could run
+    /// soon. The delay grows with those jobs' age, so that hours of them cost few calls.
     pub fn delay(&self, now: Instant) -> Option<Duration> {
         let since = self.drain_timed_out_at.filter(|_| !self.long_jobs.is_empty())?;
         Some(((now - since) / 4).clamp(SHORTEST_DELAY, LONGEST_DELAY))
@@ -50,7 +55,8 @@ impl Isolation {
             now.checked_add(FIRST_DRAIN_TIMEOUT * 2u32.saturating_pow(self.drain_timeouts));
     }
 
-    /// The suspect has the worker for as long as it runs.
+    /// Records that the suspect has started. That cancels both deadlines, so the worker receives
+    /// nothing for as long as the suspect runs.
     pub fn note_start(&mut self) {
         self.give_back_at = None;
         self.give_up_at = None;
@@ -60,7 +66,8 @@ impl Isolation {
         self.long_jobs.remove(&handler);
     }
 
-    /// Takes the steps that are due. True if a suspect that still waits is to be given back.
+    /// Acts on the deadlines that have passed. Returns true if a suspect that still waits is to be
+    /// released.
     pub fn step(&mut self, running: impl Iterator<Item = task::Id>, now: Instant) -> bool {
         if self.give_up_at.take_if(|at| *at <= now).is_some() {
             self.is_on = false;

@@ -10,18 +10,20 @@ use tokio::time::Instant;
 
 use crate::{Delivery, Nack};
 
-/// A message that a [`Worker`](super::Worker) has leased. It dereferences to the [`Delivery`], and so
-/// to the [`Message`](crate::Message).
+/// A message that a [`Worker`](super::Worker) has leased. It dereferences to the [`Delivery`], and
+/// so to the [`Message`](crate::Message).
 #[derive(Debug)]
 pub struct Job {
     pub(super) delivery: Delivery,
     pub(super) status: watch::Receiver<LeaseStatus>,
 }
 
+/// What the worker tells a running job about its lease.
 #[derive(Clone, Copy, Debug, Default)]
 pub(super) struct LeaseStatus {
     pub lost: Option<Lost>,
-    /// From then on another job may run, which this one must not overlap. Each extension moves it on.
+    /// When an exclusive job must have stopped, since another that it must not overlap may then
+    /// start. Each extension moves this time on.
     pub stop_by: Option<Instant>,
 }
 
@@ -29,11 +31,11 @@ pub(super) struct LeaseStatus {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Lost {
-    /// The queue's `timeout` has passed, or the lease lapsed and another worker has had the job. A job with
-    /// a key, or under `concurrency`, is lost if its lease could not be extended and is about to end:
-    /// within two seconds, or a third of the lease if that is less.
+    /// The queue's `timeout` has passed, or the lease lapsed and another worker has had the job. A
+    /// job with a key, or under `concurrency`, is lost if its lease could not be extended and is
+    /// about to end: within two seconds, or a third of the lease if that is less.
     LeaseOver,
-    /// It was canceled or purged, or acked by another call.
+    /// The job was canceled or purged, or acked by another call.
     Canceled,
 }
 
@@ -58,13 +60,15 @@ impl Job {
         told.ok().and_then(|status| status.lost).unwrap_or(Lost::LeaseOver)
     }
 
-    /// For `millpond work`: by when the job has to have stopped, if its runs must not overlap.
+    /// Returns the time by which the job must have stopped, if its runs must not overlap. This is
+    /// for `millpond work`.
     #[doc(hidden)]
     pub fn stop_by(&self) -> Option<Instant> {
         self.status.borrow().stop_by
     }
 
-    /// For `millpond work`: tells of [`Job::stop_by`] at once, and whenever that changes. It never returns.
+    /// Calls `note` with [`Job::stop_by`] at once, and whenever that changes. It never returns.
+    /// This is for `millpond work`.
     #[doc(hidden)]
     pub async fn watch_stop_by(&self, note: impl Fn(Instant)) -> std::convert::Infallible {
         let mut status = self.status.clone();
@@ -77,7 +81,7 @@ impl Job {
         std::future::pending().await
     }
 
-    /// Whether [`Job::lost`] would return at once.
+    /// Returns whether [`Job::lost`] would return at once.
     pub fn is_lost(&self) -> bool {
         self.status.borrow().lost.is_some() || self.status.has_changed().is_err()
     }
@@ -99,31 +103,33 @@ impl fmt::Display for Lost {
 
 impl std::error::Error for Lost {}
 
-/// Why a handler did not finish its job. Text, and errors that are `Send + Sync`, convert into one, so
-/// `?` works: the job is nacked with the error and its causes, and retried after its backoff. For any
-/// other error, use `.map_err(|error| error.to_string())?`.
+/// Why a handler did not finish its job. Text, and errors that are `Send + Sync`, convert into one,
+/// so `?` works: the job is nacked with the error and its causes, and retried after its backoff.
+/// For any other error, use `.map_err(|error| error.to_string())?`.
 #[derive(Debug)]
 pub struct JobError(pub(super) Settlement, pub(super) Option<JoinHandle<JobError>>);
 
 type Cause = Box<dyn std::error::Error + Send + Sync>;
 
 impl JobError {
-    /// A failure that no retry would mend. The job is dead at once.
+    /// Returns a failure that no retry would fix. The job is dead at once.
     pub fn dead(error: impl Into<Cause>) -> Self {
         Self(Settlement::Nack(nack(error.into()).dead()), None)
     }
 
-    /// A failure to retry after `delay`, in place of the backoff.
+    /// Returns a failure to retry after `delay`, in place of the backoff.
     pub fn retry_after(delay: Duration, error: impl Into<Cause>) -> Self {
         Self(Settlement::Nack(nack(error.into()).delay(delay)), None)
     }
 
-    /// No failure: the job goes back for `delay`, and the attempt is not used up.
+    /// Releases the job, to be delivered again after `delay`. This is not a failure, and does not
+    /// use up an attempt.
     pub fn release(delay: Duration) -> Self {
         Self(Settlement::Release(delay), None)
     }
 
-    /// For `millpond work`: the job leaves its slot now, and is settled as `decision` says.
+    /// Frees the job's slot at once, and settles the job later as `decision` says. This is for
+    /// `millpond work`.
     #[doc(hidden)]
     pub fn later(decision: impl Future<Output = Self> + Send + 'static) -> Self {
         let undecided = Nack::new().error("the handler panicked");

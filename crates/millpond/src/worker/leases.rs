@@ -1,12 +1,13 @@
-//! The leases of jobs that run or wait to: when to extend each, and when it is lost.
+//! Tracks the leases of a worker's running and waiting jobs: when to extend each, and when it is
+//! lost. An *exclusive* job has a key or is under `concurrency`, so its runs must not overlap.
 //!
 //! | when | the job |
 //! |---|---|
-//! | its lease ends with no word from the broker | goes on, since it can be extended and settled late |
-//! | the same, with a key or under `concurrency` | is lost a little before, since its runs must not overlap |
-//! | such a job may have lain unread for much of its lease | starts only after an extension |
+//! | its lease ends with no word from the broker | goes on; it can be extended and settled late |
+//! | it is exclusive, and its lease is about to end that way | is lost a little before the end |
+//! | it is exclusive, and may have been delivered long ago | starts only after an extension |
 //! | an extension is refused | is lost |
-//! | its `timeout` passes | is lost, unless it may overlap others and an extension shows at once that the `timeout` was raised |
+//! | its `timeout` passes | is lost, unless it is not exclusive and an extension shows at once that the `timeout` was raised |
 //! | its lease lapsed, and the next attempt comes to this same worker | goes on as that attempt |
 
 use std::collections::HashMap;
@@ -19,28 +20,32 @@ use super::job::LeaseStatus;
 use super::{Job, Lost};
 use crate::{Delivery, Outcome, Timestamp};
 
-/// Even a long lease is extended this often. That is how a cancel is noticed, and it is within the
-/// time that a broker leaves for lapsed leases after it has stalled.
+/// The longest time between extensions, even of a long lease. Extensions are how a cancel is
+/// noticed, and this is within the time that a broker allows for lapsed leases after it has
+/// stalled.
 const LONGEST_INTERVAL: Duration = Duration::from_secs(3);
-/// After an extension that had no answer.
+/// The pause before an extension that got no answer is tried again.
 const RETRY_INTERVAL: Duration = Duration::from_millis(500);
 /// How long a job that seems lost waits for an answer that is on its way and could save it.
 const LAST_CHANCE: Duration = Duration::from_millis(250);
-/// How long before its lease ends an exclusive job is told to stop, unless a third of the lease is less.
+/// How long before its lease ends an exclusive job is told to stop, unless a third of the lease is
+/// less.
 const NOTICE: Duration = Duration::from_secs(2);
 
 #[derive(Default)]
 pub struct Leases {
     by_receipt: HashMap<String, Lease>,
-    /// The present receipt of each job that has gone on as a later attempt, by the one that it began with.
+    /// The current receipt of each job that has continued as a later attempt, by the receipt that
+    /// it began with.
     renamed: HashMap<String, String>,
-    /// No later than the next extension or loss.
+    /// When to call [`Self::check`] next. It is no later than the next extension or loss.
     pub next_check: Option<Instant>,
-    /// Some lease has ended as far as we know, and the broker has not said whether it is still ours.
+    /// Whether some lease has ended as far as we know, and the broker has not said if it is still
+    /// ours.
     pub is_in_doubt: bool,
 }
 
-/// Names one attempt of one job, whatever its receipt.
+/// The identity of one attempt of one job, whatever its receipt.
 #[derive(Clone, PartialEq, Eq, Hash)]
 pub struct Attempt {
     pub id: String,
@@ -53,6 +58,7 @@ impl Attempt {
         Self { id: delivery.id.clone(), created_at: delivery.created_at, number: delivery.attempt }
     }
 
+    /// Returns the attempt that came before `delivery`.
     pub fn before(delivery: &Delivery) -> Self {
         Self { number: delivery.attempt.saturating_sub(1), ..Self::of(delivery) }
     }
@@ -62,7 +68,7 @@ impl Attempt {
 pub struct Ended {
     pub receipt: String,
     pub attempt: Attempt,
-    /// It may have lapsed, but the job was never told that it is lost.
+    /// Whether the lease may have lapsed, although the job was never told that it is lost.
     pub is_overdue: bool,
 }
 
@@ -70,13 +76,16 @@ struct Lease {
     attempt: Attempt,
     length: Option<Duration>,
     is_exclusive: bool,
-    /// As far as we know.
+    /// When the lease ends, as far as we know.
     ends: Option<Instant>,
-    /// The lease was begun or extended no earlier than this.
+    /// The earliest time at which the broker can have begun or last extended the lease.
     renewed_at: Instant,
-    /// It may have lapsed before its delivery was read, so its job waits for an extension.
+    /// Whether the lease may have lapsed before its delivery was read. The job then starts only
+    /// after an extension.
     is_unconfirmed: bool,
+    /// When the queue's `timeout` passes for this attempt.
     times_out: Option<Instant>,
+    /// When the broker first refused to extend the lease after it had lapsed.
     refused_at: Option<Instant>,
     extend_at: Instant,
     status: watch::Sender<LeaseStatus>,
@@ -84,7 +93,8 @@ struct Lease {
 
 impl Lease {
     fn new(delivery: &Delivery, status: watch::Sender<LeaseStatus>, now: Instant) -> Self {
-        // Both are by the broker's clock, which may not be ours.
+        // Both times are by the broker's clock, which may differ from ours, so only their
+        // difference is used.
         let span = delivery.lease_expires_at.zip(delivery.leased_at);
         let mut lease = Self {
             attempt: Attempt::of(delivery),
@@ -102,8 +112,9 @@ impl Lease {
         lease
     }
 
-    /// The lease began at some time since the receive was `asked` for. That matters to an exclusive
-    /// job, whose worker may have been frozen while the delivery lay unread.
+    /// Allows for the lease having begun at any time since the receive was sent at `asked`. That
+    /// matters to an exclusive job, whose worker may have been frozen while the delivery lay
+    /// unread.
     fn allow_for_receive(&mut self, asked: Instant, now: Instant) {
         let Some(length) = self.length.filter(|_| self.is_exclusive) else { return };
         let margin = (length / 3).saturating_sub(now - asked);
@@ -112,14 +123,15 @@ impl Lease {
         self.extend_at = self.extend_at.min(now + margin);
     }
 
-    /// For an exclusive job that gets no further extension: when to tell it, and when its lease ends.
+    /// Returns when an exclusive job is to be told that it is lost, and when its lease ends, if it
+    /// gets no further extension.
     fn cut_off(&self) -> Option<(Instant, Instant)> {
         let length = self.length.filter(|_| self.is_exclusive)?;
         let ends = self.renewed_at + length;
         Some((ends - NOTICE.min(length / 3), ends))
     }
 
-    /// From when on the next job may have an exclusive one's place.
+    /// Returns when an exclusive job must have stopped, since the next job may then take its place.
     fn stop_by(&self) -> Option<Instant> {
         let ends = [self.cut_off().map(|(_, ends)| ends), self.ends, self.times_out];
         ends.into_iter().flatten().min().filter(|_| self.is_exclusive)
@@ -131,7 +143,8 @@ impl Lease {
         }
     }
 
-    /// Tells the job that the broker has ended its lease. If it is exclusive, the next may be running already.
+    /// Tells the job that the broker has ended its lease. An exclusive job must stop at once, since
+    /// the next may be running already.
     fn lose(&self, why: Lost, now: Instant) {
         self.status.send_replace(LeaseStatus {
             lost: Some(why),
@@ -152,12 +165,15 @@ impl Lease {
         self.status.borrow().lost.is_none()
     }
 
+    /// Returns whether the lease may have lapsed, although the job has not timed out or been told
+    /// that it is lost.
     fn is_overdue(&self, now: Instant) -> bool {
         self.ends.is_some_and(|ends| ends <= now)
             && self.times_out.is_none_or(|times_out| times_out > now)
             && self.is_ours()
     }
 
+    /// Returns when the job will be told that it is lost, unless an extension succeeds first.
     fn lost_at(&self) -> Option<Instant> {
         let doubts = self.times_out.into_iter().chain(self.refused_at);
         let notice = self.cut_off().map(|(notice, _)| notice);
@@ -193,8 +209,9 @@ impl Leases {
         self.by_receipt.insert(receipt, lease);
     }
 
-    /// If this worker still has the attempt before `delivery`, that job goes on under the new lease.
-    /// This happens when a worker was frozen with a receive waiting.
+    /// Moves a job to the lease of `delivery`, and returns true, if this worker still has the
+    /// attempt before it and that attempt's lease has lapsed. This happens when a worker was frozen
+    /// with a receive waiting.
     pub fn take_over(&mut self, delivery: &Delivery, now: Instant) -> bool {
         let before = Attempt::before(delivery);
         let is_before = |lease: &Lease| lease.attempt == before && lease.is_overdue(now);
@@ -209,7 +226,8 @@ impl Leases {
         true
     }
 
-    /// `receipt` is the one that the job began with.
+    /// Stops tracking the lease of a job that has ended. `receipt` is the one that the job began
+    /// with.
     pub fn remove(&mut self, receipt: String, now: Instant) -> Ended {
         let receipt = self.renamed.remove(&receipt).unwrap_or(receipt);
         let lease = self.by_receipt.remove(&receipt).expect("each job has a lease");
@@ -217,8 +235,8 @@ impl Leases {
         Ended { receipt, is_overdue: lease.is_overdue(now), attempt: lease.attempt }
     }
 
-    /// Tells the jobs that are lost, and returns the receipts to extend: those that are due, and so
-    /// that they share the call, those that are half way there.
+    /// Notifies the jobs that are lost, and returns the receipts to extend. Those are the leases
+    /// that are due, and those that are halfway to being due, so that they share the call.
     pub fn check(&mut self, now: Instant) -> Vec<String> {
         let mut due = Vec::new();
         for (receipt, lease) in self.by_receipt.iter_mut().filter(|(_, lease)| lease.is_ours()) {
@@ -235,7 +253,8 @@ impl Leases {
         due
     }
 
-    /// Takes the answers, or their lack, to extensions that were asked for at `asked`.
+    /// Records the outcomes of extensions that were sent at `asked`. `None` means that no answer
+    /// came.
     pub fn note(&mut self, outcomes: Vec<(String, Option<Outcome>)>, asked: Instant) {
         let now = Instant::now();
         for (receipt, outcome) in outcomes {
@@ -251,7 +270,8 @@ impl Leases {
                     lease.tell_stop_by();
                 }
                 Some(Outcome::Gone) => lease.lose(Lost::Canceled, now),
-                // The next attempt may be on its way to this worker.
+                // The job's next attempt may be on its way to this worker, so the job is not lost
+                // yet.
                 Some(_) if lease.is_overdue(now) => _ = lease.refused_at.get_or_insert(now),
                 Some(_) => lease.lose(Lost::LeaseOver, now),
             }
@@ -259,6 +279,7 @@ impl Leases {
         self.review(now);
     }
 
+    /// Recomputes `next_check` and `is_in_doubt`.
     fn review(&mut self, now: Instant) {
         let ours = || self.by_receipt.values().filter(|lease| lease.is_ours());
         self.next_check = ours().map(Lease::next_check).min();

@@ -21,10 +21,11 @@ use crate::{Broker, Error, Limit, Receive, Result};
 
 /// Receives a queue's jobs, and runs a handler on each, in a task of its own.
 ///
-/// A job is acked if its handler returns `Ok`, and nacked with the error if it fails or panics. Its lease
-/// is extended for as long as the handler runs, up to the queue's `timeout`. Receives, acks and extensions
-/// are batched. While a server or a database is away, the worker logs that and keeps trying, and its jobs
-/// go on. A job whose last attempt ended with no answer runs alone, in case it is what crashes workers.
+/// A job is acked if its handler returns `Ok`, and nacked with the error if it fails or panics. Its
+/// lease is extended for as long as the handler runs, up to the queue's `timeout`. Receives, acks
+/// and extensions are batched. While a server or a database is away, the worker logs that and keeps
+/// trying, and its jobs go on. A job whose last attempt ended with no answer runs alone, in case it
+/// is what crashes workers.
 ///
 /// ```
 /// use millpond::{Broker, Worker};
@@ -56,11 +57,12 @@ struct WorkerConfig {
     prefetch: usize,
     receive: Receive,
     until_empty: bool,
+    /// The count of jobs whose acks have taken effect.
     done: Arc<AtomicU64>,
 }
 
 impl Worker {
-    /// A worker that runs one job at a time, for ever.
+    /// Returns a worker that runs one job at a time, for ever.
     pub fn new(broker: &Broker, queue: &str) -> Self {
         let broker = broker.clone();
         let queue = queue.into();
@@ -103,27 +105,28 @@ impl Worker {
         self
     }
 
-    /// Returns once the queue has no ready, leased or scheduled message. So it waits for retries.
+    /// Makes the worker stop once the queue has no ready, leased or scheduled message. So it waits
+    /// for retries.
     pub fn until_empty(mut self) -> Self {
         self.config.until_empty = true;
         self
     }
 
-    /// Shuts down once `signal` is ready, such as `tokio::signal::ctrl_c()`: it finishes the jobs that
-    /// run, and releases the rest.
+    /// Shuts the worker down once `signal` is ready, such as `tokio::signal::ctrl_c()`. It finishes
+    /// the jobs that are running, and releases the rest.
     pub fn stop_on(self, signal: impl Future + Send + 'static) -> Self {
         Self { stop: signal.map(drop).boxed(), ..self }
     }
 
-    /// For `millpond work`: counts the jobs whose acks have taken effect.
+    /// Counts in `done` the jobs whose acks have taken effect. This is for `millpond work`.
     #[doc(hidden)]
     pub fn count_done(mut self, done: Arc<AtomicU64>) -> Self {
         self.config.done = done;
         self
     }
 
-    /// Runs until it is stopped. On an error that trying again cannot mend, such as a closed broker,
-    /// it shuts down and returns that.
+    /// Runs the worker until it is stopped. On an error that retrying cannot fix, such as a closed
+    /// broker, it shuts down and returns the error.
     ///
     /// Dropping the future aborts the handlers, and their leases lapse.
     pub async fn run<F>(self, handler: impl Fn(Job) -> F + Send + Sync + 'static) -> Result<()>

@@ -1,5 +1,5 @@
-//! A worker's loop. At most one receive and one batch of settlements are in flight, and what gathers
-//! meanwhile makes the next.
+//! A worker's main loop. At most one receive and one batch of settlements are in flight.
+//! Settlements that gather meanwhile make up the next batch.
 
 use std::collections::{HashMap, VecDeque};
 use std::sync::Arc;
@@ -20,10 +20,12 @@ use crate::{Delivery, Error, ErrorCode, Outcome, Result};
 
 /// How long a worker that shuts down tries to settle its last jobs.
 const GRACE: Duration = Duration::from_secs(10);
-/// A receive that has had no answer for this long is taken to be waiting. Dropping one that is being
-/// answered would leave its jobs to lapse, at the cost of an attempt.
+/// How old a pending receive must be before a worker that shuts down drops it. By then it is
+/// assumed to be waiting. Dropping a receive that is being answered would leave its jobs to lapse,
+/// and cost them an attempt.
 const QUICK_RECEIVE: Duration = Duration::from_secs(1);
-/// How long an attempt that succeeded too late is remembered, in case its next is on its way here.
+/// How long a success that was acked too late is remembered, in case the job's next attempt is on
+/// its way to this worker.
 const LATE_MEMORY: Duration = Duration::from_secs(10);
 
 const RELEASE: Settlement = Settlement::Release(Duration::ZERO);
@@ -37,21 +39,25 @@ struct WorkerLoop<'a> {
     config: &'a WorkerConfig,
     handler: Handler,
     leases: Leases,
+    /// The jobs that are leased, and have not started.
     waiting: VecDeque<Job>,
     running: JoinSet<Handled>,
+    /// The receipt that each running handler's job began with.
     receipts: HashMap<task::Id, String>,
-    /// The receipts and verdicts of jobs that have left their slots, and have yet to say how they ended.
+    /// Futures that give the receipt and settlement of each job that has left its slot, but has yet
+    /// to say how it ended.
     deciding: FuturesUnordered<BoxFuture<'static, (String, Settlement)>>,
+    /// The settlements for the next batch.
     settlements: Vec<PendingSettlement>,
     fetching: Option<BoxFuture<'a, Result<Option<Vec<Delivery>>>>>,
     fetch_began: Instant,
     settling: Option<BoxFuture<'a, Vec<PendingSettlement>>>,
     extending: FuturesUnordered<BoxFuture<'a, ExtendOutcomes>>,
-    /// The attempts that succeeded, but whose acks may come after their leases have lapsed. If the next
-    /// attempt of one comes to this worker, it is acked without running.
+    /// The attempts that succeeded, but whose acks may come after their leases have lapsed. If the
+    /// next attempt of one comes to this worker, it is acked without running.
     succeeded: HashMap<Attempt, Instant>,
     isolation: Isolation,
-    /// What to return, once it is shutting down.
+    /// What the worker will return. It is set once the worker is shutting down.
     ending: Option<Result<()>>,
 }
 
@@ -115,11 +121,11 @@ impl WorkerLoop<'_> {
         self.running.is_empty() && self.deciding.is_empty()
     }
 
-    /// Starts whatever can start.
+    /// Starts the jobs, extensions, settlements and receive that can start.
     fn advance(&mut self) {
         let config = self.config;
         let now = Instant::now();
-        // After a freeze, nothing may start before the leases are looked at.
+        // The process may have been frozen, so the leases are checked before anything starts.
         if self.leases.next_check.is_some_and(|due| due <= now) {
             self.check_leases(now);
         }
@@ -137,7 +143,8 @@ impl WorkerLoop<'_> {
         // A receive could take the very jobs whose lapsed leases are being extended or settled.
         let is_in_doubt =
             self.leases.is_in_doubt || (!self.succeeded.is_empty() && self.settling.is_some());
-        // Verdicts count, so that it takes no more jobs than it can settle.
+        // Unsent settlements take up room, so that the worker takes no more jobs than it can
+        // settle.
         let room = config
             .concurrency
             .saturating_add(config.prefetch)
@@ -213,7 +220,8 @@ impl WorkerLoop<'_> {
         }
     }
 
-    /// Even for a lease that seems lost: its receipt can do no harm, and it may still be held.
+    /// Stops extending a job's lease, and queues its settlement. It does so even if the lease seems
+    /// lost, since the lease may still be ours, and a stale receipt does no harm.
     fn queue_settlement(&mut self, receipt: String, how: Settlement, now: Instant) {
         let Ended { receipt, attempt, is_overdue } = self.leases.remove(receipt, now);
         if is_overdue && how == Settlement::Ack {
@@ -222,6 +230,7 @@ impl WorkerLoop<'_> {
         self.settlements.push(PendingSettlement { receipt, attempt, how, is_repeat: false });
     }
 
+    /// Queues the settlements that failed for another try, and remembers which attempts succeeded.
     fn settle_again(&mut self, again: Vec<PendingSettlement>) {
         let now = Instant::now();
         let acks = again.iter().filter(|pending| pending.how == Settlement::Ack);
@@ -251,7 +260,8 @@ fn cause_of(error: JoinError) -> String {
     format!("the handler panicked: {}", text.unwrap_or("with no message"))
 }
 
-/// The output of the future in `slot`, which is then empty. If it is empty, this waits for ever.
+/// Awaits the future in `slot`, and then empties the slot. If the slot is empty, this waits for
+/// ever.
 async fn next<T>(slot: &mut Option<BoxFuture<'_, T>>) -> T {
     let Some(future) = slot else { return std::future::pending().await };
     let output = future.await;
@@ -259,6 +269,7 @@ async fn next<T>(slot: &mut Option<BoxFuture<'_, T>>) -> T {
     output
 }
 
+/// Sleeps until `time`, or for ever if it is `None`.
 async fn reach(time: Option<Instant>) {
     match time {
         Some(time) => sleep_until(time).await,
