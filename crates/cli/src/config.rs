@@ -87,7 +87,7 @@ impl Config {
 pub struct Layers {
     merged: Table,
     /// Variables that look like ours and are not.
-    pub strays: Vec<String>,
+    pub ignored_variables: Vec<String>,
 }
 
 impl Layers {
@@ -129,7 +129,7 @@ impl Layers {
                     || first.contains("_port_")
                     || value.starts_with("tcp://");
                 let Some(meant) = nearest(first, KEYS).filter(|_| !is_a_service) else {
-                    self.strays.push(name.clone());
+                    self.ignored_variables.push(name.clone());
                     continue;
                 };
                 let nested = if meant == "defaults" { "__…" } else { "" };

@@ -14,7 +14,7 @@ pub struct Interrupt(Arc<AtomicBool>);
 
 impl Interrupt {
     /// Never returns once a signal has come, and leaves the exit to the last words.
-    pub fn give_way(&self) {
+    pub fn park_if_signaled(&self) {
         while self.0.load(SeqCst) {
             thread::park();
         }
@@ -22,20 +22,20 @@ impl Interrupt {
 }
 
 /// At SIGINT or SIGTERM, from now on, runs `last_words` on a thread of its own and exits with 1.
-pub fn on_interrupt(last_words: impl FnOnce() + Send + 'static) -> io::Result<Interrupt> {
+pub fn on_interrupt(before_exit: impl FnOnce() + Send + 'static) -> io::Result<Interrupt> {
     // The flag comes first, so that no signal wakes the thread without setting it.
-    let has_come = Arc::<AtomicBool>::default();
+    let is_signaled = Arc::<AtomicBool>::default();
     for signal in SIGNALS {
-        signal_hook::flag::register(signal, Arc::clone(&has_come))?;
+        signal_hook::flag::register(signal, Arc::clone(&is_signaled))?;
     }
     let mut signals = Signals::new(SIGNALS)?;
-    let came_early = has_come.load(SeqCst);
+    let came_early = is_signaled.load(SeqCst);
     thread::Builder::new().spawn(move || {
         if !came_early {
             signals.forever().next();
         }
-        last_words();
+        before_exit();
         process::exit(1)
     })?;
-    Ok(Interrupt(has_come))
+    Ok(Interrupt(is_signaled))
 }

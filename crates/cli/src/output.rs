@@ -14,11 +14,11 @@ pub fn json(value: &impl Serialize) -> io::Result<()> {
 }
 
 pub fn json_text(json: &str) -> io::Result<()> {
-    line(&harmless_json(json))
+    line(&sanitize_json(json))
 }
 
 /// JSON has escaped the controls below space. Some terminals obey those above tilde too.
-pub fn harmless_json(json: &str) -> String {
+pub fn sanitize_json(json: &str) -> String {
     escape(json, |c| match c {
         '\r' => " ".into(),
         '\n' | '\t' => String::from(c),
@@ -42,7 +42,7 @@ pub fn line(text: &str) -> io::Result<()> {
 pub fn note(text: &str) {
     for line in text.lines() {
         // There is nowhere left to report that this failed.
-        let _ = writeln!(io::stderr(), "{}", harmless(line));
+        let _ = writeln!(io::stderr(), "{}", sanitize(line));
     }
 }
 
@@ -51,7 +51,7 @@ pub fn table<const N: usize>(
     header: [&str; N],
     rows: impl IntoIterator<Item = [String; N]>,
 ) -> io::Result<()> {
-    let mut rows = rows.into_iter().map(|row| row.map(|cell| harmless(&cell))).peekable();
+    let mut rows = rows.into_iter().map(|row| row.map(|cell| sanitize(&cell))).peekable();
     if !io::stdout().is_terminal() || rows.peek().is_none() {
         let mut out = io::BufWriter::new(io::stdout().lock());
         rows.try_for_each(|row| writeln!(out, "{}", row.join("\t")))?;
@@ -83,7 +83,7 @@ pub fn brief_error(error: &str) -> String {
     brief(shown.into())
 }
 
-pub fn harmless(text: &str) -> String {
+pub fn sanitize(text: &str) -> String {
     escape(text, |c| c.escape_default().to_string())
 }
 

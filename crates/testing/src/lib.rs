@@ -13,31 +13,31 @@ pub struct Cluster {
     pub port: u16,
     dir: PathBuf,
     /// Removes the cluster when its input ends, and so even if this process is killed.
-    keeper: Child,
+    cleaner: Child,
 }
 
 impl Cluster {
     /// `settings` are lines for `postgresql.conf`.
     pub fn start(settings: &[&str]) -> Self {
-        Self::keep(|dir, port| script(&[&["create", dir, port], settings].concat()))
+        Self::create_with(|dir, port| script(&[&["create", dir, port], settings].concat()))
     }
 
     /// A standby of this cluster, with the `application_name` of `standby`.
     pub fn start_standby(&self) -> Self {
-        Self::keep(|dir, port| script(&["standby", dir, port, &self.port.to_string()]))
+        Self::create_with(|dir, port| script(&["standby", dir, port, &self.port.to_string()]))
     }
 
     /// PgBouncer in transaction mode, in front of this cluster.
     pub fn start_pooler(&self) -> Self {
-        Self::keep(|dir, port| script(&["pooler", dir, port, &self.port.to_string()]))
+        Self::create_with(|dir, port| script(&["pooler", dir, port, &self.port.to_string()]))
     }
 
-    fn keep(create: impl FnOnce(&str, &str) -> String) -> Self {
+    fn create_with(create: impl FnOnce(&str, &str) -> String) -> Self {
         let dir = tempfile::Builder::new().prefix("millpond-postgres-").tempdir().unwrap().keep();
-        let mut keeper = Command::new(SCRIPT);
-        let keeper = keeper.arg("keep").arg(&dir).stdin(Stdio::piped()).stdout(Stdio::null());
-        let keeper = keeper.stderr(Stdio::null()).spawn().unwrap();
-        let cluster = Self { port: free_port(), dir, keeper };
+        let mut cleaner = Command::new(SCRIPT);
+        let cleaner = cleaner.arg("keep").arg(&dir).stdin(Stdio::piped()).stdout(Stdio::null());
+        let cleaner = cleaner.stderr(Stdio::null()).spawn().unwrap();
+        let cluster = Self { port: free_port(), dir, cleaner };
         create(cluster.dir.to_str().unwrap(), &cluster.port.to_string());
         cluster
     }
@@ -68,8 +68,8 @@ impl Cluster {
 
 impl Drop for Cluster {
     fn drop(&mut self) {
-        drop(self.keeper.stdin.take());
-        let _ = self.keeper.wait();
+        drop(self.cleaner.stdin.take());
+        let _ = self.cleaner.wait();
     }
 }
 

@@ -48,7 +48,7 @@ impl Check {
             output::json(&json!({"logs": findings.iter().map(to_json).collect::<Vec<_>>()}))
         } else {
             let lines = findings.iter().flat_map(|finding| describe(finding, self.repair));
-            lines.into_iter().try_for_each(|line| output::line(&output::harmless(&line)))
+            lines.into_iter().try_for_each(|line| output::line(&output::sanitize(&line)))
         };
         if !self.repair && findings.iter().any(|finding| !finding.report.damage.is_empty()) {
             let advice =
@@ -65,13 +65,13 @@ fn describe(Finding { dir, holds, report, original }: &Finding, is_repaired: boo
         Holds::Topic(name) => (format!("topic {name:?}"), "message"),
         Holds::Messages => (dir.display().to_string(), "message"),
     };
-    let verdict = match (report.damage.is_empty(), is_repaired) {
+    let status = match (report.damage.is_empty(), is_repaired) {
         (true, _) => "ok",
         (false, true) => "repaired",
         (false, false) => "DAMAGED",
     };
     let mut lines =
-        vec![format!("{title}: {verdict}, {} intact", output::count(report.entries, noun))];
+        vec![format!("{title}: {status}, {} intact", output::count(report.entries, noun))];
     if report.has_torn_tail {
         lines.push("  it ends with a write that was never confirmed, which is dropped".into());
     }

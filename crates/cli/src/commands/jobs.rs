@@ -284,6 +284,6 @@ impl Why {
             ),
             (_, state) => format!("it is {state}"),
         };
-        session.show(&message, || output::line(&output::harmless(&answer)))
+        session.show(&message, || output::line(&output::sanitize(&answer)))
     }
 }

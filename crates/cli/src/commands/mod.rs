@@ -118,9 +118,9 @@ impl Session {
     }
 
     /// Reports how many messages a command has changed.
-    fn show_count(&self, did: &str, count: u64) -> Done {
+    fn show_count(&self, action: &str, count: u64) -> Done {
         let reply = millpond_core::json::api::CountReply { count };
-        self.show(&reply, || output::line(&format!("{did} {}", output::count(count, "message"))))
+        self.show(&reply, || output::line(&format!("{action} {}", output::count(count, "message"))))
     }
 }
 
@@ -137,7 +137,7 @@ fn confirm(question: &str, is_confirmed: bool) -> Done {
     if is_confirmed || !io::stdin().is_terminal() {
         return Ok(());
     }
-    write!(io::stderr(), "{} [y/N] ", output::harmless(question))?;
+    write!(io::stderr(), "{} [y/N] ", output::sanitize(question))?;
     let mut answer = String::new();
     io::stdin().read_line(&mut answer)?;
     match answer.trim().to_lowercase().as_str() {

@@ -72,11 +72,11 @@ pub fn check(url: &str, as_json: bool) -> Done {
             output::json(&json!({"checks": findings}))
         } else {
             findings.iter().try_for_each(|finding| {
-                let verdict = if finding.dangers.is_empty() { "ok" } else { "DANGER" };
-                output::line(&format!("{}: {verdict}", finding.check))?;
+                let status = if finding.dangers.is_empty() { "ok" } else { "DANGER" };
+                output::line(&format!("{}: {status}", finding.check))?;
                 let mut dangers = finding.dangers.iter();
                 dangers
-                    .try_for_each(|danger| output::line(&format!("  {}", output::harmless(danger))))
+                    .try_for_each(|danger| output::line(&format!("  {}", output::sanitize(danger))))
             })
         };
         match findings.iter().map(|finding| finding.dangers.len() as u64).sum() {

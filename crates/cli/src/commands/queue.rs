@@ -187,11 +187,11 @@ impl Command {
             // The API would create the queue. Here that would hide a slip, while the real one runs on.
             Self::Pause { queue } => {
                 broker.queue(&queue).await?;
-                did(session, "paused", &broker.pause(&queue).await?)
+                show_action(session, "paused", &broker.pause(&queue).await?)
             }
             Self::Resume { queue } => {
                 broker.queue(&queue).await?;
-                did(session, "resumed", &broker.resume(&queue).await?)
+                show_action(session, "resumed", &broker.resume(&queue).await?)
             }
             Self::Purge { queue, state, yes, .. } => {
                 let kind = state.map_or(String::new(), |state| format!("{state} "));
@@ -211,7 +211,7 @@ impl Command {
             }
             Self::Delete { queue, yes } => {
                 confirm(&format!("Remove {queue:?} and all its messages for good?"), yes)?;
-                did(session, "deleted", &broker.delete_queue(&queue).await?)
+                show_action(session, "deleted", &broker.delete_queue(&queue).await?)
             }
         }
     }
@@ -253,7 +253,7 @@ fn show(session: &Session, queue: &Queue) -> Done {
     })
 }
 
-fn did(session: &Session, what: &str, queue: &Queue) -> Done {
+fn show_action(session: &Session, what: &str, queue: &Queue) -> Done {
     session.show(queue, || output::line(&format!("{what} {}", queue.name)))
 }
 

@@ -115,9 +115,15 @@ impl Command {
                 show(session, &broker.set_schedule(&set.name, new).await?)
             }
             Self::Preview(preview) => preview.run(session.json),
-            Self::Pause { name } => did(session, "paused", &broker.pause_schedule(&name).await?),
-            Self::Resume { name } => did(session, "resumed", &broker.resume_schedule(&name).await?),
-            Self::Delete { name } => did(session, "deleted", &broker.delete_schedule(&name).await?),
+            Self::Pause { name } => {
+                show_action(session, "paused", &broker.pause_schedule(&name).await?)
+            }
+            Self::Resume { name } => {
+                show_action(session, "resumed", &broker.resume_schedule(&name).await?)
+            }
+            Self::Delete { name } => {
+                show_action(session, "deleted", &broker.delete_schedule(&name).await?)
+            }
         }
     }
 }
@@ -168,6 +174,6 @@ fn show(session: &Session, schedule: &Schedule) -> Done {
     })
 }
 
-fn did(session: &Session, what: &str, schedule: &Schedule) -> Done {
+fn show_action(session: &Session, what: &str, schedule: &Schedule) -> Done {
     session.show(schedule, || output::line(&format!("{what} {}", schedule.name)))
 }

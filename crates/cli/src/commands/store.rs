@@ -33,17 +33,17 @@ pub async fn as_messages(
     // Ctrl-C also ends the other end of a pipe, perhaps in the middle of a line. That must not pass
     // for a last line, nor for success.
     let store = async |lines: &[Line]| {
-        interrupt.give_way();
-        let note = |which: usize| {
+        interrupt.park_if_signaled();
+        let record_progress = |which: usize| {
             reached.lock().unwrap_or_else(PoisonError::into_inner)[which] =
                 lines[lines.len() - 1].number
         };
-        note(1);
-        store(lines).await.inspect(|()| note(0))
+        record_progress(1);
+        store(lines).await.inspect(|()| record_progress(0))
     };
     let outcome = all(lines, "sending", store).await;
-    interrupt.give_way();
-    outcome.map_err(|Stop { fault, stored, is_in_doubt }| {
+    interrupt.park_if_signaled();
+    outcome.map_err(|StoreError { fault, stored, is_in_doubt }| {
         let sent = output::count(stored, "message");
         let rest = if is_in_doubt {
             "perhaps those too, and none after them"
@@ -55,7 +55,7 @@ pub async fn as_messages(
 }
 
 /// Why not all lines were stored.
-pub struct Stop {
+pub struct StoreError {
     /// It names the line.
     pub fault: String,
     pub stored: u64,
@@ -68,13 +68,13 @@ pub async fn all(
     mut lines: Lines,
     doing: &'static str,
     store: impl AsyncFn(&[Line]) -> millpond::Result<()>,
-) -> Result<u64, Stop> {
+) -> Result<u64, StoreError> {
     // A pipe's other end may be drawing a bar of its own, or asking for the lines.
     let bar = lines.size.map_or_else(progress::none, |size| progress::bytes(doing, Some(size)));
     let mut stored = 0;
     loop {
         let batch =
-            lines.next_batch().map_err(|fault| Stop { fault, stored, is_in_doubt: false })?;
+            lines.next_batch().map_err(|fault| StoreError { fault, stored, is_in_doubt: false })?;
         if batch.is_empty() {
             return Ok(stored);
         }
@@ -88,9 +88,13 @@ pub async fn all(
             let is_in_doubt = error.is_in_doubt();
             let (first, last) = (part[0].number, part[part.len() - 1].number);
             if first == last {
-                return Err(Stop { fault: format!("line {first}: {error}"), stored, is_in_doubt });
+                return Err(StoreError {
+                    fault: format!("line {first}: {error}"),
+                    stored,
+                    is_in_doubt,
+                });
             } else if is_in_doubt {
-                return Err(Stop {
+                return Err(StoreError {
                     fault: format!("lines {first} to {last}: {error}"),
                     stored,
                     is_in_doubt,

@@ -136,7 +136,7 @@ fn print(session: &Session, events: &Events) -> Done {
             output::line(&format!(
                 "{}\t{}",
                 event.offset,
-                output::harmless(&output::body(&event.body))
+                output::sanitize(&output::body(&event.body))
             ))
         };
         session.show(event, plain)
@@ -301,12 +301,12 @@ fn show(session: &Session, topic: &Topic) -> Done {
             output::line("")?;
         }
         output::table(["GROUP", "CURSOR", "LAG"], topic.groups.iter().map(row))?;
-        topic.groups.iter().for_each(note_troubles);
+        topic.groups.iter().for_each(warn_about_group);
         Ok(())
     })
 }
 
-fn note_troubles(Group { name, skipped, overdue, stuck, .. }: &Group) {
+fn warn_about_group(Group { name, skipped, overdue, stuck, .. }: &Group) {
     if let Some(Stuck { offset, attempt, error, .. }) = stuck {
         let (attempts, error) = (output::count((*attempt).into(), "attempt"), quote(error));
         output::note(&format!("{name:?} is stuck on offset {offset} after {attempts}: {error}"));

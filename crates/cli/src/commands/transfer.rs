@@ -68,7 +68,7 @@ async fn write(
     let bar = if is_terminal { progress::none() } else { progress::bytes("exporting", None) };
     while let Some(chunk) = export.next().await? {
         if is_terminal {
-            out.write_all(output::harmless_json(&String::from_utf8_lossy(&chunk)).as_bytes())?;
+            out.write_all(output::sanitize_json(&String::from_utf8_lossy(&chunk)).as_bytes())?;
         } else {
             out.write_all(&chunk)?;
         }
@@ -114,12 +114,12 @@ impl Import {
         });
         let (stored, Input { has_ended, totals, .. }) = (stored.await, input.get());
         let fault = match stored {
-            Err(stop) if stop.is_in_doubt => {
-                format!("{}\nimported {totals} before that, and perhaps some of those", stop.fault)
+            Err(error) if error.is_in_doubt => {
+                format!("{}\nimported {totals} before that, and perhaps some of those", error.fault)
             }
-            Err(stop) => format!(
+            Err(error) => format!(
                 "{}\nimported {totals} from the lines before that, and nothing after it",
-                stop.fault
+                error.fault
             ),
             Ok(_) if !has_ended => format!(
                 "the export has no `end` line, so it was cut short\nimported {totals} from what there is"

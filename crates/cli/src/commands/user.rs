@@ -173,7 +173,7 @@ fn find<'a>(users: &'a mut dyn TableLike, name: &str) -> Result<&'a mut dyn Tabl
 fn ask_password(name: &str) -> Result<String, Failure> {
     let password = if io::stdin().is_terminal() {
         let password =
-            rpassword::prompt_password(format!("Password for {}: ", output::harmless(name)))?;
+            rpassword::prompt_password(format!("Password for {}: ", output::sanitize(name)))?;
         if password != rpassword::prompt_password("Again: ")? {
             return Err(Failure::Failed("the passwords differ; nothing was changed".into()));
         }

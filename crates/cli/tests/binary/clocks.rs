@@ -17,10 +17,10 @@ fn is_after_tomorrow(time: &Value) -> Option<bool> {
     Some(time.as_str()?.parse::<Timestamp>().unwrap() > (SystemTime::now() + DAY).into())
 }
 
-fn hear(server: &Server, mut warnings: Vec<&str>) {
+fn wait_for_warnings(server: &Server, mut warnings: Vec<&str>) {
     let log = server.log.lock().unwrap();
     while !warnings.is_empty() {
-        let line = log.recv_timeout(PATIENCE).unwrap();
+        let line = log.recv_timeout(TEST_TIMEOUT).unwrap();
         warnings.retain(|warning| !line.contains(warning));
     }
 }
@@ -60,7 +60,7 @@ fn goes_on_and_warns(start: impl Fn() -> Server, set_clock: impl Fn(i64)) {
         }
         RATES.iter().for_each(|queue| deliver(&server, queue));
         eventually("it runs in the present", || has_run(&server, false));
-        hear(
+        wait_for_warnings(
             &server,
             vec!["1 of the schedules", "count their last deliveries", "backoffs begin again"],
         );

@@ -39,15 +39,15 @@ impl Stall {
     }
 
     /// The names of the threads that are held in a sync.
-    fn held_threads(&self) -> Vec<String> {
+    fn stalled_threads(&self) -> Vec<String> {
         let syncs = [libc::SYS_msync, libc::SYS_fsync, libc::SYS_fdatasync];
         let threads = fs::read_dir(format!("/proc/{}/task", self.pid)).unwrap().flatten();
-        let held = threads.filter_map(|thread| {
+        let stalled = threads.filter_map(|thread| {
             let read = |name| fs::read_to_string(thread.path().join(name)).ok();
             let call = read("syscall")?.split(' ').next()?.parse().ok()?;
             read("comm").filter(|_| syncs.contains(&call))
         });
-        held.collect()
+        stalled.collect()
     }
 }
 
@@ -110,8 +110,8 @@ fn health_checks_heart_beats_and_renewals_go_on_through_a_stalled_sync() {
         (0..3).for_each(|_| client.send("destination:/queue/other", "warm"));
         let stall = Stall::begin(&server);
         client.write("SEND\ndestination:/queue/other\nreceipt:stalled\n\nx\0");
-        eventually("a sync begins", || !stall.held_threads().is_empty());
-        if !stall.held_threads().iter().any(|name| name.starts_with("millpond-comm")) {
+        eventually("a sync begins", || !stall.stalled_threads().is_empty());
+        if !stall.stalled_threads().iter().any(|name| name.starts_with("millpond-comm")) {
             break stall;
         }
         drop(stall);
@@ -162,7 +162,7 @@ fn a_message_that_needs_a_new_file_holds_up_nobody_else() {
         let stall = Stall::begin(&server);
         let large = json!({"body": "x".repeat(1_000_000)}).to_string();
         let requests: Vec<_> = (0..3).map(|_| server.begin(route, &[JSON], &large)).collect();
-        eventually("a sync begins", || !stall.held_threads().is_empty());
+        eventually("a sync begins", || !stall.stalled_threads().is_empty());
         let ready = server.begin("GET /readyz", &[], "");
         (0..20).for_each(|_| expect_health(&server));
         assert!(requests.iter().all(is_unanswered));

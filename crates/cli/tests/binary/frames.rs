@@ -3,7 +3,7 @@
 use std::io::{BufRead, BufReader, Read, Write};
 use std::net::{Shutdown, TcpStream};
 
-use crate::harness::{PATIENCE, Server};
+use crate::harness::{Server, TEST_TIMEOUT};
 
 pub const UPGRADE: [&str; 4] = [
     "Connection: Upgrade",
@@ -26,7 +26,7 @@ pub struct Frame {
 impl Client {
     pub fn open(server: &Server) -> Self {
         let stream = TcpStream::connect(("127.0.0.1", server.stomp_port())).unwrap();
-        stream.set_read_timeout(Some(PATIENCE)).unwrap();
+        stream.set_read_timeout(Some(TEST_TIMEOUT)).unwrap();
         stream.set_nodelay(true).unwrap();
         Self(BufReader::new(stream))
     }

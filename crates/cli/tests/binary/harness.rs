@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 use rustix::process::{Pid, Signal, kill_process};
 use serde_json::Value;
 
-pub const PATIENCE: Duration = Duration::from_secs(30);
+pub const TEST_TIMEOUT: Duration = Duration::from_secs(30);
 pub const JSON: &str = "Content-Type: application/json";
 
 /// The binary, with no configuration from the environment, and off the usual STOMP port.
@@ -207,7 +207,7 @@ pub fn scratch() -> tempfile::TempDir {
 pub fn eventually(what: &str, mut holds: impl FnMut() -> bool) {
     let start = Instant::now();
     while !holds() {
-        assert!(start.elapsed() < PATIENCE, "never happened: {what}");
+        assert!(start.elapsed() < TEST_TIMEOUT, "never happened: {what}");
         std::thread::sleep(Duration::from_millis(10));
     }
 }

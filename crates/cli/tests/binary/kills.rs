@@ -30,7 +30,7 @@ struct Job {
     /// The last attempt that was seen at this stage.
     attempt: u32,
     /// A lease that nobody has tried to settle.
-    held: Option<String>,
+    open_receipt: Option<String>,
     /// The other jobs of its batch.
     batch: Vec<String>,
 }
@@ -46,12 +46,12 @@ fn body_of(id: &str) -> String {
 }
 
 impl Load {
-    fn note<T>(&self, note: impl FnOnce(&mut History) -> T) -> T {
-        note(&mut self.history.lock().unwrap())
+    fn with_history<T>(&self, action: impl FnOnce(&mut History) -> T) -> T {
+        action(&mut self.history.lock().unwrap())
     }
 
     fn confirm(&self, id: &str, stage: usize) {
-        self.note(|history| {
+        self.with_history(|history| {
             history.confirmations += 1;
             let job = history.jobs.get_mut(id).unwrap();
             if stage > job.stage {
@@ -64,12 +64,13 @@ impl Load {
     async fn produce(self, mut random: fastrand::Rng) -> Result<()> {
         loop {
             // Each check reads the backlog, and only finished jobs give compaction its work.
-            while self.note(|history| history.jobs.values().filter(|job| job.stage < 3).count())
+            while self
+                .with_history(|history| history.jobs.values().filter(|job| job.stage < 3).count())
                 > 200
             {
                 self.broker.check_ready().await?;
             }
-            let ids = self.note(|history| {
+            let ids = self.with_history(|history| {
                 let first = history.serial;
                 history.serial += random.u64(1..6);
                 let ids: Vec<_> = (first..history.serial).map(|n| n.to_string()).collect();
@@ -91,16 +92,17 @@ impl Load {
             for delivery in &deliveries {
                 assert_eq!(delivery.body, body_of(&delivery.id).as_bytes());
                 self.confirm(&delivery.id, stage);
-                self.note(|history| {
+                self.with_history(|history| {
                     assert!(
                         history.receipts.insert(delivery.receipt.clone()),
                         "a receipt came twice"
                     );
                     let job = history.jobs.get_mut(&delivery.id).unwrap();
                     assert_eq!(job.stage, stage, "an acked job came back");
-                    assert!(job.held.is_none(), "a job was leased twice");
+                    assert!(job.open_receipt.is_none(), "a job was leased twice");
                     assert!(delivery.attempt > job.attempt, "an attempt was forgotten");
-                    (job.attempt, job.held) = (delivery.attempt, Some(delivery.receipt.clone()));
+                    (job.attempt, job.open_receipt) =
+                        (delivery.attempt, Some(delivery.receipt.clone()));
                 });
             }
             for delivery in deliveries {
@@ -110,10 +112,10 @@ impl Load {
     }
 
     async fn settle(&self, id: &str, stage: usize, succeeds: bool) -> Result<()> {
-        let receipt = self.note(|history| {
+        let receipt = self.with_history(|history| {
             let job = history.jobs.get_mut(id).unwrap();
             job.may_be_at = stage + usize::from(succeeds);
-            job.held.take().unwrap()
+            job.open_receipt.take().unwrap()
         });
         let (queue, commit) = (QUEUES[stage - 1], Commit::new());
         let commit = match (succeeds, stage) {
@@ -145,7 +147,7 @@ impl Load {
             }
         }
         let mut leased = Vec::new();
-        self.note(|history| {
+        self.with_history(|history| {
             assert!(found.keys().all(|id| history.jobs.contains_key(id)), "an acked job came back");
             let was_seen = |id: &String| history.jobs.get(id).is_none_or(|job| job.stage > 0);
             let stored: HashSet<_> = history
@@ -173,18 +175,18 @@ impl Load {
                     "an attempt was forgotten"
                 );
                 assert!(
-                    job.held.is_none() || message.state == State::Leased,
+                    job.open_receipt.is_none() || message.state == State::Leased,
                     "a lease was forgotten"
                 );
                 (job.stage, job.may_be_at, job.attempt) = (*stage, *stage, message.attempt);
                 if message.state == State::Leased {
-                    leased.push((id.clone(), *stage, job.held.is_some()));
+                    leased.push((id.clone(), *stage, job.open_receipt.is_some()));
                 }
                 true
             });
         });
-        for (id, stage, is_held) in leased {
-            if is_held {
+        for (id, stage, has_receipt) in leased {
+            if has_receipt {
                 self.settle(&id, stage, true).await.expect("a receipt outlives a kill");
             } else {
                 // Its reply died with the server.

@@ -50,9 +50,9 @@ fn peak_mib(server: &Server) -> usize {
 }
 
 /// What it says before it closes, or resets.
-fn last_words(mut stream: TcpStream) -> String {
+fn read_until_closed(mut stream: TcpStream) -> String {
     let mut bytes = Vec::new();
-    stream.set_read_timeout(Some(PATIENCE)).unwrap();
+    stream.set_read_timeout(Some(TEST_TIMEOUT)).unwrap();
     let ended = stream.read_to_end(&mut bytes);
     assert!(
         !ended.is_err_and(|error| error.kind() == std::io::ErrorKind::WouldBlock),
@@ -78,7 +78,7 @@ fn connections() {
     late.refused("max_connections");
     let crowd: Vec<_> = (0..200).map(|_| server.connect()).collect();
     bystander.is_served();
-    crowd.into_iter().for_each(|stream| drop(last_words(stream)));
+    crowd.into_iter().for_each(|stream| drop(read_until_closed(stream)));
     drop(within);
     eventually("there is room again", || server.http("GET /api/queues", &[], "").status == 200);
 }
@@ -191,8 +191,10 @@ fn bytes_in_flight_through_every_protocol() {
         bystander.is_served();
         server.api("POST /api/queues/q/send", r#"{"body":"small"}"#);
         hogs.iter().for_each(|hog| drop(hog.shutdown(std::net::Shutdown::Write)));
-        let refused =
-            hogs.drain(..).map(last_words).filter(|words| words.contains("max_bytes_in_flight"));
+        let refused = hogs
+            .drain(..)
+            .map(read_until_closed)
+            .filter(|words| words.contains("max_bytes_in_flight"));
         assert!(refused.count() >= 40);
         eventually("the room is back", || server.metric("millpond_bytes_in_flight") == Some(0.0));
     }
@@ -239,11 +241,11 @@ fn slow_senders() {
     let length = format!("Content-Length: {}", 11 * MIB);
     let paused = server.begin("POST /api/queues/q/send", &[JSON, &length], vec![b' '; 10 * MIB]);
     let waiting = server.begin("POST /api/queues/q/receive", &[JSON], r#"{"wait":600}"#);
-    let (mut typist, _) = Client::ttmp(&server);
-    typist.write("SEND /queue/q\n\nstill thinking");
+    let (mut ttmp_client, _) = Client::ttmp(&server);
+    ttmp_client.write("SEND /queue/q\n\nstill thinking");
 
-    assert_eq!(last_words(silent), "");
-    for words in [head, body, paused].map(last_words) {
+    assert_eq!(read_until_closed(silent), "");
+    for words in [head, body, paused].map(read_until_closed) {
         assert!(
             words.starts_with("HTTP/1.1 408") && words.contains("slow_client_timeout"),
             "{words}"
@@ -251,7 +253,7 @@ fn slow_senders() {
     }
     frame.refused("slow_client_timeout");
     bystander.is_served();
-    typist.ok("");
+    ttmp_client.ok("");
     assert!(Reply::read(waiting).body.contains("still thinking"));
 }
 
@@ -260,8 +262,9 @@ fn sizes_headers_nesting_and_transactions() {
     let dir = scratch();
     let (server, mut bystander) = start(&dir, &[]);
     let (before, send) = (peak_mib(&server), "POST /api/queues/q/send");
-    let refusal =
-        |request, headers: &[&str], body: &str| last_words(server.begin(request, headers, body));
+    let refusal = |request, headers: &[&str], body: &str| {
+        read_until_closed(server.begin(request, headers, body))
+    };
     assert!(refusal(send, &[JSON, "Content-Length: 1342177280"], "").starts_with("HTTP/1.1 413"));
     assert!(
         refusal(send, &[JSON, &format!("Long: {}", "x".repeat(640 << 10))], "")

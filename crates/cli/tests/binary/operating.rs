@@ -70,15 +70,15 @@ fn metrics_of_many_queues_are_bounded_add_up_and_name_those_in_trouble() {
         server.api("POST /api/commit", &commit.to_string());
     };
     // How many series there are of a kind, and their sum.
-    let tally = |name: &str, label: &str| {
+    let count_and_sum = |name: &str, label: &str| {
         let text = server.http("GET /metrics", &[], "").body;
         let series = text.lines().filter(|line| line.starts_with(name) && line.contains(label));
         let values = series.map(|line| line.rsplit(' ').next().unwrap().parse::<f64>().unwrap());
         values.fold((0, 0.0), |(count, sum), value| (count + 1, sum + value))
     };
     send_to_each();
-    assert_eq!(tally("millpond_messages{", "ready"), (1001, 3000.0));
-    assert_eq!(tally("millpond_sent_total{", ""), (1001, 3000.0));
+    assert_eq!(count_and_sum("millpond_messages{", "ready"), (1001, 3000.0));
+    assert_eq!(count_and_sum("millpond_sent_total{", ""), (1001, 3000.0));
 
     let job = server.api("POST /api/queues/q2998/receive", "{}");
     let nack = serde_json::json!({"receipts": [job["messages"][0]["receipt"]], "dead": true});
@@ -92,9 +92,9 @@ fn metrics_of_many_queues_are_bounded_add_up_and_name_those_in_trouble() {
     ] {
         assert_eq!(server.metric(&format!("millpond_{series}")), Some(1.0), "{series}");
     }
-    assert_eq!(tally("millpond_messages{", ""), (4004, 6000.0));
-    assert_eq!(tally("millpond_sent_total{", ""), (1002, 6000.0));
-    assert_eq!(tally("millpond_wait_seconds_count{", ""), (1002, 2.0));
+    assert_eq!(count_and_sum("millpond_messages{", ""), (4004, 6000.0));
+    assert_eq!(count_and_sum("millpond_sent_total{", ""), (1002, 6000.0));
+    assert_eq!(count_and_sum("millpond_wait_seconds_count{", ""), (1002, 2.0));
 
     // A counter that fell would be taken for a restart.
     let others = server.metric(r#"millpond_sent_total{queue=""}"#);

@@ -249,7 +249,9 @@ fn a_reader_that_is_away_loses_nothing_and_is_named_in_the_log_and_the_metrics()
         assert_eq!(server.api("GET /api/topics/t/groups/away", "")["lag"], 2);
         assert_eq!(server.metric(r#"millpond_group_overdue{topic="t",group="away"}"#), Some(2.0));
         let log = server.log.lock().unwrap();
-        while !log.recv_timeout(PATIENCE).unwrap().contains(r#"group "away" keeps 2 messages"#) {}
+        while !log.recv_timeout(TEST_TIMEOUT).unwrap().contains(r#"group "away" keeps 2 messages"#)
+        {
+        }
         assert_eq!(
             server.cli(&["tail", "t", "--group", "away", "--until-end"]).ok(),
             "0\ta\n1\tb\n"

@@ -13,7 +13,7 @@ use crate::fixture::*;
 const RENEWAL: ExtensionKind = Renewal { most: Limit::Unlimited };
 
 /// Up to four hours in all.
-fn asking(kind: ExtensionKind, wish: Wish) -> CappedExtension {
+fn capped(kind: ExtensionKind, wish: Wish) -> CappedExtension {
     CappedExtension { wish, longest: (4 * HOUR).into(), gap: Limit::Unlimited, kind }
 }
 
@@ -30,22 +30,22 @@ conformance! {
     async fn a_capped_extension_keeps_to_each_of_its_caps(pond) {
         pond.put("job").await;
         let job = pond.take_with(Receive::new().lease(HOUR)).await;
-        let beat = asking(Heartbeat, More(HOUR));
+        let beat = capped(Heartbeat, More(HOUR));
         assert_eq!(extend(&pond, &job, beat).await, Some(2));
-        assert_eq!(extend(&pond, &job, asking(Heartbeat, FromNow(HOUR))).await, Some(2));
+        assert_eq!(extend(&pond, &job, capped(Heartbeat, FromNow(HOUR))).await, Some(2));
         assert_eq!(extend(&pond, &job, CappedExtension { gap: HOUR.into(), ..beat }).await, Some(1));
         pond.restart().await;
         // The gap took away nothing that was granted.
         assert_eq!(extend(&pond, &job, beat).await, Some(4));
         assert_eq!(extend(&pond, &job, beat).await, Some(4));
-        assert_eq!(extend(&pond, &job, asking(RENEWAL, More(HOUR))).await, None);
+        assert_eq!(extend(&pond, &job, capped(RENEWAL, More(HOUR))).await, None);
 
         let twice = Renewal { most: 2.into() };
-        assert_eq!(extend(&pond, &job, asking(twice, FromNow(HOUR))).await, Some(1));
-        assert_eq!(extend(&pond, &job, asking(twice, FromNow(9 * HOUR))).await, Some(4));
-        assert_eq!(extend(&pond, &job, asking(twice, FromNow(HOUR))).await, None);
-        let held = pond.message(Q, &job.id).await.unwrap();
-        assert_eq!((held.extensions, held.lease), (2, (4 * HOUR).into()));
+        assert_eq!(extend(&pond, &job, capped(twice, FromNow(HOUR))).await, Some(1));
+        assert_eq!(extend(&pond, &job, capped(twice, FromNow(9 * HOUR))).await, Some(4));
+        assert_eq!(extend(&pond, &job, capped(twice, FromNow(HOUR))).await, None);
+        let leased = pond.message(Q, &job.id).await.unwrap();
+        assert_eq!((leased.extensions, leased.lease), (2, (4 * HOUR).into()));
 
         pond.set(SettingsChange::new().timeout(2 * HOUR)).await;
         assert_eq!(extend(&pond, &job, beat).await, Some(2));
@@ -75,7 +75,7 @@ conformance! {
         let first = pond.take_with(Receive::new().lease(HOUR)).await;
         let (message, stale) = pond.owner().holding(Q, &id).await.unwrap();
         assert_eq!(message, first.message);
-        let beat = asking(Heartbeat, More(HOUR));
+        let beat = capped(Heartbeat, More(HOUR));
         extend(&pond, &first, CappedExtension { gap: BRIEF.into(), ..beat }).await;
         assert_eq!(pond.take_with(Receive::new().lease(HOUR)).await.attempt, 2);
         let extended = pond.owner().extend_capped(Q, &stale.unwrap(), beat).await;

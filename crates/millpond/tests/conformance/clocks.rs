@@ -25,7 +25,7 @@ async fn eventually(pond: &Fixture, what: &str, holds: impl AsyncFn() -> bool) {
             pond.let_pass(BRIEF).await;
         }
     };
-    tokio::time::timeout(PATIENCE, wait).await.expect(what);
+    tokio::time::timeout(TEST_TIMEOUT, wait).await.expect(what);
 }
 
 /// When the job's lease, delay or backoff is over.
@@ -121,7 +121,7 @@ conformance! {
 
         pond.set_clock(2);
         for group in ["failed", "leased"] {
-            let polled = pond.poll(T, group, Poll::new().wait(PATIENCE)).await.unwrap();
+            let polled = pond.poll(T, group, Poll::new().wait(TEST_TIMEOUT)).await.unwrap();
             assert_eq!(polled.messages.first().map(|event| event.attempt), Some(2), "group {group}");
         }
     }
@@ -133,7 +133,7 @@ conformance! {
         pond.configure_group(T, "g", GroupChange::new().max_attempts(5)).await.unwrap();
         pond.poll(T, "g", Poll::new().lease(20 * BRIEF)).await.unwrap();
         put_right(&mut pond, true).await;
-        let polled = pond.poll(T, "g", Poll::new().wait(PATIENCE)).await.unwrap();
+        let polled = pond.poll(T, "g", Poll::new().wait(TEST_TIMEOUT)).await.unwrap();
         assert_eq!(polled.messages.first().map(|event| event.attempt), Some(2));
     }
 

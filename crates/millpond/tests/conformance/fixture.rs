@@ -12,7 +12,7 @@ pub const BRIEF: Duration = Duration::from_millis(50);
 /// For what must not pass during a test.
 pub const HOUR: Duration = Duration::from_hours(1);
 /// A wait that only a failure uses up.
-pub const PATIENCE: Duration = Duration::from_secs(30);
+pub const TEST_TIMEOUT: Duration = Duration::from_secs(30);
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Engine {
@@ -109,7 +109,7 @@ impl Fixture {
     }
 
     pub async fn take_with(&self, request: Receive) -> Delivery {
-        self.receive(Q, request.wait(PATIENCE)).await.unwrap().pop().expect("no message came")
+        self.receive(Q, request.wait(TEST_TIMEOUT)).await.unwrap().pop().expect("no message came")
     }
 
     /// All that is ready now.
@@ -152,7 +152,7 @@ impl Fixture {
     /// Returns once `length` has passed on the broker's own clock.
     pub async fn let_pass(&self, length: Duration) {
         self.send("clock", NewMessage::new("").delay(length)).await.unwrap();
-        let rung = self.receive("clock", Receive::new().wait(PATIENCE)).await.unwrap();
+        let rung = self.receive("clock", Receive::new().wait(TEST_TIMEOUT)).await.unwrap();
         self.ack("clock", [&rung[0].receipt]).await.unwrap();
     }
 

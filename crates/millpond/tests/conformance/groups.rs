@@ -22,19 +22,19 @@ async fn poll(pond: &Broker, max: usize) -> Vec<Event> {
 
 /// Waits for one message.
 async fn next(pond: &Broker) -> Event {
-    let polled = pond.poll(T, G, Poll::new().max(1).lease(HOUR).wait(PATIENCE)).await;
+    let polled = pond.poll(T, G, Poll::new().max(1).lease(HOUR).wait(TEST_TIMEOUT)).await;
     polled.unwrap().messages.remove(0)
 }
 
 /// Polls, and lets the leases lapse.
 async fn let_lapse(pond: &Fixture, max: usize) -> Vec<Event> {
-    let held = pond.poll(T, G, Poll::new().max(max).lease(BRIEF)).await.unwrap().messages;
+    let leased = pond.poll(T, G, Poll::new().max(max).lease(BRIEF)).await.unwrap().messages;
     pond.let_pass(BRIEF).await;
-    held
+    leased
 }
 
 /// Each one's offset and attempt.
-fn tries(events: &[Event]) -> Vec<(u64, u32)> {
+fn offsets_and_attempts(events: &[Event]) -> Vec<(u64, u32)> {
     events.iter().map(|event| (event.offset, event.attempt)).collect()
 }
 
@@ -83,11 +83,11 @@ conformance! {
         let Group { lag, overdue, skipped, .. } = group(&pond).await;
         assert_eq!((start(&pond).await, lag, overdue, skipped), (0, 10, 10, 0));
 
-        let held = poll(&pond, 10).await;
-        assert_eq!(held.len(), 10);
-        ack(&pond, &held[1..]).await;
+        let leased = poll(&pond, 10).await;
+        assert_eq!(leased.len(), 10);
+        ack(&pond, &leased[1..]).await;
         assert_eq!(start(&pond).await, 0);
-        ack(&pond, &held[..1]).await;
+        ack(&pond, &leased[..1]).await;
         assert_eq!((start(&pond).await, group(&pond).await.overdue), (6, 0));
         assert_eq!(pond.read(T, Seek::Start, Poll::new()).await.unwrap().messages[0].offset, 6);
         pond.delete_group(T, "other").await.unwrap();
@@ -103,7 +103,7 @@ conformance! {
         pond.seek(T, G, Seek::Offset(4)).await.unwrap();
         assert_eq!(skipped(&pond).await, 9);
         let polled = pond.poll(T, G, Poll::new()).await.unwrap();
-        assert_eq!((polled.skipped, tries(&polled.messages)), (5, vec![(9, 1)]));
+        assert_eq!((polled.skipped, offsets_and_attempts(&polled.messages)), (5, vec![(9, 1)]));
         ack(&pond, &polled.messages).await;
 
         pond.configure_topic(T, RetentionChange::new().retain_for(BRIEF).drop_unread(true)).await.unwrap();
@@ -123,7 +123,7 @@ conformance! {
         nack(&pond, &next(&pond).await, Nack::new()).await;
         assert_eq!(stuck(&pond).await, Some((0, 1, "nacked".into())));
         let second = poll(&pond, 1).await;
-        assert_eq!(tries(&second), [(0, 2)]);
+        assert_eq!(offsets_and_attempts(&second), [(0, 2)]);
         let began = std::time::Instant::now();
         nack(&pond, &second[0], Nack::new().error("boom")).await;
         let third = next(&pond).await;
@@ -139,34 +139,34 @@ conformance! {
         // A lower backoff counts at once.
         set(&pond, GroupChange::new().backoff(ZERO, ZERO)).await;
         let all = poll(&pond, 10).await;
-        assert_eq!(tries(&all), [(0, 4), (1, 1), (2, 1), (3, 1)]);
+        assert_eq!(offsets_and_attempts(&all), [(0, 4), (1, 1), (2, 1), (3, 1)]);
         ack(&pond, &all[..1]).await;
         assert_eq!(stuck(&pond).await, None);
     }
 
     async fn messages_come_again_by_offset_and_a_release_uses_no_attempt(pond) {
         publish(&pond, 0..4).await;
-        let held = poll(&pond, 3).await;
-        pond.release_events(T, G, [&held[2].receipt], ZERO).await.unwrap();
+        let leased = poll(&pond, 3).await;
+        pond.release_events(T, G, [&leased[2].receipt], ZERO).await.unwrap();
         pond.let_pass(BRIEF).await;
-        nack(&pond, &held[1], Nack::new()).await;
+        nack(&pond, &leased[1], Nack::new()).await;
         pond.let_pass(BRIEF).await;
-        pond.release_events(T, G, [&held[0].receipt], ZERO).await.unwrap();
+        pond.release_events(T, G, [&leased[0].receipt], ZERO).await.unwrap();
         for expected in [(0, 1), (1, 2), (2, 1), (3, 1)] {
-            assert_eq!(tries(&poll(&pond, 1).await), [expected]);
+            assert_eq!(offsets_and_attempts(&poll(&pond, 1).await), [expected]);
         }
     }
 
     async fn a_group_that_has_acked_past_a_failure_is_not_held_back_by_it(pond) {
         set(&pond, GroupChange::new().backoff(HOUR, HOUR)).await;
         publish(&pond, 0..5).await;
-        let held = poll(&pond, 2).await;
-        nack(&pond, &held[0], Nack::new()).await;
+        let leased = poll(&pond, 2).await;
+        nack(&pond, &leased[0], Nack::new()).await;
         assert_eq!(poll(&pond, 1).await, []);
         let broker = Broker::clone(&pond);
         let waiting = tokio::spawn(async move { next(&broker).await });
         pond.let_pass(BRIEF).await;
-        ack(&pond, &held[1..]).await;
+        ack(&pond, &leased[1..]).await;
         let woken = waiting.await.unwrap();
         assert_eq!(woken.offset, 2);
         ack(&pond, &[woken]).await;
@@ -182,7 +182,7 @@ conformance! {
         ack(&pond, &events.split_off(1)).await;
         pond.release_events(T, G, [&events[0].receipt], Default::default()).await.unwrap();
         pond.restart().await;
-        assert_eq!(tries(&poll(&pond, 10).await), [(0, 1), (3, 1)]);
+        assert_eq!(offsets_and_attempts(&poll(&pond, 10).await), [(0, 1), (3, 1)]);
     }
 
     async fn a_dead_letter_queue_can_be_worked_before_its_first_job(pond) {
@@ -207,10 +207,10 @@ conformance! {
         let poison = next(&pond).await;
         nack(&pond, &poison, Nack::new().error("poison").dead()).await;
         assert_eq!(pond.ack_events(T, G, [poison.receipt]).await.unwrap(), [Outcome::Gone]);
-        assert_eq!(tries(&let_lapse(&pond, 1).await), [(2, 1)]);
+        assert_eq!(offsets_and_attempts(&let_lapse(&pond, 1).await), [(2, 1)]);
         assert_eq!(stuck(&pond).await, Some((2, 1, "lease expired".into())));
-        assert_eq!(tries(&let_lapse(&pond, 1).await), [(2, 2)]);
-        assert_eq!(tries(&poll(&pond, 1).await), [(3, 1)]);
+        assert_eq!(offsets_and_attempts(&let_lapse(&pond, 1).await), [(2, 2)]);
+        assert_eq!(offsets_and_attempts(&poll(&pond, 1).await), [(3, 1)]);
 
         pond.restart().await;
         assert_eq!(group(&pond).await.cursor, 3);
@@ -226,7 +226,7 @@ conformance! {
         publish(&pond, 0..3).await;
         let_lapse(&pond, 10).await;
         let alone = poll(&pond, 10).await;
-        assert_eq!((tries(&alone), poll(&pond, 10).await), (vec![(0, 2)], vec![]));
+        assert_eq!((offsets_and_attempts(&alone), poll(&pond, 10).await), (vec![(0, 2)], vec![]));
         pond.extend_events(T, G, receipts(&alone), Some(BRIEF.into())).await.unwrap();
         for offset in 1..3 {
             let event = next(&pond).await;
@@ -239,16 +239,16 @@ conformance! {
     async fn last_attempts_run_alone_whatever_has_been_acked(pond) {
         set(&pond, GroupChange::new().max_attempts(2)).await;
         publish(&pond, 0..5).await;
-        let held = let_lapse(&pond, 5).await;
-        let late = |index: usize| Claims::Late(vec![held[index].receipt.clone()]);
+        let leased = let_lapse(&pond, 5).await;
+        let late = |index: usize| Claims::Late(vec![leased[index].receipt.clone()]);
         assert_eq!(pond.ack_events(T, G, late(4)).await.unwrap(), [Outcome::Ok]);
         pond.release_events(T, G, late(0), ZERO).await.unwrap();
         publish(&pond, 5..6).await;
         let first = poll(&pond, 10).await;
-        assert_eq!(tries(&first), [(0, 1)]);
+        assert_eq!(offsets_and_attempts(&first), [(0, 1)]);
         let poison = poll(&pond, 10).await;
-        assert_eq!(tries(&poison), [(1, 2)]);
-        assert_eq!(tries(&poll(&pond, 10).await), [(5, 1)]);
+        assert_eq!(offsets_and_attempts(&poison), [(1, 2)]);
+        assert_eq!(offsets_and_attempts(&poll(&pond, 10).await), [(5, 1)]);
         assert_eq!(poll(&pond, 10).await, []);
 
         pond.extend_events(T, G, receipts(&poison), Some(BRIEF.into())).await.unwrap();
@@ -263,8 +263,8 @@ conformance! {
     async fn a_restart_gives_up_no_message_whose_lease_has_time_left(pond) {
         set(&pond, GroupChange::new().max_attempts(1)).await;
         publish(&pond, 0..3).await;
-        let held = poll(&pond, 3).await;
-        for unacked in [&held[..1], &held[1..]] {
+        let leased = poll(&pond, 3).await;
+        for unacked in [&leased[..1], &leased[1..]] {
             pond.restart().await;
             assert_eq!((poll(&pond, 10).await, stuck(&pond).await), (vec![], None));
             ack(&pond, unacked).await;
@@ -284,11 +284,11 @@ conformance! {
         pond.put("").await;
         set(&pond, GroupChange::new().backoff(HOUR, HOUR)).await;
         publish(&pond, 0..2).await;
-        let (held, dead) = (poll(&pond, 1).await, Nack::new().error("boom").dead());
-        refused(pond.nack_events_with(T, G, receipts(&held), dead).await, ErrorCode::TooLarge, "max_queues");
+        let (leased, dead) = (poll(&pond, 1).await, Nack::new().error("boom").dead());
+        refused(pond.nack_events_with(T, G, receipts(&leased), dead).await, ErrorCode::TooLarge, "max_queues");
         assert_eq!((poll(&pond, 10).await, stuck(&pond).await), (vec![], Some((0, 1, "boom".into()))));
         set(&pond, GroupChange::new().backoff(ZERO, ZERO)).await;
-        assert_eq!(tries(&poll(&pond, 10).await), [(0, 2), (1, 1)]);
+        assert_eq!(offsets_and_attempts(&poll(&pond, 10).await), [(0, 2), (1, 1)]);
     }
 
     async fn an_import_configures_only_a_group_that_has_the_defaults(pond) {
@@ -318,7 +318,7 @@ conformance! {
         publish(&pond, 0..1).await;
         let_lapse(&pond, 1).await;
         let again = pond.poll(T, G, Poll::new().lease(BRIEF * 20)).await.unwrap().messages;
-        assert_eq!(tries(&again), [(0, 2)]);
+        assert_eq!(offsets_and_attempts(&again), [(0, 2)]);
         let late = Claims::Late(receipts(&again));
         refused(pond.nack_events_with(T, G, late, Nack::new().dead()).await, ErrorCode::TooLarge, "max_queues");
         assert_eq!(group(&pond).await.cursor, 0);
@@ -330,17 +330,17 @@ conformance! {
 
     async fn a_late_receipt_counts_until_the_next_attempt_begins(pond) {
         publish(&pond, 0..4).await;
-        let held = let_lapse(&pond, 4).await;
-        let late = |index: usize| Claims::Late(vec![held[index].receipt.clone()]);
-        assert_eq!(pond.ack_events(T, G, receipts(&held)).await.unwrap(), [Outcome::LeaseLost; 4]);
-        assert_eq!(tries(&poll(&pond, 1).await), [(0, 2)]);
+        let leased = let_lapse(&pond, 4).await;
+        let late = |index: usize| Claims::Late(vec![leased[index].receipt.clone()]);
+        assert_eq!(pond.ack_events(T, G, receipts(&leased)).await.unwrap(), [Outcome::LeaseLost; 4]);
+        assert_eq!(offsets_and_attempts(&poll(&pond, 1).await), [(0, 2)]);
         assert_eq!(pond.ack_events(T, G, late(0)).await.unwrap(), [Outcome::LeaseLost]);
         assert_eq!(pond.ack_events(T, G, late(1)).await.unwrap(), [Outcome::Ok]);
         assert_eq!(pond.extend_events(T, G, late(2), Some(HOUR.into())).await.unwrap(), [Outcome::Ok]);
         assert_eq!(pond.nack_events(T, G, late(3), ZERO).await.unwrap(), [Outcome::Ok]);
         assert_eq!(pond.ack_events(T, G, late(3)).await.unwrap(), [Outcome::LeaseLost]);
-        assert_eq!(tries(&poll(&pond, 10).await), [(3, 2)]);
-        ack(&pond, &held[2..3]).await;
+        assert_eq!(offsets_and_attempts(&poll(&pond, 10).await), [(3, 2)]);
+        ack(&pond, &leased[2..3]).await;
     }
 
     async fn a_groups_settings_are_checked_and_outlast_a_seek(pond) {
@@ -399,6 +399,6 @@ conformance! {
             let topic = pond.topic(topic).await.unwrap();
             assert_eq!((topic.retention.drop_unread, topic.groups[0].lag), (lag == 0, lag));
         }
-        assert_eq!(tries(&poll(&pond, 1).await), [(0, 1)]);
+        assert_eq!(offsets_and_attempts(&poll(&pond, 1).await), [(0, 1)]);
     }
 }

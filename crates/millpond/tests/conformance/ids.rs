@@ -5,19 +5,19 @@ use millpond::*;
 use crate::conformance;
 use crate::fixture::*;
 
-fn z(body: &str) -> NewMessage {
+fn with_id_z(body: &str) -> NewMessage {
     NewMessage::new(body).id("Z")
 }
 
 async fn is_duplicate(pond: &Fixture, body: &str) -> bool {
-    pond.send(Q, z(body)).await.unwrap().duplicate
+    pond.send(Q, with_id_z(body)).await.unwrap().duplicate
 }
 
 conformance! {
     async fn cancelling_frees_an_id_at_once(pond) {
         for kept in [ZERO, HOUR] {
             pond.set(SettingsChange::new().keep_finished(kept)).await;
-            pond.put(z("old").delay(HOUR)).await;
+            pond.put(with_id_z("old").delay(HOUR)).await;
             assert_eq!(pond.cancel(Q, ["Z"]).await.unwrap(), 1);
             assert!(!is_duplicate(&pond, "new").await);
             pond.restart().await;
@@ -28,20 +28,20 @@ conformance! {
 
     async fn a_kept_job_holds_its_id_for_the_dedupe_window_and_no_longer(pond) {
         pond.set(SettingsChange::new().keep_finished(HOUR).max_messages(1)).await;
-        pond.put(z("old")).await;
+        pond.put(with_id_z("old")).await;
         pond.drain().await;
         assert!(is_duplicate(&pond, "new").await);
         pond.set(SettingsChange::new().dedupe_window(ZERO)).await;
         pond.put("fills the queue").await;
-        refused(pond.send(Q, z("new")).await, ErrorCode::QueueFull, "max_messages");
+        refused(pond.send(Q, with_id_z("new")).await, ErrorCode::QueueFull, "max_messages");
         pond.drain().await;
-        let twice = pond.send_batch(Q, [z("new"), z("newer")]).await.unwrap();
+        let twice = pond.send_batch(Q, [with_id_z("new"), with_id_z("newer")]).await.unwrap();
         assert_eq!((twice[0].duplicate, twice[1].duplicate), (false, true));
         assert_eq!(pond.drain().await, ["new"]);
     }
 
     async fn a_dead_job_gives_up_its_id_and_stays_under_a_new_one(pond) {
-        pond.put_dead(z("old").key("k").header("a", "b"), "boom").await;
+        pond.put_dead(with_id_z("old").key("k").header("a", "b"), "boom").await;
         let old = pond.message(Q, "Z").await.unwrap();
         assert!(is_duplicate(&pond, "new").await);
         pond.set(SettingsChange::new().dedupe_window(ZERO)).await;
@@ -60,11 +60,11 @@ conformance! {
     async fn by_chronoqueues_rule_a_kept_job_holds_its_id(pond) {
         pond.set(SettingsChange::new().dedupe_window(ZERO).keep_finished(HOUR)).await;
         let again = async || {
-            let commit = Commit::new().send(Q, z("new")).holding_kept_ids();
+            let commit = Commit::new().send(Q, with_id_z("new")).holding_kept_ids();
             let sent = pond.owner().commit(commit).await.unwrap().remove(0);
             (sent.duplicate, sent.state)
         };
-        pond.put_dead(z("old"), "boom").await;
+        pond.put_dead(with_id_z("old"), "boom").await;
         assert_eq!(again().await, (true, State::Dead));
         pond.cancel(Q, ["Z"]).await.unwrap();
         assert_eq!(again().await, (true, State::Canceled));
@@ -72,19 +72,19 @@ conformance! {
 
     async fn a_token_that_came_with_another_request_is_refused(pond) {
         let commit = |queue, message| Commit::new().send(queue, message).token(Some("order-42".into()));
-        let first = pond.commit(commit(Q, z("receipt"))).await.unwrap();
+        let first = pond.commit(commit(Q, with_id_z("receipt"))).await.unwrap();
         pond.restart().await;
         let others = [
-            commit("ship", z("receipt")),
-            commit(Q, z("ship it")),
-            commit(Q, z("receipt").id("Y")),
-            commit(Q, z("receipt").delay(HOUR)),
-            commit(Q, z("receipt").header("a", "b")),
+            commit("ship", with_id_z("receipt")),
+            commit(Q, with_id_z("ship it")),
+            commit(Q, with_id_z("receipt").id("Y")),
+            commit(Q, with_id_z("receipt").delay(HOUR)),
+            commit(Q, with_id_z("receipt").header("a", "b")),
         ];
         for other in others {
             refused(pond.commit(other).await, ErrorCode::IdempotencyMismatch, "Idempotency-Key");
         }
-        assert_eq!(pond.commit(commit(Q, z("receipt"))).await.unwrap(), first);
+        assert_eq!(pond.commit(commit(Q, with_id_z("receipt"))).await.unwrap(), first);
         assert_eq!(pond.counts().await, [0, 1, 0, 0]);
         refused(pond.queue("ship").await, ErrorCode::NotFound, "ship");
     }

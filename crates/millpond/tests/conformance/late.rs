@@ -20,7 +20,7 @@ async fn lapsed(pond: &Fixture) -> Delivery {
     job
 }
 
-async fn go_on(pond: &Fixture, job: &Delivery) -> Outcome {
+async fn extend_late(pond: &Fixture, job: &Delivery) -> Outcome {
     pond.extend(Q, late(job), Some(HOUR.into())).await.unwrap()[0]
 }
 
@@ -47,7 +47,7 @@ conformance! {
     async fn a_late_extension_goes_on_with_the_same_attempt(pond) {
         pond.put(NewMessage::new("job").max_attempts(1)).await;
         let job = lapsed(&pond).await;
-        assert_eq!(go_on(&pond, &job).await, Ok);
+        assert_eq!(extend_late(&pond, &job).await, Ok);
         pond.restart().await;
         let running = pond.message(Q, &job.id).await.unwrap();
         assert_eq!((running.state, running.attempt, running.extensions), (State::Leased, 1, 1));
@@ -81,7 +81,7 @@ conformance! {
     async fn whatever_else_happens_to_a_job_voids_its_lapsed_receipt(pond) {
         pond.set(no_backoff().dedupe_window(ZERO)).await;
         let is_void = async |job: &Delivery| {
-            let outcomes = [go_on(&pond, job).await, pond.ack(Q, late(job)).await.unwrap()[0]];
+            let outcomes = [extend_late(&pond, job).await, pond.ack(Q, late(job)).await.unwrap()[0]];
             let counts = pond.counts().await;
             pond.purge(Q, Purge::All).await.unwrap();
             (!outcomes.contains(&Ok)).then_some(counts)
@@ -117,12 +117,12 @@ conformance! {
         pond.set(SettingsChange::new().max_attempts(1)).await;
         pond.send_batch(Q, ["first", "second", "third"].map(|body| keyed("k", body))).await.unwrap();
         let first = lapsed(&pond).await;
-        assert_eq!(go_on(&pond, &first).await, Ok);
+        assert_eq!(extend_late(&pond, &first).await, Ok);
         assert_eq!(pond.take_all().await, []);
         pond.finish(&first).await;
 
         let (second, third) = (lapsed(&pond).await, pond.take().await);
-        assert_eq!(go_on(&pond, &second).await, LeaseLost);
+        assert_eq!(extend_late(&pond, &second).await, LeaseLost);
         assert_eq!(pond.ack(Q, late(&second)).await.unwrap(), [Ok]);
         pond.finish(&third).await;
     }
@@ -134,7 +134,7 @@ conformance! {
         let both = Claims::Late(vec![first.receipt.clone(), second.receipt.clone()]);
         assert_eq!(pond.extend(Q, both, Some(HOUR.into())).await.unwrap(), [Ok, LeaseLost]);
         pond.finish(&first).await;
-        assert_eq!(go_on(&pond, &second).await, Ok);
+        assert_eq!(extend_late(&pond, &second).await, Ok);
     }
 
     async fn thousands_of_jobs_go_on_in_one_call(pond) {
@@ -153,7 +153,7 @@ conformance! {
         pond.send_batch(Q, (0..100).map(|n| if n == 7 { "bad" } else { "good" })).await.unwrap();
         let mut done = 0;
         while done < 99 || pond.counts().await != [0, 0, 0, 1] {
-            let request = Receive::new().max(64).lease(HOUR).wait(PATIENCE);
+            let request = Receive::new().max(64).lease(HOUR).wait(TEST_TIMEOUT);
             let jobs = pond.receive(Q, request).await.unwrap();
             assert!(jobs.len() == 1 || jobs.iter().all(|job| job.attempt == 1), "{:?}", bodies(&jobs));
             let receipts: Claims = jobs.iter().map(|job| &job.receipt).into();
@@ -192,7 +192,7 @@ conformance! {
         let mut receives = tokio::task::JoinSet::new();
         for name in (0..20).map(|n| n.to_string()) {
             let broker = Broker::clone(&pond);
-            let request = Receive::new().max(300).worker(&name).wait(PATIENCE);
+            let request = Receive::new().max(300).worker(&name).wait(TEST_TIMEOUT);
             receives.spawn(async move { (broker.receive(Q, request).await.unwrap(), name) });
         }
         for (jobs, name) in receives.join_all().await {

@@ -22,7 +22,7 @@ conformance! {
         pond.restart().await;
         assert_eq!((jobs.len(), pond.take_all().await), (2, vec![]));
 
-        let many = Receive::new().max(9).wait(PATIENCE);
+        let many = Receive::new().max(9).wait(TEST_TIMEOUT);
         let (woken, ()) = tokio::join!(pond.receive(Q, many.clone()), pond.finish(&jobs[0]));
         assert_eq!(bodies(&woken.unwrap()), ["3"]);
         let raise = pond.set(SettingsChange::new().concurrency(3));
@@ -71,7 +71,7 @@ conformance! {
             let (broker, done, sender) = (pond.clone(), done.clone(), sender.clone());
             workers.spawn(async move {
                 while done.load(SeqCst) < JOBS {
-                    for job in broker.receive(Q, Receive::new().max(3).wait(PATIENCE)).await.unwrap() {
+                    for job in broker.receive(Q, Receive::new().max(3).wait(TEST_TIMEOUT)).await.unwrap() {
                         let leased = broker.messages(Q, Filter::new().state(State::Leased)).await;
                         let leased = leased.unwrap().items;
                         let with_key = leased.iter().filter(|other| other.key == job.key).count();
@@ -84,7 +84,7 @@ conformance! {
         }
         let mut seen = Vec::new();
         while seen.len() < JOBS as usize {
-            let next = tokio::time::timeout(PATIENCE / 2, deliveries.recv()).await;
+            let next = tokio::time::timeout(TEST_TIMEOUT / 2, deliveries.recv()).await;
             let (job, leased, with_key) = next.expect("the workers sleep through work").unwrap();
             assert!(leased <= 5 && with_key <= 2, "{leased} leased, {with_key} with one key");
             seen.push((job.leased_at.unwrap(), job.message.key));

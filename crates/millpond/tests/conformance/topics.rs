@@ -38,7 +38,7 @@ async fn cursor_and_lag(pond: &Broker) -> (u64, u64) {
 
 async fn park(pond: &Fixture, group: &'static str) -> JoinHandle<Vec<Event>> {
     let broker = Broker::clone(pond);
-    let request = Poll::new().wait(PATIENCE).lease(HOUR);
+    let request = Poll::new().wait(TEST_TIMEOUT).lease(HOUR);
     let parked =
         tokio::spawn(async move { broker.poll(T, group, request).await.unwrap().messages });
     pond.let_pass(BRIEF).await;
@@ -77,25 +77,25 @@ conformance! {
 
     async fn nacked_and_lapsed_events_come_again_and_old_receipts_fail(pond) {
         publish(&pond, 0..5).await;
-        let held = poll(&pond, 4).await;
-        pond.nack_events(T, G, [&held[2].receipt], ZERO).await.unwrap();
-        pond.nack_events(T, G, [&held[3].receipt], HOUR).await.unwrap();
-        let extended = pond.extend_events(T, G, [&held[0].receipt], Some(BRIEF.into())).await;
+        let leased = poll(&pond, 4).await;
+        pond.nack_events(T, G, [&leased[2].receipt], ZERO).await.unwrap();
+        pond.nack_events(T, G, [&leased[3].receipt], HOUR).await.unwrap();
+        let extended = pond.extend_events(T, G, [&leased[0].receipt], Some(BRIEF.into())).await;
         assert_eq!(extended.unwrap(), [Outcome::Ok]);
         pond.let_pass(BRIEF).await;
-        assert_eq!(ack(&pond, [&held[0]]).await, [Outcome::LeaseLost]);
+        assert_eq!(ack(&pond, [&leased[0]]).await, [Outcome::LeaseLost]);
 
         let again = poll(&pond, 10).await;
         assert_eq!(offsets(&again), [0, 2, 4]);
-        assert_eq!(ack(&pond, [&held[0], &held[2]]).await, [Outcome::LeaseLost; 2]);
-        assert_eq!(ack(&pond, again.iter().chain([&held[1]])).await, [Outcome::Ok; 4]);
+        assert_eq!(ack(&pond, [&leased[0], &leased[2]]).await, [Outcome::LeaseLost; 2]);
+        assert_eq!(ack(&pond, again.iter().chain([&leased[1]])).await, [Outcome::Ok; 4]);
         assert_eq!(cursor_and_lag(&pond).await, (3, 2));
     }
 
     async fn events_that_are_due_together_come_again_by_offset(pond) {
         publish(&pond, 0..5).await;
-        let held = poll(&pond, 5).await;
-        pond.nack_events(T, G, held.iter().rev().map(|event| &event.receipt), ZERO).await.unwrap();
+        let leased = poll(&pond, 5).await;
+        pond.nack_events(T, G, leased.iter().rev().map(|event| &event.receipt), ZERO).await.unwrap();
         assert_eq!(offsets(&poll(&pond, 1).await), [0]);
         assert_eq!(offsets(&poll(&pond, 2).await), [1, 2]);
         assert_eq!(offsets(&poll(&pond, 9).await), [3, 4]);
@@ -113,13 +113,13 @@ conformance! {
             (Seek::Offset(5999), 5999),
             (Seek::Start, 0),
         ];
-        let mut held = poll(&pond, 1).await;
+        let mut leased = poll(&pond, 1).await;
         for (place, offset) in places {
             assert_eq!(pond.seek(T, G, place).await.unwrap().cursor, offset);
-            assert_eq!(ack(&pond, &held).await, [Outcome::LeaseLost]);
+            assert_eq!(ack(&pond, &leased).await, [Outcome::LeaseLost]);
             pond.restart().await;
-            held = poll(&pond, 1).await;
-            assert_eq!(offsets(&held), [offset]);
+            leased = poll(&pond, 1).await;
+            assert_eq!(offsets(&leased), [offset]);
         }
         for place in [Seek::End, Seek::Time(later + HOUR)] {
             assert_eq!(pond.seek(T, "new", place).await.unwrap().cursor, 6000);
@@ -184,18 +184,18 @@ conformance! {
     async fn every_way_of_becoming_available_wakes_a_poller(pond) {
         let (parked, other) = (park(&pond, G).await, park(&pond, "other").await);
         let broker = Broker::clone(&pond);
-        let reader = tokio::spawn(async move { broker.read(T, Seek::Offset(0), Poll::new().wait(PATIENCE)).await });
+        let reader = tokio::spawn(async move { broker.read(T, Seek::Offset(0), Poll::new().wait(TEST_TIMEOUT)).await });
         publish(&pond, 0..1).await;
         assert_eq!(offsets(&other.await.unwrap()), [0]);
         assert_eq!(offsets(&reader.await.unwrap().unwrap().messages), [0]);
-        let held = parked.await.unwrap();
+        let leased = parked.await.unwrap();
 
         let parked = park(&pond, G).await;
-        pond.nack_events(T, G, [&held[0].receipt], BRIEF).await.unwrap();
-        let held = parked.await.unwrap();
+        pond.nack_events(T, G, [&leased[0].receipt], BRIEF).await.unwrap();
+        let leased = parked.await.unwrap();
 
         let (left, parked) = (park(&pond, G).await, park(&pond, G).await);
-        pond.extend_events(T, G, [&held[0].receipt], Some((BRIEF * 4).into())).await.unwrap();
+        pond.extend_events(T, G, [&leased[0].receipt], Some((BRIEF * 4).into())).await.unwrap();
         left.abort();
         assert_eq!(offsets(&parked.await.unwrap()), [0]);
 
@@ -215,7 +215,7 @@ conformance! {
             });
             tasks.spawn(async move {
                 loop {
-                    let events = worker.poll(T, G, Poll::new().max(5).wait(PATIENCE)).await.unwrap().messages;
+                    let events = worker.poll(T, G, Poll::new().max(5).wait(TEST_TIMEOUT)).await.unwrap().messages;
                     assert!(!events.is_empty() && ack(&worker, &events).await.iter().all(|o| *o == Outcome::Ok));
                     events.into_iter().for_each(|event| seen.send((event.offset, event.body)).unwrap());
                 }
@@ -237,11 +237,11 @@ conformance! {
 
     async fn deleted_topics_and_groups_start_afresh(pond) {
         publish(&pond, 0..3).await;
-        let held = poll(&pond, 3).await;
-        ack(&pond, &held[..1]).await;
+        let leased = poll(&pond, 3).await;
+        ack(&pond, &leased[..1]).await;
         assert_eq!(pond.delete_group(T, G).await.unwrap().cursor, 1);
         refused(pond.group(T, G).await, ErrorCode::NotFound, G);
-        assert_eq!(ack(&pond, &held[1..2]).await, [Outcome::Gone]);
+        assert_eq!(ack(&pond, &leased[1..2]).await, [Outcome::Gone]);
         assert_eq!(offsets(&poll(&pond, 3).await), [0, 1, 2]);
 
         let parked = park(&pond, G).await;
@@ -267,9 +267,9 @@ conformance! {
         assert_eq!(pond.seek("other", G, Seek::Start).await.unwrap().cursor, 0);
         publish(&pond, 0..5).await;
         pond.start_group(T, G, Seek::Offset(3)).await.unwrap();
-        let held = poll(&pond, 1).await.remove(0);
+        let leased = poll(&pond, 1).await.remove(0);
         pond.start_group(T, G, Seek::Start).await.unwrap();
-        assert_eq!(pond.ack_events(T, G, [held.receipt]).await.unwrap(), [Outcome::Ok]);
+        assert_eq!(pond.ack_events(T, G, [leased.receipt]).await.unwrap(), [Outcome::Ok]);
         pond.restart().await;
         let groups = pond.topic(T).await.unwrap().groups;
         assert_eq!(groups.iter().map(|group| group.cursor).collect::<Vec<_>>(), [4, 0]);

@@ -179,7 +179,7 @@ conformance! {
         assert_eq!(pond.read("t", Seek::Start, Poll::new()).await.unwrap().messages.len(), 2);
     }
 
-    async fn a_commit_with_a_token_is_made_once_and_answered_alike(pond) {
+    async fn a_commit_with_a_token_is_made_once_and_gets_the_same_answer_again(pond) {
         pond.put(NewMessage::new("first").id("known")).await;
         let job = pond.take().await;
         let sends = ["a".into(), NewMessage::new("").id("known"), NewMessage::new("b").delay(HOUR).id("b")];

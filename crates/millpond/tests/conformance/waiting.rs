@@ -12,7 +12,7 @@ use crate::fixture::*;
 pub async fn park(pond: &Fixture) -> JoinHandle<Delivery> {
     let broker = Broker::clone(pond);
     let parked = tokio::spawn(async move {
-        let woken = broker.receive(Q, Receive::new().wait(PATIENCE).lease(HOUR)).await;
+        let woken = broker.receive(Q, Receive::new().wait(TEST_TIMEOUT).lease(HOUR)).await;
         woken.unwrap().pop().expect("it slept through its message")
     });
     pond.let_pass(BRIEF).await;
@@ -90,7 +90,7 @@ conformance! {
         let mut waiters = JoinSet::new();
         for _ in 0..100 {
             let broker = Broker::clone(&pond);
-            waiters.spawn(async move { broker.receive(Q, Receive::new().wait(PATIENCE)).await });
+            waiters.spawn(async move { broker.receive(Q, Receive::new().wait(TEST_TIMEOUT)).await });
         }
         pond.let_pass(BRIEF).await;
         pond.send_batch(Q, vec!["job"; 100]).await.unwrap();

@@ -27,7 +27,7 @@ fn start(worker: Worker) -> (tokio::task::JoinHandle<Result<()>>, Started) {
     (running, started)
 }
 
-async fn once(broker: &Broker, id: &str, state: State) -> Message {
+async fn wait_for_state(broker: &Broker, id: &str, state: State) -> Message {
     let reached = async {
         loop {
             let job = broker.message(Q, id).await.unwrap();
@@ -37,7 +37,7 @@ async fn once(broker: &Broker, id: &str, state: State) -> Message {
             tokio::time::sleep(BRIEF / 5).await;
         }
     };
-    tokio::time::timeout(PATIENCE, reached).await.expect("it reaches that state")
+    tokio::time::timeout(TEST_TIMEOUT, reached).await.expect("it reaches that state")
 }
 
 conformance! {
@@ -99,8 +99,8 @@ conformance! {
         let (running, mut started) = start(Worker::new(&pond, Q).concurrency(2).name("me"));
         let (job, end) = started.recv().await.unwrap();
         pond.let_pass(lease + lease / 4).await;
-        let held = pond.message(Q, &id).await.unwrap();
-        assert_eq!((held.state, held.attempt, held.worker.as_deref(), job.is_lost()), (State::Leased, 1, Some("me"), false));
+        let leased = pond.message(Q, &id).await.unwrap();
+        assert_eq!((leased.state, leased.attempt, leased.worker.as_deref(), job.is_lost()), (State::Leased, 1, Some("me"), false));
         pond.cancel(Q, [id]).await.unwrap();
         assert_eq!(job.lost().await, Lost::Canceled);
         end.send(Ok(())).unwrap();
@@ -124,8 +124,8 @@ conformance! {
         pond.put("after").await;
         let (running, mut started) = start(Worker::new(&pond, Q).concurrency(4).until_empty());
         let (before, end) = started.recv().await.unwrap();
-        once(&pond, &id, State::Leased).await;
-        let waiting = once(&pond, &id, State::Ready).await;
+        wait_for_state(&pond, &id, State::Leased).await;
+        let waiting = wait_for_state(&pond, &id, State::Ready).await;
         assert_eq!((&*before.body, waiting.state, waiting.attempt), (&b"before"[..], State::Ready, 1));
         assert!(started.is_empty());
         end.send(Ok(())).unwrap();
@@ -146,13 +146,13 @@ conformance! {
         pond.put("short").await;
         let (running, mut started) = start(Worker::new(&pond, Q).concurrency(4).until_empty());
         let mut next = async |body: &str| {
-            let (job, end) = tokio::time::timeout(PATIENCE, started.recv()).await.expect(body).unwrap();
+            let (job, end) = tokio::time::timeout(TEST_TIMEOUT, started.recv()).await.expect(body).unwrap();
             assert_eq!(&*job.body, body.as_bytes());
             end
         };
         let long = next("long").await;
         next("short").await.send(Ok(())).unwrap();
-        assert_eq!(once(&pond, &id, State::Scheduled).await.attempt, 1);
+        assert_eq!(wait_for_state(&pond, &id, State::Scheduled).await.attempt, 1);
         long.send(Ok(())).unwrap();
         next("suspect").await.send(Ok(())).unwrap();
         running.await.unwrap().unwrap();
@@ -160,14 +160,14 @@ conformance! {
 
     async fn a_delivery_tells_its_worker_when_to_give_it_up(pond) {
         pond.send_batch(Q, ["a", "b"]).await.unwrap();
-        let terms = async || {
+        let timeout_and_exclusivity = async || {
             let job = pond.receive(Q, Receive::new()).await.unwrap().remove(0);
             (job.timeout, job.is_exclusive)
         };
-        assert_eq!(terms().await, (None, false));
+        assert_eq!(timeout_and_exclusivity().await, (None, false));
         let hour = Duration::from_secs(3600);
         pond.set(SettingsChange::new().timeout(hour).concurrency(9)).await;
-        assert_eq!(terms().await, (Some(hour), true));
+        assert_eq!(timeout_and_exclusivity().await, (Some(hour), true));
     }
 
     async fn a_worker_that_is_stopped_in_mid_receive_costs_no_job_an_attempt(pond) {

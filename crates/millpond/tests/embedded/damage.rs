@@ -16,7 +16,7 @@ type Files = BTreeMap<PathBuf, Vec<u8>>;
 const BODY_BYTES: usize = 8 * KIB;
 
 #[derive(Clone, Copy, Debug)]
-enum Lesion {
+enum Corruption {
     Flip(usize),
     Cut(usize),
     Remove,
@@ -48,7 +48,7 @@ struct Sample {
     files: Files,
     all: BTreeSet<Vec<u8>>,
     /// After a kill, the segments whose last sync may not be recorded anywhere.
-    unvouched: Vec<PathBuf>,
+    may_be_torn: Vec<PathBuf>,
 }
 
 /// The journal and the topic each have sealed segments and one that is being written.
@@ -85,8 +85,8 @@ async fn sample(is_killed: bool) -> Sample {
         files.iter().find(|(_, bytes)| is_in(bytes, last.as_bytes())).unwrap().0.clone()
     };
     let lasts = [body("job", 69), body("event", 11)].into_iter();
-    let unvouched = lasts.filter(|_| is_killed).map(newest).collect();
-    Sample { files, all: contents(dir.path()).await.unwrap(), unvouched }
+    let may_be_torn = lasts.filter(|_| is_killed).map(newest).collect();
+    Sample { files, all: contents(dir.path()).await.unwrap(), may_be_torn }
 }
 
 fn is_in(bytes: &[u8], body: &[u8]) -> bool {
@@ -97,7 +97,7 @@ fn used(bytes: &[u8]) -> usize {
     bytes.iter().rposition(|byte| *byte != 0).map_or(0, |last| last + 1)
 }
 
-fn lesions(bytes: &[u8]) -> impl Iterator<Item = Lesion> {
+fn corruptions(bytes: &[u8]) -> impl Iterator<Item = Corruption> {
     let used = used(bytes).max(1);
     // The header's fields, the first mark and frame; a manifest's second copy; the end and beyond.
     let places = [
@@ -121,24 +121,29 @@ fn lesions(bytes: &[u8]) -> impl Iterator<Item = Lesion> {
         used - 1,
         used + 9,
     ];
-    let flips = places.into_iter().filter(|at| *at < bytes.len()).map(Lesion::Flip);
+    let flips = places.into_iter().filter(|at| *at < bytes.len()).map(Corruption::Flip);
     let cuts = [0, 20, 45, used / 2, used - 1, used]
         .into_iter()
         .filter(|at| *at < bytes.len())
-        .map(Lesion::Cut);
-    flips.chain(cuts).chain([Lesion::Remove])
+        .map(Corruption::Cut);
+    flips.chain(cuts).chain([Corruption::Remove])
 }
 
 /// Returns whether the damage was reported.
-async fn endure(Sample { files, all, unvouched }: &Sample, victim: &Path, lesion: Lesion) -> bool {
-    let (dir, case) = (tempfile::tempdir().unwrap(), format!("{lesion:?} of {}", victim.display()));
+async fn check_corruption(
+    Sample { files, all, may_be_torn }: &Sample,
+    target: &Path,
+    corruption: Corruption,
+) -> bool {
+    let (dir, case) =
+        (tempfile::tempdir().unwrap(), format!("{corruption:?} of {}", target.display()));
     for (path, bytes) in files {
-        let (path, mut bytes, lesion) =
-            (dir.path().join(path), bytes.clone(), (path == victim).then_some(lesion));
-        match lesion {
-            Some(Lesion::Flip(at)) => bytes[at] ^= 0x10,
-            Some(Lesion::Cut(at)) => bytes.truncate(at),
-            Some(Lesion::Remove) => continue,
+        let (path, mut bytes, corruption) =
+            (dir.path().join(path), bytes.clone(), (path == target).then_some(corruption));
+        match corruption {
+            Some(Corruption::Flip(at)) => bytes[at] ^= 0x10,
+            Some(Corruption::Cut(at)) => bytes.truncate(at),
+            Some(Corruption::Remove) => continue,
             None => {}
         }
         fs::create_dir_all(path.parent().unwrap()).and_then(|()| fs::write(&path, bytes)).unwrap();
@@ -147,15 +152,15 @@ async fn endure(Sample { files, all, unvouched }: &Sample, victim: &Path, lesion
         Ok(found) if found == *all => return false,
         // It cannot be told from a torn write, and costs what that would.
         Ok(found) => {
-            let intact = match lesion {
-                Lesion::Flip(at) => at.max(used(&files[victim]) - BODY_BYTES),
-                Lesion::Cut(at) => at,
-                Lesion::Remove => usize::MAX,
+            let intact = match corruption {
+                Corruption::Flip(at) => at.max(used(&files[target]) - BODY_BYTES),
+                Corruption::Cut(at) => at,
+                Corruption::Remove => usize::MAX,
             };
             let rest =
-                files[victim].get(intact.saturating_sub(BODY_BYTES + 100)..).unwrap_or_default();
+                files[target].get(intact.saturating_sub(BODY_BYTES + 100)..).unwrap_or_default();
             let is_torn = |lost: &Vec<u8>| *lost == b"cursor 3" || is_in(rest, lost);
-            let is_tail = unvouched.iter().any(|path| path == victim) && !rest.is_empty();
+            let is_tail = may_be_torn.iter().any(|path| path == target) && !rest.is_empty();
             assert!(
                 is_tail && all.difference(&found).all(is_torn),
                 "{case} loses messages in silence"
@@ -165,7 +170,7 @@ async fn endure(Sample { files, all, unvouched }: &Sample, victim: &Path, lesion
         Err(error) => error.to_string(),
     };
     assert!(
-        error.contains(victim.to_str().unwrap()) && error.contains("offset"),
+        error.contains(target.to_str().unwrap()) && error.contains("offset"),
         "{case}: {error}"
     );
 
@@ -178,15 +183,15 @@ async fn endure(Sample { files, all, unvouched }: &Sample, victim: &Path, lesion
     let saved = contents(dir.path())
         .await
         .unwrap_or_else(|error| panic!("{case} is not repaired: {error}"));
-    let harmed_bytes = match lesion {
-        Lesion::Flip(_) => 1,
-        Lesion::Cut(at) => files[victim].len() - at,
-        Lesion::Remove => files[victim].len(),
+    let harmed_bytes = match corruption {
+        Corruption::Flip(_) => 1,
+        Corruption::Cut(at) => files[target].len() - at,
+        Corruption::Remove => files[target].len(),
     };
     // A repair may undo a later step: the seek, or the ack.
     let lost: Vec<_> = all.difference(&saved).filter(|lost| *lost != b"cursor 3").collect();
     assert!(saved.difference(all).all(|back| *back == body("job", 0).as_bytes()), "{case}");
-    assert!(lost.iter().all(|body| is_in(&files[victim], body)), "{case} harms another file");
+    assert!(lost.iter().all(|body| is_in(&files[target], body)), "{case} harms another file");
     assert!(
         lost.len() <= harmed_bytes.div_ceil(BODY_BYTES),
         "{case} costs {} messages",
@@ -195,13 +200,13 @@ async fn endure(Sample { files, all, unvouched }: &Sample, victim: &Path, lesion
     true
 }
 
-async fn harm_each_part(is_killed: bool) {
+async fn corrupt_each_part(is_killed: bool) {
     let sample = sample(is_killed).await;
     assert_eq!(sample.all.len(), 82);
     let mut reported = 0;
-    for (victim, bytes) in &sample.files {
-        for lesion in lesions(bytes) {
-            reported += usize::from(endure(&sample, victim, lesion).await);
+    for (target, bytes) in &sample.files {
+        for corruption in corruptions(bytes) {
+            reported += usize::from(check_corruption(&sample, target, corruption).await);
         }
     }
     assert!(reported > 100, "only {reported} were reported");
@@ -209,10 +214,10 @@ async fn harm_each_part(is_killed: bool) {
 
 #[tokio::test]
 async fn damage_anywhere_is_harmless_or_named_and_a_repair_saves_the_rest() {
-    harm_each_part(false).await;
+    corrupt_each_part(false).await;
 }
 
 #[tokio::test]
 async fn after_a_kill_only_damage_to_the_newest_writes_passes_for_a_torn_one() {
-    harm_each_part(true).await;
+    corrupt_each_part(true).await;
 }

@@ -73,9 +73,9 @@ async fn after_a_restart_unacked_events_come_again_and_old_receipts_are_void() {
     let disk = UnreliableDisk::new(64 << 20);
     let broker = open(&disk, 4 * KIB, Durability::Sync).await;
     broker.publish_batch(T, ["a", "b", "c"]).await.unwrap();
-    let held = broker.poll(T, "g", Poll::new()).await.unwrap().messages;
+    let leased = broker.poll(T, "g", Poll::new()).await.unwrap().messages;
     for acked in [0, 2] {
-        broker.ack_events(T, "g", [&held[acked].receipt]).await.unwrap();
+        broker.ack_events(T, "g", [&leased[acked].receipt]).await.unwrap();
     }
     // Enough for the topic's and the group's records to be copied forward.
     for _ in 0..500 {
@@ -89,7 +89,7 @@ async fn after_a_restart_unacked_events_come_again_and_old_receipts_are_void() {
     .await;
 
     let after = open(&disk.after_power_cut(0).unwrap(), 4 * KIB, Durability::Sync).await;
-    assert_eq!(after.ack_events(T, "g", [&held[1].receipt]).await.unwrap(), [Outcome::LeaseLost]);
+    assert_eq!(after.ack_events(T, "g", [&leased[1].receipt]).await.unwrap(), [Outcome::LeaseLost]);
     let again = after.poll(T, "g", Poll::new()).await.unwrap().messages;
     assert!(again.iter().map(|event| event.offset).eq([1]));
 }
@@ -172,9 +172,9 @@ async fn no_fault_or_power_cut_loses_a_message_on_its_way_to_the_dead_letter_que
         let disk = UnreliableDisk::new(64 << 20);
         let broker = open(&disk, 64 * KIB, Durability::Sync).await;
         broker.publish(T, vec![7; 3000]).await.unwrap();
-        let held = broker.poll(T, "g", Poll::new()).await.unwrap().messages.remove(0);
+        let leased = broker.poll(T, "g", Poll::new()).await.unwrap().messages.remove(0);
         disk.plan(Fault::Crash, changes);
-        let nacked = broker.nack_events_with(T, "g", [held.receipt], Nack::new().dead()).await;
+        let nacked = broker.nack_events_with(T, "g", [leased.receipt], Nack::new().dead()).await;
         drop(broker);
         disk.revive();
         for seed in 0..20 {

@@ -13,8 +13,8 @@ fn queue_of(topic: &str) -> String {
 /// Returns the offset and serial of each dead letter, and deletes their queue so that they do not fill the disk.
 pub fn take(Client { world, broker }: &Client, topic: &str) -> Vec<(u64, Serial)> {
     let (queue, all) = (queue_of(topic), Filter::new().limit(10_000));
-    let jobs = world.insist(async || broker.messages(&queue, all.clone()).await);
-    world.insist(async || broker.delete_queue(&queue).await);
+    let jobs = world.finish_retrying(async || broker.messages(&queue, all.clone()).await);
+    world.finish_retrying(async || broker.delete_queue(&queue).await);
     let letters = jobs.into_iter().flat_map(|jobs| jobs.items).map(|job| {
         world.count("dead letters");
         (job.headers["x-offset"].parse().unwrap(), body::serial_in(&job.body))

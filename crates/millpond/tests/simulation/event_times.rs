@@ -43,7 +43,8 @@ pub fn audit(Client { world, broker }: &Client, topic: &Topic, events: &[Event])
     if present[0].created_at < last.created_at {
         let first = present.iter().find(|event| event.created_at >= last.created_at).unwrap();
         let from = Seek::Time(last.created_at);
-        let found = world.insist(async || broker.read(name, from, Poll::new().max(1)).await);
+        let found =
+            world.finish_retrying(async || broker.read(name, from, Poll::new().max(1)).await);
         let found = found.unwrap().messages.pop().map(|event| event.offset);
         assert_eq!(found, Some(first.offset), "a seek in {name} to {}", last.created_at);
     }

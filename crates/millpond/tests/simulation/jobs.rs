@@ -39,7 +39,7 @@ pub struct Job {
     pub died_at: Option<Moment>,
     pub gone_at: Option<Moment>,
     /// The calls that may have removed it.
-    pub threats: u32,
+    pub possible_removals: u32,
     pub may_be_purged: bool,
     pub may_have_left_its_line: bool,
 }
@@ -68,7 +68,7 @@ pub struct Commit {
 
 impl Job {
     pub fn must_exist(&self) -> bool {
-        self.stored_at.is_some() && self.gone_at.is_none() && self.threats == 0
+        self.stored_at.is_some() && self.gone_at.is_none() && self.possible_removals == 0
     }
 }
 
@@ -98,7 +98,7 @@ impl Jobs {
             let job = self.all.remove(&serial).unwrap();
             assert_eq!(job.stored_at, None, "job {serial} was refused, and yet seen");
         }
-        ack.into_iter().for_each(|serial| self.change(serial, |job| job.threats -= 1));
+        ack.into_iter().for_each(|serial| self.change(serial, |job| job.possible_removals -= 1));
     }
 
     /// A call that `began` then has shown this. What is shown is stored, with all its commit.
@@ -126,28 +126,29 @@ impl Jobs {
         self.confirm(job.sent_at, world.moment());
     }
 
-    fn is_held(&self, lease: &Lease) -> bool {
+    fn is_surely_leased(&self, lease: &Lease) -> bool {
         let is_untouched =
             !lease.was_tried && self.all.get(&lease.job).is_some_and(Job::must_exist);
         is_untouched && lease.wait.is_some()
     }
 
-    fn held_since(&self, queue: &str, began: Moment) -> Vec<Serial> {
-        let throughout =
-            |lease: &&Lease| lease.queue == queue && lease.seen_at < began && self.is_held(lease);
+    fn leased_since(&self, queue: &str, began: Moment) -> Vec<Serial> {
+        let throughout = |lease: &&Lease| {
+            lease.queue == queue && lease.seen_at < began && self.is_surely_leased(lease)
+        };
         self.leases.iter().filter(throughout).map(|lease| lease.job).collect()
     }
 
     /// A call that `began` then has extended a lease, perhaps after it had lapsed.
     pub fn check_limits_of_extended(&self, serial: Serial, began: Moment) {
         let Some(job) = self.all.get(&serial) else { return };
-        let held = self.held_since(job.queue, began);
+        let leased = self.leased_since(job.queue, began);
         assert!(
-            job.queue != LIMITED || held.len() < CONCURRENCY,
-            "job {serial} goes on beside {held:?}"
+            job.queue != LIMITED || leased.len() < CONCURRENCY,
+            "job {serial} goes on beside {leased:?}"
         );
         let shares_key = |other| job.key.is_some() && self.all[other].key == job.key;
-        assert!(!held.iter().any(shares_key), "job {serial} goes on beside another of its key");
+        assert!(!leased.iter().any(shares_key), "job {serial} goes on beside another of its key");
     }
 
     pub fn deliver(
@@ -157,14 +158,14 @@ impl Jobs {
         got: Vec<Delivery>,
         began: Moment,
     ) {
-        let mut held = self.held_since(queue, began);
+        let mut leased = self.leased_since(queue, began);
         let is_clock_steady = world.clock.borrow().stepped_back_at < began;
         for job in &got {
             let has_lapsed =
                 matches!(job.last_error.as_deref(), Some("lease expired" | "timed out"));
             let must_be_alone =
                 job.is_suspect || (has_lapsed && job.attempt > 1 && !job.was_released);
-            assert!(got.len() == 1 || !must_be_alone, "a suspect has company: {job:?}");
+            assert!(got.len() == 1 || !must_be_alone, "a suspect is not alone: {job:?}");
             if must_be_alone {
                 world.count("suspects");
             }
@@ -173,11 +174,11 @@ impl Jobs {
             let serial = self.see(world, queue, &message, began);
             world.note(format_args!("job {serial} is delivered with {receipt}"));
             assert!(self.receipts.insert(receipt.clone()), "receipt {receipt} is issued again");
-            assert!(!held.contains(&serial), "job {serial} is leased twice");
-            held.push(serial);
-            self.check_key(serial, &held);
+            assert!(!leased.contains(&serial), "job {serial} is leased twice");
+            leased.push(serial);
+            self.check_key(serial, &leased);
             if queue == LIMITED {
-                assert!(held.len() <= CONCURRENCY, "too many are leased: {held:?}");
+                assert!(leased.len() <= CONCURRENCY, "too many are leased: {leased:?}");
                 self.delivery_times.extend(message.leased_at.filter(|_| is_clock_steady));
                 self.delivery_times.sort();
                 let crowd = self
@@ -211,11 +212,11 @@ impl Jobs {
         }
     }
 
-    fn check_key(&self, serial: Serial, held: &[Serial]) {
+    fn check_key(&self, serial: Serial, leased: &[Serial]) {
         let job = &self.all[&serial];
         let shares_key = |other: &Job| job.key.is_some() && other.key == job.key;
-        let running = held.iter().filter(|other| shares_key(&self.all[other])).count();
-        assert!(running <= 1, "job {serial} runs beside another of its key: {held:?}");
+        let running = leased.iter().filter(|other| shares_key(&self.all[other])).count();
+        assert!(running <= 1, "job {serial} runs beside another of its key: {leased:?}");
         let ahead = self.all.range(..serial).find(|(_, other)| {
             let was_first = other.sent_at == job.sent_at || other.stored_at < Some(job.sent_at);
             shares_key(other) && other.must_exist() && was_first && !other.may_have_left_its_line
@@ -272,15 +273,16 @@ impl Jobs {
         // Seeing one part of a commit has confirmed all of it. This leaves an ack whose sends are missing.
         for Commit { sends, ack } in std::mem::take(&mut self.commits).into_values() {
             let only_it_removes = |job: &Job| {
-                job.threats == 1
+                job.possible_removals == 1
                     && job.stored_at.is_some()
                     && job.gone_at.is_none_or(|at| at > self.audited_at)
             };
             let is_acked = ack.is_some_and(|ack| {
                 self.all.get(&ack).is_some_and(only_it_removes) && !found.contains_key(&ack)
             });
-            let missing =
-                sends.iter().find(|sent| self.all[sent].threats == 0 && !found.contains_key(sent));
+            let missing = sends
+                .iter()
+                .find(|sent| self.all[sent].possible_removals == 0 && !found.contains_key(sent));
             assert!(
                 !is_acked || missing.is_none(),
                 "a commit acked {ack:?} without sending {missing:?}"
@@ -291,13 +293,18 @@ impl Jobs {
                 !self.was_gone(*serial, world.moment()),
                 "job {serial} is not acked with its commit"
             );
-            let is_held =
-                self.leases.iter().any(|lease| lease.job == *serial && self.is_held(lease));
-            assert!(!is_held || *state == State::Leased, "the lease of job {serial} is lost");
+            let is_surely_leased = self
+                .leases
+                .iter()
+                .any(|lease| lease.job == *serial && self.is_surely_leased(lease));
+            assert!(
+                !is_surely_leased || *state == State::Leased,
+                "the lease of job {serial} is lost"
+            );
         }
 
         self.all.retain(|serial, job| {
-            job.threats = 0;
+            job.possible_removals = 0;
             job.gone_at = (!found.contains_key(serial)).then_some(began);
             job.gone_at.is_none() || job.chosen_id.is_some() && job.stored_at.is_some()
         });

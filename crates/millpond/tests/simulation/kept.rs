@@ -37,7 +37,7 @@ enum Kind {
 }
 
 #[derive(Debug)]
-struct Thing {
+struct WatchedItem {
     kind: Kind,
     /// The id or the token.
     name: String,
@@ -46,11 +46,11 @@ struct Thing {
 
 #[derive(Default)]
 pub struct Kept {
-    watched: Vec<Thing>,
+    watched: Vec<WatchedItem>,
     audited_at: Moment,
 }
 
-impl Thing {
+impl WatchedItem {
     fn may_be_over(&self, clock: &Clock) -> bool {
         match self.kind {
             Kind::Delay => self.wait.may_be_over(clock),
@@ -60,8 +60,8 @@ impl Thing {
 }
 
 impl Kept {
-    pub fn doubt_the_unsynced(&mut self) {
-        self.watched.retain(|thing| thing.wait.since < self.audited_at);
+    pub fn forget_unsynced(&mut self) {
+        self.watched.retain(|item| item.wait.since < self.audited_at);
     }
 }
 
@@ -75,9 +75,9 @@ fn watch(world: &World, kind: Kind, name: String, began: Moment) {
     };
     let (clock, watched) = (world.clock.borrow(), &mut world.kept.borrow_mut().watched);
     let wait = Wait::of_call(&clock, began, world.moment(), length);
-    watched.retain(|thing| !thing.may_be_over(&clock));
+    watched.retain(|item| !item.may_be_over(&clock));
     if watched.len() < MOST_WATCHED {
-        watched.push(Thing { kind, name, wait });
+        watched.push(WatchedItem { kind, name, wait });
     }
 }
 
@@ -122,14 +122,14 @@ async fn look_for_one(client: Client) {
     let count = client.world.kept.borrow().watched.len();
     if count > 0 {
         let at = client.world.below(count);
-        let thing = client.world.kept.borrow_mut().watched.remove(at);
-        look_for(&client, thing).await;
+        let item = client.world.kept.borrow_mut().watched.remove(at);
+        look_for(&client, item).await;
     }
 }
 
 /// Looking for an id or a token that has gone stores it anew, so a thing is watched again only if the look finds it.
-async fn look_for(Client { world, broker }: &Client, thing: Thing) {
-    let (began, Thing { kind, name, wait }) = (world.moment(), &thing);
+async fn look_for(Client { world, broker }: &Client, item: WatchedItem) {
+    let (began, WatchedItem { kind, name, wait }) = (world.moment(), &item);
     // An id is free for as long as its job seems to have finished more than a window in the future.
     let may_be_free = || {
         let clock = world.clock.borrow();
@@ -138,7 +138,7 @@ async fn look_for(Client { world, broker }: &Client, thing: Thing) {
         matches!(kind, Kind::Id) && shown.any(|time| time + KEEP_IDS <= latest_finish)
     };
     if may_be_free() {
-        return world.kept.borrow_mut().watched.push(thing);
+        return world.kept.borrow_mut().watched.push(item);
     }
     let send = |message| Commit::new().send(QUEUE, message);
     let is_there = match kind {
@@ -157,10 +157,10 @@ async fn look_for(Client { world, broker }: &Client, thing: Thing) {
     };
     let Answer::Done(is_there) = world.answer(is_there) else { return };
     let clock = world.clock.borrow();
-    if thing.may_be_over(&clock) || may_be_free() {
+    if item.may_be_over(&clock) || may_be_free() {
         return;
     }
-    assert!(is_there, "this has gone early: {thing:?}");
+    assert!(is_there, "this has gone early: {item:?}");
     let jumps = wait.jumps(&clock);
     match (kind, jumps) {
         (_, Jumps::NoneBack) => {}
@@ -172,12 +172,12 @@ async fn look_for(Client { world, broker }: &Client, thing: Thing) {
     if jumps == Jumps::BackAndForthInSteps {
         world.count("things kept through a return in steps");
     }
-    world.kept.borrow_mut().watched.push(thing);
+    world.kept.borrow_mut().watched.push(item);
 }
 
 pub fn audit(client: &Client) {
     let world = &client.world;
     let watched = std::mem::take(&mut world.kept.borrow_mut().watched);
-    watched.into_iter().for_each(|thing| world.finish(look_for(client, thing)));
+    watched.into_iter().for_each(|item| world.finish(look_for(client, item)));
     world.kept.borrow_mut().audited_at = world.moment();
 }

@@ -23,7 +23,7 @@ use std::ops::Range;
 use std::sync::Mutex;
 
 /// How often each kind of thing has happened.
-type Tally = BTreeMap<&'static str, u64>;
+type Counters = BTreeMap<&'static str, u64>;
 
 const SEEDS_IN_CI: Range<u64> = 0..150;
 
@@ -40,15 +40,15 @@ fn seeds_asked_for() -> Option<Range<u64>> {
 #[test]
 fn nothing_confirmed_is_lost() {
     let seeds = Mutex::new(seeds_asked_for().unwrap_or(SEEDS_IN_CI));
-    let (total, failed) = (Mutex::new(Tally::new()), Mutex::new(Vec::new()));
+    let (total, failed) = (Mutex::new(Counters::new()), Mutex::new(Vec::new()));
     let next = || seeds.lock().unwrap().next().filter(|_| failed.lock().unwrap().is_empty());
     let work = || {
         while let Some(seed) = next() {
-            let Ok((tally, _)) = std::panic::catch_unwind(|| world::run(seed)) else {
+            let Ok((counters, _)) = std::panic::catch_unwind(|| world::run(seed)) else {
                 return failed.lock().unwrap().push(seed);
             };
             let mut total = total.lock().unwrap();
-            tally.into_iter().for_each(|(what, times)| *total.entry(what).or_default() += times);
+            counters.into_iter().for_each(|(what, times)| *total.entry(what).or_default() += times);
             if seed % 1000 == 999 {
                 println!("up to seed {seed}: {total:?}");
             }

@@ -36,8 +36,8 @@ pub struct Plan {
     /// The chance that something else runs where another thread could get in.
     pub interludes: f64,
     /// Factors for the weights of the calls, and of the threads.
-    pub moods: [u32; 32],
-    pub paces: [u32; 5],
+    pub call_factors: [u32; 32],
+    pub thread_weights: [u32; 5],
 }
 
 impl Plan {
@@ -58,8 +58,8 @@ impl Plan {
             retain_bytes: (retention == 1).then_some(48 << 10),
             longest_life: random.choice([200, 1000, 3000]).unwrap(),
             interludes: random.choice([0.0, 0.1, 0.5]).unwrap(),
-            moods: std::array::from_fn(|_| random.choice([0, 1, 1, 1, 1, 1, 4]).unwrap()),
-            paces: std::array::from_fn(|_| random.choice([1, 4, 16]).unwrap()),
+            call_factors: std::array::from_fn(|_| random.choice([0, 1, 1, 1, 1, 1, 4]).unwrap()),
+            thread_weights: std::array::from_fn(|_| random.choice([1, 4, 16]).unwrap()),
         }
     }
 

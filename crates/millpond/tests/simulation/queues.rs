@@ -36,7 +36,7 @@ fn some_time(world: &World) -> Duration {
 pub fn add_job(world: &World, mut job: Job) -> (Serial, NewMessage) {
     let (serial, mut jobs) = (world.moment(), world.jobs.borrow_mut());
     job.may_be_purged = jobs.purges.contains(&job.queue);
-    job.threats = job.may_be_purged.into();
+    job.possible_removals = job.may_be_purged.into();
     jobs.all.insert(serial, job);
     (serial, NewMessage::new(body::of(serial)))
 }
@@ -97,7 +97,7 @@ async fn commit(Client { world, broker }: Client) {
     let ack = if world.one_in(4) { try_lease(&world) } else { None };
     if let Some(tried) = &ack {
         commit = commit.ack(tried.queue, &tried.receipt);
-        world.jobs.borrow_mut().change(tried.job, |job| job.threats += 1);
+        world.jobs.borrow_mut().change(tried.job, |job| job.possible_removals += 1);
     }
     let mut queue = world.pick(&QUEUES);
     for _ in 0..world.pick(&[1, 1, 1, 2, 3, 8]) {
@@ -143,39 +143,39 @@ pub async fn take(Client { world, broker }: &Client, queue: &'static str, wait: 
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-enum Verdict {
+enum Action {
     Ack,
     Retry,
-    Bury,
+    MakeDead,
     Release,
     Extend,
 }
 
 async fn settle(Client { world, broker }: Client) {
-    use Verdict::*;
+    use Action::*;
     let Some(Tried { index, job: serial, queue, receipt, is_void, is_fresh }) = try_lease(&world)
     else {
         return;
     };
-    let (began, verdict) =
-        (world.moment(), world.pick(&[Ack, Ack, Ack, Ack, Ack, Retry, Bury, Release, Extend]));
-    world.note(format_args!("{verdict:?} job {serial} with {receipt}"));
+    let (began, action) =
+        (world.moment(), world.pick(&[Ack, Ack, Ack, Ack, Ack, Retry, MakeDead, Release, Extend]));
+    world.note(format_args!("{action:?} job {serial} with {receipt}"));
     world.jobs.borrow_mut().change(serial, |job| {
-        job.threats += u32::from(verdict == Ack);
-        job.may_have_left_its_line |= verdict == Bury;
+        job.possible_removals += u32::from(action == Ack);
+        job.may_have_left_its_line |= action == MakeDead;
     });
     let (is_late, length) = (world.one_in(2), some_time(&world));
     let receipts = if is_late { Claims::Late } else { Claims::Receipts }(vec![receipt.clone()]);
-    let result = match verdict {
+    let result = match action {
         Ack => broker.ack(queue, receipts).await,
         Retry => broker.nack(queue, receipts, Nack::new()).await,
-        Bury => broker.nack(queue, receipts, Nack::new().error("no use").dead()).await,
+        MakeDead => broker.nack(queue, receipts, Nack::new().error("no use").dead()).await,
         Release => broker.release(queue, receipts, world.pick(&[Duration::ZERO, length])).await,
         Extend => broker.extend(queue, receipts, Some(length.into())).await,
     };
     let answer = world.answer(result);
     let is_lost = matches!(&answer, Answer::Done(outcomes) if *outcomes == [Outcome::LeaseLost]);
-    if is_lost && is_late && is_fresh && verdict != Extend {
+    if is_lost && is_late && is_fresh && action != Extend {
         check_late_refusal(&Client { world: world.clone(), broker }, index).await;
     }
     let mut jobs = world.jobs.borrow_mut();
@@ -183,22 +183,22 @@ async fn settle(Client { world, broker }: Client) {
         Answer::Done(outcomes) if outcomes == [Outcome::Ok] => {
             world.note(format_args!("{receipt} is settled"));
             assert!(!is_void, "the void receipt {receipt} is taken: {:?}", jobs.leases[index]);
-            jobs.leases[index].is_settled |= verdict != Extend;
-            if verdict == Extend {
+            jobs.leases[index].is_settled |= action != Extend;
+            if action == Extend {
                 jobs.check_limits_of_extended(serial, began);
             }
             if is_late && jobs.leases[index].wait.is_none() {
                 world.count("late settlements");
             }
             let stays_dead = jobs.redrives < (0, began);
-            jobs.change(serial, |job| match verdict {
+            jobs.change(serial, |job| match action {
                 Ack => job.gone_at = Some(world.moment()),
-                Bury if stays_dead => job.died_at = Some(world.moment()),
+                MakeDead if stays_dead => job.died_at = Some(world.moment()),
                 _ => {}
             });
         }
         Answer::InDoubt => {}
-        _ => jobs.change(serial, |job| job.threats -= u32::from(verdict == Ack)),
+        _ => jobs.change(serial, |job| job.possible_removals -= u32::from(action == Ack)),
     }
 }
 
@@ -228,7 +228,7 @@ async fn finish_by_id(Client { world, broker }: Client) {
         return;
     }
     world.note(format_args!("finish job {serial} by its id"));
-    world.jobs.borrow_mut().change(serial, |job| job.threats += 1);
+    world.jobs.borrow_mut().change(serial, |job| job.possible_removals += 1);
     let result = if world.one_in(2) {
         broker.cancel(queue, [id]).await.map(|count| count == 1)
     } else {
@@ -279,7 +279,7 @@ async fn purge(Client { world, broker }: Client) {
     world.note(format_args!("purge {which:?} of {queue}"));
     world.jobs.borrow_mut().purges.push(queue);
     for job in world.jobs.borrow_mut().all.values_mut().filter(|job| job.queue == queue) {
-        (job.threats, job.may_be_purged) = (job.threats + 1, true);
+        (job.possible_removals, job.may_be_purged) = (job.possible_removals + 1, true);
     }
     let answer = match which.clone() {
         Some(which) => world.answer(broker.purge(queue, which).await.map(drop)),
@@ -314,7 +314,7 @@ async fn all_messages(broker: &Broker, queue: &str) -> Result<Vec<Message>> {
 
 pub fn audit(Client { world, broker }: &Client) {
     let of_queue = |queue| {
-        let messages = world.insist(async || all_messages(broker, queue).await);
+        let messages = world.finish_retrying(async || all_messages(broker, queue).await);
         messages.into_iter().flatten().map(move |message| (queue, message))
     };
     let messages: Vec<_> = QUEUES.into_iter().flat_map(of_queue).collect();
@@ -329,7 +329,7 @@ pub fn audit_waits(Client { world, broker }: &Client) {
         |message: &Message| message.deliver_at.or(message.lease_expires_at) > Some(latest);
     for queue in QUEUES {
         let find = || {
-            let messages = world.insist(async || all_messages(broker, queue).await);
+            let messages = world.finish_retrying(async || all_messages(broker, queue).await);
             messages.into_iter().flatten().find(is_stranded)
         };
         let mut rounds = 0;
@@ -346,7 +346,7 @@ pub fn audit_retention(Client { world, broker }: &Client) {
     let from_the_future = || {
         let latest = Some(world.now() + 2 * KEEP_FINISHED);
         let mut jobs =
-            world.insist(async || all_messages(broker, LIMITED).await).unwrap_or_default();
+            world.finish_retrying(async || all_messages(broker, LIMITED).await).unwrap_or_default();
         jobs.retain(|job| job.state != State::Dead && job.finished_at > latest);
         jobs
     };
@@ -362,19 +362,19 @@ pub fn audit_retention(Client { world, broker }: &Client) {
 pub fn drain(Client { world, broker }: &Client) {
     for queue in QUEUES {
         let mut idle_rounds = 0;
-        while let Some(found) = world.insist(async || broker.queue(queue).await) {
+        while let Some(found) = world.finish_retrying(async || broker.queue(queue).await) {
             let counts = found.counts;
             if counts.ready + counts.leased + counts.scheduled + counts.dead == 0 {
                 break;
             } else if found.paused {
-                world.insist(async || broker.resume(queue).await);
+                world.finish_retrying(async || broker.resume(queue).await);
                 world.settings.borrow_mut().set(Name::IsPaused(queue), 0);
             }
             world.jobs.borrow_mut().all.values_mut().for_each(|job| job.died_at = None);
-            world.insist(async || broker.redrive(queue, Redrive::All).await);
+            world.finish_retrying(async || broker.redrive(queue, Redrive::All).await);
             let began = world.moment();
             let got = world
-                .insist(async || broker.receive(queue, Receive::new().max(100)).await)
+                .finish_retrying(async || broker.receive(queue, Receive::new().max(100)).await)
                 .unwrap();
             let (serials, receipts): (Vec<_>, Vec<_>) = got
                 .iter()
@@ -389,13 +389,12 @@ pub fn drain(Client { world, broker }: &Client) {
             }
             idle_rounds = 0;
             let outcomes =
-                world.insist(async || broker.ack(queue, receipts.clone()).await).unwrap();
+                world.finish_retrying(async || broker.ack(queue, receipts.clone()).await).unwrap();
             for (serial, outcome) in serials.into_iter().zip(outcomes) {
                 assert_eq!(outcome, Outcome::Ok, "the ack of job {serial}");
-                world
-                    .jobs
-                    .borrow_mut()
-                    .change(serial, |job| (job.threats, job.gone_at) = (1, Some(world.moment())));
+                world.jobs.borrow_mut().change(serial, |job| {
+                    (job.possible_removals, job.gone_at) = (1, Some(world.moment()))
+                });
             }
         }
     }

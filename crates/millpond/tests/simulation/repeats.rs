@@ -48,7 +48,7 @@ pub async fn send_again(client: Client) {
     let Some((first, id)) = world.jobs.borrow_mut().all.iter_mut().find_map(find) else { return };
     let cancels = world.one_in(3);
     if cancels {
-        world.jobs.borrow_mut().change(first, |job| job.threats += 1);
+        world.jobs.borrow_mut().change(first, |job| job.possible_removals += 1);
         let Answer::Done(1) = world.answer(broker.cancel(PLAIN, [&id]).await) else { return };
         world.jobs.borrow_mut().change(first, |job| _ = job.gone_at.get_or_insert(world.moment()));
     }

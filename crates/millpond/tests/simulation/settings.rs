@@ -60,7 +60,7 @@ impl Settings {
         });
     }
 
-    pub fn doubt_the_unsynced(&mut self) {
+    pub fn forget_unsynced(&mut self) {
         self.writes.iter_mut().for_each(|write| write.is_overwritten = false);
         self.runs_seen = self.runs_audited;
     }
@@ -145,28 +145,29 @@ async fn run_each_second(Client { world, broker }: Client) {
 }
 
 pub fn audit(Client { world, broker }: &Client) {
-    let schema = world.insist(async || broker.schema("schema").await);
+    let schema = world.finish_retrying(async || broker.schema("schema").await);
     let minimum =
         |text: &str| serde_json::from_str::<serde_json::Value>(text).unwrap()["minimum"].as_u64();
-    let schedule = world.insist(async || broker.schedule("schedule").await);
+    let schedule = world.finish_retrying(async || broker.schedule("schedule").await);
     let mut found = vec![
         (Name::Schema, schema.and_then(|schema| minimum(&schema.schema))),
         (Name::Schedule, schedule.and_then(|schedule| schedule.max_runs.finite())),
     ];
     for name in QUEUES {
-        let queue = world.insist(async || broker.queue(name).await);
+        let queue = world.finish_retrying(async || broker.queue(name).await);
         let label = queue.as_ref().and_then(|queue| queue.settings.labels.get("n")?.parse().ok());
         found.extend([
             (Name::Label(name), label),
             (Name::IsPaused(name), queue.map(|queue| queue.paused.into())),
         ]);
     }
-    let ticks = world.insist(async || broker.schedule(TICKS).await);
+    let ticks = world.finish_retrying(async || broker.schedule(TICKS).await);
     let next_run = ticks.as_ref().and_then(|ticks| ticks.next_runs.first().copied());
     let is_stranded = next_run > Some(world.now() + Duration::from_hours(2));
     assert!(!is_stranded, "a schedule's next run is stranded in the future: {ticks:?}");
-    let sent =
-        world.insist(async || broker.queue(TICKS).await).map_or(0, |queue| queue.counts.ready);
+    let sent = world
+        .finish_retrying(async || broker.queue(TICKS).await)
+        .map_or(0, |queue| queue.counts.ready);
 
     let mut settings = world.settings.borrow_mut();
     let writes = std::mem::take(&mut settings.writes);

@@ -26,7 +26,7 @@ pub const CALLS: &[Call] = &[
 pub const NAMES: [&str; 2] = ["news", "orders"];
 pub const GROUP: &str = "readers";
 /// The one topic that is never told to drop unread messages.
-const SPARING: &str = NAMES[1];
+const KEEPS_UNREAD: &str = NAMES[1];
 /// More than the log adds to a message.
 const OVERHEAD_BYTES: u64 = 128;
 /// A restart keeps 64 runs of acked offsets past the cursor, and this many offsets cannot hold more.
@@ -71,7 +71,7 @@ struct GroupFacts {
 }
 
 impl Topics {
-    pub fn doubt_the_unsynced(&mut self) {
+    pub fn forget_unsynced(&mut self) {
         for facts in self.0.values_mut() {
             facts.offsets.retain(|_, (_, since)| *since < facts.audited_at);
             facts.group.acks_confirmed.clear();
@@ -229,7 +229,7 @@ async fn move_group(Client { world, broker }: Client) {
 async fn configure(Client { world, broker }: Client) {
     let topic = world.pick(&NAMES);
     if world.one_in(2) {
-        let retention = world.plan.retention().drop_unread(topic != SPARING);
+        let retention = world.plan.retention().drop_unread(topic != KEEPS_UNREAD);
         world.answer(broker.configure_topic(topic, retention).await);
     } else {
         let most = world.pick(&[Limit::Unlimited, 1.into(), 3.into()]);
@@ -262,8 +262,9 @@ async fn all_events(broker: &Broker, topic: &str) -> Result<Vec<Event>> {
 pub fn audit(client @ Client { world, broker }: &Client) {
     for name in NAMES {
         let dead_letters = dead_letters::take(client, name);
-        let topic = world.insist(async || broker.topic(name).await);
-        let events = world.insist(async || all_events(broker, name).await).unwrap_or_default();
+        let topic = world.finish_retrying(async || broker.topic(name).await);
+        let events =
+            world.finish_retrying(async || all_events(broker, name).await).unwrap_or_default();
         let (start, end) =
             topic.as_ref().map_or((0, 0), |topic| (topic.start_offset, topic.end_offset));
         assert!(events.iter().map(|event| event.offset).eq(start..end), "{name} has a gap");
@@ -316,7 +317,7 @@ pub fn audit(client @ Client { world, broker }: &Client) {
             shown.as_ref().map_or((0, 0), |shown| (shown.cursor, shown.skipped));
         assert!(cursor <= end, "the cursor of {name} is past its end");
         if !group.may_be_moved {
-            let is_spared = name == SPARING && group.first_skipped.is_some();
+            let is_spared = name == KEEPS_UNREAD && group.first_skipped.is_some();
             let keeps_all =
                 (world.plan.retain_for.is_none() || is_spared) && world.plan.retain_bytes.is_none();
             if keeps_all && is_spared {
@@ -351,24 +352,26 @@ pub fn drain(Client { world, broker }: &Client) {
     // A new group counts as growth.
     world.make_room();
     for name in NAMES {
-        if world.insist(async || broker.topic(name).await).is_none() {
+        if world.finish_retrying(async || broker.topic(name).await).is_none() {
             continue;
         }
         let unlimited = GroupChange::new().max_attempts(Limit::Unlimited);
-        world.insist(async || broker.configure_group(name, GROUP, unlimited.clone()).await);
+        world
+            .finish_retrying(async || broker.configure_group(name, GROUP, unlimited.clone()).await);
         // A poll has a lease from before a jump back begin again. That lapses, and has its moment to report.
-        world.insist(async || broker.poll(name, GROUP, Poll::new().max(1)).await);
+        world.finish_retrying(async || broker.poll(name, GROUP, Poll::new().max(1)).await);
         world.pass(Duration::from_secs(20));
-        let topic = world.insist(async || broker.topic(name).await).unwrap();
+        let topic = world.finish_retrying(async || broker.topic(name).await).unwrap();
         let mut offsets = Vec::new();
         loop {
-            let got = world.insist(async || broker.poll(name, GROUP, Poll::new().max(100)).await);
+            let got = world
+                .finish_retrying(async || broker.poll(name, GROUP, Poll::new().max(100)).await);
             let got = got.unwrap().messages;
             if got.is_empty() {
                 break;
             }
             offsets.extend(got.iter().map(|event| event.offset));
-            world.insist(async || {
+            world.finish_retrying(async || {
                 broker.ack_events(name, GROUP, got.iter().map(|event| &event.receipt)).await
             });
         }

@@ -73,7 +73,7 @@ fn is_within(old: &Value, new: &Value) -> bool {
 /// Each line that the old release exported is still there. All are in the same order but for groups,
 /// which now come among their topic's events.
 pub fn audit(Client { world, broker }: &Client) {
-    let new = world.insist(async || all_lines(broker).await).unwrap();
+    let new = world.finish_retrying(async || all_lines(broker).await).unwrap();
     let all: Vec<_> = new.iter().map(|line| serde_json::json!(line)).collect();
     let (old, mut rest) = (read("jsonl"), all.iter());
     let old = old.lines().filter(|line| !line.starts_with(r#"{"end""#)).skip(1);

@@ -21,7 +21,7 @@ use crate::plan::Plan;
 use crate::settings::Settings;
 use crate::topics::Topics;
 use crate::waiting::Source;
-use crate::{Tally, queues, settings, topics, transfer, upgrade, waiting};
+use crate::{Counters, queues, settings, topics, transfer, upgrade, waiting};
 
 const LIVES: usize = 20;
 const UPGRADES: usize = 6;
@@ -101,13 +101,13 @@ pub struct World {
     threads: RefCell<Vec<Thread>>,
     deferred: RefCell<VecDeque<Box<dyn FnOnce()>>>,
     depth: Cell<u32>,
-    tally: RefCell<Tally>,
+    counters: RefCell<Counters>,
     fingerprint: RefCell<DefaultHasher>,
     traces: bool,
 }
 
 /// Returns what happened, and a hash of all that callers saw.
-pub fn run(seed: u64) -> (Tally, u64) {
+pub fn run(seed: u64) -> (Counters, u64) {
     let world = World::new(seed);
     stage::direct(Some(world.clone()));
     world.note(format_args!("{:?}", world.plan));
@@ -129,7 +129,7 @@ pub fn run(seed: u64) -> (Tally, u64) {
     world.stop(Some(client.broker));
     world.stop(Some(world.start().broker));
     stage::direct(None);
-    (world.tally.take(), world.fingerprint.borrow().finish())
+    (world.counters.take(), world.fingerprint.borrow().finish())
 }
 
 impl World {
@@ -155,7 +155,7 @@ impl World {
             threads: Default::default(),
             deferred: Default::default(),
             depth: 0.into(),
-            tally: Default::default(),
+            counters: Default::default(),
             fingerprint: Default::default(),
             traces: std::env::var_os("TRACE").is_some(),
         })
@@ -191,7 +191,7 @@ impl World {
     }
 
     pub fn count(&self, what: &'static str) {
-        *self.tally.borrow_mut().entry(what).or_default() += 1;
+        *self.counters.borrow_mut().entry(what).or_default() += 1;
     }
 
     pub fn note(&self, what: std::fmt::Arguments) {
@@ -360,9 +360,9 @@ impl World {
             *self.disk.borrow_mut() = disk.after_power_cut(self.seed()).unwrap();
             self.jobs.borrow_mut().lose_power(is_all_synced);
             if !is_all_synced {
-                self.kept.borrow_mut().doubt_the_unsynced();
-                self.topics.borrow_mut().doubt_the_unsynced();
-                self.settings.borrow_mut().doubt_the_unsynced();
+                self.kept.borrow_mut().forget_unsynced();
+                self.topics.borrow_mut().forget_unsynced();
+                self.settings.borrow_mut().forget_unsynced();
             }
         }
         self.move_clock();
@@ -373,7 +373,7 @@ impl World {
         match self.by_weight(&[300, 300, 120, 30, 15, 3, 1]) {
             0 => self.begin_call(),
             1 => self.resume(self.below(CLIENTS)),
-            2 => self.run_thread(self.by_weight(&self.plan.paces)),
+            2 => self.run_thread(self.by_weight(&self.plan.thread_weights)),
             3 => self.run_deferred(),
             4 => self.move_clock(),
             // A caller leaves.
@@ -395,9 +395,12 @@ impl World {
         let Some(idle) = self.clients.iter().position(is_idle) else { return };
         let calls =
             [queues::CALLS, kept::CALLS, topics::CALLS, settings::CALLS, transfer::CALLS].concat();
-        assert!(calls.len() <= self.plan.moods.len(), "each call needs a mood");
-        let weights: Vec<_> =
-            calls.iter().zip(self.plan.moods).map(|(call, mood)| call.0 * mood).collect();
+        assert!(calls.len() <= self.plan.call_factors.len(), "each call needs a factor");
+        let weights: Vec<_> = calls
+            .iter()
+            .zip(self.plan.call_factors)
+            .map(|(call, factor)| call.0 * factor)
+            .collect();
         let (world, broker) = (self.me.upgrade().unwrap(), self.serving.borrow().clone().unwrap());
         self.clients[idle]
             .replace(Some(calls[self.by_weight(&weights)].1(Client { world, broker })));
@@ -423,7 +426,7 @@ impl World {
     }
 
     fn run_each_thread(&self) {
-        (0..self.plan.paces.len()).for_each(|index| self.run_thread(index));
+        (0..self.plan.thread_weights.len()).for_each(|index| self.run_thread(index));
         self.run_deferred();
     }
 
@@ -444,7 +447,7 @@ impl World {
     }
 
     /// The same, for a call that has to work even on a full disk, once compaction has had its turn.
-    pub fn insist<T>(&self, call: impl AsyncFn() -> Result<T>) -> Option<T> {
+    pub fn finish_retrying<T>(&self, call: impl AsyncFn() -> Result<T>) -> Option<T> {
         for _ in 0..10 {
             match self.finish(call()) {
                 Ok(answer) => return Some(answer),

@@ -15,7 +15,7 @@ use crate::config::{Config, Text};
 use crate::failure::Failure;
 
 pub fn of_server(config: &Config) -> Result<Limits, Failure> {
-    let usual = Limits::default();
+    let default = Limits::default();
     let count = |given: &Option<Text<NonZeroUsize>>| given.as_ref().map(|given| given.0.get());
     let room = (open_files() / 4 * 3).saturating_sub(MOST_SURPLUS).max(8);
     let bytes = config
@@ -23,7 +23,7 @@ pub fn of_server(config: &Config) -> Result<Limits, Failure> {
         .as_ref()
         .map(|size| size.0.as_u64().try_into().unwrap_or(usize::MAX));
     let timeout =
-        config.slow_client_timeout.as_ref().map_or(usual.slow_client_timeout, |span| span.0);
+        config.slow_client_timeout.as_ref().map_or(default.slow_client_timeout, |span| span.0);
     if !(Duration::from_millis(100)..=Duration::from_hours(24)).contains(&timeout) {
         return Err(Failure::Usage(
             "`slow_client_timeout` is out of range; use 100ms to 24h".into(),
@@ -39,11 +39,18 @@ pub fn of_server(config: &Config) -> Result<Limits, Failure> {
         return Err(Failure::Usage(fault.into()));
     }
     Ok(Limits {
-        connections: within("connections", count(&config.max_connections), usual.connections, room),
-        waiting_receivers: count(&config.max_waiting_receivers).unwrap_or(usual.waiting_receivers),
-        bytes_in_flight: bytes.unwrap_or(usual.bytes_in_flight),
+        connections: fit_to_open_files(
+            "connections",
+            count(&config.max_connections),
+            default.connections,
+            room,
+        ),
+        waiting_receivers: count(&config.max_waiting_receivers)
+            .unwrap_or(default.waiting_receivers),
+        bytes_in_flight: bytes.unwrap_or(default.bytes_in_flight),
         slow_client_timeout: timeout,
-        queues_in_metrics: count(&config.max_queues_in_metrics).unwrap_or(usual.queues_in_metrics),
+        queues_in_metrics: count(&config.max_queues_in_metrics)
+            .unwrap_or(default.queues_in_metrics),
     })
 }
 
@@ -52,17 +59,17 @@ pub fn max_topics(config: &Config) -> Option<usize> {
     if config.postgres.is_some() || config.is_memory() {
         return given;
     }
-    Some(within("topics", given, Caps::default().topics, open_files() / 4))
+    Some(fit_to_open_files("topics", given, Caps::default().topics, open_files() / 4))
 }
 
 /// It warns only if the operator will miss what is cut.
-fn within(what: &str, given: Option<usize>, usual: usize, room: usize) -> usize {
-    if room < given.unwrap_or(usual / 20) {
+fn fit_to_open_files(what: &str, given: Option<usize>, default: usize, room: usize) -> usize {
+    if room < given.unwrap_or(default / 20) {
         tracing::warn!(
             "taking at most {room} {what}, to stay within the limit on open files; raise `ulimit -n`"
         );
     }
-    given.unwrap_or(usual).min(room)
+    given.unwrap_or(default).min(room)
 }
 
 /// It first raises that limit, which is usually 1,024, as far as it may.

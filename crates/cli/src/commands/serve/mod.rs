@@ -29,9 +29,9 @@ const DEFAULT_DATA: &str = "./millpond-data";
 const DEFAULT_HTTP_PORT: u16 = 1337;
 const DEFAULT_STOMP_PORT: u16 = 61613;
 /// Early requests wait this long for the database. From then on they are told that it is not ready.
-const START_PATIENCE: Duration = Duration::from_secs(2);
+const START_TIMEOUT: Duration = Duration::from_secs(2);
 /// After the five seconds that requests get.
-const CLOSE_PATIENCE: Duration = Duration::from_secs(5);
+const CLOSE_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// Run the server
 #[derive(Args, Serialize)]
@@ -91,7 +91,7 @@ impl Serve {
         let level = config.log_level.as_ref().map(|level| level.0).or(tlq.log_level);
         let format = config.log_format.as_ref().map(|format| format.0);
         logging::start(level.unwrap_or(tracing::Level::INFO), format.unwrap_or_default());
-        for name in &layers.strays {
+        for name in &layers.ignored_variables {
             tracing::warn!("{name:?} is not a setting of millpond's, and is ignored");
         }
         for name in &tlq.ignored {
@@ -184,7 +184,7 @@ async fn serve(
         let _ = output::line(&banner);
         Done::Ok(())
     });
-    let mut has_started = timeout(START_PATIENCE, &mut start).await.ok().transpose()?.is_some();
+    let mut has_started = timeout(START_TIMEOUT, &mut start).await.ok().transpose()?.is_some();
 
     let server = Server::start(listeners, broker.clone(), &tlq, limits, security);
     loop {
@@ -212,7 +212,7 @@ async fn serve(
     let stuck = |_| {
         Failure::Failed("gave up waiting for storage to close; what was confirmed is safe".into())
     };
-    Ok(timeout(CLOSE_PATIENCE, broker.close()).await.map_err(stuck)??)
+    Ok(timeout(CLOSE_TIMEOUT, broker.close()).await.map_err(stuck)??)
 }
 
 /// Where the queues are, and what to say of that.
@@ -283,7 +283,7 @@ fn banner(listeners: &Listeners, storage: &str, security: &Security) -> String {
         0 => ("no users, so anybody on this machine may do anything".into(), ""),
         count => (output::count(count as u64, "user"), "-u NAME "),
     };
-    banner += &format!("\n  data         {}\n  access       {access}", output::harmless(storage));
+    banner += &format!("\n  data         {}\n  access       {access}", output::sanitize(storage));
     let Some(mut first) = listeners.addresses(Port::Http).next() else { return banner };
     if first.ip().is_unspecified() {
         first.set_ip(std::net::Ipv4Addr::LOCALHOST.into());

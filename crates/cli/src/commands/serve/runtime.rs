@@ -13,7 +13,7 @@ use tokio::runtime::{Builder, Runtime};
 use tokio::sync::watch;
 
 /// How long the standby waits between two looks. It acts if both find the same sync.
-const STALL: Duration = Duration::from_millis(25);
+const STALL_INTERVAL: Duration = Duration::from_millis(25);
 
 /// Starts a runtime whose tasks run on threads of its own. `syncs` is given if callers wait for syncs.
 ///
@@ -51,7 +51,8 @@ fn with_workers(workers: usize, syncs: Arc<QuickSyncs>) -> io::Result<Arc<Runtim
 fn with_one_thread(syncs: Arc<QuickSyncs>) -> io::Result<Arc<Runtime>> {
     let runtime = Arc::new(Builder::new_current_thread().enable_all().build()?);
     let (for_standby, for_thread) = (runtime.clone(), runtime.clone());
-    let standby = Standby::start(move |turn| _ = for_standby.block_on(turn.changed()))?;
+    let standby =
+        Standby::start(move |starts_and_ends| _ = for_standby.block_on(starts_and_ends.changed()))?;
     thread::Builder::new().name("millpond-serve".into()).spawn(move || {
         let mut sync = for_thread.block_on(syncs.next());
         loop {
@@ -67,33 +68,33 @@ fn with_one_thread(syncs: Arc<QuickSyncs>) -> io::Result<Arc<Runtime>> {
 
 struct Standby {
     /// Counts the starts and the ends of syncs, so it is odd during one.
-    turn: watch::Sender<u64>,
+    starts_and_ends: watch::Sender<u64>,
     thread: Thread,
 }
 
 impl Standby {
     /// `step_in` is called during a stall, with a receiver that changes when the stall is over.
     fn start(step_in: impl Fn(&mut watch::Receiver<u64>) + Send + 'static) -> io::Result<Self> {
-        let (turn, mut seen) = watch::channel(0);
+        let (starts_and_ends, mut seen) = watch::channel(0);
         let thread = thread::Builder::new().name("millpond-standby".into()).spawn(move || {
             loop {
                 // An idle server does not wake it, and a busy one finds it asleep on its timer.
                 thread::park();
                 let before = *seen.borrow_and_update();
-                thread::sleep(STALL);
+                thread::sleep(STALL_INTERVAL);
                 if before % 2 == 1 && *seen.borrow() == before {
                     step_in(&mut seen);
                 }
             }
         })?;
-        Ok(Self { turn, thread: thread.thread().clone() })
+        Ok(Self { starts_and_ends, thread: thread.thread().clone() })
     }
 
     fn watch<T>(&self, sync: impl FnOnce() -> T) -> T {
-        self.turn.send_modify(|turn| *turn += 1);
+        self.starts_and_ends.send_modify(|starts_and_ends| *starts_and_ends += 1);
         self.thread.unpark();
         let result = sync();
-        self.turn.send_modify(|turn| *turn += 1);
+        self.starts_and_ends.send_modify(|starts_and_ends| *starts_and_ends += 1);
         result
     }
 }

@@ -1,7 +1,7 @@
 //! A process that ends the worker's commands when the worker cannot: once it has died, however it died, and while
 //! it is frozen past the lease of a job whose runs must not overlap.
 //!
-//! The worker writes it a line of [`News`] about each command. Nobody else has the pipe, so it closes with the worker.
+//! The worker writes it a line of [`Update`] about each command. Nobody else has the pipe, so it closes with the worker.
 
 use std::collections::HashMap;
 use std::io::{self, BufRead, PipeWriter, Write};
@@ -17,15 +17,15 @@ use tokio::io::AsyncReadExt;
 use tokio::process::Command;
 use tokio_util::sync::CancellationToken;
 
-use super::family::Family;
 use super::mark::{self, Mark};
+use super::process_tree::ProcessTree;
 
 /// This program is the keeper when it has this name. It lacks "millpond", so that killing the worker
 /// by name spares the keeper.
 pub const NAME: &str = "job-keeper";
 
 #[derive(Serialize, Deserialize)]
-enum News {
+enum Update {
     /// This comes before the command runs, so that it never runs unknown to the keeper.
     Starting,
     HasGroup(i32),
@@ -40,7 +40,7 @@ pub struct Keeper {
 }
 
 /// The keeper answers for a command until this is dropped.
-pub struct Kept<'a> {
+pub struct Registration<'a> {
     keeper: &'a Keeper,
     pub mark: Mark,
 }
@@ -55,11 +55,11 @@ impl Keeper {
         let mut command = Command::new(program);
         command.arg0(NAME).process_group(0).stdin(input).stdout(Stdio::piped());
         let mut child = command.stderr(Stdio::null()).spawn()?;
-        let mut news = child.stdout.take().expect("it is piped");
+        let mut output = child.stdout.take().expect("it is piped");
         let signaled = CancellationToken::new();
         let heard = signaled.clone();
         tokio::spawn(async move {
-            if news.read_u8().await.is_ok() {
+            if output.read_u8().await.is_ok() {
                 heard.cancel();
             }
         });
@@ -67,10 +67,10 @@ impl Keeper {
     }
 
     /// Call it before the command starts.
-    pub fn keep(&self) -> Kept<'_> {
-        let kept = Kept { keeper: self, mark: mark::new() };
-        kept.tell(News::Starting);
-        kept
+    pub fn register(&self) -> Registration<'_> {
+        let registration = Registration { keeper: self, mark: mark::new() };
+        registration.send(Update::Starting);
+        registration
     }
 
     /// Whether the keeper was told to stop. Only a signal to all of a service's processes, as systemd
@@ -80,25 +80,25 @@ impl Keeper {
     }
 }
 
-impl Kept<'_> {
-    pub fn note_group(&self, group: Pid) {
-        self.tell(News::HasGroup(group.as_raw_pid()));
+impl Registration<'_> {
+    pub fn report_group(&self, group: Pid) {
+        self.send(Update::HasGroup(group.as_raw_pid()));
     }
 
-    pub fn note_deadline(&self, deadline: Instant) {
-        self.tell(News::HasTimeLeft(deadline.saturating_duration_since(Instant::now())));
+    pub fn report_deadline(&self, deadline: Instant) {
+        self.send(Update::HasTimeLeft(deadline.saturating_duration_since(Instant::now())));
     }
 
-    fn tell(&self, news: News) {
-        let line = format!("{}\n", serde_json::json!((self.mark, news)));
+    fn send(&self, update: Update) {
+        let line = format!("{}\n", serde_json::json!((self.mark, update)));
         // If somebody has killed the keeper, the jobs can still run.
         let _ = (&self.keeper.lines).write_all(line.as_bytes());
     }
 }
 
-impl Drop for Kept<'_> {
+impl Drop for Registration<'_> {
     fn drop(&mut self) {
-        self.tell(News::Ended);
+        self.send(Update::Ended);
     }
 }
 
@@ -111,38 +111,40 @@ pub fn run() -> io::Result<()> {
             let _ = writeln!(io::stdout());
         }
     })?;
-    let (sender, news) = mpsc::channel();
+    let (sender, updates) = mpsc::channel();
     std::thread::Builder::new().spawn(move || {
         let lines = io::stdin().lock().lines().map_while(Result::ok);
-        lines.flat_map(|line| serde_json::from_str(&line)).try_for_each(|news| sender.send(news))
+        lines
+            .flat_map(|line| serde_json::from_str(&line))
+            .try_for_each(|update| sender.send(update))
     })?;
-    keep(&news);
+    watch_commands(&updates);
     Ok(())
 }
 
 /// Returns once the worker has gone. Commands get no time to clean up, since their retries may start at once.
-fn keep(news: &mpsc::Receiver<(Mark, News)>) {
-    let (mut families, mut deadlines) = (HashMap::new(), HashMap::<Mark, Instant>::new());
+fn watch_commands(updates: &mpsc::Receiver<(Mark, Update)>) {
+    let (mut trees, mut deadlines) = (HashMap::new(), HashMap::<Mark, Instant>::new());
     loop {
         let next =
             deadlines.values().min().map(|next| next.saturating_duration_since(Instant::now()));
-        match news.recv_timeout(next.unwrap_or(Duration::MAX)) {
-            Ok((mark, News::Starting)) => _ = families.insert(mark, Family::new(mark, None)),
-            Ok((mark, News::HasGroup(group))) => {
-                families.entry(mark).and_modify(|family| family.group = Pid::from_raw(group));
+        match updates.recv_timeout(next.unwrap_or(Duration::MAX)) {
+            Ok((mark, Update::Starting)) => _ = trees.insert(mark, ProcessTree::new(mark, None)),
+            Ok((mark, Update::HasGroup(group))) => {
+                trees.entry(mark).and_modify(|tree| tree.group = Pid::from_raw(group));
             }
-            Ok((mark, News::HasTimeLeft(left))) => {
+            Ok((mark, Update::HasTimeLeft(left))) => {
                 _ = deadlines.insert(mark, Instant::now() + left)
             }
-            Ok((mark, News::Ended)) => _ = (families.remove(&mark), deadlines.remove(&mark)),
+            Ok((mark, Update::Ended)) => _ = (trees.remove(&mark), deadlines.remove(&mark)),
             Err(RecvTimeoutError::Timeout) => {
                 let over = deadlines.extract_if(|_, deadline| *deadline <= Instant::now());
-                Family::kill(
-                    &mut over.filter_map(|(mark, _)| families.remove(&mark)).collect::<Vec<_>>(),
+                ProcessTree::kill(
+                    &mut over.filter_map(|(mark, _)| trees.remove(&mark)).collect::<Vec<_>>(),
                 );
             }
             Err(RecvTimeoutError::Disconnected) => {
-                return Family::kill(&mut families.into_values().collect::<Vec<_>>());
+                return ProcessTree::kill(&mut trees.into_values().collect::<Vec<_>>());
             }
         }
     }

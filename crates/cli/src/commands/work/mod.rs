@@ -1,9 +1,9 @@
 //! `work`
 
-mod family;
 pub mod keeper;
 mod mark;
 mod process;
+mod process_tree;
 mod relay;
 mod shutdown;
 
@@ -61,7 +61,7 @@ pub struct Work {
 }
 
 /// What the running jobs share.
-struct Shift {
+struct Runner {
     program: Program,
     bar: ProgressBar,
     /// The worker counts these, since only an ack that takes effect makes a job done.
@@ -77,7 +77,7 @@ impl Work {
     pub async fn run(self, session: &Session) -> Done {
         let (broker, queue, began) = (&session.broker, &self.queue, Instant::now());
         // The worker would wait for a server that is away, which at the start is more likely a slip.
-        let before = look_at(broker, queue).await?;
+        let before = find_queue(broker, queue).await?;
         if session.owns_directory && before.as_ref().is_some_and(|found| found.counts.leased > 0) {
             end_leases_of_dead_run(broker, queue).await?;
         }
@@ -86,7 +86,7 @@ impl Work {
         let keeper = Keeper::start().map_err(|error| {
             Failure::Failed(format!("cannot start the process that watches the commands: {error}"))
         })?;
-        let shift = Arc::new(Shift {
+        let runner = Arc::new(Runner {
             program: Program { command: self.command, queue: queue.clone(), printer, keeper },
             bar,
             done: Arc::default(),
@@ -96,37 +96,39 @@ impl Work {
             fault: Default::default(),
         });
         match before {
-            None => shift.note(&format!("there is no queue {queue:?} yet; creating it")).await,
+            None => runner.note(&format!("there is no queue {queue:?} yet; creating it")).await,
             Some(found) if found.paused => {
-                shift.note(&format!("{queue:?} is paused; `millpond queue resume` ends that")).await
+                runner
+                    .note(&format!("{queue:?} is paused; `millpond queue resume` ends that"))
+                    .await
             }
             Some(_) => {}
         }
 
         let worker = Worker::new(broker, queue).concurrency(self.concurrency.into());
-        let worker = worker.name(name(session)).count_done(shift.done.clone());
+        let worker = worker.name(name(session)).count_done(runner.done.clone());
         let worker = self.lease.into_iter().fold(worker, Worker::lease);
         let worker = if self.until_empty { worker.until_empty() } else { worker };
         let (worker, shared) =
-            (worker.stop_on(shift.shutdown.draining.clone().cancelled_owned()), shift.clone());
+            (worker.stop_on(runner.shutdown.draining.clone().cancelled_owned()), runner.clone());
         tokio::select! {
             biased;
-            watched = shift.shutdown.watch_signals(&shift.program.printer) => watched?,
-            () = shift.show_progress(broker, queue), if !shift.bar.is_hidden() => {}
+            watched = runner.shutdown.watch_signals(&runner.program.printer) => watched?,
+            () = runner.show_progress(broker, queue), if !runner.bar.is_hidden() => {}
             worked = worker.run(move |job| shared.clone().handle(job)) => worked?,
         }
-        shift.bar.finish_and_clear();
-        if let Some(fault) = shift.fault.get() {
+        runner.bar.finish_and_clear();
+        if let Some(fault) = runner.fault.get() {
             return Err(fault.clone());
         } else if !self.until_empty {
-            return if shift.shutdown.stopping.is_cancelled() {
+            return if runner.shutdown.stopping.is_cancelled() {
                 Err(Failure::Failed("stopped, and gave the running jobs back".into()))
             } else {
                 Ok(())
             };
         }
-        let after = look_at(broker, queue).await?.map(|queue| queue.counts).unwrap_or_default();
-        shift.sum_up(session, after, began.elapsed())
+        let after = find_queue(broker, queue).await?.map(|queue| queue.counts).unwrap_or_default();
+        runner.print_summary(session, after, began.elapsed())
     }
 }
 
@@ -155,7 +157,7 @@ async fn end_leases_of_dead_run(broker: &Broker, queue: &str) -> millpond::Resul
     Ok(())
 }
 
-async fn look_at(broker: &Broker, queue: &str) -> millpond::Result<Option<Queue>> {
+async fn find_queue(broker: &Broker, queue: &str) -> millpond::Result<Option<Queue>> {
     match broker.queue(queue).await {
         Err(error) if error.code() == ErrorCode::NotFound => Ok(None),
         found => found.map(Some),
@@ -166,7 +168,7 @@ fn unfinished(counts: Counts) -> u64 {
     counts.ready + counts.leased + counts.scheduled
 }
 
-impl Shift {
+impl Runner {
     async fn handle(self: Arc<Self>, job: Job) -> Result<(), JobError> {
         let failed = match self.program.run(&job, &self.shutdown).await {
             Ending::Succeeded => return Ok(()),
@@ -212,7 +214,7 @@ impl Shift {
     /// It never returns.
     async fn show_progress(&self, broker: &Broker, queue: &str) {
         loop {
-            if let Ok(Some(Queue { counts, .. })) = look_at(broker, queue).await {
+            if let Ok(Some(Queue { counts, .. })) = find_queue(broker, queue).await {
                 let parts = [
                     (counts.leased, "leased"),
                     (counts.scheduled, "scheduled"),
@@ -230,7 +232,7 @@ impl Shift {
         }
     }
 
-    fn sum_up(&self, session: &Session, after: Counts, took: Duration) -> Done {
+    fn print_summary(&self, session: &Session, after: Counts, took: Duration) -> Done {
         let (done, failed, left) =
             (self.done.load(Relaxed), self.failed.load(Relaxed), unfinished(after));
         // Those of an earlier run count, since this one may be resuming it. And a queue may keep none.

@@ -14,9 +14,9 @@ use tokio::process::{Child, Command};
 use tokio::task::spawn_blocking;
 use tokio::time::{Instant, timeout, timeout_at};
 
-use super::family::Family;
 use super::keeper::Keeper;
 use super::mark::{self, Mark};
+use super::process_tree::ProcessTree;
 use super::relay::{Printer, Relay, Stream};
 use super::shutdown::Shutdown;
 
@@ -55,8 +55,8 @@ pub enum Ending {
 
 impl Program {
     pub async fn run(&self, job: &Job, shutdown: &Shutdown) -> Ending {
-        let kept = self.keeper.keep();
-        let mut child = match self.spawn(job, kept.mark) {
+        let registration = self.keeper.register();
+        let mut child = match self.spawn(job, registration.mark) {
             Ok(child) => child,
             Err(error) => {
                 let how = format!("cannot run {:?}: {error}", self.command[0]);
@@ -71,12 +71,12 @@ impl Program {
             }
         };
         let group = child.id().and_then(|id| Pid::from_raw(id as i32));
-        group.into_iter().for_each(|group| kept.note_group(group));
+        group.into_iter().for_each(|group| registration.report_group(group));
         let printer = || self.printer.clone();
         let out = child.stdout.take().map(|from| Relay::start(from, Stream::Output, printer()));
         let err = child.stderr.take().map(|from| Relay::start(from, Stream::Errors, printer()));
         let input = child.stdin.take();
-        let feed = async {
+        let write_body = async {
             if let Some(mut input) = input {
                 // It need not read its body.
                 let _ = input.write_all(&job.body).await;
@@ -85,15 +85,15 @@ impl Program {
         };
         let outcome = tokio::select! {
             biased;
-            never = job.watch_stop_by(|time| kept.note_deadline(time.into_std())) => match never {},
-            outcome = wait_or_end(child, Family::new(kept.mark, group), job, shutdown) => outcome,
-            never = feed => never,
+            never = job.watch_stop_by(|time| registration.report_deadline(time.into_std())) => match never {},
+            outcome = wait_or_end(child, ProcessTree::new(registration.mark, group), job, shutdown) => outcome,
+            never = write_body => never,
         };
         let status = match outcome {
             Ok(status) => status,
             Err(ending) => return ending,
         };
-        drop(kept);
+        drop(registration);
         // Passing on its output can take long, so what follows goes by this time.
         let at = Instant::now();
         // The keeper kills a command that is out of time, if this worker is frozen or only slower.
@@ -199,7 +199,7 @@ fn is_output_closed() -> bool {
 /// Returns the command's status, or else why it had to be ended.
 async fn wait_or_end(
     mut child: Child,
-    family: Family,
+    tree: ProcessTree,
     job: &Job,
     shutdown: &Shutdown,
 ) -> Result<io::Result<ExitStatus>, Ending> {
@@ -213,22 +213,22 @@ async fn wait_or_end(
     if let Ok(Some(status)) = child.try_wait() {
         return Ok(Ok(status));
     }
-    end(child, family, by).await;
+    end(child, tree, by).await;
     Err(ending)
 }
 
 /// Ends a command and its family. They get SIGTERM first, unless they have to be gone `by` now.
-async fn end(mut child: Child, mut family: Family, by: Option<Instant>) {
+async fn end(mut child: Child, mut tree: ProcessTree, by: Option<Instant>) {
     let now = Instant::now();
     let by = by.map_or(now + GRACE, |by| by.min(now + GRACE));
     if by > now {
         let terminating = spawn_blocking(move || {
-            family.terminate();
-            family
+            tree.terminate();
+            tree
         });
-        family = terminating.await.expect("sending signals does not panic");
+        tree = terminating.await.expect("sending signals does not panic");
         let _ = timeout_at(by, child.wait()).await;
     }
-    let _ = spawn_blocking(|| Family::kill(&mut [family])).await;
+    let _ = spawn_blocking(|| ProcessTree::kill(&mut [tree])).await;
     let _ = child.wait().await;
 }

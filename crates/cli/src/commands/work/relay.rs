@@ -49,7 +49,7 @@ impl Printer {
     }
 
     pub async fn note(&self, text: &str) {
-        let line = format!("millpond: {}\n", output::harmless(text));
+        let line = format!("millpond: {}\n", output::sanitize(text));
         // There is nowhere left to report that this failed.
         let _ = self.write(Stream::Errors, line.into()).await;
     }
@@ -93,10 +93,11 @@ impl Relay {
         let (command_ended, (sender, report)) = (CancellationToken::new(), oneshot::channel());
         let ended = command_ended.clone();
         tokio::spawn(async move {
-            let mut flow = Flow { from, to, printer, line: Vec::new(), ends: Ends::default() };
+            let mut flow =
+                Flow { from, to, printer, line: Vec::new(), head_and_tail: HeadAndTail::default() };
             let passed = flow.pass_on(&ended).await;
             let is_writable = passed.is_ok();
-            let _ = sender.send(passed.map(|()| flow.ends.text()));
+            let _ = sender.send(passed.map(|()| flow.head_and_tail.text()));
             if is_writable {
                 // A process that the command left behind may have more to say.
                 let _ = flow.pass_on(&CancellationToken::new()).await;
@@ -119,31 +120,31 @@ struct Flow<R> {
     printer: Printer,
     /// The start of a line whose end has not come.
     line: Vec<u8>,
-    ends: Ends,
+    head_and_tail: HeadAndTail,
 }
 
 impl<R: AsyncRead + Unpin> Flow<R> {
     /// Returns at the end of the stream, or once the command's share of it is surely through.
     async fn pass_on(&mut self, command_ended: &CancellationToken) -> io::Result<()> {
         let (is_shared, mut buffer) = (self.printer.is_shared(self.to), vec![0; READ_BYTES]);
-        let (mut patience, mut bytes_since_end) = (LINGER, 0);
+        let (mut linger_left, mut bytes_since_end) = (LINGER, 0);
         while bytes_since_end < PIPE_BYTES {
             let (began, had_ended) = (Instant::now(), command_ended.is_cancelled());
             let count = tokio::select! {
                 biased;
                 read = self.from.read(&mut buffer) => read.unwrap_or(0),
                 () = command_ended.cancelled(), if !had_ended => continue,
-                () = sleep(patience), if had_ended => 0,
+                () = sleep(linger_left), if had_ended => 0,
             };
             if count == 0 {
                 break;
             } else if had_ended {
                 // The time that our own reader takes does not count.
-                patience = patience.saturating_sub(began.elapsed());
+                linger_left = linger_left.saturating_sub(began.elapsed());
                 bytes_since_end += count;
             }
             let read = &buffer[..count];
-            self.ends.add(read);
+            self.head_and_tail.add(read);
             let ready = match is_shared && self.line.len() < LINE_BYTES {
                 true => memchr::memrchr(b'\n', read).map_or(0, |at| at + 1),
                 false => count,
@@ -169,9 +170,9 @@ impl<R: AsyncRead + Unpin> Flow<R> {
 /// The start and the end of a stream. They are far longer than an error, so that the nack finds a cause that a long
 /// message follows, and its own cut takes out the place where they are joined.
 #[derive(Default)]
-struct Ends(Vec<u8>);
+struct HeadAndTail(Vec<u8>);
 
-impl Ends {
+impl HeadAndTail {
     fn add(&mut self, more: &[u8]) {
         self.0.extend_from_slice(more);
         if self.0.len() > 2 * END_BYTES {

@@ -34,10 +34,10 @@ fn a_password_or_a_token_logs_in_everywhere_and_reaches_no_file_or_log() {
     }
     Client::stomp_with(&server, &format!("accept-version:1.2\nlogin:ada\npasscode:{PASSWORD}"))
         .send("destination:/queue/q", "private body");
-    let mut typist = Client::open(&server);
-    typist.error("LOGIN /\nlogin: ada\npasscode: almost-the-password", "wrong");
-    typist.error("SUBSCRIBE /queue/q", "log in first");
-    typist.ok(&format!("LOGIN /\nlogin: ada\npasscode: {PASSWORD}"));
+    let mut ttmp_client = Client::open(&server);
+    ttmp_client.error("LOGIN /\nlogin: ada\npasscode: almost-the-password", "wrong");
+    ttmp_client.error("SUBSCRIBE /queue/q", "log in first");
+    ttmp_client.ok(&format!("LOGIN /\nlogin: ada\npasscode: {PASSWORD}"));
     let with_password = server.url().replace("://", "://ada:c%3A%5Corr%C3%A9ct%20horse@");
     assert!(server.cli(&["receive", "q", "--url", &with_password]).ok().contains("private body"));
     run(
@@ -115,11 +115,12 @@ fn a_right_guess_from_its_victims_address_waits_behind_the_wrong_ones() {
     let token = user(&dir, "token ada", "");
     let server = serve(&dir, &[], &[]);
     let right = basic("ada", PASSWORD);
-    let mut proxys = server.begin("GET /api/queues", &[&right, "Connection: keep-alive"], "");
+    let mut proxy_connection =
+        server.begin("GET /api/queues", &[&right, "Connection: keep-alive"], "");
     let mut first_reply = Vec::new();
     while !first_reply.ends_with(b"}") {
         let mut byte = [0];
-        proxys.read_exact(&mut byte).unwrap();
+        proxy_connection.read_exact(&mut byte).unwrap();
         first_reply.extend(byte);
     }
     let again = format!(
@@ -131,8 +132,8 @@ fn a_right_guess_from_its_victims_address_waits_behind_the_wrong_ones() {
         |number: u32| server.begin("GET /api/queues", &[&basic("ada", &number.to_string())], "");
     let wrong: Vec<_> = (0..3).map(guess).collect();
     eventually("the guesses have come", || failures(&server, &token) == 3);
-    proxys.write_all(again.as_bytes()).unwrap();
-    assert_eq!(Reply::read(proxys).status, 200);
+    proxy_connection.write_all(again.as_bytes()).unwrap();
+    assert_eq!(Reply::read(proxy_connection).status, 200);
     assert!(began.elapsed() >= Duration::from_millis(1500), "{:?}", began.elapsed());
     assert!(wrong.into_iter().all(|guess| Reply::read(guess).status == 401));
 

@@ -280,17 +280,17 @@ fn each_frame_is_for_the_roles_that_its_row_names() {
                     allowed,
                 );
             }
-            let mut typist = Client::open(&server);
+            let mut ttmp_client = Client::open(&server);
             if *who != 'n' {
-                typist.ok(&format!("LOGIN /\nlogin: {who}\npasscode: {token}"));
+                ttmp_client.ok(&format!("LOGIN /\nlogin: {who}\npasscode: {token}"));
             }
-            typist.write(format!(
+            ttmp_client.write(format!(
                 "{verb} {to}{}{}\0",
                 more.replace(':', ": "),
                 if *verb == "SEND" { "\nx" } else { "" }
             ));
             assert_eq!(
-                typist.next().unwrap().get("code"),
+                ttmp_client.next().unwrap().get("code"),
                 expected.as_deref(),
                 "{who} {verb} {to}"
             );

@@ -5,7 +5,7 @@ use std::process::Command;
 use super::*;
 
 /// A self-signed certificate for `localhost`, as `NAME.pem` and `NAME.key`.
-fn certify(dir: &TempDir, name: &str) {
+fn make_certificate(dir: &TempDir, name: &str) {
     let words = format!(
         "req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN=localhost \
          -addext subjectAltName=DNS:localhost -out {name}.pem -keyout {name}.key"
@@ -17,7 +17,7 @@ fn certify(dir: &TempDir, name: &str) {
 fn every_listener_and_client_speaks_tls_and_a_reload_changes_the_certificate() {
     let dir = scratch();
     let token = user(&dir, "add ada --role admin --token", "");
-    ["first", "second"].into_iter().for_each(|name| certify(&dir, name));
+    ["first", "second"].into_iter().for_each(|name| make_certificate(&dir, name));
     let install =
         |from: &str, to: &str| std::fs::copy(dir.path().join(from), dir.path().join(to)).unwrap();
     install("first.pem", "cert.pem");

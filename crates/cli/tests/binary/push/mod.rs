@@ -19,7 +19,7 @@ use serde_json::Value;
 use tempfile::TempDir;
 
 use crate::frames::*;
-use crate::harness::{PATIENCE, Server, eventually, scratch};
+use crate::harness::{Server, TEST_TIMEOUT, eventually, scratch};
 
 /// Defines each test once on a directory and once on PostgreSQL.
 macro_rules! on_each_engine {

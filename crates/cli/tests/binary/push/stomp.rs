@@ -218,7 +218,7 @@ fn headers_set_options_in_every_spelling() {
         assert_eq!(millis(&message[field]) - millis(&message["created_at"]), 3_600_000, "{header}");
     }
     let expiry = millis(&stored("expires:4102444800000")["expires_at"]);
-    assert!(expiry.abs_diff(4_102_444_800_000) < PATIENCE.as_millis() as u64);
+    assert!(expiry.abs_diff(4_102_444_800_000) < TEST_TIMEOUT.as_millis() as u64);
 }
 
 #[test]

@@ -13,7 +13,7 @@ enum Style {
     /// It starts all that come within a moment, and `bad` is the quickest.
     SideBySide,
     /// Like the first, in TTMP.
-    Typed,
+    InTurnOverTtmp,
 }
 
 /// Whether a frame comes within 20 ms.
@@ -22,15 +22,15 @@ fn has_more(client: &mut Client) -> bool {
     while client.0.fill_buf().is_ok_and(|bytes| bytes.starts_with(b"\n")) {
         client.0.consume(1);
     }
-    client.0.get_ref().set_read_timeout(Some(PATIENCE)).unwrap();
+    client.0.get_ref().set_read_timeout(Some(TEST_TIMEOUT)).unwrap();
     !client.0.buffer().is_empty()
 }
 
 /// Works until `bad` crashes it or nothing is left, and adds what it has finished to `done`.
 fn work(pond: &Pond, style: Style, done: &mut Vec<String>) {
-    let is_typed = matches!(style, Style::Typed);
-    let mut client = if is_typed { Client::ttmp(pond).0 } else { Client::stomp(pond) };
-    client.write(if is_typed { "SUBSCRIBE /queue/q\nprefetch: 64\0" } else { SUBSCRIBE });
+    let is_ttmp = matches!(style, Style::InTurnOverTtmp);
+    let mut client = if is_ttmp { Client::ttmp(pond).0 } else { Client::stomp(pond) };
+    client.write(if is_ttmp { "SUBSCRIBE /queue/q\nprefetch: 64\0" } else { SUBSCRIBE });
     while unfinished(pond) > 0 {
         let mut started = Vec::new();
         while has_more(&mut client) {
@@ -38,11 +38,11 @@ fn work(pond: &Pond, style: Style, done: &mut Vec<String>) {
             if matches!(style, Style::SideBySide) {
                 continue;
             }
-            if finish(&mut client, is_typed, &mut started, done).is_err() {
+            if finish(&mut client, is_ttmp, &mut started, done).is_err() {
                 return;
             }
         }
-        if finish(&mut client, is_typed, &mut started, done).is_err() {
+        if finish(&mut client, is_ttmp, &mut started, done).is_err() {
             return;
         }
     }
@@ -52,7 +52,7 @@ struct Crash;
 
 fn finish(
     client: &mut Client,
-    is_typed: bool,
+    is_ttmp: bool,
     started: &mut Vec<Frame>,
     done: &mut Vec<String>,
 ) -> Result<(), Crash> {
@@ -62,11 +62,7 @@ fn finish(
     }
     for job in started.drain(..) {
         let ack = &job["ack"];
-        client.write(if is_typed {
-            format!("ACK {ack}\0")
-        } else {
-            format!("ACK\nid:{ack}\n\n\0")
-        });
+        client.write(if is_ttmp { format!("ACK {ack}\0") } else { format!("ACK\nid:{ack}\n\n\0") });
         done.push(job.text());
     }
     Ok(())
@@ -105,7 +101,7 @@ on_each_engine! {
     fn one_bad_job_dies_and_the_other_99_are_done(pond) {
         let others: Vec<_> = (1..100).map(|n| format!("{n:02}")).collect();
         let bodies: Vec<_> = ["bad"].into_iter().chain(others.iter().map(String::as_str)).collect();
-        for (style, max_attempts) in [(Style::InTurn, 20), (Style::SideBySide, 2), (Style::Typed, 2)] {
+        for (style, max_attempts) in [(Style::InTurn, 20), (Style::SideBySide, 2), (Style::InTurnOverTtmp, 2)] {
             pond.set("q", &json!({"max_attempts": max_attempts}).to_string());
             pond.put("q", &bodies);
             let mut done = Vec::new();

@@ -82,7 +82,7 @@ on_each_engine! {
         assert_eq!(json!([job["body"], job["last_error"], job["headers"]["x-offset"]]), json!(["poison", "hopeless", "0"]));
     }
 
-    fn a_subscriber_that_comes_and_goes_does_not_use_up_the_news_of_a_loss(pond) {
+    fn a_subscriber_that_comes_and_goes_does_not_use_up_the_report_of_a_loss(pond) {
         subscriber(&pond, "group:g").call("DISCONNECT");
         pond.publish("t", &["a", "b"]);
         pond.api("PUT /api/topics/t", r#"{"retain_for":"1ms","drop_unread":true}"#);
@@ -101,14 +101,14 @@ on_each_engine! {
     fn after_a_stall_a_lapsed_event_waits_for_its_readers_late_ack(pond) {
         use rustix::process::{Pid, Signal, kill_process};
         pond.publish("t", &["a"]);
-        let held = pond.api("POST /api/topics/t/groups/g/poll", r#"{"lease":"3s"}"#);
+        let leased = pond.api("POST /api/topics/t/groups/g/poll", r#"{"lease":"3s"}"#);
         // The server's timer needs a moment to learn of the lease.
         pond.api("GET /api/topics/t/messages?from=end&wait=100ms", "");
         kill_process(Pid::from_child(&pond.child), Signal::STOP).unwrap();
         std::thread::sleep(Duration::from_millis(3500));
         kill_process(Pid::from_child(&pond.child), Signal::CONT).unwrap();
         assert_eq!(pond.api("POST /api/topics/t/groups/g/poll", "{}")["messages"], json!([]));
-        let ack = json!({"receipts": [held["messages"][0]["receipt"]], "late": true});
+        let ack = json!({"receipts": [leased["messages"][0]["receipt"]], "late": true});
         assert_eq!(pond.api("POST /api/topics/t/groups/g/ack", &ack.to_string())["results"], json!(["ok"]));
     }
 

@@ -17,7 +17,7 @@ fn on_directory(dir: &tempfile::TempDir, arguments: &[&str], input: &[u8]) -> Ou
 }
 
 /// Each starts a child that strays from the command in another way.
-const STRAYS: &[&str] = &[
+const WAYS_TO_DETACH: &[&str] = &[
     "CHILD &",
     #[cfg(target_os = "linux")]
     "timeout 60 CHILD &",
@@ -29,28 +29,29 @@ const STRAYS: &[&str] = &[
 ];
 
 /// Runs a job that starts all the strays, has it ended, and returns what they said if they outlived it.
-fn words_of_survivors(end: impl FnOnce(&Server, &Working)) -> String {
+fn output_of_survivors(end: impl FnOnce(&Server, &WorkProcess)) -> String {
     let dir = scratch();
     let (server, alive) = (Server::start(&dir), fifo(&dir, "alive"));
     server.cli(&["send", "q", "", "--id", "job"]).ok();
     let child = r#"sh -c 'trap "" TERM; echo started >&2; sleep 20; echo survived'"#;
-    let script = format!("exec > alive; {} sleep 20", STRAYS.join(" ").replace("CHILD", child));
-    let mut worker = Working::start(&dir, &server.url(), &[], &script);
+    let script =
+        format!("exec > alive; {} sleep 20", WAYS_TO_DETACH.join(" ").replace("CHILD", child));
+    let mut worker = WorkProcess::start(&dir, &server.url(), &[], &script);
     // The pipe ends only when the last of them does.
     let pipe = std::fs::File::open(alive).unwrap();
-    STRAYS.iter().for_each(|_| drop(worker.hear("started")));
+    WAYS_TO_DETACH.iter().for_each(|_| drop(worker.wait_for("started")));
     end(&server, &worker);
     std::io::read_to_string(pipe).unwrap()
 }
 
 #[test]
 fn all_that_a_command_has_started_ends_with_a_killed_worker() {
-    assert_eq!(words_of_survivors(|_, worker| worker.signal(Signal::KILL)), "");
+    assert_eq!(output_of_survivors(|_, worker| worker.signal(Signal::KILL)), "");
 }
 
 #[test]
 fn all_that_a_command_has_started_ends_with_a_canceled_job() {
-    assert_eq!(words_of_survivors(|server, _| drop(server.cli(&["cancel", "q", "job"]).ok())), "");
+    assert_eq!(output_of_survivors(|server, _| drop(server.cli(&["cancel", "q", "job"]).ok())), "");
 }
 
 #[test]
@@ -61,10 +62,10 @@ fn what_a_finished_job_has_left_running_outlives_other_jobs_and_the_worker() {
     on_directory(&dir, &["send", "q", "--lines", "-"], b"daemon\nlong\n").ok();
     let script = r#"if [ $(cat) = daemon ]; then setsid cat gate > /dev/null 2>&1 &
         else echo started >&2; exec sleep 20 > alive; fi"#;
-    let mut worker = Working::start(&dir, "jobs", &[], script);
+    let mut worker = WorkProcess::start(&dir, "jobs", &[], script);
     let (mut daemon, long) =
         (std::fs::File::create(gate).unwrap(), std::fs::File::open(alive).unwrap());
-    worker.hear("started");
+    worker.wait_for("started");
     drop(worker);
     std::io::read_to_string(long).unwrap();
     // No pipe holds 2 MiB, so this write succeeds only if the daemon is still reading.
@@ -76,13 +77,14 @@ fn on_a_directory_the_next_run_takes_up_a_killed_ones_jobs_at_once_and_no_others
     let dir = scratch();
     on_directory(&dir, &["send", "q", "--lines", "-"], b"taken\na\nb\n").ok();
     let receipt = on_directory(&dir, &["receive", "q", "--lease", "1h"], b"").ok();
-    let mut first = Working::start(&dir, "jobs", &["-j2"], "echo started >&2; sleep 20");
-    first.hear("started");
-    first.hear("started");
+    let mut first = WorkProcess::start(&dir, "jobs", &["-j2"], "echo started >&2; sleep 20");
+    first.wait_for("started");
+    first.wait_for("started");
     drop(first);
     let began = Instant::now();
-    let mut second = Working::start(&dir, "jobs", &[], r#"echo "ran $(cat)$MILLPOND_ATTEMPT" >&2"#);
-    assert_eq!([second.hear("ran"), second.hear("ran")], ["ran a2", "ran b2"]);
+    let mut second =
+        WorkProcess::start(&dir, "jobs", &[], r#"echo "ran $(cat)$MILLPOND_ATTEMPT" >&2"#);
+    assert_eq!([second.wait_for("ran"), second.wait_for("ran")], ["ran a2", "ran b2"]);
     assert!(began.elapsed() < Duration::from_secs(20));
     second.signal(Signal::TERM);
     assert_eq!(second.status(), 0);
@@ -138,8 +140,8 @@ fn a_sigterm_to_the_worker_and_its_command_together_costs_no_attempt() {
     };
     for trap in ["-", "'exit 143'", "'sleep 1; exit 1'"] {
         let script = format!("trap {trap} TERM; sh -c 'echo started $PPID >&2; exec sleep 20'");
-        let mut worker = Working::start(&dir, &server.url(), &[], &format!("{script}; :"));
-        let group = pid(&worker.hear("started"));
+        let mut worker = WorkProcess::start(&dir, &server.url(), &[], &format!("{script}; :"));
+        let group = pid(&worker.wait_for("started"));
         let mut listing = std::process::Command::new("pgrep");
         let children = run(listing.args(["-P", &worker.child.id().to_string()]), b"").ok();
         worker.signal(Signal::TERM);
@@ -153,13 +155,13 @@ fn a_sigterm_to_the_worker_and_its_command_together_costs_no_attempt() {
     // A command that has had no signal, and fails while the worker drains, has failed.
     let gate = fifo(&dir, "gate");
     let mut worker =
-        Working::start(&dir, &server.url(), &[], "echo started >&2; cat gate; sleep 1; exit 1");
-    worker.hear("started");
+        WorkProcess::start(&dir, &server.url(), &[], "echo started >&2; cat gate; sleep 1; exit 1");
+    worker.wait_for("started");
     let host = run(std::process::Command::new("uname").arg("-n"), b"").ok();
     let name = format!("millpond work, process {} on {}", worker.child.id(), host.trim());
     assert_eq!(server.api("GET /api/queues/q/messages/job", "")["worker"], name);
     worker.signal(Signal::TERM);
-    worker.hear("finishing");
+    worker.wait_for("finishing");
     std::fs::write(gate, "").unwrap();
     assert_eq!((worker.status(), &*state()), (0, "dead 1"));
 }
@@ -189,8 +191,8 @@ fn a_command_that_fails_just_before_the_workers_sigterm_costs_no_attempt() {
     server.cli(&["send", "q", "", "--id", "job"]).ok();
     // The command's child keeps the output open, so the worker judges the failure a second after the exit.
     let script = "trap 'exit 1' TERM; (trap '' TERM; echo started $$ >&2; sleep 3) & wait";
-    let mut worker = Working::start(&dir, &server.url(), &[], script);
-    let command = pid(&worker.hear("started"));
+    let mut worker = WorkProcess::start(&dir, &server.url(), &[], script);
+    let command = pid(&worker.wait_for("started"));
     kill_process_group(command, Signal::TERM).unwrap();
     eventually("it is reaped", || rustix::process::test_kill_process(command).is_err());
     worker.signal(Signal::TERM);

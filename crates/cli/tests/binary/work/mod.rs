@@ -13,12 +13,12 @@ use rustix::process::{Pid, Signal, kill_process};
 use crate::harness::*;
 
 /// A worker on the queue `q`. What its commands say on standard error tells how far they are.
-struct Working {
+struct WorkProcess {
     child: Child,
-    said: Lines<BufReader<ChildStderr>>,
+    stderr: Lines<BufReader<ChildStderr>>,
 }
 
-impl Working {
+impl WorkProcess {
     fn start(dir: &tempfile::TempDir, url: &str, flags: &[&str], script: &str) -> Self {
         let mut command = millpond(dir.path());
         command
@@ -27,12 +27,12 @@ impl Working {
             .args(flags);
         let mut child =
             command.args(["--", "sh", "-c", script]).stderr(Stdio::piped()).spawn().unwrap();
-        Self { said: BufReader::new(child.stderr.take().unwrap()).lines(), child }
+        Self { stderr: BufReader::new(child.stderr.take().unwrap()).lines(), child }
     }
 
     #[track_caller]
-    fn hear(&mut self, words: &str) -> String {
-        self.said.by_ref().map(Result::unwrap).find(|line| line.contains(words)).expect(words)
+    fn wait_for(&mut self, words: &str) -> String {
+        self.stderr.by_ref().map(Result::unwrap).find(|line| line.contains(words)).expect(words)
     }
 
     fn signal(&self, signal: Signal) {
@@ -44,7 +44,7 @@ impl Working {
     }
 }
 
-impl Drop for Working {
+impl Drop for WorkProcess {
     fn drop(&mut self) {
         let _ = self.child.kill();
         let _ = self.child.wait();
@@ -127,11 +127,11 @@ fn a_worker_that_is_killed_loses_nothing_and_a_long_job_runs_once() {
     };
     cli(&["queue", "set", "q", "--lease", "1s", "--backoff-min", "0", "--backoff-max", "0"], b"");
     cli(&["send", "q", "--lines", "-"], b"a\nb\nc\n");
-    let mut first = Working::start(&dir, "jobs", &[], "echo started >&2; sleep 30");
-    first.hear("started");
+    let mut first = WorkProcess::start(&dir, "jobs", &[], "echo started >&2; sleep 30");
+    first.wait_for("started");
     drop(first);
     let script = r#"job=$(cat); echo "$job$MILLPOND_ATTEMPT" >> ran; [ $job != c ] || sleep 2.5"#;
-    let second = Working::start(&dir, "jobs", &["--until-empty", "--concurrency", "4"], script);
+    let second = WorkProcess::start(&dir, "jobs", &["--until-empty", "--concurrency", "4"], script);
     assert_eq!(second.status(), 0);
     let ran = std::fs::read_to_string(dir.path().join("ran")).unwrap();
     let mut ran: Vec<_> = ran.lines().collect();
@@ -147,20 +147,24 @@ fn a_timeout_or_a_cancel_ends_the_whole_process_group() {
         .cli(&["queue", "set", "q", "--lease", "600ms", "--timeout", "1s", "--max-attempts", "1"])
         .ok();
     // The child takes no notice of SIGTERM, and the pipe ends only when it does.
-    let mut worker =
-        Working::start(&dir, &server.url(), &[], "(trap '' TERM; exec sleep 600 > alive) & wait");
+    let mut worker = WorkProcess::start(
+        &dir,
+        &server.url(),
+        &[],
+        "(trap '' TERM; exec sleep 600 > alive) & wait",
+    );
     server.cli(&["send", "q", "", "--id", "slow"]).ok();
     std::fs::read(&alive).unwrap();
-    worker.hear("the lease is over");
+    worker.wait_for("the lease is over");
     server.cli(&["queue", "set", "q", "--timeout", "none"]).ok();
     drop(worker);
 
-    let mut worker = Working::start(&dir, &server.url(), &[], "sleep 600 > alive & wait");
+    let mut worker = WorkProcess::start(&dir, &server.url(), &[], "sleep 600 > alive & wait");
     server.cli(&["send", "q", "", "--id", "unwanted"]).ok();
     let mut pipe = std::fs::File::open(&alive).unwrap();
     server.cli(&["cancel", "q", "unwanted"]).ok();
     pipe.read_to_end(&mut Vec::new()).unwrap();
-    worker.hear("was canceled");
+    worker.wait_for("was canceled");
     assert_eq!(server.api("GET /api/queues/q/messages/slow", "")["state"], "dead");
 }
 
@@ -170,10 +174,10 @@ fn one_interrupt_drains_and_a_second_gives_the_jobs_back() {
     let (server, gate) = (Server::start(&dir), fifo(&dir, "gate"));
     server.cli_with(&["send", "q", "--lines", "-"], b"a\nb\n").ok();
     for interrupts in [1, 2] {
-        let mut worker = Working::start(&dir, &server.url(), &[], "echo started >&2; cat gate");
-        worker.hear("started");
+        let mut worker = WorkProcess::start(&dir, &server.url(), &[], "echo started >&2; cat gate");
+        worker.wait_for("started");
         worker.signal(Signal::INT);
-        worker.hear("Ctrl-C again");
+        worker.wait_for("Ctrl-C again");
         if interrupts == 1 {
             std::fs::write(&gate, "").unwrap()
         } else {
@@ -209,12 +213,12 @@ fn an_interrupted_send_says_how_far_it_came() {
         let mut child = sender.stdin(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
         child.stdin.as_ref().unwrap().write_all(input.as_bytes()).unwrap();
         let mut sender =
-            Working { said: BufReader::new(child.stderr.take().unwrap()).lines(), child };
+            WorkProcess { stderr: BufReader::new(child.stderr.take().unwrap()).lines(), child };
         server.api("POST /api/queues/q/receive", r#"{"wait":30}"#);
         sender.signal(Signal::INT);
         // As in a shell, where Ctrl-C ends the whole pipeline.
         drop(sender.child.stdin.take());
-        assert!(sender.hear("stopped").contains("up to 2"));
+        assert!(sender.wait_for("stopped").contains("up to 2"));
         assert_eq!(sender.status(), 1);
         assert_eq!(server.api("GET /api/queues/q", "")["counts"]["ready"], 1);
     }

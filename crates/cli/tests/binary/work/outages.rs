@@ -28,9 +28,9 @@ enum Outage {
 }
 
 /// A `work --until-empty`, which is killed when dropped.
-struct Shift(Child);
+struct DrainingWorker(Child);
 
-impl Shift {
+impl DrainingWorker {
     fn start(dir: &Path, url: &str, queue: &str, flags: &[&str], script: &str) -> Self {
         let mut command = millpond(dir);
         command.env("PATH", std::env::var("PATH").unwrap()).stdout(Stdio::piped());
@@ -44,7 +44,7 @@ impl Shift {
     }
 }
 
-impl Drop for Shift {
+impl Drop for DrainingWorker {
     fn drop(&mut self) {
         let _ = self.0.kill();
         let _ = self.0.wait();
@@ -83,11 +83,11 @@ fn ride_out(outage: Outage, database: Option<&str>, cluster: Option<&Cluster>) {
         Server::spawn(&mut command)
     };
     let mut server = serve();
-    let shifts = QUEUES.map(|(queue, concurrency, max_attempts)| {
+    let workers = QUEUES.map(|(queue, concurrency, max_attempts)| {
         fill(&server, queue, max_attempts);
         // Where the database is what fails, one worker has no server between.
         let direct = cluster.filter(|_| queue == "full").map(Cluster::url);
-        Shift::start(dir, &direct.unwrap_or(server.url()), queue, &[concurrency], SCRIPT)
+        DrainingWorker::start(dir, &direct.unwrap_or(server.url()), queue, &[concurrency], SCRIPT)
     });
     let mut subscriber = (outage != Outage::ServerKilled).then(|| {
         fill(&server, "pushed", 1);
@@ -101,7 +101,7 @@ fn ride_out(outage: Outage, database: Option<&str>, cluster: Option<&Cluster>) {
     match outage {
         Outage::ServerKilled => signal(&server.child, Signal::KILL),
         Outage::ServerFrozen => signal(&server.child, Signal::STOP),
-        Outage::WorkerFrozen => shifts.iter().for_each(|shift| signal(&shift.0, Signal::STOP)),
+        Outage::WorkerFrozen => workers.iter().for_each(|worker| signal(&worker.0, Signal::STOP)),
         Outage::ClockStepped => {
             clock.set_ahead_by(60);
         }
@@ -117,7 +117,7 @@ fn ride_out(outage: Outage, database: Option<&str>, cluster: Option<&Cluster>) {
     match outage {
         Outage::ServerKilled => server = serve(),
         Outage::ServerFrozen => signal(&server.child, Signal::CONT),
-        Outage::WorkerFrozen => shifts.iter().for_each(|shift| signal(&shift.0, Signal::CONT)),
+        Outage::WorkerFrozen => workers.iter().for_each(|worker| signal(&worker.0, Signal::CONT)),
         Outage::ClockStepped => {}
         Outage::DatabaseStopped => cluster.unwrap().control("start"),
         Outage::DatabaseFrozen => cluster.unwrap().control("thaw"),
@@ -143,9 +143,9 @@ fn ride_out(outage: Outage, database: Option<&str>, cluster: Option<&Cluster>) {
         );
     }
     std::fs::write(dir.join("long.ends"), "").unwrap();
-    for ((queue, ..), shift) in QUEUES.into_iter().zip(shifts) {
+    for ((queue, ..), worker) in QUEUES.into_iter().zip(workers) {
         let summary = json!({"done": 2, "failed_attempts": 0, "dead": 0, "left": 0});
-        assert_eq!(shift.summary(), summary, "{outage:?}, {queue}");
+        assert_eq!(worker.summary(), summary, "{outage:?}, {queue}");
         assert_eq!(ran(dir, queue), ["long", "short"], "{outage:?}, {queue}");
     }
     if let Some((mut client, [_, long])) = subscriber {
@@ -197,10 +197,10 @@ fn a_worker_that_is_cut_off_stops_only_the_jobs_that_must_not_overlap_or_are_out
     ];
     let script = "trap 'echo stopped >> ran.$MILLPOND_QUEUE' TERM
         echo started >> ran.$MILLPOND_QUEUE; sleep 60 & wait";
-    let _shifts = cases.map(|(queue, settings, job)| {
+    let _workers = cases.map(|(queue, settings, job)| {
         server.api(&format!("PUT /api/queues/{queue}"), &settings.to_string());
         server.api(&format!("POST /api/queues/{queue}/send"), &job.to_string());
-        Shift::start(dir.path(), &server.url(), queue, &["--lease", "1s"], script)
+        DrainingWorker::start(dir.path(), &server.url(), queue, &["--lease", "1s"], script)
     });
     let ran = |queue| ran(dir.path(), queue);
     let stopped = ["keyed", "limited", "timed"];
@@ -218,10 +218,15 @@ fn a_job_whose_ack_came_too_late_is_not_counted_as_done() {
     let server = Server::start(&dir);
     server.api("PUT /api/queues/q", r#"{"lease":"500ms","backoff":{"min":0,"max":0}}"#);
     server.cli(&["send", "q", "", "--id", "short"]).ok();
-    let shift =
-        Shift::start(dir.path(), &server.url(), "q", &[], &format!("{SCRIPT}; touch ended"));
+    let worker = DrainingWorker::start(
+        dir.path(),
+        &server.url(),
+        "q",
+        &[],
+        &format!("{SCRIPT}; touch ended"),
+    );
     eventually("it starts", || ran(dir.path(), "q").len() == 1);
-    signal(&shift.0, Signal::STOP);
+    signal(&worker.0, Signal::STOP);
     std::fs::write(dir.path().join("short.ends"), "").unwrap();
     assert!(
         server
@@ -230,8 +235,8 @@ fn a_job_whose_ack_came_too_late_is_not_counted_as_done() {
             .contains("short")
     );
     eventually("it ends", || dir.path().join("ended").exists());
-    signal(&shift.0, Signal::CONT);
-    assert_eq!(shift.summary()["done"], 0);
+    signal(&worker.0, Signal::CONT);
+    assert_eq!(worker.summary()["done"], 0);
 }
 
 #[test]
@@ -245,7 +250,8 @@ fn a_job_that_kills_the_worker_takes_no_other_with_it() {
     // Until the first crash, no job ends.
     let script = r#"read job; [ $job != bad ] || { sleep 0.05; kill -9 $PPID; sleep 9; }
         [ -e second ] || sleep 9"#;
-    let work = || Shift::start(dir.path(), &server.url(), "q", &["-j16"], script).summary();
+    let work =
+        || DrainingWorker::start(dir.path(), &server.url(), "q", &["-j16"], script).summary();
     assert_eq!(work(), Value::Null);
     std::fs::write(dir.path().join("second"), "").unwrap();
     assert_eq!(work(), Value::Null);
@@ -260,7 +266,7 @@ fn a_thawed_worker_does_not_start_a_keyed_job_that_another_has_by_now() {
     let dir = scratch();
     let server = Server::start(&dir);
     server.api("PUT /api/queues/q", r#"{"lease":"1s","backoff":{"min":0,"max":0}}"#);
-    let mut worker = Working::start(&dir, &server.url(), &[], "echo ran $MILLPOND_ID >&2");
+    let mut worker = WorkProcess::start(&dir, &server.url(), &[], "echo ran $MILLPOND_ID >&2");
     let metrics = || server.http("GET /metrics", &[], "").body;
     eventually("its receive waits", || metrics().contains("millpond_waiting_receivers 1"));
     worker.signal(Signal::STOP);
@@ -269,7 +275,7 @@ fn a_thawed_worker_does_not_start_a_keyed_job_that_another_has_by_now() {
     assert_eq!(server.api("GET /api/queues/q/messages/stale", "")["attempt"], 2);
     server.cli(&["send", "q", "", "--id", "fresh"]).ok();
     worker.signal(Signal::CONT);
-    assert_eq!(worker.hear("ran "), "ran fresh");
+    assert_eq!(worker.wait_for("ran "), "ran fresh");
 }
 
 #[test]
@@ -278,12 +284,12 @@ fn a_keyed_command_that_is_cut_off_is_warned_and_then_killed_by_its_leases_end()
     let server = Server::start(&dir);
     server.cli(&["send", "q", "", "--key", "k"]).ok();
     let script = "trap 'echo warned >&2' TERM; echo started >&2; while :; do sleep 9 & wait; done";
-    let mut worker = Working::start(&dir, &server.url(), &["--lease", "3s"], script);
-    worker.hear("started");
+    let mut worker = WorkProcess::start(&dir, &server.url(), &["--lease", "3s"], script);
+    worker.wait_for("started");
     signal(&server.child, Signal::STOP);
     let cut_off = std::time::Instant::now();
-    worker.hear("warned");
-    worker.hear("its command was ended");
+    worker.wait_for("warned");
+    worker.wait_for("its command was ended");
     assert!(cut_off.elapsed() < Duration::from_millis(3800), "{:?}", cut_off.elapsed());
 }
 
@@ -295,10 +301,10 @@ fn a_keyed_command_gets_no_time_past_its_timeout_since_the_next_may_start() {
     server.cli_with(&["send", "q", "--key", "k", "--lines", "-"], b"first\nsecond\n").ok();
     let script = r#"job=$(cat); trap 'echo "said $job lingers" >&2' TERM
         echo "said $job" >&2; sleep 20 & wait"#;
-    let mut worker = Working::start(&dir, &server.url(), &["-j2"], script);
-    worker.hear("said first");
-    let said = worker.said.by_ref().map(Result::unwrap);
-    let until_ended: Vec<_> = said.take_while(|line| !line.contains("was ended")).collect();
+    let mut worker = WorkProcess::start(&dir, &server.url(), &["-j2"], script);
+    worker.wait_for("said first");
+    let stderr = worker.stderr.by_ref().map(Result::unwrap);
+    let until_ended: Vec<_> = stderr.take_while(|line| !line.contains("was ended")).collect();
     assert!(!until_ended.iter().any(|line| line.contains("lingers")), "{until_ended:?}");
 }
 
@@ -308,13 +314,13 @@ fn a_keyed_command_ends_with_its_lease_while_its_worker_is_frozen() {
     let (server, alive) = (Server::start(&dir), fifo(&dir, "alive"));
     server.cli(&["send", "q", "", "--key", "k"]).ok();
     let script = "exec > alive; echo started >&2; sleep 20; echo survived";
-    let mut worker = Working::start(&dir, &server.url(), &["--lease", "3s"], script);
+    let mut worker = WorkProcess::start(&dir, &server.url(), &["--lease", "3s"], script);
     let pipe = std::fs::File::open(alive).unwrap();
-    worker.hear("started");
+    worker.wait_for("started");
     worker.signal(Signal::STOP);
     assert_eq!(std::io::read_to_string(pipe).unwrap(), "");
     worker.signal(Signal::CONT);
-    worker.hear("the lease is over");
+    worker.wait_for("the lease is over");
 }
 
 #[test]
@@ -323,15 +329,15 @@ fn a_keyed_command_that_succeeds_while_its_worker_is_frozen_is_done() {
     let (server, gate) = (Server::start(&dir), fifo(&dir, "gate"));
     server.cli(&["send", "q", "", "--key", "k", "--id", "job"]).ok();
     let flags = ["--lease", "3s", "--until-empty"];
-    let mut worker = Working::start(&dir, &server.url(), &flags, "echo started >&2; cat gate");
-    worker.hear("started");
+    let mut worker = WorkProcess::start(&dir, &server.url(), &flags, "echo started >&2; cat gate");
+    worker.wait_for("started");
     worker.signal(Signal::STOP);
     std::fs::write(gate, "").unwrap();
     eventually("the lease lapses", || {
         server.api("GET /api/queues/q/messages/job", "")["state"] != "leased"
     });
     worker.signal(Signal::CONT);
-    assert!(worker.hear("job").starts_with("1 job done"));
+    assert!(worker.wait_for("job").starts_with("1 job done"));
 }
 
 #[test]
@@ -340,8 +346,8 @@ fn a_keyed_command_has_its_grace_at_a_shutdown_however_short_its_lease() {
     let server = Server::start(&dir);
     server.cli(&["send", "q", "", "--key", "k"]).ok();
     let script = "trap '' TERM; echo started >&2; sleep 20";
-    let mut worker = Working::start(&dir, &server.url(), &["--lease", "1800ms"], script);
-    worker.hear("started");
+    let mut worker = WorkProcess::start(&dir, &server.url(), &["--lease", "1800ms"], script);
+    worker.wait_for("started");
     let told = std::time::Instant::now();
     worker.signal(Signal::QUIT);
     assert_eq!(worker.status(), 1);

@@ -12,7 +12,7 @@ use rustix::process::{Pid, Signal, kill_process, kill_process_group};
 
 use super::mark::Mark;
 
-pub struct Family {
+pub struct ProcessTree {
     mark: Mark,
     /// It is `None` until the command has started.
     pub group: Option<Pid>,
@@ -23,14 +23,14 @@ pub struct Family {
 /// A process, and when it started. Its id alone could have gone to another since.
 type Identity = (Pid, u64);
 
-impl Family {
+impl ProcessTree {
     pub fn new(mark: Mark, group: Option<Pid>) -> Self {
         Self { mark, group, members: HashSet::new() }
     }
 
     /// Sends each member one SIGTERM.
     pub fn terminate(&mut self) {
-        for process in self.find_new(&census()) {
+        for process in self.find_new(&process_snapshot()) {
             if process.group != self.group {
                 let _ = kill_process(process.identity.0, Signal::TERM);
             }
@@ -40,17 +40,17 @@ impl Family {
 
     /// All are stopped before any is killed, so that none can start another unseen. They are found before any is
     /// stopped, since the kernel hangs up on a stopped group whose worker has died, and that would orphan some.
-    pub fn kill(families: &mut [Self]) {
+    pub fn kill(trees: &mut [Self]) {
         let mut stopped = HashSet::new();
-        while !families.is_empty() {
-            let (processes, before) = (census(), stopped.len());
-            for family in families.iter_mut() {
-                family.find_new(&processes);
+        while !trees.is_empty() {
+            let (processes, before) = (process_snapshot(), stopped.len());
+            for tree in trees.iter_mut() {
+                tree.find_new(&processes);
                 let alive = processes.iter().map(|process| process.identity);
                 // One that cannot be stopped is another user's, and might start others for ever.
                 stopped.extend(
                     alive
-                        .filter(|identity| family.members.contains(identity))
+                        .filter(|identity| tree.members.contains(identity))
                         .filter(|(id, _)| kill_process(*id, Signal::STOP).is_ok()),
                 );
             }
@@ -59,7 +59,7 @@ impl Family {
             }
         }
         stopped.into_iter().for_each(|(id, _)| _ = kill_process(id, Signal::KILL));
-        families.iter().for_each(|family| family.signal_group(Signal::KILL));
+        trees.iter().for_each(|tree| tree.signal_group(Signal::KILL));
     }
 
     fn signal_group(&self, signal: Signal) {
@@ -99,7 +99,7 @@ struct Process {
 
 /// All processes, as they were at some time since the call. Callers that come together share one
 /// reading, or ending a thousand commands would take a thousand.
-fn census() -> Arc<[Process]> {
+fn process_snapshot() -> Arc<[Process]> {
     static LAST: Mutex<Option<(Instant, Arc<[Process]>)>> = Mutex::new(None);
     let asked_at = Instant::now();
     let mut last = LAST.lock().unwrap_or_else(PoisonError::into_inner);
