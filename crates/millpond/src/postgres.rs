@@ -125,5 +125,8 @@ pub async fn commit(client: &impl Connection, commit: Commit) -> Result<Vec<Sent
     let columns = CommitColumns::new(&commits)?;
     let parameters = send::parameters(&None, &no_schemas, &columns);
     let rows = statement::run(client.client(sealed::Private), send::COMMIT, &parameters).await;
-    Ok(send::answers(&columns, &rows.map_err(|failure| send::naming(failure, &columns.given))?))
+    Ok(send::answers(
+        &columns,
+        &rows.map_err(|failure| send::name_oversized_message(failure, &columns.given))?,
+    ))
 }

@@ -10,7 +10,7 @@ use std::time::Duration;
 
 pub use reading::{MessageRow, event, facts, reply, sent, stored};
 pub use settings::{QueueRow, group_change, retention_change};
-pub use transfer::{message_line, standings};
+pub use transfer::{message_line, statuses};
 pub use writing::{CommitColumns, MessageColumns, SettlementColumns, storable};
 
 use crate::{Limit, Timestamp};

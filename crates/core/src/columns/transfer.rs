@@ -10,7 +10,7 @@ use crate::{Limit, NewMessage, Result, State, Timestamp, Validator};
 
 /// Named as the columns of `messages` are.
 #[derive(Serialize, Deserialize)]
-struct StandingRow {
+struct StatusRow {
     state: String,
     remembered_as: Option<State>,
     /// Only whether there is one counts.
@@ -41,24 +41,24 @@ struct SentRow {
 }
 
 /// A JSON array of rows.
-pub fn standings<'a>(all: impl Iterator<Item = &'a Standing>) -> String {
+pub fn statuses<'a>(all: impl Iterator<Item = &'a Standing>) -> String {
     let number = |time: Timestamp| time.unix_millis() as i64;
-    let rows = all.map(|standing| {
-        let lease = standing.lease.as_ref();
-        StandingRow {
-            state: match standing {
+    let rows = all.map(|status| {
+        let lease = status.lease.as_ref();
+        StatusRow {
+            state: match status {
                 Standing { is_remembered: true, .. } => "remembered".into(),
                 Standing { is_held: true, .. } => "held".into(),
                 Standing { state, .. } => state.to_string(),
             },
-            remembered_as: standing.is_remembered.then_some(standing.state),
-            place: standing.is_in_line.then_some(0),
-            attempts: standing.attempt,
-            has_lapsed: standing.is_suspect,
-            created_at: number(standing.created_at),
-            at: standing.time.or(lease.map(|_| Timestamp::NEVER)).map(number),
-            expires_at: standing.expires_at.map(number),
-            last_error: standing.last_error.as_deref().map(storable),
+            remembered_as: status.is_remembered.then_some(status.state),
+            place: status.is_in_line.then_some(0),
+            attempts: status.attempt,
+            has_lapsed: status.is_suspect,
+            created_at: number(status.created_at),
+            at: status.time.or(lease.map(|_| Timestamp::NEVER)).map(number),
+            expires_at: status.expires_at.map(number),
+            last_error: status.last_error.as_deref().map(storable),
             leased_at: lease.map(|lease| number(lease.at)),
             lease_length: lease.and_then(|lease| lease.length.0.finite()).map(millis),
             worker: lease.and_then(|lease| lease.worker.clone()),
@@ -76,7 +76,7 @@ pub fn message_line(
     body: Vec<u8>,
     schemas: &HashMap<i64, Validator>,
 ) -> Result<MessageLine> {
-    let (mut row, sent): (StandingRow, SentRow) = (stored(json)?, stored(json)?);
+    let (mut row, sent): (StatusRow, SentRow) = (stored(json)?, stored(json)?);
     // An import checks nothing, so a message that would fail its check on delivery leaves as dead.
     let waits = matches!(&*row.state, "ready" | "held" | "scheduled");
     if let Some(schema) =
@@ -103,7 +103,7 @@ pub fn message_line(
         .remembered_as
         .or(is_held.then_some(State::Ready))
         .map_or_else(|| row.state.parse(), Ok)?;
-    let standing = Standing {
+    let status = Standing {
         state,
         is_remembered: row.remembered_as.is_some(),
         is_held,
@@ -119,5 +119,5 @@ pub fn message_line(
             .filter(|_| state == State::Leased)
             .map(|at| LeaseLine::new(time(at), length, row.worker, row.extensions)),
     };
-    Ok(MessageLine::new(queue, message, standing))
+    Ok(MessageLine::new(queue, message, status))
 }

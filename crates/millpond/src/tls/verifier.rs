@@ -17,7 +17,7 @@ use x509_cert::ext::pkix::name::GeneralName;
 
 use super::Roots;
 
-type Verdict<T> = Result<T, rustls::Error>;
+type TlsResult<T> = Result<T, rustls::Error>;
 
 #[derive(Debug, PartialEq)]
 pub enum NameCheck {
@@ -55,7 +55,7 @@ impl Verifier {
         chain: &[CertificateDer],
         name: &ServerName,
         now: UnixTime,
-    ) -> Verdict<()> {
+    ) -> TlsResult<()> {
         use CertificateError::{NotValidForName, NotValidForNameContext};
         let Some(verifier) = &roots.revocations else {
             let parsed = ParsedCertificate::try_from(certificate)?;
@@ -86,7 +86,7 @@ impl ServerCertVerifier for Verifier {
         name: &ServerName<'_>,
         _: &[u8],
         now: UnixTime,
-    ) -> Verdict<ServerCertVerified> {
+    ) -> TlsResult<ServerCertVerified> {
         let Some(roots) = &self.roots else {
             return Ok(ServerCertVerified::assertion());
         };
@@ -113,7 +113,7 @@ impl ServerCertVerifier for Verifier {
         message: &[u8],
         certificate: &CertificateDer<'_>,
         signed: &DigitallySignedStruct,
-    ) -> Verdict<HandshakeSignatureValid> {
+    ) -> TlsResult<HandshakeSignatureValid> {
         let key = public_key(certificate)?;
         let key =
             webpki::RawPublicKeyEntity::try_from(&key).or(Err(CertificateError::BadEncoding))?;
@@ -133,7 +133,7 @@ impl ServerCertVerifier for Verifier {
         message: &[u8],
         certificate: &CertificateDer<'_>,
         signed: &DigitallySignedStruct,
-    ) -> Verdict<HandshakeSignatureValid> {
+    ) -> TlsResult<HandshakeSignatureValid> {
         crypto::verify_tls13_signature_with_raw_key(
             message,
             &public_key(certificate)?,
@@ -147,7 +147,7 @@ impl ServerCertVerifier for Verifier {
     }
 }
 
-fn decode(certificate: &CertificateDer) -> Verdict<Certificate> {
+fn decode(certificate: &CertificateDer) -> TlsResult<Certificate> {
     Certificate::from_der(certificate).or(Err(CertificateError::BadEncoding.into()))
 }
 
@@ -162,7 +162,7 @@ fn has_issuer_among<'a>(
 }
 
 /// Where there is a chain, this is the key that the check of the chain has seen.
-fn public_key(certificate: &CertificateDer) -> Verdict<SubjectPublicKeyInfoDer<'static>> {
+fn public_key(certificate: &CertificateDer) -> TlsResult<SubjectPublicKeyInfoDer<'static>> {
     if let Ok(parsed) = ParsedCertificate::try_from(certificate) {
         return Ok(parsed.subject_public_key_info());
     }
@@ -170,7 +170,7 @@ fn public_key(certificate: &CertificateDer) -> Verdict<SubjectPublicKeyInfoDer<'
     Ok(key.or(Err(CertificateError::BadEncoding))?.into())
 }
 
-fn check_dates(certificate: &Certificate, now: UnixTime) -> Verdict<()> {
+fn check_dates(certificate: &Certificate, now: UnixTime) -> TlsResult<()> {
     let validity = certificate.tbs_certificate.validity;
     if now.as_secs() < validity.not_before.to_unix_duration().as_secs() {
         Err(CertificateError::NotValidYet.into())

@@ -28,7 +28,7 @@ async fn a_server_refuses_while_the_database_is_away_and_recovers_by_itself() {
             ("POST /api/queues/idle/receive", r#"{"wait":"1h"}"#),
         ];
         for request in requests.map(|(route, body)| server.begin(route, &[JSON], body)) {
-            request.set_read_timeout(Some(PATIENCE)).unwrap();
+            request.set_read_timeout(Some(TEST_TIMEOUT)).unwrap();
             let reply = crate::harness::Reply::read(request);
             assert_eq!(
                 (reply.status, &reply.json()["error"]["code"]),
@@ -46,24 +46,24 @@ async fn a_server_refuses_while_the_database_is_away_and_recovers_by_itself() {
 
     let config = dir.path().join("bad.toml");
     std::fs::write(&config, format!("postgres = \"{url}\n")).unwrap();
-    let slips = [
+    let mistakes = [
         format!("{url}?sslmode=on"),
         format!("{url}?x=1"),
         url.replace("2@", "2@hunter2@"),
         url.clone() + "-missing",
     ];
-    for slip in &slips {
+    for mistake in &mistakes {
         for arguments in [
-            &["check", slip][..],
-            &["--url", slip, "queue", "list"],
-            &["serve", "--http", "0", "--data", slip],
+            &["check", mistake][..],
+            &["--url", mistake, "queue", "list"],
+            &["serve", "--http", "0", "--data", mistake],
         ] {
             let output = cli(arguments);
             assert_ne!(output.status, 0);
             said += &(output.out + &output.err);
         }
     }
-    let slips = [
+    let mistakes = [
         format!("host=127.0.0.1 port={} user=nobody password=hunter2", cluster.port),
         "host=db password=a hunter2 user=app".into(),
         "host=db password='hunter2".into(),
@@ -73,8 +73,8 @@ async fn a_server_refuses_while_the_database_is_away_and_recovers_by_itself() {
         "postgres://app:pa@ss?hunter2@db/a?sslmode=disable".into(),
         "postgres://app:12/pa?hunter2=x@db/a".into(),
     ];
-    for slip in &slips {
-        said += &(cli(&["check", slip]).err + &cli(&["--url", slip, "queue", "list"]).err);
+    for mistake in &mistakes {
+        said += &(cli(&["check", mistake]).err + &cli(&["--url", mistake, "queue", "list"]).err);
     }
     said += &cli(&["serve", "--config", config.to_str().unwrap()]).err;
     assert!(
@@ -144,7 +144,7 @@ async fn brokers_work_through_pgbouncer_in_transaction_mode() {
     for _ in 0..20 {
         let broker = one.clone();
         workers.spawn(async move {
-            let job = broker.receive(Q, Receive::new().wait(PATIENCE)).await.unwrap().remove(0);
+            let job = broker.receive(Q, Receive::new().wait(TEST_TIMEOUT)).await.unwrap().remove(0);
             assert_eq!(broker.ack(Q, [&job.receipt]).await.unwrap(), [Outcome::Ok]);
             job.body[0]
         });

@@ -20,7 +20,7 @@ async fn nothing_is_left_on_a_poolers_sessions() {
     // Only read committed can keep a key's order, and a receive that waits makes the broker want to listen.
     let broker = Broker::open(pooler.url()).await.unwrap();
     broker.send(Q, NewMessage::new("job").key("k").delay(Duration::from_secs(1))).await.unwrap();
-    let job = broker.receive(Q, Receive::new().wait(PATIENCE)).await.unwrap().remove(0);
+    let job = broker.receive(Q, Receive::new().wait(TEST_TIMEOUT)).await.unwrap().remove(0);
     assert_eq!(broker.ack(Q, [&job.receipt]).await.unwrap(), [Outcome::Ok]);
     assert_eq!(broker.queue("missing").await.unwrap_err().code(), ErrorCode::NotFound);
     let log = || std::fs::read_to_string(cluster.dir().join("log")).unwrap();

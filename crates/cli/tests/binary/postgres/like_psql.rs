@@ -140,7 +140,7 @@ const RULES: &str = "
     host      all all        all trust
 ";
 
-struct Place {
+struct Setup {
     a: Cluster,
     b: Cluster,
     home: tempfile::TempDir,
@@ -148,7 +148,7 @@ struct Place {
     words: Vec<(&'static str, String)>,
 }
 
-impl Place {
+impl Setup {
     fn new() -> Self {
         let settings = ["fsync = off", "log_connections = on", "log_line_prefix = '%h '"];
         let (a, b, home) =
@@ -256,15 +256,15 @@ impl Place {
 
 #[test]
 fn each_string_leads_to_the_same_server_user_and_tls() {
-    let place = Place::new();
+    let setup = Setup::new();
     for (certificate, table) in [
         ("modern", WITH_A_MODERN_CERTIFICATE),
         ("common", WITH_ONLY_A_COMMON_NAME),
         ("own", WITH_ITS_OWN_ROOT),
         ("old", WITH_VERSION_1),
     ] {
-        place.serve_certificate(certificate);
-        place.compare(table);
+        setup.serve_certificate(certificate);
+        setup.compare(table);
     }
 
     // Where millpond cannot do what psql does, it never does less, and says what to do.
@@ -277,7 +277,7 @@ fn each_string_leads_to_the_same_server_user_and_tls() {
         ("PGPASSFILE=HOME/readable", "secret", "chmod 600"),
     ] {
         let (visit, said) =
-            place.follow_millpond(&place.expand(variables), &place.a.url_of(user, "app"));
+            setup.follow_millpond(&setup.expand(variables), &setup.a.url_of(user, "app"));
         assert!(visit == "refused" && said.contains(advice), "{variables}: {visit}: {said}");
     }
 }

@@ -18,7 +18,7 @@ use tokio_postgres::{Client, NoTls, SimpleQueryMessage};
 use crate::harness::{Output, millpond, run};
 
 const Q: &str = "jobs";
-const PATIENCE: Duration = Duration::from_secs(30);
+const TEST_TIMEOUT: Duration = Duration::from_secs(30);
 
 fn cli(arguments: &[&str]) -> Output {
     run(millpond(&std::env::temp_dir()).args(arguments), b"")
@@ -68,7 +68,7 @@ async fn eventually<T>(what: &str, mut check: impl AsyncFnMut() -> Option<T>) ->
         if let Some(found) = check().await {
             return found;
         }
-        assert!(start.elapsed() < PATIENCE, "never happened: {what}");
+        assert!(start.elapsed() < TEST_TIMEOUT, "never happened: {what}");
         tokio::time::sleep(Duration::from_millis(10)).await;
     }
 }

@@ -40,7 +40,7 @@ async fn a_lapsed_receipt_counts_in_sql_only_if_it_says_late() {
         ("ack", "", State::Done),
     ] {
         broker
-            .configure(call, SettingsChange::new().max_attempts(1).keep_finished(PATIENCE))
+            .configure(call, SettingsChange::new().max_attempts(1).keep_finished(TEST_TIMEOUT))
             .await
             .unwrap();
         broker.send(call, NewMessage::new("job").id("a")).await.unwrap();

@@ -8,7 +8,12 @@ use super::*;
 const BRIEF: Duration = Duration::from_millis(50);
 
 async fn take(broker: &Broker) -> Delivery {
-    broker.receive(Q, Receive::new().wait(PATIENCE)).await.unwrap().pop().expect("no message came")
+    broker
+        .receive(Q, Receive::new().wait(TEST_TIMEOUT))
+        .await
+        .unwrap()
+        .pop()
+        .expect("no message came")
 }
 
 async fn bodies(broker: &Broker) -> Vec<String> {
@@ -192,7 +197,8 @@ async fn a_topics_reader_neither_waits_for_an_open_publisher_nor_misses_it() {
     sql(&other, "select millpond.publish('t', 'B')").await;
     sql(&other, "begin; select millpond.publish('t', 'C'); rollback").await;
     let poll = async |group| {
-        let events = broker.poll("t", group, Poll::new().max(10_000).wait(PATIENCE)).await.unwrap();
+        let events =
+            broker.poll("t", group, Poll::new().max(10_000).wait(TEST_TIMEOUT)).await.unwrap();
         events.messages.into_iter().map(|event| (event.offset, event.body)).collect::<Vec<_>>()
     };
     assert_eq!(poll("one").await, [(0, b"B".into())]);

@@ -321,14 +321,14 @@ async fn transactions_that_lock_in_both_orders_are_reported_and_none_of_them_fai
 async fn a_server_of_version_1_is_drained_and_its_applications_go_on() {
     let database = version_1();
     let client = connect(&database.url).await;
-    let receive = |patience| {
+    let receive = |lock_timeout| {
         format!(
-            "select receipt from millpond._call_receive({patience}, 'new', true, 1, null, '{{1}}', '{{null}}')"
+            "select receipt from millpond._call_receive({lock_timeout}, 'new', true, 1, null, '{{1}}', '{{null}}')"
         )
     };
-    let send = |patience| {
+    let send = |lock_timeout| {
         format!(
-            "select state from millpond._call_commit({patience}, '{{new}}', '{{1}}', '{{0}}', '{{job}}', '{{t}}'{})",
+            "select state from millpond._call_commit({lock_timeout}, '{{new}}', '{{1}}', '{{0}}', '{{job}}', '{{t}}'{})",
             ", null".repeat(16)
         )
     };
@@ -352,8 +352,8 @@ async fn a_server_of_version_1_is_drained_and_its_applications_go_on() {
     }
     assert_eq!(sql(&client, "select max(version) from millpond.version").await, ["2"]);
     sql(&client, &format!("select millpond.ack('new', '{receipt}')")).await;
-    for patience in ["100", "null"] {
-        assert_eq!(sql(&client, &send(patience)).await, ["ready"]);
+    for lock_timeout in ["100", "null"] {
+        assert_eq!(sql(&client, &send(lock_timeout)).await, ["ready"]);
         assert_eq!(sql(&client, &receive("null")).await.len(), 1);
     }
 }

@@ -11,7 +11,7 @@ use super::Database;
 use super::connection::Connection;
 use super::pool::within;
 use super::schedules::Runner;
-use super::statement::{DEADLINE, Failure, PATIENCE, value};
+use super::statement::{DEADLINE, Failure, LOCK_TIMEOUT, value};
 use super::waiters::Subject;
 use crate::{Error, Result};
 
@@ -20,7 +20,7 @@ pub const CHANNEL: &str = "millpond";
 pub const BEAT: &str = "select millpond._call_beat($1, $2)";
 const WATCH_INTERVAL: Duration = Duration::from_millis(100);
 /// Notifying takes a lock over the whole cluster, so news is gathered for this long.
-const NEWS_INTERVAL: Duration = Duration::from_millis(10);
+const NOTIFY_INTERVAL: Duration = Duration::from_millis(10);
 const CHORE_INTERVAL: Duration = Duration::from_secs(1);
 /// How often a broker looks whether a pooler is still in the way of its listening.
 const POOLER_INTERVAL: Duration = Duration::from_mins(10);
@@ -31,8 +31,8 @@ pub fn start(database: &Arc<Database>) -> JoinSet<()> {
     // Marks its own notifications. No name has a line break.
     let signature = format!("\n{:x}", crate::stage::random_seed());
     let mut tasks = JoinSet::new();
-    tasks.spawn(attend_waiters(database.clone(), signature.clone()));
-    tasks.spawn(tell(database.clone(), signature));
+    tasks.spawn(serve_waiters(database.clone(), signature.clone()));
+    tasks.spawn(send_notifications(database.clone(), signature));
     tasks.spawn(collect_replies(database.clone()));
     tasks.spawn(beat(database.clone()));
     tasks.spawn(maintain(database.clone()));
@@ -42,7 +42,7 @@ pub fn start(database: &Arc<Database>) -> JoinSet<()> {
 }
 
 /// A broker that never waits never listens.
-async fn attend_waiters(database: Arc<Database>, signature: String) {
+async fn serve_waiters(database: Arc<Database>, signature: String) {
     database.waiters.joined.notified().await;
     tokio::join!(watch(&database), listen(&database, &signature));
 }
@@ -55,7 +55,7 @@ async fn watch(database: &Database) {
         pause = WATCH_INTERVAL;
         if subjects.is_empty() {
             database.waiters.joined.notified().await;
-        } else if look(database, &subjects).await.is_ok() {
+        } else if poll_subjects(database, &subjects).await.is_ok() {
             pause = (began.elapsed() * IDLE_FACTOR).clamp(WATCH_INTERVAL, CHORE_INTERVAL);
         } else {
             // So that they learn of it.
@@ -64,16 +64,16 @@ async fn watch(database: &Database) {
     }
 }
 
-async fn look(database: &Database, subjects: &[Subject]) -> Result<()> {
+async fn poll_subjects(database: &Database, subjects: &[Subject]) -> Result<()> {
     let columns = subjects.iter().map(|subject| match subject {
         Subject::Queue(name) => (&**name, None, None),
         Subject::Topic(name, group, offset) => (&**name, group.as_deref(), *offset),
     });
     let (names, groups, offsets): (Vec<_>, Vec<_>, Vec<_>) = columns.collect();
     let sql = "select millpond._call_watch($1, $2, $3)";
-    let stirred: Vec<bool> = value(&database.pool.run(sql, &[&names, &groups, &offsets]).await?)?;
-    let stirred = subjects.iter().zip(stirred).filter(|(_, is_stirred)| *is_stirred);
-    stirred.for_each(|(subject, _)| database.waiters.wake(subject));
+    let wakes: Vec<bool> = value(&database.pool.run(sql, &[&names, &groups, &offsets]).await?)?;
+    let wakes = subjects.iter().zip(wakes).filter(|(_, should_wake)| *should_wake);
+    wakes.for_each(|(subject, _)| database.waiters.wake(subject));
     Ok(())
 }
 
@@ -83,7 +83,7 @@ async fn listen(database: &Database, signature: &str) {
             Ok(Some(mut connection)) => {
                 while let Some(payload) = connection.notifications.recv().await {
                     if !payload.ends_with(signature) {
-                        database.waiters.hear(payload.lines().next().unwrap_or_default());
+                        database.waiters.wake_locally(payload.lines().next().unwrap_or_default());
                     }
                 }
                 CHORE_INTERVAL
@@ -108,15 +108,15 @@ async fn start_listening(database: &Database) -> Result<Option<Connection>, Fail
     Ok(Some(listener))
 }
 
-async fn tell(database: Arc<Database>, signature: String) {
-    let sql = "select set_config('synchronous_commit', 'off', true), pg_notify($1, news || $3)
-               from unnest($2) news";
+async fn send_notifications(database: Arc<Database>, signature: String) {
+    let sql = "select set_config('synchronous_commit', 'off', true), pg_notify($1, payload || $3)
+               from unnest($2) payload";
     loop {
-        database.waiters.has_news.notified().await;
-        let news: Vec<_> = database.waiters.take_news().into_iter().collect();
+        database.waiters.has_unsent.notified().await;
+        let payloads: Vec<_> = database.waiters.take_unsent().into_iter().collect();
         // What is not told is found by watching.
-        let _ = database.pool.run(sql, &[&CHANNEL, &news, &signature]).await;
-        sleep(NEWS_INTERVAL).await;
+        let _ = database.pool.run(sql, &[&CHANNEL, &payloads, &signature]).await;
+        sleep(NOTIFY_INTERVAL).await;
     }
 }
 
@@ -140,7 +140,7 @@ async fn beat(database: Arc<Database>) {
     loop {
         sleep(CHORE_INTERVAL).await;
         // Others report that the database is away.
-        let _ = database.pool.run(BEAT, &[PATIENCE, &None::<bool>]).await;
+        let _ = database.pool.run(BEAT, &[LOCK_TIMEOUT, &None::<bool>]).await;
     }
 }
 

@@ -13,7 +13,7 @@ use tokio::sync::oneshot;
 
 use super::Database;
 use super::pool::within;
-use super::statement::{DEADLINE, Failure, Kind, Patience};
+use super::statement::{DEADLINE, Failure, Kind, LockTimeout};
 use crate::Result;
 use crate::engine::closed;
 
@@ -35,17 +35,17 @@ pub trait Batch: Sized + 'static {
         database: &Arc<Database>,
         key: &Self::Key,
         calls: &[Self::Call],
-        patience: Patience,
+        lock_timeout: LockTimeout,
     ) -> impl Future<Output = Result<Vec<Self::Answer>, Failure>> + Send;
 }
 
 type Answerer<B> = oneshot::Sender<Result<<B as Batch>::Answer>>;
-type Lane<B> = VecDeque<(<B as Batch>::Call, Answerer<B>)>;
+type Backlog<B> = VecDeque<(<B as Batch>::Call, Answerer<B>)>;
 
 type Taken<B> = (Vec<<B as Batch>::Call>, Vec<Answerer<B>>);
 
 /// A lane is here for as long as its task runs.
-pub struct Batcher<B: Batch>(Mutex<HashMap<B::Key, Lane<B>>>);
+pub struct Batcher<B: Batch>(Mutex<HashMap<B::Key, Backlog<B>>>);
 
 impl<B: Batch> Default for Batcher<B> {
     fn default() -> Self {
@@ -61,7 +61,7 @@ pub async fn submit<B: Batch>(
     let (reply, answer) = oneshot::channel();
     let start = |key: &B::Key| {
         tokio::spawn(drain::<B>(database.clone(), key.clone()));
-        Lane::<B>::new()
+        Backlog::<B>::new()
     };
     B::batcher(database).0.lock().entry(key).or_insert_with_key(start).push_back((call, reply));
     Ok(within(DEADLINE, async { Ok(answer.await.map_err(|_| closed())??) }).await?)
@@ -69,7 +69,7 @@ pub async fn submit<B: Batch>(
 
 async fn drain<B: Batch>(database: Arc<Database>, key: B::Key) {
     while let Some((calls, replies)) = take::<B>(&database, &key) {
-        match B::run(&database, &key, &calls, Patience::BRIEF).await {
+        match B::run(&database, &key, &calls, LockTimeout::BRIEF).await {
             Ok(answers) => {
                 replies
                     .into_iter()
@@ -100,10 +100,10 @@ async fn run_alone<B: Batch>(
     reply: Answerer<B>,
 ) {
     let calls = [call];
-    let run = |patience| B::run(&database, &key, &calls, patience);
-    let answers = match run(Patience::BRIEF).await {
+    let run = |lock_timeout| B::run(&database, &key, &calls, lock_timeout);
+    let answers = match run(LockTimeout::BRIEF).await {
         Err(Failure { kind: Kind::LockedOut, .. }) => {
-            database.pool.slowly(run(Patience::FULL)).await
+            database.pool.with_slow_permit(run(LockTimeout::FULL)).await
         }
         answers => answers,
     };
@@ -113,23 +113,23 @@ async fn run_alone<B: Batch>(
 
 /// The next calls whose callers are still there. If there are none, the lane ends.
 fn take<B: Batch>(database: &Database, key: &B::Key) -> Option<Taken<B>> {
-    let mut lanes = B::batcher(database).0.lock();
-    let lane = lanes.get_mut(key)?;
+    let mut backlogs = B::batcher(database).0.lock();
+    let backlog = backlogs.get_mut(key)?;
     let (mut taken, mut messages, mut bytes) = ((Vec::new(), Vec::new()), 0, 0);
-    while let Some((call, reply)) = lane.pop_front() {
+    while let Some((call, reply)) = backlog.pop_front() {
         if reply.is_closed() {
             continue;
         }
         let size = B::size(&call);
         (messages, bytes) = (messages + size.0.max(1), bytes + size.1);
         if !taken.0.is_empty() && (messages > MAX_BATCH || bytes > SHARED_BYTES) {
-            lane.push_front((call, reply));
+            backlog.push_front((call, reply));
             break;
         }
         taken.extend([(call, reply)]);
     }
     if taken.0.is_empty() {
-        lanes.remove(key);
+        backlogs.remove(key);
         return None;
     }
     Some(taken)

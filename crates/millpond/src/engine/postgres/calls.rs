@@ -16,7 +16,7 @@ use millpond_core::waiting::MOST_COUNTED;
 use super::Postgres;
 use super::paging::{page, page_range};
 use super::receive::{message_from, receipt_from};
-use super::statement::{PATIENCE, Parameters, value};
+use super::statement::{LOCK_TIMEOUT, Parameters, value};
 use crate::engine::{Chunks, Engine, LocalEngine, Stop, import};
 use crate::{
     Claims, Commit, Delivery, Error, ErrorCount, Filter, Message, NewMessage, Outcome, Page, Purge,
@@ -40,24 +40,24 @@ impl Postgres {
             change(&mut new)?;
             let sql = "select millpond._call_configure($1, $2, $3, $4)";
             let rows = self
-                .run_long(sql, &[PATIENCE, &queue, &old.revision, &new.patch_over(&old)])
+                .run_long(sql, &[LOCK_TIMEOUT, &queue, &old.revision, &new.patch_over(&old)])
                 .await?;
             if let Some(json) = value(&rows)? {
-                self.database.waiters.stir_queue(queue);
+                self.database.waiters.wake_queue(queue);
                 return queue_from(json);
             }
         }
     }
 
     /// For a change that can give others their turn.
-    pub(super) async fn count(
+    pub(super) async fn run_counted(
         &self,
         queue: &str,
         sql: &str,
         parameters: &Parameters<'_>,
     ) -> Result<u64> {
         let rows = self.run_long(sql, parameters).await?;
-        self.database.waiters.stir_queue(queue);
+        self.database.waiters.wake_queue(queue);
         Ok(value::<i64>(&rows)? as u64)
     }
 }
@@ -95,8 +95,12 @@ impl Engine for Postgres {
     }
 
     async fn cancel(&self, queue: &str, ids: Vec<String>) -> Result<u64> {
-        self.count(queue, "select millpond._call_cancel($1, $2, $3)", &[PATIENCE, &queue, &ids])
-            .await
+        self.run_counted(
+            queue,
+            "select millpond._call_cancel($1, $2, $3)",
+            &[LOCK_TIMEOUT, &queue, &ids],
+        )
+        .await
     }
 
     async fn redrive(&self, queue: &str, which: Redrive) -> Result<u64> {
@@ -109,8 +113,9 @@ impl Engine for Postgres {
         let sql = "select redriven, cursor from millpond._call_redrive($1, $2, $3, $4, $5, $6)";
         let (mut count, mut cursor) = (0, None::<Vec<i64>>);
         loop {
-            let rows = self.run(sql, &[PATIENCE, &queue, &ids, &part, &is_exact, &cursor]).await?;
-            self.database.waiters.stir_queue(queue);
+            let rows =
+                self.run(sql, &[LOCK_TIMEOUT, &queue, &ids, &part, &is_exact, &cursor]).await?;
+            self.database.waiters.wake_queue(queue);
             (count, cursor) = (count + value::<i64>(&rows)? as u64, rows[0].get(1));
             if cursor.is_none() {
                 return Ok(count);
@@ -120,8 +125,12 @@ impl Engine for Postgres {
 
     async fn purge(&self, queue: &str, which: Purge) -> Result<u64> {
         let state = if let Purge::State(state) = which { Some(state.to_string()) } else { None };
-        self.count(queue, "select millpond._call_purge($1, $2, $3)", &[PATIENCE, &queue, &state])
-            .await
+        self.run_counted(
+            queue,
+            "select millpond._call_purge($1, $2, $3)",
+            &[LOCK_TIMEOUT, &queue, &state],
+        )
+        .await
     }
 
     async fn set_paused(&self, queue: &str, paused: bool) -> Result<Queue> {
@@ -139,7 +148,7 @@ impl Engine for Postgres {
     async fn delete_queue(&self, queue: &str) -> Result<Queue> {
         self.database.seen.forget(queue);
         let sql = "select millpond._call_delete_queue($1, $2)";
-        queue_from(value(&self.run_long(sql, &[PATIENCE, &queue]).await?)?)
+        queue_from(value(&self.run_long(sql, &[LOCK_TIMEOUT, &queue]).await?)?)
     }
 
     async fn queue(&self, queue: &str) -> Result<Queue> {

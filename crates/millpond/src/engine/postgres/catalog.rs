@@ -9,8 +9,8 @@ use tokio_postgres::Row;
 use super::Postgres;
 use super::paging::{page, page_range};
 use super::schedules::{SCHEDULE, ScheduleRow};
-use super::send::naming;
-use super::statement::{PATIENCE, Parameters, value};
+use super::send::name_oversized_message;
+use super::statement::{LOCK_TIMEOUT, Parameters, value};
 use crate::engine::{CatalogEngine, blocking};
 use crate::{ErrorCode, NewSchedule, Page, Result, Schedule, Schema, Timestamp};
 
@@ -62,7 +62,7 @@ impl CatalogEngine for Postgres {
         let (queue, bytes) = (columns.targets[0], commits[0].body_bytes() as i64);
         let allowed =
             self.database.pool.run("select millpond._call_allow($1, $2)", &[&queue, &bytes]).await;
-        allowed.map_err(|failure| naming(failure, &columns.given))?;
+        allowed.map_err(|failure| name_oversized_message(failure, &columns.given))?;
         self.database.learn_schema(queue).await?;
         self.database.check_schemas(&commits, &[queue]).await?;
         let set = |old: Option<&_>, now| {
@@ -116,7 +116,7 @@ impl CatalogEngine for Postgres {
     }
 
     async fn delete_schema(&self, name: &str) -> Result<Schema> {
-        self.one_schema("_call_delete_schema($1, $2)", &[PATIENCE, &name]).await
+        self.one_schema("_call_delete_schema($1, $2)", &[LOCK_TIMEOUT, &name]).await
     }
 
     async fn schema(&self, name: &str) -> Result<Schema> {

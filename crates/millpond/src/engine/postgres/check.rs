@@ -7,7 +7,7 @@ use std::time::Duration;
 use tokio_postgres::Client;
 
 use super::connection::Connection;
-use super::migrate::Standing;
+use super::migrate::SchemaStatus;
 use super::pool::{Pool, within};
 use super::script::VERSION;
 use super::statement::{self, DEADLINE, Failure, value};
@@ -15,7 +15,7 @@ use super::{Target, migrate};
 use crate::Result;
 
 const OLD_SECONDS: i32 = 60;
-const NOTIFICATION_PATIENCE: Duration = Duration::from_secs(2);
+const NOTIFICATION_TIMEOUT: Duration = Duration::from_secs(2);
 
 #[derive(serde::Serialize)]
 pub struct Finding {
@@ -89,12 +89,14 @@ pub async fn check(url: &str) -> Result<Vec<Finding>> {
 }
 
 async fn schema(client: &Client) -> Result<Vec<String>, Failure> {
-    let lack = match migrate::standing(client).await? {
-        Standing::Serves => return Ok(Vec::new()),
-        Standing::Ahead(found) => return Ok(vec![migrate::too_new(found)]),
-        Standing::Behind(0) => "is not installed".into(),
-        Standing::Behind(VERSION) => "does not have this release's functions".into(),
-        Standing::Behind(found) => format!("has version {found}, but this release has {VERSION}"),
+    let lack = match migrate::schema_status(client).await? {
+        SchemaStatus::Serves => return Ok(Vec::new()),
+        SchemaStatus::Ahead(found) => return Ok(vec![migrate::too_new(found)]),
+        SchemaStatus::Behind(0) => "is not installed".into(),
+        SchemaStatus::Behind(VERSION) => "does not have this release's functions".into(),
+        SchemaStatus::Behind(found) => {
+            format!("has version {found}, but this release has {VERSION}")
+        }
     };
     Ok(vec![format!("the schema millpond {lack}; run `millpond migrate`")])
 }
@@ -118,7 +120,7 @@ async fn hears(listener: &mut Connection, sender: &Client) -> Result<bool, Failu
         while listener.notifications.recv().await? != sent {}
         Some(())
     };
-    let heard = tokio::time::timeout(NOTIFICATION_PATIENCE, heard).await;
+    let heard = tokio::time::timeout(NOTIFICATION_TIMEOUT, heard).await;
     listener.run_script("unlisten millpond_check").await?;
     Ok(heard == Ok(Some(())))
 }

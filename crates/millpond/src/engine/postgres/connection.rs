@@ -19,7 +19,7 @@ use tokio_postgres_rustls::MakeRustlsConnect;
 use super::Target;
 use super::libpq::Host;
 use super::script::VERSION;
-use super::statement::{self, DEADLINE, Failure, Kind, Parameters, cause, lost};
+use super::statement::{self, DEADLINE, Failure, Kind, Parameters, cause, no_answer};
 use crate::{Error, ErrorCode, NOTICE, Result};
 
 /// Notifications beyond this are dropped. Polling finds what they would have told of.
@@ -55,7 +55,7 @@ impl Connection {
                 Ok(Err(error)) => Some(error),
                 Err(_) => None,
             };
-            if failed.as_ref().is_none_or(can_pass) {
+            if failed.as_ref().is_none_or(is_transient) {
                 kind = Kind::Unknown;
             }
             let fault = failed.as_ref().map_or_else(|| "no answer".into(), explain);
@@ -149,7 +149,7 @@ impl Connection {
         self.is_running = false;
         let rows = rows?;
         if self.was_warned.swap(false, SeqCst) {
-            return Err(lost("the commit may not have reached its standby").into());
+            return Err(no_answer("the commit may not have reached its standby").into());
         }
         Ok(rows)
     }
@@ -233,7 +233,7 @@ fn explain(error: &tokio_postgres::Error) -> String {
 
 /// Whether a failure to connect can go away with no change to the settings: the network is down, or the
 /// server is starting, full or a standby.
-fn can_pass(error: &tokio_postgres::Error) -> bool {
+fn is_transient(error: &tokio_postgres::Error) -> bool {
     let Some(raised) = error.as_db_error() else {
         return error.is_closed() || (io_error(error).is_some() && tls_error(error).is_none());
     };

@@ -10,7 +10,7 @@ use millpond_core::vitals::{QueueVitals, StorageVitals};
 use super::Postgres;
 use super::receive::{message_from, receipt_from};
 use super::settle::outcome;
-use super::statement::{PATIENCE, value};
+use super::statement::{LOCK_TIMEOUT, value};
 use crate::engine::LocalEngine;
 use crate::{Message, Page, Result, Settings};
 
@@ -38,7 +38,7 @@ impl LocalEngine for Postgres {
 
     async fn purge_dead(&self, queue: &str, id: &str) -> Result<bool> {
         let sql = "select millpond._call_purge_dead($1, $2, $3)";
-        value(&self.run(sql, &[PATIENCE, &queue, &id]).await?)
+        value(&self.run(sql, &[LOCK_TIMEOUT, &queue, &id]).await?)
     }
 
     async fn holding(&self, queue: &str, id: &str) -> Result<(Message, Option<String>)> {
@@ -67,7 +67,17 @@ impl LocalEngine for Postgres {
         let rows = self
             .run(
                 sql,
-                &[PATIENCE, &queue, &receipt, &more, &from_now, &longest, &gap, &is_renewal, &most],
+                &[
+                    LOCK_TIMEOUT,
+                    &queue,
+                    &receipt,
+                    &more,
+                    &from_now,
+                    &longest,
+                    &gap,
+                    &is_renewal,
+                    &most,
+                ],
             )
             .await?;
         Ok(match (value(&rows)?, rows[0].get::<_, Option<i64>>(1)) {
@@ -75,7 +85,7 @@ impl LocalEngine for Postgres {
             ("ok", None) => Extended::AtCap,
             (lost, _) => {
                 // It may have lapsed just now.
-                self.database.waiters.stir_queue(queue);
+                self.database.waiters.wake_queue(queue);
                 Extended::NotHeld(outcome(lost))
             }
         })

@@ -16,7 +16,7 @@ const RETRY_DELAY: Duration = Duration::from_secs(1);
 
 /// How a schema relates to this release.
 #[derive(Clone, Copy, PartialEq)]
-pub(super) enum Standing {
+pub(super) enum SchemaStatus {
     /// It serves this release as it is.
     Serves,
     /// It has this version, which is 0 if it is missing. If that is ours, only its functions are behind.
@@ -79,10 +79,10 @@ pub(super) async fn bring_up_to_date(connection: &mut Connection) -> Result<Opti
 }
 
 async fn start_of_migration(client: &Client) -> Result<Option<i32>, Failure> {
-    match within(DEADLINE, standing(client)).await? {
-        Standing::Serves => Ok(None),
-        Standing::Behind(version) => Ok(Some(version)),
-        Standing::Ahead(version) => Err(unfit(too_new(version))),
+    match within(DEADLINE, schema_status(client)).await? {
+        SchemaStatus::Serves => Ok(None),
+        SchemaStatus::Behind(version) => Ok(Some(version)),
+        SchemaStatus::Ahead(version) => Err(permanent_failure(too_new(version))),
     }
 }
 
@@ -92,7 +92,7 @@ pub(super) fn too_new(found: i32) -> String {
     )
 }
 
-pub(super) async fn standing(client: &Client) -> Result<Standing, Failure> {
+pub(super) async fn schema_status(client: &Client) -> Result<SchemaStatus, Failure> {
     let sql = format!(
         "select ({FIND_VERSION}),
             exists (select from pg_views where schemaname = 'millpond' and viewname = 'serves_{VERSION}'),
@@ -103,16 +103,16 @@ pub(super) async fn standing(client: &Client) -> Result<Standing, Failure> {
     let (defined, serves_us, stamp): (i32, bool, Option<&str>) =
         (value(&rows)?, rows[0].get(1), rows[0].get(2));
     if defined < VERSION {
-        return Ok(Standing::Behind(defined));
+        return Ok(SchemaStatus::Behind(defined));
     }
     // Rows can be copied in from a database that has a later version than these tables. One that was
     // migrated since the last statement must not look like that, so this asks for both together.
     let sql = format!("select max(version) from millpond.version where version > ({FIND_VERSION})");
     Ok(match value(&statement::run(client, &sql, &[]).await?)? {
-        Some(copied) if copied > VERSION => Standing::Ahead(copied),
-        _ if defined > VERSION && !serves_us => Standing::Ahead(defined),
-        _ if defined > VERSION || stamp.is_some_and(has_current_functions) => Standing::Serves,
-        _ => Standing::Behind(defined),
+        Some(copied) if copied > VERSION => SchemaStatus::Ahead(copied),
+        _ if defined > VERSION && !serves_us => SchemaStatus::Ahead(defined),
+        _ if defined > VERSION || stamp.is_some_and(has_current_functions) => SchemaStatus::Serves,
+        _ => SchemaStatus::Behind(defined),
     })
 }
 
@@ -138,10 +138,10 @@ async fn check_server(client: &Client) -> Result<(), Failure> {
     } else {
         return Ok(());
     };
-    Err(unfit(fault))
+    Err(permanent_failure(fault))
 }
 
 /// Trying again cannot help with this.
-fn unfit(fault: String) -> Failure {
+fn permanent_failure(fault: String) -> Failure {
     Failure { error: Error::new(ErrorCode::Storage, fault), kind: Kind::Refused }
 }

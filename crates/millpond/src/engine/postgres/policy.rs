@@ -10,7 +10,7 @@ use crate::options::PolicyChange;
 impl PolicyChange {
     /// Returns the `max_message_size` that then holds.
     pub(super) async fn store(&self, connection: &mut Connection) -> Result<usize, Failure> {
-        connection.run("select millpond._call_mend()", &[]).await?;
+        connection.run("select millpond._call_repair()", &[]).await?;
         let ([age, bytes], drop_unread) = columns::retention_change(&self.topic_defaults)?;
         let globs = self.allowed_queues.as_ref();
         let globs = globs.map(|globs| globs.iter().map(|glob| storable(glob)).collect::<Vec<_>>());

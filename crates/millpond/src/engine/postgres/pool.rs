@@ -12,7 +12,7 @@ use tokio_postgres::Row;
 
 use super::Target;
 use super::connection::Connection;
-use super::statement::{DEADLINE, Failure, Kind, LONG_DEADLINE, Parameters, lost};
+use super::statement::{DEADLINE, Failure, Kind, LONG_DEADLINE, Parameters, no_answer};
 use crate::engine::closed;
 use crate::engine::overdue::Overdue;
 use crate::{Error, ErrorCode, Result};
@@ -77,10 +77,10 @@ impl Pool {
         sql: &str,
         parameters: &Parameters<'_>,
     ) -> Result<Vec<Row>, Failure> {
-        self.slowly(self.run_on_any(sql, parameters, LONG_DEADLINE)).await
+        self.with_slow_permit(self.run_on_any(sql, parameters, LONG_DEADLINE)).await
     }
 
-    pub async fn slowly<T>(
+    pub async fn with_slow_permit<T>(
         &self,
         work: impl Future<Output = Result<T, Failure>>,
     ) -> Result<T, Failure> {
@@ -136,6 +136,6 @@ pub async fn within<T>(
     deadline: Duration,
     work: impl Future<Output = Result<T, Failure>>,
 ) -> Result<T, Failure> {
-    let late = || lost(&format!("it took over {} s", deadline.as_secs())).into();
+    let late = || no_answer(&format!("it took over {} s", deadline.as_secs())).into();
     timeout(deadline, work).await.unwrap_or_else(|_| Err(late()))
 }

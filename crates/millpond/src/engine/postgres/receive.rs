@@ -9,7 +9,7 @@ use tokio_postgres::Row;
 
 use super::Database;
 use super::batcher::{self, Batch, Batcher};
-use super::statement::{Failure, Kind, Patience};
+use super::statement::{Failure, Kind, LockTimeout};
 use super::vitals::age;
 use super::waiters::Subject;
 use crate::engine::Stop;
@@ -17,7 +17,7 @@ use crate::{Delivery, Message, Receive, Result};
 
 const DELIVER: &str = "select * from millpond._call_deliver($1, $2, $3, $4, $5, $6, $7, $8)";
 /// While an application's transaction holds a queue's gate, receives wait this long and get nothing.
-const GATE_PATIENCE: Patience = Patience(1000);
+const GATE_TIMEOUT: LockTimeout = LockTimeout(1000);
 
 /// From a row of the type `_message`.
 pub fn message_from(row: &Row) -> Result<Message> {
@@ -58,7 +58,7 @@ pub fn delivery_from(row: &Row) -> Result<Delivery> {
 pub struct Receiving;
 
 #[derive(Clone, PartialEq, Eq, Hash)]
-pub struct Source {
+pub struct ReceiveKey {
     queue: String,
     lease: Option<i64>,
     lease_if_endless: Option<i64>,
@@ -66,9 +66,9 @@ pub struct Source {
 }
 
 impl Batch for Receiving {
-    type Key = Source;
+    type Key = ReceiveKey;
     type Call = Receive;
-    type Answer = Unseen;
+    type Answer = UnseenDeliveries;
 
     fn batcher(database: &Database) -> &Batcher<Self> {
         &database.receives
@@ -80,10 +80,10 @@ impl Batch for Receiving {
 
     async fn run(
         database: &Arc<Database>,
-        Source { queue, lease, lease_if_endless, creates }: &Source,
+        ReceiveKey { queue, lease, lease_if_endless, creates }: &ReceiveKey,
         requests: &[Receive],
-        _: Patience,
-    ) -> Result<Vec<Unseen>, Failure> {
+        _: LockTimeout,
+    ) -> Result<Vec<UnseenDeliveries>, Failure> {
         let (mut wanted, mut firsts) = (0, Vec::new());
         for request in requests {
             firsts.push(wanted as i32 + 1);
@@ -91,7 +91,7 @@ impl Batch for Receiving {
         }
         let workers: Vec<_> = requests.iter().map(|request| request.worker.as_deref()).collect();
         let parameters = [
-            &GATE_PATIENCE.0 as _,
+            &GATE_TIMEOUT.0 as _,
             queue as _,
             creates as _,
             &wanted as _,
@@ -127,14 +127,19 @@ impl Batch for Receiving {
                 share.push(next);
             }
             let (deliveries, schemas) = share.into_iter().unzip();
-            Unseen { database: database.clone(), queue: queue.clone(), deliveries, schemas }
+            UnseenDeliveries {
+                database: database.clone(),
+                queue: queue.clone(),
+                deliveries,
+                schemas,
+            }
         });
         Ok(shares.collect())
     }
 }
 
 /// Leases that no worker has seen. If the caller leaves now, they cost no attempt.
-pub struct Unseen {
+pub struct UnseenDeliveries {
     database: Arc<Database>,
     queue: String,
     deliveries: Vec<Delivery>,
@@ -142,7 +147,7 @@ pub struct Unseen {
     schemas: Vec<Option<i64>>,
 }
 
-impl Drop for Unseen {
+impl Drop for UnseenDeliveries {
     fn drop(&mut self) {
         // If this fails, the leases lapse.
         if let (false, Ok(runtime)) =
@@ -170,7 +175,7 @@ impl Database {
         // Waiting must not bring back a queue that was deleted meanwhile.
         let mut creates = true;
         loop {
-            let source = Source { queue: queue.into(), lease, lease_if_endless, creates };
+            let source = ReceiveKey { queue: queue.into(), lease, lease_if_endless, creates };
             let unseen = batcher::submit::<Receiving>(self, source, request.clone()).await;
             let mut unseen = unseen.inspect_err(|_| waiter.pass_on())?;
             if unseen.schemas.iter().any(Option::is_some) {

@@ -10,7 +10,7 @@ use millpond_core::reply::{INBOX_BYTES, INBOX_REPLIES, ReplyAddress};
 
 use super::Database;
 use super::batcher::{self, Batch, Batcher};
-use super::statement::{Failure, Patience};
+use super::statement::{Failure, LockTimeout};
 use crate::{NewMessage, Result};
 
 pub struct Replying;
@@ -32,14 +32,14 @@ impl Batch for Replying {
         database: &Arc<Database>,
         to: &ReplyAddress,
         calls: &[Vec<NewMessage>],
-        _: Patience,
+        _: LockTimeout,
     ) -> Result<Vec<()>, Failure> {
         let all: Vec<_> = calls.iter().flatten().collect();
         let MessageColumns { bodies, content_types, headers, .. } = MessageColumns::new(&all);
         let (key, most, bytes) = (to.key(), INBOX_REPLIES as i64, INBOX_BYTES as i64);
         let sql = "select millpond._call_reply($1, $2, $3, $4, $5, $6)";
         database.pool.run(sql, &[&key, &bodies, &content_types, &headers, &most, &bytes]).await?;
-        database.waiters.stir_replies();
+        database.waiters.wake_replies();
         Ok(vec![(); calls.len()])
     }
 }

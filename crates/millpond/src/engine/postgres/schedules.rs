@@ -11,7 +11,7 @@ use tokio_postgres::Row;
 
 use super::Database;
 use super::send::COMMIT;
-use super::statement::{Failure, Kind, PATIENCE, Patience, value};
+use super::statement::{Failure, Kind, LOCK_TIMEOUT, LockTimeout, value};
 use crate::{NewSchedule, Result, Schedule, Timestamp};
 
 /// The columns of a [`ScheduleRow`].
@@ -57,7 +57,7 @@ impl Runner {
              where due_at <= (select millpond._now()) and {ROW_VERSION} <> all($1) order by due_at limit 32"
         );
         let mut has_failed = false;
-        for row in database.pool.run(&due, &[&self.passed_over()]).await? {
+        for row in database.pool.run(&due, &[&self.unreadable_versions()]).await? {
             let read = ScheduleRow::new(&row);
             let name = &read.schedule.name;
             match read.schedule.parts() {
@@ -84,7 +84,8 @@ impl Runner {
         let next = format!(
             "select min(due_at) - millpond._now() from millpond.schedules where {ROW_VERSION} <> all($1)"
         );
-        let wait: Option<i64> = value(&database.pool.run(&next, &[&self.passed_over()]).await?)?;
+        let wait: Option<i64> =
+            value(&database.pool.run(&next, &[&self.unreadable_versions()]).await?)?;
         Ok(wait.map(|wait| Duration::from_millis(wait.max(0) as u64)))
     }
 
@@ -97,7 +98,7 @@ impl Runner {
              order by planned_at desc limit 32"
         );
         let step = columns::millis(Progress::LONGEST_WAITED_STEP);
-        let rows = database.pool.run(&ahead, &[&self.passed_over(), &step]).await?;
+        let rows = database.pool.run(&ahead, &[&self.unreadable_versions(), &step]).await?;
         for row in &rows {
             let ScheduleRow { schedule, revision, now } = ScheduleRow::new(row);
             let (plan, old) = match schedule.parts() {
@@ -122,7 +123,7 @@ impl Runner {
         Ok(!rows.is_empty())
     }
 
-    fn passed_over(&self) -> Vec<String> {
+    fn unreadable_versions(&self) -> Vec<String> {
         self.unreadable.values().cloned().collect()
     }
 }
@@ -147,7 +148,7 @@ impl Database {
             .store(
                 &commits,
                 &columns,
-                Patience::BRIEF,
+                LockTimeout::BRIEF,
                 &sql,
                 &[name, revision, &next, &ran, &due_at(Some(*now))],
             )
@@ -184,7 +185,10 @@ impl Database {
         let (due, plan, progress) = (due_at(due), plan.map(plan_json), progress_json(progress));
         match self
             .pool
-            .run(sql, &[PATIENCE, &name, &revision, &due, &plan, &progress, &due_at(planned_at)])
+            .run(
+                sql,
+                &[LOCK_TIMEOUT, &name, &revision, &due, &plan, &progress, &due_at(planned_at)],
+            )
             .await
         {
             Err(Failure { kind: Kind::Changed, .. }) => Ok(false),

@@ -13,7 +13,7 @@ use tokio_postgres::Row;
 use super::Database;
 use super::batcher::{self, Batch, Batcher};
 use super::catalog::schema_from;
-use super::statement::{Failure, Kind, Parameter, Parameters, Patience, value};
+use super::statement::{Failure, Kind, LockTimeout, Parameter, Parameters, value};
 use crate::engine::check_bodies;
 use crate::{Commit, NewMessage, Result, Sent};
 
@@ -25,14 +25,14 @@ pub const COMMIT: &str = "select id, state, duplicate from millpond._call_commit
 const NO_SCHEMA: i64 = 0;
 
 pub fn parameters<'a>(
-    patience: &'a Option<i32>,
+    lock_timeout: &'a Option<i32>,
     schemas: &'a Vec<i64>,
     commit: &'a CommitColumns,
 ) -> [&'a dyn Parameter; 24] {
     let new = &commit.messages;
     #[rustfmt::skip]
     let all: [&dyn Parameter; _] = [
-        patience, &commit.targets, &commit.run_ends, schemas,
+        lock_timeout, &commit.targets, &commit.run_ends, schemas,
         &new.bodies, &new.are_text, &new.ids, &new.keys, &new.content_types, &new.headers,
         &new.priorities, &new.delays, &new.dues, &new.ttls, &new.max_attempts, &new.leases,
         &commit.sources, &commit.receipts, &commit.actions, &commit.lengths, &commit.errors, &commit.are_dead,
@@ -47,7 +47,7 @@ pub fn answers(commit: &CommitColumns, rows: &[Row]) -> Vec<Sent> {
 }
 
 /// Names the message, if the failure is that one is too large.
-pub fn naming(failure: Failure, messages: &[&NewMessage]) -> Failure {
+pub fn name_oversized_message(failure: Failure, messages: &[&NewMessage]) -> Failure {
     let Kind::TooLarge(limit) = failure.kind else { return failure };
     Failure {
         error: MessageColumns::too_large(messages, limit).unwrap_or(failure.error),
@@ -74,13 +74,13 @@ impl Batch for Sending {
         database: &Arc<Database>,
         _: &String,
         commits: &[Commit],
-        patience: Patience,
+        lock_timeout: LockTimeout,
     ) -> Result<Vec<Vec<Sent>>, Failure> {
         let columns = CommitColumns::new(commits)?;
-        let rows = database.store(commits, &columns, patience, COMMIT, &[]).await?;
+        let rows = database.store(commits, &columns, lock_timeout, COMMIT, &[]).await?;
         let mut sent = answers(&columns, &rows).into_iter();
         let share = |commit: &Commit| {
-            database.noted(commit, sent.by_ref().take(commit.message_count()).collect())
+            database.record_activity(commit, sent.by_ref().take(commit.message_count()).collect())
         };
         Ok(commits.iter().map(share).collect())
     }
@@ -99,7 +99,7 @@ impl Database {
         if let Some(token) = commits[0].given_token() {
             return self.commit_once(&commits, token).await;
         }
-        Ok(Sending::run(self, &String::new(), &commits, Patience::FULL).await?.remove(0))
+        Ok(Sending::run(self, &String::new(), &commits, LockTimeout::FULL).await?.remove(0))
     }
 
     /// One statement makes the commit and stores its answer, or fails if the token has one.
@@ -109,7 +109,7 @@ impl Database {
             "select millpond._call_remember($25, $26, (select json_agg(sent) from ({COMMIT}) sent), $27)"
         );
         let more: &Parameters = &[&token, &window, &commits[0].fingerprint()];
-        let stored = self.store(commits, &columns, Patience::FULL, &sql, more).await;
+        let stored = self.store(commits, &columns, LockTimeout::FULL, &sql, more).await;
         let is_first = stored.is_ok();
         let rows = match stored {
             Ok(rows) => rows,
@@ -127,11 +127,11 @@ impl Database {
             return Err(commits[0].token_misused());
         }
         let sent = columns.as_given(sent.into_iter());
-        Ok(if is_first { self.noted(&commits[0], sent) } else { sent })
+        Ok(if is_first { self.record_activity(&commits[0], sent) } else { sent })
     }
 
     /// Adds a commit to its queues' activity.
-    fn noted(&self, commit: &Commit, sent: Vec<Sent>) -> Vec<Sent> {
+    fn record_activity(&self, commit: &Commit, sent: Vec<Sent>) -> Vec<Sent> {
         let mut answers = sent.iter();
         for (queue, run) in commit.runs() {
             let stored = answers.by_ref().take(run.len()).filter(|sent| !sent.duplicate).count();
@@ -148,25 +148,27 @@ impl Database {
         &self,
         commits: &[Commit],
         columns: &CommitColumns<'_>,
-        patience: Patience,
+        lock_timeout: LockTimeout,
         sql: &str,
         more: &Parameters<'_>,
     ) -> Result<Vec<Row>, Failure> {
-        let (patience, mut are_fresh) = (Some(patience.0), false);
+        let (lock_timeout, mut are_fresh) = (Some(lock_timeout.0), false);
         loop {
             match self.check_schemas(commits, &columns.targets).await {
                 Err(refusal) if are_fresh => return Err(refusal.into()),
                 Err(_) => {}
                 Ok(schemas) => {
-                    let all = [&parameters(&patience, &schemas, columns), more].concat();
+                    let all = [&parameters(&lock_timeout, &schemas, columns), more].concat();
                     match self.pool.run(sql, &all).await {
                         Err(Failure { kind: Kind::OtherSchema, .. }) => {}
-                        Err(failure) => return Err(naming(failure, &columns.given)),
+                        Err(failure) => {
+                            return Err(name_oversized_message(failure, &columns.given));
+                        }
                         Ok(rows) => {
                             commits
                                 .iter()
                                 .flat_map(Commit::queues)
-                                .for_each(|q| self.waiters.stir_queue(q));
+                                .for_each(|q| self.waiters.wake_queue(q));
                             return Ok(rows);
                         }
                     }

@@ -7,14 +7,14 @@ use millpond_core::columns::{SettlementColumns, storable};
 
 use super::Database;
 use super::batcher::{self, Batch, Batcher};
-use super::statement::{Failure, Patience, value};
+use super::statement::{Failure, LockTimeout, value};
 use super::vitals::age;
 use crate::{Claims, Outcome, Result};
 
 pub struct Settling;
 
 #[derive(Clone, PartialEq, Eq, Hash)]
-pub struct Way {
+pub struct SettleKey {
     queue: String,
     are_ids: bool,
     is_late: bool,
@@ -22,7 +22,7 @@ pub struct Way {
 }
 
 impl Batch for Settling {
-    type Key = Way;
+    type Key = SettleKey;
     type Call = Vec<String>;
     type Answer = Vec<Outcome>;
 
@@ -36,9 +36,9 @@ impl Batch for Settling {
 
     async fn run(
         database: &Arc<Database>,
-        Way { queue, are_ids, is_late, how }: &Way,
+        SettleKey { queue, are_ids, is_late, how }: &SettleKey,
         calls: &[Vec<String>],
-        Patience(patience): Patience,
+        LockTimeout(lock_timeout): LockTimeout,
     ) -> Result<Vec<Vec<Outcome>>, Failure> {
         let claims: Vec<_> = calls.iter().flatten().map(|claim| storable(claim)).collect();
         let sql = "select * from millpond._call_settle($1, $2, $3, $4, $5, $6, $7, $8, $9)";
@@ -47,7 +47,7 @@ impl Batch for Settling {
             .pool
             .run(
                 sql,
-                &[&patience, queue, &claims, are_ids, action, length, error, is_dead, is_late],
+                &[&lock_timeout, queue, &claims, are_ids, action, length, error, is_dead, is_late],
             )
             .await?;
         let outcomes: Vec<_> = value::<Vec<_>>(&rows)?.into_iter().map(outcome).collect();
@@ -61,7 +61,7 @@ impl Batch for Settling {
         }
         let mut outcomes = outcomes.into_iter();
         if rows[0].get(1) {
-            database.waiters.stir_queue(queue);
+            database.waiters.wake_queue(queue);
         }
         Ok(calls.iter().map(|claims| outcomes.by_ref().take(claims.len()).collect()).collect())
     }
@@ -84,7 +84,7 @@ impl Database {
     ) -> Result<Vec<Outcome>> {
         let is_late = matches!(claims, Claims::Late(_));
         let (are_ids, claims) = claims.into_parts();
-        let way = Way { queue: queue.into(), are_ids, is_late, how: how.into() };
-        batcher::submit::<Settling>(self, way, claims).await
+        let key = SettleKey { queue: queue.into(), are_ids, is_late, how: how.into() };
+        batcher::submit::<Settling>(self, key, claims).await
     }
 }

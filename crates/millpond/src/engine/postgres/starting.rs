@@ -8,7 +8,7 @@ use tokio::time::{sleep, timeout};
 use super::connection::Connection;
 use super::pool::within;
 use super::script::VERSION;
-use super::statement::{DEADLINE, Failure, Kind, LONG_DEADLINE, PATIENCE};
+use super::statement::{DEADLINE, Failure, Kind, LOCK_TIMEOUT, LONG_DEADLINE};
 use super::{Postgres, background, migrate};
 use crate::options::PolicyChange;
 use crate::{Error, ErrorCode, NOTICE, Result};
@@ -69,7 +69,8 @@ impl Postgres {
         let max_message_bytes = within(DEADLINE, policy.store(&mut connection)).await?;
         self.database.max_message_bytes.store(max_message_bytes, Relaxed);
         // Before any call can lapse a lease.
-        within(DEADLINE, connection.run(background::BEAT, &[PATIENCE, &self.is_server])).await?;
+        within(DEADLINE, connection.run(background::BEAT, &[LOCK_TIMEOUT, &self.is_server]))
+            .await?;
         pool.open_with(connection);
         *self.tasks.lock() = background::start(&self.database);
         Ok(())

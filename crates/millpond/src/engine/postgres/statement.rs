@@ -10,16 +10,16 @@ use crate::{Error, ErrorCode, Result};
 
 /// How long a statement waits for a lock that somebody else holds, in milliseconds.
 #[derive(Clone, Copy, PartialEq)]
-pub struct Patience(pub i32);
+pub struct LockTimeout(pub i32);
 
-impl Patience {
+impl LockTimeout {
     /// For a statement that other calls queue behind.
     pub const BRIEF: Self = Self(100);
     pub const FULL: Self = Self(5000);
 }
 
 /// As a parameter.
-pub const PATIENCE: &i32 = &Patience::FULL.0;
+pub const LOCK_TIMEOUT: &i32 = &LockTimeout::FULL.0;
 
 /// The most that a call takes, whatever the database does.
 pub const DEADLINE: Duration = Duration::from_secs(10);
@@ -126,7 +126,7 @@ impl From<tokio_postgres::Error> for Failure {
     fn from(error: tokio_postgres::Error) -> Self {
         use ErrorCode::*;
         let Some(raised) = error.as_db_error() else {
-            return lost(&cause(&error)).into();
+            return no_answer(&cause(&error)).into();
         };
         // Never its detail, which can quote a row.
         let (state, message) = (raised.code(), raised.message());
@@ -175,14 +175,14 @@ impl From<tokio_postgres::Error> for Failure {
             code if code.starts_with("40") => theirs(Unavailable, Kind::Collided, "; try again"),
             code if code.starts_with("22") => theirs(InvalidRequest, Kind::Refused, ""),
             code if ["08", "53", "57"].iter().any(|class| code.starts_with(class)) => {
-                lost(message).into()
+                no_answer(message).into()
             }
             _ => theirs(Storage, Kind::Refused, ""),
         }
     }
 }
 
-pub fn lost(cause: &str) -> Error {
+pub fn no_answer(cause: &str) -> Error {
     let message =
         format!("no answer from PostgreSQL ({cause}); the call may or may not have taken effect");
     Error::new(ErrorCode::Unavailable, message)

@@ -15,9 +15,9 @@ use tokio_postgres::Row;
 
 use super::batcher::{self, Batch, Batcher};
 use super::paging::{page, page_range};
-use super::send::naming;
+use super::send::name_oversized_message;
 use super::settle::outcome;
-use super::statement::{Failure, PATIENCE, Parameters, Patience, value};
+use super::statement::{Failure, LOCK_TIMEOUT, LockTimeout, Parameters, value};
 use super::waiters::Subject;
 use super::{Database, Postgres};
 use crate::engine::{Stop, TopicEngine, closed};
@@ -45,15 +45,18 @@ impl Batch for Publishing {
         database: &Arc<Database>,
         topic: &String,
         calls: &[Vec<NewMessage>],
-        Patience(patience): Patience,
+        LockTimeout(lock_timeout): LockTimeout,
     ) -> Result<Vec<Range<u64>>, Failure> {
         let all: Vec<_> = calls.iter().flatten().collect();
         let MessageColumns { bodies, content_types, headers, .. } = MessageColumns::new(&all);
         let sql = "select millpond._call_publish($1, $2, $3, $4, $5)";
-        let rows =
-            database.pool.run(sql, &[&patience, topic, &bodies, &content_types, &headers]).await;
-        let mut next = value::<i64>(&rows.map_err(|failure| naming(failure, &all))?)? as u64;
-        database.waiters.stir_topic(topic);
+        let rows = database
+            .pool
+            .run(sql, &[&lock_timeout, topic, &bodies, &content_types, &headers])
+            .await;
+        let mut next =
+            value::<i64>(&rows.map_err(|failure| name_oversized_message(failure, &all))?)? as u64;
+        database.waiters.wake_topic(topic);
         let offsets = calls.iter().map(|messages| {
             next += messages.len() as u64;
             next - messages.len() as u64..next
@@ -78,11 +81,11 @@ fn events_from(rows: &[Row]) -> Result<Events> {
     Ok(events)
 }
 
-fn is_news(events: &Events) -> bool {
+fn has_anything_to_report(events: &Events) -> bool {
     !events.messages.is_empty() || events.skipped > 0
 }
 
-fn place(seek: Seek) -> (&'static str, i64) {
+fn seek_parameters(seek: Seek) -> (&'static str, i64) {
     match seek {
         Seek::Start => ("start", 0),
         Seek::Offset(offset) => ("offset", offset.try_into().unwrap_or(i64::MAX)),
@@ -92,14 +95,14 @@ fn place(seek: Seek) -> (&'static str, i64) {
 }
 
 /// Leases that no worker has seen. They go back when this is dropped.
-struct Unseen {
+struct UnseenEvents {
     database: Arc<Database>,
     group: (String, String),
     /// `None` if there is no such group.
     events: Option<Events>,
 }
 
-impl Drop for Unseen {
+impl Drop for UnseenEvents {
     fn drop(&mut self) {
         let events = self.events.take().unwrap_or_default().messages;
         let receipts: Vec<_> = events.into_iter().map(|event| event.receipt).collect();
@@ -125,11 +128,20 @@ impl Database {
         let SettlementColumns { action, length, error, is_dead, .. } = how.into();
         let receipts: Vec<_> = receipts.iter().map(|receipt| storable(receipt)).collect();
         let sql = "select millpond._call_settle_events($1, $2, $3, $4, $5, $6, $7, $8, $9)";
-        let parameters: &Parameters =
-            &[PATIENCE, &topic, &group, &receipts, &action, &length, &error, &is_dead, &is_late];
+        let parameters: &Parameters = &[
+            LOCK_TIMEOUT,
+            &topic,
+            &group,
+            &receipts,
+            &action,
+            &length,
+            &error,
+            &is_dead,
+            &is_late,
+        ];
         let rows = self.pool.run(sql, parameters).await?;
         if matches!(how, Settlement::Nack(_) | Settlement::Release(_)) {
-            self.waiters.stir_topic(topic);
+            self.waiters.wake_topic(topic);
         }
         let outcomes: Vec<&str> = value(&rows)?;
         match outcomes.get(receipts.len()) {
@@ -167,7 +179,7 @@ impl Postgres {
         parameters: &Parameters<'_>,
     ) -> Result<Topic> {
         let rows = self.run_long(sql, parameters).await?;
-        self.database.waiters.stir_topic(topic);
+        self.database.waiters.wake_topic(topic);
         stored(value(&rows)?)
     }
 }
@@ -193,7 +205,7 @@ impl TopicEngine for Postgres {
         let waiter = self.database.waiters.join(request.wait, subject);
         let mut creates = request.creates;
         loop {
-            let mut unseen = Unseen {
+            let mut unseen = UnseenEvents {
                 database: self.database.clone(),
                 group: (topic.into(), group.into()),
                 events: None,
@@ -205,7 +217,7 @@ impl TopicEngine for Postgres {
                 let (topic, group) = &unseen.group;
                 let sql = "select * from millpond._call_poll($1, $2, $3, $4, $5, $6, $7)";
                 let parameters: &Parameters =
-                    &[PATIENCE, topic, group, &creates, &most, &lease, &tells_alone];
+                    &[LOCK_TIMEOUT, topic, group, &creates, &most, &lease, &tells_alone];
                 let rows = unseen.database.pool.run(sql, parameters).await?;
                 unseen.events = (!rows.is_empty()).then(|| events_from(&rows)).transpose()?;
                 Ok(unseen)
@@ -216,7 +228,10 @@ impl TopicEngine for Postgres {
             if is_deleted || events.messages.len() == request.max {
                 waiter.pass_on();
             }
-            if is_deleted || is_news(&events) || !waiter.wait_unless(stop.as_mut()).await {
+            if is_deleted
+                || has_anything_to_report(&events)
+                || !waiter.wait_unless(stop.as_mut()).await
+            {
                 return Ok(events);
             }
             creates = false;
@@ -225,21 +240,22 @@ impl TopicEngine for Postgres {
 
     async fn read(&self, topic: &str, from: Seek, request: Poll) -> Result<Events> {
         let read = async |from| {
-            let ((kind, value), most) = (place(from), request.max as i64);
+            let ((kind, value), most) = (seek_parameters(from), request.max as i64);
             let sql = "select * from millpond._call_read($1, $2, $3, $4)";
             events_from(&self.run(sql, &[&topic, &kind, &value, &most]).await?)
         };
         let events = read(from).await?;
-        let (next, false) =
-            (events.next.unwrap_or_default(), is_news(&events) || request.wait.is_zero())
-        else {
+        let (next, false) = (
+            events.next.unwrap_or_default(),
+            has_anything_to_report(&events) || request.wait.is_zero(),
+        ) else {
             return Ok(events);
         };
         let subject = || Subject::Topic(topic.into(), None, Some(next as i64));
         let waiter = self.database.waiters.join(request.wait, subject);
         while waiter.wait().await {
             let events = read(Seek::Offset(next)).await;
-            if events.as_ref().map_or(true, is_news) {
+            if events.as_ref().map_or(true, has_anything_to_report) {
                 // All who wait here want the same.
                 waiter.pass_on();
                 return events;
@@ -266,38 +282,47 @@ impl TopicEngine for Postgres {
     ) -> Result<Group> {
         let ([attempts, min, max], queue) = columns::group_change(&change, topic, group);
         let sql = "select millpond._call_configure_group($1, $2, $3, $4, $5, $6, $7)";
-        let parameters: &Parameters = &[PATIENCE, &topic, &group, &attempts, &min, &max, &queue];
+        let parameters: &Parameters =
+            &[LOCK_TIMEOUT, &topic, &group, &attempts, &min, &max, &queue];
         Topic::into_group(self.change_topic(topic, sql, parameters).await?, group)
     }
 
     async fn seek(&self, topic: &str, group: &str, to: Seek) -> Result<Group> {
-        let ((kind, value), sql) = (place(to), "select millpond._call_seek($1, $2, $3, $4, $5)");
+        let ((kind, value), sql) =
+            (seek_parameters(to), "select millpond._call_seek($1, $2, $3, $4, $5)");
         Topic::into_group(
-            self.change_topic(topic, sql, &[PATIENCE, &topic, &group, &kind, &value]).await?,
+            self.change_topic(topic, sql, &[LOCK_TIMEOUT, &topic, &group, &kind, &value]).await?,
             group,
         )
     }
 
     async fn start_group(&self, topic: &str, group: &str, at: Seek) -> Result<()> {
         let ((kind, value), sql) =
-            (place(at), "select millpond._call_start_group($1, $2, $3, $4, $5)");
-        self.run(sql, &[PATIENCE, &topic, &group, &kind, &value]).await.map(drop)
+            (seek_parameters(at), "select millpond._call_start_group($1, $2, $3, $4, $5)");
+        self.run(sql, &[LOCK_TIMEOUT, &topic, &group, &kind, &value]).await.map(drop)
     }
 
     async fn delete_group(&self, topic: &str, group: &str) -> Result<Group> {
         let sql = "select millpond._call_delete_group($1, $2, $3)";
-        Topic::into_group(self.change_topic(topic, sql, &[PATIENCE, &topic, &group]).await?, group)
+        Topic::into_group(
+            self.change_topic(topic, sql, &[LOCK_TIMEOUT, &topic, &group]).await?,
+            group,
+        )
     }
 
     async fn configure_topic(&self, topic: &str, change: RetentionChange) -> Result<Topic> {
         let ([age, bytes], drop_unread) = columns::retention_change(&change)?;
         let sql = "select millpond._call_configure_topic($1, $2, $3, $4, $5)";
-        self.change_topic(topic, sql, &[PATIENCE, &topic, &age, &bytes, &drop_unread]).await
+        self.change_topic(topic, sql, &[LOCK_TIMEOUT, &topic, &age, &bytes, &drop_unread]).await
     }
 
     async fn delete_topic(&self, topic: &str) -> Result<Topic> {
-        self.change_topic(topic, "select millpond._call_delete_topic($1, $2)", &[PATIENCE, &topic])
-            .await
+        self.change_topic(
+            topic,
+            "select millpond._call_delete_topic($1, $2)",
+            &[LOCK_TIMEOUT, &topic],
+        )
+        .await
     }
 
     async fn topic(&self, topic: &str) -> Result<Topic> {

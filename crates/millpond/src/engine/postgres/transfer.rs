@@ -15,7 +15,7 @@ use tokio_postgres::{Client, Row};
 use super::Postgres;
 use super::catalog::{SCHEMA, schema_from};
 use super::script::VERSION;
-use super::statement::{self, Failure, PATIENCE};
+use super::statement::{self, Failure, LOCK_TIMEOUT};
 use crate::engine::import::Restore;
 use crate::engine::{Chunks, reader_left};
 use crate::{NewMessage, NewSchedule, Result, Schema, Timestamp, Topic};
@@ -131,17 +131,17 @@ impl Restore for Postgres {
         queue: &str,
         messages: Vec<(NewMessage, Standing)>,
     ) -> Result<u64> {
-        let standings = columns::standings(messages.iter().map(|(_, standing)| standing));
+        let statuses = columns::statuses(messages.iter().map(|(_, status)| status));
         let new =
             MessageColumns::new(&messages.iter().map(|(message, _)| message).collect::<Vec<_>>());
         let sql =
             "select millpond._call_restore($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12)";
         #[rustfmt::skip]
         let parameters: &statement::Parameters = &[
-            PATIENCE, &queue, &standings, &new.bodies, &new.are_text, &new.ids, &new.keys,
+            LOCK_TIMEOUT, &queue, &statuses, &new.bodies, &new.are_text, &new.ids, &new.keys,
             &new.content_types, &new.headers, &new.priorities, &new.max_attempts, &new.leases,
         ];
-        self.count(queue, sql, parameters).await
+        self.run_counted(queue, sql, parameters).await
     }
 
     async fn restore_events(
@@ -157,7 +157,7 @@ impl Restore for Postgres {
         self.run_long(
             sql,
             &[
-                PATIENCE,
+                LOCK_TIMEOUT,
                 &topic,
                 &(offset as i64),
                 &times,
@@ -167,7 +167,7 @@ impl Restore for Postgres {
             ],
         )
         .await?;
-        self.database.waiters.stir_topic(topic);
+        self.database.waiters.wake_topic(topic);
         Ok(())
     }
 
@@ -177,7 +177,7 @@ impl Restore for Postgres {
 
     async fn restore_skipped(&self, topic: &str, group: &str, total: u64) -> Result<()> {
         let sql = "select millpond._call_restore_skipped($1, $2, $3, $4)";
-        self.run(sql, &[PATIENCE, &topic, &group, &(total as i64)]).await.map(drop)
+        self.run(sql, &[LOCK_TIMEOUT, &topic, &group, &(total as i64)]).await.map(drop)
     }
 
     async fn restore_schema(

@@ -10,7 +10,7 @@ use parking_lot::Mutex;
 
 use super::Database;
 use super::catalog::{SCHEMA, schema_from};
-use super::statement::PATIENCE;
+use super::statement::LOCK_TIMEOUT;
 use crate::engine::checking;
 use crate::{Delivery, Result};
 
@@ -52,10 +52,10 @@ impl Database {
             jobs.iter().filter_map(|job| Some((&*job.receipt, &**mismatches.get(&job.receipt)?)));
         let (receipts, errors): (Vec<_>, Vec<_>) = refused.unzip();
         let sql = "select millpond._call_refuse($1, $2, $3, $4)";
-        self.pool.run(sql, &[PATIENCE, &queue, &receipts, &errors]).await?;
+        self.pool.run(sql, &[LOCK_TIMEOUT, &queue, &receipts, &errors]).await?;
         jobs.retain(|job| !mismatches.contains_key(&job.receipt));
         // Their keys, or their places under a limit, are free now.
-        self.waiters.stir_queue(queue);
+        self.waiters.wake_queue(queue);
         Ok(())
     }
 

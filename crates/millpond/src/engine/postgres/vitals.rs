@@ -15,10 +15,10 @@ const PAGE: usize = 200;
 
 /// What this broker has seen of each queue.
 #[derive(Default)]
-pub struct Seen(Mutex<HashMap<String, Sighting>>);
+pub struct Seen(Mutex<HashMap<String, SeenQueue>>);
 
 #[derive(Clone, Default)]
-struct Sighting {
+struct SeenQueue {
     asked_at: Option<Timestamp>,
     activity: Option<Box<Activity>>,
 }
@@ -53,7 +53,7 @@ impl Postgres {
         let all = rows.iter().map(|row| {
             let queue = stored::<QueueRow>(row.get(0))?.into_queue()?;
             let seen = self.database.seen.0.lock().get(&queue.name).cloned();
-            let Sighting { asked_at, activity } = seen.unwrap_or_default();
+            let SeenQueue { asked_at, activity } = seen.unwrap_or_default();
             let [oldest_ready, oldest_attempt] = [1, 2].map(|column| age(row.get(column)));
             let crate::Queue { name, paused, counts, .. } = queue;
             Ok(QueueVitals {

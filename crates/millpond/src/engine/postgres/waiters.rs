@@ -28,26 +28,26 @@ pub struct Waiters {
     /// Some broker has forwarded a reply.
     pub replied: Notify,
     /// What other brokers have yet to be told: `q` or `t` and a name, or `r`.
-    untold: Mutex<BTreeSet<String>>,
-    pub has_news: Notify,
+    unsent: Mutex<BTreeSet<String>>,
+    pub has_unsent: Notify,
 }
 
 pub struct Waiter<'a> {
     all: &'a Waiters,
     /// `None` for a call that does not wait.
-    place: Option<(Subject, Arc<Notify>, Instant)>,
+    registration: Option<(Subject, Arc<Notify>, Instant)>,
 }
 
 impl Waiters {
     /// Join before the first look: a wake-up that comes before the wait is then kept.
     pub fn join(&self, wait: Duration, subject: impl FnOnce() -> Subject) -> Waiter<'_> {
-        let place = (!wait.is_zero()).then(|| {
+        let registration = (!wait.is_zero()).then(|| {
             let subject = subject();
             let notify = self.by_subject.lock().entry(subject.clone()).or_default().clone();
             self.joined.notify_one();
             (subject, notify, Instant::now() + wait)
         });
-        Waiter { all: self, place }
+        Waiter { all: self, registration }
     }
 
     pub fn subjects(&self) -> Vec<Subject> {
@@ -63,41 +63,41 @@ impl Waiters {
         self.by_subject.lock().values().for_each(|notify| notify.notify_one());
     }
 
-    pub fn stir_queue(&self, queue: &str) {
-        self.stir(format!("q{queue}"));
+    pub fn wake_queue(&self, queue: &str) {
+        self.wake_everywhere(format!("q{queue}"));
     }
 
-    pub fn stir_topic(&self, topic: &str) {
-        self.stir(format!("t{topic}"));
+    pub fn wake_topic(&self, topic: &str) {
+        self.wake_everywhere(format!("t{topic}"));
     }
 
-    pub fn stir_replies(&self) {
-        self.stir("r".into());
+    pub fn wake_replies(&self) {
+        self.wake_everywhere("r".into());
     }
 
-    pub fn hear(&self, news: &str) {
-        if news == "r" {
+    pub fn wake_locally(&self, payload: &str) {
+        if payload == "r" {
             self.replied.notify_one();
-        } else if let Some(queue) = news.strip_prefix('q') {
+        } else if let Some(queue) = payload.strip_prefix('q') {
             self.wake(&Subject::Queue(queue.into()));
-        } else if let Some(topic) = news.strip_prefix('t') {
+        } else if let Some(topic) = payload.strip_prefix('t') {
             let all = self.by_subject.lock();
             let from = all.range(Subject::Topic(topic.into(), None, None)..);
-            let its = from.take_while(
+            let of_topic = from.take_while(
                 |(subject, _)| matches!(subject, Subject::Topic(name, ..) if name == topic),
             );
-            its.for_each(|(_, notify)| notify.notify_one());
+            of_topic.for_each(|(_, notify)| notify.notify_one());
         }
     }
 
-    pub fn take_news(&self) -> BTreeSet<String> {
-        std::mem::take(&mut self.untold.lock())
+    pub fn take_unsent(&self) -> BTreeSet<String> {
+        std::mem::take(&mut self.unsent.lock())
     }
 
-    fn stir(&self, news: String) {
-        self.hear(&news);
-        if self.untold.lock().insert(news) {
-            self.has_news.notify_one();
+    fn wake_everywhere(&self, payload: String) {
+        self.wake_locally(&payload);
+        if self.unsent.lock().insert(payload) {
+            self.has_unsent.notify_one();
         }
     }
 }
@@ -105,7 +105,7 @@ impl Waiters {
 impl Waiter<'_> {
     /// False once its time is over.
     pub async fn wait(&self) -> bool {
-        let Some((_, notify, deadline)) = &self.place else { return false };
+        let Some((_, notify, deadline)) = &self.registration else { return false };
         Instant::now() < *deadline && timeout_at(*deadline, notify.notified()).await.is_ok()
     }
 
@@ -115,13 +115,13 @@ impl Waiter<'_> {
     }
 
     pub fn pass_on(&self) {
-        self.place.iter().for_each(|(_, notify, _)| notify.notify_one());
+        self.registration.iter().for_each(|(_, notify, _)| notify.notify_one());
     }
 }
 
 impl Drop for Waiter<'_> {
     fn drop(&mut self) {
-        if let Some((subject, notify, _)) = self.place.take() {
+        if let Some((subject, notify, _)) = self.registration.take() {
             let mut all = self.all.by_subject.lock();
             drop(notify);
             if all.get(&subject).is_some_and(|notify| Arc::strong_count(notify) == 1) {

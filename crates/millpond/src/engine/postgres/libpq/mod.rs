@@ -15,7 +15,7 @@ use tokio_postgres::config::{ChannelBinding, SslMode, SslNegotiation, TargetSess
 use tokio_postgres_rustls::MakeRustlsConnect;
 
 use crate::{Error, Result};
-use options::Options;
+use options::ConnectionOptions;
 use passwords::Passwords;
 pub use syntax::names_a_database;
 use tls::Mode;
@@ -105,7 +105,7 @@ struct Address<'a> {
     port: u16,
 }
 
-fn addresses(options: &Options) -> Result<Vec<Address<'_>>> {
+fn addresses(options: &ConnectionOptions) -> Result<Vec<Address<'_>>> {
     let [hosts, ips, ports] = ["host", "hostaddr", "port"].map(|name| options.list(name));
     let count = hosts.len().max(ips.len()).max(1);
     if ![0, count].contains(&hosts.len()) || ![0, count].contains(&ips.len()) {
@@ -134,7 +134,7 @@ fn socket_dir() -> &'static str {
 }
 
 /// What is the same for all hosts.
-fn shared_config(options: &Options) -> Result<Config> {
+fn shared_config(options: &ConnectionOptions) -> Result<Config> {
     let mut config = Config::new();
     // A broker writes, so each of these comes to the host that takes writes.
     let writable = ["any", "read-write", "primary", "prefer-standby"].map(|word| (word, ()));
@@ -173,6 +173,10 @@ fn shared_config(options: &Options) -> Result<Config> {
 }
 
 /// Zero or less stands for the default.
-fn duration(options: &Options, name: &str, unit: fn(u64) -> Duration) -> Result<Option<Duration>> {
+fn duration(
+    options: &ConnectionOptions,
+    name: &str,
+    unit: fn(u64) -> Duration,
+) -> Result<Option<Duration>> {
     Ok(options.number::<i32>(name)?.filter(|count| *count > 0).map(|count| unit(count as u64)))
 }

@@ -41,7 +41,7 @@ const UNSUPPORTED: [(&str, &str); 5] = [
 
 /// It has no `Debug`, since it holds the password.
 #[derive(Default)]
-pub struct Options(BTreeMap<&'static str, String>);
+pub struct ConnectionOptions(BTreeMap<&'static str, String>);
 
 pub fn is_known(name: &str) -> bool {
     KNOWN.iter().any(|(known, _)| *known == name)
@@ -67,7 +67,7 @@ fn variable(name: &str) -> Option<String> {
     std::env::var(name).ok()
 }
 
-impl Options {
+impl ConnectionOptions {
     /// A later value replaces an earlier one.
     pub fn set(&mut self, name: &str, value: String) -> Result<()> {
         let (name, value) = match name {

@@ -3,7 +3,7 @@
 use std::os::unix::fs::PermissionsExt;
 use std::path::PathBuf;
 
-use super::options::{Options, in_home, read_lines};
+use super::options::{ConnectionOptions, in_home, read_lines};
 
 /// The fields of each line: a host, a port, a database, a user and the password.
 #[derive(Default)]
@@ -14,7 +14,7 @@ pub struct Passwords {
 }
 
 impl Passwords {
-    pub fn load(options: &Options) -> Self {
+    pub fn load(options: &ConnectionOptions) -> Self {
         let path = options.get("passfile").map(PathBuf::from).or_else(|| in_home(".pgpass"));
         let Some((path, Ok(metadata))) = path.as_ref().map(|path| (path, path.metadata())) else {
             return Self::default();

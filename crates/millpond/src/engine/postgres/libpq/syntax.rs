@@ -2,7 +2,7 @@
 
 use percent_encoding::percent_decode_str;
 
-use super::options::{self, Options};
+use super::options::{self, ConnectionOptions};
 use crate::{Error, Result};
 
 const SCHEMES: [&str; 2] = ["postgres://", "postgresql://"];
@@ -14,7 +14,7 @@ pub fn names_a_database(text: &str) -> bool {
         || text.split_once('=').is_some_and(|(name, _)| options::is_known(name.trim_end()))
 }
 
-pub fn parse(text: &str) -> Result<Options> {
+pub fn parse(text: &str) -> Result<ConnectionOptions> {
     let text = text.trim();
     match SCHEMES.iter().find_map(|scheme| text.strip_prefix(scheme)) {
         Some(rest) => parse_url(rest),
@@ -29,7 +29,7 @@ pub fn malformed(fault: &str) -> Error {
     ))
 }
 
-fn parse_url(url: &str) -> Result<Options> {
+fn parse_url(url: &str) -> Result<ConnectionOptions> {
     let (login, rest) =
         url.split_once('@').filter(|(before, _)| is_login(before)).unwrap_or(("", url));
     let (place, query) = rest.split_once('?').unwrap_or((rest, ""));
@@ -41,7 +41,7 @@ fn parse_url(url: &str) -> Result<Options> {
     let (hosts, ports): (Vec<_>, Vec<_>) =
         addresses.split(',').map(host_and_port).collect::<Result<_>>()?;
 
-    let mut options = Options::default();
+    let mut options = ConnectionOptions::default();
     let (hosts, ports) = (hosts.join(","), ports.join(","));
     let parts = [
         ("user", user),
@@ -95,13 +95,13 @@ fn decode(text: &str) -> Result<String> {
         .into())
 }
 
-fn parse_pairs(mut text: &str) -> Result<Options> {
+fn parse_pairs(mut text: &str) -> Result<ConnectionOptions> {
     let refuse = |fault| {
         Error::invalid(format!(
             "bad connection string ({fault}); write it like host=db password='a b'"
         ))
     };
-    let mut options = Options::default();
+    let mut options = ConnectionOptions::default();
     while !text.is_empty() {
         let pair =
             text.split_once('=').filter(|(name, _)| !name.trim_end().contains(char::is_whitespace));

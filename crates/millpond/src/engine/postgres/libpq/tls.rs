@@ -10,7 +10,7 @@ use rustls::version::{TLS12, TLS13};
 use tokio_postgres::config::SslMode;
 use tokio_postgres_rustls::MakeRustlsConnect;
 
-use super::options::{Options, in_home};
+use super::options::{ConnectionOptions, in_home};
 use crate::tls::{self, NameCheck, Roots, certificates, unreadable};
 use crate::{Error, Result};
 
@@ -29,7 +29,7 @@ pub enum Mode {
 }
 
 impl Mode {
-    pub fn of(options: &Options) -> Result<Self> {
+    pub fn of(options: &ConnectionOptions) -> Result<Self> {
         let modes = [
             ("disable", Self::Disable),
             ("allow", Self::Allow),
@@ -62,7 +62,7 @@ impl Mode {
     }
 }
 
-pub fn connector(options: &Options, mode: Mode) -> Result<MakeRustlsConnect> {
+pub fn connector(options: &ConnectionOptions, mode: Mode) -> Result<MakeRustlsConnect> {
     // A file that is missing is passed over, unless it was named for a connection that must have TLS.
     let file = |option: &str, usual_name: &str| {
         let named = options.get(option).map(PathBuf::from);
@@ -115,7 +115,7 @@ fn identity(certificate: &Path, key: &Path) -> Result<SingleCertAndKey> {
     Ok(CertifiedKey::new(certificates(certificate)?, signer).into())
 }
 
-fn versions(options: &Options) -> Result<Vec<&'static rustls::SupportedProtocolVersion>> {
+fn versions(options: &ConnectionOptions) -> Result<Vec<&'static rustls::SupportedProtocolVersion>> {
     let minors = [("TLSv1", 0), ("TLSv1.1", 1), ("TLSv1.2", 2), ("TLSv1.3", 3)];
     let lowest = options.choice("ssl_min_protocol_version", &minors)?.unwrap_or(2);
     let highest = options.choice("ssl_max_protocol_version", &minors)?.unwrap_or(3);

@@ -5,13 +5,13 @@ create or replace function _call_holding(queue text, id text) returns setof _mes
 declare
     q queues := _existing(queue);
     shown _message;
-    held record;
+    stored record;
 begin
-    select m as message, m.ctid as row into held from messages m
+    select m as message, m.ctid as row into stored from messages m
     where m.identity = _identity(id) and m.queue_id = q.id and m.state <> 'remembered';
     if found then
-        shown := _show(q, held.message);
-        shown.receipt := _receipt((held.message).identity, (held.message).token, held.row);
+        shown := _show(q, stored.message);
+        shown.receipt := _receipt((stored.message).identity, (stored.message).token, stored.row);
         return next shown;
     end if;
 end $$;

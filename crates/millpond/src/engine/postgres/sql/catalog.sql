@@ -124,7 +124,7 @@ begin
 end $$;
 
 -- Puts right what a dump of the schema or a move to another cluster leaves out.
-create or replace function _call_mend() returns void language plpgsql as $$
+create or replace function _call_repair() returns void language plpgsql as $$
 begin
     perform _restore_rows(), _check_tickets();
 end $$;

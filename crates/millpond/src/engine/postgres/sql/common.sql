@@ -58,7 +58,7 @@ create or replace function _quote(name text) returns text language sql stable
     return to_json(left(name, 256))::text;
 
 -- The start of a warning.
-create or replace function _step_back(length bigint) returns text language sql stable
+create or replace function _step_back_warning(length bigint) returns text language sql stable
     return 'the clock has stepped back by ' || justify_hours(length / 1000 * interval '1 second')::text;
 
 create or replace function _check_name(what text, name text) returns void language plpgsql as $$

@@ -21,7 +21,7 @@ create or replace function _pin() returns bigint language sql
 create or replace function _begin() returns bigint language sql
     return case when num_nulls(_mark_clock()) >= 0 then _pin() end;
 
-create or replace function _held_pins() returns setof bigint language sql as $$
+create or replace function _current_pins() returns setof bigint language sql as $$
     select classid::bigint << 32 | objid::bigint from pg_locks
     where locktype = 'advisory' and objsubid = 1 and mode = 'ShareLock'
         and database = (select oid from pg_database where datname = current_database())
@@ -35,7 +35,7 @@ begin
     at := _now();
     select least(ticket, min(pin - _ticket_pins()) filter (where pin < _time_pins())),
         least(at, min(pin - _time_pins()) filter (where pin >= _time_pins()))
-    into ticket, at from _held_pins() pin where pin >= _ticket_pins();
+    into ticket, at from _current_pins() pin where pin >= _ticket_pins();
 end $$;
 
 create or replace function _all_lanes() returns bigint[] language sql immutable return '{-4294967296}'::bigint[];

@@ -64,7 +64,7 @@ begin
 end $$;
 
 -- A length of time as errors word it, such as `1m 30s`.
-create or replace function _friendly(millis bigint) returns text language sql immutable
+create or replace function _format_length(millis bigint) returns text language sql immutable
     return coalesce(nullif(concat_ws(' ', nullif(millis / 86400000, 0) || 'd', nullif(millis / 3600000 % 24, 0) || 'h',
         nullif(millis / 60000 % 60, 0) || 'm', nullif(millis / 1000 % 60, 0) || 's',
         nullif(millis % 1000, 0) || 'ms'), ''), '0s');
@@ -89,7 +89,7 @@ begin
     where topic_id = t.id and name = wanted returning * into g;
     if g.backoff_min > g.backoff_max then
         perform _fail(400, format('the backoff''s `min` (%s) is above its `max` (%s); give both',
-            _friendly(g.backoff_min), _friendly(g.backoff_max)));
+            _format_length(g.backoff_min), _format_length(g.backoff_max)));
     end if;
     return _describe_topic(t);
 end $$;

@@ -40,7 +40,7 @@ create or replace function _has_timed_out(q queues, at bigint, leased_at bigint)
     return coalesce(at >= leased_at + q.timeout, false);
 
 -- Receives take the gate before they lock rows, so a late extension that may need it does too.
-create or replace function _take_gate_to_go_on(q queues, receipts text[]) returns void language plpgsql as $$
+create or replace function _take_gate_to_resume(q queues, receipts text[]) returns void language plpgsql as $$
 begin
     if exists (
         select from unnest(receipts) receipt, lateral (
@@ -54,7 +54,7 @@ end $$;
 
 -- Leases locked messages again under the receipts that have lapsed, unless the limits now refuse them.
 -- `resumed` is where their rows are then.
-create or replace function _go_on(q queues, now bigint, rows tid[], out resumed tid[], out refused tid[])
+create or replace function _resume_leases(q queues, now bigint, rows tid[], out resumed tid[], out refused tid[])
 language plpgsql as $$
 declare
     room bigint;

@@ -23,7 +23,7 @@ begin
         select q.id, now, nextval('tickets'), key from (
             select key from unnest(keys) with ordinality given(key, n)
             where key is not null group by key order by min(n)
-        ) noted;
+        ) distinct_keys;
     end if;
 end $$;
 
@@ -42,7 +42,7 @@ begin
     update deliveries set at = now, ends_at = now + ends_at - at where ctid = any(array(
         select ctid from deliveries where queue_id = q.id and key = of_key and at > now for update skip locked));
     if found and latest - now > 3600000 then
-        raise notice using errcode = 'MP100', message = _step_back(latest - now)
+        raise notice using errcode = 'MP100', message = _step_back_warning(latest - now)
             || format('; the rates of queue %s count their last deliveries as made now', _quote(q.name));
     end if;
 end $$;
@@ -93,7 +93,7 @@ begin
     end if;
 end $$;
 
-create or replace function _tally(q queues, of_key text, now bigint, delivered bigint) returns void
+create or replace function _add_to_rate(q queues, of_key text, now bigint, delivered bigint) returns void
 language plpgsql as $$
 declare
     per bigint := case when of_key = '' then q.rate_per else q.key_rate_per end;
@@ -167,9 +167,9 @@ end $$;
 
 create or replace function _count_deliveries(q queues, now bigint, rows tid[]) returns void language plpgsql as $$
 begin
-    perform _tally(q, '', now, cardinality(rows));
+    perform _add_to_rate(q, '', now, cardinality(rows));
     if q.key_rate_limit is not null then
-        perform _tally(q, key, now, count(*)), _note_keys(q, now, array[key])
+        perform _add_to_rate(q, key, now, count(*)), _note_keys(q, now, array[key])
         from messages where ctid = any(rows) and key is not null group by key;
     end if;
 end $$;

@@ -20,10 +20,10 @@ begin
         return 0;
     end if;
 
-    perform _call_mend();
+    perform _call_repair();
     handled := _rewind_waits();
 
-    for next in with noted as (delete from uncreated_queues returning name) select distinct name from noted loop
+    for next in with deleted as (delete from uncreated_queues returning name) select distinct name from deleted loop
         q := _queue(next.name);
         if q.revision = -1 then
             perform _create(q);
@@ -39,7 +39,7 @@ begin
         elsif _effort() - effort > 800 then
             perform _raise_floors(f, '{}');
         end if;
-        if due[cardinality(due)] is distinct from q and cardinality(_outstayed(q, now, 1)) > 0 then
+        if due[cardinality(due)] is distinct from q and cardinality(_past_retention(q, now, 1)) > 0 then
             due := due || q;
         end if;
         exit when cardinality(due) = most_queues;

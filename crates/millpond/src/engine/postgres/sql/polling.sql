@@ -65,7 +65,7 @@ begin
     update outstanding set (due_at, first_end, holds_back) = (
         select case when true_end > now then true_end else _due_already(number) end,
             case when true_end > now then first_end end, true_end > now and holds_back
-        from _true_end(due_at, first_end, _length(token, lease_length, wait_length), now) true_end)
+        from _true_end(due_at, first_end, _event_wait(token, lease_length, wait_length), now) true_end)
     where epoch = g.epoch and due_at between 0 and now;
 end $$;
 
@@ -116,7 +116,7 @@ begin
 end $$;
 
 -- For messages that cannot become jobs, since there is no room for another queue. They stay, and are retried.
-create or replace function _reprieve(g groups, numbers bigint[], error text, now bigint) returns groups
+create or replace function _retry_instead(g groups, numbers bigint[], error text, now bigint) returns groups
 language plpgsql as $$
 begin
     update outstanding set token = null, due_at = _after(now, _group_backoff(g, attempts)),
@@ -140,7 +140,7 @@ begin
         begin
             g := _dead_letter(topic, g, numbers, 'lease expired');
         exception when sqlstate 'MP413' then
-            g := _reprieve(g, numbers, 'lease expired', now);
+            g := _retry_instead(g, numbers, 'lease expired', now);
             perform _catch_up_group(g, now);
         end;
     end loop;
@@ -172,7 +172,7 @@ declare
     numbers bigint[];
     tries integer[];
     fresh bigint;
-    told bigint := 0;
+    reported bigint := 0;
     new_token bigint := _random();
 begin
     perform _be_patient(patience), _mark_clock();
@@ -250,13 +250,13 @@ begin
     g.outstanding := g.outstanding + fresh;
     g.held_end := greatest(g.held_end, last_attempt + 1);
     if tells_of_skipped_alone or cardinality(numbers) > 0 then
-        told := g.unreported;
+        reported := g.unreported;
         g.unreported := 0;
     end if;
     if g is distinct from before then
         perform _save_progress(g);
     end if;
-    return next row(null, told, null, null, null, null, null)::_event;
+    return next row(null, reported, null, null, null, null, null)::_event;
     return query select * from _events(t, numbers, _hex(g.epoch) || _hex(new_token), tries);
 end $$;
 
@@ -273,7 +273,7 @@ declare
     claimed bigint;
     o record;
     outcomes text[] := '{}'::text[];
-    dying bigint[] := '{}'::bigint[];
+    dead_numbers bigint[] := '{}'::bigint[];
     -- A nack with a delay sets its message aside, so that later ones go on.
     delay bigint := nullif(length, 0);
     wait bigint;
@@ -317,7 +317,7 @@ begin
             where ctid = o.ctid;
         elsif coalesce(is_dead, o.attempts >= g.max_attempts, false) then
             update outstanding set token = null where ctid = o.ctid;
-            dying := dying || claimed;
+            dead_numbers := dead_numbers || claimed;
         else
             wait := coalesce(delay, _group_backoff(g, o.attempts));
             update outstanding set token = null, due_at = _after(now, wait), wait_length = wait, first_end = null,
@@ -326,11 +326,11 @@ begin
             g.held_end := greatest(g.held_end, case when delay is null then claimed + 1 end);
         end if;
     end loop;
-    if cardinality(dying) > 0 then
+    if cardinality(dead_numbers) > 0 then
         begin
-            g := _dead_letter(topic, g, dying, error);
+            g := _dead_letter(topic, g, dead_numbers, error);
         exception when sqlstate 'MP413' then
-            g := _reprieve(g, dying, error, now);
+            g := _retry_instead(g, dead_numbers, error, now);
             outcomes := outcomes || sqlerrm;
         end;
     end if;
@@ -375,7 +375,7 @@ create or replace function _call_watch(names text[], all_groups text[], numbers 
 language plpgsql as $$
 begin
     return array(
-        select case when wanted is null and number is null then _is_stirred(name)
+        select case when wanted is null and number is null then _is_worth_receiving(name)
             else _has_events(name, wanted, number) end
         from unnest(names, all_groups, numbers) given(name, wanted, number));
 end $$;

@@ -110,8 +110,8 @@ declare
     q queues := _existing(queue);
 begin
     perform _tidy(q);
-    return query select _cause_of(last_error) collate "C", sum(alike.count)::bigint from (
+    return query select _cause_of(last_error) collate "C", sum(by_error.count)::bigint from (
         select m.last_error, count(*) from messages m
         where m.queue_id = q.id and m.state = 'dead' and m.at is not null group by 1
-    ) alike group by 1 order by 2 desc, 1 limit 10000;
+    ) by_error group by 1 order by 2 desc, 1 limit 10000;
 end $$;

@@ -211,7 +211,7 @@ begin
 end $$;
 
 -- Whether a receive is worth trying.
-create or replace function _is_stirred(queue text) returns boolean language plpgsql as $$
+create or replace function _is_worth_receiving(queue text) returns boolean language plpgsql as $$
 declare
     q queues := _queue(queue);
     now bigint := _now();

@@ -33,7 +33,7 @@ create or replace function _shown_time(of_state state, at bigint, first_end bigi
 
 -- The length of a message's wait, or how long its lease had to run when it was taken or last extended. It is null
 -- for a message that is due at a given time.
-create or replace function _stretch(m messages) returns bigint language sql immutable
+create or replace function _message_wait(m messages) returns bigint language sql immutable
     return case when m.token is null or m.first_end is not null then m.wait_length
         else least(m.lease_length, m.at - m.leased_at) end;
 
@@ -43,7 +43,7 @@ create or replace function _attempt_start(m messages, now bigint) returns bigint
         least(m.leased_at, now));
 
 -- The length of the lease or the wait of a group's message.
-create or replace function _length(token bigint, lease_length bigint, wait_length bigint) returns bigint
+create or replace function _event_wait(token bigint, lease_length bigint, wait_length bigint) returns bigint
 language sql immutable
     return case when token is null then wait_length else lease_length end;
 
@@ -55,13 +55,13 @@ declare
         select ahead.ctid from unnest('{leased,scheduled}'::state[]) timed(state), lateral (
             select m.ctid from messages m
             where m.queue_id = of_queue and m.state = timed.state and m.at > now
-                and _is_stranded(m.at, _stretch(m), (select _now()))
+                and _is_stranded(m.at, _message_wait(m), (select _now()))
             order by m.at, m.ticket limit most
         ) ahead);
 begin
     -- The queue's `timeout` counts from `leased_at`, so that has to move with the lease.
-    update messages m set first_end = coalesce(first_end, at), wait_length = _stretch(m), at = now + _stretch(m),
-        leased_at = case when token is null then leased_at else least(leased_at, now) end
+    update messages m set first_end = coalesce(first_end, at), wait_length = _message_wait(m),
+    at = now + _message_wait(m), leased_at = case when token is null then leased_at else least(leased_at, now) end
     where ctid = any(array(select ctid from messages where ctid = any(rows) for update skip locked));
     get diagnostics moved = row_count;
     has_any := cardinality(rows) > 0;
@@ -71,12 +71,12 @@ end $$;
 create or replace function _rewind_group(g groups, now bigint) returns boolean language plpgsql as $$
 declare
     rows tid[] := array(select ctid from outstanding where epoch = g.epoch and due_at > now
-        and _is_stranded(due_at, _length(token, lease_length, wait_length), (select _now())));
+        and _is_stranded(due_at, _event_wait(token, lease_length, wait_length), (select _now())));
 begin
     perform from groups where topic_id = g.topic_id and name = g.name and cardinality(rows) > 0 for update skip locked;
     if found then
         update outstanding set first_end = coalesce(first_end, due_at),
-            due_at = now + _length(token, lease_length, wait_length)
+            due_at = now + _event_wait(token, lease_length, wait_length)
         where ctid = any(rows);
     end if;
     return cardinality(rows) > 0;
@@ -92,19 +92,19 @@ declare
     has_any boolean;
     moved bigint := 0;
     of_queue bigint;
-    did record;
+    of_step record;
 begin
     if coalesce(mark <= _now(), true) then
         return 0;
     end if;
     now := _begin();
     -- A transaction that began writing before the step may yet commit more.
-    has_any := exists (select from _held_pins() pin
+    has_any := exists (select from _current_pins() pin
         where pin between _time_pins() + (select _now()) + 1000 and _time_pins() + _never());
     for of_queue in select id from queues where name > '' loop
-        did := _rewind_messages(of_queue, now, step);
-        has_any := has_any or did.has_any;
-        moved := moved + did.moved;
+        of_step := _rewind_messages(of_queue, now, step);
+        has_any := has_any or of_step.has_any;
+        moved := moved + of_step.moved;
         exit when moved >= step;
     end loop;
     if (select bool_or(_rewind_group(g, now)) from groups g) or has_any then
@@ -113,7 +113,7 @@ begin
     perform setval('clock_mark', _now());
     if mark - now > 3600000 then
         raise notice using errcode = 'MP100',
-            message = _step_back(mark - now) || '; leases, delays and backoffs begin again';
+            message = _step_back_warning(mark - now) || '; leases, delays and backoffs begin again';
     end if;
     return 0;
 end $$;

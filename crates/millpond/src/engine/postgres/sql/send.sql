@@ -233,7 +233,7 @@ declare
     rows tid[] := array(select ctid from answers where ends_at <= now order by ends_at limit 5000 for update skip locked)
         || array(select ctid from answers where ends_at > now + 2 * kept order by ends_at limit 5000 for update skip locked);
 begin
-    with outstayed as (
+    with deleted as (
         delete from answers where ctid = any(rows) and _kept_until(ends_at, first_end, kept, now) <= now
     )
     update answers set first_end = coalesce(first_end, ends_at), ends_at = _kept_until(ends_at, first_end, kept, now)

@@ -64,7 +64,7 @@ declare
     rows tid[];
     lapsed tid[];
     resuming tid[];
-    went record;
+    resumption record;
     claimed_rows tid[];
 begin
     stirs := action in ('nack', 'drop', 'release') or q.concurrency is not null;
@@ -72,7 +72,7 @@ begin
         perform _check_receipts(claims, 60);
     end if;
     if is_late and action = 'extend' then
-        perform _take_gate_to_go_on(q, claims);
+        perform _take_gate_to_resume(q, claims);
         now := _now();
     end if;
 
@@ -83,15 +83,15 @@ begin
         array_agg(case when is_ours then row end order by judged.n), stirs or bool_or(key is not null)
     into outcomes, rows, lapsed, resuming, claimed_rows, stirs
     from (
-        select *, is_ours and not is_held is_over, case
-            when row is null or state > 'dead' or (is_held and times > 1 and action = 'ack') then 'gone'
-            when is_held and (times = 1 or action = 'extend') then 'ok'
+        select *, is_ours and not can_settle is_over, case
+            when row is null or state > 'dead' or (can_settle and times > 1 and action = 'ack') then 'gone'
+            when can_settle and (times = 1 or action = 'extend') then 'ok'
             else 'lease_lost' end outcome
         from (
             select *, row_number() over (partition by row, is_ours order by claimed.n) times,
                 -- By id, an ack finishes a lapsed attempt too, or a slow job would run for ever.
                 (is_ours and (state <> 'leased' or at > now or (is_late and not _has_timed_out(q, at, leased_at))))
-                    or (are_ids and action = 'ack' and (is_ours or has_lapsed)) is_held
+                    or (are_ids and action = 'ack' and (is_ours or has_lapsed)) can_settle
             from (
                 select given.n, m.*,
                     coalesce(case when are_ids then m.state = 'leased'
@@ -128,10 +128,10 @@ begin
         perform _requeue(q, now, 'release', rows, array_fill(_after(now, length), array[cardinality(rows)]), null);
     when 'extend' then
         if resuming is not null then
-            went := _go_on(q, now, resuming);
-            rows := array(select unnest(rows) except select unnest(resuming)) || went.resumed;
+            resumption := _resume_leases(q, now, resuming);
+            rows := array(select unnest(rows) except select unnest(resuming)) || resumption.resumed;
             outcomes := array(
-                select case when claimed in (select unnest(went.refused)) then 'lease_lost' else outcome end
+                select case when claimed in (select unnest(resumption.refused)) then 'lease_lost' else outcome end
                 from unnest(outcomes, claimed_rows) with ordinality given(outcome, claimed, n) order by n);
         end if;
         update messages m set extensions = m.extensions + 1, lease_length = _limit(length, m.lease_length),

@@ -19,7 +19,7 @@ declare
     step constant integer := 1000;
     rows tid[];
     dues bigint[];
-    noted text[];
+    turn_keys text[];
     needs_gate boolean;
     has_gate boolean;
     handled integer;
@@ -85,17 +85,17 @@ begin
                 order by at, ticket limit step))
             returning key, ticket
         )
-        select array(select key from taken group by key order by min(ticket)) into noted;
+        select array(select key from taken group by key order by min(ticket)) into turn_keys;
         -- New limits come with notes, which must not be spent on the old ones.
         q := _queue(q.name);
-        for i in 1..cardinality(noted) loop
+        for i in 1..cardinality(turn_keys) loop
             if given >= 5 * step then
-                perform _note_keys(q, now, noted[i:]);
+                perform _note_keys(q, now, turn_keys[i:]);
                 exit;
             end if;
-            given := given + _give_turns(q, noted[i], now);
+            given := given + _give_turns(q, turn_keys[i], now);
         end loop;
-        handled := handled + cardinality(noted);
+        handled := handled + cardinality(turn_keys);
     end if;
     return handled;
 end $$;
@@ -106,7 +106,7 @@ create or replace function _kept_for(q queues, of_state state) returns bigint la
         else q.keep_finished end;
 
 -- Some of the messages that have been kept for long enough, and some whose retention is stranded.
-create or replace function _outstayed(q queues, now bigint, most integer) returns tid[] language plpgsql as $$
+create or replace function _past_retention(q queues, now bigint, most integer) returns tid[] language plpgsql as $$
 begin
     return array(
         select over.ctid from unnest('{dead,done,canceled,remembered}'::state[]) ended(state),
@@ -126,10 +126,10 @@ declare
     now bigint := _begin();
     handled integer := _catch_up(q, _floors(q.id, now), now, true, false);
 begin
-    if cardinality(_outstayed(q, now, 1)) > 0 then
+    if cardinality(_past_retention(q, now, 1)) > 0 then
         perform _take_turn_to_tidy(q);
         declare
-            over tid[] := _outstayed(q, now, 2000);
+            over tid[] := _past_retention(q, now, 2000);
             rows tid[] := array(
                 select ctid from messages where ctid = any(over) and state >= 'dead' for update skip locked);
         begin

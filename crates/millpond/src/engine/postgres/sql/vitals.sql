@@ -27,7 +27,7 @@ returns table (queue text, oldest_ready bigint, oldest_attempt bigint, is_offeri
 begin
     return query select _describe(q), _now() - fronts.earliest, _now() - (
         select min(leased_at) from messages where queue_id = (q).id and state = 'leased' and at is not null),
-        _is_stirred((q).name), fronts.latest, _now()
+        _is_worth_receiving((q).name), fronts.latest, _now()
     from (select listed q from queues listed where name > after order by name limit most) page, _ready_fronts(q) fronts
     order by (q).name;
 end $$;

@@ -15,7 +15,7 @@ declare
     this_database oid := (select oid from pg_database where datname = current_database());
     began timestamptz := clock_timestamp();
     report_at timestamptz := began + '500 ms';
-    patience interval;
+    time_limit interval;
     rehearsal_began timestamptz;
     rehearsal_took interval;
     attempt_limit interval;
@@ -28,7 +28,7 @@ declare
     name text;
 begin
     loop
-        patience := least('50 ms' + (clock_timestamp() - began) / 20, '3 s');
+        time_limit := least('50 ms' + (clock_timestamp() - began) / 20, '3 s');
         rehearsal_began := clock_timestamp();
         holders := null;
         loop
@@ -40,7 +40,7 @@ begin
             where relation = any(tables::regclass[]) and mode <> 'ShareUpdateExclusiveLock' and granted
                 and database = this_database and coalesce(virtualtransaction = any(holders), true);
             rehearsal_took := clock_timestamp() - rehearsal_began;
-            exit when holders is null or rehearsal_took > patience;
+            exit when holders is null or rehearsal_took > time_limit;
             perform pg_sleep_for('5 ms' + rehearsal_took / 10);
         end loop;
         rehearsals_passed := case when holders is null then rehearsals_passed + 1 else 0 end;
@@ -53,7 +53,7 @@ begin
         -- One rehearsal can pass by luck, just as a long transaction gives way to the next.
         continue when rehearsals_passed < 2;
 
-        attempt_limit := least('50 ms' + rehearsal_took * 2, patience);
+        attempt_limit := least('50 ms' + rehearsal_took * 2, time_limit);
         begin
             -- This lock stops no worker. Waiting for it makes an autovacuum give way.
             perform set_config('lock_timeout', '5s', true);
