@@ -152,7 +152,11 @@ impl Layers {
         ];
         match places.iter().filter(|(_, is_chosen)| *is_chosen).collect::<Vec<_>>()[..] {
             [] => {}
-            [_] => places.iter().for_each(|(key, _)| drop(self.merged.remove(*key))),
+            [_] => {
+                for (key, _) in &places {
+                    self.merged.remove(*key);
+                }
+            }
             [(one, _), (other, _), ..] => {
                 return Err(format!("{source}: give `{one}` or `{other}`, not both"));
             }
@@ -180,7 +184,8 @@ pub fn read(path: &Path) -> Result<String, String> {
 }
 
 fn check(table: &Table, source: impl Display) -> Result<Config, String> {
-    let (mut table, mut retention) = (table.clone(), Table::new());
+    let mut table = table.clone();
+    let mut retention = Table::new();
     if let Some(Value::Table(defaults)) = table.get_mut("defaults") {
         retention.extend(
             defaults

@@ -59,7 +59,9 @@ pub fn table<const N: usize>(
     }
     let mut table = Table::new();
     table.load_style(presets::NOTHING).set_header(header).add_rows(rows);
-    table.column_iter_mut().for_each(|column| _ = column.set_padding((0, 2)));
+    for column in table.column_iter_mut() {
+        column.set_padding((0, 2));
+    }
     line(&table.trim_fmt())
 }
 
@@ -104,9 +106,9 @@ pub fn add_rows(rows: &mut Vec<[String; 2]>, name: &str, value: &Value) {
     match value {
         Value::Object(fields) => {
             let dot = if name.is_empty() { "" } else { "." };
-            fields
-                .iter()
-                .for_each(|(key, value)| add_rows(rows, &format!("{name}{dot}{key}"), value));
+            for (key, value) in fields {
+                add_rows(rows, &format!("{name}{dot}{key}"), value);
+            }
         }
         Value::String(text) => rows.push([name.into(), text.clone()]),
         Value::Null => rows.push([name.into(), "none".into()]),

@@ -86,7 +86,8 @@ fn describe(Finding { dir, holds, report, original }: &Finding, is_repaired: boo
                 format!("    {verb} 1 {noun}, at offset {}", lost.start)
             }
             Some(lost) => {
-                let (count, last) = (lost.end - lost.start, lost.end - 1);
+                let count = lost.end - lost.start;
+                let last = lost.end - 1;
                 format!("    {verb} {count} {noun}s, at offsets {} to {last}", lost.start)
             }
         });

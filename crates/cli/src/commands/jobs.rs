@@ -263,10 +263,9 @@ impl Why {
     pub async fn run(self, session: &Session) -> Done {
         let Self { queue, id } = self;
         let message = session.broker.message(&queue, &id).await?;
-        let (attempt, error) = (
-            message.attempt,
-            millpond_core::cause::cause_of(message.last_error.as_deref().unwrap_or_default()),
-        );
+        let attempt = message.attempt;
+        let error =
+            millpond_core::cause::cause_of(message.last_error.as_deref().unwrap_or_default());
         let answer = match (&message.waiting, message.state) {
             (Some(waiting), _) => waiting.detail.clone(),
             (_, State::Leased) => {

@@ -175,7 +175,10 @@ impl Command {
             }
             Self::Peek { queue, state, key, error, limit, after } => {
                 let mut filter = Filter::new().limit(limit);
-                (filter.state, filter.key, filter.error, filter.after) = (state, key, error, after);
+                filter.state = state;
+                filter.key = key;
+                filter.error = error;
+                filter.after = after;
                 peek(session, &queue, filter).await
             }
             Self::Errors { queue } => {
@@ -272,10 +275,9 @@ async fn peek(session: &Session, queue: &str, filter: Filter) -> Done {
             ]
         });
         output::table(["ID", "STATE", "ATTEMPT", "KEY", "ERROR", "BODY"], rows)?;
-        reply
-            .next
-            .iter()
-            .for_each(|next| output::note(&format!("there are more; add --after {next}")));
+        if let Some(next) = &reply.next {
+            output::note(&format!("there are more; add --after {next}"));
+        }
         Ok(())
     })
 }

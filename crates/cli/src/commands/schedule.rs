@@ -91,7 +91,8 @@ impl TimingFlags {
 
 impl Preview {
     pub fn run(self, json: bool) -> Done {
-        let (timing, after) = (self.timing.timing()?, self.after);
+        let timing = self.timing.timing()?;
+        let after = self.after;
         let runs = timing.runs_after(after.unwrap_or(SystemTime::now().into()), self.count)?;
         if json {
             return Ok(output::json(&PreviewReply { next_runs: runs })?);
@@ -139,7 +140,8 @@ async fn list(session: &Session) -> Done {
             output::note("no schedules yet; `millpond schedule set --help` shows how to make one");
         }
         let rows = reply.schedules.iter().map(|schedule| {
-            let (times, runs) = (schedule.timing.as_cron().unwrap_or("calendar"), schedule.runs);
+            let times = schedule.timing.as_cron().unwrap_or("calendar");
+            let runs = schedule.runs;
             let Schedule { name, queue, .. } = schedule.clone();
             [name, queue, times.into(), runs.to_string(), next(schedule)]
         });
@@ -157,7 +159,8 @@ fn next(schedule: &Schedule) -> String {
 
 fn show(session: &Session, schedule: &Schedule) -> Done {
     session.show(schedule, || {
-        let (mut rows, timing) = (Vec::new(), &schedule.timing);
+        let mut rows = Vec::new();
+        let timing = &schedule.timing;
         let mut json = serde_json::json!(schedule);
         let fields = json.as_object_mut().expect("a schedule is an object");
         fields.retain(|name, _| !["name", "calendar", "next_runs", "history"].contains(&&**name));

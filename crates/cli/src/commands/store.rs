@@ -39,7 +39,11 @@ pub async fn as_messages(
                 lines[lines.len() - 1].number
         };
         record_progress(1);
-        store(lines).await.inspect(|()| record_progress(0))
+        let stored = store(lines).await;
+        if stored.is_ok() {
+            record_progress(0);
+        }
+        stored
     };
     let outcome = all(lines, "sending", store).await;
     interrupt.park_if_signaled();
@@ -86,7 +90,8 @@ pub async fn all(
                 continue;
             };
             let is_in_doubt = error.is_in_doubt();
-            let (first, last) = (part[0].number, part[part.len() - 1].number);
+            let first = part[0].number;
+            let last = part[part.len() - 1].number;
             if first == last {
                 return Err(StoreError {
                     fault: format!("line {first}: {error}"),

@@ -36,7 +36,8 @@ pub struct Publish {
 
 impl Publish {
     pub async fn run(self, session: &Session) -> Done {
-        let (broker, topic) = (&session.broker, &self.topic);
+        let broker = &session.broker;
+        let topic = &self.topic;
         if let Some(path) = &self.lines {
             let count = store::as_messages(path, async |lines| {
                 broker.publish_batch(topic, lines.iter().map(|line| &*line.text)).await.map(drop)
@@ -75,7 +76,8 @@ pub struct Tail {
 
 impl Tail {
     pub async fn run(self, session: &Session) -> Done {
-        let (broker, topic) = (&session.broker, &self.topic);
+        let broker = &session.broker;
+        let topic = &self.topic;
         let mut from = self.from.unwrap_or(Seek::End);
         match broker.topic(topic).await {
             Err(error) if error.code() == ErrorCode::NotFound && !self.until_end => {
@@ -301,14 +303,17 @@ fn show(session: &Session, topic: &Topic) -> Done {
             output::line("")?;
         }
         output::table(["GROUP", "CURSOR", "LAG"], topic.groups.iter().map(row))?;
-        topic.groups.iter().for_each(warn_about_group);
+        for group in &topic.groups {
+            warn_about_group(group);
+        }
         Ok(())
     })
 }
 
 fn warn_about_group(Group { name, skipped, overdue, stuck, .. }: &Group) {
     if let Some(Stuck { offset, attempt, error, .. }) = stuck {
-        let (attempts, error) = (output::count((*attempt).into(), "attempt"), quote(error));
+        let attempts = output::count((*attempt).into(), "attempt");
+        let error = quote(error);
         output::note(&format!("{name:?} is stuck on offset {offset} after {attempts}: {error}"));
     }
     if *overdue > 0 {

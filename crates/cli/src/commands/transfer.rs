@@ -64,7 +64,8 @@ async fn write(
 ) -> Result<Totals, Failure> {
     /// More than the last line takes.
     const TAIL_BYTES: usize = 1024;
-    let (mut export, mut tail) = (session.broker.export(), Vec::new());
+    let mut export = session.broker.export();
+    let mut tail = Vec::new();
     let bar = if is_terminal { progress::none() } else { progress::bytes("exporting", None) };
     while let Some(chunk) = export.next().await? {
         if is_terminal {
@@ -103,7 +104,8 @@ impl Import {
         }
         let lines = Lines::open(&self.file.unwrap_or("-".into()), MAX_LINE_BYTES)
             .map_err(Failure::Failed)?;
-        let (input, added) = (Cell::new(Input::default()), Cell::new(0));
+        let input = Cell::new(Input::default());
+        let added = Cell::new(0);
         let stored = store::all(lines, "importing", async |lines| {
             let mut after = input.get();
             let lines =
@@ -112,7 +114,8 @@ impl Import {
             input.set(after);
             Ok(())
         });
-        let (stored, Input { has_ended, totals, .. }) = (stored.await, input.get());
+        let stored = stored.await;
+        let Input { has_ended, totals, .. } = input.get();
         let fault = match stored {
             Err(error) if error.is_in_doubt => {
                 format!("{}\nimported {totals} before that, and perhaps some of those", error.fault)

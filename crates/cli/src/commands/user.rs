@@ -148,7 +148,9 @@ fn edit(
         }
         Command::List => return Ok(None),
     };
-    password_hash.into_iter().for_each(|hash| drop(user.insert("password_hash", value(hash))));
+    if let Some(hash) = password_hash {
+        user.insert("password_hash", value(hash));
+    }
     let (Command::Add { token: true, .. } | Command::Token { .. }) = command else {
         return Ok(None);
     };
@@ -156,8 +158,8 @@ fn edit(
         .get("token_hashes")
         .filter(|_| !matches!(command, Command::Token { replace: true, .. }));
     let one = || old.and_then(Item::as_str).into_iter().flat_map(|text| text.split(',')).collect();
-    let (mut hashes, (token, hash)) =
-        (old.and_then(Item::as_array).cloned().unwrap_or_else(one), secrets::new_token());
+    let mut hashes = old.and_then(Item::as_array).cloned().unwrap_or_else(one);
+    let (token, hash) = secrets::new_token();
     hashes.push(hash);
     user.insert("token_hashes", value(hashes));
     Ok(Some(token))
@@ -212,10 +214,8 @@ fn replace(path: &Path, dir: &Path, text: &str) -> io::Result<()> {
 
 fn list(config: &Config, json: bool) -> Done {
     let users = config.users.iter().map(|(name, user)| {
-        let (role, queues) = (
-            user.role.as_ref().map(|role| role.0.to_string()),
-            user.queues.as_ref().map(|list| &list.0),
-        );
+        let role = user.role.as_ref().map(|role| role.0.to_string());
+        let queues = user.queues.as_ref().map(|list| &list.0);
         (
             name,
             role,
@@ -229,10 +229,8 @@ fn list(config: &Config, json: bool) -> Done {
         return Ok(output::json(&json!({"users": users.map(show).collect::<Vec<_>>()}))?);
     }
     let rows = users.map(|(name, role, queues, password, tokens)| {
-        let (queues, password) = (
-            queues.map_or("*".into(), |queues| queues.join(", ")),
-            if password { "yes" } else { "no" },
-        );
+        let queues = queues.map_or("*".into(), |queues| queues.join(", "));
+        let password = if password { "yes" } else { "no" };
         [name.clone(), role.unwrap_or_default(), queues, password.into(), tokens.to_string()]
     });
     Ok(output::table(["USER", "ROLE", "QUEUES", "PASSWORD", "TOKENS"], rows)?)

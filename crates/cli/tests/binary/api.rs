@@ -172,11 +172,14 @@ fn the_openapi_document_is_whole_and_its_page_needs_no_network() {
     fn references<'a>(value: &'a Value, found: &mut Vec<&'a str>) {
         found.extend(value.get("$ref").and_then(Value::as_str));
         let children = value.as_object().into_iter().flat_map(|fields| fields.values());
-        children.chain(value.as_array().into_iter().flatten()).for_each(|v| references(v, found));
+        for child in children.chain(value.as_array().into_iter().flatten()) {
+            references(child, found);
+        }
     }
     let dir = scratch();
     let server = Server::start(&dir);
-    let (document, mut found) = (server.api("GET /api/openapi.json", ""), Vec::new());
+    let document = server.api("GET /api/openapi.json", "");
+    let mut found = Vec::new();
     references(&document, &mut found);
     assert!(found.len() > 50);
     for reference in found {

@@ -49,7 +49,9 @@ fn goes_on_and_warns(start: impl Fn() -> Server, set_clock: impl Fn(i64)) {
     for restarts in [false, true] {
         set_clock(365);
         eventually("it runs a year ahead", || has_run(&server, true));
-        RATES.iter().for_each(|queue| deliver(&server, queue));
+        for queue in RATES {
+            deliver(&server, queue);
+        }
         server.api("POST /api/queues/waits/send", r#"{"body":"","delay":"1h"}"#);
         if restarts {
             server.terminate();
@@ -58,7 +60,9 @@ fn goes_on_and_warns(start: impl Fn() -> Server, set_clock: impl Fn(i64)) {
         if restarts {
             server = start();
         }
-        RATES.iter().for_each(|queue| deliver(&server, queue));
+        for queue in RATES {
+            deliver(&server, queue);
+        }
         eventually("it runs in the present", || has_run(&server, false));
         wait_for_warnings(
             &server,
@@ -82,7 +86,8 @@ fn a_server_on_a_directory_goes_on_and_warns() {
 
 #[test]
 fn a_server_on_postgres_goes_on_and_warns() {
-    let (dir, database) = (scratch(), millpond_testing::Database::new());
+    let dir = scratch();
+    let database = millpond_testing::Database::new();
     let start = || {
         let arguments = ["serve", "--http", "0", "--postgres", &database.url];
         Server::spawn(millpond(dir.path()).args(arguments).stderr(Stdio::piped()))

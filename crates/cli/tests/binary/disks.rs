@@ -60,7 +60,8 @@ impl Drop for Stall {
 
 /// On one core, so that the runtime has one thread on any machine. In memory, so that syncs are quick.
 fn start_small() -> (Server, tempfile::TempDir) {
-    let (all, mut one) = (sched_getaffinity(None).unwrap(), CpuSet::new());
+    let all = sched_getaffinity(None).unwrap();
+    let mut one = CpuSet::new();
     one.set(rustix::thread::sched_getcpu());
     sched_setaffinity(None, &one).unwrap();
     let dir = tempfile::tempdir_in("/dev/shm").unwrap();
@@ -107,7 +108,9 @@ fn health_checks_heart_beats_and_renewals_go_on_through_a_stalled_sync() {
 
     // A sync that was slow sends the next to the committer's thread, and we want the runtime's.
     let stall = loop {
-        (0..3).for_each(|_| client.send("destination:/queue/other", "warm"));
+        for _ in 0..3 {
+            client.send("destination:/queue/other", "warm");
+        }
         let stall = Stall::begin(&server);
         client.write("SEND\ndestination:/queue/other\nreceipt:stalled\n\nx\0");
         eventually("a sync begins", || !stall.stalled_threads().is_empty());
@@ -164,7 +167,9 @@ fn a_message_that_needs_a_new_file_holds_up_nobody_else() {
         let requests: Vec<_> = (0..3).map(|_| server.begin(route, &[JSON], &large)).collect();
         eventually("a sync begins", || !stall.stalled_threads().is_empty());
         let ready = server.begin("GET /readyz", &[], "");
-        (0..20).for_each(|_| expect_health(&server));
+        for _ in 0..20 {
+            expect_health(&server);
+        }
         assert!(requests.iter().all(is_unanswered));
         drop(stall);
         for request in requests.into_iter().chain([ready]) {

@@ -55,7 +55,8 @@ impl Load {
             history.confirmations += 1;
             let job = history.jobs.get_mut(id).unwrap();
             if stage > job.stage {
-                (job.stage, job.attempt) = (stage, 0);
+                job.stage = stage;
+                job.attempt = 0;
             }
         });
         self.progress.notify_one();
@@ -80,7 +81,9 @@ impl Load {
             });
             let batch = ids.iter().map(|id| NewMessage::new(body_of(id)).id(id));
             self.broker.send_batch(QUEUES[0], batch).await?;
-            ids.iter().for_each(|id| self.confirm(id, 1));
+            for id in &ids {
+                self.confirm(id, 1);
+            }
         }
     }
 
@@ -101,8 +104,8 @@ impl Load {
                     assert_eq!(job.stage, stage, "an acked job came back");
                     assert!(job.open_receipt.is_none(), "a job was leased twice");
                     assert!(delivery.attempt > job.attempt, "an attempt was forgotten");
-                    (job.attempt, job.open_receipt) =
-                        (delivery.attempt, Some(delivery.receipt.clone()));
+                    job.attempt = delivery.attempt;
+                    job.open_receipt = Some(delivery.receipt.clone());
                 });
             }
             for delivery in deliveries {
@@ -117,7 +120,8 @@ impl Load {
             job.may_be_at = stage + usize::from(succeeds);
             job.open_receipt.take().unwrap()
         });
-        let (queue, commit) = (QUEUES[stage - 1], Commit::new());
+        let queue = QUEUES[stage - 1];
+        let commit = Commit::new();
         let commit = match (succeeds, stage) {
             (false, _) => commit.nack(queue, receipt, Nack::new()),
             (true, 1) => {
@@ -178,7 +182,9 @@ impl Load {
                     job.open_receipt.is_none() || message.state == State::Leased,
                     "a lease was forgotten"
                 );
-                (job.stage, job.may_be_at, job.attempt) = (*stage, *stage, message.attempt);
+                job.stage = *stage;
+                job.may_be_at = *stage;
+                job.attempt = message.attempt;
                 if message.state == State::Leased {
                     leased.push((id.clone(), *stage, job.open_receipt.is_some()));
                 }
@@ -202,8 +208,10 @@ impl Load {
 #[tokio::test(flavor = "multi_thread")]
 async fn kills_under_load_lose_nothing_and_bring_nothing_back() {
     let kills = std::env::var("MILLPOND_TEST_KILLS").map_or(60, |kills| kills.parse().unwrap());
-    let (dir, mut random) = (scratch(), fastrand::Rng::with_seed(1));
-    let (history, progress) = (Arc::new(Mutex::new(History::default())), Arc::new(Notify::new()));
+    let dir = scratch();
+    let mut random = fastrand::Rng::with_seed(1);
+    let history = Arc::new(Mutex::new(History::default()));
+    let progress = Arc::new(Notify::new());
     for round in 0..=kills {
         let durability = ["sync", "async", "flush"][round % 3];
         let server = Server::start_with(&dir, &["--durability", durability], &[]);

@@ -78,7 +78,9 @@ fn connections() {
     late.refused("max_connections");
     let crowd: Vec<_> = (0..200).map(|_| server.connect()).collect();
     bystander.is_served();
-    crowd.into_iter().for_each(|stream| drop(read_until_closed(stream)));
+    for stream in crowd {
+        read_until_closed(stream);
+    }
     drop(within);
     eventually("there is room again", || server.http("GET /api/queues", &[], "").status == 200);
 }
@@ -154,7 +156,8 @@ fn bytes_in_flight_through_every_protocol() {
         ("MILLPOND_MAX_MESSAGE_SIZE", "4MiB"),
     ];
     let (server, mut bystander) = start(&dir, &variables);
-    let (before, most_of_it) = (peak_mib(&server), vec![b'x'; 2 * MIB]);
+    let before = peak_mib(&server);
+    let most_of_it = vec![b'x'; 2 * MIB];
     let stomp = |start: &str| {
         let mut client = Client::stomp(&server);
         client.write(start);
@@ -190,7 +193,9 @@ fn bytes_in_flight_through_every_protocol() {
         let mut hogs: Vec<_> = (0..80).map(hog).collect();
         bystander.is_served();
         server.api("POST /api/queues/q/send", r#"{"body":"small"}"#);
-        hogs.iter().for_each(|hog| drop(hog.shutdown(std::net::Shutdown::Write)));
+        for hog in &hogs {
+            let _ = hog.shutdown(std::net::Shutdown::Write);
+        }
         let refused = hogs
             .drain(..)
             .map(read_until_closed)
@@ -228,8 +233,9 @@ fn replies_that_nobody_reads() {
 fn slow_senders() {
     let dir = scratch();
     let (server, mut bystander) = start(&dir, &[("MILLPOND_SLOW_CLIENT_TIMEOUT", "1s")]);
-    let (silent, mut head, mut frame) =
-        (server.connect(), server.connect(), Client::stomp(&server));
+    let silent = server.connect();
+    let mut head = server.connect();
+    let mut frame = Client::stomp(&server);
     head.write_all(b"POST /api/queues/q/send HTTP/1.1\r\nHost: loc").unwrap();
     let body = server.begin(
         "POST /api/queues/q/send",
@@ -261,7 +267,8 @@ fn slow_senders() {
 fn sizes_headers_nesting_and_transactions() {
     let dir = scratch();
     let (server, mut bystander) = start(&dir, &[]);
-    let (before, send) = (peak_mib(&server), "POST /api/queues/q/send");
+    let before = peak_mib(&server);
+    let send = "POST /api/queues/q/send";
     let refusal = |request, headers: &[&str], body: &str| {
         read_until_closed(server.begin(request, headers, body))
     };
@@ -311,7 +318,9 @@ fn running_out_of_file_descriptors() {
     let large = format!("SEND /queue/q\n\n{}", "x".repeat(MIB - 1));
     // Connections alone leave the journal enough for its next files.
     let crowd: Vec<_> = (0..1280).map(|_| server.connect()).collect();
-    (0..8).for_each(|_| drop(producer.ok(&large)));
+    for _ in 0..8 {
+        producer.ok(&large);
+    }
     drop(crowd);
 
     let mut answer = |command: String| {

@@ -41,7 +41,8 @@ fn groups_last(export: &str) -> impl Iterator<Item = &str> {
 /// `sample` lacks its extension.
 fn check(server: &Server, sample: &Path) {
     let read = |extension| fs::read_to_string(sample.with_extension(extension)).unwrap();
-    let (old, new) = (read("jsonl"), server.cli(&["export"]).ok());
+    let old = read("jsonl");
+    let new = server.cli(&["export"]).ok();
     assert_eq!(old.lines().count(), new.lines().count(), "{new}");
     for (old, new) in groups_last(&old).zip(groups_last(&new)).skip(1) {
         assert!(is_within(&old.parse().unwrap(), &new.parse().unwrap()), "{old} is now {new}");
@@ -79,7 +80,8 @@ fn check(server: &Server, sample: &Path) {
 
 /// A database as the release that made `sample` left it.
 pub fn restore(sample: &Path) -> Database {
-    let (dir, database) = (unpack(&sample.join("postgres.tar.gz")), Database::new());
+    let dir = unpack(&sample.join("postgres.tar.gz"));
+    let database = Database::new();
     psql(&database.url, &[&format!("\\i {}/postgres.sql", dir.path().display())]).unwrap();
     database
 }
@@ -107,7 +109,8 @@ fn old_databases_open() {
 #[test]
 fn a_command_says_that_it_has_upgraded_what_it_opened() {
     for sample in samples().iter().filter(|sample| sample.ends_with("format-1")) {
-        let (dir, database) = (unpack(&sample.join("directory.tar.gz")), restore(sample));
+        let dir = unpack(&sample.join("directory.tar.gz"));
+        let database = restore(sample);
         for url in ["./data", &database.url] {
             let said = || run(millpond(dir.path()).args(["--url", url, "queue", "list"]), b"").err;
             assert!(said().contains(" 1 to 2"));

@@ -131,7 +131,8 @@ fn a_traceparent_travels_with_its_message() {
 
 #[test]
 fn a_server_is_not_ready_while_its_database_takes_no_writes() {
-    let (dir, database) = (scratch(), Database::new());
+    let dir = scratch();
+    let database = Database::new();
     let server = Server::start_with(&dir, &["--postgres", &database.url], &[]);
     let name = database.url.rsplit('/').next().unwrap();
     for (is_read_only, status) in [("on", 503), ("off", 200)] {
@@ -154,17 +155,21 @@ fn a_server_is_not_ready_while_its_database_takes_no_writes() {
 async fn roll(flags: &[&str], count: usize) {
     let dir = scratch();
     let mut servers: Vec<_> = (0..count).map(|_| Server::start_with(&dir, flags, &[])).collect();
-    let (confirmed, ran) =
-        (Arc::new(Mutex::new(BTreeSet::new())), Arc::new(Mutex::new(Vec::new())));
-    let (progress, ending) = (watch::Sender::new(0), CancellationToken::new());
-    let (mut producers, mut workers, done) =
-        (JoinSet::new(), JoinSet::new(), CancellationToken::new());
+    let confirmed = Arc::new(Mutex::new(BTreeSet::new()));
+    let ran = Arc::new(Mutex::new(Vec::new()));
+    let progress = watch::Sender::new(0);
+    let ending = CancellationToken::new();
+    let mut producers = JoinSet::new();
+    let mut workers = JoinSet::new();
+    let done = CancellationToken::new();
     servers[0].api("PUT /api/queues/q", r#"{"lease":"5s","backoff":{"min":0,"max":0}}"#);
     for server in &servers {
         let broker = Broker::open(server.url()).await.unwrap();
         broker.queue("q").await.unwrap();
         for _ in 0..4 {
-            let (broker, confirmed, ending) = (broker.clone(), confirmed.clone(), ending.clone());
+            let broker = broker.clone();
+            let confirmed = confirmed.clone();
+            let ending = ending.clone();
             producers.spawn(async move {
                 while !ending.is_cancelled() {
                     let sent = broker.send("q", "job").await.unwrap();
@@ -172,7 +177,8 @@ async fn roll(flags: &[&str], count: usize) {
                 }
             });
         }
-        let (ran, progress) = (ran.clone(), progress.clone());
+        let ran = ran.clone();
+        let progress = progress.clone();
         workers.spawn(
             Worker::new(&broker, "q").concurrency(16).stop_on(done.clone().cancelled_owned()).run(
                 move |job| {
@@ -206,7 +212,9 @@ async fn roll(flags: &[&str], count: usize) {
     };
     block_in_place(|| eventually("the queue drains", is_empty));
     done.cancel();
-    workers.join_all().await.into_iter().for_each(Result::unwrap);
+    for result in workers.join_all().await {
+        result.unwrap();
+    }
     // And none was stored that was not confirmed.
     assert_eq!(BTreeSet::from_iter(ran.lock().unwrap().clone()), *confirmed.lock().unwrap());
 }

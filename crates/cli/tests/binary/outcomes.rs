@@ -7,7 +7,8 @@ use serde_json::{Value, json};
 use crate::harness::*;
 
 fn on_each_engine(story: impl Fn(&Server)) {
-    let (dir, database) = (scratch(), Database::new());
+    let dir = scratch();
+    let database = Database::new();
     for flags in [&[][..], &["--postgres", &database.url]] {
         let server = Server::start_with(&dir, flags, &[]);
         eventually("it is ready", || server.http("GET /readyz", &[], "").status == 200);
@@ -129,7 +130,8 @@ fn errors_stay_on_disk_through_a_restart() {
         let line = status.lines().find_map(|line| line.strip_prefix("RssAnon:")).unwrap();
         line.trim_end_matches("kB").trim().parse::<u64>().unwrap() >> 10
     };
-    let (dir, error) = (scratch(), "e".repeat(4096));
+    let dir = scratch();
+    let error = "e".repeat(4096);
     let mut server = Server::start(&dir);
     for _ in 0..30 {
         call(&server, "send", json!({"messages": vec![json!({"body": ""}); 1000]}));

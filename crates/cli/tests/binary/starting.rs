@@ -85,7 +85,8 @@ fn bad_configuration_is_named_and_changes_nothing() {
 
 #[test]
 fn a_port_or_a_directory_in_use_is_refused_and_the_first_server_goes_on() {
-    let (dir, other) = (scratch(), scratch());
+    let dir = scratch();
+    let other = scratch();
     let server = Server::start(&dir);
     server.cli(&["send", "q", "kept"]).ok();
 

@@ -56,7 +56,9 @@ fn replies_and_errors_are_tlqs() {
     let dir = scratch();
     let server = Server::start(&dir);
     let body_of = |bytes: usize| json!({"body": "\u{1}".repeat(bytes), "unknown": 1}).to_string();
-    let (fits, too_long, huge) = (body_of(65_536), body_of(65_537), body_of(400_000));
+    let fits = body_of(65_536);
+    let too_long = body_of(65_537);
+    let huge = body_of(400_000);
     let cases = [
         ("GET /hello", "", 200, Some(r#""Hello World""#)),
         ("GET /stats", "", 200, Some(r#"{"ready":0,"processing":0,"dead":0}"#)),

@@ -135,7 +135,8 @@ fn a_thousand_idle_topics_take_little_disk_and_no_threads() {
 #[test]
 fn check_finds_damage_and_repair_saves_the_rest() {
     let dir = scratch();
-    let (mut server, data) = (Server::start(&dir), dir.path().join("millpond-data"));
+    let mut server = Server::start(&dir);
+    let data = dir.path().join("millpond-data");
     for command in ["send", "publish"] {
         server.cli_with(&[command, "name", "--lines", "-"], b"first\nsecond\nthird\n").ok();
     }
@@ -173,7 +174,8 @@ fn check_finds_damage_and_repair_saves_the_rest() {
 #[test]
 fn a_queue_or_topic_whose_name_was_lost_keeps_its_messages() {
     let dir = scratch();
-    let (mut server, journal) = (Server::start(&dir), dir.path().join("millpond-data/journal"));
+    let mut server = Server::start(&dir);
+    let journal = dir.path().join("millpond-data/journal");
     server.cli(&["send", "my-queue", "job"]).ok();
     server.cli(&["publish", "my-topic", "event"]).ok();
     server.terminate();

@@ -10,7 +10,8 @@ fn at(dir: &tempfile::TempDir, url: &str, arguments: &[&str], input: &str) -> Ou
 
 #[test]
 fn a_directory_goes_through_postgres_and_comes_back_equal() {
-    let (dir, database) = (scratch(), Database::new());
+    let dir = scratch();
+    let database = Database::new();
     let server = Server::start(&dir);
     let lines: String = (0..3000).map(|n| format!("job {n} \u{9b}\n")).collect();
     server
@@ -61,7 +62,8 @@ fn a_directory_goes_through_postgres_and_comes_back_equal() {
 
 #[test]
 fn an_export_has_what_sql_has_published_and_nobody_has_sequenced() {
-    let (dir, database) = (scratch(), Database::new());
+    let dir = scratch();
+    let database = Database::new();
     at(&dir, &database.url, &["publish", "old", "a"], "").ok();
     // While this is held, a broker leaves the inbox alone.
     let hold = "select pg_advisory_lock(millpond._lock_class('maintain'), 0)";

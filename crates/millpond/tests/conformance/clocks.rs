@@ -305,7 +305,8 @@ conformance! {
             pond.publish_batch(T, ["one", "two"]).await.unwrap();
         }
         pond.restart().await;
-        let (events, lines) = (all_events(&pond).await, export(&pond).await);
+        let events = all_events(&pond).await;
+        let lines = export(&pond).await;
         let are_ahead: Vec<_> = events.iter().map(|event| event.created_at > pond.now() + HOUR).collect();
         assert_eq!(are_ahead, [true, true, true, true, false, false]);
 

@@ -43,7 +43,8 @@ impl std::ops::Deref for Fixture {
 
 impl Fixture {
     pub async fn new(engine: Engine) -> Self {
-        let (place, clock) = (Place::new(engine), Clock::default());
+        let place = Place::new(engine);
+        let clock = Clock::default();
         let (broker, owner) = open(engine, &place, Options::new().clock(clock.clone())).await;
         Self { engine, place, clock, broker, owner }
     }
@@ -51,7 +52,8 @@ impl Fixture {
     /// Starts afresh, with these options.
     pub async fn reset(&mut self, options: Options) {
         self.owner.close().await.unwrap();
-        (self.place, self.clock) = (Place::new(self.engine), Clock::default());
+        self.place = Place::new(self.engine);
+        self.clock = Clock::default();
         self.reopen(options).await;
     }
 

@@ -284,7 +284,8 @@ conformance! {
         pond.put("").await;
         set(&pond, GroupChange::new().backoff(HOUR, HOUR)).await;
         publish(&pond, 0..2).await;
-        let (leased, dead) = (poll(&pond, 1).await, Nack::new().error("boom").dead());
+        let leased = poll(&pond, 1).await;
+        let dead = Nack::new().error("boom").dead();
         refused(pond.nack_events_with(T, G, receipts(&leased), dead).await, ErrorCode::TooLarge, "max_queues");
         assert_eq!((poll(&pond, 10).await, stuck(&pond).await), (vec![], Some((0, 1, "boom".into()))));
         set(&pond, GroupChange::new().backoff(ZERO, ZERO)).await;
@@ -375,7 +376,8 @@ conformance! {
         pond.publish(T, full).await.unwrap();
         nack(&pond, &next(&pond).await, Nack::new()).await;
         publish(&pond, 3..7).await;
-        let (before, text) = (pond.topic(T).await.unwrap(), export(&pond).await);
+        let before = pond.topic(T).await.unwrap();
+        let text = export(&pond).await;
         assert_eq!(before.groups[0].skipped, 5);
 
         pond.reset(Options::new().allowed_queues([T])).await;

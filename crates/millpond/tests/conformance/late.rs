@@ -121,7 +121,8 @@ conformance! {
         assert_eq!(pond.take_all().await, []);
         pond.finish(&first).await;
 
-        let (second, third) = (lapsed(&pond).await, pond.take().await);
+        let second = lapsed(&pond).await;
+        let third = pond.take().await;
         assert_eq!(extend_late(&pond, &second).await, LeaseLost);
         assert_eq!(pond.ack(Q, late(&second)).await.unwrap(), [Ok]);
         pond.finish(&third).await;
@@ -130,7 +131,8 @@ conformance! {
     async fn a_late_extension_needs_room_under_concurrency(pond) {
         pond.set(SettingsChange::new().concurrency(1).backoff(HOUR, HOUR)).await;
         pond.send_batch(Q, ["first", "second"]).await.unwrap();
-        let (first, second) = (lapsed(&pond).await, lapsed(&pond).await);
+        let first = lapsed(&pond).await;
+        let second = lapsed(&pond).await;
         let both = Claims::Late(vec![first.receipt.clone(), second.receipt.clone()]);
         assert_eq!(pond.extend(Q, both, Some(HOUR.into())).await.unwrap(), [Ok, LeaseLost]);
         pond.finish(&first).await;

@@ -11,11 +11,14 @@ use crate::fixture::*;
 async fn assert_stale(pond: &Broker, job: &Delivery, outcome: Outcome) {
     let read = async || {
         let mut message = pond.message(Q, &job.id).await;
-        // It tells how long ago things were.
-        message.iter_mut().for_each(|message| message.waiting = None);
+        if let Ok(message) = &mut message {
+            // `waiting` says how long ago things happened, so it differs from read to read.
+            message.waiting = None;
+        }
         message
     };
-    let (before, receipt) = (read().await, [&job.receipt]);
+    let before = read().await;
+    let receipt = [&job.receipt];
     let outcomes = [
         pond.ack(Q, receipt).await.unwrap(),
         pond.nack(Q, receipt, Nack::new().dead()).await.unwrap(),
@@ -67,7 +70,8 @@ conformance! {
     async fn an_ack_that_races_expiry_wins_or_loses_but_not_both(pond) {
         pond.set(no_backoff().max_attempts(Limit::Unlimited)).await;
         pond.send_batch(Q, vec!["job"; 200]).await.unwrap();
-        let (mut receipts, mut acked) = (HashSet::new(), HashSet::new());
+        let mut receipts = HashSet::new();
+        let mut acked = HashSet::new();
         for round in 0u64.. {
             let lease = std::time::Duration::from_millis(1 + round % 3 + round / 100);
             let job = pond.take_with(Receive::new().lease(lease)).await;

@@ -60,15 +60,19 @@ conformance! {
 
     async fn all_four_limits_hold_together_among_many_workers(pond) {
         const JOBS: u64 = 120;
-        let (rate, key_rate) = (Rate::new(15, BRIEF), Rate::new(4, BRIEF));
+        let rate = Rate::new(15, BRIEF);
+        let key_rate = Rate::new(4, BRIEF);
         let limits = SettingsChange::new().concurrency(5).key_concurrency(2);
         pond.set(limits.rate(rate).key_rate(key_rate)).await;
         pond.send_batch(Q, (0..JOBS).map(|n| keyed(&(n * 6 / JOBS).to_string(), ""))).await.unwrap();
 
-        let (done, mut workers) = (Arc::new(AtomicU64::new(0)), JoinSet::new());
+        let done = Arc::new(AtomicU64::new(0));
+        let mut workers = JoinSet::new();
         let (sender, mut deliveries) = tokio::sync::mpsc::unbounded_channel();
         for _ in 0..8 {
-            let (broker, done, sender) = (pond.clone(), done.clone(), sender.clone());
+            let broker = pond.clone();
+            let done = done.clone();
+            let sender = sender.clone();
             workers.spawn(async move {
                 while done.load(SeqCst) < JOBS {
                     for job in broker.receive(Q, Receive::new().max(3).wait(TEST_TIMEOUT)).await.unwrap() {
@@ -159,7 +163,9 @@ conformance! {
                 created
             });
         }
-        let (mut created, mut ended, mut random) = (0, 0, fastrand::Rng::with_seed(11));
+        let mut created = 0;
+        let mut ended = 0;
+        let mut random = fastrand::Rng::with_seed(11);
         while !producers.is_empty() {
             let jobs = pond.take_all().await;
             assert!(jobs.len() <= 1 && pond.counts().await.iter().sum::<u64>() <= 1);

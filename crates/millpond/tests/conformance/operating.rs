@@ -18,7 +18,8 @@ async fn one_of_each(pond: &Fixture) -> Delivery {
 }
 
 async fn ids(pond: &Broker, filter: Filter) -> Vec<String> {
-    let (mut ids, mut filter) = (Vec::new(), Some(filter));
+    let mut ids = Vec::new();
+    let mut filter = Some(filter);
     while let Some(current) = filter.take() {
         let page = pond.messages(Q, current.clone()).await.unwrap();
         assert!(page.items.len() == current.limit || page.next.is_none());
@@ -31,7 +32,8 @@ async fn ids(pond: &Broker, filter: Filter) -> Vec<String> {
 conformance! {
     async fn one_group_of_errors_is_redriven_and_one_id_is_listed(pond) {
         refused(pond.messages(Q, Filter::new().id("a")).await, ErrorCode::NotFound, "no queue");
-        let (short, long) = (pond.put_dead("a", "timeout").await, pond.put_dead("b", "timeout again").await);
+        let short = pond.put_dead("a", "timeout").await;
+        let long = pond.put_dead("b", "timeout again").await;
         assert_eq!(pond.redrive(Q, Redrive::ExactError("timeout".into())).await, Ok(1));
         let dead = async |id| pond.messages(Q, Filter::new().id(id).state(State::Dead)).await.unwrap().items.len();
         assert_eq!([dead(&*short).await, dead(&long).await, dead("other").await], [0, 1, 0]);
@@ -101,7 +103,9 @@ conformance! {
         pond.restart().await;
 
         let mut expected = Settings::default();
-        (expected.lease, expected.max_messages, expected.labels) = (Limit::Unlimited, 7.into(), labels);
+        expected.lease = Limit::Unlimited;
+        expected.max_messages = 7.into();
+        expected.labels = labels;
         assert_eq!(pond.queue(Q).await.unwrap().settings, expected);
     }
 

@@ -7,7 +7,8 @@ use crate::fixture::*;
 
 conformance! {
     async fn a_message_comes_back_as_it_was_sent(pond) {
-        let (queue, id) = ("a/b ?#%é", "id/with spaces?&");
+        let queue = "a/b ?#%é";
+        let id = "id/with spaces?&";
         let body: Vec<u8> = (0..=255).collect();
         let message = NewMessage::new(body.clone())
             .id(id)

@@ -65,7 +65,8 @@ conformance! {
 
     async fn a_group_resumes_at_its_lowest_unacked_offset(pond) {
         publish(&pond, 0..10).await;
-        let (first, second) = (poll(&pond, 3).await, poll(&pond, 3).await);
+        let first = poll(&pond, 3).await;
+        let second = poll(&pond, 3).await;
         assert_eq!(offsets(&second), [3, 4, 5]);
         assert_eq!(ack(&pond, [&second[0], &second[0]]).await, [Outcome::Ok, Outcome::Gone]);
         assert_eq!(cursor_and_lag(&pond).await, (0, 10));
@@ -182,7 +183,8 @@ conformance! {
     }
 
     async fn every_way_of_becoming_available_wakes_a_poller(pond) {
-        let (parked, other) = (park(&pond, G).await, park(&pond, "other").await);
+        let parked = park(&pond, G).await;
+        let other = park(&pond, "other").await;
         let broker = Broker::clone(&pond);
         let reader = tokio::spawn(async move { broker.read(T, Seek::Offset(0), Poll::new().wait(TEST_TIMEOUT)).await });
         publish(&pond, 0..1).await;
@@ -194,7 +196,8 @@ conformance! {
         pond.nack_events(T, G, [&leased[0].receipt], BRIEF).await.unwrap();
         let leased = parked.await.unwrap();
 
-        let (left, parked) = (park(&pond, G).await, park(&pond, G).await);
+        let left = park(&pond, G).await;
+        let parked = park(&pond, G).await;
         pond.extend_events(T, G, [&leased[0].receipt], Some((BRIEF * 4).into())).await.unwrap();
         left.abort();
         assert_eq!(offsets(&parked.await.unwrap()), [0]);
@@ -205,9 +208,12 @@ conformance! {
     }
 
     async fn workers_share_a_group_while_publishers_share_a_topic(pond) {
-        let (mut tasks, (seen, mut all)) = (JoinSet::new(), tokio::sync::mpsc::unbounded_channel());
+        let mut tasks = JoinSet::new();
+        let (seen, mut all) = tokio::sync::mpsc::unbounded_channel();
         for publisher in 0..8 {
-            let (broker, worker, seen) = (Broker::clone(&pond), Broker::clone(&pond), seen.clone());
+            let broker = Broker::clone(&pond);
+            let worker = Broker::clone(&pond);
+            let seen = seen.clone();
             tasks.spawn(async move {
                 for index in 0..100 {
                     broker.publish(T, vec![publisher, index]).await.unwrap();
@@ -217,7 +223,9 @@ conformance! {
                 loop {
                     let events = worker.poll(T, G, Poll::new().max(5).wait(TEST_TIMEOUT)).await.unwrap().messages;
                     assert!(!events.is_empty() && ack(&worker, &events).await.iter().all(|o| *o == Outcome::Ok));
-                    events.into_iter().for_each(|event| seen.send((event.offset, event.body)).unwrap());
+                    for event in events {
+                        seen.send((event.offset, event.body)).unwrap();
+                    }
                 }
             });
         }

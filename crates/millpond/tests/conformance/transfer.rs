@@ -11,7 +11,8 @@ use crate::fixture::*;
 const FOREVER: Limit<Duration> = Limit::Unlimited;
 
 pub async fn export(broker: &Broker) -> String {
-    let (mut export, mut text) = (broker.export(), Vec::new());
+    let mut export = broker.export();
+    let mut text = Vec::new();
     while let Some(chunk) = export.next().await.unwrap() {
         text.extend(chunk);
     }
@@ -110,7 +111,8 @@ conformance! {
 
     async fn what_fell_due_before_its_import_is_delivered(pond) {
         pond.set(no_backoff()).await;
-        let (start, past) = (r#"{"message":{"queue":"jobs","body":"","created_at":"#, r#""2020-01-01T00:00:00Z""#);
+        let start = r#"{"message":{"queue":"jobs","body":"","created_at":"#;
+        let past = r#""2020-01-01T00:00:00Z""#;
         let due = format!(r#"{start}{past},"id":"due","state":"scheduled","deliver_at":{past}}}}}"#);
         let lease = format!(r#""attempt":1,"lease_expires_at":{past},"leased":{{"at":{past},"length":1,"extensions":0}}"#);
         let lapsed = format!(r#"{start}{past},"id":"lapsed","state":"leased",{lease}}}}}"#);
@@ -164,7 +166,8 @@ conformance! {
 
     async fn an_import_removes_nothing_that_was_there(pond) {
         pond.set(SettingsChange::new().keep_finished(FOREVER)).await;
-        let (dead, canceled) = (pond.put_dead("dead", "boom").await, pond.put("canceled").await);
+        let dead = pond.put_dead("dead", "boom").await;
+        let canceled = pond.put("canceled").await;
         pond.cancel(Q, [&canceled]).await.unwrap();
         pond.publish_batch("t", ["first", "second"]).await.unwrap();
         pond.let_pass(BRIEF).await;

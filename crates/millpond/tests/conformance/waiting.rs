@@ -79,7 +79,8 @@ conformance! {
     }
 
     async fn a_waiter_that_leaves_takes_no_message_with_it(pond) {
-        let (left, stayed) = (park(&pond).await, park(&pond).await);
+        let left = park(&pond).await;
+        let stayed = park(&pond).await;
         left.abort();
         pond.let_pass(BRIEF).await;
         pond.put("job").await;

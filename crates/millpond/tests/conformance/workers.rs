@@ -76,11 +76,14 @@ conformance! {
 
     async fn a_worker_runs_as_many_as_it_may_and_leases_no_more(pond) {
         pond.send_batch(Q, vec!["job"; 40]).await.unwrap();
-        let (all_four, broker) = (Arc::new(Barrier::new(4)), Broker::clone(&pond));
+        let all_four = Arc::new(Barrier::new(4));
+        let broker = Broker::clone(&pond);
         let worker = Worker::new(&pond, Q).concurrency(4).until_empty();
         let (most, mut seen) = mpsc::unbounded_channel();
         let running = worker.run(move |job| {
-            let (all_four, broker, most) = (all_four.clone(), broker.clone(), most.clone());
+            let all_four = all_four.clone();
+            let broker = broker.clone();
+            let most = most.clone();
             async move {
                 all_four.wait().await;
                 most.send((job.attempt, broker.queue(Q).await?.counts.ready % 4))?;

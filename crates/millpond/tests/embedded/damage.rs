@@ -31,7 +31,8 @@ async fn open(dir: &Path) -> Result<Broker> {
 }
 
 async fn contents(dir: &Path) -> Result<BTreeSet<Vec<u8>>> {
-    let (broker, mut bodies) = (open(dir).await?, BTreeSet::new());
+    let broker = open(dir).await?;
+    let mut bodies = BTreeSet::new();
     for queue in broker.queues(None, 10).await?.items {
         let jobs = broker.messages(&queue.name, Filter::new().limit(1000)).await?.items;
         bodies.extend(jobs.into_iter().map(|job| job.body));
@@ -67,7 +68,8 @@ async fn sample(is_killed: bool) -> Sample {
     if !is_killed {
         broker.close().await.unwrap();
     }
-    let (mut files, mut unread) = (Files::new(), vec![dir.path().to_owned()]);
+    let mut files = Files::new();
+    let mut unread = vec![dir.path().to_owned()];
     while let Some(path) = unread.pop() {
         match fs::read_dir(&path) {
             Ok(entries) => unread.extend(entries.map(|entry| entry.unwrap().path())),
@@ -135,8 +137,8 @@ async fn check_corruption(
     target: &Path,
     corruption: Corruption,
 ) -> bool {
-    let (dir, case) =
-        (tempfile::tempdir().unwrap(), format!("{corruption:?} of {}", target.display()));
+    let dir = tempfile::tempdir().unwrap();
+    let case = format!("{corruption:?} of {}", target.display());
     for (path, bytes) in files {
         let (path, mut bytes, corruption) =
             (dir.path().join(path), bytes.clone(), (path == target).then_some(corruption));

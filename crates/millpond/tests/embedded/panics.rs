@@ -15,7 +15,8 @@ async fn a_panic_that_drops_a_pending_receive_leaves_the_broker_working() {
     let mut rounds = 0..1000;
     let queue: String = loop {
         let round = rounds.next().expect("no receive ever had to wait");
-        let (broker, queue) = (broker.clone(), format!("jobs-{round}"));
+        let broker = broker.clone();
+        let queue = format!("jobs-{round}");
         let task = tokio::spawn(async move {
             broker.send(&queue, "job").now_or_never();
             let mut receive = Box::pin(broker.receive(&queue, Receive::new()));

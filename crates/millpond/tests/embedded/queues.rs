@@ -48,7 +48,9 @@ async fn power_cuts_lose_nothing_confirmed_and_split_no_commit() {
         let mut random = fastrand::Rng::with_seed(seed);
         let mut disk = UnreliableDisk::new(64 << 20);
         // Each job is sent to `first`, moved to `second` by a commit, and then acked.
-        let (mut first, mut second, mut serial) = (BTreeSet::new(), BTreeSet::new(), 0);
+        let mut first = BTreeSet::new();
+        let mut second = BTreeSet::new();
+        let mut serial = 0;
         for _ in 0..5 {
             let options = if seed % 2 == 0 { Options::new() } else { with_quick_syncs() };
             let broker = open_with(options, &disk, 8 * KIB, Durability::Sync).await;

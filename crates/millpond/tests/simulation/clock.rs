@@ -36,7 +36,8 @@ pub fn are_of_one_setting(a: Timestamp, b: Timestamp) -> bool {
 
 impl Clock {
     pub fn new() -> Self {
-        let (start, instant) = (Timestamp::from_unix_millis(START_MILLIS), Instant::now());
+        let start = Timestamp::from_unix_millis(START_MILLIS);
+        let instant = Instant::now();
         Self {
             readings: vec![(0, start)],
             instant,
@@ -53,7 +54,8 @@ impl Clock {
     }
 
     fn set(&mut self, time: Timestamp, moment: Moment) {
-        let (is_back, is_jump) = (time < self.now(), !are_of_one_setting(time, self.now()));
+        let is_back = time < self.now();
+        let is_jump = !are_of_one_setting(time, self.now());
         if is_back || is_jump {
             self.step_is_seen_by = self.instant + Duration::from_secs(1);
         } else {
@@ -113,7 +115,8 @@ impl Clock {
     /// The most that it has jumped forward by since `moment`, while it stayed short of halfway back to `start`.
     /// A broker can take that for time that has passed.
     pub fn longest_short_return(&self, moment: Moment, start: Timestamp) -> Duration {
-        let (mut settings, mut longest) = (Vec::<Timestamp>::new(), Duration::ZERO);
+        let mut settings = Vec::<Timestamp>::new();
+        let mut longest = Duration::ZERO;
         for time in self.shown(moment, Moment::MAX) {
             let returns = settings
                 .iter()
@@ -137,7 +140,8 @@ impl World {
         } else if self.plan.clock_settings.len() > 1 && self.one_in(12) {
             return self.jump();
         }
-        let (now, reach) = (self.now().unix_millis(), self.pick(&[50, 50, 500, 500, 3000, 60_000]));
+        let now = self.now().unix_millis();
+        let reach = self.pick(&[50, 50, 500, 500, 3000, 60_000]);
         let length = self.below(reach) as u64;
         let millis = if self.one_in(20) { now - length } else { now + length };
         self.set_clock(Timestamp::from_unix_millis(millis));
@@ -146,8 +150,8 @@ impl World {
     /// After half of the jumps back the clock was only behind. It then returns with its next moves, since few waits
     /// would last until it happened to.
     fn jump(&self) {
-        let (from, settings) =
-            (self.clock.borrow().setting, self.plan.clock_settings.iter().copied());
+        let from = self.clock.borrow().setting;
+        let settings = self.plan.clock_settings.iter().copied();
         let to = self.pick(&settings.clone().filter(|days| *days != from).collect::<Vec<_>>());
         if to < from && self.one_in(2) {
             let is_a_stop =

@@ -12,7 +12,8 @@ fn queue_of(topic: &str) -> String {
 
 /// Returns the offset and serial of each dead letter, and deletes their queue so that they do not fill the disk.
 pub fn take(Client { world, broker }: &Client, topic: &str) -> Vec<(u64, Serial)> {
-    let (queue, all) = (queue_of(topic), Filter::new().limit(10_000));
+    let queue = queue_of(topic);
+    let all = Filter::new().limit(10_000);
     let jobs = world.finish_retrying(async || broker.messages(&queue, all.clone()).await);
     world.finish_retrying(async || broker.delete_queue(&queue).await);
     let letters = jobs.into_iter().flat_map(|jobs| jobs.items).map(|job| {

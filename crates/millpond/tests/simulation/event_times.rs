@@ -17,7 +17,8 @@ pub fn check_time(world: &World, event: &Event, from: Moment, to: Moment) {
 
 /// `events` are all that the topic has. Only those since the last one of another setting of the clock are judged.
 pub fn audit(Client { world, broker }: &Client, topic: &Topic, events: &[Event]) {
-    let (name, now) = (&topic.name, world.now());
+    let name = &topic.name;
+    let now = world.now();
     let other = events.iter().rposition(|event| !are_of_one_setting(event.created_at, now));
     let present = &events[other.map_or(0, |at| at + 1)..];
     let Some(last) = present.last() else { return };

@@ -74,7 +74,9 @@ impl Job {
 
 impl Jobs {
     pub fn change(&mut self, serial: Serial, change: impl FnOnce(&mut Job)) {
-        self.all.get_mut(&serial).map(change);
+        if let Some(job) = self.all.get_mut(&serial) {
+            change(job);
+        }
     }
 
     pub fn was_gone(&self, serial: Serial, before: Moment) -> bool {
@@ -98,7 +100,9 @@ impl Jobs {
             let job = self.all.remove(&serial).unwrap();
             assert_eq!(job.stored_at, None, "job {serial} was refused, and yet seen");
         }
-        ack.into_iter().for_each(|serial| self.change(serial, |job| job.possible_removals -= 1));
+        if let Some(serial) = ack {
+            self.change(serial, |job| job.possible_removals -= 1);
+        }
     }
 
     /// A call that `began` then has shown this. What is shown is stored, with all its commit.
@@ -246,7 +250,8 @@ impl Jobs {
         self.delivery_times.clear();
         for lease in &mut self.leases {
             self.voided_at = self.voided_at.max(lease.seen_at);
-            (lease.wait, lease.is_superseded) = (None, false);
+            lease.wait = None;
+            lease.is_superseded = false;
             lease.is_settled &= is_all_synced;
         }
         for job in self.all.values_mut().filter(|_| !is_all_synced) {
@@ -258,7 +263,8 @@ impl Jobs {
 
     /// With no call running, this is all that the queues hold. It ends every doubt.
     pub fn audit(&mut self, world: &World, messages: &[(&str, Message)]) {
-        let (began, mut found) = (world.moment(), BTreeMap::new());
+        let began = world.moment();
+        let mut found = BTreeMap::new();
         for (queue, message) in messages {
             let serial = self.see(world, queue, message, began);
             assert!(found.insert(serial, message.state).is_none(), "job {serial} is there twice");
@@ -313,6 +319,8 @@ impl Jobs {
         if self.redrives.0 > 0 {
             self.voided_at = began;
         }
-        (self.purges, self.redrives, self.audited_at) = (Vec::new(), (0, began), world.moment());
+        self.purges = Vec::new();
+        self.redrives = (0, began);
+        self.audited_at = world.moment();
     }
 }

@@ -73,7 +73,8 @@ fn watch(world: &World, kind: Kind, name: String, began: Moment) {
         Kind::Id => KEEP_IDS,
         Kind::Token => TOKEN_WINDOW,
     };
-    let (clock, watched) = (world.clock.borrow(), &mut world.kept.borrow_mut().watched);
+    let clock = world.clock.borrow();
+    let watched = &mut world.kept.borrow_mut().watched;
     let wait = Wait::of_call(&clock, began, world.moment(), length);
     watched.retain(|item| !item.may_be_over(&clock));
     if watched.len() < MOST_WATCHED {
@@ -105,7 +106,8 @@ async fn finish_a_job(Client { world, broker }: Client) {
         return;
     };
     for job in jobs {
-        let (began, receipts) = (world.moment(), vec![job.receipt]);
+        let began = world.moment();
+        let receipts = vec![job.receipt];
         let outcomes = match world.one_in(3) {
             true => broker.nack(QUEUE, receipts, Nack::new().dead()).await,
             false => broker.ack(QUEUE, receipts).await,
@@ -129,7 +131,8 @@ async fn look_for_one(client: Client) {
 
 /// Looking for an id or a token that has gone stores it anew, so a thing is watched again only if the look finds it.
 async fn look_for(Client { world, broker }: &Client, item: WatchedItem) {
-    let (began, WatchedItem { kind, name, wait }) = (world.moment(), &item);
+    let began = world.moment();
+    let WatchedItem { kind, name, wait } = &item;
     // An id is free for as long as its job seems to have finished more than a window in the future.
     let may_be_free = || {
         let clock = world.clock.borrow();
@@ -178,6 +181,8 @@ async fn look_for(Client { world, broker }: &Client, item: WatchedItem) {
 pub fn audit(client: &Client) {
     let world = &client.world;
     let watched = std::mem::take(&mut world.kept.borrow_mut().watched);
-    watched.into_iter().for_each(|item| world.finish(look_for(client, item)));
+    for item in watched {
+        world.finish(look_for(client, item));
+    }
     world.kept.borrow_mut().audited_at = world.moment();
 }

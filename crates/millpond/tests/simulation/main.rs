@@ -40,7 +40,8 @@ fn seeds_asked_for() -> Option<Range<u64>> {
 #[test]
 fn nothing_confirmed_is_lost() {
     let seeds = Mutex::new(seeds_asked_for().unwrap_or(SEEDS_IN_CI));
-    let (total, failed) = (Mutex::new(Counters::new()), Mutex::new(Vec::new()));
+    let total = Mutex::new(Counters::new());
+    let failed = Mutex::new(Vec::new());
     let next = || seeds.lock().unwrap().next().filter(|_| failed.lock().unwrap().is_empty());
     let work = || {
         while let Some(seed) = next() {
@@ -48,14 +49,18 @@ fn nothing_confirmed_is_lost() {
                 return failed.lock().unwrap().push(seed);
             };
             let mut total = total.lock().unwrap();
-            counters.into_iter().for_each(|(what, times)| *total.entry(what).or_default() += times);
+            for (what, times) in counters {
+                *total.entry(what).or_default() += times;
+            }
             if seed % 1000 == 999 {
                 println!("up to seed {seed}: {total:?}");
             }
         }
     };
     std::thread::scope(|scope| {
-        (0..std::thread::available_parallelism().unwrap().get()).for_each(|_| _ = scope.spawn(work))
+        for _ in 0..std::thread::available_parallelism().unwrap().get() {
+            scope.spawn(work);
+        }
     });
     if let Some(seed) = failed.into_inner().unwrap().iter().min() {
         panic!("seed {seed} failed. Replay it with: TRACE=1 scripts/simulate {seed}");

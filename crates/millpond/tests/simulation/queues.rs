@@ -34,7 +34,8 @@ fn some_time(world: &World) -> Duration {
 }
 
 pub fn add_job(world: &World, mut job: Job) -> (Serial, NewMessage) {
-    let (serial, mut jobs) = (world.moment(), world.jobs.borrow_mut());
+    let serial = world.moment();
+    let mut jobs = world.jobs.borrow_mut();
     job.may_be_purged = jobs.purges.contains(&job.queue);
     job.possible_removals = job.may_be_purged.into();
     jobs.all.insert(serial, job);
@@ -71,7 +72,8 @@ struct Tried {
 
 /// Mostly a fresh lease, and now and then any.
 fn try_lease(world: &World) -> Option<Tried> {
-    let (mut jobs, takes_any) = (world.jobs.borrow_mut(), world.one_in(6));
+    let mut jobs = world.jobs.borrow_mut();
+    let takes_any = world.one_in(6);
     let fit: Vec<_> =
         (0..jobs.leases.len()).filter(|at| takes_any || !jobs.leases[*at].was_tried).collect();
     let index = world.random().choice(fit)?;
@@ -93,7 +95,9 @@ fn try_lease(world: &World) -> Option<Tried> {
 }
 
 async fn commit(Client { world, broker }: Client) {
-    let (began, mut commit, mut sends) = (world.moment(), Commit::new(), Vec::new());
+    let began = world.moment();
+    let mut commit = Commit::new();
+    let mut sends = Vec::new();
     let ack = if world.one_in(4) { try_lease(&world) } else { None };
     if let Some(tried) = &ack {
         commit = commit.ack(tried.queue, &tried.receipt);
@@ -133,7 +137,8 @@ async fn receive(client: Client) {
 
 /// Returns how many it got.
 pub async fn take(Client { world, broker }: &Client, queue: &'static str, wait: Duration) -> usize {
-    let (began, request) = (world.moment(), Receive::new().max(world.pick(&[1, 1, 3, 8])));
+    let began = world.moment();
+    let request = Receive::new().max(world.pick(&[1, 1, 3, 8]));
     let Answer::Done(got) = world.answer(broker.receive(queue, request.wait(wait)).await) else {
         return 0;
     };
@@ -157,14 +162,15 @@ async fn settle(Client { world, broker }: Client) {
     else {
         return;
     };
-    let (began, action) =
-        (world.moment(), world.pick(&[Ack, Ack, Ack, Ack, Ack, Retry, MakeDead, Release, Extend]));
+    let began = world.moment();
+    let action = world.pick(&[Ack, Ack, Ack, Ack, Ack, Retry, MakeDead, Release, Extend]);
     world.note(format_args!("{action:?} job {serial} with {receipt}"));
     world.jobs.borrow_mut().change(serial, |job| {
         job.possible_removals += u32::from(action == Ack);
         job.may_have_left_its_line |= action == MakeDead;
     });
-    let (is_late, length) = (world.one_in(2), some_time(&world));
+    let is_late = world.one_in(2);
+    let length = some_time(&world);
     let receipts = if is_late { Claims::Late } else { Claims::Receipts }(vec![receipt.clone()]);
     let result = match action {
         Ack => broker.ack(queue, receipts).await,
@@ -240,36 +246,33 @@ async fn finish_by_id(Client { world, broker }: Client) {
 }
 
 async fn list(Client { world, broker }: Client) {
-    let (began, queue) = (world.moment(), world.pick(&QUEUES));
+    let began = world.moment();
+    let queue = world.pick(&QUEUES);
     if let Answer::Done(page) = world.answer(broker.messages(queue, Filter::new().limit(20)).await)
     {
-        page.items
-            .iter()
-            .for_each(|message| _ = world.jobs.borrow_mut().see(&world, queue, message, began));
+        for message in &page.items {
+            world.jobs.borrow_mut().see(&world, queue, message, began);
+        }
     }
 }
 
 async fn redrive(Client { world, broker }: Client) {
-    let (queue, which) = (
-        world.pick(&QUEUES),
-        if world.one_in(2) { Redrive::All } else { Redrive::Error("use".into()) },
-    );
+    let queue = world.pick(&QUEUES);
+    let which = if world.one_in(2) { Redrive::All } else { Redrive::Error("use".into()) };
     world.note(format_args!("redrive {queue}"));
     world.jobs.borrow_mut().redrives.0 += 1;
-    world
-        .jobs
-        .borrow_mut()
-        .all
-        .values_mut()
-        .filter(|job| job.queue == queue)
-        .for_each(|job| job.died_at = None);
+    for job in world.jobs.borrow_mut().all.values_mut().filter(|job| job.queue == queue) {
+        job.died_at = None;
+    }
     world.answer(broker.redrive(queue, which).await);
     let mut jobs = world.jobs.borrow_mut();
-    (jobs.redrives, jobs.voided_at) = ((jobs.redrives.0 - 1, world.moment()), world.moment());
+    jobs.redrives = (jobs.redrives.0 - 1, world.moment());
+    jobs.voided_at = world.moment();
 }
 
 async fn purge(Client { world, broker }: Client) {
-    let (began, queue) = (world.moment(), world.pick(&QUEUES));
+    let began = world.moment();
+    let queue = world.pick(&QUEUES);
     let which = world.pick(&[
         None,
         Some(Purge::All),
@@ -279,7 +282,8 @@ async fn purge(Client { world, broker }: Client) {
     world.note(format_args!("purge {which:?} of {queue}"));
     world.jobs.borrow_mut().purges.push(queue);
     for job in world.jobs.borrow_mut().all.values_mut().filter(|job| job.queue == queue) {
-        (job.possible_removals, job.may_be_purged) = (job.possible_removals + 1, true);
+        job.possible_removals += 1;
+        job.may_be_purged = true;
     }
     let answer = match which.clone() {
         Some(which) => world.answer(broker.purge(queue, which).await.map(drop)),
@@ -295,15 +299,15 @@ async fn purge(Client { world, broker }: Client) {
     if matches!((answer, which), (Answer::Done(()), None | Some(Purge::All))) {
         let was_there =
             |job: &&mut Job| job.queue == queue && job.stored_at.is_some_and(|at| at < began);
-        jobs.all
-            .values_mut()
-            .filter(was_there)
-            .for_each(|job| _ = job.gone_at.get_or_insert(world.moment()));
+        for job in jobs.all.values_mut().filter(was_there) {
+            job.gone_at.get_or_insert(world.moment());
+        }
     }
 }
 
 async fn all_messages(broker: &Broker, queue: &str) -> Result<Vec<Message>> {
-    let (mut all, mut filter) = (Vec::new(), Some(Filter::new().limit(1000)));
+    let mut all = Vec::new();
+    let mut filter = Some(Filter::new().limit(1000));
     while let Some(asked) = filter {
         let page = broker.messages(queue, asked.clone()).await?;
         filter = page.next.map(|next| asked.after(next));
@@ -352,7 +356,9 @@ pub fn audit_retention(Client { world, broker }: &Client) {
     };
     let jobs = from_the_future();
     if !jobs.is_empty() {
-        jobs.iter().for_each(|_| world.count("jobs that finished in the future"));
+        for _ in &jobs {
+            world.count("jobs that finished in the future");
+        }
         world.pass(2 * KEEP_FINISHED);
         assert_eq!(from_the_future(), [], "these have outlasted their retention");
     }
@@ -370,7 +376,9 @@ pub fn drain(Client { world, broker }: &Client) {
                 world.finish_retrying(async || broker.resume(queue).await);
                 world.settings.borrow_mut().set(Name::IsPaused(queue), 0);
             }
-            world.jobs.borrow_mut().all.values_mut().for_each(|job| job.died_at = None);
+            for job in world.jobs.borrow_mut().all.values_mut() {
+                job.died_at = None;
+            }
             world.finish_retrying(async || broker.redrive(queue, Redrive::All).await);
             let began = world.moment();
             let got = world
@@ -393,7 +401,8 @@ pub fn drain(Client { world, broker }: &Client) {
             for (serial, outcome) in serials.into_iter().zip(outcomes) {
                 assert_eq!(outcome, Outcome::Ok, "the ack of job {serial}");
                 world.jobs.borrow_mut().change(serial, |job| {
-                    (job.possible_removals, job.gone_at) = (1, Some(world.moment()))
+                    job.possible_removals = 1;
+                    job.gone_at = Some(world.moment());
                 });
             }
         }

@@ -72,7 +72,8 @@ pub async fn reuse_an_id(client: Client) {
 }
 
 pub async fn reuse_a_token(client: Client) {
-    let (world, began) = (&client.world, client.world.moment());
+    let world = &client.world;
+    let began = client.world.moment();
     let token = Some(began.to_string());
     let Answer::Done(_) = send(&client, PLAIN, None, token.clone()).await else { return };
     if let Answer::Done(_) = send(&client, PLAIN, None, token).await {

@@ -61,7 +61,9 @@ impl Settings {
     }
 
     pub fn forget_unsynced(&mut self) {
-        self.writes.iter_mut().for_each(|write| write.is_overwritten = false);
+        for write in &mut self.writes {
+            write.is_overwritten = false;
+        }
         self.runs_seen = self.runs_audited;
     }
 }
@@ -96,13 +98,15 @@ pub async fn write<T>(
 }
 
 async fn label(Client { world, broker }: Client) {
-    let (queue, value) = (world.pick(&QUEUES), world.moment());
+    let queue = world.pick(&QUEUES);
+    let value = world.moment();
     let change = SettingsChange::new().labels(BTreeMap::from([("n".into(), value.to_string())]));
     write(&world, &[(Name::Label(queue), value)], broker.configure(queue, change)).await;
 }
 
 async fn pause(Client { world, broker }: Client) {
-    let (queue, pauses) = (world.pick(&QUEUES), world.one_in(5));
+    let queue = world.pick(&QUEUES);
+    let pauses = world.one_in(5);
     let call =
         async { if pauses { broker.pause(queue).await } else { broker.resume(queue).await } };
     write(&world, &[(Name::IsPaused(queue), pauses.into())], call).await;
@@ -189,5 +193,6 @@ pub fn audit(Client { world, broker }: &Client) {
     let turns_back = history.windows(2).filter(|runs| runs[0].due_at <= runs[1].due_at).count();
     assert!(turns_back <= world.clock.borrow().jumps_back, "a time has run twice: {history:?}");
     // The latest may have run since the start, and so be unsynced.
-    (settings.runs_audited, settings.runs_seen) = (settings.runs_seen, runs);
+    settings.runs_audited = settings.runs_seen;
+    settings.runs_seen = runs;
 }

@@ -103,9 +103,9 @@ impl Facts {
     }
 
     fn see_all(&mut self, world: &World, events: &[Event], began: Moment) {
-        events
-            .iter()
-            .for_each(|event| self.see(world, (event.offset, body::serial_in(&event.body)), began));
+        for event in events {
+            self.see(world, (event.offset, body::serial_in(&event.body)), began);
+        }
     }
 }
 
@@ -136,7 +136,9 @@ pub fn claim_for_import(world: &World) -> Option<&'static str> {
 }
 
 async fn publish(Client { world, broker }: Client) {
-    let (began, topic, count) = (world.moment(), world.pick(&NAMES), world.pick(&[1, 1, 2, 6]));
+    let began = world.moment();
+    let topic = world.pick(&NAMES);
+    let count = world.pick(&[1, 1, 2, 6]);
     let serials: Vec<_> = (0..count).map(|_| world.moment()).collect();
     world.note(format_args!("publish {serials:?} to {topic}"));
     expect(&world, topic, &serials);
@@ -146,9 +148,15 @@ async fn publish(Client { world, broker }: Client) {
     match answer {
         Answer::Done(offsets) => {
             world.note(format_args!("{serials:?} are at {offsets:?}"));
-            offsets.zip(serials).for_each(|event| facts.see(&world, event, began));
+            for event in offsets.zip(serials) {
+                facts.see(&world, event, began);
+            }
         }
-        Answer::Refused => serials.iter().for_each(|serial| _ = facts.published.remove(serial)),
+        Answer::Refused => {
+            for serial in &serials {
+                facts.published.remove(serial);
+            }
+        }
         Answer::InDoubt => {}
     }
 }
@@ -207,7 +215,8 @@ async fn settle(Client { world, broker }: Client) {
 }
 
 async fn read(Client { world, broker }: Client) {
-    let (began, topic) = (world.moment(), world.pick(&NAMES));
+    let began = world.moment();
+    let topic = world.pick(&NAMES);
     let recently =
         Timestamp::from_unix_millis(world.now().unix_millis() - world.below(2000) as u64);
     let from = world.pick(&[Seek::Start, Seek::Time(recently), Seek::Time(world.now())]);
@@ -240,7 +249,8 @@ async fn configure(Client { world, broker }: Client) {
 }
 
 async fn delete(Client { world, broker }: Client) {
-    let (began, topic) = (world.moment(), world.pick(&NAMES));
+    let began = world.moment();
+    let topic = world.pick(&NAMES);
     if facts(&world, topic).is_import_target {
         return;
     }
@@ -268,7 +278,9 @@ pub fn audit(client @ Client { world, broker }: &Client) {
         let (start, end) =
             topic.as_ref().map_or((0, 0), |topic| (topic.start_offset, topic.end_offset));
         assert!(events.iter().map(|event| event.offset).eq(start..end), "{name} has a gap");
-        topic.iter().for_each(|topic| event_times::audit(client, topic, &events));
+        if let Some(topic) = &topic {
+            event_times::audit(client, topic, &events);
+        }
         let shown = topic.and_then(|mut topic| topic.groups.pop());
         dead_letters::check_access(client, name, shown.is_some());
 
@@ -341,7 +353,8 @@ pub fn audit(client @ Client { world, broker }: &Client) {
                 world.count("restarts with acks out of order");
             }
         }
-        (facts.group.first_cursor, facts.audited_at) = (cursor, world.moment());
+        facts.group.first_cursor = cursor;
+        facts.audited_at = world.moment();
         facts.group.first_skipped = shown.filter(|_| start <= cursor).map(|_| skipped);
         facts.group.acks_tried = group.acks_tried.split_off(&cursor);
     }

@@ -33,7 +33,8 @@ async fn export(Client { world, broker }: Client) {
     for line in lines {
         match line {
             Line::Message(line) if QUEUES.contains(&&*line.queue) => {
-                let (queue, (message, standing)) = (line.queue.clone(), line.into_parts().unwrap());
+                let queue = line.queue.clone();
+                let (message, standing) = line.into_parts().unwrap();
                 if !standing.is_remembered
                     && !matches!(standing.state, State::Done | State::Canceled)
                 {
@@ -48,7 +49,8 @@ async fn export(Client { world, broker }: Client) {
                 }
             }
             Line::Event(line) if topics::NAMES.contains(&&*line.topic) => {
-                let (topic, offset) = (line.topic.clone(), line.offset);
+                let topic = line.topic.clone();
+                let offset = line.offset;
                 let serial = body::serial_in(line.into_message().unwrap().content().0);
                 topics::see(&world, &topic, (offset, serial), began);
             }
@@ -103,7 +105,9 @@ async fn import_jobs(Client { world, broker }: Client) {
 async fn import_event(Client { world, broker }: Client) {
     let Some(name) = topics::claim_for_import(&world) else { return };
     let Answer::Done(topic) = world.answer(broker.topic(name).await) else { return };
-    let (began, serial, offset) = (world.moment(), world.moment(), topic.end_offset);
+    let began = world.moment();
+    let serial = world.moment();
+    let offset = topic.end_offset;
     world.note(format_args!("import event {serial} into {name} at {offset}"));
     topics::expect(&world, name, &[serial]);
     let mut entry = Vec::new();

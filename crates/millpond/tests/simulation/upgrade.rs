@@ -19,7 +19,8 @@ pub const NEW_QUEUE: &str = "made after the upgrade";
 pub const CHANGES: usize = 40;
 
 static FILES: LazyLock<Vec<(PathBuf, Vec<u8>)>> = LazyLock::new(|| {
-    let (dir, archive) = (tempfile::tempdir().unwrap(), format!("{SAMPLE}.tar.gz"));
+    let dir = tempfile::tempdir().unwrap();
+    let archive = format!("{SAMPLE}.tar.gz");
     let tar = |action: &str| {
         Command::new("tar").args([action, &archive]).current_dir(&dir).output().unwrap()
     };
@@ -75,7 +76,8 @@ fn is_within(old: &Value, new: &Value) -> bool {
 pub fn audit(Client { world, broker }: &Client) {
     let new = world.finish_retrying(async || all_lines(broker).await).unwrap();
     let all: Vec<_> = new.iter().map(|line| serde_json::json!(line)).collect();
-    let (old, mut rest) = (read("jsonl"), all.iter());
+    let old = read("jsonl");
+    let mut rest = all.iter();
     let old = old.lines().filter(|line| !line.starts_with(r#"{"end""#)).skip(1);
     for line in old.map(|line| line.parse::<Value>().unwrap()) {
         let matches = |new| is_within(&line, new);

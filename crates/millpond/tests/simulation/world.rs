@@ -296,10 +296,8 @@ impl World {
     }
 
     fn plan_fault(&self, within_changes: usize) {
-        let (fault, changes) = (
-            self.pick(&[Fault::Crash, Fault::Error, Fault::ErrorAndCrash]),
-            self.below(within_changes),
-        );
+        let fault = self.pick(&[Fault::Crash, Fault::Error, Fault::ErrorAndCrash]);
+        let changes = self.below(within_changes);
         self.note(format_args!("{fault:?} after {changes} changes"));
         self.disk.borrow().plan(fault, changes as u32);
     }
@@ -329,7 +327,9 @@ impl World {
         // Enough for each to be woken in turn, and for one to linger before its sync.
         for _ in 0..4 * CLIENTS + 40 {
             self.run_each_thread();
-            (0..CLIENTS).for_each(|client| self.resume(client));
+            for client in 0..CLIENTS {
+                self.resume(client);
+            }
         }
         waiting::audit(client);
         self.serving.replace(broker);
@@ -345,7 +345,9 @@ impl World {
             is_all_synced |= was_closed;
         }
         disk.plan(Fault::Crash, 0);
-        self.clients.iter().for_each(|client| drop(client.take()));
+        for client in &self.clients {
+            drop(client.take());
+        }
         drop((broker, self.threads.take(), self.deferred.take()));
         disk.revive();
         let is_power_cut = !self.one_in(3);
@@ -401,7 +403,8 @@ impl World {
             .zip(self.plan.call_factors)
             .map(|(call, factor)| call.0 * factor)
             .collect();
-        let (world, broker) = (self.me.upgrade().unwrap(), self.serving.borrow().clone().unwrap());
+        let world = self.me.upgrade().unwrap();
+        let broker = self.serving.borrow().clone().unwrap();
         self.clients[idle]
             .replace(Some(calls[self.by_weight(&weights)].1(Client { world, broker })));
         self.resume(idle);
@@ -422,16 +425,22 @@ impl World {
 
     fn run_deferred(&self) {
         let work = self.deferred.borrow_mut().pop_front();
-        work.into_iter().for_each(|work| work());
+        if let Some(work) = work {
+            work();
+        }
     }
 
     fn run_each_thread(&self) {
-        (0..self.plan.thread_weights.len()).for_each(|index| self.run_thread(index));
+        for index in 0..self.plan.thread_weights.len() {
+            self.run_thread(index);
+        }
         self.run_deferred();
     }
 
     pub fn let_threads_finish(&self) {
-        (0..8).for_each(|_| self.run_each_thread());
+        for _ in 0..8 {
+            self.run_each_thread();
+        }
     }
 
     /// Runs one call with no other caller.

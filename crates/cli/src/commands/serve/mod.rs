@@ -102,7 +102,8 @@ impl Serve {
             && !config.is_memory()
             && config.postgres.is_none();
         let syncs = waits_for_syncs.then(Arc::<QuickSyncs>::default);
-        let (runtime, has_tls) = (runtime::start(syncs.clone())?, security.tls.is_some());
+        let runtime = runtime::start(syncs.clone())?;
+        let has_tls = security.tls.is_some();
         let reload = || self.reload(&variables, &layers, has_tls);
         // Through the handle, this thread runs no tasks, so signals and reloads hold up nobody.
         let done = runtime.handle().block_on(serve(config, tlq, security, syncs, reload));
@@ -146,9 +147,10 @@ async fn serve(
     syncs: Option<Arc<QuickSyncs>>,
     reload: impl Fn() -> Result<Security, String>,
 ) -> Done {
-    let (mut terminate, mut interrupt) =
-        (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
-    let (mut hangup, limits) = (signal(SignalKind::hangup())?, limits::of_server(&config)?);
+    let mut terminate = signal(SignalKind::terminate())?;
+    let mut interrupt = signal(SignalKind::interrupt())?;
+    let mut hangup = signal(SignalKind::hangup())?;
+    let limits = limits::of_server(&config)?;
     let ports = [
         (Port::Http, &config.http, tlq.port.unwrap_or(DEFAULT_HTTP_PORT)),
         (Port::Stomp, &config.stomp, DEFAULT_STOMP_PORT),
@@ -164,8 +166,8 @@ async fn serve(
         Listeners::bind(addresses).map_err(|error| Failure::Failed(error.to_string()))?;
 
     let (location, storage) = location(&config)?;
-    let (is_database, options) =
-        (config.postgres.is_some() && !config.is_memory(), options(config, &tlq));
+    let is_database = config.postgres.is_some() && !config.is_memory();
+    let options = options(config, &tlq);
     let options = syncs.into_iter().fold(options, Options::quick_syncs);
     let (broker, database_start) = if is_database {
         options
@@ -200,7 +202,8 @@ async fn serve(
         }
         match reload() {
             Ok(security) => {
-                let (users, connections_closed) = (security.users.count(), server.reload(security));
+                let users = security.users.count();
+                let connections_closed = server.reload(security);
                 tracing::info!(users, connections_closed, "reloaded the users and the certificate");
             }
             Err(fault) => {

@@ -50,7 +50,8 @@ fn with_workers(workers: usize, syncs: Arc<QuickSyncs>) -> io::Result<Arc<Runtim
 /// so the standby can step in.
 fn with_one_thread(syncs: Arc<QuickSyncs>) -> io::Result<Arc<Runtime>> {
     let runtime = Arc::new(Builder::new_current_thread().enable_all().build()?);
-    let (for_standby, for_thread) = (runtime.clone(), runtime.clone());
+    let for_standby = runtime.clone();
+    let for_thread = runtime.clone();
     let standby =
         Standby::start(move |starts_and_ends| _ = for_standby.block_on(starts_and_ends.changed()))?;
     thread::Builder::new().name("millpond-serve".into()).spawn(move || {

@@ -124,7 +124,8 @@ pub fn run() -> io::Result<()> {
 
 /// Returns once the worker has gone. Commands get no time to clean up, since their retries may start at once.
 fn watch_commands(updates: &mpsc::Receiver<(Mark, Update)>) {
-    let (mut trees, mut deadlines) = (HashMap::new(), HashMap::<Mark, Instant>::new());
+    let mut trees = HashMap::new();
+    let mut deadlines = HashMap::<Mark, Instant>::new();
     loop {
         let next =
             deadlines.values().min().map(|next| next.saturating_duration_since(Instant::now()));
@@ -136,7 +137,10 @@ fn watch_commands(updates: &mpsc::Receiver<(Mark, Update)>) {
             Ok((mark, Update::HasTimeLeft(left))) => {
                 _ = deadlines.insert(mark, Instant::now() + left)
             }
-            Ok((mark, Update::Ended)) => _ = (trees.remove(&mark), deadlines.remove(&mark)),
+            Ok((mark, Update::Ended)) => {
+                trees.remove(&mark);
+                deadlines.remove(&mark);
+            }
             Err(RecvTimeoutError::Timeout) => {
                 let over = deadlines.extract_if(|_, deadline| *deadline <= Instant::now());
                 ProcessTree::kill(

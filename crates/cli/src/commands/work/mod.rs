@@ -75,7 +75,9 @@ struct Runner {
 
 impl Work {
     pub async fn run(self, session: &Session) -> Done {
-        let (broker, queue, began) = (&session.broker, &self.queue, Instant::now());
+        let broker = &session.broker;
+        let queue = &self.queue;
+        let began = Instant::now();
         // The worker would wait for a server that is away, which at the start is more likely a slip.
         let before = find_queue(broker, queue).await?;
         if session.owns_directory && before.as_ref().is_some_and(|found| found.counts.leased > 0) {
@@ -109,8 +111,8 @@ impl Work {
         let worker = worker.name(name(session)).count_done(runner.done.clone());
         let worker = self.lease.into_iter().fold(worker, Worker::lease);
         let worker = if self.until_empty { worker.until_empty() } else { worker };
-        let (worker, shared) =
-            (worker.stop_on(runner.shutdown.draining.clone().cancelled_owned()), runner.clone());
+        let worker = worker.stop_on(runner.shutdown.draining.clone().cancelled_owned());
+        let shared = runner.clone();
         tokio::select! {
             biased;
             watched = runner.shutdown.watch_signals(&runner.program.printer) => watched?,
@@ -140,7 +142,8 @@ fn name(session: &Session) -> String {
 
 /// Other leases stay, since they came through a server or from `receive`, and may still be settled.
 async fn end_leases_of_dead_run(broker: &Broker, queue: &str) -> millpond::Result<()> {
-    let (mut filter, mut ids) = (Filter::new().state(State::Leased), Vec::new());
+    let mut filter = Filter::new().state(State::Leased);
+    let mut ids = Vec::new();
     loop {
         let page = broker.messages(queue, filter.clone()).await?;
         let is_ours = |name: &str| name.starts_with(DIRECTORY_OWNER);
@@ -233,8 +236,9 @@ impl Runner {
     }
 
     fn print_summary(&self, session: &Session, after: Counts, took: Duration) -> Done {
-        let (done, failed, left) =
-            (self.done.load(Relaxed), self.failed.load(Relaxed), unfinished(after));
+        let done = self.done.load(Relaxed);
+        let failed = self.failed.load(Relaxed);
+        let left = unfinished(after);
         // Those of an earlier run count, since this one may be resuming it. And a queue may keep none.
         let died = self.died.load(Relaxed).max(after.dead);
         if session.json {
@@ -243,7 +247,8 @@ impl Runner {
             )?;
         } else {
             let took = Friendly(Duration::from_millis(took.as_millis() as u64 / 100 * 100));
-            let (done, failed) = (output::count(done, "job"), output::count(failed, "attempt"));
+            let done = output::count(done, "job");
+            let failed = output::count(failed, "attempt");
             output::note(&format!("{done} done in {took}; {failed} failed, {died} died"));
         }
         let advice = "`millpond queue peek QUEUE --state dead` says which and why, and \

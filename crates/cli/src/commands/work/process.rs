@@ -71,7 +71,9 @@ impl Program {
             }
         };
         let group = child.id().and_then(|id| Pid::from_raw(id as i32));
-        group.into_iter().for_each(|group| registration.report_group(group));
+        if let Some(group) = group {
+            registration.report_group(group);
+        }
         let printer = || self.printer.clone();
         let out = child.stdout.take().map(|from| Relay::start(from, Stream::Output, printer()));
         let err = child.stderr.take().map(|from| Relay::start(from, Stream::Errors, printer()));

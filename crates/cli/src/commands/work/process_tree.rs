@@ -43,7 +43,8 @@ impl ProcessTree {
     pub fn kill(trees: &mut [Self]) {
         let mut stopped = HashSet::new();
         while !trees.is_empty() {
-            let (processes, before) = (process_snapshot(), stopped.len());
+            let processes = process_snapshot();
+            let before = stopped.len();
             for tree in trees.iter_mut() {
                 tree.find_new(&processes);
                 let alive = processes.iter().map(|process| process.identity);
@@ -58,13 +59,19 @@ impl ProcessTree {
                 break;
             }
         }
-        stopped.into_iter().for_each(|(id, _)| _ = kill_process(id, Signal::KILL));
-        trees.iter().for_each(|tree| tree.signal_group(Signal::KILL));
+        for (id, _) in stopped {
+            let _ = kill_process(id, Signal::KILL);
+        }
+        for tree in trees.iter() {
+            tree.signal_group(Signal::KILL);
+        }
     }
 
     fn signal_group(&self, signal: Signal) {
-        // It fails only if they have all ended.
-        let _ = self.group.map(|group| kill_process_group(group, signal));
+        if let Some(group) = self.group {
+            // Signaling fails only if every process of the group has ended.
+            let _ = kill_process_group(group, signal);
+        }
     }
 
     /// Adds to the members, and returns those that it has added.

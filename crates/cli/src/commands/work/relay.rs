@@ -60,7 +60,8 @@ impl Printer {
 
     /// It writes on another thread, so that a reader that stalls does not keep leases from being extended.
     async fn write(&self, stream: Stream, bytes: Vec<u8>) -> io::Result<()> {
-        let (turn, bar) = (self.turn.clone().lock_owned().await, self.bar_on(stream).cloned());
+        let turn = self.turn.clone().lock_owned().await;
+        let bar = self.bar_on(stream).cloned();
         let write = move || {
             let _turn = turn;
             match stream {
@@ -90,7 +91,8 @@ impl Relay {
         to: Stream,
         printer: Printer,
     ) -> Self {
-        let (command_ended, (sender, report)) = (CancellationToken::new(), oneshot::channel());
+        let command_ended = CancellationToken::new();
+        let (sender, report) = oneshot::channel();
         let ended = command_ended.clone();
         tokio::spawn(async move {
             let mut flow =
@@ -126,10 +128,13 @@ struct Flow<R> {
 impl<R: AsyncRead + Unpin> Flow<R> {
     /// Returns at the end of the stream, or once the command's share of it is surely through.
     async fn pass_on(&mut self, command_ended: &CancellationToken) -> io::Result<()> {
-        let (is_shared, mut buffer) = (self.printer.is_shared(self.to), vec![0; READ_BYTES]);
-        let (mut linger_left, mut bytes_since_end) = (LINGER, 0);
+        let is_shared = self.printer.is_shared(self.to);
+        let mut buffer = vec![0; READ_BYTES];
+        let mut linger_left = LINGER;
+        let mut bytes_since_end = 0;
         while bytes_since_end < PIPE_BYTES {
-            let (began, had_ended) = (Instant::now(), command_ended.is_cancelled());
+            let began = Instant::now();
+            let had_ended = command_ended.is_cancelled();
             let count = tokio::select! {
                 biased;
                 read = self.from.read(&mut buffer) => read.unwrap_or(0),

@@ -22,13 +22,14 @@ pub struct Shutdown {
 impl Shutdown {
     /// It returns only if it cannot listen.
     pub async fn watch_signals(&self, printer: &Printer) -> io::Result<()> {
-        let (mut interrupt, mut terminate) =
-            (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
+        let mut interrupt = signal(SignalKind::interrupt())?;
+        let mut terminate = signal(SignalKind::terminate())?;
         // These would kill the worker, and cost its jobs an attempt. Listening for a hang-up would undo
         // `nohup`, which leaves no output on a terminal.
         let is_attended = io::stdout().is_terminal() || io::stderr().is_terminal();
         let hangup = if is_attended { SignalKind::hangup() } else { SignalKind::quit() };
-        let (mut hangup, mut quit) = (signal(hangup)?, signal(SignalKind::quit())?);
+        let mut hangup = signal(hangup)?;
+        let mut quit = signal(SignalKind::quit())?;
         loop {
             let is_urgent = tokio::select! {
                 _ = interrupt.recv() => false,

@@ -196,7 +196,8 @@ fn a_reload_closes_a_removed_users_connections_and_a_bad_one_changes_nothing() {
 
     let connect =
         |token| Client::stomp_with(&server, &format!("accept-version:1.2\npasscode:{token}"));
-    let (mut staying, mut leaving) = (connect(&ada), connect(&bob));
+    let mut staying = connect(&ada);
+    let mut leaving = connect(&bob);
     staying.send("destination:/queue/q", "job");
     leaving.call("SUBSCRIBE\ndestination:/queue/q\nid:0\nack:client");
     leaving.message();
@@ -237,8 +238,8 @@ fn the_user_command_keeps_the_rest_of_the_file_and_names_what_is_wrong() {
     )
     .unwrap();
     let old = user(&dir, "add a.b\"c --role viewer --queues x* --queues y --token", "");
-    let (second, new) =
-        (user(&dir, "token a.b\"c", ""), user(&dir, "add d --role viewer --token", ""));
+    let second = user(&dir, "token a.b\"c", "");
+    let new = user(&dir, "add d --role viewer --token", "");
     assert_eq!(user(&dir, "list", ""), "a.b\"c\tviewer\tx*, y\tno\t2\nd\tviewer\t*\tno\t1");
     let newer = user(&dir, "token d --replace", "");
     assert!(

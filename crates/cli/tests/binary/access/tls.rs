@@ -17,7 +17,9 @@ fn make_certificate(dir: &TempDir, name: &str) {
 fn every_listener_and_client_speaks_tls_and_a_reload_changes_the_certificate() {
     let dir = scratch();
     let token = user(&dir, "add ada --role admin --token", "");
-    ["first", "second"].into_iter().for_each(|name| make_certificate(&dir, name));
+    for name in ["first", "second"] {
+        make_certificate(&dir, name);
+    }
     let install =
         |from: &str, to: &str| std::fs::copy(dir.path().join(from), dir.path().join(to)).unwrap();
     install("first.pem", "cert.pem");

@@ -11,7 +11,8 @@ type Connect<'a> = &'a dyn Fn() -> TcpStream;
 /// Subscribes and reads nothing, until the server has stopped sending.
 fn stall(pond: &Pond, mut client: TcpStream, subscribe: &[u8]) -> TcpStream {
     client.write_all(subscribe).unwrap();
-    let (mut last, mut same_for) = (JOBS, 0);
+    let mut last = JOBS;
+    let mut same_for = 0;
     eventually("the connection is backed up", || {
         let ready = pond.count("q", "ready");
         same_for = if ready < JOBS && ready == last { same_for + 1 } else { 0 };
@@ -42,7 +43,8 @@ on_each_engine! {
         };
         let ways: [(Connect, &[u8], u64); 3] =
             [(&plain, stomp.as_bytes(), 64), (&plain, ttmp.as_bytes(), 10), (&upgraded, &websocket, 64)];
-        let (body, mut left) = ("x".repeat(100), 0);
+        let body = "x".repeat(100);
+        let mut left = 0;
         for (connect, subscribe, prefetch) in ways {
             pond.put("q", &vec![&*body; (JOBS - left) as usize]);
             let client = stall(&pond, connect(), subscribe);

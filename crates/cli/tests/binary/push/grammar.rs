@@ -23,7 +23,8 @@ type Tokens<'a> = std::iter::Peekable<std::str::SplitAsciiWhitespace<'a>>;
 impl Grammar {
     fn from_manual() -> Self {
         let text = MANUAL.split("```").find_map(|block| block.strip_prefix("ebnf")).unwrap();
-        let (mut tokens, mut rules) = (text.split_ascii_whitespace().peekable(), HashMap::new());
+        let mut tokens = text.split_ascii_whitespace().peekable();
+        let mut rules = HashMap::new();
         while let Some(name) = tokens.next() {
             assert_eq!(tokens.next(), Some("="));
             rules.insert(name.to_owned(), Self::choice(&mut tokens));
@@ -33,7 +34,8 @@ impl Grammar {
 
     /// Takes its closing bracket or semicolon too.
     fn choice(tokens: &mut Tokens) -> Rule {
-        let (mut choices, mut sequence) = (Vec::new(), Vec::new());
+        let mut choices = Vec::new();
+        let mut sequence = Vec::new();
         loop {
             let token = tokens.next().unwrap();
             let one_of = |is: fn(&u8) -> bool| Rule::OneOf((0..=255).filter(is).collect());
@@ -58,7 +60,8 @@ impl Grammar {
                 "-" => {
                     let Some(Rule::OneOf(bytes)) = sequence.last_mut() else { panic!("a stray -") };
                     assert_eq!(tokens.next(), Some("("));
-                    let (banned, none) = (Self::choice(tokens), Self(HashMap::new()));
+                    let banned = Self::choice(tokens);
+                    let none = Self(HashMap::new());
                     bytes.retain(|byte| none.ends(&banned, &[*byte], [0].into()).is_empty());
                     continue;
                 }
@@ -121,7 +124,8 @@ impl Grammar {
                 rules.iter().flat_map(|rule| self.ends(rule, text, starts.clone())).collect()
             }
             Rule::Repeat(rule, most) => {
-                let (mut all, mut new) = (starts.clone(), starts);
+                let mut all = starts.clone();
+                let mut new = starts;
                 for _ in 0..*most {
                     new = &self.ends(rule, text, new) - &all;
                     if new.is_empty() {
@@ -167,7 +171,9 @@ fn exchange(
     frame: &[u8],
     random: &mut fastrand::Rng,
 ) -> String {
-    frame.chunks(random.usize(1..=frame.len())).for_each(|piece| client.write(piece));
+    for piece in frame.chunks(random.usize(1..=frame.len())) {
+        client.write(piece);
+    }
     let mut reply = Vec::new();
     client.0.read_until(0, &mut reply).unwrap();
     client.0.read_until(b'\n', &mut reply).unwrap();
@@ -177,7 +183,8 @@ fn exchange(
 
 #[test]
 fn every_send_of_the_grammar_is_stored_as_it_was_written() {
-    let (grammar, mut random) = (Grammar::from_manual(), fastrand::Rng::with_seed(1));
+    let grammar = Grammar::from_manual();
+    let mut random = fastrand::Rng::with_seed(1);
     let pond = Pond::new(None);
     let mut client = logged_in(&pond);
     let mut stored = 0;
@@ -213,9 +220,11 @@ fn every_send_of_the_grammar_is_stored_as_it_was_written() {
 
 #[test]
 fn every_other_frame_of_the_grammar_is_understood() {
-    let (grammar, mut random) = (Grammar::from_manual(), fastrand::Rng::with_seed(2));
+    let grammar = Grammar::from_manual();
+    let mut random = fastrand::Rng::with_seed(2);
     let pond = Pond::new(None);
-    let (mut client, mut done) = (logged_in(&pond), 0);
+    let mut client = logged_in(&pond);
+    let mut done = 0;
     for _ in 0..1000 {
         let frame = grammar.generate(&grammar.0["other"], &mut random, &mut Vec::new());
         let answer = exchange(&grammar, &mut client, &frame, &mut random);

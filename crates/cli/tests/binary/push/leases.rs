@@ -111,7 +111,9 @@ on_each_engine! {
             client
         });
         // Each has asked for messages by the time that it answers again.
-        clients.iter_mut().for_each(|client| client.call("BEGIN\ntransaction:t"));
+        for client in &mut clients {
+            client.call("BEGIN\ntransaction:t");
+        }
         pond.put("q", &["a", "b", "c", "d", "e", "f"]);
         assert_eq!(clients.each_mut().map(|client| client.bodies(2)), [["a", "d"], ["b", "e"], ["c", "f"]]);
 
@@ -130,7 +132,8 @@ fn a_cumulative_ack_in_a_transaction_is_fenced_by_what_it_covers() {
     pond.put("q", &["canceled", "kept"]);
     let mut client = Client::stomp(&pond);
     client.call("SUBSCRIBE\nid:0\ndestination:/queue/q\nack:client");
-    let (canceled, kept) = (client.message(), client.message());
+    let canceled = client.message();
+    let kept = client.message();
     pond.api("POST /api/queues/q/cancel", &json!({"ids": [&canceled["message-id"]]}).to_string());
     client.call("BEGIN\ntransaction:t");
     client.call(&format!("ACK\nid:{}\ntransaction:t", &kept["ack"]));

@@ -12,7 +12,9 @@ fn a_consumer_that_stops_reading_is_given_little_and_delays_nobody() {
     });
     let mut producer = Client::stomp(&pond);
     let body = "x".repeat(256 << 10);
-    (0..400).for_each(|_| producer.send("destination:/queue/q", &body));
+    for _ in 0..400 {
+        producer.send("destination:/queue/q", &body);
+    }
     producer.send("destination:/queue/q", "last");
 
     let mut healthy = Client::stomp(&pond);
@@ -56,7 +58,9 @@ fn a_producer_that_outruns_the_storage_is_slowed_by_tcp_and_loses_nothing() {
     let written = flood(&mut client, &frame, 2000);
     cluster.control("thaw");
     assert!(written < 1000, "{written}");
-    (0..written).for_each(|_| drop(client.expect("RECEIPT")));
+    for _ in 0..written {
+        client.expect("RECEIPT");
+    }
     assert_eq!(server.api("GET /api/queues/q", "")["counts"]["ready"], written);
 }
 
@@ -68,9 +72,12 @@ fn many_subscriptions_of_one_connection_share_its_limit_and_miss_nothing() {
         client.call(&format!("SUBSCRIBE\nid:q{n}\ndestination:/queue/{n}\nack:client"));
         client.call(&format!("SUBSCRIBE\nid:t{n}\ndestination:/topic/t"));
     }
-    let (mut producer, body) = (Client::stomp(&pond), "x".repeat(1 << 20));
+    let mut producer = Client::stomp(&pond);
+    let body = "x".repeat(1 << 20);
     producer.send("destination:/topic/t", &body);
-    (0..60).for_each(|n| producer.send(&format!("destination:/queue/{n}"), &body));
+    for n in 0..60 {
+        producer.send(&format!("destination:/queue/{n}"), &body);
+    }
     let leased = || (0..60).map(|n| pond.count(&n.to_string(), "leased")).sum::<u64>();
     eventually("most are left in their queues", || leased() < 30);
     let served = (0..120).map(|_| client.message()["subscription"].to_owned());

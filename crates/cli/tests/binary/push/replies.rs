@@ -73,7 +73,9 @@ fn a_reply_queue_is_bounded() {
         sender.write(
             (0..1000).map(|n| format!("SEND {reply_to}\n{batch} {n}\0")).collect::<String>(),
         );
-        (0..1000).for_each(|_| drop(sender.expect("OK")));
+        for _ in 0..1000 {
+            sender.expect("OK");
+        }
     }
     owner.ok(&format!("SUBSCRIBE {reply_to}"));
     assert_eq!(owner.bodies(10_000).pop().unwrap(), "9 999");

@@ -103,7 +103,9 @@ on_each_engine! {
         let ack = format!("ACK\nid:{}\n\n\0", &client.message()["ack"]);
         let send = |n| format!("SEND\ndestination:/queue/full\nreceipt:{n}\n\n{n}\0");
         client.write((0..50).map(send).collect::<String>() + &ack + "SEND\ndestination:/queue/q\n\nlate\0");
-        (0..37).for_each(|n| assert_eq!(client.expect("RECEIPT")["receipt-id"], n.to_string()));
+        for n in 0..37 {
+            assert_eq!(client.expect("RECEIPT")["receipt-id"], n.to_string());
+        }
         assert_eq!(&client.refused("max_messages")["receipt-id"], "37");
         assert_eq!(pond.states("full"), (0..37).map(|n| format!("{n}:ready")).collect::<Vec<_>>());
         assert_eq!(pond.states("q"), ["job:ready"]);
@@ -125,7 +127,9 @@ on_each_engine! {
         let mut client = Client::stomp(&pond);
         let send = |n| format!("SEND\ndestination:/queue/q\nreceipt:{n}\n\n{n}\0");
         client.write((0..500).map(send).collect::<String>());
-        (0..500).for_each(|n| assert_eq!(client.expect("RECEIPT")["receipt-id"], n.to_string()));
+        for n in 0..500 {
+            assert_eq!(client.expect("RECEIPT")["receipt-id"], n.to_string());
+        }
         pond.restart();
         assert_eq!(pond.states("q"), (0..500).map(|n| format!("{n}:ready")).collect::<Vec<_>>());
     }
@@ -311,7 +315,9 @@ fn an_ack_from_an_earlier_connection_finishes_nothing() {
     let mut client = Client::stomp(&pond);
     client.call(WORKER);
     client.message();
-    acks.iter().for_each(|ack| client.call(&format!("ACK\nid:{ack}")));
+    for ack in &acks {
+        client.call(&format!("ACK\nid:{ack}"));
+    }
     assert_eq!(pond.states("q"), ["a:leased"]);
 }
 
@@ -366,7 +372,9 @@ fn frames_count_after_their_sender_has_vanished_or_a_byte_at_a_time() {
     Client::open(&pond).write(stream);
     eventually("both are stored", || pond.count("q", "ready") == 2);
     let mut client = Client::open(&pond);
-    stream.bytes().for_each(|byte| client.write([byte]));
+    for byte in stream.bytes() {
+        client.write([byte]);
+    }
     client.half_close();
     let answers: Vec<_> =
         std::iter::from_fn(|| client.next()).map(|frame| frame.first_line).collect();

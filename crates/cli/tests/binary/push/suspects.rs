@@ -165,7 +165,8 @@ fn a_nack_keeps_the_start_and_the_end_of_a_long_error() {
     pond.put("q", &["job"]);
     let mut client = Client::stomp(&pond);
     client.write(SUBSCRIBE);
-    let (job, frames) = (client.message(), "  in a frame\\n".repeat(2000));
+    let job = client.message();
+    let frames = "  in a frame\\n".repeat(2000);
     client.call(&format!("NACK\nid:{}\nerror:Traceback\\n{frames}KeyError", &job["ack"]));
     let error = pond.messages("q")[0]["last_error"].as_str().unwrap().to_owned();
     assert!(error.starts_with("Traceback\n") && error.ends_with("\nKeyError"), "{error}");

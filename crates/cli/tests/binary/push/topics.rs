@@ -66,7 +66,8 @@ on_each_engine! {
     fn a_poison_event_neither_spins_nor_is_overtaken_nor_is_thrown_away(pond) {
         pond.publish("t", &["poison", "b", "c", "d"]);
         let mut client = subscriber(&pond, "group:g\nack:client-individual\nprefetch:1");
-        let (began, mut event) = (std::time::Instant::now(), client.message());
+        let began = std::time::Instant::now();
+        let mut event = client.message();
         for _ in 0..4 {
             client.write(format!("NACK\nid:{}\nerror:boom\n\n\0", &event["ack"]));
             event = client.message();
@@ -132,7 +133,8 @@ on_each_engine! {
 
     fn a_deleted_durable_group_starts_again_at_the_end_for_those_who_stay(pond) {
         pond.publish("t", &["history"]);
-        let (mut staying, mut leaving) = (subscriber(&pond, "durable:true"), subscriber(&pond, "durable:true"));
+        let mut staying = subscriber(&pond, "durable:true");
+        let mut leaving = subscriber(&pond, "durable:true");
         leaving.call("UNSUBSCRIBE\nid:sub\ndurable:true");
         eventually("it is back", || groups(&pond) != json!([]));
         pond.publish("t", &["news"]);

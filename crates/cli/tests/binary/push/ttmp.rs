@@ -76,7 +76,9 @@ fn an_error_says_what_to_type_and_the_subscription_goes_on() {
         ("TOUCH 1", "not yours"),
         ("LOGIN /\nlogin: a\npasscode: b", "already"),
     ];
-    cases.iter().for_each(|(command, naming)| client.error(command, naming));
+    for (command, naming) in &cases {
+        client.error(command, naming);
+    }
 
     client.write(format!("SEND /queue/q\n{}", "x".repeat(2 << 20)));
     assert!(client.expect("ERROR").first_line.contains("up to its NUL"));

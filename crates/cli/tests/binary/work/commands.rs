@@ -31,7 +31,8 @@ const WAYS_TO_DETACH: &[&str] = &[
 /// Runs a job that starts all the strays, has it ended, and returns what they said if they outlived it.
 fn output_of_survivors(end: impl FnOnce(&Server, &WorkProcess)) -> String {
     let dir = scratch();
-    let (server, alive) = (Server::start(&dir), fifo(&dir, "alive"));
+    let server = Server::start(&dir);
+    let alive = fifo(&dir, "alive");
     server.cli(&["send", "q", "", "--id", "job"]).ok();
     let child = r#"sh -c 'trap "" TERM; echo started >&2; sleep 20; echo survived'"#;
     let script =
@@ -39,7 +40,9 @@ fn output_of_survivors(end: impl FnOnce(&Server, &WorkProcess)) -> String {
     let mut worker = WorkProcess::start(&dir, &server.url(), &[], &script);
     // The pipe ends only when the last of them does.
     let pipe = std::fs::File::open(alive).unwrap();
-    WAYS_TO_DETACH.iter().for_each(|_| drop(worker.wait_for("started")));
+    for _ in WAYS_TO_DETACH {
+        worker.wait_for("started");
+    }
     end(&server, &worker);
     std::io::read_to_string(pipe).unwrap()
 }
@@ -58,13 +61,14 @@ fn all_that_a_command_has_started_ends_with_a_canceled_job() {
 #[cfg(target_os = "linux")]
 fn what_a_finished_job_has_left_running_outlives_other_jobs_and_the_worker() {
     let dir = scratch();
-    let (gate, alive) = (fifo(&dir, "gate"), fifo(&dir, "alive"));
+    let gate = fifo(&dir, "gate");
+    let alive = fifo(&dir, "alive");
     on_directory(&dir, &["send", "q", "--lines", "-"], b"daemon\nlong\n").ok();
     let script = r#"if [ $(cat) = daemon ]; then setsid cat gate > /dev/null 2>&1 &
         else echo started >&2; exec sleep 20 > alive; fi"#;
     let mut worker = WorkProcess::start(&dir, "jobs", &[], script);
-    let (mut daemon, long) =
-        (std::fs::File::create(gate).unwrap(), std::fs::File::open(alive).unwrap());
+    let mut daemon = std::fs::File::create(gate).unwrap();
+    let long = std::fs::File::open(alive).unwrap();
     worker.wait_for("started");
     drop(worker);
     std::io::read_to_string(long).unwrap();

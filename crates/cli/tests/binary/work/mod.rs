@@ -142,7 +142,8 @@ fn a_worker_that_is_killed_loses_nothing_and_a_long_job_runs_once() {
 #[test]
 fn a_timeout_or_a_cancel_ends_the_whole_process_group() {
     let dir = scratch();
-    let (server, alive) = (Server::start(&dir), fifo(&dir, "alive"));
+    let server = Server::start(&dir);
+    let alive = fifo(&dir, "alive");
     server
         .cli(&["queue", "set", "q", "--lease", "600ms", "--timeout", "1s", "--max-attempts", "1"])
         .ok();
@@ -171,7 +172,8 @@ fn a_timeout_or_a_cancel_ends_the_whole_process_group() {
 #[test]
 fn one_interrupt_drains_and_a_second_gives_the_jobs_back() {
     let dir = scratch();
-    let (server, gate) = (Server::start(&dir), fifo(&dir, "gate"));
+    let server = Server::start(&dir);
+    let gate = fifo(&dir, "gate");
     server.cli_with(&["send", "q", "--lines", "-"], b"a\nb\n").ok();
     for interrupts in [1, 2] {
         let mut worker = WorkProcess::start(&dir, &server.url(), &[], "echo started >&2; cat gate");
@@ -208,7 +210,8 @@ fn a_closed_pipe_ends_the_worker_and_fails_no_job() {
 fn an_interrupted_send_says_how_far_it_came() {
     for input in ["a\nb\n", "a\nb\nhalf a li"] {
         let dir = scratch();
-        let (server, mut sender) = (Server::start(&dir), millpond(dir.path()));
+        let server = Server::start(&dir);
+        let mut sender = millpond(dir.path());
         sender.args(["send", "q", "--lines", "-", "--url", &server.url()]);
         let mut child = sender.stdin(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
         child.stdin.as_ref().unwrap().write_all(input.as_bytes()).unwrap();
@@ -234,7 +237,8 @@ fn restart(dir: &tempfile::TempDir, server: Server) -> Server {
 async fn a_worker_outlives_its_server_and_acks_to_the_next() {
     let dir = scratch();
     let server = Server::start(&dir);
-    let (broker, port) = (Broker::open(server.url()).await.unwrap(), server.port.to_string());
+    let broker = Broker::open(server.url()).await.unwrap();
+    let port = server.port.to_string();
     broker.send_batch("q", ["a", "b"]).await.unwrap();
     let (started, mut starts) = tokio::sync::mpsc::unbounded_channel();
     let worker = tokio::spawn(Worker::new(&broker, "q").until_empty().run(move |job| {
@@ -255,13 +259,16 @@ async fn a_worker_outlives_its_server_and_acks_to_the_next() {
 #[tokio::test(flavor = "multi_thread")]
 async fn a_send_whose_answer_dies_with_the_server_is_stored_once() {
     let dir = scratch();
-    let (server, proxy) = (Server::start(&dir), TcpListener::bind("127.0.0.1:0").unwrap());
+    let server = Server::start(&dir);
+    let proxy = TcpListener::bind("127.0.0.1:0").unwrap();
     let broker = Broker::open(format!("http://{}", proxy.local_addr().unwrap())).await.unwrap();
     let relaying = std::thread::spawn(move || {
         let mut server = server;
         for passes_answer in [false, false, true] {
-            let (mut client, mut upstream) = (proxy.accept().unwrap().0, server.connect());
-            let (mut from, mut to) = (client.try_clone().unwrap(), upstream.try_clone().unwrap());
+            let mut client = proxy.accept().unwrap().0;
+            let mut upstream = server.connect();
+            let mut from = client.try_clone().unwrap();
+            let mut to = upstream.try_clone().unwrap();
             std::thread::spawn(move || std::io::copy(&mut from, &mut to));
             let mut answer = vec![0; 4096];
             let count = upstream.read(&mut answer).unwrap();

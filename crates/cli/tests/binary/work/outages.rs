@@ -71,8 +71,10 @@ fn fill(server: &Server, queue: &str, max_attempts: u32) {
 
 /// Two `work`s and a STOMP subscriber each have a short job and a long one when the outage begins.
 fn ride_out(outage: Outage, database: Option<&str>, cluster: Option<&Cluster>) {
-    let (scratch, port) = (scratch(), free_port().to_string());
-    let (dir, clock) = (scratch.path(), FakeClock::new(scratch.path()));
+    let scratch = scratch();
+    let port = free_port().to_string();
+    let dir = scratch.path();
+    let clock = FakeClock::new(scratch.path());
     let serve = || {
         let mut command = millpond(dir);
         command.args(["serve", "--http", &port]).stderr(Stdio::null());
@@ -101,7 +103,11 @@ fn ride_out(outage: Outage, database: Option<&str>, cluster: Option<&Cluster>) {
     match outage {
         Outage::ServerKilled => signal(&server.child, Signal::KILL),
         Outage::ServerFrozen => signal(&server.child, Signal::STOP),
-        Outage::WorkerFrozen => workers.iter().for_each(|worker| signal(&worker.0, Signal::STOP)),
+        Outage::WorkerFrozen => {
+            for worker in &workers {
+                signal(&worker.0, Signal::STOP);
+            }
+        }
         Outage::ClockStepped => {
             clock.set_ahead_by(60);
         }
@@ -117,7 +123,11 @@ fn ride_out(outage: Outage, database: Option<&str>, cluster: Option<&Cluster>) {
     match outage {
         Outage::ServerKilled => server = serve(),
         Outage::ServerFrozen => signal(&server.child, Signal::CONT),
-        Outage::WorkerFrozen => workers.iter().for_each(|worker| signal(&worker.0, Signal::CONT)),
+        Outage::WorkerFrozen => {
+            for worker in &workers {
+                signal(&worker.0, Signal::CONT);
+            }
+        }
         Outage::ClockStepped => {}
         Outage::DatabaseStopped => cluster.unwrap().control("start"),
         Outage::DatabaseFrozen => cluster.unwrap().control("thaw"),
@@ -311,7 +321,8 @@ fn a_keyed_command_gets_no_time_past_its_timeout_since_the_next_may_start() {
 #[test]
 fn a_keyed_command_ends_with_its_lease_while_its_worker_is_frozen() {
     let dir = scratch();
-    let (server, alive) = (Server::start(&dir), fifo(&dir, "alive"));
+    let server = Server::start(&dir);
+    let alive = fifo(&dir, "alive");
     server.cli(&["send", "q", "", "--key", "k"]).ok();
     let script = "exec > alive; echo started >&2; sleep 20; echo survived";
     let mut worker = WorkProcess::start(&dir, &server.url(), &["--lease", "3s"], script);
@@ -326,7 +337,8 @@ fn a_keyed_command_ends_with_its_lease_while_its_worker_is_frozen() {
 #[test]
 fn a_keyed_command_that_succeeds_while_its_worker_is_frozen_is_done() {
     let dir = scratch();
-    let (server, gate) = (Server::start(&dir), fifo(&dir, "gate"));
+    let server = Server::start(&dir);
+    let gate = fifo(&dir, "gate");
     server.cli(&["send", "q", "", "--key", "k", "--id", "job"]).ok();
     let flags = ["--lease", "3s", "--until-empty"];
     let mut worker = WorkProcess::start(&dir, &server.url(), &flags, "echo started >&2; cat gate");
