@@ -17,8 +17,9 @@ begin
 end $$;
 
 -- The core's `CappedExtension` describes this. `remaining` is null for a renewal that is at a cap.
-create or replace function _call_extend_capped(patience integer, queue text, receipt text, more bigint, from_now bigint,
-    longest bigint, gap bigint, is_renewal boolean, most bigint, out outcome text, out remaining bigint)
+create or replace function _call_extend_capped(lock_timeout_ms integer, queue text, receipt text, more bigint,
+    from_now bigint, longest bigint, gap bigint, is_renewal boolean, most bigint, out outcome text,
+    out remaining bigint)
 language plpgsql as $$
 declare
     q queues := _queue(queue);
@@ -28,7 +29,7 @@ declare
     ceiling bigint;
     wanted bigint;
 begin
-    perform _be_patient(patience);
+    perform _set_lock_timeout(lock_timeout_ms);
     outcome := (_settle(q, array[receipt], false, 'lock', null, null, null, false, true)).outcomes[1];
     if outcome <> 'ok' then
         return;

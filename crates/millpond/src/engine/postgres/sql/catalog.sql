@@ -28,14 +28,14 @@ begin
 end $$;
 
 -- Makes leased messages dead that have failed their schema. A redrive has them checked against the one of that time.
-create or replace function _call_refuse(patience integer, queue text, receipts text[], errors text[]) returns void
-language plpgsql as $$
+create or replace function _call_refuse(lock_timeout_ms integer, queue text, receipts text[], errors text[])
+returns void language plpgsql as $$
 declare
     q queues := _queue(queue);
     now bigint := _begin();
     rows tid[];
 begin
-    perform _be_patient(patience);
+    perform _set_lock_timeout(lock_timeout_ms);
     with refused as (
         update messages m set schema_serial = -abs(m.schema_serial)
         from unnest(receipts, errors) given(receipt, error), lateral (
@@ -73,12 +73,13 @@ begin
     end if;
 end $$;
 
-create or replace function _call_delete_schema(patience integer, wanted text) returns schemas language plpgsql as $$
+create or replace function _call_delete_schema(lock_timeout_ms integer, wanted text)
+returns schemas language plpgsql as $$
 declare
     latest schemas;
     queue text;
 begin
-    perform _be_patient(patience), _lock('schemas', 0);
+    perform _set_lock_timeout(lock_timeout_ms), _lock('schemas', 0);
     latest := _schema(wanted);
     select name into queue from queues where regexp_replace(schema, '@\+?[0-9]{1,10}$', '') = wanted limit 1;
     if found then
@@ -92,10 +93,10 @@ end $$;
 -- Writes a schedule that was read at `old_revision`, or was missing if that is null. Raises if it has
 -- changed since, which undoes the message of a run that another broker was first to make. `seen_now` is
 -- the time by which its next run was worked out, if that is known.
-create or replace function _call_save_schedule(patience integer, wanted text, old_revision bigint,
+create or replace function _call_save_schedule(lock_timeout_ms integer, wanted text, old_revision bigint,
     new_due_at bigint, new_plan text, new_progress text, seen_now bigint) returns void language plpgsql as $$
 begin
-    perform _be_patient(patience);
+    perform _set_lock_timeout(lock_timeout_ms);
     if old_revision is null then
         if not exists (select from schedules where name = wanted) then
             perform _check_cap('schedules', count(*), (_policy()).max_schedules) from schedules where name > '';

@@ -185,14 +185,14 @@ create or replace function _is_read_committed() returns boolean language sql sta
     return current_setting('transaction_isolation') in ('read committed', 'read uncommitted');
 
 -- A broker waits this long for a lock. Null leaves an application's own setting alone.
-create or replace function _be_patient(patience integer) returns void language plpgsql as $$
+create or replace function _set_lock_timeout(lock_timeout_ms integer) returns void language plpgsql as $$
 begin
-    if patience is not null then
+    if lock_timeout_ms is not null then
         -- A broker cannot know for certain which default a pooler's next session has.
         if not _is_read_committed() then
             perform _fail(400, 'a broker needs a READ COMMITTED transaction', 'isolation');
         end if;
-        perform set_config('lock_timeout', patience::text, true);
+        perform set_config('lock_timeout', lock_timeout_ms::text, true);
     end if;
 end $$;
 

@@ -70,13 +70,13 @@ create or replace function _format_length(millis bigint) returns text language s
         nullif(millis % 1000, 0) || 'ms'), ''), '0s');
 
 -- Null leaves a setting as it is. -1 lifts `max_attempts`, and an empty queue is the default one. Returns the topic.
-create or replace function _call_configure_group(patience integer, topic text, wanted text, new_max_attempts bigint,
-    new_min bigint, new_max bigint, new_queue text) returns text language plpgsql as $$
+create or replace function _call_configure_group(lock_timeout_ms integer, topic text, wanted text,
+    new_max_attempts bigint, new_min bigint, new_max bigint, new_queue text) returns text language plpgsql as $$
 declare
     t topics;
     g groups;
 begin
-    perform _be_patient(patience);
+    perform _set_lock_timeout(lock_timeout_ms);
     if new_queue <> '' then
         perform _allow(new_queue);
     end if;
@@ -95,23 +95,23 @@ begin
 end $$;
 
 -- For an import: raises the group's total of skipped messages to `total`.
-create or replace function _call_restore_skipped(patience integer, topic text, wanted text, total bigint) returns void
-language plpgsql as $$
+create or replace function _call_restore_skipped(lock_timeout_ms integer, topic text, wanted text, total bigint)
+returns void language plpgsql as $$
 begin
-    perform _be_patient(patience);
+    perform _set_lock_timeout(lock_timeout_ms);
     update groups set skipped = greatest(skipped, total) where topic_id = _id_of(topic) and name = wanted;
 end $$;
 
 -- Returns the topic.
-create or replace function _call_seek(patience integer, topic text, wanted text, kind text, value bigint) returns text
-language plpgsql as $$
+create or replace function _call_seek(lock_timeout_ms integer, topic text, wanted text, kind text, value bigint)
+returns text language plpgsql as $$
 declare
     t topics;
     g groups;
     cursor bigint;
     missed bigint;
 begin
-    perform _be_patient(patience);
+    perform _set_lock_timeout(lock_timeout_ms);
     perform from topics where name = topic for key share;
     t := _sequenced(topic, kind <> 'offset' or value = 0);
     cursor := _resolve(t, _start(t), kind, value);
@@ -126,23 +126,24 @@ begin
     return _describe_topic(t);
 end $$;
 
-create or replace function _call_start_group(patience integer, topic text, wanted text, kind text, value bigint)
+create or replace function _call_start_group(lock_timeout_ms integer, topic text, wanted text, kind text, value bigint)
 returns void language plpgsql as $$
 declare
     t topics;
 begin
-    perform _be_patient(patience);
+    perform _set_lock_timeout(lock_timeout_ms);
     perform from topics where name = topic for key share;
     t := _sequenced(topic, kind <> 'offset' or value = 0);
     perform _add_group(t, wanted, _resolve(t, _start(t), kind, value));
 end $$;
 
 -- Returns the topic as it was.
-create or replace function _call_delete_group(patience integer, topic text, wanted text) returns text language plpgsql as $$
+create or replace function _call_delete_group(lock_timeout_ms integer, topic text, wanted text)
+returns text language plpgsql as $$
 declare
     t topics := _sequenced(topic);
     described text := _describe_topic(t);
 begin
-    perform _be_patient(patience), _forget_group(t, wanted);
+    perform _set_lock_timeout(lock_timeout_ms), _forget_group(t, wanted);
     return described;
 end $$;

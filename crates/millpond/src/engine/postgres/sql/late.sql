@@ -6,11 +6,11 @@ create or replace function _is_silence(beat_at bigint, now bigint) returns boole
 
 -- `ends_outage` is true when a server starts, and false when any other broker does: no workers have waited for
 -- that one. Later it is null, and a silence decides.
-create or replace function _call_beat(patience integer, ends_outage boolean) returns void language plpgsql as $$
+create or replace function _call_beat(lock_timeout_ms integer, ends_outage boolean) returns void language plpgsql as $$
 declare
     now bigint := _now();
 begin
-    perform _be_patient(patience);
+    perform _set_lock_timeout(lock_timeout_ms);
     insert into pulse as old values (true, now, case when ends_outage is false then 0 else now end)
     on conflict (is_the_only_row) do update set at = now,
         resumed_at = case when coalesce(ends_outage, _is_silence(old.at, now)) then now else old.resumed_at end;

@@ -155,7 +155,7 @@ begin
 end $$;
 
 -- Leases the messages whose lease or wait is over, and then new ones. It gives no row if the group is gone.
-create or replace function _call_poll(patience integer, topic text, wanted text, creates boolean, most bigint,
+create or replace function _call_poll(lock_timeout_ms integer, topic text, wanted text, creates boolean, most bigint,
     length bigint, tells_of_skipped_alone boolean default true) returns setof _event language plpgsql as $$
 declare
     t topics;
@@ -175,7 +175,7 @@ declare
     reported bigint := 0;
     new_token bigint := _random();
 begin
-    perform _be_patient(patience), _mark_clock();
+    perform _set_lock_timeout(lock_timeout_ms), _mark_clock();
     t := _sequence(_topic(topic, creates));
     -- So that the topic is not deleted from under a new group.
     perform from topics where name = topic and creates
@@ -262,8 +262,8 @@ end $$;
 
 -- `action` is ack, release, extend, or else a nack. A late receipt also counts after its lease has lapsed, until the next
 -- attempt begins. If a dead letter is refused, the error follows the outcomes, since raising it would undo the nack.
-create or replace function _call_settle_events(patience integer, topic text, wanted text, receipts text[], action text,
-    length bigint, error text default null, is_dead boolean default null, is_late boolean default false)
+create or replace function _call_settle_events(lock_timeout_ms integer, topic text, wanted text, receipts text[],
+    action text, length bigint, error text default null, is_dead boolean default null, is_late boolean default false)
 returns text[] language plpgsql as $$
 declare
     g groups;
@@ -278,7 +278,7 @@ declare
     delay bigint := nullif(length, 0);
     wait bigint;
 begin
-    perform _be_patient(patience), _check_receipts(receipts, 48), _mark_clock();
+    perform _set_lock_timeout(lock_timeout_ms), _check_receipts(receipts, 48), _mark_clock();
     select * into g from groups where topic_id = _id_of(topic) and name = wanted for update;
     if not found then
         return array_fill('gone'::text, array[cardinality(receipts)]);

@@ -50,13 +50,13 @@ end $$;
 
 -- Changes the columns that `patch` names, and no others. Returns null if the queue is no longer at the
 -- revision that `_call_settings` gave.
-create or replace function _call_configure(patience integer, queue text, old_revision bigint, patch text)
+create or replace function _call_configure(lock_timeout_ms integer, queue text, old_revision bigint, patch text)
 returns text language plpgsql as $$
 declare
     old queues;
     new queues;
 begin
-    perform _be_patient(patience);
+    perform _set_lock_timeout(lock_timeout_ms);
     perform _lock('create', _id_of(queue));
     old := _queue(queue);
     if old.revision <> old_revision then
@@ -123,24 +123,24 @@ begin
     end loop;
 end $$;
 
-create or replace function _call_purge(patience integer, queue text, only_state text) returns bigint
+create or replace function _call_purge(lock_timeout_ms integer, queue text, only_state text) returns bigint
 language plpgsql as $$
 declare
     q queues := _existing(queue);
     removed record;
 begin
-    perform _be_patient(patience), _tidy(q);
+    perform _set_lock_timeout(lock_timeout_ms), _tidy(q);
     removed := _purge(q, only_state);
     perform _note_keys(q, _begin(), removed.keys);
     return removed.purged;
 end $$;
 
-create or replace function _call_delete_queue(patience integer, queue text) returns text language plpgsql as $$
+create or replace function _call_delete_queue(lock_timeout_ms integer, queue text) returns text language plpgsql as $$
 declare
     q queues := _existing(queue);
     described text := _describe(q);
 begin
-    perform _be_patient(patience), _lock('create', q.id), _take_gate(q);
+    perform _set_lock_timeout(lock_timeout_ms), _lock('create', q.id), _take_gate(q);
     -- First, since a message that commits during the purge stays, and needs its note.
     delete from turns where queue_id = q.id;
     perform _purge(q, null);
@@ -172,20 +172,22 @@ begin
     return cardinality(rows);
 end $$;
 
-create or replace function _call_cancel(patience integer, queue text, ids text[]) returns bigint language plpgsql as $$
+create or replace function _call_cancel(lock_timeout_ms integer, queue text, ids text[])
+returns bigint language plpgsql as $$
 declare
     q queues := _existing(queue);
 begin
-    perform _be_patient(patience), _tidy(q);
+    perform _set_lock_timeout(lock_timeout_ms), _tidy(q);
     return _cancel(q, ids);
 end $$;
 
-create or replace function _call_purge_dead(patience integer, queue text, id text) returns boolean language plpgsql as $$
+create or replace function _call_purge_dead(lock_timeout_ms integer, queue text, id text)
+returns boolean language plpgsql as $$
 declare
     q queues := _existing(queue);
     rows tid[];
 begin
-    perform _be_patient(patience), _tidy(q);
+    perform _set_lock_timeout(lock_timeout_ms), _tidy(q);
     rows := _by_ids(q, array[id], 'dead', 'dead');
     delete from messages where ctid = any(rows);
     return found;
@@ -193,14 +195,14 @@ end $$;
 
 -- Redrives the messages with `ids`, or else a step of those whose error has `part` in it. It goes on
 -- from `cursor`, which is the last time and ticket and then the ticket at which it began.
-create or replace function _call_redrive(patience integer, queue text, ids text[], part text, is_exact boolean,
+create or replace function _call_redrive(lock_timeout_ms integer, queue text, ids text[], part text, is_exact boolean,
     inout cursor bigint[], out redriven bigint) language plpgsql as $$
 declare
     q queues := _existing(queue);
     now bigint := _begin();
     rows tid[];
 begin
-    perform _be_patient(patience), _tidy(q);
+    perform _set_lock_timeout(lock_timeout_ms), _tidy(q);
     if ids is not null then
         rows := _by_ids(q, ids, 'dead', 'dead');
     else

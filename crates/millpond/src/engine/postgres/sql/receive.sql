@@ -192,19 +192,19 @@ begin
         m.has_lapsed, abs(m.schema_serial), longest, has_concurrency;
 end $$;
 
-create or replace function _call_deliver(patience integer, queue text, creates boolean, wanted bigint,
+create or replace function _call_deliver(lock_timeout_ms integer, queue text, creates boolean, wanted bigint,
     length bigint, if_endless bigint, firsts integer[], workers text[]) returns setof _message language plpgsql as $$
 begin
-    perform _be_patient(patience);
+    perform _set_lock_timeout(lock_timeout_ms);
     return query select * from _receive(queue, creates, wanted, length, firsts, workers, true, if_endless);
 end $$;
 
 -- An application's receive. Applications are compiled against this signature, so it has to keep working.
-create or replace function _call_receive(patience integer, queue text, creates boolean, wanted bigint,
+create or replace function _call_receive(lock_timeout_ms integer, queue text, creates boolean, wanted bigint,
     length bigint, firsts integer[], workers text[]) returns setof _message language plpgsql security definer as $$
 begin
     -- Only a broker of version 1 gives a patience here, and nothing else tells it that it is not served.
-    if patience is not null then
+    if lock_timeout_ms is not null then
         perform _fail(428, 'the schema millpond has been migrated past this release; upgrade millpond');
     end if;
     return query select * from _receive(queue, creates, wanted, length, firsts, workers, false);

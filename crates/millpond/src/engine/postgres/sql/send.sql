@@ -142,14 +142,14 @@ begin
 end $$;
 
 -- Settles, and then sends a run of messages to each of `targets`, which are in order. A broker gives
--- its `patience`, and the schema that it has checked each run against. An application gives neither,
+-- its `lock_timeout_ms`, and the schema that it has checked each run against. An application gives neither,
 -- and is spared the checks that would make it wait for others.
 -- Applications are compiled against this signature, so it has to keep working.
-create or replace function _call_commit(patience integer, targets text[], run_ends integer[], run_schemas bigint[],
-    bodies bytea[], are_text boolean[], ids text[], keys text[], content_types text[], all_headers text[],
-    priorities integer[], delays bigint[], dues bigint[], ttls bigint[], all_max_attempts bigint[], leases bigint[],
-    sources text[], receipts text[], actions text[], lengths bigint[], errors text[], are_dead boolean[],
-    is_late boolean default false, holds_kept_ids boolean default false)
+create or replace function _call_commit(lock_timeout_ms integer, targets text[], run_ends integer[],
+    run_schemas bigint[], bodies bytea[], are_text boolean[], ids text[], keys text[], content_types text[],
+    all_headers text[], priorities integer[], delays bigint[], dues bigint[], ttls bigint[], all_max_attempts bigint[],
+    leases bigint[], sources text[], receipts text[], actions text[], lengths bigint[], errors text[],
+    are_dead boolean[], is_late boolean default false, holds_kept_ids boolean default false)
 returns table (id text, state text, duplicate boolean) language plpgsql security definer as $$
 declare
     q queues;
@@ -159,7 +159,7 @@ declare
     last integer;
     gain bigint;
 begin
-    perform _be_patient(patience);
+    perform _set_lock_timeout(lock_timeout_ms);
     now := _begin();
     if sources is not null then
         for settled in
@@ -176,7 +176,7 @@ begin
         last := run_ends[run];
         perform _allow(targets[run], (select max(octet_length(body)) from unnest(bodies[first:last]) body));
         q := _queue(targets[run], true);
-        if patience is not null then
+        if lock_timeout_ms is not null then
             if q.schema is not null and (_schema(q.schema)).serial <> run_schemas[run] then
                 perform _fail(412, 'the bodies have to be checked against another schema');
             end if;
@@ -190,12 +190,12 @@ begin
             select * from _store(q, now, bodies[first:last], are_text[first:last], ids[first:last],
                 keys[first:last], content_types[first:last], all_headers[first:last], priorities[first:last],
                 delays[first:last], dues[first:last], ttls[first:last], all_max_attempts[first:last],
-                leases[first:last], patience is not null, holds_kept_ids)
+                leases[first:last], lock_timeout_ms is not null, holds_kept_ids)
         loop
             gain := gain + (not duplicate)::integer;
             return next;
         end loop;
-        if patience is not null and q.max_messages is not null then
+        if lock_timeout_ms is not null and q.max_messages is not null then
             gain := gain - (select count(*) from unnest(sources, actions) given(source, action)
                 where source = q.name and action = 'ack');
             if gain > 0 then

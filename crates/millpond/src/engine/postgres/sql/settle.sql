@@ -58,7 +58,7 @@ end $$;
 -- `length` is the delay of a nack or a release, or the new lease. A `drop` is a nack that no worker gave.
 create or replace function _settle(q queues, claims text[], are_ids boolean, action text, length bigint, error text,
     is_dead boolean, is_late boolean default false, is_broker boolean default false, out outcomes text[],
-    out stirs boolean) language plpgsql as $$
+    out wakes boolean) language plpgsql as $$
 declare
     now bigint := _begin();
     rows tid[];
@@ -67,7 +67,7 @@ declare
     resumption record;
     claimed_rows tid[];
 begin
-    stirs := action in ('nack', 'drop', 'release') or q.concurrency is not null;
+    wakes := action in ('nack', 'drop', 'release') or q.concurrency is not null;
     if not are_ids then
         perform _check_receipts(claims, 60);
     end if;
@@ -80,8 +80,8 @@ begin
         array_agg(row order by judged.n) filter (where outcome = 'ok' and times = 1),
         array_agg(row order by judged.n) filter (where is_over and times = 1),
         array_agg(row order by judged.n) filter (where outcome = 'ok' and times = 1 and state <> 'leased'),
-        array_agg(case when is_ours then row end order by judged.n), stirs or bool_or(key is not null)
-    into outcomes, rows, lapsed, resuming, claimed_rows, stirs
+        array_agg(case when is_ours then row end order by judged.n), wakes or bool_or(key is not null)
+    into outcomes, rows, lapsed, resuming, claimed_rows, wakes
     from (
         select *, is_ours and not can_settle is_over, case
             when row is null or state > 'dead' or (can_settle and times > 1 and action = 'ack') then 'gone'
@@ -110,7 +110,7 @@ begin
             ) claimed
         ) counted
     ) judged;
-    stirs := coalesce(stirs, false) or lapsed is not null;
+    wakes := coalesce(wakes, false) or lapsed is not null;
 
     -- A lease that is found to be over is ended, so that a clock that steps back cannot revive it.
     if lapsed is not null then
@@ -173,9 +173,9 @@ begin
     end if;
 end $$;
 
-create or replace function _call_settle(patience integer, queue text, claims text[], are_ids boolean, action text,
-    length bigint, error text, is_dead boolean, is_late boolean default false, out outcomes text[],
-    out stirs boolean, out ages bigint[]) language plpgsql as $$
+create or replace function _call_settle(lock_timeout_ms integer, queue text, claims text[], are_ids boolean,
+    action text, length bigint, error text, is_dead boolean, is_late boolean default false, out outcomes text[],
+    out wakes boolean, out ages bigint[]) language plpgsql as $$
 declare
     q queues := _queue(queue);
     now bigint;
@@ -183,7 +183,7 @@ declare
     plain record;
     place integer;
 begin
-    perform _be_patient(patience);
+    perform _set_lock_timeout(lock_timeout_ms);
     if q.revision = -1 then
         perform _allow_queue(queue);
     end if;
@@ -192,7 +192,7 @@ begin
         acked := plain.acked;
         if cardinality(acked) = cardinality(claims) then
             outcomes := array_fill('ok'::text, array[cardinality(claims)]);
-            stirs := q.concurrency is not null;
+            wakes := q.concurrency is not null;
             ages := plain.ages;
             return;
         end if;
@@ -205,7 +205,7 @@ begin
         now := _begin();
         perform _catch_up(q, _floors(q.id, now), now, true, false);
     end if;
-    select * into outcomes, stirs from _settle(q, claims, are_ids, action, length, error, is_dead, is_late, true);
+    select * into outcomes, wakes from _settle(q, claims, are_ids, action, length, error, is_dead, is_late, true);
     for i in 1..coalesce(cardinality(acked), 0) loop
         place := array_position(claims, acked[i]);
         outcomes[place] := 'ok';

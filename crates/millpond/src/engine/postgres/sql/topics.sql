@@ -224,13 +224,14 @@ begin
 end $$;
 
 -- Returns the first offset.
-create or replace function _call_publish(patience integer, topic text, bodies bytea[], content_types text[],
+create or replace function _call_publish(lock_timeout_ms integer, topic text, bodies bytea[], content_types text[],
     all_headers text[]) returns bigint language plpgsql as $$
 declare
     t topics;
     before bigint;
 begin
-    perform _be_patient(patience), _allow(topic, (select max(octet_length(body)) from unnest(bodies) body));
+    perform _set_lock_timeout(lock_timeout_ms),
+        _allow(topic, (select max(octet_length(body)) from unnest(bodies) body));
     t := _topic(topic, true);
     -- What SQL has committed goes first.
     loop
@@ -252,24 +253,24 @@ begin
 end $$;
 
 -- Null leaves a setting as it is, and -1 lifts a limit.
-create or replace function _call_configure_topic(patience integer, topic text, new_for bigint, new_bytes bigint,
+create or replace function _call_configure_topic(lock_timeout_ms integer, topic text, new_for bigint, new_bytes bigint,
     new_drop_unread boolean default null) returns text language plpgsql as $$
 declare
     t topics;
 begin
-    perform _be_patient(patience), _sequenced(topic, true);
+    perform _set_lock_timeout(lock_timeout_ms), _sequenced(topic, true);
     update topics set retain_for = _limit(new_for, retain_for), retain_bytes = _limit(new_bytes, retain_bytes),
         drop_unread = coalesce(new_drop_unread, drop_unread)
     where name = topic returning * into t;
     return _describe_topic(t);
 end $$;
 
-create or replace function _call_delete_topic(patience integer, topic text) returns text language plpgsql as $$
+create or replace function _call_delete_topic(lock_timeout_ms integer, topic text) returns text language plpgsql as $$
 declare
     t topics;
     described text;
 begin
-    perform _be_patient(patience);
+    perform _set_lock_timeout(lock_timeout_ms);
     perform from topics where name = topic for update;
     t := _sequenced(topic);
     described := _describe_topic(t);

@@ -52,8 +52,8 @@ language sql stable as $$
 $$;
 
 -- Stores those whose ids the queue does not know, behind what it has, and counts them.
-create or replace function _call_restore(patience integer, queue text, standings text, bodies bytea[], are_text boolean[],
-    ids text[], keys text[], content_types text[], all_headers text[], priorities integer[],
+create or replace function _call_restore(lock_timeout_ms integer, queue text, statuses text, bodies bytea[],
+    are_text boolean[], ids text[], keys text[], content_types text[], all_headers text[], priorities integer[],
     all_max_attempts bigint[], leases bigint[]) returns bigint language plpgsql as $$
 declare
     q queues := _existing(queue);
@@ -61,13 +61,13 @@ declare
     added bigint;
     held_keys text[];
 begin
-    perform _be_patient(patience);
+    perform _set_lock_timeout(lock_timeout_ms);
     with given as materialized (
         select nextval('tickets') ticket, row_to_store.*
         from rows from (
             unnest(bodies), unnest(are_text), unnest(ids), unnest(keys), unnest(content_types), unnest(all_headers),
             unnest(priorities), unnest(all_max_attempts), unnest(leases),
-            json_to_recordset(standings::json) as (state state, remembered_as state, place bigint, attempts integer,
+            json_to_recordset(statuses::json) as (state state, remembered_as state, place bigint, attempts integer,
                 created_at bigint, at bigint, expires_at bigint, last_error text, leased_at bigint,
                 lease_length bigint, worker text, extensions integer, has_lapsed boolean)
         ) row_to_store(body, is_text, id, key, content_type, headers, priority, max_attempts, lease)
@@ -91,12 +91,12 @@ begin
     return added;
 end $$;
 
-create or replace function _call_restore_events(patience integer, topic text, first bigint, times bigint[], bodies bytea[],
-    content_types text[], all_headers text[]) returns void language plpgsql as $$
+create or replace function _call_restore_events(lock_timeout_ms integer, topic text, first bigint, times bigint[],
+    bodies bytea[], content_types text[], all_headers text[]) returns void language plpgsql as $$
 declare
     t topics;
 begin
-    perform _be_patient(patience), _sequenced(topic);
+    perform _set_lock_timeout(lock_timeout_ms), _sequenced(topic);
     select * into t from topics where name = topic for no key update;
     if first < t.end_offset then
         perform _fail(400, format('topic %s was published to during the import', _quote(topic)));

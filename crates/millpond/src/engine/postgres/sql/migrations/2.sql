@@ -37,6 +37,22 @@ alter table answers add column fingerprint text,
     -- The `ends_at` that the answer had before its retention was rewound.
     add column first_end bigint;
 
+-- Version 1's `_call_` functions name their lock timeout `patience`, and `create or replace` cannot rename an argument.
+-- So they are superseded as in `seal.sql`: running statements finish in them, and `clear.sql` drops them. The mark has
+-- to be set here, or `seal.sql` would take a renamed function for one that has just been written.
+do $$
+declare
+    earlier record;
+begin
+    for earlier in
+        select oid::regprocedure::text signature, '_superseded_' || oid as new_name from pg_proc
+        where pronamespace = 'millpond'::regnamespace and proname like '\_call\_%' and proargnames[1] = 'patience'
+    loop
+        execute format('comment on function %s is %L', earlier.signature, 'superseded');
+        execute format('alter function %s rename to %I', earlier.signature, earlier.new_name);
+    end loop;
+end $$;
+
 -- `_call_vitals` returns more columns than in version 1, and `create or replace` cannot change a result.
 drop function if exists _call_vitals;
 
