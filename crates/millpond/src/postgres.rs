@@ -96,8 +96,9 @@ pub async fn receive(
             "a receive on your own connection cannot `wait`; use a Broker for that",
         ));
     }
-    let (wanted, lease, workers) =
-        (request.max as i64, overriding(request.lease), vec![request.worker]);
+    let wanted = request.max as i64;
+    let lease = overriding(request.lease);
+    let workers = vec![request.worker];
     let parameters: &statement::Parameters =
         &[&None::<i32>, &queue, &true, &wanted, &lease, &vec![1], &workers];
     // It names the newest column, so that on an older schema it fails before it leases anything.
@@ -121,7 +122,8 @@ pub async fn nack(client: &impl Connection, queue: &str, receipt: &str, nack: Na
 /// does them. It does not end the transaction.
 pub async fn commit(client: &impl Connection, commit: Commit) -> Result<Vec<Sent>> {
     check::commit(&commit)?;
-    let (commits, no_schemas) = ([commit], Vec::new());
+    let commits = [commit];
+    let no_schemas = Vec::new();
     let columns = CommitColumns::new(&commits)?;
     let parameters = send::parameters(&None, &no_schemas, &columns);
     let rows = statement::run(client.client(sealed::Private), send::COMMIT, &parameters).await;

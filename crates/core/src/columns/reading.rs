@@ -79,7 +79,9 @@ pub fn event(
     body: Vec<u8>,
     receipt: String,
 ) -> Result<Event> {
-    let (offset, created_at, headers) = (offset as u64, time(created_at), headers(all_headers)?);
+    let offset = offset as u64;
+    let created_at = time(created_at);
+    let headers = headers(all_headers)?;
     Ok(Event { offset, body, content_type, headers, created_at, receipt, attempt: 0 })
 }
 
@@ -102,7 +104,8 @@ pub fn facts(json: &str, asked_at: Option<Timestamp>) -> Result<Facts> {
         key_rate_opens_at: i64,
     }
     let row: Row = stored(json)?;
-    let (now, settings) = (time(row.now), row.queue.settings()?);
+    let now = time(row.now);
+    let settings = row.queue.settings()?;
     let used_up = |rate: Limit<Rate>, opens_at| Facts::used_up(rate, time(opens_at), now);
     Ok(Facts {
         now,

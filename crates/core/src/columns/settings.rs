@@ -50,7 +50,8 @@ impl QueueRow {
 
     pub fn change(&mut self, change: &SettingsChange) -> Result<()> {
         let new = change.applied_to(&self.settings()?)?;
-        let (rate, key_rate) = (new.rate.finite(), new.key_rate.finite());
+        let rate = new.rate.finite();
+        let key_rate = new.key_rate.finite();
         self.settings = SettingsRow {
             lease: new.lease.finite().map(millis),
             timeout: new.timeout.finite().map(millis),
@@ -76,7 +77,8 @@ impl QueueRow {
     /// The columns that differ from those of `old`, as JSON. Writing only those keeps the columns that
     /// this release does not know.
     pub fn patch_over(&self, old: &Self) -> String {
-        let (mut patch, old) = (serde_json::json!(self), serde_json::json!(old));
+        let mut patch = serde_json::json!(self);
+        let old = serde_json::json!(old);
         let columns = patch.as_object_mut().expect("a row is an object");
         columns.retain(|name, value| old[name] != *value);
         patch.to_string()

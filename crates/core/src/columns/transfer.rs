@@ -76,14 +76,17 @@ pub fn message_line(
     body: Vec<u8>,
     schemas: &HashMap<i64, Validator>,
 ) -> Result<MessageLine> {
-    let (mut row, sent): (StatusRow, SentRow) = (stored(json)?, stored(json)?);
+    let mut row: StatusRow = stored(json)?;
+    let sent: SentRow = stored(json)?;
     // An import checks nothing, so a message that would fail its check on delivery leaves as dead.
     let waits = matches!(&*row.state, "ready" | "held" | "scheduled");
     if let Some(schema) =
         sent.schema_serial.filter(|_| waits).and_then(|serial| schemas.get(&serial))
         && let Err(mismatch) = schema.check_body(&body)
     {
-        (row.state, row.place, row.at) = ("dead".into(), None, Some(sent.exported_at));
+        row.state = "dead".into();
+        row.place = None;
+        row.at = Some(sent.exported_at);
         row.last_error = Some(crate::cause::shorten(mismatch.to_string()));
     }
     let own = |bound: i64| Some(bound).filter(|bound| *bound >= 0);

@@ -117,7 +117,8 @@ pub struct CommitColumns<'a> {
 
 impl<'a> CommitColumns<'a> {
     pub fn new(commits: &'a [Commit]) -> Result<Self> {
-        let (mut runs, mut given) = (BTreeMap::<&str, Vec<usize>>::new(), Vec::new());
+        let mut runs = BTreeMap::<&str, Vec<usize>>::new();
+        let mut given = Vec::new();
         for (queue, run) in commits.iter().flat_map(|commit| &commit.sends) {
             runs.entry(queue).or_default().extend(given.len()..given.len() + run.len());
             given.extend(run);

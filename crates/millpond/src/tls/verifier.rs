@@ -196,7 +196,8 @@ fn has_common_name(certificate: &CertificateDer, host: &ServerName) -> bool {
     let Some(common) = attributes.find(|attribute| attribute.oid == COMMON_NAME) else {
         return false;
     };
-    let (common, host) = (common.value.value(), host.to_str());
+    let common = common.value.value();
+    let host = host.to_str();
     let is_match = match common.strip_prefix(b"*.") {
         Some(domain) => host
             .split_once('.')

@@ -10,7 +10,8 @@ use crate::harness::{JSON, Server, scratch};
 
 #[tokio::test]
 async fn a_server_refuses_while_the_database_is_away_and_recovers_by_itself() {
-    let (cluster, dir) = (Cluster::start(&[]), scratch());
+    let cluster = Cluster::start(&[]);
+    let dir = scratch();
     let url = cluster.url_of("app:hunter2", "app");
     let mut command = millpond(dir.path());
     let command = command.args(["serve", "--http", "0"]).env("MILLPOND_POSTGRES", &url);
@@ -110,7 +111,8 @@ async fn each_sslmode_checks_what_it_should() {
         );
         std::fs::write(dir.join("data/pg_hba.conf"), rules).unwrap();
         cluster.admin(&["alter system set ssl = on", "alter system set ssl_ca_file = 'ca.crt'"]);
-        ["stop", "start"].into_iter().for_each(|action| cluster.control(action));
+        cluster.control("stop");
+        cluster.control("start");
     };
     admit("trust").await;
     let cases = [
@@ -138,7 +140,8 @@ async fn brokers_work_through_pgbouncer_in_transaction_mode() {
     let cluster = Cluster::start(&[]);
     let pooler = cluster.start_pooler();
     let (one, two) = tokio::join!(Broker::open(pooler.url()), Broker::open(pooler.url()));
-    let (one, two) = (one.unwrap(), two.unwrap());
+    let one = one.unwrap();
+    let two = two.unwrap();
     one.configure(Q, SettingsChange::new().concurrency(2)).await.unwrap();
     let mut workers = tokio::task::JoinSet::new();
     for _ in 0..20 {
@@ -159,10 +162,12 @@ async fn brokers_work_through_pgbouncer_in_transaction_mode() {
 #[tokio::test(flavor = "multi_thread", worker_threads = 2)]
 async fn check_names_each_danger_and_an_unreplicated_commit_is_not_confirmed() {
     let primary = Cluster::start(&[]);
-    let (url, broker) = (primary.url(), Broker::open(primary.url()).await.unwrap());
+    let url = primary.url();
+    let broker = Broker::open(primary.url()).await.unwrap();
     assert!(!cli(&["check", &url]).ok().contains("DANGER"));
 
-    let (standby, holder) = (primary.start_standby(), connect(&url).await);
+    let standby = primary.start_standby();
+    let holder = connect(&url).await;
     sql(&holder, "set application_name = report; begin isolation level repeatable read; select 1")
         .await;
     primary.admin(&[

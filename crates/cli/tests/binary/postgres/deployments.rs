@@ -61,7 +61,8 @@ async fn a_broker_goes_on_when_the_default_isolation_is_raised_under_it() {
 #[tokio::test]
 async fn receives_still_raise_their_floors_after_a_reindex() {
     let database = migrated().await;
-    let (client, old_snapshot) = (connect(&database.url).await, connect(&database.url).await);
+    let client = connect(&database.url).await;
+    let old_snapshot = connect(&database.url).await;
     let work = async |rounds| {
         for _ in 0..rounds {
             sql(&client, "select count(*) from millpond.send_batch('jobs', array_fill('job'::text, '{500}'))").await;
@@ -88,7 +89,8 @@ async fn receives_still_raise_their_floors_after_a_reindex() {
 
 #[tokio::test]
 async fn a_dump_of_the_schema_works_with_no_migration_and_no_broker() {
-    let (source, database) = (migrated().await, Database::new());
+    let source = migrated().await;
+    let database = Database::new();
     apply(&database.url, &dump_schema(&source.url)).unwrap();
     let client = connect(&database.url).await;
     // An application's tests roll back, or truncate all tables.
@@ -120,8 +122,8 @@ async fn a_dump_of_the_schema_works_with_no_migration_and_no_broker() {
 
 /// Leaves floors and a backlog in `source`, and copies its rows into `target` by logical replication.
 async fn fill_and_move(source: &Cluster, target: &Cluster) {
-    let (broker, client) =
-        (Broker::open(source.url()).await.unwrap(), connect(&source.url()).await);
+    let broker = Broker::open(source.url()).await.unwrap();
+    let client = connect(&source.url()).await;
     sql(&client, "select millpond.publish('news', 'old') from generate_series(1, 2000)").await;
     assert_eq!(broker.topic("news").await.unwrap().end_offset, 2000);
     broker.send_batch(Q, ["taken", "old"]).await.unwrap();
@@ -146,7 +148,8 @@ fn cluster_for_a_move() -> Cluster {
 
 #[tokio::test]
 async fn after_a_move_by_logical_replication_nothing_overtakes_or_vanishes() {
-    let (source, target) = (cluster_for_a_move(), cluster_for_a_move());
+    let source = cluster_for_a_move();
+    let target = cluster_for_a_move();
     millpond::postgres::migrate(&source.url()).await.unwrap();
     apply(&target.url(), &dump_schema(&source.url())).unwrap();
     fill_and_move(&source, &target).await;
@@ -163,7 +166,8 @@ async fn after_a_move_by_logical_replication_nothing_overtakes_or_vanishes() {
 
 #[tokio::test]
 async fn a_move_into_a_database_that_was_used_earlier_strands_nothing() {
-    let (source, target) = (cluster_for_a_move(), cluster_for_a_move());
+    let source = cluster_for_a_move();
+    let target = cluster_for_a_move();
     millpond::postgres::migrate(&source.url()).await.unwrap();
     apply(&target.url(), &dump_schema(&source.url())).unwrap();
     psql(&target.url(), &["begin; select millpond.send('trial', ''); rollback"]).unwrap();
@@ -182,7 +186,8 @@ async fn a_move_into_a_database_that_was_used_earlier_strands_nothing() {
 
 #[test]
 fn a_server_waits_for_a_late_database_but_not_for_a_wrong_one() {
-    let (cluster, port) = (Cluster::start(&[]), free_port());
+    let cluster = Cluster::start(&[]);
+    let port = free_port();
     for (role, database, fault) in [("nobody", "app", "role"), ("app", "missing", "database")] {
         cli(&["serve", "--http", "0", "--postgres", &cluster.url_of(role, database)])
             .fails(1, fault);

@@ -74,7 +74,8 @@ impl Load {
                 .await;
             tokio::time::sleep(Duration::from_millis(5)).await;
             for Delivery { message, receipt, .. } in jobs {
-                let (id, receipt) = (message.id.clone(), &receipt);
+                let id = message.id.clone();
+                let receipt = &receipt;
                 self.history().deliveries.push((message, SystemTime::now().into()));
                 let outcome = self
                     .on_any(index + 1, |server| async move { server.ack(Q, [receipt]).await })
@@ -101,16 +102,21 @@ async fn survive(url: &str, disaster: impl AsyncFnOnce(&mut Vec<Server>, &Load))
         load.servers
             .push(Options::new().retry_for(Duration::ZERO).open(server.url()).await.unwrap());
     }
-    let (last, limits) =
-        (load.servers[2].clone(), SettingsChange::new().concurrency(CONCURRENCY as u64));
+    let last = load.servers[2].clone();
+    let limits = SettingsChange::new().concurrency(CONCURRENCY as u64);
     let limits = limits.rate(Rate::new(RATE.0 as u64, RATE.1)).lease(Duration::from_secs(2));
     last.configure(Q, limits.backoff(Duration::ZERO, Duration::ZERO)).await.unwrap();
     let ticks = NewSchedule::new(Timing::cron("* * * * * *"), "ticks", "");
     last.set_schedule("s", ticks).await.unwrap();
 
-    let (mut producers, mut workers) = (JoinSet::new(), JoinSet::new());
-    (0..KEYS).for_each(|index| _ = producers.spawn(load.clone().produce(index)));
-    (0..9).for_each(|index| _ = workers.spawn(load.clone().work(index)));
+    let mut producers = JoinSet::new();
+    let mut workers = JoinSet::new();
+    for index in 0..KEYS {
+        producers.spawn(load.clone().produce(index));
+    }
+    for index in 0..9 {
+        workers.spawn(load.clone().work(index));
+    }
     load.let_jobs_pass().await;
     disaster(&mut servers, &load).await;
     load.let_jobs_pass().await;
@@ -132,9 +138,11 @@ async fn survive(url: &str, disaster: impl AsyncFnOnce(&mut Vec<Server>, &Load))
 
 fn check(History { confirmed, deliveries, .. }: &mut History) {
     deliveries.sort_by_key(|(job, _)| job.leased_at);
-    let (mut delivered, mut last_of_key) = (BTreeSet::new(), BTreeMap::new());
+    let mut delivered = BTreeSet::new();
+    let mut last_of_key = BTreeMap::new();
     for (index, (job, _)) in deliveries.iter().enumerate() {
-        let (key, began) = (job.key.clone().unwrap(), job.leased_at.unwrap());
+        let key = job.key.clone().unwrap();
+        let began = job.leased_at.unwrap();
         let number: u32 = std::str::from_utf8(&job.body).unwrap().parse().unwrap();
         let earlier = &deliveries[..index];
         let is_leased = |other: &Message| other.lease_expires_at.unwrap() > began;
@@ -159,7 +167,8 @@ fn check(History { confirmed, deliveries, .. }: &mut History) {
 async fn one_server_frozen_and_then_killed_loses_and_repeats_nothing() {
     let database = Database::new();
     survive(&database.url, async |servers, load| {
-        let (pid, others) = (Pid::from_child(&servers[0].child), &load.servers[2]);
+        let pid = Pid::from_child(&servers[0].child);
+        let others = &load.servers[2];
         kill_process(pid, Signal::STOP).unwrap();
         let target = others.schedule("s").await.unwrap().runs + 2;
         eventually("two ticks", async || {

@@ -151,8 +151,9 @@ struct Setup {
 impl Setup {
     fn new() -> Self {
         let settings = ["fsync = off", "log_connections = on", "log_line_prefix = '%h '"];
-        let (a, b, home) =
-            (Cluster::start(&settings), Cluster::start(&settings), crate::harness::scratch());
+        let a = Cluster::start(&settings);
+        let b = Cluster::start(&settings);
+        let home = crate::harness::scratch();
         let me = run(Command::new("id").arg("-un"), b"").ok().trim().to_owned();
         let path = |path: &Path| path.to_str().unwrap().to_owned();
         let words = vec![

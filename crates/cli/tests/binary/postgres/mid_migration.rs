@@ -81,7 +81,8 @@ async fn a_statement_that_waits_for_the_migration_does_its_work() {
             calls.push((client, prepare(&operator, statement, &format!("during {number}")).await));
         }
 
-        let (migrator, script) = (connect(&database.url).await, script_from("1"));
+        let migrator = connect(&database.url).await;
+        let script = script_from("1");
         let (changes, rest) = script.split_at(script.find("\ncommit;\n").unwrap());
         sql(&migrator, changes).await;
         let migration = async {
@@ -106,8 +107,8 @@ async fn a_statement_that_waits_for_the_migration_does_its_work() {
 #[tokio::test]
 async fn earlier_functions_stay_for_as_long_as_something_needs_them() {
     let database = version_1();
-    let (operator, worker) =
-        (connect_in_schema(&database).await, connect_in_schema(&database).await);
+    let operator = connect_in_schema(&database).await;
+    let worker = connect_in_schema(&database).await;
     let migrate = || {
         let output = cli(&["migrate", "--postgres", &database.url]);
         let log = output.err.clone();
@@ -138,10 +139,12 @@ async fn earlier_functions_stay_for_as_long_as_something_needs_them() {
 #[tokio::test]
 async fn a_server_is_ready_while_earlier_functions_wait_for_an_open_transaction() {
     let database = version_1();
-    let (operator, idle) = (connect(&database.url).await, connect(&database.url).await);
+    let operator = connect(&database.url).await;
+    let idle = connect(&database.url).await;
     sql(&idle, "begin; select 1").await;
     // The banner comes only after the wait, so the port has to be known beforehand.
-    let (port, mut command) = (free_port(), millpond(&std::env::temp_dir()));
+    let port = free_port();
+    let mut command = millpond(&std::env::temp_dir());
     command.args(["serve", "--http", &port.to_string(), "--postgres", &database.url]);
     let child = command.stdout(Stdio::null()).stderr(Stdio::null()).spawn().unwrap();
     let server =

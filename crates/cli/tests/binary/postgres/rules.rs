@@ -11,8 +11,8 @@ async fn served() -> (Database, Server, Broker, Client) {
     let server = Server::start_with(std::env::temp_dir(), &["--postgres", &database.url], &[]);
     let is_ready = async || (server.http("GET /readyz", &[], "").status == 200).then_some(());
     eventually("it is ready", is_ready).await;
-    let (broker, client) =
-        (Broker::open(server.url()).await.unwrap(), connect(&database.url).await);
+    let broker = Broker::open(server.url()).await.unwrap();
+    let client = connect(&database.url).await;
     (database, server, broker, client)
 }
 
@@ -94,7 +94,8 @@ async fn a_send_that_waits_for_a_cancellation_is_stored() {
     let (database, _server, broker, client) = served().await;
     broker.send(Q, NewMessage::new("old").id("Z")).await.unwrap();
     sql(&client, "begin; select millpond.cancel('jobs', 'Z')").await;
-    let (sender, watcher) = (connect(&database.url).await, connect(&database.url).await);
+    let sender = connect(&database.url).await;
+    let watcher = connect(&database.url).await;
     let commit = async {
         let waiting = "select 1 from pg_stat_activity where datname = current_database() and wait_event = 'transactionid'";
         eventually("the send waits", async || sql(&watcher, waiting).await.pop()).await;
@@ -111,8 +112,8 @@ async fn sql_shortens_an_error_as_a_broker_does() {
     let mut random = fastrand::Rng::with_seed(1);
     for _ in 0..100 {
         let frames = "  File \"é.py\", line 1\n".repeat(random.usize(..300));
-        let (message, notes) =
-            ("€".repeat(random.usize(..2000)), "\n  a note".repeat(random.usize(..2) * 400));
+        let message = "€".repeat(random.usize(..2000));
+        let notes = "\n  a note".repeat(random.usize(..2) * 400);
         let error = format!("Traceback:\n    raise KeyError: \n{frames}KeyError: {message}{notes}");
         let row = client.query_one("select _shorten($1)", &[&error]).await.unwrap();
         let short = millpond_core::cause::shorten(error);
@@ -127,7 +128,8 @@ async fn sql_shortens_an_error_as_a_broker_does() {
 async fn a_wait_is_rewound_even_if_its_transaction_was_open_when_the_clock_stepped_back() {
     let database = Database::new();
     postgres::migrate(&database.url).await.unwrap();
-    let (client, sender) = (connect(&database.url).await, connect(&database.url).await);
+    let client = connect(&database.url).await;
+    let sender = connect(&database.url).await;
     let clock = "create or replace function millpond._now() returns bigint language sql return
         floor(date_part('epoch', clock_timestamp()) * 1000)::bigint + current_setting('test.ahead')::bigint";
     sql(&client, &format!("set test.ahead = 0; {clock}")).await;

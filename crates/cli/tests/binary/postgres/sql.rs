@@ -174,7 +174,8 @@ async fn pages_for(client: &Client, rounds: usize) -> u64 {
 #[tokio::test]
 async fn an_old_snapshot_leaves_the_cost_of_a_receive_nearly_flat() {
     let database = migrated().await;
-    let (client, holder) = (connect(&database.url).await, connect(&database.url).await);
+    let client = connect(&database.url).await;
+    let holder = connect(&database.url).await;
     sql(&holder, "begin isolation level repeatable read; select pg_current_xact_id()").await;
     let first = pages_for(&client, 100).await;
     pages_for(&client, 800).await;

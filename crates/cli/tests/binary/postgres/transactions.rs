@@ -23,8 +23,8 @@ async fn bodies(broker: &Broker) -> Vec<String> {
 
 async fn broker_and_client() -> (Database, Broker, Client) {
     let database = Database::new();
-    let (broker, client) =
-        (Broker::open(&database.url).await.unwrap(), connect(&database.url).await);
+    let broker = Broker::open(&database.url).await.unwrap();
+    let client = connect(&database.url).await;
     (database, broker, client)
 }
 
@@ -142,8 +142,8 @@ async fn a_key_gets_its_turn_whichever_of_a_send_and_an_ack_commits_first() {
     broker.send(Q, keyed("first")).await.unwrap();
     let mut job = take(&broker).await;
     for is_send_first in [true, false] {
-        let (sending, acking) =
-            (client.transaction().await.unwrap(), other.transaction().await.unwrap());
+        let sending = client.transaction().await.unwrap();
+        let acking = other.transaction().await.unwrap();
         send(&sending, Q, keyed("next")).await.unwrap();
         ack(&acking, Q, &job.receipt).await.unwrap();
         for transaction in if is_send_first { [sending, acking] } else { [acking, sending] } {
@@ -154,7 +154,8 @@ async fn a_key_gets_its_turn_whichever_of_a_send_and_an_ack_commits_first() {
     }
 
     // Two senders that cannot see each other both take themselves for the first.
-    let (one, two) = (client.transaction().await.unwrap(), other.transaction().await.unwrap());
+    let one = client.transaction().await.unwrap();
+    let two = other.transaction().await.unwrap();
     send(&one, Q, NewMessage::new("one").key("new")).await.unwrap();
     send(&two, Q, NewMessage::new("two").key("new")).await.unwrap();
     two.commit().await.unwrap();
@@ -166,7 +167,8 @@ async fn a_key_gets_its_turn_whichever_of_a_send_and_an_ack_commits_first() {
 #[tokio::test]
 async fn a_send_that_commits_after_thousands_have_passed_it_is_next() {
     let database = migrated().await;
-    let (mut client, worker) = (connect(&database.url).await, connect(&database.url).await);
+    let mut client = connect(&database.url).await;
+    let worker = connect(&database.url).await;
     let pass_jobs = async || {
         for _ in 0..20 {
             sql(&worker, "select millpond.send_batch('jobs', array_fill(''::text, '{900}'))").await;
@@ -252,7 +254,8 @@ async fn calls_that_arrive_together_share_statements_but_not_refusals() {
 #[tokio::test]
 async fn a_due_message_that_is_locked_is_not_passed_within_its_key() {
     let database = migrated().await;
-    let (mut client, worker) = (connect(&database.url).await, connect(&database.url).await);
+    let mut client = connect(&database.url).await;
+    let worker = connect(&database.url).await;
     let delayed = |id| NewMessage::new(id).id(id).key("k").delay(BRIEF);
     for id in ["first", "second"] {
         send(&client, Q, delayed(id)).await.unwrap();

@@ -86,7 +86,9 @@ async fn every_way_to_this_version_gives_the_same_definition() {
     let printed = |from: &str| cli(&["migrate", "--print", "--from", from]).ok();
 
     for sample in samples() {
-        let (by_us, by_hand, without_rows) = (restore(&sample), restore(&sample), Database::new());
+        let by_us = restore(&sample);
+        let by_hand = restore(&sample);
+        let without_rows = Database::new();
         // The sample is a dump without grants, in which nothing says that they were revoked.
         for database in [&by_us, &by_hand] {
             psql(&database.url, &["revoke all on all functions in schema millpond from public"])
@@ -97,7 +99,9 @@ async fn every_way_to_this_version_gives_the_same_definition() {
         migrate(&by_us.url);
         migrate(&without_rows.url);
         apply(&by_hand.url, &printed(&version)).unwrap();
-        [by_us, by_hand, without_rows].iter().for_each(check);
+        for database in &[by_us, by_hand, without_rows] {
+            check(database);
+        }
     }
 
     let by_hand = Database::new();
@@ -176,7 +180,8 @@ async fn functions_are_written_again_when_their_text_differs_but_not_by_an_earli
 #[tokio::test]
 async fn an_open_transaction_delays_the_migration_and_not_the_workers() {
     let database = version_1();
-    let (application, worker) = (connect(&database.url).await, connect(&database.url).await);
+    let application = connect(&database.url).await;
+    let worker = connect(&database.url).await;
     let process =
         sql(&application, "begin; select pg_backend_pid() from millpond.send('new', 'slow')").await;
 
@@ -219,7 +224,8 @@ async fn an_open_transaction_delays_the_migration_and_not_the_workers() {
 async fn the_calls_of_a_job_lock_queues_before_messages() {
     let database = Database::new();
     migrate(&database.url);
-    let (migrator, worker) = (connect(&database.url).await, connect(&database.url).await);
+    let migrator = connect(&database.url).await;
+    let worker = connect(&database.url).await;
     let pid = sql(&worker, "select pg_backend_pid()").await.remove(0);
     let locks = format!(
         "select relation::regclass || ' ' || granted from pg_locks where pid = {pid}
@@ -253,7 +259,8 @@ async fn the_calls_of_a_job_lock_queues_before_messages() {
 async fn transactions_that_always_overlap_do_not_keep_the_migration_out() {
     let database = version_1();
     let application = async |start: f32| {
-        let (client, mut sent) = (connect(&database.url).await, 0);
+        let client = connect(&database.url).await;
+        let mut sent = 0;
         sql(&client, &format!("select pg_sleep({start})")).await;
         while sql(&client, "select max(version) from millpond.version").await == ["1"] {
             sql(&client, "select millpond.send('new', ''); select millpond.publish('events', ''), pg_sleep(0.2)").await;
@@ -281,7 +288,8 @@ async fn transactions_that_lock_in_both_orders_are_reported_and_none_of_them_fai
     let database = version_1();
     let operator = connect(&database.url).await;
     sql(&operator, "create table pause (); create table orders ()").await;
-    let (send, publish) = ("millpond.send('new', '')", "millpond.publish('events', '')");
+    let send = "millpond.send('new', '')";
+    let publish = "millpond.publish('events', '')";
     let application = async |first: &str, seconds: f32, last: &str| {
         let without_a_break = format!(
             "do $$ begin while not exists (table pause) and now() < statement_timestamp() + '1 min' loop

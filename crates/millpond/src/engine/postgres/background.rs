@@ -51,7 +51,8 @@ async fn watch(database: &Database) {
     let mut pause = WATCH_INTERVAL;
     loop {
         sleep(pause).await;
-        let (subjects, began) = (database.waiters.subjects(), Instant::now());
+        let subjects = database.waiters.subjects();
+        let began = Instant::now();
         pause = WATCH_INTERVAL;
         if subjects.is_empty() {
             database.waiters.joined.notified().await;
@@ -72,8 +73,11 @@ async fn poll_subjects(database: &Database, subjects: &[Subject]) -> Result<()> 
     let (names, groups, offsets): (Vec<_>, Vec<_>, Vec<_>) = columns.collect();
     let sql = "select millpond._call_watch($1, $2, $3)";
     let wakes: Vec<bool> = value(&database.pool.run(sql, &[&names, &groups, &offsets]).await?)?;
-    let wakes = subjects.iter().zip(wakes).filter(|(_, should_wake)| *should_wake);
-    wakes.for_each(|(subject, _)| database.waiters.wake(subject));
+    for (subject, should_wake) in subjects.iter().zip(wakes) {
+        if should_wake {
+            database.waiters.wake(subject);
+        }
+    }
     Ok(())
 }
 
@@ -97,7 +101,8 @@ async fn listen(database: &Database, signature: &str) {
 
 /// `None` behind a pooler in transaction mode, where the application would get what we listen for.
 async fn start_listening(database: &Database) -> Result<Option<Connection>, Failure> {
-    let (mut listener, other) = (database.pool.connect().await?, database.pool.connect().await?);
+    let mut listener = database.pool.connect().await?;
+    let other = database.pool.connect().await?;
     let is_shared = listener.is_shared(&other).await?;
     other.close().await;
     if is_shared {
@@ -145,7 +150,8 @@ async fn beat(database: Arc<Database>) {
 }
 
 async fn maintain(database: Arc<Database>) {
-    let (mut was_failing, mut pause) = (false, CHORE_INTERVAL);
+    let mut was_failing = false;
+    let mut pause = CHORE_INTERVAL;
     loop {
         sleep(pause).await;
         let began = Instant::now();

@@ -71,10 +71,9 @@ async fn drain<B: Batch>(database: Arc<Database>, key: B::Key) {
     while let Some((calls, replies)) = take::<B>(&database, &key) {
         match B::run(&database, &key, &calls, LockTimeout::BRIEF).await {
             Ok(answers) => {
-                replies
-                    .into_iter()
-                    .zip(answers)
-                    .for_each(|(reply, answer)| _ = reply.send(Ok(answer)));
+                for (reply, answer) in replies.into_iter().zip(answers) {
+                    let _ = reply.send(Ok(answer));
+                }
             }
             // One call must not fail the others, nor hold up the lane while it waits for a lock.
             Err(Failure { kind, .. })
@@ -85,7 +84,9 @@ async fn drain<B: Batch>(database: Arc<Database>, key: B::Key) {
                 }
             }
             Err(Failure { error, .. }) => {
-                replies.into_iter().for_each(|reply| _ = reply.send(Err(error.clone())));
+                for reply in replies {
+                    let _ = reply.send(Err(error.clone()));
+                }
             }
         }
         // Those who were just answered may have a next call.
@@ -115,13 +116,16 @@ async fn run_alone<B: Batch>(
 fn take<B: Batch>(database: &Database, key: &B::Key) -> Option<Taken<B>> {
     let mut backlogs = B::batcher(database).0.lock();
     let backlog = backlogs.get_mut(key)?;
-    let (mut taken, mut messages, mut bytes) = ((Vec::new(), Vec::new()), 0, 0);
+    let mut taken = (Vec::new(), Vec::new());
+    let mut messages = 0;
+    let mut bytes = 0;
     while let Some((call, reply)) = backlog.pop_front() {
         if reply.is_closed() {
             continue;
         }
         let size = B::size(&call);
-        (messages, bytes) = (messages + size.0.max(1), bytes + size.1);
+        messages += size.0.max(1);
+        bytes += size.1;
         if !taken.0.is_empty() && (messages > MAX_BATCH || bytes > SHARED_BYTES) {
             backlog.push_front((call, reply));
             break;

@@ -111,12 +111,14 @@ impl Engine for Postgres {
             _ => (None, String::new()),
         };
         let sql = "select redriven, cursor from millpond._call_redrive($1, $2, $3, $4, $5, $6)";
-        let (mut count, mut cursor) = (0, None::<Vec<i64>>);
+        let mut count = 0;
+        let mut cursor = None::<Vec<i64>>;
         loop {
             let rows =
                 self.run(sql, &[LOCK_TIMEOUT, &queue, &ids, &part, &is_exact, &cursor]).await?;
             self.database.waiters.wake_queue(queue);
-            (count, cursor) = (count + value::<i64>(&rows)? as u64, rows[0].get(1));
+            count += value::<i64>(&rows)? as u64;
+            cursor = rows[0].get(1);
             if cursor.is_none() {
                 return Ok(count);
             }
@@ -166,8 +168,8 @@ impl Engine for Postgres {
         let sql = "select * from millpond._call_message($1, $2, $3)";
         let rows = self.run(sql, &[&queue, &id, &(MOST_COUNTED as i64)]).await?;
         let row = rows.first().ok_or_else(|| Message::not_found(queue, id))?;
-        let (mut message, blocker) =
-            (message_from(row)?, rows.get(1).map(message_from).transpose()?);
+        let mut message = message_from(row)?;
+        let blocker = rows.get(1).map(message_from).transpose()?;
         if let Some(facts) = receipt_from(row) {
             let facts = columns::facts(facts, self.database.seen.asked_at(queue))?;
             message.waiting = Some(facts.explain(&message, blocker.as_ref()).into());
@@ -185,10 +187,10 @@ impl Engine for Postgres {
                 ))
             })?,
         };
-        let (state, key) =
-            (filter.state.map(|state| state.to_string()), filter.key.as_deref().map(storable));
-        let (part, most) =
-            (storable(filter.error.as_deref().unwrap_or_default()), filter.limit as i64);
+        let state = filter.state.map(|state| state.to_string());
+        let key = filter.key.as_deref().map(storable);
+        let part = storable(filter.error.as_deref().unwrap_or_default());
+        let most = filter.limit as i64;
         let sql = "select * from millpond._call_messages($1, $2, $3, $4, $5, $6, $7, $8)";
         let mut rows = self
             .run_long(sql, &[&queue, &state, &key, &part, &most, &from, &rank, &ticket])

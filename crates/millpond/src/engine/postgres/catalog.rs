@@ -59,7 +59,8 @@ impl CatalogEngine for Postgres {
     async fn set_schedule(&self, name: &str, plan: NewSchedule) -> Result<Schedule> {
         let commits = [plan.commit()];
         let columns = CommitColumns::new(&commits)?;
-        let (queue, bytes) = (columns.targets[0], commits[0].body_bytes() as i64);
+        let queue = columns.targets[0];
+        let bytes = commits[0].body_bytes() as i64;
         let allowed =
             self.database.pool.run("select millpond._call_allow($1, $2)", &[&queue, &bytes]).await;
         allowed.map_err(|failure| name_oversized_message(failure, &columns.given))?;

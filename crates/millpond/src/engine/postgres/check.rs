@@ -71,7 +71,8 @@ const QUERIES: [(&str, &str); 4] = [
 
 pub async fn check(url: &str) -> Result<Vec<Finding>> {
     let pool = Pool::new(Target::parse(url)?);
-    let (connection, mut listener) = (pool.connect().await?, pool.connect().await?);
+    let connection = pool.connect().await?;
+    let mut listener = pool.connect().await?;
     let client = &connection.client;
     let findings = within(DEADLINE, async {
         let mut findings = vec![Finding { check: "schema", dangers: schema(client).await? }];

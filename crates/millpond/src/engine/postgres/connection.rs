@@ -48,7 +48,8 @@ pub struct Connection {
 impl Connection {
     /// Tries each host, from the one at `first` on. The failure is [`Kind::Refused`] if waiting cannot help.
     pub async fn open(target: &Target, first: usize) -> Result<Self, Failure> {
-        let (mut faults, mut kind) = (Vec::new(), Kind::Refused);
+        let mut faults = Vec::new();
+        let mut kind = Kind::Refused;
         for host in (0..target.hosts.len()).map(|step| (first + step) % target.hosts.len()) {
             let failed = match timeout(target.connect_timeout, Self::to_host(target, host)).await {
                 Ok(Ok(connection)) => return Ok(connection),
@@ -213,7 +214,8 @@ impl Drop for Connection {
         self.driver.abort();
         // A backend that waits for a lock would not notice that we have gone, and they would pile up.
         if let (true, Ok(runtime)) = (self.is_running, tokio::runtime::Handle::try_current()) {
-            let (token, tls) = (self.client.cancel_token(), self.tls.clone());
+            let token = self.client.cancel_token();
+            let tls = self.tls.clone();
             runtime.spawn(async move { timeout(DEADLINE, token.cancel_query(tls)).await });
         }
     }

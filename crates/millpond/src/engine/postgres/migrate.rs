@@ -100,8 +100,9 @@ pub(super) async fn schema_status(client: &Client) -> Result<SchemaStatus, Failu
                 where pronamespace = to_regnamespace('millpond') and proname = 'maintain')"
     );
     let rows = statement::run(client, &sql, &[]).await?;
-    let (defined, serves_us, stamp): (i32, bool, Option<&str>) =
-        (value(&rows)?, rows[0].get(1), rows[0].get(2));
+    let defined: i32 = value(&rows)?;
+    let serves_us: bool = rows[0].get(1);
+    let stamp: Option<&str> = rows[0].get(2);
     if defined < VERSION {
         return Ok(SchemaStatus::Behind(defined));
     }
@@ -130,7 +131,8 @@ fn has_current_functions(stamp: &str) -> bool {
 async fn check_server(client: &Client) -> Result<(), Failure> {
     let sql = "select current_setting('server_version_num')::int / 10000, current_setting('server_encoding')";
     let rows = statement::run(client, sql, &[]).await?;
-    let (version, encoding): (i32, &str) = (value(&rows)?, rows[0].get(1));
+    let version: i32 = value(&rows)?;
+    let encoding: &str = rows[0].get(1);
     let fault = if version < OLDEST_SERVER {
         format!("this is PostgreSQL {version}; millpond needs {OLDEST_SERVER} or later")
     } else if encoding != "UTF8" {

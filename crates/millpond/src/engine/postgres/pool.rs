@@ -36,8 +36,8 @@ pub struct Pool {
 
 impl Pool {
     pub fn new(target: Target) -> Self {
-        let (permits, slow_permits) =
-            (Semaphore::new(CONNECTIONS), Semaphore::new(CONNECTIONS / 2));
+        let permits = Semaphore::new(CONNECTIONS);
+        let slow_permits = Semaphore::new(CONNECTIONS / 2);
         Self {
             target,
             idle: Mutex::default(),

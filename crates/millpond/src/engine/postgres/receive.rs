@@ -84,7 +84,8 @@ impl Batch for Receiving {
         requests: &[Receive],
         _: LockTimeout,
     ) -> Result<Vec<UnseenDeliveries>, Failure> {
-        let (mut wanted, mut firsts) = (0, Vec::new());
+        let mut wanted = 0;
+        let mut firsts = Vec::new();
         for request in requests {
             firsts.push(wanted as i32 + 1);
             wanted += request.max as i64;
@@ -107,7 +108,11 @@ impl Batch for Receiving {
         database.seen.note_receive(queue);
         if !rows.is_empty() {
             let waits = rows.iter().filter_map(|row| age(row.get(20)));
-            database.seen.note(queue, |seen| waits.for_each(|wait| seen.note_delivery(wait)));
+            database.seen.note(queue, |seen| {
+                for wait in waits {
+                    seen.note_delivery(wait);
+                }
+            });
         }
         let deliveries: Vec<_> = rows.iter().map(delivery_from).collect::<Result<_>>()?;
         if rows.len() as i64 == wanted || deliveries.iter().any(|job| job.is_suspect) {
@@ -154,7 +159,8 @@ impl Drop for UnseenDeliveries {
             (self.deliveries.is_empty(), tokio::runtime::Handle::try_current())
         {
             let receipts = self.deliveries.drain(..).map(|delivery| delivery.receipt).into();
-            let (database, queue) = (self.database.clone(), self.queue.clone());
+            let database = self.database.clone();
+            let queue = self.queue.clone();
             let release = Settlement::Release(Duration::ZERO);
             runtime.spawn(async move { database.settle(&queue, receipts, &release).await });
         }

@@ -36,7 +36,9 @@ impl Batch for Replying {
     ) -> Result<Vec<()>, Failure> {
         let all: Vec<_> = calls.iter().flatten().collect();
         let MessageColumns { bodies, content_types, headers, .. } = MessageColumns::new(&all);
-        let (key, most, bytes) = (to.key(), INBOX_REPLIES as i64, INBOX_BYTES as i64);
+        let key = to.key();
+        let most = INBOX_REPLIES as i64;
+        let bytes = INBOX_BYTES as i64;
         let sql = "select millpond._call_reply($1, $2, $3, $4, $5, $6)";
         database.pool.run(sql, &[&key, &bodies, &content_types, &headers, &most, &bytes]).await?;
         database.waiters.wake_replies();

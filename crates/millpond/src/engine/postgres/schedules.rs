@@ -137,13 +137,15 @@ impl Database {
         progress: &Progress,
     ) -> Result<(), Failure> {
         let ScheduleRow { schedule: StoredSchedule { name, .. }, revision, now } = read;
-        let (commits, ran) = ([plan.commit()], progress.clone().ran(plan, NEW_ID.into(), *now));
+        let commits = [plan.commit()];
+        let ran = progress.clone().ran(plan, NEW_ID.into(), *now);
         let sql = format!(
             "select millpond._call_save_schedule($1, $25, $26, $27, null,
                  replace($28, '{NEW_ID}', (select id from ({COMMIT}) sent)), $29)"
         );
-        let (columns, next, ran) =
-            (CommitColumns::new(&commits)?, due_at(ran.next_run), progress_json(&ran));
+        let columns = CommitColumns::new(&commits)?;
+        let next = due_at(ran.next_run);
+        let ran = progress_json(&ran);
         let refusal = match self
             .store(
                 &commits,
@@ -182,7 +184,9 @@ impl Database {
         planned_at: Option<Timestamp>,
     ) -> Result<bool, Failure> {
         let sql = "select millpond._call_save_schedule($1, $2, $3, $4, $5, $6, $7)";
-        let (due, plan, progress) = (due_at(due), plan.map(plan_json), progress_json(progress));
+        let due = due_at(due);
+        let plan = plan.map(plan_json);
+        let progress = progress_json(progress);
         match self
             .pool
             .run(

@@ -115,7 +115,8 @@ pub(super) fn clearing() -> String {
 
 fn under_locks(due: &[Migration], changes: &str) -> String {
     let tables: Vec<_> = due.iter().flat_map(|migration| migration.locks).copied().collect();
-    let (tables, lock) = (tables.join(","), include_str!("sql/migrating/lock.sql"));
+    let tables = tables.join(",");
+    let lock = include_str!("sql/migrating/lock.sql");
     format!(
         "set local millpond.tables_to_lock = '{{{tables}}}';
 

@@ -104,7 +104,8 @@ impl Database {
 
     /// One statement makes the commit and stores its answer, or fails if the token has one.
     async fn commit_once(&self, commits: &[Commit; 1], token: &str) -> Result<Vec<Sent>> {
-        let (columns, window) = (CommitColumns::new(commits)?, columns::millis(TOKEN_WINDOW));
+        let columns = CommitColumns::new(commits)?;
+        let window = columns::millis(TOKEN_WINDOW);
         let sql = format!(
             "select millpond._call_remember($25, $26, (select json_agg(sent) from ({COMMIT}) sent), $27)"
         );
@@ -152,7 +153,8 @@ impl Database {
         sql: &str,
         more: &Parameters<'_>,
     ) -> Result<Vec<Row>, Failure> {
-        let (lock_timeout, mut are_fresh) = (Some(lock_timeout.0), false);
+        let lock_timeout = Some(lock_timeout.0);
+        let mut are_fresh = false;
         loop {
             match self.check_schemas(commits, &columns.targets).await {
                 Err(refusal) if are_fresh => return Err(refusal.into()),
@@ -165,10 +167,9 @@ impl Database {
                             return Err(name_oversized_message(failure, &columns.given));
                         }
                         Ok(rows) => {
-                            commits
-                                .iter()
-                                .flat_map(Commit::queues)
-                                .for_each(|q| self.waiters.wake_queue(q));
+                            for queue in commits.iter().flat_map(Commit::queues) {
+                                self.waiters.wake_queue(queue);
+                            }
                             return Ok(rows);
                         }
                     }

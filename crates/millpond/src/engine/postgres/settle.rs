@@ -56,7 +56,9 @@ impl Batch for Settling {
         {
             let settled = ages.into_iter().zip(&outcomes).filter(|(_, is)| **is == Outcome::Ok);
             database.seen.note(queue, |seen| {
-                settled.for_each(|(ran, _)| seen.note_verdict(*action == "ack", age(ran)));
+                for (ran, _) in settled {
+                    seen.note_verdict(*action == "ack", age(ran));
+                }
             });
         }
         let mut outcomes = outcomes.into_iter();

@@ -34,7 +34,8 @@ impl Postgres {
 
     /// It waits for a database that is away, and fails only where that cannot help.
     pub async fn start_patiently(&self, policy: &PolicyChange) -> Result<()> {
-        let (mut logged, mut has_migrated) = (None, false);
+        let mut logged = None;
+        let mut has_migrated = false;
         loop {
             let error = match self.try_to_start(policy, &mut has_migrated).await {
                 Ok(()) => break,

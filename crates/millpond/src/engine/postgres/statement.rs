@@ -129,7 +129,8 @@ impl From<tokio_postgres::Error> for Failure {
             return no_answer(&cause(&error)).into();
         };
         // Never its detail, which can quote a row.
-        let (state, message) = (raised.code(), raised.message());
+        let state = raised.code();
+        let message = raised.message();
         let ours = |code, kind| Self { error: Error::new(code, message), kind };
         let theirs = |code, kind, advice: &str| Self {
             error: Error::new(code, format!("PostgreSQL says: {message}{advice}")),

@@ -108,7 +108,8 @@ impl Drop for UnseenEvents {
         let receipts: Vec<_> = events.into_iter().map(|event| event.receipt).collect();
         // If this fails, the leases lapse.
         if let (false, Ok(runtime)) = (receipts.is_empty(), tokio::runtime::Handle::try_current()) {
-            let (database, (topic, group)) = (self.database.clone(), self.group.clone());
+            let database = self.database.clone();
+            let (topic, group) = self.group.clone();
             let release = Settlement::Release(Duration::ZERO);
             runtime.spawn(async move {
                 database.settle_events(&topic, &group, (&receipts, false), &release).await
@@ -211,7 +212,8 @@ impl TopicEngine for Postgres {
                 events: None,
             };
             // A task of its own, so that it sees the statement through even if the caller leaves.
-            let (most, lease) = (request.max as i64, overriding(request.lease));
+            let most = request.max as i64;
+            let lease = overriding(request.lease);
             let tells_alone = request.tells_of_skipped_alone;
             let polling = tokio::spawn(async move {
                 let (topic, group) = &unseen.group;
@@ -219,12 +221,15 @@ impl TopicEngine for Postgres {
                 let parameters: &Parameters =
                     &[LOCK_TIMEOUT, topic, group, &creates, &most, &lease, &tells_alone];
                 let rows = unseen.database.pool.run(sql, parameters).await?;
-                unseen.events = (!rows.is_empty()).then(|| events_from(&rows)).transpose()?;
+                if !rows.is_empty() {
+                    unseen.events = Some(events_from(&rows)?);
+                }
                 Ok(unseen)
             });
             let polled = polling.await.unwrap_or_else(|_| Err(closed()));
             let events = polled.inspect_err(|_| waiter.pass_on())?.events.take();
-            let (is_deleted, events) = (events.is_none(), events.unwrap_or_default());
+            let is_deleted = events.is_none();
+            let events = events.unwrap_or_default();
             if is_deleted || events.messages.len() == request.max {
                 waiter.pass_on();
             }
@@ -240,17 +245,16 @@ impl TopicEngine for Postgres {
 
     async fn read(&self, topic: &str, from: Seek, request: Poll) -> Result<Events> {
         let read = async |from| {
-            let ((kind, value), most) = (seek_parameters(from), request.max as i64);
+            let (kind, value) = seek_parameters(from);
+            let most = request.max as i64;
             let sql = "select * from millpond._call_read($1, $2, $3, $4)";
             events_from(&self.run(sql, &[&topic, &kind, &value, &most]).await?)
         };
         let events = read(from).await?;
-        let (next, false) = (
-            events.next.unwrap_or_default(),
-            has_anything_to_report(&events) || request.wait.is_zero(),
-        ) else {
+        if has_anything_to_report(&events) || request.wait.is_zero() {
             return Ok(events);
-        };
+        }
+        let next = events.next.unwrap_or_default();
         let subject = || Subject::Topic(topic.into(), None, Some(next as i64));
         let waiter = self.database.waiters.join(request.wait, subject);
         while waiter.wait().await {
@@ -288,8 +292,8 @@ impl TopicEngine for Postgres {
     }
 
     async fn seek(&self, topic: &str, group: &str, to: Seek) -> Result<Group> {
-        let ((kind, value), sql) =
-            (seek_parameters(to), "select millpond._call_seek($1, $2, $3, $4, $5)");
+        let (kind, value) = seek_parameters(to);
+        let sql = "select millpond._call_seek($1, $2, $3, $4, $5)";
         Topic::into_group(
             self.change_topic(topic, sql, &[LOCK_TIMEOUT, &topic, &group, &kind, &value]).await?,
             group,
@@ -297,8 +301,8 @@ impl TopicEngine for Postgres {
     }
 
     async fn start_group(&self, topic: &str, group: &str, at: Seek) -> Result<()> {
-        let ((kind, value), sql) =
-            (seek_parameters(at), "select millpond._call_start_group($1, $2, $3, $4, $5)");
+        let (kind, value) = seek_parameters(at);
+        let sql = "select millpond._call_start_group($1, $2, $3, $4, $5)";
         self.run(sql, &[LOCK_TIMEOUT, &topic, &group, &kind, &value]).await.map(drop)
     }
 

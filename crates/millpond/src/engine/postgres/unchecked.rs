@@ -29,7 +29,8 @@ impl Database {
         jobs: &mut Vec<Delivery>,
         serials: &[Option<i64>],
     ) -> Result<()> {
-        let (mut versions, mut checks) = (HashMap::new(), Vec::new());
+        let mut versions = HashMap::new();
+        let mut checks = Vec::new();
         for (job, serial) in jobs.iter().zip(serials) {
             let Some(serial) = *serial else { continue };
             if let Entry::Vacant(vacant) = versions.entry(serial) {

@@ -55,12 +55,16 @@ impl Waiters {
     }
 
     pub fn wake(&self, subject: &Subject) {
-        self.by_subject.lock().get(subject).inspect(|notify| notify.notify_one());
+        if let Some(notify) = self.by_subject.lock().get(subject) {
+            notify.notify_one();
+        }
     }
 
     /// Each that then fails wakes the next.
     pub fn wake_all(&self) {
-        self.by_subject.lock().values().for_each(|notify| notify.notify_one());
+        for notify in self.by_subject.lock().values() {
+            notify.notify_one();
+        }
     }
 
     pub fn wake_queue(&self, queue: &str) {
@@ -86,7 +90,9 @@ impl Waiters {
             let of_topic = from.take_while(
                 |(subject, _)| matches!(subject, Subject::Topic(name, ..) if name == topic),
             );
-            of_topic.for_each(|(_, notify)| notify.notify_one());
+            for (_, notify) in of_topic {
+                notify.notify_one();
+            }
         }
     }
 
@@ -115,7 +121,9 @@ impl Waiter<'_> {
     }
 
     pub fn pass_on(&self) {
-        self.registration.iter().for_each(|(_, notify, _)| notify.notify_one());
+        if let Some((_, notify, _)) = &self.registration {
+            notify.notify_one();
+        }
     }
 }
 

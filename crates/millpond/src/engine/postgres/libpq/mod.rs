@@ -62,7 +62,9 @@ impl Target {
             None => Passwords::load(&options),
         };
 
-        let (mode, mut hosts, mut uses_tls) = (Mode::of(&options)?, Vec::new(), false);
+        let mode = Mode::of(&options)?;
+        let mut hosts = Vec::new();
+        let mut uses_tls = false;
         for Address { host, ip, port } in addresses(&options)? {
             let is_socket = host.starts_with('/') && ip.is_none();
             let (first_mode, second_mode) = if is_socket { Mode::Disable } else { mode }.attempts();

@@ -50,7 +50,9 @@ impl Passwords {
 
 /// Colons part the fields. A backslash takes the next character as it is.
 fn fields(line: &str) -> Vec<String> {
-    let (mut characters, mut all, mut field) = (line.chars(), Vec::new(), String::new());
+    let mut characters = line.chars();
+    let mut all = Vec::new();
+    let mut field = String::new();
     while let Some(character) = characters.next() {
         match character {
             ':' => all.push(std::mem::take(&mut field)),

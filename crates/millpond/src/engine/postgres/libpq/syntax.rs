@@ -42,7 +42,8 @@ fn parse_url(url: &str) -> Result<ConnectionOptions> {
         addresses.split(',').map(host_and_port).collect::<Result<_>>()?;
 
     let mut options = ConnectionOptions::default();
-    let (hosts, ports) = (hosts.join(","), ports.join(","));
+    let hosts = hosts.join(",");
+    let ports = ports.join(",");
     let parts = [
         ("user", user),
         ("password", password),
@@ -117,7 +118,8 @@ fn parse_pairs(mut text: &str) -> Result<ConnectionOptions> {
 /// A value ends at a space, or else is in single quotes. A backslash takes the next character as it is.
 fn take_value(text: &str) -> Option<(String, &str)> {
     let quoted = text.strip_prefix('\'');
-    let (mut characters, mut value) = (quoted.unwrap_or(text).chars(), String::new());
+    let mut characters = quoted.unwrap_or(text).chars();
+    let mut value = String::new();
     loop {
         match characters.next() {
             Some('\\') => value.extend(characters.next()),
