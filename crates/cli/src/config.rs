@@ -16,8 +16,10 @@ use toml::{Table, Value};
 use crate::lines;
 
 const PREFIX: &str = "MILLPOND_";
-/// Variables that are read elsewhere.
+/// The `MILLPOND_*` variables that are flags of the command line, or its access token, and not keys
+/// of the configuration.
 const NOT_KEYS: [&str; 4] = ["url", "config", "token", "ca_cert"];
+/// The top-level keys of the configuration, which are the fields of [`Config`].
 #[rustfmt::skip]
 const KEYS: [&str; 27] = [
     "data", "postgres", "memory", "durability", "http", "stomp", "log_level", "log_format", "defaults",
@@ -62,7 +64,7 @@ pub struct Config {
     pub topic_defaults: RetentionChange,
 }
 
-/// Any can be missing, since each can come from a variable of its own.
+/// The keys of one user. Any can be missing, since each can come from a variable of its own.
 #[derive(Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct UserKeys {
@@ -86,7 +88,7 @@ impl Config {
 #[derive(Default)]
 pub struct Layers {
     merged: Table,
-    /// Variables that look like ours and are not.
+    /// The `MILLPOND_*` variables that name no setting. The server warns of them.
     pub ignored_variables: Vec<String>,
 }
 
@@ -108,6 +110,7 @@ impl Layers {
         self.add(table, source)
     }
 
+    /// Adds the `MILLPOND_*` variables as a layer. A double underscore nests, so
     /// `MILLPOND_DEFAULTS__LEASE` is `lease` under `[defaults]`.
     pub fn variables(&mut self, variables: &BTreeMap<String, String>) -> Result<(), String> {
         let mut layer = Self::default();
@@ -124,7 +127,8 @@ impl Layers {
                 check(&table, name)?;
                 merge(&mut layer.merged, table);
             } else if !NOT_KEYS.contains(&first) {
-                // Only a likely slip is an error: Kubernetes sets MILLPOND_POSTGRES_PORT and the like.
+                // Only a likely typo is an error, since Kubernetes sets MILLPOND_POSTGRES_PORT and
+                // the like.
                 let is_a_service = first.contains("_service_")
                     || first.contains("_port_")
                     || value.starts_with("tcp://");
@@ -142,9 +146,11 @@ impl Layers {
         self.add(layer.merged, "the MILLPOND_* variables")
     }
 
+    /// Checks `table` and adds it as a layer. `source` names it in errors.
     pub fn add(&mut self, table: Table, source: impl Display) -> Result<(), String> {
         let layer = check(&table, &source)?;
-        // Where the queues are is one choice, so a layer that makes it undoes the earlier one.
+        // `data`, `memory` and `postgres` are one choice, so a layer that sets one removes those of
+        // earlier layers.
         let places = [
             ("data", layer.data.is_some()),
             ("memory", layer.is_memory()),
@@ -169,13 +175,13 @@ impl Layers {
         check(&self.merged, "the configuration")
     }
 
-    /// The keys whose values differ.
+    /// Returns the top-level keys whose values differ from those in `old`.
     pub fn changes_from(&self, old: &Self) -> impl Iterator<Item = &'static str> {
         KEYS.into_iter().filter(|key| self.merged.get(*key) != old.merged.get(*key))
     }
 }
 
-/// A file's text, however it was saved.
+/// Returns a file's text, without a byte order mark and with LF for each line break.
 pub fn read(path: &Path) -> Result<String, String> {
     let source = path.display();
     let bytes = std::fs::read(path).map_err(|error| format!("cannot read {source}: {error}"))?;
@@ -183,6 +189,8 @@ pub fn read(path: &Path) -> Result<String, String> {
     Ok(text.trim_start_matches('\u{feff}').replace("\r\n", "\n").replace('\r', "\n"))
 }
 
+/// Parses a table as a [`Config`], splitting `[defaults]` into the keys for queues and those for
+/// topics.
 fn check(table: &Table, source: impl Display) -> Result<Config, String> {
     let mut table = table.clone();
     let mut retention = Table::new();
@@ -200,7 +208,8 @@ fn check(table: &Table, source: impl Display) -> Result<Config, String> {
     config.map_err(|fault| format!("{source}: {fault}"))
 }
 
-/// Reads flags, whose values are text, by the code that reads the same values from JSON and TOML.
+/// Parses flags, whose values are text, with the code that reads the same values from JSON and
+/// TOML.
 pub fn parse_flags<T: de::DeserializeOwned>(flags: &impl serde::Serialize) -> Result<T, String> {
     parse(Table::try_from(flags).expect("the flags are text"))
 }
@@ -225,7 +234,7 @@ fn merge(base: &mut Table, layer: Table) {
 /// A value that reads the same from TOML as from the text of a variable or a flag.
 pub struct Text<T>(pub T);
 
-/// An array, or else one value, or text with commas between the values.
+/// A list, written as an array, as one value, or as text with commas between the values.
 pub struct List<T>(pub Vec<T>);
 
 fn scalar<T: FromStr<Err: Display>, E: de::Error>(value: &Value) -> Result<T, E> {

@@ -1,13 +1,15 @@
+//! The error type of the commands, which decides the exit status.
+
 use std::io;
 
 /// Why a command ended early.
 #[derive(Clone, Debug)]
 pub enum Failure {
-    /// Exit status 1.
+    /// The command has failed. The exit status is 1.
     Failed(String),
-    /// Exit status 2.
+    /// The arguments or the configuration are wrong. The exit status is 2.
     Usage(String),
-    /// Whoever reads our output has had enough, as `head` does.
+    /// The reader of our output has closed it, as `head` does. The exit status is 0.
     PipeClosed,
 }
 

@@ -1,4 +1,4 @@
-//! A last word at Ctrl-C, for commands that block on their input or output.
+//! Runs a last action at Ctrl-C or SIGTERM, for commands that block on their input or output.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
@@ -9,11 +9,13 @@ use signal_hook::iterator::Signals;
 
 const SIGNALS: [i32; 2] = [SIGINT, SIGTERM];
 
-/// Whether a signal has come. The handler itself sets it, so it does not wait for a thread's turn.
+/// A flag that says whether a signal has come. The signal handler itself sets it, so it is set
+/// before any thread is scheduled.
 pub struct Interrupt(Arc<AtomicBool>);
 
 impl Interrupt {
-    /// Never returns once a signal has come, and leaves the exit to the last words.
+    /// Returns at once if no signal has come. Otherwise it blocks for ever, so that the thread of
+    /// [`on_interrupt`] ends the process.
     pub fn park_if_signaled(&self) {
         while self.0.load(SeqCst) {
             thread::park();
@@ -21,9 +23,10 @@ impl Interrupt {
     }
 }
 
-/// At SIGINT or SIGTERM, from now on, runs `last_words` on a thread of its own and exits with 1.
+/// Installs a handler for SIGINT and SIGTERM, which runs `before_exit` on a thread of its own and
+/// exits with status 1.
 pub fn on_interrupt(before_exit: impl FnOnce() + Send + 'static) -> io::Result<Interrupt> {
-    // The flag comes first, so that no signal wakes the thread without setting it.
+    // The flag is registered first, so that no signal wakes the thread without setting the flag.
     let is_signaled = Arc::<AtomicBool>::default();
     for signal in SIGNALS {
         signal_hook::flag::register(signal, Arc::clone(&is_signaled))?;

@@ -1,4 +1,5 @@
-//! Reads a file line by line, however it was saved.
+//! Reads a UTF-8 file line by line, with any kind of line break and with or without byte order
+//! marks.
 
 use std::fs::File;
 use std::io::{self, BufRead, BufReader, Read};
@@ -12,11 +13,11 @@ const UTF8_BOM: &[u8] = "\u{feff}".as_bytes();
 pub struct Lines {
     input: BufReader<Box<dyn Read>>,
     longest: usize,
-    /// In bytes, if it is a file.
+    /// The input's size in bytes, if it is a regular file.
     pub size: Option<u64>,
     /// The number of the last line that was read.
     number: u64,
-    /// The last line ended with CR, so an LF that follows belongs to it.
+    /// Whether the last line ended with CR, so that an LF that follows belongs to it.
     after_cr: bool,
     /// A fault that ended the last batch early, and is reported next.
     fault: Option<String>,
@@ -28,7 +29,7 @@ pub struct Line {
 }
 
 impl Lines {
-    /// `-` is standard input. A line of over `longest` bytes is a fault.
+    /// Opens a file, or standard input for `-`. A line of over `longest` bytes is an error.
     pub fn open(path: &Path, longest: usize) -> Result<Self, String> {
         let (input, size): (Box<dyn Read>, _) = if path == "-" {
             (Box::new(io::stdin()), None)
@@ -42,8 +43,8 @@ impl Lines {
         Ok(Self { input, longest, size, number: 0, after_cr: false, fault: None })
     }
 
-    /// The lines that have arrived, waiting only for the first: a slow pipe is not held up to fill a
-    /// batch. Blank lines are left out. It is empty at the end.
+    /// Returns the lines that have arrived, without blank ones, or none at the end of the input. It
+    /// waits only for the first, so that a slow pipe's lines are not kept back to fill a batch.
     pub fn next_batch(&mut self) -> Result<Vec<Line>, String> {
         let mut batch = Vec::new();
         while self.fault.is_none()
@@ -95,14 +96,14 @@ fn find_break(bytes: &[u8]) -> Option<usize> {
 }
 
 fn decode(mut line: Vec<u8>) -> Result<String, String> {
-    // On any line, since files get joined.
+    // A byte order mark is removed from any line, since files get concatenated.
     if line.starts_with(UTF8_BOM) {
         line.drain(..UTF8_BOM.len());
     }
     text(line)
 }
 
-/// The bytes as text, or what is wrong with them.
+/// Returns the bytes as text, or an error that says why they are not UTF-8 text.
 pub fn text(bytes: Vec<u8>) -> Result<String, String> {
     if bytes.starts_with(&[0xff, 0xfe]) || bytes.starts_with(&[0xfe, 0xff]) || bytes.contains(&0) {
         return Err("it looks like UTF-16 or binary data; save the file as UTF-8".into());

@@ -141,9 +141,10 @@ fn run(arguments: Arguments, is_url_typed: bool) -> Result<(), Failure> {
     let Arguments { command, url, ca_cert, json } = arguments;
     let client = Client { url, ca_cert, json };
     match command {
-        // It has a log of its own.
+        // `serve` sets up a log of its own.
         Command::Serve(_) => {}
-        // It carries on through trouble, such as a server that is away, and warns of it.
+        // `work` carries on through trouble, such as a server that is away, so its warnings are
+        // shown.
         Command::Work(_) => output::start_log(LevelFilter::WARN),
         _ => output::start_log(LevelFilter::OFF),
     }
@@ -185,7 +186,7 @@ fn run(arguments: Arguments, is_url_typed: bool) -> Result<(), Failure> {
             client.run_or_create(async |session| command.run(session).await)
         }
         Command::Completions { shell } => {
-            // The generator panics if it cannot write.
+            // The script goes to a buffer, since the generator panics if it cannot write.
             let mut script = Vec::new();
             clap_complete::generate(shell, &mut Arguments::command(), "millpond", &mut script);
             Ok(output::line(String::from_utf8_lossy(&script).trim_end())?)

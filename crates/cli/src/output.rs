@@ -1,4 +1,5 @@
-//! What goes to the terminal. Users' text is shown as text: it cannot move the cursor or forge a row.
+//! Terminal output. Control characters in users' text are escaped, so that it cannot move the
+//! cursor or forge a row.
 
 use std::io::{self, IsTerminal, Write};
 
@@ -17,7 +18,8 @@ pub fn json_text(json: &str) -> io::Result<()> {
     line(&sanitize_json(json))
 }
 
-/// JSON has escaped the controls below space. Some terminals obey those above tilde too.
+/// Escapes the control characters that JSON allows unescaped: DEL and U+0080 to U+009F, which some
+/// terminals obey. A CR between tokens becomes a space.
 pub fn sanitize_json(json: &str) -> String {
     escape(json, |c| match c {
         '\r' => " ".into(),
@@ -26,7 +28,8 @@ pub fn sanitize_json(json: &str) -> String {
     })
 }
 
-/// Shows the library's notices, such as of an upgrade, and all else that it logs from `others` up.
+/// Starts a log on standard error. It shows the library's notices, such as of an upgrade, and other
+/// events of the level `others` or above.
 pub fn start_log(others: LevelFilter) {
     let shown =
         Targets::new().with_default(others).with_target(millpond::NOTICE, LevelFilter::INFO);
@@ -38,7 +41,7 @@ pub fn line(text: &str) -> io::Result<()> {
     writeln!(io::stdout().lock(), "{text}")
 }
 
-/// A remark for the person at the terminal, which stays out of pipes.
+/// Prints a remark for the user on standard error, so that it stays out of pipes.
 pub fn note(text: &str) {
     for line in text.lines() {
         // There is nowhere left to report that this failed.
@@ -46,7 +49,8 @@ pub fn note(text: &str) {
     }
 }
 
-/// Aligned columns on a terminal, and bare tab-separated rows for a pipe.
+/// Prints aligned columns with a header on a terminal, and otherwise tab-separated rows with no
+/// header.
 pub fn table<const N: usize>(
     header: [&str; N],
     rows: impl IntoIterator<Item = [String; N]>,
@@ -65,12 +69,13 @@ pub fn table<const N: usize>(
     line(&table.trim_fmt())
 }
 
-/// A body as one cell. `--json` has the exact bytes.
+/// Returns a body as text for one cell, escaping its bytes if it is not UTF-8. `--json` has the
+/// exact bytes.
 pub fn body(bytes: &[u8]) -> String {
     std::str::from_utf8(bytes).map_or_else(|_| bytes.escape_ascii().to_string(), Into::into)
 }
 
-/// Cuts a cell short, on a terminal only.
+/// Cuts a cell to 60 characters, if standard output is a terminal.
 pub fn brief(text: String) -> String {
     match text.char_indices().nth(60) {
         Some((end, _)) if io::stdout().is_terminal() => format!("{}…", &text[..end]),
@@ -85,6 +90,7 @@ pub fn brief_error(error: &str) -> String {
     brief(shown.into())
 }
 
+/// Escapes the control characters in `text`, so that it is safe to print.
 pub fn sanitize(text: &str) -> String {
     escape(text, |c| c.escape_default().to_string())
 }
@@ -97,11 +103,12 @@ fn escape(text: &str, escaped: fn(char) -> String) -> String {
     shown
 }
 
+/// Returns a count with its noun, such as "1 job" or "2 jobs".
 pub fn count(count: u64, noun: &str) -> String {
     format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
 }
 
-/// A row for each leaf of `value`, named by its path.
+/// Adds a row for each leaf of `value`, named by its dotted path.
 pub fn add_rows(rows: &mut Vec<[String; 2]>, name: &str, value: &Value) {
     match value {
         Value::Object(fields) => {

@@ -1,4 +1,5 @@
-//! Progress bars. They show only where standard error is a terminal, and go away when they are dropped.
+//! Progress bars. They show only where standard error is a terminal, and go away when they are
+//! dropped.
 
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 

@@ -8,26 +8,27 @@ use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 
 const SCRIPT: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../../scripts/postgres");
 
-/// A cluster on a free port of loopback. Its role `app` is no superuser.
+/// A PostgreSQL cluster on a free port of loopback. Its role `app` is not a superuser.
 pub struct Cluster {
     pub port: u16,
     dir: PathBuf,
-    /// Removes the cluster when its input ends, and so even if this process is killed.
+    /// A process that removes the cluster when its input ends, and so even if this process is
+    /// killed.
     cleaner: Child,
 }
 
 impl Cluster {
-    /// `settings` are lines for `postgresql.conf`.
+    /// Creates and starts a cluster. `settings` are lines for `postgresql.conf`.
     pub fn start(settings: &[&str]) -> Self {
         Self::create_with(|dir, port| script(&[&["create", dir, port], settings].concat()))
     }
 
-    /// A standby of this cluster, with the `application_name` of `standby`.
+    /// Starts a standby of this cluster, with the `application_name` of `standby`.
     pub fn start_standby(&self) -> Self {
         Self::create_with(|dir, port| script(&["standby", dir, port, &self.port.to_string()]))
     }
 
-    /// PgBouncer in transaction mode, in front of this cluster.
+    /// Starts PgBouncer in transaction mode, in front of this cluster.
     pub fn start_pooler(&self) -> Self {
         Self::create_with(|dir, port| script(&["pooler", dir, port, &self.port.to_string()]))
     }
@@ -46,7 +47,8 @@ impl Cluster {
         &self.dir
     }
 
-    /// `start`, `stop`, `kill`, `freeze`, `thaw` or `promote`.
+    /// Runs an action of `scripts/postgres` on the cluster: `start`, `stop`, `kill`, `freeze`,
+    /// `thaw` or `promote`.
     pub fn control(&self, action: &str) {
         script(&[action, self.dir.to_str().unwrap()]);
     }
@@ -113,23 +115,24 @@ impl Drop for Database {
     }
 }
 
+/// Returns a command that runs psql through `scripts/postgres`.
 pub fn psql_command() -> Command {
     let mut command = Command::new(SCRIPT);
     command.arg("psql");
     command
 }
 
-/// The definition of the schema `millpond`, with its grants and without its rows.
+/// Returns the definition of the schema `millpond`, with its grants and without its rows.
 pub fn dump_schema(url: &str) -> String {
     let dump = script(&["dump", url, "--schema-only", "--schema", "millpond"]);
-    // These have a random key.
+    // These lines have a random key, which would make equal schemas differ.
     let lines = dump
         .lines()
         .filter(|line| !line.starts_with("\\restrict") && !line.starts_with("\\unrestrict"));
     lines.collect::<Vec<_>>().join("\n")
 }
 
-/// What the statements print, or else the first error.
+/// Runs the statements in one psql session, and returns what they print, or else the first error.
 pub fn psql(url: &str, statements: &[&str]) -> Result<String, String> {
     let mut command = psql_command();
     command.args([url, "--no-align", "--tuples-only"]);
@@ -139,7 +142,8 @@ pub fn psql(url: &str, statements: &[&str]) -> Result<String, String> {
     if output.status.success() { Ok(text(&output.stdout)) } else { Err(text(&output.stderr)) }
 }
 
-/// Below the range that the system hands out, so that it stays free while its cluster is down.
+/// Returns a free port below the range that the system hands out, so that it stays free while its
+/// cluster is down.
 pub fn free_port() -> u16 {
     static TRIED: AtomicU32 = AtomicU32::new(0);
     let next =

@@ -1,4 +1,5 @@
-//! `check`
+//! The `check` command, which verifies or repairs a data directory. A PostgreSQL URL is passed on
+//! to [`super::postgres::check`].
 
 use std::path::PathBuf;
 
@@ -59,6 +60,7 @@ impl Check {
     }
 }
 
+/// Returns the lines that report on one log: its status, and then each damaged place.
 fn describe(Finding { dir, holds, report, original }: &Finding, is_repaired: bool) -> Vec<String> {
     let (title, noun) = match holds {
         Holds::Journal => ("journal".into(), "record"),

@@ -1,4 +1,4 @@
-//! Where bodies, schemas and calendars come from.
+//! Reads bodies, schemas and calendars from an argument, a file or standard input.
 
 use std::ffi::OsString;
 use std::io::{self, IsTerminal, Read};
@@ -9,7 +9,7 @@ use millpond_core::check::MAX_BATCH_BYTES;
 use crate::failure::Failure;
 use crate::lines;
 
-/// The argument, or else all of standard input.
+/// Returns a message's body: the argument if it is given, or else all of standard input.
 pub fn body(argument: Option<OsString>) -> Result<Vec<u8>, Failure> {
     if let Some(body) = argument {
         return Ok(body.into_vec());
@@ -24,9 +24,11 @@ pub fn body(argument: Option<OsString>) -> Result<Vec<u8>, Failure> {
     Ok(body)
 }
 
-/// JSON itself, or else the name of a file that has it, where `-` is standard input.
+/// Returns the argument if it is JSON, or else the text of the file that it names. `-` is standard
+/// input.
 pub fn json(argument: &str) -> Result<String, Failure> {
-    /// Above any limit on what is read this way, so that the limit's own error is the one shown.
+    /// The most that is read. It is above the limits on schemas and calendars, so that a large one
+    /// gets the error that names its own limit.
     const MOST_BYTES: u64 = 4 << 20;
     if argument.trim_start().starts_with(['{', '[']) {
         return Ok(argument.into());

@@ -1,4 +1,4 @@
-//! `send`, `receive`, `ack`, `nack`, `cancel` and `why`.
+//! The commands on single messages: `send`, `receive`, `ack`, `nack`, `cancel` and `why`.
 
 use std::collections::HashSet;
 use std::ffi::OsString;
@@ -200,6 +200,7 @@ impl Nack {
     }
 }
 
+/// Returns the receipts as claims. With `is_late`, they count even if their leases have lapsed.
 fn claims(receipts: Vec<String>, is_late: bool) -> millpond::Claims {
     if is_late { millpond::Claims::Late(receipts) } else { receipts.into() }
 }
@@ -211,6 +212,7 @@ fn show_outcomes(session: &Session, results: Vec<Outcome>) -> Done {
     all_ok(&reply.results).and(shown)
 }
 
+/// Fails if any receipt changed nothing.
 fn all_ok(outcomes: &[Outcome]) -> Done {
     match outcomes.iter().filter(|outcome| **outcome != Outcome::Ok).count() {
         0 => Ok(()),
@@ -238,7 +240,8 @@ impl Cancel {
     }
 }
 
-/// Fails unless a command has changed a message for each id. It changes those that are `kind`.
+/// Fails unless a command has changed a message for each distinct id. `kind` describes the messages
+/// that the command can change, such as "dead".
 pub(super) fn all_found(queue: &str, ids: &[String], changed: u64, kind: &str) -> Done {
     let given = ids.iter().collect::<HashSet<_>>().len() as u64;
     let which = match given.saturating_sub(changed) {

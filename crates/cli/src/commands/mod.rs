@@ -1,4 +1,4 @@
-//! The commands, and what those that talk to a broker share.
+//! The commands, one module for each group, and the code that opens a broker for them.
 
 pub mod check;
 mod input;
@@ -25,23 +25,27 @@ use serde::Serialize;
 use crate::failure::Failure;
 use crate::output;
 
+/// The result of a command.
 pub type Done = Result<(), Failure>;
 
+/// The global options of a command that talks to a broker, before it connects.
 pub struct Client {
     pub url: String,
     pub ca_cert: Option<PathBuf>,
     pub json: bool,
 }
 
+/// An open broker, as a command gets it.
 pub struct Session {
     pub broker: Broker,
-    /// The broker is a directory that this process has open, so no other process has.
+    /// Whether the broker is a directory that this process has open, so that no other process has.
     pub owns_directory: bool,
     pub json: bool,
 }
 
 impl Client {
-    /// A directory has to exist, so that a slip in its name is not taken for an empty broker.
+    /// Runs `command` on the broker at the URL. A directory has to exist already, so that a typo in
+    /// its name is not taken for an empty broker.
     pub fn run(self, command: impl AsyncFnOnce(&Session) -> Done) -> Done {
         if self.is_new_directory()? {
             let url = &self.url;
@@ -52,7 +56,8 @@ impl Client {
         self.connect(command)
     }
 
-    /// For commands that store something.
+    /// Runs `command` on the broker at the URL, and creates the directory if it is missing. This is
+    /// for commands that store something.
     pub fn run_or_create(self, command: impl AsyncFnOnce(&Session) -> Done) -> Done {
         if self.is_new_directory()? {
             output::note(&format!("creating the data directory {}", self.url));
@@ -60,9 +65,12 @@ impl Client {
         self.connect(command)
     }
 
+    /// Returns whether the URL is a path with no data directory yet. It fails for `memory:`, and
+    /// for what looks like a mistyped address.
     fn is_new_directory(&self) -> Result<bool, Failure> {
         let url = &self.url;
-        // Either would quietly put jobs where no server reads them.
+        // Opening `memory:` or a mistyped address would quietly put jobs where no server reads
+        // them.
         if url == "memory:" {
             return Err(Failure::Usage("--url memory: would forget everything on exit".into()));
         } else if names_a_database(url) {
@@ -86,7 +94,8 @@ impl Client {
     fn connect(self, command: impl AsyncFnOnce(&Session) -> Done) -> Done {
         block_on(async {
             let owns_directory = !self.url.contains("://") && !names_a_database(&self.url);
-            // A directory does not know its server's limits. A database does.
+            // A directory does not store its server's limits, so none are applied to it. A database
+            // does store them.
             let options = match owns_directory {
                 false => Options::new(),
                 true => Options::new()
@@ -97,7 +106,8 @@ impl Client {
                     .max_schedules(usize::MAX)
                     .max_schema_versions(usize::MAX),
             };
-            // It has no flag, since other users of a machine can see those.
+            // The access token has no flag, since other users of a machine can see a command's
+            // flags.
             let token =
                 std::env::var("MILLPOND_TOKEN").ok().filter(|token| !token.trim().is_empty());
             let options = token.into_iter().fold(options, Options::token);
@@ -127,12 +137,13 @@ impl Session {
 fn block_on(work: impl Future<Output = Done>) -> Done {
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     let done = runtime.block_on(work);
-    // What is left may be waiting for a reader that has stalled.
+    // A blocking task may still be writing to a reader that has stalled, so do not wait for it.
     runtime.shutdown_background();
     done
 }
 
-/// Asks before destroying data, if there is somebody to ask.
+/// Asks the user before data is destroyed, unless `--yes` was given or standard input is not a
+/// terminal.
 fn confirm(question: &str, is_confirmed: bool) -> Done {
     if is_confirmed || !io::stdin().is_terminal() {
         return Ok(());

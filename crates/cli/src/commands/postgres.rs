@@ -1,4 +1,4 @@
-//! `migrate`, and `check` of a database.
+//! The commands that only apply to PostgreSQL: `migrate`, and `check` of a database.
 
 use clap::Args;
 use millpond::postgres::{self, VERSION, deployment};
@@ -65,6 +65,7 @@ impl Migrate {
     }
 }
 
+/// Runs `check` on a database, and fails if it finds a danger.
 pub fn check(url: &str, as_json: bool) -> Done {
     block_on(async {
         let findings = deployment::check(url).await?;
@@ -86,7 +87,8 @@ pub fn check(url: &str, as_json: bool) -> Done {
     })
 }
 
-/// It would be taken for a directory, whose name is shown in errors, password and all.
+/// Returns whether `text` looks like a PostgreSQL address that lacks `://`. Such text must not be
+/// taken for a directory, since errors would show its name with the password in it.
 pub fn is_mistyped_url(text: &str) -> bool {
     let signs = ["postgres:", "postgresql:", "host=", "password=", "dbname="];
     !text.contains("://") && signs.iter().any(|sign| text.contains(sign))

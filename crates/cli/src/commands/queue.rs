@@ -1,4 +1,4 @@
-//! `queue …`
+//! The `queue` commands, which list, configure, pause, purge and redrive queues.
 
 use clap::{Args, Subcommand};
 use millpond::{Filter, Page, Purge, Queue, Redrive, SettingsChange, State};
@@ -121,13 +121,13 @@ pub struct SettingFlags {
     /// The most messages leased at once over all workers, or none
     #[arg(long, value_name = "N")]
     concurrency: Option<String>,
-    /// The same for each key, or none; 1 keeps a key in order
+    /// The most messages with one key leased at once, or none; 1 keeps a key in order
     #[arg(long, value_name = "N")]
     key_concurrency: Option<String>,
     /// The most deliveries in a stretch of time, such as 100/1m, or none
     #[arg(long, value_name = "N/DURATION")]
     rate: Option<String>,
-    /// The same for each key
+    /// The most deliveries with one key in a stretch of time, or none
     #[arg(long, value_name = "N/DURATION")]
     key_rate: Option<String>,
     /// The schema that bodies must match, such as order or order@2, or none
@@ -187,7 +187,8 @@ impl Command {
                     reply.errors.iter().map(|row| [row.count.to_string(), row.error.clone()]);
                 session.show(&reply, || output::table(["COUNT", "ERROR"], rows))
             }
-            // The API would create the queue. Here that would hide a slip, while the real one runs on.
+            // The API would create a missing queue. That would hide a typo in the name, while the
+            // real queue keeps running.
             Self::Pause { queue } => {
                 broker.queue(&queue).await?;
                 show_action(session, "paused", &broker.pause(&queue).await?)

@@ -1,4 +1,4 @@
-//! `schedule …`
+//! The `schedule` commands, which set, list, preview, pause and delete schedules.
 
 use std::ffi::OsString;
 use std::time::SystemTime;
@@ -149,6 +149,7 @@ async fn list(session: &Session) -> Done {
     })
 }
 
+/// Returns the `NEXT` column of a schedule: its next run, or why it has none.
 fn next(schedule: &Schedule) -> String {
     match (schedule.next_runs.first(), &schedule.last_error) {
         (_, Some(error)) => output::brief(format!("failing: {error}")),

@@ -1,4 +1,4 @@
-//! `schema …`
+//! The `schema` commands, which keep the JSON Schemas that bodies must match.
 
 use clap::Subcommand;
 use millpond::Page;

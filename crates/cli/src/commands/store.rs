@@ -1,4 +1,4 @@
-//! Stores a file's lines in batches, and says how far it came.
+//! Stores a file's lines in batches, and reports how far it got if it fails or is interrupted.
 
 use std::mem::ManuallyDrop;
 use std::path::Path;
@@ -11,17 +11,17 @@ use crate::interrupt::on_interrupt;
 use crate::lines::{Line, Lines};
 use crate::{output, progress};
 
-/// Stores each line of a file as a message, and counts them.
+/// Stores each line of a file as a message, and returns how many there were.
 pub async fn as_messages(
     path: &Path,
     store: impl AsyncFn(&[Line]) -> millpond::Result<()>,
 ) -> Result<u64, Failure> {
     let lines = Lines::open(path, MAX_BATCH_BYTES).map_err(Failure::Failed)?;
-    // The last line that is stored, and the last that may be.
+    // These are the numbers of the last line that is surely stored, and of the last that may be.
     let reached = Arc::new(Mutex::new([0, 0]));
     let seen = reached.clone();
     let interrupt = on_interrupt(move || {
-        // It keeps the lock, so that no more are sent.
+        // The lock is never released, so that no more lines are sent before the exit.
         let reached = ManuallyDrop::new(seen.lock().unwrap_or_else(PoisonError::into_inner));
         let [sure, unsure] = **reached;
         let doubt =
@@ -30,8 +30,8 @@ pub async fn as_messages(
             "\nmillpond: stopped; sent the lines up to {sure}{doubt} and none after them"
         ));
     })?;
-    // Ctrl-C also ends the other end of a pipe, perhaps in the middle of a line. That must not pass
-    // for a last line, nor for success.
+    // Ctrl-C also ends the program that writes to our pipe, perhaps in the middle of a line. The
+    // cut line must not be sent as a last line, and the command must not report success.
     let store = async |lines: &[Line]| {
         interrupt.park_if_signaled();
         let record_progress = |which: usize| {
@@ -60,20 +60,22 @@ pub async fn as_messages(
 
 /// Why not all lines were stored.
 pub struct StoreError {
-    /// It names the line.
+    /// The error's text, which names the line or lines.
     pub fault: String,
     pub stored: u64,
-    /// The lines that it names may have been stored.
+    /// Whether the lines that `fault` names may have been stored all the same.
     pub is_in_doubt: bool,
 }
 
-/// Stores lines in batches, and counts them. At a bad line it stops, having stored all before it.
+/// Stores lines in batches, and returns how many there were. It stops at a bad line, having stored
+/// all before it.
 pub async fn all(
     mut lines: Lines,
     doing: &'static str,
     store: impl AsyncFn(&[Line]) -> millpond::Result<()>,
 ) -> Result<u64, StoreError> {
-    // A pipe's other end may be drawing a bar of its own, or asking for the lines.
+    // A pipe gets no progress bar, since the program at its other end may be drawing one of its
+    // own, or prompting for the lines.
     let bar = lines.size.map_or_else(progress::none, |size| progress::bytes(doing, Some(size)));
     let mut stored = 0;
     loop {

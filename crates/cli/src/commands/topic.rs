@@ -1,4 +1,4 @@
-//! `publish`, `tail` and `topic …`
+//! The commands on topics: `publish`, `tail` and the `topic` group.
 
 use std::ffi::OsString;
 use std::path::PathBuf;
@@ -17,6 +17,7 @@ use super::{Done, Session, confirm, input, store};
 use crate::failure::Failure;
 use crate::{config, output};
 
+/// How long each of `tail`'s polls waits for a message.
 const WAIT: Duration = Duration::from_secs(60);
 
 /// Publish a message to a topic, and print its offset
@@ -83,10 +84,12 @@ impl Tail {
             Err(error) if error.code() == ErrorCode::NotFound && !self.until_end => {
                 output::note(&format!("there is no topic {topic:?} yet; creating it, and waiting"));
                 broker.configure_topic(topic, RetentionChange::new()).await?;
-                // All that it gets from now on is new.
+                // The topic is new, so start at its beginning to miss nothing that is published
+                // from here on.
                 from = self.from.unwrap_or(Seek::Start);
             }
-            // A group would create the topic, and a slip in its name would pass for an empty one.
+            // Polling as a group would create the topic, and a typo in its name would look like an
+            // empty topic.
             Err(error) if error.code() == ErrorCode::NotFound => return Err(error.into()),
             _ => {}
         }
@@ -106,7 +109,8 @@ impl Tail {
             };
             let printed = print(session, &events);
             if let Some(group) = &self.group {
-                // Printing to a full pipe can take longer than the lease.
+                // The receipts are settled as late, since printing to a full pipe can take longer
+                // than the lease.
                 let late = Claims::Late(
                     events.messages.iter().map(|event| event.receipt.clone()).collect(),
                 );
@@ -232,7 +236,7 @@ impl Command {
                 let group = if change == GroupChange::new() {
                     broker.group(&topic, &group).await?
                 } else {
-                    // The API would create the topic. Here that would hide a slip.
+                    // The API would create a missing topic, which would hide a typo in its name.
                     broker.topic(&topic).await?;
                     broker.configure_group(&topic, &group, change).await?
                 };
@@ -243,7 +247,7 @@ impl Command {
                 })
             }
             Self::Seek { topic, group, to } => {
-                // The API would create the topic. Here that would hide a slip.
+                // The API would create a missing topic, which would hide a typo in its name.
                 let is_new = broker.topic(&topic).await?.into_group(&group).is_err();
                 let group = broker.seek(&topic, &group, to).await?;
                 if is_new {
@@ -310,6 +314,7 @@ fn show(session: &Session, topic: &Topic) -> Done {
     })
 }
 
+/// Warns if a group is stuck, keeps messages past their retention, or has skipped some.
 fn warn_about_group(Group { name, skipped, overdue, stuck, .. }: &Group) {
     if let Some(Stuck { offset, attempt, error, .. }) = stuck {
         let attempts = output::count((*attempt).into(), "attempt");

@@ -1,4 +1,4 @@
-//! `export` and `import`.
+//! The `export` and `import` commands, which move all of a broker's data as JSON Lines.
 
 use std::cell::Cell;
 use std::fs::File;
@@ -57,12 +57,14 @@ impl Export {
     }
 }
 
+/// Writes the export to `out`, and returns the totals in its last line. It fails if that line is
+/// missing.
 async fn write(
     session: &Session,
     out: &mut impl Write,
     is_terminal: bool,
 ) -> Result<Totals, Failure> {
-    /// More than the last line takes.
+    /// How much of the export's end is kept, which is more than its last line takes.
     const TAIL_BYTES: usize = 1024;
     let mut export = session.broker.export();
     let mut tail = Vec::new();

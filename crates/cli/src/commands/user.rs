@@ -1,4 +1,5 @@
-//! `user`, which edits the users in a server's configuration file and leaves the rest as it is.
+//! The `user` commands, which edit the users in a server's configuration file and leave the rest of
+//! the file as it is.
 
 use std::fs::{self, File};
 use std::io::{self, IsTerminal, Read, Write};
@@ -42,7 +43,8 @@ enum Command {
         /// admin, worker (send, receive, settle), producer (send only) or viewer (read only)
         #[arg(long)]
         role: Role,
-        /// Only the queues and topics that match, with * and ?; repeat it for several [default: all]
+        /// Only the queues and topics that match, with * and ?; repeat it for several [default:
+        /// all]
         #[arg(long, value_name = "GLOB")]
         queues: Vec<String>,
         /// Print an API token, in place of asking for a password
@@ -70,7 +72,8 @@ impl User {
             || Failure::Usage("give the server's file, as in --config millpond.toml".into());
         let path = self.config.ok_or_else(no_file)?;
         let path = path.canonicalize().unwrap_or(path);
-        // Before the lock, since a person can take long.
+        // The password is asked for before the lock is taken, since a person can take long to type
+        // it.
         let password_hash = match &self.command {
             Command::List => {
                 return list(&read(&path, &config::read(&path).map_err(Failure::Failed)?)?, json);
@@ -84,7 +87,7 @@ impl User {
         let cannot =
             |error: io::Error| Failure::Failed(format!("cannot write {}: {error}", path.display()));
         let dir = path.parent().filter(|dir| *dir != "").unwrap_or(Path::new("."));
-        // The file itself is replaced, so two editors take turns on its directory.
+        // The lock is on the directory, since each edit replaces the file.
         let lock = File::open(dir).and_then(|dir| dir.lock().map(|()| dir)).map_err(cannot)?;
         let mut document = load(&path)?;
         let token = edit(&mut document, &self.command, password_hash)?;
@@ -106,6 +109,7 @@ fn read(path: &Path, text: &str) -> Result<Config, Failure> {
     layers.text(text, path).and_then(|()| layers.config()).map_err(Failure::Failed)
 }
 
+/// Reads and checks the file, and returns it in a form that can be edited. A missing file is empty.
 fn load(path: &Path) -> Result<DocumentMut, Failure> {
     let text =
         if path.exists() { config::read(path).map_err(Failure::Failed)? } else { String::new() };
@@ -115,7 +119,7 @@ fn load(path: &Path) -> Result<DocumentMut, Failure> {
     })
 }
 
-/// Returns the token that it has made, if any.
+/// Applies `command` to the file's users. Returns the access token that it has made, if any.
 fn edit(
     document: &mut DocumentMut,
     command: &Command,
@@ -187,7 +191,7 @@ fn ask_password(name: &str) -> Result<String, Failure> {
             lines::text(bytes).map_err(|fault| Failure::Usage(format!("the password: {fault}")))?;
         text.trim_start_matches('\u{feff}').trim_matches(['\r', '\n']).into()
     };
-    // Not every protocol's header can carry those.
+    // Not every protocol's headers can carry control characters, or spaces at the ends of a value.
     if !(1..=MOST_PASSWORD_BYTES).contains(&password.len())
         || password.contains(char::is_control)
         || password.trim() != password
@@ -200,7 +204,8 @@ fn ask_password(name: &str) -> Result<String, Failure> {
     Ok(password)
 }
 
-/// All at once, so that a reload never reads half. A new file is its owner's alone.
+/// Replaces the file atomically, so that a reload never reads half of it. An existing file keeps
+/// its owner and permissions, and a new one can be read only by its owner.
 fn replace(path: &Path, dir: &Path, text: &str) -> io::Result<()> {
     let mut file = tempfile::Builder::new().prefix(".millpond-").tempfile_in(dir)?;
     if let Ok(old) = fs::metadata(path) {

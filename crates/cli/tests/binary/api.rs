@@ -1,4 +1,5 @@
-//! The native API's exact JSON and refusals. Its behaviour is in the conformance suite.
+//! The native HTTP API's exact JSON and errors. The rules behind it are tested in the conformance
+//! suite.
 
 use serde_json::{Value, json};
 
@@ -185,7 +186,7 @@ fn the_openapi_document_is_whole_and_its_page_needs_no_network() {
     for reference in found {
         assert!(document.pointer(&reference[1..]).is_some(), "{reference} leads nowhere");
     }
-    // A queue as it is shown, nulls and all, is what the document says it is.
+    // The settings that the server shows, nulls included, must match the document's own schema.
     let schema =
         json!({"$ref": "#/components/schemas/Settings", "components": document["components"]});
     server.api("PUT /api/schemas/settings", &schema.to_string());

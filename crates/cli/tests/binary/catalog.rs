@@ -110,6 +110,8 @@ fn a_schedule_has_the_documented_shape_and_runs_once_after_a_kill() {
     miss_three_ticks(&["--postgres", &millpond_testing::Database::new().url]);
 }
 
+/// Keeps a server down while three runs of a schedule fall due, and checks that it catches up with
+/// at most one more.
 fn miss_three_ticks(flags: &[&str]) {
     let dir = scratch();
     let server = Server::start_with(&dir, flags, &[]);

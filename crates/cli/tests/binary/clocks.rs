@@ -1,4 +1,5 @@
-//! What a server does and logs when its clock was ahead and has been put right. The conformance suite has each rule.
+//! What a server does and logs when its clock was ahead and has been put right. The conformance
+//! suite tests each rule.
 
 use std::process::Stdio;
 use std::time::{Duration, SystemTime};
@@ -8,7 +9,7 @@ use serde_json::{Value, json};
 
 use crate::harness::*;
 
-/// Each is a setting, and the name of the queue that has it.
+/// The two rate settings. Each is also the name of the queue that has that setting.
 const RATES: [&str; 2] = ["rate", "key_rate"];
 
 const DAY: Duration = Duration::from_hours(24);
@@ -17,6 +18,7 @@ fn is_after_tomorrow(time: &Value) -> Option<bool> {
     Some(time.as_str()?.parse::<Timestamp>().unwrap() > (SystemTime::now() + DAY).into())
 }
 
+/// Waits until the server has logged each of `warnings`, in any order.
 fn wait_for_warnings(server: &Server, mut warnings: Vec<&str>) {
     let log = server.log.lock().unwrap();
     while !warnings.is_empty() {
@@ -25,7 +27,8 @@ fn wait_for_warnings(server: &Server, mut warnings: Vec<&str>) {
     }
 }
 
-/// `set_clock` sets the clock of the servers that `start` starts so many days ahead.
+/// Checks that rates and schedules go on after the clock is put right, and that the server warns.
+/// `set_clock` sets the clock of the servers from `start` that many days ahead.
 fn goes_on_and_warns(start: impl Fn() -> Server, set_clock: impl Fn(i64)) {
     let mut server = start();
     server

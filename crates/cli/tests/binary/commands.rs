@@ -1,4 +1,4 @@
-//! The client commands.
+//! The client commands, such as `send`, `receive` and `queue`, as a shell runs them.
 
 use serde_json::Value;
 

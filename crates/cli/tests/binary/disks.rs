@@ -1,4 +1,5 @@
-//! The server on a disk that stalls, is slow to read, or is shared. strace plays the disk.
+//! The server on a disk that stalls, is slow to read, or is shared. Stalls are injected with
+//! strace.
 
 use std::fs::{self, File};
 use std::io::{BufRead, BufReader, Read};
@@ -16,7 +17,7 @@ use serde_json::json;
 use crate::frames::Client;
 use crate::harness::{JSON, Reply, Server, eventually, millpond, run, scratch};
 
-/// Holds each of a server's syncs at its start, until this is dropped.
+/// A stalled disk: each of a server's syncs blocks at its start, until this is dropped.
 struct Stall {
     strace: Child,
     pid: u32,
@@ -38,7 +39,7 @@ impl Stall {
         Self { strace, pid }
     }
 
-    /// The names of the threads that are held in a sync.
+    /// Returns the names of the threads that are blocked in a sync.
     fn stalled_threads(&self) -> Vec<String> {
         let syncs = [libc::SYS_msync, libc::SYS_fsync, libc::SYS_fdatasync];
         let threads = fs::read_dir(format!("/proc/{}/task", self.pid)).unwrap().flatten();
@@ -58,7 +59,8 @@ impl Drop for Stall {
     }
 }
 
-/// On one core, so that the runtime has one thread on any machine. In memory, so that syncs are quick.
+/// Starts a server on one core, so that its runtime has one thread on any machine. Its directory is
+/// in memory, so that syncs are quick.
 fn start_small() -> (Server, tempfile::TempDir) {
     let all = sched_getaffinity(None).unwrap();
     let mut one = CpuSet::new();
@@ -70,7 +72,7 @@ fn start_small() -> (Server, tempfile::TempDir) {
     // SAFETY: the closure makes one system call, and neither allocates nor takes a lock.
     unsafe {
         command.pre_exec(|| {
-            // Where Yama is on, strace needs this leave to attach. Elsewhere the call fails.
+            // Where Yama is on, strace needs this permission to attach. Elsewhere the call fails.
             let _ = set_ptracer(PTracer::Any);
             Ok(())
         });
@@ -96,8 +98,8 @@ fn is_unanswered(request: &TcpStream) -> bool {
     is_silent
 }
 
-/// A sync on the runtime's only thread once stopped all else, and a connection renewed no lease while its
-/// last renewal waited for a sync.
+/// A sync on the runtime's only thread must not stop other tasks, and a connection must keep
+/// renewing leases while its last renewal waits for a sync.
 #[test]
 fn health_checks_heart_beats_and_renewals_go_on_through_a_stalled_sync() {
     let (server, _dir) = start_small();
@@ -106,7 +108,8 @@ fn health_checks_heart_beats_and_renewals_go_on_through_a_stalled_sync() {
     client.call("SUBSCRIBE\nid:1\ndestination:/queue/held\nack:client-individual");
     let ack = client.message()["ack"].to_owned();
 
-    // A sync that was slow sends the next to the committer's thread, and we want the runtime's.
+    // After a slow sync the next one runs on the committer's thread. This loop repeats until the
+    // stalled sync is on the runtime's thread.
     let stall = loop {
         for _ in 0..3 {
             client.send("destination:/queue/other", "warm");
@@ -138,7 +141,7 @@ fn health_checks_heart_beats_and_renewals_go_on_through_a_stalled_sync() {
     client.call(&format!("ACK\nid:{ack}"));
 }
 
-/// A receive leases a fresh job at once, but may not show it before the send's sync.
+/// A receive leases a fresh job at once, but may not return it before the send is synced.
 #[test]
 fn a_lease_that_runs_out_during_a_stalled_sync_costs_its_job_nothing() {
     let (server, _dir) = start_small();
@@ -146,7 +149,7 @@ fn a_lease_that_runs_out_during_a_stalled_sync_costs_its_job_nothing() {
     let stall = Stall::begin(&server);
     let send = server.begin("POST /api/queues/jobs/send", &[JSON], r#"{"body":"x"}"#);
     let receive = server.begin("POST /api/queues/jobs/receive", &[JSON], r#"{"wait":"30s"}"#);
-    // Nothing that could tell of the lapse answers during the stall.
+    // This sleeps, since no call that could show the lease's end answers during the stall.
     std::thread::sleep(Duration::from_millis(1500));
     drop(stall);
     assert_eq!(Reply::read(send).status, 200);
@@ -156,7 +159,8 @@ fn a_lease_that_runs_out_during_a_stalled_sync_costs_its_job_nothing() {
     assert_eq!((&job["attempt"], &acked["results"]), (&json!(1), &json!(["ok"])));
 }
 
-/// Making a log's next file takes syncs. They once ran on the runtime's thread, and under the engine's lock.
+/// Making a log's next file takes syncs. They must not run on the runtime's thread, nor under the
+/// engine's lock.
 #[test]
 fn a_message_that_needs_a_new_file_holds_up_nobody_else() {
     for route in ["POST /api/queues/jobs/send", "POST /api/topics/events/publish"] {
@@ -178,7 +182,7 @@ fn a_message_that_needs_a_new_file_holds_up_nobody_else() {
     }
 }
 
-/// How often each of the server's threads has waited for the disk in a page fault, by its id.
+/// Returns how many major page faults each of the server's threads has had, by thread id.
 fn disk_waits(server: &Server) -> std::collections::BTreeMap<String, u64> {
     let threads = fs::read_dir(format!("/proc/{}/task", server.child.id())).unwrap().flatten();
     let waits = threads.filter_map(|thread| {
@@ -189,6 +193,7 @@ fn disk_waits(server: &Server) -> std::collections::BTreeMap<String, u64> {
     waits.collect()
 }
 
+/// Drops every file under `dir` from the page cache.
 fn evict(dir: &Path) {
     for path in fs::read_dir(dir).unwrap().map(|entry| entry.unwrap().path()) {
         if path.is_dir() {
@@ -199,7 +204,7 @@ fn evict(dir: &Path) {
     }
 }
 
-/// The threads that watch the sockets are the ones that must not wait for the disk.
+/// The runtime's threads poll the sockets, so they must not wait for the disk.
 #[test]
 fn bodies_that_have_left_the_page_cache_are_read_on_another_thread() {
     let reads = [
@@ -208,7 +213,7 @@ fn bodies_that_have_left_the_page_cache_are_read_on_another_thread() {
         ("POST /api/topics/events/publish", "POST /api/topics/events/groups/g/poll", "{}"),
     ];
     for (write, read, request) in reads {
-        // Not in the usual place for temporary files, which may be in memory.
+        // The usual place for temporary files may be in memory, so this uses the target directory.
         let dir = tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR")).unwrap();
         let server = Server::start(&dir);
         // This brings the program's own pages in, so that later faults are for bodies alone.
@@ -217,7 +222,8 @@ fn bodies_that_have_left_the_page_cache_are_read_on_another_thread() {
         for _ in 0..50 {
             server.api(write, &json!({"body": "x".repeat(40_000)}).to_string());
         }
-        // The server trusts what it wrote within this delay to be in the page cache.
+        // The server assumes that recent writes are in the page cache, so this waits until they are
+        // no longer recent.
         let delay = if write.contains("topics") { "2s" } else { "300ms" };
         server
             .api("POST /api/queues/clock/send", &json!({"body": "x", "delay": delay}).to_string());
@@ -229,7 +235,7 @@ fn bodies_that_have_left_the_page_cache_are_read_on_another_thread() {
         let mut waited = disk_waits(&server);
         waited.retain(|thread, waits| *waits > before.get(thread).copied().unwrap_or(0));
         assert!(!waited.is_empty(), "nothing was read from the disk");
-        // A thread that waits for work of this kind sleeps on a futex, and never in `epoll`.
+        // An idle thread of the blocking pool sleeps on a futex, and never in `epoll`.
         eventually("the threads that waited are not the runtime's", || {
             let call = |thread| {
                 let path = format!("/proc/{}/task/{thread}/syscall", server.child.id());
@@ -240,7 +246,8 @@ fn bodies_that_have_left_the_page_cache_are_read_on_another_thread() {
     }
 }
 
-/// Hard links give what NFS gives another machine: the same files, in a directory whose lock is its own.
+/// A copy made of hard links is like an NFS mount on another machine: it has the same files, but
+/// the directory's lock is not shared.
 #[test]
 fn a_directory_has_one_owner_even_where_its_own_lock_is_local() {
     let dir = scratch();

@@ -1,10 +1,11 @@
-//! A client of STOMP and TTMP that hides no byte.
+//! A test client for STOMP and TTMP, which writes exactly the bytes that a test gives it.
 
 use std::io::{BufRead, BufReader, Read, Write};
 use std::net::{Shutdown, TcpStream};
 
 use crate::harness::{Server, TEST_TIMEOUT};
 
+/// The headers that upgrade an HTTP request to a WebSocket.
 pub const UPGRADE: [&str; 4] = [
     "Connection: Upgrade",
     "Upgrade: websocket",
@@ -18,7 +19,7 @@ pub struct Client(pub BufReader<TcpStream>);
 #[derive(Debug, PartialEq)]
 pub struct Frame {
     pub first_line: String,
-    /// As they were written.
+    /// The header lines, exactly as the server wrote them.
     pub headers: Vec<String>,
     pub body: Vec<u8>,
 }
@@ -42,7 +43,7 @@ impl Client {
         client
     }
 
-    /// Also returns its `reply-to`.
+    /// Connects and logs in over TTMP. Also returns the connection's `reply-to` address.
     pub fn ttmp(server: &Server) -> (Self, String) {
         let mut client = Self::open(server);
         let reply_to = client.ok("LOGIN /\nlogin: guest\npasscode: guest")["reply-to"].to_owned();
@@ -57,7 +58,7 @@ impl Client {
         self.0.get_ref().shutdown(Shutdown::Write).unwrap();
     }
 
-    /// `None` once the server has closed.
+    /// Reads the next frame, or returns `None` once the server has closed the connection.
     pub fn next(&mut self) -> Option<Frame> {
         let lines =
             (&mut self.0).split(b'\n').map(|line| String::from_utf8(line.unwrap()).unwrap());
@@ -87,21 +88,21 @@ impl Client {
         (0..count).map(|_| self.message().text()).collect()
     }
 
-    /// STOMP: a frame without a body, whose receipt has to be the next frame.
+    /// Sends a STOMP frame with no body, and expects its receipt as the next frame.
     #[track_caller]
     pub fn call(&mut self, head: &str) {
         self.write(format!("{head}\nreceipt:r\n\n\0"));
         assert_eq!(&self.expect("RECEIPT")["receipt-id"], "r");
     }
 
-    /// STOMP: likewise, with a body.
+    /// Sends a STOMP SEND frame, and expects its receipt as the next frame.
     #[track_caller]
     pub fn send(&mut self, headers: &str, body: &str) {
         self.write(format!("SEND\n{headers}\nreceipt:s\n\n{body}\0"));
         assert_eq!(&self.expect("RECEIPT")["receipt-id"], "s");
     }
 
-    /// STOMP: an ERROR comes next, and then the end.
+    /// Expects a STOMP ERROR whose body contains `naming`, and then the end of the connection.
     #[track_caller]
     pub fn refused(mut self, naming: &str) -> Frame {
         let error = self.expect("ERROR");
@@ -110,14 +111,14 @@ impl Client {
         error
     }
 
-    /// TTMP.
+    /// Sends a TTMP command, and expects OK.
     #[track_caller]
     pub fn ok(&mut self, command: &str) -> Frame {
         self.write(format!("{command}\0\n"));
         self.expect("OK")
     }
 
-    /// TTMP.
+    /// Sends a TTMP command, and expects an ERROR whose first line contains `naming`.
     #[track_caller]
     pub fn error(&mut self, command: &str, naming: &str) {
         self.write(format!("{command}\0\n"));

@@ -1,3 +1,5 @@
+//! Starts the `millpond` binary as a server or as a client command, and talks HTTP to it.
+
 use std::io::{BufRead, BufReader, Read, Write};
 use std::net::TcpStream;
 use std::path::Path;
@@ -9,11 +11,13 @@ use std::time::{Duration, Instant};
 use rustix::process::{Pid, Signal, kill_process};
 use serde_json::Value;
 
+/// How long a test waits for something that should happen, before it fails.
 pub const TEST_TIMEOUT: Duration = Duration::from_secs(30);
 pub const JSON: &str = "Content-Type: application/json";
 
-/// The binary, with no configuration from the environment, and off the usual STOMP port.
-/// `BINARY` names another build, such as a release's, to see whether a test fails on that.
+/// Returns a command for the binary, with no configuration from the environment and a free STOMP
+/// port. The variable `BINARY` can name another build, such as a release's, to see whether a test
+/// fails on that.
 pub fn millpond(dir: &Path) -> Command {
     let binary = std::env::var_os("BINARY").unwrap_or(env!("CARGO_BIN_EXE_millpond").into());
     let mut command = Command::new(binary);
@@ -21,12 +25,12 @@ pub fn millpond(dir: &Path) -> Command {
     command
 }
 
-/// Runs in a directory of its own, and is killed when dropped.
+/// A running `millpond serve`, which is killed when this is dropped.
 pub struct Server {
     pub child: Child,
     pub port: u16,
     pub banner: String,
-    /// Its lines, if standard error is piped.
+    /// The lines of the server's log, if its standard error is piped.
     pub log: Mutex<Receiver<String>>,
 }
 
@@ -87,7 +91,9 @@ impl Server {
         TcpStream::connect(("127.0.0.1", self.port)).unwrap()
     }
 
-    /// `request` is a method and a path. A Host and a length are added unless they are given.
+    /// Sends an HTTP request, and returns the connection without reading the reply. `request` is a
+    /// method and a path. `Host`, `Connection` and `Content-Length` are added unless they are
+    /// given.
     pub fn begin(&self, request: &str, headers: &[&str], body: impl AsRef<[u8]>) -> TcpStream {
         let length = format!("Content-Length: {}", body.as_ref().len());
         let mut headers = headers.to_vec();
@@ -106,7 +112,7 @@ impl Server {
         Reply::read(self.begin(request, headers, body))
     }
 
-    /// The JSON of a request that has to succeed.
+    /// Makes a request that has to succeed, and returns the reply's JSON.
     #[track_caller]
     pub fn api(&self, request: &str, body: &str) -> Value {
         let reply = self.http(request, &[JSON], body);
@@ -123,19 +129,20 @@ impl Server {
         run(millpond(&std::env::temp_dir()).env("MILLPOND_URL", self.url()).args(arguments), input)
     }
 
-    /// Returns the line that it logs of the outcome.
+    /// Sends SIGHUP, and returns the line in which the server logs the outcome of the reload.
     pub fn reload(&self) -> String {
         kill_process(Pid::from_child(&self.child), Signal::HUP).unwrap();
         self.log.lock().unwrap().iter().find(|line| line.contains("reload")).unwrap()
     }
 
-    /// The value of one series, given as it is written.
+    /// Returns the value of one series of `/metrics`, given by its name and labels as they are
+    /// printed.
     pub fn metric(&self, series: &str) -> Option<f64> {
         let text = self.http("GET /metrics", &[], "").body;
         text.lines().find_map(|line| line.strip_prefix(series)?.strip_prefix(' ')?.parse().ok())
     }
 
-    /// Returns the exit status.
+    /// Sends SIGTERM, waits for the server to exit, and returns its exit status.
     pub fn terminate(&mut self) -> i32 {
         kill_process(Pid::from_child(&self.child), Signal::TERM).unwrap();
         self.child.wait().unwrap().code().unwrap()
@@ -168,7 +175,7 @@ pub fn run(command: &mut Command, input: &[u8]) -> Output {
     let mut child = command.spawn().unwrap();
     let mut stdin = child.stdin.take().unwrap();
     let output = std::thread::scope(|scope| {
-        // It may exit without reading.
+        // The write may fail, since the command can exit without reading its input.
         scope.spawn(move || stdin.write_all(input).ok());
         child.wait_with_output().unwrap()
     });
@@ -181,12 +188,15 @@ pub fn run(command: &mut Command, input: &[u8]) -> Output {
 }
 
 impl Output {
+    /// Asserts that the command succeeded, and returns its standard output.
     #[track_caller]
     pub fn ok(self) -> String {
         assert_eq!(self.status, 0, "{}", self.err);
         self.out
     }
 
+    /// Asserts that the command exited with `status`, and that its standard error contains
+    /// `naming`.
     #[track_caller]
     pub fn fails(self, status: i32, naming: &str) {
         assert!(
@@ -202,7 +212,8 @@ pub fn scratch() -> tempfile::TempDir {
     tempfile::tempdir().unwrap()
 }
 
-/// For what has no event to wait on.
+/// Polls until `holds` returns true, for conditions that have no event to wait on. It fails after
+/// [`TEST_TIMEOUT`].
 #[track_caller]
 pub fn eventually(what: &str, mut holds: impl FnMut() -> bool) {
     let start = Instant::now();
@@ -229,7 +240,8 @@ impl FakeClock {
         command.envs([("FAKETIME_NO_CACHE", "1"), ("FAKETIME_DONT_FAKE_MONOTONIC", "1")]);
     }
 
-    /// The file is replaced whole, since it is read at any moment.
+    /// Sets the clock ahead of the right time. Its file is replaced atomically, since the binary
+    /// may read it at any moment.
     pub fn set_ahead_by(&self, seconds: i64) {
         let draft = self.0.with_extension("new");
         std::fs::write(&draft, format!("{seconds:+}")).unwrap();

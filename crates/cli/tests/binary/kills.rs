@@ -1,4 +1,5 @@
-//! `kill -9` at random moments under load. `MILLPOND_TEST_KILLS` sets how many.
+//! Kills the server with SIGKILL at random moments under load, and checks what survives.
+//! `MILLPOND_TEST_KILLS` sets the number of kills.
 
 use std::collections::{HashMap, HashSet};
 use std::sync::{Arc, Mutex};
@@ -23,15 +24,16 @@ struct History {
 
 #[derive(Default)]
 struct Job {
-    /// How far it is known to have come: 1 is in `first`, 2 in `second`, and 3 acked.
+    /// How far the job is known to have come: 0 is unconfirmed, 1 in `first`, 2 in `second`, and 3
+    /// acked.
     stage: usize,
-    /// How far a call that was not answered may have taken it.
+    /// The furthest stage that a call with no answer may have taken the job to.
     may_be_at: usize,
     /// The last attempt that was seen at this stage.
     attempt: u32,
-    /// A lease that nobody has tried to settle.
+    /// The receipt of a lease that nobody has tried to settle.
     open_receipt: Option<String>,
-    /// The other jobs of its batch.
+    /// The ids of all the jobs that were sent in the same batch.
     batch: Vec<String>,
 }
 
@@ -64,7 +66,8 @@ impl Load {
 
     async fn produce(self, mut random: fastrand::Rng) -> Result<()> {
         loop {
-            // Each check reads the backlog, and only finished jobs give compaction its work.
+            // The backlog is kept small, since each check reads all of it, and only finished jobs
+            // give compaction work.
             while self
                 .with_history(|history| history.jobs.values().filter(|job| job.stage < 3).count())
                 > 200
@@ -195,7 +198,8 @@ impl Load {
             if has_receipt {
                 self.settle(&id, stage, true).await.expect("a receipt outlives a kill");
             } else {
-                // Its reply died with the server.
+                // A reply about this lease was lost with the server, so the job is nacked by its
+                // id.
                 self.broker
                     .nack(QUEUES[stage - 1], Claims::Ids(vec![id]), Nack::new())
                     .await

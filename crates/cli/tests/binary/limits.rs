@@ -1,4 +1,5 @@
-//! Each limit, passed tenfold: there is a refusal, others are served, and memory stays within bounds.
+//! Exceeds each of the server's limits, mostly tenfold. The excess must be refused, other clients
+//! must be served, and memory must stay within bounds.
 
 use std::io::{BufRead, BufReader, Read, Write};
 use std::net::TcpStream;
@@ -11,7 +12,7 @@ use crate::harness::*;
 
 const MIB: usize = 1 << 20;
 
-/// A client that was there first.
+/// A well-behaved client that connects before a limit is exceeded, and must still be served.
 struct Bystander(Client);
 
 impl Bystander {
@@ -34,7 +35,7 @@ fn start(dir: &tempfile::TempDir, variables: &[(&str, &str)]) -> (Server, Bystan
     (server, bystander)
 }
 
-/// The most memory that it has had, mapped files included.
+/// Returns the server's peak resident memory in MiB, mapped files included.
 fn peak_mib(server: &Server) -> usize {
     let status = std::fs::read_to_string(format!("/proc/{}/status", server.child.id())).unwrap();
     status
@@ -49,7 +50,7 @@ fn peak_mib(server: &Server) -> usize {
         >> 10
 }
 
-/// What it says before it closes, or resets.
+/// Returns what the server sends until it closes or resets the connection.
 fn read_until_closed(mut stream: TcpStream) -> String {
     let mut bytes = Vec::new();
     stream.set_read_timeout(Some(TEST_TIMEOUT)).unwrap();
@@ -94,7 +95,8 @@ fn connections_that_never_log_in_give_way() {
     bystander.is_served();
 }
 
-/// Asks over HTTP/2, and gives the server no window for the answer.
+/// Sends a GET over HTTP/2 with a flow-control window of zero, so that the reply's body cannot be
+/// sent.
 fn ask_and_take_nothing(server: &Server, path: &str) -> TcpStream {
     let frame = |kind: u8, flags: u8, stream: u8, payload: &[u8]| {
         [&[0, 0, payload.len() as u8, kind, flags, 0, 0, 0, stream], payload].concat()
@@ -149,7 +151,7 @@ fn waiting_receivers() {
 #[test]
 fn bytes_in_flight_through_every_protocol() {
     let dir = scratch();
-    // So that what has been freed does not count for a second longer.
+    // With no purge delay, the allocator returns freed memory at once, and not a second later.
     let variables = [
         ("MIMALLOC_PURGE_DELAY", "0"),
         ("MILLPOND_MAX_BYTES_IN_FLIGHT", "16MiB"),
@@ -243,7 +245,7 @@ fn slow_senders() {
         "{",
     );
     frame.write(format!("SEND\ndestination:/queue/q\n\n{}", "x".repeat(20_000)));
-    // It has earned ten minutes, but not a pause.
+    // The 10 MiB sent so far earn this request ten minutes in all, but a pause is still refused.
     let length = format!("Content-Length: {}", 11 * MIB);
     let paused = server.begin("POST /api/queues/q/send", &[JSON, &length], vec![b' '; 10 * MIB]);
     let waiting = server.begin("POST /api/queues/q/receive", &[JSON], r#"{"wait":600}"#);
@@ -316,7 +318,7 @@ fn running_out_of_file_descriptors() {
     let mut bystander = Bystander::new(&server);
     let (mut producer, _) = Client::ttmp(&server);
     let large = format!("SEND /queue/q\n\n{}", "x".repeat(MIB - 1));
-    // Connections alone leave the journal enough for its next files.
+    // Connections alone must leave the journal enough descriptors for its next files.
     let crowd: Vec<_> = (0..1280).map(|_| server.connect()).collect();
     for _ in 0..8 {
         producer.ok(&large);

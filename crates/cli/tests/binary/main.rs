@@ -1,17 +1,17 @@
-//! The real binary, over real sockets.
+//! Tests of the real `millpond` binary, over real sockets.
 
 mod access;
 mod api;
 mod catalog;
 mod clocks;
 mod commands;
-// It uses strace, and reads what threads do from /proc.
+// These tests use strace, and read what threads do from /proc.
 #[cfg(target_os = "linux")]
 mod disks;
 mod frames;
 mod harness;
 mod kills;
-// It reads a process's memory from /proc, and changes its limits.
+// These tests read a process's memory from /proc, and change its limits.
 #[cfg(target_os = "linux")]
 mod limits;
 mod manual;

@@ -1,4 +1,4 @@
-//! The manual's commands work, and its links lead somewhere.
+//! Checks that the manual's commands work, and that its links lead somewhere.
 
 use std::path::{Path, PathBuf};
 use std::process::Command;
@@ -19,7 +19,7 @@ fn run_recipes(before: &str, page: &str, after: &str) -> String {
     let server = Server::start(&dir);
     let page = read(path(page));
     let blocks = page.split("```").filter_map(|block| block.strip_prefix("sh\n"));
-    // That server stands in for the one that a reader starts.
+    // The test's server stands in for the one that a reader starts with `cargo run`.
     let blocks = blocks.filter(|block| !block.starts_with("cargo run"));
     let script = blocks.collect::<String>().replace("1337", &server.port.to_string());
     let script = script.replace(" 61613 ", &format!(" {} ", server.stomp_port()));

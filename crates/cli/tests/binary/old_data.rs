@@ -1,4 +1,5 @@
-//! What earlier versions stored opens whole, and works. `scripts/keep-old-data` makes the samples.
+//! Checks that data stored by earlier releases opens whole, and works. `scripts/keep-old-data`
+//! makes the samples.
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -22,7 +23,8 @@ fn unpack(archive: &Path) -> tempfile::TempDir {
     dir
 }
 
-/// A later version may add fields.
+/// Returns whether `new` has every field of `old` with the same value. A later version may add
+/// fields.
 fn is_within(old: &Value, new: &Value) -> bool {
     match old.as_object() {
         Some(fields) => fields.iter().all(|(name, value)| is_within(value, &new[name])),
@@ -30,7 +32,8 @@ fn is_within(old: &Value, new: &Value) -> bool {
     }
 }
 
-/// Version 1 has a topic's groups after its events, and later ones have them in between.
+/// Returns an export's lines with its groups moved to the end. Version 1 writes a topic's groups
+/// after its events, and later versions write them in between.
 fn groups_last(export: &str) -> impl Iterator<Item = &str> {
     let (mut groups, others): (Vec<_>, Vec<_>) =
         export.lines().partition(|line| line.starts_with(r#"{"group""#));
@@ -38,7 +41,8 @@ fn groups_last(export: &str) -> impl Iterator<Item = &str> {
     others.into_iter().chain(groups)
 }
 
-/// `sample` lacks its extension.
+/// Checks that a server on a sample's data exports what the old release did, and that the data can
+/// be used. `sample` is the path of the sample's files without their extension.
 fn check(server: &Server, sample: &Path) {
     let read = |extension| fs::read_to_string(sample.with_extension(extension)).unwrap();
     let old = read("jsonl");
@@ -78,7 +82,7 @@ fn check(server: &Server, sample: &Path) {
     assert_eq!(copy.cli(&["export"]).ok().lines().count(), old.lines().count());
 }
 
-/// A database as the release that made `sample` left it.
+/// Returns a new database with the contents that the release that made `sample` left.
 pub fn restore(sample: &Path) -> Database {
     let dir = unpack(&sample.join("postgres.tar.gz"));
     let database = Database::new();
@@ -119,7 +123,8 @@ fn a_command_says_that_it_has_upgraded_what_it_opened() {
     }
 }
 
-/// The other tests hold the code to the samples, and this holds the samples and migrations to their release.
+/// The other tests check the code against the samples. This one checks the samples and migrations
+/// against the checksums from their release.
 #[test]
 fn nothing_that_was_released_has_changed() {
     let root = Path::new(env!("CARGO_MANIFEST_DIR")).join("../..");

@@ -1,4 +1,4 @@
-//! Metrics, traces, readiness and restarts.
+//! What an operator of the server relies on: metrics, traces, readiness and restarts.
 
 use std::collections::BTreeSet;
 use std::sync::{Arc, Mutex};
@@ -69,7 +69,7 @@ fn metrics_of_many_queues_are_bounded_add_up_and_name_those_in_trouble() {
         let commit = serde_json::json!({"send": sends.collect::<Vec<_>>()});
         server.api("POST /api/commit", &commit.to_string());
     };
-    // How many series there are of a kind, and their sum.
+    // This returns how many series have the name and the label, and the sum of their values.
     let count_and_sum = |name: &str, label: &str| {
         let text = server.http("GET /metrics", &[], "").body;
         let series = text.lines().filter(|line| line.starts_with(name) && line.contains(label));
@@ -96,7 +96,7 @@ fn metrics_of_many_queues_are_bounded_add_up_and_name_those_in_trouble() {
     assert_eq!(count_and_sum("millpond_sent_total{", ""), (1002, 6000.0));
     assert_eq!(count_and_sum("millpond_wait_seconds_count{", ""), (1002, 2.0));
 
-    // A counter that fell would be taken for a restart.
+    // Deleting a queue must not lower a counter, since a fall would be taken for a restart.
     let others = server.metric(r#"millpond_sent_total{queue=""}"#);
     server.api("DELETE /api/queues/q2999", "");
     assert_eq!(server.metric(r#"millpond_sent_total{queue=""}"#), others);
@@ -215,7 +215,7 @@ async fn roll(flags: &[&str], count: usize) {
     for result in workers.join_all().await {
         result.unwrap();
     }
-    // And none was stored that was not confirmed.
+    // Every confirmed job has run, and no job has run that was not confirmed.
     assert_eq!(BTreeSet::from_iter(ran.lock().unwrap().clone()), *confirmed.lock().unwrap());
 }
 

@@ -1,5 +1,5 @@
-//! With default settings, no job is dropped, killed or repeated for nothing. The conformance suite has
-//! the rules; these are the stories as a user of the HTTP API meets them.
+//! Checks that no job is dropped, made dead or repeated for nothing. The conformance suite tests
+//! the rules; these are the same cases as a user of the HTTP API meets them.
 
 use millpond_testing::Database;
 use serde_json::{Value, json};
@@ -25,12 +25,14 @@ fn receive(server: &Server, max: usize, lease: &str) -> Vec<Value> {
     reply["messages"].as_array().unwrap().clone()
 }
 
+/// Sends a job, and makes it dead with `error`.
 fn kill(server: &Server, job: Value, error: &str) {
     call(server, "send", job);
     let receipt = &receive(server, 1, "1h")[0]["receipt"];
     call(server, "nack", json!({"receipts": [receipt], "error": error, "dead": true}));
 }
 
+/// Returns the queue's counts of ready, leased and dead jobs.
 fn counts(server: &Server) -> [u64; 3] {
     let counts = &server.api("GET /api/queues/q", "")["counts"];
     ["ready", "leased", "dead"].map(|state| counts[state].as_u64().unwrap())

@@ -13,6 +13,7 @@ fn get_one(server: &Server) -> Value {
     server.api("POST /get", "{}")[0].clone()
 }
 
+/// Waits until the count `name` in `/stats` is 1.
 fn await_stat(server: &Server, name: &str) {
     let start = std::time::Instant::now();
     while server.api("GET /stats", "")[name] != 1 {

@@ -1,4 +1,4 @@
-//! Topics from a shell, and `check`.
+//! Topics over HTTP and from a shell, and the `check` command.
 
 use std::fs;
 use std::io::{BufRead, BufReader};
@@ -12,7 +12,7 @@ fn check(dir: &Path, flags: &[&str]) -> Output {
     run(millpond(dir).args(["check", "millpond-data"]).args(flags), b"")
 }
 
-/// Flips a bit in the first `text` of a log.
+/// Flips a bit where `text` first occurs in a log's first segment.
 fn damage(log: &Path, text: &str) {
     let path = log.join("0000000001.seg");
     let mut bytes = fs::read(&path).unwrap();
@@ -191,7 +191,8 @@ fn a_queue_or_topic_whose_name_was_lost_keeps_its_messages() {
     );
 }
 
-/// Finding a topic's oldest message ran into the damage, and every call needed it.
+/// Every call on a topic needs the offset of its oldest message, so finding that must not fail on
+/// damage.
 #[test]
 fn damage_in_an_old_message_stops_only_those_who_read_it() {
     let dir = scratch();

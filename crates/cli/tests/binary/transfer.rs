@@ -1,9 +1,11 @@
-//! `export` and `import`. What they carry is in the conformance suite.
+//! The `export`, `import` and `completions` commands. What an export carries is tested in the
+//! conformance suite.
 
 use millpond_testing::{Database, psql};
 
 use crate::harness::*;
 
+/// Runs a client command on the broker at `url`, with `input` as its standard input.
 fn at(dir: &tempfile::TempDir, url: &str, arguments: &[&str], input: &str) -> Output {
     run(millpond(dir.path()).args(arguments).args(["--url", url]), input.as_bytes())
 }
@@ -65,7 +67,7 @@ fn an_export_has_what_sql_has_published_and_nobody_has_sequenced() {
     let dir = scratch();
     let database = Database::new();
     at(&dir, &database.url, &["publish", "old", "a"], "").ok();
-    // While this is held, a broker leaves the inbox alone.
+    // While this lock is taken, no broker gives offsets to the events that SQL has published.
     let hold = "select pg_advisory_lock(millpond._lock_class('maintain'), 0)";
     let publish = "select millpond.publish('old', 'b'), millpond.publish('new', 'c')";
     let export = format!(

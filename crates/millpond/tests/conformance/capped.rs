@@ -1,4 +1,4 @@
-//! Leases that a front end looks up by id, and extends within caps.
+//! Leases that a front end looks up by id, and extends within caps, as ChronoQueue's API does.
 
 use std::time::Duration;
 
@@ -12,12 +12,13 @@ use crate::fixture::*;
 
 const RENEWAL: ExtensionKind = Renewal { most: Limit::Unlimited };
 
-/// Up to four hours in all.
+/// Returns an extension that lets the lease last up to four hours in all.
 fn capped(kind: ExtensionKind, wish: Wish) -> CappedExtension {
     CappedExtension { wish, longest: (4 * HOUR).into(), gap: Limit::Unlimited, kind }
 }
 
-/// The hours that the lease has left, to the nearest. `None` at a cap.
+/// Extends the job's lease, and returns how long it has left, to the nearest hour. Returns `None`
+/// if a cap refuses the extension.
 async fn extend(pond: &Fixture, job: &Delivery, extension: CappedExtension) -> Option<u64> {
     match pond.owner().extend_capped(Q, &job.receipt, extension).await.unwrap() {
         Extended::By(left) => Some((left + HOUR / 2).as_secs() / 3600),
@@ -35,7 +36,7 @@ conformance! {
         assert_eq!(extend(&pond, &job, capped(Heartbeat, FromNow(HOUR))).await, Some(2));
         assert_eq!(extend(&pond, &job, CappedExtension { gap: HOUR.into(), ..beat }).await, Some(1));
         pond.restart().await;
-        // The gap took away nothing that was granted.
+        // The `gap` shortened the lease, but the time that had been granted still counts.
         assert_eq!(extend(&pond, &job, beat).await, Some(4));
         assert_eq!(extend(&pond, &job, beat).await, Some(4));
         assert_eq!(extend(&pond, &job, capped(RENEWAL, More(HOUR))).await, None);

@@ -7,7 +7,7 @@ use crate::fixture::*;
 use crate::transfer::{export, import};
 
 const T: &str = "orders";
-/// In hours, which is what the clock is set by.
+/// A year in hours, the unit that `set_clock` takes.
 const YEAR: i64 = 365 * 24;
 
 /// Puts the clock right, while the broker either runs or is closed.
@@ -18,7 +18,8 @@ async fn put_right(pond: &mut Fixture, restarts: bool) {
     }
 }
 
-/// A broker takes up to a second to notice a step, and no call waits for that.
+/// Polls until `holds` returns true. A broker takes up to a second to notice a step of its clock,
+/// and no call waits for that.
 async fn eventually(pond: &Fixture, what: &str, holds: impl AsyncFn() -> bool) {
     let wait = async {
         while !holds().await {
@@ -28,13 +29,14 @@ async fn eventually(pond: &Fixture, what: &str, holds: impl AsyncFn() -> bool) {
     tokio::time::timeout(TEST_TIMEOUT, wait).await.expect(what);
 }
 
-/// When the job's lease, delay or backoff is over.
+/// Returns when the job's lease, delay or backoff ends.
 async fn end_of(pond: &Fixture, id: &str) -> Timestamp {
     let job = pond.message(Q, id).await.unwrap();
     job.lease_expires_at.or(job.deliver_at).expect(id)
 }
 
-/// Waits until the job's lease, delay or backoff of an hour has begun again, and checks that it is whole.
+/// Waits until the job's lease, delay or backoff of an hour has begun again, and checks that it
+/// lasts the whole hour.
 async fn begins_again(pond: &Fixture, id: &str, stepped_at: Timestamp) {
     eventually(pond, id, async || end_of(pond, id).await <= pond.now() + HOUR).await;
     assert!(end_of(pond, id).await >= stepped_at + HOUR, "{id} is cut short");
@@ -44,7 +46,8 @@ async fn poll(pond: &Fixture, group: &str) -> Vec<Event> {
     pond.poll(T, group, Poll::new().max(1).lease(HOUR)).await.unwrap().messages
 }
 
-/// Publishes a message that two groups then wait an hour for. Returns the receipt of the one that has it leased.
+/// Publishes a message that two groups then wait an hour for: `failed` has nacked it, and `leased`
+/// has leased it. Returns the receipt of that lease.
 async fn hold_up_two_groups(pond: &Fixture) -> String {
     pond.publish(T, "event").await.unwrap();
     let failed = poll(pond, "failed").await.remove(0);
@@ -56,7 +59,8 @@ async fn both_groups_wait(pond: &Fixture) {
     assert_eq!([poll(pond, "failed").await, poll(pond, "leased").await], [[], []]);
 }
 
-/// Leaves a done, a dead and a canceled job that are each kept for two hours, and a commit's token.
+/// Leaves a done, a dead and a canceled job that are each kept for two hours, and a commit's
+/// idempotency key. Returns the jobs.
 async fn finish_in_every_way(pond: &Fixture) -> Vec<Message> {
     pond.set(SettingsChange::new().keep_finished(2 * HOUR).keep_dead(2 * HOUR).dedupe_window(HOUR))
         .await;
@@ -70,7 +74,8 @@ async fn finish_in_every_way(pond: &Fixture) -> Vec<Message> {
     finished
 }
 
-/// Sends an id by ChronoQueue's rule, and commits with a token. Returns whether each was known.
+/// Sends a job whose id is a duplicate for as long as any trace of it is kept, and makes a commit
+/// with an idempotency key. Returns whether the id and the key were known.
 async fn repeat_all(pond: &Fixture) -> [bool; 2] {
     let with_id = Commit::new().send(Q, NewMessage::new("done").id("id")).holding_kept_ids();
     let id_is_known = pond.owner().commit(with_id).await.unwrap()[0].duplicate;
@@ -129,7 +134,7 @@ conformance! {
     async fn a_group_goes_on_after_a_clock_that_was_put_right_during_a_restart(pond) {
         pond.set_clock(YEAR);
         pond.publish(T, "event").await.unwrap();
-        // A directory stores a group's leases only under a limit.
+        // A directory stores a group's leases only if the group has a `max_attempts`.
         pond.configure_group(T, "g", GroupChange::new().max_attempts(5)).await.unwrap();
         pond.poll(T, "g", Poll::new().lease(20 * BRIEF)).await.unwrap();
         put_right(&mut pond, true).await;
@@ -197,7 +202,7 @@ conformance! {
     }
 
     async fn jobs_that_expire_as_the_clock_comes_back_die_at_that_time(pond) {
-        // These are more than one step of the upkeep expires.
+        // These are more jobs than the broker expires in one step.
         pond.send_batch(Q, vec![NewMessage::new("").ttl(HOUR); 1500]).await.unwrap();
         let receipts: Vec<_> = pond.take_all().await.into_iter().map(|job| job.receipt).collect();
         pond.nack(Q, receipts, Nack::new().delay(5 * HOUR)).await.unwrap();

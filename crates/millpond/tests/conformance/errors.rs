@@ -10,7 +10,7 @@ fn traceback(order: usize, cause: &str) -> String {
     format!("Traceback (most recent call last):\n{}{cause}\n", frame.repeat(200))
 }
 
-/// Each as its runtime prints it, with the line that a person would point to.
+/// Pairs of an error as some language's runtime prints it, and the line that names its cause.
 const ERRORS: [(&str, &str); 9] = [
     ("  plain, and all of it ", "  plain, and all of it "),
     (

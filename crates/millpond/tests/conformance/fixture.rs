@@ -1,3 +1,5 @@
+//! A fresh broker on any engine, with shorthands for the calls that most tests make.
+
 use std::time::Duration;
 
 use millpond::stage::Clock;
@@ -7,11 +9,11 @@ use millpond_testing::Database;
 
 pub const Q: &str = "jobs";
 pub const ZERO: Duration = Duration::ZERO;
-/// For what a test waits to see pass.
+/// A short time, for waits that a test lets pass.
 pub const BRIEF: Duration = Duration::from_millis(50);
-/// For what must not pass during a test.
+/// A long time, for waits that must not end during a test.
 pub const HOUR: Duration = Duration::from_hours(1);
-/// A wait that only a failure uses up.
+/// How long a test waits for something that should happen, before it fails.
 pub const TEST_TIMEOUT: Duration = Duration::from_secs(30);
 
 #[derive(Clone, Copy, PartialEq)]
@@ -29,7 +31,8 @@ pub struct Fixture {
     place: Place,
     clock: Clock,
     broker: Broker,
-    /// The broker that has the queues: the server's, or else the same one.
+    /// The broker that stores the queues: the server's for a remote engine, and otherwise `broker`
+    /// itself.
     owner: Broker,
 }
 
@@ -49,7 +52,7 @@ impl Fixture {
         Self { engine, place, clock, broker, owner }
     }
 
-    /// Starts afresh, with these options.
+    /// Replaces the broker with an empty one that has these options.
     pub async fn reset(&mut self, options: Options) {
         self.owner.close().await.unwrap();
         self.place = Place::new(self.engine);
@@ -57,12 +60,13 @@ impl Fixture {
         self.reopen(options).await;
     }
 
-    /// Closes and opens the queues again. Memory, which would forget them, just goes on.
+    /// Closes the broker and opens it again. A broker in memory would forget its queues, so it
+    /// stays open.
     pub async fn restart(&mut self) {
         self.restart_around(|_| ()).await;
     }
 
-    /// Restarts, and does something while the queues are closed.
+    /// Restarts the broker, and calls `meanwhile` while it is closed.
     pub async fn restart_around(&mut self, meanwhile: impl FnOnce(&Self)) {
         if self.engine == Engine::Memory {
             return meanwhile(self);
@@ -72,13 +76,14 @@ impl Fixture {
         self.reopen(Options::new()).await;
     }
 
-    /// Opens the queues again, after their owner was closed.
+    /// Opens the broker again, after [`Self::owner`] was closed.
     pub async fn reopen(&mut self, options: Options) {
         let options = options.clock(self.clock.clone());
         (self.broker, self.owner) = open(self.engine, &self.place, options).await;
     }
 
-    /// Sets the broker's clock so many hours ahead of the right time, or behind if the number is negative.
+    /// Sets the broker's clock so many hours ahead of the right time, or behind if the number is
+    /// negative.
     pub fn set_clock(&self, hours_ahead: i64) {
         let millis = hours_ahead * 3_600_000;
         self.clock.set_ahead_by(millis);
@@ -87,12 +92,12 @@ impl Fixture {
         }
     }
 
-    /// The time by the broker's clock.
+    /// Returns the time by the broker's clock.
     pub fn now(&self) -> Timestamp {
         self.clock.now()
     }
 
-    /// For what only a server's own front ends use.
+    /// Returns the broker that stores the queues, for calls that a remote client cannot make.
     pub fn owner(&self) -> &Broker {
         &self.owner
     }
@@ -105,7 +110,7 @@ impl Fixture {
         self.send(Q, message).await.unwrap().id
     }
 
-    /// Waits for the next message.
+    /// Waits for the next message, and leases it.
     pub async fn take(&self) -> Delivery {
         self.take_with(Receive::new()).await
     }
@@ -114,7 +119,7 @@ impl Fixture {
         self.receive(Q, request.wait(TEST_TIMEOUT)).await.unwrap().pop().expect("no message came")
     }
 
-    /// All that is ready now.
+    /// Leases all the messages that are ready now.
     pub async fn take_all(&self) -> Vec<Delivery> {
         self.receive(Q, Receive::new().max(10_000)).await.unwrap()
     }
@@ -145,7 +150,7 @@ impl Fixture {
         job.message.id
     }
 
-    /// Scheduled, ready, leased and dead.
+    /// Returns the queue's counts of scheduled, ready, leased and dead messages.
     pub async fn counts(&self) -> [u64; 4] {
         let counts = self.queue(Q).await.unwrap().counts;
         [counts.scheduled, counts.ready, counts.leased, counts.dead]
@@ -158,7 +163,7 @@ impl Fixture {
         self.ack("clock", [&rung[0].receipt]).await.unwrap();
     }
 
-    /// Returns once the broker has done what it does unasked, under the present clock.
+    /// Returns once the broker has run its background maintenance under the present clock.
     pub async fn let_upkeep_run(&self) {
         if let Place::Database(database) = &self.place {
             // `maintain` does nothing while another call of it runs, so this waits for its turn.
@@ -170,6 +175,7 @@ impl Fixture {
     }
 }
 
+/// Where a fixture's queues are stored.
 enum Place {
     Directory(tempfile::TempDir),
     Memory,
@@ -186,6 +192,8 @@ impl Place {
     }
 }
 
+/// Returns the broker that tests call, and the broker that stores the queues. They differ only for
+/// a remote engine.
 async fn open(engine: Engine, place: &Place, options: Options) -> (Broker, Broker) {
     let location = match place {
         Place::Directory(dir) => dir.path(),
@@ -221,6 +229,7 @@ pub fn bodies<'a>(jobs: impl IntoIterator<Item = &'a Delivery>) -> Vec<&'a str> 
     jobs.into_iter().map(|job| std::str::from_utf8(&job.body).unwrap()).collect()
 }
 
+/// Asserts that `result` is an error with `code`, whose text contains `naming`.
 #[track_caller]
 pub fn refused<T: std::fmt::Debug>(result: Result<T>, code: ErrorCode, naming: &str) {
     let error = result.unwrap_err();

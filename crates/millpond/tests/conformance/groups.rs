@@ -1,4 +1,4 @@
-//! What a group does with messages that fail, and with those that it has not read in time.
+//! What a topic's group does with messages that fail, and with those that it has not read in time.
 
 use std::ops::Range;
 
@@ -33,7 +33,7 @@ async fn let_lapse(pond: &Fixture, max: usize) -> Vec<Event> {
     leased
 }
 
-/// Each one's offset and attempt.
+/// Returns each event's offset and attempt.
 fn offsets_and_attempts(events: &[Event]) -> Vec<(u64, u32)> {
     events.iter().map(|event| (event.offset, event.attempt)).collect()
 }
@@ -63,7 +63,7 @@ async fn stuck(pond: &Broker) -> Option<(u64, u32, String)> {
     group(pond).await.stuck.map(|stuck| (stuck.offset, stuck.attempt, stuck.error))
 }
 
-/// The offset and the error of each dead letter.
+/// Returns the offset and the error of each dead letter in `queue`.
 async fn dead_letters(pond: &Broker, queue: &str) -> Vec<String> {
     let jobs = pond.messages(queue, Filter::new().state(State::Ready)).await.unwrap().items;
     let told = |job: Message| format!("{} {}", job.headers["x-offset"], job.last_error.unwrap());
@@ -394,7 +394,7 @@ conformance! {
                 format!(r#"{{"group":{{"topic":"{topic}","name":"{G}","cursor":0}}}}"#),
             ];
             import(&pond, [&*lines[0], &lines[1]]).await.unwrap();
-            // Retention has its turn before the group comes.
+            // Retention gets time to run before the group is imported.
             pond.restart().await;
             pond.let_pass(BRIEF * 25).await;
             import(&pond, [&*lines[2]]).await.unwrap();

@@ -1,4 +1,4 @@
-//! When an id or a token makes a send a repeat, and when it does not.
+//! When an id or an idempotency key makes a send a duplicate, and when it does not.
 
 use millpond::*;
 

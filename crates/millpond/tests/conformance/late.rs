@@ -1,4 +1,4 @@
-//! Attempts that end with no answer, and answers that come late.
+//! Attempts that end with no answer, and settlements that come after the lease has lapsed.
 
 use std::time::{Duration, SystemTime};
 
@@ -203,7 +203,7 @@ conformance! {
     }
 }
 
-/// Memory does not outlive its server.
+/// The memory engine is left out, since its queues do not outlive the server.
 #[tokio::test]
 async fn a_server_that_comes_back_leaves_workers_a_moment_to_report() {
     let second = Duration::from_secs(1);
@@ -213,7 +213,7 @@ async fn a_server_that_comes_back_leaves_workers_a_moment_to_report() {
         pond.put("job").await;
         pond.take_with(Receive::new().lease(2 * second)).await;
         pond.owner().close().await.unwrap();
-        // Nothing runs that could say when the lease is over.
+        // This sleeps, since no broker is open that could say when the lease is over.
         tokio::time::sleep(second.mul_f64(2.1)).await;
         let back_at = Timestamp::from(SystemTime::now());
         pond.reopen(Options::new().for_a_server()).await;

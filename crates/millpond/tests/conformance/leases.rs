@@ -76,7 +76,7 @@ conformance! {
             let lease = std::time::Duration::from_millis(1 + round % 3 + round / 100);
             let job = pond.take_with(Receive::new().lease(lease)).await;
             assert!(receipts.insert(job.receipt.clone()) && !acked.contains(&job.id));
-            // Lets the ack land on either side of the deadline.
+            // The sleep varies, so that the ack lands on either side of the deadline.
             tokio::time::sleep(lease.mul_f64((round % 4) as f64 / 4.0)).await;
             match pond.ack(Q, [&job.receipt]).await.unwrap()[0] {
                 Outcome::Ok => assert!(acked.insert(job.message.id)),

@@ -5,7 +5,8 @@ use millpond::*;
 use crate::conformance;
 use crate::fixture::*;
 
-/// One message in each state, named after it.
+/// Leaves one message in each state, with the state's name as its id and body. Returns the leased
+/// one.
 async fn one_of_each(pond: &Fixture) -> Delivery {
     pond.set(SettingsChange::new().keep_finished(Limit::Unlimited).lease(HOUR)).await;
     let named = |name| NewMessage::new(name).id(name);
@@ -17,6 +18,7 @@ async fn one_of_each(pond: &Fixture) -> Delivery {
     pond.take().await
 }
 
+/// Returns the ids of all the messages that match `filter`, over all pages.
 async fn ids(pond: &Broker, filter: Filter) -> Vec<String> {
     let mut ids = Vec::new();
     let mut filter = Some(filter);
@@ -84,7 +86,7 @@ conformance! {
         let seen = after.activity.unwrap();
         assert_eq!([seen.sent, seen.waits.count(), seen.acked, seen.nacked], [6, 5, 2, 1]);
         assert!(seen.waits.seconds >= BRIEF.as_secs_f64() && seen.runs.seconds >= 2.0 * BRIEF.as_secs_f64());
-        // PostgreSQL takes two ways for these, since only one has a chosen id.
+        // PostgreSQL acks these two by different paths, since only one has a chosen id.
         pond.ack(Q, [&jobs[4].receipt, &jobs[3].receipt]).await.unwrap();
         let runs = vitals().await.activity.unwrap().runs;
         assert_eq!(runs.count(), seen.runs.count() + 2);

@@ -21,7 +21,7 @@ async fn poll(pond: &Broker, max: usize) -> Vec<Event> {
     pond.poll(T, G, Poll::new().max(max).lease(HOUR)).await.unwrap().messages
 }
 
-/// Also checks that each body is its offset's.
+/// Returns the events' offsets, and checks that each has the body that was published at its offset.
 fn offsets(events: &[Event]) -> Vec<u64> {
     assert!(events.iter().all(|event| event.body == format!("{:0>100}", event.offset).as_bytes()));
     events.iter().map(|event| event.offset).collect()
@@ -36,6 +36,7 @@ async fn cursor_and_lag(pond: &Broker) -> (u64, u64) {
     (group.cursor, group.lag)
 }
 
+/// Starts a poll that waits, and gives it the time to begin waiting.
 async fn park(pond: &Fixture, group: &'static str) -> JoinHandle<Vec<Event>> {
     let broker = Broker::clone(pond);
     let request = Poll::new().wait(TEST_TIMEOUT).lease(HOUR);

@@ -1,4 +1,4 @@
-//! Export and import, and commits that are repeated.
+//! Export and import, and commits that are repeated with an idempotency key.
 
 use std::time::Duration;
 
@@ -23,7 +23,8 @@ pub async fn import<'a>(broker: &Broker, lines: impl IntoIterator<Item = &'a str
     broker.import(lines.into_iter().map(Line::parse).collect::<Result<_>>()?).await
 }
 
-/// Something of every kind, none of which changes within an hour.
+/// Stores something of every kind that an export carries. None of it changes by itself within an
+/// hour.
 async fn fill(pond: &Fixture) {
     for schema in [r#"{"type":"string"}"#, "{\n}"] {
         pond.register_schema("any", schema).await.unwrap();

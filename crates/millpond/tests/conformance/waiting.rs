@@ -1,4 +1,4 @@
-//! Long polls.
+//! Long polls: receives that wait for a message, and what wakes them.
 
 use std::collections::HashSet;
 

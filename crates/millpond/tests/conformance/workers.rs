@@ -1,4 +1,4 @@
-//! `Worker`, and typed bodies.
+//! `Worker`, which runs a handler for each job, and bodies that are typed as JSON.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -14,7 +14,7 @@ use crate::fixture::*;
 #[error("no luck")]
 struct NoLuck(#[source] std::fmt::Error);
 
-/// Each job that starts, and the way to end it.
+/// A stream of the jobs that a worker starts, each with a sender that ends its handler.
 type Started = mpsc::UnboundedReceiver<(Job, oneshot::Sender<Result<(), JobError>>)>;
 
 fn start(worker: Worker) -> (tokio::task::JoinHandle<Result<()>>, Started) {

@@ -1,5 +1,5 @@
-//! Each part of each kind of file is flipped, cut off or removed. Then nothing is missing, or an error says where
-//! the damage is and a repair saves the rest.
+//! Flips a bit in, truncates or removes each part of each kind of file. Then either nothing is
+//! missing, or an error says where the damage is and a repair saves the rest.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
@@ -30,6 +30,7 @@ async fn open(dir: &Path) -> Result<Broker> {
     Options::new().disk(Arc::new(OsDisk), 256 * KIB).open(dir).await
 }
 
+/// Opens the directory, and returns the bodies of all its jobs and events, and its groups' cursors.
 async fn contents(dir: &Path) -> Result<BTreeSet<Vec<u8>>> {
     let broker = open(dir).await?;
     let mut bodies = BTreeSet::new();
@@ -45,14 +46,17 @@ async fn contents(dir: &Path) -> Result<BTreeSet<Vec<u8>>> {
     Ok(bodies)
 }
 
+/// The files of an intact data directory, and `all` that [`contents`] finds in it.
 struct Sample {
     files: Files,
     all: BTreeSet<Vec<u8>>,
-    /// After a kill, the segments whose last sync may not be recorded anywhere.
+    /// The newest segments after a kill. Their last sync may not be recorded anywhere, so damage at
+    /// their end can look like a torn write.
     may_be_torn: Vec<PathBuf>,
 }
 
-/// The journal and the topic each have sealed segments and one that is being written.
+/// Makes a directory in which the journal and a topic each have sealed segments and one that is
+/// being written.
 async fn sample(is_killed: bool) -> Sample {
     let dir = tempfile::tempdir().unwrap();
     let broker = open(dir.path()).await.unwrap();
@@ -78,7 +82,7 @@ async fn sample(is_killed: bool) -> Sample {
             }
         }
     }
-    // One spare shows as much as all.
+    // Segments after the fourth are left out, since one unused segment tests as much as several.
     files.retain(|path, _| {
         path.extension().is_none() || path.file_name() <= Some("0000000004.seg".as_ref())
     });
@@ -95,13 +99,15 @@ fn is_in(bytes: &[u8], body: &[u8]) -> bool {
     String::from_utf8_lossy(bytes).contains(str::from_utf8(&body[..12]).unwrap())
 }
 
+/// Returns the length of `bytes` without the zeros at the end.
 fn used(bytes: &[u8]) -> usize {
     bytes.iter().rposition(|byte| *byte != 0).map_or(0, |last| last + 1)
 }
 
 fn corruptions(bytes: &[u8]) -> impl Iterator<Item = Corruption> {
     let used = used(bytes).max(1);
-    // The header's fields, the first mark and frame; a manifest's second copy; the end and beyond.
+    // These hit the header's fields, the first mark and frame, a manifest's second copy, the
+    // middle, the end, and the space beyond it.
     let places = [
         0,
         8,
@@ -131,7 +137,8 @@ fn corruptions(bytes: &[u8]) -> impl Iterator<Item = Corruption> {
     flips.chain(cuts).chain([Corruption::Remove])
 }
 
-/// Returns whether the damage was reported.
+/// Applies `corruption` to the file `target` in a copy of the sample, and checks what opening and
+/// repairing then lose. Returns whether the damage was reported.
 async fn check_corruption(
     Sample { files, all, may_be_torn }: &Sample,
     target: &Path,
@@ -152,7 +159,8 @@ async fn check_corruption(
     }
     let error = match contents(dir.path()).await {
         Ok(found) if found == *all => return false,
-        // It cannot be told from a torn write, and costs what that would.
+        // Unreported loss is allowed only where the damage looks like a torn write, and may cost no
+        // more than such a write would.
         Ok(found) => {
             let intact = match corruption {
                 Corruption::Flip(at) => at.max(used(&files[target]) - BODY_BYTES),

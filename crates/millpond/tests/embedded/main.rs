@@ -1,4 +1,5 @@
-//! What only the embedded engine has to get right.
+//! Tests of what only the embedded engine has to get right: power cuts, a full disk, damage and
+//! compaction.
 
 mod damage;
 mod panics;

@@ -6,8 +6,8 @@ use millpond_log::disk::UnreliableDisk;
 
 use crate::{KIB, open};
 
-/// Unwinding drops a receive that holds a job, which gives the job back under the engine's lock. That was
-/// once taken for a panic of the engine's own, and the journal was abandoned.
+/// Unwinding drops a receive that has leased a job, which releases the job under the engine's lock.
+/// The engine must not take that for a panic of its own, and abandon the journal.
 #[tokio::test]
 async fn a_panic_that_drops_a_pending_receive_leaves_the_broker_working() {
     let broker = open(&UnreliableDisk::new(64 << 20), 1024 * KIB, Durability::Sync).await;

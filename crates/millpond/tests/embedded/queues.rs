@@ -25,7 +25,7 @@ async fn bodies(broker: &Broker, queue: &str) -> Vec<String> {
     messages.into_iter().map(|message| String::from_utf8(message.body).unwrap()).collect()
 }
 
-/// Options as a server has them, whose runtime runs the quick syncs.
+/// Returns options with which a Tokio task runs the journal's quick syncs, as in a server.
 fn with_quick_syncs() -> Options {
     let syncs = Arc::<QuickSyncs>::default();
     let options = Options::new().quick_syncs(syncs.clone());
@@ -188,7 +188,8 @@ async fn a_full_disk_refuses_sends_and_can_still_be_drained() {
     fill_and_drain(disk, broker).await;
 }
 
-/// The reserve was many small files, and the copy of one large message fitted in none of them.
+/// The space that is reserved for compaction must fit the copy of one large message, which many
+/// small files would not.
 #[tokio::test(flavor = "multi_thread")]
 async fn a_large_message_does_not_wedge_a_full_disk() {
     let disk = UnreliableDisk::new(16 << 20);
@@ -197,7 +198,7 @@ async fn a_large_message_does_not_wedge_a_full_disk() {
     fill_and_drain(disk, broker).await;
 }
 
-/// A copy carries the message's error, which the reserve did not count.
+/// Compaction copies a message's error along with it, so the reserved space must count errors too.
 #[tokio::test(flavor = "multi_thread")]
 async fn long_errors_do_not_wedge_a_full_disk() {
     let disk = UnreliableDisk::new(32 << 20);
@@ -340,7 +341,8 @@ async fn closing_ends_waiting_receives_and_frees_the_directory() {
     Broker::open(&dir).await.unwrap();
 }
 
-/// Otherwise one subscriber that leaves would mark the jobs of the others as delivered before.
+/// If a stopped receive released its job, one subscriber that leaves would mark the jobs of the
+/// others as delivered before.
 #[tokio::test]
 async fn a_receive_that_is_stopped_keeps_the_job_whose_sync_it_waits_for() {
     let dir = tempfile::tempdir().unwrap();

@@ -1,4 +1,4 @@
-//! Topics on a disk.
+//! Topics on a disk: power cuts, failed syncs, retention and a full disk.
 
 use std::time::Duration;
 
@@ -77,7 +77,7 @@ async fn after_a_restart_unacked_events_come_again_and_old_receipts_are_void() {
     for acked in [0, 2] {
         broker.ack_events(T, "g", [&leased[acked].receipt]).await.unwrap();
     }
-    // Enough for the topic's and the group's records to be copied forward.
+    // These calls write enough for compaction to copy the topic's and the group's records forward.
     for _ in 0..500 {
         broker.seek("busy", "g", Seek::Start).await.unwrap();
         broker.configure("q", SettingsChange::new()).await.unwrap();
@@ -143,7 +143,8 @@ async fn a_topic_whose_making_and_removal_are_cut_short_does_not_block_a_full_di
     }
 }
 
-/// A topic once took the space that compaction had freed, and left the journal none to drain with.
+/// A topic must not take the space that compaction frees on a full disk, which the journal needs
+/// for draining.
 #[tokio::test]
 async fn topics_leave_the_journal_its_reserve() {
     let disk = UnreliableDisk::new(8 << 20);

@@ -1,7 +1,8 @@
-//! The virtual clock, and all that it has shown.
+//! The virtual clock, and the history of the times that it has shown.
 //!
-//! It moves by up to a minute at a time, now and then backwards. In some runs it also *jumps* between
-//! *settings* that are days apart, as a clock does that is wrong for a while and is put right at once or in steps.
+//! It moves by up to a minute at a time, now and then backwards. In some runs it also *jumps*
+//! between *settings* that are days apart, as a clock does that is wrong for a while and is put
+//! right at once or in steps.
 
 use std::time::Duration;
 
@@ -15,21 +16,23 @@ const START_MILLIS: u64 = 1_800_000_000_000;
 const DAY_MILLIS: u64 = 24 * 3_600_000;
 
 pub struct Clock {
-    /// Each time that it was set to, with the moment of that. The last is the present.
+    /// Each time that the clock was set to, with the moment at which that happened. The last is the
+    /// present.
     readings: Vec<(Moment, Timestamp)>,
-    /// A jump does not move this.
+    /// The monotonic time. Jumps and steps back do not move it.
     pub instant: Instant,
     pub stepped_back_at: Moment,
     pub jumps_back: usize,
-    /// The present one of the plan's settings.
+    /// The present setting, which is one of the plan's `clock_settings`.
     setting: u64,
-    /// The settings that its next moves go to, in reverse order.
+    /// The settings that the clock's next moves go to, in reverse order.
     way_back: Vec<u64>,
-    /// When every sleeper will have seen the last jump or step back.
+    /// The instant by which every waiting call will have noticed the last jump or step back.
     step_is_seen_by: Instant,
 }
 
-/// Whether two times belong to the same setting. All the other moves of a run add up to much less than a day.
+/// Returns whether two times belong to the same setting of the clock. All the moves of a run other
+/// than jumps add up to much less than a day.
 pub fn are_of_one_setting(a: Timestamp, b: Timestamp) -> bool {
     a.since(b).max(b.since(a)) < Duration::from_hours(3 * 24)
 }
@@ -72,7 +75,7 @@ impl Clock {
         self.instant < self.step_is_seen_by
     }
 
-    /// The times that it showed from one moment to another. There is at least one.
+    /// Returns the times that the clock showed from one moment to another. There is at least one.
     pub fn shown(&self, from: Moment, to: Moment) -> impl Iterator<Item = Timestamp> + Clone {
         let count_by = |moment| self.readings.partition_point(|(at, _)| *at <= moment);
         self.readings[count_by(from) - 1..count_by(to)].iter().map(|(_, time)| *time)
@@ -82,7 +85,7 @@ impl Clock {
         self.shown(moment, Moment::MAX).max().unwrap()
     }
 
-    /// Whether it has shown two settings that are ahead of its present one.
+    /// Returns whether the clock has shown two settings that are ahead of its present one.
     pub fn may_have_gone_back_twice(&self) -> bool {
         let is_ahead =
             |time: &Timestamp| *time > self.now() && !are_of_one_setting(*time, self.now());
@@ -90,7 +93,7 @@ impl Clock {
         ahead.next().is_some_and(|one| ahead.any(|other| !are_of_one_setting(one, other)))
     }
 
-    /// The latest time that it has shown under its present setting.
+    /// Returns the latest time that the clock has shown under its present setting.
     fn latest_of_this_setting(&self) -> Timestamp {
         self.shown(0, Moment::MAX)
             .filter(|time| are_of_one_setting(*time, self.now()))
@@ -98,7 +101,8 @@ impl Clock {
             .unwrap()
     }
 
-    /// The greatest age that a broker can have given to something that was stored between these moments.
+    /// Returns the greatest age that a broker can have given to something that was stored between
+    /// these moments.
     pub fn greatest_age(&self, from: Moment, to: Moment) -> Duration {
         let by_the_clock = self.latest_since(from).since(self.shown(from, to).min().unwrap());
         let shown = self.shown(from, Moment::MAX);
@@ -112,8 +116,8 @@ impl Clock {
         by_the_clock.max(passed).max(self.longest_short_return(from, self.latest_since(0)))
     }
 
-    /// The most that it has jumped forward by since `moment`, while it stayed short of halfway back to `start`.
-    /// A broker can take that for time that has passed.
+    /// Returns the furthest that the clock has jumped forward since `moment`, while it stayed short
+    /// of halfway back to `start`. A broker can take such a jump for time that has passed.
     pub fn longest_short_return(&self, moment: Moment, start: Timestamp) -> Duration {
         let mut settings = Vec::<Timestamp>::new();
         let mut longest = Duration::ZERO;
@@ -147,8 +151,9 @@ impl World {
         self.set_clock(Timestamp::from_unix_millis(millis));
     }
 
-    /// After half of the jumps back the clock was only behind. It then returns with its next moves, since few waits
-    /// would last until it happened to.
+    /// Jumps to another setting. Half of the jumps back stand for a clock that is only behind for a
+    /// while. It then returns with its next moves, since few waits would last until it returned by
+    /// chance.
     fn jump(&self) {
         let from = self.clock.borrow().setting;
         let settings = self.plan.clock_settings.iter().copied();
@@ -169,8 +174,9 @@ impl World {
         self.set_clock(Timestamp::from_unix_millis(millis));
     }
 
-    /// Moves the clock on, to `length` past the latest time that it has shown under its present setting.
-    /// So the broker has to get over a jump back by itself.
+    /// Moves the clock to `length` past the latest time that it has shown under its present
+    /// setting, and lets the engine's threads run. A jump back is not undone, so the broker has to
+    /// recover from it by itself.
     pub fn pass(&self, length: Duration) {
         let latest = self.clock.borrow().latest_of_this_setting();
         self.set_clock(latest + length);

@@ -1,4 +1,5 @@
-//! A group's default dead-letter queue, which `allowed_queues` does not name.
+//! Checks on a group's default dead-letter queue, which can be used although `allowed_queues` does
+//! not name it.
 
 use millpond::{Claims, ErrorCode, Filter, Receive};
 
@@ -10,7 +11,8 @@ fn queue_of(topic: &str) -> String {
     format!("{topic}.{GROUP}.dead")
 }
 
-/// Returns the offset and serial of each dead letter, and deletes their queue so that they do not fill the disk.
+/// Returns the offset and serial of each dead letter, and deletes their queue so that they do not
+/// fill the disk.
 pub fn take(Client { world, broker }: &Client, topic: &str) -> Vec<(u64, Serial)> {
     let queue = queue_of(topic);
     let all = Filter::new().limit(10_000);
@@ -23,7 +25,8 @@ pub fn take(Client { world, broker }: &Client, topic: &str) -> Vec<(u64, Serial)
     letters.collect()
 }
 
-/// While the queue does not exist, it can be worked if and only if its group exists.
+/// Checks that a dead-letter queue that does not exist yet can be used if and only if its group
+/// exists.
 pub fn check_access(Client { world, broker }: &Client, topic: &str, has_group: bool) {
     let queue = queue_of(topic);
     let error = match world.one_in(2) {

@@ -1,4 +1,5 @@
-//! A topic's times follow the clock, and its retention and seeks follow those, however the clock has jumped.
+//! Checks that a topic's times follow the clock, and that its retention and seeks follow those
+//! times, however the clock has jumped.
 
 use std::time::Duration;
 
@@ -8,14 +9,16 @@ use millpond::{Event, Poll, Seek, Topic};
 use crate::clock::are_of_one_setting;
 use crate::world::{Client, Moment, World};
 
-/// The event was stored between these moments. It may repeat an earlier event's time that is up to an hour ahead.
+/// Checks the time of an event that was stored between the moments `from` and `to`. It may repeat
+/// an earlier event's time that is up to an hour ahead of the clock.
 pub fn check_time(world: &World, event: &Event, from: Moment, to: Moment) {
     let fits = |shown| (shown..=shown + Duration::from_hours(1)).contains(&event.created_at);
     let fits = world.clock.borrow().shown(from, to).any(fits);
     assert!(fits, "event {} has the time {}", event.offset, event.created_at);
 }
 
-/// `events` are all that the topic has. Only those since the last one of another setting of the clock are judged.
+/// Checks a topic's retention and seeks by time. `events` are all that the topic has. Only those
+/// after the last event from another setting of the clock are checked.
 pub fn audit(Client { world, broker }: &Client, topic: &Topic, events: &[Event]) {
     let name = &topic.name;
     let now = world.now();

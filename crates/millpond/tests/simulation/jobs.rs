@@ -1,5 +1,5 @@
-//! What the queues' callers know for sure. It does not predict the engine: it keeps the facts that
-//! follow from the answers, and checks each later answer against them.
+//! The model of the queues: what their callers know for sure. It does not predict the engine. It
+//! keeps the facts that follow from the answers, and checks each later answer against them.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -12,19 +12,20 @@ use crate::world::{Moment, World};
 
 #[derive(Default)]
 pub struct Jobs {
-    /// One that is not here is gone.
+    /// The jobs that may exist. A job that is not here is gone.
     pub all: BTreeMap<Serial, Job>,
     pub leases: Vec<Lease>,
-    /// Since the last audit, by the moment at which each began.
+    /// The commits since the last audit, by the moment at which each began.
     pub commits: BTreeMap<Moment, Commit>,
     /// The queue of each purge that is running or in doubt.
     pub purges: Vec<&'static str>,
-    /// How many redrives are, and when the last one ended.
+    /// How many redrives are running or in doubt, and when the last one ended.
     pub redrives: (u32, Moment),
-    /// A receipt from before this may have been voided unseen, by a redrive or with the power.
+    /// The last moment at which a redrive or a power cut may have voided receipts without the model
+    /// seeing it.
     pub voided_at: Moment,
     receipts: BTreeSet<String>,
-    /// Those of the queue with a rate.
+    /// The times of recent deliveries from [`LIMITED`], for checking its rate.
     delivery_times: Vec<Timestamp>,
     audited_at: Moment,
 }
@@ -38,9 +39,11 @@ pub struct Job {
     pub stored_at: Option<Moment>,
     pub died_at: Option<Moment>,
     pub gone_at: Option<Moment>,
-    /// The calls that may have removed it.
+    /// How many calls may have removed the job.
     pub possible_removals: u32,
     pub may_be_purged: bool,
+    /// Whether the job may have been made dead, and so have lost its place among the jobs of its
+    /// key.
     pub may_have_left_its_line: bool,
 }
 
@@ -50,14 +53,16 @@ pub struct Lease {
     pub queue: &'static str,
     pub id: String,
     pub receipt: String,
+    /// Whether a caller has tried to settle or extend the lease.
     pub was_tried: bool,
     pub is_settled: bool,
-    /// Its job has been delivered again.
+    /// Whether the job has been delivered again since this lease.
     pub is_superseded: bool,
     pub attempt: u32,
     pub asked_at: Moment,
     seen_at: Moment,
-    /// `None` if it may have lapsed, or been lost with the power.
+    /// How long the lease has to last. It is `None` if the lease may have lapsed, or been lost in a
+    /// power cut.
     pub wait: Option<Wait>,
 }
 
@@ -83,6 +88,7 @@ impl Jobs {
         self.all.get(&serial).is_none_or(|job| job.gone_at.is_some_and(|at| at < before))
     }
 
+    /// Records that the commit that began at the moment `commit` has taken effect.
     pub fn confirm(&mut self, commit: Moment, now: Moment) {
         let Some(Commit { sends, ack }) = self.commits.get(&commit) else { return };
         for (serial, is_ack) in
@@ -94,6 +100,7 @@ impl Jobs {
         }
     }
 
+    /// Records that the commit that began at the moment `commit` has changed nothing.
     pub fn refuse(&mut self, commit: Moment) {
         let Commit { sends, ack } = self.commits.remove(&commit).unwrap();
         for serial in sends {
@@ -105,7 +112,8 @@ impl Jobs {
         }
     }
 
-    /// A call that `began` then has shown this. What is shown is stored, with all its commit.
+    /// Checks and records a message that was shown by a call that started at `began`. A message
+    /// that is shown is stored, and so is the rest of its commit.
     pub fn see(&mut self, world: &World, queue: &str, message: &Message, began: Moment) -> Serial {
         let serial = body::serial_in(&message.body);
         if !matches!(message.state, State::Done | State::Canceled) {
@@ -136,6 +144,7 @@ impl Jobs {
         is_untouched && lease.wait.is_some()
     }
 
+    /// Returns the jobs of `queue` that have surely been leased all the time since `began`.
     fn leased_since(&self, queue: &str, began: Moment) -> Vec<Serial> {
         let throughout = |lease: &&Lease| {
             lease.queue == queue && lease.seen_at < began && self.is_surely_leased(lease)
@@ -143,7 +152,8 @@ impl Jobs {
         self.leases.iter().filter(throughout).map(|lease| lease.job).collect()
     }
 
-    /// A call that `began` then has extended a lease, perhaps after it had lapsed.
+    /// Checks the limits on concurrency after a call that started at `began` has extended a lease,
+    /// perhaps one that had lapsed.
     pub fn check_limits_of_extended(&self, serial: Serial, began: Moment) {
         let Some(job) = self.all.get(&serial) else { return };
         let leased = self.leased_since(job.queue, began);
@@ -155,6 +165,7 @@ impl Jobs {
         assert!(!leased.iter().any(shares_key), "job {serial} goes on beside another of its key");
     }
 
+    /// Checks and records the jobs that were returned by a receive that started at `began`.
     pub fn deliver(
         &mut self,
         world: &World,
@@ -216,6 +227,7 @@ impl Jobs {
         }
     }
 
+    /// Checks that a delivered job neither runs beside nor overtakes another of its key.
     fn check_key(&self, serial: Serial, leased: &[Serial]) {
         let job = &self.all[&serial];
         let shares_key = |other: &Job| job.key.is_some() && other.key == job.key;
@@ -228,6 +240,7 @@ impl Jobs {
         assert!(ahead.is_none(), "job {serial} overtakes {ahead:?}");
     }
 
+    /// Updates the model after the clock has moved.
     pub fn note_time(&mut self, world: &World, is_step_back: bool) {
         let clock = world.clock.borrow();
         for lease in &mut self.leases {
@@ -245,7 +258,8 @@ impl Jobs {
         }
     }
 
-    /// The last leases can be forgotten in any mode.
+    /// Drops the facts that a power cut may have undone. The latest leases can be lost in any
+    /// durability mode.
     pub fn lose_power(&mut self, is_all_synced: bool) {
         self.delivery_times.clear();
         for lease in &mut self.leases {
@@ -261,7 +275,8 @@ impl Jobs {
         }
     }
 
-    /// With no call running, this is all that the queues hold. It ends every doubt.
+    /// Checks the model against `messages`, which are all that the queues hold while no call runs.
+    /// That decides every call that was in doubt.
     pub fn audit(&mut self, world: &World, messages: &[(&str, Message)]) {
         let began = world.moment();
         let mut found = BTreeMap::new();
@@ -276,7 +291,8 @@ impl Jobs {
                 "job {serial} is lost: {job:?}"
             );
         }
-        // Seeing one part of a commit has confirmed all of it. This leaves an ack whose sends are missing.
+        // Seeing one part of a commit has confirmed all of it. What is left to check is a commit
+        // whose ack took effect while its sends are missing.
         for Commit { sends, ack } in std::mem::take(&mut self.commits).into_values() {
             let only_it_removes = |job: &Job| {
                 job.possible_removals == 1

@@ -1,5 +1,5 @@
-//! What is kept for a while: delayed jobs, finished jobs, their ids and commit tokens. None goes early, however the
-//! clock moves.
+//! Checks on what is kept for a while: delayed jobs, finished jobs, their ids and the idempotency
+//! keys of commits. None may go early, however the clock moves.
 
 use std::time::Duration;
 
@@ -16,11 +16,12 @@ pub const CALLS: &[Call] = &[
     (40, |client| Box::pin(look_for_one(client))),
 ];
 
-/// Nothing else uses this queue, so only time removes anything from it.
+/// The queue for these checks. No other calls use it, so only time removes anything from it.
 pub const QUEUE: &str = "kept";
 const DELAY: Duration = Duration::from_mins(2);
 const KEEP_JOBS: Duration = Duration::from_mins(2);
-/// Ids are kept for longer than jobs, so that they are also checked once their jobs have gone.
+/// The queue's `dedupe_window`. Ids are kept for longer than jobs, so that they are also checked
+/// once their jobs have gone.
 const KEEP_IDS: Duration = Duration::from_mins(5);
 const MOST_WATCHED: usize = 16;
 
@@ -36,10 +37,11 @@ enum Kind {
     Token,
 }
 
+/// Something that must stay until its wait is over.
 #[derive(Debug)]
 struct WatchedItem {
     kind: Kind,
-    /// The id or the token.
+    /// The job's id, or the idempotency key.
     name: String,
     wait: Wait,
 }
@@ -65,7 +67,8 @@ impl Kept {
     }
 }
 
-/// Watches a thing whose wait was begun by a call that `began` then, and has just been answered.
+/// Starts watching an item. Its wait was begun by a call that started at `began`, and has just been
+/// answered.
 fn watch(world: &World, kind: Kind, name: String, began: Moment) {
     let length = match kind {
         Kind::Delay => DELAY,
@@ -113,7 +116,7 @@ async fn finish_a_job(Client { world, broker }: Client) {
             false => broker.ack(QUEUE, receipts).await,
         };
         if matches!(world.answer(outcomes), Answer::Done(outcomes) if outcomes == [Outcome::Ok]) {
-            // A look for an id can replace its job, so only one of the two is watched.
+            // Checking an id can replace its job, so only one of the two is watched.
             let watches_id = job.message.id.starts_with("kept ") && world.one_in(2);
             watch(&world, if watches_id { Kind::Id } else { Kind::Job }, job.message.id, began);
         }
@@ -129,7 +132,8 @@ async fn look_for_one(client: Client) {
     }
 }
 
-/// Looking for an id or a token that has gone stores it anew, so a thing is watched again only if the look finds it.
+/// Checks that an item is still there, unless its wait may be over. Checking an id or an
+/// idempotency key that has gone stores it anew, so an item is watched again only if it is found.
 async fn look_for(Client { world, broker }: &Client, item: WatchedItem) {
     let began = world.moment();
     let WatchedItem { kind, name, wait } = &item;

@@ -1,5 +1,6 @@
-//! The real embedded engine, on one thread, a virtual clock and a disk that fails, with a model of what its
-//! callers have been told. A seed decides everything, so a failure can be replayed. See `scripts/simulate`.
+//! A deterministic simulation of the real embedded engine, on one thread, with a virtual clock, a
+//! disk that fails, and a model of what its callers have been told. A seed decides everything, so a
+//! failure can be replayed. See `scripts/simulate`.
 
 mod body;
 mod clock;

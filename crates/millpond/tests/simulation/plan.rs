@@ -1,4 +1,4 @@
-//! What differs from run to run. Extremes find more than one even mix would.
+//! The random parameters of one run. Runs at the extremes find more bugs than one even mix would.
 
 use std::time::Duration;
 
@@ -12,19 +12,20 @@ pub const KEYED: &str = "keyed";
 pub const LIMITED: &str = "limited";
 pub const QUEUES: [&str; 3] = [PLAIN, KEYED, LIMITED];
 
-/// Of [`LIMITED`].
+/// The `concurrency` of the queue [`LIMITED`]. The two constants below are also its settings.
 pub const CONCURRENCY: usize = 4;
 pub const RATE: (usize, Duration) = (6, Duration::from_secs(2));
 pub const KEEP_FINISHED: Duration = Duration::from_secs(10);
 
-/// When the clock returns from day 0 to day 30, a stop at day 10 is short of halfway, and one at day 24 is past it.
+/// The sets of clock settings that a run can have, in days. When the clock returns from day 0 to
+/// day 30, a stop at day 10 is short of halfway, and one at day 24 is past it.
 const CLOCK_SETTINGS: [&[u64]; 4] = [&[0], &[0, 30], &[0, 10, 24, 30], &[0, 10, 24, 30]];
 
 #[derive(Debug)]
 pub struct Plan {
     pub durability: Durability,
     pub has_quick_syncs: bool,
-    /// It starts from a directory of version 1.
+    /// Whether the run starts from a directory of version 1.
     pub upgrades: bool,
     /// How many days each setting of the clock is ahead of the one that it starts with.
     pub clock_settings: &'static [u64],
@@ -32,11 +33,13 @@ pub struct Plan {
     pub capacity: usize,
     pub retain_for: Option<Duration>,
     pub retain_bytes: Option<u64>,
+    /// The bound on the number of steps between a start of the broker and its stop.
     pub longest_life: usize,
-    /// The chance that something else runs where another thread could get in.
+    /// The chance that something else runs at a point where another thread could get in.
     pub interludes: f64,
-    /// Factors for the weights of the calls, and of the threads.
+    /// A factor for the weight of each kind of call.
     pub call_factors: [u32; 32],
+    /// The weight with which each of the engine's threads is picked to run.
     pub thread_weights: [u32; 5],
 }
 

@@ -70,7 +70,8 @@ struct Tried {
     is_fresh: bool,
 }
 
-/// Mostly a fresh lease, and now and then any.
+/// Picks a lease and marks it as tried. Mostly it is one that nobody has tried yet, and now and
+/// then any.
 fn try_lease(world: &World) -> Option<Tried> {
     let mut jobs = world.jobs.borrow_mut();
     let takes_any = world.one_in(6);
@@ -135,7 +136,7 @@ async fn receive(client: Client) {
     take(&client, queue, wait).await;
 }
 
-/// Returns how many it got.
+/// Receives from `queue`, checks the jobs against the model, and returns how many there were.
 pub async fn take(Client { world, broker }: &Client, queue: &'static str, wait: Duration) -> usize {
     let began = world.moment();
     let request = Receive::new().max(world.pick(&[1, 1, 3, 8]));
@@ -147,6 +148,7 @@ pub async fn take(Client { world, broker }: &Client, queue: &'static str, wait: 
     count
 }
 
+/// What a caller does with a lease.
 #[derive(Clone, Copy, Debug, PartialEq)]
 enum Action {
     Ack,
@@ -208,7 +210,8 @@ async fn settle(Client { world, broker }: Client) {
     }
 }
 
-/// A job that is still as the lapse of this lease left it should have taken its late answer.
+/// Checks that a late settlement was rightly refused. It should have been accepted if the job is
+/// still as the lapse of this lease left it.
 async fn check_late_refusal(Client { world, broker }: &Client, index: usize) {
     let (queue, id) = {
         let lease = &world.jobs.borrow().leases[index];
@@ -229,7 +232,7 @@ async fn check_late_refusal(Client { world, broker }: &Client, index: usize) {
 async fn finish_by_id(Client { world, broker }: Client) {
     let Some(Tried { index, job: serial, queue, .. }) = try_lease(&world) else { return };
     let id = world.jobs.borrow().leases[index].id.clone();
-    // Two jobs can have had a chosen id.
+    // A chosen id may have belonged to two jobs, so the model could not tell which is finished.
     if id.starts_with("id ") {
         return;
     }
@@ -325,9 +328,11 @@ pub fn audit(Client { world, broker }: &Client) {
     world.jobs.borrow_mut().audit(world, &messages);
 }
 
-/// However far the clock has stepped back, no lease or wait has much more left than twice its length.
+/// Checks that no lease or wait has much more left than twice its length, however far the clock has
+/// stepped back.
 pub fn audit_waits(Client { world, broker }: &Client) {
-    // None is longer than five seconds, and a step back of a second more than that can be waited out.
+    // No lease or wait is longer than five seconds, and the broker may just wait out a step back of
+    // up to six.
     let latest = world.now() + Duration::from_secs(11);
     let is_stranded =
         |message: &Message| message.deliver_at.or(message.lease_expires_at) > Some(latest);
@@ -345,7 +350,8 @@ pub fn audit_waits(Client { world, broker }: &Client) {
     }
 }
 
-/// Jobs that finished by a clock that was ahead are kept for twice their retention from now, at most.
+/// Checks that jobs that finished while the clock was ahead are kept for at most twice their
+/// retention from now.
 pub fn audit_retention(Client { world, broker }: &Client) {
     let from_the_future = || {
         let latest = Some(world.now() + 2 * KEEP_FINISHED);
@@ -364,7 +370,7 @@ pub fn audit_retention(Client { world, broker }: &Client) {
     }
 }
 
-/// With the faults over, workers get every job, however full the disk is.
+/// Checks that workers get every job once the faults are over, however full the disk is.
 pub fn drain(Client { world, broker }: &Client) {
     for queue in QUEUES {
         let mut idle_rounds = 0;

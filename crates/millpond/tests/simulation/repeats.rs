@@ -1,4 +1,4 @@
-//! Sends with an id or a token that has been used before.
+//! Sends with an id or an idempotency key that has been used before.
 
 use millpond::{Commit, ErrorCode, Sent, State};
 use millpond_core::check::TOKEN_WINDOW;
@@ -39,7 +39,8 @@ async fn send(
     answer
 }
 
-/// This queue's `dedupe_window` never ends, so only a purge or a cancellation frees an id.
+/// Sends a job with an earlier job's id, which must be a duplicate. The `dedupe_window` of
+/// [`PLAIN`] never ends, so only a purge or a cancellation frees an id.
 pub async fn send_again(client: Client) {
     let Client { world, broker } = &client;
     let find = |(serial, job): (&Serial, &mut Job)| {
@@ -62,7 +63,8 @@ pub async fn send_again(client: Client) {
     }
 }
 
-/// This queue has no `dedupe_window`, but keeps what is finished. The audit finds a dead job that its successor destroyed.
+/// Sends a job with one of a few ids to [`LIMITED`], which keeps finished jobs but has no
+/// `dedupe_window`. If the send destroys a dead job with that id, the audit finds it missing.
 pub async fn reuse_an_id(client: Client) {
     let id = format!("id {}", client.world.below(4));
     if let Answer::Done(sent) = send(&client, LIMITED, Some(id), None).await {
@@ -71,6 +73,8 @@ pub async fn reuse_an_id(client: Client) {
     }
 }
 
+/// Sends two different jobs with one idempotency key. The second must be refused while the key is
+/// remembered.
 pub async fn reuse_a_token(client: Client) {
     let world = &client.world;
     let began = client.world.moment();

@@ -1,4 +1,5 @@
-//! Settings, schemas and schedules. Each is a register: it holds the last confirmed write, or one in doubt.
+//! The calls on settings, schemas and schedules. Each is modeled as a register, which holds the
+//! last confirmed write or one that is in doubt.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -22,6 +23,7 @@ pub const TICKS: &str = "ticks";
 /// The queue of the schedule that is set and deleted.
 pub const HOURS: &str = "hours";
 
+/// The name of a register.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Name {
     Label(&'static str),
@@ -30,7 +32,7 @@ pub enum Name {
     Schedule,
 }
 
-/// 0 stands for none.
+/// The value of a register, where 0 stands for none.
 type Value = u64;
 
 #[derive(Default)]
@@ -68,6 +70,7 @@ impl Settings {
     }
 }
 
+/// Runs `call`, and records it in the model as a write of `values`.
 pub async fn write<T>(
     world: &World,
     values: &[(Name, Value)],
@@ -192,7 +195,7 @@ pub fn audit(Client { world, broker }: &Client) {
     // After each jump back a schedule goes on from the present, which can be a time that has run.
     let turns_back = history.windows(2).filter(|runs| runs[0].due_at <= runs[1].due_at).count();
     assert!(turns_back <= world.clock.borrow().jumps_back, "a time has run twice: {history:?}");
-    // The latest may have run since the start, and so be unsynced.
+    // The latest runs may have happened since the broker started, and so may not be synced.
     settings.runs_audited = settings.runs_seen;
     settings.runs_seen = runs;
 }

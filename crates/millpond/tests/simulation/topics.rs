@@ -25,46 +25,52 @@ pub const CALLS: &[Call] = &[
 
 pub const NAMES: [&str; 2] = ["news", "orders"];
 pub const GROUP: &str = "readers";
-/// The one topic that is never told to drop unread messages.
+/// The one topic that is never set to drop unread messages.
 const KEEPS_UNREAD: &str = NAMES[1];
-/// More than the log adds to a message.
+/// An upper bound on the bytes that the log adds to a message.
 const OVERHEAD_BYTES: u64 = 128;
-/// A restart keeps 64 runs of acked offsets past the cursor, and this many offsets cannot hold more.
+/// How far past a group's cursor acks surely survive a restart. A restart keeps 64 runs of acked
+/// offsets, and this many offsets cannot hold more runs.
 const SURELY_KEPT_ACKS: u64 = 128;
 
 #[derive(Default)]
 pub struct Topics(BTreeMap<&'static str, Facts>);
 
+/// What callers know for sure about one topic.
 #[derive(Default)]
 struct Facts {
-    /// All that may be in it.
+    /// Every event that may be in the topic.
     published: BTreeMap<Serial, Published>,
-    /// Each with the moment since which it is known.
+    /// The event at each known offset, with the moment since which that is known.
     offsets: BTreeMap<u64, (Serial, Moment)>,
     may_be_deleted: bool,
-    /// An import into a topic that is deleted meanwhile leaves a gap, so then none is.
+    /// Whether an import has aimed at the topic since the last audit. Such a topic is not deleted,
+    /// since an import into a topic that is deleted meanwhile leaves a gap.
     is_import_target: bool,
     group: GroupFacts,
     audited_at: Moment,
 }
 
 struct Published {
-    /// Its place in its batch: how many come before it, and how many after.
+    /// The event's place in its batch: how many come before it, and how many after.
     place: (usize, usize),
     sent_at: Moment,
     stored_at: Option<Moment>,
     gone_at: Option<Moment>,
 }
 
-/// Since the last audit.
+/// What callers have learned about a topic's group since the last audit.
 #[derive(Default)]
 struct GroupFacts {
     first_cursor: u64,
-    /// If the group was there, and had missed nothing that was still to be counted.
+    /// The group's `skipped` at the last audit. It is `None` if there was no group, or if its
+    /// cursor was below the topic's start.
     first_skipped: Option<u64>,
-    /// It also has the dead letters, and all from earlier on that is above the cursor.
+    /// The offsets that may have been acked or made dead letters, including those from before the
+    /// last audit that are above the cursor.
     acks_tried: BTreeSet<u64>,
-    /// This includes acks from before the last audit, if every restart has to keep them.
+    /// The offsets whose acks were confirmed. This includes acks from before the last audit, if
+    /// every restart has to keep them.
     acks_confirmed: BTreeSet<u64>,
     leases: Vec<(u64, String)>,
     may_be_moved: bool,
@@ -113,7 +119,7 @@ fn facts<'a>(world: &'a World, topic: &'static str) -> std::cell::RefMut<'a, Fac
     std::cell::RefMut::map(world.topics.borrow_mut(), |topics| topics.0.entry(topic).or_default())
 }
 
-/// Notes a batch that is about to be stored.
+/// Records a batch of events that is about to be stored.
 pub fn expect(world: &World, topic: &'static str, serials: &[Serial]) {
     let new = |at| Published {
         place: (at, serials.len() - 1 - at),
@@ -167,7 +173,7 @@ async fn poll(client: Client) {
     take(&client, topic, wait).await;
 }
 
-/// Returns how many it got.
+/// Polls the topic's group, checks the events against the model, and returns how many there were.
 pub async fn take(Client { world, broker }: &Client, topic: &'static str, wait: Duration) -> usize {
     let began = world.moment();
     let (cursor, acked) = {
@@ -360,9 +366,10 @@ pub fn audit(client @ Client { world, broker }: &Client) {
     }
 }
 
-/// With the faults over, a group gets all that is retained and that it has not finished, in order.
+/// Checks that once the faults are over, a group gets every retained event that it has not
+/// finished, in order.
 pub fn drain(Client { world, broker }: &Client) {
-    // A new group counts as growth.
+    // A full disk refuses a new group, as it refuses anything that adds data.
     world.make_room();
     for name in NAMES {
         if world.finish_retrying(async || broker.topic(name).await).is_none() {
@@ -371,7 +378,8 @@ pub fn drain(Client { world, broker }: &Client) {
         let unlimited = GroupChange::new().max_attempts(Limit::Unlimited);
         world
             .finish_retrying(async || broker.configure_group(name, GROUP, unlimited.clone()).await);
-        // A poll has a lease from before a jump back begin again. That lapses, and has its moment to report.
+        // A poll makes a lease from before a jump back begin again. The wait below covers that
+        // lease, and the time that its reader then gets to settle late.
         world.finish_retrying(async || broker.poll(name, GROUP, Poll::new().max(1)).await);
         world.pass(Duration::from_secs(20));
         let topic = world.finish_retrying(async || broker.topic(name).await).unwrap();
@@ -394,8 +402,9 @@ pub fn drain(Client { world, broker }: &Client) {
         assert!(offsets.is_sorted_by(|a, b| a < b), "{name} gives {offsets:?}");
         let is_open = |offset| unread.contains(offset) && !group.acks_confirmed.contains(offset);
         assert!(offsets.iter().all(is_open), "{name} gives {offsets:?}");
-        // What retention took while the cursor was held by a lease can be back, after a power cut has
-        // shortened the topic. The group has counted it as skipped, and does not return to it.
+        // Retention can drop events while a lease keeps the cursor back, and they can return after
+        // a power cut has shortened the topic. The group has counted them as skipped, and does not
+        // go back to them.
         let is_owed = |offset: &u64| !group.acks_tried.contains(offset);
         let missing: Vec<_> = unread.filter(is_owed).filter(|at| !offsets.contains(at)).collect();
         let skipped = topic.groups.first().map_or(0, |group| group.skipped);

@@ -24,7 +24,8 @@ pub async fn all_lines(broker: &Broker) -> Result<Vec<Line>> {
     Ok(str::from_utf8(&text).unwrap().lines().map(|line| Line::parse(line).unwrap()).collect())
 }
 
-/// It has each job that was there all the while, and nothing that a crash can take back.
+/// Exports, and checks that the export has each job that was there all the while, and nothing that
+/// a crash can take back.
 async fn export(Client { world, broker }: Client) {
     let began = world.moment();
     let Answer::Done(lines) = world.answer(all_lines(&broker).await) else { return };
@@ -63,7 +64,8 @@ async fn export(Client { world, broker }: Client) {
     }
 }
 
-/// The lines of one queue are stored together, as a commit's sends are.
+/// Imports a few jobs. The lines of one queue are stored together, so the model treats them as a
+/// commit's sends.
 async fn import_jobs(Client { world, broker }: Client) {
     let began = world.moment();
     let standing = Standing {
@@ -101,7 +103,7 @@ async fn import_jobs(Client { world, broker }: Client) {
     }
 }
 
-/// It aims at the topic's end, and a publisher may get there first.
+/// Imports one event at the topic's end. A publisher may take that offset first.
 async fn import_event(Client { world, broker }: Client) {
     let Some(name) = topics::claim_for_import(&world) else { return };
     let Answer::Done(topic) = world.answer(broker.topic(name).await) else { return };

@@ -1,4 +1,4 @@
-//! Runs that start from a directory that the release of version 1 wrote.
+//! Checks for the runs that start from a directory that the release of version 1 wrote.
 
 use std::path::{Path, PathBuf};
 use std::process::Command;
@@ -13,7 +13,8 @@ use crate::world::Client;
 
 const SAMPLE: &str =
     concat!(env!("CARGO_MANIFEST_DIR"), "/../cli/tests/old-data/format-1/directory");
-/// Only a record of this release has this name in it.
+/// A queue that the sample does not have, so that any record with this name was written after the
+/// upgrade.
 pub const NEW_QUEUE: &str = "made after the upgrade";
 /// A few more changes to the disk than it takes to open the sample and store that queue.
 pub const CHANGES: usize = 40;
@@ -47,7 +48,8 @@ pub fn disk_with_the_sample() -> UnreliableDisk {
     disk
 }
 
-/// While the old release would open the directory, it must meet no record that it cannot read.
+/// Checks that a directory that is still marked as format 1, which the old release would open, has
+/// no new record.
 pub fn check_format(disk: &UnreliableDisk) {
     let text = |path: &Path| {
         String::from_utf8_lossy(&disk::read_start(disk, path, 64 << 10).unwrap()).into_owned()
@@ -63,7 +65,8 @@ pub fn check_format(disk: &UnreliableDisk) {
     }
 }
 
-/// A later version may add fields.
+/// Returns whether `new` has every field of `old` with the same value. A later version may add
+/// fields.
 fn is_within(old: &Value, new: &Value) -> bool {
     match old.as_object() {
         Some(fields) => fields.iter().all(|(name, value)| is_within(value, &new[name])),
@@ -71,8 +74,8 @@ fn is_within(old: &Value, new: &Value) -> bool {
     }
 }
 
-/// Each line that the old release exported is still there. All are in the same order but for groups,
-/// which now come among their topic's events.
+/// Checks that each line that the old release exported is still exported. The order is the same,
+/// except that this version writes groups among their topic's events.
 pub fn audit(Client { world, broker }: &Client) {
     let new = world.finish_retrying(async || all_lines(broker).await).unwrap();
     let all: Vec<_> = new.iter().map(|line| serde_json::json!(line)).collect();
@@ -87,7 +90,8 @@ pub fn audit(Client { world, broker }: &Client) {
     }
 }
 
-/// The receipt that the old release gave out still works, and the job behind it gets its turn.
+/// Checks that the receipt that the old release gave out still works, and that the next job of its
+/// key is then delivered.
 pub fn finish_the_old_job(Client { world, broker }: &Client) {
     world.make_room();
     assert_eq!(world.finish(broker.ack("jobs", [read("receipt").trim()])), Ok(vec![Outcome::Ok]));

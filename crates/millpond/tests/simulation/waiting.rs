@@ -1,4 +1,4 @@
-//! Calls that wait for a message. None may sleep while there is one for it.
+//! Checks on calls that wait for a message. None may sleep while there is one for it.
 
 use std::rc::Rc;
 use std::time::Duration;
@@ -12,10 +12,10 @@ pub enum Source {
     Group(&'static str),
 }
 
-/// Counts a caller among [`World::sleepers`] until it is dropped.
+/// A guard that keeps a caller in [`World::sleepers`] until it is dropped.
 pub struct Sleeper(Rc<World>, Source);
 
-/// How long a call is to wait. Most do not.
+/// Chooses how long a call waits. Most calls do not wait, and one that does gets a [`Sleeper`].
 pub fn choose(world: &Rc<World>, source: Source) -> (Duration, Option<Sleeper>) {
     if !world.one_in(5) {
         return (Duration::ZERO, None);
@@ -32,10 +32,12 @@ impl Drop for Sleeper {
     }
 }
 
-/// Call this when no caller and no thread has anything left to do.
+/// Checks that there is no message for the first waiting call. Call this when no caller and no
+/// thread has anything left to do.
 pub fn audit(client: &Client) {
     let Some(source) = client.world.sleepers.borrow().first().copied() else { return };
-    // A jump or a step back can end a group's wait, and its sleepers look at the clock once a second.
+    // A jump or a step back can end a group's wait, and its sleepers look at the clock once a
+    // second.
     if matches!(source, Source::Group(_)) && client.world.clock.borrow().has_just_stepped() {
         return;
     }

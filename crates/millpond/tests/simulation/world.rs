@@ -1,4 +1,5 @@
-//! Decides what runs next, what goes wrong, and how each life of the broker ends.
+//! The simulation's scheduler, which decides what runs next, what goes wrong, and how each *life*
+//! of the broker (from a start to a stop) ends.
 
 use std::cell::{Cell, RefCell, RefMut};
 use std::collections::VecDeque;
@@ -28,6 +29,7 @@ const UPGRADES: usize = 6;
 const CLIENTS: usize = 6;
 const DEEPEST_INTERLUDE: u32 = 3;
 
+/// The counters that the default seeds must each raise to 100, to show that they reach these cases.
 pub const MUST_REACH: [&str; 30] = [
     "power cuts in an upgrade",
     "power cuts",
@@ -61,17 +63,19 @@ pub const MUST_REACH: [&str; 30] = [
     "imports",
 ];
 
-/// Orders what callers do and see, whatever the clock says.
+/// A logical time, which orders what callers do and see whatever the clock says.
 pub type Moment = u64;
 pub type Task = Pin<Box<dyn Future<Output = ()>>>;
-/// With its weight.
+/// A kind of call: its weight in the random choice, and the function that starts it.
 pub type Call = (u32, fn(Client) -> Task);
 type Thread = Rc<RefCell<Box<dyn FnMut()>>>;
 
+/// What a caller can conclude from the result of a call.
 pub enum Answer<T> {
     Done(T),
-    /// It has changed nothing.
+    /// The call has changed nothing.
     Refused,
+    /// The call may or may not have taken effect.
     InDoubt,
 }
 
@@ -87,16 +91,17 @@ pub struct World {
     pub kept: RefCell<Kept>,
     pub topics: RefCell<Topics>,
     pub settings: RefCell<Settings>,
-    /// What the callers that wait are waiting on.
+    /// The queue or group of each call that is waiting for a message.
     pub sleepers: RefCell<Vec<Source>>,
     pub clock: RefCell<Clock>,
     me: Weak<Self>,
     random: RefCell<Rng>,
     moment: Cell<Moment>,
     disk: RefCell<UnreliableDisk>,
-    /// Only while callers are at work.
+    /// The broker, while callers are making random calls on it.
     serving: RefCell<Option<Broker>>,
-    /// One that is borrowed is running, further up the stack. Likewise for the threads.
+    /// Each client's unfinished call. A client or a thread whose cell is borrowed is running,
+    /// further up the stack.
     clients: [RefCell<Option<Task>>; CLIENTS],
     threads: RefCell<Vec<Thread>>,
     deferred: RefCell<VecDeque<Box<dyn FnOnce()>>>,
@@ -106,7 +111,7 @@ pub struct World {
     traces: bool,
 }
 
-/// Returns what happened, and a hash of all that callers saw.
+/// Runs the simulation for one seed. Returns its counters, and a hash of all that callers saw.
 pub fn run(seed: u64) -> (Counters, u64) {
     let world = World::new(seed);
     stage::direct(Some(world.clone()));
@@ -134,7 +139,7 @@ pub fn run(seed: u64) -> (Counters, u64) {
 
 impl World {
     fn new(seed: u64) -> Rc<Self> {
-        // For the logs' salts.
+        // The logs take their salts from the thread's own generator, so that is seeded too.
         fastrand::seed(seed);
         let mut random = Rng::with_seed(seed).fork();
         let plan = Plan::new(&mut random);
@@ -185,6 +190,7 @@ impl World {
             .unwrap()
     }
 
+    /// Returns a new moment, later than all before it.
     pub fn moment(&self) -> Moment {
         self.moment.update(|moment| moment + 1);
         self.moment.get()
@@ -194,6 +200,7 @@ impl World {
         *self.counters.borrow_mut().entry(what).or_default() += 1;
     }
 
+    /// Adds a line to the run's hash, and prints it if `TRACE` is set.
     pub fn note(&self, what: std::fmt::Arguments) {
         let line = format!("{} {what}", self.moment.get());
         line.hash(&mut *self.fingerprint.borrow_mut());
@@ -202,6 +209,7 @@ impl World {
         }
     }
 
+    /// Classifies a call's result, and panics at an error that no injected fault explains.
     pub fn answer<T>(&self, result: Result<T>) -> Answer<T> {
         self.count("calls");
         let error = match result {
@@ -241,7 +249,8 @@ impl World {
         Ok(broker)
     }
 
-    /// Upgrades the sample several times over, through faults. The run goes on from the last of those.
+    /// Upgrades the sample several times over, through faults. The run goes on from the last of
+    /// those.
     fn try_upgrades(self: &Rc<Self>) {
         for _ in 0..UPGRADES {
             self.disk.replace(upgrade::disk_with_the_sample());
@@ -263,7 +272,7 @@ impl World {
         }
     }
 
-    /// Opens the broker, through any faults, and holds all that it has against the model.
+    /// Opens the broker, through any faults, and checks all that it has stored against the model.
     fn start(self: &Rc<Self>) -> Client {
         loop {
             let disk = self.disk.borrow().clone();
@@ -324,7 +333,8 @@ impl World {
 
     fn check_sleepers(&self, client: &Client) {
         let broker = self.serving.take();
-        // Enough for each to be woken in turn, and for one to linger before its sync.
+        // These rounds are enough for each caller to be woken in turn, and for one to linger before
+        // its sync.
         for _ in 0..4 * CLIENTS + 40 {
             self.run_each_thread();
             for client in 0..CLIENTS {
@@ -335,7 +345,8 @@ impl World {
         self.serving.replace(broker);
     }
 
-    /// Returns whether the power was cut.
+    /// Ends the broker's life by a clean close or a kill, and often cuts the power too. Returns
+    /// whether the power was cut.
     fn stop(&self, broker: Option<Broker>) -> bool {
         let disk = self.disk.borrow().clone();
         let mut is_all_synced = self.plan.durability == Durability::Sync;
@@ -378,7 +389,7 @@ impl World {
             2 => self.run_thread(self.by_weight(&self.plan.thread_weights)),
             3 => self.run_deferred(),
             4 => self.move_clock(),
-            // A caller leaves.
+            // A caller drops its unfinished call.
             5 => {
                 drop(self.clients[self.below(CLIENTS)].try_borrow_mut().map(|mut task| task.take()))
             }
@@ -455,7 +466,8 @@ impl World {
         panic!("a call is never answered");
     }
 
-    /// The same, for a call that has to work even on a full disk, once compaction has had its turn.
+    /// Runs one call like [`Self::finish`], and retries it while compaction frees a full disk. The
+    /// call has to succeed. Returns `None` if what it asks for is not found.
     pub fn finish_retrying<T>(&self, call: impl AsyncFn() -> Result<T>) -> Option<T> {
         for _ in 0..10 {
             match self.finish(call()) {

@@ -1,7 +1,7 @@
-//! The configured limits, within what the system allows.
+//! Works out the server's limits from its configuration and from what the system allows.
 //!
-//! Connections get three quarters of the limit on open files, and topics a quarter. So no crowd of clients
-//! can stop the journal from making its next file, and no number of topics can lock the operator out.
+//! Connections get three quarters of the limit on open files, and topics a quarter. So many clients
+//! cannot stop the journal from making its next file, and many topics cannot lock the operator out.
 
 use std::num::NonZeroUsize;
 use std::time::Duration;
@@ -14,6 +14,7 @@ use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use crate::config::{Config, Text};
 use crate::failure::Failure;
 
+/// Returns the limits on the server's clients, or an error if a setting is out of range.
 pub fn of_server(config: &Config) -> Result<Limits, Failure> {
     let default = Limits::default();
     let count = |given: &Option<Text<NonZeroUsize>>| given.as_ref().map(|given| given.0.get());
@@ -54,6 +55,7 @@ pub fn of_server(config: &Config) -> Result<Limits, Failure> {
     })
 }
 
+/// Returns the limit on topics. Only a directory needs open files for its topics.
 pub fn max_topics(config: &Config) -> Option<usize> {
     let given = config.max_topics.as_ref().map(|most| most.0);
     if config.postgres.is_some() || config.is_memory() {
@@ -62,7 +64,8 @@ pub fn max_topics(config: &Config) -> Option<usize> {
     Some(fit_to_open_files("topics", given, Caps::default().topics, open_files() / 4))
 }
 
-/// It warns only if the operator will miss what is cut.
+/// Returns the given or default limit, cut down to `room`. It warns if that cuts a given limit, or
+/// leaves less than a twentieth of the default.
 fn fit_to_open_files(what: &str, given: Option<usize>, default: usize, room: usize) -> usize {
     if room < given.unwrap_or(default / 20) {
         tracing::warn!(
@@ -72,9 +75,9 @@ fn fit_to_open_files(what: &str, given: Option<usize>, default: usize, room: usi
     given.unwrap_or(default).min(room)
 }
 
-/// It first raises that limit, which is usually 1,024, as far as it may.
+/// Raises the limit on open files, which is usually 1,024, as far as is allowed, and returns it.
 fn open_files() -> usize {
-    /// macOS has no hard limit, but takes no more than this.
+    /// The highest soft limit that macOS accepts, although it reports no hard limit.
     const OPEN_MAX: u64 = 10_240;
     let Rlimit { current, maximum } = getrlimit(Resource::Nofile);
     let current = maximum.or(current.map(|files| files.max(OPEN_MAX)));

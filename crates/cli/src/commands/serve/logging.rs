@@ -26,7 +26,8 @@ impl FromStr for Format {
 }
 
 pub fn start(level: Level, format: Format) {
-    // At `debug`, libraries would log bodies and credentials.
+    // Other crates log only warnings and errors, since at `debug` they would log bodies and
+    // credentials.
     let ours = Targets::new().with_default(level.min(Level::WARN)).with_target("millpond", level);
     let log =
         tracing_subscriber::fmt().with_writer(std::io::stderr).with_ansi(false).with_target(false);

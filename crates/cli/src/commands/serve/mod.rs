@@ -1,4 +1,5 @@
-//! `serve`
+//! The `serve` command, which reads the configuration, opens the broker and runs the server until a
+//! signal stops it.
 
 mod limits;
 pub mod logging;
@@ -28,9 +29,10 @@ use crate::output;
 const DEFAULT_DATA: &str = "./millpond-data";
 const DEFAULT_HTTP_PORT: u16 = 1337;
 const DEFAULT_STOMP_PORT: u16 = 61613;
-/// Early requests wait this long for the database. From then on they are told that it is not ready.
+/// How long early requests wait for the database at the start. After that they are told that it is
+/// not ready.
 const START_TIMEOUT: Duration = Duration::from_secs(2);
-/// After the five seconds that requests get.
+/// How long a shutdown waits for storage to close, after the five seconds that requests get.
 const CLOSE_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// Run the server
@@ -55,7 +57,8 @@ pub struct Serve {
     /// Keep the queues in this database, which any number of servers can share
     #[arg(long, value_name = "URL", conflicts_with_all = ["data", "memory"])]
     postgres: Option<String>,
-    /// What confirmed means: sync (on disk), async (soon on disk) or flush (with the OS) [default: sync]
+    /// What confirmed means: sync (on disk), async (soon on disk) or flush (with the OS) [default:
+    /// sync]
     #[arg(long, value_name = "MODE")]
     durability: Option<String>,
     /// Listen for HTTP here; repeat it for several [default: 1337]
@@ -105,13 +108,17 @@ impl Serve {
         let runtime = runtime::start(syncs.clone())?;
         let has_tls = security.tls.is_some();
         let reload = || self.reload(&variables, &layers, has_tls);
-        // Through the handle, this thread runs no tasks, so signals and reloads hold up nobody.
+        // Blocking through the handle keeps this thread from running tasks, so signals and reloads
+        // hold up no client.
         let done = runtime.handle().block_on(serve(config, tlq, security, syncs, reload));
-        // What is left has had its time, and dropping the runtime would wait for it.
+        // Tasks that are still running have had their time, and dropping the runtime would wait for
+        // them.
         std::mem::forget(runtime);
         done
     }
 
+    /// Reads the users and the certificate again, and warns of other settings that have changed
+    /// since the start.
     fn reload(
         &self,
         variables: &BTreeMap<String, String>,
@@ -161,7 +168,7 @@ async fn serve(
     });
     let addresses: Vec<_> = addresses.collect();
     security::check_exposure(&addresses, &security).map_err(Failure::Failed)?;
-    // Before the directory is touched, so that a port in use changes nothing.
+    // The ports are bound before the directory is touched, so that a port in use changes nothing.
     let listeners =
         Listeners::bind(addresses).map_err(|error| Failure::Failed(error.to_string()))?;
 
@@ -218,7 +225,7 @@ async fn serve(
     Ok(timeout(CLOSE_TIMEOUT, broker.close()).await.map_err(stuck)??)
 }
 
-/// Where the queues are, and what to say of that.
+/// Returns the location to open the broker at, and its description for the banner.
 fn location(config: &Config) -> Result<(PathBuf, String), Failure> {
     let durability = config.durability();
     if config.is_memory() {
@@ -236,7 +243,7 @@ fn location(config: &Config) -> Result<(PathBuf, String), Failure> {
     if data.to_string_lossy().contains("://") || names_a_database(&data.to_string_lossy()) {
         return Err(Failure::Usage("`data` is a URL or a connection string; give a directory, such as ./name, or use --postgres".into()));
     }
-    // Absolute, so that no directory's name is taken for `memory:`.
+    // The path is made absolute, so that no directory's name is taken for `memory:`.
     let dir =
         std::path::absolute(&data).map_err(|error| Failure::Usage(format!("`data`: {error}")))?;
     let dir: PathBuf = dir.components().collect();
@@ -274,6 +281,7 @@ fn options(config: Config, tlq: &tlq::Config) -> Options {
     config.allowed_queues.into_iter().fold(options, |options, list| options.allowed_queues(list.0))
 }
 
+/// Returns the text that the server prints once it has started.
 fn banner(listeners: &Listeners, storage: &str, security: &Security) -> String {
     let mut banner = format!("millpond {}", env!("CARGO_PKG_VERSION"));
     let http = if security.tls.is_some() { "https://" } else { "http://" };

@@ -1,7 +1,8 @@
-//! The server's threads.
+//! Starts the server's Tokio runtime.
 //!
-//! The runtime runs a directory's quick syncs itself, which saves two wake-ups for each. A *standby*
-//! thread watches those, and keeps the tasks running through one that stalls.
+//! The runtime runs a directory's *quick syncs* (small, fast syncs of the journal) itself, which
+//! saves two wake-ups for each. A *standby* thread watches those syncs, and keeps the tasks running
+//! if one stalls.
 
 use std::io;
 use std::sync::Arc;
@@ -12,13 +13,16 @@ use millpond::QuickSyncs;
 use tokio::runtime::{Builder, Runtime};
 use tokio::sync::watch;
 
-/// How long the standby waits between two looks. It acts if both find the same sync.
+/// How long the standby thread waits between two checks. A sync that is running at both has
+/// stalled.
 const STALL_INTERVAL: Duration = Duration::from_millis(25);
 
-/// Starts a runtime whose tasks run on threads of its own. `syncs` is given if callers wait for syncs.
+/// Starts a runtime whose tasks run on threads of its own. `syncs` is given if callers wait for
+/// syncs.
 ///
-/// In that case one core is left to the committer and the kernel. A sync that has to queue for a core
-/// holds up everybody: on two cores this cuts the 99th percentile to a third.
+/// With `syncs`, one core is left to the committer thread and the kernel, since a sync that has to
+/// wait for a core holds up every caller. On two cores this cuts the 99th percentile of latency to
+/// a third.
 pub fn start(syncs: Option<Arc<QuickSyncs>>) -> io::Result<Arc<Runtime>> {
     let cores = thread::available_parallelism().map_or(1, usize::from);
     match syncs {
@@ -30,12 +34,13 @@ pub fn start(syncs: Option<Arc<QuickSyncs>>) -> io::Result<Arc<Runtime>> {
     }
 }
 
-/// A task runs the syncs, and so blocks one worker.
+/// Starts a multi-threaded runtime. One of its tasks runs the syncs, and so blocks one worker
+/// thread during each.
 fn with_workers(workers: usize, syncs: Arc<QuickSyncs>) -> io::Result<Arc<Runtime>> {
     let runtime = Builder::new_multi_thread().worker_threads(workers).enable_all().build()?;
     let handle = runtime.handle().clone();
-    // The other workers may all be asleep, with nobody watching the sockets and timers. A task from
-    // outside wakes one, which then takes that on.
+    // During a stall the other workers may all be asleep, so that none polls the sockets and
+    // timers. Spawning an empty task wakes one, which then does the polling.
     let standby = Standby::start(move |_| drop(handle.spawn(async {})))?;
     runtime.spawn(async move {
         loop {
@@ -46,8 +51,8 @@ fn with_workers(workers: usize, syncs: Arc<QuickSyncs>) -> io::Result<Arc<Runtim
     Ok(Arc::new(runtime))
 }
 
-/// Such a runtime is run by whichever thread is in `block_on`. Its own thread leaves that for each sync,
-/// so the standby can step in.
+/// Starts a single-threaded runtime, which is driven by whichever thread is in `block_on`. Its own
+/// thread leaves `block_on` for each sync, so the standby thread can take over in a stall.
 fn with_one_thread(syncs: Arc<QuickSyncs>) -> io::Result<Arc<Runtime>> {
     let runtime = Arc::new(Builder::new_current_thread().enable_all().build()?);
     let for_standby = runtime.clone();
@@ -67,19 +72,22 @@ fn with_one_thread(syncs: Arc<QuickSyncs>) -> io::Result<Arc<Runtime>> {
     Ok(runtime)
 }
 
+/// A handle to the thread that notices a stalled sync.
 struct Standby {
-    /// Counts the starts and the ends of syncs, so it is odd during one.
+    /// The number of starts and ends of syncs so far. It is odd while a sync runs.
     starts_and_ends: watch::Sender<u64>,
     thread: Thread,
 }
 
 impl Standby {
-    /// `step_in` is called during a stall, with a receiver that changes when the stall is over.
+    /// Starts the standby thread. It calls `step_in` during a stall, with a receiver that changes
+    /// when the stall is over.
     fn start(step_in: impl Fn(&mut watch::Receiver<u64>) + Send + 'static) -> io::Result<Self> {
         let (starts_and_ends, mut seen) = watch::channel(0);
         let thread = thread::Builder::new().name("millpond-standby".into()).spawn(move || {
             loop {
-                // An idle server does not wake it, and a busy one finds it asleep on its timer.
+                // On an idle server this thread stays parked. On a busy one it is mostly in the
+                // sleep below, where an unpark does not wake it.
                 thread::park();
                 let before = *seen.borrow_and_update();
                 thread::sleep(STALL_INTERVAL);
@@ -91,6 +99,7 @@ impl Standby {
         Ok(Self { starts_and_ends, thread: thread.thread().clone() })
     }
 
+    /// Runs `sync` on the calling thread, while the standby thread watches for a stall.
     fn watch<T>(&self, sync: impl FnOnce() -> T) -> T {
         self.starts_and_ends.send_modify(|starts_and_ends| *starts_and_ends += 1);
         self.thread.unpark();

@@ -4,6 +4,7 @@ use millpond_server::{Address, Port, Security, Tls, UserConfig, Users};
 
 use crate::config::{Config, UserKeys};
 
+/// The keys of the configuration that a reload applies.
 pub const KEYS: [&str; 6] =
     ["users", "anonymous", "anonymous_role", "tls_cert", "tls_key", "tls_optional"];
 
@@ -48,7 +49,8 @@ pub fn users(config: &Config) -> Result<Users, String> {
     Users::new(named.collect(), anonymous)
 }
 
-/// Refuses to listen beyond this machine unless somebody there has been given access.
+/// Refuses to listen beyond loopback unless some user, or anonymous access, is configured. It warns
+/// if users would log in from there without TLS.
 pub fn check_exposure(addresses: &[(Port, Address)], security: &Security) -> Result<(), String> {
     let exposed = addresses.iter().find_map(|(port, address)| Some((port, address.exposed()?)));
     let Some((port, address)) = exposed else { return Ok(()) };

@@ -1,7 +1,8 @@
-//! A process that ends the worker's commands when the worker cannot: once it has died, however it died, and while
-//! it is frozen past the lease of a job whose runs must not overlap.
+//! The *keeper*, a second process that kills the worker's commands when the worker cannot: once the
+//! worker has died, and while it is frozen past the lease of a job whose runs must not overlap.
 //!
-//! The worker writes it a line of [`Update`] about each command. Nobody else has the pipe, so it closes with the worker.
+//! The worker writes each [`Update`] about a command to the keeper's standard input, as a line of
+//! JSON. No other process has that pipe, so it closes when the worker ends.
 
 use std::collections::HashMap;
 use std::io::{self, BufRead, PipeWriter, Write};
@@ -20,26 +21,30 @@ use tokio_util::sync::CancellationToken;
 use super::mark::{self, Mark};
 use super::process_tree::ProcessTree;
 
-/// This program is the keeper when it has this name. It lacks "millpond", so that killing the worker
-/// by name spares the keeper.
+/// The `argv[0]` with which this program runs as the keeper. It lacks "millpond", so that killing
+/// the worker by name spares the keeper.
 pub const NAME: &str = "job-keeper";
 
+/// What the worker tells the keeper about one command.
 #[derive(Serialize, Deserialize)]
 enum Update {
-    /// This comes before the command runs, so that it never runs unknown to the keeper.
+    /// The command is about to start. This is sent first, so that no command runs unknown to the
+    /// keeper.
     Starting,
+    /// The command has started, in this process group.
     HasGroup(i32),
-    /// It has to be ended after this long, unless more news comes.
+    /// The command has to be killed after this long, unless a later update moves that deadline.
     HasTimeLeft(Duration),
     Ended,
 }
 
+/// The worker's handle to the keeper process.
 pub struct Keeper {
     lines: PipeWriter,
     signaled: CancellationToken,
 }
 
-/// The keeper answers for a command until this is dropped.
+/// A command's registration with the keeper, which watches the command until this is dropped.
 pub struct Registration<'a> {
     keeper: &'a Keeper,
     pub mark: Mark,
@@ -66,15 +71,15 @@ impl Keeper {
         Ok(Self { lines, signaled })
     }
 
-    /// Call it before the command starts.
+    /// Registers a command with the keeper. Call this before the command starts.
     pub fn register(&self) -> Registration<'_> {
         let registration = Registration { keeper: self, mark: mark::new() };
         registration.send(Update::Starting);
         registration
     }
 
-    /// Whether the keeper was told to stop. Only a signal to all of a service's processes, as systemd
-    /// sends it, would reach the keeper, and so the commands have had it too.
+    /// Returns whether the keeper has had a signal to stop. Only a signal to all of a service's
+    /// processes, as systemd sends it, reaches the keeper, so the commands have had it too.
     pub fn was_signaled(&self) -> bool {
         self.signaled.is_cancelled()
     }
@@ -102,12 +107,12 @@ impl Drop for Registration<'_> {
     }
 }
 
-/// The keeper's own `main`.
+/// Runs this process as the keeper, until the worker has gone.
 pub fn run() -> io::Result<()> {
     let mut signals = Signals::new([SIGHUP, SIGINT, SIGQUIT, SIGTERM])?;
     std::thread::Builder::new().spawn(move || {
         for _ in signals.forever() {
-            // The worker listens only for the first.
+            // A line tells the worker that a signal has come. The worker reads only the first.
             let _ = writeln!(io::stdout());
         }
     })?;
@@ -122,7 +127,8 @@ pub fn run() -> io::Result<()> {
     Ok(())
 }
 
-/// Returns once the worker has gone. Commands get no time to clean up, since their retries may start at once.
+/// Kills each command that passes its deadline. Once the worker has gone, it kills the rest and
+/// returns. Commands get no time to clean up, since their retries may start at once.
 fn watch_commands(updates: &mpsc::Receiver<(Mark, Update)>) {
     let mut trees = HashMap::new();
     let mut deadlines = HashMap::<Mark, Instant>::new();

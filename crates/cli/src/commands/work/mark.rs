@@ -1,7 +1,9 @@
-//! A number that a command and all its descendants carry, and by which they are found.
+//! A *mark* is a random number that a command and all its descendants inherit, and by which they
+//! are found.
 //!
-//! On Linux it is their soft limit on file locks, which the kernel has long stopped enforcing. A variable would
-//! not do: `env -i` drops it, and a daemon that sets its own title overwrites it.
+//! On Linux it is stored as their soft limit on file locks, which the kernel has long stopped
+//! enforcing. An environment variable would not do: `env -i` drops it, and a daemon that sets its
+//! own title overwrites it.
 
 pub type Mark = u64;
 
@@ -10,12 +12,13 @@ pub fn new() -> Mark {
     fastrand::u64(1 << 40..1 << 62)
 }
 
-/// The process that `spawn` starts inherits the mark. It has none if the hard limit is too low for it.
+/// Calls `spawn` so that the process that it starts inherits `mark`. The process gets no mark if
+/// the hard limit on file locks is below the mark.
 #[cfg(target_os = "linux")]
 pub fn give<T>(mark: Mark, spawn: impl FnOnce() -> T) -> T {
     use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
-    // All threads share the limit.
+    // All threads share the limit, so only one at a time may change it and spawn.
     static TURN: std::sync::Mutex<()> = std::sync::Mutex::new(());
     let _turn = TURN.lock();
     let own = getrlimit(Resource::Locks);
@@ -30,6 +33,7 @@ pub fn give<T>(_: Mark, spawn: impl FnOnce() -> T) -> T {
     spawn()
 }
 
+/// Returns the process's soft limit on file locks, which is its mark if it has one.
 #[cfg(target_os = "linux")]
 pub fn of(process: &procfs::process::Process) -> Option<Mark> {
     match process.limits().ok()?.max_file_locks.soft_limit {

@@ -1,4 +1,4 @@
-//! `work`
+//! The `work` command, which runs a program for each job of a queue.
 
 pub mod keeper;
 mod mark;
@@ -31,7 +31,8 @@ use relay::Printer;
 use shutdown::Shutdown;
 
 const PROGRESS_INTERVAL: Duration = Duration::from_secs(1);
-/// Begins the name of a worker that has its directory open itself. The next to open it knows that one to be dead.
+/// The start of the name of a worker that has a data directory open itself. Only one process can do
+/// that, so the next to open the directory knows that such a worker is dead.
 const DIRECTORY_OWNER: &str = "millpond work in the directory";
 
 /// Run a command for each job
@@ -60,16 +61,17 @@ pub struct Work {
     command: Vec<OsString>,
 }
 
-/// What the running jobs share.
+/// The state that all running jobs share.
 struct Runner {
     program: Program,
     bar: ProgressBar,
-    /// The worker counts these, since only an ack that takes effect makes a job done.
+    /// How many jobs are done. [`Worker`] counts them, since a job is done only once its ack has
+    /// taken effect.
     done: Arc<AtomicU64>,
     failed: AtomicU64,
     died: AtomicU64,
     shutdown: Shutdown,
-    /// Why no job can succeed.
+    /// The failure that would hit every job, such as a missing program. It ends the worker.
     fault: std::sync::OnceLock<Failure>,
 }
 
@@ -78,7 +80,8 @@ impl Work {
         let broker = &session.broker;
         let queue = &self.queue;
         let began = Instant::now();
-        // The worker would wait for a server that is away, which at the start is more likely a slip.
+        // This fails if the server is away. The worker would wait for it, but at the start a wrong
+        // URL is the more likely cause.
         let before = find_queue(broker, queue).await?;
         if session.owns_directory && before.as_ref().is_some_and(|found| found.counts.leased > 0) {
             end_leases_of_dead_run(broker, queue).await?;
@@ -134,13 +137,15 @@ impl Work {
     }
 }
 
+/// Returns the worker's name, which is shown on the jobs that it has leased.
 fn name(session: &Session) -> String {
     let program = if session.owns_directory { DIRECTORY_OWNER } else { "millpond work" };
     let host = whoami::hostname().map(|host| format!(" on {host}")).unwrap_or_default();
     format!("{program}, process {}{host}", std::process::id())
 }
 
-/// Other leases stay, since they came through a server or from `receive`, and may still be settled.
+/// Nacks the jobs that a killed `work` on this directory left leased. Other leases stay, since they
+/// came through a server or from `receive`, and may still be settled.
 async fn end_leases_of_dead_run(broker: &Broker, queue: &str) -> millpond::Result<()> {
     let mut filter = Filter::new().state(State::Leased);
     let mut ids = Vec::new();
@@ -189,6 +194,8 @@ impl Runner {
         Err(JobError::later(self.fail(job, failed)))
     }
 
+    /// Counts and reports a failed command, and returns the job's error. If SIGTERM follows at
+    /// once, the job is released instead.
     async fn fail(self: Arc<Self>, job: Job, failed: Failed) -> JobError {
         if self.program.is_terminated_soon(&failed, &self.shutdown).await {
             return JobError::release(Duration::ZERO);
@@ -203,7 +210,8 @@ impl Runner {
         JobError::from(if error.is_empty() { how } else { error })
     }
 
-    /// What would fail every job fails none.
+    /// Stops the worker for a failure that would hit every job, and releases this job so that it
+    /// loses no attempt.
     fn give_up(&self, fault: Failure) -> Result<(), JobError> {
         self.fault.get_or_init(|| fault);
         self.shutdown.draining.cancel();
@@ -214,7 +222,7 @@ impl Runner {
         self.shutdown.stopping.run_until_cancelled(self.program.printer.note(text)).await;
     }
 
-    /// It never returns.
+    /// Updates the progress bar each second, and never returns.
     async fn show_progress(&self, broker: &Broker, queue: &str) {
         loop {
             if let Ok(Some(Queue { counts, .. })) = find_queue(broker, queue).await {
@@ -235,11 +243,14 @@ impl Runner {
         }
     }
 
+    /// Prints the summary of `--until-empty`. It fails if jobs are dead, or if a signal stopped the
+    /// worker with jobs left.
     fn print_summary(&self, session: &Session, after: Counts, took: Duration) -> Done {
         let done = self.done.load(Relaxed);
         let failed = self.failed.load(Relaxed);
         let left = unfinished(after);
-        // Those of an earlier run count, since this one may be resuming it. And a queue may keep none.
+        // Jobs that died in an earlier run count too, since this run may be resuming it. Our own
+        // count is still needed for a queue that keeps no dead jobs.
         let died = self.died.load(Relaxed).max(after.dead);
         if session.json {
             output::json(

@@ -20,15 +20,17 @@ use super::process_tree::ProcessTree;
 use super::relay::{Printer, Relay, Stream};
 use super::shutdown::Shutdown;
 
-/// From SIGTERM to SIGKILL. It is short, since another worker may have the job by now.
+/// The time from SIGTERM to SIGKILL. It is short, since another worker may have the job by then.
 const GRACE: Duration = Duration::from_secs(2);
-/// A signal that is sent to the worker and its commands together has reached them all within this.
+/// The longest gap between the worker and a command getting a signal that was sent to both.
 const SIGNAL_LAG: Duration = Duration::from_millis(500);
-/// How long any other failure waits for that signal. It is shorter, since it delays each retry.
+/// How long a command's failure waits for a SIGTERM to the worker, if its exit status shows no
+/// signal. It is shorter than [`SIGNAL_LAG`], since it delays each retry.
 const FAILURE_LAG: Duration = Duration::from_millis(200);
-/// Linux takes 128 KiB in a variable.
+/// The longest value that is passed in an environment variable. Linux allows 128 KiB.
 const LONGEST_VARIABLE: usize = 100_000;
 
+/// The command that is run for each job.
 pub struct Program {
     pub command: Vec<OsString>,
     pub queue: String,
@@ -36,20 +38,26 @@ pub struct Program {
     pub keeper: Keeper,
 }
 
+/// A run of the command that has failed.
 pub struct Failed {
+    /// A short description, such as "exit status 3".
     pub how: String,
-    /// The start and the end of its standard error.
+    /// The start and the end of the command's standard error.
     pub error: String,
     at: Instant,
 }
 
+/// How one run of the command has ended.
 pub enum Ending {
     Succeeded,
     Failed(Failed),
+    /// The job's lease was lost, so the command was ended.
     Lost(Lost),
+    /// The command was ended by the worker's shutdown.
     Stopped,
-    /// Nobody reads its output.
+    /// The reader of the worker's standard output has closed it.
     PipeClosed,
+    /// The program cannot be started, or its output cannot be written. Every job would fail so.
     CannotRun(String),
 }
 
@@ -80,7 +88,7 @@ impl Program {
         let input = child.stdin.take();
         let write_body = async {
             if let Some(mut input) = input {
-                // It need not read its body.
+                // The write may fail, since a command need not read its body.
                 let _ = input.write_all(&job.body).await;
             }
             std::future::pending().await
@@ -96,9 +104,10 @@ impl Program {
             Err(ending) => return ending,
         };
         drop(registration);
-        // Passing on its output can take long, so what follows goes by this time.
+        // Passing on the output can take long, so the checks below use the time of the exit.
         let at = Instant::now();
-        // The keeper kills a command that is out of time, if this worker is frozen or only slower.
+        // The keeper kills a command that is out of time if this worker is frozen, or just slower
+        // to act.
         let was_killed =
             status.as_ref().is_ok_and(|status| status.signal() == Some(Signal::KILL.as_raw()));
         if was_killed && job.stop_by().is_some_and(|time| time <= at) {
@@ -128,9 +137,9 @@ impl Program {
         }
     }
 
-    /// Whether a command failed because it got the signal that is stopping the worker.
+    /// Returns whether a command failed because it got the signal that is stopping the worker.
     async fn was_stopped_too(&self, status: ExitStatus, at: Instant, shutdown: &Shutdown) -> bool {
-        // A shell, or a program that handles the signal, exits with 128 more than its number.
+        // A shell, or a program that handles the signal, exits with 128 plus the signal's number.
         let signal = status.signal().or(status.code().map(|code| code - 128));
         let stops = [Signal::TERM, Signal::INT, Signal::HUP, Signal::QUIT];
         if stops.iter().any(|stop| signal == Some(stop.as_raw())) {
@@ -139,13 +148,14 @@ impl Program {
         self.is_terminated(at, shutdown)
     }
 
-    /// Whether SIGTERM comes just after a failure. A command that traps it can be seen to exit, with
-    /// any status, before the worker has seen its own.
+    /// Waits briefly, and returns whether the worker got SIGTERM around the time of a failure. A
+    /// command that traps SIGTERM can exit, with any status, before the worker has seen its own.
     pub async fn is_terminated_soon(&self, failed: &Failed, shutdown: &Shutdown) -> bool {
         let _ = timeout(FAILURE_LAG, shutdown.draining.cancelled()).await;
         self.is_terminated(failed.at, shutdown)
     }
 
+    /// Returns whether a SIGTERM to the worker may also have caused a failure at `failed_at`.
     fn is_terminated(&self, failed_at: Instant, shutdown: &Shutdown) -> bool {
         shutdown.terminated_at.get().is_some_and(|terminated_at| {
             failed_at.into_std() < *terminated_at + SIGNAL_LAG || self.keeper.was_signaled()
@@ -174,13 +184,14 @@ impl Program {
             ("LAST_ERROR", job.last_error.as_ref().map(|error| error.replace('\0', "\u{fffd}"))),
         ];
         for (name, value) in variables {
-            // One that is unset must not be inherited from a worker that runs this one.
+            // A variable with no value is removed, so that it is not inherited from an outer worker
+            // whose job runs this one.
             match value.filter(|value| value.len() <= LONGEST_VARIABLE) {
                 Some(value) => command.env(format!("MILLPOND_{name}"), value),
                 None => command.env_remove(format!("MILLPOND_{name}")),
             };
         }
-        // OpenTelemetry's names, so that a traced program carries on the sender's trace.
+        // These are OpenTelemetry's names, so that a traced program carries on the sender's trace.
         for name in ["traceparent", "tracestate"] {
             match job.headers.get(name).filter(|value| !value.contains('\0')) {
                 Some(value) => command.env(name.to_uppercase(), value),
@@ -198,7 +209,8 @@ fn is_output_closed() -> bool {
         && watched[0].revents().intersects(PollFlags::ERR | PollFlags::HUP)
 }
 
-/// Returns the command's status, or else why it had to be ended.
+/// Waits for the command, and returns its exit status. If its lease is lost or the worker stops
+/// first, this ends the command and returns why.
 async fn wait_or_end(
     mut child: Child,
     tree: ProcessTree,
@@ -211,7 +223,8 @@ async fn wait_or_end(
         lost = job.lost() => (Ending::Lost(lost), job.stop_by()),
         () = shutdown.stopping.cancelled() => (Ending::Stopped, None),
     };
-    // A worker that was frozen can learn of a lost lease before it learns that the command has ended.
+    // A worker that was frozen can learn of a lost lease before it learns that the command has
+    // ended.
     if let Ok(Some(status)) = child.try_wait() {
         return Ok(Ok(status));
     }
@@ -219,7 +232,8 @@ async fn wait_or_end(
     Err(ending)
 }
 
-/// Ends a command and its family. They get SIGTERM first, unless they have to be gone `by` now.
+/// Ends a command and its process tree: SIGTERM first, and SIGKILL once the command has exited,
+/// after [`GRACE`] or at `by`, whichever is first. If `by` has passed, they get only SIGKILL.
 async fn end(mut child: Child, mut tree: ProcessTree, by: Option<Instant>) {
     let now = Instant::now();
     let by = by.map_or(now + GRACE, |by| by.min(now + GRACE));

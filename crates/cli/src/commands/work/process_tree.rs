@@ -1,8 +1,10 @@
-//! A command's *family* is all that it has started, however far that has strayed.
+//! Finds and ends a command's *process tree*: every process that it has started, even one that has
+//! detached itself.
 //!
-//! Most of it is in the command's process group. But `timeout`, `setsid` and daemons leave that, so on Linux
-//! the rest is found in `/proc`: by the [mark](super::mark) that they inherit, and by their parents.
-//! Nothing is looked up until a family has to be ended, so a job that ends by itself pays nothing.
+//! Most of the tree is in the command's process group. But `timeout`, `setsid` and daemons leave
+//! that group, so on Linux the rest is found in `/proc`: by the [mark](super::mark) that they
+//! inherit, and by their parents. Nothing is looked up until a tree has to be ended, so a job that
+//! ends by itself pays nothing.
 
 use std::collections::{HashMap, HashSet};
 use std::sync::{Arc, Mutex, PoisonError};
@@ -12,15 +14,16 @@ use rustix::process::{Pid, Signal, kill_process, kill_process_group};
 
 use super::mark::Mark;
 
+/// One command and all the processes that it has started.
 pub struct ProcessTree {
     mark: Mark,
-    /// It is `None` until the command has started.
+    /// The command's process group. It is `None` until the command has started.
     pub group: Option<Pid>,
-    /// Those that have been found. They stay members when their parents die.
+    /// The processes that have been found so far. They stay members when their parents die.
     members: HashSet<Identity>,
 }
 
-/// A process, and when it started. Its id alone could have gone to another since.
+/// A process's id and start time. The id alone could have been reused by another process.
 type Identity = (Pid, u64);
 
 impl ProcessTree {
@@ -28,7 +31,7 @@ impl ProcessTree {
         Self { mark, group, members: HashSet::new() }
     }
 
-    /// Sends each member one SIGTERM.
+    /// Sends one SIGTERM to each process of the tree.
     pub fn terminate(&mut self) {
         for process in self.find_new(&process_snapshot()) {
             if process.group != self.group {
@@ -38,8 +41,11 @@ impl ProcessTree {
         self.signal_group(Signal::TERM);
     }
 
-    /// All are stopped before any is killed, so that none can start another unseen. They are found before any is
-    /// stopped, since the kernel hangs up on a stopped group whose worker has died, and that would orphan some.
+    /// Kills every process of these trees.
+    ///
+    /// All are stopped before any is killed, so that none can start another unseen. A tree's
+    /// members are found before any is stopped, since the kernel sends SIGHUP to a stopped group
+    /// whose worker has died, and that would orphan some.
     pub fn kill(trees: &mut [Self]) {
         let mut stopped = HashSet::new();
         while !trees.is_empty() {
@@ -48,7 +54,8 @@ impl ProcessTree {
             for tree in trees.iter_mut() {
                 tree.find_new(&processes);
                 let alive = processes.iter().map(|process| process.identity);
-                // One that cannot be stopped is another user's, and might start others for ever.
+                // A process that cannot be stopped is another user's. It is not counted, since it
+                // might start others for ever.
                 stopped.extend(
                     alive
                         .filter(|identity| tree.members.contains(identity))
@@ -74,7 +81,7 @@ impl ProcessTree {
         }
     }
 
-    /// Adds to the members, and returns those that it has added.
+    /// Adds the tree's processes among `processes` to its members, and returns the new ones.
     fn find_new<'a>(&mut self, processes: &'a [Process]) -> Vec<&'a Process> {
         let mut children: HashMap<Option<Pid>, Vec<_>> = HashMap::new();
         let mut found = Vec::new();
@@ -104,8 +111,8 @@ struct Process {
     mark: Option<Mark>,
 }
 
-/// All processes, as they were at some time since the call. Callers that come together share one
-/// reading, or ending a thousand commands would take a thousand.
+/// Returns all processes, as read at some time after this call began. Concurrent callers share one
+/// reading of `/proc`, or ending a thousand commands would take a thousand readings.
 fn process_snapshot() -> Arc<[Process]> {
     static LAST: Mutex<Option<(Instant, Arc<[Process]>)>> = Mutex::new(None);
     let asked_at = Instant::now();

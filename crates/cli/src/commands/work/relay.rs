@@ -1,4 +1,5 @@
-//! Passes the commands' output on in whole lines, around the progress bar, and keeps each one's error.
+//! Passes the commands' output on in whole lines, without garbling the progress bar, and keeps each
+//! command's standard error for its job's error.
 
 use std::io::{self, IsTerminal, Write};
 use std::sync::Arc;
@@ -12,14 +13,16 @@ use tokio_util::sync::CancellationToken;
 
 use crate::output;
 
-/// How long to wait for the end of the output, which a process that was left behind can put off.
+/// How long to wait for the end of a command's output after its exit. A process that it left behind
+/// can keep the pipe open.
 const LINGER: Duration = Duration::from_secs(1);
-/// The most that a pipe holds. What comes after this much is not from the command that has ended.
+/// The most that a pipe holds. Output beyond this much after a command's exit is from another
+/// process.
 const PIPE_BYTES: usize = 1 << 20;
-/// How much of each end of a stream is kept for its error.
+/// How much of the start, and of the end, of a stream is kept for the job's error.
 const END_BYTES: usize = 64 << 10;
 const READ_BYTES: usize = 16 << 10;
-/// A longer line is passed on in pieces.
+/// The longest line that is passed on whole. A longer one is passed on in pieces.
 const LINE_BYTES: usize = 16 << 20;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -28,10 +31,11 @@ pub enum Stream {
     Errors,
 }
 
-/// Writes one piece at a time. The two streams take turns too, since they may be the same pipe.
+/// The writer of the worker's standard output and standard error. It writes one piece at a time
+/// over both, since they may be the same pipe.
 #[derive(Clone)]
 pub struct Printer {
-    /// `None` if it is hidden.
+    /// The progress bar, or `None` if it is hidden.
     bar: Option<ProgressBar>,
     is_concurrent: bool,
     turn: Arc<Mutex<()>>,
@@ -43,7 +47,8 @@ impl Printer {
         Self { bar, is_concurrent, turn: Arc::default() }
     }
 
-    /// Whether anything else can write to `stream` in the middle of a command's line.
+    /// Returns whether another command or the progress bar can write to `stream` in the middle of a
+    /// command's line.
     pub fn is_shared(&self, stream: Stream) -> bool {
         self.is_concurrent || self.bar_on(stream).is_some()
     }
@@ -58,7 +63,8 @@ impl Printer {
         self.bar.as_ref().filter(|_| stream == Stream::Errors || io::stdout().is_terminal())
     }
 
-    /// It writes on another thread, so that a reader that stalls does not keep leases from being extended.
+    /// Writes `bytes` on another thread, so that a reader that stalls does not keep leases from
+    /// being extended.
     async fn write(&self, stream: Stream, bytes: Vec<u8>) -> io::Result<()> {
         let turn = self.turn.clone().lock_owned().await;
         let bar = self.bar_on(stream).cloned();
@@ -79,7 +85,7 @@ impl Printer {
     }
 }
 
-/// Passes on one stream of one command.
+/// A handle to the task that passes on one stream of one command.
 pub struct Relay {
     command_ended: CancellationToken,
     report: oneshot::Receiver<io::Result<String>>,
@@ -108,14 +114,15 @@ impl Relay {
         Self { command_ended, report }
     }
 
-    /// Waits until all that the ended command wrote is passed on, and returns its start and its end.
-    /// It fails if standard output could not be written.
+    /// Waits until all that the ended command wrote is passed on, and returns the start and the end
+    /// of that text. It fails if standard output could not be written.
     pub async fn finish(self) -> io::Result<String> {
         self.command_ended.cancel();
         self.report.await.map_err(io::Error::other)?
     }
 }
 
+/// The state of a [`Relay`]'s task.
 struct Flow<R> {
     from: R,
     to: Stream,
@@ -126,7 +133,8 @@ struct Flow<R> {
 }
 
 impl<R: AsyncRead + Unpin> Flow<R> {
-    /// Returns at the end of the stream, or once the command's share of it is surely through.
+    /// Copies the stream to the printer. Returns at the stream's end, or once all that the ended
+    /// command can have written is copied.
     async fn pass_on(&mut self, command_ended: &CancellationToken) -> io::Result<()> {
         let is_shared = self.printer.is_shared(self.to);
         let mut buffer = vec![0; READ_BYTES];
@@ -144,7 +152,8 @@ impl<R: AsyncRead + Unpin> Flow<R> {
             if count == 0 {
                 break;
             } else if had_ended {
-                // The time that our own reader takes does not count.
+                // Only the time spent reading counts, and not the time spent writing to a slow
+                // reader.
                 linger_left = linger_left.saturating_sub(began.elapsed());
                 bytes_since_end += count;
             }
@@ -159,7 +168,8 @@ impl<R: AsyncRead + Unpin> Flow<R> {
             }
             self.line.extend_from_slice(&read[ready..]);
         }
-        // Another job's line must not go on from this one, nor the bar wipe it out.
+        // An unfinished line is ended here, so that another job's line does not continue it and the
+        // progress bar does not wipe it out.
         if self.line.is_empty() { Ok(()) } else { self.write(b"\n").await }
     }
 
@@ -167,13 +177,14 @@ impl<R: AsyncRead + Unpin> Flow<R> {
         let mut bytes = std::mem::take(&mut self.line);
         bytes.extend_from_slice(rest_of_line);
         let written = self.printer.write(self.to, bytes).await;
-        // A job does not fail because nobody reads its remarks.
+        // A job does not fail because its standard error cannot be written.
         if self.to == Stream::Errors { Ok(()) } else { written }
     }
 }
 
-/// The start and the end of a stream. They are far longer than an error, so that the nack finds a cause that a long
-/// message follows, and its own cut takes out the place where they are joined.
+/// The start and the end of a stream. Both are far longer than a stored error, so that the nack can
+/// find a cause that is followed by a long message. The nack's own shortening then removes the
+/// place where the two are joined.
 #[derive(Default)]
 struct HeadAndTail(Vec<u8>);
 

@@ -1,4 +1,4 @@
-//! How far the worker has been told to stop.
+//! The two stages of the worker's shutdown, and the signals that start them.
 
 use std::io::{self, IsTerminal};
 use std::sync::OnceLock;
@@ -11,21 +11,22 @@ use super::relay::Printer;
 
 #[derive(Default)]
 pub struct Shutdown {
-    /// No more jobs start.
+    /// Canceled once no more jobs may start.
     pub draining: CancellationToken,
-    /// The running commands are ended too.
+    /// Canceled once the running commands are to be ended too.
     pub stopping: CancellationToken,
     /// When the first SIGTERM came.
     pub terminated_at: OnceLock<Instant>,
 }
 
 impl Shutdown {
-    /// It returns only if it cannot listen.
+    /// Starts draining at the first SIGINT or SIGTERM, and stopping at the second, or at SIGQUIT or
+    /// SIGHUP. It returns only if it cannot listen for signals.
     pub async fn watch_signals(&self, printer: &Printer) -> io::Result<()> {
         let mut interrupt = signal(SignalKind::interrupt())?;
         let mut terminate = signal(SignalKind::terminate())?;
-        // These would kill the worker, and cost its jobs an attempt. Listening for a hang-up would undo
-        // `nohup`, which leaves no output on a terminal.
+        // Unhandled, SIGHUP and SIGQUIT would kill the worker and cost its jobs an attempt. SIGHUP
+        // is handled only if output goes to a terminal, so as not to undo `nohup`.
         let is_attended = io::stdout().is_terminal() || io::stderr().is_terminal();
         let hangup = if is_attended { SignalKind::hangup() } else { SignalKind::quit() };
         let mut hangup = signal(hangup)?;
@@ -43,7 +44,8 @@ impl Shutdown {
             if is_urgent || self.draining.is_cancelled() {
                 self.stopping.cancel();
             } else {
-                // A reader that has stalled must not hide the second signal.
+                // The note is printed in a task, so that a stalled reader cannot hide the second
+                // signal.
                 let printer = printer.clone();
                 tokio::spawn(async move {
                     printer

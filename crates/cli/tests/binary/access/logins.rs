@@ -9,13 +9,14 @@ use super::*;
 
 const PASSWORD: &str = r"c:\orréct horse";
 
+/// Returns the server's count of failed logins.
 fn failures(server: &Server, token: &str) -> u32 {
     let metrics = server.http("GET /metrics", &[&bearer(token)], "").body;
     let line = metrics.lines().find(|line| line.starts_with("millpond_failed_logins"));
     line.unwrap().rsplit(' ').next().unwrap().parse().unwrap()
 }
 
-/// Starts a login as ada, which a proxy has forwarded for the client of that number.
+/// Starts a login as ada, as a proxy would forward it from the address 192.0.2.`client`.
 fn forwarded_login(server: &Server, client: u32, password: &str) -> std::net::TcpStream {
     let from = format!("X-Forwarded-For: 192.0.2.{client}");
     server.begin("GET /api/queues", &[&from, &basic("ada", password)], "")
@@ -91,7 +92,8 @@ fn guesses_take_turns_while_those_who_have_logged_in_go_on() {
     let log_in = || server.http("GET /api/queues", &forwarded, "").status;
     assert_eq!(log_in(), 200);
     let began = Instant::now();
-    // The guesser claims its victim's address, and the proxy adds the true one. A new one earns no turn.
+    // The guesser claims its victim's address, and the proxy adds the true one. Changing address
+    // must not get the guesser more tries.
     let guess = |number: u32| {
         let from = format!("X-Forwarded-For: 192.0.2.1, 198.51.100.{number}");
         server.begin("GET /api/queues", &[&from, &basic("ada", &number.to_string())], "")
@@ -106,8 +108,8 @@ fn guesses_take_turns_while_those_who_have_logged_in_go_on() {
     assert!(began.elapsed() >= Duration::from_millis(500) * (judged - 1), "{judged} were judged");
 }
 
-/// The right password was once answered at once from an address that had given it, and on a connection that had.
-/// So a guesser behind the same proxy could try any number, and wait for none.
+/// If the right password were answered at once from an address or a connection that had given it
+/// before, a guesser behind the same proxy could try any number of passwords without waiting.
 #[test]
 fn a_right_guess_from_its_victims_address_waits_behind_the_wrong_ones() {
     let dir = scratch();
@@ -137,7 +139,8 @@ fn a_right_guess_from_its_victims_address_waits_behind_the_wrong_ones() {
     assert!(began.elapsed() >= Duration::from_millis(1500), "{:?}", began.elapsed());
     assert!(wrong.into_iter().all(|guess| Reply::read(guess).status == 401));
 
-    // A program that has a stale password is not guessing. If these took turns, most would get none.
+    // A program that repeats a stale password is not guessing. If each repeat waited for a turn of
+    // its own, most would be refused with 429.
     let stale: Vec<_> = (0..50).map(|_| guess(0)).collect();
     assert_eq!(list_status(&server, &right), 200);
     assert!(stale.into_iter().all(|guess| Reply::read(guess).status == 401));
@@ -172,7 +175,8 @@ fn a_stale_password_that_many_give_at_once_takes_one_turn() {
     let token = user(&dir, "token ada", "");
     let server = serve(&dir, &[], &[]);
     assert_eq!(list_status(&server, &basic("ada", PASSWORD)), 200);
-    // This makes the next turn late, so that all have come before the first is judged.
+    // A wrong password delays the next turn, so that all the stale logins arrive before the first
+    // is checked.
     let _typo = forwarded_login(&server, 1, "typo");
     eventually("the typo has come", || failures(&server, &token) == 1);
     let clients = (1..17).chain([1; 16]);
@@ -223,7 +227,7 @@ fn a_reload_closes_a_removed_users_connections_and_a_bad_one_changes_nothing() {
         "{refusal}"
     );
     staying.send("destination:/queue/other", "still here");
-    // As when an editor has emptied it.
+    // The file is empty, as it can be while an editor saves it.
     fs::write(dir.path().join(FILE), "").unwrap();
     server.reload();
     assert_eq!([list_status(&server, JSON), list_status(&server, &bearer(&ada))], [401, 401]);

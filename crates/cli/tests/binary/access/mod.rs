@@ -1,4 +1,4 @@
-//! Users, logins and TLS. ChronoQueue's calls have their table in `tests/chronoqueue`.
+//! Users, logins and TLS. The roles for ChronoQueue's calls are tested in `tests/chronoqueue`.
 
 mod logins;
 mod table;
@@ -22,7 +22,7 @@ fn user(dir: &TempDir, words: &str, password: &str) -> String {
     run(&mut command, password.as_bytes()).ok().trim().into()
 }
 
-/// With all that it can log.
+/// Starts a server in memory with the users in [`FILE`], logging at its most detailed level.
 fn serve(dir: &TempDir, flags: &[&str], variables: &[(&str, &str)]) -> Server {
     let mut command = millpond(dir.path());
     command.args(["serve", "--memory", "--http", "0", "--config", FILE]).args(flags);

@@ -1,4 +1,4 @@
-//! Every operation, as every role and as nobody.
+//! Tries every route and frame as each role and without a login, against a table of who may use it.
 
 use std::collections::BTreeSet;
 
@@ -6,12 +6,13 @@ use serde_json::Value;
 
 use super::*;
 
-/// Who may. `o` is an admin of other queues, and `n` has not logged in.
+/// Every caller, by letter: `a` admin, `w` worker, `p` producer, `v` viewer, `o` an admin of other
+/// queues, and `n` a caller that has not logged in.
 const ALL: &str = "awpvon";
 const SENDERS: &str = "awp";
 const WORKERS: &str = "aw";
 const READERS: &str = "awv";
-/// For what names no queue.
+/// The callers that may use a reading route that names no queue.
 const ANY_READER: &str = "awvo";
 const ADMIN: &str = "a";
 
@@ -21,6 +22,7 @@ const EVERY: &str = r#"{"all":true}"#;
 const REPLY: &str = r#"{"to":"/session/00000000000000000000000000000000","body":"x"}"#;
 const IDS: &str = r#"{"ids":["00000000-0000-0000-0000-000000000000"]}"#;
 
+/// Each route, with a valid body and the letters of the callers that may use it.
 #[rustfmt::skip]
 const ROUTES: &[(&str, &str, &str)] = &[
     ("GET /healthz", "", ALL),
@@ -68,7 +70,8 @@ const ROUTES: &[(&str, &str, &str)] = &[
     ("GET /api/schedules", "", ANY_READER),
     ("POST /api/preview-schedule", r#"{"cron":"@yearly"}"#, ANY_READER),
     ("GET /api/schedules/{name}", "", READERS),
-    // The other admin reaches this queue, but not that of the schedule which it would replace.
+    // The admin `o` may use the queue `other`, but not the queue of the schedule that this would
+    // replace.
     ("PUT /api/schedules/{name}", r#"{"cron":"@yearly","queue":"other","message":{"body":"x"}}"#, ADMIN),
     ("POST /api/schedules/{name}/pause", "{}", ADMIN),
     ("POST /api/schedules/{name}/resume", "{}", ADMIN),
@@ -86,7 +89,8 @@ const ROUTES: &[(&str, &str, &str)] = &[
     ("POST /purge", "{}", ADMIN),
 ];
 
-/// A server on which everything is called `tlq`, and each caller's letter and token.
+/// Starts a server with a queue, a topic, a group, a schedule and a schema, all named `tlq`. Also
+/// returns each caller's letter and access token.
 fn populated() -> (TempDir, Server, Vec<(char, String)>) {
     let dir = scratch();
     let roles = ["a admin", "w worker", "p producer", "v viewer", "o admin --queues oth*"];
@@ -211,6 +215,8 @@ fn nothing_leads_around_a_users_queues() {
     assert!(send(admin) == send(admin) && send(admin) != send(other));
 }
 
+/// Each frame's command, destination and extra headers, with the letters of the callers that may
+/// send it.
 #[rustfmt::skip]
 const FRAMES: &[(&str, &str, &str, &str)] = &[
     ("SEND", "/queue/tlq", "", SENDERS),
@@ -221,7 +227,7 @@ const FRAMES: &[(&str, &str, &str, &str)] = &[
     ("SUBSCRIBE", "/topic/tlq", "\ngroup:tlq", WORKERS),
 ];
 
-/// The code of the refusal that `frames` get before their receipt, if any.
+/// Sends `frames` on a new STOMP connection, and returns the error code if they are refused.
 fn over_stomp(server: &Server, is_websocket: bool, login: &str, frames: &str) -> Option<String> {
     let frames =
         format!("CONNECT\naccept-version:1.2\n{login}\n\0{frames}DISCONNECT\nreceipt:r\n\n\0");
@@ -231,7 +237,7 @@ fn over_stomp(server: &Server, is_websocket: bool, login: &str, frames: &str) ->
     } else {
         Client::open(server).0.into_inner()
     };
-    // A text message, with a mask that changes nothing.
+    // This is the head of a WebSocket text message, with a mask that changes nothing.
     let head = [&[0x81, 0xfe][..], &(frames.len() as u16).to_be_bytes(), &[0; 4]].concat();
     std::io::Write::write_all(
         &mut stream,
@@ -318,7 +324,7 @@ fn anonymous_callers_get_the_named_queues_under_any_host_and_never_over_ttmp() {
     assert_eq!(status("POST /api/queues/other/send", &[], BODY), 401);
     assert_eq!(status("DELETE /api/queues/tlq", &[], ""), 401);
     assert_eq!(status("POST /add", &[&bearer("wrong")], BODY), 401);
-    // A page whose name has been pointed at this server.
+    // This request comes from a web page whose domain name has been pointed at this server.
     assert_eq!(status("POST /add", &["Origin: http://queue.internal"], BODY), 401);
     assert_eq!(over_stomp(&server, false, "", "SEND\ndestination:/queue/tlq\n\n\0"), None);
     Client::open(&server).error("LOGIN /\nlogin: guest\npasscode: guest", "wrong");

@@ -1,10 +1,10 @@
-//! TLS, with OpenSSL and curl as the other side.
+//! TLS on every listener, with OpenSSL and curl as clients.
 
 use std::process::Command;
 
 use super::*;
 
-/// A self-signed certificate for `localhost`, as `NAME.pem` and `NAME.key`.
+/// Writes a self-signed certificate for `localhost`, as `NAME.pem` and `NAME.key`.
 fn make_certificate(dir: &TempDir, name: &str) {
     let words = format!(
         "req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN=localhost \
@@ -34,7 +34,7 @@ fn every_listener_and_client_speaks_tls_and_a_reload_changes_the_certificate() {
             input,
         )
     };
-    // More than TLS and the socket keep back.
+    // The body is larger than the buffers of TLS and of the socket.
     let large = "x".repeat(1 << 20);
     cli(&url, "send q --ca-cert first.pem", large.as_bytes()).ok();
     cli(&url, "send q x", b"").fails(1, "--ca-cert");

@@ -1,4 +1,4 @@
-//! `ack:auto`, and the headers that ask for a queue to go away by itself.
+//! Subscriptions with `ack:auto`, and the headers that ask for a queue to be deleted automatically.
 
 use std::net::TcpStream;
 
@@ -22,7 +22,7 @@ fn stall(pond: &Pond, mut client: TcpStream, subscribe: &[u8]) -> TcpStream {
     client
 }
 
-/// How many messages have reached the client's own receive buffer, at least in part.
+/// Returns how many messages have reached the client's own receive buffer, at least in part.
 fn buffered(client: &TcpStream) -> u64 {
     let mut bytes = vec![0; 32 << 20];
     let count = client.peek(&mut bytes).unwrap();
@@ -33,7 +33,7 @@ on_each_engine! {
     fn a_subscriber_that_reads_nothing_loses_only_what_its_own_buffer_held(pond) {
         let stomp = "CONNECT\naccept-version:1.2\n\n\0SUBSCRIBE\nid:0\ndestination:/queue/q\n\n\0";
         let ttmp = "LOGIN /\nlogin: a\npasscode: b\0SUBSCRIBE /queue/q\nack: auto\nprefetch: 10\0";
-        // A text message, with a mask of zeros.
+        // This wraps the STOMP frames in a WebSocket text message, with a mask of zeros.
         let websocket = [&[0x81, 0x80 | stomp.len() as u8, 0, 0, 0, 0], stomp.as_bytes()].concat();
         let plain = || Client::open(&pond).0.into_inner();
         let upgraded = || {
@@ -70,7 +70,7 @@ on_each_engine! {
     }
 }
 
-/// Spring's relay makes a queue for each browser, and counts on these to remove it.
+/// Spring's STOMP relay makes a queue for each browser, and relies on these headers to remove it.
 #[test]
 fn a_queue_or_group_that_is_to_go_away_by_itself_is_refused_and_not_made() {
     let pond = Pond::new(None);

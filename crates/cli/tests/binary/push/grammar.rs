@@ -1,4 +1,5 @@
-//! Frames that are generated from the EBNF in TTMP's manual, and replies that are checked against it.
+//! Frames that are generated from the EBNF in TTMP's manual, and replies that are checked against
+//! it.
 
 use std::collections::{BTreeSet, HashMap};
 
@@ -8,7 +9,7 @@ const MANUAL: &str = include_str!("../../../../../docs/ttmp.md");
 
 enum Rule {
     Bytes(Vec<u8>),
-    /// One byte of these.
+    /// Any one of these bytes.
     OneOf(Vec<u8>),
     Named(String),
     All(Vec<Rule>),
@@ -32,7 +33,7 @@ impl Grammar {
         Self(rules)
     }
 
-    /// Takes its closing bracket or semicolon too.
+    /// Parses alternatives up to and including the closing bracket or semicolon.
     fn choice(tokens: &mut Tokens) -> Rule {
         let mut choices = Vec::new();
         let mut sequence = Vec::new();
@@ -72,7 +73,8 @@ impl Grammar {
         }
     }
 
-    /// Notes the text of each rule that it goes through in `parts`.
+    /// Returns random text that matches `rule`. The text of each named rule on the way is added to
+    /// `parts`.
     fn generate(
         &self,
         rule: &Rule,
@@ -82,7 +84,8 @@ impl Grammar {
         match rule {
             Rule::Bytes(bytes) => bytes.clone(),
             Rule::OneOf(bytes) => {
-                // Mostly those that frames are made of, and only a body has what is not UTF-8.
+                // The bytes that delimit frames are favored. Only a body may have bytes that are
+                // not ASCII.
                 let likely: Vec<_> =
                     b"a: \r\n/".iter().filter(|byte| bytes.contains(byte)).collect();
                 let allowed = bytes.iter().filter(|byte| byte.is_ascii() || bytes.contains(&b'\n'));
@@ -105,7 +108,8 @@ impl Grammar {
         }
     }
 
-    /// Where `rule` can end, if it begins at one of `starts`.
+    /// Returns every position in `text` where a match of `rule` can end, if it begins at one of
+    /// `starts`.
     fn ends(&self, rule: &Rule, text: &[u8], starts: BTreeSet<usize>) -> BTreeSet<usize> {
         let after = |length: usize, fits: &dyn Fn(&[u8]) -> bool| {
             let fitting =
@@ -138,13 +142,14 @@ impl Grammar {
         }
     }
 
-    /// The longest start of `text` that is these rules in a row.
+    /// Returns the length of the longest start of `text` that matches the named rules in a row.
     fn longest(&self, names: &[&str], text: &[u8]) -> Option<usize> {
         let rule = Rule::All(names.iter().map(|name| Rule::Named((*name).into())).collect());
         self.ends(&rule, text, [0].into()).pop_last()
     }
 
-    /// The headers and body of a SEND, from after its first line, by the greedy rule.
+    /// Splits what follows a SEND's first line into headers and body. Every leading line that
+    /// matches a header is one.
     fn split<'a>(&self, mut rest: &'a [u8]) -> (serde_json::Map<String, Value>, &'a [u8]) {
         let mut headers = serde_json::Map::new();
         while let Some(end) = self.longest(&["header", "EOL"], rest) {
@@ -157,7 +162,7 @@ impl Grammar {
     }
 }
 
-/// With all of the answer read.
+/// Returns a TTMP client that has logged in, and has read the whole answer to that.
 fn logged_in(pond: &Pond) -> Client {
     let (mut client, _) = Client::ttmp(pond);
     client.0.skip_until(b'\n').unwrap();

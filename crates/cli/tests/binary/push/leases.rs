@@ -1,10 +1,11 @@
-//! What becomes of the messages that a subscriber holds.
+//! What becomes of the messages that are leased to a subscriber.
 
 use serde_json::json;
 
 use super::*;
 
-/// A subscriber of the queue `q` in each protocol, which takes one message at a time.
+/// For STOMP and for TTMP, a function that subscribes to the queue `q` and takes one message at a
+/// time.
 const WORKERS: [fn(&Server) -> Client; 2] = [
     |server| {
         let mut client = Client::stomp(server);
@@ -28,7 +29,8 @@ on_each_engine! {
         for (queue, leases) in [("q", &["30s", "1h"][..]), ("other", &["30s"])] {
             client.write(format!("SUBSCRIBE\nid:{queue}\ndestination:/queue/{queue}\nack:client\n\n\0"));
             client.bodies(leases.len());
-            // If it took an extension to shorten the lease, a kill could come before that.
+            // The receive itself must limit the lease. If an extension did, a kill could come
+            // before it.
             let jobs = pond.messages(queue);
             assert_eq!(jobs.iter().map(|job| &job["lease"]).collect::<Vec<_>>(), leases);
             assert!(jobs.iter().all(|job| job["extensions"] == 0), "{jobs:?}");
@@ -78,7 +80,7 @@ on_each_engine! {
         assert_eq!(&second.message()["x-delivery-count"], "1");
         assert_eq!(pond.messages("q")[0]["last_error"], "timed out");
 
-        // Workers that hang are given no more, until they answer.
+        // Workers that hang are given no more jobs until they answer.
         pond.put("clock", &["tick"]);
         pond.api("POST /api/queues/clock/receive", r#"{"lease":"2s"}"#);
         eventually("two seconds pass", || pond.count("clock", "leased") == 0);
@@ -110,7 +112,7 @@ on_each_engine! {
             client.call("SUBSCRIBE\nid:0\ndestination:/queue/q\nack:client");
             client
         });
-        // Each has asked for messages by the time that it answers again.
+        // Each subscriber has asked for messages by the time that its next frame is answered.
         for client in &mut clients {
             client.call("BEGIN\ntransaction:t");
         }
@@ -142,7 +144,8 @@ fn a_cumulative_ack_in_a_transaction_is_fenced_by_what_it_covers() {
     assert_eq!(pond.states("q"), ["kept:ready"]);
 }
 
-/// It was taken for the second delivery, and so covered a job that nobody had worked on.
+/// An ack by id for a job that was delivered twice must count for the first delivery. Taken for the
+/// second, it would also cover a job that nobody has worked on.
 #[test]
 fn a_late_cumulative_ack_by_id_covers_nothing_that_came_after() {
     let pond = Pond::new(None);

@@ -1,14 +1,16 @@
-//! A receipt for UNSUBSCRIBE or DISCONNECT means that nothing is leased for that subscriber any more.
+//! A receipt for UNSUBSCRIBE or DISCONNECT means that nothing is leased for that subscriber any
+//! more.
 //!
-//! On PostgreSQL, a receive that was still running could take the released messages again. That
-//! happened in a few rounds of a hundred, so each test has many.
+//! On PostgreSQL, a receive that is still running could take the released messages again. That race
+//! shows in a few rounds of a hundred, so each test has many rounds.
 
 use super::*;
 
 const ROUNDS: usize = 100;
 const BODIES: [&str; 4] = ["a", "b", "c", "d"];
 
-/// Subscribes, reads all the messages and leaves, in each way in turn.
+/// Subscribes, reads all the messages, leaves and calls `check`, many times. It leaves by
+/// UNSUBSCRIBE and DISCONNECT in turn.
 fn come_and_go(pond: &Pond, subscription: &str, mut check: impl FnMut()) {
     for farewell in ["UNSUBSCRIBE\nid:0", "DISCONNECT"].into_iter().cycle().take(ROUNDS) {
         let mut client = Client::stomp(pond);
@@ -43,7 +45,7 @@ on_each_engine! {
             let mut client = Client::stomp(&pond);
             client.call("SUBSCRIBE\nid:0\ndestination:/queue/q\nprefetch:5");
             client.message();
-            // The send keeps the farewell waiting, while deliveries go on.
+            // The send delays the UNSUBSCRIBE or DISCONNECT behind it, while deliveries go on.
             client.write(format!("SEND\ndestination:/queue/other\n\n\0{farewell}\nreceipt:r\n\n\0"));
             while client.next().unwrap().first_line != "RECEIPT" {}
             assert_eq!(pond.count("q", "leased"), 0);

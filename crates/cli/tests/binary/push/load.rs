@@ -21,7 +21,7 @@ fn a_consumer_that_stops_reading_is_given_little_and_delays_nobody() {
     healthy.call("SUBSCRIBE\nid:0\ndestination:/queue/q");
     let taken =
         std::iter::repeat_with(|| healthy.message()).take_while(|it| it.body != b"last").count();
-    // The rest is mostly in the kernel's buffers.
+    // The jobs that went to the stuck consumers are mostly in the kernel's buffers.
     assert!(taken >= 300, "{taken}");
 
     healthy.call("DISCONNECT");
@@ -88,7 +88,7 @@ fn many_subscriptions_of_one_connection_share_its_limit_and_miss_nothing() {
 fn a_websocket_client_that_pings_and_never_reads_is_slowed_by_tcp() {
     let pond = Pond::new(None);
     let mut client = Client(BufReader::new(pond.begin("GET /ws", &UPGRADE, "")));
-    // With a mask of zeros.
+    // These are WebSocket pings of 125 bytes, with a mask of zeros.
     let pings = [&[0x89, 0x80 | 125][..], &[0; 4 + 125]].concat().repeat(500);
     assert!(flood(&mut client, pings, 2000) < 1000);
 }

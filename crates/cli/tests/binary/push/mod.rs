@@ -42,7 +42,7 @@ macro_rules! on_each_engine {
 }
 use on_each_engine;
 
-/// A server, to which it dereferences, and its data.
+/// A server and its data, so that it can be restarted. It dereferences to the server.
 struct Pond {
     server: Server,
     dir: TempDir,
@@ -101,7 +101,7 @@ impl Pond {
         listed["messages"].as_array().unwrap().clone()
     }
 
-    /// Each message as `body:state`.
+    /// Returns each message of the queue as `body:state`.
     fn states(&self, queue: &str) -> Vec<String> {
         let text = |value: &Value| value.as_str().unwrap().to_owned();
         self.messages(queue)

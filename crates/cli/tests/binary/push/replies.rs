@@ -1,15 +1,16 @@
-//! Request and reply.
+//! Requests and replies over STOMP, TTMP and HTTP, through `reply-to` addresses.
 
 use serde_json::json;
 
 use super::*;
 
-/// Requesters are on `home`, and those who answer on `away`.
+/// Checks that replies reach requesters who are connected to `home`, from clients of `away`.
 fn replies_find_their_owners(home: &Server, away: &Server) {
     let mut worker = Client::stomp(away);
     worker.call("SUBSCRIBE\nid:0\ndestination:/queue/q\nack:client");
 
-    // As with RabbitMQ, and then as with ActiveMQ.
+    // The client first gets a reply without subscribing, as with RabbitMQ, and then subscribes, as
+    // with ActiveMQ.
     let mut client = Client::stomp(home);
     client.send("destination:/queue/q\nreply-to:/temp-queue/x\ncorrelation-id:7", "ping");
     let request = worker.message();

@@ -252,7 +252,7 @@ fn no_header_can_forge_another_in_any_version() {
     }
 }
 
-/// Their common header `id` made duplicates of them.
+/// Forwarded messages that share a user's header `id` must not be taken for duplicates.
 #[test]
 fn forwarded_headers_lose_no_message() {
     let pond = Pond::new(None);

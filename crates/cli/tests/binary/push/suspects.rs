@@ -1,4 +1,5 @@
-//! A job that crashes its worker takes no other job with it.
+//! A job that crashes its worker takes no other job with it. A *suspect* is a job whose last
+//! attempt ended with no answer, and it is delivered alone.
 
 use serde_json::json;
 
@@ -6,17 +7,19 @@ use super::*;
 
 const SUBSCRIBE: &str = "SUBSCRIBE\nid:0\ndestination:/queue/q\nack:client-individual\n\n\0";
 
+/// How a test's subscriber works through its jobs.
 #[derive(Clone, Copy, Debug)]
 enum Style {
-    /// It acks each job before it looks at the next.
+    /// The subscriber acks each job before it looks at the next.
     InTurn,
-    /// It starts all that come within a moment, and `bad` is the quickest.
+    /// The subscriber starts all jobs that come within a moment, and `bad` crashes it before any
+    /// ends.
     SideBySide,
-    /// Like the first, in TTMP.
+    /// The subscriber acks each job before it looks at the next, over TTMP.
     InTurnOverTtmp,
 }
 
-/// Whether a frame comes within 20 ms.
+/// Returns whether a frame comes within 20 ms.
 fn has_more(client: &mut Client) -> bool {
     client.0.get_ref().set_read_timeout(Some(Duration::from_millis(20))).unwrap();
     while client.0.fill_buf().is_ok_and(|bytes| bytes.starts_with(b"\n")) {
@@ -26,7 +29,8 @@ fn has_more(client: &mut Client) -> bool {
     !client.0.buffer().is_empty()
 }
 
-/// Works until `bad` crashes it or nothing is left, and adds what it has finished to `done`.
+/// Runs one subscriber until the job `bad` crashes it or nothing is left, and adds the bodies that
+/// it has acked to `done`.
 fn work(pond: &Pond, style: Style, done: &mut Vec<String>) {
     let is_ttmp = matches!(style, Style::InTurnOverTtmp);
     let mut client = if is_ttmp { Client::ttmp(pond).0 } else { Client::stomp(pond) };
@@ -83,7 +87,7 @@ fn make_suspect(pond: &Pond, body: &str) {
     eventually("it is back", || pond.count("q", "ready") == 1);
 }
 
-/// A subscriber of `q` that holds a job of another queue, which it also returns.
+/// Returns a subscriber of `q` that has an unacked job of another queue, and that job.
 fn busy_subscriber(pond: &Pond) -> (Client, Frame) {
     pond.put("other", &["long"]);
     let mut client = Client::stomp(pond);

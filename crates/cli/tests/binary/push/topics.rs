@@ -1,4 +1,5 @@
-//! Plain subscribers, groups and durable subscriptions.
+//! Subscriptions to topics over STOMP and TTMP: plain subscribers, groups and durable
+//! subscriptions.
 
 use serde_json::json;
 

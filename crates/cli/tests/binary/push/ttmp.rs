@@ -1,4 +1,4 @@
-//! TTMP's commands, and the port that it shares.
+//! TTMP's commands, and the port that TTMP shares with STOMP.
 
 use super::*;
 
@@ -20,7 +20,8 @@ on_each_engine! {
         assert_eq!(pond.states("a%20b"), ["to: be kept\n:ready", "first:leased"]);
         assert_eq!(pond.messages("a%20b")[1]["extensions"], 1);
 
-        // The next delivery does not wait for the answer.
+        // The next delivery does not wait for the answer to the ACK, so they can come in either
+        // order.
         client.write("ACK 1\0");
         let mut both = [client.next().unwrap(), client.next().unwrap()];
         both.sort_by_key(|frame| frame.first_line.clone());

@@ -16,19 +16,21 @@ fn on_directory(dir: &tempfile::TempDir, arguments: &[&str], input: &[u8]) -> Ou
     run(command.args(arguments), input)
 }
 
-/// Each starts a child that strays from the command in another way.
+/// Shell fragments that each start `CHILD` in the background, detached from the command in a
+/// different way.
 const WAYS_TO_DETACH: &[&str] = &[
     "CHILD &",
     #[cfg(target_os = "linux")]
     "timeout 60 CHILD &",
     #[cfg(target_os = "linux")]
     "(env -i PATH=\"$PATH\" setsid CHILD &);",
-    // This one drops its mark, as the command of a worker within a job does.
+    // This child loses the mark by which `work` finds it, as the command of a nested worker does.
     #[cfg(target_os = "linux")]
     "prlimit --locks=9: setsid CHILD &",
 ];
 
-/// Runs a job that starts all the strays, has it ended, and returns what they said if they outlived it.
+/// Runs a job that starts a child in each of [`WAYS_TO_DETACH`], and calls `end` to end the job.
+/// Returns what the children print if they outlive it.
 fn output_of_survivors(end: impl FnOnce(&Server, &WorkProcess)) -> String {
     let dir = scratch();
     let server = Server::start(&dir);
@@ -38,7 +40,7 @@ fn output_of_survivors(end: impl FnOnce(&Server, &WorkProcess)) -> String {
     let script =
         format!("exec > alive; {} sleep 20", WAYS_TO_DETACH.join(" ").replace("CHILD", child));
     let mut worker = WorkProcess::start(&dir, &server.url(), &[], &script);
-    // The pipe ends only when the last of them does.
+    // The pipe ends only when the last of the job's processes does.
     let pipe = std::fs::File::open(alive).unwrap();
     for _ in WAYS_TO_DETACH {
         worker.wait_for("started");
@@ -156,7 +158,7 @@ fn a_sigterm_to_the_worker_and_its_command_together_costs_no_attempt() {
         assert_eq!((worker.status(), &*state()), (0, "ready 0"), "{trap}");
     }
 
-    // A command that has had no signal, and fails while the worker drains, has failed.
+    // A command that has had no signal, and fails while the worker drains, uses up its attempt.
     let gate = fifo(&dir, "gate");
     let mut worker =
         WorkProcess::start(&dir, &server.url(), &[], "echo started >&2; cat gate; sleep 1; exit 1");
@@ -193,7 +195,8 @@ fn a_command_that_fails_just_before_the_workers_sigterm_costs_no_attempt() {
     let server = Server::start(&dir);
     server.cli(&["queue", "set", "q", "--max-attempts", "1"]).ok();
     server.cli(&["send", "q", "", "--id", "job"]).ok();
-    // The command's child keeps the output open, so the worker judges the failure a second after the exit.
+    // The command's child keeps the output open, so the worker judges the failure a second after
+    // the exit.
     let script = "trap 'exit 1' TERM; (trap '' TERM; echo started $$ >&2; sleep 3) & wait";
     let mut worker = WorkProcess::start(&dir, &server.url(), &[], script);
     let command = pid(&worker.wait_for("started"));

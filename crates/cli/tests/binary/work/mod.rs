@@ -12,7 +12,8 @@ use rustix::process::{Pid, Signal, kill_process};
 
 use crate::harness::*;
 
-/// A worker on the queue `q`. What its commands say on standard error tells how far they are.
+/// A running `millpond work` on the queue `q`. Tests follow its commands by what they write to
+/// standard error.
 struct WorkProcess {
     child: Child,
     stderr: Lines<BufReader<ChildStderr>>,
@@ -30,6 +31,7 @@ impl WorkProcess {
         Self { stderr: BufReader::new(child.stderr.take().unwrap()).lines(), child }
     }
 
+    /// Reads standard error up to the first line that contains `words`, and returns that line.
     #[track_caller]
     fn wait_for(&mut self, words: &str) -> String {
         self.stderr.by_ref().map(Result::unwrap).find(|line| line.contains(words)).expect(words)
@@ -51,7 +53,7 @@ impl Drop for WorkProcess {
     }
 }
 
-/// A named pipe in `dir`. Opening it waits for its other end.
+/// Makes a named pipe in `dir`. Opening one end of it waits until the other end is opened.
 fn fifo(dir: &tempfile::TempDir, name: &str) -> std::path::PathBuf {
     let path = dir.path().join(name);
     assert!(std::process::Command::new("mkfifo").arg(&path).status().unwrap().success());
@@ -219,7 +221,7 @@ fn an_interrupted_send_says_how_far_it_came() {
             WorkProcess { stderr: BufReader::new(child.stderr.take().unwrap()).lines(), child };
         server.api("POST /api/queues/q/receive", r#"{"wait":30}"#);
         sender.signal(Signal::INT);
-        // As in a shell, where Ctrl-C ends the whole pipeline.
+        // The input is closed too, as in a shell, where Ctrl-C ends the whole pipeline.
         drop(sender.child.stdin.take());
         assert!(sender.wait_for("stopped").contains("up to 2"));
         assert_eq!(sender.status(), 1);

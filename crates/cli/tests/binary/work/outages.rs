@@ -11,10 +11,12 @@ use super::*;
 use crate::frames::Client;
 
 const OUTAGE: Duration = Duration::from_secs(6);
-/// The job `short` ends two seconds into the outage, and `long` well after it.
+/// A command that records its job's id, and runs until the file `ID.ends` exists. The job `short`
+/// ends two seconds into the outage, and `long` well after it.
 const SCRIPT: &str = r#"echo $MILLPOND_ID >> ran.$MILLPOND_QUEUE
     until [ -e $MILLPOND_ID.ends ]; do sleep 0.5; done"#;
-/// A worker with room to spare has a receive waiting, which can be given its own lapsed jobs.
+/// Each worker's queue, concurrency flag and `max_attempts`. A worker with room to spare has a
+/// receive waiting, which can be given that worker's own jobs once their leases lapse.
 const QUEUES: [(&str, &str, u32); 2] = [("full", "-j2", 1), ("roomy", "-j4", 20)];
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -27,7 +29,7 @@ enum Outage {
     DatabaseFrozen,
 }
 
-/// A `work --until-empty`, which is killed when dropped.
+/// A running `work --until-empty`, which is killed when this is dropped.
 struct DrainingWorker(Child);
 
 impl DrainingWorker {
@@ -38,6 +40,7 @@ impl DrainingWorker {
         Self(command.args(["--", "sh", "-c", script]).stderr(Stdio::null()).spawn().unwrap())
     }
 
+    /// Waits for the worker to exit, and returns its JSON summary, or null if it printed none.
     fn summary(mut self) -> Value {
         eventually("the worker ends", || self.0.try_wait().unwrap().is_some());
         serde_json::from_reader(self.0.stdout.take().unwrap()).unwrap_or_default()
@@ -55,6 +58,7 @@ fn signal(child: &Child, signal: Signal) {
     kill_process(Pid::from_child(child), signal).unwrap();
 }
 
+/// Returns the sorted lines that the queue's commands have recorded.
 fn ran(dir: &Path, queue: &str) -> Vec<String> {
     let ran = std::fs::read_to_string(dir.join(format!("ran.{queue}"))).unwrap_or_default();
     let mut ran: Vec<_> = ran.lines().map(String::from).collect();
@@ -69,7 +73,8 @@ fn fill(server: &Server, queue: &str, max_attempts: u32) {
     server.api(&format!("POST /api/queues/{queue}/send"), jobs);
 }
 
-/// Two `work`s and a STOMP subscriber each have a short job and a long one when the outage begins.
+/// Checks that each job runs once through `outage`. Two workers and a STOMP subscriber each have a
+/// short job and a long one when it begins.
 fn ride_out(outage: Outage, database: Option<&str>, cluster: Option<&Cluster>) {
     let scratch = scratch();
     let port = free_port().to_string();
@@ -87,7 +92,7 @@ fn ride_out(outage: Outage, database: Option<&str>, cluster: Option<&Cluster>) {
     let mut server = serve();
     let workers = QUEUES.map(|(queue, concurrency, max_attempts)| {
         fill(&server, queue, max_attempts);
-        // Where the database is what fails, one worker has no server between.
+        // When the database is what fails, one worker connects to it directly.
         let direct = cluster.filter(|_| queue == "full").map(Cluster::url);
         DrainingWorker::start(dir, &direct.unwrap_or(server.url()), queue, &[concurrency], SCRIPT)
     });
@@ -170,7 +175,7 @@ fn spawn<'a>(scope: &'a Scope<'a, '_>, name: String, test: impl FnOnce() + Send 
     std::thread::Builder::new().name(name).spawn_scoped(scope, test).unwrap();
 }
 
-/// They spend their time waiting, so they run side by side.
+/// The cases spend their time waiting, so they run side by side.
 #[test]
 fn each_job_runs_once_through_each_kind_of_outage() {
     use Outage::*;
