@@ -3,8 +3,8 @@
 //! Each function takes a [`tokio_postgres::Client`] or a [`tokio_postgres::Transaction`], and needs
 //! no [`Broker`](crate::Broker). An error from the database aborts the transaction, as any does.
 //!
-//! Receive outside a transaction. Then do the work and ack in one: if the lease has been lost, the ack
-//! fails and the work is rolled back with it.
+//! Receive outside a transaction. Then do the work and ack in one: if the lease has been lost, the
+//! ack fails and the work is rolled back with it.
 //!
 //! ```no_run
 //! use millpond::{Receive, postgres};
@@ -20,14 +20,14 @@
 //! # }
 //! ```
 //!
-//! As with SQL's own, these sends pass `max_messages`, and a broker checks them against a queue's `schema`
-//! when it hands them out.
+//! Like sends from SQL, these sends are not limited by `max_messages`, and a broker checks them
+//! against a queue's `schema` when it hands them out.
 
 use millpond_core::check;
 use millpond_core::columns::{CommitColumns, overriding};
 use tokio_postgres::{Client, Transaction};
 
-/// For millpond's own command line.
+/// Items for millpond's own command line.
 #[doc(hidden)]
 pub use crate::engine::postgres::{
     Target, check as deployment, migrate::migrate as migrate_from, names_a_database,
@@ -36,16 +36,19 @@ pub use crate::engine::postgres::{
 use crate::engine::postgres::{receive, send, statement};
 use crate::{Commit, Delivery, Error, Nack, NewMessage, Receive, Result, Sent};
 
-/// A [`Client`] or a [`Transaction`] of `tokio-postgres` 0.7. Dereference a pool's wrapper to get one.
+/// A [`Client`] or a [`Transaction`] of `tokio-postgres` 0.7. Dereference a pool's wrapper to get
+/// one.
 pub trait Connection: sealed::Sealed {}
 
 mod sealed {
-    /// So that other drivers, and later versions of this one, can join without breaking anybody.
+    /// Seals `Connection`, so that other drivers, and later versions of this one, can be added
+    /// without breaking anybody.
     pub trait Sealed {
         fn client(&self, _: Private) -> &super::Client;
     }
 
-    /// Without it, a bound on [`Connection`](super::Connection) would let anybody call `client`.
+    /// An argument that only this crate can make. Without it, a bound on
+    /// [`Connection`](super::Connection) would let anybody call `client`.
     pub struct Private;
 }
 
@@ -64,9 +67,9 @@ impl sealed::Sealed for Transaction<'_> {
     }
 }
 
-/// Installs the schema `millpond` or brings it up to date, and says whether that changed anything. It is
-/// safe to call from several programs at once, and waits while an open transaction holds a table that has
-/// to change. Opening a broker migrates too.
+/// Installs the schema `millpond` or brings it up to date, and returns whether that changed
+/// anything. It is safe to call from several programs at once, and waits while an open transaction
+/// has a lock on a table that has to change. Opening a broker migrates too.
 pub async fn migrate(url: &str) -> Result<bool> {
     Ok(migrate_from(url).await?.is_some())
 }
@@ -82,8 +85,8 @@ pub async fn send(
 
 /// Leases the next messages, without waiting: a request with a `wait` is refused.
 ///
-/// Inside a transaction, a receive is undone with it, attempt included. On a queue with keys or limits
-/// it also holds other receivers back until the transaction ends.
+/// Inside a transaction, a rollback undoes the receive and its attempt. On a queue with keys or
+/// limits, the receive also blocks other receivers until the transaction ends.
 pub async fn receive(
     client: &impl Connection,
     queue: &str,
@@ -101,13 +104,14 @@ pub async fn receive(
     let workers = vec![request.worker];
     let parameters: &statement::Parameters =
         &[&None::<i32>, &queue, &true, &wanted, &lease, &vec![1], &workers];
-    // It names the newest column, so that on an older schema it fails before it leases anything.
+    // The query names the newest column, so that on an older schema it fails before it leases
+    // anything.
     let sql = "select *, has_concurrency from millpond._call_receive($1, $2, $3, $4, $5, $6, $7)";
     let rows = statement::run(client.client(sealed::Private), sql, parameters).await?;
     rows.iter().map(receive::delivery_from).collect()
 }
 
-/// Finishes a message. Unless its lease is held, this fails with
+/// Finishes a message. Unless its lease is still valid, this fails with
 /// [`ErrorCode::LeaseLost`](crate::ErrorCode::LeaseLost), and so does the transaction.
 pub async fn ack(client: &impl Connection, queue: &str, receipt: &str) -> Result<()> {
     commit(client, Commit::new().ack(queue, receipt)).await.map(drop)
@@ -118,8 +122,8 @@ pub async fn nack(client: &impl Connection, queue: &str, receipt: &str, nack: Na
     commit(client, Commit::new().nack(queue, receipt, nack)).await.map(drop)
 }
 
-/// Any number of acks, nacks and sends in one statement, as [`Broker::commit`](crate::Broker::commit)
-/// does them. It does not end the transaction.
+/// Makes any number of acks, nacks and sends in one statement, as
+/// [`Broker::commit`](crate::Broker::commit) does. It does not end the transaction.
 pub async fn commit(client: &impl Connection, commit: Commit) -> Result<Vec<Sent>> {
     check::commit(&commit)?;
     let commits = [commit];

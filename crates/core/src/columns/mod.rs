@@ -1,5 +1,5 @@
-//! Values as an engine on SQL has them: numbers of milliseconds, with null for what is absent, and
-//! batches as arrays that run side by side.
+//! Converts values to and from the form that an SQL engine uses: times as milliseconds, null for
+//! what is absent, and batches as parallel arrays.
 
 mod reading;
 mod settings;
@@ -19,7 +19,7 @@ pub fn millis(length: Duration) -> i64 {
     crate::time::millis(length) as i64
 }
 
-/// A length that overrides a setting: null leaves the setting, and -1 is no limit.
+/// Converts a length that overrides a setting: `None` keeps the setting, and -1 is no limit.
 pub fn overriding(length: Option<Limit<Duration>>) -> Option<i64> {
     length.map(|length| length.finite().map_or(-1, millis))
 }
@@ -36,7 +36,8 @@ fn limit<T, U>(bound: Option<T>, convert: impl FnOnce(T) -> U) -> Limit<U> {
     bound.map(convert).map_or(Limit::Unlimited, Limit::Finite)
 }
 
-/// No count comes near this, and sums of such numbers still fit.
+/// Converts a count, capped so that sums of such counts still fit. No real count comes near the
+/// cap.
 fn count(count: u64) -> i64 {
     count.min(crate::check::MAX_COUNT) as i64
 }

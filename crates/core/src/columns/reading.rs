@@ -1,4 +1,4 @@
-//! Messages, on their way out of SQL.
+//! Builds messages, events and replies from what SQL returns.
 
 use std::collections::BTreeMap;
 
@@ -21,7 +21,7 @@ pub struct MessageRow<'a> {
     pub max_attempts: Option<i64>,
     pub lease: Option<i64>,
     pub created_at: i64,
-    /// When it falls due, loses its lease or was finished, as its state says.
+    /// When the message falls due, loses its lease or was finished, depending on its state.
     pub at: Option<i64>,
     pub expires_at: Option<i64>,
     pub last_error: Option<String>,
@@ -29,6 +29,7 @@ pub struct MessageRow<'a> {
     pub leased_at: Option<i64>,
     pub extensions: i32,
     pub was_released: bool,
+    /// Whether the last attempt ended with no answer from its worker.
     pub is_unanswered: bool,
 }
 
@@ -63,7 +64,8 @@ impl MessageRow<'_> {
     }
 }
 
-/// An application can be compiled against an earlier release than the schema's.
+/// Parses a state's name. An unknown name is no error, since an application can be compiled against
+/// an earlier release than the schema's.
 fn state(name: &str) -> State {
     name.parse().unwrap_or(State::Unknown)
 }
@@ -93,6 +95,7 @@ pub fn reply(
     Ok(Reply { body, content_type, headers: headers(all_headers)? })
 }
 
+/// Reads the JSON in which SQL gives the facts that explain why a message is waiting.
 pub fn facts(json: &str, asked_at: Option<Timestamp>) -> Result<Facts> {
     #[derive(Deserialize)]
     struct Row {

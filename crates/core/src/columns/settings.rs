@@ -1,4 +1,4 @@
-//! A queue's row, which travels as JSON.
+//! A queue's row, which travels as JSON, and changes to the settings of topics and groups.
 
 use serde::{Deserialize, Serialize};
 
@@ -74,8 +74,8 @@ impl QueueRow {
         Ok(())
     }
 
-    /// The columns that differ from those of `old`, as JSON. Writing only those keeps the columns that
-    /// this release does not know.
+    /// Returns the columns that differ from those of `old`, as JSON. Writing only those keeps the
+    /// columns that this release does not know.
     pub fn patch_over(&self, old: &Self) -> String {
         let mut patch = serde_json::json!(self);
         let old = serde_json::json!(old);
@@ -109,7 +109,8 @@ impl QueueRow {
     }
 }
 
-/// `retain_for` and `retain_bytes`: null leaves one as it is, and -1 lifts it. Then `drop_unread`.
+/// Checks a change of retention, and returns `[retain_for, retain_bytes]` and `drop_unread`. `None`
+/// leaves a setting as it is, and -1 removes a limit.
 pub fn retention_change(
     change: &crate::RetentionChange,
 ) -> Result<([Option<i64>; 2], Option<bool>)> {
@@ -119,8 +120,9 @@ pub fn retention_change(
     Ok(([age, bytes], change.drop_unread.map(|switch| switch.0)))
 }
 
-/// `max_attempts`, the backoff's `min` and `max`, and the dead-letter queue. Null leaves one as it is, -1
-/// lifts the first, and an empty queue is the default one.
+/// Returns a group's new `[max_attempts, backoff min, backoff max]` and dead-letter queue. `None`
+/// leaves a setting as it is, -1 removes the limit on attempts, and an empty name selects the
+/// default queue.
 pub fn group_change<'a>(
     change: &'a crate::GroupChange,
     topic: &str,

@@ -1,4 +1,4 @@
-//! The standing of messages, which travels as JSON in an export or an import.
+//! Converts messages' rows, which travel as JSON, for an export or an import.
 
 use std::collections::{BTreeMap, HashMap};
 
@@ -8,12 +8,12 @@ use super::{duration, limit, millis, storable, stored, time};
 use crate::export::{LeaseLine, MessageLine, Standing};
 use crate::{Limit, NewMessage, Result, State, Timestamp, Validator};
 
-/// Named as the columns of `messages` are.
+/// The columns of `messages` that say where a message is in its life, under their own names.
 #[derive(Serialize, Deserialize)]
 struct StatusRow {
     state: String,
     remembered_as: Option<State>,
-    /// Only whether there is one counts.
+    /// The message's place in its key's line. Only whether there is one matters.
     place: Option<i64>,
     attempts: u32,
     created_at: i64,
@@ -27,6 +27,7 @@ struct StatusRow {
     has_lapsed: bool,
 }
 
+/// The columns of `messages` that a send sets, and the time of the export.
 #[derive(Deserialize)]
 struct SentRow {
     id: String,
@@ -40,7 +41,7 @@ struct SentRow {
     exported_at: i64,
 }
 
-/// A JSON array of rows.
+/// Returns the statuses of imported messages as a JSON array of rows.
 pub fn statuses<'a>(all: impl Iterator<Item = &'a Standing>) -> String {
     let number = |time: Timestamp| time.unix_millis() as i64;
     let rows = all.map(|status| {
@@ -69,7 +70,8 @@ pub fn statuses<'a>(all: impl Iterator<Item = &'a Standing>) -> String {
     serde_json::to_string(&rows.collect::<Vec<_>>()).expect("rows have only text keys")
 }
 
-/// `json` is the row of `messages` without its body, and with its `id`. `schemas` has each version by its serial.
+/// Builds a message's line of an export. `json` is its row of `messages`, without the body and with
+/// its `id`. `schemas` has each schema version by its serial number.
 pub fn message_line(
     queue: &str,
     json: &str,
@@ -78,7 +80,8 @@ pub fn message_line(
 ) -> Result<MessageLine> {
     let mut row: StatusRow = stored(json)?;
     let sent: SentRow = stored(json)?;
-    // An import checks nothing, so a message that would fail its check on delivery leaves as dead.
+    // An import checks no schema, so a message that would fail its check on delivery is exported as
+    // dead.
     let waits = matches!(&*row.state, "ready" | "held" | "scheduled");
     if let Some(schema) =
         sent.schema_serial.filter(|_| waits).and_then(|serial| schemas.get(&serial))

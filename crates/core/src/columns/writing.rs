@@ -1,13 +1,14 @@
-//! Messages and settlements, on their way into SQL.
+//! Turns messages and settlements into the parameters of SQL statements.
 
 use std::collections::{BTreeMap, HashSet};
 
 use super::{millis, overriding};
 use crate::{Commit, Due, Error, NewMessage, Policy, Result, Settlement};
 
-/// `None` if every value is.
+/// One field of a batch, with a value for each item. It is `None` if no item has a value.
 pub type Column<T> = Option<Vec<Option<T>>>;
 
+/// A batch of new messages, as parallel arrays.
 pub struct MessageColumns<'a> {
     pub bodies: Vec<&'a [u8]>,
     pub are_text: Vec<bool>,
@@ -56,7 +57,7 @@ impl<'a> MessageColumns<'a> {
         }
     }
 
-    /// Words the refusal of a body that is over `limit`, as every engine does.
+    /// Returns the error for the first body that is over `limit`, worded as on every engine.
     pub fn too_large(all: &[&NewMessage], limit: usize) -> Option<Error> {
         let checks = all.iter().map(|new| Policy::check_size_against(new, limit));
         checks.enumerate().find_map(|(index, check)| Some(check.err()?.at(index, all.len())))
@@ -65,9 +66,10 @@ impl<'a> MessageColumns<'a> {
 
 #[derive(Clone, Default, PartialEq, Eq, Hash)]
 pub struct SettlementColumns {
-    /// A nack that stands in for a worker's answer is a `drop`.
+    /// `ack`, `nack`, `release` or `extend`; or `drop`, for a nack that stands in for a worker's
+    /// answer.
     pub action: &'static str,
-    /// A delay, or a lease.
+    /// The delay of a nack or a release, or the new lease of an extension.
     pub length: Option<i64>,
     pub error: Option<String>,
     pub is_dead: Option<bool>,
@@ -89,29 +91,33 @@ impl From<&Settlement> for SettlementColumns {
     }
 }
 
-/// SQL's text cannot hold a NUL.
+/// Replaces each NUL with U+FFFD, since SQL's text cannot contain a NUL.
 pub fn storable(text: &str) -> String {
     text.replace('\0', "\u{fffd}")
 }
 
-/// Commits as one, with their messages in a run for each queue.
+/// Several commits merged into one statement's parameters, with a run of messages for each queue.
 pub struct CommitColumns<'a> {
-    /// In order, which is the order to lock them in.
+    /// The queues that are sent to, sorted by name, which is the order to lock them in.
     pub targets: Vec<&'a str>,
+    /// For each target, the index in `messages` at which its run ends.
     pub run_ends: Vec<i32>,
     pub messages: MessageColumns<'a>,
     /// The messages in the order in which they were given.
     pub given: Vec<&'a NewMessage>,
-    /// Where each message of the runs is among those.
+    /// For each entry of `messages`, its index in `given`.
     origins: Vec<usize>,
+    /// The queue of each settlement. This column and the next five are parallel.
     pub sources: Column<&'a str>,
     pub receipts: Column<String>,
     pub actions: Column<&'static str>,
     pub lengths: Column<i64>,
     pub errors: Column<String>,
     pub are_dead: Column<bool>,
-    /// Commits that differ in these two never share a statement.
+    /// Whether lapsed leases can be settled. Commits that differ in this never share a statement.
     pub is_late: bool,
+    /// Whether an id is a duplicate for as long as its queue has any trace of it. Commits that
+    /// differ in this never share a statement.
     pub holds_kept_ids: bool,
 }
 
@@ -156,7 +162,7 @@ impl<'a> CommitColumns<'a> {
         })
     }
 
-    /// Puts the answers to the runs in the order in which the messages were given.
+    /// Reorders `answers` from the order of the runs to the order in which the messages were given.
     pub fn as_given<T>(&self, answers: impl Iterator<Item = T>) -> Vec<T> {
         let mut answers: Vec<_> = self.origins.iter().zip(answers).collect();
         answers.sort_by_key(|(origin, _)| **origin);

@@ -1,4 +1,4 @@
-//! How a client comes to trust a server, be it millpond or PostgreSQL.
+//! TLS for clients: how they verify a server, whether that is millpond or PostgreSQL.
 
 mod verifier;
 
@@ -25,7 +25,8 @@ pub fn provider() -> Arc<CryptoProvider> {
     Arc::new(crypto::ring::default_provider())
 }
 
-/// Without `roots` the connection is encrypted, but the server is not identified.
+/// Starts a client's TLS configuration. Without `roots` the connection is encrypted, but the server
+/// is not identified.
 pub fn client(
     roots: Option<Roots>,
     name_check: NameCheck,
@@ -39,7 +40,7 @@ pub fn client(
     builder.with_custom_certificate_verifier(Arc::new(verifier))
 }
 
-/// Whether the handshake failed because none of the roots has signed the certificate.
+/// Returns whether the handshake failed because none of the roots has signed the certificate.
 pub fn is_from_another_issuer(error: &rustls::Error) -> bool {
     use CertificateError::{BadSignature, UnknownIssuer};
     matches!(error, rustls::Error::InvalidCertificate(UnknownIssuer | BadSignature))
@@ -57,16 +58,18 @@ pub fn unreadable(path: &Path, error: impl std::fmt::Display) -> Error {
     Error::invalid(format!("cannot use {} for TLS: {error}", path.display()))
 }
 
+/// The root certificates that a client trusts.
 #[derive(Debug)]
 pub struct Roots {
     store: RootCertStore,
+    /// The roots as they were loaded, to recognize a server that presents one of them as its own.
     given: Vec<CertificateDer<'static>>,
-    /// Checks the chain against a list of revoked certificates, if there is one.
+    /// The verifier that checks a chain against lists of revoked certificates, if any were given.
     revocations: Option<Arc<WebPkiServerVerifier>>,
 }
 
 impl Roots {
-    /// Without a file, those of the operating system.
+    /// Loads the roots in a PEM file, or those of the operating system if there is no file.
     pub fn load(file: Option<&Path>) -> Result<Self> {
         let given = match file {
             None => rustls_native_certs::load_native_certs().certs,
@@ -77,7 +80,8 @@ impl Roots {
         Ok(Self { store, given, revocations: None })
     }
 
-    /// Refuses the certificates that the lists in this file revoke.
+    /// Adds the revocation lists in `file`, if there is one, so that revoked certificates are
+    /// refused.
     pub fn revoking(self, file: Option<&Path>) -> Result<Self> {
         let Some(path) = file else { return Ok(self) };
         let lists = CertificateRevocationListDer::pem_file_iter(path)

@@ -1,7 +1,8 @@
 //! Checks a server's certificate.
 //!
-//! The recipes in PostgreSQL's manual make certificates of X.509 version 1, with the host's name only as
-//! the common name. The web's rules refuse both, so this reads those parts of a certificate itself.
+//! The recipes in PostgreSQL's manual make certificates of X.509 version 1, with the host's name
+//! only as the common name. The web's rules refuse both, so this reads those parts of a certificate
+//! itself.
 
 use rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier};
 use rustls::client::{verify_server_cert_signed_by_trust_anchor, verify_server_name};
@@ -19,6 +20,7 @@ use super::Roots;
 
 type TlsResult<T> = Result<T, rustls::Error>;
 
+/// How the host's name is checked against a certificate.
 #[derive(Debug, PartialEq)]
 pub enum NameCheck {
     None,
@@ -35,7 +37,7 @@ pub struct Verifier {
     pub algorithms: WebPkiSupportedAlgorithms,
 }
 
-/// What to do about a certificate that other clients accept.
+/// Returns advice for a certificate that other clients accept, but that cannot be verified here.
 pub fn advice(error: &rustls::Error) -> Option<&'static str> {
     let rustls::Error::InvalidCertificate(CertificateError::Other(OtherError(cause))) = error
     else {
@@ -68,7 +70,7 @@ impl Verifier {
             );
         };
         match verifier.verify_server_cert(certificate, chain, name, &[], now) {
-            // It comes to the name last, and our caller checks that.
+            // The verifier checks the name last, so the chain is good. Our caller checks the name.
             Ok(_)
             | Err(rustls::Error::InvalidCertificate(
                 NotValidForName | NotValidForNameContext { .. },
@@ -117,7 +119,7 @@ impl ServerCertVerifier for Verifier {
         let key = public_key(certificate)?;
         let key =
             webpki::RawPublicKeyEntity::try_from(&key).or(Err(CertificateError::BadEncoding))?;
-        // In this version, a scheme leaves the key's curve open.
+        // In TLS 1.2, a scheme does not fix the key's curve, so each of its algorithms is tried.
         let schemes = self.algorithms.mapping.iter().filter(|(scheme, _)| *scheme == signed.scheme);
         let mut algorithms = schemes.flat_map(|(_, algorithms)| *algorithms);
         match algorithms
@@ -151,7 +153,8 @@ fn decode(certificate: &CertificateDer) -> TlsResult<Certificate> {
     Certificate::from_der(certificate).or(Err(CertificateError::BadEncoding.into()))
 }
 
-/// It goes by names alone, so it proves nothing.
+/// Returns whether the certificate names one of `others` as its issuer. No signature is checked, so
+/// this proves nothing.
 fn has_issuer_among<'a>(
     certificate: &CertificateDer,
     others: impl Iterator<Item = &'a CertificateDer<'a>>,
@@ -161,7 +164,8 @@ fn has_issuer_among<'a>(
         .is_ok_and(|decoded| subjects.any(|subject| subject == decoded.tbs_certificate.issuer))
 }
 
-/// Where there is a chain, this is the key that the check of the chain has seen.
+/// Returns a certificate's public key. It uses rustls's parser where it can, so that the key is the
+/// one that the check of the chain has seen.
 fn public_key(certificate: &CertificateDer) -> TlsResult<SubjectPublicKeyInfoDer<'static>> {
     if let Ok(parsed) = ParsedCertificate::try_from(certificate) {
         return Ok(parsed.subject_public_key_info());
@@ -181,7 +185,8 @@ fn check_dates(certificate: &Certificate, now: UnixTime) -> TlsResult<()> {
     }
 }
 
-/// Whether the common name stands for `host`, and no alternative name of the host's kind overrules it.
+/// Returns whether the common name matches `host`, and no alternative name of the host's kind
+/// overrules it.
 fn has_common_name(certificate: &CertificateDer, host: &ServerName) -> bool {
     let Ok(Certificate { tbs_certificate: fields, .. }) = decode(certificate) else { return false };
     let Ok(alternatives) = fields.get::<SubjectAltName>() else { return false };

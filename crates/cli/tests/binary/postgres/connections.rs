@@ -1,4 +1,4 @@
-//! Connecting, losing the database, and `check`.
+//! Tests of connecting, of losing the database, and of `millpond check`.
 
 use std::process::{Command, Stdio};
 

@@ -1,4 +1,4 @@
-//! What is done to real databases: poolers, reindexing, dumps, moves and late starts.
+//! Tests of what is done to real databases: poolers, reindexing, dumps, moves and late starts.
 
 use std::io::{BufRead, BufReader};
 use std::process::Stdio;
@@ -17,7 +17,8 @@ async fn nothing_is_left_on_a_poolers_sessions() {
     cli(&["migrate", "--postgres", &pooler.url()]).ok();
     assert!(cli(&["check", &pooler.url()]).out.contains("notifications: DANGER"));
 
-    // Only read committed can keep a key's order, and a receive that waits makes the broker want to listen.
+    // Only read committed can keep a key's order, and a receive that waits makes the broker want to
+    // listen.
     let broker = Broker::open(pooler.url()).await.unwrap();
     broker.send(Q, NewMessage::new("job").key("k").delay(Duration::from_secs(1))).await.unwrap();
     let job = broker.receive(Q, Receive::new().wait(TEST_TIMEOUT)).await.unwrap().remove(0);
@@ -75,7 +76,8 @@ async fn receives_still_raise_their_floors_after_a_reindex() {
     sql(&old_snapshot, "begin isolation level repeatable read; select").await;
     work(20).await;
 
-    // The first of these finds nothing but dead entries, and so raises the floors past them.
+    // This receive finds nothing but dead index entries, and so raises the floors, where scans
+    // start, past them.
     sql(&client, "select millpond.receive('jobs')").await;
     let passed = "select pg_stat_get_xact_tuples_returned('millpond.messages_ready'::regclass)";
     let counts = sql(
@@ -120,7 +122,8 @@ async fn a_dump_of_the_schema_works_with_no_migration_and_no_broker() {
     assert_eq!((topic.end_offset, topic.retention), (2, Retention::default()));
 }
 
-/// Leaves floors and a backlog in `source`, and copies its rows into `target` by logical replication.
+/// Leaves floors and a backlog in `source`, and copies its rows into `target` by logical
+/// replication.
 async fn fill_and_move(source: &Cluster, target: &Cluster) {
     let broker = Broker::open(source.url()).await.unwrap();
     let client = connect(&source.url()).await;

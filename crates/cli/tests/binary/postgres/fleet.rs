@@ -19,9 +19,9 @@ const RATE: (usize, Duration) = (40, Duration::from_millis(500));
 #[derive(Default)]
 struct History {
     is_ending: bool,
-    /// As key and number.
+    /// The key and number of each job whose send was confirmed.
     confirmed: BTreeSet<(String, u32)>,
-    /// Each with when its worker let go of it.
+    /// Each delivery, with the time at which its worker finished it.
     deliveries: Vec<(Message, Timestamp)>,
     acked: BTreeSet<String>,
 }

@@ -1,4 +1,4 @@
-//! Connection strings, variables and files lead millpond where they lead psql.
+//! Tests that connection strings, variables and files lead millpond where they lead psql.
 //!
 //! The servers' logs say who came in, and how.
 
@@ -9,9 +9,9 @@ use millpond_testing::{Cluster, free_port, psql_command};
 
 use super::*;
 
-/// Each row has any variables, then the connection string, and then where it leads. `A` is a server with
-/// TLS, `B` is one without, and `HOME` has the files of `FILES`. In `EQUIPPED`, the files have their usual
-/// names.
+/// Cases for a server whose certificate has an alternative name. Each row has any variables, then
+/// the connection string, and then where it leads. `A` is a server with TLS, `B` is one without,
+/// and `HOME` has the files of `FILES`. In `EQUIPPED`, the files have their usual names.
 const WITH_A_MODERN_CERTIFICATE: &str = r"
     | postgres://app@127.0.0.1:PORT_A/app                                  | A app app TLSv1.3
     | postgresql://app@localhost:PORT_B                                    | B app app
@@ -101,7 +101,8 @@ const WITH_ITS_OWN_ROOT: &str = "
     PGSSLROOTCERT=HOME/ca.crt                        | postgres://app@localhost:PORT_A/app | A app app
 ";
 
-/// The certificates `old` and `certified` are made as PostgreSQL's manual has it, which gives version 1.
+/// A script that makes the certificates, password files and service files. The certificates `old`
+/// and `certified` are made as in PostgreSQL's manual, which gives X.509 version 1.
 const FILES: &str = r#"set -e
     umask 077
     key='-newkey ec -pkeyopt ec_paramgen_curve:P-256 -noenc'
@@ -140,11 +141,12 @@ const RULES: &str = "
     host      all all        all trust
 ";
 
+/// Two servers, and a home directory with the clients' files.
 struct Setup {
     a: Cluster,
     b: Cluster,
     home: tempfile::TempDir,
-    /// The words that stand for something in the tables, and what they stand for.
+    /// The placeholders in the tables of cases, and their values.
     words: Vec<(&'static str, String)>,
 }
 
@@ -200,7 +202,7 @@ impl Setup {
         self.words.iter().fold(text.into(), |text, (word, meaning)| text.replace(word, meaning))
     }
 
-    /// Runs a client, and returns where it got in and what it said.
+    /// Runs a client. Returns the server, user, database and protocol of its login, and its stderr.
     fn follow(&self, client: &mut Command, variables: &str) -> (String, String) {
         let logs = || {
             [&self.a, &self.b]

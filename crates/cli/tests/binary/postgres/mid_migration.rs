@@ -11,8 +11,8 @@ use crate::harness::Server;
 
 const SUPERSEDED: &str = "select from pg_proc where obj_description(oid, 'pg_proc') = 'superseded'";
 
-/// Each statement, and the states of its queue's two jobs afterwards. `$q` is that queue.
-/// The first job is leased under the receipt `$r`, and the second is ready.
+/// Each statement, and the states of its queue's jobs afterwards. `$q` is the queue, which starts
+/// with two jobs: the first is leased under the receipt `$r`, and the second is ready.
 const STATEMENTS: [(&str, &str); 23] = [
     ("send($q, 'job')", "leased ready ready"),
     ("send($q, 'job', id => 'id', key => 'key', delay => '1h')", "leased ready scheduled"),
@@ -46,7 +46,7 @@ async fn connect_in_schema(database: &Database) -> Client {
     client
 }
 
-/// Fills the queue, and gives the statement for it.
+/// Sends two jobs to the queue and leases one. Returns `statement` with `$q` and `$r` filled in.
 async fn prepare(operator: &Client, statement: &str, queue: &str) -> String {
     let fill = "select send_batch($q, array['a', 'b']); select receipt from receive($q, 1, '1h')";
     let queue = format!("'{queue}'");
@@ -67,7 +67,8 @@ fn script_from(version: &str) -> String {
 
 #[tokio::test]
 async fn a_statement_that_waits_for_the_migration_does_its_work() {
-    // A session that has run a statement before has compiled its functions, and so waits at a later point.
+    // A session that has run a statement before has compiled its functions, and so waits at a later
+    // point.
     for has_run_before in [false, true] {
         let database = version_1();
         let operator = connect_in_schema(&database).await;

@@ -1,4 +1,5 @@
-//! What only the PostgreSQL engine has to get right. Its rules are in the conformance suite.
+//! Tests of what only the PostgreSQL engine has to get right. The rules that all engines share are
+//! tested in the conformance suite.
 
 mod connections;
 mod deployments;
@@ -31,7 +32,7 @@ fn apply(url: &str, script: &str) -> Result<String, String> {
     millpond_testing::psql(url, &[&format!("\\include {}", file.path().display())])
 }
 
-/// With the schema, and no broker.
+/// Returns a new database that has the schema, and no broker.
 async fn migrated() -> Database {
     let database = Database::new();
     assert!(millpond::postgres::migrate(&database.url).await.unwrap());
@@ -44,7 +45,7 @@ async fn connect(url: &str) -> Client {
     client
 }
 
-/// The rows, with `|` between columns; or else the SQLSTATE and the message.
+/// Runs SQL, and returns its rows with `|` between columns, or else the SQLSTATE and the message.
 async fn try_sql(client: &Client, sql: &str) -> Result<Vec<String>, String> {
     let messages = client.simple_query(sql).await.map_err(|error| {
         let raised = error.as_db_error().unwrap();
@@ -61,7 +62,7 @@ async fn sql(client: &Client, sql: &str) -> Vec<String> {
     try_sql(client, sql).await.unwrap_or_else(|error| panic!("{sql}: {error}"))
 }
 
-/// For what has no event to wait on.
+/// Polls `check` until it returns a value, for a condition that has no event to wait on.
 async fn eventually<T>(what: &str, mut check: impl AsyncFnMut() -> Option<T>) -> T {
     let start = Instant::now();
     loop {

@@ -5,7 +5,8 @@ use millpond::*;
 use super::*;
 use crate::harness::Server;
 
-/// The binary, so that these can be run against another build.
+/// Starts a server on a new database, and connects to both. The server is the binary, so that these
+/// tests can be run against another build.
 async fn served() -> (Database, Server, Broker, Client) {
     let database = Database::new();
     let server = Server::start_with(std::env::temp_dir(), &["--postgres", &database.url], &[]);
@@ -139,7 +140,7 @@ async fn a_wait_is_rewound_even_if_its_transaction_was_open_when_the_clock_stepp
     assert_eq!(sql(&client, "select millpond.maintain()").await, ["0"]);
     sql(&sender, "commit").await;
 
-    // One that is locked is not counted, or a caller that repeats until 0 would spin.
+    // A locked message is not counted, or a caller that repeats `maintain()` until 0 would spin.
     sql(&sender, "begin; select from millpond.messages where chosen_id = 'job' for update").await;
     assert_eq!(sql(&client, "select millpond.maintain()").await, ["0"]);
     sql(&sender, "commit").await;

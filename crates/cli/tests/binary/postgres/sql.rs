@@ -151,7 +151,7 @@ async fn bad_input_gets_a_clear_error_and_stores_nothing() {
     assert_eq!(sql(&client, "select count(*) from millpond.messages").await, ["0"]);
 }
 
-/// The pages that it takes to pass `rounds` batches of 100 through the queue.
+/// Returns how many pages are fetched to receive and ack `rounds` batches of 100 messages.
 async fn pages_for(client: &Client, rounds: usize) -> u64 {
     let pages = "select sum(pg_stat_get_xact_blocks_fetched(oid)) from pg_class
                  where relnamespace = 'millpond'::regnamespace";

@@ -33,7 +33,7 @@ async fn a_send_appears_with_its_commit_and_never_after_a_rollback() {
     let (_database, broker, mut client) = broker_and_client().await;
     let transaction = client.transaction().await.unwrap();
     send(&transaction, Q, "rolled back").await.unwrap();
-    // That transaction is creating the queue, and holds nobody up.
+    // The open transaction is creating the queue, and blocks nobody.
     broker.send(Q, "meanwhile").await.unwrap();
     assert_eq!(bodies(&broker).await, ["meanwhile"]);
     transaction.rollback().await.unwrap();
@@ -54,7 +54,7 @@ async fn of_two_workers_with_one_job_only_the_leaseholders_writes_commit() {
     broker.configure(Q, SettingsChange::new().backoff(BRIEF, BRIEF)).await.unwrap();
     broker.send(Q, "job").await.unwrap();
     let stale = receive(&cut_off, Q, Receive::new().lease(BRIEF)).await.unwrap().remove(0);
-    // It begins while the lease is held, so `now()` would say that it still is.
+    // This transaction begins while the lease is valid, so by `now()` the lease would never end.
     let slow = cut_off.transaction().await.unwrap();
     slow.execute("insert into results values ('cut off')", &[]).await.unwrap();
 
@@ -153,7 +153,7 @@ async fn a_key_gets_its_turn_whichever_of_a_send_and_an_ack_commits_first() {
         job = take(&broker).await;
     }
 
-    // Two senders that cannot see each other both take themselves for the first.
+    // Two senders that cannot see each other both take their message for the first of its key.
     let one = client.transaction().await.unwrap();
     let two = other.transaction().await.unwrap();
     send(&one, Q, NewMessage::new("one").key("new")).await.unwrap();
@@ -163,7 +163,8 @@ async fn a_key_gets_its_turn_whichever_of_a_send_and_an_ack_commits_first() {
     assert_eq!(bodies(&broker).await, ["one"]);
 }
 
-/// Scans start past what has been finished, and must not start past what is yet to commit.
+/// Scans start past the messages that are finished, and must not start past one that is yet to
+/// commit.
 #[tokio::test]
 async fn a_send_that_commits_after_thousands_have_passed_it_is_next() {
     let database = migrated().await;
@@ -225,7 +226,8 @@ async fn brokers_share_work_settings_and_schemas() {
         two.configure(Q, SettingsChange::new().schema(Some("s"))).await.unwrap();
         assert_eq!(one.send(Q, "1").await.is_ok(), is_accepted);
     }
-    // What the manual says that these sends bypass.
+    // The manual says that sends on an application's connection bypass `max_messages` and the
+    // schema.
     two.configure(Q, SettingsChange::new().max_messages(0)).await.unwrap();
     send(&client, Q, "not JSON").await.unwrap();
 
@@ -289,7 +291,8 @@ async fn a_purge_that_waits_for_a_locked_job_spares_what_is_sent_meanwhile() {
     database.set_clock_ahead_by(86_400_000);
     broker.send_batch(Q, ["locked", "purged"].map(|id| NewMessage::new(id).id(id))).await.unwrap();
     database.set_clock_ahead_by(0);
-    // This stands for a sender that gets in between the purge's tries, and uses an id that has just been freed.
+    // This trigger stands for a sender that gets in between the purge's tries, and uses an id that
+    // has just been freed.
     let sender = "create function meanwhile() returns trigger language plpgsql
             as $$ begin perform millpond.send('jobs', 'meanwhile'::text, 'purged'); return null; end $$;
         create trigger meanwhile after delete on millpond.messages execute function meanwhile()";
@@ -345,7 +348,8 @@ async fn a_publish_that_waited_for_its_topics_deletion_starts_a_new_topic() {
     assert_eq!(tokio::join!(broker.publish("events", "new"), commit).0.unwrap(), 0);
 }
 
-/// `millpond::postgres` compiles these into applications, which are upgraded later than their database.
+/// `millpond::postgres` compiles these statements into applications, which are upgraded later than
+/// their database.
 #[tokio::test]
 async fn what_released_applications_call_is_still_there() {
     let database = migrated().await;

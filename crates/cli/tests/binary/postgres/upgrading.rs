@@ -10,6 +10,7 @@ use super::*;
 use crate::harness::{JSON, Server};
 use crate::old_data::{restore, samples};
 
+/// Returns a database with the sample data and schema of version 1.
 pub fn version_1() -> Database {
     restore(samples().iter().find(|sample| sample.ends_with("format-1")).unwrap())
 }
@@ -18,7 +19,7 @@ fn migrate(url: &str) -> String {
     cli(&["migrate", "--postgres", url]).ok()
 }
 
-/// Also gives the lines of its log, each as it is written.
+/// Starts `millpond migrate`. Returns the process, and the lines of its log as they are written.
 fn start_migrating(database: &Database) -> (Child, impl Iterator<Item = String> + use<>) {
     let mut command = millpond(&std::env::temp_dir());
     command.args(["migrate", "--postgres", &database.url]).stdout(Stdio::null());
@@ -89,7 +90,7 @@ async fn every_way_to_this_version_gives_the_same_definition() {
         let by_us = restore(&sample);
         let by_hand = restore(&sample);
         let without_rows = Database::new();
-        // The sample is a dump without grants, in which nothing says that they were revoked.
+        // The sample is a dump without grants, so it does not record that they were revoked.
         for database in [&by_us, &by_hand] {
             psql(&database.url, &["revoke all on all functions in schema millpond from public"])
                 .unwrap();
@@ -192,7 +193,8 @@ async fn an_open_transaction_delays_the_migration_and_not_the_workers() {
         assert!(said.contains(&expected), "{said}");
         migrator
     };
-    // Migrators take turns, so the second gets that far only if the first has ended with its process.
+    // Migrators take turns, so the second reports its wait only if killing the first one's process
+    // has ended that migration.
     let mut abandoned = launch();
     abandoned.kill().unwrap();
     abandoned.wait().unwrap();
@@ -219,7 +221,8 @@ async fn an_open_transaction_delays_the_migration_and_not_the_workers() {
     );
 }
 
-/// Calls that locked the two tables in both orders would keep the next release's migration out.
+/// A migration locks `queues` before `messages`. Calls that locked them the other way round would
+/// keep the next release's migration out.
 #[tokio::test]
 async fn the_calls_of_a_job_lock_queues_before_messages() {
     let database = Database::new();
@@ -282,7 +285,8 @@ async fn transactions_that_always_overlap_do_not_keep_the_migration_out() {
     assert_eq!(broker.queue("new").await.unwrap().counts.ready, a + b + c);
 }
 
-/// Whichever table the migration locks first, one of these transactions holds the other and waits for it.
+/// Whichever table the migration locks first, one of these transactions has locked the other table
+/// and waits for the first.
 #[tokio::test]
 async fn transactions_that_lock_in_both_orders_are_reported_and_none_of_them_fails() {
     let database = version_1();
@@ -324,7 +328,7 @@ async fn transactions_that_lock_in_both_orders_are_reported_and_none_of_them_fai
     assert_eq!(sql(&operator, "select count(*) from orders").await, [sent.to_string()]);
 }
 
-/// These statements are that release's own.
+/// The statements in this test are those that a server of version 1 sends.
 #[tokio::test]
 async fn a_server_of_version_1_is_drained_and_its_applications_go_on() {
     let database = version_1();
@@ -435,7 +439,7 @@ fn unreadable_schedules_are_reported_and_stop_no_other() {
             .cli(&["schedule", "set", name, Q, name, "--cron", "* * * * * *", "--max-runs", "1"])
             .ok()
     };
-    // There are more of them than one round takes, and they are all due first.
+    // The unreadable schedules are more than one round of the runner takes, and all are due first.
     let plan = r#"{"cron":"* * * * *","timezone":"UTC","queue":"jobs","message":{"body":""},"overlap":"skip"}"#;
     let progress = r#"{"next_run":"2020-01-01T00:00:00Z","paused":false,"runs":0,"history":[],"last_error":null}"#;
     let insert = format!(

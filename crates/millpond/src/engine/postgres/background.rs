@@ -1,4 +1,4 @@
-//! What a broker does unasked. Every broker does all of it, so none is a leader.
+//! A broker's background tasks. Every broker runs all of them, so none is a leader.
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
@@ -15,20 +15,22 @@ use super::statement::{DEADLINE, Failure, LOCK_TIMEOUT, value};
 use super::waiters::Subject;
 use crate::{Error, Result};
 
+/// The channel on which brokers and applications notify each other of new work.
 pub const CHANNEL: &str = "millpond";
-/// It takes a patience, and for a broker that is starting whether it is a server.
+/// The statement that records a broker's beat. It takes a lock timeout, and then whether the broker
+/// is a server, which is null except in its first beat.
 pub const BEAT: &str = "select millpond._call_beat($1, $2)";
 const WATCH_INTERVAL: Duration = Duration::from_millis(100);
-/// Notifying takes a lock over the whole cluster, so news is gathered for this long.
+/// How long notifications are gathered, since notifying takes a lock over the whole cluster.
 const NOTIFY_INTERVAL: Duration = Duration::from_millis(10);
 const CHORE_INTERVAL: Duration = Duration::from_secs(1);
-/// How often a broker looks whether a pooler is still in the way of its listening.
+/// How often a broker checks whether a pooler still keeps it from listening for notifications.
 const POOLER_INTERVAL: Duration = Duration::from_mins(10);
-/// Looking for work takes at most about one part in this of a connection's time.
+/// A task pauses this many times as long as its last statement took, to keep its load low.
 const IDLE_FACTOR: u32 = 10;
 
 pub fn start(database: &Arc<Database>) -> JoinSet<()> {
-    // Marks its own notifications. No name has a line break.
+    // The signature marks this broker's own notifications. No name can contain a line break.
     let signature = format!("\n{:x}", crate::stage::random_seed());
     let mut tasks = JoinSet::new();
     tasks.spawn(serve_waiters(database.clone(), signature.clone()));
@@ -41,12 +43,14 @@ pub fn start(database: &Arc<Database>) -> JoinSet<()> {
     tasks
 }
 
-/// A broker that never waits never listens.
+/// Watches and listens for this broker's waiters. It starts with the first waiter, so a broker that
+/// never waits never listens.
 async fn serve_waiters(database: Arc<Database>, signature: String) {
     database.waiters.joined.notified().await;
     tokio::join!(watch(&database), listen(&database, &signature));
 }
 
+/// Polls the database for whatever this broker's waiters wait for.
 async fn watch(database: &Database) {
     let mut pause = WATCH_INTERVAL;
     loop {
@@ -59,12 +63,13 @@ async fn watch(database: &Database) {
         } else if poll_subjects(database, &subjects).await.is_ok() {
             pause = (began.elapsed() * IDLE_FACTOR).clamp(WATCH_INTERVAL, CHORE_INTERVAL);
         } else {
-            // So that they learn of it.
+            // Wake the waiters, so that their own calls fail and report the error.
             database.waiters.wake_all();
         }
     }
 }
 
+/// Asks in one statement which `subjects` may have messages, and wakes a waiter for each.
 async fn poll_subjects(database: &Database, subjects: &[Subject]) -> Result<()> {
     let columns = subjects.iter().map(|subject| match subject {
         Subject::Queue(name) => (&**name, None, None),
@@ -99,7 +104,8 @@ async fn listen(database: &Database, signature: &str) {
     }
 }
 
-/// `None` behind a pooler in transaction mode, where the application would get what we listen for.
+/// Opens a connection that listens for notifications. Returns `None` behind a pooler in transaction
+/// mode, where the application's connections would get them instead.
 async fn start_listening(database: &Database) -> Result<Option<Connection>, Failure> {
     let mut listener = database.pool.connect().await?;
     let other = database.pool.connect().await?;
@@ -113,13 +119,14 @@ async fn start_listening(database: &Database) -> Result<Option<Connection>, Fail
     Ok(Some(listener))
 }
 
+/// Sends this broker's wake-ups to the other brokers, in batches.
 async fn send_notifications(database: Arc<Database>, signature: String) {
     let sql = "select set_config('synchronous_commit', 'off', true), pg_notify($1, payload || $3)
                from unnest($2) payload";
     loop {
         database.waiters.has_unsent.notified().await;
         let payloads: Vec<_> = database.waiters.take_unsent().into_iter().collect();
-        // What is not told is found by watching.
+        // If a notification is lost, the other brokers find the work by polling.
         let _ = database.pool.run(sql, &[&CHANNEL, &payloads, &signature]).await;
         sleep(NOTIFY_INTERVAL).await;
     }
@@ -129,22 +136,23 @@ async fn collect_replies(database: Arc<Database>) {
     loop {
         if database.inboxes.is_empty() {
             database.inboxes.opened.notified().await;
-            // So that this broker listens.
+            // This starts the task that listens for notifications.
             database.waiters.joined.notify_one();
         }
         let began = Instant::now();
-        // Others report that the database is away.
+        // `maintain` logs it if the database is unreachable.
         let _ = database.collect_replies().await;
         let pause = (began.elapsed() * IDLE_FACTOR).clamp(WATCH_INTERVAL, CHORE_INTERVAL);
         let _ = timeout(pause, database.waiters.replied.notified()).await;
     }
 }
 
-/// A gap in the beats of all brokers is an outage, after which workers get a moment to report.
+/// Records a beat each second. A gap in the beats of all brokers is an outage, after which workers
+/// get a moment to settle their messages late.
 async fn beat(database: Arc<Database>) {
     loop {
         sleep(CHORE_INTERVAL).await;
-        // Others report that the database is away.
+        // `maintain` logs it if the database is unreachable.
         let _ = database.pool.run(BEAT, &[LOCK_TIMEOUT, &None::<bool>]).await;
     }
 }
@@ -180,7 +188,7 @@ async fn maintain(database: Arc<Database>) {
 async fn run_schedules(database: Arc<Database>) {
     let mut runner = Runner::default();
     loop {
-        // Others report that the database is away.
+        // `maintain` logs it if the database is unreachable.
         let until_next = runner.run_due(&database).await.ok().flatten();
         let pause = until_next.map_or(CHORE_INTERVAL, |wait| wait.min(CHORE_INTERVAL));
         let _ = timeout(pause, database.schedule_changed.notified()).await;

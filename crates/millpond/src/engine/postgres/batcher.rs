@@ -1,7 +1,7 @@
 //! Lets calls that arrive together share a statement.
 //!
-//! Calls of one kind with the same key form a lane. One statement of a lane runs at a time, and the
-//! next takes all that gathered meanwhile, so there is no timer to tune.
+//! Calls of one kind with the same key wait in one backlog. One statement runs at a time for each
+//! backlog, and the next takes all that gathered meanwhile, so there is no timer to tune.
 
 use std::collections::{HashMap, VecDeque};
 use std::hash::Hash;
@@ -17,9 +17,10 @@ use super::statement::{DEADLINE, Failure, Kind, LockTimeout};
 use crate::Result;
 use crate::engine::closed;
 
-/// Past this, sharing a statement saves nothing.
+/// The most bytes that calls put in one statement. Past this, sharing saves nothing.
 const SHARED_BYTES: usize = 4 << 20;
 
+/// A kind of call that can share a statement with others that have the same key.
 pub trait Batch: Sized + 'static {
     type Key: Clone + Eq + Hash + Send + Sync;
     type Call: Send + Sync;
@@ -27,10 +28,10 @@ pub trait Batch: Sized + 'static {
 
     fn batcher(database: &Database) -> &Batcher<Self>;
 
-    /// Its messages, and their bytes.
+    /// Returns how many messages a call has, and their bytes.
     fn size(call: &Self::Call) -> (usize, usize);
 
-    /// One answer for each call.
+    /// Runs `calls` as one statement, and returns an answer for each.
     fn run(
         database: &Arc<Database>,
         key: &Self::Key,
@@ -44,7 +45,7 @@ type Backlog<B> = VecDeque<(<B as Batch>::Call, Answerer<B>)>;
 
 type Taken<B> = (Vec<<B as Batch>::Call>, Vec<Answerer<B>>);
 
-/// A lane is here for as long as its task runs.
+/// The calls that wait for a statement, by key. A key is here for as long as its task runs.
 pub struct Batcher<B: Batch>(Mutex<HashMap<B::Key, Backlog<B>>>);
 
 impl<B: Batch> Default for Batcher<B> {
@@ -53,6 +54,7 @@ impl<B: Batch> Default for Batcher<B> {
     }
 }
 
+/// Adds a call to its key's backlog, and waits for its answer.
 pub async fn submit<B: Batch>(
     database: &Arc<Database>,
     key: B::Key,
@@ -75,7 +77,8 @@ async fn drain<B: Batch>(database: Arc<Database>, key: B::Key) {
                     let _ = reply.send(Ok(answer));
                 }
             }
-            // One call must not fail the others, nor hold up the lane while it waits for a lock.
+            // Run each call by itself, so that one call neither fails the others nor blocks the
+            // backlog while it waits for a lock.
             Err(Failure { kind, .. })
                 if kind == Kind::LockedOut || (kind != Kind::Unknown && calls.len() > 1) =>
             {
@@ -89,7 +92,7 @@ async fn drain<B: Batch>(database: Arc<Database>, key: B::Key) {
                 }
             }
         }
-        // Those who were just answered may have a next call.
+        // Let the callers that were just answered add their next calls.
         tokio::task::yield_now().await;
     }
 }
@@ -112,7 +115,8 @@ async fn run_alone<B: Batch>(
         reply.send(answers.map_err(Into::into).and_then(|mut all| all.pop().ok_or_else(closed)));
 }
 
-/// The next calls whose callers are still there. If there are none, the lane ends.
+/// Takes the next batch of calls whose callers still wait. If there are none, it removes the
+/// backlog.
 fn take<B: Batch>(database: &Database, key: &B::Key) -> Option<Taken<B>> {
     let mut backlogs = B::batcher(database).0.lock();
     let backlog = backlogs.get_mut(key)?;

@@ -27,7 +27,8 @@ use crate::{
 const LISTED: [&str; 7] = ["ready", "held", "leased", "scheduled", "dead", "done", "canceled"];
 
 impl Postgres {
-    /// Reads the queue's row, and writes what `change` does to it, until nobody else came between.
+    /// Reads the queue's row and writes what `change` does to it. Starts again if another writer
+    /// came in between.
     async fn update(
         &self,
         queue: &str,
@@ -49,7 +50,8 @@ impl Postgres {
         }
     }
 
-    /// For a change that can give others their turn.
+    /// Runs a statement that returns how many messages it changed. Then wakes the queue's waiters,
+    /// since the change can give other messages their turn.
     pub(super) async fn run_counted(
         &self,
         queue: &str,
@@ -233,7 +235,7 @@ impl Engine for Postgres {
     }
 
     async fn check_ready(&self) -> Result<()> {
-        // It writes nothing, but a standby refuses it.
+        // This writes nothing, but a standby refuses it.
         self.run("delete from millpond.uncreated_queues where false", &[]).await.map(drop)
     }
 

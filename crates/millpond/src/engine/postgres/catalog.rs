@@ -14,6 +14,7 @@ use super::statement::{LOCK_TIMEOUT, Parameters, value};
 use crate::engine::{CatalogEngine, blocking};
 use crate::{ErrorCode, NewSchedule, Page, Result, Schedule, Schema, Timestamp};
 
+/// The columns that [`schema_from`] reads.
 pub const SCHEMA: &str = "name, version, created_at, json";
 
 pub fn schema_from(row: &Row) -> Validator {
@@ -26,7 +27,8 @@ impl Postgres {
         Ok(self.run(&sql, &[&name]).await?.first().map(ScheduleRow::new))
     }
 
-    /// Reads, changes and writes, until nobody else came between.
+    /// Reads a schedule, applies `change` and writes it. Starts again if another writer came in
+    /// between.
     async fn update_schedule(
         &self,
         name: &str,

@@ -1,4 +1,4 @@
-//! Finds what endangers a deployment. It changes nothing.
+//! Finds the settings and conditions that endanger a deployment. It changes nothing.
 
 #![allow(missing_docs, reason = "it is hidden, for the command line alone")]
 
@@ -14,17 +14,18 @@ use super::statement::{self, DEADLINE, Failure, value};
 use super::{Target, migrate};
 use crate::Result;
 
+/// The age from which an open transaction is reported.
 const OLD_SECONDS: i32 = 60;
 const NOTIFICATION_TIMEOUT: Duration = Duration::from_secs(2);
 
 #[derive(serde::Serialize)]
 pub struct Finding {
     pub check: &'static str,
-    /// What is wrong, and what to do. There is nothing if all is well.
+    /// What is wrong, and what to do about it. Empty if all is well.
     pub dangers: Vec<String>,
 }
 
-/// Each gives a sentence for each danger that it finds.
+/// Each check's name, and a query that returns a sentence for each danger that it finds.
 const QUERIES: [(&str, &str); 4] = [
     (
         "durability",
@@ -106,13 +107,14 @@ async fn notifications(
     sender: &Connection,
     listener: &mut Connection,
 ) -> Result<Vec<String>, Failure> {
-    // Listening on a shared session would leave that behind for the application.
+    // Listening on a session that a pooler shares would leave the application listening.
     let is_heard = !listener.is_shared(sender).await? && hears(listener, &sender.client).await?;
     let danger = "notifications do not arrive, as behind a pooler in transaction mode. Nothing is lost, \
         but a job from another server can wait 100 ms for a waiting worker; connect directly to avoid that";
     Ok(Vec::from_iter((!is_heard).then(|| danger.into())))
 }
 
+/// Returns whether a notification from `sender` reaches `listener` in time.
 async fn hears(listener: &mut Connection, sender: &Client) -> Result<bool, Failure> {
     listener.run_script("listen millpond_check").await?;
     let sql = "select payload, pg_notify('millpond_check', payload) from cast(gen_random_uuid() as text) payload";

@@ -1,6 +1,7 @@
 //! One connection, to whichever of a target's hosts takes writes.
 //!
-//! Behind a pooler the session is shared with the application, so nothing here outlasts a transaction.
+//! Behind a pooler the session is shared with the application, so nothing that is set here outlasts
+//! a transaction.
 
 use std::error::Error as _;
 use std::future::poll_fn;
@@ -22,31 +23,36 @@ use super::script::VERSION;
 use super::statement::{self, DEADLINE, Failure, Kind, Parameters, cause, no_answer};
 use crate::{Error, ErrorCode, NOTICE, Result};
 
-/// Notifications beyond this are dropped. Polling finds what they would have told of.
+/// The most notifications that wait to be read. More are dropped, and polling finds their work.
 const UNREAD_NOTIFICATIONS: usize = 1024;
 /// The SQLSTATE of a notice that is meant for the log.
 const FOR_THE_LOG: &str = "MP100";
 
-/// The timeout frees the locks of a broker that freezes before its commit has gone out.
+/// Begins a transaction at read committed. The timeout frees the locks of a broker that freezes
+/// before it has sent its commit.
 const BEGIN_READ_COMMITTED: &str =
     "begin isolation level read committed; set local idle_in_transaction_session_timeout = '10s'";
 
 pub struct Connection {
     pub client: Client,
-    /// The payloads of notifications, once it listens.
+    /// The payloads of notifications, once the connection listens.
     pub notifications: mpsc::Receiver<String>,
-    /// Its place among the target's hosts.
+    /// The index of the connection's host among the target's hosts.
     pub host: usize,
+    /// Set when the server warns that a commit's wait for its standby was canceled.
     was_warned: Arc<AtomicBool>,
     driver: AbortHandle,
+    /// Whether a statement is in flight, which dropping the connection then cancels.
     is_running: bool,
-    /// The database's default isolation is above read committed, under which limits could not be kept.
+    /// Whether the database's default isolation is above read committed. Limits could not be
+    /// enforced there, so each statement then gets a transaction of its own at read committed.
     has_strict_default: bool,
     tls: MakeRustlsConnect,
 }
 
 impl Connection {
-    /// Tries each host, from the one at `first` on. The failure is [`Kind::Refused`] if waiting cannot help.
+    /// Connects to the first host that works, starting at the index `first`. The failure is
+    /// [`Kind::Refused`] if waiting cannot help.
     pub async fn open(target: &Target, first: usize) -> Result<Self, Failure> {
         let mut faults = Vec::new();
         let mut kind = Kind::Refused;
@@ -67,7 +73,8 @@ impl Connection {
         Err(Failure { error: Error::new(ErrorCode::Unavailable, message), kind })
     }
 
-    /// `allow` and `prefer` have a second way to try, for a server that turns the first down.
+    /// Connects to one host. Under `sslmode` `allow` or `prefer`, it tries the other of TLS and
+    /// plain text if the first is turned down.
     async fn to_host(target: &Target, host: usize) -> Result<Self, tokio_postgres::Error> {
         let Host { name, config, second_mode } = &target.hosts[host];
         let error = match Self::to(target, config, host).await {
@@ -85,7 +92,7 @@ impl Connection {
                 );
                 Ok(connection)
             }
-            // Of the two faults, the one under TLS says more.
+            // Report the error of the attempt with TLS, which says more.
             Err(second) if mode == SslMode::Disable || second.as_db_error().is_none() => Err(error),
             second => second,
         }
@@ -109,7 +116,7 @@ impl Connection {
                     AsyncMessage::Notice(notice) if notice.code().code() == FOR_THE_LOG => {
                         tracing::warn!(target: NOTICE, "{}", notice.message());
                     }
-                    // This is all that tells of a commit whose wait for its standby was canceled.
+                    // A warning is the only sign that a commit's wait for its standby was canceled.
                     AsyncMessage::Notice(notice) => {
                         let is_warning = notice.parsed_severity() == Some(Severity::Warning);
                         warned.fetch_or(is_warning && notice.file() == Some("syncrep.c"), SeqCst);
@@ -133,8 +140,8 @@ impl Connection {
         Ok(opened)
     }
 
-    /// Runs one statement as a transaction at read committed. It fails unless the schema serves this
-    /// release, and a migration that ends that waits for it.
+    /// Runs one statement as a transaction at read committed. It fails unless the schema works with
+    /// this release, and a migration that would change that waits for the statement.
     pub async fn run(
         &mut self,
         sql: &str,
@@ -160,7 +167,7 @@ impl Connection {
         if !self.has_strict_default {
             return statement.await;
         }
-        // All three go out together, so this takes one round trip too.
+        // All three statements are sent together, so this too takes one round trip.
         let [begin, commit] =
             [BEGIN_READ_COMMITTED, "commit"].map(|sql| self.client.batch_execute(sql));
         let (begun, rows, committed) = tokio::join!(biased; begin, statement, commit);
@@ -175,10 +182,11 @@ impl Connection {
         Ok(done?)
     }
 
-    /// Whether a pooler in transaction mode lends its session to others, such as `other`.
+    /// Returns whether a pooler in transaction mode lends this connection's session to others, such
+    /// as `other`.
     ///
-    /// A pooler hands out either the session that was used last, which `other` then gets, or each in
-    /// turn, so that ours changes.
+    /// A pooler hands out either the session that was used last, which `other` then gets, or each
+    /// session in turn, so that ours changes.
     pub async fn is_shared(&self, other: &Self) -> Result<bool, Failure> {
         const ROUNDS: usize = 8;
         let session = async |connection: &Self| -> Result<i32, Failure> {
@@ -198,7 +206,7 @@ impl Connection {
         Ok(false)
     }
 
-    /// Says goodbye, where dropping it just hangs up.
+    /// Ends the session cleanly. Dropping a connection just closes its socket.
     pub async fn close(mut self) {
         let mut notifications = std::mem::replace(&mut self.notifications, mpsc::channel(1).1);
         let driver = std::mem::replace(&mut self.driver, tokio::spawn(async {}).abort_handle());
@@ -212,7 +220,8 @@ impl Connection {
 impl Drop for Connection {
     fn drop(&mut self) {
         self.driver.abort();
-        // A backend that waits for a lock would not notice that we have gone, and they would pile up.
+        // Cancel the running statement. A backend that waits for a lock would not notice the closed
+        // socket, and such backends would pile up.
         if let (true, Ok(runtime)) = (self.is_running, tokio::runtime::Handle::try_current()) {
             let token = self.client.cancel_token();
             let tls = self.tls.clone();
@@ -233,8 +242,8 @@ fn explain(error: &tokio_postgres::Error) -> String {
     tls_error(error).and_then(crate::tls::advice).map_or_else(|| cause(error), Into::into)
 }
 
-/// Whether a failure to connect can go away with no change to the settings: the network is down, or the
-/// server is starting, full or a standby.
+/// Returns whether a failure to connect can go away with no change to the settings: the network is
+/// down, or the server is starting, full or a standby.
 fn is_transient(error: &tokio_postgres::Error) -> bool {
     let Some(raised) = error.as_db_error() else {
         return error.is_closed() || (io_error(error).is_some() && tls_error(error).is_none());

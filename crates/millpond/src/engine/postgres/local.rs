@@ -84,7 +84,7 @@ impl LocalEngine for Postgres {
             ("ok", Some(left)) => Extended::By(Duration::from_millis(left as u64)),
             ("ok", None) => Extended::AtCap,
             (lost, _) => {
-                // It may have lapsed just now.
+                // This call may have lapsed the lease, which can make the message ready.
                 self.database.waiters.wake_queue(queue);
                 Extended::NotHeld(outcome(lost))
             }

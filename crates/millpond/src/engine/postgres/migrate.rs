@@ -1,4 +1,4 @@
-//! Finds where a database's schema stands, and brings it up to date.
+//! Finds the version of a database's schema, and brings the schema up to date.
 
 use std::time::Duration;
 
@@ -11,33 +11,37 @@ use super::script::{self, BEGIN, FIND_SUPERSEDED, FIND_VERSION, RELEASE, VERSION
 use super::statement::{self, DEADLINE, Failure, Kind, value};
 use crate::{Error, ErrorCode, NOTICE, Result};
 
+/// The oldest major version of PostgreSQL that millpond supports.
 const OLDEST_SERVER: i32 = 15;
 const RETRY_DELAY: Duration = Duration::from_secs(1);
 
 /// How a schema relates to this release.
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum SchemaStatus {
-    /// It serves this release as it is.
+    /// The schema works with this release as it is.
     Serves,
-    /// It has this version, which is 0 if it is missing. If that is ours, only its functions are behind.
+    /// The schema needs migrating from this version, which is 0 if there is no schema. If this is
+    /// the release's own version, only the functions are out of date.
     Behind(i32),
-    /// It has this later version, which no longer serves ours.
+    /// The schema has this later version, which no longer works with this release.
     Ahead(i32),
 }
 
-/// Returns the version that it started from, or `None` if there was nothing to do.
+/// Migrates the database at `url`. Returns the version that the migration started from, or `None`
+/// if there was nothing to do.
 pub async fn migrate(url: &str) -> Result<Option<i32>> {
     let target = Target::parse(url)?;
     let mut connection = Connection::open(&target, 0).await?;
     let migrated = bring_up_to_date(&mut connection).await;
     connection.close().await;
     let from = migrated?;
-    // Even with nothing to migrate, an earlier migration may have had to leave some.
+    // Even with nothing to migrate, an earlier migration may have left superseded functions.
     drop_superseded_functions(&target).await;
     Ok(from)
 }
 
-/// The schema works whether or not this succeeds, so a failure is only logged.
+/// Drops the functions that a migration has superseded. The schema works whether or not this
+/// succeeds, so a failure is only logged.
 pub(super) async fn drop_superseded_functions(target: &Target) {
     let clear = async {
         let mut connection = Connection::open(target, 0).await?;
@@ -55,7 +59,8 @@ pub(super) async fn drop_superseded_functions(target: &Target) {
     }
 }
 
-/// It waits for as long as an open transaction holds a table that has to change.
+/// Migrates the schema if needed, and returns the version that the migration started from. Waits
+/// for as long as an open transaction has a lock on a table that has to change.
 pub(super) async fn bring_up_to_date(connection: &mut Connection) -> Result<Option<i32>, Failure> {
     while start_of_migration(&connection.client).await?.is_some() {
         check_server(&connection.client).await?;
@@ -78,6 +83,7 @@ pub(super) async fn bring_up_to_date(connection: &mut Connection) -> Result<Opti
     Ok(None)
 }
 
+/// Returns the version to migrate from, or `None` if the schema is up to date.
 async fn start_of_migration(client: &Client) -> Result<Option<i32>, Failure> {
     match within(DEADLINE, schema_status(client)).await? {
         SchemaStatus::Serves => Ok(None),
@@ -106,8 +112,9 @@ pub(super) async fn schema_status(client: &Client) -> Result<SchemaStatus, Failu
     if defined < VERSION {
         return Ok(SchemaStatus::Behind(defined));
     }
-    // Rows can be copied in from a database that has a later version than these tables. One that was
-    // migrated since the last statement must not look like that, so this asks for both together.
+    // Rows can be copied in from a database whose version is later than that of these tables. One
+    // statement reads both the rows and the catalog, so that a migration since the last statement
+    // is not mistaken for such a copy.
     let sql = format!("select max(version) from millpond.version where version > ({FIND_VERSION})");
     Ok(match value(&statement::run(client, &sql, &[]).await?)? {
         Some(copied) if copied > VERSION => SchemaStatus::Ahead(copied),
@@ -117,7 +124,9 @@ pub(super) async fn schema_status(client: &Client) -> Result<SchemaStatus, Failu
     })
 }
 
-/// The functions of a later release stay, or servers of two releases would undo each other's work.
+/// Returns whether the functions need no rewriting, going by `stamp`, which is the comment on
+/// `maintain()`. The functions of a later release count as current, or servers of two releases
+/// would undo each other's work.
 fn has_current_functions(stamp: &str) -> bool {
     let numbers = |release: &str| -> Vec<u64> {
         release.split(['.', '-', '+']).map_while(|number| number.parse().ok()).collect()
@@ -143,7 +152,7 @@ async fn check_server(client: &Client) -> Result<(), Failure> {
     Err(permanent_failure(fault))
 }
 
-/// Trying again cannot help with this.
+/// Returns a failure that trying again cannot fix.
 fn permanent_failure(fault: String) -> Failure {
     Failure { error: Error::new(ErrorCode::Storage, fault), kind: Kind::Refused }
 }

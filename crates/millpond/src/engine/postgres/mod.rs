@@ -1,7 +1,7 @@
-//! Queues in PostgreSQL. The rules are the SQL in `sql/`; this side only carries calls to it.
+//! Queues in PostgreSQL. The rules are the SQL in `sql/`; the Rust only carries calls to it.
 //!
-//! Each call is one unnamed statement that commits by itself. So it works through a pooler, and a
-//! broker that freezes holds no lock. A broker keeps nothing that another would need.
+//! Each call is one unnamed statement that commits by itself. So calls work through a pooler, and a
+//! broker that freezes keeps no lock. A broker has no state that another broker would need.
 
 mod background;
 mod batcher;
@@ -45,12 +45,12 @@ use statement::Parameters;
 
 pub struct Postgres {
     database: Arc<Database>,
-    /// They end when this is dropped.
+    /// The background tasks, which end when the engine is dropped.
     tasks: parking_lot::Mutex<JoinSet<()>>,
     is_server: bool,
 }
 
-/// What calls and background tasks share.
+/// The state that calls and background tasks share.
 pub struct Database {
     pool: Pool,
     waiters: waiters::Waiters,
@@ -60,7 +60,8 @@ pub struct Database {
     publishes: batcher::Batcher<topics::Publishing>,
     replies: batcher::Batcher<replies::Replying>,
     inboxes: Arc<Inboxes>,
-    /// As it was a second ago. The database has the last word.
+    /// The policy's `max_message_size`, refreshed about each second. The database enforces the
+    /// current value.
     max_message_bytes: AtomicUsize,
     schemas: send::KnownSchemas,
     versions: unchecked::Versions,
@@ -69,7 +70,7 @@ pub struct Database {
 }
 
 impl Postgres {
-    /// It connects to nothing, and refuses all calls until it has been started.
+    /// Creates the engine without connecting. It refuses all calls until it has been started.
     pub fn new(url: &str, inboxes: Arc<Inboxes>, is_server: bool) -> Result<Self> {
         let pool = Pool::new(Target::parse(url)?);
         *pool.not_ready.lock() = Some(starting::not_yet("it is connecting to PostgreSQL"));

@@ -1,4 +1,4 @@
-//! The defaults and `allowed_queues` live in the database, where SQL's own sends can see them.
+//! Stores a broker's policy and defaults in the database, where sends from SQL can see them too.
 
 use millpond_core::columns::{self, QueueRow, storable, stored};
 
@@ -8,7 +8,7 @@ use crate::Result;
 use crate::options::PolicyChange;
 
 impl PolicyChange {
-    /// Returns the `max_message_size` that then holds.
+    /// Writes the change to the database, and returns the `max_message_size` that is then in force.
     pub(super) async fn store(&self, connection: &mut Connection) -> Result<usize, Failure> {
         connection.run("select millpond._call_repair()", &[]).await?;
         let ([age, bytes], drop_unread) = columns::retention_change(&self.topic_defaults)?;
@@ -67,7 +67,8 @@ impl PolicyChange {
     }
 }
 
-/// Changes what the queue `name` starts with, and returns that. The empty name stands for all others.
+/// Changes the settings that the queue `name` starts with, and returns them. The empty name stands
+/// for all queues that have no defaults of their own.
 async fn save_defaults(
     connection: &mut Connection,
     name: &str,
@@ -77,7 +78,7 @@ async fn save_defaults(
         stored(value(&connection.run("select millpond._call_defaults($1)", &[&name]).await?)?)?;
     let mut new = old.clone();
     change(&mut new)?;
-    // A queue that has no row of its own yet gets one, even if it is the same as the others.
+    // A queue that has no row of its own yet gets one, even if that equals the general defaults.
     if new != old || old.name != name {
         connection
             .run("select millpond._call_save_defaults($1, $2)", &[&name, &new.patch_over(&old)])

@@ -1,6 +1,7 @@
-//! A broker's connections. They are made as they are needed, so it recovers by itself.
+//! A broker's connections. They are made as they are needed, so the pool recovers by itself.
 //!
-//! The usual pools keep a connection's notices from their caller, and one of those matters.
+//! The usual pool crates hide a connection's notices from their caller, and only a notice shows
+//! that a commit may not have reached its standby.
 
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::time::Duration;
@@ -18,19 +19,20 @@ use crate::engine::overdue::Overdue;
 use crate::{Error, ErrorCode, Result};
 
 pub const CONNECTIONS: usize = 16;
+/// How often a statement is run if it keeps losing deadlocks.
 const TRIES: usize = 4;
 
 pub struct Pool {
     pub target: Target,
     idle: Mutex<Vec<Connection>>,
     permits: Semaphore,
-    /// For statements that may take long, which must leave room for the others.
+    /// The permits for statements that may take long, which must leave connections for the others.
     slow_permits: Semaphore,
-    /// The host that last worked.
+    /// The index of the host that last worked.
     host: AtomicUsize,
-    /// Why no connection may be made yet.
+    /// The error that calls get until the broker has started.
     pub not_ready: Mutex<Option<Error>>,
-    /// For the error of a full disk.
+    /// The groups that keep topics' old messages, which the error for a full disk names.
     pub overdue: Overdue,
 }
 
@@ -49,14 +51,14 @@ impl Pool {
         }
     }
 
-    /// Lets calls in. They start with this connection, and its host.
+    /// Starts accepting calls. They use this connection first, and then its host.
     pub fn open_with(&self, connection: Connection) {
         self.host.store(connection.host, Relaxed);
         self.idle.lock().push(connection);
         *self.not_ready.lock() = None;
     }
 
-    /// A connection of the caller's own.
+    /// Opens a connection that belongs to the caller, and not to the pool.
     pub async fn connect(&self) -> Result<Connection> {
         self.not_ready.lock().clone().map_or(Ok(()), Err)?;
         let first = self.host.load(Relaxed);
@@ -71,7 +73,8 @@ impl Pool {
         within(DEADLINE, self.run_on_any(sql, parameters, DEADLINE)).await
     }
 
-    /// For a statement that goes through all of a queue's messages.
+    /// Runs a statement that may take long, such as one that goes through all of a queue's
+    /// messages.
     pub async fn run_long(
         &self,
         sql: &str,
@@ -117,7 +120,7 @@ impl Pool {
             }
         };
         if let Err(Failure { kind: Kind::Unknown, .. }) = result {
-            // The others most likely lead to the same trouble.
+            // The idle connections have most likely failed in the same way.
             self.idle.lock().clear();
         } else if !self.permits.is_closed() {
             self.idle.lock().push(connection);
@@ -132,6 +135,7 @@ async fn take(permits: &Semaphore) -> Result<tokio::sync::SemaphorePermit<'_>> {
     timeout(DEADLINE, permits.acquire()).await.map_err(busy)?.map_err(|_| closed())
 }
 
+/// Runs `work`, and fails with an unknown outcome if it takes longer than `deadline`.
 pub async fn within<T>(
     deadline: Duration,
     work: impl Future<Output = Result<T, Failure>>,

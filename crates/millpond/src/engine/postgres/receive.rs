@@ -1,4 +1,4 @@
-//! Receives, and reading the messages that statements give.
+//! Receiving from queues, and turning statements' rows into messages.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -16,10 +16,11 @@ use crate::engine::Stop;
 use crate::{Delivery, Message, Receive, Result};
 
 const DELIVER: &str = "select * from millpond._call_deliver($1, $2, $3, $4, $5, $6, $7, $8)";
-/// While an application's transaction holds a queue's gate, receives wait this long and get nothing.
+/// How long a receive waits for a queue's gate, the lock for its keys and limits. If an
+/// application's transaction keeps the gate for longer, the receive gets nothing.
 const GATE_TIMEOUT: LockTimeout = LockTimeout(1000);
 
-/// From a row of the type `_message`.
+/// Reads a message from a row of the SQL type `_message`.
 pub fn message_from(row: &Row) -> Result<Message> {
     let stored = MessageRow {
         id: row.get(0),
@@ -57,6 +58,7 @@ pub fn delivery_from(row: &Row) -> Result<Delivery> {
 
 pub struct Receiving;
 
+/// What receives must have in common to share a statement.
 #[derive(Clone, PartialEq, Eq, Hash)]
 pub struct ReceiveKey {
     queue: String,
@@ -116,7 +118,7 @@ impl Batch for Receiving {
         }
         let deliveries: Vec<_> = rows.iter().map(delivery_from).collect::<Result<_>>()?;
         if rows.len() as i64 == wanted || deliveries.iter().any(|job| job.is_suspect) {
-            // There may be more.
+            // The queue may have more messages, so wake the next waiter.
             database.waiters.wake(&Subject::Queue(queue.clone()));
         }
         let mut dealt = deliveries
@@ -143,18 +145,20 @@ impl Batch for Receiving {
     }
 }
 
-/// Leases that no worker has seen. If the caller leaves now, they cost no attempt.
+/// Leased messages that no worker has seen yet. Dropping this releases them, so they lose no
+/// attempt if the caller leaves.
 pub struct UnseenDeliveries {
     database: Arc<Database>,
     queue: String,
     deliveries: Vec<Delivery>,
-    /// For each that SQL sent, the serial of the schema that it has yet to be checked against.
+    /// For each message that SQL sent, the serial number of the schema that it has yet to be
+    /// checked against.
     schemas: Vec<Option<i64>>,
 }
 
 impl Drop for UnseenDeliveries {
     fn drop(&mut self) {
-        // If this fails, the leases lapse.
+        // If the release fails, the leases lapse.
         if let (false, Ok(runtime)) =
             (self.deliveries.is_empty(), tokio::runtime::Handle::try_current())
         {
@@ -168,7 +172,8 @@ impl Drop for UnseenDeliveries {
 }
 
 impl Database {
-    /// `stop` ends only the wait. A statement that has begun runs to its end.
+    /// Receives messages, and waits for some if the request says so. `stop` ends only the wait: a
+    /// statement that has begun runs to its end.
     pub async fn receive(
         self: &Arc<Self>,
         queue: &str,

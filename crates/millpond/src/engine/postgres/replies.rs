@@ -1,7 +1,7 @@
 //! Replies on their way to the broker that has their inbox.
 //!
-//! Nothing records where an inbox is. Each broker looks at which addresses have replies, of which
-//! there are few at any time, and takes its own. `maintain()` removes those that nobody takes.
+//! Nothing records where an inbox is. Each broker lists the addresses that have replies, which are
+//! few at any time, and takes its own. `maintain()` removes the replies that nobody takes.
 
 use std::sync::Arc;
 
@@ -61,7 +61,7 @@ impl Database {
         let addresses = waiting.iter().filter_map(|row| ReplyAddress::from_key(row.get(0)));
         let ours: Vec<_> =
             addresses.filter(|to| self.inboxes.has(*to)).map(ReplyAddress::key).collect();
-        // A few at a time, since each can have megabytes.
+        // Take a few addresses at a time, since each can have megabytes of replies.
         for keys in ours.chunks(16) {
             let sql =
                 "select key, content_type, headers, body from millpond._call_take_replies($1)";

@@ -16,9 +16,9 @@ use crate::{NewSchedule, Result, Schedule, Timestamp};
 
 /// The columns of a [`ScheduleRow`].
 pub const SCHEDULE: &str = "name, revision, plan, progress, millpond._now()";
-/// Changes with any write to a schedule's row, even one by hand.
+/// An SQL expression whose value changes with any write to a schedule's row, even one by hand.
 const ROW_VERSION: &str = "xmin::text || ' ' || name";
-/// Stands in a run's history for the id that its message is about to get.
+/// The placeholder in a run's history for the id that the run's message is about to get.
 const NEW_ID: &str = "@id";
 
 /// A schedule as it was read, and the database's time then.
@@ -39,17 +39,18 @@ impl ScheduleRow {
     }
 }
 
+/// Runs the schedules that are due, and reviews those that were planned under a wrong clock.
 #[derive(Default)]
 pub struct Runner {
-    /// The row versions of the schedules that this release cannot read, by name. They stay due, since
-    /// a broker of a later release may be able to run them.
+    /// The row versions of the schedules that this release cannot read, by name. They stay due,
+    /// since a broker of a later release may be able to run them.
     unreadable: HashMap<String, String>,
-    /// How many the present review has planned again, and the first of them.
+    /// How many schedules the current review has planned again, and the name of the first.
     replanned: Option<(usize, String)>,
 }
 
 impl Runner {
-    /// Returns how long it is to the next run, if that is known.
+    /// Runs a batch of due schedules. Returns how long it is until the next run, if that is known.
     pub async fn run_due(&mut self, database: &Database) -> Result<Option<Duration>> {
         let has_more_to_review = self.review(database).await?;
         let due = format!(
@@ -76,7 +77,7 @@ impl Runner {
             }
         }
         if has_failed {
-            // That schedule is still due, and must not be tried again at once.
+            // The schedule that failed is still due, and must not be tried again at once.
             return Ok(None);
         } else if has_more_to_review {
             return Ok(Some(Duration::ZERO));
@@ -89,8 +90,8 @@ impl Runner {
         Ok(wait.map(|wait| Duration::from_millis(wait.max(0) as u64)))
     }
 
-    /// Looks at some of the schedules that were planned while the clock was far ahead, or at a time that is
-    /// not known. Returns whether there were any.
+    /// Reviews a batch of the schedules that were planned while the clock was far ahead, or at an
+    /// unknown time, and plans them again if needed. Returns whether there were any.
     async fn review(&mut self, database: &Database) -> Result<bool> {
         let ahead = format!(
             "select {SCHEDULE}, {ROW_VERSION} from millpond.schedules
@@ -129,7 +130,8 @@ impl Runner {
 }
 
 impl Database {
-    /// One statement sends the message and moves the schedule on, unless another broker was first.
+    /// Sends a schedule's message and advances the schedule in one statement, unless another broker
+    /// was first. If the send is refused, it records that and sets a time to retry.
     async fn run_schedule(
         &self,
         read: &ScheduleRow,
@@ -173,7 +175,8 @@ impl Database {
         .map(drop)
     }
 
-    /// False if the schedule is no longer at `revision`.
+    /// Writes a schedule. Returns false if it is no longer at `revision`, where `None` means
+    /// missing.
     pub(super) async fn save(
         &self,
         name: &str,

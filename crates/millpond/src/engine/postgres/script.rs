@@ -1,8 +1,8 @@
 //! The SQL that brings the schema from any version to this release's.
 //!
-//! Tables and types change by numbered migrations, which never change once they are released. Functions
-//! hold no data, so they are all written again whenever the text of one differs. That is one transaction,
-//! and a second drops the functions that are no longer needed.
+//! Tables and types change by numbered migrations, which never change once they are released.
+//! Functions hold no data, so they are all written again whenever the text of one differs. All of
+//! that is one transaction. A second transaction drops the functions that are no longer needed.
 
 use std::hash::Hasher;
 
@@ -10,12 +10,12 @@ use siphasher::sip::SipHasher13;
 
 struct Migration {
     sql: &'static str,
-    /// What it alters or drops. `queues` goes first: most calls begin there, so they wait before they
-    /// hold anything else.
+    /// The tables that the migration alters or drops. `queues` goes first: most calls lock it
+    /// first, so they wait before they have locked anything else.
     locks: &'static [&'static str],
 }
 
-/// The one at index `n` starts from version `n`.
+/// All migrations. The one at index `n` starts from version `n`.
 const MIGRATIONS: [Migration; 2] = [
     Migration { sql: include_str!("sql/migrations/1.sql"), locks: &[] },
     Migration {
@@ -40,12 +40,14 @@ const MIGRATIONS: [Migration; 2] = [
 pub const VERSION: i32 = MIGRATIONS.len() as i32;
 pub(super) const RELEASE: &str = env!("CARGO_PKG_VERSION");
 
+/// Joins the text of the named files in `sql/`.
 macro_rules! files {
     ($($name:literal),*) => {
         concat!($(include_str!(concat!("sql/", $name, ".sql")), "\n"),*)
     };
 }
 
+/// The definitions of all functions, followed by the step that sets their options and grants.
 #[rustfmt::skip]
 const FUNCTIONS: &str = files!(
     "common", "tickets", "floors", "rewind", "limits", "errors", "late", "moves", "timers", "send", "receive", "settle", "queues",
@@ -53,13 +55,16 @@ const FUNCTIONS: &str = files!(
     "public", "vitals", "maintain", "migrating/seal"
 );
 
-/// Gives the version by what is defined, and so needs no row and no right. It is 0 without a schema.
+/// A query for the schema's version, which is 0 if there is no schema. It reads only the catalog,
+/// so it needs no rows in millpond's tables and no privileges.
 pub(super) const FIND_VERSION: &str = include_str!("sql/migrating/version.sql");
 
-/// Gives the functions of an earlier release that a migration has marked, and that are still to be dropped.
+/// A query for the functions of an earlier release that a migration has marked as superseded, and
+/// that are still to be dropped.
 pub(super) const FIND_SUPERSEDED: &str = include_str!("sql/migrating/superseded.sql");
 
-/// Migrators take turns. Whatever the database's defaults, each waits, and sees what the last has done.
+/// Opens a migration's transaction, and takes the lock that makes migrators take turns. Whatever
+/// the database's defaults, each migrator waits, and then sees what the previous one has done.
 pub(super) const BEGIN: &str = "begin isolation level read committed;
 set local statement_timeout = 0;
 set local lock_timeout = 0;
@@ -72,15 +77,15 @@ end $$;
 do $$ begin perform pg_advisory_xact_lock(1835819008, 0); end $$;
 ";
 
-/// Tells the text of this release's functions from any other.
+/// Returns a hash of the text of this release's functions, to compare with a database's.
 pub(super) fn digest() -> String {
     let mut hasher = SipHasher13::new();
     hasher.write(FUNCTIONS.as_bytes());
     format!("{:016x}", hasher.finish())
 }
 
-/// For an operator to apply to a database that has version `from`, which is 0 if it has no schema.
-/// `None` if there is no such version.
+/// Returns the script that an operator applies to a database at version `from`, or `None` if there
+/// is no such version. A database without the schema is at version 0.
 pub fn script(from: i32) -> Option<String> {
     (0..=VERSION).contains(&from).then(|| match from {
         0 => format!("{BEGIN}{}", steps(from)),
@@ -88,7 +93,8 @@ pub fn script(from: i32) -> Option<String> {
     })
 }
 
-/// All that follows [`BEGIN`]. It ends with the commit, so that a broker can send it in one piece.
+/// Returns the part of a migration that follows [`BEGIN`]. It ends with the commit, so that a
+/// broker can send it in one piece.
 pub(super) fn steps(from: i32) -> String {
     let due = &MIGRATIONS[from as usize..];
     let begin = include_str!("sql/migrating/begin.sql")
@@ -107,12 +113,13 @@ pub(super) fn steps(from: i32) -> String {
     format!("set local millpond.from_version = {from};\n\n{begin}\n{changes}commit;\n")
 }
 
-/// The transaction that drops what a migration has superseded.
+/// Returns the transaction that drops the functions that a migration has superseded.
 pub(super) fn clearing() -> String {
     let clear = include_str!("sql/migrating/clear.sql").replace("@superseded", FIND_SUPERSEDED);
     format!("{BEGIN}\n{clear}commit;\n")
 }
 
+/// Returns SQL that locks the tables of the `due` migrations, and then makes the `changes`.
 fn under_locks(due: &[Migration], changes: &str) -> String {
     let tables: Vec<_> = due.iter().flat_map(|migration| migration.locks).copied().collect();
     let tables = tables.join(",");

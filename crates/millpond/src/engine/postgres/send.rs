@@ -17,11 +17,11 @@ use super::statement::{Failure, Kind, LockTimeout, Parameter, Parameters, value}
 use crate::engine::check_bodies;
 use crate::{Commit, NewMessage, Result, Sent};
 
-/// It takes [`parameters`].
+/// The statement that makes a commit. [`parameters`] returns its parameters.
 pub const COMMIT: &str = "select id, state, duplicate from millpond._call_commit(
     $1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12, $13, $14, $15, $16, $17, $18, $19, $20, $21, $22,
     $23, $24)";
-/// In place of a schema's serial number.
+/// The serial number that stands for a queue without a schema.
 const NO_SCHEMA: i64 = 0;
 
 pub fn parameters<'a>(
@@ -46,7 +46,8 @@ pub fn answers(commit: &CommitColumns, rows: &[Row]) -> Vec<Sent> {
     commit.as_given(sent)
 }
 
-/// Names the message, if the failure is that one is too large.
+/// Rewords a failure for an oversized body so that it says which of `messages` is at fault. Other
+/// failures are returned unchanged.
 pub fn name_oversized_message(failure: Failure, messages: &[&NewMessage]) -> Failure {
     let Kind::TooLarge(limit) = failure.kind else { return failure };
     Failure {
@@ -86,7 +87,8 @@ impl Batch for Sending {
     }
 }
 
-/// The schema that each queue was last seen to have. The database refuses a send if it is another.
+/// The schema that each queue was last seen to have, with its serial number. The database refuses a
+/// send that was checked against another.
 #[derive(Default)]
 pub struct KnownSchemas(Mutex<HashMap<String, (i64, Arc<Validator>)>>);
 
@@ -102,7 +104,8 @@ impl Database {
         Ok(Sending::run(self, &String::new(), &commits, LockTimeout::FULL).await?.remove(0))
     }
 
-    /// One statement makes the commit and stores its answer, or fails if the token has one.
+    /// Makes a commit with an idempotency key, `token`. One statement commits and stores the
+    /// answer. If the key has an answer already, that is returned instead.
     async fn commit_once(&self, commits: &[Commit; 1], token: &str) -> Result<Vec<Sent>> {
         let columns = CommitColumns::new(commits)?;
         let window = columns::millis(TOKEN_WINDOW);
@@ -115,7 +118,8 @@ impl Database {
         let rows = match stored {
             Ok(rows) => rows,
             Err(Failure { kind: Kind::Unknown, error }) => return Err(error),
-            // Any refusal can be the first commit's doing, such as a lease that it has acked.
+            // The first commit with this key can cause any refusal, such as by having acked a
+            // lease.
             Err(Failure { error, .. }) => {
                 let sql = "select millpond._call_answer($1, $2)";
                 let rows = self.pool.run(sql, &[&token, &commits[0].fingerprint()]).await?;
@@ -131,7 +135,7 @@ impl Database {
         Ok(if is_first { self.record_activity(&commits[0], sent) } else { sent })
     }
 
-    /// Adds a commit to its queues' activity.
+    /// Adds a commit to its queues' activity, and returns `sent` unchanged.
     fn record_activity(&self, commit: &Commit, sent: Vec<Sent>) -> Vec<Sent> {
         let mut answers = sent.iter();
         for (queue, run) in commit.runs() {
@@ -144,7 +148,8 @@ impl Database {
         sent
     }
 
-    /// Runs a statement that has [`COMMIT`] in it, and `more` parameters after those of that.
+    /// Checks the bodies against their schemas, and runs a statement that contains [`COMMIT`]. The
+    /// parameters in `more` follow those of [`COMMIT`].
     pub(super) async fn store(
         &self,
         commits: &[Commit],
@@ -182,7 +187,8 @@ impl Database {
         }
     }
 
-    /// Returns the serial number of what each queue's bodies were checked against.
+    /// Checks the bodies against the cached schemas of `queues`. Returns each schema's serial
+    /// number.
     pub(super) async fn check_schemas(
         &self,
         commits: &[Commit],
@@ -200,6 +206,7 @@ impl Database {
         Ok(serials)
     }
 
+    /// Reads a queue's current schema into the cache.
     pub(super) async fn learn_schema(&self, queue: &str) -> Result<()> {
         let sql =
             format!("select {}, serial from millpond._call_schema_of($1)", super::catalog::SCHEMA);

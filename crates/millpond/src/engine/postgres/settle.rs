@@ -13,6 +13,7 @@ use crate::{Claims, Outcome, Result};
 
 pub struct Settling;
 
+/// What settlements must have in common to share a statement.
 #[derive(Clone, PartialEq, Eq, Hash)]
 pub struct SettleKey {
     queue: String,

@@ -1,4 +1,5 @@
-//! What comes before a broker's first call: the schema, the policy and the background tasks.
+//! What a broker does before its first call: it migrates the schema, stores the policy and starts
+//! the background tasks.
 
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
@@ -20,7 +21,7 @@ pub fn not_yet(reason: &str) -> Error {
 }
 
 impl Postgres {
-    /// It fails if the database is away.
+    /// Starts the engine, and fails if the database is unreachable.
     pub async fn start(&self, policy: &PolicyChange) -> Result<()> {
         let late =
             |_| not_yet("the migration waits for an open transaction; end that, and try again");
@@ -32,7 +33,8 @@ impl Postgres {
         Ok(())
     }
 
-    /// It waits for a database that is away, and fails only where that cannot help.
+    /// Starts the engine, and retries while the database is unreachable. Fails only where waiting
+    /// cannot help.
     pub async fn start_patiently(&self, policy: &PolicyChange) -> Result<()> {
         let mut logged = None;
         let mut has_migrated = false;
@@ -53,7 +55,8 @@ impl Postgres {
         Ok(())
     }
 
-    /// It sets `has_migrated` once it has replaced an earlier release's functions, even if a later step fails.
+    /// Makes one attempt to start. Sets `has_migrated` once it has replaced an earlier release's
+    /// functions, even if a later step fails.
     async fn try_to_start(
         &self,
         policy: &PolicyChange,
@@ -69,7 +72,7 @@ impl Postgres {
         }
         let max_message_bytes = within(DEADLINE, policy.store(&mut connection)).await?;
         self.database.max_message_bytes.store(max_message_bytes, Relaxed);
-        // Before any call can lapse a lease.
+        // Beat before any call can lapse a lease, so that an outage that ends now is on record.
         within(DEADLINE, connection.run(background::BEAT, &[LOCK_TIMEOUT, &self.is_server]))
             .await?;
         pool.open_with(connection);
@@ -77,7 +80,8 @@ impl Postgres {
         Ok(())
     }
 
-    /// Drops the functions that a migration has superseded. That can wait for seconds, so it comes once a server is serving.
+    /// Drops the functions that a migration has superseded. That can wait for seconds, so it is
+    /// done after the engine has begun to accept calls.
     async fn clear_up(&self, has_migrated: bool) {
         if has_migrated {
             migrate::drop_superseded_functions(&self.database.pool.target).await;

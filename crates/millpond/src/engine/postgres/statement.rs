@@ -8,29 +8,31 @@ use tokio_postgres::{Client, Row};
 
 use crate::{Error, ErrorCode, Result};
 
-/// How long a statement waits for a lock that somebody else holds, in milliseconds.
+/// How long a statement waits for a lock that another transaction has, in milliseconds.
 #[derive(Clone, Copy, PartialEq)]
 pub struct LockTimeout(pub i32);
 
 impl LockTimeout {
-    /// For a statement that other calls queue behind.
+    /// The timeout for a statement that other calls queue behind.
     pub const BRIEF: Self = Self(100);
+    /// The timeout for all other statements.
     pub const FULL: Self = Self(5000);
 }
 
-/// As a parameter.
+/// [`LockTimeout::FULL`], as a statement's parameter.
 pub const LOCK_TIMEOUT: &i32 = &LockTimeout::FULL.0;
 
-/// The most that a call takes, whatever the database does.
+/// The longest that a call takes, whatever the database does.
 pub const DEADLINE: Duration = Duration::from_secs(10);
-/// The same for a call that goes through all of a queue's messages.
+/// The longest that a call takes if it goes through all of a queue's messages.
 pub const LONG_DEADLINE: Duration = Duration::from_secs(120);
 
-/// A value that knows its type, so that a statement takes one round trip and needs no name.
+/// A value that knows its SQL type, so that a statement takes one round trip and needs no name.
 pub trait Parameter: ToSql + Sync {
     fn typed(&self) -> (&(dyn ToSql + Sync), Type);
 }
 
+/// A Rust type's SQL type, and the SQL type of an array of it.
 pub trait Typed {
     const TYPE: Type;
     const ARRAY: Type;
@@ -81,12 +83,13 @@ pub async fn run(
     Ok(client.query_typed(sql, &typed).await?)
 }
 
-/// The first column of a statement that always gives a row.
+/// Returns the first column of the first row, for a statement that always returns a row.
 pub fn value<'a, T: tokio_postgres::types::FromSql<'a>>(rows: &'a [Row]) -> Result<T> {
     let value = rows.first().and_then(|row| row.try_get(0).ok());
     value.ok_or_else(|| Error::new(ErrorCode::Storage, "the database gave an unexpected answer"))
 }
 
+/// A statement's error, with what it means for trying again.
 pub struct Failure {
     pub error: Error,
     pub kind: Kind,
@@ -94,19 +97,21 @@ pub struct Failure {
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Kind {
-    /// It may or may not have taken effect. All the others changed nothing.
+    /// The statement may or may not have taken effect. With every other kind, nothing changed.
     Unknown,
+    /// The statement was refused, for a reason that no other kind covers.
     Refused,
-    /// It lost a deadlock, and can be run again at once.
+    /// The statement lost a deadlock or a serialization conflict, and can be run again at once.
     Collided,
+    /// The statement's lock timeout ran out.
     LockedOut,
-    /// It needs read committed, and ran at a stricter level.
+    /// The statement needs read committed, and ran at a stricter level.
     Isolated,
     /// A body is over this limit.
     TooLarge(usize),
     /// A queue's schema is not the one that the bodies were checked against.
     OtherSchema,
-    /// A schedule is no longer as it was read, or a commit's token is taken.
+    /// A schedule has changed since it was read, or a commit's idempotency key is taken.
     Changed,
 }
 
@@ -128,7 +133,7 @@ impl From<tokio_postgres::Error> for Failure {
         let Some(raised) = error.as_db_error() else {
             return no_answer(&cause(&error)).into();
         };
-        // Never its detail, which can quote a row.
+        // The error's detail is never shown, since it can quote a row.
         let state = raised.code();
         let message = raised.message();
         let ours = |code, kind| Self { error: Error::new(code, message), kind };
@@ -183,13 +188,14 @@ impl From<tokio_postgres::Error> for Failure {
     }
 }
 
+/// Returns the error for a call that may or may not have taken effect.
 pub fn no_answer(cause: &str) -> Error {
     let message =
         format!("no answer from PostgreSQL ({cause}); the call may or may not have taken effect");
     Error::new(ErrorCode::Unavailable, message)
 }
 
-/// What is at the bottom of an error.
+/// Returns the server's message, or else the text of the error's innermost cause.
 pub fn cause(error: &tokio_postgres::Error) -> String {
     let causes =
         std::iter::successors(Some(error as &dyn std::error::Error), |error| error.source());

@@ -65,7 +65,7 @@ impl Batch for Publishing {
     }
 }
 
-/// From rows of the type `_event`.
+/// Reads the result of a poll or a read from rows of the SQL type `_event`.
 fn events_from(rows: &[Row]) -> Result<Events> {
     let mut events = Events::default();
     let Some((head, rows)) = rows.split_first() else { return Ok(events) };
@@ -85,6 +85,7 @@ fn has_anything_to_report(events: &Events) -> bool {
     !events.messages.is_empty() || events.skipped > 0
 }
 
+/// Returns a seek as the `kind` and `value` that the SQL functions take.
 fn seek_parameters(seek: Seek) -> (&'static str, i64) {
     match seek {
         Seek::Start => ("start", 0),
@@ -94,11 +95,11 @@ fn seek_parameters(seek: Seek) -> (&'static str, i64) {
     }
 }
 
-/// Leases that no worker has seen. They go back when this is dropped.
+/// A group's leased messages that no worker has seen yet. Dropping this releases them.
 struct UnseenEvents {
     database: Arc<Database>,
     group: (String, String),
-    /// `None` if there is no such group.
+    /// The result of the poll. `None` if there is no such group.
     events: Option<Events>,
 }
 
@@ -106,7 +107,7 @@ impl Drop for UnseenEvents {
     fn drop(&mut self) {
         let events = self.events.take().unwrap_or_default().messages;
         let receipts: Vec<_> = events.into_iter().map(|event| event.receipt).collect();
-        // If this fails, the leases lapse.
+        // If the release fails, the leases lapse.
         if let (false, Ok(runtime)) = (receipts.is_empty(), tokio::runtime::Handle::try_current()) {
             let database = self.database.clone();
             let (topic, group) = self.group.clone();
@@ -152,16 +153,16 @@ impl Database {
     }
 }
 
-/// Keeps watch over the groups that hold messages past their time.
+/// Periodically finds the groups that keep a topic's messages past their retention.
 pub async fn watch_overdue(database: Arc<Database>) {
     const INTERVAL: Duration = Duration::from_secs(5);
-    /// Looking takes at most about one part in this of a connection's time.
+    /// The task pauses this many times as long as its last statement took, to keep its load low.
     const IDLE_FACTOR: u32 = 100;
     let mut pause = INTERVAL;
     loop {
         tokio::time::sleep(pause).await;
         let began = Instant::now();
-        // Others report that the database is away.
+        // The maintenance task logs it if the database is unreachable.
         if let Ok(rows) =
             database.pool.run_long("select millpond._call_overdue_topics()", &[]).await
         {
@@ -211,7 +212,8 @@ impl TopicEngine for Postgres {
                 group: (topic.into(), group.into()),
                 events: None,
             };
-            // A task of its own, so that it sees the statement through even if the caller leaves.
+            // The poll runs in a task of its own, so that its leases are released if the caller
+            // leaves.
             let most = request.max as i64;
             let lease = overriding(request.lease);
             let tells_alone = request.tells_of_skipped_alone;
@@ -260,7 +262,7 @@ impl TopicEngine for Postgres {
         while waiter.wait().await {
             let events = read(Seek::Offset(next)).await;
             if events.as_ref().map_or(true, has_anything_to_report) {
-                // All who wait here want the same.
+                // Every reader that waits at this offset wants the same messages.
                 waiter.pass_on();
                 return events;
             }

@@ -20,7 +20,8 @@ use crate::engine::import::Restore;
 use crate::engine::{Chunks, reader_left};
 use crate::{NewMessage, NewSchedule, Result, Schema, Timestamp, Topic};
 
-/// One snapshot for all its statements, however long their reader takes.
+/// Begins the export's transaction. All its statements see one snapshot, however long the export's
+/// reader takes.
 const BEGIN: &str = "begin isolation level repeatable read read only;
     set local search_path = millpond, pg_temp; set local statement_timeout = 0;
     set local max_parallel_workers_per_gather = 0";
@@ -106,7 +107,8 @@ impl Writer<'_> {
         Ok(self.chunks.send(self.output.finish()).await.map_err(reader_left)?)
     }
 
-    /// Rows are read as they are written out, so the reader sets the pace.
+    /// Passes each row of a query to `write`. Rows are fetched as the output is sent, so the
+    /// export's reader sets the pace.
     async fn each(
         &mut self,
         sql: &str,

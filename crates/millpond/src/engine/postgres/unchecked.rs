@@ -14,15 +14,17 @@ use super::statement::LOCK_TIMEOUT;
 use crate::engine::checking;
 use crate::{Delivery, Result};
 
-/// Few versions are in use at a time, and one that is forgotten is only compiled again.
+/// The most schema versions that are cached. Few are in use at a time, and one that is forgotten
+/// only has to be compiled again.
 const MOST_KEPT: usize = 256;
 
-/// By their serial numbers, which are never used again.
+/// A cache of compiled schema versions, by their serial numbers, which are never reused.
 #[derive(Default)]
 pub struct Versions(Mutex<HashMap<i64, Arc<Validator>>>);
 
 impl Database {
-    /// Makes those dead that fail the version with their serial number, and takes them out of `jobs`.
+    /// Checks each job against the schema version that its entry in `serials` names, if any. Makes
+    /// those that fail dead, and removes them from `jobs`.
     pub(super) async fn refuse_mismatches(
         &self,
         queue: &str,
@@ -55,12 +57,13 @@ impl Database {
         let sql = "select millpond._call_refuse($1, $2, $3, $4)";
         self.pool.run(sql, &[LOCK_TIMEOUT, &queue, &receipts, &errors]).await?;
         jobs.retain(|job| !mismatches.contains_key(&job.receipt));
-        // Their keys, or their places under a limit, are free now.
+        // The dead jobs have freed their keys, and their places under a limit.
         self.waiters.wake_queue(queue);
         Ok(())
     }
 
-    /// `None` if its schema has been deleted, which only one that no queue names can be.
+    /// Returns the schema version with this serial number, or `None` if it has been deleted. Only a
+    /// schema that no queue names can be deleted.
     async fn version(&self, serial: i64) -> Result<Option<Arc<Validator>>> {
         if let Some(known) = self.versions.0.lock().get(&serial) {
             return Ok(Some(known.clone()));

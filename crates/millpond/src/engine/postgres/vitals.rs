@@ -1,4 +1,5 @@
-//! The queues' vitals. The database has their depth; their activity is what passed through this broker.
+//! The queues' vitals. Their depths come from the database, and their activity is what passed
+//! through this broker.
 
 use std::collections::HashMap;
 use std::time::{Duration, SystemTime};
@@ -19,6 +20,7 @@ pub struct Seen(Mutex<HashMap<String, SeenQueue>>);
 
 #[derive(Clone, Default)]
 struct SeenQueue {
+    /// When a receive last asked this broker for the queue's messages.
     asked_at: Option<Timestamp>,
     activity: Option<Box<Activity>>,
 }

@@ -1,7 +1,8 @@
 //! A broker's waiting receivers, pollers and readers.
 //!
-//! They are woken one at a time: by this broker's own calls, by other brokers' notifications, and by
-//! one statement that looks for all of them. The last alone is enough; the others are quicker.
+//! They are woken one at a time: by this broker's own calls, by other brokers' notifications, and
+//! by one statement that polls for all of them. The polling alone is enough; the other two are
+//! quicker.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
@@ -13,33 +14,37 @@ use tokio::time::{Instant, timeout_at};
 
 use crate::engine::{Stop, unless};
 
+/// What a waiter waits for.
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Subject {
     Queue(String),
-    /// A topic, and a group or else the offset that a reader is at.
+    /// A topic, with either a group or the offset that a reader without a group is at.
     Topic(String, Option<String>, Option<i64>),
 }
 
 #[derive(Default)]
 pub struct Waiters {
     by_subject: Mutex<BTreeMap<Subject, Arc<Notify>>>,
-    /// For the watcher, which sleeps while nobody waits.
+    /// Signaled when a waiter joins. The polling task sleeps on it while nobody waits.
     pub joined: Notify,
-    /// Some broker has forwarded a reply.
+    /// Signaled when some broker has forwarded a reply.
     pub replied: Notify,
-    /// What other brokers have yet to be told: `q` or `t` and a name, or `r`.
+    /// The payloads of the notifications that have yet to be sent to other brokers: `q` and a
+    /// queue's name, `t` and a topic's name, or `r` for replies.
     unsent: Mutex<BTreeSet<String>>,
+    /// Signaled when `unsent` gains a payload.
     pub has_unsent: Notify,
 }
 
 pub struct Waiter<'a> {
     all: &'a Waiters,
-    /// `None` for a call that does not wait.
+    /// The subject, its signal and the end of the wait. `None` for a call that does not wait.
     registration: Option<(Subject, Arc<Notify>, Instant)>,
 }
 
 impl Waiters {
-    /// Join before the first look: a wake-up that comes before the wait is then kept.
+    /// Registers a waiter. Call it before first looking for messages, so that a wake-up that comes
+    /// before the wait is kept.
     pub fn join(&self, wait: Duration, subject: impl FnOnce() -> Subject) -> Waiter<'_> {
         let registration = (!wait.is_zero()).then(|| {
             let subject = subject();
@@ -54,31 +59,36 @@ impl Waiters {
         self.by_subject.lock().keys().cloned().collect()
     }
 
+    /// Wakes one of this broker's waiters for `subject`.
     pub fn wake(&self, subject: &Subject) {
         if let Some(notify) = self.by_subject.lock().get(subject) {
             notify.notify_one();
         }
     }
 
-    /// Each that then fails wakes the next.
+    /// Wakes one waiter for each subject. A waiter whose call then fails wakes the next.
     pub fn wake_all(&self) {
         for notify in self.by_subject.lock().values() {
             notify.notify_one();
         }
     }
 
+    /// Wakes a waiter for the queue, on this broker and on all others.
     pub fn wake_queue(&self, queue: &str) {
         self.wake_everywhere(format!("q{queue}"));
     }
 
+    /// Wakes a waiter for each group and offset of the topic, on this broker and on all others.
     pub fn wake_topic(&self, topic: &str) {
         self.wake_everywhere(format!("t{topic}"));
     }
 
+    /// Has every broker look for its forwarded replies.
     pub fn wake_replies(&self) {
         self.wake_everywhere("r".into());
     }
 
+    /// Wakes this broker's waiters that a notification's payload concerns.
     pub fn wake_locally(&self, payload: &str) {
         if payload == "r" {
             self.replied.notify_one();
@@ -109,17 +119,18 @@ impl Waiters {
 }
 
 impl Waiter<'_> {
-    /// False once its time is over.
+    /// Waits to be woken. Returns false once the wait's time is over.
     pub async fn wait(&self) -> bool {
         let Some((_, notify, deadline)) = &self.registration else { return false };
         Instant::now() < *deadline && timeout_at(*deadline, notify.notified()).await.is_ok()
     }
 
-    /// False also once `stop` is over.
+    /// Waits to be woken. Returns false once the wait's time is over, or `stop` has completed.
     pub async fn wait_unless(&self, stop: Stop<'_>) -> bool {
         unless(stop, self.wait()).await.unwrap_or(false)
     }
 
+    /// Wakes the next waiter for the same subject.
     pub fn pass_on(&self) {
         if let Some((_, notify, _)) = &self.registration {
             notify.notify_one();

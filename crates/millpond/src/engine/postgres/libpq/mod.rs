@@ -1,4 +1,4 @@
-//! Where to connect, and how, as psql would have it. Nothing that is shown of it has the password.
+//! Works out where to connect, and how, as psql would. Nothing that is displayed has the password.
 //!
 //! The driver's own parser knows only some of libpq's options, and none of its variables or files.
 
@@ -21,33 +21,37 @@ pub use syntax::names_a_database;
 use tls::Mode;
 
 const DEFAULT_PORT: u16 = 5432;
-/// Where builds of libpq look for the server's socket: those of Linux distributions, and all others.
+/// Where builds of libpq look for the server's socket: those of Linux distributions, and all
+/// others.
 const SOCKET_DIRS: [&str; 2] = ["/var/run/postgresql", "/tmp"];
-/// For each host. A connection that goes silent is given up after about `SILENCE`.
+/// The default time allowed for connecting to each host.
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(3);
+/// About how long a connection can go silent before it is given up, by default.
 const SILENCE: Duration = Duration::from_secs(10);
 
 /// Where to connect, and how.
 pub struct Target {
-    /// They are tried one by one, since the driver would wait for ever on one that accepts and then hangs.
+    /// The hosts. The engine tries them one by one itself, since the driver would wait for ever on
+    /// one that accepts and then hangs.
     pub(super) hosts: Vec<Host>,
     pub(super) connect_timeout: Duration,
     pub(super) tls: MakeRustlsConnect,
-    /// What may explain a failure to log in.
+    /// A note on the password file, which may explain a failure to log in.
     pub(super) hint: Option<String>,
     database: String,
 }
 
 pub(super) struct Host {
-    /// With its port.
+    /// The host and its port, for display.
     pub name: String,
     pub config: Config,
-    /// What to try if the server turns down the mode in `config`.
+    /// The TLS mode to try if the server turns down the mode in `config`.
     pub second_mode: Option<SslMode>,
 }
 
 impl Target {
-    /// It also reads libpq's variables, and the files that hold services, passwords and certificates.
+    /// Parses a connection string. It also reads libpq's environment variables, and the files of
+    /// services, passwords and certificates.
     pub fn parse(text: &str) -> Result<Self> {
         let options = syntax::parse(text)?.complete()?;
         let user = match options.get("user") {
@@ -102,7 +106,7 @@ impl std::fmt::Display for Target {
 struct Address<'a> {
     /// A name, an IP address, or the directory of a socket.
     host: &'a str,
-    /// If there is one, `host` is not looked up.
+    /// The address to connect to. If there is one, `host` is not looked up.
     ip: Option<std::net::IpAddr>,
     port: u16,
 }
@@ -135,10 +139,10 @@ fn socket_dir() -> &'static str {
     SOCKET_DIRS.into_iter().find(|dir| Path::new(dir).is_dir()).unwrap_or(SOCKET_DIRS[0])
 }
 
-/// What is the same for all hosts.
+/// Returns the part of the configuration that is the same for all hosts.
 fn shared_config(options: &ConnectionOptions) -> Result<Config> {
     let mut config = Config::new();
-    // A broker writes, so each of these comes to the host that takes writes.
+    // A broker writes, so each of these values means the host that takes writes.
     let writable = ["any", "read-write", "primary", "prefer-standby"].map(|word| (word, ()));
     options.choice("target_session_attrs", &writable)?;
     config.target_session_attrs(TargetSessionAttrs::ReadWrite);
@@ -174,7 +178,8 @@ fn shared_config(options: &ConnectionOptions) -> Result<Config> {
     Ok(config)
 }
 
-/// Zero or less stands for the default.
+/// Reads an option that is a number of `unit`s. Zero or less stands for the default, and gives
+/// `None`.
 fn duration(
     options: &ConnectionOptions,
     name: &str,

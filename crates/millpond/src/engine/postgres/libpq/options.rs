@@ -1,4 +1,5 @@
-//! libpq's options, and where they come from: the connection string, then a service, then variables.
+//! libpq's options, and where they come from: the connection string, then a service, then
+//! variables.
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
@@ -9,7 +10,7 @@ use millpond_core::json::nearest;
 
 use crate::{Error, Result};
 
-/// Each option of libpq's, and its variable if it has one.
+/// Each of libpq's options, and its environment variable if it has one.
 #[rustfmt::skip]
 const KNOWN: [(&str, &str); 43] = [
     ("host", "PGHOST"), ("hostaddr", "PGHOSTADDR"), ("port", "PGPORT"), ("dbname", "PGDATABASE"),
@@ -25,12 +26,14 @@ const KNOWN: [(&str, &str); 43] = [
     // These are in `UNSUPPORTED`.
     ("require_auth", "PGREQUIREAUTH"), ("requirepeer", "PGREQUIREPEER"), ("sslcrldir", "PGSSLCRLDIR"),
     ("replication", ""), ("sslpassword", ""),
-    // These have no bearing here: text is always UTF-8, one host takes writes, and there is no GSSAPI.
+    // These have no bearing here: text is always UTF-8, one host takes writes, and there is no
+    // GSSAPI.
     ("client_encoding", ""), ("load_balance_hosts", ""), ("sslcompression", ""), ("krbsrvname", ""),
     ("gsslib", ""), ("gssdelegation", ""), ("min_protocol_version", ""), ("max_protocol_version", ""),
 ];
 
-/// Ignoring one of these would make the connection other than what was asked for.
+/// The options that are refused, each with advice. Ignoring one would give a connection other than
+/// the one that was asked for.
 const UNSUPPORTED: [(&str, &str); 5] = [
     ("require_auth", "use `channel_binding=require` or `sslmode=verify-full` instead"),
     ("requirepeer", "leave it out"),
@@ -39,7 +42,7 @@ const UNSUPPORTED: [(&str, &str); 5] = [
     ("sslpassword", "decrypt the key with `openssl pkey`"),
 ];
 
-/// It has no `Debug`, since it holds the password.
+/// The values of the options that are set. It has no `Debug`, since it can contain the password.
 #[derive(Default)]
 pub struct ConnectionOptions(BTreeMap<&'static str, String>);
 
@@ -47,12 +50,12 @@ pub fn is_known(name: &str) -> bool {
     KNOWN.iter().any(|(known, _)| *known == name)
 }
 
-/// A file in the user's home directory.
+/// Returns the path of a file in the user's home directory.
 pub fn in_home(name: &str) -> Option<PathBuf> {
     Some(std::env::home_dir()?.join(name))
 }
 
-/// The lines of a file that a person has written.
+/// Reads the lines of a text file, whatever its line endings, and skips a byte order mark.
 pub fn read_lines(path: &Path) -> std::io::Result<Vec<String>> {
     let text = std::fs::read_to_string(path)?;
     Ok(text
@@ -68,7 +71,7 @@ fn variable(name: &str) -> Option<String> {
 }
 
 impl ConnectionOptions {
-    /// A later value replaces an earlier one.
+    /// Sets an option, replacing any earlier value. Fails if libpq has no such option.
     pub fn set(&mut self, name: &str, value: String) -> Result<()> {
         let (name, value) = match name {
             "requiressl" => {
@@ -91,7 +94,7 @@ impl ConnectionOptions {
         Ok(())
     }
 
-    /// Adds what the service and the variables say about the options that are not set.
+    /// Fills in the options that are not set, from the service file and then from the environment.
     pub fn complete(mut self) -> Result<Self> {
         if let Some(service) = self.0.get("service").cloned().or_else(|| variable("PGSERVICE")) {
             for (name, value) in Self::of_service(&service)?.0 {
@@ -151,12 +154,12 @@ impl ConnectionOptions {
         )))
     }
 
-    /// An empty value stands for the default.
+    /// Returns an option's value. An empty value stands for the default, and gives `None`.
     pub fn get(&self, name: &str) -> Option<&str> {
         self.0.get(name).map(String::as_str).filter(|value| !value.is_empty())
     }
 
-    /// The parts of a value that has one for each host.
+    /// Returns the parts of a comma-separated value, which has one for each host.
     pub fn list(&self, name: &str) -> Vec<&str> {
         self.get(name).map_or(Vec::new(), |list| list.split(',').collect())
     }
@@ -166,7 +169,7 @@ impl ConnectionOptions {
         self.get(name).map(|value| value.trim().parse().map_err(refuse)).transpose()
     }
 
-    /// What the value stands for, among `choices`.
+    /// Returns what an option's value stands for among `choices`, and fails if it is none of them.
     pub fn choice<T: Copy>(&self, name: &str, choices: &[(&str, T)]) -> Result<Option<T>> {
         let Some(value) = self.get(name) else { return Ok(None) };
         let chosen = choices.iter().find(|(word, _)| word.eq_ignore_ascii_case(value));

@@ -5,11 +5,12 @@ use std::path::PathBuf;
 
 use super::options::{ConnectionOptions, in_home, read_lines};
 
-/// The fields of each line: a host, a port, a database, a user and the password.
+/// The entries of a password file.
 #[derive(Default)]
 pub struct Passwords {
+    /// The fields of each line: a host, a port, a database, a user and the password.
     lines: Vec<Vec<String>>,
-    /// What to say of the file, if there is one, when a login fails.
+    /// What to say about the file, if there is one, when a login fails.
     pub hint: Option<String>,
 }
 
@@ -38,7 +39,7 @@ impl Passwords {
         }
     }
 
-    /// The password on the first line that matches this host, port, database and user.
+    /// Returns the password on the first line that matches this host, port, database and user.
     pub fn find(&self, wanted: [&str; 4]) -> Option<&str> {
         let matches = |line: &&Vec<String>| {
             line.len() > wanted.len()
@@ -48,7 +49,7 @@ impl Passwords {
     }
 }
 
-/// Colons part the fields. A backslash takes the next character as it is.
+/// Splits a line at its colons. A backslash escapes the next character.
 fn fields(line: &str) -> Vec<String> {
     let mut characters = line.chars();
     let mut all = Vec::new();

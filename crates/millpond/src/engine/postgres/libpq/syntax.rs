@@ -1,4 +1,5 @@
-//! The two ways to write a connection string. No error quotes a value, since it could be the password.
+//! Parses connection strings, as URLs or as `name=value` pairs. No error quotes a value, since it
+//! could be the password.
 
 use percent_encoding::percent_decode_str;
 
@@ -7,7 +8,7 @@ use crate::{Error, Result};
 
 const SCHEMES: [&str; 2] = ["postgres://", "postgresql://"];
 
-/// Whether this is a URL of PostgreSQL's, or begins like `host=db dbname=shop`.
+/// Returns whether `text` is a PostgreSQL URL, or begins like `host=db dbname=shop`.
 pub fn names_a_database(text: &str) -> bool {
     let text = text.trim();
     SCHEMES.iter().any(|scheme| text.starts_with(scheme))
@@ -62,13 +63,15 @@ fn parse_url(url: &str) -> Result<ConnectionOptions> {
     Ok(options)
 }
 
-/// Any other error could show part of a password, taken for a host or an option.
+/// Returns the error for a misplaced `@`. Any other error could show part of a password that was
+/// mistaken for a host or an option.
 fn stray_at() -> Error {
     malformed("it has a stray @; in a password, write %40 for @, %2F for / and %3F for ?")
 }
 
-/// Whether what comes before the first `@` is a user and a password, rather than a host, a database and
-/// the start of the options. A password may have a `/`, as long as the two cannot be confused.
+/// Returns whether the text before a URL's first `@` is a user and a password, rather than a host,
+/// a database and the start of the options. A password may have a `/`, as long as the two readings
+/// cannot be confused.
 fn is_login(before: &str) -> bool {
     let has_bad_port = |address| {
         host_and_port(address).is_ok_and(|(_, port)| port.contains(|c: char| !c.is_ascii_digit()))
@@ -115,7 +118,8 @@ fn parse_pairs(mut text: &str) -> Result<ConnectionOptions> {
     Ok(options)
 }
 
-/// A value ends at a space, or else is in single quotes. A backslash takes the next character as it is.
+/// Splits one value off the start of `text`. A value ends at a space, or else is in single quotes,
+/// and a backslash escapes the next character. Returns `None` if a quote is not closed.
 fn take_value(text: &str) -> Option<(String, &str)> {
     let quoted = text.strip_prefix('\'');
     let mut characters = quoted.unwrap_or(text).chars();

@@ -14,10 +14,10 @@ use super::options::{ConnectionOptions, in_home};
 use crate::tls::{self, NameCheck, Roots, certificates, unreadable};
 use crate::{Error, Result};
 
-/// In place of a file of roots: those of the operating system.
+/// The value of `sslrootcert` that selects the operating system's roots in place of a file.
 const SYSTEM: &str = "system";
 
-/// From the least to the most demanding.
+/// The values of `sslmode`, from the least to the most demanding.
 #[derive(Clone, Copy, PartialEq, PartialOrd)]
 pub enum Mode {
     Disable,
@@ -51,7 +51,8 @@ impl Mode {
         }
     }
 
-    /// What the driver tries first, and what it tries if the server turns that down.
+    /// Returns the mode that the driver tries first, and the one to try if the server turns that
+    /// down.
     pub fn attempts(self) -> (SslMode, Option<SslMode>) {
         match self {
             Self::Disable => (SslMode::Disable, None),
@@ -63,7 +64,7 @@ impl Mode {
 }
 
 pub fn connector(options: &ConnectionOptions, mode: Mode) -> Result<MakeRustlsConnect> {
-    // A file that is missing is passed over, unless it was named for a connection that must have TLS.
+    // A missing file is skipped, unless an option names it and the connection must have TLS.
     let file = |option: &str, usual_name: &str| {
         let named = options.get(option).map(PathBuf::from);
         let is_needed = named.is_some() && mode >= Mode::Require;
@@ -78,7 +79,8 @@ pub fn connector(options: &ConnectionOptions, mode: Mode) -> Result<MakeRustlsCo
                 Roots::load(Some(&path))?.revoking(file("sslcrl", "root.crl").as_deref())?;
             (Some(roots), if mode == Mode::VerifyFull { NameCheck::Libpq } else { NameCheck::None })
         }
-        // Anybody can get a certificate from one of the system's roots, for a name of their own.
+        // The name is always checked here, since anybody can get a certificate from one of the
+        // system's roots for a name of their own.
         None if uses_system || mode >= Mode::VerifyCa => (
             Some(Roots::load(None)?.revoking(options.get("sslcrl").map(Path::new))?),
             NameCheck::Libpq,
@@ -107,7 +109,8 @@ pub fn connector(options: &ConnectionOptions, mode: Mode) -> Result<MakeRustlsCo
     Ok(MakeRustlsConnect::new(config))
 }
 
-/// The usual way to load these would refuse a certificate of X.509 version 1, which the server accepts.
+/// Loads a client certificate and its key. The usual way in rustls would refuse a certificate of
+/// X.509 version 1, which the server accepts.
 fn identity(certificate: &Path, key: &Path) -> Result<SingleCertAndKey> {
     let secret = PrivateKeyDer::from_pem_file(key).map_err(|error| unreadable(key, error))?;
     let signer = tls::provider().key_provider.load_private_key(secret);

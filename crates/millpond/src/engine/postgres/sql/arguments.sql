@@ -1,13 +1,13 @@
 -- Checks what applications pass to the public functions, and converts between their types and the tables'.
 
--- Milliseconds, rounded up.
+-- Returns the argument `what` in milliseconds, rounded up. Raises if it is out of range.
 create or replace function _millis(what text, length interval, may_be_zero boolean) returns bigint language plpgsql as $$
 declare
     millis numeric := ceil(extract(epoch from length) * 1000);
 begin
     if millis not between (not may_be_zero)::integer and 31536000000000 then
         perform _fail(400, format('`%s` is %s; give a length such as ''30 seconds''', what, length));
-    -- An interval that was a bare number has no days or months. A billion seconds have passed since 1970.
+    -- A bare number gives an interval with no days or months. One of a billion seconds or more is likely a Unix time.
     elsif what = 'delay' and millis >= 1e12 and date_trunc('day', length) = '0' then
         perform _fail(400, 'the delay looks like a time since 1970, but a delay counts from now; give how long to '
             'wait, such as ''90 seconds'', or give the time as `deliver_at`');
@@ -31,6 +31,7 @@ begin
     end if;
 end $$;
 
+-- Checks a message's headers, and returns them as they are stored.
 create or replace function _headers(headers jsonb) returns text language plpgsql as $$
 begin
     if jsonb_typeof(headers) <> 'object'
@@ -42,7 +43,7 @@ begin
         perform _fail(413, 'the headers are over the limit of 128 pairs and 65536 bytes; send fewer or shorter ones');
     end if;
     perform _check_name('header name', name) from jsonb_object_keys(headers) name;
-    -- That is TTMP's mark for a body that it had to encode, and is never stored.
+    -- `body-encoding` is TTMP's mark for a body that it had to encode, and is never stored.
     return headers - 'body-encoding';
 end $$;
 
@@ -53,6 +54,7 @@ exception when character_not_in_repertoire or untranslatable_character then
     return false;
 end $$;
 
+-- Returns the content type that a body of this SQL type implies, if any.
 create or replace function _type_of(body_type regtype) returns text language sql immutable
     return case when body_type in ('json'::regtype, 'jsonb'::regtype) then 'application/json' end;
 
@@ -64,7 +66,8 @@ begin
     return coalesce(given, _type_of(body_type));
 end $$;
 
--- Converting any other type could run its owner's code with our privileges.
+-- Returns whether a type is one of PostgreSQL's own. Converting any other type could run its owner's code with our
+-- privileges.
 create or replace function _is_built_in(body_type regtype) returns boolean language sql immutable
     return body_type::oid < 16384;
 
@@ -101,14 +104,16 @@ begin
     return batch.bodies;
 end $$;
 
--- `value` for each of `count` messages.
+-- Returns an array of `count` copies of `value`, or null if `value` is null.
 create or replace function _each(value anyelement, count integer) returns anyarray language sql immutable as
     $$ select case when value is not null then array_fill(value, array[count]) end $$;
 
--- Notifying takes a lock over the whole cluster while the transaction commits.
+-- Wakes the brokers' waiters for a queue (`kind` is q) or a topic (t). Notifying takes a lock over the whole cluster
+-- while the transaction commits.
 create or replace function _notify(kind text, name text) returns void language sql
     return pg_notify('millpond', kind || name);
 
+-- Checks the arguments of an application's send, and stores its messages.
 create or replace function _send_all(queue text, bodies bytea[], body_type regtype, ids text[], keys text[],
     priority integer, delay interval, deliver_at timestamptz, ttl interval, max_attempts integer,
     lease interval, content_type text, headers jsonb, notify boolean)

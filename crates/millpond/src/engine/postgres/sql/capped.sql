@@ -1,6 +1,6 @@
 -- Leases that are looked up by their message's id, and extended within caps.
 
--- A message, with the receipt of its lease if it has one.
+-- Returns a message, with the receipt of its lease if it has one.
 create or replace function _call_holding(queue text, id text) returns setof _message language plpgsql as $$
 declare
     q queues := _existing(queue);
@@ -16,7 +16,8 @@ begin
     end if;
 end $$;
 
--- The core's `CappedExtension` describes this. `remaining` is null for a renewal that is at a cap.
+-- Extends a lease within caps, as the core's `CappedExtension` describes. `remaining` is how long the lease then has
+-- left, or null for a renewal that is at a cap.
 create or replace function _call_extend_capped(lock_timeout_ms integer, queue text, receipt text, more bigint,
     from_now bigint, longest bigint, gap bigint, is_renewal boolean, most bigint, out outcome text,
     out remaining bigint)

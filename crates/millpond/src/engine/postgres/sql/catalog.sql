@@ -1,7 +1,7 @@
--- Schemas, schedules and the policy. Brokers do the thinking; each write here is one statement that
--- checks what it rests on, so a broker that freezes holds no lock.
+-- Schemas, schedules and the policy. Brokers work out each change. Each write here is one statement that checks its own
+-- preconditions, so a broker that freezes keeps no lock.
 
--- `name` is the latest version, and `name@2` that one.
+-- Returns a version of a schema: the latest for the reference `name`, and version 2 for `name@2`.
 create or replace function _schema(reference text) returns schemas language plpgsql as $$
 declare
     parts text[] := coalesce(regexp_match(reference, '^(.*)@\+?([0-9]{1,10})$'), array[reference]);
@@ -15,19 +15,20 @@ begin
     return s;
 end $$;
 
--- Of the version that is in force for a queue, if any.
+-- Returns the serial number of the schema version that is in force for a queue, or null if it has no schema.
 create or replace function _schema_serial(q queues) returns bigint language plpgsql as $$
 begin
     return case when q.schema is not null then (_schema(q.schema)).serial end;
 end $$;
 
--- Nothing, if the schema has been deleted since.
+-- Returns the schema version with this serial number, or no row if its schema has been deleted.
 create or replace function _call_schema_by_serial(wanted bigint) returns setof schemas language plpgsql as $$
 begin
     return query select * from schemas where name > '' and serial = wanted;
 end $$;
 
--- Makes leased messages dead that have failed their schema. A redrive has them checked against the one of that time.
+-- Makes leased messages dead because they have failed their schema. After a redrive, they are checked against the
+-- schema that the queue has then.
 create or replace function _call_refuse(lock_timeout_ms integer, queue text, receipts text[], errors text[])
 returns void language plpgsql as $$
 declare
@@ -62,7 +63,7 @@ begin
     end if;
 end $$;
 
--- Returns nothing if there is such a version. Without a time, it is made now.
+-- Adds a version of a schema and returns it, or returns no row if that version exists. A null `new_created_at` is now.
 create or replace function _call_add_schema(wanted text, new_version integer, new_created_at bigint, new_json text)
 returns setof schemas language plpgsql as $$
 begin
@@ -90,9 +91,9 @@ begin
     return latest;
 end $$;
 
--- Writes a schedule that was read at `old_revision`, or was missing if that is null. Raises if it has
--- changed since, which undoes the message of a run that another broker was first to make. `seen_now` is
--- the time by which its next run was worked out, if that is known.
+-- Writes a schedule that was read at `old_revision`, or was missing if that is null. Raises if the schedule has changed
+-- since, which also undoes the send of a run that another broker made first. `seen_now` is the time at which the next
+-- run was worked out, if that is known.
 create or replace function _call_save_schedule(lock_timeout_ms integer, wanted text, old_revision bigint,
     new_due_at bigint, new_plan text, new_progress text, seen_now bigint) returns void language plpgsql as $$
 begin
@@ -124,7 +125,7 @@ begin
     end if;
 end $$;
 
--- Puts right what a dump of the schema or a move to another cluster leaves out.
+-- Restores the rows and the ticket sequence that a dump of the schema or a move to another cluster leaves out.
 create or replace function _call_repair() returns void language plpgsql as $$
 begin
     perform _restore_rows(), _check_tickets();

@@ -1,29 +1,36 @@
--- Functions whose names begin with an underscore are internal. Those of `_call_` and `_export_` are a broker's.
+-- Helpers that the other files share: time, ids, errors, the policy, locks and finding a queue.
+--
+-- Functions whose names begin with an underscore are internal. Brokers call those that begin with `_call_` or
+-- `_export_`.
 
--- Not now(), which stands still during a transaction.
+-- Returns the time in milliseconds. It does not use `now()`, which stands still during a transaction.
 create or replace function _now() returns bigint language sql
     return floor(date_part('epoch', clock_timestamp()) * 1000)::bigint;
 
--- Call it before a lease or a wait begins, so that `rewind.sql` learns of a clock that was ahead. It is one
--- expression, so that it is inlined.
+-- Records the time in `clock_mark`, at most once a second. Call it before a lease or a wait begins, so that
+-- `rewind.sql` learns of a clock that was ahead. It is one expression, so that it is inlined.
 create or replace function _mark_clock() returns bigint language sql
     return case when _now() > coalesce(pg_sequence_last_value('clock_mark'), 0) + 1000
         then setval('clock_mark', _now()) end;
 
+-- Returns the time that stands for never.
 create or replace function _never() returns bigint language sql immutable return 281474976710655;
 
 create or replace function _most_batch_bytes() returns bigint language sql immutable return 67108864;
 
--- Of a group's messages that are leased, or acked above its cursor.
+-- Returns how many messages a group can have that were delivered and are not finished yet.
 create or replace function _most_outstanding() returns integer language sql immutable return 100000;
 
+-- Returns the time `length` after `at`. A null length never ends.
 create or replace function _after(at bigint, length bigint) returns bigint language sql immutable
     return case when length is null then _never() else least(at + length, 253402207200000) end;
 
--- A message's own limit, or else its queue's.
+-- Returns the limit `own`, or `inherited` if `own` is null. A limit of -1 is no limit, and is returned as null.
 create or replace function _limit(own bigint, inherited bigint) returns bigint language sql immutable
     return nullif(coalesce(own, inherited), -1);
 
+-- Returns the lane of a priority. Lower lanes are received first, and the odd lane before each is for released
+-- messages.
 create or replace function _lane(priority integer) returns bigint language sql immutable
     return priority * -2::bigint;
 
@@ -33,18 +40,21 @@ create or replace function _hex(number bigint) returns text language sql immutab
 create or replace function _from_hex(digits text) returns bigint language sql immutable
     return ('x' || digits)::bit(64)::bigint;
 
--- Tokens are random, so that a failover to a standby that lags cannot issue one twice.
+-- Returns a random number for a lease's token or a group's epoch. Unlike a sequence's, it is not issued twice after a
+-- failover to a standby that lags.
 create or replace function _random() returns bigint language sql
     return _from_hex(encode(substr(uuid_send(gen_random_uuid()), 9), 'hex'));
 
+-- Returns the id of a queue or a topic, which is a hash of its name.
 create or replace function _id_of(name text) returns bigint language sql stable
     return _from_hex(encode(substring(sha256(convert_to(name, 'UTF8')) for 8), 'hex'));
 
+-- Returns the `identity` column for a message's id: the id itself if it is a UUID, or else its hash.
 create or replace function _identity(id text) returns uuid language sql stable
     return case when id collate "C" ~ '^[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}$' then id::uuid
         else encode(substring(sha256(convert_to(id, 'UTF8')) for 16), 'hex')::uuid end;
 
--- The SQLSTATE is MP and the status that HTTP would give.
+-- Raises an error. Its SQLSTATE is MP followed by the status that HTTP would give.
 create or replace function _fail(status integer, message text, detail text default '') returns void
 language plpgsql as $$
 begin
@@ -57,7 +67,7 @@ end $$;
 create or replace function _quote(name text) returns text language sql stable
     return to_json(left(name, 256))::text;
 
--- The start of a warning.
+-- Returns the first words of a warning that the clock has stepped back by `length`.
 create or replace function _step_back_warning(length bigint) returns text language sql stable
     return 'the clock has stepped back by ' || justify_hours(length / 1000 * interval '1 second')::text;
 
@@ -72,7 +82,7 @@ begin
     end if;
 end $$;
 
--- The default of each of a table's columns, by name.
+-- Returns the default of each of a table's columns, by name.
 create or replace function _column_defaults(of_table regclass) returns jsonb language plpgsql as $$
 declare
     found_defaults jsonb;
@@ -85,7 +95,8 @@ begin
     return found_defaults;
 end $$;
 
--- A dump of the schema alone has no rows, and tests truncate tables. So all works without this row.
+-- Returns the policy, or the columns' defaults if its row is missing. A dump of the schema alone has no rows, and
+-- applications' tests truncate tables.
 create or replace function _policy() returns policy language plpgsql as $$
 declare
     p policy;
@@ -97,7 +108,8 @@ begin
     return p;
 end $$;
 
--- What a queue of this name starts with. Like the policy, it can do without a row.
+-- Returns the settings that a new queue of this name starts with, or the columns' defaults if `defaults` has no row for
+-- it.
 create or replace function _defaults(wanted text) returns queues language plpgsql as $$
 declare
     q queues;
@@ -132,7 +144,8 @@ begin
     end if;
 end $$;
 
--- Refuses one more beside these. Transactions that overlap can each pass, so a cap can be overshot by a few.
+-- Refuses to add one more `what` if `count` has reached `most`. Transactions that overlap can each pass, so a cap can
+-- be overshot by a few.
 create or replace function _check_cap(what text, count bigint, most bigint) returns void language plpgsql as $$
 begin
     if count >= most then
@@ -169,7 +182,8 @@ end $$;
 create or replace function _check_room_for_topic() returns void language sql
     return _check_cap('topics', (select count(*) from topics where name > ''), (_policy()).max_topics);
 
--- Locks last until the transaction ends, which suits a pooler too.
+-- Returns the first key of the advisory locks for a purpose. These locks end with their transaction, so they work
+-- through a pooler.
 create or replace function _lock_class(purpose text) returns integer language sql immutable
     return 1835819008 + case purpose
         when 'create' then 1 when 'gate' then 2 when 'tidy' then 3 when 'size' then 4
@@ -184,7 +198,8 @@ create or replace function _try_lock(purpose text, id bigint) returns boolean la
 create or replace function _is_read_committed() returns boolean language sql stable
     return current_setting('transaction_isolation') in ('read committed', 'read uncommitted');
 
--- A broker waits this long for a lock. Null leaves an application's own setting alone.
+-- Sets how long a broker's statement waits for a lock, and checks its isolation level. An application passes null,
+-- which leaves its own setting alone.
 create or replace function _set_lock_timeout(lock_timeout_ms integer) returns void language plpgsql as $$
 begin
     if lock_timeout_ms is not null then
@@ -196,7 +211,8 @@ begin
     end if;
 end $$;
 
--- A queue. If it is missing, this is what it would be created with, and its revision is -1.
+-- Returns a queue's row, and creates the queue if `creates`. For a queue that is missing, it returns the row that the
+-- queue would be created with, and a revision of -1.
 create or replace function _queue(wanted text, creates boolean default false) returns queues
 language plpgsql as $$
 declare
@@ -218,6 +234,8 @@ begin
     return q;
 end $$;
 
+-- Stores a new queue's row. If another transaction is creating the queue, this leaves the name for `maintain` instead
+-- of waiting, since that transaction may roll back.
 create or replace function _create(q queues) returns queues language plpgsql as $$
 begin
     if _try_lock('create', q.id) then
@@ -229,6 +247,7 @@ begin
     return q;
 end $$;
 
+-- Returns a queue's row, and raises if there is no such queue.
 create or replace function _existing(wanted text) returns queues language plpgsql as $$
 declare
     q queues := _queue(wanted);
@@ -239,5 +258,6 @@ begin
     return q;
 end $$;
 
+-- Returns a state as users see it: a held message is shown as ready.
 create or replace function _shown(state state) returns text language sql stable
     return case when state = 'held' then 'ready' else state::text end;

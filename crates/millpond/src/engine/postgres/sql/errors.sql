@@ -1,4 +1,5 @@
--- What is kept of an error, and which of its lines names the cause. The core's `cause` describes both.
+-- Shortens errors for storing, and finds the line that names an error's cause. The core's `cause` module describes
+-- both.
 
 create or replace function _shorten(error text) returns text language plpgsql as $$
 declare
@@ -15,6 +16,7 @@ begin
     return before || _keep_ends(after, 4096 - octet_length(before));
 end $$;
 
+-- Returns `whole` with its middle cut out, if that is needed to fit it in `most_bytes`.
 create or replace function _keep_ends(whole text, most_bytes integer) returns text language plpgsql as $$
 declare
     half constant integer := (most_bytes - 5) / 2;
@@ -24,7 +26,7 @@ begin
     if octet_length(whole) <= most_bytes then
         return whole;
     end if;
-    -- A character takes four bytes at most, so these never cut off more than they have to.
+    -- A character takes four bytes at most, so these loops never cut off more than they have to.
     while octet_length(start) > half loop
         start := left(start, -((octet_length(start) - half + 3) / 4));
     end loop;

@@ -1,15 +1,17 @@
--- An index keeps the entries of finished messages until a vacuum, and while any old snapshot is open
--- it keeps them all. So scans start at a floor: a ticket for each lane, and one time, below which
--- nothing waits and nothing ever will.
+-- Floors, which say where a queue's index scans can start.
 --
--- A transaction could commit a row below a floor later. To prevent that, each writer first pins the
--- present ticket and time, as shared advisory locks, and no floor is raised past a pin.
+-- An index keeps the entries of finished messages until a vacuum, and keeps them all while an old snapshot is open. So
+-- scans start at a floor: a ticket for each lane, and one time, below which nothing waits and nothing ever will.
+--
+-- A transaction that commits late could add a row below a floor. To prevent that, each writer first pins the present
+-- ticket and time, as shared advisory locks, and no floor is raised past a pin.
 
+-- The key of a pin's advisory lock is its ticket or its time, plus one of these two bases.
 create or replace function _ticket_pins() returns bigint language sql immutable return 109::bigint << 56;
 create or replace function _time_pins() returns bigint language sql immutable return 110::bigint << 56;
 
--- Call it, or `_begin`, before taking a ticket or writing a time. Returns the time. It is one expression, so
--- that it is inlined.
+-- Pins the present ticket and time, once in a transaction, and returns the time. Call it, or `_begin`, before taking a
+-- ticket or writing a time. It is one expression, so that it is inlined.
 create or replace function _pin() returns bigint language sql
     return case when current_setting('millpond.is_pinned', true) = 'on' or num_nonnulls(
         pg_advisory_xact_lock_shared(_ticket_pins() + _last_ticket()),
@@ -21,16 +23,18 @@ create or replace function _pin() returns bigint language sql
 create or replace function _begin() returns bigint language sql
     return case when num_nulls(_mark_clock()) >= 0 then _pin() end;
 
+-- Returns the keys of this database's shared advisory locks, which include all pins.
 create or replace function _current_pins() returns setof bigint language sql as $$
     select classid::bigint << 32 | objid::bigint from pg_locks
     where locktype = 'advisory' and objsubid = 1 and mode = 'ShareLock'
         and database = (select oid from pg_database where datname = current_database())
 $$;
 
--- A statement that starts after this sees every row below these that there will ever be.
+-- Returns the lowest ticket and time that are pinned, or else the present ones. A statement that starts afterwards sees
+-- every row that there will ever be below them.
 create or replace function _pins(out ticket bigint, out at bigint) language plpgsql as $$
 begin
-    -- Before the locks are read, so that a writer who is missed gets later ones.
+    -- Read these before the locks, so that a writer whose pin is missed gets a later ticket and time.
     ticket := pg_sequence_last_value('tickets');
     at := _now();
     select least(ticket, min(pin - _ticket_pins()) filter (where pin < _time_pins())),
@@ -38,13 +42,16 @@ begin
     into ticket, at from _current_pins() pin where pin >= _ticket_pins();
 end $$;
 
+-- Returns the `lanes` of a queue without floors: one entry that sorts before every lane.
 create or replace function _all_lanes() returns bigint[] language sql immutable return '{-4294967296}'::bigint[];
 
--- Floors are scanned afresh each minute, and after the clock steps back, which no pin foresees.
--- Until then there are none, with the serial -1.
+-- Returns whether stored floors can be used. They expire a minute after their full scan, and when the clock steps back,
+-- which no pin guards against.
 create or replace function _are_fresh(at bigint, scanned_at bigint, now bigint) returns boolean language sql immutable
     return at <= now and scanned_at between now - 60000 and now;
 
+-- Returns a queue's floors. If it has no usable ones, they are all zero, and the serial is 0, or -1 if they have
+-- expired.
 create or replace function _floors(wanted bigint, now bigint) returns floors language plpgsql as $$
 declare
     f floors;
@@ -56,8 +63,8 @@ begin
     return f;
 end $$;
 
--- Grows with the index entries that this transaction has passed over. Its body is a string, so that the
--- indexes are found by name: `reindex concurrently` gives them new OIDs.
+-- Returns a count that grows with the index entries that this transaction has passed over. The body is a string, so
+-- that the indexes are found by name: `reindex concurrently` gives them new OIDs.
 create or replace function _effort() returns bigint language sql as $$
     select pg_stat_get_xact_tuples_returned('messages_ready'::regclass)
         + pg_stat_get_xact_tuples_returned('messages_by_time'::regclass)
@@ -69,7 +76,7 @@ create or replace function _effort() returns bigint language sql as $$
             + pg_stat_get_xact_blocks_fetched('messages_by_time'::regclass))
 $$;
 
--- The first time at which a lease ends, or a message falls due or expires, or a key has a turn.
+-- Returns the first time, up to `until`, at which a lease ends, a message falls due or expires, or a key has a turn.
 create or replace function _next_event(f floors, until bigint) returns bigint language plpgsql as $$
 begin
     return least(
@@ -83,8 +90,8 @@ begin
             order by at limit 1));
 end $$;
 
--- Gives floors to the lanes that are in use, the default one and those that had one: 16 at most.
--- Released messages go back with their old tickets, so their lanes have none.
+-- Raises a queue's floors as far as the pins and the waiting messages allow. At most 16 lanes get one: the default
+-- lane, those `in_use`, and those that had one. Released messages keep their old tickets, so their lanes get none.
 create or replace function _raise_floors(f floors, in_use bigint[]) returns void language plpgsql as $$
 declare
     pinned record;
@@ -111,7 +118,7 @@ begin
     if raised is not distinct from f then
         return;
     end if;
-    -- A new row, because under an old snapshot each update would slow every later read.
+    -- Insert a new row, because under an old snapshot each update would slow every later read.
     raised.serial := nextval('tickets');
     insert into floors select (raised).*;
     delete from floors where ctid = any(array(

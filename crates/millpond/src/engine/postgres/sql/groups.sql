@@ -1,6 +1,6 @@
 -- Making, describing, moving and removing a topic's groups.
 
--- It leaves alone one that exists.
+-- Creates a group that starts at the offset `number`, unless the group exists.
 create or replace function _add_group(t topics, wanted text, number bigint) returns void language plpgsql as $$
 begin
     insert into groups values (t.id, wanted, number, 0, _random()) on conflict do nothing;
@@ -18,7 +18,7 @@ begin
     delete from outstanding where epoch = old_epoch and number is not null;
 end $$;
 
--- The start is cut where the whole would be too long for a name.
+-- Returns `topic.group.dead`. The part before `.dead` is cut short if the whole would be too long for a name.
 create or replace function _default_dead_letter_queue(topic text, wanted text) returns text language plpgsql as $$
 declare
     start text := left(topic || '.' || wanted, 251);
@@ -32,7 +32,7 @@ end $$;
 create or replace function _dead_letter_queue(topic text, g groups) returns text language sql
     return coalesce(g.dead_letter_queue, _default_dead_letter_queue(topic, g.name));
 
--- How many messages below `start` the group has missed, which no poll has counted yet.
+-- Returns how many messages below the offset `start` the group has missed, and no poll has counted yet.
 create or replace function _missed(g groups, start bigint) returns bigint language plpgsql as $$
 declare
     now bigint := _now();
@@ -41,7 +41,8 @@ begin
         + (select count(*) from outstanding where epoch = g.epoch and number < start and due_at + 0 <= now);
 end $$;
 
--- The topic keeps the offsets from `start` on, and those from `fresh` on are within its `retain_for`.
+-- Returns a group's description as JSON. The topic keeps the offsets from `start` on, and those from `fresh` on are
+-- within its retention.
 create or replace function _describe_group(t topics, g groups, start bigint, fresh bigint) returns jsonb
 language plpgsql as $$
 declare
@@ -63,13 +64,14 @@ begin
         'dead_letter_queue', _dead_letter_queue(t.name, g));
 end $$;
 
--- A length of time as errors word it, such as `1m 30s`.
+-- Formats a length of time for an error message, such as `1m 30s`.
 create or replace function _format_length(millis bigint) returns text language sql immutable
     return coalesce(nullif(concat_ws(' ', nullif(millis / 86400000, 0) || 'd', nullif(millis / 3600000 % 24, 0) || 'h',
         nullif(millis / 60000 % 60, 0) || 'm', nullif(millis / 1000 % 60, 0) || 's',
         nullif(millis % 1000, 0) || 'ms'), ''), '0s');
 
--- Null leaves a setting as it is. -1 lifts `max_attempts`, and an empty queue is the default one. Returns the topic.
+-- Changes a group's settings, and returns its topic as JSON. Null leaves a setting as it is, -1 removes the limit of
+-- `max_attempts`, and an empty `new_queue` selects the default dead-letter queue.
 create or replace function _call_configure_group(lock_timeout_ms integer, topic text, wanted text,
     new_max_attempts bigint, new_min bigint, new_max bigint, new_queue text) returns text language plpgsql as $$
 declare
@@ -102,7 +104,7 @@ begin
     update groups set skipped = greatest(skipped, total) where topic_id = _id_of(topic) and name = wanted;
 end $$;
 
--- Returns the topic.
+-- Moves a group's cursor, and creates the group if needed. Returns the topic as JSON.
 create or replace function _call_seek(lock_timeout_ms integer, topic text, wanted text, kind text, value bigint)
 returns text language plpgsql as $$
 declare
@@ -117,7 +119,7 @@ begin
     cursor := _resolve(t, _start(t), kind, value);
     perform _add_group(t, wanted, cursor);
     select * into g from groups where topic_id = t.id and name = wanted for update;
-    -- What was lost stays counted. The next poll counts what is lost from the new cursor on.
+    -- Messages that the group has missed stay counted. The next poll counts those missed from the new cursor on.
     missed := _missed(g, least(_start(t, g), cursor));
     delete from outstanding where epoch = g.epoch and number is not null;
     update groups set next_number = cursor, outstanding = 0, epoch = _random(), finished_end = 0, held_end = 0,
@@ -137,7 +139,7 @@ begin
     perform _add_group(t, wanted, _resolve(t, _start(t), kind, value));
 end $$;
 
--- Returns the topic as it was.
+-- Deletes a group, and returns the topic as it was before.
 create or replace function _call_delete_group(lock_timeout_ms integer, topic text, wanted text)
 returns text language plpgsql as $$
 declare

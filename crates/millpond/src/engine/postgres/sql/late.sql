@@ -1,11 +1,12 @@
 -- Settling after a lease has lapsed, so that an outage does not waste the work that went on through it.
 
--- Brokers beat once a second. After a longer silence, or a step of the clock, workers could not be heard.
+-- Returns whether the gap since the brokers' last beat is an outage, in which workers could not be heard. Brokers beat
+-- once a second, so a gap of over two seconds or a step of the clock is one.
 create or replace function _is_silence(beat_at bigint, now bigint) returns boolean language sql immutable
     return coalesce(abs(now - beat_at) > 2000, true);
 
--- `ends_outage` is true when a server starts, and false when any other broker does: no workers have waited for
--- that one. Later it is null, and a silence decides.
+-- Records a broker's beat in `pulse`. `ends_outage` is true when a server starts, and false when any other broker does,
+-- since no workers have waited for that one. For later beats it is null, and the gap since the last beat decides.
 create or replace function _call_beat(lock_timeout_ms integer, ends_outage boolean) returns void language plpgsql as $$
 declare
     now bigint := _now();
@@ -16,8 +17,8 @@ begin
         resumed_at = case when coalesce(ends_outage, _is_silence(old.at, now)) then now else old.resumed_at end;
 end $$;
 
--- When the last outage ended. A broker's call can come before its beat, and is then the end itself.
--- With no broker, the pulse stands still for ever, and an application must not take that for an outage.
+-- Returns when the last outage ended. A broker's call can come before its first beat, and then ends the outage itself.
+-- An application's call does not, since with no broker the pulse stands still for ever.
 create or replace function _resumed_at(now bigint, is_broker boolean) returns bigint language plpgsql as $$
 declare
     last pulse;
@@ -27,19 +28,21 @@ begin
         when last.resumed_at <= now then last.resumed_at end;
 end $$;
 
--- How long a worker has to report after an outage.
+-- Returns how long a worker has to settle its message after an outage.
 create or replace function _grace_for(lease_length bigint) returns bigint language sql immutable
     return least(2 * lease_length, 5000);
 
--- Until when a message whose lease is lapsing is kept for its worker, if its attempt ran through an outage.
+-- Returns until when a lapsing message is kept for its worker to settle, or null if its attempt did not run through the
+-- outage that ended at `resumed_at`.
 create or replace function _reports_by(m messages, resumed_at bigint) returns bigint language sql immutable
     return case when m.leased_at < resumed_at then resumed_at + _grace_for(m.lease_length) end;
 
--- For a lease that is over.
+-- Returns whether an attempt that began at `leased_at` has reached the queue's `timeout` by the time `at`.
 create or replace function _has_timed_out(q queues, at bigint, leased_at bigint) returns boolean language sql immutable
     return coalesce(at >= leased_at + q.timeout, false);
 
--- Receives take the gate before they lock rows, so a late extension that may need it does too.
+-- Takes the queue's gate (see `limits.sql`) if resuming one of these lapsed leases needs it. Receives take the gate
+-- before they lock rows, so a late extension has to as well.
 create or replace function _take_gate_to_resume(q queues, receipts text[]) returns void language plpgsql as $$
 begin
     if exists (
@@ -52,8 +55,8 @@ begin
     end if;
 end $$;
 
--- Leases locked messages again under the receipts that have lapsed, unless the limits now refuse them.
--- `resumed` is where their rows are then.
+-- Leases locked messages again under their lapsed receipts. `resumed` has their new rows, and `refused` the rows of
+-- those that a limit or the `timeout` now rules out.
 create or replace function _resume_leases(q queues, now bigint, rows tid[], out resumed tid[], out refused tid[])
 language plpgsql as $$
 declare
@@ -75,7 +78,7 @@ begin
         from unnest(rows) with ordinality given(row, n) join messages on ctid = given.row order by given.n
     loop
         if m.key is not null and m.place is null then
-            -- The lapse made it dead, so it has left the line. It goes before all that are in it.
+            -- The lapse made the message dead, so it has left its key's line. It rejoins at the front.
             m.place := coalesce(least(
                 (select min(place) from messages
                     where queue_id = q.id and key = m.key and place is not null and state <> 'held'),

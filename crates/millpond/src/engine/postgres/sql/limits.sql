@@ -1,11 +1,11 @@
 -- Keys and rates.
 --
--- A ready message with a key is held unless it is its turn, so no receive walks a key's backlog.
--- Only the holder of the queue's gate offers a held message, or leases under a limit. All others
--- just leave a note in `turns`, which appears when their change does; so they wait for nobody, and
--- no turn is missed whichever of them commits first.
+-- A ready message with a key is held unless it is its turn, so no receive walks a key's backlog. Only the transaction
+-- that has the queue's gate, an advisory lock, offers a held message or leases under a limit. All others just leave a
+-- note in `turns` that the key needs a look. A note commits with its change, so they wait for nobody, and no turn is
+-- missed whichever of them commits first.
 
--- Held until the transaction ends.
+-- Takes the queue's gate, the advisory lock for its keys and limits, until the transaction ends.
 create or replace function _take_gate(q queues) returns void language plpgsql as $$
 begin
     if not _is_read_committed() then
@@ -16,6 +16,7 @@ begin
     perform _lock('gate', q.id);
 end $$;
 
+-- Leaves a note in `turns` for each of `keys`, since its first held message may now have its turn.
 create or replace function _note_keys(q queues, now bigint, keys text[]) returns void language plpgsql as $$
 begin
     if cardinality(array_remove(keys, null)) > 0 then
@@ -33,8 +34,8 @@ begin
         select distinct key from messages where queue_id = q.id and place is not null and state = 'held'));
 end $$;
 
--- After the clock has stepped back, deliveries that lie in the future count as made now. So no rate is
--- exceeded, and none waits longer than its `per`.
+-- Makes the deliveries that lie in the future count as made now, after the clock has stepped back. So no rate is
+-- exceeded, and no message waits for longer than the rate's `per`.
 create or replace function _rewind_deliveries(q queues, of_key text, latest bigint) returns void language plpgsql as $$
 declare
     now bigint := _now();
@@ -47,8 +48,8 @@ begin
     end if;
 end $$;
 
--- After the clock has stepped back, no key waits for its turn for longer than its rate's `per`, or than a moment
--- without one.
+-- Brings forward the notes in `turns` that lie too far ahead after the clock has stepped back. So no key waits for its
+-- turn for longer than its rate's `per`, or 100 ms if that is more.
 create or replace function _rewind_turns(q queues) returns void language plpgsql as $$
 declare
     latest bigint := _now() + greatest(q.key_rate_per, 100);
@@ -59,8 +60,9 @@ begin
     end if;
 end $$;
 
--- How many deliveries a rate allows now, and from when it allows `wanted` more. Null is any number.
--- A delivery counts for the `per` that it was made under, or for a shorter one set since.
+-- Returns how many deliveries a rate allows now (null for any number), and from when it allows `wanted` more. An empty
+-- key stands for the queue's own rate. A delivery counts for the `per` that it was made under, or for a shorter one
+-- that has been set since.
 create or replace function _rate(q queues, of_key text, now bigint, wanted bigint default 1,
     out room bigint, out opens_at bigint) language plpgsql as $$
 declare
@@ -93,6 +95,7 @@ begin
     end if;
 end $$;
 
+-- Adds deliveries to the sliding log of a key's rate, or of the queue's if the key is empty.
 create or replace function _add_to_rate(q queues, of_key text, now bigint, delivered bigint) returns void
 language plpgsql as $$
 declare
@@ -108,7 +111,7 @@ begin
     end if;
 end $$;
 
--- How many of a key's messages are in line before `before`, counting no further than `most`.
+-- Returns how many messages are in a key's line before the place `before`, counting no further than `most`.
 create or replace function _ahead_in_line(q queues, of_key text, before bigint, most bigint) returns bigint
 language plpgsql as $$
 begin
@@ -119,7 +122,8 @@ begin
         limit most) ahead);
 end $$;
 
--- Whether `key_concurrency` keeps the message at this place from being delivered, after `chosen` others.
+-- Returns whether `key_concurrency` keeps the message at this place in its key's line from being delivered, once
+-- `chosen` others with its key have been.
 create or replace function _waits_for_key(q queues, of_key text, at_place bigint, chosen integer default 0) returns boolean
 language plpgsql as $$
 begin
@@ -132,8 +136,8 @@ begin
             where queue_id = q.id and key = of_key and place is not null and state <> 'held');
 end $$;
 
--- Whether all that a key has on offer can be delivered, which is so unless there was a race or the
--- limits have changed. It needs the gate.
+-- Returns whether all of a key's messages that are on offer can be delivered. They can, unless there was a race or the
+-- limits have changed. The caller must have the queue's gate.
 create or replace function _is_in_order(q queues, of_key text, now bigint) returns boolean language plpgsql as $$
 declare
     active record;
@@ -149,8 +153,8 @@ begin
             and state = 'held');
 end $$;
 
--- Otherwise: whether the message at this place can be delivered, after `chosen` others with its key. If
--- not, it is held, and so are all on offer behind it but those in `rows`.
+-- Returns whether one message can be delivered after `chosen` others with its key, for a key that fails `_is_in_order`.
+-- If not, this makes it held, and also those on offer behind it in the line, except for those in `rows`.
 create or replace function _take_turn(q queues, now bigint, of_key text, at_place bigint, chosen integer, rows tid[])
 returns boolean language plpgsql as $$
 begin
@@ -165,6 +169,7 @@ begin
     return false;
 end $$;
 
+-- Counts newly leased messages against the queue's rate and their keys' rates.
 create or replace function _count_deliveries(q queues, now bigint, rows tid[]) returns void language plpgsql as $$
 begin
     perform _add_to_rate(q, '', now, cardinality(rows));
@@ -174,7 +179,8 @@ begin
     end if;
 end $$;
 
--- Offers a key's held messages whose turn has come, at the back of the queue. It needs the gate.
+-- Offers a key's held messages whose turn has come, at the back of the queue, and returns how many. The caller must
+-- have the queue's gate.
 create or replace function _give_turns(q queues, of_key text, now bigint) returns integer language plpgsql as $$
 declare
     step constant integer := 500;
@@ -196,7 +202,7 @@ begin
             from messages where queue_id = q.id and key = of_key and place is not null and state <> 'held';
         end if;
         exit when greatest(busy, width_bucket(next.place, active)) + given >= q.key_concurrency;
-        -- Those on offer have the first claim on the rate. Delivering one of them leaves a note.
+        -- Messages on offer have the first claim on the rate. Delivering one of them leaves a note in `turns`.
         rate := _rate(q, of_key, now, offered + given + 1);
         if rate.opens_at > now then
             insert into turns select q.id, rate.opens_at, 0, of_key where rate.opens_at < _never();
@@ -206,7 +212,7 @@ begin
         where ctid = any(array(select ctid from messages where ctid = next.ctid for update skip locked))
             and state = 'held';
         if not found then
-            -- An open transaction has it, and would leave no note if it rolled back.
+            -- An open transaction has locked the message, and would leave no note if it rolled back. Look again soon.
             insert into turns values (q.id, now + 100, 0, of_key);
             exit;
         end if;
@@ -218,13 +224,14 @@ begin
     return given;
 end $$;
 
--- Lines up new messages that are due. It goes by what it can see: a receive holds one that was
--- offered wrongly, and the note mends one that was held wrongly.
+-- Gives new, due messages their places in their keys' lines, and makes them held unless it is their turn. It cannot see
+-- uncommitted sends. If it offers a message wrongly, a receive makes that held; if it makes one held wrongly, the note
+-- in `turns` gets that offered.
 create or replace function _line_up(q queues, now bigint, new messages[]) returns messages[]
 language plpgsql as $$
 declare
     most bigint := least(q.key_concurrency, q.key_rate_limit);
-    -- One that joined its line now would pass those that fell due earlier, so it goes behind them.
+    -- True if scheduled messages have fallen due and are not in line yet. New ones then go behind them, as scheduled.
     is_behind boolean := exists (
         select from messages where queue_id = q.id and state = 'scheduled'
             and at between (select at from _floors(q.id, now)) and now);

@@ -1,7 +1,10 @@
--- Does a bounded step of all that is due, and returns how much. Brokers call it by themselves.
+-- Periodic maintenance of all queues and topics.
+
+-- Does a bounded step of all the work that is due, and returns how many items it handled. Brokers call it by
+-- themselves.
 create or replace function maintain() returns bigint language plpgsql security definer as $$
 declare
-    -- So that the locks that it takes are soon let go.
+    -- A step takes few queues, so that its locks are soon released.
     most_queues constant integer := 16;
     now bigint := _now();
     handled bigint := 0;
@@ -52,7 +55,7 @@ begin
 
     handled := handled + _tidy_answers();
 
-    -- Their owners have left. A broker with an inbox looks at least once a second.
+    -- Delete the replies that nobody collects. A broker with an inbox looks for them at least once a second.
     delete from replies where key > '' and created_at < now - 15000;
     -- A reply that was left by a clock that was ahead gets its 15 seconds from now.
     update replies set created_at = now where key > '' and created_at > now + 15000;
@@ -62,7 +65,7 @@ begin
     while found loop
         last_id := next.topic_id;
         perform _topic(next.topic);
-        -- Only a sequence that fell behind puts a row below the floor, where no reader would find it.
+        -- Only a ticket sequence that fell behind puts a row below `inbox_floor`, where no reader would find it.
         update topics set inbox_floor = next.ticket where name = next.topic and inbox_floor > next.ticket;
         select topic_id, topic, ticket into next from inbox where topic_id > last_id order by topic_id, ticket limit 1;
     end loop;

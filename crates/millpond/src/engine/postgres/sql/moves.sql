@@ -1,8 +1,8 @@
--- The moves of a message's life. Each takes rows that its caller has locked, in the order in which
--- they are to rejoin the queue.
+-- The changes of a message's state. Each function takes rows that its caller has locked, in the order in which they are
+-- to rejoin the queue.
 
--- Has messages wait until `dues`, or be dead where that is null. `how` is one of nack, drop, lapse,
--- time out, release, due, expire and redrive. A null error keeps the last one.
+-- Puts messages back to wait until `dues`, or makes them dead where that is null. `how` is one of nack, drop, lapse,
+-- time out, release, due, expire and redrive. A null error keeps the message's last error.
 create or replace function _requeue(q queues, now bigint, how text, rows tid[], dues bigint[], errors text[])
 returns void language plpgsql as $$
 declare
@@ -24,7 +24,7 @@ begin
                     when given.due is null or (m.expires_at <= now and how <> 'redrive') then 'dead'
                     when given.due > now then 'scheduled'
                     when m.key is null or m.place is not null then 'ready'
-                    -- It joins its line as one that falls due, behind those that did so earlier.
+                    -- The message joins its key's line by falling due, behind those that fell due earlier.
                     when how = 'redrive' then 'scheduled'
                     else 'held' end::state state) next),
             attempts = case how when 'redrive' then 0 when 'release' then m.attempts - 1 else m.attempts end,
@@ -33,7 +33,7 @@ begin
             has_lapsed = how in ('drop', 'lapse', 'time out')
                 or (m.has_lapsed and (how in ('due', 'expire') or (how = 'release' and m.state = 'leased'))),
             was_released = m.was_released or how = 'release', ready_at = given.due,
-            -- A wait that was rewound can turn out not to be due, and then goes on.
+            -- A wait that was rewound can turn out not to be over, and then keeps its length.
             wait_length = case when how = 'due' and given.due > now then m.wait_length
                 else greatest(given.due - now, 0) end,
             first_end = case when how = 'due' and given.due > now and coalesce(m.expires_at > now, true)
@@ -56,7 +56,7 @@ begin
     perform _note_keys(q, now, keys);
 end $$;
 
--- Doubles from `backoff_min` to `backoff_max`, with jitter.
+-- Returns the wait after a failed attempt. It doubles from `backoff_min` to `backoff_max`, with jitter.
 create or replace function _backoff(q queues, attempts integer) returns bigint language plpgsql as $$
 declare
     doubled bigint := least(greatest(q.backoff_min, 1) * 2 ^ least(attempts - 1, 62), q.backoff_max);
@@ -65,8 +65,8 @@ begin
     return low + floor(random() * (least(doubled + doubled / 2, q.backoff_max) - low + 1));
 end $$;
 
--- Ends attempts that have failed. None is retried before its worker has had time to report, after an outage that
--- ended at `resumed_at`.
+-- Ends failed attempts, and schedules each message's retry or makes it dead. After an outage that ended at
+-- `resumed_at`, no message is retried before its worker has had time to settle it.
 create or replace function _end_attempts(q queues, now bigint, how text, rows tid[], error text,
     delay bigint default null, is_dead boolean default null, resumed_at bigint default null) returns void
 language plpgsql as $$
@@ -84,7 +84,7 @@ begin
     perform _requeue(q, now, how, rows, dues, array_fill(error, array[cardinality(rows)]));
 end $$;
 
--- Ends leases whose time is over, but for those that were rewound under a clock that was behind.
+-- Ends leases whose time is over. A lease that was rewound only because the clock was behind gets its end back instead.
 create or replace function _lapse(q queues, now bigint, rows tid[], is_broker boolean) returns void
 language plpgsql as $$
 declare
@@ -105,7 +105,8 @@ begin
     perform _end_attempts(q, now, 'time out', timed_out, 'timed out');
 end $$;
 
--- Lets go of finished messages. A chosen id is remembered for the rest of its window.
+-- Deletes finished messages. One with a chosen id stays as `remembered` for the rest of its `dedupe_window`. Returns
+-- the keys of those that were in their keys' lines.
 create or replace function _retire(q queues, now bigint, rows tid[], ends_as state default null) returns text[]
 language plpgsql as $$
 declare

@@ -1,22 +1,23 @@
--- Leasing a group's messages, and settling them. A receipt is an offset, the group's epoch and the lease's token, in hex.
+-- Leasing a group's messages, and settling them. A receipt is an offset, the group's epoch and the lease's token, in
+-- hex.
 --
--- Messages are handed out by offset. One that waits out a backoff holds back all later ones, which keeps a lone
--- reader in order. But once the group has finished a later message, it has given up that order.
+-- Messages are handed out by offset. A message that waits out a backoff blocks all later ones, which keeps a lone
+-- reader in order. It does not block them if the group has already finished a later message.
 --
--- The last of several attempts runs alone, so that a message which crashes its worker takes no other to the
--- dead-letter queue. It is all that its poll gets, and other last attempts wait for it.
+-- The last of several attempts runs alone, so that a message which crashes its worker takes no other to the dead-letter
+-- queue. Its poll gets no other message, and other last attempts wait for it.
 
--- The `due_at` of a message that can be delivered again. It is before all times, so the message stays due even if
+-- Returns the `due_at` for a message that can be delivered again. That is negative, so the message stays due even if
 -- the clock steps back, and the index by time has such messages in the order of their offsets.
 create or replace function _due_already(number bigint) returns bigint language sql immutable
     return number - (1::bigint << 62);
 
--- The wait after an attempt has failed. It has no jitter, so that messages which failed together come again together.
+-- Returns the wait after a failed attempt. It has no jitter, so that messages which failed together come back together.
 create or replace function _group_backoff(g groups, attempts integer) returns bigint language sql immutable
     return case when attempts <= 1 then g.backoff_min
         else least(greatest(g.backoff_min, 50) * 2 ^ least(attempts - 1, 31), g.backoff_max)::bigint end;
 
--- No message after this offset is handed out now. It is null if there is none.
+-- Returns the offset of the message that blocks all later ones from being handed out, or null if none does.
 create or replace function _barrier(g groups, now bigint) returns bigint language plpgsql as $$
 begin
     if g.held_end <= g.finished_end then
@@ -26,7 +27,8 @@ begin
         and holds_back and due_at + 0 > now order by number limit 1);
 end $$;
 
--- A message that has had this many attempts has to wait, since another is on its last. It is null if none has to.
+-- Returns the number of attempts from which a due message has to wait, because another message is on its last attempt.
+-- Returns null if no message has to wait.
 create or replace function _attempts_held_back(g groups, now bigint) returns bigint language plpgsql as $$
 declare
     before_last bigint := greatest(g.max_attempts - 1, 1);
@@ -39,8 +41,8 @@ begin
         where epoch = g.epoch and due_at > now and token is not null and attempts > before_last limit 1);
 end $$;
 
--- Whether a lease has lapsed through an outage, and its worker still has time to settle it late. The whole group
--- waits, so that no message overtakes that one.
+-- Returns whether a lease has lapsed during an outage, and its worker still has time to settle it late. The whole group
+-- then waits, so that no message overtakes that one.
 create or replace function _awaits_reports(g groups, now bigint) returns boolean language plpgsql as $$
 declare
     resumed_at bigint;
@@ -53,7 +55,7 @@ begin
         and due_at - lease_length < resumed_at and now < resumed_at + _grace_for(lease_length));
 end $$;
 
--- Readies the messages whose lease or wait is over.
+-- Makes a group's messages deliverable again if their lease or wait is over.
 create or replace function _catch_up_group(g groups, now bigint) returns void language plpgsql as $$
 begin
     if g.held_end > g.finished_end then
@@ -69,7 +71,7 @@ begin
     where epoch = g.epoch and due_at between 0 and now;
 end $$;
 
--- Creates it if need be, whatever `allowed_queues` says.
+-- Returns a dead-letter queue's row. It creates the queue if need be, whatever `allowed_queues` says.
 create or replace function _open_dead_letter_queue(wanted text) returns queues language plpgsql as $$
 declare
     q queues := _queue(wanted);
@@ -86,8 +88,9 @@ begin
     perform _open_dead_letter_queue(wanted);
 end $$;
 
--- Turns outstanding messages into jobs, and returns the group as it then is. One that retention has removed counts
--- as skipped. The queue's `max_messages` and schema do not apply, since a refusal would stop the group.
+-- Moves a group's outstanding messages to its dead-letter queue, and returns the group as it then is. A message that
+-- retention has removed counts as skipped. The queue's `max_messages` and schema do not apply, since a refusal would
+-- stop the group.
 create or replace function _dead_letter(topic text, g groups, numbers bigint[], error text) returns groups
 language plpgsql as $$
 declare
@@ -115,7 +118,7 @@ begin
     return g;
 end $$;
 
--- For messages that cannot become jobs, since there is no room for another queue. They stay, and are retried.
+-- Schedules a retry for messages whose dead-letter queue cannot be created, because there is no room for another queue.
 create or replace function _retry_instead(g groups, numbers bigint[], error text, now bigint) returns groups
 language plpgsql as $$
 begin
@@ -126,7 +129,7 @@ begin
     return g;
 end $$;
 
--- Gives up those of the next `most` messages whose last lease has lapsed.
+-- Dead-letters those of the next `most` due messages whose last attempt has lapsed. Returns the group as it then is.
 create or replace function _give_up_lapsed(topic text, g groups, most bigint, now bigint) returns groups
 language plpgsql as $$
 declare
@@ -154,7 +157,7 @@ begin
     where topic_id = g.topic_id and name = g.name;
 end $$;
 
--- Leases the messages whose lease or wait is over, and then new ones. It gives no row if the group is gone.
+-- Leases the messages whose lease or wait is over, and then new ones. Returns no row if the group is gone.
 create or replace function _call_poll(lock_timeout_ms integer, topic text, wanted text, creates boolean, most bigint,
     length bigint, tells_of_skipped_alone boolean default true) returns setof _event language plpgsql as $$
 declare
@@ -177,7 +180,7 @@ declare
 begin
     perform _set_lock_timeout(lock_timeout_ms), _mark_clock();
     t := _sequence(_topic(topic, creates));
-    -- So that the topic is not deleted from under a new group.
+    -- Lock the topic's row, so that the topic is not deleted while a new group is added.
     perform from topics where name = topic and creates
         and not exists (select from groups where topic_id = t.id and name = wanted) for key share;
     if found then
@@ -196,7 +199,7 @@ begin
     end if;
     perform _catch_up_group(g, now);
 
-    -- A worker that holds a message which retention has dropped may still ack it.
+    -- Forget the due messages that retention has dropped. Leased ones stay, since their workers may still ack them.
     with dropped as (
         delete from outstanding where epoch = g.epoch and due_at < _due_already(start) returning 1
     )
@@ -229,7 +232,7 @@ begin
     numbers := _fitting(t, again || array(select generate_series(g.next_number, g.next_number + fresh - 1)));
     fresh := (select count(*) from unnest(numbers) number where number >= g.next_number);
     if fresh > 0 and numbers[cardinality(numbers) - fresh + 1] <> g.next_number then
-        -- Retention has just removed some. The next poll counts them.
+        -- Retention has just removed some of the new messages. The next poll counts them as skipped.
         numbers := numbers[:cardinality(numbers) - fresh];
         fresh := 0;
     end if;
@@ -260,8 +263,9 @@ begin
     return query select * from _events(t, numbers, _hex(g.epoch) || _hex(new_token), tries);
 end $$;
 
--- `action` is ack, release, extend, or else a nack. A late receipt also counts after its lease has lapsed, until the next
--- attempt begins. If a dead letter is refused, the error follows the outcomes, since raising it would undo the nack.
+-- Settles a group's messages, and returns an outcome for each receipt. `action` is ack, release, extend, or else a
+-- nack. With `is_late`, a receipt also counts after its lease has lapsed, until the next attempt begins. If
+-- dead-lettering is refused, the error follows the outcomes in the array, since raising it would undo the nack.
 create or replace function _call_settle_events(lock_timeout_ms integer, topic text, wanted text, receipts text[],
     action text, length bigint, error text default null, is_dead boolean default null, is_late boolean default false)
 returns text[] language plpgsql as $$
@@ -340,7 +344,8 @@ begin
     return outcomes;
 end $$;
 
--- Whether a group's poll, or without a group a read from `from_number`, is worth trying.
+-- Returns whether a poll by the group `wanted` is worth trying. Without a group, it answers for a read from
+-- `from_number`.
 create or replace function _has_events(topic text, wanted text, from_number bigint) returns boolean language plpgsql as $$
 declare
     t topics;
@@ -369,8 +374,8 @@ begin
             where epoch = g.epoch and number = barrier and token is null and due_at + 0 > now + g.backoff_max));
 end $$;
 
--- One statement for all that a broker's waiters wait for. With neither a group nor an offset, a name
--- is a queue's.
+-- Returns, for each thing that a broker's waiters wait for, whether to wake them. A name with neither a group nor an
+-- offset is a queue's, and any other is a topic's.
 create or replace function _call_watch(names text[], all_groups text[], numbers bigint[]) returns boolean[]
 language plpgsql as $$
 begin

@@ -1,4 +1,4 @@
--- What applications call. These names and their arguments keep working in every later release.
+-- The functions that applications call. These names and their arguments keep working in every later release.
 
 create or replace function send(queue text, body anycompatible, id text default null, key text default null,
     priority integer default 0, delay interval default null, deliver_at timestamptz default null,
@@ -21,7 +21,7 @@ begin
         priority, delay, deliver_at, ttl, max_attempts, lease, content_type, headers, notify) sent);
 end $$;
 
--- Like `send`, but it says whether the id was a duplicate, and what state the message with that id is in.
+-- Sends as `send` does, and also returns whether the id was a duplicate, and the state of the message with that id.
 create or replace function send_returning(queue text, body anycompatible, inout id text default null,
     key text default null, priority integer default 0, delay interval default null,
     deliver_at timestamptz default null, ttl interval default null, max_attempts integer default null,
@@ -116,7 +116,7 @@ begin
     perform _settle_all(queue, array[receipt], 'extend', _millis('lease', lease, false), is_late => late);
 end $$;
 
--- Whether there was such a message that was not yet done or canceled.
+-- Cancels a message. Returns whether there was one with this id that was not yet done or canceled.
 create or replace function cancel(queue text, id text) returns boolean language plpgsql security definer as $$
 begin
     perform _check_name('id', id);
@@ -139,7 +139,7 @@ begin
     end if;
 end $$;
 
--- Changes what new queues start with, and which may be used. A null leaves that as it is.
+-- Changes the settings that new queues start with, and which queues may be used. A null argument changes nothing.
 create or replace function set_defaults(lease interval default null, max_attempts integer default null,
     allowed_queues text[] default null) returns void language plpgsql as $$
 #variable_conflict use_variable

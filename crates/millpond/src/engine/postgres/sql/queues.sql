@@ -28,7 +28,7 @@ begin
     return query select _describe(q) from queues q where name > after order by name limit most;
 end $$;
 
--- A queue's settings, or those that it would start with.
+-- Returns a queue's settings as JSON. For a queue that is missing, they are those that it would start with.
 create or replace function _call_settings(queue text) returns text language plpgsql as $$
 begin
     return to_jsonb(_queue(queue));
@@ -48,8 +48,8 @@ begin
     from messages where queue_id = q.id and at is not null and state between 'done' and 'canceled';
 end $$;
 
--- Changes the columns that `patch` names, and no others. Returns null if the queue is no longer at the
--- revision that `_call_settings` gave.
+-- Changes the columns that `patch` names, and no others, and returns the queue as JSON. Returns null if the queue is no
+-- longer at the revision that `_call_settings` gave.
 create or replace function _call_configure(lock_timeout_ms integer, queue text, old_revision bigint, patch text)
 returns text language plpgsql as $$
 declare
@@ -68,7 +68,7 @@ begin
     if new.schema is distinct from old.schema and new.schema is not null then
         perform _lock('schemas', 0), _schema(new.schema);
     end if;
-    -- What fell due under the old settings happens under them.
+    -- Work that fell due under the old settings is done under those settings.
     perform _tidy(old);
     new.revision := nextval('tickets');
     delete from queues where name = new.name;
@@ -83,8 +83,8 @@ begin
     return _describe(new);
 end $$;
 
--- Removes the messages in one state, or all, and gives the keys of those that were in line. One that is
--- locked is tried again for a moment, which a broker's call needs, and is then left to its transaction.
+-- Removes the messages in one state, or all, and returns the keys of those that were in their keys' lines. A locked
+-- message is retried for a moment, long enough for a broker's call to end, and is then left to its transaction.
 create or replace function _purge(q queues, only_state text, out purged bigint, out keys text[]) language plpgsql as $$
 declare
     states state[] := case when only_state is null then enum_range(null::state)
@@ -141,7 +141,7 @@ declare
     described text := _describe(q);
 begin
     perform _set_lock_timeout(lock_timeout_ms), _lock('create', q.id), _take_gate(q);
-    -- First, since a message that commits during the purge stays, and needs its note.
+    -- Delete the notes first, since a message that commits during the purge stays, and needs its note in `turns`.
     delete from turns where queue_id = q.id;
     perform _purge(q, null);
     perform _note_held_keys(q);
@@ -152,7 +152,7 @@ begin
     return described;
 end $$;
 
--- Locks the named messages whose states are in a range, each once.
+-- Locks the messages with these ids, each once. Returns the rows of those whose state is from `first` to `last`.
 create or replace function _by_ids(q queues, ids text[], first state, last state) returns tid[] language plpgsql as $$
 begin
     return array(
@@ -193,8 +193,9 @@ begin
     return found;
 end $$;
 
--- Redrives the messages with `ids`, or else a step of those whose error has `part` in it. It goes on
--- from `cursor`, which is the last time and ticket and then the ticket at which it began.
+-- Redrives the messages with `ids`, or else one batch of the dead messages whose error contains `part`. `cursor` has
+-- the time and ticket of the last message seen, and the latest ticket when the redrive began. It is null at the start
+-- and at the end.
 create or replace function _call_redrive(lock_timeout_ms integer, queue text, ids text[], part text, is_exact boolean,
     inout cursor bigint[], out redriven bigint) language plpgsql as $$
 declare

@@ -6,14 +6,14 @@ begin
         m.headers, m.priority, m.key, m.attempts, _limit(m.max_attempts, q.max_attempts),
         case when m.state = 'leased' then m.lease_length else _limit(m.lease, q.lease) end,
         m.created_at, _shown_time(m.state, m.at, m.first_end), m.expires_at, m.last_error,
-        -- A lease that has lapsed is kept, and not shown.
+        -- The columns of a lapsed lease are kept for settling late, but are not shown.
         case when m.state = 'leased' then m.worker end, case when m.state = 'leased' then m.leased_at end,
         case when m.state = 'leased' then m.extensions else 0 end,
         m.was_released, null, null, m.has_lapsed, null, null, null)::_message;
 end $$;
 
--- The message, and then the one that it waits behind within its key, if any. If it waits, its
--- `receipt` has the facts of that as JSON.
+-- Returns a message, and then the message that it waits behind within its key, if any. If the first message is waiting,
+-- its `receipt` has JSON from which a broker explains why.
 create or replace function _call_message(queue text, id text, most_counted bigint) returns setof _message
 language plpgsql as $$
 declare
@@ -66,8 +66,8 @@ begin
     end if;
 end $$;
 
--- Up to `most` messages in the order of a listing, from a state's place `rank` and `from_ticket`
--- on. If there are more, a last row has only a `receipt`, which says where they start.
+-- Returns up to `most` messages of a listing, starting at `from_state`, `rank` and `from_ticket`. A rank is the lane of
+-- a ready message, or else its time. If there are more, a last row has only a `receipt`, which says where they start.
 create or replace function _call_messages(queue text, only_state text, only_key text, part text, most bigint,
     from_state text, rank bigint, from_ticket bigint) returns setof _message language plpgsql as $$
 declare
@@ -105,6 +105,7 @@ begin
     end loop;
 end $$;
 
+-- Counts a queue's dead messages by the cause of their last error, the most common first.
 create or replace function _call_errors(queue text) returns table (error text, count bigint) language plpgsql as $$
 declare
     q queues := _existing(queue);

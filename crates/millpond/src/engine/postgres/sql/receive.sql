@@ -1,4 +1,6 @@
--- How many messages the queue's `concurrency` and `rate` let out now. Null is any number.
+-- Choosing the messages that a receive gets, and leasing them.
+
+-- Returns how many more messages the queue's `concurrency` and `rate` allow now, or null for any number.
 create or replace function _room(q queues, f floors, now bigint) returns bigint language plpgsql as $$
 declare
     room bigint := (_rate(q, '', now)).room;
@@ -11,11 +13,11 @@ begin
     ) leased));
 end $$;
 
--- Locks the messages that a receive is to get, whatever keys and limits there are. It first catches
--- up, and it keeps the floors raised.
+-- Locks the messages that a receive is to get, whatever keys and limits there are. It first does the queue's work that
+-- is due, and it raises the floors when the scan has become costly.
 --
--- Several receives can share a call: each has the seats from one of `firsts` on. A job that may have crashed
--- its last worker gets a receive to itself, so the rows come by their seats, with null for an empty one.
+-- Several receives can share a call. The result's positions are seats, and each receive has those from one of `firsts`
+-- on. A job that may have crashed its last worker gets a receive to itself, so a seat can be empty, and is then null.
 create or replace function _choose(q queues, wanted bigint, is_broker boolean, firsts integer[] default '{1}')
 returns tid[] language plpgsql as $$
 declare
@@ -31,7 +33,8 @@ declare
     handled integer;
     m record;
     lanes bigint[] := '{}'::bigint[];
-    -- Keys: of each row so far, with all in order, and with some that lost their turn.
+    -- `keys` has the key of each row so far. `in_order` has the keys whose offered messages can all be delivered, and
+    -- `refused` those with a message that has lost its turn.
     keys text[] := '{}'::text[];
     in_order text[];
     refused text[];
@@ -88,10 +91,10 @@ begin
                 seat := case when m.has_lapsed then firsts[width_bucket(seat, firsts) + 1] else seat + 1 end;
                 exit parts when coalesce(seat > last_seat, true);
             end loop;
-            -- After holding some, this part may have more, which lower priorities must not pass.
+            -- After a key was refused, these lanes may have more messages, which lower priorities must not pass.
             exit when cardinality(rows) = wanted or cardinality(refused) > 0;
         end loop;
-        -- It goes on if it found nothing only because there was more to catch up on, or to hold.
+        -- Go round again only if nothing was found while due work was done or messages were made held, for up to 2 s.
         exit when cardinality(rows) > 0 or handled + cardinality(refused) = 0 or _now() - began > 2000;
     end loop;
     if _effort() - effort - 2 * cardinality(rows) > 600 or (f.serial = -1 and cardinality(rows) > 0) then
@@ -100,7 +103,8 @@ begin
     return seated;
 end $$;
 
--- Such a job goes alone, so a large receive need not lock a batch to find that out.
+-- Returns whether the next job is a suspect, one whose last attempt ended with no answer. A suspect is delivered alone,
+-- so a large receive asks this before it locks a whole batch.
 create or replace function _is_suspect_next(queue text) returns boolean language plpgsql as $$
 declare
     f floors := _floors(_id_of(queue), _now());
@@ -116,7 +120,8 @@ begin
     return coalesce(is_suspect, false);
 end $$;
 
--- Starts attempts. The message in seat n goes to the last of `workers` whose `firsts` is n or less.
+-- Leases up to `wanted` messages. Receives that share the call each begin at one of `firsts`: the message at position n
+-- goes to the last of `workers` whose entry in `firsts` is n or less. `if_endless` replaces a lease that has no limit.
 create or replace function _receive(queue text, creates boolean, wanted bigint, length bigint, firsts integer[],
     workers text[], is_broker boolean, if_endless bigint default null) returns setof _message language plpgsql as $$
 declare
@@ -133,8 +138,8 @@ begin
     if wanted > 200 then
         may_be_plain := not _is_suspect_next(queue);
     end if;
-    -- Most receives have nothing to catch up on and meet no key or limit, and one statement sees that.
-    -- Some take the long way regardless, since only that raises the floors.
+    -- Most receives find no due work, key or limit, and this one statement both checks that and locks their rows. A
+    -- random few go through `_choose` regardless, since this statement never raises the floors.
     select next.rows, plain.lease, plain.max_attempts, plain.timeout
     into rows, default_lease, default_attempts, longest
     from queues plain left join lateral (
@@ -192,6 +197,7 @@ begin
         m.has_lapsed, abs(m.schema_serial), longest, has_concurrency;
 end $$;
 
+-- Receives for a broker.
 create or replace function _call_deliver(lock_timeout_ms integer, queue text, creates boolean, wanted bigint,
     length bigint, if_endless bigint, firsts integer[], workers text[]) returns setof _message language plpgsql as $$
 begin
@@ -199,18 +205,18 @@ begin
     return query select * from _receive(queue, creates, wanted, length, firsts, workers, true, if_endless);
 end $$;
 
--- An application's receive. Applications are compiled against this signature, so it has to keep working.
+-- Receives for an application. Applications are compiled against this signature, so it has to keep working.
 create or replace function _call_receive(lock_timeout_ms integer, queue text, creates boolean, wanted bigint,
     length bigint, firsts integer[], workers text[]) returns setof _message language plpgsql security definer as $$
 begin
-    -- Only a broker of version 1 gives a patience here, and nothing else tells it that it is not served.
+    -- Only a broker of version 1 gives a lock timeout here, and nothing else tells it that the schema has moved on.
     if lock_timeout_ms is not null then
         perform _fail(428, 'the schema millpond has been migrated past this release; upgrade millpond');
     end if;
     return query select * from _receive(queue, creates, wanted, length, firsts, workers, false);
 end $$;
 
--- Whether a receive is worth trying.
+-- Returns whether a receive from the queue is worth trying.
 create or replace function _is_worth_receiving(queue text) returns boolean language plpgsql as $$
 declare
     q queues := _queue(queue);

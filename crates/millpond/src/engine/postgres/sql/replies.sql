@@ -1,6 +1,6 @@
 -- Replies on their way from one broker to another.
 
--- Keeps no more for an address than its inbox could take.
+-- Stores replies for an address, and drops those beyond the `most` replies and `most_bytes` that its inbox could take.
 create or replace function _call_reply(address text, bodies bytea[], content_types text[], all_headers text[],
     most bigint, most_bytes bigint) returns void language plpgsql as $$
 declare
@@ -18,6 +18,7 @@ begin
     where waiting + n <= most and waiting_bytes + bytes_before < most_bytes;
 end $$;
 
+-- Returns the addresses that have replies waiting.
 create or replace function _call_replied_to() returns setof text language plpgsql as $$
 begin
     return query select distinct key from replies where key > '';

@@ -1,12 +1,12 @@
--- Waits that began by a clock that was ahead. The core's `rewind` describes the rule: each begins again, and
--- keeps its first end in case the clock was in truth behind.
+-- Rewinding: after the clock steps back, leases and waits that began in what is now the future begin again. Each keeps
+-- its first end, in case the clock is only behind for a moment. The core's `rewind` module describes the rule.
 
--- Whether a wait of this length that ends `at` lies so far in the future that it has to begin again.
+-- Returns whether a wait of this length that ends `at` is stranded: so far in the future that it has to begin again.
 create or replace function _is_stranded(at bigint, length bigint, now bigint) returns boolean language sql immutable
     return at - length > now + greatest(length, 1000);
 
--- When a wait that is due `at` really ends. If it has been rewound, the clock may have come back to its first start,
--- or be nearer to that than to `at`.
+-- Returns when a wait that is due `at` really ends. A rewound wait gets its `first_end` back if the clock has returned
+-- to its first start, and begins again if the clock is nearer to that start than to `at`.
 create or replace function _true_end(at bigint, first_end bigint, length bigint, now bigint) returns bigint
 language sql immutable
     return case when first_end is null or at > now or first_end <= now then at
@@ -14,40 +14,42 @@ language sql immutable
         when first_end - length - now < now - at then now + length
         else at end;
 
--- When something that is kept for `length` until `at` can go. A retention begins again if it is stranded, or
--- if it was rewound and the clock is past its end by the core's `SUSPECT_OVERSHOOT`.
+-- Returns when something that is kept for `length` until `at` can be removed. The retention begins again if it is
+-- stranded far in the future, or if it was rewound and the clock is past its end by the core's `SUSPECT_OVERSHOOT`.
 create or replace function _kept_until(at bigint, first_end bigint, length bigint, now bigint) returns bigint
 language sql immutable
     return case when _is_stranded(at, length, now) or (first_end - length > now + 1000 and now - at > 86400000)
         then now + length else _true_end(at, first_end, length, now) end;
 
--- When a finished message can go, if its retention of this `length` began `at`. Once that has been rewound, the
--- message's `first_end` is when it finished.
+-- Returns when a finished message can be removed, if its retention of this `length` began `at`. Once the retention has
+-- been rewound, the message's `first_end` is when it finished.
 create or replace function _message_kept_until(at bigint, first_end bigint, length bigint, now bigint) returns bigint
 language sql immutable
     return _kept_until(at + length, first_end + length, length, now);
 
--- A message's `at`, except that a finished one keeps the time at which it finished when its retention is rewound.
+-- Returns the time to show for a message. That is its `at`, except that a finished message whose retention was rewound
+-- shows the time at which it finished.
 create or replace function _shown_time(of_state state, at bigint, first_end bigint) returns bigint language sql immutable
     return case when of_state >= 'dead' then coalesce(first_end, at) else at end;
 
--- The length of a message's wait, or how long its lease had to run when it was taken or last extended. It is null
--- for a message that is due at a given time.
+-- Returns the length of a message's wait, or how long its lease had to run when it was taken or last extended. Returns
+-- null for a message that is due at a given time.
 create or replace function _message_wait(m messages) returns bigint language sql immutable
     return case when m.token is null or m.first_end is not null then m.wait_length
         else least(m.lease_length, m.at - m.leased_at) end;
 
--- What `leased_at` should be, for a lease that is extended before its turn to be rewound or restored has come.
+-- Returns what `leased_at` should be, for a lease that is extended before maintenance has rewound or restored it.
 create or replace function _attempt_start(m messages, now bigint) returns bigint language sql immutable
     return coalesce(nullif(_true_end(m.at, m.first_end, m.wait_length, now), m.at) - m.wait_length,
         least(m.leased_at, now));
 
--- The length of the lease or the wait of a group's message.
+-- Returns the length of the lease of a group's message, or of its wait if it is not leased.
 create or replace function _event_wait(token bigint, lease_length bigint, wait_length bigint) returns bigint
 language sql immutable
     return case when token is null then wait_length else lease_length end;
 
--- Looks at a step of a queue's leased and of its scheduled messages, and passes over those that are locked.
+-- Rewinds up to `most` of a queue's leased messages, and as many scheduled ones, and skips those that are locked.
+-- `has_any` says whether any needed rewinding, and `moved` how many were rewound.
 create or replace function _rewind_messages(of_queue bigint, now bigint, most integer, out has_any boolean,
     out moved bigint) language plpgsql as $$
 declare
@@ -67,7 +69,7 @@ begin
     has_any := cardinality(rows) > 0;
 end $$;
 
--- Returns whether the group had any. If it is locked, they stay as they are.
+-- Rewinds a group's stranded leases and waits, unless the group is locked. Returns whether it had any.
 create or replace function _rewind_group(g groups, now bigint) returns boolean language plpgsql as $$
 declare
     rows tid[] := array(select ctid from outstanding where epoch = g.epoch and due_at > now
@@ -82,8 +84,8 @@ begin
     return cardinality(rows) > 0;
 end $$;
 
--- Does a step of the rewinding if the clock has stepped back, and returns how many messages it has moved. The mark
--- stays ahead until a step finds nothing.
+-- Does a step of the rewinding if the clock has stepped back, and returns how many messages it has moved. `clock_mark`
+-- stays ahead of the clock until a step finds nothing to rewind.
 create or replace function _rewind_waits() returns bigint language plpgsql as $$
 declare
     step constant integer := 10000;
@@ -98,7 +100,7 @@ begin
         return 0;
     end if;
     now := _begin();
-    -- A transaction that began writing before the step may yet commit more.
+    -- A transaction that began writing before the clock stepped back may yet commit more waits.
     has_any := exists (select from _current_pins() pin
         where pin between _time_pins() + (select _now()) + 1000 and _time_pins() + _never());
     for of_queue in select id from queues where name > '' loop

@@ -1,10 +1,12 @@
--- A UUIDv7 but for its last four digits, which number the messages of a call.
+-- Storing new messages, and commits that settle and send together.
+
+-- Returns a UUIDv7 without its last four digits, which number the messages of a call.
 create or replace function _id_prefix(now bigint) returns text language sql
     return left(overlay(gen_random_uuid()::text
         placing overlay(lpad(to_hex(now), 12, '0') placing '-' from 9 for 0) || '-7' from 1), 32);
 
--- Stores text that has no options, and returns the ids; or null, unless one statement can see that
--- nothing is amiss.
+-- The fast path of a send: stores text bodies that have no options, and returns their ids. Returns null, and stores
+-- nothing, unless one query shows that the queue exists, has no schema, and allows the send.
 create or replace function _store_plainly(queue text, bodies text[], content_type text) returns text[]
 language plpgsql as $$
 declare
@@ -28,8 +30,9 @@ begin
     return ids;
 end $$;
 
--- Whether a send with the id of a message in this state is a duplicate. How long the message is kept plays
--- no part, unless by ChronoQueue's rule. It can have finished in the future, by a clock that was ahead.
+-- Returns whether a send with the id of a message in this state is a duplicate. How long the message is kept matters
+-- only under ChronoQueue's rule, `holds_kept_ids`. A message can have finished in the future, by a clock that was
+-- ahead.
 create or replace function _holds_its_id(q queues, now bigint, of_state state, remembered_as state, at bigint,
     first_end bigint, holds_kept_ids boolean) returns boolean language sql immutable
     return case
@@ -39,7 +42,7 @@ create or replace function _holds_its_id(q queues, now bigint, of_state state, r
         else coalesce(remembered_as, of_state) <> 'canceled'
             and abs(now - _shown_time(of_state, at, first_end)) < q.dedupe_window end;
 
--- Takes their ids from locked, finished messages. A dead one still has work in it, so it stays under a new id.
+-- Frees the ids of locked, finished messages by deleting them. A dead one can still be redriven, so it gets a new id.
 create or replace function _free_ids(now bigint, rows tid[]) returns void language plpgsql as $$
 begin
     with removed as (delete from messages m where m.ctid = any(rows) and m.state::text <> 'dead')
@@ -47,8 +50,8 @@ begin
     where m.ctid = any(rows) and m.state::text = 'dead';
 end $$;
 
--- Stores messages whose arguments have been checked. The arrays run side by side, and a null one is all nulls.
--- Unless their bodies have been checked too, a broker does that when it hands them out.
+-- Stores messages whose arguments have been checked. The arrays are parallel, and a null array is all nulls. Unless
+-- `are_bodies_checked`, a broker checks the bodies against the queue's schema when it hands them out.
 create or replace function _store(q queues, now bigint, bodies bytea[], are_text boolean[], ids text[], keys text[],
     content_types text[], all_headers text[], priorities integer[], delays bigint[], dues bigint[],
     ttls bigint[], all_max_attempts bigint[], leases bigint[], are_bodies_checked boolean default false,
@@ -87,9 +90,10 @@ begin
         return;
     end if;
 
-    -- In the order of their ids, so that two batches cannot deadlock. A duplicate writes to its
-    -- original: that keeps workers off it until the sender's data commits, and waits for a standby.
-    -- Only then is it sure whether the original still holds its id. If not, a second round stores the new one.
+    -- Insert in the order of the ids, so that two batches cannot deadlock. A duplicate writes to its original, which
+    -- keeps workers off the original until the sender's data commits, and makes that commit wait for a standby. Only
+    -- with that lock is it certain whether the original's id is still taken. If not, a second round stores the new
+    -- message.
     loop
         with upserted as (
             insert into messages as m
@@ -126,7 +130,8 @@ declare
     last_ticket bigint;
     holds bigint;
 begin
-    -- Each message takes a ticket, so far from the limit nothing has to be counted.
+    -- Each message takes a ticket, so the tickets since the last count bound the growth. Far from the limit, that will
+    -- do.
     last_ticket := pg_sequence_last_value('tickets');
     if exists (select from sizes where queue_id = q.id and unfinished + last_ticket - ticket <= q.max_messages) then
         return;
@@ -141,10 +146,10 @@ begin
     on conflict (queue_id) do update set unfinished = excluded.unfinished, ticket = excluded.ticket;
 end $$;
 
--- Settles, and then sends a run of messages to each of `targets`, which are in order. A broker gives
--- its `lock_timeout_ms`, and the schema that it has checked each run against. An application gives neither,
--- and is spared the checks that would make it wait for others.
--- Applications are compiled against this signature, so it has to keep working.
+-- Settles `receipts`, and then sends a run of messages to each of `targets`, which are sorted. A broker gives its
+-- `lock_timeout_ms`, and the schema that it has checked each run against. An application gives neither, and skips the
+-- checks that would make it wait for others. Applications are compiled against this signature, so it has to keep
+-- working.
 create or replace function _call_commit(lock_timeout_ms integer, targets text[], run_ends integer[],
     run_schemas bigint[], bodies bytea[], are_text boolean[], ids text[], keys text[], content_types text[],
     all_headers text[], priorities integer[], delays bigint[], dues bigint[], ttls bigint[], all_max_attempts bigint[],
@@ -206,7 +211,8 @@ begin
     end loop;
 end $$;
 
--- Raises if the token has an answer, which undoes the commit that this is the answer to.
+-- Stores a commit's answer under its idempotency key, `given`. Raises if the key has an answer, which undoes the
+-- commit.
 create or replace function _call_remember(given text, keep_for bigint, answer json, request text default null)
 returns text language plpgsql as $$
 begin
@@ -217,17 +223,19 @@ begin
     return coalesce(answer::text, '[]');
 end $$;
 
--- Null if the answer was to another request. It writes, so that it waits for a standby as the first commit should have.
+-- Returns the answer stored under the idempotency key `given`, or null if that answered another request. It writes to
+-- the row, so that it waits for a standby as the first commit should have.
 create or replace function _call_answer(given text, request text default null) returns setof text language plpgsql as $$
 begin
     return query update answers set ends_at = ends_at where token = given
     returning case when fingerprint <> request then null else sent end;
 end $$;
 
--- Deletes some of the answers that have been kept for long enough, and rewinds some that are stranded. Returns how many.
+-- Deletes a batch of stored answers that have been kept for long enough, and rewinds a batch whose end lies too far in
+-- the future. Returns how many it handled.
 create or replace function _tidy_answers() returns integer language plpgsql as $$
 declare
-    -- The core's `TOKEN_WINDOW`.
+    -- This matches the core's `TOKEN_WINDOW`.
     kept constant bigint := 120000;
     now bigint := _now();
     rows tid[] := array(select ctid from answers where ends_at <= now order by ends_at limit 5000 for update skip locked)

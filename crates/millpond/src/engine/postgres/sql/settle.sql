@@ -1,10 +1,10 @@
 -- Ack, nack, release and extend.
 
--- Where the row was when it was leased is only a shortcut: its identity finds it if it has moved.
+-- Returns a lease's receipt. The row's position in it is only a shortcut: the identity finds a row that has moved.
 create or replace function _receipt(identity uuid, token bigint, "row" tid) returns text language sql immutable
     return encode(uuid_send(identity) || int8send(token) || tidsend("row"), 'hex');
 
--- A regular expression would take ten times as long.
+-- Returns whether a receipt is exactly `digits` hex digits. A regular expression would take ten times as long.
 create or replace function _is_hex(receipt text, digits integer) returns boolean language sql stable
     return octet_length(receipt) = digits and ltrim(convert_to(receipt, 'UTF8'), '0123456789abcdef') = '';
 
@@ -15,11 +15,12 @@ begin
     from unnest(receipts) receipt where _is_hex(receipt, digits) is not true;
 end $$;
 
+-- Returns where a message's row was when the receipt was issued, or null for a malformed receipt.
 create or replace function _row_of(receipt text) returns tid language sql stable
     return case when _is_hex(receipt, 60) then ('(' || ('x' || substr(receipt, 49, 8))::bit(32)::bigint || ','
         || ('x' || substr(receipt, 57))::bit(16)::integer || ')')::tid end;
 
--- Whether an ack only has to delete this row, as most do, given a queue that keeps no finished ones.
+-- Returns whether an ack only has to delete this row, as most do, given that the queue keeps no finished messages.
 create or replace function _is_plain_ack(m messages, receipt text, "row" tid, of_queue bigint, now bigint) returns boolean
 language sql immutable
     return _receipt(m.identity, m.token, "row") = receipt and m.queue_id + 0 = of_queue
@@ -54,8 +55,9 @@ begin
     select coalesce(array_agg(receipt), '{}'), array_agg(age) into acked, ages from deleted;
 end $$;
 
--- Returns ok, lease_lost or gone for each claim, and whether a waiting receiver may have gained.
--- `length` is the delay of a nack or a release, or the new lease. A `drop` is a nack that no worker gave.
+-- Settles messages by their `claims`, which are receipts or ids. `outcomes` has ok, lease_lost or gone for each, and
+-- `wakes` says whether a waiting receiver may now get a message. `length` is the delay of a nack or a release, or the
+-- new lease. The action `drop` is a nack that no worker gave, and `lock` only locks the rows.
 create or replace function _settle(q queues, claims text[], are_ids boolean, action text, length bigint, error text,
     is_dead boolean, is_late boolean default false, is_broker boolean default false, out outcomes text[],
     out wakes boolean) language plpgsql as $$
@@ -140,11 +142,11 @@ begin
                 least(_after(now, _limit(length, m.lease_length)), _after(_attempt_start(m, now), q.timeout)))
         where m.ctid = any(rows);
     when 'lock' then
-        -- Its caller goes on.
+        -- The rows are locked, and the caller makes its own change.
     end case;
 end $$;
 
--- Raises unless every lease is held, so that the caller's transaction fails with it.
+-- Settles by receipts, and raises unless every lease is still valid, so that the caller's transaction fails too.
 create or replace function _settle_all(queue text, receipts text[], action text, length bigint default null,
     error text default null, is_dead boolean default null, is_late boolean default false) returns void language plpgsql as $$
 declare
@@ -173,6 +175,7 @@ begin
     end if;
 end $$;
 
+-- Settles for a broker. Besides the results of `_settle`, it returns how long each attempt ran, as `ages`.
 create or replace function _call_settle(lock_timeout_ms integer, queue text, claims text[], are_ids boolean,
     action text, length bigint, error text, is_dead boolean, is_late boolean default false, out outcomes text[],
     out wakes boolean, out ages bigint[]) language plpgsql as $$
@@ -200,7 +203,7 @@ begin
     if action in ('ack', 'nack', 'drop') then
         ages := _attempt_ages(q, claims, are_ids);
     end if;
-    -- What fell due earlier goes before what rejoins the queue now.
+    -- Messages that fell due earlier go before those that rejoin the queue now.
     if action in ('nack', 'drop') then
         now := _begin();
         perform _catch_up(q, _floors(q.id, now), now, true, false);

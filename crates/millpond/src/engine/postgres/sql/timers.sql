@@ -1,8 +1,7 @@
--- What happens because time passes. Each step is bounded, and passes over rows that an open
--- transaction has locked.
+-- The work that falls due as time passes. Each step is bounded, and skips rows that an open transaction has locked.
 
--- Brokers take turns at a queue's steps, so that a call sees what another has just done. Their
--- transactions are short, but one may be waiting for an application's, so this gives up soon.
+-- Waits for other brokers to finish their due work on a queue, so that a call sees what they have just done. Their
+-- transactions are short, but one may be waiting for an application's, so this gives up after about 200 ms.
 create or replace function _take_turn_to_tidy(q queues) returns void language plpgsql as $$
 begin
     for attempt in 1..200 loop
@@ -11,8 +10,8 @@ begin
     end loop;
 end $$;
 
--- Lapses leases, expires messages, readies those that are due, and gives keys their turns. Returns
--- how many it dealt with. Keys need the gate, which only a receive waits for.
+-- Expires messages, lapses leases, readies messages that are due, and gives keys their turns. Returns how many it
+-- handled. Work on keys needs the queue's gate (see `limits.sql`), which only a receive waits for.
 create or replace function _catch_up(q queues, f floors, now bigint, is_broker boolean, is_receive boolean)
 returns integer language plpgsql as $$
 declare
@@ -33,7 +32,7 @@ begin
             select key from messages where queue_id = q.id and state = 'scheduled' and at between f.at and now
             order by at, ticket limit step
         ) due where key is not null);
-    -- The gate first, so that sends do not queue behind a receive that waits for it.
+    -- Take the gate before the lock for tidying, so that sends do not queue behind a receive that waits for the gate.
     if needs_gate and is_receive then
         perform _take_gate(q);
     end if;
@@ -58,11 +57,11 @@ begin
         handled := handled + cardinality(rows);
     end if;
 
-    -- What was just done can have left notes.
+    -- Expiring and lapsing can have left new notes in `turns`.
     needs_gate := needs_gate or exists (select from turns where queue_id = q.id and at between f.at and now);
     has_gate := case when needs_gate and _is_read_committed() then _try_lock('gate', q.id) else false end;
 
-    -- One that is locked keeps those behind it from joining its key's line.
+    -- A due message that is locked keeps later ones with its key from joining the key's line.
     select array_agg(row order by at, ticket), array_agg(true_end order by at, ticket) into rows, dues from (
         select due.*, locked.ctid is not null is_locked,
             bool_and(locked.ctid is not null) over (partition by due.key order by due.at, due.ticket) is_next
@@ -86,7 +85,7 @@ begin
             returning key, ticket
         )
         select array(select key from taken group by key order by min(ticket)) into turn_keys;
-        -- New limits come with notes, which must not be spent on the old ones.
+        -- Read the queue again: a change of its limits leaves notes, which must not be handled under the old limits.
         q := _queue(q.name);
         for i in 1..cardinality(turn_keys) loop
             if given >= 5 * step then
@@ -100,12 +99,13 @@ begin
     return handled;
 end $$;
 
--- How long a message stays in a state that it has finished in. Null is for ever.
+-- Returns how long a finished message is kept in this state, or null for ever.
 create or replace function _kept_for(q queues, of_state state) returns bigint language sql immutable
     return case of_state when 'dead' then q.keep_dead when 'remembered' then q.dedupe_window
         else q.keep_finished end;
 
--- Some of the messages that have been kept for long enough, and some whose retention is stranded.
+-- Returns some of the finished messages that have been kept for long enough, and some whose retention began so far in
+-- the future that it has to begin again.
 create or replace function _past_retention(q queues, now bigint, most integer) returns tid[] language plpgsql as $$
 begin
     return array(
@@ -120,7 +120,8 @@ begin
         where kept is not null);
 end $$;
 
--- A step of all that is due in a queue, for `maintain` and for those who look at it.
+-- Does a step of all the work that is due in a queue, for `maintain` and for operators' calls. Returns how many items
+-- it handled.
 create or replace function _tidy(q queues) returns integer language plpgsql as $$
 declare
     now bigint := _begin();

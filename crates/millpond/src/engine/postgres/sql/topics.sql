@@ -1,5 +1,7 @@
--- Topics. Only the holder of a topic's row gives out offsets, and applications never touch that row.
+-- Topics. Only the transaction that has locked a topic's row gives out offsets, and applications never touch that row.
 
+-- Returns a topic's row, or nulls if there is none. It creates the row if `creates`, or if SQL has published to the
+-- topic.
 create or replace function _topic(wanted text, creates boolean default false) returns topics language plpgsql as $$
 declare
     t topics;
@@ -17,15 +19,16 @@ begin
     return t;
 end $$;
 
--- Whether the clock is nearer to the time of a topic's last rewound message than to its last stamp.
+-- Returns whether a topic's messages are getting rewound times: the clock is nearer to the time of its last rewound
+-- message than to its `last_created_at`.
 create or replace function _is_rewinding(t topics, now bigint) returns boolean language sql immutable
     return t.rewound_at is not null and greatest(now - t.rewound_at, 0) < t.last_created_at - now;
 
--- Locks the topic, and returns it with these at its end. An import gives their `times`.
+-- Locks a topic, appends messages to it, and returns its new row. An import gives the messages' `times`.
 create or replace function _append(wanted text, bodies bytea[], content_types text[], all_headers text[],
     times bigint[] default null, extras jsonb[] default null) returns topics language plpgsql as $$
 declare
-    -- What `retain_bytes` counts beside a body.
+    -- The bytes that `retain_bytes` counts for each message besides its body.
     overhead constant integer := 16;
     t topics;
     at bigint;
@@ -70,7 +73,7 @@ begin
     return t;
 end $$;
 
--- Gives offsets to a step of what SQL has published and committed. Returns the topic as it then is.
+-- Gives offsets to a batch of the messages that SQL has published and committed. Returns the topic as it then is.
 create or replace function _sequence(t topics) returns topics language plpgsql as $$
 declare
     pinned bigint;
@@ -108,6 +111,7 @@ begin
     return _append(t.name, moved.bodies, moved.content_types, moved.all_headers, extras => moved.extras);
 end $$;
 
+-- Returns a topic's row after `_sequence`, and raises if there is no such topic.
 create or replace function _sequenced(wanted text, creates boolean default false) returns topics language plpgsql as $$
 declare
     t topics := _sequence(_topic(wanted, creates));
@@ -118,6 +122,7 @@ begin
     return t;
 end $$;
 
+-- Returns the offset of the first message from the time `since` on, or the topic's end if there is none.
 create or replace function _first_since(t topics, since bigint) returns bigint language plpgsql as $$
 declare
     low bigint := t.rewound_from;
@@ -140,28 +145,29 @@ begin
     return low;
 end $$;
 
--- The oldest offset within `retain_bytes`, or null without that limit.
+-- Returns the oldest offset within `retain_bytes`, or null without that limit.
 create or replace function _start_by_size(t topics) returns bigint language plpgsql as $$
 begin
     return (select number from events where topic_id = t.id and end_byte > t.end_byte - t.retain_bytes
         order by end_byte limit 1);
 end $$;
 
--- The oldest offset within both `retain_for` and `retain_bytes`.
+-- Returns the oldest offset within both `retain_for` and `retain_bytes`.
 create or replace function _first_fresh(t topics) returns bigint language plpgsql as $$
 begin
     return least(t.end_offset, greatest(_first_since(t, coalesce(_now() - t.retain_for + 1, 0)), _start_by_size(t)));
 end $$;
 
--- The oldest offset from `since` on that is still there, within `retain_bytes`.
+-- Returns the oldest offset from `since` on that is still stored, and within `retain_bytes`.
 create or replace function _first_kept(t topics, since bigint) returns bigint language plpgsql as $$
 begin
     return least(t.end_offset, greatest(_start_by_size(t), coalesce(
         (select number from events where topic_id = t.id and number >= since order by number limit 1), t.end_offset)));
 end $$;
 
--- The oldest offset that the topic keeps: within its retention, or because a group still needs it. What is before
--- it is hidden until it is removed. A poll gives its group as `reader`, since the others make no difference to it.
+-- Returns the oldest offset that the topic keeps: within its retention, or because a group still needs it. Earlier
+-- messages are hidden until they are removed. A poll gives its group as `reader`, since other groups make no difference
+-- to it.
 create or replace function _start(t topics, reader groups default null) returns bigint language plpgsql as $$
 declare
     fresh bigint := _first_fresh(t);
@@ -180,16 +186,16 @@ begin
     return case when needed < fresh then least(fresh, _first_kept(t, needed)) else fresh end;
 end $$;
 
--- The messages before this offset can be removed. An export of version 1 has a topic's groups after its messages,
--- and those groups may need messages that are past their time. So for a while after an import, none
--- goes for its age. An import that lies more than one such wait in the future was made by a wrong clock, and does not count.
+-- Returns the offset before which messages can be removed. For a while after an import, none is removed for its age: an
+-- export of version 1 has a topic's groups after its messages, and those groups may need messages past their retention.
+-- An import that lies more than that while in the future was made under a wrong clock, and does not count.
 create or replace function _removable_end(t topics) returns bigint language plpgsql as $$
 begin
     return case when not t.drop_unread and abs(_now() - t.imported_at) < greatest(t.retain_for, 60000)
         then _first_kept(t, 0) else _start(t) end;
 end $$;
 
--- `kind` is start, end, offset or time.
+-- Returns the offset that a seek leads to. `kind` is start, end, offset or time, and `start` is the oldest offset kept.
 create or replace function _resolve(t topics, start bigint, kind text, value bigint) returns bigint language plpgsql as $$
 begin
     if kind = 'offset' and value > t.end_offset then
@@ -212,7 +218,7 @@ begin
             select _describe_group(t, g, start, fresh) from groups g where g.topic_id = t.id order by g.name));
 end $$;
 
--- The topics that keep messages past their time for some group.
+-- Returns the topics that keep messages past their retention because some group has not read them.
 create or replace function _call_overdue_topics() returns setof text language plpgsql as $$
 begin
     return query select _describe_topic(t) from topics t
@@ -223,7 +229,7 @@ begin
     order by name;
 end $$;
 
--- Returns the first offset.
+-- Publishes messages for a broker, and returns the offset of the first.
 create or replace function _call_publish(lock_timeout_ms integer, topic text, bodies bytea[], content_types text[],
     all_headers text[]) returns bigint language plpgsql as $$
 declare
@@ -233,7 +239,7 @@ begin
     perform _set_lock_timeout(lock_timeout_ms),
         _allow(topic, (select max(octet_length(body)) from unnest(bodies) body));
     t := _topic(topic, true);
-    -- What SQL has committed goes first.
+    -- Messages that SQL has published and committed get their offsets first.
     loop
         before := t.end_offset;
         t := _sequence(t);
@@ -252,7 +258,7 @@ begin
     return query select _describe_topic(t) from topics t where name > after order by name limit most;
 end $$;
 
--- Null leaves a setting as it is, and -1 lifts a limit.
+-- Changes a topic's retention, and returns the topic as JSON. Null leaves a setting as it is, and -1 removes a limit.
 create or replace function _call_configure_topic(lock_timeout_ms integer, topic text, new_for bigint, new_bytes bigint,
     new_drop_unread boolean default null) returns text language plpgsql as $$
 declare
@@ -281,7 +287,7 @@ begin
     return described;
 end $$;
 
--- Those of `numbers` that exist, up to the bytes of a batch.
+-- Returns those of the offsets `numbers` that exist, as far as their bodies fit in one batch.
 create or replace function _fitting(t topics, numbers bigint[]) returns bigint[] language plpgsql as $$
 begin
     return array(
@@ -293,6 +299,7 @@ begin
         ) sized where bytes <= _most_batch_bytes() or n = 1 order by n);
 end $$;
 
+-- Returns the messages at these offsets. Each receipt is the offset in hex, followed by `suffix`.
 create or replace function _events(t topics, numbers bigint[], suffix text, attempts integer[] default null)
 returns setof _event language plpgsql as $$
 begin

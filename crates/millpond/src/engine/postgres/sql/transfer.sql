@@ -1,13 +1,13 @@
 -- Export and import. An export only reads, all in one snapshot.
 
--- Among them those that were used while another transaction was creating them.
+-- Returns the settings of all queues, including those that were used while another transaction was creating them.
 create or replace function _export_settings() returns setof text language plpgsql as $$
 begin
     return query select to_jsonb(_queue(name))::text
     from (select name from queues union select name collate "C" from uncreated_queues) named order by name;
 end $$;
 
--- In this order, each key's messages come in the order of its line. It is inlined, so it streams.
+-- Returns a queue's messages, ordered so that each key's come in the order of its line. It is inlined, so it streams.
 create or replace function _export_messages(queue text) returns table (fields text, body bytea) language sql stable as $$
     select (select row_to_json(listed)::text from (
         select coalesce(m.chosen_id, m.identity::text) id, m.state, m.remembered_as, m.place, m.attempts,
@@ -24,7 +24,7 @@ create or replace function _export_messages(queue text) returns table (fields te
         case m.state when 'ready' then m.lane when 'held' then m.place else m.at end, m.ticket
 $$;
 
--- Among them those that only SQL has published to.
+-- Returns all topics as JSON, including those that have no row yet because only SQL has published to them.
 create or replace function _export_topics() returns setof text language plpgsql as $$
 begin
     return query select _describe_topic(t) from (
@@ -36,7 +36,7 @@ begin
     ) listed, lateral (select listed::topics t) typed order by listed.name;
 end $$;
 
--- What SQL has published follows, with the offsets that it is about to get.
+-- Returns a topic's messages. Those still in `inbox` come last, with the offsets that they are about to get.
 create or replace function _export_events(of_topic text)
 returns table (number bigint, created_at bigint, content_type text, headers text, body bytea)
 language sql stable as $$
@@ -51,7 +51,7 @@ language sql stable as $$
         where i.topic_id = _id_of(of_topic) order by i.ticket)
 $$;
 
--- Stores those whose ids the queue does not know, behind what it has, and counts them.
+-- Stores imported messages behind those that the queue has, and returns how many. It skips ids that the queue knows.
 create or replace function _call_restore(lock_timeout_ms integer, queue text, statuses text, bodies bytea[],
     are_text boolean[], ids text[], keys text[], content_types text[], all_headers text[], priorities integer[],
     all_max_attempts bigint[], leases bigint[]) returns bigint language plpgsql as $$
@@ -86,7 +86,7 @@ begin
     )
     select count(*), array_agg(key order by ticket) filter (where state = 'held') into added, held_keys from stored;
     perform _note_keys(q, now, held_keys);
-    -- Their times can lie below the floors.
+    -- The imported messages' times can lie below the floors, where no scan would find them.
     delete from floors where queue_id = q.id;
     return added;
 end $$;

@@ -1,7 +1,7 @@
--- What an operator watches. The core's `QueueVitals` describes it.
+-- The figures that an operator watches. The core's `QueueVitals` describes them.
 
--- A queue's fronts are the first ready message of each priority, and the first one that waits for its key. This
--- gives the earliest and the latest of the times at which they became ready.
+-- Returns the earliest and the latest of the times at which a queue's fronts became ready. The fronts are the first
+-- ready message of each priority, and the first message that waits for its key.
 create or replace function _ready_fronts(q queues, out earliest bigint, out latest bigint) language plpgsql as $$
 declare
     priorities_searched constant integer := 64;
@@ -36,7 +36,7 @@ create or replace function _call_used_bytes() returns bigint language sql
     return (select sum(pg_total_relation_size(oid)) from pg_class
         where relnamespace = 'millpond'::regnamespace and relkind = 'r');
 
--- How long the attempt of each claim has run, or null.
+-- Returns how long the current attempt has run for each receipt or id, or null where there is none.
 create or replace function _attempt_ages(q queues, claims text[], are_ids boolean) returns bigint[] language plpgsql as $$
 begin
     return array(

@@ -1,4 +1,5 @@
--- Checks where the schema stands, and notes what it has, so that `seal.sql` can tell what is new.
+-- The first step of a migration. It checks the schema's version and owner, and records which functions and tables
+-- exist, so that `seal.sql` can tell which are new.
 do $$
 declare
     expected integer := current_setting('millpond.from_version');
@@ -15,15 +16,15 @@ begin
         raise insufficient_privilege using message = format(
             'the schema millpond belongs to the role %I; run `millpond migrate` as that role', owner);
     elsif owner <> current_user then
-        -- What an administrator adds has to have the same owner as the rest.
+        -- Objects that an administrator adds must have the same owner as the rest of the schema.
         perform set_config('role', owner, true);
     end if;
     perform set_config('search_path', 'millpond, pg_temp', true);
-    -- A function that `clear.sql` had to leave may be about to be written again.
+    -- Unmark the superseded functions that `clear.sql` had to leave, since this migration may write one again.
     for left_over in (@superseded) loop
         execute format('comment on function %s is null', left_over);
     end loop;
-    -- A function counts as a helper if a body has its name. The others are called only by brokers and applications.
+    -- A function counts as a helper if some function's body has its name. Only brokers and applications call the rest.
     perform set_config('millpond.earlier_functions', coalesce(jsonb_agg(jsonb_build_object(
         'oid', oid, 'xmin', xmin::text, 'name', proname, 'acl', proacl,
         'is_helper', strpos(all_bodies, proname || '(') > 0)), '[]')::text, true)

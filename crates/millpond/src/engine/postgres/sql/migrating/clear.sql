@@ -1,5 +1,5 @@
--- Drops the functions that `seal.sql` has marked, once the transactions that are open now have ended. Even an idle
--- one can still enter them, since it keeps what it has read from the catalog.
+-- Drops the functions that `seal.sql` has marked as superseded, once the transactions that are open now have ended.
+-- Even an idle transaction can still call those functions, since it caches what it has read from the catalog.
 do $$
 declare
     superseded oid[] := array(@superseded);
@@ -10,8 +10,8 @@ declare
     dependents text;
 begin
     while cardinality(superseded) > 0 loop
-        -- The first look finds the transactions, and each later one those of them that are left. An autovacuum has
-        -- no user, and another migrator waits for this one.
+        -- The first round finds the open transactions, and each later round finds which of them are left. This leaves
+        -- out autovacuum, which has no user, and other migrators, which are waiting for this one.
         select array_agg(virtualxid), string_agg('process ' || pid, ', ') into still_open, processes
         from pg_locks join pg_stat_activity using (pid)
         where locktype = 'virtualxid' and granted and datname = current_database() and usesysid is not null
@@ -26,7 +26,7 @@ begin
         perform pg_sleep(0.01), pg_stat_clear_snapshot();
     end loop;
 
-    -- One function can be bound to another, which is then the older of the two.
+    -- Drop the newest first: a function can depend on another, which is then the older of the two.
     for id in select unnest(superseded) order by 1 desc loop
         perform set_config('role', pg_get_userbyid(proowner), true) from pg_proc where oid = id;
         begin

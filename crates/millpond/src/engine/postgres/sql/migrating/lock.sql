@@ -1,12 +1,12 @@
 -- Takes all the locks that the migrations need, before any of them begins.
 --
--- Workers queue behind a lock that is only waited for. So an attempt is first rehearsed, without asking for
--- any lock: the transactions that hold the tables have to end within its patience. That patience is slowly
--- raised, or transactions that always overlap would keep the migration out for ever. The attempt itself gets
--- 50 ms and twice what the last rehearsal took, within the patience, since it locks one table after another.
+-- Workers queue behind a lock even while it is only being waited for. So each attempt is first rehearsed without asking
+-- for any lock: the transactions that use the tables have to end within `time_limit`. That limit rises slowly, or
+-- transactions that always overlap would keep the migration out for ever. The attempt locks one table after another, so
+-- it gets 50 ms plus twice what the last rehearsal took, up to `time_limit`.
 --
--- A transaction can hold a later table and wait for an earlier one. The attempt then gives way before
--- PostgreSQL looks for a deadlock, which it would end by failing the application's transaction.
+-- A transaction can have locked a later table and be waiting for an earlier one. The attempt then gives way before
+-- PostgreSQL looks for a deadlock, which PostgreSQL would end by failing the application's transaction.
 do $$
 declare
     tables text[] := array(
@@ -32,7 +32,7 @@ begin
         rehearsal_began := clock_timestamp();
         holders := null;
         loop
-            -- The first look finds the holders, and each later one those of them that are left.
+            -- The first round finds the transactions that have locks, and each later round finds which are left.
             select array_agg(virtualtransaction),
                 string_agg(distinct coalesce('process ' || pid, 'a prepared transaction'), ', ')
             into holders, blockers
@@ -50,7 +50,7 @@ begin
                 'the migration waits for an open transaction to end (%s); workers go on meanwhile', blockers);
             report_at := clock_timestamp() + '10 s';
         end if;
-        -- One rehearsal can pass by luck, just as a long transaction gives way to the next.
+        -- Two rehearsals must pass, since one can pass by luck just as a long transaction gives way to the next.
         continue when rehearsals_passed < 2;
 
         attempt_limit := least('50 ms' + rehearsal_took * 2, time_limit);
@@ -75,7 +75,7 @@ begin
             end loop;
             exit;
         exception when lock_not_available or deadlock_detected then
-            -- The table that failed goes first next time: its holder may have been waiting for an earlier one.
+            -- The table that failed goes first next time: its user may have been waiting for an earlier table.
             if name is not null then
                 tables := name || array_remove(tables, name);
             end if;
@@ -86,10 +86,10 @@ begin
                     'the migration has failed to lock its tables %s times, because transactions keep them in use; '
                     'it goes on trying, or pause the applications that use the queue for a moment', attempts_failed);
             end if;
-            -- Each attempt holds the workers up, so they get rarer.
+            -- Each attempt blocks the workers, so the pause between attempts grows.
             perform pg_sleep_for(least(attempt_limit * 5 * attempts_failed, '30 s'));
         end;
     end loop;
-    -- Workers are held up from here on, so it is better to fail than to wait for long.
+    -- Workers are blocked from here on, so it is better to fail than to wait long for another lock.
     perform set_config('lock_timeout', '200ms', true);
 end $$;

@@ -1,8 +1,9 @@
--- Finishes the functions that have just been written, and marks those that they supersede.
+-- The last step of a migration. It sets the options and grants of the functions that have just been written, and marks
+-- the functions that they supersede.
 --
--- A transaction that began before the migration can go on in the earlier functions, so those stay until `clear.sql`
--- drops them. They lose their names, so that no new statement reaches them. Only a helper whose name is no longer
--- in use keeps it, since a running function may yet call it by that name.
+-- A transaction that began before the migration can still be running the superseded functions, so those stay until
+-- `clear.sql` drops them. They are renamed, so that no new statement reaches them. Only a helper whose name no new
+-- function has taken keeps that name, since a running function may yet call it.
 do $$
 declare
     earlier jsonb := current_setting('millpond.earlier_functions');
@@ -19,7 +20,7 @@ begin
     for superseded in
         select oid::regprocedure::text signature, '_superseded_' || oid as new_name, proname, old.is_helper
         from pg_proc join jsonb_to_recordset(earlier) old(oid oid, is_helper boolean) using (oid)
-        -- A function that a user has put here is not internal, and does not have the settings below.
+        -- Skip a user's own functions: their names have no leading underscore, and they lack the settings below.
         where oid <> all(written) and (proname like '\_%'
             or (proname = any(names) and 'plan_cache_mode=force_generic_plan' = any(proconfig)))
     loop
@@ -36,15 +37,15 @@ begin
                 set enable_seqscan = off set enable_bitmapscan = off set jit = off', oid::regprocedure)
         from pg_proc where oid = any(written) and (proname not like '\_%' or proname like '\_call\_%')
         union all
-        -- It is for the owner to grant them.
+        -- New functions are callable by nobody else until the owner grants them.
         select format('revoke all on function %s from public', id::regprocedure) from unnest(added) id
     loop
         execute statement;
     end loop;
 
-    -- What was replaced keeps its grants, and a function with new arguments gets those of its namesake.
-    -- Whoever may use `_now`, `floors` or `tickets` was granted all functions, tables or sequences, and gets the
-    -- new ones too.
+    -- A replaced function keeps its grants, and one that was created anew gets those of the earlier function of its
+    -- name. A role that may use `_now`, `floors` or `tickets` is taken to have been granted all functions, tables or
+    -- sequences, and gets the new ones too.
     for statement in
         select format('grant %s on %s to %s%s', privilege_type, object,
             case when grantee = 0 then 'public' else grantee::regrole::text end,

@@ -1,28 +1,32 @@
--- Each statement of a broker names the view of its own version. So the views say which brokers the
--- schema serves, and the highest is its version. Unlike rows, they are in a dump of the schema alone.
--- A migration drops the view of each version that would then go wrong.
+-- Version 2 of the schema.
+--
+-- Each statement of a broker names the view `serves_N` of its own version. So the views say which brokers the schema
+-- works with, and the highest is the schema's version. Unlike rows, views are in a dump of the schema alone. A
+-- migration drops the view of each version whose brokers would then go wrong.
 create view serves_2 as select 2 as version;
 
--- Optional fields, by name. Most rows have none, and a null takes no room.
+-- `extra` has optional fields, by name. Most rows have none, and a null takes no room.
 alter table messages add column extra jsonb;
 alter table inbox add column extra jsonb;
 alter table events add column extra jsonb;
 
--- From here on `has_lapsed` is true after any attempt that ended with no answer, such as by a dropped connection.
+-- From this version on, `messages.has_lapsed` is true after any attempt that ended with no answer from its worker, such
+-- as by a dropped connection.
 
--- The token of a lease that has lapsed, and can still be settled late. The lease's other columns stay with it.
+-- The token of a lease that has lapsed, but can still be settled late. The lease's other columns keep their values.
 alter table messages add column lapsed_token bigint;
--- For a message that SQL sent to a queue with a schema: the serial of the version that a broker has to
--- check it against. It is negated once the message has failed that.
+-- For a message that SQL sent to a queue with a schema: the serial number of the schema version that a broker has to
+-- check it against. The number is negated once the message has failed that check.
 alter table messages add column schema_serial bigint;
--- The length of a scheduled message's delay or backoff, and the end that this or its lease had before it was rewound.
--- For a finished message whose retention has been rewound, `first_end` is when it finished.
+-- `wait_length` is the length of a scheduled message's delay or backoff. `first_end` is when the message's wait or
+-- lease was to end before it was rewound (see `rewind.sql`). For a finished message whose retention has been rewound,
+-- `first_end` is when the message finished.
 alter table messages add column wait_length bigint, add column first_end bigint;
 alter type _message add attribute has_lapsed boolean, add attribute schema_serial bigint,
     add attribute timeout bigint, add attribute has_concurrency boolean;
 
--- A statement that has looked up version 1's `_receive` may enter it only after the migration, when its rows no
--- longer fit `_message`. So it passes the call on to its successor.
+-- A statement that has looked up version 1's `_receive` may enter it only after the migration, when its rows no longer
+-- fit the type `_message`. So the old function is made to pass the call on to the new one.
 do $$ begin
     if current_setting('millpond.from_version') = '1' then
         create or replace function _receive(queue text, creates boolean, wanted bigint, length bigint,
@@ -32,7 +36,7 @@ do $$ begin
     end if;
 end $$;
 
--- Tells the request that was answered from another with the same token.
+-- `fingerprint` tells the request that was answered from another request with the same idempotency key.
 alter table answers add column fingerprint text,
     -- The `ends_at` that the answer had before its retention was rewound.
     add column first_end bigint;
@@ -56,33 +60,34 @@ end $$;
 -- `_call_vitals` returns more columns than in version 1, and `create or replace` cannot change a result.
 drop function if exists _call_vitals;
 
--- When a broker was last heard from, and when one came back after a silence. A crash empties it,
--- which is a silence too.
+-- When a broker was last heard from, and when one came back after an outage (see `late.sql`). A crash of the database
+-- empties the table, which counts as an outage too.
 create unlogged table pulse (
     is_the_only_row boolean primary key default true check (is_the_only_row),
     at bigint not null,
     resumed_at bigint not null
 );
 
--- A ticket that has been given out. Logical replication copies this row, but not the sequence.
+-- A recent value of the sequence `tickets`. Logical replication copies this row but not the sequence, so the row shows
+-- when the sequence has fallen behind.
 create table ticket_mark (
     is_the_only_row boolean primary key default true check (is_the_only_row),
     ticket bigint not null
 );
 
--- The latest time that a writer has seen, to within a second. While it lies in the future, the clock has stepped
--- back. It is a sequence, since all can set one without waiting for each other.
+-- The latest time that a writer has seen, to within a second. If that lies in the future, the clock has stepped back.
+-- It is a sequence because writers can set one without waiting for each other.
 create sequence clock_mark;
 
 alter table policy add column max_schedules bigint not null default 100000,
     add column max_schema_versions bigint not null default 10000;
 
--- The time by which a schedule's next run was worked out. Brokers look again at one whose time is far ahead of
--- the clock. The default is the end of time, so they look once at each that is here already.
+-- The time at which a schedule's next run was worked out. Brokers review a schedule whose `planned_at` is far ahead of
+-- the clock. The default is the end of time, so they review each existing schedule once.
 alter table schedules add column planned_at bigint not null default 281474976710655;
 create index schedules_by_planning on schedules (planned_at);
 
--- Version 1 always dropped unread messages. That stays so where the user chose a `retain_for`.
+-- Version 1 always dropped unread messages. A topic keeps doing so if its `retain_for` is not the default.
 alter table policy add column drop_unread boolean not null default false;
 alter table topics add column drop_unread boolean not null default false,
     -- When an import last brought messages.
@@ -90,21 +95,22 @@ alter table topics add column drop_unread boolean not null default false,
 update topics set drop_unread = true where retain_for is distinct from 604800000;
 
 -- While a topic's `last_created_at` is far ahead of the clock, its messages also get the time that the clock shows.
--- These are the offset and the time of the first such message, and the time of the latest.
+-- `rewound_from` and `rewound_since` are the offset and the time of the first such message, and `rewound_at` is the
+-- time of the latest.
 alter table topics add column rewound_from bigint, add column rewound_since bigint, add column rewound_at bigint;
--- A message has the topic's `rewound_at`, by which it is searched. It has a `shown_at` only if the clock has stepped far
--- back from that too.
+-- A message's `rewound_at` is that of its topic when it was published, and is what a seek by time searches. A message
+-- has a `shown_at` only if the clock has stepped far back from `rewound_at` too.
 alter table events add column rewound_at bigint, add column shown_at bigint;
 
 alter table groups add column max_attempts bigint,
     add column backoff_min bigint not null default 0,
     add column backoff_max bigint not null default 3000,
-    -- Null is the default one.
+    -- Null stands for the default dead-letter queue.
     add column dead_letter_queue text,
-    -- How many messages it has missed, and how many of those no poll has told of.
+    -- How many messages the group has missed, and how many of those no poll has reported yet.
     add column skipped bigint not null default 0,
     add column unreported bigint not null default 0,
-    -- The offsets after the highest that it has finished, and after the highest that has held back later ones.
+    -- The offset after the highest that the group has finished, and after the highest that has blocked later ones.
     add column finished_end bigint not null default 0,
     add column held_end bigint not null default 0;
 alter table outstanding add column attempts integer not null default 1,
@@ -114,5 +120,5 @@ alter table outstanding add column attempts integer not null default 1,
     add column first_end bigint;
 alter type _event add attribute attempt integer;
 
--- Servers of version 1 name no view. Their `/readyz` names this table, and so fails from here on.
+-- Servers of version 1 name no `serves_N` view. Their `/readyz` names this table, so renaming it makes that fail.
 alter table uncreated rename to uncreated_queues;
