@@ -73,7 +73,8 @@ fn bytes_each(add: impl Fn(&mut Machine, &mut Context, usize)) -> usize {
 
 fn keys_without_messages_hold_no_memory_once_their_windows_have_passed() {
     const KEYS: usize = 50_000;
-    let (mut machine, per) = (Machine::new(Policy::default(), 0), Duration::from_secs(60));
+    let mut machine = Machine::new(Policy::default(), 0);
+    let per = Duration::from_secs(60);
     let cx = &mut Context { now: Timestamp::default(), journal: &mut Nowhere };
     machine.configure(cx, "q", &SettingsChange::new().key_rate(Rate::new(1, per))).unwrap();
     let mut after_each_round = Vec::new();

@@ -28,7 +28,9 @@ impl Machine {
     ) -> Result<Queue> {
         let old = self.settings_for(name);
         let schema = change.applied_to(old)?.schema.filter(|new| old.schema.as_ref() != Some(new));
-        schema.map(|name| self.schemas.find(&name)).transpose()?;
+        if let Some(schema) = schema {
+            self.schemas.find(&schema)?;
+        }
         self.update_queue(cx, name, |settings, _| {
             *settings = change.applied_to(settings)?;
             Ok(())
@@ -84,8 +86,8 @@ impl Machine {
 
     pub(super) fn find_or_create(&mut self, cx: &mut Context, name: &str) -> QueueNumber {
         self.find(name).unwrap_or_else(|| {
-            let (number, settings) =
-                (self.next_queue, self.policy.defaults_for(name).clone().into());
+            let number = self.next_queue;
+            let settings = self.policy.defaults_for(name).clone().into();
             self.emit(cx, Record::Queue { number, name, paused: false, settings });
             number
         })
@@ -105,13 +107,17 @@ impl Machine {
         let old = self.existing(name)?;
         let queue = &self.queues[&old];
         let count = State::ALL.iter().map(|state| queue.index(*state).len() as u64).sum();
-        let (paused, settings) = (queue.paused, Box::new(queue.settings.clone()));
-        let (number, seen) = (self.next_queue, (queue.asked_at, queue.activity.clone()));
+        let paused = queue.paused;
+        let settings = Box::new(queue.settings.clone());
+        let number = self.next_queue;
+        let asked_at = queue.asked_at;
+        let activity = queue.activity.clone();
         cx.journal.reserve(bound::RECORD + bound::queue(name, &settings), Purpose::Reclaim)?;
         self.emit(cx, Record::QueueDeleted { number: old });
         self.emit(cx, Record::Queue { number, name, paused, settings });
         let replacement = self.queue_mut(number);
-        (replacement.asked_at, replacement.activity) = seen;
+        replacement.asked_at = asked_at;
+        replacement.activity = activity;
         Ok(count)
     }
 
@@ -150,7 +156,9 @@ impl Machine {
             return Ok(0);
         };
         cx.journal.reserve(slots.len() * bound::MOVE, Purpose::Drain)?;
-        slots.iter().for_each(|&slot| self.emit(cx, Record::Removed { slot }));
+        for &slot in &slots {
+            self.emit(cx, Record::Removed { slot });
+        }
         self.after_change(cx, number);
         Ok(slots.len() as u64)
     }

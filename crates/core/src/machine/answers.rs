@@ -53,8 +53,9 @@ impl Machine {
                 number
             });
             let status = Status::new(State::Done, cx.now, machine.take_ticket());
-            let (slot, id, overrides) =
-                (machine.entries.vacant(), Id::Chosen(token), Overrides::default());
+            let slot = machine.entries.vacant();
+            let id = Id::Chosen(token);
+            let overrides = Overrides::default();
             let record = Record::Stored {
                 slot,
                 queue,
@@ -85,7 +86,9 @@ fn encode(commit: &Commit, sent: &[Sent], counter: u64) -> Vec<u8> {
                 | (u8::from(sent.duplicate) * DUPLICATE)
                 | generated.map_or(0, |_| GENERATED),
         );
-        generated.into_iter().for_each(|identity| _ = out.number(identity.slot().0));
+        if let Some(identity) = generated {
+            out.number(identity.slot().0);
+        }
     }
     bytes
 }
@@ -100,7 +103,8 @@ pub fn repeated_answer(commit: &Commit, earlier: &Message) -> Result<Vec<Sent>> 
 
 fn decode(commit: &Commit, earlier: &Message) -> Decoded<Vec<Sent>> {
     let mut input = Reader(&earlier.body);
-    let (mut counter, mut sent) = (input.number()?, Vec::new());
+    let mut counter = input.number()?;
+    let mut sent = Vec::new();
     for message in commit.messages() {
         let byte = input.byte()?;
         let id = match (&message.id, byte & GENERATED) {

@@ -47,7 +47,8 @@ impl Machine {
         let entry = &mut self.entries[slot];
         self.usage.add(to);
         self.usage.subtract(Placement { location: entry.location, bytes: entry.bytes });
-        (entry.location, entry.bytes) = (to.location, to.bytes);
+        entry.location = to.location;
+        entry.bytes = to.bytes;
     }
 
     /// The copy, its content, and a bound on their size.
@@ -140,7 +141,9 @@ impl Machine {
                 if key_limits(&settings) != key_limits(&queue.settings) {
                     queue.keys.note_new_limits();
                 }
-                (queue.name, queue.paused, queue.settings) = (name.into(), paused, *settings);
+                queue.name = name.into();
+                queue.paused = paused;
+                queue.settings = *settings;
                 queue.delivery_depends_on = placement.location;
                 let same_name = self.names.insert(name.into(), number).filter(|old| *old != number);
                 // Only a repair that dropped its deletion can have left one.
@@ -192,10 +195,8 @@ impl Machine {
                 self.next_ticket = self.next_ticket.max(status.ticket + 1);
                 self.waits.note(slot, &status);
                 let mut entry = Entry::new(id_prefix, queue, priority, overrides, key);
-                (entry.location, entry.bytes) = (
-                    placement.location,
-                    placement.bytes - status.error.map_or(0, |text| text.len() as u32),
-                );
+                entry.location = placement.location;
+                entry.bytes = placement.bytes - status.error.map_or(0, |text| text.len() as u32);
                 entry.set_status(status, &mut self.last_extra);
                 self.insert_entry(slot, entry);
             }
@@ -207,8 +208,9 @@ impl Machine {
                     let Some(mut status) = self.entries.get(slot).map(Entry::settled_status) else {
                         continue;
                     };
-                    (status.state, status.time, status.lease) =
-                        (State::Leased, until, Some(lease.clone()));
+                    status.state = State::Leased;
+                    status.time = until;
+                    status.lease = Some(lease.clone());
                     status.attempts = status.attempts.saturating_add(1);
                     self.move_entry(slot, status, placement.location);
                 }
@@ -229,7 +231,8 @@ impl Machine {
 
     #[inline(always)]
     fn insert_entry(&mut self, slot: Slot, entry: Entry) {
-        let (number, is_chosen) = (entry.queue, entry.flags.has(Flags::CHOSEN_ID));
+        let number = entry.queue;
+        let is_chosen = entry.flags.has(Flags::CHOSEN_ID);
         self.usage.add(Placement { location: entry.location, bytes: entry.bytes });
         self.entries.insert(slot, entry);
         if is_chosen {
@@ -273,10 +276,13 @@ impl Machine {
         }
         self.waits.note(slot, &status);
         let entry = &mut self.entries[slot];
-        let (before, bare) = (entry.bytes, entry.bytes - entry.worker_bytes());
+        let before = entry.bytes;
+        let bare = entry.bytes - entry.worker_bytes();
         entry.set_status(status, &mut self.last_extra);
         entry.bytes = if entry.is_remembered() {
-            key.into_iter().for_each(|key| queue.keys.release(key));
+            if let Some(key) = key {
+                queue.keys.release(key);
+            }
             let id_bytes =
                 if entry.flags.has(Flags::LONG_ID) { MAX_NAME_BYTES } else { SHORT_ID_BYTES };
             bare.min(RECORD_BYTES + id_bytes as u32)
@@ -318,7 +324,9 @@ impl Machine {
             if self.has_indexes {
                 queue.unlink(slot, &entry);
             }
-            entry.key().into_iter().for_each(|key| queue.keys.release(key));
+            if let Some(key) = entry.key() {
+                queue.keys.release(key);
+            }
         }
         if entry.flags.has(Flags::CHOSEN_ID) {
             self.chosen_ids.remove(entry.id_prefix, slot);
@@ -335,7 +343,9 @@ impl Machine {
             };
             let entry = &self.entries[slot];
             queue.keys.unlink(entry);
-            entry.key().into_iter().for_each(|key| queue.keys.release(key));
+            if let Some(key) = entry.key() {
+                queue.keys.release(key);
+            }
             self.remove_entry(slot);
         }
         self.deleted_queues.push(queue);

@@ -81,7 +81,9 @@ impl<'a> Record<'a> {
             }
             Self::Leased { slots, lease, until } => {
                 out.byte(LEASED).time(*until).lease(lease);
-                slots.iter().for_each(|slot| _ = out.number(slot.0));
+                for slot in slots.iter() {
+                    out.number(slot.0);
+                }
             }
             Self::Removed { slot } => _ = out.byte(REMOVED).number(slot.0),
             Self::Delivered { owner, bucket } => out.byte(DELIVERED).bytes(&owner.0).bucket(bucket),
@@ -302,7 +304,8 @@ impl<'a> Reader<'a> {
         &mut self,
         mut on_header: impl FnMut(&'a str, &'a str),
     ) -> Decoded<(EventTime, Option<&'a str>)> {
-        let (mut time, content_type) = (EventTime::from(self.time()?), self.optional_text()?);
+        let mut time = EventTime::from(self.time()?);
+        let content_type = self.optional_text()?;
         let count = self.number()?;
         for _ in 0..count & !CONTENT_HAS_FIELDS {
             on_header(self.text()?, self.text()?);
@@ -311,7 +314,9 @@ impl<'a> Reader<'a> {
             // A content is only ever copied whole, so a field that is passed over is not lost.
             self.fields(|tag, mut value| {
                 if tag == REWOUND_TIME {
-                    let (since, at, shown) = (value.time()?, value.time()?, value.time()?);
+                    let since = value.time()?;
+                    let at = value.time()?;
+                    let shown = value.time()?;
                     time.rewound = Some(Rewound { since, at, shown });
                 }
                 Ok(())

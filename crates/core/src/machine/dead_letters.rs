@@ -31,7 +31,8 @@ impl Machine {
         let topic = &self.topics.by_number[&key.0].name;
         // Another call may have seen to some of them meanwhile.
         let jobs = events.iter().filter_map(|event| {
-            let (offset, error) = (event.offset, group.dying.get(&event.offset)?.clone());
+            let offset = event.offset;
+            let error = group.dying.get(&event.offset)?.clone();
             Some((offset, job_of(event.clone(), (topic, key.1), &error), error))
         });
         let jobs: Vec<_> = jobs.collect();

@@ -241,7 +241,9 @@ impl Entry {
         let Status { state, flags, time, ticket, attempts, place, expires_at, lease, .. } = status;
         let lease =
             lease.or_else(|| self.last_lease().filter(|_| flags.has(Flags::CAN_BE_LATE)).cloned());
-        (self.state, self.flags, self.time) = (state, flags, time.to_bytes());
+        self.state = state;
+        self.flags = flags;
+        self.time = time.to_bytes();
         self.ticket.copy_from_slice(&ticket.to_le_bytes()[..TICKET_BYTES]);
         self.attempts = attempts.try_into().unwrap_or(u8::MAX);
         let more_attempts = attempts - u32::from(self.attempts);
@@ -249,8 +251,10 @@ impl Entry {
         if self.is_remembered() {
             self.extra = None;
         } else if let Some(extra) = self.extra.as_mut().map(Arc::make_mut) {
-            (extra.place, extra.expires_at) = (place, expires_at);
-            (extra.lease, extra.more_attempts) = (lease, more_attempts);
+            extra.place = place;
+            extra.expires_at = expires_at;
+            extra.lease = lease;
+            extra.more_attempts = more_attempts;
             self.extra.take_if(|extra| !needs_extra && **extra == Extra::default());
         } else if needs_extra {
             let extra = Extra { expires_at, lease, more_attempts, ..Extra::default() };

@@ -97,7 +97,8 @@ mod tests {
         let mut rewound = 0;
         for _ in 0..300 {
             let mut some_time = || Timestamp::from_unix_millis(random.u64(..24_000_000));
-            let (mut last, mut log) = (EventTime::default(), Vec::new());
+            let mut last = EventTime::default();
+            let mut log = Vec::new();
             for _ in 0..12 {
                 let mut entry = Vec::new();
                 last = last.next(some_time());

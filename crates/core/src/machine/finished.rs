@@ -72,7 +72,8 @@ mod tests {
     fn it_agrees_with_a_flag_for_each_offset() {
         let mut random = fastrand::Rng::with_seed(1);
         for _ in 0..200 {
-            let (mut finished, mut flags) = (Finished::default(), [false; 50]);
+            let mut finished = Finished::default();
+            let mut flags = [false; 50];
             for _ in 0..20 {
                 let start = random.usize(..40);
                 let end = start + random.usize(..5);

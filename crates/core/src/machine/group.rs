@@ -44,7 +44,8 @@ impl Machine {
             self.start_group(cx, key, self.retained(key.0, extent).start)?;
         }
         let length = request.lease.unwrap_or(self.policy.default_lease());
-        let (mut token, resumed_at) = (self.next_token, self.resumed_at);
+        let mut token = self.next_token;
+        let resumed_at = self.resumed_at;
         let Some(group) = self.group_mut(key) else { return Ok(None) };
         if let Some(time) = group.awaits_reports_until(resumed_at, cx.now) {
             return Ok(Some(Polled { next_due: Some(time), ..Polled::default() }));
@@ -153,7 +154,9 @@ impl Machine {
 
     /// Refuses what [`Self::configure_group`] would, so that no topic is created for nothing.
     pub fn check_group_change(&self, topic: &str, name: &str, change: &GroupChange) -> Result<()> {
-        change.chosen_queue(topic, name).map_or(Ok(()), |queue| self.policy.allow(queue))?;
+        if let Some(queue) = change.chosen_queue(topic, name) {
+            self.policy.allow(queue)?;
+        }
         let group = self.find_topic(topic).and_then(|info| self.group((info.number, name)));
         let old = group.map(|group| group.retries().clone()).unwrap_or_default();
         old.changed(change, topic, name).map(drop)
@@ -232,7 +235,9 @@ impl Machine {
             }
             stored.cursor = stored.cursor.min(end);
             stored.finished.retain(|run| run.start < end);
-            stored.finished.iter_mut().for_each(|run| run.end = run.end.min(end));
+            for run in &mut stored.finished {
+                run.end = run.end.min(end);
+            }
             if stored != group.stored {
                 ahead.push((name.clone(), stored));
             }

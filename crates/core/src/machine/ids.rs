@@ -21,7 +21,9 @@ impl Identity {
     /// Names the recent deliveries of one key of a queue. No name has a NUL in it.
     pub fn of_window(queue: &str, key: &str) -> Self {
         let mut hasher = SipHasher13::new();
-        [queue, "\0", key].into_iter().for_each(|part| hasher.write(part.as_bytes()));
+        for part in [queue, "\0", key] {
+            hasher.write(part.as_bytes());
+        }
         Self(hasher.finish128().as_bytes())
     }
 

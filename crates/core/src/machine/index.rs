@@ -147,7 +147,8 @@ mod tests {
             let sort_keys: Vec<SortKey> =
                 (0..4000).map(|ticket| (random.u64(..ranks), ticket)).collect();
             let sort_key_of = |slot: Slot| sort_keys[slot.0 as usize];
-            let (mut index, mut model) = (Index::default(), BTreeMap::new());
+            let mut index = Index::default();
+            let mut model = BTreeMap::new();
             for step in 0..16_000 {
                 let slot = Slot(if step < 2000 { step } else { random.u32(..4000) });
                 if model.remove(&sort_key_of(slot)).is_some() {

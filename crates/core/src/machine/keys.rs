@@ -93,7 +93,9 @@ impl Keys {
         let Some((key, place)) = entry.place_in_line() else { return };
         let line = &mut self.lines[Slot(key.0)];
         line.part_for(entry).insert(place, slot);
-        line.count_for(entry).into_iter().for_each(|count| *count += 1);
+        if let Some(count) = line.count_for(entry) {
+            *count += 1;
+        }
         if line.held.first().is_some_and(|(first, _)| first == place) {
             self.note_change(key);
         }
@@ -104,7 +106,9 @@ impl Keys {
         let Some((key, place)) = entry.place_in_line() else { return };
         let line = &mut self.lines[Slot(key.0)];
         line.part_for(entry).remove(place);
-        line.count_for(entry).into_iter().for_each(|count| *count -= 1);
+        if let Some(count) = line.count_for(entry) {
+            *count -= 1;
+        }
         if line.held.len() > 0 {
             self.note_change(key);
         }
@@ -145,7 +149,9 @@ impl Keys {
     /// A key to look at. It may be gone by now.
     pub fn take_due(&mut self, now: Timestamp) -> Option<KeySlot> {
         if let Some(key) = self.changed.pop_front() {
-            self.lines.get_mut(Slot(key.0)).into_iter().for_each(|line| line.is_changed = false);
+            if let Some(line) = self.lines.get_mut(Slot(key.0)) {
+                line.is_changed = false;
+            }
             return Some(key);
         }
         if let Some(&(_, key)) = self.timers.first().filter(|(time, _)| *time <= now) {

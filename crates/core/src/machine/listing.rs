@@ -67,7 +67,8 @@ impl Listing {
             let is_first = self.bytes == 0;
             self.bytes += bytes;
             if self.room == 0 || (self.bytes > MAX_BATCH_BYTES && !is_first) {
-                (self.is_full, self.cursor) = (true, Some(cursor));
+                self.is_full = true;
+                self.cursor = Some(cursor);
                 break;
             }
             self.room -= 1;

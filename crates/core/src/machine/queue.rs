@@ -105,7 +105,8 @@ impl QueueState {
     }
 
     pub fn describe(&self) -> Queue {
-        let (name, settings) = (self.name.to_string(), self.settings.clone());
+        let name = self.name.to_string();
+        let settings = self.settings.clone();
         Queue { name, settings, paused: self.paused, counts: self.counts() }
     }
 

@@ -67,12 +67,14 @@ impl Windows {
     fn opens_at(&self, owner: Identity, rate: Rate, count: u64) -> Timestamp {
         let Some(may_stay) = rate.limit.checked_sub(count) else { return Timestamp::NEVER };
         let Some(window) = self.by_owner.get(&owner) else { return Timestamp::default() };
-        let (mut left, mut time) = (window.total, Timestamp::default());
+        let mut left = window.total;
+        let mut time = Timestamp::default();
         for (bucket, _) in &window.buckets {
             if left <= may_stay {
                 break;
             }
-            (left, time) = (left - bucket.count, time.max(bucket.end(rate.per)));
+            left -= bucket.count;
+            time = time.max(bucket.end(rate.per));
         }
         time
     }
@@ -141,8 +143,8 @@ impl Machine {
         bucket: RateBucket,
         placement: Placement,
     ) {
-        let (Windows { by_owner, ends, latest, .. }, end) =
-            (&mut self.windows, bucket.end(bucket.per));
+        let Windows { by_owner, ends, latest, .. } = &mut self.windows;
+        let end = bucket.end(bucket.per);
         *latest = bucket.last.max(*latest);
         let window = by_owner.entry(owner).or_insert_with(|| {
             ends.insert((end, owner));
@@ -157,7 +159,8 @@ impl Machine {
         }
         let (Ok(index) | Err(index)) = window.position(&bucket);
         window.buckets.insert(index, (bucket, placement));
-        (window.total, window.end) = (window.total + bucket.count, window.end.max(end));
+        window.total += bucket.count;
+        window.end = window.end.max(end);
         self.usage.add(placement);
     }
 
@@ -214,8 +217,8 @@ impl Machine {
             self.windows.rewound_by = self.windows.rewound_by.max(last.since(now));
         }
         let Windows { by_owner, ends, latest, .. } = &mut self.windows;
-        (*ends, *latest) =
-            (by_owner.iter().map(|(owner, window)| (window.end, *owner)).collect(), now);
+        *ends = by_owner.iter().map(|(owner, window)| (window.end, *owner)).collect();
+        *latest = now;
         let has_rate = |queue: &&QueueState| {
             queue.settings.rate.finite().or(queue.settings.key_rate.finite()).is_some()
         };
@@ -239,7 +242,9 @@ impl Machine {
             if by_owner[&owner].end > cx.now {
                 ends.insert((by_owner[&owner].end, owner));
             } else if let Some(window) = by_owner.remove(&owner) {
-                window.buckets.iter().for_each(|(_, placement)| self.usage.subtract(*placement));
+                for (_, placement) in &window.buckets {
+                    self.usage.subtract(*placement);
+                }
             }
         }
     }

@@ -50,7 +50,8 @@ impl Machine {
             return Ok(Leased::default());
         }
         let worker: Option<Arc<str>> = request.worker.as_deref().map(Into::into);
-        let (has_keys, has_rate) = (!queue.keys.is_empty(), queue.settings.rate.finite().is_some());
+        let has_keys = !queue.keys.is_empty();
+        let has_rate = queue.settings.rate.finite().is_some();
         // With keys there may be a tally for each message, and a step of messages to hold.
         let each = bound::RECORD
             + worker.as_deref().map_or(0, str::len)
@@ -64,7 +65,8 @@ impl Machine {
             }
         }
 
-        let (default_length, timeout) = (queue.settings.lease, queue.settings.timeout);
+        let default_length = queue.settings.lease;
+        let timeout = queue.settings.timeout;
         let mut leased = Leased {
             depends_on: queue.delivery_depends_on,
             timeout: timeout.finite(),
@@ -72,7 +74,9 @@ impl Machine {
             ..Leased::default()
         };
         leased.messages.reserve_exact(count);
-        let (mut bytes, mut held, mut run) = (0, 0, Vec::new());
+        let mut bytes = 0;
+        let mut held = 0;
+        let mut run = Vec::new();
         let length_of = |entry: &Entry| {
             let length = request.lease.unwrap_or_else(|| entry.lease_length(default_length));
             length.finite().or(request.lease_if_endless).map_or(Limit::Unlimited, Limit::Finite)
@@ -94,7 +98,8 @@ impl Machine {
                 count = 1;
             }
             // Those that follow share its record. A key's turn depends on the leases before it, so it goes alone.
-            let (length, key) = (length_of(first), first.key().map(|key| &*queue.keys[key].name));
+            let length = length_of(first);
+            let key = first.key().map(|key| &*queue.keys[key].name);
             for slot in queue.index(State::Ready).iter().take(count - leased.messages.len()) {
                 let entry = &self.entries[slot];
                 let can_share_lease = key.is_none()
@@ -110,7 +115,9 @@ impl Machine {
             }
             let record = key.and_then(|key| self.rate_record(queue, Some(key), 1, cx.now));
             let token = self.lease(cx, (number, &run), (length, timeout), worker.clone());
-            record.into_iter().for_each(|record| self.emit(cx, record));
+            if let Some(record) = record {
+                self.emit(cx, record);
+            }
             let settings = &self.queues[&number].settings;
             leased.messages.extend(run.drain(..).map(|slot| {
                 let tag = self.entries[slot].id_prefix.tag();
@@ -120,7 +127,9 @@ impl Machine {
         let count = leased.messages.len() as u64;
         let record =
             self.rate_record(&self.queues[&number], None, count, cx.now).filter(|_| count > 0);
-        record.into_iter().for_each(|record| self.emit(cx, record));
+        if let Some(record) = record {
+            self.emit(cx, record);
+        }
         self.after_change(cx, number);
         leased.try_again = count == 0 && self.deliverable(&self.queues[&number], cx.now) > 0;
         Ok(leased)
@@ -135,9 +144,9 @@ impl Machine {
         worker: Option<Arc<str>>,
     ) -> u64 {
         let activity = self.queues.get_mut(&queue).expect("the queue exists").activity();
-        slots
-            .iter()
-            .for_each(|slot| activity.note_delivery(cx.now.since(self.entries[*slot].time())));
+        for slot in slots {
+            activity.note_delivery(cx.now.since(self.entries[*slot].time()));
+        }
         self.next_token = self.next_token.wrapping_add(1);
         let lease =
             Lease { token: self.next_token, leased_at: cx.now, length, extensions: 0, worker };

@@ -78,8 +78,9 @@ impl Machine {
         let mut status = Status { attempts: 0, expires_at: None, ..entry.settled_status() };
         status.flags.set(Flags::UNANSWERED, false);
         if entry.key().is_some() && self.is_behind(&self.queues[&entry.queue], cx.now) {
-            (status.state, status.time, status.ticket) =
-                (State::Scheduled, cx.now, self.take_ticket());
+            status.state = State::Scheduled;
+            status.time = cx.now;
+            status.ticket = self.take_ticket();
             status.wait = Some(Wait { start: cx.now, end: cx.now });
             self.emit(cx, Record::Moved { slot, status });
         } else {

@@ -75,9 +75,9 @@ impl Replay {
 impl Machine {
     fn build_indexes(&mut self) {
         let mut sizes = HashMap::<_, usize>::new();
-        self.entries.iter().for_each(|(_, entry)| {
-            *sizes.entry((entry.queue, IndexKind::of(entry))).or_default() += 1
-        });
+        for (_, entry) in self.entries.iter() {
+            *sizes.entry((entry.queue, IndexKind::of(entry))).or_default() += 1;
+        }
         let mut indexes: HashMap<_, _> =
             sizes.into_iter().map(|(index, size)| (index, Vec::with_capacity(size))).collect();
         for (slot, entry) in self.entries.iter() {

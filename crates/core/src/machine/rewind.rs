@@ -142,7 +142,8 @@ impl Machine {
                 let states = [State::Scheduled, State::Leased].into_iter().filter(has_any);
                 states.map(|state| (name.clone(), state, Sweep::default()))
             });
-            (self.waits.rewinding, self.waits.latest_start) = (indexes.collect(), cx.now);
+            self.waits.rewinding = indexes.collect();
+            self.waits.latest_start = cx.now;
             // Finished messages are in the order of their starts, so each queue's timer finds the stranded ones.
             for number in self.queues.keys().copied().collect::<Vec<_>>() {
                 self.arm_timer(number, cx.now);
@@ -167,7 +168,8 @@ impl Machine {
     }
 
     fn rewind(&mut self, cx: &mut Context, slot: Slot) -> Result<()> {
-        let (entry, first) = (&self.entries[slot], self.waits.get(slot));
+        let entry = &self.entries[slot];
+        let first = self.waits.get(slot);
         let length = first.map(Wait::length).or_else(|| Some(entry.lease()?.stretch(entry.time())));
         let present = length.map(|length| Wait::ending(entry.time(), length));
         let Some(present) = present.filter(|wait| wait.is_stranded(cx.now)) else { return Ok(()) };
@@ -247,7 +249,8 @@ impl Machine {
         first: Wait,
     ) -> Result<()> {
         cx.journal.reserve(settlement_bound(&Settlement::Extend(None)), Purpose::Drain)?;
-        let (entry, time) = (&self.entries[slot], start + first.length());
+        let entry = &self.entries[slot];
+        let time = start + first.length();
         let lease = entry.lease().map(|old| {
             // The queue's `timeout` counts from this, so it has to move with the lease.
             let leased_at = if time < entry.time() { old.leased_at.min(start) } else { start };

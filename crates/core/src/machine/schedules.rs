@@ -157,13 +157,16 @@ impl Machine {
         if !self.schedules.by_name.contains_key(name) {
             Caps::check("schedules", self.schedules.by_name.len() + 1, self.policy.caps.schedules)?;
         }
-        let (plan, progress) = (plan_json(&plan), progress_json(&progress));
+        let plan = plan_json(&plan);
+        let progress = progress_json(&progress);
         let records = [
             Record::Schedule(ScheduleRecord::Plan { name, json: &plan }),
             Record::Schedule(ScheduleRecord::Progress { name, json: &progress }),
         ];
         cx.journal.reserve(records.iter().map(bound::exactly).sum(), Purpose::Grow)?;
-        records.into_iter().for_each(|record| self.emit(cx, record));
+        for record in records {
+            self.emit(cx, record);
+        }
         Ok(())
     }
 

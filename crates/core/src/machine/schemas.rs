@@ -153,7 +153,8 @@ impl Machine {
         last: Option<Arc<ScheduleCheck>>,
     ) -> Result<Option<Arc<ScheduleCheck>>> {
         let Some(name) = &self.settings_for(&plan.queue).schema else { return Ok(None) };
-        let (plan, validator) = (plan.clone(), self.schemas.find(name)?.clone());
+        let plan = plan.clone();
+        let validator = self.schemas.find(name)?.clone();
         let last = last.filter(|last| {
             Arc::ptr_eq(&last.plan, &plan) && Arc::ptr_eq(&last.validator, &validator)
         });
@@ -173,7 +174,9 @@ impl Machine {
             }
             SchemaRecord::Deleted { name } => {
                 let versions = self.schemas.0.remove(name).unwrap_or_default();
-                versions.values().for_each(|(_, placement)| self.usage.subtract(*placement));
+                for (_, placement) in versions.values() {
+                    self.usage.subtract(*placement);
+                }
             }
         }
     }

@@ -41,14 +41,18 @@ impl Machine {
             checked.map_err(|error| error.at(index, count))?;
         }
         let targets = distinct(commit.sends.iter().map(|(name, _)| &**name));
-        targets.iter().try_for_each(|name| self.policy.allow(name))?;
+        for name in &targets {
+            self.policy.allow(name)?;
+        }
         self.check_room_for_queues(
             targets.iter().filter(|name| self.find(name).is_none()).count(),
         )?;
         let sources = commit.settlements.iter().map(|(name, ..)| &**name);
         let touched = distinct(sources.chain(targets.iter().copied()));
         for name in &touched {
-            self.find(name).map_or(Ok(()), |number| self.catch_up(cx, number))?;
+            if let Some(number) = self.find(name) {
+                self.catch_up(cx, number)?;
+            }
         }
 
         let settling: usize =
@@ -249,7 +253,8 @@ impl Machine {
         if status.state == State::Scheduled && message.due != Some(Due::At(due)) {
             status.wait = Some(Wait { start: cx.now, end: due });
         }
-        let (state, priority) = (status.state, message.priority);
+        let state = status.state;
+        let priority = message.priority;
         let overrides = Overrides { max_attempts: message.max_attempts, lease: message.lease };
         let record = Record::Stored {
             slot,

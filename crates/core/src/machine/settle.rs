@@ -127,7 +127,8 @@ impl Machine {
         match *settlement {
             Settlement::Ack => self.finish(cx, slot, State::Done),
             Settlement::Nack(Nack { ref error, delay, dead, is_unanswered }) => {
-                let (at, error) = (cx.now, error.as_deref().unwrap_or(NACKED));
+                let at = cx.now;
+                let error = error.as_deref().unwrap_or(NACKED);
                 self.fail(
                     cx,
                     slot,
@@ -153,7 +154,8 @@ impl Machine {
                 let entry = &self.entries[slot];
                 let mut status = entry.settled_status();
                 if entry.state != State::Leased {
-                    (status.state, status.place) = (State::Leased, self.place_to_go_on(cx, slot)?);
+                    status.state = State::Leased;
+                    status.place = self.place_to_go_on(cx, slot)?;
                     status.flags.set(Flags::UNANSWERED, false);
                 }
                 let mut old = Lease::clone(entry.last_lease().expect("it was claimed"));

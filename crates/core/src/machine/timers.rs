@@ -109,7 +109,8 @@ impl Machine {
         now: Timestamp,
     ) -> Option<(Timestamp, Deadline, Slot)> {
         let queue = &self.queues[&number];
-        let (settings, at_once) = (&queue.settings, std::time::Duration::ZERO.into());
+        let settings = &queue.settings;
+        let at_once = std::time::Duration::ZERO.into();
         let by_time = [
             (queue.index(State::Leased), at_once, Deadline::Lapses),
             (queue.index(State::Scheduled), at_once, Deadline::FallsDue),

@@ -167,7 +167,8 @@ impl<'a> Reader<'a> {
     }
 
     fn topic(&mut self, has_fields: bool) -> Decoded<TopicRecord<'a>> {
-        let (mut drop_unread, mut imported_at) = (None, None);
+        let mut drop_unread = None;
+        let mut imported_at = None;
         if has_fields {
             self.fields(|tag, mut value| {
                 match tag {
@@ -178,7 +179,8 @@ impl<'a> Reader<'a> {
                 Ok(())
             })?;
         }
-        let (number, name) = (TopicNumber(self.small()?), self.text()?);
+        let number = TopicNumber(self.small()?);
+        let name = self.text()?;
         let retain_for = self.limit(Duration::from_millis)?.ok_or(Malformed)?;
         let retention = Retention {
             retain_for,
@@ -193,7 +195,8 @@ impl<'a> Reader<'a> {
         if has_fields {
             self.fields(|tag, value| value.group_field(tag, &mut stored))?;
         }
-        let (topic, name) = (TopicNumber(self.small()?), self.text()?);
+        let topic = TopicNumber(self.small()?);
+        let name = self.text()?;
         stored.cursor = self.number()?;
         Ok(TopicRecord::Group { topic, name, stored })
     }
@@ -217,10 +220,12 @@ impl<'a> Reader<'a> {
                 }
             }
             HEAD => {
-                let (attempt, count) = (self.small()?, self.number()?);
+                let attempt = self.small()?;
+                let count = self.number()?;
                 let mut leases = None;
                 if count > 0 {
-                    let (token, due) = (u64::from_le_bytes(self.array()?), self.time()?);
+                    let token = u64::from_le_bytes(self.array()?);
+                    let due = self.time()?;
                     let length = self.limit(Duration::from_millis)?.ok_or(Malformed)?;
                     leases = Some(Leases { count, token, due, length });
                 }

@@ -94,7 +94,9 @@ impl Topics {
     pub fn finish_replay(&mut self, void_token: u64) {
         for (number, topic) in &mut self.by_number {
             self.names.entry(topic.name.clone()).or_insert(*number);
-            topic.groups.values_mut().for_each(|group| group.resume(void_token));
+            for group in topic.groups.values_mut() {
+                group.resume(void_token);
+            }
         }
     }
 
@@ -229,7 +231,8 @@ impl Machine {
         match record {
             TopicRecord::Topic { number, name, retention, imported_at } => {
                 let topic = self.topics.get_or_unnamed(number);
-                (topic.name, topic.retention) = (name.into(), retention);
+                topic.name = name.into();
+                topic.retention = retention;
                 topic.imported_at = imported_at;
                 self.usage.add(placement);
                 self.usage.subtract(std::mem::replace(&mut topic.placement, placement));
@@ -249,7 +252,9 @@ impl Machine {
                     self.topics.names.remove(&topic.name);
                 }
                 self.usage.subtract(topic.placement);
-                topic.groups.values().for_each(|group| self.usage.subtract(group.placement));
+                for group in topic.groups.values() {
+                    self.usage.subtract(group.placement);
+                }
             }
             TopicRecord::Group { topic, name, stored } => {
                 let groups = &mut self.topics.get_or_unnamed(topic).groups;

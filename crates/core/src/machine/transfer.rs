@@ -70,8 +70,9 @@ impl SnapshotEntry {
     pub fn sort(messages: &mut [Self]) {
         let is_held = |message: &Self| message.flags.has(Flags::HELD);
         let runs = messages.chunk_by_mut(|a, b| is_held(a) == is_held(b));
-        runs.filter(|run| is_held(&run[0]))
-            .for_each(|run| run.sort_unstable_by_key(|message| message.place));
+        for run in runs.filter(|run| is_held(&run[0])) {
+            run.sort_unstable_by_key(|message| message.place);
+        }
     }
 
     /// The record that holds its last error.
@@ -91,17 +92,19 @@ impl SnapshotEntry {
         else {
             return Err(Malformed);
         };
-        let (id, key) =
-            (Some(self.generated_id.map_or(id, Id::Generated).to_text()), key.map(Into::into));
+        let id = Some(self.generated_id.map_or(id, Id::Generated).to_text());
+        let key = key.map(Into::into);
         let Overrides { max_attempts, lease } = overrides;
         let mut message =
             NewMessage { id, key, priority, max_attempts, lease, ..NewMessage::default() };
-        let (is_remembered, mut created_at) =
-            (self.flags.has(Flags::REMEMBERED), Timestamp::default());
+        let is_remembered = self.flags.has(Flags::REMEMBERED);
+        let mut created_at = Timestamp::default();
         if !is_remembered {
             let event = read_event(0, content)?;
-            (message.body, message.headers) = (event.body, event.headers);
-            (message.content_type, created_at) = (event.content_type, event.created_at);
+            message.body = event.body;
+            message.headers = event.headers;
+            message.content_type = event.content_type;
+            created_at = event.created_at;
         }
         let RareFields { expires_at, lease, .. } = self.rare.map(|rare| *rare).unwrap_or_default();
         let exported = Standing {
@@ -194,13 +197,15 @@ impl Machine {
     }
 
     fn status_for<'a>(&mut self, exported: &'a Standing, now: Timestamp) -> Status<'a> {
-        let (ticket, mut flags) = (self.take_ticket(), Flags::default());
+        let ticket = self.take_ticket();
+        let mut flags = Flags::default();
         flags.set(Flags::REMEMBERED, exported.is_remembered);
         flags.set(Flags::HELD, exported.is_held);
         flags.set(Flags::UNANSWERED, exported.is_suspect);
         let lease = exported.lease.as_ref().map(|lease| {
             self.next_token = self.next_token.wrapping_add(1);
-            let (worker, extensions) = (lease.worker.as_deref().map(Into::into), lease.extensions);
+            let worker = lease.worker.as_deref().map(Into::into);
+            let extensions = lease.extensions;
             Arc::new(Lease {
                 token: self.next_token,
                 leased_at: lease.at,

@@ -48,8 +48,8 @@ impl Machine {
         let mut status = Status { state, time: due, wait, ..status };
         if let (Some(key), State::Ready) = (entry.key(), state) {
             let queue = &self.queues[&entry.queue];
-            let (line, was_leased) =
-                (&queue.keys[key], entry.state == State::Leased && entry.place_in_line().is_some());
+            let line = &queue.keys[key];
+            let was_leased = entry.state == State::Leased && entry.place_in_line().is_some();
             let arrival = Arrival { key: &line.name, line: Some(line), was_leased };
             self.line_up(queue, arrival, &mut status, cx.now);
         }
@@ -68,7 +68,8 @@ impl Machine {
 
     /// Uses up the attempt: the message is retried, or dead.
     pub(super) fn fail(&mut self, cx: &mut Context, slot: Slot, failure: Failure) {
-        let (entry, settings) = (&self.entries[slot], self.settings_of(slot));
+        let entry = &self.entries[slot];
+        let settings = self.settings_of(slot);
         let max_attempts = entry.overrides().max_attempts.unwrap_or(settings.max_attempts);
         let backoff = settings.backoff;
         let mut status = entry.status();
@@ -90,7 +91,8 @@ impl Machine {
     /// Ends a lease whose time is over.
     pub(super) fn lapse(&mut self, cx: &mut Context, slot: Slot) {
         let reports_by = (!self.has_timed_out(slot)).then(|| self.reports_by(slot, cx.now));
-        let (at, error) = (self.entries[slot].time(), reports_by.map_or(TIMED_OUT, |_| LAPSED));
+        let at = self.entries[slot].time();
+        let error = reports_by.map_or(TIMED_OUT, |_| LAPSED);
         let failure =
             Failure { at, error, delay: None, dead: None, is_unanswered: true, reports_by };
         self.fail(cx, slot, failure);

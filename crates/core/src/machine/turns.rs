@@ -76,8 +76,10 @@ impl Machine {
                 self.queue_mut(number).keys.set_timer(key, turn);
                 continue;
             }
-            let reserved = cx.journal.reserve(bound::MOVE, Purpose::Drain);
-            reserved.inspect_err(|_| self.queue_mut(number).keys.note_change(key))?;
+            if let Err(error) = cx.journal.reserve(bound::MOVE, Purpose::Drain) {
+                self.queue_mut(number).keys.note_change(key);
+                return Err(error);
+            }
             let status = Status { ticket: self.take_ticket(), ..self.entries[slot].status() };
             self.emit(cx, Record::Moved { slot, status });
         }

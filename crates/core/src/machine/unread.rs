@@ -69,7 +69,8 @@ impl Unread {
             return Err(Malformed);
         };
         let Event { created_at, content_type, headers, body, .. } = read_event(0, content)?;
-        let (state, lease) = (self.state, self.lease.as_deref());
+        let state = self.state;
+        let lease = self.lease.as_deref();
         let time_if = |applies: bool| self.time.unless_never().filter(|_| applies);
         Ok(Message {
             id: self.generated_id.map_or(id, Id::Generated).to_text(),

@@ -13,7 +13,9 @@ const LEASES_SEARCHED: usize = 100_000;
 impl Machine {
     /// One step's worth of queues.
     pub fn vitals(&self, now: Timestamp, after: Option<&str>) -> Page<QueueVitals> {
-        let (mut queues, mut page, mut effort) = (self.users_queues(after), Vec::new(), 0);
+        let mut queues = self.users_queues(after);
+        let mut page = Vec::new();
+        let mut effort = 0;
         while effort < STEP * 16
             && let Some(queue) = queues.next()
         {

@@ -20,8 +20,8 @@ impl Inspected {
     }
 
     pub fn read(self, read: impl Fn(&Unread) -> Result<Message>) -> Result<Message> {
-        let (mut message, blocker) =
-            (read(&self.message)?, self.blocker.as_ref().map(&read).transpose()?);
+        let mut message = read(&self.message)?;
+        let blocker = self.blocker.as_ref().map(&read).transpose()?;
         message.waiting = self.facts.map(|facts| facts.explain(&message, blocker.as_ref()).into());
         Ok(message)
     }

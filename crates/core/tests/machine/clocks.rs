@@ -26,7 +26,9 @@ fn waits_begin_again_in_their_order_through_compaction_and_restarts() {
             pond.send(NewMessage::new("job").delay(secs(60))).id
         };
         let ids: Vec<_> = (0..1500).map(delayed).collect();
-        (0..10).for_each(|_| pond.compact(true));
+        for _ in 0..10 {
+            pond.compact(true);
+        }
         pond.restart();
         put_right(&mut pond, step);
         assert_eq!(pond.machine.take_waits_warning().is_some(), step == YEAR);
@@ -98,11 +100,14 @@ fn a_timeout_moves_with_its_lease() {
 fn a_clock_that_is_behind_for_a_moment_ends_nothing_early() {
     let mut pond = Pond::new(SettingsChange::new().lease(secs(300)));
     pond.send("leased");
-    let (leased, delayed) = (pond.receive(), pond.send(NewMessage::new("").delay(secs(3600))));
+    let leased = pond.receive();
+    let delayed = pond.send(NewMessage::new("").delay(secs(3600)));
     let began = pond.now;
     put_right(&mut pond, YEAR);
     put_right(&mut pond, YEAR);
-    (0..60).for_each(|_| drop(pond.commit(Commit::new().send("other", ""))));
+    for _ in 0..60 {
+        drop(pond.commit(Commit::new().send("other", "")));
+    }
     pond.compact(true);
     pond.restart();
 
@@ -127,7 +132,8 @@ fn a_full_disk_only_puts_the_rewinding_off() {
 #[test]
 fn a_clock_that_is_put_right_in_steps_ends_nothing_early() {
     let mut pond = Pond::new(SettingsChange::new());
-    let (due, job) = (pond.now + secs(60), pond.send(NewMessage::new("").delay(secs(60))));
+    let due = pond.now + secs(60);
+    let job = pond.send(NewMessage::new("").delay(secs(60)));
     put_right(&mut pond, YEAR);
     pond.advance(YEAR - secs(86_400));
     assert_eq!(pond.message(&job.id).unwrap().deliver_at, Some(pond.now + secs(60)));
@@ -138,8 +144,11 @@ fn a_clock_that_is_put_right_in_steps_ends_nothing_early() {
 #[test]
 fn a_lease_that_only_looks_over_is_settled_before_its_turn_to_be_restored() {
     let mut pond = Pond::new(SettingsChange::new().lease(secs(30)).timeout(secs(60)));
-    (0..2500).for_each(|_| drop(pond.send("job")));
-    let (began, jobs) = (pond.now, pond.receive_all());
+    for _ in 0..2500 {
+        pond.send("job");
+    }
+    let began = pond.now;
+    let jobs = pond.receive_all();
     put_right(&mut pond, YEAR);
     // Each call catches up with a thousand leases at most.
     pond.now = began;
@@ -152,13 +161,20 @@ fn a_lease_that_only_looks_over_is_settled_before_its_turn_to_be_restored() {
 #[test]
 fn retention_begins_again_and_the_time_of_finishing_stays() {
     let mut pond = Pond::new(SettingsChange::new().keep_finished(secs(60)));
-    (0..1500).for_each(|_| drop(pond.send("job")));
-    let (finished_at, jobs) = (pond.now, pond.receive_all());
-    jobs.iter().for_each(|job| assert_eq!(pond.settle(job, Settlement::Ack), Outcome::Ok));
+    for _ in 0..1500 {
+        pond.send("job");
+    }
+    let finished_at = pond.now;
+    let jobs = pond.receive_all();
+    for job in &jobs {
+        assert_eq!(pond.settle(job, Settlement::Ack), Outcome::Ok);
+    }
     put_right(&mut pond, YEAR);
 
     pond.advance(secs(60) - MILLI);
-    (0..10).for_each(|_| pond.compact(true));
+    for _ in 0..10 {
+        pond.compact(true);
+    }
     pond.restart();
     let times: Vec<_> = pond.messages(QUEUE).iter().map(|job| job.finished_at).collect();
     assert_eq!(times, [Some(finished_at); 1500]);

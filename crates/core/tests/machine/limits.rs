@@ -23,7 +23,8 @@ fn no_window_has_more_than_the_limit_and_little_of_it_goes_unused() {
     for settings in [SettingsChange::new().rate(rate), SettingsChange::new().key_rate(rate)] {
         let mut pond =
             Pond::new(settings.key_concurrency(Limit::Unlimited).lease(Limit::Unlimited));
-        let (mut random, mut times) = (fastrand::Rng::with_seed(1), Vec::new());
+        let mut random = fastrand::Rng::with_seed(1);
+        let mut times = Vec::new();
         send_all(&mut pond, (0..4000).map(|n| keyed("a", n)));
         let end = pond.now + secs(60);
         while pond.now < end {
@@ -129,7 +130,8 @@ fn a_turn_that_finds_the_disk_full_is_given_once_there_is_room() {
     send_all(&mut pond, [keyed("a", 1), keyed("a", 2)]);
     let first = pond.receive();
     pond.settle(&first, Settlement::Ack);
-    (pond.now, pond.journal.is_full) = (pond.now + secs(1), true);
+    pond.now = pond.now + secs(1);
+    pond.journal.is_full = true;
     assert!(pond.run(|machine, cx| machine.tick(cx)).is_err());
     pond.journal.is_full = false;
     pond.advance(secs(0));
@@ -140,12 +142,15 @@ fn a_turn_that_finds_the_disk_full_is_given_once_there_is_room() {
 fn purging_the_ready_takes_those_whose_turn_comes_meanwhile() {
     let mut pond = Pond::new(SettingsChange::new());
     send_all(&mut pond, (0..3000).map(|n| keyed(&(n % 700).to_string(), n)));
-    let (mut running, mut sweep) = (pond.receive_all(), Sweep::default());
+    let mut running = pond.receive_all();
+    let mut sweep = Sweep::default();
     let ready = Purge::State(State::Ready);
     let mut count = 0;
     while !sweep.is_done {
         count += pond.run(|machine, cx| machine.purge_step(cx, QUEUE, &ready, &mut sweep)).unwrap();
-        running.pop().into_iter().for_each(|job| _ = pond.settle(&job, Settlement::Ack));
+        if let Some(job) = running.pop() {
+            pond.settle(&job, Settlement::Ack);
+        }
     }
     assert_eq!((count, pond.counts().ready), (2300, 0));
 }

@@ -79,9 +79,12 @@ impl Model {
 
     fn fail(&mut self, index: usize, due: Timestamp) {
         let job = &mut self.jobs[index];
-        (job.state, job.time, job.joined) = (State::Scheduled, due, None);
+        job.state = State::Scheduled;
+        job.time = due;
+        job.joined = None;
         if job.attempts >= MAX_ATTEMPTS {
-            (job.state, job.place) = (State::Dead, None);
+            job.state = State::Dead;
+            job.place = None;
         }
     }
 
@@ -96,7 +99,8 @@ impl Model {
             let job = &mut self.jobs[index];
             if job.state == State::Scheduled && job.time <= now {
                 self.places += 1;
-                (job.state, job.place) = (State::Ready, job.place.or(Some(self.places)));
+                job.state = State::Ready;
+                job.place = job.place.or(Some(self.places));
             }
         }
         for index in 0..self.jobs.len() {
@@ -137,7 +141,8 @@ impl History {
 
     fn send(&mut self) {
         let key = self.random.choice(["a", "a", "b", "c", ""]).filter(|key| !key.is_empty());
-        let (priority, delay) = (self.random.u32(..5) / 3, secs(self.random.u64(..12) / 4));
+        let priority = self.random.u32(..5) / 3;
+        let delay = secs(self.random.u64(..12) / 4);
         let message = NewMessage::new("").priority(priority).delay(delay);
         let message = key.into_iter().fold(message, NewMessage::key);
         self.model.jobs.push(Job {
@@ -155,10 +160,12 @@ impl History {
     }
 
     fn receive(&mut self) {
-        let (now, max) = (self.pond.now, self.random.usize(1..4));
+        let now = self.pond.now;
+        let max = self.random.usize(1..4);
         let jobs = self.pond.receive_from(QUEUE, Receive::new().max(max)).unwrap();
         self.is_asleep = jobs.is_empty();
-        let (count, has_suspect) = (jobs.len(), jobs.iter().any(|job| job.is_suspect));
+        let count = jobs.len();
+        let has_suspect = jobs.iter().any(|job| job.is_suspect);
         assert!(count == 1 || !has_suspect, "a suspect was not delivered alone");
         for delivery in jobs {
             let allowed = self.model.deliverable(now);
@@ -168,7 +175,9 @@ impl History {
 
             let Model { jobs, settings, counted, .. } = &mut self.model;
             let job = jobs.iter_mut().find(|job| job.id == delivery.id).unwrap();
-            (job.state, job.time, job.attempts) = (State::Leased, now + LEASE, job.attempts + 1);
+            job.state = State::Leased;
+            job.time = now + LEASE;
+            job.attempts += 1;
             assert_eq!((job.attempts, &job.key), (delivery.attempt, &delivery.key));
             assert_eq!(job.is_suspect, delivery.is_suspect);
             counted.extend(settings.rate.finite().map(|_| (None, now)));
@@ -190,7 +199,8 @@ impl History {
     }
 
     fn settle(&mut self, index: usize) {
-        let (now, delay) = (self.pond.now, secs(self.random.u64(..3)));
+        let now = self.pond.now;
+        let delay = secs(self.random.u64(..3));
         let job = &mut self.model.jobs[index];
         let delivery = job.delivery.take().unwrap();
         let how = match self.random.u8(..6) {
@@ -200,9 +210,10 @@ impl History {
                 Settlement::Nack(Nack::new().delay(delay))
             }
             2 => {
-                (job.state, job.time) = (State::Scheduled, now + delay);
-                (job.attempts, job.joined) =
-                    (job.attempts - 1, job.joined.filter(|_| delay.is_zero()));
+                job.state = State::Scheduled;
+                job.time = now + delay;
+                job.attempts -= 1;
+                job.joined = job.joined.filter(|_| delay.is_zero());
                 Settlement::Release(delay)
             }
             _ => {
@@ -223,8 +234,8 @@ impl History {
                 && !(self.is_order_exact && job.key.is_some())
         });
         let Some((index, job)) = self.random.choice(lapsed.collect::<Vec<_>>()) else { return };
-        let (claims, Model { settings, .. }) =
-            (Claims::Late(vec![job.delivery.as_ref().unwrap().receipt.clone()]), &self.model);
+        let claims = Claims::Late(vec![job.delivery.as_ref().unwrap().receipt.clone()]);
+        let Model { settings, .. } = &self.model;
         let has_room = Limit::Finite(self.model.count(State::Leased)) < settings.concurrency
             && self.model.is_allowed_by_key(job);
         let (how, expected) = match self.random.bool() {
@@ -239,7 +250,9 @@ impl History {
         } else if has_room {
             let front = self.model.jobs.iter().filter_map(|job| job.place).min().unwrap_or(0) - 1;
             let job = &mut self.model.jobs[index];
-            (job.state, job.time, job.is_suspect) = (State::Leased, self.pond.now + LEASE, false);
+            job.state = State::Leased;
+            job.time = self.pond.now + LEASE;
+            job.is_suspect = false;
             job.place.get_or_insert(front);
             // Its place in the queue is the one that it got when it lapsed, which this model does not keep.
             job.joined = None;
@@ -251,7 +264,11 @@ impl History {
             0..18 if self.model.jobs.len() < 30 => self.send(),
             18..45 => self.receive(),
             45..47 => self.settle_late(),
-            47..70 => self.pick(Some(State::Leased)).into_iter().for_each(|at| self.settle(at)),
+            47..70 => {
+                if let Some(index) = self.pick(Some(State::Leased)) {
+                    self.settle(index);
+                }
+            }
             70..85 => self.pond.advance(secs(1)),
             85..88 if let Some(index) = self.pick(None) => {
                 let ids = [self.model.jobs.remove(index).id];
@@ -259,8 +276,11 @@ impl History {
             }
             88..91 if let Some(index) = self.pick(Some(State::Dead)) => {
                 let job = &mut self.model.jobs[index];
-                (job.state, job.time, job.attempts) = (State::Scheduled, self.pond.now, 0);
-                (job.delivery, job.is_suspect) = (None, false);
+                job.state = State::Scheduled;
+                job.time = self.pond.now;
+                job.attempts = 0;
+                job.delivery = None;
+                job.is_suspect = false;
                 let ids = [job.id.clone()];
                 assert_eq!(
                     self.pond.run(|machine, cx| machine.redrive_ids(cx, QUEUE, &ids)),

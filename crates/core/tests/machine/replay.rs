@@ -115,7 +115,8 @@ fn act(
 fn random_histories_survive_compaction_and_restarts() {
     for seed in 0..60 {
         let mut random = fastrand::Rng::with_seed(seed);
-        let (mut pond, mut leased) = (Pond::new(SettingsChange::new()), Vec::new());
+        let mut pond = Pond::new(SettingsChange::new());
+        let mut leased = Vec::new();
         let steps_back = seed % 3 == 0;
         for step in 0..1500 {
             pond.journal.is_full = random.u8(..30) == 0;
@@ -158,8 +159,11 @@ fn random_histories_survive_compaction_and_restarts() {
 #[test]
 fn no_damage_to_a_record_makes_decoding_panic() {
     let mut random = fastrand::Rng::with_seed(1);
-    let (mut pond, mut leased) = (Pond::new(SettingsChange::new()), Vec::new());
-    (0..300).for_each(|_| _ = act(&mut pond, &mut random, &mut leased));
+    let mut pond = Pond::new(SettingsChange::new());
+    let mut leased = Vec::new();
+    for _ in 0..300 {
+        let _ = act(&mut pond, &mut random, &mut leased);
+    }
     let mut refused = 0;
     for mut record in pond.journal.all {
         assert!(Record::decode(&record).is_ok());

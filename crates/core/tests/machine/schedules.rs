@@ -47,7 +47,10 @@ fn a_clock_that_steps_back_repeats_no_run() {
     let disturbances: [fn(&mut Pond); 4] = [
         |_| {},
         Pond::restart,
-        |pond| [true, false].into_iter().for_each(|paused| pause(pond, paused)),
+        |pond| {
+            pause(pond, true);
+            pause(pond, false);
+        },
         |pond| set(pond, NewSchedule::new(Timing::cron("0 * * * *"), QUEUE, "tick")),
     ];
     for disturb in disturbances {
@@ -65,7 +68,10 @@ fn a_schedule_goes_on_after_the_clock_was_far_ahead() {
         Timing::calendar(r#"{"rules":[{"every":"day","at":"01:00","until":"2027-06-01"}]}"#);
     let while_ahead: [fn(&mut Pond); 3] = [
         |pond| pond.advance(secs(0)),
-        |pond| [true, false].into_iter().for_each(|paused| pause(pond, paused)),
+        |pond| {
+            pause(pond, true);
+            pause(pond, false);
+        },
         |pond| {
             pond.advance(secs(0));
             pond.configure(SettingsChange::new().max_messages(0));
@@ -117,14 +123,16 @@ fn a_step_back_of_an_hour_is_waited_out_and_a_longer_one_is_not() {
 fn a_run_and_its_message_are_one_batch() {
     let mut pond = Pond::new(SettingsChange::new());
     set(&mut pond, NewSchedule::new(Timing::cron("@hourly"), QUEUE, NewMessage::new("").key("k")));
-    let (batches, records) = (pond.journal.batches, pond.journal.all.len());
+    let batches = pond.journal.batches;
+    let records = pond.journal.all.len();
     pond.advance(secs(3600));
     assert_eq!((pond.journal.batches - batches, pond.journal.all.len() - records), (1, 2));
 }
 
 #[test]
 fn the_history_is_bounded_and_survives_compaction() {
-    let (mut pond, name) = (Pond::new(SettingsChange::new()), "n".repeat(256));
+    let mut pond = Pond::new(SettingsChange::new());
+    let name = "n".repeat(256);
     pond.run(|machine, cx| machine.set_schedule(cx, &name, hourly())).unwrap();
     set(&mut pond, hourly().max_runs(150));
     for _ in 0..200 {
@@ -160,7 +168,9 @@ fn a_run_that_is_refused_stays_due_until_it_can_be_sent() {
     assert!(read(&pond).last_error.unwrap().contains("max_messages"));
 
     let written = pond.journal.all.len();
-    (0..10).for_each(|_| pond.advance(secs(1)));
+    for _ in 0..10 {
+        pond.advance(secs(1));
+    }
     assert_eq!(pond.journal.all.len(), written);
     pond.configure(SettingsChange::new().max_messages(1));
     pond.advance(secs(1));

@@ -16,7 +16,8 @@ fn no_backoff() -> SettingsChange {
 #[test]
 fn a_receipt_works_until_the_last_millisecond_of_its_lease() {
     let mut pond = Pond::new(SettingsChange::new());
-    let (_, _) = (pond.send("a"), pond.send("b"));
+    pond.send("a");
+    pond.send("b");
     let jobs = pond.receive_all();
 
     pond.now = pond.now + (secs(30) - MILLI);
@@ -53,7 +54,8 @@ fn a_clock_that_steps_back_keeps_the_order() {
 #[test]
 fn a_job_that_heartbeats_runs_once_and_a_killed_one_returns_with_its_lease() {
     let mut pond = Pond::new(no_backoff().lease(secs(2)));
-    let (_, killed) = (pond.send("long"), pond.send("killed"));
+    pond.send("long");
+    let killed = pond.send("killed");
     let long = pond.receive_all().remove(0);
 
     for second in 1..=20 {
@@ -160,7 +162,9 @@ fn no_expired_message_is_delivered_however_many_expire_at_once() {
 #[test]
 fn a_ttl_lets_a_running_attempt_finish_but_starts_no_other() {
     let mut pond = Pond::new(no_backoff());
-    (0..3).for_each(|_| drop(pond.send(NewMessage::new("job").ttl(secs(10)))));
+    for _ in 0..3 {
+        pond.send(NewMessage::new("job").ttl(secs(10)));
+    }
     let jobs = pond.receive_all();
     pond.advance(secs(20));
 
@@ -233,7 +237,8 @@ fn generated_ids_are_uuids_of_version_7_in_the_order_of_sending() {
 #[test]
 fn only_attempts_that_ran_through_an_outage_get_a_moment_to_report() {
     let mut pond = Pond::new(no_backoff().lease(secs(4)));
-    let (before, after) = (pond.send("before").id, pond.send("after").id);
+    let before = pond.send("before").id;
+    let after = pond.send("after").id;
     pond.receive();
     pond.now = pond.now + secs(6);
     pond.machine.note_outage(pond.now);
@@ -254,7 +259,8 @@ fn after_the_clock_steps_back_a_rate_waits_for_its_per_and_says_so() {
         for change in [SettingsChange::new().rate(rate), SettingsChange::new().key_rate(rate)] {
             let mut pond = Pond::new(change);
             let job = NewMessage::new("job").key("k");
-            let (_, second) = (pond.send(job.clone()), pond.send(job));
+            pond.send(job.clone());
+            let second = pond.send(job);
             let first = pond.receive();
             pond.settle(&first, Settlement::Ack);
             pond.step_back(step);

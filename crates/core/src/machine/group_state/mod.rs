@@ -127,7 +127,8 @@ impl GroupState {
 
     /// Gives a message's lease or wait a new start and length, and changes nothing else.
     fn begin_again(&mut self, offset: u64, length: Limit<Duration>, start: Timestamp) {
-        let (old, holds_back) = (self.outstanding[&offset], self.holding_back.contains(&offset));
+        let old = self.outstanding[&offset];
+        let holds_back = self.holding_back.contains(&offset);
         self.put(offset, Outstanding { due: start.after(length), length, ..old });
         if holds_back {
             self.holding_back.insert(offset);

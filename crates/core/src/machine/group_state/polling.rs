@@ -96,7 +96,8 @@ impl GroupState {
     ) -> Vec<EventLease> {
         let end = self.barrier().map_or(end, |barrier| barrier.min(end));
         let (again, may_go_on) = self.next_retries(most, end);
-        let (mut again, mut leases) = (again.into_iter(), Vec::new());
+        let mut again = again.into_iter();
+        let mut leases = Vec::new();
         while leases.len() < most
             && let Some((offset, attempt)) =
                 again.next().or_else(|| may_go_on.then(|| self.take_new(end))?)
@@ -105,7 +106,8 @@ impl GroupState {
                 self.note_error(offset, LAPSED.into());
             }
             *token = token.wrapping_add(1);
-            let (token, due) = (*token, now.after(length));
+            let token = *token;
+            let due = now.after(length);
             self.put(offset, Outstanding { token: Some(token), due, length, attempt });
             if self.runs_alone(attempt) {
                 self.holding_back.insert(offset);
@@ -119,7 +121,8 @@ impl GroupState {
     /// The offsets to deliver again, each with the attempt that this begins, and whether new messages
     /// may follow them in the same poll.
     fn next_retries(&self, most: usize, end: u64) -> (Vec<(u64, u32)>, bool) {
-        let (mut again, mut is_one_running) = (Vec::new(), None);
+        let mut again = Vec::new();
+        let mut is_one_running = None;
         for &offset in self.ready.range(..end) {
             let attempt = self.outstanding[&offset].attempt.saturating_add(1);
             if again.len() == most {

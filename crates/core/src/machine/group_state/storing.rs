@@ -15,13 +15,19 @@ const MOST_STORED_LEASES: u64 = 1000;
 impl GroupState {
     /// Forgets all that is not stored. Other receipts up to `void_token` no longer count.
     pub fn resume(&mut self, void_token: u64) {
-        let (stored, placement) = (std::mem::take(&mut self.stored), self.placement);
+        let stored = std::mem::take(&mut self.stored);
+        let placement = self.placement;
         let mut finished = Finished::up_to(stored.cursor);
-        stored.finished.iter().for_each(|run| finished.add(run.clone()));
-        let (next, skipped, head) = (finished.cursor(), stored.skipped, stored.head.clone());
+        for run in &stored.finished {
+            finished.add(run.clone());
+        }
+        let next = finished.cursor();
+        let skipped = stored.skipped;
+        let head = stored.head.clone();
         *self = Self { stored, placement, skipped, finished, next, void_token, ..Self::default() };
         let Some(Head { attempt, leases, error }) = head else { return };
-        let (due, length) = (Timestamp::default(), Limit::Unlimited);
+        let due = Timestamp::default();
+        let length = Limit::Unlimited;
         self.put(next, Outstanding { token: None, due, length, attempt });
         self.errors.extend(error.map(|error| (next, error)));
         if let Some(Leases { count, token, due, length }) = leases {

@@ -26,7 +26,8 @@ impl Bodies {
     }
 
     pub fn pin_records(state: &EngineState, records: impl Iterator<Item = Location>) -> Self {
-        let (store, mut segments) = (state.journal.store(), BTreeMap::new());
+        let store = state.journal.store();
+        let mut segments = BTreeMap::new();
         let mut old = Vec::new();
         for location in records {
             let number = location.segment();

@@ -66,8 +66,9 @@ pub fn check(dir: &Path, repair: bool, progress: &mut dyn FnMut(u64)) -> Result<
 
     let _lock = checker.lock(dir)?;
     let format_is_damaged = directory::read_format(&OsDisk, dir)? == directory::Format::Damaged;
-    let (journal_dir, mut replay, mut count) =
-        (dir.join(JOURNAL_DIR), Replay::new(Policy::default(), 0), 0);
+    let journal_dir = dir.join(JOURNAL_DIR);
+    let mut replay = Replay::new(Policy::default(), 0);
+    let mut count = 0;
     let mut journal = checker.log(&journal_dir, Holds::Journal, &mut |record| {
         count += 1;
         let placement = Placement { location: Location(count), bytes: 1 };
@@ -80,7 +81,8 @@ pub fn check(dir: &Path, repair: bool, progress: &mut dyn FnMut(u64)) -> Result<
     })?;
     let mut machine = replay.finish();
     if format_is_damaged {
-        let (path, reason) = (dir.join(FORMAT_FILE), "it does not name a format");
+        let path = dir.join(FORMAT_FILE);
+        let reason = "it does not name a format";
         if repair {
             let kept = OsDisk.rename(&path, &path.with_extension("damaged"));
             kept.and_then(|()| directory::write_format(&OsDisk, dir))

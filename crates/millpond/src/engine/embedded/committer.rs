@@ -217,13 +217,15 @@ impl Committer {
 
     fn sync_group(&self, store: &Store, commit: impl Fn()) -> Result<Position> {
         self.allows_quick_sync.store(false, Ordering::Relaxed);
-        let (group, began) = (self.group.swap(0, Ordering::Relaxed), Instant::now());
+        let group = self.group.swap(0, Ordering::Relaxed);
+        let began = Instant::now();
         self.recent_peak_waiters.fetch_max(group.min(TINY_GROUP), Ordering::Relaxed);
         self.syncs_until_next_spin
             .update(Ordering::Relaxed, Ordering::Relaxed, |left| left.saturating_sub(1));
         *self.syncing_since.lock() = Some(began);
         commit();
-        let (before, synced) = (store.synced(), self.sync(store));
+        let before = store.synced();
+        let synced = self.sync(store);
         *self.syncing_since.lock() = None;
         let synced = synced?;
         let was_tiny = group <= TINY_GROUP && synced.0 - before.0 <= TINY_BYTES;
@@ -233,7 +235,8 @@ impl Committer {
     }
 
     fn sync(&self, store: &Store) -> Result<Position> {
-        let (began, before) = (Instant::now(), store.synced());
+        let began = Instant::now();
+        let before = store.synced();
         let synced = store.sync().map_err(storage_error)?;
         stage::interlude();
         if synced > before {

@@ -31,7 +31,8 @@ enum Plan {
 }
 
 pub fn run(shared: &Shared, store: &Store) {
-    let (mut synced_segment, mut was_failing) = (store.synced().segment(), false);
+    let mut synced_segment = store.synced().segment();
+    let mut was_failing = false;
     while wait_until_wanted(shared) {
         let result = round(shared, store, &mut synced_segment);
         // Once for each spell of trouble, and not at all for closing.
@@ -100,7 +101,8 @@ fn plan(state: &mut EngineState, segments: &[Arc<Segment>], is_full: bool) -> Pl
     if let Some(last) = unneeded.last() {
         return Plan::RemoveBefore(last.number() + 1);
     }
-    let (live, slack) = (usage.live_bytes(), SLACK_SEGMENTS * state.journal.segment_bytes() as u64);
+    let live = usage.live_bytes();
+    let slack = SLACK_SEGMENTS * state.journal.segment_bytes() as u64;
     let garbage = (state.journal.store().used_bytes() as u64).saturating_sub(live);
     let tolerated =
         if is_full { state.journal.garbage_worth_collecting() as u64 } else { u64::MAX };
@@ -113,8 +115,10 @@ fn plan(state: &mut EngineState, segments: &[Arc<Segment>], is_full: bool) -> Pl
 }
 
 fn copy_forward(shared: &Shared, store: &Store, segment: &Segment, is_urgent: bool) -> Result<()> {
-    let (mut entries, mut step) = (segment.entries(), Vec::new());
-    let (mut ahead_by, mut last_end) = (0, None);
+    let mut entries = segment.entries();
+    let mut step = Vec::new();
+    let mut ahead_by = 0;
+    let mut last_end = None;
     loop {
         let mut bytes = 0;
         step.clear();

@@ -28,7 +28,8 @@ pub enum Format {
 
 /// The lock covers all the logs in the directory.
 pub fn open(config: &Config) -> Result<(Lock, Machine, Journal)> {
-    let (disk, dir) = (&*config.disk, &config.dir);
+    let disk = &*config.disk;
+    let dir = &config.dir;
     disk::create_dir(disk, dir).map_err(|error| match error.kind() {
         ErrorKind::AlreadyExists => {
             storage(format!("{} is not a directory; choose another", dir.display()))
@@ -36,7 +37,8 @@ pub fn open(config: &Config) -> Result<(Lock, Machine, Journal)> {
         _ => failed("create the directory", dir, &error),
     })?;
     let lock = raw::lock(disk, dir).map_err(storage_error)?;
-    let (journal_dir, format) = (dir.join(JOURNAL_DIR), read_format(disk, dir)?);
+    let journal_dir = dir.join(JOURNAL_DIR);
+    let format = read_format(disk, dir)?;
     if format == Format::Damaged {
         return Err(storage(format!(
             "{} is damaged at byte offset 0, or is not millpond's: it should read \
@@ -109,7 +111,8 @@ pub fn write_format(disk: &dyn Disk, dir: &Path) -> io::Result<()> {
 /// It writes even if the file reads right, since the last process may have died before its sync. It
 /// writes in place, which works on a full disk, and cannot tear because only one byte changes.
 fn raise_format(disk: &dyn Disk, dir: &Path) -> io::Result<()> {
-    let (path, text) = (dir.join(FORMAT_FILE), format_text());
+    let path = dir.join(FORMAT_FILE);
+    let text = format_text();
     let old = disk::read_start(disk, &path, text.len() + 1)?;
     let changed_bytes = old.iter().zip(text.as_bytes()).filter(|(old, new)| old != new).count();
     if old.len() != text.len() || changed_bytes > 1 {

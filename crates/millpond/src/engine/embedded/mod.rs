@@ -89,7 +89,8 @@ impl Embedded {
         };
         if let Some(director) = stage::director() {
             let hire = |mut step: Box<ThreadStep>| {
-                let (shared, store) = (shared.clone(), store.clone());
+                let shared = shared.clone();
+                let store = store.clone();
                 director.hire(Box::new(move || step(&shared, &store)));
             };
             let mut synced = store.synced().segment();
@@ -100,7 +101,8 @@ impl Embedded {
             return Ok(Self(Arc::new(running)));
         }
         let spawn = |name: &str, work: Box<dyn FnOnce(&Shared) + Send>| {
-            let (shared, builder) = (shared.clone(), std::thread::Builder::new());
+            let shared = shared.clone();
+            let builder = std::thread::Builder::new();
             let thread = builder.name(format!("millpond-{name}")).spawn(move || work(&shared));
             thread.map(|thread| running.threads.lock().push(thread)).map_err(no_thread)
         };

@@ -34,7 +34,12 @@ pub async fn receive(
     loop {
         // Waiting must not bring back a queue that was deleted meanwhile.
         let step = try_receive(shared, queue, request, woken_by.is_none());
-        match step.inspect_err(|_| woken_by.iter().for_each(|waiters| waiters.notify_one()))? {
+        if step.is_err()
+            && let Some(waiters) = &woken_by
+        {
+            waiters.notify_one();
+        }
+        match step? {
             ReceiveStep::Got(leased, bodies, end) => {
                 return deliver(Unseen { shared, queue, leased }, bodies, end).await;
             }

@@ -25,7 +25,9 @@ pub fn replay(segments: &[Arc<Segment>], policy: Policy) -> Result<Machine> {
         // Sending fails only if the other thread has panicked.
         let read = move || decode(segments, |run| _ = sender.send(run));
         let reader = std::thread::Builder::new().spawn_scoped(scope, read).map_err(no_thread)?;
-        runs.into_iter().flatten().for_each(|(record, placement)| replay.apply(record, placement));
+        for (record, placement) in runs.into_iter().flatten() {
+            replay.apply(record, placement);
+        }
         reader.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
     })?;
     Ok(replay.finish())

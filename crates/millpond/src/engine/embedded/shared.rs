@@ -182,7 +182,8 @@ impl Shared {
         let mut guard = self.state.lock();
         let state = guard.as_mut().ok_or_else(closed)?;
         state.journal.store().check().map_err(storage_error)?;
-        let (start, was_freeing) = (state.journal.end(), state.machine.is_freeing());
+        let start = state.journal.end();
+        let was_freeing = state.machine.is_freeing();
         let mut poison = FailOnPanic { state, has_returned: false };
         let result = work(poison.state);
         let state = &mut *poison.state;
@@ -207,7 +208,9 @@ impl Shared {
         drop(poison);
         drop(guard);
 
-        receivers.iter().for_each(|waiters| waiters.notify_one());
+        for waiters in &receivers {
+            waiters.notify_one();
+        }
         if end != start {
             self.committer.note_write();
         }
@@ -232,8 +235,12 @@ impl Shared {
         let _ = state.journal.commit();
         drop(guard);
         // Each receiver that fails wakes the next.
-        state.waiters.values().for_each(|waiters| waiters.notify_one());
-        state.topic_logs.values().for_each(|log| log.stop());
+        for waiters in state.waiters.values() {
+            waiters.notify_one();
+        }
+        for log in state.topic_logs.values() {
+            log.stop();
+        }
         self.topics.visits.stop();
         self.committer.stop();
         self.timer_wakeup.notify_one();

@@ -15,7 +15,8 @@ use super::shared::Shared;
 use crate::{ErrorCount, Filter, Message, Page, Purge, Redrive, Result};
 
 pub async fn purge(shared: &Shared, queue: &str, which: &Purge) -> Result<u64> {
-    let (mut sweep, mut count) = (Sweep::default(), 0);
+    let mut sweep = Sweep::default();
+    let mut count = 0;
     while !sweep.is_done {
         count += shared.locked(|state| {
             state.run(|machine, cx| machine.purge_step(cx, queue, which, &mut sweep))
@@ -26,7 +27,8 @@ pub async fn purge(shared: &Shared, queue: &str, which: &Purge) -> Result<u64> {
 }
 
 pub async fn redrive(shared: &Shared, queue: &str, which: &Redrive) -> Result<u64> {
-    let (mut sweep, mut count) = (Sweep::default(), 0);
+    let mut sweep = Sweep::default();
+    let mut count = 0;
     while !sweep.is_done {
         let (bodies, mut letters) = dead_step(shared, queue, &mut sweep)?;
         if let Redrive::Error(text) | Redrive::ExactError(text) = which {
@@ -50,7 +52,8 @@ pub async fn redrive(shared: &Shared, queue: &str, which: &Redrive) -> Result<u6
 
 /// It counts in memory, and reads one error for each of the commonest causes.
 pub async fn errors(shared: &Shared, queue: &str) -> Result<Vec<ErrorCount>> {
-    let (mut sweep, mut groups) = (Sweep::default(), HashMap::new());
+    let mut sweep = Sweep::default();
+    let mut groups = HashMap::new();
     while !sweep.is_done {
         let (bodies, letters) = dead_step(shared, queue, &mut sweep)?;
         let bodies = Arc::new(bodies);
@@ -90,7 +93,8 @@ fn dead_step(shared: &Shared, queue: &str, sweep: &mut Sweep) -> Result<(Bodies,
 }
 
 pub async fn messages(shared: &Shared, queue: &str, filter: &Filter) -> Result<Page<Message>> {
-    let (mut listing, mut messages) = (Listing::new(filter)?, Vec::new());
+    let mut listing = Listing::new(filter)?;
+    let mut messages = Vec::new();
     while !listing.is_done() {
         let (bodies, found) = shared.locked(|state| {
             let found = state.run(|machine, cx| machine.list_step(cx, queue, &mut listing))?;

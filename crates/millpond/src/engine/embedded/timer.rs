@@ -56,7 +56,9 @@ fn check_clock(shared: &Shared, state: &mut EngineState) -> Timestamp {
             machine.take_rates_warning(),
             machine.take_waits_warning(),
         ];
-        warnings.into_iter().flatten().for_each(|warning| tracing::warn!("{warning}"));
+        for warning in warnings.into_iter().flatten() {
+            tracing::warn!("{warning}");
+        }
         cx.now
     })
 }

@@ -48,7 +48,8 @@ impl Embedded {
     }
 
     async fn configure_blocking(&self, name: &str, change: RetentionChange) -> Result<Found> {
-        let (shared, name) = (self.0.shared.clone(), name.to_owned());
+        let shared = self.0.shared.clone();
+        let name = name.to_owned();
         blocking(move || configure(&shared, &name, &change)).await
     }
 
@@ -77,7 +78,8 @@ impl Embedded {
         let fetched = found.log.load(runs).await?;
         self.shared().record_durable(depends_on).await?;
 
-        let (mut events, mut answer) = (fetched.events.into_iter().peekable(), Events::default());
+        let mut events = fetched.events.into_iter().peekable();
+        let mut answer = Events::default();
         let mut missing = Vec::new();
         for lease in unseen.leases.extract_if(.., |lease| lease.offset < fetched.stopped_at) {
             match events.next_if(|event| event.offset == lease.offset) {
@@ -208,9 +210,11 @@ impl TopicEngine for Embedded {
                 let start = wanted.max(offsets.start);
                 let end = offsets.end.min(start + request.max as u64);
                 let fetched = found.log.load(std::iter::once(start..end).collect()).await?;
-                let (mut answer, next) = (Events::default(), end.min(fetched.stopped_at));
+                let mut answer = Events::default();
+                let next = end.min(fetched.stopped_at);
                 answer.skipped = next - wanted - fetched.events.len() as u64;
-                (answer.messages, answer.next) = (fetched.events, Some(next));
+                answer.messages = fetched.events;
+                answer.next = Some(next);
                 return Ok(answer);
             }
             from = Seek::Offset(wanted);
@@ -227,7 +231,9 @@ impl TopicEngine for Embedded {
     ) -> Result<Vec<Outcome>> {
         let (settled, end) = self.shared().begin(|state| {
             let Some(found) = state.find_topic(topic) else {
-                receipts.iter().try_for_each(|text| Receipt::parse(text).map(drop))?;
+                for text in &receipts {
+                    Receipt::parse(text)?;
+                }
                 return Ok((vec![Outcome::Gone; receipts.len()], None));
             };
             // A nack makes a message due, an ack makes room, and an extend moves a deadline.
@@ -256,7 +262,8 @@ impl TopicEngine for Embedded {
     ) -> Result<Group> {
         self.shared().locked(|state| state.machine.check_group_change(topic, group, &change))?;
         let found = self.find_or_create(topic).await?;
-        let (key, extent) = ((found.info.number, group), found.extent(self.now()));
+        let key = (found.info.number, group);
+        let extent = found.extent(self.now());
         let configured = self.shared().durably(|state| {
             found.log.waiters.wake(group);
             state.run(|machine, cx| machine.configure_group(cx, key, &change, extent))
@@ -267,7 +274,8 @@ impl TopicEngine for Embedded {
 
     async fn seek(&self, topic: &str, group: &str, to: Seek) -> Result<Group> {
         let (found, cursor) = self.resolve_seek(topic, to).await?;
-        let (key, extent) = ((found.info.number, group), found.extent(self.now()));
+        let key = (found.info.number, group);
+        let extent = found.extent(self.now());
         let sought = self.shared().durably(|state| {
             found.log.waiters.wake(group);
             state.run(|machine, cx| machine.seek(cx, key, cursor, extent))
@@ -299,7 +307,8 @@ impl TopicEngine for Embedded {
     }
 
     async fn delete_topic(&self, topic: &str) -> Result<Topic> {
-        let (shared, name) = (self.0.shared.clone(), topic.to_owned());
+        let shared = self.0.shared.clone();
+        let name = topic.to_owned();
         blocking(move || delete(&shared, &name)).await
     }
 

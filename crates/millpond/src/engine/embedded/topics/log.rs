@@ -54,7 +54,8 @@ pub struct TopicLog {
 impl TopicLog {
     pub fn open(disk: Arc<dyn Disk>, dir: &Path, durability: Durability) -> Result<Self> {
         let appender = raw::open_unlocked(disk, dir, SIZES).map_err(storage_error)?;
-        let (store, end) = (appender.store().clone(), appender.next_offset());
+        let store = appender.store().clone();
+        let end = appender.next_offset();
         let last = Reader::seek(&store, end.saturating_sub(1))
             .and_then(|mut last| last.read(&store, 1, end));
         let last = last.map_err(storage_error)?;
@@ -101,7 +102,8 @@ impl TopicLog {
         let bytes = messages.iter().map(event_bound).sum();
         let lacking = || self.writer.lock().as_ref()?.room_to_prepare(bytes, 0);
         while let Some(room) = lacking() {
-            let (_one_thread_at_a_time, store) = (self.preparing.lock().await, self.store.clone());
+            let _one_thread_at_a_time = self.preparing.lock().await;
+            let store = self.store.clone();
             if blocking(move || store.prepare(room).map_err(storage_error)).await.is_err() {
                 return;
             }
@@ -174,7 +176,9 @@ impl TopicLog {
             drop(guard);
             let result = self.sync();
             // A caller may have left.
-            waiters.into_iter().for_each(|waiter| _ = waiter.send(result.clone()));
+            for waiter in waiters {
+                let _ = waiter.send(result.clone());
+            }
         }
     }
 

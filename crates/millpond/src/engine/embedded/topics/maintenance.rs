@@ -39,7 +39,8 @@ struct VisitPlan {
 impl Visits {
     /// Has the topic visited after `delay`, if not before.
     pub fn plan(&self, topic: TopicNumber, delay: Duration) {
-        let (mut plan, time) = (self.plan.lock(), Instant::now() + delay);
+        let mut plan = self.plan.lock();
+        let time = Instant::now() + delay;
         plan.due.entry(topic).and_modify(|due| *due = time.min(*due)).or_insert(time);
         if plan.next_look.is_none_or(|next| time < next) {
             self.wakeup.notify_one();
@@ -82,7 +83,9 @@ pub fn step(shared: &Shared) {
     let due = std::mem::take(&mut shared.topics.visits.plan.lock().due);
     let mut numbers: Vec<_> = due.into_keys().collect();
     numbers.sort_by_key(|number| number.0);
-    numbers.into_iter().for_each(|number| maintain(shared, number));
+    for number in numbers {
+        maintain(shared, number);
+    }
 }
 
 fn maintain(shared: &Shared, number: TopicNumber) {
@@ -97,14 +100,17 @@ fn maintain(shared: &Shared, number: TopicNumber) {
         }
         found.log.store.check().is_ok().then_some(RETRY_DELAY)
     });
-    again.into_iter().for_each(|delay| shared.topics.visits.plan(number, delay));
+    if let Some(delay) = again {
+        shared.topics.visits.plan(number, delay);
+    }
 }
 
 /// Returns how soon to come again.
 fn visit(shared: &Shared, Found { info, log }: &Found) -> Result<Option<Duration>> {
     let durability = shared.topics.durability;
     log.is_dirty.swap(false, Ordering::AcqRel);
-    let (end, synced) = (log.store.end(), log.store.synced());
+    let end = log.store.end();
+    let synced = log.store.synced();
     // Even in flush mode a full segment is synced, so that open files and recovery stay bounded.
     if end > synced && (durability != Durability::Flush || end.segment() > synced.segment()) {
         log.sync()?;
@@ -118,7 +124,9 @@ fn visit(shared: &Shared, Found { info, log }: &Found) -> Result<Option<Duration
             state.machine.topic_info(info.number).and_then(|info| info.awaits_groups_until(now));
         let topic = state.machine.describe_topic(info.number, extent, now);
         // Under the lock, so that a deletion of the topic has the last word.
-        topic.iter().for_each(|topic| shared.topics.overdue.note(topic));
+        if let Some(topic) = &topic {
+            shared.topics.overdue.note(topic);
+        }
         Ok((topic, import_ends, state.journal.store().clone()))
     })?;
     let Some(topic) = topic else { return Ok(None) };

@@ -207,8 +207,8 @@ fn delete(shared: &Shared, name: &str) -> Result<Topic> {
     let _changing = shared.topics.changing.lock();
     let found =
         shared.locked(|state| state.find_topic(name).ok_or_else(|| Topic::not_found(name)))?;
-    let (number, topic) =
-        (found.info.number, found.describe(shared)?.ok_or_else(|| Topic::not_found(name))?);
+    let number = found.info.number;
+    let topic = found.describe(shared)?.ok_or_else(|| Topic::not_found(name))?;
     let journal = shared.locked(|state| {
         state.run(|machine, cx| machine.delete_topic(cx, number))?;
         state.topic_logs.remove(&number);

@@ -139,7 +139,8 @@ impl TopicLog {
             ))),
             Seek::Time(time) => {
                 // The search can touch any page, and so wait for the disk.
-                let (store, (_, time_of)) = (self.store.clone(), self.times(now));
+                let store = self.store.clone();
+                let (_, time_of) = self.times(now);
                 let search = move || {
                     let reader = Reader::search(&store, |entry| time_of(entry) < time);
                     Ok(reader.map_err(storage_error)?.offset())
@@ -172,7 +173,8 @@ impl TopicLog {
 
     /// `wanted` are in order, and do not overlap.
     pub fn fetch(&self, wanted: impl IntoIterator<Item = Range<u64>>) -> Result<Fetched> {
-        let (mut events, mut bytes) = (Vec::new(), 0);
+        let mut events = Vec::new();
+        let mut bytes = 0;
         for offsets in wanted {
             let mut reader = self.reader_at(offsets.start)?;
             // In short runs, so that little is verified and then not used.

@@ -31,7 +31,9 @@ impl Waiters {
     }
 
     pub fn wake(&self, group: &str) {
-        self.groups.lock().get(group).into_iter().for_each(|notify| notify.notify_one());
+        if let Some(notify) = self.groups.lock().get(group) {
+            notify.notify_one();
+        }
     }
 
     /// Also forgets the lines that nobody is in.
