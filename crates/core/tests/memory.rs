@@ -1,4 +1,5 @@
-//! What the machine keeps in memory. This is a program of its own, since it counts allocations.
+//! Tests of how much memory the machine uses. This is a program of its own, since it counts
+//! allocations.
 
 use std::alloc::{GlobalAlloc, Layout, System};
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
@@ -40,7 +41,7 @@ impl Journal for Nowhere {
     }
 }
 
-/// One test, since two would count each other's allocations.
+/// Runs all the checks as one test, since two tests would count each other's allocations.
 #[test]
 fn memory_stays_small() {
     keys_without_messages_hold_no_memory_once_their_windows_have_passed();

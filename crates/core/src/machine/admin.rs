@@ -1,4 +1,4 @@
-//! What operators do: configure, pause, delete, cancel and purge.
+//! The operators' calls on a queue: configure, pause, delete, cancel and purge.
 
 use super::entry::HELD_FROM;
 use super::index::SortKey;
@@ -8,14 +8,17 @@ use super::slab::Slot;
 use super::{Context, Machine, Purpose, STEP};
 use crate::{Caps, Purge, Queue, Result, Settings, SettingsChange, State};
 
-/// The progress of a job that goes through one state's messages a step at a time.
+/// The progress of an operation that goes through one state's messages a step at a time.
 #[derive(Clone, Default)]
 pub struct Sweep {
     pub is_done: bool,
+    /// The sort key at which the next step starts.
     from: SortKey,
-    /// Held messages go first, since they move forward when their turn comes.
+    /// Whether the sweep is still among the held messages. It visits those first, since a held
+    /// message moves forward in the index when its turn comes.
     is_among_held: bool,
-    /// The queue and the next ticket when it began. Later arrivals are left alone, so it ends.
+    /// The queue's number and the next ticket when the sweep began. Messages that arrive later are
+    /// left alone, so that the sweep ends.
     began: Option<(QueueNumber, u64)>,
 }
 
@@ -79,7 +82,7 @@ impl Machine {
         Caps::check("queues", count + more, self.policy.caps.queues)
     }
 
-    /// The room that [`Self::find_or_create`] needs.
+    /// Returns the bytes to reserve for [`Self::find_or_create`].
     pub(super) fn creation_bound(&self, name: &str) -> usize {
         self.find(name).map_or_else(|| bound::queue(name, self.policy.defaults_for(name)), |_| 0)
     }
@@ -93,7 +96,7 @@ impl Machine {
         })
     }
 
-    /// Returns the queue as it was.
+    /// Deletes a queue, and returns its description from just before.
     pub fn delete_queue(&mut self, cx: &mut Context, name: &str) -> Result<Queue> {
         let number = self.existing(name)?;
         let queue = self.queues[&number].describe();
@@ -102,7 +105,8 @@ impl Machine {
         Ok(queue)
     }
 
-    /// Replaces the queue with an empty twin, which takes the same time and room for any backlog.
+    /// Replaces the queue with an empty one that has the same settings, and returns how many
+    /// messages it had. That takes the same time and journal space for any backlog.
     fn purge_all(&mut self, cx: &mut Context, name: &str) -> Result<u64> {
         let old = self.existing(name)?;
         let queue = &self.queues[&old];
@@ -139,7 +143,7 @@ impl Machine {
         })
     }
 
-    /// Removes some of the messages that `which` selects, and counts them.
+    /// Removes the next step's worth of the messages that `which` selects, and counts them.
     pub fn purge_step(
         &mut self,
         cx: &mut Context,
@@ -163,7 +167,8 @@ impl Machine {
         Ok(slots.len() as u64)
     }
 
-    /// Calls `act` on each named message that is not gone, and counts those that it changes.
+    /// Calls `act` on each named message that is neither done, canceled nor only remembered.
+    /// Returns how many times `act` returned true.
     pub(super) fn for_ids(
         &mut self,
         cx: &mut Context,
@@ -183,7 +188,7 @@ impl Machine {
         Ok(count)
     }
 
-    /// Takes a sweep one step on.
+    /// Returns the slots for a sweep's next step, and moves the sweep past them.
     pub(super) fn next_slots(
         &mut self,
         cx: &mut Context,

@@ -1,7 +1,9 @@
-//! Remembers what a commit with a token was answered, so that repeating it stores nothing.
+//! Remembers the answer to a commit that has an idempotency key (`Commit::token`), so that
+//! repeating the commit stores nothing.
 //!
-//! An answer is a done message, with the token as its id, in the queue whose name is empty. No caller
-//! can name that queue, and it needs no code of its own to expire, be compacted or be recovered.
+//! An answer is stored as a done message, with the idempotency key as its id, in the queue whose
+//! name is empty. No caller can name that queue, and answers need no code of their own to expire,
+//! be compacted or be recovered.
 
 use std::time::Duration;
 
@@ -14,21 +16,26 @@ use super::{Context, Machine};
 use crate::check::{MAX_NAME_BYTES, TOKEN_WINDOW};
 use crate::{Commit, Message, NewMessage, Result, Sent, Settings, State};
 
+/// The name of the internal queue that keeps the answers.
 pub(super) const QUEUE: &str = "";
 /// The header that has the request's fingerprint.
 const REQUEST: &str = "request";
-// A message's answer starts with its state in the low three bits.
+// The answer for each message starts with a byte that has its state in the low three bits, and
+// these flags.
 const DUPLICATE: u8 = 8;
-/// Its slot follows. With the answer's time and a running counter, that gives its id.
+/// The message's id was generated, and its slot follows. The slot, the answer's time and a running
+/// counter together give the id.
 const GENERATED: u8 = 16;
 
 impl Machine {
-    /// What [`repeated_answer`] needs, if the commit has been made before.
+    /// Returns the stored answer to read and pass to [`repeated_answer`], if a commit with this
+    /// idempotency key has been made before.
     pub fn earlier_answer(&self, commit: &Commit) -> Option<Unread> {
         let token = commit.token.as_deref()?;
         Some(self.unread(self.lookup(self.find(QUEUE)?, token)?))
     }
 
+    /// Makes a commit, and stores its answer under the idempotency key `token` in the same batch.
     pub(super) fn commit_once(
         &mut self,
         cx: &mut Context,
@@ -75,6 +82,7 @@ impl Machine {
     }
 }
 
+/// Encodes the body of a stored answer. `counter` is the id counter from before the commit.
 fn encode(commit: &Commit, sent: &[Sent], counter: u64) -> Vec<u8> {
     let mut bytes = Vec::new();
     let mut out = Writer(&mut bytes);
@@ -93,6 +101,7 @@ fn encode(commit: &Commit, sent: &[Sent], counter: u64) -> Vec<u8> {
     bytes
 }
 
+/// Returns the answer that `earlier` stores. Fails if that answer was for a different request.
 pub fn repeated_answer(commit: &Commit, earlier: &Message) -> Result<Vec<Sent>> {
     // Version 1 stored no fingerprints.
     if earlier.headers.get(REQUEST).is_some_and(|first| commit.fingerprint() != Some(first)) {

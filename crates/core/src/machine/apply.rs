@@ -10,9 +10,9 @@ use super::{Context, Machine, Purpose, STEP, Usage};
 use crate::check::MAX_NAME_BYTES;
 use crate::{Result, Settings, State};
 
-/// What a record takes beside its texts and content.
+/// The approximate size of a record, apart from its texts and content.
 const RECORD_BYTES: u32 = 48;
-/// Memory does not hold a chosen id's length, only whether it is above this.
+/// The length above which a chosen id counts as long. Memory keeps only that flag, not the length.
 const SHORT_ID_BYTES: usize = 40;
 
 impl Machine {
@@ -20,12 +20,13 @@ impl Machine {
         &self.usage
     }
 
-    /// Whether [`Machine::usage`] still counts messages of deleted queues.
+    /// Returns whether [`Machine::usage`] still counts messages of deleted queues.
     pub fn is_freeing(&self) -> bool {
         !self.deleted_queues.is_empty()
     }
 
-    /// Writes again, with its present status, each of these old records that is still needed.
+    /// Writes a new copy of each of these old records that is still needed, for compaction. A
+    /// message's copy has its present status.
     pub fn copy_forward(&mut self, cx: &mut Context, old: &[(Location, &[u8])]) -> Result<()> {
         for (location, bytes) in old {
             let Ok(old) = Record::decode(bytes) else { continue };
@@ -42,7 +43,8 @@ impl Machine {
         Ok(())
     }
 
-    /// All that applying a message's copy comes to, without taking it out of its lines and putting it back.
+    /// Points a message's entry at the copy of its record. The effect is that of applying the copy,
+    /// without taking the message out of its indexes and putting it back.
     fn relocate(&mut self, slot: Slot, to: Placement) {
         let entry = &mut self.entries[slot];
         self.usage.add(to);
@@ -51,7 +53,8 @@ impl Machine {
         entry.bytes = to.bytes;
     }
 
-    /// The copy, its content, and a bound on their size.
+    /// Returns the copy to write of the old record at `at`, its content, and a bound on their size.
+    /// Returns `None` if the record is no longer needed.
     fn copy_of<'a>(
         &self,
         at: Location,
@@ -70,7 +73,7 @@ impl Machine {
                 let (key, kept) =
                     if entry.is_remembered() { (None, &[][..]) } else { (key, content) };
                 let id = entry.generated_id(slot).map_or(id, Id::Generated);
-                // The id and the key are names.
+                // The id and the key are each at most as long as a name.
                 let bytes =
                     bound::RECORD + 2 * MAX_NAME_BYTES + kept.len() + entry.worker_bytes() as usize;
                 let status = Status {
@@ -109,7 +112,7 @@ impl Machine {
         }
     }
 
-    /// Emits a record that is a batch by itself.
+    /// Reserves room for one record, and emits it as a batch by itself.
     pub(super) fn write(
         &mut self,
         cx: &mut Context,
@@ -121,6 +124,7 @@ impl Machine {
         Ok(())
     }
 
+    /// Appends a record to the journal and applies it. The caller must have reserved room.
     pub(super) fn emit(&mut self, cx: &mut Context, record: Record) {
         self.emit_with(cx, record, Content::NONE);
     }
@@ -146,7 +150,8 @@ impl Machine {
                 queue.settings = *settings;
                 queue.delivery_depends_on = placement.location;
                 let same_name = self.names.insert(name.into(), number).filter(|old| *old != number);
-                // Only a repair that dropped its deletion can have left one.
+                // Another queue can have this name only if a repair dropped the record of its
+                // deletion.
                 if let Some(deleted) = same_name {
                     self.apply(Record::QueueDeleted { number: deleted }, placement);
                 }
@@ -174,7 +179,8 @@ impl Machine {
                 mut status,
                 keeps_error,
             } => {
-                // First, so that a copy of a key's only message leaves the key as it is.
+                // The key is acquired before the old entry is removed, so that copying a key's only
+                // message does not make the queue forget the key.
                 let key = key.map(|key| self.queue_or_unnamed(queue).keys.acquire(key));
                 if self.entries.get(slot).is_some() {
                     self.remove_entry_alone(slot);
@@ -241,7 +247,7 @@ impl Machine {
         match self.queues.get_mut(&number) {
             Some(queue) if self.has_indexes => queue.link(slot, &self.entries),
             Some(_) => {}
-            // Only replay meets a message before its queue.
+            // Only a replay can meet a message before the record of its queue.
             None => _ = self.queue_or_unnamed(number),
         }
     }
@@ -253,7 +259,8 @@ impl Machine {
         } else if let Some(text) = status.error {
             self.set_error(slot, text, at);
         }
-        // After a repair has dropped records, this one can be meant for a later tenant of the slot.
+        // After a repair has dropped records, this record can be meant for a later message in the
+        // same slot.
         let can_move =
             |entry: &&Entry| !entry.is_remembered() || status.flags.has(Flags::REMEMBERED);
         let Some(entry) = self.entries.get(slot).filter(can_move) else {
@@ -300,8 +307,8 @@ impl Machine {
         }
     }
 
-    /// Gives a message a generated id in place of its chosen one. Its record keeps the old id until it is
-    /// copied, which does no harm, since a generated id is always read from memory.
+    /// Gives a message a generated id in place of its chosen one. Its record keeps the old id until
+    /// it is copied, which does no harm, since a generated id is always read from memory.
     fn rename_entry(&mut self, slot: Slot, identity: Identity) {
         let Some(entry) = self.entries.get_mut(slot) else { return };
         if entry.flags.has(Flags::CHOSEN_ID) {
@@ -317,7 +324,8 @@ impl Machine {
         self.remove_entry_alone(slot);
     }
 
-    /// Removes a message but not its error, which the copy that takes its place may keep.
+    /// Removes a message but not its error, since the copy that replaces the message may keep that
+    /// error.
     fn remove_entry_alone(&mut self, slot: Slot) {
         let Some(entry) = self.entries.remove(slot) else { return };
         if let Some(queue) = self.queues.get_mut(&entry.queue) {
@@ -334,7 +342,8 @@ impl Machine {
         self.usage.subtract(Placement { location: entry.location, bytes: entry.bytes });
     }
 
-    /// Frees some messages of deleted queues, if there are any.
+    /// Frees a step's worth of the messages of deleted queues. Returns false if no deleted queue is
+    /// left.
     pub(super) fn free_deleted(&mut self) -> bool {
         let Some(mut queue) = self.deleted_queues.pop() else { return false };
         for _ in 0..STEP {

@@ -1,4 +1,5 @@
-//! Leases that are looked up by their message's id, and extended within caps.
+//! Finds a lease by its message's id, and extends leases within caps, for protocols that have a
+//! lease policy.
 
 use super::ids::Receipt;
 use super::record::{Lease, Record, Status};
@@ -10,7 +11,7 @@ use crate::extension::{CappedExtension, Extended, ExtensionKind, Wish};
 use crate::{Limit, Message, Outcome, Result, Settlement};
 
 impl Machine {
-    /// A message, and the receipt of its lease if it has one.
+    /// Returns a message, and the receipt of its lease if it is leased.
     pub fn message_and_receipt(
         &mut self,
         cx: &mut Context,
@@ -44,6 +45,7 @@ impl Machine {
         Ok(extended)
     }
 
+    /// Extends the lease of the message in `slot` as far as the extension's caps allow.
     fn grant(&mut self, cx: &mut Context, slot: Slot, extension: CappedExtension) -> Extended {
         let entry = &self.entries[slot];
         let mut lease = Lease::clone(entry.lease().expect("it was claimed"));

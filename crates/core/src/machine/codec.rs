@@ -1,4 +1,4 @@
-//! The bytes of records, as `docs/file-format.md` describes them.
+//! Encodes and decodes journal records and topic entries, as `docs/file-format.md` describes them.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -36,15 +36,16 @@ const STORED_KEEPING_ERROR: u8 = 32;
 const ERROR: u8 = 33;
 const RENAMED: u8 = 34;
 const REWOUND: u8 = 35;
-/// Added to a record's tag if tagged fields follow the tag.
+/// The bit that is added to a record's tag if tagged fields follow the tag.
 pub const HAS_FIELDS: u8 = 128;
 const QUEUE_WITH_FIELDS: u8 = QUEUE | HAS_FIELDS;
-/// Added to a content's count of headers if tagged fields follow the headers.
+/// The bit that is added to a content's count of headers if tagged fields follow the headers.
 const CONTENT_HAS_FIELDS: u64 = 1024;
-/// The one field that a content can have.
+/// The tag of the only field that a content can have: the times of a rewound message.
 const REWOUND_TIME: u8 = 1;
 
-// A status starts with its state in the low three bits, and these say which fields follow.
+// A status starts with a byte that has its state in the low three bits. The other bits say which
+// optional fields follow.
 const STATE_MASK: u8 = 7;
 const HAS_EXPIRY: u8 = 8;
 const HAS_LEASE: u8 = 16;
@@ -105,7 +106,8 @@ impl<'a> Record<'a> {
         }
     }
 
-    /// Whether compaction has to ask about this record. The others never outlive their segment.
+    /// Returns whether an encoded record is of a kind that compaction may have to copy forward.
+    /// Other records never outlive their segment.
     pub fn can_be_live(bytes: &[u8]) -> bool {
         let mut input = Reader(bytes);
         match input.byte().map(|tag| tag & !HAS_FIELDS) {
@@ -118,7 +120,8 @@ impl<'a> Record<'a> {
         }
     }
 
-    /// The error that it gives a message.
+    /// Returns the slot of a message and the error that this record gives it, if the record has an
+    /// error.
     pub(super) fn error(&self) -> Option<(Slot, &'a str)> {
         match self {
             Self::Stored { slot, status, .. } | Self::Moved { slot, status } => {
@@ -129,7 +132,8 @@ impl<'a> Record<'a> {
         }
     }
 
-    /// The record, and its encoded content. An unknown field is refused, since compaction would drop it.
+    /// Decodes a record, and returns it with its content, which stays encoded. An unknown field is
+    /// refused, since compaction would drop it.
     #[inline]
     pub fn decode(bytes: &'a [u8]) -> Decoded<(Self, &'a [u8])> {
         let mut input = Reader(bytes);
@@ -204,19 +208,19 @@ fn settings_of_version_1(json: &str) -> Decoded<Settings> {
     serde_json::from_str::<SettingsV1>(json).map(Into::into).or(Err(Malformed))
 }
 
-/// An entry of a topic's log is a content, with no record around it.
+/// Encodes an entry of a topic's log, which is a message's content with no record around it.
 pub fn encode_event(message: &NewMessage, time: EventTime, out: &mut Vec<u8>) {
     Writer(out).new_content(message, time);
 }
 
-/// Frame included.
+/// Returns the most bytes that a message can take in a topic's log, including its frame.
 pub fn event_bound(message: &NewMessage) -> usize {
     bound::stored(message)
 }
 
 impl EventTime {
-    /// Reads the time of an entry of a topic's log. A malformed entry gets the earliest time, so that a search
-    /// can go on. [`read_event`] reports the damage.
+    /// Reads the time of an entry of a topic's log. A malformed entry gets the earliest time, so
+    /// that a search can go on. [`read_event`] reports the damage.
     pub fn read(entry: &[u8]) -> Self {
         Reader(entry).content_head(|_, _| ()).map(|(time, _)| time).unwrap_or_default()
     }
@@ -353,7 +357,7 @@ impl<'a> Reader<'a> {
         })
     }
 
-    /// They take the rest of the record.
+    /// Reads slots up to the end of the record.
     fn slots(&mut self) -> Decoded<Vec<Slot>> {
         std::iter::from_fn(|| (!self.0.is_empty()).then(|| self.small().map(Slot))).collect()
     }

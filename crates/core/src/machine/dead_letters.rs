@@ -1,7 +1,8 @@
-//! A message that its group has given up becomes a job.
+//! Turns the messages that a topic's group has given up into jobs in its dead-letter queue.
 //!
-//! The engine reads such messages from the topic's log, and hands them in. One batch then holds both
-//! the jobs and the group's progress, so no crash can keep the second without the first.
+//! Such a message is *dying* until its job is stored. The engine reads dying messages from the
+//! topic's log, and passes them to the machine. One batch then holds both the jobs and the group's
+//! progress, so no crash can keep the progress without the jobs.
 
 use super::group::{GroupKey, group_record};
 use super::ids::Identity;
@@ -11,13 +12,14 @@ use crate::group::DEAD_LETTER_HEADERS;
 use crate::{Event, NewMessage, Result, State};
 
 impl Machine {
-    /// A step's worth of the offsets that wait for [`Self::dead_letter`], in order.
+    /// Returns up to a step's worth of the offsets that wait for [`Self::dead_letter`], in order.
     pub fn dying(&self, key: GroupKey) -> Vec<u64> {
         let dying = self.group(key).into_iter().flat_map(|group| group.dying.keys());
         dying.take(STEP).copied().collect()
     }
 
-    /// `events` are what the log has of `offsets`, in order. The others count as skipped.
+    /// Stores the dying messages at `offsets` as jobs. `events` are those of them that the topic's
+    /// log still has, in order. The others count as skipped.
     ///
     /// The queue's `max_messages` and schema do not apply, since a refusal would stop the group.
     pub fn dead_letter(
@@ -29,7 +31,7 @@ impl Machine {
     ) -> Result<()> {
         let Some(group) = self.group(key) else { return Ok(()) };
         let topic = &self.topics.by_number[&key.0].name;
-        // Another call may have seen to some of them meanwhile.
+        // Another call may have dead-lettered some of these messages meanwhile.
         let jobs = events.iter().filter_map(|event| {
             let offset = event.offset;
             let error = group.dying.get(&event.offset)?.clone();
@@ -68,8 +70,9 @@ impl Machine {
         Ok(())
     }
 
-    /// Refuses a name that is outside `allowed_queues`, unless it is some group's default dead-letter queue.
-    /// The exception lets a worker wait on a dead-letter queue before its first job has created it.
+    /// Refuses a name that is outside `allowed_queues`, unless it is some group's default
+    /// dead-letter queue. The exception lets a worker wait on a dead-letter queue before its first
+    /// job has created it.
     pub(super) fn allow_queue(&self, name: &str) -> Result<()> {
         self.policy.allow(name).or_else(|refusal| {
             let topics =
@@ -85,7 +88,7 @@ impl Machine {
         })
     }
 
-    /// Creates a queue if need be, whatever `allowed_queues` says.
+    /// Creates a dead-letter queue if it does not exist, whatever `allowed_queues` says.
     pub fn open_dead_letter_queue(&mut self, cx: &mut Context, name: &str) -> Result<()> {
         self.check_room_for_queues(self.find(name).is_none().into())?;
         cx.journal.reserve(self.creation_bound(name), Purpose::Grow)?;
@@ -93,7 +96,7 @@ impl Machine {
         Ok(())
     }
 
-    /// For when the dying messages cannot be read or stored: they stay, and are retried.
+    /// Has a group retry its dying messages. Call it when they cannot be read or stored.
     pub fn retry_dying(&mut self, cx: &mut Context, key: GroupKey) {
         let Some(group) = self.group_mut(key) else { return };
         while let Some((offset, error)) = group.dying.pop_first() {
@@ -101,6 +104,7 @@ impl Machine {
         }
     }
 
+    /// Stores a ready job that already has an error, in room that the caller has reserved.
     fn store_failed(&mut self, cx: &mut Context, queue: &str, job: &NewMessage, error: &str) {
         let queue = self.find_or_create(cx, queue);
         let slot = self.entries.vacant();
@@ -122,7 +126,8 @@ impl Machine {
     }
 }
 
-/// It has no id of its own, since an id that the queue knew already would swallow it.
+/// Makes the dead-letter job for a topic's message. The job has no chosen id, since the queue would
+/// drop it as a duplicate if it knew that id already.
 fn job_of(event: Event, (topic, group): (&str, &str), error: &str) -> NewMessage {
     let Event { offset, body, content_type, mut headers, .. } = event;
     let values = [topic.into(), group.into(), offset.to_string(), error.into()];

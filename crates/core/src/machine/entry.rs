@@ -1,4 +1,4 @@
-//! What memory holds of one message.
+//! The part of a message that is kept in memory.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -11,31 +11,34 @@ use super::record::{Lease, Location, Overrides, Status};
 use super::slab::Slot;
 use crate::{Limit, State, Timestamp};
 
+/// One message of a queue, without its body, headers and error, which stay in the journal.
 pub struct Entry {
     pub id_prefix: IdPrefix,
-    /// The record that holds its body.
+    /// The location of the record that holds the message's body.
     pub location: Location,
-    /// About the size of that record's next copy.
+    /// The approximate size that the record at `location` will have when it is next copied.
     pub bytes: u32,
     pub queue: QueueNumber,
     pub priority: u32,
-    /// Any more are in `extra`.
+    /// The number of attempts, up to 255. Any more are in `extra`.
     attempts: u8,
     ticket: [u8; TICKET_BYTES],
     time: [u8; 6],
     pub state: State,
     pub flags: Flags,
-    /// What most waiting messages lack.
+    /// The fields that most waiting messages do not need.
     extra: Option<Arc<Extra>>,
 }
 
 const _: () = assert!(size_of::<Option<Entry>>() <= 56);
 
-/// At a million a second, tickets last two thousand years.
+/// The size of a ticket. At a million a second, tickets last two thousand years.
 const TICKET_BYTES: usize = 7;
+/// The number of possible tickets.
 pub const TICKETS: u64 = 1 << (8 * TICKET_BYTES);
 
-/// Where held messages begin among the ready ones: behind every priority.
+/// The sort key at which held messages begin in the index of ready ones. It is behind every
+/// priority.
 pub const HELD_FROM: SortKey = (1 << 32, 0);
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -46,14 +49,17 @@ impl Flags {
     pub const CHOSEN_ID: Self = Self(1);
     /// The message is gone, and only its id is kept, to refuse duplicates.
     pub const REMEMBERED: Self = Self(2);
-    /// Its last attempt ended with no answer. That worker may still be at it, or have died of it.
+    /// The message's last attempt ended with no answer. That worker may still be running it, or may
+    /// have been crashed by it.
     pub const UNANSWERED: Self = Self(4);
+    /// The chosen id is longer than `apply::SHORT_ID_BYTES`, which counts towards the record's
+    /// size.
     pub const LONG_ID: Self = Self(8);
-    /// It is ready, but it is not its turn within its key.
+    /// The message is ready, but waits for its turn within its key.
     pub const HELD: Self = Self(16);
-    /// A worker has had it and given it back.
+    /// A worker has received the message and released it.
     pub const RELEASED: Self = Self(32);
-    /// It keeps the lease that has lapsed, which can still be settled late.
+    /// The message keeps its lapsed lease, which can still be settled late.
     pub const CAN_BE_LATE: Self = Self(64);
     pub const ALL: Self = Self(127);
 
@@ -66,6 +72,7 @@ impl Flags {
     }
 }
 
+/// The fields of an [`Entry`] that most waiting messages do not need.
 #[derive(Clone, Default, PartialEq)]
 struct Extra {
     overrides: Overrides,
@@ -76,7 +83,8 @@ struct Extra {
     more_attempts: u32,
 }
 
-/// The last one that was made. The messages of a batch mostly need the same, such as its lease, and share it.
+/// The [`Extra`] that was made last. The messages of a batch mostly need an equal one, for example
+/// for their lease, so they share it.
 #[derive(Default)]
 pub struct LastExtra(Option<Arc<Extra>>);
 
@@ -89,7 +97,7 @@ impl LastExtra {
 }
 
 impl Entry {
-    /// An entry that still needs its status.
+    /// Returns an entry that is incomplete until [`Self::set_status`] is called.
     pub fn new(
         id_prefix: IdPrefix,
         queue: QueueNumber,
@@ -113,7 +121,8 @@ impl Entry {
         }
     }
 
-    /// When it falls due, became ready, loses its lease, or began to be kept as finished, as its state says.
+    /// Returns the time that belongs to the message's state: when it falls due, when it became
+    /// ready, when its lease ends, or when its retention began.
     #[inline]
     pub fn time(&self) -> Timestamp {
         Timestamp::from_bytes(self.time)
@@ -131,7 +140,7 @@ impl Entry {
         u32::from(self.attempts) + self.extra.as_ref().map_or(0, |extra| extra.more_attempts)
     }
 
-    /// Its place in the line of its state.
+    /// Returns the message's sort key in the index of its state.
     #[inline]
     pub fn sort_key(&self) -> SortKey {
         match self.state {
@@ -141,14 +150,15 @@ impl Entry {
         }
     }
 
-    /// Its place among the messages that can expire. A running attempt is left to finish.
+    /// Returns the message's sort key among those that can expire. A leased message has none, since
+    /// a running attempt is left to finish.
     #[inline]
     pub fn expiry_sort_key(&self) -> Option<SortKey> {
         let waits = matches!(self.state, State::Ready | State::Scheduled);
         self.expires_at().filter(|_| waits).map(|time| (time.unix_millis(), self.ticket()))
     }
 
-    /// The id that millpond gave the message. It is `None` if the sender chose one.
+    /// Returns the id that millpond gave the message, or `None` if the sender chose one.
     #[inline]
     pub fn generated_id(&self, slot: Slot) -> Option<Identity> {
         (!self.flags.has(Flags::CHOSEN_ID)).then(|| self.id_prefix.with_slot(slot))
@@ -158,7 +168,8 @@ impl Entry {
         self.extra.as_ref()?.key
     }
 
-    /// Its key and its place in that key's line, from when it first fell due until it is finished.
+    /// Returns the message's key and its place in that key's line. A message has a place from when
+    /// it first falls due until it is finished.
     #[inline]
     pub fn place_in_line(&self) -> Option<(KeySlot, u64)> {
         let extra = self.extra.as_ref()?;
@@ -175,7 +186,7 @@ impl Entry {
         self.flags.has(Flags::REMEMBERED)
     }
 
-    /// Whether nothing more will happen to the message but its removal.
+    /// Returns whether nothing more will happen to the message but its removal.
     pub fn is_gone(&self) -> bool {
         self.is_remembered() || matches!(self.state, State::Done | State::Canceled)
     }
@@ -189,19 +200,19 @@ impl Entry {
         self.extra.as_ref()?.expires_at
     }
 
-    /// The lease of the attempt that is running.
+    /// Returns the lease of the attempt that is running.
     #[inline]
     pub fn lease(&self) -> Option<&Arc<Lease>> {
         self.last_lease().filter(|_| self.state == State::Leased)
     }
 
-    /// The lease that it has, or one that has lapsed and can still be settled late.
+    /// Returns the running lease, or one that has lapsed and can still be settled late.
     #[inline]
     pub fn last_lease(&self) -> Option<&Arc<Lease>> {
         self.extra.as_ref()?.lease.as_ref()
     }
 
-    /// What its worker's name adds to a copy of its record.
+    /// Returns the bytes that the worker's name adds to a copy of the message's record.
     #[inline]
     pub fn worker_bytes(&self) -> u32 {
         self.last_lease()
@@ -213,7 +224,8 @@ impl Entry {
         self.lease().map(|lease| lease.length).or(self.overrides().lease).unwrap_or(queue_default)
     }
 
-    /// The start of its next status: not held, with no new lease and no new error.
+    /// Returns the present status, as a base for the next one. It is not held, and has no wait, no
+    /// new lease and no new error.
     pub fn status(&self) -> Status<'static> {
         Status {
             state: self.state,
@@ -229,7 +241,8 @@ impl Entry {
         }
     }
 
-    /// The start of its next status, for a move that voids the receipt of a lease that has lapsed.
+    /// Returns [`Self::status`] for a change after which a lapsed lease can no longer be settled
+    /// late.
     pub fn settled_status(&self) -> Status<'static> {
         let mut status = self.status();
         status.flags.set(Flags::CAN_BE_LATE, false);

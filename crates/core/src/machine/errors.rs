@@ -1,4 +1,5 @@
-//! The last error of each message that has one. Its text stays in the journal, as a body does.
+//! Tracks the last error of each message that has one. The text stays in the journal, as a body
+//! does.
 
 use std::hash::Hasher;
 use std::num::NonZeroU32;
@@ -12,17 +13,17 @@ use super::{Context, Machine, Purpose};
 use crate::Result;
 use crate::cause::cause_of;
 
-/// What a record takes beside the error's text.
+/// The approximate size of an error's record, apart from the text.
 const RECORD_BYTES: NonZeroU32 = NonZeroU32::new(16).unwrap();
 
-/// What memory holds of an error.
+/// The part of an error that is kept in memory.
 #[derive(Clone, Copy)]
 pub struct StoredError {
-    /// The record that holds its text.
+    /// The location of the record that holds the error's text.
     pub location: Location,
-    /// A hash of the line that names its cause, so that counting by cause reads no text.
+    /// A hash of the line of text that names the cause, so that counting by cause reads no text.
     pub cause: u64,
-    /// The size of its next copy.
+    /// The size that the error's record will have when it is next copied.
     bytes: NonZeroU32,
 }
 
@@ -32,7 +33,8 @@ impl StoredError {
     }
 }
 
-/// The last error, and the hash of its cause. The messages of one nack all have the same.
+/// The error that was hashed last, and the hash of its cause. This saves work, since all messages
+/// of one nack have the same error.
 #[derive(Default)]
 pub struct LastCause(Option<(String, u64)>);
 
@@ -48,13 +50,14 @@ impl LastCause {
     }
 }
 
-/// The text of the error that `record` holds.
+/// Returns the text of the error in an encoded record.
 pub fn read_error(record: &[u8]) -> Result<&str, Malformed> {
     Ok(Record::decode(record)?.0.error().ok_or(Malformed)?.1)
 }
 
 impl Machine {
-    /// The slot can be empty: in a replay, the copy of its message may come after its error.
+    /// Sets the error of the message in `slot`. The slot can be empty: in a replay, the copy of a
+    /// message may come after its error.
     pub(super) fn set_error(&mut self, slot: Slot, text: &str, location: Location) {
         self.clear_error(slot);
         let bytes = RECORD_BYTES.saturating_add(text.len() as u32);
@@ -75,7 +78,7 @@ impl Machine {
         self.errors.get(slot).map(|error| error.location)
     }
 
-    /// Writes again the error that an old record holds, if its message still has it.
+    /// Copies forward the error that an old record holds, if its message still has that error.
     pub(super) fn copy_error(
         &mut self,
         cx: &mut Context,
@@ -91,7 +94,8 @@ impl Machine {
         Ok(())
     }
 
-    /// Ends a replay. The messages of a deleted queue leave no record that would clear their errors.
+    /// Clears the errors that belong to no message, at the end of a replay. The messages of a
+    /// deleted queue leave no record that would clear their errors.
     pub(super) fn clear_errors_of_empty_slots(&mut self) {
         let slots = self.errors.iter().map(|(slot, _)| slot);
         for slot in slots.filter(|slot| self.entries.get(*slot).is_none()).collect::<Vec<_>>() {

@@ -1,14 +1,14 @@
-//! The bytes of the numbers, texts, times and tagged fields that records are made of.
+//! Encodes and decodes the numbers, texts, times and tagged fields that records are made of.
 
 use crate::{Limit, Timestamp};
 
-/// A record passed its checksum, but this release cannot read it.
+/// The error for a record that passed its checksum, but that this release cannot read.
 #[derive(Debug, PartialEq, Eq)]
 pub struct Malformed;
 
 pub type Decoded<T> = Result<T, Malformed>;
 
-/// In place of a field's tag.
+/// The byte that stands in place of a tag after the last field.
 const END_OF_FIELDS: u8 = 0;
 
 pub struct Writer<'a>(pub &'a mut Vec<u8>);
@@ -26,7 +26,7 @@ impl Writer<'_> {
         self
     }
 
-    /// LEB128.
+    /// Writes an unsigned number as LEB128.
     #[inline]
     pub fn number(&mut self, number: impl Into<u64>) -> &mut Self {
         let mut number = number.into();
@@ -47,12 +47,15 @@ impl Writer<'_> {
         self.bytes(&time.to_bytes())
     }
 
+    /// Writes an optional limit as one number: 0 for none, 1 for unlimited, or else the bound plus
+    /// 2.
     #[inline]
     pub fn limit<T>(&mut self, limit: Option<Limit<T>>, number: fn(T) -> u64) -> &mut Self {
         self.number(limit.map_or(0, |limit| limit.finite().map_or(1, |bound| number(bound) + 2)))
     }
 
-    /// A tagged field carries its length, so that a reader need not know it to find the next.
+    /// Writes a tagged field. The field carries its length, so that a reader can skip one that it
+    /// does not know.
     pub fn field(&mut self, tag: u8, write: impl FnOnce(&mut Writer)) -> &mut Self {
         let mut value = Vec::new();
         write(&mut Writer(&mut value));
@@ -82,7 +85,8 @@ impl<'a> Reader<'a> {
     #[inline(always)]
     pub fn number(&mut self) -> Decoded<u64> {
         let mut number = 0;
-        // Nine bytes at most, which leaves room to add to any number that is read.
+        // A number takes nine bytes at most. That gives 63 bits, so adding two numbers cannot
+        // overflow.
         for shift in (0..63).step_by(7) {
             let byte = self.byte()?;
             number |= u64::from(byte & 0x7f) << shift;
@@ -93,6 +97,7 @@ impl<'a> Reader<'a> {
         Err(Malformed)
     }
 
+    /// Reads a number that has to fit in 32 bits.
     #[inline(always)]
     pub fn small(&mut self) -> Decoded<u32> {
         self.number()?.try_into().or(Err(Malformed))

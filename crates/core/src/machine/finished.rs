@@ -20,7 +20,7 @@ impl Finished {
         self.cursor
     }
 
-    /// The offset after the highest finished one.
+    /// Returns the offset after the highest finished one.
     pub fn end(&self) -> u64 {
         self.runs.last_key_value().map_or(self.cursor, |(_, end)| *end)
     }
@@ -47,13 +47,13 @@ impl Finished {
         }
     }
 
-    /// The lowest offset from `from` on that is not finished.
+    /// Returns the lowest offset from `from` on that is not finished.
     pub fn next_open(&self, from: u64) -> u64 {
         let run_end = self.runs.range(..=from).next_back().map_or(self.cursor, |(_, end)| *end);
         from.max(run_end)
     }
 
-    /// How many of `offsets` are not finished. The first of them must not be finished.
+    /// Counts the `offsets` that are not finished. The first of them must not be finished.
     pub fn count_open(&self, offsets: Range<u64>) -> u64 {
         if offsets.is_empty() {
             return 0;

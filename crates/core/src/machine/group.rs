@@ -1,4 +1,4 @@
-//! The calls on a topic's groups. [`GroupState`] has the rules, and this stores what they decide.
+//! The calls on a topic's groups. [`GroupState`] has the rules, and these calls store the results.
 
 use std::sync::Arc;
 
@@ -11,20 +11,20 @@ use super::transition::NACKED;
 use super::{Context, Machine, Purpose, Record};
 use crate::{Caps, GroupChange, Outcome, Poll, Result, Settlement, Timestamp};
 
-/// A topic, and the name of a group of it.
+/// A topic's number, and the name of one of its groups.
 pub type GroupKey<'a> = (TopicNumber, &'a str);
 
-/// What a poll got.
+/// The result of a poll.
 #[derive(Default)]
 pub struct Polled {
-    /// In the order of their offsets.
+    /// The leases that the poll took, in the order of their offsets.
     pub leases: Vec<EventLease>,
     pub skipped: u64,
-    /// Some messages have to go to the dead-letter queue first, so nothing was leased.
+    /// Whether nothing was leased because some messages have to go to the dead-letter queue first.
     pub has_dying: bool,
-    /// When a lease or a backoff ends, and with it the wait of a poll that got nothing.
+    /// When the next lease or backoff ends. A waiting poll should look again then.
     pub next_due: Option<Timestamp>,
-    /// The answer rests on the records up to here.
+    /// The location of the last record that has to be durable before the poll is answered.
     pub depends_on: Location,
 }
 
@@ -79,7 +79,8 @@ impl Machine {
         Ok(Some(Polled { leases, skipped, has_dying: false, next_due, depends_on }))
     }
 
-    /// Has the next poll tell of messages that were skipped.
+    /// Makes the next poll report `skipped` more messages, because the poll that counted them was
+    /// not answered.
     pub fn report_again(&mut self, key: GroupKey, skipped: u64) {
         if let Some(group) = self.group_mut(key) {
             group.skipped.unreported += skipped;
@@ -96,12 +97,13 @@ impl Machine {
                 group.skip(offset);
             }
         }
-        // The poll that leased them tells of them.
+        // The poll that leased these messages reports them itself.
         group.skipped.unreported = unreported;
         self.save_group_if_room(cx, key);
     }
 
-    /// After a nack, the engine has to see to the group's [`Self::dying`] messages.
+    /// Acks, nacks, releases or extends a group's leases. After a nack, the engine has to
+    /// dead-letter the group's [`Self::dying`] messages.
     pub fn settle_group(
         &mut self,
         cx: &mut Context,
@@ -162,7 +164,8 @@ impl Machine {
         old.changed(change, topic, name).map(drop)
     }
 
-    /// A group that does not exist starts at the beginning.
+    /// Changes a group's settings. A group that does not exist is created at the start of the
+    /// topic.
     pub fn configure_group(
         &mut self,
         cx: &mut Context,
@@ -181,7 +184,7 @@ impl Machine {
         self.write_group(cx, key, stored)
     }
 
-    /// For an import: raises the group's total of skipped messages to `total`.
+    /// Raises the group's total of skipped messages to `total`, for an import.
     pub fn restore_skipped(&mut self, cx: &mut Context, key: GroupKey, total: u64) -> Result<()> {
         if let Some(group) = self.group_mut(key) {
             cx.journal.reserve(group.record_bound(0), Purpose::Drain)?;
@@ -203,7 +206,8 @@ impl Machine {
         let (Some(topic), Some(group)) = (self.topic_info(key.0), self.group(key)) else {
             return self.start_group(cx, key, cursor);
         };
-        // What was lost stays counted. The next poll counts what is lost from the new cursor on.
+        // Messages that the group has already missed stay counted. The next poll counts those that
+        // are missing from the new cursor on.
         let start = extent.start_for(topic.retention, group.cursor());
         let total = group.skipped.total + group.missed(start.min(cursor), cx.now);
         let stored = StoredGroup {
@@ -219,7 +223,8 @@ impl Machine {
         self.write(cx, Record::Topic(TopicRecord::GroupDeleted { topic, name }), Purpose::Drain)
     }
 
-    /// For groups that outran a log whose tail was lost. True if there were any.
+    /// Moves back the groups that are past `end`, after the tail of a topic's log was lost. Returns
+    /// whether there were any.
     pub fn pull_back_cursors(
         &mut self,
         cx: &mut Context,
@@ -249,7 +254,8 @@ impl Machine {
         Ok(has_pulled)
     }
 
-    /// Stores a group that exists, and has it go on from exactly that.
+    /// Stores new progress for an existing group, and makes the group forget all that `stored` does
+    /// not hold.
     fn restart_group(
         &mut self,
         cx: &mut Context,
@@ -263,7 +269,7 @@ impl Machine {
         Ok(())
     }
 
-    /// Does nothing if the topic has been deleted.
+    /// Stores a group, which may be new. Does nothing if the topic has been deleted.
     fn write_group(&mut self, cx: &mut Context, key: GroupKey, stored: StoredGroup) -> Result<()> {
         let Some(topic) = self.topics.by_number.get(&key.0) else { return Ok(()) };
         if !topic.groups.contains_key(key.1) {
@@ -272,14 +278,15 @@ impl Machine {
         self.write(cx, group_record(key, stored), Purpose::Drain)
     }
 
-    /// Stores the group's progress, into room that is reserved.
+    /// Stores the group's progress if it has changed, in room that the caller has reserved.
     fn save_group(&mut self, cx: &mut Context, key: GroupKey) {
         if let Some(stored) = self.group(key).and_then(GroupState::to_stored_if_changed) {
             self.emit(cx, group_record(key, stored));
         }
     }
 
-    /// For attempts and errors. A full disk must not stop a reader for their sake.
+    /// Stores the group's progress unless the disk is full. This is for attempts and errors, which
+    /// are not worth stopping a reader for.
     fn save_group_if_room(&mut self, cx: &mut Context, key: GroupKey) {
         if let Some(stored) = self.group(key).and_then(GroupState::to_stored_if_changed) {
             let _ = self.write(cx, group_record(key, stored), Purpose::Drain);

@@ -13,12 +13,13 @@ use super::slab::{Slab, Slot};
 use crate::check::quote;
 use crate::{Error, Result, Timestamp};
 
-/// A generated id, or the hash that names a window.
+/// The 16 bytes of a generated message id, or of the hash that names a rate's window.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Identity(pub [u8; 16]);
 
 impl Identity {
-    /// Names the recent deliveries of one key of a queue. No name has a NUL in it.
+    /// Returns the hash that names the rate window of one key of a queue. A NUL separates the two,
+    /// since no name contains one.
     pub fn of_window(queue: &str, key: &str) -> Self {
         let mut hasher = SipHasher13::new();
         for part in [queue, "\0", key] {
@@ -27,26 +28,28 @@ impl Identity {
         Self(hasher.finish128().as_bytes())
     }
 
-    /// A UUIDv7 whose 74 free bits are a counter and the slot, so that finding it needs no map.
+    /// Makes a UUIDv7 whose 74 free bits are a counter and the slot, so that finding its message
+    /// needs no map.
     pub fn generate(now: Timestamp, counter: u64, slot: Slot) -> Self {
         let high = now.unix_millis() << 16 | 0x7000 | (counter >> 30) & 0xfff;
         let low = 0b10 << 62 | (counter & 0x3fff_ffff) << 32 | u64::from(slot.0);
         Self((u128::from(high) << 64 | u128::from(low)).to_be_bytes())
     }
 
-    /// The text of a generated id.
+    /// Returns the text of a generated id.
     pub fn to_uuid(self) -> String {
         let mut text = Uuid::encode_buffer();
         Uuid::from_bytes(self.0).hyphenated().encode_lower(&mut text).to_owned()
     }
 
-    /// Ids are case-sensitive, so only the spelling that we hand out counts.
+    /// Parses a generated id. Ids are case-sensitive, so only the spelling of [`Self::to_uuid`] is
+    /// accepted.
     pub fn from_uuid(text: &str) -> Option<Self> {
         let is_ours = text.len() == 36 && !text.bytes().any(|byte| byte.is_ascii_uppercase());
         is_ours.then(|| Uuid::try_parse(text).ok()).flatten().map(|uuid| Self(uuid.into_bytes()))
     }
 
-    /// Of a generated id.
+    /// Returns the slot that a generated id contains.
     pub fn slot(self) -> Slot {
         Slot(u128::from_be_bytes(self.0) as u32)
     }
@@ -56,8 +59,8 @@ impl Identity {
     }
 }
 
-/// What memory keeps of a message's id: a generated one without its slot, or the hash of a chosen
-/// one. At 96 bits the hash stands for the id.
+/// The 12 bytes that memory keeps of a message's id: a generated id without its slot, or the start
+/// of the hash of a chosen one. At 96 bits, equal hashes are taken to mean equal ids.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub struct IdPrefix([u8; 12]);
 
@@ -68,7 +71,7 @@ impl IdPrefix {
         Identity(hasher.finish128().as_bytes()).prefix()
     }
 
-    /// The generated id that this is the stem of.
+    /// Returns the generated id that consists of this prefix and `slot`.
     #[inline]
     pub fn with_slot(self, slot: Slot) -> Identity {
         let mut bytes = u128::from(slot.0).to_be_bytes();
@@ -76,16 +79,17 @@ impl IdPrefix {
         Identity(bytes)
     }
 
-    /// Tells a message from the others that have had its slot.
+    /// Returns a number that tells a message from the others that have had its slot.
     pub fn tag(self) -> u32 {
         u32::from_be_bytes(*self.0.last_chunk().expect("it is longer"))
     }
 }
 
-/// The slots of messages with chosen ids. It is many tables, so that none takes long to grow.
+/// The slots of the messages that have chosen ids. They are spread over many hash tables, so that
+/// no table takes long to grow.
 pub struct ChosenIds {
     tables: Vec<HashTable<Slot>>,
-    /// Randomly keyed, so that senders cannot aim their ids at one bucket.
+    /// A randomly keyed hasher, so that senders cannot aim their ids at one bucket.
     hasher: DefaultHashBuilder,
 }
 
@@ -97,9 +101,10 @@ impl Default for ChosenIds {
 }
 
 impl ChosenIds {
+    /// Returns the number of the table for an id, and the id's hash.
     fn place(&self, id_prefix: IdPrefix) -> (usize, u64) {
         let hash = self.hasher.hash_one(id_prefix);
-        // A table uses the low bits and the top seven.
+        // A table uses the low bits of the hash and the top seven, so other bits choose the table.
         ((hash >> 40) as usize % self.tables.len(), hash)
     }
 
@@ -123,7 +128,7 @@ impl ChosenIds {
 }
 
 impl Machine {
-    /// The message with this id, even if only the id is remembered.
+    /// Finds the message with this id, even if only the id is remembered.
     pub(super) fn lookup(&self, queue: QueueNumber, id: &str) -> Option<Slot> {
         let generated = Identity::from_uuid(id).and_then(|identity| {
             let slot = identity.slot();
@@ -135,7 +140,7 @@ impl Machine {
     }
 }
 
-/// Names one lease of one message.
+/// The name of one lease of one message.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub struct Receipt {
     pub(super) slot: Slot,
@@ -144,7 +149,8 @@ pub struct Receipt {
 }
 
 impl Receipt {
-    /// A topic's message is named by its offset, which takes the place of slot and tag.
+    /// Returns the receipt for a topic's message, whose offset takes the place of the slot and the
+    /// tag.
     pub fn of_offset(offset: u64, token: u64) -> Self {
         Self { slot: Slot(offset as u32), tag: (offset >> 32) as u32, token }
     }

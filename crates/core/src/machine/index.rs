@@ -1,29 +1,34 @@
 //! An ordered set of messages at about five bytes each.
 //!
-//! A `BTreeSet` of orders would take about thirty. This keeps only slots, in short sorted chunks, and
-//! asks the caller for a slot's order when it needs one. An order must not change while its slot is here.
+//! A `BTreeSet` of sort keys would take about thirty. An index keeps only slots, in short sorted
+//! chunks, and asks the caller for a slot's sort key when it needs one. A sort key must not change
+//! while its slot is in the index.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::ops::Bound::{Included, Unbounded};
 
 use super::slab::Slot;
 
+/// The most slots in one chunk.
 const CHUNK: usize = 256;
+/// The number of slots by which a chunk grows when an insert is not at its end.
 const GROWTH: usize = 32;
 
-/// A rank, such as a deadline, and a ticket that breaks ties. No two messages share one.
+/// A rank, such as a deadline, and a ticket that breaks ties. No two messages have the same sort
+/// key.
 pub type SortKey = (u64, u64);
 
 #[derive(Default)]
 pub struct Index {
-    /// Each chunk is under an order no greater than its first, and greater than all before it.
-    /// None is empty.
+    /// The chunks, none of them empty. Each is under a sort key that is no greater than that of its
+    /// first slot, and greater than those of all earlier chunks' slots.
     chunks: BTreeMap<SortKey, VecDeque<Slot>>,
     len: usize,
 }
 
 impl Index {
-    /// Sorting once is many times quicker than inserting each, whose search misses the cache at every step.
+    /// Builds an index by sorting once. That is many times quicker than inserting each member,
+    /// since an insert's search misses the cache at every step.
     pub fn from_unsorted(mut members: Vec<(SortKey, Slot)>) -> Self {
         members.sort_unstable_by_key(|((rank, ticket), _)| {
             u128::from(*rank) << 64 | u128::from(*ticket)
@@ -49,7 +54,7 @@ impl Index {
         self.chunks.values().flatten().copied()
     }
 
-    /// The slots whose orders are `from` or greater.
+    /// Returns the slots whose sort keys are `from` or greater, in order.
     pub fn iter_from(
         &self,
         from: SortKey,
@@ -92,7 +97,7 @@ impl Index {
                 Some(at @ 1..) => insert_tightly(&mut upper, at, slot),
                 _ => chunk.insert(at, slot),
             }
-            // Allocators do not shrink by less than half.
+            // The lower half is copied, since allocators do not shrink a block by less than half.
             *chunk = chunk.iter().copied().collect();
             self.chunks.insert(bound, upper);
         }
@@ -127,7 +132,8 @@ impl Index {
     }
 }
 
-/// Chunks that fill in no order are rarely full, so doubling them would waste a third of a line.
+/// Inserts into a chunk, and grows it in small steps if the insert is not at its end. Chunks that
+/// fill in no order are rarely full, so doubling them would waste a third of an index.
 fn insert_tightly(chunk: &mut VecDeque<Slot>, at: usize, slot: Slot) {
     if chunk.len() == chunk.capacity() && at < chunk.len() {
         chunk.reserve_exact(GROWTH - chunk.len() % GROWTH);

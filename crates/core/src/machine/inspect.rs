@@ -1,4 +1,4 @@
-//! Reading queues without changing them.
+//! The calls that describe queues, and helpers for reading a queue's messages in order.
 
 use std::ops::Bound::{Excluded, Unbounded};
 
@@ -15,14 +15,15 @@ impl Machine {
         Ok(self.queues[&number].describe())
     }
 
-    /// How many done and how many canceled messages a queue keeps.
+    /// Returns how many done and how many canceled messages a queue keeps.
     pub fn count_finished(&mut self, cx: &mut Context, name: &str) -> Result<[u64; 2]> {
         let number = self.look_at(cx, name)?;
         Ok([State::Done, State::Canceled]
             .map(|state| self.queues[&number].index(state).len() as u64))
     }
 
-    /// In the order of their names. That of `answers` comes before any.
+    /// Returns the queues after the name `after`, in the order of their names. The internal queue
+    /// of `answers` is left out, since its empty name comes before any other.
     pub(super) fn users_queues(&self, after: Option<&str>) -> impl Iterator<Item = &QueueState> {
         let names = self.names.range::<str, _>((Excluded(after.unwrap_or_default()), Unbounded));
         names.map(|(_, number)| &self.queues[number])
@@ -38,6 +39,7 @@ impl Machine {
         )
     }
 
+    /// Returns the slots of a queue's messages in one state, in order, from the sort key `from` on.
     pub(super) fn walk(
         &self,
         number: QueueNumber,
@@ -47,6 +49,7 @@ impl Machine {
         self.queues[&number].index(state).iter_from(from, |slot| self.entries[slot].sort_key())
     }
 
+    /// Finds a queue for a call that only reads it, and does a step of what is due there first.
     pub(super) fn look_at(&mut self, cx: &mut Context, name: &str) -> Result<QueueNumber> {
         let number = self.existing(name)?;
         // A full disk must not keep an operator from looking.

@@ -1,5 +1,5 @@
-//! The line of each key of one queue. All of it follows from the messages' statuses; `turns` has
-//! the rules that act on it.
+//! Keeps the line of each key of one queue: the messages of that key, in order. All of it follows
+//! from the messages' statuses. `turns` has the rules that act on the lines.
 
 use std::collections::{BTreeSet, VecDeque};
 use std::hash::BuildHasher;
@@ -11,35 +11,38 @@ use super::places::Places;
 use super::slab::{Slab, Slot};
 use crate::{State, Timestamp};
 
-/// A key's number while it has messages.
+/// The number that a key has for as long as it has messages.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct KeySlot(u32);
 
 #[derive(Default)]
 pub struct Keys {
     lines: Slab<KeyLine, 1>,
-    /// With each hash, so that growing the table reads no key.
+    /// Each key's number and the hash of its name. The hash is kept so that growing the table reads
+    /// no name.
     by_name: HashTable<(KeySlot, u32)>,
     hasher: DefaultHashBuilder,
-    /// Keys whose first held message may have its turn now.
+    /// The keys whose first held message may have its turn now.
     changed: VecDeque<KeySlot>,
-    /// Keys that wait for their `key_rate`.
+    /// The keys that wait for their `key_rate`, by when it next allows a delivery.
     timers: BTreeSet<(Timestamp, KeySlot)>,
-    /// After a change of limits: the keys that are still to be looked at.
+    /// The numbers of the keys that are still to be checked after a change of limits.
     unchecked: std::ops::Range<u32>,
 }
 
+/// The messages of one key. Each has a *place*, a number that orders the line.
 #[derive(Default)]
 pub struct KeyLine {
     pub name: Box<str>,
-    /// The messages that have this key, in line or not.
+    /// How many messages have this key, whether they are in the line or not.
     members: u32,
-    /// By their places: the messages that are on offer, leased or waiting to retry.
+    /// The messages that are on offer, leased or waiting to retry, by their places.
     pub active: Places,
-    /// By their places: the messages that are ready, and wait for their turn.
+    /// The messages that are ready but wait for their turn, by their places.
     pub held: Places,
     pub offered: u32,
     pub leased: u32,
+    /// Whether the key is listed in `Keys::changed`.
     is_changed: bool,
     timer: Timestamp,
 }
@@ -57,7 +60,7 @@ impl Keys {
         self.find_hashed(name, self.hash(name))
     }
 
-    /// Counts a new message with this key.
+    /// Counts a new message with this key, and returns the key's number.
     pub fn acquire(&mut self, name: &str) -> KeySlot {
         let hash = self.hash(name);
         let key = self.find_hashed(name, hash).unwrap_or_else(|| {
@@ -71,7 +74,7 @@ impl Keys {
         key
     }
 
-    /// The key is forgotten with its last message.
+    /// Stops counting one message with this key. The key is forgotten with its last message.
     pub fn release(&mut self, key: KeySlot) {
         let line = &mut self.lines[Slot(key.0)];
         line.members -= 1;
@@ -88,6 +91,7 @@ impl Keys {
         }
     }
 
+    /// Adds a message to its key's line, if it has a place there.
     #[inline]
     pub fn link(&mut self, slot: Slot, entry: &Entry) {
         let Some((key, place)) = entry.place_in_line() else { return };
@@ -101,6 +105,7 @@ impl Keys {
         }
     }
 
+    /// Takes a message out of its key's line, if it has a place there.
     #[inline]
     pub fn unlink(&mut self, entry: &Entry) {
         let Some((key, place)) = entry.place_in_line() else { return };
@@ -124,7 +129,7 @@ impl Keys {
         self.unchecked = 0..self.lines.end().0;
     }
 
-    /// Has the key looked at again at `time`.
+    /// Makes [`Self::take_due`] return the key at `time`.
     pub fn set_timer(&mut self, key: KeySlot, time: Timestamp) {
         let old = std::mem::replace(&mut self.lines[Slot(key.0)].timer, time);
         if old != time {
@@ -137,7 +142,7 @@ impl Keys {
         self.changed.len()
     }
 
-    /// When [`Self::take_due`] next has a key.
+    /// Returns when [`Self::take_due`] next has a key.
     #[inline]
     pub fn next_due(&self) -> Option<Timestamp> {
         if self.changed.is_empty() && self.unchecked.is_empty() {
@@ -146,7 +151,7 @@ impl Keys {
         Some(Timestamp::default())
     }
 
-    /// A key to look at. It may be gone by now.
+    /// Takes the next key whose first held message may have its turn. The key may no longer exist.
     pub fn take_due(&mut self, now: Timestamp) -> Option<KeySlot> {
         if let Some(key) = self.changed.pop_front() {
             if let Some(line) = self.lines.get_mut(Slot(key.0)) {
@@ -180,15 +185,15 @@ impl std::ops::Index<KeySlot> for Keys {
 }
 
 impl KeyLine {
-    /// How many of its messages are in line before `place`, counting no further than `most`.
+    /// Counts the messages that are in line before `place`, up to `most`.
     pub fn ahead_of(&self, place: u64, most: u64) -> u64 {
         let ahead = self.held.before(place).chain(self.active.before(place));
         ahead.take(most.try_into().unwrap_or(usize::MAX)).count() as u64
     }
 
-    /// Whether `place` is among the first `count` of the line.
+    /// Returns whether `place` is among the first `count` of the line.
     pub fn is_within(&self, place: u64, count: u64) -> bool {
-        // Nearly always this settles it, with no walk along the line.
+        // The first test nearly always decides, with no walk along the line.
         let others = self.active.len() - usize::from(self.active.contains(place));
         ((others as u64) < count && !self.has_held_before(place))
             || self.ahead_of(place, count) < count
@@ -202,7 +207,7 @@ impl KeyLine {
         self.active.first().into_iter().chain(self.held.first()).map(|(place, _)| place).min()
     }
 
-    /// The first in line, apart from the one at `place`.
+    /// Returns the first message in line, apart from the one at `place`.
     pub fn first_other(&self, place: u64) -> Option<Slot> {
         let firsts = self.active.iter().take(2).chain(self.held.iter().take(2));
         firsts.filter(|(at, _)| *at != place).min_by_key(|(at, _)| *at).map(|(_, slot)| slot)
@@ -221,7 +226,8 @@ impl KeyLine {
     }
 }
 
-/// A table uses the low bits of a hash and the top seven.
+/// Repeats a 32-bit hash in both halves of a 64-bit one, since a table uses the low bits and the
+/// top seven.
 fn widen(hash: u32) -> u64 {
     u64::from(hash) << 32 | u64::from(hash)
 }

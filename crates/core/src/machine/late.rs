@@ -1,4 +1,5 @@
-//! Settling after a lease has lapsed, so that an outage does not waste the work that went on through it.
+//! The rules for settling after a lease has lapsed, so that an outage does not waste the work that
+//! went on through it.
 
 use std::time::Duration;
 
@@ -8,21 +9,23 @@ use super::turns::waits_for_key;
 use super::{Context, Machine};
 use crate::{Limit, Outcome, Timestamp};
 
+/// The longest time that a worker gets to report after an outage.
 pub const LONGEST_GRACE: Duration = Duration::from_secs(5);
 
-/// How long a worker has to report after an outage, if its lease has this length.
+/// Returns how long a worker has to report after an outage, if its lease has this length.
 pub fn grace_for(lease: Limit<Duration>) -> Duration {
     lease.finite().map_or(LONGEST_GRACE, |length| (2 * length).min(LONGEST_GRACE))
 }
 
 impl Machine {
-    /// Says that workers could not be heard until now, since the broker was away or stood still.
+    /// Records that workers could not reach the broker until `now`, since it was down or stood
+    /// still.
     pub fn note_outage(&mut self, now: Timestamp) {
         self.resumed_at = now;
     }
 
-    /// Until when a message whose lease is lapsing is kept for its worker. That is long past, unless
-    /// the attempt ran through an outage.
+    /// Returns the time until which a message whose lease is lapsing is kept for its worker. That
+    /// time is long past, unless the attempt ran through an outage.
     pub(super) fn reports_by(&self, slot: Slot, now: Timestamp) -> Timestamp {
         let lease = self.entries[slot].lease().expect("it is leased");
         // An outage can lie in the future, after the clock has stepped back.
@@ -30,7 +33,9 @@ impl Machine {
         if ran_through { self.resumed_at + grace_for(lease.length) } else { Timestamp::default() }
     }
 
-    /// The place in its key's line with which a lapsed attempt can go on, unless the limits now refuse it.
+    /// Returns the place in its key's line at which a lapsed attempt can go on, or `None` if the
+    /// message has no key. Fails if the queue's `timeout` or a concurrency limit refuses the
+    /// attempt.
     pub(super) fn place_to_go_on(&self, cx: &Context, slot: Slot) -> Result<Option<u64>, Outcome> {
         let entry = &self.entries[slot];
         let queue = &self.queues[&entry.queue];
@@ -41,7 +46,7 @@ impl Machine {
             return Err(Outcome::LeaseLost);
         }
         let Some(line) = entry.key().map(|key| &queue.keys[key]) else { return Ok(None) };
-        // One that the lapse made dead has left the line, and goes before all that are in it.
+        // A message that the lapse made dead has left the line, and goes before all that are in it.
         let place = entry.place_in_line().map(|(_, place)| place).or_else(|| {
             line.first_place().map_or(Some(entry.ticket()), |first| first.checked_sub(1))
         });
@@ -51,7 +56,7 @@ impl Machine {
             .ok_or(Outcome::LeaseLost)
     }
 
-    /// Whether `token` names a lease of this message that can be settled late.
+    /// Returns whether `token` names a lease of this message that can be settled late.
     pub(super) fn can_be_late(&self, slot: Slot, token: u64, now: Timestamp) -> bool {
         let entry = &self.entries[slot];
         let is_open = entry.flags.has(Flags::CAN_BE_LATE)

@@ -1,4 +1,4 @@
-//! Listing a queue's messages, a step at a time.
+//! Lists a queue's messages, a step at a time.
 
 use super::index::SortKey;
 use super::record::Location;
@@ -9,11 +9,13 @@ use crate::{Error, Filter, Result, State};
 
 /// The progress of a walk through a queue's messages, state by state.
 pub struct Listing {
-    /// Where it goes on. `None` at the end.
+    /// The position at which the walk goes on, or `None` at the end.
     cursor: Option<(State, SortKey)>,
     last_state: State,
     key: Option<String>,
+    /// The text that a message's error has to contain. It is empty if any message will do.
     error: String,
+    /// How many more messages fit on the page.
     room: usize,
     bytes: usize,
     is_full: bool,
@@ -51,8 +53,8 @@ impl Listing {
         self.is_full || self.cursor.is_none()
     }
 
-    /// Those of a step's candidates that belong on the page. It needs no lock, so reading their
-    /// errors from the disk holds nobody up.
+    /// Returns those of a step's candidates that belong on the page. It needs no lock, so reading
+    /// their errors from the disk delays no other call.
     pub fn choose(
         &mut self,
         candidates: Vec<Candidate>,
@@ -77,7 +79,7 @@ impl Listing {
         Ok(chosen)
     }
 
-    /// Where the next page starts.
+    /// Returns the cursor at which the next page starts.
     pub fn next(&self) -> Option<String> {
         self.cursor.map(|(state, (rank, ticket))| format!("{state}-{rank:x}-{ticket:x}"))
     }
@@ -91,7 +93,8 @@ fn parse_cursor(text: &str) -> Option<(State, SortKey)> {
 }
 
 impl Machine {
-    /// The next few messages for [`Listing::choose`]. There can be none although it is not done.
+    /// Returns the next few candidates for [`Listing::choose`]. There can be none even though the
+    /// listing is not done.
     pub fn list_step(
         &mut self,
         cx: &mut Context,
@@ -110,7 +113,7 @@ impl Machine {
         for (visited, slot) in slots.enumerate() {
             let entry = &self.entries[slot];
             let cursor = (entry.state, entry.sort_key());
-            // One more than the page holds shows whether another page follows.
+            // One candidate more than the page holds shows whether another page follows.
             if visited == STEP || (listing.error.is_empty() && candidates.len() > listing.room) {
                 listing.cursor = Some(cursor);
                 break;

@@ -1,11 +1,12 @@
-//! Every queue and group rule of the embedded and memory engines.
+//! The state machine that holds every queue and group rule of the embedded and memory engines.
 //!
 //! A call checks its input, reserves room in the [`Journal`], and then changes stored state only by
-//! emitting [`Record`]s, each of which is appended and applied. Nothing fails after the reservation.
-//! Recovery applies the same records with the same code. Records hold what was decided, so replay
-//! needs no clock, no randomness and no settings.
+//! emitting [`Record`]s, each of which is appended and applied. Nothing fails after the
+//! reservation. Recovery applies the same records with the same code. Records hold what was
+//! decided, so replay needs no clock, no randomness and no settings.
 //!
-//! Bodies and errors stay in the journal: a message takes one 56-byte [`Entry`] and a place in a [`Index`](index::Index).
+//! Bodies and errors stay in the journal. In memory a message takes one 56-byte [`Entry`] and a
+//! position in an [`Index`](index::Index).
 
 mod admin;
 mod answers;
@@ -91,36 +92,41 @@ use schemas::Schemas;
 use slab::Slab;
 use topics::Topics;
 
-/// The most messages that one step of a long job touches, so that other calls get their turn.
+/// The most messages that one step of a long operation touches, so that other calls get the lock.
 const STEP: usize = 512;
 
-/// Where records go.
+/// The log that the machine appends its records to.
 pub trait Journal {
     /// Begins an atomic batch with room for `bytes`, counting [`RECORD_OVERHEAD`] for each record.
     fn reserve(&mut self, bytes: usize, purpose: Purpose) -> Result<()>;
     fn append(&mut self, record: &Record, content: Content) -> Placement;
 }
 
-/// What a journal may add to each record.
+/// The most bytes of framing that a journal may add to each record.
 pub const RECORD_OVERHEAD: usize = 8;
-/// What is reserved for a record that moves a message, without a lease or a caller's error.
+/// The bytes to reserve for a record that changes a message's status, if it carries neither a lease
+/// nor a caller's error.
 pub const MOVE_BYTES: usize = RECORD_OVERHEAD + 72;
 
-/// As the disk fills, these are refused in this order, so that a full disk can be drained.
+/// The reason for a write. As the disk fills, writes are refused in the order of these variants, so
+/// that a full disk can still be drained.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Purpose {
+    /// Adds data, as a send does.
     Grow,
+    /// Works through the data that is there, as a receive or an ack does.
     Drain,
-    /// Compaction, and dropping a whole queue.
+    /// Frees space, as compaction or the deletion of a queue does.
     Reclaim,
 }
 
-/// What a call needs from outside.
+/// The clock and the journal, which the engine supplies to each call.
 pub struct Context<'a> {
     pub now: Timestamp,
     pub journal: &'a mut dyn Journal,
 }
 
+/// The state of all queues, topics, groups, schedules and schemas.
 pub struct Machine {
     policy: Policy,
     entries: Slab<Entry>,
@@ -130,13 +136,13 @@ pub struct Machine {
     chosen_ids: ChosenIds,
     queues: HashMap<QueueNumber, QueueState>,
     names: BTreeMap<Arc<str>, QueueNumber>,
-    /// False during a [`Replay`].
+    /// Whether the queues' indexes are kept up to date. It is false during a [`Replay`].
     has_indexes: bool,
     /// The messages of deleted queues, which are freed a step at a time.
     deleted_queues: Vec<DeletedQueue>,
-    /// For each queue with a deadline, a time no later than it.
+    /// The queues that have a deadline, each under a time no later than its first one.
     timers: BTreeSet<(Timestamp, QueueNumber)>,
-    /// Queues that a call has left with something to deliver.
+    /// The queues that a call has left with something to deliver.
     queues_to_wake: Vec<Arc<str>>,
     waits: Waits,
     windows: Windows,
@@ -147,16 +153,18 @@ pub struct Machine {
     /// When the broker last came back after workers could not reach it.
     resumed_at: Timestamp,
     next_queue: QueueNumber,
-    /// Orders messages that tie on priority or time.
+    /// The next ticket: the number that orders messages which tie on priority or time.
     next_ticket: u64,
-    /// Starts at random, so that a receipt whose record was lost is not issued again.
+    /// The counter for the tokens of leases. It starts at random, so that a receipt whose record
+    /// was lost is not issued again.
     next_token: u64,
+    /// The counter that goes into generated message ids.
     next_id: u64,
     random: fastrand::Rng,
 }
 
 impl Machine {
-    /// An empty machine. `seed` has to differ each time that a journal is opened.
+    /// Returns an empty machine. `seed` has to differ each time that a journal is opened.
     pub fn new(policy: Policy, seed: u64) -> Self {
         let mut random = fastrand::Rng::with_seed(seed);
         Self {
@@ -187,8 +195,9 @@ impl Machine {
         }
     }
 
-    /// The queues on which one waiting receiver should be woken. Its receive stirs the queue again
-    /// if it leaves anything, so a backlog wakes as many as it needs, one after another.
+    /// Takes the queues on which one waiting receiver should be woken. A receive that leaves a
+    /// message lists its queue again, so a backlog wakes as many receivers as it needs, one after
+    /// another.
     pub fn take_queues_to_wake(&mut self) -> impl Iterator<Item = Arc<str>> {
         self.queues_to_wake.drain(..)
     }
@@ -205,7 +214,7 @@ impl Machine {
         self.queues.get_mut(&number).expect("the queue exists")
     }
 
-    /// A queue's settings, or those that it would be created with.
+    /// Returns a queue's settings, or those that it would be created with.
     fn settings_for(&self, name: &str) -> &Settings {
         let queue = self.find(name).map(|number| &self.queues[&number]);
         queue.map_or_else(|| self.policy.defaults_for(name), |queue| &queue.settings)
@@ -216,12 +225,14 @@ impl Machine {
         self.next_ticket - 1
     }
 
-    /// Ends every call that changed a queue, after its batch: gives keys their turns, sets its
-    /// timer, and has a receiver woken. Turns that find no room are left to the timer.
+    /// Offers the held messages whose turn has come, sets the queue's timer, and has a receiver
+    /// woken. Every call that changes a queue ends with this, after its batch. If the disk is full,
+    /// the timer offers the messages later.
     fn after_change(&mut self, cx: &mut Context, number: QueueNumber) {
         let _ = self.try_after_change(cx, number);
     }
 
+    /// Does the work of [`Self::after_change`], and returns the error if the journal has no room.
     fn try_after_change(&mut self, cx: &mut Context, number: QueueNumber) -> Result<()> {
         let has_turns = self.queues[&number].keys.next_due().is_some();
         let turns = if has_turns { self.give_turns(cx, number) } else { Ok(()) };

@@ -1,6 +1,6 @@
-//! Messages by their places in a key's line.
+//! A map from places in a key's line to the messages at those places.
 //!
-//! Most keys have one message, and a tree would take ten times its room.
+//! Most keys have one message, which is stored inline. A tree would take ten times the memory.
 
 use std::collections::BTreeMap;
 
@@ -11,7 +11,7 @@ pub enum Places {
     #[default]
     None,
     One(u64, Slot),
-    /// It is never empty.
+    /// A map that is never empty.
     #[allow(clippy::box_collection, reason = "the box keeps the other variants small")]
     Many(Box<BTreeMap<u64, Slot>>),
 }
@@ -55,7 +55,7 @@ impl Places {
         self.iter().next()
     }
 
-    /// In order.
+    /// Returns the messages in the order of their places.
     pub fn iter(&self) -> impl Iterator<Item = (u64, Slot)> {
         let (one, many) = match self {
             Self::None => (None, None),

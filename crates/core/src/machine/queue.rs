@@ -1,4 +1,4 @@
-//! What memory holds of one queue.
+//! The state of one queue in memory: its settings, its indexes of messages, and its keys.
 
 use std::sync::Arc;
 
@@ -10,7 +10,7 @@ use super::slab::{Slab, Slot};
 use crate::vitals::Activity;
 use crate::{Counts, Queue, Settings, State, Timestamp};
 
-/// Records name a queue by this. A queue that is deleted and made again has a new one.
+/// The number by which records name a queue. A queue that is deleted and made again gets a new one.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct QueueNumber(pub u32);
 
@@ -20,13 +20,16 @@ pub struct QueueState {
     pub paused: bool,
     /// The record that holds the fields above.
     pub placement: Placement,
-    /// A delivery depends on the records up to here, apart from its message's own.
+    /// The last record that has to be durable before a delivery, apart from the message's own: the
+    /// latest that changed the queue or made one of its messages ready.
     pub delivery_depends_on: Location,
-    /// Its entry in the machine's timers.
+    /// The time under which the queue is listed in the machine's timers.
     pub timer: Timestamp,
     by_state: [Index; State::ALL.len()],
+    /// The finished messages of which only the id is kept, to refuse duplicates.
     pub remembered: Index,
-    /// Waiting messages that have a `ttl`. These are in a line above as well.
+    /// The ready and scheduled messages that have a `ttl`. Each is in the index of its state as
+    /// well.
     pub expiring: Index,
     pub keys: Keys,
     /// How many of the ready messages wait for their turn within a key.
@@ -36,7 +39,7 @@ pub struct QueueState {
     pub activity: Option<Box<Activity>>,
 }
 
-/// Names one of a queue's lines.
+/// The name of one of a queue's indexes.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub enum IndexKind {
     State(State),
@@ -51,17 +54,18 @@ impl IndexKind {
     }
 }
 
-/// What is left of a deleted queue.
+/// The messages and keys of a deleted queue, until they have been freed.
 pub struct DeletedQueue {
     pub number: QueueNumber,
-    /// They hold each of its messages once.
+    /// Indexes that together hold each of the queue's messages once.
     pub indexes: Vec<Index>,
     pub keys: Keys,
 }
 
 impl QueueState {
-    /// Compaction can move a queue's record behind those of its messages, so replay may meet a
-    /// queue before it learns its name and settings.
+    /// Returns a queue with a placeholder name and the default settings. Compaction can move a
+    /// queue's record behind those of its messages, so a replay may meet a queue before it learns
+    /// the real ones.
     pub fn unnamed(number: QueueNumber) -> Self {
         Self {
             name: format!("recovered-{}", number.0).into(),
@@ -84,7 +88,7 @@ impl QueueState {
         &self.by_state[state as usize]
     }
 
-    /// How many ready messages are not held. They come first in their line.
+    /// Counts the ready messages that are not held. They come first in the index of ready messages.
     pub fn offered(&self) -> usize {
         self.index(State::Ready).len() - self.held
     }
@@ -110,7 +114,7 @@ impl QueueState {
         Queue { name, settings, paused: self.paused, counts: self.counts() }
     }
 
-    /// Puts a message in the lines that its status calls for.
+    /// Puts a message in its key's line and in the indexes that its status calls for.
     pub fn link(&mut self, slot: Slot, entries: &Slab<Entry>) {
         let entry = &entries[slot];
         self.link_key(slot, entry);

@@ -1,9 +1,9 @@
-//! The recent deliveries of each queue and key that has a rate.
+//! Counts the recent deliveries of each queue and key that has a rate.
 //!
-//! A window is a sliding log, so no stretch of time has more than its limit, wherever it begins.
-//! Deliveries within a thousandth of `per` are tallied together and count from the last of them,
-//! which bounds a window's size and errs only towards waiting. A window goes by its queue's name, so
-//! that purging the queue does not start it afresh.
+//! A window is a sliding log, so no stretch of time has more deliveries than the limit, wherever it
+//! begins. Deliveries within a thousandth of `per` share a bucket and count from the last of them,
+//! which bounds a window's size and errs only towards waiting. A window is found by its queue's
+//! name, so that purging the queue does not start it afresh.
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::time::Duration;
@@ -16,30 +16,33 @@ use super::{Context, Machine, Purpose, STEP};
 use crate::{Limit, Rate, Result, Timestamp};
 
 const BUCKETS_PER_WINDOW: u32 = 1000;
-/// Stands in for the key in a queue's own window.
+/// The key under which the window of a queue's own `rate` is kept.
 const NO_KEY: &str = "";
 
 #[derive(Default)]
 pub struct Windows {
+    /// The windows, by the hash of the queue and key that each belongs to.
     by_owner: BTreeMap<Identity, Window>,
-    /// Each window once, under a time no later than its end.
+    /// One item for each window, under a time no later than the window's end.
     ends: BTreeSet<(Timestamp, Identity)>,
-    /// No delivery is later than this.
+    /// A time that no counted delivery is later than.
     latest: Timestamp,
-    /// The most that deliveries have been moved back by, since the engine last asked.
+    /// The most that deliveries have been moved back by, since the last warning was taken.
     rewound_by: Duration,
 }
 
+/// The recent deliveries of one queue or key.
 #[derive(Default)]
 struct Window {
-    /// Oldest first.
+    /// The buckets, oldest first, each with the placement of its record.
     buckets: VecDeque<(RateBucket, Placement)>,
     total: u64,
     end: Timestamp,
 }
 
 impl RateBucket {
-    /// Deliveries count for the `per` that they were made under, or for a shorter one set since.
+    /// Returns when the bucket's deliveries stop counting. They count for the `per` that they were
+    /// made under, or for the present `per` if that is shorter.
     fn end(&self, per: Duration) -> Timestamp {
         self.last + self.per.min(per)
     }
@@ -56,14 +59,14 @@ impl Windows {
         })
     }
 
-    /// How many deliveries `rate` allows now.
+    /// Returns how many more deliveries `rate` allows now.
     fn room(&self, owner: Identity, rate: Rate, now: Timestamp) -> u64 {
         let Some(window) = self.by_owner.get(&owner) else { return rate.limit };
         let over = window.buckets.iter().take_while(|(bucket, _)| bucket.end(rate.per) <= now);
         rate.limit.saturating_sub(window.total - over.map(|(bucket, _)| bucket.count).sum::<u64>())
     }
 
-    /// From when `rate` allows `count` more deliveries.
+    /// Returns the time from which `rate` allows `count` more deliveries.
     fn opens_at(&self, owner: Identity, rate: Rate, count: u64) -> Timestamp {
         let Some(may_stay) = rate.limit.checked_sub(count) else { return Timestamp::NEVER };
         let Some(window) = self.by_owner.get(&owner) else { return Timestamp::default() };
@@ -87,7 +90,8 @@ impl Window {
 }
 
 impl Machine {
-    /// How many messages the queue's pause, `concurrency` and `rate` let out now.
+    /// Returns how many messages the queue's pause, `concurrency` and `rate` allow to be delivered
+    /// now.
     #[inline]
     pub(super) fn deliverable(&self, queue: &QueueState, now: Timestamp) -> usize {
         let mut count = if queue.paused { 0 } else { queue.offered() as u64 };
@@ -101,21 +105,22 @@ impl Machine {
         count as usize
     }
 
-    /// From when the queue's `rate` allows a delivery.
+    /// Returns the time from which the queue's `rate` allows a delivery.
     pub(super) fn rate_opens_at(&self, queue: &QueueState) -> Timestamp {
         let opens_at =
             |rate| self.windows.opens_at(Identity::of_window(&queue.name, NO_KEY), rate, 1);
         queue.settings.rate.finite().map(opens_at).unwrap_or_default()
     }
 
-    /// From when `key_rate` allows `count` deliveries with this key.
+    /// Returns the time from which `key_rate` allows `count` deliveries with this key.
     pub(super) fn key_rate_opens_at(&self, queue: &QueueState, key: &str, count: u64) -> Timestamp {
         let opens_at =
             |rate| self.windows.opens_at(Identity::of_window(&queue.name, key), rate, count);
         queue.settings.key_rate.finite().map(opens_at).unwrap_or_default()
     }
 
-    /// The record that counts deliveries against the queue's `rate`, or a key's `key_rate`.
+    /// Returns the record that counts `count` deliveries against the queue's `rate`, or against the
+    /// `key_rate` if `key` is given. Returns `None` if that rate is unlimited.
     pub(super) fn rate_record(
         &self,
         queue: &QueueState,
@@ -183,19 +188,20 @@ impl Machine {
         self.apply_bucket(owner, bucket, placement);
     }
 
-    /// Whether a delivery that a rate has counted lies in the future.
+    /// Returns whether a delivery that a rate has counted lies in the future.
     pub(super) fn are_rates_ahead(&self, now: Timestamp) -> bool {
         self.windows.latest > now
     }
 
-    /// For the log, once the clock has been found far behind the deliveries that rates have counted.
+    /// Takes the warning to log, if the clock was found far behind the deliveries that rates have
+    /// counted.
     pub fn take_rates_warning(&mut self) -> Option<String> {
         let step = long_step_back(std::mem::take(&mut self.windows.rewound_by))?;
         Some(format!("{step}; rates count their last deliveries as made now"))
     }
 
-    /// After the clock has stepped back, deliveries that lie in the future count as made now. So no
-    /// rate is exceeded, and none waits longer than its `per`.
+    /// Counts the deliveries that lie in the future as made now, after the clock has stepped back.
+    /// So no rate is exceeded, and none waits longer than its `per`.
     pub(super) fn rewind_rates(&mut self, cx: &mut Context) -> Result<()> {
         if !self.are_rates_ahead(cx.now) {
             return Ok(());
@@ -230,8 +236,8 @@ impl Machine {
         Ok(())
     }
 
-    /// Frees some windows whose deliveries no longer count. That takes no record: replay may bring
-    /// them back, but they are just as much over then.
+    /// Frees some windows whose deliveries no longer count. This writes no record: a replay may
+    /// bring the windows back, but their deliveries do not count then either.
     pub(super) fn forget_windows(&mut self, cx: &Context) {
         let Windows { by_owner, ends, .. } = &mut self.windows;
         for _ in 0..STEP {

@@ -1,4 +1,4 @@
-//! Receives: each starts an attempt under a new lease.
+//! Receives from a queue. Each message that a receive takes starts an attempt under a new lease.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -13,22 +13,24 @@ use super::{Context, Machine, Purpose, STEP};
 use crate::check::MAX_BATCH_BYTES;
 use crate::{Limit, Receive, Result, State, Timestamp};
 
-/// What a receive got.
+/// The result of a receive.
 #[derive(Default)]
 pub struct Leased {
     /// Each message and its receipt.
     pub messages: Vec<(Unread, Receipt)>,
-    /// They may be handed out once the record here is durable. Their leases need not be.
+    /// The record that has to be durable before the messages are handed out. Their leases need not
+    /// be durable.
     pub depends_on: Location,
-    /// It got nothing only because the queue has more catching up to do.
+    /// Whether the receive got nothing only because the queue has more catching up to do.
     pub try_again: bool,
-    /// What the queue's settings mean for their worker.
+    /// The queue's `timeout`, which the worker has to know.
     pub timeout: Option<Duration>,
+    /// Whether the queue has a `concurrency` limit, which the worker has to know.
     pub has_concurrency: bool,
 }
 
 impl Machine {
-    /// With `create`, this counts as a first use of the queue.
+    /// Leases the next messages of a queue. With `create`, a queue that does not exist is created.
     pub fn receive(
         &mut self,
         cx: &mut Context,
@@ -52,12 +54,13 @@ impl Machine {
         let worker: Option<Arc<str>> = request.worker.as_deref().map(Into::into);
         let has_keys = !queue.keys.is_empty();
         let has_rate = queue.settings.rate.finite().is_some();
-        // With keys there may be a tally for each message, and a step of messages to hold.
+        // With keys, the batch may also need a rate bucket for each message, and a record for each
+        // of a step of messages that turn out to be held.
         let each = bound::RECORD
             + worker.as_deref().map_or(0, str::len)
             + usize::from(has_keys) * bound::MOVE;
         let besides = (usize::from(has_keys) * STEP + usize::from(has_rate)) * bound::MOVE;
-        // On a full disk there may be room for fewer.
+        // On a full disk there may still be room to lease fewer messages.
         while let Err(error) = cx.journal.reserve(count * each + besides, Purpose::Drain) {
             count /= 2;
             if count == 0 {
@@ -85,7 +88,8 @@ impl Machine {
             let queue = &self.queues[&number];
             let Some(slot) = queue.index(State::Ready).first() else { break };
             let first = &self.entries[slot];
-            // A job that may have crashed its last worker goes alone, so that it takes no other with it.
+            // A job that may have crashed its last worker goes alone, so that it takes no other
+            // with it.
             let is_suspect = first.flags.has(Flags::UNANSWERED);
             if !can_follow(bytes, first, cx.now) || (is_suspect && !leased.messages.is_empty()) {
                 break;
@@ -97,7 +101,8 @@ impl Machine {
             if is_suspect {
                 count = 1;
             }
-            // Those that follow share its record. A key's turn depends on the leases before it, so it goes alone.
+            // The messages that follow can share the first one's lease record. A message with a key
+            // gets a record of its own, since its turn depends on the leases before it.
             let length = length_of(first);
             let key = first.key().map(|key| &*queue.keys[key].name);
             for slot in queue.index(State::Ready).iter().take(count - leased.messages.len()) {
@@ -135,7 +140,8 @@ impl Machine {
         Ok(leased)
     }
 
-    /// Starts an attempt on each, with a lease of `length` that lasts no longer than `timeout`. Returns its token.
+    /// Starts an attempt on each of `slots`, under one lease of `length` that lasts no longer than
+    /// `timeout`. Returns the lease's token.
     fn lease(
         &mut self,
         cx: &mut Context,
@@ -156,7 +162,7 @@ impl Machine {
     }
 }
 
-/// Whether a ready message can join a batch that has `bytes` so far.
+/// Returns whether a ready message can join a batch that has `bytes` so far.
 fn can_follow(bytes: usize, entry: &Entry, now: Timestamp) -> bool {
     let fits = bytes == 0 || bytes + entry.bytes as usize <= MAX_BATCH_BYTES;
     fits && !entry.is_held() && entry.expires_at().is_none_or(|at| at > now)

@@ -1,4 +1,4 @@
-//! The journal's records. `codec` has their bytes.
+//! The types of the journal's records. `codec` encodes and decodes them.
 
 use std::borrow::Cow;
 use std::sync::Arc;
@@ -13,7 +13,8 @@ use super::topic_record::TopicRecord;
 use crate::check::pairs_bytes;
 use crate::{Limit, NewMessage, Settings, State, Timestamp};
 
-/// Where a record lies. Later is greater, and the top half numbers its segment.
+/// The position of a record in the journal. A later record has a greater one, and the top 32 bits
+/// are the number of its segment.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Location(pub u64);
 
@@ -23,7 +24,7 @@ impl Location {
     }
 }
 
-/// Where a record lies, and the bytes that it takes there.
+/// The location of a record, and the bytes that it takes there.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Placement {
     pub location: Location,
@@ -51,9 +52,10 @@ pub enum Record<'a> {
         priority: u32,
         overrides: Overrides,
         status: Status<'a>,
-        /// It is a copy of a message whose error is in another record.
+        /// Whether this is a copy of a message whose error is in another record.
         keeps_error: bool,
     },
+    /// A message has a new status.
     Moved {
         slot: Slot,
         status: Status<'a>,
@@ -77,12 +79,13 @@ pub enum Record<'a> {
     Removed {
         slot: Slot,
     },
-    /// Deliveries that count against a rate. It replaces the tally with the same `first`.
+    /// Deliveries were counted against a rate. The bucket replaces the one with the same `first`.
     Delivered {
         owner: Identity,
         bucket: RateBucket,
     },
-    /// The clock has stepped back. This replaces all of a window's tallies that are no earlier.
+    /// The clock has stepped back. The bucket replaces each of the window's buckets that ends no
+    /// earlier than it does.
     Rewound {
         owner: Identity,
         bucket: RateBucket,
@@ -92,7 +95,7 @@ pub enum Record<'a> {
     Topic(TopicRecord<'a>),
 }
 
-/// Deliveries from `first` to `last`, made under a rate with this `per`.
+/// A count of the deliveries from `first` to `last`, made under a rate with this `per`.
 #[derive(Clone, Copy)]
 pub struct RateBucket {
     pub first: Timestamp,
@@ -101,7 +104,8 @@ pub struct RateBucket {
     pub count: u64,
 }
 
-/// The JSON stays text here, so that compaction copies even what this release cannot read.
+/// A change to a schedule. The JSON stays text here, so that compaction copies even what this
+/// release cannot read.
 pub enum ScheduleRecord<'a> {
     Plan { name: &'a str, json: &'a str },
     Progress { name: &'a str, json: &'a str },
@@ -115,7 +119,7 @@ pub enum SchemaRecord<'a> {
         created_at: Timestamp,
         json: &'a str,
     },
-    /// With all its versions.
+    /// A schema is gone, with all its versions.
     Deleted {
         name: &'a str,
     },
@@ -143,27 +147,29 @@ pub struct Overrides {
     pub lease: Option<Limit<Duration>>,
 }
 
-/// All that changes in a message's life.
+/// The fields of a message that change during its life.
 pub struct Status<'a> {
     pub state: State,
     pub flags: Flags,
     pub time: Timestamp,
     pub ticket: u64,
     pub attempts: u32,
-    /// Its place in its key's line: the ticket that it had when it first fell due.
+    /// The message's place in its key's line: the ticket that it had when it first fell due.
     pub place: Option<u64>,
     pub expires_at: Option<Timestamp>,
-    /// The delay or backoff of a scheduled message, or a lease that has been rewound, by the clock under which
-    /// it began. A message that is due at a given time has none. A finished message has one once its retention
-    /// has been rewound, and both of its times are then when the message finished.
+    /// The delay or backoff of a scheduled message, or a lease that has been rewound, by the clock
+    /// under which it began. A message that is due at a given time has none. A finished message has
+    /// one once its retention has been rewound, and both of its times are then when the message
+    /// finished.
     pub wait: Option<Wait>,
-    /// With [`Flags::CAN_BE_LATE`], `None` keeps the lease that has lapsed.
+    /// The message's lease. With [`Flags::CAN_BE_LATE`], `None` keeps the lease that has lapsed.
     pub lease: Option<Arc<Lease>>,
-    /// `None` keeps the error that it has, so that a long one is not written with each move.
+    /// The message's new error. `None` keeps the old one, so that a long error is not written with
+    /// each change.
     pub error: Option<&'a str>,
 }
 
-/// A lease, a delay or a backoff.
+/// The start and the end of a lease, a delay or a backoff.
 #[derive(Clone, Copy)]
 pub struct Wait {
     pub start: Timestamp,
@@ -171,7 +177,7 @@ pub struct Wait {
 }
 
 impl Status<'_> {
-    /// For a message that has had no attempt.
+    /// Returns the status of a message that has had no attempt.
     pub fn new(state: State, time: Timestamp, ticket: u64) -> Self {
         Self {
             state,
@@ -188,7 +194,8 @@ impl Status<'_> {
     }
 }
 
-/// Messages that were leased together share one. Their receipts differ by their slots.
+/// A worker's lease. Messages that were leased together share one, and their receipts differ by
+/// their slots.
 #[derive(Clone, PartialEq, Eq)]
 pub struct Lease {
     pub token: u64,
@@ -213,16 +220,17 @@ impl Content<'_> {
 pub mod bound {
     use super::*;
 
-    /// Any record, apart from its texts and its content.
+    /// The size of any record, apart from its texts and its content.
     pub const RECORD: usize = RECORD_OVERHEAD + 148;
 
     pub const TOPIC_RECORD: usize = RECORD + crate::check::MAX_NAME_BYTES;
     pub const MOVE: usize = super::super::MOVE_BYTES;
 
-    /// A schedule's progress after a run.
+    /// The size of the record of a schedule's progress after a run.
     pub const PROGRESS: usize = TOPIC_RECORD + 4096;
 
-    /// For records that are rare, and have no content.
+    /// Returns the exact size of a record that has no content. It encodes the record to find out,
+    /// so use it only for rare ones.
     pub fn exactly(record: &Record) -> usize {
         let mut bytes = Vec::new();
         record.encode(Content::NONE, &mut bytes);

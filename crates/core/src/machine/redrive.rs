@@ -1,4 +1,4 @@
-//! Going through dead messages by their errors, and giving them a fresh start.
+//! Goes through a queue's dead messages by their errors, and redrives them.
 
 use super::admin::Sweep;
 use super::entry::Flags;
@@ -11,25 +11,26 @@ use crate::{Result, State};
 /// A dead message whose error has yet to be read, outside the machine's lock.
 pub struct DeadLetter {
     slot: Slot,
-    /// Each death takes a ticket, so this shows whether the message has changed meanwhile.
+    /// The message's ticket. A message gets a new one each time that it dies, so this shows whether
+    /// it has changed meanwhile.
     ticket: u64,
     error: Option<StoredError>,
 }
 
 impl DeadLetter {
-    /// The record that holds its error.
+    /// Returns the location of the record that holds the message's error.
     pub fn error_at(&self) -> Option<Location> {
         self.error.map(|error| error.location)
     }
 
-    /// A hash of the cause of its error, by which dead messages are counted.
+    /// Returns a hash of the cause of the message's error, by which dead messages are counted.
     pub fn cause(&self) -> u64 {
         self.error.map_or(0, |error| error.cause)
     }
 }
 
 impl Machine {
-    /// The next few of the messages that were dead when the sweep began.
+    /// Returns the next few of the messages that were dead when the sweep began.
     pub fn dead_step(
         &mut self,
         cx: &mut Context,
@@ -45,7 +46,7 @@ impl Machine {
         Ok(slots.into_iter().map(letter).collect())
     }
 
-    /// Redrives those that are still as they were found, and counts them.
+    /// Redrives those of `letters` that have not changed since they were found, and counts them.
     pub fn redrive_letters(
         &mut self,
         cx: &mut Context,
@@ -69,7 +70,8 @@ impl Machine {
         self.for_ids(cx, name, ids, Self::redrive)
     }
 
-    /// Gives a message all its attempts again, and no `ttl`, or it might die at once. False unless it is dead.
+    /// Queues a dead message again with all its attempts, and without its `ttl`, which might make
+    /// it dead again at once. Returns false if the message is not dead.
     fn redrive(&mut self, cx: &mut Context, slot: Slot) -> bool {
         let entry = &self.entries[slot];
         if entry.state != State::Dead {

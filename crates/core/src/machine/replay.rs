@@ -1,7 +1,7 @@
-//! Brings a machine back from its journal.
+//! Rebuilds a machine from the records of its journal.
 //!
-//! Records are applied by the code that first applied them. But no message is put in a line until the
-//! end, since most are soon gone again, and the rest are quicker to sort all at once.
+//! Records are applied by the code that first applied them. But no message is put in an index until
+//! the end, since most are soon gone again, and the rest are quicker to sort all at once.
 
 use hashbrown::{HashMap, HashSet};
 
@@ -19,21 +19,21 @@ pub struct Replay {
 }
 
 impl Replay {
-    /// As for [`Machine::new`].
+    /// Starts a replay into an empty machine. The arguments are those of [`Machine::new`].
     pub fn new(policy: Policy, seed: u64) -> Self {
         let machine = Machine { has_indexes: false, ..Machine::new(policy, seed) };
         Self { machine, deleted: HashSet::new() }
     }
 
-    /// Records about messages that are not there are passed over: their segment was freed, so they were
-    /// finished, or a copy of them follows.
+    /// Applies the next record. A record about an unknown message is ignored: that message's
+    /// segment was freed, so either it was finished or a copy of it follows.
     #[inline]
     pub fn apply(&mut self, record: Record, placement: Placement) {
         match record {
             Record::Topic(TopicRecord::TopicDeleted { number }) => {
                 self.machine.topics.deleted.push(number);
             }
-            // After a repair, a number can be used again.
+            // After a repair, the number of a deleted queue can be used again.
             Record::Queue { number, .. } | Record::Stored { queue: number, .. }
                 if self.deleted.contains(&number) =>
             {
@@ -62,6 +62,7 @@ impl Replay {
         machine
     }
 
+    /// Removes the entries of the messages whose queues have been deleted.
     fn remove_orphans(&mut self) {
         let deleted = std::mem::take(&mut self.deleted);
         let orphans =

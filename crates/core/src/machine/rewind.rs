@@ -1,10 +1,13 @@
-//! Waits that began by a clock that was ahead: leases, delays, backoffs, and the retention of finished messages.
+//! Rewinds the waits that began by a clock that was ahead: leases, delays, backoffs, and the
+//! retention of finished messages.
 //!
-//! Once the clock is put right they begin in the future, and would last until then. So each begins again,
-//! with its whole length, unless waiting out the step takes less time than that.
+//! Once the clock is put right, such a wait is *stranded*: it begins in the future, and would last
+//! until then. So it is *rewound*: it begins again with its whole length, unless waiting out the
+//! step takes less time than that.
 //!
-//! A clock that is briefly behind looks just the same, and its correction would then end them all at once. So each
-//! remembers the times that it had first, and goes back to those if the clock has come back by its end.
+//! A clock that is briefly behind looks just the same, and its correction would then end all
+//! rewound waits at once. So each wait remembers its original times, and goes back to those if the
+//! clock has come back by its end.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -18,14 +21,15 @@ use super::{Context, Machine, Purpose};
 use crate::time::Friendly;
 use crate::{Result, Settlement, State, Timestamp};
 
-/// A step back of up to this much is always waited out, so that a clock's small corrections cost nothing.
+/// The longest step back that is always waited out, so that a clock's small corrections cost
+/// nothing.
 pub const WAITED_STEP: Duration = Duration::from_secs(1);
-/// A rewound retention that is found to be over by more than this begins again. The clock may have leapt, and
-/// what is deleted cannot be brought back.
+/// How far the clock can be past the end of a rewound retention before that retention begins again.
+/// The clock may have leapt, and what is deleted cannot be brought back.
 const SUSPECT_OVERSHOOT: Duration = Duration::from_hours(24);
 
 impl Wait {
-    /// The one of this `length` that is over at `end`.
+    /// Returns the wait of this `length` that is over at `end`.
     pub fn ending(end: Timestamp, length: Duration) -> Self {
         Self { start: end.before(length), end }
     }
@@ -34,23 +38,25 @@ impl Wait {
         self.end.since(self.start)
     }
 
-    /// Whether it lies so far in the future that it has to begin again.
+    /// Returns whether the wait lies so far in the future that it has to begin again.
     pub fn is_stranded(self, now: Timestamp) -> bool {
         self.start > now + self.length().max(WAITED_STEP)
     }
 
-    /// The start from which a wait goes on, if it first ran as `self` and was then rewound to be over at
-    /// `rewound_end`. It is `None` if the wait really is over.
+    /// Returns the start from which a wait goes on, if it first ran as `self` and was then rewound
+    /// to be over at `rewound_end`. Returns `None` if the wait really is over.
     pub fn goes_on_from(self, rewound_end: Timestamp, now: Timestamp) -> Option<Timestamp> {
         if self.start <= now + WAITED_STEP {
             return (now < self.end).then_some(self.start);
         }
-        // A clock that is past the rewound end, and nearer to the first start than to that, is being put right in steps.
+        // A clock that is past the rewound end, and nearer to the first start than to that, is
+        // being put right in steps.
         (self.start.since(now) < now.since(rewound_end)).then_some(now)
     }
 
-    /// The start from which a rewound retention goes on, or `None` if it really is over. Unlike other waits, it also
-    /// begins again if the clock is so far past `rewound_end` that it may have leapt.
+    /// Returns the start from which a rewound retention goes on, or `None` if it really is over.
+    /// Unlike other waits, it also begins again if the clock is so far past `rewound_end` that it
+    /// may have leapt.
     fn retention_goes_on_from(self, rewound_end: Timestamp, now: Timestamp) -> Option<Timestamp> {
         let may_have_leapt =
             self.start > now + WAITED_STEP && now.since(rewound_end) > SUSPECT_OVERSHOOT;
@@ -59,28 +65,31 @@ impl Wait {
 }
 
 impl Lease {
-    /// How long it had to run when it was taken or last extended, if it lasts until `end`. The queue's `timeout` can
-    /// make that less than its length.
+    /// Returns how long the lease had to run when it was taken or last extended, given that it
+    /// lasts until `end`. The queue's `timeout` can make that less than its length.
     fn stretch(&self, end: Timestamp) -> Duration {
         let whole = end.since(self.leased_at);
         self.length.finite().map_or(whole, |length| length.min(whole))
     }
 }
 
+/// The original times of the messages' waits, and the progress of rewinding them.
 #[derive(Default)]
 pub struct Waits {
-    /// The [`Status::wait`] of each message that has one, in as few bytes as it takes.
+    /// The [`Status::wait`] of each message that has one, packed into 12 bytes.
     first: Slab<[[u8; 6]; 2]>,
-    /// No wait began later than this, apart from those that have been or will be looked at.
+    /// The latest start of a wait since the last rewinding began. If it lies in the future, the
+    /// clock has stepped back.
     latest_start: Timestamp,
-    /// The leased and the scheduled messages that are still to be looked at, by their queues.
+    /// The sweeps through leased and scheduled messages that the rewinding still has to do, each
+    /// with its queue's name.
     rewinding: Vec<(Arc<str>, State, Sweep)>,
-    /// The most that one has been moved back by, since the engine last asked.
+    /// The most that a wait has been moved back by, since the last warning was taken.
     rewound_by: Duration,
 }
 
 impl Waits {
-    /// Every new status of a message has to pass through here.
+    /// Records the wait of a message's new status. Call it for every new status.
     #[inline(always)]
     pub fn note(&mut self, slot: Slot, status: &Status) {
         self.forget(slot);
@@ -90,7 +99,7 @@ impl Waits {
                     self.first.insert(slot, [wait.start, wait.end].map(Timestamp::to_bytes));
                     status.time.before(wait.length())
                 }
-                // Every delivery comes this way, so it is spared the arithmetic.
+                // Every delivery takes this arm, so it skips the arithmetic of the next.
                 (None, Some(lease)) if lease.extensions == 0 => lease.leased_at,
                 (None, Some(lease)) => status.time.before(lease.stretch(status.time)),
                 (None, None) if status.state.is_finished() => status.time,
@@ -119,13 +128,14 @@ impl Waits {
 }
 
 impl Machine {
-    /// Whether a lease, a wait or a delivery that a rate has counted lies in the future. That brings no
-    /// deadline nearer, so the engine asks about every second, and ticks if so.
+    /// Returns whether a lease, a wait or a delivery that a rate has counted lies in the future. A
+    /// step back brings no deadline nearer, so the engine asks about every second, and calls
+    /// [`Machine::tick`] if so.
     pub fn has_clock_stepped_back(&self, now: Timestamp) -> bool {
         self.waits.are_ahead(now) || self.are_rates_ahead(now)
     }
 
-    /// What to log, once leases and waits have been moved back a long way.
+    /// Takes the warning to log, if leases and waits have been moved back a long way.
     pub fn take_waits_warning(&mut self) -> Option<String> {
         if self.waits.is_rewinding() {
             return None;
@@ -144,12 +154,14 @@ impl Machine {
             });
             self.waits.rewinding = indexes.collect();
             self.waits.latest_start = cx.now;
-            // Finished messages are in the order of their starts, so each queue's timer finds the stranded ones.
+            // Finished messages are in the order of their starts, so each queue's timer finds the
+            // stranded ones.
             for number in self.queues.keys().copied().collect::<Vec<_>>() {
                 self.arm_timer(number, cx.now);
             }
         }
-        // The sweep is a copy, so that a step which finds the disk full is taken again.
+        // The step works on a copy of the sweep, so that it is taken again if it finds the disk
+        // full.
         let Some((name, state, mut sweep)) = self.waits.rewinding.last().cloned() else {
             return Ok(());
         };
@@ -167,6 +179,7 @@ impl Machine {
         Ok(())
     }
 
+    /// Has one message's lease or wait begin again now, if it is stranded.
     fn rewind(&mut self, cx: &mut Context, slot: Slot) -> Result<()> {
         let entry = &self.entries[slot];
         let first = self.waits.get(slot);
@@ -177,7 +190,8 @@ impl Machine {
         self.move_wait(cx, slot, cx.now, first.unwrap_or(present))
     }
 
-    /// The first of a line's finished messages whose retention, of this length, is stranded.
+    /// Returns the first finished message in `index` whose retention, of length `kept`, is
+    /// stranded.
     #[inline]
     pub(super) fn first_stranded(
         &self,
@@ -201,8 +215,8 @@ impl Machine {
         self.emit(cx, Record::Moved { slot, status: Status { time: cx.now, wait, ..status } });
     }
 
-    /// The message's [`Entry::time`](super::entry::Entry::time), except that a finished one keeps the time at which
-    /// it finished when its retention is rewound.
+    /// Returns the message's [`Entry::time`](super::entry::Entry::time), except that a finished
+    /// message whose retention was rewound still shows when it finished.
     #[inline]
     pub(super) fn shown_time(&self, slot: Slot) -> Timestamp {
         let entry = &self.entries[slot];
@@ -210,8 +224,9 @@ impl Machine {
         first.map_or(entry.time(), |first| first.start)
     }
 
-    /// Lets a wait that has reached `end` go on, if it was rewound under a clock that was only behind. Returns whether
-    /// it does, which takes a batch of its own.
+    /// Lets a wait that has reached `end` go on, if it was rewound under a clock that was only
+    /// briefly behind. Returns whether it goes on, in which case this has written a batch of its
+    /// own.
     pub(super) fn undo_rewinding(
         &mut self,
         cx: &mut Context,
@@ -233,14 +248,15 @@ impl Machine {
         }
     }
 
-    /// The start from which a lease goes on, if it only looks over. A settlement can come before the queue has
-    /// caught up as far as that lease.
+    /// Returns the start from which a lease goes on, if it looks over only because it was rewound.
+    /// A settlement can come before the queue has caught up as far as that lease.
     pub(super) fn lease_goes_on_from(&self, slot: Slot, now: Timestamp) -> Option<Timestamp> {
         let entry = &self.entries[slot];
         entry.lease().filter(|_| entry.time() <= now)?;
         self.waits.get(slot)?.goes_on_from(entry.time(), now)
     }
 
+    /// Makes a message's wait begin at `start`, and keeps `first` as its original times.
     fn move_wait(
         &mut self,
         cx: &mut Context,
@@ -262,7 +278,7 @@ impl Machine {
     }
 }
 
-/// The start of a warning, if the clock has stepped back far enough for one.
+/// Returns the first words of a warning, if the clock has stepped back by more than an hour.
 pub fn long_step_back(step: Duration) -> Option<String> {
     let shown = Friendly(Duration::from_secs(step.as_secs()));
     (step > Duration::from_hours(1)).then(|| format!("the clock has stepped back by {shown}"))

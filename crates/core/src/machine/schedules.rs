@@ -10,32 +10,37 @@ use super::{Context, Machine, Purpose, Record};
 use crate::stored::{Part, StoredSchedule, plan_json, progress_json};
 use crate::{Caps, Error, NewSchedule, Page, Progress, Result, Timestamp};
 
-/// The most runs in one step. Each has to work out its next time.
+/// The most runs in one step. It is small, since each run has to work out its next time.
 const RUNS_PER_STEP: usize = 16;
 
 #[derive(Default)]
 pub struct Schedules {
     by_name: BTreeMap<String, ScheduleState>,
     timers: BTreeSet<(Timestamp, String)>,
-    /// No schedule was planned later than this. It is not known for those that were replayed.
+    /// A time that no schedule was planned after. It is `None` after a replay, until the clock is
+    /// first checked.
     planned_by: Option<Timestamp>,
     review: Option<Review>,
     warning: Option<String>,
 }
 
-/// A pass through all schedules, for those that were planned while the clock was far ahead.
+/// The progress of a pass through all schedules, which plans again those that were planned while
+/// the clock was far ahead.
 struct Review {
     next_step: Timestamp,
-    /// The last name that it has looked at.
+    /// The name of the last schedule that the pass has checked.
     after: Option<String>,
     replanned: usize,
+    /// The name of a schedule that was planned again, for the warning.
     example: String,
 }
 
-/// The plan and the progress are a record each, so that a run does not write the plan again.
+/// One schedule. The plan and the progress are a record each, so that a run does not write the plan
+/// again.
 #[derive(Default)]
 struct ScheduleState {
-    /// Compaction can move either behind the other, so replay may not have met both yet.
+    /// The plan. Compaction can move the plan behind the progress or the reverse, so either can be
+    /// `None` during a replay.
     plan: Option<Part<NewSchedule>>,
     plan_placement: Placement,
     progress: Option<Part<Progress>>,
@@ -90,12 +95,12 @@ impl Machine {
         Ok(StoredSchedule { name: name.into(), plan, progress })
     }
 
-    /// An error for each schedule that this release cannot read.
+    /// Returns an error for each schedule that this release cannot read.
     pub fn unreadable_schedules(&self) -> impl Iterator<Item = Error> {
         self.all_schedules(None).filter_map(|schedule| schedule.parts().err())
     }
 
-    /// In the order of their names.
+    /// Returns the schedules after the name `after`, in the order of their names.
     pub(super) fn all_schedules(
         &self,
         after: Option<&str>,
@@ -113,7 +118,8 @@ impl Machine {
         Page::fill(all, limit, size, |schedule| schedule.name.clone())
     }
 
-    /// Its message has passed [`Machine::checks_for`].
+    /// Creates or replaces a schedule. Its message must have passed the checks of
+    /// [`Machine::checks_for`].
     pub fn set_schedule(
         &mut self,
         cx: &mut Context,
@@ -129,7 +135,7 @@ impl Machine {
         self.schedule(name)
     }
 
-    /// Unless there is one of that name.
+    /// Stores an imported schedule, unless there is one of that name.
     pub fn restore_schedule(
         &mut self,
         cx: &mut Context,
@@ -183,15 +189,15 @@ impl Machine {
         self.schedule(name)
     }
 
-    /// Returns the schedule as it was.
+    /// Deletes a schedule, and returns it as it was.
     pub fn delete_schedule(&mut self, cx: &mut Context, name: &str) -> Result<StoredSchedule> {
         let schedule = self.schedule(name)?;
         self.write(cx, Record::Schedule(ScheduleRecord::Deleted { name }), Purpose::Reclaim)?;
         Ok(schedule)
     }
 
-    /// Notices a long step back of the clock, which brings no deadline nearer by itself. Call it after
-    /// a restart, and about every second while there [are schedules](Machine::has_schedules).
+    /// Notices a long step back of the clock, which brings no deadline nearer by itself. Call it
+    /// after a restart, and about every second while there [are schedules](Machine::has_schedules).
     pub fn watch_clock(&mut self, now: Timestamp) {
         let schedules = &mut self.schedules;
         match schedules.planned_by {
@@ -211,7 +217,7 @@ impl Machine {
         !self.schedules.by_name.is_empty()
     }
 
-    /// What to log, once schedules have been planned again after a step of the clock.
+    /// Takes the warning to log, if schedules have been planned again after a step of the clock.
     pub fn take_schedules_warning(&mut self) -> Option<String> {
         self.schedules.warning.take()
     }
@@ -247,7 +253,8 @@ impl Machine {
         self.schedules.review = Some(review);
     }
 
-    /// The checks that the next [`Machine::tick`] would have to make. Run them first, outside the lock.
+    /// Returns the schema checks that the next [`Machine::tick`] would have to make. Run them
+    /// first, outside the lock.
     pub fn due_checks(&mut self, now: Timestamp) -> Vec<Arc<ScheduleCheck>> {
         let due = self.schedules.timers.iter().take(RUNS_PER_STEP).filter(|(time, _)| *time <= now);
         let names: Vec<_> = due.map(|(_, name)| name.clone()).collect();
@@ -273,7 +280,7 @@ impl Machine {
             if let Err(error) = self.run_schedule(cx, &schedule.name, plan, progress) {
                 let refused = progress.clone().refused(&error);
                 if refused != *progress {
-                    // On a full disk there may be no room even to say so.
+                    // On a full disk there may be no room even to store the error.
                     let _ = self.write_progress(cx, &schedule.name, &refused);
                 }
                 self.schedules.set_timer(&schedule.name, Some(cx.now + Progress::RETRY_DELAY));

@@ -1,5 +1,5 @@
-//! The schema registry. Checking bodies is slow, so the machine only says what to check them
-//! against, and its owner does that outside the lock.
+//! The schema registry. Checking bodies is slow, so the machine only says which schemas to check
+//! them against, and the engine does that outside the lock.
 
 use std::collections::BTreeMap;
 use std::ops::Bound::{Excluded, Unbounded};
@@ -9,7 +9,7 @@ use super::record::{Location, Placement, SchemaRecord};
 use super::{Context, Machine, Purpose, Record};
 use crate::{Caps, Commit, NewSchedule, NewSchema, Page, Result, Schema, SchemaName, Validator};
 
-/// The versions of each schema. None is without one.
+/// The versions of each schema, by its name. Every schema here has at least one version.
 #[derive(Default)]
 pub struct Schemas(BTreeMap<String, BTreeMap<u32, (Arc<Validator>, Placement)>>);
 
@@ -18,17 +18,17 @@ pub struct Schemas(BTreeMap<String, BTreeMap<u32, (Arc<Validator>, Placement)>>)
 pub struct Checks(BTreeMap<String, Arc<Validator>>);
 
 impl Checks {
-    /// For the one queue.
+    /// Returns the checks for a commit that sends to one queue only.
     pub fn of(queue: &str, validator: Arc<Validator>) -> Self {
         Self([(queue.into(), validator)].into())
     }
 
-    /// It can take long, so it needs a thread that may block.
+    /// Checks the commit's bodies. That can take long, so it needs a thread that may block.
     pub fn run(&self, commit: &Commit) -> Result<()> {
         Validator::check_all(commit, |queue| self.0.get(queue).map(Arc::as_ref))
     }
 
-    /// `None` if the verdict would take more than a moment.
+    /// Checks the commit's bodies, or returns `None` if that would take more than a moment.
     pub fn run_quickly(&self, commit: &Commit) -> Option<Result<()>> {
         if self.0.is_empty() {
             return Some(Ok(()));
@@ -36,7 +36,8 @@ impl Checks {
         Validator::check_all_quickly(commit, |queue| self.0.get(queue).map(Arc::as_ref))
     }
 
-    /// Whether a commit that has passed `passed` needs no more checking.
+    /// Returns whether all of these checks are in `passed`, so that a commit which has passed those
+    /// needs no more checking.
     pub fn are_among(&self, passed: &Self) -> bool {
         let has_passed = |(queue, validator)| {
             passed.0.get::<String>(queue).is_some_and(|other| Arc::ptr_eq(validator, other))
@@ -45,8 +46,8 @@ impl Checks {
     }
 }
 
-/// The check of a schedule's message against one version of a schema. It is made once, however many
-/// runs there are, so that the machine's owner can make it outside the lock.
+/// The check of a schedule's message against one version of a schema. Its result is kept for all
+/// runs, so that the engine can work it out once, outside the lock.
 pub struct ScheduleCheck {
     plan: Arc<NewSchedule>,
     validator: Arc<Validator>,
@@ -54,7 +55,7 @@ pub struct ScheduleCheck {
 }
 
 impl ScheduleCheck {
-    /// The first call can take long.
+    /// Returns the result of the check. The first call works it out, and can take long.
     pub fn run(&self) -> Result<()> {
         self.result.get_or_init(|| self.validator.check_body(&self.plan.message.body)).clone()
     }
@@ -71,7 +72,7 @@ impl Schemas {
         found.is_some_and(|(_, placement)| placement.location == at)
     }
 
-    /// By name and version.
+    /// Returns every version of every schema, ordered by name and version.
     pub fn all(&self) -> impl Iterator<Item = &Arc<Validator>> {
         self.0.values().flat_map(BTreeMap::values).map(|(validator, _)| validator)
     }
@@ -91,7 +92,7 @@ impl Machine {
         Ok(self.schemas.find(name)?.schema.clone())
     }
 
-    /// The latest version of each schema, in the order of their names.
+    /// Returns a page with the latest version of each schema, in the order of their names.
     pub fn schemas(&self, after: Option<&str>, limit: usize) -> Page<Schema> {
         let all = self.schemas.0.range::<str, _>((after.map_or(Unbounded, Excluded), Unbounded));
         let latest = all.filter_map(|(_, versions)| versions.values().next_back());
@@ -135,7 +136,7 @@ impl Machine {
         Ok(latest)
     }
 
-    /// What has to pass before `commit` is given to [`Machine::commit`].
+    /// Returns the checks that have to pass before `commit` is given to [`Machine::commit`].
     pub fn checks_for(&self, commit: &Commit) -> Result<Checks> {
         let mut checks = Checks::default();
         for (queue, _) in &commit.sends {
@@ -146,7 +147,8 @@ impl Machine {
         Ok(checks)
     }
 
-    /// What a run of `plan` has to pass, which is `last` if neither the plan nor the schema has changed.
+    /// Returns the check that a run of `plan` has to pass. That is `last` if neither the plan nor
+    /// the schema has changed.
     pub(super) fn check_for(
         &self,
         plan: &Arc<NewSchedule>,

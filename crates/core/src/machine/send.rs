@@ -1,4 +1,4 @@
-//! Sends, alone or in a commit with acks and nacks.
+//! Sends messages to queues, alone or in a commit with acks and nacks.
 
 use std::collections::BTreeMap;
 
@@ -18,8 +18,9 @@ use crate::{
 };
 
 impl Machine {
-    /// Settles and then sends, so that a job can make way for its successor. All of it or nothing.
-    /// If it has a token, ask for its [`Machine::earlier_answer`] first.
+    /// Makes a commit's settlements and then its sends, all or none. That order lets a job make way
+    /// for its successor. If the commit has an idempotency key, call [`Machine::earlier_answer`]
+    /// first.
     pub fn commit(&mut self, cx: &mut Context, commit: &Commit) -> Result<Vec<Sent>> {
         match &commit.token {
             Some(token) => self.commit_once(cx, commit, token),
@@ -27,7 +28,7 @@ impl Machine {
         }
     }
 
-    /// Lets `append` add up to `more_bytes` of records to its batch.
+    /// Makes a commit, and lets `append` add up to `more_bytes` of records to the same batch.
     pub(super) fn commit_with(
         &mut self,
         cx: &mut Context,
@@ -86,8 +87,9 @@ impl Machine {
         Ok(sent)
     }
 
-    /// A known id needs no room, so a repeated send is answered even on a full disk. An ack in the
-    /// same commit could free the id, though.
+    /// Returns the bytes to reserve for a commit's messages. A duplicate needs none, so a repeated
+    /// send is answered even on a full disk. But if the commit also settles, every message counts,
+    /// since an ack could free its id.
     fn storing_bound(&self, commit: &Commit, now: Timestamp) -> usize {
         let runs = commit.sends.iter().flat_map(|(name, messages)| {
             let queue = self.find(name).filter(|_| commit.settlements.is_empty());
@@ -102,7 +104,8 @@ impl Machine {
             .sum()
     }
 
-    /// The message of each settlement, unless a lease is not held.
+    /// Returns the slot of each message that the commit settles. Fails if a lease is lost, or if a
+    /// message is named twice.
     fn claim_leases(&mut self, cx: &mut Context, commit: &Commit) -> Result<Vec<Slot>> {
         let mut seen = HashSet::new();
         let claimed_slots = commit.settlements.iter().map(|(name, text, _)| {
@@ -142,7 +145,8 @@ impl Machine {
                 *how == Settlement::Ack && self.entries[**slot].state != State::Dead
             })
         };
-        // For each limited queue: its limit, how many it gains, and the ids that were counted.
+        // For each queue with a limit, `growth` has the limit, how many messages the queue gains,
+        // and the ids that were counted.
         let mut growth = BTreeMap::new();
         let mut acked_slots = None;
         for (name, messages) in &commit.sends {
@@ -180,14 +184,15 @@ impl Machine {
         Ok(())
     }
 
-    /// Whether a send with this message's id is a duplicate. How long the message is kept plays no part.
+    /// Returns whether a send with this message's id is a duplicate. How long the message is kept
+    /// plays no part, unless the commit sets `holds_kept_ids`.
     fn holds_its_id(&self, slot: Slot, commit: &Commit, now: Timestamp) -> bool {
         let entry = &self.entries[slot];
         match entry.state {
             _ if commit.holds_kept_ids => true,
             State::Canceled => false,
             State::Done | State::Dead => {
-                // It can have finished in the future, by a clock that was ahead.
+                // The message can have finished in the future, by a clock that was ahead.
                 let finished_at = self.shown_time(slot);
                 let apart = now.since(finished_at).max(finished_at.since(now));
                 apart < self.settings_of(slot).dedupe_window
@@ -196,12 +201,14 @@ impl Machine {
         }
     }
 
-    /// Takes its id from a finished message. A dead one still has work in it, so it stays under a new id.
+    /// Frees the id of a finished message. A dead message may still be redriven, so it stays under
+    /// a new id, and any other is removed.
     fn free_id(&mut self, cx: &mut Context, slot: Slot) {
         let record = if self.entries[slot].is_gone() {
             Record::Removed { slot }
         } else {
-            // Not from the running counter, by which a repeated commit's answer numbers its ids.
+            // This id must not use `next_id`, since the stored answer of a commit relies on its ids
+            // being consecutive.
             let identity = Identity::generate(cx.now, self.random.u64(..), slot);
             Record::Renamed { slot, identity }
         };

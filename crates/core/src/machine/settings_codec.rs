@@ -1,4 +1,4 @@
-//! The bytes of a queue's settings: a tagged field for each.
+//! Encodes and decodes a queue's settings, with a tagged field for each.
 //!
 //! Every setting is written, so a change of a default leaves stored queues as they are.
 
@@ -81,7 +81,8 @@ impl Writer<'_> {
 }
 
 impl Reader<'_> {
-    /// A queue that was stored before a setting existed has that setting's default.
+    /// Reads a queue's settings. A queue that was stored before a setting existed gets that
+    /// setting's default.
     pub(super) fn settings(&mut self) -> Decoded<Settings> {
         let mut settings = Settings::default();
         self.fields(|tag, mut value| {

@@ -1,4 +1,4 @@
-//! Ack, nack, release and extend.
+//! Settles the leases of a queue: ack, nack, release and extend.
 
 use super::entry::Flags;
 use super::ids::Receipt;
@@ -10,7 +10,7 @@ use super::{Context, Machine, Purpose};
 use crate::check::MAX_NAME_BYTES;
 use crate::{Claims, Nack, Outcome, Result, Settlement, State};
 
-/// The room that settling one message takes.
+/// Returns the bytes to reserve for settling one message.
 pub fn settlement_bound(settlement: &Settlement) -> usize {
     match settlement {
         Settlement::Nack(nack) => bound::MOVE + nack.error.as_ref().map_or(0, String::len),
@@ -20,6 +20,7 @@ pub fn settlement_bound(settlement: &Settlement) -> usize {
     }
 }
 
+/// The way in which a caller names the message that it settles.
 enum Claim<'a> {
     Receipt(Receipt),
     Id(&'a str),
@@ -62,7 +63,8 @@ impl Machine {
         Ok(outcomes)
     }
 
-    /// The message whose present lease `receipt` names, or with `is_late` whose lapsed one.
+    /// Returns the slot of the message whose running lease `receipt` names. With `is_late`, a
+    /// lapsed lease counts too.
     pub(super) fn claim(
         &mut self,
         cx: &mut Context,
@@ -94,15 +96,17 @@ impl Machine {
         let entry = &self.entries[slot];
         let is_leased = entry.state == State::Leased;
         match settlement {
-            // Otherwise a job that is slower than its lease would run for ever.
+            // An ack by id counts after a lapse too, or a job that is slower than its lease would
+            // run for ever.
             Settlement::Ack if is_leased || entry.flags.has(Flags::UNANSWERED) => Ok(slot),
             _ if is_leased => self.unless_over(cx, slot),
             _ => Err(Outcome::LeaseLost),
         }
     }
 
-    /// A lease that is found to be over is ended there and then, so that a clock that steps back
-    /// cannot revive it. That takes the room of the settlement that it refuses.
+    /// Returns `slot` if its lease is still running. A lease that is over is ended at once, so that
+    /// a clock that steps back cannot revive it. That record takes the room reserved for the
+    /// refused settlement.
     fn unless_over(&mut self, cx: &mut Context, slot: Slot) -> Result<Slot, Outcome> {
         if self.entries[slot].time() > cx.now || self.lease_goes_on_from(slot, cx.now).is_some() {
             return Ok(slot);
@@ -111,7 +115,7 @@ impl Machine {
         Err(Outcome::LeaseLost)
     }
 
-    /// Only a late extension can still be refused.
+    /// Settles a message that has been claimed. Only a late extension can still be refused here.
     pub(super) fn settle_slot(
         &mut self,
         cx: &mut Context,
@@ -145,7 +149,8 @@ impl Machine {
                     status.flags.set(Flags::UNANSWERED, false);
                 }
                 match entry.state {
-                    // It has lost its place.
+                    // A message that the lapse made dead has lost its place, so it goes to the
+                    // back.
                     State::Dead => self.enqueue(cx, slot, status, cx.now + delay),
                     _ => self.wait(cx, slot, status, cx.now + delay),
                 }

@@ -5,16 +5,18 @@
 use std::collections::BTreeSet;
 use std::ops::{Index, IndexMut};
 
-/// A message's number while it exists. Records, receipts and generated ids name it by this.
+/// The number that a message has while it exists. Records, receipts and generated ids name the
+/// message by it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Slot(pub u32);
 
-/// A page has 64 times `WORDS` slots.
+/// A table of values by slot, in pages of `64 * WORDS` slots.
 pub struct Slab<T, const WORDS: usize = 16> {
     pages: Vec<Option<Page<T, WORDS>>>,
     /// The pages, allocated or not, that have a free slot.
     open: BTreeSet<usize>,
-    /// Kept, so that a count that swings across a page boundary does not allocate each time.
+    /// An empty page, kept so that a count that swings across a page boundary does not allocate
+    /// each time.
     unused: Option<Page<T, WORDS>>,
 }
 
@@ -33,11 +35,12 @@ impl<T, const WORDS: usize> Default for Slab<T, WORDS> {
 impl<T, const WORDS: usize> Slab<T, WORDS> {
     const PAGE: usize = 64 * WORDS;
 
-    /// No slot from here on is taken.
+    /// Returns a slot that is above all taken ones.
     pub fn end(&self) -> Slot {
         Slot((self.pages.len() * Self::PAGE) as u32)
     }
 
+    /// Returns the lowest free slot.
     pub fn vacant(&self) -> Slot {
         let number = self.open.first().copied().unwrap_or(self.pages.len());
         let taken = self.pages.get(number).and_then(Option::as_ref).map(|page| &page.taken);
@@ -45,7 +48,7 @@ impl<T, const WORDS: usize> Slab<T, WORDS> {
             let word = taken.iter().position(|bits| *bits != u64::MAX)?;
             Some(word * 64 + taken[word].trailing_ones() as usize)
         });
-        // So many messages would take 256 GiB of entries.
+        // The conversion cannot fail in practice: 2^32 messages would take over 200 GiB of entries.
         Slot(
             u32::try_from(number * Self::PAGE + within.unwrap_or(0))
                 .expect("fewer than 2^32 messages"),
@@ -91,7 +94,8 @@ impl<T, const WORDS: usize> Slab<T, WORDS> {
         }
     }
 
-    /// Most messages have nothing in the tables beside their entries, so finding that out takes no call.
+    /// Removes and returns the value in `slot`. The test for an empty slot is inlined, since most
+    /// messages have nothing in the tables of errors and waits.
     #[inline(always)]
     pub fn remove(&mut self, slot: Slot) -> Option<T> {
         self.get(slot)?;

@@ -1,5 +1,6 @@
-//! What happens because time passes. A call on a queue catches up first, so it sees the same as if
-//! the owner's timer had fired on the dot; but only by a step, however much fell due together.
+//! Acts on deadlines: leases lapse, and messages fall due, expire and reach the end of their
+//! retention. A call on a queue *catches up* first, so it sees the same as if the engine's timer
+//! had fired on time. But it does only one step, however much fell due together.
 
 use super::queue::QueueNumber;
 use super::record::{Status, bound};
@@ -7,18 +8,21 @@ use super::slab::Slot;
 use super::{Context, Machine, Purpose, STEP};
 use crate::{Result, State, Timestamp};
 
+/// The thing that happens to a message when its time comes.
 #[derive(Clone, Copy)]
 enum Deadline {
+    /// The `ttl` of a waiting message is over.
     Expires,
     Lapses,
     FallsDue,
+    /// The retention of a finished message, or of its remembered id, is over.
     Retires,
     /// A message has finished so far in the future that its retention has to begin again.
     IsStranded,
 }
 
 impl Machine {
-    /// When to call [`Machine::tick`]. It can be early, never late.
+    /// Returns when to call [`Machine::tick`] next. The time can be too early, but never too late.
     pub fn next_deadline(&self) -> Option<Timestamp> {
         if self.is_freeing() || self.waits.is_rewinding() {
             return Some(Timestamp::default());
@@ -43,6 +47,7 @@ impl Machine {
         self.rewind_waits(cx)
     }
 
+    /// Does a step of what is due in one queue.
     pub(super) fn catch_up(&mut self, cx: &mut Context, number: QueueNumber) -> Result<()> {
         self.rewind_rates(cx)?;
         if self.queues[&number].timer > cx.now {
@@ -78,8 +83,9 @@ impl Machine {
         self.try_after_change(cx, number)
     }
 
-    /// Brings the queue's timer nearer if need be. One that is too early costs only a look. It is
-    /// never set before `now`, so a queue with more to do goes behind the others that are due.
+    /// Moves the queue's timer earlier if need be. A timer that fires too early costs only a check.
+    /// It is never set before `now`, so a queue with more to do goes behind the others that are
+    /// due.
     pub(super) fn arm_timer(&mut self, number: QueueNumber, now: Timestamp) {
         let queue = &self.queues[&number];
         // Nothing happens when a rate opens, except that a receiver has to be woken.

@@ -1,4 +1,4 @@
-//! The journal's records of topics and groups, and their bytes.
+//! The journal's records of topics and groups, and their encoding.
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -18,11 +18,11 @@ const GROUP_DELETED: u8 = 9;
 const TOPIC_WITH_FIELDS: u8 = TOPIC | HAS_FIELDS;
 const GROUP_WITH_FIELDS: u8 = GROUP | HAS_FIELDS;
 
-// A topic's fields.
+// The tags of a topic's fields.
 const DROP_UNREAD: u8 = 1;
 const IMPORTED_AT: u8 = 2;
 
-// A group's fields.
+// The tags of a group's fields.
 const MAX_ATTEMPTS: u8 = 1;
 const BACKOFF: u8 = 2;
 const DEAD_LETTER_QUEUE: u8 = 3;
@@ -53,7 +53,7 @@ pub enum TopicRecord<'a> {
     },
 }
 
-/// All that a restart keeps of a group.
+/// The part of a group's state that outlasts a restart.
 #[derive(Clone, Default, PartialEq)]
 pub struct StoredGroup {
     pub cursor: u64,
@@ -68,7 +68,7 @@ pub struct StoredGroup {
 #[derive(Clone, Copy, Default, PartialEq)]
 pub struct Skipped {
     pub total: u64,
-    /// Those of them that no poll has told of yet.
+    /// How many of the `total` no poll has reported yet.
     pub unreported: u64,
 }
 
@@ -114,7 +114,8 @@ impl Writer<'_> {
         };
     }
 
-    /// Each ack writes this record, so a field that has its default is left out.
+    /// Writes a group's tagged fields. Each ack writes this record, so a field that has its default
+    /// is left out.
     fn group_fields(&mut self, stored: &StoredGroup) {
         let Retries { max_attempts, backoff, dead_letter_queue } = &stored.retries;
         if let Some(most) = max_attempts.finite() {

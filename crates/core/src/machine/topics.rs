@@ -1,5 +1,6 @@
-//! Topics' names, retention and groups. Their messages are in logs of their own, which the engine
-//! keeps: it tells the machine which offsets there are, and reads those that the machine leases.
+//! Keeps the names, retention and groups of topics. Their messages are in logs of their own, which
+//! the engine keeps: it tells the machine which offsets there are, and reads those that the machine
+//! leases.
 
 use std::collections::BTreeMap;
 use std::ops::Bound::{Excluded, Unbounded};
@@ -15,7 +16,8 @@ use crate::{Caps, Group, NewMessage, Result, Retention, RetentionChange, Timesta
 /// The least time that an import has to bring a topic's groups, after its messages.
 const LEAST_IMPORT_GRACE: Duration = Duration::from_mins(1);
 
-/// Records and the log's directory name a topic by this. It is not reused while either exists.
+/// The number by which records and the log's directory name a topic. It is not reused while either
+/// exists.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct TopicNumber(pub u32);
 
@@ -24,9 +26,10 @@ pub struct Topics {
     pub by_number: BTreeMap<TopicNumber, TopicState>,
     names: BTreeMap<String, TopicNumber>,
     next: u32,
-    /// Those whose deletion was replayed. A crash may have left their logs.
+    /// The topics whose deletion was replayed. A crash may have left their logs behind.
     pub deleted: Vec<TopicNumber>,
-    /// No group's lease lapses later than this. Until then the engine's timer runs, and so notices a stall.
+    /// A time by which every group's finite leases have ended. Until then the engine's timer keeps
+    /// running, so that it notices a stall.
     pub leases_end: Option<Timestamp>,
 }
 
@@ -38,21 +41,22 @@ pub struct TopicState {
     pub groups: BTreeMap<String, GroupState>,
 }
 
-/// What the engine needs to know of a topic.
+/// The facts about a topic that the engine needs.
 #[derive(Clone, Copy)]
 pub struct TopicInfo {
     pub number: TopicNumber,
     pub retention: Retention,
     /// When an import last brought messages.
     imported_at: Option<Timestamp>,
-    /// Nothing in the topic is durable before this record is.
+    /// The location of the topic's record. Nothing in the topic is durable before that record is.
     pub location: Location,
 }
 
 impl TopicInfo {
-    /// Until this time, no message may be removed for its age. An export of version 1 has a topic's groups
-    /// after its messages, and those groups may need messages that are past their time. An import that lies
-    /// more than one such wait in the future was made by a wrong clock, and does not count.
+    /// Returns the time until which no message may be removed for its age, after an import. An
+    /// export of version 1 has a topic's groups after its messages, and those groups may need
+    /// messages that are past their time. An import that lies more than one such wait in the future
+    /// was made by a wrong clock, and does not count.
     pub fn awaits_groups_until(&self, now: Timestamp) -> Option<Timestamp> {
         let grace = self.retention.retain_for.finite()?.max(LEAST_IMPORT_GRACE);
         let imported_at = self.imported_at.filter(|_| !self.retention.drop_unread)?;
@@ -63,22 +67,23 @@ impl TopicInfo {
 /// The offsets in a topic's log, whatever its groups have read.
 #[derive(Clone, Copy, Default)]
 pub struct Extent {
-    /// The oldest that the log has, within `retain_bytes`.
+    /// The oldest offset that the log has within `retain_bytes`.
     pub first: u64,
-    /// The oldest that is within `retain_for` too.
+    /// The oldest offset that is within both `retain_bytes` and `retain_for`.
     pub fresh: u64,
     pub end: u64,
 }
 
 impl Extent {
-    /// The oldest offset that is retained, if no group is further back than `cursor`.
+    /// Returns the oldest offset that is retained, if no group is further back than `cursor`.
     pub fn start_for(self, retention: Retention, cursor: u64) -> u64 {
         if retention.drop_unread { self.fresh } else { cursor.min(self.fresh).max(self.first) }
     }
 }
 
 impl Topics {
-    /// As with queues, replay can meet a topic's groups first, and a repair can lose its name.
+    /// Returns a topic, and creates it under a placeholder name if it is unknown. A replay can meet
+    /// a topic's groups before its own record, and a repair can lose that record.
     fn get_or_unnamed(&mut self, number: TopicNumber) -> &mut TopicState {
         self.next = self.next.max(number.0.saturating_add(1));
         self.by_number.entry(number).or_insert_with(|| TopicState {
@@ -90,7 +95,8 @@ impl Topics {
         })
     }
 
-    /// Receipts up to `void_token` are from before the restart.
+    /// Lists unnamed topics under their placeholder names, and resets each group to what is stored.
+    /// Tokens up to `void_token` are from before the restart.
     pub fn finish_replay(&mut self, void_token: u64) {
         for (number, topic) in &mut self.by_number {
             self.names.entry(topic.name.clone()).or_insert(*number);
@@ -100,7 +106,7 @@ impl Topics {
         }
     }
 
-    /// Whether the record at `location` is the latest of its topic or group.
+    /// Returns whether the record at `location` is the latest of its topic or group.
     pub fn is_live(&self, record: &TopicRecord, location: Location) -> bool {
         let placement = || match *record {
             TopicRecord::Topic { number, .. } => Some(self.by_number.get(&number)?.placement),
@@ -124,7 +130,8 @@ impl Machine {
         Some(TopicInfo { number, retention, imported_at, location: placement.location })
     }
 
-    /// The offsets that a topic keeps: those within its retention, and those that a group still needs.
+    /// Returns the offsets that a topic keeps: those within its retention, and those that a group
+    /// still needs.
     pub fn retained(&self, number: TopicNumber, extent: Extent) -> Range<u64> {
         let topic = self.topics.by_number.get(&number).filter(|_| extent.first < extent.fresh);
         let start = topic.and_then(|topic| {
@@ -134,7 +141,7 @@ impl Machine {
         start.unwrap_or(extent.fresh)..extent.end
     }
 
-    /// Topics in the order of their names.
+    /// Returns the topics after the name `after`, in the order of their names.
     pub fn topic_names(&self, after: Option<&str>) -> impl Iterator<Item = (&str, TopicNumber)> {
         let names =
             self.topics.names.range::<str, _>((after.map_or(Unbounded, Excluded), Unbounded));
@@ -159,7 +166,8 @@ impl Machine {
             .try_for_each(|(index, size)| size.map_err(|e| e.at(index, messages.len())))
     }
 
-    /// The number for a new topic's log, unless [`Self::configure_topic`] would refuse the topic.
+    /// Reserves the number for a new topic's log. Fails if the topic or its retention would be
+    /// refused.
     pub fn reserve_topic(&mut self, name: &str, change: &RetentionChange) -> Result<TopicNumber> {
         self.policy.allow(name)?;
         Caps::check("topics", self.topics.names.len() + 1, self.policy.caps.topics)?;
@@ -185,7 +193,8 @@ impl Machine {
         self.write(cx, Record::Topic(record), purpose)
     }
 
-    /// Call it before an import appends to the topic's log. See [`TopicInfo::awaits_groups_until`].
+    /// Records the time of an import. Call it before the import appends to the topic's log. See
+    /// [`TopicInfo::awaits_groups_until`].
     pub fn note_import(&mut self, cx: &mut Context, name: &str) -> Result<()> {
         let TopicInfo { number, retention, .. } =
             self.find_topic(name).ok_or_else(|| Topic::not_found(name))?;
@@ -237,7 +246,8 @@ impl Machine {
                 self.usage.add(placement);
                 self.usage.subtract(std::mem::replace(&mut topic.placement, placement));
                 let same_name = self.topics.names.insert(name.into(), number);
-                // Only a repair that dropped its deletion can have left one.
+                // Another topic can have this name only if a repair dropped the record of its
+                // deletion.
                 if let Some(deleted) = same_name.filter(|old| *old != number) {
                     self.apply_topic_record(
                         TopicRecord::TopicDeleted { number: deleted },

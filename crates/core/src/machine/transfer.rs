@@ -14,20 +14,21 @@ use crate::export::{LeaseLine, MessageLine, Standing};
 use crate::stored::StoredSchedule;
 use crate::{NewMessage, Queue, Result, Schema, State, Timestamp, Topic, Validator};
 
-/// In this order, each key's messages come in the order of its line.
+/// The states in the order of export, which puts each key's messages in the order of its line.
 const STATES: [State; 6] =
     [State::Leased, State::Scheduled, State::Ready, State::Dead, State::Done, State::Canceled];
 
-/// All but the bodies, at one moment.
+/// The state of the whole machine at one moment, without the bodies of messages.
 pub struct Snapshot {
     pub schemas: Vec<Arc<Validator>>,
     pub queues: Vec<(Queue, Vec<SnapshotEntry>)>,
-    /// Their offsets are left to the engine.
+    /// The topics, whose offsets the engine has to fill in.
     pub topics: Vec<(TopicNumber, Topic)>,
     pub schedules: Vec<StoredSchedule>,
 }
 
-/// What memory held of a message. It is small, since a snapshot has one for each.
+/// The part of a message that was in memory when the snapshot was taken. It is small, since a
+/// snapshot has one for each message.
 pub struct SnapshotEntry {
     pub location: Location,
     generated_id: Option<Identity>,
@@ -39,6 +40,7 @@ pub struct SnapshotEntry {
     rare: Option<Box<RareFields>>,
 }
 
+/// The fields of a [`SnapshotEntry`] that most messages do not have.
 #[derive(Default, PartialEq)]
 struct RareFields {
     expires_at: Option<Timestamp>,
@@ -75,12 +77,13 @@ impl SnapshotEntry {
         }
     }
 
-    /// The record that holds its last error.
+    /// Returns the location of the record that holds the message's last error.
     pub fn error_at(&self) -> Option<Location> {
         self.rare.as_ref()?.error_at
     }
 
-    /// `record` is the one at its location, and `last_error` what is at [`Self::error_at`].
+    /// Builds the message's line of the export. `record` is the record at `location`, and
+    /// `last_error` the text at [`Self::error_at`].
     pub fn read(
         self,
         queue: &str,
@@ -134,8 +137,9 @@ impl SnapshotEntry {
 }
 
 impl Machine {
-    /// This alone goes through every message in one step, since a backup that was taken in several
-    /// could miss a job that a commit moves from one queue to another.
+    /// Takes a snapshot for an export. Only this call goes through every message in one step, since
+    /// a backup that was taken in several could miss a job that a commit moves from one queue to
+    /// another.
     pub fn snapshot(&self) -> Snapshot {
         let queues = self.users_queues(None).map(|queue| {
             let indexes =
@@ -157,8 +161,8 @@ impl Machine {
         }
     }
 
-    /// Stores those whose ids the queue does not know, behind what it has, and counts them. Limits
-    /// and schemas are for new messages, and do not apply.
+    /// Stores the imported messages whose ids the queue does not know, behind those that it has,
+    /// and counts them. Limits and schemas are for new messages, and do not apply.
     pub fn restore(
         &mut self,
         cx: &mut Context,
@@ -228,7 +232,7 @@ impl Machine {
         }
     }
 
-    /// Unless there is such a version.
+    /// Stores an imported version of a schema, unless that version exists.
     pub fn restore_schema(&mut self, cx: &mut Context, schema: &Schema) -> Result<()> {
         let Schema { name, version, created_at, schema: json } = schema;
         if self.schema(&format!("{name}@{version}")).is_ok() {

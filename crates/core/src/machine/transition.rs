@@ -1,4 +1,5 @@
-//! The moves of a message's life. Each emits exactly one record, into room that its caller reserved.
+//! The changes of a message's state. Each emits exactly one record, into room that its caller has
+//! reserved.
 
 use std::time::Duration;
 
@@ -14,15 +15,17 @@ pub const LAPSED: &str = "lease expired";
 pub const TIMED_OUT: &str = "timed out";
 pub const NACKED: &str = "nacked";
 
-/// How an attempt ended badly.
+/// The details of a failed attempt.
 pub struct Failure<'a> {
-    /// The backoff counts from here.
+    /// When the attempt ended. The backoff counts from this time.
     pub at: Timestamp,
     pub error: &'a str,
     pub delay: Option<Duration>,
+    /// Whether the message becomes dead. With `None`, its `max_attempts` decides.
     pub dead: Option<bool>,
     pub is_unanswered: bool,
-    /// The worker may yet report, and its job is given to nobody else before this time.
+    /// The time before which no other worker gets the job, if its own worker may still settle it
+    /// late.
     pub reports_by: Option<Timestamp>,
 }
 
@@ -98,7 +101,7 @@ impl Machine {
         self.fail(cx, slot, failure);
     }
 
-    /// Whether a lease, once it is over, has reached its queue's `timeout`.
+    /// Returns whether a lease, once it is over, has reached its queue's `timeout`.
     pub(super) fn has_timed_out(&self, slot: Slot) -> bool {
         let entry = &self.entries[slot];
         let leased_at = entry.lease().expect("it is leased").leased_at;
@@ -120,9 +123,11 @@ impl Machine {
         }
     }
 
-    /// Lets go of a finished message. A chosen id is remembered for the rest of its window.
+    /// Removes a finished message whose retention is over. A chosen id is remembered for the rest
+    /// of the `dedupe_window`.
     pub(super) fn retire(&mut self, cx: &mut Context, slot: Slot, mut status: Status) {
-        // If the retention was rewound, the window may still be open by the time at which the message finished.
+        // If the retention was rewound, the window may still be open by the time at which the
+        // message finished.
         let finished_at = status.wait.map_or(status.time, |first| first.start.max(status.time));
         let forget_at = finished_at + self.settings_of(slot).dedupe_window;
         let has_id_to_keep =

@@ -1,4 +1,4 @@
-//! Whose turn it is within a key.
+//! Decides whose turn it is among the messages of one key.
 //!
 //! A ready message with a key is *on offer* only if a receive could take it, and is otherwise
 //! *held*. Held messages sort behind all others, so no receive ever walks past them. When its turn
@@ -16,7 +16,7 @@ use crate::{Result, State, Timestamp};
 /// A message that is about to be ready.
 pub struct Arrival<'a> {
     pub key: &'a str,
-    /// `None` if it is the key's only message.
+    /// The key's line, or `None` if this is the key's only message.
     pub line: Option<&'a KeyLine>,
     pub was_leased: bool,
 }
@@ -35,7 +35,7 @@ impl Machine {
         status.flags.set(Flags::HELD, is_passing || self.turn_at(queue, arrival, place) > now);
     }
 
-    /// When the message at `place` can be offered, if only time passes.
+    /// Returns when the message at `place` can be offered, if nothing changes but the time.
     fn turn_at(&self, queue: &QueueState, arrival: Arrival, place: u64) -> Timestamp {
         if let (Some(line), Some(limit)) = (arrival.line, queue.settings.key_concurrency.finite()) {
             let busy = line.offered + line.leased - u32::from(arrival.was_leased);
@@ -43,12 +43,12 @@ impl Machine {
                 return Timestamp::NEVER;
             }
         }
-        // Those on offer have the first claim on the rate.
+        // The messages that are already on offer have the first claim on the rate.
         let offered = arrival.line.map_or(0, |line| line.offered);
         self.key_rate_opens_at(queue, arrival.key, u64::from(offered) + 1)
     }
 
-    /// A message on offer can have lost its turn to a change of limits.
+    /// Returns whether a message on offer has lost its turn, as it can after a change of limits.
     pub(super) fn has_lost_turn(&self, queue: &QueueState, slot: Slot, now: Timestamp) -> bool {
         self.entries[slot].place_in_line().is_some_and(|(key, place)| {
             let line = &queue.keys[key];
@@ -62,8 +62,8 @@ impl Machine {
         self.emit(cx, Record::Moved { slot, status });
     }
 
-    /// Offers held messages whose turn has come: one of each key at a time, round and round. It
-    /// does enough for the largest call, and leaves any more to the timer.
+    /// Offers the held messages whose turn has come, one from each key in rotation. It does enough
+    /// for the largest call, and leaves any more to the timer.
     pub(super) fn give_turns(&mut self, cx: &mut Context, number: QueueNumber) -> Result<()> {
         for _ in 0..STEP + 2 * self.queues[&number].keys.changes().min(MAX_BATCH) {
             let Some(key) = self.queue_mut(number).keys.take_due(cx.now) else { break };
@@ -86,14 +86,14 @@ impl Machine {
         Ok(())
     }
 
-    /// Whether messages have fallen due that the queue has not yet caught up on. One that joined a
-    /// key's line now would pass them, so it is scheduled behind them instead.
+    /// Returns whether messages have fallen due that the queue has not yet made ready. A message
+    /// that joined a key's line now would pass them, so callers schedule it behind them instead.
     pub(super) fn is_behind(&self, queue: &QueueState, now: Timestamp) -> bool {
         queue.index(State::Scheduled).first().is_some_and(|slot| self.entries[slot].time() <= now)
     }
 }
 
-/// Whether `key_concurrency` keeps the message at `place` from being delivered.
+/// Returns whether `key_concurrency` keeps the message at `place` from being delivered.
 pub fn waits_for_key(queue: &QueueState, line: &KeyLine, place: u64) -> bool {
     let limit = queue.settings.key_concurrency.finite();
     limit.is_some_and(|limit| u64::from(line.leased) >= limit || !line.is_within(place, limit))

@@ -1,4 +1,5 @@
-//! What memory holds of a message, on its way to being joined with its record.
+//! Builds a [`Message`] in two steps: from memory under the lock, and then from its record outside
+//! it.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -12,11 +13,11 @@ use super::record::{Id, Lease, Location, Record};
 use super::slab::Slot;
 use crate::{Event, Limit, Message, Settings, State, Timestamp};
 
-/// A message that still lacks what only its record holds, so that the record can be read outside
-/// the machine's lock.
+/// A message whose record has not been read yet. It has a copy of all that memory holds, so that
+/// the record can be read outside the machine's lock.
 pub struct Unread {
     pub location: Location,
-    /// The record that holds its last error.
+    /// The location of the record that holds the message's last error.
     pub error_at: Option<Location>,
     generated_id: Option<Identity>,
     state: State,
@@ -35,7 +36,8 @@ impl Machine {
         self.unread_with(slot, self.settings_of(slot))
     }
 
-    /// For many messages of one queue, whose settings are looked up once.
+    /// Does what [`Self::unread`] does, for a caller that looks up the queue's settings once for
+    /// many messages.
     #[inline(always)]
     pub(super) fn unread_with(&self, slot: Slot, settings: &Settings) -> Unread {
         let entry = &self.entries[slot];
@@ -57,12 +59,13 @@ impl Machine {
 }
 
 impl Unread {
-    /// The records that it takes to read the message.
+    /// Returns the locations of the records that are needed to read the message.
     pub fn locations(&self) -> impl Iterator<Item = Location> + use<> {
         std::iter::once(self.location).chain(self.error_at)
     }
 
-    /// `record` is the one at its location, and `last_error` what is at `error_at`.
+    /// Builds the message. `record` is the record at `location`, and `last_error` the text at
+    /// `error_at`.
     #[inline]
     pub fn read(&self, record: &[u8], last_error: Option<String>) -> Result<Message, Malformed> {
         let (Record::Stored { id, key, .. }, content) = Record::decode(record)? else {

@@ -1,4 +1,4 @@
-//! How much of the journal is still needed.
+//! Counts the bytes of each journal segment that are still needed, for compaction.
 
 use hashbrown::HashMap;
 
@@ -15,7 +15,7 @@ impl Usage {
         self.by_segment.values().sum()
     }
 
-    /// What would have to be copied forward before this segment can go.
+    /// Returns the bytes that would have to be copied forward before this segment can be removed.
     pub fn live_bytes_in(&self, segment: u32) -> u64 {
         self.by_segment.get(&segment).copied().unwrap_or(0)
     }
@@ -24,7 +24,7 @@ impl Usage {
         self.by_segment.values().copied().max().unwrap_or(0)
     }
 
-    /// The bytes that have ceased to be needed. It only grows.
+    /// Returns the total of bytes that have ceased to be needed. It only grows.
     pub fn freed_bytes(&self) -> u64 {
         self.freed
     }

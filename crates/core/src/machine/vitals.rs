@@ -1,4 +1,5 @@
-//! The queues' vitals. Activity is not in the journal, so it starts again with each open.
+//! Reports the vitals of queues, for monitoring. Their activity is not in the journal, so its
+//! counts start again each time that the broker is opened.
 
 use super::entry::HELD_FROM;
 use super::index::SortKey;
@@ -7,11 +8,12 @@ use super::{Machine, STEP};
 use crate::vitals::{PRIORITIES_SEARCHED, QueueVitals};
 use crate::{Page, State, Timestamp};
 
-/// Leases are in the order of their ends, so the oldest is sought among this many.
+/// The most leases that are searched for the oldest. They are sorted by their ends, not their
+/// starts.
 const LEASES_SEARCHED: usize = 100_000;
 
 impl Machine {
-    /// One step's worth of queues.
+    /// Returns the vitals of the queues after the name `after`, as many as one step allows.
     pub fn vitals(&self, now: Timestamp, after: Option<&str>) -> Page<QueueVitals> {
         let mut queues = self.users_queues(after);
         let mut page = Vec::new();
@@ -40,7 +42,8 @@ impl Machine {
         Page::new(page, next)
     }
 
-    /// When the first message of each priority, and the first held one, became ready.
+    /// Returns the times at which the first message of each priority, and the first held one,
+    /// became ready.
     fn ready_fronts(&self, queue: &QueueState) -> impl Iterator<Item = Timestamp> {
         let first_from = |sort_key: SortKey| {
             let mut slots =

@@ -1,4 +1,4 @@
-//! Reads one message, with the facts of what it waits for.
+//! Reads one message, with the facts that explain why it is waiting.
 
 use super::slab::Slot;
 use super::turns::waits_for_key;
@@ -7,9 +7,10 @@ use super::{Context, Machine};
 use crate::waiting::{Facts, MOST_COUNTED};
 use crate::{Message, Result, State, Timestamp};
 
+/// A message and the facts about its wait, before the records have been read.
 pub struct Inspected {
     message: Unread,
-    /// The message that it waits behind, within its key.
+    /// The message that this one waits behind, within its key.
     blocker: Option<Unread>,
     facts: Option<Facts>,
 }
@@ -38,6 +39,8 @@ impl Machine {
         Ok(Inspected { message: self.unread(slot), blocker, facts })
     }
 
+    /// Returns the facts about a waiting message, and the message that it waits behind in its key's
+    /// line.
     fn facts(&self, slot: Slot, now: Timestamp) -> (Facts, Option<Slot>) {
         let entry = &self.entries[slot];
         let queue = &self.queues[&entry.queue];

@@ -1,4 +1,4 @@
-//! Leases, waits and retentions that began by a clock that was ahead.
+//! Tests of leases, waits and retentions that began by a clock that was ahead.
 
 use std::time::Duration;
 
@@ -9,7 +9,7 @@ use crate::pond::{Pond, QUEUE, secs};
 const MILLI: Duration = Duration::from_millis(1);
 const YEAR: Duration = Duration::from_hours(365 * 24);
 
-/// Steps back, and lets the timer see that.
+/// Steps the clock back, and lets the timer act on that.
 fn put_right(pond: &mut Pond, step: Duration) {
     pond.step_back(step);
     assert!(pond.machine.has_clock_stepped_back(pond.now));

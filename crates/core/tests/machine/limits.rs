@@ -1,4 +1,4 @@
-//! Keys and rates, at exact times and at scale.
+//! Tests of keys and rates, at exact times and at scale.
 
 use std::time::Duration;
 

@@ -1,4 +1,4 @@
-//! The state machine on a virtual clock.
+//! Tests of the state machine on a virtual clock.
 
 mod clocks;
 mod limits;

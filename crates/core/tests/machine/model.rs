@@ -1,4 +1,5 @@
-//! Random histories against a naive model of the rules, which scans every message for each answer.
+//! Checks random histories against a naive model of the rules, which scans every message for each
+//! answer.
 
 use std::time::Duration;
 
@@ -17,16 +18,16 @@ struct Job {
     key: Option<String>,
     priority: u32,
     state: State,
-    /// When it falls due, or loses its lease.
+    /// When the job falls due, or loses its lease.
     time: Timestamp,
     attempts: u32,
-    /// In its key's line.
+    /// The job's place in its key's line.
     place: Option<i64>,
-    /// The step at which it joined the back of the queue.
+    /// The step at which the job joined the back of the queue.
     joined: Option<u64>,
-    /// While it is leased, or its lapsed lease can be settled late.
+    /// The job's delivery, while it is leased or its lapsed lease can be settled late.
     delivery: Option<Delivery>,
-    /// Its last attempt got no answer.
+    /// Whether the job's last attempt got no answer.
     is_suspect: bool,
 }
 
@@ -35,7 +36,8 @@ struct Model {
     jobs: Vec<Job>,
     settings: Settings,
     paused: bool,
-    /// The deliveries that a rate counted: the queue's under `None`.
+    /// The key and time of each delivery that a rate counted. The queue's own `rate` has the key
+    /// `None`.
     counted: Vec<(Option<String>, Timestamp)>,
     places: i64,
     step: u64,
@@ -88,7 +90,7 @@ impl Model {
         }
     }
 
-    /// Lets all happen that is due, and notes whose turn has come.
+    /// Does all that is due, and records which jobs have got their turn.
     fn catch_up(&mut self, now: Timestamp) {
         self.step += 1;
         for index in 0..self.jobs.len() {
@@ -115,9 +117,10 @@ struct History {
     pond: Pond,
     model: Model,
     random: fastrand::Rng,
-    /// The rules fix the whole order only while no `key_rate` or new `key_concurrency` interferes.
+    /// Whether the rules fix the whole order of deliveries. They do only while no `key_rate` or new
+    /// `key_concurrency` interferes.
     is_order_exact: bool,
-    /// A receiver found nothing, and has not been woken since.
+    /// Whether a receiver found nothing, and has not been woken since.
     is_asleep: bool,
     delivered: usize,
 }
@@ -224,10 +227,11 @@ impl History {
         assert_eq!(self.pond.settle(&delivery, how), Outcome::Ok);
     }
 
-    /// The worker of a lapsed lease acks, or asks to go on.
+    /// Has the worker of a lapsed lease ack it or extend it.
     fn settle_late(&mut self) {
         let jobs = self.model.jobs.iter().enumerate();
-        // A job that was on offer can lose its turn to one that goes on, which the rules leave unordered.
+        // A job that was on offer can lose its turn to one that goes on, which the rules leave
+        // unordered.
         let lapsed = jobs.filter(|(_, job)| {
             job.state != State::Leased
                 && job.delivery.is_some()
@@ -254,7 +258,8 @@ impl History {
             job.time = self.pond.now + LEASE;
             job.is_suspect = false;
             job.place.get_or_insert(front);
-            // Its place in the queue is the one that it got when it lapsed, which this model does not keep.
+            // The job's place in the queue is the one that it got when it lapsed, which this model
+            // does not keep.
             job.joined = None;
         }
     }

@@ -1,4 +1,4 @@
-//! A machine with a clock that tests move, and a journal in a vector.
+//! The tests' fixture: a machine with a clock that tests move, and a journal in a vector.
 
 use std::time::Duration;
 
@@ -15,11 +15,11 @@ pub fn secs(seconds: u64) -> Duration {
     Duration::from_secs(seconds)
 }
 
-/// It also checks that no batch outgrows its reservation.
+/// A journal in a vector, which also checks that no batch outgrows its reservation.
 #[derive(Default, Clone)]
 pub struct Records {
     pub all: Vec<Vec<u8>>,
-    /// Those before this were in segments that have been freed.
+    /// The index of the first record whose segment has not been freed.
     first: usize,
     room: usize,
     pub is_full: bool,
@@ -170,7 +170,7 @@ impl Pond {
         }
     }
 
-    /// A new machine that has only the journal to go by.
+    /// Replaces the machine with one that is replayed from the journal.
     pub fn restart(&mut self) {
         self.opens += 1;
         let mut replay = Replay::new(Policy::default(), self.opens);

@@ -1,4 +1,4 @@
-//! Replay and compaction rebuild exactly the state that the calls made.
+//! Tests that replay and compaction rebuild exactly the state that the calls made.
 
 use millpond_core::machine::{Record, Sweep};
 use millpond_core::*;
@@ -147,7 +147,8 @@ fn random_histories_survive_compaction_and_restarts() {
                     pond.advance(secs(0));
                     let after = (snapshot(&mut pond), pond.machine.usage().live_bytes());
                     assert_eq!(before.0, after.0, "seed {seed}, step {step}");
-                    // A replay brings back the windows that were over only by the clock that was ahead.
+                    // A replay brings back the windows that were over only by the clock that was
+                    // ahead.
                     assert!(before.1 == after.1 || steps_back, "seed {seed}, step {step}");
                 }
                 _ => {}

@@ -1,4 +1,4 @@
-//! Schedules through downtime, clock steps and refusals.
+//! Tests of schedules through downtime, clock steps and refusals.
 
 use millpond_core::*;
 
@@ -30,7 +30,7 @@ fn runs_missed_while_down_are_made_up_for_once() {
     set(&mut pond, hourly());
     pond.now = at("03:30");
     pond.restart();
-    // As a program does when it starts.
+    // A program sets its schedules again when it starts.
     set(&mut pond, hourly());
     pond.advance(secs(0));
     let schedule = read(&pond);

@@ -1,4 +1,5 @@
-//! What other releases have stored or said: earlier ones with looser limits, and later ones with more fields.
+//! Tests of reading what other releases have stored or sent: earlier ones with looser limits, and
+//! later ones with more fields.
 
 use millpond_core::machine::{Content, Record, read_event};
 use millpond_core::stored::{StoredSchedule, plan_json, progress_json};

@@ -1,4 +1,4 @@
-//! The rules that depend on exact times.
+//! Tests of the queue rules that depend on exact times.
 
 use std::collections::BTreeSet;
 use std::time::Duration;
@@ -30,7 +30,8 @@ fn a_receipt_works_until_the_last_millisecond_of_its_lease() {
 fn a_clock_that_steps_forward_and_back_revives_no_receipt() {
     let mut pond = Pond::new(SettingsChange::new());
     pond.commit(Commit::new().send_batch(QUEUE, vec!["job"; 5000])).unwrap();
-    // More than a call catches up on, so that this one is still marked as leased when it is tried.
+    // There are more leases than one call catches up on, so the last is still marked as leased when
+    // it is acked.
     let last = pond.receive_all().pop().unwrap();
 
     pond.now = pond.now + secs(3600);
@@ -150,7 +151,7 @@ fn a_million_jobs_due_at_once_are_promoted_in_small_steps_and_in_order() {
 #[test]
 fn no_expired_message_is_delivered_however_many_expire_at_once() {
     let mut pond = Pond::new(SettingsChange::new());
-    // The first in line expires last, so catching up reaches it last.
+    // The first message in the queue expires last, so catching up reaches it last.
     let expiring = (0..3000).map(|index| NewMessage::new("stale").ttl(secs(4000 - index)));
     pond.commit(Commit::new().send_batch(QUEUE, expiring)).unwrap();
     pond.send("fresh");

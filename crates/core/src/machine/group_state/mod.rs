@@ -1,13 +1,15 @@
-//! Which of a topic's messages one group has leased, failed and finished.
+//! Tracks which of a topic's messages one group has leased, failed and finished.
 //!
 //! Messages are handed out by offset. One that waits out a backoff holds back all later ones, which
-//! keeps a lone reader in order. But once the group has finished a later message, it has given up that
-//! order, and nothing is held back.
+//! keeps a lone reader in order. But once the group has finished a later message, it has given up
+//! that order, and nothing is held back.
 //!
-//! The last of several attempts runs alone, so that a message which crashes its worker takes no other
-//! to the dead-letter queue. It is all that its poll gets, and other last attempts wait for it.
+//! The last of several attempts runs alone, so that a message which crashes its worker takes no
+//! other to the dead-letter queue. It is all that its poll gets, and other last attempts wait for
+//! it.
 //!
-//! Only a [`StoredGroup`] outlasts a restart. All that it does not show as finished then comes again.
+//! Only a [`StoredGroup`] outlasts a restart. Every message that it does not show as finished is
+//! then delivered again.
 
 mod polling;
 mod settling;
@@ -24,42 +26,48 @@ use super::transition::LAPSED;
 use crate::group::Retries;
 use crate::{Limit, Stuck, Timestamp};
 
-/// An error is shown only once the cursor has reached its message, so only the lowest are kept.
+/// The most errors that a group keeps. An error is shown only once the cursor has reached its
+/// message, so those with the lowest offsets are kept.
 const MOST_ERRORS: usize = 64;
 
 #[derive(Default)]
 pub struct GroupState {
-    /// What its latest record holds, and where that is.
+    /// The content of the group's latest record, which lies at `placement`.
     pub stored: StoredGroup,
     pub placement: Placement,
     pub skipped: Skipped,
     finished: Finished,
     /// The lowest offset that is neither delivered nor finished.
     next: u64,
-    /// Those that are delivered and not finished. Each is also in `timers`, `ready` or `dying`.
+    /// The messages that are delivered and not finished, by offset. Each is also in `timers`,
+    /// `ready` or `dying`.
     outstanding: BTreeMap<u64, Outstanding>,
-    /// By when their lease or their wait ends.
+    /// The outstanding offsets that are leased or waiting, by when the lease or the wait ends.
     timers: BTreeSet<(Timestamp, u64)>,
-    /// Those that can be delivered again. They stay so even if the clock steps back.
+    /// The offsets that can be delivered again. They stay ready even if the clock steps back.
     ready: BTreeSet<u64>,
-    /// Those that are on their way to the dead-letter queue, with their errors.
+    /// The offsets that are on their way to the dead-letter queue, with their errors.
     pub dying: BTreeMap<u64, Arc<str>>,
-    /// Those that later messages have to wait for.
+    /// The offsets that later messages have to wait for.
     holding_back: BTreeSet<u64>,
     errors: BTreeMap<u64, Arc<str>>,
-    /// The leases and waits that have been rewound, as they were before that.
+    /// The original times of the leases and waits that began again after the clock stepped back.
     rewound: BTreeMap<u64, Wait>,
-    /// No lease or wait began later than this, apart from those that have been looked at.
+    /// The latest start of a lease or a wait since the last rewinding. If it lies in the future,
+    /// the clock has stepped back.
     latest_start: Timestamp,
-    /// Receipts with tokens up to this one are from before the last seek or restart.
+    /// The last token from before the latest seek or restart. Receipts up to this token count only
+    /// if their leases were stored.
     void_token: u64,
 }
 
+/// A message that has been delivered and is not finished.
 #[derive(Clone, Copy, PartialEq)]
 struct Outstanding {
-    /// The token of its last lease, lapsed or not. It is `None` once the worker has answered.
+    /// The token of the message's last lease, lapsed or not. It is `None` once the worker has
+    /// answered.
     token: Option<u64>,
-    /// When its lease or its wait ends, and how long that is in all.
+    /// When the message's lease or wait ends. `length` is the whole length of that lease or wait.
     due: Timestamp,
     length: Limit<Duration>,
     attempt: u32,
@@ -81,7 +89,8 @@ impl GroupState {
         &self.stored.retries
     }
 
-    /// `start` is the oldest offset that the topic keeps.
+    /// Describes the message at the cursor, if an attempt at it has failed or lapsed. `start` is
+    /// the oldest offset that the topic keeps.
     pub fn stuck(&self, start: u64, now: Timestamp) -> Option<Stuck> {
         let offset = Some(self.cursor()).filter(|cursor| *cursor >= start)?;
         let head = self.outstanding.get(&offset)?;
@@ -90,33 +99,36 @@ impl GroupState {
         Some(Stuck { offset, attempt: head.attempt, error: error.into() })
     }
 
-    /// How many messages below `start` it has missed, which no poll has counted yet.
+    /// Counts the messages below `start` that the group has missed, and that no poll has counted
+    /// yet.
     pub fn missed(&self, start: u64, now: Timestamp) -> u64 {
         self.lost(start, now).count() as u64 + self.finished.count_open(self.next..start)
     }
 
-    /// When a lease or a wait ends next.
+    /// Returns when the next lease or wait ends.
     pub fn next_due(&self) -> Option<Timestamp> {
         self.timers.first().and_then(|(due, _)| due.unless_never())
     }
 
-    /// Whether its lease or its wait is still running.
+    /// Returns whether a message's lease or wait is still running.
     fn is_running(&self, offset: u64, outstanding: &Outstanding, now: Timestamp) -> bool {
         outstanding.due > now && !self.ready.contains(&offset)
     }
 
-    /// A worker that holds a message below `start` has it already, and may still ack it.
+    /// Returns the outstanding offsets below `start` whose lease or wait is over. A worker whose
+    /// lease still runs has its message already, and may still ack it.
     fn lost(&self, start: u64, now: Timestamp) -> impl Iterator<Item = u64> {
         let below = self.outstanding.range(..start);
         below.filter(move |(offset, it)| !self.is_running(**offset, it, now)).map(|(at, _)| *at)
     }
 
-    /// Whether an attempt is the last of several.
+    /// Returns whether an attempt has to run alone, because it is the last of several.
     fn runs_alone(&self, attempt: u32) -> bool {
         attempt > 1 && self.retries().is_last(attempt)
     }
 
-    /// The engine has to read the message before it can become a job.
+    /// Marks a message as bound for the dead-letter queue. The engine has to read it from the
+    /// topic's log before it can become a job.
     fn give_up(&mut self, offset: u64, error: Arc<str>) {
         let old = self.outstanding[&offset];
         self.unlink(offset, old.due);
@@ -135,7 +147,8 @@ impl GroupState {
         }
     }
 
-    /// Lets a lease or a wait go on, if it was rewound under a clock that was only behind. Returns whether it does.
+    /// Lets a lease or a wait go on, if it was rewound under a clock that was only briefly behind.
+    /// Returns whether it goes on.
     fn undo_rewinding(&mut self, offset: u64, now: Timestamp) -> bool {
         let Some(&first) = self.rewound.get(&offset) else { return false };
         let Some(start) = first.goes_on_from(self.outstanding[&offset].due, now) else {
@@ -146,6 +159,7 @@ impl GroupState {
         true
     }
 
+    /// Sets a message's lease or wait, in place of any earlier one, and starts its timer.
     fn put(&mut self, offset: u64, new: Outstanding) {
         if let Some(length) = new.length.finite() {
             self.latest_start = self.latest_start.max(new.due.before(length));
@@ -161,6 +175,7 @@ impl GroupState {
         self.ready.insert(offset);
     }
 
+    /// Takes an offset out of every set except `outstanding`, `errors` and `finished`.
     fn unlink(&mut self, offset: u64, due: Timestamp) {
         self.timers.remove(&(due, offset));
         self.ready.remove(&offset);

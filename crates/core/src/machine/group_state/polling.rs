@@ -1,4 +1,4 @@
-//! The steps of a poll, in the order in which it takes them.
+//! The steps of a group's poll, in the order in which the poll takes them.
 
 use std::time::Duration;
 
@@ -12,8 +12,9 @@ use crate::machine::transition::LAPSED;
 use crate::{Limit, Timestamp};
 
 impl GroupState {
-    /// If a lease has lapsed through an outage that ended at `resumed_at`, its worker has until this time
-    /// to settle it late. The whole group waits, so that no message overtakes that one.
+    /// Returns the time until which polls have to wait, if a lease lapsed through an outage that
+    /// ended at `resumed_at`. Its worker has until then to settle it late. The whole group waits,
+    /// so that no message overtakes that one.
     pub fn awaits_reports_until(&self, resumed_at: Timestamp, now: Timestamp) -> Option<Timestamp> {
         if resumed_at > now || resumed_at + LONGEST_GRACE <= now {
             return None;
@@ -27,7 +28,7 @@ impl GroupState {
         ends.max().filter(|end| *end > now)
     }
 
-    /// Readies the messages whose lease or wait is over.
+    /// Makes ready the messages whose lease or wait is over.
     pub fn catch_up(&mut self, now: Timestamp) {
         if self.latest_start > now + WAITED_STEP {
             self.rewind(now);
@@ -53,7 +54,8 @@ impl GroupState {
         }
     }
 
-    /// After the clock has stepped back, this does for a group what [`crate::machine::rewind`] does for queues.
+    /// Has the leases and waits that lie in the future begin again, after the clock has stepped
+    /// back. [`crate::machine::rewind`] does this for queues.
     fn rewind(&mut self, now: Timestamp) {
         for (due, offset) in self.timers.clone() {
             let present =
@@ -67,7 +69,8 @@ impl GroupState {
         self.latest_start = now;
     }
 
-    /// Moves past what retention has dropped, and counts it.
+    /// Moves the group past the messages below `start`, which retention has dropped, and counts
+    /// them as skipped.
     pub fn skip_to(&mut self, start: u64, now: Timestamp) {
         for offset in self.lost(start, now).collect::<Vec<_>>() {
             self.skip(offset);
@@ -77,7 +80,7 @@ impl GroupState {
         self.next = self.finished.next_open(self.next);
     }
 
-    /// Gives up those of the next `most` messages whose last lease has lapsed.
+    /// Gives up those of the next `most` ready messages whose last allowed attempt has lapsed.
     pub fn give_up_lapsed(&mut self, most: usize) {
         for offset in self.ready.iter().take(most).copied().collect::<Vec<_>>() {
             let Outstanding { token, attempt, .. } = self.outstanding[&offset];
@@ -87,7 +90,8 @@ impl GroupState {
         }
     }
 
-    /// Leases up to `most` messages below `end`. Their tokens follow `token`, which is moved on.
+    /// Leases up to `most` messages below `end`. Each lease increments `token` and takes the new
+    /// value.
     pub fn lease(
         &mut self,
         (most, end): (usize, u64),
@@ -118,8 +122,8 @@ impl GroupState {
         leases
     }
 
-    /// The offsets to deliver again, each with the attempt that this begins, and whether new messages
-    /// may follow them in the same poll.
+    /// Returns the offsets to deliver again, each with the number of its new attempt, and whether
+    /// new messages may follow them in the same poll.
     fn next_retries(&self, most: usize, end: u64) -> (Vec<(u64, u32)>, bool) {
         let mut again = Vec::new();
         let mut is_one_running = None;
@@ -136,7 +140,8 @@ impl GroupState {
         (again, true)
     }
 
-    /// The next offset that has not been delivered, and its attempt.
+    /// Takes the next offset below `end` that has never been delivered, and returns it with attempt
+    /// 1.
     fn take_new(&mut self, end: u64) -> Option<(u64, u32)> {
         let offset = self.next;
         (offset < end && self.outstanding.len() < MAX_OUTSTANDING).then(|| {
@@ -151,7 +156,7 @@ impl GroupState {
         })
     }
 
-    /// No message after this offset is handed out now.
+    /// Returns the offset of the message that holds back all later ones, if there is one.
     fn barrier(&self) -> Option<u64> {
         self.holding_back.range(self.finished.end()..).next().copied()
     }

@@ -1,4 +1,5 @@
-//! Ack, nack, release and extend. Each takes an offset that [`GroupState::claim`] has given.
+//! Ack, nack, release and extend for a group. Each takes an offset that [`GroupState::claim`] has
+//! returned.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -8,8 +9,8 @@ use crate::machine::ids::Receipt;
 use crate::{Limit, Outcome, Timestamp};
 
 impl GroupState {
-    /// The offset whose lease `receipt` names, if that is still held. A late claim also counts after
-    /// the lease has lapsed, until the next attempt begins.
+    /// Returns the offset whose lease `receipt` names, if that lease is still running. A late claim
+    /// also succeeds after the lease has lapsed, until the next attempt begins.
     pub fn claim(
         &mut self,
         receipt: Receipt,
@@ -75,7 +76,7 @@ impl GroupState {
         );
     }
 
-    /// Returns when the lease now ends.
+    /// Extends a lease, and returns its new end.
     pub fn extend(
         &mut self,
         offset: u64,

@@ -1,4 +1,4 @@
-//! What a group stores, and how it starts again from that.
+//! Works out which part of a group's state is stored, and rebuilds the group from that part.
 
 use super::{GroupState, Outstanding};
 use crate::check::MAX_NAME_BYTES;
@@ -8,12 +8,15 @@ use crate::machine::topic_record::{Head, Leases, StoredGroup};
 use crate::machine::transition::LAPSED;
 use crate::{Limit, Timestamp};
 
+/// The most runs of finished offsets above the cursor that a record holds.
 const MOST_STORED_RUNS: usize = 64;
-/// Each ack looks through this many, if the group has a `max_attempts`.
+/// The most leases that a record holds. Each ack looks through up to this many, if the group has a
+/// `max_attempts`.
 const MOST_STORED_LEASES: u64 = 1000;
 
 impl GroupState {
-    /// Forgets all that is not stored. Other receipts up to `void_token` no longer count.
+    /// Resets the group to what is stored. Receipts with tokens up to `void_token` no longer count,
+    /// unless their leases were stored.
     pub fn resume(&mut self, void_token: u64) {
         let stored = std::mem::take(&mut self.stored);
         let placement = self.placement;
@@ -52,9 +55,10 @@ impl GroupState {
         }
     }
 
-    /// Leases are stored only under a limit, since each takes a sync. Without them, a message that
-    /// crashes the broker's own process would never reach the limit. A lease that is not stored uses
-    /// up no attempt.
+    /// Returns what to store of the attempts at the cursor. Leases are stored only if the group has
+    /// a `max_attempts`, since storing them takes a sync. Without them, a message that crashes the
+    /// broker's own process would never reach the limit. A lease that is not stored uses up no
+    /// attempt.
     fn head(&self) -> Option<Head> {
         let cursor = self.cursor();
         let error = self.errors.get(&cursor).cloned();
@@ -77,12 +81,13 @@ impl GroupState {
         Some(Head { attempt, leases: Some(leases), error })
     }
 
-    /// What to store, unless that is what is stored.
+    /// Returns the state to store, or `None` if it equals what is already stored.
     pub fn to_stored_if_changed(&self) -> Option<StoredGroup> {
         Some(self.to_stored()).filter(|new| *new != self.stored)
     }
 
-    /// The most that its record can take after `count` more messages are finished.
+    /// Returns the most bytes that the group's record can take after `count` more messages are
+    /// finished.
     pub fn record_bound(&self, count: usize) -> usize {
         const RUN_BYTES: usize = 20;
         const LEASES_BYTES: usize = 40;

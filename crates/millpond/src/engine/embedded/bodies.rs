@@ -20,7 +20,8 @@ pub struct Bodies {
 }
 
 impl Bodies {
-    /// Call this under the same lock that the messages were found under.
+    /// Keeps the segments of these messages readable. Call it before releasing the lock that the
+    /// messages were found under.
     pub fn pin<'a>(state: &EngineState, messages: impl IntoIterator<Item = &'a Unread>) -> Self {
         Self::pin_records(state, messages.into_iter().flat_map(Unread::locations))
     }
@@ -46,7 +47,7 @@ impl Bodies {
         Self { segments: segments.collect(), store: Arc::downgrade(store), old: Vec::new() }
     }
 
-    /// A copy that loads only these records.
+    /// Returns a copy whose [`Self::load`] brings in only these records.
     pub fn only(&self, records: impl Iterator<Item = Location>) -> Self {
         let records: HashSet<_> = records.map(|at| at.0).collect();
         let old = self.old.iter().filter(|at| records.contains(&at.0)).copied().collect();
@@ -89,7 +90,8 @@ impl Bodies {
         let position = Position(at.0);
         let segment = &self.segments[&position.segment()];
         let record = segment.read(position).map_err(|damage| {
-            // Going on would use up the attempts of every message that is received with this one.
+            // Damage stops the whole journal. Going on would use up the attempts of every message
+            // that is received with this one.
             storage_error(self.store.upgrade().map_or(damage.clone(), |store| store.fail(damage)))
         })?;
         read(record).map_err(|_| unreadable(segment, position))

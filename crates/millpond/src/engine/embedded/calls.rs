@@ -1,4 +1,4 @@
-//! The broker's calls.
+//! The embedded engine's side of the broker's calls on queues.
 
 use std::borrow::Cow;
 use std::future::pending;
@@ -21,13 +21,15 @@ use crate::{
     Receive, Redrive, Result, Sent, SettingsChange, Timestamp,
 };
 
-/// Being ready takes room for this much.
+/// The size of a send that the journal must have room for, for the broker to count as ready.
 const SMALL_SEND_BYTES: usize = 64 << 10;
 
 /// How far a commit got under the lock.
 enum CommitStep {
+    /// The bodies have to pass these schema checks first.
     Check(Checks),
     Stored(Vec<Sent>),
+    /// A commit with this idempotency key was made before, and this is its stored answer.
     Repeated(Bodies, Unread),
 }
 
@@ -151,7 +153,8 @@ impl Engine for Embedded {
     }
 
     async fn forward_replies(&self, _: ReplyAddress, _: Vec<NewMessage>) -> Result<()> {
-        // There is no other broker, so their owner has left.
+        // There is no other broker to forward to, so the client that waited for these replies has
+        // left.
         Ok(())
     }
 

@@ -1,4 +1,4 @@
-//! The calls on schedules and schemas.
+//! The embedded engine's side of the broker's calls on schedules and schemas.
 
 use async_trait::async_trait;
 use millpond_core::NewSchema;
@@ -10,6 +10,7 @@ use crate::engine::{CatalogEngine, blocking, check_bodies};
 use crate::{NewSchedule, Page, Result, Schedule, Schema};
 
 impl Embedded {
+    /// Runs a call that returns a schedule, and works out its next runs on a thread that may block.
     async fn described(
         &self,
         call: impl FnOnce(&mut Machine, &mut Context) -> Result<StoredSchedule>,

@@ -1,4 +1,5 @@
-//! Verifies a stopped directory, and repairs it. It takes a data directory, or a bare log's.
+//! Verifies a directory that no broker has open, and repairs it. The directory is a data directory,
+//! or that of a bare log.
 
 #![allow(missing_docs, reason = "it is hidden, for the command line alone")]
 
@@ -16,7 +17,7 @@ use super::{journal, storage_error, topics};
 use crate::options::SEGMENT_BYTES;
 use crate::{Error, Result};
 
-/// What one log holds.
+/// The kind of data that a checked log holds.
 pub enum Holds {
     Journal,
     Topic(String),
@@ -24,15 +25,16 @@ pub enum Holds {
     Messages,
 }
 
+/// The result of checking one log.
 pub struct Finding {
     pub dir: PathBuf,
     pub holds: Holds,
     pub report: raw::Report,
-    /// After a repair: where the damaged log now is, if there was one to keep.
+    /// The path to which a repair moved the damaged log, if there was one to keep.
     pub original: Option<PathBuf>,
 }
 
-/// The bytes that [`check`] reports as its progress, without a repair.
+/// Returns the total of bytes that [`check`] reports as its progress, without a repair.
 pub fn size(dir: &Path) -> u64 {
     let topics_dir = dir.join(topics::DIR);
     let numbers = topics::numbers(&OsDisk, &topics_dir).unwrap_or_default().into_iter();
@@ -43,13 +45,13 @@ pub fn size(dir: &Path) -> u64 {
     segments.filter_map(|file| Some(file.metadata().ok()?.len())).sum()
 }
 
-/// Without `repair` it changes nothing. It blocks.
+/// Checks each log in `dir`, and blocks until that is done. Without `repair` it changes nothing.
 pub fn check(dir: &Path, repair: bool, progress: &mut dyn FnMut(u64)) -> Result<Vec<Finding>> {
     let mut checker = Checker { repair, progress };
     checker.resume(dir)?;
     let names = OsDisk.list(dir).map_err(|error| failed("read", dir, &error))?;
     if names.iter().any(|name| name == "manifest" || name.ends_with(".seg")) {
-        // It may be one of a data directory's logs, which have no locks of their own.
+        // This log may belong to a data directory, whose logs have no locks of their own.
         let absolute = dir.canonicalize().map_err(|error| failed("find", dir, &error))?;
         let owner = absolute
             .ancestors()
@@ -116,6 +118,7 @@ impl Checker<'_> {
         lock.map_err(storage_error)
     }
 
+    /// Finishes a repair that was cut short, or fails if this run is not to repair.
     fn resume(&self, dir: &Path) -> Result<()> {
         match raw::is_half_repaired(dir) {
             true if self.repair => raw::finish_repair(dir).map_err(storage_error),
@@ -167,7 +170,7 @@ impl Checker<'_> {
     }
 }
 
-/// Whether a broker has been opened there.
+/// Returns whether a broker has ever been opened on `dir`.
 pub fn is_data_directory(dir: &Path) -> bool {
     dir.join(JOURNAL_DIR).exists()
 }

@@ -1,5 +1,5 @@
-//! Group commit. The committer syncs as soon as somebody waits, and whoever arrives during that sync
-//! shares the next. There is no timer to tune: the slower the disk, the larger the groups.
+//! Group commit. The committer syncs as soon as somebody waits, and whoever arrives during that
+//! sync shares the next. There is no timer to tune: the slower the disk, the larger the groups.
 //!
 //! While groups are tiny and syncs are quick, a server runs them [on its own thread](super::quick).
 
@@ -20,35 +20,38 @@ use crate::{Durability, Result, stage};
 /// before its manifest records the last sync.
 pub const BACKGROUND_DELAY: Duration = Duration::from_millis(200);
 
-/// The largest group, and the largest and longest sync, after which the next is still a quick sync.
+/// The limits of a sync after which the next can be a quick sync: its callers, its bytes and its
+/// time.
 const TINY_GROUP: usize = 16;
 const TINY_BYTES: u64 = 32 << 10;
 const QUICK_SYNC: Duration = Duration::from_millis(5);
 
-/// Each is a look at the sockets, of a microsecond or two.
+/// The most times that a quick sync yields to wait for more callers. Each yield lets the runtime
+/// poll its sockets, and takes a microsecond or two.
 const SPIN_TURNS: usize = 32;
-/// After lingering in vain, nobody does for this many syncs.
+/// The number of syncs that do not spin, after a spin in which the expected callers did not arrive.
 const SYNCS_WITHOUT_SPIN: usize = 16;
 
 pub struct Committer {
     durability: Durability,
-    /// Asks for a quick sync, if a server runs those.
+    /// The signal that asks for a quick sync, if a server runs those.
     quick_wakeup: Option<Arc<Notify>>,
-    /// Those who have asked for a sync since the last began.
+    /// How many callers have asked for a sync since the last one began.
     group: AtomicUsize,
-    /// The largest tiny group since lingering last failed, and for how many more syncs nobody lingers.
+    /// The most callers that one sync has had since a spin last failed, up to [`TINY_GROUP`].
     recent_peak_waiters: AtomicUsize,
+    /// How many more syncs have to pass before one may spin again.
     syncs_until_next_spin: AtomicUsize,
-    /// The last sync was quick and had a tiny group, and none is running.
+    /// Whether the last sync was quick and had a tiny group, and no sync is running.
     allows_quick_sync: AtomicBool,
-    /// How far the last sync is known to have reached.
+    /// The journal position that syncs are known to have reached.
     synced: AtomicU64,
-    /// Set by writers, and cleared when there is nothing left to sync or record.
+    /// Whether there may be something to sync or to record in the manifest. Writers set it.
     is_active: AtomicBool,
     waiting: Mutex<WaitList>,
     wakeup: Condvar,
     sync_times: Mutex<Histogram>,
-    /// While callers wait for a sync: when it began.
+    /// When the running sync began, if callers wait for it.
     syncing_since: Mutex<Option<Instant>>,
 }
 
@@ -58,6 +61,7 @@ struct WaitList {
     is_stopped: bool,
 }
 
+/// The position that a caller needs to be durable, and the channel for its answer.
 type SyncWaiter = (Position, oneshot::Sender<Result<()>>);
 
 /// The outcome of a sync, and the callers that it covers.
@@ -92,7 +96,7 @@ impl Committer {
         }
     }
 
-    /// Whether [`Self::durable`] waits for a sync.
+    /// Returns whether [`Self::durable`] waits for a sync.
     pub fn is_awaited(&self) -> bool {
         self.durability == Durability::Sync
     }
@@ -118,7 +122,8 @@ impl Committer {
         answer.await.unwrap_or_else(|_| Err(closed()))
     }
 
-    /// True if the caller is to run [`Self::sync_for_waiters`] now. Otherwise the thread sees to any who wait.
+    /// Returns true if the caller is to run [`Self::sync_for_waiters`] now. Otherwise the committer
+    /// thread syncs for any callers that wait.
     pub async fn claim_quick_sync(&self) -> bool {
         self.spin_for_more_waiters().await;
         if !self.has_waiters() {
@@ -136,8 +141,9 @@ impl Committer {
         !self.waiting.lock().waiters.is_empty()
     }
 
-    /// A producer and a consumer that take turns call a few microseconds apart, and would each wait out the
-    /// other's sync. So a group that is smaller than those before it gives the rest a moment to arrive.
+    /// Yields for a moment if the group is smaller than recent ones, so that the rest can join it.
+    /// A producer and a consumer that take turns call a few microseconds apart, and would otherwise
+    /// each wait out the other's sync.
     async fn spin_for_more_waiters(&self) {
         let is_waiting = || {
             self.group.load(Ordering::Relaxed) < self.recent_peak_waiters.load(Ordering::Relaxed)
@@ -159,11 +165,13 @@ impl Committer {
         self.sync_times.lock().clone()
     }
 
-    /// Whether callers have been waiting for one sync for so long that workers cannot report.
+    /// Returns whether callers have been waiting for one sync for so long that it counts as an
+    /// outage.
     pub fn is_stalled(&self) -> bool {
         self.syncing_since.lock().is_some_and(|began| began.elapsed() > STALL)
     }
 
+    /// Tells the thread that the journal was written, so that it syncs even if nobody waits.
     pub fn note_write(&self) {
         if self.durability != Durability::Flush && !self.is_active.swap(true, Ordering::AcqRel) {
             let _not_between_check_and_wait = self.waiting.lock();
@@ -177,7 +185,8 @@ impl Committer {
         self.wakeup.notify_one();
     }
 
-    /// `commit` writes the records that callers have left for it.
+    /// Runs the committer thread until it is stopped. `commit` writes the records that callers have
+    /// appended, before each sync.
     pub fn run(&self, store: &Store, commit: impl Fn()) {
         loop {
             let mut waiting = self.waiting.lock();
@@ -197,7 +206,7 @@ impl Committer {
         }
     }
 
-    /// A round of [`Self::run`], without its sleep.
+    /// Does one round of [`Self::run`] without sleeping, for the simulation.
     pub fn step(&self, store: &Store, commit: impl Fn()) {
         if self.has_waiters() {
             self.sync_for_waiters(store, commit).send();
@@ -206,7 +215,8 @@ impl Committer {
         }
     }
 
-    /// `commit` is as for [`Self::run`].
+    /// Calls `commit` to write the appended records, syncs, and returns the answers for the callers
+    /// that the sync covers.
     pub fn sync_for_waiters(&self, store: &Store, commit: impl Fn()) -> Answers {
         let result = self.sync_group(store, commit);
         let reached = *result.as_ref().unwrap_or(&Position(u64::MAX));
@@ -246,9 +256,10 @@ impl Committer {
         Ok(synced)
     }
 
-    /// Nobody has waited for a while: syncs what was written since, or else records the last sync.
+    /// Syncs what has been written since the last sync, or else records that sync in the manifest.
+    /// It runs when nobody has waited for a while.
     fn sync_or_checkpoint(&self, store: &Store) {
-        // Cleared first: a write is then either seen below, or sets it again.
+        // The flag is cleared first, so a concurrent write is either seen below or sets it again.
         self.is_active.swap(false, Ordering::AcqRel);
         let result = if store.end() > store.synced() {
             self.sync(store).map(|_| self.is_active.store(true, Ordering::Release))

@@ -1,7 +1,8 @@
 //! Keeps the journal's size in step with its live data, and its next segments ready.
 //!
-//! Segments go oldest first, so a record that ends a message's life never goes before the record
-//! that began it. What is still live in the oldest is copied forward, a little at a time.
+//! Segments are removed oldest first, so a record that ends a message's life is never removed
+//! before the record that began it. What is still live in the oldest is copied forward, a little at
+//! a time.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -13,29 +14,33 @@ use super::shared::{EngineState, Shared};
 use super::storage_error;
 use crate::{ErrorCode, Result, stage};
 
-/// The most that is looked at under the lock at once.
+/// The most records and bytes that one step examines under the lock.
 const STEP_RECORDS: usize = 256;
 const STEP_BYTES: usize = 128 << 10;
-/// Garbage that is always tolerated, in segments. Most messages die young if given the time.
+/// The garbage that is always tolerated, in segments. Given some time, most messages finish and
+/// need no copying.
 const SLACK_SEGMENTS: u64 = 2;
 
-/// Callers' syncs carry the copies too. So copying pauses after each step, unless that would let it
-/// fall below this many times what callers write, or the disk is full.
+/// How many times as fast as callers write that copying has to be. Callers' syncs carry the copies
+/// too, so copying pauses between steps while it is this far ahead, unless the disk is full.
 const LEAD: i64 = 4;
 const PAUSE: Duration = Duration::from_millis(1);
 
+/// The compactor's next action.
 enum Plan {
     RemoveBefore(u32),
     CopyForward(Arc<Segment>),
     Rest,
 }
 
+/// Runs the compactor thread until the broker is closed.
 pub fn run(shared: &Shared, store: &Store) {
     let mut synced_segment = store.synced().segment();
     let mut was_failing = false;
     while wait_until_wanted(shared) {
         let result = round(shared, store, &mut synced_segment);
-        // Once for each spell of trouble, and not at all for closing.
+        // An error is logged once for each run of failures, and not at all if the broker is
+        // closing.
         let error = result.err().filter(|error| error.code() != ErrorCode::Unavailable);
         if let Some(error) = error.as_ref().filter(|_| !was_failing) {
             tracing::error!("compaction has stopped: {error}");
@@ -44,7 +49,7 @@ pub fn run(shared: &Shared, store: &Store) {
     }
 }
 
-/// A round of [`run`], without its sleep.
+/// Does one round of [`run`] without sleeping, for the simulation.
 pub fn step(shared: &Shared, store: &Store, synced_segment: &mut u32) {
     let take = |state: &mut EngineState| std::mem::take(&mut state.compactor_is_wanted);
     if shared.state.lock().as_mut().is_some_and(take) {
@@ -54,7 +59,8 @@ pub fn step(shared: &Shared, store: &Store, synced_segment: &mut u32) {
 
 fn round(shared: &Shared, store: &Store, synced_segment: &mut u32) -> Result<()> {
     compact(shared, store)?;
-    // Even in flush mode, so that open files and the next recovery's work stay bounded.
+    // A full segment is synced even in flush mode, so that open files and the next recovery's work
+    // stay bounded.
     if store.end().segment() > *synced_segment {
         *synced_segment = store.sync().map_err(storage_error)?.segment();
         store.checkpoint().map_err(storage_error)?;
@@ -62,7 +68,7 @@ fn round(shared: &Shared, store: &Store, synced_segment: &mut u32) -> Result<()>
     Ok(())
 }
 
-/// False once the broker is closed.
+/// Waits until there is work for the compactor. Returns false once the broker is closed.
 fn wait_until_wanted(shared: &Shared) -> bool {
     let mut guard = shared.state.lock();
     while let Some(state) = guard.as_mut() {

@@ -12,21 +12,24 @@ use super::replay::replay;
 use super::{Config, storage_error};
 use crate::{Error, ErrorCode, NOTICE, Result};
 
-/// Covers the directory's layout and the journal's records. The log's files have their own.
+/// The version of the directory's layout and the journal's records. The log's files have a version
+/// of their own.
 const FORMAT_VERSION: u32 = 2;
 pub const FORMAT_FILE: &str = "format";
 const FORMAT_PREFIX: &str = "millpond data directory, format ";
 pub const JOURNAL_DIR: &str = "journal";
 
+/// The state of a directory's format file.
 #[derive(PartialEq)]
 pub enum Format {
-    /// With its version.
+    /// The file names this version, which this release can read.
     Readable(u32),
     Missing,
     Damaged,
 }
 
-/// The lock covers all the logs in the directory.
+/// Opens or creates the data directory, and replays its journal. The returned lock covers all the
+/// logs in the directory.
 pub fn open(config: &Config) -> Result<(Lock, Machine, Journal)> {
     let disk = &*config.disk;
     let dir = &config.dir;
@@ -57,8 +60,8 @@ pub fn open(config: &Config) -> Result<(Lock, Machine, Journal)> {
     let appender =
         raw::open_unlocked(config.disk.clone(), &journal_dir, sizes).map_err(storage_error)?;
     let machine = replay(&appender.store().segments(), config.policy.clone())?;
-    // This comes after the replay, so that a journal that cannot be read keeps its version, and before
-    // the first new record.
+    // The format is written after the replay, so that a journal that cannot be read keeps its
+    // version, and before the first new record.
     let written = if is_new { write_format(disk, dir) } else { raise_format(disk, dir) };
     written.map_err(|error| failed("write", &dir.join(FORMAT_FILE), &error))?;
     if let Format::Readable(old @ ..FORMAT_VERSION) = format {
@@ -79,7 +82,7 @@ pub fn unreadable(segment: &raw::Segment, position: raw::Position) -> Error {
     ))
 }
 
-/// A newer format is an error.
+/// Reads the format file. Fails if it names a newer format than this release reads.
 pub fn read_format(disk: &dyn Disk, dir: &Path) -> Result<Format> {
     let path = dir.join(FORMAT_FILE);
     let text = match disk::read_start(disk, &path, 256) {
@@ -106,7 +109,8 @@ pub fn write_format(disk: &dyn Disk, dir: &Path) -> io::Result<()> {
     disk::create_whole(disk, &dir.join(FORMAT_FILE), format_text().as_bytes())
 }
 
-/// Makes sure that the disk has this release's version, so that earlier releases refuse the directory.
+/// Makes sure that the disk has this release's version, so that earlier releases refuse the
+/// directory.
 ///
 /// It writes even if the file reads right, since the last process may have died before its sync. It
 /// writes in place, which works on a full disk, and cannot tear because only one byte changes.

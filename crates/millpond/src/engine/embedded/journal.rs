@@ -1,4 +1,5 @@
-//! The machine's journal, on the log, and the room that is held back so that a full disk drains.
+//! Implements the machine's journal on a segmented log, and holds back room so that a full disk can
+//! be drained.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -15,9 +16,9 @@ use crate::{Error, ErrorCode, Result, Timestamp};
 const _: () = assert!(FRAME_HEADER_BYTES <= machine::RECORD_OVERHEAD);
 
 const FIRST_SEGMENT_BYTES: usize = 256 << 10;
-/// What the ack of a whole batch reserves.
+/// The bytes that an ack of the largest batch reserves.
 const LARGEST_ACK_BYTES: usize = MAX_BATCH * machine::MOVE_BYTES;
-/// Records that are younger than this are read without a look at the page cache.
+/// The age below which a record is read without checking that it is in the page cache.
 const SURELY_CACHED: Duration = Duration::from_millis(250);
 
 pub fn sizes(max_bytes: usize) -> SegmentSizes {
@@ -26,14 +27,16 @@ pub fn sizes(max_bytes: usize) -> SegmentSizes {
 
 pub struct Journal {
     appender: Appender,
-    /// For the error of a full disk.
+    /// The topics that keep old messages for a group, to name in the error for a full disk.
     pub overdue: Arc<Overdue>,
-    /// The most that freeing one segment would have to copy, when last measured.
+    /// The most bytes that freeing one segment would have to copy, at the last [`Self::measure`].
     copy_bytes: usize,
-    /// The size of the log, likewise.
+    /// The size of the log at the last [`Self::measure`].
     used_bytes: usize,
-    /// The segment and the machine's freed bytes, likewise.
+    /// The number of the active segment, and the machine's freed bytes, at the last
+    /// [`Self::measure`].
     measured_at: (u32, u64),
+    /// Whether a caller's write has been refused since the last [`Self::measure`].
     was_refused: bool,
     appended_bytes: u64,
     recent: Recent,
@@ -68,7 +71,7 @@ impl Journal {
         self.appender.end()
     }
 
-    /// Since it was opened.
+    /// Returns the bytes appended since the journal was opened.
     pub fn appended_bytes(&self) -> u64 {
         self.appended_bytes
     }
@@ -81,17 +84,20 @@ impl Journal {
         self.recent.note(now, self.end().0);
     }
 
-    /// Whether a record was written just before the time that was last noted.
+    /// Returns whether a record was written shortly before the last [`Self::note_time`] or since,
+    /// and so is surely in the page cache.
     pub fn is_recent(&self, record: Location) -> bool {
         record.0 >= self.recent.start()
     }
 
-    /// From now on, growth that needs another file is refused.
+    /// Makes writes that add data fail if they need another file, until
+    /// [`Self::resume_making_files`].
     pub fn stop_making_files(&mut self) {
         self.may_make_files = false;
     }
 
-    /// Returns the room to prepare, if growth was refused meanwhile.
+    /// Undoes [`Self::stop_making_files`]. Returns the room to prepare, if a write was refused
+    /// meanwhile.
     pub fn resume_making_files(&mut self) -> Option<usize> {
         self.may_make_files = true;
         self.lacking_room.take()
@@ -105,7 +111,7 @@ impl Journal {
         self.commit().map(|()| self.appender.zero_ahead())
     }
 
-    /// Whether enough has happened since [`Self::measure`] for the compactor to take a look.
+    /// Returns whether enough has happened since [`Self::measure`] to wake the compactor.
     pub fn has_changed(&self, usage: &Usage) -> bool {
         let (segment, freed) = self.measured_at;
         let has_freed = usage.freed_bytes() - freed > self.segment_bytes() as u64 / 2;
@@ -119,13 +125,14 @@ impl Journal {
         self.was_refused = false;
     }
 
-    /// The room that a write of `bytes` has to leave.
+    /// Returns the free room that a write of `bytes` has to leave.
     ///
-    /// Compaction can always free the oldest segment, because all else leaves it room for the
-    /// copies. Draining has room beyond that, and what it writes is garbage; so by the time that it
-    /// runs out, there is [`Self::garbage_worth_collecting`].
+    /// Compaction can always free the oldest segment, because all other writes leave it room for
+    /// the copies. Draining has room beyond that, and what it writes is garbage. So by the time
+    /// that draining runs out of room, there is [`Self::garbage_worth_collecting`].
     fn headroom(&self, bytes: usize, purpose: Purpose) -> usize {
-        // Copies leave the ends of segments unused, and the last of them may need a file of its own.
+        // Copies leave the ends of segments unused, and the last of them may need a file of its
+        // own.
         let to_copy = |live: usize| live + live / 3 + FIRST_SEGMENT_BYTES;
         match purpose {
             Purpose::Reclaim => 0,
@@ -137,12 +144,13 @@ impl Journal {
         }
     }
 
-    /// On a full disk. It is more than the log's own frames, which no compaction removes.
+    /// Returns the garbage above which compaction starts on a full disk. It is more than the log's
+    /// own frames, which no compaction removes.
     pub fn garbage_worth_collecting(&self) -> usize {
         self.segment_bytes() / 2 + self.used_bytes / 1024
     }
 
-    /// The spare room with which no send has to wait for a file to be made.
+    /// Returns the spare room to keep ready, so that no send has to wait for a file to be made.
     pub fn room_to_prepare(&self) -> usize {
         self.headroom(0, Purpose::Grow)
     }

@@ -1,4 +1,4 @@
-//! The calls that only a server's own front ends make.
+//! The embedded engine's side of the calls that only a server's own front ends make.
 
 use async_trait::async_trait;
 use millpond_core::extension::{CappedExtension, Extended};
@@ -19,7 +19,8 @@ impl LocalEngine for Embedded {
         self.shared().call(|machine, cx| machine.count_finished(cx, queue)).await
     }
 
-    /// It waits for no sync, so a disk that hangs does not hide the queues.
+    /// Reads the vitals without waiting for a sync, so that a disk that hangs does not hide the
+    /// queues.
     async fn vitals(&self, after: Option<&str>) -> Result<Page<QueueVitals>> {
         tokio::task::yield_now().await;
         self.shared().locked(|state| Ok(state.machine.vitals(self.now(), after)))

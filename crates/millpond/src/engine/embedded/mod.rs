@@ -1,8 +1,10 @@
-//! Queues in a directory: the core's state machine behind one lock, over one journal.
+//! The embedded engine, which keeps queues in a directory: the core's state machine behind one
+//! lock, over one journal.
 //!
 //! A call runs on its caller's task: it takes the lock, lets the machine append its records, and
 //! then waits, without the lock, for the committer's next sync. Four threads do the rest, and each
-//! sleeps while it has nothing to do: the committer, the timer, the compactor and the topics' caretaker.
+//! sleeps while it has nothing to do: the committer, the timer, the compactor and the topics'
+//! maintenance thread.
 //!
 //! Memory mode is this engine on a disk made of memory.
 
@@ -52,27 +54,31 @@ pub struct Config {
     pub policy: Policy,
 }
 
+/// One round of a background thread's work, which the simulation runs in place of the thread.
 type ThreadStep = dyn FnMut(&Shared, &Store);
 
 pub struct Embedded(Arc<Running>);
 
 struct Running {
     shared: Arc<Shared>,
-    /// Held through a close, so that a second one waits for the first.
+    /// The background threads. The mutex stays locked through a close, so that a second close waits
+    /// for the first.
     threads: Mutex<Vec<JoinHandle<()>>>,
-    /// On the data directory.
+    /// The lock on the data directory.
     lock: Mutex<Option<Lock>>,
     max_message_bytes: usize,
 }
 
 impl Embedded {
-    /// Blocks while it replays the journal.
+    /// Opens the directory and starts the background threads. It blocks while it replays the
+    /// journal.
     pub fn open(config: Config) -> Result<Self> {
         let (lock, mut machine, mut journal) = directory::open(&config)?;
         let place = (config.disk.clone(), &*config.dir, config.durability);
         let topics = Topics::open(place, &mut machine, &mut journal, config.clock.now())?;
         let store = journal.store().clone();
-        // The first send would wait for this. A failure is for the compactor to report.
+        // The next segments are made here, or the first send would wait for them. The compactor
+        // reports any failure.
         let _ = store.prepare(journal.room_to_prepare());
         if config.is_server {
             machine.note_outage(config.clock.now());

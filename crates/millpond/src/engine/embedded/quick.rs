@@ -1,8 +1,8 @@
-//! Syncs that a server runs on its runtime's own thread.
+//! Quick syncs: the syncs that a server runs on its runtime's own thread.
 //!
-//! Waking the committer and being woken by it can take as long as a fast disk's sync. So while groups
-//! are tiny and syncs are quick, the server is offered each sync. No caller's task runs it, so if it
-//! stalls after all, the server can move all tasks to another thread.
+//! Waking the committer and being woken by it can take as long as a fast disk's sync. So while
+//! groups are tiny and syncs are quick, the server is offered each sync. No caller's task runs it,
+//! so if it stalls after all, the server can move all tasks to another thread.
 
 use std::sync::{Arc, Weak};
 
@@ -13,7 +13,7 @@ use tokio::sync::Notify;
 use super::committer::Answers;
 use super::shared::Shared;
 
-/// The quick syncs of the broker that was last opened with this. Its owner has to run them.
+/// A source of quick syncs, for the broker that was last opened with it. Its owner has to run them.
 #[derive(Default)]
 pub struct QuickSyncs {
     broker: Mutex<(Weak<Shared>, Weak<Store>)>,
@@ -45,7 +45,8 @@ impl QuickSyncs {
 }
 
 impl QuickSync {
-    /// Blocks for the sync. Send the answers from within the runtime, where that takes no system call.
+    /// Runs the sync, and blocks until it is done. Send the answers from within the runtime, where
+    /// waking the callers takes no system call.
     pub fn run(self) -> Answers {
         self.0.committer.sync_for_waiters(&self.1, || self.0.commit())
     }

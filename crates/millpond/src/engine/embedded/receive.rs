@@ -1,4 +1,4 @@
-//! Receives, and waiting for something to receive.
+//! Receives from a queue, and waits while there is nothing to receive.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -13,16 +13,19 @@ use super::shared::Shared;
 use crate::engine::{Stop, unless};
 use crate::{Delivery, Receive, Result, stage};
 
+/// The result of one try at a receive, under the lock.
 enum ReceiveStep {
-    /// With the end of the leases in the journal.
+    /// Messages were leased, and the records of their leases end at this position in the journal.
     Got(Leased, Bodies, Position),
+    /// The queue has more catching up to do, so the receive should try again at once.
     Again,
     Wait(Arc<Notify>),
     Nothing,
 }
 
-/// A queue wakes one waiter at a time. `Notify` keeps a wake-up that comes before the wait, and
-/// passes on one whose waiter leaves, so none is lost.
+/// Receives messages, and waits for some if the request says so. A queue wakes one waiter at a
+/// time. `Notify` keeps a wake-up that comes before the wait, and passes on one whose waiter
+/// leaves, so none is lost.
 pub async fn receive(
     shared: &Shared,
     queue: &str,
@@ -87,7 +90,8 @@ fn try_receive(
 }
 
 async fn deliver(mut unseen: Unseen<'_>, bodies: Bodies, end: Position) -> Result<Vec<Delivery>> {
-    // In this order, since the sync that fresh messages wait for mostly takes their leases with it.
+    // The wait comes before the write, since the sync that fresh messages wait for mostly writes
+    // their leases too.
     unseen.shared.record_durable(unseen.leased.depends_on).await?;
     unseen.shared.write_up_to(end)?;
     let bodies = bodies.load().await?;
@@ -100,7 +104,8 @@ async fn deliver(mut unseen: Unseen<'_>, bodies: Bodies, end: Position) -> Resul
     Ok(deliveries)
 }
 
-/// Leases that no worker has seen. If the caller leaves now, they cost no attempt.
+/// Leases that no worker has seen. Dropping this releases them, so a caller that leaves early uses
+/// up no attempt.
 struct Unseen<'a> {
     shared: &'a Shared,
     queue: &'a str,

@@ -1,5 +1,5 @@
-//! The end of a log that was written so lately that it is surely still in the page cache. Most
-//! messages are read from there, and so need no system call to find that out.
+//! Tracks the end of a log that was written so recently that it is surely still in the page cache.
+//! Most messages are read from there, and so need no system call to find that out.
 
 use std::time::Duration;
 
@@ -14,7 +14,8 @@ pub struct Recent {
 }
 
 impl Recent {
-    /// Nothing in the stretch is older than `span`.
+    /// Returns a tracker whose recent stretch is never older than `span`. The stretch starts out
+    /// empty.
     pub fn new(span: Duration) -> Self {
         Self { span, since: Timestamp::default(), start: u64::MAX }
     }
@@ -28,6 +29,7 @@ impl Recent {
         }
     }
 
+    /// Returns whether the stretch began less than `span` before `now`.
     #[inline]
     pub fn is_current_at(&self, now: Timestamp) -> bool {
         (self.since..self.since + self.span).contains(&now)

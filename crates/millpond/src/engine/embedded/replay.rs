@@ -12,7 +12,8 @@ use super::{no_thread, storage_error};
 use crate::Result;
 use crate::stage::random_seed;
 
-/// Enough that the threads seldom wake each other, and few enough to stay in the cache.
+/// The number of records that the decoding thread hands over at once. It is enough that the threads
+/// seldom wake each other, and few enough to stay in the cache.
 const RUN_RECORDS: usize = 1024;
 const RUNS_AHEAD: usize = 8;
 

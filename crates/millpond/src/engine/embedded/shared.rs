@@ -1,4 +1,5 @@
-//! The lock around the machine, and what follows every call on it.
+//! The state that calls and background threads share: the lock around the machine, and the work
+//! that follows every call on it.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -16,32 +17,35 @@ use super::{Config, blocking, closed, storage_error};
 use crate::stage::{self, Clock};
 use crate::{Result, Timestamp};
 
-/// A delay of this much is an outage, after which workers get a moment to report.
+/// The delay beyond which the broker counts as having had an outage, after which workers get a
+/// moment to report.
 pub const STALL: Duration = Duration::from_secs(1);
 
 pub struct Shared {
-    /// `None` once the broker is closed.
+    /// The engine's one lock. It holds `None` once the broker is closed.
     pub state: Mutex<Option<EngineState>>,
     pub clock: Clock,
     pub committer: Committer,
     pub topics: Topics,
     pub timer_wakeup: Condvar,
     pub compactor_wakeup: Condvar,
-    /// Held by the one call that has a thread making the journal's next file.
+    /// A lock that lets only one call at a time have a thread make the journal's next file.
     preparing: tokio::sync::Mutex<()>,
 }
 
+/// Everything that the engine's lock protects.
 pub struct EngineState {
     clock: Clock,
     pub machine: Machine,
     pub journal: Journal,
     pub topic_logs: Logs,
-    /// The waiting receivers of each queue, by name, since they outlive its deletion.
+    /// The waiting receivers of each queue. They are kept by the queue's name, since they outlive
+    /// its deletion.
     pub waiters: HashMap<String, Arc<Notify>>,
-    /// The deadline that the timer sleeps towards. `None` is for ever.
+    /// The deadline that the timer sleeps towards, or `None` if there is no deadline.
     pub timer_target: Option<Timestamp>,
-    /// When the timer is to wake at the latest. Whoever finds that long past knows that the process
-    /// has stood still, or that the clock has stepped on.
+    /// When the timer is to wake at the latest. A call that finds this time long past knows that
+    /// the process has stood still, or that the clock has stepped forward.
     pub timer_wakes_by: Option<Timestamp>,
     pub compactor_is_wanted: bool,
 }
@@ -57,7 +61,8 @@ impl EngineState {
         call(&mut self.machine, &mut Context { now, journal: &mut self.journal })
     }
 
-    /// The journal has the first claim on free space, or topics could take what queues need to drain.
+    /// Fails if the journal could not grow. The journal has the first claim on free space, or
+    /// topics could take the room that queues need to drain.
     pub fn check_room_for_topics(&mut self) -> Result<()> {
         self.run(|_, cx| cx.journal.reserve(0, Purpose::Grow))
     }
@@ -102,8 +107,8 @@ impl Shared {
         self.durably(|state| state.run(call)).await
     }
 
-    /// Like [`Self::locked`], but it answers once the journal up to there is durable. That goes for
-    /// refusals too, which can rest on what a crash would undo.
+    /// Runs `work` under the lock, and returns its result once the journal up to that point is
+    /// durable. Errors wait too, since a refusal can rest on a change that a crash would undo.
     pub async fn durably<T>(&self, work: impl FnOnce(&mut EngineState) -> Result<T>) -> Result<T> {
         let (result, end) = self.begin(work)?;
         self.durable(end).await?;
@@ -115,21 +120,23 @@ impl Shared {
         self.committer.durable(end).await
     }
 
-    /// The same for one record. Syncs end between batches, so one that has passed a record's first
-    /// byte has all its batch.
+    /// Returns once one record is as durable as promised. Syncs end between batches, so a sync that
+    /// has passed a record's first byte covers its whole batch.
     pub async fn record_durable(&self, record: Location) -> Result<()> {
         self.durable(Position(record.0 + 1)).await
     }
 
-    /// The first half of [`Self::durably`]: the result, and what has to be durable before it is given.
+    /// Runs `work` under the lock. Returns its result, and the position that has to be durable
+    /// before a caller gets that result.
     pub fn begin<T>(&self, work: impl FnOnce(&mut EngineState) -> T) -> Result<(T, Position)> {
         // The committer writes what has gathered before it syncs, in one system call for all.
         let commit = !self.committer.is_awaited();
         self.under_lock(commit, |state| Ok(work(state)))
     }
 
-    /// Like [`Self::begin`], for work that a full disk would refuse whole. If the journal's next file is not
-    /// ready, `work` is refused, and runs again once it is. Making a file takes syncs, which must not hold the lock.
+    /// Does what [`Self::begin`] does, for work that adds data and changes nothing if it is
+    /// refused. If the journal's next file is not ready, `work` is refused, and runs again once the
+    /// file is made. Making a file takes syncs, which must not run under the lock.
     pub async fn begin_growing<T>(
         &self,
         mut work: impl FnMut(&mut EngineState) -> Result<T>,
@@ -159,7 +166,7 @@ impl Shared {
     /// Hands the records before `end` to the operating system, unless that has been done.
     pub fn write_up_to(&self, end: Position) -> Result<()> {
         let mut guard = self.state.lock();
-        // Stopping has written them too.
+        // If the broker is closed, `stop` has written the records.
         let Some(EngineState { journal, .. }) = &mut *guard else { return Ok(()) };
         if journal.store().end() >= end {
             return Ok(());
@@ -173,7 +180,8 @@ impl Shared {
         Ok(())
     }
 
-    /// Also returns the end of the journal.
+    /// Runs `work` under the lock, writes its records if `commit` is set, and wakes whoever the
+    /// changes concern. Returns the result and the end of the journal.
     fn under_lock<T>(
         &self,
         commit: bool,
@@ -231,7 +239,8 @@ impl Shared {
     pub fn stop(&self) -> Option<(Arc<Store>, Logs)> {
         let mut guard = self.state.lock();
         let mut state = guard.take()?;
-        // For the calls that wait for the committer. If it fails, so does their sync.
+        // The records are written for the calls that wait for the committer. If that fails, so does
+        // their sync.
         let _ = state.journal.commit();
         drop(guard);
         // Each receiver that fails wakes the next.
@@ -249,9 +258,11 @@ impl Shared {
     }
 }
 
-/// A panic is a bug of ours, and leaves half a batch. The next call must not commit it.
+/// A guard that stops the journal if a call panics. Such a panic is a bug of ours and leaves half a
+/// batch, which the next call must not commit.
 ///
-/// Whether the thread is panicking says nothing: the application's own panic runs destructors that call us.
+/// The guard cannot ask whether the thread is panicking, since the application's own panic runs
+/// destructors that call us.
 struct FailOnPanic<'a> {
     state: &'a mut EngineState,
     has_returned: bool,

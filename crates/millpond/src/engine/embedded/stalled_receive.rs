@@ -1,5 +1,6 @@
-//! A receive leases its messages before it waits for their sync or reads their bodies. A slow disk can
-//! use up those leases before any worker has seen them.
+//! Takes a receive's leases again after a stall. A receive leases its messages before it waits for
+//! their sync or reads their bodies, so a slow disk can use up those leases before any worker has
+//! seen them.
 
 use std::time::Duration;
 
@@ -10,10 +11,11 @@ use super::shared::Shared;
 use crate::engine::Stop;
 use crate::{Claims, Delivery, Outcome, Receive, Result, Timestamp};
 
-/// A shorter wait is no stall, however short the lease.
+/// The shortest wait that counts as a stall, however short the lease.
 const STALL: Duration = Duration::from_millis(500);
 
-/// A receive whose leases, if a stall has used up half of one, are released and taken afresh.
+/// Receives messages. If a stall has used up half of any lease, it releases them all and receives
+/// once more.
 pub async fn receive_with_time_left(
     shared: &Shared,
     queue: &str,

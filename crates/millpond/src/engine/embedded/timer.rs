@@ -1,13 +1,14 @@
-//! Sleeps until the machine's next deadline, and lets it act.
+//! The timer thread, which sleeps until the machine's next deadline and then lets the machine act.
 
 use std::time::Duration;
 
 use super::shared::{EngineState, Shared};
 use crate::Timestamp;
 
-/// Deadlines are wall-clock time and sleeps are not, so this bounds the lateness after a clock step.
+/// The longest sleep towards a deadline. Deadlines are wall-clock time and sleeps are not, so this
+/// bounds the lateness after a clock step.
 pub const LONGEST_SLEEP: Duration = Duration::from_secs(1);
-/// After a failure, such as a full disk.
+/// The pause after a tick has failed, for example on a full disk.
 const RETRY_DELAY: Duration = Duration::from_millis(100);
 
 pub fn run(shared: &Shared) {
@@ -32,10 +33,11 @@ pub fn run(shared: &Shared) {
             continue;
         }
         let checks = state.machine.due_checks(now);
-        // Fairly, so that callers get their turn between the steps of a long job.
+        // The lock is released fairly, so that callers get it between the steps of a long
+        // operation.
         parking_lot::MutexGuard::unlock_fair(guard);
         for check in checks {
-            // The run reports a refusal.
+            // The check keeps its result, and the schedule's run reports any failure.
             let _ = check.run();
         }
         if shared.locked(|state| state.run(|machine, cx| machine.tick(cx))).is_err() {
@@ -44,7 +46,8 @@ pub fn run(shared: &Shared) {
     }
 }
 
-/// Tells the machine of stalls and steps, and the log of what the machine has done about them.
+/// Tells the machine of stalled syncs and clock steps, logs its warnings about them, and returns
+/// the time.
 fn check_clock(shared: &Shared, state: &mut EngineState) -> Timestamp {
     state.run(|machine, cx| {
         if shared.committer.is_stalled() {
@@ -63,7 +66,7 @@ fn check_clock(shared: &Shared, state: &mut EngineState) -> Timestamp {
     })
 }
 
-/// A round of [`run`], without its sleep.
+/// Does one round of [`run`] without sleeping, for the simulation.
 pub fn step(shared: &Shared) {
     let _ = shared.locked(|state| {
         let now = shared.clock.now();

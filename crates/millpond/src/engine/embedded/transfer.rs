@@ -1,4 +1,4 @@
-//! Export and import.
+//! The embedded engine's side of export and import.
 
 use std::ops::Range;
 use std::sync::Arc;

@@ -1,4 +1,4 @@
-//! The broker's calls on topics.
+//! The embedded engine's side of the broker's calls on topics.
 
 use std::future::pending;
 use std::ops::Range;
@@ -36,7 +36,8 @@ impl Embedded {
         Ok(found)
     }
 
-    /// Where a seek leads. One that cannot succeed creates no topic.
+    /// Returns the topic, and the offset that a seek leads to. The topic is created if need be,
+    /// unless the seek cannot succeed.
     async fn resolve_seek(&self, topic: &str, to: Seek) -> Result<(Found, u64)> {
         if matches!(to, Seek::Offset(1..)) && self.find_topic(topic)?.is_none() {
             return Err(Topic::not_found(topic));
@@ -58,13 +59,14 @@ impl Embedded {
         self.shared().durably(|_| topic.ok_or_else(|| Topic::not_found(name))).await
     }
 
-    /// By the topic's retention as that is now. `None` if it has been deleted.
+    /// Returns the log's extent under the topic's present retention, or `None` if the topic has
+    /// been deleted.
     fn extent(&self, found: &Found) -> Result<Option<Extent>> {
         let info = self.shared().locked(|state| Ok(state.machine.topic_info(found.info.number)))?;
         Ok(info.map(|info| found.log.extent(info.retention, self.now())))
     }
 
-    /// The offsets that the topic keeps. `None` if it has been deleted.
+    /// Returns the offsets that the topic keeps, or `None` if it has been deleted.
     fn retained(&self, found: &Found) -> Result<Option<Range<u64>>> {
         let Some(extent) = self.extent(found)? else { return Ok(None) };
         self.shared().locked(|state| Ok(Some(state.machine.retained(found.info.number, extent))))
@@ -91,7 +93,7 @@ impl Embedded {
                 None => missing.push(lease.receipt),
             }
         }
-        // A repair left a gap, or retention took them just now.
+        // Messages are missing if a repair left a gap, or if retention took them just now.
         answer.skipped = std::mem::take(&mut unseen.skipped) + missing.len() as u64;
         if !missing.is_empty() {
             self.shared().locked(|state| {
@@ -103,12 +105,12 @@ impl Embedded {
     }
 }
 
-/// Leases that no worker has seen. They go back when this is dropped.
+/// Leases that no worker has seen. Dropping this releases them.
 struct Unseen<'a> {
     shared: &'a Shared,
     key: GroupKey<'a>,
     leases: Vec<EventLease>,
-    /// Skipped messages that the next poll has to tell of, if this one does not.
+    /// How many skipped messages the next poll has to report, if this poll is not answered.
     skipped: u64,
 }
 
@@ -139,7 +141,8 @@ impl TopicEngine for Embedded {
         loop {
             let found = self.find_or_create(topic).await?;
             found.log.prepare_for(&messages).await;
-            // Otherwise it was deleted just now, and this is the first use of the next.
+            // If the append returns `None`, the topic was deleted just now, and the next round
+            // creates it again.
             let appended =
                 found.log.append(messages.iter().zip(std::iter::repeat(self.now())), None);
             if let Some(offsets) =

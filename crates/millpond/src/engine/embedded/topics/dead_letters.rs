@@ -6,8 +6,9 @@ use super::reading::runs_of;
 use crate::Result;
 
 impl Embedded {
-    /// The caller has to wait for the journal afterwards. If this fails, the group retries the messages.
-    /// If it is dropped half way, the group's next poll does the rest.
+    /// Stores the messages that a group has given up as jobs. The caller has to wait for the
+    /// journal afterwards. If this fails, the group retries the messages. If the future is dropped
+    /// half way, the group's next poll does the rest.
     pub(super) async fn store_dead_letters(&self, found: &Found, group: &str) -> Result<()> {
         let key = (found.info.number, group);
         let stored = self.try_dead_letters(found, group).await;
@@ -34,7 +35,8 @@ impl Embedded {
                 state.run(|machine, cx| machine.dead_letter(cx, key, &offsets, &fetched.events))
             });
             let (stored, end) = stored.await?;
-            // A poll does not wait for the journal, so nothing else need write these records.
+            // The records are written here, since a poll does not wait for the journal and nothing
+            // else may write them.
             self.shared().write_up_to(end).and(stored)?;
         }
     }

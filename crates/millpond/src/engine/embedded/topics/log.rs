@@ -19,34 +19,37 @@ use super::reading::Search;
 use super::waiters::Waiters;
 use crate::{Durability, Error, NewMessage, Result, Retention, Timestamp, stage};
 
-/// Small at first, so that an idle topic costs next to nothing.
+/// The sizes of a topic's segments. They are small at first, so that an idle topic costs next to
+/// nothing.
 pub const SIZES: SegmentSizes =
     SegmentSizes { first_bytes: 16 << 10, max_bytes: 64 << 20, growth: 4 };
-/// Messages that are younger than this are read without a look at the page cache. It is long enough to
-/// hand one to many thousands of subscribers.
+/// The age below which a message is read without checking that it is in the page cache. It is long
+/// enough to hand one message to many thousands of subscribers.
 const SURELY_CACHED: Duration = Duration::from_secs(2);
 
 pub struct TopicLog {
     pub(super) store: Arc<Store>,
     durability: Durability,
-    /// `None` once the topic is deleted or the broker is closed.
+    /// The log's appender, or `None` once the topic is deleted or the broker is closed.
     writer: Mutex<Option<Appender>>,
-    /// The time of the last message, and the offset after it. They change only under the writer's lock.
+    /// The time of the last message, and the offset after it. They change only under the writer's
+    /// lock.
     pub(super) last_time: Mutex<(EventTime, u64)>,
-    /// Held by the one publisher that has a thread making the next file.
+    /// A lock that lets only one publisher at a time have a thread make the next file.
     preparing: tokio::sync::Mutex<()>,
     pub(super) recent: Mutex<Recent>,
     /// The offset after the last append.
     pub(super) written: AtomicU64,
     /// The offset up to which readers may see. With `Sync`, only what is on the disk.
     visible: AtomicU64,
-    /// Who waits for the next sync. `None` while no task is running syncs.
+    /// The publishers that wait for the next sync, or `None` while no task is running syncs.
     sync_waiters: Mutex<Option<Vec<oneshot::Sender<Result<()>>>>>,
-    /// It has been written since the caretaker's last visit.
+    /// Whether the log has been written since the maintenance thread's last visit.
     pub(super) is_dirty: AtomicBool,
-    /// Without an age limit, and with one.
+    /// The cached searches for the oldest retained message: one without an age limit, and one with.
     pub(super) oldest: Mutex<[Option<Search>; 2]>,
-    /// Where the last few reads ended, which is where the next ones tend to begin.
+    /// Readers at the offsets where the last few reads ended, which is where the next ones tend to
+    /// begin.
     pub(super) bookmarks: Mutex<VecDeque<Reader>>,
     pub(super) waiters: Waiters,
 }
@@ -78,7 +81,7 @@ impl TopicLog {
         })
     }
 
-    /// The offset after the last message that readers may see.
+    /// Returns the offset after the last message that readers may see.
     pub fn end(&self) -> u64 {
         self.visible.load(Ordering::Acquire)
     }
@@ -87,7 +90,7 @@ impl TopicLog {
         self.store.used_bytes()
     }
 
-    /// Why it takes no more messages, if a write or a sync has failed.
+    /// Returns why the log takes no more messages, if a write or a sync has failed.
     pub fn fault(&self) -> Option<String> {
         self.store.check().err().map(|error| error.to_string())
     }
@@ -96,8 +99,8 @@ impl TopicLog {
         self.writer.lock().is_none()
     }
 
-    /// Makes the file that appending `messages` would have to, on a thread that may wait for its syncs.
-    /// If that fails, the append tries again and gives the error.
+    /// Makes the next file, if appending `messages` would need one, on a thread that may wait for
+    /// its syncs. If that fails, the append tries again and returns the error.
     pub async fn prepare_for(&self, messages: &[NewMessage]) {
         let bytes = messages.iter().map(event_bound).sum();
         let lacking = || self.writer.lock().as_ref()?.room_to_prepare(bytes, 0);
@@ -110,8 +113,8 @@ impl TopicLog {
         }
     }
 
-    /// Each message comes with its time. An import gives the `offset` of the first. `None` if the log
-    /// has been stopped.
+    /// Appends messages, each with its time, and returns their offsets. An import gives the
+    /// `offset` of the first. Returns `None` if the log has been stopped.
     pub fn append<'a>(
         &self,
         messages: impl Iterator<Item = (&'a NewMessage, Timestamp)> + Clone,
@@ -143,7 +146,8 @@ impl TopicLog {
         Ok(Some(start..end))
     }
 
-    /// Asks at once for all that is appended to be made as durable as promised.
+    /// Returns a future that ends when all that has been appended is as durable as promised. The
+    /// sync is asked for at once, before the future is polled.
     ///
     /// The first to ask starts a task that syncs for as long as anybody waits. So publishers share
     /// syncs, topics do not queue behind each other, and an idle one has no thread.
@@ -190,33 +194,37 @@ impl TopicLog {
         Ok(())
     }
 
+    /// Lets readers see the offsets below `end`, and wakes those who wait.
     fn make_visible(&self, end: u64) {
         if self.visible.fetch_max(end, Ordering::AcqRel) < end {
             self.waiters.wake_every_group();
         }
     }
 
-    /// Files go whole, so they have to be small beside what is retained.
+    /// Limits the log's files to a quarter of `retain_bytes`. Files are removed whole, so they have
+    /// to be small beside what is retained.
     pub fn fit_segments(&self, retention: Retention) {
         let quarter = retention.retain_bytes.finite().map_or(u64::MAX, |bytes| bytes / 4);
         self.store.limit_segments(quarter.min(SIZES.max_bytes as u64) as usize);
     }
 
-    /// Removes the files that hold nothing from the offset `start` on. It calls `before_removing` first.
+    /// Removes the files that hold nothing from the offset `start` on. It calls `before_removing`
+    /// first.
     pub fn drop_before(
         &self,
         start: u64,
         retention: Retention,
         before_removing: impl Fn() -> Result<()>,
     ) -> Result<()> {
-        // This comes first, since on a full disk it makes the room for what follows.
+        // Old files are removed first, since on a full disk that makes the room for what follows.
         self.remove_files(start, &before_removing)?;
         if self.written.load(Ordering::Acquire) == start
             && self.store.first_segment().base_offset() < start
             && !self.is_stopped()
         {
-            // All has expired. The file being written can go too, once a small one follows it. Making
-            // that takes syncs, so it comes before the lock that publishers take.
+            // Every message has expired, so the file being written can go too, once a small one
+            // follows it. Making that file takes syncs, so it is done before taking the lock that
+            // publishers need.
             self.store.limit_segments(0);
             self.store.prepare(1).map_err(storage_error)?;
             if let Some(appender) = &mut *self.writer.lock()
@@ -238,14 +246,14 @@ impl TopicLog {
         {
             before_removing()?;
             self.store.remove_before(first).map_err(storage_error)?;
-            // They would keep the files' space.
+            // Cached readers would keep the removed files' space in use.
             self.bookmarks.lock().clear();
             *self.oldest.lock() = [None; 2];
         }
         Ok(())
     }
 
-    /// Takes no more messages, and sends its waiters away.
+    /// Makes the log refuse further messages, and wakes its waiters so that they leave.
     pub fn stop(&self) {
         *self.writer.lock() = None;
         self.waiters.wake_every_group();

@@ -1,5 +1,6 @@
-//! One thread for all topics: background syncs, their record in the manifest, and retention.
-//! It visits a topic shortly after a write, and when its oldest message expires.
+//! The maintenance thread, which does background syncs, records them in the manifest, and applies
+//! retention, for all topics. It visits a topic shortly after a write, and when its oldest message
+//! expires.
 
 use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
@@ -14,14 +15,16 @@ use super::super::storage_error;
 use super::Found;
 use crate::{Durability, ErrorCode, Result};
 
-/// A topic whose messages expire all the time is visited no more often than this.
+/// The shortest wait for a topic's next expiry, so that one whose messages expire all the time is
+/// not visited constantly.
 const EXPIRY_INTERVAL: Duration = Duration::from_secs(1);
-/// The clock may step, or the machine sleep.
+/// The longest wait for a topic's next expiry, since the clock may step or the computer may sleep.
 const LONGEST_INTERVAL: Duration = Duration::from_hours(1);
 /// How soon space comes back after a group has caught up with messages that were kept for it.
 const OVERDUE_INTERVAL: Duration = Duration::from_secs(5);
 const RETRY_DELAY: Duration = Duration::from_secs(10);
 
+/// The times at which the maintenance thread is to visit topics.
 #[derive(Default)]
 pub struct Visits {
     plan: Mutex<VisitPlan>,
@@ -31,13 +34,13 @@ pub struct Visits {
 #[derive(Default)]
 struct VisitPlan {
     due: HashMap<TopicNumber, Instant>,
-    /// When the thread will next look by itself.
+    /// When the thread will next wake by itself.
     next_look: Option<Instant>,
     is_stopped: bool,
 }
 
 impl Visits {
-    /// Has the topic visited after `delay`, if not before.
+    /// Plans a visit to the topic after `delay`, unless an earlier one is planned.
     pub fn plan(&self, topic: TopicNumber, delay: Duration) {
         let mut plan = self.plan.lock();
         let time = Instant::now() + delay;
@@ -52,7 +55,7 @@ impl Visits {
         self.wakeup.notify_one();
     }
 
-    /// Waits until some topics are due. `None` once stopped.
+    /// Waits until some topics are due, and returns them. Returns `None` once stopped.
     fn next(&self) -> Option<Vec<TopicNumber>> {
         let mut plan = self.plan.lock();
         while !plan.is_stopped {
@@ -78,7 +81,7 @@ pub fn run(shared: &Shared) {
     }
 }
 
-/// A round of [`run`] in which every planned visit is due.
+/// Makes every planned visit at once, whether it is due or not, for the simulation.
 pub fn step(shared: &Shared) {
     let due = std::mem::take(&mut shared.topics.visits.plan.lock().due);
     let mut numbers: Vec<_> = due.into_keys().collect();
@@ -105,7 +108,7 @@ fn maintain(shared: &Shared, number: TopicNumber) {
     }
 }
 
-/// Returns how soon to come again.
+/// Syncs a topic and applies its retention. Returns how soon to visit it again.
 fn visit(shared: &Shared, Found { info, log }: &Found) -> Result<Option<Duration>> {
     let durability = shared.topics.durability;
     log.is_dirty.swap(false, Ordering::AcqRel);
@@ -123,7 +126,7 @@ fn visit(shared: &Shared, Found { info, log }: &Found) -> Result<Option<Duration
         let import_ends =
             state.machine.topic_info(info.number).and_then(|info| info.awaits_groups_until(now));
         let topic = state.machine.describe_topic(info.number, extent, now);
-        // Under the lock, so that a deletion of the topic has the last word.
+        // This runs under the lock, so that it cannot list a topic again after its deletion.
         if let Some(topic) = &topic {
             shared.topics.overdue.note(topic);
         }

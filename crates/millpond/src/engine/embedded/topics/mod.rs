@@ -1,5 +1,5 @@
-//! Topics. Each has a log of its own, so that it keeps its messages in place and drops whole files.
-//! Names, retention and cursors are in the journal, and share its syncs.
+//! The embedded engine's topics. Each has a log of its own, so that it keeps its messages in place
+//! and drops whole files. Names, retention and cursors are in the journal, and share its syncs.
 //!
 //! A topic's log is made before its record, and removed after the record of its deletion is synced.
 //! So a record without a log is damage, and a log without a record is left over from a crash.
@@ -37,7 +37,8 @@ pub struct Topics {
     disk: Arc<dyn Disk>,
     dir: PathBuf,
     durability: Durability,
-    /// Held while a topic is made or removed, which takes syncs, and while the broker closes.
+    /// A lock that is taken while a topic is made or removed, which takes syncs, and while the
+    /// broker closes.
     pub changing: Mutex<()>,
     pub visits: maintenance::Visits,
     overdue: Arc<Overdue>,
@@ -50,7 +51,8 @@ pub struct Found {
 }
 
 impl Topics {
-    /// Opens the log of each topic that the machine knows, and deals with those that it does not.
+    /// Opens the log of each topic that the machine knows. Any other log is removed if it is empty
+    /// or its topic was deleted, and otherwise becomes a topic again.
     pub fn open(
         (disk, dir, durability): (Arc<dyn Disk>, &Path, Durability),
         machine: &mut Machine,
@@ -86,7 +88,8 @@ impl Topics {
                 machine.adopt_topic(number);
             }
             if machine.pull_back_cursors(&mut Context { now, journal }, number, log.end())? {
-                // Before new messages take the offsets of those that were lost.
+                // The cursors have to be durable before new messages take the offsets of those that
+                // were lost.
                 journal.commit()?;
                 journal.store().sync().map_err(storage_error)?;
             }
@@ -119,7 +122,7 @@ impl Topics {
     }
 }
 
-/// The topics that have a directory in `dir`.
+/// Returns the numbers of the topics that have a directory in `dir`.
 pub fn numbers(disk: &dyn Disk, dir: &Path) -> Result<Vec<TopicNumber>> {
     match disk.list(dir) {
         Ok(names) => {
@@ -151,7 +154,7 @@ impl EngineState {
 }
 
 impl Found {
-    /// `None` if it has been deleted.
+    /// Describes the topic, or returns `None` if it has been deleted.
     pub fn describe(&self, shared: &Shared) -> Result<Option<Topic>> {
         let now = shared.clock.now();
         let extent = self.extent(now);
@@ -163,7 +166,7 @@ impl Found {
         Ok(topic)
     }
 
-    /// By the retention that the topic had when it was looked up.
+    /// Returns the log's extent under the retention that the topic had when it was looked up.
     fn extent(&self, now: Timestamp) -> Extent {
         self.log.extent(self.info.retention, now)
     }
@@ -188,12 +191,14 @@ fn configure(shared: &Shared, name: &str, change: &RetentionChange) -> Result<Fo
         })
     });
     let (found, journal) = configured.inspect_err(|error| {
-        // After a storage failure the record may be there. Otherwise the next start sees to this too.
+        // After a storage failure the topic's record may have been written, so the log stays. If
+        // this removal fails, the next start removes the log.
         if is_new && error.code() != crate::ErrorCode::Storage {
             let _ = topics.remove_log(number);
         }
     })?;
-    // In every mode: a topic's log must not outlive the record of its name.
+    // The journal is synced in every durability mode, since a topic's log must not outlive the
+    // record of its name.
     journal.sync().map_err(storage_error)?;
     found.log.fit_segments(found.info.retention);
     if !is_new {
@@ -202,7 +207,7 @@ fn configure(shared: &Shared, name: &str, change: &RetentionChange) -> Result<Fo
     Ok(found)
 }
 
-/// It blocks.
+/// Deletes a topic and its log, and returns the topic as it was. It blocks.
 fn delete(shared: &Shared, name: &str) -> Result<Topic> {
     let _changing = shared.topics.changing.lock();
     let found =

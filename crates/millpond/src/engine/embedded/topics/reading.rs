@@ -1,7 +1,7 @@
-//! Finding and reading a topic's messages.
+//! Finds and reads a topic's messages.
 //!
-//! Retention is exact to the message, although files go whole: what it no longer covers is hidden
-//! until its file can go.
+//! Retention is exact to the message, although files are removed whole: a message that it no longer
+//! covers is hidden until its file can be removed.
 
 use std::cell::Cell;
 use std::ops::Range;
@@ -18,6 +18,7 @@ use super::super::{blocking, storage_error};
 use super::TopicLog;
 use crate::{Error, Event, Limit, Result, Retention, Seek, Timestamp, stage};
 
+/// The most readers that a topic keeps from earlier reads.
 const BOOKMARKS: usize = 16;
 
 /// A `retain_for` and a `retain_bytes`.
@@ -28,34 +29,37 @@ type RetentionLimits = (Limit<Duration>, Limit<u64>);
 pub struct Search {
     limits: RetentionLimits,
     rewinding: Option<Rewinding>,
-    /// If there was none, there is none until the log grows past `written` or the clock is before `time`.
+    /// The message that was found. `None` stays right until the log grows past `written`, or the
+    /// clock goes back before `time`.
     found: Option<Oldest>,
     written: u64,
     time: Timestamp,
 }
 
+/// The oldest message that some retention limits cover.
 #[derive(Clone, Copy)]
 struct Oldest {
     offset: u64,
     time: Timestamp,
-    /// Near enough, where it ends.
+    /// The approximate position at which the message ends in the log.
     end: Position,
 }
 
-/// Events for some offsets, in order. One that is missing is gone from the log, if it is before
-/// `stopped_at`; from there on they were not read, to stay within the size of a batch.
+/// The events that were read for some offsets, in order. An offset before `stopped_at` that has no
+/// event is gone from the log. Offsets from `stopped_at` on were not read, to stay within the size
+/// of a batch.
 pub struct Fetched {
     pub events: Vec<Event>,
     pub stopped_at: u64,
 }
 
-/// The ranges that `offsets` make up. They are in order.
+/// Groups `offsets`, which must be sorted, into ranges of consecutive ones.
 pub fn runs_of(offsets: &[u64]) -> Vec<Range<u64>> {
     offsets.chunk_by(|a, b| a + 1 == *b).map(|run| run[0]..run[0] + run.len() as u64).collect()
 }
 
 impl TopicLog {
-    /// The offsets that readers may see, and how far retention reaches among them.
+    /// Returns the offsets that readers may see, and how far retention reaches among them.
     pub fn extent(&self, retention: Retention, now: Timestamp) -> Extent {
         let end = self.end();
         let offset_of =
@@ -69,13 +73,14 @@ impl TopicLog {
         Extent { first: offset_of(first), fresh: offset_of(fresh).max(offset_of(first)), end }
     }
 
-    /// When the next message will be too old.
+    /// Returns when the oldest message within the retention will pass `retain_for`.
     pub fn next_expiry(&self, retention: Retention, now: Timestamp) -> Option<Timestamp> {
         let age = retention.retain_for.finite()?;
         Some(self.oldest((retention.retain_for, retention.retain_bytes), now)?.time + age)
     }
 
-    /// Whether the topic is rewinding `now`, and the time by which a search then judges each entry.
+    /// Returns the topic's [`Rewinding`], if its clock has stepped far back, and a function that
+    /// gives the time by which a search judges each entry.
     fn times(&self, now: Timestamp) -> (Option<Rewinding>, impl Fn(&Entry) -> Timestamp + use<>) {
         let (last, end) = *self.last_time.lock();
         let rewinding = last.rewinding(now);
@@ -84,6 +89,7 @@ impl TopicLog {
         })
     }
 
+    /// Finds the oldest message that `limits` cover, from the last search if that is still right.
     fn oldest(&self, limits: RetentionLimits, now: Timestamp) -> Option<Oldest> {
         let (retain_for, retain_bytes) = limits;
         let slot = usize::from(retain_for != Limit::Unlimited);
@@ -113,7 +119,8 @@ impl TopicLog {
             found.get().is_none()
         });
         if search.is_err() {
-            // Damage is for the reader who gets there. Listing, deleting and other readers go on.
+            // Damage is reported only to the reader that reaches it, so that listing, deleting and
+            // other readers go on.
             let offset = self.store.first_segment().base_offset();
             return Some(Oldest { offset, time: now, end: self.store.end() });
         }
@@ -122,8 +129,8 @@ impl TopicLog {
         found.get()
     }
 
-    /// The offset that `place` stands for. One that retention has passed is left as it is, so that
-    /// the reader is told how many it missed.
+    /// Returns the offset that `place` stands for. An offset that retention has passed is left as
+    /// it is, so that the reader is told how many messages it missed.
     pub async fn resolve(
         self: &Arc<Self>,
         place: Seek,
@@ -151,7 +158,8 @@ impl TopicLog {
         }
     }
 
-    /// Like [`Self::fetch`], but what may have to come from the disk is read on another thread.
+    /// Reads events as [`Self::fetch`] does, but on another thread if they may have to come from
+    /// the disk.
     pub async fn load(self: &Arc<Self>, wanted: Vec<Range<u64>>) -> Result<Fetched> {
         if wanted.iter().all(|offsets| self.is_cached(offsets)) {
             return self.fetch(wanted);
@@ -171,13 +179,14 @@ impl TopicLog {
         bookmark.is_some_and(|reader| reader.is_cached_until(offsets.end))
     }
 
-    /// `wanted` are in order, and do not overlap.
+    /// Reads the events in the `wanted` ranges, which must be in order and not overlap. It may
+    /// block.
     pub fn fetch(&self, wanted: impl IntoIterator<Item = Range<u64>>) -> Result<Fetched> {
         let mut events = Vec::new();
         let mut bytes = 0;
         for offsets in wanted {
             let mut reader = self.reader_at(offsets.start)?;
-            // In short runs, so that little is verified and then not used.
+            // Entries are read in short runs, so that few are verified and then not used.
             while let Some(run) =
                 reader.read(&self.store, 64, offsets.end).map_err(storage_error)?
             {

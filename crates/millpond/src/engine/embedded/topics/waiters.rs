@@ -1,4 +1,4 @@
-//! Those who wait for a topic's next message.
+//! Wakes the polls and reads that wait for a topic's next message.
 
 use std::sync::Arc;
 
@@ -6,11 +6,11 @@ use hashbrown::HashMap;
 use parking_lot::Mutex;
 use tokio::sync::Notify;
 
-/// A line of waiters for each group. Readers without one do not compete, and are all woken.
+/// The waiters of one topic, by group. Readers without a group do not compete, and are all woken.
 ///
-/// An event wakes the first of a line, and whoever leaves a line wakes the next. So one message wakes
-/// two workers at most, a backlog wakes as many as it needs, and the last to look has seen when the
-/// next lease ends.
+/// An event wakes the first waiter of each group, and a waiter that leaves wakes the next. So one
+/// message wakes two of a group's workers at most, a backlog wakes as many as it needs, and the
+/// last to look has seen when the next lease ends.
 #[derive(Default)]
 pub struct Waiters {
     groups: Mutex<HashMap<String, Arc<Notify>>>,
@@ -20,12 +20,14 @@ pub struct Waiters {
 pub struct Waiter(Arc<Notify>);
 
 impl Waiters {
-    /// Call this before looking, so that no wake-up falls in between.
+    /// Joins a group's waiters. Call it before looking for messages, so that no wake-up is lost in
+    /// between.
     pub fn join(&self, group: &str) -> Waiter {
         Waiter(self.groups.lock().entry_ref(group).or_default().clone())
     }
 
-    /// For a reader. Likewise, call this before looking.
+    /// Returns a future that ends at the next event, for a reader without a group. Call it before
+    /// looking for messages, so that no wake-up is lost in between.
     pub fn next_event(&self) -> impl Future<Output = ()> {
         self.readers.notified()
     }
@@ -36,7 +38,7 @@ impl Waiters {
         }
     }
 
-    /// Also forgets the lines that nobody is in.
+    /// Wakes all readers and one waiter of each group, and forgets the groups that have no waiters.
     pub fn wake_every_group(&self) {
         self.readers.notify_waiters();
         self.groups.lock().retain(|_, notify| {
