@@ -45,7 +45,7 @@ fn main() -> ExitCode {
 /// Runs each costly case at each size in a child process. Returns whether all were within the
 /// limits.
 fn costly() -> bool {
-    println!("{:28} {:>9} {:>8} {:>7} {:>6}  verdict", "case", "bytes", "ms", "MiB", "share");
+    println!("{:28} {:>9} {:>8} {:>7} {:>6}  result", "case", "bytes", "ms", "MiB", "share");
     let program = std::env::current_exe().unwrap();
     let mut is_within = true;
     for bytes in SIZES {

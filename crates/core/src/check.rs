@@ -17,7 +17,7 @@ pub const DEFAULT_MESSAGE_BYTES: usize = 1 << 20;
 pub const MAX_OUTSTANDING: usize = 100_000;
 pub const MAX_WAIT: Duration = Duration::from_hours(1);
 /// How long a commit's idempotency key is remembered.
-pub const TOKEN_WINDOW: Duration = Duration::from_mins(2);
+pub const IDEMPOTENCY_WINDOW: Duration = Duration::from_mins(2);
 /// The largest count that is accepted. Larger numbers are not exact in JSON.
 pub(crate) const MAX_COUNT: u64 = 1 << 53;
 /// The largest number of attempts or extensions that an import accepts. It leaves these counts room
@@ -81,7 +81,7 @@ pub fn ids(ids: &[String]) -> Result<()> {
 }
 
 pub fn commit(commit: &Commit) -> Result<()> {
-    if let Some(token) = &commit.token {
+    if let Some(token) = &commit.idempotency_key {
         name("Idempotency-Key", token)?;
     }
     batch("receipts", commit.settlements.len())?;

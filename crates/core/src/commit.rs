@@ -13,13 +13,13 @@ pub struct Commit {
     /// The acks and nacks, each with its queue and its receipt.
     pub(crate) settlements: Vec<(String, String, Settlement)>,
     /// The idempotency key. A request that repeats it changes nothing, and gets the first answer.
-    pub(crate) token: Option<String>,
+    pub(crate) idempotency_key: Option<String>,
     /// A hash of the request, which tells it from another with the same idempotency key.
     pub(crate) fingerprint: Option<String>,
     /// Whether the receipts still count after their leases have lapsed.
     pub(crate) is_late: bool,
     /// Whether an id is a duplicate for as long as the queue keeps any record of it.
-    pub(crate) holds_kept_ids: bool,
+    pub(crate) dedupes_kept_ids: bool,
 }
 
 impl Commit {
@@ -68,18 +68,18 @@ impl Commit {
     /// Treats an id as a duplicate for as long as the queue keeps any record of it, as ChronoQueue
     /// does.
     #[doc(hidden)]
-    pub fn holding_kept_ids(self) -> Self {
-        Self { holds_kept_ids: true, ..self }
+    pub fn deduping_kept_ids(self) -> Self {
+        Self { dedupes_kept_ids: true, ..self }
     }
 
     /// Sets the idempotency key. The commit is fingerprinted when it first gets a key, so what a
     /// server adds later, such as tracing headers, can differ between repeats.
     #[doc(hidden)]
-    pub fn token(mut self, token: Option<String>) -> Self {
-        if token.is_some() && self.fingerprint.is_none() {
+    pub fn idempotency_key(mut self, key: Option<String>) -> Self {
+        if key.is_some() && self.fingerprint.is_none() {
             self.fingerprint = Some(fingerprint(&self));
         }
-        Self { token, ..self }
+        Self { idempotency_key: key, ..self }
     }
 
     #[doc(hidden)]
@@ -89,13 +89,13 @@ impl Commit {
 
     /// Returns the idempotency key, if there is one.
     #[doc(hidden)]
-    pub fn given_token(&self) -> Option<&str> {
-        self.token.as_deref()
+    pub fn given_idempotency_key(&self) -> Option<&str> {
+        self.idempotency_key.as_deref()
     }
 
     /// Returns the error for an idempotency key that was first used with a different request.
     #[doc(hidden)]
-    pub fn token_misused(&self) -> Error {
+    pub fn key_misused(&self) -> Error {
         let message = "this Idempotency-Key came with another request before, so nothing was \
                        changed; give each request its own";
         Error::new(ErrorCode::IdempotencyMismatch, message)
@@ -122,7 +122,7 @@ impl Commit {
 
     /// Returns the queue of each settlement, and whether the settlement is an ack.
     #[doc(hidden)]
-    pub fn verdicts(&self) -> impl Iterator<Item = (&str, bool)> {
+    pub fn settled_queues(&self) -> impl Iterator<Item = (&str, bool)> {
         self.settlements.iter().map(|(queue, _, how)| (&**queue, *how == Settlement::Ack))
     }
 
@@ -136,7 +136,9 @@ impl Commit {
     #[doc(hidden)]
     pub fn only_target(&self) -> Option<&str> {
         match (&self.sends[..], &self.settlements[..]) {
-            ([(queue, _)], []) if self.token.is_none() && !self.holds_kept_ids => Some(queue),
+            ([(queue, _)], []) if self.idempotency_key.is_none() && !self.dedupes_kept_ids => {
+                Some(queue)
+            }
             _ => None,
         }
     }

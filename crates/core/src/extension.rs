@@ -10,7 +10,7 @@ use crate::{Limit, Outcome};
 /// earlier because of `gap`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct CappedExtension {
-    pub wish: Wish,
+    pub requested: RequestedLength,
     /// The longest grant, counted from the start of the attempt. An attempt that already has more
     /// keeps it.
     pub longest: Limit<Duration>,
@@ -21,7 +21,7 @@ pub struct CappedExtension {
 
 /// The grant that a [`CappedExtension`] asks for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Wish {
+pub enum RequestedLength {
     /// This much more than the attempt has been granted so far.
     More(Duration),
     /// A grant that ends this long from now.
@@ -46,5 +46,5 @@ pub enum Extended {
     /// lease is unchanged.
     AtCap,
     /// The caller does not have the lease. The outcome says why.
-    NotHeld(Outcome),
+    NotLeased(Outcome),
 }

@@ -40,7 +40,7 @@ pub use request::{
     Settlement,
 };
 pub use schedule::{NewSchedule, Progress, Run, Schedule, Timing};
-pub use schema::{Allowance, Fault, NewSchema, Schema, SchemaName, Validator};
+pub use schema::{Allowance, NewSchema, Schema, SchemaName, Validator, Violation};
 pub use settings::{Backoff, Limit, Rate, Settings, SettingsChange};
 pub use time::Timestamp;
 pub use topic::{Event, Events, Poll, Retention, RetentionChange, Seek, Topic};

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use crate::json::values::{Attempts, Count, Keep, Length, Pace, Pairs, Span, present};
+use crate::json::values::{Attempts, Count, Keep, Length, Pairs, RateJson, Span, present};
 use crate::time::{Friendly, millis};
 use crate::{Error, Result, SchemaName, check};
 
@@ -167,10 +167,10 @@ pub struct SettingsChange {
     key_concurrency: Option<Count>,
     /// The most deliveries in a stretch of time, over all workers.
     #[serde(skip_serializing_if = "Option::is_none", deserialize_with = "present")]
-    rate: Option<Pace>,
+    rate: Option<RateJson>,
     /// The same for each key.
     #[serde(skip_serializing_if = "Option::is_none", deserialize_with = "present")]
-    key_rate: Option<Pace>,
+    key_rate: Option<RateJson>,
     /// The schema that bodies must match: `name`, or `name@2`; or null or "none".
     #[serde(skip_serializing_if = "Option::is_none", deserialize_with = "present")]
     schema: Option<Option<String>>,
@@ -245,12 +245,12 @@ impl SettingsChange {
 
     /// Sets [`Settings::rate`].
     pub fn rate(self, rate: impl Into<Limit<Rate>>) -> Self {
-        Self { rate: Some(Pace(rate.into())), ..self }
+        Self { rate: Some(RateJson(rate.into())), ..self }
     }
 
     /// Sets [`Settings::key_rate`].
     pub fn key_rate(self, key_rate: impl Into<Limit<Rate>>) -> Self {
-        Self { key_rate: Some(Pace(key_rate.into())), ..self }
+        Self { key_rate: Some(RateJson(key_rate.into())), ..self }
     }
 
     /// Sets [`Settings::schema`].
@@ -279,7 +279,7 @@ impl SettingsChange {
             count.map(|Count(count)| check::concurrency(name, count)).transpose()?;
         }
         for (name, rate) in [("rate", self.rate), ("key_rate", self.key_rate)] {
-            rate.map(|Pace(rate)| check::rate(name, rate)).transpose()?;
+            rate.map(|RateJson(rate)| check::rate(name, rate)).transpose()?;
         }
         self.schema.as_ref().and(new.schema.as_deref()).map(SchemaName::parse).transpose()?;
         if self.backoff.is_some() && new.backoff.min > new.backoff.max {

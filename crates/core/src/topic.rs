@@ -209,7 +209,7 @@ pub struct Poll {
     /// Whether a poll that returns no messages still reports how many were skipped. HTTP does not
     /// carry this.
     #[doc(hidden)]
-    pub tells_of_skipped_alone: bool,
+    pub reports_skipped_when_empty: bool,
 }
 
 impl Default for Poll {
@@ -219,7 +219,7 @@ impl Default for Poll {
             wait: Duration::ZERO,
             lease: None,
             creates: true,
-            tells_of_skipped_alone: true,
+            reports_skipped_when_empty: true,
         }
     }
 }
@@ -255,7 +255,7 @@ impl Poll {
     /// it can report them only in a message's header.
     #[doc(hidden)]
     pub fn skipped_only_with_messages(self) -> Self {
-        Self { tells_of_skipped_alone: false, ..self }
+        Self { reports_skipped_when_empty: false, ..self }
     }
 }
 

@@ -61,7 +61,7 @@ impl Activity {
     /// Counts an ack or a nack. `ran` is how long the attempt took, which is unknown if the lease
     /// had lapsed, and for a commit on PostgreSQL.
     #[inline]
-    pub fn note_verdict(&mut self, is_ack: bool, ran: Option<Duration>) {
+    pub fn note_settlement(&mut self, is_ack: bool, ran: Option<Duration>) {
         *if is_ack { &mut self.acked } else { &mut self.nacked } += 1;
         if let Some(ran) = ran {
             self.runs.add(&JOB_BOUNDS, ran);

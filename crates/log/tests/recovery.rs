@@ -185,7 +185,7 @@ fn what_a_failed_sync_left_in_the_page_cache_is_not_trusted() {
             (0..4).try_for_each(|_| append(&mut log, &batch).map(drop))?;
             log.store().remove_before(3)
         });
-        disk.revive();
+        disk.clear_faults();
         let mut log = open(disk.clone(), "log").unwrap();
         append(&mut log, &[vec![2]]).unwrap();
         log.store().sync().unwrap();
@@ -221,7 +221,7 @@ fn a_wipe_whose_sync_failed_brings_nothing_back() {
 
         disk.plan(fault, changes);
         drop(open(disk.clone(), "log"));
-        disk.revive();
+        disk.clear_faults();
         let mut log = open(disk.clone(), "log").unwrap();
         append_up_to(&mut log, 2 * SECTOR, 2);
         log.store().sync().unwrap();
@@ -241,7 +241,7 @@ fn a_log_opens_on_a_full_disk_wherever_a_change_of_segment_was_cut() {
         disk.plan(Fault::Crash, changes);
         let _ = append(&mut log, &[vec![1; 8192]]);
         drop(log);
-        disk.revive();
+        disk.clear_faults();
         disk.set_capacity(disk.used_bytes());
         let found = open(disk, "log").and_then(|log| contents(&log));
         assert_eq!(found.unwrap()[0], b"kept", "after {changes}");

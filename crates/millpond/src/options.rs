@@ -188,7 +188,7 @@ impl Options {
     /// while the server is down. It is stored once, however often it arrives. 30 s by default, and
     /// a minute at most.
     pub fn retry_for(mut self, length: Duration) -> Self {
-        self.client.retry_for = length.min(check::TOKEN_WINDOW / 2);
+        self.client.retry_for = length.min(check::IDEMPOTENCY_WINDOW / 2);
         self
     }
 
@@ -273,14 +273,14 @@ impl Options {
     /// fails only where waiting cannot help.
     #[cfg(feature = "postgres")]
     #[doc(hidden)]
-    pub fn open_patiently(
+    pub fn open_with_retries(
         self,
         url: &str,
     ) -> Result<(Broker, impl Future<Output = Result<()>> + use<>)> {
         let inboxes = Arc::<Inboxes>::default();
         let engine = self.postgres(url, inboxes.clone())?;
         let broker = Broker::new(engine.clone(), inboxes);
-        Ok((broker, async move { engine.start_patiently(&self.policy).await }))
+        Ok((broker, async move { engine.start_with_retries(&self.policy).await }))
     }
 
     #[cfg(feature = "postgres")]

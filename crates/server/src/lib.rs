@@ -36,7 +36,7 @@ pub use peers::{MOST_SURPLUS, Security};
 pub use tls::Tls;
 
 use http::Http;
-use peers::Gate;
+use peers::ServerState;
 
 /// How long requests in progress get to finish at shutdown.
 const SHUTDOWN_GRACE: Duration = Duration::from_secs(5);
@@ -46,7 +46,7 @@ const ACCEPT_RETRY: Duration = Duration::from_millis(100);
 const SURPLUS_LIFE: Duration = Duration::from_secs(2);
 
 pub struct Server {
-    gate: Arc<Gate>,
+    state: Arc<ServerState>,
     http: Arc<Http>,
     tasks: TaskTracker,
 }
@@ -67,24 +67,24 @@ impl Server {
             chronoqueue: Default::default(),
             api: api::router().merge(dashboard::routes()),
         });
-        let gate = Gate::new(broker, limits, security);
+        let state = ServerState::new(broker, limits, security);
         let http_port = listeners.addresses(Port::Http).next().map(|address| address.port());
         for (port, listener) in listeners.into_sockets() {
-            let server = Self { gate: gate.clone(), http: http.clone(), tasks: tasks.clone() };
+            let server = Self { state: state.clone(), http: http.clone(), tasks: tasks.clone() };
             tasks.spawn(server.accept(listener, port, http_port));
         }
-        Self { gate, http, tasks }
+        Self { state, http, tasks }
     }
 
     /// Replaces the users and the TLS certificate. Closes the connections whose users were removed
     /// or changed, and returns their number.
     pub fn reload(&self, security: Security) -> usize {
-        self.gate.reload(security)
+        self.state.reload(security)
     }
 
     /// Stops accepting connections, and waits up to `SHUTDOWN_GRACE` for the requests in progress.
     pub async fn stop(self) {
-        self.gate.stopping.cancel();
+        self.state.stopping.cancel();
         self.tasks.close();
         if timeout(SHUTDOWN_GRACE, self.tasks.wait()).await.is_err() {
             tracing::warn!("stopping with {} connections still busy", self.tasks.len());
@@ -93,7 +93,8 @@ impl Server {
 
     async fn accept(self, listener: TcpListener, port: Port, http_port: Option<u16>) {
         let mut was_failing = false;
-        while let Some(accepted) = self.gate.stopping.run_until_cancelled(listener.accept()).await {
+        while let Some(accepted) = self.state.stopping.run_until_cancelled(listener.accept()).await
+        {
             let is_first_failure = !std::mem::replace(&mut was_failing, accepted.is_err());
             let (socket, from) = match accepted {
                 Ok(accepted) => accepted,
@@ -105,7 +106,7 @@ impl Server {
                     continue;
                 }
             };
-            let Some(peer) = self.gate.admit(from.ip()) else { continue };
+            let Some(peer) = self.state.admit(from.ip()) else { continue };
             let is_surplus = peer.is_surplus;
             match port {
                 Port::Http => {

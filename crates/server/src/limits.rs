@@ -66,7 +66,7 @@ pub struct Meter {
 }
 
 /// A reservation of part of a [`Meter`], which is released when it is dropped.
-pub struct Hold {
+pub struct Reservation {
     meter: Arc<Meter>,
     amount: usize,
 }
@@ -105,25 +105,25 @@ impl Meter {
     }
 
     /// Returns an empty reservation. Grow it with `try_set` or `set`.
-    pub fn hold(self: &Arc<Self>) -> Hold {
-        Hold { meter: self.clone(), amount: 0 }
+    pub fn empty_reservation(self: &Arc<Self>) -> Reservation {
+        Reservation { meter: self.clone(), amount: 0 }
     }
 
     /// Reserves `amount`, even if that exceeds the limit.
-    pub fn force(self: &Arc<Self>, amount: usize) -> Hold {
-        let mut hold = self.hold();
+    pub fn force(self: &Arc<Self>, amount: usize) -> Reservation {
+        let mut hold = self.empty_reservation();
         hold.set(amount);
         hold
     }
 
     /// Reserves `amount`, or fails if that would exceed the limit.
-    pub fn take(self: &Arc<Self>, amount: usize) -> Result<Hold> {
-        let mut hold = self.hold();
+    pub fn take(self: &Arc<Self>, amount: usize) -> Result<Reservation> {
+        let mut hold = self.empty_reservation();
         hold.try_set(amount).map(|()| hold)
     }
 }
 
-impl Hold {
+impl Reservation {
     /// Resizes the reservation, or fails if growing it would exceed the limit. Shrinking always
     /// succeeds.
     pub fn try_set(&mut self, amount: usize) -> Result<()> {
@@ -146,7 +146,7 @@ impl Hold {
     }
 }
 
-impl Drop for Hold {
+impl Drop for Reservation {
     fn drop(&mut self) {
         self.set(0);
     }

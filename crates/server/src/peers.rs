@@ -12,7 +12,7 @@ use tokio::sync::Semaphore;
 use tokio_util::sync::CancellationToken;
 
 use crate::access::{Caller, Credentials, Fallback, Guarded, Logins, User, Users};
-use crate::limits::{Hold, Limits, Meter};
+use crate::limits::{Limits, Meter, Reservation};
 use crate::metrics::Scraped;
 use crate::tls::Tls;
 
@@ -34,7 +34,7 @@ pub struct Security {
 
 /// The state that all connections share: the broker, the limits, the users and the open
 /// connections.
-pub struct Gate {
+pub struct ServerState {
     pub broker: Guarded,
     pub limits: Limits,
     pub connections: Arc<Meter>,
@@ -56,7 +56,7 @@ pub struct Gate {
 
 /// The client at the other end of one connection.
 pub struct Peer {
-    pub gate: Arc<Gate>,
+    pub server: Arc<ServerState>,
     pub address: IpAddr,
     /// A signal that is cancelled when the server stops, this connection is displaced, or one of
     /// its users is revoked. Each connection has its own, so that polling it takes no shared lock.
@@ -68,10 +68,10 @@ pub struct Peer {
     /// The users who have logged in on this connection. Behind a proxy there can be several.
     users: Mutex<Vec<Arc<User>>>,
     number: u64,
-    _place: Hold,
+    _place: Reservation,
 }
 
-impl Gate {
+impl ServerState {
     pub fn new(broker: Broker, limits: Limits, security: Security) -> Arc<Self> {
         Arc::new(Self {
             broker: broker.into(),
@@ -107,7 +107,7 @@ impl Gate {
         let is_surplus = place.is_err();
         let peer = Arc::new(Peer {
             _place: place.or_else(|_| self.surplus.take(1)).ok()?,
-            gate: self.clone(),
+            server: self.clone(),
             address: address.to_canonical(),
             stopping: self.stopping.child_token(),
             is_surplus,
@@ -176,7 +176,7 @@ impl Peer {
     }
 
     pub fn as_nobody(self: &Arc<Self>) -> Caller {
-        self.as_caller(self.gate.nobody.clone())
+        self.as_caller(self.server.nobody.clone())
     }
 
     /// Logs in with the given credentials, or as `fallback` allows if there are none. On a server
@@ -187,11 +187,11 @@ impl Peer {
         fallback: Fallback,
     ) -> Result<Caller> {
         loop {
-            let security = self.gate.security();
+            let security = self.server.security();
             self.check_may_log_in(&security)?;
             let user = match given.as_ref().filter(|_| security.users.checks_logins()) {
                 Some(given) => {
-                    self.gate.logins.verify(&security.users, given, self.address).await?
+                    self.server.logins.verify(&security.users, given, self.address).await?
                 }
                 None => security.users.without_credentials(fallback)?,
             };
@@ -201,7 +201,7 @@ impl Peer {
             if !user.is_revoked() {
                 if !users.iter().any(|other| Arc::ptr_eq(other, &user)) {
                     users.push(user.clone());
-                    self.gate.not_logged_in.lock().remove(&self.number);
+                    self.server.not_logged_in.lock().remove(&self.number);
                 }
                 return Ok(self.as_caller(user));
             }
@@ -212,7 +212,7 @@ impl Peer {
     fn check_may_log_in(&self, security: &Security) -> Result<()> {
         let needs_tls = security.tls.as_ref().is_some_and(|tls| !tls.is_optional);
         if self.is_surplus {
-            Err(self.gate.connections.refusal())
+            Err(self.server.connections.refusal())
         } else if needs_tls && !self.is_encrypted.load(Relaxed) && !self.address.is_loopback() {
             let message =
                 "this server needs TLS from other machines; connect to this same port with it";
@@ -225,7 +225,7 @@ impl Peer {
 
 impl Drop for Peer {
     fn drop(&mut self) {
-        self.gate.peers.lock().remove(&self.number);
-        self.gate.not_logged_in.lock().remove(&self.number);
+        self.server.peers.lock().remove(&self.number);
+        self.server.not_logged_in.lock().remove(&self.number);
     }
 }

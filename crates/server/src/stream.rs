@@ -60,13 +60,13 @@ impl Stream {
             return Some(new(Either::Left(socket)));
         }
         let Some(acceptor) =
-            peer.gate.security().tls.as_ref().map(|tls| tls.acceptor(port).clone())
+            peer.server.security().tls.as_ref().map(|tls| tls.acceptor(port).clone())
         else {
             new(Either::Left(socket)).refuse(&TLS_REFUSAL, peer).await;
             return None;
         };
         let handshake =
-            timeout(peer.gate.limits.slow_client_timeout, Box::pin(acceptor.accept(socket)));
+            timeout(peer.server.limits.slow_client_timeout, Box::pin(acceptor.accept(socket)));
         let failed =
             |error: &io::Error| tracing::debug!(from = %peer.address, "TLS has failed: {error}");
         let stream = handshake.await.ok()?.inspect_err(failed).ok()?;

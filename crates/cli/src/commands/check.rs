@@ -4,7 +4,7 @@
 use std::path::PathBuf;
 
 use clap::Args;
-use millpond::check::{self, Damage, Finding, Holds};
+use millpond::check::{self, Damage, Finding, LogKind};
 use millpond::postgres::names_a_database;
 use serde_json::json;
 
@@ -61,11 +61,11 @@ impl Check {
 }
 
 /// Returns the lines that report on one log: its status, and then each damaged place.
-fn describe(Finding { dir, holds, report, original }: &Finding, is_repaired: bool) -> Vec<String> {
-    let (title, noun) = match holds {
-        Holds::Journal => ("journal".into(), "record"),
-        Holds::Topic(name) => (format!("topic {name:?}"), "message"),
-        Holds::Messages => (dir.display().to_string(), "message"),
+fn describe(Finding { dir, kind, report, original }: &Finding, is_repaired: bool) -> Vec<String> {
+    let (title, noun) = match kind {
+        LogKind::Journal => ("journal".into(), "record"),
+        LogKind::Topic(name) => (format!("topic {name:?}"), "message"),
+        LogKind::Messages => (dir.display().to_string(), "message"),
     };
     let status = match (report.damage.is_empty(), is_repaired) {
         (true, _) => "ok",
@@ -96,7 +96,7 @@ fn describe(Finding { dir, holds, report, original }: &Finding, is_repaired: boo
     }
     let drops_any =
         report.damage.iter().any(|damage| damage.lost.as_ref().is_none_or(|lost| !lost.is_empty()));
-    if matches!(holds, Holds::Journal) && drops_any {
+    if matches!(kind, LogKind::Journal) && drops_any {
         lines.push("  a record is either a job, which is then lost, or a step of one, which may then run again".into());
     }
     lines.extend(
@@ -105,13 +105,13 @@ fn describe(Finding { dir, holds, report, original }: &Finding, is_repaired: boo
     lines
 }
 
-fn to_json(Finding { dir, holds, report, original }: &Finding) -> serde_json::Value {
+fn to_json(Finding { dir, kind, report, original }: &Finding) -> serde_json::Value {
     let damage = report.damage.iter().map(|Damage { path, bytes, reason, lost }| {
         json!({"path": path.to_string_lossy(), "bytes": bytes, "reason": reason, "lost_offsets": lost})
     });
     json!({
         "dir": dir.to_string_lossy(),
-        "topic": if let Holds::Topic(name) = holds { Some(name) } else { None },
+        "topic": if let LogKind::Topic(name) = kind { Some(name) } else { None },
         "intact": report.entries,
         "torn_tail": report.has_torn_tail,
         "damage": damage.collect::<Vec<_>>(),

@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, HashMap};
 use serde::{Deserialize, Serialize};
 
 use super::{duration, limit, millis, storable, stored, time};
-use crate::export::{LeaseLine, MessageLine, Standing};
+use crate::export::{ExportedStatus, LeaseLine, MessageLine};
 use crate::{Limit, NewMessage, Result, State, Timestamp, Validator};
 
 /// The columns of `messages` that say where a message is in its life, under their own names.
@@ -42,15 +42,15 @@ struct SentRow {
 }
 
 /// Returns the statuses of imported messages as a JSON array of rows.
-pub fn statuses<'a>(all: impl Iterator<Item = &'a Standing>) -> String {
+pub fn statuses<'a>(all: impl Iterator<Item = &'a ExportedStatus>) -> String {
     let number = |time: Timestamp| time.unix_millis() as i64;
     let rows = all.map(|status| {
         let lease = status.lease.as_ref();
         StatusRow {
             state: match status {
-                Standing { is_remembered: true, .. } => "remembered".into(),
-                Standing { is_held: true, .. } => "held".into(),
-                Standing { state, .. } => state.to_string(),
+                ExportedStatus { is_remembered: true, .. } => "remembered".into(),
+                ExportedStatus { is_held: true, .. } => "held".into(),
+                ExportedStatus { state, .. } => state.to_string(),
             },
             remembered_as: status.is_remembered.then_some(status.state),
             place: status.is_in_line.then_some(0),
@@ -109,7 +109,7 @@ pub fn message_line(
         .remembered_as
         .or(is_held.then_some(State::Ready))
         .map_or_else(|| row.state.parse(), Ok)?;
-    let status = Standing {
+    let status = ExportedStatus {
         state,
         is_remembered: row.remembered_as.is_some(),
         is_held,

@@ -118,7 +118,7 @@ pub struct CommitColumns<'a> {
     pub is_late: bool,
     /// Whether an id is a duplicate for as long as its queue has any trace of it. Commits that
     /// differ in this never share a statement.
-    pub holds_kept_ids: bool,
+    pub dedupes_kept_ids: bool,
 }
 
 impl<'a> CommitColumns<'a> {
@@ -158,7 +158,7 @@ impl<'a> CommitColumns<'a> {
             errors: column(&settlements, |(_, how)| how.error.clone()),
             are_dead: column(&settlements, |(_, how)| how.is_dead),
             is_late: commits.iter().any(|commit| commit.is_late),
-            holds_kept_ids: commits.iter().any(|commit| commit.holds_kept_ids),
+            dedupes_kept_ids: commits.iter().any(|commit| commit.dedupes_kept_ids),
         })
     }
 

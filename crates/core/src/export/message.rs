@@ -17,7 +17,7 @@ const LONGEST_TEXT: usize = 8 << 20;
 /// A message's progress through its queue. Together with what was sent, it is all that an export
 /// needs to restore the message.
 #[derive(Clone)]
-pub struct Standing {
+pub struct ExportedStatus {
     pub state: State,
     /// Whether the message has been removed, and only its id is kept, to detect duplicates.
     pub is_remembered: bool,
@@ -97,9 +97,9 @@ fn write_body(body: Vec<u8>) -> (Option<String>, Option<String>) {
 
 impl MessageLine {
     /// Builds the line for a stored message. `message` must have its id. Its `due` and `ttl` are
-    /// ignored, since the times come from `standing`.
-    pub fn new(queue: &str, message: NewMessage, standing: Standing) -> Self {
-        let Standing { state, is_remembered, time, .. } = standing;
+    /// ignored, since the times come from `status`.
+    pub fn new(queue: &str, message: NewMessage, status: ExportedStatus) -> Self {
+        let ExportedStatus { state, is_remembered, time, .. } = status;
         let id = message.id.clone().unwrap_or_default();
         let message = if is_remembered { NewMessage::default() } else { message };
         let is_kept = !is_remembered;
@@ -109,32 +109,32 @@ impl MessageLine {
             id,
             state,
             remembered: is_remembered,
-            held: standing.is_held,
+            held: status.is_held,
             // In the other states, the key and the state show whether it is in its key's line.
-            in_line: standing.is_in_line && state == State::Scheduled,
-            suspect: standing.is_suspect && !state.is_finished(),
+            in_line: status.is_in_line && state == State::Scheduled,
+            suspect: status.is_suspect && !state.is_finished(),
             body,
             body_base64,
             content_type: message.content_type,
             headers: message.headers,
             priority: message.priority,
             key: message.key,
-            attempt: if is_kept { standing.attempt } else { 0 },
+            attempt: if is_kept { status.attempt } else { 0 },
             max_attempts: message.max_attempts.map(Attempts),
             lease: message.lease.map(Length),
-            created_at: is_kept.then_some(standing.created_at),
+            created_at: is_kept.then_some(status.created_at),
             deliver_at: time.filter(|_| state == State::Scheduled),
-            expires_at: standing.expires_at,
+            expires_at: status.expires_at,
             lease_expires_at: time.filter(|_| state == State::Leased),
             finished_at: time.filter(|_| state.is_finished()),
-            last_error: standing.last_error,
-            leased: standing.lease,
+            last_error: status.last_error,
+            leased: status.lease,
         }
     }
 
     /// Splits the line into the message and its progress. It refuses a line that no engine could
     /// have written.
-    pub fn into_parts(self) -> Result<(NewMessage, Standing)> {
+    pub fn into_parts(self) -> Result<(NewMessage, ExportedStatus)> {
         let Self { state, remembered, .. } = self;
         let has_key = self.key.is_some();
         let rules = [
@@ -194,7 +194,7 @@ impl MessageLine {
         check::message(&message)?;
         message.headers.append(&mut added);
         check::body_size(message.body.len(), check::MAX_BATCH_BYTES)?;
-        let standing = Standing {
+        let status = ExportedStatus {
             state,
             is_remembered: remembered,
             is_held: self.held,
@@ -207,7 +207,7 @@ impl MessageLine {
             last_error: self.last_error,
             lease: self.leased,
         };
-        Ok((message, standing))
+        Ok((message, status))
     }
 }
 

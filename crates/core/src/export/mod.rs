@@ -8,7 +8,7 @@ mod sparing;
 use serde::{Deserialize, Serialize};
 
 pub use input::Input;
-pub use message::{EventLine, LeaseLine, MessageLine, Standing};
+pub use message::{EventLine, ExportedStatus, LeaseLine, MessageLine};
 pub use output::{Output, Totals};
 pub use sparing::{sparing_events, sparing_messages};
 

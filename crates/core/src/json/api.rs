@@ -11,7 +11,7 @@ use crate::{
 };
 
 /// The HTTP header that carries a commit's idempotency key.
-pub const TOKEN_HEADER: &str = "idempotency-key";
+pub const IDEMPOTENCY_HEADER: &str = "idempotency-key";
 
 /// Defines requests, which refuse unknown fields.
 macro_rules! requests {

@@ -17,7 +17,7 @@ const DESCRIBED: &str =
 /// A rate, or null or `"none"` for no limit. Flags and environment variables give it as text, such
 /// as `100/1m`.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Pace(pub Limit<Rate>);
+pub struct RateJson(pub Limit<Rate>);
 
 #[derive(Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -26,20 +26,20 @@ struct Fields {
     per: Span,
 }
 
-impl Serialize for Pace {
+impl Serialize for RateJson {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
         let fields = |rate: Rate| Fields { limit: Count(rate.limit.into()), per: Span(rate.per) };
         self.0.finite().map(fields).serialize(serializer)
     }
 }
 
-impl<'de> Deserialize<'de> for Pace {
+impl<'de> Deserialize<'de> for RateJson {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
         deserializer.deserialize_any(Self(Limit::Unlimited))
     }
 }
 
-impl<'de> Visitor<'de> for Pace {
+impl<'de> Visitor<'de> for RateJson {
     type Value = Self;
 
     fn expecting(&self, f: &mut fmt::Formatter) -> fmt::Result {
@@ -70,7 +70,7 @@ impl<'de> Visitor<'de> for Pace {
 }
 
 #[cfg(feature = "openapi")]
-impl utoipa::PartialSchema for Pace {
+impl utoipa::PartialSchema for RateJson {
     fn schema() -> utoipa::openapi::RefOr<utoipa::openapi::Schema> {
         use utoipa::openapi::schema::{ObjectBuilder, SchemaType, Type};
         ObjectBuilder::new()
@@ -83,4 +83,4 @@ impl utoipa::PartialSchema for Pace {
 }
 
 #[cfg(feature = "openapi")]
-impl utoipa::ToSchema for Pace {}
+impl utoipa::ToSchema for RateJson {}

@@ -9,7 +9,7 @@ use std::time::Duration;
 use serde::de::{self, IgnoredAny, MapAccess, SeqAccess, Visitor};
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
-pub use super::rate::Pace;
+pub use super::rate::RateJson;
 use crate::check::{MAX_BATCH, MAX_COUNT, MAX_PAIRS, quote};
 use crate::time::{
     Friendly, check_bare_delay, from_seconds, not_a_duration, parse_delay, parse_duration,

@@ -13,7 +13,7 @@ use super::record::{Content, Id, Overrides, Record, Status, bound};
 use super::slab::Slot;
 use super::unread::Unread;
 use super::{Context, Machine};
-use crate::check::{MAX_NAME_BYTES, TOKEN_WINDOW};
+use crate::check::{IDEMPOTENCY_WINDOW, MAX_NAME_BYTES};
 use crate::{Commit, Message, NewMessage, Result, Sent, Settings, State};
 
 /// The name of the internal queue that keeps the answers.
@@ -31,7 +31,7 @@ impl Machine {
     /// Returns the stored answer to read and pass to [`repeated_answer`], if a commit with this
     /// idempotency key has been made before.
     pub fn earlier_answer(&self, commit: &Commit) -> Option<Unread> {
-        let token = commit.token.as_deref()?;
+        let token = commit.idempotency_key.as_deref()?;
         Some(self.unread(self.lookup(self.find(QUEUE)?, token)?))
     }
 
@@ -43,7 +43,7 @@ impl Machine {
         token: &str,
     ) -> Result<Vec<Sent>> {
         let settings = Settings {
-            keep_finished: TOKEN_WINDOW.into(),
+            keep_finished: IDEMPOTENCY_WINDOW.into(),
             dedupe_window: Duration::ZERO,
             ..Settings::default()
         };
@@ -105,9 +105,9 @@ fn encode(commit: &Commit, sent: &[Sent], counter: u64) -> Vec<u8> {
 pub fn repeated_answer(commit: &Commit, earlier: &Message) -> Result<Vec<Sent>> {
     // Version 1 stored no fingerprints.
     if earlier.headers.get(REQUEST).is_some_and(|first| commit.fingerprint() != Some(first)) {
-        return Err(commit.token_misused());
+        return Err(commit.key_misused());
     }
-    decode(commit, earlier).map_err(|Malformed| commit.token_misused())
+    decode(commit, earlier).map_err(|Malformed| commit.key_misused())
 }
 
 fn decode(commit: &Commit, earlier: &Message) -> Decoded<Vec<Sent>> {

@@ -7,7 +7,7 @@ use super::settle::settlement_bound;
 use super::slab::Slot;
 use super::unread::Unread;
 use super::{Context, Machine, Purpose};
-use crate::extension::{CappedExtension, Extended, ExtensionKind, Wish};
+use crate::extension::{CappedExtension, Extended, ExtensionKind, RequestedLength};
 use crate::{Limit, Message, Outcome, Result, Settlement};
 
 impl Machine {
@@ -35,12 +35,12 @@ impl Machine {
         extension: CappedExtension,
     ) -> Result<Extended> {
         let receipt = Receipt::parse(receipt)?;
-        let Some(number) = self.find(name) else { return Ok(Extended::NotHeld(Outcome::Gone)) };
+        let Some(number) = self.find(name) else { return Ok(Extended::NotLeased(Outcome::Gone)) };
         self.catch_up(cx, number)?;
         cx.journal.reserve(settlement_bound(&Settlement::Extend(None)), Purpose::Drain)?;
         let claimed = self.claim(cx, number, receipt, false);
         let extended =
-            claimed.map_or_else(Extended::NotHeld, |slot| self.grant(cx, slot, extension));
+            claimed.map_or_else(Extended::NotLeased, |slot| self.grant(cx, slot, extension));
         self.after_change(cx, number);
         Ok(extended)
     }
@@ -55,9 +55,9 @@ impl Machine {
             self.lease_goes_on_from(slot, cx.now).unwrap_or(lease.leased_at.before(step));
         let granted = lease.leased_at.after(lease.length).max(entry.time().before(step));
         let ceiling = lease.leased_at.after(extension.longest).max(granted);
-        let wanted = match extension.wish {
-            Wish::More(length) => granted + length,
-            Wish::FromNow(length) => cx.now + length,
+        let wanted = match extension.requested {
+            RequestedLength::More(length) => granted + length,
+            RequestedLength::FromNow(length) => cx.now + length,
         };
         let granted = match extension.kind {
             ExtensionKind::Heartbeat => wanted.clamp(granted, ceiling),

@@ -65,7 +65,7 @@ impl Machine {
             return Ok(Some(Polled { has_dying: true, ..Polled::default() }));
         }
         let leases = group.lease((request.max, extent.end), (cx.now, length), &mut token);
-        let reports_skipped = request.tells_of_skipped_alone || !leases.is_empty();
+        let reports_skipped = request.reports_skipped_when_empty || !leases.is_empty();
         let skipped =
             if reports_skipped { std::mem::take(&mut group.skipped.unreported) } else { 0 };
         let next_due = group.next_due();

@@ -22,7 +22,7 @@ impl Machine {
     /// for its successor. If the commit has an idempotency key, call [`Machine::earlier_answer`]
     /// first.
     pub fn commit(&mut self, cx: &mut Context, commit: &Commit) -> Result<Vec<Sent>> {
-        match &commit.token {
+        match &commit.idempotency_key {
             Some(token) => self.commit_once(cx, commit, token),
             None => self.commit_with(cx, commit, 0, |_, _, _| {}),
         }
@@ -185,11 +185,11 @@ impl Machine {
     }
 
     /// Returns whether a send with this message's id is a duplicate. How long the message is kept
-    /// plays no part, unless the commit sets `holds_kept_ids`.
+    /// plays no part, unless the commit sets `dedupes_kept_ids`.
     fn holds_its_id(&self, slot: Slot, commit: &Commit, now: Timestamp) -> bool {
         let entry = &self.entries[slot];
         match entry.state {
-            _ if commit.holds_kept_ids => true,
+            _ if commit.dedupes_kept_ids => true,
             State::Canceled => false,
             State::Done | State::Dead => {
                 // The message can have finished in the future, by a clock that was ahead.

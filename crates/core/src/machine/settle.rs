@@ -126,7 +126,7 @@ impl Machine {
             let entry = &self.entries[slot];
             let ran = entry.last_lease().map(|lease| cx.now.since(lease.leased_at));
             let is_ack = matches!(settlement, Settlement::Ack);
-            self.queue_mut(entry.queue).activity().note_verdict(is_ack, ran);
+            self.queue_mut(entry.queue).activity().note_settlement(is_ack, ran);
         }
         match *settlement {
             Settlement::Ack => self.finish(cx, slot, State::Done),

@@ -10,7 +10,7 @@ use super::record::{Content, Id, Lease, Location, Overrides, Record, SchemaRecor
 use super::slab::Slot;
 use super::topics::{Extent, TopicNumber};
 use super::{Context, Machine, Purpose};
-use crate::export::{LeaseLine, MessageLine, Standing};
+use crate::export::{ExportedStatus, LeaseLine, MessageLine};
 use crate::stored::StoredSchedule;
 use crate::{NewMessage, Queue, Result, Schema, State, Timestamp, Topic, Validator};
 
@@ -110,7 +110,7 @@ impl SnapshotEntry {
             created_at = event.created_at;
         }
         let RareFields { expires_at, lease, .. } = self.rare.map(|rare| *rare).unwrap_or_default();
-        let exported = Standing {
+        let exported = ExportedStatus {
             state: self.state,
             is_remembered,
             is_held: self.flags.has(Flags::HELD),
@@ -167,7 +167,7 @@ impl Machine {
         &mut self,
         cx: &mut Context,
         name: &str,
-        messages: &[(NewMessage, Standing)],
+        messages: &[(NewMessage, ExportedStatus)],
     ) -> Result<u64> {
         let queue = self.existing(name)?;
         self.catch_up(cx, queue)?;
@@ -200,7 +200,7 @@ impl Machine {
         Ok(count)
     }
 
-    fn status_for<'a>(&mut self, exported: &'a Standing, now: Timestamp) -> Status<'a> {
+    fn status_for<'a>(&mut self, exported: &'a ExportedStatus, now: Timestamp) -> Status<'a> {
         let ticket = self.take_ticket();
         let mut flags = Flags::default();
         flags.set(Flags::REMEMBERED, exported.is_remembered);

@@ -29,7 +29,7 @@ use serde_json::value::RawValue;
 
 use crate::{Error, ErrorCode, Result, Timestamp, check};
 use compile::Origin;
-pub use validator::{Allowance, Fault, Validator};
+pub use validator::{Allowance, Validator, Violation};
 
 const MAX_SCHEMA_BYTES: usize = 256 << 10;
 

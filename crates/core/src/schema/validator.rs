@@ -24,7 +24,7 @@ const QUICK_BYTES: usize = 32 << 10;
 
 /// One way in which a value fails a schema. The value is left out, since errors reach logs and
 /// bodies must not.
-pub struct Fault {
+pub struct Violation {
     /// A JSON pointer to the value that fails.
     pub place: String,
     /// The keyword that the value fails, such as `required`. It is empty if the body is not JSON.
@@ -104,7 +104,7 @@ impl Validator {
     }
 
     fn check_within(&self, body: &[u8], allowance: &mut Allowance) -> Result<()> {
-        let fault = match self.faults(body, 1, allowance)?.pop() {
+        let fault = match self.violations(body, 1, allowance)?.pop() {
             None => return Ok(()),
             Some(fault) if fault.keyword.is_empty() => fault.complaint,
             Some(fault) => format!("at {}, {}", place(&fault.place), fault.complaint),
@@ -115,19 +115,23 @@ impl Validator {
     }
 
     /// Returns the first `most` ways in which `body` fails the schema.
-    pub fn faults(
+    pub fn violations(
         &self,
         body: &[u8],
         most: usize,
         allowance: &mut Allowance,
-    ) -> Result<Vec<Fault>> {
+    ) -> Result<Vec<Violation>> {
         let compiled = self.compiled.get_or_init(|| compile(&self.schema.schema, Origin::Stored));
         let compiled = compiled.as_ref().map_err(|error| unusable(&self.schema, error))?;
         let tree = match Tree::parse(json::without_bom(body)) {
             Ok(tree) => tree,
             Err(cause) => {
                 let complaint = format!("it is not JSON ({cause})");
-                return Ok(vec![Fault { place: String::new(), keyword: String::new(), complaint }]);
+                return Ok(vec![Violation {
+                    place: String::new(),
+                    keyword: String::new(),
+                    complaint,
+                }]);
             }
         };
         let own = WORK + WORK_PER_BYTE * body.len() as u64;
@@ -159,8 +163,8 @@ impl Validator {
 }
 
 /// Turns mismatches into faults. One walk through the body finds the JSON pointers of them all.
-fn describe(tree: &Tree, found: &[Mismatch]) -> Vec<Fault> {
-    let fault = |Mismatch { rule, member, .. }: &Mismatch| Fault {
+fn describe(tree: &Tree, found: &[Mismatch]) -> Vec<Violation> {
+    let fault = |Mismatch { rule, member, .. }: &Mismatch| Violation {
         place: String::new(),
         keyword: rule.keyword.into(),
         complaint: match member {

@@ -324,7 +324,7 @@ fn random_schemas_decide_as_the_library_does() {
         for _ in 0..25 {
             let body = random::body(random, 3);
             let text = body.to_string();
-            let faults = ours.faults(text.as_bytes(), 100, &mut Allowance::default()).unwrap();
+            let faults = ours.violations(text.as_bytes(), 100, &mut Allowance::default()).unwrap();
             let results = [check(&ours, &text).is_ok(), faults.is_empty()];
             assert_eq!(
                 results,

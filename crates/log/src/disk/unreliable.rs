@@ -37,7 +37,7 @@ struct State {
     /// The fault to inject, and the number of changes that succeed before it.
     planned: Option<(Fault, u32)>,
     /// The last fault that was injected.
-    struck: Option<Fault>,
+    last_fault: Option<Fault>,
 }
 
 /// A failure to inject into a change to the disk. If the change is a write, half of its bytes are
@@ -77,17 +77,17 @@ impl UnreliableDisk {
         self.0.state.lock().planned = Some((fault, changes));
     }
 
-    /// Returns the last fault that was injected since [`Self::revive`].
-    pub fn struck(&self) -> Option<Fault> {
-        self.0.state.lock().struck
+    /// Returns the last fault that was injected since [`Self::clear_faults`].
+    pub fn last_fault(&self) -> Option<Fault> {
+        self.0.state.lock().last_fault
     }
 
     /// Clears planned and injected faults, as if a new process had started. The page cache stays as
     /// it was.
-    pub fn revive(&self) {
+    pub fn clear_faults(&self) {
         let mut state = self.0.state.lock();
         state.planned = None;
-        state.struck = None;
+        state.last_fault = None;
     }
 
     pub fn fail_syncs(&self, fail: bool) {
@@ -156,7 +156,7 @@ impl State {
     }
 
     fn has_crashed(&self) -> bool {
-        self.struck.is_some_and(|fault| fault != Fault::Error)
+        self.last_fault.is_some_and(|fault| fault != Fault::Error)
     }
 
     /// Counts a change, and fails it if the planned fault is due or the process has crashed.
@@ -165,7 +165,7 @@ impl State {
         match &mut self.planned {
             _ if has_crashed => {}
             None => return Ok(()),
-            Some((_, 0)) => self.struck = self.planned.take().map(|(fault, _)| fault),
+            Some((_, 0)) => self.last_fault = self.planned.take().map(|(fault, _)| fault),
             Some((_, changes)) => {
                 *changes -= 1;
                 return Ok(());
@@ -290,7 +290,7 @@ impl Handle {
         let mut state = self.disk.state.lock();
         let had_crashed = state.has_crashed();
         let result = state.check_sync();
-        if had_crashed || state.struck == Some(Fault::Crash) {
+        if had_crashed || state.last_fault == Some(Fault::Crash) {
             return result;
         }
         let mut synced = self.inode.synced.lock();

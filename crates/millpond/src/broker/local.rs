@@ -49,10 +49,14 @@ impl Broker {
     /// A message, and the receipt of its lease if it has one. So a protocol that names a lease in its
     /// own way can check that, and still settle behind the fence.
     #[doc(hidden)]
-    pub async fn holding(&self, queue: &str, id: &str) -> Result<(Message, Option<String>)> {
+    pub async fn message_and_receipt(
+        &self,
+        queue: &str,
+        id: &str,
+    ) -> Result<(Message, Option<String>)> {
         check::queue(queue)?;
         check::name("id", id)?;
-        self.engine.local()?.holding(queue, id).await
+        self.engine.local()?.message_and_receipt(queue, id).await
     }
 
     /// Extends a lease within caps.

@@ -1,7 +1,7 @@
 //! Imports the lines of an export into a directory or a database. Each step is safe to repeat.
 
 use async_trait::async_trait;
-use millpond_core::export::{self, EventLine, Line, MessageLine, Standing};
+use millpond_core::export::{self, EventLine, ExportedStatus, Line, MessageLine};
 use millpond_core::{DEAD_LETTER_ENDING, NewSchema, Progress, SchemaName, Validator, check};
 
 use super::{Engine, blocking};
@@ -16,7 +16,7 @@ pub trait Restore: Engine {
     async fn restore_messages(
         &self,
         queue: &str,
-        messages: Vec<(NewMessage, Standing)>,
+        messages: Vec<(NewMessage, ExportedStatus)>,
     ) -> Result<u64>;
     /// Appends events from `offset` on, which can leave a gap. It fails if the topic's end is
     /// already past `offset`.

@@ -145,7 +145,8 @@ pub trait LocalEngine: Sync {
     async fn vitals(&self, after: Option<&str>) -> Result<Page<QueueVitals>>;
     async fn storage_vitals(&self) -> Result<StorageVitals>;
     async fn purge_dead(&self, queue: &str, id: &str) -> Result<bool>;
-    async fn holding(&self, queue: &str, id: &str) -> Result<(Message, Option<String>)>;
+    async fn message_and_receipt(&self, queue: &str, id: &str)
+    -> Result<(Message, Option<String>)>;
     async fn extend_capped(
         &self,
         queue: &str,
@@ -179,7 +180,7 @@ pub fn closed() -> Error {
 /// Checks a commit's bodies, off the caller's thread unless that takes only a moment.
 async fn check_bodies(commit: Commit, checks: Checks) -> Result<Commit> {
     match checks.run_quickly(&commit) {
-        Some(verdict) => verdict.map(|()| commit),
+        Some(result) => result.map(|()| commit),
         None => checking(move || checks.run(&commit).map(|()| commit)).await,
     }
 }

@@ -25,7 +25,7 @@ pub trait Director {
     /// Another random number.
     fn seed(&self) -> u64;
     /// In place of a thread. Each call of `step` does a round of its work, if it has any.
-    fn hire(&self, step: Box<dyn FnMut()>);
+    fn add_thread(&self, step: Box<dyn FnMut()>);
     /// In place of a task that nobody waits for.
     fn defer(&self, work: Box<dyn FnOnce()>);
     /// The engine holds no lock just now, so anything else may run.

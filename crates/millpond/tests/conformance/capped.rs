@@ -4,8 +4,8 @@ use std::time::Duration;
 
 use millpond::*;
 use millpond_core::extension::ExtensionKind::{Heartbeat, Renewal};
-use millpond_core::extension::Wish::{FromNow, More};
-use millpond_core::extension::{CappedExtension, Extended, ExtensionKind, Wish};
+use millpond_core::extension::RequestedLength::{FromNow, More};
+use millpond_core::extension::{CappedExtension, Extended, ExtensionKind, RequestedLength};
 
 use crate::conformance;
 use crate::fixture::*;
@@ -13,8 +13,8 @@ use crate::fixture::*;
 const RENEWAL: ExtensionKind = Renewal { most: Limit::Unlimited };
 
 /// Returns an extension that lets the lease last up to four hours in all.
-fn capped(kind: ExtensionKind, wish: Wish) -> CappedExtension {
-    CappedExtension { wish, longest: (4 * HOUR).into(), gap: Limit::Unlimited, kind }
+fn capped(kind: ExtensionKind, requested: RequestedLength) -> CappedExtension {
+    CappedExtension { requested, longest: (4 * HOUR).into(), gap: Limit::Unlimited, kind }
 }
 
 /// Extends the job's lease, and returns how long it has left, to the nearest hour. Returns `None`
@@ -23,7 +23,7 @@ async fn extend(pond: &Fixture, job: &Delivery, extension: CappedExtension) -> O
     match pond.owner().extend_capped(Q, &job.receipt, extension).await.unwrap() {
         Extended::By(left) => Some((left + HOUR / 2).as_secs() / 3600),
         Extended::AtCap => None,
-        Extended::NotHeld(outcome) => panic!("{outcome}"),
+        Extended::NotLeased(outcome) => panic!("{outcome}"),
     }
 }
 
@@ -70,19 +70,19 @@ conformance! {
         pond.set(no_backoff().keep_finished(Limit::<Duration>::Unlimited)).await;
         assert_eq!(pond.owner().settings(Q).await, Ok(pond.queue(Q).await.unwrap().settings));
         let id = pond.put("job").await;
-        assert_eq!(pond.owner().holding(Q, &id).await.unwrap().1, None);
-        refused(pond.owner().holding(Q, "other").await, ErrorCode::NotFound, "other");
+        assert_eq!(pond.owner().message_and_receipt(Q, &id).await.unwrap().1, None);
+        refused(pond.owner().message_and_receipt(Q, "other").await, ErrorCode::NotFound, "other");
 
         let first = pond.take_with(Receive::new().lease(HOUR)).await;
-        let (message, stale) = pond.owner().holding(Q, &id).await.unwrap();
+        let (message, stale) = pond.owner().message_and_receipt(Q, &id).await.unwrap();
         assert_eq!(message, first.message);
         let beat = capped(Heartbeat, More(HOUR));
         extend(&pond, &first, CappedExtension { gap: BRIEF.into(), ..beat }).await;
         assert_eq!(pond.take_with(Receive::new().lease(HOUR)).await.attempt, 2);
         let extended = pond.owner().extend_capped(Q, &stale.unwrap(), beat).await;
-        assert_eq!(extended, Ok(Extended::NotHeld(Outcome::LeaseLost)));
+        assert_eq!(extended, Ok(Extended::NotLeased(Outcome::LeaseLost)));
 
-        let (_, receipt) = pond.owner().holding(Q, &id).await.unwrap();
+        let (_, receipt) = pond.owner().message_and_receipt(Q, &id).await.unwrap();
         assert_eq!(pond.ack(Q, receipt).await.unwrap(), [Outcome::Ok]);
         pond.cancel(Q, [pond.put("a").await, pond.put("b").await]).await.unwrap();
         assert_eq!(pond.owner().count_finished(Q).await, Ok([1, 2]));

@@ -77,11 +77,13 @@ async fn finish_in_every_way(pond: &Fixture) -> Vec<Message> {
 /// Sends a job whose id is a duplicate for as long as any trace of it is kept, and makes a commit
 /// with an idempotency key. Returns whether the id and the key were known.
 async fn repeat_all(pond: &Fixture) -> [bool; 2] {
-    let with_id = Commit::new().send(Q, NewMessage::new("done").id("id")).holding_kept_ids();
+    let with_id = Commit::new().send(Q, NewMessage::new("done").id("id")).deduping_kept_ids();
     let id_is_known = pond.owner().commit(with_id).await.unwrap()[0].duplicate;
     let ready = async || pond.queue("other").await.map_or(0, |queue| queue.counts.ready);
     let before = ready().await;
-    pond.commit(Commit::new().send("other", "").token(Some("token".into()))).await.unwrap();
+    pond.commit(Commit::new().send("other", "").idempotency_key(Some("token".into())))
+        .await
+        .unwrap();
     [id_is_known, ready().await == before]
 }
 

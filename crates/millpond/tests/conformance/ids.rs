@@ -60,7 +60,7 @@ conformance! {
     async fn by_chronoqueues_rule_a_kept_job_holds_its_id(pond) {
         pond.set(SettingsChange::new().dedupe_window(ZERO).keep_finished(HOUR)).await;
         let again = async || {
-            let commit = Commit::new().send(Q, with_id_z("new")).holding_kept_ids();
+            let commit = Commit::new().send(Q, with_id_z("new")).deduping_kept_ids();
             let sent = pond.owner().commit(commit).await.unwrap().remove(0);
             (sent.duplicate, sent.state)
         };
@@ -71,7 +71,7 @@ conformance! {
     }
 
     async fn a_token_that_came_with_another_request_is_refused(pond) {
-        let commit = |queue, message| Commit::new().send(queue, message).token(Some("order-42".into()));
+        let commit = |queue, message| Commit::new().send(queue, message).idempotency_key(Some("order-42".into()));
         let first = pond.commit(commit(Q, with_id_z("receipt"))).await.unwrap();
         pond.restart().await;
         let others = [

@@ -187,7 +187,7 @@ conformance! {
         pond.put(NewMessage::new("first").id("known")).await;
         let job = pond.take().await;
         let sends = ["a".into(), NewMessage::new("").id("known"), NewMessage::new("b").delay(HOUR).id("b")];
-        let commit = Commit::new().ack(Q, &job.receipt).send("zebra", "z").send_batch(Q, sends).token(Some("t".into()));
+        let commit = Commit::new().ack(Q, &job.receipt).send("zebra", "z").send_batch(Q, sends).idempotency_key(Some("t".into()));
         let (first, second) = tokio::join!(pond.commit(commit.clone()), pond.commit(commit.clone()));
         assert_eq!((&first, first.as_ref().unwrap().len()), (&second, 4));
         assert_eq!(pond.drain().await, ["a"]);
@@ -196,7 +196,7 @@ conformance! {
         assert_eq!(pond.counts().await, [1, 0, 0, 0]);
         let names: Vec<_> = pond.queues(None, 10).await.unwrap().items.into_iter().map(|queue| (queue.name, queue.counts.ready)).collect();
         assert_eq!(names, [(Q.into(), 0), ("zebra".into(), 1)]);
-        let other = Commit::new().send(Q, "other").token(Some("t".into()));
+        let other = Commit::new().send(Q, "other").idempotency_key(Some("t".into()));
         refused(pond.commit(other).await, ErrorCode::IdempotencyMismatch, "another request");
     }
 }

@@ -135,10 +135,10 @@ async fn a_topic_whose_making_and_removal_are_cut_short_does_not_block_a_full_di
         let _ = broker.publish(T, "event").await;
         drop(broker);
         disk.set_capacity(0);
-        disk.revive();
+        disk.clear_faults();
         disk.plan(Fault::Crash, 10 + removal);
         drop(try_open().await);
-        disk.revive();
+        disk.clear_faults();
         assert_eq!(try_open().await.unwrap().queue("q").await.unwrap().counts.ready, 1);
     }
 }
@@ -177,7 +177,7 @@ async fn no_fault_or_power_cut_loses_a_message_on_its_way_to_the_dead_letter_que
         disk.plan(Fault::Crash, changes);
         let nacked = broker.nack_events_with(T, "g", [leased.receipt], Nack::new().dead()).await;
         drop(broker);
-        disk.revive();
+        disk.clear_faults();
         for seed in 0..20 {
             let after =
                 open(&disk.after_power_cut(seed).unwrap(), 64 * KIB, Durability::Sync).await;

@@ -4,7 +4,7 @@
 use std::time::Duration;
 
 use millpond::{Commit, ErrorCode, Nack, NewMessage, Outcome, Receive, SettingsChange, State};
-use millpond_core::check::TOKEN_WINDOW;
+use millpond_core::check::IDEMPOTENCY_WINDOW;
 
 use crate::clock::Clock;
 use crate::waits::{Jumps, Wait};
@@ -74,7 +74,7 @@ fn watch(world: &World, kind: Kind, name: String, began: Moment) {
         Kind::Delay => DELAY,
         Kind::Job => KEEP_JOBS,
         Kind::Id => KEEP_IDS,
-        Kind::Token => TOKEN_WINDOW,
+        Kind::Token => IDEMPOTENCY_WINDOW,
     };
     let clock = world.clock.borrow();
     let watched = &mut world.kept.borrow_mut().watched;
@@ -97,7 +97,8 @@ async fn finish_a_job(Client { world, broker }: Client) {
     let began = world.moment();
     let name = format!("kept {began}");
     let commit = Commit::new().send(QUEUE, NewMessage::new("first").id(&name));
-    let Answer::Done(_) = world.answer(broker.commit(commit.token(Some(name.clone()))).await)
+    let Answer::Done(_) =
+        world.answer(broker.commit(commit.idempotency_key(Some(name.clone()))).await)
     else {
         return;
     };
@@ -157,10 +158,12 @@ async fn look_for(Client { world, broker }: &Client, item: WatchedItem) {
             let sent = broker.commit(send(NewMessage::new("again").id(name))).await;
             sent.map(|sent| sent[0].duplicate)
         }
-        Kind::Token => match broker.commit(send("again".into()).token(Some(name.clone()))).await {
-            Err(error) if error.code() == ErrorCode::IdempotencyMismatch => Ok(true),
-            sent => sent.map(|_| false),
-        },
+        Kind::Token => {
+            match broker.commit(send("again".into()).idempotency_key(Some(name.clone()))).await {
+                Err(error) if error.code() == ErrorCode::IdempotencyMismatch => Ok(true),
+                sent => sent.map(|_| false),
+            }
+        }
     };
     let Answer::Done(is_there) = world.answer(is_there) else { return };
     let clock = world.clock.borrow();

@@ -114,7 +114,7 @@ async fn commit(Client { world, broker }: Client) {
     let acked = ack.as_ref().map(|tried| tried.job);
     world.note(format_args!("commit {began} sends {sends:?} and acks {acked:?}"));
     world.jobs.borrow_mut().commits.insert(began, jobs::Commit { sends, ack: acked });
-    let commit = commit.token(world.one_in(8).then(|| began.to_string()));
+    let commit = commit.idempotency_key(world.one_in(8).then(|| began.to_string()));
 
     let answer = world.answer(broker.commit(commit).await);
     let mut jobs = world.jobs.borrow_mut();

@@ -1,7 +1,7 @@
 //! Sends with an id or an idempotency key that has been used before.
 
 use millpond::{Commit, ErrorCode, Sent, State};
-use millpond_core::check::TOKEN_WINDOW;
+use millpond_core::check::IDEMPOTENCY_WINDOW;
 
 use crate::body::Serial;
 use crate::jobs::{self, Job};
@@ -22,13 +22,14 @@ async fn send(
     world.note(format_args!("job {serial} has the id {id:?} and the token {token:?}"));
     world.jobs.borrow_mut().commits.insert(began, jobs::Commit { sends: vec![serial], ack: None });
     let message = id.into_iter().fold(message, millpond::NewMessage::id);
-    let answer = match broker.commit(Commit::new().send(queue, message).token(token)).await {
-        Err(error) if error.code() == ErrorCode::IdempotencyMismatch => {
-            world.count("reused tokens");
-            Answer::Refused
-        }
-        result => world.answer(result.map(|mut sent| sent.remove(0))),
-    };
+    let answer =
+        match broker.commit(Commit::new().send(queue, message).idempotency_key(token)).await {
+            Err(error) if error.code() == ErrorCode::IdempotencyMismatch => {
+                world.count("reused tokens");
+                Answer::Refused
+            }
+            result => world.answer(result.map(|mut sent| sent.remove(0))),
+        };
     match &answer {
         Answer::Done(sent) if !sent.duplicate => {
             world.jobs.borrow_mut().confirm(began, world.moment())
@@ -82,7 +83,7 @@ pub async fn reuse_a_token(client: Client) {
     let Answer::Done(_) = send(&client, PLAIN, None, token.clone()).await else { return };
     if let Answer::Done(_) = send(&client, PLAIN, None, token).await {
         let clock = world.clock.borrow();
-        let window = Wait::of_call(&clock, began, world.moment(), TOKEN_WINDOW);
+        let window = Wait::of_call(&clock, began, world.moment(), IDEMPOTENCY_WINDOW);
         let may_be_over = window.may_end_retention(&clock);
         assert!(may_be_over, "another request with the token {began} is confirmed");
     }

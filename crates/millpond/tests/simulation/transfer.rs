@@ -2,7 +2,7 @@
 
 use millpond::stage::Director;
 use millpond::{Broker, ErrorCode, Result, State};
-use millpond_core::export::{EventLine, Line, MessageLine, Standing};
+use millpond_core::export::{EventLine, ExportedStatus, Line, MessageLine};
 use millpond_core::machine::{encode_event, read_event};
 
 use crate::body;
@@ -35,15 +35,13 @@ async fn export(Client { world, broker }: Client) {
         match line {
             Line::Message(line) if QUEUES.contains(&&*line.queue) => {
                 let queue = line.queue.clone();
-                let (message, standing) = line.into_parts().unwrap();
-                if !standing.is_remembered
-                    && !matches!(standing.state, State::Done | State::Canceled)
-                {
+                let (message, status) = line.into_parts().unwrap();
+                if !status.is_remembered && !matches!(status.state, State::Done | State::Canceled) {
                     let serial = body::serial_in(message.content().0);
                     world.jobs.borrow_mut().see_unfinished(
                         &world,
                         (&queue, serial),
-                        standing.state,
+                        status.state,
                         began,
                     );
                     found.push(serial);
@@ -68,7 +66,7 @@ async fn export(Client { world, broker }: Client) {
 /// commit's sends.
 async fn import_jobs(Client { world, broker }: Client) {
     let began = world.moment();
-    let standing = Standing {
+    let status = ExportedStatus {
         state: State::Ready,
         is_remembered: false,
         is_held: false,
@@ -86,7 +84,7 @@ async fn import_jobs(Client { world, broker }: Client) {
         let job =
             Job { queue: PLAIN, chosen_id: Some(id.clone()), sent_at: began, ..Job::default() };
         let (serial, message) = queues::add_job(&world, job);
-        (serial, Line::Message(MessageLine::new(PLAIN, message.id(id), standing.clone()).into()))
+        (serial, Line::Message(MessageLine::new(PLAIN, message.id(id), status.clone()).into()))
     };
     let (sends, lines): (Vec<_>, Vec<_>) = (0..world.pick(&[1, 4])).map(line).unzip();
     world.note(format_args!("import {began} brings {sends:?}"));

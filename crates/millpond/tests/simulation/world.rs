@@ -218,7 +218,7 @@ impl World {
         };
         self.note(format_args!("error: {error}"));
         match error.code() {
-            ErrorCode::Storage if self.disk.borrow().struck().is_some() => {
+            ErrorCode::Storage if self.disk.borrow().last_fault().is_some() => {
                 self.count("calls in doubt");
                 return Answer::InDoubt;
             }
@@ -243,7 +243,7 @@ impl World {
                 syncs.next().await.run().send();
             }
         });
-        self.hire(Box::new(move || {
+        self.add_thread(Box::new(move || {
             _ = runtime.as_mut().poll(&mut Context::from_waker(Waker::noop()))
         }));
         Ok(broker)
@@ -260,7 +260,7 @@ impl World {
                 if let Some(broker) = &broker {
                     let _ = self.finish(broker.pause(upgrade::NEW_QUEUE));
                 }
-                let was_interrupted = self.disk.borrow().struck().is_some();
+                let was_interrupted = self.disk.borrow().last_fault().is_some();
                 if self.stop(broker) && was_interrupted {
                     self.count("power cuts in an upgrade");
                 }
@@ -280,14 +280,14 @@ impl World {
                 self.plan_fault(self.pick(&[10, 60]));
             }
             let opened = self.open();
-            if disk.struck().is_some() {
+            if disk.last_fault().is_some() {
                 self.count("faults in recovery");
                 self.stop(opened.ok());
                 continue;
             }
             let broker = opened.unwrap_or_else(|error| panic!("it does not open: {error}"));
             self.note(format_args!("opened"));
-            disk.revive();
+            disk.clear_faults();
             disk.set_capacity(self.plan.capacity);
             self.let_threads_finish();
             let client = Client { world: self.clone(), broker };
@@ -322,7 +322,7 @@ impl World {
             if self.one_in(300) {
                 self.check_sleepers(client);
             }
-            steps = match self.disk.borrow().struck() {
+            steps = match self.disk.borrow().last_fault() {
                 None => steps - 1,
                 Some(Fault::Error) => (steps - 1).min(100),
                 Some(_) => 0,
@@ -360,7 +360,7 @@ impl World {
             drop(client.take());
         }
         drop((broker, self.threads.take(), self.deferred.take()));
-        disk.revive();
+        disk.clear_faults();
         let is_power_cut = !self.one_in(3);
         self.note(format_args!("stopped: closed {was_closed}, power cut {is_power_cut}"));
         if was_closed {
@@ -502,7 +502,7 @@ impl Director for World {
         self.random().u64(..)
     }
 
-    fn hire(&self, step: Box<dyn FnMut()>) {
+    fn add_thread(&self, step: Box<dyn FnMut()>) {
         self.threads.borrow_mut().push(Rc::new(step.into()));
     }
 

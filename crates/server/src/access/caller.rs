@@ -14,7 +14,7 @@ use millpond_core::reply::ReplyAddress;
 use millpond_core::vitals::{QueueVitals, StorageVitals};
 
 use super::{Right, Role, User, secrets};
-use crate::limits::Hold;
+use crate::limits::Reservation;
 use crate::peers::Peer;
 
 #[derive(Clone)]
@@ -44,7 +44,7 @@ on_one_name! {
     Read queue() -> Queue;
     Read count_finished() -> [u64; 2];
     Read message(id: &str) -> Message;
-    Read holding(id: &str) -> (Message, Option<String>);
+    Read message_and_receipt(id: &str) -> (Message, Option<String>);
     Read errors() -> Vec<ErrorCount>;
     Read topic() -> Topic;
     Read group(group: &str) -> Group;
@@ -73,11 +73,11 @@ impl Caller {
         let broker = self.allow_commit(&commit)?;
         self.add_trace(commit.messages_mut());
         // So that nobody gets the answer to another user's request, or keeps it from being made.
-        if let (Some(token), Some(user)) = (commit.given_token(), &self.user.name) {
+        if let (Some(token), Some(user)) = (commit.given_idempotency_key(), &self.user.name) {
             check::name("Idempotency-Key", token)?;
             let own = secrets::hex(&secrets::digest_of(format!("{user}:{token}").as_bytes())[..16]);
             // The keys of callers without a name are ASCII.
-            commit = commit.token(Some(format!("§{own}")));
+            commit = commit.idempotency_key(Some(format!("§{own}")));
         }
         broker.commit(commit).await
     }
@@ -112,7 +112,9 @@ impl Caller {
     fn allow_commit(&self, commit: &Commit) -> Result<&Broker> {
         self.require(Right::Send)?;
         commit.runs().iter().try_for_each(|(queue, _)| self.allow(Right::Send, queue).map(drop))?;
-        commit.verdicts().try_for_each(|(queue, _)| self.allow(Right::Receive, queue).map(drop))?;
+        commit
+            .settled_queues()
+            .try_for_each(|(queue, _)| self.allow(Right::Receive, queue).map(drop))?;
         Ok(self.broker())
     }
 
@@ -162,12 +164,12 @@ impl Caller {
     }
 
     /// With no room for more bytes in flight, queues still drain, a message at a time.
-    fn make_room(&self, wait: Duration, most: &mut usize) -> Result<Option<Hold>> {
-        let gate = &self.peer.gate;
-        if (2..=MAX_BATCH).contains(most) && !gate.bytes.has_room_for(1) {
+    fn make_room(&self, wait: Duration, most: &mut usize) -> Result<Option<Reservation>> {
+        let server = &self.peer.server;
+        if (2..=MAX_BATCH).contains(most) && !server.bytes.has_room_for(1) {
             *most = 1;
         }
-        (!wait.is_zero()).then(|| gate.receivers.take(1)).transpose()
+        (!wait.is_zero()).then(|| server.receivers.take(1)).transpose()
     }
 
     async fn until_stopped<T>(&self, call: impl Future<Output = Result<T>>) -> Result<Option<T>> {
@@ -179,7 +181,7 @@ impl Caller {
 impl Caller {
     pub async fn messages(&self, queue: &str, filter: Filter) -> Result<Page<Message>> {
         let broker = self.allow(Right::Read, queue)?;
-        let _turn = self.peer.gate.listings.acquire().await;
+        let _turn = self.peer.server.listings.acquire().await;
         broker.messages(queue, filter).await
     }
 
@@ -366,7 +368,7 @@ impl Caller {
     }
 
     fn broker(&self) -> &Broker {
-        &self.peer.gate.broker.0
+        &self.peer.server.broker.0
     }
 }
 

@@ -68,14 +68,16 @@ fn check_content_type(request: &Request) -> Result<(), Error> {
 }
 
 /// The request's idempotency key, which makes it safe to repeat the request.
-pub struct Token(pub Option<String>);
+pub struct IdempotencyKey(pub Option<String>);
 
-impl<S: Sync> FromRequestParts<S> for Token {
+impl<S: Sync> FromRequestParts<S> for IdempotencyKey {
     type Rejection = Refusal;
 
     async fn from_request_parts(parts: &mut Parts, _: &S) -> Result<Self, Refusal> {
-        let token =
-            parts.headers.get(json::api::TOKEN_HEADER).map(|token| token.to_str().map(Into::into));
+        let token = parts
+            .headers
+            .get(json::api::IDEMPOTENCY_HEADER)
+            .map(|token| token.to_str().map(Into::into));
         Ok(Self(token.transpose().map_err(|_| Error::invalid("the Idempotency-Key is not ASCII"))?))
     }
 }

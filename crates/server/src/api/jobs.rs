@@ -9,7 +9,7 @@ use millpond_core::json::fast;
 use utoipa_axum::router::OpenApiRouter;
 use utoipa_axum::routes;
 
-use super::extract::{Json, Path, Token};
+use super::extract::{IdempotencyKey, Json, Path};
 use super::{Reply, ok};
 use crate::access::Caller;
 use crate::reply;
@@ -37,11 +37,11 @@ pub fn routes() -> OpenApiRouter {
 async fn send(
     caller: Caller,
     Path(queue): Path<String>,
-    Token(token): Token,
+    IdempotencyKey(token): IdempotencyKey,
     Json(request): Json<SendRequest>,
 ) -> Reply {
     let commit = Commit::new().send_batch(&queue, request.into_messages()?);
-    let messages = caller.commit(commit.token(token)).await?;
+    let messages = caller.commit(commit.idempotency_key(token)).await?;
     Ok(reply::written(fast::send_reply(&messages)))
 }
 
@@ -118,8 +118,14 @@ async fn settle(caller: &Caller, queue: &str, request: impl SettleRequest) -> Re
 #[utoipa::path(post, path = "/api/commit", tag = "jobs", request_body = CommitRequest,
     params(("Idempotency-Key" = Option<String>, Header, nullable = false, description = "Repeating it gets the first answer")),
     responses((status = OK, body = SendReply)))]
-async fn commit(caller: Caller, Token(token): Token, Json(request): Json<CommitRequest>) -> Reply {
-    ok(SendReply { messages: caller.commit(Commit::try_from(request)?.token(token)).await? })
+async fn commit(
+    caller: Caller,
+    IdempotencyKey(token): IdempotencyKey,
+    Json(request): Json<CommitRequest>,
+) -> Reply {
+    ok(SendReply {
+        messages: caller.commit(Commit::try_from(request)?.idempotency_key(token)).await?,
+    })
 }
 
 /// Answer a STOMP or TTMP client that waits for a reply

@@ -127,7 +127,7 @@ async fn show_caller(Caller { user, peer, .. }: Caller) -> Reply {
         name: user.name.clone(),
         role: user.role().map(|role| role.to_string()),
         rights: user.rights.into(),
-        has_users: peer.gate.security().users.count() > 0,
+        has_users: peer.server.security().users.count() > 0,
         version: (!user.rights.is_empty()).then_some(env!("CARGO_PKG_VERSION")),
     })
 }

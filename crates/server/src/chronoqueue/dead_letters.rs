@@ -71,7 +71,9 @@ impl Service {
     async fn dead_letter(&self, dlq: &str, id: &str) -> Answer<(QueueConfig, millpond::Message)> {
         let mut refusal = Refusal::not_found("message", id);
         for Source(queue, _) in self.sources(dlq).await? {
-            let Some((message, _)) = self.caller.holding(&queue.name, id).await.if_any()? else {
+            let Some((message, _)) =
+                self.caller.message_and_receipt(&queue.name, id).await.if_any()?
+            else {
                 continue;
             };
             if message.state == Dead {

@@ -153,7 +153,7 @@ impl Service {
         let extension = how(policy_of(&message, &queue), age.unwrap_or_default());
         match self.caller.extend_capped(claim.queue, &receipt, extension).await? {
             Extended::By(left) => Ok(time::duration(left)),
-            Extended::NotHeld(outcome) => Err(claim.lost(outcome)),
+            Extended::NotLeased(outcome) => Err(claim.lost(outcome)),
             Extended::AtCap => Err(Refusal::wrong_state(format!(
                 "the lease of message {:?} has had all that `max_renewals` or `max_extension` allows",
                 claim.id
@@ -163,7 +163,8 @@ impl Service {
 
     /// Returns the message and its receipt, or an error unless `claim` names its current lease.
     async fn find_lease(&self, claim: Claim<'_>) -> Answer<(millpond::Message, String)> {
-        let Some((message, receipt)) = self.caller.holding(claim.queue, claim.id).await.if_any()?
+        let Some((message, receipt)) =
+            self.caller.message_and_receipt(claim.queue, claim.id).await.if_any()?
         else {
             self.queue_config(claim.queue).await?;
             return Err(Refusal::not_found("message", claim.id));

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use millpond::{Limit, Settings};
-use millpond_core::extension::{CappedExtension, ExtensionKind, Wish};
+use millpond_core::extension::{CappedExtension, ExtensionKind, RequestedLength};
 
 use super::proto::{LeasePolicy, Metadata, QueueMetadata};
 use super::refusal::{Answer, not_negative};
@@ -60,7 +60,7 @@ impl Policy {
 
     /// Returns the extension that starts the wait for the first heartbeat, and grants no more time.
     pub fn start(self) -> CappedExtension {
-        self.extension(Wish::More(Duration::ZERO), ExtensionKind::Heartbeat)
+        self.extension(RequestedLength::More(Duration::ZERO), ExtensionKind::Heartbeat)
     }
 
     /// Returns the extension for a heartbeat, `elapsed` into the attempt. With a step but no
@@ -73,21 +73,26 @@ impl Policy {
 
     pub fn renewal(self, asked: Option<Duration>) -> CappedExtension {
         let kind = ExtensionKind::Renewal { most: limit(self.max_renewals) };
-        self.extension(asked.map_or(self.default_request(), Wish::FromNow), kind)
+        self.extension(asked.map_or(self.default_request(), RequestedLength::FromNow), kind)
     }
 
     /// Returns the extension to ask for by default: one more step, or else the base lease from now.
-    fn default_request(self) -> Wish {
+    fn default_request(self) -> RequestedLength {
         match (self.step, self.base) {
-            (None, Some(base)) => Wish::FromNow(base),
-            (step, _) => Wish::More(step.unwrap_or_default()),
+            (None, Some(base)) => RequestedLength::FromNow(base),
+            (step, _) => RequestedLength::More(step.unwrap_or_default()),
         }
     }
 
-    fn extension(self, wish: Wish, kind: ExtensionKind) -> CappedExtension {
+    fn extension(self, requested: RequestedLength, kind: ExtensionKind) -> CappedExtension {
         let longest =
             self.base.zip(self.max_extension).map(|(base, more)| base.saturating_add(more));
-        CappedExtension { wish, longest: limit(longest), gap: limit(self.heartbeat_timeout), kind }
+        CappedExtension {
+            requested,
+            longest: limit(longest),
+            gap: limit(self.heartbeat_timeout),
+            kind,
+        }
     }
 }
 

@@ -189,7 +189,7 @@ impl Service {
     /// Sends one message by ChronoQueue's rule for duplicates: an id stays taken for as long as its
     /// message is kept, in any state.
     pub(super) async fn post(&self, queue: &str, message: NewMessage) -> Answer<Sent> {
-        let commit = Commit::new().send(queue, message).holding_kept_ids();
+        let commit = Commit::new().send(queue, message).deduping_kept_ids();
         Ok(self.caller.commit(commit).await?.pop().expect("each message is answered"))
     }
 
@@ -249,7 +249,7 @@ impl Service {
         is_atomic: bool,
     ) -> Answer<Vec<Answer<Sent>>> {
         let batch = Commit::new().send_batch(queue, messages.iter().flatten().cloned());
-        let batch = self.caller.commit(batch.holding_kept_ids()).await;
+        let batch = self.caller.commit(batch.deduping_kept_ids()).await;
         let mut batch = match batch.map_err(Refusal::from) {
             Ok(sent) => sent.into_iter(),
             Err(refusal)

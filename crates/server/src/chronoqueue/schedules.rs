@@ -205,7 +205,7 @@ impl Service {
         let queue =
             queue.map(|settings| super::queues::QueueConfig::new(schedule.queue.clone(), settings));
         for run in schedule.history.iter().take(limit) {
-            let kept = self.caller.holding(&schedule.queue, &run.id).await.if_any()?;
+            let kept = self.caller.message_and_receipt(&schedule.queue, &run.id).await.if_any()?;
             listed.push_if_room(match kept.zip(queue.as_ref()) {
                 Some(((message, _), queue)) => show(message, queue),
                 None => {

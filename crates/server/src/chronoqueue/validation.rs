@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use millpond::{Timestamp, checking};
-use millpond_core::{Allowance, Fault, Validator};
+use millpond_core::{Allowance, Validator, Violation};
 use parking_lot::Mutex;
 use serde_json::Value;
 use tonic::Code;
@@ -65,7 +65,7 @@ impl<'a> Checker<'a> {
         let name = format!("{id}@{}", validator.schema.version);
         let mut allowance = self.allowance;
         let check = move || {
-            Ok((validator.faults(data.to_string().as_bytes(), 1, &mut allowance), allowance))
+            Ok((validator.violations(data.to_string().as_bytes(), 1, &mut allowance), allowance))
         };
         let (faults, left) = checking(check).await?;
         self.allowance = left;
@@ -85,7 +85,7 @@ fn error(field: String, code: ErrorCode, message: String) -> ValidationError {
     ValidationError { field, error_code: code.as_str_name().into(), message, ..Default::default() }
 }
 
-fn error_of(fault: Fault) -> ValidationError {
+fn error_of(fault: Violation) -> ValidationError {
     let code = match &*fault.keyword {
         "required" => ErrorCode::RequiredFieldMissing,
         "type" => ErrorCode::InvalidType,
@@ -130,7 +130,7 @@ impl Service {
                 let validator = found?;
                 let version = saturated(validator.schema.version);
                 let check = move || {
-                    validator.faults(payload.as_bytes(), MOST_ERRORS, &mut Allowance::default())
+                    validator.violations(payload.as_bytes(), MOST_ERRORS, &mut Allowance::default())
                 };
                 (version, checking(check).await?.into_iter().map(error_of).collect())
             }

@@ -14,8 +14,8 @@ use millpond_core::check::too_large;
 use tokio::time::{Instant, timeout_at};
 
 use super::connection::ConnectionState;
-use crate::limits::{FREE_BYTES, Hold, Meter, too_slow};
-use crate::peers::Gate;
+use crate::limits::{FREE_BYTES, Meter, Reservation, too_slow};
+use crate::peers::ServerState;
 
 /// While a connection runs at most this many requests, a body of up to `FREE_BYTES` is not counted.
 const FREE_REQUESTS: usize = 16;
@@ -26,17 +26,17 @@ pub async fn read(
     mut body: Incoming,
     most: usize,
     state: &ConnectionState,
-    hold: &mut Option<Hold>,
+    reservation: &mut Option<Reservation>,
 ) -> Result<Bytes> {
-    let gate = &state.peer.gate;
-    let most = most.min(gate.bytes.most);
+    let server = &state.peer.server;
+    let most = most.min(server.bytes.most);
     let free = if state.requests_running.load(Relaxed) > FREE_REQUESTS { 0 } else { FREE_BYTES };
     let refusal = || too_large(format!("the request is over {most} bytes; send less at a time"));
     let announced = body.size_hint().lower().try_into().unwrap_or(usize::MAX);
     if announced > most {
         return Err(refusal());
-    } else if announced > free && !gate.bytes.has_room_for(announced) {
-        return Err(gate.bytes.refuse());
+    } else if announced > free && !server.bytes.has_room_for(announced) {
+        return Err(server.bytes.refuse());
     }
     let began = Instant::now();
     let mut first = Bytes::new();
@@ -44,7 +44,8 @@ pub async fn read(
     let mut heard_at = began;
     while !body.is_end_stream() {
         let so_far = first.len() + whole.len();
-        let frame = timeout_at(gate.limits.deadline_to_send(began, heard_at, so_far), body.frame());
+        let frame =
+            timeout_at(server.limits.deadline_to_send(began, heard_at, so_far), body.frame());
         let Some(frame) = frame.await.map_err(|_| too_slow())? else { break };
         let frame =
             frame.map_err(|error| Error::invalid(format!("cannot read the request: {error}")))?;
@@ -53,7 +54,7 @@ pub async fn read(
         if length > most {
             return Err(refusal());
         } else if length > free {
-            hold.get_or_insert_with(|| gate.bytes.hold()).try_set(length)?;
+            reservation.get_or_insert_with(|| server.bytes.empty_reservation()).try_set(length)?;
         }
         if !body.is_end_stream() {
             heard_at = Instant::now();
@@ -71,10 +72,14 @@ pub async fn read(
 
 /// Enlarges a request's reservation, if it has one, because the request will be parsed into a tree
 /// with a node for every few bytes.
-pub fn count_as_tree(bytes: usize, gate: &Gate, hold: &mut Option<Hold>) -> Result<()> {
+pub fn count_as_tree(
+    bytes: usize,
+    server: &ServerState,
+    reservation: &mut Option<Reservation>,
+) -> Result<()> {
     const GROWTH: usize = 32;
-    if let Some(hold) = hold {
-        hold.try_set((bytes * GROWTH).min(gate.bytes.most / 2).max(bytes))?;
+    if let Some(reservation) = reservation {
+        reservation.try_set((bytes * GROWTH).min(server.bytes.most / 2).max(bytes))?;
     }
     Ok(())
 }
@@ -86,19 +91,19 @@ pub fn count(
     state: &ConnectionState,
     changed_nothing: bool,
 ) -> Result<Response> {
-    let gate = &state.peer.gate;
+    let server = &state.peer.server;
     match response.body().size_hint().exact().map(|length| length as usize) {
         Some(..=FREE_BYTES) => return Ok(response),
         // While nothing else is in flight, a response of any size is let through.
         Some(length)
-            if changed_nothing && gate.bytes.used() > 0 && !gate.bytes.has_room_for(length) =>
+            if changed_nothing && server.bytes.used() > 0 && !server.bytes.has_room_for(length) =>
         {
-            return Err(gate.bytes.refuse());
+            return Err(server.bytes.refuse());
         }
         _ => {}
     }
     Ok(response.map(|body| {
-        Body::new(Counted { body, meter: gate.bytes.clone(), unwritten: state.unwritten.clone() })
+        Body::new(Counted { body, meter: server.bytes.clone(), unwritten: state.unwritten.clone() })
     }))
 }
 
@@ -110,7 +115,7 @@ struct Counted {
 }
 
 /// A piece of a response body, with the reservations that are released when it has been written.
-struct Piece(Bytes, #[expect(dead_code, reason = "they end with the bytes")] [Hold; 2]);
+struct Piece(Bytes, #[expect(dead_code, reason = "they end with the bytes")] [Reservation; 2]);
 
 impl AsRef<[u8]> for Piece {
     fn as_ref(&self) -> &[u8] {

@@ -25,7 +25,7 @@ pub fn check<B>(request: &Request<B>, peer: &Peer, is_public: bool) -> Result<Fa
     let authority = request.uri().authority().map(|authority| authority.as_str().as_bytes());
     let host = authority.or(request.headers().get(HOST).map(HeaderValue::as_bytes));
     let foreign = host.filter(|host| !str::from_utf8(host).is_ok_and(is_loopback));
-    if let Some(host) = foreign.filter(|_| !peer.gate.security().users.admits_others()) {
+    if let Some(host) = foreign.filter(|_| !peer.server.security().users.admits_others()) {
         return forbidden(format!(
             "the Host header is {}; reach this server as localhost, 127.0.0.1 or [::1], or give it users",
             text(host)
@@ -33,7 +33,7 @@ pub fn check<B>(request: &Request<B>, peer: &Peer, is_public: bool) -> Result<Fa
     }
     let client = headers::forwarded_clients(request.headers()).find(|client| !is_loopback(client));
     if let Some(client) =
-        client.filter(|_| !is_public && !peer.gate.security().users.admits_others())
+        client.filter(|_| !is_public && !peer.server.security().users.admits_others())
     {
         return forbidden(format!(
             "a proxy has forwarded this request for {}, but the server trusts only its own machine; give it users",

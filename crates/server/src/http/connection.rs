@@ -59,7 +59,7 @@ pub struct ConnectionState {
 }
 
 pub async fn serve(socket: TcpStream, peer: Arc<Peer>, http: Arc<Http>) {
-    let slow_client_timeout = peer.gate.limits.slow_client_timeout;
+    let slow_client_timeout = peer.server.limits.slow_client_timeout;
     let opening = timeout(slow_client_timeout, async {
         let mut stream = Stream::open(socket, &peer, Port::Http, slow_client_timeout).await?;
         Some((stream.starts_with(HTTP2_PREFACE).await, stream))
@@ -132,7 +132,7 @@ async fn answer_streams(stream: Stream, state: Arc<ConnectionState>, http: Arc<H
     let mut builder = http2::Builder::new(TokioExecutor::new());
     // A stream such as a health watch can be silent for ever, so pings check that its client is
     // alive.
-    let ping_interval = state.peer.gate.limits.slow_client_timeout * IDLE_FACTOR / 2;
+    let ping_interval = state.peer.server.limits.slow_client_timeout * IDLE_FACTOR / 2;
     builder
         .timer(TokioTimer::new())
         .keep_alive_interval(ping_interval)
@@ -174,7 +174,7 @@ async fn until_stalled(state: &ConnectionState, traffic: &Traffic, is_idle: impl
     while quiet_checks
         < if was_idle { CHECKS_PER_TIMEOUT * IDLE_FACTOR } else { CHECKS_PER_TIMEOUT }
     {
-        sleep(state.peer.gate.limits.slow_client_timeout / CHECKS_PER_TIMEOUT).await;
+        sleep(state.peer.server.limits.slow_client_timeout / CHECKS_PER_TIMEOUT).await;
         let written = traffic.bytes_written.swap(0, Relaxed);
         let has_unwritten = state.unwritten.used() > FREE_BYTES;
         // Over HTTP/2, pings and other calls must not keep an unread reply in memory.

@@ -103,7 +103,7 @@ impl Http {
     ) -> Result<Response> {
         let peer = &state.peer;
         let is_read = request.method() == Method::GET;
-        let mut hold = None;
+        let mut reservation = None;
         let is_public = route.is_public(request.uri().path());
         let fallback = browser_guard::check(&request, peer, is_public)?;
         // The reply to a GET may be dropped if there is no room for it. `/metrics` is exempt, since
@@ -130,9 +130,9 @@ impl Http {
                 Route::ChronoQueue(_) => wire::most_request_bytes(&caller),
                 Route::Api | Route::WebSocket => api::MOST_REQUEST_BYTES,
             };
-            let bytes = body::read(incoming, most, state, &mut hold).await?;
+            let bytes = body::read(incoming, most, state, &mut reservation).await?;
             if let Route::ChronoQueue(_) = route {
-                body::count_as_tree(bytes.len(), &peer.gate, &mut hold)?;
+                body::count_as_tree(bytes.len(), &peer.server, &mut reservation)?;
             }
             (caller, Request::from_parts(head, bytes.into()))
         };
@@ -155,7 +155,7 @@ impl Http {
                 response
             }
         };
-        drop(hold);
+        drop(reservation);
         // Public replies are not counted: the large ones are static, and a caller with no login
         // must not be able to use up the room.
         if is_public { Ok(response) } else { body::count(response, state, can_be_dropped) }
@@ -170,7 +170,7 @@ async fn log_in(
 ) -> Result<Caller> {
     let given = headers.get(AUTHORIZATION).or_else(|| headers.get(headers::API_KEY));
     let forwarded_for = given.and_then(|_| headers::forwarded_for(headers));
-    let failures = state.peer.gate.logins.failures();
+    let failures = state.peer.server.logins.failures();
     if let Some(last) = &*state.login.lock()
         && headers::are_same(last.given.as_ref(), given)
         && (last.fallback, last.forwarded_for, last.failures) == (fallback, forwarded_for, failures)

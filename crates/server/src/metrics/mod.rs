@@ -22,7 +22,7 @@ use prometheus_client::metrics::MetricType;
 use prometheus_client::registry::Registry;
 
 use crate::access::Caller;
-use crate::peers::Gate;
+use crate::peers::ServerState;
 use choice::{GROUP_NEEDS, QUEUE_NEEDS, choose};
 use counters::Counters;
 
@@ -40,21 +40,21 @@ pub struct Scraped(parking_lot::Mutex<HashMap<Option<String>, Arc<tokio::sync::M
 
 /// Returns the metrics that the caller may see, as OpenMetrics text.
 pub async fn scrape(caller: &Caller) -> Result<String> {
-    let gate = &caller.peer.gate;
+    let server = &caller.peer.server;
     let viewer = (!caller.user.reaches_all()).then(|| caller.user.name.clone().unwrap_or_default());
-    let counters = gate.scraped.0.lock().entry(viewer).or_default().clone();
+    let counters = server.scraped.0.lock().entry(viewer).or_default().clone();
     // Scrapes run one at a time, so that none applies counts older than those of the one before.
     let mut counters = counters.lock_owned().await;
-    let _turn = gate.listings.acquire().await;
+    let _turn = server.listings.acquire().await;
     let mut queues =
         Page::all(|after| async move { caller.vitals(after.as_deref(), MAX_BATCH).await }).await?;
     let mut topics =
         Page::all(|after| async move { caller.topics(after.as_deref(), MAX_BATCH).await }).await?;
+    let most = server.limits.queues_in_metrics;
     let server = match caller.user.reaches_all() {
-        true => Some((caller.storage_vitals().await?, gate.clone())),
+        true => Some((caller.storage_vitals().await?, server.clone())),
         false => None,
     };
-    let most = gate.limits.queues_in_metrics;
     let write = move || {
         let activity = counters.update(&mut queues, most);
         let queue_count = queues.len();
@@ -87,7 +87,7 @@ struct Scrape {
     /// The groups that get their own series, and the groups that are added up as one.
     groups: (Groups, Groups),
     /// The sources of the server-wide metrics, if the caller may use every queue.
-    server: Option<(StorageVitals, Arc<Gate>)>,
+    server: Option<(StorageVitals, Arc<ServerState>)>,
 }
 
 /// The gauges of one queue, or the combined gauges of all queues without their own series.
@@ -136,8 +136,8 @@ impl Collector for Scrape {
         let mut out = Out(encoder);
         self.write_queues(&mut out)?;
         self.write_topics(&mut out)?;
-        if let Some((storage, gate)) = &self.server {
-            write_server(&mut out, storage, gate)?;
+        if let Some((storage, server)) = &self.server {
+            write_server(&mut out, storage, server)?;
         }
         Ok(())
     }
@@ -243,7 +243,7 @@ impl Scrape {
     }
 }
 
-fn write_server(out: &mut Out, storage: &StorageVitals, gate: &Gate) -> fmt::Result {
+fn write_server(out: &mut Out, storage: &StorageVitals, server: &ServerState) -> fmt::Result {
     out.gauge(
         "disk_used_bytes",
         "The size of the stored data.",
@@ -263,9 +263,9 @@ fn write_server(out: &mut Out, storage: &StorageVitals, gate: &Gate) -> fmt::Res
     out.counter(
         "failed_logins",
         "Wrong names, passwords and tokens.",
-        [([], gate.logins.failures())],
+        [([], server.logins.failures())],
     )?;
-    let meters = [&gate.connections, &gate.receivers, &gate.bytes];
+    let meters = [&server.connections, &server.receivers, &server.bytes];
     for meter in meters {
         out.gauge(meter.name, "In use now.", [([], meter.used() as f64)])?;
         out.gauge(&format!("max_{}", meter.name), "The limit.", [([], meter.most as f64)])?;

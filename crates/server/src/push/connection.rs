@@ -13,7 +13,7 @@ use millpond_core::time::Friendly;
 use tokio::time::{Instant, Sleep, sleep, sleep_until, timeout};
 
 use super::{HeartBeats, Hub, Output, Protocol, Session, Wire};
-use crate::limits::{FREE_BYTES, Hold, too_slow};
+use crate::limits::{FREE_BYTES, Reservation, too_slow};
 use crate::peers::Peer;
 use crate::stream::LINGER;
 
@@ -62,7 +62,7 @@ struct Connection {
     /// When the output last made progress towards the client.
     drained_at: Instant,
     /// This connection's share of the server's limit on bytes in flight.
-    in_flight: Hold,
+    in_flight: Reservation,
     /// When the partial frame grew large enough to count as in flight, if it has.
     frame_began_at: Option<Instant>,
     /// The size of the partial frame at the last check.
@@ -96,7 +96,7 @@ pub async fn serve(
         timed_out_at: None,
         wrote_at: opened_at,
         drained_at: opened_at,
-        in_flight: peer.gate.bytes.hold(),
+        in_flight: peer.server.bytes.empty_reservation(),
         frame_began_at: None,
         last_partial: 0,
         grew_at: opened_at,
@@ -112,7 +112,7 @@ pub async fn serve(
                     ErrorCode::Unauthorized,
                     "this login was changed or removed; connect again",
                 ),
-                false if peer.is_displaced() => peer.gate.connections.refusal(),
+                false if peer.is_displaced() => peer.server.connections.refusal(),
                 false => {
                     Error::new(ErrorCode::Unavailable, "the server is stopping; connect again")
                 }
@@ -228,7 +228,7 @@ impl Connection {
     fn check_room_to_read(&mut self) -> Result<(), Error> {
         self.count_in_flight();
         let partial = self.partial_bytes();
-        let bytes = &self.peer.gate.bytes;
+        let bytes = &self.peer.server.bytes;
         if partial > MOST_BEFORE_LOGIN && !self.protocol.is_logged_in() {
             Err(Error::invalid("too much has come before the login; send that first, by itself"))
         } else if partial + self.protocol.kept_bytes() > FREE_BYTES && !bytes.has_room_for(0) {
@@ -246,22 +246,22 @@ impl Connection {
             return None;
         }
         let partial = self.partial_bytes();
-        let gate = &self.peer.gate;
+        let server = &self.peer.server;
         if std::mem::replace(&mut self.last_partial, partial) != partial
             || self.frame_began_at.is_none()
         {
             self.grew_at = now;
         }
-        let write_timeout = gate.limits.slow_client_timeout;
+        let write_timeout = server.limits.slow_client_timeout;
         let sending = (partial > FREE_BYTES && !self.is_paused).then(|| {
-            gate.limits.deadline_to_send(
+            server.limits.deadline_to_send(
                 *self.frame_began_at.get_or_insert(now),
                 self.grew_at,
                 partial,
             )
         });
         let reading = (self.output.len() > FREE_BYTES).then(
-            || if gate.bytes.has_room_for(1) { now } else { self.drained_at } + write_timeout,
+            || if server.bytes.has_room_for(1) { now } else { self.drained_at } + write_timeout,
         );
         let deadline = sending.into_iter().chain(reading).min()?;
         if deadline <= now {

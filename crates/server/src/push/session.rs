@@ -18,7 +18,7 @@ use super::source::Source;
 use super::unacked::{Unacked, UnackedDelivery};
 use super::{Claim, Command, Done, Hub, Output, Settle, Subscribe, Transaction, Unsubscribe};
 use crate::access::Caller;
-use crate::limits::{FREE_BYTES, Hold};
+use crate::limits::{FREE_BYTES, Reservation};
 
 /// The `last_error` of a message whose subscriber disconnected without settling it.
 const DROPPED: &str = "connection dropped";
@@ -51,7 +51,7 @@ enum Finished {
     /// broker's outcomes, each tagged with an index into that first list.
     Settles(Vec<(usize, bool)>, Outcomes),
     LoggedIn(Result<Caller>),
-    Opened(Box<Subscribe>, Source, Hold),
+    Opened(Box<Subscribe>, Source, Reservation),
     /// A transaction succeeded, and settled the deliveries with these numbers.
     Committed(BTreeSet<u64>),
     Other(Result<Done>),
@@ -112,7 +112,7 @@ impl Session {
 
     pub(super) fn has_room(&self) -> bool {
         let is_crowded =
-            || self.pipeline.bytes() > FREE_BYTES && !self.caller.peer.gate.bytes.has_room_for(1);
+            || self.pipeline.bytes() > FREE_BYTES && !self.caller.peer.server.bytes.has_room_for(1);
         !self.is_logging_in && self.pipeline.has_room() && !is_crowded()
     }
 
@@ -357,11 +357,11 @@ impl Session {
     fn subscribe(&mut self, request: Box<Subscribe>) -> Result<BoxFuture<'static, Finished>> {
         self.unacked.check_room_for(&request.name)?;
         let caller = self.caller.clone();
-        let gate = &self.caller.peer.gate;
-        if !gate.bytes.has_room_for(1) {
-            return Err(gate.bytes.refuse());
+        let server = &self.caller.peer.server;
+        if !server.bytes.has_room_for(1) {
+            return Err(server.bytes.refuse());
         }
-        let receiver_slot = gate.receivers.take(1)?;
+        let receiver_slot = server.receivers.take(1)?;
         Ok(Box::pin(async move {
             match Source::open(&caller, request.target.clone()).await {
                 Ok(source) => Finished::Opened(request, source, receiver_slot),

@@ -178,7 +178,7 @@ async fn serve(
     let options = syncs.into_iter().fold(options, Options::quick_syncs);
     let (broker, database_start) = if is_database {
         options
-            .open_patiently(&location.to_string_lossy())
+            .open_with_retries(&location.to_string_lossy())
             .map(|(broker, start)| (broker, Some(start)))?
     } else {
         (options.open(location).await?, None)

@@ -18,7 +18,7 @@ use crate::options::SEGMENT_BYTES;
 use crate::{Error, Result};
 
 /// The kind of data that a checked log holds.
-pub enum Holds {
+pub enum LogKind {
     Journal,
     Topic(String),
     /// The directory is a log of `millpond-log`'s.
@@ -28,7 +28,7 @@ pub enum Holds {
 /// The result of checking one log.
 pub struct Finding {
     pub dir: PathBuf,
-    pub holds: Holds,
+    pub kind: LogKind,
     pub report: raw::Report,
     /// The path to which a repair moved the damaged log, if there was one to keep.
     pub original: Option<PathBuf>,
@@ -58,7 +58,7 @@ pub fn check(dir: &Path, repair: bool, progress: &mut dyn FnMut(u64)) -> Result<
             .take(3)
             .find(|dir| dir.join(FORMAT_FILE).is_file() && dir.join(JOURNAL_DIR).is_dir());
         let _lock = checker.lock(owner.unwrap_or(dir))?;
-        return Ok(vec![checker.log(dir, Holds::Messages, &mut |_| Ok(()))?]);
+        return Ok(vec![checker.log(dir, LogKind::Messages, &mut |_| Ok(()))?]);
     } else if !names.iter().any(|name| name == FORMAT_FILE || name == JOURNAL_DIR) {
         return Err(Error::invalid(format!(
             "{} is not a millpond data directory or log",
@@ -71,7 +71,7 @@ pub fn check(dir: &Path, repair: bool, progress: &mut dyn FnMut(u64)) -> Result<
     let journal_dir = dir.join(JOURNAL_DIR);
     let mut replay = Replay::new(Policy::default(), 0);
     let mut count = 0;
-    let mut journal = checker.log(&journal_dir, Holds::Journal, &mut |record| {
+    let mut journal = checker.log(&journal_dir, LogKind::Journal, &mut |record| {
         count += 1;
         let placement = Placement { location: Location(count), bytes: 1 };
         let unreadable = || {
@@ -102,7 +102,7 @@ pub fn check(dir: &Path, repair: bool, progress: &mut dyn FnMut(u64)) -> Result<
     let mut findings = vec![journal];
     for (name, number) in machine.topic_names(None) {
         let dir = topics_dir.join(number.0.to_string());
-        findings.push(checker.log(&dir, Holds::Topic(name.into()), &mut |_| Ok(()))?);
+        findings.push(checker.log(&dir, LogKind::Topic(name.into()), &mut |_| Ok(()))?);
     }
     Ok(findings)
 }
@@ -132,16 +132,16 @@ impl Checker<'_> {
     fn log(
         &mut self,
         dir: &Path,
-        holds: Holds,
+        kind: LogKind,
         each: &mut dyn FnMut(&[u8]) -> Result<()>,
     ) -> Result<Finding> {
-        let sizes = match holds {
-            Holds::Topic(_) => topics::SIZES,
+        let sizes = match kind {
+            LogKind::Topic(_) => topics::SIZES,
             _ => journal::sizes(SEGMENT_BYTES),
         };
         self.resume(dir)?;
         let mut finding =
-            Finding { dir: dir.to_owned(), holds, report: Default::default(), original: None };
+            Finding { dir: dir.to_owned(), kind, report: Default::default(), original: None };
         if !dir.exists() {
             let reason = "the directory is missing";
             finding.report.damage.push(Damage {

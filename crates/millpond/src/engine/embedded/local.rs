@@ -43,7 +43,11 @@ impl LocalEngine for Embedded {
         Ok(self.shared().call(|machine, cx| machine.purge_dead(cx, queue, &ids)).await? > 0)
     }
 
-    async fn holding(&self, queue: &str, id: &str) -> Result<(Message, Option<String>)> {
+    async fn message_and_receipt(
+        &self,
+        queue: &str,
+        id: &str,
+    ) -> Result<(Message, Option<String>)> {
         let found = self.shared().durably(|state| {
             let (message, receipt) =
                 state.run(|machine, cx| machine.message_and_receipt(cx, queue, id))?;

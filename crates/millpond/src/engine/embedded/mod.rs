@@ -94,16 +94,16 @@ impl Embedded {
             max_message_bytes: config.policy.max_message_bytes(),
         };
         if let Some(director) = stage::director() {
-            let hire = |mut step: Box<ThreadStep>| {
+            let add_thread = |mut step: Box<ThreadStep>| {
                 let shared = shared.clone();
                 let store = store.clone();
-                director.hire(Box::new(move || step(&shared, &store)));
+                director.add_thread(Box::new(move || step(&shared, &store)));
             };
             let mut synced = store.synced().segment();
-            hire(Box::new(|shared, store| shared.committer.step(store, || shared.commit())));
-            hire(Box::new(|shared, _| timer::step(shared)));
-            hire(Box::new(|shared, _| topics::maintenance::step(shared)));
-            hire(Box::new(move |shared, store| compactor::step(shared, store, &mut synced)));
+            add_thread(Box::new(|shared, store| shared.committer.step(store, || shared.commit())));
+            add_thread(Box::new(|shared, _| timer::step(shared)));
+            add_thread(Box::new(|shared, _| topics::maintenance::step(shared)));
+            add_thread(Box::new(move |shared, store| compactor::step(shared, store, &mut synced)));
             return Ok(Self(Arc::new(running)));
         }
         let spawn = |name: &str, work: Box<dyn FnOnce(&Shared) + Send>| {

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use async_trait::async_trait;
 use millpond_core::Progress;
-use millpond_core::export::{Line, Output, Standing};
+use millpond_core::export::{ExportedStatus, Line, Output};
 use millpond_core::machine::{Snapshot, SnapshotEntry};
 
 use super::bodies::Bodies;
@@ -104,7 +104,7 @@ impl Restore for Embedded {
     async fn restore_messages(
         &self,
         queue: &str,
-        messages: Vec<(NewMessage, Standing)>,
+        messages: Vec<(NewMessage, ExportedStatus)>,
     ) -> Result<u64> {
         self.shared().call(|machine, cx| machine.restore(cx, queue, &messages)).await
     }

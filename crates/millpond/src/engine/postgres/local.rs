@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use async_trait::async_trait;
 use millpond_core::columns::{QueueRow, millis, storable, stored};
-use millpond_core::extension::{CappedExtension, Extended, ExtensionKind, Wish};
+use millpond_core::extension::{CappedExtension, Extended, ExtensionKind, RequestedLength};
 use millpond_core::vitals::{QueueVitals, StorageVitals};
 
 use super::Postgres;
@@ -41,7 +41,11 @@ impl LocalEngine for Postgres {
         value(&self.run(sql, &[LOCK_TIMEOUT, &queue, &id]).await?)
     }
 
-    async fn holding(&self, queue: &str, id: &str) -> Result<(Message, Option<String>)> {
+    async fn message_and_receipt(
+        &self,
+        queue: &str,
+        id: &str,
+    ) -> Result<(Message, Option<String>)> {
         let rows = self.run("select * from millpond._call_holding($1, $2)", &[&queue, &id]).await?;
         let row = rows.first().ok_or_else(|| Message::not_found(queue, id))?;
         Ok((message_from(row)?, receipt_from(row).map(Into::into)))
@@ -53,9 +57,9 @@ impl LocalEngine for Postgres {
         receipt: &str,
         extension: CappedExtension,
     ) -> Result<Extended> {
-        let (more, from_now) = match extension.wish {
-            Wish::More(length) => (Some(millis(length)), None),
-            Wish::FromNow(length) => (None, Some(millis(length))),
+        let (more, from_now) = match extension.requested {
+            RequestedLength::More(length) => (Some(millis(length)), None),
+            RequestedLength::FromNow(length) => (None, Some(millis(length))),
         };
         let (is_renewal, most) = match extension.kind {
             ExtensionKind::Heartbeat => (false, None),
@@ -86,7 +90,7 @@ impl LocalEngine for Postgres {
             (lost, _) => {
                 // This call may have lapsed the lease, which can make the message ready.
                 self.database.waiters.wake_queue(queue);
-                Extended::NotHeld(outcome(lost))
+                Extended::NotLeased(outcome(lost))
             }
         })
     }

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use millpond_core::Validator;
-use millpond_core::check::TOKEN_WINDOW;
+use millpond_core::check::IDEMPOTENCY_WINDOW;
 use millpond_core::columns::{self, CommitColumns, MessageColumns};
 use millpond_core::machine::Checks;
 use parking_lot::Mutex;
@@ -36,7 +36,7 @@ pub fn parameters<'a>(
         &new.bodies, &new.are_text, &new.ids, &new.keys, &new.content_types, &new.headers,
         &new.priorities, &new.delays, &new.dues, &new.ttls, &new.max_attempts, &new.leases,
         &commit.sources, &commit.receipts, &commit.actions, &commit.lengths, &commit.errors, &commit.are_dead,
-        &commit.is_late, &commit.holds_kept_ids,
+        &commit.is_late, &commit.dedupes_kept_ids,
     ];
     all
 }
@@ -98,7 +98,7 @@ impl Database {
             return batcher::submit::<Sending>(self, queue.into(), commit).await;
         }
         let commits = [commit];
-        if let Some(token) = commits[0].given_token() {
+        if let Some(token) = commits[0].given_idempotency_key() {
             return self.commit_once(&commits, token).await;
         }
         Ok(Sending::run(self, &String::new(), &commits, LockTimeout::FULL).await?.remove(0))
@@ -108,7 +108,7 @@ impl Database {
     /// answer. If the key has an answer already, that is returned instead.
     async fn commit_once(&self, commits: &[Commit; 1], token: &str) -> Result<Vec<Sent>> {
         let columns = CommitColumns::new(commits)?;
-        let window = columns::millis(TOKEN_WINDOW);
+        let window = columns::millis(IDEMPOTENCY_WINDOW);
         let sql = format!(
             "select millpond._call_remember($25, $26, (select json_agg(sent) from ({COMMIT}) sent), $27)"
         );
@@ -126,10 +126,10 @@ impl Database {
                 if rows.is_empty() { return Err(error) } else { rows }
             }
         };
-        let answer = value::<Option<_>>(&rows)?.ok_or_else(|| commits[0].token_misused())?;
+        let answer = value::<Option<_>>(&rows)?.ok_or_else(|| commits[0].key_misused())?;
         let sent: Vec<Sent> = columns::stored(answer)?;
         if sent.len() != commits[0].message_count() {
-            return Err(commits[0].token_misused());
+            return Err(commits[0].key_misused());
         }
         let sent = columns.as_given(sent.into_iter());
         Ok(if is_first { self.record_activity(&commits[0], sent) } else { sent })
@@ -142,8 +142,8 @@ impl Database {
             let stored = answers.by_ref().take(run.len()).filter(|sent| !sent.duplicate).count();
             self.seen.note(queue, |seen| seen.sent += stored as u64);
         }
-        for (queue, is_ack) in commit.verdicts() {
-            self.seen.note(queue, |seen| seen.note_verdict(is_ack, None));
+        for (queue, is_ack) in commit.settled_queues() {
+            self.seen.note(queue, |seen| seen.note_settlement(is_ack, None));
         }
         sent
     }

@@ -58,7 +58,7 @@ impl Batch for Settling {
             let settled = ages.into_iter().zip(&outcomes).filter(|(_, is)| **is == Outcome::Ok);
             database.seen.note(queue, |seen| {
                 for (ran, _) in settled {
-                    seen.note_verdict(*action == "ack", age(ran));
+                    seen.note_settlement(*action == "ack", age(ran));
                 }
             });
         }

@@ -35,7 +35,7 @@ impl Postgres {
 
     /// Starts the engine, and retries while the database is unreachable. Fails only where waiting
     /// cannot help.
-    pub async fn start_patiently(&self, policy: &PolicyChange) -> Result<()> {
+    pub async fn start_with_retries(&self, policy: &PolicyChange) -> Result<()> {
         let mut logged = None;
         let mut has_migrated = false;
         loop {

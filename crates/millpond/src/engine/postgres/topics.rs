@@ -216,7 +216,7 @@ impl TopicEngine for Postgres {
             // leaves.
             let most = request.max as i64;
             let lease = overriding(request.lease);
-            let tells_alone = request.tells_of_skipped_alone;
+            let tells_alone = request.reports_skipped_when_empty;
             let polling = tokio::spawn(async move {
                 let (topic, group) = &unseen.group;
                 let sql = "select * from millpond._call_poll($1, $2, $3, $4, $5, $6, $7)";

@@ -7,7 +7,7 @@ use async_trait::async_trait;
 use futures_util::TryStreamExt;
 use millpond_core::Progress;
 use millpond_core::columns::{self, MessageColumns, QueueRow, stored};
-use millpond_core::export::{Line, Output, Standing};
+use millpond_core::export::{ExportedStatus, Line, Output};
 use millpond_core::stored::StoredSchedule;
 use tokio_postgres::types::Type;
 use tokio_postgres::{Client, Row};
@@ -131,7 +131,7 @@ impl Restore for Postgres {
     async fn restore_messages(
         &self,
         queue: &str,
-        messages: Vec<(NewMessage, Standing)>,
+        messages: Vec<(NewMessage, ExportedStatus)>,
     ) -> Result<u64> {
         let statuses = columns::statuses(messages.iter().map(|(_, status)| status));
         let new =

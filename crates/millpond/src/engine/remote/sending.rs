@@ -3,7 +3,7 @@
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-use millpond_core::json::api::{CommitRoute, SendReply, TOKEN_HEADER};
+use millpond_core::json::api::{CommitRoute, IDEMPOTENCY_HEADER, SendReply};
 use reqwest::Method;
 use tokio::time::{Instant, sleep};
 
@@ -17,8 +17,10 @@ impl Remote {
     pub(super) async fn commit_once(&self, commit: Commit) -> Result<Vec<Sent>> {
         let own = || format!("{:x}.{:x}", self.token_prefix, self.commits.fetch_add(1, Relaxed));
         // Without retries a token would only cost the server memory.
-        let token =
-            commit.given_token().map(Into::into).or_else(|| (!self.retry_for.is_zero()).then(own));
+        let token = commit
+            .given_idempotency_key()
+            .map(Into::into)
+            .or_else(|| (!self.retry_for.is_zero()).then(own));
         let request = match commit.into() {
             CommitRoute::Send(queue, body) => {
                 self.request(Method::POST, &["queues", &queue, "send"]).json(&body)
@@ -27,7 +29,7 @@ impl Remote {
         };
         let request = token
             .into_iter()
-            .fold(request, |request, token: String| request.header(TOKEN_HEADER, token));
+            .fold(request, |request, token: String| request.header(IDEMPOTENCY_HEADER, token));
         let (deadline, mut pause) = (Instant::now() + self.retry_for, FIRST_PAUSE);
         let mut doubt = None;
         loop {

@@ -24,7 +24,7 @@ use super::ring::Ring;
 use super::source::{Lease, Source};
 use super::transit::Transit;
 use super::{Claim, Hub, Mode, OutgoingMessage, Output, Protocol, Subscribe, Unsubscribe};
-use crate::limits::Hold;
+use crate::limits::Reservation;
 use suspects::{Isolation, RELEASE_WINDOW, must_be_alone};
 
 const MOST_SUBSCRIPTIONS: usize = 1000;
@@ -74,7 +74,7 @@ struct Subscription {
     /// and those that have lost their leases for [`Mode::Individual`].
     linked: BTreeSet<u64>,
     /// Counts the subscription against the server's limit on waiting receivers.
-    _receiver_slot: Hold,
+    _receiver_slot: Reservation,
 }
 
 /// A message that was given to this connection and is not yet settled.
@@ -115,7 +115,7 @@ impl Unacked {
         hub: &Arc<Hub>,
         request: Subscribe,
         source: Arc<Source>,
-        _receiver_slot: Hold,
+        _receiver_slot: Reservation,
     ) {
         let feed_handle = FeedHandle::open(hub, source.clone(), &request, self.mailbox.clone());
         let number = feed_handle.number;
