@@ -77,7 +77,7 @@ impl Commit {
     #[doc(hidden)]
     pub fn idempotency_key(mut self, key: Option<String>) -> Self {
         if key.is_some() && self.fingerprint.is_none() {
-            self.fingerprint = Some(fingerprint(&self));
+            self.fingerprint = Some(fingerprint(&self.sends, &self.settlements));
         }
         Self { idempotency_key: key, ..self }
     }

@@ -9,17 +9,20 @@ use std::time::Duration;
 use siphasher::sip128::{Hasher128, SipHasher13};
 
 use crate::time::millis;
-use crate::{Commit, Due, Limit, NewMessage, Settlement};
+use crate::{Due, Limit, NewMessage, Settlement};
 
-pub fn fingerprint(commit: &Commit) -> String {
+pub fn fingerprint(
+    sends: &[(String, Vec<NewMessage>)],
+    settlements: &[(String, String, Settlement)],
+) -> String {
     let mut hash = Hash(SipHasher13::new());
-    hash.number(Some(commit.message_count() as u64));
-    for (queue, run) in &commit.sends {
+    hash.number(Some(sends.iter().map(|(_, run)| run.len() as u64).sum()));
+    for (queue, run) in sends {
         for message in run {
             hash.text(Some(queue)).message(message);
         }
     }
-    for (queue, receipt, how) in &commit.settlements {
+    for (queue, receipt, how) in settlements {
         hash.text(Some(queue)).text(Some(receipt)).number(Some((*how == Settlement::Ack).into()));
         if let Settlement::Nack(nack) = how {
             hash.text(nack.error.as_deref()).length(nack.delay).number(nack.dead.map(u64::from));

@@ -5,11 +5,13 @@
 //! This crate is internal to millpond and can change in any release. Use the `millpond` crate,
 //! which re-exports what is meant for programs.
 
+mod bounds;
 pub mod cause;
 pub mod check;
 pub mod columns;
 mod commit;
 mod error;
+mod event;
 pub mod export;
 pub mod extension;
 mod fingerprint;
@@ -23,15 +25,19 @@ mod request;
 pub mod scan;
 mod schedule;
 mod schema;
+mod seek;
 mod settings;
 pub mod stored;
 pub mod time;
 mod topic;
 pub mod vitals;
-pub mod waiting;
+mod waiting;
+pub mod why;
 
+pub use bounds::{Backoff, Limit, Rate};
 pub use commit::Commit;
 pub use error::{Error, ErrorCode, Result};
+pub use event::{Event, Events};
 pub use group::{DEAD_LETTER_ENDING, Group, GroupChange, GroupSettings, Stuck};
 pub use message::{Delivery, Due, Message, NewMessage, Sent, State};
 pub use policy::{Caps, Policy};
@@ -41,7 +47,8 @@ pub use request::{
 };
 pub use schedule::{NewSchedule, Progress, Run, Schedule, Timing};
 pub use schema::{Allowance, NewSchema, Schema, SchemaName, Validator, Violation};
-pub use settings::{Backoff, Limit, Rate, Settings, SettingsChange};
+pub use seek::Seek;
+pub use settings::{Settings, SettingsChange};
 pub use time::Timestamp;
-pub use topic::{Event, Events, Poll, Retention, RetentionChange, Seek, Topic};
+pub use topic::{Poll, Retention, RetentionChange, Topic};
 pub use waiting::{Reason, Waiting};

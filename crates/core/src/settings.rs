@@ -7,32 +7,8 @@ use serde::{Deserialize, Serialize};
 
 use crate::json::values::{Attempts, Count, Keep, Length, Pairs, RateJson, Span, present};
 use crate::time::{Friendly, millis};
+use crate::{Backoff, Limit, Rate};
 use crate::{Error, Result, SchemaName, check};
-
-/// An upper bound, or none. A plain value converts into one.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Limit<T> {
-    /// At most this.
-    Finite(T),
-    /// No bound: `"none"`, `"forever"` or -1 in JSON.
-    Unlimited,
-}
-
-impl<T> Limit<T> {
-    /// The bound, if there is one.
-    pub fn finite(self) -> Option<T> {
-        match self {
-            Self::Finite(bound) => Some(bound),
-            Self::Unlimited => None,
-        }
-    }
-}
-
-impl<T> From<T> for Limit<T> {
-    fn from(bound: T) -> Self {
-        Self::Finite(bound)
-    }
-}
 
 /// How a queue treats its messages. A change applies to those that it holds already.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -68,33 +44,6 @@ pub struct Settings {
     pub schema: Option<String>,
     /// Text pairs that millpond stores and never reads.
     pub labels: BTreeMap<String, String>,
-}
-
-/// The wait before a retry starts at `min` and doubles up to `max`, with jitter.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct Backoff {
-    /// The shortest wait.
-    pub min: Duration,
-    /// The longest wait.
-    pub max: Duration,
-}
-
-/// No stretch of time of length `per` has more than `limit` deliveries.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct Rate {
-    /// The most deliveries.
-    pub limit: u64,
-    /// The length of the stretch.
-    pub per: Duration,
-}
-
-impl Rate {
-    /// At most `limit` deliveries in any `per`.
-    pub fn new(limit: u64, per: Duration) -> Self {
-        Self { limit, per }
-    }
 }
 
 impl Default for Settings {

@@ -7,6 +7,10 @@ use std::time::{Duration, SystemTime, UNIX_EPOCH};
 use crate::check::quote;
 use crate::{Error, Limit, Result};
 
+/// The longest step back of the clock that is always waited out, so that its small corrections
+/// cost nothing.
+pub const WAITED_STEP: Duration = Duration::from_secs(1);
+
 /// A moment of wall-clock time, from 1970 to 9999. As text it is RFC 3339.
 #[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Timestamp(u64);

@@ -1,14 +1,11 @@
 //! What calls on topics take and return.
 
-use std::collections::BTreeMap;
-use std::str::FromStr;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use crate::check::quote;
 use crate::json::values::{Keep, Size, Switch, present};
-use crate::{Error, ErrorCode, Group, Limit, Result, Timestamp};
+use crate::{Error, ErrorCode, Group, Limit, Result};
 
 /// How long a topic keeps its messages.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -155,39 +152,6 @@ pub struct Topic {
     pub groups: Vec<Group>,
 }
 
-/// A place in a topic. As text it is `start`, `end`, an offset or an RFC 3339 time.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum Seek {
-    /// The oldest message.
-    Start,
-    /// After the newest message.
-    End,
-    /// This offset.
-    Offset(u64),
-    /// The first message that was published at or after this time.
-    Time(Timestamp),
-}
-
-impl FromStr for Seek {
-    type Err = Error;
-
-    fn from_str(text: &str) -> Result<Self> {
-        match text.trim().to_lowercase().as_str() {
-            "start" => Ok(Self::Start),
-            "end" => Ok(Self::End),
-            other => other.parse().map(Self::Offset).or_else(|_| text.parse().map(Self::Time)),
-        }
-        .map_err(|_| {
-            Error::invalid(format!(
-                "{} is not a place in a topic; give \"start\", \"end\", an offset, or a time such as \
-                 \"2027-01-31T09:00:00Z\"",
-                quote(text)
-            ))
-        })
-    }
-}
-
 /// How to poll or read. By default: up to 256 messages, without waiting.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
@@ -257,41 +221,6 @@ impl Poll {
     pub fn skipped_only_with_messages(self) -> Self {
         Self { reports_skipped_when_empty: false, ..self }
     }
-}
-
-/// A message of a topic.
-#[derive(Clone, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct Event {
-    /// The message's position in the topic.
-    pub offset: u64,
-    /// The bytes that were published.
-    pub body: Vec<u8>,
-    /// What the publisher said the body is.
-    pub content_type: Option<String>,
-    /// The publisher's headers.
-    pub headers: BTreeMap<String, String>,
-    /// When the message was published. This is never earlier than for the message before it.
-    pub created_at: Timestamp,
-    /// The receipt that settles the message, from a poll. From a read it is empty.
-    pub receipt: String,
-    /// The number of the group's attempt at the message, from 1. From a read it is 0.
-    pub attempt: u32,
-}
-
-/// The answer to a poll or a read.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[cfg_attr(feature = "openapi", derive(utoipa::ToSchema))]
-#[non_exhaustive]
-pub struct Events {
-    /// The messages, in the order of their offsets.
-    #[cfg_attr(feature = "openapi", schema(value_type = Vec<crate::json::EventJson>))]
-    pub messages: Vec<Event>,
-    /// How many messages were missed, because they were no longer retained.
-    pub skipped: u64,
-    /// The offset at which to continue reading. Only a read returns it.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub next: Option<u64>,
 }
 
 impl Topic {

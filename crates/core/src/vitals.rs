@@ -2,8 +2,8 @@
 
 use std::time::Duration;
 
-use crate::machine::WAITED_STEP;
-use crate::waiting::RECENTLY;
+use crate::time::WAITED_STEP;
+use crate::why::RECENTLY;
 use crate::{Counts, Timestamp};
 
 /// The upper bounds, in seconds, of the histogram buckets for jobs' waits and run times.

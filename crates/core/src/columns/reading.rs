@@ -6,7 +6,7 @@ use serde::Deserialize;
 
 use super::{QueueRow, duration, limit, time};
 use crate::reply::Reply;
-use crate::waiting::Facts;
+use crate::why::Facts;
 use crate::{Error, ErrorCode, Event, Limit, Message, Rate, Result, Sent, State, Timestamp};
 
 pub struct MessageRow<'a> {

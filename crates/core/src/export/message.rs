@@ -174,7 +174,7 @@ impl MessageLine {
             body: if remembered {
                 Vec::new()
             } else {
-                json::body(self.body, None, self.body_base64)?
+                json::body::body(self.body, None, self.body_base64)?
             },
             id: Some(self.id),
             key: self.key,
@@ -237,7 +237,7 @@ impl EventLine {
         let message = NewMessage {
             content_type,
             headers,
-            ..NewMessage::new(json::body(self.body, None, self.body_base64)?)
+            ..NewMessage::new(json::body::body(self.body, None, self.body_base64)?)
         };
         check::body_size(message.body.len(), check::MAX_BATCH_BYTES)?;
         check::message(&message).map(|()| message)

@@ -1,6 +1,7 @@
 //! The JSON of the native API. Unknown fields are refused in requests, and ignored in replies.
 
 pub mod api;
+pub(crate) mod body;
 pub mod fast;
 mod message;
 mod rate;
@@ -11,9 +12,7 @@ pub mod values;
 
 use serde::de::DeserializeOwned;
 
-pub(crate) use message::body;
 pub use message::{MessageJson, NewMessageJson};
-pub use topics::EventJson;
 
 use crate::check::cut;
 use crate::{Error, Result};

@@ -1,15 +1,11 @@
 //! Requests and replies of the topic routes.
 
-use std::borrow::Cow;
-use std::collections::BTreeMap;
-
-use serde::{Deserialize, Deserializer, Serialize, Serializer};
+use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use super::api::{nack, replies, requests};
-use super::message::{body, split_body};
 use super::values::{Batch, Delay, Length, Span};
-use crate::{Event, Nack, Poll, Result, Seek, Settlement, Timestamp, Topic};
+use crate::{Nack, Poll, Seek, Settlement, Topic};
 
 requests! {
     #[cfg_attr(feature = "openapi", schema(example = json!({"wait": "5s"})))]
@@ -151,61 +147,5 @@ impl ReadQuery {
     pub fn into_parts(self) -> (Seek, Poll) {
         let poll = PollRequest { max: self.limit, wait: self.wait, lease: None };
         (self.from.unwrap_or(Seek::Start), poll.into())
-    }
-}
-
-/// A message of a topic.
-#[derive(Serialize, Deserialize)]
-#[cfg_attr(feature = "openapi", derive(utoipa::ToSchema), schema(as = Event))]
-pub struct EventJson<'a> {
-    offset: u64,
-    /// The receipt that settles the message. Only a poll returns one.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    receipt: Option<Cow<'a, str>>,
-    /// The number of the group's attempt at the message, from 1. Only a poll returns it.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    attempt: Option<u32>,
-    /// The body, if it is UTF-8.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    body: Option<Cow<'a, str>>,
-    /// The body in base64, if it is not UTF-8.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    body_base64: Option<String>,
-    content_type: Option<Cow<'a, str>>,
-    #[cfg_attr(feature = "openapi", schema(value_type = super::values::Pairs))]
-    headers: Cow<'a, BTreeMap<String, String>>,
-    created_at: Timestamp,
-}
-
-impl Serialize for Event {
-    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        let (body, body_base64) = split_body(&self.body);
-        let json = EventJson {
-            offset: self.offset,
-            receipt: (!self.receipt.is_empty()).then(|| self.receipt.as_str().into()),
-            attempt: (self.attempt > 0).then_some(self.attempt),
-            body,
-            body_base64,
-            content_type: self.content_type.as_deref().map(Into::into),
-            headers: Cow::Borrowed(&self.headers),
-            created_at: self.created_at,
-        };
-        json.serialize(serializer)
-    }
-}
-
-impl<'de> Deserialize<'de> for Event {
-    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        let json = EventJson::deserialize(deserializer)?;
-        let body = body(json.body.map(Into::into), None, json.body_base64);
-        Ok(Self {
-            offset: json.offset,
-            body: body.map_err(serde::de::Error::custom)?,
-            content_type: json.content_type.map(Into::into),
-            headers: json.headers.into_owned(),
-            created_at: json.created_at,
-            receipt: json.receipt.unwrap_or_default().into(),
-            attempt: json.attempt.unwrap_or_default(),
-        })
     }
 }

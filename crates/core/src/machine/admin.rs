@@ -2,9 +2,8 @@
 
 use super::entry::HELD_FROM;
 use super::index::SortKey;
-use super::queue::QueueNumber;
+use super::numbers::{QueueNumber, Slot};
 use super::record::{Record, bound};
-use super::slab::Slot;
 use super::{Context, Machine, Purpose, STEP};
 use crate::{Caps, Purge, Queue, Result, Settings, SettingsChange, State};
 

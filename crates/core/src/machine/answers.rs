@@ -8,9 +8,8 @@
 use std::time::Duration;
 
 use super::fields::{Decoded, Malformed, Reader, Writer};
-use super::ids::Identity;
+use super::numbers::{Identity, Slot};
 use super::record::{Content, Id, Overrides, Record, Status, bound};
-use super::slab::Slot;
 use super::unread::Unread;
 use super::{Context, Machine};
 use crate::check::{IDEMPOTENCY_WINDOW, MAX_NAME_BYTES};

@@ -1,11 +1,10 @@
 //! The one place where state changes: applying a record, whether new, replayed or copied forward.
 
-use super::entry::{Entry, Flags};
-use super::ids::{IdPrefix, Identity};
+use super::entry::Entry;
 use super::index::Index;
-use super::queue::{QueueNumber, QueueState};
-use super::record::{Content, Id, Location, Placement, Record, Status, bound};
-use super::slab::Slot;
+use super::numbers::{IdPrefix, Identity, QueueNumber, Slot};
+use super::queue::QueueState;
+use super::record::{Content, Flags, Id, Location, Placement, Record, Status, bound};
 use super::{Context, Machine, Purpose, STEP, Usage};
 use crate::check::MAX_NAME_BYTES;
 use crate::{Result, Settings, State};

@@ -2,9 +2,9 @@
 //! lease policy.
 
 use super::ids::Receipt;
+use super::numbers::Slot;
 use super::record::{Lease, Record, Status};
 use super::settle::settlement_bound;
-use super::slab::Slot;
 use super::unread::Unread;
 use super::{Context, Machine, Purpose};
 use crate::extension::{CappedExtension, Extended, ExtensionKind, RequestedLength};

@@ -4,16 +4,13 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::entry::{Flags, TICKETS};
 use super::event_time::{EventTime, Rewound};
-use super::fields::{Decoded, Malformed, Reader, Writer};
-use super::ids::Identity;
-use super::queue::QueueNumber;
+use super::fields::{Decoded, HAS_FIELDS, Malformed, Reader, Writer};
+use super::numbers::{Identity, QueueNumber, Slot, TICKETS};
 use super::record::{
-    Content, Id, Lease, Overrides, RateBucket, Record, ScheduleRecord, SchemaRecord, Status, Wait,
-    bound,
+    Content, Flags, Id, Lease, Overrides, RateBucket, Record, ScheduleRecord, SchemaRecord, Status,
+    Wait, bound,
 };
-use super::slab::Slot;
 use super::topic_record::{GROUP, TOPIC};
 use crate::stored::settings::SettingsV1;
 use crate::time::millis;
@@ -36,8 +33,6 @@ const STORED_KEEPING_ERROR: u8 = 32;
 const ERROR: u8 = 33;
 const RENAMED: u8 = 34;
 const REWOUND: u8 = 35;
-/// The bit that is added to a record's tag if tagged fields follow the tag.
-pub const HAS_FIELDS: u8 = 128;
 const QUEUE_WITH_FIELDS: u8 = QUEUE | HAS_FIELDS;
 /// The bit that is added to a content's count of headers if tagged fields follow the headers.
 const CONTENT_HAS_FIELDS: u64 = 1024;

@@ -5,7 +5,7 @@
 //! progress, so no crash can keep the progress without the jobs.
 
 use super::group::{GroupKey, group_record};
-use super::ids::Identity;
+use super::numbers::Identity;
 use super::record::{Content, Id, Overrides, Record, Status, bound};
 use super::{Context, Machine, Purpose, STEP};
 use crate::group::DEAD_LETTER_HEADERS;

@@ -3,12 +3,9 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::ids::{IdPrefix, Identity};
 use super::index::SortKey;
-use super::keys::KeySlot;
-use super::queue::QueueNumber;
-use super::record::{Lease, Location, Overrides, Status};
-use super::slab::Slot;
+use super::numbers::{IdPrefix, Identity, QueueNumber, Slot, TICKET_BYTES};
+use super::record::{Flags, Lease, Location, Overrides, Status};
 use crate::{Limit, State, Timestamp};
 
 /// One message of a queue, without its body, headers and error, which stay in the journal.
@@ -32,45 +29,13 @@ pub struct Entry {
 
 const _: () = assert!(size_of::<Option<Entry>>() <= 56);
 
-/// The size of a ticket. At a million a second, tickets last two thousand years.
-const TICKET_BYTES: usize = 7;
-/// The number of possible tickets.
-pub const TICKETS: u64 = 1 << (8 * TICKET_BYTES);
-
 /// The sort key at which held messages begin in the index of ready ones. It is behind every
 /// priority.
 pub const HELD_FROM: SortKey = (1 << 32, 0);
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Flags(pub u8);
-
-impl Flags {
-    /// The sender chose the id.
-    pub const CHOSEN_ID: Self = Self(1);
-    /// The message is gone, and only its id is kept, to refuse duplicates.
-    pub const REMEMBERED: Self = Self(2);
-    /// The message's last attempt ended with no answer. That worker may still be running it, or may
-    /// have been crashed by it.
-    pub const UNANSWERED: Self = Self(4);
-    /// The chosen id is longer than `apply::SHORT_ID_BYTES`, which counts towards the record's
-    /// size.
-    pub const LONG_ID: Self = Self(8);
-    /// The message is ready, but waits for its turn within its key.
-    pub const HELD: Self = Self(16);
-    /// A worker has received the message and released it.
-    pub const RELEASED: Self = Self(32);
-    /// The message keeps its lapsed lease, which can still be settled late.
-    pub const CAN_BE_LATE: Self = Self(64);
-    pub const ALL: Self = Self(127);
-
-    pub fn has(self, flag: Self) -> bool {
-        self.0 & flag.0 != 0
-    }
-
-    pub fn set(&mut self, flag: Self, on: bool) {
-        self.0 = if on { self.0 | flag.0 } else { self.0 & !flag.0 };
-    }
-}
+/// The number that a key has for as long as it has messages.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct KeySlot(pub u32);
 
 /// The fields of an [`Entry`] that most waiting messages do not need.
 #[derive(Clone, Default, PartialEq)]

@@ -7,8 +7,8 @@ use std::num::NonZeroU32;
 use siphasher::sip::SipHasher13;
 
 use super::fields::Malformed;
+use super::numbers::Slot;
 use super::record::{Location, Placement, Record, bound};
-use super::slab::Slot;
 use super::{Context, Machine, Purpose};
 use crate::Result;
 use crate::cause::cause_of;

@@ -2,6 +2,9 @@
 
 use crate::{Limit, Timestamp};
 
+/// The bit that is added to a record's tag if tagged fields follow the tag.
+pub const HAS_FIELDS: u8 = 128;
+
 /// The error for a record that passed its checksum, but that this release cannot read.
 #[derive(Debug, PartialEq, Eq)]
 pub struct Malformed;

@@ -4,9 +4,10 @@ use std::sync::Arc;
 
 use super::group_state::{EventLease, GroupState};
 use super::ids::Receipt;
+use super::numbers::TopicNumber;
 use super::record::Location;
 use super::topic_record::{Skipped, StoredGroup, TopicRecord};
-use super::topics::{Extent, TopicNumber};
+use super::topics::Extent;
 use super::transition::NACKED;
 use super::{Context, Machine, Purpose, Record};
 use crate::{Caps, GroupChange, Outcome, Poll, Result, Settlement, Timestamp};

@@ -7,7 +7,7 @@
 use std::collections::{BTreeMap, VecDeque};
 use std::ops::Bound::{Included, Unbounded};
 
-use super::slab::Slot;
+use super::numbers::Slot;
 
 /// The most slots in one chunk.
 const CHUNK: usize = 256;

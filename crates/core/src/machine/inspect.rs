@@ -3,8 +3,8 @@
 use std::ops::Bound::{Excluded, Unbounded};
 
 use super::index::SortKey;
-use super::queue::{QueueNumber, QueueState};
-use super::slab::Slot;
+use super::numbers::{QueueNumber, Slot};
+use super::queue::QueueState;
 use super::{Context, Machine};
 use crate::check::pairs_bytes;
 use crate::{Page, Queue, Result, State};

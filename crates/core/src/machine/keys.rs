@@ -6,14 +6,11 @@ use std::hash::BuildHasher;
 
 use hashbrown::{DefaultHashBuilder, HashTable};
 
-use super::entry::Entry;
+use super::entry::{Entry, KeySlot};
+use super::numbers::Slot;
 use super::places::Places;
-use super::slab::{Slab, Slot};
+use super::slab::Slab;
 use crate::{State, Timestamp};
-
-/// The number that a key has for as long as it has messages.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub struct KeySlot(u32);
 
 #[derive(Default)]
 pub struct Keys {

@@ -3,8 +3,8 @@
 
 use std::time::Duration;
 
-use super::entry::Flags;
-use super::slab::Slot;
+use super::numbers::Slot;
+use super::record::Flags;
 use super::turns::waits_for_key;
 use super::{Context, Machine};
 use crate::{Limit, Outcome, Timestamp};

@@ -4,7 +4,7 @@
 
 use std::collections::BTreeMap;
 
-use super::slab::Slot;
+use super::numbers::Slot;
 
 #[derive(Default)]
 pub enum Places {

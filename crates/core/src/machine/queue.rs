@@ -5,14 +5,11 @@ use std::sync::Arc;
 use super::entry::Entry;
 use super::index::Index;
 use super::keys::Keys;
+use super::numbers::{QueueNumber, Slot};
 use super::record::{Location, Placement};
-use super::slab::{Slab, Slot};
+use super::slab::Slab;
 use crate::vitals::Activity;
 use crate::{Counts, Queue, Settings, State, Timestamp};
-
-/// The number by which records name a queue. A queue that is deleted and made again gets a new one.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub struct QueueNumber(pub u32);
 
 pub struct QueueState {
     pub name: Arc<str>,

@@ -8,7 +8,7 @@
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::time::Duration;
 
-use super::ids::Identity;
+use super::numbers::Identity;
 use super::queue::QueueState;
 use super::record::{Location, Placement, RateBucket, Record, bound};
 use super::rewind::long_step_back;

@@ -3,11 +3,10 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::entry::{Entry, Flags};
+use super::entry::Entry;
 use super::ids::Receipt;
-use super::queue::QueueNumber;
-use super::record::{Lease, Location, Record, bound};
-use super::slab::Slot;
+use super::numbers::{QueueNumber, Slot};
+use super::record::{Flags, Lease, Location, Record, bound};
 use super::unread::Unread;
 use super::{Context, Machine, Purpose, STEP};
 use crate::check::MAX_BATCH_BYTES;

@@ -5,10 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::RECORD_OVERHEAD;
-use super::entry::Flags;
-use super::ids::Identity;
-use super::queue::QueueNumber;
-use super::slab::Slot;
+use super::numbers::{Identity, QueueNumber, Slot};
 use super::topic_record::TopicRecord;
 use crate::check::pairs_bytes;
 use crate::{Limit, NewMessage, Settings, State, Timestamp};
@@ -214,6 +211,38 @@ pub enum Content<'a> {
 
 impl Content<'_> {
     pub const NONE: Self = Self::Encoded(&[]);
+}
+
+/// The yes-or-no facts of a message, as the bits that its records store.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Flags(pub u8);
+
+impl Flags {
+    /// The sender chose the id.
+    pub const CHOSEN_ID: Self = Self(1);
+    /// The message is gone, and only its id is kept, to refuse duplicates.
+    pub const REMEMBERED: Self = Self(2);
+    /// The message's last attempt ended with no answer. That worker may still be running it, or may
+    /// have been crashed by it.
+    pub const UNANSWERED: Self = Self(4);
+    /// The chosen id is longer than `apply::SHORT_ID_BYTES`, which counts towards the record's
+    /// size.
+    pub const LONG_ID: Self = Self(8);
+    /// The message is ready, but waits for its turn within its key.
+    pub const HELD: Self = Self(16);
+    /// A worker has received the message and released it.
+    pub const RELEASED: Self = Self(32);
+    /// The message keeps its lapsed lease, which can still be settled late.
+    pub const CAN_BE_LATE: Self = Self(64);
+    pub const ALL: Self = Self(127);
+
+    pub fn has(self, flag: Self) -> bool {
+        self.0 & flag.0 != 0
+    }
+
+    pub fn set(&mut self, flag: Self, on: bool) {
+        self.0 = if on { self.0 | flag.0 } else { self.0 & !flag.0 };
+    }
 }
 
 /// Upper bounds on the sizes of records, for reserving room.

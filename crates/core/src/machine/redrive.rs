@@ -1,10 +1,9 @@
 //! Goes through a queue's dead messages by their errors, and redrives them.
 
 use super::admin::Sweep;
-use super::entry::Flags;
 use super::errors::StoredError;
-use super::record::{Location, Record, Status, Wait, bound};
-use super::slab::Slot;
+use super::numbers::Slot;
+use super::record::{Flags, Location, Record, Status, Wait, bound};
 use super::{Context, Machine, Purpose};
 use crate::{Result, State};
 

@@ -7,7 +7,8 @@ use hashbrown::{HashMap, HashSet};
 
 use super::Machine;
 use super::index::Index;
-use super::queue::{IndexKind, QueueNumber};
+use super::numbers::QueueNumber;
+use super::queue::IndexKind;
 use super::record::{Placement, Record};
 use super::topic_record::TopicRecord;
 use crate::{Policy, Timestamp};

@@ -14,16 +14,14 @@ use std::time::Duration;
 
 use super::admin::Sweep;
 use super::index::Index;
+use super::numbers::Slot;
 use super::record::{Lease, Record, Status, Wait};
 use super::settle::settlement_bound;
-use super::slab::{Slab, Slot};
+use super::slab::Slab;
 use super::{Context, Machine, Purpose};
-use crate::time::Friendly;
+use crate::time::{Friendly, WAITED_STEP};
 use crate::{Result, Settlement, State, Timestamp};
 
-/// The longest step back that is always waited out, so that a clock's small corrections cost
-/// nothing.
-pub const WAITED_STEP: Duration = Duration::from_secs(1);
 /// How far the clock can be past the end of a rewound retention before that retention begins again.
 /// The clock may have leapt, and what is deleted cannot be brought back.
 const SUSPECT_OVERSHOOT: Duration = Duration::from_hours(24);

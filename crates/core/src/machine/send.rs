@@ -4,11 +4,10 @@ use std::collections::BTreeMap;
 
 use hashbrown::HashSet;
 
-use super::ids::{Identity, Receipt};
-use super::queue::QueueNumber;
+use super::ids::Receipt;
+use super::numbers::{Identity, QueueNumber, Slot};
 use super::record::{Content, Id, Overrides, Record, Status, Wait, bound};
 use super::settle::settlement_bound;
-use super::slab::Slot;
 use super::transition::waiting_state;
 use super::turns::Arrival;
 use super::{Context, Machine, Purpose};

@@ -1,10 +1,8 @@
 //! Settles the leases of a queue: ack, nack, release and extend.
 
-use super::entry::Flags;
 use super::ids::Receipt;
-use super::queue::QueueNumber;
-use super::record::{Lease, Record, Status, bound};
-use super::slab::Slot;
+use super::numbers::{QueueNumber, Slot};
+use super::record::{Flags, Lease, Record, Status, bound};
 use super::transition::{Failure, NACKED};
 use super::{Context, Machine, Purpose};
 use crate::check::MAX_NAME_BYTES;

@@ -5,10 +5,7 @@
 use std::collections::BTreeSet;
 use std::ops::{Index, IndexMut};
 
-/// The number that a message has while it exists. Records, receipts and generated ids name the
-/// message by it.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Slot(pub u32);
+use super::numbers::Slot;
 
 /// A table of values by slot, in pages of `64 * WORDS` slots.
 pub struct Slab<T, const WORDS: usize = 16> {

@@ -2,9 +2,8 @@
 //! retention. A call on a queue *catches up* first, so it sees the same as if the engine's timer
 //! had fired on time. But it does only one step, however much fell due together.
 
-use super::queue::QueueNumber;
+use super::numbers::{QueueNumber, Slot};
 use super::record::{Status, bound};
-use super::slab::Slot;
 use super::{Context, Machine, Purpose, STEP};
 use crate::{Result, State, Timestamp};
 

@@ -4,9 +4,8 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::codec::HAS_FIELDS;
-use super::fields::{Decoded, Malformed, Reader, Writer};
-use super::topics::TopicNumber;
+use super::fields::{Decoded, HAS_FIELDS, Malformed, Reader, Writer};
+use super::numbers::TopicNumber;
 use crate::group::Retries;
 use crate::time::millis;
 use crate::{Backoff, Limit, Retention, Timestamp};

@@ -8,6 +8,7 @@ use std::ops::Range;
 use std::time::Duration;
 
 use super::group_state::GroupState;
+use super::numbers::TopicNumber;
 use super::record::{Location, Placement};
 use super::topic_record::TopicRecord;
 use super::{Context, Machine, Purpose, Record};
@@ -15,11 +16,6 @@ use crate::{Caps, Group, NewMessage, Result, Retention, RetentionChange, Timesta
 
 /// The least time that an import has to bring a topic's groups, after its messages.
 const LEAST_IMPORT_GRACE: Duration = Duration::from_mins(1);
-
-/// The number by which records and the log's directory name a topic. It is not reused while either
-/// exists.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub struct TopicNumber(pub u32);
 
 #[derive(Default)]
 pub struct Topics {

@@ -3,12 +3,12 @@
 use std::sync::Arc;
 
 use super::codec::read_event;
-use super::entry::Flags;
 use super::fields::Malformed;
-use super::ids::Identity;
-use super::record::{Content, Id, Lease, Location, Overrides, Record, SchemaRecord, Status, bound};
-use super::slab::Slot;
-use super::topics::{Extent, TopicNumber};
+use super::numbers::{Identity, Slot, TopicNumber};
+use super::record::{
+    Content, Flags, Id, Lease, Location, Overrides, Record, SchemaRecord, Status, bound,
+};
+use super::topics::Extent;
 use super::{Context, Machine, Purpose};
 use crate::export::{ExportedStatus, LeaseLine, MessageLine};
 use crate::stored::StoredSchedule;

@@ -3,9 +3,8 @@
 
 use std::time::Duration;
 
-use super::entry::Flags;
-use super::record::{Record, Status, Wait};
-use super::slab::Slot;
+use super::numbers::Slot;
+use super::record::{Flags, Record, Status, Wait};
 use super::turns::Arrival;
 use super::{Context, Machine};
 use crate::{Limit, Settings, State, Timestamp};

@@ -4,11 +4,10 @@
 //! *held*. Held messages sort behind all others, so no receive ever walks past them. When its turn
 //! comes, a message is offered at the back of the queue, which is what makes keys fair.
 
-use super::entry::Flags;
 use super::keys::KeyLine;
-use super::queue::{QueueNumber, QueueState};
-use super::record::{Record, Status, bound};
-use super::slab::Slot;
+use super::numbers::{QueueNumber, Slot};
+use super::queue::QueueState;
+use super::record::{Flags, Record, Status, bound};
 use super::{Context, Machine, Purpose, STEP};
 use crate::check::MAX_BATCH;
 use crate::{Result, State, Timestamp};

@@ -6,11 +6,9 @@ use std::time::Duration;
 
 use super::Machine;
 use super::codec::read_event;
-use super::entry::Flags;
 use super::fields::Malformed;
-use super::ids::Identity;
-use super::record::{Id, Lease, Location, Record};
-use super::slab::Slot;
+use super::numbers::{Identity, Slot};
+use super::record::{Flags, Id, Lease, Location, Record};
 use crate::{Event, Limit, Message, Settings, State, Timestamp};
 
 /// A message whose record has not been read yet. It has a copy of all that memory holds, so that

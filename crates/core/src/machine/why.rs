@@ -1,10 +1,10 @@
 //! Reads one message, with the facts that explain why it is waiting.
 
-use super::slab::Slot;
+use super::numbers::Slot;
 use super::turns::waits_for_key;
 use super::unread::Unread;
 use super::{Context, Machine};
-use crate::waiting::{Facts, MOST_COUNTED};
+use crate::why::{Facts, MOST_COUNTED};
 use crate::{Message, Result, State, Timestamp};
 
 /// A message and the facts about its wait, before the records have been read.

@@ -8,7 +8,7 @@ use serde::Deserialize;
 
 use super::business_days::BusinessDays;
 use super::days::{Days, Kind, Month};
-use super::words::{Many, Parsed};
+use super::words::{FromWords, Many, Parsed, from_words};
 use crate::check::quote;
 
 /// How many years ahead a rule's days are searched. The rarest day, a fifth Monday of February,
@@ -227,4 +227,11 @@ pub fn time_of_day(text: &str) -> Result<Time, String> {
             quote(text)
         )
     })
+}
+
+from_words! {
+    Period: str::parse,
+    Bound: str::parse,
+    Roll: str::parse,
+    Time: time_of_day,
 }

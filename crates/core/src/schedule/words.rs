@@ -1,18 +1,18 @@
 //! Reads a calendar's values, each of which is a few words, from JSON.
 
-use jiff::civil::{Date, Time, Weekday};
+use jiff::civil::{Date, Weekday};
 use serde::de::Error;
 use serde::{Deserialize, Deserializer};
 use serde_json::Value;
 
 use super::days::{self, Days, Month};
-use super::rule::{self, Bound, Period, Roll};
 use crate::check::quote;
 
 pub trait FromWords: Sized {
     fn from_words(text: &str) -> Result<Self, String>;
 }
 
+/// Implements [`FromWords`] for each type, with the function that parses it.
 macro_rules! from_words {
     ($($type:ty: $parse:expr),* $(,)?) => {$(
         impl FromWords for $type {
@@ -23,13 +23,11 @@ macro_rules! from_words {
     )*};
 }
 
+pub(super) use from_words;
+
 from_words! {
     Days: str::parse,
-    Period: str::parse,
-    Bound: str::parse,
-    Roll: str::parse,
     Date: days::date,
-    Time: rule::time_of_day,
     Month: |text: &str| match text.trim().parse() {
         Ok(number @ 1..=12) => Ok(Month(number)),
         _ => text.parse(),

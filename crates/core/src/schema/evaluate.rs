@@ -5,11 +5,11 @@
 //! pointers until it is reported, so finding where a body fails costs nothing extra.
 
 use std::ops::RangeInclusive;
-use std::ptr::from_ref;
 
 use super::assertions::{self, Buffers};
 use super::budget::{Budget, Exhausted, search_steps};
 use super::marks::Marks;
+use super::mismatch::Mismatch;
 use super::names::Name;
 use super::remembered::Remembered;
 use super::rules::{Compiled, Id, Rule, Subschema, Test};
@@ -22,23 +22,6 @@ const DEEP: usize = 4096;
 const STACK_BYTES_PER_LEVEL: usize = 8 << 10;
 /// The cost from which the result of applying a subschema to a value is cached.
 const WORTH_REMEMBERING: u64 = 2000;
-
-/// A rule that a value has failed.
-#[derive(Clone, Copy)]
-pub struct Mismatch<'a> {
-    pub rule: &'a Rule,
-    pub at: &'a Node,
-    /// The property that is not allowed, if that is the fault.
-    pub member: Option<&'a Member>,
-}
-
-impl Mismatch<'_> {
-    /// Returns whether two mismatches are about the very same rule and place.
-    pub fn is(&self, other: &Self) -> bool {
-        let addresses = |it: &Self| (from_ref(it.rule), it.at.address(), it.member.map(from_ref));
-        addresses(self) == addresses(other)
-    }
-}
 
 /// Why applying a subschema ended without a pass.
 #[derive(Clone, Copy)]

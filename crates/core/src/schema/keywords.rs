@@ -5,7 +5,7 @@ use std::cmp::Ordering;
 use jsonschema::Draft;
 use serde_json::{Map, Value, json};
 
-use super::compile::{Compiler, Origin, Site, not_a_schema};
+use super::compiler::{Compiler, Origin, Site, not_a_schema};
 use super::names::Name;
 use super::number::{Divisor, Number};
 use super::rules::{Id, Rule, Subschema, Tag, Test, Type};

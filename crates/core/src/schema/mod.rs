@@ -9,9 +9,11 @@ mod budget;
 mod canonical;
 mod choices;
 mod compile;
+mod compiler;
 mod evaluate;
 mod keywords;
 mod marks;
+mod mismatch;
 mod names;
 mod number;
 mod pattern;
@@ -28,7 +30,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 
 use crate::{Error, ErrorCode, Result, Timestamp, check};
-use compile::Origin;
+use compiler::Origin;
 pub use validator::{Allowance, Validator, Violation};
 
 const MAX_SCHEMA_BYTES: usize = 256 << 10;

@@ -3,7 +3,7 @@
 
 use hashbrown::HashMap;
 
-use super::evaluate::Mismatch;
+use super::mismatch::Mismatch;
 
 /// The id of a subschema, and the place in its tree of the value that it was applied to.
 pub type Key = (u32, u32);

@@ -3,8 +3,10 @@
 use std::sync::OnceLock;
 
 use super::budget::{Budget, Exhausted};
-use super::compile::{Origin, compile};
-use super::evaluate::{Mismatch, mismatches};
+use super::compile::compile;
+use super::compiler::Origin;
+use super::evaluate::mismatches;
+use super::mismatch::Mismatch;
 use super::rules::Compiled;
 use super::tree::{Step, Tree};
 use super::{place, unusable};

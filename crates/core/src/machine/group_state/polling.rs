@@ -7,8 +7,8 @@ use crate::check::MAX_OUTSTANDING;
 use crate::machine::ids::Receipt;
 use crate::machine::late::{LONGEST_GRACE, grace_for};
 use crate::machine::record::Wait;
-use crate::machine::rewind::WAITED_STEP;
 use crate::machine::transition::LAPSED;
+use crate::time::WAITED_STEP;
 use crate::{Limit, Timestamp};
 
 impl GroupState {

@@ -11,7 +11,7 @@ use millpond_core::check::quote;
 use millpond_core::columns::{self, QueueRow, storable, stored};
 use millpond_core::export::Line;
 use millpond_core::reply::ReplyAddress;
-use millpond_core::waiting::MOST_COUNTED;
+use millpond_core::why::MOST_COUNTED;
 
 use super::Postgres;
 use super::paging::{page, page_range};

@@ -1,0 +1,157 @@
+//! The checks of whole requests.
+
+use std::time::Duration;
+
+use super::values::*;
+use crate::time::Friendly;
+use crate::{
+    Claims, Commit, Due, Error, Limit, NewMessage, Poll, Receive, Redrive, Result, Settlement,
+    State, Timestamp,
+};
+
+pub fn commit(commit: &Commit) -> Result<()> {
+    if let Some(token) = &commit.idempotency_key {
+        name("Idempotency-Key", token)?;
+    }
+    batch("receipts", commit.settlements.len())?;
+    commit.sends.iter().try_for_each(|(name, _)| queue(name))?;
+    commit.settlements.iter().try_for_each(|(name, ..)| queue(name))?;
+    messages(commit.messages().count(), commit.messages())
+}
+
+pub fn publish(batch: &[NewMessage]) -> Result<()> {
+    plain("a topic's messages", batch)
+}
+
+pub fn replies(batch: &[NewMessage]) -> Result<()> {
+    plain("replies", batch)
+}
+
+/// Checks messages that may have only a body, a content type and headers.
+fn plain(what: &str, batch: &[NewMessage]) -> Result<()> {
+    for (index, new) in batch.iter().enumerate() {
+        let given = [
+            ("`id`", new.id.is_some()),
+            ("`key`", new.key.is_some()),
+            ("`priority`", new.priority != 0),
+            ("`delay` or `deliver_at`", new.due.is_some()),
+            ("`ttl`", new.ttl.is_some()),
+            ("`max_attempts`", new.max_attempts.is_some()),
+            ("`lease`", new.lease.is_some()),
+        ];
+        if let Some((field, _)) = given.into_iter().find(|(_, is_given)| *is_given) {
+            let message = format!("{what} take no {field}; leave it out, or use a queue");
+            return Err(Error::invalid(message).at(index, batch.len()));
+        }
+    }
+    messages(batch.len(), batch.iter())
+}
+
+pub fn poll(request: &Poll) -> Result<()> {
+    count("max", request.max)?;
+    wait(request.wait)?;
+    positive("lease", request.lease)
+}
+
+fn wait(wait: Duration) -> Result<()> {
+    if wait > MAX_WAIT {
+        return Err(Error::invalid("`wait` is over an hour; wait less, and ask again"));
+    }
+    Ok(())
+}
+
+fn messages<'a>(count: usize, all: impl Iterator<Item = &'a NewMessage>) -> Result<()> {
+    batch("messages", count)?;
+    let (mut body_bytes, mut header_bytes) = (0, 0);
+    for (index, new) in all.enumerate() {
+        message(new).map_err(|error| error.at(index, count))?;
+        body_bytes += new.body.len();
+        header_bytes += pairs_bytes(&new.headers);
+    }
+    for (what, bytes) in [("bodies", body_bytes), ("headers", header_bytes)] {
+        if bytes > MAX_BATCH_BYTES {
+            return Err(too_large(format!(
+                "the {what} come to {bytes} bytes, but a call takes at most {MAX_BATCH_BYTES}; \
+                 split the batch"
+            )));
+        }
+    }
+    Ok(())
+}
+
+pub fn message(message: &NewMessage) -> Result<()> {
+    if let Some(id) = &message.id {
+        name("id", id)?;
+    }
+    if let Some(key) = &message.key {
+        name("key", key)?;
+    }
+    if let Some(content_type) = &message.content_type {
+        name("content type", content_type)?;
+    }
+    pairs("header", &message.headers)?;
+    if message.priority > MAX_PRIORITY {
+        return Err(bad_priority(message.priority.into()));
+    }
+    positive("ttl", message.ttl.map(Limit::Finite))?;
+    positive("lease", message.lease)?;
+    attempts(message.max_attempts)
+}
+
+/// Refuses a message whose `ttl` would end before it falls due. Engines call this, since it needs
+/// their clock. Imports do not, since they restore messages that were accepted before.
+pub fn can_run(message: &NewMessage, now: Timestamp) -> Result<()> {
+    let (Some(due), Some(ttl)) = (message.due, message.ttl) else { return Ok(()) };
+    let due = match due {
+        Due::After(delay) => now + delay,
+        Due::At(time) => time,
+    };
+    if due >= now + ttl {
+        return Err(Error::invalid(format!(
+            "the message could never run: it is due in {}, but its `ttl` of {} counts from the send; \
+             make the `ttl` longer than the wait",
+            Friendly(due.since(now)),
+            Friendly(ttl)
+        )));
+    }
+    Ok(())
+}
+
+pub fn receive(request: &Receive) -> Result<()> {
+    count("max", request.max)?;
+    wait(request.wait)?;
+    if let Some(worker) = &request.worker {
+        name("worker name", worker)?;
+    }
+    positive("lease", request.lease)
+}
+
+pub fn settlement(claims: &Claims, settlement: &Settlement) -> Result<()> {
+    match claims {
+        Claims::Receipts(receipts) | Claims::Late(receipts) => batch("receipts", receipts.len())?,
+        Claims::Ids(_) if matches!(settlement, Settlement::Release(_)) => {
+            return Err(Error::invalid("a release takes receipts, not ids"));
+        }
+        Claims::Ids(list) => ids(list)?,
+    }
+    match settlement {
+        Settlement::Extend(lease) => positive("lease", *lease),
+        _ => Ok(()),
+    }
+}
+
+/// Refuses [`State::Unknown`] in a request, since no stored message is ever in that state.
+pub fn state(state: State) -> Result<()> {
+    state.to_string().parse::<State>().map(drop)
+}
+
+pub fn redrive(which: &Redrive) -> Result<()> {
+    match which {
+        Redrive::Ids(list) => ids(list),
+        // Empty text would match every error, and may come from an unset shell variable.
+        Redrive::Error(text) if text.is_empty() => {
+            Err(Error::invalid("the `error` to look for is empty; give some text, or ask for all"))
+        }
+        _ => Ok(()),
+    }
+}
