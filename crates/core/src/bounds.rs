@@ -2,6 +2,8 @@
 
 use std::time::Duration;
 
+use crate::fields::with_fields;
+
 /// An upper bound, or none. A plain value converts into one.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Limit<T> {
@@ -27,14 +29,17 @@ impl<T> From<T> for Limit<T> {
     }
 }
 
-/// The wait before a retry starts at `min` and doubles up to `max`, with jitter.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct Backoff {
-    /// The shortest wait.
-    pub min: Duration,
-    /// The longest wait.
-    pub max: Duration,
+with_fields! {
+    BackoffFields,
+    /// The wait before a retry starts at `min` and doubles up to `max`, with jitter.
+    #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+    #[non_exhaustive]
+    pub struct Backoff {
+        /// The shortest wait.
+        pub min: Duration,
+        /// The longest wait.
+        pub max: Duration,
+    }
 }
 
 /// No stretch of time of length `per` has more than `limit` deliveries.

@@ -2,24 +2,29 @@
 
 use crate::check::quote;
 use crate::fingerprint::fingerprint;
+use crate::internal::*;
 use crate::{Error, ErrorCode, Nack, NewMessage, Settlement};
 
 /// Sends and settlements, on any queues, that take effect together or not at all.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 #[must_use]
-pub struct Commit {
+pub struct Commit(CommitParts);
+
+/// The fields of a [`Commit`], which its users can only set.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct CommitParts {
     /// The messages to send, as runs of consecutive messages with the name of their queue.
-    pub(crate) sends: Vec<(String, Vec<NewMessage>)>,
+    pub sends: Vec<(String, Vec<NewMessage>)>,
     /// The acks and nacks, each with its queue and its receipt.
-    pub(crate) settlements: Vec<(String, String, Settlement)>,
+    pub settlements: Vec<(String, String, Settlement)>,
     /// The idempotency key. A request that repeats it changes nothing, and gets the first answer.
-    pub(crate) idempotency_key: Option<String>,
+    pub idempotency_key: Option<String>,
     /// A hash of the request, which tells it from another with the same idempotency key.
-    pub(crate) fingerprint: Option<String>,
+    pub fingerprint: Option<String>,
     /// Whether the receipts still count after their leases have lapsed.
-    pub(crate) is_late: bool,
+    pub is_late: bool,
     /// Whether an id is a duplicate for as long as the queue keeps any record of it.
-    pub(crate) dedupes_kept_ids: bool,
+    pub dedupes_kept_ids: bool,
 }
 
 impl Commit {
@@ -30,9 +35,9 @@ impl Commit {
 
     /// Adds a message to send.
     pub fn send(mut self, queue: &str, message: impl Into<NewMessage>) -> Self {
-        match self.sends.last_mut() {
+        match self.0.sends.last_mut() {
             Some((last, run)) if last == queue => run.push(message.into()),
-            _ => self.sends.push((queue.into(), vec![message.into()])),
+            _ => self.0.sends.push((queue.into(), vec![message.into()])),
         }
         self
     }
@@ -43,124 +48,130 @@ impl Commit {
         queue: &str,
         messages: impl IntoIterator<Item: Into<NewMessage>>,
     ) -> Self {
-        self.sends.push((queue.into(), messages.into_iter().map(Into::into).collect()));
+        self.0.sends.push((queue.into(), messages.into_iter().map(Into::into).collect()));
         self
     }
 
     /// Adds an ack.
     pub fn ack(mut self, queue: &str, receipt: impl Into<String>) -> Self {
-        self.settlements.push((queue.into(), receipt.into(), Settlement::Ack));
+        self.0.settlements.push((queue.into(), receipt.into(), Settlement::Ack));
         self
     }
 
     /// Adds a nack.
     pub fn nack(mut self, queue: &str, receipt: impl Into<String>, nack: Nack) -> Self {
-        self.settlements.push((queue.into(), receipt.into(), Settlement::Nack(nack)));
+        self.0.settlements.push((queue.into(), receipt.into(), Settlement::Nack(nack)));
         self
     }
 
     /// Lets the commit's receipts count after their leases have lapsed, as
     /// [`Claims::Late`](crate::Claims::Late) does.
     pub fn late(self) -> Self {
-        Self { is_late: true, ..self }
+        Self(CommitParts { is_late: true, ..self.0 })
+    }
+}
+
+#[easy_ext::ext(CommitInternals)]
+pub impl Commit {
+    fn from_parts(parts: CommitParts) -> Self {
+        Self(parts)
+    }
+
+    fn parts(&self) -> &CommitParts {
+        &self.0
+    }
+
+    fn parts_mut(&mut self) -> &mut CommitParts {
+        &mut self.0
+    }
+
+    fn into_parts(self) -> CommitParts {
+        self.0
     }
 
     /// Treats an id as a duplicate for as long as the queue keeps any record of it, as ChronoQueue
     /// does.
-    #[doc(hidden)]
-    pub fn deduping_kept_ids(self) -> Self {
-        Self { dedupes_kept_ids: true, ..self }
+    fn deduping_kept_ids(self) -> Self {
+        Self(CommitParts { dedupes_kept_ids: true, ..self.0 })
     }
 
     /// Sets the idempotency key. The commit is fingerprinted when it first gets a key, so what a
     /// server adds later, such as tracing headers, can differ between repeats.
-    #[doc(hidden)]
-    pub fn idempotency_key(mut self, key: Option<String>) -> Self {
-        if key.is_some() && self.fingerprint.is_none() {
-            self.fingerprint = Some(fingerprint(&self.sends, &self.settlements));
+    fn idempotency_key(mut self, key: Option<String>) -> Self {
+        if key.is_some() && self.0.fingerprint.is_none() {
+            self.0.fingerprint = Some(fingerprint(&self.0.sends, &self.0.settlements));
         }
-        Self { idempotency_key: key, ..self }
+        Self(CommitParts { idempotency_key: key, ..self.0 })
     }
 
-    #[doc(hidden)]
-    pub fn fingerprint(&self) -> Option<&str> {
-        self.fingerprint.as_deref()
+    fn fingerprint(&self) -> Option<&str> {
+        self.0.fingerprint.as_deref()
     }
 
     /// Returns the idempotency key, if there is one.
-    #[doc(hidden)]
-    pub fn given_idempotency_key(&self) -> Option<&str> {
-        self.idempotency_key.as_deref()
+    fn given_idempotency_key(&self) -> Option<&str> {
+        self.0.idempotency_key.as_deref()
     }
 
     /// Returns the error for an idempotency key that was first used with a different request.
-    #[doc(hidden)]
-    pub fn key_misused(&self) -> Error {
+    fn key_misused(&self) -> Error {
         let message = "this Idempotency-Key came with another request before, so nothing was \
                        changed; give each request its own";
         Error::new(ErrorCode::IdempotencyMismatch, message)
     }
 
     /// Returns the total size of the bodies to send.
-    #[doc(hidden)]
-    pub fn body_bytes(&self) -> usize {
-        self.messages().map(|message| message.body.len()).sum()
+    fn body_bytes(&self) -> usize {
+        self.messages().map(|message| message.parts().body.len()).sum()
     }
 
     /// Returns the messages to send, in order, each with its queue.
-    #[doc(hidden)]
-    pub fn into_sends(self) -> impl Iterator<Item = (String, NewMessage)> {
-        let runs = self.sends.into_iter();
+    fn into_sends(self) -> impl Iterator<Item = (String, NewMessage)> {
+        let runs = self.0.sends.into_iter();
         runs.flat_map(|(queue, run)| run.into_iter().map(move |message| (queue.clone(), message)))
     }
 
     /// Returns each run of consecutive messages for one queue, with that queue's name.
-    #[doc(hidden)]
-    pub fn runs(&self) -> &[(String, Vec<NewMessage>)] {
-        &self.sends
+    fn runs(&self) -> &[(String, Vec<NewMessage>)] {
+        &self.0.sends
     }
 
     /// Returns the queue of each settlement, and whether the settlement is an ack.
-    #[doc(hidden)]
-    pub fn settled_queues(&self) -> impl Iterator<Item = (&str, bool)> {
-        self.settlements.iter().map(|(queue, _, how)| (&**queue, *how == Settlement::Ack))
+    fn settled_queues(&self) -> impl Iterator<Item = (&str, bool)> {
+        self.0.settlements.iter().map(|(queue, _, how)| (&**queue, *how == Settlement::Ack))
     }
 
-    #[doc(hidden)]
-    pub fn messages_mut(&mut self) -> impl Iterator<Item = &mut NewMessage> {
-        self.sends.iter_mut().flat_map(|(_, run)| run)
+    fn messages_mut(&mut self) -> impl Iterator<Item = &mut NewMessage> {
+        self.0.sends.iter_mut().flat_map(|(_, run)| run)
     }
 
     /// Returns the queue if the commit is just a plain send to one queue. Such a commit can share a
     /// SQL statement with others.
-    #[doc(hidden)]
-    pub fn only_target(&self) -> Option<&str> {
-        match (&self.sends[..], &self.settlements[..]) {
-            ([(queue, _)], []) if self.idempotency_key.is_none() && !self.dedupes_kept_ids => {
+    fn only_target(&self) -> Option<&str> {
+        match (&self.0.sends[..], &self.0.settlements[..]) {
+            ([(queue, _)], []) if self.0.idempotency_key.is_none() && !self.0.dedupes_kept_ids => {
                 Some(queue)
             }
             _ => None,
         }
     }
 
-    #[doc(hidden)]
-    pub fn message_count(&self) -> usize {
+    fn message_count(&self) -> usize {
         self.messages().count()
     }
 
     /// Returns the queues that the commit sends to or settles on. A queue can appear more than
     /// once.
-    #[doc(hidden)]
-    pub fn queues(&self) -> impl Iterator<Item = &str> {
-        let sources = self.settlements.iter().map(|(queue, ..)| &**queue);
-        self.sends.iter().map(|(queue, _)| &**queue).chain(sources)
+    fn queues(&self) -> impl Iterator<Item = &str> {
+        let sources = self.0.settlements.iter().map(|(queue, ..)| &**queue);
+        self.0.sends.iter().map(|(queue, _)| &**queue).chain(sources)
     }
 
-    pub(crate) fn settled_twice(receipt: &str) -> Error {
+    fn settled_twice(receipt: &str) -> Error {
         Error::invalid(format!("receipt {} is settled twice; give it once", quote(receipt)))
     }
 
-    pub(crate) fn messages(&self) -> impl Iterator<Item = &NewMessage> {
-        self.sends.iter().flat_map(|(_, run)| run)
+    fn messages(&self) -> impl Iterator<Item = &NewMessage> {
+        self.0.sends.iter().flat_map(|(_, run)| run)
     }
 }

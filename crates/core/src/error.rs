@@ -68,12 +68,12 @@ pub enum ErrorCode {
 }
 
 impl Error {
-    #[doc(hidden)]
+    /// Returns an error of this kind. `message` gives the cause and the fix.
     pub fn new(code: ErrorCode, message: impl Into<String>) -> Self {
         Self { code, message: message.into() }
     }
 
-    #[doc(hidden)]
+    /// Returns an error of the kind [`ErrorCode::InvalidRequest`].
     pub fn invalid(message: impl Into<String>) -> Self {
         Self::new(ErrorCode::InvalidRequest, message)
     }
@@ -91,13 +91,15 @@ impl Error {
     }
 
     /// Returns whether the call may have taken effect despite this error.
-    #[doc(hidden)]
     pub fn is_in_doubt(&self) -> bool {
         matches!(self.code, ErrorCode::Unavailable | ErrorCode::Storage)
     }
+}
 
+#[easy_ext::ext(ErrorInternals)]
+pub impl Error {
     /// Prefixes the error with the position of the message at fault, if its batch has several.
-    pub(crate) fn at(mut self, index: usize, of: usize) -> Self {
+    fn at(mut self, index: usize, of: usize) -> Self {
         if of > 1 {
             self.message = format!("message {} of {of}: {}", index + 1, self.message);
         }

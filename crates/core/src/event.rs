@@ -5,42 +5,49 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
+use crate::fields::with_fields;
 use crate::json::body::{body, split_body};
 use crate::{Result, Timestamp};
 
-/// A message of a topic.
-#[derive(Clone, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct Event {
-    /// The message's position in the topic.
-    pub offset: u64,
-    /// The bytes that were published.
-    pub body: Vec<u8>,
-    /// What the publisher said the body is.
-    pub content_type: Option<String>,
-    /// The publisher's headers.
-    pub headers: BTreeMap<String, String>,
-    /// When the message was published. This is never earlier than for the message before it.
-    pub created_at: Timestamp,
-    /// The receipt that settles the message, from a poll. From a read it is empty.
-    pub receipt: String,
-    /// The number of the group's attempt at the message, from 1. From a read it is 0.
-    pub attempt: u32,
+with_fields! {
+    EventFields,
+    /// A message of a topic.
+    #[derive(Clone, Debug, PartialEq, Eq)]
+    #[non_exhaustive]
+    pub struct Event {
+        /// The message's position in the topic.
+        pub offset: u64,
+        /// The bytes that were published.
+        pub body: Vec<u8>,
+        /// What the publisher said the body is.
+        pub content_type: Option<String>,
+        /// The publisher's headers.
+        pub headers: BTreeMap<String, String>,
+        /// When the message was published. This is never earlier than for the message before it.
+        pub created_at: Timestamp,
+        /// The receipt that settles the message, from a poll. From a read it is empty.
+        pub receipt: String,
+        /// The number of the group's attempt at the message, from 1. From a read it is 0.
+        pub attempt: u32,
+    }
 }
 
-/// The answer to a poll or a read.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[cfg_attr(feature = "openapi", derive(utoipa::ToSchema))]
-#[non_exhaustive]
-pub struct Events {
-    /// The messages, in the order of their offsets.
-    #[cfg_attr(feature = "openapi", schema(value_type = Vec<EventJson>))]
-    pub messages: Vec<Event>,
-    /// How many messages were missed, because they were no longer retained.
-    pub skipped: u64,
-    /// The offset at which to continue reading. Only a read returns it.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub next: Option<u64>,
+with_fields! {
+    EventsFields,
+    /// The answer to a poll or a read.
+    #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+    #[cfg_attr(feature = "openapi", derive(utoipa::ToSchema))]
+    #[non_exhaustive]
+    pub struct Events {
+        /// The messages, in the order of their offsets.
+        #[cfg_attr(feature = "openapi", schema(value_type = Vec<EventJson>))]
+        pub messages: Vec<Event>,
+        /// How many messages were missed, because they were no longer retained.
+        pub skipped: u64,
+        /// The offset at which to continue reading. Only a read returns it.
+        #[serde(skip_serializing_if = "Option::is_none")]
+        pub next: Option<u64>,
+    }
 }
 
 /// A message of a topic.

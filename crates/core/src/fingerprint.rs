@@ -8,6 +8,7 @@ use std::time::Duration;
 
 use siphasher::sip128::{Hasher128, SipHasher13};
 
+use crate::internal::*;
 use crate::time::millis;
 use crate::{Due, Limit, NewMessage, Settlement};
 
@@ -25,7 +26,9 @@ pub fn fingerprint(
     for (queue, receipt, how) in settlements {
         hash.text(Some(queue)).text(Some(receipt)).number(Some((*how == Settlement::Ack).into()));
         if let Settlement::Nack(nack) = how {
-            hash.text(nack.error.as_deref()).length(nack.delay).number(nack.dead.map(u64::from));
+            hash.text(nack.parts().error.as_deref())
+                .length(nack.parts().delay)
+                .number(nack.parts().dead.map(u64::from));
         }
     }
     format!("{:032x}", u128::from_le_bytes(hash.0.finish128().as_bytes()))
@@ -35,7 +38,7 @@ struct Hash(SipHasher13);
 
 impl Hash {
     fn message(&mut self, message: &NewMessage) {
-        let NewMessage {
+        let MessageParts {
             body,
             id,
             key,
@@ -46,7 +49,7 @@ impl Hash {
             ttl,
             max_attempts,
             lease,
-        } = message;
+        } = message.parts();
         self.bytes(Some(body))
             .text(id.as_deref())
             .text(key.as_deref())

@@ -5,6 +5,7 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use crate::check::{self, MAX_NAME_BYTES};
+use crate::fields::with_fields;
 use crate::json::values::{Attempts, Span, present};
 use crate::time::Friendly;
 use crate::{Backoff, Error, Limit, Result};
@@ -15,44 +16,50 @@ pub const DEAD_LETTER_HEADERS: [&str; 4] = ["x-topic", "x-group", "x-offset", "x
 /// The suffix of a default dead-letter queue's name.
 pub const DEAD_LETTER_ENDING: &str = ".dead";
 
-/// A reader of a topic, which any number of workers can share.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[cfg_attr(feature = "openapi", derive(utoipa::ToSchema))]
-#[non_exhaustive]
-pub struct Group {
-    /// The group's name.
-    pub name: String,
-    /// The lowest offset that the group has not acked.
-    pub cursor: u64,
-    /// How many of the topic's messages are at or after the cursor.
-    pub lag: u64,
-    /// How many messages the group has missed in all, because they were no longer retained.
-    #[serde(default)]
-    pub skipped: u64,
-    /// How many messages from the cursor on are past `retain_for`, and kept because the group has
-    /// not acked them.
-    #[serde(default)]
-    pub overdue: u64,
-    /// The message at the cursor, if an attempt at that message has failed.
-    #[serde(default)]
-    pub stuck: Option<Stuck>,
-    /// What the group does with a message that fails.
-    #[serde(flatten)]
-    #[cfg_attr(feature = "openapi", schema(value_type = GroupChange))]
-    pub settings: GroupSettings,
+with_fields! {
+    GroupFields,
+    /// A reader of a topic, which any number of workers can share.
+    #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+    #[cfg_attr(feature = "openapi", derive(utoipa::ToSchema))]
+    #[non_exhaustive]
+    pub struct Group {
+        /// The group's name.
+        pub name: String,
+        /// The lowest offset that the group has not acked.
+        pub cursor: u64,
+        /// How many of the topic's messages are at or after the cursor.
+        pub lag: u64,
+        /// How many messages the group has missed in all, because they were no longer retained.
+        #[serde(default)]
+        pub skipped: u64,
+        /// How many messages from the cursor on are past `retain_for`, and kept because the group has
+        /// not acked them.
+        #[serde(default)]
+        pub overdue: u64,
+        /// The message at the cursor, if an attempt at that message has failed.
+        #[serde(default)]
+        pub stuck: Option<Stuck>,
+        /// What the group does with a message that fails.
+        #[serde(flatten)]
+        #[cfg_attr(feature = "openapi", schema(value_type = GroupChange))]
+        pub settings: GroupSettings,
+    }
 }
 
-/// A message that has failed, and keeps its group's cursor where it is.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[cfg_attr(feature = "openapi", derive(utoipa::ToSchema))]
-#[non_exhaustive]
-pub struct Stuck {
-    /// The message's offset in the topic.
-    pub offset: u64,
-    /// How many attempts at the message have begun.
-    pub attempt: u32,
-    /// Why the last attempt failed.
-    pub error: String,
+with_fields! {
+    StuckFields,
+    /// A message that has failed, and keeps its group's cursor where it is.
+    #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+    #[cfg_attr(feature = "openapi", derive(utoipa::ToSchema))]
+    #[non_exhaustive]
+    pub struct Stuck {
+        /// The message's offset in the topic.
+        pub offset: u64,
+        /// How many attempts at the message have begun.
+        pub attempt: u32,
+        /// Why the last attempt failed.
+        pub error: String,
+    }
 }
 
 /// What a group does with a message that fails.
@@ -70,10 +77,10 @@ pub struct GroupSettings {
     pub dead_letter_queue: String,
 }
 
-impl GroupSettings {
+#[easy_ext::ext(GroupSettingsInternals)]
+pub impl GroupSettings {
     /// Returns whether these are the settings that a new group of this name would have.
-    #[doc(hidden)]
-    pub fn are_default(&self, topic: &str, group: &str) -> bool {
+    fn are_default(&self, topic: &str, group: &str) -> bool {
         *self == Retries::default().shown(topic, group)
     }
 }
@@ -123,17 +130,32 @@ impl GroupChange {
     pub fn dead_letter_queue(self, queue: impl Into<String>) -> Self {
         Self { dead_letter_queue: Some(Some(queue.into())), ..self }
     }
+}
+
+#[easy_ext::ext(GroupChangeInternals)]
+pub impl GroupChange {
+    fn new_max_attempts(&self) -> Option<Limit<u32>> {
+        self.max_attempts.map(|attempts| attempts.0)
+    }
+
+    /// Returns the backoff's new `min` and `max`, each if it changes.
+    fn new_backoff(&self) -> [Option<Duration>; 2] {
+        let backoff = self.backoff.unwrap_or_default();
+        [backoff.min, backoff.max].map(|wait| wait.map(|wait| wait.0))
+    }
+
+    fn changes_queue(&self) -> bool {
+        self.dead_letter_queue.is_some()
+    }
 
     /// Returns the dead-letter queue that this change names, unless it is the group's default one.
-    #[doc(hidden)]
-    pub fn chosen_queue(&self, topic: &str, group: &str) -> Option<&str> {
+    fn chosen_queue(&self, topic: &str, group: &str) -> Option<&str> {
         let named = self.dead_letter_queue.as_ref()?.as_deref();
         named.filter(|queue| *queue != default_dead_letter_queue(topic, group))
     }
 
     /// Runs the checks that do not depend on the group's current settings.
-    #[doc(hidden)]
-    pub fn check(&self) -> Result<()> {
+    fn check(&self) -> Result<()> {
         check::attempts(self.max_attempts.map(|attempts| attempts.0))?;
         match &self.dead_letter_queue {
             Some(Some(queue)) => check::name("`dead_letter_queue`", queue),

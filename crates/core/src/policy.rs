@@ -5,6 +5,7 @@ use std::time::Duration;
 use wildmatch::WildMatch;
 
 use crate::check::{self, DEFAULT_MESSAGE_BYTES, MAX_BATCH_BYTES};
+use crate::internal::*;
 use crate::{
     Error, ErrorCode, Limit, NewMessage, Result, Retention, RetentionChange, Settings,
     SettingsChange,
@@ -136,6 +137,6 @@ impl Policy {
     }
 
     pub fn check_size_against(message: &NewMessage, limit: usize) -> Result<()> {
-        check::body_size(message.body.len(), limit)
+        check::body_size(message.parts().body.len(), limit)
     }
 }

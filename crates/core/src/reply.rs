@@ -5,6 +5,7 @@ use std::fmt;
 use std::str::FromStr;
 
 use crate::check::{pairs_bytes, quote};
+use crate::internal::*;
 use crate::{Error, NewMessage, Result};
 
 /// The most replies that can wait in one inbox.
@@ -68,9 +69,9 @@ impl Reply {
     }
 }
 
-#[doc(hidden)]
-impl From<NewMessage> for Reply {
-    fn from(NewMessage { body, content_type, headers, .. }: NewMessage) -> Self {
+impl Reply {
+    pub fn new(message: NewMessage) -> Self {
+        let MessageParts { body, content_type, headers, .. } = message.into_parts();
         Self { body, content_type, headers }
     }
 }

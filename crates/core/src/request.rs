@@ -6,31 +6,30 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use crate::check::MAX_BATCH_BYTES;
+use crate::fields::with_fields;
 use crate::{Error, ErrorCode, Limit, Settings, State};
 
 /// How to receive. By default: one message, without waiting, on its own or its queue's lease.
-#[derive(Clone, Debug, PartialEq, Eq)]
-#[non_exhaustive]
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
 #[must_use]
-pub struct Receive {
+pub struct Receive(ReceiveParts);
+
+/// The fields of a [`Receive`], which its users can only set.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct ReceiveParts {
     /// The most messages to return.
-    #[doc(hidden)]
     pub max: usize,
     /// How long to wait for the first message.
-    #[doc(hidden)]
     pub wait: Duration,
     /// Overrides the lease of the messages and of the queue.
-    #[doc(hidden)]
     pub lease: Option<Limit<Duration>>,
     /// A name to show on the leased messages.
-    #[doc(hidden)]
     pub worker: Option<String>,
     /// The lease to use in place of one that would never lapse. HTTP does not carry this.
-    #[doc(hidden)]
     pub lease_if_endless: Option<Duration>,
 }
 
-impl Default for Receive {
+impl Default for ReceiveParts {
     fn default() -> Self {
         Self { max: 1, wait: Duration::ZERO, lease: None, worker: None, lease_if_endless: None }
     }
@@ -44,29 +43,47 @@ impl Receive {
 
     /// Returns up to this many messages, from 1 to 10,000.
     pub fn max(self, max: usize) -> Self {
-        Self { max, ..self }
+        Self(ReceiveParts { max, ..self.0 })
     }
 
     /// Waits this long for a message, an hour at most, and returns as soon as there is one.
     pub fn wait(self, wait: Duration) -> Self {
-        Self { wait, ..self }
+        Self(ReceiveParts { wait, ..self.0 })
     }
 
     /// Overrides the lease of the messages and of the queue.
     pub fn lease(self, lease: impl Into<Limit<Duration>>) -> Self {
-        Self { lease: Some(lease.into()), ..self }
-    }
-
-    /// Uses `lease` in place of a lease that would never lapse. millpond's own front ends need
-    /// this, since their leases have to lapse if their server dies.
-    #[doc(hidden)]
-    pub fn lease_if_endless(self, lease: Duration) -> Self {
-        Self { lease_if_endless: Some(lease), ..self }
+        Self(ReceiveParts { lease: Some(lease.into()), ..self.0 })
     }
 
     /// Names the receiver, for whoever looks at the leased messages.
     pub fn worker(self, worker: impl Into<String>) -> Self {
-        Self { worker: Some(worker.into()), ..self }
+        Self(ReceiveParts { worker: Some(worker.into()), ..self.0 })
+    }
+}
+
+#[easy_ext::ext(ReceiveInternals)]
+pub impl Receive {
+    fn from_parts(parts: ReceiveParts) -> Self {
+        Self(parts)
+    }
+
+    fn parts(&self) -> &ReceiveParts {
+        &self.0
+    }
+
+    fn parts_mut(&mut self) -> &mut ReceiveParts {
+        &mut self.0
+    }
+
+    fn into_parts(self) -> ReceiveParts {
+        self.0
+    }
+
+    /// Uses `lease` in place of a lease that would never lapse. millpond's own front ends need
+    /// this, since their leases have to lapse if their server dies.
+    fn lease_if_endless(self, lease: Duration) -> Self {
+        Self(ReceiveParts { lease_if_endless: Some(lease), ..self.0 })
     }
 }
 
@@ -74,12 +91,16 @@ impl Receive {
 /// left.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 #[must_use]
-pub struct Nack {
-    pub(crate) delay: Option<Duration>,
-    pub(crate) error: Option<String>,
+pub struct Nack(NackParts);
+
+/// The fields of a [`Nack`], which its users can only set.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct NackParts {
+    pub delay: Option<Duration>,
+    pub error: Option<String>,
     /// True makes the message dead at once. False retries it even past `max_attempts`.
-    pub(crate) dead: Option<bool>,
-    pub(crate) is_unanswered: bool,
+    pub dead: Option<bool>,
+    pub is_unanswered: bool,
 }
 
 impl Nack {
@@ -91,29 +112,47 @@ impl Nack {
     /// Records why the attempt failed, as the message's `last_error`. An error of more than 4,096
     /// bytes is shortened, and keeps its start and its end.
     pub fn error(self, error: impl Into<String>) -> Self {
-        Self { error: Some(crate::cause::shorten(error.into())), ..self }
-    }
-
-    /// Records that the worker went away without answering, as when a lease lapses. This is for
-    /// millpond's own front ends.
-    #[doc(hidden)]
-    pub fn unanswered(self) -> Self {
-        Self { is_unanswered: true, ..self }
+        Self(NackParts { error: Some(crate::cause::shorten(error.into())), ..self.0 })
     }
 
     /// Retries after this long, in place of the backoff.
     pub fn delay(self, delay: Duration) -> Self {
-        Self { delay: Some(delay), ..self }
+        Self(NackParts { delay: Some(delay), ..self.0 })
     }
 
     /// Makes the message dead at once.
     pub fn dead(self) -> Self {
-        Self { dead: Some(true), ..self }
+        Self(NackParts { dead: Some(true), ..self.0 })
     }
 
     /// Retries the message even if it has used its `max_attempts`.
     pub fn retry_past_limit(self) -> Self {
-        Self { dead: Some(false), ..self }
+        Self(NackParts { dead: Some(false), ..self.0 })
+    }
+}
+
+#[easy_ext::ext(NackInternals)]
+pub impl Nack {
+    fn from_parts(parts: NackParts) -> Self {
+        Self(parts)
+    }
+
+    fn parts(&self) -> &NackParts {
+        &self.0
+    }
+
+    fn parts_mut(&mut self) -> &mut NackParts {
+        &mut self.0
+    }
+
+    fn into_parts(self) -> NackParts {
+        self.0
+    }
+
+    /// Records that the worker went away without answering, as when a lease lapses. This is for
+    /// millpond's own front ends.
+    fn unanswered(self) -> Self {
+        Self(NackParts { is_unanswered: true, ..self.0 })
     }
 }
 
@@ -133,10 +172,10 @@ pub enum Claims {
     Late(Vec<String>),
 }
 
-impl Claims {
+#[easy_ext::ext(ClaimsInternals)]
+pub impl Claims {
     /// Returns whether the claims are ids, and the list of ids or receipts.
-    #[doc(hidden)]
-    pub fn into_parts(self) -> (bool, Vec<String>) {
+    fn into_parts(self) -> (bool, Vec<String>) {
         match self {
             Self::Receipts(receipts) | Self::Late(receipts) => (false, receipts),
             Self::Ids(ids) => (true, ids),
@@ -161,7 +200,7 @@ pub enum Settlement {
 
 impl Settlement {
     pub fn error(&self) -> Option<&str> {
-        if let Self::Nack(nack) = self { nack.error.as_deref() } else { None }
+        if let Self::Nack(nack) = self { nack.parts().error.as_deref() } else { None }
     }
 }
 
@@ -214,34 +253,32 @@ pub enum Purge {
 }
 
 /// Which messages to list. By default: the first 100, in any state.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(transparent)]
+#[must_use]
+pub struct Filter(FilterParts);
+
+/// The fields of a [`Filter`], which its users can only set.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[cfg_attr(feature = "openapi", derive(utoipa::IntoParams), into_params(parameter_in = Query))]
 #[serde(default, deny_unknown_fields)]
-#[non_exhaustive]
-#[must_use]
-pub struct Filter {
+pub struct FilterParts {
     /// Lists only messages in this state.
-    #[doc(hidden)]
     #[serde(deserialize_with = "State::requested")]
     pub state: Option<State>,
     /// Lists only the message with this id, and says what it waits for.
-    #[doc(hidden)]
     pub id: Option<String>,
     /// Lists only messages with this key.
-    #[doc(hidden)]
     pub key: Option<String>,
     /// Lists only messages whose last error contains this text.
-    #[doc(hidden)]
     pub error: Option<String>,
     /// The size of a page, from 1 to 10,000.
-    #[doc(hidden)]
     pub limit: usize,
     /// The `next` of the page before.
-    #[doc(hidden)]
     pub after: Option<String>,
 }
 
-impl Default for Filter {
+impl Default for FilterParts {
     fn default() -> Self {
         Self { state: None, id: None, key: None, error: None, limit: 100, after: None }
     }
@@ -255,32 +292,51 @@ impl Filter {
 
     /// Lists only messages in this state.
     pub fn state(self, state: State) -> Self {
-        Self { state: Some(state), ..self }
+        Self(FilterParts { state: Some(state), ..self.0 })
     }
 
     /// Lists only the message with this id.
     pub fn id(self, id: impl Into<String>) -> Self {
-        Self { id: Some(id.into()), ..self }
+        Self(FilterParts { id: Some(id.into()), ..self.0 })
     }
 
     /// Lists only messages with this key.
     pub fn key(self, key: impl Into<String>) -> Self {
-        Self { key: Some(key.into()), ..self }
+        Self(FilterParts { key: Some(key.into()), ..self.0 })
     }
 
     /// Lists only messages whose last error contains this text.
     pub fn error(self, text: impl Into<String>) -> Self {
-        Self { error: Some(text.into()), ..self }
+        Self(FilterParts { error: Some(text.into()), ..self.0 })
     }
 
     /// Sets the size of a page, from 1 to 10,000.
     pub fn limit(self, limit: usize) -> Self {
-        Self { limit, ..self }
+        Self(FilterParts { limit, ..self.0 })
     }
 
     /// Continues the listing from a page's [`Page::next`].
     pub fn after(self, next: impl Into<String>) -> Self {
-        Self { after: Some(next.into()), ..self }
+        Self(FilterParts { after: Some(next.into()), ..self.0 })
+    }
+}
+
+#[easy_ext::ext(FilterInternals)]
+pub impl Filter {
+    fn from_parts(parts: FilterParts) -> Self {
+        Self(parts)
+    }
+
+    fn parts(&self) -> &FilterParts {
+        &self.0
+    }
+
+    fn parts_mut(&mut self) -> &mut FilterParts {
+        &mut self.0
+    }
+
+    fn into_parts(self) -> FilterParts {
+        self.0
     }
 }
 
@@ -294,16 +350,16 @@ pub struct Page<T> {
     pub next: Option<String>,
 }
 
-impl<T> Page<T> {
-    #[doc(hidden)]
-    pub fn new(items: Vec<T>, next: Option<String>) -> Self {
+#[easy_ext::ext(PageInternals)]
+pub impl<T> Page<T> {
+    fn new(items: Vec<T>, next: Option<String>) -> Self {
         Self { items, next }
     }
 
     /// Collects the items of all pages. `page` fetches one page, given the `next` of the page
     /// before.
-    #[doc(hidden)]
-    pub async fn all<F: Future<Output = crate::Result<Self>>>(
+    #[allow(async_fn_in_trait, reason = "callers know the type, and so see that it is `Send`")]
+    async fn all<F: Future<Output = crate::Result<Page<T>>>>(
         page: impl Fn(Option<String>) -> F,
     ) -> crate::Result<Vec<T>> {
         let mut all = page(None).await?;
@@ -317,8 +373,7 @@ impl<T> Page<T> {
 
     /// Builds a page from up to `limit` items of `all`. It stops early once their total size
     /// reaches the limit on a batch's bytes.
-    #[doc(hidden)]
-    pub fn fill(
+    fn fill(
         mut all: impl Iterator<Item = T>,
         limit: usize,
         size: impl Fn(&T) -> usize,
@@ -337,43 +392,49 @@ impl<T> Page<T> {
     }
 }
 
-/// A queue, as it was when it was read.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[cfg_attr(feature = "openapi", derive(utoipa::ToSchema))]
-#[non_exhaustive]
-pub struct Queue {
-    /// The queue's name.
-    pub name: String,
-    /// How the queue treats its messages.
-    #[cfg_attr(feature = "openapi", schema(value_type = crate::SettingsChange))]
-    pub settings: Settings,
-    /// A paused queue takes sends and settlements, but delivers nothing.
-    pub paused: bool,
-    /// How many messages the queue has in each state.
-    pub counts: Counts,
+with_fields! {
+    QueueFields,
+    /// A queue, as it was when it was read.
+    #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+    #[cfg_attr(feature = "openapi", derive(utoipa::ToSchema))]
+    #[non_exhaustive]
+    pub struct Queue {
+        /// The queue's name.
+        pub name: String,
+        /// How the queue treats its messages.
+        #[cfg_attr(feature = "openapi", schema(value_type = crate::SettingsChange))]
+        pub settings: Settings,
+        /// A paused queue takes sends and settlements, but delivers nothing.
+        pub paused: bool,
+        /// How many messages the queue has in each state.
+        pub counts: Counts,
+    }
 }
 
-impl Queue {
-    #[doc(hidden)]
-    pub fn not_found(name: &str) -> Error {
+#[easy_ext::ext(QueueInternals)]
+pub impl Queue {
+    fn not_found(name: &str) -> Error {
         let message = format!("there is no queue {name:?}; a queue is created on first use");
         Error::new(ErrorCode::NotFound, message)
     }
 }
 
-/// The numbers of a queue's messages, by state.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[cfg_attr(feature = "openapi", derive(utoipa::ToSchema))]
-#[non_exhaustive]
-pub struct Counts {
-    /// Waiting for a delay or a backoff.
-    pub scheduled: u64,
-    /// Waiting for a receiver, for their key or for a limit.
-    pub ready: u64,
-    /// With a worker.
-    pub leased: u64,
-    /// Out of attempts, or expired.
-    pub dead: u64,
+with_fields! {
+    CountsFields,
+    /// The numbers of a queue's messages, by state.
+    #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+    #[cfg_attr(feature = "openapi", derive(utoipa::ToSchema))]
+    #[non_exhaustive]
+    pub struct Counts {
+        /// Waiting for a delay or a backoff.
+        pub scheduled: u64,
+        /// Waiting for a receiver, for their key or for a limit.
+        pub ready: u64,
+        /// With a worker.
+        pub leased: u64,
+        /// Out of attempts, or expired.
+        pub dead: u64,
+    }
 }
 
 /// How many dead messages share the cause of their last error.
@@ -387,9 +448,9 @@ pub struct ErrorCount {
     pub count: u64,
 }
 
-impl ErrorCount {
-    #[doc(hidden)]
-    pub fn new(error: String, count: u64) -> Self {
+#[easy_ext::ext(ErrorCountInternals)]
+pub impl ErrorCount {
+    fn new(error: String, count: u64) -> Self {
         Self { error, count }
     }
 }

@@ -67,10 +67,11 @@ impl Default for Settings {
     }
 }
 
-impl Backoff {
+#[easy_ext::ext(BackoffInternals)]
+pub impl Backoff {
     /// The wait after this many attempts. Jitter keeps jobs that failed together from returning
     /// together, and stays within `min` and `max`.
-    pub(crate) fn wait(self, attempts: u32, random: &mut fastrand::Rng) -> Duration {
+    fn wait(self, attempts: u32, random: &mut fastrand::Rng) -> Duration {
         let (min, max) = (millis(self.min), millis(self.max));
         let doubled = min.max(1).saturating_mul(1 << attempts.saturating_sub(1).min(62)).min(max);
         let (low, high) = ((doubled - doubled / 8).max(min), (doubled + doubled / 2).min(max));
@@ -212,34 +213,6 @@ impl SettingsChange {
         Self { labels: Some(Pairs(labels)), ..self }
     }
 
-    /// `settings` with this change made, unless the change makes no sense. What it leaves alone is not
-    /// checked, since an earlier release may have allowed more.
-    pub(crate) fn applied_to(&self, settings: &Settings) -> Result<Settings> {
-        let new = self.over(settings);
-        check::positive("lease", self.lease.and(Some(new.lease)))?;
-        check::positive("timeout", self.timeout.and(Some(new.timeout)))?;
-        check::attempts(self.max_attempts.and(Some(new.max_attempts)))?;
-        if let Some(Pairs(labels)) = &self.labels {
-            check::pairs("label", labels)?;
-        }
-        for (name, count) in
-            [("concurrency", self.concurrency), ("key_concurrency", self.key_concurrency)]
-        {
-            count.map(|Count(count)| check::concurrency(name, count)).transpose()?;
-        }
-        for (name, rate) in [("rate", self.rate), ("key_rate", self.key_rate)] {
-            rate.map(|RateJson(rate)| check::rate(name, rate)).transpose()?;
-        }
-        self.schema.as_ref().and(new.schema.as_deref()).map(SchemaName::parse).transpose()?;
-        if self.backoff.is_some() && new.backoff.min > new.backoff.max {
-            let (min, max) = (Friendly(new.backoff.min), Friendly(new.backoff.max));
-            return Err(Error::invalid(format!(
-                "the backoff's `min` ({min}) is above its `max` ({max}); give both"
-            )));
-        }
-        Ok(new)
-    }
-
     fn over(&self, settings: &Settings) -> Settings {
         let (change, old) = (self.clone(), settings.clone());
         let backoff = change.backoff.unwrap_or_default();
@@ -263,6 +236,37 @@ impl SettingsChange {
             schema: change.schema.unwrap_or(old.schema).filter(|name| !SchemaName::is_none(name)),
             labels: change.labels.map_or(old.labels, |new| new.0),
         }
+    }
+}
+
+#[easy_ext::ext(SettingsChangeInternals)]
+pub impl SettingsChange {
+    /// `settings` with this change made, unless the change makes no sense. What it leaves alone is not
+    /// checked, since an earlier release may have allowed more.
+    fn applied_to(&self, settings: &Settings) -> Result<Settings> {
+        let new = self.over(settings);
+        check::positive("lease", self.lease.and(Some(new.lease)))?;
+        check::positive("timeout", self.timeout.and(Some(new.timeout)))?;
+        check::attempts(self.max_attempts.and(Some(new.max_attempts)))?;
+        if let Some(Pairs(labels)) = &self.labels {
+            check::pairs("label", labels)?;
+        }
+        for (name, count) in
+            [("concurrency", self.concurrency), ("key_concurrency", self.key_concurrency)]
+        {
+            count.map(|Count(count)| check::concurrency(name, count)).transpose()?;
+        }
+        for (name, rate) in [("rate", self.rate), ("key_rate", self.key_rate)] {
+            rate.map(|RateJson(rate)| check::rate(name, rate)).transpose()?;
+        }
+        self.schema.as_ref().and(new.schema.as_deref()).map(SchemaName::parse).transpose()?;
+        if self.backoff.is_some() && new.backoff.min > new.backoff.max {
+            let (min, max) = (Friendly(new.backoff.min), Friendly(new.backoff.max));
+            return Err(Error::invalid(format!(
+                "the backoff's `min` ({min}) is above its `max` ({max}); give both"
+            )));
+        }
+        Ok(new)
     }
 }
 

@@ -1,6 +1,7 @@
 //! Tests the times at which cron expressions and calendars run.
 
 use millpond_core::Timing;
+use millpond_core::internal::*;
 use serde_json::{Value, json};
 
 /// Returns the next `count` runs in local time, without the seconds if they are zero.

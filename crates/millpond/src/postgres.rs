@@ -25,7 +25,11 @@
 
 use millpond_core::check;
 use millpond_core::columns::{CommitColumns, overriding};
+use millpond_core::internal::*;
 use tokio_postgres::{Client, Transaction};
+
+use crate::engine::postgres::{receive, send, statement};
+use crate::{Commit, Delivery, Error, Nack, NewMessage, Receive, Result, Sent};
 
 /// Items for millpond's own command line.
 #[doc(hidden)]
@@ -33,8 +37,6 @@ pub use crate::engine::postgres::{
     Target, check as deployment, migrate::migrate as migrate_from, names_a_database,
     script::VERSION, script::script,
 };
-use crate::engine::postgres::{receive, send, statement};
-use crate::{Commit, Delivery, Error, Nack, NewMessage, Receive, Result, Sent};
 
 /// A [`Client`] or a [`Transaction`] of `tokio-postgres` 0.7. Dereference a pool's wrapper to get
 /// one.
@@ -94,14 +96,14 @@ pub async fn receive(
 ) -> Result<Vec<Delivery>> {
     check::queue(queue)?;
     check::receive(&request)?;
-    if !request.wait.is_zero() {
+    if !request.parts().wait.is_zero() {
         return Err(Error::invalid(
             "a receive on your own connection cannot `wait`; use a Broker for that",
         ));
     }
-    let wanted = request.max as i64;
-    let lease = overriding(request.lease);
-    let workers = vec![request.worker];
+    let wanted = request.parts().max as i64;
+    let lease = overriding(request.parts().lease);
+    let workers = vec![request.parts().worker.clone()];
     let parameters: &statement::Parameters =
         &[&None::<i32>, &queue, &true, &wanted, &lease, &vec![1], &workers];
     // The query names the newest column, so that on an older schema it fails before it leases

@@ -3,6 +3,7 @@
 use clap::{Args, Subcommand};
 use millpond::{Filter, Page, Purge, Queue, Redrive, SettingsChange, State};
 use millpond_core::check::MAX_BATCH;
+use millpond_core::internal::*;
 use millpond_core::json::api::{ErrorsReply, MessagesReply, QueuesReply};
 use serde::Serialize;
 
@@ -175,10 +176,10 @@ impl Command {
             }
             Self::Peek { queue, state, key, error, limit, after } => {
                 let mut filter = Filter::new().limit(limit);
-                filter.state = state;
-                filter.key = key;
-                filter.error = error;
-                filter.after = after;
+                filter.parts_mut().state = state;
+                filter.parts_mut().key = key;
+                filter.parts_mut().error = error;
+                filter.parts_mut().after = after;
                 peek(session, &queue, filter).await
             }
             Self::Errors { queue } => {

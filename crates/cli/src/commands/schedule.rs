@@ -6,6 +6,7 @@ use std::time::SystemTime;
 use clap::{Args, Subcommand};
 use millpond::{NewSchedule, Page, Schedule, Timestamp, Timing};
 use millpond_core::check::MAX_BATCH;
+use millpond_core::internal::*;
 use millpond_core::json::schedules::{PreviewReply, SchedulesReply};
 
 use super::jobs::MessageFlags;

@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use super::values::*;
+use crate::internal::*;
 use crate::time::Friendly;
 use crate::{
     Claims, Commit, Due, Error, Limit, NewMessage, Poll, Receive, Redrive, Result, Settlement,
@@ -10,12 +11,12 @@ use crate::{
 };
 
 pub fn commit(commit: &Commit) -> Result<()> {
-    if let Some(token) = &commit.idempotency_key {
+    if let Some(token) = &commit.parts().idempotency_key {
         name("Idempotency-Key", token)?;
     }
-    batch("receipts", commit.settlements.len())?;
-    commit.sends.iter().try_for_each(|(name, _)| queue(name))?;
-    commit.settlements.iter().try_for_each(|(name, ..)| queue(name))?;
+    batch("receipts", commit.parts().settlements.len())?;
+    commit.parts().sends.iter().try_for_each(|(name, _)| queue(name))?;
+    commit.parts().settlements.iter().try_for_each(|(name, ..)| queue(name))?;
     messages(commit.messages().count(), commit.messages())
 }
 
@@ -31,13 +32,13 @@ pub fn replies(batch: &[NewMessage]) -> Result<()> {
 fn plain(what: &str, batch: &[NewMessage]) -> Result<()> {
     for (index, new) in batch.iter().enumerate() {
         let given = [
-            ("`id`", new.id.is_some()),
-            ("`key`", new.key.is_some()),
-            ("`priority`", new.priority != 0),
-            ("`delay` or `deliver_at`", new.due.is_some()),
-            ("`ttl`", new.ttl.is_some()),
-            ("`max_attempts`", new.max_attempts.is_some()),
-            ("`lease`", new.lease.is_some()),
+            ("`id`", new.parts().id.is_some()),
+            ("`key`", new.parts().key.is_some()),
+            ("`priority`", new.parts().priority != 0),
+            ("`delay` or `deliver_at`", new.parts().due.is_some()),
+            ("`ttl`", new.parts().ttl.is_some()),
+            ("`max_attempts`", new.parts().max_attempts.is_some()),
+            ("`lease`", new.parts().lease.is_some()),
         ];
         if let Some((field, _)) = given.into_iter().find(|(_, is_given)| *is_given) {
             let message = format!("{what} take no {field}; leave it out, or use a queue");
@@ -48,9 +49,9 @@ fn plain(what: &str, batch: &[NewMessage]) -> Result<()> {
 }
 
 pub fn poll(request: &Poll) -> Result<()> {
-    count("max", request.max)?;
-    wait(request.wait)?;
-    positive("lease", request.lease)
+    count("max", request.parts().max)?;
+    wait(request.parts().wait)?;
+    positive("lease", request.parts().lease)
 }
 
 fn wait(wait: Duration) -> Result<()> {
@@ -65,8 +66,8 @@ fn messages<'a>(count: usize, all: impl Iterator<Item = &'a NewMessage>) -> Resu
     let (mut body_bytes, mut header_bytes) = (0, 0);
     for (index, new) in all.enumerate() {
         message(new).map_err(|error| error.at(index, count))?;
-        body_bytes += new.body.len();
-        header_bytes += pairs_bytes(&new.headers);
+        body_bytes += new.parts().body.len();
+        header_bytes += pairs_bytes(&new.parts().headers);
     }
     for (what, bytes) in [("bodies", body_bytes), ("headers", header_bytes)] {
         if bytes > MAX_BATCH_BYTES {
@@ -80,28 +81,28 @@ fn messages<'a>(count: usize, all: impl Iterator<Item = &'a NewMessage>) -> Resu
 }
 
 pub fn message(message: &NewMessage) -> Result<()> {
-    if let Some(id) = &message.id {
+    if let Some(id) = &message.parts().id {
         name("id", id)?;
     }
-    if let Some(key) = &message.key {
+    if let Some(key) = &message.parts().key {
         name("key", key)?;
     }
-    if let Some(content_type) = &message.content_type {
+    if let Some(content_type) = &message.parts().content_type {
         name("content type", content_type)?;
     }
-    pairs("header", &message.headers)?;
-    if message.priority > MAX_PRIORITY {
-        return Err(bad_priority(message.priority.into()));
+    pairs("header", &message.parts().headers)?;
+    if message.parts().priority > MAX_PRIORITY {
+        return Err(bad_priority(message.parts().priority.into()));
     }
-    positive("ttl", message.ttl.map(Limit::Finite))?;
-    positive("lease", message.lease)?;
-    attempts(message.max_attempts)
+    positive("ttl", message.parts().ttl.map(Limit::Finite))?;
+    positive("lease", message.parts().lease)?;
+    attempts(message.parts().max_attempts)
 }
 
 /// Refuses a message whose `ttl` would end before it falls due. Engines call this, since it needs
 /// their clock. Imports do not, since they restore messages that were accepted before.
 pub fn can_run(message: &NewMessage, now: Timestamp) -> Result<()> {
-    let (Some(due), Some(ttl)) = (message.due, message.ttl) else { return Ok(()) };
+    let (Some(due), Some(ttl)) = (message.parts().due, message.parts().ttl) else { return Ok(()) };
     let due = match due {
         Due::After(delay) => now + delay,
         Due::At(time) => time,
@@ -118,12 +119,12 @@ pub fn can_run(message: &NewMessage, now: Timestamp) -> Result<()> {
 }
 
 pub fn receive(request: &Receive) -> Result<()> {
-    count("max", request.max)?;
-    wait(request.wait)?;
-    if let Some(worker) = &request.worker {
+    count("max", request.parts().max)?;
+    wait(request.parts().wait)?;
+    if let Some(worker) = &request.parts().worker {
         name("worker name", worker)?;
     }
-    positive("lease", request.lease)
+    positive("lease", request.parts().lease)
 }
 
 pub fn settlement(claims: &Claims, settlement: &Settlement) -> Result<()> {

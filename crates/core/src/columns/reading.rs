@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use serde::Deserialize;
 
 use super::{QueueRow, duration, limit, time};
+use crate::internal::*;
 use crate::reply::Reply;
 use crate::why::Facts;
 use crate::{Error, ErrorCode, Event, Limit, Message, Rate, Result, Sent, State, Timestamp};
@@ -37,7 +38,7 @@ impl MessageRow<'_> {
     pub fn into_message(self) -> Result<Message> {
         let state = state(self.state);
         let at = self.at.filter(|at| *at as u64 != Timestamp::NEVER.unix_millis()).map(time);
-        Ok(Message {
+        Ok(MessageFields {
             id: self.id,
             state,
             body: self.body,
@@ -60,7 +61,8 @@ impl MessageRow<'_> {
             waiting: None,
             was_released: self.was_released,
             is_suspect: self.is_unanswered && !state.is_finished(),
-        })
+        }
+        .build())
     }
 }
 
@@ -71,7 +73,7 @@ fn state(name: &str) -> State {
 }
 
 pub fn sent(id: String, state_name: &str, duplicate: bool) -> Sent {
-    Sent { id, state: state(state_name), duplicate }
+    SentFields { id, state: state(state_name), duplicate }.build()
 }
 
 pub fn event(
@@ -84,7 +86,7 @@ pub fn event(
     let offset = offset as u64;
     let created_at = time(created_at);
     let headers = headers(all_headers)?;
-    Ok(Event { offset, body, content_type, headers, created_at, receipt, attempt: 0 })
+    Ok(EventFields { offset, body, content_type, headers, created_at, receipt, attempt: 0 }.build())
 }
 
 pub fn reply(

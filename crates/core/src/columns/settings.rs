@@ -3,7 +3,8 @@
 use serde::{Deserialize, Serialize};
 
 use super::{count, duration, limit, millis, stored};
-use crate::{Backoff, Counts, Queue, Rate, Result, Settings, SettingsChange};
+use crate::internal::*;
+use crate::{Counts, Queue, Rate, Result, Settings, SettingsChange};
 
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
 pub struct QueueRow {
@@ -41,7 +42,8 @@ struct SettingsRow {
 impl QueueRow {
     pub fn into_queue(self) -> Result<Queue> {
         let settings = self.settings()?;
-        Ok(Queue { name: self.name, settings, paused: self.paused, counts: self.counts })
+        Ok(QueueFields { name: self.name, settings, paused: self.paused, counts: self.counts }
+            .build())
     }
 
     pub fn take_settings_of(&mut self, other: &Self) {
@@ -94,7 +96,11 @@ impl QueueRow {
             lease: limit(row.lease, duration),
             timeout: limit(row.timeout, duration),
             max_attempts: limit(row.max_attempts, |attempts| attempts),
-            backoff: Backoff { min: duration(row.backoff_min), max: duration(row.backoff_max) },
+            backoff: BackoffFields {
+                min: duration(row.backoff_min),
+                max: duration(row.backoff_max),
+            }
+            .build(),
             dedupe_window: duration(row.dedupe_window),
             keep_finished: limit(row.keep_finished, duration),
             keep_dead: limit(row.keep_dead, duration),

@@ -6,6 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{duration, limit, millis, storable, stored, time};
 use crate::export::{ExportedStatus, LeaseLine, MessageLine};
+use crate::internal::*;
 use crate::{Limit, NewMessage, Result, State, Timestamp, Validator};
 
 /// The columns of `messages` that say where a message is in its life, under their own names.
@@ -93,7 +94,7 @@ pub fn message_line(
         row.last_error = Some(crate::cause::shorten(mismatch.to_string()));
     }
     let own = |bound: i64| Some(bound).filter(|bound| *bound >= 0);
-    let message = NewMessage {
+    let message = NewMessage::from_parts(MessageParts {
         id: Some(sent.id),
         key: sent.key,
         content_type: sent.content_type,
@@ -101,8 +102,8 @@ pub fn message_line(
         priority: sent.priority,
         max_attempts: sent.max_attempts.map(|most| limit(own(most), |most| most as u32)),
         lease: sent.lease.map(|length| limit(own(length), duration)),
-        ..NewMessage::new(body)
-    };
+        ..NewMessage::new(body).into_parts()
+    });
     let is_held = row.state == "held";
     let length: Limit<_> = limit(row.lease_length, duration);
     let state = row

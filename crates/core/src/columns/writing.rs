@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, HashSet};
 
 use super::{millis, overriding};
+use crate::internal::*;
 use crate::{Commit, Due, Error, NewMessage, Policy, Result, Settlement};
 
 /// One field of a batch, with a value for each item. It is `None` if no item has a value.
@@ -34,26 +35,31 @@ impl<'a> MessageColumns<'a> {
         let is_text =
             |body: &[u8]| std::str::from_utf8(body).is_ok_and(|text| !text.contains('\0'));
         Self {
-            bodies: all.iter().map(|new| &*new.body).collect(),
-            are_text: all.iter().map(|new| is_text(&new.body)).collect(),
-            ids: column(all, |new| new.id.as_deref()),
-            keys: column(all, |new| new.key.as_deref()),
-            content_types: column(all, |new| new.content_type.as_deref()),
+            bodies: all.iter().map(|new| &*new.parts().body).collect(),
+            are_text: all.iter().map(|new| is_text(&new.parts().body)).collect(),
+            ids: column(all, |new| new.parts().id.as_deref()),
+            keys: column(all, |new| new.parts().key.as_deref()),
+            content_types: column(all, |new| new.parts().content_type.as_deref()),
             headers: column(all, |new| {
-                (!new.headers.is_empty()).then(|| serde_json::json!(new.headers).to_string())
+                (!new.parts().headers.is_empty())
+                    .then(|| serde_json::json!(new.parts().headers).to_string())
             }),
-            priorities: column(all, |new| (new.priority > 0).then_some(new.priority as i32)),
-            delays: column(all, |new| match new.due? {
+            priorities: column(all, |new| {
+                (new.parts().priority > 0).then_some(new.parts().priority as i32)
+            }),
+            delays: column(all, |new| match new.parts().due? {
                 Due::After(delay) => Some(millis(delay)),
                 Due::At(_) => None,
             }),
-            dues: column(all, |new| match new.due? {
+            dues: column(all, |new| match new.parts().due? {
                 Due::At(time) => Some(time.unix_millis() as i64),
                 Due::After(_) => None,
             }),
-            ttls: column(all, |new| new.ttl.map(millis)),
-            max_attempts: column(all, |new| Some(new.max_attempts?.finite().map_or(-1, i64::from))),
-            leases: column(all, |new| overriding(new.lease)),
+            ttls: column(all, |new| new.parts().ttl.map(millis)),
+            max_attempts: column(all, |new| {
+                Some(new.parts().max_attempts?.finite().map_or(-1, i64::from))
+            }),
+            leases: column(all, |new| overriding(new.parts().lease)),
         }
     }
 
@@ -83,9 +89,12 @@ impl From<&Settlement> for SettlementColumns {
             Settlement::Release(delay) => with("release", Some(millis(*delay))),
             Settlement::Extend(lease) => with("extend", overriding(*lease)),
             Settlement::Nack(nack) => Self {
-                error: nack.error.as_deref().map(storable),
-                is_dead: nack.dead,
-                ..with(if nack.is_unanswered { "drop" } else { "nack" }, nack.delay.map(millis))
+                error: nack.parts().error.as_deref().map(storable),
+                is_dead: nack.parts().dead,
+                ..with(
+                    if nack.parts().is_unanswered { "drop" } else { "nack" },
+                    nack.parts().delay.map(millis),
+                )
             },
         }
     }
@@ -125,7 +134,7 @@ impl<'a> CommitColumns<'a> {
     pub fn new(commits: &'a [Commit]) -> Result<Self> {
         let mut runs = BTreeMap::<&str, Vec<usize>>::new();
         let mut given = Vec::new();
-        for (queue, run) in commits.iter().flat_map(|commit| &commit.sends) {
+        for (queue, run) in commits.iter().flat_map(|commit| &commit.parts().sends) {
             runs.entry(queue).or_default().extend(given.len()..given.len() + run.len());
             given.extend(run);
         }
@@ -135,7 +144,7 @@ impl<'a> CommitColumns<'a> {
             Some(*end)
         });
 
-        let settlements = commits.iter().flat_map(|commit| &commit.settlements);
+        let settlements = commits.iter().flat_map(|commit| &commit.parts().settlements);
         let settlements: Vec<_> =
             settlements.map(|all| (all, SettlementColumns::from(&all.2))).collect();
         let mut seen = HashSet::new();
@@ -157,8 +166,8 @@ impl<'a> CommitColumns<'a> {
             lengths: column(&settlements, |(_, how)| how.length),
             errors: column(&settlements, |(_, how)| how.error.clone()),
             are_dead: column(&settlements, |(_, how)| how.is_dead),
-            is_late: commits.iter().any(|commit| commit.is_late),
-            dedupes_kept_ids: commits.iter().any(|commit| commit.dedupes_kept_ids),
+            is_late: commits.iter().any(|commit| commit.parts().is_late),
+            dedupes_kept_ids: commits.iter().any(|commit| commit.parts().dedupes_kept_ids),
         })
     }
 

@@ -7,6 +7,7 @@ use base64::prelude::{BASE64_STANDARD, Engine};
 use serde::{Deserialize, Serialize};
 
 use crate::group::DEAD_LETTER_HEADERS;
+use crate::internal::*;
 use crate::json::values::{Attempts, Length};
 use crate::{Error, Event, Limit, NewMessage, Result, State, Timestamp, check, json};
 
@@ -100,8 +101,9 @@ impl MessageLine {
     /// ignored, since the times come from `status`.
     pub fn new(queue: &str, message: NewMessage, status: ExportedStatus) -> Self {
         let ExportedStatus { state, is_remembered, time, .. } = status;
+        let message = message.into_parts();
         let id = message.id.clone().unwrap_or_default();
-        let message = if is_remembered { NewMessage::default() } else { message };
+        let message = if is_remembered { MessageParts::default() } else { message };
         let is_kept = !is_remembered;
         let (body, body_base64) = if is_kept { write_body(message.body) } else { (None, None) };
         Self {
@@ -170,7 +172,7 @@ impl MessageLine {
                 check::name("worker name", worker)?;
             }
         }
-        let mut message = NewMessage {
+        let mut message = NewMessage::from_parts(MessageParts {
             body: if remembered {
                 Vec::new()
             } else {
@@ -183,17 +185,18 @@ impl MessageLine {
             priority: self.priority,
             max_attempts: self.max_attempts.map(|attempts| attempts.0),
             lease: self.lease.map(|lease| lease.0),
-            ..NewMessage::default()
-        };
+            ..NewMessage::default().into_parts()
+        });
         // A dead letter has these headers on top of its event's, which may already be at the limit.
         // So the two sets are checked separately.
-        let added =
-            DEAD_LETTER_HEADERS.iter().filter_map(|name| message.headers.remove_entry(*name));
+        let added = DEAD_LETTER_HEADERS
+            .iter()
+            .filter_map(|name| message.parts_mut().headers.remove_entry(*name));
         let mut added = added.collect();
         check::pairs("header", &added)?;
         check::message(&message)?;
-        message.headers.append(&mut added);
-        check::body_size(message.body.len(), check::MAX_BATCH_BYTES)?;
+        message.parts_mut().headers.append(&mut added);
+        check::body_size(message.parts().body.len(), check::MAX_BATCH_BYTES)?;
         let status = ExportedStatus {
             state,
             is_remembered: remembered,
@@ -234,12 +237,12 @@ impl EventLine {
     pub fn into_message(self) -> Result<NewMessage> {
         let content_type = self.content_type;
         let headers = self.headers;
-        let message = NewMessage {
+        let message = NewMessage::from_parts(MessageParts {
             content_type,
             headers,
-            ..NewMessage::new(json::body::body(self.body, None, self.body_base64)?)
-        };
-        check::body_size(message.body.len(), check::MAX_BATCH_BYTES)?;
+            ..NewMessage::new(json::body::body(self.body, None, self.body_base64)?).into_parts()
+        });
+        check::body_size(message.parts().body.len(), check::MAX_BATCH_BYTES)?;
         check::message(&message).map(|()| message)
     }
 }

@@ -7,6 +7,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use super::{EventLine, Line, VERSION};
+use crate::internal::*;
 use crate::{Event, Group, NewSchedule, Progress, Queue, RetentionChange, Schema, Topic};
 
 const CHUNK_BYTES: usize = 256 << 10;
@@ -143,7 +144,7 @@ impl Output {
     }
 
     pub(crate) fn schedule(&mut self, name: String, plan: NewSchedule, progress: Progress) {
-        let both_days = plan.timing.needs_both_days();
+        let both_days = plan.parts().timing.needs_both_days();
         self.line(Line::Schedule { name, plan: Box::new(plan), progress, both_days });
     }
 

@@ -1,5 +1,6 @@
 //! An import replaces settings, but must not thereby remove the messages that were there before it.
 
+use crate::internal::*;
 use crate::{Result, RetentionChange, Settings, SettingsChange, Topic};
 
 /// Returns `change`, adjusted so that it does not shorten `keep_dead` if the queue has dead

@@ -5,6 +5,7 @@ use serde::{Deserialize, Serialize};
 use super::message::CommitSend;
 pub use super::message::{ReplyRequest, SendRequest};
 use super::values::{Batch, Delay, Length, Span};
+use crate::internal::*;
 use crate::{
     Claims, Commit, Delivery, Error, ErrorCount, Message, Nack, Outcome, Purge, Queue, Receive,
     Redrive, Result, Sent, Settlement, State,
@@ -214,19 +215,20 @@ replies! {
     }
 }
 
-#[doc(hidden)]
-impl From<ReceiveRequest> for Receive {
-    fn from(ReceiveRequest { max, wait, lease, worker }: ReceiveRequest) -> Self {
-        let wait = wait.unwrap_or_default().0;
-        let lease = lease.map(|lease| lease.0);
-        Self { max: max.unwrap_or(1), wait, lease, worker, ..Self::new() }
-    }
-}
-
-#[doc(hidden)]
-impl From<Receive> for ReceiveRequest {
-    fn from(Receive { max, wait, lease, worker, .. }: Receive) -> Self {
+impl ReceiveRequest {
+    pub fn new(receive: Receive) -> Self {
+        let ReceiveParts { max, wait, lease, worker, .. } = receive.into_parts();
         Self { max: Some(max), wait: Some(Span(wait)), lease: lease.map(Length), worker }
+    }
+
+    pub fn into_receive(self) -> Receive {
+        Receive::from_parts(ReceiveParts {
+            max: self.max.unwrap_or(1),
+            wait: self.wait.unwrap_or_default().0,
+            lease: self.lease.map(|lease| lease.0),
+            worker: self.worker,
+            lease_if_endless: None,
+        })
     }
 }
 
@@ -276,10 +278,11 @@ pub fn settle_request(claims: Claims, settlement: Settlement) -> (&'static str, 
     };
     match settlement {
         Settlement::Ack => ("ack", json!(AckRequest { receipts, ids, late })),
-        Settlement::Nack(Nack { delay, error, dead, .. }) => (
-            "nack",
-            json!(NackRequest { receipts, ids, delay: delay.map(Delay), error, dead, late }),
-        ),
+        Settlement::Nack(nack) => {
+            let NackParts { delay, error, dead, .. } = nack.into_parts();
+            let delay = delay.map(Delay);
+            ("nack", json!(NackRequest { receipts, ids, delay, error, dead, late }))
+        }
         Settlement::Release(delay) => {
             let receipts = receipts.unwrap_or_default();
             let delay = Some(Delay(delay));
@@ -306,30 +309,30 @@ fn claims(
 }
 
 pub(super) fn nack(delay: Option<Delay>, error: Option<String>, dead: Option<bool>) -> Nack {
-    let nack = Nack { delay: delay.map(|delay| delay.0), dead, ..Nack::new() };
+    let nack = Nack::from_parts(NackParts {
+        delay: delay.map(|delay| delay.0),
+        dead,
+        ..Nack::new().into_parts()
+    });
     match error {
         Some(error) => nack.error(error),
         None => nack,
     }
 }
 
-#[doc(hidden)]
-impl TryFrom<CommitRequest> for Commit {
-    type Error = Error;
-
-    fn try_from(request: CommitRequest) -> Result<Self> {
-        let mut commit = Self { is_late: request.late, ..Self::new() };
-        let sends = request.send.unwrap_or_default().0;
+impl CommitRequest {
+    pub fn into_commit(self) -> Result<Commit> {
+        let mut commit = if self.late { Commit::new().late() } else { Commit::new() };
+        let sends = self.send.unwrap_or_default().0;
         let count = sends.len();
         for (index, mut send) in sends.into_iter().enumerate() {
             let message = send.take_message().map_err(|error| error.at(index, count))?;
             commit = commit.send(&send.queue, message);
         }
-        for CommitAck { queue, receipt } in request.ack.unwrap_or_default().0 {
+        for CommitAck { queue, receipt } in self.ack.unwrap_or_default().0 {
             commit = commit.ack(&queue, receipt);
         }
-        for CommitNack { queue, receipt, delay, error, dead } in request.nack.unwrap_or_default().0
-        {
+        for CommitNack { queue, receipt, delay, error, dead } in self.nack.unwrap_or_default().0 {
             commit = commit.nack(&queue, receipt, nack(delay, error, dead));
         }
         Ok(commit)
@@ -343,9 +346,9 @@ pub enum CommitRoute {
     Commit(CommitRequest),
 }
 
-#[doc(hidden)]
-impl From<Commit> for CommitRoute {
-    fn from(Commit { mut sends, settlements, is_late, .. }: Commit) -> Self {
+impl CommitRoute {
+    pub fn new(commit: Commit) -> Self {
+        let CommitParts { mut sends, settlements, is_late, .. } = commit.into_parts();
         if sends.len() == 1 && settlements.is_empty() {
             let (queue, messages) = sends.remove(0);
             return Self::Send(queue, Box::new(SendRequest::new(messages)));
@@ -353,14 +356,15 @@ impl From<Commit> for CommitRoute {
         let (mut send, mut ack, mut nack) = (Vec::new(), Vec::new(), Vec::new());
         for (queue, messages) in sends {
             for message in messages {
-                let mut addressed = CommitSend::from(message);
+                let mut addressed = CommitSend::of(message);
                 addressed.queue.clone_from(&queue);
                 send.push(addressed);
             }
         }
         for (queue, receipt, settlement) in settlements {
             match settlement {
-                Settlement::Nack(Nack { delay, error, dead, .. }) => {
+                Settlement::Nack(given) => {
+                    let NackParts { delay, error, dead, .. } = given.into_parts();
                     nack.push(CommitNack { queue, receipt, delay: delay.map(Delay), error, dead });
                 }
                 _ => ack.push(CommitAck { queue, receipt }),

@@ -122,6 +122,7 @@ mod tests {
 
     use super::super::api::{ReceiveReply, SendReply};
     use super::*;
+    use crate::internal::*;
     use crate::{Limit, Message, State};
 
     fn delivery(random: &mut fastrand::Rng) -> Delivery {

@@ -10,6 +10,7 @@ use serde_json::value::RawValue;
 use super::body::{body, split_body};
 use super::values::{Attempts, Batch, Delay, Length, Pairs, Span, present};
 use crate::cause::cause_of;
+use crate::internal::*;
 use crate::message::BODY_ENCODING;
 use crate::reply::ReplyAddress;
 use crate::{Delivery, Due, Error, Message, NewMessage, Result, State, Timestamp, Waiting};
@@ -73,7 +74,7 @@ macro_rules! with_message_fields {
                 let json_type = || is_json.then(|| "application/json".into());
                 let Pairs(mut headers) = self.headers.take().unwrap_or_default();
                 headers.remove(BODY_ENCODING);
-                Ok(NewMessage {
+                Ok(NewMessage::from_parts(MessageParts {
                     body,
                     id: self.id.take(),
                     key: self.key.take(),
@@ -84,14 +85,12 @@ macro_rules! with_message_fields {
                     ttl: self.ttl.take().map(|ttl| ttl.0),
                     max_attempts: self.max_attempts.take().map(|attempts| attempts.0),
                     lease: self.lease.take().map(|lease| lease.0),
-                })
+                }))
             }
-        }
 
-        #[doc(hidden)]
-        impl From<NewMessage> for $name {
             #[allow(clippy::needless_update, reason = "only some of these have extra fields")]
-            fn from(message: NewMessage) -> Self {
+            pub fn of(message: NewMessage) -> Self {
+                let message = message.into_parts();
                 let (body, body_base64) = match String::from_utf8(message.body) {
                     Ok(text) => (Some(text), None),
                     Err(binary) => (None, Some(BASE64_STANDARD.encode(binary.as_bytes()))),
@@ -156,7 +155,7 @@ with_message_fields! {
 
 impl ReplyRequest {
     pub fn new(to: ReplyAddress, message: NewMessage) -> Self {
-        Self { to: to.to_string(), ..message.into() }
+        Self { to: to.to_string(), ..Self::of(message) }
     }
 
     pub fn into_parts(mut self) -> Result<(String, NewMessage)> {
@@ -166,7 +165,7 @@ impl ReplyRequest {
 
 impl SendRequest {
     pub fn new(messages: Vec<NewMessage>) -> Self {
-        let messages = messages.into_iter().map(Into::into).collect();
+        let messages = messages.into_iter().map(NewMessageJson::of).collect();
         Self { messages: Some(Batch(messages)), ..Self::default() }
     }
 

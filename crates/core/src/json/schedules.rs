@@ -6,6 +6,7 @@ use serde_json::value::RawValue;
 use super::NewMessageJson;
 use super::api::{replies, requests};
 use super::values::Count;
+use crate::internal::*;
 use crate::schedule::{PREVIEW, Times};
 use crate::{Error, Limit, NewSchedule, Result, Run, Schedule, Schema, Timestamp, Timing};
 
@@ -123,36 +124,36 @@ impl PreviewRequest {
     }
 }
 
-#[doc(hidden)]
-impl TryFrom<ScheduleRequest> for NewSchedule {
-    type Error = Error;
+impl ScheduleRequest {
+    pub fn into_schedule(mut self) -> Result<NewSchedule> {
+        Ok(NewSchedule::from_parts(ScheduleParts {
+            timing: timing(self.cron, self.calendar, self.timezone)?,
+            queue: self.queue,
+            message: self.message.take_message()?,
+            max_runs: self.max_runs.map_or(Limit::Unlimited, |most| most.0),
+            paused: self.paused,
+        }))
+    }
 
-    fn try_from(mut request: ScheduleRequest) -> Result<Self> {
-        Ok(Self {
-            timing: timing(request.cron, request.calendar, request.timezone)?,
-            queue: request.queue,
-            message: request.message.take_message()?,
-            max_runs: request.max_runs.map_or(Limit::Unlimited, |most| most.0),
-            paused: request.paused,
-        })
+    pub fn new(schedule: NewSchedule) -> Self {
+        let ScheduleParts { timing, queue, message, max_runs, paused } = schedule.into_parts();
+        let (cron, calendar) = split(timing.times);
+        let timezone = Some(timing.timezone);
+        let message = NewMessageJson::of(message);
+        let max_runs = Some(Count(max_runs));
+        Self { cron, calendar, timezone, queue, message, max_runs, paused }
     }
 }
 
 impl Serialize for NewSchedule {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        let Self { timing, queue, message, max_runs, paused } = self.clone();
-        let (cron, calendar) = split(timing.times);
-        let timezone = Some(timing.timezone);
-        let message = message.into();
-        let max_runs = Some(Count(max_runs));
-        ScheduleRequest { cron, calendar, timezone, queue, message, max_runs, paused }
-            .serialize(serializer)
+        ScheduleRequest::new(self.clone()).serialize(serializer)
     }
 }
 
 impl<'de> Deserialize<'de> for NewSchedule {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        ScheduleRequest::deserialize(deserializer)?.try_into().map_err(de::Error::custom)
+        ScheduleRequest::deserialize(deserializer)?.into_schedule().map_err(de::Error::custom)
     }
 }
 
@@ -166,7 +167,7 @@ impl Serialize for Schedule {
             calendar,
             timezone: schedule.timing.timezone,
             queue: schedule.queue,
-            message: schedule.message.into(),
+            message: NewMessageJson::of(schedule.message),
             paused: schedule.paused,
             max_runs: Count(schedule.max_runs),
             runs: schedule.runs,

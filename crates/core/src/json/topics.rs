@@ -5,6 +5,7 @@ use serde_json::{Value, json};
 
 use super::api::{nack, replies, requests};
 use super::values::{Batch, Delay, Length, Span};
+use crate::internal::*;
 use crate::{Nack, Poll, Seek, Settlement, Topic};
 
 requests! {
@@ -77,7 +78,8 @@ pub fn settle_request(
     let late = is_late.then_some(true);
     match how {
         Settlement::Ack => ("ack", json!(GroupAckRequest { receipts, late })),
-        Settlement::Nack(Nack { delay, error, dead, .. }) => {
+        Settlement::Nack(nack) => {
+            let NackParts { delay, error, dead, .. } = nack.into_parts();
             let delay = delay.map(Delay);
             ("nack", json!(GroupNackRequest { receipts, error, delay, dead, late }))
         }
@@ -123,29 +125,34 @@ replies! {
     }
 }
 
-#[doc(hidden)]
-impl From<PollRequest> for Poll {
-    fn from(PollRequest { max, wait, lease }: PollRequest) -> Self {
-        let wait = wait.unwrap_or_default().0;
-        let lease = lease.map(|lease| lease.0);
-        Self { max: max.unwrap_or(Self::new().max), wait, lease, ..Self::new() }
-    }
-}
-
-#[doc(hidden)]
-impl From<Poll> for PollRequest {
-    fn from(Poll { max, wait, lease, .. }: Poll) -> Self {
+impl PollRequest {
+    pub fn new(poll: Poll) -> Self {
+        let PollParts { max, wait, lease, .. } = poll.into_parts();
         Self { max: Some(max), wait: Some(Span(wait)), lease: lease.map(Length) }
+    }
+
+    pub fn into_poll(self) -> Poll {
+        let default = PollParts::default();
+        Poll::from_parts(PollParts {
+            max: self.max.unwrap_or(default.max),
+            wait: self.wait.unwrap_or_default().0,
+            lease: self.lease.map(|lease| lease.0),
+            ..default
+        })
     }
 }
 
 impl ReadQuery {
     pub fn new(from: Seek, poll: &Poll) -> Self {
-        Self { from: Some(from), limit: Some(poll.max), wait: Some(Span(poll.wait)) }
+        Self {
+            from: Some(from),
+            limit: Some(poll.parts().max),
+            wait: Some(Span(poll.parts().wait)),
+        }
     }
 
     pub fn into_parts(self) -> (Seek, Poll) {
         let poll = PollRequest { max: self.limit, wait: self.wait, lease: None };
-        (self.from.unwrap_or(Seek::Start), poll.into())
+        (self.from.unwrap_or(Seek::Start), poll.into_poll())
     }
 }

@@ -5,6 +5,7 @@ use super::index::SortKey;
 use super::numbers::{QueueNumber, Slot};
 use super::record::{Record, bound};
 use super::{Context, Machine, Purpose, STEP};
+use crate::internal::*;
 use crate::{Caps, Purge, Queue, Result, Settings, SettingsChange, State};
 
 /// The progress of an operation that goes through one state's messages a step at a time.

@@ -13,6 +13,7 @@ use super::record::{Content, Id, Overrides, Record, Status, bound};
 use super::unread::Unread;
 use super::{Context, Machine};
 use crate::check::{IDEMPOTENCY_WINDOW, MAX_NAME_BYTES};
+use crate::internal::*;
 use crate::{Commit, Message, NewMessage, Result, Sent, Settings, State};
 
 /// The name of the internal queue that keeps the answers.
@@ -30,7 +31,7 @@ impl Machine {
     /// Returns the stored answer to read and pass to [`repeated_answer`], if a commit with this
     /// idempotency key has been made before.
     pub fn earlier_answer(&self, commit: &Commit) -> Option<Unread> {
-        let token = commit.idempotency_key.as_deref()?;
+        let token = commit.parts().idempotency_key.as_deref()?;
         Some(self.unread(self.lookup(self.find(QUEUE)?, token)?))
     }
 
@@ -87,7 +88,7 @@ fn encode(commit: &Commit, sent: &[Sent], counter: u64) -> Vec<u8> {
     let mut out = Writer(&mut bytes);
     out.number(counter);
     for (message, sent) in commit.messages().zip(sent) {
-        let generated = Identity::from_uuid(&sent.id).filter(|_| message.id.is_none());
+        let generated = Identity::from_uuid(&sent.id).filter(|_| message.parts().id.is_none());
         out.byte(
             sent.state as u8
                 | (u8::from(sent.duplicate) * DUPLICATE)
@@ -115,7 +116,7 @@ fn decode(commit: &Commit, earlier: &Message) -> Decoded<Vec<Sent>> {
     let mut sent = Vec::new();
     for message in commit.messages() {
         let byte = input.byte()?;
-        let id = match (&message.id, byte & GENERATED) {
+        let id = match (&message.parts().id, byte & GENERATED) {
             (Some(id), 0) => id.clone(),
             (None, GENERATED) => {
                 counter += 1;
@@ -124,7 +125,7 @@ fn decode(commit: &Commit, earlier: &Message) -> Decoded<Vec<Sent>> {
             _ => return Err(Malformed),
         };
         let state = *State::ALL.get(usize::from(byte % DUPLICATE)).ok_or(Malformed)?;
-        sent.push(Sent { id, state, duplicate: byte & DUPLICATE != 0 });
+        sent.push(SentFields { id, state, duplicate: byte & DUPLICATE != 0 }.build());
     }
     if input.0.is_empty() { Ok(sent) } else { Err(Malformed) }
 }

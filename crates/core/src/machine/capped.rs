@@ -8,6 +8,7 @@ use super::settle::settlement_bound;
 use super::unread::Unread;
 use super::{Context, Machine, Purpose};
 use crate::extension::{CappedExtension, Extended, ExtensionKind, RequestedLength};
+use crate::internal::*;
 use crate::{Limit, Message, Outcome, Result, Settlement};
 
 impl Machine {

@@ -12,6 +12,7 @@ use super::record::{
     Wait, bound,
 };
 use super::topic_record::{GROUP, TOPIC};
+use crate::internal::*;
 use crate::stored::settings::SettingsV1;
 use crate::time::millis;
 use crate::{Event, NewMessage, Settings, State};
@@ -227,7 +228,7 @@ pub fn read_event(offset: u64, entry: &[u8]) -> Decoded<Event> {
     let mut headers = BTreeMap::new();
     let (time, content_type) =
         input.content_head(|name, value| _ = headers.insert(name.into(), value.into()))?;
-    Ok(Event {
+    Ok(EventFields {
         offset,
         body: input.0.to_vec(),
         content_type: content_type.map(Into::into),
@@ -235,7 +236,8 @@ pub fn read_event(offset: u64, entry: &[u8]) -> Decoded<Event> {
         created_at: time.shown(),
         receipt: String::new(),
         attempt: 0,
-    })
+    }
+    .build())
 }
 
 impl Writer<'_> {
@@ -284,15 +286,17 @@ impl Writer<'_> {
 
     #[inline]
     fn new_content(&mut self, message: &NewMessage, time: EventTime) {
-        self.time(time.stamp).text(message.content_type.as_deref().unwrap_or_default());
-        self.number(message.headers.len() as u64 + time.rewound.map_or(0, |_| CONTENT_HAS_FIELDS));
-        for (name, value) in &message.headers {
+        self.time(time.stamp).text(message.parts().content_type.as_deref().unwrap_or_default());
+        self.number(
+            message.parts().headers.len() as u64 + time.rewound.map_or(0, |_| CONTENT_HAS_FIELDS),
+        );
+        for (name, value) in &message.parts().headers {
             self.text(name).text(value);
         }
         if let Some(Rewound { since, at, shown }) = time.rewound {
             self.field(REWOUND_TIME, |out| _ = out.time(since).time(at).time(shown)).end_fields();
         }
-        self.bytes(&message.body);
+        self.bytes(&message.parts().body);
     }
 }
 

@@ -9,6 +9,7 @@ use super::numbers::Identity;
 use super::record::{Content, Id, Overrides, Record, Status, bound};
 use super::{Context, Machine, Purpose, STEP};
 use crate::group::DEAD_LETTER_HEADERS;
+use crate::internal::*;
 use crate::{Event, NewMessage, Result, State};
 
 impl Machine {
@@ -132,5 +133,9 @@ fn job_of(event: Event, (topic, group): (&str, &str), error: &str) -> NewMessage
     let Event { offset, body, content_type, mut headers, .. } = event;
     let values = [topic.into(), group.into(), offset.to_string(), error.into()];
     headers.extend(DEAD_LETTER_HEADERS.map(String::from).into_iter().zip(values));
-    NewMessage { content_type, headers, ..NewMessage::new(body) }
+    NewMessage::from_parts(MessageParts {
+        content_type,
+        headers,
+        ..NewMessage::new(body).into_parts()
+    })
 }

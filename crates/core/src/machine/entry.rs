@@ -6,6 +6,7 @@ use std::time::Duration;
 use super::index::SortKey;
 use super::numbers::{IdPrefix, Identity, QueueNumber, Slot, TICKET_BYTES};
 use super::record::{Flags, Lease, Location, Overrides, Status};
+use crate::internal::*;
 use crate::{Limit, State, Timestamp};
 
 /// One message of a queue, without its body, headers and error, which stay in the journal.

@@ -1,5 +1,6 @@
 //! Encodes and decodes the numbers, texts, times and tagged fields that records are made of.
 
+use crate::internal::*;
 use crate::{Limit, Timestamp};
 
 /// The bit that is added to a record's tag if tagged fields follow the tag.

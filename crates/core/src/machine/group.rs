@@ -10,6 +10,7 @@ use super::topic_record::{Skipped, StoredGroup, TopicRecord};
 use super::topics::Extent;
 use super::transition::NACKED;
 use super::{Context, Machine, Purpose, Record};
+use crate::internal::*;
 use crate::{Caps, GroupChange, Outcome, Poll, Result, Settlement, Timestamp};
 
 /// A topic's number, and the name of one of its groups.
@@ -44,7 +45,7 @@ impl Machine {
         if create && self.group(key).is_none() {
             self.start_group(cx, key, self.retained(key.0, extent).start)?;
         }
-        let length = request.lease.unwrap_or(self.policy.default_lease());
+        let length = request.parts().lease.unwrap_or(self.policy.default_lease());
         let mut token = self.next_token;
         let resumed_at = self.resumed_at;
         let Some(group) = self.group_mut(key) else { return Ok(None) };
@@ -61,12 +62,12 @@ impl Machine {
         }
 
         let group = self.group_mut(key).expect("it was just found");
-        group.give_up_lapsed(request.max);
+        group.give_up_lapsed(request.parts().max);
         if !group.dying.is_empty() {
             return Ok(Some(Polled { has_dying: true, ..Polled::default() }));
         }
-        let leases = group.lease((request.max, extent.end), (cx.now, length), &mut token);
-        let reports_skipped = request.reports_skipped_when_empty || !leases.is_empty();
+        let leases = group.lease((request.parts().max, extent.end), (cx.now, length), &mut token);
+        let reports_skipped = request.parts().reports_skipped_when_empty || !leases.is_empty();
         let skipped =
             if reports_skipped { std::mem::take(&mut group.skipped.unreported) } else { 0 };
         let next_due = group.next_due();
@@ -128,7 +129,12 @@ impl Machine {
             match settlement {
                 Settlement::Ack => group.finish(offset),
                 Settlement::Nack(nack) => {
-                    group.fail(offset, error.clone(), (nack.delay, nack.dead), cx.now);
+                    group.fail(
+                        offset,
+                        error.clone(),
+                        (nack.parts().delay, nack.parts().dead),
+                        cx.now,
+                    );
                 }
                 Settlement::Release(delay) => group.release(offset, *delay, cx.now),
                 Settlement::Extend(length) => {

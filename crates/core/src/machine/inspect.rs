@@ -7,6 +7,7 @@ use super::numbers::{QueueNumber, Slot};
 use super::queue::QueueState;
 use super::{Context, Machine};
 use crate::check::pairs_bytes;
+use crate::internal::*;
 use crate::{Page, Queue, Result, State};
 
 impl Machine {

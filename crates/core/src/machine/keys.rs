@@ -10,6 +10,7 @@ use super::entry::{Entry, KeySlot};
 use super::numbers::Slot;
 use super::places::Places;
 use super::slab::Slab;
+use crate::internal::*;
 use crate::{State, Timestamp};
 
 #[derive(Default)]

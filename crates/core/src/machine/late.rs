@@ -7,6 +7,7 @@ use super::numbers::Slot;
 use super::record::Flags;
 use super::turns::waits_for_key;
 use super::{Context, Machine};
+use crate::internal::*;
 use crate::{Limit, Outcome, Timestamp};
 
 /// The longest time that a worker gets to report after an outage.

@@ -5,6 +5,7 @@ use super::record::Location;
 use super::unread::Unread;
 use super::{Context, Machine, STEP};
 use crate::check::{MAX_BATCH_BYTES, quote};
+use crate::internal::*;
 use crate::{Error, Filter, Result, State};
 
 /// The progress of a walk through a queue's messages, state by state.
@@ -30,9 +31,10 @@ pub struct Candidate {
 
 impl Listing {
     pub fn new(filter: &Filter) -> Result<Self> {
-        let start = (filter.state.unwrap_or(State::ALL[0]), SortKey::default());
-        let cursor = filter.after.as_deref().map_or(Ok(start), |text| {
-            let cursor = parse_cursor(text).filter(|(at, _)| filter.state.is_none_or(|s| s == *at));
+        let start = (filter.parts().state.unwrap_or(State::ALL[0]), SortKey::default());
+        let cursor = filter.parts().after.as_deref().map_or(Ok(start), |text| {
+            let cursor =
+                parse_cursor(text).filter(|(at, _)| filter.parts().state.is_none_or(|s| s == *at));
             cursor.ok_or_else(|| {
                 let text = quote(text);
                 Error::invalid(format!("`after` is {text}; give the `next` of the page before"))
@@ -40,10 +42,10 @@ impl Listing {
         })?;
         Ok(Self {
             cursor: Some(cursor),
-            last_state: filter.state.unwrap_or(State::ALL[State::ALL.len() - 1]),
-            key: filter.key.clone(),
-            error: filter.error.clone().unwrap_or_default(),
-            room: filter.limit,
+            last_state: filter.parts().state.unwrap_or(State::ALL[State::ALL.len() - 1]),
+            key: filter.parts().key.clone(),
+            error: filter.parts().error.clone().unwrap_or_default(),
+            room: filter.parts().limit,
             bytes: 0,
             is_full: false,
         })

@@ -58,6 +58,7 @@ use std::sync::Arc;
 
 use hashbrown::HashMap;
 
+use crate::internal::*;
 use crate::{Policy, Queue, Result, Settings, Timestamp};
 pub use admin::Sweep;
 pub use answers::repeated_answer;

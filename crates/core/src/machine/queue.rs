@@ -8,6 +8,7 @@ use super::keys::Keys;
 use super::numbers::{QueueNumber, Slot};
 use super::record::{Location, Placement};
 use super::slab::Slab;
+use crate::internal::*;
 use crate::vitals::Activity;
 use crate::{Counts, Queue, Settings, State, Timestamp};
 
@@ -97,18 +98,19 @@ impl QueueState {
 
     pub fn counts(&self) -> Counts {
         let count = |state| self.index(state).len() as u64;
-        Counts {
+        CountsFields {
             scheduled: count(State::Scheduled),
             ready: count(State::Ready),
             leased: count(State::Leased),
             dead: count(State::Dead),
         }
+        .build()
     }
 
     pub fn describe(&self) -> Queue {
         let name = self.name.to_string();
         let settings = self.settings.clone();
-        Queue { name, settings, paused: self.paused, counts: self.counts() }
+        QueueFields { name, settings, paused: self.paused, counts: self.counts() }.build()
     }
 
     /// Puts a message in its key's line and in the indexes that its status calls for.

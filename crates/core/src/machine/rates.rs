@@ -13,6 +13,7 @@ use super::queue::QueueState;
 use super::record::{Location, Placement, RateBucket, Record, bound};
 use super::rewind::long_step_back;
 use super::{Context, Machine, Purpose, STEP};
+use crate::internal::*;
 use crate::{Limit, Rate, Result, Timestamp};
 
 const BUCKETS_PER_WINDOW: u32 = 1000;

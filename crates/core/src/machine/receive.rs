@@ -10,6 +10,7 @@ use super::record::{Flags, Lease, Location, Record, bound};
 use super::unread::Unread;
 use super::{Context, Machine, Purpose, STEP};
 use crate::check::MAX_BATCH_BYTES;
+use crate::internal::*;
 use crate::{Limit, Receive, Result, State, Timestamp};
 
 /// The result of a receive.
@@ -46,11 +47,11 @@ impl Machine {
         self.catch_up(cx, number)?;
         self.queue_mut(number).asked_at = Some(cx.now);
         let queue = &self.queues[&number];
-        let mut count = self.deliverable(queue, cx.now).min(request.max);
+        let mut count = self.deliverable(queue, cx.now).min(request.parts().max);
         if count == 0 {
             return Ok(Leased::default());
         }
-        let worker: Option<Arc<str>> = request.worker.as_deref().map(Into::into);
+        let worker: Option<Arc<str>> = request.parts().worker.as_deref().map(Into::into);
         let has_keys = !queue.keys.is_empty();
         let has_rate = queue.settings.rate.finite().is_some();
         // With keys, the batch may also need a rate bucket for each message, and a record for each
@@ -80,8 +81,12 @@ impl Machine {
         let mut held = 0;
         let mut run = Vec::new();
         let length_of = |entry: &Entry| {
-            let length = request.lease.unwrap_or_else(|| entry.lease_length(default_length));
-            length.finite().or(request.lease_if_endless).map_or(Limit::Unlimited, Limit::Finite)
+            let length =
+                request.parts().lease.unwrap_or_else(|| entry.lease_length(default_length));
+            length
+                .finite()
+                .or(request.parts().lease_if_endless)
+                .map_or(Limit::Unlimited, Limit::Finite)
         };
         while leased.messages.len() < count && held < STEP {
             let queue = &self.queues[&number];

@@ -8,6 +8,7 @@ use super::RECORD_OVERHEAD;
 use super::numbers::{Identity, QueueNumber, Slot};
 use super::topic_record::TopicRecord;
 use crate::check::pairs_bytes;
+use crate::internal::*;
 use crate::{Limit, NewMessage, Settings, State, Timestamp};
 
 /// The position of a record in the journal. A later record has a greater one, and the top 32 bits
@@ -271,11 +272,11 @@ pub mod bound {
     }
 
     pub fn stored(message: &NewMessage) -> usize {
-        let texts = [&message.id, &message.key, &message.content_type]
+        let texts = [&message.parts().id, &message.parts().key, &message.parts().content_type]
             .into_iter()
             .flatten()
             .map(String::len);
-        let headers = pairs_bytes(&message.headers) + 6 * message.headers.len();
-        RECORD + texts.sum::<usize>() + headers + message.body.len()
+        let headers = pairs_bytes(&message.parts().headers) + 6 * message.parts().headers.len();
+        RECORD + texts.sum::<usize>() + headers + message.parts().body.len()
     }
 }

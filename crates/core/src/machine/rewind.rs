@@ -19,6 +19,7 @@ use super::record::{Lease, Record, Status, Wait};
 use super::settle::settlement_bound;
 use super::slab::Slab;
 use super::{Context, Machine, Purpose};
+use crate::internal::*;
 use crate::time::{Friendly, WAITED_STEP};
 use crate::{Result, Settlement, State, Timestamp};
 

@@ -7,6 +7,7 @@ use std::sync::Arc;
 use super::record::{Location, Placement, ScheduleRecord, bound};
 use super::schemas::ScheduleCheck;
 use super::{Context, Machine, Purpose, Record};
+use crate::internal::*;
 use crate::stored::{Part, StoredSchedule, plan_json, progress_json};
 use crate::{Caps, Error, NewSchedule, Page, Progress, Result, Timestamp};
 
@@ -113,7 +114,7 @@ impl Machine {
     pub fn schedules(&self, after: Option<&str>, limit: usize) -> Page<StoredSchedule> {
         let all = self.all_schedules(after);
         let size = |schedule: &StoredSchedule| {
-            schedule.plan.as_ref().map_or(0, |plan| plan.message.body.len())
+            schedule.plan.as_ref().map_or(0, |plan| plan.parts().message.parts().body.len())
         };
         Page::fill(all, limit, size, |schedule| schedule.name.clone())
     }
@@ -127,8 +128,8 @@ impl Machine {
         plan: NewSchedule,
     ) -> Result<StoredSchedule> {
         self.watch_clock(cx.now);
-        self.policy.allow(&plan.queue)?;
-        self.policy.check_size(&plan.message)?;
+        self.policy.allow(&plan.parts().queue)?;
+        self.policy.check_size(&plan.parts().message)?;
         let progress =
             StoredSchedule::progress_under(&plan, self.schedule(name).ok().as_ref(), cx.now);
         self.write_schedule(cx, name, plan, progress)?;

@@ -7,6 +7,7 @@ use std::sync::{Arc, OnceLock};
 
 use super::record::{Location, Placement, SchemaRecord};
 use super::{Context, Machine, Purpose, Record};
+use crate::internal::*;
 use crate::{Caps, Commit, NewSchedule, NewSchema, Page, Result, Schema, SchemaName, Validator};
 
 /// The versions of each schema, by its name. Every schema here has at least one version.
@@ -57,7 +58,9 @@ pub struct ScheduleCheck {
 impl ScheduleCheck {
     /// Returns the result of the check. The first call works it out, and can take long.
     pub fn run(&self) -> Result<()> {
-        self.result.get_or_init(|| self.validator.check_body(&self.plan.message.body)).clone()
+        self.result
+            .get_or_init(|| self.validator.check_body(&self.plan.parts().message.parts().body))
+            .clone()
     }
 
     pub(super) fn has_run(&self) -> bool {
@@ -139,7 +142,7 @@ impl Machine {
     /// Returns the checks that have to pass before `commit` is given to [`Machine::commit`].
     pub fn checks_for(&self, commit: &Commit) -> Result<Checks> {
         let mut checks = Checks::default();
-        for (queue, _) in &commit.sends {
+        for (queue, _) in &commit.parts().sends {
             if let Some(name) = &self.settings_for(queue).schema {
                 checks.0.insert(queue.clone(), self.schemas.find(name)?.clone());
             }
@@ -154,7 +157,7 @@ impl Machine {
         plan: &Arc<NewSchedule>,
         last: Option<Arc<ScheduleCheck>>,
     ) -> Result<Option<Arc<ScheduleCheck>>> {
-        let Some(name) = &self.settings_for(&plan.queue).schema else { return Ok(None) };
+        let Some(name) = &self.settings_for(&plan.parts().queue).schema else { return Ok(None) };
         let plan = plan.clone();
         let validator = self.schemas.find(name)?.clone();
         let last = last.filter(|last| {

@@ -12,6 +12,7 @@ use super::transition::waiting_state;
 use super::turns::Arrival;
 use super::{Context, Machine, Purpose};
 use crate::check::{can_run, quote};
+use crate::internal::*;
 use crate::{
     Commit, Due, Error, ErrorCode, NewMessage, Outcome, Result, Sent, Settlement, State, Timestamp,
 };
@@ -21,7 +22,7 @@ impl Machine {
     /// for its successor. If the commit has an idempotency key, call [`Machine::earlier_answer`]
     /// first.
     pub fn commit(&mut self, cx: &mut Context, commit: &Commit) -> Result<Vec<Sent>> {
-        match &commit.idempotency_key {
+        match &commit.parts().idempotency_key {
             Some(token) => self.commit_once(cx, commit, token),
             None => self.commit_with(cx, commit, 0, |_, _, _| {}),
         }
@@ -40,14 +41,14 @@ impl Machine {
             let checked = self.policy.check_size(message).and_then(|()| can_run(message, cx.now));
             checked.map_err(|error| error.at(index, count))?;
         }
-        let targets = distinct(commit.sends.iter().map(|(name, _)| &**name));
+        let targets = distinct(commit.parts().sends.iter().map(|(name, _)| &**name));
         for name in &targets {
             self.policy.allow(name)?;
         }
         self.check_room_for_queues(
             targets.iter().filter(|name| self.find(name).is_none()).count(),
         )?;
-        let sources = commit.settlements.iter().map(|(name, ..)| &**name);
+        let sources = commit.parts().settlements.iter().map(|(name, ..)| &**name);
         let touched = distinct(sources.chain(targets.iter().copied()));
         for name in &touched {
             if let Some(number) = self.find(name) {
@@ -56,7 +57,7 @@ impl Machine {
         }
 
         let settling: usize =
-            commit.settlements.iter().map(|(.., how)| settlement_bound(how)).sum();
+            commit.parts().settlements.iter().map(|(.., how)| settlement_bound(how)).sum();
         if settling > 0 {
             // A lease that turns out to be over is ended even if the commit is refused.
             cx.journal.reserve(settling, Purpose::Drain)?;
@@ -71,11 +72,11 @@ impl Machine {
             cx.journal.reserve(settling + more_bytes, Purpose::Drain)?;
         }
 
-        for (slot, (.., how)) in claimed_slots.into_iter().zip(&commit.settlements) {
+        for (slot, (.., how)) in claimed_slots.into_iter().zip(&commit.parts().settlements) {
             self.settle_slot(cx, slot, how).expect("a commit extends nothing");
         }
         let mut sent = Vec::with_capacity(count);
-        for (name, messages) in &commit.sends {
+        for (name, messages) in &commit.parts().sends {
             let number = self.find_or_create(cx, name);
             sent.extend(messages.iter().map(|message| self.store(cx, number, message, commit)));
         }
@@ -90,13 +91,15 @@ impl Machine {
     /// send is answered even on a full disk. But if the commit also settles, every message counts,
     /// since an ack could free its id.
     fn storing_bound(&self, commit: &Commit, now: Timestamp) -> usize {
-        let runs = commit.sends.iter().flat_map(|(name, messages)| {
-            let queue = self.find(name).filter(|_| commit.settlements.is_empty());
+        let runs = commit.parts().sends.iter().flat_map(|(name, messages)| {
+            let queue = self.find(name).filter(|_| commit.parts().settlements.is_empty());
             let is_known = move |id: &str| {
                 let slot = queue.and_then(|queue| self.lookup(queue, id));
                 slot.is_some_and(|slot| self.holds_its_id(slot, commit, now))
             };
-            messages.iter().filter(move |message| !message.id.as_deref().is_some_and(is_known))
+            messages
+                .iter()
+                .filter(move |message| !message.parts().id.as_deref().is_some_and(is_known))
         });
         // A message that had the id before has to make way.
         runs.map(|message| bound::stored(message) + usize::from(message.has_id()) * bound::MOVE)
@@ -107,10 +110,10 @@ impl Machine {
     /// message is named twice.
     fn claim_leases(&mut self, cx: &mut Context, commit: &Commit) -> Result<Vec<Slot>> {
         let mut seen = HashSet::new();
-        let claimed_slots = commit.settlements.iter().map(|(name, text, _)| {
+        let claimed_slots = commit.parts().settlements.iter().map(|(name, text, _)| {
             let receipt = Receipt::parse(text)?;
             let claimed = self.find(name).ok_or(Outcome::Gone).and_then(|number| {
-                self.claim(cx, number, receipt, commit.is_late)
+                self.claim(cx, number, receipt, commit.parts().is_late)
                     .inspect_err(|_| self.after_change(cx, number))
             });
             let slot = claimed.map_err(|outcome| {
@@ -138,7 +141,7 @@ impl Machine {
         claimed_slots: &[Slot],
         now: Timestamp,
     ) -> Result<()> {
-        let settled = || commit.settlements.iter().zip(claimed_slots);
+        let settled = || commit.parts().settlements.iter().zip(claimed_slots);
         let acked = || {
             settled().filter(|((.., how), slot)| {
                 *how == Settlement::Ack && self.entries[**slot].state != State::Dead
@@ -148,7 +151,7 @@ impl Machine {
         // and the ids that were counted.
         let mut growth = BTreeMap::new();
         let mut acked_slots = None;
-        for (name, messages) in &commit.sends {
+        for (name, messages) in &commit.parts().sends {
             let number = self.find(name);
             let Some(limit) = self.settings_for(name).max_messages.finite() else { continue };
             let acked_slots: &HashSet<u32> =
@@ -162,7 +165,7 @@ impl Machine {
             };
             for message in messages {
                 *gain += i64::from(
-                    message.id.as_deref().is_none_or(|id| !is_known(id) && ids.insert(id)),
+                    message.parts().id.as_deref().is_none_or(|id| !is_known(id) && ids.insert(id)),
                 );
             }
         }
@@ -188,7 +191,7 @@ impl Machine {
     fn holds_its_id(&self, slot: Slot, commit: &Commit, now: Timestamp) -> bool {
         let entry = &self.entries[slot];
         match entry.state {
-            _ if commit.dedupes_kept_ids => true,
+            _ if commit.parts().dedupes_kept_ids => true,
             State::Canceled => false,
             State::Done | State::Dead => {
                 // The message can have finished in the future, by a clock that was ahead.
@@ -221,17 +224,22 @@ impl Machine {
         message: &NewMessage,
         commit: &Commit,
     ) -> Sent {
-        if let Some(id) = &message.id
+        if let Some(id) = &message.parts().id
             && let Some(slot) = self.lookup(queue, id)
         {
             if self.holds_its_id(slot, commit, cx.now) {
-                return Sent { id: id.clone(), state: self.entries[slot].state, duplicate: true };
+                return SentFields {
+                    id: id.clone(),
+                    state: self.entries[slot].state,
+                    duplicate: true,
+                }
+                .build();
             }
             self.free_id(cx, slot);
         }
         self.queue_mut(queue).activity().sent += 1;
         let slot = self.entries.vacant();
-        let (id, text) = match &message.id {
+        let (id, text) = match &message.parts().id {
             Some(id) => (Id::Chosen(id), id.clone()),
             None => {
                 self.next_id += 1;
@@ -239,14 +247,14 @@ impl Machine {
                 (Id::Generated(identity), identity.to_uuid())
             }
         };
-        let due = match message.due {
+        let due = match message.parts().due {
             None => cx.now,
             Some(Due::After(delay)) => cx.now + delay,
             Some(Due::At(time)) => time.max(cx.now),
         };
         let mut status = Status::new(waiting_state(due, cx.now), due, self.take_ticket());
-        status.expires_at = message.ttl.map(|ttl| cx.now + ttl);
-        let key = message.key.as_deref();
+        status.expires_at = message.parts().ttl.map(|ttl| cx.now + ttl);
+        let key = message.parts().key.as_deref();
         if let (Some(key), State::Ready) = (key, status.state) {
             let queue = &self.queues[&queue];
             if self.is_behind(queue, cx.now) {
@@ -256,12 +264,13 @@ impl Machine {
                 self.line_up(queue, Arrival { key, line, was_leased: false }, &mut status, cx.now);
             }
         }
-        if status.state == State::Scheduled && message.due != Some(Due::At(due)) {
+        if status.state == State::Scheduled && message.parts().due != Some(Due::At(due)) {
             status.wait = Some(Wait { start: cx.now, end: due });
         }
         let state = status.state;
-        let priority = message.priority;
-        let overrides = Overrides { max_attempts: message.max_attempts, lease: message.lease };
+        let priority = message.parts().priority;
+        let overrides =
+            Overrides { max_attempts: message.parts().max_attempts, lease: message.parts().lease };
         let record = Record::Stored {
             slot,
             queue,
@@ -273,7 +282,7 @@ impl Machine {
             keeps_error: false,
         };
         self.emit_with(cx, record, Content::New { message, created_at: cx.now });
-        Sent { id: text, state, duplicate: false }
+        SentFields { id: text, state, duplicate: false }.build()
     }
 }
 

@@ -7,8 +7,9 @@ use std::time::Duration;
 
 use super::fields::{Decoded, Malformed, Reader, Writer};
 use crate::check::MAX_COUNT;
+use crate::internal::*;
 use crate::time::millis;
-use crate::{Backoff, Limit, Rate, Settings};
+use crate::{Limit, Rate, Settings};
 
 const LEASE: u8 = 1;
 const TIMEOUT: u8 = 2;
@@ -94,7 +95,8 @@ impl Reader<'_> {
                         value.limit(|attempts| attempts as u32)?.ok_or(Malformed)?
                 }
                 BACKOFF => {
-                    settings.backoff = Backoff { min: value.length()?, max: value.length()? }
+                    settings.backoff =
+                        BackoffFields { min: value.length()?, max: value.length()? }.build()
                 }
                 DEDUPE_WINDOW => settings.dedupe_window = value.length()?,
                 KEEP_FINISHED => settings.keep_finished = value.length_limit()?,

@@ -6,12 +6,13 @@ use super::record::{Flags, Lease, Record, Status, bound};
 use super::transition::{Failure, NACKED};
 use super::{Context, Machine, Purpose};
 use crate::check::MAX_NAME_BYTES;
-use crate::{Claims, Nack, Outcome, Result, Settlement, State};
+use crate::internal::*;
+use crate::{Claims, Outcome, Result, Settlement, State};
 
 /// Returns the bytes to reserve for settling one message.
 pub fn settlement_bound(settlement: &Settlement) -> usize {
     match settlement {
-        Settlement::Nack(nack) => bound::MOVE + nack.error.as_ref().map_or(0, String::len),
+        Settlement::Nack(nack) => bound::MOVE + nack.parts().error.as_ref().map_or(0, String::len),
         // The lease is written again, with its worker's name.
         Settlement::Extend(_) => bound::RECORD + MAX_NAME_BYTES,
         Settlement::Ack | Settlement::Release(_) => bound::MOVE,
@@ -128,7 +129,8 @@ impl Machine {
         }
         match *settlement {
             Settlement::Ack => self.finish(cx, slot, State::Done),
-            Settlement::Nack(Nack { ref error, delay, dead, is_unanswered }) => {
+            Settlement::Nack(ref nack) => {
+                let NackParts { ref error, delay, dead, is_unanswered } = *nack.parts();
                 let at = cx.now;
                 let error = error.as_deref().unwrap_or(NACKED);
                 self.fail(

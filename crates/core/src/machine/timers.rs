@@ -5,6 +5,7 @@
 use super::numbers::{QueueNumber, Slot};
 use super::record::{Status, bound};
 use super::{Context, Machine, Purpose, STEP};
+use crate::internal::*;
 use crate::{Result, State, Timestamp};
 
 /// The thing that happens to a message when its time comes.

@@ -7,6 +7,7 @@ use std::time::Duration;
 use super::fields::{Decoded, HAS_FIELDS, Malformed, Reader, Writer};
 use super::numbers::TopicNumber;
 use crate::group::Retries;
+use crate::internal::*;
 use crate::time::millis;
 use crate::{Backoff, Limit, Retention, Timestamp};
 
@@ -182,11 +183,12 @@ impl<'a> Reader<'a> {
         let number = TopicNumber(self.small()?);
         let name = self.text()?;
         let retain_for = self.limit(Duration::from_millis)?.ok_or(Malformed)?;
-        let retention = Retention {
+        let retention = RetentionFields {
             retain_for,
             retain_bytes: self.limit(|bytes| bytes)?.ok_or(Malformed)?,
             drop_unread: drop_unread.unwrap_or(Retention::drop_unread_of_version_1(retain_for)),
-        };
+        }
+        .build();
         Ok(TopicRecord::Topic { number, name, retention, imported_at })
     }
 
@@ -207,7 +209,7 @@ impl<'a> Reader<'a> {
             BACKOFF => {
                 let min = Duration::from_millis(self.number()?);
                 let max = Duration::from_millis(self.number()?);
-                stored.retries.backoff = Backoff { min, max };
+                stored.retries.backoff = BackoffFields { min, max }.build();
             }
             DEAD_LETTER_QUEUE => stored.retries.dead_letter_queue = Some(self.text()?.into()),
             SKIPPED => {

@@ -12,7 +12,8 @@ use super::numbers::TopicNumber;
 use super::record::{Location, Placement};
 use super::topic_record::TopicRecord;
 use super::{Context, Machine, Purpose, Record};
-use crate::{Caps, Group, NewMessage, Result, Retention, RetentionChange, Timestamp, Topic};
+use crate::internal::*;
+use crate::{Caps, Limit, NewMessage, Result, Retention, RetentionChange, Timestamp, Topic};
 
 /// The least time that an import has to bring a topic's groups, after its messages.
 const LEAST_IMPORT_GRACE: Duration = Duration::from_mins(1);
@@ -84,7 +85,12 @@ impl Topics {
         self.next = self.next.max(number.0.saturating_add(1));
         self.by_number.entry(number).or_insert_with(|| TopicState {
             name: format!("recovered-{}", number.0),
-            retention: Retention { retain_for: crate::Limit::Unlimited, ..Retention::default() },
+            retention: RetentionFields {
+                retain_for: Limit::Unlimited,
+                retain_bytes: Limit::Unlimited,
+                drop_unread: false,
+            }
+            .build(),
             imported_at: None,
             placement: Placement::default(),
             groups: BTreeMap::new(),
@@ -212,7 +218,7 @@ impl Machine {
         let Range { start, end } = self.retained(number, extent);
         let describe = |(name, group): (&String, &GroupState)| {
             let unread_from = group.cursor().max(start);
-            Group {
+            GroupFields {
                 name: name.clone(),
                 cursor: group.cursor(),
                 lag: end.saturating_sub(unread_from),
@@ -221,15 +227,19 @@ impl Machine {
                 stuck: group.stuck(start, now),
                 settings: group.retries().shown(&topic.name, name),
             }
+            .build()
         };
-        Some(Topic {
-            name: topic.name.clone(),
-            retention: topic.retention,
-            start_offset: start,
-            end_offset: end,
-            fault: None,
-            groups: topic.groups.iter().map(describe).collect(),
-        })
+        Some(
+            TopicFields {
+                name: topic.name.clone(),
+                retention: topic.retention,
+                start_offset: start,
+                end_offset: end,
+                fault: None,
+                groups: topic.groups.iter().map(describe).collect(),
+            }
+            .build(),
+        )
     }
 
     pub(super) fn apply_topic_record(&mut self, record: TopicRecord, placement: Placement) {

@@ -11,6 +11,7 @@ use super::record::{
 use super::topics::Extent;
 use super::{Context, Machine, Purpose};
 use crate::export::{ExportedStatus, LeaseLine, MessageLine};
+use crate::internal::*;
 use crate::stored::StoredSchedule;
 use crate::{NewMessage, Queue, Result, Schema, State, Timestamp, Topic, Validator};
 
@@ -98,15 +99,21 @@ impl SnapshotEntry {
         let id = Some(self.generated_id.map_or(id, Id::Generated).to_text());
         let key = key.map(Into::into);
         let Overrides { max_attempts, lease } = overrides;
-        let mut message =
-            NewMessage { id, key, priority, max_attempts, lease, ..NewMessage::default() };
+        let mut message = NewMessage::from_parts(MessageParts {
+            id,
+            key,
+            priority,
+            max_attempts,
+            lease,
+            ..NewMessage::default().into_parts()
+        });
         let is_remembered = self.flags.has(Flags::REMEMBERED);
         let mut created_at = Timestamp::default();
         if !is_remembered {
             let event = read_event(0, content)?;
-            message.body = event.body;
-            message.headers = event.headers;
-            message.content_type = event.content_type;
+            message.parts_mut().body = event.body;
+            message.parts_mut().headers = event.headers;
+            message.parts_mut().content_type = event.content_type;
             created_at = event.created_at;
         }
         let RareFields { expires_at, lease, .. } = self.rare.map(|rare| *rare).unwrap_or_default();
@@ -179,7 +186,8 @@ impl Machine {
         cx.journal.reserve(bytes.sum(), Purpose::Grow)?;
         let mut count = 0;
         for (message, exported) in messages {
-            let Some(id) = message.id.as_deref().filter(|id| self.lookup(queue, id).is_none())
+            let Some(id) =
+                message.parts().id.as_deref().filter(|id| self.lookup(queue, id).is_none())
             else {
                 continue;
             };
@@ -187,9 +195,12 @@ impl Machine {
                 slot: self.entries.vacant(),
                 queue,
                 id: Id::Chosen(id),
-                key: message.key.as_deref(),
-                priority: message.priority,
-                overrides: Overrides { max_attempts: message.max_attempts, lease: message.lease },
+                key: message.parts().key.as_deref(),
+                priority: message.parts().priority,
+                overrides: Overrides {
+                    max_attempts: message.parts().max_attempts,
+                    lease: message.parts().lease,
+                },
                 status: self.status_for(exported, cx.now),
                 keeps_error: false,
             };

@@ -7,6 +7,7 @@ use super::numbers::Slot;
 use super::record::{Flags, Record, Status, Wait};
 use super::turns::Arrival;
 use super::{Context, Machine};
+use crate::internal::*;
 use crate::{Limit, Settings, State, Timestamp};
 
 const EXPIRED: &str = "expired";

@@ -10,6 +10,7 @@ use super::queue::QueueState;
 use super::record::{Flags, Record, Status, bound};
 use super::{Context, Machine, Purpose, STEP};
 use crate::check::MAX_BATCH;
+use crate::internal::*;
 use crate::{Result, State, Timestamp};
 
 /// A message that is about to be ready.

@@ -9,6 +9,7 @@ use super::codec::read_event;
 use super::fields::Malformed;
 use super::numbers::{Identity, Slot};
 use super::record::{Flags, Id, Lease, Location, Record};
+use crate::internal::*;
 use crate::{Event, Limit, Message, Settings, State, Timestamp};
 
 /// A message whose record has not been read yet. It has a copy of all that memory holds, so that
@@ -73,7 +74,7 @@ impl Unread {
         let state = self.state;
         let lease = self.lease.as_deref();
         let time_if = |applies: bool| self.time.unless_never().filter(|_| applies);
-        Ok(Message {
+        Ok(MessageFields {
             id: self.generated_id.map_or(id, Id::Generated).to_text(),
             state,
             body,
@@ -96,6 +97,7 @@ impl Unread {
             waiting: None,
             was_released: self.flags.has(Flags::RELEASED),
             is_suspect: self.flags.has(Flags::UNANSWERED) && !state.is_finished(),
-        })
+        }
+        .build())
     }
 }

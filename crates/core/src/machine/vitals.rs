@@ -5,6 +5,7 @@ use super::entry::HELD_FROM;
 use super::index::SortKey;
 use super::queue::QueueState;
 use super::{Machine, STEP};
+use crate::internal::*;
 use crate::vitals::{PRIORITIES_SEARCHED, QueueVitals};
 use crate::{Page, State, Timestamp};
 

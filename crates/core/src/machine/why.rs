@@ -4,6 +4,7 @@ use super::numbers::Slot;
 use super::turns::waits_for_key;
 use super::unread::Unread;
 use super::{Context, Machine};
+use crate::internal::*;
 use crate::why::{Facts, MOST_COUNTED};
 use crate::{Message, Result, State, Timestamp};
 

@@ -11,10 +11,10 @@ mod words;
 
 use serde::{Deserialize, Serialize};
 
-pub use progress::Progress;
-pub use timing::{Times, Timing};
-
+use crate::internal::*;
 use crate::{Commit, Due, Error, Limit, NewMessage, Result, Timestamp, check};
+pub use progress::Progress;
+pub use timing::{Times, Timing, TimingInternals};
 
 /// The largest body of a schedule's message. It is limited because the message stays in memory.
 const MAX_BODY_BYTES: usize = 1 << 20;
@@ -23,12 +23,16 @@ pub const PREVIEW: usize = 10;
 
 /// A schedule to create or replace.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct NewSchedule {
-    pub(crate) timing: Timing,
-    pub(crate) queue: String,
-    pub(crate) message: NewMessage,
-    pub(crate) max_runs: Limit<u64>,
-    pub(crate) paused: Option<bool>,
+pub struct NewSchedule(ScheduleParts);
+
+/// The fields of a [`NewSchedule`], which its users can only set.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct ScheduleParts {
+    pub timing: Timing,
+    pub queue: String,
+    pub message: NewMessage,
+    pub max_runs: Limit<u64>,
+    pub paused: Option<bool>,
 }
 
 impl NewSchedule {
@@ -36,61 +40,74 @@ impl NewSchedule {
     pub fn new(timing: Timing, queue: &str, message: impl Into<NewMessage>) -> Self {
         let queue = queue.into();
         let message = message.into();
-        Self { timing, queue, message, max_runs: Limit::Unlimited, paused: None }
+        Self(ScheduleParts { timing, queue, message, max_runs: Limit::Unlimited, paused: None })
     }
 
     /// Stops the schedule after this many runs.
     pub fn max_runs(self, max_runs: impl Into<Limit<u64>>) -> Self {
-        Self { max_runs: max_runs.into(), ..self }
+        Self(ScheduleParts { max_runs: max_runs.into(), ..self.0 })
     }
 
     /// Pauses or resumes the schedule. Without this, a new schedule runs, and an existing one stays
     /// as it is.
     pub fn paused(self, paused: bool) -> Self {
-        Self { paused: Some(paused), ..self }
+        Self(ScheduleParts { paused: Some(paused), ..self.0 })
+    }
+}
+
+#[easy_ext::ext(NewScheduleInternals)]
+pub impl NewSchedule {
+    fn from_parts(parts: ScheduleParts) -> Self {
+        Self(parts)
+    }
+
+    fn parts(&self) -> &ScheduleParts {
+        &self.0
+    }
+
+    fn parts_mut(&mut self) -> &mut ScheduleParts {
+        &mut self.0
+    }
+
+    fn into_parts(self) -> ScheduleParts {
+        self.0
     }
 
     /// Returns the commit that one run makes.
-    #[doc(hidden)]
-    pub fn commit(&self) -> Commit {
-        Commit::new().send(&self.queue, self.message.clone())
+    fn commit(&self) -> Commit {
+        Commit::new().send(&self.0.queue, self.0.message.clone())
     }
 
-    #[doc(hidden)]
-    pub fn queue(&self) -> &str {
-        &self.queue
+    fn queue(&self) -> &str {
+        &self.0.queue
     }
 
-    #[doc(hidden)]
-    pub fn timing(&self) -> &Timing {
-        &self.timing
+    fn timing(&self) -> &Timing {
+        &self.0.timing
     }
 
     /// Refuses a schedule whose messages would expire before they fall due.
-    #[doc(hidden)]
-    pub fn check_can_run(&self) -> Result<()> {
+    fn check_can_run(&self) -> Result<()> {
         // A schedule's message has no `deliver_at`, so any moment will do as the present.
-        check::can_run(&self.message, Timestamp::default())
+        check::can_run(&self.0.message, Timestamp::default())
     }
 
     /// Applies [`Timing::with_either_day`] to the schedule's timing.
-    #[doc(hidden)]
-    pub fn with_either_day(self) -> Self {
-        Self { timing: self.timing.with_either_day(), ..self }
+    fn with_either_day(self) -> Self {
+        Self(ScheduleParts { timing: self.0.timing.with_either_day(), ..self.0 })
     }
 
     /// Runs the checks that need no broker, except those of the timing.
-    #[doc(hidden)]
-    pub fn check(&self) -> Result<()> {
-        check::queue(&self.queue)?;
-        check::message(&self.message)?;
-        let fault = if self.message.id.is_some() {
+    fn check(&self) -> Result<()> {
+        check::queue(&self.0.queue)?;
+        check::message(&self.0.message)?;
+        let fault = if self.0.message.parts().id.is_some() {
             "a schedule's message takes no `id`, since each run needs its own; leave it out"
-        } else if matches!(self.message.due, Some(Due::At(_))) {
+        } else if matches!(self.0.message.parts().due, Some(Due::At(_))) {
             "a schedule's message takes no `deliver_at`; leave it out, or use `delay`"
-        } else if self.max_runs == Limit::Finite(0) {
+        } else if self.0.max_runs == Limit::Finite(0) {
             "`max_runs` is 0; use 1 or more, or leave it out for no limit"
-        } else if self.message.body.len() > MAX_BODY_BYTES {
+        } else if self.0.message.parts().body.len() > MAX_BODY_BYTES {
             return Err(check::too_large("a schedule's body is 1 MiB at most; send less".into()));
         } else {
             return Ok(());

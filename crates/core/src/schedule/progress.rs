@@ -6,6 +6,7 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use super::{NewSchedule, PREVIEW, Run, Schedule};
+use crate::internal::*;
 use crate::{Error, ErrorCode, Limit, Timestamp};
 
 const HISTORY: usize = 20;
@@ -46,8 +47,8 @@ impl Progress {
         plan: &NewSchedule,
         now: Timestamp,
     ) -> Self {
-        self.next_run.take_if(|_| old.is_none_or(|old| old.timing != plan.timing));
-        self.paused = plan.paused.unwrap_or(self.paused);
+        self.next_run.take_if(|_| old.is_none_or(|old| old.parts().timing != plan.parts().timing));
+        self.paused = plan.parts().paused.unwrap_or(self.paused);
         self.last_error = None;
         self.planned(plan, now)
     }
@@ -94,7 +95,7 @@ impl Progress {
     pub fn replanned(&self, plan: &NewSchedule, now: Timestamp) -> Option<Self> {
         let is_live = !self.paused && self.runs_left(plan) > 0;
         (is_live && self.is_stranded(plan, now)).then(|| {
-            let next_run = plan.timing.following(now, 1).pop();
+            let next_run = plan.parts().timing.following(now, 1).pop();
             Self { next_run, last_error: None, ..self.clone() }
         })
     }
@@ -115,7 +116,7 @@ impl Progress {
         let horizon = now + Self::LONGEST_WAITED_STEP;
         let next_run = self.next_run.unwrap_or(Timestamp::NEVER);
         next_run > horizon
-            && plan.timing.following(horizon, 1).pop().is_some_and(|run| run < next_run)
+            && plan.parts().timing.following(horizon, 1).pop().is_some_and(|run| run < next_run)
     }
 
     /// Fills in `next_run`, or clears it if the schedule is paused or has reached its `max_runs`.
@@ -130,11 +131,14 @@ impl Progress {
         let last_run = self.history.first().map(|last| last.sent_at);
         let last_run = last_run.filter(|time| *time <= now + Self::LONGEST_WAITED_STEP);
         let after = last_run.map_or(now, |time| time.max(now));
-        Self { next_run: self.next_run.or_else(|| plan.timing.following(after, 1).pop()), ..self }
+        Self {
+            next_run: self.next_run.or_else(|| plan.parts().timing.following(after, 1).pop()),
+            ..self
+        }
     }
 
     fn runs_left(&self, plan: &NewSchedule) -> u64 {
-        match plan.max_runs {
+        match plan.parts().max_runs {
             Limit::Finite(most) => most.saturating_sub(self.runs),
             Limit::Unlimited => u64::MAX,
         }
@@ -143,9 +147,9 @@ impl Progress {
     pub fn describe(self, name: &str, plan: &NewSchedule, now: Timestamp) -> Schedule {
         let later = (self.runs_left(plan).min(PREVIEW as u64) as usize).saturating_sub(1);
         let next_runs = self.next_run.map_or(Vec::new(), |next| {
-            [vec![next], plan.timing.following(next.max(now), later)].concat()
+            [vec![next], plan.parts().timing.following(next.max(now), later)].concat()
         });
-        let NewSchedule { timing, queue, message, max_runs, .. } = plan.clone();
+        let ScheduleParts { timing, queue, message, max_runs, .. } = plan.parts().clone();
         let name = name.into();
         let Self { paused, runs, history, last_error, .. } = self;
         let history = history

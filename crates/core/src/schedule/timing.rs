@@ -87,34 +87,6 @@ impl Timing {
         Ok(runs)
     }
 
-    /// Refuses a timing that is malformed, but not one that has ended.
-    #[doc(hidden)]
-    pub fn check(&self) -> Result<()> {
-        self.search(Timestamp::default(), 0, false).map(drop)
-    }
-
-    /// Returns whether this is a cron expression that version 1 of the formats would read as other
-    /// days.
-    #[doc(hidden)]
-    pub fn needs_both_days(&self) -> bool {
-        self.as_cron().is_some_and(cron::needs_both_days)
-    }
-
-    /// Converts a cron expression from version 1 of the formats or from ChronoQueue, so that it
-    /// keeps its times. There, either day field may match even if one starts with `*/`.
-    #[doc(hidden)]
-    pub fn with_either_day(self) -> Self {
-        let Times::Cron(expression) = &self.times else { return self };
-        Self { times: Times::Cron(cron::with_either_day(expression)), ..self }
-    }
-
-    /// Formats `time` as a local time in this timing's zone.
-    #[doc(hidden)]
-    pub fn local(&self, time: Timestamp) -> String {
-        let zone = zone(&self.timezone).unwrap_or(TimeZone::UTC);
-        time.to_jiff().to_zoned_datetime(zone).strftime("%a %F %T %:z").to_string()
-    }
-
     /// Returns up to `count` times after `after`, and never fails. It is for a timing that was
     /// accepted earlier, and may have ended since.
     pub(super) fn following(&self, after: Timestamp, count: usize) -> Vec<Timestamp> {
@@ -143,6 +115,33 @@ impl Timing {
             }
         };
         Ok(runs.into_iter().map(Timestamp::from_jiff).collect())
+    }
+}
+
+#[easy_ext::ext(TimingInternals)]
+pub impl Timing {
+    /// Refuses a timing that is malformed, but not one that has ended.
+    fn check(&self) -> Result<()> {
+        self.search(Timestamp::default(), 0, false).map(drop)
+    }
+
+    /// Returns whether this is a cron expression that version 1 of the formats would read as other
+    /// days.
+    fn needs_both_days(&self) -> bool {
+        self.as_cron().is_some_and(cron::needs_both_days)
+    }
+
+    /// Converts a cron expression from version 1 of the formats or from ChronoQueue, so that it
+    /// keeps its times. There, either day field may match even if one starts with `*/`.
+    fn with_either_day(self) -> Self {
+        let Times::Cron(expression) = &self.times else { return self };
+        Self { times: Times::Cron(cron::with_either_day(expression)), ..self }
+    }
+
+    /// Formats `time` as a local time in this timing's zone.
+    fn local(&self, time: Timestamp) -> String {
+        let zone = zone(&self.timezone).unwrap_or(TimeZone::UTC);
+        time.to_jiff().to_zoned_datetime(zone).strftime("%a %F %T %:z").to_string()
     }
 }
 

@@ -29,27 +29,31 @@ use std::fmt;
 use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 
+use crate::fields::with_fields;
 use crate::{Error, ErrorCode, Result, Timestamp, check};
 use compiler::Origin;
 pub use validator::{Allowance, Validator, Violation};
 
 const MAX_SCHEMA_BYTES: usize = 256 << 10;
 
-/// One version of a schema in the registry.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[cfg_attr(feature = "openapi", derive(utoipa::ToSchema), schema(as = SchemaVersion))]
-#[non_exhaustive]
-pub struct Schema {
-    /// The schema's name.
-    pub name: String,
-    /// The version's number, from 1.
-    pub version: u32,
-    /// When this version was registered.
-    pub created_at: Timestamp,
-    /// The JSON Schema, as it was written.
-    #[serde(with = "raw")]
-    #[cfg_attr(feature = "openapi", schema(value_type = serde_json::Value))]
-    pub schema: String,
+with_fields! {
+    SchemaFields,
+    /// One version of a schema in the registry.
+    #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+    #[cfg_attr(feature = "openapi", derive(utoipa::ToSchema), schema(as = SchemaVersion))]
+    #[non_exhaustive]
+    pub struct Schema {
+        /// The schema's name.
+        pub name: String,
+        /// The version's number, from 1.
+        pub version: u32,
+        /// When this version was registered.
+        pub created_at: Timestamp,
+        /// The JSON Schema, as it was written.
+        #[serde(with = "raw")]
+        #[cfg_attr(feature = "openapi", schema(value_type = serde_json::Value))]
+        pub schema: String,
+    }
 }
 
 /// Serializes a string of JSON as the value that it holds, not as a quoted string.

@@ -11,6 +11,7 @@ use super::rules::Compiled;
 use super::tree::{Step, Tree};
 use super::{place, unusable};
 use crate::check::quote;
+use crate::internal::*;
 use crate::{Commit, Error, ErrorCode, Result, Schema, Timestamp, json};
 
 /// The budget of one body, in the units of [`super::evaluate`]. Each MiB of the body adds as much
@@ -56,7 +57,8 @@ impl Default for Allowance {
 
 impl Validator {
     pub fn new(name: &str, version: u32, created_at: Timestamp, json: &str) -> Self {
-        let schema = Schema { name: name.into(), version, created_at, schema: json.into() };
+        let schema =
+            SchemaFields { name: name.into(), version, created_at, schema: json.into() }.build();
         Self { schema, compiled: OnceLock::new() }
     }
 
@@ -79,7 +81,7 @@ impl Validator {
         commit: &Commit,
         schema_of: impl Fn(&str) -> Option<&'a Self>,
     ) -> Option<Result<()>> {
-        let mut schemas = commit.sends.iter().filter_map(|(queue, _)| schema_of(queue));
+        let mut schemas = commit.parts().sends.iter().filter_map(|(queue, _)| schema_of(queue));
         if commit.body_bytes() > QUICK_BYTES || schemas.any(|it| it.compiled.get().is_none()) {
             return None;
         }
@@ -95,10 +97,11 @@ impl Validator {
         mut allowance: Allowance,
     ) -> Result<()> {
         let count = commit.messages().count();
-        let all = commit.sends.iter().flat_map(|(to, run)| run.iter().map(move |new| (to, new)));
+        let all =
+            commit.parts().sends.iter().flat_map(|(to, run)| run.iter().map(move |new| (to, new)));
         for (index, (queue, new)) in all.enumerate() {
             if let Some(validator) = schema_of(queue) {
-                let result = validator.check_within(&new.body, &mut allowance);
+                let result = validator.check_within(&new.parts().body, &mut allowance);
                 result.map_err(|error| error.at(index, count))?;
             }
         }

@@ -8,6 +8,7 @@ use serde_json::value::RawValue;
 
 use super::values::{Attempts, Length, LengthLimit, limit};
 use crate::check::MAX_COUNT;
+use crate::internal::*;
 use crate::schedule::Times;
 use crate::{Due, NewMessage, NewSchedule, Timing};
 
@@ -61,9 +62,9 @@ impl StoredPlan {
     /// Converts a plan that has passed its checks. So its calendar is valid JSON, and its message
     /// has no id or `deliver_at`.
     pub fn new(plan: NewSchedule) -> Self {
-        let both_days = plan.timing.needs_both_days();
-        let NewSchedule { timing: Timing { times, timezone }, queue, message, max_runs, paused } =
-            plan;
+        let both_days = plan.parts().timing.needs_both_days();
+        let ScheduleParts { timing: Timing { times, timezone }, queue, message, max_runs, paused } =
+            plan.into_parts();
         let (cron, calendar) = match times {
             Times::Cron(expression) => (Some(expression), None),
             Times::Calendar(json) => (None, RawValue::from_string(json).ok()),
@@ -93,13 +94,19 @@ impl StoredPlan {
         timing.check().map_err(|error| error.to_string())?;
         let message = self.message.read()?;
         let max_runs = limit(self.max_runs);
-        Ok(NewSchedule { timing, queue: self.queue, message, max_runs, paused: self.paused })
+        Ok(NewSchedule::from_parts(ScheduleParts {
+            timing,
+            queue: self.queue,
+            message,
+            max_runs,
+            paused: self.paused,
+        }))
     }
 }
 
 impl StoredMessage {
     fn new(message: NewMessage) -> Self {
-        let NewMessage {
+        let MessageParts {
             body,
             id: _,
             key,
@@ -110,7 +117,7 @@ impl StoredMessage {
             ttl,
             max_attempts,
             lease,
-        } = message;
+        } = message.into_parts();
         let (body, body_base64) = match String::from_utf8(body) {
             Ok(text) => (Some(text), None),
             Err(binary) => (None, Some(BASE64_STANDARD.encode(binary.as_bytes()))),
@@ -137,7 +144,7 @@ impl StoredMessage {
             }
             _ => return Err("its message needs exactly one of `body` and `body_base64`".into()),
         };
-        Ok(NewMessage {
+        Ok(NewMessage::from_parts(MessageParts {
             body,
             id: None,
             key: self.key,
@@ -148,6 +155,6 @@ impl StoredMessage {
             ttl: self.ttl.map(|ttl| ttl.0),
             max_attempts: self.max_attempts.map(|attempts| attempts.0),
             lease: self.lease.map(|lease| lease.0),
-        })
+        }))
     }
 }

@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use millpond_core::internal::*;
 use millpond_core::machine::{
     Content, Context, Journal, Listing, Location, Machine, Placement, Purpose, RECORD_OVERHEAD,
     Receipt, Record, Replay, Unread, read_error,

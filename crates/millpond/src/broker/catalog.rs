@@ -1,5 +1,6 @@
 //! The broker's calls on schedules and schemas.
 
+use millpond_core::internal::*;
 use millpond_core::{NewSchema, SchemaName, check};
 
 use super::Broker;

@@ -9,13 +9,12 @@ use std::borrow::Cow;
 use std::fmt;
 use std::path::Path;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
+use millpond_core::internal::*;
 use millpond_core::{Settlement, check};
-
-use backlogs::FutureBacklogs;
-pub use transfer::Export;
 
 use crate::engine::{Engine, closed};
 use crate::inbox::Inboxes;
@@ -24,6 +23,8 @@ use crate::{
     NewMessage, Options, Outcome, Page, Purge, Queue, Receive, Redrive, Result, Sent,
     SettingsChange,
 };
+use backlogs::FutureBacklogs;
+pub use transfer::Export;
 
 /// A handle on a set of queues and topics. Clones are cheap and share them. It needs a Tokio runtime.
 ///
@@ -252,9 +253,9 @@ impl Broker {
     /// their time.
     pub async fn messages(&self, queue: &str, filter: Filter) -> Result<Page<Message>> {
         check::queue(queue)?;
-        check::count("limit", filter.limit)?;
-        filter.state.map(check::state).transpose()?;
-        let Some(id) = &filter.id else { return self.engine.messages(queue, filter).await };
+        check::count("limit", filter.parts().limit)?;
+        filter.parts().state.map(check::state).transpose()?;
+        let Some(id) = &filter.parts().id else { return self.engine.messages(queue, filter).await };
         let found = match self.message(queue, id).await {
             // Unless it is the queue that is missing.
             Err(error) if error.code() == ErrorCode::NotFound => {
@@ -263,13 +264,13 @@ impl Broker {
             found => Some(found?),
         };
         let is_wanted = |message: &Message| {
-            filter.state.is_none_or(|state| state == message.state)
-                && (filter.key.is_none() || filter.key == message.key)
+            filter.parts().state.is_none_or(|state| state == message.state)
+                && (filter.parts().key.is_none() || filter.parts().key == message.key)
                 && message
                     .last_error
                     .as_deref()
                     .unwrap_or_default()
-                    .contains(filter.error.as_deref().unwrap_or_default())
+                    .contains(filter.parts().error.as_deref().unwrap_or_default())
         };
         Ok(Page::new(found.into_iter().filter(is_wanted).collect(), None))
     }

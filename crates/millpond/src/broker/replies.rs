@@ -1,4 +1,4 @@
-use millpond_core::reply::ReplyAddress;
+use millpond_core::reply::{Reply, ReplyAddress};
 use millpond_core::{Policy, check};
 
 use super::Broker;
@@ -21,7 +21,7 @@ impl Broker {
         let limit = self.max_message_size();
         messages.iter().try_for_each(|message| Policy::check_size_against(message, limit))?;
         if self.inboxes.has(to) {
-            self.inboxes.put(to, messages.into_iter().map(Into::into));
+            self.inboxes.put(to, messages.into_iter().map(Reply::new));
             return Ok(());
         }
         self.engine.forward_replies(to, messages).await

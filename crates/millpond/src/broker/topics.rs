@@ -1,6 +1,7 @@
 use std::ops::Range;
 use std::time::Duration;
 
+use millpond_core::internal::*;
 use millpond_core::{Settlement, check};
 
 use super::Broker;

@@ -2,6 +2,7 @@
 
 use async_trait::async_trait;
 use millpond_core::export::{self, EventLine, ExportedStatus, Line, MessageLine};
+use millpond_core::internal::*;
 use millpond_core::{DEAD_LETTER_ENDING, NewSchema, Progress, SchemaName, Validator, check};
 
 use super::{Engine, blocking};

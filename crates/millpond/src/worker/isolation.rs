@@ -13,6 +13,7 @@
 use std::collections::HashSet;
 use std::time::Duration;
 
+use millpond_core::internal::*;
 use tokio::task;
 use tokio::time::Instant;
 

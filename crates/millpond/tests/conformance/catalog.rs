@@ -1,6 +1,7 @@
 //! Schedules and schemas.
 
 use millpond::*;
+use millpond_core::internal::*;
 
 use crate::conformance;
 use crate::fixture::*;

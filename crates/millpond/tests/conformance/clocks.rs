@@ -1,6 +1,7 @@
 //! A clock that was wrong for a while, and has been put right.
 
 use millpond::*;
+use millpond_core::internal::*;
 
 use crate::conformance;
 use crate::fixture::*;

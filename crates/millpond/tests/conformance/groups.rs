@@ -3,6 +3,7 @@
 use std::ops::Range;
 
 use millpond::*;
+use millpond_core::internal::*;
 
 use crate::conformance;
 use crate::fixture::*;

@@ -4,6 +4,7 @@ use std::time::{Duration, SystemTime};
 
 use millpond::Outcome::{Gone, LeaseLost, Ok};
 use millpond::*;
+use millpond_core::internal::*;
 
 use crate::conformance;
 use crate::fixture::*;

@@ -1,6 +1,7 @@
 //! Settings, listings, cancel, redrive, purge, pause and delete.
 
 use millpond::*;
+use millpond_core::internal::*;
 
 use crate::conformance;
 use crate::fixture::*;
@@ -24,7 +25,7 @@ async fn ids(pond: &Broker, filter: Filter) -> Vec<String> {
     let mut filter = Some(filter);
     while let Some(current) = filter.take() {
         let page = pond.messages(Q, current.clone()).await.unwrap();
-        assert!(page.items.len() == current.limit || page.next.is_none());
+        assert!(page.items.len() == current.parts().limit || page.next.is_none());
         ids.extend(page.items.into_iter().map(|message| message.id));
         filter = page.next.map(|next| current.after(next));
     }

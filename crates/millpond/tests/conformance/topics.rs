@@ -3,6 +3,7 @@
 use std::collections::BTreeSet;
 
 use millpond::*;
+use millpond_core::internal::*;
 use tokio::task::{JoinHandle, JoinSet};
 
 use crate::conformance;

@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use millpond::*;
 use millpond_core::export::Line;
+use millpond_core::internal::*;
 
 use crate::conformance;
 use crate::fixture::*;

@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use millpond::{Commit, ErrorCode, Nack, NewMessage, Outcome, Receive, SettingsChange, State};
 use millpond_core::check::IDEMPOTENCY_WINDOW;
+use millpond_core::internal::*;
 
 use crate::clock::Clock;
 use crate::waits::{Jumps, Wait};

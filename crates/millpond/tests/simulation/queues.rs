@@ -7,6 +7,7 @@ use millpond::{
     Broker, Claims, Commit, Filter, Message, Nack, NewMessage, Outcome, Purge, Receive, Redrive,
     Result, State,
 };
+use millpond_core::internal::*;
 
 use crate::body::{self, Serial};
 use crate::jobs::{self, Job};

@@ -2,6 +2,7 @@
 
 use millpond::{Commit, ErrorCode, Sent, State};
 use millpond_core::check::IDEMPOTENCY_WINDOW;
+use millpond_core::internal::*;
 
 use crate::body::Serial;
 use crate::jobs::{self, Job};

@@ -3,13 +3,13 @@
 use millpond::stage::Director;
 use millpond::{Broker, ErrorCode, Result, State};
 use millpond_core::export::{EventLine, ExportedStatus, Line, MessageLine};
+use millpond_core::internal::*;
 use millpond_core::machine::{encode_event, read_event};
 
-use crate::body;
 use crate::jobs::{self, Job};
 use crate::plan::{PLAIN, QUEUES};
 use crate::world::{Answer, Call, Client};
-use crate::{queues, topics};
+use crate::{body, queues, topics};
 
 pub const CALLS: &[Call] = &[
     (2, |client| Box::pin(export(client))),

@@ -10,6 +10,7 @@ use millpond_core::Settlement;
 use millpond_core::check::{self, MAX_BATCH};
 use millpond_core::export::Line;
 use millpond_core::extension::{CappedExtension, Extended};
+use millpond_core::internal::*;
 use millpond_core::reply::ReplyAddress;
 use millpond_core::vitals::{QueueVitals, StorageVitals};
 
@@ -129,19 +130,19 @@ impl Caller {
 impl Caller {
     pub async fn receive(&self, queue: &str, mut request: Receive) -> Result<Vec<Delivery>> {
         let broker = self.allow(Right::Receive, queue)?;
-        let _place = self.make_room(request.wait, &mut request.max)?;
+        let _place = self.make_room(request.parts().wait, &mut request.parts_mut().max)?;
         self.until_stopped(broker.receive(queue, request)).await.map(Option::unwrap_or_default)
     }
 
     pub async fn poll(&self, topic: &str, group: &str, mut request: Poll) -> Result<Events> {
         let broker = self.allow(Right::Receive, topic)?;
-        let _place = self.make_room(request.wait, &mut request.max)?;
+        let _place = self.make_room(request.parts().wait, &mut request.parts_mut().max)?;
         self.until_stopped(broker.poll(topic, group, request)).await.map(Option::unwrap_or_default)
     }
 
     pub async fn read(&self, topic: &str, from: Seek, mut request: Poll) -> Result<Events> {
         let broker = self.allow(Right::Read, topic)?;
-        let _place = self.make_room(request.wait, &mut request.max)?;
+        let _place = self.make_room(request.parts().wait, &mut request.parts_mut().max)?;
         match self.until_stopped(broker.read(topic, from, request.clone())).await? {
             Some(events) => Ok(events),
             // Even an empty answer has to say where to go on.

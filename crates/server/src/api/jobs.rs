@@ -1,6 +1,7 @@
 //! The routes of producers and workers.
 
 use millpond::Commit;
+use millpond_core::internal::*;
 use millpond_core::json::api::{
     AckRequest, CommitRequest, Empty, ExtendRequest, NackRequest, ReceiveReply, ReceiveRequest,
     ReleaseRequest, ReplyRequest, SendReply, SendRequest, SettleReply, SettleRequest,
@@ -56,7 +57,7 @@ async fn receive(
     Path(queue): Path<String>,
     Json(request): Json<ReceiveRequest>,
 ) -> Reply {
-    Ok(reply::written(fast::receive_reply(&caller.receive(&queue, request.into()).await?)))
+    Ok(reply::written(fast::receive_reply(&caller.receive(&queue, request.into_receive()).await?)))
 }
 
 /// Finish messages
@@ -123,9 +124,7 @@ async fn commit(
     IdempotencyKey(token): IdempotencyKey,
     Json(request): Json<CommitRequest>,
 ) -> Reply {
-    ok(SendReply {
-        messages: caller.commit(Commit::try_from(request)?.idempotency_key(token)).await?,
-    })
+    ok(SendReply { messages: caller.commit(request.into_commit()?.idempotency_key(token)).await? })
 }
 
 /// Answer a STOMP or TTMP client that waits for a reply

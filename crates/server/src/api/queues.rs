@@ -1,6 +1,7 @@
 //! The routes of operators.
 
 use millpond::{Filter, Queue, SettingsChange};
+use millpond_core::internal::*;
 use millpond_core::json::MessageJson;
 use millpond_core::json::api::{
     CancelRequest, CountReply, Empty, ErrorsReply, ListQuery, MessagesReply, PurgeRequest,
@@ -83,7 +84,7 @@ async fn resume(caller: Caller, Path(queue): Path<String>, _: Json<Empty>) -> Re
 
 /// List messages without leasing them
 #[utoipa::path(get, path = "/api/queues/{queue}/messages", tag = "queues",
-    params(("queue" = String, Path), Filter), responses((status = OK, body = MessagesReply)))]
+    params(("queue" = String, Path), FilterParts), responses((status = OK, body = MessagesReply)))]
 async fn list_messages(
     caller: Caller,
     Path(queue): Path<String>,

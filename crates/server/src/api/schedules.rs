@@ -49,7 +49,7 @@ async fn set_schedule(
     Path(name): Path<String>,
     Json(request): Json<ScheduleRequest>,
 ) -> Reply {
-    ok(caller.set_schedule(&name, request.try_into()?).await?)
+    ok(caller.set_schedule(&name, request.into_schedule()?).await?)
 }
 
 /// Remove a schedule

@@ -71,7 +71,7 @@ async fn poll(
     Path((topic, group)): GroupPath,
     Json(request): Json<PollRequest>,
 ) -> Reply {
-    ok(caller.poll(&topic, &group, request.into()).await?)
+    ok(caller.poll(&topic, &group, request.into_poll()).await?)
 }
 
 /// Finish a group's messages, in any order

@@ -2,17 +2,18 @@
 //! message keeps the timing as the client wrote it.
 
 use millpond::{Limit, NewSchedule, Timing};
+use millpond_core::internal::*;
 
 use super::calendar::{self, CalendarError};
 use super::listing::{self, PAGE, with_prefix};
 use super::messages::{MessageList, show};
 use super::payload::{self, SCHEDULE_HEADER};
 use super::proto::schedule::metadata::{ScheduleConfig, State as Status};
-use super::proto::{self, *};
+use super::proto::*;
 use super::queues::saturated;
 use super::refusal::{Answer, Lookup, Refusal, not_negative, required, variant};
 use super::validation::Checker;
-use super::{Service, blocking, posting, time};
+use super::{Service, blocking, posting, proto, time};
 
 const DEFAULT_PREVIEW: usize = 10;
 const LONGEST_PREVIEW: usize = 100;

@@ -13,6 +13,7 @@ use std::time::Duration;
 
 use millpond::{Counts, Group, Page, Result, Topic};
 use millpond_core::check::MAX_BATCH;
+use millpond_core::internal::*;
 use millpond_core::vitals::{
     Activity, Bounds, Histogram, JOB_BOUNDS, QueueVitals, SYNC_BOUNDS, StorageVitals,
 };

@@ -8,6 +8,7 @@
 use std::collections::VecDeque;
 
 use millpond::{NewMessage, Result};
+use millpond_core::internal::*;
 
 use super::calls::Sends;
 use super::{Command, Destination, Done, Settle};

@@ -9,6 +9,7 @@ use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
 use millpond::{Error, ErrorCode, Nack, Outcome, Result};
 use millpond_core::Settlement;
+use millpond_core::internal::*;
 use tokio::time::Instant;
 
 use super::atomic::Atomic;

@@ -12,6 +12,7 @@ use millpond::{
 };
 use millpond_core::Settlement;
 use millpond_core::check::{MAX_WAIT, pairs_bytes};
+use millpond_core::internal::*;
 use millpond_core::reply::Reply;
 
 use super::calls::RELEASE;

@@ -9,7 +9,8 @@ mod shutdown;
 
 use std::ffi::OsString;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use clap::{Args, value_parser};
@@ -19,6 +20,7 @@ use millpond::{
     Worker,
 };
 use millpond_core::check::MAX_BATCH;
+use millpond_core::internal::*;
 use millpond_core::time::{Friendly, parse_duration};
 use serde_json::json;
 

@@ -24,6 +24,7 @@ use super::record::{Placement, Wait};
 use super::topic_record::{Skipped, StoredGroup};
 use super::transition::LAPSED;
 use crate::group::Retries;
+use crate::internal::*;
 use crate::{Limit, Stuck, Timestamp};
 
 /// The most errors that a group keeps. An error is shown only once the cursor has reached its
@@ -96,7 +97,7 @@ impl GroupState {
         let head = self.outstanding.get(&offset)?;
         let has_lapsed = head.token.is_some() && !self.is_running(offset, head, now);
         let error = if has_lapsed { LAPSED } else { self.errors.get(&offset)? };
-        Some(Stuck { offset, attempt: head.attempt, error: error.into() })
+        Some(StuckFields { offset, attempt: head.attempt, error: error.into() }.build())
     }
 
     /// Counts the messages below `start` that the group has missed, and that no poll has counted

@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use super::{EventLease, GroupState, Outstanding};
 use crate::check::MAX_OUTSTANDING;
+use crate::internal::*;
 use crate::machine::ids::Receipt;
 use crate::machine::late::{LONGEST_GRACE, grace_for};
 use crate::machine::record::Wait;

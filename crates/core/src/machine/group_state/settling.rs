@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::{GroupState, Outstanding};
+use crate::internal::*;
 use crate::machine::ids::Receipt;
 use crate::{Limit, Outcome, Timestamp};
 

@@ -2,6 +2,7 @@
 
 use async_trait::async_trait;
 use millpond_core::NewSchema;
+use millpond_core::internal::*;
 use millpond_core::machine::{Context, Machine};
 use millpond_core::stored::StoredSchedule;
 

@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use millpond_core::Settlement;
+use millpond_core::internal::*;
 use millpond_core::machine::Leased;
 use millpond_log::raw::Position;
 use tokio::sync::Notify;
@@ -32,7 +33,8 @@ pub async fn receive(
     request: &Receive,
     mut stop: Stop<'_>,
 ) -> Result<Vec<Delivery>> {
-    let deadline = (!request.wait.is_zero()).then(|| stage::instant() + request.wait);
+    let deadline =
+        (!request.parts().wait.is_zero()).then(|| stage::instant() + request.parts().wait);
     let mut woken_by: Option<Arc<Notify>> = None;
     loop {
         // Waiting must not bring back a queue that was deleted meanwhile.
@@ -80,7 +82,7 @@ fn try_receive(
         }
         Ok(if leased?.try_again {
             ReceiveStep::Again
-        } else if request.wait.is_zero() {
+        } else if request.parts().wait.is_zero() {
             ReceiveStep::Nothing
         } else {
             ReceiveStep::Wait(state.waiters.entry_ref(queue).or_default().clone())

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use async_trait::async_trait;
 use millpond_core::Progress;
 use millpond_core::export::{ExportedStatus, Line, Output};
+use millpond_core::internal::*;
 use millpond_core::machine::{Snapshot, SnapshotEntry};
 
 use super::bodies::Bodies;

@@ -10,6 +10,7 @@ use millpond_core::Settlement;
 use millpond_core::check::quote;
 use millpond_core::columns::{self, QueueRow, storable, stored};
 use millpond_core::export::Line;
+use millpond_core::internal::*;
 use millpond_core::reply::ReplyAddress;
 use millpond_core::why::MOST_COUNTED;
 
@@ -180,7 +181,7 @@ impl Engine for Postgres {
     }
 
     async fn messages(&self, queue: &str, filter: Filter) -> Result<Page<Message>> {
-        let (from, rank, ticket) = match filter.after.as_deref() {
+        let (from, rank, ticket) = match filter.parts().after.as_deref() {
             None => (LISTED[0], i64::MIN, 0),
             Some(text) => parse_cursor(text).ok_or_else(|| {
                 Error::invalid(format!(
@@ -189,10 +190,10 @@ impl Engine for Postgres {
                 ))
             })?,
         };
-        let state = filter.state.map(|state| state.to_string());
-        let key = filter.key.as_deref().map(storable);
-        let part = storable(filter.error.as_deref().unwrap_or_default());
-        let most = filter.limit as i64;
+        let state = filter.parts().state.map(|state| state.to_string());
+        let key = filter.parts().key.as_deref().map(storable);
+        let part = storable(filter.parts().error.as_deref().unwrap_or_default());
+        let most = filter.parts().limit as i64;
         let sql = "select * from millpond._call_messages($1, $2, $3, $4, $5, $6, $7, $8)";
         let mut rows = self
             .run_long(sql, &[&queue, &state, &key, &part, &most, &from, &rank, &ticket])

@@ -2,6 +2,7 @@
 
 use async_trait::async_trait;
 use millpond_core::columns::{self, CommitColumns};
+use millpond_core::internal::*;
 use millpond_core::stored::StoredSchedule;
 use millpond_core::{NewSchema, Progress, Validator};
 use tokio_postgres::Row;

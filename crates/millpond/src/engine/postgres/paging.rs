@@ -1,6 +1,7 @@
 //! Paging through listings that are ordered by name.
 
 use millpond_core::columns::storable;
+use millpond_core::internal::*;
 
 use crate::Page;
 

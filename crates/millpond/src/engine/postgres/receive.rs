@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use millpond_core::Settlement;
 use millpond_core::columns::{MessageRow, millis, overriding};
+use millpond_core::internal::*;
 use tokio_postgres::Row;
 
 use super::Database;
@@ -77,7 +78,7 @@ impl Batch for Receiving {
     }
 
     fn size(request: &Receive) -> (usize, usize) {
-        (request.max, 0)
+        (request.parts().max, 0)
     }
 
     async fn run(
@@ -90,9 +91,10 @@ impl Batch for Receiving {
         let mut firsts = Vec::new();
         for request in requests {
             firsts.push(wanted as i32 + 1);
-            wanted += request.max as i64;
+            wanted += request.parts().max as i64;
         }
-        let workers: Vec<_> = requests.iter().map(|request| request.worker.as_deref()).collect();
+        let workers: Vec<_> =
+            requests.iter().map(|request| request.parts().worker.as_deref()).collect();
         let parameters = [
             &GATE_TIMEOUT.0 as _,
             queue as _,
@@ -127,7 +129,7 @@ impl Batch for Receiving {
             .peekable();
         let shares = requests.iter().map(|request| {
             let mut share = Vec::from_iter(dealt.next());
-            while share.len() < request.max
+            while share.len() < request.parts().max
                 && share.first().is_some_and(|(first, _)| !first.is_suspect)
                 && let Some(next) = dealt.next_if(|(next, _)| !next.is_suspect)
             {
@@ -180,9 +182,9 @@ impl Database {
         request: Receive,
         mut stop: Stop<'_>,
     ) -> Result<Vec<Delivery>> {
-        let lease = overriding(request.lease);
-        let lease_if_endless = request.lease_if_endless.map(millis);
-        let waiter = self.waiters.join(request.wait, || Subject::Queue(queue.into()));
+        let lease = overriding(request.parts().lease);
+        let lease_if_endless = request.parts().lease_if_endless.map(millis);
+        let waiter = self.waiters.join(request.parts().wait, || Subject::Queue(queue.into()));
         // Waiting must not bring back a queue that was deleted meanwhile.
         let mut creates = true;
         loop {

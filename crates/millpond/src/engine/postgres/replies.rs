@@ -6,6 +6,7 @@
 use std::sync::Arc;
 
 use millpond_core::columns::{self, MessageColumns};
+use millpond_core::internal::*;
 use millpond_core::reply::{INBOX_BYTES, INBOX_REPLIES, ReplyAddress};
 
 use super::Database;

@@ -6,6 +6,7 @@ use std::time::Duration;
 use millpond_core::Progress;
 use millpond_core::check::quote;
 use millpond_core::columns::{self, CommitColumns};
+use millpond_core::internal::*;
 use millpond_core::stored::{StoredSchedule, plan_json, progress_json};
 use tokio_postgres::Row;
 

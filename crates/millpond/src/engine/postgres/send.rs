@@ -6,6 +6,7 @@ use std::sync::Arc;
 use millpond_core::Validator;
 use millpond_core::check::IDEMPOTENCY_WINDOW;
 use millpond_core::columns::{self, CommitColumns, MessageColumns};
+use millpond_core::internal::*;
 use millpond_core::machine::Checks;
 use parking_lot::Mutex;
 use tokio_postgres::Row;

@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use millpond_core::Settlement;
 use millpond_core::columns::{SettlementColumns, storable};
+use millpond_core::internal::*;
 
 use super::Database;
 use super::batcher::{self, Batch, Batcher};

@@ -11,6 +11,7 @@ use millpond_core::Settlement;
 use millpond_core::columns::{
     self, MessageColumns, SettlementColumns, overriding, storable, stored,
 };
+use millpond_core::internal::*;
 use tokio_postgres::Row;
 
 use super::batcher::{self, Batch, Batcher};
@@ -204,8 +205,8 @@ impl TopicEngine for Postgres {
         mut stop: Stop<'_>,
     ) -> Result<Events> {
         let subject = || Subject::Topic(topic.into(), Some(group.into()), None);
-        let waiter = self.database.waiters.join(request.wait, subject);
-        let mut creates = request.creates;
+        let waiter = self.database.waiters.join(request.parts().wait, subject);
+        let mut creates = request.parts().creates;
         loop {
             let mut unseen = UnseenEvents {
                 database: self.database.clone(),
@@ -214,9 +215,9 @@ impl TopicEngine for Postgres {
             };
             // The poll runs in a task of its own, so that its leases are released if the caller
             // leaves.
-            let most = request.max as i64;
-            let lease = overriding(request.lease);
-            let tells_alone = request.reports_skipped_when_empty;
+            let most = request.parts().max as i64;
+            let lease = overriding(request.parts().lease);
+            let tells_alone = request.parts().reports_skipped_when_empty;
             let polling = tokio::spawn(async move {
                 let (topic, group) = &unseen.group;
                 let sql = "select * from millpond._call_poll($1, $2, $3, $4, $5, $6, $7)";
@@ -232,7 +233,7 @@ impl TopicEngine for Postgres {
             let events = polled.inspect_err(|_| waiter.pass_on())?.events.take();
             let is_deleted = events.is_none();
             let events = events.unwrap_or_default();
-            if is_deleted || events.messages.len() == request.max {
+            if is_deleted || events.messages.len() == request.parts().max {
                 waiter.pass_on();
             }
             if is_deleted
@@ -248,17 +249,17 @@ impl TopicEngine for Postgres {
     async fn read(&self, topic: &str, from: Seek, request: Poll) -> Result<Events> {
         let read = async |from| {
             let (kind, value) = seek_parameters(from);
-            let most = request.max as i64;
+            let most = request.parts().max as i64;
             let sql = "select * from millpond._call_read($1, $2, $3, $4)";
             events_from(&self.run(sql, &[&topic, &kind, &value, &most]).await?)
         };
         let events = read(from).await?;
-        if has_anything_to_report(&events) || request.wait.is_zero() {
+        if has_anything_to_report(&events) || request.parts().wait.is_zero() {
             return Ok(events);
         }
         let next = events.next.unwrap_or_default();
         let subject = || Subject::Topic(topic.into(), None, Some(next as i64));
-        let waiter = self.database.waiters.join(request.wait, subject);
+        let waiter = self.database.waiters.join(request.parts().wait, subject);
         while waiter.wait().await {
             let events = read(Seek::Offset(next)).await;
             if events.as_ref().map_or(true, has_anything_to_report) {

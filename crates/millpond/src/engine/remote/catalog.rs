@@ -2,6 +2,7 @@
 
 use async_trait::async_trait;
 use millpond_core::NewSchema;
+use millpond_core::internal::*;
 use millpond_core::json::api::{Empty, ListQuery};
 use millpond_core::json::schedules::{SchedulesReply, SchemasReply};
 use reqwest::Method;

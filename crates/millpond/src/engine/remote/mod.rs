@@ -6,13 +6,15 @@ mod sending;
 mod topics;
 
 use std::borrow::Cow;
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::time::Duration;
 
 use async_trait::async_trait;
 use millpond_core::Settlement;
 use millpond_core::check::MAX_BATCH_BYTES;
 use millpond_core::export::{ImportRequest, Line};
+use millpond_core::internal::*;
 use millpond_core::json::api;
 use millpond_core::json::values::Batch;
 use millpond_core::reply::ReplyAddress;
@@ -170,8 +172,8 @@ impl Engine for Remote {
 
     async fn receive(&self, queue: &str, receive: Receive) -> Result<Vec<Delivery>> {
         let request = self.request(Method::POST, &["queues", queue, "receive"]);
-        let request = request.timeout(receive.wait + REPLY_TIMEOUT);
-        let request = request.json(&api::ReceiveRequest::from(receive));
+        let request = request.timeout(receive.parts().wait + REPLY_TIMEOUT);
+        let request = request.json(&api::ReceiveRequest::new(receive));
         Ok(self.exchange::<api::ReceiveReply>(request).await?.messages)
     }
 

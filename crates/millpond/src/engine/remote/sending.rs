@@ -3,6 +3,7 @@
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
+use millpond_core::internal::*;
 use millpond_core::json::api::{CommitRoute, IDEMPOTENCY_HEADER, SendReply};
 use reqwest::Method;
 use tokio::time::{Instant, sleep};
@@ -21,7 +22,7 @@ impl Remote {
             .given_idempotency_key()
             .map(Into::into)
             .or_else(|| (!self.retry_for.is_zero()).then(own));
-        let request = match commit.into() {
+        let request = match CommitRoute::new(commit) {
             CommitRoute::Send(queue, body) => {
                 self.request(Method::POST, &["queues", &queue, "send"]).json(&body)
             }

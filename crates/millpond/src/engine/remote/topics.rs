@@ -2,6 +2,7 @@ use std::ops::Range;
 
 use async_trait::async_trait;
 use millpond_core::Settlement;
+use millpond_core::internal::*;
 use millpond_core::json::{api, topics};
 use reqwest::Method;
 
@@ -24,13 +25,13 @@ impl TopicEngine for Remote {
 
     async fn poll(&self, topic: &str, group: &str, poll: Poll) -> Result<Events> {
         let request = self.request(Method::POST, &["topics", topic, "groups", group, "poll"]);
-        let request = request.timeout(poll.wait + REPLY_TIMEOUT);
-        self.exchange(request.json(&topics::PollRequest::from(poll))).await
+        let request = request.timeout(poll.parts().wait + REPLY_TIMEOUT);
+        self.exchange(request.json(&topics::PollRequest::new(poll))).await
     }
 
     async fn read(&self, topic: &str, from: Seek, poll: Poll) -> Result<Events> {
         let request = self.request(Method::GET, &["topics", topic, "messages"]);
-        let request = request.timeout(poll.wait + REPLY_TIMEOUT);
+        let request = request.timeout(poll.parts().wait + REPLY_TIMEOUT);
         self.exchange(request.query(&topics::ReadQuery::new(from, &poll))).await
     }
 

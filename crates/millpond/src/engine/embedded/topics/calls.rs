@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use async_trait::async_trait;
 use millpond_core::Settlement;
+use millpond_core::internal::*;
 use millpond_core::machine::{EventLease, Extent, GroupKey, Polled, Receipt};
 
 use super::super::shared::Shared;
@@ -14,8 +15,7 @@ use super::super::timer::LONGEST_SLEEP;
 use super::super::{Embedded, blocking};
 use super::reading::runs_of;
 use super::{Found, configure, delete};
-use crate::engine::TopicEngine;
-use crate::engine::{Stop, unless};
+use crate::engine::{Stop, TopicEngine, unless};
 use crate::stage::{instant, wait_until};
 use crate::{
     Events, Group, GroupChange, NewMessage, Outcome, Page, Poll, Result, RetentionChange, Seek,
@@ -165,8 +165,8 @@ impl TopicEngine for Embedded {
         request: Poll,
         mut stop: Stop<'_>,
     ) -> Result<Events> {
-        let deadline = instant() + request.wait;
-        let mut create = request.creates;
+        let deadline = instant() + request.parts().wait;
+        let mut create = request.parts().creates;
         let found =
             if create { Some(self.find_or_create(topic).await?) } else { self.find_topic(topic)? };
         let Some(found) = found else { return Ok(Events::default()) };
@@ -202,7 +202,7 @@ impl TopicEngine for Embedded {
     }
 
     async fn read(&self, topic: &str, from: Seek, request: Poll) -> Result<Events> {
-        let deadline = instant() + request.wait;
+        let deadline = instant() + request.parts().wait;
         let found = self.find_topic(topic)?.ok_or_else(|| Topic::not_found(topic))?;
         let mut from = from;
         loop {
@@ -211,7 +211,7 @@ impl TopicEngine for Embedded {
             let wanted = found.log.resolve(from, &offsets, self.now()).await?;
             if wanted < offsets.end || instant() >= deadline {
                 let start = wanted.max(offsets.start);
-                let end = offsets.end.min(start + request.max as u64);
+                let end = offsets.end.min(start + request.parts().max as u64);
                 let fetched = found.log.load(std::iter::once(start..end).collect()).await?;
                 let mut answer = Events::default();
                 let next = end.min(fetched.stopped_at);

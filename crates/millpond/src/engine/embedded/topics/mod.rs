@@ -15,12 +15,11 @@ use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+use millpond_core::internal::*;
 use millpond_core::machine::{Context, Extent, Machine, TopicInfo, TopicNumber};
 use millpond_log::disk::Disk;
 use millpond_log::raw;
 use parking_lot::Mutex;
-
-pub use log::{SIZES, TopicLog};
 
 use super::directory::{failed, is_missing, storage};
 use super::journal::Journal;
@@ -28,6 +27,7 @@ use super::shared::{EngineState, Shared};
 use super::storage_error;
 use crate::engine::overdue::Overdue;
 use crate::{Durability, Result, RetentionChange, Timestamp, Topic};
+pub use log::{SIZES, TopicLog};
 
 pub const DIR: &str = "topics";
 

@@ -1,0 +1,28 @@
+//! What millpond's own crates need of the types that users see.
+//!
+//! `millpond` re-exports those types, so any public method or field of theirs is a promise. The
+//! rest is in these traits and structs, which `millpond` does not re-export. Import them all with
+//! `use millpond_core::internal::*`.
+
+pub use crate::bounds::BackoffFields;
+pub use crate::commit::{CommitInternals, CommitParts};
+pub use crate::error::ErrorInternals;
+pub use crate::event::{EventFields, EventsFields};
+pub use crate::group::{GroupChangeInternals, GroupFields, GroupSettingsInternals, StuckFields};
+pub use crate::message::{
+    DeliveryInternals, MessageFields, MessageInternals, MessageParts, NewMessageInternals,
+    SentFields, StateInternals,
+};
+pub use crate::request::{
+    ClaimsInternals, CountsFields, ErrorCountInternals, FilterInternals, FilterParts,
+    NackInternals, NackParts, PageInternals, QueueFields, QueueInternals, ReceiveInternals,
+    ReceiveParts,
+};
+pub use crate::schedule::{NewScheduleInternals, ScheduleParts, TimingInternals};
+pub use crate::schema::SchemaFields;
+pub use crate::settings::{BackoffInternals, SettingsChangeInternals};
+pub use crate::timestamp::TimestampInternals;
+pub use crate::topic::{
+    PollInternals, PollParts, RetentionChangeInternals, RetentionFields, RetentionInternals,
+    TopicFields, TopicInternals,
+};
