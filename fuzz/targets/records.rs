@@ -3,7 +3,7 @@
 
 #![no_main]
 
-use millpond_core::machine::{Content, Record, read_event};
+use millpond_machine::{Content, Record, read_event};
 
 /// Decodes `bytes` as a record and encodes it again. Returns `None` if they are not a record.
 fn rewritten(bytes: &[u8]) -> Option<Vec<u8>> {

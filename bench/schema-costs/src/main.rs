@@ -8,7 +8,8 @@
 use std::process::{Command, ExitCode};
 use std::time::Instant;
 
-use millpond_core::{Timestamp, Validator};
+use millpond_core::Timestamp;
+use millpond_schema::Validator;
 use serde_json::Value;
 
 #[path = "../../../crates/core/tests/schemas/random.rs"]

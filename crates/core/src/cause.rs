@@ -4,6 +4,15 @@
 
 use crate::check::MAX_ERROR_BYTES;
 
+/// The error of a message whose `ttl` ended.
+pub const EXPIRED: &str = "expired";
+/// The error of an attempt whose lease ended before it was settled.
+pub const LAPSED: &str = "lease expired";
+/// The error of an attempt that reached its queue's `timeout`.
+pub const TIMED_OUT: &str = "timed out";
+/// The error of an attempt that was nacked with no reason given.
+pub const NACKED: &str = "nacked";
+
 /// The text that replaces the part cut out of an error that was too long.
 const GAP: &str = " ... ";
 /// The start of a stack frame in a Python traceback.

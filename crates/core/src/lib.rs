@@ -1,4 +1,4 @@
-//! Messages, settings, errors, their JSON, and the queue state machine.
+//! millpond's vocabulary: messages, settings, requests, errors, and their JSON.
 //!
 //! Nothing here does I/O, reads a clock or starts a thread: time and randomness are arguments.
 //!
@@ -8,7 +8,6 @@
 mod bounds;
 pub mod cause;
 pub mod check;
-pub mod columns;
 mod commit;
 mod error;
 mod event;
@@ -20,7 +19,6 @@ mod group;
 #[doc(hidden)]
 pub mod internal;
 pub mod json;
-pub mod machine;
 mod message;
 mod policy;
 pub mod reply;
@@ -42,7 +40,9 @@ pub use bounds::{Backoff, Limit, Rate};
 pub use commit::Commit;
 pub use error::{Error, ErrorCode, Result};
 pub use event::{Event, Events};
-pub use group::{DEAD_LETTER_ENDING, Group, GroupChange, GroupSettings, Stuck};
+pub use group::{
+    DEAD_LETTER_ENDING, DEAD_LETTER_HEADERS, Group, GroupChange, GroupSettings, Retries, Stuck,
+};
 pub use message::{Delivery, Due, Message, NewMessage, Sent, State};
 pub use policy::{Caps, Policy};
 pub use request::{
@@ -50,7 +50,7 @@ pub use request::{
     Settlement,
 };
 pub use schedule::{NewSchedule, Progress, Run, Schedule, Timing};
-pub use schema::{Allowance, NewSchema, Schema, SchemaName, Validator, Violation};
+pub use schema::{Schema, SchemaName};
 pub use seek::Seek;
 pub use settings::{Settings, SettingsChange};
 pub use timestamp::Timestamp;

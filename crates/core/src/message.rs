@@ -226,6 +226,12 @@ impl State {
 
 #[easy_ext::ext(StateInternals)]
 pub impl State {
+    /// Parses a state's name. An unknown name is no error, since an application can be compiled against
+    /// an earlier release than the schema's.
+    fn from_stored(name: &str) -> State {
+        name.parse().unwrap_or(State::Unknown)
+    }
+
     /// Every state that a stored message can have, in the order of listings and of the states'
     /// numbers in the journal.
     const ALL: [State; 6] =

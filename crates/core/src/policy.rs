@@ -48,7 +48,7 @@ impl Default for Caps {
 }
 
 impl Caps {
-    pub(crate) fn check(what: &str, count: usize, most: usize) -> Result<()> {
+    pub fn check(what: &str, count: usize, most: usize) -> Result<()> {
         if count > most {
             return Err(check::too_large(format!(
                 "there can be at most {most} {what}; delete some, or raise `max_{what}`"

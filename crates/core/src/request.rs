@@ -174,6 +174,12 @@ pub enum Claims {
 
 #[easy_ext::ext(ClaimsInternals)]
 pub impl Claims {
+    /// Returns the ids or the receipts.
+    fn texts(&self) -> &[String] {
+        let (Self::Receipts(texts) | Self::Late(texts) | Self::Ids(texts)) = self;
+        texts
+    }
+
     /// Returns whether the claims are ids, and the list of ids or receipts.
     fn into_parts(self) -> (bool, Vec<String>) {
         match self {

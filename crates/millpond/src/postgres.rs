@@ -24,10 +24,10 @@
 //! against a queue's `schema` when it hands them out.
 
 use millpond_core::check;
-use millpond_core::columns::{CommitColumns, overriding};
 use millpond_core::internal::*;
 use tokio_postgres::{Client, Transaction};
 
+use crate::engine::postgres::columns::{CommitColumns, overriding};
 use crate::engine::postgres::{receive, send, statement};
 use crate::{Commit, Delivery, Error, Nack, NewMessage, Receive, Result, Sent};
 

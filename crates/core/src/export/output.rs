@@ -143,12 +143,12 @@ impl Output {
         }
     }
 
-    pub(crate) fn schedule(&mut self, name: String, plan: NewSchedule, progress: Progress) {
+    pub fn schedule(&mut self, name: String, plan: NewSchedule, progress: Progress) {
         let both_days = plan.parts().timing.needs_both_days();
         self.line(Line::Schedule { name, plan: Box::new(plan), progress, both_days });
     }
 
-    pub(crate) fn unreadable_schedule(&mut self, name: &str, plan: Value, progress: Value) {
+    pub fn unreadable_schedule(&mut self, name: &str, plan: Value, progress: Value) {
         self.totals.schedules += 1;
         let line = json!({"schedule": {"name": name, "plan": plan, "progress": progress}});
         self.unreadable += &format!("{line}\n");

@@ -18,7 +18,7 @@ use crate::check::cut;
 use crate::{Error, Result};
 
 /// Strips the byte order mark that some editors put at the start of a file.
-pub(crate) fn without_bom(json: &[u8]) -> &[u8] {
+pub fn without_bom(json: &[u8]) -> &[u8] {
     json.strip_prefix("\u{feff}".as_bytes()).unwrap_or(json)
 }
 

@@ -41,12 +41,7 @@ impl Progress {
 
     /// Returns the progress after `plan` replaces `old`. Setting a schedule again with the same
     /// timing, as a program does each time that it starts, loses no run that is due.
-    pub(crate) fn set(
-        mut self,
-        old: Option<&NewSchedule>,
-        plan: &NewSchedule,
-        now: Timestamp,
-    ) -> Self {
+    pub fn set(mut self, old: Option<&NewSchedule>, plan: &NewSchedule, now: Timestamp) -> Self {
         self.next_run.take_if(|_| old.is_none_or(|old| old.parts().timing != plan.parts().timing));
         self.paused = plan.parts().paused.unwrap_or(self.paused);
         self.last_error = None;

@@ -9,8 +9,7 @@
 
 mod plan;
 mod schedule;
-pub(crate) mod settings;
+pub mod settings;
 mod values;
 
-pub(crate) use schedule::Part;
-pub use schedule::{StoredSchedule, plan_json, progress_json};
+pub use schedule::{Part, StoredSchedule, plan_json, progress_json};

@@ -12,9 +12,9 @@ use crate::export::Output;
 use crate::{Error, ErrorCode, NewSchedule, Progress, Result, Schedule, Timestamp, Timing};
 
 /// A schedule's plan or its progress, or else the stored text if that cannot be read.
-pub(crate) type Part<T> = Result<Arc<T>, Arc<Unreadable>>;
+pub type Part<T> = Result<Arc<T>, Arc<Unreadable>>;
 
-pub(crate) struct Unreadable {
+pub struct Unreadable {
     text: String,
     cause: String,
 }
@@ -23,8 +23,8 @@ pub(crate) struct Unreadable {
 #[derive(Clone)]
 pub struct StoredSchedule {
     pub name: String,
-    pub(crate) plan: Part<NewSchedule>,
-    pub(crate) progress: Part<Progress>,
+    pub plan: Part<NewSchedule>,
+    pub progress: Part<Progress>,
 }
 
 pub fn plan_json(plan: &NewSchedule) -> String {
@@ -56,12 +56,12 @@ impl StoredSchedule {
         }
     }
 
-    pub(crate) fn read_plan(json: &str) -> Part<NewSchedule> {
+    pub fn read_plan(json: &str) -> Part<NewSchedule> {
         let stored = serde_json::from_str(json).map_err(|error| error.to_string());
         part(json, stored.and_then(StoredPlan::read))
     }
 
-    pub(crate) fn read_progress(json: &str) -> Part<Progress> {
+    pub fn read_progress(json: &str) -> Part<Progress> {
         part(json, serde_json::from_str(json).map_err(|error| error.to_string()))
     }
 

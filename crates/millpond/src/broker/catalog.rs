@@ -1,7 +1,8 @@
 //! The broker's calls on schedules and schemas.
 
 use millpond_core::internal::*;
-use millpond_core::{NewSchema, SchemaName, check};
+use millpond_core::{SchemaName, check};
+use millpond_schema::NewSchema;
 
 use super::Broker;
 use crate::engine::{blocking, stage};

@@ -3,7 +3,8 @@
 use async_trait::async_trait;
 use millpond_core::export::{self, EventLine, ExportedStatus, Line, MessageLine};
 use millpond_core::internal::*;
-use millpond_core::{DEAD_LETTER_ENDING, NewSchema, Progress, SchemaName, Validator, check};
+use millpond_core::{DEAD_LETTER_ENDING, Progress, SchemaName, check};
+use millpond_schema::{NewSchema, Validator};
 
 use super::{Engine, blocking};
 use crate::{

@@ -18,12 +18,12 @@ use std::sync::LazyLock;
 use std::thread::available_parallelism;
 
 use async_trait::async_trait;
+use millpond_core::Settlement;
 use millpond_core::export::Line;
 use millpond_core::extension::{CappedExtension, Extended};
-use millpond_core::machine::Checks;
 use millpond_core::reply::ReplyAddress;
 use millpond_core::vitals::{QueueVitals, StorageVitals};
-use millpond_core::{NewSchema, Settlement};
+use millpond_schema::{Checks, NewSchema};
 use tokio::sync::Semaphore;
 
 use crate::{

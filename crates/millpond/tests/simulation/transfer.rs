@@ -4,7 +4,7 @@ use millpond::stage::Director;
 use millpond::{Broker, ErrorCode, Result, State};
 use millpond_core::export::{EventLine, ExportedStatus, Line, MessageLine};
 use millpond_core::internal::*;
-use millpond_core::machine::{encode_event, read_event};
+use millpond_machine::{encode_event, read_event};
 
 use crate::jobs::{self, Job};
 use crate::plan::{PLAIN, QUEUES};

@@ -8,8 +8,8 @@ use std::time::Duration;
 
 use millpond::{Claims, Nack, Outcome, Receive};
 use millpond_core::Settlement;
+use millpond_core::cause::{LAPSED, TIMED_OUT};
 use millpond_core::extension::{CappedExtension, Extended};
-use millpond_core::machine::{LAPSED, TIMED_OUT};
 use tonic::Code;
 
 use super::holder::Holder;

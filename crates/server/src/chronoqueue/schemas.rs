@@ -6,8 +6,9 @@
 
 use std::collections::BTreeMap;
 
+use millpond_core::SchemaName;
 use millpond_core::check::quote;
-use millpond_core::{NewSchema, SchemaName};
+use millpond_schema::NewSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 

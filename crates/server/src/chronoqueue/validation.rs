@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use millpond::{Timestamp, checking};
-use millpond_core::{Allowance, Validator, Violation};
+use millpond_schema::{Allowance, Validator, Violation};
 use parking_lot::Mutex;
 use serde_json::Value;
 use tonic::Code;

@@ -3,8 +3,8 @@
 use std::collections::{BTreeMap, HashSet};
 use std::sync::{Arc, Weak};
 
-use millpond_core::machine::{Location, Malformed, Unread, read_error};
 use millpond_log::raw::{CacheProbe, Position, Segment, Store};
+use millpond_machine::{Location, Malformed, Unread, read_error};
 
 use super::directory::unreadable;
 use super::shared::EngineState;

@@ -8,8 +8,9 @@ use std::sync::Arc;
 use async_trait::async_trait;
 use millpond_core::Settlement;
 use millpond_core::export::Line;
-use millpond_core::machine::{Checks, Purpose, Unread, repeated_answer};
 use millpond_core::reply::ReplyAddress;
+use millpond_machine::{Purpose, Unread, repeated_answer};
+use millpond_schema::Checks;
 
 use super::bodies::Bodies;
 use super::shared::Shared;

@@ -1,10 +1,10 @@
 //! The embedded engine's side of the broker's calls on schedules and schemas.
 
 use async_trait::async_trait;
-use millpond_core::NewSchema;
 use millpond_core::internal::*;
-use millpond_core::machine::{Context, Machine};
 use millpond_core::stored::StoredSchedule;
+use millpond_machine::{Context, Machine};
+use millpond_schema::NewSchema;
 
 use super::Embedded;
 use crate::engine::{CatalogEngine, blocking, check_bodies};

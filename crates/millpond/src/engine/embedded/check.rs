@@ -7,15 +7,15 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use millpond_core::Policy;
-use millpond_core::machine::{Location, Placement, Record, Replay};
 use millpond_log::disk::{Disk, Lock, OsDisk};
 use millpond_log::raw;
-pub use millpond_log::raw::Damage;
+use millpond_machine::{Location, Placement, Record, Replay};
 
 use super::directory::{self, FORMAT_FILE, JOURNAL_DIR, failed, storage};
 use super::{journal, storage_error, topics};
 use crate::options::SEGMENT_BYTES;
 use crate::{Error, Result};
+pub use millpond_log::raw::Damage;
 
 /// The kind of data that a checked log holds.
 pub enum LogKind {

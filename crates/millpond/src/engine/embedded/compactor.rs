@@ -7,8 +7,8 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use millpond_core::machine::{Location, Record};
 use millpond_log::raw::{Segment, Store};
+use millpond_machine::{Location, Record};
 
 use super::shared::{EngineState, Shared};
 use super::storage_error;

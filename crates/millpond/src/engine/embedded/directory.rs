@@ -3,9 +3,9 @@
 use std::io::{self, ErrorKind};
 use std::path::Path;
 
-use millpond_core::machine::Machine;
 use millpond_log::disk::{self, Disk, Lock};
 use millpond_log::raw;
+use millpond_machine::Machine;
 
 use super::journal::{self, Journal};
 use super::replay::replay;

@@ -5,19 +5,19 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use millpond_core::check::MAX_BATCH;
-use millpond_core::machine::{self, Content, Location, Placement, Purpose, Record, Usage};
 use millpond_log::raw::{Appender, FRAME_HEADER_BYTES, Position, SegmentSizes, Store};
+use millpond_machine::{Content, Location, Placement, Purpose, Record, Usage};
 
 use super::recent::Recent;
 use super::storage_error;
 use crate::engine::overdue::Overdue;
 use crate::{Error, ErrorCode, Result, Timestamp};
 
-const _: () = assert!(FRAME_HEADER_BYTES <= machine::RECORD_OVERHEAD);
+const _: () = assert!(FRAME_HEADER_BYTES <= millpond_machine::RECORD_OVERHEAD);
 
 const FIRST_SEGMENT_BYTES: usize = 256 << 10;
 /// The bytes that an ack of the largest batch reserves.
-const LARGEST_ACK_BYTES: usize = MAX_BATCH * machine::MOVE_BYTES;
+const LARGEST_ACK_BYTES: usize = MAX_BATCH * millpond_machine::MOVE_BYTES;
 /// The age below which a record is read without checking that it is in the page cache.
 const SURELY_CACHED: Duration = Duration::from_millis(250);
 
@@ -156,7 +156,7 @@ impl Journal {
     }
 }
 
-impl machine::Journal for Journal {
+impl millpond_machine::Journal for Journal {
     fn reserve(&mut self, bytes: usize, purpose: Purpose) -> Result<()> {
         let headroom = self.headroom(bytes, purpose);
         if purpose == Purpose::Grow && !self.may_make_files {

@@ -5,8 +5,8 @@ use std::time::Duration;
 
 use millpond_core::Settlement;
 use millpond_core::internal::*;
-use millpond_core::machine::Leased;
 use millpond_log::raw::Position;
+use millpond_machine::Leased;
 use tokio::sync::Notify;
 
 use super::bodies::Bodies;

@@ -4,8 +4,8 @@ use std::sync::Arc;
 use std::sync::mpsc::sync_channel;
 
 use millpond_core::Policy;
-use millpond_core::machine::{Location, Machine, Placement, Record, Replay};
 use millpond_log::raw::{Entry, FRAME_HEADER_BYTES, Segment};
+use millpond_machine::{Location, Machine, Placement, Record, Replay};
 
 use super::directory::unreadable;
 use super::{no_thread, storage_error};

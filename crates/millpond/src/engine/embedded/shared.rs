@@ -5,8 +5,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use hashbrown::HashMap;
-use millpond_core::machine::{Context, Location, Machine, Purpose};
 use millpond_log::raw::{Position, Store};
+use millpond_machine::{Context, Location, Machine, Purpose};
 use parking_lot::{Condvar, Mutex};
 use tokio::sync::Notify;
 

@@ -8,7 +8,7 @@ use std::sync::Arc;
 use millpond_core::cause::cause_of;
 use millpond_core::check::MAX_BATCH;
 use millpond_core::internal::*;
-use millpond_core::machine::{DeadLetter, Listing, Sweep};
+use millpond_machine::{DeadLetter, Listing, Sweep};
 use tokio::task::yield_now;
 
 use super::blocking;

@@ -7,7 +7,7 @@ use async_trait::async_trait;
 use millpond_core::Progress;
 use millpond_core::export::{ExportedStatus, Line, Output};
 use millpond_core::internal::*;
-use millpond_core::machine::{Snapshot, SnapshotEntry};
+use millpond_machine::{Snapshot, SnapshotEntry};
 
 use super::bodies::Bodies;
 use super::topics::TopicLog;

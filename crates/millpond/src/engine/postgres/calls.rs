@@ -8,13 +8,13 @@ use std::sync::atomic::Ordering::Relaxed;
 use async_trait::async_trait;
 use millpond_core::Settlement;
 use millpond_core::check::quote;
-use millpond_core::columns::{self, QueueRow, storable, stored};
 use millpond_core::export::Line;
 use millpond_core::internal::*;
 use millpond_core::reply::ReplyAddress;
 use millpond_core::why::MOST_COUNTED;
 
 use super::Postgres;
+use super::columns::{self, QueueRow, storable, stored};
 use super::paging::{page, page_range};
 use super::receive::{message_from, receipt_from};
 use super::statement::{LOCK_TIMEOUT, Parameters, value};

@@ -1,13 +1,14 @@
 //! The broker's calls on schedules and schemas.
 
 use async_trait::async_trait;
-use millpond_core::columns::{self, CommitColumns};
+use millpond_core::Progress;
 use millpond_core::internal::*;
 use millpond_core::stored::StoredSchedule;
-use millpond_core::{NewSchema, Progress, Validator};
+use millpond_schema::{NewSchema, Validator};
 use tokio_postgres::Row;
 
 use super::Postgres;
+use super::columns::{self, CommitColumns};
 use super::paging::{page, page_range};
 use super::schedules::{SCHEDULE, ScheduleRow};
 use super::send::name_oversized_message;

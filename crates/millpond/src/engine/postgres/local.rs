@@ -3,12 +3,12 @@
 use std::time::Duration;
 
 use async_trait::async_trait;
-use millpond_core::columns::{QueueRow, millis, storable, stored};
 use millpond_core::extension::{CappedExtension, Extended, ExtensionKind, RequestedLength};
 use millpond_core::internal::*;
 use millpond_core::vitals::{QueueVitals, StorageVitals};
 
 use super::Postgres;
+use super::columns::{QueueRow, millis, storable, stored};
 use super::receive::{message_from, receipt_from};
 use super::settle::outcome;
 use super::statement::{LOCK_TIMEOUT, value};

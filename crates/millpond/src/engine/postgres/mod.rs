@@ -8,6 +8,7 @@ mod batcher;
 mod calls;
 mod catalog;
 pub mod check;
+pub mod columns;
 mod connection;
 mod libpq;
 mod local;

@@ -1,8 +1,8 @@
 //! Paging through listings that are ordered by name.
 
-use millpond_core::columns::storable;
 use millpond_core::internal::*;
 
+use super::columns::storable;
 use crate::Page;
 
 /// Returns the name that a page starts after, and how many rows to fetch: one more than `limit`, to

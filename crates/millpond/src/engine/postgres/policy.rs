@@ -1,7 +1,6 @@
 //! Stores a broker's policy and defaults in the database, where sends from SQL can see them too.
 
-use millpond_core::columns::{self, QueueRow, storable, stored};
-
+use super::columns::{self, QueueRow, storable, stored};
 use super::connection::Connection;
 use super::statement::{Failure, value};
 use crate::Result;

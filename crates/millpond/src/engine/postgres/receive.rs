@@ -4,12 +4,12 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use millpond_core::Settlement;
-use millpond_core::columns::{MessageRow, millis, overriding};
 use millpond_core::internal::*;
 use tokio_postgres::Row;
 
 use super::Database;
 use super::batcher::{self, Batch, Batcher};
+use super::columns::{MessageRow, millis, overriding};
 use super::statement::{Failure, Kind, LockTimeout};
 use super::vitals::age;
 use super::waiters::Subject;

@@ -5,12 +5,12 @@
 
 use std::sync::Arc;
 
-use millpond_core::columns::{self, MessageColumns};
 use millpond_core::internal::*;
 use millpond_core::reply::{INBOX_BYTES, INBOX_REPLIES, ReplyAddress};
 
 use super::Database;
 use super::batcher::{self, Batch, Batcher};
+use super::columns::{self, MessageColumns};
 use super::statement::{Failure, LockTimeout};
 use crate::{NewMessage, Result};
 

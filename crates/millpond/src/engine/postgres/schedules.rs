@@ -5,12 +5,12 @@ use std::time::Duration;
 
 use millpond_core::Progress;
 use millpond_core::check::quote;
-use millpond_core::columns::{self, CommitColumns};
 use millpond_core::internal::*;
 use millpond_core::stored::{StoredSchedule, plan_json, progress_json};
 use tokio_postgres::Row;
 
 use super::Database;
+use super::columns::{self, CommitColumns};
 use super::send::COMMIT;
 use super::statement::{Failure, Kind, LOCK_TIMEOUT, LockTimeout, value};
 use crate::{NewSchedule, Result, Schedule, Timestamp};

@@ -3,17 +3,16 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use millpond_core::Validator;
 use millpond_core::check::IDEMPOTENCY_WINDOW;
-use millpond_core::columns::{self, CommitColumns, MessageColumns};
 use millpond_core::internal::*;
-use millpond_core::machine::Checks;
+use millpond_schema::{Checks, Validator};
 use parking_lot::Mutex;
 use tokio_postgres::Row;
 
 use super::Database;
 use super::batcher::{self, Batch, Batcher};
 use super::catalog::schema_from;
+use super::columns::{self, CommitColumns, MessageColumns};
 use super::statement::{Failure, Kind, LockTimeout, Parameter, Parameters, value};
 use crate::engine::check_bodies;
 use crate::{Commit, NewMessage, Result, Sent};

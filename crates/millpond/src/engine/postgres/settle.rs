@@ -3,11 +3,11 @@
 use std::sync::Arc;
 
 use millpond_core::Settlement;
-use millpond_core::columns::{SettlementColumns, storable};
 use millpond_core::internal::*;
 
 use super::Database;
 use super::batcher::{self, Batch, Batcher};
+use super::columns::{SettlementColumns, storable};
 use super::statement::{Failure, LockTimeout, value};
 use super::vitals::age;
 use crate::{Claims, Outcome, Result};

@@ -8,13 +8,11 @@ use std::time::{Duration, Instant};
 
 use async_trait::async_trait;
 use millpond_core::Settlement;
-use millpond_core::columns::{
-    self, MessageColumns, SettlementColumns, overriding, storable, stored,
-};
 use millpond_core::internal::*;
 use tokio_postgres::Row;
 
 use super::batcher::{self, Batch, Batcher};
+use super::columns::{self, MessageColumns, SettlementColumns, overriding, storable, stored};
 use super::paging::{page, page_range};
 use super::send::name_oversized_message;
 use super::settle::outcome;

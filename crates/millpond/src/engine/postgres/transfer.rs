@@ -6,7 +6,6 @@ use std::pin::pin;
 use async_trait::async_trait;
 use futures_util::TryStreamExt;
 use millpond_core::Progress;
-use millpond_core::columns::{self, MessageColumns, QueueRow, stored};
 use millpond_core::export::{ExportedStatus, Line, Output};
 use millpond_core::stored::StoredSchedule;
 use tokio_postgres::types::Type;
@@ -14,6 +13,7 @@ use tokio_postgres::{Client, Row};
 
 use super::Postgres;
 use super::catalog::{SCHEMA, schema_from};
+use super::columns::{self, MessageColumns, QueueRow, stored};
 use super::script::VERSION;
 use super::statement::{self, Failure, LOCK_TIMEOUT};
 use crate::engine::import::Restore;

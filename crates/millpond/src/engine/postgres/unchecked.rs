@@ -4,12 +4,12 @@ use std::collections::HashMap;
 use std::collections::hash_map::Entry;
 use std::sync::Arc;
 
-use millpond_core::Validator;
-use millpond_core::columns::storable;
+use millpond_schema::Validator;
 use parking_lot::Mutex;
 
 use super::Database;
 use super::catalog::{SCHEMA, schema_from};
+use super::columns::storable;
 use super::statement::LOCK_TIMEOUT;
 use crate::engine::checking;
 use crate::{Delivery, Result};

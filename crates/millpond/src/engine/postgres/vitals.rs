@@ -4,11 +4,11 @@
 use std::collections::HashMap;
 use std::time::{Duration, SystemTime};
 
-use millpond_core::columns::{self, QueueRow, stored};
 use millpond_core::vitals::{Activity, QueueVitals};
 use parking_lot::Mutex;
 
 use super::Postgres;
+use super::columns::{self, QueueRow, stored};
 use super::paging::{page, page_range};
 use crate::{Page, Result, Timestamp};
 

@@ -1,10 +1,10 @@
 //! The calls on schedules and schemas.
 
 use async_trait::async_trait;
-use millpond_core::NewSchema;
 use millpond_core::internal::*;
 use millpond_core::json::api::{Empty, ListQuery};
 use millpond_core::json::schedules::{SchedulesReply, SchemasReply};
+use millpond_schema::NewSchema;
 use reqwest::Method;
 use reqwest::header::CONTENT_TYPE;
 

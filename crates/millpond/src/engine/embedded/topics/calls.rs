@@ -8,7 +8,7 @@ use std::time::Duration;
 use async_trait::async_trait;
 use millpond_core::Settlement;
 use millpond_core::internal::*;
-use millpond_core::machine::{EventLease, Extent, GroupKey, Polled, Receipt};
+use millpond_machine::{EventLease, Extent, GroupKey, Polled, Receipt};
 
 use super::super::shared::Shared;
 use super::super::timer::LONGEST_SLEEP;

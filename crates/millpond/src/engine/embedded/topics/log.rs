@@ -7,9 +7,9 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::time::Duration;
 
-use millpond_core::machine::{EventTime, encode_event, event_bound};
 use millpond_log::disk::Disk;
 use millpond_log::raw::{self, Appender, Reader, SegmentSizes, Store};
+use millpond_machine::{EventTime, encode_event, event_bound};
 use parking_lot::Mutex;
 use tokio::sync::oneshot;
 

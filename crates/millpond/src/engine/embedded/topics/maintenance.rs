@@ -6,7 +6,7 @@ use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
 use hashbrown::HashMap;
-use millpond_core::machine::TopicNumber;
+use millpond_machine::TopicNumber;
 use parking_lot::{Condvar, Mutex};
 
 use super::super::committer::BACKGROUND_DELAY;

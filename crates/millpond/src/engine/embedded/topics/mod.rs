@@ -16,9 +16,9 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use millpond_core::internal::*;
-use millpond_core::machine::{Context, Extent, Machine, TopicInfo, TopicNumber};
 use millpond_log::disk::Disk;
 use millpond_log::raw;
+use millpond_machine::{Context, Extent, Machine, TopicInfo, TopicNumber};
 use parking_lot::Mutex;
 
 use super::directory::{failed, is_missing, storage};

@@ -10,8 +10,8 @@ use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use millpond_core::check::MAX_BATCH_BYTES;
-use millpond_core::machine::{Extent, Rewinding, read_event, time_for_search};
 use millpond_log::raw::{Entry, Position, Reader};
+use millpond_machine::{Extent, Rewinding, read_event, time_for_search};
 
 use super::super::directory::storage;
 use super::super::{blocking, storage_error};

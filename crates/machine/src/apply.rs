@@ -1,0 +1,365 @@
+//! The one place where state changes: applying a record, whether new, replayed or copied forward.
+
+use millpond_core::check::MAX_NAME_BYTES;
+use millpond_core::{Result, Settings, State};
+
+use crate::journal::Purpose;
+use crate::journal::numbers::{IdPrefix, Identity, QueueNumber, Slot};
+use crate::journal::record::{Content, Flags, Id, Location, Placement, Record, Status, bound};
+use crate::journal::usage::Usage;
+use crate::queues::memory::entry::Entry;
+use crate::queues::memory::index::Index;
+use crate::queues::memory::queue::QueueState;
+use crate::{Context, Machine, STEP};
+
+/// The approximate size of a record, apart from its texts and content.
+const RECORD_BYTES: u32 = 48;
+/// The length above which a chosen id counts as long. Memory keeps only that flag, not the length.
+const SHORT_ID_BYTES: usize = 40;
+
+impl Machine {
+    pub fn usage(&self) -> &Usage {
+        &self.usage
+    }
+
+    /// Returns whether [`Machine::usage`] still counts messages of deleted queues.
+    pub fn is_freeing(&self) -> bool {
+        !self.deleted_queues.is_empty()
+    }
+
+    /// Writes a new copy of each of these old records that is still needed, for compaction. A
+    /// message's copy has its present status.
+    pub fn copy_forward(&mut self, cx: &mut Context, old: &[(Location, &[u8])]) -> Result<()> {
+        for (location, bytes) in old {
+            let Ok(old) = Record::decode(bytes) else { continue };
+            self.copy_error(cx, *location, &old.0)?;
+            let Some((record, content, bound)) = self.copy_of(*location, old) else { continue };
+            cx.journal.reserve(bound, Purpose::Reclaim)?;
+            match record {
+                Record::Stored { slot, .. } => {
+                    self.relocate(slot, cx.journal.append(&record, content))
+                }
+                _ => self.emit_with(cx, record, content),
+            }
+        }
+        Ok(())
+    }
+
+    /// Points a message's entry at the copy of its record. The effect is that of applying the copy,
+    /// without taking the message out of its indexes and putting it back.
+    fn relocate(&mut self, slot: Slot, to: Placement) {
+        let entry = &mut self.entries[slot];
+        self.usage.add(to);
+        self.usage.subtract(Placement { location: entry.location, bytes: entry.bytes });
+        entry.location = to.location;
+        entry.bytes = to.bytes;
+    }
+
+    /// Returns the copy to write of the old record at `at`, its content, and a bound on their size.
+    /// Returns `None` if the record is no longer needed.
+    fn copy_of<'a>(
+        &self,
+        at: Location,
+        old: (Record<'a>, &'a [u8]),
+    ) -> Option<(Record<'a>, Content<'a>, usize)> {
+        match old {
+            (Record::Queue { number, name, paused, settings }, _) => {
+                let queue =
+                    self.queues.get(&number).filter(|queue| queue.placement.location == at)?;
+                let bound = bound::queue(name, &queue.settings);
+                Some((Record::Queue { number, name, paused, settings }, Content::NONE, bound))
+            }
+            (Record::Stored { slot, queue, id, key, priority, overrides, .. }, content) => {
+                let entry = self.entries.get(slot).filter(|entry| entry.location == at)?;
+                self.queues.get(&queue)?;
+                let (key, kept) =
+                    if entry.is_remembered() { (None, &[][..]) } else { (key, content) };
+                let id = entry.generated_id(slot).map_or(id, Id::Generated);
+                // The id and the key are each at most as long as a name.
+                let bytes =
+                    bound::RECORD + 2 * MAX_NAME_BYTES + kept.len() + entry.worker_bytes() as usize;
+                let status = Status {
+                    flags: entry.flags,
+                    wait: self.waits.get(slot),
+                    lease: entry.last_lease().cloned(),
+                    ..entry.status()
+                };
+                let keeps_error = self.error_location(slot).is_some();
+                let record = Record::Stored {
+                    slot,
+                    queue,
+                    id,
+                    key,
+                    priority,
+                    overrides,
+                    status,
+                    keeps_error,
+                };
+                Some((record, Content::Encoded(kept), bytes))
+            }
+            (Record::Delivered { owner, bucket } | Record::Rewound { owner, bucket }, _) => {
+                let copy = (Record::Delivered { owner, bucket }, Content::NONE, bound::MOVE);
+                self.windows.is_live(owner, &bucket, at).then_some(copy)
+            }
+            (record, _) => {
+                let is_live = match &record {
+                    Record::Schedule(record) => self.schedules.is_live(record, at),
+                    Record::Schema(record) => self.schemas.is_live(record, at),
+                    Record::Topic(record) => self.topics.is_live(record, at),
+                    _ => false,
+                };
+                let bytes = is_live.then(|| bound::exactly(&record))?;
+                Some((record, Content::NONE, bytes))
+            }
+        }
+    }
+
+    /// Reserves room for one record, and emits it as a batch by itself.
+    pub(crate) fn write(
+        &mut self,
+        cx: &mut Context,
+        record: Record,
+        purpose: Purpose,
+    ) -> Result<()> {
+        cx.journal.reserve(bound::exactly(&record), purpose)?;
+        self.emit(cx, record);
+        Ok(())
+    }
+
+    /// Appends a record to the journal and applies it. The caller must have reserved room.
+    pub(crate) fn emit(&mut self, cx: &mut Context, record: Record) {
+        self.emit_with(cx, record, Content::NONE);
+    }
+
+    pub(crate) fn emit_with(&mut self, cx: &mut Context, record: Record, content: Content) {
+        let placement = cx.journal.append(&record, content);
+        self.apply(record, placement);
+    }
+
+    #[inline]
+    pub(crate) fn apply(&mut self, record: Record, placement: Placement) {
+        match record {
+            Record::Queue { number, name, paused, settings } => {
+                let queue = self.queue_or_unnamed(number);
+                let old = std::mem::replace(&mut queue.placement, placement);
+                let key_limits =
+                    |settings: &Settings| (settings.key_concurrency, settings.key_rate);
+                if key_limits(&settings) != key_limits(&queue.settings) {
+                    queue.keys.note_new_limits();
+                }
+                queue.name = name.into();
+                queue.paused = paused;
+                queue.settings = *settings;
+                queue.delivery_depends_on = placement.location;
+                let same_name = self.names.insert(name.into(), number).filter(|old| *old != number);
+                // Another queue can have this name only if a repair dropped the record of its
+                // deletion.
+                if let Some(deleted) = same_name {
+                    self.apply(Record::QueueDeleted { number: deleted }, placement);
+                }
+                self.usage.add(placement);
+                self.usage.subtract(old);
+            }
+            Record::QueueDeleted { number } => {
+                self.next_queue = self.next_queue.max(QueueNumber(number.0.saturating_add(1)));
+                if let Some(queue) = self.queues.remove(&number) {
+                    if self.find(&queue.name) == Some(number) {
+                        self.names.remove(&queue.name);
+                    }
+                    self.timers.remove(&(queue.timer, number));
+                    self.usage.subtract(queue.placement);
+                    self.deleted_queues.push(queue.into_deleted(number));
+                }
+            }
+            Record::Stored {
+                slot,
+                queue,
+                id,
+                key,
+                priority,
+                overrides,
+                mut status,
+                keeps_error,
+            } => {
+                // The key is acquired before the old entry is removed, so that copying a key's only
+                // message does not make the queue forget the key.
+                let key = key.map(|key| self.queue_or_unnamed(queue).keys.acquire(key));
+                if self.entries.get(slot).is_some() {
+                    self.remove_entry_alone(slot);
+                }
+                match status.error {
+                    Some(text) => self.set_error(slot, text, placement.location),
+                    None if keeps_error => {}
+                    None => self.clear_error(slot),
+                }
+                let id_prefix = match id {
+                    Id::Generated(identity) => identity.prefix(),
+                    Id::Chosen(id) => IdPrefix::of_chosen(queue, id),
+                };
+                status.flags.set(Flags::CHOSEN_ID, matches!(id, Id::Chosen(_)));
+                status
+                    .flags
+                    .set(Flags::LONG_ID, matches!(id, Id::Chosen(id) if id.len() > SHORT_ID_BYTES));
+                self.next_ticket = self.next_ticket.max(status.ticket + 1);
+                self.waits.note(slot, &status);
+                let mut entry = Entry::new(id_prefix, queue, priority, overrides, key);
+                entry.location = placement.location;
+                entry.bytes = placement.bytes - status.error.map_or(0, |text| text.len() as u32);
+                entry.set_status(status, &mut self.last_extra);
+                self.insert_entry(slot, entry);
+            }
+            Record::Moved { slot, status } => self.move_entry(slot, status, placement.location),
+            Record::Error { slot, text } => self.set_error(slot, text, placement.location),
+            Record::Renamed { slot, identity } => self.rename_entry(slot, identity),
+            Record::Leased { slots, lease, until } => {
+                for slot in slots.iter().copied() {
+                    let Some(mut status) = self.entries.get(slot).map(Entry::settled_status) else {
+                        continue;
+                    };
+                    status.state = State::Leased;
+                    status.time = until;
+                    status.lease = Some(lease.clone());
+                    status.attempts = status.attempts.saturating_add(1);
+                    self.move_entry(slot, status, placement.location);
+                }
+            }
+            Record::Removed { slot } => self.remove_entry(slot),
+            Record::Delivered { owner, bucket } => self.apply_bucket(owner, bucket, placement),
+            Record::Rewound { owner, bucket } => self.apply_rewinding(owner, bucket, placement),
+            Record::Schedule(record) => self.apply_schedule_record(record, placement),
+            Record::Schema(record) => self.apply_schema_record(record, placement),
+            Record::Topic(record) => self.apply_topic_record(record, placement),
+        }
+    }
+
+    fn queue_or_unnamed(&mut self, number: QueueNumber) -> &mut QueueState {
+        self.next_queue = self.next_queue.max(QueueNumber(number.0.saturating_add(1)));
+        self.queues.entry(number).or_insert_with(|| QueueState::unnamed(number))
+    }
+
+    #[inline(always)]
+    fn insert_entry(&mut self, slot: Slot, entry: Entry) {
+        let number = entry.queue;
+        let is_chosen = entry.flags.has(Flags::CHOSEN_ID);
+        self.usage.add(Placement { location: entry.location, bytes: entry.bytes });
+        self.entries.insert(slot, entry);
+        if is_chosen {
+            self.chosen_ids.insert(slot, &self.entries);
+        }
+        match self.queues.get_mut(&number) {
+            Some(queue) if self.has_indexes => queue.link(slot, &self.entries),
+            Some(_) => {}
+            // Only a replay can meet a message before the record of its queue.
+            None => _ = self.queue_or_unnamed(number),
+        }
+    }
+
+    fn move_entry(&mut self, slot: Slot, mut status: Status, at: Location) {
+        self.next_ticket = self.next_ticket.max(status.ticket + 1);
+        if status.flags.has(Flags::REMEMBERED) {
+            self.clear_error(slot);
+        } else if let Some(text) = status.error {
+            self.set_error(slot, text, at);
+        }
+        // After a repair has dropped records, this record can be meant for a later message in the
+        // same slot.
+        let can_move =
+            |entry: &&Entry| !entry.is_remembered() || status.flags.has(Flags::REMEMBERED);
+        let Some(entry) = self.entries.get(slot).filter(can_move) else {
+            return;
+        };
+        for flag in [Flags::CHOSEN_ID, Flags::LONG_ID] {
+            status.flags.set(flag, entry.flags.has(flag));
+        }
+        let key = entry.key();
+        if key.is_none() {
+            status.flags.set(Flags::HELD, false);
+            status.place = None;
+        }
+        let Some(queue) = self.queues.get_mut(&entry.queue) else { return };
+        if self.has_indexes {
+            queue.unlink(slot, entry);
+        }
+        if status.state == State::Ready {
+            queue.delivery_depends_on = at;
+        }
+        self.waits.note(slot, &status);
+        let entry = &mut self.entries[slot];
+        let before = entry.bytes;
+        let bare = entry.bytes - entry.worker_bytes();
+        entry.set_status(status, &mut self.last_extra);
+        entry.bytes = if entry.is_remembered() {
+            if let Some(key) = key {
+                queue.keys.release(key);
+            }
+            let id_bytes =
+                if entry.flags.has(Flags::LONG_ID) { MAX_NAME_BYTES } else { SHORT_ID_BYTES };
+            bare.min(RECORD_BYTES + id_bytes as u32)
+        } else {
+            bare + entry.worker_bytes()
+        };
+        let change = Placement { location: entry.location, bytes: before.abs_diff(entry.bytes) };
+        if entry.bytes > before {
+            self.usage.add(change)
+        } else {
+            self.usage.subtract(change)
+        }
+        if self.has_indexes {
+            queue.link(slot, &self.entries);
+        }
+    }
+
+    /// Gives a message a generated id in place of its chosen one. Its record keeps the old id until
+    /// it is copied, which does no harm, since a generated id is always read from memory.
+    fn rename_entry(&mut self, slot: Slot, identity: Identity) {
+        let Some(entry) = self.entries.get_mut(slot) else { return };
+        if entry.flags.has(Flags::CHOSEN_ID) {
+            self.chosen_ids.remove(entry.id_prefix, slot);
+        }
+        entry.id_prefix = identity.prefix();
+        entry.flags.set(Flags::CHOSEN_ID, false);
+    }
+
+    pub(crate) fn remove_entry(&mut self, slot: Slot) {
+        self.clear_error(slot);
+        self.waits.forget(slot);
+        self.remove_entry_alone(slot);
+    }
+
+    /// Removes a message but not its error, since the copy that replaces the message may keep that
+    /// error.
+    fn remove_entry_alone(&mut self, slot: Slot) {
+        let Some(entry) = self.entries.remove(slot) else { return };
+        if let Some(queue) = self.queues.get_mut(&entry.queue) {
+            if self.has_indexes {
+                queue.unlink(slot, &entry);
+            }
+            if let Some(key) = entry.key() {
+                queue.keys.release(key);
+            }
+        }
+        if entry.flags.has(Flags::CHOSEN_ID) {
+            self.chosen_ids.remove(entry.id_prefix, slot);
+        }
+        self.usage.subtract(Placement { location: entry.location, bytes: entry.bytes });
+    }
+
+    /// Frees a step's worth of the messages of deleted queues. Returns false if no deleted queue is
+    /// left.
+    pub(crate) fn free_deleted(&mut self) -> bool {
+        let Some(mut queue) = self.deleted_queues.pop() else { return false };
+        for _ in 0..STEP {
+            let Some(slot) = queue.indexes.iter_mut().find_map(Index::pop_first) else {
+                return true;
+            };
+            let entry = &self.entries[slot];
+            queue.keys.unlink(entry);
+            if let Some(key) = entry.key() {
+                queue.keys.release(key);
+            }
+            self.remove_entry(slot);
+        }
+        self.deleted_queues.push(queue);
+        true
+    }
+}

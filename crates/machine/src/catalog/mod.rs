@@ -1,0 +1,4 @@
+//! Schedules and schemas.
+
+pub mod schedules;
+pub mod schemas;

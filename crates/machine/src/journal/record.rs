@@ -1,0 +1,283 @@
+//! The types of the journal's records. `codec` encodes and decodes them.
+
+use std::borrow::Cow;
+use std::sync::Arc;
+use std::time::Duration;
+
+use millpond_core::check::pairs_bytes;
+use millpond_core::internal::*;
+use millpond_core::{Limit, NewMessage, Settings, State, Timestamp};
+
+use super::RECORD_OVERHEAD;
+use super::numbers::{Identity, QueueNumber, Slot};
+use super::topic_record::TopicRecord;
+
+/// The position of a record in the journal. A later record has a greater one, and the top 32 bits
+/// are the number of its segment.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Location(pub u64);
+
+impl Location {
+    pub fn segment(self) -> u32 {
+        (self.0 >> 32) as u32
+    }
+}
+
+/// The location of a record, and the bytes that it takes there.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Placement {
+    pub location: Location,
+    pub bytes: u32,
+}
+
+pub enum Record<'a> {
+    /// A queue was created or changed, or copied forward.
+    Queue {
+        number: QueueNumber,
+        name: &'a str,
+        paused: bool,
+        settings: Box<Settings>,
+    },
+    /// A queue is gone, with all its messages.
+    QueueDeleted {
+        number: QueueNumber,
+    },
+    /// A message was sent, or copied forward. Its [`Content`] follows.
+    Stored {
+        slot: Slot,
+        queue: QueueNumber,
+        id: Id<'a>,
+        key: Option<&'a str>,
+        priority: u32,
+        overrides: Overrides,
+        status: Status<'a>,
+        /// Whether this is a copy of a message whose error is in another record.
+        keeps_error: bool,
+    },
+    /// A message has a new status.
+    Moved {
+        slot: Slot,
+        status: Status<'a>,
+    },
+    /// A message's last error was copied forward.
+    Error {
+        slot: Slot,
+        text: &'a str,
+    },
+    /// A dead message has given up its id, and has this one now.
+    Renamed {
+        slot: Slot,
+        identity: Identity,
+    },
+    /// Each of these messages begins an attempt, under a lease that ends at `until`.
+    Leased {
+        slots: Cow<'a, [Slot]>,
+        lease: Arc<Lease>,
+        until: Timestamp,
+    },
+    Removed {
+        slot: Slot,
+    },
+    /// Deliveries were counted against a rate. The bucket replaces the one with the same `first`.
+    Delivered {
+        owner: Identity,
+        bucket: RateBucket,
+    },
+    /// The clock has stepped back. The bucket replaces each of the window's buckets that ends no
+    /// earlier than it does.
+    Rewound {
+        owner: Identity,
+        bucket: RateBucket,
+    },
+    Schedule(ScheduleRecord<'a>),
+    Schema(SchemaRecord<'a>),
+    Topic(TopicRecord<'a>),
+}
+
+/// A count of the deliveries from `first` to `last`, made under a rate with this `per`.
+#[derive(Clone, Copy)]
+pub struct RateBucket {
+    pub first: Timestamp,
+    pub last: Timestamp,
+    pub per: Duration,
+    pub count: u64,
+}
+
+/// A change to a schedule. The JSON stays text here, so that compaction copies even what this
+/// release cannot read.
+pub enum ScheduleRecord<'a> {
+    Plan { name: &'a str, json: &'a str },
+    Progress { name: &'a str, json: &'a str },
+    Deleted { name: &'a str },
+}
+
+pub enum SchemaRecord<'a> {
+    Version {
+        name: &'a str,
+        version: u32,
+        created_at: Timestamp,
+        json: &'a str,
+    },
+    /// A schema is gone, with all its versions.
+    Deleted {
+        name: &'a str,
+    },
+}
+
+#[derive(Clone, Copy)]
+pub enum Id<'a> {
+    Generated(Identity),
+    Chosen(&'a str),
+}
+
+impl Id<'_> {
+    pub fn to_text(self) -> String {
+        match self {
+            Self::Generated(identity) => identity.to_uuid(),
+            Self::Chosen(id) => id.to_owned(),
+        }
+    }
+}
+
+/// The queue's settings that a message overrides.
+#[derive(Clone, Copy, Default, PartialEq)]
+pub struct Overrides {
+    pub max_attempts: Option<Limit<u32>>,
+    pub lease: Option<Limit<Duration>>,
+}
+
+/// The fields of a message that change during its life.
+pub struct Status<'a> {
+    pub state: State,
+    pub flags: Flags,
+    pub time: Timestamp,
+    pub ticket: u64,
+    pub attempts: u32,
+    /// The message's place in its key's line: the ticket that it had when it first fell due.
+    pub place: Option<u64>,
+    pub expires_at: Option<Timestamp>,
+    /// The delay or backoff of a scheduled message, or a lease that has been rewound, by the clock
+    /// under which it began. A message that is due at a given time has none. A finished message has
+    /// one once its retention has been rewound, and both of its times are then when the message
+    /// finished.
+    pub wait: Option<Wait>,
+    /// The message's lease. With [`Flags::CAN_BE_LATE`], `None` keeps the lease that has lapsed.
+    pub lease: Option<Arc<Lease>>,
+    /// The message's new error. `None` keeps the old one, so that a long error is not written with
+    /// each change.
+    pub error: Option<&'a str>,
+}
+
+/// The start and the end of a lease, a delay or a backoff.
+#[derive(Clone, Copy)]
+pub struct Wait {
+    pub start: Timestamp,
+    pub end: Timestamp,
+}
+
+impl Status<'_> {
+    /// Returns the status of a message that has had no attempt.
+    pub fn new(state: State, time: Timestamp, ticket: u64) -> Self {
+        Self {
+            state,
+            flags: Flags::default(),
+            time,
+            ticket,
+            attempts: 0,
+            place: None,
+            expires_at: None,
+            wait: None,
+            lease: None,
+            error: None,
+        }
+    }
+}
+
+/// A worker's lease. Messages that were leased together share one, and their receipts differ by
+/// their slots.
+#[derive(Clone, PartialEq, Eq)]
+pub struct Lease {
+    pub token: u64,
+    pub leased_at: Timestamp,
+    pub length: Limit<Duration>,
+    pub extensions: u32,
+    pub worker: Option<Arc<str>>,
+}
+
+/// The part of a stored message that stays on disk.
+#[derive(Clone, Copy)]
+pub enum Content<'a> {
+    New { message: &'a NewMessage, created_at: Timestamp },
+    Encoded(&'a [u8]),
+}
+
+impl Content<'_> {
+    pub const NONE: Self = Self::Encoded(&[]);
+}
+
+/// The yes-or-no facts of a message, as the bits that its records store.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Flags(pub u8);
+
+impl Flags {
+    /// The sender chose the id.
+    pub const CHOSEN_ID: Self = Self(1);
+    /// The message is gone, and only its id is kept, to refuse duplicates.
+    pub const REMEMBERED: Self = Self(2);
+    /// The message's last attempt ended with no answer. That worker may still be running it, or may
+    /// have been crashed by it.
+    pub const UNANSWERED: Self = Self(4);
+    /// The chosen id is longer than `apply::SHORT_ID_BYTES`, which counts towards the record's
+    /// size.
+    pub const LONG_ID: Self = Self(8);
+    /// The message is ready, but waits for its turn within its key.
+    pub const HELD: Self = Self(16);
+    /// A worker has received the message and released it.
+    pub const RELEASED: Self = Self(32);
+    /// The message keeps its lapsed lease, which can still be settled late.
+    pub const CAN_BE_LATE: Self = Self(64);
+    pub const ALL: Self = Self(127);
+
+    pub fn has(self, flag: Self) -> bool {
+        self.0 & flag.0 != 0
+    }
+
+    pub fn set(&mut self, flag: Self, on: bool) {
+        self.0 = if on { self.0 | flag.0 } else { self.0 & !flag.0 };
+    }
+}
+
+/// Upper bounds on the sizes of records, for reserving room.
+pub mod bound {
+    use super::*;
+
+    /// The size of any record, apart from its texts and its content.
+    pub const RECORD: usize = RECORD_OVERHEAD + 148;
+
+    pub const TOPIC_RECORD: usize = RECORD + millpond_core::check::MAX_NAME_BYTES;
+    pub const MOVE: usize = crate::journal::MOVE_BYTES;
+
+    /// The size of the record of a schedule's progress after a run.
+    pub const PROGRESS: usize = TOPIC_RECORD + 4096;
+
+    /// Returns the exact size of a record that has no content. It encodes the record to find out,
+    /// so use it only for rare ones.
+    pub fn exactly(record: &Record) -> usize {
+        let mut bytes = Vec::new();
+        record.encode(Content::NONE, &mut bytes);
+        RECORD_OVERHEAD + bytes.len()
+    }
+
+    pub fn queue(name: &str, settings: &Settings) -> usize {
+        RECORD + name.len() + 2048 + pairs_bytes(&settings.labels) + 6 * settings.labels.len()
+    }
+
+    pub fn stored(message: &NewMessage) -> usize {
+        let texts = [&message.parts().id, &message.parts().key, &message.parts().content_type]
+            .into_iter()
+            .flatten()
+            .map(String::len);
+        let headers = pairs_bytes(&message.parts().headers) + 6 * message.parts().headers.len();
+        RECORD + texts.sum::<usize>() + headers + message.parts().body.len()
+    }
+}

@@ -1,0 +1,10 @@
+//! What memory holds of queues and their messages, and the tables and indexes that hold it.
+
+pub mod entry;
+pub mod errors;
+pub mod ids;
+pub mod index;
+pub mod keys;
+pub mod places;
+pub mod queue;
+pub mod slab;

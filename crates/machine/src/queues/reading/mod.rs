@@ -1,0 +1,7 @@
+//! The calls that show queues and messages.
+
+pub mod inspect;
+pub mod listing;
+pub mod unread;
+pub mod vitals;
+pub mod why;

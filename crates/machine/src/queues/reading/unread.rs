@@ -1,0 +1,104 @@
+//! Builds a [`Message`] in two steps: from memory under the lock, and then from its record outside
+//! it.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use millpond_core::internal::*;
+use millpond_core::{Event, Limit, Message, Settings, State, Timestamp};
+
+use crate::Machine;
+use crate::journal::codec::read_event;
+use crate::journal::fields::Malformed;
+use crate::journal::numbers::{Identity, Slot};
+use crate::journal::record::{Flags, Id, Lease, Location, Record};
+
+/// A message whose record has not been read yet. It has a copy of all that memory holds, so that
+/// the record can be read outside the machine's lock.
+pub struct Unread {
+    pub location: Location,
+    /// The location of the record that holds the message's last error.
+    pub error_at: Option<Location>,
+    generated_id: Option<Identity>,
+    state: State,
+    flags: Flags,
+    priority: u32,
+    attempt: u32,
+    max_attempts: Limit<u32>,
+    lease_length: Limit<Duration>,
+    time: Timestamp,
+    expires_at: Option<Timestamp>,
+    lease: Option<Arc<Lease>>,
+}
+
+impl Machine {
+    pub(crate) fn unread(&self, slot: Slot) -> Unread {
+        self.unread_with(slot, self.settings_of(slot))
+    }
+
+    /// Does what [`Self::unread`] does, for a caller that looks up the queue's settings once for
+    /// many messages.
+    #[inline(always)]
+    pub(crate) fn unread_with(&self, slot: Slot, settings: &Settings) -> Unread {
+        let entry = &self.entries[slot];
+        Unread {
+            location: entry.location,
+            error_at: self.error_location(slot),
+            generated_id: entry.generated_id(slot),
+            state: entry.state,
+            flags: entry.flags,
+            priority: entry.priority,
+            attempt: entry.attempts(),
+            max_attempts: entry.overrides().max_attempts.unwrap_or(settings.max_attempts),
+            lease_length: entry.lease_length(settings.lease),
+            time: self.shown_time(slot),
+            expires_at: entry.expires_at(),
+            lease: entry.lease().cloned(),
+        }
+    }
+}
+
+impl Unread {
+    /// Returns the locations of the records that are needed to read the message.
+    pub fn locations(&self) -> impl Iterator<Item = Location> + use<> {
+        std::iter::once(self.location).chain(self.error_at)
+    }
+
+    /// Builds the message. `record` is the record at `location`, and `last_error` the text at
+    /// `error_at`.
+    #[inline]
+    pub fn read(&self, record: &[u8], last_error: Option<String>) -> Result<Message, Malformed> {
+        let (Record::Stored { id, key, .. }, content) = Record::decode(record)? else {
+            return Err(Malformed);
+        };
+        let Event { created_at, content_type, headers, body, .. } = read_event(0, content)?;
+        let state = self.state;
+        let lease = self.lease.as_deref();
+        let time_if = |applies: bool| self.time.unless_never().filter(|_| applies);
+        Ok(MessageFields {
+            id: self.generated_id.map_or(id, Id::Generated).to_text(),
+            state,
+            body,
+            content_type,
+            headers,
+            priority: self.priority,
+            key: key.map(Into::into),
+            attempt: self.attempt,
+            max_attempts: self.max_attempts,
+            lease: self.lease_length,
+            created_at,
+            deliver_at: time_if(state == State::Scheduled),
+            expires_at: self.expires_at,
+            last_error,
+            finished_at: time_if(state.is_finished()),
+            worker: lease.and_then(|lease| lease.worker.as_deref()).map(Into::into),
+            leased_at: lease.map(|lease| lease.leased_at),
+            lease_expires_at: time_if(state == State::Leased),
+            extensions: lease.map_or(0, |lease| lease.extensions),
+            waiting: None,
+            was_released: self.flags.has(Flags::RELEASED),
+            is_suspect: self.flags.has(Flags::UNANSWERED) && !state.is_finished(),
+        }
+        .build())
+    }
+}

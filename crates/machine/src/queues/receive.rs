@@ -1,0 +1,175 @@
+//! Receives from a queue. Each message that a receive takes starts an attempt under a new lease.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use millpond_core::check::MAX_BATCH_BYTES;
+use millpond_core::internal::*;
+use millpond_core::{Limit, Receive, Result, State, Timestamp};
+
+use super::memory::entry::Entry;
+use super::memory::ids::Receipt;
+use super::reading::unread::Unread;
+use crate::journal::Purpose;
+use crate::journal::numbers::{QueueNumber, Slot};
+use crate::journal::record::{Flags, Lease, Location, Record, bound};
+use crate::{Context, Machine, STEP};
+
+/// The result of a receive.
+#[derive(Default)]
+pub struct Leased {
+    /// Each message and its receipt.
+    pub messages: Vec<(Unread, Receipt)>,
+    /// The record that has to be durable before the messages are handed out. Their leases need not
+    /// be durable.
+    pub depends_on: Location,
+    /// Whether the receive got nothing only because the queue has more catching up to do.
+    pub try_again: bool,
+    /// The queue's `timeout`, which the worker has to know.
+    pub timeout: Option<Duration>,
+    /// Whether the queue has a `concurrency` limit, which the worker has to know.
+    pub has_concurrency: bool,
+}
+
+impl Machine {
+    /// Leases the next messages of a queue. With `create`, a queue that does not exist is created.
+    pub fn receive(
+        &mut self,
+        cx: &mut Context,
+        name: &str,
+        request: &Receive,
+        create: bool,
+    ) -> Result<Leased> {
+        let Some(number) = self.find(name) else {
+            if create {
+                self.update_queue(cx, name, |_, _| Ok(()))?;
+            }
+            return Ok(Leased::default());
+        };
+        self.catch_up(cx, number)?;
+        self.queue_mut(number).asked_at = Some(cx.now);
+        let queue = &self.queues[&number];
+        let mut count = self.deliverable(queue, cx.now).min(request.parts().max);
+        if count == 0 {
+            return Ok(Leased::default());
+        }
+        let worker: Option<Arc<str>> = request.parts().worker.as_deref().map(Into::into);
+        let has_keys = !queue.keys.is_empty();
+        let has_rate = queue.settings.rate.finite().is_some();
+        // With keys, the batch may also need a rate bucket for each message, and a record for each
+        // of a step of messages that turn out to be held.
+        let each = bound::RECORD
+            + worker.as_deref().map_or(0, str::len)
+            + usize::from(has_keys) * bound::MOVE;
+        let besides = (usize::from(has_keys) * STEP + usize::from(has_rate)) * bound::MOVE;
+        // On a full disk there may still be room to lease fewer messages.
+        while let Err(error) = cx.journal.reserve(count * each + besides, Purpose::Drain) {
+            count /= 2;
+            if count == 0 {
+                return Err(error);
+            }
+        }
+
+        let default_length = queue.settings.lease;
+        let timeout = queue.settings.timeout;
+        let mut leased = Leased {
+            depends_on: queue.delivery_depends_on,
+            timeout: timeout.finite(),
+            has_concurrency: queue.settings.concurrency.finite().is_some(),
+            ..Leased::default()
+        };
+        leased.messages.reserve_exact(count);
+        let mut bytes = 0;
+        let mut held = 0;
+        let mut run = Vec::new();
+        let length_of = |entry: &Entry| {
+            let length =
+                request.parts().lease.unwrap_or_else(|| entry.lease_length(default_length));
+            length
+                .finite()
+                .or(request.parts().lease_if_endless)
+                .map_or(Limit::Unlimited, Limit::Finite)
+        };
+        while leased.messages.len() < count && held < STEP {
+            let queue = &self.queues[&number];
+            let Some(slot) = queue.index(State::Ready).first() else { break };
+            let first = &self.entries[slot];
+            // A job that may have crashed its last worker goes alone, so that it takes no other
+            // with it.
+            let is_suspect = first.flags.has(Flags::UNANSWERED);
+            if !can_follow(bytes, first, cx.now) || (is_suspect && !leased.messages.is_empty()) {
+                break;
+            } else if self.has_lost_turn(queue, slot, cx.now) {
+                self.hold(cx, slot);
+                held += 1;
+                continue;
+            }
+            if is_suspect {
+                count = 1;
+            }
+            // The messages that follow can share the first one's lease record. A message with a key
+            // gets a record of its own, since its turn depends on the leases before it.
+            let length = length_of(first);
+            let key = first.key().map(|key| &*queue.keys[key].name);
+            for slot in queue.index(State::Ready).iter().take(count - leased.messages.len()) {
+                let entry = &self.entries[slot];
+                let can_share_lease = key.is_none()
+                    && entry.key().is_none()
+                    && length_of(entry) == length
+                    && !entry.flags.has(Flags::UNANSWERED);
+                if !(run.is_empty() || can_share_lease && can_follow(bytes, entry, cx.now)) {
+                    break;
+                }
+                bytes += entry.bytes as usize;
+                leased.depends_on = leased.depends_on.max(entry.location);
+                run.push(slot);
+            }
+            let record = key.and_then(|key| self.rate_record(queue, Some(key), 1, cx.now));
+            let token = self.lease(cx, (number, &run), (length, timeout), worker.clone());
+            if let Some(record) = record {
+                self.emit(cx, record);
+            }
+            let settings = &self.queues[&number].settings;
+            leased.messages.extend(run.drain(..).map(|slot| {
+                let tag = self.entries[slot].id_prefix.tag();
+                (self.unread_with(slot, settings), Receipt { slot, tag, token })
+            }));
+        }
+        let count = leased.messages.len() as u64;
+        let record =
+            self.rate_record(&self.queues[&number], None, count, cx.now).filter(|_| count > 0);
+        if let Some(record) = record {
+            self.emit(cx, record);
+        }
+        self.after_change(cx, number);
+        leased.try_again = count == 0 && self.deliverable(&self.queues[&number], cx.now) > 0;
+        Ok(leased)
+    }
+
+    /// Starts an attempt on each of `slots`, under one lease of `length` that lasts no longer than
+    /// `timeout`. Returns the lease's token.
+    fn lease(
+        &mut self,
+        cx: &mut Context,
+        (queue, slots): (QueueNumber, &[Slot]),
+        (length, timeout): (Limit<Duration>, Limit<Duration>),
+        worker: Option<Arc<str>>,
+    ) -> u64 {
+        let activity = self.queues.get_mut(&queue).expect("the queue exists").activity();
+        for slot in slots {
+            activity.note_delivery(cx.now.since(self.entries[*slot].time()));
+        }
+        self.next_token = self.next_token.wrapping_add(1);
+        let lease =
+            Lease { token: self.next_token, leased_at: cx.now, length, extensions: 0, worker };
+        let until = cx.now.after(length.min(timeout));
+        self.emit(cx, Record::Leased { slots: slots.into(), lease: lease.into(), until });
+        self.next_token
+    }
+}
+
+/// Returns whether a ready message can join a batch that has `bytes` so far.
+fn can_follow(bytes: usize, entry: &Entry, now: Timestamp) -> bool {
+    let fits = bytes == 0 || bytes + entry.bytes as usize <= MAX_BATCH_BYTES;
+    fits && !entry.is_held() && entry.expires_at().is_none_or(|at| at > now)
+}

@@ -1,0 +1,94 @@
+//! Goes through a queue's dead messages by their errors, and redrives them.
+
+use millpond_core::{Result, State};
+
+use super::admin::Sweep;
+use super::memory::errors::StoredError;
+use crate::journal::Purpose;
+use crate::journal::numbers::Slot;
+use crate::journal::record::{Flags, Location, Record, Status, Wait, bound};
+use crate::{Context, Machine};
+
+/// A dead message whose error has yet to be read, outside the machine's lock.
+pub struct DeadLetter {
+    slot: Slot,
+    /// The message's ticket. A message gets a new one each time that it dies, so this shows whether
+    /// it has changed meanwhile.
+    ticket: u64,
+    error: Option<StoredError>,
+}
+
+impl DeadLetter {
+    /// Returns the location of the record that holds the message's error.
+    pub fn error_at(&self) -> Option<Location> {
+        self.error.map(|error| error.location)
+    }
+
+    /// Returns a hash of the cause of the message's error, by which dead messages are counted.
+    pub fn cause(&self) -> u64 {
+        self.error.map_or(0, |error| error.cause)
+    }
+}
+
+impl Machine {
+    /// Returns the next few of the messages that were dead when the sweep began.
+    pub fn dead_step(
+        &mut self,
+        cx: &mut Context,
+        name: &str,
+        sweep: &mut Sweep,
+    ) -> Result<Vec<DeadLetter>> {
+        let slots = self.next_slots(cx, name, State::Dead, sweep)?;
+        let letter = |slot| DeadLetter {
+            slot,
+            ticket: self.entries[slot].ticket(),
+            error: self.errors.get(slot).copied(),
+        };
+        Ok(slots.into_iter().map(letter).collect())
+    }
+
+    /// Redrives those of `letters` that have not changed since they were found, and counts them.
+    pub fn redrive_letters(
+        &mut self,
+        cx: &mut Context,
+        name: &str,
+        letters: &[DeadLetter],
+    ) -> Result<u64> {
+        let Some(number) = self.find(name) else { return Ok(0) };
+        self.catch_up(cx, number)?;
+        cx.journal.reserve(letters.len() * bound::MOVE, Purpose::Drain)?;
+        let redriven = letters.iter().filter(|letter| {
+            let entry = self.entries.get(letter.slot).filter(|entry| !entry.is_gone());
+            entry.is_some_and(|entry| entry.queue == number && entry.ticket() == letter.ticket)
+                && self.redrive(cx, letter.slot)
+        });
+        let count = redriven.count() as u64;
+        self.after_change(cx, number);
+        Ok(count)
+    }
+
+    pub fn redrive_ids(&mut self, cx: &mut Context, name: &str, ids: &[String]) -> Result<u64> {
+        self.for_ids(cx, name, ids, Self::redrive)
+    }
+
+    /// Queues a dead message again with all its attempts, and without its `ttl`, which might make
+    /// it dead again at once. Returns false if the message is not dead.
+    fn redrive(&mut self, cx: &mut Context, slot: Slot) -> bool {
+        let entry = &self.entries[slot];
+        if entry.state != State::Dead {
+            return false;
+        }
+        let mut status = Status { attempts: 0, expires_at: None, ..entry.settled_status() };
+        status.flags.set(Flags::UNANSWERED, false);
+        if entry.key().is_some() && self.is_behind(&self.queues[&entry.queue], cx.now) {
+            status.state = State::Scheduled;
+            status.time = cx.now;
+            status.ticket = self.take_ticket();
+            status.wait = Some(Wait { start: cx.now, end: cx.now });
+            self.emit(cx, Record::Moved { slot, status });
+        } else {
+            self.enqueue(cx, slot, status, cx.now);
+        }
+        true
+    }
+}

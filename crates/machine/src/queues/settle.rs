@@ -1,0 +1,182 @@
+//! Settles the leases of a queue: ack, nack, release and extend.
+
+use millpond_core::cause::NACKED;
+use millpond_core::check::MAX_NAME_BYTES;
+use millpond_core::internal::*;
+use millpond_core::{Claims, Outcome, Result, Settlement, State};
+
+use super::memory::ids::Receipt;
+use super::transition::Failure;
+use crate::journal::Purpose;
+use crate::journal::numbers::{QueueNumber, Slot};
+use crate::journal::record::{Flags, Lease, Record, Status, bound};
+use crate::{Context, Machine};
+
+/// Returns the bytes to reserve for settling one message.
+pub fn settlement_bound(settlement: &Settlement) -> usize {
+    match settlement {
+        Settlement::Nack(nack) => bound::MOVE + nack.parts().error.as_ref().map_or(0, String::len),
+        // The lease is written again, with its worker's name.
+        Settlement::Extend(_) => bound::RECORD + MAX_NAME_BYTES,
+        Settlement::Ack | Settlement::Release(_) => bound::MOVE,
+    }
+}
+
+/// The way in which a caller names the message that it settles.
+enum Claim<'a> {
+    Receipt(Receipt),
+    Id(&'a str),
+}
+
+impl Machine {
+    pub fn settle(
+        &mut self,
+        cx: &mut Context,
+        name: &str,
+        claims: &Claims,
+        settlement: &Settlement,
+    ) -> Result<Vec<Outcome>> {
+        let is_late = matches!(claims, Claims::Late(_));
+        let claims: Vec<Claim> = if let Claims::Ids(ids) = claims {
+            ids.iter().map(|id| Claim::Id(id)).collect()
+        } else {
+            let receipts = claims.texts().iter().map(|text| Receipt::parse(text));
+            receipts.map(|receipt| receipt.map(Claim::Receipt)).collect::<Result<_>>()?
+        };
+        let Some(number) = self.find(name) else {
+            self.allow_queue(name)?;
+            return Ok(vec![Outcome::Gone; claims.len()]);
+        };
+        self.catch_up(cx, number)?;
+        cx.journal.reserve(claims.len() * settlement_bound(settlement), Purpose::Drain)?;
+        let outcomes = claims.into_iter().map(|claim| {
+            let claimed = match claim {
+                Claim::Receipt(receipt) => self.claim(cx, number, receipt, is_late),
+                Claim::Id(id) => self.claim_by_id(cx, number, id, settlement),
+            };
+            claimed
+                .and_then(|slot| self.settle_slot(cx, slot, settlement))
+                .err()
+                .unwrap_or(Outcome::Ok)
+        });
+        let outcomes = outcomes.collect();
+        self.after_change(cx, number);
+        Ok(outcomes)
+    }
+
+    /// Returns the slot of the message whose running lease `receipt` names. With `is_late`, a
+    /// lapsed lease counts too.
+    pub(crate) fn claim(
+        &mut self,
+        cx: &mut Context,
+        queue: QueueNumber,
+        receipt: Receipt,
+        is_late: bool,
+    ) -> Result<Slot, Outcome> {
+        let entry = self.entries.get(receipt.slot).filter(|entry| {
+            entry.queue == queue && entry.id_prefix.tag() == receipt.tag && !entry.is_gone()
+        });
+        match entry.ok_or(Outcome::Gone)?.lease() {
+            _ if is_late && self.can_be_late(receipt.slot, receipt.token, cx.now) => {
+                Ok(receipt.slot)
+            }
+            Some(lease) if lease.token == receipt.token => self.unless_over(cx, receipt.slot),
+            _ => Err(Outcome::LeaseLost),
+        }
+    }
+
+    fn claim_by_id(
+        &mut self,
+        cx: &mut Context,
+        queue: QueueNumber,
+        id: &str,
+        settlement: &Settlement,
+    ) -> Result<Slot, Outcome> {
+        let slot = self.lookup(queue, id).filter(|slot| !self.entries[*slot].is_gone());
+        let slot = slot.ok_or(Outcome::Gone)?;
+        let entry = &self.entries[slot];
+        let is_leased = entry.state == State::Leased;
+        match settlement {
+            // An ack by id counts after a lapse too, or a job that is slower than its lease would
+            // run for ever.
+            Settlement::Ack if is_leased || entry.flags.has(Flags::UNANSWERED) => Ok(slot),
+            _ if is_leased => self.unless_over(cx, slot),
+            _ => Err(Outcome::LeaseLost),
+        }
+    }
+
+    /// Returns `slot` if its lease is still running. A lease that is over is ended at once, so that
+    /// a clock that steps back cannot revive it. That record takes the room reserved for the
+    /// refused settlement.
+    fn unless_over(&mut self, cx: &mut Context, slot: Slot) -> Result<Slot, Outcome> {
+        if self.entries[slot].time() > cx.now || self.lease_goes_on_from(slot, cx.now).is_some() {
+            return Ok(slot);
+        }
+        self.lapse(cx, slot);
+        Err(Outcome::LeaseLost)
+    }
+
+    /// Settles a message that has been claimed. Only a late extension can still be refused here.
+    pub(crate) fn settle_slot(
+        &mut self,
+        cx: &mut Context,
+        slot: Slot,
+        settlement: &Settlement,
+    ) -> Result<(), Outcome> {
+        if let Settlement::Ack | Settlement::Nack(_) = settlement {
+            let entry = &self.entries[slot];
+            let ran = entry.last_lease().map(|lease| cx.now.since(lease.leased_at));
+            let is_ack = matches!(settlement, Settlement::Ack);
+            self.queue_mut(entry.queue).activity().note_settlement(is_ack, ran);
+        }
+        match *settlement {
+            Settlement::Ack => self.finish(cx, slot, State::Done),
+            Settlement::Nack(ref nack) => {
+                let NackParts { ref error, delay, dead, is_unanswered } = *nack.parts();
+                let at = cx.now;
+                let error = error.as_deref().unwrap_or(NACKED);
+                self.fail(
+                    cx,
+                    slot,
+                    Failure { at, error, delay, dead, is_unanswered, reports_by: None },
+                );
+            }
+            Settlement::Release(delay) => {
+                let entry = &self.entries[slot];
+                let attempts = entry.attempts().saturating_sub(1);
+                let mut status = Status { attempts, ..entry.settled_status() };
+                status.flags.set(Flags::RELEASED, true);
+                if entry.state != State::Leased {
+                    // The attempt that lapsed has had its answer after all.
+                    status.flags.set(Flags::UNANSWERED, false);
+                }
+                match entry.state {
+                    // A message that the lapse made dead has lost its place, so it goes to the
+                    // back.
+                    State::Dead => self.enqueue(cx, slot, status, cx.now + delay),
+                    _ => self.wait(cx, slot, status, cx.now + delay),
+                }
+            }
+            Settlement::Extend(length) => {
+                let entry = &self.entries[slot];
+                let mut status = entry.settled_status();
+                if entry.state != State::Leased {
+                    status.state = State::Leased;
+                    status.place = self.place_to_go_on(cx, slot)?;
+                    status.flags.set(Flags::UNANSWERED, false);
+                }
+                let mut old = Lease::clone(entry.last_lease().expect("it was claimed"));
+                // The clock may have stepped since the attempt began.
+                old.leased_at =
+                    self.lease_goes_on_from(slot, cx.now).unwrap_or(old.leased_at.min(cx.now));
+                let latest = old.leased_at.after(self.settings_of(slot).timeout);
+                let length = length.unwrap_or(old.length);
+                let lease = Lease { length, extensions: old.extensions.saturating_add(1), ..old };
+                let time = cx.now.after(length).min(latest);
+                let status = Status { time, lease: Some(lease.into()), ..status };
+                self.emit(cx, Record::Moved { slot, status });
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,145 @@
+//! Acts on deadlines: leases lapse, and messages fall due, expire and reach the end of their
+//! retention. A call on a queue *catches up* first, so it sees the same as if the engine's timer
+//! had fired on time. But it does only one step, however much fell due together.
+
+use millpond_core::internal::*;
+use millpond_core::{Result, State, Timestamp};
+
+use crate::journal::Purpose;
+use crate::journal::numbers::{QueueNumber, Slot};
+use crate::journal::record::{Status, bound};
+use crate::{Context, Machine, STEP};
+
+/// The thing that happens to a message when its time comes.
+#[derive(Clone, Copy)]
+enum Deadline {
+    /// The `ttl` of a waiting message is over.
+    Expires,
+    Lapses,
+    FallsDue,
+    /// The retention of a finished message, or of its remembered id, is over.
+    Retires,
+    /// A message has finished so far in the future that its retention has to begin again.
+    IsStranded,
+}
+
+impl Machine {
+    /// Returns when to call [`Machine::tick`] next. The time can be too early, but never too late.
+    pub fn next_deadline(&self) -> Option<Timestamp> {
+        if self.is_freeing() || self.waits.is_rewinding() {
+            return Some(Timestamp::default());
+        }
+        let queues = self.timers.first().map(|(time, _)| *time);
+        [queues, self.schedules.next_run(), self.windows.next_end(), self.topics.leases_end]
+            .into_iter()
+            .flatten()
+            .min()
+    }
+
+    /// Does a step of what is due.
+    pub fn tick(&mut self, cx: &mut Context) -> Result<()> {
+        self.free_deleted();
+        self.topics.leases_end.take_if(|end| *end <= cx.now);
+        self.rewind_rates(cx)?;
+        self.forget_windows(cx);
+        self.run_schedules(cx);
+        if let Some(&(_, number)) = self.timers.first() {
+            self.catch_up(cx, number)?;
+        }
+        self.rewind_waits(cx)
+    }
+
+    /// Does a step of what is due in one queue.
+    pub(crate) fn catch_up(&mut self, cx: &mut Context, number: QueueNumber) -> Result<()> {
+        self.rewind_rates(cx)?;
+        if self.queues[&number].timer > cx.now {
+            return Ok(());
+        }
+        let mut has_room = false;
+        for _ in 0..STEP {
+            let Some((time, event, slot)) =
+                self.first_deadline(number, cx.now).filter(|next| next.0 <= cx.now)
+            else {
+                break;
+            };
+            if !matches!(event, Deadline::Expires | Deadline::IsStranded)
+                && self.undo_rewinding(cx, slot, time)?
+            {
+                has_room = false;
+                continue;
+            } else if !std::mem::replace(&mut has_room, true) {
+                cx.journal.reserve(STEP * bound::MOVE, Purpose::Drain)?;
+            }
+            let status = self.entries[slot].status();
+            match event {
+                Deadline::Expires => self.expire(cx, slot, status),
+                Deadline::Lapses => self.lapse(cx, slot),
+                Deadline::FallsDue => self.enqueue(cx, slot, status, self.entries[slot].time()),
+                Deadline::Retires => {
+                    self.retire(cx, slot, Status { wait: self.waits.get(slot), ..status })
+                }
+                Deadline::IsStranded => self.rewind_retention(cx, slot, status),
+            }
+        }
+        self.set_timer(number, Timestamp::NEVER);
+        self.try_after_change(cx, number)
+    }
+
+    /// Moves the queue's timer earlier if need be. A timer that fires too early costs only a check.
+    /// It is never set before `now`, so a queue with more to do goes behind the others that are
+    /// due.
+    pub(crate) fn arm_timer(&mut self, number: QueueNumber, now: Timestamp) {
+        let queue = &self.queues[&number];
+        // Nothing happens when a rate opens, except that a receiver has to be woken.
+        let opens_at =
+            Some(self.rate_opens_at(queue)).filter(|at| *at > now && queue.offered() > 0);
+        let times = [
+            self.first_deadline(number, now).map(|event| event.0),
+            queue.keys.next_due(),
+            opens_at,
+        ];
+        if let Some(time) = times.into_iter().flatten().min()
+            && time.max(now) < queue.timer
+        {
+            self.set_timer(number, time.max(now));
+        }
+    }
+
+    pub(crate) fn set_timer(&mut self, number: QueueNumber, time: Timestamp) {
+        let queue = self.queues.get_mut(&number).expect("the queue exists");
+        self.timers.remove(&(std::mem::replace(&mut queue.timer, time), number));
+        self.timers.extend(time.unless_never().map(|time| (time, number)));
+    }
+
+    fn first_deadline(
+        &self,
+        number: QueueNumber,
+        now: Timestamp,
+    ) -> Option<(Timestamp, Deadline, Slot)> {
+        let queue = &self.queues[&number];
+        let settings = &queue.settings;
+        let at_once = std::time::Duration::ZERO.into();
+        let by_time = [
+            (queue.index(State::Leased), at_once, Deadline::Lapses),
+            (queue.index(State::Scheduled), at_once, Deadline::FallsDue),
+            (queue.index(State::Dead), settings.keep_dead, Deadline::Retires),
+            (queue.index(State::Done), settings.keep_finished, Deadline::Retires),
+            (queue.index(State::Canceled), settings.keep_finished, Deadline::Retires),
+            (&queue.remembered, settings.dedupe_window.into(), Deadline::Retires),
+        ];
+        let by_time = by_time.into_iter().filter_map(|(index, after, event)| {
+            let slot = index.first()?;
+            let time = self.entries[slot].time().unless_never()?.after(after).unless_never()?;
+            if let (Deadline::Retires, true) = (event, time > now)
+                && let Some(stranded) = self.first_stranded(index, after.finite()?, now)
+            {
+                return Some((now, Deadline::IsStranded, stranded));
+            }
+            Some((time, event, slot))
+        });
+        let expiry = queue.expiring.first();
+        let expiry = expiry
+            .and_then(|slot| Some((self.entries[slot].expires_at()?, Deadline::Expires, slot)));
+        expiry.into_iter().chain(by_time).min_by_key(|(time, ..)| *time)
+    }
+}

@@ -1,0 +1,144 @@
+//! The changes of a message's state. Each emits exactly one record, into room that its caller has
+//! reserved.
+
+use std::time::Duration;
+
+use millpond_core::cause::{EXPIRED, LAPSED, TIMED_OUT};
+use millpond_core::internal::*;
+use millpond_core::{Limit, Settings, State, Timestamp};
+
+use super::turns::Arrival;
+use crate::journal::numbers::Slot;
+use crate::journal::record::{Flags, Record, Status, Wait};
+use crate::{Context, Machine};
+
+/// The details of a failed attempt.
+pub struct Failure<'a> {
+    /// When the attempt ended. The backoff counts from this time.
+    pub at: Timestamp,
+    pub error: &'a str,
+    pub delay: Option<Duration>,
+    /// Whether the message becomes dead. With `None`, its `max_attempts` decides.
+    pub dead: Option<bool>,
+    pub is_unanswered: bool,
+    /// The time before which no other worker gets the job, if its own worker may still settle it
+    /// late.
+    pub reports_by: Option<Timestamp>,
+}
+
+impl Machine {
+    pub(crate) fn settings_of(&self, slot: Slot) -> &Settings {
+        &self.queues[&self.entries[slot].queue].settings
+    }
+
+    /// Sends a message to the back of the queue, now or when it falls due.
+    pub(crate) fn enqueue(&mut self, cx: &mut Context, slot: Slot, status: Status, due: Timestamp) {
+        let ticket = self.take_ticket();
+        self.wait(cx, slot, Status { ticket, ..status }, due);
+    }
+
+    /// Makes a message wait with the ticket that it has, unless its `ttl` is over.
+    pub(crate) fn wait(&mut self, cx: &mut Context, slot: Slot, status: Status, due: Timestamp) {
+        if status.expires_at.is_some_and(|expiry| expiry <= cx.now) {
+            return self.expire(cx, slot, status);
+        }
+        let state = waiting_state(due, cx.now);
+        let wait = (state == State::Scheduled).then_some(Wait { start: cx.now, end: due });
+        let entry = &self.entries[slot];
+        let mut status = Status { state, time: due, wait, ..status };
+        if let (Some(key), State::Ready) = (entry.key(), state) {
+            let queue = &self.queues[&entry.queue];
+            let line = &queue.keys[key];
+            let was_leased = entry.state == State::Leased && entry.place_in_line().is_some();
+            let arrival = Arrival { key: &line.name, line: Some(line), was_leased };
+            self.line_up(queue, arrival, &mut status, cx.now);
+        }
+        self.emit(cx, Record::Moved { slot, status });
+    }
+
+    pub(crate) fn expire(&mut self, cx: &mut Context, slot: Slot, status: Status) {
+        self.make_dead(cx, slot, Status { error: Some(EXPIRED), ..status });
+    }
+
+    fn make_dead(&mut self, cx: &mut Context, slot: Slot, status: Status) {
+        let status =
+            Status { state: State::Dead, time: cx.now, ticket: self.take_ticket(), ..status };
+        self.emit(cx, Record::Moved { slot, status });
+    }
+
+    /// Uses up the attempt: the message is retried, or dead.
+    pub(crate) fn fail(&mut self, cx: &mut Context, slot: Slot, failure: Failure) {
+        let entry = &self.entries[slot];
+        let settings = self.settings_of(slot);
+        let max_attempts = entry.overrides().max_attempts.unwrap_or(settings.max_attempts);
+        let backoff = settings.backoff;
+        let mut status = entry.status();
+        status.flags.set(Flags::UNANSWERED, failure.is_unanswered);
+        status.flags.set(Flags::CAN_BE_LATE, failure.reports_by.is_some());
+        status.error = Some(failure.error);
+        if failure.dead.unwrap_or(Limit::Finite(status.attempts) >= max_attempts) {
+            return self.make_dead(cx, slot, status);
+        }
+        let wait = failure.delay.unwrap_or_else(|| backoff.wait(status.attempts, &mut self.random));
+        self.enqueue(
+            cx,
+            slot,
+            status,
+            (failure.at + wait).max(failure.reports_by.unwrap_or_default()),
+        );
+    }
+
+    /// Ends a lease whose time is over.
+    pub(crate) fn lapse(&mut self, cx: &mut Context, slot: Slot) {
+        let reports_by = (!self.has_timed_out(slot)).then(|| self.reports_by(slot, cx.now));
+        let at = self.entries[slot].time();
+        let error = reports_by.map_or(TIMED_OUT, |_| LAPSED);
+        let failure =
+            Failure { at, error, delay: None, dead: None, is_unanswered: true, reports_by };
+        self.fail(cx, slot, failure);
+    }
+
+    /// Returns whether a lease, once it is over, has reached its queue's `timeout`.
+    pub(crate) fn has_timed_out(&self, slot: Slot) -> bool {
+        let entry = &self.entries[slot];
+        let leased_at = entry.lease().expect("it is leased").leased_at;
+        entry.time() >= leased_at.after(self.settings_of(slot).timeout)
+    }
+
+    /// Makes a message done or canceled.
+    pub(crate) fn finish(&mut self, cx: &mut Context, slot: Slot, state: State) {
+        let is_kept = self.settings_of(slot).keep_finished != Duration::ZERO.into();
+        if !is_kept && !self.entries[slot].flags.has(Flags::CHOSEN_ID) {
+            return self.emit(cx, Record::Removed { slot });
+        }
+        let ticket = self.take_ticket();
+        let status = Status { state, time: cx.now, ticket, ..self.entries[slot].settled_status() };
+        if is_kept {
+            self.emit(cx, Record::Moved { slot, status });
+        } else {
+            self.retire(cx, slot, status);
+        }
+    }
+
+    /// Removes a finished message whose retention is over. A chosen id is remembered for the rest
+    /// of the `dedupe_window`.
+    pub(crate) fn retire(&mut self, cx: &mut Context, slot: Slot, mut status: Status) {
+        // If the retention was rewound, the window may still be open by the time at which the
+        // message finished.
+        let finished_at = status.wait.map_or(status.time, |first| first.start.max(status.time));
+        let forget_at = finished_at + self.settings_of(slot).dedupe_window;
+        let has_id_to_keep =
+            status.flags.has(Flags::CHOSEN_ID) && !status.flags.has(Flags::REMEMBERED);
+        if has_id_to_keep && forget_at > cx.now {
+            status.flags.set(Flags::REMEMBERED, true);
+            status.flags.set(Flags::CAN_BE_LATE, false);
+            self.emit(cx, Record::Moved { slot, status: Status { expires_at: None, ..status } });
+        } else {
+            self.emit(cx, Record::Removed { slot });
+        }
+    }
+}
+
+pub fn waiting_state(due: Timestamp, now: Timestamp) -> State {
+    if due > now { State::Scheduled } else { State::Ready }
+}

@@ -1,0 +1,43 @@
+//! Converts values to and from the form that an SQL engine uses: times as milliseconds, null for
+//! what is absent, and batches as parallel arrays.
+
+mod reading;
+mod settings;
+mod transfer;
+mod writing;
+
+use std::time::Duration;
+
+use millpond_core::{Limit, Timestamp};
+
+pub use reading::{MessageRow, event, facts, reply, sent, stored};
+pub use settings::{QueueRow, group_change, retention_change};
+pub use transfer::{message_line, statuses};
+pub use writing::{CommitColumns, MessageColumns, SettlementColumns, storable};
+
+pub fn millis(length: Duration) -> i64 {
+    millpond_core::time::millis(length) as i64
+}
+
+/// Converts a length that overrides a setting: `None` keeps the setting, and -1 is no limit.
+pub fn overriding(length: Option<Limit<Duration>>) -> Option<i64> {
+    length.map(|length| length.finite().map_or(-1, millis))
+}
+
+pub fn time(millis: i64) -> Timestamp {
+    Timestamp::from_unix_millis(millis.max(0) as u64)
+}
+
+fn duration(millis: i64) -> Duration {
+    Duration::from_millis(millis.max(0) as u64)
+}
+
+fn limit<T, U>(bound: Option<T>, convert: impl FnOnce(T) -> U) -> Limit<U> {
+    bound.map(convert).map_or(Limit::Unlimited, Limit::Finite)
+}
+
+/// Converts a count, capped so that sums of such counts still fit. No real count comes near the
+/// cap.
+fn count(count: u64) -> i64 {
+    count.min(millpond_core::check::MAX_COUNT) as i64
+}

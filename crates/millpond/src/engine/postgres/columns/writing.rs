@@ -1,0 +1,181 @@
+//! Turns messages and settlements into the parameters of SQL statements.
+
+use std::collections::{BTreeMap, HashSet};
+
+use millpond_core::internal::*;
+use millpond_core::{Commit, Due, Error, NewMessage, Policy, Result, Settlement};
+
+use super::{millis, overriding};
+
+/// One field of a batch, with a value for each item. It is `None` if no item has a value.
+pub type Column<T> = Option<Vec<Option<T>>>;
+
+/// A batch of new messages, as parallel arrays.
+pub struct MessageColumns<'a> {
+    pub bodies: Vec<&'a [u8]>,
+    pub are_text: Vec<bool>,
+    pub ids: Column<&'a str>,
+    pub keys: Column<&'a str>,
+    pub content_types: Column<&'a str>,
+    pub headers: Column<String>,
+    pub priorities: Column<i32>,
+    pub delays: Column<i64>,
+    pub dues: Column<i64>,
+    pub ttls: Column<i64>,
+    pub max_attempts: Column<i64>,
+    pub leases: Column<i64>,
+}
+
+fn column<I: Copy, T>(items: &[I], value: impl Fn(I) -> Option<T>) -> Column<T> {
+    let values = || items.iter().map(|item| value(*item));
+    values().any(|value| value.is_some()).then(|| values().collect())
+}
+
+impl<'a> MessageColumns<'a> {
+    pub fn new(all: &[&'a NewMessage]) -> Self {
+        let is_text =
+            |body: &[u8]| std::str::from_utf8(body).is_ok_and(|text| !text.contains('\0'));
+        Self {
+            bodies: all.iter().map(|new| &*new.parts().body).collect(),
+            are_text: all.iter().map(|new| is_text(&new.parts().body)).collect(),
+            ids: column(all, |new| new.parts().id.as_deref()),
+            keys: column(all, |new| new.parts().key.as_deref()),
+            content_types: column(all, |new| new.parts().content_type.as_deref()),
+            headers: column(all, |new| {
+                (!new.parts().headers.is_empty())
+                    .then(|| serde_json::json!(new.parts().headers).to_string())
+            }),
+            priorities: column(all, |new| {
+                (new.parts().priority > 0).then_some(new.parts().priority as i32)
+            }),
+            delays: column(all, |new| match new.parts().due? {
+                Due::After(delay) => Some(millis(delay)),
+                Due::At(_) => None,
+            }),
+            dues: column(all, |new| match new.parts().due? {
+                Due::At(time) => Some(time.unix_millis() as i64),
+                Due::After(_) => None,
+            }),
+            ttls: column(all, |new| new.parts().ttl.map(millis)),
+            max_attempts: column(all, |new| {
+                Some(new.parts().max_attempts?.finite().map_or(-1, i64::from))
+            }),
+            leases: column(all, |new| overriding(new.parts().lease)),
+        }
+    }
+
+    /// Returns the error for the first body that is over `limit`, worded as on every engine.
+    pub fn too_large(all: &[&NewMessage], limit: usize) -> Option<Error> {
+        let checks = all.iter().map(|new| Policy::check_size_against(new, limit));
+        checks.enumerate().find_map(|(index, check)| Some(check.err()?.at(index, all.len())))
+    }
+}
+
+#[derive(Clone, Default, PartialEq, Eq, Hash)]
+pub struct SettlementColumns {
+    /// `ack`, `nack`, `release` or `extend`; or `drop`, for a nack that stands in for a worker's
+    /// answer.
+    pub action: &'static str,
+    /// The delay of a nack or a release, or the new lease of an extension.
+    pub length: Option<i64>,
+    pub error: Option<String>,
+    pub is_dead: Option<bool>,
+}
+
+impl From<&Settlement> for SettlementColumns {
+    fn from(settlement: &Settlement) -> Self {
+        let with = |action, length| Self { action, length, ..Self::default() };
+        match settlement {
+            Settlement::Ack => with("ack", None),
+            Settlement::Release(delay) => with("release", Some(millis(*delay))),
+            Settlement::Extend(lease) => with("extend", overriding(*lease)),
+            Settlement::Nack(nack) => Self {
+                error: nack.parts().error.as_deref().map(storable),
+                is_dead: nack.parts().dead,
+                ..with(
+                    if nack.parts().is_unanswered { "drop" } else { "nack" },
+                    nack.parts().delay.map(millis),
+                )
+            },
+        }
+    }
+}
+
+/// Replaces each NUL with U+FFFD, since SQL's text cannot contain a NUL.
+pub fn storable(text: &str) -> String {
+    text.replace('\0', "\u{fffd}")
+}
+
+/// Several commits merged into one statement's parameters, with a run of messages for each queue.
+pub struct CommitColumns<'a> {
+    /// The queues that are sent to, sorted by name, which is the order to lock them in.
+    pub targets: Vec<&'a str>,
+    /// For each target, the index in `messages` at which its run ends.
+    pub run_ends: Vec<i32>,
+    pub messages: MessageColumns<'a>,
+    /// The messages in the order in which they were given.
+    pub given: Vec<&'a NewMessage>,
+    /// For each entry of `messages`, its index in `given`.
+    origins: Vec<usize>,
+    /// The queue of each settlement. This column and the next five are parallel.
+    pub sources: Column<&'a str>,
+    pub receipts: Column<String>,
+    pub actions: Column<&'static str>,
+    pub lengths: Column<i64>,
+    pub errors: Column<String>,
+    pub are_dead: Column<bool>,
+    /// Whether lapsed leases can be settled. Commits that differ in this never share a statement.
+    pub is_late: bool,
+    /// Whether an id is a duplicate for as long as its queue has any trace of it. Commits that
+    /// differ in this never share a statement.
+    pub dedupes_kept_ids: bool,
+}
+
+impl<'a> CommitColumns<'a> {
+    pub fn new(commits: &'a [Commit]) -> Result<Self> {
+        let mut runs = BTreeMap::<&str, Vec<usize>>::new();
+        let mut given = Vec::new();
+        for (queue, run) in commits.iter().flat_map(|commit| &commit.parts().sends) {
+            runs.entry(queue).or_default().extend(given.len()..given.len() + run.len());
+            given.extend(run);
+        }
+        let origins: Vec<_> = runs.values().flatten().copied().collect();
+        let run_ends = runs.values().scan(0, |end, run| {
+            *end += run.len() as i32;
+            Some(*end)
+        });
+
+        let settlements = commits.iter().flat_map(|commit| &commit.parts().settlements);
+        let settlements: Vec<_> =
+            settlements.map(|all| (all, SettlementColumns::from(&all.2))).collect();
+        let mut seen = HashSet::new();
+        if let Some(((_, receipt, _), _)) =
+            settlements.iter().find(|((q, r, _), _)| !seen.insert((q, r)))
+        {
+            return Err(Commit::settled_twice(receipt));
+        }
+        let settlements: Vec<_> = settlements.iter().collect();
+        Ok(Self {
+            run_ends: run_ends.collect(),
+            messages: MessageColumns::new(&origins.iter().map(|at| given[*at]).collect::<Vec<_>>()),
+            targets: runs.into_keys().collect(),
+            given,
+            origins,
+            sources: column(&settlements, |((queue, ..), _)| Some(&**queue)),
+            receipts: column(&settlements, |((_, receipt, _), _)| Some(storable(receipt))),
+            actions: column(&settlements, |(_, how)| Some(how.action)),
+            lengths: column(&settlements, |(_, how)| how.length),
+            errors: column(&settlements, |(_, how)| how.error.clone()),
+            are_dead: column(&settlements, |(_, how)| how.is_dead),
+            is_late: commits.iter().any(|commit| commit.parts().is_late),
+            dedupes_kept_ids: commits.iter().any(|commit| commit.parts().dedupes_kept_ids),
+        })
+    }
+
+    /// Reorders `answers` from the order of the runs to the order in which the messages were given.
+    pub fn as_given<T>(&self, answers: impl Iterator<Item = T>) -> Vec<T> {
+        let mut answers: Vec<_> = self.origins.iter().zip(answers).collect();
+        answers.sort_by_key(|(origin, _)| **origin);
+        answers.into_iter().map(|(_, answer)| answer).collect()
+    }
+}
