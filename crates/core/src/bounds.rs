@@ -1,8 +1,6 @@
-//! The values that settings are made of: limits, backoffs and rates.
+//! The values that settings are made of: limits and rates.
 
 use std::time::Duration;
-
-use crate::fields::with_fields;
 
 /// An upper bound, or none. A plain value converts into one.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -26,19 +24,6 @@ impl<T> Limit<T> {
 impl<T> From<T> for Limit<T> {
     fn from(bound: T) -> Self {
         Self::Finite(bound)
-    }
-}
-
-with_fields! {
-    BackoffFields,
-    /// The wait before a retry starts at `min` and doubles up to `max`, with jitter.
-    #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-    #[non_exhaustive]
-    pub struct Backoff {
-        /// The shortest wait.
-        pub min: Duration,
-        /// The longest wait.
-        pub max: Duration,
     }
 }
 

@@ -6,9 +6,9 @@ use serde::{Deserialize, Serialize};
 
 use crate::check::{self, MAX_NAME_BYTES};
 use crate::fields::with_fields;
+use crate::internal::*;
 use crate::json::values::{Attempts, Span, present};
-use crate::time::Friendly;
-use crate::{Backoff, Error, Limit, Result};
+use crate::{Backoff, Limit, Result};
 
 /// The headers that a dead letter has beside its event's: the topic, group, offset and error.
 pub const DEAD_LETTER_HEADERS: [&str; 4] = ["x-topic", "x-group", "x-offset", "x-error"];
@@ -187,16 +187,11 @@ impl Retries {
         let given = change.backoff.unwrap_or_default();
         let min = given.min.map_or(self.backoff.min, |new| new.0);
         let max = given.max.map_or(self.backoff.max, |new| new.0);
-        if min > max {
-            let min = Friendly(min);
-            let max = Friendly(max);
-            return Err(Error::invalid(format!(
-                "the backoff's `min` ({min}) is above its `max` ({max}); give both"
-            )));
-        }
+        let backoff = Backoff { min, max };
+        backoff.check()?;
         Ok(Self {
             max_attempts: change.max_attempts.map_or(self.max_attempts, |new| new.0),
-            backoff: Backoff { min, max },
+            backoff,
             dead_letter_queue: match change.dead_letter_queue {
                 Some(_) => change.chosen_queue(topic, group).map(Into::into),
                 None => self.dead_letter_queue.clone(),

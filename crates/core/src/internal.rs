@@ -4,7 +4,7 @@
 //! rest is in these traits and structs, which `millpond` does not re-export. Import them all with
 //! `use millpond_core::internal::*`.
 
-pub use crate::bounds::BackoffFields;
+pub use crate::backoff::{BackoffFields, BackoffInternals};
 pub use crate::commit::{CommitInternals, CommitParts};
 pub use crate::error::ErrorInternals;
 pub use crate::event::{EventFields, EventsFields};
@@ -20,7 +20,7 @@ pub use crate::request::{
 };
 pub use crate::schedule::{NewScheduleInternals, ScheduleParts, TimingInternals};
 pub use crate::schema::SchemaFields;
-pub use crate::settings::{BackoffInternals, SettingsChangeInternals};
+pub use crate::settings::{SettingsChangeInternals, SettingsInternals};
 pub use crate::timestamp::TimestampInternals;
 pub use crate::topic::{
     PollInternals, PollParts, RetentionChangeInternals, RetentionFields, RetentionInternals,

@@ -5,6 +5,7 @@
 //! This crate is internal to millpond and can change in any release. Use the `millpond` crate,
 //! which re-exports what is meant for programs.
 
+mod backoff;
 mod bounds;
 pub mod cause;
 pub mod check;
@@ -36,7 +37,8 @@ pub mod vitals;
 mod waiting;
 pub mod why;
 
-pub use bounds::{Backoff, Limit, Rate};
+pub use backoff::Backoff;
+pub use bounds::{Limit, Rate};
 pub use commit::Commit;
 pub use error::{Error, ErrorCode, Result};
 pub use event::{Event, Events};
@@ -52,7 +54,7 @@ pub use request::{
 pub use schedule::{NewSchedule, Progress, Run, Schedule, Timing};
 pub use schema::{Schema, SchemaName};
 pub use seek::Seek;
-pub use settings::{Settings, SettingsChange};
+pub use settings::{SettingField, SettingValue, Settings, SettingsChange};
 pub use timestamp::Timestamp;
 pub use topic::{Poll, Retention, RetentionChange, Topic};
 pub use waiting::{Reason, Waiting};

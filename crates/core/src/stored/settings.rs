@@ -42,6 +42,7 @@ fn rate(stored: Option<RateV1>) -> Limit<Rate> {
 }
 
 impl From<SettingsV1> for Settings {
+    #[allow(clippy::needless_update, reason = "a setting that came later gets its default")]
     fn from(stored: SettingsV1) -> Self {
         Self {
             lease: stored.lease.0,
@@ -58,6 +59,7 @@ impl From<SettingsV1> for Settings {
             key_rate: rate(stored.key_rate),
             schema: stored.schema,
             labels: stored.labels,
+            ..Self::default()
         }
     }
 }

@@ -8,72 +8,35 @@ use std::time::Duration;
 use millpond_core::check::MAX_COUNT;
 use millpond_core::internal::*;
 use millpond_core::time::millis;
-use millpond_core::{Limit, Rate, Settings};
+use millpond_core::{Limit, Rate, SettingField, SettingValue, Settings};
 
 use super::fields::{Decoded, Malformed, Reader, Writer};
 
-const LEASE: u8 = 1;
-const TIMEOUT: u8 = 2;
-const MAX_ATTEMPTS: u8 = 3;
-const BACKOFF: u8 = 4;
-const DEDUPE_WINDOW: u8 = 5;
-const KEEP_FINISHED: u8 = 6;
-const KEEP_DEAD: u8 = 7;
-const MAX_MESSAGES: u8 = 8;
-const CONCURRENCY: u8 = 9;
-const KEY_CONCURRENCY: u8 = 10;
-const RATE: u8 = 11;
-const KEY_RATE: u8 = 12;
-const SCHEMA: u8 = 13;
-const LABELS: u8 = 14;
-
 impl Writer<'_> {
     pub(crate) fn settings(&mut self, settings: &Settings) {
-        // This names every setting, so that a new one cannot be forgotten here.
-        let Settings {
-            lease,
-            timeout,
-            max_attempts,
-            backoff,
-            dedupe_window,
-            keep_finished,
-            keep_dead,
-            max_messages,
-            concurrency,
-            key_concurrency,
-            rate,
-            key_rate,
-            schema,
-            labels,
-            ..
-        } = settings;
-        self.field(LEASE, |out| out.length_limit(*lease))
-            .field(TIMEOUT, |out| out.length_limit(*timeout))
-            .field(MAX_ATTEMPTS, |out| _ = out.limit(Some(*max_attempts), u64::from))
-            .field(BACKOFF, |out| _ = out.number(millis(backoff.min)).number(millis(backoff.max)))
-            .field(DEDUPE_WINDOW, |out| _ = out.number(millis(*dedupe_window)))
-            .field(KEEP_FINISHED, |out| out.length_limit(*keep_finished))
-            .field(KEEP_DEAD, |out| out.length_limit(*keep_dead))
-            .field(MAX_MESSAGES, |out| out.count_limit(*max_messages))
-            .field(CONCURRENCY, |out| out.count_limit(*concurrency))
-            .field(KEY_CONCURRENCY, |out| out.count_limit(*key_concurrency))
-            .field(RATE, |out| out.rate(*rate))
-            .field(KEY_RATE, |out| out.rate(*key_rate))
-            .field(SCHEMA, |out| _ = out.text(schema.as_deref().unwrap_or_default()))
-            .field(LABELS, |out| {
-                for (name, value) in labels {
-                    out.text(name).text(value);
+        for SettingField { tag, value, .. } in settings.clone().fields() {
+            self.field(tag, |out| out.setting(value));
+        }
+        self.end_fields();
+    }
+
+    fn setting(&mut self, value: SettingValue) {
+        match value {
+            SettingValue::Duration(length) => _ = self.number(millis(*length)),
+            SettingValue::DurationLimit(most) => _ = self.limit(Some(*most), millis),
+            SettingValue::AttemptLimit(most) => _ = self.limit(Some(*most), u64::from),
+            SettingValue::CountLimit(most) => _ = self.limit(Some(*most), |n| n.min(MAX_COUNT)),
+            SettingValue::RateLimit(rate) => self.rate(*rate),
+            SettingValue::Backoff(wait) => {
+                _ = self.number(millis(wait.min)).number(millis(wait.max))
+            }
+            SettingValue::Name(name) => _ = self.text(name.as_deref().unwrap_or_default()),
+            SettingValue::Pairs(pairs) => {
+                for (name, value) in pairs {
+                    self.text(name).text(value);
                 }
-            })
-            .end_fields();
-    }
-
-    fn length_limit(&mut self, limit: Limit<Duration>) {
-        self.limit(Some(limit), millis);
-    }
-
-    fn count_limit(&mut self, limit: Limit<u64>) {
-        self.limit(Some(limit), |count| count.min(MAX_COUNT));
+            }
+        }
     }
 
     fn rate(&mut self, rate: Limit<Rate>) {
@@ -88,45 +51,39 @@ impl Reader<'_> {
     /// setting's default.
     pub(crate) fn settings(&mut self) -> Decoded<Settings> {
         let mut settings = Settings::default();
-        self.fields(|tag, mut value| {
-            match tag {
-                LEASE => settings.lease = value.length_limit()?,
-                TIMEOUT => settings.timeout = value.length_limit()?,
-                MAX_ATTEMPTS => {
-                    settings.max_attempts =
-                        value.limit(|attempts| attempts as u32)?.ok_or(Malformed)?
-                }
-                BACKOFF => {
-                    settings.backoff =
-                        BackoffFields { min: value.length()?, max: value.length()? }.build()
-                }
-                DEDUPE_WINDOW => settings.dedupe_window = value.length()?,
-                KEEP_FINISHED => settings.keep_finished = value.length_limit()?,
-                KEEP_DEAD => settings.keep_dead = value.length_limit()?,
-                MAX_MESSAGES => settings.max_messages = value.count_limit()?,
-                CONCURRENCY => settings.concurrency = value.count_limit()?,
-                KEY_CONCURRENCY => settings.key_concurrency = value.count_limit()?,
-                RATE => settings.rate = value.rate()?,
-                KEY_RATE => settings.key_rate = value.rate()?,
-                SCHEMA => settings.schema = value.optional_text()?.map(Into::into),
-                LABELS => settings.labels = value.labels()?,
-                _ => return Err(Malformed),
-            }
-            Ok(())
+        let mut known = settings.fields();
+        self.fields(|tag, mut stored| {
+            let field = known.iter_mut().find(|field| field.tag == tag).ok_or(Malformed)?;
+            stored.setting(&mut field.value)
         })?;
         Ok(settings)
+    }
+
+    fn setting(&mut self, value: &mut SettingValue) -> Decoded<()> {
+        match value {
+            SettingValue::Duration(length) => **length = self.length()?,
+            SettingValue::DurationLimit(most) => {
+                **most = self.given_limit(Duration::from_millis)?
+            }
+            SettingValue::AttemptLimit(most) => **most = self.given_limit(|count| count as u32)?,
+            SettingValue::CountLimit(most) => **most = self.given_limit(|count| count)?,
+            SettingValue::RateLimit(rate) => **rate = self.rate()?,
+            SettingValue::Backoff(wait) => {
+                wait.min = self.length()?;
+                wait.max = self.length()?;
+            }
+            SettingValue::Name(name) => **name = self.optional_text()?.map(Into::into),
+            SettingValue::Pairs(pairs) => **pairs = self.labels()?,
+        }
+        Ok(())
     }
 
     fn length(&mut self) -> Decoded<Duration> {
         self.number().map(Duration::from_millis)
     }
 
-    fn length_limit(&mut self) -> Decoded<Limit<Duration>> {
-        self.limit(Duration::from_millis)?.ok_or(Malformed)
-    }
-
-    fn count_limit(&mut self) -> Decoded<Limit<u64>> {
-        self.limit(|count| count)?.ok_or(Malformed)
+    fn given_limit<T>(&mut self, convert: fn(u64) -> T) -> Decoded<Limit<T>> {
+        self.limit(convert)?.ok_or(Malformed)
     }
 
     fn rate(&mut self) -> Decoded<Limit<Rate>> {

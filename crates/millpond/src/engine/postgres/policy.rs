@@ -56,7 +56,7 @@ impl PolicyChange {
         let general = save_defaults(connection, "", |row| row.change(&self.defaults)).await?;
         for (name, change) in self.queue_defaults.iter().rev() {
             let own = |row: &mut QueueRow| {
-                row.take_settings_of(&general);
+                row.set_settings(general.settings()?);
                 row.change(change)
             };
             save_defaults(connection, &storable(name), own).await?;

@@ -8,9 +8,9 @@ mod writing;
 
 use std::time::Duration;
 
-use millpond_core::{Limit, Timestamp};
+use millpond_core::{Error, ErrorCode, Limit, Result, Timestamp};
 
-pub use reading::{MessageRow, event, facts, reply, sent, stored};
+pub use reading::{MessageRow, event, facts, reply, sent};
 pub use settings::{QueueRow, group_change, retention_change};
 pub use transfer::{message_line, statuses};
 pub use writing::{CommitColumns, MessageColumns, SettlementColumns, storable};
@@ -40,4 +40,14 @@ fn limit<T, U>(bound: Option<T>, convert: impl FnOnce(T) -> U) -> Limit<U> {
 /// cap.
 fn count(count: u64) -> i64 {
     count.min(millpond_core::check::MAX_COUNT) as i64
+}
+
+/// Reads JSON that millpond has put in the database.
+pub fn stored<T: serde::de::DeserializeOwned>(json: &str) -> Result<T> {
+    serde_json::from_str(json).map_err(unreadable)
+}
+
+fn unreadable(cause: impl std::fmt::Display) -> Error {
+    let message = format!("the database has a row that this release cannot read: {cause}");
+    Error::new(ErrorCode::Storage, message)
 }

@@ -5,12 +5,10 @@ use std::collections::BTreeMap;
 use millpond_core::internal::*;
 use millpond_core::reply::Reply;
 use millpond_core::why::Facts;
-use millpond_core::{
-    Error, ErrorCode, Event, Limit, Message, Rate, Result, Sent, State, Timestamp,
-};
+use millpond_core::{Event, Limit, Message, Rate, Result, Sent, State, Timestamp};
 use serde::Deserialize;
 
-use super::{QueueRow, duration, limit, time};
+use super::{QueueRow, duration, limit, stored, time};
 
 pub struct MessageRow<'a> {
     pub id: String,
@@ -122,12 +120,4 @@ pub fn facts(json: &str, asked_at: Option<Timestamp>) -> Result<Facts> {
 
 fn headers(json: Option<&str>) -> Result<BTreeMap<String, String>> {
     json.map_or(Ok(BTreeMap::new()), stored)
-}
-
-/// Reads JSON that millpond has put in the database.
-pub fn stored<T: serde::de::DeserializeOwned>(json: &str) -> Result<T> {
-    serde_json::from_str(json).map_err(|error| {
-        let message = format!("the database has a row that this release cannot read: {error}");
-        Error::new(ErrorCode::Storage, message)
-    })
 }

@@ -1,10 +1,15 @@
 //! A queue's row, which travels as JSON, and changes to the settings of topics and groups.
 
-use millpond_core::internal::*;
-use millpond_core::{Counts, Queue, Rate, Result, Settings, SettingsChange};
-use serde::{Deserialize, Serialize};
+use std::convert::identity;
 
-use super::{count, duration, limit, millis, stored};
+use millpond_core::internal::*;
+use millpond_core::{
+    Counts, Queue, Rate, Result, SettingField, SettingValue, Settings, SettingsChange,
+};
+use serde::{Deserialize, Serialize};
+use serde_json::{Map, Value, json};
+
+use super::{count, duration, limit, millis, stored, unreadable};
 
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
 pub struct QueueRow {
@@ -12,31 +17,11 @@ pub struct QueueRow {
     pub name: String,
     pub revision: i64,
     pub paused: bool,
+    /// The other columns, by name. They hold the settings, even those of a later release.
     #[serde(flatten)]
-    settings: SettingsRow,
+    columns: Map<String, Value>,
     #[serde(default, skip_serializing)]
     counts: Counts,
-}
-
-#[derive(Clone, PartialEq, Serialize, Deserialize)]
-struct SettingsRow {
-    lease: Option<i64>,
-    timeout: Option<i64>,
-    max_attempts: Option<u32>,
-    backoff_min: i64,
-    backoff_max: i64,
-    dedupe_window: i64,
-    keep_finished: Option<i64>,
-    keep_dead: Option<i64>,
-    max_messages: Option<i64>,
-    concurrency: Option<i64>,
-    key_concurrency: Option<i64>,
-    rate_limit: Option<i64>,
-    rate_per: Option<i64>,
-    key_rate_limit: Option<i64>,
-    key_rate_per: Option<i64>,
-    schema: Option<String>,
-    labels: String,
 }
 
 impl QueueRow {
@@ -46,70 +31,76 @@ impl QueueRow {
             .build())
     }
 
-    pub fn take_settings_of(&mut self, other: &Self) {
-        self.settings = other.settings.clone();
+    pub fn change(&mut self, change: &SettingsChange) -> Result<()> {
+        self.set_settings(change.applied_to(&self.settings()?)?);
+        Ok(())
     }
 
-    pub fn change(&mut self, change: &SettingsChange) -> Result<()> {
-        let new = change.applied_to(&self.settings()?)?;
-        let rate = new.rate.finite();
-        let key_rate = new.key_rate.finite();
-        self.settings = SettingsRow {
-            lease: new.lease.finite().map(millis),
-            timeout: new.timeout.finite().map(millis),
-            max_attempts: new.max_attempts.finite(),
-            backoff_min: millis(new.backoff.min),
-            backoff_max: millis(new.backoff.max),
-            dedupe_window: millis(new.dedupe_window),
-            keep_finished: new.keep_finished.finite().map(millis),
-            keep_dead: new.keep_dead.finite().map(millis),
-            max_messages: new.max_messages.finite().map(count),
-            concurrency: new.concurrency.finite().map(count),
-            key_concurrency: new.key_concurrency.finite().map(count),
-            rate_limit: rate.map(|rate| count(rate.limit)),
-            rate_per: rate.map(|rate| millis(rate.per)),
-            key_rate_limit: key_rate.map(|rate| count(rate.limit)),
-            key_rate_per: key_rate.map(|rate| millis(rate.per)),
-            schema: new.schema,
-            labels: serde_json::json!(new.labels).to_string(),
-        };
-        Ok(())
+    /// Writes each setting to the column of its name, with null for no limit. A backoff and a rate
+    /// take two columns.
+    pub fn set_settings(&mut self, mut settings: Settings) {
+        for SettingField { name, value, .. } in settings.fields() {
+            let mut set = |suffix: &str, value: Value| {
+                self.columns.insert(format!("{name}{suffix}"), value);
+            };
+            match value {
+                SettingValue::Duration(length) => set("", millis(*length).into()),
+                SettingValue::DurationLimit(most) => set("", most.finite().map(millis).into()),
+                SettingValue::AttemptLimit(most) => set("", most.finite().into()),
+                SettingValue::CountLimit(most) => set("", most.finite().map(count).into()),
+                SettingValue::RateLimit(rate) => {
+                    set("_limit", rate.finite().map(|rate| count(rate.limit)).into());
+                    set("_per", rate.finite().map(|rate| millis(rate.per)).into());
+                }
+                SettingValue::Backoff(wait) => {
+                    set("_min", millis(wait.min).into());
+                    set("_max", millis(wait.max).into());
+                }
+                SettingValue::Name(name) => set("", name.take().into()),
+                SettingValue::Pairs(pairs) => set("", json!(pairs).to_string().into()),
+            }
+        }
     }
 
     /// Returns the columns that differ from those of `old`, as JSON. Writing only those keeps the
     /// columns that this release does not know.
     pub fn patch_over(&self, old: &Self) -> String {
-        let mut patch = serde_json::json!(self);
-        let old = serde_json::json!(old);
+        let mut patch = json!(self);
+        let old = json!(old);
         let columns = patch.as_object_mut().expect("a row is an object");
         columns.retain(|name, value| old[name] != *value);
         patch.to_string()
     }
 
     pub fn settings(&self) -> Result<Settings> {
-        let row = &self.settings;
-        let count = |bound: Option<i64>| limit(bound, |bound| bound as u64);
-        let rate = |most: Option<i64>, per: Option<i64>| {
-            limit(most.zip(per), |(most, per)| Rate::new(most as u64, duration(per)))
-        };
         let mut settings = Settings::default();
-        settings.lease = limit(row.lease, duration);
-        settings.timeout = limit(row.timeout, duration);
-        settings.max_attempts = limit(row.max_attempts, |attempts| attempts);
-        settings.backoff =
-            BackoffFields { min: duration(row.backoff_min), max: duration(row.backoff_max) }
-                .build();
-        settings.dedupe_window = duration(row.dedupe_window);
-        settings.keep_finished = limit(row.keep_finished, duration);
-        settings.keep_dead = limit(row.keep_dead, duration);
-        settings.max_messages = count(row.max_messages);
-        settings.concurrency = count(row.concurrency);
-        settings.key_concurrency = count(row.key_concurrency);
-        settings.rate = rate(row.rate_limit, row.rate_per);
-        settings.key_rate = rate(row.key_rate_limit, row.key_rate_per);
-        settings.schema = row.schema.clone();
-        settings.labels = stored(&row.labels)?;
+        for SettingField { name, value, .. } in settings.fields() {
+            let length = |suffix| self.column(name, suffix).map(duration);
+            let bound = |suffix| self.column::<Option<i64>>(name, suffix);
+            match value {
+                SettingValue::Duration(value) => *value = length("")?,
+                SettingValue::DurationLimit(most) => *most = limit(bound("")?, duration),
+                SettingValue::AttemptLimit(most) => *most = limit(self.column(name, "")?, identity),
+                SettingValue::CountLimit(most) => *most = limit(bound("")?, |most| most as u64),
+                SettingValue::RateLimit(rate) => {
+                    let given = bound("_limit")?.zip(bound("_per")?);
+                    *rate = limit(given, |(most, per)| Rate::new(most as u64, duration(per)));
+                }
+                SettingValue::Backoff(wait) => {
+                    wait.min = length("_min")?;
+                    wait.max = length("_max")?;
+                }
+                SettingValue::Name(value) => *value = self.column(name, "")?,
+                SettingValue::Pairs(pairs) => *pairs = stored(self.column(name, "")?)?,
+            }
+        }
         Ok(settings)
+    }
+
+    fn column<'a, T: Deserialize<'a>>(&'a self, name: &str, suffix: &str) -> Result<T> {
+        let name = format!("{name}{suffix}");
+        let value = self.columns.get(&name).ok_or_else(|| unreadable(format!("no `{name}`")))?;
+        T::deserialize(value).map_err(unreadable)
     }
 }
 
