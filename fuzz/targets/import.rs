@@ -5,6 +5,7 @@
 
 use millpond::{Broker, Filter, Poll, Receive};
 use millpond_core::export::Line;
+use millpond_core::operations::Import;
 
 async fn export(broker: &Broker) -> String {
     let mut export = broker.export();
@@ -18,7 +19,7 @@ async fn export(broker: &Broker) -> String {
 async fn import_and_use(lines: Vec<Line>) {
     let broker = Broker::open("memory:").await.unwrap();
     for line in lines {
-        let _ = broker.import(vec![line]).await;
+        let _ = broker.call(Import::new(vec![line])).await;
     }
     for queue in broker.queues(None, 100).await.unwrap().items {
         broker.messages(&queue.name, Filter::new()).await.unwrap();

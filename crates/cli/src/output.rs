@@ -31,8 +31,9 @@ pub fn sanitize_json(json: &str) -> String {
 /// Starts a log on standard error. It shows the library's notices, such as of an upgrade, and other
 /// events of the level `others` or above.
 pub fn start_log(others: LevelFilter) {
-    let shown =
-        Targets::new().with_default(others).with_target(millpond::NOTICE, LevelFilter::INFO);
+    let shown = Targets::new()
+        .with_default(others)
+        .with_target(millpond::internals::NOTICE, LevelFilter::INFO);
     let log = tracing_subscriber::fmt().with_writer(io::stderr).with_ansi(false).with_target(false);
     log.log_internal_errors(false).finish().with(shown).init();
 }

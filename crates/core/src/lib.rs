@@ -5,6 +5,7 @@
 //! This crate is internal to millpond and can change in any release. Use the `millpond` crate,
 //! which re-exports what is meant for programs.
 
+pub mod backlogs;
 mod backoff;
 mod bounds;
 pub mod cause;
@@ -21,6 +22,7 @@ mod group;
 pub mod internal;
 pub mod json;
 mod message;
+pub mod operations;
 mod policy;
 pub mod reply;
 mod request;

@@ -79,8 +79,7 @@ impl Options {
     }
 
     /// Replaces the file system, for millpond's own tests.
-    #[cfg(feature = "internals")]
-    #[doc(hidden)]
+    #[cfg(feature = "simulation")]
     pub fn disk(self, disk: Arc<dyn Disk>) -> Self {
         Self { disk, ..self }
     }

@@ -19,43 +19,32 @@
 //! # }
 //! ```
 
-#![warn(missing_docs)]
-// The engines share code, and one that is left out leaves some unused.
-#![cfg_attr(not(all(feature = "embedded", feature = "remote")), allow(dead_code))]
+#![cfg_attr(not(feature = "internals"), warn(missing_docs))]
+// A feature that is left out leaves some of the code that it shares unused.
+#![cfg_attr(
+    not(all(
+        feature = "embedded",
+        feature = "postgres",
+        feature = "remote",
+        feature = "internals"
+    )),
+    allow(dead_code, unused_imports)
+)]
 
 mod broker;
 mod engine;
 mod inbox;
+#[cfg(feature = "internals")]
+#[doc(hidden)]
+pub mod internals;
 mod options;
 #[cfg(feature = "postgres")]
 pub mod postgres;
-/// For millpond's own server.
 #[cfg(any(feature = "postgres", feature = "remote"))]
-#[doc(hidden)]
-pub mod tls;
+mod tls;
 mod worker;
 
 pub use broker::Broker;
-/// For millpond's own command line.
-#[doc(hidden)]
-pub use broker::Export;
-/// For millpond's own server.
-#[doc(hidden)]
-pub use engine::checking;
-/// For millpond's own server.
-#[cfg(feature = "embedded")]
-#[doc(hidden)]
-pub use engine::embedded::QuickSyncs;
-/// For millpond's own command line.
-#[cfg(feature = "embedded")]
-#[doc(hidden)]
-pub use engine::embedded::check;
-/// For millpond's own tests.
-#[doc(hidden)]
-pub use engine::stage;
-/// For millpond's own front ends.
-#[doc(hidden)]
-pub use inbox::Inbox;
 pub use millpond_core::{
     Backoff, Claims, Commit, Counts, Delivery, Error, ErrorCode, ErrorCount, Event, Events, Filter,
     Group, GroupChange, GroupSettings, Limit, Message, Nack, NewMessage, NewSchedule, Outcome,
@@ -84,7 +73,3 @@ const _: () = {
     const fn is_shared<T: Send + Sync + 'static>() {}
     is_shared::<(Broker, Options, Job, JobError, Error, Delivery, Commit)>();
 };
-
-/// The target of the few log events that even a command with no log shows: upgrades, and lost TLS.
-#[doc(hidden)]
-pub const NOTICE: &str = "millpond::notice";

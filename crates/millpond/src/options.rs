@@ -1,23 +1,21 @@
-//! The options for opening a broker, and the choice of an engine from a path or a URL.
+//! The options for opening a broker.
 
 use std::fmt;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
 use millpond_core::{Caps, Policy, check};
 use millpond_log::disk::{Disk, OsDisk};
 
-use crate::engine::Engine;
-use crate::inbox::Inboxes;
-use crate::stage::Clock;
-use crate::{Broker, Durability, Error, Result, RetentionChange, SettingsChange};
+use crate::engine::stage::Clock;
+use crate::{Durability, Result, RetentionChange, SettingsChange};
 
 /// The size of a segment of the journal. It is small enough that the few segments kept in reserve
 /// are no burden, and large enough that making and removing them costs little.
 pub const SEGMENT_BYTES: usize = 16 << 20;
 
-/// How to open a [`Broker`]. A server has its own configuration, so with a server's URL only
+/// How to open a [`Broker`](crate::Broker). A server has its own configuration, so with a server's URL only
 /// [`Options::token`], [`Options::ca_cert`] and [`Options::retry_for`] apply.
 ///
 /// On PostgreSQL, the options that are given are stored in the database and apply to everybody who
@@ -43,15 +41,15 @@ pub const SEGMENT_BYTES: usize = 16 << 20;
 #[derive(Clone)]
 #[must_use]
 pub struct Options {
-    durability: Durability,
-    policy: PolicyChange,
-    disk: Arc<dyn Disk>,
-    segment_bytes: usize,
-    clock: Clock,
+    pub(crate) durability: Durability,
+    pub(crate) policy: PolicyChange,
+    pub(crate) disk: Arc<dyn Disk>,
+    pub(crate) segment_bytes: usize,
+    pub(crate) clock: Clock,
     #[cfg(feature = "embedded")]
-    quick_syncs: Option<Arc<crate::QuickSyncs>>,
-    is_server: bool,
-    client: ClientOptions,
+    pub(crate) quick_syncs: Option<Arc<crate::engine::embedded::QuickSyncs>>,
+    pub(crate) is_server: bool,
+    pub(crate) client: ClientOptions,
 }
 
 /// The options that apply to a directory or a database. On a database, an option that is not given
@@ -191,132 +189,34 @@ impl Options {
         self.client.retry_for = length.min(check::IDEMPOTENCY_WINDOW / 2);
         self
     }
+}
 
-    /// Lets the runtime's own thread run small, fast syncs. This is for millpond's own server,
-    /// whose runtime would otherwise only wait for them.
+#[easy_ext::ext(OptionsInternals)]
+pub impl Options {
+    /// Lets the runtime's own thread run small, fast syncs. A server's runtime would otherwise only
+    /// wait for them.
     #[cfg(feature = "embedded")]
-    #[doc(hidden)]
-    pub fn quick_syncs(self, syncs: Arc<crate::QuickSyncs>) -> Self {
+    fn quick_syncs(self, syncs: Arc<crate::engine::embedded::QuickSyncs>) -> Self {
         Self { quick_syncs: Some(syncs), ..self }
     }
 
     /// Marks the broker as millpond's own server. A server's workers outlive it, so they get a
     /// moment to report on their jobs when it starts.
-    #[doc(hidden)]
-    pub fn for_a_server(self) -> Self {
+    fn for_a_server(self) -> Self {
         Self { is_server: true, ..self }
     }
 
-    /// Replaces the disk and the size of a segment, for millpond's own tests.
-    #[doc(hidden)]
-    pub fn disk(self, disk: Arc<dyn Disk>, segment_bytes: usize) -> Self {
+    /// Replaces the disk and the size of a segment.
+    #[cfg(feature = "simulation")]
+    fn disk(self, disk: Arc<dyn Disk>, segment_bytes: usize) -> Self {
         Self { disk, segment_bytes, ..self }
     }
 
-    /// Replaces the clock, for millpond's own tests. A database still uses its own clock.
-    #[doc(hidden)]
-    pub fn clock(self, clock: Clock) -> Self {
+    /// Replaces the clock. A database still uses its own clock.
+    #[cfg(feature = "simulation")]
+    fn clock(self, clock: Clock) -> Self {
         Self { clock, ..self }
     }
-
-    /// Opens a broker: see [`Broker::open`].
-    pub async fn open(self, location: impl AsRef<Path>) -> Result<Broker> {
-        let location = location.as_ref();
-        let text = location.to_string_lossy();
-        let inboxes = Arc::<Inboxes>::default();
-        let engine: Arc<dyn Engine> = match text.split_once("://") {
-            #[cfg(feature = "remote")]
-            Some(("http" | "https", _)) => {
-                Arc::new(crate::engine::remote::Remote::new(&text, self.client)?)
-            }
-            #[cfg(feature = "postgres")]
-            _ if crate::postgres::names_a_database(&text) => {
-                let engine = self.postgres(&text, inboxes.clone())?;
-                engine.start(&self.policy).await?;
-                engine
-            }
-            // The rest of the URL is not shown, since it may hold a password.
-            Some((scheme, _)) => {
-                return Err(Error::invalid(format!(
-                    "this build cannot open {scheme}:// URLs; give a directory, \"memory:\", or with \
-                     the `postgres` and `remote` features a postgres://, http:// or https:// URL"
-                )));
-            }
-            None if text.is_empty() => return Err(Error::invalid("the directory's name is empty")),
-            // Opened as a directory, a mistyped URL would confirm jobs that no server ever sees.
-            // The error does not quote it, since it may hold a password.
-            None if is_mistyped_url(&text) && !location.exists() => {
-                return Err(Error::invalid(
-                    "the location looks like a URL without its \"://\"; write it like \
-                     http://host:port or postgres://user@host/database, or a directory as ./name",
-                ));
-            }
-            #[cfg(feature = "embedded")]
-            None if text == "memory:" => {
-                let disk = Arc::new(millpond_log::disk::MemoryDisk::default());
-                Self { disk, durability: Durability::Flush, ..self }.embedded(location).await?
-            }
-            #[cfg(feature = "embedded")]
-            None => self.embedded(location).await?,
-            #[cfg(not(feature = "embedded"))]
-            None => {
-                return Err(Error::invalid(
-                    "this build opens only URLs; add the `embedded` feature",
-                ));
-            }
-        };
-        Ok(Broker::new(engine, inboxes))
-    }
-
-    /// Returns a broker at once, and a future that connects it to its database, so that a server
-    /// can answer while it waits. The broker refuses all calls until the future is done. The future
-    /// fails only where waiting cannot help.
-    #[cfg(feature = "postgres")]
-    #[doc(hidden)]
-    pub fn open_with_retries(
-        self,
-        url: &str,
-    ) -> Result<(Broker, impl Future<Output = Result<()>> + use<>)> {
-        let inboxes = Arc::<Inboxes>::default();
-        let engine = self.postgres(url, inboxes.clone())?;
-        let broker = Broker::new(engine.clone(), inboxes);
-        Ok((broker, async move { engine.start_with_retries(&self.policy).await }))
-    }
-
-    #[cfg(feature = "postgres")]
-    fn postgres(
-        &self,
-        url: &str,
-        inboxes: Arc<Inboxes>,
-    ) -> Result<Arc<crate::engine::postgres::Postgres>> {
-        self.policy.over_defaults()?;
-        Ok(Arc::new(crate::engine::postgres::Postgres::new(url, inboxes, self.is_server)?))
-    }
-
-    #[cfg(feature = "embedded")]
-    async fn embedded(self, dir: &Path) -> Result<Arc<dyn Engine>> {
-        use crate::engine::blocking;
-        use crate::engine::embedded::{self, Embedded};
-        let config = embedded::Config {
-            policy: self.policy.over_defaults()?,
-            disk: self.disk,
-            dir: dir.to_owned(),
-            durability: self.durability,
-            segment_bytes: self.segment_bytes,
-            clock: self.clock,
-            quick_syncs: self.quick_syncs,
-            is_server: self.is_server,
-        };
-        Ok(Arc::new(blocking(|| Embedded::open(config)).await?))
-    }
-}
-
-/// Returns whether `text` looks like a URL without its `://`, such as `localhost:1337` or
-/// `postgres:/host/database`.
-fn is_mistyped_url(text: &str) -> bool {
-    let start = text.split('/').next().unwrap_or_default();
-    ["http:", "https:", "postgres:", "postgresql:"].iter().any(|scheme| start.starts_with(scheme))
-        || start.rsplit_once(':').is_some_and(|(_, port)| port.parse::<u16>().is_ok())
 }
 
 /// Leaves out the access token, which is secret.
@@ -331,7 +231,7 @@ impl fmt::Debug for Options {
 
 impl PolicyChange {
     /// Returns the policy that these options give when applied to the built-in defaults.
-    fn over_defaults(&self) -> Result<Policy> {
+    pub fn over_defaults(&self) -> Result<Policy> {
         let allowed = self.allowed_queues.as_deref();
         let size = self.max_message_bytes.unwrap_or(check::DEFAULT_MESSAGE_BYTES);
         let mut policy =

@@ -28,15 +28,8 @@ use millpond_core::internal::*;
 use tokio_postgres::{Client, Transaction};
 
 use crate::engine::postgres::columns::{CommitColumns, overriding};
-use crate::engine::postgres::{receive, send, statement};
+use crate::engine::postgres::{migrate, receive, send, statement};
 use crate::{Commit, Delivery, Error, Nack, NewMessage, Receive, Result, Sent};
-
-/// Items for millpond's own command line.
-#[doc(hidden)]
-pub use crate::engine::postgres::{
-    Target, check as deployment, migrate::migrate as migrate_from, names_a_database,
-    script::VERSION, script::script,
-};
 
 /// A [`Client`] or a [`Transaction`] of `tokio-postgres` 0.7. Dereference a pool's wrapper to get
 /// one.
@@ -73,7 +66,7 @@ impl sealed::Sealed for Transaction<'_> {
 /// anything. It is safe to call from several programs at once, and waits while an open transaction
 /// has a lock on a table that has to change. Opening a broker migrates too.
 pub async fn migrate(url: &str) -> Result<bool> {
-    Ok(migrate_from(url).await?.is_some())
+    Ok(migrate::migrate(url).await?.is_some())
 }
 
 /// Sends one message. Workers can have it once the transaction commits.

@@ -9,7 +9,7 @@ use millpond_core::json::api::ErrorReply;
 use serde::Serialize;
 
 pub fn json(value: &impl Serialize) -> Response {
-    written(serde_json::to_vec(value).expect("replies have only text keys"))
+    written(millpond_core::json::write(value))
 }
 
 /// Returns a reply whose body is JSON that is already serialized.

@@ -4,7 +4,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use millpond::Result;
-use millpond::tls::{certificates, provider, unreadable};
+use millpond::internals::tls::{certificates, provider, unreadable};
 use tokio_rustls::TlsAcceptor;
 use tokio_rustls::rustls::pki_types::PrivateKeyDer;
 use tokio_rustls::rustls::pki_types::pem::{self, PemObject};

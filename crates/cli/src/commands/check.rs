@@ -4,8 +4,8 @@
 use std::path::PathBuf;
 
 use clap::Args;
-use millpond::check::{self, Damage, Finding, LogKind};
-use millpond::postgres::names_a_database;
+use millpond::internals::database::names_a_database;
+use millpond::internals::directory::{self, Damage, Finding, LogKind};
 use serde_json::json;
 
 use super::Done;
@@ -40,8 +40,8 @@ impl Check {
             }
             return super::postgres::check(url, as_json);
         }
-        let bar = progress::bytes("checking", Some(check::size(&self.dir)));
-        let findings = check::check(&self.dir, self.repair, &mut |bytes| bar.inc(bytes));
+        let bar = progress::bytes("checking", Some(directory::size(&self.dir)));
+        let findings = directory::check(&self.dir, self.repair, &mut |bytes| bar.inc(bytes));
         bar.finish_and_clear();
         let findings = findings?;
 

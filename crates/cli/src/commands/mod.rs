@@ -17,7 +17,7 @@ pub mod work;
 use std::io::{self, IsTerminal, Write};
 use std::path::{Path, PathBuf};
 
-use millpond::postgres::names_a_database;
+use millpond::internals::database::names_a_database;
 use millpond::{Broker, Options};
 use millpond_core::check::MAX_BATCH_BYTES;
 use serde::Serialize;
@@ -88,7 +88,8 @@ impl Client {
                 url.rsplit('@').next().unwrap_or_default()
             )));
         }
-        Ok(!url.contains("://") && !millpond::check::is_data_directory(Path::new(url)))
+        Ok(!url.contains("://")
+            && !millpond::internals::directory::is_data_directory(Path::new(url)))
     }
 
     fn connect(self, command: impl AsyncFnOnce(&Session) -> Done) -> Done {

@@ -1,7 +1,7 @@
 //! The commands that only apply to PostgreSQL: `migrate`, and `check` of a database.
 
 use clap::Args;
-use millpond::postgres::{self, VERSION, deployment};
+use millpond::internals::database::{self, VERSION, deployment};
 use serde_json::json;
 
 use super::{Client, Done, block_on};
@@ -34,17 +34,17 @@ impl Migrate {
         if self.print {
             let unknown = || Failure::Usage(format!("--from takes a version from 1 to {VERSION}"));
             return Ok(output::line(
-                postgres::script(self.from.unwrap_or(0)).ok_or_else(unknown)?.trim_end(),
+                database::script(self.from.unwrap_or(0)).ok_or_else(unknown)?.trim_end(),
             )?);
         }
         let variable =
             std::env::var("MILLPOND_POSTGRES").ok().filter(|it| !it.is_empty() && !is_url_typed);
-        let is_meant = url.starts_with("postgres") || postgres::names_a_database(&url);
+        let is_meant = url.starts_with("postgres") || database::names_a_database(&url);
         let Some(url) = self.postgres.or(variable).or(is_meant.then_some(url)) else {
             return Err(Failure::Usage("give --postgres URL, or --print".into()));
         };
         block_on(async {
-            let from = postgres::migrate_from(&url).await?;
+            let from = database::migrate(&url).await?;
             if as_json {
                 let from_version = from.unwrap_or(VERSION);
                 return Ok(output::json(

@@ -1,9 +1,9 @@
 //! The `queue` commands, which list, configure, pause, purge and redrive queues.
 
 use clap::{Args, Subcommand};
+use millpond::internals::*;
 use millpond::{Filter, Page, Purge, Queue, Redrive, SettingsChange, State};
 use millpond_core::check::MAX_BATCH;
-use millpond_core::internal::*;
 use millpond_core::json::api::{ErrorsReply, MessagesReply, QueuesReply};
 use serde::Serialize;
 

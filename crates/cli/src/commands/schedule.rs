@@ -4,9 +4,9 @@ use std::ffi::OsString;
 use std::time::SystemTime;
 
 use clap::{Args, Subcommand};
+use millpond::internals::*;
 use millpond::{NewSchedule, Page, Schedule, Timestamp, Timing};
 use millpond_core::check::MAX_BATCH;
-use millpond_core::internal::*;
 use millpond_core::json::schedules::{PreviewReply, SchedulesReply};
 
 use super::jobs::MessageFlags;

@@ -1,9 +1,9 @@
 //! The `schema` commands, which keep the JSON Schemas that bodies must match.
 
 use clap::Subcommand;
+use millpond::internals::*;
 use millpond::{Page, Schema};
 use millpond_core::check::MAX_BATCH;
-use millpond_core::internal::*;
 use millpond_core::json::schedules::SchemasReply;
 
 use super::{Done, Session, confirm, input};

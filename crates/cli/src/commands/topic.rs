@@ -5,11 +5,11 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use clap::{Args, Subcommand};
+use millpond::internals::*;
 use millpond::{
     Claims, ErrorCode, Events, Group, GroupChange, Page, Poll, RetentionChange, Seek, Stuck, Topic,
 };
 use millpond_core::check::{MAX_BATCH, quote};
-use millpond_core::internal::*;
 use millpond_core::json::topics::{PublishReply, TopicsReply};
 use serde::Serialize;
 

@@ -6,7 +6,9 @@ use std::io::{self, IsTerminal, Write};
 use std::path::{Path, PathBuf};
 
 use clap::Args;
+use millpond::internals::*;
 use millpond_core::export::{Input, Line, MAX_LINE_BYTES, Totals};
+use millpond_core::operations;
 use serde_json::json;
 
 use super::{Done, Session, store};
@@ -112,7 +114,7 @@ impl Import {
             let mut after = input.get();
             let lines =
                 lines.iter().map(|line| after.read(&line.text)).collect::<Result<_, _>>()?;
-            added.set(added.get() + session.broker.import(lines).await?);
+            added.set(added.get() + session.broker.call(operations::Import::new(lines)).await?);
             input.set(after);
             Ok(())
         });

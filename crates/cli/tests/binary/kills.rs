@@ -5,6 +5,7 @@ use std::collections::{HashMap, HashSet};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
+use millpond::internals::*;
 use millpond::*;
 use tokio::sync::Notify;
 use tokio::task::JoinSet;

@@ -6,8 +6,8 @@ use super::values::*;
 use crate::internal::*;
 use crate::time::Friendly;
 use crate::{
-    Claims, Commit, Due, Error, Limit, NewMessage, Poll, Receive, Redrive, Result, Settlement,
-    State, Timestamp,
+    Claims, Commit, Due, Error, Filter, Limit, NewMessage, Poll, Purge, Receive, Redrive, Result,
+    Settlement, State, Timestamp,
 };
 
 pub fn commit(commit: &Commit) -> Result<()> {
@@ -142,8 +142,24 @@ pub fn settlement(claims: &Claims, settlement: &Settlement) -> Result<()> {
 }
 
 /// Refuses [`State::Unknown`] in a request, since no stored message is ever in that state.
-pub fn state(state: State) -> Result<()> {
+fn state(state: State) -> Result<()> {
     state.to_string().parse::<State>().map(drop)
+}
+
+pub fn filter(filter: &Filter) -> Result<()> {
+    let filter = filter.parts();
+    count("limit", filter.limit)?;
+    if let Some(id) = &filter.id {
+        name("id", id)?;
+    }
+    filter.state.map_or(Ok(()), state)
+}
+
+pub fn purge(which: &Purge) -> Result<()> {
+    match which {
+        Purge::State(given) => state(*given),
+        Purge::All => Ok(()),
+    }
 }
 
 pub fn redrive(which: &Redrive) -> Result<()> {

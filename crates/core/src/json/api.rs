@@ -7,8 +7,8 @@ pub use super::message::{ReplyRequest, SendRequest};
 use super::values::{Batch, Delay, Length, Span};
 use crate::internal::*;
 use crate::{
-    Claims, Commit, Delivery, Error, ErrorCount, Message, Nack, Outcome, Purge, Queue, Receive,
-    Redrive, Result, Sent, Settlement, State,
+    Claims, Commit, Delivery, Error, ErrorCount, Message, Nack, Outcome, Queue, Receive, Result,
+    Sent, Settlement, State,
 };
 
 /// The HTTP header that carries a commit's idempotency key.
@@ -139,20 +139,20 @@ requests! {
     #[cfg_attr(feature = "openapi", schema(example = json!({"error": "timed out"})))]
     pub struct RedriveRequest {
         #[cfg_attr(feature = "openapi", schema(value_type = Option<Vec<String>>))]
-        ids: Option<Batch<String>>,
+        pub ids: Option<Batch<String>>,
         /// Text that the last error contains.
-        error: Option<String>,
+        pub error: Option<String>,
         /// If true, `error` has to be the whole last error, or the line that names its cause.
-        exact: Option<bool>,
-        all: Option<bool>,
+        pub exact: Option<bool>,
+        pub all: Option<bool>,
     }
 
     /// Give exactly one field.
     #[cfg_attr(feature = "openapi", schema(example = json!({"state": "dead"})))]
     pub struct PurgeRequest {
         #[serde(default, deserialize_with = "State::requested")]
-        state: Option<State>,
-        all: Option<bool>,
+        pub state: Option<State>,
+        pub all: Option<bool>,
     }
 }
 
@@ -168,6 +168,10 @@ pub struct ListQuery {
 }
 
 impl ListQuery {
+    pub fn new(after: Option<&str>, limit: usize) -> Self {
+        Self { limit: Some(limit), after: after.map(Into::into) }
+    }
+
     pub fn limit(&self) -> usize {
         self.limit.unwrap_or(100)
     }
@@ -374,57 +378,5 @@ impl CommitRoute {
         let ack = Some(Batch(ack));
         let nack = Some(Batch(nack));
         Self::Commit(CommitRequest { send, ack, nack, late: is_late })
-    }
-}
-
-#[doc(hidden)]
-impl TryFrom<RedriveRequest> for Redrive {
-    type Error = Error;
-
-    fn try_from(request: RedriveRequest) -> Result<Self> {
-        match (request.ids, request.error, request.exact, request.all) {
-            (Some(ids), None, None, None) => Ok(Self::Ids(ids.0)),
-            (None, Some(error), Some(true), None) => Ok(Self::ExactError(error)),
-            (None, Some(error), _, None) => Ok(Self::Error(error)),
-            (None, None, None, Some(true)) => Ok(Self::All),
-            _ => Err(Error::invalid(r#"give one of {"ids":[…]}, {"error":"…"} and {"all":true}"#)),
-        }
-    }
-}
-
-#[doc(hidden)]
-impl From<Redrive> for RedriveRequest {
-    fn from(which: Redrive) -> Self {
-        match which {
-            Redrive::Ids(ids) => Self { ids: Some(Batch(ids)), ..Self::default() },
-            Redrive::Error(error) => Self { error: Some(error), ..Self::default() },
-            Redrive::ExactError(error) => {
-                Self { error: Some(error), exact: Some(true), ..Self::default() }
-            }
-            Redrive::All => Self { all: Some(true), ..Self::default() },
-        }
-    }
-}
-
-#[doc(hidden)]
-impl TryFrom<PurgeRequest> for Purge {
-    type Error = Error;
-
-    fn try_from(request: PurgeRequest) -> Result<Self> {
-        match (request.state, request.all) {
-            (Some(state), None) => Ok(Self::State(state)),
-            (None, Some(true)) => Ok(Self::All),
-            _ => Err(Error::invalid(r#"give a state, as in {"state":"dead"}, or {"all":true}"#)),
-        }
-    }
-}
-
-#[doc(hidden)]
-impl From<Purge> for PurgeRequest {
-    fn from(which: Purge) -> Self {
-        match which {
-            Purge::State(state) => Self { state: Some(state), all: None },
-            Purge::All => Self { state: None, all: Some(true) },
-        }
     }
 }

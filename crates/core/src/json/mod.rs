@@ -2,6 +2,8 @@
 
 pub mod api;
 pub(crate) mod body;
+#[cfg(feature = "openapi")]
+mod described;
 pub mod fast;
 mod message;
 mod rate;
@@ -10,21 +12,22 @@ pub mod topics;
 mod typed;
 pub mod values;
 
+use serde::Serialize;
 use serde::de::DeserializeOwned;
-
-pub use message::{MessageJson, NewMessageJson};
 
 use crate::check::cut;
 use crate::{Error, Result};
+pub use message::{MessageJson, NewMessageJson};
 
 /// Strips the byte order mark that some editors put at the start of a file.
 pub fn without_bom(json: &[u8]) -> &[u8] {
     json.strip_prefix("\u{feff}".as_bytes()).unwrap_or(json)
 }
 
-/// Parses a request. The error says where in the request the fault is.
+/// Parses a request, which counts as `{}` if it is empty.
+/// The error says where in the request the fault is.
 pub fn parse<T: DeserializeOwned>(json: &[u8]) -> Result<T> {
-    parse_as("request", json)
+    parse_as("request", if json.is_empty() { b"{}" } else { json })
 }
 
 /// Parses a JSON object. The error calls it `what`, and says where in it the fault is.
@@ -70,4 +73,25 @@ pub fn nearest<'a>(name: &str, known: impl IntoIterator<Item = &'a str>) -> Opti
         known.into_iter().map(|known| (strsim::jaro_winkler(&name, &known.to_lowercase()), known));
     let (score, nearest) = scored.max_by(|a, b| a.0.total_cmp(&b.0))?;
     (score >= 0.85).then_some(nearest)
+}
+
+/// Returns the JSON of a request or a reply.
+pub fn write(value: &impl Serialize) -> Vec<u8> {
+    serde_json::to_vec(value).expect("the native API has only text keys")
+}
+
+pub fn write_query(value: &impl Serialize) -> String {
+    serde_urlencoded::to_string(value).expect("a query has only plain values")
+}
+
+/// Parses a request's query. A field with an empty value counts as left out, since that is what a
+/// form sends for it.
+pub fn parse_query<T: DeserializeOwned>(query: &str) -> Result<T> {
+    let is_given = |pair: &&str| pair.split_once('=').is_none_or(|(_, value)| !value.is_empty());
+    let query = query.split('&').filter(is_given).collect::<Vec<_>>().join("&");
+    let pairs = serde_urlencoded::Deserializer::new(form_urlencoded::parse(query.as_bytes()));
+    serde_path_to_error::deserialize(pairs).map_err(|error| {
+        let complaint = explain(Some(&error.path().to_string()), &error.inner().to_string());
+        Error::invalid(format!("in the query: {complaint}"))
+    })
 }

@@ -4,6 +4,7 @@
 mod lock;
 mod memory;
 mod os;
+#[cfg(feature = "simulation")]
 mod unreliable;
 
 use std::any::Any;
@@ -18,6 +19,7 @@ use rustix::io::Errno;
 
 pub use memory::MemoryDisk;
 pub use os::OsDisk;
+#[cfg(feature = "simulation")]
 pub use unreliable::{Fault, UnreliableDisk};
 
 /// A guard that keeps a directory locked until it is dropped.

@@ -136,5 +136,5 @@ fn a_client_reads_the_states_reasons_and_outcomes_of_a_later_server() {
 
     let misspelt = json::parse::<Filter>(br#"{"state":"daed"}"#).unwrap_err();
     assert!(misspelt.to_string().contains(r#""daed" is not a state"#), "{misspelt}");
-    assert!(check::state(State::Unknown).is_err());
+    assert!(check::purge(&Purge::State(State::Unknown)).is_err());
 }

@@ -1,11 +1,9 @@
 //! The broker's calls on schedules and schemas.
 
-use millpond_core::internal::*;
-use millpond_core::{SchemaName, check};
-use millpond_schema::NewSchema;
+use millpond_core::json::api::ListQuery;
+use millpond_core::operations::*;
 
-use super::Broker;
-use crate::engine::{blocking, stage};
+use super::{Broker, BrokerInternals};
 use crate::{NewSchedule, Page, Result, Schedule, Schema};
 
 impl Broker {
@@ -26,47 +24,32 @@ impl Broker {
     /// # }
     /// ```
     pub async fn set_schedule(&self, name: &str, schedule: NewSchedule) -> Result<Schedule> {
-        check::schedule(name)?;
-        schedule.check()?;
-        schedule.check_can_run()?;
-        let timing = schedule.timing().clone();
-        if let Err(refusal) = blocking(move || timing.runs_after(stage::now(), 1)).await {
-            // A program must still be able to start after its schedule has ended.
-            if !self.engine.schedule(name).await.is_ok_and(|old| old.timing == *schedule.timing()) {
-                return Err(refusal);
-            }
-        }
-        self.engine.set_schedule(name, schedule).await
+        self.call(SetSchedule::new(name, schedule)).await
     }
 
     /// Stops a schedule's runs. Those that it passes over are not made up for.
     pub async fn pause_schedule(&self, name: &str) -> Result<Schedule> {
-        check::schedule(name)?;
-        self.engine.pause_schedule(name, true).await
+        self.call(PauseSchedule::new(name)).await
     }
 
     /// Lets a schedule run again. If it has had its `max_runs`, it starts a new count.
     pub async fn resume_schedule(&self, name: &str) -> Result<Schedule> {
-        check::schedule(name)?;
-        self.engine.pause_schedule(name, false).await
+        self.call(ResumeSchedule::new(name)).await
     }
 
     /// Removes a schedule, and returns it as it was. The messages that it sent stay.
     pub async fn delete_schedule(&self, name: &str) -> Result<Schedule> {
-        check::schedule(name)?;
-        self.engine.delete_schedule(name).await
+        self.call(DeleteSchedule::new(name)).await
     }
 
     /// A schedule, with its last and its coming runs.
     pub async fn schedule(&self, name: &str) -> Result<Schedule> {
-        check::schedule(name)?;
-        self.engine.schedule(name).await
+        self.call(ShowSchedule::new(name)).await
     }
 
     /// Up to `limit` schedules, in the order of their names, from a page's [`Page::next`] on.
     pub async fn schedules(&self, after: Option<&str>, limit: usize) -> Result<Page<Schedule>> {
-        check::count("limit", limit)?;
-        self.engine.schedules(after, limit).await
+        self.call(ListSchedules::new(ListQuery::new(after, limit))).await
     }
 
     /// Adds a version of a JSON Schema, unless the latest is the same, and returns that version.
@@ -84,27 +67,22 @@ impl Broker {
     /// # }
     /// ```
     pub async fn register_schema(&self, name: &str, json: impl Into<String>) -> Result<Schema> {
-        SchemaName::check_bare(name)?;
-        let json = json.into();
-        self.engine.register_schema(name, blocking(move || NewSchema::parse(&json)).await?).await
+        self.call(RegisterSchema::new(name, json.into())).await
     }
 
     /// Removes all versions of a schema that no queue has, and returns the latest.
     pub async fn delete_schema(&self, name: &str) -> Result<Schema> {
-        SchemaName::check_bare(name)?;
-        self.engine.delete_schema(name).await
+        self.call(DeleteSchema::new(name)).await
     }
 
     /// The latest version of a schema, or with a name such as `order@2`, that version.
     pub async fn schema(&self, name: &str) -> Result<Schema> {
-        SchemaName::parse(name)?;
-        self.engine.schema(name).await
+        self.call(ShowSchema::new(name)).await
     }
 
     /// The latest versions of up to `limit` schemas, in the order of their names, from a page's
     /// [`Page::next`] on.
     pub async fn schemas(&self, after: Option<&str>, limit: usize) -> Result<Page<Schema>> {
-        check::count("limit", limit)?;
-        self.engine.schemas(after, limit).await
+        self.call(ListSchemas::new(ListQuery::new(after, limit))).await
     }
 }

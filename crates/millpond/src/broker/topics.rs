@@ -1,13 +1,17 @@
+//! The broker's calls on topics.
+
+use std::future::pending;
 use std::ops::Range;
 use std::time::Duration;
 
-use millpond_core::internal::*;
+use millpond_core::json::api::ListQuery;
+use millpond_core::operations::*;
 use millpond_core::{Settlement, check};
 
-use super::Broker;
+use super::{Broker, BrokerInternals};
 use crate::{
-    Claims, Error, Events, Group, GroupChange, Limit, Nack, NewMessage, Outcome, Page, Poll,
-    Result, RetentionChange, Seek, Topic,
+    Claims, Events, Group, GroupChange, Limit, Nack, NewMessage, Outcome, Page, Poll, Result,
+    RetentionChange, Seek, Topic,
 };
 
 /// A topic is a retained log. Every group reads all of it at its own pace, and can go back.
@@ -48,23 +52,7 @@ impl Broker {
 
     /// Leases a group's next messages. A new group starts at the beginning.
     pub async fn poll(&self, topic: &str, group: &str, request: Poll) -> Result<Events> {
-        check::group(topic, group)?;
-        check::poll(&request)?;
-        self.engine.poll(topic, group, request).await
-    }
-
-    /// This is to a poll what [`Self::receive_until`] is to a receive.
-    #[doc(hidden)]
-    pub async fn poll_until(
-        &self,
-        topic: &str,
-        group: &str,
-        request: Poll,
-        stop: impl Future<Output = ()> + Send,
-    ) -> Result<Events> {
-        check::group(topic, group)?;
-        check::poll(&request)?;
-        self.engine.poll_until(topic, group, request, std::pin::pin!(stop)).await
+        self.poll_until(topic, group, request, pending()).await
     }
 
     /// Reads messages without a group, and leaves nothing behind.
@@ -130,26 +118,6 @@ impl Broker {
         self.settle_events(topic, group, receipts, Settlement::Extend(lease)).await
     }
 
-    /// The calls above in one, for millpond's own front ends.
-    #[doc(hidden)]
-    pub async fn settle_events(
-        &self,
-        topic: &str,
-        group: &str,
-        receipts: impl Into<Claims>,
-        how: Settlement,
-    ) -> Result<Vec<Outcome>> {
-        let claims = receipts.into();
-        check::group(topic, group)?;
-        check::settlement(&claims, &how)?;
-        let receipts = match claims {
-            Claims::Receipts(receipts) => (receipts, false),
-            Claims::Late(receipts) => (receipts, true),
-            _ => return Err(Error::invalid("a topic's messages have no ids; give their receipts")),
-        };
-        self.engine.settle_events(topic, group, receipts, how).await
-    }
-
     /// Changes what a group does with a message that fails. The group is created if need be.
     pub async fn configure_group(
         &self,
@@ -157,57 +125,41 @@ impl Broker {
         group: &str,
         change: GroupChange,
     ) -> Result<Group> {
-        check::group(topic, group)?;
-        change.check()?;
-        self.engine.configure_group(topic, group, change).await
+        self.call(ConfigureGroup::new(topic, group, change)).await
     }
 
     /// Moves a group's cursor, and voids its receipts. The group is created if need be.
     pub async fn seek(&self, topic: &str, group: &str, to: Seek) -> Result<Group> {
-        check::group(topic, group)?;
-        self.engine.seek(topic, group, to).await
-    }
-
-    /// For millpond's own front ends: creates a group at this place, unless it exists.
-    #[doc(hidden)]
-    pub async fn start_group(&self, topic: &str, group: &str, at: Seek) -> Result<()> {
-        check::group(topic, group)?;
-        self.engine.start_group(topic, group, at).await
+        self.call(SeekGroup::new(topic, group, to)).await
     }
 
     /// A group's cursor, lag and settings, and what it is stuck on.
     pub async fn group(&self, topic: &str, group: &str) -> Result<Group> {
-        check::group(topic, group)?;
-        Topic::into_group(self.engine.topic(topic).await?, group)
+        self.call(ShowGroup::new(topic, group)).await
     }
 
     /// Forgets a group, and returns it as it was.
     pub async fn delete_group(&self, topic: &str, group: &str) -> Result<Group> {
-        check::group(topic, group)?;
-        self.engine.delete_group(topic, group).await
+        self.call(DeleteGroup::new(topic, group)).await
     }
 
     /// Changes a topic's retention, and creates it if need be.
     pub async fn configure_topic(&self, topic: &str, change: RetentionChange) -> Result<Topic> {
-        check::topic(topic)?;
-        self.engine.configure_topic(topic, change).await
+        self.call(ConfigureTopic::new(topic, change)).await
     }
 
     /// Removes a topic with its messages and groups, and returns it as it was.
     pub async fn delete_topic(&self, topic: &str) -> Result<Topic> {
-        check::topic(topic)?;
-        self.engine.delete_topic(topic).await
+        self.call(DeleteTopic::new(topic)).await
     }
 
     /// A topic's retention, offsets and groups.
     pub async fn topic(&self, topic: &str) -> Result<Topic> {
-        check::topic(topic)?;
-        self.engine.topic(topic).await
+        self.call(ShowTopic::new(topic)).await
     }
 
     /// Up to `limit` topics, in the order of their names, from a page's [`Page::next`] on.
     pub async fn topics(&self, after: Option<&str>, limit: usize) -> Result<Page<Topic>> {
-        check::count("limit", limit)?;
-        self.engine.topics(after, limit).await
+        self.call(ListTopics::new(ListQuery::new(after, limit))).await
     }
 }

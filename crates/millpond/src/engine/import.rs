@@ -3,6 +3,7 @@
 use async_trait::async_trait;
 use millpond_core::export::{self, EventLine, ExportedStatus, Line, MessageLine};
 use millpond_core::internal::*;
+use millpond_core::operations::*;
 use millpond_core::{DEAD_LETTER_ENDING, Progress, SchemaName, check};
 use millpond_schema::{NewSchema, Validator};
 
@@ -13,7 +14,7 @@ use crate::{
 
 /// The engine calls that an import needs beyond the ordinary ones.
 #[async_trait]
-pub trait Restore: Engine {
+pub trait Restore: Engine + LocalOperations {
     /// Stores the messages whose ids the queue does not know, and returns how many those are.
     async fn restore_messages(
         &self,
@@ -92,21 +93,24 @@ async fn import_one(engine: &dyn Restore, line: Line) -> Result<()> {
                 engine.open_dead_letter_queue(&name).await?;
             }
             let mut settings = *settings;
-            if let Some(queue) = if_found(engine.queue(&name).await)? {
-                let has_finished = engine.local()?.count_finished(&name).await? != [0, 0];
+            if let Some(queue) = if_found(engine.perform(ShowQueue::new(&name)).await)? {
+                let has_finished = engine.perform(CountFinished::new(&name)).await? != [0, 0];
                 let has_dead = queue.counts.dead > 0;
                 settings =
                     export::sparing_messages(settings, &queue.settings, has_dead, has_finished)?;
             }
-            if engine.configure(&name, settings).await?.paused != paused {
-                engine.set_paused(&name, paused).await?;
+            if engine.perform(ConfigureQueue::new(&name, settings)).await?.paused != paused {
+                match paused {
+                    true => engine.perform(PauseQueue::new(&name)).await?,
+                    false => engine.perform(ResumeQueue::new(&name)).await?,
+                };
             }
         }
         Line::Topic { name, retention, start_offset } => {
             check::topic(&name)?;
             let retention = retention.upgraded();
             let start_offset = checked_offset(start_offset)?;
-            let present = engine.topic(&name).await;
+            let present = engine.perform(ShowTopic::new(&name)).await;
             let retention = match if_found(present)?.filter(|it| it.start_offset < it.end_offset) {
                 Some(topic) if topic.end_offset < start_offset => {
                     return Err(conflict(&format!("topic {name:?}")));
@@ -114,21 +118,29 @@ async fn import_one(engine: &dyn Restore, line: Line) -> Result<()> {
                 Some(topic) => export::sparing_events(retention, &topic)?,
                 None => retention,
             };
-            if engine.configure_topic(&name, retention).await?.end_offset < start_offset {
+            if engine.perform(ConfigureTopic::new(&name, retention)).await?.end_offset
+                < start_offset
+            {
                 engine.restore_events(&name, start_offset, Vec::new()).await?;
             }
         }
         Line::Group { topic, name, cursor, skipped, settings } => {
             check::group(&topic, &name)?;
             settings.check()?;
-            let present = engine.topic(&topic).await?;
-            engine.start_group(&topic, &name, Seek::Offset(cursor.min(present.end_offset))).await?;
+            let present = engine.perform(ShowTopic::new(&topic)).await?;
+            engine
+                .perform(StartGroup::new(
+                    &topic,
+                    &name,
+                    Seek::Offset(cursor.min(present.end_offset)),
+                ))
+                .await?;
             // An earlier import that stopped at this point has left a group with the default
             // settings, which still have to be set.
             let old = present.groups.iter().find(|group| group.name == name);
             let is_unset = old.is_none_or(|old| old.settings.are_default(&topic, &name));
             if is_unset && settings != GroupChange::new() {
-                engine.configure_group(&topic, &name, settings).await?;
+                engine.perform(ConfigureGroup::new(&topic, &name, settings)).await?;
             }
             if skipped > 0 {
                 engine.restore_skipped(&topic, &name, checked_offset(skipped)?).await?;
@@ -170,13 +182,14 @@ async fn import_schema(engine: &dyn Restore, wanted: Schema) -> Result<()> {
     let exported = wanted.clone();
     SchemaName::check_bare(&name)?;
     let json = blocking(move || NewSchema::restore(&exported)).await?;
-    let latest = if_found(engine.schema(&name).await)?.map_or(0, |latest| latest.version);
+    let latest =
+        if_found(engine.perform(ShowSchema::new(&name)).await)?.map_or(0, |latest| latest.version);
     if version == latest + 1 {
         let mut wanted = wanted;
         wanted.schema = json.as_str().into();
         engine.restore_schema(wanted).await?;
     }
-    if !json.repeats(&engine.schema(&format!("{name}@{version}")).await?) {
+    if !json.repeats(&engine.perform(ShowSchema::new(&format!("{name}@{version}"))).await?) {
         return Err(conflict(&format!("version {version} of the schema {name:?}")));
     }
     Ok(())
@@ -196,7 +209,7 @@ async fn import_events(
     };
     let mut events = lines.into_iter().map(with_time).collect::<Result<Vec<_>>>()?;
     let known = engine
-        .topic(topic)
+        .perform(ShowTopic::new(topic))
         .await?
         .end_offset
         .saturating_sub(checked_offset(offset)?)

@@ -10,6 +10,7 @@ use tokio::time::{sleep, timeout};
 
 use super::WorkerConfig;
 use super::leases::Attempt;
+use crate::broker::BrokerInternals;
 use crate::{Claims, Delivery, Error, ErrorCode, Outcome, Result};
 
 const LONG_WAIT: Duration = Duration::from_secs(30);

@@ -60,17 +60,22 @@ impl Job {
         told.ok().and_then(|status| status.lost).unwrap_or(Lost::LeaseOver)
     }
 
-    /// Returns the time by which the job must have stopped, if its runs must not overlap. This is
-    /// for `millpond work`.
-    #[doc(hidden)]
-    pub fn stop_by(&self) -> Option<Instant> {
+    /// Returns whether [`Job::lost`] would return at once.
+    pub fn is_lost(&self) -> bool {
+        self.status.borrow().lost.is_some() || self.status.has_changed().is_err()
+    }
+}
+
+#[allow(async_fn_in_trait, reason = "callers know the type, and so see that it is `Send`")]
+#[easy_ext::ext(JobInternals)]
+pub impl Job {
+    /// Returns the time by which the job must have stopped, if its runs must not overlap.
+    fn stop_by(&self) -> Option<Instant> {
         self.status.borrow().stop_by
     }
 
     /// Calls `note` with [`Job::stop_by`] at once, and whenever that changes. It never returns.
-    /// This is for `millpond work`.
-    #[doc(hidden)]
-    pub async fn watch_stop_by(&self, note: impl Fn(Instant)) -> std::convert::Infallible {
+    async fn watch_stop_by(&self, note: impl Fn(Instant)) -> std::convert::Infallible {
         let mut status = self.status.clone();
         status.mark_changed();
         while status.changed().await.is_ok() {
@@ -79,11 +84,6 @@ impl Job {
             }
         }
         std::future::pending().await
-    }
-
-    /// Returns whether [`Job::lost`] would return at once.
-    pub fn is_lost(&self) -> bool {
-        self.status.borrow().lost.is_some() || self.status.has_changed().is_err()
     }
 }
 
@@ -127,11 +127,12 @@ impl JobError {
     pub fn release(delay: Duration) -> Self {
         Self(Settlement::Release(delay), None)
     }
+}
 
-    /// Frees the job's slot at once, and settles the job later as `decision` says. This is for
-    /// `millpond work`.
-    #[doc(hidden)]
-    pub fn later(decision: impl Future<Output = Self> + Send + 'static) -> Self {
+#[easy_ext::ext(JobErrorInternals)]
+pub impl JobError {
+    /// Frees the job's slot at once, and settles the job later as `decision` says.
+    fn later(decision: impl Future<Output = Self> + Send + 'static) -> Self {
         let undecided = Nack::new().error("the handler panicked");
         Self(Settlement::Nack(undecided), Some(tokio::spawn(decision)))
     }

@@ -15,7 +15,7 @@ use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
 use millpond_core::check;
 
-pub use job::{Job, JobError, Lost};
+pub use job::{Job, JobError, JobErrorInternals, JobInternals, Lost};
 
 use crate::{Broker, Error, Limit, Receive, Result};
 
@@ -118,13 +118,6 @@ impl Worker {
         Self { stop: signal.map(drop).boxed(), ..self }
     }
 
-    /// Counts in `done` the jobs whose acks have taken effect. This is for `millpond work`.
-    #[doc(hidden)]
-    pub fn count_done(mut self, done: Arc<AtomicU64>) -> Self {
-        self.config.done = done;
-        self
-    }
-
     /// Runs the worker until it is stopped. On an error that retrying cannot fix, such as a closed
     /// broker, it shuts down and returns the error.
     ///
@@ -139,6 +132,15 @@ impl Worker {
             return Err(Error::invalid("a worker's `concurrency` is 0; use 1 or more"));
         }
         run::run(&self.config, Arc::new(move |job| handler(job).boxed()), self.stop).await
+    }
+}
+
+#[easy_ext::ext(WorkerInternals)]
+pub impl Worker {
+    /// Counts in `done` the jobs whose acks have taken effect.
+    fn count_done(mut self, done: Arc<AtomicU64>) -> Self {
+        self.config.done = done;
+        self
     }
 }
 

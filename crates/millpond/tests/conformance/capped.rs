@@ -2,10 +2,12 @@
 
 use std::time::Duration;
 
+use millpond::internals::*;
 use millpond::*;
-use millpond_core::extension::ExtensionKind::{Heartbeat, Renewal};
-use millpond_core::extension::RequestedLength::{FromNow, More};
-use millpond_core::extension::{CappedExtension, Extended, ExtensionKind, RequestedLength};
+use millpond_core::extension::ExtensionKind::{self, Heartbeat, Renewal};
+use millpond_core::extension::RequestedLength::{self, FromNow, More};
+use millpond_core::extension::{CappedExtension, Extended};
+use millpond_core::operations::{CountFinished, ExtendCapped, FindLease, PurgeDead, ShowSettings};
 
 use crate::conformance;
 use crate::fixture::*;
@@ -20,7 +22,7 @@ fn capped(kind: ExtensionKind, requested: RequestedLength) -> CappedExtension {
 /// Extends the job's lease, and returns how long it has left, to the nearest hour. Returns `None`
 /// if a cap refuses the extension.
 async fn extend(pond: &Fixture, job: &Delivery, extension: CappedExtension) -> Option<u64> {
-    match pond.owner().extend_capped(Q, &job.receipt, extension).await.unwrap() {
+    match pond.owner().call(ExtendCapped::new(Q, &job.receipt, extension)).await.unwrap() {
         Extended::By(left) => Some((left + HOUR / 2).as_secs() / 3600),
         Extended::AtCap => None,
         Extended::NotLeased(outcome) => panic!("{outcome}"),
@@ -56,35 +58,35 @@ conformance! {
         pond.set(SettingsChange::new().keep_finished(HOUR)).await;
         let message = NewMessage::new("job").id("m");
         pond.put(message.clone()).await;
-        assert_eq!(pond.owner().purge_dead(Q, "m").await, Ok(false));
+        assert_eq!(pond.owner().call(PurgeDead::new(Q, "m")).await, Ok(false));
         let job = pond.take().await;
-        assert_eq!(pond.owner().purge_dead(Q, "m").await, Ok(false));
+        assert_eq!(pond.owner().call(PurgeDead::new(Q, "m")).await, Ok(false));
         pond.fail(&job, Nack::new().dead()).await;
-        assert_eq!(pond.owner().purge_dead(Q, "m").await, Ok(true));
+        assert_eq!(pond.owner().call(PurgeDead::new(Q, "m")).await, Ok(true));
         pond.restart().await;
         assert!(!pond.send(Q, message).await.unwrap().duplicate);
     }
 
     async fn a_lease_that_is_looked_up_by_id_is_still_fenced(pond) {
-        refused(pond.owner().settings(Q).await, ErrorCode::NotFound, Q);
+        refused(pond.owner().call(ShowSettings::new(Q)).await, ErrorCode::NotFound, Q);
         pond.set(no_backoff().keep_finished(Limit::<Duration>::Unlimited)).await;
-        assert_eq!(pond.owner().settings(Q).await, Ok(pond.queue(Q).await.unwrap().settings));
+        assert_eq!(pond.owner().call(ShowSettings::new(Q)).await, Ok(pond.queue(Q).await.unwrap().settings));
         let id = pond.put("job").await;
-        assert_eq!(pond.owner().message_and_receipt(Q, &id).await.unwrap().1, None);
-        refused(pond.owner().message_and_receipt(Q, "other").await, ErrorCode::NotFound, "other");
+        assert_eq!(pond.owner().call(FindLease::new(Q, &id)).await.unwrap().1, None);
+        refused(pond.owner().call(FindLease::new(Q, "other")).await, ErrorCode::NotFound, "other");
 
         let first = pond.take_with(Receive::new().lease(HOUR)).await;
-        let (message, stale) = pond.owner().message_and_receipt(Q, &id).await.unwrap();
+        let (message, stale) = pond.owner().call(FindLease::new(Q, &id)).await.unwrap();
         assert_eq!(message, first.message);
         let beat = capped(Heartbeat, More(HOUR));
         extend(&pond, &first, CappedExtension { gap: BRIEF.into(), ..beat }).await;
         assert_eq!(pond.take_with(Receive::new().lease(HOUR)).await.attempt, 2);
-        let extended = pond.owner().extend_capped(Q, &stale.unwrap(), beat).await;
+        let extended = pond.owner().call(ExtendCapped::new(Q, &stale.unwrap(), beat)).await;
         assert_eq!(extended, Ok(Extended::NotLeased(Outcome::LeaseLost)));
 
-        let (_, receipt) = pond.owner().message_and_receipt(Q, &id).await.unwrap();
+        let (_, receipt) = pond.owner().call(FindLease::new(Q, &id)).await.unwrap();
         assert_eq!(pond.ack(Q, receipt).await.unwrap(), [Outcome::Ok]);
         pond.cancel(Q, [pond.put("a").await, pond.put("b").await]).await.unwrap();
-        assert_eq!(pond.owner().count_finished(Q).await, Ok([1, 2]));
+        assert_eq!(pond.owner().call(CountFinished::new(Q)).await, Ok([1, 2]));
     }
 }

@@ -1,7 +1,7 @@
 //! Schedules and schemas.
 
+use millpond::internals::*;
 use millpond::*;
-use millpond_core::internal::*;
 
 use crate::conformance;
 use crate::fixture::*;

@@ -1,7 +1,8 @@
 //! A clock that was wrong for a while, and has been put right.
 
+use millpond::internals::*;
 use millpond::*;
-use millpond_core::internal::*;
+use millpond_core::operations::ListVitals;
 
 use crate::conformance;
 use crate::fixture::*;
@@ -224,7 +225,7 @@ conformance! {
         pond.put("").await;
         pond.set_clock(0);
         let age = async || {
-            let queues = pond.owner().vitals(None).await.unwrap().items;
+            let queues = pond.owner().call(ListVitals::new(None)).await.unwrap().items;
             queues.iter().find(|queue| queue.name == Q).unwrap().oldest_ready.unwrap()
         };
         age().await;

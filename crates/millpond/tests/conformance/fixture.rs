@@ -2,7 +2,8 @@
 
 use std::time::Duration;
 
-use millpond::stage::Clock;
+use millpond::internals::Clock;
+use millpond::internals::*;
 use millpond::*;
 use millpond_server::{Address, Listeners, Port, Server};
 use millpond_testing::Database;
@@ -86,7 +87,7 @@ impl Fixture {
     /// negative.
     pub fn set_clock(&self, hours_ahead: i64) {
         let millis = hours_ahead * 3_600_000;
-        self.clock.set_ahead_by(millis);
+        self.clock.controls.set_ahead_by(millis);
         if let Place::Database(database) = &self.place {
             database.set_clock_ahead_by(millis);
         }

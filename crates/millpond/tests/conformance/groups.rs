@@ -2,8 +2,8 @@
 
 use std::ops::Range;
 
+use millpond::internals::*;
 use millpond::*;
-use millpond_core::internal::*;
 
 use crate::conformance;
 use crate::fixture::*;

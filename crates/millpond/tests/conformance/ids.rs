@@ -1,7 +1,7 @@
 //! When an id or an idempotency key makes a send a duplicate, and when it does not.
 
+use millpond::internals::*;
 use millpond::*;
-use millpond_core::internal::*;
 
 use crate::conformance;
 use crate::fixture::*;

@@ -3,8 +3,8 @@
 use std::time::{Duration, SystemTime};
 
 use millpond::Outcome::{Gone, LeaseLost, Ok};
+use millpond::internals::*;
 use millpond::*;
-use millpond_core::internal::*;
 
 use crate::conformance;
 use crate::fixture::*;

@@ -1,7 +1,8 @@
 //! Settings, listings, cancel, redrive, purge, pause and delete.
 
+use millpond::internals::*;
 use millpond::*;
-use millpond_core::internal::*;
+use millpond_core::operations::{ListVitals, ShowStorage};
 
 use crate::conformance;
 use crate::fixture::*;
@@ -65,7 +66,7 @@ conformance! {
     }
 
     async fn vitals_count_what_passed_and_age_what_waits(pond) {
-        let vitals = async || pond.owner().vitals(None).await.unwrap().items.into_iter().find(|queue| queue.name == Q).unwrap();
+        let vitals = async || pond.owner().call(ListVitals::new(None)).await.unwrap().items.into_iter().find(|queue| queue.name == Q).unwrap();
         pond.put(NewMessage::new("oldest").id("a")).await;
         pond.put(NewMessage::new("duplicate").id("a")).await;
         pond.put(NewMessage::new("later").delay(HOUR)).await;
@@ -92,7 +93,7 @@ conformance! {
         let runs = vitals().await.activity.unwrap().runs;
         assert_eq!(runs.count(), seen.runs.count() + 2);
         assert!(runs.seconds - seen.runs.seconds > 1.9 * BRIEF.as_secs_f64());
-        assert!(pond.owner().storage_vitals().await.unwrap().used_bytes > 0);
+        assert!(pond.owner().call(ShowStorage::new()).await.unwrap().used_bytes > 0);
     }
 
     async fn settings_change_one_at_a_time_and_last(pond) {

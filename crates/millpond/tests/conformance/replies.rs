@@ -1,5 +1,6 @@
 //! Replies to a connection that waits for them.
 
+use millpond::internals::*;
 use millpond::*;
 
 use crate::conformance;

@@ -2,9 +2,10 @@
 
 use std::time::Duration;
 
+use millpond::internals::*;
 use millpond::*;
 use millpond_core::export::Line;
-use millpond_core::internal::*;
+use millpond_core::operations::Import;
 
 use crate::conformance;
 use crate::fixture::*;
@@ -21,7 +22,7 @@ pub async fn export(broker: &Broker) -> String {
 }
 
 pub async fn import<'a>(broker: &Broker, lines: impl IntoIterator<Item = &'a str>) -> Result<u64> {
-    broker.import(lines.into_iter().map(Line::parse).collect::<Result<_>>()?).await
+    broker.call(Import::new(lines.into_iter().map(Line::parse).collect::<Result<_>>()?)).await
 }
 
 /// Stores something of every kind that an export carries. None of it changes by itself within an

@@ -6,6 +6,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+use millpond::internals::*;
 use millpond::*;
 use millpond_log::disk::OsDisk;
 
@@ -184,7 +185,7 @@ async fn check_corruption(
         "{case}: {error}"
     );
 
-    let findings = check::check(dir.path(), true, &mut |_| {})
+    let findings = internals::directory::check(dir.path(), true, &mut |_| {})
         .unwrap_or_else(|error| panic!("{case}: {error}"));
     assert!(
         findings.iter().any(|finding| !finding.report.damage.is_empty()),

@@ -9,6 +9,7 @@ mod topics;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use millpond::internals::*;
 use millpond::*;
 use millpond_log::disk::UnreliableDisk;
 

@@ -2,7 +2,9 @@
 
 use std::time::Duration;
 
+use millpond::internals::*;
 use millpond::*;
+use millpond_core::operations::Import;
 use millpond_log::disk::{Fault, UnreliableDisk};
 
 use crate::{KIB, eventually, open};
@@ -161,7 +163,8 @@ async fn topics_leave_the_journal_its_reserve() {
     broker.nack("q", receipts, Nack::new().error("e".repeat(4000))).await.unwrap();
     let line =
         r#"{"event":{"topic":"orders","offset":1,"created_at":"2030-01-01T00:00:00Z","body":""}}"#;
-    let imported = broker.import(vec![millpond_core::export::Line::parse(line).unwrap()]).await;
+    let imported =
+        broker.call(Import::new(vec![millpond_core::export::Line::parse(line).unwrap()])).await;
     assert_eq!(imported.unwrap_err().code(), ErrorCode::DiskFull);
     assert_eq!(broker.publish(T, "").await.unwrap_err().code(), ErrorCode::DiskFull);
 }

@@ -7,7 +7,7 @@
 use std::time::Duration;
 
 use millpond::Timestamp;
-use millpond::stage::Director;
+use millpond::internals::simulation::Director;
 use tokio::time::Instant;
 
 use crate::world::{Moment, World};

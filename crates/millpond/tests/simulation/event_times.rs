@@ -3,7 +3,7 @@
 
 use std::time::Duration;
 
-use millpond::stage::Director;
+use millpond::internals::simulation::Director;
 use millpond::{Event, Poll, Seek, Topic};
 
 use crate::clock::are_of_one_setting;

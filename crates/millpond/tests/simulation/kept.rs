@@ -3,9 +3,9 @@
 
 use std::time::Duration;
 
+use millpond::internals::*;
 use millpond::{Commit, ErrorCode, Nack, NewMessage, Outcome, Receive, SettingsChange, State};
 use millpond_core::check::IDEMPOTENCY_WINDOW;
-use millpond_core::internal::*;
 
 use crate::clock::Clock;
 use crate::waits::{Jumps, Wait};

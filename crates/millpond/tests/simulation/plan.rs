@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use fastrand::Rng;
+use millpond::internals::*;
 use millpond::{Durability, Limit, Options, Rate, RetentionChange, SettingsChange};
 
 use crate::{kept, settings, topics, upgrade};

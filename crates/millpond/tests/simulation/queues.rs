@@ -2,12 +2,12 @@
 
 use std::time::Duration;
 
-use millpond::stage::Director;
+use millpond::internals::simulation::Director;
+use millpond::internals::*;
 use millpond::{
     Broker, Claims, Commit, Filter, Message, Nack, NewMessage, Outcome, Purge, Receive, Redrive,
     Result, State,
 };
-use millpond_core::internal::*;
 
 use crate::body::{self, Serial};
 use crate::jobs::{self, Job};

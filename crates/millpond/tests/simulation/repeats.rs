@@ -1,8 +1,8 @@
 //! Sends with an id or an idempotency key that has been used before.
 
+use millpond::internals::*;
 use millpond::{Commit, ErrorCode, Sent, State};
 use millpond_core::check::IDEMPOTENCY_WINDOW;
-use millpond_core::internal::*;
 
 use crate::body::Serial;
 use crate::jobs::{self, Job};

@@ -4,7 +4,7 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use millpond::stage::Director;
+use millpond::internals::simulation::Director;
 use millpond::{NewSchedule, Result, SettingsChange, Timing};
 
 use crate::plan::QUEUES;

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
-use millpond::stage::Director;
+use millpond::internals::simulation::Director;
 use millpond::{
     Broker, Claims, Event, GroupChange, Limit, Nack, Outcome, Poll, Result, Seek, Timestamp,
 };

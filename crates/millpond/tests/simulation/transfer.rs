@@ -1,9 +1,10 @@
 //! Exports and imports, among all the other calls.
 
-use millpond::stage::Director;
+use millpond::internals::simulation::Director;
+use millpond::internals::*;
 use millpond::{Broker, ErrorCode, Result, State};
 use millpond_core::export::{EventLine, ExportedStatus, Line, MessageLine};
-use millpond_core::internal::*;
+use millpond_core::operations::Import;
 use millpond_machine::{encode_event, read_event};
 
 use crate::jobs::{self, Job};
@@ -90,7 +91,7 @@ async fn import_jobs(Client { world, broker }: Client) {
     world.note(format_args!("import {began} brings {sends:?}"));
     let count = sends.len() as u64;
     world.jobs.borrow_mut().commits.insert(began, jobs::Commit { sends, ack: None });
-    match world.answer(broker.import(lines).await) {
+    match world.answer(broker.call(Import::new(lines)).await) {
         Answer::Done(added) => {
             assert_eq!(added, count, "a new id is taken for a known one");
             world.count("imports");
@@ -113,7 +114,9 @@ async fn import_event(Client { world, broker }: Client) {
     let mut entry = Vec::new();
     encode_event(&body::of(serial).into(), world.now().into(), &mut entry);
     let event = read_event(offset, &entry);
-    let result = match broker.import(vec![Line::Event(EventLine::new(name, event.unwrap()))]).await
+    let result = match broker
+        .call(Import::new(vec![Line::Event(EventLine::new(name, event.unwrap()))]))
+        .await
     {
         Err(error) if error.code() == ErrorCode::InvalidRequest => Ok(0),
         result => result,

@@ -10,7 +10,8 @@ use std::sync::Arc;
 use std::task::{Context, Poll, Waker};
 
 use fastrand::Rng;
-use millpond::stage::{self, Director};
+use millpond::internals::simulation::{self, Director};
+use millpond::internals::*;
 use millpond::{Broker, Durability, ErrorCode, Result, Timestamp};
 use millpond_log::disk::{Fault, UnreliableDisk};
 use tokio::time::Instant;
@@ -19,10 +20,10 @@ use crate::clock::Clock;
 use crate::jobs::Jobs;
 use crate::kept::{self, Kept};
 use crate::plan::Plan;
-use crate::settings::Settings;
-use crate::topics::Topics;
-use crate::waiting::Source;
-use crate::{Counters, queues, settings, topics, transfer, upgrade, waiting};
+use crate::settings::{self, Settings};
+use crate::topics::{self, Topics};
+use crate::waiting::{self, Source};
+use crate::{Counters, queues, transfer, upgrade};
 
 const LIVES: usize = 20;
 const UPGRADES: usize = 6;
@@ -114,7 +115,7 @@ pub struct World {
 /// Runs the simulation for one seed. Returns its counters, and a hash of all that callers saw.
 pub fn run(seed: u64) -> (Counters, u64) {
     let world = World::new(seed);
-    stage::direct(Some(world.clone()));
+    simulation::direct(Some(world.clone()));
     world.note(format_args!("{:?}", world.plan));
     if world.plan.upgrades {
         world.try_upgrades();
@@ -133,7 +134,7 @@ pub fn run(seed: u64) -> (Counters, u64) {
     }
     world.stop(Some(client.broker));
     world.stop(Some(world.start().broker));
-    stage::direct(None);
+    simulation::direct(None);
     (world.counters.take(), world.fingerprint.borrow().finish())
 }
 
@@ -235,7 +236,7 @@ impl World {
         if !self.plan.has_quick_syncs {
             return self.finish(options.open("data"));
         }
-        let syncs = Arc::<millpond::QuickSyncs>::default();
+        let syncs = Arc::<millpond::internals::QuickSyncs>::default();
         let broker = self.finish(options.quick_syncs(syncs.clone()).open("data"))?;
         // A fifth thread stands for the server's runtime.
         let mut runtime = Box::pin(async move {

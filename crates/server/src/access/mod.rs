@@ -14,4 +14,5 @@ mod users;
 
 pub use caller::{Caller, Guarded};
 pub use logins::{Credentials, Logins};
-pub use users::{Fallback, Right, Role, User, UserConfig, Users};
+pub use millpond_core::operations::Right;
+pub use users::{Fallback, Role, User, UserConfig, Users};

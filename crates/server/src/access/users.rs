@@ -4,27 +4,17 @@ use std::collections::{BTreeMap, HashMap};
 use std::fmt;
 use std::str::FromStr;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::SeqCst;
 
+use Right::*;
 use millpond::{Error, ErrorCode, Result};
 use millpond_core::check::{self, quote};
+use millpond_core::operations::Right;
 use wildmatch::WildMatch;
 
 use super::logins::Password;
 use super::secrets::{self, Digest};
-use Right::*;
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, utoipa::ToSchema)]
-#[serde(rename_all = "snake_case")]
-pub enum Right {
-    /// Sending, publishing and replying.
-    Send,
-    /// Receiving and settling.
-    Receive,
-    Read,
-    Purge,
-    Manage,
-}
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Role {

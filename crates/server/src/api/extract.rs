@@ -31,23 +31,11 @@ impl<T: DeserializeOwned, S: Sync> FromRequest<S> for Json<T> {
 
     async fn from_request(request: Request, _: &S) -> Result<Self, Refusal> {
         let bytes = read_json(request).await?;
-        Ok(Self(json::parse(if bytes.is_empty() { b"{}" } else { &bytes })?))
+        Ok(Self(json::parse(&bytes)?))
     }
 }
 
-/// A request's JSON body as unparsed text, exactly as it was written.
-pub struct JsonText(pub String);
-
-impl<S: Sync> FromRequest<S> for JsonText {
-    type Rejection = Refusal;
-
-    async fn from_request(request: Request, _: &S) -> Result<Self, Refusal> {
-        let text = String::from_utf8(read_json(request).await?.into());
-        Ok(Self(text.map_err(|_| Error::invalid("the request is not UTF-8; save it as that"))?))
-    }
-}
-
-async fn read_json(request: Request) -> Result<Bytes, Error> {
+pub async fn read_json(request: Request) -> Result<Bytes, Error> {
     check_content_type(&request)?;
     Ok(request.into_body().collect().await.expect("it has been read").to_bytes())
 }
@@ -100,19 +88,6 @@ impl<T: DeserializeOwned, S: Sync> FromRequestParts<S> for Query<T> {
     type Rejection = Refusal;
 
     async fn from_request_parts(parts: &mut Parts, _: &S) -> Result<Self, Refusal> {
-        // Ignore parameters with no value, which is how an HTML form sends its empty fields.
-        let given = parts
-            .uri
-            .query()
-            .unwrap_or_default()
-            .split('&')
-            .filter(|pair| pair.split_once('=').is_none_or(|(_, value)| !value.is_empty()));
-        let query = given.collect::<Vec<_>>().join("&");
-        let pairs = serde_urlencoded::Deserializer::new(form_urlencoded::parse(query.as_bytes()));
-        serde_path_to_error::deserialize(pairs).map(Self).map_err(|error| {
-            let complaint =
-                json::explain(Some(&error.path().to_string()), &error.inner().to_string());
-            Error::invalid(format!("in the query: {complaint}")).into()
-        })
+        Ok(Self(json::parse_query(parts.uri.query().unwrap_or_default())?))
     }
 }

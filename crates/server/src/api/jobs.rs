@@ -1,7 +1,7 @@
 //! The routes of producers and workers.
 
 use millpond::Commit;
-use millpond_core::internal::*;
+use millpond::internals::*;
 use millpond_core::json::api::{
     AckRequest, CommitRequest, Empty, ExtendRequest, NackRequest, ReceiveReply, ReceiveRequest,
     ReleaseRequest, ReplyRequest, SendReply, SendRequest, SettleReply, SettleRequest,

@@ -2,9 +2,8 @@
 
 mod extract;
 mod jobs;
-mod queues;
+mod operations;
 mod schedules;
-mod schemas;
 mod status;
 mod topics;
 mod transfer;
@@ -85,10 +84,9 @@ pub fn is_public(path: &str) -> bool {
 pub fn router() -> Router {
     let (router, mut document) = OpenApiRouter::with_openapi(Document::openapi())
         .merge(jobs::routes())
-        .merge(queues::routes())
+        .merge(operations::routes())
         .merge(topics::routes())
         .merge(schedules::routes())
-        .merge(schemas::routes())
         .merge(transfer::routes())
         .merge(status::routes())
         .split_for_parts();

@@ -7,6 +7,7 @@ use axum::http::header::CONTENT_TYPE;
 use axum::response::IntoResponse;
 use millpond::Counts;
 use millpond_core::json::api::ListQuery;
+use millpond_core::operations::ListVitals;
 use serde::Serialize;
 use utoipa::ToSchema;
 use utoipa_axum::router::OpenApiRouter;
@@ -88,7 +89,7 @@ struct Vitals {
 #[utoipa::path(get, path = "/api/vitals", tag = "queues",
     params(ListQuery), responses((status = OK, body = VitalsReply)))]
 async fn list_vitals(caller: Caller, Query(query): Query<ListQuery>) -> Reply {
-    let page = caller.vitals(query.after.as_deref(), query.limit()).await?;
+    let page = caller.list::<ListVitals>(query.after.as_deref(), query.limit()).await?;
     let now = SystemTime::now().into();
     let queues = page.items.into_iter().map(|queue| {
         let [sent, acked, nacked] =

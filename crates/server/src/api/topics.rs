@@ -1,11 +1,11 @@
-//! The routes of topics and their groups.
+//! The routes that carry messages to and from topics.
 
-use millpond::{Claims, Events, Group, GroupChange, RetentionChange, Topic};
+use millpond::{Claims, Events};
 use millpond_core::Settlement;
-use millpond_core::json::api::{ListQuery, SendRequest, SettleReply};
+use millpond_core::json::api::{SendRequest, SettleReply};
 use millpond_core::json::topics::{
     GroupAckRequest, GroupExtendRequest, GroupNackRequest, GroupReleaseRequest, PollRequest,
-    PublishReply, ReadQuery, SeekRequest, TopicsReply,
+    PublishReply, ReadQuery,
 };
 use millpond_core::json::values::Batch;
 use utoipa_axum::router::OpenApiRouter;
@@ -26,10 +26,6 @@ pub fn routes() -> OpenApiRouter {
         .routes(routes!(nack_events))
         .routes(routes!(release_events))
         .routes(routes!(extend_events))
-        .routes(routes!(seek))
-        .routes(routes!(show_group, configure_group, delete_group))
-        .routes(routes!(list_topics))
-        .routes(routes!(show_topic, configure_topic, delete_topic))
 }
 
 /// Publish a message or a batch
@@ -135,82 +131,4 @@ async fn settle(
 ) -> Reply {
     let claims = if late == Some(true) { Claims::Late(receipts) } else { receipts.into() };
     ok(SettleReply { results: caller.settle_events(topic, group, claims, how).await? })
-}
-
-/// Move a group's cursor
-///
-/// This voids the group's receipts, and creates the group if need be.
-#[utoipa::path(post, path = "/api/topics/{topic}/groups/{group}/seek", tag = "topics",
-    params(("topic" = String, Path), ("group" = String, Path)),
-    request_body = SeekRequest, responses((status = OK, body = Group)))]
-async fn seek(
-    caller: Caller,
-    Path((topic, group)): GroupPath,
-    Json(request): Json<SeekRequest>,
-) -> Reply {
-    ok(caller.seek(&topic, &group, request.to).await?)
-}
-
-/// Read a group's cursor, lag and settings, and what it is stuck on
-#[utoipa::path(get, path = "/api/topics/{topic}/groups/{group}", tag = "topics",
-    params(("topic" = String, Path), ("group" = String, Path)), responses((status = OK, body = Group)))]
-async fn show_group(caller: Caller, Path((topic, group)): GroupPath) -> Reply {
-    ok(caller.group(&topic, &group).await?)
-}
-
-/// Change what a group does with a message that fails
-///
-/// The group is created if need be, and then starts at the beginning.
-#[utoipa::path(put, path = "/api/topics/{topic}/groups/{group}", tag = "topics",
-    params(("topic" = String, Path), ("group" = String, Path)),
-    request_body = GroupChange, responses((status = OK, body = Group)))]
-async fn configure_group(
-    caller: Caller,
-    Path((topic, group)): GroupPath,
-    Json(change): Json<GroupChange>,
-) -> Reply {
-    ok(caller.configure_group(&topic, &group, change).await?)
-}
-
-/// Forget a group
-#[utoipa::path(delete, path = "/api/topics/{topic}/groups/{group}", tag = "topics",
-    params(("topic" = String, Path), ("group" = String, Path)), responses((status = OK, body = Group)))]
-async fn delete_group(caller: Caller, Path((topic, group)): GroupPath) -> Reply {
-    ok(caller.delete_group(&topic, &group).await?)
-}
-
-/// List topics by name
-#[utoipa::path(get, path = "/api/topics", tag = "topics",
-    params(ListQuery), responses((status = OK, body = TopicsReply)))]
-async fn list_topics(caller: Caller, Query(query): Query<ListQuery>) -> Reply {
-    let page = caller.topics(query.after.as_deref(), query.limit()).await?;
-    ok(TopicsReply { topics: page.items, next: page.next })
-}
-
-/// Read a topic's retention, offsets and groups
-#[utoipa::path(get, path = "/api/topics/{topic}", tag = "topics",
-    params(("topic" = String, Path)), responses((status = OK, body = Topic)))]
-async fn show_topic(caller: Caller, Path(topic): Path<String>) -> Reply {
-    ok(caller.topic(&topic).await?)
-}
-
-/// Change a topic's retention
-///
-/// The topic is created if need be.
-#[utoipa::path(put, path = "/api/topics/{topic}", tag = "topics",
-    params(("topic" = String, Path)),
-    request_body = RetentionChange, responses((status = OK, body = Topic)))]
-async fn configure_topic(
-    caller: Caller,
-    Path(topic): Path<String>,
-    Json(change): Json<RetentionChange>,
-) -> Reply {
-    ok(caller.configure_topic(&topic, change).await?)
-}
-
-/// Remove a topic with its messages and groups
-#[utoipa::path(delete, path = "/api/topics/{topic}", tag = "topics",
-    params(("topic" = String, Path)), responses((status = OK, body = Topic)))]
-async fn delete_topic(caller: Caller, Path(topic): Path<String>) -> Reply {
-    ok(caller.delete_topic(&topic).await?)
 }

@@ -1,20 +1,17 @@
-//! The routes of backups and moves.
+//! The route that streams an export.
 
 use axum::body::Body;
 use axum::http::header::CONTENT_TYPE;
 use axum::response::IntoResponse;
 use futures_util::{StreamExt, stream};
-use millpond_core::export::ImportRequest;
-use millpond_core::json::api::CountReply;
 use utoipa_axum::router::OpenApiRouter;
 use utoipa_axum::routes;
 
-use super::extract::Json;
-use super::{Reply, ok};
+use super::Reply;
 use crate::access::Caller;
 
 pub fn routes() -> OpenApiRouter {
-    OpenApiRouter::new().routes(routes!(export)).routes(routes!(import))
+    OpenApiRouter::new().routes(routes!(export))
 }
 
 /// Export everything, as JSON Lines
@@ -33,13 +30,4 @@ async fn export(caller: Caller) -> Reply {
     });
     let body = Body::from_stream(stream::iter(first.map(Ok)).chain(rest));
     Ok(([(CONTENT_TYPE, "application/jsonl")], body).into_response())
-}
-
-/// Import some lines of an export
-///
-/// What is there already is passed over. The count is of the messages and events that were new.
-#[utoipa::path(post, path = "/api/import", tag = "server", request_body = ImportRequest,
-    responses((status = OK, body = CountReply)))]
-async fn import(caller: Caller, Json(request): Json<ImportRequest>) -> Reply {
-    ok(CountReply { count: caller.import(request.lines.0).await? })
 }

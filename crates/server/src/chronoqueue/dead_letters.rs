@@ -5,8 +5,10 @@ use std::cmp::Reverse;
 use std::collections::VecDeque;
 use std::ops::ControlFlow::Continue;
 
-use millpond::{NewMessage, Purge, Redrive, State::Dead};
+use millpond::State::Dead;
+use millpond::{NewMessage, Purge, Redrive};
 use millpond_core::check;
+use millpond_core::operations::{FindLease, PurgeDead, PurgeMessages, RedriveMessages};
 
 use super::listing::{self, MOST_BYTES, PAGE};
 use super::messages::{MessageList, show, state_of};
@@ -72,7 +74,7 @@ impl Service {
         let mut refusal = Refusal::not_found("message", id);
         for Source(queue, _) in self.sources(dlq).await? {
             let Some((message, _)) =
-                self.caller.message_and_receipt(&queue.name, id).await.if_any()?
+                self.caller.call(FindLease::new(&queue.name, id)).await.if_any()?
             else {
                 continue;
             };
@@ -136,7 +138,12 @@ impl Service {
         let target = &request.target_queue;
         let (source, dead) = self.dead_letter(&request.dlq_name, id).await?;
         if target.is_empty() || *target == source.name {
-            if self.caller.redrive(&source.name, Redrive::Ids(vec![id.clone()])).await? == 0 {
+            if self
+                .caller
+                .call(RedriveMessages::new(&source.name, Redrive::Ids(vec![id.clone()])))
+                .await?
+                == 0
+            {
                 return Err(no_longer_dead(id));
             }
         } else {
@@ -149,7 +156,7 @@ impl Service {
             if self.post(target, copy_of(dead, &source)).await?.duplicate {
                 return Err(Refusal::exists(&format!("in queue {target:?}, message"), id));
             }
-            self.caller.purge_dead(&source.name, id).await?;
+            self.caller.call(PurgeDead::new(&source.name, id)).await?;
         }
         Ok(RequeueFromDlqResponse { success: true })
     }
@@ -159,7 +166,7 @@ impl Service {
         request: DeleteFromDlqRequest,
     ) -> Answer<DeleteFromDlqResponse> {
         let (source, dead) = self.dead_letter(&request.dlq_name, &request.message_id).await?;
-        if !self.caller.purge_dead(&source.name, &dead.id).await? {
+        if !self.caller.call(PurgeDead::new(&source.name, &dead.id)).await? {
             return Err(no_longer_dead(&dead.id));
         }
         Ok(DeleteFromDlqResponse { success: true })
@@ -167,7 +174,7 @@ impl Service {
 
     pub(super) async fn purge_dlq(&self, request: PurgeDlqRequest) -> Answer<PurgeDlqResponse> {
         for Source(queue, _) in self.sources(&request.dlq_name).await? {
-            self.caller.purge(&queue.name, Purge::State(Dead)).await?;
+            self.caller.call(PurgeMessages::new(&queue.name, Purge::State(Dead))).await?;
         }
         Ok(PurgeDlqResponse { success: true })
     }

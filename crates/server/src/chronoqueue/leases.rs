@@ -10,6 +10,7 @@ use millpond::{Claims, Nack, Outcome, Receive};
 use millpond_core::Settlement;
 use millpond_core::cause::{LAPSED, TIMED_OUT};
 use millpond_core::extension::{CappedExtension, Extended};
+use millpond_core::operations::{ExtendCapped, FindLease};
 use tonic::Code;
 
 use super::holder::Holder;
@@ -75,7 +76,7 @@ impl Service {
         if let Some(gap) = policy.heartbeat_timeout.filter(|gap| job.lease > (*gap).into()) {
             // A failure here only leaves the lease longer, so the message is delivered anyway.
             if let Ok(Extended::By(_)) =
-                self.caller.extend_capped(&queue.name, &job.receipt, policy.start()).await
+                self.caller.call(ExtendCapped::new(&queue.name, &job.receipt, policy.start())).await
             {
                 job.message.lease_expires_at = job.leased_at.map(|began| began + gap);
             }
@@ -151,7 +152,7 @@ impl Service {
         let (message, receipt) = self.find_lease(claim).await?;
         let age = message.leased_at.map(|began| time::now().since(began));
         let extension = how(policy_of(&message, &queue), age.unwrap_or_default());
-        match self.caller.extend_capped(claim.queue, &receipt, extension).await? {
+        match self.caller.call(ExtendCapped::new(claim.queue, &receipt, extension)).await? {
             Extended::By(left) => Ok(time::duration(left)),
             Extended::NotLeased(outcome) => Err(claim.lost(outcome)),
             Extended::AtCap => Err(Refusal::wrong_state(format!(
@@ -164,7 +165,7 @@ impl Service {
     /// Returns the message and its receipt, or an error unless `claim` names its current lease.
     async fn find_lease(&self, claim: Claim<'_>) -> Answer<(millpond::Message, String)> {
         let Some((message, receipt)) =
-            self.caller.message_and_receipt(claim.queue, claim.id).await.if_any()?
+            self.caller.call(FindLease::new(claim.queue, claim.id)).await.if_any()?
         else {
             self.queue_config(claim.queue).await?;
             return Err(Refusal::not_found("message", claim.id));

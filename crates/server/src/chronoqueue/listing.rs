@@ -3,6 +3,7 @@
 use std::ops::ControlFlow;
 
 use millpond::{Filter, Message, Page, State};
+use millpond_core::operations::ListMessages;
 
 use super::Service;
 use super::refusal::{Answer, Lookup, not_negative};
@@ -48,8 +49,11 @@ impl Service {
     ) -> Answer<()> {
         let mut filter = Filter::new().state(state).limit(page_size.min(PAGE));
         loop {
-            let page =
-                self.caller.messages(queue, filter.clone()).await.or_missing("queue", queue)?;
+            let page = self
+                .caller
+                .call(ListMessages::new(queue, filter.clone()))
+                .await
+                .or_missing("queue", queue)?;
             let goes_on = page.items.into_iter().try_for_each(&mut visit).is_continue();
             let Some(next) = page.next.filter(|_| goes_on) else { return Ok(()) };
             filter = filter.after(next).limit(PAGE);

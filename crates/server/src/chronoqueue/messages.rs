@@ -4,6 +4,7 @@ use std::ops::ControlFlow::{Break, Continue};
 
 use millpond::{Limit, State as Native};
 use millpond_core::check::quote;
+use millpond_core::operations::{CancelMessages, ShowMessage};
 
 use super::holder::Holder;
 use super::listing::{self, MOST_BYTES};
@@ -149,8 +150,14 @@ impl Service {
     ) -> Answer<CancelMessageResponse> {
         let queue = &request.queue_name;
         let id = &request.message_id;
-        if self.caller.cancel(queue, vec![id.clone()]).await.or_missing("queue", queue)? == 0 {
-            if self.caller.message(queue, id).await.or_missing("message", id)?.state
+        if self
+            .caller
+            .call(CancelMessages::new(queue, vec![id.clone()]))
+            .await
+            .or_missing("queue", queue)?
+            == 0
+        {
+            if self.caller.call(ShowMessage::new(queue, id)).await.or_missing("message", id)?.state
                 != Native::Canceled
             {
                 return Err(Refusal::wrong_state(format!(

@@ -2,9 +2,9 @@
 
 use std::time::Duration;
 
+use millpond::internals::*;
 use millpond::{Commit, Limit, NewMessage, Sent};
 use millpond_core::check::{self, MAX_NAME_BYTES, MAX_PRIORITY, quote};
-use millpond_core::internal::*;
 use prost::Message as _;
 use tonic::Code;
 

@@ -6,14 +6,17 @@ use std::time::Duration;
 
 use millpond::{Filter, Limit, Settings, SettingsChange};
 use millpond_core::check;
+use millpond_core::operations::{
+    ConfigureQueue, CountFinished, DeleteQueue, DeleteSchedule, ListMessages, ListQueues, ShowQueue,
+};
 use tonic::Code;
 
 use super::listing::{PAGE, with_prefix};
 use super::policy::Policy;
 use super::proto::message_retention_policy::Mode;
-use super::proto::{self, *};
+use super::proto::*;
 use super::refusal::{Answer, Lookup, Refusal, not_negative, variant};
-use super::{Service, posting, time};
+use super::{Service, posting, proto, time};
 
 /// The label that stores a queue's ChronoQueue metadata, as JSON.
 const METADATA: &str = "chronoqueue";
@@ -154,7 +157,8 @@ impl Service {
     }
 
     pub(super) async fn all_queues(&self, prefix: &str) -> Answer<Vec<millpond::Queue>> {
-        let page = |after: String| async move { self.caller.queues(Some(&after), PAGE).await };
+        let page =
+            |after: String| async move { self.caller.list::<ListQueues>(Some(&after), PAGE).await };
         with_prefix(prefix, |queue: &millpond::Queue| &queue.name, page).await
     }
 
@@ -178,9 +182,11 @@ impl Service {
             && *dlq != name
             && self.caller.settings(dlq).await.if_any()?.is_none()
         {
-            self.caller.configure(dlq, settings_for(&QueueMetadata::default())?).await?;
+            self.caller
+                .call(ConfigureQueue::new(dlq, settings_for(&QueueMetadata::default())?))
+                .await?;
         }
-        self.caller.configure(&name, settings).await?;
+        self.caller.call(ConfigureQueue::new(&name, settings)).await?;
         Ok(CreateQueueResponse { success: true })
     }
 
@@ -193,10 +199,10 @@ impl Service {
         // Delete the queue's schedules first, since a run would create the queue again.
         for schedule in self.all_schedules("").await? {
             if schedule.queue == name {
-                self.caller.delete_schedule(&schedule.name).await.if_any()?;
+                self.caller.call(DeleteSchedule::new(&schedule.name)).await.if_any()?;
             }
         }
-        self.caller.delete_queue(&name).await.or_missing("queue", &name)?;
+        self.caller.call(DeleteQueue::new(&name)).await.or_missing("queue", &name)?;
         Ok(DeleteQueueResponse { success: true })
     }
 
@@ -214,12 +220,16 @@ impl Service {
         request: GetQueueStateRequest,
     ) -> Answer<GetQueueStateResponse> {
         let name = &request.queue_name;
-        let counts = self.caller.queue(name).await.or_missing("queue", name)?.counts;
-        let [done, canceled] = self.caller.count_finished(name).await?;
+        let counts = self.caller.call(ShowQueue::new(name)).await.or_missing("queue", name)?.counts;
+        let [done, canceled] = self.caller.call(CountFinished::new(name)).await?;
         let mut deadlines = Vec::new();
         for state in [millpond::State::Leased, millpond::State::Scheduled] {
-            let first =
-                self.caller.messages(name, Filter::new().state(state).limit(1)).await?.items.pop();
+            let first = self
+                .caller
+                .call(ListMessages::new(name, Filter::new().state(state).limit(1)))
+                .await?
+                .items
+                .pop();
             deadlines.extend(first.and_then(|first| first.lease_expires_at.or(first.deliver_at)));
         }
         let counts = [

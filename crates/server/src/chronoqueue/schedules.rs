@@ -1,8 +1,11 @@
 //! ChronoQueue's calls on schedules. Each is stored as a millpond schedule, and a header of its
 //! message keeps the timing as the client wrote it.
 
+use millpond::internals::*;
 use millpond::{Limit, NewSchedule, Timing};
-use millpond_core::internal::*;
+use millpond_core::operations::{
+    DeleteSchedule, FindLease, ListSchedules, PauseSchedule, ResumeSchedule, SetSchedule,
+};
 
 use super::calendar::{self, CalendarError};
 use super::listing::{self, PAGE, with_prefix};
@@ -109,7 +112,9 @@ fn preview(
 
 impl Service {
     pub(super) async fn all_schedules(&self, prefix: &str) -> Answer<Vec<millpond::Schedule>> {
-        let page = |after: String| async move { self.caller.schedules(Some(&after), PAGE).await };
+        let page = |after: String| async move {
+            self.caller.list::<ListSchedules>(Some(&after), PAGE).await
+        };
         with_prefix(prefix, |schedule: &millpond::Schedule| &schedule.name, page).await
     }
 
@@ -163,7 +168,7 @@ impl Service {
             message.header(SCHEDULE_HEADER, proto::to_json(&written).map_err(Refusal::invalid)?);
         let schedule =
             NewSchedule::new(timing, &queue.name, message).max_runs(max_runs).paused(is_paused);
-        self.caller.set_schedule(&id, schedule).await?;
+        self.caller.call(SetSchedule::new(&id, schedule)).await?;
         Ok(CreateScheduleResponse { success: true })
     }
 
@@ -172,7 +177,7 @@ impl Service {
         request: DeleteScheduleRequest,
     ) -> Answer<DeleteScheduleResponse> {
         self.caller
-            .delete_schedule(&request.schedule_id)
+            .call(DeleteSchedule::new(&request.schedule_id))
             .await
             .or_missing("schedule", &request.schedule_id)?;
         Ok(DeleteScheduleResponse { success: true })
@@ -206,7 +211,7 @@ impl Service {
         let queue =
             queue.map(|settings| super::queues::QueueConfig::new(schedule.queue.clone(), settings));
         for run in schedule.history.iter().take(limit) {
-            let kept = self.caller.message_and_receipt(&schedule.queue, &run.id).await.if_any()?;
+            let kept = self.caller.call(FindLease::new(&schedule.queue, &run.id)).await.if_any()?;
             listed.push_if_room(match kept.zip(queue.as_ref()) {
                 Some(((message, _), queue)) => show(message, queue),
                 None => {
@@ -230,7 +235,7 @@ impl Service {
         request: PauseScheduleRequest,
     ) -> Answer<PauseScheduleResponse> {
         self.caller
-            .pause_schedule(&request.schedule_id)
+            .call(PauseSchedule::new(&request.schedule_id))
             .await
             .or_missing("schedule", &request.schedule_id)?;
         Ok(PauseScheduleResponse { success: true })
@@ -248,7 +253,7 @@ impl Service {
                 state.as_str_name()
             )));
         }
-        self.caller.resume_schedule(id).await.or_missing("schedule", id)?;
+        self.caller.call(ResumeSchedule::new(id)).await.or_missing("schedule", id)?;
         Ok(ResumeScheduleResponse { success: true })
     }
 

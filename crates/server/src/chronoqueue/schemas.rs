@@ -8,6 +8,8 @@ use std::collections::BTreeMap;
 
 use millpond_core::SchemaName;
 use millpond_core::check::quote;
+use millpond_core::json::api::ListQuery;
+use millpond_core::operations::{ListSchemas, RegisterSchema, ShowSchema};
 use millpond_schema::NewSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
@@ -105,7 +107,7 @@ impl Service {
         SchemaName::check_bare(id)?;
         let version = not_negative::<u32>("version", version)?;
         let name = if version == 0 { id.into() } else { format!("{id}@{version}") };
-        let found = self.caller.schema(&name).await.or_missing("schema", &name)?;
+        let found = self.caller.call(ShowSchema::new(&name)).await.or_missing("schema", &name)?;
         let active = if version == 0 { self.latest_active(&found).await? } else { None };
         Ok(active.unwrap_or(found))
     }
@@ -116,7 +118,10 @@ impl Service {
             if schema.version == 1 {
                 return Ok(None);
             }
-            schema = self.caller.schema(&format!("{}@{}", schema.name, schema.version - 1)).await?;
+            schema = self
+                .caller
+                .call(ShowSchema::new(&format!("{}@{}", schema.name, schema.version - 1)))
+                .await?;
         }
         Ok(Some(schema))
     }
@@ -125,7 +130,12 @@ impl Service {
         let (name, text) = mark_of(schema);
         let can_be_marked = schema.name.len() <= MOST_ID_BYTES;
         Ok(!can_be_marked
-            || self.caller.schema(&name).await.if_any()?.is_none_or(|mark| mark.schema != text))
+            || self
+                .caller
+                .call(ShowSchema::new(&name))
+                .await
+                .if_any()?
+                .is_none_or(|mark| mark.schema != text))
     }
 
     pub(super) async fn register_schema(
@@ -148,12 +158,16 @@ impl Service {
             )));
         }
         let _creating = self.shared.creating.lock().await;
-        let follows =
-            self.caller.schema(&schema_id).await.if_any()?.map_or(0, |latest| latest.version);
+        let follows = self
+            .caller
+            .call(ShowSchema::new(&schema_id))
+            .await
+            .if_any()?
+            .map_or(0, |latest| latest.version);
         let annotations =
             Annotations { name, description, metadata, follows, ..Annotations::default() };
         let text = blocking(move || annotated(&content, annotations)).await?;
-        let schema = self.caller.register_schema(&schema_id, text).await?;
+        let schema = self.caller.call(RegisterSchema::new(&schema_id, text)).await?;
         Ok(RegisterSchemaResponse {
             schema_id,
             version: saturated(schema.version),
@@ -172,7 +186,9 @@ impl Service {
         request: ListSchemasRequest,
     ) -> Answer<ListSchemasResponse> {
         let limit = Some(not_negative("limit", request.limit)?).filter(|limit| *limit > 0);
-        let page = |after: String| async move { self.caller.schemas(Some(&after), PAGE).await };
+        let page = |after: String| async move {
+            self.caller.call(ListSchemas::new(ListQuery::new(Some(&after), PAGE))).await
+        };
         let all =
             with_prefix(&request.prefix, |schema: &millpond::Schema| &schema.name, page).await?;
         let mut schemas = Vec::new();
@@ -181,7 +197,7 @@ impl Service {
             if request.active_only && active.is_none() {
                 continue;
             }
-            let first = self.caller.schema(&format!("{}@1", latest.name)).await?;
+            let first = self.caller.call(ShowSchema::new(&format!("{}@1", latest.name))).await?;
             let is_active = active.is_some();
             let version_count = saturated(latest.version);
             let updated_at = time::millis(latest.created_at);
@@ -215,7 +231,7 @@ impl Service {
             let schema = self.schema_version(&request.schema_id, saturated(version)).await?;
             if self.is_active(&schema).await? {
                 let (name, text) = mark_of(&schema);
-                self.caller.register_schema(&name, text).await?;
+                self.caller.call(RegisterSchema::new(&name, text)).await?;
                 versions_deleted += 1;
             }
         }

@@ -3,7 +3,8 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use millpond::{Timestamp, checking};
+use millpond::Timestamp;
+use millpond::internals::checking;
 use millpond_schema::{Allowance, Validator, Violation};
 use parking_lot::Mutex;
 use serde_json::Value;

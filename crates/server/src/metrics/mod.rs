@@ -11,9 +11,10 @@ use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
+use millpond::internals::*;
 use millpond::{Counts, Group, Page, Result, Topic};
 use millpond_core::check::MAX_BATCH;
-use millpond_core::internal::*;
+use millpond_core::operations::{ListTopics, ListVitals, ShowStorage};
 use millpond_core::vitals::{
     Activity, Bounds, Histogram, JOB_BOUNDS, QueueVitals, SYNC_BOUNDS, StorageVitals,
 };
@@ -48,12 +49,18 @@ pub async fn scrape(caller: &Caller) -> Result<String> {
     let mut counters = counters.lock_owned().await;
     let _turn = server.listings.acquire().await;
     let mut queues =
-        Page::all(|after| async move { caller.vitals(after.as_deref(), MAX_BATCH).await }).await?;
+        Page::all(
+            |after| async move { caller.list::<ListVitals>(after.as_deref(), MAX_BATCH).await },
+        )
+        .await?;
     let mut topics =
-        Page::all(|after| async move { caller.topics(after.as_deref(), MAX_BATCH).await }).await?;
+        Page::all(
+            |after| async move { caller.list::<ListTopics>(after.as_deref(), MAX_BATCH).await },
+        )
+        .await?;
     let most = server.limits.queues_in_metrics;
     let server = match caller.user.reaches_all() {
-        true => Some((caller.storage_vitals().await?, server.clone())),
+        true => Some((caller.call(ShowStorage::new()).await?, server.clone())),
         false => None,
     };
     let write = move || {

@@ -5,10 +5,10 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::{StreamExt, stream};
+use millpond::internals::*;
 use millpond::{Broker, Commit, Error, NewMessage, Outcome, Result};
 use millpond_core::Settlement;
 use millpond_core::check::MAX_BATCH;
-use millpond_core::internal::*;
 use millpond_core::reply::ReplyAddress;
 
 use super::feed::Departure;

@@ -31,7 +31,9 @@ mod wire;
 use std::sync::Arc;
 use std::time::Duration;
 
-use millpond::{Broker, Error, Inbox, Result};
+use millpond::internals::Inbox;
+use millpond::internals::*;
+use millpond::{Broker, Error, Result};
 use millpond_core::reply::ReplyAddress;
 use tokio_util::task::TaskTracker;
 

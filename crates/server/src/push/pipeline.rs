@@ -7,8 +7,8 @@
 
 use std::collections::VecDeque;
 
+use millpond::internals::*;
 use millpond::{NewMessage, Result};
-use millpond_core::internal::*;
 
 use super::calls::Sends;
 use super::{Command, Destination, Done, Settle};

@@ -7,9 +7,10 @@ use std::time::Duration;
 
 use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
+use millpond::internals::*;
 use millpond::{Error, ErrorCode, Nack, Outcome, Result};
 use millpond_core::Settlement;
-use millpond_core::internal::*;
+use millpond_core::operations::DeleteGroup;
 use tokio::time::Instant;
 
 use super::atomic::Atomic;
@@ -380,7 +381,7 @@ impl Session {
             if let (Unsubscribe::AndDeleteGroup(_), Source::Group { topic, group, .. }) =
                 (which, &*source)
             {
-                caller.delete_group(topic, group).await?;
+                caller.call(DeleteGroup::new(topic, group)).await?;
             }
             Ok(Done::Plain)
         };

@@ -6,13 +6,15 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::FutureExt;
+use millpond::internals::Inbox;
+use millpond::internals::*;
 use millpond::{
-    Broker, Claims, Delivery, ErrorCode, Event, Events, Inbox, Outcome, Poll, Receive, Result,
+    Broker, Claims, Delivery, ErrorCode, Event, Events, Outcome, Poll, Receive, Result,
     RetentionChange, Seek, Timestamp,
 };
 use millpond_core::Settlement;
 use millpond_core::check::{MAX_WAIT, pairs_bytes};
-use millpond_core::internal::*;
+use millpond_core::operations::StartGroup;
 use millpond_core::reply::Reply;
 
 use super::calls::RELEASE;
@@ -156,7 +158,7 @@ impl Source {
                     Start::At(place) => place,
                     Start::Last => Seek::Offset(locate(caller, &topic, from).await?),
                 };
-                caller.start_group(&topic, &group, at).await?;
+                caller.call(StartGroup::new(&topic, &group, at)).await?;
                 let restart = if at == Seek::Start { at } else { Seek::End };
                 Ok(Self::Group { topic, group, restart })
             }
@@ -191,7 +193,7 @@ impl Source {
             }
             Self::Group { topic, group, restart } => {
                 if read_state.is_gone {
-                    broker.start_group(topic, group, *restart).await?;
+                    broker.call(StartGroup::new(topic, group, *restart)).await?;
                 }
                 let poll = poll.lease(OWN_LEASE).if_it_exists().skipped_only_with_messages();
                 let mut was_stopped = false;

@@ -3,16 +3,16 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use millpond::{Error, Inbox, NewMessage, Result};
+use millpond::internals::Inbox;
+use millpond::{Error, NewMessage, Result};
 use millpond_core::check::{self, quote};
 
 use super::frame::Frame;
 use super::write::Writer;
 use super::{PendingAnswer, Stomp, Version, aliases};
-use crate::push::headers::Sending;
+use crate::push::headers::{self, Sending};
 use crate::push::{
     Claim, Command, Destination, HeartBeats, Mode, Session, Settle, Subscribe, Target, Unsubscribe,
-    headers,
 };
 
 const TEMPORARY: &str = "/temp-queue/";

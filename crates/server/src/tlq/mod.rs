@@ -13,14 +13,14 @@ use millpond::{Claims, Delivery, Error, ErrorCode, Nack, Purge, Receive};
 use millpond_core::Settlement;
 use millpond_core::check::MAX_BATCH;
 use millpond_core::json::fast::Out;
+use millpond_core::operations::{PurgeMessages, ShowQueue};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
-pub use config::Config;
-
 use crate::access::{Caller, Right};
 use crate::reply;
+pub use config::Config;
 
 pub const QUEUE: &str = "tlq";
 /// The largest request that TLQ accepts, which is axum's default limit.
@@ -181,7 +181,8 @@ struct Stats {
 }
 
 async fn stats(caller: &Caller) -> Reply {
-    let counts = unless_missing(caller.queue(QUEUE).await.map(|queue| queue.counts))?;
+    let counts =
+        unless_missing(caller.call(ShowQueue::new(QUEUE)).await.map(|queue| queue.counts))?;
     let ready = counts.ready + counts.scheduled;
     Ok(reply::json(&Stats { ready, processing: counts.leased, dead: counts.dead }))
 }
@@ -258,7 +259,7 @@ async fn settle(
 }
 
 async fn purge(caller: &Caller) -> Reply {
-    unless_missing(caller.purge(QUEUE, Purge::All).await)?;
+    unless_missing(caller.call(PurgeMessages::new(QUEUE, Purge::All)).await)?;
     Ok(reply::json(&"Success"))
 }
 

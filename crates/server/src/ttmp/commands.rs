@@ -3,16 +3,17 @@
 use std::sync::Arc;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
-use millpond::{Error, ErrorCode, Inbox, NewMessage, Result};
+use millpond::internals::Inbox;
+use millpond::{Error, ErrorCode, NewMessage, Result};
 use millpond_core::check::quote;
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 
 use super::frame::Frame;
 use super::{MOST_FAILED_LOGINS, ORIGIN, PendingAnswer, Ttmp};
 use crate::access::{Credentials, Fallback};
-use crate::push::headers::Sending;
+use crate::push::headers::{self, Sending};
 use crate::push::{
-    Claim, Command, Destination, Mode, Session, Settle, Subscribe, Target, Unsubscribe, headers,
+    Claim, Command, Destination, Mode, Session, Settle, Subscribe, Target, Unsubscribe,
 };
 
 const HOW_TO_LOG_IN: &str =

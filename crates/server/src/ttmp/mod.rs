@@ -8,13 +8,13 @@ mod write;
 use std::collections::VecDeque;
 use std::sync::Arc;
 
-use millpond::{Error, ErrorCode, Inbox, Result};
+use millpond::internals::Inbox;
+use millpond::{Error, ErrorCode, Result};
 
 use crate::push::{Done, Mode, OutgoingMessage, Protocol, Session, headers};
+pub use frame::HEAD_BYTES;
 use frame::{Frame, Reader};
 use write::Writer;
-
-pub use frame::HEAD_BYTES;
 
 /// The start of the URLs that the server writes. The host is only a placeholder.
 const ORIGIN: &str = "ttmp://localhost";

@@ -13,8 +13,10 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use clap::Args;
-use millpond::postgres::{Target, names_a_database};
-use millpond::{Durability, Options, QuickSyncs};
+use millpond::internals::database::{Target, names_a_database};
+use millpond::internals::*;
+use millpond::internals::{QuickSyncs, open_with_retries};
+use millpond::{Durability, Options};
 use millpond_core::check::{DEFAULT_MESSAGE_BYTES, MAX_BATCH_BYTES};
 use millpond_server::{Address, Listeners, Port, Security, Server, tlq};
 use serde::Serialize;
@@ -177,8 +179,7 @@ async fn serve(
     let options = options(config, &tlq);
     let options = syncs.into_iter().fold(options, Options::quick_syncs);
     let (broker, database_start) = if is_database {
-        options
-            .open_with_retries(&location.to_string_lossy())
+        open_with_retries(options, &location.to_string_lossy())
             .map(|(broker, start)| (broker, Some(start)))?
     } else {
         (options.open(location).await?, None)

@@ -9,7 +9,7 @@ use std::sync::Arc;
 use std::thread::{self, Thread};
 use std::time::Duration;
 
-use millpond::QuickSyncs;
+use millpond::internals::QuickSyncs;
 use tokio::runtime::{Builder, Runtime};
 use tokio::sync::watch;
 

@@ -15,12 +15,12 @@ use std::time::{Duration, Instant};
 
 use clap::{Args, value_parser};
 use indicatif::ProgressBar;
+use millpond::internals::*;
 use millpond::{
     Broker, Claims, Counts, ErrorCode, Filter, Job, JobError, Limit, Lost, Nack, Queue, State,
     Worker,
 };
 use millpond_core::check::MAX_BATCH;
-use millpond_core::internal::*;
 use millpond_core::time::{Friendly, parse_duration};
 use serde_json::json;
 

@@ -1,13 +1,10 @@
-//! The embedded engine's side of the broker's calls on queues.
+//! The calls that carry messages to and from queues, and those on the engine itself.
 
 use std::borrow::Cow;
-use std::future::pending;
-use std::pin::pin;
-use std::sync::Arc;
 
 use async_trait::async_trait;
 use millpond_core::Settlement;
-use millpond_core::export::Line;
+use millpond_core::operations::{LocalOperations, Operations};
 use millpond_core::reply::ReplyAddress;
 use millpond_machine::{Purpose, Unread, repeated_answer};
 use millpond_schema::Checks;
@@ -15,12 +12,9 @@ use millpond_schema::Checks;
 use super::bodies::Bodies;
 use super::shared::Shared;
 use super::stalled_receive::receive_with_time_left;
-use super::{Embedded, blocking, sweeps};
-use crate::engine::{Chunks, Engine, LocalEngine, Stop, check_bodies, import};
-use crate::{
-    Claims, Commit, Delivery, ErrorCount, Filter, Message, NewMessage, Outcome, Page, Purge, Queue,
-    Receive, Redrive, Result, Sent, SettingsChange, Timestamp,
-};
+use super::{Embedded, blocking};
+use crate::engine::{Chunks, Engine, Stop, check_bodies};
+use crate::{Claims, Commit, Delivery, NewMessage, Outcome, Receive, Result, Sent, Timestamp};
 
 /// The size of a send that the journal must have room for, for the broker to count as ready.
 const SMALL_SEND_BYTES: usize = 64 << 10;
@@ -78,11 +72,7 @@ impl Engine for Embedded {
         }
     }
 
-    async fn receive(&self, queue: &str, request: Receive) -> Result<Vec<Delivery>> {
-        receive_with_time_left(self.shared(), queue, &request, pin!(pending())).await
-    }
-
-    async fn receive_until(
+    async fn receive(
         &self,
         queue: &str,
         request: Receive,
@@ -95,64 +85,6 @@ impl Engine for Embedded {
         self.shared().call(|machine, cx| machine.settle(cx, queue, &claims, &how)).await
     }
 
-    async fn cancel(&self, queue: &str, ids: Vec<String>) -> Result<u64> {
-        self.shared().call(|machine, cx| machine.cancel(cx, queue, &ids)).await
-    }
-
-    async fn redrive(&self, queue: &str, which: Redrive) -> Result<u64> {
-        if let Redrive::Ids(ids) = &which {
-            return self.shared().call(|machine, cx| machine.redrive_ids(cx, queue, ids)).await;
-        }
-        sweeps::redrive(self.shared(), queue, &which).await
-    }
-
-    async fn purge(&self, queue: &str, which: Purge) -> Result<u64> {
-        sweeps::purge(self.shared(), queue, &which).await
-    }
-
-    async fn set_paused(&self, queue: &str, paused: bool) -> Result<Queue> {
-        self.shared().call(|machine, cx| machine.set_paused(cx, queue, paused)).await
-    }
-
-    async fn configure(&self, queue: &str, change: SettingsChange) -> Result<Queue> {
-        self.shared().call(|machine, cx| machine.configure(cx, queue, &change)).await
-    }
-
-    async fn delete_queue(&self, queue: &str) -> Result<Queue> {
-        let deleted = self.shared().durably(|state| {
-            state.waiters.retain(|_, waiters| Arc::strong_count(waiters) > 1);
-            state.run(|machine, cx| machine.delete_queue(cx, queue))
-        });
-        deleted.await
-    }
-
-    async fn queue(&self, queue: &str) -> Result<Queue> {
-        self.shared().call(|machine, cx| machine.queue(cx, queue)).await
-    }
-
-    async fn queues(&self, after: Option<&str>, limit: usize) -> Result<Page<Queue>> {
-        self.shared().call(|machine, _| Ok(machine.queues(after, limit))).await
-    }
-
-    async fn message(&self, queue: &str, id: &str) -> Result<Message> {
-        let found = self.shared().durably(|state| {
-            let message = state.run(|machine, cx| machine.message(cx, queue, id))?;
-            Ok((Bodies::pin(state, message.unread()), message))
-        });
-        // The record can be read only once it is written, which it is by the time it is durable.
-        let (bodies, message) = found.await?;
-        let bodies = bodies.load().await?;
-        message.read(|unread| bodies.read(unread))
-    }
-
-    async fn messages(&self, queue: &str, filter: Filter) -> Result<Page<Message>> {
-        sweeps::messages(self.shared(), queue, &filter).await
-    }
-
-    async fn errors(&self, queue: &str) -> Result<Vec<ErrorCount>> {
-        sweeps::errors(self.shared(), queue).await
-    }
-
     async fn forward_replies(&self, _: ReplyAddress, _: Vec<NewMessage>) -> Result<()> {
         // There is no other broker to forward to, so the client that waited for these replies has
         // left.
@@ -161,14 +93,6 @@ impl Engine for Embedded {
 
     async fn export(&self, chunks: Chunks) -> Result<()> {
         self.export_to(chunks).await
-    }
-
-    async fn import(&self, lines: Vec<Line>) -> Result<u64> {
-        import::import(self, lines).await
-    }
-
-    fn local(&self) -> Result<&dyn LocalEngine> {
-        Ok(self)
     }
 
     fn max_message_size(&self) -> usize {
@@ -191,5 +115,11 @@ impl Engine for Embedded {
     async fn close(&self) -> Result<()> {
         let running = self.0.clone();
         blocking(move || running.close()).await
+    }
+}
+
+impl Operations for Embedded {
+    fn local(&self) -> Result<&dyn LocalOperations> {
+        Ok(self)
     }
 }

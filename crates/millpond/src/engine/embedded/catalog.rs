@@ -2,13 +2,14 @@
 
 use async_trait::async_trait;
 use millpond_core::internal::*;
+use millpond_core::operations::*;
 use millpond_core::stored::StoredSchedule;
 use millpond_machine::{Context, Machine};
 use millpond_schema::NewSchema;
 
 use super::Embedded;
-use crate::engine::{CatalogEngine, blocking, check_bodies};
-use crate::{NewSchedule, Page, Result, Schedule, Schema};
+use crate::engine::{blocking, check_bodies, shared_rules};
+use crate::{Page, Result, Schedule, Schema};
 
 impl Embedded {
     /// Runs a call that returns a schedule, and works out its next runs on a thread that may block.
@@ -22,47 +23,94 @@ impl Embedded {
     }
 }
 
-#[async_trait]
-impl CatalogEngine for Embedded {
-    async fn set_schedule(&self, name: &str, schedule: NewSchedule) -> Result<Schedule> {
-        let run = schedule.commit();
-        let checks = self.shared().call(|machine, _| machine.checks_for(&run)).await?;
-        let _ = check_bodies(run, checks).await?;
-        self.described(|machine, cx| machine.set_schedule(cx, name, schedule)).await
-    }
-
-    async fn pause_schedule(&self, name: &str, paused: bool) -> Result<Schedule> {
+impl Embedded {
+    async fn set_schedule_paused(&self, name: &str, paused: bool) -> Result<Schedule> {
         self.described(|machine, cx| machine.pause_schedule(cx, name, paused)).await
     }
+}
 
-    async fn delete_schedule(&self, name: &str) -> Result<Schedule> {
+#[async_trait]
+impl Perform<SetSchedule> for Embedded {
+    async fn perform(&self, SetSchedule { ref name, plan }: SetSchedule) -> Result<Schedule> {
+        shared_rules::refuse_if_ended(self, name, &plan).await?;
+        let run = plan.commit();
+        let checks = self.shared().call(|machine, _| machine.checks_for(&run)).await?;
+        let _ = check_bodies(run, checks).await?;
+        self.described(|machine, cx| machine.set_schedule(cx, name, plan)).await
+    }
+}
+
+#[async_trait]
+impl Perform<PauseSchedule> for Embedded {
+    async fn perform(&self, PauseSchedule { ref name }: PauseSchedule) -> Result<Schedule> {
+        self.set_schedule_paused(name, true).await
+    }
+}
+
+#[async_trait]
+impl Perform<ResumeSchedule> for Embedded {
+    async fn perform(&self, ResumeSchedule { ref name }: ResumeSchedule) -> Result<Schedule> {
+        self.set_schedule_paused(name, false).await
+    }
+}
+
+#[async_trait]
+impl Perform<DeleteSchedule> for Embedded {
+    async fn perform(&self, DeleteSchedule { ref name }: DeleteSchedule) -> Result<Schedule> {
         self.described(|machine, cx| machine.delete_schedule(cx, name)).await
     }
+}
 
-    async fn schedule(&self, name: &str) -> Result<Schedule> {
+#[async_trait]
+impl Perform<ShowSchedule> for Embedded {
+    async fn perform(&self, ShowSchedule { ref name }: ShowSchedule) -> Result<Schedule> {
         self.described(|machine, _| machine.schedule(name)).await
     }
+}
 
-    async fn schedules(&self, after: Option<&str>, limit: usize) -> Result<Page<Schedule>> {
-        let page = self.shared().call(|machine, _| Ok(machine.schedules(after, limit))).await?;
+#[async_trait]
+impl Perform<ListSchedules> for Embedded {
+    async fn perform(
+        &self,
+        ListSchedules { page: query }: ListSchedules,
+    ) -> Result<Page<Schedule>> {
+        let page = self
+            .shared()
+            .call(|machine, _| Ok(machine.schedules(query.after.as_deref(), query.limit())))
+            .await?;
         let now = self.now();
         let described = page.items.into_iter().map(move |stored| stored.describe(now));
         blocking(|| Ok(Page::new(described.collect(), page.next))).await
     }
+}
 
-    async fn register_schema(&self, name: &str, schema: NewSchema) -> Result<Schema> {
-        self.shared().call(|machine, cx| machine.register_schema(cx, name, &schema)).await
+#[async_trait]
+impl Perform<RegisterSchema> for Embedded {
+    async fn perform(&self, RegisterSchema { ref name, json }: RegisterSchema) -> Result<Schema> {
+        let new = blocking(move || NewSchema::parse(&json)).await?;
+        self.shared().call(|machine, cx| machine.register_schema(cx, name, &new)).await
     }
+}
 
-    async fn delete_schema(&self, name: &str) -> Result<Schema> {
+#[async_trait]
+impl Perform<DeleteSchema> for Embedded {
+    async fn perform(&self, DeleteSchema { ref name }: DeleteSchema) -> Result<Schema> {
         self.shared().call(|machine, cx| machine.delete_schema(cx, name)).await
     }
+}
 
-    async fn schema(&self, name: &str) -> Result<Schema> {
+#[async_trait]
+impl Perform<ShowSchema> for Embedded {
+    async fn perform(&self, ShowSchema { ref name }: ShowSchema) -> Result<Schema> {
         self.shared().call(|machine, _| machine.schema(name)).await
     }
+}
 
-    async fn schemas(&self, after: Option<&str>, limit: usize) -> Result<Page<Schema>> {
-        self.shared().call(|machine, _| Ok(machine.schemas(after, limit))).await
+#[async_trait]
+impl Perform<ListSchemas> for Embedded {
+    async fn perform(&self, ListSchemas { page: query }: ListSchemas) -> Result<Page<Schema>> {
+        self.shared()
+            .call(|machine, _| Ok(machine.schemas(query.after.as_deref(), query.limit())))
+            .await
     }
 }

@@ -14,7 +14,8 @@ use tokio::sync::{Notify, oneshot};
 
 use super::shared::STALL;
 use super::{closed, storage_error};
-use crate::{Durability, Result, stage};
+use crate::engine::stage;
+use crate::{Durability, Result};
 
 /// How long a write that nobody waits for stays unsynced, and how long a quiet journal waits
 /// before its manifest records the last sync.
@@ -207,6 +208,7 @@ impl Committer {
     }
 
     /// Does one round of [`Self::run`] without sleeping, for the simulation.
+    #[cfg(feature = "simulation")]
     pub fn step(&self, store: &Store, commit: impl Fn()) {
         if self.has_waiters() {
             self.sync_for_waiters(store, commit).send();
@@ -239,7 +241,7 @@ impl Committer {
         *self.syncing_since.lock() = None;
         let synced = synced?;
         let was_tiny = group <= TINY_GROUP && synced.0 - before.0 <= TINY_BYTES;
-        let was_quick = began.elapsed() < QUICK_SYNC || stage::director().is_some();
+        let was_quick = began.elapsed() < QUICK_SYNC || stage::is_simulated();
         self.allows_quick_sync.store(was_tiny && was_quick, Ordering::Relaxed);
         Ok(synced)
     }

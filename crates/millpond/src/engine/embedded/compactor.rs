@@ -12,7 +12,8 @@ use millpond_machine::{Location, Record};
 
 use super::shared::{EngineState, Shared};
 use super::storage_error;
-use crate::{ErrorCode, Result, stage};
+use crate::engine::stage;
+use crate::{ErrorCode, Result};
 
 /// The most records and bytes that one step examines under the lock.
 const STEP_RECORDS: usize = 256;
@@ -50,6 +51,7 @@ pub fn run(shared: &Shared, store: &Store) {
 }
 
 /// Does one round of [`run`] without sleeping, for the simulation.
+#[cfg(feature = "simulation")]
 pub fn step(shared: &Shared, store: &Store, synced_segment: &mut u32) {
     let take = |state: &mut EngineState| std::mem::take(&mut state.compactor_is_wanted);
     if shared.state.lock().as_mut().is_some_and(take) {
@@ -146,7 +148,7 @@ fn copy_forward(shared: &Shared, store: &Store, segment: &Segment, is_urgent: bo
         })?;
         if left == 0 || step.is_empty() {
             return Ok(());
-        } else if ahead_by >= STEP_BYTES as i64 / 2 && !is_urgent && stage::director().is_none() {
+        } else if ahead_by >= STEP_BYTES as i64 / 2 && !is_urgent && !stage::is_simulated() {
             std::thread::sleep(PAUSE);
             ahead_by = 0;
         }

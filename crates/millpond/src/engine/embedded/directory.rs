@@ -10,7 +10,8 @@ use millpond_machine::Machine;
 use super::journal::{self, Journal};
 use super::replay::replay;
 use super::{Config, storage_error};
-use crate::{Error, ErrorCode, NOTICE, Result};
+use crate::engine::NOTICE;
+use crate::{Error, ErrorCode, Result};
 
 /// The version of the directory's layout and the journal's records. The log's files have a version
 /// of their own.

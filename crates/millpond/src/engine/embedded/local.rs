@@ -1,32 +1,45 @@
 //! The embedded engine's side of the calls that only a server's own front ends make.
 
+use std::time::Instant;
+
 use async_trait::async_trait;
-use millpond_core::extension::{CappedExtension, Extended};
+use millpond_core::extension::Extended;
+use millpond_core::operations::*;
 use millpond_core::vitals::{QueueVitals, StorageVitals};
 
 use super::Embedded;
 use super::bodies::Bodies;
-use crate::engine::{Engine, LocalEngine};
 use crate::{Message, Page, Result, Settings};
 
 #[async_trait]
-impl LocalEngine for Embedded {
-    async fn settings(&self, queue: &str) -> Result<Settings> {
-        Ok(self.queue(queue).await?.settings)
+impl Perform<ShowSettings> for Embedded {
+    async fn perform(&self, ShowSettings { ref queue }: ShowSettings) -> Result<Settings> {
+        Ok(self.perform(ShowQueue::new(queue)).await?.settings)
     }
+}
 
-    async fn count_finished(&self, queue: &str) -> Result<[u64; 2]> {
+#[async_trait]
+impl Perform<CountFinished> for Embedded {
+    async fn perform(&self, CountFinished { ref queue }: CountFinished) -> Result<[u64; 2]> {
         self.shared().call(|machine, cx| machine.count_finished(cx, queue)).await
     }
+}
 
+#[async_trait]
+impl Perform<ListVitals> for Embedded {
     /// Reads the vitals without waiting for a sync, so that a disk that hangs does not hide the
     /// queues.
-    async fn vitals(&self, after: Option<&str>) -> Result<Page<QueueVitals>> {
+    async fn perform(&self, ListVitals { after }: ListVitals) -> Result<Page<QueueVitals>> {
         tokio::task::yield_now().await;
-        self.shared().locked(|state| Ok(state.machine.vitals(self.now(), after)))
+        let page =
+            self.shared().locked(|state| Ok(state.machine.vitals(self.now(), after.as_deref())))?;
+        Ok(self.0.future_backlogs.lock().correct(page, Instant::now()))
     }
+}
 
-    async fn storage_vitals(&self) -> Result<StorageVitals> {
+#[async_trait]
+impl Perform<ShowStorage> for Embedded {
+    async fn perform(&self, _: ShowStorage) -> Result<StorageVitals> {
         let (journal, logs) = self.shared().locked(|state| {
             Ok((state.journal.store().clone(), Vec::from_iter(state.topic_logs.values().cloned())))
         })?;
@@ -37,16 +50,21 @@ impl LocalEngine for Embedded {
             syncs: Some(self.shared().committer.sync_times()),
         })
     }
+}
 
-    async fn purge_dead(&self, queue: &str, id: &str) -> Result<bool> {
+#[async_trait]
+impl Perform<PurgeDead> for Embedded {
+    async fn perform(&self, PurgeDead { ref queue, ref id }: PurgeDead) -> Result<bool> {
         let ids = [id.into()];
         Ok(self.shared().call(|machine, cx| machine.purge_dead(cx, queue, &ids)).await? > 0)
     }
+}
 
-    async fn message_and_receipt(
+#[async_trait]
+impl Perform<FindLease> for Embedded {
+    async fn perform(
         &self,
-        queue: &str,
-        id: &str,
+        FindLease { ref queue, ref id }: FindLease,
     ) -> Result<(Message, Option<String>)> {
         let found = self.shared().durably(|state| {
             let (message, receipt) =
@@ -56,12 +74,13 @@ impl LocalEngine for Embedded {
         let (bodies, message, receipt) = found.await?;
         Ok((bodies.load().await?.read(&message)?, receipt))
     }
+}
 
-    async fn extend_capped(
+#[async_trait]
+impl Perform<ExtendCapped> for Embedded {
+    async fn perform(
         &self,
-        queue: &str,
-        receipt: &str,
-        extension: CappedExtension,
+        ExtendCapped { ref queue, ref receipt, extension }: ExtendCapped,
     ) -> Result<Extended> {
         self.shared().call(|machine, cx| machine.extend_capped(cx, queue, receipt, extension)).await
     }

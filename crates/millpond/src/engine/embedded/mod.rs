@@ -17,6 +17,7 @@ mod compactor;
 mod directory;
 mod journal;
 mod local;
+mod queues;
 mod quick;
 mod receive;
 mod recent;
@@ -33,12 +34,13 @@ use std::sync::Arc;
 use std::thread::JoinHandle;
 
 use millpond_core::Policy;
+use millpond_core::backlogs::FutureBacklogs;
 use millpond_log::disk::{Disk, Lock};
-use millpond_log::raw::Store;
 use parking_lot::Mutex;
 
 use super::{blocking, closed};
-use crate::{Durability, Error, ErrorCode, Result, stage};
+use crate::engine::stage;
+use crate::{Durability, Error, ErrorCode, Result};
 pub use quick::QuickSyncs;
 use shared::Shared;
 use topics::Topics;
@@ -55,7 +57,8 @@ pub struct Config {
 }
 
 /// One round of a background thread's work, which the simulation runs in place of the thread.
-type ThreadStep = dyn FnMut(&Shared, &Store);
+#[cfg(feature = "simulation")]
+type ThreadStep = dyn FnMut(&Shared, &millpond_log::raw::Store);
 
 pub struct Embedded(Arc<Running>);
 
@@ -67,6 +70,7 @@ struct Running {
     /// The lock on the data directory.
     lock: Mutex<Option<Lock>>,
     max_message_bytes: usize,
+    future_backlogs: Mutex<FutureBacklogs>,
 }
 
 impl Embedded {
@@ -92,8 +96,10 @@ impl Embedded {
             threads: Mutex::default(),
             lock: Some(lock).into(),
             max_message_bytes: config.policy.max_message_bytes(),
+            future_backlogs: Mutex::default(),
         };
-        if let Some(director) = stage::director() {
+        #[cfg(feature = "simulation")]
+        if let Some(director) = super::simulation::director() {
             let add_thread = |mut step: Box<ThreadStep>| {
                 let shared = shared.clone();
                 let store = store.clone();

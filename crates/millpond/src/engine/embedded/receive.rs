@@ -11,8 +11,8 @@ use tokio::sync::Notify;
 
 use super::bodies::Bodies;
 use super::shared::Shared;
-use crate::engine::{Stop, unless};
-use crate::{Delivery, Receive, Result, stage};
+use crate::engine::{Stop, stage, unless};
+use crate::{Delivery, Receive, Result};
 
 /// The result of one try at a receive, under the lock.
 enum ReceiveStep {

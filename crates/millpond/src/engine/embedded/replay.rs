@@ -10,7 +10,7 @@ use millpond_machine::{Location, Machine, Placement, Record, Replay};
 use super::directory::unreadable;
 use super::{no_thread, storage_error};
 use crate::Result;
-use crate::stage::random_seed;
+use crate::engine::stage::random_seed;
 
 /// The number of records that the decoding thread hands over at once. It is enough that the threads
 /// seldom wake each other, and few enough to stay in the cache.

@@ -14,7 +14,7 @@ use super::committer::Committer;
 use super::journal::Journal;
 use super::topics::{Logs, Topics};
 use super::{Config, blocking, closed, storage_error};
-use crate::stage::{self, Clock};
+use crate::engine::stage::{self, Clock};
 use crate::{Result, Timestamp};
 
 /// The delay beyond which the broker counts as having had an outage, after which workers get a

@@ -67,6 +67,7 @@ fn check_clock(shared: &Shared, state: &mut EngineState) -> Timestamp {
 }
 
 /// Does one round of [`run`] without sleeping, for the simulation.
+#[cfg(feature = "simulation")]
 pub fn step(shared: &Shared) {
     let _ = shared.locked(|state| {
         let now = shared.clock.now();

@@ -13,8 +13,8 @@ use super::bodies::Bodies;
 use super::topics::TopicLog;
 use super::{Embedded, blocking};
 use crate::engine::import::Restore;
+use crate::engine::stage::Clock;
 use crate::engine::{Chunks, reader_left};
-use crate::stage::Clock;
 use crate::{NewMessage, NewSchedule, Result, Schema, Timestamp, Topic};
 
 const EVENTS_AT_ONCE: u64 = 1000;

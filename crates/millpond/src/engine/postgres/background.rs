@@ -31,7 +31,7 @@ const IDLE_FACTOR: u32 = 10;
 
 pub fn start(database: &Arc<Database>) -> JoinSet<()> {
     // The signature marks this broker's own notifications. No name can contain a line break.
-    let signature = format!("\n{:x}", crate::stage::random_seed());
+    let signature = format!("\n{:x}", crate::engine::stage::random_seed());
     let mut tasks = JoinSet::new();
     tasks.spawn(serve_waiters(database.clone(), signature.clone()));
     tasks.spawn(send_notifications(database.clone(), signature));

@@ -1,78 +1,16 @@
-//! The broker's calls on queues.
+//! The calls that carry messages to and from queues, and those on the engine itself.
 
 use std::borrow::Cow;
-use std::future::pending;
-use std::pin::pin;
 use std::sync::atomic::Ordering::Relaxed;
 
 use async_trait::async_trait;
 use millpond_core::Settlement;
-use millpond_core::check::quote;
-use millpond_core::export::Line;
-use millpond_core::internal::*;
+use millpond_core::operations::{LocalOperations, Operations};
 use millpond_core::reply::ReplyAddress;
-use millpond_core::why::MOST_COUNTED;
 
 use super::Postgres;
-use super::columns::{self, QueueRow, storable, stored};
-use super::paging::{page, page_range};
-use super::receive::{message_from, receipt_from};
-use super::statement::{LOCK_TIMEOUT, Parameters, value};
-use crate::engine::{Chunks, Engine, LocalEngine, Stop, import};
-use crate::{
-    Claims, Commit, Delivery, Error, ErrorCount, Filter, Message, NewMessage, Outcome, Page, Purge,
-    Queue, Receive, Redrive, Result, Sent, SettingsChange,
-};
-
-/// The states of a listing, in its order.
-const LISTED: [&str; 7] = ["ready", "held", "leased", "scheduled", "dead", "done", "canceled"];
-
-impl Postgres {
-    /// Reads the queue's row and writes what `change` does to it. Starts again if another writer
-    /// came in between.
-    async fn update(
-        &self,
-        queue: &str,
-        change: impl Fn(&mut QueueRow) -> Result<()>,
-    ) -> Result<Queue> {
-        loop {
-            let rows = self.run("select millpond._call_settings($1)", &[&queue]).await?;
-            let old: QueueRow = stored(value(&rows)?)?;
-            let mut new = old.clone();
-            change(&mut new)?;
-            let sql = "select millpond._call_configure($1, $2, $3, $4)";
-            let rows = self
-                .run_long(sql, &[LOCK_TIMEOUT, &queue, &old.revision, &new.patch_over(&old)])
-                .await?;
-            if let Some(json) = value(&rows)? {
-                self.database.waiters.wake_queue(queue);
-                return queue_from(json);
-            }
-        }
-    }
-
-    /// Runs a statement that returns how many messages it changed. Then wakes the queue's waiters,
-    /// since the change can give other messages their turn.
-    pub(super) async fn run_counted(
-        &self,
-        queue: &str,
-        sql: &str,
-        parameters: &Parameters<'_>,
-    ) -> Result<u64> {
-        let rows = self.run_long(sql, parameters).await?;
-        self.database.waiters.wake_queue(queue);
-        Ok(value::<i64>(&rows)? as u64)
-    }
-}
-
-fn queue_from(json: &str) -> Result<Queue> {
-    stored::<QueueRow>(json)?.into_queue()
-}
-
-fn parse_cursor(text: &str) -> Option<(&str, i64, i64)> {
-    let [state, rank, ticket] = text.splitn(3, '.').collect::<Vec<_>>()[..] else { return None };
-    Some((LISTED.contains(&state).then_some(state)?, rank.parse().ok()?, ticket.parse().ok()?))
-}
+use crate::engine::{Chunks, Engine, Stop};
+use crate::{Claims, Commit, Delivery, NewMessage, Outcome, Receive, Result, Sent};
 
 #[async_trait]
 impl Engine for Postgres {
@@ -80,11 +18,7 @@ impl Engine for Postgres {
         self.database.commit(commit.into_owned()).await
     }
 
-    async fn receive(&self, queue: &str, request: Receive) -> Result<Vec<Delivery>> {
-        self.database.receive(queue, request, pin!(pending())).await
-    }
-
-    async fn receive_until(
+    async fn receive(
         &self,
         queue: &str,
         request: Receive,
@@ -97,134 +31,12 @@ impl Engine for Postgres {
         self.database.settle(queue, claims, &how).await
     }
 
-    async fn cancel(&self, queue: &str, ids: Vec<String>) -> Result<u64> {
-        self.run_counted(
-            queue,
-            "select millpond._call_cancel($1, $2, $3)",
-            &[LOCK_TIMEOUT, &queue, &ids],
-        )
-        .await
-    }
-
-    async fn redrive(&self, queue: &str, which: Redrive) -> Result<u64> {
-        let is_exact = matches!(which, Redrive::ExactError(_));
-        let (ids, part) = match which {
-            Redrive::Ids(ids) => (Some(ids), String::new()),
-            Redrive::Error(part) | Redrive::ExactError(part) => (None, storable(&part)),
-            _ => (None, String::new()),
-        };
-        let sql = "select redriven, cursor from millpond._call_redrive($1, $2, $3, $4, $5, $6)";
-        let mut count = 0;
-        let mut cursor = None::<Vec<i64>>;
-        loop {
-            let rows =
-                self.run(sql, &[LOCK_TIMEOUT, &queue, &ids, &part, &is_exact, &cursor]).await?;
-            self.database.waiters.wake_queue(queue);
-            count += value::<i64>(&rows)? as u64;
-            cursor = rows[0].get(1);
-            if cursor.is_none() {
-                return Ok(count);
-            }
-        }
-    }
-
-    async fn purge(&self, queue: &str, which: Purge) -> Result<u64> {
-        let state = if let Purge::State(state) = which { Some(state.to_string()) } else { None };
-        self.run_counted(
-            queue,
-            "select millpond._call_purge($1, $2, $3)",
-            &[LOCK_TIMEOUT, &queue, &state],
-        )
-        .await
-    }
-
-    async fn set_paused(&self, queue: &str, paused: bool) -> Result<Queue> {
-        let pause = |row: &mut QueueRow| {
-            row.paused = paused;
-            Ok(())
-        };
-        self.update(queue, pause).await
-    }
-
-    async fn configure(&self, queue: &str, change: SettingsChange) -> Result<Queue> {
-        self.update(queue, |row| row.change(&change)).await
-    }
-
-    async fn delete_queue(&self, queue: &str) -> Result<Queue> {
-        self.database.seen.forget(queue);
-        let sql = "select millpond._call_delete_queue($1, $2)";
-        queue_from(value(&self.run_long(sql, &[LOCK_TIMEOUT, &queue]).await?)?)
-    }
-
-    async fn queue(&self, queue: &str) -> Result<Queue> {
-        queue_from(value(&self.run_long("select millpond._call_queue($1)", &[&queue]).await?)?)
-    }
-
-    async fn queues(&self, after: Option<&str>, limit: usize) -> Result<Page<Queue>> {
-        let (after, most) = page_range(after, limit);
-        let rows = self.run_long("select millpond._call_queues($1, $2)", &[&after, &most]).await?;
-        let queues = rows.iter().map(|row| queue_from(row.get(0))).collect::<Result<_>>()?;
-        Ok(page(queues, limit, |queue| &queue.name))
-    }
-
-    async fn message(&self, queue: &str, id: &str) -> Result<Message> {
-        let sql = "select * from millpond._call_message($1, $2, $3)";
-        let rows = self.run(sql, &[&queue, &id, &(MOST_COUNTED as i64)]).await?;
-        let row = rows.first().ok_or_else(|| Message::not_found(queue, id))?;
-        let mut message = message_from(row)?;
-        let blocker = rows.get(1).map(message_from).transpose()?;
-        if let Some(facts) = receipt_from(row) {
-            let facts = columns::facts(facts, self.database.seen.asked_at(queue))?;
-            message.waiting = Some(facts.explain(&message, blocker.as_ref()).into());
-        }
-        Ok(message)
-    }
-
-    async fn messages(&self, queue: &str, filter: Filter) -> Result<Page<Message>> {
-        let (from, rank, ticket) = match filter.parts().after.as_deref() {
-            None => (LISTED[0], i64::MIN, 0),
-            Some(text) => parse_cursor(text).ok_or_else(|| {
-                Error::invalid(format!(
-                    "`after` is {}; give the `next` of the page before",
-                    quote(text)
-                ))
-            })?,
-        };
-        let state = filter.parts().state.map(|state| state.to_string());
-        let key = filter.parts().key.as_deref().map(storable);
-        let part = storable(filter.parts().error.as_deref().unwrap_or_default());
-        let most = filter.parts().limit as i64;
-        let sql = "select * from millpond._call_messages($1, $2, $3, $4, $5, $6, $7, $8)";
-        let mut rows = self
-            .run_long(sql, &[&queue, &state, &key, &part, &most, &from, &rank, &ticket])
-            .await?;
-        let more = rows.pop_if(|last| receipt_from(last).is_some());
-        let next = more.as_ref().and_then(receipt_from).map(Into::into);
-        Ok(Page::new(rows.iter().map(message_from).collect::<Result<_>>()?, next))
-    }
-
-    async fn errors(&self, queue: &str) -> Result<Vec<ErrorCount>> {
-        let rows = self.run_long("select * from millpond._call_errors($1)", &[&queue]).await?;
-        Ok(rows
-            .iter()
-            .map(|row| ErrorCount::new(row.get(0), row.get::<_, i64>(1) as u64))
-            .collect())
-    }
-
     async fn forward_replies(&self, to: ReplyAddress, messages: Vec<NewMessage>) -> Result<()> {
         self.database.forward_replies(to, messages).await
     }
 
     async fn export(&self, chunks: Chunks) -> Result<()> {
         self.export_to(chunks).await
-    }
-
-    async fn import(&self, lines: Vec<Line>) -> Result<u64> {
-        import::import(self, lines).await
-    }
-
-    fn local(&self) -> Result<&dyn LocalEngine> {
-        Ok(self)
     }
 
     fn max_message_size(&self) -> usize {
@@ -245,5 +57,11 @@ impl Engine for Postgres {
         self.database.pool.close().await;
         self.database.waiters.wake_all();
         Ok(())
+    }
+}
+
+impl Operations for Postgres {
+    fn local(&self) -> Result<&dyn LocalOperations> {
+        Ok(self)
     }
 }

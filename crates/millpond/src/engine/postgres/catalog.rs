@@ -3,6 +3,7 @@
 use async_trait::async_trait;
 use millpond_core::Progress;
 use millpond_core::internal::*;
+use millpond_core::operations::*;
 use millpond_core::stored::StoredSchedule;
 use millpond_schema::{NewSchema, Validator};
 use tokio_postgres::Row;
@@ -13,7 +14,7 @@ use super::paging::{page, page_range};
 use super::schedules::{SCHEDULE, ScheduleRow};
 use super::send::name_oversized_message;
 use super::statement::{LOCK_TIMEOUT, Parameters, value};
-use crate::engine::{CatalogEngine, blocking};
+use crate::engine::{blocking, shared_rules};
 use crate::{ErrorCode, NewSchedule, Page, Result, Schedule, Schema, Timestamp};
 
 /// The columns that [`schema_from`] reads.
@@ -58,9 +59,20 @@ impl Postgres {
     }
 }
 
+impl Postgres {
+    async fn set_schedule_paused(&self, name: &str, paused: bool) -> Result<Schedule> {
+        let pause = |old: Option<&StoredSchedule>, now| {
+            let (plan, progress) = old.ok_or_else(|| Progress::not_found(name))?.parts()?;
+            Ok((plan.clone(), progress.clone().set_paused(plan, paused, now)))
+        };
+        self.update_schedule(name, pause).await
+    }
+}
+
 #[async_trait]
-impl CatalogEngine for Postgres {
-    async fn set_schedule(&self, name: &str, plan: NewSchedule) -> Result<Schedule> {
+impl Perform<SetSchedule> for Postgres {
+    async fn perform(&self, SetSchedule { ref name, plan }: SetSchedule) -> Result<Schedule> {
+        shared_rules::refuse_if_ended(self, name, &plan).await?;
         let commits = [plan.commit()];
         let columns = CommitColumns::new(&commits)?;
         let queue = columns.targets[0];
@@ -75,68 +87,101 @@ impl CatalogEngine for Postgres {
         };
         self.update_schedule(name, set).await
     }
+}
 
-    async fn pause_schedule(&self, name: &str, paused: bool) -> Result<Schedule> {
-        let pause = |old: Option<&StoredSchedule>, now| {
-            let (plan, progress) = old.ok_or_else(|| Progress::not_found(name))?.parts()?;
-            Ok((plan.clone(), progress.clone().set_paused(plan, paused, now)))
-        };
-        self.update_schedule(name, pause).await
+#[async_trait]
+impl Perform<PauseSchedule> for Postgres {
+    async fn perform(&self, PauseSchedule { ref name }: PauseSchedule) -> Result<Schedule> {
+        self.set_schedule_paused(name, true).await
     }
+}
 
-    async fn delete_schedule(&self, name: &str) -> Result<Schedule> {
+#[async_trait]
+impl Perform<ResumeSchedule> for Postgres {
+    async fn perform(&self, ResumeSchedule { ref name }: ResumeSchedule) -> Result<Schedule> {
+        self.set_schedule_paused(name, false).await
+    }
+}
+
+#[async_trait]
+impl Perform<DeleteSchedule> for Postgres {
+    async fn perform(&self, DeleteSchedule { ref name }: DeleteSchedule) -> Result<Schedule> {
         let sql = format!("delete from millpond.schedules where name = $1 returning {SCHEDULE}");
-        let row = self.run(&sql, &[&name]).await?.pop().ok_or_else(|| Progress::not_found(name))?;
+        let row = self.run(&sql, &[name]).await?.pop().ok_or_else(|| Progress::not_found(name))?;
         Ok(ScheduleRow::new(&row).describe())
     }
+}
 
-    async fn schedule(&self, name: &str) -> Result<Schedule> {
+#[async_trait]
+impl Perform<ShowSchedule> for Postgres {
+    async fn perform(&self, ShowSchedule { ref name }: ShowSchedule) -> Result<Schedule> {
         Ok(self.stored_schedule(name).await?.ok_or_else(|| Progress::not_found(name))?.describe())
     }
+}
 
-    async fn schedules(&self, after: Option<&str>, limit: usize) -> Result<Page<Schedule>> {
-        let (after, most) = page_range(after, limit);
+#[async_trait]
+impl Perform<ListSchedules> for Postgres {
+    async fn perform(
+        &self,
+        ListSchedules { page: query }: ListSchedules,
+    ) -> Result<Page<Schedule>> {
+        let (after, most) = page_range(query.after.as_deref(), query.limit());
         let sql = format!(
             "select {SCHEDULE} from millpond.schedules where name > $1 order by name limit $2"
         );
         let rows = self.run_long(&sql, &[&after, &most]).await?;
         let all =
             blocking(move || Ok(rows.iter().map(|row| ScheduleRow::new(row).describe()).collect()));
-        Ok(page(all.await?, limit, |schedule| &schedule.name))
+        Ok(page(all.await?, query.limit(), |schedule| &schedule.name))
     }
+}
 
-    async fn register_schema(&self, name: &str, new: NewSchema) -> Result<Schema> {
+#[async_trait]
+impl Perform<RegisterSchema> for Postgres {
+    async fn perform(&self, RegisterSchema { ref name, json }: RegisterSchema) -> Result<Schema> {
+        let new = blocking(move || NewSchema::parse(&json)).await?;
         let insert = format!("select {SCHEMA} from millpond._call_add_schema($1, $2, null, $3)");
         loop {
-            let version = match self.schema(name).await {
+            let version = match self.perform(ShowSchema::new(name)).await {
                 Ok(latest) if new.repeats(&latest) => return Ok(latest),
                 Ok(latest) => latest.version as i32 + 1,
                 Err(error) if error.code() == ErrorCode::NotFound => 1,
                 Err(error) => return Err(error),
             };
-            if let Some(row) = self.run(&insert, &[&name, &version, &new.as_str()]).await?.pop() {
+            if let Some(row) = self.run(&insert, &[name, &version, &new.as_str()]).await?.pop() {
                 return Ok(schema_from(&row).schema);
             }
         }
     }
+}
 
-    async fn delete_schema(&self, name: &str) -> Result<Schema> {
-        self.one_schema("_call_delete_schema($1, $2)", &[LOCK_TIMEOUT, &name]).await
+#[async_trait]
+impl Perform<DeleteSchema> for Postgres {
+    async fn perform(&self, DeleteSchema { ref name }: DeleteSchema) -> Result<Schema> {
+        self.one_schema("_call_delete_schema($1, $2)", &[LOCK_TIMEOUT, name]).await
     }
+}
 
-    async fn schema(&self, name: &str) -> Result<Schema> {
-        self.one_schema("_call_schema($1)", &[&name]).await
+#[async_trait]
+impl Perform<ShowSchema> for Postgres {
+    async fn perform(&self, ShowSchema { ref name }: ShowSchema) -> Result<Schema> {
+        self.one_schema("_call_schema($1)", &[name]).await
     }
+}
 
-    async fn schemas(&self, after: Option<&str>, limit: usize) -> Result<Page<Schema>> {
-        let (after, most) = page_range(after, limit);
+#[async_trait]
+impl Perform<ListSchemas> for Postgres {
+    async fn perform(&self, ListSchemas { page: query }: ListSchemas) -> Result<Page<Schema>> {
+        let (after, most) = page_range(query.after.as_deref(), query.limit());
         let sql = format!(
             "select distinct on (name) {SCHEMA} from millpond.schemas where name > $1
              order by name, version desc limit $2"
         );
         let rows = self.run_long(&sql, &[&after, &most]).await?;
-        Ok(page(rows.iter().map(|row| schema_from(row).schema).collect(), limit, |schema| {
-            &schema.name
-        }))
+        Ok(page(
+            rows.iter().map(|row| schema_from(row).schema).collect(),
+            query.limit(),
+            |schema| &schema.name,
+        ))
     }
 }

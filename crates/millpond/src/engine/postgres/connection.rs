@@ -7,7 +7,8 @@ use std::error::Error as _;
 use std::future::poll_fn;
 use std::io;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::SeqCst;
 
 use tokio::sync::mpsc;
 use tokio::task::AbortHandle;
@@ -21,7 +22,8 @@ use super::Target;
 use super::libpq::Host;
 use super::script::VERSION;
 use super::statement::{self, DEADLINE, Failure, Kind, Parameters, cause, no_answer};
-use crate::{Error, ErrorCode, NOTICE, Result};
+use crate::engine::NOTICE;
+use crate::{Error, ErrorCode, Result};
 
 /// The most notifications that wait to be read. More are dropped, and polling finds their work.
 const UNREAD_NOTIFICATIONS: usize = 1024;

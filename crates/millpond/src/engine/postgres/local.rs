@@ -1,10 +1,11 @@
 //! The calls that only a server's own front ends make.
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use async_trait::async_trait;
-use millpond_core::extension::{CappedExtension, Extended, ExtensionKind, RequestedLength};
+use millpond_core::extension::{Extended, ExtensionKind, RequestedLength};
 use millpond_core::internal::*;
+use millpond_core::operations::*;
 use millpond_core::vitals::{QueueVitals, StorageVitals};
 
 use super::Postgres;
@@ -12,51 +13,66 @@ use super::columns::{QueueRow, millis, storable, stored};
 use super::receive::{message_from, receipt_from};
 use super::settle::outcome;
 use super::statement::{LOCK_TIMEOUT, value};
-use crate::engine::LocalEngine;
 use crate::{Message, Page, Result, Settings};
 
 #[async_trait]
-impl LocalEngine for Postgres {
-    async fn settings(&self, queue: &str) -> Result<Settings> {
-        let rows = self.run("select millpond._call_existing($1)", &[&queue]).await?;
+impl Perform<ShowSettings> for Postgres {
+    async fn perform(&self, ShowSettings { ref queue }: ShowSettings) -> Result<Settings> {
+        let rows = self.run("select millpond._call_existing($1)", &[queue]).await?;
         stored::<QueueRow>(value(&rows)?)?.settings()
     }
+}
 
-    async fn count_finished(&self, queue: &str) -> Result<[u64; 2]> {
+#[async_trait]
+impl Perform<CountFinished> for Postgres {
+    async fn perform(&self, CountFinished { ref queue }: CountFinished) -> Result<[u64; 2]> {
         let rows =
-            self.run_long("select * from millpond._call_count_finished($1)", &[&queue]).await?;
+            self.run_long("select * from millpond._call_count_finished($1)", &[queue]).await?;
         Ok([0, 1].map(|column| rows[0].get::<_, i64>(column) as u64))
     }
+}
 
-    async fn vitals(&self, after: Option<&str>) -> Result<Page<QueueVitals>> {
-        self.read_vitals(after).await
+#[async_trait]
+impl Perform<ListVitals> for Postgres {
+    async fn perform(&self, ListVitals { after }: ListVitals) -> Result<Page<QueueVitals>> {
+        let page = self.read_vitals(after.as_deref()).await?;
+        Ok(self.future_backlogs.lock().correct(page, Instant::now()))
     }
+}
 
-    async fn storage_vitals(&self) -> Result<StorageVitals> {
+#[async_trait]
+impl Perform<ShowStorage> for Postgres {
+    async fn perform(&self, _: ShowStorage) -> Result<StorageVitals> {
         let bytes: i64 = value(&self.run("select millpond._call_used_bytes()", &[]).await?)?;
         Ok(StorageVitals { used_bytes: bytes as u64, ..StorageVitals::default() })
     }
+}
 
-    async fn purge_dead(&self, queue: &str, id: &str) -> Result<bool> {
+#[async_trait]
+impl Perform<PurgeDead> for Postgres {
+    async fn perform(&self, PurgeDead { ref queue, ref id }: PurgeDead) -> Result<bool> {
         let sql = "select millpond._call_purge_dead($1, $2, $3)";
-        value(&self.run(sql, &[LOCK_TIMEOUT, &queue, &id]).await?)
+        value(&self.run(sql, &[LOCK_TIMEOUT, queue, id]).await?)
     }
+}
 
-    async fn message_and_receipt(
+#[async_trait]
+impl Perform<FindLease> for Postgres {
+    async fn perform(
         &self,
-        queue: &str,
-        id: &str,
+        FindLease { ref queue, ref id }: FindLease,
     ) -> Result<(Message, Option<String>)> {
-        let rows = self.run("select * from millpond._call_holding($1, $2)", &[&queue, &id]).await?;
+        let rows = self.run("select * from millpond._call_holding($1, $2)", &[queue, id]).await?;
         let row = rows.first().ok_or_else(|| Message::not_found(queue, id))?;
         Ok((message_from(row)?, receipt_from(row).map(Into::into)))
     }
+}
 
-    async fn extend_capped(
+#[async_trait]
+impl Perform<ExtendCapped> for Postgres {
+    async fn perform(
         &self,
-        queue: &str,
-        receipt: &str,
-        extension: CappedExtension,
+        ExtendCapped { ref queue, ref receipt, extension }: ExtendCapped,
     ) -> Result<Extended> {
         let (more, from_now) = match extension.requested {
             RequestedLength::More(length) => (Some(millis(length)), None),
@@ -74,7 +90,7 @@ impl LocalEngine for Postgres {
                 sql,
                 &[
                     LOCK_TIMEOUT,
-                    &queue,
+                    queue,
                     &receipt,
                     &more,
                     &from_now,

@@ -9,7 +9,8 @@ use super::connection::Connection;
 use super::pool::within;
 use super::script::{self, BEGIN, FIND_SUPERSEDED, FIND_VERSION, RELEASE, VERSION};
 use super::statement::{self, DEADLINE, Failure, Kind, value};
-use crate::{Error, ErrorCode, NOTICE, Result};
+use crate::engine::NOTICE;
+use crate::{Error, ErrorCode, Result};
 
 /// The oldest major version of PostgreSQL that millpond supports.
 const OLDEST_SERVER: i32 = 15;

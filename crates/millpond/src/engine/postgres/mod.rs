@@ -16,6 +16,7 @@ pub mod migrate;
 mod paging;
 mod policy;
 mod pool;
+mod queues;
 pub mod receive;
 mod replies;
 mod schedules;
@@ -24,6 +25,7 @@ pub mod send;
 mod settle;
 mod starting;
 pub mod statement;
+mod topic_operations;
 mod topics;
 mod transfer;
 mod unchecked;
@@ -33,6 +35,7 @@ mod waiters;
 use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
 
+use millpond_core::backlogs::FutureBacklogs;
 use millpond_core::check::DEFAULT_MESSAGE_BYTES;
 use tokio::sync::Notify;
 use tokio::task::JoinSet;
@@ -49,6 +52,7 @@ pub struct Postgres {
     /// The background tasks, which end when the engine is dropped.
     tasks: parking_lot::Mutex<JoinSet<()>>,
     is_server: bool,
+    future_backlogs: parking_lot::Mutex<FutureBacklogs>,
 }
 
 /// The state that calls and background tasks share.
@@ -90,7 +94,12 @@ impl Postgres {
             seen: Default::default(),
             schedule_changed: Notify::new(),
         });
-        Ok(Self { tasks: Default::default(), database, is_server })
+        Ok(Self {
+            tasks: Default::default(),
+            database,
+            is_server,
+            future_backlogs: Default::default(),
+        })
     }
 
     async fn run(&self, sql: &str, parameters: &Parameters<'_>) -> Result<Vec<Row>> {

@@ -11,8 +11,9 @@ use super::pool::within;
 use super::script::VERSION;
 use super::statement::{DEADLINE, Failure, Kind, LOCK_TIMEOUT, LONG_DEADLINE};
 use super::{Postgres, background, migrate};
+use crate::engine::NOTICE;
 use crate::options::PolicyChange;
-use crate::{Error, ErrorCode, NOTICE, Result};
+use crate::{Error, ErrorCode, Result};
 
 const RETRY_DELAY: Duration = Duration::from_millis(500);
 

@@ -1,8 +1,6 @@
 //! The broker's calls on topics.
 
-use std::future::pending;
 use std::ops::Range;
-use std::pin::pin;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -13,17 +11,13 @@ use tokio_postgres::Row;
 
 use super::batcher::{self, Batch, Batcher};
 use super::columns::{self, MessageColumns, SettlementColumns, overriding, storable, stored};
-use super::paging::{page, page_range};
 use super::send::name_oversized_message;
 use super::settle::outcome;
 use super::statement::{Failure, LOCK_TIMEOUT, LockTimeout, Parameters, value};
 use super::waiters::Subject;
 use super::{Database, Postgres};
-use crate::engine::{Stop, TopicEngine, closed};
-use crate::{
-    Error, ErrorCode, Events, Group, GroupChange, NewMessage, Outcome, Page, Poll, Result,
-    RetentionChange, Seek, Topic,
-};
+use crate::engine::{EventEngine, Stop, closed};
+use crate::{Error, ErrorCode, Events, NewMessage, Outcome, Poll, Result, Seek, Topic};
 
 pub struct Publishing;
 
@@ -85,7 +79,7 @@ fn has_anything_to_report(events: &Events) -> bool {
 }
 
 /// Returns a seek as the `kind` and `value` that the SQL functions take.
-fn seek_parameters(seek: Seek) -> (&'static str, i64) {
+pub(super) fn seek_parameters(seek: Seek) -> (&'static str, i64) {
     match seek {
         Seek::Start => ("start", 0),
         Seek::Offset(offset) => ("offset", offset.try_into().unwrap_or(i64::MAX)),
@@ -173,7 +167,7 @@ pub async fn watch_overdue(database: Arc<Database>) {
 }
 
 impl Postgres {
-    async fn change_topic(
+    pub(super) async fn change_topic(
         &self,
         topic: &str,
         sql: &str,
@@ -186,16 +180,12 @@ impl Postgres {
 }
 
 #[async_trait]
-impl TopicEngine for Postgres {
+impl EventEngine for Postgres {
     async fn publish(&self, topic: &str, messages: Vec<NewMessage>) -> Result<Range<u64>> {
         batcher::submit::<Publishing>(&self.database, topic.into(), messages).await
     }
 
-    async fn poll(&self, topic: &str, group: &str, request: Poll) -> Result<Events> {
-        self.poll_until(topic, group, request, pin!(pending())).await
-    }
-
-    async fn poll_until(
+    async fn poll(
         &self,
         topic: &str,
         group: &str,
@@ -277,67 +267,5 @@ impl TopicEngine for Postgres {
         how: Settlement,
     ) -> Result<Vec<Outcome>> {
         self.database.settle_events(topic, group, (&receipts, is_late), &how).await
-    }
-
-    async fn configure_group(
-        &self,
-        topic: &str,
-        group: &str,
-        change: GroupChange,
-    ) -> Result<Group> {
-        let ([attempts, min, max], queue) = columns::group_change(&change, topic, group);
-        let sql = "select millpond._call_configure_group($1, $2, $3, $4, $5, $6, $7)";
-        let parameters: &Parameters =
-            &[LOCK_TIMEOUT, &topic, &group, &attempts, &min, &max, &queue];
-        Topic::into_group(self.change_topic(topic, sql, parameters).await?, group)
-    }
-
-    async fn seek(&self, topic: &str, group: &str, to: Seek) -> Result<Group> {
-        let (kind, value) = seek_parameters(to);
-        let sql = "select millpond._call_seek($1, $2, $3, $4, $5)";
-        Topic::into_group(
-            self.change_topic(topic, sql, &[LOCK_TIMEOUT, &topic, &group, &kind, &value]).await?,
-            group,
-        )
-    }
-
-    async fn start_group(&self, topic: &str, group: &str, at: Seek) -> Result<()> {
-        let (kind, value) = seek_parameters(at);
-        let sql = "select millpond._call_start_group($1, $2, $3, $4, $5)";
-        self.run(sql, &[LOCK_TIMEOUT, &topic, &group, &kind, &value]).await.map(drop)
-    }
-
-    async fn delete_group(&self, topic: &str, group: &str) -> Result<Group> {
-        let sql = "select millpond._call_delete_group($1, $2, $3)";
-        Topic::into_group(
-            self.change_topic(topic, sql, &[LOCK_TIMEOUT, &topic, &group]).await?,
-            group,
-        )
-    }
-
-    async fn configure_topic(&self, topic: &str, change: RetentionChange) -> Result<Topic> {
-        let ([age, bytes], drop_unread) = columns::retention_change(&change)?;
-        let sql = "select millpond._call_configure_topic($1, $2, $3, $4, $5)";
-        self.change_topic(topic, sql, &[LOCK_TIMEOUT, &topic, &age, &bytes, &drop_unread]).await
-    }
-
-    async fn delete_topic(&self, topic: &str) -> Result<Topic> {
-        self.change_topic(
-            topic,
-            "select millpond._call_delete_topic($1, $2)",
-            &[LOCK_TIMEOUT, &topic],
-        )
-        .await
-    }
-
-    async fn topic(&self, topic: &str) -> Result<Topic> {
-        stored(value(&self.run("select millpond._call_topic($1)", &[&topic]).await?)?)
-    }
-
-    async fn topics(&self, after: Option<&str>, limit: usize) -> Result<Page<Topic>> {
-        let (after, most) = page_range(after, limit);
-        let rows = self.run_long("select millpond._call_topics($1, $2)", &[&after, &most]).await?;
-        let topics = rows.iter().map(|row| stored(row.get(0))).collect::<Result<_>>()?;
-        Ok(page(topics, limit, |topic: &Topic| &topic.name))
     }
 }

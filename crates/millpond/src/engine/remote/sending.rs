@@ -1,62 +1,61 @@
-//! Commits, which are repeated after a lost connection. A token makes that safe.
+//! Commits, which are repeated after a lost connection. An idempotency key makes that safe.
 
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use millpond_core::internal::*;
 use millpond_core::json::api::{CommitRoute, IDEMPOTENCY_HEADER, SendReply};
-use reqwest::Method;
 use tokio::time::{Instant, sleep};
 
-use super::{Miss, Remote};
+use super::Remote;
+use super::exchange::Failure;
 use crate::{Commit, Error, ErrorCode, Result, Sent};
 
 const FIRST_PAUSE: Duration = Duration::from_millis(10);
 const LONGEST_PAUSE: Duration = Duration::from_secs(1);
 
 impl Remote {
+    /// Sends a commit until it is answered, or `retry_for` is over. The server applies it only once.
     pub(super) async fn commit_once(&self, commit: Commit) -> Result<Vec<Sent>> {
-        let own = || format!("{:x}.{:x}", self.token_prefix, self.commits.fetch_add(1, Relaxed));
-        // Without retries a token would only cost the server memory.
-        let token = commit
-            .given_idempotency_key()
-            .map(Into::into)
-            .or_else(|| (!self.retry_for.is_zero()).then(own));
-        let request = match CommitRoute::new(commit) {
+        let own = || format!("{:x}.{:x}", self.key_prefix, self.commits.fetch_add(1, Relaxed));
+        // Without retries, an idempotency key would only cost the server memory.
+        let key = commit.given_idempotency_key().map(String::from);
+        let key = key.or_else(|| (!self.retry_for.is_zero()).then(own));
+        let mut request = match CommitRoute::new(commit) {
             CommitRoute::Send(queue, body) => {
-                self.request(Method::POST, &["queues", &queue, "send"]).json(&body)
+                self.post_request("/api/queues/{queue}/send", &[&queue], body)?
             }
-            CommitRoute::Commit(body) => self.request(Method::POST, &["commit"]).json(&body),
+            CommitRoute::Commit(body) => self.post_request("/api/commit", &[], body)?,
         };
-        let request = token
-            .into_iter()
-            .fold(request, |request, token: String| request.header(IDEMPOTENCY_HEADER, token));
-        let (deadline, mut pause) = (Instant::now() + self.retry_for, FIRST_PAUSE);
+        if let Some(key) = key {
+            let key = key.try_into().expect("it was checked to have no control character");
+            request.headers_mut().insert(IDEMPOTENCY_HEADER, key);
+        }
+        let deadline = Instant::now() + self.retry_for;
+        let mut pause = FIRST_PAUSE;
+        // The error of the last try that may have taken effect.
         let mut doubt = None;
         loop {
-            let Some(attempt) = request.try_clone() else {
-                return Ok(self.exchange::<SendReply>(request).await?.messages);
-            };
-            let error = match self.try_exchange::<SendReply>(attempt).await {
+            let error = match self.exchange::<SendReply>(request.clone(), Duration::ZERO).await {
                 Ok(reply) => return Ok(reply.messages),
-                Err(Miss::Answered(error)) if !is_passing(&error) => {
+                Err(Failure::Answered(error)) if !is_passing(&error) => {
                     // A refused login says nothing of what an earlier try did.
                     let is_login =
                         matches!(error.code(), ErrorCode::Unauthorized | ErrorCode::Forbidden);
                     return Err(doubt.filter(|_| is_login).unwrap_or(error));
                 }
-                Err(Miss::Final(error)) => return Err(doubt.unwrap_or(error)),
+                Err(Failure::Final(error)) => return Err(doubt.unwrap_or(error)),
                 // Most likely the URL is wrong, or the server was never started.
-                Err(Miss::NotSent(error))
+                Err(Failure::NotSent(error))
                     if doubt.is_none() && !self.has_answered.load(Relaxed) =>
                 {
                     return Err(error);
                 }
-                Err(Miss::Answered(error)) if error.code() != ErrorCode::Unavailable => {
+                Err(Failure::Answered(error)) if error.code() != ErrorCode::Unavailable => {
                     doubt.clone().unwrap_or(error)
                 }
-                Err(Miss::NotSent(error)) => doubt.clone().unwrap_or(error),
-                Err(Miss::Answered(error) | Miss::Lost(error)) => doubt.insert(error).clone(),
+                Err(Failure::NotSent(error)) => doubt.clone().unwrap_or(error),
+                Err(Failure::Answered(error) | Failure::Lost(error)) => doubt.insert(error).clone(),
             };
             if Instant::now() + pause > deadline {
                 return Err(error);

@@ -1,8 +1,6 @@
 //! The embedded engine's side of the broker's calls on topics.
 
-use std::future::pending;
 use std::ops::Range;
-use std::pin::pin;
 use std::time::Duration;
 
 use async_trait::async_trait;
@@ -14,20 +12,17 @@ use super::super::shared::Shared;
 use super::super::timer::LONGEST_SLEEP;
 use super::super::{Embedded, blocking};
 use super::reading::runs_of;
-use super::{Found, configure, delete};
-use crate::engine::{Stop, TopicEngine, unless};
-use crate::stage::{instant, wait_until};
-use crate::{
-    Events, Group, GroupChange, NewMessage, Outcome, Page, Poll, Result, RetentionChange, Seek,
-    Topic,
-};
+use super::{Found, configure};
+use crate::engine::stage::{instant, wait_until};
+use crate::engine::{EventEngine, Stop, unless};
+use crate::{Events, NewMessage, Outcome, Poll, Result, RetentionChange, Seek, Topic};
 
 impl Embedded {
-    fn find_topic(&self, name: &str) -> Result<Option<Found>> {
+    pub(super) fn find_topic(&self, name: &str) -> Result<Option<Found>> {
         self.shared().locked(|state| Ok(state.find_topic(name)))
     }
 
-    async fn find_or_create(&self, name: &str) -> Result<Found> {
+    pub(super) async fn find_or_create(&self, name: &str) -> Result<Found> {
         let found = match self.find_topic(name)? {
             Some(found) => found,
             None => self.configure_blocking(name, RetentionChange::new()).await?,
@@ -38,7 +33,7 @@ impl Embedded {
 
     /// Returns the topic, and the offset that a seek leads to. The topic is created if need be,
     /// unless the seek cannot succeed.
-    async fn resolve_seek(&self, topic: &str, to: Seek) -> Result<(Found, u64)> {
+    pub(super) async fn resolve_seek(&self, topic: &str, to: Seek) -> Result<(Found, u64)> {
         if matches!(to, Seek::Offset(1..)) && self.find_topic(topic)?.is_none() {
             return Err(Topic::not_found(topic));
         }
@@ -48,13 +43,17 @@ impl Embedded {
         Ok((found, cursor))
     }
 
-    async fn configure_blocking(&self, name: &str, change: RetentionChange) -> Result<Found> {
+    pub(super) async fn configure_blocking(
+        &self,
+        name: &str,
+        change: RetentionChange,
+    ) -> Result<Found> {
         let shared = self.0.shared.clone();
         let name = name.to_owned();
         blocking(move || configure(&shared, &name, &change)).await
     }
 
-    async fn describe(&self, name: &str, found: Option<Found>) -> Result<Topic> {
+    pub(super) async fn describe(&self, name: &str, found: Option<Found>) -> Result<Topic> {
         let topic = found.map(|found| found.describe(self.shared())).transpose()?.flatten();
         self.shared().durably(|_| topic.ok_or_else(|| Topic::not_found(name))).await
     }
@@ -131,7 +130,7 @@ impl Drop for Unseen<'_> {
 }
 
 #[async_trait]
-impl TopicEngine for Embedded {
+impl EventEngine for Embedded {
     async fn publish(&self, topic: &str, messages: Vec<NewMessage>) -> Result<Range<u64>> {
         let checked = self.shared().begin_growing(|state| {
             state.machine.check_publish(topic, &messages)?;
@@ -154,11 +153,7 @@ impl TopicEngine for Embedded {
         }
     }
 
-    async fn poll(&self, topic: &str, group: &str, request: Poll) -> Result<Events> {
-        self.poll_until(topic, group, request, pin!(pending())).await
-    }
-
-    async fn poll_until(
+    async fn poll(
         &self,
         topic: &str,
         group: &str,
@@ -255,80 +250,5 @@ impl TopicEngine for Embedded {
             }
             settled => self.shared().durable(end).await.and(settled).map(|(outcomes, _)| outcomes),
         }
-    }
-
-    async fn configure_group(
-        &self,
-        topic: &str,
-        group: &str,
-        change: GroupChange,
-    ) -> Result<Group> {
-        self.shared().locked(|state| state.machine.check_group_change(topic, group, &change))?;
-        let found = self.find_or_create(topic).await?;
-        let key = (found.info.number, group);
-        let extent = found.extent(self.now());
-        let configured = self.shared().durably(|state| {
-            found.log.waiters.wake(group);
-            state.run(|machine, cx| machine.configure_group(cx, key, &change, extent))
-        });
-        configured.await?;
-        Topic::into_group(self.describe(topic, Some(found)).await?, group)
-    }
-
-    async fn seek(&self, topic: &str, group: &str, to: Seek) -> Result<Group> {
-        let (found, cursor) = self.resolve_seek(topic, to).await?;
-        let key = (found.info.number, group);
-        let extent = found.extent(self.now());
-        let sought = self.shared().durably(|state| {
-            found.log.waiters.wake(group);
-            state.run(|machine, cx| machine.seek(cx, key, cursor, extent))
-        });
-        sought.await?;
-        self.shared().topics.visits.plan(key.0, Duration::ZERO);
-        Topic::into_group(self.describe(topic, Some(found)).await?, group)
-    }
-
-    async fn start_group(&self, topic: &str, group: &str, at: Seek) -> Result<()> {
-        let (found, cursor) = self.resolve_seek(topic, at).await?;
-        let group = (found.info.number, group);
-        self.shared().call(|machine, cx| machine.start_group(cx, group, cursor)).await
-    }
-
-    async fn delete_group(&self, topic: &str, group: &str) -> Result<Group> {
-        let old = Topic::into_group(self.topic(topic).await?, group)?;
-        let deleted = self.shared().durably(|state| {
-            let found = state.find_topic(topic).ok_or_else(|| Topic::not_found(topic))?;
-            found.log.waiters.wake(group);
-            self.shared().topics.visits.plan(found.info.number, Duration::ZERO);
-            state.run(|machine, cx| machine.delete_group(cx, (found.info.number, group)))
-        });
-        deleted.await.map(|()| old)
-    }
-
-    async fn configure_topic(&self, topic: &str, change: RetentionChange) -> Result<Topic> {
-        self.describe(topic, Some(self.configure_blocking(topic, change).await?)).await
-    }
-
-    async fn delete_topic(&self, topic: &str) -> Result<Topic> {
-        let shared = self.0.shared.clone();
-        let name = topic.to_owned();
-        blocking(move || delete(&shared, &name)).await
-    }
-
-    async fn topic(&self, topic: &str) -> Result<Topic> {
-        self.describe(topic, self.find_topic(topic)?).await
-    }
-
-    async fn topics(&self, after: Option<&str>, limit: usize) -> Result<Page<Topic>> {
-        let (found, next) = self.shared().locked(|state| {
-            let names: Vec<_> =
-                state.machine.topic_names(after).map(|(name, _)| name).take(limit + 1).collect();
-            let found: Vec<_> =
-                names.iter().take(limit).filter_map(|name| state.find_topic(name)).collect();
-            Ok((found, (names.len() > limit).then(|| names[limit - 1].to_owned())))
-        })?;
-        let topics = found.iter().filter_map(|found| found.describe(self.shared()).transpose());
-        let topics = topics.collect::<Result<_>>()?;
-        self.shared().durably(|_| Ok(Page::new(topics, next))).await
     }
 }

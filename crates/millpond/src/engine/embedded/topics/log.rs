@@ -17,7 +17,8 @@ use super::super::recent::Recent;
 use super::super::{blocking, closed, storage_error};
 use super::reading::Search;
 use super::waiters::Waiters;
-use crate::{Durability, Error, NewMessage, Result, Retention, Timestamp, stage};
+use crate::engine::stage;
+use crate::{Durability, Error, NewMessage, Result, Retention, Timestamp};
 
 /// The sizes of a topic's segments. They are small at first, so that an idle topic costs next to
 /// nothing.

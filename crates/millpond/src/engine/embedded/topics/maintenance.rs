@@ -82,6 +82,7 @@ pub fn run(shared: &Shared) {
 }
 
 /// Makes every planned visit at once, whether it is due or not, for the simulation.
+#[cfg(feature = "simulation")]
 pub fn step(shared: &Shared) {
     let due = std::mem::take(&mut shared.topics.visits.plan.lock().due);
     let mut numbers: Vec<_> = due.into_keys().collect();

@@ -8,6 +8,7 @@ mod calls;
 mod dead_letters;
 mod log;
 pub mod maintenance;
+mod operations;
 mod reading;
 mod waiters;
 

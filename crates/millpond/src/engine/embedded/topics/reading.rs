@@ -16,7 +16,8 @@ use millpond_machine::{Extent, Rewinding, read_event, time_for_search};
 use super::super::directory::storage;
 use super::super::{blocking, storage_error};
 use super::TopicLog;
-use crate::{Error, Event, Limit, Result, Retention, Seek, Timestamp, stage};
+use crate::engine::stage;
+use crate::{Error, Event, Limit, Result, Retention, Seek, Timestamp};
 
 /// The most readers that a topic keeps from earlier reads.
 const BOOKMARKS: usize = 16;

@@ -7,9 +7,8 @@
 use std::collections::HashMap;
 use std::time::Instant;
 
-use millpond_core::Timestamp;
-use millpond_core::vitals::QueueVitals;
-use parking_lot::Mutex;
+use crate::vitals::QueueVitals;
+use crate::{Page, Timestamp};
 
 struct FutureBacklog {
     /// When the backlog was first seen to lie in the future.
@@ -21,18 +20,26 @@ struct FutureBacklog {
 
 /// The backlogs that have been seen to lie in the future, by the names of their queues.
 #[derive(Default)]
-pub struct FutureBacklogs(Mutex<HashMap<String, FutureBacklog>>);
+pub struct FutureBacklogs(HashMap<String, FutureBacklog>);
 
 impl FutureBacklogs {
+    /// Corrects the age of each queue's backlog that lies, or lay, in the future.
+    pub fn correct(&mut self, mut page: Page<QueueVitals>, now: Instant) -> Page<QueueVitals> {
+        for queue in &mut page.items {
+            self.correct_age(queue, now);
+        }
+        page
+    }
+
     /// Raises `queue.oldest_ready` to the time since its backlog was first seen in the future.
-    pub fn correct_age(&self, queue: &mut QueueVitals) {
-        let mut by_queue = self.0.lock();
+    fn correct_age(&mut self, queue: &mut QueueVitals, now: Instant) {
+        let by_queue = &mut self.0;
         let front = queue.latest_front;
         let earlier = by_queue.remove(&queue.name);
         if queue.has_ready_from_future() || earlier.as_ref().is_some_and(|seen| seen.front == front)
         {
-            let first_at = earlier.map_or_else(Instant::now, |seen| seen.first_at);
-            queue.oldest_ready = queue.oldest_ready.max(Some(first_at.elapsed()));
+            let first_at = earlier.map_or(now, |seen| seen.first_at);
+            queue.oldest_ready = queue.oldest_ready.max(Some(now - first_at));
             by_queue.insert(queue.name.clone(), FutureBacklog { first_at, front });
         }
     }
@@ -46,12 +53,12 @@ mod tests {
 
     #[test]
     fn the_age_goes_on_once_the_clock_has_caught_up_and_until_the_job_is_taken() {
-        let backlogs = FutureBacklogs::default();
+        let mut backlogs = FutureBacklogs::default();
         let waited = Duration::from_secs(5);
         let front = Timestamp::from_unix_millis(1);
         let backlog = FutureBacklog { first_at: Instant::now() - waited, front: Some(front) };
-        backlogs.0.lock().insert("jobs".into(), backlog);
-        let age_with = |front| {
+        backlogs.0.insert("jobs".into(), backlog);
+        let mut age_with = |front| {
             let mut queue = QueueVitals {
                 name: "jobs".into(),
                 paused: false,
@@ -64,7 +71,7 @@ mod tests {
                 asked_at: None,
                 activity: None,
             };
-            backlogs.correct_age(&mut queue);
+            backlogs.correct_age(&mut queue, Instant::now());
             queue.oldest_ready.unwrap()
         };
         assert!(age_with(front) >= waited);

@@ -1,0 +1,62 @@
+//! What a user needs in order to make a call. The server enforces it.
+
+/// A kind of call that a role allows.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize)]
+#[cfg_attr(feature = "openapi", derive(utoipa::ToSchema))]
+#[serde(rename_all = "snake_case")]
+pub enum Right {
+    /// Sending, publishing and replying.
+    Send,
+    /// Receiving and settling.
+    Receive,
+    Read,
+    Purge,
+    Manage,
+}
+
+pub struct Access<'a> {
+    pub right: Right,
+    pub scope: Scope<'a>,
+    /// A queue that the operation makes something send to. The user needs the right there too.
+    pub sends_to: Option<&'a str>,
+    /// Whether the reply can be so large that only a few may be built at once.
+    pub is_costly: bool,
+}
+
+/// Where the user needs the right.
+pub enum Scope<'a> {
+    /// On the queue or topic of this name.
+    Name(&'a str),
+    /// On the queue of this schedule, if the schedule exists.
+    Schedule(&'a str),
+    /// On every queue and topic.
+    All,
+}
+
+impl Right {
+    pub fn on(self, name: &str) -> Access<'_> {
+        self.within(Scope::Name(name))
+    }
+
+    pub fn on_schedule(self, name: &str) -> Access<'_> {
+        self.within(Scope::Schedule(name))
+    }
+
+    pub fn on_all(self) -> Access<'static> {
+        self.within(Scope::All)
+    }
+
+    fn within(self, scope: Scope<'_>) -> Access<'_> {
+        Access { right: self, scope, sends_to: None, is_costly: false }
+    }
+}
+
+impl<'a> Access<'a> {
+    pub fn sending_to(self, queue: Option<&'a str>) -> Self {
+        Self { sends_to: queue, ..self }
+    }
+
+    pub fn costly(self) -> Self {
+        Self { is_costly: true, ..self }
+    }
+}

@@ -1,0 +1,122 @@
+//! The type that stands for each argument and each reply of an operation in the native API.
+
+use super::route::JsonForm;
+use crate::export::{ImportRequest, Line};
+use crate::internal::*;
+use crate::json::api::{
+    CancelRequest, CountReply, ErrorsReply, ListQuery, MessagesReply, PurgeRequest, QueuesReply,
+    RedriveRequest,
+};
+use crate::json::schedules::{ScheduleRequest, SchedulesReply, SchemasReply};
+use crate::json::topics::{SeekRequest, TopicsReply};
+use crate::json::values::Batch;
+use crate::{
+    Error, ErrorCount, Filter, Group, GroupChange, Message, NewSchedule, Page, Purge, Queue,
+    Redrive, Result, RetentionChange, Schedule, Schema, Seek, SettingsChange, Topic,
+};
+
+/// Implements [`JsonForm`] for each type, with the conversions to its JSON and back.
+macro_rules! forms {
+    ($($type:ty as $json:ty: $into:expr, $from:expr;)*) => {$(
+        impl JsonForm for $type {
+            type Json = $json;
+
+            fn into_json(self) -> $json {
+                let convert: fn(Self) -> $json = $into;
+                convert(self)
+            }
+
+            fn from_json(json: $json) -> Result<Self> {
+                let convert: fn($json) -> Result<Self> = $from;
+                convert(json)
+            }
+        }
+    )*};
+}
+
+/// Implements [`JsonForm`] for types that are their own JSON.
+macro_rules! plain {
+    ($($type:ty),*) => {
+        forms! { $($type as $type: |value| value, Ok;)* }
+    };
+}
+
+/// Implements [`JsonForm`] for pages, whose JSON names the list of items.
+macro_rules! pages {
+    ($($item:ty as $json:ident { $list:ident }),* $(,)?) => {
+        forms! {$(
+            Page<$item> as $json:
+                |page| $json { $list: page.items, next: page.next },
+                |json| Ok(Page::new(json.$list, json.next));
+        )*}
+    };
+}
+
+plain!(ListQuery, SettingsChange, RetentionChange, GroupChange);
+plain!(Queue, Message, Topic, Group, Schedule, Schema);
+
+pages! {
+    Queue as QueuesReply { queues },
+    Message as MessagesReply { messages },
+    Topic as TopicsReply { topics },
+    Schedule as SchedulesReply { schedules },
+    Schema as SchemasReply { schemas },
+}
+
+forms! {
+    u64 as CountReply: |count| CountReply { count }, |json| Ok(json.count);
+    Vec<ErrorCount> as ErrorsReply: |errors| ErrorsReply { errors }, |json| Ok(json.errors);
+    Vec<String> as CancelRequest: |ids| CancelRequest { ids: Batch(ids) }, |json| Ok(json.ids.0);
+    Vec<Line> as ImportRequest: |all| ImportRequest { lines: Batch(all) }, |json| Ok(json.lines.0);
+    Seek as SeekRequest: |to| SeekRequest { to }, |json| Ok(json.to);
+    Filter as FilterParts: Filter::into_parts, |json| Ok(Filter::from_parts(json));
+    NewSchedule as ScheduleRequest: ScheduleRequest::new, ScheduleRequest::into_schedule;
+}
+
+impl JsonForm for Redrive {
+    type Json = RedriveRequest;
+
+    fn into_json(self) -> RedriveRequest {
+        match self {
+            Self::Ids(ids) => RedriveRequest { ids: Some(Batch(ids)), ..RedriveRequest::default() },
+            Self::Error(error) => {
+                RedriveRequest { error: Some(error), ..RedriveRequest::default() }
+            }
+            Self::ExactError(error) => RedriveRequest {
+                error: Some(error),
+                exact: Some(true),
+                ..RedriveRequest::default()
+            },
+            Self::All => RedriveRequest { all: Some(true), ..RedriveRequest::default() },
+        }
+    }
+
+    fn from_json(request: RedriveRequest) -> Result<Self> {
+        match (request.ids, request.error, request.exact, request.all) {
+            (Some(ids), None, None, None) => Ok(Self::Ids(ids.0)),
+            (None, Some(error), Some(true), None) => Ok(Self::ExactError(error)),
+            (None, Some(error), _, None) => Ok(Self::Error(error)),
+            (None, None, None, Some(true)) => Ok(Self::All),
+            _ => Err(Error::invalid(r#"give one of {"ids":[…]}, {"error":"…"} and {"all":true}"#)),
+        }
+    }
+}
+
+impl JsonForm for Purge {
+    type Json = PurgeRequest;
+
+    fn into_json(self) -> PurgeRequest {
+        match self {
+            Self::State(state) => PurgeRequest { state: Some(state), all: None },
+            Self::All => PurgeRequest { state: None, all: Some(true) },
+        }
+    }
+
+    fn from_json(request: PurgeRequest) -> Result<Self> {
+        match (request.state, request.all) {
+            (Some(state), None) => Ok(Self::State(state)),
+            (None, Some(true)) => Ok(Self::All),
+            _ => Err(Error::invalid(r#"give a state, as in {"state":"dead"}, or {"all":true}"#)),
+        }
+    }
+}

@@ -1,0 +1,73 @@
+//! The operations that have no route. Only a server's own front ends use them.
+
+use super::Listing;
+use super::access::Right;
+use super::table::operations;
+use crate::extension::{CappedExtension, Extended};
+use crate::vitals::{QueueVitals, StorageVitals};
+use crate::{Message, Page, Seek, Settings, check};
+
+operations! {
+    LocalOperations, without routes;
+
+    /// Reads a queue's settings, without the cost of counting its messages.
+    ShowSettings(queue) -> Settings {
+        access: Right::Read.on(queue),
+        check: [check::queue(queue)],
+    }
+
+    /// Counts the done and the canceled messages that a queue keeps.
+    CountFinished(queue) -> [u64; 2] {
+        access: Right::Read.on(queue),
+        check: [check::queue(queue)],
+    }
+
+    /// Lists the vitals of the queues after a name. The engine chooses the size of the page.
+    ListVitals(; after: Option<String>) -> Page<QueueVitals> {
+        access: Right::Read.on_all(),
+        check: [],
+    }
+
+    /// Reads how much storage is used and free, and how long syncs take.
+    ShowStorage() -> StorageVitals {
+        access: Right::Read.on_all(),
+        check: [],
+    }
+
+    /// Removes one message if it is dead at that moment, and returns whether it did.
+    PurgeDead(queue, id) -> bool {
+        access: Right::Purge.on(queue),
+        check: [check::queue(queue), check::name("id", id)],
+    }
+
+    /// Reads a message, and the receipt of its lease if it has one. A protocol that names a lease
+    /// in its own way checks that name against the message, and then settles by the receipt.
+    FindLease(queue, id) -> (Message, Option<String>) {
+        access: Right::Read.on(queue),
+        check: [check::queue(queue), check::name("id", id)],
+    }
+
+    /// Extends a lease, but not past the given caps.
+    ExtendCapped(queue, receipt; extension: CappedExtension) -> Extended {
+        access: Right::Receive.on(queue),
+        check: [check::queue(queue)],
+    }
+
+    /// Creates a group at a place in its topic. A group that exists stays where it is.
+    StartGroup(topic, group; at: Seek) -> () {
+        access: Right::Receive.on(topic),
+        check: [check::group(topic, group)],
+    }
+}
+
+impl Listing for ListVitals {
+    type Item = QueueVitals;
+
+    fn page(after: Option<&str>, _: usize) -> Self {
+        Self::new(after.map(Into::into))
+    }
+
+    fn names(item: &QueueVitals) -> (&str, &str) {
+        (&item.name, &item.name)
+    }
+}

@@ -1,0 +1,54 @@
+//! Runs slow work on threads that may block, so that it delays no other call.
+
+use std::sync::LazyLock;
+use std::thread::available_parallelism;
+
+use millpond_schema::Checks;
+use tokio::sync::Semaphore;
+
+#[cfg(feature = "simulation")]
+use super::simulation;
+use super::{closed, stage};
+use crate::{Commit, Result};
+
+/// Runs `work` where it may block.
+pub async fn blocking<T: Send + 'static>(
+    work: impl FnOnce() -> Result<T> + Send + 'static,
+) -> Result<T> {
+    #[cfg(feature = "simulation")]
+    if stage::is_simulated() {
+        return simulation::alone(work);
+    }
+    match tokio::task::spawn_blocking(work).await.map_err(|error| error.try_into_panic()) {
+        Ok(result) => result,
+        Err(Ok(panic)) => std::panic::resume_unwind(panic),
+        Err(Err(_)) => Err(closed()),
+    }
+}
+
+/// Checks a commit's bodies, off the caller's thread unless that takes only a moment.
+pub async fn check_bodies(commit: Commit, checks: Checks) -> Result<Commit> {
+    match checks.run_quickly(&commit) {
+        Some(result) => result.map(|()| commit),
+        None => checking(move || checks.run(&commit).map(|()| commit)).await,
+    }
+}
+
+/// Runs a check against a schema where it may block. Such checks take turns, one for each core, so that many
+/// costly bodies at once take no more memory than a few.
+pub async fn checking<T: Send + 'static>(
+    work: impl FnOnce() -> Result<T> + Send + 'static,
+) -> Result<T> {
+    static TURNS: LazyLock<Semaphore> =
+        LazyLock::new(|| Semaphore::new(available_parallelism().map_or(1, usize::from).max(2)));
+    if stage::is_simulated() {
+        return blocking(work).await;
+    }
+    let turn = TURNS.acquire().await;
+    // The thread has the turn, since it goes on if this future is dropped.
+    blocking(move || {
+        let _turn = turn;
+        work()
+    })
+    .await
+}

@@ -1,0 +1,47 @@
+//! The rules that are made of other operations, and so are the same code on every engine that stores
+//! queues.
+
+use millpond_core::internal::*;
+use millpond_core::operations::{Perform, ShowMessage, ShowSchedule, ShowSettings};
+
+use super::{blocking, stage};
+use crate::{ErrorCode, Filter, Message, NewSchedule, Page, Result};
+
+/// Lists the message that `filter` names by its id, if it meets the rest of the filter.
+pub async fn list_by_id<E>(engine: &E, queue: &str, filter: Filter) -> Result<Page<Message>>
+where
+    E: Perform<ShowMessage> + Perform<ShowSettings>,
+{
+    let FilterParts { id, state, key, error, .. } = filter.into_parts();
+    let found = match engine.perform(ShowMessage::new(queue, &id.unwrap_or_default())).await {
+        // A missing message is an empty list, but a missing queue is an error.
+        Err(missing) if missing.code() == ErrorCode::NotFound => {
+            engine.perform(ShowSettings::new(queue)).await.map(|_| None)?
+        }
+        found => Some(found?),
+    };
+    let is_wanted = |message: &Message| {
+        let last_error = message.last_error.as_deref().unwrap_or_default();
+        state.is_none_or(|state| state == message.state)
+            && (key.is_none() || key == message.key)
+            && last_error.contains(error.as_deref().unwrap_or_default())
+    };
+    Ok(Page::new(found.into_iter().filter(is_wanted).collect(), None))
+}
+
+/// Refuses a schedule that would never run. One that is already stored with the same timing passes,
+/// so that a program which sets its schedules can still start after one of them has ended.
+pub async fn refuse_if_ended(
+    engine: &impl Perform<ShowSchedule>,
+    name: &str,
+    plan: &NewSchedule,
+) -> Result<()> {
+    let timing = plan.timing().clone();
+    let Err(refusal) = blocking(move || timing.runs_after(stage::now(), 1)).await else {
+        return Ok(());
+    };
+    match engine.perform(ShowSchedule::new(name)).await {
+        Ok(stored) if stored.timing == *plan.timing() => Ok(()),
+        _ => Err(refusal),
+    }
+}
