@@ -8,8 +8,9 @@ use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
 use crate::acks::Acks;
-use crate::cursor::Cursor;
+use crate::cursor::{self, Cursor};
 use crate::raw::{Reader, Run};
+use crate::shared::GroupFile;
 use crate::{Batch, Durability, Error, Log, Poll, Result};
 
 /// How long a poll spins before it sleeps. Without the spin, a busy writer would have to wake the
@@ -33,6 +34,34 @@ pub struct Group {
     /// The number of skipped messages that no batch has reported yet.
     skipped: u64,
     log: Log,
+}
+
+impl Log {
+    /// Opens a group, which resumes at its first unacked message. A new one starts at the
+    /// beginning.
+    ///
+    /// The name is any 1 to 256 bytes. `durability` says how safe the cursor is when an ack
+    /// returns.
+    pub fn group(&self, name: &str, durability: Durability) -> Result<Group> {
+        if !(1..=cursor::MAX_NAME_BYTES).contains(&name.len()) {
+            let message = format!("the group's name is {} bytes long; use 1 to 256", name.len());
+            return Err(Error::Invalid { message });
+        }
+        let disk = &*self.shared.options.disk;
+        let dir = self.shared.store.dir();
+        let mut groups = self.shared.groups.lock();
+        if !groups.contains_key(name) {
+            let number = groups.values().map(|file| file.number + 1).max().unwrap_or(0);
+            cursor::create(disk, &cursor::path(dir, number), name, self.start_offset())?;
+            groups.insert(name.into(), GroupFile { number, is_open: false });
+        }
+        let file = groups.get_mut(name).filter(|file| !file.is_open);
+        let file = file.ok_or_else(|| Error::GroupInUse { name: name.into() })?;
+        let (cursor, offset) = Cursor::open(disk, &cursor::path(dir, file.number))?;
+        let group = Group::new(self.clone(), name, durability, cursor, offset)?;
+        file.is_open = true;
+        Ok(group)
+    }
 }
 
 impl Group {

@@ -36,6 +36,7 @@ mod durability;
 mod error;
 mod group;
 mod log;
+mod open;
 mod options;
 mod shared;
 mod writer;

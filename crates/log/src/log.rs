@@ -1,82 +1,25 @@
-//! The handle on an open log: opening and closing it, syncing, and managing its groups.
+//! The handle on an open log: its offsets, syncing and closing it, and managing its groups.
 
-use std::collections::BTreeMap;
 use std::fmt;
-use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::thread::JoinHandle;
 
-use crate::cursor::{self, Cursor};
 use crate::error::Context;
-use crate::raw::{self, SegmentSizes};
-use crate::shared::{GroupFile, Shared};
-use crate::{Durability, Error, Group, Options, Result, Writer, background, barrier};
-
-const FIRST_SEGMENT_BYTES: usize = 1 << 20;
-/// Each segment is this many times the size of the one before, up to the maximum. The factor is
-/// large because a fast writer fills a small segment sooner than the next can be created.
-const GROWTH: usize = 8;
+use crate::shared::Shared;
+use crate::{Error, Result, cursor};
 
 /// A handle on an open log, for any number of threads. Clones are cheap.
 ///
-/// The log is synced and closed when its last handle, its [`Writer`] and its groups are all
+/// The log is synced and closed when its last handle, its [`Writer`](crate::Writer) and its groups are all
 /// dropped.
 #[derive(Clone)]
 pub struct Log {
     pub(crate) shared: Arc<Shared>,
-    _threads: Arc<Threads>,
+    pub(crate) _threads: Arc<Threads>,
 }
 
 impl Log {
-    /// Opens the log in `dir` with the default [`Options`], and creates it if need be.
-    ///
-    /// After a crash this drops a last batch that is incomplete. It reads only what was not known
-    /// to be synced; older messages are verified as they are read.
-    pub fn open(dir: impl AsRef<Path>) -> Result<(Self, Writer)> {
-        Options::new().open(dir)
-    }
-
-    pub(crate) fn open_with(options: Options, dir: &Path) -> Result<(Self, Writer)> {
-        if raw::is_half_repaired(dir) {
-            return Err(Error::corrupt(dir, 0, "its repair was cut short"));
-        }
-        barrier::prepare_barriers();
-        let max_bytes = options.segment_bytes;
-        let sizes = SegmentSizes {
-            first_bytes: FIRST_SEGMENT_BYTES.min(max_bytes),
-            max_bytes,
-            growth: GROWTH,
-        };
-        let appender = raw::open(options.disk.clone(), dir, sizes)?;
-        let end = appender.next_offset();
-
-        let mut groups = BTreeMap::new();
-        for (number, path) in cursor::files(&*options.disk, dir)? {
-            let saved = cursor::read(&*options.disk, &path)?;
-            // Power loss can leave a cursor past the end of the log. Move it back before new
-            // messages reuse the lost offsets.
-            if saved.offset > end {
-                let (cursor, _) = Cursor::open(&*options.disk, &path)?;
-                cursor.reset(end)?;
-            }
-            groups.insert(saved.name, GroupFile { number, is_open: false });
-        }
-
-        let shared = Arc::new(Shared::new(options, appender.store().clone(), end, groups));
-        let mut threads = Threads { shared: shared.clone(), handles: Vec::new() };
-        for (name, work) in
-            [("sync", background::run_syncer as fn(&Shared)), ("care", background::run_maintenance)]
-        {
-            let shared = shared.clone();
-            let builder = std::thread::Builder::new();
-            let thread = builder.name(format!("millpond-{name}")).spawn(move || work(&shared));
-            threads.handles.push(thread.cannot("start a thread for", dir)?);
-        }
-        let log = Self { shared, _threads: Arc::new(threads) };
-        Ok((log.clone(), Writer::new(log, appender)))
-    }
-
     /// Returns the offset of the oldest message that is retained.
     pub fn start_offset(&self) -> u64 {
         self.shared.start.load(Ordering::Acquire)
@@ -126,32 +69,6 @@ impl Log {
         self.shared.sync_to(self.end_offset())
     }
 
-    /// Opens a group, which resumes at its first unacked message. A new one starts at the
-    /// beginning.
-    ///
-    /// The name is any 1 to 256 bytes. `durability` says how safe the cursor is when an ack
-    /// returns.
-    pub fn group(&self, name: &str, durability: Durability) -> Result<Group> {
-        if !(1..=cursor::MAX_NAME_BYTES).contains(&name.len()) {
-            let message = format!("the group's name is {} bytes long; use 1 to 256", name.len());
-            return Err(Error::Invalid { message });
-        }
-        let disk = &*self.shared.options.disk;
-        let dir = self.shared.store.dir();
-        let mut groups = self.shared.groups.lock();
-        if !groups.contains_key(name) {
-            let number = groups.values().map(|file| file.number + 1).max().unwrap_or(0);
-            cursor::create(disk, &cursor::path(dir, number), name, self.start_offset())?;
-            groups.insert(name.into(), GroupFile { number, is_open: false });
-        }
-        let file = groups.get_mut(name).filter(|file| !file.is_open);
-        let file = file.ok_or_else(|| Error::GroupInUse { name: name.into() })?;
-        let (cursor, offset) = Cursor::open(disk, &cursor::path(dir, file.number))?;
-        let group = Group::new(self.clone(), name, durability, cursor, offset)?;
-        file.is_open = true;
-        Ok(group)
-    }
-
     /// Returns the names of the groups, sorted.
     pub fn groups(&self) -> Vec<String> {
         self.shared.groups.lock().keys().cloned().collect()
@@ -182,9 +99,9 @@ impl fmt::Debug for Log {
 }
 
 /// The log's background threads. Dropping this stops them, and then syncs the log.
-struct Threads {
-    shared: Arc<Shared>,
-    handles: Vec<JoinHandle<()>>,
+pub struct Threads {
+    pub shared: Arc<Shared>,
+    pub handles: Vec<JoinHandle<()>>,
 }
 
 impl Drop for Threads {

@@ -1,12 +1,11 @@
 //! The options for opening a log and for polling it.
 
 use std::fmt;
-use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
+use crate::Durability;
 use crate::disk::{Disk, OsDisk};
-use crate::{Durability, Error, Log, Result, Writer};
 
 /// How to open a log. Options are not stored, so they can differ from one run to the next.
 #[derive(Clone)]
@@ -82,15 +81,6 @@ impl Options {
     #[cfg(feature = "simulation")]
     pub fn disk(self, disk: Arc<dyn Disk>) -> Self {
         Self { disk, ..self }
-    }
-
-    /// Opens a log: see [`Log::open`].
-    pub fn open(self, dir: impl AsRef<Path>) -> Result<(Log, Writer)> {
-        if !(4 << 10..=1 << 30).contains(&self.segment_bytes) {
-            let message = format!("`segment_bytes` is {}; use 4 KiB to 1 GiB", self.segment_bytes);
-            return Err(Error::Invalid { message });
-        }
-        Log::open_with(self, dir.as_ref())
     }
 }
 

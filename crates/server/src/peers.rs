@@ -2,7 +2,8 @@
 
 use std::collections::{BTreeMap, HashMap};
 use std::net::IpAddr;
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
@@ -11,9 +12,9 @@ use parking_lot::{Mutex, RwLock};
 use tokio::sync::Semaphore;
 use tokio_util::sync::CancellationToken;
 
-use crate::access::{Caller, Credentials, Fallback, Guarded, Logins, User, Users};
+use crate::access::{Credentials, Fallback, Guarded, Logins, User, Users};
 use crate::limits::{Limits, Meter, Reservation};
-use crate::metrics::Scraped;
+use crate::metrics::counters::Scraped;
 use crate::tls::Tls;
 
 /// How many connections beyond `max_connections` are accepted briefly, to be told of the limit.
@@ -47,7 +48,8 @@ pub struct ServerState {
     pub stopping: CancellationToken,
     surplus: Arc<Meter>,
     security: RwLock<Arc<Security>>,
-    nobody: Arc<User>,
+    /// The user of a connection that has not logged in, who has no rights.
+    pub nobody: Arc<User>,
     peers: Mutex<HashMap<u64, Weak<Peer>>>,
     /// The connections that have not logged in, oldest first, each with the time when it opened.
     not_logged_in: Mutex<BTreeMap<u64, (Instant, Weak<Peer>)>>,
@@ -171,21 +173,13 @@ impl Peer {
         self.users.lock().iter().any(|user| user.is_revoked())
     }
 
-    pub fn as_caller(self: &Arc<Self>, user: Arc<User>) -> Caller {
-        Caller { peer: self.clone(), user, trace: None }
-    }
-
-    pub fn as_nobody(self: &Arc<Self>) -> Caller {
-        self.as_caller(self.server.nobody.clone())
-    }
-
-    /// Logs in with the given credentials, or as `fallback` allows if there are none. On a server
+    /// Returns the user with the given credentials, or as `fallback` allows if there are none. On a server
     /// with no users, credentials are ignored, right or wrong.
-    pub async fn log_in(
-        self: Arc<Self>,
+    pub async fn identify(
+        &self,
         given: Option<Credentials>,
         fallback: Fallback,
-    ) -> Result<Caller> {
+    ) -> Result<Arc<User>> {
         loop {
             let security = self.server.security();
             self.check_may_log_in(&security)?;
@@ -203,7 +197,7 @@ impl Peer {
                     users.push(user.clone());
                     self.server.not_logged_in.lock().remove(&self.number);
                 }
-                return Ok(self.as_caller(user));
+                return Ok(user);
             }
         }
     }

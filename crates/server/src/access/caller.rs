@@ -13,7 +13,7 @@ use millpond_core::operations::{Access, Listing, Operation, Right, Scope, ShowSe
 use millpond_core::reply::ReplyAddress;
 use tokio::sync::SemaphorePermit;
 
-use super::{Role, User, secrets};
+use super::{Credentials, Fallback, Role, User, secrets};
 use crate::limits::Reservation;
 use crate::peers::Peer;
 
@@ -288,12 +288,21 @@ impl Caller {
     }
 }
 
-/// The front ends' broker, which only a [`Caller`] can get at. Feeds have their own, for subscriptions that
-/// a caller has opened.
-pub struct Guarded(Broker);
+impl Peer {
+    pub fn as_caller(self: &Arc<Self>, user: Arc<User>) -> Caller {
+        Caller { peer: self.clone(), user, trace: None }
+    }
 
-impl From<Broker> for Guarded {
-    fn from(broker: Broker) -> Self {
-        Self(broker)
+    pub fn as_nobody(self: &Arc<Self>) -> Caller {
+        self.as_caller(self.server.nobody.clone())
+    }
+
+    /// Logs in with the given credentials, or as `fallback` allows if there are none.
+    pub async fn log_in(
+        self: Arc<Self>,
+        given: Option<Credentials>,
+        fallback: Fallback,
+    ) -> Result<Caller> {
+        Ok(self.as_caller(self.identify(given, fallback).await?))
     }
 }

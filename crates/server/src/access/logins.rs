@@ -19,19 +19,19 @@
 //! prompt answer already shows that the guess was wrong. So while a client is guessing, its right
 //! password has to wait for a turn too.
 
-use std::collections::{HashMap, VecDeque};
 use std::hash::{BuildHasher, RandomState};
 use std::net::{IpAddr, Ipv6Addr};
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
-use std::sync::{Arc, OnceLock, Weak};
+use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-use argon2::password_hash::phc::PasswordHash;
 use millpond::{Error, ErrorCode, Result};
 use subtle::ConstantTimeEq;
 use tokio::sync::Mutex;
 use tokio::time::{Instant, sleep_until, timeout};
 
+use super::password::Password;
 use super::secrets::{self, Digest};
 use super::{User, Users};
 
@@ -60,28 +60,6 @@ pub struct Credentials {
     pub forwarded_for: Option<IpAddr>,
 }
 
-/// The network that a login comes from, and the network that a proxy forwarded it for, if any.
-type Client = (IpAddr, Option<IpAddr>);
-
-/// A lock that lets only one of a client's logins wait for a turn. It contains the digest of the
-/// previous login's password, if that password was right.
-type ClientLock = Mutex<Option<Digest>>;
-
-/// One user's password hash, and what earlier logins have shown about the password.
-pub struct Password {
-    hash: PasswordHash,
-    /// The SHA-256 of the right password, once somebody has given it. Later checks then skip
-    /// Argon2.
-    known: OnceLock<Digest>,
-    /// The clients that have given the right password, each with the time from which it needs no
-    /// turn.
-    clients: parking_lot::Mutex<HashMap<Client, Instant>>,
-    /// The digests of the latest passwords that were checked in a turn and found wrong.
-    wrong: parking_lot::Mutex<VecDeque<Digest>>,
-    /// The lock of each client that has a login in progress. A lock is freed with its last login.
-    client_locks: parking_lot::Mutex<HashMap<Client, Weak<ClientLock>>>,
-}
-
 /// The state that all logins share: the turns, the hashing lock and the count of failures.
 pub struct Logins {
     /// The turns. Each lock contains the time before which it checks no password.
@@ -103,44 +81,6 @@ impl Credentials {
             secret: secret.into(),
             forwarded_for: None,
         })
-    }
-}
-
-impl Password {
-    pub fn new(hash: PasswordHash) -> Self {
-        Self {
-            hash,
-            known: OnceLock::new(),
-            clients: Default::default(),
-            wrong: Default::default(),
-            client_locks: Default::default(),
-        }
-    }
-
-    fn is_known_wrong(&self, digest: &Digest) -> bool {
-        self.wrong.lock().iter().any(|wrong| wrong.ct_eq(digest).into())
-    }
-
-    fn lock_of(&self, client: Client) -> Arc<ClientLock> {
-        let mut client_locks = self.client_locks.lock();
-        if let Some(client_lock) = client_locks.get(&client).and_then(Weak::upgrade) {
-            return client_lock;
-        }
-        if client_locks.len() == client_locks.capacity() {
-            client_locks.retain(|_, client_lock| client_lock.strong_count() > 0);
-            // Reserving room for twice the live entries keeps these sweeps rare.
-            let live = client_locks.len();
-            client_locks.reserve(live);
-        }
-        let client_lock = Arc::default();
-        client_locks.insert(client, Arc::downgrade(&client_lock));
-        client_lock
-    }
-
-    /// Returns whether `digest` is that of the right password, or `None` if nobody has given the
-    /// right password yet.
-    fn matches(&self, digest: &Digest) -> Option<bool> {
-        self.known.get().map(|known| known.ct_eq(digest).into())
     }
 }
 

@@ -8,11 +8,14 @@
 //! new route can make only the calls that have a rule there.
 
 mod caller;
+mod guarded;
 mod logins;
+mod password;
 pub mod secrets;
 mod users;
 
-pub use caller::{Caller, Guarded};
+pub use caller::Caller;
+pub use guarded::Guarded;
 pub use logins::{Credentials, Logins};
 pub use millpond_core::operations::Right;
 pub use users::{Fallback, Role, User, UserConfig, Users};

@@ -13,7 +13,7 @@ use millpond_core::check::{self, quote};
 use millpond_core::operations::Right;
 use wildmatch::WildMatch;
 
-use super::logins::Password;
+use super::password::Password;
 use super::secrets::{self, Digest};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

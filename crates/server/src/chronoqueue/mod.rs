@@ -12,6 +12,7 @@
 //! | a schema's name and description | a keyword of the schema (`schemas`) |
 
 mod calendar;
+mod content_types;
 mod dead_letters;
 mod holder;
 mod leases;

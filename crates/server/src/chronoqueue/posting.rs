@@ -8,7 +8,7 @@ use millpond_core::check::{self, MAX_NAME_BYTES, MAX_PRIORITY, quote};
 use prost::Message as _;
 use tonic::Code;
 
-use super::payload::{self, JSON, essence};
+use super::content_types::check_content_type;
 use super::policy::Policy;
 use super::proto::post_messages_bulk_request::TransactionMode;
 use super::proto::post_messages_bulk_response::MessagePostResult;
@@ -19,35 +19,15 @@ use super::proto::{
 };
 use super::queues::{QueueConfig, attempts, saturated, show_attempts};
 use super::refusal::{Answer, Refusal, required, variant};
-use super::validation::Checker;
-use super::{Service, time};
+use super::validation::{Checker, MISMATCH};
+use super::{Service, payload, time};
 
-const CONTENT_TYPES: [&str; 5] =
-    [JSON, "application/x-json", "application/xml", "application/octet-stream", "text/plain"];
 const DEFAULT_DATA_BYTES: usize = 256 << 10;
 const MOST_IN_BULK: usize = 1000;
 const MOST_BULK_BYTES: usize = 1 << 20;
 /// The prefix of the error for an invalid message. A bulk result's error code is chosen by matching
 /// this and `MISMATCH` in the error's text.
 const INVALID: &str = "validation failed";
-/// The start of the error for data that fails its schema.
-pub const MISMATCH: &str = "the data does not match the schema";
-
-pub fn check_content_type(given: &str, allowed: &[String]) -> Answer<()> {
-    let kind = if given.is_empty() { JSON.into() } else { essence(given) };
-    let choices: Vec<_> = match allowed {
-        [] => CONTENT_TYPES.map(Into::into).into(),
-        _ => allowed.iter().map(|allowed| essence(allowed)).collect(),
-    };
-    if !choices.contains(&kind) {
-        let choices = check::cut(&choices.join(", "));
-        return Err(Refusal::invalid(format!(
-            "the content type is {}; use {choices}",
-            quote(&kind)
-        )));
-    }
-    Ok(())
-}
 
 fn check_id(id: &str) -> Answer<()> {
     let is_allowed = |byte: u8| byte.is_ascii_alphanumeric() || b"_-:".contains(&byte);

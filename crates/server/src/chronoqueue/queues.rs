@@ -11,12 +11,13 @@ use millpond_core::operations::{
 };
 use tonic::Code;
 
+use super::content_types::check_content_type;
 use super::listing::{PAGE, with_prefix};
 use super::policy::Policy;
 use super::proto::message_retention_policy::Mode;
 use super::proto::*;
 use super::refusal::{Answer, Lookup, Refusal, not_negative, variant};
-use super::{Service, posting, proto, time};
+use super::{Service, proto, time};
 
 /// The label that stores a queue's ChronoQueue metadata, as JSON.
 const METADATA: &str = "chronoqueue";
@@ -109,7 +110,7 @@ fn settings_for(metadata: &QueueMetadata) -> Answer<SettingsChange> {
     }
     not_negative::<usize>("max_payload_size", metadata.max_payload_size)?;
     for kind in &metadata.allowed_content_types {
-        posting::check_content_type(kind, &[])?;
+        check_content_type(kind, &[])?;
     }
     if !metadata.dead_letter_queue_name.is_empty() {
         check::queue(&metadata.dead_letter_queue_name)?;

@@ -11,11 +11,12 @@ use serde_json::Value;
 use tonic::Code;
 
 use super::Service;
-use super::posting::MISMATCH;
 use super::proto::*;
 use super::queues::saturated;
 use super::refusal::{Answer, Refusal};
 
+/// The start of the error for data that fails its schema.
+pub const MISMATCH: &str = "the data does not match the schema";
 const MOST_ERRORS: usize = 100;
 const MOST_COMPILED: usize = 256;
 

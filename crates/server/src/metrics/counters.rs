@@ -6,10 +6,19 @@
 
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, HashMap};
+use std::sync::Arc;
 
 use millpond_core::vitals::{Activity, Histogram, QueueVitals};
 
-use super::OTHERS;
+/// The label value shared by all queues or groups without their own series. No real name is empty.
+pub const OTHERS: &str = "";
+
+/// The counters that scrapes have reported so far. A user who may use only some queues has separate
+/// counters, stored under the user's name.
+#[derive(Default)]
+pub struct Scraped(
+    pub(super) parking_lot::Mutex<HashMap<Option<String>, Arc<tokio::sync::Mutex<Counters>>>>,
+);
 
 #[derive(Default)]
 pub struct Counters {

@@ -4,9 +4,8 @@
 //! Past `max_queues_in_metrics`, the queues that least need attention are added up under one label.
 
 mod choice;
-mod counters;
+pub mod counters;
 
-use std::collections::HashMap;
 use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
@@ -26,19 +25,12 @@ use prometheus_client::registry::Registry;
 use crate::access::Caller;
 use crate::peers::ServerState;
 use choice::{GROUP_NEEDS, QUEUE_NEEDS, choose};
-use counters::Counters;
+use counters::OTHERS;
 
 pub const CONTENT_TYPE: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
 
-/// The label value shared by all queues or groups without their own series. No real name is empty.
-const OTHERS: &str = "";
 /// How many groups get their own series for each queue that does. A group has far fewer series.
 const GROUPS_PER_QUEUE: usize = 5;
-
-/// The counters that scrapes have reported so far. A user who may use only some queues has separate
-/// counters, stored under the user's name.
-#[derive(Default)]
-pub struct Scraped(parking_lot::Mutex<HashMap<Option<String>, Arc<tokio::sync::Mutex<Counters>>>>);
 
 /// Returns the metrics that the caller may see, as OpenMetrics text.
 pub async fn scrape(caller: &Caller) -> Result<String> {

@@ -16,8 +16,6 @@ use super::source::Source;
 use super::{Destination, Done, Hub};
 use crate::access::Caller;
 
-/// Gives a message back with no delay, and without using up an attempt.
-pub const RELEASE: Settlement = Settlement::Release(Duration::ZERO);
 /// How many calls of one connection run at a time.
 const AT_ONCE: usize = 64;
 const RETRY_DELAY: Duration = Duration::from_millis(250);

@@ -14,9 +14,9 @@ use millpond_core::operations::DeleteGroup;
 use tokio::time::Instant;
 
 use super::atomic::Atomic;
-use super::calls::{self, RELEASE, Settlements};
+use super::calls::{self, Settlements};
 use super::pipeline::{Batch, Pipeline};
-use super::source::Source;
+use super::source::{RELEASE, Source};
 use super::unacked::{Unacked, UnackedDelivery};
 use super::{Claim, Command, Done, Hub, Output, Settle, Subscribe, Transaction, Unsubscribe};
 use crate::access::Caller;

@@ -17,9 +17,10 @@ use millpond_core::check::{MAX_WAIT, pairs_bytes};
 use millpond_core::operations::StartGroup;
 use millpond_core::reply::Reply;
 
-use super::calls::RELEASE;
 use crate::access::{Caller, Right};
 
+/// Gives a message back with no delay, and without using up an attempt.
+pub const RELEASE: Settlement = Settlement::Release(Duration::ZERO);
 /// The lease for a group's messages, and for jobs whose lease would never lapse. Since leases are
 /// renewed, this is only how long a message stays leased after its server has died.
 const OWN_LEASE: Duration = Duration::from_secs(30);

@@ -6,7 +6,7 @@ use std::sync::{Arc, Weak};
 use millpond_log::raw::{CacheProbe, Position, Segment, Store};
 use millpond_machine::{Location, Malformed, Unread, read_error};
 
-use super::directory::unreadable;
+use super::replay::unreadable;
 use super::shared::EngineState;
 use super::{blocking, storage_error};
 use crate::{Message, Result};

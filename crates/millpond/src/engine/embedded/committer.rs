@@ -12,11 +12,13 @@ use millpond_log::raw::{Position, Store};
 use parking_lot::{Condvar, Mutex};
 use tokio::sync::{Notify, oneshot};
 
-use super::shared::STALL;
 use super::{closed, storage_error};
 use crate::engine::stage;
 use crate::{Durability, Result};
 
+/// The delay beyond which the broker counts as having had an outage, after which workers get a
+/// moment to report.
+pub const STALL: Duration = Duration::from_secs(1);
 /// How long a write that nobody waits for stays unsynced, and how long a quiet journal waits
 /// before its manifest records the last sync.
 pub const BACKGROUND_DELAY: Duration = Duration::from_millis(200);

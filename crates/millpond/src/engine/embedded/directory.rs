@@ -75,14 +75,6 @@ pub fn open(config: &Config) -> Result<(Lock, Machine, Journal)> {
     Ok((lock, machine, journal))
 }
 
-pub fn unreadable(segment: &raw::Segment, position: raw::Position) -> Error {
-    storage(format!(
-        "{} has a record at byte offset {} that this release cannot read; upgrade millpond",
-        segment.path().display(),
-        position.byte()
-    ))
-}
-
 /// Reads the format file. Fails if it names a newer format than this release reads.
 pub fn read_format(disk: &dyn Disk, dir: &Path) -> Result<Format> {
     let path = dir.join(FORMAT_FILE);

@@ -4,13 +4,12 @@ use std::sync::Arc;
 use std::sync::mpsc::sync_channel;
 
 use millpond_core::Policy;
-use millpond_log::raw::{Entry, FRAME_HEADER_BYTES, Segment};
+use millpond_log::raw::{self, Entry, FRAME_HEADER_BYTES, Segment};
 use millpond_machine::{Location, Machine, Placement, Record, Replay};
 
-use super::directory::unreadable;
 use super::{no_thread, storage_error};
-use crate::Result;
 use crate::engine::stage::random_seed;
+use crate::{Error, ErrorCode, Result};
 
 /// The number of records that the decoding thread hands over at once. It is enough that the threads
 /// seldom wake each other, and few enough to stay in the cache.
@@ -49,4 +48,15 @@ fn decode<'a>(segments: &'a [Arc<Segment>], hand_on: impl Fn(Run<'a>)) -> Result
     }
     hand_on(run);
     Ok(())
+}
+
+pub fn unreadable(segment: &raw::Segment, position: raw::Position) -> Error {
+    Error::new(
+        ErrorCode::Storage,
+        format!(
+            "{} has a record at byte offset {} that this release cannot read; upgrade millpond",
+            segment.path().display(),
+            position.byte()
+        ),
+    )
 }

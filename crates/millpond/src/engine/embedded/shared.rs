@@ -2,7 +2,6 @@
 //! that follows every call on it.
 
 use std::sync::Arc;
-use std::time::Duration;
 
 use hashbrown::HashMap;
 use millpond_log::raw::{Position, Store};
@@ -10,16 +9,12 @@ use millpond_machine::{Context, Location, Machine, Purpose};
 use parking_lot::{Condvar, Mutex};
 use tokio::sync::Notify;
 
-use super::committer::Committer;
+use super::committer::{Committer, STALL};
 use super::journal::Journal;
 use super::topics::{Logs, Topics};
 use super::{Config, blocking, closed, storage_error};
 use crate::engine::stage::{self, Clock};
 use crate::{Result, Timestamp};
-
-/// The delay beyond which the broker counts as having had an outage, after which workers get a
-/// moment to report.
-pub const STALL: Duration = Duration::from_secs(1);
 
 pub struct Shared {
     /// The engine's one lock. It holds `None` once the broker is closed.

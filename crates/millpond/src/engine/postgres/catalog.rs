@@ -5,24 +5,17 @@ use millpond_core::Progress;
 use millpond_core::internal::*;
 use millpond_core::operations::*;
 use millpond_core::stored::StoredSchedule;
-use millpond_schema::{NewSchema, Validator};
-use tokio_postgres::Row;
+use millpond_schema::NewSchema;
 
 use super::Postgres;
 use super::columns::{self, CommitColumns};
 use super::paging::{page, page_range};
 use super::schedules::{SCHEDULE, ScheduleRow};
+use super::schema_row::{SCHEMA, schema_from};
 use super::send::name_oversized_message;
 use super::statement::{LOCK_TIMEOUT, Parameters, value};
 use crate::engine::{blocking, shared_rules};
 use crate::{ErrorCode, NewSchedule, Page, Result, Schedule, Schema, Timestamp};
-
-/// The columns that [`schema_from`] reads.
-pub const SCHEMA: &str = "name, version, created_at, json";
-
-pub fn schema_from(row: &Row) -> Validator {
-    Validator::new(row.get(0), row.get::<_, i32>(1) as u32, columns::time(row.get(2)), row.get(3))
-}
 
 impl Postgres {
     async fn stored_schedule(&self, name: &str) -> Result<Option<ScheduleRow>> {

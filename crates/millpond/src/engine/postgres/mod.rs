@@ -20,6 +20,7 @@ mod queues;
 pub mod receive;
 mod replies;
 mod schedules;
+mod schema_row;
 pub mod script;
 pub mod send;
 mod settle;

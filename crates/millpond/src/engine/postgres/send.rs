@@ -11,8 +11,8 @@ use tokio_postgres::Row;
 
 use super::Database;
 use super::batcher::{self, Batch, Batcher};
-use super::catalog::schema_from;
 use super::columns::{self, CommitColumns, MessageColumns};
+use super::schema_row::{SCHEMA, schema_from};
 use super::statement::{Failure, Kind, LockTimeout, Parameter, Parameters, value};
 use crate::engine::check_bodies;
 use crate::{Commit, NewMessage, Result, Sent};
@@ -208,8 +208,7 @@ impl Database {
 
     /// Reads a queue's current schema into the cache.
     pub(super) async fn learn_schema(&self, queue: &str) -> Result<()> {
-        let sql =
-            format!("select {}, serial from millpond._call_schema_of($1)", super::catalog::SCHEMA);
+        let sql = format!("select {SCHEMA}, serial from millpond._call_schema_of($1)");
         let row = self.pool.run(&sql, &[&queue]).await?.pop();
         let mut known = self.schemas.0.lock();
         match row {

@@ -12,8 +12,8 @@ use tokio_postgres::types::Type;
 use tokio_postgres::{Client, Row};
 
 use super::Postgres;
-use super::catalog::{SCHEMA, schema_from};
 use super::columns::{self, MessageColumns, QueueRow, stored};
+use super::schema_row::{SCHEMA, schema_from};
 use super::script::VERSION;
 use super::statement::{self, Failure, LOCK_TIMEOUT};
 use crate::engine::import::Restore;

@@ -8,8 +8,8 @@ use millpond_schema::Validator;
 use parking_lot::Mutex;
 
 use super::Database;
-use super::catalog::{SCHEMA, schema_from};
 use super::columns::storable;
+use super::schema_row::{SCHEMA, schema_from};
 use super::statement::LOCK_TIMEOUT;
 use crate::engine::checking;
 use crate::{Delivery, Result};

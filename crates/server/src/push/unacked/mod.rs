@@ -17,11 +17,11 @@ use millpond_core::Settlement;
 use millpond_core::check::{quote, too_large};
 use tokio::time::Instant;
 
-use super::calls::{RELEASE, Settlements};
+use super::calls::Settlements;
 use super::feed::FeedHandle;
 use super::mailbox::{Admission, Mailbox};
 use super::ring::Ring;
-use super::source::{Lease, Source};
+use super::source::{Lease, RELEASE, Source};
 use super::transit::Transit;
 use super::{Claim, Hub, Mode, OutgoingMessage, Output, Protocol, Subscribe, Unsubscribe};
 use crate::limits::Reservation;

@@ -11,8 +11,9 @@ use millpond_core::Settlement;
 use tokio::time::Instant;
 
 use super::{Unacked, UnackedDelivery};
-use crate::push::calls::{RELEASE, Settlements};
+use crate::push::calls::Settlements;
 use crate::push::mailbox::Admission;
+use crate::push::source::RELEASE;
 use crate::push::{OutgoingMessage, Output, Protocol};
 
 /// After this many lease lengths with no ack or nack, the mailbox is forced open until the client

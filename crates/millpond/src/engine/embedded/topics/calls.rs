@@ -12,7 +12,7 @@ use super::super::shared::Shared;
 use super::super::timer::LONGEST_SLEEP;
 use super::super::{Embedded, blocking};
 use super::reading::runs_of;
-use super::{Found, configure};
+use super::registry::{Found, configure};
 use crate::engine::stage::{instant, wait_until};
 use crate::engine::{EventEngine, Stop, unless};
 use crate::{Events, NewMessage, Outcome, Poll, Result, RetentionChange, Seek, Topic};

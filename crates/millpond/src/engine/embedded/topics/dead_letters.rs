@@ -1,8 +1,8 @@
 //! Moves the messages that a group has given up from its topic's log to its dead-letter queue.
 
 use super::super::Embedded;
-use super::Found;
 use super::reading::runs_of;
+use super::registry::Found;
 use crate::Result;
 
 impl Embedded {

@@ -15,7 +15,7 @@ use tokio::sync::oneshot;
 
 use super::super::recent::Recent;
 use super::super::{blocking, closed, storage_error};
-use super::reading::Search;
+use super::search::Search;
 use super::waiters::Waiters;
 use crate::engine::stage;
 use crate::{Durability, Error, NewMessage, Result, Retention, Timestamp};

@@ -3,16 +3,14 @@
 //! expires.
 
 use std::sync::atomic::Ordering;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
-use hashbrown::HashMap;
 use millpond_machine::TopicNumber;
-use parking_lot::{Condvar, Mutex};
 
 use super::super::committer::BACKGROUND_DELAY;
 use super::super::shared::Shared;
 use super::super::storage_error;
-use super::Found;
+use super::registry::Found;
 use crate::{Durability, ErrorCode, Result};
 
 /// The shortest wait for a topic's next expiry, so that one whose messages expire all the time is
@@ -24,57 +22,6 @@ const LONGEST_INTERVAL: Duration = Duration::from_hours(1);
 const OVERDUE_INTERVAL: Duration = Duration::from_secs(5);
 const RETRY_DELAY: Duration = Duration::from_secs(10);
 
-/// The times at which the maintenance thread is to visit topics.
-#[derive(Default)]
-pub struct Visits {
-    plan: Mutex<VisitPlan>,
-    wakeup: Condvar,
-}
-
-#[derive(Default)]
-struct VisitPlan {
-    due: HashMap<TopicNumber, Instant>,
-    /// When the thread will next wake by itself.
-    next_look: Option<Instant>,
-    is_stopped: bool,
-}
-
-impl Visits {
-    /// Plans a visit to the topic after `delay`, unless an earlier one is planned.
-    pub fn plan(&self, topic: TopicNumber, delay: Duration) {
-        let mut plan = self.plan.lock();
-        let time = Instant::now() + delay;
-        plan.due.entry(topic).and_modify(|due| *due = time.min(*due)).or_insert(time);
-        if plan.next_look.is_none_or(|next| time < next) {
-            self.wakeup.notify_one();
-        }
-    }
-
-    pub fn stop(&self) {
-        self.plan.lock().is_stopped = true;
-        self.wakeup.notify_one();
-    }
-
-    /// Waits until some topics are due, and returns them. Returns `None` once stopped.
-    fn next(&self) -> Option<Vec<TopicNumber>> {
-        let mut plan = self.plan.lock();
-        while !plan.is_stopped {
-            let now = Instant::now();
-            let due: Vec<_> =
-                plan.due.extract_if(|_, due| *due <= now).map(|(topic, _)| topic).collect();
-            if !due.is_empty() {
-                return Some(due);
-            }
-            plan.next_look = plan.due.values().min().copied();
-            match plan.next_look {
-                Some(time) => _ = self.wakeup.wait_until(&mut plan, time),
-                None => self.wakeup.wait(&mut plan),
-            }
-        }
-        None
-    }
-}
-
 pub fn run(shared: &Shared) {
     for number in std::iter::from_fn(|| shared.topics.visits.next()).flatten() {
         maintain(shared, number);
@@ -84,7 +31,7 @@ pub fn run(shared: &Shared) {
 /// Makes every planned visit at once, whether it is due or not, for the simulation.
 #[cfg(feature = "simulation")]
 pub fn step(shared: &Shared) {
-    let due = std::mem::take(&mut shared.topics.visits.plan.lock().due);
+    let due = shared.topics.visits.take_all();
     let mut numbers: Vec<_> = due.into_keys().collect();
     numbers.sort_by_key(|number| number.0);
     for number in numbers {

@@ -7,7 +7,7 @@ use millpond_core::internal::*;
 use millpond_core::operations::*;
 
 use super::super::{Embedded, blocking};
-use super::delete;
+use super::registry::delete;
 use crate::{Group, Page, Result, Topic};
 
 #[async_trait]

@@ -7,7 +7,6 @@ use std::cell::Cell;
 use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
-use std::time::Duration;
 
 use millpond_core::check::MAX_BATCH_BYTES;
 use millpond_log::raw::{Entry, Position, Reader};
@@ -16,35 +15,12 @@ use millpond_machine::{Extent, Rewinding, read_event, time_for_search};
 use super::super::directory::storage;
 use super::super::{blocking, storage_error};
 use super::TopicLog;
+use super::search::{Oldest, RetentionLimits, Search};
 use crate::engine::stage;
 use crate::{Error, Event, Limit, Result, Retention, Seek, Timestamp};
 
 /// The most readers that a topic keeps from earlier reads.
 const BOOKMARKS: usize = 16;
-
-/// A `retain_for` and a `retain_bytes`.
-type RetentionLimits = (Limit<Duration>, Limit<u64>);
-
-/// The last search for the oldest message that some limits cover.
-#[derive(Clone, Copy)]
-pub struct Search {
-    limits: RetentionLimits,
-    rewinding: Option<Rewinding>,
-    /// The message that was found. `None` stays right until the log grows past `written`, or the
-    /// clock goes back before `time`.
-    found: Option<Oldest>,
-    written: u64,
-    time: Timestamp,
-}
-
-/// The oldest message that some retention limits cover.
-#[derive(Clone, Copy)]
-struct Oldest {
-    offset: u64,
-    time: Timestamp,
-    /// The approximate position at which the message ends in the log.
-    end: Position,
-}
 
 /// The events that were read for some offsets, in order. An offset before `stopped_at` that has no
 /// event is gone from the log. Offsets from `stopped_at` on were not read, to stay within the size
