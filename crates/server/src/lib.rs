@@ -5,7 +5,6 @@
 
 mod access;
 mod api;
-mod chronoqueue;
 mod dashboard;
 mod http;
 mod limits;
@@ -13,7 +12,7 @@ mod listen;
 mod metrics;
 mod peers;
 mod push;
-mod reply;
+pub mod reply;
 mod stomp;
 mod stomp_port;
 mod stream;
@@ -29,8 +28,9 @@ use tokio::net::TcpListener;
 use tokio::time::{sleep, timeout};
 use tokio_util::task::TaskTracker;
 
-pub use access::{Role, UserConfig, Users, secrets};
-pub use limits::Limits;
+pub use access::{Caller, Right, Role, UserConfig, Users, secrets};
+pub use http::front_end::{Endpoint, FrontEnd};
+pub use limits::{FREE_BYTES, Limits};
 pub use listen::{Address, ListenError, Listeners, Port};
 pub use peers::{MOST_SURPLUS, Security};
 pub use tls::Tls;
@@ -52,11 +52,13 @@ pub struct Server {
 }
 
 impl Server {
-    /// Starts serving on `listeners`, in tasks on the current Tokio runtime.
+    /// Starts serving on `listeners`, in tasks on the current Tokio runtime. `added` has the
+    /// protocols that come from other crates.
     pub fn start(
         listeners: Listeners,
         broker: Broker,
         tlq: &tlq::Config,
+        added: Vec<Box<dyn FrontEnd>>,
         limits: Limits,
         security: Security,
     ) -> Self {
@@ -64,7 +66,7 @@ impl Server {
         let http = Arc::new(Http {
             hub: push::Hub::new(broker.clone(), tasks.clone()),
             tlq: tlq::App::new(tlq),
-            chronoqueue: Default::default(),
+            added,
             api: api::router().merge(dashboard::routes()),
         });
         let state = ServerState::new(broker, limits, security);

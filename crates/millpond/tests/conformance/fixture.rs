@@ -212,6 +212,7 @@ async fn open(engine: Engine, place: &Place, options: Options) -> (Broker, Broke
         listeners,
         owner.clone(),
         &Default::default(),
+        Vec::new(),
         Default::default(),
         Default::default(),
     );

@@ -3,6 +3,7 @@
 mod body;
 mod browser_guard;
 pub mod connection;
+pub mod front_end;
 mod headers;
 
 use std::sync::Arc;
@@ -18,34 +19,37 @@ use millpond::{Error, ErrorCode, Result};
 use tower_service::Service;
 
 use crate::access::{Caller, Fallback};
-use crate::chronoqueue::wire;
 use crate::stomp::websocket;
 use crate::{api, dashboard, push, reply, tlq};
 use connection::{CachedLogin, ConnectionState};
+use front_end::{Endpoint, FrontEnd};
 
 /// The front ends on the HTTP port.
 pub struct Http {
     pub hub: Arc<push::Hub>,
     pub tlq: tlq::App,
-    pub chronoqueue: wire::App,
+    pub added: Vec<Box<dyn FrontEnd>>,
     pub api: Router,
 }
 
 /// The front end that a request is for.
 #[derive(Clone, Copy)]
-enum Route {
+enum Route<'a> {
     Api,
     Tlq(tlq::Route),
-    ChronoQueue(wire::Route),
+    Added(&'a dyn Endpoint),
     WebSocket,
 }
 
-impl Route {
-    fn of<B>(request: &Request<B>) -> Self {
+impl<'a> Route<'a> {
+    fn of<B>(request: &Request<B>, added: &'a [Box<dyn FrontEnd>]) -> Self {
         let path = request.uri().path();
         let other = || if path == websocket::PATH { Self::WebSocket } else { Self::Api };
-        let chronoqueue = wire::Route::of(request).map(Self::ChronoQueue);
-        chronoqueue.or_else(|| tlq::Route::of(path).map(Self::Tlq)).unwrap_or_else(other)
+        let endpoint = added.iter().find_map(|added| added.endpoint(path, request.headers()));
+        endpoint
+            .map(Self::Added)
+            .or_else(|| tlq::Route::of(path).map(Self::Tlq))
+            .unwrap_or_else(other)
     }
 
     /// Returns whether the route needs no login, in which case it runs as a user with no rights. An
@@ -54,7 +58,7 @@ impl Route {
         match self {
             Self::Api => api::is_public(path) || dashboard::has(path),
             Self::Tlq(route) => route == tlq::Route::Hello,
-            Self::ChronoQueue(route) => route.is_public(),
+            Self::Added(endpoint) => endpoint.is_public(),
             // A WebSocket client logs in with its first STOMP frame.
             Self::WebSocket => true,
         }
@@ -64,7 +68,7 @@ impl Route {
         match self {
             Self::Api | Self::WebSocket => reply::error(error),
             Self::Tlq(_) => tlq::refuse(error),
-            Self::ChronoQueue(route) => route.refuse(error),
+            Self::Added(endpoint) => endpoint.refuse(error),
         }
     }
 }
@@ -82,7 +86,7 @@ impl Http {
     async fn answer(&self, state: &ConnectionState, request: Request<Incoming>) -> Response {
         state.requests_running.fetch_add(1, Relaxed);
         let _running = Running(state);
-        let route = Route::of(&request);
+        let route = Route::of(&request, &self.added);
         let is_http1 = request.version() < axum::http::Version::HTTP_2;
         let answered = self.try_answer(state, route, request).await;
         let is_last = state.peer.is_surplus
@@ -98,7 +102,7 @@ impl Http {
     async fn try_answer(
         &self,
         state: &ConnectionState,
-        route: Route,
+        route: Route<'_>,
         request: Request<Incoming>,
     ) -> Result<Response> {
         let peer = &state.peer;
@@ -127,20 +131,17 @@ impl Http {
             let (head, incoming) = request.into_parts();
             let most = match route {
                 Route::Tlq(_) => self.tlq.most_request_bytes(),
-                Route::ChronoQueue(_) => wire::most_request_bytes(&caller),
+                Route::Added(endpoint) => endpoint.most_request_bytes(&caller),
                 Route::Api | Route::WebSocket => api::MOST_REQUEST_BYTES,
             };
             let bytes = body::read(incoming, most, state, &mut reservation).await?;
-            if let Route::ChronoQueue(_) = route {
+            if let Route::Added(_) = route {
                 body::count_as_tree(bytes.len(), &peer.server, &mut reservation)?;
             }
             (caller, Request::from_parts(head, bytes.into()))
         };
         let response = match route {
-            // This future is boxed, so that its size is not added to that of every other request.
-            Route::ChronoQueue(route) => {
-                Box::pin(self.chronoqueue.answer(route, caller, request)).await
-            }
+            Route::Added(endpoint) => endpoint.answer(caller, request).await,
             Route::Tlq(route) => self.tlq.answer(route, &caller, request).await,
             Route::WebSocket => {
                 let response = websocket::accept(&request)?;

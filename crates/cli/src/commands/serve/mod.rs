@@ -17,6 +17,7 @@ use millpond::internals::database::{Target, names_a_database};
 use millpond::internals::*;
 use millpond::internals::{QuickSyncs, open_with_retries};
 use millpond::{Durability, Options};
+use millpond_chronoqueue::ChronoQueue;
 use millpond_core::check::{DEFAULT_MESSAGE_BYTES, MAX_BATCH_BYTES};
 use millpond_server::{Address, Listeners, Port, Security, Server, tlq};
 use serde::Serialize;
@@ -196,7 +197,9 @@ async fn serve(
     });
     let mut has_started = timeout(START_TIMEOUT, &mut start).await.ok().transpose()?.is_some();
 
-    let server = Server::start(listeners, broker.clone(), &tlq, limits, security);
+    let chronoqueue = Box::new(ChronoQueue::default());
+    let server =
+        Server::start(listeners, broker.clone(), &tlq, vec![chronoqueue], limits, security);
     loop {
         tokio::select! {
             started = &mut start, if !has_started => {

@@ -13,13 +13,13 @@ use millpond_core::extension::{CappedExtension, Extended};
 use millpond_core::operations::{ExtendCapped, FindLease};
 use tonic::Code;
 
-use super::holder::Holder;
-use super::messages::{show, state_of};
-use super::policy::Policy;
-use super::proto::*;
-use super::queues::QueueConfig;
-use super::refusal::{Answer, Lookup, Refusal, variant};
-use super::{Service, payload, time};
+use crate::holder::Holder;
+use crate::messages::{show, state_of};
+use crate::policy::Policy;
+use crate::proto::*;
+use crate::queues::QueueConfig;
+use crate::refusal::{Answer, Lookup, Refusal, variant};
+use crate::{Service, payload, time};
 
 /// The lease that a call names. With `worker` and `attempt` empty, it names the message's current
 /// lease, whoever owns it.

@@ -9,12 +9,12 @@ use jiff::tz::{TimeZone, TimeZoneDatabase};
 use millpond::{Timestamp, Timing};
 use serde_json::{Map, Value, json};
 
-use super::proto::calendar_exception::ExceptionType;
-use super::proto::calendar_rule::Rule;
-use super::proto::monthly_rule::DayType;
-use super::proto::*;
-use super::refusal::{Answer, Refusal, required, variant};
-use super::time;
+use crate::proto::calendar_exception::ExceptionType;
+use crate::proto::calendar_rule::Rule;
+use crate::proto::monthly_rule::DayType;
+use crate::proto::*;
+use crate::refusal::{Answer, Refusal, required, variant};
+use crate::time;
 
 const WEEKDAYS: [&str; 7] = ["mon", "tue", "wed", "thu", "fri", "sat", "sun"];
 const MONTHS: [&str; 12] =

@@ -5,8 +5,8 @@ use std::ops::ControlFlow;
 use millpond::{Filter, Message, Page, State};
 use millpond_core::operations::ListMessages;
 
-use super::Service;
-use super::refusal::{Answer, Lookup, not_negative};
+use crate::Service;
+use crate::refusal::{Answer, Lookup, not_negative};
 
 pub const PAGE: usize = 1000;
 /// The most bytes of messages in one reply. gRPC clients refuse a reply of over 4 MiB.

@@ -10,10 +10,10 @@ use parking_lot::Mutex;
 use serde_json::Value;
 use tonic::Code;
 
-use super::Service;
-use super::proto::*;
-use super::queues::saturated;
-use super::refusal::{Answer, Refusal};
+use crate::Service;
+use crate::proto::*;
+use crate::queues::saturated;
+use crate::refusal::{Answer, Refusal};
 
 /// The start of the error for data that fails its schema.
 pub const MISMATCH: &str = "the data does not match the schema";

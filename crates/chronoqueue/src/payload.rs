@@ -12,9 +12,9 @@ use prost_types::value::Kind;
 use prost_types::{ListValue, Struct};
 use serde_json::{Number, Value};
 
-use super::listing::MOST_BYTES;
-use super::proto::{self, Metadata, Payload};
-use super::refusal::{Answer, Refusal};
+use crate::listing::MOST_BYTES;
+use crate::proto::{self, Metadata, Payload};
+use crate::refusal::{Answer, Refusal};
 
 pub const JSON: &str = "application/json";
 /// The header that stores, as JSON, the ChronoQueue fields that millpond lacks.

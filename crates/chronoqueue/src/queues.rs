@@ -11,13 +11,13 @@ use millpond_core::operations::{
 };
 use tonic::Code;
 
-use super::content_types::check_content_type;
-use super::listing::{PAGE, with_prefix};
-use super::policy::Policy;
-use super::proto::message_retention_policy::Mode;
-use super::proto::*;
-use super::refusal::{Answer, Lookup, Refusal, not_negative, variant};
-use super::{Service, proto, time};
+use crate::content_types::check_content_type;
+use crate::listing::{PAGE, with_prefix};
+use crate::policy::Policy;
+use crate::proto::message_retention_policy::Mode;
+use crate::proto::*;
+use crate::refusal::{Answer, Lookup, Refusal, not_negative, variant};
+use crate::{Service, proto, time};
 
 /// The label that stores a queue's ChronoQueue metadata, as JSON.
 const METADATA: &str = "chronoqueue";

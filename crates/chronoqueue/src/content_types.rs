@@ -2,8 +2,8 @@
 
 use millpond_core::check::{self, quote};
 
-use super::payload::{JSON, essence};
-use super::refusal::{Answer, Refusal};
+use crate::payload::{JSON, essence};
+use crate::refusal::{Answer, Refusal};
 
 const CONTENT_TYPES: [&str; 5] =
     [JSON, "application/x-json", "application/xml", "application/octet-stream", "text/plain"];

@@ -9,6 +9,7 @@ use bytes::{Buf, BufMut, Bytes};
 use futures_util::future::BoxFuture;
 use http_body_util::Limited;
 use millpond_core::check::quote;
+use millpond_server::FREE_BYTES;
 use tonic::codec::{Codec, DecodeBuf, Decoder, EncodeBuf, Encoder};
 use tonic::server::{Grpc, UnaryService};
 use tonic::{Code, Status};
@@ -18,9 +19,8 @@ use tower_service::Service as _;
 
 use super::health::Health;
 use super::rpcs::{RPCS, Rpc};
-use crate::chronoqueue::refusal::Refusal;
-use crate::chronoqueue::{Service, proto};
-use crate::limits::FREE_BYTES;
+use crate::refusal::Refusal;
+use crate::{Service, proto};
 
 pub async fn answer(ours: Service, request: Request) -> Response {
     let path = request.uri().path();

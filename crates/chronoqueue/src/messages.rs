@@ -6,13 +6,13 @@ use millpond::{Limit, State as Native};
 use millpond_core::check::quote;
 use millpond_core::operations::{CancelMessages, ShowMessage};
 
-use super::holder::Holder;
-use super::listing::{self, MOST_BYTES};
-use super::policy::Policy;
-use super::proto::*;
-use super::queues::{QueueConfig, saturated, show_attempts};
-use super::refusal::{Answer, Lookup, Refusal};
-use super::{Service, payload, time};
+use crate::holder::Holder;
+use crate::listing::{self, MOST_BYTES};
+use crate::policy::Policy;
+use crate::proto::*;
+use crate::queues::{QueueConfig, saturated, show_attempts};
+use crate::refusal::{Answer, Lookup, Refusal};
+use crate::{Service, payload, time};
 
 pub fn state_of(state: Native) -> State {
     match state {

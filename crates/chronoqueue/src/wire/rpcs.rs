@@ -6,11 +6,11 @@ use std::sync::Arc;
 use bytes::Bytes;
 use futures_util::future::BoxFuture;
 use millpond_core::check::cut;
+use millpond_server::Right;
 use prost::Message;
 
-use crate::access::Right;
-use crate::chronoqueue::Service;
-use crate::chronoqueue::refusal::{Answer, Refusal};
+use crate::Service;
+use crate::refusal::{Answer, Refusal};
 
 /// One call of ChronoQueue's API. It takes the message `{name}Request`, and returns
 /// `{name}Response`.

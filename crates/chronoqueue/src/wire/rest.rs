@@ -5,6 +5,7 @@ use axum::http::{HeaderValue, StatusCode};
 use axum::response::Response;
 use http_body_util::BodyExt;
 use millpond_core::check::{cut, quote};
+use millpond_server::reply;
 use percent_encoding::percent_decode_str;
 use prost::Message;
 use prost_reflect::{DynamicMessage, Kind, MessageDescriptor};
@@ -13,9 +14,8 @@ use serde_path_to_error::Track;
 use tonic::Code;
 
 use super::rpcs::{RPCS, Rpc};
-use crate::chronoqueue::refusal::{Answer, Refusal};
-use crate::chronoqueue::{Service, payload, proto};
-use crate::reply;
+use crate::refusal::{Answer, Refusal};
+use crate::{Service, payload, proto};
 
 type Object = Map<String, Value>;
 

@@ -14,11 +14,11 @@ use millpond_schema::NewSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use super::listing::{PAGE, with_prefix};
-use super::proto::*;
-use super::queues::saturated;
-use super::refusal::{Answer, Lookup, Refusal, not_negative};
-use super::{Service, blocking, time};
+use crate::listing::{PAGE, with_prefix};
+use crate::proto::*;
+use crate::queues::saturated;
+use crate::refusal::{Answer, Lookup, Refusal, not_negative};
+use crate::{Service, blocking, time};
 
 const KIND: &str = "json-schema";
 const START: &str = r#"{"x-chronoqueue":"#;

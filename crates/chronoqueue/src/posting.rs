@@ -8,19 +8,19 @@ use millpond_core::check::{self, MAX_NAME_BYTES, MAX_PRIORITY, quote};
 use prost::Message as _;
 use tonic::Code;
 
-use super::content_types::check_content_type;
-use super::policy::Policy;
-use super::proto::post_messages_bulk_request::TransactionMode;
-use super::proto::post_messages_bulk_response::MessagePostResult;
-use super::proto::post_messages_bulk_response::message_post_result::ErrorCode as ResultCode;
-use super::proto::{
+use crate::content_types::check_content_type;
+use crate::policy::Policy;
+use crate::proto::post_messages_bulk_request::TransactionMode;
+use crate::proto::post_messages_bulk_response::MessagePostResult;
+use crate::proto::post_messages_bulk_response::message_post_result::ErrorCode as ResultCode;
+use crate::proto::{
     Message, Metadata, Payload, PostMessageRequest, PostMessageResponse, PostMessagesBulkRequest,
     PostMessagesBulkResponse,
 };
-use super::queues::{QueueConfig, attempts, saturated, show_attempts};
-use super::refusal::{Answer, Refusal, required, variant};
-use super::validation::{Checker, MISMATCH};
-use super::{Service, payload, time};
+use crate::queues::{QueueConfig, attempts, saturated, show_attempts};
+use crate::refusal::{Answer, Refusal, required, variant};
+use crate::validation::{Checker, MISMATCH};
+use crate::{Service, payload, time};
 
 const DEFAULT_DATA_BYTES: usize = 256 << 10;
 const MOST_IN_BULK: usize = 1000;

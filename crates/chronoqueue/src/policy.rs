@@ -5,9 +5,9 @@ use std::time::Duration;
 use millpond::{Limit, Settings};
 use millpond_core::extension::{CappedExtension, ExtensionKind, RequestedLength};
 
-use super::proto::{LeasePolicy, Metadata, QueueMetadata};
-use super::refusal::{Answer, not_negative};
-use super::time::{length, length_or_zero};
+use crate::proto::{LeasePolicy, Metadata, QueueMetadata};
+use crate::refusal::{Answer, not_negative};
+use crate::time::{length, length_or_zero};
 
 /// A lease policy. A field that a message's policy leaves unset comes from its queue's policy. A
 /// limit that both leave unset does not apply.

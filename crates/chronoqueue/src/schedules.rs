@@ -7,16 +7,16 @@ use millpond_core::operations::{
     DeleteSchedule, FindLease, ListSchedules, PauseSchedule, ResumeSchedule, SetSchedule,
 };
 
-use super::calendar::{self, CalendarError};
-use super::listing::{self, PAGE, with_prefix};
-use super::messages::{MessageList, show};
-use super::payload::{self, SCHEDULE_HEADER};
-use super::proto::schedule::metadata::{ScheduleConfig, State as Status};
-use super::proto::*;
-use super::queues::saturated;
-use super::refusal::{Answer, Lookup, Refusal, not_negative, required, variant};
-use super::validation::Checker;
-use super::{Service, blocking, posting, proto, time};
+use crate::calendar::{self, CalendarError};
+use crate::listing::{self, PAGE, with_prefix};
+use crate::messages::{MessageList, show};
+use crate::payload::{self, SCHEDULE_HEADER};
+use crate::proto::schedule::metadata::{ScheduleConfig, State as Status};
+use crate::proto::*;
+use crate::queues::saturated;
+use crate::refusal::{Answer, Lookup, Refusal, not_negative, required, variant};
+use crate::validation::Checker;
+use crate::{Service, blocking, posting, proto, time};
 
 const DEFAULT_PREVIEW: usize = 10;
 const LONGEST_PREVIEW: usize = 100;

@@ -8,7 +8,7 @@ use millpond_core::check::{self, MAX_NAME_BYTES};
 use millpond_core::time::{Friendly, parse_duration};
 use tonic::Code;
 
-use super::refusal::{Answer, Refusal};
+use crate::refusal::{Answer, Refusal};
 
 const ATTEMPT: &str = " attempt=";
 const LEASE: &str = " lease=";

@@ -6,14 +6,13 @@ use axum::http::StatusCode;
 use axum::response::Response;
 use futures_util::StreamExt;
 use futures_util::stream::{self, BoxStream};
+use millpond_server::{Caller, reply};
 use serde_json::json;
 use tonic::{Request, Status};
 use tonic_health::pb::health_check_response::ServingStatus;
 use tonic_health::pb::{HealthCheckRequest, HealthCheckResponse, health_server};
 
-use crate::access::Caller;
-use crate::chronoqueue::proto::SERVICE;
-use crate::reply;
+use crate::proto::SERVICE;
 
 const WATCH_INTERVAL: Duration = Duration::from_secs(1);
 

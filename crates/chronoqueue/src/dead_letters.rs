@@ -10,14 +10,14 @@ use millpond::{NewMessage, Purge, Redrive};
 use millpond_core::check;
 use millpond_core::operations::{FindLease, PurgeDead, PurgeMessages, RedriveMessages};
 
-use super::listing::{self, MOST_BYTES, PAGE};
-use super::messages::{MessageList, show, state_of};
-use super::policy::Policy;
-use super::proto::*;
-use super::queues::QueueConfig;
-use super::refusal::{Answer, Lookup, Refusal};
-use super::validation::Checker;
-use super::{Service, payload, posting, time};
+use crate::listing::{self, MOST_BYTES, PAGE};
+use crate::messages::{MessageList, show, state_of};
+use crate::policy::Policy;
+use crate::proto::*;
+use crate::queues::QueueConfig;
+use crate::refusal::{Answer, Lookup, Refusal};
+use crate::validation::Checker;
+use crate::{Service, payload, posting, time};
 
 /// A queue that a DLQ serves, and the number of its dead messages.
 struct Source(QueueConfig, u64);

@@ -5,7 +5,7 @@ use std::time::{Duration, SystemTime};
 use millpond::Timestamp;
 use prost_types as pb;
 
-use super::refusal::{Answer, Refusal};
+use crate::refusal::{Answer, Refusal};
 
 const LONGEST_SECONDS: i64 = 1000 * 365 * 86_400;
 /// The Unix seconds that a protobuf timestamp can have: the years 1 to 9999.

@@ -1,4 +1,4 @@
-//! ChronoQueue's API. [`Service`] implements its calls, and `wire` serves them over gRPC and REST.
+//! ChronoQueue's API. `Service` implements its calls, and `wire` serves them over gRPC and REST.
 //!
 //! Data for which millpond has no field is stored with the object that it describes, so this front
 //! end keeps no state of its own:
@@ -10,6 +10,8 @@
 //! | an attempt's id | the worker's name on its lease (`holder`) |
 //! | a schedule as it was written | a header of its message (`schedules`) |
 //! | a schema's name and description | a keyword of the schema (`schemas`) |
+//!
+//! This crate is internal to millpond and can change in any release.
 
 mod calendar;
 mod content_types;
@@ -28,11 +30,13 @@ mod schedules;
 mod schemas;
 mod time;
 mod validation;
-pub mod wire;
+mod wire;
 
 use std::sync::Arc;
 
-use crate::access::Caller;
+use millpond_server::Caller;
+
+pub use wire::ChronoQueue;
 
 /// The handler of ChronoQueue's calls. Each request gets its own, with that request's caller.
 struct Service {
