@@ -1,5 +1,6 @@
 //! millpond's native HTTP API, and the OpenAPI document that is generated from its routes.
 
+mod docs;
 mod extract;
 mod jobs;
 mod operations;
@@ -9,10 +10,8 @@ mod topics;
 mod transfer;
 
 use axum::Router;
-use axum::http::HeaderValue;
-use axum::http::header::{CONTENT_TYPE, LOCATION};
+use axum::http::header::CONTENT_TYPE;
 use axum::http::{Method, StatusCode, Uri};
-use axum::middleware::map_response;
 use axum::response::{IntoResponse, Response};
 use axum::routing::get;
 use millpond::{Error, ErrorCode};
@@ -23,7 +22,6 @@ use utoipa::OpenApi;
 use utoipa::openapi::security::{Http, HttpAuthScheme, SecurityRequirement, SecurityScheme};
 use utoipa::openapi::{Content, Ref, ResponseBuilder};
 use utoipa_axum::router::OpenApiRouter;
-use utoipa_swagger_ui::{Config, SwaggerUi};
 
 use crate::reply;
 
@@ -97,26 +95,13 @@ pub fn router() -> Router {
     // `anyOf` replaces it.
     let document = document.to_json().expect("its keys are text").replace("\"oneOf\"", "\"anyOf\"");
     let document = axum::body::Bytes::from(document);
-    // Swagger UI's validator is turned off: it is a web service, and the page must work offline.
-    let config = Config::from("../openapi.json").validator_url("none").use_base_layout();
-    let ui = Router::from(SwaggerUi::new("/api/docs").config(config))
-        .layer(map_response(redirect_relatively));
     router
         .method_not_allowed_fallback(wrong_method)
-        .merge(ui)
+        .merge(docs::routes())
         .route(DOCUMENT, get(async || ([(CONTENT_TYPE, "application/json")], document)))
         .fallback(no_route)
         // Without this, axum would build the handler again for each request.
         .with_state(())
-}
-
-/// Makes Swagger UI's only redirect, which adds the final slash, relative, so that it also works
-/// under a proxy's sub-path.
-async fn redirect_relatively(mut response: Response) -> Response {
-    if let Some(location) = response.headers_mut().get_mut(LOCATION) {
-        *location = HeaderValue::from_static("docs/");
-    }
-    response
 }
 
 fn describe_errors(document: &mut utoipa::openapi::OpenApi) {
