@@ -8,6 +8,7 @@ use std::collections::BTreeMap;
 use base64::prelude::{BASE64_STANDARD, Engine};
 use millpond::NewMessage;
 use millpond_core::check;
+use millpond_core::text::without_bom;
 use prost_types::value::Kind;
 use prost_types::{ListValue, Struct};
 use serde_json::{Number, Value};
@@ -175,8 +176,7 @@ fn data_of<'a>(body: &[u8], content_type: Option<&'a str>) -> (Struct, &'a str) 
     };
     let is_json = content_type.map(|given| essence(given).ends_with("json"));
     let value = || {
-        let value =
-            value_of(serde_json::from_str(text.trim_start_matches('\u{feff}')).ok()?, MOST_LEVELS)?;
+        let value = value_of(serde_json::from_str(without_bom(text)).ok()?, MOST_LEVELS)?;
         value.kind.filter(|kind| {
             has_exact_integers(text) && !is_too_large_as_struct(text.len(), kind.encoded_len())
         })

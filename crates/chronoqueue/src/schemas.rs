@@ -10,6 +10,7 @@ use millpond_core::SchemaName;
 use millpond_core::check::quote;
 use millpond_core::json::api::ListQuery;
 use millpond_core::operations::{ListSchemas, RegisterSchema, ShowSchema};
+use millpond_core::text::without_bom;
 use millpond_schema::NewSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
@@ -45,7 +46,7 @@ struct Annotations {
 
 /// Returns the text to store: `content`, with a line of annotations after its opening brace.
 fn annotated(content: &str, mut annotations: Annotations) -> Answer<String> {
-    let content = content.trim_start_matches('\u{feff}');
+    let content = without_bom(content);
     let schema: Value = serde_json::from_str(content)
         .map_err(|error| Refusal::invalid(format!("`content` is not valid JSON: {error}")))?;
     let rest = content.trim().strip_prefix('{').filter(|_| schema.get("type").is_some());

@@ -13,7 +13,7 @@ use millpond_server::{Address, Role};
 use serde::{Deserialize, Deserializer, de};
 use toml::{Table, Value};
 
-use crate::lines;
+use crate::text;
 
 const PREFIX: &str = "MILLPOND_";
 /// The `MILLPOND_*` variables that are flags of the command line, or its access token, and not keys
@@ -185,8 +185,8 @@ impl Layers {
 pub fn read(path: &Path) -> Result<String, String> {
     let source = path.display();
     let bytes = std::fs::read(path).map_err(|error| format!("cannot read {source}: {error}"))?;
-    let text = lines::text(bytes).map_err(|fault| format!("{source}: {fault}"))?;
-    Ok(text.trim_start_matches('\u{feff}').replace("\r\n", "\n").replace('\r', "\n"))
+    let text = text::decode(&bytes).map_err(|fault| format!("{source}: {fault}"))?;
+    Ok(text.replace("\r\n", "\n").replace('\r', "\n"))
 }
 
 /// Parses a table as a [`Config`], splitting `[defaults]` into the keys for queues and those for

@@ -1,17 +1,18 @@
-//! Reads a UTF-8 file line by line, with any kind of line break and with or without byte order
-//! marks.
+//! Reads a text file line by line, with any kind of line break.
 
 use std::fs::File;
 use std::io::{self, BufRead, BufReader, Read};
 use std::path::Path;
 
 use millpond_core::check::MAX_BATCH;
+use millpond_core::text::without_bom;
+
+use crate::text::Decoded;
 
 const BUFFER_BYTES: usize = 1 << 20;
-const UTF8_BOM: &[u8] = "\u{feff}".as_bytes();
 
 pub struct Lines {
-    input: BufReader<Box<dyn Read>>,
+    input: BufReader<Decoded<Box<dyn Read>>>,
     longest: usize,
     /// The input's size in bytes, if it is a regular file.
     pub size: Option<u64>,
@@ -39,7 +40,7 @@ impl Lines {
             let size = file.metadata().ok().filter(|file| file.is_file()).map(|file| file.len());
             (Box::new(file), size)
         };
-        let input = BufReader::with_capacity(BUFFER_BYTES, input);
+        let input = BufReader::with_capacity(BUFFER_BYTES, Decoded::new(input, BUFFER_BYTES));
         Ok(Self { input, longest, size, number: 0, after_cr: false, fault: None })
     }
 
@@ -74,7 +75,7 @@ impl Lines {
             let buffer =
                 self.input.fill_buf().map_err(|error| format!("cannot read it: {error}"))?;
             if buffer.is_empty() {
-                return if line.is_empty() { Ok(None) } else { decode(line).map(Some) };
+                return if line.is_empty() { Ok(None) } else { line_text(&line).map(Some) };
             }
             let start = usize::from(std::mem::take(&mut self.after_cr) && buffer[0] == b'\n');
             let end = find_break(&buffer[start..]).map(|len| start + len);
@@ -85,7 +86,7 @@ impl Lines {
             if line.len() > self.longest {
                 return Err(format!("it is over {} bytes, which no message can be", self.longest));
             } else if end.is_some() {
-                return decode(line).map(Some);
+                return line_text(&line).map(Some);
             }
         }
     }
@@ -95,18 +96,11 @@ fn find_break(bytes: &[u8]) -> Option<usize> {
     memchr::memchr2(b'\n', b'\r', bytes)
 }
 
-fn decode(mut line: Vec<u8>) -> Result<String, String> {
-    // A byte order mark is removed from any line, since files get concatenated.
-    if line.starts_with(UTF8_BOM) {
-        line.drain(..UTF8_BOM.len());
+fn line_text(line: &[u8]) -> Result<String, String> {
+    let line = str::from_utf8(line).expect("it has been decoded");
+    if line.contains('\0') {
+        return Err("it has a NUL byte, and so is not text; save the file as UTF-8".into());
     }
-    text(line)
-}
-
-/// Returns the bytes as text, or an error that says why they are not UTF-8 text.
-pub fn text(bytes: Vec<u8>) -> Result<String, String> {
-    if bytes.starts_with(&[0xff, 0xfe]) || bytes.starts_with(&[0xfe, 0xff]) || bytes.contains(&0) {
-        return Err("it looks like UTF-16 or binary data; save the file as UTF-8".into());
-    }
-    String::from_utf8(bytes).map_err(|_| "it is not UTF-8; save the file as UTF-8".into())
+    // Any line can begin with a byte order mark, since files get concatenated.
+    Ok(without_bom(line).into())
 }

@@ -7,6 +7,7 @@ mod interrupt;
 mod lines;
 mod output;
 mod progress;
+mod text;
 
 use std::process::ExitCode;
 

@@ -32,6 +32,7 @@ mod schema;
 mod seek;
 mod settings;
 pub mod stored;
+pub mod text;
 pub mod time;
 mod timestamp;
 mod topic;

@@ -27,6 +27,7 @@ mod tree;
 mod unique;
 mod validator;
 
+use millpond_core::text::without_bom;
 use millpond_core::{Error, Result, Schema, check};
 
 pub use checks::Checks;
@@ -56,7 +57,7 @@ impl NewSchema {
                 json.len()
             )));
         }
-        let json = json.trim_start_matches('\u{feff}').trim();
+        let json = without_bom(json).trim();
         compile::check(json, origin).map(|()| Self(json.into()))
     }
 

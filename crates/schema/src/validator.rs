@@ -4,7 +4,8 @@ use std::sync::OnceLock;
 
 use millpond_core::check::quote;
 use millpond_core::internal::*;
-use millpond_core::{Commit, Error, ErrorCode, Result, Schema, Timestamp, json};
+use millpond_core::text::bytes_without_bom;
+use millpond_core::{Commit, Error, ErrorCode, Result, Schema, Timestamp};
 
 use crate::budget::{Budget, Exhausted};
 use crate::compile::compile;
@@ -129,7 +130,7 @@ impl Validator {
     ) -> Result<Vec<Violation>> {
         let compiled = self.compiled.get_or_init(|| compile(&self.schema.schema, Origin::Stored));
         let compiled = compiled.as_ref().map_err(|error| unusable(&self.schema, error))?;
-        let tree = match Tree::parse(json::without_bom(body)) {
+        let tree = match Tree::parse(bytes_without_bom(body)) {
             Ok(tree) => tree,
             Err(cause) => {
                 let complaint = format!("it is not JSON ({cause})");

@@ -5,6 +5,7 @@ use axum::http::{HeaderValue, StatusCode};
 use axum::response::Response;
 use http_body_util::BodyExt;
 use millpond_core::check::{cut, quote};
+use millpond_core::text::bytes_without_bom;
 use millpond_server::reply;
 use percent_encoding::percent_decode_str;
 use prost::Message;
@@ -111,7 +112,7 @@ fn match_path<'a>(pattern: &'static str, path: &'a str) -> Option<Vec<(&'static 
 
 async fn read_object(body: axum::body::Body) -> Answer<Object> {
     let bytes = body.collect().await.expect("it has been read").to_bytes();
-    match bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&bytes) {
+    match bytes_without_bom(&bytes) {
         json if json.trim_ascii().is_empty() => Ok(Object::new()),
         json => serde_json::from_slice(json).map_err(|error| {
             Refusal::invalid(format!(

@@ -7,7 +7,7 @@ use std::os::unix::ffi::OsStringExt;
 use millpond_core::check::MAX_BATCH_BYTES;
 
 use crate::failure::Failure;
-use crate::lines;
+use crate::text;
 
 /// Returns a message's body: the argument if it is given, or else all of standard input.
 pub fn body(argument: Option<OsString>) -> Result<Vec<u8>, Failure> {
@@ -41,5 +41,5 @@ pub fn json(argument: &str) -> Result<String, Failure> {
         }
     };
     read.map_err(|error| Failure::Failed(format!("cannot read {argument}: {error}")))?;
-    lines::text(bytes).map_err(|fault| Failure::Failed(format!("{argument}: {fault}")))
+    text::decode(&bytes).map_err(|fault| Failure::Failed(format!("{argument}: {fault}")))
 }

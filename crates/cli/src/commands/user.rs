@@ -15,7 +15,7 @@ use super::Done;
 use super::serve::security;
 use crate::config::{self, Config, Layers};
 use crate::failure::Failure;
-use crate::{lines, output};
+use crate::{output, text};
 
 const MOST_PASSWORD_BYTES: usize = 1024;
 
@@ -187,9 +187,9 @@ fn ask_password(name: &str) -> Result<String, Failure> {
     } else {
         let mut bytes = Vec::new();
         io::stdin().take(2 * MOST_PASSWORD_BYTES as u64).read_to_end(&mut bytes)?;
-        let text =
-            lines::text(bytes).map_err(|fault| Failure::Usage(format!("the password: {fault}")))?;
-        text.trim_start_matches('\u{feff}').trim_matches(['\r', '\n']).into()
+        let text = text::decode(&bytes)
+            .map_err(|fault| Failure::Usage(format!("the password: {fault}")))?;
+        text.trim_matches(['\r', '\n']).into()
     };
     // Not every protocol's headers can carry control characters, or spaces at the ends of a value.
     if !(1..=MOST_PASSWORD_BYTES).contains(&password.len())

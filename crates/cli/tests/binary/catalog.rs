@@ -155,6 +155,7 @@ fn calendars_and_schemas_are_read_as_people_save_them() {
         "s@1\n"
     );
     assert_eq!(server.cli(&["schema", "list", "--json"]).ok().lines().count(), 1);
-    server.cli_with(&set, b"\xff\xfe{\0}\0").fails(1, "UTF-16");
+    assert_eq!(server.cli_with(&set, b"\xff\xfe{\0}\0").ok(), "s@2\n");
+    server.cli_with(&set, b"{\"title\":\"\xe9\"}").fails(1, "save the file as UTF-8");
     server.cli(&["schema", "set", "s", "missing.json"]).fails(1, "cannot read missing.json");
 }

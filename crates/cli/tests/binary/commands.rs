@@ -112,7 +112,12 @@ fn a_bad_line_is_named_and_only_those_before_it_are_sent() {
         refused.fails(1, naming);
         assert_eq!(bodies(&server, &index.to_string()), ["a", "b"]);
     }
-    server.cli_with(&["send", "q", "--lines", "-"], b"\xff\xfea\0\n\0").fails(1, "UTF-16");
+    // UTF-16, as PowerShell writes it, is known by its byte order mark.
+    let send = ["send", "wide", "--lines", "-"];
+    server.cli_with(&send, b"\xff\xfea\0\r\0\n\0\xe9\0").ok();
+    assert_eq!(bodies(&server, "wide"), ["a", "é"]);
+    server.cli_with(&send, b"a\0\n\0").fails(1, "NUL byte");
+    server.cli_with(&send, b"\xff\xfea\0\0\xd8").fails(1, "save the file as UTF-8");
 }
 
 #[test]

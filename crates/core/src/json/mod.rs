@@ -16,13 +16,9 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use crate::check::cut;
+use crate::text::bytes_without_bom;
 use crate::{Error, Result};
 pub use message::{MessageJson, NewMessageJson};
-
-/// Strips the byte order mark that some editors put at the start of a file.
-pub fn without_bom(json: &[u8]) -> &[u8] {
-    json.strip_prefix("\u{feff}".as_bytes()).unwrap_or(json)
-}
 
 /// Parses a request, which counts as `{}` if it is empty.
 /// The error says where in the request the fault is.
@@ -32,7 +28,7 @@ pub fn parse<T: DeserializeOwned>(json: &[u8]) -> Result<T> {
 
 /// Parses a JSON object. The error calls it `what`, and says where in it the fault is.
 pub(crate) fn parse_as<T: DeserializeOwned>(what: &str, json: &[u8]) -> Result<T> {
-    let json = without_bom(json);
+    let json = bytes_without_bom(json);
     // Serde would also fill a struct from an array, by position.
     if json.trim_ascii_start().first() == Some(&b'[') {
         return Err(Error::invalid(format!("the {what} is a JSON array, and has to be an object")));

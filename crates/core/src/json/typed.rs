@@ -3,6 +3,7 @@
 use serde::{Deserialize, Serialize};
 
 use crate::check::cut;
+use crate::text::bytes_without_bom;
 use crate::{Error, Event, Message, NewMessage, Result};
 
 impl NewMessage {
@@ -31,7 +32,7 @@ impl Event {
 }
 
 fn decode<'a, T: Deserialize<'a>>(body: &'a [u8]) -> Result<T> {
-    let body = super::without_bom(body);
+    let body = bytes_without_bom(body);
     serde_json::from_slice(body).map_err(|error| {
         let again = serde_path_to_error::deserialize::<_, T>(
             &mut serde_json::Deserializer::from_slice(body),

@@ -6,6 +6,7 @@ use super::calendar::Calendar;
 use super::cron;
 use crate::check::quote;
 use crate::json::nearest;
+use crate::text::without_bom;
 use crate::{Error, Result, Timestamp};
 
 const MAX_PREVIEW: usize = 1000;
@@ -42,7 +43,7 @@ impl Timing {
     /// Returns the timing of a calendar in JSON, in UTC. An example is
     /// `{"rules":[{"every":"month","on":"last fri"}]}`.
     pub fn calendar(json: &str) -> Self {
-        let json = json.trim_start_matches('\u{feff}');
+        let json = without_bom(json);
         // Parsed JSON takes many times the memory of its text, so text is not parsed if it is too
         // long for a calendar even with indentation.
         let is_plausible = json.len() <= 8 * super::calendar::MAX_BYTES;

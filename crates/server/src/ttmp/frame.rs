@@ -3,6 +3,7 @@
 use memchr::memchr;
 use millpond::{Error, Result};
 use millpond_core::check::{MAX_FRAME_HEADERS, MAX_PAIRS_BYTES, quote, too_large};
+use millpond_core::text::without_bom;
 
 /// The room that a frame has beside its body: enough for the most headers that a message can have,
 /// and for the frame's own.
@@ -65,7 +66,7 @@ pub fn is_header_name(name: &[u8]) -> bool {
 
 fn parse(bytes: &[u8]) -> Result<Frame<'_>> {
     let (first, rest) = split_line(bytes);
-    let first = text(first)?.trim_start_matches('\u{feff}').trim_ascii();
+    let first = without_bom(text(first)?).trim_ascii();
     let (verb, argument) = first.split_once([' ', '\t']).unwrap_or((first, ""));
     let verb = verb.to_ascii_uppercase();
     let argument = argument.trim_ascii();

@@ -7,6 +7,7 @@ use std::str::FromStr;
 
 use millpond_core::check::quote;
 use millpond_core::json::nearest;
+use millpond_core::text::without_bom;
 
 use crate::{Error, Result};
 
@@ -58,12 +59,7 @@ pub fn in_home(name: &str) -> Option<PathBuf> {
 /// Reads the lines of a text file, whatever its line endings, and skips a byte order mark.
 pub fn read_lines(path: &Path) -> std::io::Result<Vec<String>> {
     let text = std::fs::read_to_string(path)?;
-    Ok(text
-        .trim_start_matches('\u{feff}')
-        .lines()
-        .flat_map(|line| line.split('\r'))
-        .map(Into::into)
-        .collect())
+    Ok(without_bom(&text).lines().flat_map(|line| line.split('\r')).map(Into::into).collect())
 }
 
 fn variable(name: &str) -> Option<String> {
