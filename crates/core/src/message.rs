@@ -211,6 +211,11 @@ pub enum State {
 }
 
 impl State {
+    /// Returns whether the state is dead, done or canceled.
+    pub fn is_finished(self) -> bool {
+        matches!(self, Self::Dead | Self::Done | Self::Canceled)
+    }
+
     fn name(self) -> &'static str {
         ["ready", "leased", "scheduled", "dead", "done", "canceled", "unknown"][self as usize]
     }
@@ -236,11 +241,6 @@ pub impl State {
     /// numbers in the journal.
     const ALL: [State; 6] =
         [Self::Ready, Self::Leased, Self::Scheduled, Self::Dead, Self::Done, Self::Canceled];
-
-    /// Returns whether the state is dead, done or canceled.
-    fn is_finished(self) -> bool {
-        matches!(self, Self::Dead | Self::Done | Self::Canceled)
-    }
 }
 
 impl fmt::Display for State {

@@ -3,6 +3,7 @@
 use millpond_core::internal::*;
 use millpond_core::{Caps, Purge, Queue, Result, Settings, SettingsChange, State};
 
+use super::endings::Ending;
 use super::memory::entry::HELD_FROM;
 use super::memory::index::SortKey;
 use crate::journal::Purpose;
@@ -104,7 +105,7 @@ impl Machine {
         let number = self.existing(name)?;
         let queue = self.queues[&number].describe();
         cx.journal.reserve(bound::RECORD, Purpose::Reclaim)?;
-        self.emit(cx, Record::QueueDeleted { number });
+        self.end_all(cx, number);
         Ok(queue)
     }
 
@@ -120,7 +121,7 @@ impl Machine {
         let asked_at = queue.asked_at;
         let activity = queue.activity.clone();
         cx.journal.reserve(bound::RECORD + bound::queue(name, &settings), Purpose::Reclaim)?;
-        self.emit(cx, Record::QueueDeleted { number: old });
+        self.end_all(cx, old);
         self.emit(cx, Record::Queue { number, name, paused, settings });
         let replacement = self.queue_mut(number);
         replacement.asked_at = asked_at;
@@ -130,7 +131,7 @@ impl Machine {
 
     pub fn cancel(&mut self, cx: &mut Context, name: &str, ids: &[String]) -> Result<u64> {
         self.for_ids(cx, name, ids, |machine, cx, slot| {
-            machine.finish(cx, slot, State::Canceled);
+            machine.end(cx, slot, Ending::Canceled);
             true
         })
     }
@@ -140,7 +141,7 @@ impl Machine {
         self.for_ids(cx, name, ids, |machine, cx, slot| {
             let is_dead = machine.entries[slot].state == State::Dead;
             if is_dead {
-                machine.emit(cx, Record::Removed { slot });
+                machine.end(cx, slot, Ending::Purged);
             }
             is_dead
         })
@@ -164,7 +165,7 @@ impl Machine {
         };
         cx.journal.reserve(slots.len() * bound::MOVE, Purpose::Drain)?;
         for &slot in &slots {
-            self.emit(cx, Record::Removed { slot });
+            self.end(cx, slot, Ending::Purged);
         }
         self.after_change(cx, number);
         Ok(slots.len() as u64)

@@ -204,20 +204,6 @@ impl Machine {
         }
     }
 
-    /// Frees the id of a finished message. A dead message may still be redriven, so it stays under
-    /// a new id, and any other is removed.
-    fn free_id(&mut self, cx: &mut Context, slot: Slot) {
-        let record = if self.entries[slot].is_gone() {
-            Record::Removed { slot }
-        } else {
-            // This id must not use `next_id`, since the stored answer of a commit relies on its ids
-            // being consecutive.
-            let identity = Identity::generate(cx.now, self.random.u64(..), slot);
-            Record::Renamed { slot, identity }
-        };
-        self.emit(cx, record);
-    }
-
     fn store(
         &mut self,
         cx: &mut Context,

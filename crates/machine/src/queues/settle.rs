@@ -5,6 +5,7 @@ use millpond_core::check::MAX_NAME_BYTES;
 use millpond_core::internal::*;
 use millpond_core::{Claims, Outcome, Result, Settlement, State};
 
+use super::endings::Ending;
 use super::memory::ids::Receipt;
 use super::transition::Failure;
 use crate::journal::Purpose;
@@ -130,7 +131,7 @@ impl Machine {
             self.queue_mut(entry.queue).activity().note_settlement(is_ack, ran);
         }
         match *settlement {
-            Settlement::Ack => self.finish(cx, slot, State::Done),
+            Settlement::Ack => self.end(cx, slot, Ending::Done),
             Settlement::Nack(ref nack) => {
                 let NackParts { ref error, delay, dead, is_unanswered } = *nack.parts();
                 let at = cx.now;

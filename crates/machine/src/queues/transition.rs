@@ -7,6 +7,7 @@ use millpond_core::cause::{EXPIRED, LAPSED, TIMED_OUT};
 use millpond_core::internal::*;
 use millpond_core::{Limit, Settings, State, Timestamp};
 
+use super::endings::Ending;
 use super::turns::Arrival;
 use crate::journal::numbers::Slot;
 use crate::journal::record::{Flags, Record, Status, Wait};
@@ -57,13 +58,7 @@ impl Machine {
     }
 
     pub(crate) fn expire(&mut self, cx: &mut Context, slot: Slot, status: Status) {
-        self.make_dead(cx, slot, Status { error: Some(EXPIRED), ..status });
-    }
-
-    fn make_dead(&mut self, cx: &mut Context, slot: Slot, status: Status) {
-        let status =
-            Status { state: State::Dead, time: cx.now, ticket: self.take_ticket(), ..status };
-        self.emit(cx, Record::Moved { slot, status });
+        self.end(cx, slot, Ending::Dead(Status { error: Some(EXPIRED), ..status }));
     }
 
     /// Uses up the attempt: the message is retried, or dead.
@@ -77,7 +72,7 @@ impl Machine {
         status.flags.set(Flags::CAN_BE_LATE, failure.reports_by.is_some());
         status.error = Some(failure.error);
         if failure.dead.unwrap_or(Limit::Finite(status.attempts) >= max_attempts) {
-            return self.make_dead(cx, slot, status);
+            return self.end(cx, slot, Ending::Dead(status));
         }
         let wait = failure.delay.unwrap_or_else(|| backoff.wait(status.attempts, &mut self.random));
         self.enqueue(
@@ -103,39 +98,6 @@ impl Machine {
         let entry = &self.entries[slot];
         let leased_at = entry.lease().expect("it is leased").leased_at;
         entry.time() >= leased_at.after(self.settings_of(slot).timeout)
-    }
-
-    /// Makes a message done or canceled.
-    pub(crate) fn finish(&mut self, cx: &mut Context, slot: Slot, state: State) {
-        let is_kept = self.settings_of(slot).keep_finished != Duration::ZERO.into();
-        if !is_kept && !self.entries[slot].flags.has(Flags::CHOSEN_ID) {
-            return self.emit(cx, Record::Removed { slot });
-        }
-        let ticket = self.take_ticket();
-        let status = Status { state, time: cx.now, ticket, ..self.entries[slot].settled_status() };
-        if is_kept {
-            self.emit(cx, Record::Moved { slot, status });
-        } else {
-            self.retire(cx, slot, status);
-        }
-    }
-
-    /// Removes a finished message whose retention is over. A chosen id is remembered for the rest
-    /// of the `dedupe_window`.
-    pub(crate) fn retire(&mut self, cx: &mut Context, slot: Slot, mut status: Status) {
-        // If the retention was rewound, the window may still be open by the time at which the
-        // message finished.
-        let finished_at = status.wait.map_or(status.time, |first| first.start.max(status.time));
-        let forget_at = finished_at + self.settings_of(slot).dedupe_window;
-        let has_id_to_keep =
-            status.flags.has(Flags::CHOSEN_ID) && !status.flags.has(Flags::REMEMBERED);
-        if has_id_to_keep && forget_at > cx.now {
-            status.flags.set(Flags::REMEMBERED, true);
-            status.flags.set(Flags::CAN_BE_LATE, false);
-            self.emit(cx, Record::Moved { slot, status: Status { expires_at: None, ..status } });
-        } else {
-            self.emit(cx, Record::Removed { slot });
-        }
     }
 }
 

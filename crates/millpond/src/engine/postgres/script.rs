@@ -50,7 +50,7 @@ macro_rules! files {
 /// The definitions of all functions, followed by the step that sets their options and grants.
 #[rustfmt::skip]
 const FUNCTIONS: &str = files!(
-    "common", "tickets", "floors", "rewind", "limits", "errors", "late", "moves", "timers", "send", "receive", "settle", "queues",
+    "common", "tickets", "floors", "rewind", "limits", "errors", "late", "receipts", "endings", "moves", "timers", "send", "receive", "settle", "queues",
     "reading", "capped", "catalog", "topics", "groups", "polling", "replies", "transfer", "arguments",
     "public", "vitals", "maintain", "migrating/seal"
 );

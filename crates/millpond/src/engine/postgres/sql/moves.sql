@@ -1,6 +1,10 @@
 -- The changes of a message's state. Each function takes rows that its caller has locked, in the order in which they are
 -- to rejoin the queue.
 
+-- Returns whether a message that `_requeue` moves is dead instead: it has no time to be retried at, or it has expired.
+create or replace function _dies(how text, due bigint, expires_at bigint, now bigint) returns boolean language sql immutable
+    return due is null or coalesce(expires_at <= now and how <> 'redrive', false);
+
 -- Puts messages back to wait until `dues`, or makes them dead where that is null. `how` is one of nack, drop, lapse,
 -- time out, release, due, expire and redrive. A null error keeps the message's last error.
 create or replace function _requeue(q queues, now bigint, how text, rows tid[], dues bigint[], errors text[])
@@ -8,20 +12,22 @@ returns void language plpgsql as $$
 declare
     keeps_lease boolean := how in ('lapse', 'due', 'expire');
     keys text[];
+    dying tid[];
 begin
     with moved as (
         update messages m set
             (state, lane, at, ticket, place, last_error) = (
-                select next.state,
+                -- A message that dies keeps its state for the moment, since only `_end_jobs` ends a job.
+                select case when next.state = 'dead' then m.state else next.state end,
                     -- A released message was at the front, and goes back there.
                     case when next.state = 'ready' then _lane(m.priority) - (how = 'release')::integer end,
                     case next.state when 'ready' then null when 'scheduled' then given.due else now end,
                     case when how = 'release' and next.state <> 'dead' then m.ticket else given.ticket end,
-                    case next.state when 'dead' then null when 'held' then given.ticket else m.place end,
+                    case when next.state = 'held' then given.ticket else m.place end,
                     case when next.state = 'dead' and given.due is not null then 'expired'
                         else coalesce(given.error, m.last_error) end
                 from (select case
-                    when given.due is null or (m.expires_at <= now and how <> 'redrive') then 'dead'
+                    when _dies(how, given.due, m.expires_at, now) then 'dead'
                     when given.due > now then 'scheduled'
                     when m.key is null or m.place is not null then 'ready'
                     -- The message joins its key's line by falling due, behind those that fell due earlier.
@@ -50,10 +56,14 @@ begin
             from unnest(rows, dues, errors) given(row, due, error) where row is not null
         ) given
         where m.ctid = given.row
-        returning m.key, given.ticket
+        returning m.ctid, m.key, given.ticket, _dies(how, given.due, m.expires_at, now) dies
     )
-    select array_agg(key order by ticket) into keys from moved where key is not null;
+    select array_agg(key order by ticket) filter (where key is not null and not dies), array_agg(ctid) filter (where dies)
+    into keys, dying from moved;
     perform _note_keys(q, now, keys);
+    if dying is not null then
+        perform _end_jobs(q, now, dying, 'dead');
+    end if;
 end $$;
 
 -- Returns the wait after a failed attempt. It doubles from `backoff_min` to `backoff_max`, with jitter.
@@ -103,42 +113,4 @@ begin
     end if;
     perform _end_attempts(q, now, 'lapse', rows, 'lease expired', resumed_at => _resumed_at(now, is_broker));
     perform _end_attempts(q, now, 'time out', timed_out, 'timed out');
-end $$;
-
--- Deletes finished messages. One with a chosen id stays as `remembered` for the rest of its `dedupe_window`. Returns
--- the keys of those that were in their keys' lines.
-create or replace function _retire(q queues, now bigint, rows tid[], ends_as state default null) returns text[]
-language plpgsql as $$
-declare
-    keys text[];
-begin
-    select array_agg(m.key) into keys from messages m where m.ctid = any(rows) and m.place is not null;
-    delete from messages m where m.ctid = any(rows) and (m.chosen_id is null or m.state = 'remembered'
-        or case when ends_as is null then greatest(m.at, m.first_end) else now end + q.dedupe_window <= now);
-    update messages m set state = 'remembered', remembered_as = coalesce(ends_as, m.state),
-        at = case when ends_as is null then m.at else now end, first_end = case when ends_as is null then m.first_end end,
-        lane = null, place = null, token = null, lapsed_token = null, expires_at = null, key = null, worker = null,
-        last_error = null, headers = null, body = null, extra = null
-    where m.ctid = any(rows);
-    return keys;
-end $$;
-
--- Makes messages done or canceled.
-create or replace function _finish(q queues, now bigint, rows tid[], ends_as state) returns void
-language plpgsql as $$
-declare
-    keys text[];
-begin
-    if q.keep_finished = 0 then
-        keys := _retire(q, now, rows, ends_as);
-    else
-        with finished as (
-            update messages m set state = ends_as, at = now, ticket = nextval('tickets'), lane = null,
-                place = null, token = null, lapsed_token = null, leased_at = null, lease_length = null, worker = null,
-                extensions = 0, first_end = null
-            from unnest(rows) given(row) where m.ctid = given.row returning m.key
-        )
-        select array_agg(key) into keys from finished;
-    end if;
-    perform _note_keys(q, now, keys);
 end $$;

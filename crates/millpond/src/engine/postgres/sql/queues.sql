@@ -83,16 +83,16 @@ begin
     return _describe(new);
 end $$;
 
--- Removes the messages in one state, or all, and returns the keys of those that were in their keys' lines. A locked
+-- Removes the messages in one state, or all, with this `ending` for `_end_jobs`, and counts them. A locked
 -- message is retried for a moment, long enough for a broker's call to end, and is then left to its transaction.
-create or replace function _purge(q queues, only_state text, out purged bigint, out keys text[]) language plpgsql as $$
+create or replace function _purge_rows(q queues, only_state text, ending text, out purged bigint) language plpgsql as $$
 declare
     states state[] := case when only_state is null then enum_range(null::state)
         when only_state = 'ready' then '{ready,held}' else array[only_state::state] end;
     rows tid[];
     identities uuid[];
     times bigint[];
-    locked bigint;
+    taken tid[];
 begin
     purged := 0;
     select coalesce(array_agg(row), '{}'), array_agg(identity), array_agg(created_at) into rows, identities, times
@@ -103,15 +103,10 @@ begin
         select ctid, identity, created_at from messages where queue_id = q.id and at is not null and state = any(states)
     ) present;
     for attempt in 1..5 loop
-        with removed as (
-            delete from messages where ctid = any(array(
-                select ctid from messages where ctid = any(rows) and state = any(states) for update skip locked))
-            returning state, key, place
-        )
-        select purged + count(*) filter (where state <> 'remembered'), cardinality(rows) - count(*),
-            keys || array_agg(distinct key) filter (where place is not null)
-        into purged, locked, keys from removed;
-        exit when locked = 0;
+        select coalesce(array_agg(ctid), '{}'), purged + count(*) filter (where state <> 'remembered') into taken, purged
+        from (select ctid, state from messages where ctid = any(rows) and state = any(states) for update skip locked) free;
+        perform _end_jobs(q, _begin(), taken, ending);
+        exit when cardinality(taken) = cardinality(rows);
         perform pg_sleep(0.01 * attempt);
         -- The rows that are left may have moved. A message that is sent meanwhile stays, even if it has the same id.
         select coalesce(array_agg(m.ctid), '{}'), array_agg(sought.identity), array_agg(sought.created_at)
@@ -127,12 +122,9 @@ create or replace function _call_purge(lock_timeout_ms integer, queue text, only
 language plpgsql as $$
 declare
     q queues := _existing(queue);
-    removed record;
 begin
     perform _set_lock_timeout(lock_timeout_ms), _tidy(q);
-    removed := _purge(q, only_state);
-    perform _note_keys(q, _begin(), removed.keys);
-    return removed.purged;
+    return _purge_rows(q, only_state, 'purged');
 end $$;
 
 create or replace function _call_delete_queue(lock_timeout_ms integer, queue text) returns text language plpgsql as $$
@@ -143,7 +135,7 @@ begin
     perform _set_lock_timeout(lock_timeout_ms), _lock('create', q.id), _take_gate(q);
     -- Delete the notes first, since a message that commits during the purge stays, and needs its note in `turns`.
     delete from turns where queue_id = q.id;
-    perform _purge(q, null);
+    perform _purge_rows(q, null, 'deleted');
     perform _note_held_keys(q);
     delete from floors where queue_id = q.id;
     delete from sizes where queue_id = q.id;
@@ -168,7 +160,7 @@ create or replace function _cancel(q queues, ids text[]) returns bigint language
 declare
     rows tid[] := _by_ids(q, ids, 'ready', 'dead');
 begin
-    perform _finish(q, _begin(), rows, 'canceled');
+    perform _end_jobs(q, _begin(), rows, 'canceled');
     return cardinality(rows);
 end $$;
 
@@ -189,8 +181,8 @@ declare
 begin
     perform _set_lock_timeout(lock_timeout_ms), _tidy(q);
     rows := _by_ids(q, array[id], 'dead', 'dead');
-    delete from messages where ctid = any(rows);
-    return found;
+    perform _end_jobs(q, _begin(), rows, 'purged');
+    return cardinality(rows) > 0;
 end $$;
 
 -- Redrives the messages with `ids`, or else one batch of the dead messages whose error contains `part`. `cursor` has

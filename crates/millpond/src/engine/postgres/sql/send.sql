@@ -42,14 +42,6 @@ create or replace function _holds_its_id(q queues, now bigint, of_state state, r
         else coalesce(remembered_as, of_state) <> 'canceled'
             and abs(now - _shown_time(of_state, at, first_end)) < q.dedupe_window end;
 
--- Frees the ids of locked, finished messages by deleting them. A dead one can still be redriven, so it gets a new id.
-create or replace function _free_ids(now bigint, rows tid[]) returns void language plpgsql as $$
-begin
-    with removed as (delete from messages m where m.ctid = any(rows) and m.state::text <> 'dead')
-    update messages m set identity = (_id_prefix(now) || '0000')::uuid, chosen_id = null, lapsed_token = null
-    where m.ctid = any(rows) and m.state::text = 'dead';
-end $$;
-
 -- Stores messages whose arguments have been checked. The arrays are parallel, and a null array is all nulls. Unless
 -- `are_bodies_checked`, a broker checks the bodies against the queue's schema when it hands them out.
 create or replace function _store(q queues, now bigint, bodies bytea[], are_text boolean[], ids text[], keys text[],

@@ -1,60 +1,5 @@
 -- Ack, nack, release and extend.
 
--- Returns a lease's receipt. The row's position in it is only a shortcut: the identity finds a row that has moved.
-create or replace function _receipt(identity uuid, token bigint, "row" tid) returns text language sql immutable
-    return encode(uuid_send(identity) || int8send(token) || tidsend("row"), 'hex');
-
--- Returns whether a receipt is exactly `digits` hex digits. A regular expression would take ten times as long.
-create or replace function _is_hex(receipt text, digits integer) returns boolean language sql stable
-    return octet_length(receipt) = digits and ltrim(convert_to(receipt, 'UTF8'), '0123456789abcdef') = '';
-
-create or replace function _check_receipts(receipts text[], digits integer) returns void language plpgsql as $$
-begin
-    perform _fail(400, coalesce(_quote(receipt), 'null')
-        || ' is not a receipt; use the `receipt` that came with the message, not the `id`')
-    from unnest(receipts) receipt where _is_hex(receipt, digits) is not true;
-end $$;
-
--- Returns where a message's row was when the receipt was issued, or null for a malformed receipt.
-create or replace function _row_of(receipt text) returns tid language sql stable
-    return case when _is_hex(receipt, 60) then ('(' || ('x' || substr(receipt, 49, 8))::bit(32)::bigint || ','
-        || ('x' || substr(receipt, 57))::bit(16)::integer || ')')::tid end;
-
--- Returns whether an ack only has to delete this row, as most do, given that the queue keeps no finished messages.
-create or replace function _is_plain_ack(m messages, receipt text, "row" tid, of_queue bigint, now bigint) returns boolean
-language sql immutable
-    return _receipt(m.identity, m.token, "row") = receipt and m.queue_id + 0 = of_queue
-        and coalesce(m.at, 0) > now and m.chosen_id is null and m.key is null;
-
--- Acks the message if that only has to delete its row, and returns whether it did. This costs less than a batch of one.
-create or replace function _ack_one_plainly(queue text, receipt text) returns boolean language plpgsql as $$
-declare
-    now bigint := _now();
-    of_queue bigint;
-begin
-    -- A statement of its own, since calls have to lock `queues` before `messages`, as a migration does.
-    select id into of_queue from queues where name = queue and keep_finished = 0;
-    delete from messages m where m.ctid = _row_of(receipt) and _is_plain_ack(m, receipt, m.ctid, of_queue, now);
-    return found;
-end $$;
-
--- Acks the messages whose rows only have to be deleted. Returns their receipts, and how long each one's attempt ran.
-create or replace function _ack_batch_plainly(queue text, receipts text[], out acked text[], out ages bigint[])
-language plpgsql as $$
-declare
-    now bigint := _now();
-    of_queue bigint;
-begin
-    select id into of_queue from queues where name = queue and keep_finished = 0;
-    with deleted as (
-        delete from messages m
-        using (select receipt, _row_of(receipt) as row from (select unnest(receipts) receipt) listed offset 0) given
-        where m.ctid = given.row and _is_plain_ack(m, given.receipt, m.ctid, of_queue, now)
-        returning given.receipt, now - m.leased_at age
-    )
-    select coalesce(array_agg(receipt), '{}'), array_agg(age) into acked, ages from deleted;
-end $$;
-
 -- Settles messages by their `claims`, which are receipts or ids. `outcomes` has ok, lease_lost or gone for each, and
 -- `wakes` says whether a waiting receiver may now get a message. `length` is the delay of a nack or a release, or the
 -- new lease. The action `drop` is a nack that no worker gave, and `lock` only locks the rows.
@@ -123,7 +68,7 @@ begin
     end if;
     case action
     when 'ack' then
-        perform _finish(q, now, rows, 'done');
+        perform _end_jobs(q, now, rows, 'done');
     when 'nack', 'drop' then
         perform _end_attempts(q, now, action, rows, coalesce(error, 'nacked'), length, is_dead);
     when 'release' then

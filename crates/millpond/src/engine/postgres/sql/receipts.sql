@@ -1,0 +1,21 @@
+-- The receipts that name leases.
+
+-- Returns a lease's receipt. The row's position in it is only a shortcut: the identity finds a row that has moved.
+create or replace function _receipt(identity uuid, token bigint, "row" tid) returns text language sql immutable
+    return encode(uuid_send(identity) || int8send(token) || tidsend("row"), 'hex');
+
+-- Returns whether a receipt is exactly `digits` hex digits. A regular expression would take ten times as long.
+create or replace function _is_hex(receipt text, digits integer) returns boolean language sql stable
+    return octet_length(receipt) = digits and ltrim(convert_to(receipt, 'UTF8'), '0123456789abcdef') = '';
+
+create or replace function _check_receipts(receipts text[], digits integer) returns void language plpgsql as $$
+begin
+    perform _fail(400, coalesce(_quote(receipt), 'null')
+        || ' is not a receipt; use the `receipt` that came with the message, not the `id`')
+    from unnest(receipts) receipt where _is_hex(receipt, digits) is not true;
+end $$;
+
+-- Returns where a message's row was when the receipt was issued, or null for a malformed receipt.
+create or replace function _row_of(receipt text) returns tid language sql stable
+    return case when _is_hex(receipt, 60) then ('(' || ('x' || substr(receipt, 49, 8))::bit(32)::bigint || ','
+        || ('x' || substr(receipt, 57))::bit(16)::integer || ')')::tid end;
