@@ -5,7 +5,6 @@ use std::cell::{Cell, RefCell};
 use std::future::poll_fn;
 use std::pin::pin;
 use std::rc::Rc;
-use std::sync::atomic::{AtomicI64, AtomicU64, Ordering::Relaxed};
 use std::task::Poll;
 
 use tokio::time::Instant;
@@ -69,32 +68,4 @@ pub(crate) async fn wait_until(deadline: Instant, event: impl Future<Output = ()
         polled => Poll::Ready(polled.is_ready()),
     });
     look.await
-}
-
-/// The controls of one broker's wall clock, for a test on real threads.
-#[derive(Default)]
-pub struct ClockControls {
-    millis_ahead: AtomicI64,
-    /// The time at which the clock stands still, or 0 while it runs.
-    stopped_at: AtomicU64,
-}
-
-impl ClockControls {
-    /// Sets the clock this far ahead of the right time, or behind if the number is negative.
-    pub fn set_ahead_by(&self, millis: i64) {
-        self.millis_ahead.store(millis, Relaxed);
-    }
-
-    /// Has the clock show `time`, and stand still.
-    pub fn stop_at(&self, time: Timestamp) {
-        self.stopped_at.store(time.unix_millis(), Relaxed);
-    }
-
-    /// Returns what the clock shows when the right time is `right`.
-    pub fn shown_at(&self, right: Timestamp) -> Timestamp {
-        Timestamp::from_unix_millis(match self.stopped_at.load(Relaxed) {
-            0 => right.unix_millis().saturating_add_signed(self.millis_ahead.load(Relaxed)),
-            stopped_at => stopped_at,
-        })
-    }
 }

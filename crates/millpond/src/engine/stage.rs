@@ -2,6 +2,8 @@
 //! `simulation` feature, a test can take charge of each.
 
 use std::hash::{BuildHasher, RandomState};
+#[cfg(feature = "simulation")]
+use std::sync::{Arc, atomic::AtomicI64, atomic::Ordering};
 use std::time::SystemTime;
 
 use tokio::time::{Instant, timeout_at};
@@ -10,19 +12,31 @@ use tokio::time::{Instant, timeout_at};
 use super::simulation;
 use crate::Timestamp;
 
-/// The wall clock that one broker's rules go by.
+/// The wall clock that one broker's rules go by. A test on real threads can set it wrong, through any
+/// clone.
 #[derive(Clone, Default)]
 pub struct Clock {
     #[cfg(feature = "simulation")]
-    pub controls: std::sync::Arc<simulation::ClockControls>,
+    millis_ahead: Arc<AtomicI64>,
 }
 
+#[cfg(not(feature = "simulation"))]
 impl Clock {
     pub fn now(&self) -> Timestamp {
-        let time = now();
-        #[cfg(feature = "simulation")]
-        let time = self.controls.shown_at(time);
-        time
+        now()
+    }
+}
+
+#[cfg(feature = "simulation")]
+impl Clock {
+    pub fn now(&self) -> Timestamp {
+        let ahead = self.millis_ahead.load(Ordering::Relaxed);
+        Timestamp::from_unix_millis(now().unix_millis().saturating_add_signed(ahead))
+    }
+
+    /// Sets the clock this far ahead of the right time, or behind if the number is negative.
+    pub fn set_ahead_by(&self, millis: i64) {
+        self.millis_ahead.store(millis, Ordering::Relaxed);
     }
 }
 

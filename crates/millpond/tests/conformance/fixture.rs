@@ -87,7 +87,7 @@ impl Fixture {
     /// negative.
     pub fn set_clock(&self, hours_ahead: i64) {
         let millis = hours_ahead * 3_600_000;
-        self.clock.controls.set_ahead_by(millis);
+        self.clock.set_ahead_by(millis);
         if let Place::Database(database) = &self.place {
             database.set_clock_ahead_by(millis);
         }

@@ -270,16 +270,16 @@ conformance! {
     }
 
     async fn a_group_is_started_once_and_a_seek_creates_its_topic(pond) {
-        refused(pond.call(StartGroup::new(T, G, Seek::Offset(1))).await, ErrorCode::NotFound, T);
+        refused(pond.owner().call(StartGroup::new(T, G, Seek::Offset(1))).await, ErrorCode::NotFound, T);
         let missing = async || pond.owner().poll(T, G, Poll::new().wait(HOUR).if_it_exists()).await;
         assert_eq!((missing().await.unwrap().messages, pond.topics(None, 1).await.unwrap().items), (vec![], vec![]));
-        pond.call(StartGroup::new(T, "early", Seek::End)).await.unwrap();
+        pond.owner().call(StartGroup::new(T, "early", Seek::End)).await.unwrap();
         assert_eq!(missing().await.unwrap().messages, []);
         assert_eq!(pond.seek("other", G, Seek::Start).await.unwrap().cursor, 0);
         publish(&pond, 0..5).await;
-        pond.call(StartGroup::new(T, G, Seek::Offset(3))).await.unwrap();
+        pond.owner().call(StartGroup::new(T, G, Seek::Offset(3))).await.unwrap();
         let leased = poll(&pond, 1).await.remove(0);
-        pond.call(StartGroup::new(T, G, Seek::Start)).await.unwrap();
+        pond.owner().call(StartGroup::new(T, G, Seek::Start)).await.unwrap();
         assert_eq!(pond.ack_events(T, G, [leased.receipt]).await.unwrap(), [Outcome::Ok]);
         pond.restart().await;
         let groups = pond.topic(T).await.unwrap().groups;

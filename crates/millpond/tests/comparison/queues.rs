@@ -1,0 +1,194 @@
+//! The random calls on queues.
+
+use std::time::Duration;
+
+use millpond::internals::*;
+use millpond::*;
+use millpond_core::Settlement;
+
+use crate::history::{History, Step, said};
+
+const STATES: [State; 6] =
+    [State::Ready, State::Leased, State::Scheduled, State::Dead, State::Done, State::Canceled];
+
+impl History {
+    pub async fn call_on_queue(&mut self) -> Step {
+        let queue = if self.one_in(6) { &self.queues[1] } else { &self.queues[0] }.clone();
+        let broker = self.broker.clone();
+        match self.random.u8(..100) {
+            0..22 => self.commit(queue).await,
+            22..46 => self.receive(queue).await,
+            46..70 => self.settle().await,
+            70..74 => self.configure(queue).await,
+            74..78 => {
+                let (queue, ids) = self.some_ids();
+                said(format!("cancel {queue} {ids:?}"), broker.cancel(&queue, ids).await)
+            }
+            78..82 => {
+                let (queue, ids) = self.some_ids();
+                let errors = [Redrive::Error("e".into()), Redrive::ExactError("bad".into())];
+                let which = self.pick(&[&errors[..], &[Redrive::Ids(ids), Redrive::All]].concat());
+                said(format!("redrive {queue} {which:?}"), broker.redrive(&queue, which).await)
+            }
+            82..84 => {
+                let which =
+                    if self.one_in(6) { Purge::All } else { Purge::State(self.pick(&STATES)) };
+                said(format!("purge {queue} {which:?}"), broker.purge(&queue, which).await)
+            }
+            84 if self.one_in(3) => {
+                said(format!("delete {queue}"), broker.delete_queue(&queue).await)
+            }
+            84 => said(format!("pause {queue}"), broker.pause(&queue).await),
+            85..87 => said(format!("resume {queue}"), broker.resume(&queue).await),
+            87..90 => said(format!("queue {queue}"), broker.queue(&queue).await),
+            90 => said(format!("errors {queue}"), broker.errors(&queue).await),
+            91..96 => {
+                let (queue, ids) = self.some_ids();
+                said(format!("message {queue} {}", ids[0]), broker.message(&queue, &ids[0]).await)
+            }
+            _ => {
+                let filter = match self.random.u8(..4) {
+                    0 => Filter::new().state(self.pick(&STATES)),
+                    1 => Filter::new().key("k"),
+                    2 => Filter::new().error("e"),
+                    _ => Filter::new(),
+                };
+                let limit = self.pick(&[2, 100]);
+                self.list(queue, filter.limit(limit)).await
+            }
+        }
+    }
+
+    pub async fn configure(&mut self, queue: String) -> Step {
+        let mut change = SettingsChange::new();
+        for _ in 0..self.random.u8(1..5) {
+            let count = self.pick(&[1.into(), 2.into(), 3.into(), Limit::Unlimited]);
+            let rate = Rate::new(self.random.u64(1..4), self.length(1..=4));
+            let rate = if self.one_in(4) { Limit::Unlimited } else { rate.into() };
+            let wait = self.length(0..=3);
+            change = match self.random.u8(..14) {
+                0 => change.lease(self.length_limit(1..=5)),
+                1 => change.timeout(self.length_limit(1..=6)),
+                2 => change.max_attempts(self.random.u32(1..4)),
+                3 | 4 => change.backoff(wait, wait),
+                5 => change.dedupe_window(self.length(0..=6)),
+                6 | 7 => change.keep_finished(self.length_limit(0..=6)),
+                8 => change.keep_dead(self.length_limit(0..=6)),
+                9 => change.max_messages(self.random.u64(3..12)),
+                10 => change.concurrency(count),
+                11 => change.key_concurrency(count),
+                12 => change.rate(rate),
+                _ => change.key_rate(rate),
+            };
+        }
+        let call = format!("configure {queue} {}", serde_json::json!(change));
+        said(call, self.broker.configure(&queue, change).await)
+    }
+
+    fn message(&mut self) -> NewMessage {
+        let mut message = NewMessage::new(format!("{}", self.ids.len()));
+        if self.random.u8(..100) < self.keyed {
+            message = message.key(self.pick(&["k", "k", "l"]));
+        }
+        for _ in 0..self.pick(&[0, 1, 1, 2]) {
+            message = match self.random.u8(..10) {
+                0..3 => message.id(self.pick(&["x", "y", "z"])),
+                3 | 4 => message.priority(self.random.u32(..3)),
+                5 => message.delay(self.length(0..=4)),
+                6 => message.deliver_at(self.now + self.length(0..=4)),
+                7 => message.ttl(self.length(1..=6)),
+                8 => message.max_attempts(self.pick(&[1.into(), 2.into(), Limit::Unlimited])),
+                _ => message.lease(self.length_limit(1..=4)),
+            };
+        }
+        message
+    }
+
+    /// Sends messages, and now and then settles leases in the same step.
+    async fn commit(&mut self, queue: String) -> Step {
+        let messages: Vec<_> = (0..self.random.u8(1..4)).map(|_| self.message()).collect();
+        let mut commit = Commit::new().send_batch(&queue, messages);
+        if let Some((from, receipts)) =
+            self.some_of(&self.receipts.clone()).filter(|_| self.one_in(4))
+        {
+            for receipt in receipts {
+                commit = match self.one_in(3) {
+                    true => commit.nack(&from, receipt, self.nack()),
+                    false => commit.ack(&from, receipt),
+                };
+            }
+            commit = if self.one_in(3) { commit.late() } else { commit };
+        }
+        let call = format!("{commit:?}");
+        let answer = self.broker.commit(commit).await;
+        self.ids.extend(answer.iter().flatten().map(|sent| (queue.clone(), sent.id.clone())));
+        said(call, answer)
+    }
+
+    async fn receive(&mut self, queue: String) -> Step {
+        let mut request = Receive::new().max(self.pick(&[1, 1, 2, 5]));
+        if self.one_in(4) {
+            request = request.lease(self.length_limit(1..=4)).worker("w");
+        }
+        let call = format!("receive {queue} {request:?}");
+        let answer = self.broker.receive(&queue, request).await;
+        let receipts = answer.iter().flatten().map(|job| (queue.clone(), job.receipt.clone()));
+        self.receipts.extend(receipts);
+        said(call, answer)
+    }
+
+    async fn settle(&mut self) -> Step {
+        let how = self.settlement();
+        let (queue, claims) = match self.some_of(&self.receipts.clone()) {
+            Some((queue, receipts)) if !self.one_in(8) => (queue, self.claims(receipts)),
+            _ => {
+                let (queue, ids) = self.some_ids();
+                (queue, Claims::Ids(ids))
+            }
+        };
+        let call = format!("settle {queue} {claims:?} {how:?}");
+        said(call, self.broker.settle(&queue, claims, how).await)
+    }
+
+    pub fn claims(&mut self, receipts: Vec<String>) -> Claims {
+        if self.one_in(3) { Claims::Late(receipts) } else { Claims::Receipts(receipts) }
+    }
+
+    pub fn settlement(&mut self) -> Settlement {
+        match self.random.u8(..10) {
+            0..3 => Settlement::Ack,
+            3..6 => Settlement::Nack(self.nack()),
+            6 => Settlement::Release(Duration::ZERO),
+            7 => Settlement::Release(self.length(0..=3)),
+            8 => Settlement::Extend(None),
+            _ => Settlement::Extend(Some(self.length_limit(1..=5))),
+        }
+    }
+
+    fn nack(&mut self) -> Nack {
+        let nack = self.pick(&[Nack::new(), Nack::new().error("bad"), Nack::new().error("worse")]);
+        match self.random.u8(..8) {
+            0 | 1 => nack.dead(),
+            2 => nack.retry_past_limit(),
+            3 | 4 => nack.delay(self.length(0..=3)),
+            5 => nack.unanswered(),
+            _ => nack,
+        }
+    }
+
+    fn some_ids(&mut self) -> (String, Vec<String>) {
+        self.some_of(&self.ids.clone()).unwrap_or((self.queues[0].clone(), vec!["x".into()]))
+    }
+
+    pub async fn list_all(&self, queue: String) -> Step {
+        self.list(queue, Filter::new()).await
+    }
+
+    /// Reads all the pages of a listing, since each engine has its own way to say where one ends.
+    async fn list(&self, queue: String, filter: Filter) -> Step {
+        let page = |after: Option<String>| {
+            self.broker.messages(&queue, after.into_iter().fold(filter.clone(), Filter::after))
+        };
+        said(format!("messages {queue} {filter:?}"), Page::all(page).await)
+    }
+}

@@ -1,0 +1,85 @@
+//! The random calls on a topic and its groups.
+
+use millpond::internals::*;
+use millpond::*;
+
+use crate::history::{History, Step, said, ticks};
+
+impl History {
+    pub async fn call_on_topic(&mut self) -> Step {
+        let broker = self.broker.clone();
+        let topic = self.topic.clone();
+        let group = self.pick(&["g", "g", "g", "h"]);
+        match self.random.u8(..100) {
+            0..18 => {
+                let bodies = vec!["event"; self.random.usize(1..4)];
+                said(format!("publish {bodies:?}"), broker.publish_batch(&topic, bodies).await)
+            }
+            18..46 => self.poll(group).await,
+            46..76 => match self.some_of(&self.event_receipts.clone()) {
+                None => self.poll(group).await,
+                Some((group, receipts)) => {
+                    let claims = self.claims(receipts);
+                    let how = self.settlement();
+                    let call = format!("settle {group} {claims:?} {how:?}");
+                    said(call, broker.settle_events(&topic, &group, claims, how).await)
+                }
+            },
+            76..82 => {
+                let change = self.group_change();
+                let call = format!("configure {group} {}", serde_json::json!(change));
+                said(call, broker.configure_group(&topic, group, change).await)
+            }
+            82..84 => {
+                let to = self.place();
+                said(format!("seek {group} {to:?}"), broker.seek(&topic, group, to).await)
+            }
+            84 => said(format!("delete {group}"), broker.delete_group(&topic, group).await),
+            // `retain_bytes` is left out, since it counts bytes as each engine stores them.
+            85..88 => {
+                let change = RetentionChange::new().retain_for(self.length_limit(2..=9));
+                let change = change.drop_unread(self.random.bool());
+                let call = format!("configure {}", serde_json::json!(change));
+                said(call, broker.configure_topic(&topic, change).await)
+            }
+            88..92 => {
+                let from = self.place();
+                said(format!("read {from:?}"), broker.read(&topic, from, Poll::new().max(3)).await)
+            }
+            _ => said("topic", broker.topic(&topic).await),
+        }
+    }
+
+    async fn poll(&mut self, group: &str) -> Step {
+        // A group's dead letters go to one of the history's own queues, which it reads and deletes.
+        let change = GroupChange::new().dead_letter_queue(&self.queues[1]);
+        if self.broker.group(&self.topic, group).await.is_err() {
+            let created = self.broker.configure_group(&self.topic, group, change).await;
+            return said(format!("create {group}"), created);
+        }
+        let mut request = Poll::new().max(self.pick(&[1, 2, 5]));
+        if self.one_in(3) {
+            request = request.lease(self.length_limit(1..=4));
+        }
+        let call = format!("poll {group} {request:?}");
+        let answer = self.broker.poll(&self.topic, group, request).await;
+        let events = answer.iter().flat_map(|events| &events.messages);
+        self.event_receipts.extend(events.map(|event| (group.into(), event.receipt.clone())));
+        said(call, answer)
+    }
+
+    fn group_change(&mut self) -> GroupChange {
+        let change = GroupChange::new().dead_letter_queue(&self.queues[1]);
+        if self.random.bool() {
+            return change.max_attempts(self.pick(&[1.into(), 2.into(), Limit::Unlimited]));
+        }
+        let min = self.length(0..=2);
+        change.backoff(min, min + self.length(0..=2))
+    }
+
+    fn place(&mut self) -> Seek {
+        let earlier = self.now.before(ticks(self.random.u32(..8)));
+        let offset = self.random.u64(..12);
+        self.pick(&[Seek::Start, Seek::End, Seek::Offset(offset), Seek::Time(earlier)])
+    }
+}
