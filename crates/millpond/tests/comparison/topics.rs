@@ -1,7 +1,12 @@
 //! The random calls on a topic and its groups.
+//!
+//! A message that retention has dropped stays stored for a while: in a directory until its whole
+//! file can go, and on PostgreSQL until the next maintenance. The manual leaves it unspecified
+//! whether such a message can be brought back or dead-lettered, so no history tries either.
 
 use millpond::internals::*;
 use millpond::*;
+use millpond_core::Settlement;
 
 use crate::history::{History, Step, said, ticks};
 
@@ -20,7 +25,7 @@ impl History {
                 None => self.poll(group).await,
                 Some((group, receipts)) => {
                     let claims = self.claims(receipts);
-                    let how = self.settlement();
+                    let how = self.event_settlement(&group).await;
                     let call = format!("settle {group} {claims:?} {how:?}");
                     said(call, broker.settle_events(&topic, &group, claims, how).await)
                 }
@@ -31,14 +36,12 @@ impl History {
                 said(call, broker.configure_group(&topic, group, change).await)
             }
             82..84 => {
-                let to = self.place();
+                let to = self.seek_target().await;
                 said(format!("seek {group} {to:?}"), broker.seek(&topic, group, to).await)
             }
             84 => said(format!("delete {group}"), broker.delete_group(&topic, group).await),
-            // `retain_bytes` is left out, since it counts bytes as each engine stores them.
             85..88 => {
-                let change = RetentionChange::new().retain_for(self.length_limit(2..=9));
-                let change = change.drop_unread(self.random.bool());
+                let change = self.retention_change().await;
                 let call = format!("configure {}", serde_json::json!(change));
                 said(call, broker.configure_topic(&topic, change).await)
             }
@@ -75,6 +78,44 @@ impl History {
         }
         let min = self.length(0..=2);
         change.backoff(min, min + self.length(0..=2))
+    }
+
+    /// Returns the topic, if its retention has dropped any message.
+    async fn trimmed_topic(&self) -> Option<Topic> {
+        self.broker.topic(&self.topic).await.ok().filter(|topic| topic.start_offset > 0)
+    }
+
+    /// Returns a settlement that cannot give up a dropped message.
+    async fn event_settlement(&mut self, group: &str) -> Settlement {
+        let how = self.settlement();
+        let Settlement::Nack(nack) = &how else { return how };
+        let Some(topic) = self.trimmed_topic().await else { return how };
+        if topic.groups.iter().any(|it| it.name == group && it.cursor < topic.start_offset) {
+            return Settlement::Nack(nack.clone().retry_past_limit());
+        }
+        how
+    }
+
+    /// Returns a change that brings back no dropped message. It leaves out `retain_bytes`, which
+    /// counts bytes as each engine stores them.
+    async fn retention_change(&mut self) -> RetentionChange {
+        let mut retain_for = self.length_limit(2..=9);
+        let mut drop_unread = self.random.bool();
+        if let Some(topic) = self.trimmed_topic().await {
+            retain_for = retain_for.min(topic.retention.retain_for);
+            drop_unread |= topic.groups.iter().any(|group| group.cursor < topic.start_offset);
+        }
+        RetentionChange::new().retain_for(retain_for).drop_unread(drop_unread)
+    }
+
+    /// Returns a place to which a group can seek without bringing back a dropped message.
+    async fn seek_target(&mut self) -> Seek {
+        match (self.place(), self.trimmed_topic().await) {
+            (Seek::Offset(offset), Some(topic)) if !topic.retention.drop_unread => {
+                Seek::Offset(offset.max(topic.start_offset))
+            }
+            (place, _) => place,
+        }
     }
 
     fn place(&mut self) -> Seek {

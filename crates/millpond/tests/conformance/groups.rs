@@ -145,6 +145,38 @@ conformance! {
         assert_eq!(stuck(&pond).await, None);
     }
 
+    async fn a_lower_backoff_also_frees_messages_that_the_group_has_passed(pond) {
+        set(&pond, GroupChange::new().backoff(HOUR, HOUR)).await;
+        publish(&pond, 0..3).await;
+        let leased = poll(&pond, 3).await;
+        nack(&pond, &leased[0], Nack::new()).await;
+        ack(&pond, &leased[1..2]).await;
+        nack(&pond, &leased[2], Nack::new()).await;
+        set(&pond, GroupChange::new().backoff(ZERO, ZERO)).await;
+        assert_eq!(offsets_and_attempts(&poll(&pond, 10).await), [(0, 2), (2, 2)]);
+    }
+
+    async fn nothing_waits_behind_a_message_once_a_later_one_is_skipped(pond) {
+        set(&pond, GroupChange::new().backoff(HOUR, HOUR)).await;
+        publish(&pond, 0..2).await;
+        let leased = poll(&pond, 2).await;
+        nack(&pond, &leased[0], Nack::new()).await;
+        pond.release_events(T, G, [&leased[1].receipt], ZERO).await.unwrap();
+        pond.configure_topic(T, RetentionChange::new().retain_bytes(1)).await.unwrap();
+        publish(&pond, 2..3).await;
+        assert_eq!(offsets_and_attempts(&poll(&pond, 10).await), [(2, 1)]);
+    }
+
+    async fn giving_up_a_dropped_message_leaves_no_empty_queue(pond) {
+        publish(&pond, 0..1).await;
+        let leased = next(&pond).await;
+        pond.configure_topic(T, RetentionChange::new().retain_for(BRIEF).drop_unread(true)).await.unwrap();
+        // Retention gets time to remove the message.
+        pond.let_pass(BRIEF * 25).await;
+        nack(&pond, &leased, Nack::new().dead()).await;
+        assert_eq!(pond.queue(DEAD).await.is_err(), group(&pond).await.skipped == 1);
+    }
+
     async fn messages_come_again_by_offset_and_a_release_uses_no_attempt(pond) {
         publish(&pond, 0..4).await;
         let leased = poll(&pond, 3).await;

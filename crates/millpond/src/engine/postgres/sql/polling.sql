@@ -59,10 +59,13 @@ end $$;
 create or replace function _catch_up_group(g groups, now bigint) returns void language plpgsql as $$
 begin
     if g.held_end > g.finished_end then
-        -- A `backoff` that has been lowered counts at once, since the whole group may be waiting.
+        -- A `backoff` that has been lowered counts at once if the whole group is waiting for a longer one.
         update outstanding set due_at = now + g.backoff_max, wait_length = g.backoff_max, first_end = null
-        where epoch = g.epoch and number >= g.finished_end and number < g.held_end
-            and holds_back and token is null and due_at + 0 > now + g.backoff_max;
+        where epoch = g.epoch and number < g.held_end
+            and holds_back and token is null and due_at + 0 > now + g.backoff_max
+            and (select token is null and due_at > now + g.backoff_max from outstanding
+                where epoch = g.epoch and number >= g.finished_end and number < g.held_end and holds_back
+                order by number limit 1);
     end if;
     update outstanding set (due_at, first_end, holds_back) = (
         select case when true_end > now then true_end else _due_already(number) end,
@@ -94,7 +97,9 @@ end $$;
 create or replace function _dead_letter(topic text, g groups, numbers bigint[], error text) returns groups
 language plpgsql as $$
 declare
-    q queues := _open_dead_letter_queue(_dead_letter_queue(topic, g));
+    -- The queue is not created unless it gets a job.
+    q queues := case when exists (select from events where topic_id = g.topic_id and number = any(numbers))
+        then _open_dead_letter_queue(_dead_letter_queue(topic, g)) end;
     now bigint := _begin();
     prefix text := _id_prefix(now);
     stored bigint;
@@ -167,6 +172,7 @@ declare
     start bigint;
     now bigint;
     lost bigint;
+    lost_end bigint;
     unseen bigint;
     barrier bigint;
     held_back bigint;
@@ -201,17 +207,15 @@ begin
 
     -- Forget the due messages that retention has dropped. Leased ones stay, since their workers may still ack them.
     with dropped as (
-        delete from outstanding where epoch = g.epoch and due_at < _due_already(start) returning 1
+        delete from outstanding where epoch = g.epoch and due_at < _due_already(start) returning number
     )
-    select count(*) into lost from dropped;
+    select count(*), max(number) + 1 into lost, lost_end from dropped;
     unseen := greatest(0, start - g.next_number);
     g.next_number := g.next_number + unseen;
     g.outstanding := g.outstanding - lost;
     g.skipped := g.skipped + lost + unseen;
     g.unreported := g.unreported + lost + unseen;
-    if unseen > 0 then
-        g.finished_end := start;
-    end if;
+    g.finished_end := greatest(g.finished_end, lost_end, case when unseen > 0 then start end);
     if g.max_attempts is not null then
         g := _give_up_lapsed(topic, g, most, now);
         held_back := _attempts_held_back(g, now);
