@@ -141,6 +141,14 @@ pub impl Commit {
         self.0.settlements.iter().map(|(queue, _, how)| (&**queue, *how == Settlement::Ack))
     }
 
+    /// Returns the settlements in the order in which every engine makes them: by queue, the acks
+    /// before the nacks, and otherwise as given. That lets a database ack them all at once.
+    fn settlements_in_order(&self) -> Vec<&(String, String, Settlement)> {
+        let mut all: Vec<_> = self.0.settlements.iter().collect();
+        all.sort_by_key(|(queue, _, how)| (queue, *how != Settlement::Ack));
+        all
+    }
+
     fn messages_mut(&mut self) -> impl Iterator<Item = &mut NewMessage> {
         self.0.sends.iter_mut().flat_map(|(_, run)| run)
     }

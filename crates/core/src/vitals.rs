@@ -85,7 +85,7 @@ pub struct QueueVitals {
     pub oldest_attempt: Option<Duration>,
     /// Whether a receive would get a message.
     pub is_offering: bool,
-    /// When this broker last had a receive for the queue.
+    /// When this broker last had a receive for the queue, by the engine's clock.
     pub asked_at: Option<Timestamp>,
     /// The queue's traffic through this broker, or `None` if there has been none.
     pub activity: Option<Box<Activity>>,
@@ -100,11 +100,11 @@ impl QueueVitals {
 
     /// Returns whether jobs have been available for a while, with none running and no recent
     /// receive.
-    pub fn lacks_workers(&self, now: Timestamp) -> bool {
+    pub fn lacks_workers(&self) -> bool {
         self.is_offering
             && self.counts.leased == 0
             && self.oldest_ready > Some(UNCLAIMED)
-            && self.asked_at.is_none_or(|asked| now.since(asked) > RECENTLY)
+            && self.asked_at.is_none_or(|asked| self.read_at.since(asked) > RECENTLY)
     }
 }
 

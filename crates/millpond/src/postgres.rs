@@ -123,11 +123,11 @@ pub async fn commit(client: &impl Connection, commit: Commit) -> Result<Vec<Sent
     check::commit(&commit)?;
     let commits = [commit];
     let no_schemas = Vec::new();
-    let columns = CommitColumns::new(&commits)?;
+    let columns = CommitColumns::new(&commits);
     let parameters = send::parameters(&None, &no_schemas, &columns);
     let rows = statement::run(client.client(sealed::Private), send::COMMIT, &parameters).await;
     Ok(send::answers(
         &columns,
-        &rows.map_err(|failure| send::name_oversized_message(failure, &columns.given))?,
+        &rows.map_err(|failure| send::name_message_at_fault(failure, &columns.given))?,
     ))
 }

@@ -1,5 +1,6 @@
 //! The checks of whole requests.
 
+use std::collections::HashSet;
 use std::time::Duration;
 
 use super::values::*;
@@ -17,6 +18,12 @@ pub fn commit(commit: &Commit) -> Result<()> {
     batch("receipts", commit.parts().settlements.len())?;
     commit.parts().sends.iter().try_for_each(|(name, _)| queue(name))?;
     commit.parts().settlements.iter().try_for_each(|(name, ..)| queue(name))?;
+    let mut seen = HashSet::new();
+    for (queue, receipt, _) in &commit.parts().settlements {
+        if !seen.insert((queue, receipt)) {
+            return Err(Commit::settled_twice(receipt));
+        }
+    }
     messages(commit.messages().count(), commit.messages())
 }
 

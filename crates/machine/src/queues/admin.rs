@@ -102,7 +102,7 @@ impl Machine {
 
     /// Deletes a queue, and returns its description from just before.
     pub fn delete_queue(&mut self, cx: &mut Context, name: &str) -> Result<Queue> {
-        let number = self.existing(name)?;
+        let number = self.look_at(cx, name)?;
         let queue = self.queues[&number].describe();
         cx.journal.reserve(bound::RECORD, Purpose::Reclaim)?;
         self.end_all(cx, number);
@@ -112,7 +112,7 @@ impl Machine {
     /// Replaces the queue with an empty one that has the same settings, and returns how many
     /// messages it had. That takes the same time and journal space for any backlog.
     fn purge_all(&mut self, cx: &mut Context, name: &str) -> Result<u64> {
-        let old = self.existing(name)?;
+        let old = self.look_at(cx, name)?;
         let queue = &self.queues[&old];
         let count = State::ALL.iter().map(|state| queue.index(*state).len() as u64).sum();
         let paused = queue.paused;

@@ -77,7 +77,7 @@ impl Machine {
         let length = granted.unless_never().map(|end| end.since(lease.leased_at));
         lease.length = length.map_or(Limit::Unlimited, Limit::Finite);
         let latest = lease.leased_at.after(self.settings_of(slot).timeout);
-        let time = granted.min(cx.now.after(extension.gap)).min(latest);
+        let time = granted.min(cx.now.after(extension.gap)).min(latest).max(cx.now);
         let status = Status { time, lease: Some(lease.into()), ..entry.status() };
         self.emit(cx, Record::Moved { slot, status });
         Extended::By(time.since(cx.now))

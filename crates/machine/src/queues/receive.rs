@@ -43,6 +43,7 @@ impl Machine {
         let Some(number) = self.find(name) else {
             if create {
                 self.update_queue(cx, name, |_, _| Ok(()))?;
+                self.queue_mut(self.names[name]).asked_at = Some(cx.now);
             }
             return Ok(Leased::default());
         };
@@ -94,17 +95,18 @@ impl Machine {
             let queue = &self.queues[&number];
             let Some(slot) = queue.index(State::Ready).first() else { break };
             let first = &self.entries[slot];
-            // A job that may have crashed its last worker goes alone, so that it takes no other
-            // with it.
-            let is_suspect = first.flags.has(Flags::UNANSWERED);
-            if !can_follow(bytes, first, cx.now) || (is_suspect && !leased.messages.is_empty()) {
+            if !can_follow(bytes, first, cx.now) {
                 break;
             } else if self.has_lost_turn(queue, slot, cx.now) {
-                self.hold(cx, slot);
-                held += 1;
+                held += self.hold_from(cx, slot, STEP - held);
                 continue;
             }
-            if is_suspect {
+            // A job that may have crashed its last worker goes alone, so that it takes no other
+            // with it.
+            if first.flags.has(Flags::UNANSWERED) {
+                if !leased.messages.is_empty() {
+                    break;
+                }
                 count = 1;
             }
             // The messages that follow can share the first one's lease record. A message with a key

@@ -102,6 +102,7 @@ impl Waits {
                 }
                 // Every delivery takes this arm, so it skips the arithmetic of the next.
                 (None, Some(lease)) if lease.extensions == 0 => lease.leased_at,
+                (None, Some(lease)) if status.time == Timestamp::NEVER => lease.leased_at,
                 (None, Some(lease)) => status.time.before(lease.stretch(status.time)),
                 (None, None) if status.state.is_finished() => status.time,
                 (None, None) => return,
@@ -180,9 +181,13 @@ impl Machine {
         Ok(())
     }
 
-    /// Has one message's lease or wait begin again now, if it is stranded.
+    /// Has one message's lease or wait begin again now, if it is stranded. A lease with no end
+    /// never is.
     fn rewind(&mut self, cx: &mut Context, slot: Slot) -> Result<()> {
         let entry = &self.entries[slot];
+        if entry.time() == Timestamp::NEVER {
+            return Ok(());
+        }
         let first = self.waits.get(slot);
         let length = first.map(Wait::length).or_else(|| Some(entry.lease()?.stretch(entry.time())));
         let present = length.map(|length| Wait::ending(entry.time(), length));

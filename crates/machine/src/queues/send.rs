@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use hashbrown::HashSet;
+use hashbrown::{HashMap, HashSet};
 use millpond_core::check::{can_run, quote};
 use millpond_core::internal::*;
 use millpond_core::{
@@ -17,6 +17,13 @@ use crate::journal::Purpose;
 use crate::journal::numbers::{Identity, QueueNumber, Slot};
 use crate::journal::record::{Content, Id, Overrides, Record, Status, Wait, bound};
 use crate::{Context, Machine};
+
+/// A settlement of a commit, whose lease has been found to be held.
+struct Claimed<'a> {
+    queue: &'a str,
+    slot: Slot,
+    how: &'a Settlement,
+}
 
 impl Machine {
     /// Makes a commit's settlements and then its sends, all or none. That order lets a job make way
@@ -63,8 +70,8 @@ impl Machine {
             // A lease that turns out to be over is ended even if the commit is refused.
             cx.journal.reserve(settling, Purpose::Drain)?;
         }
-        let claimed_slots = self.claim_leases(cx, commit)?;
-        self.check_capacity(commit, &claimed_slots, cx.now)?;
+        let claimed = self.claim_leases(cx, commit)?;
+        self.check_capacity(commit, &claimed, cx.now)?;
         let storing = self.storing_bound(commit, cx.now)
             + targets.iter().map(|name| self.creation_bound(name)).sum::<usize>();
         if storing > 0 {
@@ -73,7 +80,7 @@ impl Machine {
             cx.journal.reserve(settling + more_bytes, Purpose::Drain)?;
         }
 
-        for (slot, (.., how)) in claimed_slots.into_iter().zip(&commit.parts().settlements) {
+        for Claimed { slot, how, .. } in claimed {
             self.settle_slot(cx, slot, how).expect("a commit extends nothing");
         }
         let mut sent = Vec::with_capacity(count);
@@ -107,11 +114,15 @@ impl Machine {
             .sum()
     }
 
-    /// Returns the slot of each message that the commit settles. Fails if a lease is lost, or if a
-    /// message is named twice.
-    fn claim_leases(&mut self, cx: &mut Context, commit: &Commit) -> Result<Vec<Slot>> {
+    /// Finds each message that the commit settles. Fails if a lease is lost, or if two spellings of
+    /// one receipt name a message twice.
+    fn claim_leases<'a>(
+        &mut self,
+        cx: &mut Context,
+        commit: &'a Commit,
+    ) -> Result<Vec<Claimed<'a>>> {
         let mut seen = HashSet::new();
-        let claimed_slots = commit.parts().settlements.iter().map(|(name, text, _)| {
+        let all = commit.settlements_in_order().into_iter().map(|(name, text, how)| {
             let receipt = Receipt::parse(text)?;
             let claimed = self.find(name).ok_or(Outcome::Gone).and_then(|number| {
                 self.claim(cx, number, receipt, commit.parts().is_late)
@@ -130,38 +141,31 @@ impl Machine {
             if !seen.insert(slot.0) {
                 return Err(Commit::settled_twice(text));
             }
-            Ok(slot)
+            Ok(Claimed { queue: name, slot, how })
         });
-        claimed_slots.collect()
+        all.collect()
     }
 
     /// Refuses a commit that would add to a queue and leave it over its `max_messages`.
-    fn check_capacity(
-        &self,
-        commit: &Commit,
-        claimed_slots: &[Slot],
-        now: Timestamp,
-    ) -> Result<()> {
-        let settled = || commit.parts().settlements.iter().zip(claimed_slots);
-        let acked = || {
-            settled().filter(|((.., how), slot)| {
-                *how == Settlement::Ack && self.entries[**slot].state != State::Dead
-            })
-        };
+    fn check_capacity(&self, commit: &Commit, claimed: &[Claimed], now: Timestamp) -> Result<()> {
+        let ends = |claim: &Claimed| self.would_end(claim.slot, claim.how, now);
         // For each queue with a limit, `growth` has the limit, how many messages the queue gains,
         // and the ids that were counted.
         let mut growth = BTreeMap::new();
-        let mut acked_slots = None;
+        let mut endings = None;
         for (name, messages) in &commit.parts().sends {
             let number = self.find(name);
-            let Some(limit) = self.settings_for(name).max_messages.finite() else { continue };
-            let acked_slots: &HashSet<u32> =
-                acked_slots.get_or_insert_with(|| acked().map(|(_, slot)| slot.0).collect());
-            let (_, gain, ids) = growth.entry(name).or_insert((limit, 0i64, HashSet::new()));
+            let settings = self.settings_for(name);
+            let Some(limit) = settings.max_messages.finite() else { continue };
+            let endings: &HashMap<u32, bool> = endings.get_or_insert_with(|| {
+                claimed.iter().map(|claim| (claim.slot.0, ends(claim))).collect()
+            });
+            let (_, gain, ids) = growth.entry(&**name).or_insert((limit, 0i64, HashSet::new()));
             let is_known = |id| {
                 let slot = number.and_then(|number| self.lookup(number, id));
-                slot.is_some_and(|slot| {
-                    !acked_slots.contains(&slot.0) && self.holds_its_id(slot, commit, now)
+                slot.is_some_and(|slot| match endings.get(&slot.0) {
+                    Some(ends) => !ends || !settings.dedupe_window.is_zero(),
+                    None => self.holds_its_id(slot, commit, now),
                 })
             };
             for message in messages {
@@ -170,8 +174,13 @@ impl Machine {
                 );
             }
         }
-        for ((name, ..), _) in acked() {
-            growth.entry(name).and_modify(|(_, gain, _)| *gain -= 1);
+        growth.retain(|_, (_, stored, _)| *stored > 0);
+        for claim in claimed {
+            // A late nack can bring a dead message back.
+            let was_dead = self.entries[claim.slot].state == State::Dead;
+            growth
+                .entry(claim.queue)
+                .and_modify(|(_, gain, _)| *gain += i64::from(was_dead) - i64::from(ends(claim)));
         }
         for (name, (limit, gain, _)) in growth {
             let counts = self.find(name).map(|n| self.queues[&n].counts()).unwrap_or_default();
@@ -185,6 +194,13 @@ impl Machine {
             }
         }
         Ok(())
+    }
+
+    /// Returns whether an ack or a nack would leave this message done or dead.
+    fn would_end(&self, slot: Slot, how: &Settlement, now: Timestamp) -> bool {
+        let Settlement::Nack(nack) = how else { return true };
+        nack.parts().dead.unwrap_or_else(|| self.is_out_of_attempts(slot))
+            || self.entries[slot].expires_at().is_some_and(|expiry| expiry <= now)
     }
 
     /// Returns whether a send with this message's id is a duplicate. How long the message is kept
@@ -248,7 +264,7 @@ impl Machine {
                 status.state = State::Scheduled;
             } else {
                 let line = queue.keys.find(key).map(|key| &queue.keys[key]);
-                self.line_up(queue, Arrival { key, line, was_leased: false }, &mut status, cx.now);
+                self.line_up(queue, Arrival::new(key, line), &mut status, cx.now);
             }
         }
         if status.state == State::Scheduled && message.parts().due != Some(Due::At(due)) {

@@ -152,10 +152,9 @@ impl Machine {
                     status.flags.set(Flags::UNANSWERED, false);
                 }
                 match entry.state {
-                    // A message that the lapse made dead has lost its place, so it goes to the
-                    // back.
-                    State::Dead => self.enqueue(cx, slot, status, cx.now + delay),
-                    _ => self.wait(cx, slot, status, cx.now + delay),
+                    State::Leased => self.wait(cx, slot, status, cx.now + delay),
+                    // A message whose lease has lapsed has lost its old place in the queue.
+                    _ => self.enqueue(cx, slot, status, cx.now + delay),
                 }
             }
             Settlement::Extend(length) => {
@@ -173,7 +172,7 @@ impl Machine {
                 let latest = old.leased_at.after(self.settings_of(slot).timeout);
                 let length = length.unwrap_or(old.length);
                 let lease = Lease { length, extensions: old.extensions.saturating_add(1), ..old };
-                let time = cx.now.after(length).min(latest);
+                let time = cx.now.after(length).min(latest).max(cx.now);
                 let status = Status { time, lease: Some(lease.into()), ..status };
                 self.emit(cx, Record::Moved { slot, status });
             }

@@ -50,9 +50,15 @@ impl Machine {
         if let (Some(key), State::Ready) = (entry.key(), state) {
             let queue = &self.queues[&entry.queue];
             let line = &queue.keys[key];
-            let was_leased = entry.state == State::Leased && entry.place_in_line().is_some();
-            let arrival = Arrival { key: &line.name, line: Some(line), was_leased };
+            let arrival = Arrival {
+                was_leased: entry.state == State::Leased && entry.place_in_line().is_some(),
+                was_offered: entry.state == State::Ready && !entry.is_held(),
+                ..Arrival::new(&line.name, Some(line))
+            };
             self.line_up(queue, arrival, &mut status, cx.now);
+            if status.flags.has(Flags::HELD) {
+                status.ticket = self.take_ticket();
+            }
         }
         self.emit(cx, Record::Moved { slot, status });
     }
@@ -61,17 +67,20 @@ impl Machine {
         self.end(cx, slot, Ending::Dead(Status { error: Some(EXPIRED), ..status }));
     }
 
+    pub(crate) fn is_out_of_attempts(&self, slot: Slot) -> bool {
+        let entry = &self.entries[slot];
+        let most = entry.overrides().max_attempts.unwrap_or(self.settings_of(slot).max_attempts);
+        Limit::Finite(entry.attempts()) >= most
+    }
+
     /// Uses up the attempt: the message is retried, or dead.
     pub(crate) fn fail(&mut self, cx: &mut Context, slot: Slot, failure: Failure) {
-        let entry = &self.entries[slot];
-        let settings = self.settings_of(slot);
-        let max_attempts = entry.overrides().max_attempts.unwrap_or(settings.max_attempts);
-        let backoff = settings.backoff;
-        let mut status = entry.status();
+        let backoff = self.settings_of(slot).backoff;
+        let mut status = self.entries[slot].status();
         status.flags.set(Flags::UNANSWERED, failure.is_unanswered);
         status.flags.set(Flags::CAN_BE_LATE, failure.reports_by.is_some());
         status.error = Some(failure.error);
-        if failure.dead.unwrap_or(Limit::Finite(status.attempts) >= max_attempts) {
+        if failure.dead.unwrap_or_else(|| self.is_out_of_attempts(slot)) {
             return self.end(cx, slot, Ending::Dead(status));
         }
         let wait = failure.delay.unwrap_or_else(|| backoff.wait(status.attempts, &mut self.random));

@@ -20,7 +20,16 @@ pub struct Arrival<'a> {
     pub key: &'a str,
     /// The key's line, or `None` if this is the key's only message.
     pub line: Option<&'a KeyLine>,
+    /// Whether the line still counts the message as leased.
     pub was_leased: bool,
+    /// Whether the line still counts the message as on offer, as it can for a late settlement.
+    pub was_offered: bool,
+}
+
+impl<'a> Arrival<'a> {
+    pub fn new(key: &'a str, line: Option<&'a KeyLine>) -> Self {
+        Self { key, line, was_leased: false, was_offered: false }
+    }
 }
 
 impl Machine {
@@ -39,14 +48,14 @@ impl Machine {
 
     /// Returns when the message at `place` can be offered, if nothing changes but the time.
     fn turn_at(&self, queue: &QueueState, arrival: Arrival, place: u64) -> Timestamp {
+        let offered = arrival.line.map_or(0, |line| line.offered - u32::from(arrival.was_offered));
         if let (Some(line), Some(limit)) = (arrival.line, queue.settings.key_concurrency.finite()) {
-            let busy = line.offered + line.leased - u32::from(arrival.was_leased);
+            let busy = offered + line.leased - u32::from(arrival.was_leased);
             if u64::from(busy) >= limit || !line.is_within(place, limit) {
                 return Timestamp::NEVER;
             }
         }
         // The messages that are already on offer have the first claim on the rate.
-        let offered = arrival.line.map_or(0, |line| line.offered);
         self.key_rate_opens_at(queue, arrival.key, u64::from(offered) + 1)
     }
 
@@ -58,22 +67,35 @@ impl Machine {
         })
     }
 
-    pub(crate) fn hold(&mut self, cx: &mut Context, slot: Slot) {
-        let mut status = self.entries[slot].status();
-        status.flags.set(Flags::HELD, true);
-        self.emit(cx, Record::Moved { slot, status });
+    /// Holds a message that has lost its turn, and with it those on offer behind it in its line. It
+    /// looks at `most` messages at most, and returns how many it did look at.
+    pub(crate) fn hold_from(&mut self, cx: &mut Context, first: Slot, most: usize) -> usize {
+        let entry = &self.entries[first];
+        let (key, place) = entry.place_in_line().expect("it had a turn");
+        let behind = self.queues[&entry.queue].keys[key].active.iter_from(place).take(most);
+        let slots: Vec<_> = behind.map(|(_, slot)| slot).collect();
+        for &slot in &slots {
+            if self.entries[slot].state == State::Ready {
+                let mut status =
+                    Status { ticket: self.take_ticket(), ..self.entries[slot].status() };
+                status.flags.set(Flags::HELD, true);
+                self.emit(cx, Record::Moved { slot, status });
+            }
+        }
+        slots.len()
     }
 
-    /// Offers the held messages whose turn has come, one from each key in rotation. It does enough
-    /// for the largest call, and leaves any more to the timer.
+    /// Offers the held messages whose turn has come, a key at a time. It does enough for the
+    /// largest call, and leaves any more to the timer.
     pub(crate) fn give_turns(&mut self, cx: &mut Context, number: QueueNumber) -> Result<()> {
-        for _ in 0..STEP + 2 * self.queues[&number].keys.changes().min(MAX_BATCH) {
-            let Some(key) = self.queue_mut(number).keys.take_due(cx.now) else { break };
+        let mut just_served = None;
+        for _ in 0..STEP + 3 * self.queues[&number].keys.changes().min(MAX_BATCH) {
+            let next = just_served.take().or_else(|| self.queue_mut(number).keys.take_due(cx.now));
+            let Some(key) = next else { break };
             let queue = &self.queues[&number];
             let Some(line) = queue.keys.get(key) else { continue };
             let Some((place, slot)) = line.held.first() else { continue };
-            let arrival = Arrival { key: &line.name, line: Some(line), was_leased: false };
-            let turn = self.turn_at(queue, arrival, place);
+            let turn = self.turn_at(queue, Arrival::new(&line.name, Some(line)), place);
             if turn > cx.now {
                 self.queue_mut(number).keys.set_timer(key, turn);
                 continue;
@@ -84,6 +106,7 @@ impl Machine {
             }
             let status = Status { ticket: self.take_ticket(), ..self.entries[slot].status() };
             self.emit(cx, Record::Moved { slot, status });
+            just_served = Some(key);
         }
         Ok(())
     }

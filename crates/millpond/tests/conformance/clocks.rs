@@ -94,6 +94,14 @@ async fn all_events(pond: &Fixture) -> Vec<Event> {
 }
 
 conformance! {
+    async fn the_time_since_a_receive_does_not_depend_on_whose_clock_is_right(pond) {
+        pond.set_clock(24);
+        assert_eq!(pond.take_all().await, []);
+        let sent = pond.send_batch(Q, ["first", "second"]).await.unwrap();
+        let waiting = pond.message(Q, &sent[1].id).await.unwrap().waiting.unwrap();
+        assert_eq!(waiting.reason, Reason::Backlog, "{}", waiting.detail);
+    }
+
     async fn leases_delays_and_backoffs_begin_again_after_a_clock_that_was_ahead(pond) {
         for restarts in [false, true] {
             pond.set_clock(YEAR);

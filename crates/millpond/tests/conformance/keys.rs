@@ -98,6 +98,35 @@ conformance! {
         }
     }
 
+    async fn a_receive_goes_past_messages_that_have_lost_their_turn(pond) {
+        pond.set(SettingsChange::new().key_concurrency(3)).await;
+        pond.send_batch(Q, ["a1", "a2", "a3", "b1"].map(|body| keyed(&body[..1], body))).await.unwrap();
+        pond.set(SettingsChange::new().key_concurrency(1)).await;
+        assert_eq!(bodies(&pond.receive(Q, Receive::new().max(2)).await.unwrap()), ["a1", "b1"]);
+    }
+
+    async fn turns_are_given_in_the_order_in_which_they_came(pond) {
+        let jobs = ["a1", "b1", "a2", "b2", "b3", "a3"].map(|body| keyed(&body[..1], body));
+        pond.send_batch(Q, jobs).await.unwrap();
+        let firsts = pond.take_all().await;
+        let commit = Commit::new().ack(Q, &firsts[1].receipt).ack(Q, &firsts[0].receipt);
+        pond.commit(commit.send(Q, "plain")).await.unwrap();
+        assert_eq!(bodies(&pond.take_all().await), ["plain", "b2", "a2"]);
+        pond.set(SettingsChange::new().key_concurrency(2)).await;
+        assert_eq!(bodies(&pond.take_all().await), ["b3", "a3"]);
+    }
+
+    async fn a_key_does_not_put_a_message_behind_those_that_become_ready_with_it(pond) {
+        let jobs = [keyed("a", "keyed"), "plain".into()];
+        pond.send_batch(Q, jobs.map(|job| job.delay(BRIEF))).await.unwrap();
+        pond.let_pass(BRIEF).await;
+        let jobs = pond.take_all().await;
+        assert_eq!(bodies(&jobs), ["keyed", "plain"]);
+        pond.nack(Q, jobs.iter().map(|job| &job.receipt), Nack::new().dead()).await.unwrap();
+        pond.redrive(Q, Redrive::All).await.unwrap();
+        assert_eq!(pond.drain().await, ["keyed", "plain"]);
+    }
+
     async fn keys_belong_to_their_queue_and_are_checked(pond) {
         pond.put(keyed("a", "here")).await;
         pond.take().await;

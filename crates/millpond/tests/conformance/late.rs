@@ -71,6 +71,15 @@ conformance! {
         assert_eq!(pond.take().await.attempt, 2);
     }
 
+    async fn a_late_release_goes_to_the_back(pond) {
+        pond.set(no_backoff()).await;
+        pond.put("released").await;
+        let job = lapsed(&pond).await;
+        pond.put("other").await;
+        assert_eq!(pond.release(Q, late(&job), ZERO).await.unwrap(), [Ok]);
+        assert_eq!(pond.drain().await, ["other", "released"]);
+    }
+
     async fn a_commit_can_be_late(pond) {
         pond.put(NewMessage::new("job").max_attempts(1)).await;
         let commit = Commit::new().ack(Q, lapsed(&pond).await.receipt).send(Q, "next");

@@ -189,12 +189,22 @@ conformance! {
         assert_eq!(bodies(&pond.take_all().await), ["ready", "scheduled"]);
     }
 
+    async fn an_extension_with_no_limit_has_no_end(pond) {
+        let id = pond.put("job").await;
+        let receipt = pond.take().await.receipt;
+        pond.extend(Q, [&receipt, &receipt], Some(Limit::Unlimited)).await.unwrap();
+        pond.let_upkeep_run().await;
+        let running = pond.message(Q, &id).await.unwrap();
+        assert_eq!((running.state, running.lease_expires_at, running.extensions), (State::Leased, None, 2));
+    }
+
     async fn a_message_that_would_expire_before_it_falls_due_is_refused(pond) {
         let job = NewMessage::new("job").ttl(HOUR);
         let from_now = |wait| Timestamp::from(std::time::SystemTime::now() + wait);
         for never in [job.clone().delay(HOUR), job.clone().deliver_at(from_now(2 * HOUR))] {
             let sent = pond.send_batch(Q, [job.clone(), never]).await;
-            refused(sent, ErrorCode::InvalidRequest, "could never run");
+            refused(sent.clone(), ErrorCode::InvalidRequest, "2 of 2: the message could never run");
+            refused(sent, ErrorCode::InvalidRequest, "its `ttl` of 1h counts");
         }
         let plan = NewSchedule::new(Timing::cron("@daily"), Q, job.clone().delay(3 * HOUR));
         refused(pond.set_schedule("s", plan).await, ErrorCode::InvalidRequest, "could never run");

@@ -157,6 +157,16 @@ conformance! {
         assert_eq!(pond.message("next", &sent[0].id).await.unwrap().body, b"one");
     }
 
+    async fn a_nack_that_ends_a_job_makes_room_for_the_sends_of_its_commit(pond) {
+        pond.set(SettingsChange::new().max_messages(1)).await;
+        pond.put("job").await;
+        let job = pond.take().await;
+        let commit = |nack| Commit::new().nack(Q, &job.receipt, nack).send(Q, "next");
+        refused(pond.commit(commit(Nack::new())).await, ErrorCode::QueueFull, "holds 1 unfinished");
+        pond.commit(commit(Nack::new().dead())).await.unwrap();
+        assert_eq!(pond.counts().await, [0, 1, 0, 1]);
+    }
+
     async fn a_commit_that_is_refused_changes_nothing(pond) {
         pond.send_batch(Q, ["held", "lost"]).await.unwrap();
         let jobs = pond.take_all().await;
@@ -168,6 +178,7 @@ conformance! {
             (good.clone().ack(Q, &jobs[1].receipt), ErrorCode::LeaseLost, "nothing was changed"),
             (good.clone().ack("nowhere", &jobs[1].receipt), ErrorCode::LeaseLost, "nowhere"),
             (good.clone().ack(Q, &jobs[0].receipt), ErrorCode::InvalidRequest, "twice"),
+            (Commit::new().ack(Q, &jobs[1].receipt).ack(Q, &jobs[1].receipt), ErrorCode::InvalidRequest, "twice"),
             (good.clone().send("full", "two"), ErrorCode::QueueFull, "full"),
         ];
         for (commit, code, naming) in bad {

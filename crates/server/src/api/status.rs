@@ -1,8 +1,6 @@
 //! The routes that report the server's health and metrics, its queues' vitals, and who the caller
 //! is.
 
-use std::time::SystemTime;
-
 use axum::http::header::CONTENT_TYPE;
 use axum::response::IntoResponse;
 use millpond::Counts;
@@ -90,12 +88,11 @@ struct Vitals {
     params(ListQuery), responses((status = OK, body = VitalsReply)))]
 async fn list_vitals(caller: Caller, Query(query): Query<ListQuery>) -> Reply {
     let page = caller.list::<ListVitals>(query.after.as_deref(), query.limit()).await?;
-    let now = SystemTime::now().into();
     let queues = page.items.into_iter().map(|queue| {
         let [sent, acked, nacked] =
             queue.activity.as_ref().map_or([0; 3], |it| [it.sent, it.acked, it.nacked]);
         Vitals {
-            lacks_workers: queue.lacks_workers(now),
+            lacks_workers: queue.lacks_workers(),
             name: queue.name,
             paused: queue.paused,
             counts: queue.counts,

@@ -11,6 +11,7 @@ use millpond_core::{State, Timestamp};
 use super::entry::{Entry, KeySlot};
 use super::places::Places;
 use super::slab::Slab;
+use crate::STEP;
 use crate::journal::numbers::Slot;
 
 #[derive(Default)]
@@ -151,17 +152,30 @@ impl Keys {
 
     /// Takes the next key whose first held message may have its turn. The key may no longer exist.
     pub fn take_due(&mut self, now: Timestamp) -> Option<KeySlot> {
-        if let Some(key) = self.changed.pop_front() {
-            if let Some(line) = self.lines.get_mut(Slot(key.0)) {
-                line.is_changed = false;
+        if self.changed.is_empty() {
+            self.note_due(now);
+        }
+        let key = self.changed.pop_front()?;
+        if let Some(line) = self.lines.get_mut(Slot(key.0)) {
+            line.is_changed = false;
+        }
+        Some(key)
+    }
+
+    /// Notes a step's worth of the keys whose timers have run out, or that are unchecked. Of those
+    /// that fall due together, the key whose first held message has waited longest goes first.
+    fn note_due(&mut self, now: Timestamp) {
+        let timed = self.timers.iter().copied().take_while(|(time, _)| *time <= now);
+        let unchecked = self.unchecked.by_ref().map(|number| (now, KeySlot(number)));
+        let mut due: Vec<_> = timed.chain(unchecked).take(STEP).collect();
+        let first_held = |keys: &Self, key| Some(keys.get(key)?.held.first()?.0);
+        due.sort_by_cached_key(|(time, key)| (*time, first_held(self, *key)));
+        for (_, key) in due {
+            if self.get(key).is_some() {
+                self.set_timer(key, Timestamp::NEVER);
+                self.note_change(key);
             }
-            return Some(key);
         }
-        if let Some(&(_, key)) = self.timers.first().filter(|(time, _)| *time <= now) {
-            self.set_timer(key, Timestamp::NEVER);
-            return Some(key);
-        }
-        self.unchecked.next().map(KeySlot)
     }
 
     fn hash(&self, name: &str) -> u32 {

@@ -57,10 +57,15 @@ impl Places {
 
     /// Returns the messages in the order of their places.
     pub fn iter(&self) -> impl Iterator<Item = (u64, Slot)> {
+        self.iter_from(0)
+    }
+
+    /// Returns the messages at `place` and behind it, in order.
+    pub fn iter_from(&self, place: u64) -> impl Iterator<Item = (u64, Slot)> {
         let (one, many) = match self {
             Self::None => (None, None),
-            Self::One(at, slot) => (Some((*at, *slot)), None),
-            Self::Many(all) => (None, Some(all.iter())),
+            Self::One(at, slot) => ((*at >= place).then_some((*at, *slot)), None),
+            Self::Many(all) => (None, Some(all.range(place..))),
         };
         one.into_iter().chain(many.into_iter().flatten().map(|(at, slot)| (*at, *slot)))
     }

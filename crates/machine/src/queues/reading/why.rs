@@ -47,7 +47,10 @@ impl Machine {
         let entry = &self.entries[slot];
         let queue = &self.queues[&entry.queue];
         let settings = &queue.settings;
-        let ahead = queue.index(State::Ready).iter().take_while(|other| *other != slot);
+        let ahead = queue
+            .index(State::Ready)
+            .iter()
+            .take_while(|other| *other != slot && !self.entries[*other].is_held());
         let mut facts = Facts {
             now,
             paused: queue.paused,

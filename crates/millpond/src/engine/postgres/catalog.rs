@@ -12,7 +12,7 @@ use super::columns::{self, CommitColumns};
 use super::paging::{page, page_range};
 use super::schedules::{SCHEDULE, ScheduleRow};
 use super::schema_row::{SCHEMA, schema_from};
-use super::send::name_oversized_message;
+use super::send::name_message_at_fault;
 use super::statement::{LOCK_TIMEOUT, Parameters, value};
 use crate::engine::{blocking, shared_rules};
 use crate::{ErrorCode, NewSchedule, Page, Result, Schedule, Schema, Timestamp};
@@ -67,12 +67,12 @@ impl Perform<SetSchedule> for Postgres {
     async fn perform(&self, SetSchedule { ref name, plan }: SetSchedule) -> Result<Schedule> {
         shared_rules::refuse_if_ended(self, name, &plan).await?;
         let commits = [plan.commit()];
-        let columns = CommitColumns::new(&commits)?;
+        let columns = CommitColumns::new(&commits);
         let queue = columns.targets[0];
         let bytes = commits[0].body_bytes() as i64;
         let allowed =
             self.database.pool.run("select millpond._call_allow($1, $2)", &[&queue, &bytes]).await;
-        allowed.map_err(|failure| name_oversized_message(failure, &columns.given))?;
+        allowed.map_err(|failure| name_message_at_fault(failure, &columns.given))?;
         self.database.learn_schema(queue).await?;
         self.database.check_schemas(&commits, &[queue]).await?;
         let set = |old: Option<&_>, now| {

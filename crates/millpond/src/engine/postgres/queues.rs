@@ -178,7 +178,7 @@ impl Perform<ShowMessage> for Postgres {
         let mut message = message_from(row)?;
         let blocker = rows.get(1).map(message_from).transpose()?;
         if let Some(facts) = receipt_from(row) {
-            let facts = columns::facts(facts, self.database.seen.asked_at(queue))?;
+            let facts = columns::facts(facts, |now| self.database.seen.asked_at(queue, now))?;
             message.waiting = Some(facts.explain(&message, blocker.as_ref()).into());
         }
         Ok(message)

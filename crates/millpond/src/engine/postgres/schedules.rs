@@ -146,7 +146,7 @@ impl Database {
             "select millpond._call_save_schedule($1, $25, $26, $27, null,
                  replace($28, '{NEW_ID}', (select id from ({COMMIT}) sent)), $29)"
         );
-        let columns = CommitColumns::new(&commits)?;
+        let columns = CommitColumns::new(&commits);
         let next = due_at(ran.next_run);
         let ran = progress_json(&ran);
         let refusal = match self

@@ -3,7 +3,8 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use millpond_core::check::IDEMPOTENCY_WINDOW;
+use millpond_core::Policy;
+use millpond_core::check::{IDEMPOTENCY_WINDOW, can_run};
 use millpond_core::internal::*;
 use millpond_schema::{Checks, Validator};
 use parking_lot::Mutex;
@@ -11,7 +12,7 @@ use tokio_postgres::Row;
 
 use super::Database;
 use super::batcher::{self, Batch, Batcher};
-use super::columns::{self, CommitColumns, MessageColumns};
+use super::columns::{self, CommitColumns};
 use super::schema_row::{SCHEMA, schema_from};
 use super::statement::{Failure, Kind, LockTimeout, Parameter, Parameters, value};
 use crate::engine::check_bodies;
@@ -46,14 +47,19 @@ pub fn answers(commit: &CommitColumns, rows: &[Row]) -> Vec<Sent> {
     commit.as_given(sent)
 }
 
-/// Rewords a failure for an oversized body so that it says which of `messages` is at fault. Other
-/// failures are returned unchanged.
-pub fn name_oversized_message(failure: Failure, messages: &[&NewMessage]) -> Failure {
-    let Kind::TooLarge(limit) = failure.kind else { return failure };
-    Failure {
-        error: MessageColumns::too_large(messages, limit).unwrap_or(failure.error),
-        ..failure
-    }
+/// Rewords a failure that one of `messages` caused, so that it says which, in the words of every
+/// engine. Other failures are returned unchanged.
+pub fn name_message_at_fault(failure: Failure, messages: &[&NewMessage]) -> Failure {
+    let check = |message| match failure.kind {
+        Kind::TooLarge(limit) => Policy::check_size_against(message, limit),
+        Kind::CannotRun(now) => can_run(message, columns::time(now)),
+        _ => Ok(()),
+    };
+    let mut errors = messages
+        .iter()
+        .enumerate()
+        .filter_map(|(index, message)| Some(check(message).err()?.at(index, messages.len())));
+    Failure { error: errors.next().unwrap_or(failure.error), kind: failure.kind }
 }
 
 pub struct Sending;
@@ -77,7 +83,7 @@ impl Batch for Sending {
         commits: &[Commit],
         lock_timeout: LockTimeout,
     ) -> Result<Vec<Vec<Sent>>, Failure> {
-        let columns = CommitColumns::new(commits)?;
+        let columns = CommitColumns::new(commits);
         let rows = database.store(commits, &columns, lock_timeout, COMMIT, &[]).await?;
         let mut sent = answers(&columns, &rows).into_iter();
         let share = |commit: &Commit| {
@@ -107,7 +113,7 @@ impl Database {
     /// Makes a commit with an idempotency key, `token`. One statement commits and stores the
     /// answer. If the key has an answer already, that is returned instead.
     async fn commit_once(&self, commits: &[Commit; 1], token: &str) -> Result<Vec<Sent>> {
-        let columns = CommitColumns::new(commits)?;
+        let columns = CommitColumns::new(commits);
         let window = columns::millis(IDEMPOTENCY_WINDOW);
         let sql = format!(
             "select millpond._call_remember($25, $26, (select json_agg(sent) from ({COMMIT}) sent), $27)"
@@ -169,7 +175,7 @@ impl Database {
                     match self.pool.run(sql, &all).await {
                         Err(Failure { kind: Kind::OtherSchema, .. }) => {}
                         Err(failure) => {
-                            return Err(name_oversized_message(failure, &columns.given));
+                            return Err(name_message_at_fault(failure, &columns.given));
                         }
                         Ok(rows) => {
                             for queue in commits.iter().flat_map(Commit::queues) {

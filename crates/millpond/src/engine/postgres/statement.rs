@@ -109,6 +109,8 @@ pub enum Kind {
     Isolated,
     /// A body is over this limit.
     TooLarge(usize),
+    /// A message would expire before it falls due, if it is sent at this time.
+    CannotRun(i64),
     /// A queue's schema is not the one that the bodies were checked against.
     OtherSchema,
     /// A schedule has changed since it was read, or a commit's idempotency key is taken.
@@ -143,7 +145,10 @@ impl From<tokio_postgres::Error> for Failure {
         };
         match state.code() {
             "MP400" if raised.detail() == Some("isolation") => ours(InvalidRequest, Kind::Isolated),
-            "MP400" => ours(InvalidRequest, Kind::Refused),
+            "MP400" => {
+                let sent_at = raised.detail().and_then(|time| time.parse().ok());
+                ours(InvalidRequest, sent_at.map_or(Kind::Refused, Kind::CannotRun))
+            }
             "MP403" => ours(QueueNotAllowed, Kind::Refused),
             "MP404" => ours(NotFound, Kind::Refused),
             "MP409" => ours(LeaseLost, Kind::Refused),

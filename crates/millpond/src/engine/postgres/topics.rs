@@ -11,7 +11,7 @@ use tokio_postgres::Row;
 
 use super::batcher::{self, Batch, Batcher};
 use super::columns::{self, MessageColumns, SettlementColumns, overriding, storable, stored};
-use super::send::name_oversized_message;
+use super::send::name_message_at_fault;
 use super::settle::outcome;
 use super::statement::{Failure, LOCK_TIMEOUT, LockTimeout, Parameters, value};
 use super::waiters::Subject;
@@ -48,7 +48,7 @@ impl Batch for Publishing {
             .run(sql, &[&lock_timeout, topic, &bodies, &content_types, &headers])
             .await;
         let mut next =
-            value::<i64>(&rows.map_err(|failure| name_oversized_message(failure, &all))?)? as u64;
+            value::<i64>(&rows.map_err(|failure| name_message_at_fault(failure, &all))?)? as u64;
         database.waiters.wake_topic(topic);
         let offsets = calls.iter().map(|messages| {
             next += messages.len() as u64;

@@ -2,14 +2,16 @@
 //! through this broker.
 
 use std::collections::HashMap;
-use std::time::{Duration, SystemTime};
+use std::time::Duration;
 
+use millpond_core::internal::*;
 use millpond_core::vitals::{Activity, QueueVitals};
 use parking_lot::Mutex;
 
 use super::Postgres;
 use super::columns::{self, QueueRow, stored};
 use super::paging::{page, page_range};
+use crate::engine::stage;
 use crate::{Page, Result, Timestamp};
 
 const PAGE: usize = 200;
@@ -18,20 +20,23 @@ const PAGE: usize = 200;
 #[derive(Default)]
 pub struct Seen(Mutex<HashMap<String, SeenQueue>>);
 
-#[derive(Clone, Default)]
+#[derive(Default)]
 struct SeenQueue {
-    /// When a receive last asked this broker for the queue's messages.
+    /// When a receive last asked this broker for the queue's messages, by the broker's clock.
     asked_at: Option<Timestamp>,
     activity: Option<Box<Activity>>,
 }
 
 impl Seen {
-    pub fn asked_at(&self, queue: &str) -> Option<Timestamp> {
-        self.0.lock().get(queue)?.asked_at
+    /// Returns when a receive last asked for the queue's messages, by the database's clock, which
+    /// shows `now`. That clock can differ from the broker's, so only the age is carried over.
+    pub fn asked_at(&self, queue: &str, now: Timestamp) -> Option<Timestamp> {
+        let asked_at = self.0.lock().get(queue)?.asked_at?;
+        Some(now.before(stage::now().since(asked_at)))
     }
 
     pub fn note_receive(&self, queue: &str) {
-        self.0.lock().entry(queue.into()).or_default().asked_at = Some(SystemTime::now().into());
+        self.0.lock().entry(queue.into()).or_default().asked_at = Some(stage::now());
     }
 
     pub fn note(&self, queue: &str, change: impl FnOnce(&mut Activity)) {
@@ -54,8 +59,10 @@ impl Postgres {
         let rows = self.run_long(sql, &[&after, &most]).await?;
         let all = rows.iter().map(|row| {
             let queue = stored::<QueueRow>(row.get(0))?.into_queue()?;
-            let seen = self.database.seen.0.lock().get(&queue.name).cloned();
-            let SeenQueue { asked_at, activity } = seen.unwrap_or_default();
+            let read_at = columns::time(row.get(5));
+            let seen = &self.database.seen;
+            let asked_at = seen.asked_at(&queue.name, read_at);
+            let activity = seen.0.lock().get(&queue.name).and_then(|seen| seen.activity.clone());
             let [oldest_ready, oldest_attempt] = [1, 2].map(|column| age(row.get(column)));
             let crate::Queue { name, paused, counts, .. } = queue;
             Ok(QueueVitals {
@@ -64,7 +71,7 @@ impl Postgres {
                 counts,
                 oldest_ready,
                 latest_front: row.get::<_, Option<i64>>(4).map(columns::time),
-                read_at: columns::time(row.get(5)),
+                read_at,
                 oldest_attempt,
                 is_offering: row.get(3),
                 asked_at,

@@ -92,7 +92,8 @@ pub fn reply(
 }
 
 /// Reads the JSON in which SQL gives the facts that explain why a message is waiting.
-pub fn facts(json: &str, asked_at: Option<Timestamp>) -> Result<Facts> {
+/// `asked_at` is given the time of the database's clock.
+pub fn facts(json: &str, asked_at: impl FnOnce(Timestamp) -> Option<Timestamp>) -> Result<Facts> {
     #[derive(Deserialize)]
     struct Row {
         now: i64,
@@ -114,7 +115,7 @@ pub fn facts(json: &str, asked_at: Option<Timestamp>) -> Result<Facts> {
         ahead: row.ahead,
         rate: used_up(settings.rate, row.rate_opens_at),
         key_rate: used_up(settings.key_rate, row.key_rate_opens_at),
-        asked_at,
+        asked_at: asked_at(now),
     })
 }
 

@@ -3,9 +3,12 @@
 use std::collections::{BTreeMap, HashSet};
 
 use millpond_core::internal::*;
-use millpond_core::{Commit, Due, Error, NewMessage, Policy, Result, Settlement};
+use millpond_core::{Commit, Due, NewMessage, Settlement};
 
 use super::{millis, overriding};
+
+/// How many digits at the start of a receipt name its message.
+const IDENTITY_DIGITS: usize = 32;
 
 /// One field of a batch, with a value for each item. It is `None` if no item has a value.
 pub type Column<T> = Option<Vec<Option<T>>>;
@@ -62,12 +65,6 @@ impl<'a> MessageColumns<'a> {
             }),
             leases: column(all, |new| overriding(new.parts().lease)),
         }
-    }
-
-    /// Returns the error for the first body that is over `limit`, worded as on every engine.
-    pub fn too_large(all: &[&NewMessage], limit: usize) -> Option<Error> {
-        let checks = all.iter().map(|new| Policy::check_size_against(new, limit));
-        checks.enumerate().find_map(|(index, check)| Some(check.err()?.at(index, all.len())))
     }
 }
 
@@ -132,7 +129,7 @@ pub struct CommitColumns<'a> {
 }
 
 impl<'a> CommitColumns<'a> {
-    pub fn new(commits: &'a [Commit]) -> Result<Self> {
+    pub fn new(commits: &'a [Commit]) -> Self {
         let mut runs = BTreeMap::<&str, Vec<usize>>::new();
         let mut given = Vec::new();
         for (queue, run) in commits.iter().flat_map(|commit| &commit.parts().sends) {
@@ -145,17 +142,17 @@ impl<'a> CommitColumns<'a> {
             Some(*end)
         });
 
-        let settlements = commits.iter().flat_map(|commit| &commit.parts().settlements);
+        let settlements = commits.iter().flat_map(Commit::settlements_in_order);
         let settlements: Vec<_> =
             settlements.map(|all| (all, SettlementColumns::from(&all.2))).collect();
-        let mut seen = HashSet::new();
-        if let Some(((_, receipt, _), _)) =
-            settlements.iter().find(|((q, r, _), _)| !seen.insert((q, r)))
-        {
-            return Err(Commit::settled_twice(receipt));
-        }
         let settlements: Vec<_> = settlements.iter().collect();
-        Ok(Self {
+        // A commit with two receipts of one message is bound to be refused. It then only checks its
+        // leases, or an ack would make the other receipt's message look gone.
+        let mut named = HashSet::new();
+        let is_doomed = settlements.iter().any(|((queue, receipt, _), _)| {
+            receipt.get(..IDENTITY_DIGITS).is_some_and(|identity| !named.insert((queue, identity)))
+        });
+        Self {
             run_ends: run_ends.collect(),
             messages: MessageColumns::new(&origins.iter().map(|at| given[*at]).collect::<Vec<_>>()),
             targets: runs.into_keys().collect(),
@@ -163,13 +160,15 @@ impl<'a> CommitColumns<'a> {
             origins,
             sources: column(&settlements, |((queue, ..), _)| Some(&**queue)),
             receipts: column(&settlements, |((_, receipt, _), _)| Some(storable(receipt))),
-            actions: column(&settlements, |(_, how)| Some(how.action)),
+            actions: column(&settlements, |(_, how)| {
+                Some(if is_doomed { "lock" } else { how.action })
+            }),
             lengths: column(&settlements, |(_, how)| how.length),
             errors: column(&settlements, |(_, how)| how.error.clone()),
             are_dead: column(&settlements, |(_, how)| how.is_dead),
             is_late: commits.iter().any(|commit| commit.parts().is_late),
             dedupes_kept_ids: commits.iter().any(|commit| commit.parts().dedupes_kept_ids),
-        })
+        }
     }
 
     /// Reorders `answers` from the order of the runs to the order in which the messages were given.

@@ -8,7 +8,8 @@ language plpgsql as $$
 declare
     keys text[];
 begin
-    select array_agg(m.key) into keys from messages m where m.ctid = any(rows) and m.place is not null;
+    select array_agg(m.key order by given.n) into keys
+    from unnest(rows) with ordinality given(row, n) join messages m on m.ctid = given.row where m.place is not null;
     delete from messages m where m.ctid = any(rows) and (m.chosen_id is null or m.state = 'remembered'
         or case when ends_as is null then greatest(m.at, m.first_end) else now end + q.dedupe_window <= now);
     update messages m set state = 'remembered', remembered_as = coalesce(ends_as, m.state),
@@ -26,8 +27,8 @@ declare
     keys text[];
 begin
     if ending in ('purged', 'deleted') then
-        with removed as (delete from messages where ctid = any(rows) returning key, place)
-        select array_agg(distinct key) into keys from removed where place is not null and ending = 'purged';
+        with removed as (delete from messages where ctid = any(rows) returning key, place, at, ticket)
+        select array_agg(key order by at, ticket) into keys from removed where place is not null and ending = 'purged';
     elsif ending = 'dead' then
         -- `_requeue` has recorded the last attempt, and given the ticket.
         with died as (
@@ -42,9 +43,9 @@ begin
             update messages m set state = ending::state, at = now, ticket = nextval('tickets'), lane = null,
                 place = null, token = null, lapsed_token = null, leased_at = null, lease_length = null, worker = null,
                 extensions = 0, first_end = null
-            from unnest(rows) given(row) where m.ctid = given.row returning m.key
+            from unnest(rows) given(row) where m.ctid = given.row returning m.key, m.ticket
         )
-        select array_agg(key) into keys from finished;
+        select array_agg(key order by ticket) into keys from finished;
     end if;
     perform _note_keys(q, now, keys);
 end $$;

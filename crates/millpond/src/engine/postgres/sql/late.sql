@@ -42,8 +42,10 @@ create or replace function _has_timed_out(q queues, at bigint, leased_at bigint)
     return coalesce(at >= leased_at + q.timeout, false);
 
 -- Takes the queue's gate (see `limits.sql`) if resuming one of these lapsed leases needs it. Receives take the gate
--- before they lock rows, so a late extension has to as well.
-create or replace function _take_gate_to_resume(q queues, receipts text[]) returns void language plpgsql as $$
+-- before they lock rows, so a late extension has to as well. A broker then does the work that is due, which may make
+-- room under a limit.
+create or replace function _take_gate_to_resume(q queues, receipts text[], is_broker boolean) returns void
+language plpgsql as $$
 begin
     if exists (
         select from unnest(receipts) receipt, lateral (
@@ -52,6 +54,9 @@ begin
         ) lapsed)
     then
         perform _take_gate(q);
+        if is_broker then
+            perform _catch_up(q, _floors(q.id, _now()), _now(), true, true);
+        end if;
     end if;
 end $$;
 
@@ -95,6 +100,8 @@ begin
             lapsed_token = null, has_lapsed = false
         where ctid = m.row returning ctid into m.row;
         resumed := resumed || m.row;
+        -- The message may have been dead, and `_check_size` relies on a ticket for each that the queue gains.
+        perform nextval('tickets');
         room := room - 1;
     end loop;
 end $$;

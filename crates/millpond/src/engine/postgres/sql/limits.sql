@@ -28,10 +28,29 @@ begin
     end if;
 end $$;
 
+-- Leaves a note in `turns` for each key that has held messages, first for the one that has waited longest.
 create or replace function _note_held_keys(q queues) returns void language plpgsql as $$
 begin
     perform _note_keys(q, _begin(), array(
-        select distinct key from messages where queue_id = q.id and place is not null and state = 'held'));
+        select key from messages where queue_id = q.id and place is not null and state = 'held'
+        group by key order by min(place)));
+end $$;
+
+-- Leaves a note in `turns` for each of `keys`, though nothing has made room in its line: its `key_rate` may need a
+-- timer, or another transaction may have made room unseen. Such a note has the ticket 0, so that it does not put its
+-- key before those whose turns came earlier.
+create or replace function _recheck_keys(q queues, now bigint, keys text[]) returns void language plpgsql as $$
+begin
+    if keys is not null then
+        insert into turns select q.id, now, 0, key from (select distinct unnest(keys) as key) given;
+    end if;
+end $$;
+
+-- Returns the place of a key's first held message, or null if it has none.
+create or replace function _first_held(q queues, of_key text) returns bigint language plpgsql as $$
+begin
+    return (select place from messages where queue_id = q.id and key = of_key and place is not null and state = 'held'
+        order by place limit 1);
 end $$;
 
 -- Makes the deliveries that lie in the future count as made now, after the clock has stepped back. So no rate is
@@ -93,6 +112,21 @@ begin
         where queue_id = q.id and key = of_key and at > now - per and total >= newest.total + wanted - most
         order by at, total limit 1;
     end if;
+end $$;
+
+-- Returns how many deliveries `key_rate` allows a key now, or null for any number. Unlike `_rate` it never writes, so
+-- an application's transaction can call it.
+create or replace function _key_rate_room(q queues, of_key text, now bigint) returns bigint language plpgsql as $$
+begin
+    if q.key_rate_limit is null then
+        return null;
+    end if;
+    return q.key_rate_limit - coalesce(
+        (select total from deliveries where queue_id = q.id and key = of_key and at is not null
+            order by at desc, total desc limit 1)
+        - (select total - count from deliveries
+            where queue_id = q.id and key = of_key and at > now - q.key_rate_per and coalesce(ends_at, 0) > now
+            order by at, total limit 1), 0);
 end $$;
 
 -- Adds deliveries to the sliding log of a key's rate, or of the queue's if the key is empty.
@@ -161,10 +195,13 @@ begin
     if not _waits_for_key(q, of_key, at_place, chosen) and coalesce((_rate(q, of_key, now)).room > chosen, true) then
         return true;
     end if;
-    update messages set state = 'held', lane = null, at = now where ctid = any(array(
-        select ctid from messages where queue_id = q.id and key = of_key and place >= at_place and state <> 'held'
-            and coalesce(lane, 1) < 1 and coalesce(array_position(rows, ctid), 0) = 0
-        for update skip locked));
+    update messages m set state = 'held', lane = null, at = now, ticket = lost.ticket
+    from (
+        select row, nextval('tickets') ticket from unnest(array(
+            select ctid from messages where queue_id = q.id and key = of_key and place >= at_place and state <> 'held'
+                and coalesce(lane, 1) < 1 and coalesce(array_position(rows, ctid), 0) = 0
+            order by place for update skip locked)) locked(row)
+    ) lost where m.ctid = lost.row;
     perform _note_keys(q, now, array[of_key]);
     return false;
 end $$;
@@ -174,7 +211,7 @@ create or replace function _count_deliveries(q queues, now bigint, rows tid[]) r
 begin
     perform _add_to_rate(q, '', now, cardinality(rows));
     if q.key_rate_limit is not null then
-        perform _add_to_rate(q, key, now, count(*)), _note_keys(q, now, array[key])
+        perform _add_to_rate(q, key, now, count(*)), _recheck_keys(q, now, array[key])
         from messages where ctid = any(rows) and key is not null group by key;
     end if;
 end $$;
@@ -224,28 +261,121 @@ begin
     return given;
 end $$;
 
+-- Returns whether scheduled messages have fallen due and are not in line yet. A message that joined a key's line now
+-- would pass them, so callers schedule it behind them instead.
+create or replace function _is_behind(q queues, now bigint) returns boolean language plpgsql as $$
+begin
+    return exists (
+        select from messages where queue_id = q.id and state = 'scheduled'
+            and at between (select at from _floors(q.id, now)) and now);
+end $$;
+
+-- Returns, for each of the rows that `_requeue` is about to move, whether it has to be held. It follows each key's line
+-- through the moves, one message at a time. As with `_line_up`, a mistake that a race causes is put right later.
+create or replace function _must_be_held(q queues, now bigint, how text, rows tid[], dues bigint[]) returns boolean[]
+language plpgsql as $$
+declare
+    verdicts boolean[] := array_fill(false, array[cardinality(rows)]);
+    m record;
+    of_key text;
+    active bigint[];
+    offered bigint;
+    leased bigint;
+    first_held bigint;
+    rate_room bigint;
+begin
+    for m in
+        select n, key, state, place, due, _dies(how, due, expires_at, now) dies,
+            -- A message that has no place yet joins at the end.
+            coalesce(place, (1::bigint << 62) + n) new_place
+        from unnest(rows, dues) with ordinality given(row, due, n) join messages on ctid = given.row
+        where key is not null order by key, n
+    loop
+        if m.key is distinct from of_key then
+            of_key := m.key;
+            select coalesce(array_agg(place order by place), '{}'), count(lane), count(token)
+            into active, offered, leased
+            from messages where queue_id = q.id and key = of_key and place is not null and state <> 'held';
+            first_held := _first_held(q, of_key);
+            rate_room := _key_rate_room(q, of_key, now);
+        end if;
+        offered := offered - (m.state = 'ready')::integer;
+        leased := leased - (m.state = 'leased')::integer;
+        if m.dies then
+            active := array_remove(active, m.place);
+        elsif m.due > now then
+            continue;
+        elsif first_held < m.new_place or offered >= rate_room
+            or greatest(offered + leased, width_bucket(m.new_place - 1, active)) >= q.key_concurrency
+        then
+            verdicts[m.n] := true;
+            first_held := least(first_held, m.new_place);
+        else
+            offered := offered + 1;
+            if m.place is null then
+                active := active || m.new_place;
+            end if;
+        end if;
+    end loop;
+    return verdicts;
+end $$;
+
+-- Returns how many of a send's messages with one key need not be held. The arrays have, for each of them, its ticket,
+-- the identity of its chosen id, and whether an earlier message of the send has that id too.
+create or replace function _room_in_line(q queues, now bigint, of_key text, tickets bigint[], chosen uuid[],
+    are_repeats boolean[]) returns bigint language plpgsql as $$
+declare
+    ahead bigint := _ahead_in_line(q, of_key, tickets[1], 1);
+    rate_room bigint := _key_rate_room(q, of_key, now);
+    room bigint := least(q.key_concurrency, rate_room, cardinality(tickets));
+begin
+    if ahead > 0 and q.key_concurrency = 1 then
+        return 0;
+    elsif ahead > 0 then
+        if _first_held(q, of_key) is not null then
+            return 0;
+        end if;
+        select least(room, q.key_concurrency - count(*), rate_room - count(lane)) into room
+        from messages where queue_id = q.id and key = of_key and place is not null and state <> 'held';
+    end if;
+    -- A duplicate will not be stored, so it takes no room.
+    for n in 1..cardinality(tickets) - 1 loop
+        exit when n > room;
+        continue when chosen[n] is null;
+        if are_repeats[n] or exists (
+            select from messages where identity = chosen[n] and queue_id = q.id
+                and _holds_its_id(q, now, state, remembered_as, at, first_end, false))
+        then
+            room := room + 1;
+        end if;
+    end loop;
+    return greatest(room, 0);
+end $$;
+
 -- Gives new, due messages their places in their keys' lines, and makes them held unless it is their turn. It cannot see
 -- uncommitted sends. If it offers a message wrongly, a receive makes that held; if it makes one held wrongly, the note
 -- in `turns` gets that offered.
 create or replace function _line_up(q queues, now bigint, new messages[]) returns messages[]
 language plpgsql as $$
 declare
-    most bigint := least(q.key_concurrency, q.key_rate_limit);
-    -- True if scheduled messages have fallen due and are not in line yet. New ones then go behind them, as scheduled.
-    is_behind boolean := exists (
-        select from messages where queue_id = q.id and state = 'scheduled'
-            and at between (select at from _floors(q.id, now)) and now);
+    is_behind boolean := _is_behind(q, now);
     held bigint[] := '{}'::bigint[];
     held_keys text[];
     lined messages[] := '{}'::messages[];
     m messages;
 begin
-    if most is not null and not is_behind then
+    if coalesce(q.key_concurrency, q.key_rate_limit) is not null and not is_behind then
         select coalesce(array_agg(ticket order by ticket), '{}'), array_agg(key) into held, held_keys
-        from (select key, array_agg(ticket order by ticket) tickets from unnest(new)
-                where key is not null and state = 'ready' group by key) line,
-            unnest(line.tickets[least(most - _ahead_in_line(q, line.key, line.tickets[1], most), 100000) + 1:]) ticket;
-        perform _note_keys(q, now, held_keys);
+        from (
+            select key, array_agg(ticket order by ticket) tickets, array_agg(chosen order by ticket) chosen,
+                array_agg(is_repeat order by ticket) are_repeats
+            from (
+                select key, state, ticket, case when chosen_id is not null then identity end chosen,
+                    ticket > min(ticket) over (partition by identity) is_repeat
+                from unnest(new)
+            ) given where key is not null and state = 'ready' group by key
+        ) line, unnest(tickets[_room_in_line(q, now, key, tickets, chosen, are_repeats) + 1:]) ticket;
+        perform _recheck_keys(q, now, held_keys);
     end if;
     foreach m in array new loop
         if m.key is not null and m.state = 'ready' then

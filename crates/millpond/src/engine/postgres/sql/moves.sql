@@ -6,37 +6,43 @@ create or replace function _dies(how text, due bigint, expires_at bigint, now bi
     return due is null or coalesce(expires_at <= now and how <> 'redrive', false);
 
 -- Puts messages back to wait until `dues`, or makes them dead where that is null. `how` is one of nack, drop, lapse,
--- time out, release, due, expire and redrive. A null error keeps the message's last error.
+-- release, due, expire and redrive. A null error keeps the message's last error.
 create or replace function _requeue(q queues, now bigint, how text, rows tid[], dues bigint[], errors text[])
 returns void language plpgsql as $$
 declare
-    keeps_lease boolean := how in ('lapse', 'due', 'expire');
+    is_behind boolean := false;
+    are_held boolean[];
     keys text[];
     dying tid[];
 begin
+    if how = 'redrive' then
+        is_behind := _is_behind(q, now);
+    end if;
+    if now >= any(dues) and coalesce(q.key_concurrency, q.key_rate_limit) is not null then
+        are_held := _must_be_held(q, now, how, rows, dues);
+    end if;
     with moved as (
         update messages m set
             (state, lane, at, ticket, place, last_error) = (
                 -- A message that dies keeps its state for the moment, since only `_end_jobs` ends a job.
                 select case when next.state = 'dead' then m.state else next.state end,
-                    -- A released message was at the front, and goes back there.
-                    case when next.state = 'ready' then _lane(m.priority) - (how = 'release')::integer end,
+                    -- A released message was at the front, and goes back there, unless its lease had lapsed.
+                    case when next.state = 'ready' then _lane(m.priority) - keeps_place::integer end,
                     case next.state when 'ready' then null when 'scheduled' then given.due else now end,
-                    case when how = 'release' and next.state <> 'dead' then m.ticket else given.ticket end,
-                    case when next.state = 'held' then given.ticket else m.place end,
+                    case when keeps_place and next.state in ('ready', 'scheduled') then m.ticket else given.ticket end,
+                    coalesce(m.place, case when m.key is not null and next.state <= 'held' then given.ticket end),
                     case when next.state = 'dead' and given.due is not null then 'expired'
                         else coalesce(given.error, m.last_error) end
                 from (select case
                     when _dies(how, given.due, m.expires_at, now) then 'dead'
                     when given.due > now then 'scheduled'
-                    when m.key is null or m.place is not null then 'ready'
-                    -- The message joins its key's line by falling due, behind those that fell due earlier.
-                    when how = 'redrive' then 'scheduled'
-                    else 'held' end::state state) next),
+                    when m.key is not null and is_behind then 'scheduled'
+                    when given.is_held then 'held'
+                    else 'ready' end::state state, how = 'release' and m.state = 'leased' keeps_place) next),
             attempts = case how when 'redrive' then 0 when 'release' then m.attempts - 1 else m.attempts end,
             expires_at = case when how <> 'redrive' then m.expires_at end,
             -- Releasing undoes an attempt, so the one before it is the last again.
-            has_lapsed = how in ('drop', 'lapse', 'time out')
+            has_lapsed = how in ('drop', 'lapse')
                 or (m.has_lapsed and (how in ('due', 'expire') or (how = 'release' and m.state = 'leased'))),
             was_released = m.was_released or how = 'release', ready_at = given.due,
             -- A wait that was rewound can turn out not to be over, and then keeps its length.
@@ -52,13 +58,14 @@ begin
             worker = case when keeps_lease then m.worker end,
             extensions = case when keeps_lease then m.extensions else 0 end
         from (
-            select row, due, error, nextval('tickets') ticket
-            from unnest(rows, dues, errors) given(row, due, error) where row is not null
+            select row, due, error, is_held, nextval('tickets') ticket,
+                how in ('due', 'expire') or (how = 'lapse' and error <> 'timed out') keeps_lease
+            from unnest(rows, dues, errors, are_held) given(row, due, error, is_held) where row is not null
         ) given
         where m.ctid = given.row
         returning m.ctid, m.key, given.ticket, _dies(how, given.due, m.expires_at, now) dies
     )
-    select array_agg(key order by ticket) filter (where key is not null and not dies), array_agg(ctid) filter (where dies)
+    select array_agg(key order by ticket) filter (where key is not null), array_agg(ctid) filter (where dies)
     into keys, dying from moved;
     perform _note_keys(q, now, keys);
     if dying is not null then
@@ -76,22 +83,26 @@ begin
 end $$;
 
 -- Ends failed attempts, and schedules each message's retry or makes it dead. After an outage that ended at
--- `resumed_at`, no message is retried before its worker has had time to settle it.
+-- `resumed_at`, no message is retried before its worker has had time to settle it. A lapse at the queue's
+-- `timeout` gets no such time, and has an error of its own.
 create or replace function _end_attempts(q queues, now bigint, how text, rows tid[], error text,
     delay bigint default null, is_dead boolean default null, resumed_at bigint default null) returns void
 language plpgsql as $$
 declare
     dues bigint[];
+    errors text[];
 begin
     if rows is null then
         return;
     end if;
     select array_agg(
         case when not coalesce(is_dead, m.attempts >= _limit(m.max_attempts, q.max_attempts), false)
-        then greatest(_reports_by(m, resumed_at), _after(case when how in ('lapse', 'time out')
-            then least(m.at, now) else now end, coalesce(delay, _backoff(q, m.attempts)))) end order by given.n)
-    into dues from unnest(rows) with ordinality given(row, n) join messages m on m.ctid = given.row;
-    perform _requeue(q, now, how, rows, dues, array_fill(error, array[cardinality(rows)]));
+        then greatest(case when not timed_out then _reports_by(m, resumed_at) end,
+            _after(least(case when how = 'lapse' then m.at end, now), coalesce(delay, _backoff(q, m.attempts))))
+        end order by given.n), array_agg(case when timed_out then 'timed out' else error end order by given.n)
+    into dues, errors from unnest(rows) with ordinality given(row, n) join messages m on m.ctid = given.row,
+        lateral (select how = 'lapse' and _has_timed_out(q, m.at, m.leased_at) timed_out) judged;
+    perform _requeue(q, now, how, rows, dues, errors);
 end $$;
 
 -- Ends leases whose time is over. A lease that was rewound only because the clock was behind gets its end back instead.
@@ -99,12 +110,9 @@ create or replace function _lapse(q queues, now bigint, rows tid[], is_broker bo
 language plpgsql as $$
 declare
     restored tid[];
-    timed_out tid[];
 begin
-    select array_agg(m.ctid order by n) filter (where goes_on),
-        array_agg(m.ctid order by n) filter (where not goes_on and not _has_timed_out(q, m.at, m.leased_at)),
-        array_agg(m.ctid order by n) filter (where not goes_on and _has_timed_out(q, m.at, m.leased_at))
-    into restored, rows, timed_out
+    select array_agg(m.ctid order by n) filter (where goes_on), array_agg(m.ctid order by n) filter (where not goes_on)
+    into restored, rows
     from unnest(rows) with ordinality given(row, n) join messages m on m.ctid = given.row,
         lateral (select _true_end(m.at, m.first_end, m.wait_length, now) > now goes_on) judged;
     if restored is not null then
@@ -112,5 +120,4 @@ begin
         where ctid = any(restored);
     end if;
     perform _end_attempts(q, now, 'lapse', rows, 'lease expired', resumed_at => _resumed_at(now, is_broker));
-    perform _end_attempts(q, now, 'time out', timed_out, 'timed out');
 end $$;

@@ -79,6 +79,7 @@ begin
     then
         perform _take_gate(new);
         perform _note_held_keys(new);
+        perform _catch_up(new, _floors(new.id, _now()), _now(), true, false);
     end if;
     return _describe(new);
 end $$;
@@ -130,9 +131,10 @@ end $$;
 create or replace function _call_delete_queue(lock_timeout_ms integer, queue text) returns text language plpgsql as $$
 declare
     q queues := _existing(queue);
-    described text := _describe(q);
+    described text;
 begin
-    perform _set_lock_timeout(lock_timeout_ms), _lock('create', q.id), _take_gate(q);
+    perform _set_lock_timeout(lock_timeout_ms), _lock('create', q.id), _take_gate(q), _tidy(q);
+    described := _describe(q);
     -- Delete the notes first, since a message that commits during the purge stays, and needs its note in `turns`.
     delete from turns where queue_id = q.id;
     perform _purge_rows(q, null, 'deleted');

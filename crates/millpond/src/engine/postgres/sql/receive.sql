@@ -33,11 +33,13 @@ declare
     handled integer;
     m record;
     lanes bigint[] := '{}'::bigint[];
-    -- `keys` has the key of each row so far. `in_order` has the keys whose offered messages can all be delivered, and
-    -- `refused` those with a message that has lost its turn.
+    from_lane bigint;
+    from_ticket bigint;
+    -- `keys` has the key of each row so far, and `in_order` the keys whose offered messages can all be delivered.
     keys text[] := '{}'::text[];
     in_order text[];
-    refused text[];
+    -- How often a message was found to have lost its turn.
+    refusals integer;
     bytes bigint := 0;
 begin
     if is_limited and not q.paused then
@@ -45,7 +47,7 @@ begin
         now := _now();
     end if;
     loop
-        refused := '{}'::text[];
+        refusals := 0;
         effort := _effort();
         handled := _catch_up(q, f, now, is_broker, true);
         exit when q.paused;
@@ -55,47 +57,56 @@ begin
         end if;
         <<parts>>
         for part in 1..cardinality(f.lanes) loop
-            -- Each scan has a newer snapshot, in which a key may have more on offer.
-            in_order := '{}'::text[];
-            for m in
-                select ctid, lane, key, place, has_lapsed, octet_length(body) size from messages
-                where queue_id = q.id and (lane, ticket) >= (f.lanes[part], f.tickets[part])
-                    and lane < coalesce(f.lanes[part + 1], 1) and coalesce(expires_at > now, true)
-                order by lane, ticket limit wanted - cardinality(rows) for update skip locked
+            from_lane := f.lanes[part];
+            from_ticket := f.tickets[part];
+            <<scans>>
             loop
-                exit parts when bytes > 0 and bytes + m.size > _most_batch_bytes();
-                continue when m.key = any(refused);
-                if m.key is not null and m.key <> all(in_order) then
-                    if cardinality(keys) + cardinality(refused) = 0 then
-                        perform _take_gate(q);
-                        now := _now();
+                -- Each scan has a newer snapshot, in which a key may have more on offer.
+                in_order := '{}'::text[];
+                for m in
+                    select ctid, lane, ticket, key, place, has_lapsed, octet_length(body) size from messages
+                    where queue_id = q.id and (lane, ticket) >= (from_lane, from_ticket)
+                        and lane < coalesce(f.lanes[part + 1], 1) and coalesce(expires_at > now, true)
+                    order by lane, ticket limit wanted - cardinality(rows) for update skip locked
+                loop
+                    exit parts when bytes > 0 and bytes + m.size > _most_batch_bytes();
+                    if m.key is not null and m.key <> all(in_order) then
+                        if cardinality(keys) + refusals = 0 then
+                            perform _take_gate(q);
+                            now := _now();
+                        end if;
+                        if m.key <> all(keys) and _is_in_order(q, m.key, now) then
+                            in_order := in_order || m.key;
+                        elsif not _take_turn(q, now, m.key, m.place, cardinality(array_positions(keys, m.key)), rows)
+                        then
+                            -- More messages of this scan may have been made held, so a new one goes on from here.
+                            refusals := refusals + 1;
+                            exit parts when refusals = 500;
+                            from_lane := m.lane;
+                            from_ticket := m.ticket + 1;
+                            continue scans;
+                        end if;
                     end if;
-                    if m.key <> all(keys) and _is_in_order(q, m.key, now) then
-                        in_order := in_order || m.key;
-                    elsif not _take_turn(q, now, m.key, m.place, cardinality(array_positions(keys, m.key)), rows) then
-                        refused := refused || m.key;
-                        continue;
+                    if m.has_lapsed and seat <> all(firsts) then
+                        seat := firsts[width_bucket(seat, firsts) + 1];
+                        exit parts when seat is null;
                     end if;
-                end if;
-                if m.has_lapsed and seat <> all(firsts) then
-                    seat := firsts[width_bucket(seat, firsts) + 1];
-                    exit parts when seat is null;
-                end if;
-                if m.key is not null then
-                    keys := keys || m.key;
-                end if;
-                rows := rows || m.ctid;
-                lanes := lanes || m.lane;
-                bytes := bytes + m.size;
-                seated[seat] := m.ctid;
-                seat := case when m.has_lapsed then firsts[width_bucket(seat, firsts) + 1] else seat + 1 end;
-                exit parts when coalesce(seat > last_seat, true);
+                    if m.key is not null then
+                        keys := keys || m.key;
+                    end if;
+                    rows := rows || m.ctid;
+                    lanes := lanes || m.lane;
+                    bytes := bytes + m.size;
+                    seated[seat] := m.ctid;
+                    seat := case when m.has_lapsed then firsts[width_bucket(seat, firsts) + 1] else seat + 1 end;
+                    exit parts when coalesce(seat > last_seat, true);
+                end loop;
+                exit;
             end loop;
-            -- After a key was refused, these lanes may have more messages, which lower priorities must not pass.
-            exit when cardinality(rows) = wanted or cardinality(refused) > 0;
+            exit when cardinality(rows) = wanted;
         end loop;
         -- Go round again only if nothing was found while due work was done or messages were made held, for up to 2 s.
-        exit when cardinality(rows) > 0 or handled + cardinality(refused) = 0 or _now() - began > 2000;
+        exit when cardinality(rows) > 0 or handled + refusals = 0 or _now() - began > 2000;
     end loop;
     if _effort() - effort - 2 * cardinality(rows) > 600 or (f.serial = -1 and cardinality(rows) > 0) then
         perform _raise_floors(f, lanes);

@@ -42,6 +42,16 @@ create or replace function _holds_its_id(q queues, now bigint, of_state state, r
         else coalesce(remembered_as, of_state) <> 'canceled'
             and abs(now - _shown_time(of_state, at, first_end)) < q.dedupe_window end;
 
+-- Refuses a send if a message's `ttl` would end before it falls due. The error's detail is the time, from which a
+-- broker works out which message is at fault.
+create or replace function _check_can_run(now bigint, delays bigint[], dues bigint[], ttls bigint[]) returns void
+language plpgsql as $$
+begin
+    perform _fail(400, format('the message could never run: it is due in %s, but its `ttl` of %s counts from the send; '
+        'make the `ttl` longer than the wait', wait * interval '1 ms', ttl * interval '1 ms'), now::text)
+    from unnest(delays, dues, ttls) given(delay, at, ttl), coalesce(delay, at - now) wait where wait >= ttl;
+end $$;
+
 -- Stores messages whose arguments have been checked. The arrays are parallel, and a null array is all nulls. Unless
 -- `are_bodies_checked`, a broker checks the bodies against the queue's schema when it hands them out.
 create or replace function _store(q queues, now bigint, bodies bytea[], are_text boolean[], ids text[], keys text[],
@@ -57,9 +67,7 @@ declare
     stored record;
 begin
     if ttls is not null and (delays is not null or dues is not null) then
-        perform _fail(400, format('the message could never run: it is due in %s, but its `ttl` of %s counts from '
-            'the send; make the `ttl` longer than the wait', wait * interval '1 ms', ttl * interval '1 ms'))
-        from unnest(delays, dues, ttls) given(delay, at, ttl), coalesce(delay, at - now) wait where wait >= ttl;
+        perform _check_can_run(now, delays, dues, ttls);
     end if;
     new := array(
         select row(q.id, nextval('tickets'), case when due <= now then _lane(coalesce(priority, 0)) end,
@@ -138,6 +146,16 @@ begin
     on conflict (queue_id) do update set unfinished = excluded.unfinished, ticket = excluded.ticket;
 end $$;
 
+-- Counts the unfinished messages of a queue among those that a commit settles.
+create or replace function _unfinished_among(q queues, sources text[], receipts text[]) returns bigint
+language plpgsql as $$
+begin
+    return (select count(*) from unnest(sources, receipts) given(source, receipt), lateral (
+        select from messages where identity = case when _is_hex(receipt, 60) then left(receipt, 32)::uuid end
+            and queue_id = q.id and state < 'dead' offset 0) unfinished
+        where source = q.name);
+end $$;
+
 -- Settles `receipts`, and then sends a run of messages to each of `targets`, which are sorted. A broker gives its
 -- `lock_timeout_ms`, and the schema that it has checked each run against. An application gives neither, and skips the
 -- checks that would make it wait for others. Applications are compiled against this signature, so it has to keep
@@ -151,21 +169,44 @@ returns table (id text, state text, duplicate boolean) language plpgsql security
 declare
     q queues;
     now bigint;
+    source text;
     settled record;
     first integer := 1;
     last integer;
-    gain bigint;
+    stored bigint;
+    -- For each target with a `max_messages`, how many unfinished messages the settlements have taken from it.
+    freed bigint[];
 begin
     perform _set_lock_timeout(lock_timeout_ms);
     now := _begin();
-    if sources is not null then
+    if cardinality(targets) = 0 and actions = '{ack}' then
+        perform _settle_all(sources[1], receipts, 'ack', is_late => is_late);
+    elsif sources is not null then
+        if ttls is not null then
+            perform _check_can_run(now, delays, dues, ttls);
+        end if;
+        -- Work that fell due earlier goes first. The turns that the settlements give come after the commit's sends.
+        if lock_timeout_ms is not null and (cardinality(targets) > 0 or 'ack' <> any(actions)) then
+            for source in
+                select name from unnest(sources, actions) given(name, action)
+                where action <> 'ack' or name = any(targets) group by 1 order by 1
+            loop
+                q := _queue(source);
+                perform _catch_up(q, _floors(q.id, now), now, true, false);
+                if q.max_messages is not null and source = any(targets) then
+                    freed[array_position(targets, source)] := _unfinished_among(q, sources, receipts);
+                end if;
+            end loop;
+        end if;
+        -- Neighbours that are settled alike share a call.
         for settled in
-            select source, action, length, error, is_dead, array_agg(receipt order by n) receipts
-            from unnest(sources, receipts, actions, lengths, errors, are_dead)
-                with ordinality given(source, receipt, action, length, error, is_dead, n)
-            group by 1, 2, 3, 4, 5 order by 1, min(n)
+            select name, action, length, error, is_dead, array_agg(receipt order by n) receipts from (
+                select *, n - row_number() over (partition by name, action, length, error, is_dead order by n) stretch
+                from unnest(sources, receipts, actions, lengths, errors, are_dead)
+                    with ordinality given(name, receipt, action, length, error, is_dead, n)
+            ) numbered group by 1, 2, 3, 4, 5, stretch order by 1, min(n)
         loop
-            perform _settle_all(settled.source, settled.receipts, settled.action, settled.length,
+            perform _settle_all(settled.name, settled.receipts, settled.action, settled.length,
                 settled.error, settled.is_dead, is_late);
         end loop;
     end if;
@@ -177,27 +218,27 @@ begin
             if q.schema is not null and (_schema(q.schema)).serial <> run_schemas[run] then
                 perform _fail(412, 'the bodies have to be checked against another schema');
             end if;
-            perform _catch_up(q, _floors(q.id, now), now, true, false);
+            if sources is null or q.name <> all(sources) then
+                perform _catch_up(q, _floors(q.id, now), now, true, false);
+            elsif freed[run] is not null then
+                freed[run] := freed[run] - _unfinished_among(q, sources, receipts);
+            end if;
             if q.max_messages is not null then
                 perform _lock('size', q.id);
             end if;
         end if;
-        gain := 0;
+        stored := 0;
         for id, state, duplicate in
             select * from _store(q, now, bodies[first:last], are_text[first:last], ids[first:last],
                 keys[first:last], content_types[first:last], all_headers[first:last], priorities[first:last],
                 delays[first:last], dues[first:last], ttls[first:last], all_max_attempts[first:last],
                 leases[first:last], lock_timeout_ms is not null, holds_kept_ids)
         loop
-            gain := gain + (not duplicate)::integer;
+            stored := stored + (not duplicate)::integer;
             return next;
         end loop;
-        if lock_timeout_ms is not null and q.max_messages is not null then
-            gain := gain - (select count(*) from unnest(sources, actions) given(source, action)
-                where source = q.name and action = 'ack');
-            if gain > 0 then
-                perform _check_size(q, gain);
-            end if;
+        if lock_timeout_ms is not null and q.max_messages is not null and stored > greatest(freed[run], 0) then
+            perform _check_size(q, stored - coalesce(freed[run], 0));
         end if;
         first := last + 1;
     end loop;

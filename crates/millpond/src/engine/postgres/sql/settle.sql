@@ -13,32 +13,34 @@ declare
     resuming tid[];
     resumption record;
     claimed_rows tid[];
+    repeated uuid[];
 begin
     wakes := action in ('nack', 'drop', 'release') or q.concurrency is not null;
     if not are_ids then
         perform _check_receipts(claims, 60);
     end if;
     if is_late and action = 'extend' then
-        perform _take_gate_to_resume(q, claims);
+        perform _take_gate_to_resume(q, claims, is_broker);
         now := _now();
     end if;
 
     select coalesce(array_agg(outcome order by judged.n), '{}'),
         array_agg(row order by judged.n) filter (where outcome = 'ok' and times = 1),
-        array_agg(row order by judged.n) filter (where is_over and times = 1),
+        array_agg(row order by judged.n) filter (where is_first_over),
         array_agg(row order by judged.n) filter (where outcome = 'ok' and times = 1 and state <> 'leased'),
-        array_agg(case when is_ours then row end order by judged.n), wakes or bool_or(key is not null)
-    into outcomes, rows, lapsed, resuming, claimed_rows, wakes
+        array_agg(case when is_ours then row end order by judged.n), wakes or bool_or(key is not null),
+        array_agg(identity) filter (where outcome = 'ok' and times > 1)
+    into outcomes, rows, lapsed, resuming, claimed_rows, wakes, repeated
     from (
-        select *, is_ours and not can_settle is_over, case
-            when row is null or state > 'dead' or (can_settle and times > 1 and action = 'ack') then 'gone'
-            when can_settle and (times = 1 or action = 'extend') then 'ok'
+        select *, is_ours and not can_settle and times_ours = 1 is_first_over, case
+            when row is null or state > 'dead' or (action = 'ack' and times > can_settle::integer) then 'gone'
+            -- An extension can be repeated, unless a lowered `timeout` has made the first one end the lease.
+            when can_settle and (times = 1 or (action = 'extend' and not _has_timed_out(q, now, leased_at))) then 'ok'
             else 'lease_lost' end outcome
         from (
-            select *, row_number() over (partition by row, is_ours order by claimed.n) times,
-                -- By id, an ack finishes a lapsed attempt too, or a slow job would run for ever.
-                (is_ours and (state <> 'leased' or at > now or (is_late and not _has_timed_out(q, at, leased_at))))
-                    or (are_ids and action = 'ack' and (is_ours or has_lapsed)) can_settle
+            -- `times` counts the claims so far that could settle the message.
+            select *, count(*) filter (where can_settle) over so_far times,
+                count(*) filter (where is_ours) over so_far times_ours
             from (
                 select given.n, m.*,
                     coalesce(case when are_ids then m.state = 'leased'
@@ -47,14 +49,23 @@ begin
                         end, false) is_ours
                 from unnest(claims) with ordinality given(claim, n)
                 left join lateral (
-                    select ctid as row, state, token, lapsed_token, leased_at, has_lapsed, key,
+                    select ctid as row, identity, state, token, lapsed_token, leased_at, has_lapsed, key,
                         _true_end(at, first_end, wait_length, now) as at
                     from messages
                     where identity = case when are_ids then _identity(given.claim) else left(given.claim, 32)::uuid end
                         and queue_id = q.id
+                        -- A dead message is gone once its retention is over, even if it has not been removed yet.
+                        and (state <> 'dead'
+                            or coalesce(_message_kept_until(at, first_end, q.keep_dead, now) > now, true))
                     for update
                 ) m on true
-            ) claimed
+            ) claimed, lateral (
+                -- By id, an ack finishes a lapsed attempt too, or a slow job would run for ever.
+                select (is_ours and (state <> 'leased' or at > now
+                        or (is_late and not _has_timed_out(q, at, leased_at))))
+                    or (are_ids and action = 'ack' and (is_ours or coalesce(has_lapsed, false))) can_settle
+            ) checked
+            window so_far as (partition by row order by claimed.n)
         ) counted
     ) judged;
     wakes := coalesce(wakes, false) or lapsed is not null;
@@ -86,6 +97,11 @@ begin
             at = greatest(now,
                 least(_after(now, _limit(length, m.lease_length)), _after(_attempt_start(m, now), q.timeout)))
         where m.ctid = any(rows);
+        if repeated is not null then
+            update messages m set extensions = m.extensions + again.count
+            from (select identity, count(*) from unnest(repeated) identity group by 1) again
+            where m.identity = again.identity and m.queue_id = q.id and m.token is not null;
+        end if;
     when 'lock' then
         -- The rows are locked, and the caller makes its own change.
     end case;
@@ -108,7 +124,16 @@ begin
         if cardinality(acked) = cardinality(receipts) then
             return;
         end if;
-        receipts := array(select unnest(receipts) except all select unnest(acked));
+        if cardinality(acked) > 0 then
+            -- A receipt that is given twice stays once, and is then refused.
+            receipts := array(
+                select receipt from (
+                    select *, row_number() over same times, min(n) over same = 0 is_acked from (
+                        select * from unnest(receipts) with ordinality given(receipt, n)
+                        union all select unnest(acked), 0
+                    ) together window same as (partition by receipt order by n)
+                ) counted where not is_acked or times > 2 order by n);
+        end if;
     end if;
     outcomes := (_settle(_queue(queue), receipts, false, action, length, error, is_dead, coalesce(is_late, false),
         false)).outcomes;
@@ -149,7 +174,7 @@ begin
         ages := _attempt_ages(q, claims, are_ids);
     end if;
     -- Messages that fell due earlier go before those that rejoin the queue now.
-    if action in ('nack', 'drop') then
+    if action in ('nack', 'drop', 'release') then
         now := _begin();
         perform _catch_up(q, _floors(q.id, now), now, true, false);
     end if;
@@ -159,4 +184,11 @@ begin
         outcomes[place] := 'ok';
         ages[place] := plain.ages[i];
     end loop;
+    -- The plain acks were made first, but a stale receipt that came before its message's ack did not find it gone.
+    if cardinality(acked) > 0 and 'gone' = any(outcomes) then
+        outcomes := array(
+            select case when outcome = 'gone' and bool_or(outcome = 'ok') over later then 'lease_lost' else outcome end
+            from unnest(claims, outcomes) with ordinality given(claim, outcome, n)
+            window later as (partition by left(claim, 32) order by n desc) order by n);
+    end if;
 end $$;

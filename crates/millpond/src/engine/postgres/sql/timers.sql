@@ -41,9 +41,11 @@ begin
     end if;
 
     rows := array(
-        select ctid from messages where queue_id = q.id and state < 'dead' and state <> 'leased'
-            and expires_at between f.at and now
-        order by expires_at limit step for update skip locked);
+        select row from (
+            select ctid as row, expires_at, ticket from messages
+            where queue_id = q.id and state < 'dead' and state <> 'leased' and expires_at between f.at and now
+            order by expires_at limit step for update skip locked
+        ) expired order by expires_at, ticket);
     handled := cardinality(rows);
     if handled > 0 then
         perform _requeue(q, now, 'expire', rows, null, array_fill('expired'::text, array[handled]));
@@ -82,9 +84,14 @@ begin
             delete from turns where ctid = any(array(
                 select ctid from turns where queue_id = q.id and at between f.at and now
                 order by at, ticket limit step))
-            returning key, ticket
+            returning key, at, ticket
         )
-        select array(select key from taken group by key order by min(ticket)) into turn_keys;
+        -- Keys go in the order in which their turns came. If rates open together, the longest wait goes first.
+        select array(
+            select key from taken group by key
+            order by coalesce(min(at) filter (where ticket > 0), max(at)), min(nullif(ticket, 0)),
+                case when q.key_rate_limit is not null then _first_held(q, key) end)
+        into turn_keys;
         -- Read the queue again: a change of its limits leaves notes, which must not be handled under the old limits.
         q := _queue(q.name);
         for i in 1..cardinality(turn_keys) loop
