@@ -24,8 +24,10 @@ struct Stage {
 }
 
 impl Embedded {
+    /// Opens the engine. From now on its clock is also that of every other broker on this thread.
     pub fn open(now: Timestamp, options: Options) -> Self {
         let stage = Rc::new(Stage { now: now.into(), ..Stage::default() });
+        simulation::direct(Some(stage.clone()));
         Self { broker: stage.answer(options.open("memory:")).unwrap(), stage }
     }
 
@@ -47,16 +49,20 @@ impl Embedded {
     }
 }
 
+impl Drop for Embedded {
+    fn drop(&mut self) {
+        simulation::direct(None);
+    }
+}
+
 impl Stage {
     /// Runs a call to its end, and the engine's threads whenever it waits.
-    fn answer<T>(self: &Rc<Self>, call: impl Future<Output = T>) -> T {
-        simulation::direct(Some(self.clone()));
+    fn answer<T>(&self, call: impl Future<Output = T>) -> T {
         // Tokio would stop a task that makes this many calls without yielding to it.
         let mut call = pin!(tokio::task::unconstrained(call));
         loop {
             if let Poll::Ready(answer) = call.as_mut().poll(&mut Context::from_waker(Waker::noop()))
             {
-                simulation::direct(None);
                 return answer;
             }
             self.run_threads();

@@ -25,6 +25,12 @@ pub struct History {
     pub ids: Vec<(String, String)>,
     /// The queue and the receipt of each delivery so far.
     pub receipts: Vec<(String, String)>,
+    /// The receipt and the message's id of each delivery so far.
+    pub delivered: Vec<(String, String)>,
+    /// The receipts of the messages whose ids have since been given to new messages.
+    pub outlived: Vec<String>,
+    /// The receipts that have been extended late.
+    pub extended_late: Vec<String>,
     /// The group and the receipt of each event that has been polled.
     pub event_receipts: Vec<(String, String)>,
     /// The share of messages that have a key, in percent.
@@ -50,6 +56,9 @@ impl History {
             topic: format!("t{seed}"),
             ids: Vec::new(),
             receipts: Vec::new(),
+            delivered: Vec::new(),
+            outlived: Vec::new(),
+            extended_late: Vec::new(),
             event_receipts: Vec::new(),
             keyed: [0, 30, 90][random.usize(..3)],
             on_topic: [0, 0, 0, 85][random.usize(..4)],
@@ -82,23 +91,36 @@ impl History {
         (self.number_made_up(&call), self.number_made_up(&answer))
     }
 
+    /// Deletes what a history that was cut short has left.
+    pub async fn delete_all(&mut self) {
+        for last_step in 0..LAST_STEPS {
+            self.step(Some(last_step)).await;
+        }
+    }
+
     /// Replaces each id and receipt that the engine has made up with its number in the history.
     fn number_made_up(&mut self, text: &str) -> String {
-        let is_part = |c: char| c.is_ascii_alphanumeric() || c == '-';
+        const SHORTEST: usize = 32;
+        let is_gap = |byte: &u8| !byte.is_ascii_alphanumeric() && *byte != b'-';
+        let bytes = text.as_bytes();
         let mut numbered = String::new();
-        for piece in text.split_inclusive(|c| !is_part(c)) {
-            let word = piece.trim_end_matches(|c| !is_part(c));
-            if word.len() < 32 {
-                numbered += piece;
+        let mut copied = 0;
+        // Each long word covers one of these positions, so the rest of the text needs no look.
+        for at in (0..text.len()).step_by(SHORTEST) {
+            let start = bytes[..at].iter().rposition(is_gap).map_or(0, |gap| gap + 1);
+            let end = bytes[at..].iter().position(is_gap).map_or(text.len(), |gap| at + gap);
+            if start < copied || end - start < SHORTEST {
                 continue;
             }
+            let word = &text[start..end];
             let number = self.made_up.iter().position(|known| known == word).unwrap_or_else(|| {
                 self.made_up.push(word.into());
                 self.made_up.len() - 1
             });
-            numbered += &format!("#{number}{}", &piece[word.len()..]);
+            numbered += &format!("{}#{number}", &text[copied..start]);
+            copied = end;
         }
-        numbered
+        numbered + &text[copied..]
     }
 
     pub fn one_in(&mut self, count: u8) -> bool {

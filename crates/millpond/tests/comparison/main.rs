@@ -36,7 +36,11 @@ async fn compare(postgres: &mut Postgres, seed: u64) -> Result<(), String> {
     let mut theirs = History::new(postgres.broker(), seed, postgres.now());
     let mut story = String::new();
     for step in 0..STEPS + history::LAST_STEPS {
-        for _ in 0..ours.ticks_before_step().min(theirs.ticks_before_step()) {
+        let count = ours.ticks_before_step().min(theirs.ticks_before_step());
+        if count > 0 {
+            postgres.maintain().await;
+        }
+        for _ in 0..count {
             postgres.advance(TICK).await;
             embedded.advance(TICK);
             story += "tick\n";
@@ -44,7 +48,13 @@ async fn compare(postgres: &mut Postgres, seed: u64) -> Result<(), String> {
         let last_step = step.checked_sub(STEPS);
         let (call, expected) = embedded.answer(ours.step(last_step));
         let (_, found) = theirs.step(last_step).await;
+        if found.starts_with("Err") {
+            postgres.wait_for_rollback().await;
+        }
         if expected != found {
+            theirs.delete_all().await;
+            // A rate's count outlives its queue.
+            postgres.advance(ticks(10)).await;
             return Err(format!(
                 "{story}{call}\n    embedded:   {expected}\n    PostgreSQL: {found}\n\
                  The engines differ. Run this again with SEEDS={seed}..{}",
@@ -56,26 +66,26 @@ async fn compare(postgres: &mut Postgres, seed: u64) -> Result<(), String> {
     Ok(())
 }
 
-/// Returns the stories of the seeds on which the engines differ, or only the first `most`. `prepare`
-/// gets the database first.
-fn differences(
+/// Returns the seeds on which the engines differ, or only the first `most`, each with its story.
+async fn differences(
+    postgres: &mut Postgres,
     seeds: impl Iterator<Item = u64>,
     most: usize,
-    prepare: impl AsyncFnOnce(&Postgres),
-) -> Vec<String> {
-    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
-    runtime.block_on(async {
-        let mut postgres = Postgres::open(options()).await;
-        prepare(&postgres).await;
-        let mut found = Vec::new();
-        for seed in seeds {
-            found.extend(compare(&mut postgres, seed).await.err());
-            if found.len() == most {
-                break;
-            }
+) -> Vec<(u64, String)> {
+    let mut found = Vec::new();
+    for seed in seeds {
+        found.extend(compare(postgres, seed).await.err().map(|story| (seed, story)));
+        if found.len() == most {
+            break;
         }
-        found
-    })
+    }
+    found
+}
+
+/// Runs `test` on this thread, with a database of its own.
+fn with_postgres<T>(test: impl AsyncFnOnce(&mut Postgres) -> T) -> T {
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
+    runtime.block_on(async { test(&mut Postgres::open(options()).await).await })
 }
 
 #[test]
@@ -85,25 +95,41 @@ fn the_engines_give_the_same_answers() {
         first.parse().unwrap()..end.parse().unwrap()
     });
     let cores = thread::available_parallelism().unwrap().get();
+    let run = |share| with_postgres(async |postgres| differences(postgres, share, 10).await);
     let found: Vec<_> = thread::scope(|scope| {
         let shares = (0..cores).map(|core| seeds.clone().skip(core).step_by(cores));
-        let threads: Vec<_> =
-            shares.map(|share| scope.spawn(|| differences(share, 10, async |_| ()))).collect();
-        threads.into_iter().flat_map(|thread| thread.join().unwrap()).collect()
+        let threads: Vec<_> = shares.map(|share| scope.spawn(move || run(share))).collect();
+        threads
+            .into_iter()
+            .flat_map(|thread| thread.join().unwrap())
+            .map(|(_, story)| story)
+            .collect()
     });
     assert!(found.is_empty(), "{}", found.join("\n\n"));
 }
 
-/// Each row is a function, some of its text, and a mistake that could be written in its place.
+/// Each row is a function, some of its text, a mistake that could be written in its place, and the
+/// seed to start from, which only saves time.
 #[test]
 fn mistakes_in_the_sql_are_found() {
     let mistakes = [
-        ("_end_attempts", "m.attempts >= _limit", "m.attempts > _limit"),
-        ("_requeue", "- (how = 'release')::integer", ""),
-        ("_retire", "end + q.dedupe_window <= now", "end + q.dedupe_window / 2 <= now"),
+        ("_end_attempts", "m.attempts >= _limit", "m.attempts > _limit", 0),
+        ("_requeue", "- keeps_place::integer", "", 23),
+        ("_retire", "m.chosen_id is null or", "true or", 18),
+        ("_must_be_held", ">= q.key_concurrency", "> q.key_concurrency", 13),
     ];
-    for (function, right, wrong) in mistakes {
-        let plant = async |postgres: &Postgres| postgres.rewrite(function, right, wrong).await;
-        assert_eq!(differences(DEFAULT_SEEDS, 1, plant).len(), 1, "{function}: {wrong:?}");
-    }
+    with_postgres(async |postgres| {
+        for (function, right, wrong, first_seed) in mistakes {
+            let definition = postgres.definition(function).await;
+            assert!(definition.contains(right), "{function} no longer has {right:?}");
+            postgres.execute(&definition.replace(right, wrong)).await;
+            let found = differences(postgres, first_seed..DEFAULT_SEEDS.end, 1).await.pop();
+            let (seed, story) = found.unwrap_or_else(|| panic!("{function}: nothing was found"));
+            println!("{story}\n");
+
+            // The same history passes without the mistake, so nothing else caused the difference.
+            postgres.execute(&definition).await;
+            compare(postgres, seed).await.unwrap_or_else(|story| panic!("{story}"));
+        }
+    });
 }

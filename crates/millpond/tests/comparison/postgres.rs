@@ -23,7 +23,8 @@ impl Postgres {
         let now = Timestamp::from(SystemTime::now()) + Duration::from_hours(24);
         // While this session has the lock for maintenance, the broker's own does nothing.
         let set_up = format!(
-            "create sequence millpond.test_clock; select setval('millpond.test_clock', {});
+            "set search_path = millpond;
+             create sequence millpond.test_clock; select setval('millpond.test_clock', {});
              create or replace function millpond._now() returns bigint language sql
                  return pg_sequence_last_value('millpond.test_clock');
              select pg_advisory_lock(millpond._lock_class('maintain'), 0)",
@@ -46,23 +47,42 @@ impl Postgres {
         self.now
     }
 
+    /// Waits until the broker's calls have let go of their locks. PostgreSQL reports an error
+    /// before it rolls back, and the next call would skip the rows that are still locked.
+    pub async fn wait_for_rollback(&self) {
+        let sql = "select from pg_locks where locktype = 'advisory' and pid <> pg_backend_pid()
+                   and database = (select oid from pg_database where datname = current_database())";
+        while !self.client.query_typed(sql, &[]).await.unwrap().is_empty() {}
+    }
+
+    /// Does the work that calls have left for later, as a broker soon would. It also raises the
+    /// queues' floors, which a broker does only once a queue has been through many messages.
+    pub async fn maintain(&self) {
+        let sql = "select maintain();
+                   select _raise_floors(_floors(id, _now()), array[_lane(1), _lane(2)])
+                   from queues";
+        self.execute(sql).await;
+    }
+
     /// Moves the clock on, and does all that has fallen due. The brokers' pulse keeps up with the
     /// clock, or the gap would count as an outage.
     pub async fn advance(&mut self, length: Duration) {
         self.now = self.now + length;
         let now = self.now.unix_millis();
         let tick = format!(
-            "select millpond.maintain(); update millpond.pulse set at = {now};
+            "update millpond.pulse set at = {now};
              select setval('millpond.test_clock', {now}); select millpond.maintain()"
         );
-        self.client.batch_execute(&tick).await.unwrap();
+        self.execute(&tick).await;
     }
 
-    /// Replaces some text in one of millpond's functions.
-    pub async fn rewrite(&self, function: &str, old: &str, new: &str) {
+    /// Returns the statement that defines one of millpond's functions.
+    pub async fn definition(&self, function: &str) -> String {
         let sql = "select pg_get_functiondef(oid) from pg_proc where proname::text = $1";
-        let source: String = self.client.query_one(sql, &[&function]).await.unwrap().get(0);
-        assert!(source.contains(old), "{function} no longer has {old:?}");
-        self.client.batch_execute(&source.replace(old, new)).await.unwrap();
+        self.client.query_one(sql, &[&function]).await.unwrap().get(0)
+    }
+
+    pub async fn execute(&self, sql: &str) {
+        self.client.batch_execute(sql).await.unwrap();
     }
 }

@@ -6,7 +6,7 @@ use millpond::internals::*;
 use millpond::*;
 use millpond_core::Settlement;
 
-use crate::history::{History, Step, said};
+use crate::history::{History, Step, TICK, said};
 
 const STATES: [State; 6] =
     [State::Ready, State::Leased, State::Scheduled, State::Dead, State::Done, State::Canceled];
@@ -120,9 +120,29 @@ impl History {
             commit = if self.one_in(3) { commit.late() } else { commit };
         }
         let call = format!("{commit:?}");
+        let is_unspecified = commit
+            .parts()
+            .settlements
+            .iter()
+            .any(|(_, receipt, _)| self.outlived.contains(receipt));
         let answer = self.broker.commit(commit).await;
+        for sent in answer.iter().flatten().filter(|sent| !sent.duplicate) {
+            let earlier = self.delivered.iter().filter(|(receipt, id)| {
+                *id == sent.id && self.receipts.contains(&(queue.clone(), receipt.clone()))
+            });
+            self.outlived.extend(earlier.map(|(receipt, _)| receipt.clone()));
+        }
         self.ids.extend(answer.iter().flatten().map(|sent| (queue.clone(), sent.id.clone())));
-        said(call, answer)
+        let (call, answer) = said(call, answer);
+        // `settle` says why these two are not told apart.
+        (
+            call,
+            if is_unspecified {
+                answer.replace("its message is gone", "it is over")
+            } else {
+                answer
+            },
+        )
     }
 
     async fn receive(&mut self, queue: String) -> Step {
@@ -134,11 +154,13 @@ impl History {
         let answer = self.broker.receive(&queue, request).await;
         let receipts = answer.iter().flatten().map(|job| (queue.clone(), job.receipt.clone()));
         self.receipts.extend(receipts);
+        self.delivered
+            .extend(answer.iter().flatten().map(|job| (job.receipt.clone(), job.id.clone())));
         said(call, answer)
     }
 
     async fn settle(&mut self) -> Step {
-        let how = self.settlement();
+        let mut how = self.settlement();
         let (queue, claims) = match self.some_of(&self.receipts.clone()) {
             Some((queue, receipts)) if !self.one_in(8) => (queue, self.claims(receipts)),
             _ => {
@@ -146,8 +168,28 @@ impl History {
                 (queue, Claims::Ids(ids))
             }
         };
+        // A lease that lapsed and went on has no old place in the queue to be released to. The
+        // embedded engine uses the place that the lapse gave it, and PostgreSQL the front, since it
+        // cannot put a row in the middle. So such a release gets a delay.
+        let may_have_lapsed = claims.texts().iter().any(|claim| self.extended_late.contains(claim));
+        if how == Settlement::Release(Duration::ZERO) && may_have_lapsed {
+            how = Settlement::Release(TICK);
+        }
+        let is_late_extension = matches!((&claims, &how), (Claims::Late(_), Settlement::Extend(_)));
         let call = format!("settle {queue} {claims:?} {how:?}");
-        said(call, self.broker.settle(&queue, claims, how).await)
+        let mut answer = self.broker.settle(&queue, claims.clone(), how).await;
+        for (outcome, claim) in answer.iter_mut().flatten().zip(claims.texts()) {
+            if *outcome == Outcome::Ok && is_late_extension {
+                self.extended_late.push(claim.clone());
+            }
+            // Once a message's id has been used again, its receipts are refused as either gone or
+            // lost. Neither engine can always tell them from stale receipts of the new message,
+            // since that would take another field in every message.
+            if *outcome == Outcome::Gone && self.outlived.contains(claim) {
+                *outcome = Outcome::LeaseLost;
+            }
+        }
+        said(call, answer)
     }
 
     pub fn claims(&mut self, receipts: Vec<String>) -> Claims {
