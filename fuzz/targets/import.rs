@@ -3,6 +3,7 @@
 
 #![no_main]
 
+use millpond::internals::BrokerInternals;
 use millpond::{Broker, Filter, Poll, Receive};
 use millpond_core::export::Line;
 use millpond_core::operations::Import;
