@@ -2,12 +2,12 @@
 FROM rust:1.95-slim-bookworm AS build
 WORKDIR /source
 COPY . .
-RUN CARGO_PROFILE_RELEASE_STRIP=true cargo build --release --locked --package millpond-cli && mkdir /data
+RUN CARGO_PROFILE_DIST_STRIP=true cargo build --profile dist --locked --package millpond-cli && mkdir /data
 
 FROM debian:bookworm-slim
 # The root certificates are needed to verify a database's TLS certificate.
 COPY --from=build /etc/ssl/certs/ca-certificates.crt /etc/ssl/certs/
-COPY --from=build /source/target/release/millpond /usr/local/bin/
+COPY --from=build /source/target/dist/millpond /usr/local/bin/
 COPY --from=build --chown=10001:10001 /data /data
 USER 10001:10001
 # The queues are stored in /data/millpond-data, unless MILLPOND_POSTGRES is set.

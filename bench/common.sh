@@ -3,7 +3,7 @@
 
 bench=$(dirname "$(realpath "${BASH_SOURCE[0]}")")
 export port=${PORT:-17100}
-export MILLPOND=$bench/../target/release/millpond
+export MILLPOND=$bench/../target/dist/millpond
 export QLOAD=$bench/target/release/qload
 export TLQ=$bench/target/peers/bin/tlq
 export PGMQ=$bench/target/peers/pgmq
@@ -14,7 +14,7 @@ source "$bench/../scripts/need.sh"
 build() {
     need jq jq
     need ss iproute2
-    cargo build --quiet --release --manifest-path "$bench/../Cargo.toml"
+    cargo build --quiet --profile dist --manifest-path "$bench/../Cargo.toml"
     cargo build --quiet --release --manifest-path "$bench/Cargo.toml" --package qload
 }
 

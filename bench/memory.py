@@ -1,7 +1,7 @@
 #!/usr/bin/env python3
 """Measures the server's memory for a million jobs of each kind, and prints Markdown.
 
-    cargo build --release && bench/memory.py [SCRATCH_DIR]
+    cargo build --profile dist && bench/memory.py [SCRATCH_DIR]
 
 It needs Linux, and 10 GB of disk. MILLPOND names another binary, and JOBS another count.
 """
@@ -17,7 +17,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-BINARY = os.environ.get("MILLPOND", Path(__file__).parent.parent / "target/release/millpond")
+BINARY = os.environ.get("MILLPOND", Path(__file__).parent.parent / "target/dist/millpond")
 JOBS = int(os.environ.get("JOBS", "1000000"))
 BATCH = 1000
 

@@ -68,7 +68,7 @@ pub fn passes(
         (Test::Format { validator, cost_per_byte }, Node::String(span)) => {
             let text = tree.text(span);
             budget.spend((10 + text.len()) * cost_per_byte)?;
-            validator.is_valid(&text.into())
+            validator.matches(text)
         }
         (Test::JsonText, Node::String(span)) => {
             let text = tree.text(span);

@@ -2,9 +2,9 @@
 
 use std::collections::{HashMap, HashSet, VecDeque};
 
-use jsonschema::{Draft, Registry, Retrieve, Uri};
 use millpond_core::check::{self, cut};
 use millpond_core::{Error, Result};
+use referencing::{Draft, Registry, Retrieve, Uri};
 use serde_json::Value;
 
 use crate::budget::Budget;
@@ -32,7 +32,7 @@ pub fn compile(json: &str, origin: Origin) -> Result<Compiled> {
         let tree = Tree::parse(json.as_bytes()).map_err(not_json)?;
         let resource = draft.create_resource_ref(&schema);
         let base = resource.id().unwrap_or("json-schema:///");
-        let mut base = jsonschema::uri::from_str(base).map_err(dangling)?;
+        let mut base = referencing::uri::from_str(base).map_err(dangling)?;
         base.set_fragment(None);
         let registry = Registry::new().add(base.as_str(), resource).map_err(dangling)?;
         let registry = registry.retriever(Offline).draft(draft).skip_ignored_conditionals();
@@ -109,9 +109,9 @@ fn check_against_draft(mut schema: Value, pointer: &str) -> Result<()> {
     let mut foreign = HashSet::new();
     find_foreign(&schema, Draft::default().detect(&schema), &mut foreign);
     check_parts(&mut schema, &foreign, pointer)?;
-    jsonschema::meta::validate(&schema).map_err(|error| {
-        let at = super::place(&format!("{pointer}{}", error.instance_path()));
-        not_a_schema(&format!("at {at}: {}", cut(&error.to_string())))
+    millpond_drafts::check_schema(&schema).map_err(|mistake| {
+        let at = super::place(&format!("{pointer}{}", mistake.place));
+        not_a_schema(&format!("at {at}: {}", cut(&mistake.complaint)))
     })
 }
 

@@ -3,10 +3,10 @@
 use std::collections::{HashMap, VecDeque};
 use std::sync::Arc;
 
-use jsonschema::{Draft, Uri};
 use millpond_core::check::{cut, quote};
 use millpond_core::{Error, ErrorCode, Result};
-use referencing::{Resolved, Resolver};
+use millpond_drafts::Format;
+use referencing::{Draft, Resolved, Resolver, Uri};
 use serde_json::Value;
 
 use crate::budget::{Budget, Exhausted};
@@ -55,7 +55,7 @@ pub struct Compiler<'r> {
     /// The node in `tree` of each of the schema's values.
     pub exact: HashMap<*const Value, &'r Node>,
     pub patterns: HashMap<&'r str, Arc<Pattern>>,
-    pub formats: HashMap<(Draft, String), Arc<jsonschema::Validator>>,
+    pub formats: HashMap<(Draft, String), Arc<Format>>,
     pub has_dynamic_anchors: bool,
     pub budget: Budget,
     pub origin: Origin,
@@ -155,15 +155,13 @@ impl<'r> Compiler<'r> {
         Ok(self.patterns[source].clone())
     }
 
-    /// Returns the `jsonschema` library's validator for a schema that has only a format or an
+    /// Returns the check for a schema that has only a format or an
     /// encoding.
-    pub fn format(&mut self, draft: Draft, schema: &Value) -> Result<Arc<jsonschema::Validator>> {
+    pub fn format(&mut self, draft: Draft, schema: &Value) -> Result<Arc<Format>> {
         let key = (draft, schema.to_string());
         if !self.formats.contains_key(&key) {
             self.spend(4096)?;
-            let options = jsonschema::options().offline().with_draft(draft);
-            let built = options.should_validate_formats(true).build(schema);
-            let built = built.map_err(|error| not_a_schema(&cut(&error.to_string())))?;
+            let built = Format::new(draft, schema).map_err(|cause| not_a_schema(&cut(&cause)))?;
             self.formats.insert(key.clone(), built.into());
         }
         Ok(self.formats[&key].clone())

@@ -2,9 +2,10 @@
 
 use std::cmp::Ordering;
 
-use jsonschema::Draft;
 use millpond_core::check::{cut, quote};
 use millpond_core::{Error, Result};
+use millpond_drafts::Format;
+use referencing::Draft;
 use serde_json::{Map, Value, json};
 
 use crate::compiler::{Compiler, Origin, Site, not_a_schema};
@@ -164,7 +165,7 @@ impl<'r> Reader<'_, 'r> {
             self.add("pattern", test, &format!("the value does not match \"{source}\""))?;
         }
         if let Some(format) = self.read("format", Value::as_str)?
-            && jsonschema::options().is_known_format(self.site.draft, format)
+            && Format::is_known(self.site.draft, format)
         {
             // Some formats cost more: a `regex` is parsed into a tree, and the labels of a host
             // name may be decoded.

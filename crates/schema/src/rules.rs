@@ -4,6 +4,8 @@ use std::cmp::Ordering;
 use std::ops::RangeInclusive;
 use std::sync::Arc;
 
+use millpond_drafts::Format;
+
 use crate::names::Name;
 use crate::number::Divisor;
 use crate::pattern::Pattern;
@@ -57,7 +59,7 @@ pub enum Test {
     /// A format or an encoding, which the `jsonschema` library checks. That takes time in
     /// proportion to the string's length.
     Format {
-        validator: Arc<jsonschema::Validator>,
+        validator: Arc<Format>,
         cost_per_byte: usize,
     },
     /// A string holds JSON.

@@ -3,13 +3,12 @@
 use std::sync::LazyLock;
 use std::thread::available_parallelism;
 
-use millpond_schema::Checks;
 use tokio::sync::Semaphore;
 
 #[cfg(feature = "simulation")]
 use super::simulation;
 use super::{closed, stage};
-use crate::{Commit, Result};
+use crate::Result;
 
 /// Runs `work` where it may block.
 pub async fn blocking<T: Send + 'static>(
@@ -26,16 +25,8 @@ pub async fn blocking<T: Send + 'static>(
     }
 }
 
-/// Checks a commit's bodies, off the caller's thread unless that takes only a moment.
-pub async fn check_bodies(commit: Commit, checks: Checks) -> Result<Commit> {
-    match checks.run_quickly(&commit) {
-        Some(result) => result.map(|()| commit),
-        None => checking(move || checks.run(&commit).map(|()| commit)).await,
-    }
-}
-
-/// Runs a check against a schema where it may block. Such checks take turns, one for each core, so that many
-/// costly bodies at once take no more memory than a few.
+/// Runs a check against a schema where it may block. Such checks take turns, one for each core, so
+/// that many costly bodies at once take no more memory than a few.
 pub async fn checking<T: Send + 'static>(
     work: impl FnOnce() -> Result<T> + Send + 'static,
 ) -> Result<T> {

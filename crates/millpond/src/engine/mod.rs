@@ -3,6 +3,7 @@
 mod blocking;
 #[cfg(feature = "embedded")]
 pub mod embedded;
+#[cfg(any(feature = "embedded", feature = "postgres"))]
 mod import;
 #[cfg(any(feature = "embedded", feature = "postgres"))]
 mod overdue;
@@ -10,6 +11,7 @@ mod overdue;
 pub mod postgres;
 #[cfg(feature = "remote")]
 pub mod remote;
+#[cfg(any(feature = "embedded", feature = "postgres"))]
 mod shared_rules;
 #[cfg(feature = "simulation")]
 pub mod simulation;
@@ -28,7 +30,7 @@ use crate::{
     Claims, Commit, Delivery, Error, ErrorCode, Events, NewMessage, Outcome, Poll, Receive, Result,
     Seek, Sent,
 };
-pub use blocking::{blocking, check_bodies, checking};
+pub use blocking::{blocking, checking};
 
 /// The channel that takes the text of an export.
 pub type Chunks = tokio::sync::mpsc::Sender<Vec<u8>>;
@@ -45,8 +47,8 @@ pub async fn unless<T>(stop: Stop<'_>, work: impl Future<Output = T>) -> Option<
     }
 }
 
-/// A place where queues are kept. The methods here carry messages, or concern the engine itself, and
-/// all other calls are [`Operations`]. Every argument has passed its checks.
+/// A place where queues are kept. The methods here carry messages, or concern the engine itself,
+/// and all other calls are [`Operations`]. Every argument has passed its checks.
 #[async_trait]
 pub trait Engine: EventEngine + Operations {
     async fn commit(&self, commit: Cow<'_, Commit>) -> Result<Vec<Sent>>;
@@ -93,5 +95,6 @@ pub fn closed() -> Error {
     Error::new(ErrorCode::Unavailable, "the broker is closed")
 }
 
-/// The target of the few log events that even a command without a log shows: upgrades, and lost TLS.
+/// The target of the few log events that even a command without a log shows: upgrades, and lost
+/// TLS.
 pub const NOTICE: &str = "millpond::notice";

@@ -1,11 +1,12 @@
-//! The rules that are made of other operations, and so are the same code on every engine that stores
-//! queues.
+//! The rules that need nothing of an engine but its operations, and so are the same code on each
+//! one that stores queues.
 
 use millpond_core::internal::*;
 use millpond_core::operations::{Perform, ShowMessage, ShowSchedule, ShowSettings};
+use millpond_schema::Checks;
 
-use super::{blocking, stage};
-use crate::{ErrorCode, Filter, Message, NewSchedule, Page, Result};
+use super::{blocking, checking, stage};
+use crate::{Commit, ErrorCode, Filter, Message, NewSchedule, Page, Result};
 
 /// Lists the message that `filter` names by its id, if it meets the rest of the filter.
 pub async fn list_by_id<E>(engine: &E, queue: &str, filter: Filter) -> Result<Page<Message>>
@@ -43,5 +44,13 @@ pub async fn refuse_if_ended(
     match engine.perform(ShowSchedule::new(name)).await {
         Ok(stored) if stored.timing == *plan.timing() => Ok(()),
         _ => Err(refusal),
+    }
+}
+
+/// Checks a commit's bodies, off the caller's thread unless that takes only a moment.
+pub async fn check_bodies(commit: Commit, checks: Checks) -> Result<Commit> {
+    match checks.run_quickly(&commit) {
+        Some(result) => result.map(|()| commit),
+        None => checking(move || checks.run(&commit).map(|()| commit)).await,
     }
 }

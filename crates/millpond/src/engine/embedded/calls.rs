@@ -13,7 +13,8 @@ use super::bodies::Bodies;
 use super::shared::Shared;
 use super::stalled_receive::receive_with_time_left;
 use super::{Embedded, blocking};
-use crate::engine::{Chunks, Engine, Stop, check_bodies};
+use crate::engine::shared_rules::check_bodies;
+use crate::engine::{Chunks, Engine, Stop};
 use crate::{Claims, Commit, Delivery, NewMessage, Outcome, Receive, Result, Sent, Timestamp};
 
 /// The size of a send that the journal must have room for, for the broker to count as ready.

@@ -8,7 +8,8 @@ use millpond_machine::{Context, Machine};
 use millpond_schema::NewSchema;
 
 use super::Embedded;
-use crate::engine::{blocking, check_bodies, shared_rules};
+use crate::engine::blocking;
+use crate::engine::shared_rules::{self, check_bodies};
 use crate::{Page, Result, Schedule, Schema};
 
 impl Embedded {
