@@ -1,4 +1,5 @@
-//! Turns the bytes of users' files into text. A file is UTF-8, unless its byte order mark says UTF-16.
+//! Turns the bytes of users' files into text. A file is UTF-8, unless its byte order mark says
+//! UTF-16.
 //! Bytes that are not text are an error, and are never replaced.
 
 use std::io::{self, BufRead, BufReader, Read};

@@ -32,8 +32,8 @@ with_fields! {
         /// How many messages the group has missed in all, because they were no longer retained.
         #[serde(default)]
         pub skipped: u64,
-        /// How many messages from the cursor on are past `retain_for`, and kept because the group has
-        /// not acked them.
+        /// How many messages from the cursor on are past `retain_for`, and kept because the group
+        /// has not acked them.
         #[serde(default)]
         pub overdue: u64,
         /// The message at the cursor, if an attempt at that message has failed.

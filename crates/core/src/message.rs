@@ -231,8 +231,8 @@ impl State {
 
 #[easy_ext::ext(StateInternals)]
 pub impl State {
-    /// Parses a state's name. An unknown name is no error, since an application can be compiled against
-    /// an earlier release than the schema's.
+    /// Parses a state's name. An unknown name is no error, since an application can be compiled
+    /// against an earlier release than the schema's.
     fn from_stored(name: &str) -> State {
         name.parse().unwrap_or(State::Unknown)
     }
@@ -308,8 +308,8 @@ with_fields! {
         pub extensions: u32,
         /// What the message waits for, if it is ready or scheduled and was read by its id.
         pub waiting: Option<Box<Waiting>>,
-        /// Whether the message has been released before, which `attempt` does not show. The native API
-        /// does not carry this.
+        /// Whether the message has been released before, which `attempt` does not show. The native
+        /// API does not carry this.
         #[doc(hidden)]
         pub was_released: bool,
         /// Whether the last attempt ended with no answer, so that the message may have crashed its

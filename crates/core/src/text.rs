@@ -1,5 +1,5 @@
-//! The byte order mark that some editors put at the start of a file. Programs pass such a file on as a
-//! request, a body, a schema or a calendar, and the mark is no part of any of them.
+//! The byte order mark that some editors put at the start of a file. Programs pass such a file on
+//! as a request, a body, a schema or a calendar, and the mark is no part of any of them.
 
 const BOM: &str = "\u{feff}";
 

@@ -17,10 +17,11 @@ with_fields! {
     pub struct Retention {
         /// The age up to which messages are kept. 7 days by default.
         pub retain_for: Limit<Duration>,
-        /// How many bytes of the newest messages are kept on disk. Unlimited by default. Older messages
-        /// are dropped whether they were read or not.
+        /// How many bytes of the newest messages are kept on disk. Unlimited by default. Older
+        /// messages are dropped whether they were read or not.
         pub retain_bytes: Limit<u64>,
-        /// Whether `retain_for` also drops messages that some group has not acked. False by default.
+        /// Whether `retain_for` also drops messages that some group has not acked. False by
+        /// default.
         pub drop_unread: bool,
     }
 }
@@ -160,7 +161,8 @@ with_fields! {
         pub start_offset: u64,
         /// The offset that the next message gets.
         pub end_offset: u64,
-        /// Why the topic takes no messages, if a write to it has failed. Only a restart clears this.
+        /// Why the topic takes no messages, if a write to it has failed. Only a restart clears
+        /// this.
         #[serde(default)]
         pub fault: Option<String>,
         /// The topic's groups, sorted by name.

@@ -11,8 +11,8 @@ use crate::{Error, Result, cursor};
 
 /// A handle on an open log, for any number of threads. Clones are cheap.
 ///
-/// The log is synced and closed when its last handle, its [`Writer`](crate::Writer) and its groups are all
-/// dropped.
+/// The log is synced and closed when its last handle, its [`Writer`](crate::Writer) and its groups
+/// are all dropped.
 #[derive(Clone)]
 pub struct Log {
     pub(crate) shared: Arc<Shared>,

@@ -15,8 +15,8 @@ use crate::{Durability, Result, RetentionChange, SettingsChange};
 /// are no burden, and large enough that making and removing them costs little.
 pub const SEGMENT_BYTES: usize = 16 << 20;
 
-/// How to open a [`Broker`](crate::Broker). A server has its own configuration, so with a server's URL only
-/// [`Options::token`], [`Options::ca_cert`] and [`Options::retry_for`] apply.
+/// How to open a [`Broker`](crate::Broker). A server has its own configuration, so with a server's
+/// URL only [`Options::token`], [`Options::ca_cert`] and [`Options::retry_for`] apply.
 ///
 /// On PostgreSQL, the options that are given are stored in the database and apply to everybody who
 /// uses it. The others keep their stored values. Durability is the database's own.

@@ -173,8 +173,8 @@ impl Peer {
         self.users.lock().iter().any(|user| user.is_revoked())
     }
 
-    /// Returns the user with the given credentials, or as `fallback` allows if there are none. On a server
-    /// with no users, credentials are ignored, right or wrong.
+    /// Returns the user with the given credentials, or as `fallback` allows if there are none. On a
+    /// server with no users, credentials are ignored, right or wrong.
     pub async fn identify(
         &self,
         given: Option<Credentials>,

@@ -80,3 +80,18 @@ fn links_lead_to_files_and_headings_and_the_readme_lists_every_page() {
         }
     }
 }
+
+/// The table of settings gives the API and the engines theirs, but these three are written by hand.
+#[test]
+fn every_setting_has_a_flag_a_field_in_the_dashboard_and_a_row_in_the_manual() {
+    let mut help = Command::new(env!("CARGO_BIN_EXE_millpond"));
+    let help = run(help.args(["queue", "set", "--help"]), b"").ok();
+    let form = read(path("crates/server/src/dashboard/web/settings.js"));
+    let manual = read(path("docs/lifecycle.md"));
+    for name in serde_json::json!(millpond::Settings::default()).as_object().unwrap().keys() {
+        let flag = format!("--{}", name.replace('_', "-").replace("labels", "label"));
+        assert!(help.contains(&flag), "`queue set` has no {flag}");
+        assert!(form.contains(&format!("[\"{name}\", ")), "the dashboard has no {name}");
+        assert!(manual.contains(&format!("`{name}`")), "the manual has no {name}");
+    }
+}

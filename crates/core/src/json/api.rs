@@ -2,14 +2,11 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::message::CommitSend;
-pub use super::message::{ReplyRequest, SendRequest};
-use super::values::{Batch, Delay, Length, Span};
 use crate::internal::*;
-use crate::{
-    Claims, Commit, Delivery, Error, ErrorCount, Message, Nack, Outcome, Queue, Receive, Result,
-    Sent, Settlement, State,
-};
+use crate::{Claims, Commit, Delivery, Error, ErrorCount, Message, Nack, Outcome, Queue, Receive, Result, Sent, Settlement};
+use super::message::CommitSend;
+use super::values::{Batch, Delay, Length, Span};
+pub use super::message::{ReplyRequest, SendRequest};
 
 /// The HTTP header that carries a commit's idempotency key.
 pub const IDEMPOTENCY_HEADER: &str = "idempotency-key";
@@ -128,31 +125,6 @@ requests! {
         delay: Option<Delay>,
         error: Option<String>,
         dead: Option<bool>,
-    }
-
-    pub struct CancelRequest {
-        #[cfg_attr(feature = "openapi", schema(value_type = Vec<String>))]
-        pub ids: Batch<String>,
-    }
-
-    /// Give one of `ids`, `error` and `all`.
-    #[cfg_attr(feature = "openapi", schema(example = json!({"error": "timed out"})))]
-    pub struct RedriveRequest {
-        #[cfg_attr(feature = "openapi", schema(value_type = Option<Vec<String>>))]
-        pub ids: Option<Batch<String>>,
-        /// Text that the last error contains.
-        pub error: Option<String>,
-        /// If true, `error` has to be the whole last error, or the line that names its cause.
-        pub exact: Option<bool>,
-        pub all: Option<bool>,
-    }
-
-    /// Give exactly one field.
-    #[cfg_attr(feature = "openapi", schema(example = json!({"state": "dead"})))]
-    pub struct PurgeRequest {
-        #[serde(default, deserialize_with = "State::requested")]
-        pub state: Option<State>,
-        pub all: Option<bool>,
     }
 }
 

@@ -1,19 +1,45 @@
 //! The type that stands for each argument and each reply of an operation in the native API.
 
+use serde::{Deserialize, Serialize};
+
 use super::route::JsonForm;
 use crate::export::{ImportRequest, Line};
 use crate::internal::*;
-use crate::json::api::{
-    CancelRequest, CountReply, ErrorsReply, ListQuery, MessagesReply, PurgeRequest, QueuesReply,
-    RedriveRequest,
-};
+use crate::json::api::{CountReply, ErrorsReply, ListQuery, MessagesReply, QueuesReply, requests};
 use crate::json::schedules::{ScheduleRequest, SchedulesReply, SchemasReply};
 use crate::json::topics::{SeekRequest, TopicsReply};
 use crate::json::values::Batch;
 use crate::{
     Error, ErrorCount, Filter, Group, GroupChange, Message, NewSchedule, Page, Purge, Queue,
-    Redrive, Result, RetentionChange, Schedule, Schema, Seek, SettingsChange, Topic,
+    Redrive, Result, RetentionChange, Schedule, Schema, Seek, SettingsChange, State, Topic,
 };
+
+requests! {
+    pub struct CancelRequest {
+        #[cfg_attr(feature = "openapi", schema(value_type = Vec<String>))]
+        ids: Batch<String>,
+    }
+
+    /// Give one of `ids`, `error` and `all`.
+    #[cfg_attr(feature = "openapi", schema(example = json!({"error": "timed out"})))]
+    pub struct RedriveRequest {
+        #[cfg_attr(feature = "openapi", schema(value_type = Option<Vec<String>>))]
+        ids: Option<Batch<String>>,
+        /// Text that the last error contains.
+        error: Option<String>,
+        /// If true, `error` has to be the whole last error, or the line that names its cause.
+        exact: Option<bool>,
+        all: Option<bool>,
+    }
+
+    /// Give exactly one field.
+    #[cfg_attr(feature = "openapi", schema(example = json!({"state": "dead"})))]
+    pub struct PurgeRequest {
+        #[serde(default, deserialize_with = "State::requested")]
+        state: Option<State>,
+        all: Option<bool>,
+    }
+}
 
 /// Implements [`JsonForm`] for each type, with the conversions to its JSON and back.
 macro_rules! forms {

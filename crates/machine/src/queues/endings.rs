@@ -1,5 +1,5 @@
-//! The one place where a job ends. Whatever has to follow the end of a job belongs here, and nowhere
-//! else is a message made done, canceled or dead, or purged.
+//! The one place where a job ends. Whatever has to follow the end of a job belongs here, and
+//! nowhere else is a message made done, canceled or dead, or purged.
 //!
 //! An ending emits one record, into room that its caller has reserved.
 
@@ -36,8 +36,8 @@ impl Machine {
         }
     }
 
-    /// Ends all of a queue's jobs by deleting the queue. That is one record for any backlog, and the
-    /// timer visits the messages afterwards, to free them.
+    /// Ends all of a queue's jobs by deleting the queue. That is one record for any backlog, and
+    /// the timer visits the messages afterwards, to free them.
     pub(crate) fn end_all(&mut self, cx: &mut Context, number: QueueNumber) {
         self.emit(cx, Record::QueueDeleted { number });
     }

@@ -221,8 +221,8 @@ impl Machine {
         self.emit(cx, Record::Moved { slot, status: Status { time: cx.now, wait, ..status } });
     }
 
-    /// Returns the message's [`Entry::time`](crate::queues::memory::entry::Entry::time), except that a finished
-    /// message whose retention was rewound still shows when it finished.
+    /// Returns the message's [`Entry::time`](crate::queues::memory::entry::Entry::time), except
+    /// that a finished message whose retention was rewound still shows when it finished.
     #[inline]
     pub(crate) fn shown_time(&self, slot: Slot) -> Timestamp {
         let entry = &self.entries[slot];

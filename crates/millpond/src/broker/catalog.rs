@@ -9,8 +9,8 @@ use crate::{NewSchedule, Page, Result, Schedule, Schema};
 impl Broker {
     /// Creates a schedule, or replaces it. One that is malformed, or would never run, is refused.
     ///
-    /// A replaced schedule keeps its count and history and, if its timing is the same, a run that is
-    /// due. So a program can set its schedules each time that it starts.
+    /// A replaced schedule keeps its count and history and, if its timing is the same, a run that
+    /// is due. So a program can set its schedules each time that it starts.
     ///
     /// ```
     /// # use millpond::{Broker, NewSchedule, Timing};

@@ -28,8 +28,8 @@ pub impl Broker {
         O::performer(&*self.engine)?.perform(operation).await
     }
 
-    /// Commits as [`Broker::commit`] does, and leaves the caller the messages, which a front end needs
-    /// again after a refusal.
+    /// Commits as [`Broker::commit`] does, and leaves the caller the messages, which a front end
+    /// needs again after a refusal.
     async fn commit_borrowed(&self, commit: &Commit) -> Result<Vec<Sent>> {
         check::commit(commit)?;
         self.engine.commit(Cow::Borrowed(commit)).await
@@ -114,8 +114,8 @@ pub impl Broker {
         self.engine.forward_replies(to, messages).await
     }
 
-    /// Opens an inbox for replies. `address` has to be random, since knowing it is the permission to
-    /// reply.
+    /// Opens an inbox for replies. `address` has to be random, since knowing it is the permission
+    /// to reply.
     fn open_inbox(&self, address: ReplyAddress) -> Inbox {
         self.inboxes.open(address)
     }

@@ -25,10 +25,11 @@ use crate::{
 };
 pub use internals::{BrokerInternals, Export};
 
-/// A handle on a set of queues and topics. Clones are cheap and share them. It needs a Tokio runtime.
+/// A handle on a set of queues and topics. Clones are cheap and share them. It needs a Tokio
+/// runtime.
 ///
-/// A call returns once all that it wrote or saw is as durable as the broker was opened to make it. Only
-/// a receive's own leases in a directory are not waited for: they are synced within a second.
+/// A call returns once all that it wrote or saw is as durable as the broker was opened to make it.
+/// Only a receive's own leases in a directory are not waited for: they are synced within a second.
 /// Calls that run at the same time share their syncs. A call whose future is dropped may still take
 /// effect, except that a dropped receive releases what it had leased.
 #[derive(Clone)]
@@ -202,9 +203,9 @@ impl Broker {
         self.reply_batch(to.parse()?, vec![message.into()]).await
     }
 
-    /// Syncs and lets go of the directory, or of the database. Later calls fail on every clone, and so do
-    /// waiting receives, unless they wait on a server. Dropping the last clone does the same, but cannot
-    /// report a failure, and on a directory it blocks.
+    /// Syncs and lets go of the directory, or of the database. Later calls fail on every clone, and
+    /// so do waiting receives, unless they wait on a server. Dropping the last clone does the same,
+    /// but cannot report a failure, and on a directory it blocks.
     pub async fn close(&self) -> Result<()> {
         self.is_closed.store(true, Relaxed);
         self.engine.close().await

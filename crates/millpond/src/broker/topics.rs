@@ -72,8 +72,8 @@ impl Broker {
         self.settle_events(topic, group, receipts, Settlement::Ack).await
     }
 
-    /// Fails a group's messages without a reason, and sets them aside for `delay`. With no delay they
-    /// wait out the group's backoff.
+    /// Fails a group's messages without a reason, and sets them aside for `delay`. With no delay
+    /// they wait out the group's backoff.
     pub async fn nack_events(
         &self,
         topic: &str,
@@ -84,8 +84,8 @@ impl Broker {
         self.nack_events_with(topic, group, receipts, Nack::new().delay(delay)).await
     }
 
-    /// Fails a group's messages. One that is out of attempts, or nacked as [dead](Nack::dead), becomes a
-    /// job in the group's dead-letter queue.
+    /// Fails a group's messages. One that is out of attempts, or nacked as [dead](Nack::dead),
+    /// becomes a job in the group's dead-letter queue.
     pub async fn nack_events_with(
         &self,
         topic: &str,

@@ -1,5 +1,5 @@
-//! Lets a test take charge of the clock, chance and threads, so that the embedded engine runs on one
-//! thread, and the same way each time. Only the `simulation` feature builds this.
+//! Lets a test take charge of the clock, chance and threads, so that the embedded engine runs on
+//! one thread, and the same way each time. Only the `simulation` feature builds this.
 
 use std::cell::{Cell, RefCell};
 use std::future::poll_fn;
@@ -19,7 +19,8 @@ pub trait Director {
     fn instant(&self) -> Instant;
     /// Returns another random number.
     fn seed(&self) -> u64;
-    /// Takes on the work of a thread. Each call of `step` does a round of that work, if there is any.
+    /// Takes on the work of a thread. Each call of `step` does a round of that work, if there is
+    /// any.
     fn add_thread(&self, step: Box<dyn FnMut()>);
     /// Takes on the work of a task that nobody waits for.
     fn defer(&self, work: Box<dyn FnOnce()>);

@@ -1,5 +1,5 @@
-//! All that makes one run of an engine differ from the next: the clock, chance and threads. With the
-//! `simulation` feature, a test can take charge of each.
+//! All that makes one run of an engine differ from the next: the clock, chance and threads. With
+//! the `simulation` feature, a test can take charge of each.
 
 use std::hash::{BuildHasher, RandomState};
 #[cfg(feature = "simulation")]
@@ -12,8 +12,8 @@ use tokio::time::{Instant, timeout_at};
 use super::simulation;
 use crate::Timestamp;
 
-/// The wall clock that one broker's rules go by. A test on real threads can set it wrong, through any
-/// clone.
+/// The wall clock that one broker's rules go by. A test on real threads can set it wrong, through
+/// any clone.
 #[derive(Clone, Default)]
 pub struct Clock {
     #[cfg(feature = "simulation")]

@@ -1,5 +1,5 @@
-//! One engine's side of a history. Both sides draw the same random numbers, and so make the same calls
-//! for as long as their answers agree.
+//! One engine's side of a history. Both sides draw the same random numbers, and so make the same
+//! calls for as long as their answers agree.
 
 use std::fmt::Debug;
 use std::ops::RangeInclusive;
@@ -7,7 +7,8 @@ use std::time::Duration;
 
 use millpond::{Broker, Limit, Timestamp};
 
-/// The unit of all lengths of time. The clock moves one at a time, so every deadline is met exactly.
+/// The unit of all lengths of time. The clock moves one at a time, so every deadline is met
+/// exactly.
 pub const TICK: Duration = Duration::from_millis(100);
 /// The steps at the end of each history, which read all that is left and then delete it.
 pub const LAST_STEPS: usize = 5;
@@ -37,7 +38,8 @@ pub struct History {
     pub keyed: u8,
     /// The share of calls that are on the topic, in percent.
     on_topic: u8,
-    /// The ids and receipts that the engine has made up, in the order in which they were first seen.
+    /// The ids and receipts that the engine has made up, in the order in which they were first
+    /// seen.
     made_up: Vec<String>,
     has_begun: bool,
 }

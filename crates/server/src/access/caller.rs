@@ -134,8 +134,8 @@ impl Caller {
         self.broker().reply_batch(to, messages).await
     }
 
-    /// Returns a queue's settings to a user who may send to it or read it. A front end needs them to
-    /// check a send.
+    /// Returns a queue's settings to a user who may send to it or read it. A front end needs them
+    /// to check a send.
     pub async fn settings(&self, queue: &str) -> Result<Settings> {
         let broker = self.allow(Right::Send, queue).or_else(|_| self.allow(Right::Read, queue))?;
         broker.call(ShowSettings::new(queue)).await
@@ -162,7 +162,8 @@ impl Caller {
     }
 }
 
-/// The calls that receive and settle. A call that waits is answered with nothing when the server stops.
+/// The calls that receive and settle. A call that waits is answered with nothing when the server
+/// stops.
 impl Caller {
     pub async fn receive(&self, queue: &str, mut request: Receive) -> Result<Vec<Delivery>> {
         let broker = self.allow(Right::Receive, queue)?;
@@ -267,8 +268,8 @@ impl Caller {
 }
 
 impl Caller {
-    /// Fails unless the user has this right. It is for a call that reaches no queue, or that must not
-    /// fail half way for want of a right.
+    /// Fails unless the user has this right. It is for a call that reaches no queue, or that must
+    /// not fail half way for want of a right.
     pub fn require(&self, right: Right) -> Result<()> {
         self.user.check_right(right)
     }

@@ -2,8 +2,8 @@
 
 use millpond::Broker;
 
-/// The front ends' broker, which only a [`Caller`](super::Caller) can get at. Feeds have their own, for subscriptions that
-/// a caller has opened.
+/// The front ends' broker, which only a [`Caller`](super::Caller) can get at. Feeds have their own,
+/// for subscriptions that a caller has opened.
 pub struct Guarded(pub(super) Broker);
 
 impl From<Broker> for Guarded {

@@ -1,5 +1,5 @@
-//! The page at `/api/docs/`, which is Swagger UI on the server's OpenAPI document. Its links are all
-//! relative, so that it works under a proxy's sub-path too.
+//! The page at `/api/docs/`, which is Swagger UI on the server's OpenAPI document. Its links are
+//! all relative, so that it works under a proxy's sub-path too.
 
 use axum::Router;
 use axum::http::header::CONTENT_TYPE;
@@ -19,8 +19,8 @@ const PAGE: &str = r#"<!doctype html>
 </html>
 "#;
 
-/// The script that starts the page. The validator is off, since it is a web service and the page has
-/// to work offline.
+/// The script that starts the page. The validator is off, since it is a web service and the page
+/// has to work offline.
 const START: &str = r##"SwaggerUIBundle({
   "dom_id": "#swagger-ui",
   "url": "../openapi.json",

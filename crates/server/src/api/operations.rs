@@ -51,7 +51,8 @@ struct Endpoints(Vec<Endpoint>);
 pub fn routes() -> OpenApiRouter {
     let mut endpoints = Endpoints::default();
     operations::visit_routes(&mut endpoints);
-    // These operations need a user who reaches every queue. Other users get the part that is theirs.
+    // These operations need a user who reaches every queue. Other users get the part that is
+    // theirs.
     endpoints.replace::<ListQueues>(list::<ListQueues>);
     endpoints.replace::<ListTopics>(list::<ListTopics>);
     endpoints.replace::<ListSchedules>(list::<ListSchedules>);

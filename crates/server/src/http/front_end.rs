@@ -1,5 +1,5 @@
-//! The seam for a protocol on the HTTP port that has a crate of its own. Such a crate is built beside
-//! the server, and not before it. The server still guards, logs in and limits its requests.
+//! The seam for a protocol on the HTTP port that has a crate of its own. Such a crate is built
+//! beside the server, and not before it. The server still guards, logs in and limits its requests.
 
 use axum::body::Body;
 use axum::http::{HeaderMap, Request};

@@ -2,7 +2,8 @@
 //!
 //! ```text
 //!                      ┌ Pipeline: commands, carried out in batches and answered in order  ┐
-//! Wire ◀─▶ Protocol ◀─▶│                                                                   ├─▶ Broker
+//! Wire ◀─▶ Protocol ◀─▶│                                                                   ├─▶
+//! Broker
 //!                      └ Unacked: subscriptions, and their unsettled deliveries            ┘     │
 //!                           ▲                                                                    │
 //!                           └──────────── Mailbox ◀── Feed: one for each source ◀────────────────┘

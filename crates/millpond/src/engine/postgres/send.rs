@@ -15,7 +15,7 @@ use super::batcher::{self, Batch, Batcher};
 use super::columns::{self, CommitColumns};
 use super::schema_row::{SCHEMA, schema_from};
 use super::statement::{Failure, Kind, LockTimeout, Parameter, Parameters, value};
-use crate::engine::check_bodies;
+use crate::engine::shared_rules::check_bodies;
 use crate::{Commit, NewMessage, Result, Sent};
 
 /// The statement that makes a commit. [`parameters`] returns its parameters.

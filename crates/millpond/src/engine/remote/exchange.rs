@@ -30,7 +30,8 @@ pub enum Failure {
     Lost(Error),
     /// The server replied with this error.
     Answered(Error),
-    /// Trying again cannot help: the peer is not millpond or cannot prove it, or the broker is closed.
+    /// Trying again cannot help: the peer is not millpond or cannot prove it, or the broker is
+    /// closed.
     Final(Error),
 }
 

@@ -32,7 +32,8 @@ pub struct Remote {
     retry_for: Duration,
     has_answered: AtomicBool,
     is_closed: AtomicBool,
-    /// A random number. With the count of commits, it makes idempotency keys that no other client has.
+    /// A random number. With the count of commits, it makes idempotency keys that no other client
+    /// has.
     key_prefix: u128,
     commits: AtomicU64,
 }

@@ -15,7 +15,8 @@ const FIRST_PAUSE: Duration = Duration::from_millis(10);
 const LONGEST_PAUSE: Duration = Duration::from_secs(1);
 
 impl Remote {
-    /// Sends a commit until it is answered, or `retry_for` is over. The server applies it only once.
+    /// Sends a commit until it is answered, or `retry_for` is over. The server applies it only
+    /// once.
     pub(super) async fn commit_once(&self, commit: Commit) -> Result<Vec<Sent>> {
         let own = || format!("{:x}.{:x}", self.key_prefix, self.commits.fetch_add(1, Relaxed));
         // Without retries, an idempotency key would only cost the server memory.

@@ -268,7 +268,7 @@ end $$;
 -- the future. Returns how many it handled.
 create or replace function _tidy_answers() returns integer language plpgsql as $$
 declare
-    -- This matches the core's `TOKEN_WINDOW`.
+    -- This matches the core's `IDEMPOTENCY_WINDOW`.
     kept constant bigint := 120000;
     now bigint := _now();
     rows tid[] := array(select ctid from answers where ends_at <= now order by ends_at limit 5000 for update skip locked)
