@@ -12,7 +12,7 @@ use millpond_core::Timestamp;
 use millpond_schema::Validator;
 use serde_json::Value;
 
-#[path = "../../../crates/core/tests/schemas/random.rs"]
+#[path = "../../../crates/schema/tests/schemas/random.rs"]
 mod random;
 
 #[global_allocator]

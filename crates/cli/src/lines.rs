@@ -7,7 +7,7 @@ use std::path::Path;
 use millpond_core::check::MAX_BATCH;
 use millpond_core::text::without_bom;
 
-use crate::text::Decoded;
+use crate::text::{Decoded, refuse_binary};
 
 const BUFFER_BYTES: usize = 1 << 20;
 
@@ -98,9 +98,6 @@ fn find_break(bytes: &[u8]) -> Option<usize> {
 
 fn line_text(line: &[u8]) -> Result<String, String> {
     let line = str::from_utf8(line).expect("it has been decoded");
-    if line.contains('\0') {
-        return Err("it has a NUL byte, and so is not text; save the file as UTF-8".into());
-    }
     // Any line can begin with a byte order mark, since files get concatenated.
-    Ok(without_bom(line).into())
+    Ok(without_bom(refuse_binary(line)?).into())
 }

@@ -11,7 +11,16 @@ const NOT_TEXT: &str = "it is not UTF-8; save the file as UTF-8";
 /// Returns the text of a whole file, without its byte order mark.
 pub fn decode(bytes: &[u8]) -> Result<String, &'static str> {
     let (text, _, is_malformed) = UTF_8.decode(bytes);
-    if is_malformed { Err(NOT_TEXT) } else { Ok(text.into()) }
+    if is_malformed { Err(NOT_TEXT) } else { refuse_binary(&text).map(Into::into) }
+}
+
+/// Refuses text with a NUL. That is valid UTF-8, but comes from binary data, or from UTF-16 that has
+/// no byte order mark.
+pub fn refuse_binary(text: &str) -> Result<&str, &'static str> {
+    match text.contains('\0') {
+        true => Err("it has a NUL byte, and so is not text; save the file as UTF-8"),
+        false => Ok(text),
+    }
 }
 
 /// A file's text as UTF-8, as it arrives. It gives all the text before a fault, and then the error.

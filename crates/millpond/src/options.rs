@@ -200,8 +200,8 @@ pub impl Options {
         Self { quick_syncs: Some(syncs), ..self }
     }
 
-    /// Marks the broker as millpond's own server. A server's workers outlive it, so they get a
-    /// moment to report on their jobs when it starts.
+    /// Marks the broker as millpond's own server. Workers keep running while a server restarts, so
+    /// after a start, jobs whose leases have lapsed are briefly kept for their workers to settle.
     fn for_a_server(self) -> Self {
         Self { is_server: true, ..self }
     }

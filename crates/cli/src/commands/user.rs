@@ -186,7 +186,8 @@ fn ask_password(name: &str) -> Result<String, Failure> {
         password
     } else {
         let mut bytes = Vec::new();
-        io::stdin().take(2 * MOST_PASSWORD_BYTES as u64).read_to_end(&mut bytes)?;
+        // This is enough to tell that a password is too long, even in UTF-16.
+        io::stdin().take(4 * MOST_PASSWORD_BYTES as u64).read_to_end(&mut bytes)?;
         let text = text::decode(&bytes)
             .map_err(|fault| Failure::Usage(format!("the password: {fault}")))?;
         text.trim_matches(['\r', '\n']).into()

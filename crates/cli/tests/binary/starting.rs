@@ -62,7 +62,7 @@ fn bad_configuration_is_named_and_changes_nothing() {
         command.args(["serve", "--http", "0"]);
         command
     };
-    let files: [(&[u8], &str); 8] = [
+    let files: [(&[u8], &str); 9] = [
         (b"durabilty = 'sync'", "did you mean `durability`"),
         (b"[defaults]\nmax_attemps = 3", "did you mean `max_attempts`"),
         (b"[defaults]\nlease = 'soon'", "defaults.lease"),
@@ -70,6 +70,7 @@ fn bad_configuration_is_named_and_changes_nothing() {
         (b"http = 99999", "not an address"),
         (b"\n\ndata = ", "line 3"),
         (b"\xff\xfed\0a\0t\0o\0=\x001\0", "did you mean `data`"),
+        (b"d\0a\0", "NUL byte"),
         (b"data = '\xe9'", "save the file as UTF-8"),
     ];
     for (text, naming) in files {

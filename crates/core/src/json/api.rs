@@ -2,11 +2,14 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::internal::*;
-use crate::{Claims, Commit, Delivery, Error, ErrorCount, Message, Nack, Outcome, Queue, Receive, Result, Sent, Settlement};
 use super::message::CommitSend;
-use super::values::{Batch, Delay, Length, Span};
 pub use super::message::{ReplyRequest, SendRequest};
+use super::values::{Batch, Delay, Length, Span};
+use crate::internal::*;
+use crate::{
+    Claims, Commit, Delivery, Error, ErrorCount, Message, Nack, Outcome, Queue, Receive, Result,
+    Sent, Settlement,
+};
 
 /// The HTTP header that carries a commit's idempotency key.
 pub const IDEMPOTENCY_HEADER: &str = "idempotency-key";

@@ -52,7 +52,8 @@ impl Machine {
     fn grant(&mut self, cx: &mut Context, slot: Slot, extension: CappedExtension) -> Extended {
         let entry = &self.entries[slot];
         let mut lease = Lease::clone(entry.lease().expect("it was claimed"));
-        // The clock may have stepped since the attempt began.
+        // If the clock was set back, the lease's start may lie in the future. `step` is how far, or
+        // else zero, and the lease's times move back by that much.
         let step = lease.leased_at.since(cx.now);
         lease.leased_at =
             self.lease_goes_on_from(slot, cx.now).unwrap_or(lease.leased_at.before(step));

@@ -166,7 +166,7 @@ impl Machine {
                     status.flags.set(Flags::UNANSWERED, false);
                 }
                 let mut old = Lease::clone(entry.last_lease().expect("it was claimed"));
-                // The clock may have stepped since the attempt began.
+                // If the clock was set back, the attempt's start may lie in the future.
                 old.leased_at =
                     self.lease_goes_on_from(slot, cx.now).unwrap_or(old.leased_at.min(cx.now));
                 let latest = old.leased_at.after(self.settings_of(slot).timeout);

@@ -1,4 +1,4 @@
-//! The broker as one user may use it. Every rule of access is here.
+//! The broker as one user may use it. Every rule of access is enforced here.
 
 use std::collections::BTreeMap;
 use std::ops::Range;

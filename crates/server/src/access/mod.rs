@@ -4,8 +4,8 @@
 //! connection ─▶ Peer ── log_in ──▶ Caller ── a rule for each call ──▶ Broker
 //! ```
 //!
-//! A front end never has the broker, only a [`Caller`]. So all access rules are in `caller`, and a
-//! new route can make only the calls that have a rule there.
+//! A front end never has the broker, only a [`Caller`]. So all access is enforced in `caller`, and
+//! a new route can make only operations, which name their right, and the calls that are there.
 
 mod caller;
 mod guarded;

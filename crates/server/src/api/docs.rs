@@ -35,6 +35,7 @@ pub fn routes() -> Router {
     let mut router = Router::new()
         .route("/api/docs", get(Redirect::to("docs/")))
         .route("/api/docs/", get(Html(PAGE)))
+        .route("/api/docs/index.html", get(Html(PAGE)))
         .route("/api/docs/swagger-initializer.js", get(([(CONTENT_TYPE, JAVASCRIPT)], START)));
     for (file, content) in SwaggerUi::static_files() {
         let kind = match file {

@@ -1,12 +1,11 @@
 //! Subscriptions, for the protocols that push messages down a connection.
 //!
 //! ```text
-//!                      ┌ Pipeline: commands, carried out in batches and answered in order  ┐
-//! Wire ◀─▶ Protocol ◀─▶│                                                                   ├─▶
-//! Broker
-//!                      └ Unacked: subscriptions, and their unsettled deliveries            ┘     │
-//!                           ▲                                                                    │
-//!                           └──────────── Mailbox ◀── Feed: one for each source ◀────────────────┘
+//!                      ┌ Pipeline: commands, run in batches and answered in order ┐
+//! Wire ◀─▶ Protocol ◀─▶│                                                          ├─▶ Broker
+//!                      └ Unacked: subscriptions, and their unsettled deliveries   ┘     │
+//!                           ▲                                                           │
+//!                           └─────── Mailbox ◀── Feed: one for each source ◀────────────┘
 //! ```
 //!
 //! A connection is one task, and owns everything here except the feeds. A [`Protocol`] only turns

@@ -30,8 +30,8 @@ pub(crate) struct App {
     max_body_bytes: usize,
 }
 
-/// A route of TLQ's API. Routes are matched by hand: each job takes its own requests, so a router
-/// would cost a tenth of the server's time.
+/// A route of TLQ's API. Each job needs at least one HTTP request, since `/add` takes one message.
+/// So routes are matched by hand: a router would cost a tenth of the server's time.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Route {
     Hello,

@@ -57,7 +57,7 @@ impl GroupState {
     }
 
     /// Has the leases and waits that lie in the future begin again, after the clock has stepped
-    /// back. [`millpond_core::machine::rewind`] does this for queues.
+    /// back. `queues/rewind.rs` does this for queues.
     fn rewind(&mut self, now: Timestamp) {
         for (due, offset) in self.timers.clone() {
             let present =

@@ -1,9 +1,11 @@
 //! The HTTP client: where it connects, how it logs in, and whom it trusts.
 
 use std::error::Error as StdError;
+use std::task::{Context, Poll};
 use std::time::Duration;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
+use futures_util::future::BoxFuture;
 use http_body_util::Full;
 use hyper::body::Bytes;
 use hyper::header::{AUTHORIZATION, CONTENT_TYPE, HeaderValue};
@@ -13,6 +15,8 @@ use hyper_util::client::legacy::connect::HttpConnector;
 use hyper_util::client::legacy::{self, ResponseFuture};
 use hyper_util::rt::{TokioExecutor, TokioTimer};
 use percent_encoding::{NON_ALPHANUMERIC, percent_decode_str, utf8_percent_encode};
+use tokio::time::timeout;
+use tower_service::Service;
 
 use crate::options::ClientOptions;
 use crate::tls::{self, NameCheck, Roots};
@@ -26,7 +30,7 @@ const KEEPALIVE: Duration = Duration::from_secs(15);
 pub type HttpRequest = Request<Full<Bytes>>;
 
 pub struct Client {
-    pool: legacy::Client<HttpsConnector<HttpConnector>, Full<Bytes>>,
+    pool: legacy::Client<Connector, Full<Bytes>>,
     /// The server's scheme, host and port. It has no credentials, so errors can show it.
     pub origin: String,
     /// The path under which a proxy serves the server, without a trailing slash.
@@ -59,7 +63,7 @@ impl Client {
         Ok(Self {
             pool: legacy::Client::builder(TokioExecutor::new())
                 .pool_timer(TokioTimer::new())
-                .build(connector),
+                .build(Connector(connector)),
             origin: format!("{scheme}://{}", uri.authority().expect("it has a host")),
             prefix: uri.path().trim_end_matches('/').into(),
             authorization,
@@ -103,10 +107,30 @@ impl Client {
     }
 }
 
+/// Makes connections, each within `CONNECT_TIMEOUT` for its name's lookup, TCP and TLS together.
+#[derive(Clone)]
+struct Connector(HttpsConnector<HttpConnector>);
+
+impl Service<Uri> for Connector {
+    type Response = <HttpsConnector<HttpConnector> as Service<Uri>>::Response;
+    type Error = Box<dyn StdError + Send + Sync>;
+    type Future = BoxFuture<'static, Result<Self::Response, Self::Error>>;
+
+    fn poll_ready(&mut self, cx: &mut Context) -> Poll<Result<(), Self::Error>> {
+        self.0.poll_ready(cx)
+    }
+
+    fn call(&mut self, server: Uri) -> Self::Future {
+        let connecting = timeout(CONNECT_TIMEOUT, self.0.call(server));
+        Box::pin(async { connecting.await.unwrap_or_else(|_| Err("it timed out".into())) })
+    }
+}
+
 fn tcp_connector() -> HttpConnector {
     let mut tcp = HttpConnector::new();
     tcp.enforce_http(false);
     tcp.set_nodelay(true);
+    // This is shared out among a host's addresses, so that one which hangs leaves time for the others.
     tcp.set_connect_timeout(Some(CONNECT_TIMEOUT));
     tcp.set_keepalive(Some(KEEPALIVE));
     tcp.set_keepalive_interval(Some(KEEPALIVE));

@@ -282,7 +282,8 @@ declare
     o record;
     outcomes text[] := '{}'::text[];
     dead_numbers bigint[] := '{}'::bigint[];
-    -- A nack with a delay sets its message aside, so that later ones go on.
+    -- A nack's own delay, or null. With one, the group keeps receiving later messages while this one waits. Without
+    -- one, the group's backoff applies and keeps later messages back.
     delay bigint := nullif(length, 0);
     wait bigint;
 begin
