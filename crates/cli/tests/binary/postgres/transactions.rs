@@ -135,6 +135,61 @@ async fn a_duplicate_waits_for_its_original_and_holds_up_no_other_send() {
 }
 
 #[tokio::test]
+async fn a_settlement_that_waits_for_a_locked_job_holds_up_no_other_key() {
+    for is_commit in [true, false] {
+        let (database, broker, mut client) = broker_and_client().await;
+        let worker = connect(&database.url).await;
+        let locked = || NewMessage::new("locked").id("x").key("one");
+        broker.send(Q, locked()).await.unwrap();
+        let job = take(&broker).await;
+        let keyed = |body| NewMessage::new(body).key("other");
+        broker.send_batch(Q, ["first", "second"].map(keyed)).await.unwrap();
+        let first = take(&broker).await;
+        let transaction = client.transaction().await.unwrap();
+        assert!(send(&transaction, Q, locked()).await.unwrap().duplicate);
+        // This ack leaves a turn to be given, which is due work that needs the queue's gate.
+        ack(&worker, Q, &first.receipt).await.unwrap();
+
+        let settle = async {
+            if is_commit {
+                broker.commit(Commit::new().ack(Q, &job.receipt).send(Q, "next")).await.unwrap();
+            } else {
+                let outcomes = broker.release(Q, [&job.receipt], Duration::ZERO).await.unwrap();
+                assert_eq!(outcomes, [Outcome::Ok]);
+            }
+        };
+        let others = async {
+            let waiting = "select from pg_stat_activity
+                           where datname = current_database() and wait_event = 'transactionid'";
+            eventually("the settlement waits", async || sql(&worker, waiting).await.pop()).await;
+            assert_eq!(take(&broker).await.body, b"second");
+            transaction.commit().await.unwrap();
+        };
+        tokio::join!(settle, others);
+        assert_eq!(bodies(&broker).await, [if is_commit { "next" } else { "locked" }]);
+    }
+}
+
+#[tokio::test]
+async fn a_commit_with_two_spellings_of_one_receipt_is_refused() {
+    let (_database, broker, _client) = broker_and_client().await;
+    broker.send(Q, "job").await.unwrap();
+    let job = take(&broker).await;
+    // The last 12 digits only say where the message's row was.
+    let respelled = format!("{}{}", &job.receipt[..48], "0".repeat(12));
+    let commit = Commit::new().send(Q, "next").ack(Q, &job.receipt);
+    for twice in
+        [commit.clone().nack(Q, &respelled, Nack::new().error("failed")), commit.ack(Q, &respelled)]
+    {
+        let refusal = broker.commit(twice).await.unwrap_err();
+        assert_eq!(refusal.code(), ErrorCode::InvalidRequest);
+        assert!(refusal.to_string().contains("settled twice"), "{refusal}");
+    }
+    assert!(bodies(&broker).await.is_empty());
+    assert_eq!(broker.ack(Q, [job.receipt]).await.unwrap(), [Outcome::Ok]);
+}
+
+#[tokio::test]
 async fn a_key_gets_its_turn_whichever_of_a_send_and_an_ack_commits_first() {
     let (database, broker, mut client) = broker_and_client().await;
     let mut other = connect(&database.url).await;

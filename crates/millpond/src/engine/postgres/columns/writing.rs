@@ -146,8 +146,8 @@ impl<'a> CommitColumns<'a> {
         let settlements: Vec<_> =
             settlements.map(|all| (all, SettlementColumns::from(&all.2))).collect();
         let settlements: Vec<_> = settlements.iter().collect();
-        // A commit with two receipts of one message is bound to be refused. It then only checks its
-        // leases, or an ack would make the other receipt's message look gone.
+        // A commit with two receipts of one message has to be refused, which the action `lock` asks
+        // for. If an ack were made first, the other receipt's message would look gone.
         let mut named = HashSet::new();
         let is_doomed = settlements.iter().any(|((queue, receipt, _), _)| {
             receipt.get(..IDENTITY_DIGITS).is_some_and(|identity| !named.insert((queue, identity)))

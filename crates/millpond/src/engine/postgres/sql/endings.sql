@@ -28,14 +28,14 @@ declare
 begin
     if ending in ('purged', 'deleted') then
         with removed as (delete from messages where ctid = any(rows) returning key, place, at, ticket)
-        select array_agg(key order by at, ticket) into keys from removed where place is not null and ending = 'purged';
+        select array_agg(key order by at, ticket) into keys from (
+            select distinct on (key) key, at, ticket from removed where place is not null and ending = 'purged'
+            order by key, at, ticket
+        ) firsts;
     elsif ending = 'dead' then
-        -- `_requeue` has recorded the last attempt, and given the ticket.
-        with died as (
-            update messages m set state = 'dead', at = now, lane = null, place = null
-            where m.ctid = any(rows) returning m.key, m.ticket
-        )
-        select array_agg(key order by ticket) into keys from died;
+        -- `_requeue` has recorded the last attempt, given the ticket, and left the key's note in its order among those
+        -- of the messages that live on.
+        update messages m set state = 'dead', at = now, lane = null, place = null where m.ctid = any(rows);
     elsif q.keep_finished = 0 then
         keys := _retire(q, now, rows, ending::state);
     else

@@ -270,6 +270,11 @@ begin
             and at between (select at from _floors(q.id, now)) and now);
 end $$;
 
+-- Returns how many messages of a key's line are read to decide whether one more has to be held. If that many are not
+-- held, the message is held regardless, and its note in `turns` decides.
+create or replace function _most_read_in_line() returns integer language sql immutable
+    return 1000;
+
 -- Returns, for each of the rows that `_requeue` is about to move, whether it has to be held. It follows each key's line
 -- through the moves, one message at a time. As with `_line_up`, a mistake that a race causes is put right later.
 create or replace function _must_be_held(q queues, now bigint, how text, rows tid[], dues bigint[]) returns boolean[]
@@ -283,6 +288,7 @@ declare
     leased bigint;
     first_held bigint;
     rate_room bigint;
+    is_crowded boolean;
 begin
     for m in
         select n, key, state, place, due, _dies(how, due, expires_at, now) dies,
@@ -294,8 +300,12 @@ begin
         if m.key is distinct from of_key then
             of_key := m.key;
             select coalesce(array_agg(place order by place), '{}'), count(lane), count(token)
-            into active, offered, leased
-            from messages where queue_id = q.id and key = of_key and place is not null and state <> 'held';
+            into active, offered, leased from (
+                select place, lane, token from messages
+                where queue_id = q.id and key = of_key and place is not null and state <> 'held'
+                order by place limit _most_read_in_line()
+            ) line;
+            is_crowded := cardinality(active) = _most_read_in_line();
             first_held := _first_held(q, of_key);
             rate_room := _key_rate_room(q, of_key, now);
         end if;
@@ -305,7 +315,7 @@ begin
             active := array_remove(active, m.place);
         elsif m.due > now then
             continue;
-        elsif first_held < m.new_place or offered >= rate_room
+        elsif is_crowded or first_held < m.new_place or offered >= rate_room
             or greatest(offered + leased, width_bucket(m.new_place - 1, active)) >= q.key_concurrency
         then
             verdicts[m.n] := true;
@@ -335,8 +345,12 @@ begin
         if _first_held(q, of_key) is not null then
             return 0;
         end if;
-        select least(room, q.key_concurrency - count(*), rate_room - count(lane)) into room
-        from messages where queue_id = q.id and key = of_key and place is not null and state <> 'held';
+        select case when count(*) = _most_read_in_line() then 0
+            else least(room, q.key_concurrency - count(*), rate_room - count(lane)) end
+        into room from (
+            select lane from messages where queue_id = q.id and key = of_key and place is not null and state <> 'held'
+            order by place limit _most_read_in_line()
+        ) line;
     end if;
     -- A duplicate will not be stored, so it takes no room.
     for n in 1..cardinality(tickets) - 1 loop

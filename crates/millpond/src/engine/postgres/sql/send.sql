@@ -156,6 +156,23 @@ begin
         where source = q.name);
 end $$;
 
+-- Refuses a commit that has two receipts of one message. The error names the first receipt whose lease is not held, or
+-- that settles its message for the second time.
+create or replace function _refuse_double_settlement(sources text[], receipts text[], is_late boolean) returns void
+language plpgsql as $$
+declare
+    claim record;
+begin
+    for claim in
+        select source, receipt, row_number() over (partition by source, left(receipt, 32) order by n) times
+        from unnest(sources, receipts) with ordinality given(source, receipt, n) order by n
+    loop
+        perform _settle_all(claim.source, array[claim.receipt], 'lock', is_late => is_late);
+        exit when claim.times > 1;
+    end loop;
+    perform _fail(400, format('receipt %s is settled twice; give it once', _quote(claim.receipt)));
+end $$;
+
 -- Settles `receipts`, and then sends a run of messages to each of `targets`, which are sorted. A broker gives its
 -- `lock_timeout_ms`, and the schema that it has checked each run against. An application gives neither, and skips the
 -- checks that would make it wait for others. Applications are compiled against this signature, so it has to keep
@@ -169,7 +186,10 @@ returns table (id text, state text, duplicate boolean) language plpgsql security
 declare
     q queues;
     now bigint;
-    source text;
+    f floors;
+    queue text;
+    is_lone_send boolean := sources is null and cardinality(targets) = 1;
+    are_claims_locked boolean := false;
     settled record;
     first integer := 1;
     last integer;
@@ -181,22 +201,35 @@ begin
     now := _begin();
     if cardinality(targets) = 0 and actions = '{ack}' then
         perform _settle_all(sources[1], receipts, 'ack', is_late => is_late);
-    elsif sources is not null then
-        if ttls is not null then
+    elsif not is_lone_send then
+        if sources is not null and ttls is not null then
             perform _check_can_run(now, delays, dues, ttls);
         end if;
         -- Work that fell due earlier goes first. The turns that the settlements give come after the commit's sends.
+        -- One sorted pass makes all commits take the queues' locks in the same order.
         if lock_timeout_ms is not null and (cardinality(targets) > 0 or 'ack' <> any(actions)) then
-            for source in
-                select name from unnest(sources, actions) given(name, action)
-                where action <> 'ack' or name = any(targets) group by 1 order by 1
+            for queue in
+                select name from unnest(sources, actions) given(name, action) where action <> 'ack'
+                union select unnest(targets) order by 1
             loop
-                q := _queue(source);
-                perform _catch_up(q, _floors(q.id, now), now, true, false);
-                if q.max_messages is not null and source = any(targets) then
-                    freed[array_position(targets, source)] := _unfinished_among(q, sources, receipts);
+                q := _queue(queue);
+                f := _floors(q.id, now);
+                if _next_event(f, now) is not null then
+                    if not are_claims_locked then
+                        perform _lock_claimed(_id_of(name), array_agg(receipt order by n), false)
+                        from unnest(sources, receipts) with ordinality given(name, receipt, n)
+                        group by name order by name;
+                        are_claims_locked := true;
+                    end if;
+                    perform _catch_up(q, f, now, true, false);
+                end if;
+                if q.max_messages is not null and queue = any(sources) and queue = any(targets) then
+                    freed[array_position(targets, queue)] := _unfinished_among(q, sources, receipts);
                 end if;
             end loop;
+        end if;
+        if actions[1] = 'lock' then
+            perform _refuse_double_settlement(sources, receipts, is_late);
         end if;
         -- Neighbours that are settled alike share a call.
         for settled in
@@ -218,7 +251,7 @@ begin
             if q.schema is not null and (_schema(q.schema)).serial <> run_schemas[run] then
                 perform _fail(412, 'the bodies have to be checked against another schema');
             end if;
-            if sources is null or q.name <> all(sources) then
+            if is_lone_send then
                 perform _catch_up(q, _floors(q.id, now), now, true, false);
             elsif freed[run] is not null then
                 freed[run] := freed[run] - _unfinished_among(q, sources, receipts);

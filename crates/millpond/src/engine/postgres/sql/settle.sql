@@ -145,6 +145,18 @@ begin
     end if;
 end $$;
 
+-- Locks the messages that `claims` name. A call that settles does this before `_catch_up`, so that it never waits for a
+-- row while it has a queue's gate or its lock for tidying.
+create or replace function _lock_claimed(of_queue bigint, claims text[], are_ids boolean) returns void
+language plpgsql as $$
+begin
+    perform from unnest(claims) claim, lateral (
+        select from messages where queue_id = of_queue
+            and identity = case when are_ids then _identity(claim)
+                when _is_hex(claim, 60) then left(claim, 32)::uuid end
+        for update) locked;
+end $$;
+
 -- Settles for a broker. Besides the results of `_settle`, it returns how long each attempt ran, as `ages`.
 create or replace function _call_settle(lock_timeout_ms integer, queue text, claims text[], are_ids boolean,
     action text, length bigint, error text, is_dead boolean, is_late boolean default false, out outcomes text[],
@@ -152,6 +164,7 @@ create or replace function _call_settle(lock_timeout_ms integer, queue text, cla
 declare
     q queues := _queue(queue);
     now bigint;
+    f floors;
     acked text[];
     plain record;
     place integer;
@@ -176,7 +189,11 @@ begin
     -- Messages that fell due earlier go before those that rejoin the queue now.
     if action in ('nack', 'drop', 'release') then
         now := _begin();
-        perform _catch_up(q, _floors(q.id, now), now, true, false);
+        f := _floors(q.id, now);
+        if _next_event(f, now) is not null then
+            perform _lock_claimed(q.id, claims, are_ids);
+            perform _catch_up(q, f, now, true, false);
+        end if;
     end if;
     select * into outcomes, wakes from _settle(q, claims, are_ids, action, length, error, is_dead, is_late, true);
     for i in 1..coalesce(cardinality(acked), 0) loop
