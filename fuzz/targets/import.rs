@@ -35,7 +35,7 @@ async fn import_and_use(lines: Vec<Line>) {
     }
     broker.schedules(None, 100).await.unwrap();
     let lines = export(&broker).await.lines().map(|line| Line::parse(line).unwrap()).collect();
-    Broker::open("memory:").await.unwrap().import(lines).await.unwrap();
+    Broker::open("memory:").await.unwrap().call(Import::new(lines)).await.unwrap();
 }
 
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
