@@ -14,8 +14,8 @@ pub fn decode(bytes: &[u8]) -> Result<String, &'static str> {
     if is_malformed { Err(NOT_TEXT) } else { refuse_binary(&text).map(Into::into) }
 }
 
-/// Refuses text with a NUL. That is valid UTF-8, but comes from binary data, or from UTF-16 that has
-/// no byte order mark.
+/// Refuses text with a NUL. That is valid UTF-8, but comes from binary data, or from UTF-16 that
+/// has no byte order mark.
 pub fn refuse_binary(text: &str) -> Result<&str, &'static str> {
     match text.contains('\0') {
         true => Err("it has a NUL byte, and so is not text; save the file as UTF-8"),

@@ -216,22 +216,25 @@ fn bodies_that_have_left_the_page_cache_are_read_on_another_thread() {
         // The usual place for temporary files may be in memory, so this uses the target directory.
         let dir = tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR")).unwrap();
         let server = Server::start(&dir);
-        // This brings the program's own pages in, so that later faults are for bodies alone.
-        server.api(write, r#"{"body":"x"}"#);
-        server.api(read, request);
-        for _ in 0..50 {
-            server.api(write, &json!({"body": "x".repeat(40_000)}).to_string());
-        }
-        // The server assumes that recent writes are in the page cache, so this waits until they are
-        // no longer recent.
-        let delay = if write.contains("topics") { "2s" } else { "300ms" };
-        server
-            .api("POST /api/queues/clock/send", &json!({"body": "x", "delay": delay}).to_string());
-        server.api("POST /api/queues/clock/receive", r#"{"wait":"30s"}"#);
-        evict(dir.path());
-
-        let before = disk_waits(&server);
-        assert!(server.api(read, request)["messages"].as_array().unwrap().len() >= 50);
+        let read_from_disk = || {
+            for _ in 0..50 {
+                server.api(write, &json!({"body": "x".repeat(40_000)}).to_string());
+            }
+            // The server assumes that recent writes are in the page cache, so this waits until they
+            // are no longer recent.
+            let delay = if write.contains("topics") { "2s" } else { "300ms" };
+            let tick = json!({"body": "x", "delay": delay}).to_string();
+            server.api("POST /api/queues/clock/send", &tick);
+            server.api("POST /api/queues/clock/receive", r#"{"wait":"30s","lease":"none"}"#);
+            evict(dir.path());
+            let before = disk_waits(&server);
+            assert!(server.api(read, request)["messages"].as_array().unwrap().len() >= 50);
+            before
+        };
+        // A fault on the program's own code counts too. The first round maps all the code that a
+        // read from the disk runs, so that the second has faults for bodies alone.
+        read_from_disk();
+        let before = read_from_disk();
         let mut waited = disk_waits(&server);
         waited.retain(|thread, waits| *waits > before.get(thread).copied().unwrap_or(0));
         assert!(!waited.is_empty(), "nothing was read from the disk");

@@ -1,5 +1,5 @@
-//! A *mark* is a random number that a job's process and all its descendants inherit. The worker uses
-//! it to find and kill them, even those that have left the process group.
+//! A *mark* is a random number that a job's process and all its descendants inherit. The worker
+//! uses it to find and kill them, even those that have left the process group.
 //!
 //! On Linux it is stored as their soft limit on file locks, which the kernel has long stopped
 //! enforcing. An environment variable would not do: `env -i` drops it, and a daemon that sets its

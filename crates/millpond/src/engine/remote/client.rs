@@ -130,7 +130,8 @@ fn tcp_connector() -> HttpConnector {
     let mut tcp = HttpConnector::new();
     tcp.enforce_http(false);
     tcp.set_nodelay(true);
-    // This is shared out among a host's addresses, so that one which hangs leaves time for the others.
+    // This is shared out among a host's addresses, so that one which hangs leaves time for the
+    // others.
     tcp.set_connect_timeout(Some(CONNECT_TIMEOUT));
     tcp.set_keepalive(Some(KEEPALIVE));
     tcp.set_keepalive_interval(Some(KEEPALIVE));
