@@ -7,8 +7,8 @@ use std::time::Duration;
 use millpond::{Error, ErrorCode, Result};
 use tokio::time::Instant;
 
-/// A request, a reply or a connection's frames do not count as in flight up to this size. That
-/// keeps acks and small jobs moving when large ones have used up the room.
+/// Up to this size, a request, a reply or a connection's frames do not count against
+/// `max_bytes_in_flight`. So acks and small jobs still work when large ones have used it up.
 pub const FREE_BYTES: usize = 16 << 10;
 /// The slowest rate allowed, in bytes a second. Each time that a client sends this much of a
 /// request, its deadline moves by a second.

@@ -60,8 +60,8 @@ async fn sniff(stream: &mut Stream, input: &mut Vec<u8>) -> Detected {
                 _ => Detected::Ttmp,
             };
         }
-        // Drop the middle of a line that TTMP would refuse as too long. Its end can still show
-        // HTTP.
+        // Drop the middle of a line that TTMP would refuse as too long, to bound memory. Keep its
+        // end, since an HTTP request line is recognized by its final `HTTP/1.x`.
         searched = input.len().saturating_sub(TAIL_BYTES + 1);
         input.drain(searched.min(ttmp::HEAD_BYTES + 1)..searched);
     }

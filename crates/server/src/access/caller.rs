@@ -32,8 +32,8 @@ impl Caller {
         self.broker().call(operation).await
     }
 
-    /// Checks that the user has this access. A costly operation then waits for its turn, which is
-    /// returned.
+    /// Checks that the user has this access. A costly operation then waits for one of the server's
+    /// few `listings` permits, which is returned for the caller to hold while it runs.
     async fn admit(&self, access: Access<'_>) -> Result<Option<SemaphorePermit<'_>>> {
         let Access { right, scope, sends_to, is_costly } = access;
         if let Some(queue) = sends_to {
@@ -47,8 +47,8 @@ impl Caller {
         Ok(if is_costly { self.peer.server.listings.acquire().await.ok() } else { None })
     }
 
-    /// Returns a page of a listing, without the items that the user does not reach. The page's
-    /// `next` gives no hidden name away.
+    /// Returns a page of a listing, without the items that the user may not see. The page's `next`
+    /// cursor is the last visible item's name, so it reveals no hidden one.
     pub async fn list<L: Listing>(
         &self,
         after: Option<&str>,
@@ -70,7 +70,7 @@ impl Caller {
         Ok(Page::new(items, next))
     }
 
-    /// Returns a schedule, if the user reaches the queue that it sends to.
+    /// Returns a schedule, if the user may use the queue that it sends to.
     pub async fn schedule(&self, name: &str) -> Result<Schedule> {
         self.require(Right::Read)?;
         let schedule = self.broker().schedule(name).await?;
@@ -182,7 +182,8 @@ impl Caller {
         let _place = self.make_room(request.parts().wait, &mut request.parts_mut().max)?;
         match self.until_stopped(broker.read(topic, from, request.clone())).await? {
             Some(events) => Ok(events),
-            // Even an empty answer has to say where to go on.
+            // The server is stopping. Read again without waiting, since even an empty answer has to
+            // give the offset to continue from.
             None => broker.read(topic, from, request.wait(Duration::ZERO)).await,
         }
     }
@@ -206,11 +207,12 @@ impl Caller {
         self.allow(Right::Receive, topic)?.settle_events(topic, group, claims, how).await
     }
 
-    /// Lets a subscription take from a queue, and creates that if need be.
+    /// Checks that the user may receive from a queue, and creates the queue if it is missing by
+    /// sending it an empty batch.
     pub async fn open_queue(&self, queue: &str) -> Result<()> {
         let broker = self.allow(Right::Receive, queue)?;
         match broker.commit(Commit::new().send_batch(queue, Vec::<NewMessage>::new())).await {
-            // A queue that is closed to sends can still be drained.
+            // A queue that refuses sends can still be received from, so it need only exist.
             Err(refusal) => {
                 broker.call(ShowSettings::new(queue)).await.map(drop).map_err(|_| refusal)
             }
@@ -222,8 +224,8 @@ impl Caller {
         self.allow(Right::Receive, topic)?.configure_topic(topic, RetentionChange::new()).await
     }
 
-    /// Takes a place among the waiting receivers, if the call waits. With no room for more bytes in
-    /// flight, it lowers `most` to 1, so that queues still drain.
+    /// Counts the call against `max_waiting_receivers`, if it waits. At `max_bytes_in_flight`, it
+    /// lowers the batch size `most` to 1 rather than refusing, so that queues still drain.
     fn make_room(&self, wait: Duration, most: &mut usize) -> Result<Option<Reservation>> {
         let server = &self.peer.server;
         if (2..=MAX_BATCH).contains(most) && !server.bytes.has_room_for(1) {
@@ -248,7 +250,7 @@ impl Caller {
     }
 
     pub async fn check_ready(&self) -> Result<()> {
-        // A database that does not answer would hold the check past the end of the server.
+        // Give up when the server stops, or a database that does not answer would delay shutdown.
         let checked = self.until_stopped(self.broker().check_ready()).await;
         checked
             .map_err(|error| self.for_strangers(error))?

@@ -2,8 +2,9 @@
 
 use millpond::Broker;
 
-/// The front ends' broker, which only a [`Caller`](super::Caller) can get at. Feeds have their own,
-/// for subscriptions that a caller has opened.
+/// A wrapper that hides the broker from the protocols, so that they have to go through a
+/// [`Caller`](super::Caller). The tasks that fetch for subscriptions have an unwrapped broker,
+/// since access is checked when a subscription opens.
 pub struct Guarded(pub(super) Broker);
 
 impl From<Broker> for Guarded {

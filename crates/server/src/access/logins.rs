@@ -35,18 +35,20 @@ use super::password::Password;
 use super::secrets::{self, Digest};
 use super::{User, Users};
 
-/// How long a refusal is delayed, and how long a wrong password delays the next turn.
+/// How long a refusal is delayed, and how long a wrong password delays the next check for the same
+/// address and user.
 const PENALTY: Duration = Duration::from_millis(500);
 /// How long a password check may take, waiting included, before it fails as `Overloaded`.
 const LONGEST_WAIT: Duration = Duration::from_secs(5);
 /// After a wrong password, no other hash starts for this many times as long as that hash took.
 const REST_FACTOR: u32 = 9;
-/// The number of turns. Pairs of address and user are hashed onto them, so their memory is fixed.
+/// The number of turns, the locks under which passwords are checked. Pairs of address and user are
+/// hashed onto them, so their memory is fixed.
 const TURNS: usize = 1024;
 /// The most clients remembered for one password. At this number, all are forgotten.
 const MOST_CLIENTS: usize = 10_000;
 const MOST_WRONG_PASSWORDS: usize = 16;
-/// How long a client that gave a wrong password needs a turn even for the right one.
+/// After a wrong password, how long even the client's right one has to wait in line for a check.
 const DISTRUST_PERIOD: Duration = Duration::from_secs(10);
 const LOG_INTERVAL: Duration = Duration::from_secs(1);
 
@@ -55,8 +57,8 @@ pub struct Credentials {
     pub name: String,
     /// A password or an access token.
     pub secret: Vec<u8>,
-    /// The client address that a proxy reports. Anybody can forge it, so it gives no extra turns.
-    /// It only keeps one client's guesses from delaying another's logins.
+    /// The client address that a proxy reports. Anybody can forge it, so changing it does not allow
+    /// faster guessing. It only keeps one client's guesses from delaying another's logins.
     pub forwarded_for: Option<IpAddr>,
 }
 

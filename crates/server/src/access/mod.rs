@@ -4,8 +4,8 @@
 //! connection ─▶ Peer ── log_in ──▶ Caller ── a rule for each call ──▶ Broker
 //! ```
 //!
-//! A front end never has the broker, only a [`Caller`]. So all access is enforced in `caller`, and
-//! a new route can make only operations, which name their right, and the calls that are there.
+//! A front end (the code for one protocol) gets a [`Caller`] instead of the broker. Each of its
+//! methods checks the right that it needs, so a new route cannot forget to check.
 
 mod caller;
 mod guarded;

@@ -14,8 +14,8 @@ use super::secrets::Digest;
 /// The network that a login comes from, and the network that a proxy forwarded it for, if any.
 pub type Client = (IpAddr, Option<IpAddr>);
 
-/// A lock that lets only one of a client's logins wait for a turn. It contains the digest of the
-/// previous login's password, if that password was right.
+/// A lock that lets only one of a client's logins wait in line for a password check. It contains
+/// the digest of the previous login's password, if that password was right.
 pub type ClientLock = Mutex<Option<Digest>>;
 
 /// One user's password hash, and what earlier logins have shown about the password.
@@ -24,10 +24,11 @@ pub struct Password {
     /// The SHA-256 of the right password, once somebody has given it. Later checks then skip
     /// Argon2.
     pub known: OnceLock<Digest>,
-    /// The clients that have given the right password, each with the time from which it needs no
-    /// turn.
+    /// The clients that have given the right password, each with the time from which that password
+    /// is accepted without waiting in line. A wrong password moves that time into the future.
     pub clients: parking_lot::Mutex<HashMap<Client, Instant>>,
-    /// The digests of the latest passwords that were checked in a turn and found wrong.
+    /// The digests of the latest passwords that were found wrong. Repeating one is not a new guess,
+    /// so it delays no other login.
     pub wrong: parking_lot::Mutex<VecDeque<Digest>>,
     /// The lock of each client that has a login in progress. A lock is freed with its last login.
     pub client_locks: parking_lot::Mutex<HashMap<Client, Weak<ClientLock>>>,

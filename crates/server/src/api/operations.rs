@@ -1,5 +1,5 @@
-//! The routes of the broker's operations, and their part of the OpenAPI document. Each comes from
-//! its operation's row in `millpond_core::operations`.
+//! The routes of the broker's management operations, and their part of the OpenAPI document. Both
+//! are generated from the operations' definitions in `millpond_core::operations`.
 
 use axum::extract::{FromRequestParts, Request};
 use axum::routing::{MethodFilter, on};
@@ -51,8 +51,8 @@ struct Endpoints(Vec<Endpoint>);
 pub fn routes() -> OpenApiRouter {
     let mut endpoints = Endpoints::default();
     operations::visit_routes(&mut endpoints);
-    // These operations need a user who reaches every queue. Other users get the part that is
-    // theirs.
+    // As defined, these operations need access to every queue. The replacements also serve users
+    // who are limited to some queues, and show them only those.
     endpoints.replace::<ListQueues>(list::<ListQueues>);
     endpoints.replace::<ListTopics>(list::<ListTopics>);
     endpoints.replace::<ListSchedules>(list::<ListSchedules>);

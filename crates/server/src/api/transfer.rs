@@ -21,7 +21,7 @@ pub fn routes() -> OpenApiRouter {
     responses((status = OK, content_type = "application/jsonl", body = String)))]
 async fn export(caller: Caller) -> Reply {
     let mut export = caller.export()?;
-    // So that a failure to start has a status.
+    // Fetch the first chunk before replying, so that a failure to start gets an HTTP error status.
     let first = export.next().await?;
     let rest = stream::try_unfold(export, async |mut export| {
         let next =

@@ -84,8 +84,8 @@ pub fn count_as_tree(
     Ok(())
 }
 
-/// Counts a response as in flight until it is written. If there is no room for it and its request
-/// changed nothing, fails instead.
+/// Counts a large response against `max_bytes_in_flight` until it is written. If it does not fit
+/// and its request changed nothing, fails instead, since the client can safely ask again.
 pub fn count(
     response: Response,
     state: &ConnectionState,

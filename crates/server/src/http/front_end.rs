@@ -1,5 +1,6 @@
-//! The seam for a protocol on the HTTP port that has a crate of its own. Such a crate is built
-//! beside the server, and not before it. The server still guards, logs in and limits its requests.
+//! The traits by which another crate adds a protocol to the HTTP port. That crate depends on this
+//! one, so the server's build does not wait for it. The server still applies the browser guard, the
+//! login and the limits to its requests.
 
 use axum::body::Body;
 use axum::http::{HeaderMap, Request};
@@ -17,8 +18,8 @@ pub trait FrontEnd: Send + Sync {
 pub trait Endpoint: Sync {
     /// Returns whether requests need no login. They then run as a user with no rights.
     fn is_public(&self) -> bool;
-    /// Returns the size of the largest request. Each counts as in flight at several times its size,
-    /// since it may be parsed into a tree.
+    /// Returns the size limit for a request. A large request counts against `max_bytes_in_flight`
+    /// at several times its size, since parsing it may take that much memory.
     fn most_request_bytes(&self, caller: &Caller) -> usize;
     /// Words an error as the protocol's clients expect it.
     fn refuse(&self, error: Error) -> Response;

@@ -110,8 +110,8 @@ impl Http {
         let mut reservation = None;
         let is_public = route.is_public(request.uri().path());
         let fallback = browser_guard::check(&request, peer, is_public)?;
-        // The reply to a GET may be dropped if there is no room for it. `/metrics` is exempt, since
-        // it is most needed then.
+        // At `max_bytes_in_flight`, a large reply to a GET is replaced with an error. `/metrics` is
+        // exempt, since it is most needed under overload.
         let can_be_dropped = is_read && request.uri().path() != "/metrics";
         let (caller, request) = if is_public {
             (peer.as_nobody(), request.map(Body::new))
@@ -157,8 +157,8 @@ impl Http {
             }
         };
         drop(reservation);
-        // Public replies are not counted: the large ones are static, and a caller with no login
-        // must not be able to use up the room.
+        // Replies that need no login do not count against `max_bytes_in_flight`: the large ones are
+        // static files, and a stranger must not be able to use up that limit.
         if is_public { Ok(response) } else { body::count(response, state, can_be_dropped) }
     }
 }

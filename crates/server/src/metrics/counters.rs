@@ -54,7 +54,7 @@ impl Counters {
                 _ => None,
             };
             if growth.is_none() {
-                // The queue is new, or was deleted and made again.
+                // The queue is new, or was deleted and made again, so its series starts from zero.
                 self.series.remove(&queue.name);
             }
             if let Some(now) = now {

@@ -29,7 +29,8 @@ use counters::OTHERS;
 
 pub const CONTENT_TYPE: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
 
-/// How many groups get their own series for each queue that does. A group has far fewer series.
+/// The limit on consumer groups with their own series, as a multiple of `max_queues_in_metrics`. It
+/// is higher because a group has far fewer series than a queue.
 const GROUPS_PER_QUEUE: usize = 5;
 
 /// Returns the metrics that the caller may see, as OpenMetrics text.
@@ -116,8 +117,8 @@ impl QueueGauges {
             sum.counts.leased += queue.counts.leased;
             sum.counts.dead += queue.counts.dead;
             sum.paused += u32::from(queue.paused);
-            // Jobs wait in a paused queue on purpose, and an alert could not tell them from the
-            // rest.
+            // Leave paused queues out of the combined age. Their jobs wait on purpose, and would
+            // set off an alert on the whole sum.
             sum.oldest_ready = sum.oldest_ready.max(queue.oldest_ready.filter(|_| !queue.paused));
             sum.oldest_attempt = sum.oldest_attempt.max(queue.oldest_attempt);
         }

@@ -10,8 +10,8 @@ use super::calls::{Settlements, Store, sort};
 use super::source::Source;
 use crate::access::{Caller, Right};
 
-/// A transaction that one broker call can carry out. Replies are sent after that call, since they
-/// may be lost in any case.
+/// A transaction that one broker call can carry out. Its messages to reply queues are sent after
+/// that call, outside the atomic step, since they are not durable anyway.
 pub struct Atomic {
     store: Option<Store>,
     /// The acks or nacks of one consumer group. There are none if `store` is set.

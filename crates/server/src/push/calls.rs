@@ -20,15 +20,16 @@ use crate::access::Caller;
 const AT_ONCE: usize = 64;
 const RETRY_DELAY: Duration = Duration::from_millis(250);
 
-/// Sends that one call stores, all or none: to any queues, to one topic, or to one inbox.
+/// Sends that one broker call stores, all or none: to any queues, to one topic, or to one
+/// connection's reply queue.
 pub enum Store {
     Queues(Commit),
     Topic(String, Vec<NewMessage>),
     Replies(ReplyAddress, Vec<NewMessage>),
 }
 
-/// Groups sends into the calls that will store them. Each call comes with the tags of its sends, in
-/// order.
+/// Groups sends into the broker calls that will store them. `T` is the caller's tag for a send, and
+/// each call comes with its sends' tags in order, so that results can be matched up.
 pub fn sort<T>(sends: Vec<(T, Box<(Destination, NewMessage)>)>) -> Vec<(Store, Vec<T>)> {
     let mut commit = Commit::new();
     let mut queued = Vec::with_capacity(sends.len());
@@ -139,8 +140,8 @@ fn pair<T, A>(tags: Vec<T>, result: Result<Vec<A>>, pairs: &mut Vec<(T, Result<A
 #[derive(Default)]
 pub struct Settlements {
     calls: Vec<SettleCall>,
-    /// The departures to wait for before any call runs. Otherwise a fetch for a subscriber that has
-    /// left could lease the messages that are being released.
+    /// Waits for the fetches still running for closed subscriptions, which must end before any call
+    /// runs. Otherwise such a fetch could lease the messages that are being released.
     departures: Vec<Departure>,
 }
 
@@ -197,7 +198,8 @@ impl Settlements {
                 match source.settle(&hub.broker, receipts.clone(), how.clone()).await {
                     Err(error) if can_retry(&error) => may_be_settled |= error.is_in_doubt(),
                     Ok(outcomes) if may_be_settled && how == Settlement::Ack => {
-                        // An earlier try may be why the message is gone.
+                        // An earlier try may have acked the message before it failed, so `Gone`
+                        // counts as success.
                         let done = |is| if is == Outcome::Gone { Outcome::Ok } else { is };
                         return Ok(outcomes.into_iter().map(done).collect());
                     }

@@ -1,4 +1,5 @@
-//! The commands that a protocol gives to its session, and the answers that it gets back.
+//! The requests that STOMP and TTMP frames are translated into, and their results. They let one
+//! `Session` type carry out the requests of both protocols.
 
 use millpond::{Nack, NewMessage, Sent};
 use millpond_core::Settlement;
@@ -43,7 +44,8 @@ pub enum Claim {
         id: Box<str>,
         subscription: Option<Box<str>>,
     },
-    /// The numbers of [`Mode::Auto`] deliveries that have gone out, which the server acks itself.
+    /// The numbers of [`Mode::Auto`] deliveries that have reached the client, which the server acks
+    /// itself.
     Written(Vec<u64>),
 }
 

@@ -57,7 +57,7 @@ struct Connection {
     heard_at: Instant,
     /// When the client was first found to have been silent for too long.
     timed_out_at: Option<Instant>,
-    /// When the server last wrote, or last owed a heart-beat.
+    /// When the server last wrote, or a heart-beat last fell due. The next is timed from this.
     wrote_at: Instant,
     /// When the output last made progress towards the client.
     drained_at: Instant,
@@ -131,7 +131,8 @@ impl Connection {
         loop {
             let now = Instant::now();
             self.read(cx, now);
-            // Check what has reached the client first, since a command to leave depends on it.
+            // Update how much the socket has sent first, since a disconnect command acks only the
+            // auto-ack deliveries that were sent.
             self.track();
             self.answer(cx);
             if self.session.is_over() {
@@ -153,7 +154,8 @@ impl Connection {
             }
             let is_tracking = self.session.unacked.transit.has_leases();
             let deadline = deadline.chain([is_tracking.then(|| now + self.tracking_pause(now))]);
-            // A timer that fires early only costs a poll, which is cheaper than always moving it.
+            // Reset the timer only if it has fired or is set too late. Firing early only costs a
+            // poll, which is cheaper than a reset each time.
             let Some(deadline) = deadline.flatten().min() else { return Poll::Pending };
             if timer.deadline() <= now || deadline < timer.deadline() {
                 timer.as_mut().reset(deadline);
@@ -307,7 +309,8 @@ impl Connection {
         self.answer_bytes = self.answer_bytes.min(self.output.len());
     }
 
-    /// Asks the socket how far the output has got, if any leased deliveries are in transit.
+    /// Asks the kernel how much output is sent and acknowledged, if any leased auto-ack deliveries
+    /// are waiting for that.
     fn track(&mut self) {
         if self.session.unacked.transit.has_leases() {
             self.output.track(self.wire.stream());
@@ -319,10 +322,12 @@ impl Connection {
         ((now - self.drained_at) / 4).clamp(*TRACKING.start(), *TRACKING.end())
     }
 
-    /// Waits for the deliveries in transit, for as long as the client goes on taking them.
+    /// Waits for the client's TCP to acknowledge the leased auto-ack deliveries. Gives up on a
+    /// reset, or after `LINGER` with no progress.
     async fn wait_for_transit(&mut self) {
         while self.session.unacked.transit.has_leases() {
-            // The counts are final only if the reset came before they were read.
+            // Check for a reset before reading the socket's byte counts, so that the loop ends on
+            // counts that can no longer change.
             let is_reset = self.wire.stream().socket().peer_addr().is_err();
             let before = self.output.received();
             let now = Instant::now();

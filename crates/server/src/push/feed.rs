@@ -58,7 +58,8 @@ struct Subscriber {
     needs_acks: bool,
     /// How many more messages the subscriber can take.
     credit: usize,
-    /// Credit that is set aside until the next grant, because the mailbox was full or closed.
+    /// Credit that may not be used until the next `grant`, because the connection had too much to
+    /// write or its mailbox was closed.
     parked: usize,
 }
 
@@ -69,7 +70,8 @@ pub struct FeedHandle {
     pub number: u64,
 }
 
-/// A wait for a feed to deal out or put back all that it fetched for a subscriber that has left.
+/// Completes once a feed has handed to others, or given back to the broker, all the messages that
+/// it fetched for a subscriber that has left.
 pub struct Departure(oneshot::Receiver<()>);
 
 impl Departure {
@@ -109,7 +111,8 @@ impl FeedHandle {
         Self { hub: hub.clone(), feed, number }
     }
 
-    /// Gives the feed credit for `more` messages, and restores any credit that was parked.
+    /// Lets the feed send this subscriber `more` further messages, and restores any credit that was
+    /// suspended while the connection could accept none.
     pub fn grant(&self, more: usize) {
         let Subscribers { all, with_credit, credit, .. } = &mut *self.feed.subscribers.lock();
         let subscriber = all.get_mut(&self.number).expect("a handle has a subscriber");
@@ -127,8 +130,8 @@ impl FeedHandle {
     /// Leaves the feed. The result tells when the feed has nothing left for this subscriber.
     pub fn close(self) -> Departure {
         let (end, departure) = oneshot::channel();
-        // The credit is parked and the departure is added under one lock, so that no later round
-        // counts this subscriber's credit.
+        // The credit is suspended and the departure is added under one lock, so that no fetch after
+        // the departure ends counts this subscriber's credit.
         let mut subscribers = self.feed.subscribers.lock();
         subscribers.park(self.number);
         subscribers.departures.push(end);
@@ -187,15 +190,16 @@ impl Feed {
         }
     }
 
-    /// Returns the total credit, or `None` if there are no subscribers. Also ends the departures,
-    /// since the feed has no messages between rounds.
+    /// Returns the total credit, or `None` if there are no subscribers. Also wakes whoever waits on
+    /// a `Departure`, since the feed holds no messages between fetches.
     fn begin_round(&self) -> Option<usize> {
         let mut subscribers = self.subscribers.lock();
         subscribers.departures.clear();
         (!subscribers.all.is_empty()).then_some(subscribers.credit)
     }
 
-    /// Waits until a departure is waiting for this round, or the credit falls below `counted_on`.
+    /// Completes when the current fetch should stop: a subscriber has left, or the rest have room
+    /// for fewer than the `counted_on` messages that it asked for.
     async fn subscriber_leaves(&self, counted_on: usize) {
         let all_stay = |subscribers: &Subscribers| {
             subscribers.departures.is_empty() && subscribers.credit >= counted_on

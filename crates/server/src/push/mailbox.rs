@@ -1,4 +1,5 @@
-//! A connection's mailbox, where feeds leave the messages that they have fetched for it.
+//! A connection's mailbox, where feeds (the tasks that fetch from the broker) leave its messages,
+//! so that they never wait for a slow connection.
 
 use std::task::{Context, Waker};
 
@@ -8,7 +9,8 @@ use super::OutgoingMessage;
 
 /// No more messages are fetched for a connection that has this many bytes to write.
 pub const BACKED_UP_BYTES: usize = 256 << 10;
-/// A connection with this many bytes to write is not even dealt messages that are already fetched.
+/// A connection with this many bytes to write is not given even messages that are already fetched.
+/// They go to other subscribers, or back to the broker.
 pub const OVERFULL_BYTES: usize = 8 << 20;
 
 #[derive(Default)]
@@ -75,7 +77,7 @@ impl Mailbox {
     }
 
     /// Returns whether the connection has at least `bytes` to write. If so, records the
-    /// subscription, which is granted credit again once there is room.
+    /// subscription, so that fetching for it resumes once the backlog is written.
     pub fn defer_if_full(&self, subscription: u64, bytes: usize) -> bool {
         let mut contents = self.0.lock();
         let is_full = contents.message_bytes + contents.unwritten_bytes >= bytes;
@@ -85,8 +87,8 @@ impl Mailbox {
         is_full
     }
 
-    /// Takes all posted messages, and returns them with the admission that resulted from posting
-    /// them. The next post wakes the caller.
+    /// Removes all posted messages, and returns them with whether the mailbox is now open or
+    /// closed. The next post wakes the caller.
     pub fn take(&self, cx: &Context) -> (Vec<(u64, Vec<OutgoingMessage>)>, Admission) {
         let mut contents = self.0.lock();
         contents.waker.get_or_insert_with(|| cx.waker().clone());

@@ -109,7 +109,8 @@ impl Pipeline {
         let mut has_passed = false;
         let entries =
             self.entries.iter_mut().enumerate().take_while(move |(_, entry)| match &entry.step {
-                // A send with an id must not overtake a settlement, which may free that id.
+                // A send with an id must not overtake a settlement. That may finish a message with
+                // the same id, of which the send would otherwise count as a duplicate.
                 Step::Waiting(Command::Send(send)) => !(has_passed && send.1.has_id()),
                 Step::Waiting(Command::Settle(_)) => {
                     has_passed = true;

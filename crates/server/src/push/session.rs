@@ -157,8 +157,8 @@ impl Session {
         }
     }
 
-    /// Takes account of how far the output has got, and queues an ack for the [`super::Mode::Auto`]
-    /// deliveries that have arrived. Returns whether there were any.
+    /// Updates the deliveries from how much of `output` has reached the client, and queues an ack
+    /// for the [`super::Mode::Auto`] ones that have arrived. Returns whether there were any.
     pub(super) fn note_written(&mut self, output: &Output) -> bool {
         let numbers = self.unacked.note_written(output);
         let has_written = !numbers.is_empty();
@@ -184,7 +184,8 @@ impl Session {
                 outcomes.iter().filter(|(_, is)| is.as_ref().is_ok_and(|is| *is != Outcome::Ok));
             for (number, _) in lost {
                 self.unacked.lose(*number);
-                // A suspect may have been waiting for this delivery to end.
+                // Poll again, since a job that has to run alone may have been waiting for this
+                // delivery to end.
                 cx.waker().wake_by_ref();
             }
             false
@@ -279,8 +280,9 @@ impl Session {
         self.pipeline.answer(0, result);
     }
 
-    /// Turns acks and nacks into broker calls, and also returns each one's position and whether it
-    /// is late. The deliveries are removed at once, so that more can come during the sync.
+    /// Turns acks and nacks into broker calls. Also returns each one's position in the pipeline,
+    /// and whether its delivery was already settled or lost. The deliveries are removed at once,
+    /// which frees prefetch for new ones while the broker syncs.
     fn resolve_settles(
         &mut self,
         settles: Vec<(usize, Settle)>,

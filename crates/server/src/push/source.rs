@@ -57,7 +57,7 @@ pub enum Source {
         topic: String,
         start: u64,
     },
-    /// A consumer group. If it is deleted, the feed creates it again at `restart`.
+    /// A consumer group. If it is deleted, the next fetch creates it again at position `restart`.
     Group {
         topic: String,
         group: String,
@@ -66,7 +66,7 @@ pub enum Source {
     Inbox(Arc<Inbox>),
 }
 
-/// What a feed remembers between fetches.
+/// What a feed, the task that fetches from a source, remembers between fetches.
 #[derive(Default)]
 pub struct ReadState {
     /// The next offset for a topic's subscriber with no group, once it has moved from its start.
@@ -98,7 +98,8 @@ pub struct Details {
 /// What a connection needs to know about a suspect, a job that may have crashed its last worker.
 #[derive(Clone, Copy, PartialEq)]
 pub struct Suspicion {
-    /// How long the job can wait for its subscriber to be idle, if there is a limit.
+    /// How long the job can be held back until its subscriber has no other jobs, if there is a
+    /// limit.
     pub longest_wait: Option<Duration>,
     /// Whether another crash would make the job dead.
     pub is_last_attempt: bool,

@@ -1,4 +1,5 @@
-//! The deliveries of [`super::Mode::Auto`] that are on their way to the client.
+//! Tracks the deliveries of [`super::Mode::Auto`] until they reach the client. The server acks them
+//! only then, so that a broken connection does not lose those still in its buffers.
 //!
 //! | a leased message is | and then |
 //! |---|---|

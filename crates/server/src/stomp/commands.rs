@@ -18,7 +18,8 @@ use crate::push::{
 const TEMPORARY: &str = "/temp-queue/";
 const SHORTEST_BEAT_MILLIS: u32 = 1000;
 
-/// A `/temp-queue/` destination, which is STOMP's name for an inbox of this connection.
+/// A `/temp-queue/` destination, which is STOMP's name for an inbox: a reply queue that is not
+/// durable and belongs to this connection.
 pub struct Temporary {
     inbox: Arc<Inbox>,
     /// The name of the subscription that reads the inbox.

@@ -131,7 +131,8 @@ impl Stomp {
 
 impl Protocol for Stomp {
     fn read(&mut self, input: &[u8], session: &mut Session) -> usize {
-        // CONNECT chooses the version, so it is read as 1.1, which leaves its values unchanged.
+        // The version is unknown until CONNECT is parsed. Read that as 1.1, since 1.0 would strip a
+        // value's leading space and 1.2 its trailing CR.
         let (version, most_body) = match self.is_connected {
             true => (self.version, session.caller().max_message_size()),
             false => (Version::V1_1, frame::HEAD_BYTES),
@@ -168,7 +169,8 @@ impl Protocol for Stomp {
             (PendingAnswer::Receipt(receipt), Err(error)) => {
                 self.write_error(error, receipt.as_deref(), out)
             }
-            // A late ACK gets its receipt too, since an ERROR would disconnect a healthy worker.
+            // An ACK that came after its lease was lost gets its receipt too, since an ERROR would
+            // disconnect a healthy worker.
             (PendingAnswer::Receipt(Some(receipt)), Ok(_)) => {
                 Writer::new(out, self.version, b"RECEIPT\n").header("receipt-id", &receipt).end();
             }

@@ -85,7 +85,8 @@ impl Wire for WebSocket {
         loop {
             let next = ready!(self.socket.poll_next_unpin(cx));
             let kept = match &next {
-                // A ping or a pong can come between the fragments of a message, which still count.
+                // `kept` is the size of the unfinished message. A ping or a pong can come between
+                // its fragments, so subtract only that frame's bytes.
                 Some(Ok(ping @ (Message::Ping(_) | Message::Pong(_)))) => {
                     self.kept_bytes().saturating_sub(PING_HEAD_BYTES + ping.len())
                 }

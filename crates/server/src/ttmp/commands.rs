@@ -132,7 +132,7 @@ fn send(frame: &Frame, inbox: &Inbox) -> Result<Command> {
     let body = match frame.get("body-encoding").map(str::trim) {
         None => frame.body.to_vec(),
         Some(name) if name.eq_ignore_ascii_case("base64") => {
-            // The base64 tool wraps its lines.
+            // Ignore whitespace, since the `base64` command wraps its output in lines.
             let digits: Vec<_> =
                 frame.body.iter().copied().filter(|byte| !byte.is_ascii_whitespace()).collect();
             BASE64_STANDARD.decode(digits).map_err(|error| {

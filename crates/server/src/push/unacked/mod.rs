@@ -28,17 +28,19 @@ use crate::limits::Reservation;
 use suspects::{Isolation, RELEASE_WINDOW, must_be_alone};
 
 const MOST_SUBSCRIPTIONS: usize = 1000;
-/// The longest time between renewals of a lease. It is within the grace that a broker gives to
-/// lapsed leases after it has stalled, or its clock has stepped.
+/// The longest time between renewals of a lease. After a stall or a jump of its clock, a broker
+/// briefly lets lapsed leases be renewed, and this is short enough to fall within that time.
 const LONGEST_RENEWAL_INTERVAL: Duration = Duration::from_secs(3);
-/// The `span` of a delivery that is not in the output, because it is a suspect that has to wait.
+/// The `span` of a delivery that is held back from the output, because its job may crash workers
+/// and has to run alone.
 const UNWRITTEN: Range<u64> = u64::MAX..u64::MAX;
 
 #[derive(Default)]
 pub struct Unacked {
     mailbox: Arc<Mailbox>,
     subscriptions: BTreeMap<u64, Subscription>,
-    /// The subscriptions that may have new credit to grant to their feeds.
+    /// The subscriptions that may have room for more messages, which their feeds have yet to be
+    /// told.
     changed: BTreeSet<u64>,
     deliveries: Ring<UnackedDelivery>,
     /// An index of the deliveries by message id. It is built when a client first names one that
@@ -52,10 +54,10 @@ pub struct Unacked {
     pub sent: u64,
     /// The releases of messages that were still in the mailbox when their subscription closed.
     pending_releases: Settlements,
-    /// Whether a nack of a group's message is in progress. No credit is granted meanwhile, since
-    /// further deliveries would overtake that message.
+    /// Whether a nack of a consumer group's message is in progress. No more messages are asked for
+    /// meanwhile, since they would overtake that message's redelivery.
     pub is_nacking_event: bool,
-    /// Set while a suspect waits to run alone, or is running alone.
+    /// Set while a suspect (a job that may crash workers) waits to run alone, or is running alone.
     isolation: Option<Isolation>,
     /// The unwritten suspects that could not run alone, which the next renewal releases.
     suspects_to_release: Vec<u64>,
@@ -68,10 +70,10 @@ struct Subscription {
     source: Arc<Source>,
     /// The subscription's membership of its feed, or `None` once deliveries have stopped.
     feed_handle: Option<FeedHandle>,
-    /// Room in the prefetch that has not yet been granted to the feed as credit.
+    /// How many more messages the prefetch allows, beyond those already asked of the feed.
     freed: usize,
-    /// The deliveries that settling another one can remove: all of them for [`Mode::Cumulative`],
-    /// and those that have lost their leases for [`Mode::Individual`].
+    /// The deliveries that an ack or nack of another one can remove too: all of them for
+    /// [`Mode::Cumulative`], and those that have lost their leases for [`Mode::Individual`].
     linked: BTreeSet<u64>,
     /// Counts the subscription against the server's limit on waiting receivers.
     _receiver_slot: Reservation,
@@ -154,9 +156,9 @@ impl Unacked {
         Ok((source, self.leave(|delivery| delivery.subscription == number)))
     }
 
-    /// Removes the chosen deliveries for a client that leaves in good order, and returns their
-    /// settlements. Most are released. A [`Mode::Auto`] delivery is acked if it is sent, since the
-    /// answer to the client follows it, and otherwise stays until it has arrived.
+    /// Removes the chosen deliveries when a client unsubscribes or disconnects cleanly, and returns
+    /// their settlements. Most are released. A [`Mode::Auto`] delivery that the socket has sent is
+    /// acked, since the client reads it before the answer. An unsent one stays until it arrives.
     pub fn leave(&mut self, is_chosen: impl Fn(&UnackedDelivery) -> bool) -> Settlements {
         let sent = self.sent;
         self.give_back(|delivery| match delivery.is_auto {

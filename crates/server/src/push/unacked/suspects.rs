@@ -22,8 +22,9 @@ use crate::push::{OutgoingMessage, Output, Protocol};
 const SETTLE_TIMEOUT_IN_LEASES: u32 = 10;
 /// A suspect that could not run alone is released with this delay, or its lease length if less.
 const LONGEST_DELAY: Duration = Duration::from_secs(5);
-/// How long a suspect that could not run alone may wait for its release. Suspects within this time
-/// share a call, since separate calls could displace one another from the session's few renewals.
+/// How long a suspect that could not run alone may wait for its release, so that several share one
+/// call. Releases go with lease renewals, and a session drops its oldest renewal call when too many
+/// are in progress.
 pub const RELEASE_WINDOW: Duration = Duration::from_millis(500);
 
 /// Returns whether the message is a suspect on its last attempt, which is never delivered beside
@@ -83,7 +84,9 @@ impl Unacked {
             .iter()
             .any(|(_, delivery)| delivery.can_be_settled() && delivery.lease.is_some());
         let Some(mut isolation) = self.isolation.take() else {
-            // Either the mailbox is forced open, or the suspect that closed it was withdrawn.
+            // No suspect is here: either the mailbox is forced open, or the subscription whose
+            // suspect closed it has ended. Reopen it, in the first case only once the client is
+            // idle.
             if is_idle || admission == Admission::Closed {
                 self.reopen_mailbox(Admission::Open);
             }
@@ -120,7 +123,7 @@ impl Unacked {
     /// Adds to `calls` the release of a suspect that has spent too much of its `timeout` waiting.
     /// The mailbox stays closed until the client is idle, so the job can start at once next time.
     ///
-    /// Also releases the suspects that could not run alone, with a delay so that other jobs pass.
+    /// Also releases the suspects that could not run alone, delayed so that other jobs run first.
     pub(super) fn give_back_suspects(&mut self, calls: &mut Settlements, now: Instant) {
         for number in std::mem::take(&mut self.suspects_to_release) {
             if let Some(UnackedDelivery { source, lease: Some(lease), .. }) = self.remove(number) {
