@@ -43,8 +43,8 @@ pub fn start(database: &Arc<Database>) -> JoinSet<()> {
     tasks
 }
 
-/// Watches and listens for this broker's waiters. It starts with the first waiter, so a broker that
-/// never waits never listens.
+/// Polls the database and listens for notifications, to wake this broker's waiting calls. It starts
+/// with the first such call, so a broker that never waits never listens.
 async fn serve_waiters(database: Arc<Database>, signature: String) {
     database.waiters.joined.notified().await;
     tokio::join!(watch(&database), listen(&database, &signature));

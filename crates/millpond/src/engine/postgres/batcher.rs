@@ -92,7 +92,8 @@ async fn drain<B: Batch>(database: Arc<Database>, key: B::Key) {
                 }
             }
         }
-        // Let the callers that were just answered add their next calls.
+        // Yield, so that the callers that were just answered can add their next calls in time for
+        // the next batch.
         tokio::task::yield_now().await;
     }
 }

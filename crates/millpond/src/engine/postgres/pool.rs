@@ -32,7 +32,8 @@ pub struct Pool {
     host: AtomicUsize,
     /// The error that calls get until the broker has started.
     pub not_ready: Mutex<Option<Error>>,
-    /// The groups that keep topics' old messages, which the error for a full disk names.
+    /// The groups whose unread messages are kept past their topic's retention. The error for a full
+    /// disk names them as a likely cause.
     pub overdue: Overdue,
 }
 

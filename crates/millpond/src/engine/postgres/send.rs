@@ -124,8 +124,8 @@ impl Database {
         let rows = match stored {
             Ok(rows) => rows,
             Err(Failure { kind: Kind::Unknown, error }) => return Err(error),
-            // The first commit with this key can cause any refusal, such as by having acked a
-            // lease.
+            // An earlier commit with this key may have caused the refusal, such as by acking the
+            // same lease. So return that commit's stored answer, if there is one.
             Err(Failure { error, .. }) => {
                 let sql = "select millpond._call_answer($1, $2)";
                 let rows = self.pool.run(sql, &[&token, &commits[0].fingerprint()]).await?;

@@ -73,7 +73,8 @@ impl Postgres {
         }
         let max_message_bytes = within(DEADLINE, policy.store(&mut connection)).await?;
         self.database.max_message_bytes.store(max_message_bytes, Relaxed);
-        // Beat before any call can lapse a lease, so that an outage that ends now is on record.
+        // Record a heartbeat before any call can end a lapsed lease. That marks the end of an
+        // outage, which gives workers that ran through it time to settle their jobs.
         within(DEADLINE, connection.run(background::BEAT, &[LOCK_TIMEOUT, &self.is_server]))
             .await?;
         pool.open_with(connection);

@@ -251,7 +251,7 @@ impl EventEngine for Postgres {
         while waiter.wait().await {
             let events = read(Seek::Offset(next)).await;
             if events.as_ref().map_or(true, has_anything_to_report) {
-                // Every reader that waits at this offset wants the same messages.
+                // Wake the next waiter, since every reader at this offset wants the same messages.
                 waiter.pass_on();
                 return events;
             }

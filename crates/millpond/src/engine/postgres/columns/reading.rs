@@ -91,8 +91,8 @@ pub fn reply(
     Ok(Reply { body, content_type, headers: headers(all_headers)? })
 }
 
-/// Reads the JSON in which SQL gives the facts that explain why a message is waiting.
-/// `asked_at` is given the time of the database's clock.
+/// Reads the JSON in which SQL gives the facts that explain why a message is waiting. `asked_at`
+/// maps the database's present time to when a receive last asked for messages.
 pub fn facts(json: &str, asked_at: impl FnOnce(Timestamp) -> Option<Timestamp>) -> Result<Facts> {
     #[derive(Deserialize)]
     struct Row {

@@ -70,8 +70,8 @@ impl<'a> MessageColumns<'a> {
 
 #[derive(Clone, Default, PartialEq, Eq, Hash)]
 pub struct SettlementColumns {
-    /// `ack`, `nack`, `release` or `extend`; or `drop`, for a nack that stands in for a worker's
-    /// answer.
+    /// `ack`, `nack`, `release` or `extend`; or `drop`, a nack made for a worker that gave no
+    /// answer, such as one whose connection dropped.
     pub action: &'static str,
     /// The delay of a nack or a release, or the new lease of an extension.
     pub length: Option<i64>,
@@ -146,8 +146,9 @@ impl<'a> CommitColumns<'a> {
         let settlements: Vec<_> =
             settlements.map(|all| (all, SettlementColumns::from(&all.2))).collect();
         let settlements: Vec<_> = settlements.iter().collect();
-        // A commit with two receipts of one message has to be refused, which the action `lock` asks
-        // for. If an ack were made first, the other receipt's message would look gone.
+        // A commit with two receipts of one message has to be refused. The action `lock` makes the
+        // SQL do that before it settles anything; after an ack, the other receipt would wrongly be
+        // reported as gone.
         let mut named = HashSet::new();
         let is_doomed = settlements.iter().any(|((queue, receipt, _), _)| {
             receipt.get(..IDENTITY_DIGITS).is_some_and(|identity| !named.insert((queue, identity)))

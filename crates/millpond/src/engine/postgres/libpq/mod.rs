@@ -142,7 +142,8 @@ fn socket_dir() -> &'static str {
 /// Returns the part of the configuration that is the same for all hosts.
 fn shared_config(options: &ConnectionOptions) -> Result<Config> {
     let mut config = Config::new();
-    // A broker writes, so each of these values means the host that takes writes.
+    // A broker has to write, so it accepts these values but always picks the host that takes
+    // writes.
     let writable = ["any", "read-write", "primary", "prefer-standby"].map(|word| (word, ()));
     options.choice("target_session_attrs", &writable)?;
     config.target_session_attrs(TargetSessionAttrs::ReadWrite);

@@ -43,7 +43,7 @@ begin
         perform _fail(413, 'the headers are over the limit of 128 pairs and 65536 bytes; send fewer or shorter ones');
     end if;
     perform _check_name('header name', name) from jsonb_object_keys(headers) name;
-    -- `body-encoding` is TTMP's mark for a body that it had to encode, and is never stored.
+    -- The TTMP protocol adds the header `body-encoding` to a body that it had to encode. It is never stored.
     return headers - 'body-encoding';
 end $$;
 
@@ -108,8 +108,8 @@ end $$;
 create or replace function _each(value anyelement, count integer) returns anyarray language sql immutable as
     $$ select case when value is not null then array_fill(value, array[count]) end $$;
 
--- Wakes the brokers' waiters for a queue (`kind` is q) or a topic (t). Notifying takes a lock over the whole cluster
--- while the transaction commits.
+-- Wakes the calls that wait on any broker for a queue (`kind` is q) or a topic (t). Notifying takes a lock over the
+-- whole cluster while the transaction commits.
 create or replace function _notify(kind text, name text) returns void language sql
     return pg_notify('millpond', kind || name);
 

@@ -1,4 +1,4 @@
--- Leases that are looked up by their message's id, and extended within caps.
+-- Finding a lease by its message's id, and extending a lease within caps on its length and its renewals.
 
 -- Returns a message, with the receipt of its lease if it has one.
 create or replace function _call_holding(queue text, id text) returns setof _message language plpgsql as $$

@@ -1,5 +1,5 @@
--- Schemas, schedules and the policy. Brokers work out each change. Each write here is one statement that checks its own
--- preconditions, so a broker that freezes keeps no lock.
+-- Storing schemas, schedules and the policy. A broker computes each change, and writes it in one statement that checks
+-- its own preconditions, so a broker that freezes keeps no lock.
 
 -- Returns a version of a schema: the latest for the reference `name`, and version 2 for `name@2`.
 create or replace function _schema(reference text) returns schemas language plpgsql as $$

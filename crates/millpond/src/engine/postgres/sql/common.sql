@@ -7,8 +7,9 @@
 create or replace function _now() returns bigint language sql
     return floor(date_part('epoch', clock_timestamp()) * 1000)::bigint;
 
--- Records the time in `clock_mark`, at most once a second. Call it before a lease or a wait begins, so that
--- `rewind.sql` learns of a clock that was ahead. It is one expression, so that it is inlined.
+-- Records the time in `clock_mark`, at most once a second. Call it before a lease or a wait begins: if the clock is
+-- later set back, `rewind.sql` notices by finding `clock_mark` in the future. It is one expression, so that it is
+-- inlined.
 create or replace function _mark_clock() returns bigint language sql
     return case when _now() > coalesce(pg_sequence_last_value('clock_mark'), 0) + 1000
         then setval('clock_mark', _now()) end;
@@ -29,8 +30,8 @@ create or replace function _after(at bigint, length bigint) returns bigint langu
 create or replace function _limit(own bigint, inherited bigint) returns bigint language sql immutable
     return nullif(coalesce(own, inherited), -1);
 
--- Returns the lane of a priority. Lower lanes are received first, and the odd lane before each is for released
--- messages.
+-- Returns a priority's lane, the number that ready messages are sorted by first. Lower lanes are received first. These
+-- lanes are even: a released message gets the odd lane just below, which puts it at the front of its priority.
 create or replace function _lane(priority integer) returns bigint language sql immutable
     return priority * -2::bigint;
 
@@ -234,8 +235,8 @@ begin
     return q;
 end $$;
 
--- Stores a new queue's row. If another transaction is creating the queue, this leaves the name for `maintain` instead
--- of waiting, since that transaction may roll back.
+-- Stores a new queue's row. If another transaction is creating the queue, this does not wait. It adds the name to
+-- `uncreated_queues`, so that `maintain` creates the queue if that transaction rolls back.
 create or replace function _create(q queues) returns queues language plpgsql as $$
 begin
     if _try_lock('create', q.id) then
@@ -258,6 +259,6 @@ begin
     return q;
 end $$;
 
--- Returns a state as users see it: a held message is shown as ready.
+-- Returns a state as users see it: a held message, which waits for its key's limits, is shown as ready.
 create or replace function _shown(state state) returns text language sql stable
     return case when state = 'held' then 'ready' else state::text end;

@@ -1,8 +1,8 @@
 -- The one place where a job ends. Whatever has to follow the end of a job belongs in `_end_jobs`, and no other file
 -- makes a message done, canceled or dead, or deletes one.
 
--- Deletes finished messages. One with a chosen id stays as `remembered` for the rest of its `dedupe_window`. Returns
--- the keys of those that were in their keys' lines.
+-- Deletes finished messages. One whose id the sender chose stays as `remembered` for the rest of its `dedupe_window`.
+-- Returns the keys of those that still had a `place` in their key's order, since the next message may now be delivered.
 create or replace function _retire(q queues, now bigint, rows tid[], ends_as state default null) returns text[]
 language plpgsql as $$
 declare
@@ -33,8 +33,8 @@ begin
             order by key, at, ticket
         ) firsts;
     elsif ending = 'dead' then
-        -- `_requeue` has recorded the last attempt, given the ticket, and left the key's note in its order among those
-        -- of the messages that live on.
+        -- `_requeue` has already recorded the last attempt, assigned a new ticket, and added the key to `turns` so that
+        -- its next message is considered. Only the change of state is left.
         update messages m set state = 'dead', at = now, lane = null, place = null where m.ctid = any(rows);
     elsif q.keep_finished = 0 then
         keys := _retire(q, now, rows, ending::state);
@@ -51,7 +51,7 @@ begin
 end $$;
 
 -- Returns whether `_end_jobs` would only delete this row for an ack, given that the queue keeps no finished messages.
--- Most acks are so, and take the two shortcuts below. This has to be false for any job that something follows.
+-- That is true of most acks, which use the two fast paths below. It has to be false if the job's end needs other work.
 create or replace function _is_plain_ack(m messages, receipt text, "row" tid, of_queue bigint, now bigint) returns boolean
 language sql immutable
     return _receipt(m.identity, m.token, "row") = receipt and m.queue_id + 0 = of_queue

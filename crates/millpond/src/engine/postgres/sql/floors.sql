@@ -1,7 +1,8 @@
 -- Floors, which say where a queue's index scans can start.
 --
 -- An index keeps the entries of finished messages until a vacuum, and keeps them all while an old snapshot is open. So
--- scans start at a floor: a ticket for each lane, and one time, below which nothing waits and nothing ever will.
+-- scans start at a floor, below which nothing waits and nothing ever will. A queue has one floor that is a time, and
+-- one that is a ticket (a sequence number) for each lane (a priority).
 --
 -- A transaction that commits late could add a row below a floor. To prevent that, each writer first pins the present
 -- ticket and time, as shared advisory locks, and no floor is raised past a pin.
@@ -18,8 +19,8 @@ create or replace function _pin() returns bigint language sql
         pg_advisory_xact_lock_shared(_time_pins() + _now()),
         set_config('millpond.is_pinned', 'on', true)) > 0 then _now() end;
 
--- Marks the clock, and then does what `_pin` does. A call that begins no lease or wait can call `_pin`
--- instead. The condition is always true, and only puts the two steps in order.
+-- Calls `_mark_clock`, so that a later step back of the clock is noticed, and then `_pin`. A call that begins no lease
+-- or wait needs only `_pin`. The condition is always true, and only puts the two steps in order.
 create or replace function _begin() returns bigint language sql
     return case when num_nulls(_mark_clock()) >= 0 then _pin() end;
 
@@ -42,11 +43,11 @@ begin
     into ticket, at from _current_pins() pin where pin >= _ticket_pins();
 end $$;
 
--- Returns the `lanes` of a queue without floors: one entry that sorts before every lane.
+-- Returns the `lanes` of a queue without floors: one entry below every lane, so that one scan covers them all.
 create or replace function _all_lanes() returns bigint[] language sql immutable return '{-4294967296}'::bigint[];
 
--- Returns whether stored floors can be used. They expire a minute after their full scan, and when the clock steps back,
--- which no pin guards against.
+-- Returns whether stored floors can be used. They expire a minute after `scanned_at`, the last scan that used no
+-- floors. They also expire when the clock steps back, since new rows could then get times below the floor.
 create or replace function _are_fresh(at bigint, scanned_at bigint, now bigint) returns boolean language sql immutable
     return at <= now and scanned_at between now - 60000 and now;
 
@@ -63,8 +64,9 @@ begin
     return f;
 end $$;
 
--- Returns a count that grows with the index entries that this transaction has passed over. The body is a string, so
--- that the indexes are found by name: `reindex concurrently` gives them new OIDs.
+-- Returns a measure of this transaction's index scanning, in entries and pages read. Callers raise the floors when a
+-- scan adds much to it. The body is a string, so that the indexes are found by name: `reindex concurrently` gives them
+-- new OIDs.
 create or replace function _effort() returns bigint language sql as $$
     select pg_stat_get_xact_tuples_returned('messages_ready'::regclass)
         + pg_stat_get_xact_tuples_returned('messages_by_time'::regclass)

@@ -32,7 +32,8 @@ end $$;
 create or replace function _dead_letter_queue(topic text, g groups) returns text language sql
     return coalesce(g.dead_letter_queue, _default_dead_letter_queue(topic, g.name));
 
--- Returns how many messages below the offset `start` the group has missed, and no poll has counted yet.
+-- Returns how many messages the group has missed because retention dropped the offsets below `start`, and that no poll
+-- has added to `skipped` yet.
 create or replace function _missed(g groups, start bigint) returns bigint language plpgsql as $$
 declare
     now bigint := _now();
@@ -119,7 +120,8 @@ begin
     cursor := _resolve(t, _start(t), kind, value);
     perform _add_group(t, wanted, cursor);
     select * into g from groups where topic_id = t.id and name = wanted for update;
-    -- Messages that the group has missed stay counted. The next poll counts those missed from the new cursor on.
+    -- Messages that retention dropped before the group read them still count as skipped after the seek. Count those
+    -- below the new cursor here; the next poll counts the rest.
     missed := _missed(g, least(_start(t, g), cursor));
     delete from outstanding where epoch = g.epoch and number is not null;
     update groups set next_number = cursor, outstanding = 0, epoch = _random(), finished_end = 0, held_end = 0,

@@ -1,12 +1,14 @@
--- Settling after a lease has lapsed, so that an outage does not waste the work that went on through it.
+-- Settling after a lease has lapsed. Workers keep running while the brokers or the database are down, and this lets
+-- them ack those jobs afterwards, so that the jobs do not run again.
 
 -- Returns whether the gap since the brokers' last beat is an outage, in which workers could not be heard. Brokers beat
 -- once a second, so a gap of over two seconds or a step of the clock is one.
 create or replace function _is_silence(beat_at bigint, now bigint) returns boolean language sql immutable
     return coalesce(abs(now - beat_at) > 2000, true);
 
--- Records a broker's beat in `pulse`. `ends_outage` is true when a server starts, and false when any other broker does,
--- since no workers have waited for that one. For later beats it is null, and the gap since the last beat decides.
+-- Records a broker's heartbeat in `pulse`. `ends_outage` is true when a server starts, since its workers may have kept
+-- running while it was down, and false when any other broker starts. For later beats it is null, and the gap since the
+-- last beat decides.
 create or replace function _call_beat(lock_timeout_ms integer, ends_outage boolean) returns void language plpgsql as $$
 declare
     now bigint := _now();
@@ -17,8 +19,8 @@ begin
         resumed_at = case when coalesce(ends_outage, _is_silence(old.at, now)) then now else old.resumed_at end;
 end $$;
 
--- Returns when the last outage ended. A broker's call can come before its first beat, and then ends the outage itself.
--- An application's call does not, since with no broker the pulse stands still for ever.
+-- Returns when the last outage ended. If a broker calls before the heartbeats have resumed, that is now. An
+-- application's call does not end an outage, or with no broker running every call would seem to end one.
 create or replace function _resumed_at(now bigint, is_broker boolean) returns bigint language plpgsql as $$
 declare
     last pulse;
@@ -41,9 +43,9 @@ create or replace function _reports_by(m messages, resumed_at bigint) returns bi
 create or replace function _has_timed_out(q queues, at bigint, leased_at bigint) returns boolean language sql immutable
     return coalesce(at >= leased_at + q.timeout, false);
 
--- Takes the queue's gate (see `limits.sql`) if resuming one of these lapsed leases needs it. Receives take the gate
--- before they lock rows, so a late extension has to as well. A broker then does the work that is due, which may make
--- room under a limit.
+-- Takes the queue's gate, the lock for its keys and limits, if resuming one of these lapsed leases needs it. Receives
+-- take the gate before they lock rows, so a late extension has to as well, or the two could deadlock. A broker then
+-- runs `_catch_up`, since ending other lapsed leases may make room under a limit.
 create or replace function _take_gate_to_resume(q queues, receipts text[], is_broker boolean) returns void
 language plpgsql as $$
 begin
@@ -100,7 +102,8 @@ begin
             lapsed_token = null, has_lapsed = false
         where ctid = m.row returning ctid into m.row;
         resumed := resumed || m.row;
-        -- The message may have been dead, and `_check_size` relies on a ticket for each that the queue gains.
+        -- Use up a ticket: a dead message that is leased again adds to the queue's size, and `_check_size` estimates
+        -- growth by the tickets used.
         perform nextval('tickets');
         room := room - 1;
     end loop;

@@ -1,9 +1,9 @@
--- Keys and rates.
+-- Enforcing limits per key, and rates. A key's line is its due, unfinished messages, in the order of their `place`.
 --
--- A ready message with a key is held unless it is its turn, so no receive walks a key's backlog. Only the transaction
--- that has the queue's gate, an advisory lock, offers a held message or leases under a limit. All others just leave a
--- note in `turns` that the key needs a look. A note commits with its change, so they wait for nobody, and no turn is
--- missed whichever of them commits first.
+-- A due message that its key's limits do not allow yet has the state `held`, so no receive scans a key's backlog. Only
+-- the transaction that has the queue's gate, an advisory lock, offers a held message (makes it ready) or leases under a
+-- limit. All others just add a note, a row in `turns`, asking for the key to be rechecked. A note commits with its
+-- change, so they wait for nobody, and no key is overlooked whichever of them commits first.
 
 -- Takes the queue's gate, the advisory lock for its keys and limits, until the transaction ends.
 create or replace function _take_gate(q queues) returns void language plpgsql as $$
@@ -36,9 +36,9 @@ begin
         group by key order by min(place)));
 end $$;
 
--- Leaves a note in `turns` for each of `keys`, though nothing has made room in its line: its `key_rate` may need a
--- timer, or another transaction may have made room unseen. Such a note has the ticket 0, so that it does not put its
--- key before those whose turns came earlier.
+-- Adds a row to `turns` to have each of `keys` rechecked, though no message has left its line: its `key_rate` may need
+-- a timer, or an uncommitted transaction may have made room. The row has the ticket 0, so that its key is not served
+-- before keys that got room earlier.
 create or replace function _recheck_keys(q queues, now bigint, keys text[]) returns void language plpgsql as $$
 begin
     if keys is not null then
@@ -239,7 +239,8 @@ begin
             from messages where queue_id = q.id and key = of_key and place is not null and state <> 'held';
         end if;
         exit when greatest(busy, width_bucket(next.place, active)) + given >= q.key_concurrency;
-        -- Messages on offer have the first claim on the rate. Delivering one of them leaves a note in `turns`.
+        -- The key's ready messages use up the rate first, so ask for room beyond them. The key is rechecked whenever
+        -- one of them is delivered.
         rate := _rate(q, of_key, now, offered + given + 1);
         if rate.opens_at > now then
             insert into turns select q.id, rate.opens_at, 0, of_key where rate.opens_at < _never();
@@ -270,13 +271,13 @@ begin
             and at between (select at from _floors(q.id, now)) and now);
 end $$;
 
--- Returns how many messages of a key's line are read to decide whether one more has to be held. If that many are not
--- held, the message is held regardless, and its note in `turns` decides.
+-- Returns how many of a key's messages that are not held are read to decide whether one more has to be held. If the key
+-- has that many, the message is held regardless, and `_give_turns` makes it ready later if the limits allow.
 create or replace function _most_read_in_line() returns integer language sql immutable
     return 1000;
 
--- Returns, for each of the rows that `_requeue` is about to move, whether it has to be held. It follows each key's line
--- through the moves, one message at a time. As with `_line_up`, a mistake that a race causes is put right later.
+-- Returns, for each of the rows that `_requeue` is about to move, whether its key's limits require it to be held. It
+-- simulates the moves one message at a time. If a race makes an answer wrong, a receive or `_give_turns` corrects it.
 create or replace function _must_be_held(q queues, now bigint, how text, rows tid[], dues bigint[]) returns boolean[]
 language plpgsql as $$
 declare

@@ -4,7 +4,7 @@
 -- themselves.
 create or replace function maintain() returns bigint language plpgsql security definer as $$
 declare
-    -- A step takes few queues, so that its locks are soon released.
+    -- One call tidies only a few queues, so that its locks are soon released.
     most_queues constant integer := 16;
     now bigint := _now();
     handled bigint := 0;
@@ -57,7 +57,7 @@ begin
 
     -- Delete the replies that nobody collects. A broker with an inbox looks for them at least once a second.
     delete from replies where key > '' and created_at < now - 15000;
-    -- A reply that was left by a clock that was ahead gets its 15 seconds from now.
+    -- A reply dated far in the future, because the clock was set back, gets its 15 seconds from now.
     update replies set created_at = now where key > '' and created_at > now + 15000;
 
     -- A topic that only SQL has published to has no row yet.
@@ -65,7 +65,8 @@ begin
     while found loop
         last_id := next.topic_id;
         perform _topic(next.topic);
-        -- Only a ticket sequence that fell behind puts a row below `inbox_floor`, where no reader would find it.
+        -- Readers scan `inbox` from `inbox_floor` on. If the ticket sequence fell behind, a row can lie below that, so
+        -- lower the floor to it.
         update topics set inbox_floor = next.ticket where name = next.topic and inbox_floor > next.ticket;
         select topic_id, topic, ticket into next from inbox where topic_id > last_id order by topic_id, ticket limit 1;
     end loop;

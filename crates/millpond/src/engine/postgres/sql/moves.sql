@@ -24,7 +24,7 @@ begin
     with moved as (
         update messages m set
             (state, lane, at, ticket, place, last_error) = (
-                -- A message that dies keeps its state for the moment, since only `_end_jobs` ends a job.
+                -- A message that is to become dead keeps its state here. `_end_jobs`, called below, changes it.
                 select case when next.state = 'dead' then m.state else next.state end,
                     -- A released message was at the front, and goes back there, unless its lease had lapsed.
                     case when next.state = 'ready' then _lane(m.priority) - keeps_place::integer end,
@@ -41,11 +41,13 @@ begin
                     else 'ready' end::state state, how = 'release' and m.state = 'leased' keeps_place) next),
             attempts = case how when 'redrive' then 0 when 'release' then m.attempts - 1 else m.attempts end,
             expires_at = case when how <> 'redrive' then m.expires_at end,
-            -- Releasing undoes an attempt, so the one before it is the last again.
+            -- `has_lapsed` says that the last attempt got no answer. Releasing a lease undoes its attempt, so the flag
+            -- keeps the value that the attempt before gave it.
             has_lapsed = how in ('drop', 'lapse')
                 or (m.has_lapsed and (how in ('due', 'expire') or (how = 'release' and m.state = 'leased'))),
             was_released = m.was_released or how = 'release', ready_at = given.due,
-            -- A wait that was rewound can turn out not to be over, and then keeps its length.
+            -- A wait that was restarted after the clock stepped back may be extended when it falls due, if the clock
+            -- has recovered. It then keeps its `wait_length` and `first_end`.
             wait_length = case when how = 'due' and given.due > now then m.wait_length
                 else greatest(given.due - now, 0) end,
             first_end = case when how = 'due' and given.due > now and coalesce(m.expires_at > now, true)
@@ -105,7 +107,8 @@ begin
     perform _requeue(q, now, how, rows, dues, errors);
 end $$;
 
--- Ends leases whose time is over. A lease that was rewound only because the clock was behind gets its end back instead.
+-- Ends leases whose time is over. A lease whose end was moved earlier when the clock stepped back is extended instead,
+-- if the clock has since recovered and `_true_end` is still ahead.
 create or replace function _lapse(q queues, now bigint, rows tid[], is_broker boolean) returns void
 language plpgsql as $$
 declare

@@ -27,8 +27,9 @@ begin
         and holds_back and due_at + 0 > now order by number limit 1);
 end $$;
 
--- Returns the number of attempts from which a due message has to wait, because another message is on its last attempt.
--- Returns null if no message has to wait.
+-- Only one of a group's messages may be on its last attempt at a time. While one is, this returns the count of
+-- `attempts` at which a due message has to wait, since its next attempt would be its last too. Otherwise it returns
+-- null.
 create or replace function _attempts_held_back(g groups, now bigint) returns bigint language plpgsql as $$
 declare
     before_last bigint := greatest(g.max_attempts - 1, 1);
@@ -59,7 +60,8 @@ end $$;
 create or replace function _catch_up_group(g groups, now bigint) returns void language plpgsql as $$
 begin
     if g.held_end > g.finished_end then
-        -- A `backoff` that has been lowered counts at once if the whole group is waiting for a longer one.
+        -- If the group is blocked by a wait longer than its `backoff_max`, which has since been lowered, cut the
+        -- blocking waits to the new maximum.
         update outstanding set due_at = now + g.backoff_max, wait_length = g.backoff_max, first_end = null
         where epoch = g.epoch and number < g.held_end
             and holds_back and token is null and due_at + 0 > now + g.backoff_max

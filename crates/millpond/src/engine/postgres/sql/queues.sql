@@ -135,7 +135,8 @@ declare
 begin
     perform _set_lock_timeout(lock_timeout_ms), _lock('create', q.id), _take_gate(q), _tidy(q);
     described := _describe(q);
-    -- Delete the notes first, since a message that commits during the purge stays, and needs its note in `turns`.
+    -- Clear `turns` before the purge. A message that commits during the purge survives it, and needs its key's row in
+    -- `turns` to be delivered.
     delete from turns where queue_id = q.id;
     perform _purge_rows(q, null, 'deleted');
     perform _note_held_keys(q);

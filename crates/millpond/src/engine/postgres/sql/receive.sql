@@ -13,11 +13,11 @@ begin
     ) leased));
 end $$;
 
--- Locks the messages that a receive is to get, whatever keys and limits there are. It first does the queue's work that
--- is due, and it raises the floors when the scan has become costly.
+-- Locks the messages that a receive is to get, within the limits of the queue and its keys. It first does the queue's
+-- work that is due. If the scan was costly, it raises the floors, the points where later scans start.
 --
--- Several receives can share a call. The result's positions are seats, and each receive has those from one of `firsts`
--- on. A job that may have crashed its last worker gets a receive to itself, so a seat can be empty, and is then null.
+-- Several receives can share a call. The result's positions are called seats, and `firsts` has each receive's first
+-- seat. A job that may have crashed its last worker gets a receive to itself, whose other seats are null.
 create or replace function _choose(q queues, wanted bigint, is_broker boolean, firsts integer[] default '{1}')
 returns tid[] language plpgsql as $$
 declare
@@ -38,7 +38,7 @@ declare
     -- `keys` has the key of each row so far, and `in_order` the keys whose offered messages can all be delivered.
     keys text[] := '{}'::text[];
     in_order text[];
-    -- How often a message was found to have lost its turn.
+    -- How many ready messages this round has found that their key's limits do not allow after all.
     refusals integer;
     bytes bigint := 0;
 begin
@@ -61,7 +61,7 @@ begin
             from_ticket := f.tickets[part];
             <<scans>>
             loop
-                -- Each scan has a newer snapshot, in which a key may have more on offer.
+                -- Each scan has a newer snapshot, in which a key may have more ready messages, so check keys anew.
                 in_order := '{}'::text[];
                 for m in
                     select ctid, lane, ticket, key, place, has_lapsed, octet_length(body) size from messages
@@ -79,7 +79,7 @@ begin
                             in_order := in_order || m.key;
                         elsif not _take_turn(q, now, m.key, m.place, cardinality(array_positions(keys, m.key)), rows)
                         then
-                            -- More messages of this scan may have been made held, so a new one goes on from here.
+                            -- `_take_turn` may have made later rows of this scan held, so scan anew after this row.
                             refusals := refusals + 1;
                             exit parts when refusals = 500;
                             from_lane := m.lane;
@@ -150,7 +150,7 @@ begin
         may_be_plain := not _is_suspect_next(queue);
     end if;
     -- Most receives find no due work, key or limit, and this one statement both checks that and locks their rows. A
-    -- random few go through `_choose` regardless, since this statement never raises the floors.
+    -- random few use `_choose` regardless, since only that moves the scans' starting points (floors) forward.
     select next.rows, plain.lease, plain.max_attempts, plain.timeout
     into rows, default_lease, default_attempts, longest
     from queues plain left join lateral (

@@ -1,12 +1,14 @@
--- Rewinding: after the clock steps back, leases and waits that began in what is now the future begin again. Each keeps
--- its first end, in case the clock is only behind for a moment. The core's `rewind` module describes the rule.
+-- Rewinding: after the clock steps back, leases and waits that began in what is now the future would last too long, so
+-- they begin again from now. Each keeps its original end in `first_end`, in case the clock is only behind for a moment.
+-- The core's `rewind` module describes the rule.
 
 -- Returns whether a wait of this length that ends `at` is stranded: so far in the future that it has to begin again.
 create or replace function _is_stranded(at bigint, length bigint, now bigint) returns boolean language sql immutable
     return at - length > now + greatest(length, 1000);
 
--- Returns when a wait that is due `at` really ends. A rewound wait gets its `first_end` back if the clock has returned
--- to its first start, and begins again if the clock is nearer to that start than to `at`.
+-- Returns when a wait that is due `at` really ends. That differs from `at` only for a rewound wait that has fallen due,
+-- perhaps because the clock jumped forward again. It gets its `first_end` back if the clock has reached its original
+-- start, and begins again if the clock is nearer to that start than to `at`.
 create or replace function _true_end(at bigint, first_end bigint, length bigint, now bigint) returns bigint
 language sql immutable
     return case when first_end is null or at > now or first_end <= now then at
@@ -38,7 +40,8 @@ create or replace function _message_wait(m messages) returns bigint language sql
     return case when m.token is null or m.first_end is not null then m.wait_length
         else least(m.lease_length, m.at - m.leased_at) end;
 
--- Returns what `leased_at` should be, for a lease that is extended before maintenance has rewound or restored it.
+-- Returns `leased_at`, corrected for steps of the clock that maintenance has not handled yet. A start in the future
+-- becomes now, and a rewound lease whose end `_true_end` moves starts `wait_length` before that end.
 create or replace function _attempt_start(m messages, now bigint) returns bigint language sql immutable
     return coalesce(nullif(_true_end(m.at, m.first_end, m.wait_length, now), m.at) - m.wait_length,
         least(m.leased_at, now));

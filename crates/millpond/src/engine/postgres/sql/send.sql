@@ -30,9 +30,9 @@ begin
     return ids;
 end $$;
 
--- Returns whether a send with the id of a message in this state is a duplicate. How long the message is kept matters
--- only under ChronoQueue's rule, `holds_kept_ids`. A message can have finished in the future, by a clock that was
--- ahead.
+-- Returns whether a send with the id of a message in this state is a duplicate. With `holds_kept_ids`, which the
+-- ChronoQueue protocol asks for, it is one for as long as the message is kept. Otherwise a finished message counts,
+-- unless canceled, within `dedupe_window` of its end, on either side since the clock may have been set back.
 create or replace function _holds_its_id(q queues, now bigint, of_state state, remembered_as state, at bigint,
     first_end bigint, holds_kept_ids boolean) returns boolean language sql immutable
     return case
@@ -130,8 +130,8 @@ declare
     last_ticket bigint;
     holds bigint;
 begin
-    -- Each message takes a ticket, so the tickets since the last count bound the growth. Far from the limit, that will
-    -- do.
+    -- Each new message uses a ticket, so the last count plus the tickets used since is an upper bound on the size. If
+    -- that is within the limit, skip counting.
     last_ticket := pg_sequence_last_value('tickets');
     if exists (select from sizes where queue_id = q.id and unfinished + last_ticket - ticket <= q.max_messages) then
         return;
@@ -205,8 +205,9 @@ begin
         if sources is not null and ttls is not null then
             perform _check_can_run(now, delays, dues, ttls);
         end if;
-        -- Work that fell due earlier goes first. The turns that the settlements give come after the commit's sends.
-        -- One sorted pass makes all commits take the queues' locks in the same order.
+        -- Do each queue's overdue work first, so that messages which fell due earlier stay ahead of this commit's.
+        -- Messages whose keys the settlements free become ready only after the commit's sends. One sorted pass makes
+        -- all commits take the queues' locks in the same order.
         if lock_timeout_ms is not null and (cardinality(targets) > 0 or 'ack' <> any(actions)) then
             for queue in
                 select name from unnest(sources, actions) given(name, action) where action <> 'ack'
@@ -231,7 +232,7 @@ begin
         if actions[1] = 'lock' then
             perform _refuse_double_settlement(sources, receipts, is_late);
         end if;
-        -- Neighbours that are settled alike share a call.
+        -- Consecutive receipts with the same queue, action and arguments are settled in one call.
         for settled in
             select name, action, length, error, is_dead, array_agg(receipt order by n) receipts from (
                 select *, n - row_number() over (partition by name, action, length, error, is_dead order by n) stretch
@@ -289,8 +290,8 @@ begin
     return coalesce(answer::text, '[]');
 end $$;
 
--- Returns the answer stored under the idempotency key `given`, or null if that answered another request. It writes to
--- the row, so that it waits for a standby as the first commit should have.
+-- Returns the answer stored under the idempotency key `given`, or null if that answered another request. It makes a
+-- no-op update, so that this call waits for a synchronous standby, which the first commit may not have reached.
 create or replace function _call_answer(given text, request text default null) returns setof text language plpgsql as $$
 begin
     return query update answers set ends_at = ends_at where token = given

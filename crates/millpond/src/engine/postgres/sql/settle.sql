@@ -60,7 +60,8 @@ begin
                     for update
                 ) m on true
             ) claimed, lateral (
-                -- By id, an ack finishes a lapsed attempt too, or a slow job would run for ever.
+                -- An ack by id also counts after the lease has lapsed. Otherwise a job that always outlasts its lease
+                -- would be retried for ever.
                 select (is_ours and (state <> 'leased' or at > now
                         or (is_late and not _has_timed_out(q, at, leased_at))))
                     or (are_ids and action = 'ack' and (is_ours or coalesce(has_lapsed, false))) can_settle
@@ -125,7 +126,8 @@ begin
             return;
         end if;
         if cardinality(acked) > 0 then
-            -- A receipt that is given twice stays once, and is then refused.
+            -- Remove each acked receipt from the list once. If it was given twice, the repeat stays, and is refused
+            -- below.
             receipts := array(
                 select receipt from (
                     select *, row_number() over same times, min(n) over same = 0 is_acked from (
@@ -201,7 +203,8 @@ begin
         outcomes[place] := 'ok';
         ages[place] := plain.ages[i];
     end loop;
-    -- The plain acks were made first, but a stale receipt that came before its message's ack did not find it gone.
+    -- The fast path ran its acks ahead of the other claims. So a stale receipt listed before its message's ack got
+    -- `gone`, where in list order it would have got `lease_lost`. Correct that.
     if cardinality(acked) > 0 and 'gone' = any(outcomes) then
         outcomes := array(
             select case when outcome = 'gone' and bool_or(outcome = 'ok') over later then 'lease_lost' else outcome end

@@ -59,7 +59,7 @@ begin
         handled := handled + cardinality(rows);
     end if;
 
-    -- Expiring and lapsing can have left new notes in `turns`.
+    -- Expiring and lapsing can have added keys to `turns`, and rechecking those needs the gate.
     needs_gate := needs_gate or exists (select from turns where queue_id = q.id and at between f.at and now);
     has_gate := case when needs_gate and _is_read_committed() then _try_lock('gate', q.id) else false end;
 
@@ -86,13 +86,15 @@ begin
                 order by at, ticket limit step))
             returning key, at, ticket
         )
-        -- Keys go in the order in which their turns came. If rates open together, the longest wait goes first.
+        -- Serve keys in the order in which they got room. Among keys whose rates allow a delivery at the same time, the
+        -- one with the oldest held message goes first.
         select array(
             select key from taken group by key
             order by coalesce(min(at) filter (where ticket > 0), max(at)), min(nullif(ticket, 0)),
                 case when q.key_rate_limit is not null then _first_held(q, key) end)
         into turn_keys;
-        -- Read the queue again: a change of its limits leaves notes, which must not be handled under the old limits.
+        -- Read the queue's settings again: a change of its limits adds keys to `turns`, and those must be rechecked
+        -- under the new limits.
         q := _queue(q.name);
         for i in 1..cardinality(turn_keys) loop
             if given >= 5 * step then
@@ -141,7 +143,8 @@ begin
             rows tid[] := array(
                 select ctid from messages where ctid = any(over) and state >= 'dead' for update skip locked);
         begin
-            -- A row that this moves gets a new `ctid`, and so is not retired.
+            -- Restart or extend the retention where the clock has stepped. An updated row gets a new `ctid`, so
+            -- `_retire` below does not find it in `rows`, and leaves it.
             update messages set first_end = coalesce(first_end, at),
                 at = _message_kept_until(at, first_end, _kept_for(q, state), now) - _kept_for(q, state)
             where ctid = any(rows) and _message_kept_until(at, first_end, _kept_for(q, state), now) > now;

@@ -19,8 +19,8 @@ begin
     return t;
 end $$;
 
--- Returns whether a topic's messages are getting rewound times: the clock is nearer to the time of its last rewound
--- message than to its `last_created_at`.
+-- Returns whether the clock is still far behind a topic's `last_created_at` after a step back, so that new messages
+-- also get the clock's time, as `rewound_at`. That holds while the clock is nearer to the topic's last `rewound_at`.
 create or replace function _is_rewinding(t topics, now bigint) returns boolean language sql immutable
     return t.rewound_at is not null and greatest(now - t.rewound_at, 0) < t.last_created_at - now;
 
@@ -41,7 +41,8 @@ begin
         -- A broker repeats the call, which creates the topic anew.
         raise serialization_failure using message = format('the topic %s was deleted meanwhile', _quote(wanted));
     end if;
-    -- The core's `event_time` describes this rule. Messages that are published together share one time.
+    -- `created_at` never decreases. If the clock is over an hour behind it, a message also gets the clock's time, as
+    -- `rewound_at`; see the core's `event_time`. Messages that are published together share one time.
     foreach at in array coalesce(times, (array[_now()])[:cardinality(bodies)]) loop
         if _is_rewinding(t, at) then
             t.rewound_at := greatest(t.rewound_at, at);
@@ -133,7 +134,8 @@ begin
         return coalesce((select number from events where topic_id = t.id and created_at >= since
             order by created_at, number + 0 limit 1), t.end_offset);
     end if;
-    -- No index has the times of rewound messages, but they are in order.
+    -- Messages published since the clock stepped back are found by `rewound_at`. It has no index, but rises with the
+    -- offset, so do a binary search.
     while low < high loop
         middle := (low + high) / 2;
         if (select rewound_at from events where topic_id = t.id and number = middle) >= since then

@@ -86,7 +86,7 @@ begin
     )
     select count(*), array_agg(key order by ticket) filter (where state = 'held') into added, held_keys from stored;
     perform _note_keys(q, now, held_keys);
-    -- The imported messages' times can lie below the floors, where no scan would find them.
+    -- Scans start at the queue's floors, and would miss imported messages with earlier times. So drop the floors.
     delete from floors where queue_id = q.id;
     return added;
 end $$;

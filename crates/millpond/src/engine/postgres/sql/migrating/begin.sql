@@ -20,7 +20,8 @@ begin
         perform set_config('role', owner, true);
     end if;
     perform set_config('search_path', 'millpond, pg_temp', true);
-    -- Unmark the superseded functions that `clear.sql` had to leave, since this migration may write one again.
+    -- Remove the `superseded` comment from old functions that `clear.sql` could not drop yet, since this migration may
+    -- define one of them again. `seal.sql` marks the others anew.
     for left_over in (@superseded) loop
         execute format('comment on function %s is null', left_over);
     end loop;

@@ -50,7 +50,8 @@ begin
                 'the migration waits for an open transaction to end (%s); workers go on meanwhile', blockers);
             report_at := clock_timestamp() + '10 s';
         end if;
-        -- Two rehearsals must pass, since one can pass by luck just as a long transaction gives way to the next.
+        -- Ask for locks only after the tables' users have ended in time twice running. Once can be luck, if one long
+        -- transaction was just ending and the next is about to begin.
         continue when rehearsals_passed < 2;
 
         attempt_limit := least('50 ms' + rehearsal_took * 2, time_limit);
