@@ -235,8 +235,8 @@ fn business_days(rule: &BusinessDaysRule, calendar: Option<&BusinessCalendar>) -
     if calendar.is_some_and(|calendar| calendar.calendar_id == rule.business_calendar_id) {
         Ok(json!({"every": "business day", "offset": offset, "at": "09:00"}))
     } else if rule.business_calendar_id.is_empty() {
-        // The offset is ignored, since shifting every weekday by some weekdays still gives every
-        // weekday.
+        // With no business calendar, the rule runs on every weekday. `day_offset` is ignored, since
+        // moving each run by that many weekdays would give the same set of days.
         Ok(json!({"every": "weekday", "at": "09:00"}))
     } else {
         Err(Refusal::invalid(

@@ -58,7 +58,8 @@ impl Holder {
     }
 
     /// Returns whether the given ids identify this holder. Two empty ids match any holder. If an
-    /// attempt id is given, the worker id is ignored, since a 1.1.1 client sends junk there.
+    /// attempt id is given, the worker id is ignored, since a ChronoQueue 1.1.1 client sends junk
+    /// as its worker id.
     pub fn is(&self, worker: &str, attempt: &str) -> bool {
         if attempt.is_empty() {
             worker.is_empty() || worker == self.worker

@@ -1,8 +1,8 @@
 //! ChronoQueue's calls that lease a message, extend its lease and acknowledge it.
 //!
-//! A call names its lease by message id and attempt id. The lease is looked up, its holder is
-//! compared, and the call is made with that lease's receipt. So it fails if the lease ends in
-//! between.
+//! ChronoQueue's clients name a lease by message id and attempt id, but millpond needs a receipt.
+//! So a call looks the lease up, checks that the ids match its holder, and then uses its receipt.
+//! If the lease ends in between, the receipt is stale and the call fails.
 
 use std::time::Duration;
 
@@ -70,8 +70,9 @@ impl Service {
         let Some(mut job) = self.caller.receive(&queue.name, receive).await?.pop() else {
             return Ok(GetNextMessageResponse::default());
         };
-        // The heartbeat timeout is applied here and not stored as the message's own lease, since
-        // workers on other protocols send no heartbeats.
+        // If the heartbeat timeout is shorter than the lease, shorten the lease to it. The timeout
+        // is not stored as the message's own lease, since that would also bind workers on other
+        // protocols, which send no heartbeats.
         let policy = policy_of(&job, &queue);
         if let Some(gap) = policy.heartbeat_timeout.filter(|gap| job.lease > (*gap).into()) {
             // A failure here only leaves the lease longer, so the message is delivered anyway.

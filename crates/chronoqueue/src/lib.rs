@@ -1,4 +1,5 @@
-//! ChronoQueue's API. `Service` implements its calls, and `wire` serves them over gRPC and REST.
+//! The API of ChronoQueue, another queue server, so that its clients work with millpond. `Service`
+//! implements its calls, and `wire` serves them over gRPC and REST.
 //!
 //! Data for which millpond has no field is stored with the object that it describes, so this front
 //! end keeps no state of its own:
@@ -47,7 +48,8 @@ struct Service {
 /// The state that all ChronoQueue calls on this server share.
 #[derive(Default)]
 struct Shared {
-    /// A lock that a call keeps from checking that a name is free until it has taken that name.
+    /// Held from checking that a queue, schedule or schema exists until it is created, so that two
+    /// calls on this server cannot both create it. Deleting a queue holds it too.
     creating: tokio::sync::Mutex<()>,
     validators: validation::Validators,
 }

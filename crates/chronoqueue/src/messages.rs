@@ -72,8 +72,9 @@ fn attempt_of(
     let ends = message.lease_expires_at;
     let granted =
         message.lease.finite().map(|length| (began + length).max(ends.unwrap_or_default()));
-    // If the lease ends before the time granted to it, the heartbeat timeout is what ends it. The
-    // last heartbeat was then one timeout before that end.
+    // The last heartbeat's time is not stored, so it is derived. A lease that ends before its
+    // granted length is over was cut short by the heartbeat timeout, so the last heartbeat came one
+    // timeout before that end.
     let beat = ends
         .filter(|_| ends != granted)
         .zip(policy.heartbeat_timeout)

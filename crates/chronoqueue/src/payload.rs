@@ -22,11 +22,11 @@ pub const JSON: &str = "application/json";
 const OWN_HEADER: &str = "chronoqueue";
 /// The header on a schedule's message that stores the schedule as ChronoQueue's client wrote it.
 pub const SCHEDULE_HEADER: &str = "chronoqueue-schedule";
-/// Header names that a payload's metadata cannot take. `body-encoding` belongs to TTMP, and is
-/// never stored.
+/// Metadata with these names does not become a header, and goes into the JSON of `OWN_HEADER`
+/// instead. `body-encoding` belongs to the TTMP protocol, and is never stored as a header.
 const RESERVED_HEADERS: [&str; 3] = [OWN_HEADER, SCHEDULE_HEADER, "body-encoding"];
-/// The deepest nesting of a payload. Protobuf readers stop at 100 levels, and each level of JSON
-/// takes three.
+/// The deepest nesting of a payload. Protobuf readers stop at 100 nested messages, and each level
+/// of a JSON object takes three: a `Struct`, a map entry and a `Value`.
 const MOST_LEVELS: usize = 28;
 /// The bound up to which an `f64` represents every integer exactly.
 const EXACT: f64 = (1u64 << 53) as f64;

@@ -58,14 +58,15 @@ impl Policy {
         }
     }
 
-    /// Returns the extension that starts the wait for the first heartbeat, and grants no more time.
+    /// Returns the extension to apply when an attempt begins. It adds no time, and only makes the
+    /// lease end if no heartbeat comes within `heartbeat_timeout`.
     pub fn start(self) -> CappedExtension {
         self.extension(RequestedLength::More(Duration::ZERO), ExtensionKind::Heartbeat)
     }
 
-    /// Returns the extension for a heartbeat, `elapsed` into the attempt. With a step but no
-    /// `max_extension`, the cap is `elapsed` plus one step. Otherwise frequent heartbeats could
-    /// build up a lease that outlives its worker by hours.
+    /// Returns the extension for a heartbeat, `elapsed` into the attempt. Each heartbeat adds the
+    /// policy's `extend_step`, so frequent ones could build up a lease that outlives its worker by
+    /// hours. So if `max_extension` is unset, the added time is capped at `elapsed` plus one step.
     pub fn heartbeat(self, elapsed: Duration) -> CappedExtension {
         let max_extension = self.max_extension.or(self.step.map(|step| step + elapsed));
         Self { max_extension, ..self }.extension(self.default_request(), ExtensionKind::Heartbeat)

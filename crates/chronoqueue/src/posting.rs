@@ -40,8 +40,9 @@ fn check_id(id: &str) -> Answer<()> {
     Ok(())
 }
 
-/// Returns the message's own limit on attempts, or `None` to use the queue's. Also returns the
-/// `max_attempts` to report if `attempts_left` set the limit lower, or else 0.
+/// Returns the message's own limit on attempts, or `None` to use the queue's. If `attempts_left` is
+/// below `max_attempts`, it becomes that limit, and the second value keeps `max_attempts` to show
+/// to clients. Otherwise the second value is 0.
 fn attempts_of(given: &Metadata, queue: &QueueConfig) -> Answer<(Option<Limit<u32>>, i32)> {
     let own = attempts("max_attempts", given.max_attempts)?;
     let most = own.unwrap_or(queue.settings.max_attempts);

@@ -28,8 +28,8 @@ fn timing_of(written: &schedule::Metadata) -> Answer<Timing> {
             let zoned = cron.strip_prefix("CRON_TZ=").or(cron.strip_prefix("TZ="));
             let (zone, cron) =
                 zoned.and_then(|rest| rest.split_once(' ')).unwrap_or((&written.timezone, cron));
-            // In ChronoQueue `?` only means `*`. It does not imply another numbering of the
-            // weekdays.
+            // In ChronoQueue `?` only means `*`, so it is replaced. Left in, it could suggest
+            // Quartz's cron, which numbers the weekdays differently.
             let timing = Timing::cron(&cron.replace('?', "*")).with_either_day();
             Ok(timing.timezone(if zone.is_empty() { "UTC" } else { zone }))
         }
@@ -51,7 +51,8 @@ fn show_schedule(schedule: &millpond::Schedule) -> schedule::Metadata {
     let (_, _, headers, _) = schedule.message.content();
     let mut written: schedule::Metadata =
         headers.get(SCHEDULE_HEADER).and_then(|json| proto::from_json(json)).unwrap_or_default();
-    // If the header does not give this timing, the schedule was set through another protocol.
+    // If the timing saved in the header differs from the schedule's real one, the schedule was set
+    // through another protocol, so show the real one.
     if timing_of(&written).ok().as_ref() != Some(timing) {
         written.schedule_config =
             timing.as_cron().map(|cron| ScheduleConfig::CronSchedule(cron.into()));
@@ -146,7 +147,8 @@ impl Service {
                 "give `has_max_messages` with a `max_messages` above 0, or neither",
             ));
         }
-        // ChronoQueue's command line always sends 1, by which it means one message for each run.
+        // A `max_messages` of 1 sets no limit on runs, since ChronoQueue's command line always
+        // sends 1, meaning one message for each run.
         let max_runs = if most > 1 { Limit::Finite(most) } else { Limit::Unlimited };
         let written = schedule::Metadata {
             schedule_config: given.schedule_config,

@@ -1,8 +1,8 @@
 //! ChronoQueue's calls on schemas, which use millpond's schema registry.
 //!
-//! A version's name and description are stored under the keyword `x-chronoqueue` on its first line.
-//! Versions never change, so a deleted one gets a *mark*: a separate schema with no rules, named
-//! like `order v2 inactive`.
+//! A version's name and description are stored in its JSON, under the keyword `x-chronoqueue` on
+//! the first line. The registry cannot change or delete a single version, so a deletion is recorded
+//! by a *mark*: a separate schema with no rules, named like `order v2 inactive`.
 
 use std::collections::BTreeMap;
 

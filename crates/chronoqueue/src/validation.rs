@@ -25,8 +25,8 @@ const MOST_COMPILED: usize = 256;
 #[derive(Default)]
 pub struct Validators(Mutex<HashMap<(String, u32, Timestamp), Arc<Validator>>>);
 
-/// A schema checker for the messages of one call. It looks each schema up once, and the messages
-/// share one allowance of work.
+/// A schema checker for the messages of one call. It looks each schema up once. The messages share
+/// one `Allowance`, a budget that bounds how much work their validation may take.
 pub struct Checker<'a> {
     service: &'a Service,
     known: HashMap<(String, i32), Arc<Validator>>,

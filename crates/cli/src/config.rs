@@ -101,7 +101,8 @@ impl Layers {
         let source = path.display();
         let table = text.parse().map_err(|error: toml::de::Error| {
             let line = text[..error.span().map_or(0, |span| span.start)].split('\n').count();
-            // The usual report quotes the line, which could have a password.
+            // The TOML parser's full error quotes the bad line. If the file may hold a password,
+            // give only the line's number and the message.
             match ["postgres", "user", "password", "token"].iter().any(|word| text.contains(word)) {
                 true => format!("{source}: line {line}: {}", error.message()),
                 false => format!("{source}: {error}"),
@@ -127,8 +128,9 @@ impl Layers {
                 check(&table, name)?;
                 merge(&mut layer.merged, table);
             } else if !NOT_KEYS.contains(&first) {
-                // Only a likely typo is an error, since Kubernetes sets MILLPOND_POSTGRES_PORT and
-                // the like.
+                // An unknown variable is an error only if it looks like a typo of a key. Others are
+                // ignored, since Kubernetes sets MILLPOND_POSTGRES_PORT and the like for its
+                // services.
                 let is_a_service = first.contains("_service_")
                     || first.contains("_port_")
                     || value.starts_with("tcp://");

@@ -9,8 +9,8 @@ use signal_hook::iterator::Signals;
 
 const SIGNALS: [i32; 2] = [SIGINT, SIGTERM];
 
-/// A flag that says whether a signal has come. The signal handler itself sets it, so it is set
-/// before any thread is scheduled.
+/// A flag that says whether SIGINT or SIGTERM has come. The signal handler itself sets it, so it
+/// does not have to wait for the thread of `on_interrupt` to wake.
 pub struct Interrupt(Arc<AtomicBool>);
 
 impl Interrupt {

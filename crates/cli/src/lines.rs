@@ -20,7 +20,7 @@ pub struct Lines {
     number: u64,
     /// Whether the last line ended with CR, so that an LF that follows belongs to it.
     after_cr: bool,
-    /// A fault that ended the last batch early, and is reported next.
+    /// The error that cut the last batch short. The next call to `next_batch` returns it.
     fault: Option<String>,
 }
 

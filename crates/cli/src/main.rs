@@ -144,8 +144,8 @@ fn run(arguments: Arguments, is_url_typed: bool) -> Result<(), Failure> {
     match command {
         // `serve` sets up a log of its own.
         Command::Serve(_) => {}
-        // `work` carries on through trouble, such as a server that is away, so its warnings are
-        // shown.
+        // `work` keeps running through errors such as an unreachable server, so it logs warnings to
+        // tell the user of them.
         Command::Work(_) => output::start_log(LevelFilter::WARN),
         _ => output::start_log(LevelFilter::OFF),
     }

@@ -10,7 +10,8 @@ use tracing_subscriber::filter::{LevelFilter, Targets};
 use tracing_subscriber::prelude::*;
 
 pub fn json(value: &impl Serialize) -> io::Result<()> {
-    // JSON that was kept as written can have line breaks between its tokens.
+    // Embedded raw JSON can have line breaks between its tokens. They become spaces, so that the
+    // value prints as one line.
     json_text(&serde_json::to_string(value)?.replace(['\r', '\n'], " "))
 }
 
@@ -45,7 +46,7 @@ pub fn line(text: &str) -> io::Result<()> {
 /// Prints a remark for the user on standard error, so that it stays out of pipes.
 pub fn note(text: &str) {
     for line in text.lines() {
-        // There is nowhere left to report that this failed.
+        // A failed write is ignored, since standard error is where it would be reported.
         let _ = writeln!(io::stderr(), "{}", sanitize(line));
     }
 }
@@ -84,7 +85,8 @@ pub fn brief(text: String) -> String {
     }
 }
 
-/// Makes a job's error [`brief`]. A terminal gets only the line that names its cause.
+/// Shortens a job's error for a table cell. A terminal gets only the line that names the cause, cut
+/// by [`brief`]. Other output gets the whole error.
 pub fn brief_error(error: &str) -> String {
     let shown =
         if io::stdout().is_terminal() { millpond_core::cause::cause_of(error) } else { error };

@@ -1,6 +1,5 @@
 //! Turns the bytes of users' files into text. A file is UTF-8, unless its byte order mark says
-//! UTF-16.
-//! Bytes that are not text are an error, and are never replaced.
+//! UTF-16. Bytes that are not text are an error, and are never replaced.
 
 use std::io::{self, BufRead, BufReader, Read};
 
@@ -23,7 +22,8 @@ pub fn refuse_binary(text: &str) -> Result<&str, &'static str> {
     }
 }
 
-/// A file's text as UTF-8, as it arrives. It gives all the text before a fault, and then the error.
+/// A reader that decodes a file to UTF-8 as it arrives. If some bytes are malformed, it returns all
+/// the text before them, and then an error.
 pub struct Decoded<R> {
     input: BufReader<R>,
     /// `None` after the end of the input.

@@ -68,8 +68,9 @@ fn reflection() -> Builder<'static> {
         .register_encoded_file_descriptor_set(tonic_health::pb::FILE_DESCRIPTOR_SET)
 }
 
-/// Limits a request's body to `FREE_BYTES`. The health and reflection services need this, since
-/// anybody can call them and they read their requests as streams.
+/// Limits a request's body to `FREE_BYTES`, the size that is exempt from the server's limit on
+/// bytes in flight. The health and reflection services need this, since anybody can call them and
+/// they read their requests as streams.
 fn limit_body(request: Request) -> Request {
     request.map(|body| Body::new(Limited::new(body, FREE_BYTES)))
 }

@@ -46,8 +46,8 @@ impl Health {
     async fn change(&self, service: &str, last: Option<ServingStatus>) -> Option<ServingStatus> {
         let stopping = &self.0.peer.stopping;
         loop {
-            // Read the flag before the status, so that the watch ends only on a status from after
-            // the stop.
+            // Check for shutdown before reading the status, so that the watcher is sent the status
+            // from after the shutdown began before its stream ends.
             let is_last_check = stopping.is_cancelled();
             match self.status(service).await {
                 status if Some(status) != last => return Some(status),

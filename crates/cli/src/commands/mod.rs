@@ -95,8 +95,9 @@ impl Client {
     fn connect(self, command: impl AsyncFnOnce(&Session) -> Done) -> Done {
         block_on(async {
             let owns_directory = !self.url.contains("://") && !names_a_database(&self.url);
-            // A directory does not store its server's limits, so none are applied to it. A database
-            // does store them.
+            // A data directory does not store the limits that its server is configured with, so
+            // they are lifted here, lest the defaults refuse what the server allows. A server or a
+            // database applies its own.
             let options = match owns_directory {
                 false => Options::new(),
                 true => Options::new()

@@ -188,8 +188,8 @@ impl Command {
                     reply.errors.iter().map(|row| [row.count.to_string(), row.error.clone()]);
                 session.show(&reply, || output::table(["COUNT", "ERROR"], rows))
             }
-            // The API would create a missing queue. That would hide a typo in the name, while the
-            // real queue keeps running.
+            // Look the queue up first, since pausing a missing queue would create it. That would
+            // hide a typo in the name, while the real queue keeps running.
             Self::Pause { queue } => {
                 broker.queue(&queue).await?;
                 show_action(session, "paused", &broker.pause(&queue).await?)

@@ -1,4 +1,5 @@
-//! Stores a file's lines in batches, and reports how far it got if it fails or is interrupted.
+//! Sends a file's lines to the broker in batches, and tells the user how many were stored if it
+//! fails or is interrupted.
 
 use std::mem::ManuallyDrop;
 use std::path::Path;
@@ -30,8 +31,9 @@ pub async fn as_messages(
             "\nmillpond: stopped; sent the lines up to {sure}{doubt} and none after them"
         ));
     })?;
-    // Ctrl-C also ends the program that writes to our pipe, perhaps in the middle of a line. The
-    // cut line must not be sent as a last line, and the command must not report success.
+    // Ctrl-C also ends the program that writes to our pipe, perhaps in the middle of a line, which
+    // looks like the normal end of the input. So after a signal this thread parks, and neither
+    // sends the cut line nor reports success.
     let store = async |lines: &[Line]| {
         interrupt.park_if_signaled();
         let record_progress = |which: usize| {
@@ -107,7 +109,8 @@ pub async fn all(
                     is_in_doubt,
                 });
             }
-            // Halving finds the line that is at fault.
+            // The broker refused the whole batch. Retry each half in order, to store the lines
+            // before the bad one and find its number.
             let (first, second) = part.split_at(part.len() / 2);
             parts.extend([second, first]);
         }

@@ -89,8 +89,8 @@ impl Tail {
                 // from here on.
                 from = self.from.unwrap_or(Seek::Start);
             }
-            // Polling as a group would create the topic, and a typo in its name would look like an
-            // empty topic.
+            // With `--until-end`, a missing topic is an error. Otherwise polling as a group would
+            // create it, and a typo in its name would look like an empty topic.
             Err(error) if error.code() == ErrorCode::NotFound => return Err(error.into()),
             _ => {}
         }
@@ -110,8 +110,8 @@ impl Tail {
             };
             let printed = print(session, &events);
             if let Some(group) = &self.group {
-                // The receipts are settled as late, since printing to a full pipe can take longer
-                // than the lease.
+                // Printing to a full pipe can outlast the lease, so use `Claims::Late`, which
+                // accepts receipts whose leases have lapsed.
                 let late = Claims::Late(
                     events.messages.iter().map(|event| event.receipt.clone()).collect(),
                 );

@@ -186,7 +186,8 @@ fn ask_password(name: &str) -> Result<String, Failure> {
         password
     } else {
         let mut bytes = Vec::new();
-        // This is enough to tell that a password is too long, even in UTF-16.
+        // Read at most four times the limit, which is enough to tell that a password is too long,
+        // even in UTF-16.
         io::stdin().take(4 * MOST_PASSWORD_BYTES as u64).read_to_end(&mut bytes)?;
         let text = text::decode(&bytes)
             .map_err(|fault| Failure::Usage(format!("the password: {fault}")))?;

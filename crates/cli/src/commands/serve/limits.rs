@@ -1,7 +1,8 @@
 //! Works out the server's limits from its configuration and from what the system allows.
 //!
-//! Connections get three quarters of the limit on open files, and topics a quarter. So many clients
-//! cannot stop the journal from making its next file, and many topics cannot lock the operator out.
+//! Connections get three quarters of the limit on open files, and topics a quarter. That way a
+//! flood of clients cannot use up the descriptors that the journal needs for its next file, and a
+//! flood of topics cannot use up those that the operator needs to connect.
 
 use std::num::NonZeroUsize;
 use std::time::Duration;

@@ -32,8 +32,8 @@ use crate::output;
 const DEFAULT_DATA: &str = "./millpond-data";
 const DEFAULT_HTTP_PORT: u16 = 1337;
 const DEFAULT_STOMP_PORT: u16 = 61613;
-/// How long early requests wait for the database at the start. After that they are told that it is
-/// not ready.
+/// How long the server waits for its database at startup before it begins to answer requests. If
+/// the database is still unreachable then, requests are told that it is not ready.
 const START_TIMEOUT: Duration = Duration::from_secs(2);
 /// How long a shutdown waits for storage to close, after the five seconds that requests get.
 const CLOSE_TIMEOUT: Duration = Duration::from_secs(5);
@@ -114,8 +114,8 @@ impl Serve {
         // Blocking through the handle keeps this thread from running tasks, so signals and reloads
         // hold up no client.
         let done = runtime.handle().block_on(serve(config, tlq, security, syncs, reload));
-        // Tasks that are still running have had their time, and dropping the runtime would wait for
-        // them.
+        // The runtime is leaked, since dropping it would wait for tasks that are still running, and
+        // the shutdown has already waited as long as it should.
         std::mem::forget(runtime);
         done
     }
@@ -171,7 +171,8 @@ async fn serve(
     });
     let addresses: Vec<_> = addresses.collect();
     security::check_exposure(&addresses, &security).map_err(Failure::Failed)?;
-    // The ports are bound before the directory is touched, so that a port in use changes nothing.
+    // The ports are bound before the data directory is opened, so that a start that fails on a port
+    // in use leaves the directory untouched.
     let listeners =
         Listeners::bind(addresses).map_err(|error| Failure::Failed(error.to_string()))?;
 
@@ -247,7 +248,8 @@ fn location(config: &Config) -> Result<(PathBuf, String), Failure> {
     if data.to_string_lossy().contains("://") || names_a_database(&data.to_string_lossy()) {
         return Err(Failure::Usage("`data` is a URL or a connection string; give a directory, such as ./name, or use --postgres".into()));
     }
-    // The path is made absolute, so that no directory's name is taken for `memory:`.
+    // The path is made absolute, so that a directory named `memory:` is not mistaken for the
+    // in-memory broker.
     let dir =
         std::path::absolute(&data).map_err(|error| Failure::Usage(format!("`data`: {error}")))?;
     let dir: PathBuf = dir.components().collect();

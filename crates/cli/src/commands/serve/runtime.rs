@@ -1,8 +1,8 @@
 //! Starts the server's Tokio runtime.
 //!
-//! The runtime runs a directory's *quick syncs* (small, fast syncs of the journal) itself, which
-//! saves two wake-ups for each. A *standby* thread watches those syncs, and keeps the tasks running
-//! if one stalls.
+//! The runtime's own threads run a data directory's *quick syncs* (small, fast syncs of the
+//! journal), which saves waking another thread and being woken by it. A sync that stalls would
+//! block the runtime's tasks, so a *standby* thread watches for that and keeps them running.
 
 use std::io;
 use std::sync::Arc;
@@ -17,12 +17,12 @@ use tokio::sync::watch;
 /// stalled.
 const STALL_INTERVAL: Duration = Duration::from_millis(25);
 
-/// Starts a runtime whose tasks run on threads of its own. `syncs` is given if callers wait for
-/// syncs.
+/// Starts a runtime whose tasks run on threads of its own. `syncs` is given if clients are answered
+/// only after a sync to disk, and the runtime then runs the quick ones.
 ///
-/// With `syncs`, one core is left to the committer thread and the kernel, since a sync that has to
-/// wait for a core holds up every caller. On two cores this cuts the 99th percentile of latency to
-/// a third.
+/// With `syncs`, one core is left to the kernel and the committer thread, which writes the journal,
+/// since a sync that has to wait for a core holds up every caller. On two cores this cuts the 99th
+/// percentile of latency to a third.
 pub fn start(syncs: Option<Arc<QuickSyncs>>) -> io::Result<Arc<Runtime>> {
     let cores = thread::available_parallelism().map_or(1, usize::from);
     match syncs {
@@ -86,8 +86,8 @@ impl Standby {
         let (starts_and_ends, mut seen) = watch::channel(0);
         let thread = thread::Builder::new().name("millpond-standby".into()).spawn(move || {
             loop {
-                // On an idle server this thread stays parked. On a busy one it is mostly in the
-                // sleep below, where an unpark does not wake it.
+                // Each sync unparks this thread. That is cheap on a busy server, where the thread
+                // is mostly in the sleep below, which an unpark does not interrupt.
                 thread::park();
                 let before = *seen.borrow_and_update();
                 thread::sleep(STALL_INTERVAL);

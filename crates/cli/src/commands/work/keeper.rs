@@ -1,5 +1,6 @@
-//! The *keeper*, a second process that kills the worker's commands when the worker cannot: once the
-//! worker has died, and while it is frozen past the lease of a job whose runs must not overlap.
+//! The *keeper*, a second process that kills the jobs' commands when the worker cannot. It kills
+//! them all once the worker has died. It also kills one whose lease ends while the worker is
+//! suspended, if that job's runs must not overlap.
 //!
 //! The worker writes each [`Update`] about a command to the keeper's standard input, as a line of
 //! JSON. No other process has that pipe, so it closes when the worker ends.
@@ -96,7 +97,8 @@ impl Registration<'_> {
 
     fn send(&self, update: Update) {
         let line = format!("{}\n", serde_json::json!((self.mark, update)));
-        // If somebody has killed the keeper, the jobs can still run.
+        // The write fails if somebody has killed the keeper. That is ignored, since jobs can run
+        // without it.
         let _ = (&self.keeper.lines).write_all(line.as_bytes());
     }
 }

@@ -33,8 +33,9 @@ use relay::Printer;
 use shutdown::Shutdown;
 
 const PROGRESS_INTERVAL: Duration = Duration::from_secs(1);
-/// The start of the name of a worker that has a data directory open itself. Only one process can do
-/// that, so the next to open the directory knows that such a worker is dead.
+/// The prefix of a worker's name when it opens a data directory directly, with no server. Only one
+/// process at a time can do that, so a lease with this prefix that is found on opening the
+/// directory belongs to a dead worker.
 const DIRECTORY_OWNER: &str = "millpond work in the directory";
 
 /// Run a command for each job
@@ -82,8 +83,8 @@ impl Work {
         let broker = &session.broker;
         let queue = &self.queue;
         let began = Instant::now();
-        // This fails if the server is away. The worker would wait for it, but at the start a wrong
-        // URL is the more likely cause.
+        // Fail now if the server is unreachable. Later the worker waits for it to return, but at
+        // the start the likelier cause is a wrong URL.
         let before = find_queue(broker, queue).await?;
         if session.owns_directory && before.as_ref().is_some_and(|found| found.counts.leased > 0) {
             end_leases_of_dead_run(broker, queue).await?;
@@ -186,7 +187,8 @@ impl Runner {
             Ending::CannotRun(fault) => return self.give_up(Failure::Failed(fault)),
             Ending::PipeClosed => return self.give_up(Failure::PipeClosed),
             Ending::Lost(lost) => {
-                // Whether the job is dead is not known here: another worker may have it.
+                // `died` is not counted up, since the job's fate is unknown here: another worker
+                // may be running it.
                 self.failed.fetch_add((lost == Lost::LeaseOver).into(), Relaxed);
                 self.note(&format!("job {}: {lost}, so its command was ended", job.id)).await;
                 return Err(lost.into());
@@ -196,8 +198,9 @@ impl Runner {
         Err(JobError::later(self.fail(job, failed)))
     }
 
-    /// Counts and reports a failed command, and returns the job's error. If SIGTERM follows at
-    /// once, the job is released instead.
+    /// Counts a failed command, prints a line about it, and returns the job's error. If the worker
+    /// gets SIGTERM at about the same time, that may have caused the failure, so the job is
+    /// released instead and loses no attempt.
     async fn fail(self: Arc<Self>, job: Job, failed: Failed) -> JobError {
         if self.program.is_terminated_soon(&failed, &self.shutdown).await {
             return JobError::release(Duration::ZERO);
@@ -251,8 +254,8 @@ impl Runner {
         let done = self.done.load(Relaxed);
         let failed = self.failed.load(Relaxed);
         let left = unfinished(after);
-        // Jobs that died in an earlier run count too, since this run may be resuming it. Our own
-        // count is still needed for a queue that keeps no dead jobs.
+        // Use the queue's count of dead jobs, since this run may be resuming an earlier one in
+        // which some died. If the queue keeps no dead jobs, this run's own count is the higher.
         let died = self.died.load(Relaxed).max(after.dead);
         if session.json {
             output::json(

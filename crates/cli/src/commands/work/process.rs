@@ -1,4 +1,5 @@
-//! Runs the command for one job, in a process group of its own so that Ctrl-C does not reach it.
+//! Runs the user's program (the *command*) for one job, in a process group of its own so that
+//! Ctrl-C does not reach it.
 
 use std::ffi::OsString;
 use std::io::{self, ErrorKind};
@@ -25,8 +26,9 @@ use super::shutdown::Shutdown;
 const GRACE: Duration = Duration::from_secs(2);
 /// The longest gap between the worker and a command getting a signal that was sent to both.
 const SIGNAL_LAG: Duration = Duration::from_millis(500);
-/// How long a command's failure waits for a SIGTERM to the worker, if its exit status shows no
-/// signal. It is shorter than [`SIGNAL_LAG`], since it delays each retry.
+/// How long the nack of a failed command is put off, in case the worker is about to get a SIGTERM
+/// that caused the failure too. The job is then released instead. It is shorter than
+/// [`SIGNAL_LAG`], since it delays each retry.
 const FAILURE_LAG: Duration = Duration::from_millis(200);
 /// The longest value that is passed in an environment variable. Linux allows 128 KiB.
 const LONGEST_VARIABLE: usize = 100_000;
@@ -107,8 +109,9 @@ impl Program {
         drop(registration);
         // Passing on the output can take long, so the checks below use the time of the exit.
         let at = Instant::now();
-        // The keeper kills a command that is out of time if this worker is frozen, or just slower
-        // to act.
+        // The keeper, our watchdog process, sends SIGKILL at the job's `stop_by` deadline if this
+        // worker has not ended the command by then. That counts as a lost lease, not as a failure
+        // of the command.
         let was_killed =
             status.as_ref().is_ok_and(|status| status.signal() == Some(Signal::KILL.as_raw()));
         if was_killed && job.stop_by().is_some_and(|time| time <= at) {
@@ -224,8 +227,8 @@ async fn wait_or_end(
         lost = job.lost() => (Ending::Lost(lost), job.stop_by()),
         () = shutdown.stopping.cancelled() => (Ending::Stopped, None),
     };
-    // A worker that was frozen can learn of a lost lease before it learns that the command has
-    // ended.
+    // A worker that was suspended can wake to a lost lease before it sees that the command has
+    // exited. So check for an exit once more, and return its status if there is one.
     if let Ok(Some(status)) = child.try_wait() {
         return Ok(Ok(status));
     }

@@ -1,10 +1,10 @@
-//! Finds and ends a command's *process tree*: every process that it has started, even one that has
-//! detached itself.
+//! Finds and ends the *process tree* of a job's command: every process that it has started, even
+//! one that has detached itself.
 //!
 //! Most of the tree is in the command's process group. But `timeout`, `setsid` and daemons leave
-//! that group, so on Linux the rest is found in `/proc`: by the [mark](super::mark) that they
-//! inherit, and by their parents. Nothing is looked up until a tree has to be ended, so a job that
-//! ends by itself pays nothing.
+//! that group, so on Linux the rest is found in `/proc`: by their parents, and by the
+//! [mark](super::mark), a random number that they inherit. Nothing is looked up until a tree has to
+//! be ended, so a job that ends by itself pays nothing.
 
 use std::collections::{HashMap, HashSet};
 use std::sync::{Arc, Mutex, PoisonError};
@@ -43,9 +43,10 @@ impl ProcessTree {
 
     /// Kills every process of these trees.
     ///
-    /// All are stopped before any is killed, so that none can start another unseen. A tree's
-    /// members are found before any is stopped, since the kernel sends SIGHUP to a stopped group
-    /// whose worker has died, and that would orphan some.
+    /// All get SIGSTOP before any gets SIGKILL, so that none can start another unseen. A tree's
+    /// members are listed before any is stopped: if the worker has died, the kernel sends SIGHUP to
+    /// a stopped group, and children of the processes that this kills could no longer be found by
+    /// their parents.
     pub fn kill(trees: &mut [Self]) {
         let mut stopped = HashSet::new();
         while !trees.is_empty() {
@@ -54,8 +55,8 @@ impl ProcessTree {
             for tree in trees.iter_mut() {
                 tree.find_new(&processes);
                 let alive = processes.iter().map(|process| process.identity);
-                // A process that cannot be stopped is another user's. It is not counted, since it
-                // might start others for ever.
+                // A process that cannot be stopped is another user's. It is left out of `stopped`,
+                // or it could keep this loop going for ever by starting new processes.
                 stopped.extend(
                     alive
                         .filter(|identity| tree.members.contains(identity))

@@ -1,5 +1,6 @@
-//! Passes the commands' output on in whole lines, without garbling the progress bar, and keeps each
-//! command's standard error for its job's error.
+//! Copies the output of the jobs' commands to the worker's own, in whole lines and without garbling
+//! the progress bar. It also keeps each command's standard error, to store as the job's error if
+//! the command fails.
 
 use std::io::{self, IsTerminal, Write};
 use std::sync::Arc;
@@ -55,7 +56,7 @@ impl Printer {
 
     pub async fn note(&self, text: &str) {
         let line = format!("millpond: {}\n", output::sanitize(text));
-        // There is nowhere left to report that this failed.
+        // A failed write is ignored, since standard error is where it would be reported.
         let _ = self.write(Stream::Errors, line.into()).await;
     }
 
@@ -107,7 +108,8 @@ impl Relay {
             let is_writable = passed.is_ok();
             let _ = sender.send(passed.map(|()| flow.head_and_tail.text()));
             if is_writable {
-                // A process that the command left behind may have more to say.
+                // Keep copying, since a process that the command left running may still write to
+                // the pipe.
                 let _ = flow.pass_on(&CancellationToken::new()).await;
             }
         });
@@ -152,8 +154,8 @@ impl<R: AsyncRead + Unpin> Flow<R> {
             if count == 0 {
                 break;
             } else if had_ended {
-                // Only the time spent reading counts, and not the time spent writing to a slow
-                // reader.
+                // Only time spent waiting to read is deducted from `LINGER`, so that a slow reader
+                // of our own output does not cut the command's output short.
                 linger_left = linger_left.saturating_sub(began.elapsed());
                 bytes_since_end += count;
             }
@@ -182,9 +184,9 @@ impl<R: AsyncRead + Unpin> Flow<R> {
     }
 }
 
-/// The start and the end of a stream. Both are far longer than a stored error, so that the nack can
-/// find a cause that is followed by a long message. The nack's own shortening then removes the
-/// place where the two are joined.
+/// The first and last `END_BYTES` of a stream, joined, for a failed job's error. That is far more
+/// than a job stores, so that the nack can find the line that names the cause even if a long
+/// message follows it. The nack then shortens the text, which cuts out the join.
 #[derive(Default)]
 struct HeadAndTail(Vec<u8>);
 

@@ -44,8 +44,8 @@ impl Shutdown {
             if is_urgent || self.draining.is_cancelled() {
                 self.stopping.cancel();
             } else {
-                // The note is printed in a task, so that a stalled reader cannot hide the second
-                // signal.
+                // The notice is printed in a task of its own, so that this loop still sees a second
+                // signal if the write to standard error blocks.
                 let printer = printer.clone();
                 tokio::spawn(async move {
                     printer
