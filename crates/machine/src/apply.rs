@@ -14,7 +14,8 @@ use crate::{Context, Machine, STEP};
 
 /// The approximate size of a record, apart from its texts and content.
 const RECORD_BYTES: u32 = 48;
-/// The length above which a chosen id counts as long. Memory keeps only that flag, not the length.
+/// The length above which a sender-chosen id counts as long. Memory keeps only whether an id is
+/// long, which is enough to estimate the size of its record.
 const SHORT_ID_BYTES: usize = 40;
 
 impl Machine {
@@ -152,8 +153,8 @@ impl Machine {
                 queue.settings = *settings;
                 queue.delivery_depends_on = placement.location;
                 let same_name = self.names.insert(name.into(), number).filter(|old| *old != number);
-                // Another queue can have this name only if a repair dropped the record of its
-                // deletion.
+                // Another queue can have this name only if a repair of the journal dropped the
+                // record of its deletion. So delete that queue now.
                 if let Some(deleted) = same_name {
                     self.apply(Record::QueueDeleted { number: deleted }, placement);
                 }
@@ -261,8 +262,9 @@ impl Machine {
         } else if let Some(text) = status.error {
             self.set_error(slot, text, at);
         }
-        // After a repair has dropped records, this record can be meant for a later message in the
-        // same slot.
+        // A message of which only the id is kept cannot come back to life. A record that says so is
+        // meant for a later message in the same slot, whose first record a repair dropped, so it is
+        // ignored.
         let can_move =
             |entry: &&Entry| !entry.is_remembered() || status.flags.has(Flags::REMEMBERED);
         let Some(entry) = self.entries.get(slot).filter(can_move) else {

@@ -82,9 +82,10 @@ pub struct Machine {
     has_indexes: bool,
     /// The messages of deleted queues, which are freed a step at a time.
     deleted_queues: Vec<DeletedQueue>,
-    /// The queues that have a deadline, each under a time no later than its first one.
+    /// The queues that have a deadline, each with a time to check it. That time may be earlier than
+    /// the queue's next deadline, but never later.
     timers: BTreeSet<(Timestamp, QueueNumber)>,
-    /// The queues that a call has left with something to deliver.
+    /// The queues that have a message to deliver, so that the engine should wake a receiver.
     queues_to_wake: Vec<Arc<str>>,
     waits: Waits,
     windows: Windows,
@@ -97,8 +98,8 @@ pub struct Machine {
     next_queue: QueueNumber,
     /// The next ticket: the number that orders messages which tie on priority or time.
     next_ticket: u64,
-    /// The counter for the tokens of leases. It starts at random, so that a receipt whose record
-    /// was lost is not issued again.
+    /// The counter for lease tokens, which go into receipts. It starts at random, so that a receipt
+    /// whose record was lost in a crash is not issued again.
     next_token: u64,
     /// The counter that goes into generated message ids.
     next_id: u64,
@@ -167,9 +168,9 @@ impl Machine {
         self.next_ticket - 1
     }
 
-    /// Offers the held messages whose turn has come, sets the queue's timer, and has a receiver
-    /// woken. Every call that changes a queue ends with this, after its batch. If the disk is full,
-    /// the timer offers the messages later.
+    /// Makes receivable the messages that their key no longer holds back, sets the queue's timer,
+    /// and has a receiver woken. Every call that changes a queue ends with this, after writing its
+    /// records. If the disk is full, the timer unblocks those messages later.
     fn after_change(&mut self, cx: &mut Context, number: QueueNumber) {
         let _ = self.try_after_change(cx, number);
     }

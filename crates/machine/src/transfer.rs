@@ -18,7 +18,8 @@ use crate::journal::record::{
 use crate::topics::registry::Extent;
 use crate::{Context, Machine};
 
-/// The states in the order of export, which puts each key's messages in the order of its line.
+/// The states in the order of export. An import numbers messages as it reads them, so this order
+/// keeps the messages of each key in sequence.
 const STATES: [State; 6] =
     [State::Leased, State::Scheduled, State::Ready, State::Dead, State::Done, State::Canceled];
 
@@ -72,7 +73,8 @@ impl SnapshotEntry {
         }
     }
 
-    /// Puts the held messages of a queue in the order of their lines. It needs no lock.
+    /// Sorts the messages that their keys hold back into the order in which each key delivers them.
+    /// It needs no lock.
     pub fn sort(messages: &mut [Self]) {
         let is_held = |message: &Self| message.flags.has(Flags::HELD);
         let runs = messages.chunk_by_mut(|a, b| is_held(a) == is_held(b));
@@ -130,7 +132,8 @@ impl SnapshotEntry {
             created_at,
             time: self.time.unless_never(),
             expires_at,
-            // A repair can have dropped the error of a dead message, and an import asks for one.
+            // An import requires a dead message to have an error. If a repair of the journal
+            // dropped it, an empty one is exported.
             last_error: last_error
                 .or((self.state == State::Dead && !is_remembered).then(String::new)),
             lease: lease.map(|lease| {

@@ -20,8 +20,9 @@ const RUNS_PER_STEP: usize = 16;
 pub struct Schedules {
     by_name: BTreeMap<String, ScheduleState>,
     timers: BTreeSet<(Timestamp, String)>,
-    /// A time that no schedule was planned after. It is `None` after a replay, until the clock is
-    /// first checked.
+    /// The latest clock reading under which a schedule's next run may have been worked out. A clock
+    /// far behind it has been set back. It is `None` after a replay, until the clock is first
+    /// checked.
     planned_by: Option<Timestamp>,
     review: Option<Review>,
     warning: Option<String>,
@@ -199,8 +200,9 @@ impl Machine {
         Ok(schedule)
     }
 
-    /// Notices a long step back of the clock, which brings no deadline nearer by itself. Call it
-    /// after a restart, and about every second while there [are schedules](Machine::has_schedules).
+    /// Starts a pass that plans schedules again, if the clock has been set far back. No timer would
+    /// fire for that, so call this after a restart, and about every second while there
+    /// [are schedules](Machine::has_schedules).
     pub fn watch_clock(&mut self, now: Timestamp) {
         let schedules = &mut self.schedules;
         match schedules.planned_by {
@@ -248,7 +250,8 @@ impl Machine {
                 review.replanned += 1;
                 review.example.clone_from(&schedule.name);
             } else if let Some((_, progress)) = parts {
-                // A refused run's next try may have been set by the clock that was ahead.
+                // If a run failed while the clock was ahead, the timer for its retry lies far in
+                // the future. So reset the timer to the run's own time.
                 self.schedules.set_timer(&schedule.name, progress.next_run);
             }
             review.after = Some(schedule.name);

@@ -38,7 +38,8 @@ const REWOUND: u8 = 35;
 const QUEUE_WITH_FIELDS: u8 = QUEUE | HAS_FIELDS;
 /// The bit that is added to a content's count of headers if tagged fields follow the headers.
 const CONTENT_HAS_FIELDS: u64 = 1024;
-/// The tag of the only field that a content can have: the times of a rewound message.
+/// The tag of the only field that a content can have: the clock's times for a topic's message that
+/// was published after the clock was set far back. See `event_time`.
 const REWOUND_TIME: u8 = 1;
 
 // A status starts with a byte that has its state in the low three bits. The other bits say which
@@ -315,7 +316,8 @@ impl<'a> Reader<'a> {
             on_header(self.text()?, self.text()?);
         }
         if count & CONTENT_HAS_FIELDS != 0 {
-            // A content is only ever copied whole, so a field that is passed over is not lost.
+            // Unknown fields are skipped. That loses nothing, since compaction copies a content's
+            // bytes unchanged.
             self.fields(|tag, mut value| {
                 if tag == REWOUND_TIME {
                     let since = value.time()?;

@@ -14,8 +14,8 @@ use std::time::Duration;
 
 use millpond_core::Timestamp;
 
-/// The longest step back of the clock after which messages are not rewound, and only repeat the
-/// last stamp.
+/// If the clock is set back by no more than this, new messages just repeat the last stamp. Beyond
+/// it, they also store the clock's time, as `Rewound`.
 const LONGEST_WAITED_STEP: Duration = Duration::from_hours(1);
 
 /// The stamp of a topic's message, and its times by the clock if it is rewound.
@@ -91,7 +91,8 @@ pub fn time_for_search(entry: &[u8], rewinding: Option<Rewinding>) -> Timestamp 
     let Some(last) = rewinding else { return time.stamp };
     match time.rewound {
         Some(Rewound { since, at, .. }) if (Rewinding { stamp: time.stamp, since }) == last => at,
-        // The entry was published before the present run of rewound messages.
+        // The entry predates the present run of rewound messages, so it counts as no later than
+        // that run's start, even if its stamp is in the future.
         _ => time.stamp.min(last.since),
     }
 }

@@ -20,7 +20,8 @@ pub struct TopicNumber(pub u32);
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Slot(pub u32);
 
-/// The size of a ticket. At a million a second, tickets last two thousand years.
+/// The size of a ticket, the sequence number that orders messages which tie on priority or time. At
+/// a million a second, tickets last two thousand years.
 pub const TICKET_BYTES: usize = 7;
 /// The number of possible tickets.
 pub const TICKETS: u64 = 1 << (8 * TICKET_BYTES);

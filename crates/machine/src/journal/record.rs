@@ -31,7 +31,7 @@ pub struct Placement {
 }
 
 pub enum Record<'a> {
-    /// A queue was created or changed, or copied forward.
+    /// A queue was created or changed, or compaction copied its record.
     Queue {
         number: QueueNumber,
         name: &'a str,
@@ -42,7 +42,7 @@ pub enum Record<'a> {
     QueueDeleted {
         number: QueueNumber,
     },
-    /// A message was sent, or copied forward. Its [`Content`] follows.
+    /// A message was sent, or compaction copied its record. Its [`Content`] follows.
     Stored {
         slot: Slot,
         queue: QueueNumber,
@@ -59,12 +59,12 @@ pub enum Record<'a> {
         slot: Slot,
         status: Status<'a>,
     },
-    /// A message's last error was copied forward.
+    /// Compaction copied a message's last error out of an old segment.
     Error {
         slot: Slot,
         text: &'a str,
     },
-    /// A dead message has given up its id, and has this one now.
+    /// A new message has reused a dead message's id, so the dead one gets this generated id.
     Renamed {
         slot: Slot,
         identity: Identity,
@@ -83,8 +83,8 @@ pub enum Record<'a> {
         owner: Identity,
         bucket: RateBucket,
     },
-    /// The clock has stepped back. The bucket replaces each of the window's buckets that ends no
-    /// earlier than it does.
+    /// The clock was set back, so a rate's deliveries that lie in the future count as made now. The
+    /// bucket replaces each of the owner's buckets whose `last` is no earlier than its own.
     Rewound {
         owner: Identity,
         bucket: RateBucket,
@@ -153,13 +153,14 @@ pub struct Status<'a> {
     pub time: Timestamp,
     pub ticket: u64,
     pub attempts: u32,
-    /// The message's place in its key's line: the ticket that it had when it first fell due.
+    /// The message's position among those with the same key: the `ticket` (sequence number) that it
+    /// had when it first fell due.
     pub place: Option<u64>,
     pub expires_at: Option<Timestamp>,
-    /// The delay or backoff of a scheduled message, or a lease that has been rewound, by the clock
-    /// under which it began. A message that is due at a given time has none. A finished message has
-    /// one once its retention has been rewound, and both of its times are then when the message
-    /// finished.
+    /// The original start and end of a wait, kept in case the clock is set back and the wait has to
+    /// be restarted. It is set for a delay or a backoff, but not for a message due at a given time.
+    /// A lease or a finished message has it only after such a restart. For the latter, both times
+    /// are when the message finished.
     pub wait: Option<Wait>,
     /// The message's lease. With [`Flags::CAN_BE_LATE`], `None` keeps the lease that has lapsed.
     pub lease: Option<Arc<Lease>>,
@@ -230,7 +231,8 @@ impl Flags {
     /// The chosen id is longer than `apply::SHORT_ID_BYTES`, which counts towards the record's
     /// size.
     pub const LONG_ID: Self = Self(8);
-    /// The message is ready, but waits for its turn within its key.
+    /// The message is ready, but cannot be received yet: its key's order, `key_concurrency` or
+    /// `key_rate` holds it back.
     pub const HELD: Self = Self(16);
     /// A worker has received the message and released it.
     pub const RELEASED: Self = Self(32);

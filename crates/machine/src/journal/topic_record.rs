@@ -31,7 +31,7 @@ const FINISHED: u8 = 5;
 const HEAD: u8 = 6;
 
 pub enum TopicRecord<'a> {
-    /// A topic was created or changed, or copied forward.
+    /// A topic was created or changed, or compaction copied its record.
     Topic {
         number: TopicNumber,
         name: &'a str,
@@ -41,7 +41,7 @@ pub enum TopicRecord<'a> {
     TopicDeleted {
         number: TopicNumber,
     },
-    /// A group was created or changed, or it has moved on, or it was copied forward.
+    /// A group was created, its settings or progress changed, or compaction copied its record.
     Group {
         topic: TopicNumber,
         name: &'a str,
@@ -64,7 +64,7 @@ pub struct StoredGroup {
     pub head: Option<Head>,
 }
 
-/// How many messages a group has missed.
+/// How many messages left the topic, usually through retention, before a group finished them.
 #[derive(Clone, Copy, Default, PartialEq)]
 pub struct Skipped {
     pub total: u64,

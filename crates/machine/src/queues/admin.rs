@@ -17,11 +17,12 @@ pub struct Sweep {
     pub is_done: bool,
     /// The sort key at which the next step starts.
     from: SortKey,
-    /// Whether the sweep is still among the held messages. It visits those first, since a held
-    /// message moves forward in the index when its turn comes.
+    /// Whether the sweep is still among the ready messages that their key holds back. They sort
+    /// last but are visited first, since one that is unblocked moves forward in the index and could
+    /// otherwise be missed.
     is_among_held: bool,
-    /// The queue's number and the next ticket when the sweep began. Messages that arrive later are
-    /// left alone, so that the sweep ends.
+    /// The queue's number and the next ticket (sequence number) when the sweep began. Messages with
+    /// that ticket or a later one are left alone, so that the sweep ends.
     began: Option<(QueueNumber, u64)>,
 }
 
@@ -59,7 +60,7 @@ impl Machine {
     ) -> Result<Queue> {
         let (number, mut settings, mut paused, purpose) = match self.find(name) {
             Some(number) => {
-                // What fell due under the old settings happens under them.
+                // Handle overdue deadlines first, so that the old settings apply to them.
                 self.catch_up(cx, number)?;
                 let queue = &self.queues[&number];
                 (number, queue.settings.clone(), queue.paused, Purpose::Drain)
@@ -171,7 +172,7 @@ impl Machine {
         Ok(slots.len() as u64)
     }
 
-    /// Calls `act` on each named message that is neither done, canceled nor only remembered.
+    /// Calls `act` on each named message, unless it is done or canceled, or only its id is kept.
     /// Returns how many times `act` returned true.
     pub(crate) fn for_ids(
         &mut self,

@@ -1,5 +1,5 @@
-//! Finds a lease by its message's id, and extends leases within caps, for protocols that have a
-//! lease policy.
+//! Lease calls for protocols that name a job by its id and cap how long or how often its lease can
+//! be extended: finding the receipt for an id, and extending within such caps.
 
 use millpond_core::extension::{CappedExtension, Extended, ExtensionKind, RequestedLength};
 use millpond_core::internal::*;

@@ -60,8 +60,8 @@ impl Machine {
     /// Removes a finished message whose retention is over. A chosen id is remembered for the rest
     /// of the `dedupe_window`.
     pub(crate) fn retire(&mut self, cx: &mut Context, slot: Slot, mut status: Status) {
-        // If the retention was rewound, the window may still be open by the time at which the
-        // message finished.
+        // If the retention was restarted after the clock was set back, `wait` has the original
+        // finishing time. The `dedupe_window` counts from the later of the two times.
         let finished_at = status.wait.map_or(status.time, |first| first.start.max(status.time));
         let forget_at = finished_at + self.settings_of(slot).dedupe_window;
         let has_id_to_keep =
@@ -81,8 +81,8 @@ impl Machine {
         let record = if self.entries[slot].is_gone() {
             Record::Removed { slot }
         } else {
-            // This id must not use `next_id`, since the stored answer of a commit relies on its ids
-            // being consecutive.
+            // The counter is random and not `next_id`. A commit's stored answer keeps only the
+            // starting value of `next_id`, so the ids of the commit's messages must be consecutive.
             let identity = Identity::generate(cx.now, self.random.u64(..), slot);
             Record::Renamed { slot, identity }
         };

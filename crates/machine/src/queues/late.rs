@@ -11,10 +11,12 @@ use crate::journal::numbers::Slot;
 use crate::journal::record::Flags;
 use crate::{Context, Machine};
 
-/// The longest time that a worker gets to report after an outage.
+/// The longest time after a broker outage for which a job whose lease has lapsed is kept for its
+/// worker to settle.
 pub const LONGEST_GRACE: Duration = Duration::from_secs(5);
 
-/// Returns how long a worker has to report after an outage, if its lease has this length.
+/// Returns how long after a broker outage a worker has to settle a lapsed lease of this length,
+/// before the job can go to another worker.
 pub fn grace_for(lease: Limit<Duration>) -> Duration {
     lease.finite().map_or(LONGEST_GRACE, |length| (2 * length).min(LONGEST_GRACE))
 }
@@ -30,14 +32,14 @@ impl Machine {
     /// time is long past, unless the attempt ran through an outage.
     pub(crate) fn reports_by(&self, slot: Slot, now: Timestamp) -> Timestamp {
         let lease = self.entries[slot].lease().expect("it is leased");
-        // An outage can lie in the future, after the clock has stepped back.
+        // If the clock was set back, `resumed_at` may lie in the future. That outage is ignored.
         let ran_through = lease.leased_at < self.resumed_at && self.resumed_at <= now;
         if ran_through { self.resumed_at + grace_for(lease.length) } else { Timestamp::default() }
     }
 
-    /// Returns the place in its key's line at which a lapsed attempt can go on, or `None` if the
-    /// message has no key. Fails if the queue's `timeout` or a concurrency limit refuses the
-    /// attempt.
+    /// For extending a lease that has already lapsed: returns the position that the message takes
+    /// among those with its key, or `None` if it has no key. Fails if the queue's `timeout` or a
+    /// concurrency limit forbids resuming the attempt.
     pub(crate) fn place_to_go_on(&self, cx: &Context, slot: Slot) -> Result<Option<u64>, Outcome> {
         let entry = &self.entries[slot];
         let queue = &self.queues[&entry.queue];
@@ -48,7 +50,8 @@ impl Machine {
             return Err(Outcome::LeaseLost);
         }
         let Some(line) = entry.key().map(|key| &queue.keys[key]) else { return Ok(None) };
-        // A message that the lapse made dead has left the line, and goes before all that are in it.
+        // If the lapse made the message dead, it has lost its position among its key's messages,
+        // and is put in front of them all.
         let place = entry.place_in_line().map(|(_, place)| place).or_else(|| {
             line.first_place().map_or(Some(entry.ticket()), |first| first.checked_sub(1))
         });

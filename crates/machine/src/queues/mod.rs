@@ -1,5 +1,5 @@
-//! The rules of queues, with a file for each kind of call. `transition` has the moves of a
-//! message's life, which they all share, and `endings` the last of those.
+//! The rules of queues, with a file for each kind of call. They share `transition`, which changes a
+//! message's state, and `endings`, which makes it done, canceled or dead, or purges it.
 
 pub mod admin;
 pub mod answers;

@@ -30,7 +30,8 @@ pub struct Windows {
     ends: BTreeSet<(Timestamp, Identity)>,
     /// A time that no counted delivery is later than.
     latest: Timestamp,
-    /// The most that deliveries have been moved back by, since the last warning was taken.
+    /// The most that deliveries were moved back in time after the clock was set back. Taking the
+    /// warning resets it.
     rewound_by: Duration,
 }
 

@@ -23,7 +23,8 @@ pub struct Leased {
     /// The record that has to be durable before the messages are handed out. Their leases need not
     /// be durable.
     pub depends_on: Location,
-    /// Whether the receive got nothing only because the queue has more catching up to do.
+    /// Whether the receive got nothing only because it hit its limit of work on expired or
+    /// held-back messages. The caller should repeat it at once.
     pub try_again: bool,
     /// The queue's `timeout`, which the worker has to know.
     pub timeout: Option<Duration>,
@@ -57,8 +58,8 @@ impl Machine {
         let worker: Option<Arc<str>> = request.parts().worker.as_deref().map(Into::into);
         let has_keys = !queue.keys.is_empty();
         let has_rate = queue.settings.rate.finite().is_some();
-        // With keys, the batch may also need a rate bucket for each message, and a record for each
-        // of a step of messages that turn out to be held.
+        // With keys, reserve more: a `key_rate` record for each message, and a record for each of
+        // up to `STEP` messages that their key turns out to hold back.
         let each = bound::RECORD
             + worker.as_deref().map_or(0, str::len)
             + usize::from(has_keys) * bound::MOVE;
@@ -101,8 +102,8 @@ impl Machine {
                 held += self.hold_from(cx, slot, STEP - held);
                 continue;
             }
-            // A job that may have crashed its last worker goes alone, so that it takes no other
-            // with it.
+            // A job whose last attempt got no answer may have crashed its worker. It is delivered
+            // alone, so that another crash fails no other job.
             if first.flags.has(Flags::UNANSWERED) {
                 if !leased.messages.is_empty() {
                     break;
@@ -110,7 +111,8 @@ impl Machine {
                 count = 1;
             }
             // The messages that follow can share the first one's lease record. A message with a key
-            // gets a record of its own, since its turn depends on the leases before it.
+            // gets a record of its own, since whether its key's limits allow it depends on the
+            // leases before it.
             let length = length_of(first);
             let key = first.key().map(|key| &*queue.keys[key].name);
             for slot in queue.index(State::Ready).iter().take(count - leased.messages.len()) {

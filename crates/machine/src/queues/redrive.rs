@@ -12,8 +12,8 @@ use crate::{Context, Machine};
 /// A dead message whose error has yet to be read, outside the machine's lock.
 pub struct DeadLetter {
     slot: Slot,
-    /// The message's ticket. A message gets a new one each time that it dies, so this shows whether
-    /// it has changed meanwhile.
+    /// The message's sequence number. A message gets a new one each time that it dies, so this
+    /// shows whether it has changed since it was found.
     ticket: u64,
     error: Option<StoredError>,
 }

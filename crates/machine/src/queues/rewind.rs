@@ -25,8 +25,8 @@ use crate::journal::numbers::Slot;
 use crate::journal::record::{Lease, Record, Status, Wait};
 use crate::{Context, Machine};
 
-/// How far the clock can be past the end of a rewound retention before that retention begins again.
-/// The clock may have leapt, and what is deleted cannot be brought back.
+/// If a restarted retention is found to be over by more than this, it restarts once more. The clock
+/// may have leapt forward, and a deleted message cannot be brought back.
 const SUSPECT_OVERSHOOT: Duration = Duration::from_hours(24);
 
 impl Wait {
@@ -44,14 +44,15 @@ impl Wait {
         self.start > now + self.length().max(WAITED_STEP)
     }
 
-    /// Returns the start from which a wait goes on, if it first ran as `self` and was then rewound
-    /// to be over at `rewound_end`. Returns `None` if the wait really is over.
+    /// Decides whether a rewound wait that has reached `rewound_end` must continue, because the
+    /// clock has jumped forward again. `self` is its original times. Returns the start to count its
+    /// length from, or `None` if the wait really is over.
     pub fn goes_on_from(self, rewound_end: Timestamp, now: Timestamp) -> Option<Timestamp> {
         if self.start <= now + WAITED_STEP {
             return (now < self.end).then_some(self.start);
         }
-        // A clock that is past the rewound end, and nearer to the first start than to that, is
-        // being put right in steps.
+        // If `now` is nearer to the original start than to the rewound end, the clock is probably
+        // being corrected forward in several jumps. So the wait restarts now.
         (self.start.since(now) < now.since(rewound_end)).then_some(now)
     }
 
@@ -100,7 +101,8 @@ impl Waits {
                     self.first.insert(slot, [wait.start, wait.end].map(Timestamp::to_bytes));
                     status.time.before(wait.length())
                 }
-                // Every delivery takes this arm, so it skips the arithmetic of the next.
+                // A lease that was never extended began at `leased_at`. Every delivery comes here,
+                // so this saves computing the start from the end.
                 (None, Some(lease)) if lease.extensions == 0 => lease.leased_at,
                 (None, Some(lease)) if status.time == Timestamp::NEVER => lease.leased_at,
                 (None, Some(lease)) => status.time.before(lease.stretch(status.time)),
@@ -130,8 +132,8 @@ impl Waits {
 }
 
 impl Machine {
-    /// Returns whether a lease, a wait or a delivery that a rate has counted lies in the future. A
-    /// step back brings no deadline nearer, so the engine asks about every second, and calls
+    /// Returns whether a lease, a wait or a delivery that a rate has counted lies in the future. No
+    /// timer fires when the clock is set back, so the engine asks about every second, and calls
     /// [`Machine::tick`] if so.
     pub fn has_clock_stepped_back(&self, now: Timestamp) -> bool {
         self.waits.are_ahead(now) || self.are_rates_ahead(now)
@@ -156,8 +158,8 @@ impl Machine {
             });
             self.waits.rewinding = indexes.collect();
             self.waits.latest_start = cx.now;
-            // Finished messages are in the order of their starts, so each queue's timer finds the
-            // stranded ones.
+            // Finished messages need no sweep. They are sorted by when they finished, so each
+            // queue's timer finds those that finished in the future.
             for number in self.queues.keys().copied().collect::<Vec<_>>() {
                 self.arm_timer(number, cx.now);
             }
@@ -230,9 +232,8 @@ impl Machine {
         first.map_or(entry.time(), |first| first.start)
     }
 
-    /// Lets a wait that has reached `end` go on, if it was rewound under a clock that was only
-    /// briefly behind. Returns whether it goes on, in which case this has written a batch of its
-    /// own.
+    /// Prolongs a rewound wait that has reached `end` only because the clock jumped forward again.
+    /// Returns whether it did, in which case it has written a journal batch of its own.
     pub(crate) fn undo_rewinding(
         &mut self,
         cx: &mut Context,
@@ -254,8 +255,9 @@ impl Machine {
         }
     }
 
-    /// Returns the start from which a lease goes on, if it looks over only because it was rewound.
-    /// A settlement can come before the queue has caught up as far as that lease.
+    /// Returns the start to count a lease from, if it was rewound and looks over only because the
+    /// clock has jumped forward again. Settlements ask, since they can come before the queue's
+    /// timer has corrected that lease.
     pub(crate) fn lease_goes_on_from(&self, slot: Slot, now: Timestamp) -> Option<Timestamp> {
         let entry = &self.entries[slot];
         entry.lease().filter(|_| entry.time() <= now)?;

@@ -26,9 +26,9 @@ struct Claimed<'a> {
 }
 
 impl Machine {
-    /// Makes a commit's settlements and then its sends, all or none. That order lets a job make way
-    /// for its successor. If the commit has an idempotency key, call [`Machine::earlier_answer`]
-    /// first.
+    /// Makes a commit's settlements and then its sends, all or none. In that order, an ack can free
+    /// an id or room under `max_messages` for a send. If the commit has an idempotency key, call
+    /// [`Machine::earlier_answer`] first.
     pub fn commit(&mut self, cx: &mut Context, commit: &Commit) -> Result<Vec<Sent>> {
         match &commit.parts().idempotency_key {
             Some(token) => self.commit_once(cx, commit, token),
@@ -67,7 +67,8 @@ impl Machine {
         let settling: usize =
             commit.parts().settlements.iter().map(|(.., how)| settlement_bound(how)).sum();
         if settling > 0 {
-            // A lease that turns out to be over is ended even if the commit is refused.
+            // Reserve before claiming: a lease that is found to be over gets a record that ends it,
+            // even though the commit is then refused.
             cx.journal.reserve(settling, Purpose::Drain)?;
         }
         let claimed = self.claim_leases(cx, commit)?;
@@ -109,7 +110,7 @@ impl Machine {
                 .iter()
                 .filter(move |message| !message.parts().id.as_deref().is_some_and(is_known))
         });
-        // A message that had the id before has to make way.
+        // A chosen id may need one more record, to remove or rename a finished message that has it.
         runs.map(|message| bound::stored(message) + usize::from(message.has_id()) * bound::MOVE)
             .sum()
     }
@@ -211,7 +212,8 @@ impl Machine {
             _ if commit.parts().dedupes_kept_ids => true,
             State::Canceled => false,
             State::Done | State::Dead => {
-                // The message can have finished in the future, by a clock that was ahead.
+                // If the clock was set back, `finished_at` may lie in the future. So the window
+                // extends both ways from it.
                 let finished_at = self.shown_time(slot);
                 let apart = now.since(finished_at).max(finished_at.since(now));
                 apart < self.settings_of(slot).dedupe_window

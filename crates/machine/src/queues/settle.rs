@@ -148,7 +148,8 @@ impl Machine {
                 let mut status = Status { attempts, ..entry.settled_status() };
                 status.flags.set(Flags::RELEASED, true);
                 if entry.state != State::Leased {
-                    // The attempt that lapsed has had its answer after all.
+                    // This release came after the lease lapsed, so the worker did not crash after
+                    // all.
                     status.flags.set(Flags::UNANSWERED, false);
                 }
                 match entry.state {
@@ -166,7 +167,9 @@ impl Machine {
                     status.flags.set(Flags::UNANSWERED, false);
                 }
                 let mut old = Lease::clone(entry.last_lease().expect("it was claimed"));
-                // If the clock was set back, the attempt's start may lie in the future.
+                // If the clock was set back, the attempt's start may lie in the future, and is
+                // moved to now. If the clock has since jumped forward again, the start moves
+                // forward too. The queue's `timeout` counts from it.
                 old.leased_at =
                     self.lease_goes_on_from(slot, cx.now).unwrap_or(old.leased_at.min(cx.now));
                 let latest = old.leased_at.after(self.settings_of(slot).timeout);

@@ -19,7 +19,8 @@ enum Deadline {
     FallsDue,
     /// The retention of a finished message, or of its remembered id, is over.
     Retires,
-    /// A message has finished so far in the future that its retention has to begin again.
+    /// The clock was set back, and a message's finishing time lies far in the future. Its retention
+    /// restarts now.
     IsStranded,
 }
 
@@ -36,7 +37,7 @@ impl Machine {
             .min()
     }
 
-    /// Does a step of what is due.
+    /// Does a bounded amount of the work that is due: queues' deadlines, schedules and cleaning up.
     pub fn tick(&mut self, cx: &mut Context) -> Result<()> {
         self.free_deleted();
         self.topics.leases_end.take_if(|end| *end <= cx.now);
@@ -49,7 +50,8 @@ impl Machine {
         self.rewind_waits(cx)
     }
 
-    /// Does a step of what is due in one queue.
+    /// Handles up to `STEP` of one queue's overdue deadlines, such as lapsed leases and ended
+    /// delays.
     pub(crate) fn catch_up(&mut self, cx: &mut Context, number: QueueNumber) -> Result<()> {
         self.rewind_rates(cx)?;
         if self.queues[&number].timer > cx.now {
@@ -90,7 +92,8 @@ impl Machine {
     /// due.
     pub(crate) fn arm_timer(&mut self, number: QueueNumber, now: Timestamp) {
         let queue = &self.queues[&number];
-        // Nothing happens when a rate opens, except that a receiver has to be woken.
+        // When the queue's `rate` next allows a delivery, no message changes, but the timer has to
+        // fire to wake a receiver.
         let opens_at =
             Some(self.rate_opens_at(queue)).filter(|at| *at > now && queue.offered() > 0);
         let times = [

@@ -38,7 +38,8 @@ impl Machine {
         self.wait(cx, slot, Status { ticket, ..status }, due);
     }
 
-    /// Makes a message wait with the ticket that it has, unless its `ttl` is over.
+    /// Makes a message ready, or scheduled until `due`, or dead if its `ttl` is over. It keeps its
+    /// position in the queue (`status.ticket`), unless its key holds it back.
     pub(crate) fn wait(&mut self, cx: &mut Context, slot: Slot, status: Status, due: Timestamp) {
         if status.expires_at.is_some_and(|expiry| expiry <= cx.now) {
             return self.expire(cx, slot, status);

@@ -85,8 +85,8 @@ impl Machine {
         slots.len()
     }
 
-    /// Offers the held messages whose turn has come, a key at a time. It does enough for the
-    /// largest call, and leaves any more to the timer.
+    /// Offers the held messages whose turn has come, a key at a time. The work is bounded, but
+    /// covers the keys that the largest batch can unblock. The queue's timer does the rest.
     pub(crate) fn give_turns(&mut self, cx: &mut Context, number: QueueNumber) -> Result<()> {
         let mut just_served = None;
         for _ in 0..STEP + 3 * self.queues[&number].keys.changes().min(MAX_BATCH) {
@@ -111,8 +111,9 @@ impl Machine {
         Ok(())
     }
 
-    /// Returns whether messages have fallen due that the queue has not yet made ready. A message
-    /// that joined a key's line now would pass them, so callers schedule it behind them instead.
+    /// Returns whether messages have fallen due that the queue has not yet made ready. A keyed
+    /// message that became ready now would overtake them, so callers schedule it behind them
+    /// instead.
     pub(crate) fn is_behind(&self, queue: &QueueState, now: Timestamp) -> bool {
         queue.index(State::Scheduled).first().is_some_and(|slot| self.entries[slot].time() <= now)
     }

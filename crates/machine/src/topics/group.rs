@@ -101,13 +101,14 @@ impl Machine {
                 group.skip(offset);
             }
         }
-        // The poll that leased these messages reports them itself.
+        // The poll that leased these messages counts them as skipped in its own answer, so the next
+        // poll must not count them again.
         group.skipped.unreported = unreported;
         self.save_group_if_room(cx, key);
     }
 
     /// Acks, nacks, releases or extends a group's leases. After a nack, the engine has to
-    /// dead-letter the group's [`Self::dying`] messages.
+    /// dead-letter the messages that the group has given up, which [`Self::dying`] lists.
     pub fn settle_group(
         &mut self,
         cx: &mut Context,
@@ -294,8 +295,8 @@ impl Machine {
         }
     }
 
-    /// Stores the group's progress unless the disk is full. This is for attempts and errors, which
-    /// are not worth stopping a reader for.
+    /// Stores the group's progress, and ignores a full disk. Use it for attempt counts and errors:
+    /// losing those is better than failing the reader's call.
     fn save_group_if_room(&mut self, cx: &mut Context, key: GroupKey) {
         if let Some(stored) = self.group(key).and_then(GroupState::to_stored_if_changed) {
             let _ = self.write(cx, group_record(key, stored), Purpose::Drain);

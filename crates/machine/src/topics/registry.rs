@@ -19,7 +19,8 @@ use crate::journal::record::{Location, Placement, Record};
 use crate::journal::topic_record::TopicRecord;
 use crate::{Context, Machine};
 
-/// The least time that an import has to bring a topic's groups, after its messages.
+/// The least time for which imported messages are kept whatever their age, so that the import can
+/// still create the groups that need them.
 const LEAST_IMPORT_GRACE: Duration = Duration::from_mins(1);
 
 #[derive(Default)]
@@ -29,8 +30,9 @@ pub struct Topics {
     next: u32,
     /// The topics whose deletion was replayed. A crash may have left their logs behind.
     pub deleted: Vec<TopicNumber>,
-    /// A time by which every group's finite leases have ended. Until then the engine's timer keeps
-    /// running, so that it notices a stall.
+    /// A time by which every group's finite leases have ended. The engine's timer keeps running
+    /// until then, so that it notices if the process is frozen, and workers get time to settle
+    /// late.
     pub leases_end: Option<Timestamp>,
 }
 
@@ -158,7 +160,8 @@ impl Machine {
         self.topics.deleted.contains(&number)
     }
 
-    /// Takes in a log that no record names, so that a repair of the journal loses no topic.
+    /// Registers, under a placeholder name, a topic whose log exists but which no record names. So
+    /// a repair of the journal loses no topic.
     pub fn adopt_topic(&mut self, number: TopicNumber) {
         self.topics.get_or_unnamed(number);
         self.topics.finish_replay(self.next_token);

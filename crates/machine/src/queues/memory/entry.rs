@@ -31,8 +31,8 @@ pub struct Entry {
 
 const _: () = assert!(size_of::<Option<Entry>>() <= 56);
 
-/// The sort key at which held messages begin in the index of ready ones. It is behind every
-/// priority.
+/// The sort key from which the index of ready messages has those that their key holds back. It is
+/// behind every priority, so a receive never has to skip them.
 pub const HELD_FROM: SortKey = (1 << 32, 0);
 
 /// The number that a key has for as long as it has messages.
@@ -135,8 +135,8 @@ impl Entry {
         self.extra.as_ref()?.key
     }
 
-    /// Returns the message's key and its place in that key's line. A message has a place from when
-    /// it first falls due until it is finished.
+    /// Returns the message's key and its position among that key's messages. A message has a
+    /// position from when it first falls due until it is finished.
     #[inline]
     pub fn place_in_line(&self) -> Option<(KeySlot, u64)> {
         let extra = self.extra.as_ref()?;
@@ -191,8 +191,8 @@ impl Entry {
         self.lease().map(|lease| lease.length).or(self.overrides().lease).unwrap_or(queue_default)
     }
 
-    /// Returns the present status, as a base for the next one. It is not held, and has no wait, no
-    /// new lease and no new error.
+    /// Returns the present status, as a base for the next one. The `HELD` flag is cleared, and
+    /// `wait`, `lease` and `error` are `None`.
     pub fn status(&self) -> Status<'static> {
         Status {
             state: self.state,

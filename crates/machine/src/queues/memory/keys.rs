@@ -21,7 +21,7 @@ pub struct Keys {
     /// no name.
     by_name: HashTable<(KeySlot, u32)>,
     hasher: DefaultHashBuilder,
-    /// The keys whose first held message may have its turn now.
+    /// The keys to check again, since their first held-back message may have become deliverable.
     changed: VecDeque<KeySlot>,
     /// The keys that wait for their `key_rate`, by when it next allows a delivery.
     timers: BTreeSet<(Timestamp, KeySlot)>,
@@ -35,9 +35,9 @@ pub struct KeyLine {
     pub name: Box<str>,
     /// How many messages have this key, whether they are in the line or not.
     members: u32,
-    /// The messages that are on offer, leased or waiting to retry, by their places.
+    /// The messages that are receivable, leased or waiting to retry, by their places.
     pub active: Places,
-    /// The messages that are ready but wait for their turn, by their places.
+    /// The ready messages that the key's order or limits hold back, by their places.
     pub held: Places,
     pub offered: u32,
     pub leased: u32,
@@ -150,7 +150,8 @@ impl Keys {
         Some(Timestamp::default())
     }
 
-    /// Takes the next key whose first held message may have its turn. The key may no longer exist.
+    /// Removes and returns the next key whose first held-back message may have become deliverable.
+    /// The key may no longer exist.
     pub fn take_due(&mut self, now: Timestamp) -> Option<KeySlot> {
         if self.changed.is_empty() {
             self.note_due(now);
@@ -162,8 +163,9 @@ impl Keys {
         Some(key)
     }
 
-    /// Notes a step's worth of the keys whose timers have run out, or that are unchecked. Of those
-    /// that fall due together, the key whose first held message has waited longest goes first.
+    /// Adds to `changed` up to `STEP` keys whose timers have run out, or that are in `unchecked`.
+    /// Of those that fall due together, the key whose first held message has waited longest goes
+    /// first.
     fn note_due(&mut self, now: Timestamp) {
         let timed = self.timers.iter().copied().take_while(|(time, _)| *time <= now);
         let unchecked = self.unchecked.by_ref().map(|number| (now, KeySlot(number)));

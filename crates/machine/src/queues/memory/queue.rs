@@ -31,9 +31,9 @@ pub struct QueueState {
     /// well.
     pub expiring: Index,
     pub keys: Keys,
-    /// How many of the ready messages wait for their turn within a key.
+    /// How many of the ready messages are held back by their key's order or limits.
     held: usize,
-    /// When a receive last came, since the broker was opened.
+    /// When a receive was last called on the queue, or `None` if not since the broker was opened.
     pub asked_at: Option<Timestamp>,
     pub activity: Option<Box<Activity>>,
 }
@@ -87,7 +87,8 @@ impl QueueState {
         &self.by_state[state as usize]
     }
 
-    /// Counts the ready messages that are not held. They come first in the index of ready messages.
+    /// Counts the ready messages that no key holds back. They come first in the index of ready
+    /// messages.
     pub fn offered(&self) -> usize {
         self.index(State::Ready).len() - self.held
     }

@@ -51,10 +51,12 @@ impl Machine {
         self.queues[&number].index(state).iter_from(from, |slot| self.entries[slot].sort_key())
     }
 
-    /// Finds a queue for a call that only reads it, and does a step of what is due there first.
+    /// Finds a queue for a call that only reads it. It first handles some of the queue's overdue
+    /// deadlines, such as lapsed leases, so that the answer is current.
     pub(crate) fn look_at(&mut self, cx: &mut Context, name: &str) -> Result<QueueNumber> {
         let number = self.existing(name)?;
-        // A full disk must not keep an operator from looking.
+        // Catching up fails on a full disk. The error is ignored, so that the queue can still be
+        // read.
         let _ = self.catch_up(cx, number);
         Ok(number)
     }

@@ -10,8 +10,8 @@ use crate::queues::memory::index::SortKey;
 use crate::queues::memory::queue::QueueState;
 use crate::{Machine, STEP};
 
-/// The most leases that are searched for the oldest. They are sorted by their ends, not their
-/// starts.
+/// The most leases that are searched for the one that began first. It takes a search, since their
+/// index is sorted by when they end.
 const LEASES_SEARCHED: usize = 100_000;
 
 impl Machine {

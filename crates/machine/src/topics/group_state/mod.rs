@@ -57,8 +57,8 @@ pub struct GroupState {
     /// The latest start of a lease or a wait since the last rewinding. If it lies in the future,
     /// the clock has stepped back.
     latest_start: Timestamp,
-    /// The last token from before the latest seek or restart. Receipts up to this token count only
-    /// if their leases were stored.
+    /// The last lease token issued before the latest seek or restart. Receipts with tokens up to
+    /// this one are refused, unless their leases were stored in the journal.
     void_token: u64,
 }
 
@@ -148,8 +148,8 @@ impl GroupState {
         }
     }
 
-    /// Lets a lease or a wait go on, if it was rewound under a clock that was only briefly behind.
-    /// Returns whether it goes on.
+    /// Prolongs a lease or a wait that was restarted when the clock was set back, if the clock has
+    /// since jumped forward again and would cut it short. Returns whether it did.
     fn undo_rewinding(&mut self, offset: u64, now: Timestamp) -> bool {
         let Some(&first) = self.rewound.get(&offset) else { return false };
         let Some(start) = first.goes_on_from(self.outstanding[&offset].due, now) else {

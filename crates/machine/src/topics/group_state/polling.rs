@@ -35,7 +35,8 @@ impl GroupState {
         if self.latest_start > now + WAITED_STEP {
             self.rewind(now);
         }
-        // A `backoff` that has been lowered counts at once, since the whole group may be waiting.
+        // If `backoff.max` has been lowered, longer backoffs that are under way are cut to it,
+        // since they may be holding back the whole group.
         let latest = now + self.retries().backoff.max;
         let is_too_long = |offset: &u64| {
             let Outstanding { token, due, .. } = self.outstanding[offset];
@@ -82,7 +83,8 @@ impl GroupState {
         self.next = self.finished.next_open(self.next);
     }
 
-    /// Gives up those of the next `most` ready messages whose last allowed attempt has lapsed.
+    /// Marks for the dead-letter queue those of the next `most` ready messages whose last allowed
+    /// attempt has lapsed.
     pub fn give_up_lapsed(&mut self, most: usize) {
         for offset in self.ready.iter().take(most).copied().collect::<Vec<_>>() {
             let Outstanding { token, attempt, .. } = self.outstanding[&offset];
@@ -142,8 +144,8 @@ impl GroupState {
         (again, true)
     }
 
-    /// Takes the next offset below `end` that has never been delivered, and returns it with attempt
-    /// 1.
+    /// Returns the next offset below `end` that has never been delivered, with its attempt number
+    /// of 1, and moves `next` past it.
     fn take_new(&mut self, end: u64) -> Option<(u64, u32)> {
         let offset = self.next;
         (offset < end && self.outstanding.len() < MAX_OUTSTANDING).then(|| {

@@ -49,7 +49,9 @@ impl GroupState {
         self.note_skipped(1);
     }
 
-    /// Ends an attempt that has failed. A `delay` sets the message aside, so that later ones go on.
+    /// Ends a failed attempt: the message is retried, or bound for the dead-letter queue. With a
+    /// nonzero `delay`, the group keeps receiving later messages while this one waits. Without one,
+    /// the group's backoff applies and keeps later messages back.
     pub fn fail(
         &mut self,
         offset: u64,

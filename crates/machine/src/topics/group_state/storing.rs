@@ -56,9 +56,9 @@ impl GroupState {
         }
     }
 
-    /// Returns what to store of the attempts at the cursor. Leases are stored only if the group has
-    /// a `max_attempts`, since storing them takes a sync. Without them, a message that crashes the
-    /// broker's own process would never reach the limit. A lease that is not stored uses up no
+    /// Returns what to store of the attempts at the cursor. Storing leases costs a disk sync, so
+    /// only a group with a `max_attempts` does it. That group has to, or a message that crashes the
+    /// broker's own process would never reach the limit: a lease that is not stored uses up no
     /// attempt.
     fn head(&self) -> Option<Head> {
         let cursor = self.cursor();
