@@ -13,12 +13,12 @@ use crate::{Page, Timestamp};
 struct FutureBacklog {
     /// When the backlog was first seen to lie in the future.
     first_at: Instant,
-    /// When the job that was last seen at the front became ready. Once the clock has caught up,
-    /// only this shows that the same job is still waiting.
+    /// The queue's `latest_front` when it was last read. Once the clock has caught up with that
+    /// time, only an unchanged value shows that the same job is still waiting.
     front: Option<Timestamp>,
 }
 
-/// The backlogs that have been seen to lie in the future, by the names of their queues.
+/// By name, the queues whose ready jobs have been seen with a ready time later than the clock.
 #[derive(Default)]
 pub struct FutureBacklogs(HashMap<String, FutureBacklog>);
 

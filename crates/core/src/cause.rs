@@ -52,7 +52,8 @@ pub fn cause_of(error: &str) -> &str {
     }
     let after_python = || unindented(error.rsplit_once(PYTHON_FRAME)?.1.split_once('\n')?.1).next();
     let marked = || unindented(error).rfind(|line| MARKS.iter().any(|mark| line.contains(mark)));
-    // A heading does not name a cause, and nor does the hint that follows a panic in Rust.
+    // The fallback is the last line that is neither a heading, which ends in a colon, nor the
+    // `note:` that Rust prints after a panic.
     let plain =
         || unindented(error).rfind(|line| !line.ends_with(':') && !line.starts_with("note: "));
     after_python().or_else(marked).or_else(plain).unwrap_or(error)

@@ -10,7 +10,7 @@ use crate::{Error, ErrorCode, Nack, NewMessage, Settlement};
 #[must_use]
 pub struct Commit(CommitParts);
 
-/// The fields of a [`Commit`], which its users can only set.
+/// The fields of a [`Commit`]. Users only get its setters, while millpond's crates read these.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct CommitParts {
     /// The messages to send, as runs of consecutive messages with the name of their queue.
@@ -95,8 +95,9 @@ pub impl Commit {
         Self(CommitParts { dedupes_kept_ids: true, ..self.0 })
     }
 
-    /// Sets the idempotency key. The commit is fingerprinted when it first gets a key, so what a
-    /// server adds later, such as tracing headers, can differ between repeats.
+    /// Sets the idempotency key. The request's hash is taken when it first gets a key, so what a
+    /// server adds later, such as tracing headers, does not make a repeat look like another
+    /// request.
     fn idempotency_key(mut self, key: Option<String>) -> Self {
         if key.is_some() && self.0.fingerprint.is_none() {
             self.0.fingerprint = Some(fingerprint(&self.0.sends, &self.0.settlements));

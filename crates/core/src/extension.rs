@@ -5,21 +5,21 @@ use std::time::Duration;
 
 use crate::{Limit, Outcome};
 
-/// A request to extend a lease within limits. Each attempt is *granted* a total length, at first
-/// that of its lease. The request changes the grant. The lease then ends when the grant does, or
-/// earlier because of `gap`.
+/// A request to extend a lease within limits. An attempt's *grant* is the total time that it may
+/// run, at first the length of its lease. The request changes the grant. The lease then ends when
+/// the grant does, or `gap` from now if that is sooner.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct CappedExtension {
     pub requested: RequestedLength,
-    /// The longest grant, counted from the start of the attempt. An attempt that already has more
-    /// keeps it.
+    /// The most total time that the attempt may be given, counted from its start. An attempt that
+    /// already has more keeps it.
     pub longest: Limit<Duration>,
     /// The longest time from now that the lease lasts without another extension.
     pub gap: Limit<Duration>,
     pub kind: ExtensionKind,
 }
 
-/// The grant that a [`CappedExtension`] asks for.
+/// How much running time a [`CappedExtension`] asks for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum RequestedLength {
     /// This much more than the attempt has been granted so far.

@@ -10,7 +10,7 @@ use crate::internal::*;
 use crate::json::values::{Attempts, Span, present};
 use crate::{Backoff, Limit, Result};
 
-/// The headers that a dead letter has beside its event's: the topic, group, offset and error.
+/// The headers that are added to a topic's message when it moves to a dead-letter queue.
 pub const DEAD_LETTER_HEADERS: [&str; 4] = ["x-topic", "x-group", "x-offset", "x-error"];
 
 /// The suffix of a default dead-letter queue's name.

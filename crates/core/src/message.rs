@@ -19,7 +19,7 @@ pub(crate) const BODY_ENCODING: &str = "body-encoding";
 #[must_use]
 pub struct NewMessage(MessageParts);
 
-/// The fields of a [`NewMessage`], which its users can only set.
+/// The fields of a [`NewMessage`]. Users only get its setters, while millpond's crates read these.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct MessageParts {
     pub body: Vec<u8>,
@@ -231,8 +231,8 @@ impl State {
 
 #[easy_ext::ext(StateInternals)]
 pub impl State {
-    /// Parses a state's name. An unknown name is no error, since an application can be compiled
-    /// against an earlier release than the schema's.
+    /// Parses a state's name from the database. An unknown name gives `Unknown`, since a later
+    /// release may have migrated the database.
     fn from_stored(name: &str) -> State {
         name.parse().unwrap_or(State::Unknown)
     }
@@ -357,8 +357,9 @@ pub impl Delivery {
         self
     }
 
-    /// Returns how long a suspect job, which must run alone, may wait for its worker's other jobs
-    /// to end. The wait uses up its `timeout`. Returns `None` if there is no `timeout`.
+    /// A job that may have crashed its last worker must run alone. Returns how long it may wait for
+    /// the worker's other jobs to end. That is short, since the wait counts against its `timeout`.
+    /// Returns `None` if there is no `timeout`.
     fn longest_wait_to_be_alone(&self) -> Option<Duration> {
         self.timeout.map(|timeout| Duration::from_secs(1).min(timeout / 10))
     }

@@ -14,7 +14,7 @@ use crate::{Error, ErrorCode, Limit, Settings, State};
 #[must_use]
 pub struct Receive(ReceiveParts);
 
-/// The fields of a [`Receive`], which its users can only set.
+/// The fields of a [`Receive`]. Users only get its setters, while millpond's crates read these.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct ReceiveParts {
     /// The most messages to return.
@@ -80,8 +80,8 @@ pub impl Receive {
         self.0
     }
 
-    /// Uses `lease` in place of a lease that would never lapse. millpond's own front ends need
-    /// this, since their leases have to lapse if their server dies.
+    /// Uses `lease` in place of a lease that would never lapse. The server's protocol handlers need
+    /// this: if the server dies, the jobs that they hold come back only when their leases lapse.
     fn lease_if_endless(self, lease: Duration) -> Self {
         Self(ReceiveParts { lease_if_endless: Some(lease), ..self.0 })
     }
@@ -93,7 +93,7 @@ pub impl Receive {
 #[must_use]
 pub struct Nack(NackParts);
 
-/// The fields of a [`Nack`], which its users can only set.
+/// The fields of a [`Nack`]. Users only get its setters, while millpond's crates read these.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct NackParts {
     pub delay: Option<Duration>,
@@ -149,8 +149,8 @@ pub impl Nack {
         self.0
     }
 
-    /// Records that the worker went away without answering, as when a lease lapses. This is for
-    /// millpond's own front ends.
+    /// Marks the nack as made for a worker that went away without answering, so the attempt counts
+    /// as a possible crash, like a lapsed lease. Only millpond's own code uses this.
     fn unanswered(self) -> Self {
         Self(NackParts { is_unanswered: true, ..self.0 })
     }

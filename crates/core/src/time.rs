@@ -13,8 +13,8 @@ pub(crate) const LATEST_MILLIS: u64 = 253_402_207_200_000;
 /// every sum in range.
 const LONGEST: Duration = Duration::from_secs(1000 * 365 * 86_400);
 
-/// The longest step back of the clock that is always waited out, so that its small corrections
-/// cost nothing.
+/// If the clock is set back by no more than this, millpond just waits for it to catch up. So the
+/// clock's routine small corrections cause no work.
 pub const WAITED_STEP: Duration = Duration::from_secs(1);
 
 /// Returns `length` in milliseconds, rounded up so that a duration above zero stays above zero.

@@ -38,8 +38,9 @@ impl Default for Retention {
 
 #[easy_ext::ext(RetentionInternals)]
 pub impl Retention {
-    /// Returns `drop_unread` for a topic from version 1 of the formats, which had no such setting
-    /// and always dropped. A topic still drops if its `retain_for` is not the default.
+    /// Returns `drop_unread` for a topic stored in format version 1, which had no such setting and
+    /// dropped old messages even if unread. Only a topic with a non-default `retain_for` still
+    /// does.
     fn drop_unread_of_version_1(retain_for: Limit<Duration>) -> bool {
         retain_for != Duration::from_hours(7 * 24).into()
     }
@@ -132,7 +133,8 @@ pub impl RetentionChange {
     fn applied_to(&self, old: Retention) -> Result<Retention> {
         let retain_for = self.retain_for.map_or(old.retain_for, |new| new.0);
         let retain_bytes = self.retain_bytes.map_or(old.retain_bytes, |new| new.0);
-        // Elsewhere 0 often means no limit. Here it would drop every message.
+        // Refuse 0: a user may mean no limit by it, as in other systems, but it would drop every
+        // message.
         if retain_for == Duration::ZERO.into() || retain_bytes == 0.into() {
             return Err(Error::invalid(
                 "a retention of 0 would keep nothing; for no limit, set `retain_for` to \"forever\" \
@@ -175,7 +177,7 @@ with_fields! {
 #[must_use]
 pub struct Poll(PollParts);
 
-/// The fields of a [`Poll`], which its users can only set.
+/// The fields of a [`Poll`]. Users only get its setters, while millpond's crates read these.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct PollParts {
     /// The most messages to return.

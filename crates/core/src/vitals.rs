@@ -76,8 +76,9 @@ pub struct QueueVitals {
     pub counts: Counts,
     /// How long the oldest ready message has been ready.
     pub oldest_ready: Option<Duration>,
-    /// The latest time at which the first message of a priority, or the first held one, became
-    /// ready.
+    /// Takes the first ready message of each priority, and the first that waits for its key, and
+    /// gives the latest time at which one became ready. A future time shows that the clock was set
+    /// back.
     pub latest_front: Option<Timestamp>,
     /// The time at which these were read, by the engine's clock.
     pub read_at: Timestamp,

@@ -10,7 +10,7 @@ use crate::{Limit, Message, Rate, Reason, State, Timestamp, Waiting};
 /// The most messages that an engine counts for an explanation, so that it costs the same for any
 /// backlog.
 pub const MOST_COUNTED: u64 = 10_000;
-/// A worker that received this recently is assumed to be still there, between two jobs.
+/// If a queue had a receive within this long, a worker is assumed to be still there, between jobs.
 pub(crate) const RECENTLY: Duration = Duration::from_secs(10);
 
 /// What an engine knows about one waiting message and its queue.
@@ -32,8 +32,9 @@ pub struct Facts {
 }
 
 impl Facts {
-    /// Returns the value for [`Facts::rate`] or [`Facts::key_rate`]. If other receivers have
-    /// claimed all of a rate, the time is a guess of at most one window from now.
+    /// Returns the value for [`Facts::rate`] or [`Facts::key_rate`]: `None` unless `opens_at`, when
+    /// the rate next allows a delivery, is in the future. The time is capped at one window from
+    /// now, since it is not known while other receivers have claimed all of the rate.
     pub fn used_up(
         rate: Limit<Rate>,
         opens_at: Timestamp,

@@ -31,8 +31,9 @@ fn constant(id: Id, all: &[Subschema]) -> Option<&[u8]> {
     others.iter().all(|rule| is_implied(&rule.test)).then_some(value)
 }
 
-/// Returns true if a canonical form shows that its value has the type `wanted`. A number's form
-/// ends with the highest byte of its exponent, which is negative for a fraction.
+/// Returns true if a value's canonical bytes show that it has the type `wanted`. A number's bytes
+/// end with the highest byte of its exponent. Below 0x80 the exponent is not negative, so the
+/// number is an integer.
 fn is_surely_of_type(canonical: &[u8], wanted: Type) -> bool {
     matches!(
         (canonical, wanted),

@@ -15,7 +15,7 @@ use crate::pattern::{BadPattern, Pattern};
 use crate::rules::Id;
 use crate::tree::{Node, Tree};
 
-/// The memory that each use of a subschema is charged to the budget of compiling.
+/// The bytes that are charged to the compilation's memory budget for each use of a subschema.
 pub const SUBSCHEMA_BYTES: usize = 256;
 
 /// Whether a schema is being registered or was stored earlier. A stored schema has to go on
@@ -155,8 +155,7 @@ impl<'r> Compiler<'r> {
         Ok(self.patterns[source].clone())
     }
 
-    /// Returns the check for a schema that has only a format or an
-    /// encoding.
+    /// Returns the check for a schema that has only a format or an encoding.
     pub fn format(&mut self, draft: Draft, schema: &Value) -> Result<Arc<Format>> {
         let key = (draft, schema.to_string());
         if !self.formats.contains_key(&key) {

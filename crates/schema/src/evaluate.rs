@@ -20,7 +20,7 @@ use crate::tree::{Member, Node, Tree};
 const SHALLOW: usize = 48;
 const DEEP: usize = 4096;
 const STACK_BYTES_PER_LEVEL: usize = 8 << 10;
-/// The cost from which the result of applying a subschema to a value is cached.
+/// The result of applying a subschema to a value is cached if it cost at least this many units.
 const WORTH_REMEMBERING: u64 = 2000;
 
 /// Why applying a subschema ended without a pass.
@@ -43,8 +43,8 @@ type CheckResult<'a, T = ()> = Result<T, Stop<'a>>;
 struct Mode {
     /// Whether to record which children of the value have been evaluated.
     marks: bool,
-    /// Whether to record a mismatch and go on. It is false inside a choice such as `anyOf`, where a
-    /// branch may fail without the body being at fault.
+    /// Whether to record a mismatch and keep checking for more. It is false inside a choice such as
+    /// `anyOf`, where a branch may fail without the body being at fault.
     gathers: bool,
 }
 
@@ -112,7 +112,8 @@ impl<'a> Evaluation<'a, '_> {
             self.budget.spend(10)?;
             id = target;
         }
-        // A subschema that leads back to itself on the same value adds nothing.
+        // This subschema is already being applied to this value, so a reference has looped. Count
+        // it as a pass, since the outer application checks the same rules.
         if self.entered[id] == value.address() {
             return Ok(());
         }
@@ -219,8 +220,9 @@ impl<'a> Evaluation<'a, '_> {
         }
     }
 
-    /// Applies an `anyOf` or a `oneOf`. If none matches, and the value's type and tags leave one
-    /// branch that could have been meant, it reports that branch's mismatch.
+    /// Applies an `anyOf` or a `oneOf`. If no branch matches, and the value's type and tags
+    /// (properties that a branch fixes to one string) rule out all but one, it returns that
+    /// branch's mismatch, which says more than that none matched.
     fn choose(
         &mut self,
         rule: &'a Rule,
@@ -258,8 +260,9 @@ impl<'a> Evaluation<'a, '_> {
         Err(Stop::Mismatch(blamed.unwrap_or(Mismatch { rule, at: value, member: None })))
     }
 
-    /// Returns whether `value` agrees with each tag of `branch`. The branches of a choice mostly
-    /// have the same property as their tag, so `last_lookup` caches the last one looked up.
+    /// Returns whether `value` agrees with each tag of `branch`: a property that the branch fixes
+    /// to one string. Branches mostly fix the same property, so `last_lookup` caches the last
+    /// look-up.
     fn fits_tags(
         &mut self,
         branch: Id,

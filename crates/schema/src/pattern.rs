@@ -63,8 +63,8 @@ pub struct Scratch(Vec<Threads>);
 
 #[derive(Default)]
 struct Threads {
-    /// For each state, the last round that reached it. This way nothing has to be cleared between
-    /// rounds.
+    /// For each NFA state, the last round that reached it. A round handles one byte of the text.
+    /// Storing the round's number, not a flag, saves clearing this between rounds.
     reached: Vec<u64>,
     round: u64,
     current: Vec<StateID>,
@@ -95,7 +95,7 @@ impl Pattern {
         let config = NFA::config().nfa_size_limit(Some(budget.left() as usize));
         let nfa = thompson::Compiler::new().configure(config).build_from_hir(&hir);
         let nfa = nfa.map_err(|_| BadPattern::TooLarge)?;
-        // Building even a small automaton fills tables that take as long as this many bytes would.
+        // The extra 4096 stands for time, not memory: even a small automaton has tables to fill.
         budget.spend(4096 + nfa.memory_usage())?;
         let suits_dfa = looks.is_empty() && nfa.states().len() <= MOST_STATES_FOR_DFA;
         let dfa = suits_dfa.then(|| DFA::builder().build_from_nfa(nfa.clone()).ok()).flatten();
@@ -151,7 +151,8 @@ impl Pattern {
         Ok(is_match)
     }
 
-    /// Moves the threads past the byte at `at`, and returns whether a match ends before that byte.
+    /// Advances every live NFA state over the byte at `at`, and returns whether a match ends before
+    /// that byte.
     fn step(
         &self,
         text: &str,

@@ -27,8 +27,8 @@ const MAX_BYTES: usize = u32::MAX as usize / 2;
 pub struct Tree<'t> {
     texts: Texts<'t>,
     nodes: Vec<Node>,
-    /// The objects' indexes by name. Each starts at half the position of its object's first child
-    /// node. A member is two nodes, so no two indexes overlap.
+    /// For each object, an index that finds its members by name. It starts at half the position in
+    /// `nodes` of the object's first child. A member is two nodes, so no two indexes overlap.
     indexes: Vec<Entry>,
 }
 

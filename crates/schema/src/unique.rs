@@ -49,7 +49,7 @@ impl Digests<'_> {
                 self.budget.spend(20)?;
                 self.tree.items(span).iter().try_for_each(|item| self.write(item))
             }
-            // A sum is the same in any order, so the members can be read as they lie in memory.
+            // Add up the members' hashes. A sum is the same in any order, so they need no sorting.
             Node::Object(span) => {
                 let mut sum = 0_u128;
                 for member in self.tree.members(span) {

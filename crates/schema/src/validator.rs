@@ -169,7 +169,7 @@ impl Validator {
     }
 }
 
-/// Turns mismatches into faults. One walk through the body finds the JSON pointers of them all.
+/// Turns mismatches into violations. One walk through the body finds the JSON pointers of them all.
 fn describe(tree: &Tree, found: &[Mismatch]) -> Vec<Violation> {
     let fault = |Mismatch { rule, member, .. }: &Mismatch| Violation {
         place: String::new(),
@@ -221,7 +221,7 @@ mod tests {
         format!("{}{inside}{}", "[".repeat(120), "]".repeat(120))
     }
 
-    /// Recursing once for each link at each level would overflow a thread's stack.
+    /// Recursing once for each `$ref` at each level of the body would overflow a thread's stack.
     #[test]
     fn the_longest_chain_of_references_checks_the_deepest_body() {
         let link = |to: usize| json!({"$ref": format!("#/$defs/{to}")});

@@ -22,10 +22,11 @@ pub struct ExportedStatus {
     pub state: State,
     /// Whether the message has been removed, and only its id is kept, to detect duplicates.
     pub is_remembered: bool,
-    /// Whether the message is ready, but waits for its turn within its key.
+    /// Whether the message is ready, but cannot be delivered until earlier ones with its key
+    /// finish.
     pub is_held: bool,
-    /// Whether the message has a place in its key's line. An import gives out those places in the
-    /// order in which the export lists the messages.
+    /// Whether the message has joined its key's line: the order in which messages with that key are
+    /// delivered. An import rebuilds each line in the order in which the export lists the messages.
     pub is_in_line: bool,
     /// Whether the message's last attempt got no answer. It may have crashed its worker, so it is
     /// delivered alone.
@@ -112,7 +113,8 @@ impl MessageLine {
             state,
             remembered: is_remembered,
             held: status.is_held,
-            // In the other states, the key and the state show whether it is in its key's line.
+            // Only a scheduled message needs the flag. A ready or leased one with a key is always
+            // in its key's delivery order, and a finished one never is.
             in_line: status.is_in_line && state == State::Scheduled,
             suspect: status.is_suspect && !state.is_finished(),
             body,
@@ -187,8 +189,8 @@ impl MessageLine {
             lease: self.lease.map(|lease| lease.0),
             ..NewMessage::default().into_parts()
         });
-        // A dead letter has these headers on top of its event's, which may already be at the limit.
-        // So the two sets are checked separately.
+        // A job made from a topic's failed event has `DEAD_LETTER_HEADERS` on top of the event's
+        // own headers, which may already be at the limit. So the two sets are checked separately.
         let added = DEAD_LETTER_HEADERS
             .iter()
             .filter_map(|name| message.parts_mut().headers.remove_entry(*name));

@@ -61,8 +61,9 @@ pub enum Line {
         name: String,
         plan: Box<NewSchedule>,
         progress: Progress,
-        /// Whether a cron day field that starts with `*/` makes both day fields apply. If false,
-        /// either field may match, as in version 1.
+        /// Whether a run must match both the cron expression's day of the month and its weekday,
+        /// when one of them starts with `*/`. If false, either is enough, as in version 1 of the
+        /// export.
         #[serde(default, skip_serializing_if = "std::ops::Not::not")]
         both_days: bool,
     },

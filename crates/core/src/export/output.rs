@@ -41,8 +41,8 @@ impl Totals {
         } += 1;
     }
 
-    /// Returns the number of messages, remembered ids and events. An import passes over any of
-    /// these that the destination already has.
+    /// Returns the number of messages, ids kept only to detect duplicates, and events. An import
+    /// skips any of these that the destination already has.
     pub fn messages_and_events(&self) -> u64 {
         self.messages + self.remembered_ids + self.events
     }
@@ -115,8 +115,9 @@ impl Output {
             start_offset: topic.start_offset,
         });
         for Group { name, cursor, skipped, settings, .. } in topic.groups.iter().rev().cloned() {
-            // The importing broker will count again the dropped messages from the cursor on, so
-            // they are left out here.
+            // If the cursor is before the topic's start, the importing broker will count the
+            // messages between the two as skipped. Subtract them here, so that they are not counted
+            // twice.
             let skipped = skipped.saturating_sub(topic.start_offset.saturating_sub(cursor));
             let topic = topic.name.clone();
             let settings = settings.into();

@@ -1,4 +1,5 @@
-//! The OpenAPI schemas of the types that are written as another.
+//! `Message` and `Schedule` are serialized through separate JSON structs, so they take their
+//! OpenAPI schemas from those structs.
 
 use utoipa::openapi::{RefOr, Schema};
 use utoipa::{PartialSchema, ToSchema};

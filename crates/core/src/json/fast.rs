@@ -19,7 +19,7 @@ pub fn send_reply(messages: &[Sent]) -> Vec<u8> {
 
 /// Returns the JSON of a [`ReceiveReply`](super::api::ReceiveReply).
 pub fn receive_reply(messages: &[Delivery]) -> Vec<u8> {
-    // The messages of one receive mostly share these values.
+    // The messages of one receive mostly share these values, so each field's last JSON is reused.
     let (mut state, mut lease, mut max_attempts, mut timeout) = Default::default();
     let [mut created_at, mut leased_at, mut lease_expires_at]: [Memo<Option<Timestamp>>; 3] =
         Default::default();

@@ -29,7 +29,7 @@ pub fn parse<T: DeserializeOwned>(json: &[u8]) -> Result<T> {
 /// Parses a JSON object. The error calls it `what`, and says where in it the fault is.
 pub(crate) fn parse_as<T: DeserializeOwned>(what: &str, json: &[u8]) -> Result<T> {
     let json = bytes_without_bom(json);
-    // Serde would also fill a struct from an array, by position.
+    // Refuse arrays here, since serde would accept one and fill the struct's fields by position.
     if json.trim_ascii_start().first() == Some(&b'[') {
         return Err(Error::invalid(format!("the {what} is a JSON array, and has to be an object")));
     }
@@ -37,7 +37,8 @@ pub(crate) fn parse_as<T: DeserializeOwned>(what: &str, json: &[u8]) -> Result<T
         if !error.is_data() {
             return Error::invalid(format!("the {what} is not valid JSON: {error}"));
         }
-        // Tracking the path costs time, so only a request that has failed pays for it.
+        // Parse again to find the path of the field at fault. Tracking it is slow, so the first
+        // parse does not.
         let mut again = serde_json::Deserializer::from_slice(json);
         let path = serde_path_to_error::deserialize::<_, T>(&mut again).err();
         let path = path.map(|error| error.path().to_string()).filter(|path| path != ".");

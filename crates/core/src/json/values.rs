@@ -28,7 +28,8 @@ pub struct Delay(pub Duration);
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Length(pub Limit<Duration>);
 
-/// A time to keep something, or `"forever"`. `"none"` would read as keeping nothing.
+/// How long to keep something, or `"forever"`. Unlike `Length`, it refuses `"none"`, which a user
+/// could take to mean keeping nothing.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Keep(pub Limit<Duration>);
 

@@ -17,7 +17,8 @@ pub enum Right {
 pub struct Access<'a> {
     pub right: Right,
     pub scope: Scope<'a>,
-    /// A queue that the operation makes something send to. The user needs the right there too.
+    /// The queue that a schedule or a group's dead letters will go to, if the operation sets one.
+    /// The user needs the right on that queue too.
     pub sends_to: Option<&'a str>,
     /// Whether the reply can be so large that only a few may be built at once.
     pub is_costly: bool,

@@ -1,4 +1,5 @@
-//! The operations that have no route. Only a server's own front ends use them.
+//! The operations that have no HTTP route, so a remote client cannot call them. Only code in the
+//! server itself, such as its other protocols and its metrics, uses them.
 
 use super::Listing;
 use super::access::Right;
@@ -22,7 +23,8 @@ operations! {
         check: [check::queue(queue)],
     }
 
-    /// Lists the vitals of the queues after a name. The engine chooses the size of the page.
+    /// Lists the metrics of the queues whose names sort after `after`. The engine chooses the size
+    /// of the page.
     ListVitals(; after: Option<String>) -> Page<QueueVitals> {
         access: Right::Read.on_all(),
         check: [],

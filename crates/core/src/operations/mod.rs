@@ -44,7 +44,7 @@ pub trait Perform<O: Operation>: Send + Sync {
     async fn perform(&self, operation: O) -> Result<O::Reply>;
 }
 
-/// All that an engine performs. One that lacks an operation does not compile.
+/// Every operation that a storage engine must implement. An engine that lacks one does not compile.
 pub trait Operations:
     QueueOperations + TopicOperations + ScheduleOperations + SchemaOperations + ImportOperations
 {
@@ -52,8 +52,8 @@ pub trait Operations:
     fn local(&self) -> Result<&dyn LocalOperations>;
 }
 
-/// An operation that lists things in the order of their names. A user who reaches only some queues
-/// is shown only the items of those.
+/// An operation that lists things in the order of their names. A user with access to only some
+/// queues or topics is shown only the items that belong to those.
 pub trait Listing: Operation<Reply = Page<Self::Item>> {
     type Item: Send;
 

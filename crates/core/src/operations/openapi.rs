@@ -31,7 +31,8 @@ mod enabled {
         JsonSchema,
     }
 
-    /// The name of a type's schema, and by name that schema and all that it refers to.
+    /// The name of a type's OpenAPI schema. `all` holds that schema and every one that it refers
+    /// to, each with its name.
     pub struct Schemas {
         pub name: String,
         pub all: Vec<(String, RefOr<Schema>)>,

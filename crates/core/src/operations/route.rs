@@ -59,7 +59,8 @@ pub trait JsonForm: Sized {
     fn from_json(json: Self::Json) -> Result<Self>;
 }
 
-/// The parts of a request that can carry an argument. The one that does not is empty.
+/// The query and the body of a request. An operation's argument goes in one, and the other is
+/// empty.
 #[derive(Default)]
 pub struct HttpInput {
     pub query: String,

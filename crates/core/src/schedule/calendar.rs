@@ -18,8 +18,8 @@ use crate::{Error, Result};
 
 pub const MAX_BYTES: usize = 32 << 10;
 const MAX_RULES: usize = 32;
-/// The most recurring days in `holidays` or in `skip`. A search tests each of them on every day
-/// that it passes.
+/// The most recurring entries, such as `dec 25`, in `holidays` or in `skip`. The search for the
+/// next run tests each of them against every date that it tries.
 const MAX_RECURRING: usize = 64;
 const MAX_MOVES: usize = 64;
 
@@ -99,8 +99,8 @@ impl Calendar {
     /// Returns the first `count` runs after `after`.
     pub fn runs(&self, zone: &TimeZone, after: Timestamp, count: usize) -> Vec<Timestamp> {
         let today = zone.to_datetime(after).date();
-        // A time that is skipped when the clocks go forward runs at the end of the gap, which can
-        // be on the next day.
+        // Start from yesterday: a time that is skipped when the clocks go forward runs at the end
+        // of the gap, which can be on the next day.
         let start = today.yesterday().unwrap_or(today);
         let coming = |time| instant(zone, time).filter(|run| *run > after);
         let mut runs: BTreeSet<_> = self.exceptions(start).filter_map(coming).collect();

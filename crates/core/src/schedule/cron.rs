@@ -51,9 +51,9 @@ pub fn runs(
     Ok(runs.map(|run| run.timestamp()).collect())
 }
 
-/// Returns whether a day has to match both the day of the month and the weekday, and that makes a
-/// difference. In a crontab either may match, unless one of them starts with `*`. That matters for
-/// a step such as `*/2` beside a restricted field.
+/// Returns whether a run must match both the day of the month and the weekday. In a crontab either
+/// is enough, unless one of them starts with `*`. A plain `*` matches every day anyway, so this is
+/// true only for a step such as `*/2` beside a restricted field.
 pub fn needs_both_days(expression: &str) -> bool {
     let Some(days) = day_fields(expression) else { return false };
     let is_open = |field: &&str| matches!(field.split(',').next(), Some("*" | "?"));

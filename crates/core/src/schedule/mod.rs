@@ -25,7 +25,7 @@ pub const PREVIEW: usize = 10;
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct NewSchedule(ScheduleParts);
 
-/// The fields of a [`NewSchedule`], which its users can only set.
+/// The fields of a [`NewSchedule`]. Users only get its setters, while millpond's crates read these.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct ScheduleParts {
     pub timing: Timing,

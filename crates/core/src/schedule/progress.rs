@@ -33,10 +33,10 @@ struct PastRun {
 }
 
 impl Progress {
-    /// How long a run that was refused waits to be tried again.
+    /// How long to wait before trying a run again, after its message could not be sent.
     pub const RETRY_DELAY: Duration = Duration::from_secs(1);
-    /// The longest backward step of the clock that a schedule waits out, so that no time runs
-    /// twice. After a longer step, the clock is taken to have been wrong before it.
+    /// If the clock is set back by up to this much, a schedule keeps its next run, so that no time
+    /// runs twice. If by more, the old clock is taken to have been wrong, and it plans from now.
     pub const LONGEST_WAITED_STEP: Duration = Duration::from_hours(1);
 
     /// Returns the progress after `plan` replaces `old`. Setting a schedule again with the same
@@ -70,8 +70,8 @@ impl Progress {
         Self { last_error: Some(crate::check::cut(&error.to_string())), ..self }
     }
 
-    /// Checks a progress that comes from an export. The room that is reserved for recording a run
-    /// relies on these bounds.
+    /// Checks a progress that comes from an export. The space that is reserved for recording a run
+    /// assumes these limits on the history's length and on its ids.
     pub fn check(&self) -> Result<(), Error> {
         let is_generated =
             |run: &PastRun| uuid::Uuid::try_parse(&run.id).is_ok() && run.id.len() == 36;
@@ -122,7 +122,8 @@ impl Progress {
         if self.next_run.is_some() && self.is_stranded(plan, now) {
             self.next_run = None;
         }
-        // The clock may have stepped back since the last run.
+        // If the clock was set back, the last run may lie in the future. Plan from that run so that
+        // no time runs twice, unless it is more than `LONGEST_WAITED_STEP` ahead.
         let last_run = self.history.first().map(|last| last.sent_at);
         let last_run = last_run.filter(|time| *time <= now + Self::LONGEST_WAITED_STEP);
         let after = last_run.map_or(now, |time| time.max(now));

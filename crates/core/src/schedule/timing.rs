@@ -126,8 +126,9 @@ pub impl Timing {
         self.search(Timestamp::default(), 0, false).map(drop)
     }
 
-    /// Returns whether this is a cron expression that version 1 of the formats would read as other
-    /// days.
+    /// Returns whether this is a cron expression whose day of the month and weekday must both
+    /// match. Version 1 of the stored and export formats took either, so later ones flag such
+    /// expressions.
     fn needs_both_days(&self) -> bool {
         self.as_cron().is_some_and(cron::needs_both_days)
     }

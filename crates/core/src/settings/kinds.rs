@@ -12,7 +12,8 @@ use crate::{Backoff, Limit, Rate, SchemaName};
 pub struct SettingField<'a> {
     /// The setting's name, which is also that of its column in PostgreSQL.
     pub name: &'static str,
-    /// The setting's tag in the journal. It can never change, nor be used again.
+    /// The number that identifies the setting in the journal on disk. It can never change, nor be
+    /// given to another setting.
     pub tag: u8,
     pub value: SettingValue<'a>,
 }

@@ -60,8 +60,8 @@ impl Serialize for Settings {
     }
 }
 
-/// Passes over unknown settings and checks no limit, so that a client can read the queues of a
-/// later server.
+/// Ignores unknown settings and checks no limit, so that a client can read the queues of a server
+/// from a later release.
 impl<'de> Deserialize<'de> for Settings {
     fn deserialize<D: serde::Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
         use serde::de::Error;

@@ -19,8 +19,8 @@ use crate::{Due, NewMessage, NewSchedule, Timing};
 pub struct StoredPlan {
     #[serde(skip_serializing_if = "Option::is_none")]
     cron: Option<String>,
-    /// Whether a day field that starts with `*/` makes both day fields apply. If false, either
-    /// field may match, as in version 1.
+    /// Whether a run must match both the cron expression's day of the month and its weekday, when
+    /// one of them starts with `*/`. If false, either is enough, as in version 1 of the format.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     both_days: bool,
     #[serde(skip_serializing_if = "Option::is_none")]

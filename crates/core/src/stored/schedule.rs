@@ -92,8 +92,8 @@ impl StoredSchedule {
             Ok((plan, progress)) => return progress.clone().describe(&self.name, plan, now),
             Err(error) => error,
         };
-        // An unreadable plan still gives what it can: the queue decides who may see the schedule,
-        // and the times help to recognize it.
+        // Take what can be read from the raw JSON: the queue decides who may see the schedule, and
+        // the cron expression helps to recognize it.
         let json = as_json(&self.plan);
         let text = |field: &str| json[field].as_str().unwrap_or_default();
         let outline = NewSchedule::new(
