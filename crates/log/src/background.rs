@@ -7,7 +7,7 @@ use std::time::{Duration, Instant, SystemTime};
 use crate::shared::Shared;
 use crate::{Durability, Result};
 
-/// How long a quiet log waits before its manifest records the last sync.
+/// How long the log has to be idle before the position of its last sync is saved in the manifest.
 const IDLE_DELAY: Duration = Duration::from_millis(200);
 /// How far ahead of the writer pages are faulted in, at most.
 pub const POPULATE_BYTES: usize = 8 << 20;
@@ -17,9 +17,9 @@ const UNSYNCED_BYTES: u64 = 512 << 20;
 /// With `Flush`, the log is still synced once more than this many full segments are unsynced. That
 /// bounds the number of open files.
 const UNSYNCED_SEGMENTS: u32 = 32;
-/// The most room to reserve ahead in spare segments. Creating a file takes syncs, which can queue
-/// behind other writes for as long as the writer takes to fill this much. So small segments are
-/// created several at a time.
+/// The most room to reserve in spare segments (files created before they are needed). Creating a
+/// file needs syncs, and on a busy disk the writer can append this much before they finish. So
+/// small segments are created several at a time.
 const SPARE_BYTES: usize = 64 << 20;
 
 /// Runs the syncer thread, which syncs the log and the cursors whose durability is `Async`, and
@@ -42,8 +42,8 @@ pub fn run_syncer(shared: &Shared) {
     while !is_closing() && shared.store.check().is_ok() {
         let seen = shared.durable();
         let segment = shared.store.synced().segment();
-        // Checkpoint at each new segment, or recovery would have to read the whole of a log that
-        // was never idle.
+        // Recovery reads from the synced position in the manifest. Save that at each new segment,
+        // not only when idle, or recovery would read the whole of a log that was never idle.
         if segment > recorded_segment && shared.store.checkpoint().is_ok() {
             recorded_segment = segment;
         }
@@ -57,8 +57,8 @@ pub fn run_syncer(shared: &Shared) {
         } else if has_work() {
             avoid_writer();
             let gathered = Instant::now().checked_add(shared.options.commit_interval);
-            // Let writes gather. Sleep on `closing`, because every append rings `syncer` and would
-            // wake this thread.
+            // Wait `commit_interval`, so that one sync covers more writes. Sleep on `closing`,
+            // which only a close signals: on `syncer`, every append would wake this thread.
             shared.closing.wait(gathered, is_closing);
             if shared.sync_is_wanted.swap(false, AcqRel) || log_needs_sync() {
                 let _ = shared.sync_to(shared.written());
@@ -74,8 +74,8 @@ pub fn run_syncer(shared: &Shared) {
 /// Runs the maintenance thread, which prepares pages and segments so that the writer does not stall
 /// on them, and enforces retention.
 ///
-/// The thread does not report failures. The writer meets the same failure when it matters, and
-/// returns it.
+/// The thread ignores errors. If it could not create a segment, the writer tries again when it
+/// needs one, and returns the error. Failed retention is retried later.
 pub fn run_maintenance(shared: &Shared) {
     let store = &shared.store;
     let mut next_expiry = None;
@@ -133,8 +133,8 @@ fn enforce_retention(shared: &Shared) -> Result<Option<Instant>> {
     let mut next_expiry = None;
     for pair in segments.windows(2) {
         if pair[0].number() >= by_size {
-            // The seal that ends a segment is its last write, so none of its messages is newer than
-            // the file's modification time.
+            // A full segment's age is measured from its file's modification time. Its seal (end
+            // marker) is written last, so none of its messages is newer than that.
             let sealed_at = || options.disk.open(pair[0].path()).ok()?.modified();
             let expiry = options.retain_for.and_then(|age| sealed_at()?.checked_add(age));
             match expiry.map(|expiry| expiry.duration_since(SystemTime::now())) {

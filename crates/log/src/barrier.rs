@@ -1,5 +1,5 @@
 //! The memory barriers and locks that `bell` uses to wake sleeping threads. They are in one module
-//! so that its test can replace them with loom's.
+//! so that `tests/handshake.rs` can replace them with loom's.
 //!
 //! A full fence would double the cost of an append. So on Linux the thread that goes to sleep,
 //! which is about to make a system call anyway, has the kernel run a fence on every thread of the

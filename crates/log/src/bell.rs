@@ -3,8 +3,8 @@
 //!
 //! The ringing thread stores its progress and then looks for sleepers. A sleeper announces itself
 //! and then looks at the progress. With a barrier between the two steps of each, at least one
-//! thread sees the other. The two barriers need not cost the same: see `barrier`.
-//! `tests/handshake.rs` checks this file with loom.
+//! thread sees the other. The ringer's barrier is cheap and the sleeper's is costly: see
+//! `barrier.rs`. `tests/handshake.rs` checks this file with loom.
 
 use std::time::Instant;
 

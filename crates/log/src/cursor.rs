@@ -114,16 +114,16 @@ impl Cursor {
     pub fn save(&self, offset: u64) {
         let generation = self.generation.load(Ordering::Relaxed) + 1;
         let at = COPIES[generation as usize % COPIES.len()];
-        // Store the fields one by one. Assembling them in a buffer first would stall the processor
-        // on reading back fresh stores.
+        // Write each field straight to the map. Copying them from a buffer would be slower, because
+        // the processor stalls when one wide load reads several narrow stores it has just made.
         mapping::copy_in(&self.map, at + 16, &sum(generation, offset).to_le_bytes());
         mapping::copy_in(&self.map, at + 8, &offset.to_le_bytes());
         mapping::copy_in(&self.map, at, &generation.to_le_bytes());
         self.generation.store(generation, Ordering::Release);
     }
 
-    /// Saves and syncs `offset` in every copy, so that falling back to an older copy cannot restore
-    /// the old offset.
+    /// Saves and syncs `offset` in every copy, so that the old offset cannot come back if the
+    /// newest copy is later damaged and `read` uses an older one.
     pub fn reset(&self, offset: u64) -> Result<()> {
         for _ in COPIES {
             self.save(offset);

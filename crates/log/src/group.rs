@@ -179,8 +179,9 @@ impl Group {
         Ok(run)
     }
 
-    /// Returns the first run of nacked messages that are still in the log, and skips those that are
-    /// gone. It first moves the reader up to `start`, if retention has overtaken it.
+    /// Returns the first consecutive nacked messages that are still in the log, and counts removed
+    /// ones as skipped. If retention has removed undelivered messages, it first moves the reader to
+    /// `start`, the oldest retained offset.
     #[cold]
     fn next_nacked_run(&mut self, max: usize, start: u64) -> Result<Option<Run>> {
         let store = self.log.shared.store.clone();
@@ -203,8 +204,8 @@ impl Group {
         Ok(None)
     }
 
-    /// Counts `offsets` as skipped, and acks them. This must not fail, or the caller would drop the
-    /// run that it has just read, and that run would be skipped too.
+    /// Counts `offsets` as skipped, and acks them. It returns no error, because the caller would
+    /// then discard the messages that it has just read, and the group would never get them.
     #[cold]
     fn skip(&mut self, offsets: Range<u64>) {
         self.skipped += offsets.end - offsets.start;
@@ -222,7 +223,8 @@ impl Group {
             let delivered = self.delivered;
             let has_more = || shared.visible() > delivered;
             while !has_more() && began.elapsed() < spin {
-                // Each check takes a cache line away from the writer, so pause between checks.
+                // Each check reads the end offset that the writer keeps updating, which slows the
+                // writer by contending for that cache line. So pause between checks.
                 for _ in 0..16 {
                     std::hint::spin_loop();
                 }

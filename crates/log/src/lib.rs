@@ -41,8 +41,8 @@ mod options;
 mod shared;
 mod writer;
 
-// `disk` and `raw` are public only with `internals`, because their caller has to uphold the safety
-// argument in `raw::mapping`.
+// `disk` and `raw` are public only with `internals`, because they are memory-safe only if their
+// caller follows the rules at the top of `raw/mapping.rs`.
 #[cfg(feature = "internals")]
 #[doc(hidden)]
 pub mod disk;

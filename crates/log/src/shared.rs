@@ -33,8 +33,8 @@ pub struct Shared {
     pub maintenance_is_wanted: AtomicBool,
     /// Asks the syncer for one sync, even if the durability is `Flush`.
     pub sync_is_wanted: AtomicBool,
-    /// Whether the next sync has to wake the syncer, which has recorded all earlier syncs in the
-    /// manifest and sleeps with no deadline.
+    /// Set while the syncer thread sleeps with no deadline. A thread that then syncs the log has to
+    /// wake it, so that it saves the new synced position in the manifest.
     pub wake_syncer_after_sync: AtomicBool,
     pub is_closing: AtomicBool,
     pub groups: parking_lot::Mutex<BTreeMap<String, GroupFile>>,
@@ -56,7 +56,8 @@ pub struct GroupFile {
     pub is_open: bool,
 }
 
-/// The progress of shared syncs. A round is one sync, which serves all the threads that it covers.
+/// The progress of shared syncs. A round is one sync, shared by all the threads whose messages were
+/// written before it began.
 #[derive(Default)]
 struct Rounds {
     /// How many syncs have begun.

@@ -102,8 +102,8 @@ impl Writer {
         }
     }
 
-    /// Appends with a system call instead of through the mapping. A sync write-protects mapped
-    /// pages, so with `Sync` each mapped append would cause a page fault.
+    /// Appends with a system call instead of through the memory map. The kernel write-protects the
+    /// pages that it syncs, so with `Durability::Sync` each mapped append would cause a page fault.
     fn write_to_file(&mut self, payloads: &[&[u8]], bytes: usize) -> Result<()> {
         self.appender.reserve(bytes, 0)?;
         for payload in payloads {

@@ -60,13 +60,14 @@ fn open_file(dir: &Path, may_create: bool) -> io::Result<Option<File>> {
     if may_create {
         match options.clone().create_new(true).open(&path) {
             Ok(file) => {
-                // Give the file to the directory's owner, whom a command run by root would
-                // otherwise lock out. For other users this call may fail, and is not needed.
+                // Give the file to the directory's owner, who could not open it if root had created
+                // it. Only root may do that, so a failure is ignored.
                 let _ = fchown(&file, Some(dir.metadata()?.uid()), None);
                 return Ok(Some(file));
             }
             // A directory from the first release has no lock file, and must still open on a full
-            // disk so that it can be drained.
+            // disk so that its messages can be consumed. So carry on without the file if there is
+            // no room for it.
             Err(error)
                 if matches!(
                     error.kind(),

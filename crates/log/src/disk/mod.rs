@@ -59,8 +59,8 @@ pub trait Disk: sealed::Sealed + Send + Sync {
 /// An open file. Changes are durable only after [`File::sync`].
 pub trait File: sealed::Sealed + Send + Sync {
     fn size(&self) -> io::Result<usize>;
-    /// Grows the file to `size` with zeros, and reserves the space, so that no write lacks it.
-    /// Mappings made before this call must not be used after it.
+    /// Grows the file to `size` with zeros, and reserves the space, so that later writes cannot
+    /// find the disk full. Mappings made before this call must not be used after it.
     fn allocate(&self, size: usize) -> io::Result<()>;
     fn truncate(&self, size: usize) -> io::Result<()>;
     fn read_at(&self, at: usize, buffer: &mut [u8]) -> io::Result<()>;

@@ -81,8 +81,8 @@ impl File for OsFile {
     }
 
     fn allocate(&self, size: usize) -> io::Result<()> {
-        // macOS allocates from the end of the space that the file already has, so it would reserve
-        // the whole size again.
+        // On macOS, allocating adds `size` bytes to the space that the file already has. So skip it
+        // if the file is large enough.
         if cfg!(target_vendor = "apple") && size <= self.size()? {
             return Ok(());
         }
@@ -132,7 +132,8 @@ impl File for OsFile {
             crate::raw::mapping::unmap_pages(map, range.clone());
         }
         map.flush_range(range.start, range.len())?;
-        // Only on Linux does `msync` also empty the drive's cache.
+        // Only on Linux does `msync` also flush the drive's write cache, so other systems need a
+        // full sync as well.
         if cfg!(target_os = "linux") { Ok(()) } else { self.sync() }
     }
 

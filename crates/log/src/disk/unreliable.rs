@@ -48,8 +48,8 @@ pub enum Fault {
     Error,
     /// The process dies, so no later change happens either.
     Crash,
-    /// A change fails as with `Error`, so a sync drops its sectors, and then the process dies at
-    /// once.
+    /// One change fails, and then the process dies. Unlike with `Crash`, if that change is a sync,
+    /// its sectors count as clean without having been written, so later syncs skip them.
     ErrorAndCrash,
 }
 

@@ -16,19 +16,21 @@ use crate::{Error, Result};
 /// The most bytes between two marks (frames that record an offset), unless a batch is longer. It
 /// keeps a search for a mark short.
 const MARK_INTERVAL: usize = 64 << 10;
-/// The room that a batch needs besides its entries: for a mark before it, and for the seal that may
-/// end the segment after it.
+/// The room that a batch needs besides its entries: for a mark (a frame that records an offset)
+/// before it, and for a seal (the frame that ends a segment) after it.
 const OVERHEAD: usize = MARK_BYTES + SEAL_BYTES;
-/// A segment with more unused bytes than this is truncated before it is sealed.
+/// A segment with more unused bytes than this is truncated when the writer leaves it for the next
+/// one.
 const TRIM_ABOVE: usize = 64 << 10;
 /// The most capacity that the write buffer keeps after a commit.
 const MAX_IDLE_BUFFER_BYTES: usize = 1 << 20;
 /// How much [`Appender::zero_ahead`] writes at a time.
 const ZEROED_BYTES: usize = 512 << 10;
-/// How many syncs have to share one run of zeros for writing it to be worthwhile.
+/// `zero_ahead` writes zeros only if syncs are so small that at least this many fit in
+/// `ZEROED_BYTES`, and only after this many such syncs in a row.
 const MIN_SYNCS_PER_ZEROING: u32 = 16;
 /// The buffer for one write of zeros. It is small because Linux caches a large write as one large
-/// page, all of which each later sync has to go through.
+/// page, and each later sync of a few bytes in that page would have to process all of it.
 static ZEROS: [u8; 16 << 10] = [0; _];
 
 /// A writer of batches: [`reserve`](Self::reserve) begins one, [`push`](Self::push) adds its
@@ -38,12 +40,12 @@ pub struct Appender {
     segment: Arc<Segment>,
     tail: Tail,
     next_offset: u64,
-    /// The byte of this segment's last mark, and the synced position that the mark records.
+    /// Where this segment's last `Mark` frame starts, and the synced position that it records.
     marked: (usize, Position),
-    /// The byte up to which `try_append` may write, or 0 if the fast path is closed.
+    /// The byte up to which `try_append` may write, or 0 if it must refuse every entry.
     fast_until: usize,
-    /// The store's count of syncs and failures when the fast path was opened. A change closes the
-    /// path.
+    /// The store's count of syncs and failures at the last `open_fast_path`. Once the count
+    /// differs, `try_append` refuses, so that the slow path records the sync or returns the error.
     seen_events: u32,
     /// The batches that are not written yet.
     staged: Vec<u8>,
@@ -94,7 +96,8 @@ impl Appender {
     /// its sync.
     ///
     /// The first write to a reserved block makes the sync commit the file system's own journal too,
-    /// which doubles its time. With the zeros, one sync pays that cost for many.
+    /// which doubles its time. Writing zeros to many blocks at once makes one sync pay that cost,
+    /// and spares the later syncs that fill those blocks.
     pub fn zero_ahead(&mut self) {
         let end = Position::new(self.segment.number(), self.tail.end());
         let unsynced = end.0.saturating_sub(self.store.synced().0);
@@ -136,8 +139,8 @@ impl Appender {
         let spares = &self.store.spares;
         let needed = MARK_BYTES + needed;
         let unused = self.tail.room().saturating_sub(SEAL_BYTES);
-        // Callers rely on a sealed segment wasting at most a quarter of its size, however small it
-        // is.
+        // Cut off the unused end if it exceeds `TRIM_ABOVE` or a quarter of the segment. Callers
+        // rely on even a small finished segment wasting no more than a quarter of its size.
         let trimmed = if unused > TRIM_ABOVE.min(self.segment_bytes() / 4) { unused } else { 0 };
         spares.check_space((needed + headroom).saturating_sub(trimmed))?;
         if trimmed > 0 {
@@ -158,7 +161,9 @@ impl Appender {
         let needed = bytes + OVERHEAD;
         let (room, in_all) = match self.tail.room().checked_sub(self.staged.len() + needed) {
             Some(left) => (headroom.saturating_sub(left), headroom.saturating_sub(left)),
-            // The next spare is grown to fit the batch, which takes no sync.
+            // The batch goes into the next spare (a segment file made in advance). Growing that
+            // needs no sync, so ask for a new file only if there is no spare or too little
+            // headroom.
             None => {
                 let needed = MARK_BYTES + needed;
                 (
@@ -247,7 +252,7 @@ impl Appender {
         self.tail.put(self.segment.framing.header(self.tail.end(), kind, payload), payload);
     }
 
-    /// Seals the current segment and starts a new one, so that the sealed one can be removed.
+    /// Ends the current segment and starts a new one, so that the old one can be removed.
     pub fn start_segment(&mut self) -> Result<()> {
         self.commit()?;
         self.store.check()?;
@@ -276,8 +281,8 @@ impl Appender {
         }
     }
 
-    /// Returns whether the next batch needs a mark before it: after a sync, or `MARK_INTERVAL`
-    /// bytes after the last mark.
+    /// Returns whether the next batch needs a mark (a frame that records the offset and the synced
+    /// position) before it: after a sync, or `MARK_INTERVAL` bytes after the last mark.
     #[inline(always)]
     fn mark_is_due(&self) -> bool {
         let (byte, synced) = self.marked;
@@ -295,7 +300,7 @@ impl Appender {
         self.tail.write(&mark).cannot("write", &self.segment.path)
     }
 
-    /// Seals this segment and moves to the next spare.
+    /// Writes this segment's seal (its end frame), and continues in the next pre-made segment file.
     fn roll(&mut self) -> Result<()> {
         let store = self.store.clone();
         let Spare { framing, mut tail } = store.spares.take();
@@ -306,8 +311,8 @@ impl Appender {
             base_offset: self.next_offset,
             found_sealed: false,
         });
-        // Write the next segment's first mark before the seal. A reader that meets a seal has to
-        // find the next segment, even after a failure.
+        // Write the next segment's first frame before this one's seal. A seal sends readers to the
+        // next segment, so if this write fails, there must be no seal yet.
         let byte = tail.end();
         let mark = Mark { offset: self.next_offset, synced: store.synced() };
         tail.write(&framing.mark(byte, mark)).cannot("write", &next.path)?;

@@ -51,7 +51,7 @@ pub enum Kind {
     Part = 1,
     /// The entry that ends a batch.
     Last = 2,
-    /// A mark or a seal.
+    /// A frame that is not an entry: a mark (which records an offset) or a seal (a segment's end).
     Control = 3,
 }
 
@@ -79,7 +79,8 @@ pub struct Mark {
 /// The encoder and decoder of one segment's frames.
 ///
 /// A checksum covers the frame's position and the log's random salt. So a frame is valid only where
-/// it was written: neither leftovers nor a payload that imitates a frame can pass as one.
+/// it was written: neither stale bytes from another file nor a payload that imitates a frame is
+/// accepted as one.
 #[derive(Clone, Copy)]
 pub struct Framing {
     pub salt: u64,
@@ -170,8 +171,8 @@ impl Framing {
         }
     }
 
-    /// Returns every mark from `byte` on, with its byte. It searches for them, so damage in between
-    /// hides none.
+    /// Returns every `Mark` from `byte` on, with the byte where it starts. It searches for their
+    /// bytes instead of following frame lengths, so it also finds those beyond a damaged frame.
     pub fn marks_from(self, file: &[u8], byte: usize) -> impl Iterator<Item = (usize, Mark)> {
         memmem::find_iter(file.get(byte..).unwrap_or_default(), &MARK_WORD)
             .filter_map(move |found| Some((byte + found, self.mark_at(file, byte + found)?)))

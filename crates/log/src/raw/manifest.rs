@@ -54,7 +54,8 @@ impl Manifest {
         let ours = || copies.into_iter().filter(|copy| copy.starts_with(MAGIC));
         let valid = ours().filter(|copy| ends_with_its_checksum(copy));
         let Some(newest) = valid.max_by_key(|copy| u64_at(copy, 12)) else {
-            // A later format may keep its checksum elsewhere.
+            // A newer format may keep its checksum elsewhere, so check the version before calling
+            // the file damaged.
             ours().try_for_each(|copy| check_version(&path, u32_at(copy, 8)))?;
             return Err(Error::corrupt(&path, 0, "both of its copies fail their checksums"));
         };
@@ -71,8 +72,8 @@ impl Manifest {
         })
     }
 
-    /// Returns whether the manifest needs no update: it has these values, and a new log's first two
-    /// updates are done.
+    /// Returns whether the manifest needs no update: it has these values, and both of its copies
+    /// have been updated since the file was created.
     pub fn is_current(&self, first_segment: u32, synced: Position) -> bool {
         let has_blank_copy = self.generation < 2;
         !has_blank_copy && (first_segment, synced) == (self.first_segment, self.synced)

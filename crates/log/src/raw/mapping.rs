@@ -39,7 +39,7 @@ impl Mapping {
         Self::up_to(file, file.size()?)
     }
 
-    /// Maps a file that nobody will write, and publishes all of it but its trailing zeros.
+    /// Maps a file that nobody will write, and lets readers see all of it but its trailing zeros.
     pub fn without_padding(file: &dyn File) -> io::Result<Arc<Self>> {
         let written = Self::up_to(file, file.written_size()?)?;
         Self::up_to(file, super::format::without_padding(written.bytes()).len())
@@ -91,7 +91,7 @@ impl Mapping {
     }
 }
 
-/// The unpublished rest of a mapped file, and the exclusive right to write it.
+/// The end of a mapped file that readers cannot see yet, and the exclusive right to write it.
 pub struct Tail {
     mapping: Arc<Mapping>,
     file: Arc<dyn File>,
@@ -127,7 +127,7 @@ impl Tail {
         self.size - self.end
     }
 
-    /// Appends with a system call, and publishes.
+    /// Appends with a system call, and makes the bytes visible to readers.
     pub fn write(&mut self, bytes: &[u8]) -> io::Result<()> {
         assert!(bytes.len() <= self.room(), "a write outgrew its reservation");
         self.file.write_at(self.end, bytes)?;

@@ -1,7 +1,7 @@
 //! Reads entries across segments, and finds an entry without a scan.
 //!
-//! There is no index to keep in step with the data: marks recur at short intervals and carry the
-//! next offset, so a search can bisect a segment's bytes.
+//! There is no index to keep in step with the data: marks (frames that record the next entry's
+//! offset) recur at short intervals, so a search can bisect a segment's bytes.
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -86,7 +86,8 @@ impl Reader {
         }
     }
 
-    /// Returns the offset of the next entry, unless the log has a gap there.
+    /// Returns the offset of the next entry, or a lower one if the log skips offsets there, as it
+    /// may after a repair.
     #[inline]
     pub fn offset(&self) -> u64 {
         self.place.offset
@@ -106,9 +107,9 @@ impl Reader {
         true
     }
 
-    /// Reads up to `max` entries below the offset `end`, stopping at a gap or at the end of a
-    /// segment. Returns `None` if there is no entry yet. Damage is an error only once it is the
-    /// next thing to read.
+    /// Reads up to `max` entries below the offset `end`, stopping where offsets are skipped or at
+    /// the end of a segment. Returns `None` if there is no entry yet. Damage is an error only once
+    /// it is the next thing to read.
     #[inline(always)]
     pub fn read(&mut self, store: &Store, max: usize, end: u64) -> Result<Option<Run>> {
         while self.place.offset < end {

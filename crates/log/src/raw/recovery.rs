@@ -3,14 +3,14 @@
 //! Writes past the last sync may be torn, with any of their pages missing, and are cut off. Damage
 //! before that point is an error, because a caller was told that the data was safe.
 //!
-//! | found                                                   | outcome                         |
-//! |---------------------------------------------------------|---------------------------------|
-//! | a bad frame, and no sync is known to have passed it     | the log ends at its batch       |
-//! | a bad frame that the manifest or a later mark says was synced | corruption                |
-//! | a missing or headless segment that the manifest or a seal names | corruption              |
-//! | files past the end                                      | wiped and reused, or removed    |
-//! | files before the manifest's first segment               | removed                         |
-//! | segments, but no manifest                               | corruption                      |
+//! | found                                                         | outcome                      |
+//! |---------------------------------------------------------------|------------------------------|
+//! | a bad frame, not known to have been synced                    | cut off, with its batch      |
+//! | a bad frame that the manifest or a later mark says was synced | corruption                   |
+//! | a segment in use that is missing or has a bad header          | corruption                   |
+//! | files past the end                                            | wiped and reused, or removed |
+//! | files before the manifest's first segment                     | removed                      |
+//! | segments, but no manifest                                     | corruption                   |
 //!
 //! No data is changed until every check has passed.
 //!
@@ -146,8 +146,9 @@ fn recover(
         appender.write_mark()?;
         store.sync()?;
     }
-    // Checkpoint twice, so that both copies of a new log's manifest are up to date. Otherwise
-    // damage to one copy could fall back to the initial one, and the log would be created anew.
+    // The manifest has two copies, and a checkpoint writes one, so checkpoint twice. Otherwise a
+    // new log would keep a copy that says that no segment exists, and if the other copy were
+    // damaged, recovery would create the log anew.
     store.checkpoint()?;
     store.checkpoint()?;
     Ok(appender)
@@ -206,9 +207,9 @@ impl LogFiles<'_> {
         Ok(mapping)
     }
 
-    /// Opens a sealed segment, reading only its first mark and its end. A seal's last byte is not
-    /// zero, so dropping the trailing zeros gives the length that the segment had before the log
-    /// was closed.
+    /// Opens a finished segment, reading only its start and its end. It ends with a seal frame,
+    /// whose last byte is not zero, so dropping the trailing zeros gives the length that the
+    /// segment had before the log was closed.
     fn sealed(&self, number: u32) -> Result<Arc<Segment>> {
         drop(self.map(number)?);
         let framing = self.framing(number);
@@ -266,7 +267,8 @@ impl LogFiles<'_> {
         Ok(scan)
     }
 
-    /// Returns the furthest position that any mark after `start` records as synced.
+    /// Returns the furthest position that any `Mark` frame after `start` records as synced. This
+    /// tells whether a bad frame at `start` is damage to synced data or only a torn write.
     fn synced_by_marks_after(&self, start: Position) -> Result<Position> {
         let mut synced = Position::default();
         for &number in self.numbers.range(start.segment()..) {
@@ -297,8 +299,8 @@ impl LogFiles<'_> {
         let file = self.file(scan.end.segment())?;
         let path = self.path(scan.end.segment());
         // Allocate the file again, since it may have been truncated, or copied without its reserved
-        // space. Ask only for the first mark and the seal that the writer always leaves room for:
-        // more could keep the log from opening on a full disk.
+        // space. Grow it only enough for its first frame and its closing seal frame, for which the
+        // writer assumes room: asking for more could keep the log from opening on a full disk.
         let needed = scan.end.byte().max(SEGMENT_HEADER_BYTES + MARK_BYTES) + SEAL_BYTES;
         let size = file.size().cannot("read", &path)?.max(needed);
         file.allocate(size).cannot("allocate", &path)?;
@@ -307,7 +309,8 @@ impl LogFiles<'_> {
         Ok(End { framing, tail, base_offset: scan.base_offset, offset: scan.offset })
     }
 
-    /// Turns the files that follow `last` into spares, and removes all others outside the log.
+    /// Empties the segment files that directly follow `last`, for reuse as spares (segments made in
+    /// advance), and removes all others outside `first..=last`.
     fn clear_the_rest(&self, first: u32, last: u32) -> Result<Vec<Spare>> {
         let mut spares = Vec::new();
         for &number in self.numbers.iter().filter(|number| !(first..=last).contains(number)) {

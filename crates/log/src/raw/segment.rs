@@ -1,4 +1,5 @@
-//! Reads the entries of one segment file. Every frame is verified each time it is read.
+//! Reads the entries of one segment file. Each frame (a record with its length and checksum) is
+//! verified every time it is read.
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -14,8 +15,8 @@ pub struct Segment {
     pub(crate) path: PathBuf,
     /// The offset of the segment's first entry.
     pub(crate) base_offset: u64,
-    /// Whether the segment was already complete when the log was opened. If so, it has to end with
-    /// a seal.
+    /// Whether the segment was already complete when the log was opened. If so, reaching its end
+    /// without finding a seal (the end-of-segment frame) means that it is damaged.
     pub(crate) found_sealed: bool,
 }
 
@@ -112,7 +113,7 @@ impl Segment {
         Place { byte: SEGMENT_HEADER_BYTES, offset: self.base_offset }
     }
 
-    /// Moves `place` past the next entry of `file`, which is this segment's bytes.
+    /// Reads the next entry at `place` in `file`, this segment's bytes, and moves `place` past it.
     #[inline(always)]
     pub(crate) fn step<'a>(&self, file: &'a [u8], place: &mut Place) -> Result<Step<'a>> {
         loop {

@@ -15,8 +15,8 @@ use crate::disk::{Disk, File};
 use crate::error::Context;
 use crate::{Error, Result};
 
-/// The free space divided by this is the most that a new segment takes. So a small disk has many
-/// segments, and can free some while others are in use.
+/// A new segment takes at most the free space divided by this, but at least `first_bytes`. So a
+/// small disk has many segments, and can free some while others are in use.
 const SHARE_OF_FREE_SPACE: u64 = 16;
 
 /// The sizes of a log's segments. Each is `growth` times the size of the one before, from
@@ -129,8 +129,9 @@ impl Spares {
         let next = ready[0].framing;
         let path = self.dir.join(segment_name(ready[0].framing.segment));
         let file = ready[0].tail.file().clone();
-        // The sync of the batch makes the new size durable too. Until then a power cut can leave
-        // the file short, which is one more way for that batch to be torn.
+        // Grow the file without a sync: syncing the batch that needs the room makes the new size
+        // durable too. If a power cut before then leaves the file short, recovery drops that batch
+        // like any torn write.
         file.allocate(SEGMENT_HEADER_BYTES + room).cannot("allocate", &path)?;
         ready[0] = Spare::new(&self.dir, next, file)?;
         self.room.fetch_add(ready[0].tail.room() - had, Relaxed);

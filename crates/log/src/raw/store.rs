@@ -105,8 +105,9 @@ impl Store {
         Ok(synced)
     }
 
-    /// Records in the manifest how far syncs have reached. The marks in later writes record that
-    /// too, so a checkpoint is for when no write follows, and for shortening the next recovery.
+    /// Records in the manifest how far syncs have reached. The next append records that in the
+    /// segment too, so call this when no append follows, or to shorten the next recovery, which
+    /// starts reading at the manifest's position.
     pub fn checkpoint(&self) -> Result<()> {
         self.update_manifest(0)
     }
@@ -134,7 +135,7 @@ impl Store {
     }
 
     /// Faults in the pages for the next `bytes` of appends, as far as the current segment and the
-    /// next spare reach.
+    /// next pre-made one reach.
     pub fn populate(&self, mut bytes: usize) {
         let mut populated = self.populated.lock();
         let active = self.chain.lock().segments.back().expect("a log has a segment").clone();
@@ -167,7 +168,8 @@ impl Store {
     }
 
     /// Removes the segments before `number`, but never the one being written. The log is synced
-    /// first, so whatever replaces their contents is on the disk before they go.
+    /// first, so any entries that the caller has copied out of them to the log's end are on the
+    /// disk before the files are removed.
     pub fn remove_before(&self, number: u32) -> Result<()> {
         let number = number.min(self.sync()?.segment());
         self.update_manifest(number)?;
@@ -208,8 +210,8 @@ impl Store {
         self.fail(Error::Io { action: "go on with", path: self.dir.clone(), cause });
     }
 
-    /// Stops all further writes. After a failed sync the kernel may have dropped the pages, and a
-    /// second try would report success.
+    /// Stops all further writes. A failed sync cannot be retried: the kernel may have discarded the
+    /// unwritten pages, and a second sync would then falsely report success.
     pub fn fail(&self, cause: Error) -> Error {
         let failure = self.failure.get_or_init(|| Error::Failed { cause: Arc::new(cause) }).clone();
         self.events.fetch_add(1, Ordering::Release);

@@ -74,7 +74,8 @@ pub fn survey(
     let framing = |segment| Framing { salt: salt.unwrap_or_default(), segment };
     let first = manifest.as_ref().map(|manifest| manifest.first_segment);
     let first = first.or(files.keys().next().copied()).unwrap_or(1);
-    // The last mark is enough, since no earlier mark records a later synced position.
+    // Find how far the log was synced. Each mark frame records that position as of its writing, and
+    // the position only grows, so only the last mark is needed.
     let last_mark = files.iter().rev().find_map(|(number, file)| framing(*number).last_mark(file));
     let recorded = manifest.as_ref().map(|manifest| (manifest.synced, manifest.synced_offset));
     walk.recorded = recorded.unwrap_or_default();
@@ -82,8 +83,8 @@ pub fn survey(
     let mut synced =
         walk.recorded.0.max(last_mark.map(|(_, mark)| mark.synced).unwrap_or_default());
     if manifest.is_none() {
-        // Without a manifest, any byte may have been confirmed, and any segment before the first
-        // may have existed.
+        // Without a manifest, the synced position is unknown, so treat all written bytes as synced.
+        // And if segment 1 is absent, older segments may have been lost, so report an unknown loss.
         let ends =
             files.iter().map(|(number, file)| Position::new(*number, without_padding(file).len()));
         synced = ends.filter(|end| end.byte() > SEGMENT_HEADER_BYTES).max().unwrap_or_default();
@@ -133,16 +134,18 @@ struct Walk<'a, 'f> {
     offset: u64,
     /// The entries of a batch whose end has not come yet.
     batch: Vec<&'f [u8]>,
-    /// The damage since the last mark.
+    /// The damage found since the last mark (a frame that records the next entry's offset).
     gaps: Vec<Gap<'f>>,
-    /// Whether `offset` is known to be right. It is false before the first mark of a log whose
-    /// oldest segments were removed.
+    /// Whether `offset` is known to be right. If the log's oldest segments were removed, it is
+    /// false until a mark (a frame that records the next offset) has been read.
     knows_offset: bool,
-    /// The manifest's synced position and the offset there, which serve as one more mark.
+    /// The manifest's synced position and the offset there, which number the entries after damage
+    /// just as an offset recorded in a segment does.
     recorded: (Position, u64),
 }
 
-/// A damaged range and the intact entries after it, which get their offsets from the next mark.
+/// A damaged range and the intact entries after it, whose offsets are worked out backwards from the
+/// next mark (a frame that records an offset).
 struct Gap<'f> {
     /// The index of the damage in `Report::damage`.
     damage: usize,
@@ -152,7 +155,8 @@ struct Gap<'f> {
 }
 
 impl<'f> Walk<'_, 'f> {
-    /// Reads one segment, past any damage. Returns whether it ends with a seal.
+    /// Reads one segment, past any damage. Returns whether it ends with a seal, the frame that says
+    /// that another segment follows.
     fn segment(
         &mut self,
         path: &Path,
@@ -209,8 +213,8 @@ impl<'f> Walk<'_, 'f> {
         }
     }
 
-    /// Emits the entries in `batch`. After damage, it keeps them with the gap until their offsets
-    /// are known.
+    /// Calls `intact` with the entries in `batch`. If damage before them has left their offsets
+    /// unknown, it stores them in the last `Gap` instead, for `close_gaps` to number.
     fn keep_batch(&mut self) -> Result<()> {
         let batch = std::mem::take(&mut self.batch);
         match self.gaps.last_mut() {
@@ -264,8 +268,8 @@ impl<'f> Walk<'_, 'f> {
             self.knows_offset && gaps.iter().filter(|gap| gap.count.is_none()).count() == 1;
         for gap in gaps {
             let damage = &mut self.report.damage[gap.damage];
-            // If no mark follows, skip as many offsets as entries could fit in the damage, so that
-            // no offset is used twice.
+            // If neither the gap's count nor `next` is known, assume that the damaged bytes held as
+            // many entries as could fit, so that no offset is used twice.
             let most = (damage.bytes.end - damage.bytes.start) / FRAME_HEADER_BYTES as u64;
             let count =
                 gap.count.unwrap_or_else(|| unexplained.as_mut().map_or(most, std::mem::take));
