@@ -68,7 +68,7 @@ struct WorkersManual;
 #[doc = include_str!("../../../README.md")]
 struct Readme;
 
-/// Programs share these between threads, so none may stop allowing that.
+/// Programs share these between threads, so the build fails if one stops being `Send + Sync`.
 const _: () = {
     const fn is_shared<T: Send + Sync + 'static>() {}
     is_shared::<(Broker, Options, Job, JobError, Error, Delivery, Commit)>();

@@ -9,8 +9,8 @@ use crate::{NewSchedule, Page, Result, Schedule, Schema};
 impl Broker {
     /// Creates a schedule, or replaces it. One that is malformed, or would never run, is refused.
     ///
-    /// A replaced schedule keeps its count and history and, if its timing is the same, a run that
-    /// is due. So a program can set its schedules each time that it starts.
+    /// A replaced schedule keeps its run count and history and, if its timing is the same, a run
+    /// that is due. So a program can set its schedules each time that it starts.
     ///
     /// ```
     /// # use millpond::{Broker, NewSchedule, Timing};
@@ -27,7 +27,7 @@ impl Broker {
         self.call(SetSchedule::new(name, schedule)).await
     }
 
-    /// Stops a schedule's runs. Those that it passes over are not made up for.
+    /// Stops a schedule's runs. Runs that fall due while it is paused are skipped for good.
     pub async fn pause_schedule(&self, name: &str) -> Result<Schedule> {
         self.call(PauseSchedule::new(name)).await
     }
@@ -70,7 +70,7 @@ impl Broker {
         self.call(RegisterSchema::new(name, json.into())).await
     }
 
-    /// Removes all versions of a schema that no queue has, and returns the latest.
+    /// Removes all versions of a schema, and returns the latest. Fails if a queue uses the schema.
     pub async fn delete_schema(&self, name: &str) -> Result<Schema> {
         self.call(DeleteSchema::new(name)).await
     }

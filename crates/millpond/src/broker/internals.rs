@@ -28,15 +28,15 @@ pub impl Broker {
         O::performer(&*self.engine)?.perform(operation).await
     }
 
-    /// Commits as [`Broker::commit`] does, and leaves the caller the messages, which a front end
-    /// needs again after a refusal.
+    /// Commits as [`Broker::commit`] does, but only borrows the messages, since a protocol's front
+    /// end needs them again if the commit is refused.
     async fn commit_borrowed(&self, commit: &Commit) -> Result<Vec<Sent>> {
         check::commit(commit)?;
         self.engine.commit(Cow::Borrowed(commit)).await
     }
 
-    /// Receives, and stops waiting when `stop` is over. A receive that is dropped instead may keep
-    /// its messages leased for a moment afterwards.
+    /// Receives, and stops waiting when `stop` completes. A receive that is dropped instead may
+    /// keep its messages leased for a moment afterwards.
     async fn receive_until(
         &self,
         queue: &str,
@@ -55,7 +55,8 @@ pub impl Broker {
         self.engine.settle(queue, claims, how).await
     }
 
-    /// Returns the largest body, so that a front end can refuse one before it has read it.
+    /// Returns the size limit of a body in bytes, so that a front end can refuse one before it has
+    /// read it.
     fn max_message_size(&self) -> usize {
         self.engine.max_message_size()
     }
@@ -70,7 +71,7 @@ pub impl Broker {
         self.engine.check_ready().await
     }
 
-    /// Polls, and stops waiting when `stop` is over.
+    /// Polls a topic for a group, and stops waiting when `stop` completes.
     async fn poll_until(
         &self,
         topic: &str,
@@ -133,7 +134,7 @@ pub impl Broker {
     }
 }
 
-/// An export that is being written. Dropping it ends that.
+/// An export that is being written. Dropping it stops the export.
 pub struct Export {
     chunks: mpsc::Receiver<Vec<u8>>,
     writer: Option<JoinHandle<Result<()>>>,

@@ -65,8 +65,8 @@ impl Broker {
         self.commit(Commit::new().send_batch(queue, messages)).await
     }
 
-    /// Acks, nacks and sends in one atomic step, and answers for the sends. If any lease is not
-    /// held, it fails with [`ErrorCode::LeaseLost`] and changes nothing.
+    /// Acks, nacks and sends in one atomic step, and returns one `Sent` for each message sent. If
+    /// any lease is not held, it fails with [`ErrorCode::LeaseLost`] and changes nothing.
     ///
     /// ```
     /// # use millpond::{Broker, Commit, Receive};
@@ -147,12 +147,12 @@ impl Broker {
         self.call(PurgeMessages::new(queue, which)).await
     }
 
-    /// Stops deliveries. Sends and settlements go on.
+    /// Stops deliveries. Sends, acks and the other calls on leases still work.
     pub async fn pause(&self, queue: &str) -> Result<Queue> {
         self.call(PauseQueue::new(queue)).await
     }
 
-    /// Lets deliveries go on.
+    /// Restarts the deliveries of a paused queue.
     pub async fn resume(&self, queue: &str) -> Result<Queue> {
         self.call(ResumeQueue::new(queue)).await
     }

@@ -55,7 +55,7 @@ impl Broker {
         self.poll_until(topic, group, request, pending()).await
     }
 
-    /// Reads messages without a group, and leaves nothing behind.
+    /// Reads messages without a group, so nothing is leased and no cursor moves.
     pub async fn read(&self, topic: &str, from: Seek, request: Poll) -> Result<Events> {
         check::topic(topic)?;
         check::poll(&request)?;
@@ -72,8 +72,9 @@ impl Broker {
         self.settle_events(topic, group, receipts, Settlement::Ack).await
     }
 
-    /// Fails a group's messages without a reason, and sets them aside for `delay`. With no delay
-    /// they wait out the group's backoff.
+    /// Fails a group's messages without a reason, to be retried after `delay`. Meanwhile the group
+    /// receives later messages. With a zero `delay`, the group's backoff applies and keeps later
+    /// messages back.
     pub async fn nack_events(
         &self,
         topic: &str,

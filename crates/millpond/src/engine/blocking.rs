@@ -25,8 +25,8 @@ pub async fn blocking<T: Send + 'static>(
     }
 }
 
-/// Runs a check against a schema where it may block. Such checks take turns, one for each core, so
-/// that many costly bodies at once take no more memory than a few.
+/// Runs a check against a schema where it may block. Only about one check per core runs at a time,
+/// so that many costly bodies at once take no more memory than a few.
 pub async fn checking<T: Send + 'static>(
     work: impl FnOnce() -> Result<T> + Send + 'static,
 ) -> Result<T> {
@@ -36,7 +36,7 @@ pub async fn checking<T: Send + 'static>(
         return blocking(work).await;
     }
     let turn = TURNS.acquire().await;
-    // The thread has the turn, since it goes on if this future is dropped.
+    // The permit moves into the closure, which keeps running if this future is dropped.
     blocking(move || {
         let _turn = turn;
         work()

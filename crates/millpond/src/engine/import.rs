@@ -135,8 +135,8 @@ async fn import_one(engine: &dyn Restore, line: Line) -> Result<()> {
                     Seek::Offset(cursor.min(present.end_offset)),
                 ))
                 .await?;
-            // An earlier import that stopped at this point has left a group with the default
-            // settings, which still have to be set.
+            // An existing group keeps its settings, unless they are the defaults: an interrupted
+            // import may have created the group without configuring it.
             let old = present.groups.iter().find(|group| group.name == name);
             let is_unset = old.is_none_or(|old| old.settings.are_default(&topic, &name));
             if is_unset && settings != GroupChange::new() {
@@ -196,7 +196,7 @@ async fn import_schema(engine: &dyn Restore, wanted: Schema) -> Result<()> {
 }
 
 /// Appends the events from `offset` on that the topic lacks, and returns how many those are. Any
-/// that it already has must be the same, or passing over them would lose them.
+/// that it already has must be the same, or skipping them would lose the exported ones.
 async fn import_events(
     engine: &dyn Restore,
     topic: &str,

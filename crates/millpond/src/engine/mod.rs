@@ -35,10 +35,10 @@ pub use blocking::{blocking, checking};
 /// The channel that takes the text of an export.
 pub type Chunks = tokio::sync::mpsc::Sender<Vec<u8>>;
 
-/// A future that makes a call stop waiting for messages once it is over.
+/// A future that makes a call stop waiting for messages once it completes.
 pub type Stop<'a> = Pin<&'a mut (dyn Future<Output = ()> + Send)>;
 
-/// Runs `work`, but drops it as soon as `stop` is over, and then gives `None`.
+/// Runs `work`, but drops it as soon as `stop` completes, and then gives `None`.
 pub async fn unless<T>(stop: Stop<'_>, work: impl Future<Output = T>) -> Option<T> {
     tokio::select! {
         biased;
@@ -52,8 +52,9 @@ pub async fn unless<T>(stop: Stop<'_>, work: impl Future<Output = T>) -> Option<
 #[async_trait]
 pub trait Engine: EventEngine + Operations {
     async fn commit(&self, commit: Cow<'_, Commit>) -> Result<Vec<Sent>>;
-    /// Leases messages, and stops waiting for them when `stop` is over. An engine that leases them
-    /// itself ends only the wait, so that it returns all that it has leased.
+    /// Leases messages, and stops waiting for them when `stop` completes. The embedded and
+    /// PostgreSQL engines still return what they have leased by then. The remote one drops its
+    /// request.
     async fn receive(&self, queue: &str, request: Receive, stop: Stop<'_>)
     -> Result<Vec<Delivery>>;
     async fn settle(&self, queue: &str, claims: Claims, how: Settlement) -> Result<Vec<Outcome>>;
@@ -76,8 +77,8 @@ pub trait EventEngine: Send + Sync {
     async fn poll(&self, topic: &str, group: &str, request: Poll, stop: Stop<'_>)
     -> Result<Events>;
     async fn read(&self, topic: &str, from: Seek, request: Poll) -> Result<Events>;
-    /// Settles a group's messages. `receipts` also says whether they count after their leases have
-    /// lapsed.
+    /// Settles a group's messages. The flag in `receipts` says whether to accept a receipt whose
+    /// lease has lapsed.
     async fn settle_events(
         &self,
         topic: &str,
@@ -95,6 +96,6 @@ pub fn closed() -> Error {
     Error::new(ErrorCode::Unavailable, "the broker is closed")
 }
 
-/// The target of the few log events that even a command without a log shows: upgrades, and lost
-/// TLS.
+/// The `tracing` target of the few events that the command line shows even when it otherwise logs
+/// nothing, such as an upgrade of stored data, or a connection that fell back from TLS.
 pub const NOTICE: &str = "millpond::notice";

@@ -1,5 +1,5 @@
-//! Lets a test take charge of the clock, chance and threads, so that the embedded engine runs on
-//! one thread, and the same way each time. Only the `simulation` feature builds this.
+//! Lets a test take charge of the clock, random numbers and threads, so that the embedded engine
+//! runs on one thread, and the same way each time. Only the `simulation` feature builds this.
 
 use std::cell::{Cell, RefCell};
 use std::future::poll_fn;
@@ -11,7 +11,8 @@ use tokio::time::Instant;
 
 use crate::Timestamp;
 
-/// The test that is in charge.
+/// A simulation test, which supplies the engine's time and randomness, and runs its background
+/// work.
 pub trait Director {
     /// Returns the time of the wall clock.
     fn now(&self) -> Timestamp;
@@ -19,10 +20,10 @@ pub trait Director {
     fn instant(&self) -> Instant;
     /// Returns another random number.
     fn seed(&self) -> u64;
-    /// Takes on the work of a thread. Each call of `step` does a round of that work, if there is
-    /// any.
+    /// Registers `step` in place of a background thread. Each call of it does a round of that
+    /// thread's work, if there is any.
     fn add_thread(&self, step: Box<dyn FnMut()>);
-    /// Takes on the work of a task that nobody waits for.
+    /// Queues `work` for the test to run later, in place of a detached task.
     fn defer(&self, work: Box<dyn FnOnce()>);
     /// Says that the engine holds no lock just now, so that anything else may run.
     fn interlude(&self);

@@ -1,5 +1,5 @@
-//! All that makes one run of an engine differ from the next: the clock, chance and threads. With
-//! the `simulation` feature, a test can take charge of each.
+//! All that makes one run of an engine differ from the next: the clock, random numbers and threads.
+//! With the `simulation` feature, a test can take charge of each.
 
 use std::hash::{BuildHasher, RandomState};
 #[cfg(feature = "simulation")]
@@ -83,7 +83,7 @@ pub fn random_seed() -> u64 {
     RandomState::new().hash_one(())
 }
 
-/// Marks a place where another thread could get in.
+/// Marks a point at which a simulation may run other threads' work. Otherwise it does nothing.
 #[inline]
 pub fn interlude() {
     #[cfg(feature = "simulation")]

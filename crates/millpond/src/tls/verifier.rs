@@ -96,7 +96,8 @@ impl ServerCertVerifier for Verifier {
             // A self-signed certificate that is its own root is common here, and has no chain.
             check_dates(&decode(certificate)?, now)?;
         } else if let Err(error) = self.check_chain(roots, certificate, chain, name, now) {
-            // Reissuing a certificate would not help if it is the root that is wrong.
+            // If the certificate's issuer is unknown, that is the error to return, since the advice
+            // to reissue the certificate would not help.
             let is_foreign = advice(&error).is_some()
                 && !has_issuer_among(certificate, roots.given.iter().chain(chain));
             return Err(if is_foreign { CertificateError::UnknownIssuer.into() } else { error });

@@ -38,8 +38,8 @@ pub struct PendingSettlement {
 
 impl WorkerConfig {
     fn is_worth_retrying(&self, error: &Error) -> bool {
-        // A server whose storage has failed gets restarted, but an embedded broker in this process
-        // does not.
+        // A storage error is retried on a server, which gets restarted. An embedded broker in this
+        // process does not, and fails `check_alive`.
         (error.is_retryable() || error.code() == ErrorCode::Storage)
             && self.broker.check_alive().is_ok()
     }

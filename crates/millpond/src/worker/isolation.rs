@@ -1,4 +1,4 @@
-//! How a worker makes room for a *suspect*, a job whose last attempt ended with no answer. A
+//! How a worker makes room for a *suspect*, a job whose last lease lapsed with no ack or nack. A
 //! suspect runs alone, so that if it crashes the worker it takes no other job along.
 //!
 //! | once a suspect has come | the worker |
@@ -30,7 +30,7 @@ const LONGEST_DELAY: Duration = Duration::from_secs(30);
 pub struct Isolation {
     /// Whether the worker has stopped receiving, to make room for a suspect.
     pub is_on: bool,
-    /// When to release the suspect that is waiting to run.
+    /// When to release the suspect to its queue, if it is still waiting for other jobs to end.
     give_back_at: Option<Instant>,
     /// When the drain timeout ends, and the worker receives again.
     give_up_at: Option<Instant>,
@@ -43,7 +43,8 @@ pub struct Isolation {
 
 impl Isolation {
     /// Returns the delay with which to release a suspect, if long jobs mean that none could run
-    /// soon. The delay grows with those jobs' age, so that hours of them cost few calls.
+    /// soon. The delay grows with those jobs' age, so that a suspect is not received and released
+    /// every second for hours.
     pub fn delay(&self, now: Instant) -> Option<Duration> {
         let since = self.drain_timed_out_at.filter(|_| !self.long_jobs.is_empty())?;
         Some(((now - since) / 4).clamp(SHORTEST_DELAY, LONGEST_DELAY))

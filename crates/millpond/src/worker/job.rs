@@ -22,8 +22,8 @@ pub struct Job {
 #[derive(Clone, Copy, Debug, Default)]
 pub(super) struct LeaseStatus {
     pub lost: Option<Lost>,
-    /// When an exclusive job must have stopped, since another that it must not overlap may then
-    /// start. Each extension moves this time on.
+    /// When a job with a key, or under `concurrency`, must have stopped, since another that it must
+    /// not overlap may then start. Each extension makes this later.
     pub stop_by: Option<Instant>,
 }
 
@@ -131,7 +131,8 @@ impl JobError {
 
 #[easy_ext::ext(JobErrorInternals)]
 pub impl JobError {
-    /// Frees the job's slot at once, and settles the job later as `decision` says.
+    /// Lets the worker start another job in this one's place at once, and settles the job later as
+    /// `decision` says.
     fn later(decision: impl Future<Output = Self> + Send + 'static) -> Self {
         let undecided = Nack::new().error("the handler panicked");
         Self(Settlement::Nack(undecided), Some(tokio::spawn(decision)))
@@ -153,7 +154,7 @@ impl fmt::Display for JobError {
 fn nack(error: Cause) -> Nack {
     let mut text = error.to_string();
     for cause in std::iter::successors(error.source(), |cause| cause.source()) {
-        // Some errors quote their cause themselves.
+        // Some errors quote their cause themselves, so it is added only if it is missing.
         let cause = cause.to_string();
         if !text.contains(&cause) {
             text = format!("{text}: {cause}");

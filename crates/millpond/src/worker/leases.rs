@@ -3,12 +3,12 @@
 //!
 //! | when | the job |
 //! |---|---|
-//! | its lease ends with no word from the broker | goes on; it can be extended and settled late |
+//! | its lease ends with no word from the broker | runs on; it can be extended and settled late |
 //! | it is exclusive, and its lease is about to end that way | is lost a little before the end |
 //! | it is exclusive, and may have been delivered long ago | starts only after an extension |
 //! | an extension is refused | is lost |
-//! | its `timeout` passes | is lost, unless it is not exclusive and an extension shows at once that the `timeout` was raised |
-//! | its lease lapsed, and the next attempt comes to this same worker | goes on as that attempt |
+//! | its `timeout` passes | is lost, unless it is not exclusive and one last extension succeeds |
+//! | its lease lapsed, and the next attempt comes to this same worker | runs on as that attempt |
 
 use std::collections::HashMap;
 use std::time::Duration;
@@ -21,12 +21,13 @@ use super::{Job, Lost};
 use crate::{Delivery, Outcome, Timestamp};
 
 /// The longest time between extensions, even of a long lease. Extensions are how a cancel is
-/// noticed, and this is within the time that a broker allows for lapsed leases after it has
-/// stalled.
+/// noticed. Also, after an outage a broker keeps lapsed jobs for their workers only briefly, and an
+/// extension has to arrive in that time.
 const LONGEST_INTERVAL: Duration = Duration::from_secs(3);
 /// The pause before an extension that got no answer is tried again.
 const RETRY_INTERVAL: Duration = Duration::from_millis(500);
-/// How long a job that seems lost waits for an answer that is on its way and could save it.
+/// How long to wait before telling a job that it is lost, after its `timeout` or a refused
+/// extension. An extension's answer, or the job's next attempt, may still arrive and let it run on.
 const LAST_CHANCE: Duration = Duration::from_millis(250);
 /// How long before its lease ends an exclusive job is told to stop, unless a third of the lease is
 /// less.
@@ -64,7 +65,7 @@ impl Attempt {
     }
 }
 
-/// A lease whose job has ended.
+/// What is needed to settle a job, once its lease is no longer tracked.
 pub struct Ended {
     pub receipt: String,
     pub attempt: Attempt,

@@ -23,9 +23,9 @@ use crate::{Broker, Error, Limit, Receive, Result};
 ///
 /// A job is acked if its handler returns `Ok`, and nacked with the error if it fails or panics. Its
 /// lease is extended for as long as the handler runs, up to the queue's `timeout`. Receives, acks
-/// and extensions are batched. While a server or a database is away, the worker logs that and keeps
-/// trying, and its jobs go on. A job whose last attempt ended with no answer runs alone, in case it
-/// is what crashes workers.
+/// and extensions are batched. While a server or a database is unreachable, the worker logs that
+/// and keeps trying, and its jobs keep running. A job whose last lease lapsed with no ack or nack
+/// runs alone, in case it is what crashes workers.
 ///
 /// ```
 /// use millpond::{Broker, Worker};
@@ -85,8 +85,9 @@ impl Worker {
         self
     }
 
-    /// Leases this many jobs more than it can run: none by default. That speeds up jobs that are
-    /// quicker than a call to the broker, but a crash then uses up an attempt of these too.
+    /// Leases this many jobs more than it can run at once: none by default. That speeds up jobs
+    /// that are quicker than a call to the broker, but a crash then uses up an attempt of these
+    /// too.
     pub fn prefetch(mut self, jobs: usize) -> Self {
         self.config.prefetch = jobs;
         self

@@ -44,8 +44,8 @@ struct WorkerLoop<'a> {
     running: JoinSet<Handled>,
     /// The receipt that each running handler's job began with.
     receipts: HashMap<task::Id, String>,
-    /// Futures that give the receipt and settlement of each job that has left its slot, but has yet
-    /// to say how it ended.
+    /// Futures that give the receipt and settlement of each job whose handler returned
+    /// `JobError::later`. Such a job keeps its lease, but no longer counts towards `concurrency`.
     deciding: FuturesUnordered<BoxFuture<'static, (String, Settlement)>>,
     /// The settlements for the next batch.
     settlements: Vec<PendingSettlement>,
@@ -140,7 +140,8 @@ impl WorkerLoop<'_> {
         if is_idle {
             self.isolation = Isolation::default();
         }
-        // A receive could take the very jobs whose lapsed leases are being extended or settled.
+        // No receive starts while lapsed leases are being extended or settled, since it could lease
+        // those same jobs again.
         let is_in_doubt =
             self.leases.is_in_doubt || (!self.succeeded.is_empty() && self.settling.is_some());
         // Unsent settlements take up room, so that the worker takes no more jobs than it can

@@ -11,7 +11,8 @@ use super::shared::EngineState;
 use super::{blocking, storage_error};
 use crate::{Message, Result};
 
-/// The segments that hold some messages. They stay readable even if compaction removes them.
+/// Handles on the journal's files (segments) that hold some messages, so that their bodies can be
+/// read after the engine's lock is released, even if compaction removes the files.
 pub struct Bodies {
     segments: BTreeMap<u32, Arc<Segment>>,
     store: Weak<Store>,
@@ -47,7 +48,7 @@ impl Bodies {
         Self { segments: segments.collect(), store: Arc::downgrade(store), old: Vec::new() }
     }
 
-    /// Returns a copy whose [`Self::load`] brings in only these records.
+    /// Returns a copy whose [`Self::load`] reads only these records into the page cache.
     pub fn only(&self, records: impl Iterator<Item = Location>) -> Self {
         let records: HashSet<_> = records.map(|at| at.0).collect();
         let old = self.old.iter().filter(|at| records.contains(&at.0)).copied().collect();
@@ -90,8 +91,8 @@ impl Bodies {
         let position = Position(at.0);
         let segment = &self.segments[&position.segment()];
         let record = segment.read(position).map_err(|damage| {
-            // Damage stops the whole journal. Going on would use up the attempts of every message
-            // that is received with this one.
+            // Damage stops the whole journal. Otherwise each receive that includes this message
+            // would fail, and use up an attempt of every other message in its batch.
             storage_error(self.store.upgrade().map_or(damage.clone(), |store| store.fail(damage)))
         })?;
         read(record).map_err(|_| unreadable(segment, position))

@@ -1,5 +1,5 @@
 //! Verifies a directory that no broker has open, and repairs it. The directory is a data directory,
-//! or that of a bare log.
+//! or that of a single log of `millpond-log`.
 
 #![allow(missing_docs, reason = "it is hidden, for the command line alone")]
 
@@ -51,7 +51,8 @@ pub fn check(dir: &Path, repair: bool, progress: &mut dyn FnMut(u64)) -> Result<
     checker.resume(dir)?;
     let names = OsDisk.list(dir).map_err(|error| failed("read", dir, &error))?;
     if names.iter().any(|name| name == "manifest" || name.ends_with(".seg")) {
-        // This log may belong to a data directory, whose logs have no locks of their own.
+        // This log may belong to a data directory, whose logs have no locks of their own. If so,
+        // the data directory is locked instead.
         let absolute = dir.canonicalize().map_err(|error| failed("find", dir, &error))?;
         let owner = absolute
             .ancestors()

@@ -1,7 +1,8 @@
 //! Group commit. The committer syncs as soon as somebody waits, and whoever arrives during that
 //! sync shares the next. There is no timer to tune: the slower the disk, the larger the groups.
 //!
-//! While groups are tiny and syncs are quick, a server runs them [on its own thread](super::quick).
+//! While syncs are fast and have few callers, a server runs them as *quick syncs*,
+//! [on its own thread](super::quick).
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering};
@@ -16,15 +17,15 @@ use super::{closed, storage_error};
 use crate::engine::stage;
 use crate::{Durability, Result};
 
-/// The delay beyond which the broker counts as having had an outage, after which workers get a
-/// moment to report.
+/// The delay beyond which the broker counts as having had an outage, after which jobs whose leases
+/// have lapsed are briefly kept for their workers to settle.
 pub const STALL: Duration = Duration::from_secs(1);
 /// How long a write that nobody waits for stays unsynced, and how long a quiet journal waits
 /// before its manifest records the last sync.
 pub const BACKGROUND_DELAY: Duration = Duration::from_millis(200);
 
-/// The limits of a sync after which the next can be a quick sync: its callers, its bytes and its
-/// time.
+/// If a sync stays within these limits on its callers, bytes and time, the next may be a quick
+/// sync, which runs on the server's thread instead of the committer's.
 const TINY_GROUP: usize = 16;
 const TINY_BYTES: u64 = 32 << 10;
 const QUICK_SYNC: Duration = Duration::from_millis(5);
@@ -41,7 +42,8 @@ pub struct Committer {
     quick_wakeup: Option<Arc<Notify>>,
     /// How many callers have asked for a sync since the last one began.
     group: AtomicUsize,
-    /// The most callers that one sync has had since a spin last failed, up to [`TINY_GROUP`].
+    /// How many callers a quick sync spins (yields) for: the most that one sync has had since a
+    /// spin last ran out, up to [`TINY_GROUP`].
     recent_peak_waiters: AtomicUsize,
     /// How many more syncs have to pass before one may spin again.
     syncs_until_next_spin: AtomicUsize,
@@ -144,8 +146,8 @@ impl Committer {
         !self.waiting.lock().waiters.is_empty()
     }
 
-    /// Yields for a moment if the group is smaller than recent ones, so that the rest can join it.
-    /// A producer and a consumer that take turns call a few microseconds apart, and would otherwise
+    /// Yields for a moment if fewer callers wait than in recent syncs, so that the rest can join. A
+    /// producer and a consumer that take turns call a few microseconds apart, and would otherwise
     /// each wait out the other's sync.
     async fn spin_for_more_waiters(&self) {
         let is_waiting = || {

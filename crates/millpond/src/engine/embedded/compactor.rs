@@ -22,8 +22,9 @@ const STEP_BYTES: usize = 128 << 10;
 /// need no copying.
 const SLACK_SEGMENTS: u64 = 2;
 
-/// How many times as fast as callers write that copying has to be. Callers' syncs carry the copies
-/// too, so copying pauses between steps while it is this far ahead, unless the disk is full.
+/// The bytes that compaction aims to copy for each byte that callers write. Copies slow down
+/// callers' syncs, so it pauses between steps while it is ahead of this rate, unless the disk is
+/// full.
 const LEAD: i64 = 4;
 const PAUSE: Duration = Duration::from_millis(1);
 
@@ -91,7 +92,7 @@ fn compact(shared: &Shared, store: &Store) -> Result<()> {
         };
         let segments = store.segments();
         let plan = shared.locked(|state| Ok(plan(state, &segments, is_full)))?;
-        // A removed file keeps its space until nothing maps it.
+        // A removed file keeps its space until nothing maps it, so these handles are dropped first.
         drop(segments);
         match plan {
             Plan::RemoveBefore(number) => store.remove_before(number).map_err(storage_error)?,
@@ -115,7 +116,8 @@ fn plan(state: &mut EngineState, segments: &[Arc<Segment>], is_full: bool) -> Pl
     let tolerated =
         if is_full { state.journal.garbage_worth_collecting() as u64 } else { u64::MAX };
     match sealed.first() {
-        // The timer is freeing a deleted queue, and we are called again when it is done.
+        // A deleted queue's messages count as live until the timer thread has freed them, so
+        // copying waits. The compactor is woken when that is done.
         Some(_) if state.machine.is_freeing() => Plan::Rest,
         Some(oldest) if garbage > tolerated.min(live + slack) => Plan::CopyForward(oldest.clone()),
         _ => Plan::Rest,

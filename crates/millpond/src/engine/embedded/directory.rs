@@ -51,7 +51,7 @@ pub fn open(config: &Config) -> Result<(Lock, Machine, Journal)> {
         )));
     }
     let is_new = format == Format::Missing;
-    // The format file is written last, so with it there, an empty journal has been lost.
+    // The format file is written last, so if it exists, an empty journal means lost data.
     if !is_new && disk.list(&journal_dir).map_or_else(|e| is_missing(&e), |names| names.is_empty())
     {
         let path = journal_dir.display();
@@ -62,7 +62,7 @@ pub fn open(config: &Config) -> Result<(Lock, Machine, Journal)> {
         raw::open_unlocked(config.disk.clone(), &journal_dir, sizes).map_err(storage_error)?;
     let machine = replay(&appender.store().segments(), config.policy.clone())?;
     // The format is written after the replay, so that a journal that cannot be read keeps its
-    // version, and before the first new record.
+    // version. It is written before any new record, which an earlier release might not understand.
     let written = if is_new { write_format(disk, dir) } else { raise_format(disk, dir) };
     written.map_err(|error| failed("write", &dir.join(FORMAT_FILE), &error))?;
     if let Format::Readable(old @ ..FORMAT_VERSION) = format {
@@ -102,8 +102,8 @@ pub fn write_format(disk: &dyn Disk, dir: &Path) -> io::Result<()> {
     disk::create_whole(disk, &dir.join(FORMAT_FILE), format_text().as_bytes())
 }
 
-/// Makes sure that the disk has this release's version, so that earlier releases refuse the
-/// directory.
+/// Writes this release's format version to the format file and syncs it, so that earlier releases
+/// refuse the directory.
 ///
 /// It writes even if the file reads right, since the last process may have died before its sync. It
 /// writes in place, which works on a full disk, and cannot tear because only one byte changes.

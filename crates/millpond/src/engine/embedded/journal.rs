@@ -41,7 +41,7 @@ pub struct Journal {
     appended_bytes: u64,
     recent: Recent,
     may_make_files: bool,
-    /// The spare room that a send was refused for, while no files could be made.
+    /// The bytes of new files that a send needs, if it was refused while `may_make_files` was off.
     lacking_room: Option<usize>,
 }
 
@@ -128,11 +128,12 @@ impl Journal {
     /// Returns the free room that a write of `bytes` has to leave.
     ///
     /// Compaction can always free the oldest segment, because all other writes leave it room for
-    /// the copies. Draining has room beyond that, and what it writes is garbage. So by the time
-    /// that draining runs out of room, there is [`Self::garbage_worth_collecting`].
+    /// the copies. Sends leave further room for draining (receives and acks), whose records are
+    /// garbage to compaction. So by the time that draining has used up that room, the garbage has
+    /// reached [`Self::garbage_worth_collecting`], and compaction starts.
     fn headroom(&self, bytes: usize, purpose: Purpose) -> usize {
-        // Copies leave the ends of segments unused, and the last of them may need a file of its
-        // own.
+        // Copies take more room than the live bytes: a third is added for the unused ends of
+        // segments, and one small file for the last copies.
         let to_copy = |live: usize| live + live / 3 + FIRST_SEGMENT_BYTES;
         match purpose {
             Purpose::Reclaim => 0,

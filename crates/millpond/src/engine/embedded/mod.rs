@@ -1,5 +1,5 @@
-//! The embedded engine, which keeps queues in a directory: the core's state machine behind one
-//! lock, over one journal.
+//! The embedded engine, which keeps queues in a directory: the state machine of `millpond-machine`
+//! behind one lock, over one journal.
 //!
 //! A call runs on its caller's task: it takes the lock, lets the machine append its records, and
 //! then waits, without the lock, for the committer's next sync. Four threads do the rest, and each
@@ -133,7 +133,7 @@ impl Running {
         let _no_topic_is_half_made = self.shared.topics.changing.lock();
         let Some((store, topic_logs)) = self.shared.stop() else { return Ok(()) };
         for thread in threads.drain(..) {
-            // A thread that panicked has said so already.
+            // A thread that panicked has already printed its message, so the error is ignored.
             let _ = thread.join();
         }
         let journal = store.sync().and_then(|_| store.checkpoint()).map_err(storage_error);

@@ -1,8 +1,8 @@
 //! Quick syncs: the syncs that a server runs on its runtime's own thread.
 //!
 //! Waking the committer and being woken by it can take as long as a fast disk's sync. So while
-//! groups are tiny and syncs are quick, the server is offered each sync. No caller's task runs it,
-//! so if it stalls after all, the server can move all tasks to another thread.
+//! syncs are fast and have few callers, the server runs them in the committer's place. No caller's
+//! task runs it, so if it stalls after all, the server can move all tasks to another thread.
 
 use std::sync::{Arc, Weak};
 
@@ -13,7 +13,8 @@ use tokio::sync::Notify;
 use super::committer::Answers;
 use super::shared::Shared;
 
-/// A source of quick syncs, for the broker that was last opened with it. Its owner has to run them.
+/// Hands a server the syncs to run on its own thread, for the broker that was last opened with
+/// this. The server has to keep calling `next` and run each sync, or callers are kept waiting.
 #[derive(Default)]
 pub struct QuickSyncs {
     broker: Mutex<(Weak<Shared>, Weak<Store>)>,

@@ -18,7 +18,8 @@ use crate::{Delivery, Receive, Result};
 enum ReceiveStep {
     /// Messages were leased, and the records of their leases end at this position in the journal.
     Got(Leased, Bodies, Position),
-    /// The queue has more catching up to do, so the receive should try again at once.
+    /// Nothing was leased, but the queue has overdue work left that may make messages ready, so the
+    /// receive should try again at once.
     Again,
     Wait(Arc<Notify>),
     Nothing,
@@ -92,8 +93,8 @@ fn try_receive(
 }
 
 async fn deliver(mut unseen: Unseen<'_>, bodies: Bodies, end: Position) -> Result<Vec<Delivery>> {
-    // The wait comes before the write, since the sync that fresh messages wait for mostly writes
-    // their leases too.
+    // The messages must be durable, but their leases need only be written. Waiting comes first,
+    // since the sync of newly sent messages usually writes the leases too, which saves a write.
     unseen.shared.record_durable(unseen.leased.depends_on).await?;
     unseen.shared.write_up_to(end)?;
     let bodies = bodies.load().await?;

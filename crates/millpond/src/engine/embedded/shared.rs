@@ -39,8 +39,8 @@ pub struct EngineState {
     pub waiters: HashMap<String, Arc<Notify>>,
     /// The deadline that the timer sleeps towards, or `None` if there is no deadline.
     pub timer_target: Option<Timestamp>,
-    /// When the timer is to wake at the latest. A call that finds this time long past knows that
-    /// the process has stood still, or that the clock has stepped forward.
+    /// When the timer is to wake at the latest. If a call finds this time long past, the process
+    /// was frozen or the clock jumped forward, and the call records an outage in the machine.
     pub timer_wakes_by: Option<Timestamp>,
     pub compactor_is_wanted: bool,
 }
@@ -103,7 +103,7 @@ impl Shared {
     }
 
     /// Runs `work` under the lock, and returns its result once the journal up to that point is
-    /// durable. Errors wait too, since a refusal can rest on a change that a crash would undo.
+    /// durable. Errors wait too, since one may be caused by a change that a crash would undo.
     pub async fn durably<T>(&self, work: impl FnOnce(&mut EngineState) -> Result<T>) -> Result<T> {
         let (result, end) = self.begin(work)?;
         self.durable(end).await?;
@@ -124,7 +124,8 @@ impl Shared {
     /// Runs `work` under the lock. Returns its result, and the position that has to be durable
     /// before a caller gets that result.
     pub fn begin<T>(&self, work: impl FnOnce(&mut EngineState) -> T) -> Result<(T, Position)> {
-        // The committer writes what has gathered before it syncs, in one system call for all.
+        // If callers wait for syncs, the write is left to the committer, which writes all callers'
+        // records in one system call before it syncs.
         let commit = !self.committer.is_awaited();
         self.under_lock(commit, |state| Ok(work(state)))
     }
@@ -146,7 +147,8 @@ impl Shared {
             let Some((room, store)) = lacking else { return Ok((result, end)) };
             let _one_thread_at_a_time = self.preparing.lock().await;
             if blocking(move || store.prepare(room).map_err(storage_error)).await.is_err() {
-                // The journal knows what to do about a full disk, and which error to give.
+                // The file could not be made, perhaps on a full disk. `work` runs once more with
+                // file-making allowed, so the journal either finds room or returns the right error.
                 return self.begin(work);
             }
         }
@@ -166,7 +168,7 @@ impl Shared {
         if journal.store().end() >= end {
             return Ok(());
         }
-        // A write that failed has left nothing to commit.
+        // After a failed write there is nothing left to commit, so `commit` alone would miss it.
         journal.store().check().map_err(storage_error)?;
         journal.commit()?;
         drop(guard);
@@ -238,7 +240,7 @@ impl Shared {
         // their sync.
         let _ = state.journal.commit();
         drop(guard);
-        // Each receiver that fails wakes the next.
+        // Waking one receiver per queue is enough: it finds the broker closed, and wakes the next.
         for waiters in state.waiters.values() {
             waiters.notify_one();
         }
@@ -256,8 +258,8 @@ impl Shared {
 /// A guard that stops the journal if a call panics. Such a panic is a bug of ours and leaves half a
 /// batch, which the next call must not commit.
 ///
-/// The guard cannot ask whether the thread is panicking, since the application's own panic runs
-/// destructors that call us.
+/// It uses a flag instead of `thread::panicking`, which is also true when a destructor calls the
+/// broker during the application's own panic.
 struct FailOnPanic<'a> {
     state: &'a mut EngineState,
     has_returned: bool,

@@ -1,6 +1,6 @@
-//! Takes a receive's leases again after a stall. A receive leases its messages before it waits for
-//! their sync or reads their bodies, so a slow disk can use up those leases before any worker has
-//! seen them.
+//! Releases a receive's messages and receives again, if the receive has stalled. A receive leases
+//! its messages before it waits for their sync or reads their bodies, so a slow disk can use up
+//! those leases before any worker has seen them.
 
 use std::time::Duration;
 
@@ -26,12 +26,12 @@ pub async fn receive_with_time_left(
     if !are_half_used(&deliveries, shared.clock.now()) {
         return Ok(deliveries);
     }
-    // A late release gives the attempt back even after the lease has lapsed.
+    // With `Claims::Late`, the release refunds the attempt even if the lease has lapsed.
     let receipts = Claims::Late(deliveries.into_iter().map(|it| it.receipt).collect());
     let release = Settlement::Release(Duration::ZERO);
     let outcomes = shared
         .locked(|state| state.run(|machine, cx| machine.settle(cx, queue, &receipts, &release)))?;
-    // The queue may have been deleted, and another receive would bring it back.
+    // If nothing was released, the queue may have been deleted, and receiving would recreate it.
     if !outcomes.contains(&Outcome::Ok) {
         return Ok(Vec::new());
     }

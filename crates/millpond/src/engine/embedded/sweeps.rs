@@ -1,5 +1,5 @@
-//! The calls that go through many messages. Each takes the lock a step at a time, and reads errors
-//! without it.
+//! The calls that go through many messages. Each takes the lock a step at a time, and reads the
+//! messages' error texts from the journal without it.
 
 use std::cmp::Reverse;
 use std::collections::HashMap;
@@ -52,8 +52,8 @@ pub async fn redrive(shared: &Shared, queue: &str, which: &Redrive) -> Result<u6
     shared.durably(|_| Ok(count)).await
 }
 
-/// Counts a queue's dead messages by cause. It counts in memory, and reads one error for each of
-/// the commonest causes.
+/// Counts a queue's dead messages by cause. Only a hash of each cause is in memory, so the text is
+/// read from the journal, for one message of each of the commonest causes.
 pub async fn errors(shared: &Shared, queue: &str) -> Result<Vec<ErrorCount>> {
     let mut sweep = Sweep::default();
     let mut groups = HashMap::new();

@@ -37,7 +37,8 @@ pub fn run(shared: &Shared) {
         // operation.
         parking_lot::MutexGuard::unlock_fair(guard);
         for check in checks {
-            // The check keeps its result, and the schedule's run reports any failure.
+            // This checks a due schedule's body against its schema, outside the lock. The result is
+            // cached for the tick below, which handles any failure.
             let _ = check.run();
         }
         if shared.locked(|state| state.run(|machine, cx| machine.tick(cx))).is_err() {

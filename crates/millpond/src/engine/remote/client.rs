@@ -153,7 +153,8 @@ fn parse(url: &str) -> Result<(Option<Vec<u8>>, Uri)> {
     let uri = Uri::try_from(format!("{scheme}://{address}{path}"));
     let uri = uri.map_err(|error| bad(&error.to_string()))?;
     let host = uri.host().filter(|host| !host.is_empty()).ok_or_else(|| bad("it has no host"))?;
-    // `Uri` reads a port that is not a number as no port, which would lead to port 80.
+    // `Uri` reads a port that is not a number as no port, which would lead to port 80. So such a
+    // URL is refused here.
     if uri.port().is_none() && address.trim_end_matches(':') != host {
         return Err(bad("invalid port number"));
     }

@@ -40,13 +40,15 @@ impl Remote {
             let error = match self.exchange::<SendReply>(request.clone(), Duration::ZERO).await {
                 Ok(reply) => return Ok(reply.messages),
                 Err(Failure::Answered(error)) if !is_passing(&error) => {
-                    // A refused login says nothing of what an earlier try did.
+                    // A refused login says nothing of what an earlier try did, so if one may have
+                    // taken effect, its error is returned instead.
                     let is_login =
                         matches!(error.code(), ErrorCode::Unauthorized | ErrorCode::Forbidden);
                     return Err(doubt.filter(|_| is_login).unwrap_or(error));
                 }
                 Err(Failure::Final(error)) => return Err(doubt.unwrap_or(error)),
-                // Most likely the URL is wrong, or the server was never started.
+                // This server has never answered, so most likely the URL is wrong or the server was
+                // never started. That is not retried.
                 Err(Failure::NotSent(error))
                     if doubt.is_none() && !self.has_answered.load(Relaxed) =>
                 {

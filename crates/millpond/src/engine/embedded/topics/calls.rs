@@ -58,8 +58,8 @@ impl Embedded {
         self.shared().durably(|_| topic.ok_or_else(|| Topic::not_found(name))).await
     }
 
-    /// Returns the log's extent under the topic's present retention, or `None` if the topic has
-    /// been deleted.
+    /// Returns the log's extent (its end, and its oldest offsets within the topic's present
+    /// retention), or `None` if the topic has been deleted.
     fn extent(&self, found: &Found) -> Result<Option<Extent>> {
         let info = self.shared().locked(|state| Ok(state.machine.topic_info(found.info.number)))?;
         Ok(info.map(|info| found.log.extent(info.retention, self.now())))
@@ -92,7 +92,7 @@ impl Embedded {
                 None => missing.push(lease.receipt),
             }
         }
-        // Messages are missing if a repair left a gap, or if retention took them just now.
+        // Messages are missing if a repair left a gap, or if retention has just removed them.
         answer.skipped = std::mem::take(&mut unseen.skipped) + missing.len() as u64;
         if !missing.is_empty() {
             self.shared().locked(|state| {
@@ -234,7 +234,8 @@ impl EventEngine for Embedded {
                 }
                 return Ok((vec![Outcome::Gone; receipts.len()], None));
             };
-            // A nack makes a message due, an ack makes room, and an extend moves a deadline.
+            // A waiting poll has to look again: a nack makes a message due, an ack may let the
+            // group lease more, and an extend changes when a lease ends.
             found.log.waiters.wake(group);
             let key = (found.info.number, group);
             let outcomes = state

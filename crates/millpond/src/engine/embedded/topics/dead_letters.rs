@@ -1,4 +1,5 @@
-//! Moves the messages that a group has given up from its topic's log to its dead-letter queue.
+//! Copies a group's *dying* messages, those out of attempts or nacked as dead, from its topic's log
+//! to its dead-letter queue.
 
 use super::super::Embedded;
 use super::reading::runs_of;
@@ -6,9 +7,9 @@ use super::registry::Found;
 use crate::Result;
 
 impl Embedded {
-    /// Stores the messages that a group has given up as jobs. The caller has to wait for the
-    /// journal afterwards. If this fails, the group retries the messages. If the future is dropped
-    /// half way, the group's next poll does the rest.
+    /// Stores the messages that a group has given up on as jobs in its dead-letter queue. It does
+    /// not wait for the journal's sync. If this fails, the group retries the messages. If the
+    /// future is dropped half way, the group's next poll does the rest.
     pub(super) async fn store_dead_letters(&self, found: &Found, group: &str) -> Result<()> {
         let key = (found.info.number, group);
         let stored = self.try_dead_letters(found, group).await;

@@ -209,8 +209,8 @@ impl TopicLog {
         self.store.limit_segments(quarter.min(SIZES.max_bytes as u64) as usize);
     }
 
-    /// Removes the files that hold nothing from the offset `start` on. It calls `before_removing`
-    /// first.
+    /// Removes the files whose messages are all before the offset `start`. It calls
+    /// `before_removing` before each removal.
     pub fn drop_before(
         &self,
         start: u64,

@@ -18,7 +18,8 @@ use crate::{Durability, ErrorCode, Result};
 const EXPIRY_INTERVAL: Duration = Duration::from_secs(1);
 /// The longest wait for a topic's next expiry, since the clock may step or the computer may sleep.
 const LONGEST_INTERVAL: Duration = Duration::from_hours(1);
-/// How soon space comes back after a group has caught up with messages that were kept for it.
+/// How often a topic is visited while it keeps expired messages for a lagging group, so that their
+/// files are removed soon after the group catches up.
 const OVERDUE_INTERVAL: Duration = Duration::from_secs(5);
 const RETRY_DELAY: Duration = Duration::from_secs(10);
 
@@ -82,7 +83,8 @@ fn visit(shared: &Shared, Found { info, log }: &Found) -> Result<Option<Duration
     })?;
     let Some(topic) = topic else { return Ok(None) };
     let start = if import_ends.is_some() { extent.first } else { topic.start_offset };
-    // A power cut must not take back the acks that have let these messages go.
+    // The journal is synced before files are removed. Otherwise a power cut could undo the acks of
+    // messages that no longer exist.
     log.drop_before(start, info.retention, || journal.sync().map(drop).map_err(storage_error))?;
 
     let expiry = log.next_expiry(info.retention, now).into_iter().chain(import_ends).min();

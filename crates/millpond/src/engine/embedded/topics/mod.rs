@@ -59,7 +59,9 @@ impl Topics {
         let overdue = journal.overdue.clone();
         let topics = Self { disk, dir: dir.join(DIR), durability, changing, visits, overdue };
         let mut logs = Logs::new();
-        // A removal that a kill left unsynced must not outlast the record of the deletion.
+        // A killed process may have removed a topic's log without syncing the directory. It is
+        // synced now, or a power cut could bring the log back once its deletion record is
+        // compacted.
         match topics.disk.sync_dir(&topics.dir) {
             Err(error) if !is_missing(&error) => return Err(failed("sync", &topics.dir, &error)),
             _ => {}
@@ -84,8 +86,8 @@ impl Topics {
                 machine.adopt_topic(number);
             }
             if machine.pull_back_cursors(&mut Context { now, journal }, number, log.end())? {
-                // The cursors have to be durable before new messages take the offsets of those that
-                // were lost.
+                // The log has lost its tail, so cursors past its end were moved back. That has to
+                // be durable before new messages reuse the lost offsets, or groups could skip them.
                 journal.commit()?;
                 journal.store().sync().map_err(storage_error)?;
             }

@@ -56,8 +56,9 @@ impl TopicLog {
         Some(self.oldest((retention.retain_for, retention.retain_bytes), now)?.time + age)
     }
 
-    /// Returns the topic's [`Rewinding`], if its clock has stepped far back, and a function that
-    /// gives the time by which a search judges each entry.
+    /// Returns the topic's [`Rewinding`], if the clock was set back so far that the last message's
+    /// time is in the future. Also returns a function that gives each entry's time for a search,
+    /// corrected for that.
     fn times(&self, now: Timestamp) -> (Option<Rewinding>, impl Fn(&Entry) -> Timestamp + use<>) {
         let (last, end) = *self.last_time.lock();
         let rewinding = last.rewinding(now);
@@ -97,7 +98,7 @@ impl TopicLog {
         });
         if search.is_err() {
             // Damage is reported only to the reader that reaches it, so that listing, deleting and
-            // other readers go on.
+            // other readers still work. Here the log's first message counts as the oldest retained.
             let offset = self.store.first_segment().base_offset();
             return Some(Oldest { offset, time: now, end: self.store.end() });
         }
@@ -150,7 +151,8 @@ impl TopicLog {
         if offsets.start >= recent.start() && recent.is_current_at(stage::now()) {
             return true;
         }
-        // Without a bookmark there is a search, which can touch any page.
+        // Unless an earlier read left a reader (a bookmark) at this offset, finding it takes a
+        // search that can touch any page, so it counts as not cached.
         let is_there = |reader: &&Reader| reader.offset() == offsets.start;
         let bookmark = self.bookmarks.lock().iter().find(is_there).cloned();
         bookmark.is_some_and(|reader| reader.is_cached_until(offsets.end))

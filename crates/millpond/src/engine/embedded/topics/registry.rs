@@ -80,8 +80,8 @@ pub fn configure(shared: &Shared, name: &str, change: &RetentionChange) -> Resul
             let _ = topics.remove_log(number);
         }
     })?;
-    // The journal is synced in every durability mode, since a topic's log must not outlive the
-    // record of its name.
+    // The journal is synced in every durability mode, or a power cut could leave a topic's log
+    // without the record that names it.
     journal.sync().map_err(storage_error)?;
     found.log.fit_segments(found.info.retention);
     if !is_new {

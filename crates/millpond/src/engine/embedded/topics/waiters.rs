@@ -10,7 +10,7 @@ use tokio::sync::Notify;
 ///
 /// An event wakes the first waiter of each group, and a waiter that leaves wakes the next. So one
 /// message wakes two of a group's workers at most, a backlog wakes as many as it needs, and the
-/// last to look has seen when the next lease ends.
+/// last one woken knows when the next lease ends, and sleeps no longer than that.
 #[derive(Default)]
 pub struct Waiters {
     groups: Mutex<HashMap<String, Arc<Notify>>>,
