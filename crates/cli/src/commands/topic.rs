@@ -315,7 +315,8 @@ fn show(session: &Session, topic: &Topic) -> Done {
     })
 }
 
-/// Warns if a group is stuck, keeps messages past their retention, or has skipped some.
+/// Warns if a group is stuck on a failing message, keeps messages past their retention by not
+/// acking them, or has missed messages that retention removed first.
 fn warn_about_group(Group { name, skipped, overdue, stuck, .. }: &Group) {
     if let Some(Stuck { offset, attempt, error, .. }) = stuck {
         let attempts = output::count((*attempt).into(), "attempt");

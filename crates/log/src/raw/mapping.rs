@@ -194,7 +194,8 @@ fn copy(to: &mut [u8], from: &[u8]) {
     }
 }
 
-/// Writes to a mapping that has no [`Mapping`] over these bytes: a file in memory, or a cursor.
+/// Copies `bytes` into a raw memory map at `at`. No [`Mapping`] may show that range to readers.
+/// This is how in-memory files and groups' cursor files are written.
 #[inline(always)]
 pub fn copy_in(map: &MmapRaw, at: usize, bytes: &[u8]) {
     assert!(at <= map.len() && bytes.len() <= map.len() - at);

@@ -120,13 +120,16 @@ impl Logins {
         let mut is_recorded = false;
         if let Some((user, password)) = user.and_then(|user| Some((user, user.password.as_ref()?)))
         {
-            // Count the failure before waiting, since a guesser may hang up before the answer.
-            if password.matches(&digest) == Some(false) {
-                self.record_failure(Some(user), from);
-                is_recorded = true;
-            }
-            result =
-                timeout(LONGEST_WAIT, self.check(password, given, digest, network_of(from))).await;
+            is_recorded = password.matches(&digest) == Some(false);
+            let check = self.check(password, given, digest, network_of(from));
+            // A wrong guess is counted as soon as it has joined the line. Any later, and a guesser
+            // could hang up uncounted. Any earlier, and a counted guess could still be overtaken.
+            let count = async {
+                if is_recorded {
+                    self.record_failure(Some(user), from);
+                }
+            };
+            (result, ()) = tokio::join!(timeout(LONGEST_WAIT, check), count);
             if result == Ok(true) {
                 return Ok(user.clone());
             }

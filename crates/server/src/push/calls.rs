@@ -145,7 +145,8 @@ pub struct Settlements {
     departures: Vec<Departure>,
 }
 
-/// One broker call, for receipts from the same source that are settled in the same way.
+/// One broker call that settles several receipts in the same way. They all come from one
+/// [`Source`], such as a queue or a consumer group.
 struct SettleCall {
     source: Arc<Source>,
     how: Settlement,

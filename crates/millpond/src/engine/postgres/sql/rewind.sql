@@ -29,8 +29,8 @@ create or replace function _message_kept_until(at bigint, first_end bigint, leng
 language sql immutable
     return _kept_until(at + length, first_end + length, length, now);
 
--- Returns the time to show for a message. That is its `at`, except that a finished message whose retention was rewound
--- shows the time at which it finished.
+-- Returns the time to show for a message. That is normally its `at`. But when the clock steps back, a finished
+-- message's `at` moves, and `first_end` keeps the time at which it finished.
 create or replace function _shown_time(of_state state, at bigint, first_end bigint) returns bigint language sql immutable
     return case when of_state >= 'dead' then coalesce(first_end, at) else at end;
 
