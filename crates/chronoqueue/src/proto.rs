@@ -16,17 +16,17 @@ pub use generated::chronoqueue::api::schema::v1::*;
 
 #[allow(dead_code, clippy::all, reason = "it is generated")]
 mod generated {
-    include!(concat!(env!("OUT_DIR"), "/chronoqueue.rs"));
+    include!("generated/chronoqueue.rs");
 }
 
 pub const PACKAGE: &str = "chronoqueue.api.queueservice.v1";
 pub const SERVICE: &str = "chronoqueue.api.queueservice.v1.QueueService";
-pub const DESCRIPTORS: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/chronoqueue.descriptors"));
+pub const DESCRIPTORS: &[u8] = include_bytes!("generated/chronoqueue.descriptors");
 
 pub fn descriptor(full_name: &str) -> MessageDescriptor {
     static POOL: LazyLock<DescriptorPool> =
-        LazyLock::new(|| DescriptorPool::decode(DESCRIPTORS).expect("the build wrote them"));
-    POOL.get_message_by_name(full_name).expect("the build knows every type")
+        LazyLock::new(|| DescriptorPool::decode(DESCRIPTORS).expect("they are generated"));
+    POOL.get_message_by_name(full_name).expect("every type has a descriptor")
 }
 
 /// Serializes a message as JSON, to store it in a label or a header. Fails on a value that
