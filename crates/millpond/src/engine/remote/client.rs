@@ -14,7 +14,9 @@ use hyper_rustls::{HttpsConnector, HttpsConnectorBuilder};
 use hyper_util::client::legacy::connect::HttpConnector;
 use hyper_util::client::legacy::{self, ResponseFuture};
 use hyper_util::rt::{TokioExecutor, TokioTimer};
-use percent_encoding::{NON_ALPHANUMERIC, percent_decode_str, utf8_percent_encode};
+use percent_encoding::{
+    AsciiSet, CONTROLS, NON_ALPHANUMERIC, percent_decode_str, utf8_percent_encode,
+};
 use tokio::time::timeout;
 use tower_service::Service;
 
@@ -26,6 +28,9 @@ const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 /// How long a connection is silent before TCP checks that the server is still there, and the time
 /// between such checks. Three that fail end the connection.
 const KEEPALIVE: Duration = Duration::from_secs(15);
+
+/// The characters that are encoded in the path of a server's URL, besides all that are not ASCII.
+const NOT_IN_A_PATH: &AsciiSet = &CONTROLS.add(b' ').add(b'"').add(b'<').add(b'>').add(b'`');
 
 pub type HttpRequest = Request<Full<Bytes>>;
 
@@ -150,6 +155,7 @@ fn parse(url: &str) -> Result<(Option<Vec<u8>>, Uri)> {
     let (scheme, rest) = url.split_once("://").ok_or_else(|| bad("it has no scheme"))?;
     let (authority, path) = rest.split_at(rest.find(['/', '?', '#']).unwrap_or(rest.len()));
     let (login, address) = authority.rsplit_once('@').unwrap_or(("", authority));
+    let path = utf8_percent_encode(path, NOT_IN_A_PATH);
     let uri = Uri::try_from(format!("{scheme}://{address}{path}"));
     let uri = uri.map_err(|error| bad(&error.to_string()))?;
     let host = uri.host().filter(|host| !host.is_empty()).ok_or_else(|| bad("it has no host"))?;
