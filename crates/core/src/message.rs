@@ -357,6 +357,11 @@ pub impl Delivery {
         self
     }
 
+    /// Returns whether the job becomes dead if this attempt fails.
+    fn is_last_attempt(&self) -> bool {
+        Limit::Finite(self.attempt) >= self.max_attempts
+    }
+
     /// A job that may have crashed its last worker must run alone. Returns how long it may wait for
     /// the worker's other jobs to end. That is short, since the wait counts against its `timeout`.
     /// Returns `None` if there is no `timeout`.

@@ -346,7 +346,7 @@ impl OutgoingMessage {
     fn of_job(delivery: Delivery) -> Self {
         let suspicion = delivery.is_suspect.then(|| Suspicion {
             longest_wait: delivery.longest_wait_to_be_alone(),
-            is_last_attempt: millpond::Limit::Finite(delivery.attempt) >= delivery.max_attempts,
+            is_last_attempt: delivery.is_last_attempt(),
         });
         let Delivery { message, receipt, .. } = delivery;
         let span = message.lease_expires_at.zip(message.leased_at);

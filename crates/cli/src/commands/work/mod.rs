@@ -17,8 +17,7 @@ use clap::{Args, value_parser};
 use indicatif::ProgressBar;
 use millpond::internals::*;
 use millpond::{
-    Broker, Claims, Counts, ErrorCode, Filter, Job, JobError, Limit, Lost, Nack, Queue, State,
-    Worker,
+    Broker, Claims, Counts, ErrorCode, Filter, Job, JobError, Lost, Nack, Queue, State, Worker,
 };
 use millpond_core::check::MAX_BATCH;
 use millpond_core::time::{Friendly, parse_duration};
@@ -206,7 +205,7 @@ impl Runner {
             return JobError::release(Duration::ZERO);
         }
         let Failed { how, error, .. } = failed;
-        let is_last = Limit::Finite(job.attempt) >= job.max_attempts;
+        let is_last = job.is_last_attempt();
         self.failed.fetch_add(1, Relaxed);
         self.died.fetch_add(is_last.into(), Relaxed);
         let next = if is_last { "it is dead" } else { "it will be retried" };
