@@ -276,7 +276,7 @@ impl Jobs {
     }
 
     /// Checks the model against `messages`, which are all that the queues hold while no call runs.
-    /// That decides every call that was in doubt.
+    /// The messages also show whether each call that was in doubt took effect.
     pub fn audit(&mut self, world: &World, messages: &[(&str, Message)]) {
         let began = world.moment();
         let mut found = BTreeMap::new();

@@ -164,8 +164,8 @@ impl Keys {
     }
 
     /// Adds to `changed` up to `STEP` keys whose timers have run out, or that are in `unchecked`.
-    /// Of those that fall due together, the key whose first held message has waited longest goes
-    /// first.
+    /// Among keys whose timers end at the same time, the one whose first held message has waited
+    /// longest goes first.
     fn note_due(&mut self, now: Timestamp) {
         let timed = self.timers.iter().copied().take_while(|(time, _)| *time <= now);
         let unchecked = self.unchecked.by_ref().map(|number| (now, KeySlot(number)));

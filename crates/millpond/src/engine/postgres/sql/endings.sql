@@ -51,7 +51,7 @@ begin
 end $$;
 
 -- Returns whether `_end_jobs` would only delete this row for an ack, given that the queue keeps no finished messages.
--- That is true of most acks, which use the two fast paths below. It has to be false if the job's end needs other work.
+-- Most acks are plain, and use the two fast paths below. An ack is not plain if the job's end needs any other work.
 create or replace function _is_plain_ack(m messages, receipt text, "row" tid, of_queue bigint, now bigint) returns boolean
 language sql immutable
     return _receipt(m.identity, m.token, "row") = receipt and m.queue_id + 0 = of_queue
