@@ -23,6 +23,7 @@ mod ttmp;
 use std::sync::Arc;
 use std::time::Duration;
 
+use futures_util::FutureExt;
 use millpond::Broker;
 use tokio::net::TcpListener;
 use tokio::time::{sleep, timeout};
@@ -123,9 +124,10 @@ impl Server {
     }
 
     fn spawn(&self, is_surplus: bool, serving: impl Future<Output = ()> + Send + 'static) {
-        match is_surplus {
-            true => drop(self.tasks.spawn(timeout(SURPLUS_LIFE, serving))),
-            false => drop(self.tasks.spawn(serving)),
-        }
+        let serving = serving.boxed();
+        self.tasks.spawn(match is_surplus {
+            true => timeout(SURPLUS_LIFE, serving).map(drop).boxed(),
+            false => serving,
+        });
     }
 }

@@ -16,6 +16,7 @@ pub mod work;
 
 use std::io::{self, IsTerminal, Write};
 use std::path::{Path, PathBuf};
+use std::pin::Pin;
 
 use millpond::internals::database::names_a_database;
 use millpond::{Broker, Options};
@@ -93,33 +94,36 @@ impl Client {
     }
 
     fn connect(self, command: impl AsyncFnOnce(&Session) -> Done) -> Done {
-        block_on(async {
-            let owns_directory = !self.url.contains("://") && !names_a_database(&self.url);
-            // A data directory does not store the limits that its server is configured with, so
-            // they are lifted here, lest the defaults refuse what the server allows. A server or a
-            // database applies its own.
-            let options = match owns_directory {
-                false => Options::new(),
-                true => Options::new()
-                    .max_message_size(MAX_BATCH_BYTES)
-                    .max_queues(usize::MAX)
-                    .max_topics(usize::MAX)
-                    .max_groups(usize::MAX)
-                    .max_schedules(usize::MAX)
-                    .max_schema_versions(usize::MAX),
-            };
-            // The access token has no flag, since other users of a machine can see a command's
-            // flags.
-            let token =
-                std::env::var("MILLPOND_TOKEN").ok().filter(|token| !token.trim().is_empty());
-            let options = token.into_iter().fold(options, Options::token);
-            let options = self.ca_cert.into_iter().fold(options, Options::ca_cert);
-            let broker = options.open(&self.url).await?;
-            let session = Session { broker, owns_directory, json: self.json };
+        block_on(Box::pin(async {
+            let session = self.open().await?;
             let done = command(&session).await;
             let closed = session.broker.close().await;
             done.and(closed.map_err(Into::into))
-        })
+        }))
+    }
+
+    async fn open(self) -> millpond::Result<Session> {
+        let owns_directory = !self.url.contains("://") && !names_a_database(&self.url);
+        // A data directory does not store the limits that its server is configured with, so
+        // they are lifted here, lest the defaults refuse what the server allows. A server or a
+        // database applies its own.
+        let options = match owns_directory {
+            false => Options::new(),
+            true => Options::new()
+                .max_message_size(MAX_BATCH_BYTES)
+                .max_queues(usize::MAX)
+                .max_topics(usize::MAX)
+                .max_groups(usize::MAX)
+                .max_schedules(usize::MAX)
+                .max_schema_versions(usize::MAX),
+        };
+        // The access token has no flag, since other users of a machine can see a command's
+        // flags.
+        let token = std::env::var("MILLPOND_TOKEN").ok().filter(|token| !token.trim().is_empty());
+        let options = token.into_iter().fold(options, Options::token);
+        let options = self.ca_cert.into_iter().fold(options, Options::ca_cert);
+        let broker = options.open(&self.url).await?;
+        Ok(Session { broker, owns_directory, json: self.json })
     }
 }
 
@@ -136,7 +140,9 @@ impl Session {
     }
 }
 
-fn block_on(work: impl Future<Output = Done>) -> Done {
+/// Runs `work` on a new runtime. The future is boxed so that the runtime is compiled once for all
+/// commands.
+fn block_on(work: Pin<Box<dyn Future<Output = Done> + '_>>) -> Done {
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     let done = runtime.block_on(work);
     // A blocking task may still be writing to a reader that has stalled, so do not wait for it.

@@ -43,7 +43,7 @@ impl Migrate {
         let Some(url) = self.postgres.or(variable).or(is_meant.then_some(url)) else {
             return Err(Failure::Usage("give --postgres URL, or --print".into()));
         };
-        block_on(async {
+        block_on(Box::pin(async {
             let from = database::migrate(&url).await?;
             if as_json {
                 let from_version = from.unwrap_or(VERSION);
@@ -61,13 +61,13 @@ impl Migrate {
                     format!("migrated the schema millpond from version {from} to {VERSION}")
                 }
             })?)
-        })
+        }))
     }
 }
 
 /// Runs `check` on a database, and fails if it finds a danger.
 pub fn check(url: &str, as_json: bool) -> Done {
-    block_on(async {
+    block_on(Box::pin(async {
         let findings = deployment::check(url).await?;
         let printed = if as_json {
             output::json(&json!({"checks": findings}))
@@ -84,7 +84,7 @@ pub fn check(url: &str, as_json: bool) -> Done {
             0 => Ok(printed?),
             count => Err(Failure::Failed(format!("found {}", output::count(count, "danger")))),
         }
-    })
+    }))
 }
 
 /// Returns whether `text` looks like a PostgreSQL address that lacks `://`. Such text must not be

@@ -3,6 +3,8 @@
 use std::path::Path;
 use std::sync::Arc;
 
+use futures_util::future::BoxFuture;
+
 use super::Broker;
 use crate::engine::Engine;
 use crate::inbox::Inboxes;
@@ -25,7 +27,16 @@ impl Broker {
 impl Options {
     /// Opens a broker: see [`Broker::open`].
     pub async fn open(self, location: impl AsRef<Path>) -> Result<Broker> {
-        let location = location.as_ref();
+        self.open_boxed(location.as_ref()).await
+    }
+
+    /// An `async fn` is compiled again in each crate that awaits it. This one would bring much of
+    /// every engine along, so it is boxed.
+    fn open_boxed(self, location: &Path) -> BoxFuture<'_, Result<Broker>> {
+        Box::pin(self.open_engine(location))
+    }
+
+    async fn open_engine(self, location: &Path) -> Result<Broker> {
         let text = location.to_string_lossy();
         let inboxes = Arc::<Inboxes>::default();
         let engine: Arc<dyn Engine> = match text.split_once("://") {
@@ -109,11 +120,11 @@ impl Options {
 pub fn open_with_retries(
     options: Options,
     url: &str,
-) -> Result<(Broker, impl Future<Output = Result<()>> + use<>)> {
+) -> Result<(Broker, BoxFuture<'static, Result<()>>)> {
     let inboxes = Arc::<Inboxes>::default();
     let engine = options.postgres(url, inboxes.clone())?;
     let broker = Broker::new(engine.clone(), inboxes);
-    Ok((broker, async move { engine.start_with_retries(&options.policy).await }))
+    Ok((broker, Box::pin(async move { engine.start_with_retries(&options.policy).await })))
 }
 
 /// Returns whether `text` looks like a URL without its `://`, such as `localhost:1337` or

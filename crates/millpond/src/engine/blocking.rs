@@ -1,5 +1,6 @@
 //! Runs slow work on threads that may block, so that it delays no other call.
 
+use std::any::Any;
 use std::sync::LazyLock;
 use std::thread::available_parallelism;
 
@@ -18,8 +19,10 @@ pub async fn blocking<T: Send + 'static>(
     if stage::is_simulated() {
         return simulation::alone(work);
     }
+    // Tokio's code for a task is large and generic. With boxes it is compiled once for all callers.
+    let work: Box<dyn FnOnce() -> Box<dyn Any + Send> + Send> = Box::new(|| Box::new(work()));
     match tokio::task::spawn_blocking(work).await.map_err(|error| error.try_into_panic()) {
-        Ok(result) => result,
+        Ok(result) => *result.downcast().expect("it is what `work` returned"),
         Err(Ok(panic)) => std::panic::resume_unwind(panic),
         Err(Err(_)) => Err(closed()),
     }

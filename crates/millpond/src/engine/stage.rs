@@ -92,9 +92,10 @@ pub fn interlude() {
 
 /// Starts work that may block, and that nobody waits for.
 pub fn detach(work: impl FnOnce() + Send + 'static) {
+    let work: Box<dyn FnOnce() + Send> = Box::new(work);
     #[cfg(feature = "simulation")]
     if let Some(director) = simulation::director() {
-        return director.defer(Box::new(work));
+        return director.defer(work);
     }
     tokio::task::spawn_blocking(work);
 }

@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
+use futures_util::FutureExt;
 use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep, timeout};
 
@@ -32,15 +33,15 @@ const IDLE_FACTOR: u32 = 10;
 pub fn start(database: &Arc<Database>) -> JoinSet<()> {
     // The signature marks this broker's own notifications. No name can contain a line break.
     let signature = format!("\n{:x}", crate::engine::stage::random_seed());
-    let mut tasks = JoinSet::new();
-    tasks.spawn(serve_waiters(database.clone(), signature.clone()));
-    tasks.spawn(send_notifications(database.clone(), signature));
-    tasks.spawn(collect_replies(database.clone()));
-    tasks.spawn(beat(database.clone()));
-    tasks.spawn(maintain(database.clone()));
-    tasks.spawn(super::topics::watch_overdue(database.clone()));
-    tasks.spawn(run_schedules(database.clone()));
-    tasks
+    JoinSet::from_iter([
+        serve_waiters(database.clone(), signature.clone()).boxed(),
+        send_notifications(database.clone(), signature).boxed(),
+        collect_replies(database.clone()).boxed(),
+        beat(database.clone()).boxed(),
+        maintain(database.clone()).boxed(),
+        super::topics::watch_overdue(database.clone()).boxed(),
+        run_schedules(database.clone()).boxed(),
+    ])
 }
 
 /// Polls the database and listens for notifications, to wake this broker's waiting calls. It starts

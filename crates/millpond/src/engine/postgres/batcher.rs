@@ -14,6 +14,7 @@ use tokio::sync::oneshot;
 use super::Database;
 use super::pool::within;
 use super::statement::{DEADLINE, Failure, Kind, LockTimeout};
+use super::tasks::spawn;
 use crate::Result;
 use crate::engine::closed;
 
@@ -62,7 +63,7 @@ pub async fn submit<B: Batch>(
 ) -> Result<B::Answer> {
     let (reply, answer) = oneshot::channel();
     let start = |key: &B::Key| {
-        tokio::spawn(drain::<B>(database.clone(), key.clone()));
+        spawn(drain::<B>(database.clone(), key.clone()));
         Backlog::<B>::new()
     };
     B::batcher(database).0.lock().entry(key).or_insert_with_key(start).push_back((call, reply));
@@ -83,7 +84,7 @@ async fn drain<B: Batch>(database: Arc<Database>, key: B::Key) {
                 if kind == Kind::LockedOut || (kind != Kind::Unknown && calls.len() > 1) =>
             {
                 for (call, reply) in calls.into_iter().zip(replies) {
-                    tokio::spawn(run_alone::<B>(database.clone(), key.clone(), call, reply));
+                    spawn(run_alone::<B>(database.clone(), key.clone(), call, reply));
                 }
             }
             Err(Failure { error, .. }) => {

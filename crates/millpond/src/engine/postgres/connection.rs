@@ -10,6 +10,7 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::SeqCst;
 
+use futures_util::future::BoxFuture;
 use tokio::sync::mpsc;
 use tokio::task::AbortHandle;
 use tokio::time::timeout;
@@ -22,6 +23,7 @@ use super::Target;
 use super::libpq::Host;
 use super::script::VERSION;
 use super::statement::{self, DEADLINE, Failure, Kind, Parameters, cause, no_answer};
+use super::tasks::{spawn, spawn_clean_up};
 use crate::engine::NOTICE;
 use crate::{Error, ErrorCode, Result};
 
@@ -55,7 +57,13 @@ pub struct Connection {
 impl Connection {
     /// Connects to the first host that works, starting at the index `first`. The failure is
     /// [`Kind::Refused`] if waiting cannot help.
-    pub async fn open(target: &Target, first: usize) -> Result<Self, Failure> {
+    ///
+    /// The future is boxed, or each crate that awaits it would compile the whole handshake again.
+    pub fn open(target: &Target, first: usize) -> BoxFuture<'_, Result<Self, Failure>> {
+        Box::pin(Self::to_any_host(target, first))
+    }
+
+    async fn to_any_host(target: &Target, first: usize) -> Result<Self, Failure> {
         let mut faults = Vec::new();
         let mut kind = Kind::Refused;
         for host in (0..target.hosts.len()).map(|step| (first + step) % target.hosts.len()) {
@@ -109,7 +117,7 @@ impl Connection {
         let (notify, notifications) = mpsc::channel(UNREAD_NOTIFICATIONS);
         let was_warned = Arc::new(AtomicBool::new(false));
         let warned = was_warned.clone();
-        let driver = tokio::spawn(async move {
+        let driver = spawn(async move {
             while let Some(Ok(message)) = poll_fn(|cx| socket.poll_message(cx)).await {
                 match message {
                     AsyncMessage::Notification(heard) => {
@@ -132,7 +140,7 @@ impl Connection {
             notifications,
             host,
             was_warned,
-            driver: driver.abort_handle(),
+            driver,
             is_running: false,
             has_strict_default: false,
             tls: target.tls.clone(),
@@ -211,7 +219,7 @@ impl Connection {
     /// Ends the session cleanly. Dropping a connection just closes its socket.
     pub async fn close(mut self) {
         let mut notifications = std::mem::replace(&mut self.notifications, mpsc::channel(1).1);
-        let driver = std::mem::replace(&mut self.driver, tokio::spawn(async {}).abort_handle());
+        let driver = std::mem::replace(&mut self.driver, spawn(async {}));
         drop(self);
         let ended = async { while notifications.recv().await.is_some() {} };
         let _ = timeout(std::time::Duration::from_millis(100), ended).await;
@@ -224,10 +232,10 @@ impl Drop for Connection {
         self.driver.abort();
         // Cancel the running statement. A backend that waits for a lock would not notice the closed
         // socket, and such backends would pile up.
-        if let (true, Ok(runtime)) = (self.is_running, tokio::runtime::Handle::try_current()) {
+        if self.is_running {
             let token = self.client.cancel_token();
             let tls = self.tls.clone();
-            runtime.spawn(async move { timeout(DEADLINE, token.cancel_query(tls)).await });
+            spawn_clean_up(async move { timeout(DEADLINE, token.cancel_query(tls)).await });
         }
     }
 }

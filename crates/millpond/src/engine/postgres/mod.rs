@@ -26,6 +26,7 @@ pub mod send;
 mod settle;
 mod starting;
 pub mod statement;
+mod tasks;
 mod topic_operations;
 mod topics;
 mod transfer;

@@ -11,6 +11,7 @@ use super::Database;
 use super::batcher::{self, Batch, Batcher};
 use super::columns::{MessageRow, millis, overriding};
 use super::statement::{Failure, Kind, LockTimeout};
+use super::tasks::spawn_clean_up;
 use super::vitals::age;
 use super::waiters::Subject;
 use crate::engine::Stop;
@@ -161,14 +162,12 @@ pub struct UnseenDeliveries {
 impl Drop for UnseenDeliveries {
     fn drop(&mut self) {
         // If the release fails, the leases lapse.
-        if let (false, Ok(runtime)) =
-            (self.deliveries.is_empty(), tokio::runtime::Handle::try_current())
-        {
+        if !self.deliveries.is_empty() {
             let receipts = self.deliveries.drain(..).map(|delivery| delivery.receipt).into();
             let database = self.database.clone();
             let queue = self.queue.clone();
             let release = Settlement::Release(Duration::ZERO);
-            runtime.spawn(async move { database.settle(&queue, receipts, &release).await });
+            spawn_clean_up(async move { database.settle(&queue, receipts, &release).await });
         }
     }
 }

@@ -14,6 +14,7 @@ use super::columns::{self, MessageColumns, SettlementColumns, overriding, storab
 use super::send::name_message_at_fault;
 use super::settle::outcome;
 use super::statement::{Failure, LOCK_TIMEOUT, LockTimeout, Parameters, value};
+use super::tasks::spawn_clean_up;
 use super::waiters::Subject;
 use super::{Database, Postgres};
 use crate::engine::{EventEngine, Stop, closed};
@@ -101,11 +102,11 @@ impl Drop for UnseenEvents {
         let events = self.events.take().unwrap_or_default().messages;
         let receipts: Vec<_> = events.into_iter().map(|event| event.receipt).collect();
         // If the release fails, the leases lapse.
-        if let (false, Ok(runtime)) = (receipts.is_empty(), tokio::runtime::Handle::try_current()) {
+        if !receipts.is_empty() {
             let database = self.database.clone();
             let (topic, group) = self.group.clone();
             let release = Settlement::Release(Duration::ZERO);
-            runtime.spawn(async move {
+            spawn_clean_up(async move {
                 database.settle_events(&topic, &group, (&receipts, false), &release).await
             });
         }
