@@ -20,9 +20,6 @@ use commands::{
 };
 use failure::Failure;
 
-#[global_allocator]
-static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
-
 /// A job queue that confirms a message only once it is on disk
 #[derive(Parser)]
 #[command(

@@ -13,6 +13,7 @@ mod metrics;
 mod peers;
 mod push;
 pub mod reply;
+pub mod runtime;
 mod stomp;
 mod stomp_port;
 mod stream;
@@ -38,6 +39,10 @@ pub use tls::Tls;
 
 use http::Http;
 use peers::ServerState;
+
+// The allocator is chosen here, since the binary's own crate is not optimised in a quick build.
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
 /// How long requests in progress get to finish at shutdown.
 const SHUTDOWN_GRACE: Duration = Duration::from_secs(5);

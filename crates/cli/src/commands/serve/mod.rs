@@ -3,7 +3,6 @@
 
 mod limits;
 pub mod logging;
-mod runtime;
 pub mod security;
 
 use std::collections::BTreeMap;
@@ -108,7 +107,7 @@ impl Serve {
             && !config.is_memory()
             && config.postgres.is_none();
         let syncs = waits_for_syncs.then(Arc::<QuickSyncs>::default);
-        let runtime = runtime::start(syncs.clone())?;
+        let runtime = millpond_server::runtime::start(syncs.clone())?;
         let has_tls = security.tls.is_some();
         let reload = || self.reload(&variables, &layers, has_tls);
         // Blocking through the handle keeps this thread from running tasks, so signals and reloads
