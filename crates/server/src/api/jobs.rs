@@ -35,7 +35,7 @@ pub fn routes() -> OpenApiRouter {
         ("Idempotency-Key" = Option<String>, Header, nullable = false, description = "Repeating it gets the first answer")),
     request_body = SendRequest,
     responses((status = OK, body = SendReply)))]
-async fn send(
+pub async fn send(
     caller: Caller,
     Path(queue): Path<String>,
     IdempotencyKey(token): IdempotencyKey,
@@ -52,7 +52,7 @@ async fn send(
 #[utoipa::path(post, path = "/api/queues/{queue}/receive", tag = "jobs",
     params(("queue" = String, Path)), request_body = ReceiveRequest,
     responses((status = OK, body = ReceiveReply)))]
-async fn receive(
+pub async fn receive(
     caller: Caller,
     Path(queue): Path<String>,
     Json(request): Json<ReceiveRequest>,
@@ -64,7 +64,11 @@ async fn receive(
 #[utoipa::path(post, path = "/api/queues/{queue}/ack", tag = "jobs",
     params(("queue" = String, Path)), request_body = AckRequest,
     responses((status = OK, body = SettleReply)))]
-async fn ack(caller: Caller, Path(queue): Path<String>, Json(request): Json<AckRequest>) -> Reply {
+pub async fn ack(
+    caller: Caller,
+    Path(queue): Path<String>,
+    Json(request): Json<AckRequest>,
+) -> Reply {
     settle(&caller, &queue, request).await
 }
 

@@ -5,6 +5,7 @@ mod extract;
 mod jobs;
 mod operations;
 mod schedules;
+mod shortcut;
 mod status;
 mod topics;
 mod transfer;
@@ -24,6 +25,7 @@ use utoipa::openapi::{Content, Ref, ResponseBuilder};
 use utoipa_axum::router::OpenApiRouter;
 
 use crate::reply;
+pub use shortcut::Shortcut;
 
 /// The largest request body. It fits the largest batch as base64, or as text with many escapes.
 pub const MOST_REQUEST_BYTES: usize = 2 * MAX_BATCH_BYTES;

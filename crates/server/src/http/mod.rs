@@ -149,6 +149,10 @@ impl Http {
                 *state.upgrade.lock() = Some(websocket::Upgrade { credentials, fallback });
                 response
             }
+            Route::Api if let Some(shortcut) = api::Shortcut::of(&request) => {
+                // The future is boxed, or it would make every request's future larger.
+                Box::pin(shortcut.answer(caller, request)).await
+            }
             Route::Api => {
                 let mut request = request;
                 request.extensions_mut().insert(caller);
