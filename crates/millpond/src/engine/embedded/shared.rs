@@ -184,13 +184,27 @@ impl Shared {
         commit: bool,
         work: impl FnOnce(&mut EngineState) -> Result<T>,
     ) -> Result<(T, Position)> {
+        let mut work = Some(work);
+        let mut result = None;
+        let end = self.run_under_lock(commit, &mut |state| {
+            result = work.take().map(|work| work(state));
+        })?;
+        Ok((result.expect("the work has run")?, end))
+    }
+
+    /// The part of [`Self::under_lock`] that is not generic, so that it is compiled only once.
+    fn run_under_lock(
+        &self,
+        commit: bool,
+        work: &mut dyn FnMut(&mut EngineState),
+    ) -> Result<Position> {
         let mut guard = self.state.lock();
         let state = guard.as_mut().ok_or_else(closed)?;
         state.journal.store().check().map_err(storage_error)?;
         let start = state.journal.end();
         let was_freeing = state.machine.is_freeing();
         let mut poison = FailOnPanic { state, has_returned: false };
-        let result = work(poison.state);
+        work(poison.state);
         let state = &mut *poison.state;
         let committed = if commit { state.journal.commit() } else { Ok(()) };
         let end = state.journal.end();
@@ -220,8 +234,7 @@ impl Shared {
             self.committer.note_write();
         }
         stage::interlude();
-        committed?;
-        Ok((result?, end))
+        committed.map(|()| end)
     }
 
     /// Hands all records to the operating system, for a sync. If that fails, so does the sync.
