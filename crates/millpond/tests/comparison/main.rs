@@ -20,6 +20,9 @@ use history::{History, TICK, ticks};
 use postgres::Postgres;
 
 const DEFAULT_SEEDS: Range<u64> = 0..200;
+/// Later seeds that reach what the default ones do not: a job that falls due just as the rates of
+/// its own key and another allow a delivery.
+const RARE_SEEDS: [u64; 2] = [2683, 4440];
 const STEPS: usize = 60;
 
 /// Returns the options of both brokers. Their times are short, so that a history outlasts them, and
@@ -90,14 +93,15 @@ fn with_postgres<T>(test: impl AsyncFnOnce(&mut Postgres) -> T) -> T {
 
 #[test]
 fn the_engines_give_the_same_answers() {
-    let seeds = std::env::var("SEEDS").map_or(DEFAULT_SEEDS, |given| {
+    let usual = DEFAULT_SEEDS.chain(RARE_SEEDS).collect();
+    let seeds: Vec<u64> = std::env::var("SEEDS").map_or(usual, |given| {
         let (first, end) = given.split_once("..").expect("write SEEDS like 0..200");
-        first.parse().unwrap()..end.parse().unwrap()
+        (first.parse().unwrap()..end.parse().unwrap()).collect()
     });
     let cores = thread::available_parallelism().unwrap().get();
     let run = |share| with_postgres(async |postgres| differences(postgres, share, 10).await);
     let found: Vec<_> = thread::scope(|scope| {
-        let shares = (0..cores).map(|core| seeds.clone().skip(core).step_by(cores));
+        let shares = (0..cores).map(|core| seeds.iter().copied().skip(core).step_by(cores));
         let threads: Vec<_> = shares.map(|share| scope.spawn(move || run(share))).collect();
         threads
             .into_iter()
