@@ -197,3 +197,37 @@ async fn check_names_each_danger_and_an_unreplicated_commit_is_not_confirmed() {
     let unknown = sending.await.unwrap().unwrap_err();
     assert!(unknown.is_retryable() && unknown.to_string().contains("standby"), "{unknown}");
 }
+
+#[tokio::test]
+async fn a_large_send_or_publish_outlasts_a_wait_that_fails_a_small_one() {
+    let database = migrated().await;
+    let broker = Broker::open(&database.url).await.unwrap();
+    let client = connect(&database.url).await;
+    let hold_up_writes = "create table gate (is_open boolean);
+        create function wait_for_gate() returns trigger language plpgsql as $$ begin
+            while not exists (table public.gate) loop perform pg_sleep(0.1); end loop;
+            return null;
+        end $$;
+        create trigger slow before insert on millpond.messages execute function wait_for_gate();
+        create trigger slow before insert on millpond.events execute function wait_for_gate()";
+    sql(&client, hold_up_writes).await;
+
+    let large = || vec![vec![0; 1 << 20]; 20];
+    let small_then_open = async {
+        let held_up = "select count(*) from pg_stat_activity
+            where datname = current_database() and wait_event = 'PgSleep'";
+        eventually("both large calls are held up", async || {
+            (sql(&client, held_up).await == ["2"]).then_some(())
+        })
+        .await;
+        let error = broker.send("other", "small").await.unwrap_err();
+        assert!(error.to_string().contains("it took over 10 s"), "{error}");
+        sql(&client, "insert into gate values (true)").await;
+    };
+    let (sent, published, ()) = tokio::join!(
+        broker.send_batch(Q, large()),
+        broker.publish_batch("news", large()),
+        small_then_open
+    );
+    assert_eq!((sent.unwrap().len(), published.unwrap()), (20, 0..20));
+}

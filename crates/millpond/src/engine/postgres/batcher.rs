@@ -13,7 +13,7 @@ use tokio::sync::oneshot;
 
 use super::Database;
 use super::pool::within;
-use super::statement::{DEADLINE, Failure, Kind, LockTimeout};
+use super::statement::{Failure, Kind, LockTimeout, deadline_to_store};
 use super::tasks::spawn;
 use crate::Result;
 use crate::engine::closed;
@@ -61,13 +61,14 @@ pub async fn submit<B: Batch>(
     key: B::Key,
     call: B::Call,
 ) -> Result<B::Answer> {
+    let deadline = deadline_to_store(B::size(&call).1);
     let (reply, answer) = oneshot::channel();
     let start = |key: &B::Key| {
         spawn(drain::<B>(database.clone(), key.clone()));
         Backlog::<B>::new()
     };
     B::batcher(database).0.lock().entry(key).or_insert_with_key(start).push_back((call, reply));
-    Ok(within(DEADLINE, async { Ok(answer.await.map_err(|_| closed())??) }).await?)
+    Ok(within(deadline, async { Ok(answer.await.map_err(|_| closed())??) }).await?)
 }
 
 async fn drain<B: Batch>(database: Arc<Database>, key: B::Key) {

@@ -13,7 +13,9 @@ use tokio_postgres::Row;
 
 use super::Target;
 use super::connection::Connection;
-use super::statement::{DEADLINE, Failure, Kind, LONG_DEADLINE, Parameters, no_answer};
+use super::statement::{
+    DEADLINE, Failure, Kind, LONG_DEADLINE, Parameters, deadline_to_store, no_answer,
+};
 use crate::engine::closed;
 use crate::engine::overdue::Overdue;
 use crate::{Error, ErrorCode, Result};
@@ -71,7 +73,18 @@ impl Pool {
     }
 
     pub async fn run(&self, sql: &str, parameters: &Parameters<'_>) -> Result<Vec<Row>, Failure> {
-        within(DEADLINE, self.run_on_any(sql, parameters, DEADLINE)).await
+        self.run_storing(0, sql, parameters).await
+    }
+
+    /// Runs a statement that stores this many bytes of messages.
+    pub async fn run_storing(
+        &self,
+        bytes: usize,
+        sql: &str,
+        parameters: &Parameters<'_>,
+    ) -> Result<Vec<Row>, Failure> {
+        let deadline = deadline_to_store(bytes);
+        within(deadline, self.run_on_any(sql, parameters, deadline)).await
     }
 
     /// Runs a statement that may take long, such as one that goes through all of a queue's

@@ -165,6 +165,7 @@ impl Database {
         more: &Parameters<'_>,
     ) -> Result<Vec<Row>, Failure> {
         let lock_timeout = Some(lock_timeout.0);
+        let bytes = commits.iter().map(Commit::body_bytes).sum();
         let mut are_fresh = false;
         loop {
             match self.check_schemas(commits, &columns.targets).await {
@@ -172,7 +173,7 @@ impl Database {
                 Err(_) => {}
                 Ok(schemas) => {
                     let all = [&parameters(&lock_timeout, &schemas, columns), more].concat();
-                    match self.pool.run(sql, &all).await {
+                    match self.pool.run_storing(bytes, sql, &all).await {
                         Err(Failure { kind: Kind::OtherSchema, .. }) => {}
                         Err(failure) => {
                             return Err(name_message_at_fault(failure, &columns.given));

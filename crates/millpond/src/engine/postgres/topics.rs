@@ -44,9 +44,10 @@ impl Batch for Publishing {
         let all: Vec<_> = calls.iter().flatten().collect();
         let MessageColumns { bodies, content_types, headers, .. } = MessageColumns::new(&all);
         let sql = "select millpond._call_publish($1, $2, $3, $4, $5)";
+        let bytes = all.iter().map(|message| message.bytes()).sum();
         let rows = database
             .pool
-            .run(sql, &[&lock_timeout, topic, &bodies, &content_types, &headers])
+            .run_storing(bytes, sql, &[&lock_timeout, topic, &bodies, &content_types, &headers])
             .await;
         let mut next =
             value::<i64>(&rows.map_err(|failure| name_message_at_fault(failure, &all))?)? as u64;
