@@ -142,3 +142,18 @@ fn a_slip_in_the_name_of_a_topic_or_a_group_shows() {
     let seek = || server.cli(&["topic", "seek", "t", "g", "end"]).err;
     assert_eq!([seek(), seek()], ["there was no group \"g\"; created it\n", ""]);
 }
+
+#[test]
+fn the_sub_path_of_a_url_is_encoded_once() {
+    use std::io::BufRead;
+
+    let proxy = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
+    let url = format!("http://{}/größe 1/%20/", proxy.local_addr().unwrap());
+    let dir = scratch();
+    let mut client = millpond(dir.path()).args(["--url", &url, "queue", "list"]).spawn().unwrap();
+    let mut request = String::new();
+    std::io::BufReader::new(proxy.accept().unwrap().0).read_line(&mut request).unwrap();
+    client.kill().unwrap();
+    client.wait().unwrap();
+    assert!(request.starts_with("GET /gr%C3%B6%C3%9Fe%201/%20/api/queues"), "{request}");
+}
