@@ -75,7 +75,7 @@ impl Drop for Cluster {
     }
 }
 
-/// An empty database in a cluster that this process's tests share.
+/// A database in a cluster that this process's tests share.
 pub struct Database {
     pub url: String,
     name: String,
@@ -86,9 +86,18 @@ static SHARED: LazyLock<Cluster> = LazyLock::new(|| Cluster::start(&["fsync = of
 impl Database {
     #[allow(clippy::new_without_default, reason = "it has effects")]
     pub fn new() -> Self {
+        Self::from_template("template1")
+    }
+
+    /// Returns a new database with all that this one has. Nobody may be connected to this one.
+    pub fn copy(&self) -> Self {
+        Self::from_template(&self.name)
+    }
+
+    fn from_template(template: &str) -> Self {
         static COUNT: AtomicU32 = AtomicU32::new(0);
         let name = format!("test_{}", COUNT.fetch_add(1, Relaxed));
-        SHARED.admin(&[&format!("create database {name} owner app")]);
+        SHARED.admin(&[&format!("create database {name} owner app template {template}")]);
         Self { url: SHARED.url_of("app", &name), name }
     }
 

@@ -73,7 +73,9 @@ impl Load {
                 .with_history(|history| history.jobs.values().filter(|job| job.stage < 3).count())
                 > 200
             {
+                // This ends the loop once the server has been killed.
                 self.broker.check_ready().await?;
+                tokio::time::sleep(Duration::from_millis(5)).await;
             }
             let ids = self.with_history(|history| {
                 let first = history.serial;

@@ -7,6 +7,7 @@ use millpond::internals::*;
 use millpond::*;
 use millpond_server::{Address, Listeners, Port, Server};
 use millpond_testing::Database;
+use tokio::sync::OnceCell;
 
 pub const Q: &str = "jobs";
 pub const ZERO: Duration = Duration::ZERO;
@@ -47,7 +48,7 @@ impl std::ops::Deref for Fixture {
 
 impl Fixture {
     pub async fn new(engine: Engine) -> Self {
-        let place = Place::new(engine);
+        let place = Place::new(engine).await;
         let clock = Clock::default();
         let (broker, owner) = open(engine, &place, Options::new().clock(clock.clone())).await;
         Self { engine, place, clock, broker, owner }
@@ -56,7 +57,7 @@ impl Fixture {
     /// Replaces the broker with an empty one that has these options.
     pub async fn reset(&mut self, options: Options) {
         self.owner.close().await.unwrap();
-        self.place = Place::new(self.engine);
+        self.place = Place::new(self.engine).await;
         self.clock = Clock::default();
         self.reopen(options).await;
     }
@@ -184,13 +185,24 @@ enum Place {
 }
 
 impl Place {
-    fn new(engine: Engine) -> Self {
+    async fn new(engine: Engine) -> Self {
         match engine {
             Engine::Embedded | Engine::Remote => Self::Directory(tempfile::tempdir().unwrap()),
             Engine::Memory => Self::Memory,
-            Engine::Postgres => Self::Database(Database::new()),
+            Engine::Postgres => Self::Database(migrated().await.copy()),
         }
     }
+}
+
+/// Returns a database that has the schema. Copying it is quicker than installing the schema again.
+async fn migrated() -> &'static Database {
+    static MIGRATED: OnceCell<Database> = OnceCell::const_new();
+    let install = async || {
+        let database = Database::new();
+        millpond::postgres::migrate(&database.url).await.unwrap();
+        database
+    };
+    MIGRATED.get_or_init(install).await
 }
 
 /// Returns the broker that tests call, and the broker that stores the queues. They differ only for

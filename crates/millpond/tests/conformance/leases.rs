@@ -72,15 +72,24 @@ conformance! {
         pond.send_batch(Q, vec!["job"; 200]).await.unwrap();
         let mut receipts = HashSet::new();
         let mut acked = HashSet::new();
+        // The lease shrinks after a win and grows after a loss, so the race stays close on a
+        // machine of any speed.
+        let mut lease_millis = 1;
         for round in 0u64.. {
-            let lease = std::time::Duration::from_millis(1 + round % 3 + round / 100);
+            let lease = std::time::Duration::from_millis(lease_millis);
             let job = pond.take_with(Receive::new().lease(lease)).await;
             assert!(receipts.insert(job.receipt.clone()) && !acked.contains(&job.id));
             // The sleep varies, so that the ack lands on either side of the deadline.
             tokio::time::sleep(lease.mul_f64((round % 4) as f64 / 4.0)).await;
             match pond.ack(Q, [&job.receipt]).await.unwrap()[0] {
-                Outcome::Ok => assert!(acked.insert(job.message.id)),
-                outcome => assert_eq!(outcome, Outcome::LeaseLost),
+                Outcome::Ok => {
+                    assert!(acked.insert(job.message.id));
+                    lease_millis = (lease_millis - 1).max(1);
+                }
+                outcome => {
+                    assert_eq!(outcome, Outcome::LeaseLost);
+                    lease_millis += 1;
+                }
             }
             if acked.len() == 200 {
                 break;
