@@ -39,7 +39,7 @@ fn seeds_asked_for() -> Option<Range<u64>> {
 }
 
 #[test]
-fn nothing_confirmed_is_lost() {
+fn the_simulation_loses_nothing_that_was_confirmed() {
     let seeds = Mutex::new(seeds_asked_for().unwrap_or(SEEDS_IN_CI));
     let total = Mutex::new(Counters::new());
     let failed = Mutex::new(Vec::new());
@@ -76,7 +76,7 @@ fn nothing_confirmed_is_lost() {
 }
 
 #[test]
-fn a_seed_gives_the_same_run_each_time() {
+fn the_simulation_runs_the_same_way_for_the_same_seed() {
     for seed in 0..4 {
         assert_eq!(world::run(seed), world::run(seed), "seed {seed}");
     }
