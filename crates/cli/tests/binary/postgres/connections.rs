@@ -202,6 +202,7 @@ async fn check_names_each_danger_and_an_unreplicated_commit_is_not_confirmed() {
 async fn a_large_send_or_publish_outlasts_a_wait_that_fails_a_small_one() {
     let database = migrated().await;
     let broker = Broker::open(&database.url).await.unwrap();
+    broker.send(Q, "first").await.unwrap();
     let client = connect(&database.url).await;
     let hold_up_writes = "create table gate (is_open boolean);
         create function wait_for_gate() returns trigger language plpgsql as $$ begin
@@ -212,15 +213,18 @@ async fn a_large_send_or_publish_outlasts_a_wait_that_fails_a_small_one() {
         create trigger slow before insert on millpond.events execute function wait_for_gate()";
     sql(&client, hold_up_writes).await;
 
-    let large = || vec![vec![0; 1 << 20]; 20];
+    let large = || vec![vec![0; 1 << 20]; 5];
     let small_then_open = async {
         let held_up = "select count(*) from pg_stat_activity
             where datname = current_database() and wait_event = 'PgSleep'";
-        eventually("both large calls are held up", async || {
-            (sql(&client, held_up).await == ["2"]).then_some(())
-        })
-        .await;
-        let error = broker.send("other", "small").await.unwrap_err();
+        let until_held_up = async |count| {
+            let is_reached = async || (sql(&client, held_up).await == [count]).then_some(());
+            eventually("the calls reach the database", is_reached).await
+        };
+        until_held_up("2").await;
+        // The small send reaches the database too, so it did not queue behind the large one.
+        let (small, ()) = tokio::join!(broker.send(Q, "small"), until_held_up("3"));
+        let error = small.unwrap_err();
         assert!(error.to_string().contains("it took over 10 s"), "{error}");
         sql(&client, "insert into gate values (true)").await;
     };
@@ -229,5 +233,5 @@ async fn a_large_send_or_publish_outlasts_a_wait_that_fails_a_small_one() {
         broker.publish_batch("news", large()),
         small_then_open
     );
-    assert_eq!((sent.unwrap().len(), published.unwrap()), (20, 0..20));
+    assert_eq!((sent.unwrap().len(), published.unwrap()), (5, 0..5));
 }

@@ -7,19 +7,17 @@ use std::collections::{HashMap, VecDeque};
 use std::hash::Hash;
 use std::sync::Arc;
 
+use futures_util::FutureExt;
 use millpond_core::check::MAX_BATCH;
 use parking_lot::Mutex;
 use tokio::sync::oneshot;
 
 use super::Database;
 use super::pool::within;
-use super::statement::{Failure, Kind, LockTimeout, deadline_to_store};
+use super::statement::{DEADLINE, Failure, Kind, LARGE_BYTES, LockTimeout};
 use super::tasks::spawn;
 use crate::Result;
 use crate::engine::closed;
-
-/// The most bytes that calls put in one statement. Past this, sharing saves nothing.
-const SHARED_BYTES: usize = 4 << 20;
 
 /// A kind of call that can share a statement with others that have the same key.
 pub trait Batch: Sized + 'static {
@@ -61,14 +59,19 @@ pub async fn submit<B: Batch>(
     key: B::Key,
     call: B::Call,
 ) -> Result<B::Answer> {
-    let deadline = deadline_to_store(B::size(&call).1);
+    // A large call would gain nothing by sharing, and would hold the backlog up for long.
+    if B::size(&call).1 > LARGE_BYTES {
+        let calls = [call];
+        let answers = B::run(database, &key, &calls, LockTimeout::FULL).boxed().await;
+        return answers?.pop().ok_or_else(closed);
+    }
     let (reply, answer) = oneshot::channel();
     let start = |key: &B::Key| {
         spawn(drain::<B>(database.clone(), key.clone()));
         Backlog::<B>::new()
     };
     B::batcher(database).0.lock().entry(key).or_insert_with_key(start).push_back((call, reply));
-    Ok(within(deadline, async { Ok(answer.await.map_err(|_| closed())??) }).await?)
+    Ok(within(DEADLINE, async { Ok(answer.await.map_err(|_| closed())??) }).await?)
 }
 
 async fn drain<B: Batch>(database: Arc<Database>, key: B::Key) {
@@ -133,7 +136,7 @@ fn take<B: Batch>(database: &Database, key: &B::Key) -> Option<Taken<B>> {
         let size = B::size(&call);
         messages += size.0.max(1);
         bytes += size.1;
-        if !taken.0.is_empty() && (messages > MAX_BATCH || bytes > SHARED_BYTES) {
+        if !taken.0.is_empty() && (messages > MAX_BATCH || bytes > LARGE_BYTES) {
             backlog.push_front((call, reply));
             break;
         }

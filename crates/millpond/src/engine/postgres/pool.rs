@@ -14,7 +14,7 @@ use tokio_postgres::Row;
 use super::Target;
 use super::connection::Connection;
 use super::statement::{
-    DEADLINE, Failure, Kind, LONG_DEADLINE, Parameters, deadline_to_store, no_answer,
+    DEADLINE, Failure, Kind, LARGE_BYTES, LONG_DEADLINE, Parameters, no_answer,
 };
 use crate::engine::closed;
 use crate::engine::overdue::Overdue;
@@ -73,7 +73,7 @@ impl Pool {
     }
 
     pub async fn run(&self, sql: &str, parameters: &Parameters<'_>) -> Result<Vec<Row>, Failure> {
-        self.run_storing(0, sql, parameters).await
+        within(DEADLINE, self.run_on_any(sql, parameters, DEADLINE)).await
     }
 
     /// Runs a statement that stores this many bytes of messages.
@@ -83,8 +83,10 @@ impl Pool {
         sql: &str,
         parameters: &Parameters<'_>,
     ) -> Result<Vec<Row>, Failure> {
-        let deadline = deadline_to_store(bytes);
-        within(deadline, self.run_on_any(sql, parameters, deadline)).await
+        match bytes > LARGE_BYTES {
+            true => self.run_long(sql, parameters).await,
+            false => self.run(sql, parameters).await,
+        }
     }
 
     /// Runs a statement that may take long, such as one that goes through all of a queue's

@@ -74,7 +74,7 @@ impl Batch for Sending {
     }
 
     fn size(commit: &Commit) -> (usize, usize) {
-        (commit.message_count(), commit.body_bytes())
+        (commit.message_count(), commit.messages().map(NewMessage::bytes).sum())
     }
 
     async fn run(
@@ -165,7 +165,7 @@ impl Database {
         more: &Parameters<'_>,
     ) -> Result<Vec<Row>, Failure> {
         let lock_timeout = Some(lock_timeout.0);
-        let bytes = commits.iter().map(Commit::body_bytes).sum();
+        let bytes = commits.iter().map(|commit| Sending::size(commit).1).sum();
         let mut are_fresh = false;
         loop {
             match self.check_schemas(commits, &columns.targets).await {

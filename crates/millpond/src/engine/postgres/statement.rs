@@ -22,16 +22,13 @@ impl LockTimeout {
 /// [`LockTimeout::FULL`], as a statement's parameter.
 pub const LOCK_TIMEOUT: &i32 = &LockTimeout::FULL.0;
 
-/// The longest that a small call takes, whatever the database does.
+/// The longest that a usual call takes, whatever the database does.
 pub const DEADLINE: Duration = Duration::from_secs(10);
-/// The longest that a call takes if it goes through all of a queue's messages.
+/// The longest that a call takes if it goes through all of a queue's messages, or is large.
 pub const LONG_DEADLINE: Duration = Duration::from_secs(120);
-
-/// Returns the longest that a call takes if it stores this many bytes. The database copies and
-/// compresses them, which takes seconds for a large batch on a busy machine.
-pub fn deadline_to_store(bytes: usize) -> Duration {
-    DEADLINE + Duration::from_secs(bytes as u64 >> 20)
-}
+/// A call is large if its messages have more bytes than this. The database copies and compresses
+/// them, which can take longer than [`DEADLINE`] on a busy machine.
+pub const LARGE_BYTES: usize = 4 << 20;
 
 /// A value that knows its SQL type, so that a statement takes one round trip and needs no name.
 pub trait Parameter: ToSql + Sync {
