@@ -217,3 +217,29 @@ fn sigterm_answers_waiting_receivers_and_exits_cleanly() {
     assert_eq!(server.terminate(), 0);
     assert_eq!(Reply::read(waiting).json(), json!({"messages": []}));
 }
+
+/// A queue's name with an escape in it goes through the router, and a plain one takes the shortcut.
+#[test]
+fn the_shortcut_answers_as_the_router_does() {
+    let dir = scratch();
+    let server = Server::start(&dir);
+    server.api("POST /api/queues/q/send", r#"{"body":"","id":"known","delay":"1h"}"#);
+    let bodies =
+        [r#"{"body":"","id":"known"}"#, r#"{"ids":["known"]}"#, "{}", "", "[", r#"{"x":1}"#];
+    let headers = [&[JSON][..], &[], &[JSON, "Idempotency-Key: é"]];
+    let mut statuses = std::collections::BTreeSet::new();
+    for action in ["send", "receive", "ack"] {
+        for (body, headers) in bodies.iter().flat_map(|body| headers.map(|it| (body, it))) {
+            let [short, routed] = ["q", "%71"].map(|queue| {
+                let reply =
+                    server.http(&format!("POST /api/queues/{queue}/{action}"), headers, body);
+                let head = reply.head.lines().filter(|line| !line.starts_with("date:"));
+                let head: std::collections::BTreeSet<_> = head.map(String::from).collect();
+                (reply.status, head, reply.body)
+            });
+            assert_eq!(short, routed, "{action} {headers:?} {body}");
+            statuses.insert(short.0);
+        }
+    }
+    assert_eq!(statuses, [200, 400, 415].into());
+}

@@ -81,6 +81,8 @@ pub fn is_public(path: &str) -> bool {
         || path.starts_with("/api/docs/")
 }
 
+/// Returns the router of all routes. Most sends, receives and acks take the [`Shortcut`] past it, so
+/// a check that every request needs belongs in `http`, and not in a layer here.
 pub fn router() -> Router {
     let (router, mut document) = OpenApiRouter::with_openapi(Document::openapi())
         .merge(jobs::routes())
