@@ -122,14 +122,15 @@ impl Logins {
         {
             is_recorded = password.matches(&digest) == Some(false);
             let check = self.check(password, given, digest, network_of(from));
-            // A wrong guess is counted as soon as it has joined the line. Any later, and a guesser
-            // could hang up uncounted. Any earlier, and a counted guess could still be overtaken.
+            // A wrong guess is counted once the first poll of `check` has made it wait for its
+            // turn. Any later, and a guesser could hang up uncounted. Any earlier, and a counted
+            // guess could still be overtaken.
             let count = async {
                 if is_recorded {
                     self.record_failure(Some(user), from);
                 }
             };
-            (result, ()) = tokio::join!(timeout(LONGEST_WAIT, check), count);
+            (result, ()) = tokio::join!(biased; timeout(LONGEST_WAIT, check), count);
             if result == Ok(true) {
                 return Ok(user.clone());
             }
