@@ -111,13 +111,13 @@ impl Validator {
     }
 
     fn check_within(&self, body: &[u8], allowance: &mut Allowance) -> Result<()> {
-        let fault = match self.violations(body, 1, allowance)?.pop() {
+        let described = match self.violations(body, 1, allowance)?.pop() {
             None => return Ok(()),
-            Some(fault) if fault.keyword.is_empty() => fault.complaint,
-            Some(fault) => format!("at {}, {}", place(&fault.place), fault.complaint),
+            Some(violation) if violation.keyword.is_empty() => violation.complaint,
+            Some(violation) => format!("at {}, {}", place(&violation.place), violation.complaint),
         };
         let Schema { name, version, .. } = &self.schema;
-        let message = format!("the body does not match the schema {name}@{version}: {fault}");
+        let message = format!("the body does not match the schema {name}@{version}: {described}");
         Err(Error::new(ErrorCode::SchemaMismatch, message))
     }
 
@@ -171,7 +171,7 @@ impl Validator {
 
 /// Turns mismatches into violations. One walk through the body finds the JSON pointers of them all.
 fn describe(tree: &Tree, found: &[Mismatch]) -> Vec<Violation> {
-    let fault = |Mismatch { rule, member, .. }: &Mismatch| Violation {
+    let violation = |Mismatch { rule, member, .. }: &Mismatch| Violation {
         place: String::new(),
         keyword: rule.keyword.into(),
         complaint: match member {
@@ -179,21 +179,22 @@ fn describe(tree: &Tree, found: &[Mismatch]) -> Vec<Violation> {
             None => rule.complaint.clone(),
         },
     };
-    let mut faults: Vec<_> = found.iter().map(fault).collect();
+    let mut violations: Vec<_> = found.iter().map(violation).collect();
     let mut wanted: Vec<_> = found.iter().map(|it| it.at.address()).zip(0..).collect();
     wanted.sort();
     if !wanted.is_empty() {
         tree.walk(tree.root(), &mut Vec::new(), &mut |node, path| {
             let first = wanted.partition_point(|(address, _)| *address < node.address());
             for (_, index) in wanted[first..].iter().take_while(|it| it.0 == node.address()) {
-                faults[*index].place = pointer(path);
+                violations[*index].place = pointer(path);
             }
         });
     }
-    faults
+    violations
 }
 
-/// Returns the JSON pointer for `path`. Very long names are cut, since each fault has its own copy.
+/// Returns the JSON pointer for `path`. Very long names are cut, since each violation has its own
+/// copy.
 fn pointer(path: &[Step]) -> String {
     const MOST_NAME_BYTES: usize = 256;
     let segment = |step: &Step| match *step {

@@ -217,7 +217,7 @@ pub struct GroupFlags {
     max_attempts: Option<String>,
     #[command(flatten)]
     backoff: Option<BackoffFlags>,
-    /// The queue in which such a message becomes a job [default: TOPIC.GROUP.dead]
+    /// The queue in which a message becomes a job once its attempts are used up [default: TOPIC.GROUP.dead]
     #[arg(long, value_name = "QUEUE")]
     dead_letter_queue: Option<String>,
 }

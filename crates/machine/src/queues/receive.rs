@@ -26,9 +26,11 @@ pub struct Leased {
     /// Whether the receive got nothing only because it hit its limit of work on expired or
     /// held-back messages. The caller should repeat it at once.
     pub try_again: bool,
-    /// The queue's `timeout`, which the worker has to know.
+    /// The queue's `timeout`: the longest that an attempt can last, however often its lease is
+    /// extended. The worker stops the job when it passes.
     pub timeout: Option<Duration>,
-    /// Whether the queue has a `concurrency` limit, which the worker has to know.
+    /// Whether the queue has a `concurrency` limit. If so, the worker has to stop the job when its
+    /// lease ends, since the next may start then.
     pub has_concurrency: bool,
 }
 

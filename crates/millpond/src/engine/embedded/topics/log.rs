@@ -180,7 +180,7 @@ impl TopicLog {
             *guard = Some(Vec::new());
             drop(guard);
             let result = self.sync();
-            // A caller may have left.
+            // A caller may have stopped waiting, so a failed send is ignored.
             for waiter in waiters {
                 let _ = waiter.send(result.clone());
             }

@@ -2,7 +2,8 @@
 //! and drops whole files. Names, retention and cursors are in the journal, and share its syncs.
 //!
 //! A topic's log is made before its record, and removed after the record of its deletion is synced.
-//! So a record without a log is damage, and a log without a record is left over from a crash.
+//! So a record without a log is damage. A log without a record is left over from a crash, or has
+//! lost its record in a repair of the journal.
 
 mod calls;
 mod dead_letters;

@@ -13,7 +13,7 @@ declare
     is_behind boolean := false;
     are_held boolean[];
     keys text[];
-    joining_keys text[];
+    other_keys text[];
     dying tid[];
 begin
     if how = 'redrive' then
@@ -67,14 +67,15 @@ begin
         ) given
         where m.ctid = given.row
         returning m.ctid, m.key, given.ticket, _dies(how, given.due, m.expires_at, now) dies,
+            -- This is the new place, which is the new ticket if the message has only now joined its line.
             coalesce(m.place <> given.ticket, false) was_in_line
     )
     select array_agg(key order by ticket) filter (where was_in_line),
         array_agg(key) filter (where key is not null and not was_in_line), array_agg(ctid) filter (where dies)
-    into keys, joining_keys, dying from moved;
+    into keys, other_keys, dying from moved;
     perform _note_keys(q, now, keys);
-    -- A message that only joins the end of its line makes no room, so it must not bring its key's turn forward.
-    perform _recheck_keys(q, now, joining_keys);
+    -- A message that was not in its key's line has made no room there, so it must not bring the key's turn forward.
+    perform _recheck_keys(q, now, other_keys);
     if dying is not null then
         perform _end_jobs(q, now, dying, 'dead');
     end if;
