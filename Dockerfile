@@ -2,7 +2,7 @@
 FROM rust:1.95-slim-bookworm AS build
 WORKDIR /source
 COPY . .
-RUN CARGO_PROFILE_DIST_STRIP=true cargo build --profile dist --locked --package millpond-cli && mkdir /data
+RUN cargo build --profile dist --config profile.dist.package.millpond-cli.strip=true --locked --package millpond-cli && mkdir /data
 
 FROM debian:bookworm-slim
 # The root certificates are needed to verify a database's TLS certificate.
