@@ -71,8 +71,6 @@ pub enum Line {
 }
 
 impl Line {
-    // If this were inlined, each crate that calls it would compile the whole parser again.
-    #[inline(never)]
     pub fn parse(text: &str) -> Result<Self> {
         json::parse_as("line", text.as_bytes())
     }

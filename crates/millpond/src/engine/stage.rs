@@ -92,6 +92,7 @@ pub fn interlude() {
 
 /// Starts work that may block, and that nobody waits for.
 pub fn detach(work: impl FnOnce() + Send + 'static) {
+    // With a box, Tokio's code for a task is compiled once for all callers.
     let work: Box<dyn FnOnce() + Send> = Box::new(work);
     #[cfg(feature = "simulation")]
     if let Some(director) = simulation::director() {

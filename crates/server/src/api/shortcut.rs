@@ -1,5 +1,5 @@
-//! Takes the three requests that every job needs straight to their handlers. The router and its
-//! extractors would be a fifth of the server's work for a single job.
+//! Takes the three requests that every job needs straight to their handlers, which saves the
+//! router's work and its allocations.
 
 use axum::extract::{FromRequest, FromRequestParts, Request};
 use axum::http::Method;

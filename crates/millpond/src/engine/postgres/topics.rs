@@ -44,7 +44,7 @@ impl Batch for Publishing {
         let all: Vec<_> = calls.iter().flatten().collect();
         let MessageColumns { bodies, content_types, headers, .. } = MessageColumns::new(&all);
         let sql = "select millpond._call_publish($1, $2, $3, $4, $5)";
-        let bytes = all.iter().map(|message| message.bytes()).sum();
+        let bytes = calls.iter().map(|call| Self::size(call).1).sum();
         let rows = database
             .pool
             .run_storing(bytes, sql, &[&lock_timeout, topic, &bodies, &content_types, &headers])
