@@ -1,5 +1,5 @@
-//! What the OpenAPI document needs to know of an operation's types. Only the server turns on the
-//! `openapi` feature. Without it, every type meets the bounds here.
+//! What the OpenAPI document needs to know of an operation's types. Only the server's tests turn on
+//! the `openapi` feature. Without it, every type meets the bounds here.
 
 #[cfg(feature = "openapi")]
 pub use enabled::*;

@@ -1,40 +1,45 @@
 //! The routes of producers and workers.
 
+use axum::Router;
+use axum::routing::post;
 use millpond::Commit;
 use millpond::internals::*;
 use millpond_core::json::api::{
-    AckRequest, CommitRequest, Empty, ExtendRequest, NackRequest, ReceiveReply, ReceiveRequest,
-    ReleaseRequest, ReplyRequest, SendReply, SendRequest, SettleReply, SettleRequest,
+    AckRequest, CommitRequest, Empty, ExtendRequest, NackRequest, ReceiveRequest, ReleaseRequest,
+    ReplyRequest, SendReply, SendRequest, SettleReply, SettleRequest,
 };
 use millpond_core::json::fast;
-use utoipa_axum::router::OpenApiRouter;
-use utoipa_axum::routes;
 
 use super::extract::{IdempotencyKey, Json, Path};
 use super::{Reply, ok};
 use crate::access::Caller;
 use crate::reply;
 
-pub fn routes() -> OpenApiRouter {
-    OpenApiRouter::new()
-        .routes(routes!(send))
-        .routes(routes!(receive))
-        .routes(routes!(ack))
-        .routes(routes!(nack))
-        .routes(routes!(release))
-        .routes(routes!(extend))
-        .routes(routes!(commit))
-        .routes(routes!(send_reply))
+pub fn routes() -> Router {
+    Router::new()
+        .route("/api/queues/{queue}/send", post(send))
+        .route("/api/queues/{queue}/receive", post(receive))
+        .route("/api/queues/{queue}/ack", post(ack))
+        .route("/api/queues/{queue}/nack", post(nack))
+        .route("/api/queues/{queue}/release", post(release))
+        .route("/api/queues/{queue}/extend", post(extend))
+        .route("/api/commit", post(commit))
+        .route("/api/reply", post(send_reply))
 }
+
+#[cfg(test)]
+#[derive(utoipa::OpenApi)]
+#[openapi(paths(send, receive, ack, nack, release, extend, commit, send_reply))]
+pub struct Described;
 
 /// Send a message or a batch
 ///
 /// A batch is stored whole or not at all. The queue is created on first use.
-#[utoipa::path(post, path = "/api/queues/{queue}/send", tag = "jobs",
+#[cfg_attr(test, utoipa::path(post, path = "/api/queues/{queue}/send", tag = "jobs",
     params(("queue" = String, Path),
         ("Idempotency-Key" = Option<String>, Header, nullable = false, description = "Repeating it gets the first answer")),
     request_body = SendRequest,
-    responses((status = OK, body = SendReply)))]
+    responses((status = OK, body = SendReply))))]
 pub async fn send(
     caller: Caller,
     Path(queue): Path<String>,
@@ -49,9 +54,9 @@ pub async fn send(
 /// Lease the next messages
 ///
 /// Each starts an attempt, and has a `receipt` with which to settle it before its lease ends.
-#[utoipa::path(post, path = "/api/queues/{queue}/receive", tag = "jobs",
+#[cfg_attr(test, utoipa::path(post, path = "/api/queues/{queue}/receive", tag = "jobs",
     params(("queue" = String, Path)), request_body = ReceiveRequest,
-    responses((status = OK, body = ReceiveReply)))]
+    responses((status = OK, body = millpond_core::json::api::ReceiveReply))))]
 pub async fn receive(
     caller: Caller,
     Path(queue): Path<String>,
@@ -61,9 +66,9 @@ pub async fn receive(
 }
 
 /// Finish messages
-#[utoipa::path(post, path = "/api/queues/{queue}/ack", tag = "jobs",
+#[cfg_attr(test, utoipa::path(post, path = "/api/queues/{queue}/ack", tag = "jobs",
     params(("queue" = String, Path)), request_body = AckRequest,
-    responses((status = OK, body = SettleReply)))]
+    responses((status = OK, body = SettleReply))))]
 pub async fn ack(
     caller: Caller,
     Path(queue): Path<String>,
@@ -75,9 +80,9 @@ pub async fn ack(
 /// End attempts in failure
 ///
 /// Each message is retried after its backoff, or is dead if it has no attempts left.
-#[utoipa::path(post, path = "/api/queues/{queue}/nack", tag = "jobs",
+#[cfg_attr(test, utoipa::path(post, path = "/api/queues/{queue}/nack", tag = "jobs",
     params(("queue" = String, Path)), request_body = NackRequest,
-    responses((status = OK, body = SettleReply)))]
+    responses((status = OK, body = SettleReply))))]
 async fn nack(
     caller: Caller,
     Path(queue): Path<String>,
@@ -87,9 +92,9 @@ async fn nack(
 }
 
 /// Give messages back without using up an attempt
-#[utoipa::path(post, path = "/api/queues/{queue}/release", tag = "jobs",
+#[cfg_attr(test, utoipa::path(post, path = "/api/queues/{queue}/release", tag = "jobs",
     params(("queue" = String, Path)), request_body = ReleaseRequest,
-    responses((status = OK, body = SettleReply)))]
+    responses((status = OK, body = SettleReply))))]
 async fn release(
     caller: Caller,
     Path(queue): Path<String>,
@@ -101,9 +106,9 @@ async fn release(
 /// Extend leases
 ///
 /// A lease never lasts past the queue's `timeout`.
-#[utoipa::path(post, path = "/api/queues/{queue}/extend", tag = "jobs",
+#[cfg_attr(test, utoipa::path(post, path = "/api/queues/{queue}/extend", tag = "jobs",
     params(("queue" = String, Path)), request_body = ExtendRequest,
-    responses((status = OK, body = SettleReply)))]
+    responses((status = OK, body = SettleReply))))]
 async fn extend(
     caller: Caller,
     Path(queue): Path<String>,
@@ -120,9 +125,9 @@ async fn settle(caller: &Caller, queue: &str, request: impl SettleRequest) -> Re
 /// Ack, nack and send in one atomic step
 ///
 /// If any lease is not held, the answer is 409 and nothing changes.
-#[utoipa::path(post, path = "/api/commit", tag = "jobs", request_body = CommitRequest,
+#[cfg_attr(test, utoipa::path(post, path = "/api/commit", tag = "jobs", request_body = CommitRequest,
     params(("Idempotency-Key" = Option<String>, Header, nullable = false, description = "Repeating it gets the first answer")),
-    responses((status = OK, body = SendReply)))]
+    responses((status = OK, body = SendReply))))]
 async fn commit(
     caller: Caller,
     IdempotencyKey(token): IdempotencyKey,
@@ -134,8 +139,8 @@ async fn commit(
 /// Answer a STOMP or TTMP client that waits for a reply
 ///
 /// A reply is not durable, and is dropped without an error if the client has left.
-#[utoipa::path(post, path = "/api/reply", tag = "jobs", request_body = ReplyRequest,
-    responses((status = OK, body = Empty)))]
+#[cfg_attr(test, utoipa::path(post, path = "/api/reply", tag = "jobs", request_body = ReplyRequest,
+    responses((status = OK, body = Empty))))]
 async fn send_reply(caller: Caller, Json(request): Json<ReplyRequest>) -> Reply {
     let (to, message) = request.into_parts()?;
     caller.reply(to.parse()?, vec![message]).await?;

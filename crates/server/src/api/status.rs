@@ -1,31 +1,36 @@
 //! The routes that report the server's health and metrics, its queues' vitals, and who the caller
 //! is.
 
+use axum::Router;
 use axum::http::header::CONTENT_TYPE;
 use axum::response::IntoResponse;
+use axum::routing::get;
 use millpond::Counts;
 use millpond_core::json::api::ListQuery;
 use millpond_core::operations::ListVitals;
 use serde::Serialize;
-use utoipa::ToSchema;
-use utoipa_axum::router::OpenApiRouter;
-use utoipa_axum::routes;
 
 use super::extract::Query;
 use super::{Reply, ok};
 use crate::access::{Caller, Right};
 use crate::metrics;
 
-pub fn routes() -> OpenApiRouter {
-    OpenApiRouter::new()
-        .routes(routes!(healthz))
-        .routes(routes!(readyz))
-        .routes(routes!(show_metrics))
-        .routes(routes!(list_vitals))
-        .routes(routes!(show_caller))
+pub fn routes() -> Router {
+    Router::new()
+        .route("/healthz", get(healthz))
+        .route("/readyz", get(readyz))
+        .route("/metrics", get(show_metrics))
+        .route("/api/vitals", get(list_vitals))
+        .route("/api/me", get(show_caller))
 }
 
-#[derive(Serialize, ToSchema)]
+#[cfg(test)]
+#[derive(utoipa::OpenApi)]
+#[openapi(paths(healthz, readyz, show_metrics, list_vitals, show_caller))]
+pub struct Described;
+
+#[derive(Serialize)]
+#[cfg_attr(test, derive(utoipa::ToSchema))]
 struct Health {
     status: &'static str,
 }
@@ -33,7 +38,7 @@ struct Health {
 /// Say whether the server works
 ///
 /// This check fails once storage has failed, which only a restart fixes.
-#[utoipa::path(get, path = "/healthz", tag = "server", responses((status = OK, body = Health)))]
+#[cfg_attr(test, utoipa::path(get, path = "/healthz", tag = "server", responses((status = OK, body = Health))))]
 async fn healthz(caller: Caller) -> Reply {
     caller.check_alive()?;
     ok(Health { status: "ok" })
@@ -43,20 +48,21 @@ async fn healthz(caller: Caller) -> Reply {
 ///
 /// This check fails when `/healthz` does. It also fails while the disk is full, or the database is
 /// unreachable or a standby, which a restart would not fix.
-#[utoipa::path(get, path = "/readyz", tag = "server", responses((status = OK, body = Health)))]
+#[cfg_attr(test, utoipa::path(get, path = "/readyz", tag = "server", responses((status = OK, body = Health))))]
 async fn readyz(caller: Caller) -> Reply {
     caller.check_ready().await?;
     ok(Health { status: "ok" })
 }
 
 /// Read the metrics, for Prometheus
-#[utoipa::path(get, path = "/metrics", tag = "server",
-    responses((status = OK, content_type = "application/openmetrics-text", body = String)))]
+#[cfg_attr(test, utoipa::path(get, path = "/metrics", tag = "server",
+    responses((status = OK, content_type = "application/openmetrics-text", body = String))))]
 async fn show_metrics(caller: Caller) -> Reply {
     Ok(([(CONTENT_TYPE, metrics::CONTENT_TYPE)], metrics::scrape(&caller).await?).into_response())
 }
 
-#[derive(Serialize, ToSchema)]
+#[derive(Serialize)]
+#[cfg_attr(test, derive(utoipa::ToSchema))]
 struct VitalsReply {
     queues: Vec<Vitals>,
     /// The value to pass as `after` for the next page, or null on the last page.
@@ -65,7 +71,8 @@ struct VitalsReply {
     fault: Option<String>,
 }
 
-#[derive(Serialize, ToSchema)]
+#[derive(Serialize)]
+#[cfg_attr(test, derive(utoipa::ToSchema))]
 struct Vitals {
     name: String,
     paused: bool,
@@ -84,8 +91,8 @@ struct Vitals {
 }
 
 /// List how each queue is doing
-#[utoipa::path(get, path = "/api/vitals", tag = "queues",
-    params(ListQuery), responses((status = OK, body = VitalsReply)))]
+#[cfg_attr(test, utoipa::path(get, path = "/api/vitals", tag = "queues",
+    params(ListQuery), responses((status = OK, body = VitalsReply))))]
 async fn list_vitals(caller: Caller, Query(query): Query<ListQuery>) -> Reply {
     let page = caller.list::<ListVitals>(query.after.as_deref(), query.limit()).await?;
     let queues = page.items.into_iter().map(|queue| {
@@ -107,7 +114,8 @@ async fn list_vitals(caller: Caller, Query(query): Query<ListQuery>) -> Reply {
     ok(VitalsReply { queues: queues.collect(), next: page.next, fault })
 }
 
-#[derive(Serialize, ToSchema)]
+#[derive(Serialize)]
+#[cfg_attr(test, derive(utoipa::ToSchema))]
 struct Me {
     /// The user's name, or null for a caller who has not logged in.
     name: Option<String>,
@@ -119,7 +127,7 @@ struct Me {
 }
 
 /// Say who the caller is, and what it may do
-#[utoipa::path(get, path = "/api/me", tag = "server", responses((status = OK, body = Me)))]
+#[cfg_attr(test, utoipa::path(get, path = "/api/me", tag = "server", responses((status = OK, body = Me))))]
 async fn show_caller(Caller { user, peer, .. }: Caller) -> Reply {
     ok(Me {
         name: user.name.clone(),

@@ -1,6 +1,8 @@
 //! The routes that carry messages to and from topics.
 
-use millpond::{Claims, Events};
+use axum::Router;
+use axum::routing::{get, post};
+use millpond::Claims;
 use millpond_core::Settlement;
 use millpond_core::json::api::{SendRequest, SettleReply};
 use millpond_core::json::topics::{
@@ -8,8 +10,6 @@ use millpond_core::json::topics::{
     PublishReply, ReadQuery,
 };
 use millpond_core::json::values::Batch;
-use utoipa_axum::router::OpenApiRouter;
-use utoipa_axum::routes;
 
 use super::extract::{Json, Path, Query};
 use super::{Reply, ok};
@@ -17,24 +17,37 @@ use crate::access::Caller;
 
 type GroupPath = Path<(String, String)>;
 
-pub fn routes() -> OpenApiRouter {
-    OpenApiRouter::new()
-        .routes(routes!(publish))
-        .routes(routes!(read_topic))
-        .routes(routes!(poll))
-        .routes(routes!(ack_events))
-        .routes(routes!(nack_events))
-        .routes(routes!(release_events))
-        .routes(routes!(extend_events))
+pub fn routes() -> Router {
+    Router::new()
+        .route("/api/topics/{topic}/publish", post(publish))
+        .route("/api/topics/{topic}/messages", get(read_topic))
+        .route("/api/topics/{topic}/groups/{group}/poll", post(poll))
+        .route("/api/topics/{topic}/groups/{group}/ack", post(ack_events))
+        .route("/api/topics/{topic}/groups/{group}/nack", post(nack_events))
+        .route("/api/topics/{topic}/groups/{group}/release", post(release_events))
+        .route("/api/topics/{topic}/groups/{group}/extend", post(extend_events))
 }
+
+#[cfg(test)]
+#[derive(utoipa::OpenApi)]
+#[openapi(paths(
+    publish,
+    read_topic,
+    poll,
+    ack_events,
+    nack_events,
+    release_events,
+    extend_events
+))]
+pub struct Described;
 
 /// Publish a message or a batch
 ///
 /// A message has a body, a `content_type` and `headers`; a queue's other fields are refused.
 /// The topic is created on first use.
-#[utoipa::path(post, path = "/api/topics/{topic}/publish", tag = "topics",
+#[cfg_attr(test, utoipa::path(post, path = "/api/topics/{topic}/publish", tag = "topics",
     params(("topic" = String, Path)),
-    request_body = SendRequest, responses((status = OK, body = PublishReply)))]
+    request_body = SendRequest, responses((status = OK, body = PublishReply))))]
 async fn publish(
     caller: Caller,
     Path(topic): Path<String>,
@@ -45,8 +58,8 @@ async fn publish(
 }
 
 /// Read messages without a group
-#[utoipa::path(get, path = "/api/topics/{topic}/messages", tag = "topics",
-    params(("topic" = String, Path), ReadQuery), responses((status = OK, body = Events)))]
+#[cfg_attr(test, utoipa::path(get, path = "/api/topics/{topic}/messages", tag = "topics",
+    params(("topic" = String, Path), ReadQuery), responses((status = OK, body = millpond::Events))))]
 async fn read_topic(
     caller: Caller,
     Path(topic): Path<String>,
@@ -59,9 +72,9 @@ async fn read_topic(
 /// Lease a group's next messages
 ///
 /// A new group starts at the beginning. Several workers can share one.
-#[utoipa::path(post, path = "/api/topics/{topic}/groups/{group}/poll", tag = "topics",
+#[cfg_attr(test, utoipa::path(post, path = "/api/topics/{topic}/groups/{group}/poll", tag = "topics",
     params(("topic" = String, Path), ("group" = String, Path)),
-    request_body = PollRequest, responses((status = OK, body = Events)))]
+    request_body = PollRequest, responses((status = OK, body = millpond::Events))))]
 async fn poll(
     caller: Caller,
     Path((topic, group)): GroupPath,
@@ -71,9 +84,9 @@ async fn poll(
 }
 
 /// Finish a group's messages, in any order
-#[utoipa::path(post, path = "/api/topics/{topic}/groups/{group}/ack", tag = "topics",
+#[cfg_attr(test, utoipa::path(post, path = "/api/topics/{topic}/groups/{group}/ack", tag = "topics",
     params(("topic" = String, Path), ("group" = String, Path)),
-    request_body = GroupAckRequest, responses((status = OK, body = SettleReply)))]
+    request_body = GroupAckRequest, responses((status = OK, body = SettleReply))))]
 async fn ack_events(
     caller: Caller,
     Path((topic, group)): GroupPath,
@@ -85,9 +98,9 @@ async fn ack_events(
 /// Fail a group's messages
 ///
 /// They come again after the backoff, or become jobs in the group's dead-letter queue.
-#[utoipa::path(post, path = "/api/topics/{topic}/groups/{group}/nack", tag = "topics",
+#[cfg_attr(test, utoipa::path(post, path = "/api/topics/{topic}/groups/{group}/nack", tag = "topics",
     params(("topic" = String, Path), ("group" = String, Path)),
-    request_body = GroupNackRequest, responses((status = OK, body = SettleReply)))]
+    request_body = GroupNackRequest, responses((status = OK, body = SettleReply))))]
 async fn nack_events(
     caller: Caller,
     Path((topic, group)): GroupPath,
@@ -98,9 +111,9 @@ async fn nack_events(
 }
 
 /// Give back a group's messages, without using up an attempt
-#[utoipa::path(post, path = "/api/topics/{topic}/groups/{group}/release", tag = "topics",
+#[cfg_attr(test, utoipa::path(post, path = "/api/topics/{topic}/groups/{group}/release", tag = "topics",
     params(("topic" = String, Path), ("group" = String, Path)),
-    request_body = GroupReleaseRequest, responses((status = OK, body = SettleReply)))]
+    request_body = GroupReleaseRequest, responses((status = OK, body = SettleReply))))]
 async fn release_events(
     caller: Caller,
     Path((topic, group)): GroupPath,
@@ -111,9 +124,9 @@ async fn release_events(
 }
 
 /// Extend a group's leases
-#[utoipa::path(post, path = "/api/topics/{topic}/groups/{group}/extend", tag = "topics",
+#[cfg_attr(test, utoipa::path(post, path = "/api/topics/{topic}/groups/{group}/extend", tag = "topics",
     params(("topic" = String, Path), ("group" = String, Path)),
-    request_body = GroupExtendRequest, responses((status = OK, body = SettleReply)))]
+    request_body = GroupExtendRequest, responses((status = OK, body = SettleReply))))]
 async fn extend_events(
     caller: Caller,
     Path((topic, group)): GroupPath,

@@ -1,24 +1,29 @@
 //! The route that streams an export.
 
+use axum::Router;
 use axum::body::Body;
 use axum::http::header::CONTENT_TYPE;
 use axum::response::IntoResponse;
+use axum::routing::get;
 use futures_util::{StreamExt, stream};
-use utoipa_axum::router::OpenApiRouter;
-use utoipa_axum::routes;
 
 use super::Reply;
 use crate::access::Caller;
 
-pub fn routes() -> OpenApiRouter {
-    OpenApiRouter::new().routes(routes!(export))
+pub fn routes() -> Router {
+    Router::new().route("/api/export", get(export))
 }
+
+#[cfg(test)]
+#[derive(utoipa::OpenApi)]
+#[openapi(paths(export))]
+pub struct Described;
 
 /// Export everything, as JSON Lines
 ///
 /// It is whole only if its last line is `end`, which has the counts.
-#[utoipa::path(get, path = "/api/export", tag = "server",
-    responses((status = OK, content_type = "application/jsonl", body = String)))]
+#[cfg_attr(test, utoipa::path(get, path = "/api/export", tag = "server",
+    responses((status = OK, content_type = "application/jsonl", body = String))))]
 async fn export(caller: Caller) -> Reply {
     let mut export = caller.export()?;
     // Fetch the first chunk before replying, so that a failure to start gets an HTTP error status.
