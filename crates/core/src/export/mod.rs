@@ -6,12 +6,14 @@ mod output;
 mod sparing;
 
 use serde::{Deserialize, Serialize};
+use serde_json::value::{RawValue, to_raw_value};
 
 pub use input::Input;
 pub use message::{EventLine, ExportedStatus, LeaseLine, MessageLine};
 pub use output::{Output, Totals};
 pub use sparing::{sparing_events, sparing_messages};
 
+use crate::json::values::Batch;
 use crate::{
     Error, GroupChange, NewSchedule, Progress, Result, RetentionChange, SettingsChange, Timestamp,
     json,
@@ -89,6 +91,22 @@ json::api::requests! {
     pub struct ImportRequest {
         /// Up to 10,000 lines of an export, in their order.
         #[cfg_attr(feature = "openapi", schema(value_type = Vec<Object>))]
-        pub lines: json::values::Batch<Line>,
+        lines: Batch<Box<RawValue>>,
+    }
+}
+
+// The request holds its lines as text, so that their large parser is compiled only in this crate.
+impl ImportRequest {
+    pub(crate) fn new(lines: Vec<Line>) -> Self {
+        let text = |line| to_raw_value(line).expect("lines have only text keys");
+        Self { lines: Batch(lines.iter().map(text).collect()) }
+    }
+
+    pub(crate) fn into_lines(self) -> Result<Vec<Line>> {
+        let lines = self.lines.0.into_iter().enumerate().map(|(index, line)| {
+            Line::parse(line.get())
+                .map_err(|error| Error::invalid(format!("`lines[{index}]`: {error}")))
+        });
+        lines.collect()
     }
 }

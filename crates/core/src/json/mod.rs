@@ -14,6 +14,7 @@ pub mod values;
 
 use serde::Serialize;
 use serde::de::DeserializeOwned;
+use serde_path_to_error::Track;
 
 use crate::check::cut;
 use crate::text::bytes_without_bom;
@@ -26,6 +27,13 @@ pub fn parse<T: DeserializeOwned>(json: &[u8]) -> Result<T> {
     parse_as("request", if json.is_empty() { b"{}" } else { json })
 }
 
+/// Gives the same result as [`parse`], but tracks its place in the JSON only if there is a fault.
+/// That compiles `T`'s parser twice, so it is for the requests that carry messages.
+pub fn parse_quickly<T: DeserializeOwned>(json: &[u8]) -> Result<T> {
+    let parsed = json.starts_with(b"{").then(|| serde_json::from_slice(json).ok());
+    parsed.flatten().map_or_else(|| parse(json), Ok)
+}
+
 /// Parses a JSON object. The error calls it `what`, and says where in it the fault is.
 pub(crate) fn parse_as<T: DeserializeOwned>(what: &str, json: &[u8]) -> Result<T> {
     let json = bytes_without_bom(json);
@@ -33,19 +41,22 @@ pub(crate) fn parse_as<T: DeserializeOwned>(what: &str, json: &[u8]) -> Result<T
     if json.trim_ascii_start().first() == Some(&b'[') {
         return Err(Error::invalid(format!("the {what} is a JSON array, and has to be an object")));
     }
-    serde_json::from_slice(json).map_err(|error| {
-        if !error.is_data() {
-            return Error::invalid(format!("the {what} is not valid JSON: {error}"));
-        }
-        // Parse again to find the path of the field at fault. Tracking it is slow, so the first
-        // parse does not.
-        let mut again = serde_json::Deserializer::from_slice(json);
-        let path = serde_path_to_error::deserialize::<_, T>(&mut again).err();
-        let path = path.map(|error| error.path().to_string()).filter(|path| path != ".");
-        let text = error.to_string();
-        let text = text.rsplit_once(" at line ").map_or(&*text, |(text, _)| text);
-        Error::invalid(explain(path.as_deref(), text))
-    })
+    let mut parser = serde_json::Deserializer::from_slice(json);
+    let mut track = Track::new();
+    let parsed = T::deserialize(serde_path_to_error::Deserializer::new(&mut parser, &mut track));
+    parsed
+        .and_then(|value| parser.end().map(|()| value))
+        .map_err(|error| refuse(what, track, error))
+}
+
+fn refuse(what: &str, track: Track, error: serde_json::Error) -> Error {
+    if !error.is_data() {
+        return Error::invalid(format!("the {what} is not valid JSON: {error}"));
+    }
+    let path = Some(track.path().to_string()).filter(|path| path != ".");
+    let text = error.to_string();
+    let text = text.rsplit_once(" at line ").map_or(&*text, |(text, _)| text);
+    Error::invalid(explain(path.as_deref(), text))
 }
 
 /// Rewrites serde's error about the value at `path` for users. It limits the length, and suggests

@@ -93,7 +93,7 @@ forms! {
     u64 as CountReply: |count| CountReply { count }, |json| Ok(json.count);
     Vec<ErrorCount> as ErrorsReply: |errors| ErrorsReply { errors }, |json| Ok(json.errors);
     Vec<String> as CancelRequest: |ids| CancelRequest { ids: Batch(ids) }, |json| Ok(json.ids.0);
-    Vec<Line> as ImportRequest: |all| ImportRequest { lines: Batch(all) }, |json| Ok(json.lines.0);
+    Vec<Line> as ImportRequest: ImportRequest::new, ImportRequest::into_lines;
     Seek as SeekRequest: |to| SeekRequest { to }, |json| Ok(json.to);
     Filter as FilterParts: Filter::into_parts, |json| Ok(Filter::from_parts(json));
     NewSchedule as ScheduleRequest: ScheduleRequest::new, ScheduleRequest::into_schedule;

@@ -31,7 +31,7 @@ impl<T: DeserializeOwned, S: Sync> FromRequest<S> for Json<T> {
 
     async fn from_request(request: Request, _: &S) -> Result<Self, Refusal> {
         let bytes = read_json(request).await?;
-        Ok(Self(json::parse(&bytes)?))
+        Ok(Self(json::parse_quickly(&bytes)?))
     }
 }
 
