@@ -10,10 +10,9 @@ use millpond::{Durability, RetentionChange, SettingsChange};
 use millpond_core::json::values::Span;
 use millpond_core::json::{explain, nearest};
 use millpond_server::{Address, Role};
+use millpond_text as text;
 use serde::{Deserialize, Deserializer, de};
 use toml::{Table, Value};
-
-use crate::text;
 
 const PREFIX: &str = "MILLPOND_";
 /// The `MILLPOND_*` variables that are flags of the command line, or its access token, and not keys

@@ -4,10 +4,8 @@ mod commands;
 mod config;
 mod failure;
 mod interrupt;
-mod lines;
 mod output;
 mod progress;
-mod text;
 
 use std::process::ExitCode;
 

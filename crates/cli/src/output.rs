@@ -4,29 +4,18 @@
 use std::io::{self, IsTerminal, Write};
 
 use comfy_table::{Table, presets};
+use millpond_text::{sanitize, sanitize_json};
 use serde::Serialize;
 use serde_json::Value;
 use tracing_subscriber::filter::{LevelFilter, Targets};
 use tracing_subscriber::prelude::*;
 
 pub fn json(value: &impl Serialize) -> io::Result<()> {
-    // Embedded raw JSON can have line breaks between its tokens. They become spaces, so that the
-    // value prints as one line.
-    json_text(&serde_json::to_string(value)?.replace(['\r', '\n'], " "))
+    line(&millpond_text::json_line(value))
 }
 
 pub fn json_text(json: &str) -> io::Result<()> {
     line(&sanitize_json(json))
-}
-
-/// Escapes the control characters that JSON allows unescaped: DEL and U+0080 to U+009F, which some
-/// terminals obey. A CR between tokens becomes a space.
-pub fn sanitize_json(json: &str) -> String {
-    escape(json, |c| match c {
-        '\r' => " ".into(),
-        '\n' | '\t' => String::from(c),
-        _ => format!("\\u{:04x}", c as u32),
-    })
 }
 
 /// Starts a log on standard error. It shows the library's notices, such as of an upgrade, and other
@@ -71,12 +60,6 @@ pub fn table<const N: usize>(
     line(&table.trim_fmt())
 }
 
-/// Returns a body as text for one cell, escaping its bytes if it is not UTF-8. `--json` has the
-/// exact bytes.
-pub fn body(bytes: &[u8]) -> String {
-    std::str::from_utf8(bytes).map_or_else(|_| bytes.escape_ascii().to_string(), Into::into)
-}
-
 /// Cuts a cell to 60 characters, if standard output is a terminal.
 pub fn brief(text: String) -> String {
     match text.char_indices().nth(60) {
@@ -91,19 +74,6 @@ pub fn brief_error(error: &str) -> String {
     let shown =
         if io::stdout().is_terminal() { millpond_core::cause::cause_of(error) } else { error };
     brief(shown.into())
-}
-
-/// Escapes the control characters in `text`, so that it is safe to print.
-pub fn sanitize(text: &str) -> String {
-    escape(text, |c| c.escape_default().to_string())
-}
-
-fn escape(text: &str, escaped: fn(char) -> String) -> String {
-    let mut shown = String::with_capacity(text.len());
-    for c in text.chars() {
-        if c.is_control() { shown.push_str(&escaped(c)) } else { shown.push(c) }
-    }
-    shown
 }
 
 /// Returns a count with its noun, such as "1 job" or "2 jobs".

@@ -6,6 +6,7 @@ use std::path::PathBuf;
 use clap::Args;
 use millpond::internals::database::names_a_database;
 use millpond::internals::directory::{self, Damage, Finding, LogKind};
+use millpond_text as text;
 use serde_json::json;
 
 use super::Done;
@@ -49,7 +50,7 @@ impl Check {
             output::json(&json!({"logs": findings.iter().map(to_json).collect::<Vec<_>>()}))
         } else {
             let lines = findings.iter().flat_map(|finding| describe(finding, self.repair));
-            lines.into_iter().try_for_each(|line| output::line(&output::sanitize(&line)))
+            lines.into_iter().try_for_each(|line| output::line(&text::sanitize(&line)))
         };
         if !self.repair && findings.iter().any(|finding| !finding.report.damage.is_empty()) {
             let advice =

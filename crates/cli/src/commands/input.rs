@@ -5,9 +5,9 @@ use std::io::{self, IsTerminal, Read};
 use std::os::unix::ffi::OsStringExt;
 
 use millpond_core::check::MAX_BATCH_BYTES;
+use millpond_text as text;
 
 use crate::failure::Failure;
-use crate::text;
 
 /// Returns a message's body: the argument if it is given, or else all of standard input.
 pub fn body(argument: Option<OsString>) -> Result<Vec<u8>, Failure> {

@@ -10,6 +10,7 @@ use millpond::{NewMessage, Outcome, Sent, State};
 use millpond_core::check::{MAX_BATCH, MAX_PRIORITY};
 use millpond_core::json::api::{ReceiveReply, SendReply, SettleReply};
 use millpond_core::time::{parse_delay, parse_duration};
+use millpond_text as text;
 
 use super::{Done, Session, input, store};
 use crate::failure::Failure;
@@ -127,7 +128,7 @@ impl Receive {
                     job.id.clone(),
                     job.receipt.clone(),
                     job.attempt.to_string(),
-                    output::body(&job.body),
+                    text::body(&job.body),
                 ]
             });
             output::table(["ID", "RECEIPT", "ATTEMPT", "BODY"], rows)
@@ -286,6 +287,6 @@ impl Why {
             ),
             (_, state) => format!("it is {state}"),
         };
-        session.show(&message, || output::line(&output::sanitize(&answer)))
+        session.show(&message, || output::line(&text::sanitize(&answer)))
     }
 }

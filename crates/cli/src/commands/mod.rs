@@ -21,6 +21,7 @@ use std::pin::Pin;
 use millpond::internals::database::names_a_database;
 use millpond::{Broker, Options};
 use millpond_core::check::MAX_BATCH_BYTES;
+use millpond_text as text;
 use serde::Serialize;
 
 use crate::failure::Failure;
@@ -156,7 +157,7 @@ fn confirm(question: &str, is_confirmed: bool) -> Done {
     if is_confirmed || !io::stdin().is_terminal() {
         return Ok(());
     }
-    write!(io::stderr(), "{} [y/N] ", output::sanitize(question))?;
+    write!(io::stderr(), "{} [y/N] ", text::sanitize(question))?;
     let mut answer = String::new();
     io::stdin().read_line(&mut answer)?;
     match answer.trim().to_lowercase().as_str() {

@@ -2,6 +2,7 @@
 
 use clap::Args;
 use millpond::internals::database::{self, VERSION, deployment};
+use millpond_text as text;
 use serde_json::json;
 
 use super::{Client, Done, block_on};
@@ -77,7 +78,7 @@ pub fn check(url: &str, as_json: bool) -> Done {
                 output::line(&format!("{}: {status}", finding.check))?;
                 let mut dangers = finding.dangers.iter();
                 dangers
-                    .try_for_each(|danger| output::line(&format!("  {}", output::sanitize(danger))))
+                    .try_for_each(|danger| output::line(&format!("  {}", text::sanitize(danger))))
             })
         };
         match findings.iter().map(|finding| finding.dangers.len() as u64).sum() {

@@ -5,6 +5,7 @@ use millpond::internals::*;
 use millpond::{Filter, Page, Purge, Queue, Redrive, SettingsChange, State};
 use millpond_core::check::MAX_BATCH;
 use millpond_core::json::api::{ErrorsReply, MessagesReply, QueuesReply};
+use millpond_text as text;
 use serde::Serialize;
 
 use super::{Done, Session, confirm, jobs};
@@ -273,7 +274,7 @@ async fn peek(session: &Session, queue: &str, filter: Filter) -> Done {
                 message.attempt.to_string(),
                 message.key.clone().unwrap_or_default(),
                 output::brief_error(message.last_error.as_deref().unwrap_or_default()),
-                output::brief(output::body(&message.body)),
+                output::brief(text::body(&message.body)),
             ]
         });
         output::table(["ID", "STATE", "ATTEMPT", "KEY", "ERROR", "BODY"], rows)?;

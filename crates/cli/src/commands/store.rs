@@ -6,10 +6,10 @@ use std::path::Path;
 use std::sync::{Arc, Mutex, PoisonError};
 
 use millpond_core::check::MAX_BATCH_BYTES;
+use millpond_text::{Line, Lines};
 
 use crate::failure::Failure;
 use crate::interrupt::on_interrupt;
-use crate::lines::{Line, Lines};
 use crate::{output, progress};
 
 /// Stores each line of a file as a message, and returns how many there were.

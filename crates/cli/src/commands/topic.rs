@@ -1,6 +1,7 @@
 //! The commands on topics: `publish`, `tail` and the `topic` group.
 
 use std::ffi::OsString;
+use std::io::{self, Write};
 use std::path::PathBuf;
 use std::time::Duration;
 
@@ -11,6 +12,7 @@ use millpond::{
 };
 use millpond_core::check::{MAX_BATCH, quote};
 use millpond_core::json::topics::{PublishReply, TopicsReply};
+use millpond_text as text;
 use serde::Serialize;
 
 use super::queue::BackoffFlags;
@@ -138,16 +140,8 @@ fn print(session: &Session, events: &Events) -> Done {
             output::count(events.skipped, "message")
         ));
     }
-    events.messages.iter().try_for_each(|event| {
-        let plain = || {
-            output::line(&format!(
-                "{}\t{}",
-                event.offset,
-                output::sanitize(&output::body(&event.body))
-            ))
-        };
-        session.show(event, plain)
-    })
+    let lines = if session.json { text::events_as_json } else { text::event_rows };
+    Ok(io::stdout().write_all(lines(&events.messages).as_bytes())?)
 }
 
 #[derive(Subcommand)]

@@ -9,11 +9,12 @@ use clap::Args;
 use millpond::internals::*;
 use millpond_core::export::{Input, Line, MAX_LINE_BYTES, Totals};
 use millpond_core::operations;
+use millpond_text as text;
+use millpond_text::Lines;
 use serde_json::json;
 
 use super::{Done, Session, store};
 use crate::failure::Failure;
-use crate::lines::Lines;
 use crate::{output, progress};
 
 /// Write everything as JSON Lines: the backup, and the way to another engine
@@ -73,7 +74,7 @@ async fn write(
     let bar = if is_terminal { progress::none() } else { progress::bytes("exporting", None) };
     while let Some(chunk) = export.next().await? {
         if is_terminal {
-            out.write_all(output::sanitize_json(&String::from_utf8_lossy(&chunk)).as_bytes())?;
+            out.write_all(text::sanitize_json(&String::from_utf8_lossy(&chunk)).as_bytes())?;
         } else {
             out.write_all(&chunk)?;
         }

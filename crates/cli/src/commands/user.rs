@@ -8,6 +8,7 @@ use std::path::{Path, PathBuf};
 
 use clap::{Args, Subcommand};
 use millpond_server::{Role, Users, secrets};
+use millpond_text as text;
 use serde_json::json;
 use toml_edit::{Array, DocumentMut, Item, Table, TableLike, value};
 
@@ -15,7 +16,7 @@ use super::Done;
 use super::serve::security;
 use crate::config::{self, Config, Layers};
 use crate::failure::Failure;
-use crate::{output, text};
+use crate::output;
 
 const MOST_PASSWORD_BYTES: usize = 1024;
 
@@ -179,7 +180,7 @@ fn find<'a>(users: &'a mut dyn TableLike, name: &str) -> Result<&'a mut dyn Tabl
 fn ask_password(name: &str) -> Result<String, Failure> {
     let password = if io::stdin().is_terminal() {
         let password =
-            rpassword::prompt_password(format!("Password for {}: ", output::sanitize(name)))?;
+            rpassword::prompt_password(format!("Password for {}: ", text::sanitize(name)))?;
         if password != rpassword::prompt_password("Again: ")? {
             return Err(Failure::Failed("the passwords differ; nothing was changed".into()));
         }

@@ -19,6 +19,7 @@ use millpond::{Durability, Options};
 use millpond_chronoqueue::ChronoQueue;
 use millpond_core::check::{DEFAULT_MESSAGE_BYTES, MAX_BATCH_BYTES};
 use millpond_server::{Address, Listeners, Port, Security, Server, tlq};
+use millpond_text as text;
 use serde::Serialize;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::time::timeout;
@@ -299,7 +300,7 @@ fn banner(listeners: &Listeners, storage: &str, security: &Security) -> String {
         0 => ("no users, so anybody on this machine may do anything".into(), ""),
         count => (output::count(count as u64, "user"), "-u NAME "),
     };
-    banner += &format!("\n  data         {}\n  access       {access}", output::sanitize(storage));
+    banner += &format!("\n  data         {}\n  access       {access}", text::sanitize(storage));
     let Some(mut first) = listeners.addresses(Port::Http).next() else { return banner };
     if first.ip().is_unspecified() {
         first.set_ip(std::net::Ipv4Addr::LOCALHOST.into());

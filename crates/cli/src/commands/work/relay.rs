@@ -7,12 +7,11 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use indicatif::ProgressBar;
+use millpond_text as text;
 use tokio::io::{AsyncRead, AsyncReadExt};
 use tokio::sync::{Mutex, oneshot};
 use tokio::time::{Instant, sleep};
 use tokio_util::sync::CancellationToken;
-
-use crate::output;
 
 /// How long to wait for the end of a command's output after its exit. A process that it left behind
 /// can keep the pipe open.
@@ -55,7 +54,7 @@ impl Printer {
     }
 
     pub async fn note(&self, text: &str) {
-        let line = format!("millpond: {}\n", output::sanitize(text));
+        let line = format!("millpond: {}\n", text::sanitize(text));
         // A failed write is ignored, since standard error is where it would be reported.
         let _ = self.write(Stream::Errors, line.into()).await;
     }

@@ -7,7 +7,7 @@ use std::path::Path;
 use millpond_core::check::MAX_BATCH;
 use millpond_core::text::without_bom;
 
-use crate::text::{Decoded, refuse_binary};
+use crate::decode::{Decoded, refuse_binary};
 
 const BUFFER_BYTES: usize = 1 << 20;
 
