@@ -8,7 +8,8 @@ use std::ops::ControlFlow::Continue;
 use millpond::State::Dead;
 use millpond::{NewMessage, Purge, Redrive};
 use millpond_core::check;
-use millpond_core::operations::{FindLease, PurgeDead, PurgeMessages, RedriveMessages};
+use millpond_core::moving::{Destination, Moved};
+use millpond_core::operations::{FindLease, MoveDead, PurgeDead, PurgeMessages, RedriveMessages};
 
 use crate::listing::{self, MOST_BYTES, PAGE};
 use crate::messages::{MessageList, show, state_of};
@@ -151,12 +152,14 @@ impl Service {
             let mut payload = shown.payload.unwrap_or_default();
             let rules = self.queue_config(target).await?;
             posting::take_body(&mut payload, &rules, &mut Checker::new(self)).await?;
-            // Send the copy before purging the original, so that a crash can duplicate the message
-            // but never lose it.
-            if self.post(target, copy_of(dead, &source)).await?.duplicate {
-                return Err(Refusal::exists(&format!("in queue {target:?}, message"), id));
+            let to = Destination::new(target, copy_of(dead, &source));
+            match self.caller.call(MoveDead::new(&source.name, id, to)).await? {
+                Moved::Done => {}
+                Moved::NotDead => return Err(no_longer_dead(id)),
+                Moved::IdTaken => {
+                    return Err(Refusal::exists(&format!("in queue {target:?}, message"), id));
+                }
             }
-            self.caller.call(PurgeDead::new(&source.name, id)).await?;
         }
         Ok(RequeueFromDlqResponse { success: true })
     }

@@ -170,7 +170,7 @@ fn result(message_id: String, sent: Answer<Sent>) -> MessagePostResult {
 impl Service {
     /// Sends one message by ChronoQueue's rule for duplicates: an id stays taken for as long as its
     /// message is kept, in any state.
-    pub(super) async fn post(&self, queue: &str, message: NewMessage) -> Answer<Sent> {
+    async fn post(&self, queue: &str, message: NewMessage) -> Answer<Sent> {
         let commit = Commit::new().send(queue, message).deduping_kept_ids();
         Ok(self.caller.commit(commit).await?.pop().expect("each message is answered"))
     }

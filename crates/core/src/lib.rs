@@ -22,6 +22,7 @@ mod group;
 pub mod internal;
 pub mod json;
 mod message;
+pub mod moving;
 pub mod operations;
 mod policy;
 pub mod reply;

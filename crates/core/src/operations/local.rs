@@ -5,6 +5,7 @@ use super::Listing;
 use super::access::Right;
 use super::table::operations;
 use crate::extension::{CappedExtension, Extended};
+use crate::moving::{Destination, Moved};
 use crate::vitals::{QueueVitals, StorageVitals};
 use crate::{Message, Page, Seek, Settings, check};
 
@@ -40,6 +41,13 @@ operations! {
     PurgeDead(queue, id) -> bool {
         access: Right::Purge.on(queue),
         check: [check::queue(queue), check::name("id", id)],
+    }
+
+    /// Moves a dead message to another queue, as a new message. The removal and the send are one
+    /// step, so the job is always in just one of the queues.
+    MoveDead(queue, id; to: Destination) -> Moved {
+        access: Right::Purge.on(queue).sending_to(Some(to.queue())),
+        check: [check::queue(queue), check::name("id", id), to.check(queue)],
     }
 
     /// Reads a message, and the receipt of its lease if it has one. A protocol that names a lease

@@ -7,6 +7,7 @@ pub mod capped;
 pub mod endings;
 pub mod late;
 pub mod memory;
+pub mod moving;
 pub mod rates;
 pub mod reading;
 pub mod receive;

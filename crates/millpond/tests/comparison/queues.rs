@@ -5,6 +5,8 @@ use std::time::Duration;
 use millpond::internals::*;
 use millpond::*;
 use millpond_core::Settlement;
+use millpond_core::moving::{Destination, Moved};
+use millpond_core::operations::MoveDead;
 
 use crate::history::{History, Step, TICK, said};
 
@@ -16,7 +18,8 @@ impl History {
         let queue = if self.one_in(6) { &self.queues[1] } else { &self.queues[0] }.clone();
         let broker = self.broker.clone();
         match self.random.u8(..100) {
-            0..22 => self.commit(queue).await,
+            0..2 => self.move_dead().await,
+            2..22 => self.commit(queue).await,
             22..46 => self.receive(queue).await,
             46..70 => self.settle().await,
             70..74 => self.configure(queue).await,
@@ -127,10 +130,7 @@ impl History {
             .any(|(_, receipt, _)| self.outlived.contains(receipt));
         let answer = self.broker.commit(commit).await;
         for sent in answer.iter().flatten().filter(|sent| !sent.duplicate) {
-            let earlier = self.delivered.iter().filter(|(receipt, id)| {
-                *id == sent.id && self.receipts.contains(&(queue.clone(), receipt.clone()))
-            });
-            self.outlived.extend(earlier.map(|(receipt, _)| receipt.clone()));
+            self.note_stored(&queue, &sent.id);
         }
         self.ids.extend(answer.iter().flatten().map(|sent| (queue.clone(), sent.id.clone())));
         let (call, answer) = said(call, answer);
@@ -143,6 +143,33 @@ impl History {
                 answer
             },
         )
+    }
+
+    /// Moves a message to the other queue. It picks a dead one if there is any.
+    async fn move_dead(&mut self) -> Step {
+        let (from, mut ids) = self.some_ids();
+        let dead = self.broker.messages(&from, Filter::new().state(State::Dead)).await;
+        let id =
+            dead.ok().and_then(|mut dead| dead.items.pop()).map_or(ids.remove(0), |job| job.id);
+        let to = self.queues[usize::from(from == self.queues[0])].clone();
+        let new_id = self.pick(&["m", "n", "o"]);
+        let message = self.message().id(new_id);
+        let call = format!("move {from} {id} to {to} as {message:?}");
+        let destination = Destination::new(&to, message);
+        let answer = self.broker.call(MoveDead::new(&from, &id, destination)).await;
+        if answer == Ok(Moved::Done) {
+            self.note_stored(&to, new_id);
+            self.ids.push((to, new_id.into()));
+        }
+        said(call, answer)
+    }
+
+    /// Notes that a new message has this id, so that the receipts of an earlier one are outlived.
+    fn note_stored(&mut self, queue: &str, stored_id: &str) {
+        let earlier = self.delivered.iter().filter(|(receipt, id)| {
+            *id == stored_id && self.receipts.contains(&(queue.into(), receipt.clone()))
+        });
+        self.outlived.extend(earlier.map(|(receipt, _)| receipt.clone()));
     }
 
     async fn receive(&mut self, queue: String) -> Step {

@@ -15,6 +15,7 @@ mod keys;
 mod late;
 mod leases;
 mod limits;
+mod moving;
 mod operating;
 mod replies;
 mod sending;

@@ -8,6 +8,7 @@ mod dead_letters;
 mod event_times;
 mod jobs;
 mod kept;
+mod moves;
 mod plan;
 mod queues;
 mod repeats;

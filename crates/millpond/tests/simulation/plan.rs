@@ -6,7 +6,7 @@ use fastrand::Rng;
 use millpond::internals::*;
 use millpond::{Durability, Limit, Options, Rate, RetentionChange, SettingsChange};
 
-use crate::{kept, settings, topics, upgrade};
+use crate::{kept, moves, settings, topics, upgrade};
 
 pub const PLAIN: &str = "plain";
 pub const KEYED: &str = "keyed";
@@ -94,6 +94,7 @@ impl Plan {
                 [
                     &QUEUES[..],
                     &topics::NAMES,
+                    &[moves::FROM, moves::TO],
                     &[kept::QUEUE, settings::TICKS, settings::HOURS, upgrade::NEW_QUEUE],
                 ]
                 .concat(),

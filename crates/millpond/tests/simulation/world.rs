@@ -19,6 +19,7 @@ use tokio::time::Instant;
 use crate::clock::Clock;
 use crate::jobs::Jobs;
 use crate::kept::{self, Kept};
+use crate::moves::{self, Moves};
 use crate::plan::Plan;
 use crate::settings::{self, Settings};
 use crate::topics::{self, Topics};
@@ -31,7 +32,7 @@ const CLIENTS: usize = 6;
 const DEEPEST_INTERLUDE: u32 = 3;
 
 /// The counters that the default seeds must each raise to 100, to show that they reach these cases.
-pub const MUST_REACH: [&str; 30] = [
+pub const MUST_REACH: [&str; 31] = [
     "power cuts in an upgrade",
     "power cuts",
     "kills",
@@ -59,6 +60,7 @@ pub const MUST_REACH: [&str; 30] = [
     "reused tokens",
     "late settlements",
     "suspects",
+    "moves",
     "sleepers checked",
     "exports",
     "imports",
@@ -90,6 +92,7 @@ pub struct World {
     pub plan: Plan,
     pub jobs: RefCell<Jobs>,
     pub kept: RefCell<Kept>,
+    pub moves: RefCell<Moves>,
     pub topics: RefCell<Topics>,
     pub settings: RefCell<Settings>,
     /// The queue or group of each call that is waiting for a message.
@@ -149,6 +152,7 @@ impl World {
             plan,
             jobs: Default::default(),
             kept: Default::default(),
+            moves: Default::default(),
             topics: Default::default(),
             settings: Default::default(),
             sleepers: Default::default(),
@@ -294,6 +298,7 @@ impl World {
             let client = Client { world: self.clone(), broker };
             queues::audit(&client);
             kept::audit(&client);
+            moves::audit(&client);
             if self.clock.borrow().latest_since(0) > self.now() {
                 self.count("waits checked after a step back");
                 queues::audit_waits(&client);
@@ -375,6 +380,7 @@ impl World {
             self.jobs.borrow_mut().lose_power(is_all_synced);
             if !is_all_synced {
                 self.kept.borrow_mut().forget_unsynced();
+                self.moves.take();
                 self.topics.borrow_mut().forget_unsynced();
                 self.settings.borrow_mut().forget_unsynced();
             }
@@ -407,8 +413,15 @@ impl World {
         let is_idle =
             |client: &RefCell<Option<Task>>| client.try_borrow().is_ok_and(|task| task.is_none());
         let Some(idle) = self.clients.iter().position(is_idle) else { return };
-        let calls =
-            [queues::CALLS, kept::CALLS, topics::CALLS, settings::CALLS, transfer::CALLS].concat();
+        let calls = [
+            queues::CALLS,
+            kept::CALLS,
+            moves::CALLS,
+            topics::CALLS,
+            settings::CALLS,
+            transfer::CALLS,
+        ]
+        .concat();
         assert!(calls.len() <= self.plan.call_factors.len(), "each call needs a factor");
         let weights: Vec<_> = calls
             .iter()

@@ -6,7 +6,7 @@ use async_trait::async_trait;
 use millpond_core::Settlement;
 use millpond_core::operations::{LocalOperations, Operations};
 use millpond_core::reply::ReplyAddress;
-use millpond_machine::{Purpose, Unread, repeated_answer};
+use millpond_machine::{Context, Machine, Purpose, Unread, repeated_answer};
 use millpond_schema::Checks;
 
 use super::bodies::Bodies;
@@ -37,11 +37,14 @@ impl Embedded {
     pub(super) fn now(&self) -> Timestamp {
         self.shared().clock.now()
     }
-}
 
-#[async_trait]
-impl Engine for Embedded {
-    async fn commit(&self, mut commit: Cow<'_, Commit>) -> Result<Vec<Sent>> {
+    /// Checks a commit's bodies against their schemas, lets `make` make it under the lock, and
+    /// waits until it is on disk.
+    pub(super) async fn commit_by(
+        &self,
+        mut commit: Cow<'_, Commit>,
+        make: impl Fn(&mut Machine, &mut Context, &Commit) -> Result<Vec<Sent>>,
+    ) -> Result<Vec<Sent>> {
         // Bodies are checked outside the lock, and again if a schema changes meanwhile.
         let mut passed = Checks::default();
         loop {
@@ -53,7 +56,7 @@ impl Engine for Embedded {
                 if !checks.are_among(&passed) {
                     return Ok(CommitStep::Check(checks));
                 }
-                state.run(|machine, cx| machine.commit(cx, &commit)).map(CommitStep::Stored)
+                state.run(|machine, cx| make(machine, cx, &commit)).map(CommitStep::Stored)
             });
             let (step, end) = begun.await?;
             if !matches!(step, Ok(CommitStep::Check(_))) {
@@ -71,6 +74,13 @@ impl Engine for Embedded {
                 }
             }
         }
+    }
+}
+
+#[async_trait]
+impl Engine for Embedded {
+    async fn commit(&self, commit: Cow<'_, Commit>) -> Result<Vec<Sent>> {
+        self.commit_by(commit, Machine::commit).await
     }
 
     async fn receive(

@@ -1,9 +1,11 @@
 //! The embedded engine's side of the calls that only a server's own front ends make.
 
+use std::borrow::Cow;
 use std::time::Instant;
 
 use async_trait::async_trait;
 use millpond_core::extension::Extended;
+use millpond_core::moving::Moved;
 use millpond_core::operations::*;
 use millpond_core::vitals::{QueueVitals, StorageVitals};
 
@@ -57,6 +59,20 @@ impl Perform<PurgeDead> for Embedded {
     async fn perform(&self, PurgeDead { ref queue, ref id }: PurgeDead) -> Result<bool> {
         let ids = [id.into()];
         Ok(self.shared().call(|machine, cx| machine.purge_dead(cx, queue, &ids)).await? > 0)
+    }
+}
+
+#[async_trait]
+impl Perform<MoveDead> for Embedded {
+    async fn perform(&self, MoveDead { ref queue, ref id, to }: MoveDead) -> Result<Moved> {
+        let sent = self.commit_by(Cow::Owned(to.into_commit()), |machine, cx, commit| {
+            machine.move_dead(cx, queue, id, commit)
+        });
+        Ok(match sent.await?.first() {
+            None => Moved::NotDead,
+            Some(sent) if sent.duplicate => Moved::IdTaken,
+            Some(_) => Moved::Done,
+        })
     }
 }
 

@@ -5,14 +5,16 @@ use std::time::{Duration, Instant};
 use async_trait::async_trait;
 use millpond_core::extension::{Extended, ExtensionKind, RequestedLength};
 use millpond_core::internal::*;
+use millpond_core::moving::Moved;
 use millpond_core::operations::*;
 use millpond_core::vitals::{QueueVitals, StorageVitals};
 
 use super::Postgres;
-use super::columns::{QueueRow, millis, storable, stored};
+use super::columns::{CommitColumns, QueueRow, millis, storable, stored};
 use super::receive::{message_from, receipt_from};
+use super::send::COMMIT;
 use super::settle::outcome;
-use super::statement::{LOCK_TIMEOUT, value};
+use super::statement::{Failure, Kind, LOCK_TIMEOUT, LockTimeout, value};
 use crate::{Message, Page, Result, Settings};
 
 #[async_trait]
@@ -53,6 +55,30 @@ impl Perform<PurgeDead> for Postgres {
     async fn perform(&self, PurgeDead { ref queue, ref id }: PurgeDead) -> Result<bool> {
         let sql = "select millpond._call_purge_dead($1, $2, $3)";
         value(&self.run(sql, &[LOCK_TIMEOUT, queue, id]).await?)
+    }
+}
+
+#[async_trait]
+impl Perform<MoveDead> for Postgres {
+    async fn perform(&self, MoveDead { ref queue, ref id, to }: MoveDead) -> Result<Moved> {
+        let commits = [to.into_commit()];
+        let columns = CommitColumns::new(&commits);
+        // `case` makes the commit only if the purge found the message. A duplicate fails the
+        // statement, which undoes the purge.
+        let sql = format!(
+            "select case when millpond._call_purge_dead($1, $25, $26)
+             then (select millpond._call_require_new(duplicate) from ({COMMIT}) sent) else false end"
+        );
+        let database = &self.database;
+        match database.store(&commits, &columns, LockTimeout::FULL, &sql, &[queue, id]).await {
+            Ok(rows) if value(&rows)? => {
+                database.seen.note(columns.targets[0], |seen| seen.sent += 1);
+                Ok(Moved::Done)
+            }
+            Ok(_) => Ok(Moved::NotDead),
+            Err(Failure { kind: Kind::Changed, .. }) => Ok(Moved::IdTaken),
+            Err(failure) => Err(failure.into()),
+        }
     }
 }
 

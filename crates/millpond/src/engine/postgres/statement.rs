@@ -116,7 +116,8 @@ pub enum Kind {
     CannotRun(i64),
     /// A queue's schema is not the one that the bodies were checked against.
     OtherSchema,
-    /// A schedule has changed since it was read, or a commit's idempotency key is taken.
+    /// A schedule has changed since it was read, or a commit's idempotency key or a moved
+    /// message's id is taken.
     Changed,
 }
 

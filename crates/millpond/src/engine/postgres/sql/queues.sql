@@ -188,6 +188,15 @@ begin
     return cardinality(rows) > 0;
 end $$;
 
+-- Fails the statement if the message that it sent was a duplicate, and otherwise returns true.
+create or replace function _call_require_new(is_duplicate boolean) returns boolean language plpgsql as $$
+begin
+    if is_duplicate then
+        perform _fail(428, 'the id is taken');
+    end if;
+    return true;
+end $$;
+
 -- Redrives the messages with `ids`, or else one batch of the dead messages whose error contains `part`. `cursor` has
 -- the time and ticket of the last message seen, and the latest ticket when the redrive began. It is null at the start
 -- and at the end.
