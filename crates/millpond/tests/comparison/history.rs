@@ -11,7 +11,7 @@ use millpond::{Broker, Limit, Timestamp};
 /// exactly.
 pub const TICK: Duration = Duration::from_millis(100);
 /// The steps at the end of each history, which read all that is left and then delete it.
-pub const LAST_STEPS: usize = 5;
+pub const LAST_STEPS: usize = 7;
 
 /// A call in words, and its answer.
 pub type Step = (String, String);
@@ -22,6 +22,8 @@ pub struct History {
     pub now: Timestamp,
     pub queues: [String; 2],
     pub topic: String,
+    /// The name of the history's schedule, and of its schema.
+    pub name: String,
     /// The queue and the id of each message so far.
     pub ids: Vec<(String, String)>,
     /// The queue and the receipt of each delivery so far.
@@ -38,6 +40,8 @@ pub struct History {
     pub keyed: u8,
     /// The share of calls that are on the topic, in percent.
     on_topic: u8,
+    /// Whether the history also has schedules, schemas and moves.
+    has_rare_calls: bool,
     /// The ids and receipts that the engine has made up, in the order in which they were first
     /// seen.
     made_up: Vec<String>,
@@ -56,6 +60,7 @@ impl History {
             now,
             queues: [format!("a{seed}"), format!("b{seed}")],
             topic: format!("t{seed}"),
+            name: format!("s{seed}"),
             ids: Vec::new(),
             receipts: Vec::new(),
             delivered: Vec::new(),
@@ -64,6 +69,7 @@ impl History {
             event_receipts: Vec::new(),
             keyed: [0, 30, 90][random.usize(..3)],
             on_topic: [0, 0, 0, 85][random.usize(..4)],
+            has_rare_calls: seed % 5 == 1,
             made_up: Vec::new(),
             has_begun: false,
             random,
@@ -82,13 +88,20 @@ impl History {
         let [first, second] = self.queues.clone();
         let (call, answer) = match last_step {
             None if !std::mem::replace(&mut self.has_begun, true) => self.configure(first).await,
+            None if self.has_rare_calls && self.one_in(3) => match self.random.u8(..5) {
+                0 => self.move_dead().await,
+                1 | 2 => self.call_on_schema().await,
+                _ => self.call_on_schedule().await,
+            },
             None if self.random.u8(..100) < self.on_topic => self.call_on_topic().await,
             None => self.call_on_queue().await,
             Some(0) => self.list_all(first).await,
             Some(1) => self.list_all(second).await,
-            Some(2) => said("delete_topic", self.broker.delete_topic(&self.topic).await),
-            Some(3) => said("delete_queue", self.broker.delete_queue(&first).await),
-            Some(_) => said("delete_queue", self.broker.delete_queue(&second).await),
+            Some(2) => said("delete_schedule", self.broker.delete_schedule(&self.name).await),
+            Some(3) => said("delete_topic", self.broker.delete_topic(&self.topic).await),
+            Some(4) => said("delete_queue", self.broker.delete_queue(&first).await),
+            Some(5) => said("delete_queue", self.broker.delete_queue(&second).await),
+            Some(_) => said("delete_schema", self.broker.delete_schema(&self.name).await),
         };
         (self.number_made_up(&call), self.number_made_up(&answer))
     }

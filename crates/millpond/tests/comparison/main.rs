@@ -4,6 +4,7 @@
 //! Both engines go by one clock, which moves only when a history says so. `SEEDS=FIRST..END` runs
 //! other seeds than the default ones.
 
+mod catalog;
 mod embedded;
 mod history;
 mod postgres;
@@ -34,6 +35,7 @@ fn options() -> Options {
 
 /// Runs one history on both engines. The error tells it up to the first answer that differs.
 async fn compare(postgres: &mut Postgres, seed: u64) -> Result<(), String> {
+    postgres.align_clock().await;
     let embedded = Embedded::open(postgres.now(), options());
     let mut ours = History::new(embedded.broker(), seed, postgres.now());
     let mut theirs = History::new(postgres.broker(), seed, postgres.now());

@@ -2,7 +2,7 @@
 
 use std::time::{Duration, SystemTime};
 
-use millpond::{Broker, Options, Timestamp};
+use millpond::{Broker, NewSchedule, Options, Timestamp, Timing};
 use millpond_testing::Database;
 use tokio_postgres::{Client, NoTls};
 
@@ -31,12 +31,8 @@ impl Postgres {
             now.unix_millis()
         );
         client.batch_execute(&set_up).await.unwrap();
-        Self {
-            broker: options.open(&database.url).await.unwrap(),
-            client,
-            now,
-            _database: database,
-        }
+        let broker = options.open(&database.url).await.unwrap();
+        Self { broker, client, now, _database: database }
     }
 
     pub fn broker(&self) -> Broker {
@@ -74,6 +70,23 @@ impl Postgres {
              select setval('millpond.test_clock', {now}); select millpond.maintain()"
         );
         self.execute(&tick).await;
+        self.wait_for_schedules().await;
+    }
+
+    /// Moves the clock on to an even second, so that schedules run at the same steps whenever a
+    /// history is run.
+    pub async fn align_clock(&mut self) {
+        self.advance(Duration::from_millis(2000 - self.now.unix_millis() % 2000)).await;
+    }
+
+    /// Waits until the broker has run each schedule that is due. Its task sleeps by the real clock,
+    /// but wakes when any schedule is set.
+    async fn wait_for_schedules(&self) {
+        let sql = "select from schedules where due_at <= _now()";
+        while !self.client.query_typed(sql, &[]).await.unwrap().is_empty() {
+            let rare = NewSchedule::new(Timing::cron("0 0 29 2 *"), "alarm", "");
+            self.broker.set_schedule("alarm", rare).await.unwrap();
+        }
     }
 
     /// Returns the statement that defines one of millpond's functions.

@@ -18,8 +18,7 @@ impl History {
         let queue = if self.one_in(6) { &self.queues[1] } else { &self.queues[0] }.clone();
         let broker = self.broker.clone();
         match self.random.u8(..100) {
-            0..2 => self.move_dead().await,
-            2..22 => self.commit(queue).await,
+            0..22 => self.commit(queue).await,
             22..46 => self.receive(queue).await,
             46..70 => self.settle().await,
             70..74 => self.configure(queue).await,
@@ -146,7 +145,7 @@ impl History {
     }
 
     /// Moves a message to the other queue. It picks a dead one if there is any.
-    async fn move_dead(&mut self) -> Step {
+    pub async fn move_dead(&mut self) -> Step {
         let (from, mut ids) = self.some_ids();
         let dead = self.broker.messages(&from, Filter::new().state(State::Dead)).await;
         let id =

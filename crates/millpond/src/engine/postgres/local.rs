@@ -70,6 +70,9 @@ impl Perform<MoveDead> for Postgres {
              then (select millpond._call_require_new(duplicate) from ({COMMIT}) sent) else false end"
         );
         let database = &self.database;
+        // The commit may not run, so it cannot be left to notice a new schema. A bad body is
+        // refused whether or not the message is dead.
+        database.learn_schema(columns.targets[0]).await?;
         match database.store(&commits, &columns, LockTimeout::FULL, &sql, &[queue, id]).await {
             Ok(rows) if value(&rows)? => {
                 database.seen.note(columns.targets[0], |seen| seen.sent += 1);

@@ -82,7 +82,8 @@ declare
 begin
     perform _set_lock_timeout(lock_timeout_ms), _lock('schemas', 0);
     latest := _schema(wanted);
-    select name into queue from queues where regexp_replace(schema, '@\+?[0-9]{1,10}$', '') = wanted limit 1;
+    select name into queue from queues where regexp_replace(schema, '@\+?[0-9]{1,10}$', '') = wanted
+    order by name limit 1;
     if found then
         perform _fail(423, format('queue %s has the schema %s; set its `schema` to "none" first',
             _quote(queue), _quote(wanted)));

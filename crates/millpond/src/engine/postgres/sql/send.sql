@@ -173,6 +173,14 @@ begin
     perform _fail(400, format('receipt %s is settled twice; give it once', _quote(claim.receipt)));
 end $$;
 
+-- Fails unless `checked` is the serial number of the queue's schema. The broker then checks the bodies again.
+create or replace function _require_checked(q queues, checked bigint) returns void language plpgsql as $$
+begin
+    if (_schema(q.schema)).serial <> checked then
+        perform _fail(412, 'the bodies have to be checked against another schema');
+    end if;
+end $$;
+
 -- Settles `receipts`, and then sends a run of messages to each of `targets`, which are sorted. A broker gives its
 -- `lock_timeout_ms`, and the schema that it has checked each run against. An application gives neither, and skips the
 -- checks that would make it wait for others. Applications are compiled against this signature, so it has to keep
@@ -214,6 +222,10 @@ begin
                 union select unnest(targets) order by 1
             loop
                 q := _queue(queue);
+                -- A bad body is reported before a lost lease, whether or not this broker knew the queue's schema.
+                if q.schema is not null and queue = any(targets) then
+                    perform _require_checked(q, run_schemas[array_position(targets, queue)]);
+                end if;
                 f := _floors(q.id, now);
                 if _next_event(f, now) is not null then
                     if not are_claims_locked then
@@ -249,8 +261,8 @@ begin
         perform _allow(targets[run], (select max(octet_length(body)) from unnest(bodies[first:last]) body));
         q := _queue(targets[run], true);
         if lock_timeout_ms is not null then
-            if q.schema is not null and (_schema(q.schema)).serial <> run_schemas[run] then
-                perform _fail(412, 'the bodies have to be checked against another schema');
+            if q.schema is not null then
+                perform _require_checked(q, run_schemas[run]);
             end if;
             if is_lone_send then
                 perform _catch_up(q, _floors(q.id, now), now, true, false);
