@@ -8,6 +8,7 @@ use std::sync::Arc;
 use std::task::{Context, Poll};
 use std::time::Duration;
 
+use futures_util::stream::{FuturesUnordered, StreamExt};
 use millpond::{Error, ErrorCode};
 use millpond_core::time::Friendly;
 use tokio::time::{Instant, Sleep, sleep, sleep_until, timeout};
@@ -101,11 +102,13 @@ pub async fn serve(
         last_partial: 0,
         grew_at: opened_at,
     };
-    let mut stop = pin!(peer.stopping.cancelled());
+    // Each poll of the signal takes two locks. In a set, it is polled only once it has fired.
+    let mut stop = FuturesUnordered::new();
+    stop.push(peer.stopping.cancelled());
     let mut timer = pin!(sleep_until(opened_at));
     let mut was_stopped = false;
     let running = poll_fn(|cx| {
-        if connection.session.is_reading() && stop.as_mut().poll(cx).is_ready() {
+        if connection.session.is_reading() && stop.poll_next_unpin(cx).is_ready() {
             was_stopped = true;
             connection.end(match peer.is_revoked() {
                 true => Error::new(

@@ -69,6 +69,7 @@ impl Pipeline {
     }
 
     /// Adds a command at the end. `bytes` is about how much memory it takes.
+    #[inline(always)]
     pub fn push(&mut self, command: Command, bytes: usize, expects_answer: bool) {
         self.add(Entry { step: Step::Waiting(command), bytes, expects_answer });
     }
@@ -77,11 +78,13 @@ impl Pipeline {
         self.add(Entry { step: Step::Answered(result), bytes, expects_answer: true });
     }
 
+    #[inline(always)]
     fn add(&mut self, entry: Entry) {
         self.bytes += entry.bytes;
         self.entries.push_back(entry);
     }
 
+    #[inline(always)]
     pub fn next_answer(&mut self) -> Option<Result<Done>> {
         loop {
             let entry =

@@ -70,6 +70,7 @@ impl Session {
     }
 
     /// Adds a command to the pipeline. `bytes` is the size of the frames that it came from.
+    #[inline(always)]
     pub fn submit(&mut self, command: Command, bytes: usize) {
         match command {
             Command::LogIn(..) => self.is_logging_in = true,
@@ -139,6 +140,7 @@ impl Session {
     }
 
     /// Runs commands until the oldest has its answer. Returns `None` if no commands are left.
+    #[inline(always)]
     pub(super) fn poll_answer(&mut self, cx: &mut Context) -> Poll<Option<Result<Done>>> {
         loop {
             if let Some(batch) = &mut self.batch {
@@ -209,7 +211,6 @@ impl Session {
     }
 
     fn begin(&mut self, batch: Batch) -> Result<BoxFuture<'static, Finished>> {
-        let broker = self.hub.broker.clone();
         Ok(match batch {
             Batch::Sends => calls::send(self.caller.clone(), self.pipeline.take_sends())
                 .map(Finished::Sends)
@@ -232,7 +233,10 @@ impl Session {
             Batch::Other(Command::Unsubscribe(which)) => self.unsubscribe(which)?,
             Batch::Other(Command::Leave) => {
                 let releases = self.unacked.leave(|_| true);
-                releases.run(broker).map(|all| Finished::Other(first_error(all))).boxed()
+                releases
+                    .run(self.hub.broker.clone())
+                    .map(|all| Finished::Other(first_error(all)))
+                    .boxed()
             }
             Batch::Other(Command::Send(..) | Command::Settle(_)) => {
                 unreachable!("they have batches")

@@ -65,7 +65,8 @@ impl Reader {
         version: Version,
         most_body: usize,
     ) -> Result<Read<'a>, FrameError> {
-        let mut parsed = None;
+        let mut frame = Frame::default();
+        let is_resumed = self.body.is_some();
         let (start, ending) = match self.body {
             Some(known) => known,
             None => {
@@ -78,14 +79,16 @@ impl Reader {
                 else {
                     return Ok(Read::More);
                 };
-                let frame = parsed.insert(parse(&input[..start], version)?);
+                frame.parse(&input[..start], version).map_err(|error| frame.error(error))?;
                 *self.body.insert((start, frame.ending().map_err(|error| frame.error(error))?))
             }
         };
         let Some(end) = self.end_of_body(input, (start, ending), most_body).transpose() else {
             return Ok(Read::More);
         };
-        let frame = parsed.map_or_else(|| parse(&input[..start], version), Ok)?;
+        if is_resumed {
+            frame.parse(&input[..start], version).map_err(|error| frame.error(error))?;
+        }
         let end = end.map_err(|error| frame.error(error))?;
         *self = Self::default();
         Ok(Read::Frame(Frame { body: &input[start..end], ..frame }, end + 1))
@@ -183,64 +186,67 @@ impl Frame<'_> {
     }
 }
 
-/// Parses a frame's command and headers. `head` includes the empty line that ends them.
-#[inline(always)]
-fn parse(head: &[u8], version: Version) -> Result<Frame<'_>, FrameError> {
-    let not_text =
-        |_| FrameError(Error::invalid("the headers are not UTF-8; encode them so"), None);
-    let text = std::str::from_utf8(head).map_err(not_text)?;
-    let mut start = 0;
-    let mut lines = std::iter::from_fn(|| {
-        let end = start + find([b'\n'], &head[start..])?;
-        Some(&text[std::mem::replace(&mut start, end + 1)..end])
-    });
-    let command = lines.next().unwrap_or_default();
-    // Before 1.2 a CR belongs to its value, unless the client shows that it ends lines with one.
-    let drops_cr = version == Version::V1_2 || command.ends_with('\r');
-    let command = command.strip_suffix('\r').unwrap_or(command);
-    let is_escaped = version > Version::V1_0 && !matches!(command, "CONNECT" | "STOMP");
-    let has_escapes = is_escaped && find([b'\\'], head).is_some();
-    let mut frame = Frame { command, headers: Vec::with_capacity(8), ..Frame::default() };
-    // Parsing continues after an error, to find the `receipt` header.
-    let mut first_error = None;
-    for (index, line) in lines.take_while(|line| !matches!(*line, "" | "\r")).enumerate() {
-        if index == MAX_FRAME_HEADERS {
-            let message = format!("the frame has over {MAX_FRAME_HEADERS} headers; send fewer");
-            return Err(frame.error(too_large(message)));
+/// The methods that fill an empty frame. They work in place, since moving each header through a
+/// `Result` costs more than finding it.
+impl<'a> Frame<'a> {
+    /// Parses the command and the headers. `head` includes the empty line that ends them.
+    fn parse(&mut self, head: &'a [u8], version: Version) -> Result<()> {
+        let not_text = |_| Error::invalid("the headers are not UTF-8; encode them so");
+        let text = std::str::from_utf8(head).map_err(not_text)?;
+        let mut start = 0;
+        let mut lines = std::iter::from_fn(|| {
+            let end = start + find([b'\n'], &head[start..])?;
+            Some(&text[std::mem::replace(&mut start, end + 1)..end])
+        });
+        let command = lines.next().unwrap_or_default();
+        // Before 1.2 a CR belongs to its value, unless the client shows that it ends lines with one.
+        let drops_cr = version == Version::V1_2 || command.ends_with('\r');
+        self.command = command.strip_suffix('\r').unwrap_or(command);
+        let is_escaped = version > Version::V1_0 && !matches!(self.command, "CONNECT" | "STOMP");
+        let has_escapes = is_escaped && find([b'\\'], head).is_some();
+        self.headers = Vec::with_capacity(8);
+        // Parsing continues after an error, to find the `receipt` header.
+        let mut first_error = None;
+        for (index, line) in lines.take_while(|line| !matches!(*line, "" | "\r")).enumerate() {
+            if index == MAX_FRAME_HEADERS {
+                let message = format!("the frame has over {MAX_FRAME_HEADERS} headers; send fewer");
+                return Err(too_large(message));
+            }
+            let line = line.strip_suffix('\r').filter(|_| drops_cr).unwrap_or(line);
+            if let Err(error) = self.parse_header(line, version, has_escapes) {
+                first_error.get_or_insert(error);
+            }
         }
-        let line = line.strip_suffix('\r').filter(|_| drops_cr).unwrap_or(line);
-        match header(line, version, has_escapes) {
-            Err(error) => first_error = first_error.or(Some(error)),
-            Ok((name, value)) => match frame.get(&name) {
-                None => frame.headers.push((name, value)),
-                Some(first) if name == "content-length" && first != value => {
-                    frame.other_length = value.parse().ok();
-                }
-                Some(_) => {}
-            },
-        }
+        first_error.map_or(Ok(()), Err)
     }
-    match first_error {
-        Some(error) => Err(frame.error(error)),
-        None => Ok(frame),
-    }
-}
 
-#[inline(always)]
-fn header(line: &str, version: Version, has_escapes: bool) -> Result<(Cow<'_, str>, Cow<'_, str>)> {
-    let colon = find([b':'], line.as_bytes()).ok_or_else(|| {
-        Error::invalid(format!(
-            "{} is not a header; write name:value, and put an empty line before the body",
-            quote(line)
-        ))
-    })?;
-    let name = &line[..colon];
-    let value = &line[colon + 1..];
-    if !has_escapes {
-        let unpadded = value.strip_prefix(' ').filter(|_| version == Version::V1_0);
-        return Ok((name.into(), unpadded.unwrap_or(value).into()));
+    fn parse_header(&mut self, line: &'a str, version: Version, has_escapes: bool) -> Result<()> {
+        let colon = find([b':'], line.as_bytes()).ok_or_else(|| {
+            Error::invalid(format!(
+                "{} is not a header; write name:value, and put an empty line before the body",
+                quote(line)
+            ))
+        })?;
+        let name = &line[..colon];
+        let value = &line[colon + 1..];
+        if has_escapes {
+            self.add_header(unescape(name, version)?, unescape(value, version)?);
+        } else {
+            let unpadded = value.strip_prefix(' ').filter(|_| version == Version::V1_0);
+            self.add_header(name, unpadded.unwrap_or(value));
+        }
+        Ok(())
     }
-    Ok((unescape(name, version)?.into(), unescape(value, version)?.into()))
+
+    fn add_header<T: AsRef<str> + Into<Cow<'a, str>>>(&mut self, name: T, value: T) {
+        match self.get(name.as_ref()) {
+            None => self.headers.push((name.into(), value.into())),
+            Some(first) if name.as_ref() == "content-length" && first != value.as_ref() => {
+                self.other_length = value.as_ref().parse().ok();
+            }
+            Some(_) => {}
+        }
+    }
 }
 
 fn unescape(text: &str, version: Version) -> Result<String> {

@@ -131,6 +131,9 @@ impl Stomp {
 
 impl Protocol for Stomp {
     fn read(&mut self, input: &[u8], session: &mut Session) -> usize {
+        if input.is_empty() {
+            return 0;
+        }
         // The version is unknown until CONNECT is parsed. Read that as 1.1, since 1.0 would strip a
         // value's leading space and 1.2 its trailing CR.
         let (version, most_body) = match self.is_connected {
