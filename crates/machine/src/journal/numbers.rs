@@ -28,6 +28,9 @@ pub const TICKETS: u64 = 1 << (8 * TICKET_BYTES);
 
 /// The 16 bytes of a generated message id, or of the hash that names a rate's window.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+// A record is read just after it is written, and at an odd offset the processor would wait for the
+// write.
+#[repr(align(8))]
 pub struct Identity(pub [u8; 16]);
 
 impl Identity {

@@ -8,34 +8,53 @@ use crate::Timestamp;
 #[derive(Clone, Copy)]
 pub struct Recent {
     span: Duration,
-    since: Timestamp,
-    /// The log's end at `since`, as a position or an offset.
-    start: u64,
+    /// Where the recent stretch begins.
+    start: Mark,
+    /// Where it will begin next. With this the stretch never shrinks to nothing while writes go on.
+    next: Mark,
+}
+
+/// The log's end at some time, as a position or an offset.
+#[derive(Clone, Copy)]
+struct Mark {
+    time: Timestamp,
+    end: u64,
+}
+
+impl Mark {
+    #[inline]
+    fn is_within(self, age: Duration, now: Timestamp) -> bool {
+        (self.time..self.time + age).contains(&now)
+    }
 }
 
 impl Recent {
     /// Returns a tracker whose recent stretch is never older than `span`. The stretch starts out
     /// empty.
     pub fn new(span: Duration) -> Self {
-        Self { span, since: Timestamp::default(), start: u64::MAX }
+        let none = Mark { time: Timestamp::default(), end: u64::MAX };
+        Self { span, start: none, next: none }
     }
 
-    /// Starts a new stretch at `end` if the last has grown too old. Call this before writing.
+    /// Moves the stretch's start on if it has grown too old. Call this before writing at `end`.
     #[inline]
     pub fn note(&mut self, now: Timestamp, end: u64) {
+        let here = Mark { time: now, end };
         if !self.is_current_at(now) {
-            self.since = now;
-            self.start = end;
+            self.start = if self.next.is_within(self.span, now) { self.next } else { here };
+            self.next = here;
+        } else if self.start.is_within(self.span / 2, now) {
+            self.next = here;
         }
     }
 
     /// Returns whether the stretch began less than `span` before `now`.
     #[inline]
     pub fn is_current_at(&self, now: Timestamp) -> bool {
-        (self.since..self.since + self.span).contains(&now)
+        self.start.is_within(self.span, now)
     }
 
     pub fn start(&self) -> u64 {
-        self.start
+        self.start.end
     }
 }
