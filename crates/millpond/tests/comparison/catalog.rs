@@ -12,6 +12,7 @@ impl History {
     pub async fn call_on_schedule(&mut self) -> Step {
         let broker = self.broker.clone();
         let name = self.name.clone();
+        self.has_called_on_schedule = true;
         match self.random.u8(..12) {
             0..4 => {
                 let schedule = self.schedule();

@@ -24,6 +24,7 @@ pub struct History {
     pub topic: String,
     /// The name of the history's schedule, and of its schema.
     pub name: String,
+    pub has_called_on_schedule: bool,
     /// The queue and the id of each message so far.
     pub ids: Vec<(String, String)>,
     /// The queue and the receipt of each delivery so far.
@@ -61,6 +62,7 @@ impl History {
             queues: [format!("a{seed}"), format!("b{seed}")],
             topic: format!("t{seed}"),
             name: format!("s{seed}"),
+            has_called_on_schedule: false,
             ids: Vec::new(),
             receipts: Vec::new(),
             delivered: Vec::new(),

@@ -13,6 +13,7 @@ mod topics;
 
 use std::ops::Range;
 use std::thread;
+use std::time::Duration;
 
 use millpond::{Options, SettingsChange};
 
@@ -22,8 +23,8 @@ use postgres::Postgres;
 
 const DEFAULT_SEEDS: Range<u64> = 0..200;
 /// Later seeds that reach what the default ones do not: a job that falls due just as the rates of
-/// its own key and another allow a delivery.
-const RARE_SEEDS: [u64; 2] = [2683, 4440];
+/// its own key and another allow a delivery, and a schedule that is due as soon as it is set.
+const RARE_SEEDS: [u64; 3] = [2683, 4440, 4761];
 const STEPS: usize = 60;
 
 /// Returns the options of both brokers. Their times are short, so that a history outlasts them, and
@@ -67,6 +68,11 @@ async fn compare(postgres: &mut Postgres, seed: u64) -> Result<(), String> {
             ));
         }
         story += &format!("{call}\n    {expected}\n");
+        // A schedule that is set at the very time of a run is due at once.
+        if std::mem::take(&mut ours.has_called_on_schedule) {
+            postgres.advance(Duration::ZERO).await;
+            embedded.advance(Duration::ZERO);
+        }
     }
     Ok(())
 }

@@ -1,6 +1,6 @@
 //! A broker on PostgreSQL, whose clock and maintenance the test is in charge of.
 
-use std::time::{Duration, SystemTime};
+use std::time::{Duration, Instant, SystemTime};
 
 use millpond::{Broker, NewSchedule, Options, Timestamp, Timing};
 use millpond_testing::Database;
@@ -83,7 +83,9 @@ impl Postgres {
     /// but wakes when any schedule is set.
     async fn wait_for_schedules(&self) {
         let sql = "select from schedules where due_at <= _now()";
+        let began = Instant::now();
         while !self.client.query_typed(sql, &[]).await.unwrap().is_empty() {
+            assert!(began.elapsed() < Duration::from_mins(1), "a schedule is due, and never runs");
             let rare = NewSchedule::new(Timing::cron("0 0 29 2 *"), "alarm", "");
             self.broker.set_schedule("alarm", rare).await.unwrap();
         }
