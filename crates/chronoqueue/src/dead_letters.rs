@@ -8,8 +8,8 @@ use std::ops::ControlFlow::Continue;
 use millpond::State::Dead;
 use millpond::{NewMessage, Purge, Redrive};
 use millpond_core::check;
-use millpond_core::moving::{Destination, Moved};
-use millpond_core::operations::{FindLease, MoveDead, PurgeDead, PurgeMessages, RedriveMessages};
+use millpond_core::moving::Moved;
+use millpond_core::operations::{FindLease, PurgeDead, PurgeMessages, RedriveMessages};
 
 use crate::listing::{self, MOST_BYTES, PAGE};
 use crate::messages::{MessageList, show, state_of};
@@ -152,8 +152,7 @@ impl Service {
             let mut payload = shown.payload.unwrap_or_default();
             let rules = self.queue_config(target).await?;
             posting::take_body(&mut payload, &rules, &mut Checker::new(self)).await?;
-            let to = Destination::new(target, copy_of(dead, &source));
-            match self.caller.call(MoveDead::new(&source.name, id, to)).await? {
+            match self.caller.move_dead((&source.name, id), target, copy_of(dead, &source)).await? {
                 Moved::Done => {}
                 Moved::NotDead => return Err(no_longer_dead(id)),
                 Moved::IdTaken => {

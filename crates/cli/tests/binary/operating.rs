@@ -127,6 +127,14 @@ fn a_traceparent_travels_with_its_message() {
     let mut client = Client::stomp(&server);
     client.call("SUBSCRIBE\ndestination:/topic/t\nid:0\ngroup:g");
     assert_eq!(&client.message()["traceparent"], parent);
+
+    server.api("POST /api/queues/old/send", r#"{"body":"{}","id":"dead"}"#);
+    server.api("POST /api/queues/old/receive", "");
+    server.api("POST /api/queues/old/nack", r#"{"ids":["dead"],"dead":true}"#);
+    let requeue = "POST /v1/dlq/old/messages/dead:requeue";
+    assert_eq!(server.http(requeue, &headers, r#"{"targetQueue":"tlq"}"#).status, 200);
+    let moved = server.api("GET /api/queues/tlq/messages/dead", "");
+    assert_eq!(moved["headers"]["traceparent"], parent);
 }
 
 #[test]

@@ -9,7 +9,8 @@ use millpond::internals::*;
 use millpond::*;
 use millpond_core::Settlement;
 use millpond_core::check::{self, MAX_BATCH};
-use millpond_core::operations::{Access, Listing, Operation, Right, Scope, ShowSettings};
+use millpond_core::moving::{Destination, Moved};
+use millpond_core::operations::{Access, Listing, MoveDead, Operation, Right, Scope, ShowSettings};
 use millpond_core::reply::ReplyAddress;
 use tokio::sync::SemaphorePermit;
 
@@ -120,6 +121,17 @@ impl Caller {
 
     pub async fn commit_borrowed(&self, commit: &Commit) -> Result<Vec<Sent>> {
         self.allow_commit(commit)?.commit_borrowed(commit).await
+    }
+
+    /// Moves a dead message to the queue `target`, as `message`.
+    pub async fn move_dead(
+        &self,
+        (queue, id): (&str, &str),
+        target: &str,
+        mut message: NewMessage,
+    ) -> Result<Moved> {
+        self.add_trace([&mut message].into_iter());
+        self.call(MoveDead::new(queue, id, Destination::new(target, message))).await
     }
 
     pub async fn publish(&self, topic: &str, mut messages: Vec<NewMessage>) -> Result<Range<u64>> {
