@@ -65,9 +65,9 @@ impl MessageFlags {
 impl Send {
     pub async fn run(mut self, session: &Session) -> Done {
         if let Some(path) = &self.lines {
+            let model = self.message("");
             let count = store::as_messages(path, async |lines| {
-                let messages = lines.iter().map(|line| self.message(&*line.text));
-                session.broker.send_batch(&self.queue, messages).await.map(drop)
+                session.broker.commit(text::sends(lines, &self.queue, &model)).await.map(drop)
             });
             return session.show_count("sent", count.await?);
         }

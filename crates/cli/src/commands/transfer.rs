@@ -113,8 +113,7 @@ impl Import {
         let added = Cell::new(0);
         let stored = store::all(lines, "importing", async |lines| {
             let mut after = input.get();
-            let lines =
-                lines.iter().map(|line| after.read(&line.text)).collect::<Result<_, _>>()?;
+            let lines = text::export_lines(lines, &mut after)?;
             added.set(added.get() + session.broker.call(operations::Import::new(lines)).await?);
             input.set(after);
             Ok(())

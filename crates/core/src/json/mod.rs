@@ -28,10 +28,14 @@ pub fn parse<T: DeserializeOwned>(json: &[u8]) -> Result<T> {
 }
 
 /// Gives the same result as [`parse`], but tracks its place in the JSON only if there is a fault.
-/// That compiles `T`'s parser twice, so it is for the requests that carry messages.
+/// That compiles `T`'s parser twice, which the rarer operations are not worth.
 pub fn parse_quickly<T: DeserializeOwned>(json: &[u8]) -> Result<T> {
-    let parsed = json.starts_with(b"{").then(|| serde_json::from_slice(json).ok());
-    parsed.flatten().map_or_else(|| parse(json), Ok)
+    untracked(json).map_or_else(|| parse(json), Ok)
+}
+
+/// Parses a JSON object that has no fault.
+pub(crate) fn untracked<T: DeserializeOwned>(json: &[u8]) -> Option<T> {
+    json.starts_with(b"{").then(|| serde_json::from_slice(json).ok())?
 }
 
 /// Parses a JSON object. The error calls it `what`, and says where in it the fault is.
