@@ -1,4 +1,7 @@
 //! The server's configuration. Flags beat `MILLPOND_*` variables, which beat the TOML file.
+//!
+//! The `config` crate is not used for the layers, since its errors do not name the variable at
+//! fault, and quote a file's bad line even if that holds a password.
 
 use std::collections::BTreeMap;
 use std::fmt::Display;

@@ -102,7 +102,7 @@ pub async fn serve(
         last_partial: 0,
         grew_at: opened_at,
     };
-    // Each poll of the signal takes two locks. In a set, it is polled only once it has fired.
+    // Each poll of the signal takes two locks. `FuturesUnordered` polls it only once it fires.
     let mut stop = FuturesUnordered::new();
     stop.push(peer.stopping.cancelled());
     let mut timer = pin!(sleep_until(opened_at));

@@ -38,12 +38,12 @@ impl Embedded {
         self.shared().clock.now()
     }
 
-    /// Checks a commit's bodies against their schemas, lets `make` make it under the lock, and
+    /// Checks a commit's bodies against their schemas, calls `apply` with it under the lock, and
     /// waits until it is on disk.
     pub(super) async fn commit_by(
         &self,
         mut commit: Cow<'_, Commit>,
-        make: impl Fn(&mut Machine, &mut Context, &Commit) -> Result<Vec<Sent>>,
+        apply: impl Fn(&mut Machine, &mut Context, &Commit) -> Result<Vec<Sent>>,
     ) -> Result<Vec<Sent>> {
         // Bodies are checked outside the lock, and again if a schema changes meanwhile.
         let mut passed = Checks::default();
@@ -56,7 +56,7 @@ impl Embedded {
                 if !checks.are_among(&passed) {
                     return Ok(CommitStep::Check(checks));
                 }
-                state.run(|machine, cx| make(machine, cx, &commit)).map(CommitStep::Stored)
+                state.run(|machine, cx| apply(machine, cx, &commit)).map(CommitStep::Stored)
             });
             let (step, end) = begun.await?;
             if !matches!(step, Ok(CommitStep::Check(_))) {

@@ -64,7 +64,8 @@ impl Perform<MoveDead> for Postgres {
         let commits = [to.into_commit()];
         let columns = CommitColumns::new(&commits);
         // `case` makes the commit only if the purge found the message. A duplicate fails the
-        // statement, which undoes the purge.
+        // statement, which undoes the purge. Moves in opposite directions can deadlock, and the
+        // pool then runs the loser again.
         let sql = format!(
             "select case when millpond._call_purge_dead($1, $25, $26)
              then (select millpond._call_require_new(duplicate) from ({COMMIT}) sent) else false end"
