@@ -284,14 +284,12 @@ impl Connection {
     }
 
     fn answer(&mut self, cx: &mut Context) {
-        while let Poll::Ready(Some(result)) = self.session.poll_answer(cx) {
-            let before = self.output.len();
-            if !self.output.frame(|out| self.protocol.answer(result, out)) {
-                self.session.abandon();
-                self.closing_error = None;
-            }
-            self.answer_bytes += self.output.len() - before;
+        let before = self.output.len();
+        let write = |result: &_| self.output.frame(|out| self.protocol.answer(result, out));
+        if !self.session.run_commands(cx, write) {
+            self.closing_error = None;
         }
+        self.answer_bytes += self.output.len() - before;
     }
 
     fn write(&mut self, cx: &mut Context, now: Instant) {

@@ -78,7 +78,7 @@ pub trait Protocol: Send {
 
     /// Writes the answer to the oldest unanswered command. Returning false ends the connection, and
     /// drops the commands that have not begun.
-    fn answer(&mut self, result: Result<Done>, out: &mut Vec<u8>) -> bool;
+    fn answer(&mut self, result: &Result<Done>, out: &mut Vec<u8>) -> bool;
 
     /// Writes the frame that delivers `message`. `label` is the subscription's
     /// [`Subscribe::label`], and `number` identifies the delivery on this connection.

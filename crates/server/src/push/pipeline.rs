@@ -84,20 +84,22 @@ impl Pipeline {
         self.entries.push_back(entry);
     }
 
-    #[inline(always)]
-    pub fn next_answer(&mut self) -> Option<Result<Done>> {
-        loop {
-            let entry =
-                self.entries.pop_front_if(|entry| matches!(entry.step, Step::Answered(_)))?;
-            self.bytes -= entry.bytes;
-            if let (Step::Answered(result), true) = (entry.step, entry.expects_answer) {
-                return Some(result);
+    /// Shows `write` the answers that are due, oldest first, and removes their commands. Returns
+    /// false as soon as `write` does. The answers are lent, since moving one out of the pipeline
+    /// costs more than writing it.
+    pub fn write_answers(&mut self, mut write: impl FnMut(&Result<Done>) -> bool) -> bool {
+        while let Some(entry @ Entry { step: Step::Answered(result), .. }) = self.entries.front() {
+            if entry.expects_answer && !write(result) {
+                return false;
             }
+            self.bytes -= entry.bytes;
+            self.entries.pop_front();
         }
+        true
     }
 
     /// Returns the next batch to run. Call this only when no batch is running, and
-    /// [`Self::next_answer`] has returned `None`.
+    /// [`Self::write_answers`] has returned true.
     pub fn next_batch(&mut self) -> Option<Batch> {
         Some(match &self.entries.front()?.step {
             Step::Waiting(Command::Send(..)) => Batch::Sends,

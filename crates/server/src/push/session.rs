@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeSet, VecDeque};
 use std::sync::Arc;
-use std::task::{Context, Poll, ready};
+use std::task::{Context, Poll};
 use std::time::Duration;
 
 use futures_util::FutureExt;
@@ -132,26 +132,26 @@ impl Session {
         self.unacked.stop_deliveries();
     }
 
-    /// Stops the session, and drops the commands that are left. Call this just after an answer,
-    /// when no batch is running.
-    pub(super) fn abandon(&mut self) {
-        self.stop();
-        self.pipeline = Pipeline::default();
-    }
-
-    /// Runs commands until the oldest has its answer. Returns `None` if no commands are left.
-    #[inline(always)]
-    pub(super) fn poll_answer(&mut self, cx: &mut Context) -> Poll<Option<Result<Done>>> {
+    /// Runs commands until one has to wait or none is left, and shows `write` each answer in turn.
+    /// If `write` returns false, the session stops, drops the commands that are left, and returns
+    /// false too.
+    pub(super) fn run_commands(
+        &mut self,
+        cx: &mut Context,
+        mut write: impl FnMut(&Result<Done>) -> bool,
+    ) -> bool {
         loop {
             if let Some(batch) = &mut self.batch {
-                let finished = ready!(batch.poll_unpin(cx));
+                let Poll::Ready(finished) = batch.poll_unpin(cx) else { return true };
                 self.batch = None;
                 self.finish(finished);
             }
-            if let Some(answer) = self.pipeline.next_answer() {
-                return Poll::Ready(Some(answer));
+            if !self.pipeline.write_answers(&mut write) {
+                self.stop();
+                self.pipeline = Pipeline::default();
+                return false;
             }
-            let Some(batch) = self.pipeline.next_batch() else { return Poll::Ready(None) };
+            let Some(batch) = self.pipeline.next_batch() else { return true };
             match self.begin(batch) {
                 Ok(running) => self.batch = Some(running),
                 Err(refusal) => self.pipeline.answer(0, Err(refusal)),

@@ -154,11 +154,9 @@ impl Protocol for Stomp {
         }
     }
 
-    fn answer(&mut self, result: Result<Done>, out: &mut Vec<u8>) -> bool {
-        match (
-            self.pending_answers.pop_front().expect("each command has a pending answer"),
-            &result,
-        ) {
+    fn answer(&mut self, result: &Result<Done>, out: &mut Vec<u8>) -> bool {
+        match (self.pending_answers.pop_front().expect("each command has a pending answer"), result)
+        {
             (PendingAnswer::Connected(_), Err(error)) => self.write_error(error, None, out),
             (PendingAnswer::Connected(beats), Ok(_)) => {
                 // CONNECTED has no escapes in any version, so it is written as 1.0.

@@ -86,30 +86,27 @@ impl Protocol for Ttmp {
         bytes
     }
 
-    fn answer(&mut self, result: Result<Done>, out: &mut Vec<u8>) -> bool {
+    fn answer(&mut self, result: &Result<Done>, out: &mut Vec<u8>) -> bool {
         let pending = self.pending_answers.pop_front().expect("each command has a pending answer");
-        let result = match (pending, result) {
+        let done = match (pending, result) {
             (PendingAnswer::Delivery(number), Ok(Done::Late)) => {
                 let message = format!(
                     "delivery {number} is not yours to answer: it was answered, canceled or timed \
                      out, or came with ack: auto; type the number from the `ack` of a MESSAGE"
                 );
-                Err(Error::new(ErrorCode::LeaseLost, message))
+                write_error(&Error::new(ErrorCode::LeaseLost, message), out);
+                return true;
             }
             (PendingAnswer::Login, Err(error)) => {
                 self.inbox = None;
-                let error = self.fail_login(error);
-                write_error(&error, out);
+                write_error(&self.fail_login(error.clone()), out);
                 return self.failed_logins < MOST_FAILED_LOGINS;
             }
-            (_, result) => result,
-        };
-        let done = match result {
-            Ok(done) => done,
-            Err(error) => {
-                write_error(&error, out);
+            (_, Err(error)) => {
+                write_error(error, out);
                 return true;
             }
+            (_, Ok(done)) => done,
         };
         let mut frame = Writer::new(out, b"OK");
         match (pending, done, &self.inbox) {
