@@ -2,7 +2,8 @@
 //! draft, and whether a text has a format.
 //!
 //! That library is large and generic, so each optimised crate that calls it compiles it again. This
-//! crate is not optimised in a quick build, and keeps the library's generic types to itself.
+//! crate is not optimised in the `release` profile, and keeps the library's generic types to
+//! itself.
 //!
 //! This crate is internal to millpond and can change in any release.
 

@@ -40,7 +40,7 @@ pub use tls::Tls;
 use http::Http;
 use peers::ServerState;
 
-// The allocator is chosen here, since the binary's own crate is not optimised in a quick build.
+// The allocator is chosen here, since the `release` profile does not optimise the binary's crate.
 #[global_allocator]
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 

@@ -28,12 +28,13 @@ pub fn parse<T: DeserializeOwned>(json: &[u8]) -> Result<T> {
 }
 
 /// Gives the same result as [`parse`], but tracks its place in the JSON only if there is a fault.
-/// That compiles `T`'s parser twice, which the rarer operations are not worth.
+/// That compiles `T`'s parser twice, so use it only for frequent requests.
 pub fn parse_quickly<T: DeserializeOwned>(json: &[u8]) -> Result<T> {
     untracked(json).map_or_else(|| parse(json), Ok)
 }
 
-/// Parses a JSON object that has no fault.
+/// Parses a JSON object that has nothing before its brace, without tracking its place. After
+/// `None`, call [`parse_as`], which reads more and names a fault.
 pub(crate) fn untracked<T: DeserializeOwned>(json: &[u8]) -> Option<T> {
     json.starts_with(b"{").then(|| serde_json::from_slice(json).ok())?
 }

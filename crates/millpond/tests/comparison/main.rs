@@ -68,7 +68,8 @@ async fn compare(postgres: &mut Postgres, seed: u64) -> Result<(), String> {
             ));
         }
         story += &format!("{call}\n    {expected}\n");
-        // A schedule that is set at the very time of a run is due at once.
+        // A schedule that is set at the very time of a run is due at once, so let both engines
+        // run it before the next step.
         if std::mem::take(&mut ours.has_called_on_schedule) {
             postgres.advance(Duration::ZERO).await;
             embedded.advance(Duration::ZERO);

@@ -84,7 +84,7 @@ impl Pipeline {
         self.entries.push_back(entry);
     }
 
-    /// Shows `write` the answers that are due, oldest first, and removes their commands. Returns
+    /// Calls `write` with each answer that is due, oldest first, and removes its command. Returns
     /// false as soon as `write` does. The answers are lent, since moving one out of the pipeline
     /// costs more than writing it.
     pub fn write_answers(&mut self, mut write: impl FnMut(&Result<Done>) -> bool) -> bool {

@@ -132,7 +132,7 @@ impl Session {
         self.unacked.stop_deliveries();
     }
 
-    /// Runs commands until one has to wait or none is left, and shows `write` each answer in turn.
+    /// Runs commands until one has to wait or none is left, and calls `write` with each answer.
     /// If `write` returns false, the session stops, drops the commands that are left, and returns
     /// false too.
     pub(super) fn run_commands(
