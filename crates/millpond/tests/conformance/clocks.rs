@@ -238,7 +238,8 @@ conformance! {
         };
         age().await;
         pond.let_pass(BRIEF).await;
-        assert!((BRIEF..HOUR).contains(&age().await));
+        let age = age().await;
+        assert!((BRIEF..HOUR).contains(&age), "the age is {age:?}");
     }
 
     async fn a_clock_that_was_behind_expires_no_event_even_if_it_is_put_right_in_steps(pond) {

@@ -160,7 +160,9 @@ impl Fixture {
 
     /// Returns once `length` has passed on the broker's own clock.
     pub async fn let_pass(&self, length: Duration) {
-        self.send("clock", NewMessage::new("").delay(length)).await.unwrap();
+        // That clock counts whole milliseconds, and most of the present one may be over already.
+        let delay = length + Duration::from_millis(1);
+        self.send("clock", NewMessage::new("").delay(delay)).await.unwrap();
         let rung = self.receive("clock", Receive::new().wait(TEST_TIMEOUT)).await.unwrap();
         self.ack("clock", [&rung[0].receipt]).await.unwrap();
     }
