@@ -74,7 +74,7 @@ pub enum Line {
 
 impl Line {
     pub fn parse(text: &str) -> Result<Self> {
-        json::untracked(text.as_bytes()).map_or_else(|| json::parse_as("line", text.as_bytes()), Ok)
+        json::parse_quickly_as("line", text.as_bytes())
     }
 }
 

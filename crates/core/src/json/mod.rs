@@ -24,23 +24,27 @@ pub use message::{MessageJson, NewMessageJson};
 /// Parses a request, which counts as `{}` if it is empty.
 /// The error says where in the request the fault is.
 pub fn parse<T: DeserializeOwned>(json: &[u8]) -> Result<T> {
-    parse_as("request", if json.is_empty() { b"{}" } else { json })
+    parse_as("request", or_empty_object(json))
 }
 
 /// Gives the same result as [`parse`], but tracks its place in the JSON only if there is a fault.
-/// That compiles `T`'s parser twice, so use it only for frequent requests.
+/// Use it only for frequent requests, since it compiles `T`'s parser a second time.
 pub fn parse_quickly<T: DeserializeOwned>(json: &[u8]) -> Result<T> {
-    untracked(json).map_or_else(|| parse(json), Ok)
+    parse_quickly_as("request", or_empty_object(json))
 }
 
-/// Parses a JSON object that has nothing before its brace, without tracking its place. After
-/// `None`, call [`parse_as`], which reads more and names a fault.
-pub(crate) fn untracked<T: DeserializeOwned>(json: &[u8]) -> Option<T> {
-    json.starts_with(b"{").then(|| serde_json::from_slice(json).ok())?
+fn or_empty_object(json: &[u8]) -> &[u8] {
+    if json.is_empty() { b"{}" } else { json }
+}
+
+/// Gives the same result as [`parse_as`], but tracks its place in the JSON only if there is a fault.
+pub(crate) fn parse_quickly_as<T: DeserializeOwned>(what: &str, json: &[u8]) -> Result<T> {
+    let parsed = json.starts_with(b"{").then(|| serde_json::from_slice(json).ok());
+    parsed.flatten().map_or_else(|| parse_as(what, json), Ok)
 }
 
 /// Parses a JSON object. The error calls it `what`, and says where in it the fault is.
-pub(crate) fn parse_as<T: DeserializeOwned>(what: &str, json: &[u8]) -> Result<T> {
+fn parse_as<T: DeserializeOwned>(what: &str, json: &[u8]) -> Result<T> {
     let json = bytes_without_bom(json);
     // Refuse arrays here, since serde would accept one and fill the struct's fields by position.
     if json.trim_ascii_start().first() == Some(&b'[') {
