@@ -160,7 +160,8 @@ impl Fixture {
 
     /// Returns once `length` has passed on the broker's own clock.
     pub async fn let_pass(&self, length: Duration) {
-        // That clock counts whole milliseconds, and most of the present one may be over already.
+        // The broker's clock counts whole milliseconds, so a delay can end up to one early. The
+        // extra millisecond makes sure that all of `length` passes.
         let delay = length + Duration::from_millis(1);
         self.send("clock", NewMessage::new("").delay(delay)).await.unwrap();
         let rung = self.receive("clock", Receive::new().wait(TEST_TIMEOUT)).await.unwrap();
