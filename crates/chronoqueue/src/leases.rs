@@ -97,7 +97,7 @@ impl Service {
         let id = &request.message_id;
         let claim = Claim { queue, id, worker: request.worker_id(), attempt: request.attempt_id() };
         let how = match variant("state", request.state)? {
-            State::Completed => Settlement::Ack,
+            State::Completed => Settlement::ACK,
             State::Errored => Settlement::Nack(Nack::new().delay(Duration::ZERO)),
             other => {
                 let message =

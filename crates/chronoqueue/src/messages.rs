@@ -158,7 +158,12 @@ impl Service {
             .or_missing("queue", queue)?
             == 0
         {
-            if self.caller.call(ShowMessage::new(queue, id)).await.or_missing("message", id)?.state
+            if self
+                .caller
+                .call(ShowMessage::new(queue, id, Default::default()))
+                .await
+                .or_missing("message", id)?
+                .state
                 != Native::Canceled
             {
                 return Err(Refusal::wrong_state(format!(

@@ -139,6 +139,7 @@ fn settings_for(metadata: &QueueMetadata) -> Answer<SettingsChange> {
         .backoff(Duration::ZERO, Duration::ZERO)
         .dedupe_window(Duration::ZERO)
         .keep_finished(keep)
+        .keep_last(0)
         .labels(labels);
     match variant("type", metadata.r#type)? {
         QueueType::Simple => Ok(change),

@@ -14,7 +14,8 @@ use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
 use tracing::level_filters::LevelFilter;
 
 use commands::{
-    Client, check, jobs, postgres, queue, schedule, schema, serve, topic, transfer, user, work,
+    Client, bundle, check, job, jobs, postgres, queue, schedule, schema, send, serve, topic,
+    transfer, user, work,
 };
 use failure::Failure;
 
@@ -59,13 +60,20 @@ struct Arguments {
 #[derive(Subcommand)]
 enum Command {
     Serve(serve::Serve),
-    Send(jobs::Send),
+    Send(send::Send),
     Receive(jobs::Receive),
     Ack(jobs::Ack),
     Nack(jobs::Nack),
+    Extend(jobs::Extend),
     Cancel(jobs::Cancel),
     Why(jobs::Why),
     Work(work::Work),
+    /// Read a job's story, wait for its result, or retry it now
+    #[command(subcommand, after_help = "Example:\n  millpond job show reports monthly-2027-01")]
+    Job(job::Command),
+    /// Look at a set of jobs that was sent with --bundle, or cancel it
+    #[command(subcommand, after_help = "Example:\n  millpond bundle results album-7")]
+    Bundle(bundle::Command),
     /// Look at queues and look after them
     #[command(
         subcommand,
@@ -153,6 +161,9 @@ fn run(arguments: Arguments, is_url_typed: bool) -> Result<(), Failure> {
         Command::Receive(command) => client.run(async |session| command.run(session).await),
         Command::Ack(command) => client.run(async |session| command.run(session).await),
         Command::Nack(command) => client.run(async |session| command.run(session).await),
+        Command::Extend(command) => client.run(async |session| command.run(session).await),
+        Command::Job(command) => client.run(async |session| command.run(session).await),
+        Command::Bundle(command) => client.run(async |session| command.run(session).await),
         Command::Cancel(command) => client.run(async |session| command.run(session).await),
         Command::Queue(command @ queue::Command::Set { .. }) => {
             client.run_or_create(async |session| command.run(session).await)

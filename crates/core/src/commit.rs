@@ -3,7 +3,7 @@
 use crate::check::quote;
 use crate::fingerprint::fingerprint;
 use crate::internal::*;
-use crate::{Error, ErrorCode, Nack, NewMessage, Settlement};
+use crate::{Error, ErrorCode, Json, Nack, NewMessage, Settlement};
 
 /// Sends and settlements, on any queues, that take effect together or not at all.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -54,7 +54,14 @@ impl Commit {
 
     /// Adds an ack.
     pub fn ack(mut self, queue: &str, receipt: impl Into<String>) -> Self {
-        self.0.settlements.push((queue.into(), receipt.into(), Settlement::Ack));
+        self.0.settlements.push((queue.into(), receipt.into(), Settlement::ACK));
+        self
+    }
+
+    /// Adds an ack that stores the job's result.
+    pub fn ack_with(mut self, queue: &str, receipt: impl Into<String>, result: Json) -> Self {
+        let ack = Settlement::Ack(result.unless_null());
+        self.0.settlements.push((queue.into(), receipt.into(), ack));
         self
     }
 
@@ -139,14 +146,14 @@ pub impl Commit {
 
     /// Returns the queue of each settlement, and whether the settlement is an ack.
     fn settled_queues(&self) -> impl Iterator<Item = (&str, bool)> {
-        self.0.settlements.iter().map(|(queue, _, how)| (&**queue, *how == Settlement::Ack))
+        self.0.settlements.iter().map(|(queue, _, how)| (&**queue, how.is_ack()))
     }
 
     /// Returns the settlements in the order in which every engine makes them: by queue, the acks
     /// before the nacks, and otherwise as given. That lets a database ack them all at once.
     fn settlements_in_order(&self) -> Vec<&(String, String, Settlement)> {
         let mut all: Vec<_> = self.0.settlements.iter().collect();
-        all.sort_by_key(|(queue, _, how)| (queue, *how != Settlement::Ack));
+        all.sort_by_key(|(queue, _, how)| (queue, !how.is_ack()));
         all
     }
 
@@ -158,11 +165,27 @@ pub impl Commit {
     /// SQL statement with others.
     fn only_target(&self) -> Option<&str> {
         match (&self.0.sends[..], &self.0.settlements[..]) {
-            ([(queue, _)], []) if self.0.idempotency_key.is_none() && !self.0.dedupes_kept_ids => {
+            _ if self.0.idempotency_key.is_some() || self.0.dedupes_kept_ids => None,
+            // Whether a follower's bundle exists must not depend on whose send shares its statement.
+            ([(queue, run)], []) if run.iter().all(|new| new.options().after.is_empty()) => {
                 Some(queue)
             }
             _ => None,
         }
+    }
+
+    /// Returns the messages to send, in order, each after its queue.
+    fn addressed(&self) -> impl Iterator<Item = (&str, &NewMessage)> {
+        self.0
+            .sends
+            .iter()
+            .flat_map(|(queue, run)| run.iter().map(move |message| (&**queue, message)))
+    }
+
+    /// Returns the names of the bundles that the commit's messages join or follow. A name can appear
+    /// more than once.
+    fn bundles(&self) -> impl Iterator<Item = &str> {
+        self.messages().flat_map(|message| message.options().bundles())
     }
 
     fn message_count(&self) -> usize {

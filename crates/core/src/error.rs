@@ -26,7 +26,7 @@ pub enum ErrorCode {
     InvalidRequest,
     /// A body, batch or request is over its limit, or there are too many queues, topics or groups.
     TooLarge,
-    /// There is no such queue, topic, group, message, schedule, schema or route.
+    /// There is no such queue, topic, group, message, bundle, schedule, schema or route.
     NotFound,
     /// The name is outside `allowed_queues`.
     QueueNotAllowed,
@@ -36,7 +36,8 @@ pub enum ErrorCode {
     SchemaMismatch,
     /// Checking a body against its schema, or compiling a schema, takes more work than is allowed.
     TooComplex,
-    /// The schema cannot be deleted, because a queue still uses it.
+    /// The present state rules the call out: a queue still uses the schema, the job cannot be
+    /// retried, or the schedule's last run is unfinished.
     InUse,
     /// The `Idempotency-Key` was used before with a different request.
     IdempotencyMismatch,

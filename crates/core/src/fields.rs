@@ -8,7 +8,7 @@ macro_rules! with_fields {
         with_fields!(@twin $twin, $($definition)*);
     };
     (@twin $twin:ident, $(#[$_meta:meta])* pub struct $name:ident {
-        $($(#[$_field_meta:meta])* pub $field:ident: $type:ty,)*
+        $($(#[$_field_meta:meta])* $_visibility:vis $field:ident: $type:ty,)*
     }) => {
         pub struct $twin {
             $(pub $field: $type,)*

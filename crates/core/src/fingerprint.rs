@@ -10,7 +10,7 @@ use siphasher::sip128::{Hasher128, SipHasher13};
 
 use crate::internal::*;
 use crate::time::millis;
-use crate::{Due, Limit, NewMessage, Settlement};
+use crate::{Due, JobOptions, Limit, NewMessage, Settlement};
 
 pub fn fingerprint(
     sends: &[(String, Vec<NewMessage>)],
@@ -24,7 +24,10 @@ pub fn fingerprint(
         }
     }
     for (queue, receipt, how) in settlements {
-        hash.text(Some(queue)).text(Some(receipt)).number(Some((*how == Settlement::Ack).into()));
+        hash.text(Some(queue)).text(Some(receipt)).number(Some(how.is_ack().into()));
+        if let Some(result) = how.json() {
+            hash.text(Some(result.as_str()));
+        }
         if let Settlement::Nack(nack) = how {
             hash.text(nack.parts().error.as_deref())
                 .length(nack.parts().delay)
@@ -49,6 +52,7 @@ impl Hash {
             ttl,
             max_attempts,
             lease,
+            options,
         } = message.parts();
         self.bytes(Some(body))
             .text(id.as_deref())
@@ -65,6 +69,21 @@ impl Hash {
         };
         self.number(Some((*priority).into())).length(*ttl);
         self.limit(*max_attempts, u64::from).limit(*lease, millis);
+        if let Some(options) = options {
+            self.options(options);
+        }
+    }
+
+    fn options(&mut self, options: &JobOptions) {
+        let JobOptions { timeout, backoff, bundle, after, after_any, replace, max_delay } = options;
+        self.limit(*timeout, millis).length(*max_delay).text(bundle.as_deref());
+        self.length(backoff.map(|wait| wait.min)).length(backoff.map(|wait| wait.max));
+        for number in [(*after_any).into(), (*replace).into(), after.len() as u64] {
+            self.number(Some(number));
+        }
+        for name in after {
+            self.text(Some(name));
+        }
     }
 
     fn number(&mut self, number: Option<u64>) -> &mut Self {

@@ -5,14 +5,16 @@
 //! `use millpond_core::internal::*`.
 
 pub use crate::backoff::{BackoffFields, BackoffInternals};
+pub use crate::bundle::{BundleCountsFields, BundleFields, BundleInternals, MemberFields};
 pub use crate::commit::{CommitInternals, CommitParts};
 pub use crate::error::ErrorInternals;
 pub use crate::event::{EventFields, EventsFields};
+pub use crate::exchange::{ExchangeInternals, ExchangeParts, SettledInternals};
 pub use crate::group::{GroupChangeInternals, GroupFields, GroupSettingsInternals, StuckFields};
 pub use crate::message::{
-    DeliveryInternals, MessageFields, MessageInternals, MessageParts, NewMessageInternals,
-    SentFields, StateInternals,
+    DeliveryInternals, MessageFields, MessageInternals, SentFields, StateInternals,
 };
+pub use crate::new_message::{MessageParts, NewMessageInternals};
 pub use crate::request::{
     ClaimsInternals, CountsFields, ErrorCountInternals, FilterInternals, FilterParts,
     NackInternals, NackParts, PageInternals, QueueFields, QueueInternals, ReceiveInternals,
@@ -21,6 +23,7 @@ pub use crate::request::{
 pub use crate::schedule::{NewScheduleInternals, ScheduleParts, TimingInternals};
 pub use crate::schema::SchemaFields;
 pub use crate::settings::{SettingsChangeInternals, SettingsInternals};
+pub use crate::story::{AttemptFields, JobAddressFields, JsonInternals};
 pub use crate::timestamp::TimestampInternals;
 pub use crate::topic::{
     PollInternals, PollParts, RetentionChangeInternals, RetentionFields, RetentionInternals,

@@ -1,4 +1,4 @@
-//! Messages to send, stored messages, their states, and deliveries.
+//! Stored messages, their states, and deliveries.
 
 use std::collections::BTreeMap;
 use std::fmt;
@@ -7,169 +7,12 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use crate::check::{MAX_PAIRS, MAX_PAIRS_BYTES, pairs_bytes, quote};
+use crate::check::quote;
 use crate::fields::with_fields;
-use crate::{Error, ErrorCode, Limit, Timestamp, Waiting};
+use crate::{Attempt, Error, ErrorCode, JobAddress, Json, Limit, Story, Ties, Timestamp, Waiting};
 
-/// The header with which TTMP marks a body that it had to encode. It is never stored.
-pub(crate) const BODY_ENCODING: &str = "body-encoding";
-
-/// A message to send. Text and bytes convert into one.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
-#[must_use]
-pub struct NewMessage(MessageParts);
-
-/// The fields of a [`NewMessage`]. Users only get its setters, while millpond's crates read these.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct MessageParts {
-    pub body: Vec<u8>,
-    pub id: Option<String>,
-    pub key: Option<String>,
-    pub content_type: Option<String>,
-    pub headers: BTreeMap<String, String>,
-    pub priority: u32,
-    pub due: Option<Due>,
-    pub ttl: Option<Duration>,
-    pub max_attempts: Option<Limit<u32>>,
-    pub lease: Option<Limit<Duration>>,
-}
-
-/// When a message may first be delivered.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Due {
-    After(Duration),
-    At(Timestamp),
-}
-
-impl NewMessage {
-    /// Returns a message with this body, which follows its queue's settings in all else.
-    pub fn new(body: impl Into<Vec<u8>>) -> Self {
-        Self(MessageParts { body: body.into(), ..Default::default() })
-    }
-
-    /// Chooses the id. While the queue knows that id, sending it again stores nothing.
-    pub fn id(self, id: impl Into<String>) -> Self {
-        Self(MessageParts { id: Some(id.into()), ..self.0 })
-    }
-
-    /// Sets the key. The message is delivered after the queue's earlier messages with the same key.
-    pub fn key(self, key: impl Into<String>) -> Self {
-        Self(MessageParts { key: Some(key.into()), ..self.0 })
-    }
-
-    /// Says what the body is, for the receiver.
-    pub fn content_type(self, content_type: impl Into<String>) -> Self {
-        Self(MessageParts { content_type: Some(content_type.into()), ..self.0 })
-    }
-
-    /// Adds a header, which is stored and delivered with the message.
-    pub fn header(mut self, name: impl Into<String>, value: impl Into<String>) -> Self {
-        let name = name.into();
-        if name != BODY_ENCODING {
-            self.0.headers.insert(name, value.into());
-        }
-        self
-    }
-
-    /// Sets the priority, from 0, the default, to 2,147,483,647. Higher goes first.
-    pub fn priority(self, priority: u32) -> Self {
-        Self(MessageParts { priority, ..self.0 })
-    }
-
-    /// Delays the message for this long.
-    pub fn delay(self, delay: Duration) -> Self {
-        Self(MessageParts { due: Some(Due::After(delay)), ..self.0 })
-    }
-
-    /// Delays the message until this time.
-    pub fn deliver_at(self, time: impl Into<Timestamp>) -> Self {
-        Self(MessageParts { due: Some(Due::At(time.into())), ..self.0 })
-    }
-
-    /// Starts no attempt later than this after the send. The message is then dead, as `expired`.
-    pub fn ttl(self, ttl: Duration) -> Self {
-        Self(MessageParts { ttl: Some(ttl), ..self.0 })
-    }
-
-    /// Overrides the queue's `max_attempts`.
-    pub fn max_attempts(self, max_attempts: impl Into<Limit<u32>>) -> Self {
-        Self(MessageParts { max_attempts: Some(max_attempts.into()), ..self.0 })
-    }
-
-    /// Overrides the queue's `lease`.
-    pub fn lease(self, lease: impl Into<Limit<Duration>>) -> Self {
-        Self(MessageParts { lease: Some(lease.into()), ..self.0 })
-    }
-}
-
-#[easy_ext::ext(NewMessageInternals)]
-pub impl NewMessage {
-    fn from_parts(parts: MessageParts) -> Self {
-        Self(parts)
-    }
-
-    fn parts(&self) -> &MessageParts {
-        &self.0
-    }
-
-    fn parts_mut(&mut self) -> &mut MessageParts {
-        &mut self.0
-    }
-
-    fn into_parts(self) -> MessageParts {
-        self.0
-    }
-
-    /// Returns the size of the body and the headers.
-    fn bytes(&self) -> usize {
-        self.0.body.len() + pairs_bytes(&self.0.headers)
-    }
-
-    /// Returns what a receiver sees of the message: body, content type, headers and priority.
-    fn content(&self) -> (&[u8], Option<&str>, &BTreeMap<String, String>, u32) {
-        (&self.0.body, self.0.content_type.as_deref(), &self.0.headers, self.0.priority)
-    }
-
-    /// Adds all of `headers`, or none of them if the message already has one or would pass the
-    /// limits.
-    fn inherit(&mut self, headers: &BTreeMap<String, String>) {
-        let is_new = headers.keys().all(|name| !self.0.headers.contains_key(name));
-        if is_new
-            && self.0.headers.len() + headers.len() <= MAX_PAIRS
-            && pairs_bytes(&self.0.headers) + pairs_bytes(headers) <= MAX_PAIRS_BYTES
-        {
-            self.0.headers.extend(headers.clone());
-        }
-    }
-
-    fn has_id(&self) -> bool {
-        self.0.id.is_some()
-    }
-}
-
-macro_rules! from_bodies {
-    ($($body:ty $(where $n:ident)?),*) => {$(
-        impl<$(const $n: usize)?> From<$body> for NewMessage {
-            fn from(body: $body) -> Self {
-                Self::new(body)
-            }
-        }
-    )*};
-}
-
-from_bodies!(&str, String, &[u8], Vec<u8>, [u8; N] where N, &[u8; N] where N);
-
-impl From<&String> for NewMessage {
-    fn from(body: &String) -> Self {
-        Self::new(body.as_str())
-    }
-}
-
-impl From<&Vec<u8>> for NewMessage {
-    fn from(body: &Vec<u8>) -> Self {
-        Self::new(body.as_slice())
-    }
-}
+/// The header that names the queue which a job has left for a dead-letter queue.
+pub const SOURCE_HEADER: &str = "x-source-queue";
 
 with_fields! {
     SentFields,
@@ -184,6 +27,9 @@ with_fields! {
         pub state: State,
         /// Whether the queue already knew the id, and so stored nothing.
         pub duplicate: bool,
+        /// Whether the message took the place of a waiting one. JSON leaves it out if not.
+        #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+        pub replaced: bool,
     }
 }
 
@@ -197,7 +43,7 @@ pub enum State {
     Ready,
     /// With a worker.
     Leased,
-    /// Waiting for its delay or backoff to pass.
+    /// Waiting for its delay or backoff to pass, or for a bundle.
     Scheduled,
     /// Out of attempts, or expired.
     Dead,
@@ -315,6 +161,45 @@ with_fields! {
         /// Whether the last attempt ended with no answer, so that the message may have crashed its
         /// worker. A receive returns such a message alone.
         pub is_suspect: bool,
+        pub(crate) ties: Option<Box<Ties>>,
+        pub(crate) story: Option<Box<Story>>,
+    }
+}
+
+impl Message {
+    /// Returns the bundle that the job is a member of.
+    pub fn bundle(&self) -> Option<&str> {
+        self.ties.as_ref()?.bundle.as_deref()
+    }
+
+    /// Returns the bundles that the job follows.
+    pub fn after(&self) -> &[String] {
+        self.ties.as_ref().map_or(&[], |ties| &ties.after)
+    }
+
+    /// Returns the job's first attempt and its last 19, if it was read by its id.
+    pub fn attempts(&self) -> &[Attempt] {
+        self.story.as_ref().map_or(&[], |story| &story.attempts)
+    }
+
+    /// Returns the latest progress that a worker reported, if the job was read by its id.
+    pub fn progress(&self) -> Option<&Json> {
+        self.story.as_ref()?.progress.as_ref()
+    }
+
+    /// Returns the result that the job was acked with, if it was read by its id.
+    pub fn result(&self) -> Option<&Json> {
+        self.story.as_ref()?.result.as_ref()
+    }
+
+    /// Returns the id of the job that took this one's place, if it was read by its id.
+    pub fn replaced_by(&self) -> Option<&str> {
+        self.story.as_ref()?.replaced_by.as_deref()
+    }
+
+    /// Returns where the job is now, if it has moved to a dead-letter queue.
+    pub fn moved_to(&self) -> Option<&JobAddress> {
+        self.story.as_ref()?.moved_to.as_ref()
     }
 }
 
@@ -322,10 +207,21 @@ with_fields! {
 pub impl Message {
     fn not_found(queue: &str, id: &str) -> Error {
         let message = format!(
-            "queue {queue:?} has no message {id:?}; a finished one is removed at once, unless the \
-             queue's `keep_finished` is set"
+            "queue {queue:?} has no message {id:?}; a finished one stays only as long as the \
+             queue's `keep_last`, `keep_results` or `keep_finished` says"
         );
         Error::new(ErrorCode::NotFound, message)
+    }
+
+    /// Returns the error for retrying a message that is neither scheduled nor dead.
+    fn cannot_retry(id: &str, state: State) -> Error {
+        let message =
+            format!("job {} is {state}; only a scheduled or a dead job can be retried", quote(id));
+        Error::new(ErrorCode::InUse, message)
+    }
+
+    fn set_story(&mut self, story: Story) {
+        self.story = Some(story.into());
     }
 }
 

@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::check::MAX_BATCH_BYTES;
 use crate::fields::with_fields;
-use crate::{Error, ErrorCode, Limit, Settings, State};
+use crate::{Error, ErrorCode, Json, Limit, Settings, State};
 
 /// How to receive. By default: one message, without waiting, on its own or its queue's lease.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -27,11 +27,20 @@ pub struct ReceiveParts {
     pub worker: Option<String>,
     /// The lease to use in place of one that would never lapse. HTTP does not carry this.
     pub lease_if_endless: Option<Duration>,
+    /// Whether a queue that does not exist is created. HTTP does not carry this.
+    pub creates: bool,
 }
 
 impl Default for ReceiveParts {
     fn default() -> Self {
-        Self { max: 1, wait: Duration::ZERO, lease: None, worker: None, lease_if_endless: None }
+        Self {
+            max: 1,
+            wait: Duration::ZERO,
+            lease: None,
+            worker: None,
+            lease_if_endless: None,
+            creates: true,
+        }
     }
 }
 
@@ -198,13 +207,30 @@ impl<I: IntoIterator<Item: Into<String>>> From<I> for Claims {
 /// What to do with a lease.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Settlement {
-    Ack,
+    /// Finishes the job, with its result if it has one.
+    Ack(Option<Json>),
     Nack(Nack),
     Release(Duration),
-    Extend(Option<Limit<Duration>>),
+    /// Extends the lease to a new length or its own, and stores the job's progress if there is any.
+    Extend(Option<Limit<Duration>>, Option<Json>),
 }
 
 impl Settlement {
+    /// An ack with no result.
+    pub const ACK: Self = Self::Ack(None);
+
+    pub fn is_ack(&self) -> bool {
+        matches!(self, Self::Ack(_))
+    }
+
+    /// Returns the result or the progress that the settlement stores.
+    pub fn json(&self) -> Option<&Json> {
+        match self {
+            Self::Ack(json) | Self::Extend(_, json) => json.as_ref(),
+            _ => None,
+        }
+    }
+
     pub fn error(&self) -> Option<&str> {
         if let Self::Nack(nack) = self { nack.parts().error.as_deref() } else { None }
     }
@@ -423,6 +449,13 @@ pub impl Queue {
         let message = format!("there is no queue {name:?}; a queue is created on first use");
         Error::new(ErrorCode::NotFound, message)
     }
+
+    fn dead_letters_come_back(name: &str) -> Error {
+        Error::invalid(format!(
+            "the dead letters of queue {name:?} would come back to it; choose another \
+             `dead_letter_queue`"
+        ))
+    }
 }
 
 with_fields! {
@@ -432,7 +465,7 @@ with_fields! {
     #[cfg_attr(feature = "openapi", derive(utoipa::ToSchema))]
     #[non_exhaustive]
     pub struct Counts {
-        /// Waiting for a delay or a backoff.
+        /// Waiting for a delay, a backoff or a bundle.
         pub scheduled: u64,
         /// Waiting for a receiver, for their key or for a limit.
         pub ready: u64,

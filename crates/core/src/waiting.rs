@@ -35,6 +35,9 @@ pub enum Reason {
     Backlog,
     /// Nobody is receiving from the queue.
     NoWorker,
+    /// The job follows a bundle that has an unfinished or a dead member. No other reason comes
+    /// before this one.
+    After,
     /// A reason from a later release.
     #[serde(other)]
     Unknown,

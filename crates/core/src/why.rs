@@ -4,8 +4,10 @@
 use std::fmt;
 use std::time::Duration;
 
+use crate::cause::cause_of;
+use crate::check::quote;
 use crate::time::Friendly;
-use crate::{Limit, Message, Rate, Reason, State, Timestamp, Waiting};
+use crate::{Limit, Message, Rate, Reason, SOURCE_HEADER, State, Timestamp, Waiting};
 
 /// The most messages that an engine counts for an explanation, so that it costs the same for any
 /// backlog.
@@ -29,6 +31,18 @@ pub struct Facts {
     pub key_rate: Option<(Rate, Timestamp)>,
     /// When a worker last asked this queue for a message, if the engine knows.
     pub asked_at: Option<Timestamp>,
+    /// The first bundle that the message waits for, if it is a follower that still waits.
+    pub awaited: Option<AwaitedBundle>,
+}
+
+/// What an engine knows about a bundle that holds a follower back.
+#[derive(serde::Deserialize)]
+pub struct AwaitedBundle {
+    pub name: String,
+    /// How many members are waiting or leased, up to [`MOST_COUNTED`].
+    pub unfinished: u64,
+    /// The queue that has the first dead member, if the follower minds dead members.
+    pub queue_of_dead: Option<String>,
 }
 
 impl Facts {
@@ -44,10 +58,13 @@ impl Facts {
     }
 
     /// Returns the first reason why `message` waits. `blocker` is the first other message with the
-    /// same key, if `key_concurrency` makes `message` wait for it.
+    /// same key, if `key_concurrency` makes `message` wait for it; or else the dead member that holds
+    /// a follower.
     pub fn explain(&self, message: &Message, blocker: Option<&Message>) -> Waiting {
         let key = message.key.as_deref().unwrap_or_default();
-        let (reason, detail) = if let Some(due) = message.deliver_at {
+        let (reason, detail) = if let Some(bundle) = &self.awaited {
+            (Reason::After, bundle.describe(blocker))
+        } else if let Some(due) = message.deliver_at {
             self.scheduled(message, due)
         } else if self.paused {
             (Reason::Paused, "the queue is paused; resume it".into())
@@ -79,7 +96,7 @@ impl Facts {
         let wait = About(due.since(self.now));
         match message.last_error.as_deref().filter(|_| attempt > 0) {
             Some(error) => {
-                let error = crate::check::quote(crate::cause::cause_of(error));
+                let error = quote(cause_of(error));
                 let detail = format!("attempt {attempt} failed with {error}; it retries in {wait}");
                 (Reason::Backoff, detail)
             }
@@ -123,6 +140,23 @@ impl Facts {
             let since = since.unwrap_or_default();
             (Reason::NoWorker, format!("no worker is receiving from this queue{since}; {place}"))
         }
+    }
+}
+
+impl AwaitedBundle {
+    fn describe(&self, dead: Option<&Message>) -> String {
+        let Self { name, unfinished, queue_of_dead } = self;
+        let start = format!("it waits for bundle {name}");
+        let Some((job, queue)) = dead.zip(queue_of_dead.as_ref()) else {
+            return format!("{start}, which has {} unfinished", Jobs(*unfinished));
+        };
+        let id = &job.id;
+        let error = quote(cause_of(job.last_error.as_deref().unwrap_or_default()));
+        let fix = match job.headers.contains_key(SOURCE_HEADER) {
+            true => "it is a dead letter there; finish or remove it, and then retry this job",
+            false => "retry it to go on",
+        };
+        format!("{start}, whose member {id} in queue {queue} is dead with {error}; {fix}")
     }
 }
 

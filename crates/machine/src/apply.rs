@@ -1,13 +1,20 @@
 //! The one place where state changes: applying a record, whether new, replayed or copied forward.
 
+use std::sync::Arc;
+
 use millpond_core::check::MAX_NAME_BYTES;
+use millpond_core::export::Following;
 use millpond_core::{Result, Settings, State};
 
+use crate::bundles::state::Phase;
 use crate::journal::Purpose;
+use crate::journal::links::Links;
 use crate::journal::numbers::{IdPrefix, Identity, QueueNumber, Slot};
 use crate::journal::record::{Content, Flags, Id, Location, Placement, Record, Status, bound};
+use crate::journal::story::Part;
 use crate::journal::usage::Usage;
 use crate::queues::memory::entry::Entry;
+use crate::queues::memory::finished::Finished;
 use crate::queues::memory::index::Index;
 use crate::queues::memory::queue::QueueState;
 use crate::{Context, Machine, STEP};
@@ -23,96 +30,10 @@ impl Machine {
         &self.usage
     }
 
-    /// Returns whether [`Machine::usage`] still counts messages of deleted queues.
+    /// Returns whether [`Machine::usage`] still counts messages of deleted queues, or members of
+    /// deleted bundles.
     pub fn is_freeing(&self) -> bool {
-        !self.deleted_queues.is_empty()
-    }
-
-    /// Writes a new copy of each of these old records that is still needed, for compaction. A
-    /// message's copy has its present status.
-    pub fn copy_forward(&mut self, cx: &mut Context, old: &[(Location, &[u8])]) -> Result<()> {
-        for (location, bytes) in old {
-            let Ok(old) = Record::decode(bytes) else { continue };
-            self.copy_error(cx, *location, &old.0)?;
-            let Some((record, content, bound)) = self.copy_of(*location, old) else { continue };
-            cx.journal.reserve(bound, Purpose::Reclaim)?;
-            match record {
-                Record::Stored { slot, .. } => {
-                    self.relocate(slot, cx.journal.append(&record, content))
-                }
-                _ => self.emit_with(cx, record, content),
-            }
-        }
-        Ok(())
-    }
-
-    /// Points a message's entry at the copy of its record. The effect is that of applying the copy,
-    /// without taking the message out of its indexes and putting it back.
-    fn relocate(&mut self, slot: Slot, to: Placement) {
-        let entry = &mut self.entries[slot];
-        self.usage.add(to);
-        self.usage.subtract(Placement { location: entry.location, bytes: entry.bytes });
-        entry.location = to.location;
-        entry.bytes = to.bytes;
-    }
-
-    /// Returns the copy to write of the old record at `at`, its content, and a bound on their size.
-    /// Returns `None` if the record is no longer needed.
-    fn copy_of<'a>(
-        &self,
-        at: Location,
-        old: (Record<'a>, &'a [u8]),
-    ) -> Option<(Record<'a>, Content<'a>, usize)> {
-        match old {
-            (Record::Queue { number, name, paused, settings }, _) => {
-                let queue =
-                    self.queues.get(&number).filter(|queue| queue.placement.location == at)?;
-                let bound = bound::queue(name, &queue.settings);
-                Some((Record::Queue { number, name, paused, settings }, Content::NONE, bound))
-            }
-            (Record::Stored { slot, queue, id, key, priority, overrides, .. }, content) => {
-                let entry = self.entries.get(slot).filter(|entry| entry.location == at)?;
-                self.queues.get(&queue)?;
-                let (key, kept) =
-                    if entry.is_remembered() { (None, &[][..]) } else { (key, content) };
-                let id = entry.generated_id(slot).map_or(id, Id::Generated);
-                // The id and the key are each at most as long as a name.
-                let bytes =
-                    bound::RECORD + 2 * MAX_NAME_BYTES + kept.len() + entry.worker_bytes() as usize;
-                let status = Status {
-                    flags: entry.flags,
-                    wait: self.waits.get(slot),
-                    lease: entry.last_lease().cloned(),
-                    ..entry.status()
-                };
-                let keeps_error = self.error_location(slot).is_some();
-                let record = Record::Stored {
-                    slot,
-                    queue,
-                    id,
-                    key,
-                    priority,
-                    overrides,
-                    status,
-                    keeps_error,
-                };
-                Some((record, Content::Encoded(kept), bytes))
-            }
-            (Record::Delivered { owner, bucket } | Record::Rewound { owner, bucket }, _) => {
-                let copy = (Record::Delivered { owner, bucket }, Content::NONE, bound::MOVE);
-                self.windows.is_live(owner, &bucket, at).then_some(copy)
-            }
-            (record, _) => {
-                let is_live = match &record {
-                    Record::Schedule(record) => self.schedules.is_live(record, at),
-                    Record::Schema(record) => self.schemas.is_live(record, at),
-                    Record::Topic(record) => self.topics.is_live(record, at),
-                    _ => false,
-                };
-                let bytes = is_live.then(|| bound::exactly(&record))?;
-                Some((record, Content::NONE, bytes))
-            }
-        }
+        !self.deleted_queues.is_empty() || !self.bundles.deleted.is_empty()
     }
 
     /// Reserves room for one record, and emits it as a batch by itself.
@@ -179,8 +100,9 @@ impl Machine {
                 key,
                 priority,
                 overrides,
+                links,
                 mut status,
-                keeps_error,
+                is_copy,
             } => {
                 // The key is acquired before the old entry is removed, so that copying a key's only
                 // message does not make the queue forget the key.
@@ -190,8 +112,11 @@ impl Machine {
                 }
                 match status.error {
                     Some(text) => self.set_error(slot, text, placement.location),
-                    None if keeps_error => {}
+                    None if is_copy => {}
                     None => self.clear_error(slot),
+                }
+                if !is_copy {
+                    self.stories.clear(slot, &mut self.usage);
                 }
                 let id_prefix = match id {
                     Id::Generated(identity) => identity.prefix(),
@@ -208,7 +133,15 @@ impl Machine {
                 entry.bytes = placement.bytes - status.error.map_or(0, |text| text.len() as u32);
                 entry.set_status(status, &mut self.last_extra);
                 self.insert_entry(slot, entry);
+                if let Some(links) = links {
+                    self.insert_links(slot, links);
+                }
             }
+            Record::Story { slot, part, value } => {
+                self.set_story(slot, part, Some(placement).filter(|_| !value.is_empty()))
+            }
+            Record::Following { slot, stage } => self.set_stage(slot, stage),
+            Record::Bundle(record) => self.apply_bundle_record(record, placement),
             Record::Moved { slot, status } => self.move_entry(slot, status, placement.location),
             Record::Error { slot, text } => self.set_error(slot, text, placement.location),
             Record::Renamed { slot, identity } => self.rename_entry(slot, identity),
@@ -248,7 +181,7 @@ impl Machine {
             self.chosen_ids.insert(slot, &self.entries);
         }
         match self.queues.get_mut(&number) {
-            Some(queue) if self.has_indexes => queue.link(slot, &self.entries),
+            Some(queue) if self.has_indexes => queue.link(slot, &self.entries, &self.stories),
             Some(_) => {}
             // Only a replay can meet a message before the record of its queue.
             None => _ = self.queue_or_unnamed(number),
@@ -257,7 +190,7 @@ impl Machine {
 
     fn move_entry(&mut self, slot: Slot, mut status: Status, at: Location) {
         self.next_ticket = self.next_ticket.max(status.ticket + 1);
-        if status.flags.has(Flags::REMEMBERED) {
+        if status.flags.is_only_an_id() {
             self.clear_error(slot);
         } else if let Some(text) = status.error {
             self.set_error(slot, text, at);
@@ -280,8 +213,15 @@ impl Machine {
         }
         let Some(queue) = self.queues.get_mut(&entry.queue) else { return };
         if self.has_indexes {
-            queue.unlink(slot, entry);
+            queue.unlink(slot, entry, &self.stories);
         }
+        if status.flags.is_only_an_id() {
+            self.stories.clear(slot, &mut self.usage);
+        }
+        if entry.is_leaving() {
+            self.leaving.remove(&entry.ticket());
+        }
+        let phase = self.links.get(slot).map(|_| Phase::of(entry));
         if status.state == State::Ready {
             queue.delivery_depends_on = at;
         }
@@ -290,13 +230,19 @@ impl Machine {
         let before = entry.bytes;
         let bare = entry.bytes - entry.worker_bytes();
         entry.set_status(status, &mut self.last_extra);
-        entry.bytes = if entry.is_remembered() {
-            if let Some(key) = key {
-                queue.keys.release(key);
-            }
+        if let Some(key) = key.filter(|_| entry.is_remembered()) {
+            queue.keys.release(key);
+        }
+        if entry.is_leaving() && self.has_indexes {
+            self.leaving.insert(entry.ticket(), slot);
+        }
+        entry.bytes = if entry.is_only_an_id() && phase.is_none() {
             let id_bytes =
                 if entry.flags.has(Flags::LONG_ID) { MAX_NAME_BYTES } else { SHORT_ID_BYTES };
             bare.min(RECORD_BYTES + id_bytes as u32)
+        } else if entry.is_only_an_id() {
+            let names = self.links[slot].bundles().map(|bundle| &*bundle.name);
+            bare.min(RECORD_BYTES + (MAX_NAME_BYTES + Links::bound(names)) as u32)
         } else {
             bare + entry.worker_bytes()
         };
@@ -307,7 +253,58 @@ impl Machine {
             self.usage.subtract(change)
         }
         if self.has_indexes {
-            queue.link(slot, &self.entries);
+            queue.link(slot, &self.entries, &self.stories);
+        }
+        if let Some(old) = phase {
+            self.track_links(slot, old, Phase::of(&self.entries[slot]));
+        }
+    }
+
+    fn insert_links(&mut self, slot: Slot, links: Arc<Links>) {
+        // A job can outlive its bundles, and no later bundle may get one of their numbers.
+        let numbers = links.bundles().map(|bundle| bundle.number.0);
+        let latest = numbers.chain(links.follower.as_ref().map(|it| it.ticket)).max();
+        self.next_ticket = self.next_ticket.max(latest.map_or(0, |latest| latest + 1));
+        self.links.insert(slot, links);
+        self.track_links(slot, Phase::Gone, Phase::of(&self.entries[slot]));
+    }
+
+    /// Tells whatever a job's links tie it to that it has gone from one phase to another. A replay
+    /// does that only at its end.
+    pub(crate) fn track_links(&mut self, slot: Slot, old: Phase, new: Phase) {
+        let Some(links) = self.links.get(slot).filter(|_| self.has_indexes) else { return };
+        self.bundles.track(slot, links, old, new);
+        if let Some(replaceable) = links.replaceable {
+            self.list_replaceable(slot, replaceable.subject, new != Phase::Gone);
+        }
+    }
+
+    fn set_stage(&mut self, slot: Slot, stage: Following) {
+        let Some(links) = self.links.get_mut(slot) else { return };
+        let phase = Phase::of(&self.entries[slot]);
+        if self.has_indexes {
+            self.bundles.track_follower(slot, links, phase, Phase::Gone);
+        }
+        if let Some(follower) = &mut Arc::make_mut(links).follower {
+            follower.stage = stage;
+        }
+        if self.has_indexes {
+            self.bundles.track_follower(slot, links, Phase::Gone, phase);
+        }
+    }
+
+    /// Sets or removes a part of a job's story. The slot can be empty: in a replay, the copy of a
+    /// message may come after its story.
+    fn set_story(&mut self, slot: Slot, part: Part, at: Option<Placement>) {
+        // A finished job is listed by whether it has a result, and by its size.
+        let listed = self.entries.get(slot).filter(|it| self.has_indexes && Finished::takes(it));
+        let mut queue = listed.and_then(|entry| self.queues.get_mut(&entry.queue));
+        if let Some(queue) = &mut queue {
+            queue.finished.unlink(slot, &self.entries[slot], &self.stories);
+        }
+        self.stories.set(slot, part, at, &mut self.usage);
+        if let Some(queue) = queue {
+            queue.finished.link(slot, &self.entries, &self.stories);
         }
     }
 
@@ -326,15 +323,23 @@ impl Machine {
         self.clear_error(slot);
         self.waits.forget(slot);
         self.remove_entry_alone(slot);
+        self.stories.clear(slot, &mut self.usage);
     }
 
-    /// Removes a message but not its error, since the copy that replaces the message may keep that
-    /// error.
+    /// Removes a message but not its error or its story, since the copy that replaces the message
+    /// may keep those.
     fn remove_entry_alone(&mut self, slot: Slot) {
+        if self.links.get(slot).is_some() {
+            self.track_links(slot, Phase::of(&self.entries[slot]), Phase::Gone);
+            self.links.remove(slot);
+        }
         let Some(entry) = self.entries.remove(slot) else { return };
+        if entry.is_leaving() {
+            self.leaving.remove(&entry.ticket());
+        }
         if let Some(queue) = self.queues.get_mut(&entry.queue) {
             if self.has_indexes {
-                queue.unlink(slot, &entry);
+                queue.unlink(slot, &entry, &self.stories);
             }
             if let Some(key) = entry.key() {
                 queue.keys.release(key);
@@ -359,6 +364,7 @@ impl Machine {
             if let Some(key) = entry.key() {
                 queue.keys.release(key);
             }
+            self.wake_waiters_of(slot);
             self.remove_entry(slot);
         }
         self.deleted_queues.push(queue);

@@ -5,27 +5,32 @@
 //! reservation. Recovery applies the same records with the same code. Records hold what was
 //! decided, so replay needs no clock, no randomness and no settings.
 //!
-//! Bodies and errors stay in the journal. In memory a message takes one 56-byte entry and a
+//! Bodies, errors and stories stay in the journal. In memory a message takes one 56-byte entry and a
 //! position in an index.
 //!
 //! Nothing here does I/O, reads a clock or starts a thread: time and randomness are arguments.
 //! This crate is internal to millpond and can change in any release.
 
 mod apply;
+mod bundles;
 mod catalog;
+mod copying;
+mod export;
+mod import;
 mod journal;
 mod queues;
 mod replay;
 mod topics;
-mod transfer;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
+use bundles::state::Bundles;
 use catalog::schedules::Schedules;
 use catalog::schemas::Schemas;
 use hashbrown::HashMap;
-use journal::numbers::QueueNumber;
+use journal::links::Links;
+use journal::numbers::{Identity, QueueNumber};
 use millpond_core::internal::*;
 use millpond_core::{Policy, Queue, Result, Settings, Timestamp};
 use queues::memory::entry::{Entry, LastExtra};
@@ -33,22 +38,24 @@ use queues::memory::errors::{LastCause, StoredError};
 use queues::memory::ids::ChosenIds;
 use queues::memory::queue::{DeletedQueue, QueueState};
 use queues::memory::slab::Slab;
+use queues::memory::stories::Stories;
 use queues::rates::Windows;
 use queues::rewind::Waits;
 
+pub use bundles::reading::{BundleWalk, UnreadMember};
+pub use export::{Snapshot, SnapshotEntry};
 pub use journal::codec::{encode_event, event_bound, read_event};
 pub use journal::event_time::{EventTime, Rewinding, time_for_search};
 pub use journal::fields::Malformed;
-pub use journal::numbers::TopicNumber;
+pub use journal::numbers::{Slot, TopicNumber};
 pub use journal::record::{Content, Location, Placement, Record};
 pub use journal::usage::Usage;
-pub use journal::{Journal, MOVE_BYTES, Purpose, RECORD_OVERHEAD};
+pub use journal::{ATTEMPT_END_BYTES, Journal, Purpose, RECORD_OVERHEAD};
 pub use queues::admin::Sweep;
 pub use queues::answers::repeated_answer;
-pub use queues::memory::errors::read_error;
 pub use queues::memory::ids::Receipt;
 pub use queues::reading::listing::{Candidate, Listing};
-pub use queues::reading::unread::Unread;
+pub use queues::reading::unread::{Records, Unread};
 pub use queues::reading::why::Inspected;
 pub use queues::receive::Leased;
 pub use queues::redrive::DeadLetter;
@@ -57,7 +64,6 @@ pub use topics::group::{GroupKey, Polled};
 pub use topics::group_state::EventLease;
 use topics::registry::Topics;
 pub use topics::registry::{Extent, TopicInfo};
-pub use transfer::{Snapshot, SnapshotEntry};
 
 /// The most messages that one step of a long operation touches, so that other calls get the lock.
 const STEP: usize = 512;
@@ -68,11 +74,21 @@ pub struct Context<'a> {
     pub journal: &'a mut dyn Journal,
 }
 
-/// The state of all queues, topics, groups, schedules and schemas.
+/// The state of all queues, bundles, topics, groups, schedules and schemas.
 pub struct Machine {
     policy: Policy,
     entries: Slab<Entry>,
     errors: Slab<StoredError>,
+    stories: Stories,
+    links: Slab<Arc<Links>>,
+    bundles: Bundles,
+    /// The jobs that a later one can replace, by their queue and the hash of their key and task.
+    replaceable: HashMap<(QueueNumber, Identity), Slot>,
+    /// The dead jobs that are on their way to a dead-letter queue, by their tickets.
+    leaving: BTreeMap<u64, Slot>,
+    /// The jobs that have ended, so that the engine should wake whoever waits for them.
+    ended_jobs: Vec<Slot>,
+    is_disk_full: bool,
     last_cause: LastCause,
     last_extra: LastExtra,
     chosen_ids: ChosenIds,
@@ -114,6 +130,13 @@ impl Machine {
             policy,
             entries: Slab::default(),
             errors: Slab::default(),
+            stories: Stories::default(),
+            links: Slab::default(),
+            bundles: Bundles::default(),
+            replaceable: HashMap::new(),
+            leaving: BTreeMap::new(),
+            ended_jobs: Vec::new(),
+            is_disk_full: false,
             last_cause: LastCause::default(),
             last_extra: LastExtra::default(),
             chosen_ids: ChosenIds::default(),
@@ -168,9 +191,10 @@ impl Machine {
         self.next_ticket - 1
     }
 
-    /// Makes receivable the messages that their key no longer holds back, sets the queue's timer,
-    /// and has a receiver woken. Every call that changes a queue ends with this, after writing its
-    /// records. If the disk is full, the timer unblocks those messages later.
+    /// Makes receivable the messages that their key no longer holds back, lets go of finished ones
+    /// beyond `keep_last`, sets the queue's timer, and has a receiver woken. Every call that changes
+    /// a queue ends with this, after writing its records. If the disk is full, the timer does the
+    /// rest later.
     fn after_change(&mut self, cx: &mut Context, number: QueueNumber) {
         let _ = self.try_after_change(cx, number);
     }
@@ -179,11 +203,12 @@ impl Machine {
     fn try_after_change(&mut self, cx: &mut Context, number: QueueNumber) -> Result<()> {
         let has_turns = self.queues[&number].keys.next_due().is_some();
         let turns = if has_turns { self.give_turns(cx, number) } else { Ok(()) };
+        let trimmed = self.trim_recent(cx, number);
         self.arm_timer(number, cx.now);
         let queue = &self.queues[&number];
         if self.deliverable(queue, cx.now) > 0 {
             self.queues_to_wake.push(queue.name.clone());
         }
-        turns
+        turns.and(trimmed)
     }
 }

@@ -7,9 +7,11 @@ use hashbrown::{HashMap, HashSet};
 use millpond_core::{Policy, Timestamp};
 
 use crate::Machine;
+use crate::bundles::state::Phase;
 use crate::journal::numbers::QueueNumber;
 use crate::journal::record::{Placement, Record};
 use crate::journal::topic_record::TopicRecord;
+use crate::queues::memory::finished::Finished;
 use crate::queues::memory::index::Index;
 use crate::queues::memory::queue::IndexKind;
 
@@ -53,8 +55,10 @@ impl Replay {
             self.remove_orphans();
         }
         let mut machine = self.machine;
-        machine.clear_errors_of_empty_slots();
+        machine.clear_empty_slots();
         machine.build_indexes();
+        machine.finish_replay_of_bundles();
+        machine.track_all_links();
         machine.topics.finish_replay(machine.next_token);
         for number in machine.queues.keys().copied().collect::<Vec<_>>() {
             machine.names.entry(machine.queues[&number].name.clone()).or_insert(number);
@@ -82,7 +86,13 @@ impl Machine {
         }
         let mut indexes: HashMap<_, _> =
             sizes.into_iter().map(|(index, size)| (index, Vec::with_capacity(size))).collect();
+        let mut finished = Vec::new();
         for (slot, entry) in self.entries.iter() {
+            if Finished::takes(entry) {
+                finished.push((entry.ticket(), slot));
+            } else if entry.is_leaving() {
+                self.leaving.insert(entry.ticket(), slot);
+            }
             self.queues.get_mut(&entry.queue).expect("no orphan is left").link_key(slot, entry);
             indexes
                 .entry((entry.queue, IndexKind::of(entry)))
@@ -99,5 +109,17 @@ impl Machine {
             *self.queue_mut(queue).index_mut(kind) = Index::from_unsorted(members);
         }
         self.has_indexes = true;
+        // In the order of their tickets, finished jobs nearly always go to the end of their lists.
+        finished.sort_unstable_by_key(|(ticket, _)| *ticket);
+        for (_, slot) in finished {
+            let queue = self.queues.get_mut(&self.entries[slot].queue).expect("no orphan is left");
+            queue.finished.link(slot, &self.entries, &self.stories);
+        }
+    }
+
+    fn track_all_links(&mut self) {
+        for slot in self.links.iter().map(|(slot, _)| slot).collect::<Vec<_>>() {
+            self.track_links(slot, Phase::Gone, Phase::of(&self.entries[slot]));
+        }
     }
 }

@@ -87,7 +87,7 @@ fn keys_without_messages_hold_no_memory_once_their_windows_have_passed() {
         let leased = machine.receive(cx, "q", &Receive::new().max(KEYS), false).unwrap();
         let receipts: Claims =
             leased.messages.into_iter().map(|(_, receipt)| receipt.to_text()).into();
-        assert_eq!(machine.settle(cx, "q", &receipts, &Settlement::Ack).unwrap().len(), KEYS);
+        assert_eq!(machine.settle(cx, "q", &receipts, &Settlement::ACK).unwrap().len(), KEYS);
         drop(receipts);
         assert!(HEAP.0.load(Relaxed) - empty > 50 * KEYS);
 

@@ -46,11 +46,12 @@ mod worker;
 
 pub use broker::Broker;
 pub use millpond_core::{
-    Backoff, Claims, Commit, Counts, Delivery, Error, ErrorCode, ErrorCount, Event, Events, Filter,
-    Group, GroupChange, GroupSettings, Limit, Message, Nack, NewMessage, NewSchedule, Outcome,
-    Page, Poll, Purge, Queue, Rate, Reason, Receive, Redrive, Result, Retention, RetentionChange,
-    Run, Schedule, Schema, Seek, Sent, Settings, SettingsChange, State, Stuck, Timestamp, Timing,
-    Topic, Waiting,
+    Attempt, AttemptOutcome, Backoff, Bundle, BundleCounts, Claims, Commit, Counts, Delivery,
+    Error, ErrorCode, ErrorCount, Event, Events, Exchange, Exchanged, Filter, Group, GroupChange,
+    GroupSettings, JobAddress, Json, Limit, Member, Message, Nack, NewMessage, NewSchedule,
+    Outcome, Overlap, Page, Poll, Purge, Queue, Rate, Reason, Receive, Redrive, Result, Retention,
+    RetentionChange, Run, Schedule, Schema, Seek, Sent, Settings, SettingsChange, Settled, State,
+    Stuck, Timestamp, Timing, Topic, Waiting,
 };
 pub use millpond_log::{Durability, ParseDurabilityError};
 pub use options::Options;

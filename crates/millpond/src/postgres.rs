@@ -29,7 +29,7 @@ use tokio_postgres::{Client, Transaction};
 
 use crate::engine::postgres::columns::{CommitColumns, overriding};
 use crate::engine::postgres::{migrate, receive, send, statement};
-use crate::{Commit, Delivery, Error, Nack, NewMessage, Receive, Result, Sent};
+use crate::{Commit, Delivery, Error, Json, Nack, NewMessage, Receive, Result, Sent};
 
 /// A [`Client`] or a [`Transaction`] of `tokio-postgres` 0.7. Dereference a pool's wrapper to get
 /// one.
@@ -101,7 +101,7 @@ pub async fn receive(
         &[&None::<i32>, &queue, &true, &wanted, &lease, &vec![1], &workers];
     // The query names the newest column, so that on an older schema it fails before it leases
     // anything.
-    let sql = "select *, has_concurrency from millpond._call_receive($1, $2, $3, $4, $5, $6, $7)";
+    let sql = "select *, result from millpond._call_receive($1, $2, $3, $4, $5, $6, $7)";
     let rows = statement::run(client.client(sealed::Private), sql, parameters).await?;
     rows.iter().map(receive::delivery_from).collect()
 }
@@ -110,6 +110,16 @@ pub async fn receive(
 /// [`ErrorCode::LeaseLost`](crate::ErrorCode::LeaseLost), and so does the transaction.
 pub async fn ack(client: &impl Connection, queue: &str, receipt: &str) -> Result<()> {
     commit(client, Commit::new().ack(queue, receipt)).await.map(drop)
+}
+
+/// Finishes a message, and stores its result. It fails as [`ack`] does.
+pub async fn ack_with(
+    client: &impl Connection,
+    queue: &str,
+    receipt: &str,
+    result: Json,
+) -> Result<()> {
+    commit(client, Commit::new().ack_with(queue, receipt, result)).await.map(drop)
 }
 
 /// Ends an attempt in failure. It fails as [`ack`] does.

@@ -1,96 +1,21 @@
-//! The commands on single messages: `send`, `receive`, `ack`, `nack`, `cancel` and `why`.
+//! The commands on single messages: `receive`, `ack`, `nack`, `extend`, `cancel` and `why`.
 
 use std::collections::HashSet;
-use std::ffi::OsString;
-use std::path::PathBuf;
 use std::time::Duration;
 
 use clap::{Args, value_parser};
-use millpond::{NewMessage, Outcome, Sent, State};
-use millpond_core::check::{MAX_BATCH, MAX_PRIORITY};
-use millpond_core::json::api::{ReceiveReply, SendReply, SettleReply};
+use millpond::internals::*;
+use millpond::{Delivery, Exchange, Json, Outcome, State};
+use millpond_core::Settlement;
+use millpond_core::check::MAX_BATCH;
+use millpond_core::json::api::{ReceiveReply, SettleReply};
+use millpond_core::json::exchange::{ExchangeReply, Lists};
 use millpond_core::time::{parse_delay, parse_duration};
 use millpond_text as text;
 
-use super::{Done, Session, input, store};
+use super::{Done, Session};
 use crate::failure::Failure;
 use crate::output;
-
-/// Send a message, and print its id
-#[derive(Args)]
-#[command(after_help = "\
-Examples:
-  millpond send emails '{\"to\":\"a@example.org\"}'
-  millpond send reports --delay 1h --id monthly-2027-01 < request.json
-  find . -name '*.jpg' | millpond send images --lines -")]
-pub struct Send {
-    queue: String,
-    /// Standard input by default
-    body: Option<OsString>,
-    /// Send each line that is not blank as a message; - is standard input
-    #[arg(long, value_name = "FILE", conflicts_with_all = ["body", "id"])]
-    lines: Option<PathBuf>,
-    #[command(flatten)]
-    flags: MessageFlags,
-    /// While the queue knows this id, sending it again stores nothing
-    #[arg(long)]
-    id: Option<String>,
-}
-
-#[derive(Args)]
-pub struct MessageFlags {
-    /// Messages with the same key are delivered in order
-    #[arg(long, value_name = "K")]
-    key: Option<String>,
-    /// Higher goes first
-    #[arg(long, value_name = "N", default_value_t = 0, value_parser = value_parser!(u32).range(..=i64::from(MAX_PRIORITY)))]
-    priority: u32,
-    /// Hold it back for this long
-    #[arg(long, value_name = "DURATION", value_parser = parse_delay)]
-    delay: Option<Duration>,
-    /// Start no attempt later than this after the send
-    #[arg(long, value_name = "DURATION", value_parser = parse_duration)]
-    ttl: Option<Duration>,
-}
-
-impl MessageFlags {
-    pub fn with_body(&self, body: impl Into<Vec<u8>>) -> NewMessage {
-        let message = NewMessage::new(body).priority(self.priority);
-        let message = self.delay.into_iter().fold(message, NewMessage::delay);
-        let message = self.ttl.into_iter().fold(message, NewMessage::ttl);
-        self.key.iter().fold(message, NewMessage::key)
-    }
-}
-
-impl Send {
-    pub async fn run(mut self, session: &Session) -> Done {
-        if let Some(path) = &self.lines {
-            let model = self.message("");
-            let count = store::as_messages(path, async |lines| {
-                session.broker.commit(text::sends(lines, &self.queue, &model)).await.map(drop)
-            });
-            return session.show_count("sent", count.await?);
-        }
-        let body = input::body(self.body.take())?;
-        let sent = session.broker.send(&self.queue, self.message(body)).await?;
-        if sent.duplicate && !session.json {
-            output::note(&format!(
-                "duplicate: that id is known and {}; nothing was stored",
-                sent.state
-            ));
-        }
-        show_sent(session, vec![sent])
-    }
-
-    fn message(&self, body: impl Into<Vec<u8>>) -> NewMessage {
-        self.id.iter().fold(self.flags.with_body(body), NewMessage::id)
-    }
-}
-
-fn show_sent(session: &Session, messages: Vec<Sent>) -> Done {
-    let reply = SendReply { messages };
-    session.show(&reply, || reply.messages.iter().try_for_each(|sent| output::line(&sent.id)))
-}
 
 /// Lease the next messages, and print them with their receipts
 #[derive(Args)]
@@ -99,7 +24,9 @@ Examples:
   millpond receive emails --wait 30s
   millpond receive emails --max 10 --ack --json")]
 pub struct Receive {
-    queue: String,
+    /// With several, they get fair shares, and each row ends with its queue
+    #[arg(required = true, value_name = "QUEUE")]
+    queues: Vec<String>,
     /// The most messages to take
     #[arg(long, value_name = "N", default_value_t = 1, value_parser = value_parser!(u64).range(1..=MAX_BATCH as u64))]
     max: u64,
@@ -118,26 +45,38 @@ impl Receive {
     pub async fn run(self, session: &Session) -> Done {
         let request = millpond::Receive::new().max(self.max as usize).wait(self.wait);
         let request = self.lease.into_iter().fold(request, millpond::Receive::lease);
-        let reply = ReceiveReply { messages: session.broker.receive(&self.queue, request).await? };
-        let shown = session.show(&reply, || {
-            if reply.messages.is_empty() {
-                output::note("no messages are ready");
-            }
-            let rows = reply.messages.iter().map(|job| {
-                [
-                    job.id.clone(),
-                    job.receipt.clone(),
-                    job.attempt.to_string(),
-                    text::body(&job.body),
-                ]
+        let exchange = Exchange::new(&self.queues, request);
+        let lists = Lists::of(&exchange);
+        let answer = session.broker.exchange(exchange).await?;
+        let jobs = &answer.messages;
+        if jobs.is_empty() && !session.json {
+            output::note("no messages are ready");
+        }
+        let row = |job: &Delivery| {
+            [job.id.clone(), job.receipt.clone(), job.attempt.to_string(), text::body(&job.body)]
+        };
+        let shown = if self.queues.len() == 1 {
+            let reply =
+                ReceiveReply { messages: jobs.iter().map(|(_, job)| job.clone()).collect() };
+            let rows = reply.messages.iter().map(row);
+            session.show(&reply, || output::table(["ID", "RECEIPT", "ATTEMPT", "BODY"], rows))
+        } else {
+            let rows = jobs.iter().map(|(queue, job)| {
+                let [id, receipt, attempt, body] = row(job);
+                [id, receipt, attempt, body, queue.clone()]
             });
-            output::table(["ID", "RECEIPT", "ATTEMPT", "BODY"], rows)
-        });
-        let receipts: Vec<_> = reply.messages.into_iter().map(|job| job.receipt).collect();
-        if shown.is_err() {
-            session.broker.release(&self.queue, receipts, Duration::ZERO).await?;
-        } else if self.ack && !receipts.is_empty() {
-            all_ok(&session.broker.ack(&self.queue, claims(receipts, true)).await?)?;
+            let table = || output::table(["ID", "RECEIPT", "ATTEMPT", "BODY", "QUEUE"], rows);
+            session.show(&ExchangeReply::new(&answer, &lists), table)
+        };
+        if !jobs.is_empty() && (self.ack || shown.is_err()) {
+            let how =
+                if shown.is_ok() { Settlement::ACK } else { Settlement::Release(Duration::ZERO) };
+            let none = Exchange::new(&self.queues, millpond::Receive::new().max(0)).late();
+            let all = jobs
+                .iter()
+                .fold(none, |all, (queue, job)| all.settle(queue, &job.receipt, how.clone()));
+            let settled = session.broker.exchange(all).await?.settled;
+            all_ok(&settled.iter().map(|settled| settled.outcome).collect::<Vec<_>>())?;
         }
         shown
     }
@@ -152,6 +91,9 @@ pub struct Ack {
     queue: String,
     #[arg(required = true, value_name = "RECEIPT")]
     receipts: Vec<String>,
+    /// The job's result, such as 42 or '{"url":"…"}'
+    #[arg(long, value_name = "JSON", allow_hyphen_values = true)]
+    result: Option<Json>,
     /// Count receipts whose leases have lapsed, unless another attempt has begun
     #[arg(long)]
     late: bool,
@@ -159,10 +101,38 @@ pub struct Ack {
 
 impl Ack {
     pub async fn run(self, session: &Session) -> Done {
+        let (receipts, ack) = (claims(self.receipts, self.late), Settlement::Ack(self.result));
         show_outcomes(
             session,
-            session.broker.ack(&self.queue, claims(self.receipts, self.late)).await?,
+            SettleReply::new(session.broker.settle(&self.queue, receipts, ack).await?),
         )
+    }
+}
+
+/// Extend leases, and report progress
+#[derive(Args)]
+#[command(after_help = "Example:\n  millpond extend videos $receipt --lease 5m --progress 0.5")]
+pub struct Extend {
+    queue: String,
+    #[arg(required = true, value_name = "RECEIPT")]
+    receipts: Vec<String>,
+    /// End the lease this long from now [default: its own length]
+    #[arg(long, value_name = "DURATION", value_parser = parse_duration)]
+    lease: Option<Duration>,
+    /// How far the job has got
+    #[arg(long, value_name = "JSON", allow_hyphen_values = true)]
+    progress: Option<Json>,
+    /// Count receipts whose leases have lapsed, unless another attempt has begun
+    #[arg(long)]
+    late: bool,
+}
+
+impl Extend {
+    pub async fn run(self, session: &Session) -> Done {
+        let extend = Settlement::Extend(self.lease.map(Into::into), self.progress);
+        let extended =
+            session.broker.settle_fully(&self.queue, claims(self.receipts, self.late), extend);
+        show_outcomes(session, SettleReply::of_extension(&extended.await?))
     }
 }
 
@@ -196,7 +166,9 @@ impl Nack {
         let nack = if self.dead { nack.dead() } else { nack };
         show_outcomes(
             session,
-            session.broker.nack(&self.queue, claims(self.receipts, self.late), nack).await?,
+            SettleReply::new(
+                session.broker.nack(&self.queue, claims(self.receipts, self.late), nack).await?,
+            ),
         )
     }
 }
@@ -206,8 +178,7 @@ fn claims(receipts: Vec<String>, is_late: bool) -> millpond::Claims {
     if is_late { millpond::Claims::Late(receipts) } else { receipts.into() }
 }
 
-fn show_outcomes(session: &Session, results: Vec<Outcome>) -> Done {
-    let reply = SettleReply { results };
+fn show_outcomes(session: &Session, reply: SettleReply) -> Done {
     let each = |outcome: &Outcome| output::line(&outcome.to_string());
     let shown = session.show(&reply, || reply.results.iter().try_for_each(each));
     all_ok(&reply.results).and(shown)
@@ -279,6 +250,13 @@ impl Why {
                     "it is running: attempt {attempt}{} began at {since}",
                     by.unwrap_or_default()
                 )
+            }
+            _ if let Some(to) = message.moved_to() => format!(
+                "it failed with the error {error:?}, and is now job {} in queue {}",
+                to.id, to.queue
+            ),
+            _ if let Some(successor) = message.replaced_by() => {
+                format!("it was replaced by job {successor}")
             }
             (_, State::Dead) => format!(
                 "it is dead after {}, with the error {error:?}; `millpond queue redrive` gives it \

@@ -1,12 +1,15 @@
 //! The commands, one module for each group, and the code that opens a broker for them.
 
+pub mod bundle;
 pub mod check;
 mod input;
+pub mod job;
 pub mod jobs;
 pub mod postgres;
 pub mod queue;
 pub mod schedule;
 pub mod schema;
+pub mod send;
 pub mod serve;
 mod store;
 pub mod topic;

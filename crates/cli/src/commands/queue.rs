@@ -114,6 +114,15 @@ pub struct SettingFlags {
     /// How long done and canceled messages stay readable, or forever
     #[arg(long, value_name = "DURATION")]
     keep_finished: Option<String>,
+    /// How long a job with a result stays readable, or forever
+    #[arg(long, value_name = "DURATION")]
+    keep_results: Option<String>,
+    /// How many of the latest done and canceled jobs stay readable
+    #[arg(long, value_name = "N")]
+    keep_last: Option<String>,
+    /// The queue that a job moves to when it is out of attempts, or none
+    #[arg(long, value_name = "QUEUE")]
+    dead_letter_queue: Option<String>,
     /// How long dead messages stay, or forever
     #[arg(long, value_name = "DURATION")]
     keep_dead: Option<String>,

@@ -5,11 +5,11 @@ use std::time::SystemTime;
 
 use clap::{Args, Subcommand};
 use millpond::internals::*;
-use millpond::{NewSchedule, Page, Schedule, Timestamp, Timing};
+use millpond::{NewSchedule, Overlap, Page, Schedule, Timestamp, Timing};
 use millpond_core::check::MAX_BATCH;
 use millpond_core::json::schedules::{PreviewReply, SchedulesReply};
 
-use super::jobs::MessageFlags;
+use super::send::MessageFlags;
 use super::{Done, Session, input};
 use crate::failure::Failure;
 use crate::output;
@@ -28,6 +28,8 @@ Examples:
     Set(Box<Set>),
     /// Print the coming runs of a cron expression or a calendar; this needs no server
     Preview(Preview),
+    /// Send a schedule's message now, and print its id
+    Run { name: String },
     /// Stop a schedule's runs
     Pause { name: String },
     /// Let a schedule run again
@@ -61,6 +63,9 @@ pub struct Set {
     /// Stop after this many runs
     #[arg(long, value_name = "N")]
     max_runs: Option<u64>,
+    /// What to do with a run that is due while the last one's job is unfinished
+    #[arg(long, value_parser = ["allow", "skip"], default_value = "allow", ignore_case = true)]
+    overlap: String,
     /// Do not run it yet
     #[arg(long)]
     paused: bool,
@@ -113,10 +118,17 @@ impl Command {
                 let message = set.message.with_body(input::body(set.body)?);
                 let new = NewSchedule::new(timing, &set.queue, message);
                 let new = set.max_runs.into_iter().fold(new, NewSchedule::max_runs);
+                let skips = set.overlap.eq_ignore_ascii_case("skip");
+                let new = new.overlap(if skips { Overlap::Skip } else { Overlap::Allow });
                 let new = if set.paused { new.paused(true) } else { new };
                 show(session, &broker.set_schedule(&set.name, new).await?)
             }
             Self::Preview(preview) => preview.run(session.json),
+            Self::Run { name } => {
+                let schedule = broker.run_schedule(&name).await?;
+                let mut runs = schedule.history.iter().take(1);
+                session.show(&schedule, || runs.try_for_each(|run| output::line(&run.id)))
+            }
             Self::Pause { name } => {
                 show_action(session, "paused", &broker.pause_schedule(&name).await?)
             }

@@ -7,8 +7,8 @@ use super::values::*;
 use crate::internal::*;
 use crate::time::Friendly;
 use crate::{
-    Claims, Commit, Due, Error, Filter, Limit, NewMessage, Poll, Purge, Receive, Redrive, Result,
-    Settlement, State, Timestamp,
+    Backoff, Bundle, Claims, Commit, Due, Error, Exchange, Filter, JobOptions, Limit, NewMessage,
+    Poll, Purge, Receive, Redrive, Result, Settlement, State, Timestamp,
 };
 
 pub fn commit(commit: &Commit) -> Result<()> {
@@ -18,6 +18,7 @@ pub fn commit(commit: &Commit) -> Result<()> {
     batch("receipts", commit.parts().settlements.len())?;
     commit.parts().sends.iter().try_for_each(|(name, _)| queue(name))?;
     commit.parts().settlements.iter().try_for_each(|(name, ..)| queue(name))?;
+    results(commit.parts().settlements.iter().map(|(.., how)| (how, 1)))?;
     let mut seen = HashSet::new();
     for (queue, receipt, _) in &commit.parts().settlements {
         if !seen.insert((queue, receipt)) {
@@ -46,6 +47,7 @@ fn plain(what: &str, batch: &[NewMessage]) -> Result<()> {
             ("`ttl`", new.parts().ttl.is_some()),
             ("`max_attempts`", new.parts().max_attempts.is_some()),
             ("`lease`", new.parts().lease.is_some()),
+            ("`timeout`, `backoff`, `bundle`, `after` or `replace`", new.parts().options.is_some()),
         ];
         if let Some((field, _)) = given.into_iter().find(|(_, is_given)| *is_given) {
             let message = format!("{what} take no {field}; leave it out, or use a queue");
@@ -61,7 +63,7 @@ pub fn poll(request: &Poll) -> Result<()> {
     positive("lease", request.parts().lease)
 }
 
-fn wait(wait: Duration) -> Result<()> {
+pub fn wait(wait: Duration) -> Result<()> {
     if wait > MAX_WAIT {
         return Err(Error::invalid("`wait` is over an hour; wait less, and ask again"));
     }
@@ -103,7 +105,34 @@ pub fn message(message: &NewMessage) -> Result<()> {
     }
     positive("ttl", message.parts().ttl.map(Limit::Finite))?;
     positive("lease", message.parts().lease)?;
+    if let Some(given) = &message.parts().options {
+        options(given, message.parts().key.is_some())?;
+    }
     attempts(message.parts().max_attempts)
+}
+
+fn options(options: &JobOptions, has_key: bool) -> Result<()> {
+    if options.after.len() > MAX_AFTER {
+        return Err(too_large(format!(
+            "a job follows at most {MAX_AFTER} bundles; put their members in fewer"
+        )));
+    }
+    options.bundles().try_for_each(bundle)?;
+    positive("timeout", options.timeout)?;
+    options.backoff.map_or(Ok(()), Backoff::check)?;
+    if options.bundle.as_ref().is_some_and(|own| options.after.contains(own)) {
+        return Err(Bundle::circular());
+    }
+    let fault = if options.after_any && options.after.is_empty() {
+        "`after_any` needs `after`; name the bundle to follow there"
+    } else if options.replace && !has_key {
+        "`replace` needs a `key`, which says what job to replace; give one"
+    } else if options.max_delay.is_some() && !options.replace {
+        "`max_delay` limits how long `replace` can put a job off; give that too, or use `delay`"
+    } else {
+        return Ok(());
+    };
+    Err(Error::invalid(fault))
 }
 
 /// Refuses a message whose `ttl` would end before it falls due. Engines call this, since it needs
@@ -142,10 +171,45 @@ pub fn settlement(claims: &Claims, settlement: &Settlement) -> Result<()> {
         }
         Claims::Ids(list) => ids(list)?,
     }
-    match settlement {
-        Settlement::Extend(lease) => positive("lease", *lease),
-        _ => Ok(()),
+    results([(settlement, claims.texts().len())])
+}
+
+/// Checks the arguments of settlements, each of which comes with the number of its receipts.
+fn results<'a>(all: impl IntoIterator<Item = (&'a Settlement, usize)>) -> Result<()> {
+    let mut bytes = 0;
+    for (how, receipts) in all {
+        match how {
+            Settlement::Ack(json) => result(json.as_ref())?,
+            Settlement::Extend(lease, json) => {
+                positive("lease", *lease)?;
+                progress(json.as_ref())?;
+            }
+            _ => {}
+        }
+        bytes += how.json().map_or(0, |json| json.as_str().len()) * receipts;
     }
+    if bytes > MAX_BATCH_BYTES {
+        return Err(too_large(format!(
+            "the results come to {bytes} bytes, but a call takes at most {MAX_BATCH_BYTES}; split \
+             the batch"
+        )));
+    }
+    Ok(())
+}
+
+pub fn exchange(exchange: &Exchange) -> Result<()> {
+    let ExchangeParts { queues, receive: request, settlements, .. } = exchange.parts();
+    if queues.len() > MAX_RECEIVE_QUEUES {
+        return Err(too_large(format!(
+            "a receive takes from at most {MAX_RECEIVE_QUEUES} queues; use several"
+        )));
+    } else if queues.is_empty() && settlements.is_empty() {
+        return Err(Error::invalid("`queues` is empty; name a queue to receive from"));
+    }
+    batch("receipts", settlements.len())?;
+    queues.iter().chain(settlements.iter().map(|(name, ..)| name)).try_for_each(|it| queue(it))?;
+    results(settlements.iter().map(|(.., how)| (how, 1)))?;
+    receive(&request.clone().max(request.parts().max.max(1)))
 }
 
 /// Refuses [`State::Unknown`] in a request, since no stored message is ever in that state.

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use crate::{Error, ErrorCode, Limit, Rate, Result};
+use crate::{Error, ErrorCode, Json, Limit, Rate, Result};
 
 pub const MAX_NAME_BYTES: usize = 256;
 pub const MAX_BATCH: usize = 10_000;
@@ -28,6 +28,15 @@ pub const MAX_FRAME_HEADERS: usize = MAX_PAIRS + 32;
 /// The longest error that is stored. A longer one is cut, not refused, since a long stack trace
 /// must not keep a job from failing.
 pub const MAX_ERROR_BYTES: usize = 4096;
+
+pub const MAX_RESULT_BYTES: usize = 1 << 20;
+pub const MAX_PROGRESS_BYTES: usize = 4 << 10;
+/// The most bundles that one job can follow.
+pub const MAX_AFTER: usize = 100;
+/// The most queues that the members and the followers of one bundle can be sent to.
+pub const MAX_BUNDLE_QUEUES: usize = 100;
+/// The most queues that one receive can take from.
+pub const MAX_RECEIVE_QUEUES: usize = 100;
 
 /// Checks a queue name, an id or a similar name. `what` says which kind it is, for the error.
 pub fn name(what: &str, name: &str) -> Result<()> {
@@ -78,6 +87,28 @@ pub fn ids(ids: &[String]) -> Result<()> {
 
 pub fn schedule(schedule: &str) -> Result<()> {
     name("schedule name", schedule)
+}
+
+pub fn bundle(bundle: &str) -> Result<()> {
+    name("bundle name", bundle)
+}
+
+pub fn result(result: Option<&Json>) -> Result<()> {
+    json_size("result", result, MAX_RESULT_BYTES)
+}
+
+pub fn progress(progress: Option<&Json>) -> Result<()> {
+    json_size("progress", progress, MAX_PROGRESS_BYTES)
+}
+
+fn json_size(what: &str, json: Option<&Json>, limit: usize) -> Result<()> {
+    match json.map(|json| json.as_str().len()) {
+        Some(size) if size > limit => Err(too_large(format!(
+            "the {what} is {size} bytes, but the limit is {limit}; store it elsewhere, and give its \
+             address"
+        ))),
+        _ => Ok(()),
+    }
 }
 
 pub fn topic(topic: &str) -> Result<()> {

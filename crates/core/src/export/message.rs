@@ -6,10 +6,15 @@ use std::time::Duration;
 use base64::prelude::{BASE64_STANDARD, Engine};
 use serde::{Deserialize, Serialize};
 
+use super::Following;
 use crate::group::DEAD_LETTER_HEADERS;
 use crate::internal::*;
 use crate::json::values::{Attempts, Length};
-use crate::{Error, Event, Limit, NewMessage, Result, State, Timestamp, check, json};
+use crate::settings::BackoffChange;
+use crate::{
+    Attempt, Error, Event, JobOptions, Json, KEPT_ATTEMPTS, Limit, NewMessage, Result,
+    SOURCE_HEADER, State, Story, Timestamp, check, json,
+};
 
 /// The longest body that is exported as text. A larger one is written as base64, since JSON's
 /// escapes can make text six times as long.
@@ -34,11 +39,27 @@ pub struct ExportedStatus {
     pub attempt: u32,
     pub created_at: Timestamp,
     /// When a scheduled message falls due, a lease ends, or a finished message finished. It is
-    /// `None` for a ready message, and for a lease that never ends.
+    /// `None` for a ready message, and for a lease that never ends. For a follower that waits, it is
+    /// the earliest time at which it may run.
     pub time: Option<Timestamp>,
     pub expires_at: Option<Timestamp>,
     pub last_error: Option<String>,
     pub lease: Option<LeaseLine>,
+    /// What the job remembers, apart from an attempt that is running.
+    pub story: Story,
+    pub links: ExportedLinks,
+}
+
+/// How far a message has got with what its [`JobOptions`] ask for.
+#[derive(Clone, Copy, Default, PartialEq)]
+pub struct ExportedLinks {
+    /// The `position` of its member's line, if its bundle is in the export.
+    pub position: Option<u64>,
+    /// Whether it has moved to a dead-letter queue, and so is dead to its bundle.
+    pub is_dead_letter: bool,
+    pub following: Following,
+    /// When the first of the jobs that it has replaced was sent, if it can be replaced itself.
+    pub replacing_since: Option<Timestamp>,
 }
 
 /// The lease of a leased message, as an export writes it.
@@ -76,6 +97,10 @@ sparse! {
         attempt: u32, max_attempts: Option<Attempts>, lease: Option<Length>, created_at: Option<Timestamp>,
         deliver_at: Option<Timestamp>, expires_at: Option<Timestamp>, lease_expires_at: Option<Timestamp>,
         finished_at: Option<Timestamp>, last_error: Option<String>, leased: Option<LeaseLine>,
+        timeout: Option<Length>, backoff: Option<BackoffChange>, bundle: Option<String>, position: Option<u64>,
+        dead_letter: bool, after: Vec<String>, after_any: bool, following: Following,
+        replacing_since: Option<Timestamp>, attempts: Vec<Attempt>, progress: Option<Json>,
+        result: Option<Json>, replaced_by: Option<String>,
     }
 }
 
@@ -104,7 +129,17 @@ impl MessageLine {
         let ExportedStatus { state, is_remembered, time, .. } = status;
         let message = message.into_parts();
         let id = message.id.clone().unwrap_or_default();
-        let message = if is_remembered { MessageParts::default() } else { message };
+        let mut options = message.options.clone().unwrap_or_default();
+        let (mut story, mut links) = (status.story, status.links);
+        // Of a remembered id only the bundle stays, so that a repeated member is still known as one.
+        let message = if is_remembered {
+            *options = JobOptions { bundle: options.bundle, ..JobOptions::default() };
+            links = ExportedLinks { position: links.position, ..ExportedLinks::default() };
+            story = Story::default();
+            MessageParts::default()
+        } else {
+            message
+        };
         let is_kept = !is_remembered;
         let (body, body_base64) = if is_kept { write_body(message.body) } else { (None, None) };
         Self {
@@ -131,8 +166,21 @@ impl MessageLine {
             expires_at: status.expires_at,
             lease_expires_at: time.filter(|_| state == State::Leased),
             finished_at: time.filter(|_| state.is_finished()),
-            last_error: status.last_error,
+            last_error: status.last_error.filter(|_| is_kept),
             leased: status.lease,
+            timeout: options.timeout.map(Length),
+            backoff: options.backoff.map(Into::into),
+            bundle: options.bundle,
+            position: links.position,
+            dead_letter: links.is_dead_letter,
+            after: options.after,
+            after_any: options.after_any,
+            following: links.following,
+            replacing_since: links.replacing_since,
+            attempts: story.attempts,
+            progress: story.progress,
+            result: story.result,
+            replaced_by: story.replaced_by,
         }
     }
 
@@ -155,6 +203,21 @@ impl MessageLine {
             ("held", !self.held || (has_key && state == State::Ready)),
             ("in_line", !self.in_line || (has_key && state == State::Scheduled)),
             ("remembered", !remembered || (state.is_finished() && !has_key)),
+            (
+                "position",
+                self.position.is_none_or(|at| at <= check::MAX_COUNT && self.bundle.is_some()),
+            ),
+            (
+                "following",
+                self.following == Following::Released
+                    || (!self.after.is_empty() && matches!(state, State::Scheduled | State::Dead)),
+            ),
+            ("replacing_since", self.replacing_since.is_none() || (has_key && self.attempt == 0)),
+            (
+                "attempts",
+                self.attempts.len() <= KEPT_ATTEMPTS && self.attempts.iter().all(has_ended),
+            ),
+            ("result", self.result.is_none() || state == State::Done),
             ("created_at", self.created_at.is_some() || remembered),
             (
                 "last_error",
@@ -174,7 +237,21 @@ impl MessageLine {
                 check::name("worker name", worker)?;
             }
         }
+        check::result(self.result.as_ref())?;
+        check::progress(self.progress.as_ref())?;
+        let workers = self.attempts.iter().filter_map(|attempt| attempt.worker.as_ref());
+        workers.chain(&self.replaced_by).try_for_each(|name| check::name("name", name))?;
+        let options = JobOptions {
+            timeout: self.timeout.map(|timeout| timeout.0),
+            backoff: self.backoff.map(BackoffChange::into_backoff).transpose()?,
+            bundle: self.bundle,
+            after: self.after,
+            after_any: self.after_any,
+            replace: self.replacing_since.is_some(),
+            max_delay: None,
+        };
         let mut message = NewMessage::from_parts(MessageParts {
+            options: options.boxed(),
             body: if remembered {
                 Vec::new()
             } else {
@@ -189,10 +266,11 @@ impl MessageLine {
             lease: self.lease.map(|lease| lease.0),
             ..NewMessage::default().into_parts()
         });
-        // A job made from a topic's failed event has `DEAD_LETTER_HEADERS` on top of the event's
-        // own headers, which may already be at the limit. So the two sets are checked separately.
+        // A dead letter has headers about its source on top of its own, which may already be at the
+        // limit. So the two sets are checked separately.
         let added = DEAD_LETTER_HEADERS
             .iter()
+            .chain([&SOURCE_HEADER])
             .filter_map(|name| message.parts_mut().headers.remove_entry(*name));
         let mut added = added.collect();
         check::pairs("header", &added)?;
@@ -211,9 +289,30 @@ impl MessageLine {
             expires_at: self.expires_at,
             last_error: self.last_error,
             lease: self.leased,
+            story: Story {
+                attempts: self.attempts,
+                progress: self.progress,
+                result: self.result,
+                replaced_by: self.replaced_by,
+                moved_to: None,
+            },
+            links: ExportedLinks {
+                position: self.position,
+                is_dead_letter: self.dead_letter,
+                following: self.following,
+                replacing_since: self.replacing_since,
+            },
         };
         Ok((message, status))
     }
+}
+
+/// Returns whether an attempt is one that an engine could have stored: it has ended, in a way that
+/// this release knows, and its error is of a size that was accepted.
+fn has_ended(attempt: &Attempt) -> bool {
+    attempt.ended_at.is_some()
+        && attempt.outcome.is_some_and(|outcome| outcome != crate::AttemptOutcome::Unknown)
+        && attempt.error.as_ref().is_none_or(|error| error.len() <= 3 * check::MAX_ERROR_BYTES)
 }
 
 impl LeaseLine {

@@ -1,5 +1,6 @@
 //! The export format: JSON Lines that every engine writes and reads. `docs/export.md` describes it.
 
+mod bundle;
 mod input;
 mod message;
 mod output;
@@ -8,8 +9,9 @@ mod sparing;
 use serde::{Deserialize, Serialize};
 use serde_json::value::{RawValue, to_raw_value};
 
+pub use bundle::{BundleLine, Following, MemberLine, bundle_conflict};
 pub use input::Input;
-pub use message::{EventLine, ExportedStatus, LeaseLine, MessageLine};
+pub use message::{EventLine, ExportedLinks, ExportedStatus, LeaseLine, MessageLine};
 pub use output::{Output, Totals};
 pub use sparing::{sparing_events, sparing_messages};
 
@@ -43,7 +45,12 @@ pub enum Line {
         paused: bool,
         settings: Box<SettingsChange>,
     },
+    Bundle(BundleLine),
+    Member(MemberLine),
     Message(Box<MessageLine>),
+    BundleEnd {
+        name: String,
+    },
     Topic {
         name: String,
         retention: RetentionChange,

@@ -24,6 +24,10 @@ pub struct Totals {
     events: u64,
     groups: u64,
     schedules: u64,
+    #[serde(default)]
+    bundles: u64,
+    #[serde(default)]
+    members: u64,
 }
 
 impl Totals {
@@ -37,7 +41,10 @@ impl Totals {
             Line::Event(_) => &mut self.events,
             Line::Group { .. } => &mut self.groups,
             Line::Schedule { .. } => &mut self.schedules,
-            Line::MillpondExport { .. } | Line::End(_) => return,
+            // A bundle counts at its end, since an import that lacks that line holds its followers.
+            Line::BundleEnd { .. } => &mut self.bundles,
+            Line::Member(_) => &mut self.members,
+            Line::MillpondExport { .. } | Line::Bundle(_) | Line::End(_) => return,
         } += 1;
     }
 
@@ -54,6 +61,8 @@ impl fmt::Display for Totals {
             (self.queues, "queue"),
             (self.messages, "message"),
             (self.remembered_ids, "remembered id"),
+            (self.bundles, "bundle"),
+            (self.members, "member"),
             (self.topics, "topic"),
             (self.events, "event"),
             (self.groups, "group"),

@@ -4,7 +4,7 @@ use crate::internal::*;
 use crate::{Result, RetentionChange, Settings, SettingsChange, Topic};
 
 /// Returns `change`, adjusted so that it does not shorten `keep_dead` if the queue has dead
-/// messages, nor `keep_finished` if it has finished ones.
+/// messages, nor any of the settings that keep finished ones if it has those.
 pub fn sparing_messages(
     mut change: SettingsChange,
     present: &Settings,
@@ -17,6 +17,8 @@ pub fn sparing_messages(
     }
     if has_finished {
         change = change.keep_finished(new.keep_finished.max(present.keep_finished));
+        change = change.keep_results(new.keep_results.max(present.keep_results));
+        change = change.keep_last(new.keep_last.max(present.keep_last));
     }
     Ok(change)
 }

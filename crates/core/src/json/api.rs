@@ -1,14 +1,16 @@
 //! Requests and replies of the queue routes. The server and the Rust client share them.
 
+use std::time::Duration;
+
 use serde::{Deserialize, Serialize};
 
-use super::message::CommitSend;
-pub use super::message::{ReplyRequest, SendRequest};
+use super::new_message::CommitSend;
+pub use super::new_message::{ReplyRequest, SendRequest};
 use super::values::{Batch, Delay, Length, Span};
 use crate::internal::*;
 use crate::{
-    Claims, Commit, Delivery, Error, ErrorCount, Message, Nack, Outcome, Queue, Receive, Result,
-    Sent, Settlement,
+    Claims, Commit, Delivery, Error, ErrorCount, Json, Member, Message, Nack, Outcome, Queue,
+    Receive, Result, Sent, Settled, Settlement,
 };
 
 /// The HTTP header that carries a commit's idempotency key.
@@ -41,13 +43,13 @@ requests! {
     #[cfg_attr(feature = "openapi", schema(example = json!({"max": 10, "wait": "5s"})))]
     pub struct ReceiveRequest {
         /// The most messages to return: 1 to 10,000. 1 by default.
-        max: Option<usize>,
+        pub(super) max: Option<usize>,
         /// How long to wait for the first message. 0 by default.
-        wait: Option<Span>,
+        pub(super) wait: Option<Span>,
         /// Overrides the lease of the messages and of the queue.
-        lease: Option<Length>,
+        pub(super) lease: Option<Length>,
         /// A name to show on the leased messages.
-        worker: Option<String>,
+        pub(super) worker: Option<String>,
     }
 
     pub struct AckRequest {
@@ -60,6 +62,9 @@ requests! {
         /// The receipts still count after their leases have lapsed, until another attempt begins.
         #[serde(default, skip_serializing_if = "std::ops::Not::not")]
         late: bool,
+        /// The result of each job: any JSON value of up to 1 MiB.
+        #[serde(skip_serializing_if = "Option::is_none")]
+        result: Option<Json>,
     }
 
     pub struct NackRequest {
@@ -103,6 +108,9 @@ requests! {
         /// The receipts still count after their leases have lapsed, until another attempt begins.
         #[serde(default, skip_serializing_if = "std::ops::Not::not")]
         late: bool,
+        /// The progress of each job: any JSON value of up to 4 KiB. The latest is kept.
+        #[serde(skip_serializing_if = "Option::is_none")]
+        progress: Option<Json>,
     }
 
     pub struct CommitRequest {
@@ -118,16 +126,18 @@ requests! {
     }
 
     pub struct CommitAck {
-        queue: String,
-        receipt: String,
+        pub(super) queue: String,
+        pub(super) receipt: String,
+        #[serde(skip_serializing_if = "Option::is_none")]
+        pub(super) result: Option<Json>,
     }
 
     pub struct CommitNack {
-        queue: String,
-        receipt: String,
-        delay: Option<Delay>,
-        error: Option<String>,
-        dead: Option<bool>,
+        pub(super) queue: String,
+        pub(super) receipt: String,
+        pub(super) delay: Option<Delay>,
+        pub(super) error: Option<String>,
+        pub(super) dead: Option<bool>,
     }
 }
 
@@ -150,6 +160,36 @@ impl ListQuery {
     pub fn limit(&self) -> usize {
         self.limit.unwrap_or(100)
     }
+
+    /// Returns the position at which a page of a bundle's members starts.
+    pub fn position(&self) -> Result<u64> {
+        let Some(text) = &self.after else { return Ok(0) };
+        text.parse().ok().filter(|position| *position <= crate::check::MAX_COUNT).ok_or_else(|| {
+            let text = crate::check::quote(text);
+            Error::invalid(format!("`after` is {text}; give the `next` of the page before"))
+        })
+    }
+}
+
+/// The query that waits for a job's end.
+#[derive(Default, Serialize, Deserialize)]
+#[cfg_attr(feature = "openapi", derive(utoipa::IntoParams), into_params(parameter_in = Query))]
+#[serde(deny_unknown_fields)]
+pub struct WaitQuery {
+    /// Answers as soon as the job is done, dead or canceled, or else after this long. An hour at
+    /// most.
+    #[cfg_attr(feature = "openapi", param(value_type = Option<String>))]
+    wait: Option<Span>,
+}
+
+impl WaitQuery {
+    pub fn new(wait: Duration) -> Self {
+        Self { wait: (!wait.is_zero()).then_some(Span(wait)) }
+    }
+
+    pub fn wait(&self) -> Duration {
+        self.wait.unwrap_or_default().0
+    }
 }
 
 replies! {
@@ -165,6 +205,15 @@ replies! {
     pub struct SettleReply {
         /// The outcome for each receipt or id, in order.
         pub results: Vec<Outcome>,
+        /// From an extension of jobs: how long each lease now has, or null where it was refused.
+        #[serde(default, skip_serializing_if = "Vec::is_empty")]
+        pub remaining: Vec<Option<Length>>,
+    }
+
+    pub struct ResultsReply {
+        pub results: Vec<Member>,
+        /// The `after` of the next page, or null.
+        pub next: Option<String>,
     }
 
     pub struct CountReply {
@@ -194,6 +243,33 @@ replies! {
     }
 }
 
+impl SettleReply {
+    /// Returns the reply to an ack, a nack or a release.
+    pub fn new(results: Vec<Outcome>) -> Self {
+        Self { results, remaining: Vec::new() }
+    }
+
+    pub fn of_extension(all: &[Settled]) -> Self {
+        Self {
+            results: all.iter().map(|settled| settled.outcome).collect(),
+            remaining: all.iter().map(|settled| settled.remaining.map(Length)).collect(),
+        }
+    }
+
+    pub fn into_settled(self) -> Vec<Settled> {
+        let mut remaining = self.remaining.into_iter();
+        let settled = |outcome| Settled::new(outcome, remaining.next().flatten().map(|it| it.0));
+        self.results.into_iter().map(settled).collect()
+    }
+}
+
+impl CommitNack {
+    pub(super) fn new(queue: String, receipt: String, nack: Nack) -> Self {
+        let NackParts { delay, error, dead, .. } = nack.into_parts();
+        Self { queue, receipt, delay: delay.map(Delay), error, dead }
+    }
+}
+
 impl ReceiveRequest {
     pub fn new(receive: Receive) -> Self {
         let ReceiveParts { max, wait, lease, worker, .. } = receive.into_parts();
@@ -206,7 +282,7 @@ impl ReceiveRequest {
             wait: self.wait.unwrap_or_default().0,
             lease: self.lease.map(|lease| lease.0),
             worker: self.worker,
-            lease_if_endless: None,
+            ..ReceiveParts::default()
         })
     }
 }
@@ -218,7 +294,7 @@ pub trait SettleRequest {
 
 impl SettleRequest for AckRequest {
     fn into_parts(self) -> Result<(Claims, Settlement)> {
-        Ok((claims(self.receipts, self.ids, self.late)?, Settlement::Ack))
+        Ok((claims(self.receipts, self.ids, self.late)?, Settlement::Ack(self.result)))
     }
 }
 
@@ -242,35 +318,36 @@ impl SettleRequest for ExtendRequest {
     fn into_parts(self) -> Result<(Claims, Settlement)> {
         Ok((
             claims(self.receipts, self.ids, self.late)?,
-            Settlement::Extend(self.lease.map(|lease| lease.0)),
+            Settlement::Extend(self.lease.map(|lease| lease.0), self.progress),
         ))
     }
 }
 
 /// Returns the last path segment of the route for `settlement`, and the request's body.
-pub fn settle_request(claims: Claims, settlement: Settlement) -> (&'static str, serde_json::Value) {
-    use serde_json::json;
+pub fn settle_request(claims: Claims, settlement: Settlement) -> (&'static str, Json) {
     let late = matches!(claims, Claims::Late(_));
     let (receipts, ids) = match claims {
         Claims::Receipts(receipts) | Claims::Late(receipts) => (Some(Batch(receipts)), None),
         Claims::Ids(ids) => (None, Some(Batch(ids))),
     };
-    match settlement {
-        Settlement::Ack => ("ack", json!(AckRequest { receipts, ids, late })),
+    let (verb, body) = match settlement {
+        Settlement::Ack(result) => ("ack", Json::new(&AckRequest { receipts, ids, late, result })),
         Settlement::Nack(nack) => {
             let NackParts { delay, error, dead, .. } = nack.into_parts();
             let delay = delay.map(Delay);
-            ("nack", json!(NackRequest { receipts, ids, delay, error, dead, late }))
+            ("nack", Json::new(&NackRequest { receipts, ids, delay, error, dead, late }))
         }
         Settlement::Release(delay) => {
             let receipts = receipts.unwrap_or_default();
             let delay = Some(Delay(delay));
-            ("release", json!(ReleaseRequest { receipts, delay, late }))
+            ("release", Json::new(&ReleaseRequest { receipts, delay, late }))
         }
-        Settlement::Extend(lease) => {
-            ("extend", json!(ExtendRequest { receipts, ids, lease: lease.map(Length), late }))
+        Settlement::Extend(lease, progress) => {
+            let lease = lease.map(Length);
+            ("extend", Json::new(&ExtendRequest { receipts, ids, lease, late, progress }))
         }
-    }
+    };
+    (verb, body.expect("the native API has only text keys"))
 }
 
 fn claims(
@@ -308,8 +385,8 @@ impl CommitRequest {
             let message = send.take_message().map_err(|error| error.at(index, count))?;
             commit = commit.send(&send.queue, message);
         }
-        for CommitAck { queue, receipt } in self.ack.unwrap_or_default().0 {
-            commit = commit.ack(&queue, receipt);
+        for CommitAck { queue, receipt, result } in self.ack.unwrap_or_default().0 {
+            commit.parts_mut().settlements.push((queue, receipt, Settlement::Ack(result)));
         }
         for CommitNack { queue, receipt, delay, error, dead } in self.nack.unwrap_or_default().0 {
             commit = commit.nack(&queue, receipt, nack(delay, error, dead));
@@ -342,11 +419,8 @@ impl CommitRoute {
         }
         for (queue, receipt, settlement) in settlements {
             match settlement {
-                Settlement::Nack(given) => {
-                    let NackParts { delay, error, dead, .. } = given.into_parts();
-                    nack.push(CommitNack { queue, receipt, delay: delay.map(Delay), error, dead });
-                }
-                _ => ack.push(CommitAck { queue, receipt }),
+                Settlement::Nack(given) => nack.push(CommitNack::new(queue, receipt, given)),
+                other => ack.push(CommitAck { queue, receipt, result: other.json().cloned() }),
             }
         }
         let send = Some(Batch(send));

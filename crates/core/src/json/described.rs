@@ -1,12 +1,11 @@
-//! `Message` and `Schedule` are serialized through separate JSON structs, so they take their
-//! OpenAPI schemas from those structs.
+//! Some types are serialized through others, so they take their OpenAPI schemas from those.
 
 use utoipa::openapi::{RefOr, Schema};
 use utoipa::{PartialSchema, ToSchema};
 
 use super::MessageJson;
 use super::schedules::ScheduleJson;
-use crate::{Message, Schedule};
+use crate::{Json, Message, Schedule};
 
 /// Gives a type the OpenAPI schema of the type that it is written as.
 macro_rules! described_as {
@@ -25,5 +24,6 @@ macro_rules! described_as {
     };
 }
 
+described_as!(Json, serde_json::Value);
 described_as!(Message, MessageJson);
 described_as!(Schedule, ScheduleJson);

@@ -13,7 +13,8 @@ pub fn send_reply(messages: &[Sent]) -> Vec<u8> {
     let mut state = Memo::default();
     messages_reply(messages, 80 * messages.len(), |out, sent| {
         out.raw(r#"{"id":"#).text(&sent.id).raw(r#","state":"#).memo(&mut state, sent.state);
-        out.raw(if sent.duplicate { r#","duplicate":true}"# } else { r#","duplicate":false}"# });
+        out.raw(if sent.duplicate { r#","duplicate":true"# } else { r#","duplicate":false"# });
+        out.raw(if sent.replaced { r#","replaced":true}"# } else { "}" });
     })
 }
 
@@ -29,6 +30,7 @@ pub fn receive_reply(messages: &[Delivery]) -> Vec<u8> {
             && job.deliver_at.is_none()
             && job.expires_at.is_none()
             && !job.is_suspect
+            && job.after().is_empty()
             && job.last_error.as_ref().is_none_or(|error| !error.contains('\n'));
         let Some(body) = std::str::from_utf8(&job.body).ok().filter(|_| is_usual) else {
             out.value(job);
@@ -53,7 +55,13 @@ pub fn receive_reply(messages: &[Delivery]) -> Vec<u8> {
         if let Some(longest) = job.timeout {
             out.raw(r#","timeout":"#).memo(&mut timeout, Span(longest));
         }
-        out.raw(if job.is_exclusive { r#","exclusive":true}"# } else { "}" });
+        if job.is_exclusive {
+            out.raw(r#","exclusive":true"#);
+        }
+        if let Some(bundle) = job.bundle() {
+            out.raw(r#","bundle":"#).text(bundle);
+        }
+        out.raw("}");
     })
 }
 
@@ -153,6 +161,12 @@ mod tests {
             waiting: None,
             was_released: false,
             is_suspect: random.u8(..8) == 0,
+            ties: crate::Ties {
+                bundle: random.bool().then(|| other.clone()),
+                after: (random.u8(..8) == 0).then(|| other.clone()).into_iter().collect(),
+            }
+            .boxed(),
+            story: None,
         };
         Delivery::new(message, other)
             .under(random.bool().then_some(Duration::from_secs(5)), random.bool())
@@ -165,7 +179,12 @@ mod tests {
             let messages: Vec<_> = (0..count).map(|_| delivery(&mut random)).collect();
             let sent = messages.iter().map(|job| {
                 let state = State::ALL[job.priority as usize];
-                Sent { id: job.id.clone(), state, duplicate: job.worker.is_some() }
+                Sent {
+                    id: job.id.clone(),
+                    state,
+                    duplicate: job.worker.is_some(),
+                    replaced: job.is_suspect,
+                }
             });
             let sent = SendReply { messages: sent.collect() };
             assert_eq!(send_reply(&sent.messages), serde_json::to_vec(&sent).unwrap());

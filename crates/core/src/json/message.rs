@@ -1,201 +1,19 @@
-//! The JSON forms of messages to send and of stored messages.
+//! The JSON form of stored messages.
 
 use std::borrow::Cow;
 use std::collections::BTreeMap;
 
-use base64::prelude::{BASE64_STANDARD, Engine};
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
-use serde_json::value::RawValue;
 
 use super::body::{body, split_body};
-use super::values::{Attempts, Batch, Delay, Length, Pairs, Span, present};
+#[cfg(feature = "openapi")]
+use super::values::Pairs;
+use super::values::{Attempts, Length, Span};
 use crate::cause::cause_of;
-use crate::internal::*;
-use crate::message::BODY_ENCODING;
-use crate::reply::ReplyAddress;
-use crate::{Delivery, Due, Error, Message, NewMessage, Result, State, Timestamp, Waiting};
-
-/// Defines a request that has a new message's fields, and `$extra` ones. Serde's `flatten` would
-/// lose both the raw `json` and the refusal of unknown fields.
-macro_rules! with_message_fields {
-    ($(#[$meta:meta])* $name:ident { $($extra:tt)* }) => {
-        #[derive(Default, Serialize, Deserialize)]
-        #[cfg_attr(feature = "openapi", derive(utoipa::ToSchema))]
-        #[serde(deny_unknown_fields, expecting = r#"a message such as {"body":"hello"}"#)]
-        $(#[$meta])*
-        pub struct $name {
-            $($extra)*
-            /// The body as text. Give one of `body`, `json` and `body_base64`.
-            #[serde(skip_serializing_if = "Option::is_none")]
-            body: Option<String>,
-            /// The body as any JSON value, stored as written.
-            #[serde(default, skip_serializing_if = "Option::is_none", deserialize_with = "present")]
-            #[cfg_attr(feature = "openapi", schema(value_type = Option<serde_json::Value>))]
-            json: Option<Box<RawValue>>,
-            /// The body as bytes.
-            #[serde(skip_serializing_if = "Option::is_none")]
-            body_base64: Option<String>,
-            /// While the queue knows this id, sending it again stores nothing.
-            #[serde(skip_serializing_if = "Option::is_none")]
-            id: Option<String>,
-            /// Messages with the same key are delivered in order.
-            #[serde(skip_serializing_if = "Option::is_none")]
-            key: Option<String>,
-            /// The body's media type. With `json`, it is `application/json` by default.
-            #[serde(skip_serializing_if = "Option::is_none")]
-            content_type: Option<String>,
-            #[serde(skip_serializing_if = "Option::is_none")]
-            headers: Option<Pairs>,
-            /// The priority, from 0 to 2147483647. Higher goes first.
-            #[serde(skip_serializing_if = "Option::is_none")]
-            priority: Option<i64>,
-            /// Delays the message for this long.
-            #[serde(skip_serializing_if = "Option::is_none")]
-            delay: Option<Delay>,
-            /// Delays the message until this time.
-            #[serde(skip_serializing_if = "Option::is_none")]
-            deliver_at: Option<Timestamp>,
-            /// No attempt starts later than this after the send.
-            #[serde(skip_serializing_if = "Option::is_none")]
-            ttl: Option<Span>,
-            /// Overrides the queue's `max_attempts`.
-            #[serde(skip_serializing_if = "Option::is_none")]
-            max_attempts: Option<Attempts>,
-            /// Overrides the queue's `lease`.
-            #[serde(skip_serializing_if = "Option::is_none")]
-            lease: Option<Length>,
-        }
-
-        impl $name {
-            /// Moves the message's fields out.
-            pub(crate) fn take_message(&mut self) -> Result<NewMessage> {
-                let is_json = self.json.is_some();
-                let body = body(self.body.take(), self.json.take(), self.body_base64.take())?;
-                let json_type = || is_json.then(|| "application/json".into());
-                let Pairs(mut headers) = self.headers.take().unwrap_or_default();
-                headers.remove(BODY_ENCODING);
-                Ok(NewMessage::from_parts(MessageParts {
-                    body,
-                    id: self.id.take(),
-                    key: self.key.take(),
-                    content_type: self.content_type.take().or_else(json_type),
-                    headers,
-                    priority: priority(self.priority.take())?,
-                    due: due(self.delay.take(), self.deliver_at.take())?,
-                    ttl: self.ttl.take().map(|ttl| ttl.0),
-                    max_attempts: self.max_attempts.take().map(|attempts| attempts.0),
-                    lease: self.lease.take().map(|lease| lease.0),
-                }))
-            }
-
-            #[allow(clippy::needless_update, reason = "only some of these have extra fields")]
-            pub fn of(message: NewMessage) -> Self {
-                let message = message.into_parts();
-                let (body, body_base64) = match String::from_utf8(message.body) {
-                    Ok(text) => (Some(text), None),
-                    Err(binary) => (None, Some(BASE64_STANDARD.encode(binary.as_bytes()))),
-                };
-                let (delay, deliver_at) = match message.due {
-                    Some(Due::After(delay)) => (Some(Delay(delay)), None),
-                    Some(Due::At(time)) => (None, Some(time)),
-                    None => (None, None),
-                };
-                Self {
-                    body,
-                    json: None,
-                    body_base64,
-                    id: message.id,
-                    key: message.key,
-                    content_type: message.content_type,
-                    headers: (!message.headers.is_empty()).then_some(Pairs(message.headers)),
-                    priority: (message.priority > 0).then_some(message.priority.into()),
-                    delay,
-                    deliver_at,
-                    ttl: message.ttl.map(Span),
-                    max_attempts: message.max_attempts.map(Attempts),
-                    lease: message.lease.map(Length),
-                    ..Self::default()
-                }
-            }
-        }
-    };
-}
-
-with_message_fields! {
-    /// A message to send.
-    #[cfg_attr(feature = "openapi", schema(as = NewMessage))]
-    NewMessageJson {}
-}
-
-with_message_fields! {
-    /// A batch in `messages`, or else the fields of one message.
-    #[cfg_attr(feature = "openapi", schema(example = json!({"body": "hello"})))]
-    SendRequest {
-        #[serde(skip_serializing_if = "Option::is_none")]
-        #[cfg_attr(feature = "openapi", schema(value_type = Option<Vec<NewMessageJson>>))]
-        messages: Option<Batch<NewMessageJson>>,
-    }
-}
-
-with_message_fields! {
-    /// A message to send, and its queue.
-    CommitSend {
-        pub(super) queue: String,
-    }
-}
-
-with_message_fields! {
-    /// A reply to a request. It takes a body, a `content_type` and `headers`. The fields that apply
-    /// only to queues are refused.
-    ReplyRequest {
-        /// The `reply-to` header of the request.
-        to: String,
-    }
-}
-
-impl ReplyRequest {
-    pub fn new(to: ReplyAddress, message: NewMessage) -> Self {
-        Self { to: to.to_string(), ..Self::of(message) }
-    }
-
-    pub fn into_parts(mut self) -> Result<(String, NewMessage)> {
-        self.take_message().map(|message| (self.to, message))
-    }
-}
-
-impl SendRequest {
-    pub fn new(messages: Vec<NewMessage>) -> Self {
-        let messages = messages.into_iter().map(NewMessageJson::of).collect();
-        Self { messages: Some(Batch(messages)), ..Self::default() }
-    }
-
-    pub fn into_messages(mut self) -> Result<Vec<NewMessage>> {
-        let Some(Batch(batch)) = self.messages.take() else {
-            return Ok(vec![self.take_message()?]);
-        };
-        if serde_json::to_vec(&self).is_ok_and(|rest| rest != b"{}") {
-            return Err(Error::invalid(
-                "`messages` cannot stand beside a message's fields; move them into each message",
-            ));
-        }
-        let count = batch.len();
-        let batch = batch.into_iter().enumerate();
-        batch.map(|(index, mut new)| new.take_message().map_err(|e| e.at(index, count))).collect()
-    }
-}
-
-fn priority(given: Option<i64>) -> Result<u32> {
-    let priority = given.unwrap_or(0);
-    let valid = i32::try_from(priority).ok().and_then(|priority| u32::try_from(priority).ok());
-    valid.ok_or_else(|| crate::check::bad_priority(priority))
-}
-
-fn due(delay: Option<Delay>, deliver_at: Option<Timestamp>) -> Result<Option<Due>> {
-    if delay.is_some() && deliver_at.is_some() {
-        return Err(Error::invalid("a message takes `delay` or `deliver_at`, not both"));
-    }
-    Ok(delay.map(|delay| Due::After(delay.0)).or(deliver_at.map(Due::At)))
-}
+use crate::{
+    Attempt, Delivery, Error, JobAddress, Json, Message, Result, State, Story, Ties, Timestamp,
+    Waiting,
+};
 
 /// A stored message. The lease's fields appear while it is leased, and `receipt` from a receive.
 #[derive(Serialize, Deserialize)]
@@ -255,12 +73,39 @@ pub struct MessageJson<'a> {
     /// What the message waits for, if it is ready or scheduled and was read by its id.
     #[serde(skip_serializing_if = "Option::is_none")]
     waiting: Option<Box<Waiting>>,
+    /// The bundle that the job is a member of.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    bundle: Option<Cow<'a, str>>,
+    /// The bundles that the job follows.
+    #[serde(default, skip_serializing_if = "<[_]>::is_empty")]
+    #[cfg_attr(feature = "openapi", schema(value_type = Vec<String>))]
+    after: Cow<'a, [String]>,
+    /// From a receive over several queues: the message's queue.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    queue: Option<Cow<'a, str>>,
+    /// If the message was read by its id: the result that it was acked with, or null.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    result: Option<Option<Json>>,
+    /// If the message was read by its id: the latest progress, or null.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    progress: Option<Option<Json>>,
+    /// If the message was read by its id: its first attempt and its last 19.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[cfg_attr(feature = "openapi", schema(value_type = Option<Vec<Attempt>>))]
+    attempts: Option<Cow<'a, [Attempt]>>,
+    /// The id of the job that took this one's place.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    replaced_by: Option<Cow<'a, str>>,
+    /// Where the job is now, if it has moved to a dead-letter queue.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    moved_to: Option<JobAddress>,
 }
 
 impl<'a> MessageJson<'a> {
     fn new(message: &'a Message, delivery: Option<&'a Delivery>) -> Self {
         let (body, body_base64) = split_body(&message.body);
         let leased = message.state == State::Leased;
+        let story = message.story.as_deref();
         Self {
             id: message.id.as_str().into(),
             state: message.state,
@@ -292,10 +137,49 @@ impl<'a> MessageJson<'a> {
             exclusive: delivery.is_some_and(|delivery| delivery.is_exclusive),
             suspect: message.is_suspect,
             waiting: message.waiting.clone(),
+            bundle: message.bundle().map(Into::into),
+            after: message.after().into(),
+            queue: None,
+            result: story.map(|story| story.result.clone()),
+            progress: story.map(|story| story.progress.clone()),
+            attempts: story.map(|story| story.attempts[..].into()),
+            replaced_by: message.replaced_by().map(Into::into),
+            moved_to: message.moved_to().cloned(),
         }
     }
 
+    /// Returns the JSON of a delivery that names its queue.
+    pub(super) fn of_queue(queue: &'a str, delivery: &'a Delivery) -> Self {
+        Self { queue: Some(queue.into()), ..Self::new(delivery, Some(delivery)) }
+    }
+
+    pub(super) fn into_queue_and_delivery(mut self) -> Result<(String, Delivery)> {
+        let queue = self.queue.take().ok_or_else(|| Error::invalid("missing field `queue`"))?;
+        Ok((queue.into(), self.into_delivery()?))
+    }
+
+    fn into_delivery(mut self) -> Result<Delivery> {
+        let receipt =
+            self.receipt.take().ok_or_else(|| Error::invalid("missing field `receipt`"))?;
+        let timeout = self.timeout.map(|timeout| timeout.0);
+        let is_exclusive = self.exclusive;
+        Ok(Delivery {
+            message: self.into_message()?,
+            receipt: receipt.into(),
+            timeout,
+            is_exclusive,
+        })
+    }
+
     fn into_message(self) -> Result<Message> {
+        let ties = Ties { bundle: self.bundle.map(Into::into), after: self.after.into() };
+        let story = self.attempts.map(|attempts| Story {
+            attempts: attempts.into(),
+            progress: self.progress.flatten(),
+            result: self.result.flatten(),
+            replaced_by: self.replaced_by.map(Into::into),
+            moved_to: self.moved_to,
+        });
         Ok(Message {
             id: self.id.into(),
             state: self.state,
@@ -319,6 +203,8 @@ impl<'a> MessageJson<'a> {
             waiting: self.waiting,
             was_released: false,
             is_suspect: self.suspect,
+            ties: ties.boxed(),
+            story: story.map(Box::new),
         })
     }
 }
@@ -343,16 +229,6 @@ impl<'de> Deserialize<'de> for Message {
 
 impl<'de> Deserialize<'de> for Delivery {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        use serde::de::Error;
-        let mut json = MessageJson::deserialize(deserializer)?;
-        let receipt = json.receipt.take().ok_or_else(|| D::Error::missing_field("receipt"))?.into();
-        let timeout = json.timeout.map(|timeout| timeout.0);
-        let is_exclusive = json.exclusive;
-        Ok(Self {
-            message: json.into_message().map_err(D::Error::custom)?,
-            receipt,
-            timeout,
-            is_exclusive,
-        })
+        MessageJson::deserialize(deserializer)?.into_delivery().map_err(serde::de::Error::custom)
     }
 }

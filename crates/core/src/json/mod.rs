@@ -4,8 +4,10 @@ pub mod api;
 pub(crate) mod body;
 #[cfg(feature = "openapi")]
 mod described;
+pub mod exchange;
 pub mod fast;
 mod message;
+mod new_message;
 mod rate;
 pub mod schedules;
 pub mod topics;
@@ -19,7 +21,9 @@ use serde_path_to_error::Track;
 use crate::check::cut;
 use crate::text::bytes_without_bom;
 use crate::{Error, Result};
-pub use message::{MessageJson, NewMessageJson};
+pub use message::MessageJson;
+pub use new_message::NewMessageJson;
+pub(crate) use typed::decode;
 
 /// Parses a request, which counts as `{}` if it is empty.
 /// The error says where in the request the fault is.

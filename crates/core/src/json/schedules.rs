@@ -8,7 +8,7 @@ use super::api::{replies, requests};
 use super::values::Count;
 use crate::internal::*;
 use crate::schedule::{PREVIEW, Times};
-use crate::{Error, Limit, NewSchedule, Result, Run, Schedule, Schema, Timestamp, Timing};
+use crate::{Error, Limit, NewSchedule, Overlap, Result, Run, Schedule, Schema, Timestamp, Timing};
 
 requests! {
     /// Give `cron` or `calendar`.
@@ -32,6 +32,9 @@ requests! {
         /// stays as it is.
         #[serde(skip_serializing_if = "Option::is_none")]
         paused: Option<bool>,
+        /// With `skip`, no run is sent while the last one's job is unfinished.
+        #[serde(skip_serializing_if = "Option::is_none")]
+        overlap: Option<Overlap>,
     }
 
     /// Give `cron` or `calendar`.
@@ -65,6 +68,11 @@ replies! {
         max_runs: Count,
         /// How many messages the schedule has sent.
         runs: u64,
+        #[serde(default)]
+        overlap: Overlap,
+        /// How many runs were skipped because the last one's job was unfinished.
+        #[serde(default)]
+        skipped: u64,
         /// The next ten runs. There are none while the schedule is paused, or once it has ended.
         next_runs: Vec<Timestamp>,
         /// The last twenty runs, newest first.
@@ -132,16 +140,19 @@ impl ScheduleRequest {
             message: self.message.take_message()?,
             max_runs: self.max_runs.map_or(Limit::Unlimited, |most| most.0),
             paused: self.paused,
+            overlap: self.overlap.unwrap_or_default(),
         }))
     }
 
     pub fn new(schedule: NewSchedule) -> Self {
-        let ScheduleParts { timing, queue, message, max_runs, paused } = schedule.into_parts();
+        let ScheduleParts { timing, queue, message, max_runs, paused, overlap } =
+            schedule.into_parts();
+        let overlap = (overlap != Overlap::Allow).then_some(overlap);
         let (cron, calendar) = split(timing.times);
         let timezone = Some(timing.timezone);
         let message = NewMessageJson::of(message);
         let max_runs = Some(Count(max_runs));
-        Self { cron, calendar, timezone, queue, message, max_runs, paused }
+        Self { cron, calendar, timezone, queue, message, max_runs, paused, overlap }
     }
 }
 
@@ -171,6 +182,8 @@ impl Serialize for Schedule {
             paused: schedule.paused,
             max_runs: Count(schedule.max_runs),
             runs: schedule.runs,
+            overlap: schedule.overlap,
+            skipped: schedule.skipped,
             next_runs: schedule.next_runs,
             history: schedule.history,
             last_error: schedule.last_error,
@@ -191,6 +204,8 @@ impl<'de> Deserialize<'de> for Schedule {
             paused: json.paused,
             max_runs: json.max_runs.0,
             runs: json.runs,
+            overlap: json.overlap,
+            skipped: json.skipped,
             next_runs: json.next_runs,
             history: json.history,
             last_error: json.last_error,

@@ -77,7 +77,7 @@ pub fn settle_request(
     let receipts = Batch(receipts);
     let late = is_late.then_some(true);
     match how {
-        Settlement::Ack => ("ack", json!(GroupAckRequest { receipts, late })),
+        Settlement::Ack(_) => ("ack", json!(GroupAckRequest { receipts, late })),
         Settlement::Nack(nack) => {
             let NackParts { delay, error, dead, .. } = nack.into_parts();
             let delay = delay.map(Delay);
@@ -86,7 +86,7 @@ pub fn settle_request(
         Settlement::Release(delay) => {
             ("release", json!(GroupReleaseRequest { receipts, delay: Some(Delay(delay)), late }))
         }
-        Settlement::Extend(lease) => {
+        Settlement::Extend(lease, _) => {
             ("extend", json!(GroupExtendRequest { receipts, lease: lease.map(Length), late }))
         }
     }

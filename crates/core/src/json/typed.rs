@@ -20,24 +20,25 @@ impl NewMessage {
 impl Message {
     /// Reads the body as JSON. The error names the field at fault, and the body stays as it is.
     pub fn json<'a, T: Deserialize<'a>>(&'a self) -> Result<T> {
-        decode(&self.body)
+        decode("body", &self.body)
     }
 }
 
 impl Event {
     /// Reads the body as JSON, as [`Message::json`] does.
     pub fn json<'a, T: Deserialize<'a>>(&'a self) -> Result<T> {
-        decode(&self.body)
+        decode("body", &self.body)
     }
 }
 
-fn decode<'a, T: Deserialize<'a>>(body: &'a [u8]) -> Result<T> {
+/// Reads JSON as a caller's type. The error calls it `what`.
+pub fn decode<'a, T: Deserialize<'a>>(what: &str, body: &'a [u8]) -> Result<T> {
     let body = bytes_without_bom(body);
     serde_json::from_slice(body).map_err(|error| {
         let again = serde_path_to_error::deserialize::<_, T>(
             &mut serde_json::Deserializer::from_slice(body),
         );
         let fault = again.err().map_or_else(|| error.to_string(), |error| error.to_string());
-        Error::invalid(format!("the body does not decode: {}", cut(&fault)))
+        Error::invalid(format!("the {what} does not decode: {}", cut(&fault)))
     })
 }

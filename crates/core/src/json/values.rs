@@ -10,7 +10,7 @@ use serde::de::{self, IgnoredAny, MapAccess, SeqAccess, Visitor};
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
 pub use super::rate::RateJson;
-use crate::check::{MAX_BATCH, MAX_COUNT, MAX_PAIRS, quote};
+use crate::check::{MAX_AFTER, MAX_BATCH, MAX_COUNT, MAX_PAIRS, quote};
 use crate::time::{
     Friendly, check_bare_delay, from_seconds, not_a_duration, parse_delay, parse_duration,
 };
@@ -63,6 +63,48 @@ pub struct Batch<T>(pub Vec<T>);
 impl<T> Default for Batch<T> {
     fn default() -> Self {
         Self(Vec::new())
+    }
+}
+
+/// One name, or a list of names. A name that is repeated counts once.
+#[derive(Clone, Debug, PartialEq, Serialize)]
+#[cfg_attr(feature = "openapi", derive(utoipa::ToSchema), schema(value_type = NameOrNames))]
+pub struct Names(pub Vec<String>);
+
+#[cfg(feature = "openapi")]
+#[derive(Serialize, utoipa::ToSchema)]
+#[serde(untagged)]
+#[allow(dead_code, reason = "it only describes `Names`")]
+enum NameOrNames {
+    One(String),
+    Many(Vec<String>),
+}
+
+impl<'de> Deserialize<'de> for Names {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        deserializer.deserialize_any(Self(Vec::new()))
+    }
+}
+
+impl<'de> Visitor<'de> for Names {
+    type Value = Self;
+
+    fn expecting(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.write_str("a name, or a list of names")
+    }
+
+    fn visit_str<E: de::Error>(self, name: &str) -> Result<Self, E> {
+        Ok(Self(vec![name.into()]))
+    }
+
+    fn visit_seq<A: SeqAccess<'de>>(mut self, mut names: A) -> Result<Self, A::Error> {
+        while let Some(name) = names.next_element()? {
+            // One name more than the limit is enough for the later check to refuse the list.
+            if self.0.len() <= MAX_AFTER && !self.0.contains(&name) {
+                self.0.push(name);
+            }
+        }
+        Ok(self)
     }
 }
 

@@ -43,6 +43,15 @@ operations! {
         check: [check::schedule(name)],
     }
 
+    /// Run a schedule now
+    ///
+    /// Its next run stays as it is. The first entry of `history` has the new message's id.
+    RunSchedule(name) -> Schedule {
+        route: run_schedule, Post "/api/schedules/{name}/run",
+        access: Right::Manage.on_schedule(name),
+        check: [check::schedule(name)],
+    }
+
     /// Stop a schedule's runs
     PauseSchedule(name) -> Schedule {
         route: pause_schedule, Post "/api/schedules/{name}/pause",

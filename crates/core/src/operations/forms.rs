@@ -5,13 +5,17 @@ use serde::{Deserialize, Serialize};
 use super::route::JsonForm;
 use crate::export::{ImportRequest, Line};
 use crate::internal::*;
-use crate::json::api::{CountReply, ErrorsReply, ListQuery, MessagesReply, QueuesReply, requests};
+use crate::json::api::{
+    CountReply, ErrorsReply, ListQuery, MessagesReply, QueuesReply, ResultsReply, WaitQuery,
+    requests,
+};
 use crate::json::schedules::{ScheduleRequest, SchedulesReply, SchemasReply};
 use crate::json::topics::{SeekRequest, TopicsReply};
 use crate::json::values::Batch;
 use crate::{
-    Error, ErrorCount, Filter, Group, GroupChange, Message, NewSchedule, Page, Purge, Queue,
-    Redrive, Result, RetentionChange, Schedule, Schema, Seek, SettingsChange, State, Topic,
+    Bundle, Error, ErrorCount, Filter, Group, GroupChange, Member, Message, NewSchedule, Page,
+    Purge, Queue, Redrive, Result, RetentionChange, Schedule, Schema, Seek, SettingsChange, State,
+    Topic,
 };
 
 requests! {
@@ -78,12 +82,13 @@ macro_rules! pages {
     };
 }
 
-plain!(ListQuery, SettingsChange, RetentionChange, GroupChange);
-plain!(Queue, Message, Topic, Group, Schedule, Schema);
+plain!(ListQuery, WaitQuery, SettingsChange, RetentionChange, GroupChange);
+plain!(Queue, Message, Bundle, Topic, Group, Schedule, Schema);
 
 pages! {
     Queue as QueuesReply { queues },
     Message as MessagesReply { messages },
+    Member as ResultsReply { results },
     Topic as TopicsReply { topics },
     Schedule as SchedulesReply { schedules },
     Schema as SchemasReply { schemas },

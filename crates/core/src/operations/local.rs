@@ -18,6 +18,13 @@ operations! {
         check: [check::queue(queue)],
     }
 
+    /// Lists a bundle's queues, without the cost of counting its members. The list is empty if there
+    /// is no such bundle.
+    ListBundleQueues(name) -> Vec<String> {
+        access: Right::Read.on_all(),
+        check: [check::bundle(name)],
+    }
+
     /// Counts the done and the canceled messages that a queue keeps.
     CountFinished(queue) -> [u64; 2] {
         access: Right::Read.on(queue),

@@ -9,6 +9,7 @@
 //! typed methods that copy nothing.
 
 mod access;
+mod bundles;
 mod catalog;
 mod forms;
 mod local;
@@ -22,6 +23,7 @@ use async_trait::async_trait;
 
 use crate::{Page, Result};
 pub use access::{Access, Right, Scope};
+pub use bundles::*;
 pub use catalog::*;
 pub use local::*;
 pub use queues::*;
@@ -46,7 +48,12 @@ pub trait Perform<O: Operation>: Send + Sync {
 
 /// Every operation that a storage engine must implement. An engine that lacks one does not compile.
 pub trait Operations:
-    QueueOperations + TopicOperations + ScheduleOperations + SchemaOperations + ImportOperations
+    QueueOperations
+    + BundleOperations
+    + TopicOperations
+    + ScheduleOperations
+    + SchemaOperations
+    + ImportOperations
 {
     /// Returns the operations that have no route, which a client of a server cannot perform.
     fn local(&self) -> Result<&dyn LocalOperations>;
@@ -65,6 +72,7 @@ pub trait Listing: Operation<Reply = Page<Self::Item>> {
 /// Shows `visitor` every operation that has a route.
 pub fn visit_routes(visitor: &mut impl RouteVisitor) {
     <dyn QueueOperations>::visit_routes(visitor);
+    <dyn BundleOperations>::visit_routes(visitor);
     <dyn TopicOperations>::visit_routes(visitor);
     <dyn ScheduleOperations>::visit_routes(visitor);
     <dyn SchemaOperations>::visit_routes(visitor);

@@ -3,7 +3,7 @@
 use super::Listing;
 use super::access::Right;
 use super::table::operations;
-use crate::json::api::ListQuery;
+use crate::json::api::{ListQuery, WaitQuery};
 use crate::{ErrorCount, Filter, Message, Page, Purge, Queue, Redrive, SettingsChange, check};
 
 operations! {
@@ -28,7 +28,7 @@ operations! {
     /// Settings that are left out stay as they are. The queue is created if need be.
     ConfigureQueue(queue; change: SettingsChange) -> Queue {
         route: configure_queue, Put "/api/queues/{queue}" with Body,
-        access: Right::Manage.on(queue),
+        access: Right::Manage.on(queue).sending_to(change.new_dead_letter_queue()),
         check: [check::queue(queue)],
     }
 
@@ -62,12 +62,21 @@ operations! {
         check: [check::queue(queue), check::filter(filter)],
     }
 
-    /// Read a message without leasing it
+    /// Read a message and its story, without leasing it
     ///
     /// While it is ready or scheduled, `waiting` says what it waits for.
-    ShowMessage(queue, id) -> Message {
-        route: show_message, Get "/api/queues/{queue}/messages/{id}",
-        access: Right::Read.on(queue),
+    ShowMessage(queue, id; query: WaitQuery) -> Message {
+        route: show_message, Get "/api/queues/{queue}/messages/{id}" with Query,
+        access: Right::Read.on(queue).waiting(query.wait()),
+        check: [check::queue(queue), check::name("id", id), check::wait(query.wait())],
+    }
+
+    /// Make a scheduled or dead message ready now
+    ///
+    /// It keeps its id and its story. A dead one gets all its attempts again.
+    RetryMessage(queue, id) -> Message {
+        route: retry, Post "/api/queues/{queue}/messages/{id}/retry",
+        access: Right::Manage.on(queue),
         check: [check::queue(queue), check::name("id", id)],
     }
 

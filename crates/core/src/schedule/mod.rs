@@ -33,6 +33,20 @@ pub struct ScheduleParts {
     pub message: NewMessage,
     pub max_runs: Limit<u64>,
     pub paused: Option<bool>,
+    pub overlap: Overlap,
+}
+
+/// What a schedule does when a run is due while the last one's job is unfinished.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(feature = "openapi", derive(utoipa::ToSchema))]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum Overlap {
+    /// The run is sent all the same.
+    #[default]
+    Allow,
+    /// The run is skipped for good.
+    Skip,
 }
 
 impl NewSchedule {
@@ -40,7 +54,13 @@ impl NewSchedule {
     pub fn new(timing: Timing, queue: &str, message: impl Into<NewMessage>) -> Self {
         let queue = queue.into();
         let message = message.into();
-        Self(ScheduleParts { timing, queue, message, max_runs: Limit::Unlimited, paused: None })
+        let (max_runs, overlap) = (Limit::Unlimited, Overlap::Allow);
+        Self(ScheduleParts { timing, queue, message, max_runs, paused: None, overlap })
+    }
+
+    /// Says what to do when a run is due while the last one's job is unfinished.
+    pub fn overlap(self, overlap: Overlap) -> Self {
+        Self(ScheduleParts { overlap, ..self.0 })
     }
 
     /// Stops the schedule after this many runs.
@@ -105,6 +125,8 @@ pub impl NewSchedule {
             "a schedule's message takes no `id`, since each run needs its own; leave it out"
         } else if matches!(self.0.message.parts().due, Some(Due::At(_))) {
             "a schedule's message takes no `deliver_at`; leave it out, or use `delay`"
+        } else if self.0.message.options().bundles().next().is_some() {
+            "a schedule's message takes no `bundle` or `after`; have its job send the bundle"
         } else if self.0.max_runs == Limit::Finite(0) {
             "`max_runs` is 0; use 1 or more, or leave it out for no limit"
         } else if self.0.message.parts().body.len() > MAX_BODY_BYTES {
@@ -134,6 +156,10 @@ pub struct Schedule {
     pub max_runs: Limit<u64>,
     /// How many messages the schedule has sent.
     pub runs: u64,
+    /// What happens to a run that is due while the last one's job is unfinished.
+    pub overlap: Overlap,
+    /// How many runs were skipped for that reason.
+    pub skipped: u64,
     /// The next ten runs. There are none while the schedule is paused, or once it has ended.
     pub next_runs: Vec<Timestamp>,
     /// The last twenty runs, newest first.

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use super::{NewSchedule, PREVIEW, Run, Schedule};
+use super::{NewSchedule, Overlap, PREVIEW, Run, Schedule};
 use crate::internal::*;
 use crate::{Error, ErrorCode, Limit, Timestamp};
 
@@ -20,6 +20,8 @@ pub struct Progress {
     pub next_run: Option<Timestamp>,
     paused: bool,
     runs: u64,
+    #[serde(default, skip_serializing_if = "is_zero")]
+    skipped: u64,
     history: Vec<PastRun>,
     last_error: Option<String>,
 }
@@ -30,6 +32,10 @@ struct PastRun {
     due_at: Timestamp,
     sent_at: Timestamp,
     id: String,
+}
+
+fn is_zero(count: &u64) -> bool {
+    *count == 0
 }
 
 impl Progress {
@@ -60,9 +66,39 @@ impl Progress {
     /// Returns the progress after the run that was due has sent the message `id`.
     pub fn ran(mut self, plan: &NewSchedule, id: String, now: Timestamp) -> Self {
         let due_at = self.next_run.take().unwrap_or(now);
-        self.history.insert(0, PastRun { due_at, sent_at: now, id });
+        self.with_run(PastRun { due_at, sent_at: now, id }).planned(plan, now)
+    }
+
+    /// Returns the progress after a run that a caller asked for has sent the message `id`.
+    pub fn ran_by_request(self, plan: &NewSchedule, id: String, now: Timestamp) -> Self {
+        self.with_run(PastRun { due_at: now, sent_at: now, id }).planned(plan, now)
+    }
+
+    fn with_run(mut self, run: PastRun) -> Self {
+        self.history.insert(0, run);
         self.history.truncate(HISTORY);
-        Self { runs: self.runs + 1, last_error: None, ..self }.planned(plan, now)
+        Self { runs: self.runs + 1, last_error: None, ..self }
+    }
+
+    /// Returns the id of the job that has to be finished before the next run is sent, if any.
+    pub fn job_to_wait_for(&self, plan: &NewSchedule) -> Option<&str> {
+        let last = self.history.first().filter(|_| plan.parts().overlap == Overlap::Skip);
+        last.map(|run| &*run.id)
+    }
+
+    /// Returns the progress after the run that was due has been skipped, so as not to overlap.
+    pub fn skipped(self, plan: &NewSchedule, now: Timestamp) -> Self {
+        Self { next_run: None, skipped: self.skipped + 1, last_error: None, ..self }
+            .planned(plan, now)
+    }
+
+    /// Returns the error for a run that a caller asked for, and that would overlap the job `id`.
+    pub fn would_overlap(id: &str) -> Error {
+        let message = format!(
+            "the schedule skips overlapping runs, and its last job, {id}, is unfinished; wait for \
+             that job, or cancel it"
+        );
+        Error::new(ErrorCode::InUse, message)
     }
 
     /// Returns the progress after the run that was due could not be sent. The run stays due.
@@ -77,7 +113,7 @@ impl Progress {
             |run: &PastRun| uuid::Uuid::try_parse(&run.id).is_ok() && run.id.len() == 36;
         if self.history.len() > HISTORY
             || !self.history.iter().all(is_generated)
-            || self.runs > crate::check::MAX_COUNT
+            || self.runs.max(self.skipped) > crate::check::MAX_COUNT
         {
             return Err(Error::invalid("the schedule's `progress` is not one that millpond wrote"));
         }
@@ -145,9 +181,9 @@ impl Progress {
         let next_runs = self.next_run.map_or(Vec::new(), |next| {
             [vec![next], plan.parts().timing.following(next.max(now), later)].concat()
         });
-        let ScheduleParts { timing, queue, message, max_runs, .. } = plan.parts().clone();
+        let ScheduleParts { timing, queue, message, max_runs, overlap, .. } = plan.parts().clone();
         let name = name.into();
-        let Self { paused, runs, history, last_error, .. } = self;
+        let Self { paused, runs, skipped, history, last_error, .. } = self;
         let history = history
             .into_iter()
             .map(|PastRun { due_at, sent_at, id }| Run { due_at, sent_at, id })
@@ -160,6 +196,8 @@ impl Progress {
             paused,
             max_runs,
             runs,
+            overlap,
+            skipped,
             next_runs,
             history,
             last_error,

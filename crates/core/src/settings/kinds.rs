@@ -124,6 +124,24 @@ pub struct BackoffChange {
     max: Option<Span>,
 }
 
+impl BackoffChange {
+    /// Returns the backoff of one message, which has no earlier one to take a missing end from.
+    pub(crate) fn into_backoff(self) -> crate::Result<Backoff> {
+        let both = self.min.zip(self.max).map(|(min, max)| Backoff { min: min.0, max: max.0 });
+        both.ok_or_else(|| {
+            crate::Error::invalid(
+                r#"a message's `backoff` needs both ends: {"min":"1s","max":"1h"}"#,
+            )
+        })
+    }
+}
+
+impl From<Backoff> for BackoffChange {
+    fn from(backoff: Backoff) -> Self {
+        Self::of(backoff)
+    }
+}
+
 impl Kind for BackoffChange {
     type Value = Backoff;
     const TAKES_NULL: bool = false;
@@ -166,6 +184,19 @@ pub mod checks {
 
     pub fn schema(_: &str, name: &Option<String>) -> Result<()> {
         name.as_deref().map_or(Ok(()), |name| SchemaName::parse(name).map(drop))
+    }
+
+    pub fn keep_last(_: &str, count: &Limit<u64>) -> Result<()> {
+        if *count > Limit::Finite(check::MAX_BATCH as u64) {
+            return Err(crate::Error::invalid(
+                "`keep_last` takes a number from 0 to 10000; to keep more, set `keep_finished`",
+            ));
+        }
+        Ok(())
+    }
+
+    pub fn queue(_: &str, name: &Option<String>) -> Result<()> {
+        name.as_deref().map_or(Ok(()), check::queue)
     }
 
     pub fn labels(_: &str, labels: &BTreeMap<String, String>) -> Result<()> {

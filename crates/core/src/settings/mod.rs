@@ -13,10 +13,16 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use crate::json::values::{Attempts, Count, Keep, Length, Pairs, RateJson, Span};
-use crate::{Backoff, Limit, Rate, Result};
-use kinds::{BackoffChange, Kind, checks};
+use crate::{Backoff, Limit, Rate, Result, SchemaName};
+pub(crate) use kinds::BackoffChange;
+use kinds::{Kind, checks};
 pub use kinds::{SettingField, SettingValue};
 use table::{setter, settings};
+
+/// The most bytes of a queue's jobs that `keep_last` keeps, with their stories.
+pub const KEEP_LAST_BYTES: u64 = 16 << 20;
+/// The longest that `keep_last` keeps a job.
+pub const KEEP_LAST_FOR: Duration = Duration::from_hours(7 * 24);
 
 settings! {
     /// The time to finish an attempt. 30 s by default.
@@ -52,6 +58,21 @@ settings! {
     schema: Option<String> as Option<String> = None, tag 13, check schema;
     /// Text pairs that millpond stores and never reads. A change replaces them all.
     labels: BTreeMap<String, String> as Pairs = BTreeMap::new(), tag 14, check labels;
+    /// How long a job with a result stays readable. A day by default.
+    keep_results: Limit<Duration> as Keep = Duration::from_hours(24).into(), tag 15;
+    /// So many of the latest done and canceled jobs stay readable, up to 16 MiB and a week. 1,000 by
+    /// default, and 10,000 at most.
+    keep_last: Limit<u64> as Count = 1000.into(), tag 16, check keep_last;
+    /// The queue that a job moves to when it is out of attempts, or nacked as dead. There is none by
+    /// default, which JSON writes as null or "none".
+    dead_letter_queue: Option<String> as Option<String> = None, tag 17, check queue;
+}
+
+impl SettingsChange {
+    /// Returns the dead-letter queue that the change names, if any.
+    pub(crate) fn new_dead_letter_queue(&self) -> Option<&str> {
+        self.dead_letter_queue.as_ref()?.as_deref().filter(|name| !SchemaName::is_none(name))
+    }
 }
 
 impl Serialize for Settings {

@@ -10,7 +10,7 @@ use super::values::{Attempts, Length, LengthLimit, limit};
 use crate::check::MAX_COUNT;
 use crate::internal::*;
 use crate::schedule::Times;
-use crate::{Due, NewMessage, NewSchedule, Timing};
+use crate::{Backoff, Due, JobOptions, NewMessage, NewSchedule, Overlap, Timing};
 
 /// A schedule's plan as it is stored. An unknown field makes it unreadable, since a run that
 /// ignored the field would be wrong.
@@ -31,6 +31,8 @@ pub struct StoredPlan {
     max_runs: Option<u64>,
     #[serde(skip_serializing_if = "Option::is_none")]
     paused: Option<bool>,
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    skips_overlap: bool,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -56,15 +58,30 @@ struct StoredMessage {
     max_attempts: Option<Attempts>,
     #[serde(skip_serializing_if = "Option::is_none")]
     lease: Option<LengthLimit>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    timeout: Option<LengthLimit>,
+    /// The shortest and the longest wait.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    backoff: Option<[Length; 2]>,
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    replace: bool,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    max_delay: Option<Length>,
 }
 
 impl StoredPlan {
     /// Converts a plan that has passed its checks. So its calendar is valid JSON, and its message
-    /// has no id or `deliver_at`.
+    /// has no id, `deliver_at` or bundle.
     pub fn new(plan: NewSchedule) -> Self {
         let both_days = plan.parts().timing.needs_both_days();
-        let ScheduleParts { timing: Timing { times, timezone }, queue, message, max_runs, paused } =
-            plan.into_parts();
+        let ScheduleParts {
+            timing: Timing { times, timezone },
+            queue,
+            message,
+            max_runs,
+            paused,
+            overlap,
+        } = plan.into_parts();
         let (cron, calendar) = match times {
             Times::Cron(expression) => (Some(expression), None),
             Times::Calendar(json) => (None, RawValue::from_string(json).ok()),
@@ -79,6 +96,7 @@ impl StoredPlan {
             message: StoredMessage::new(message),
             max_runs,
             paused,
+            skips_overlap: overlap == Overlap::Skip,
         }
     }
 
@@ -100,6 +118,7 @@ impl StoredPlan {
             message,
             max_runs,
             paused: self.paused,
+            overlap: if self.skips_overlap { Overlap::Skip } else { Overlap::Allow },
         }))
     }
 }
@@ -117,7 +136,9 @@ impl StoredMessage {
             ttl,
             max_attempts,
             lease,
+            options,
         } = message.into_parts();
+        let options = options.unwrap_or_default();
         let (body, body_base64) = match String::from_utf8(body) {
             Ok(text) => (Some(text), None),
             Err(binary) => (None, Some(BASE64_STANDARD.encode(binary.as_bytes()))),
@@ -133,6 +154,10 @@ impl StoredMessage {
             ttl: ttl.map(Length),
             max_attempts: max_attempts.map(Attempts),
             lease: lease.map(LengthLimit),
+            timeout: options.timeout.map(LengthLimit),
+            backoff: options.backoff.map(|wait| [wait.min, wait.max].map(Length)),
+            replace: options.replace,
+            max_delay: options.max_delay.map(Length),
         }
     }
 
@@ -143,6 +168,13 @@ impl StoredMessage {
                 BASE64_STANDARD.decode(encoded).map_err(|error| error.to_string())?
             }
             _ => return Err("its message needs exactly one of `body` and `body_base64`".into()),
+        };
+        let options = JobOptions {
+            timeout: self.timeout.map(|timeout| timeout.0),
+            backoff: self.backoff.map(|[min, max]| Backoff { min: min.0, max: max.0 }),
+            replace: self.replace,
+            max_delay: self.max_delay.map(|length| length.0),
+            ..JobOptions::default()
         };
         Ok(NewMessage::from_parts(MessageParts {
             body,
@@ -155,6 +187,7 @@ impl StoredMessage {
             ttl: self.ttl.map(|ttl| ttl.0),
             max_attempts: self.max_attempts.map(|attempts| attempts.0),
             lease: self.lease.map(|lease| lease.0),
+            options: options.boxed(),
         }))
     }
 }

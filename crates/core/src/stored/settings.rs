@@ -42,7 +42,6 @@ fn rate(stored: Option<RateV1>) -> Limit<Rate> {
 }
 
 impl From<SettingsV1> for Settings {
-    #[allow(clippy::needless_update, reason = "a setting that came later gets its default")]
     fn from(stored: SettingsV1) -> Self {
         Self {
             lease: stored.lease.0,
@@ -59,6 +58,8 @@ impl From<SettingsV1> for Settings {
             key_rate: rate(stored.key_rate),
             schema: stored.schema,
             labels: stored.labels,
+            // Version 1 kept no such jobs, and a queue goes on as its user knows it.
+            keep_last: 0.into(),
             ..Self::default()
         }
     }

@@ -301,11 +301,49 @@ impl Machine {
         plan: &NewSchedule,
         progress: &Progress,
     ) -> Result<()> {
-        if let Some(check) = self.check_of(name)? {
+        if self.unfinished_run(cx, plan, progress).is_some() {
+            return self.write_progress(cx, name, &progress.clone().skipped(plan, cx.now));
+        } else if let Some(check) = self.check_of(name)? {
             check.run()?;
         }
+        self.send_run(cx, name, plan, |id, now| progress.clone().ran(plan, id, now))
+    }
+
+    /// Runs a schedule now, whatever its times. Its message must have
+    /// passed the checks of [`Machine::checks_for`].
+    pub fn run_schedule_now(&mut self, cx: &mut Context, name: &str) -> Result<StoredSchedule> {
+        let schedule = self.schedule(name)?;
+        let (plan, progress) = schedule.parts()?;
+        if let Some(id) = self.unfinished_run(cx, plan, progress) {
+            return Err(Progress::would_overlap(id));
+        }
+        self.send_run(cx, name, plan, |id, now| progress.clone().ran_by_request(plan, id, now))?;
+        self.schedule(name)
+    }
+
+    /// Returns the id of a schedule's last job, if that is unfinished and the next must not overlap.
+    fn unfinished_run<'a>(
+        &mut self,
+        cx: &mut Context,
+        plan: &NewSchedule,
+        progress: &'a Progress,
+    ) -> Option<&'a str> {
+        let id = progress.job_to_wait_for(plan)?;
+        let queue = self.look_at(cx, plan.queue()).ok()?;
+        (!self.entries[self.lookup(queue, id)?].state.is_finished()).then_some(id)
+    }
+
+    /// Sends a schedule's message, and in the same batch stores the progress that `ran` makes of the
+    /// message's id and the time.
+    fn send_run(
+        &mut self,
+        cx: &mut Context,
+        name: &str,
+        plan: &NewSchedule,
+        ran: impl FnOnce(String, Timestamp) -> Progress,
+    ) -> Result<()> {
         self.commit_with(cx, &plan.commit(), bound::PROGRESS, |machine, cx, sent| {
-            let json = &progress_json(&progress.clone().ran(plan, sent[0].id.clone(), cx.now));
+            let json = &progress_json(&ran(sent[0].id.clone(), cx.now));
             machine.emit(cx, Record::Schedule(ScheduleRecord::Progress { name, json }));
         })?;
         Ok(())

@@ -9,13 +9,15 @@ use millpond_core::stored::settings::SettingsV1;
 use millpond_core::time::millis;
 use millpond_core::{Event, NewMessage, Settings, State};
 
+use super::bundle_record::{BUNDLE, BUNDLE_DELETED, MEMBER, MEMBER_DONE};
 use super::event_time::{EventTime, Rewound};
 use super::fields::{Decoded, HAS_FIELDS, Malformed, Reader, Writer};
-use super::numbers::{Identity, QueueNumber, Slot, TICKETS};
+use super::numbers::{Identity, QueueNumber, Slot};
 use super::record::{
     Content, Flags, Id, Lease, Overrides, RateBucket, Record, ScheduleRecord, SchemaRecord, Status,
     Wait, bound,
 };
+use super::story::Part;
 use super::topic_record::{GROUP, TOPIC};
 
 const QUEUE: u8 = 1;
@@ -31,11 +33,16 @@ const SCHEDULE_DELETED: u8 = 13;
 const SCHEMA: u8 = 14;
 const SCHEMA_DELETED: u8 = 15;
 const LEASED: u8 = 16;
-const STORED_KEEPING_ERROR: u8 = 32;
+const COPIED: u8 = 32;
 const ERROR: u8 = 33;
 const RENAMED: u8 = 34;
 const REWOUND: u8 = 35;
+const STORY: u8 = 36;
+const FOLLOWING: u8 = 37;
+// 38 to 41 are the tags of `bundle_record`.
 const QUEUE_WITH_FIELDS: u8 = QUEUE | HAS_FIELDS;
+const STORED_WITH_LINKS: u8 = STORED | HAS_FIELDS;
+const COPIED_WITH_LINKS: u8 = COPIED | HAS_FIELDS;
 /// The bit that is added to a content's count of headers if tagged fields follow the headers.
 const CONTENT_HAS_FIELDS: u64 = 1024;
 /// The tag of the only field that a content can have: the clock's times for a topic's message that
@@ -60,8 +67,12 @@ impl<'a> Record<'a> {
                 out.number(number.0).text(name).byte((*paused).into());
             }
             Self::QueueDeleted { number } => _ = out.byte(QUEUE_DELETED).number(number.0),
-            Self::Stored { slot, queue, id, key, priority, overrides, status, keeps_error } => {
-                out.byte(if *keeps_error { STORED_KEEPING_ERROR } else { STORED });
+            Self::Stored { slot, queue, id, key, priority, overrides, links, status, is_copy } => {
+                let tag = if *is_copy { COPIED } else { STORED };
+                match links {
+                    Some(links) => out.byte(tag | HAS_FIELDS).links(links),
+                    None => _ = out.byte(tag),
+                }
                 out.number(slot.0).number(queue.0).number(*priority);
                 match id {
                     Id::Generated(identity) => out.text("").bytes(&identity.0),
@@ -74,6 +85,11 @@ impl<'a> Record<'a> {
                 out.content(content);
             }
             Self::Moved { slot, status } => out.byte(MOVED).number(slot.0).status(status),
+            Self::Story { slot, part, value } => {
+                out.byte(STORY).number(slot.0).number(part.0).bytes(value);
+            }
+            Self::Following { slot, stage } => _ = out.byte(FOLLOWING).number(slot.0).stage(*stage),
+            Self::Bundle(record) => out.bundle_record(record),
             Self::Error { slot, text } => _ = out.byte(ERROR).number(slot.0).text(text),
             Self::Renamed { slot, identity } => {
                 _ = out.byte(RENAMED).number(slot.0).bytes(&identity.0)
@@ -112,7 +128,8 @@ impl<'a> Record<'a> {
             Ok(MOVED) => {
                 input.number().and(input.byte()).is_ok_and(|fields| fields & HAS_ERROR != 0)
             }
-            Ok(STORED | STORED_KEEPING_ERROR | ERROR | DELIVERED | REWOUND) => true,
+            Ok(STORED | COPIED | ERROR | DELIVERED | REWOUND) => true,
+            Ok(STORY | BUNDLE | MEMBER | MEMBER_DONE) => true,
             Ok(QUEUE | TOPIC | GROUP | SCHEDULE | PROGRESS | SCHEMA) => true,
             _ => false,
         }
@@ -149,7 +166,8 @@ impl<'a> Record<'a> {
                 paused: input.byte()? != 0,
             },
             QUEUE_DELETED => Self::QueueDeleted { number: QueueNumber(input.small()?) },
-            tag @ (STORED | STORED_KEEPING_ERROR) => Self::Stored {
+            tag @ (STORED | COPIED | STORED_WITH_LINKS | COPIED_WITH_LINKS) => Self::Stored {
+                links: (tag & HAS_FIELDS != 0).then(|| input.links()).transpose()?,
                 slot: Slot(input.small()?),
                 queue: QueueNumber(input.small()?),
                 priority: input.small()?,
@@ -163,8 +181,17 @@ impl<'a> Record<'a> {
                     lease: input.limit(Duration::from_millis)?,
                 },
                 status: input.status()?,
-                keeps_error: tag == STORED_KEEPING_ERROR,
+                is_copy: tag & !HAS_FIELDS == COPIED,
             },
+            STORY => Self::Story {
+                slot: Slot(input.small()?),
+                part: Some(Part(input.small()?)).filter(|part| part.is_known()).ok_or(Malformed)?,
+                value: std::mem::take(&mut input.0),
+            },
+            FOLLOWING => Self::Following { slot: Slot(input.small()?), stage: input.stage()? },
+            tag @ (BUNDLE | BUNDLE_DELETED | MEMBER | MEMBER_DONE) => {
+                Self::Bundle(input.bundle_record(tag)?)
+            }
             ERROR => Self::Error { slot: Slot(input.small()?), text: input.text()? },
             RENAMED => {
                 Self::Renamed { slot: Slot(input.small()?), identity: Identity(input.array()?) }
@@ -336,7 +363,8 @@ impl<'a> Reader<'a> {
         let [fields, flags] = self.array()?;
         let state = *State::ALL.get(usize::from(fields & STATE_MASK)).ok_or(Malformed)?;
         let has = |field| fields & field != 0;
-        let is_unknown = flags & !Flags::ALL.0 != 0 || (has(HAS_WAIT) && state == State::Ready);
+        let is_unknown = (Flags(flags).has(Flags::RECENT) && !state.is_finished())
+            || (has(HAS_WAIT) && state == State::Ready);
         let has_fitting_lease = match Flags(flags).has(Flags::CAN_BE_LATE) {
             true => state != State::Leased,
             false => has(HAS_LEASE) == (state == State::Leased),
@@ -349,7 +377,7 @@ impl<'a> Reader<'a> {
             state,
             flags: Flags(flags),
             time: self.time()?,
-            ticket: Some(self.number()?).filter(|ticket| *ticket < TICKETS).ok_or(Malformed)?,
+            ticket: self.ticket()?,
             attempts: self.small()?,
             place: has(HAS_PLACE).then(|| self.number()).transpose()?,
             expires_at: has(HAS_EXPIRY).then(|| self.time()).transpose()?,

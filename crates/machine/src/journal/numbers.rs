@@ -15,9 +15,14 @@ pub struct QueueNumber(pub u32);
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct TopicNumber(pub u32);
 
+/// The number by which records name a bundle. It is a ticket, so a later bundle of the same name
+/// has another.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct BundleNumber(pub u64);
+
 /// The number that a message has while it exists. Records, receipts and generated ids name the
 /// message by it.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Slot(pub u32);
 
 /// The size of a ticket, the sequence number that orders messages which tie on priority or time. At
@@ -26,7 +31,7 @@ pub const TICKET_BYTES: usize = 7;
 /// The number of possible tickets.
 pub const TICKETS: u64 = 1 << (8 * TICKET_BYTES);
 
-/// The 16 bytes of a generated message id, or of the hash that names a rate's window.
+/// The 16 bytes of a generated message id, or of a hash that names a rate's window or a job to replace.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 // A record is read just after it is written, and at an odd offset the processor would wait for the
 // write.
@@ -34,11 +39,11 @@ pub const TICKETS: u64 = 1 << (8 * TICKET_BYTES);
 pub struct Identity(pub [u8; 16]);
 
 impl Identity {
-    /// Returns the hash that names the rate window of one key of a queue. A NUL separates the two,
-    /// since no name contains one.
-    pub fn of_window(queue: &str, key: &str) -> Self {
+    /// Returns the hash of a name and a text, such as the queue and the key that a rate's window
+    /// belongs to. A NUL separates the two, since no name contains one.
+    pub fn of_pair(name: &str, text: &str) -> Self {
         let mut hasher = SipHasher13::new();
-        for part in [queue, "\0", key] {
+        for part in [name, "\0", text] {
             hasher.write(part.as_bytes());
         }
         Self(hasher.finish128().as_bytes())

@@ -5,11 +5,15 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use millpond_core::check::pairs_bytes;
+use millpond_core::export::Following;
 use millpond_core::internal::*;
-use millpond_core::{Limit, NewMessage, Settings, State, Timestamp};
+use millpond_core::{Limit, NewMessage, Settings, State, Story, Timestamp};
 
 use super::RECORD_OVERHEAD;
+use super::bundle_record::BundleRecord;
+use super::links::Links;
 use super::numbers::{Identity, QueueNumber, Slot};
+use super::story::Part;
 use super::topic_record::TopicRecord;
 
 /// The position of a record in the journal. A later record has a greater one, and the top 32 bits
@@ -50,9 +54,22 @@ pub enum Record<'a> {
         key: Option<&'a str>,
         priority: u32,
         overrides: Overrides,
+        links: Option<Arc<Links>>,
         status: Status<'a>,
-        /// Whether this is a copy of a message whose error is in another record.
-        keeps_error: bool,
+        /// Whether this is a copy of a message whose error or story is in other records.
+        is_copy: bool,
+    },
+    /// One part of a job's story has a new value, or compaction copied it. An empty value removes
+    /// the part.
+    Story {
+        slot: Slot,
+        part: Part,
+        value: &'a [u8],
+    },
+    /// A follower has reached a new stage.
+    Following {
+        slot: Slot,
+        stage: Following,
     },
     /// A message has a new status.
     Moved {
@@ -89,6 +106,7 @@ pub enum Record<'a> {
         owner: Identity,
         bucket: RateBucket,
     },
+    Bundle(BundleRecord<'a>),
     Schedule(ScheduleRecord<'a>),
     Schema(SchemaRecord<'a>),
     Topic(TopicRecord<'a>),
@@ -238,10 +256,20 @@ impl Flags {
     pub const RELEASED: Self = Self(32);
     /// The message keeps its lapsed lease, which can still be settled late.
     pub const CAN_BE_LATE: Self = Self(64);
-    pub const ALL: Self = Self(127);
+    /// A done or canceled message keeps the lease of the attempt that it ended in, for its story.
+    pub const KEEPS_LEASE: Self = Self::CAN_BE_LATE;
+    /// A done or canceled message is among those that `keep_last` keeps.
+    pub const RECENT: Self = Self(128);
+    /// A dead message is on its way to its dead-letter queue. With `REMEMBERED` it has arrived, and
+    /// what is left here can still be read.
+    pub const LEAVING: Self = Self::RECENT;
 
     pub fn has(self, flag: Self) -> bool {
         self.0 & flag.0 != 0
+    }
+
+    pub fn is_only_an_id(self) -> bool {
+        self.has(Self::REMEMBERED) && !self.has(Self::LEAVING)
     }
 
     pub fn set(&mut self, flag: Self, on: bool) {
@@ -280,6 +308,20 @@ pub mod bound {
             .flatten()
             .map(String::len);
         let headers = pairs_bytes(&message.parts().headers) + 6 * message.parts().headers.len();
-        RECORD + texts.sum::<usize>() + headers + message.parts().body.len()
+        let links = message.parts().options.as_ref().map_or(0, |it| Links::bound(it.bundles()));
+        RECORD + texts.sum::<usize>() + headers + links + message.parts().body.len()
+    }
+
+    pub fn story(story: &Story) -> usize {
+        let json = [&story.result, &story.progress].into_iter().flatten().map(|it| it.as_str());
+        let attempts =
+            story.attempts.iter().flat_map(|it| [it.worker.as_deref(), it.error.as_deref()]);
+        let texts =
+            attempts.map(Option::unwrap_or_default).chain(json).chain(story.replaced_by.as_deref());
+        texts.map(|text| MOVE + text.len()).sum()
+    }
+
+    pub fn bundle<'a>(name: &str, queues: impl Iterator<Item = &'a str>) -> usize {
+        MOVE + name.len() + queues.map(|queue| queue.len() + 2).sum::<usize>()
     }
 }

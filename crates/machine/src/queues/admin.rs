@@ -34,9 +34,14 @@ impl Machine {
         change: &SettingsChange,
     ) -> Result<Queue> {
         let old = self.settings_for(name);
-        let schema = change.applied_to(old)?.schema.filter(|new| old.schema.as_ref() != Some(new));
-        if let Some(schema) = schema {
+        let Settings { schema, dead_letter_queue, .. } = change.applied_to(old)?;
+        if let Some(schema) = schema.filter(|new| old.schema.as_ref() != Some(new)) {
             self.schemas.find(&schema)?;
+        }
+        if let Some(target) =
+            dead_letter_queue.filter(|new| old.dead_letter_queue.as_ref() != Some(new))
+        {
+            self.check_dead_letter_queue(name, &target)?;
         }
         self.update_queue(cx, name, |settings, _| {
             *settings = change.applied_to(settings)?;

@@ -27,6 +27,7 @@ const DUPLICATE: u8 = 8;
 /// The message's id was generated, and its slot follows. The slot, the answer's time and a running
 /// counter together give the id.
 const GENERATED: u8 = 16;
+const REPLACED: u8 = 32;
 
 impl Machine {
     /// Returns the stored answer to read and pass to [`repeated_answer`], if a commit with this
@@ -70,7 +71,8 @@ impl Machine {
                 priority: 0,
                 overrides,
                 status,
-                keeps_error: false,
+                links: None,
+                is_copy: false,
             };
             let message = &NewMessage::new(encode(commit, sent, counter))
                 .header(REQUEST, commit.fingerprint().unwrap_or_default());
@@ -91,6 +93,7 @@ fn encode(commit: &Commit, sent: &[Sent], counter: u64) -> Vec<u8> {
         out.byte(
             sent.state as u8
                 | (u8::from(sent.duplicate) * DUPLICATE)
+                | (u8::from(sent.replaced) * REPLACED)
                 | generated.map_or(0, |_| GENERATED),
         );
         if let Some(identity) = generated {
@@ -124,7 +127,8 @@ fn decode(commit: &Commit, earlier: &Message) -> Decoded<Vec<Sent>> {
             _ => return Err(Malformed),
         };
         let state = *State::ALL.get(usize::from(byte % DUPLICATE)).ok_or(Malformed)?;
-        sent.push(SentFields { id, state, duplicate: byte & DUPLICATE != 0 }.build());
+        let (duplicate, replaced) = (byte & DUPLICATE != 0, byte & REPLACED != 0);
+        sent.push(SentFields { id, state, duplicate, replaced }.build());
     }
     if input.0.is_empty() { Ok(sent) } else { Err(Malformed) }
 }

@@ -40,7 +40,7 @@ impl Machine {
         let receipt = Receipt::parse(receipt)?;
         let Some(number) = self.find(name) else { return Ok(Extended::NotLeased(Outcome::Gone)) };
         self.catch_up(cx, number)?;
-        cx.journal.reserve(settlement_bound(&Settlement::Extend(None)), Purpose::Drain)?;
+        cx.journal.reserve(settlement_bound(&Settlement::Extend(None, None)), Purpose::Drain)?;
         let claimed = self.claim(cx, number, receipt, false);
         let extended =
             claimed.map_or_else(Extended::NotLeased, |slot| self.grant(cx, slot, extension));
@@ -77,7 +77,7 @@ impl Machine {
         };
         let length = granted.unless_never().map(|end| end.since(lease.leased_at));
         lease.length = length.map_or(Limit::Unlimited, Limit::Finite);
-        let latest = lease.leased_at.after(self.settings_of(slot).timeout);
+        let latest = lease.leased_at.after(self.timeout_of(slot));
         let time = granted.min(cx.now.after(extension.gap)).min(latest).max(cx.now);
         let status = Status { time, lease: Some(lease.into()), ..entry.status() };
         self.emit(cx, Record::Moved { slot, status });

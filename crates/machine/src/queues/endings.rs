@@ -1,20 +1,27 @@
 //! The one place where a job ends. Whatever has to follow the end of a job belongs here, and
 //! nowhere else is a message made done, canceled or dead, or purged.
 //!
-//! An ending emits one record, into room that its caller has reserved.
+//! An ending emits its records into room that its caller has reserved. Its bundle learns of it as
+//! they are applied.
 
 use std::time::Duration;
 
-use millpond_core::State;
+use millpond_core::{Json, Limit, State};
 
 use crate::journal::numbers::{Identity, QueueNumber, Slot};
 use crate::journal::record::{Flags, Record, Status};
+use crate::journal::story::Part;
 use crate::{Context, Machine};
 
 pub enum Ending<'a> {
-    Done,
+    /// The job was acked, with its result if it has one.
+    Done(Option<&'a Json>),
     Canceled,
-    /// The job has failed for good. The status has its last attempt and its error.
+    /// The job has failed for good, and is dead or moves to a dead-letter queue. The status has its
+    /// last attempt and its error.
+    Failed(Status<'a>),
+    /// The job is dead though no attempt has just failed, so it stays in its queue. The status has
+    /// the reason.
     Dead(Status<'a>),
     /// An operator removes the message, whatever its state, and all memory of its id.
     Purged,
@@ -24,14 +31,22 @@ impl Machine {
     /// Ends one job. A dead job can end again, since it can be acked late, canceled or purged.
     #[inline]
     pub(crate) fn end(&mut self, cx: &mut Context, slot: Slot, ending: Ending) {
+        self.wake_waiters_of(slot);
         match ending {
-            Ending::Done => self.finish(cx, slot, State::Done),
-            Ending::Canceled => self.finish(cx, slot, State::Canceled),
-            Ending::Dead(status) => {
-                let ticket = self.take_ticket();
-                let status = Status { state: State::Dead, time: cx.now, ticket, ..status };
-                self.emit(cx, Record::Moved { slot, status });
+            Ending::Done(result) => {
+                self.take_back_lapse(cx, slot);
+                self.note_member_done(cx, slot, result.map_or("", Json::as_str));
+                if let Some(result) = result.filter(|result| result.as_str() != "null") {
+                    self.tell(cx, slot, Part::RESULT, result.as_str().as_bytes());
+                }
+                self.finish(cx, slot, State::Done);
             }
+            Ending::Canceled => self.finish(cx, slot, State::Canceled),
+            Ending::Failed(mut status) => {
+                status.flags.set(Flags::LEAVING, self.dead_letter_queue_of(slot).is_some());
+                self.make_dead(cx, slot, status);
+            }
+            Ending::Dead(status) => self.make_dead(cx, slot, status),
             Ending::Purged => self.emit(cx, Record::Removed { slot }),
         }
     }
@@ -42,19 +57,52 @@ impl Machine {
         self.emit(cx, Record::QueueDeleted { number });
     }
 
+    fn make_dead(&mut self, cx: &mut Context, slot: Slot, status: Status) {
+        let status =
+            Status { state: State::Dead, time: cx.now, ticket: self.take_ticket(), ..status };
+        self.emit(cx, Record::Moved { slot, status });
+    }
+
     /// Makes a message done or canceled, and keeps as much of it as its queue's settings ask.
+    #[inline]
     fn finish(&mut self, cx: &mut Context, slot: Slot, state: State) {
-        let is_kept = self.settings_of(slot).keep_finished != Duration::ZERO.into();
+        let is_recent = self.settings_of(slot).keep_last != 0.into();
+        let is_kept = is_recent || self.kept_for(slot) != Duration::ZERO.into();
         if !is_kept && !self.entries[slot].flags.has(Flags::CHOSEN_ID) {
             return self.emit(cx, Record::Removed { slot });
         }
         let ticket = self.take_ticket();
-        let status = Status { state, time: cx.now, ticket, ..self.entries[slot].settled_status() };
+        let entry = &self.entries[slot];
+        let mut status =
+            Status { state, time: cx.now, ticket, place: None, ..entry.settled_status() };
+        // A cancel ends an attempt only if that is running, but an ack can also end one late.
+        let lease = if state == State::Done { entry.last_lease() } else { entry.lease() };
+        status.flags.set(Flags::KEEPS_LEASE, lease.is_some());
+        status.flags.set(Flags::RECENT, is_recent);
         if is_kept {
             self.emit(cx, Record::Moved { slot, status });
         } else {
             self.retire(cx, slot, status);
         }
+    }
+
+    /// Returns how long a done or canceled message stays, whatever `keep_last` says.
+    #[inline]
+    pub(crate) fn kept_for(&self, slot: Slot) -> Limit<Duration> {
+        let settings = self.settings_of(slot);
+        match self.stories.has_result(slot) {
+            true => settings.keep_finished.max(settings.keep_results),
+            false => settings.keep_finished,
+        }
+    }
+
+    /// Turns a dead job that has been copied to its dead-letter queue into a trace, which is in no
+    /// listing but can be read by its id for the queue's `dedupe_window`.
+    pub(crate) fn leave_trace(&mut self, cx: &mut Context, slot: Slot) {
+        let mut status = Status { expires_at: None, ..self.entries[slot].status() };
+        status.flags.set(Flags::REMEMBERED, true);
+        status.flags.set(Flags::CAN_BE_LATE, false);
+        self.emit(cx, Record::Moved { slot, status });
     }
 
     /// Removes a finished message whose retention is over. A chosen id is remembered for the rest
@@ -69,6 +117,7 @@ impl Machine {
         if has_id_to_keep && forget_at > cx.now {
             status.flags.set(Flags::REMEMBERED, true);
             status.flags.set(Flags::CAN_BE_LATE, false);
+            status.flags.set(Flags::RECENT, false);
             self.emit(cx, Record::Moved { slot, status: Status { expires_at: None, ..status } });
         } else {
             self.emit(cx, Record::Removed { slot });

@@ -44,7 +44,7 @@ impl Machine {
         let entry = &self.entries[slot];
         let queue = &self.queues[&entry.queue];
         let leased_at = entry.last_lease().expect("it was claimed").leased_at;
-        if cx.now >= leased_at.after(queue.settings.timeout)
+        if cx.now >= leased_at.after(self.timeout_of(slot))
             || Limit::Finite(queue.counts().leased) >= queue.settings.concurrency
         {
             return Err(Outcome::LeaseLost);

@@ -103,8 +103,7 @@ impl Machine {
             count = count.min(limit.saturating_sub(queue.counts().leased));
         }
         if let (Limit::Finite(rate), 1..) = (queue.settings.rate, count) {
-            count =
-                count.min(self.windows.room(Identity::of_window(&queue.name, NO_KEY), rate, now));
+            count = count.min(self.windows.room(Identity::of_pair(&queue.name, NO_KEY), rate, now));
         }
         count as usize
     }
@@ -112,14 +111,14 @@ impl Machine {
     /// Returns the time from which the queue's `rate` allows a delivery.
     pub(crate) fn rate_opens_at(&self, queue: &QueueState) -> Timestamp {
         let opens_at =
-            |rate| self.windows.opens_at(Identity::of_window(&queue.name, NO_KEY), rate, 1);
+            |rate| self.windows.opens_at(Identity::of_pair(&queue.name, NO_KEY), rate, 1);
         queue.settings.rate.finite().map(opens_at).unwrap_or_default()
     }
 
     /// Returns the time from which `key_rate` allows `count` deliveries with this key.
     pub(crate) fn key_rate_opens_at(&self, queue: &QueueState, key: &str, count: u64) -> Timestamp {
         let opens_at =
-            |rate| self.windows.opens_at(Identity::of_window(&queue.name, key), rate, count);
+            |rate| self.windows.opens_at(Identity::of_pair(&queue.name, key), rate, count);
         queue.settings.key_rate.finite().map(opens_at).unwrap_or_default()
     }
 
@@ -134,7 +133,7 @@ impl Machine {
     ) -> Option<Record<'static>> {
         let rate = if key.is_some() { queue.settings.key_rate } else { queue.settings.rate };
         let per = rate.finite()?.per;
-        let owner = Identity::of_window(&queue.name, key.unwrap_or(NO_KEY));
+        let owner = Identity::of_pair(&queue.name, key.unwrap_or(NO_KEY));
         let newest = self.windows.by_owner.get(&owner).and_then(|window| window.buckets.back());
         let last = newest.map_or(now, |(newest, _)| newest.last.max(now));
         let bucket = match newest {

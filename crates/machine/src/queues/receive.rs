@@ -26,9 +26,9 @@ pub struct Leased {
     /// Whether the receive got nothing only because it hit its limit of work on expired or
     /// held-back messages. The caller should repeat it at once.
     pub try_again: bool,
-    /// The queue's `timeout`: the longest that an attempt can last, however often its lease is
-    /// extended. The worker stops the job when it passes.
-    pub timeout: Option<Duration>,
+    /// For each run of `messages`, the index at which it ends, and its `timeout`: the longest that
+    /// an attempt can last, however often it is extended. The worker stops the job when it passes.
+    pub timeouts: Vec<(usize, Option<Duration>)>,
     /// Whether the queue has a `concurrency` limit. If so, the worker has to stop the job when its
     /// lease ends, since the next may start then.
     pub has_concurrency: bool,
@@ -75,10 +75,9 @@ impl Machine {
         }
 
         let default_length = queue.settings.lease;
-        let timeout = queue.settings.timeout;
+        let default_timeout = queue.settings.timeout;
         let mut leased = Leased {
             depends_on: queue.delivery_depends_on,
-            timeout: timeout.finite(),
             has_concurrency: queue.settings.concurrency.finite().is_some(),
             ..Leased::default()
         };
@@ -116,12 +115,15 @@ impl Machine {
             // gets a record of its own, since whether its key's limits allow it depends on the
             // leases before it.
             let length = length_of(first);
+            let own_timeout = self.own_timeout(slot);
+            let timeout = own_timeout.unwrap_or(default_timeout);
             let key = first.key().map(|key| &*queue.keys[key].name);
             for slot in queue.index(State::Ready).iter().take(count - leased.messages.len()) {
                 let entry = &self.entries[slot];
                 let can_share_lease = key.is_none()
                     && entry.key().is_none()
                     && length_of(entry) == length
+                    && self.own_timeout(slot) == own_timeout
                     && !entry.flags.has(Flags::UNANSWERED);
                 if !(run.is_empty() || can_share_lease && can_follow(bytes, entry, cx.now)) {
                     break;
@@ -135,6 +137,7 @@ impl Machine {
             if let Some(record) = record {
                 self.emit(cx, record);
             }
+            leased.timeouts.push((leased.messages.len() + run.len(), timeout.finite()));
             let settings = &self.queues[&number].settings;
             leased.messages.extend(run.drain(..).map(|slot| {
                 let tag = self.entries[slot].id_prefix.tag();

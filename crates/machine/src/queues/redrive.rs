@@ -1,6 +1,8 @@
-//! Goes through a queue's dead messages by their errors, and redrives them.
+//! Goes through a queue's dead messages by their errors, and redrives them; and retries one job
+//! now.
 
-use millpond_core::{Result, State};
+use millpond_core::internal::*;
+use millpond_core::{Bundle, Message, Result, State};
 
 use super::admin::Sweep;
 use super::memory::errors::StoredError;
@@ -80,6 +82,36 @@ impl Machine {
         }
         let mut status = Status { attempts: 0, expires_at: None, ..entry.settled_status() };
         status.flags.set(Flags::UNANSWERED, false);
+        if self.unreleased(slot).is_some() {
+            self.follow_again(cx, slot, status);
+        } else {
+            self.make_ready(cx, slot, status);
+        }
+        true
+    }
+
+    /// Makes a scheduled message ready, or redrives a dead one.
+    pub fn retry(&mut self, cx: &mut Context, name: &str, id: &str) -> Result<()> {
+        let number = self.existing(name)?;
+        self.catch_up(cx, number)?;
+        let slot = self.lookup(number, id).filter(|slot| !self.entries[*slot].is_remembered());
+        let slot = slot.ok_or_else(|| Message::not_found(name, id))?;
+        cx.journal.reserve(bound::MOVE, Purpose::Drain)?;
+        match self.entries[slot].state {
+            State::Dead => _ = self.redrive(cx, slot),
+            State::Scheduled if self.unreleased(slot).is_some() => {
+                return Err(Bundle::still_awaited());
+            }
+            State::Scheduled => self.make_ready(cx, slot, self.entries[slot].settled_status()),
+            state => return Err(Message::cannot_retry(id, state)),
+        }
+        self.after_change(cx, number);
+        Ok(())
+    }
+
+    /// Sends a message to the back of its queue now, but not past those of its key that are overdue.
+    fn make_ready(&mut self, cx: &mut Context, slot: Slot, mut status: Status) {
+        let entry = &self.entries[slot];
         if entry.key().is_some() && self.is_behind(&self.queues[&entry.queue], cx.now) {
             status.state = State::Scheduled;
             status.time = cx.now;
@@ -89,6 +121,5 @@ impl Machine {
         } else {
             self.enqueue(cx, slot, status, cx.now);
         }
-        true
     }
 }

@@ -272,7 +272,7 @@ impl Machine {
         start: Timestamp,
         first: Wait,
     ) -> Result<()> {
-        cx.journal.reserve(settlement_bound(&Settlement::Extend(None)), Purpose::Drain)?;
+        cx.journal.reserve(settlement_bound(&Settlement::Extend(None, None)), Purpose::Drain)?;
         let entry = &self.entries[slot];
         let time = start + first.length();
         let lease = entry.lease().map(|old| {

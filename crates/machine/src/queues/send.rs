@@ -1,28 +1,33 @@
 //! Sends messages to queues, alone or in a commit with acks and nacks.
 
-use std::collections::BTreeMap;
+use std::sync::Arc;
 
-use hashbrown::{HashMap, HashSet};
-use millpond_core::check::{can_run, quote};
+use hashbrown::HashSet;
+use millpond_core::check::{MAX_NAME_BYTES, can_run, quote};
+use millpond_core::export::Following;
 use millpond_core::internal::*;
 use millpond_core::{
-    Commit, Due, Error, ErrorCode, NewMessage, Outcome, Result, Sent, Settlement, State, Timestamp,
+    Commit, Due, Error, ErrorCode, NewMessage, Outcome, Result, Sent, State, Timestamp,
 };
 
+use super::fates::Claimed;
 use super::memory::ids::Receipt;
+use super::replacing::{Replaced, subject_of};
 use super::settle::settlement_bound;
 use super::transition::waiting_state;
 use super::turns::Arrival;
 use crate::journal::Purpose;
+use crate::journal::links::{Follower, Links, Replaceable};
 use crate::journal::numbers::{Identity, QueueNumber, Slot};
 use crate::journal::record::{Content, Id, Overrides, Record, Status, Wait, bound};
 use crate::{Context, Machine};
 
-/// A settlement of a commit, whose lease has been found to be held.
-struct Claimed<'a> {
-    queue: &'a str,
-    slot: Slot,
-    how: &'a Settlement,
+/// What a new message's links have to know of its send.
+struct Sending {
+    ticket: u64,
+    due: Timestamp,
+    /// When the first of the jobs that it replaces was sent, or else now.
+    since: Timestamp,
 }
 
 impl Machine {
@@ -64,25 +69,40 @@ impl Machine {
             }
         }
 
-        let settling: usize =
-            commit.parts().settlements.iter().map(|(.., how)| settlement_bound(how)).sum();
+        let settling = commit.parts().settlements.iter().map(|(_, receipt, how)| {
+            settlement_bound(how)
+                + Receipt::parse(receipt).map_or(0, |it| self.worker_bytes(it.slot))
+        });
+        let settling: usize = settling.sum();
         if settling > 0 {
             // Reserve before claiming: a lease that is found to be over gets a record that ends it,
             // even though the commit is then refused.
             cx.journal.reserve(settling, Purpose::Drain)?;
         }
         let claimed = self.claim_leases(cx, commit)?;
-        self.check_capacity(commit, &claimed, cx.now)?;
+        let has_bundles = commit.bundles().next().is_some();
+        let mut bundles = None;
+        if has_bundles
+            || targets.iter().any(|it| self.settings_for(it).max_messages.finite().is_some())
+        {
+            let foresight = self.foresee(commit, &claimed, cx.now);
+            self.check_capacity(commit, &claimed, &foresight)?;
+            bundles = has_bundles.then(|| self.plan_bundles(commit, &foresight)).transpose()?;
+        }
         let storing = self.storing_bound(commit, cx.now)
             + targets.iter().map(|name| self.creation_bound(name)).sum::<usize>();
         if storing > 0 {
-            cx.journal.reserve(settling + storing + more_bytes, Purpose::Grow)?;
+            let heads = bundles.as_ref().map_or(0, |plan| plan.bytes);
+            cx.journal.reserve(settling + storing + heads + more_bytes, Purpose::Grow)?;
         } else if more_bytes > 0 {
             cx.journal.reserve(settling + more_bytes, Purpose::Drain)?;
         }
 
         for Claimed { slot, how, .. } in claimed {
             self.settle_slot(cx, slot, how).expect("a commit extends nothing");
+        }
+        if let Some(plan) = bundles {
+            self.begin_bundles(cx, plan);
         }
         let mut sent = Vec::with_capacity(count);
         for (name, messages) in &commit.parts().sends {
@@ -98,10 +118,12 @@ impl Machine {
 
     /// Returns the bytes to reserve for a commit's messages. A duplicate needs none, so a repeated
     /// send is answered even on a full disk. But if the commit also settles, every message counts,
-    /// since an ack could free its id.
+    /// since an ack could free its id, and so it does if it replaces.
     fn storing_bound(&self, commit: &Commit, now: Timestamp) -> usize {
+        let frees_ids = !commit.parts().settlements.is_empty()
+            || commit.messages().any(|message| message.options().replace);
         let runs = commit.parts().sends.iter().flat_map(|(name, messages)| {
-            let queue = self.find(name).filter(|_| commit.parts().settlements.is_empty());
+            let queue = self.find(name).filter(|_| !frees_ids);
             let is_known = move |id: &str| {
                 let slot = queue.and_then(|queue| self.lookup(queue, id));
                 slot.is_some_and(|slot| self.holds_its_id(slot, commit, now))
@@ -110,9 +132,16 @@ impl Machine {
                 .iter()
                 .filter(move |message| !message.parts().id.as_deref().is_some_and(is_known))
         });
-        // A chosen id may need one more record, to remove or rename a finished message that has it.
-        runs.map(|message| bound::stored(message) + usize::from(message.has_id()) * bound::MOVE)
-            .sum()
+        let bounds = runs.map(|message| {
+            let options = message.options();
+            // A chosen id may need a record that removes or renames a finished message which has it.
+            // A replaced job is canceled, and told the id of its successor.
+            bound::stored(message)
+                + usize::from(message.has_id()) * bound::MOVE
+                + usize::from(options.replace) * (2 * bound::MOVE + MAX_NAME_BYTES)
+                + usize::from(options.bundle.is_some()) * Self::MEMBER_BYTES
+        });
+        bounds.sum()
     }
 
     /// Finds each message that the commit settles. Fails if a lease is lost, or if two spellings of
@@ -147,66 +176,9 @@ impl Machine {
         all.collect()
     }
 
-    /// Refuses a commit that would add to a queue and leave it over its `max_messages`.
-    fn check_capacity(&self, commit: &Commit, claimed: &[Claimed], now: Timestamp) -> Result<()> {
-        let ends = |claim: &Claimed| self.would_end(claim.slot, claim.how, now);
-        // For each queue with a limit, `growth` has the limit, how many messages the queue gains,
-        // and the ids that were counted.
-        let mut growth = BTreeMap::new();
-        let mut endings = None;
-        for (name, messages) in &commit.parts().sends {
-            let number = self.find(name);
-            let settings = self.settings_for(name);
-            let Some(limit) = settings.max_messages.finite() else { continue };
-            let endings: &HashMap<u32, bool> = endings.get_or_insert_with(|| {
-                claimed.iter().map(|claim| (claim.slot.0, ends(claim))).collect()
-            });
-            let (_, gain, ids) = growth.entry(&**name).or_insert((limit, 0i64, HashSet::new()));
-            let is_known = |id| {
-                let slot = number.and_then(|number| self.lookup(number, id));
-                slot.is_some_and(|slot| match endings.get(&slot.0) {
-                    Some(ends) => !ends || !settings.dedupe_window.is_zero(),
-                    None => self.holds_its_id(slot, commit, now),
-                })
-            };
-            for message in messages {
-                *gain += i64::from(
-                    message.parts().id.as_deref().is_none_or(|id| !is_known(id) && ids.insert(id)),
-                );
-            }
-        }
-        growth.retain(|_, (_, stored, _)| *stored > 0);
-        for claim in claimed {
-            // A late nack can bring a dead message back.
-            let was_dead = self.entries[claim.slot].state == State::Dead;
-            growth
-                .entry(claim.queue)
-                .and_modify(|(_, gain, _)| *gain += i64::from(was_dead) - i64::from(ends(claim)));
-        }
-        for (name, (limit, gain, _)) in growth {
-            let counts = self.find(name).map(|n| self.queues[&n].counts()).unwrap_or_default();
-            let unfinished = counts.scheduled + counts.ready + counts.leased;
-            if gain > 0 && unfinished + gain as u64 > limit {
-                let message = format!(
-                    "queue {name:?} holds {unfinished} unfinished messages, and {gain} more would pass \
-                     its `max_messages` of {limit}; try again later, or raise the limit"
-                );
-                return Err(Error::new(ErrorCode::QueueFull, message));
-            }
-        }
-        Ok(())
-    }
-
-    /// Returns whether an ack or a nack would leave this message done or dead.
-    fn would_end(&self, slot: Slot, how: &Settlement, now: Timestamp) -> bool {
-        let Settlement::Nack(nack) = how else { return true };
-        nack.parts().dead.unwrap_or_else(|| self.is_out_of_attempts(slot))
-            || self.entries[slot].expires_at().is_some_and(|expiry| expiry <= now)
-    }
-
     /// Returns whether a send with this message's id is a duplicate. How long the message is kept
     /// plays no part, unless the commit sets `dedupes_kept_ids`.
-    fn holds_its_id(&self, slot: Slot, commit: &Commit, now: Timestamp) -> bool {
+    pub(crate) fn holds_its_id(&self, slot: Slot, commit: &Commit, now: Timestamp) -> bool {
         let entry = &self.entries[slot];
         match entry.state {
             _ if commit.parts().dedupes_kept_ids => true,
@@ -237,6 +209,7 @@ impl Machine {
                     id: id.clone(),
                     state: self.entries[slot].state,
                     duplicate: true,
+                    replaced: false,
                 }
                 .build();
             }
@@ -252,26 +225,22 @@ impl Machine {
                 (Id::Generated(identity), identity.to_uuid())
             }
         };
+        let old =
+            message.parts().options.as_ref().and_then(|_| self.job_to_replace(queue, message));
+        let replaced = old.map(|old| self.replace(cx, old, message, &text));
+        let since = replaced.as_ref().map_or(cx.now, |replaced| replaced.since);
         let due = match message.parts().due {
             None => cx.now,
             Some(Due::After(delay)) => cx.now + delay,
-            Some(Due::At(time)) => time.max(cx.now),
+            Some(Due::At(time)) => time,
         };
-        let mut status = Status::new(waiting_state(due, cx.now), due, self.take_ticket());
+        let due = message.options().max_delay.map_or(due, |most| due.min(since + most)).max(cx.now);
+        let mut status = self.first_status(cx, queue, message, due, replaced);
         status.expires_at = message.parts().ttl.map(|ttl| cx.now + ttl);
+        let links = message.parts().options.as_ref().map(|_| {
+            self.link(cx, (queue, &text), message, Sending { ticket: status.ticket, due, since })
+        });
         let key = message.parts().key.as_deref();
-        if let (Some(key), State::Ready) = (key, status.state) {
-            let queue = &self.queues[&queue];
-            if self.is_behind(queue, cx.now) {
-                status.state = State::Scheduled;
-            } else {
-                let line = queue.keys.find(key).map(|key| &queue.keys[key]);
-                self.line_up(queue, Arrival::new(key, line), &mut status, cx.now);
-            }
-        }
-        if status.state == State::Scheduled && message.parts().due != Some(Due::At(due)) {
-            status.wait = Some(Wait { start: cx.now, end: due });
-        }
         let state = status.state;
         let priority = message.parts().priority;
         let overrides =
@@ -284,10 +253,73 @@ impl Machine {
             priority,
             overrides,
             status,
-            keeps_error: false,
+            links,
+            is_copy: false,
         };
         self.emit_with(cx, record, Content::New { message, created_at: cx.now });
-        SentFields { id: text, state, duplicate: false }.build()
+        SentFields { id: text, state, duplicate: false, replaced: old.is_some() }.build()
+    }
+
+    /// Returns the status of a new message that is due at `due`.
+    #[inline]
+    fn first_status(
+        &mut self,
+        cx: &Context,
+        queue: QueueNumber,
+        message: &NewMessage,
+        due: Timestamp,
+        replaced: Option<Replaced>,
+    ) -> Status<'static> {
+        if !message.options().after.is_empty() {
+            return Status::new(State::Scheduled, Timestamp::NEVER, self.take_ticket());
+        } else if let Some(place) = replaced.and_then(|it| it.place).filter(|_| due == cx.now) {
+            return place;
+        }
+        let mut status = Status::new(waiting_state(due, cx.now), due, self.take_ticket());
+        if let (Some(key), State::Ready) = (&message.parts().key, status.state) {
+            let queue = &self.queues[&queue];
+            if self.is_behind(queue, cx.now) {
+                status.state = State::Scheduled;
+            } else {
+                let line = queue.keys.find(key).map(|key| &queue.keys[key]);
+                self.line_up(queue, Arrival::new(key, line), &mut status, cx.now);
+            }
+        }
+        if status.state == State::Scheduled && message.parts().due != Some(Due::At(due)) {
+            status.wait = Some(Wait { start: cx.now, end: due });
+        }
+        status
+    }
+
+    /// Ties a new message to its bundles, and returns its links.
+    fn link(
+        &mut self,
+        cx: &mut Context,
+        (queue, id): (QueueNumber, &str),
+        message: &NewMessage,
+        Sending { ticket, due, since }: Sending,
+    ) -> Arc<Links> {
+        let options = message.options();
+        let queue = self.queues[&queue].name.clone();
+        let follower = (!options.after.is_empty()).then(|| Follower {
+            bundles: options
+                .after
+                .iter()
+                .map(|it| self.enter_bundle(cx, it, &queue, true))
+                .collect(),
+            ticket,
+            takes_any: options.after_any,
+            stage: Following::Waiting,
+            not_before: due,
+        });
+        let subject = subject_of(message).filter(|_| options.can_be_replaced());
+        Arc::new(Links {
+            timeout: options.timeout,
+            backoff: options.backoff,
+            member: options.bundle.as_ref().map(|name| self.add_member(cx, name, &queue, id)),
+            follower: follower.map(Box::new),
+            replaceable: subject.map(|subject| Replaceable { subject, since }),
+        })
     }
 }
 

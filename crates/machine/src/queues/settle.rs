@@ -3,23 +3,28 @@
 use millpond_core::cause::NACKED;
 use millpond_core::check::MAX_NAME_BYTES;
 use millpond_core::internal::*;
-use millpond_core::{Claims, Outcome, Result, Settlement, State};
+use millpond_core::{Claims, Json, Limit, Outcome, Result, Settled, Settlement, State};
 
 use super::endings::Ending;
 use super::memory::ids::Receipt;
 use super::transition::Failure;
-use crate::journal::Purpose;
 use crate::journal::numbers::{QueueNumber, Slot};
 use crate::journal::record::{Flags, Lease, Record, Status, bound};
+use crate::journal::story::Part;
+use crate::journal::{ATTEMPT_END_BYTES, Purpose};
 use crate::{Context, Machine};
 
-/// Returns the bytes to reserve for settling one message.
+/// Returns the bytes to reserve for settling one message, apart from the name of its worker. An
+/// error or a result is written twice: for the message, and for its story or its bundle.
 pub fn settlement_bound(settlement: &Settlement) -> usize {
+    let text = settlement.error().or(settlement.json().map(Json::as_str));
+    let texts = text.map_or(0, |text| 2 * (bound::MOVE + text.len()));
     match settlement {
-        Settlement::Nack(nack) => bound::MOVE + nack.parts().error.as_ref().map_or(0, String::len),
+        // A late nack takes the lapse out of the story first.
+        Settlement::Nack(_) => ATTEMPT_END_BYTES + bound::MOVE + texts,
         // The lease is written again, with its worker's name.
-        Settlement::Extend(_) => bound::RECORD + MAX_NAME_BYTES,
-        Settlement::Ack | Settlement::Release(_) => bound::MOVE,
+        Settlement::Extend(..) => ATTEMPT_END_BYTES + bound::RECORD + MAX_NAME_BYTES + texts,
+        Settlement::Ack(_) | Settlement::Release(_) => ATTEMPT_END_BYTES + texts,
     }
 }
 
@@ -36,7 +41,7 @@ impl Machine {
         name: &str,
         claims: &Claims,
         settlement: &Settlement,
-    ) -> Result<Vec<Outcome>> {
+    ) -> Result<Vec<Settled>> {
         let is_late = matches!(claims, Claims::Late(_));
         let claims: Vec<Claim> = if let Claims::Ids(ids) = claims {
             ids.iter().map(|id| Claim::Id(id)).collect()
@@ -46,23 +51,38 @@ impl Machine {
         };
         let Some(number) = self.find(name) else {
             self.allow_queue(name)?;
-            return Ok(vec![Outcome::Gone; claims.len()]);
+            return Ok(vec![Settled::new(Outcome::Gone, None); claims.len()]);
         };
         self.catch_up(cx, number)?;
-        cx.journal.reserve(claims.len() * settlement_bound(settlement), Purpose::Drain)?;
+        let workers = claims.iter().map(|claim| match claim {
+            Claim::Receipt(receipt) => self.worker_bytes(receipt.slot),
+            Claim::Id(id) => self.lookup(number, id).map_or(0, |slot| self.worker_bytes(slot)),
+        });
+        let bytes = claims.len() * settlement_bound(settlement) + workers.sum::<usize>();
+        cx.journal.reserve(bytes, Purpose::Drain)?;
         let outcomes = claims.into_iter().map(|claim| {
             let claimed = match claim {
                 Claim::Receipt(receipt) => self.claim(cx, number, receipt, is_late),
                 Claim::Id(id) => self.claim_by_id(cx, number, id, settlement),
             };
-            claimed
-                .and_then(|slot| self.settle_slot(cx, slot, settlement))
-                .err()
-                .unwrap_or(Outcome::Ok)
+            match claimed.and_then(|slot| self.settle_slot(cx, slot, settlement).map(|()| slot)) {
+                Ok(slot) if matches!(settlement, Settlement::Extend(..)) => {
+                    let left =
+                        self.entries[slot].time().unless_never().map(|end| end.since(cx.now));
+                    Settled::new(Outcome::Ok, Some(left.map_or(Limit::Unlimited, Limit::Finite)))
+                }
+                settled => Settled::new(settled.err().unwrap_or(Outcome::Ok), None),
+            }
         });
         let outcomes = outcomes.collect();
         self.after_change(cx, number);
         Ok(outcomes)
+    }
+
+    /// Returns the bytes that a worker's name adds to the story of the job in `slot`, if any.
+    #[inline]
+    pub(crate) fn worker_bytes(&self, slot: Slot) -> usize {
+        self.entries.get(slot).map_or(0, |entry| entry.worker_bytes() as usize)
     }
 
     /// Returns the slot of the message whose running lease `receipt` names. With `is_late`, a
@@ -100,7 +120,7 @@ impl Machine {
         match settlement {
             // An ack by id counts after a lapse too, or a job that is slower than its lease would
             // run for ever.
-            Settlement::Ack if is_leased || entry.flags.has(Flags::UNANSWERED) => Ok(slot),
+            Settlement::Ack(_) if is_leased || entry.flags.has(Flags::UNANSWERED) => Ok(slot),
             _ if is_leased => self.unless_over(cx, slot),
             _ => Err(Outcome::LeaseLost),
         }
@@ -124,14 +144,14 @@ impl Machine {
         slot: Slot,
         settlement: &Settlement,
     ) -> Result<(), Outcome> {
-        if let Settlement::Ack | Settlement::Nack(_) = settlement {
+        if let Settlement::Ack(_) | Settlement::Nack(_) = settlement {
             let entry = &self.entries[slot];
             let ran = entry.last_lease().map(|lease| cx.now.since(lease.leased_at));
-            let is_ack = matches!(settlement, Settlement::Ack);
+            let is_ack = settlement.is_ack();
             self.queue_mut(entry.queue).activity().note_settlement(is_ack, ran);
         }
         match *settlement {
-            Settlement::Ack => self.end(cx, slot, Ending::Done),
+            Settlement::Ack(ref result) => self.end(cx, slot, Ending::Done(result.as_ref())),
             Settlement::Nack(ref nack) => {
                 let NackParts { ref error, delay, dead, is_unanswered } = *nack.parts();
                 let at = cx.now;
@@ -143,6 +163,7 @@ impl Machine {
                 );
             }
             Settlement::Release(delay) => {
+                self.take_back_lapse(cx, slot);
                 let entry = &self.entries[slot];
                 let attempts = entry.attempts().saturating_sub(1);
                 let mut status = Status { attempts, ..entry.settled_status() };
@@ -158,7 +179,7 @@ impl Machine {
                     _ => self.enqueue(cx, slot, status, cx.now + delay),
                 }
             }
-            Settlement::Extend(length) => {
+            Settlement::Extend(length, ref progress) => {
                 let entry = &self.entries[slot];
                 let mut status = entry.settled_status();
                 if entry.state != State::Leased {
@@ -172,11 +193,15 @@ impl Machine {
                 // forward too. The queue's `timeout` counts from it.
                 old.leased_at =
                     self.lease_goes_on_from(slot, cx.now).unwrap_or(old.leased_at.min(cx.now));
-                let latest = old.leased_at.after(self.settings_of(slot).timeout);
+                let latest = old.leased_at.after(self.timeout_of(slot));
                 let length = length.unwrap_or(old.length);
                 let lease = Lease { length, extensions: old.extensions.saturating_add(1), ..old };
                 let time = cx.now.after(length).min(latest).max(cx.now);
                 let status = Status { time, lease: Some(lease.into()), ..status };
+                self.take_back_lapse(cx, slot);
+                if let Some(progress) = progress.as_ref().filter(|json| json.as_str() != "null") {
+                    self.tell(cx, slot, Part::PROGRESS, progress.as_str().as_bytes());
+                }
                 self.emit(cx, Record::Moved { slot, status });
             }
         }

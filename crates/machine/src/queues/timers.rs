@@ -5,9 +5,9 @@
 use millpond_core::internal::*;
 use millpond_core::{Result, State, Timestamp};
 
-use crate::journal::Purpose;
 use crate::journal::numbers::{QueueNumber, Slot};
-use crate::journal::record::{Status, bound};
+use crate::journal::record::Status;
+use crate::journal::{ATTEMPT_END_BYTES, Purpose};
 use crate::{Context, Machine, STEP};
 
 /// The thing that happens to a message when its time comes.
@@ -19,6 +19,8 @@ enum Deadline {
     FallsDue,
     /// The retention of a finished message, or of its remembered id, is over.
     Retires,
+    /// A finished message is no longer among those that `keep_last` keeps.
+    Ages,
     /// The clock was set back, and a message's finishing time lies far in the future. Its retention
     /// restarts now.
     IsStranded,
@@ -27,19 +29,28 @@ enum Deadline {
 impl Machine {
     /// Returns when to call [`Machine::tick`] next. The time can be too early, but never too late.
     pub fn next_deadline(&self) -> Option<Timestamp> {
-        if self.is_freeing() || self.waits.is_rewinding() {
+        let has_notes = self.bundles.need_review() || self.has_leaving_jobs();
+        if has_notes || self.is_freeing() || self.waits.is_rewinding() {
             return Some(Timestamp::default());
         }
         let queues = self.timers.first().map(|(time, _)| *time);
-        [queues, self.schedules.next_run(), self.windows.next_end(), self.topics.leases_end]
-            .into_iter()
-            .flatten()
-            .min()
+        [
+            queues,
+            self.bundles.next_expiry(),
+            self.schedules.next_run(),
+            self.windows.next_end(),
+            self.topics.leases_end,
+        ]
+        .into_iter()
+        .flatten()
+        .min()
     }
 
-    /// Does a bounded amount of the work that is due: queues' deadlines, schedules and cleaning up.
+    /// Does a bounded amount of the work that is due: queues' deadlines, bundles, schedules and cleaning
+    /// up. Moving dead letters takes reading, so the engine does that itself.
     pub fn tick(&mut self, cx: &mut Context) -> Result<()> {
         self.free_deleted();
+        self.free_deleted_bundles();
         self.topics.leases_end.take_if(|end| *end <= cx.now);
         self.rewind_rates(cx)?;
         self.forget_windows(cx);
@@ -47,6 +58,8 @@ impl Machine {
         if let Some(&(_, number)) = self.timers.first() {
             self.catch_up(cx, number)?;
         }
+        self.review_bundles(cx)?;
+        self.expire_bundles(cx)?;
         self.rewind_waits(cx)
     }
 
@@ -57,21 +70,18 @@ impl Machine {
         if self.queues[&number].timer > cx.now {
             return Ok(());
         }
-        let mut has_room = false;
         for _ in 0..STEP {
             let Some((time, event, slot)) =
                 self.first_deadline(number, cx.now).filter(|next| next.0 <= cx.now)
             else {
                 break;
             };
-            if !matches!(event, Deadline::Expires | Deadline::IsStranded)
+            if !matches!(event, Deadline::Expires | Deadline::IsStranded | Deadline::Ages)
                 && self.undo_rewinding(cx, slot, time)?
             {
-                has_room = false;
                 continue;
-            } else if !std::mem::replace(&mut has_room, true) {
-                cx.journal.reserve(STEP * bound::MOVE, Purpose::Drain)?;
             }
+            cx.journal.reserve(ATTEMPT_END_BYTES + self.worker_bytes(slot), Purpose::Drain)?;
             let status = self.entries[slot].status();
             match event {
                 Deadline::Expires => self.expire(cx, slot, status),
@@ -80,6 +90,7 @@ impl Machine {
                 Deadline::Retires => {
                     self.retire(cx, slot, Status { wait: self.waits.get(slot), ..status })
                 }
+                Deadline::Ages => self.age(cx, slot),
                 Deadline::IsStranded => self.rewind_retention(cx, slot, status),
             }
         }
@@ -122,16 +133,18 @@ impl Machine {
         let queue = &self.queues[&number];
         let settings = &queue.settings;
         let at_once = std::time::Duration::ZERO.into();
+        let with_result = settings.keep_finished.max(settings.keep_results);
         let by_time = [
             (queue.index(State::Leased), at_once, Deadline::Lapses),
             (queue.index(State::Scheduled), at_once, Deadline::FallsDue),
             (queue.index(State::Dead), settings.keep_dead, Deadline::Retires),
-            (queue.index(State::Done), settings.keep_finished, Deadline::Retires),
-            (queue.index(State::Canceled), settings.keep_finished, Deadline::Retires),
+            (&queue.finished.plain, settings.keep_finished, Deadline::Retires),
+            (&queue.finished.with_result, with_result, Deadline::Retires),
             (&queue.remembered, settings.dedupe_window.into(), Deadline::Retires),
         ];
         let by_time = by_time.into_iter().filter_map(|(index, after, event)| {
-            let slot = index.first()?;
+            // `keep_dead` must not remove a job before it has moved to its dead-letter queue.
+            let slot = index.first().filter(|slot| !self.entries[*slot].is_leaving())?;
             let time = self.entries[slot].time().unless_never()?.after(after).unless_never()?;
             if let (Deadline::Retires, true) = (event, time > now)
                 && let Some(stranded) = self.first_stranded(index, after.finite()?, now)
@@ -143,6 +156,7 @@ impl Machine {
         let expiry = queue.expiring.first();
         let expiry = expiry
             .and_then(|slot| Some((self.entries[slot].expires_at()?, Deadline::Expires, slot)));
-        expiry.into_iter().chain(by_time).min_by_key(|(time, ..)| *time)
+        let aging = self.next_to_age(queue, now).map(|(time, slot)| (time, Deadline::Ages, slot));
+        expiry.into_iter().chain(by_time).chain(aging).min_by_key(|(time, ..)| *time)
     }
 }

@@ -1,5 +1,4 @@
-//! The changes of a message's state. Each emits exactly one record, into room that its caller has
-//! reserved.
+//! The changes of a message's state. Each emits its records into room that its caller has reserved.
 
 use std::time::Duration;
 
@@ -30,6 +29,16 @@ pub struct Failure<'a> {
 impl Machine {
     pub(crate) fn settings_of(&self, slot: Slot) -> &Settings {
         &self.queues[&self.entries[slot].queue].settings
+    }
+
+    /// Returns the longest that an attempt of this message can last.
+    pub(crate) fn timeout_of(&self, slot: Slot) -> Limit<Duration> {
+        self.own_timeout(slot).unwrap_or(self.settings_of(slot).timeout)
+    }
+
+    #[inline]
+    pub(crate) fn own_timeout(&self, slot: Slot) -> Option<Limit<Duration>> {
+        self.links.get(slot)?.timeout
     }
 
     /// Sends a message to the back of the queue, now or when it falls due.
@@ -76,13 +85,15 @@ impl Machine {
 
     /// Uses up the attempt: the message is retried, or dead.
     pub(crate) fn fail(&mut self, cx: &mut Context, slot: Slot, failure: Failure) {
-        let backoff = self.settings_of(slot).backoff;
-        let mut status = self.entries[slot].status();
+        self.tell_failure(cx, slot, failure.at, failure.error, failure.is_unanswered);
+        let own_backoff = self.links.get(slot).and_then(|links| links.backoff);
+        let backoff = own_backoff.unwrap_or(self.settings_of(slot).backoff);
+        let mut status = self.entries[slot].settled_status();
         status.flags.set(Flags::UNANSWERED, failure.is_unanswered);
         status.flags.set(Flags::CAN_BE_LATE, failure.reports_by.is_some());
         status.error = Some(failure.error);
         if failure.dead.unwrap_or_else(|| self.is_out_of_attempts(slot)) {
-            return self.end(cx, slot, Ending::Dead(status));
+            return self.end(cx, slot, Ending::Failed(status));
         }
         let wait = failure.delay.unwrap_or_else(|| backoff.wait(status.attempts, &mut self.random));
         self.enqueue(
@@ -103,11 +114,11 @@ impl Machine {
         self.fail(cx, slot, failure);
     }
 
-    /// Returns whether a lease, once it is over, has reached its queue's `timeout`.
+    /// Returns whether a lease, once it is over, has reached its `timeout`.
     pub(crate) fn has_timed_out(&self, slot: Slot) -> bool {
         let entry = &self.entries[slot];
         let leased_at = entry.lease().expect("it is leased").leased_at;
-        entry.time() >= leased_at.after(self.settings_of(slot).timeout)
+        entry.time() >= leased_at.after(self.timeout_of(slot))
     }
 }
 

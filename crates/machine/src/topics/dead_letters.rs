@@ -122,7 +122,8 @@ impl Machine {
             priority: 0,
             overrides: Overrides::default(),
             status,
-            keeps_error: false,
+            links: None,
+            is_copy: false,
         };
         self.emit_with(cx, record, Content::New { message: job, created_at: cx.now });
     }

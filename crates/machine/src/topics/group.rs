@@ -122,7 +122,7 @@ impl Machine {
         let Some(group) = self.group_mut(key) else {
             return Ok(vec![Outcome::Gone; receipts.len()]);
         };
-        if *settlement == Settlement::Ack {
+        if settlement.is_ack() {
             cx.journal.reserve(group.record_bound(receipts.len()), Purpose::Drain)?;
         }
         let error: Arc<str> = settlement.error().unwrap_or(NACKED).into();
@@ -130,7 +130,7 @@ impl Machine {
         let outcomes = receipts.into_iter().map(|receipt| {
             let offset = group.claim(receipt, is_late, (last_token, cx.now))?;
             match settlement {
-                Settlement::Ack => group.finish(offset),
+                Settlement::Ack(_) => group.finish(offset),
                 Settlement::Nack(nack) => {
                     group.fail(
                         offset,
@@ -140,7 +140,7 @@ impl Machine {
                     );
                 }
                 Settlement::Release(delay) => group.release(offset, *delay, cx.now),
-                Settlement::Extend(length) => {
+                Settlement::Extend(length, _) => {
                     extended_to =
                         extended_to.max(group.extend(offset, *length, cx.now).unless_never());
                 }
@@ -150,7 +150,7 @@ impl Machine {
         let outcomes = outcomes.map(|result| result.err().unwrap_or(Outcome::Ok)).collect();
         self.topics.leases_end = self.topics.leases_end.max(extended_to);
         match settlement {
-            Settlement::Ack => self.save_group(cx, key),
+            Settlement::Ack(_) => self.save_group(cx, key),
             _ => self.save_group_if_room(cx, key),
         }
         Ok(outcomes)

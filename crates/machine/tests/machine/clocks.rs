@@ -59,12 +59,12 @@ fn a_lease_keeps_its_receipt_and_its_length_whenever_it_is_extended() {
     pond.commit(Commit::new().send_batch(QUEUE, ["early", "late", "never"])).unwrap();
     let [early, late, never] = [(); 3].map(|()| pond.receive());
     pond.step_back(YEAR);
-    assert_eq!(pond.settle(&early, Settlement::Extend(None)), Outcome::Ok);
+    assert_eq!(pond.settle(&early, Settlement::Extend(None, None)), Outcome::Ok);
     put_right(&mut pond, secs(0));
 
     pond.advance(secs(30) - MILLI);
     assert_eq!(pond.counts().leased, 3);
-    assert_eq!(pond.settle(&late, Settlement::Extend(None)), Outcome::Ok);
+    assert_eq!(pond.settle(&late, Settlement::Extend(None, None)), Outcome::Ok);
     pond.advance(MILLI);
     let states = [early, late, never].map(|job| pond.message(&job.id).unwrap().state);
     assert_eq!(states, [State::Scheduled, State::Leased, State::Scheduled]);
@@ -83,11 +83,11 @@ fn a_timeout_moves_with_its_lease() {
         let job = pond.receive();
         pond.step_back(YEAR);
         if is_extended_first {
-            pond.settle(&job, Settlement::Extend(None));
+            pond.settle(&job, Settlement::Extend(None, None));
         }
         pond.run(|machine, cx| machine.tick(cx)).unwrap();
         pond.advance(secs(1));
-        assert_eq!(pond.settle(&job, Settlement::Extend(Some(secs(60).into()))), Outcome::Ok);
+        assert_eq!(pond.settle(&job, Settlement::Extend(Some(secs(60).into()), None)), Outcome::Ok);
         assert_eq!(
             pond.message(&job.id).unwrap().lease_expires_at,
             Some(pond.now + secs(2)),
@@ -114,7 +114,7 @@ fn a_clock_that_is_behind_for_a_moment_ends_nothing_early() {
     pond.advance(2 * YEAR + secs(4));
     assert_eq!(pond.message(&leased.id).unwrap().lease_expires_at, Some(began + secs(300)));
     assert_eq!(pond.message(&delayed.id).unwrap().deliver_at, Some(began + secs(3600)));
-    assert_eq!(pond.settle(&leased, Settlement::Ack), Outcome::Ok);
+    assert_eq!(pond.settle(&leased, Settlement::ACK), Outcome::Ok);
 }
 
 #[test]
@@ -153,8 +153,11 @@ fn a_lease_that_only_looks_over_is_settled_before_its_turn_to_be_restored() {
     // Each call catches up with a thousand leases at most.
     pond.now = began;
     let [.., acked, extended] = &jobs[..] else { unreachable!() };
-    assert_eq!(pond.settle(acked, Settlement::Ack), Outcome::Ok);
-    assert_eq!(pond.settle(extended, Settlement::Extend(Some(secs(600).into()))), Outcome::Ok);
+    assert_eq!(pond.settle(acked, Settlement::ACK), Outcome::Ok);
+    assert_eq!(
+        pond.settle(extended, Settlement::Extend(Some(secs(600).into()), None)),
+        Outcome::Ok
+    );
     assert_eq!(pond.message(&extended.id).unwrap().lease_expires_at, Some(began + secs(60)));
 }
 
@@ -167,7 +170,7 @@ fn retention_begins_again_and_the_time_of_finishing_stays() {
     let finished_at = pond.now;
     let jobs = pond.receive_all();
     for job in &jobs {
-        assert_eq!(pond.settle(job, Settlement::Ack), Outcome::Ok);
+        assert_eq!(pond.settle(job, Settlement::ACK), Outcome::Ok);
     }
     put_right(&mut pond, YEAR);
 
@@ -187,7 +190,7 @@ fn a_finished_job_gets_its_first_retention_back_after_a_clock_that_was_behind() 
     let mut pond = Pond::new(SettingsChange::new().keep_finished(secs(60)));
     pond.send("job");
     let job = pond.receive();
-    pond.settle(&job, Settlement::Ack);
+    pond.settle(&job, Settlement::ACK);
     put_right(&mut pond, YEAR);
     pond.advance(YEAR + secs(60) - MILLI);
     assert!(pond.message(&job.id).is_some());

@@ -50,7 +50,7 @@ fn a_rate_wakes_a_receiver_on_the_millisecond_that_it_opens() {
         send_all(&mut pond, [keyed("a", 1), keyed("a", 2)]);
         let first = pond.receive();
         pond.machine.take_queues_to_wake().for_each(drop);
-        pond.settle(&first, Settlement::Ack);
+        pond.settle(&first, Settlement::ACK);
         pond.advance(secs(60) - MILLI);
         assert_eq!((pond.machine.take_queues_to_wake().count(), pond.receive_all().len()), (0, 0));
         pond.advance(MILLI);
@@ -78,7 +78,7 @@ fn a_key_without_messages_leaves_nothing_once_its_window_has_passed() {
     let empty = pond.machine.usage().live_bytes();
     send_all(&mut pond, (0..3000).map(|n| keyed(&n.to_string(), "")));
     for job in pond.receive_all() {
-        pond.settle(&job, Settlement::Ack);
+        pond.settle(&job, Settlement::ACK);
     }
     pond.advance(secs(59));
     assert!(pond.machine.usage().live_bytes() > empty);
@@ -100,7 +100,7 @@ fn a_message_does_not_pass_those_of_its_key_that_fell_due_before_it() {
     for expected in 0..5002 {
         let job = pond.receive();
         assert_eq!(job.body, expected.to_string().as_bytes());
-        pond.settle(&job, Settlement::Ack);
+        pond.settle(&job, Settlement::ACK);
     }
 }
 
@@ -129,7 +129,7 @@ fn a_turn_that_finds_the_disk_full_is_given_once_there_is_room() {
     let mut pond = Pond::new(SettingsChange::new().key_rate(Rate::new(1, secs(1))));
     send_all(&mut pond, [keyed("a", 1), keyed("a", 2)]);
     let first = pond.receive();
-    pond.settle(&first, Settlement::Ack);
+    pond.settle(&first, Settlement::ACK);
     pond.now = pond.now + secs(1);
     pond.journal.is_full = true;
     assert!(pond.run(|machine, cx| machine.tick(cx)).is_err());
@@ -149,7 +149,7 @@ fn purging_the_ready_takes_those_whose_turn_comes_meanwhile() {
     while !sweep.is_done {
         count += pond.run(|machine, cx| machine.purge_step(cx, QUEUE, &ready, &mut sweep)).unwrap();
         if let Some(job) = running.pop() {
-            pond.settle(&job, Settlement::Ack);
+            pond.settle(&job, Settlement::ACK);
         }
     }
     assert_eq!((count, pond.counts().ready), (2300, 0));

@@ -221,7 +221,7 @@ impl History {
             }
             _ => {
                 self.model.jobs.remove(index);
-                Settlement::Ack
+                Settlement::ACK
             }
         };
         assert_eq!(self.pond.settle(&delivery, how), Outcome::Ok);
@@ -243,13 +243,13 @@ impl History {
         let has_room = Limit::Finite(self.model.count(State::Leased)) < settings.concurrency
             && self.model.is_allowed_by_key(job);
         let (how, expected) = match self.random.bool() {
-            true => (Settlement::Ack, Outcome::Ok),
-            false if has_room => (Settlement::Extend(None), Outcome::Ok),
-            false => (Settlement::Extend(None), Outcome::LeaseLost),
+            true => (Settlement::ACK, Outcome::Ok),
+            false if has_room => (Settlement::Extend(None, None), Outcome::Ok),
+            false => (Settlement::Extend(None, None), Outcome::LeaseLost),
         };
         let outcomes = self.pond.run(|machine, cx| machine.settle(cx, QUEUE, &claims, &how));
-        assert_eq!(outcomes.unwrap(), [expected], "{how:?} of {job:?}");
-        if how == Settlement::Ack {
+        assert_eq!(outcomes.unwrap()[0].outcome, expected, "{how:?} of {job:?}");
+        if how.is_ack() {
             self.model.jobs.remove(index);
         } else if has_room {
             let front = self.model.jobs.iter().filter_map(|job| job.place).min().unwrap_or(0) - 1;

@@ -5,8 +5,8 @@ use std::time::Duration;
 use millpond_core::internal::*;
 use millpond_core::*;
 use millpond_machine::{
-    Content, Context, Journal, Listing, Location, Machine, Placement, Purpose, RECORD_OVERHEAD,
-    Receipt, Record, Replay, Unread, read_error,
+    Content, Context, Journal, Listing, Location, Machine, Malformed, Placement, Purpose,
+    RECORD_OVERHEAD, Receipt, Record, Records as _, Replay, Unread,
 };
 
 pub const QUEUE: &str = "jobs";
@@ -39,12 +39,18 @@ impl Records {
         &self.all[index]
     }
 
-    fn error(&self, location: Location) -> String {
-        read_error(self.at(location)).unwrap().into()
-    }
-
     fn read(&self, message: &Unread) -> Message {
-        message.read(self.at(message.location), message.error_at.map(|at| self.error(at))).unwrap()
+        message.read(self).unwrap()
+    }
+}
+
+impl millpond_machine::Records for Records {
+    fn decode<T>(
+        &self,
+        at: Location,
+        read: impl FnOnce(&[u8]) -> Result<T, Malformed>,
+    ) -> Result<T> {
+        Ok(read(self.at(at)).unwrap())
     }
 }
 
@@ -133,6 +139,7 @@ impl Pond {
 
     pub fn settle(&mut self, job: &Delivery, how: Settlement) -> Outcome {
         self.run(|machine, cx| machine.settle(cx, QUEUE, &[&job.receipt].into(), &how)).unwrap()[0]
+            .outcome
     }
 
     pub fn counts(&mut self) -> Counts {
@@ -141,7 +148,7 @@ impl Pond {
 
     pub fn message(&mut self, id: &str) -> Option<Message> {
         let found = self.run(|machine, cx| machine.message(cx, QUEUE, id));
-        found.ok()?.read(|unread| Ok(self.journal.read(unread))).ok()
+        found.ok()?.read(&self.journal).ok()
     }
 
     pub fn messages(&mut self, queue: &str) -> Vec<Message> {
@@ -149,9 +156,7 @@ impl Pond {
         let mut found = Vec::new();
         while !listing.is_done() {
             let step = self.run(|machine, cx| machine.list_step(cx, queue, &mut listing)).unwrap();
-            found.extend(
-                listing.choose(step, |at| Ok(at.map(|at| self.journal.error(at)))).unwrap(),
-            );
+            found.extend(listing.choose(step, |at| self.journal.error(at)).unwrap());
         }
         found.into_iter().map(|message| self.journal.read(&message)).collect()
     }

@@ -57,7 +57,7 @@ fn act(
             let how = match random.u8(..7) {
                 0 => Settlement::Nack(Nack::new().error("e".repeat(random.usize(..5000)))),
                 1 => Settlement::Release(secs(random.u64(..2))),
-                2 => Settlement::Extend(None),
+                2 => Settlement::Extend(None, None),
                 3 => {
                     return pond
                         .run(|machine, cx| machine.cancel(cx, queue, &[job.message.id]).map(drop));
@@ -67,7 +67,7 @@ fn act(
                         Commit::new().ack(queue, job.receipt).send("other", new_message(random));
                     return pond.commit(next).map(drop);
                 }
-                _ => Settlement::Ack,
+                _ => Settlement::ACK,
             };
             let claims = [Claims::Receipts, Claims::Late][random.usize(..2)](vec![job.receipt]);
             pond.run(|machine, cx| machine.settle(cx, queue, &claims, &how))?;

@@ -104,7 +104,7 @@ fn an_unreadable_schedule_is_kept_and_reported_and_stops_no_other() {
     for _ in 0..60 {
         pond.advance(secs(60));
         let [job] = &pond.receive_all()[..] else { panic!("one schedule can run") };
-        pond.settle(job, Settlement::Ack);
+        pond.settle(job, Settlement::ACK);
         pond.compact(true);
         pond.restart();
     }

@@ -21,9 +21,9 @@ fn a_receipt_works_until_the_last_millisecond_of_its_lease() {
     let jobs = pond.receive_all();
 
     pond.now = pond.now + (secs(30) - MILLI);
-    assert_eq!(pond.settle(&jobs[0], Settlement::Ack), Outcome::Ok);
+    assert_eq!(pond.settle(&jobs[0], Settlement::ACK), Outcome::Ok);
     pond.now = pond.now + MILLI;
-    assert_eq!(pond.settle(&jobs[1], Settlement::Ack), Outcome::LeaseLost);
+    assert_eq!(pond.settle(&jobs[1], Settlement::ACK), Outcome::LeaseLost);
 }
 
 #[test]
@@ -35,9 +35,9 @@ fn a_clock_that_steps_forward_and_back_revives_no_receipt() {
     let last = pond.receive_all().pop().unwrap();
 
     pond.now = pond.now + secs(3600);
-    assert_eq!(pond.settle(&last, Settlement::Ack), Outcome::LeaseLost);
+    assert_eq!(pond.settle(&last, Settlement::ACK), Outcome::LeaseLost);
     pond.step_back(secs(3600));
-    assert_eq!(pond.settle(&last, Settlement::Ack), Outcome::LeaseLost);
+    assert_eq!(pond.settle(&last, Settlement::ACK), Outcome::LeaseLost);
 }
 
 #[test]
@@ -61,11 +61,11 @@ fn a_job_that_heartbeats_runs_once_and_a_killed_one_returns_with_its_lease() {
 
     for second in 1..=20 {
         pond.advance(secs(1));
-        assert_eq!(pond.settle(&long, Settlement::Extend(None)), Outcome::Ok);
+        assert_eq!(pond.settle(&long, Settlement::Extend(None, None)), Outcome::Ok);
         assert_eq!(pond.counts().ready, u64::from(second >= 2));
     }
     assert_eq!(pond.message(&long.id).unwrap().extensions, 20);
-    assert_eq!(pond.settle(&long, Settlement::Ack), Outcome::Ok);
+    assert_eq!(pond.settle(&long, Settlement::ACK), Outcome::Ok);
     let again = pond.receive();
     assert_eq!((&again.id, again.attempt), (&killed.id, 2));
     assert_eq!(again.last_error.as_deref(), Some("lease expired"));
@@ -79,7 +79,7 @@ fn the_timeout_ends_a_hung_worker_that_still_heartbeats() {
     for second in 1..=5 {
         pond.advance(secs(1));
         let expected = if second < 5 { Outcome::Ok } else { Outcome::LeaseLost };
-        assert_eq!(pond.settle(&job, Settlement::Extend(Some(Limit::Unlimited))), expected);
+        assert_eq!(pond.settle(&job, Settlement::Extend(Some(Limit::Unlimited), None)), expected);
     }
     assert_eq!(pond.receive().last_error.as_deref(), Some("timed out"));
 }
@@ -91,7 +91,7 @@ fn a_lease_of_none_never_lapses() {
     let job = pond.receive();
     assert_eq!((job.lease_expires_at, pond.machine.next_deadline()), (None, None));
     pond.advance(secs(10 * 365 * 86_400));
-    assert_eq!(pond.settle(&job, Settlement::Ack), Outcome::Ok);
+    assert_eq!(pond.settle(&job, Settlement::ACK), Outcome::Ok);
 }
 
 #[test]
@@ -169,7 +169,7 @@ fn a_ttl_lets_a_running_attempt_finish_but_starts_no_other() {
     let jobs = pond.receive_all();
     pond.advance(secs(20));
 
-    assert_eq!(pond.settle(&jobs[0], Settlement::Ack), Outcome::Ok);
+    assert_eq!(pond.settle(&jobs[0], Settlement::ACK), Outcome::Ok);
     pond.settle(&jobs[1], Settlement::Nack(Nack::new()));
     pond.settle(&jobs[2], Settlement::Release(secs(0)));
     for job in &jobs[1..] {
@@ -185,7 +185,7 @@ fn a_finished_message_is_kept_then_remembered_then_forgotten() {
     let message = NewMessage::new("job").id("once");
     pond.send(message.clone());
     let job = pond.receive();
-    pond.settle(&job, Settlement::Ack);
+    pond.settle(&job, Settlement::ACK);
 
     pond.advance(secs(59));
     assert_eq!(pond.message("once").unwrap().state, State::Done);
@@ -221,7 +221,7 @@ fn a_receipt_whose_record_was_lost_is_not_issued_again() {
         assert!(receipts.insert(lost.receipt.clone()));
         pond.journal = synced.clone();
         pond.restart();
-        assert_eq!(pond.settle(&lost, Settlement::Ack), Outcome::LeaseLost);
+        assert_eq!(pond.settle(&lost, Settlement::ACK), Outcome::LeaseLost);
     }
 }
 
@@ -263,7 +263,7 @@ fn after_the_clock_steps_back_a_rate_waits_for_its_per_and_says_so() {
             pond.send(job.clone());
             let second = pond.send(job);
             let first = pond.receive();
-            pond.settle(&first, Settlement::Ack);
+            pond.settle(&first, Settlement::ACK);
             pond.step_back(step);
             pond.restart();
             pond.run(|machine, cx| machine.tick(cx)).unwrap();
@@ -287,7 +287,7 @@ fn an_id_that_was_finished_by_a_clock_far_ahead_swallows_nothing() {
     let message = NewMessage::new("job").id("daily");
     pond.send(message.clone());
     let job = pond.receive();
-    pond.settle(&job, Settlement::Ack);
+    pond.settle(&job, Settlement::ACK);
     pond.step_back(secs(60));
     assert!(pond.send(message.clone()).duplicate);
     pond.step_back(secs(365 * 86_400));

@@ -27,6 +27,13 @@ impl Broker {
         self.call(SetSchedule::new(name, schedule)).await
     }
 
+    /// Sends a schedule's message now, even if it is paused, and leaves its next run as it is. The
+    /// first of [`Schedule::history`] has the message's id. If the schedule skips overlapping runs,
+    /// this fails while its last job is unfinished.
+    pub async fn run_schedule(&self, name: &str) -> Result<Schedule> {
+        self.call(RunSchedule::new(name)).await
+    }
+
     /// Stops a schedule's runs. Runs that fall due while it is paused are skipped for good.
     pub async fn pause_schedule(&self, name: &str) -> Result<Schedule> {
         self.call(PauseSchedule::new(name)).await

@@ -15,8 +15,8 @@ use super::Broker;
 use crate::engine::closed;
 use crate::inbox::Inbox;
 use crate::{
-    Claims, Commit, Delivery, Error, ErrorCode, Events, NewMessage, Outcome, Poll, Receive, Result,
-    Sent,
+    Claims, Commit, Delivery, Error, ErrorCode, Events, Exchange, Exchanged, NewMessage, Outcome,
+    Poll, Receive, Result, Sent, Settled,
 };
 
 #[allow(async_fn_in_trait, reason = "callers know the type, and so see that it is `Send`")]
@@ -48,8 +48,28 @@ pub impl Broker {
         self.engine.receive(queue, request, pin!(stop)).await
     }
 
+    /// Makes an exchange, and stops waiting for jobs when `stop` completes.
+    async fn exchange_until(
+        &self,
+        exchange: Exchange,
+        stop: impl Future<Output = ()> + Send,
+    ) -> Result<Exchanged> {
+        self.exchange_unless(exchange, pin!(stop)).await
+    }
+
     /// Acks, nacks, releases or extends leases.
     async fn settle(&self, queue: &str, claims: Claims, how: Settlement) -> Result<Vec<Outcome>> {
+        let settled = self.settle_fully(queue, claims, how).await?;
+        Ok(settled.into_iter().map(|settled| settled.outcome).collect())
+    }
+
+    /// Settles as [`Self::settle`] does, and also says how long each extended lease now has.
+    async fn settle_fully(
+        &self,
+        queue: &str,
+        claims: Claims,
+        how: Settlement,
+    ) -> Result<Vec<Settled>> {
         check::queue(queue)?;
         check::settlement(&claims, &how)?;
         self.engine.settle(queue, claims, how).await

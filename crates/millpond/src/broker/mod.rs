@@ -1,7 +1,9 @@
 //! The broker, and its calls on queues.
 
 mod catalog;
+mod exchange;
 mod internals;
+mod jobs;
 pub mod open;
 mod topics;
 
@@ -94,7 +96,7 @@ impl Broker {
 
     /// Finishes messages. There is one outcome for each receipt, in order.
     pub async fn ack(&self, queue: &str, receipts: impl Into<Claims>) -> Result<Vec<Outcome>> {
-        self.settle(queue, receipts.into(), Settlement::Ack).await
+        self.settle(queue, receipts.into(), Settlement::ACK).await
     }
 
     /// Ends attempts in failure. Each message is retried, or dead if it has no attempts left.
@@ -125,7 +127,7 @@ impl Broker {
         receipts: impl Into<Claims>,
         lease: Option<Limit<Duration>>,
     ) -> Result<Vec<Outcome>> {
-        self.settle(queue, receipts.into(), Settlement::Extend(lease)).await
+        self.settle(queue, receipts.into(), Settlement::Extend(lease, None)).await
     }
 
     /// Cancels scheduled, ready, leased and dead messages, and counts them.
@@ -177,9 +179,10 @@ impl Broker {
         self.call(ListQueues::new(ListQuery::new(after, limit))).await
     }
 
-    /// Reads one message without leasing it. If it waits, [`Message::waiting`] says what for.
+    /// Reads one message and its story, without leasing it. If it waits, [`Message::waiting`] says
+    /// what for.
     pub async fn message(&self, queue: &str, id: &str) -> Result<Message> {
-        self.call(ShowMessage::new(queue, id)).await
+        self.wait_for(queue, id, Duration::ZERO).await
     }
 
     /// Lists messages without leasing them: the ready ones in the order of delivery, those that

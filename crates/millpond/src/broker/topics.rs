@@ -69,7 +69,7 @@ impl Broker {
         group: &str,
         receipts: impl Into<Claims>,
     ) -> Result<Vec<Outcome>> {
-        self.settle_events(topic, group, receipts, Settlement::Ack).await
+        self.settle_events(topic, group, receipts, Settlement::ACK).await
     }
 
     /// Fails a group's messages without a reason, to be retried after `delay`. Meanwhile the group
@@ -116,7 +116,7 @@ impl Broker {
         receipts: impl Into<Claims>,
         lease: Option<Limit<Duration>>,
     ) -> Result<Vec<Outcome>> {
-        self.settle_events(topic, group, receipts, Settlement::Extend(lease)).await
+        self.settle_events(topic, group, receipts, Settlement::Extend(lease, None)).await
     }
 
     /// Changes what a group does with a message that fails. The group is created if need be.

@@ -1,7 +1,9 @@
 //! Imports the lines of an export into a directory or a database. Each step is safe to repeat.
 
 use async_trait::async_trait;
-use millpond_core::export::{self, EventLine, ExportedStatus, Line, MessageLine};
+use millpond_core::export::{
+    self, BundleLine, EventLine, ExportedStatus, Line, MemberLine, MessageLine,
+};
 use millpond_core::internal::*;
 use millpond_core::operations::*;
 use millpond_core::{DEAD_LETTER_ENDING, Progress, SchemaName, check};
@@ -21,6 +23,15 @@ pub trait Restore: Engine + LocalOperations {
         queue: &str,
         messages: Vec<(NewMessage, ExportedStatus)>,
     ) -> Result<u64>;
+    /// Stores a bundle unless it is here already, and holds its followers until
+    /// [`Self::finish_bundle`]. It fails if another bundle has the name.
+    async fn restore_bundle(&self, bundle: BundleLine) -> Result<()>;
+
+    /// Stores those of a bundle's members that it does not have.
+    async fn restore_members(&self, bundle: &str, members: Vec<MemberLine>) -> Result<()>;
+
+    async fn finish_bundle(&self, bundle: &str) -> Result<()>;
+
     /// Appends events from `offset` on, which can leave a gap. It fails if the topic's end is
     /// already past `offset`.
     async fn restore_events(
@@ -62,6 +73,17 @@ pub async fn import(engine: &dyn Restore, lines: Vec<Line>) -> Result<u64> {
                 check::queue(&queue)?;
                 let run = run.into_iter().map(MessageLine::into_parts).collect::<Result<_>>()?;
                 added += engine.restore_messages(&queue, run).await?;
+            }
+            Line::Member(first) => {
+                let bundle = first.bundle.clone();
+                let mut run = vec![first];
+                while let Some(Line::Member(next)) = lines
+                    .next_if(|next| matches!(next, Line::Member(next) if next.bundle == bundle))
+                {
+                    run.push(next);
+                }
+                run.iter().try_for_each(MemberLine::check)?;
+                engine.restore_members(&bundle, run).await?;
             }
             Line::Event(first) => {
                 let topic = first.topic.clone();
@@ -154,7 +176,15 @@ async fn import_one(engine: &dyn Restore, line: Line) -> Result<()> {
             let plan = blocking(move || plan.timing().check().map(|()| plan)).await?;
             engine.restore_schedule(&name, plan, progress).await?;
         }
-        Line::Message(_) | Line::Event(_) | Line::End(_) => {}
+        Line::Bundle(bundle) => {
+            bundle.check()?;
+            engine.restore_bundle(bundle).await?;
+        }
+        Line::BundleEnd { name } => {
+            check::bundle(&name)?;
+            engine.finish_bundle(&name).await?;
+        }
+        Line::Message(_) | Line::Member(_) | Line::Event(_) | Line::End(_) => {}
     }
     Ok(())
 }

@@ -27,8 +27,8 @@ use millpond_core::operations::Operations;
 use millpond_core::reply::ReplyAddress;
 
 use crate::{
-    Claims, Commit, Delivery, Error, ErrorCode, Events, NewMessage, Outcome, Poll, Receive, Result,
-    Seek, Sent,
+    Claims, Commit, Delivery, Error, ErrorCode, Events, Exchange, Exchanged, NewMessage, Outcome,
+    Poll, Receive, Result, Seek, Sent, Settled,
 };
 pub use blocking::{blocking, checking};
 
@@ -57,7 +57,10 @@ pub trait Engine: EventEngine + Operations {
     /// request.
     async fn receive(&self, queue: &str, request: Receive, stop: Stop<'_>)
     -> Result<Vec<Delivery>>;
-    async fn settle(&self, queue: &str, claims: Claims, how: Settlement) -> Result<Vec<Outcome>>;
+    async fn settle(&self, queue: &str, claims: Claims, how: Settlement) -> Result<Vec<Settled>>;
+
+    /// Returns what a receive from several queues needs of this engine.
+    fn receiver(&self) -> Receiver<'_>;
     /// Passes replies on to the broker that has their inbox, since this one does not.
     async fn forward_replies(&self, to: ReplyAddress, messages: Vec<NewMessage>) -> Result<()>;
     async fn export(&self, chunks: Chunks) -> Result<()>;
@@ -67,6 +70,30 @@ pub trait Engine: EventEngine + Operations {
     /// Fails if a send would fail now.
     async fn check_ready(&self) -> Result<()>;
     async fn close(&self) -> Result<()>;
+}
+
+/// The two ways in which an engine takes part in an [`Exchange`].
+pub enum Receiver<'a> {
+    /// The engine stores the queues, and the broker makes the exchange of its other calls.
+    Local(&'a dyn Listen),
+    /// The engine has a server make the exchange.
+    Server(&'a dyn PassOn),
+}
+
+pub trait Listen: Sync {
+    /// Joins the receivers that wait for a queue. Call it before first looking for messages, so that
+    /// a wake-up that comes before the wait is kept.
+    fn listen(&self, queue: &str) -> Result<Box<dyn Signal + '_>>;
+}
+
+/// A place among a queue's waiting receivers, one of which is woken when it may have a message.
+pub trait Signal: Send + Sync {
+    fn notify(&self) -> &tokio::sync::Notify;
+}
+
+#[async_trait]
+pub trait PassOn: Sync {
+    async fn exchange(&self, exchange: Exchange) -> Result<Exchanged>;
 }
 
 /// The calls that carry messages to and from topics.

@@ -14,7 +14,10 @@ where
     E: Perform<ShowMessage> + Perform<ShowSettings>,
 {
     let FilterParts { id, state, key, error, .. } = filter.into_parts();
-    let found = match engine.perform(ShowMessage::new(queue, &id.unwrap_or_default())).await {
+    let found = match engine
+        .perform(ShowMessage::new(queue, &id.unwrap_or_default(), Default::default()))
+        .await
+    {
         // A missing message is an empty list, but a missing queue is an error.
         Err(missing) if missing.code() == ErrorCode::NotFound => {
             engine.perform(ShowSettings::new(queue)).await.map(|_| None)?

@@ -1,19 +1,28 @@
 //! What a handler is given, and what it returns.
 
 use std::fmt;
+use std::panic::AssertUnwindSafe;
+use std::sync::Arc;
 use std::time::Duration;
 
-use millpond_core::Settlement;
+use millpond_core::{Settlement, check};
+use serde::Serialize;
 use tokio::sync::watch;
 use tokio::task::JoinHandle;
-use tokio::time::Instant;
+use tokio::time::{Instant, timeout};
 
-use crate::{Delivery, Nack};
+use crate::{Broker, Claims, Delivery, Json, Nack};
+
+/// How long a report of progress waits for a broker that does not answer.
+const PROGRESS_TIMEOUT: Duration = Duration::from_secs(2);
 
 /// A message that a [`Worker`](super::Worker) has leased. It dereferences to the [`Delivery`], and
 /// so to the [`Message`](crate::Message).
 #[derive(Debug)]
 pub struct Job {
+    /// A handler that panics cannot leave the broker half changed, so a job stays unwind-safe.
+    pub(super) broker: AssertUnwindSafe<Broker>,
+    pub(super) queue: Arc<str>,
     pub(super) delivery: Delivery,
     pub(super) status: watch::Receiver<LeaseStatus>,
 }
@@ -40,6 +49,34 @@ pub enum Lost {
 }
 
 impl Job {
+    /// Returns the queue that the job is from.
+    pub fn queue(&self) -> &str {
+        &self.queue
+    }
+
+    /// Stores how far the job has got, as JSON of up to 4 KiB, for whoever reads it by its id. Each
+    /// report is a write, so make a few a second at most.
+    ///
+    /// It fails only for a value that cannot be stored. If the broker cannot be reached, the report
+    /// is dropped, since that is no reason to give up the work.
+    pub fn report_progress<T: Serialize + ?Sized>(
+        &self,
+        progress: &T,
+    ) -> impl Future<Output = crate::Result<()>> + Send + use<'_, T> {
+        let progress = Json::new(progress);
+        async move {
+            let progress = progress?;
+            check::progress(Some(&progress))?;
+            let receipt = Claims::Late(vec![self.receipt.clone()]);
+            let _ = timeout(
+                PROGRESS_TIMEOUT,
+                self.broker.report_progress(&self.queue, receipt, progress),
+            )
+            .await;
+            Ok(())
+        }
+    }
+
     /// Waits until the job is no longer this worker's. A cancel is noticed within three seconds.
     ///
     /// The handler is not interrupted, since only it knows where it can stop:

@@ -11,6 +11,7 @@
 //! | its lease lapsed, and the next attempt comes to this same worker | runs on as that attempt |
 
 use std::collections::HashMap;
+use std::sync::Arc;
 use std::time::Duration;
 
 use tokio::sync::watch;
@@ -49,19 +50,21 @@ pub struct Leases {
 /// The identity of one attempt of one job, whatever its receipt.
 #[derive(Clone, PartialEq, Eq, Hash)]
 pub struct Attempt {
+    pub queue: Arc<str>,
     pub id: String,
     created_at: Timestamp,
     number: u32,
 }
 
 impl Attempt {
-    fn of(delivery: &Delivery) -> Self {
-        Self { id: delivery.id.clone(), created_at: delivery.created_at, number: delivery.attempt }
+    fn of(queue: &Arc<str>, delivery: &Delivery) -> Self {
+        let (queue, id) = (queue.clone(), delivery.id.clone());
+        Self { queue, id, created_at: delivery.created_at, number: delivery.attempt }
     }
 
     /// Returns the attempt that came before `delivery`.
-    pub fn before(delivery: &Delivery) -> Self {
-        Self { number: delivery.attempt.saturating_sub(1), ..Self::of(delivery) }
+    pub fn before(queue: &Arc<str>, delivery: &Delivery) -> Self {
+        Self { number: delivery.attempt.saturating_sub(1), ..Self::of(queue, delivery) }
     }
 }
 
@@ -93,12 +96,17 @@ struct Lease {
 }
 
 impl Lease {
-    fn new(delivery: &Delivery, status: watch::Sender<LeaseStatus>, now: Instant) -> Self {
+    fn new(
+        queue: &Arc<str>,
+        delivery: &Delivery,
+        status: watch::Sender<LeaseStatus>,
+        now: Instant,
+    ) -> Self {
         // Both times are by the broker's clock, which may differ from ours, so only their
         // difference is used.
         let span = delivery.lease_expires_at.zip(delivery.leased_at);
         let mut lease = Self {
-            attempt: Attempt::of(delivery),
+            attempt: Attempt::of(queue, delivery),
             length: delivery.lease.finite(),
             is_exclusive: delivery.is_exclusive,
             ends: span.map(|(end, start)| now + end.since(start)),
@@ -191,12 +199,20 @@ impl Leases {
         self.by_receipt.len()
     }
 
-    pub fn add(&mut self, delivery: Delivery, asked: Instant, now: Instant) -> Job {
+    /// Starts tracking a lease that a receive which was sent at `asked` has brought. Returns what
+    /// tells its job about it.
+    pub fn add(
+        &mut self,
+        queue: &Arc<str>,
+        delivery: &Delivery,
+        asked: Instant,
+        now: Instant,
+    ) -> watch::Receiver<LeaseStatus> {
         let (sender, status) = watch::channel(LeaseStatus::default());
-        let mut lease = Lease::new(&delivery, sender, now);
+        let mut lease = Lease::new(queue, delivery, sender, now);
         lease.allow_for_receive(asked, now);
         self.insert(delivery.receipt.clone(), lease);
-        Job { delivery, status }
+        status
     }
 
     pub fn is_confirmed(&self, job: &Job) -> bool {
@@ -213,14 +229,14 @@ impl Leases {
     /// Moves a job to the lease of `delivery`, and returns true, if this worker still has the
     /// attempt before it and that attempt's lease has lapsed. This happens when a worker was frozen
     /// with a receive waiting.
-    pub fn take_over(&mut self, delivery: &Delivery, now: Instant) -> bool {
-        let before = Attempt::before(delivery);
+    pub fn take_over(&mut self, queue: &Arc<str>, delivery: &Delivery, now: Instant) -> bool {
+        let before = Attempt::before(queue, delivery);
         let is_before = |lease: &Lease| lease.attempt == before && lease.is_overdue(now);
         let found = self.by_receipt.extract_if(|_, lease| is_before(lease)).next();
         let Some((old, lease)) = found else { return false };
         let first = self.renamed.extract_if(|_, present| *present == old).next();
         self.renamed.insert(first.map_or(old, |(first, _)| first), delivery.receipt.clone());
-        let mut lease = Lease::new(delivery, lease.status, now);
+        let mut lease = Lease::new(queue, delivery, lease.status, now);
         // The delivery may have lain unread for longer than its own lease.
         lease.extend_at = now;
         self.insert(delivery.receipt.clone(), lease);
@@ -236,9 +252,9 @@ impl Leases {
         Ended { receipt, is_overdue: lease.is_overdue(now), attempt: lease.attempt }
     }
 
-    /// Notifies the jobs that are lost, and returns the receipts to extend. Those are the leases
+    /// Notifies the jobs that are lost, and returns the queues and receipts to extend. Those are the leases
     /// that are due, and those that are halfway to being due, so that they share the call.
-    pub fn check(&mut self, now: Instant) -> Vec<String> {
+    pub fn check(&mut self, now: Instant) -> Vec<(Arc<str>, String)> {
         let mut due = Vec::new();
         for (receipt, lease) in self.by_receipt.iter_mut().filter(|(_, lease)| lease.is_ours()) {
             let is_early = Some(lease.extend_at) != lease.times_out
@@ -247,7 +263,7 @@ impl Leases {
                 lease.status.send_modify(|status| status.lost = Some(Lost::LeaseOver));
             } else if lease.extend_at <= now || is_early {
                 lease.extend_after(lease.interval(), now);
-                due.push(receipt.clone());
+                due.push((lease.attempt.queue.clone(), receipt.clone()));
             }
         }
         self.review(now);

@@ -1,4 +1,4 @@
-//! Runs a handler on a queue's jobs.
+//! Runs a handler on the jobs of one or more queues.
 
 mod calls;
 mod isolation;
@@ -14,10 +14,12 @@ use std::time::Duration;
 use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
 use millpond_core::check;
+use millpond_core::internal::*;
+use serde::Serialize;
 
 pub use job::{Job, JobError, JobErrorInternals, JobInternals, Lost};
 
-use crate::{Broker, Error, Limit, Receive, Result};
+use crate::{Broker, Error, Json, Limit, Receive, Result};
 
 /// Receives a queue's jobs, and runs a handler on each, in a task of its own.
 ///
@@ -52,7 +54,7 @@ pub struct Worker {
 #[derive(Debug)]
 struct WorkerConfig {
     broker: Broker,
-    queue: String,
+    queues: Vec<Arc<str>>,
     concurrency: usize,
     prefetch: usize,
     receive: Receive,
@@ -65,11 +67,10 @@ impl Worker {
     /// Returns a worker that runs one job at a time, for ever.
     pub fn new(broker: &Broker, queue: &str) -> Self {
         let broker = broker.clone();
-        let queue = queue.into();
         let receive = Receive::new();
         let config = WorkerConfig {
             broker,
-            queue,
+            queues: vec![queue.into()],
             concurrency: 1,
             prefetch: 0,
             receive,
@@ -77,6 +78,13 @@ impl Worker {
             done: Arc::default(),
         };
         Self { config, stop: std::future::pending().boxed() }
+    }
+
+    /// Also serves another queue, up to 100 in all. They get fair shares of the worker, and
+    /// [`Job::queue`] says where a job is from.
+    pub fn and_queue(mut self, queue: &str) -> Self {
+        self.config.queues.push(queue.into());
+        self
     }
 
     /// Runs up to this many jobs at once.
@@ -106,8 +114,8 @@ impl Worker {
         self
     }
 
-    /// Makes the worker stop once the queue has no ready, leased or scheduled message. So it waits
-    /// for retries.
+    /// Makes the worker stop once its queues have no ready, leased or scheduled message. So it waits
+    /// for retries, and for followers.
     pub fn until_empty(mut self) -> Self {
         self.config.until_empty = true;
         self
@@ -127,12 +135,49 @@ impl Worker {
     where
         F: Future<Output = Result<(), JobError>> + Send + 'static,
     {
-        check::queue(&self.config.queue)?;
-        check::receive(&self.config.receive)?;
+        self.run_boxed(Arc::new(move |job| handler(job).map(|done| done.map(|()| None)).boxed()))
+            .await
+    }
+
+    /// Runs the worker as [`Worker::run`] does, and stores what the handler returns as its job's
+    /// result. A job whose result is not JSON, or is over 1 MiB, is dead with that error.
+    ///
+    /// ```
+    /// # use millpond::{Broker, Worker};
+    /// # #[tokio::main]
+    /// # async fn main() -> millpond::Result<()> {
+    /// # let broker = Broker::open("memory:").await?;
+    /// let sent = broker.send("squares", "7").await?;
+    /// Worker::new(&broker, "squares").until_empty().run_with_results(async |job| {
+    ///     let number: u64 = job.json()?;
+    ///     Ok(number * number)
+    /// }).await?;
+    /// assert_eq!(broker.message("squares", &sent.id).await?.result().unwrap().as_str(), "49");
+    /// # Ok(())
+    /// # }
+    /// ```
+    pub async fn run_with_results<F, T>(
+        self,
+        handler: impl Fn(Job) -> F + Send + Sync + 'static,
+    ) -> Result<()>
+    where
+        F: Future<Output = Result<T, JobError>> + Send + 'static,
+        T: Serialize,
+    {
+        let to_result = |done: Result<T, JobError>| {
+            let result = Json::new(&done?).map_err(JobError::dead)?.unless_null();
+            check::result(result.as_ref()).map_err(JobError::dead)?;
+            Ok(result)
+        };
+        self.run_boxed(Arc::new(move |job| handler(job).map(to_result).boxed())).await
+    }
+
+    async fn run_boxed(self, handler: run::Handler) -> Result<()> {
+        check::exchange(&self.config.exchange(self.config.receive.clone()))?;
         if self.config.concurrency == 0 {
             return Err(Error::invalid("a worker's `concurrency` is 0; use 1 or more"));
         }
-        run::run(&self.config, Arc::new(move |job| handler(job).boxed()), self.stop).await
+        run::run(&self.config, handler, self.stop).await
     }
 }
 

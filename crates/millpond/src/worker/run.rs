@@ -2,6 +2,7 @@
 //! Settlements that gather meanwhile make up the next batch.
 
 use std::collections::{HashMap, VecDeque};
+use std::panic::AssertUnwindSafe;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -12,11 +13,11 @@ use millpond_core::Settlement;
 use tokio::task::{self, JoinError, JoinSet};
 use tokio::time::{Instant, sleep_until};
 
-use super::calls::PendingSettlement;
+use super::calls::{Fetched, PendingSettlement};
 use super::isolation::Isolation;
 use super::leases::{Attempt, Ended, Leases};
 use super::{Job, JobError, WorkerConfig};
-use crate::{Delivery, Error, ErrorCode, Outcome, Result};
+use crate::{Error, ErrorCode, Json, Outcome, Result};
 
 /// How long a worker that shuts down tries to settle its last jobs.
 const GRACE: Duration = Duration::from_secs(10);
@@ -32,8 +33,9 @@ const RELEASE: Settlement = Settlement::Release(Duration::ZERO);
 
 /// When some extensions were asked for, and their outcomes.
 type ExtendOutcomes = (Instant, Vec<(String, Option<Outcome>)>);
-type Handled = Result<(), JobError>;
-type Handler = Arc<dyn Fn(Job) -> BoxFuture<'static, Handled> + Send + Sync>;
+/// A job's result, if it has succeeded.
+type Handled = Result<Option<Json>, JobError>;
+pub type Handler = Arc<dyn Fn(Job) -> BoxFuture<'static, Handled> + Send + Sync>;
 
 struct WorkerLoop<'a> {
     config: &'a WorkerConfig,
@@ -49,13 +51,13 @@ struct WorkerLoop<'a> {
     deciding: FuturesUnordered<BoxFuture<'static, (String, Settlement)>>,
     /// The settlements for the next batch.
     settlements: Vec<PendingSettlement>,
-    fetching: Option<BoxFuture<'a, Result<Option<Vec<Delivery>>>>>,
+    fetching: Option<BoxFuture<'a, Result<Option<Fetched>>>>,
     fetch_began: Instant,
     settling: Option<BoxFuture<'a, Vec<PendingSettlement>>>,
     extending: FuturesUnordered<BoxFuture<'a, ExtendOutcomes>>,
     /// The attempts that succeeded, but whose acks may come after their leases have lapsed. If the
-    /// next attempt of one comes to this worker, it is acked without running.
-    succeeded: HashMap<Attempt, Instant>,
+    /// next attempt of one comes to this worker, it is acked without running, with the same result.
+    succeeded: HashMap<Attempt, (Instant, Settlement)>,
     isolation: Isolation,
     /// What the worker will return. It is set once the worker is shutting down.
     ending: Option<Result<()>>,
@@ -186,15 +188,23 @@ impl WorkerLoop<'_> {
         }
     }
 
-    fn accept(&mut self, deliveries: Vec<Delivery>) {
+    fn accept(&mut self, deliveries: Fetched) {
         let now = Instant::now();
-        for delivery in deliveries {
-            if delivery.is_suspect && self.leases.take_over(&delivery, now) {
+        for (queue, delivery) in deliveries {
+            if delivery.is_suspect && self.leases.take_over(&queue, &delivery, now) {
                 continue;
             }
-            let job = self.leases.add(delivery, self.fetch_began, now);
-            if job.is_suspect && self.succeeded.remove(&Attempt::before(&job)).is_some() {
-                self.queue_settlement(job.delivery.receipt, Settlement::Ack, now);
+            let status = self.leases.add(&queue, &delivery, self.fetch_began, now);
+            let job = Job {
+                broker: AssertUnwindSafe(self.config.broker.clone()),
+                queue,
+                delivery,
+                status,
+            };
+            if job.is_suspect
+                && let Some((_, ack)) = self.succeeded.remove(&Attempt::before(&job.queue, &job))
+            {
+                self.queue_settlement(job.delivery.receipt, ack, now);
                 continue;
             } else if job.is_suspect {
                 if let Some(delay) = self.isolation.delay(now) {
@@ -212,7 +222,7 @@ impl WorkerLoop<'_> {
         self.isolation.note_end(id);
         let Some(receipt) = self.receipts.remove(&id) else { return };
         match handled {
-            Ok(()) => self.queue_settlement(receipt, Settlement::Ack, now),
+            Ok(result) => self.queue_settlement(receipt, Settlement::Ack(result), now),
             Err(JobError(how, None)) => self.queue_settlement(receipt, how, now),
             Err(JobError(how, Some(later))) => {
                 let decided = later.map(|decided| (receipt, decided.map_or(how, |error| error.0)));
@@ -225,8 +235,8 @@ impl WorkerLoop<'_> {
     /// lost, since the lease may still be ours, and a stale receipt does no harm.
     fn queue_settlement(&mut self, receipt: String, how: Settlement, now: Instant) {
         let Ended { receipt, attempt, is_overdue } = self.leases.remove(receipt, now);
-        if is_overdue && how == Settlement::Ack {
-            self.succeeded.insert(attempt.clone(), now);
+        if is_overdue && how.is_ack() {
+            self.succeeded.insert(attempt.clone(), (now, how.clone()));
         }
         self.settlements.push(PendingSettlement { receipt, attempt, how, is_repeat: false });
     }
@@ -234,9 +244,9 @@ impl WorkerLoop<'_> {
     /// Queues the settlements that failed for another try, and remembers which attempts succeeded.
     fn settle_again(&mut self, again: Vec<PendingSettlement>) {
         let now = Instant::now();
-        let acks = again.iter().filter(|pending| pending.how == Settlement::Ack);
-        self.succeeded.extend(acks.map(|ack| (ack.attempt.clone(), now)));
-        self.succeeded.retain(|_, since| *since + LATE_MEMORY > now);
+        let acks = again.iter().filter(|pending| pending.how.is_ack());
+        self.succeeded.extend(acks.map(|ack| (ack.attempt.clone(), (now, ack.how.clone()))));
+        self.succeeded.retain(|_, (since, _)| *since + LATE_MEMORY > now);
         self.settlements.extend(again);
     }
 

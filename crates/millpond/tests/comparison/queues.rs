@@ -201,7 +201,8 @@ impl History {
         if how == Settlement::Release(Duration::ZERO) && may_have_lapsed {
             how = Settlement::Release(TICK);
         }
-        let is_late_extension = matches!((&claims, &how), (Claims::Late(_), Settlement::Extend(_)));
+        let is_late_extension =
+            matches!((&claims, &how), (Claims::Late(_), Settlement::Extend(..)));
         let call = format!("settle {queue} {claims:?} {how:?}");
         let mut answer = self.broker.settle(&queue, claims.clone(), how).await;
         for (outcome, claim) in answer.iter_mut().flatten().zip(claims.texts()) {
@@ -224,12 +225,12 @@ impl History {
 
     pub fn settlement(&mut self) -> Settlement {
         match self.random.u8(..10) {
-            0..3 => Settlement::Ack,
+            0..3 => Settlement::ACK,
             3..6 => Settlement::Nack(self.nack()),
             6 => Settlement::Release(Duration::ZERO),
             7 => Settlement::Release(self.length(0..=3)),
-            8 => Settlement::Extend(None),
-            _ => Settlement::Extend(Some(self.length_limit(1..=5))),
+            8 => Settlement::Extend(None, None),
+            _ => Settlement::Extend(Some(self.length_limit(1..=5)), None),
         }
     }
 

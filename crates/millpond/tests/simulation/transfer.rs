@@ -69,6 +69,8 @@ async fn import_jobs(Client { world, broker }: Client) {
     let began = world.moment();
     let status = ExportedStatus {
         state: State::Ready,
+        story: Default::default(),
+        links: Default::default(),
         is_remembered: false,
         is_held: false,
         is_in_line: false,

@@ -1,6 +1,6 @@
 //! The broker as one user may use it. Every rule of access is enforced here.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 use std::sync::Arc;
 use std::time::Duration;
@@ -10,7 +10,10 @@ use millpond::*;
 use millpond_core::Settlement;
 use millpond_core::check::{self, MAX_BATCH};
 use millpond_core::moving::{Destination, Moved};
-use millpond_core::operations::{Access, Listing, MoveDead, Operation, Right, Scope, ShowSettings};
+use millpond_core::operations::{
+    Access, ListBundleQueues, ListMessages, Listing, MoveDead, Operation, Right, Scope,
+    ShowSettings,
+};
 use millpond_core::reply::ReplyAddress;
 use tokio::sync::SemaphorePermit;
 
@@ -29,20 +32,73 @@ pub struct Caller {
 /// Operations, each of which says what right it needs.
 impl Caller {
     pub async fn call<O: Operation>(&self, operation: O) -> Result<O::Reply> {
+        let wait = operation.access().wait;
         let _turn = self.admit(operation.access()).await?;
-        self.broker().call(operation).await
+        if wait.is_zero() {
+            return self.broker().call(operation).await;
+        }
+        let _place = self.peer.server.receivers.take(1)?;
+        self.until_stopped(self.broker().call(operation)).await?.ok_or_else(stopping)
+    }
+
+    /// Makes a call that returns a job.
+    pub async fn job<O: Operation<Reply = Message>>(&self, operation: O) -> Result<Message> {
+        let mut job = self.call(operation).await?;
+        self.hide_foreign_wait(&mut job).await;
+        Ok(job)
+    }
+
+    pub async fn jobs(&self, listing: ListMessages) -> Result<Page<Message>> {
+        let mut page = self.call(listing).await?;
+        for job in &mut page.items {
+            self.hide_foreign_wait(job).await;
+        }
+        Ok(page)
+    }
+
+    /// Leaves out what holds a follower back, unless the user may use all queues of its bundles.
+    async fn hide_foreign_wait(&self, job: &mut Message) {
+        let is_follower = job.waiting.as_ref().is_some_and(|it| it.reason == Reason::After);
+        if is_follower
+            && self
+                .allow_on_bundles(job.after().iter().map(String::as_str).collect())
+                .await
+                .is_err()
+        {
+            let waiting = job.waiting.as_mut().expect("it is waiting");
+            waiting.detail = "it waits for a bundle that has queues which you may not use".into();
+        }
+    }
+
+    /// Checks that the user may use all queues of these bundles, as far as they exist.
+    async fn allow_on_bundles(&self, names: BTreeSet<&str>) -> Result<()> {
+        if self.user.reaches_all() {
+            return Ok(());
+        }
+        for name in names {
+            let queues = self.broker().call(ListBundleQueues::new(name)).await?;
+            if !queues.iter().all(|queue| self.user.reaches(queue)) {
+                let action = format!("use all the queues of bundle {name:?}");
+                return Err(self.user.refusal(&action, "queues"));
+            }
+        }
+        Ok(())
     }
 
     /// Checks that the user has this access. A costly operation then waits for one of the server's
     /// few `listings` permits, which is returned for the caller to hold while it runs.
     async fn admit(&self, access: Access<'_>) -> Result<Option<SemaphorePermit<'_>>> {
-        let Access { right, scope, sends_to, is_costly } = access;
+        let Access { right, scope, sends_to, is_costly, .. } = access;
         if let Some(queue) = sends_to {
             self.allow(right, queue)?;
         }
         match scope {
             Scope::Name(name) => self.allow(right, name)?,
             Scope::Schedule(name) => self.allow_on_schedule(right, name).await?,
+            Scope::Bundle(name) => {
+                self.require(right)?;
+                self.allow_on_bundles([name].into()).await.map(|()| self.broker())?
+            }
             Scope::All => self.allow_on_all(right)?,
         };
         Ok(if is_costly { self.peer.server.listings.acquire().await.ok() } else { None })
@@ -106,7 +162,7 @@ impl Caller {
     }
 
     pub async fn commit(&self, mut commit: Commit) -> Result<Vec<Sent>> {
-        let broker = self.allow_commit(&commit)?;
+        let broker = self.allow_commit(&commit).await?;
         self.add_trace(commit.messages_mut());
         // Each user's idempotency keys are kept apart, so that nobody gets the answer to another
         // user's request, or keeps it from being made.
@@ -120,7 +176,7 @@ impl Caller {
     }
 
     pub async fn commit_borrowed(&self, commit: &Commit) -> Result<Vec<Sent>> {
-        self.allow_commit(commit)?.commit_borrowed(commit).await
+        self.allow_commit(commit).await?.commit_borrowed(commit).await
     }
 
     /// Moves a dead message to the queue `target`, as `message`.
@@ -158,12 +214,16 @@ impl Caller {
         Self { user: User::unnamed(Role::Viewer), ..self.clone() }
     }
 
-    fn allow_commit(&self, commit: &Commit) -> Result<&Broker> {
+    async fn allow_commit(&self, commit: &Commit) -> Result<&Broker> {
         self.require(Right::Send)?;
         commit.runs().iter().try_for_each(|(queue, _)| self.allow(Right::Send, queue).map(drop))?;
         commit
             .settled_queues()
             .try_for_each(|(queue, _)| self.allow(Right::Receive, queue).map(drop))?;
+        // A member can hold another user's follower back, and a follower learns when members end.
+        if !self.user.reaches_all() {
+            Box::pin(self.allow_on_bundles(commit.bundles().collect())).await?;
+        }
         Ok(self.broker())
     }
 
@@ -181,6 +241,15 @@ impl Caller {
         let broker = self.allow(Right::Receive, queue)?;
         let _place = self.make_room(request.parts().wait, &mut request.parts_mut().max)?;
         self.until_stopped(broker.receive(queue, request)).await.map(Option::unwrap_or_default)
+    }
+
+    pub async fn exchange(&self, mut exchange: Exchange) -> Result<Exchanged> {
+        self.require(Right::Receive)?;
+        let ExchangeParts { queues, receive, settlements, .. } = exchange.parts_mut();
+        let mut names = queues.iter().chain(settlements.iter().map(|(queue, ..)| queue));
+        names.try_for_each(|queue| self.allow(Right::Receive, queue).map(drop))?;
+        let _place = self.make_room(receive.parts().wait, &mut receive.parts_mut().max)?;
+        self.broker().exchange_until(exchange, self.peer.stopping.cancelled()).await
     }
 
     pub async fn poll(&self, topic: &str, group: &str, mut request: Poll) -> Result<Events> {
@@ -207,6 +276,16 @@ impl Caller {
         how: Settlement,
     ) -> Result<Vec<Outcome>> {
         self.allow(Right::Receive, queue)?.settle(queue, claims, how).await
+    }
+
+    /// Settles as [`Self::settle`] does, and also says how long each extended lease now has.
+    pub async fn settle_fully(
+        &self,
+        queue: &str,
+        claims: Claims,
+        how: Settlement,
+    ) -> Result<Vec<Settled>> {
+        self.allow(Right::Receive, queue)?.settle_fully(queue, claims, how).await
     }
 
     pub async fn settle_events(
@@ -264,9 +343,7 @@ impl Caller {
     pub async fn check_ready(&self) -> Result<()> {
         // Give up when the server stops, or a database that does not answer would delay shutdown.
         let checked = self.until_stopped(self.broker().check_ready()).await;
-        checked
-            .map_err(|error| self.for_strangers(error))?
-            .ok_or_else(|| Error::new(ErrorCode::Unavailable, "the server is stopping"))
+        checked.map_err(|error| self.for_strangers(error))?.ok_or_else(stopping)
     }
 
     /// Hides an error's cause from clients on other machines, since it can name files and hosts.
@@ -301,6 +378,10 @@ impl Caller {
     fn broker(&self) -> &Broker {
         &self.peer.server.broker.0
     }
+}
+
+fn stopping() -> Error {
+    Error::new(ErrorCode::Unavailable, "the server is stopping")
 }
 
 impl Peer {

@@ -45,6 +45,7 @@ fn the_openapi_file_matches_the_routes() {
     tags(
         (name = "jobs", description = "Sending, receiving and settling"),
         (name = "queues", description = "Looking after queues"),
+        (name = "bundles", description = "Named sets of jobs that other jobs can follow"),
         (name = "topics", description = "Retained logs that every group reads in full"),
         (name = "schedules", description = "Messages that are sent at set times"),
         (name = "schemas", description = "JSON Schemas that bodies must match"),

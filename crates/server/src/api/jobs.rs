@@ -8,6 +8,7 @@ use millpond_core::json::api::{
     AckRequest, CommitRequest, Empty, ExtendRequest, NackRequest, ReceiveRequest, ReleaseRequest,
     ReplyRequest, SendReply, SendRequest, SettleReply, SettleRequest,
 };
+use millpond_core::json::exchange::{ExchangeReply, ExchangeRequest, Lists};
 use millpond_core::json::fast;
 
 use super::extract::{IdempotencyKey, Json, Path};
@@ -23,13 +24,14 @@ pub fn routes() -> Router {
         .route("/api/queues/{queue}/nack", post(nack))
         .route("/api/queues/{queue}/release", post(release))
         .route("/api/queues/{queue}/extend", post(extend))
+        .route("/api/receive", post(exchange))
         .route("/api/commit", post(commit))
         .route("/api/reply", post(send_reply))
 }
 
 #[cfg(test)]
 #[derive(utoipa::OpenApi)]
-#[openapi(paths(send, receive, ack, nack, release, extend, commit, send_reply))]
+#[openapi(paths(send, receive, exchange, ack, nack, release, extend, commit, send_reply))]
 pub struct Described;
 
 /// Send a message or a batch
@@ -63,6 +65,17 @@ pub async fn receive(
     Json(request): Json<ReceiveRequest>,
 ) -> Reply {
     Ok(reply::written(fast::receive_reply(&caller.receive(&queue, request.into_receive()).await?)))
+}
+
+/// Settle jobs, and lease the next of several queues
+///
+/// Each settlement has its own outcome. The queues then get fair shares of `max`.
+#[cfg_attr(test, utoipa::path(post, path = "/api/receive", tag = "jobs", request_body = ExchangeRequest,
+    responses((status = OK, body = ExchangeReply))))]
+async fn exchange(caller: Caller, Json(request): Json<ExchangeRequest>) -> Reply {
+    let exchange = request.into_exchange();
+    let lists = Lists::of(&exchange);
+    ok(ExchangeReply::new(&caller.exchange(exchange).await?, &lists))
 }
 
 /// Finish messages
@@ -105,7 +118,7 @@ async fn release(
 
 /// Extend leases
 ///
-/// A lease never lasts past the queue's `timeout`.
+/// A lease never lasts past its job's `timeout`. The request can also report the jobs' progress.
 #[cfg_attr(test, utoipa::path(post, path = "/api/queues/{queue}/extend", tag = "jobs",
     params(("queue" = String, Path)), request_body = ExtendRequest,
     responses((status = OK, body = SettleReply))))]
@@ -114,12 +127,13 @@ async fn extend(
     Path(queue): Path<String>,
     Json(request): Json<ExtendRequest>,
 ) -> Reply {
-    settle(&caller, &queue, request).await
+    let (claims, extension) = request.into_parts()?;
+    ok(SettleReply::of_extension(&caller.settle_fully(&queue, claims, extension).await?))
 }
 
 async fn settle(caller: &Caller, queue: &str, request: impl SettleRequest) -> Reply {
     let (claims, settlement) = request.into_parts()?;
-    ok(SettleReply { results: caller.settle(queue, claims, settlement).await? })
+    ok(SettleReply::new(caller.settle(queue, claims, settlement).await?))
 }
 
 /// Ack, nack and send in one atomic step

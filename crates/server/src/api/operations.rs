@@ -5,12 +5,12 @@ use axum::Router;
 use axum::extract::{FromRequestParts, Request};
 use axum::routing::{MethodFilter, on};
 use futures_util::future::BoxFuture;
-use millpond::{Page, Result};
+use millpond::{Message, Page, Result};
 use millpond_core::json;
 use millpond_core::json::api::ListQuery;
 use millpond_core::operations::{
-    self, Input, JsonForm, ListQueues, ListSchedules, ListTopics, Listing, Method, Route,
-    RouteVisitor, Routed, ShowSchedule,
+    self, Input, JsonForm, ListMessages, ListQueues, ListSchedules, ListTopics, Listing, Method,
+    RetryMessage, Route, RouteVisitor, Routed, ShowMessage, ShowSchedule,
 };
 
 use super::Reply;
@@ -48,6 +48,13 @@ pub fn routes() -> Router {
     endpoints.replace::<ShowSchedule>(|caller, given| {
         Box::pin(async move { caller.schedule(&given.names[0]).await.map(to_json) })
     });
+    // These explain a wait for a bundle, which such a user may not be allowed to see.
+    endpoints.replace::<ShowMessage>(job::<ShowMessage>);
+    endpoints.replace::<RetryMessage>(job::<RetryMessage>);
+    endpoints.replace::<ListMessages>(|caller, given| {
+        let listing = operation(given);
+        Box::pin(async move { caller.jobs(listing?).await.map(to_json) })
+    });
     endpoints.0.into_iter().fold(Router::new(), |router, endpoint| endpoint.add_to(router))
 }
 
@@ -64,10 +71,21 @@ impl Endpoints {
     }
 }
 
+fn operation<O: Routed>(given: Given) -> Result<O> {
+    Ok(O::from_parts(given.names, O::Input::read(&given.query, &given.body)?))
+}
+
 fn call<O: Routed>(caller: Caller, given: Given) -> BoxFuture<'static, Result<Vec<u8>>> {
-    let argument = O::Input::read(&given.query, &given.body);
-    let operation = argument.map(|argument| O::from_parts(given.names, argument));
+    let operation = operation::<O>(given);
     Box::pin(async move { caller.call(operation?).await.map(to_json) })
+}
+
+fn job<O: Routed<Reply = Message>>(
+    caller: Caller,
+    given: Given,
+) -> BoxFuture<'static, Result<Vec<u8>>> {
+    let operation = operation::<O>(given);
+    Box::pin(async move { caller.job(operation?).await.map(to_json) })
 }
 
 fn list<L: Listing>(caller: Caller, given: Given) -> BoxFuture<'static, Result<Vec<u8>>>

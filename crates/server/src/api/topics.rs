@@ -92,7 +92,7 @@ async fn ack_events(
     Path((topic, group)): GroupPath,
     Json(request): Json<GroupAckRequest>,
 ) -> Reply {
-    settle(&caller, (&topic, &group), (request.receipts, request.late), Settlement::Ack).await
+    settle(&caller, (&topic, &group), (request.receipts, request.late), Settlement::ACK).await
 }
 
 /// Fail a group's messages
@@ -132,7 +132,7 @@ async fn extend_events(
     Path((topic, group)): GroupPath,
     Json(request): Json<GroupExtendRequest>,
 ) -> Reply {
-    let how = Settlement::Extend(request.lease.map(|lease| lease.0));
+    let how = Settlement::Extend(request.lease.map(|lease| lease.0), None);
     settle(&caller, (&topic, &group), (request.receipts, request.late), how).await
 }
 
@@ -143,5 +143,5 @@ async fn settle(
     how: Settlement,
 ) -> Reply {
     let claims = if late == Some(true) { Claims::Late(receipts) } else { receipts.into() };
-    ok(SettleReply { results: caller.settle_events(topic, group, claims, how).await? })
+    ok(SettleReply::new(caller.settle_events(topic, group, claims, how).await?))
 }

@@ -44,6 +44,10 @@ impl Atomic {
                 (Source::Queue(queue), Settlement::Nack(nack)) => {
                     commit = Some(commit.unwrap_or_default().late().nack(queue, receipt, nack));
                 }
+                (Source::Queue(queue), Settlement::Ack(Some(result))) => {
+                    commit =
+                        Some(commit.unwrap_or_default().late().ack_with(queue, receipt, result));
+                }
                 (Source::Queue(queue), _) => {
                     commit = Some(commit.unwrap_or_default().late().ack(queue, receipt));
                 }

@@ -198,7 +198,7 @@ impl Settlements {
             loop {
                 match source.settle(&hub.broker, receipts.clone(), how.clone()).await {
                     Err(error) if can_retry(&error) => may_be_settled |= error.is_in_doubt(),
-                    Ok(outcomes) if may_be_settled && how == Settlement::Ack => {
+                    Ok(outcomes) if may_be_settled && how.is_ack() => {
                         // An earlier try may have acked the message before it failed, so `Gone`
                         // counts as success.
                         let done = |is| if is == Outcome::Gone { Outcome::Ok } else { is };

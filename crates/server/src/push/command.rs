@@ -1,7 +1,7 @@
 //! The requests that STOMP and TTMP frames are translated into, and their results. They let one
 //! `Session` type carry out the requests of both protocols.
 
-use millpond::{Nack, NewMessage, Sent};
+use millpond::{Json, NewMessage, Sent};
 use millpond_core::Settlement;
 
 use super::{Destination, Target};
@@ -14,8 +14,8 @@ pub enum Command {
     LogIn(Option<Box<Credentials>>, Fallback),
     Send(Box<(Destination, NewMessage)>),
     Settle(Settle),
-    /// Extends the lease of the delivery with this number.
-    Touch(u64),
+    /// Extends the lease of the delivery with this number, and stores its progress if there is any.
+    Touch(u64, Option<Json>),
     Commit(Box<Transaction>),
     Subscribe(Box<Subscribe>),
     Unsubscribe(Unsubscribe),
@@ -26,13 +26,19 @@ pub enum Command {
 /// A client's ack or nack of the deliveries that `claim` names.
 pub struct Settle {
     pub claim: Claim,
-    /// The nack's options, or `None` for an ack.
-    pub nack: Option<Box<Nack>>,
+    /// The nack, or the ack with its result. `None` is a plain ack.
+    pub how: Option<Box<Settlement>>,
 }
 
 impl Settle {
-    pub fn how(&self) -> Settlement {
-        self.nack.as_deref().cloned().map_or(Settlement::Ack, Settlement::Nack)
+    pub fn is_nack(&self) -> bool {
+        self.how.as_ref().is_some_and(|how| !how.is_ack())
+    }
+
+    /// Returns how to settle one of the deliveries. A cumulative ack covers several, and its result
+    /// is only for the last, which is the one that it names.
+    pub fn how(&self, is_last: bool) -> &Settlement {
+        self.how.as_deref().filter(|_| is_last || self.is_nack()).unwrap_or(&Settlement::ACK)
     }
 }
 

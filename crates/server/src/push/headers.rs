@@ -2,8 +2,9 @@
 
 use std::time::{Duration, SystemTime};
 
-use millpond::{Error, Limit, Nack, NewMessage, Result, Seek, Timestamp};
-use millpond_core::check::{MAX_BATCH, number, quote};
+use millpond::{Error, Json, Limit, Nack, NewMessage, Result, Seek, Timestamp};
+use millpond_core::Settlement;
+use millpond_core::check::{self, MAX_AFTER, MAX_BATCH, number, quote};
 use millpond_core::time::{parse_delay, parse_duration};
 
 use super::source::{Details, Origin};
@@ -23,6 +24,7 @@ pub fn is_transient(name: &str) -> bool {
             | "redelivered"
             | "subscription"
             | "transaction"
+            | "x-bundle"
             | "x-delivery-count"
             | "x-skipped"
             | "x-stream-offset"
@@ -30,7 +32,7 @@ pub fn is_transient(name: &str) -> bool {
 }
 
 /// The header names that [`apply`] can treat as options of the message.
-pub const OPTIONS: [&str; 9] = [
+pub const OPTIONS: [&str; 16] = [
     "content-type",
     "id",
     "key",
@@ -40,6 +42,13 @@ pub const OPTIONS: [&str; 9] = [
     "ttl",
     "expires",
     "max-attempts",
+    "timeout",
+    "backoff",
+    "bundle",
+    "after",
+    "after-any",
+    "replace",
+    "max-delay",
 ];
 
 /// The facts about a SEND that decide what its headers mean.
@@ -59,9 +68,15 @@ pub fn apply(
     name: &str,
     value: &str,
 ) -> Result<NewMessage> {
+    // No delivery has these as options, so in a forwarded frame they are the first sender's own.
+    let is_never_delivered = matches!(
+        name,
+        "timeout" | "backoff" | "bundle" | "after" | "after-any" | "replace" | "max-delay"
+    );
     let is_option = match sending.to {
-        _ if name == "id" && sending.is_forward => false,
+        _ if (name == "id" || is_never_delivered) && sending.is_forward => false,
         Destination::Queue(_) => true,
+        _ if is_never_delivered => false,
         // These three may be forwarded from a queue's delivery, so a topic keeps them as custom
         // headers. The broker refuses the other options that a topic lacks.
         Destination::Topic(_) => !matches!(name, "priority" | "key" | "expires"),
@@ -93,6 +108,20 @@ pub fn apply(
         },
         "max-attempts" if value.trim() == "-1" => message.max_attempts(Limit::Unlimited),
         "max-attempts" => message.max_attempts(number::<u32>(name, value)?),
+        "timeout" if value.trim().eq_ignore_ascii_case("none") => message.timeout(Limit::Unlimited),
+        "timeout" => message.timeout(parse_duration(value).map_err(about_it)?),
+        "backoff" => {
+            let (min, max) = value.split_once(',').unwrap_or((value, value));
+            let [min, max] = [min, max].map(|end| parse_duration(end.trim()).map_err(about_it));
+            message.backoff(min?, max?)
+        }
+        "bundle" => message.bundle(value),
+        // One name more than the limit is enough for the broker to refuse the list.
+        "after" => value.splitn(MAX_AFTER + 1, ',').map(str::trim).fold(message, NewMessage::after),
+        "after-any" if flag(name, value)? => message.after_any(),
+        "replace" if flag(name, value)? => message.replace(),
+        "after-any" | "replace" => message,
+        "max-delay" => message.max_delay(parse_duration(value).map_err(about_it)?),
         _ => message.header(name, value),
     })
 }
@@ -114,12 +143,15 @@ pub fn each(message: &OutgoingMessage, mut write: impl FnMut(&str, &str)) {
         put("content-type", text);
     }
     match origin {
-        Origin::Queue { priority, key, expires_at, failures, was_delivered } => {
+        Origin::Queue { priority, key, bundle, expires_at, failures, was_delivered } => {
             if *priority > 0 {
                 put("priority", digits.format(*priority));
             }
             if let Some(key) = key {
                 put("key", key);
+            }
+            if let Some(bundle) = bundle {
+                put("x-bundle", bundle);
             }
             if let Some(at) = expires_at {
                 put("expires", digits.format(at.unix_millis()));
@@ -181,8 +213,20 @@ pub fn prefetch(name: &str, text: &str) -> Result<usize> {
     })
 }
 
+/// Builds an ack from an ACK frame's `result` header, or returns `None` if it has none.
+pub fn ack<'a>(header: impl Fn(&str) -> Option<&'a str>) -> Result<Option<Settlement>> {
+    let result = json("result", header)?;
+    check::result(result.as_ref())?;
+    Ok(result.map(|result| Settlement::Ack(Some(result))))
+}
+
+/// Reads a header whose value is JSON.
+pub fn json<'a>(name: &str, header: impl Fn(&str) -> Option<&'a str>) -> Result<Option<Json>> {
+    header(name).map(|text| text.parse().map_err(|error| about(name, error))).transpose()
+}
+
 /// Builds a nack from a NACK frame's `error`, `delay` and `requeue` headers.
-pub fn nack<'a>(header: impl Fn(&str) -> Option<&'a str>) -> Result<Nack> {
+pub fn nack<'a>(header: impl Fn(&str) -> Option<&'a str>) -> Result<Settlement> {
     let mut nack = Nack::new();
     if let Some(error) = header("error") {
         nack = nack.error(error);
@@ -190,10 +234,8 @@ pub fn nack<'a>(header: impl Fn(&str) -> Option<&'a str>) -> Result<Nack> {
     if let Some(delay) = header("delay") {
         nack = nack.delay(parse_delay(delay).map_err(|error| about("delay", error))?);
     }
-    Ok(match header("requeue").map(|text| flag("requeue", text)).transpose()? {
-        Some(false) => nack.dead(),
-        _ => nack,
-    })
+    let requeues = header("requeue").map(|text| flag("requeue", text)).transpose()?;
+    Ok(Settlement::Nack(if requeues == Some(false) { nack.dead() } else { nack }))
 }
 
 pub fn flag(name: &str, text: &str) -> Result<bool> {

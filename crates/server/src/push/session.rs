@@ -165,7 +165,7 @@ impl Session {
         let numbers = self.unacked.note_written(output);
         let has_written = !numbers.is_empty();
         if has_written {
-            let settle = Settle { claim: Claim::Written(numbers), nack: None };
+            let settle = Settle { claim: Claim::Written(numbers), how: None };
             self.pipeline.push(Command::Settle(settle), 0, false);
         }
         has_written
@@ -203,7 +203,7 @@ impl Session {
             Settlement::Nack(Nack::new().unanswered().error(DROPPED).delay(Duration::ZERO));
         let settlements = self.unacked.give_back(|delivery| match delivery.is_auto {
             is_auto if is_auto != auto => None,
-            true if delivery.span.end <= reached => Some(&Settlement::Ack),
+            true if delivery.span.end <= reached => Some(&Settlement::ACK),
             false if delivery.span.start < reached && was_dropped => Some(&dropped),
             _ => Some(&RELEASE),
         });
@@ -227,7 +227,7 @@ impl Session {
                 .log_in(given.map(|given| *given), fallback)
                 .map(Finished::LoggedIn)
                 .boxed(),
-            Batch::Other(Command::Touch(number)) => self.touch(number),
+            Batch::Other(Command::Touch(number, progress)) => self.touch(number, progress),
             Batch::Other(Command::Commit(transaction)) => self.commit(*transaction)?,
             Batch::Other(Command::Subscribe(subscribe)) => self.subscribe(subscribe)?,
             Batch::Other(Command::Unsubscribe(which)) => self.unsubscribe(which)?,
@@ -298,14 +298,16 @@ impl Session {
         let mut is_nacking_event = false;
         for (index, (place, settle)) in settles.into_iter().enumerate() {
             self.unacked.resolve(&settle.claim, &none, &mut numbers);
-            let how = settle.how();
+            let last = numbers.last().copied();
             let mut is_late = true;
-            for delivery in numbers.drain(..).filter_map(|number| self.unacked.settle(number)) {
+            for number in numbers.drain(..) {
+                let Some(delivery) = self.unacked.settle(number) else { continue };
+                let how = settle.how(Some(number) == last);
                 is_late = delivery.is_lost;
                 if let Some(lease) = delivery.lease {
-                    settlements.add(index as u64, &delivery.source, lease.receipt, &how);
+                    settlements.add(index as u64, &delivery.source, lease.receipt, how);
                     is_nacking_event |=
-                        settle.nack.is_some() && matches!(*delivery.source, Source::Group { .. });
+                        settle.is_nack() && matches!(*delivery.source, Source::Group { .. });
                 }
             }
             places.push((place, is_late));
@@ -314,7 +316,11 @@ impl Session {
         (places, settlements)
     }
 
-    fn touch(&mut self, number: u64) -> BoxFuture<'static, Finished> {
+    fn touch(
+        &mut self,
+        number: u64,
+        progress: Option<millpond::Json>,
+    ) -> BoxFuture<'static, Finished> {
         let delivery = self
             .unacked
             .get(number)
@@ -322,7 +328,7 @@ impl Session {
         let places = vec![(0, delivery.is_none())];
         let mut extension = Settlements::default();
         if let Some(UnackedDelivery { source, lease: Some(lease), .. }) = delivery {
-            extension.add(0, source, lease.receipt.clone(), &Settlement::Extend(None));
+            extension.add(0, source, lease.receipt.clone(), &Settlement::Extend(None, progress));
         }
         extension.run(self.hub.broker.clone()).map(|all| Finished::Settles(places, all)).boxed()
     }
@@ -341,6 +347,7 @@ impl Session {
             if !self.unacked.resolve(&settle.claim, &covered, &mut numbers) {
                 return Err(not_leased());
             }
+            let last = numbers.last().copied();
             for number in numbers.drain(..) {
                 covered.insert(number);
                 let delivery = self
@@ -349,7 +356,8 @@ impl Session {
                     .filter(|delivery| !delivery.is_lost)
                     .ok_or_else(not_leased)?;
                 if let Some(lease) = &delivery.lease {
-                    leases.push((delivery.source.clone(), lease.receipt.clone(), settle.how()));
+                    let how = settle.how(Some(number) == last).clone();
+                    leases.push((delivery.source.clone(), lease.receipt.clone(), how));
                 }
             }
         }

@@ -112,6 +112,7 @@ static PLAIN_JOB: Details = Details {
     origin: Origin::Queue {
         priority: 0,
         key: None,
+        bundle: None,
         expires_at: None,
         failures: 0,
         was_delivered: false,
@@ -124,6 +125,7 @@ pub enum Origin {
     Queue {
         priority: u32,
         key: Option<String>,
+        bundle: Option<Box<str>>,
         expires_at: Option<Timestamp>,
         failures: u32,
         was_delivered: bool,
@@ -355,6 +357,7 @@ impl OutgoingMessage {
         let failures = message.attempt.saturating_sub(1);
         let origin = Origin::Queue {
             priority: message.priority,
+            bundle: message.bundle().map(Into::into),
             key: message.key,
             expires_at: message.expires_at,
             failures,

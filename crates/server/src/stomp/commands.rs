@@ -245,8 +245,11 @@ impl Stomp {
                 subscription: frame.get("subscription").map(Into::into),
             },
         };
-        let nack = (frame.command == "NACK").then(|| headers::nack(|name| frame.get(name)));
-        Ok(Settle { claim, nack: nack.transpose()?.map(Box::new) })
+        let how = match frame.command == "NACK" {
+            true => Some(headers::nack(|name| frame.get(name))?),
+            false => headers::ack(|name| frame.get(name))?,
+        };
+        Ok(Settle { claim, how: how.map(Box::new) })
     }
 
     /// Returns the bytes that begin each MESSAGE frame of a subscription.

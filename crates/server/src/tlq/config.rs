@@ -52,7 +52,7 @@ impl Config {
     /// Returns the settings that the queue `tlq` is created with.
     pub fn queue_defaults(&self) -> SettingsChange {
         let change = self.change(BTreeMap::new()).backoff(Duration::ZERO, Duration::ZERO);
-        change.lease(self.lease()).max_attempts(self.max_attempts())
+        change.lease(self.lease()).max_attempts(self.max_attempts()).keep_last(0)
     }
 
     /// Updates the queue `tlq` to match the variables, if it exists from an earlier run.

@@ -103,7 +103,7 @@ impl App {
                 Route::Stats => stats(caller).await,
                 Route::Add => add(self, caller, read(request).await?).await,
                 Route::Get => receive(caller, read(request).await?).await,
-                Route::Delete => settle(caller, read(request).await?, Settlement::Ack).await,
+                Route::Delete => settle(caller, read(request).await?, Settlement::ACK).await,
                 Route::Retry => {
                     let nack = Nack::new().error("retried by a TLQ client").retry_past_limit();
                     settle(caller, read(request).await?, Settlement::Nack(nack)).await

@@ -36,8 +36,8 @@ impl Ttmp {
         session: &Session,
     ) -> Result<(PendingAnswer, Option<Command>)> {
         let plain = |command| (PendingAnswer::Plain, Some(command));
-        let settle = |number, nack| {
-            let settle = Settle { claim: Claim::Number(number), nack };
+        let settle = |number, how| {
+            let settle = Settle { claim: Claim::Number(number), how };
             (PendingAnswer::Delivery(number), Some(Command::Settle(settle)))
         };
         let inbox = || self.check_session(frame);
@@ -54,14 +54,19 @@ impl Ttmp {
                 let path = path_of(&inbox().and(destination(frame))?);
                 plain(Command::Unsubscribe(Unsubscribe::Name(path)))
             }
-            "ACK" => settle(inbox().and(number(frame))?, None),
+            "ACK" => {
+                let number = inbox().and(number(frame))?;
+                settle(number, headers::ack(|name| frame.get(name))?.map(Box::new))
+            }
             "NACK" => {
                 let number = inbox().and(number(frame))?;
                 settle(number, Some(headers::nack(|name| frame.get(name))?.into()))
             }
             "TOUCH" => {
                 let number = inbox().and(number(frame))?;
-                (PendingAnswer::Delivery(number), Some(Command::Touch(number)))
+                let progress = headers::json("progress", |name| frame.get(name))?;
+                millpond_core::check::progress(progress.as_ref())?;
+                (PendingAnswer::Delivery(number), Some(Command::Touch(number, progress)))
             }
             "BEGIN" | "COMMIT" | "ABORT" => {
                 return Err(Error::invalid("transactions need STOMP, on this same port"));

@@ -184,6 +184,7 @@ impl Program {
             ("CREATED_AT", Some(job.created_at.to_string())),
             ("HEADERS", Some(serde_json::json!(job.headers).to_string())),
             ("KEY", job.key.clone()),
+            ("BUNDLE", job.bundle().map(Into::into)),
             ("CONTENT_TYPE", job.content_type.clone()),
             ("LAST_ERROR", job.last_error.as_ref().map(|error| error.replace('\0', "\u{fffd}"))),
         ];

@@ -153,6 +153,25 @@ impl Entry {
         self.flags.has(Flags::REMEMBERED)
     }
 
+    /// Returns whether `keep_last` keeps this message, which has to be done or canceled.
+    #[inline]
+    pub fn is_recent(&self) -> bool {
+        self.flags.has(Flags::RECENT)
+    }
+
+    /// Returns whether the message is dead, and on its way to a dead-letter queue.
+    #[inline]
+    pub fn is_leaving(&self) -> bool {
+        self.state == State::Dead && self.flags.has(Flags::LEAVING) && !self.is_remembered()
+    }
+
+    /// Returns whether the message's content, error and story are gone. They stay with the id of a
+    /// job that has moved to a dead-letter queue, so that a caller can still learn of its end.
+    #[inline]
+    pub fn is_only_an_id(&self) -> bool {
+        self.flags.is_only_an_id()
+    }
+
     /// Returns whether nothing more will happen to the message but its removal.
     pub fn is_gone(&self) -> bool {
         self.is_remembered() || matches!(self.state, State::Done | State::Canceled)
@@ -173,7 +192,8 @@ impl Entry {
         self.last_lease().filter(|_| self.state == State::Leased)
     }
 
-    /// Returns the running lease, or one that has lapsed and can still be settled late.
+    /// Returns the running lease, one that has lapsed and can still be settled late, or the one that
+    /// a done or canceled message ended in.
     #[inline]
     pub fn last_lease(&self) -> Option<&Arc<Lease>> {
         self.extra.as_ref()?.lease.as_ref()
@@ -209,18 +229,18 @@ impl Entry {
     }
 
     /// Returns [`Self::status`] for a change after which a lapsed lease can no longer be settled
-    /// late.
+    /// late, and a dead message no longer moves to a dead-letter queue.
     pub fn settled_status(&self) -> Status<'static> {
         let mut status = self.status();
         status.flags.set(Flags::CAN_BE_LATE, false);
+        status.flags.set(Flags::LEAVING, false);
         status
     }
 
     #[inline]
     pub fn set_status(&mut self, status: Status, last: &mut LastExtra) {
         let Status { state, flags, time, ticket, attempts, place, expires_at, lease, .. } = status;
-        let lease =
-            lease.or_else(|| self.last_lease().filter(|_| flags.has(Flags::CAN_BE_LATE)).cloned());
+        let keeps_lease = lease.is_none() && flags.has(Flags::CAN_BE_LATE);
         self.state = state;
         self.flags = flags;
         self.time = time.to_bytes();
@@ -230,11 +250,17 @@ impl Entry {
         let needs_extra = expires_at.is_some() || lease.is_some() || more_attempts > 0;
         if self.is_remembered() {
             self.extra = None;
-        } else if let Some(extra) = self.extra.as_mut().map(Arc::make_mut) {
-            extra.place = place;
-            extra.expires_at = expires_at;
-            extra.lease = lease;
-            extra.more_attempts = more_attempts;
+        } else if let Some(extra) = &mut self.extra {
+            // A batch that is acked goes on sharing its lease.
+            let rest = (place, expires_at, more_attempts);
+            if keeps_lease && (extra.place, extra.expires_at, extra.more_attempts) == rest {
+                return;
+            }
+            let extra = Arc::make_mut(extra);
+            (extra.place, extra.expires_at, extra.more_attempts) = rest;
+            if !keeps_lease {
+                extra.lease = lease;
+            }
             self.extra.take_if(|extra| !needs_extra && **extra == Extra::default());
         } else if needs_extra {
             let extra = Extra { expires_at, lease, more_attempts, ..Extra::default() };

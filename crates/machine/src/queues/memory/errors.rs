@@ -9,7 +9,6 @@ use millpond_core::cause::cause_of;
 use siphasher::sip::SipHasher13;
 
 use crate::journal::Purpose;
-use crate::journal::fields::Malformed;
 use crate::journal::numbers::Slot;
 use crate::journal::record::{Location, Placement, Record, bound};
 use crate::{Context, Machine};
@@ -51,11 +50,6 @@ impl LastCause {
     }
 }
 
-/// Returns the text of the error in an encoded record.
-pub fn read_error(record: &[u8]) -> Result<&str, Malformed> {
-    Ok(Record::decode(record)?.0.error().ok_or(Malformed)?.1)
-}
-
 impl Machine {
     /// Sets the error of the message in `slot`. The slot can be empty: in a replay, the copy of a
     /// message may come after its error.
@@ -95,12 +89,13 @@ impl Machine {
         Ok(())
     }
 
-    /// Clears the errors that belong to no message, at the end of a replay. The messages of a
-    /// deleted queue leave no record that would clear their errors.
-    pub(crate) fn clear_errors_of_empty_slots(&mut self) {
-        let slots = self.errors.iter().map(|(slot, _)| slot);
+    /// Clears the errors and stories that belong to no message, at the end of a replay. The messages
+    /// of a deleted queue leave no record that would clear them.
+    pub(crate) fn clear_empty_slots(&mut self) {
+        let slots = self.errors.iter().map(|(slot, _)| slot).chain(self.stories.slots());
         for slot in slots.filter(|slot| self.entries.get(*slot).is_none()).collect::<Vec<_>>() {
             self.clear_error(slot);
+            self.stories.clear(slot, &mut self.usage);
         }
     }
 }

@@ -2,9 +2,11 @@
 
 pub mod entry;
 pub mod errors;
+pub mod finished;
 pub mod ids;
 pub mod index;
 pub mod keys;
 pub mod places;
 pub mod queue;
 pub mod slab;
+pub mod stories;

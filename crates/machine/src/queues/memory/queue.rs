@@ -7,9 +7,11 @@ use millpond_core::vitals::Activity;
 use millpond_core::{Counts, Queue, Settings, State, Timestamp};
 
 use super::entry::Entry;
+use super::finished::Finished;
 use super::index::Index;
 use super::keys::Keys;
 use super::slab::Slab;
+use super::stories::Stories;
 use crate::journal::numbers::{QueueNumber, Slot};
 use crate::journal::record::{Location, Placement};
 
@@ -30,6 +32,7 @@ pub struct QueueState {
     /// The ready and scheduled messages that have a `ttl`. Each is in the index of its state as
     /// well.
     pub expiring: Index,
+    pub finished: Finished,
     pub keys: Keys,
     /// How many of the ready messages are held back by their key's order or limits.
     held: usize,
@@ -76,6 +79,7 @@ impl QueueState {
             by_state: Default::default(),
             remembered: Index::default(),
             expiring: Index::default(),
+            finished: Finished::default(),
             keys: Keys::default(),
             held: 0,
             asked_at: None,
@@ -116,8 +120,11 @@ impl QueueState {
     }
 
     /// Puts a message in its key's line and in the indexes that its status calls for.
-    pub fn link(&mut self, slot: Slot, entries: &Slab<Entry>) {
+    pub fn link(&mut self, slot: Slot, entries: &Slab<Entry>, stories: &Stories) {
         let entry = &entries[slot];
+        if Finished::takes(entry) {
+            self.finished.link(slot, entries, stories);
+        }
         self.link_key(slot, entry);
         self.index_mut(IndexKind::of(entry))
             .insert(entry.sort_key(), slot, |slot| entries[slot].sort_key());
@@ -133,7 +140,10 @@ impl QueueState {
         self.held += usize::from(entry.is_held());
     }
 
-    pub fn unlink(&mut self, slot: Slot, entry: &Entry) {
+    pub fn unlink(&mut self, slot: Slot, entry: &Entry, stories: &Stories) {
+        if Finished::takes(entry) {
+            self.finished.unlink(slot, entry, stories);
+        }
         self.keys.unlink(entry);
         self.held -= usize::from(entry.is_held());
         self.index_mut(IndexKind::of(entry)).remove(entry.sort_key(), slot);

@@ -2,6 +2,7 @@
 
 pub mod inspect;
 pub mod listing;
+pub mod story;
 pub mod unread;
 pub mod vitals;
 pub mod why;

@@ -5,13 +5,31 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use millpond_core::internal::*;
-use millpond_core::{Event, Limit, Message, Settings, State, Timestamp};
+use millpond_core::{Event, Limit, Message, Result, Settings, State, Ties, Timestamp};
 
 use crate::Machine;
 use crate::journal::codec::read_event;
 use crate::journal::fields::Malformed;
+use crate::journal::links::Links;
 use crate::journal::numbers::{Identity, Slot};
 use crate::journal::record::{Flags, Id, Lease, Location, Record};
+
+/// The journal's records, as the engine reads them outside the machine's lock.
+pub trait Records {
+    /// Passes the record `at` a location to `read`.
+    fn decode<T>(
+        &self,
+        at: Location,
+        read: impl FnOnce(&[u8]) -> Result<T, Malformed>,
+    ) -> Result<T>;
+
+    /// Reads the error whose record is `at` a location, if there is one.
+    #[inline]
+    fn error(&self, at: Option<Location>) -> Result<Option<String>> {
+        let text = |record: &[u8]| Ok(Record::decode(record)?.0.error().ok_or(Malformed)?.1.into());
+        at.map(|at| self.decode(at, text)).transpose()
+    }
+}
 
 /// A message whose record has not been read yet. It has a copy of all that memory holds, so that
 /// the record can be read outside the machine's lock.
@@ -64,11 +82,17 @@ impl Unread {
         std::iter::once(self.location).chain(self.error_at)
     }
 
+    #[inline]
+    pub fn read(&self, records: &impl Records) -> Result<Message> {
+        let error = records.error(self.error_at)?;
+        records.decode(self.location, |record| self.build(record, error))
+    }
+
     /// Builds the message. `record` is the record at `location`, and `last_error` the text at
     /// `error_at`.
     #[inline]
-    pub fn read(&self, record: &[u8], last_error: Option<String>) -> Result<Message, Malformed> {
-        let (Record::Stored { id, key, .. }, content) = Record::decode(record)? else {
+    fn build(&self, record: &[u8], last_error: Option<String>) -> Result<Message, Malformed> {
+        let (Record::Stored { id, key, links, .. }, content) = Record::decode(record)? else {
             return Err(Malformed);
         };
         let Event { created_at, content_type, headers, body, .. } = read_event(0, content)?;
@@ -82,7 +106,8 @@ impl Unread {
             content_type,
             headers,
             priority: self.priority,
-            key: key.map(Into::into),
+            // The trace of a job that has moved loses its key when it is copied.
+            key: key.filter(|_| !self.flags.has(Flags::REMEMBERED)).map(Into::into),
             attempt: self.attempt,
             max_attempts: self.max_attempts,
             lease: self.lease_length,
@@ -98,7 +123,17 @@ impl Unread {
             waiting: None,
             was_released: self.flags.has(Flags::RELEASED),
             is_suspect: self.flags.has(Flags::UNANSWERED) && !state.is_finished(),
+            ties: links.and_then(|links| ties_of(&links).boxed()),
+            story: None,
         }
         .build())
+    }
+}
+
+pub fn ties_of(links: &Links) -> Ties {
+    let after = links.follower.iter().flat_map(|follower| &follower.bundles);
+    Ties {
+        bundle: links.member.as_ref().map(|member| member.bundle.name.to_string()),
+        after: after.map(|bundle| bundle.name.to_string()).collect(),
     }
 }

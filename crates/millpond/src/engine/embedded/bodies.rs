@@ -1,15 +1,15 @@
-//! Reads bodies and errors from the journal outside the lock.
+//! Reads bodies, errors and stories from the journal outside the lock.
 
 use std::collections::{BTreeMap, HashSet};
 use std::sync::{Arc, Weak};
 
 use millpond_log::raw::{CacheProbe, Position, Segment, Store};
-use millpond_machine::{Location, Malformed, Unread, read_error};
+use millpond_machine::{Location, Malformed, Records};
 
 use super::replay::unreadable;
 use super::shared::EngineState;
 use super::{blocking, storage_error};
-use crate::{Message, Result};
+use crate::Result;
 
 /// Handles on the journal's files (segments) that hold some messages, so that their bodies can be
 /// read after the engine's lock is released, even if compaction removes the files.
@@ -21,13 +21,9 @@ pub struct Bodies {
 }
 
 impl Bodies {
-    /// Keeps the segments of these messages readable. Call it before releasing the lock that the
-    /// messages were found under.
-    pub fn pin<'a>(state: &EngineState, messages: impl IntoIterator<Item = &'a Unread>) -> Self {
-        Self::pin_records(state, messages.into_iter().flat_map(Unread::locations))
-    }
-
-    pub fn pin_records(state: &EngineState, records: impl Iterator<Item = Location>) -> Self {
+    /// Keeps the segments of these records readable. Call it before releasing the lock that the
+    /// records were found under.
+    pub fn pin(state: &EngineState, records: impl Iterator<Item = Location>) -> Self {
         let store = state.journal.store();
         let mut segments = BTreeMap::new();
         let mut old = Vec::new();
@@ -70,20 +66,11 @@ impl Bodies {
         })
         .await
     }
+}
 
+impl Records for Bodies {
     #[inline]
-    pub fn read(&self, message: &Unread) -> Result<Message> {
-        let error = self.error(message.error_at)?;
-        self.decode(message.location, |record| message.read(record, error))
-    }
-
-    #[inline]
-    pub fn error(&self, at: Option<Location>) -> Result<Option<String>> {
-        at.map(|at| self.decode(at, |record| read_error(record).map(Into::into))).transpose()
-    }
-
-    #[inline]
-    pub fn decode<T>(
+    fn decode<T>(
         &self,
         at: Location,
         read: impl FnOnce(&[u8]) -> Result<T, Malformed>,

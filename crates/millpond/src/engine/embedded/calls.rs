@@ -1,21 +1,24 @@
 //! The calls that carry messages to and from queues, and those on the engine itself.
 
 use std::borrow::Cow;
+use std::sync::Arc;
 
 use async_trait::async_trait;
 use millpond_core::Settlement;
+use millpond_core::internal::*;
 use millpond_core::operations::{LocalOperations, Operations};
 use millpond_core::reply::ReplyAddress;
 use millpond_machine::{Context, Machine, Purpose, Unread, repeated_answer};
 use millpond_schema::Checks;
+use tokio::sync::Notify;
 
 use super::bodies::Bodies;
 use super::shared::Shared;
 use super::stalled_receive::receive_with_time_left;
-use super::{Embedded, blocking};
+use super::{Embedded, blocking, dead_letters};
 use crate::engine::shared_rules::check_bodies;
-use crate::engine::{Chunks, Engine, Stop};
-use crate::{Claims, Commit, Delivery, NewMessage, Outcome, Receive, Result, Sent, Timestamp};
+use crate::engine::{Chunks, Engine, Listen, Receiver, Signal, Stop};
+use crate::{Claims, Commit, Delivery, NewMessage, Receive, Result, Sent, Settled, Timestamp};
 
 /// The size of a send that the journal must have room for, for the broker to count as ready.
 const SMALL_SEND_BYTES: usize = 64 << 10;
@@ -24,7 +27,8 @@ const SMALL_SEND_BYTES: usize = 64 << 10;
 enum CommitStep {
     /// The bodies have to pass these schema checks first.
     Check(Checks),
-    Stored(Vec<Sent>),
+    /// The commit was made. The flag says whether jobs are on their way to a dead-letter queue.
+    Stored(Vec<Sent>, bool),
     /// A commit with this idempotency key was made before, and this is its stored answer.
     Repeated(Bodies, Unread),
 }
@@ -50,13 +54,17 @@ impl Embedded {
         loop {
             let begun = self.shared().begin_growing(|state| {
                 if let Some(answer) = state.machine.earlier_answer(&commit) {
-                    return Ok(CommitStep::Repeated(Bodies::pin(state, [&answer]), answer));
+                    return Ok(CommitStep::Repeated(
+                        Bodies::pin(state, answer.locations()),
+                        answer,
+                    ));
                 }
                 let checks = state.machine.checks_for(&commit)?;
                 if !checks.are_among(&passed) {
                     return Ok(CommitStep::Check(checks));
                 }
-                state.run(|machine, cx| apply(machine, cx, &commit)).map(CommitStep::Stored)
+                let sent = state.run(|machine, cx| apply(machine, cx, &commit))?;
+                Ok(CommitStep::Stored(sent, state.machine.has_leaving_jobs()))
             });
             let (step, end) = begun.await?;
             if !matches!(step, Ok(CommitStep::Check(_))) {
@@ -68,9 +76,14 @@ impl Embedded {
                     let checked = check_bodies(commit.into_owned(), checks);
                     commit = Cow::Owned(checked.await?);
                 }
-                CommitStep::Stored(sent) => return Ok(sent),
+                CommitStep::Stored(sent, has_leaving_jobs) => {
+                    if has_leaving_jobs && !commit.parts().settlements.is_empty() {
+                        Box::pin(dead_letters::move_for_caller(self.shared())).await;
+                    }
+                    return Ok(sent);
+                }
                 CommitStep::Repeated(bodies, answer) => {
-                    return repeated_answer(&commit, &bodies.load().await?.read(&answer)?);
+                    return repeated_answer(&commit, &answer.read(&bodies.load().await?)?);
                 }
             }
         }
@@ -92,8 +105,19 @@ impl Engine for Embedded {
         receive_with_time_left(self.shared(), queue, &request, stop).await
     }
 
-    async fn settle(&self, queue: &str, claims: Claims, how: Settlement) -> Result<Vec<Outcome>> {
-        self.shared().call(|machine, cx| machine.settle(cx, queue, &claims, &how)).await
+    async fn settle(&self, queue: &str, claims: Claims, how: Settlement) -> Result<Vec<Settled>> {
+        let settling = self.shared().call(|machine, cx| {
+            Ok((machine.settle(cx, queue, &claims, &how)?, machine.has_leaving_jobs()))
+        });
+        let (settled, has_leaving_jobs) = settling.await?;
+        if has_leaving_jobs && matches!(how, Settlement::Nack(_)) {
+            Box::pin(dead_letters::move_for_caller(self.shared())).await;
+        }
+        Ok(settled)
+    }
+
+    fn receiver(&self) -> Receiver<'_> {
+        Receiver::Local(self)
     }
 
     async fn forward_replies(&self, _: ReplyAddress, _: Vec<NewMessage>) -> Result<()> {
@@ -126,6 +150,19 @@ impl Engine for Embedded {
     async fn close(&self) -> Result<()> {
         let running = self.0.clone();
         blocking(move || running.close()).await
+    }
+}
+
+impl Listen for Embedded {
+    fn listen(&self, queue: &str) -> Result<Box<dyn Signal + '_>> {
+        let (waiters, _) = self.shared().begin(|state| state.waiters_of(queue))?;
+        Ok(Box::new(waiters))
+    }
+}
+
+impl Signal for Arc<Notify> {
+    fn notify(&self) -> &Notify {
+        self
     }
 }
 

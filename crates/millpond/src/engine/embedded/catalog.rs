@@ -1,5 +1,7 @@
 //! The embedded engine's side of the broker's calls on schedules and schemas.
 
+use std::borrow::Cow;
+
 use async_trait::async_trait;
 use millpond_core::internal::*;
 use millpond_core::operations::*;
@@ -38,6 +40,31 @@ impl Perform<SetSchedule> for Embedded {
         let checks = self.shared().call(|machine, _| machine.checks_for(&run)).await?;
         let _ = check_bodies(run, checks).await?;
         self.described(|machine, cx| machine.set_schedule(cx, name, plan)).await
+    }
+}
+
+#[async_trait]
+impl Perform<RunSchedule> for Embedded {
+    async fn perform(&self, RunSchedule { ref name }: RunSchedule) -> Result<Schedule> {
+        // The body is checked outside the lock, and again if the schedule changes meanwhile.
+        loop {
+            let run = self
+                .shared()
+                .call(|machine, _| Ok(machine.schedule(name)?.parts()?.0.commit()))
+                .await?;
+            let ran = std::sync::OnceLock::new();
+            let sending = self.commit_by(Cow::Owned(run), |machine, cx, run| {
+                if machine.schedule(name)?.parts()?.0.commit() == *run {
+                    let _ = ran.set(machine.run_schedule_now(cx, name)?);
+                }
+                Ok(Vec::new())
+            });
+            sending.await?;
+            if let Some(stored) = ran.into_inner() {
+                let now = self.now();
+                return blocking(move || Ok(stored.describe(now))).await;
+            }
+        }
     }
 }
 

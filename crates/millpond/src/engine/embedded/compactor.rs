@@ -91,7 +91,10 @@ fn compact(shared: &Shared, store: &Store) -> Result<()> {
             result => result.map(|()| false).map_err(storage_error)?,
         };
         let segments = store.segments();
-        let plan = shared.locked(|state| Ok(plan(state, &segments, is_full)))?;
+        let plan = shared.locked(|state| {
+            state.run(|machine, cx| machine.set_disk_full(cx, is_full));
+            Ok(plan(state, &segments, is_full))
+        })?;
         // A removed file keeps its space until nothing maps it, so these handles are dropped first.
         drop(segments);
         match plan {

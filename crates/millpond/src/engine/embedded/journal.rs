@@ -17,7 +17,7 @@ const _: () = assert!(FRAME_HEADER_BYTES <= millpond_machine::RECORD_OVERHEAD);
 
 const FIRST_SEGMENT_BYTES: usize = 256 << 10;
 /// The bytes that an ack of the largest batch reserves.
-const LARGEST_ACK_BYTES: usize = MAX_BATCH * millpond_machine::MOVE_BYTES;
+const LARGEST_ACK_BYTES: usize = MAX_BATCH * millpond_machine::ATTEMPT_END_BYTES;
 /// The age below which a record is read without checking that it is in the page cache.
 const SURELY_CACHED: Duration = Duration::from_millis(250);
 

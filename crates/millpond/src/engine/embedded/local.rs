@@ -85,10 +85,10 @@ impl Perform<FindLease> for Embedded {
         let found = self.shared().durably(|state| {
             let (message, receipt) =
                 state.run(|machine, cx| machine.message_and_receipt(cx, queue, id))?;
-            Ok((Bodies::pin(state, [&message]), message, receipt))
+            Ok((Bodies::pin(state, message.locations()), message, receipt))
         });
         let (bodies, message, receipt) = found.await?;
-        Ok((bodies.load().await?.read(&message)?, receipt))
+        Ok((message.read(&bodies.load().await?)?, receipt))
     }
 }
 

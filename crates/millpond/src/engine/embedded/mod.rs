@@ -9,12 +9,15 @@
 //! Memory mode is this engine on a disk made of memory.
 
 mod bodies;
+mod bundles;
 mod calls;
 mod catalog;
 pub mod check;
 mod committer;
 mod compactor;
+mod dead_letters;
 mod directory;
+mod inspect;
 mod journal;
 mod local;
 mod queues;

@@ -6,8 +6,7 @@ use async_trait::async_trait;
 use millpond_core::internal::*;
 use millpond_core::operations::*;
 
-use super::bodies::Bodies;
-use super::{Embedded, sweeps};
+use super::{Embedded, inspect, sweeps};
 use crate::engine::{import, shared_rules};
 use crate::{ErrorCount, Message, Page, Queue, Redrive, Result};
 
@@ -91,15 +90,26 @@ impl Perform<ListQueues> for Embedded {
 
 #[async_trait]
 impl Perform<ShowMessage> for Embedded {
-    async fn perform(&self, ShowMessage { ref queue, ref id }: ShowMessage) -> Result<Message> {
-        let found = self.shared().durably(|state| {
-            let message = state.run(|machine, cx| machine.message(cx, queue, id))?;
-            Ok((Bodies::pin(state, message.unread()), message))
+    async fn perform(
+        &self,
+        ShowMessage { ref queue, ref id, query }: ShowMessage,
+    ) -> Result<Message> {
+        if !query.wait().is_zero() {
+            inspect::wait_for_end(self.shared(), queue, id, query.wait()).await?;
+        }
+        inspect::read(self.shared(), |machine, cx| machine.message(cx, queue, id)).await
+    }
+}
+
+#[async_trait]
+impl Perform<RetryMessage> for Embedded {
+    async fn perform(&self, RetryMessage { ref queue, ref id }: RetryMessage) -> Result<Message> {
+        let retried = inspect::read(self.shared(), |machine, cx| {
+            machine.retry(cx, queue, id)?;
+            machine.follow_up(cx);
+            machine.message(cx, queue, id)
         });
-        // The record can be read only once it is written, which it is by the time it is durable.
-        let (bodies, message) = found.await?;
-        let bodies = bodies.load().await?;
-        message.read(|unread| bodies.read(unread))
+        retried.await
     }
 }
 

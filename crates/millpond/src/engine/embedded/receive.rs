@@ -39,7 +39,8 @@ pub async fn receive(
     let mut woken_by: Option<Arc<Notify>> = None;
     loop {
         // Waiting must not bring back a queue that was deleted meanwhile.
-        let step = try_receive(shared, queue, request, woken_by.is_none());
+        let step =
+            try_receive(shared, queue, request, request.parts().creates && woken_by.is_none());
         if step.is_err()
             && let Some(waiters) = &woken_by
         {
@@ -73,7 +74,8 @@ fn try_receive(
         let start = state.journal.end();
         let leased = match state.run(|machine, cx| machine.receive(cx, queue, request, create)) {
             Ok(leased) if !leased.messages.is_empty() => {
-                let bodies = Bodies::pin(state, leased.messages.iter().map(|(message, _)| message));
+                let records = leased.messages.iter().flat_map(|(message, _)| message.locations());
+                let bodies = Bodies::pin(state, records);
                 return Ok(ReceiveStep::Got(leased, bodies, state.journal.end()));
             }
             nothing => nothing,
@@ -86,7 +88,7 @@ fn try_receive(
         } else if request.parts().wait.is_zero() {
             ReceiveStep::Nothing
         } else {
-            ReceiveStep::Wait(state.waiters.entry_ref(queue).or_default().clone())
+            ReceiveStep::Wait(state.waiters_of(queue))
         })
     })?;
     step
@@ -99,9 +101,12 @@ async fn deliver(mut unseen: Unseen<'_>, bodies: Bodies, end: Position) -> Resul
     unseen.shared.write_up_to(end)?;
     let bodies = bodies.load().await?;
     let mut deliveries = Vec::with_capacity(unseen.leased.messages.len());
-    for (message, receipt) in &unseen.leased.messages {
-        let delivery = Delivery::new(bodies.read(message)?, receipt.to_text());
-        deliveries.push(delivery.under(unseen.leased.timeout, unseen.leased.has_concurrency));
+    let Leased { messages, timeouts, has_concurrency, .. } = &unseen.leased;
+    for &(end, timeout) in timeouts {
+        for (message, receipt) in &messages[deliveries.len()..end] {
+            let delivery = Delivery::new(message.read(&bodies)?, receipt.to_text());
+            deliveries.push(delivery.under(timeout, *has_concurrency));
+        }
     }
     unseen.leased.messages.clear();
     Ok(deliveries)

@@ -5,9 +5,9 @@ use std::sync::Arc;
 
 use hashbrown::HashMap;
 use millpond_log::raw::{Position, Store};
-use millpond_machine::{Context, Location, Machine, Purpose};
+use millpond_machine::{Context, Location, Machine, Purpose, Slot};
 use parking_lot::{Condvar, Mutex};
-use tokio::sync::Notify;
+use tokio::sync::{Notify, Semaphore};
 
 use super::committer::{Committer, STALL};
 use super::journal::Journal;
@@ -37,6 +37,9 @@ pub struct EngineState {
     /// The waiting receivers of each queue. They are kept by the queue's name, since they outlive
     /// its deletion.
     pub waiters: HashMap<String, Arc<Notify>>,
+    /// The signals of the jobs whose ends callers wait for. Each has no permits, and is closed when
+    /// its job ends.
+    pub end_waiters: HashMap<Slot, Arc<Semaphore>>,
     /// The deadline that the timer sleeps towards, or `None` if there is no deadline.
     pub timer_target: Option<Timestamp>,
     /// When the timer is to wake at the latest. If a call finds this time long past, the process
@@ -53,7 +56,15 @@ impl EngineState {
         if self.timer_wakes_by.take_if(|time| now.since(*time) > STALL).is_some() {
             self.machine.note_outage(now);
         }
-        call(&mut self.machine, &mut Context { now, journal: &mut self.journal })
+        let cx = &mut Context { now, journal: &mut self.journal };
+        let answer = call(&mut self.machine, cx);
+        self.machine.follow_up(cx);
+        answer
+    }
+
+    /// Returns the signal that wakes one of a queue's waiting receivers.
+    pub fn waiters_of(&mut self, queue: &str) -> Arc<Notify> {
+        self.waiters.entry_ref(queue).or_default().clone()
     }
 
     /// Fails if the journal could not grow. The journal has the first claim on free space, or
@@ -79,6 +90,7 @@ impl Shared {
             journal,
             topic_logs,
             waiters,
+            end_waiters: HashMap::new(),
             timer_target: None,
             timer_wakes_by: None,
             compactor_is_wanted: true,
@@ -212,6 +224,9 @@ impl Shared {
         let queues = state.machine.take_queues_to_wake();
         let receivers: Vec<_> =
             queues.filter_map(|name| state.waiters.get(&*name).cloned()).collect();
+        let ended = state.machine.take_ended_jobs();
+        let end_waiters: Vec<_> =
+            ended.filter_map(|slot| state.end_waiters.remove(&slot)).collect();
         let deadline = state.machine.next_deadline();
         if deadline.is_some_and(|next| state.timer_target.is_none_or(|target| next < target)) {
             state.timer_target = deadline;
@@ -229,6 +244,9 @@ impl Shared {
 
         for waiters in &receivers {
             waiters.notify_one();
+        }
+        for signal in end_waiters {
+            signal.close();
         }
         if end != start {
             self.committer.note_write();
@@ -256,6 +274,9 @@ impl Shared {
         // Waking one receiver per queue is enough: it finds the broker closed, and wakes the next.
         for waiters in state.waiters.values() {
             waiters.notify_one();
+        }
+        for signal in state.end_waiters.values() {
+            signal.close();
         }
         for log in state.topic_logs.values() {
             log.stop();

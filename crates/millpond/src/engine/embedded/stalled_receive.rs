@@ -32,7 +32,7 @@ pub async fn receive_with_time_left(
     let outcomes = shared
         .locked(|state| state.run(|machine, cx| machine.settle(cx, queue, &receipts, &release)))?;
     // If nothing was released, the queue may have been deleted, and receiving would recreate it.
-    if !outcomes.contains(&Outcome::Ok) {
+    if outcomes.iter().all(|settled| settled.outcome != Outcome::Ok) {
         return Ok(Vec::new());
     }
     receive(shared, queue, &request.clone().wait(Duration::ZERO), stop).await

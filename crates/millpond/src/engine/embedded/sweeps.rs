@@ -8,7 +8,7 @@ use std::sync::Arc;
 use millpond_core::cause::cause_of;
 use millpond_core::check::MAX_BATCH;
 use millpond_core::internal::*;
-use millpond_machine::{DeadLetter, Listing, Sweep};
+use millpond_machine::{DeadLetter, Listing, Records, Sweep};
 use tokio::task::yield_now;
 
 use super::blocking;
@@ -91,7 +91,7 @@ pub async fn errors(shared: &Shared, queue: &str) -> Result<Vec<ErrorCount>> {
 fn dead_step(shared: &Shared, queue: &str, sweep: &mut Sweep) -> Result<(Bodies, Vec<DeadLetter>)> {
     shared.locked(|state| {
         let letters = state.run(|machine, cx| machine.dead_step(cx, queue, sweep))?;
-        Ok((Bodies::pin_records(state, letters.iter().filter_map(DeadLetter::error_at)), letters))
+        Ok((Bodies::pin(state, letters.iter().filter_map(DeadLetter::error_at)), letters))
     })
 }
 
@@ -101,7 +101,7 @@ pub async fn messages(shared: &Shared, queue: &str, filter: &Filter) -> Result<P
     while !listing.is_done() {
         let (bodies, found) = shared.locked(|state| {
             let found = state.run(|machine, cx| machine.list_step(cx, queue, &mut listing))?;
-            Ok((Bodies::pin(state, found.iter().map(|candidate| &candidate.message)), found))
+            Ok((Bodies::pin(state, found.iter().flat_map(|it| it.message.locations())), found))
         })?;
         // Most candidates of a search are not chosen, so their bodies are left on the disk.
         let errors = found.iter().filter_map(|candidate| candidate.message.error_at);
@@ -110,7 +110,7 @@ pub async fn messages(shared: &Shared, queue: &str, filter: &Filter) -> Result<P
         let bodies =
             bodies.only(chosen.iter().flat_map(|message| message.locations())).load().await?;
         for message in chosen {
-            messages.push(bodies.read(&message)?);
+            messages.push(message.read(&bodies)?);
         }
         yield_now().await;
     }

@@ -2,8 +2,9 @@
 
 use std::time::Duration;
 
+use super::dead_letters;
 use super::shared::{EngineState, Shared};
-use crate::Timestamp;
+use crate::{Result, Timestamp};
 
 /// The longest sleep towards a deadline. Deadlines are wall-clock time and sleeps are not, so this
 /// bounds the lateness after a clock step.
@@ -41,10 +42,21 @@ pub fn run(shared: &Shared) {
             // cached for the tick below, which handles any failure.
             let _ = check.run();
         }
-        if shared.locked(|state| state.run(|machine, cx| machine.tick(cx))).is_err() {
+        if tick(shared).is_err() {
             std::thread::sleep(RETRY_DELAY);
         }
     }
+}
+
+/// Does a step of the work that is due.
+fn tick(shared: &Shared) -> Result<()> {
+    let (ticked, has_leaving_jobs) = shared.locked(|state| {
+        Ok((state.run(|machine, cx| machine.tick(cx)), state.machine.has_leaving_jobs()))
+    })?;
+    if has_leaving_jobs {
+        dead_letters::move_some(shared)?;
+    }
+    ticked
 }
 
 /// Tells the machine of stalled syncs and clock steps, logs its warnings about them, and returns
@@ -70,11 +82,13 @@ fn check_clock(shared: &Shared, state: &mut EngineState) -> Timestamp {
 /// Does one round of [`run`] without sleeping, for the simulation.
 #[cfg(feature = "simulation")]
 pub fn step(shared: &Shared) {
-    let _ = shared.locked(|state| {
+    let is_due = shared.locked(|state| {
         let now = shared.clock.now();
         state.machine.watch_clock(now);
-        let is_due = state.machine.has_clock_stepped_back(now)
-            || state.machine.next_deadline().is_some_and(|deadline| deadline <= now);
-        if is_due { state.run(|machine, cx| machine.tick(cx)) } else { Ok(()) }
+        Ok(state.machine.has_clock_stepped_back(now)
+            || state.machine.next_deadline().is_some_and(|deadline| deadline <= now))
     });
+    if is_due == Ok(true) {
+        let _ = tick(shared);
+    }
 }

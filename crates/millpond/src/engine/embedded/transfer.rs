@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use async_trait::async_trait;
 use millpond_core::Progress;
-use millpond_core::export::{ExportedStatus, Line, Output};
+use millpond_core::export::{BundleLine, ExportedStatus, Line, MemberLine, Output};
 use millpond_core::internal::*;
 use millpond_machine::{Snapshot, SnapshotEntry};
 
@@ -50,18 +50,27 @@ impl Exporter {
         for validator in snapshot.schemas {
             self.add(|output| output.schema(validator.schema.clone()))?;
         }
+        let bundles: Vec<_> = snapshot.bundles.iter().map(|(line, _)| line.name.clone()).collect();
+        for (bundle, members) in snapshot.bundles {
+            self.add(|output| output.line(Line::Bundle(bundle.clone())))?;
+            for member in members {
+                let line = MemberLine::new(&bundle.name, member.position, member.read(&bodies)?);
+                self.add(|output| output.line(Line::Member(line)))?;
+            }
+        }
         for (queue, mut messages) in snapshot.queues {
             let name = queue.name.clone();
             self.add(|output| output.queue(queue))?;
             SnapshotEntry::sort(&mut messages);
             for message in messages {
-                let error = bodies.error(message.error_at())?;
-                let line =
-                    bodies.decode(message.location, |record| message.read(&name, record, error))?;
+                let line = message.read(&name, &bodies)?;
                 self.add(|output| output.line(Line::Message(line.into())))?;
             }
         }
         drop(bodies);
+        for name in bundles {
+            self.add(|output| output.line(Line::BundleEnd { name }))?;
+        }
         for ((_, mut topic), (end, log)) in snapshot.topics.into_iter().zip(logs) {
             let lowest = topic.groups.iter().map(|group| group.cursor).min().unwrap_or(u64::MAX);
             let extent = log.extent(topic.retention, self.clock.now());
@@ -108,6 +117,18 @@ impl Restore for Embedded {
         messages: Vec<(NewMessage, ExportedStatus)>,
     ) -> Result<u64> {
         self.shared().call(|machine, cx| machine.restore(cx, queue, &messages)).await
+    }
+
+    async fn restore_bundle(&self, bundle: BundleLine) -> Result<()> {
+        self.shared().call(|machine, cx| machine.restore_bundle(cx, bundle)).await
+    }
+
+    async fn restore_members(&self, bundle: &str, members: Vec<MemberLine>) -> Result<()> {
+        self.shared().call(|machine, cx| machine.restore_members(cx, bundle, &members)).await
+    }
+
+    async fn finish_bundle(&self, bundle: &str) -> Result<()> {
+        self.shared().call(|machine, cx| machine.finish_bundle_import(cx, bundle)).await
     }
 
     async fn restore_events(

@@ -29,6 +29,9 @@ const CHORE_INTERVAL: Duration = Duration::from_secs(1);
 const POOLER_INTERVAL: Duration = Duration::from_mins(10);
 /// A task pauses this many times as long as its last statement took, to keep its load low.
 const IDLE_FACTOR: u32 = 10;
+/// The same for polling for the ends of jobs, which thousands of callers can wait for. Brokers
+/// announce the ends that they make, so polling is needed only for those that applications make.
+const JOBS_IDLE_FACTOR: u32 = 100;
 
 pub fn start(database: &Arc<Database>) -> JoinSet<()> {
     // The signature marks this broker's own notifications. No name can contain a line break.
@@ -48,20 +51,24 @@ pub fn start(database: &Arc<Database>) -> JoinSet<()> {
 /// with the first such call, so a broker that never waits never listens.
 async fn serve_waiters(database: Arc<Database>, signature: String) {
     database.waiters.joined.notified().await;
-    tokio::join!(watch(&database), listen(&database, &signature));
+    tokio::join!(watch(&database, false), watch(&database, true), listen(&database, &signature));
 }
 
-/// Polls the database for whatever this broker's waiters wait for.
-async fn watch(database: &Database) {
+/// Polls the database for whatever this broker's waiters wait for. With `of_jobs` that is the ends
+/// of jobs, and otherwise messages. Each has its own pace, since many of one kind slow its polling.
+async fn watch(database: &Database, of_jobs: bool) {
+    let joined = if of_jobs { &database.waiters.joined_for_job } else { &database.waiters.joined };
     let mut pause = WATCH_INTERVAL;
     loop {
         sleep(pause).await;
-        let subjects = database.waiters.subjects();
         let began = Instant::now();
+        let subjects = database.waiters.subjects(of_jobs);
         pause = WATCH_INTERVAL;
         if subjects.is_empty() {
-            database.waiters.joined.notified().await;
-        } else if poll_subjects(database, &subjects).await.is_ok() {
+            joined.notified().await;
+        } else if of_jobs && poll_jobs(database, &subjects).await.is_ok() {
+            pause = (began.elapsed() * JOBS_IDLE_FACTOR).max(WATCH_INTERVAL).min(DEADLINE);
+        } else if !of_jobs && poll_subjects(database, &subjects).await.is_ok() {
             pause = (began.elapsed() * IDLE_FACTOR).clamp(WATCH_INTERVAL, CHORE_INTERVAL);
         } else {
             // Wake the waiters, so that their own calls fail and report the error.
@@ -73,7 +80,7 @@ async fn watch(database: &Database) {
 /// Asks in one statement which `subjects` may have messages, and wakes a waiter for each.
 async fn poll_subjects(database: &Database, subjects: &[Subject]) -> Result<()> {
     let columns = subjects.iter().map(|subject| match subject {
-        Subject::Queue(name) => (&**name, None, None),
+        Subject::Queue(name) | Subject::Job(name, _) => (&**name, None, None),
         Subject::Topic(name, group, offset) => (&**name, group.as_deref(), *offset),
     });
     let (names, groups, offsets): (Vec<_>, Vec<_>, Vec<_>) = columns.collect();
@@ -83,6 +90,20 @@ async fn poll_subjects(database: &Database, subjects: &[Subject]) -> Result<()> 
         if should_wake {
             database.waiters.wake(subject);
         }
+    }
+    Ok(())
+}
+
+/// Asks in one statement which of the jobs in `subjects` have ended, and wakes a waiter for each.
+async fn poll_jobs(database: &Database, subjects: &[Subject]) -> Result<()> {
+    let jobs = subjects.iter().filter_map(|subject| match subject {
+        Subject::Job(queue, id) => Some((&**queue, &**id)),
+        _ => None,
+    });
+    let (queues, ids): (Vec<_>, Vec<_>) = jobs.collect();
+    let sql = "select millpond._call_watch_jobs($1, $2)";
+    for n in value::<Vec<i32>>(&database.pool.run(sql, &[&queues, &ids]).await?)? {
+        database.waiters.wake(&subjects[n as usize - 1]);
     }
     Ok(())
 }

@@ -5,12 +5,14 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use async_trait::async_trait;
 use millpond_core::Settlement;
+use millpond_core::check::MAX_WAIT;
 use millpond_core::operations::{LocalOperations, Operations};
 use millpond_core::reply::ReplyAddress;
 
 use super::Postgres;
-use crate::engine::{Chunks, Engine, Stop};
-use crate::{Claims, Commit, Delivery, NewMessage, Outcome, Receive, Result, Sent};
+use super::waiters::Subject;
+use crate::engine::{Chunks, Engine, Listen, Receiver, Signal, Stop};
+use crate::{Claims, Commit, Delivery, NewMessage, Receive, Result, Sent, Settled};
 
 #[async_trait]
 impl Engine for Postgres {
@@ -27,8 +29,12 @@ impl Engine for Postgres {
         self.database.receive(queue, request, stop).await
     }
 
-    async fn settle(&self, queue: &str, claims: Claims, how: Settlement) -> Result<Vec<Outcome>> {
+    async fn settle(&self, queue: &str, claims: Claims, how: Settlement) -> Result<Vec<Settled>> {
         self.database.settle(queue, claims, &how).await
+    }
+
+    fn receiver(&self) -> Receiver<'_> {
+        Receiver::Local(self)
     }
 
     async fn forward_replies(&self, to: ReplyAddress, messages: Vec<NewMessage>) -> Result<()> {
@@ -57,6 +63,12 @@ impl Engine for Postgres {
         self.database.pool.close().await;
         self.database.waiters.wake_all();
         Ok(())
+    }
+}
+
+impl Listen for Postgres {
+    fn listen(&self, queue: &str) -> Result<Box<dyn Signal + '_>> {
+        Ok(Box::new(self.database.waiters.join(MAX_WAIT, || Subject::Queue(queue.into()))))
     }
 }
 

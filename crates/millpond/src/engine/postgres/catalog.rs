@@ -83,6 +83,19 @@ impl Perform<SetSchedule> for Postgres {
 }
 
 #[async_trait]
+impl Perform<RunSchedule> for Postgres {
+    async fn perform(&self, RunSchedule { ref name }: RunSchedule) -> Result<Schedule> {
+        loop {
+            let read =
+                self.stored_schedule(name).await?.ok_or_else(|| Progress::not_found(name))?;
+            if let Some(schedule) = self.database.run_schedule_now(&read).await? {
+                return Ok(schedule);
+            }
+        }
+    }
+}
+
+#[async_trait]
 impl Perform<PauseSchedule> for Postgres {
     async fn perform(&self, PauseSchedule { ref name }: PauseSchedule) -> Result<Schedule> {
         self.set_schedule_paused(name, true).await

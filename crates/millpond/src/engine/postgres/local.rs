@@ -67,7 +67,7 @@ impl Perform<MoveDead> for Postgres {
         // statement, which undoes the purge. Moves in opposite directions can deadlock, and the
         // pool then runs the loser again.
         let sql = format!(
-            "select case when millpond._call_purge_dead($1, $25, $26)
+            "select case when millpond._call_purge_dead($1, $27, $28)
              then (select millpond._call_require_new(duplicate) from ({COMMIT}) sent) else false end"
         );
         let database = &self.database;

@@ -5,11 +5,13 @@
 
 mod background;
 mod batcher;
+mod bundles;
 mod calls;
 mod catalog;
 pub mod check;
 pub mod columns;
 mod connection;
+mod inspect;
 mod libpq;
 mod local;
 pub mod migrate;

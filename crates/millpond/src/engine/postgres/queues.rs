@@ -4,10 +4,9 @@ use async_trait::async_trait;
 use millpond_core::check::quote;
 use millpond_core::internal::*;
 use millpond_core::operations::*;
-use millpond_core::why::MOST_COUNTED;
 
 use super::Postgres;
-use super::columns::{self, QueueRow, storable, stored};
+use super::columns::{QueueRow, storable, stored};
 use super::paging::{page, page_range};
 use super::receive::{message_from, receipt_from};
 use super::statement::{LOCK_TIMEOUT, Parameters, value};
@@ -166,22 +165,6 @@ impl Perform<ListQueues> for Postgres {
         let rows = self.run_long("select millpond._call_queues($1, $2)", &[&after, &most]).await?;
         let queues = rows.iter().map(|row| queue_from(row.get(0))).collect::<Result<_>>()?;
         Ok(page(queues, query.limit(), |queue| &queue.name))
-    }
-}
-
-#[async_trait]
-impl Perform<ShowMessage> for Postgres {
-    async fn perform(&self, ShowMessage { ref queue, ref id }: ShowMessage) -> Result<Message> {
-        let sql = "select * from millpond._call_message($1, $2, $3)";
-        let rows = self.run(sql, &[queue, id, &(MOST_COUNTED as i64)]).await?;
-        let row = rows.first().ok_or_else(|| Message::not_found(queue, id))?;
-        let mut message = message_from(row)?;
-        let blocker = rows.get(1).map(message_from).transpose()?;
-        if let Some(facts) = receipt_from(row) {
-            let facts = columns::facts(facts, |now| self.database.seen.asked_at(queue, now))?;
-            message.waiting = Some(facts.explain(&message, blocker.as_ref()).into());
-        }
-        Ok(message)
     }
 }
 

@@ -44,6 +44,10 @@ pub fn message_from(row: &Row) -> Result<Message> {
         extensions: row.get(17),
         was_released: row.get(18),
         is_unanswered: row.get(21),
+        extra: row.get(25),
+        story: row.get(26),
+        progress: row.get(27),
+        result: row.get(28),
     };
     stored.into_message()
 }
@@ -185,7 +189,7 @@ impl Database {
         let lease_if_endless = request.parts().lease_if_endless.map(millis);
         let waiter = self.waiters.join(request.parts().wait, || Subject::Queue(queue.into()));
         // Waiting must not bring back a queue that was deleted meanwhile.
-        let mut creates = true;
+        let mut creates = request.parts().creates;
         loop {
             let source = ReceiveKey { queue: queue.into(), lease, lease_if_endless, creates };
             let unseen = batcher::submit::<Receiving>(self, source, request.clone()).await;

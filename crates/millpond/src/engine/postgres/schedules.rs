@@ -12,7 +12,7 @@ use tokio_postgres::Row;
 use super::Database;
 use super::columns::{self, CommitColumns};
 use super::send::COMMIT;
-use super::statement::{Failure, Kind, LOCK_TIMEOUT, LockTimeout, value};
+use super::statement::{Failure, Kind, LOCK_TIMEOUT, LockTimeout, Parameters, value};
 use crate::{NewSchedule, Result, Schedule, Timestamp};
 
 /// The columns of a [`ScheduleRow`].
@@ -131,8 +131,8 @@ impl Runner {
 }
 
 impl Database {
-    /// Sends a schedule's message and advances the schedule in one statement, unless another broker
-    /// was first. If the send is refused, it records that and sets a time to retry.
+    /// Makes or skips the run that is due, unless another broker was first. If the send is refused,
+    /// it records that and sets a time to retry.
     async fn run_schedule(
         &self,
         read: &ScheduleRow,
@@ -140,40 +140,68 @@ impl Database {
         progress: &Progress,
     ) -> Result<(), Failure> {
         let ScheduleRow { schedule: StoredSchedule { name, .. }, revision, now } = read;
-        let commits = [plan.commit()];
-        let ran = progress.clone().ran(plan, NEW_ID.into(), *now);
-        let sql = format!(
-            "select millpond._call_save_schedule($1, $25, $26, $27, null,
-                 replace($28, '{NEW_ID}', (select id from ({COMMIT}) sent)), $29)"
-        );
-        let columns = CommitColumns::new(&commits);
-        let next = due_at(ran.next_run);
-        let ran = progress_json(&ran);
-        let refusal = match self
-            .store(
-                &commits,
-                &columns,
-                LockTimeout::BRIEF,
-                &sql,
-                &[name, revision, &next, &ran, &due_at(Some(*now))],
-            )
-            .await
-        {
-            Ok(_) | Err(Failure { kind: Kind::Changed, .. }) => return Ok(()),
-            Err(failure @ Failure { kind: Kind::Unknown, .. }) => return Err(failure),
-            Err(refusal) => refusal.error,
+        let (progress, due) = if self.unfinished_run(plan, progress).await?.is_some() {
+            let skipped = progress.clone().skipped(plan, *now);
+            let due = skipped.next_run;
+            (skipped, due)
+        } else {
+            let ran = |id| progress.clone().ran(plan, id, *now);
+            match self.send_run(read, plan, ran, LockTimeout::BRIEF).await {
+                Ok(_) | Err(Failure { kind: Kind::Changed, .. }) => return Ok(()),
+                Err(failure @ Failure { kind: Kind::Unknown, .. }) => return Err(failure),
+                Err(refusal) => {
+                    (progress.clone().refused(&refusal.error), Some(*now + Progress::RETRY_DELAY))
+                }
+            }
         };
-        let retry_at = Some(*now + Progress::RETRY_DELAY);
-        self.save(
-            name,
-            Some(*revision),
-            retry_at,
-            None,
-            &progress.clone().refused(&refusal),
-            Some(*now),
-        )
-        .await
-        .map(drop)
+        self.save(name, Some(*revision), due, None, &progress, Some(*now)).await.map(drop)
+    }
+
+    /// Runs a schedule now, whatever its times. Returns `None` if it has changed since it was read.
+    pub(super) async fn run_schedule_now(&self, read: &ScheduleRow) -> Result<Option<Schedule>> {
+        let (plan, progress) = read.schedule.parts()?;
+        if let Some(id) = self.unfinished_run(plan, progress).await? {
+            return Err(Progress::would_overlap(id));
+        }
+        let ran = |id| progress.clone().ran_by_request(plan, id, read.now);
+        match self.send_run(read, plan, ran, LockTimeout::FULL).await {
+            Err(Failure { kind: Kind::Changed, .. }) => Ok(None),
+            id => Ok(Some(ran(id?).describe(&read.schedule.name, plan, read.now))),
+        }
+    }
+
+    /// Returns the id of a schedule's last job, if that is unfinished and the next must not overlap.
+    async fn unfinished_run<'a>(
+        &self,
+        plan: &NewSchedule,
+        progress: &'a Progress,
+    ) -> Result<Option<&'a str>, Failure> {
+        let Some(id) = progress.job_to_wait_for(plan) else { return Ok(None) };
+        let sql = "select millpond._call_has_ended($1, $2)";
+        let has_ended: bool = value(&self.pool.run(sql, &[&plan.queue(), &id]).await?)?;
+        Ok((!has_ended).then_some(id))
+    }
+
+    /// Sends a schedule's message, and in the same statement stores the progress that `ran` makes of
+    /// the message's id. Returns that id. It fails if the schedule has changed since it was read.
+    async fn send_run(
+        &self,
+        read: &ScheduleRow,
+        plan: &NewSchedule,
+        ran: impl Fn(String) -> Progress,
+        lock_timeout: LockTimeout,
+    ) -> Result<String, Failure> {
+        let ScheduleRow { schedule: StoredSchedule { name, .. }, revision, now } = read;
+        let commits = [plan.commit()];
+        let ran = ran(NEW_ID.into());
+        let sql = format!(
+            "select id, millpond._call_save_schedule($1, $27, $28, $29, null,
+                 replace($30, '{NEW_ID}', id), $31) from ({COMMIT}) sent"
+        );
+        let (next, ran, now) = (due_at(ran.next_run), progress_json(&ran), due_at(Some(*now)));
+        let columns = CommitColumns::new(&commits);
+        let more: &Parameters = &[name, revision, &next, &ran, &now];
+        Ok(value(&self.store(&commits, &columns, lock_timeout, &sql, more).await?)?)
     }
 
     /// Writes a schedule. Returns false if it is no longer at `revision`, where `None` means

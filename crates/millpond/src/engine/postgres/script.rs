@@ -32,6 +32,7 @@ const MIGRATIONS: [Migration; 2] = [
             "groups",
             "outstanding",
             "policy",
+            "defaults",
         ],
     },
 ];
@@ -50,8 +51,9 @@ macro_rules! files {
 /// The definitions of all functions, followed by the step that sets their options and grants.
 #[rustfmt::skip]
 const FUNCTIONS: &str = files!(
-    "common", "tickets", "floors", "rewind", "limits", "errors", "late", "receipts", "endings", "moves", "timers", "send", "receive", "settle", "queues",
-    "reading", "capped", "catalog", "topics", "groups", "polling", "replies", "transfer", "arguments",
+    "common", "tickets", "floors", "rewind", "limits", "errors", "stories", "late", "receipts", "bundles",
+    "circles", "following", "endings", "moves", "keeping", "timers", "send", "joining", "receive", "settle",
+    "queues", "reading", "bundle_calls", "capped", "catalog", "topics", "groups", "polling", "replies", "transfer", "arguments",
     "public", "vitals", "maintain", "migrating/seal"
 );
 

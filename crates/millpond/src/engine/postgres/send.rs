@@ -19,9 +19,9 @@ use crate::engine::shared_rules::check_bodies;
 use crate::{Commit, NewMessage, Result, Sent};
 
 /// The statement that makes a commit. [`parameters`] returns its parameters.
-pub const COMMIT: &str = "select id, state, duplicate from millpond._call_commit(
+pub const COMMIT: &str = "select id, state, duplicate, replaced from millpond._call_commit(
     $1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12, $13, $14, $15, $16, $17, $18, $19, $20, $21, $22,
-    $23, $24)";
+    $23, $24, $25, $26)";
 /// The serial number that stands for a queue without a schema.
 const NO_SCHEMA: i64 = 0;
 
@@ -29,7 +29,7 @@ pub fn parameters<'a>(
     lock_timeout: &'a Option<i32>,
     schemas: &'a Vec<i64>,
     commit: &'a CommitColumns,
-) -> [&'a dyn Parameter; 24] {
+) -> [&'a dyn Parameter; 26] {
     let new = &commit.messages;
     #[rustfmt::skip]
     let all: [&dyn Parameter; _] = [
@@ -37,13 +37,13 @@ pub fn parameters<'a>(
         &new.bodies, &new.are_text, &new.ids, &new.keys, &new.content_types, &new.headers,
         &new.priorities, &new.delays, &new.dues, &new.ttls, &new.max_attempts, &new.leases,
         &commit.sources, &commit.receipts, &commit.actions, &commit.lengths, &commit.errors, &commit.are_dead,
-        &commit.is_late, &commit.dedupes_kept_ids,
+        &commit.is_late, &commit.dedupes_kept_ids, &commit.options, &commit.results,
     ];
     all
 }
 
 pub fn answers(commit: &CommitColumns, rows: &[Row]) -> Vec<Sent> {
-    let sent = rows.iter().map(|row| columns::sent(row.get(0), row.get(1), row.get(2)));
+    let sent = rows.iter().map(|row| columns::sent(row.get(0), row.get(1), row.get(2), row.get(3)));
     commit.as_given(sent)
 }
 
@@ -74,7 +74,10 @@ impl Batch for Sending {
     }
 
     fn size(commit: &Commit) -> (usize, usize) {
-        (commit.message_count(), commit.messages().map(NewMessage::bytes).sum())
+        let results = commit.parts().settlements.iter().filter_map(|(.., how)| how.json());
+        let bytes =
+            commit.messages().map(NewMessage::bytes).chain(results.map(|it| it.as_str().len()));
+        (commit.message_count(), bytes.sum())
     }
 
     async fn run(
@@ -116,7 +119,7 @@ impl Database {
         let columns = CommitColumns::new(commits);
         let window = columns::millis(IDEMPOTENCY_WINDOW);
         let sql = format!(
-            "select millpond._call_remember($25, $26, (select json_agg(sent) from ({COMMIT}) sent), $27)"
+            "select millpond._call_remember($27, $28, (select json_agg(sent) from ({COMMIT}) sent), $29)"
         );
         let more: &Parameters = &[&token, &window, &commits[0].fingerprint()];
         let stored = self.store(commits, &columns, LockTimeout::FULL, &sql, more).await;

@@ -6,7 +6,9 @@ use std::pin::pin;
 use async_trait::async_trait;
 use futures_util::TryStreamExt;
 use millpond_core::Progress;
-use millpond_core::export::{ExportedStatus, Line, Output};
+use millpond_core::export::{
+    BundleLine, ExportedStatus, Line, MemberLine, Output, bundle_conflict,
+};
 use millpond_core::stored::StoredSchedule;
 use tokio_postgres::types::Type;
 use tokio_postgres::{Client, Row};
@@ -15,7 +17,7 @@ use super::Postgres;
 use super::columns::{self, MessageColumns, QueueRow, stored};
 use super::schema_row::{SCHEMA, schema_from};
 use super::script::VERSION;
-use super::statement::{self, Failure, LOCK_TIMEOUT};
+use super::statement::{self, Failure, LOCK_TIMEOUT, value};
 use crate::engine::import::Restore;
 use crate::engine::{Chunks, reader_left};
 use crate::{NewMessage, NewSchedule, Result, Schema, Timestamp, Topic};
@@ -56,6 +58,7 @@ impl Writer<'_> {
         })
         .await?;
 
+        let bundles = self.bundles().await?;
         for row in statement::run(self.client, "select _export_settings()", &[]).await? {
             let queue = stored::<QueueRow>(row.get(0))?.into_queue()?;
             let name = &queue.name.clone();
@@ -73,6 +76,9 @@ impl Writer<'_> {
             self.each("select * from _export_messages($1)", name, write).await?;
         }
 
+        for name in bundles {
+            self.output.line(Line::BundleEnd { name });
+        }
         for row in statement::run(self.client, "select _export_topics()", &[]).await? {
             let topic: Topic = stored(row.get(0))?;
             self.output.topic(&topic);
@@ -107,6 +113,35 @@ impl Writer<'_> {
         Ok(self.chunks.send(self.output.finish()).await.map_err(reader_left)?)
     }
 
+    /// Writes the bundles with their members, and returns their names.
+    async fn bundles(&mut self) -> Result<Vec<String>, Failure> {
+        let mut names = Vec::new();
+        for row in statement::run(self.client, "select * from _export_bundles()", &[]).await? {
+            let name: String = row.get(0);
+            self.output.line(Line::Bundle(BundleLine {
+                name: name.clone(),
+                created_at: columns::time(row.get(1)),
+                queues: row.get(2),
+                followed: row.get(3),
+                ended_at: row.get::<_, Option<_>>(4).map(columns::time),
+            }));
+            let write = |output: &mut Output, row: &Row| {
+                output.line(Line::Member(MemberLine {
+                    bundle: name.clone(),
+                    position: row.get::<_, i64>(0) as u64,
+                    queue: row.get(1),
+                    id: row.get(2),
+                    done: row.get(3),
+                    result: columns::json(row.get(4))?,
+                }));
+                Ok(())
+            };
+            self.each("select * from _export_members($1)", &name, write).await?;
+            names.push(name);
+        }
+        Ok(names)
+    }
+
     /// Passes each row of a query to `write`. Rows are fetched as the output is sent, so the
     /// export's reader sets the pace.
     async fn each(
@@ -133,7 +168,7 @@ impl Restore for Postgres {
         queue: &str,
         messages: Vec<(NewMessage, ExportedStatus)>,
     ) -> Result<u64> {
-        let statuses = columns::statuses(messages.iter().map(|(_, status)| status));
+        let statuses = columns::statuses(&messages);
         let new =
             MessageColumns::new(&messages.iter().map(|(message, _)| message).collect::<Vec<_>>());
         let sql =
@@ -144,6 +179,40 @@ impl Restore for Postgres {
             &new.content_types, &new.headers, &new.priorities, &new.max_attempts, &new.leases,
         ];
         self.run_counted(queue, sql, parameters).await
+    }
+
+    async fn restore_bundle(&self, bundle: BundleLine) -> Result<()> {
+        let BundleLine { name, created_at, queues, followed, ended_at } = bundle;
+        let millis = |time: Timestamp| time.unix_millis() as i64;
+        let sql = "select millpond._call_restore_bundle($1, $2, $3, $4, $5)";
+        let parameters: &statement::Parameters =
+            &[&name, &millis(created_at), &queues, &followed, &ended_at.map(millis)];
+        let is_ours: bool = value(&self.run_long(sql, parameters).await?)?;
+        if is_ours { Ok(()) } else { Err(bundle_conflict(&name)) }
+    }
+
+    async fn restore_members(&self, bundle: &str, members: Vec<MemberLine>) -> Result<()> {
+        let rows = members.iter().map(|it| {
+            (
+                it.position as i64,
+                &*it.queue,
+                &*it.id,
+                it.done,
+                it.result.as_ref().map(|it| it.as_str()),
+            )
+        });
+        let (positions, queues, ids, are_done, results): (Vec<_>, Vec<_>, Vec<_>, Vec<_>, Vec<_>) =
+            rows.collect();
+        let sql = "select millpond._call_restore_members($1, $2, $3, $4, $5, $6)";
+        self.run_long(sql, &[&bundle, &positions, &queues, &ids, &are_done, &results])
+            .await
+            .map(drop)
+    }
+
+    async fn finish_bundle(&self, bundle: &str) -> Result<()> {
+        self.run("select millpond._call_finish_bundle($1, $2)", &[LOCK_TIMEOUT, &bundle])
+            .await
+            .map(drop)
     }
 
     async fn restore_events(

@@ -1,4 +1,4 @@
-//! A broker's waiting receivers, pollers and readers.
+//! A broker's waiting receivers, pollers and readers, and its callers that wait for a job's end.
 //!
 //! They are woken one at a time: by this broker's own calls, by other brokers' notifications, and
 //! by one statement that polls for all of them. The polling alone is enough; the other two are
@@ -12,7 +12,7 @@ use parking_lot::Mutex;
 use tokio::sync::Notify;
 use tokio::time::{Instant, timeout_at};
 
-use crate::engine::{Stop, unless};
+use crate::engine::{Signal, Stop, unless};
 
 /// What a waiter waits for.
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
@@ -20,6 +20,8 @@ pub enum Subject {
     Queue(String),
     /// A topic, with either a group or the offset that a reader without a group is at.
     Topic(String, Option<String>, Option<i64>),
+    /// The end of the job with this queue and id.
+    Job(String, String),
 }
 
 #[derive(Default)]
@@ -27,6 +29,8 @@ pub struct Waiters {
     by_subject: Mutex<BTreeMap<Subject, Arc<Notify>>>,
     /// Signaled when a waiter joins. The polling task sleeps on it while nobody waits.
     pub joined: Notify,
+    /// The same for a waiter that waits for a job's end.
+    pub joined_for_job: Notify,
     /// Signaled when some broker has forwarded a reply.
     pub replied: Notify,
     /// The payloads of the notifications that have yet to be sent to other brokers: `q` and a
@@ -50,13 +54,20 @@ impl Waiters {
             let subject = subject();
             let notify = self.by_subject.lock().entry(subject.clone()).or_default().clone();
             self.joined.notify_one();
+            if matches!(subject, Subject::Job(..)) {
+                self.joined_for_job.notify_one();
+            }
             (subject, notify, Instant::now() + wait)
         });
         Waiter { all: self, registration }
     }
 
-    pub fn subjects(&self) -> Vec<Subject> {
-        self.by_subject.lock().keys().cloned().collect()
+    /// Returns the subjects that are jobs, or else those that are not.
+    pub fn subjects(&self, of_jobs: bool) -> Vec<Subject> {
+        let all = self.by_subject.lock();
+        let first_job = Subject::Job(String::new(), String::new());
+        let wanted = if of_jobs { all.range(first_job..) } else { all.range(..first_job) };
+        wanted.map(|(subject, _)| subject.clone()).collect()
     }
 
     /// Wakes one of this broker's waiters for `subject`.
@@ -94,6 +105,10 @@ impl Waiters {
             self.replied.notify_one();
         } else if let Some(queue) = payload.strip_prefix('q') {
             self.wake(&Subject::Queue(queue.into()));
+        } else if let Some((queue, id)) =
+            payload.strip_prefix('j').and_then(|it| it.split_once('\t'))
+        {
+            self.wake(&Subject::Job(queue.into(), id.into()));
         } else if let Some(topic) = payload.strip_prefix('t') {
             let all = self.by_subject.lock();
             let from = all.range(Subject::Topic(topic.into(), None, None)..);
@@ -135,6 +150,12 @@ impl Waiter<'_> {
         if let Some((_, notify, _)) = &self.registration {
             notify.notify_one();
         }
+    }
+}
+
+impl Signal for Waiter<'_> {
+    fn notify(&self) -> &Notify {
+        &self.registration.as_ref().expect("it has joined with a wait").1
     }
 }
 

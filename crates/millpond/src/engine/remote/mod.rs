@@ -15,15 +15,17 @@ use millpond_core::Settlement;
 use millpond_core::check::MAX_BATCH_BYTES;
 use millpond_core::internal::*;
 use millpond_core::json::api;
+use millpond_core::json::exchange::{ExchangeReply, ExchangeRequest, Lists};
 use millpond_core::operations::{
     Input, JsonForm, LocalOperations, Method, Operations, Perform, Routed,
 };
 use millpond_core::reply::ReplyAddress;
 
-use super::{Chunks, Engine, Stop, reader_left, unless};
+use super::{Chunks, Engine, PassOn, Receiver, Stop, reader_left, unless};
 use crate::options::ClientOptions;
 use crate::{
-    Claims, Commit, Delivery, Error, ErrorCode, NewMessage, Outcome, Receive, Result, Sent,
+    Claims, Commit, Delivery, Error, ErrorCode, Exchange, Exchanged, NewMessage, Receive, Result,
+    Sent, Settled,
 };
 use client::{Client, HttpRequest};
 
@@ -61,6 +63,7 @@ impl Remote {
 #[async_trait]
 impl<O: Routed> Perform<O> for Remote {
     async fn perform(&self, operation: O) -> Result<O::Reply> {
+        let wait = operation.access().wait;
         let request = {
             let (names, argument) = operation.into_parts();
             let input = O::Input::write(argument);
@@ -72,7 +75,16 @@ impl<O: Routed> Perform<O> for Remote {
             };
             self.client.request(method, (O::ROUTE.path, &names), &input.query, body)?
         };
-        O::Reply::from_json(self.exchange(request, Duration::ZERO).await?)
+        O::Reply::from_json(self.exchange(request, wait).await?)
+    }
+}
+
+#[async_trait]
+impl PassOn for Remote {
+    async fn exchange(&self, exchange: Exchange) -> Result<Exchanged> {
+        let (wait, lists) = (exchange.parts().receive.parts().wait, Lists::of(&exchange));
+        let request = self.post_request("/api/receive", &[], ExchangeRequest::new(exchange))?;
+        self.exchange::<ExchangeReply>(request, wait).await?.into_answer(&lists)
     }
 }
 
@@ -101,11 +113,15 @@ impl Engine for Remote {
         Ok(reply.transpose()?.map(|reply| reply.messages).unwrap_or_default())
     }
 
-    async fn settle(&self, queue: &str, claims: Claims, how: Settlement) -> Result<Vec<Outcome>> {
+    async fn settle(&self, queue: &str, claims: Claims, how: Settlement) -> Result<Vec<Settled>> {
         let (verb, body) = api::settle_request(claims, how);
         let reply =
             self.post::<api::SettleReply>("/api/queues/{queue}/{verb}", &[queue, verb], body).await;
-        Ok(reply?.results)
+        Ok(reply?.into_settled())
+    }
+
+    fn receiver(&self) -> Receiver<'_> {
+        Receiver::Server(self)
     }
 
     async fn forward_replies(&self, to: ReplyAddress, messages: Vec<NewMessage>) -> Result<()> {

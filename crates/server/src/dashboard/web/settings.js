@@ -37,7 +37,10 @@ const SETTINGS = [
   ["rate", "most deliveries, as 100/1m", RATE],
   ["key_rate", "the same for each key", RATE],
   ["keep_finished", "how long done jobs stay", PLAIN],
+  ["keep_results", "how long jobs with a result stay", PLAIN],
+  ["keep_last", "how many of the latest done jobs stay", PLAIN],
   ["keep_dead", "how long dead jobs stay", PLAIN],
+  ["dead_letter_queue", "where jobs go when out of attempts", NAME],
   ["max_messages", "beyond it, sends are refused", PLAIN],
   ["dedupe_window", "how long an id is remembered", PLAIN],
   ["schema", "that bodies must match", NAME],
@@ -45,7 +48,7 @@ const SETTINGS = [
 ];
 
 /** The settings that remove jobs when they are lowered. */
-const RETENTIONS = ["keep_finished", "keep_dead"];
+const RETENTIONS = ["keep_finished", "keep_results", "keep_dead"];
 
 /**
  * @param {string} text

@@ -163,7 +163,7 @@ impl Unacked {
         let sent = self.sent;
         self.give_back(|delivery| match delivery.is_auto {
             _ if !is_chosen(delivery) => None,
-            true => (delivery.span.end <= sent).then_some(&Settlement::Ack),
+            true => (delivery.span.end <= sent).then_some(&Settlement::ACK),
             false => Some(&RELEASE),
         })
     }
@@ -396,7 +396,7 @@ impl Unacked {
                 && delivery.renewed_at + renewal_interval(lease) / 2 <= now
             {
                 delivery.renewed_at = now;
-                let how = Settlement::Extend(Some(lease.length.into()));
+                let how = Settlement::Extend(Some(lease.length.into()), None);
                 calls.add(number, &delivery.source, lease.receipt.clone(), &how);
             }
         }

@@ -1,6 +1,7 @@
 //! Converts values to and from the form that an SQL engine uses: times as milliseconds, null for
 //! what is absent, and batches as parallel arrays.
 
+mod jobs;
 mod reading;
 mod settings;
 mod transfer;
@@ -10,10 +11,11 @@ use std::time::Duration;
 
 use millpond_core::{Error, ErrorCode, Limit, Result, Timestamp};
 
+pub use jobs::json;
 pub use reading::{MessageRow, event, facts, reply, sent};
 pub use settings::{QueueRow, group_change, retention_change};
 pub use transfer::{message_line, statuses};
-pub use writing::{CommitColumns, MessageColumns, SettlementColumns, storable};
+pub use writing::{CommitColumns, MessageColumns, SettlementColumns};
 
 pub fn millis(length: Duration) -> i64 {
     millpond_core::time::millis(length) as i64
@@ -28,7 +30,7 @@ pub fn time(millis: i64) -> Timestamp {
     Timestamp::from_unix_millis(millis.max(0) as u64)
 }
 
-fn duration(millis: i64) -> Duration {
+pub fn duration(millis: i64) -> Duration {
     Duration::from_millis(millis.max(0) as u64)
 }
 
@@ -40,6 +42,11 @@ fn limit<T, U>(bound: Option<T>, convert: impl FnOnce(T) -> U) -> Limit<U> {
 /// cap.
 fn count(count: u64) -> i64 {
     count.min(millpond_core::check::MAX_COUNT) as i64
+}
+
+/// Replaces each NUL with U+FFFD, since SQL's text cannot contain a NUL.
+pub fn storable(text: &str) -> String {
+    text.replace('\0', "\u{fffd}")
 }
 
 /// Reads JSON that millpond has put in the database.

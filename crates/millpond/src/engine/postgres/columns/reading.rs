@@ -4,10 +4,11 @@ use std::collections::BTreeMap;
 
 use millpond_core::internal::*;
 use millpond_core::reply::Reply;
-use millpond_core::why::Facts;
-use millpond_core::{Event, Limit, Message, Rate, Result, Sent, State, Timestamp};
+use millpond_core::why::{AwaitedBundle, Facts};
+use millpond_core::{Event, Limit, Message, Rate, Result, Sent, State, Ties, Timestamp};
 use serde::Deserialize;
 
+use super::jobs::Extra;
 use super::{QueueRow, duration, limit, stored, time};
 
 pub struct MessageRow<'a> {
@@ -32,13 +33,22 @@ pub struct MessageRow<'a> {
     pub was_released: bool,
     /// Whether the last attempt ended with no answer from its worker.
     pub is_unanswered: bool,
+    pub extra: Option<&'a str>,
+    /// The attempts as JSON, if the message was read with its story.
+    pub story: Option<&'a str>,
+    pub progress: Option<&'a str>,
+    pub result: Option<&'a str>,
 }
 
 impl MessageRow<'_> {
     pub fn into_message(self) -> Result<Message> {
         let state = State::from_stored(self.state);
         let at = self.at.filter(|at| *at as u64 != Timestamp::NEVER.unix_millis()).map(time);
+        let extra: Extra = self.extra.map(stored).transpose()?.unwrap_or_default();
+        let story = self.story.map(|all| extra.story(stored(all)?, self.progress, self.result));
         Ok(MessageFields {
+            story: story.transpose()?.map(Box::new),
+            ties: Ties { bundle: extra.bundle, after: extra.after }.boxed(),
             id: self.id,
             state,
             body: self.body,
@@ -66,8 +76,8 @@ impl MessageRow<'_> {
     }
 }
 
-pub fn sent(id: String, state_name: &str, duplicate: bool) -> Sent {
-    SentFields { id, state: State::from_stored(state_name), duplicate }.build()
+pub fn sent(id: String, state_name: &str, duplicate: bool, replaced: bool) -> Sent {
+    SentFields { id, state: State::from_stored(state_name), duplicate, replaced }.build()
 }
 
 pub fn event(
@@ -102,6 +112,7 @@ pub fn facts(json: &str, asked_at: impl FnOnce(Timestamp) -> Option<Timestamp>) 
         leased: u64,
         rate_opens_at: i64,
         key_rate_opens_at: i64,
+        awaited: Option<AwaitedBundle>,
     }
     let row: Row = stored(json)?;
     let now = time(row.now);
@@ -116,6 +127,7 @@ pub fn facts(json: &str, asked_at: impl FnOnce(Timestamp) -> Option<Timestamp>) 
         rate: used_up(settings.rate, row.rate_opens_at),
         key_rate: used_up(settings.key_rate, row.key_rate_opens_at),
         asked_at: asked_at(now),
+        awaited: row.awaited,
     })
 }
 

@@ -2,13 +2,14 @@
 
 use std::collections::{BTreeMap, HashMap};
 
-use millpond_core::export::{ExportedStatus, LeaseLine, MessageLine};
+use millpond_core::export::{ExportedStatus, Following, LeaseLine, MessageLine};
 use millpond_core::internal::*;
 use millpond_core::{Limit, NewMessage, Result, State, Timestamp};
 use millpond_schema::Validator;
 use serde::{Deserialize, Serialize};
 
-use super::{duration, limit, millis, storable, stored, time};
+use super::jobs::{AttemptRow, Extra};
+use super::{duration, limit, millis, overriding, storable, stored, time};
 
 /// The columns of `messages` that say where a message is in its life, under their own names.
 #[derive(Serialize, Deserialize)]
@@ -27,6 +28,11 @@ struct StatusRow {
     worker: Option<String>,
     extensions: u32,
     has_lapsed: bool,
+    timeout: Option<i64>,
+    extra: Option<Extra>,
+    story: Option<Vec<AttemptRow>>,
+    progress: Option<String>,
+    result: Option<String>,
 }
 
 /// The columns of `messages` that a send sets, and the time of the export.
@@ -40,13 +46,15 @@ struct SentRow {
     max_attempts: Option<i64>,
     lease: Option<i64>,
     schema_serial: Option<i64>,
+    was_released: bool,
     exported_at: i64,
 }
 
 /// Returns the statuses of imported messages as a JSON array of rows.
-pub fn statuses<'a>(all: impl Iterator<Item = &'a ExportedStatus>) -> String {
+pub fn statuses(all: &[(NewMessage, ExportedStatus)]) -> String {
     let number = |time: Timestamp| time.unix_millis() as i64;
-    let rows = all.map(|status| {
+    let rows = all.iter().map(|(message, status)| {
+        let story = &status.story;
         let lease = status.lease.as_ref();
         StatusRow {
             state: match status {
@@ -58,6 +66,12 @@ pub fn statuses<'a>(all: impl Iterator<Item = &'a ExportedStatus>) -> String {
             place: status.is_in_line.then_some(0),
             attempts: status.attempt,
             has_lapsed: status.is_suspect,
+            timeout: overriding(message.options().timeout),
+            extra: Extra::imported(message.options(), status.links, story),
+            story: (!story.attempts.is_empty())
+                .then(|| story.attempts.iter().map(AttemptRow::new).collect()),
+            progress: story.progress.as_ref().map(ToString::to_string),
+            result: story.result.as_ref().map(ToString::to_string),
             created_at: number(status.created_at),
             at: status.time.or(lease.map(|_| Timestamp::NEVER)).map(number),
             expires_at: status.expires_at.map(number),
@@ -95,7 +109,18 @@ pub fn message_line(
         row.last_error = Some(millpond_core::cause::shorten(mismatch.to_string()));
     }
     let own = |bound: i64| Some(bound).filter(|bound| *bound >= 0);
+    let extra = row.extra.unwrap_or_default();
+    let (progress, result) = (row.progress.as_deref(), row.result.as_deref());
+    let story = extra.story(row.story.unwrap_or_default(), progress, result)?;
+    let (mut options, mut links) = extra.exported();
+    options.timeout = row.timeout.map(|length| limit(own(length), duration));
+    let is_untouched = waits && row.attempts == 0 && !sent.was_released && row.last_error.is_none();
+    links.replacing_since = links.replacing_since.filter(|_| is_untouched);
+    if matches!(&*row.state, "done" | "canceled") {
+        links.following = Following::Released;
+    }
     let message = NewMessage::from_parts(MessageParts {
+        options: options.boxed(),
         id: Some(sent.id),
         key: sent.key,
         content_type: sent.content_type,
@@ -118,6 +143,8 @@ pub fn message_line(
         is_in_line: row.place.is_some(),
         is_suspect: row.has_lapsed,
         attempt: row.attempts,
+        story,
+        links,
         created_at: time(row.created_at),
         time: row.at.filter(|at| *at as u64 != Timestamp::NEVER.unix_millis()).map(time),
         expires_at: row.expires_at.map(time),

@@ -5,7 +5,8 @@ use std::collections::{BTreeMap, HashSet};
 use millpond_core::internal::*;
 use millpond_core::{Commit, Due, NewMessage, Settlement};
 
-use super::{millis, overriding};
+use super::jobs::options_json;
+use super::{millis, overriding, storable};
 
 /// How many digits at the start of a receipt name its message.
 const IDENTITY_DIGITS: usize = 32;
@@ -83,9 +84,9 @@ impl From<&Settlement> for SettlementColumns {
     fn from(settlement: &Settlement) -> Self {
         let with = |action, length| Self { action, length, ..Self::default() };
         match settlement {
-            Settlement::Ack => with("ack", None),
+            Settlement::Ack(_) => with("ack", None),
             Settlement::Release(delay) => with("release", Some(millis(*delay))),
-            Settlement::Extend(lease) => with("extend", overriding(*lease)),
+            Settlement::Extend(lease, _) => with("extend", overriding(*lease)),
             Settlement::Nack(nack) => Self {
                 error: nack.parts().error.as_deref().map(storable),
                 is_dead: nack.parts().dead,
@@ -98,11 +99,6 @@ impl From<&Settlement> for SettlementColumns {
     }
 }
 
-/// Replaces each NUL with U+FFFD, since SQL's text cannot contain a NUL.
-pub fn storable(text: &str) -> String {
-    text.replace('\0', "\u{fffd}")
-}
-
 /// Several commits merged into one statement's parameters, with a run of messages for each queue.
 pub struct CommitColumns<'a> {
     /// The queues that are sent to, sorted by name, which is the order to lock them in.
@@ -110,17 +106,20 @@ pub struct CommitColumns<'a> {
     /// For each target, the index in `messages` at which its run ends.
     pub run_ends: Vec<i32>,
     pub messages: MessageColumns<'a>,
+    /// The options of each entry of `messages`, as JSON.
+    pub options: Column<String>,
     /// The messages in the order in which they were given.
     pub given: Vec<&'a NewMessage>,
     /// For each entry of `messages`, its index in `given`.
     origins: Vec<usize>,
-    /// The queue of each settlement. This column and the next five are parallel.
+    /// The queue of each settlement. This column and the next six are parallel.
     pub sources: Column<&'a str>,
     pub receipts: Column<String>,
     pub actions: Column<&'static str>,
     pub lengths: Column<i64>,
     pub errors: Column<String>,
     pub are_dead: Column<bool>,
+    pub results: Column<&'a str>,
     /// Whether lapsed leases can be settled. Commits that differ in this never share a statement.
     pub is_late: bool,
     /// Whether an id is a duplicate for as long as its queue has any trace of it. Commits that
@@ -156,6 +155,9 @@ impl<'a> CommitColumns<'a> {
         Self {
             run_ends: run_ends.collect(),
             messages: MessageColumns::new(&origins.iter().map(|at| given[*at]).collect::<Vec<_>>()),
+            options: column(&origins, |at| {
+                Some(options_json(given[at].parts().options.as_ref()?, at))
+            }),
             targets: runs.into_keys().collect(),
             given,
             origins,
@@ -167,6 +169,7 @@ impl<'a> CommitColumns<'a> {
             lengths: column(&settlements, |(_, how)| how.length),
             errors: column(&settlements, |(_, how)| how.error.clone()),
             are_dead: column(&settlements, |(_, how)| how.is_dead),
+            results: column(&settlements, |((.., how), _)| Some(how.json()?.as_str())),
             is_late: commits.iter().any(|commit| commit.parts().is_late),
             dedupes_kept_ids: commits.iter().any(|commit| commit.parts().dedupes_kept_ids),
         }

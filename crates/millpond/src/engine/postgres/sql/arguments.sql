@@ -108,21 +108,66 @@ end $$;
 create or replace function _each(value anyelement, count integer) returns anyarray language sql immutable as
     $$ select case when value is not null then array_fill(value, array[count]) end $$;
 
--- Wakes the calls that wait on any broker for a queue (`kind` is q) or a topic (t). Notifying takes a lock over the
+-- Wakes the calls that wait on any broker for a queue (`kind` is q), a topic (t) or a job's end (j).
+-- Notifying takes a lock over the
 -- whole cluster while the transaction commits.
 create or replace function _notify(kind text, name text) returns void language sql
     return pg_notify('millpond', kind || name);
 
+-- Checks the rarer arguments of a send, and returns them as `joining.sql` describes, or null if none is given.
+create or replace function _job_options(timeout interval, backoff_min interval, backoff_max interval, bundle text,
+    after text, after_all text[], after_any boolean, replace boolean, max_delay interval) returns jsonb
+language plpgsql as $$
+declare
+    followed text[] := array(
+        select name from unnest(array_remove(array[after], null) || after_all) with ordinality given(name, n)
+        group by name order by min(n));
+begin
+    perform _check_name('bundle name', name) from unnest(array_remove(array[bundle], null) || followed) name;
+    if cardinality(followed) > 100 then
+        perform _fail(413, 'a job follows at most 100 bundles; put their members in fewer');
+    elsif bundle = any(followed) then
+        perform _fail(400, _circle_error());
+    elsif after_any and cardinality(followed) = 0 then
+        perform _fail(400, '`after_any` needs `after`; name the bundle to follow there');
+    elsif max_delay is not null and replace is not true then
+        perform _fail(400, '`max_delay` limits how long `replace` can put a job off; give that too, or use `delay`');
+    elsif num_nulls(backoff_min, backoff_max) = 1 or backoff_min > backoff_max then
+        perform _fail(400, 'give both `backoff_min` and `backoff_max`, and make the first no longer than the second');
+    end if;
+    return nullif(jsonb_strip_nulls(jsonb_build_object(
+        'timeout', _millis('timeout', timeout, false), 'bundle', bundle, 'after', nullif(followed, '{}'),
+        'backoff', case when backoff_min is not null
+            then array[_millis('backoff_min', backoff_min, true), _millis('backoff_max', backoff_max, true)] end,
+        'after_any', nullif(after_any, false), 'replace', nullif(replace, false),
+        'max_delay', _millis('max_delay', max_delay, true))), '{}');
+end $$;
+
+-- Returns a result or a progress as it is stored. Raises if it has more than `most` bytes.
+create or replace function _json_text(what text, value jsonb, most integer) returns text language plpgsql as $$
+declare
+    written text := value;
+begin
+    if octet_length(written) > most then
+        perform _fail(413, format('the %s is %s bytes, but the limit is %s; store it elsewhere, and give its address',
+            what, octet_length(written), most));
+    end if;
+    return written;
+end $$;
+
 -- Checks the arguments of an application's send, and stores its messages.
-create or replace function _send_all(queue text, bodies bytea[], body_type regtype, ids text[], keys text[],
+create or replace function _send_jobs(queue text, bodies bytea[], body_type regtype, ids text[], keys text[],
     priority integer, delay interval, deliver_at timestamptz, ttl interval, max_attempts integer,
-    lease interval, content_type text, headers jsonb, notify boolean)
-returns table (id text, state text, duplicate boolean) language plpgsql as $$
+    lease interval, content_type text, headers jsonb, notify boolean, options jsonb)
+returns table (id text, state text, duplicate boolean, replaced boolean) language plpgsql as $$
 #variable_conflict use_column
 declare
     count integer := cardinality(bodies);
     are_text boolean[] := _each(true, count);
     q queues := _queue(queue, true);
+    now bigint;
+    all_options jsonb[];
+    sent record;
 begin
     perform _allow(queue, (select max(octet_length(body)) from unnest(bodies) body));
     if ids is not null or keys is not null then
@@ -135,6 +180,8 @@ begin
         perform _fail(400, 'a message takes `delay` or `deliver_at`, not both');
     elsif deliver_at > '9999-01-01' then
         perform _fail(400, '`deliver_at` is after the year 9998; give an earlier time');
+    elsif options ? 'replace' and (keys is null or array_position(keys, null) is not null) then
+        perform _fail(400, '`replace` needs a `key`, which says what job to replace; give one');
     elsif max_attempts is not null then
         perform _check_attempts(max_attempts);
     end if;
@@ -144,7 +191,12 @@ begin
     if notify then
         perform _notify('q', queue);
     end if;
-    return query select * from _store(q, _begin(), bodies, are_text, ids, keys,
+    now := _begin();
+    if options is not null then
+        all_options := _number_jobs(_each(options, count));
+    end if;
+    select array_agg(id) ids, array_agg(state) states, array_agg(duplicate) are_duplicates, array_agg(replaced) are_replaced
+    into sent from _store_jobs(q, now, bodies, are_text, ids, keys,
         _each(_content_type(content_type, body_type), count),
         case when headers is not null then _each(_headers(headers), count) end,
         _each(priority, count),
@@ -152,7 +204,11 @@ begin
         case when deliver_at > 'epoch' then _each(ceil(extract(epoch from deliver_at) * 1000)::bigint, count) end,
         case when ttl is not null then _each(_millis('ttl', ttl, false), count) end,
         _each(max_attempts::bigint, count),
-        case when lease is not null then _each(_millis('lease', lease, false), count) end);
+        case when lease is not null then _each(_millis('lease', lease, false), count) end, false, false, all_options);
+    if options ?| '{bundle,after}' then
+        perform _join_bundles(now, _each(queue, count), sent.ids, all_options, sent.are_duplicates);
+    end if;
+    return query select * from unnest(sent.ids, sent.states, sent.are_duplicates, sent.are_replaced);
 end $$;
 
 create or replace function _time(millis bigint) returns timestamptz language sql immutable

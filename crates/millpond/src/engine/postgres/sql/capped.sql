@@ -37,7 +37,7 @@ begin
     end if;
     now := _now();
     select ctid as row, at - greatest(leased_at - now, 0) as at, _attempt_start(messages, now) leased_at, lease_length,
-        extensions
+        extensions, _limit(timeout, q.timeout) timeout
     into m from messages where identity = left(receipt, 32)::uuid and queue_id = q.id;
     granted := greatest(_after(m.leased_at, m.lease_length), m.at);
     ceiling := greatest(_after(m.leased_at, longest), granted);
@@ -48,6 +48,6 @@ begin
     granted := least(greatest(wanted, case when not is_renewal then granted end), ceiling);
     update messages set extensions = m.extensions + is_renewal::integer, first_end = null, leased_at = m.leased_at,
         lease_length = nullif(granted, _never()) - m.leased_at,
-        at = greatest(now, least(granted, _after(now, gap), _after(m.leased_at, q.timeout)))
+        at = greatest(now, least(granted, _after(now, gap), _after(m.leased_at, m.timeout)))
     where ctid = m.row returning at - now into remaining;
 end $$;

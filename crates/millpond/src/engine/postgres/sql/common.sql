@@ -188,7 +188,8 @@ create or replace function _check_room_for_topic() returns void language sql
 create or replace function _lock_class(purpose text) returns integer language sql immutable
     return 1835819008 + case purpose
         when 'create' then 1 when 'gate' then 2 when 'tidy' then 3 when 'size' then 4
-        when 'maintain' then 5 when 'schemas' then 6 when 'tickets' then 7 end;
+        when 'maintain' then 5 when 'schemas' then 6 when 'tickets' then 7 when 'bundles' then 8
+        when 'dead_letters' then 9 end;
 
 create or replace function _lock(purpose text, id bigint) returns void language sql
     return pg_advisory_xact_lock(_lock_class(purpose), (id >> 32)::integer);
@@ -208,9 +209,13 @@ begin
         if not _is_read_committed() then
             perform _fail(400, 'a broker needs a READ COMMITTED transaction', 'isolation');
         end if;
-        perform set_config('lock_timeout', lock_timeout_ms::text, true);
+        perform set_config('lock_timeout', lock_timeout_ms::text, true), set_config('millpond.is_broker', 'on', true);
     end if;
 end $$;
+
+-- Returns whether this transaction is a broker's call that has set its lock timeout.
+create or replace function _is_broker() returns boolean language sql stable
+    return coalesce(current_setting('millpond.is_broker', true) = 'on', false);
 
 -- Returns a queue's row, and creates the queue if `creates`. For a queue that is missing, it returns the row that the
 -- queue would be created with, and a revision of -1.

@@ -1,95 +1,262 @@
--- The one place where a job ends. Whatever has to follow the end of a job belongs in `_end_jobs`, and no other file
+-- The one place where a job ends. Whatever has to follow the end of a job belongs in `_announce_ends`, and no other file
 -- makes a message done, canceled or dead, or deletes one.
 
--- Deletes finished messages. One whose id the sender chose stays as `remembered` for the rest of its `dedupe_window`.
--- Returns the keys of those that still had a `place` in their key's order, since the next message may now be delivered.
+-- Returns whether a queue keeps no finished job, unless that has a result.
+create or replace function _keeps_none(q queues) returns boolean language sql immutable
+    return coalesce(q.keep_finished = 0 and q.keep_last = 0, false);
+
+-- Does what follows the end of some locked jobs that have an `extra`, or that somebody waits for: tells their bundles,
+-- and wakes the waiters. `change` is done, lost or dead, and `results` has the result of each.
+create or replace function _announce_ends(q queues, change text, rows tid[], results text[] default null) returns void
+language plpgsql as $$
+declare
+    ended record;
+begin
+    select array_agg(m.extra) filter (where m.extra ?| '{position,follower}') extras,
+        array_agg(given.result) filter (where m.extra ?| '{position,follower}') results,
+        array_agg(coalesce(m.chosen_id, m.identity::text)) filter (where m.result = 'null') awaited,
+        array_agg(given.row) filter (where m.extra ? 'since' and m.key is not null) replaceable
+    into ended from unnest(rows, results) given(row, result) join messages m on m.ctid = given.row
+    where m.state <= 'dead' and (m.extra is not null or m.result is not null);
+    if ended.extras is not null then
+        perform _tell_bundles(change, ended.extras, ended.results);
+    end if;
+    if ended.replaceable is not null then
+        delete from replaceable where ctid = any(array(
+            select r.ctid from messages m, lateral (
+                select ctid from replaceable
+                where queue_id = q.id and subject = _subject(m.key, m.headers) and identity = m.identity offset 0) r
+            where m.ctid = any(ended.replaceable)));
+    end if;
+    -- An application's commits would take turns if they notified, so brokers poll for the jobs that it ends.
+    if ended.awaited is not null and _is_broker() then
+        perform _notify('j', q.name || E'\t' || id) from unnest(ended.awaited) id;
+    end if;
+end $$;
+
+-- Deletes finished messages. One whose id the sender chose stays as `remembered` for the rest of its `dedupe_window`, with
+-- the name of its bundle. Returns the keys of those that still had a `place` in their key's order, since the next message
+-- may now be delivered.
 create or replace function _retire(q queues, now bigint, rows tid[], ends_as state default null) returns text[]
 language plpgsql as $$
 declare
     keys text[];
 begin
-    select array_agg(m.key order by given.n) into keys
-    from unnest(rows) with ordinality given(row, n) join messages m on m.ctid = given.row where m.place is not null;
+    if ends_as is not null then
+        select array_agg(m.key order by given.n) into keys
+        from unnest(rows) with ordinality given(row, n) join messages m on m.ctid = given.row where m.place is not null;
+    end if;
     delete from messages m where m.ctid = any(rows) and (m.chosen_id is null or m.state = 'remembered'
         or case when ends_as is null then greatest(m.at, m.first_end) else now end + q.dedupe_window <= now);
     update messages m set state = 'remembered', remembered_as = coalesce(ends_as, m.state),
         at = case when ends_as is null then m.at else now end, first_end = case when ends_as is null then m.first_end end,
         lane = null, place = null, token = null, lapsed_token = null, expires_at = null, key = null, worker = null,
-        last_error = null, headers = null, body = null, extra = null
+        last_error = null, headers = null, body = null, story = null, progress = null, result = null,
+        extra = case when m.extra ? 'bundle'
+            then jsonb_strip_nulls(jsonb_build_object('bundle', m.extra -> 'bundle', 'position', m.extra -> 'position')) end
     where m.ctid = any(rows);
     return keys;
 end $$;
 
--- Ends the jobs of these locked rows. `ending` is done, canceled, dead or purged; or deleted, when their queue goes too.
--- A dead job can end again, since it can be acked late, canceled or purged.
-create or replace function _end_jobs(q queues, now bigint, rows tid[], ending text) returns void language plpgsql as $$
+-- Removes locked, finished messages whose retention is over, unless the clock has stepped and it has to go on. A dead
+-- member is then lost to its bundle.
+create or replace function _remove_kept(q queues, now bigint, rows tid[]) returns void language plpgsql as $$
+declare
+    dead tid[];
+begin
+    -- An updated row gets a new `ctid`, so the statements below do not find it in `rows`, and leave it.
+    with judged as (
+        select ctid as row, state, _retention(q, state, result is not null) kept,
+            _message_kept_until(at, first_end, _retention(q, state, result is not null), now) kept_until
+        from messages where ctid = any(rows)
+    ), prolonged as (
+        update messages m set first_end = coalesce(first_end, at), at = kept_until - kept
+        from judged where m.ctid = judged.row and kept_until > now
+    )
+    select array_agg(row) into dead from judged where state = 'dead' and kept_until <= now;
+    if dead is not null then
+        perform _announce_ends(q, 'lost', dead);
+    end if;
+    perform _retire(q, now, rows);
+end $$;
+
+-- Ends the jobs of these locked rows. `ending` is done, canceled, dead or purged; failed, for dead jobs that move to a
+-- dead-letter queue; or deleted, when their queue goes too. A dead job can end again, since it can be acked late, canceled
+-- or purged. `results` has the result of each job that is done.
+create or replace function _end_jobs(q queues, now bigint, rows tid[], ending text, results text[] default null)
+returns void language plpgsql as $$
 declare
     keys text[];
+    unkept tid[];
 begin
+    perform _announce_ends(q, case when ending in ('dead', 'failed') then 'dead' when ending = 'done' then 'done'
+        else 'lost' end, rows, results);
     if ending in ('purged', 'deleted') then
         with removed as (delete from messages where ctid = any(rows) returning key, place, at, ticket)
         select array_agg(key order by at, ticket) into keys from (
             select distinct on (key) key, at, ticket from removed where place is not null and ending = 'purged'
             order by key, at, ticket
         ) firsts;
-    elsif ending = 'dead' then
+    elsif ending in ('dead', 'failed') then
         -- `_requeue` has already recorded the last attempt, assigned a new ticket, and added the key to `turns` so that
         -- its next message is considered. Only the change of state is left.
+        if ending = 'failed' and q.dead_letter_queue <> q.name then
+            perform _move_dead_letters(q, now, rows);
+        end if;
         update messages m set state = 'dead', at = now, lane = null, place = null where m.ctid = any(rows);
-    elsif q.keep_finished = 0 then
+    elsif _keeps_none(q) and results is null
+        and not exists (select from messages where ctid = any(rows) and result is not null)
+    then
         keys := _retire(q, now, rows, ending::state);
     else
+        -- The lease's columns stay for the story if an attempt ends here. A cancel ends one only if that is running.
         with finished as (
             update messages m set state = ending::state, at = now, ticket = nextval('tickets'), lane = null,
-                place = null, token = null, lapsed_token = null, leased_at = null, lease_length = null, worker = null,
-                extensions = 0, first_end = null
-            from unnest(rows) given(row) where m.ctid = given.row returning m.key, m.ticket
+                place = null, token = null, lapsed_token = null, lease_length = null, extensions = 0, first_end = null,
+                leased_at = case when m.state = 'leased' or ending = 'done' then m.leased_at end,
+                story = case when ending = 'done' then _story_without_lapse(m) else m.story end,
+                result = coalesce(nullif(given.result, 'null'), m.result)
+            from unnest(rows, results) given(row, result) where m.ctid = given.row
+            returning m.ctid, m.key, m.ticket, m.result is null or q.keep_results = 0 is_plain
         )
-        select array_agg(key order by ticket) into keys from finished;
+        select array_agg(key order by ticket), array_agg(ctid) filter (where is_plain and _keeps_none(q))
+        into keys, unkept from finished;
+        if unkept is not null then
+            perform _retire(q, now, unkept);
+        end if;
     end if;
     perform _note_keys(q, now, keys);
 end $$;
 
--- Returns whether `_end_jobs` would only delete this row for an ack, given that the queue keeps no finished messages.
--- Most acks are plain, and use the two fast paths below. An ack is not plain if the job's end needs any other work.
-create or replace function _is_plain_ack(m messages, receipt text, "row" tid, of_queue bigint, now bigint) returns boolean
-language sql immutable
-    return _receipt(m.identity, m.token, "row") = receipt and m.queue_id + 0 = of_queue
-        and coalesce(m.at, 0) > now and m.chosen_id is null and m.key is null;
+-- Copies locked jobs to their queue's dead-letter queue, whatever its `max_messages` and schema. Each leaves a trace, which
+-- is in no listing but can be read by its id for the queue's `dedupe_window`. If there is no room for a new queue, they stay.
+create or replace function _move_dead_letters(q queues, now bigint, rows tid[]) returns void language plpgsql as $$
+declare
+    target queues := _queue(q.dead_letter_queue);
+    job record;
+    new_id text;
+begin
+    if target.revision = -1 then
+        begin
+            perform _check_room_for_queue();
+        exception when sqlstate 'MP413' then
+            return;
+        end;
+        target := _create(target);
+    end if;
+    for job in select m.ctid as row, m.* from messages m where m.ctid = any(rows) order by m.ticket loop
+        -- The job keeps its id unless the target knows that. One with a key joins its line as it falls due, which is at once.
+        foreach new_id in array array[coalesce(job.chosen_id, job.identity::text), null] loop
+            insert into messages (queue_id, ticket, lane, at, wait_length, created_at, ready_at, identity, chosen_id, state,
+                priority, is_text, key, last_error, content_type, headers, body, story, progress, extra)
+            values (target.id, nextval('tickets'), case when job.key is null then _lane(job.priority) end,
+                case when job.key is not null then now end, 0, job.created_at, now,
+                coalesce(_identity(new_id), (_id_prefix(now) || '0000')::uuid), new_id,
+                case when job.key is null then 'ready' else 'scheduled' end::state, job.priority, job.is_text, job.key,
+                job.last_error, job.content_type,
+                coalesce(nullif(left(job.headers, -1), '{') || ',', '{') || '"x-source-queue":' || to_json(q.name) || '}',
+                job.body, job.story, job.progress, case when job.extra ? 'bundle' then jsonb_strip_nulls(jsonb_build_object(
+                    'bundle', job.extra -> 'bundle', 'position', job.extra -> 'position', 'dead_letter', true)) end)
+            on conflict (identity, queue_id) where identity is not null do nothing
+            returning coalesce(chosen_id, identity::text) into new_id;
+            exit when found;
+        end loop;
+        if job.extra ?| '{position,follower}' then
+            perform _tell_bundles('lost', array[job.extra - 'position']),
+                _tell_bundles_of_move(job.extra, target.name, _identity(new_id));
+        end if;
+        update messages set state = 'remembered', remembered_as = 'dead', at = now, lane = null, place = null, key = null,
+            lapsed_token = null, expires_at = null, max_attempts = null, lease = null, extra = coalesce(extra, '{}')
+                || jsonb_build_object('moved_to', jsonb_build_object('queue', target.name, 'id', new_id))
+        where ctid = job.row;
+    end loop;
+    if _is_broker() then
+        perform _notify('q', target.name);
+    end if;
+end $$;
 
--- Acks the message if that only has to delete its row, and returns whether it did. This costs less than a batch of one.
+-- Returns whether `_end_jobs` would only make this row done for an ack, or only delete it unless `is_kept`. Most acks are
+-- plain, and use the two fast paths below. An ack is not plain if the job's end needs any other work.
+create or replace function _can_ack_plainly(m messages, receipt text, "row" tid, of_queue bigint, now bigint,
+    is_kept boolean default false) returns boolean language sql immutable
+    return _receipt(m.identity, m.token, "row") = receipt and m.queue_id + 0 = of_queue and coalesce(m.at, 0) > now
+        and (is_kept or m.chosen_id is null) and m.key is null and m.result is null;
+
+-- Acks the message if that only has to change or delete its row, and returns whether it did. This costs less than a batch
+-- of one.
 create or replace function _ack_one_plainly(queue text, receipt text) returns boolean language plpgsql as $$
 declare
     now bigint := _now();
     of_queue bigint;
+    is_kept boolean;
 begin
     -- A statement of its own, since calls have to lock `queues` before `messages`, as a migration does.
-    select id into of_queue from queues where name = queue and keep_finished = 0;
-    delete from messages m where m.ctid = _row_of(receipt) and _is_plain_ack(m, receipt, m.ctid, of_queue, now);
+    select id, not _keeps_none(q) into of_queue, is_kept from queues q where name = queue;
+    if is_kept then
+        update messages m set state = 'done', at = now, ticket = nextval('tickets'), token = null, first_end = null
+        where m.ctid = _row_of(receipt) and _can_ack_plainly(m, receipt, m.ctid, of_queue, now, true) and m.extra is null;
+    else
+        delete from messages m
+        where m.ctid = _row_of(receipt) and _can_ack_plainly(m, receipt, m.ctid, of_queue, now) and m.extra is null;
+    end if;
     return found;
 end $$;
 
--- Acks the messages whose rows only have to be deleted. Returns their receipts, and how long each one's attempt ran.
-create or replace function _ack_batch_plainly(queue text, receipts text[], out acked text[], out ages bigint[])
-language plpgsql as $$
+-- Acks the messages whose rows only have to be changed or deleted, and tells their bundles. Returns their receipts, and how
+-- long each one's attempt ran. Jobs that are kept have to finish in the order given, so then it acks all or none.
+create or replace function _ack_batch_plainly(queue text, receipts text[], results text[] default null, out acked text[],
+    out ages bigint[]) language plpgsql as $$
 declare
     now bigint := _now();
     of_queue bigint;
+    is_kept boolean;
+    extras jsonb[];
 begin
-    select id into of_queue from queues where name = queue and keep_finished = 0;
-    with deleted as (
-        delete from messages m
-        using (select receipt, _row_of(receipt) as row from (select unnest(receipts) receipt) listed offset 0) given
-        where m.ctid = given.row and _is_plain_ack(m, given.receipt, m.ctid, of_queue, now)
-        returning given.receipt, now - m.leased_at age
-    )
-    select coalesce(array_agg(receipt), '{}'), array_agg(age) into acked, ages from deleted;
+    acked := '{}'::text[];
+    select id, not _keeps_none(q) into of_queue, is_kept from queues q where name = queue;
+    if is_kept then
+        with given as materialized (
+            select receipt, result, _row_of(receipt) as row from unnest(receipts, results) listed(receipt, result)
+        ), finished as (
+            update messages m set state = 'done', at = now, ticket = nextval('tickets'), token = null, first_end = null,
+                result = nullif(given.result, 'null')
+            from given where m.ctid = given.row and m.token is not null
+                and (select bool_and(exists (
+                    select from messages m where m.ctid = given.row
+                        and _can_ack_plainly(m, given.receipt, m.ctid, of_queue, now, true))) from given)
+                and _can_ack_plainly(m, given.receipt, m.ctid, of_queue, now, true)
+            returning given.receipt, now - m.leased_at age, m.extra, m.result
+        )
+        select coalesce(array_agg(receipt), '{}'), array_agg(age), array_agg(extra) filter (where extra is not null),
+            array_agg(result) filter (where extra is not null)
+        into acked, ages, extras, results from finished;
+    elsif results is null then
+        with deleted as (
+            delete from messages m
+            using (select receipt, _row_of(receipt) as row from (select unnest(receipts) receipt) listed offset 0) given
+            where m.ctid = given.row and _can_ack_plainly(m, given.receipt, m.ctid, of_queue, now)
+            returning given.receipt, now - m.leased_at age, m.extra
+        )
+        select coalesce(array_agg(receipt), '{}'), array_agg(age), array_agg(extra) filter (where extra is not null)
+        into acked, ages, extras from deleted;
+    end if;
+    if extras is not null then
+        perform _tell_bundles('done', extras, results);
+    end if;
 end $$;
 
 -- Frees the ids of locked, finished messages by deleting them. A dead one can still be redriven, so it gets a new id.
 create or replace function _free_ids(now bigint, rows tid[]) returns void language plpgsql as $$
+declare
+    renamed record;
 begin
-    with removed as (delete from messages m where m.ctid = any(rows) and m.state::text <> 'dead')
-    update messages m set identity = (_id_prefix(now) || '0000')::uuid, chosen_id = null, lapsed_token = null
-    where m.ctid = any(rows) and m.state::text = 'dead';
+    for renamed in
+        with removed as (delete from messages m where m.ctid = any(rows) and m.state::text <> 'dead')
+        update messages m set identity = (_id_prefix(now) || '0000')::uuid, chosen_id = null, lapsed_token = null,
+            leased_at = null
+        where m.ctid = any(rows) and m.state::text = 'dead' returning m.queue_id, m.identity, m.extra
+    loop
+        perform _tell_bundles_of_move(renamed.extra, name, renamed.identity)
+        from queues where id = renamed.queue_id and renamed.extra is not null;
+    end loop;
 end $$;

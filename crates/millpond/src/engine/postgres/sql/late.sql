@@ -39,9 +39,11 @@ create or replace function _grace_for(lease_length bigint) returns bigint langua
 create or replace function _reports_by(m messages, resumed_at bigint) returns bigint language sql immutable
     return case when m.leased_at < resumed_at then resumed_at + _grace_for(m.lease_length) end;
 
--- Returns whether an attempt that began at `leased_at` has reached the queue's `timeout` by the time `at`.
-create or replace function _has_timed_out(q queues, at bigint, leased_at bigint) returns boolean language sql immutable
-    return coalesce(at >= leased_at + q.timeout, false);
+-- Returns whether an attempt that began at `leased_at` has reached its `own` timeout, or else the queue's, by the time
+-- `at`.
+create or replace function _has_timed_out(q queues, at bigint, leased_at bigint, own bigint) returns boolean
+language sql immutable
+    return coalesce(at >= leased_at + _limit(own, q.timeout), false);
 
 -- Takes the queue's gate, the lock for its keys and limits, if resuming one of these lapsed leases needs it. Receives
 -- take the gate before they lock rows, so a late extension has to as well, or the two could deadlock. A broker then
@@ -81,7 +83,7 @@ begin
         ) leased;
     end if;
     for m in
-        select given.row, key, place, ticket, leased_at
+        select given.row, key, place, ticket, leased_at, timeout
         from unnest(rows) with ordinality given(row, n) join messages on ctid = given.row order by given.n
     loop
         if m.key is not null and m.place is null then
@@ -92,14 +94,15 @@ begin
                 (select min(place) from messages
                     where queue_id = q.id and key = m.key and place is not null and state = 'held')) - 1, m.ticket);
         end if;
-        if room <= 0 or _has_timed_out(q, now, m.leased_at)
+        if room <= 0 or _has_timed_out(q, now, m.leased_at, m.timeout)
             or (m.key is not null and _waits_for_key(q, m.key, m.place))
         then
             refused := refused || m.row;
             continue;
         end if;
+        perform _tell_bundles_of_revival(array[m.row]);
         update messages set state = 'leased', lane = null, at = now, place = m.place, token = lapsed_token,
-            lapsed_token = null, has_lapsed = false
+            lapsed_token = null, has_lapsed = false, story = _story_without_lapse(messages)
         where ctid = m.row returning ctid into m.row;
         resumed := resumed || m.row;
         -- Use up a ticket: a dead message that is leased again adds to the queue's size, and `_check_size` estimates

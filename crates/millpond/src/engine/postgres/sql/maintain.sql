@@ -1,4 +1,4 @@
--- Periodic maintenance of all queues and topics.
+-- Periodic maintenance of all queues, bundles and topics.
 
 -- Does a bounded step of all the work that is due, and returns how many items it handled. Brokers call it by
 -- themselves.
@@ -42,7 +42,9 @@ begin
         elsif _effort() - effort > 800 then
             perform _raise_floors(f, '{}');
         end if;
-        if due[cardinality(due)] is distinct from q and cardinality(_past_retention(q, now, 1)) > 0 then
+        if due[cardinality(due)] is distinct from q
+            and (_needs_sorting_out(q, now) or cardinality(_past_retention(q, now, 1)) > 0)
+        then
             due := due || q;
         end if;
         exit when cardinality(due) = most_queues;
@@ -85,5 +87,5 @@ begin
     foreach q in array due loop
         handled := handled + _tidy(q);
     end loop;
-    return handled;
+    return handled + _review_bundles();
 end $$;

@@ -6,7 +6,7 @@ create or replace function _dies(how text, due bigint, expires_at bigint, now bi
     return due is null or coalesce(expires_at <= now and how <> 'redrive', false);
 
 -- Puts messages back to wait until `dues`, or makes them dead where that is null. `how` is one of nack, drop, lapse,
--- release, due, expire and redrive. A null error keeps the message's last error.
+-- release, due, expire, redrive and retry. A null error keeps the message's last error.
 create or replace function _requeue(q queues, now bigint, how text, rows tid[], dues bigint[], errors text[])
 returns void language plpgsql as $$
 declare
@@ -15,9 +15,13 @@ declare
     keys text[];
     other_keys text[];
     dying tid[];
+    failing tid[];
 begin
-    if how = 'redrive' then
+    if how in ('redrive', 'retry') then
         is_behind := _is_behind(q, now);
+    end if;
+    if how in ('nack', 'drop', 'release', 'redrive') then
+        perform _tell_bundles_of_revival(rows);
     end if;
     if now >= any(dues) and coalesce(q.key_concurrency, q.key_rate_limit) is not null then
         are_held := _must_be_held(q, now, how, rows, dues);
@@ -45,16 +49,22 @@ begin
             -- `has_lapsed` says that the last attempt got no answer. Releasing a lease undoes its attempt, so the flag
             -- keeps the value that the attempt before gave it.
             has_lapsed = how in ('drop', 'lapse')
-                or (m.has_lapsed and (how in ('due', 'expire') or (how = 'release' and m.state = 'leased'))),
+                or (m.has_lapsed and (how in ('due', 'expire', 'retry') or (how = 'release' and m.state = 'leased'))),
             was_released = m.was_released or how = 'release', ready_at = given.due,
             -- A wait that was restarted after the clock stepped back may be extended when it falls due, if the clock
             -- has recovered. It then keeps its `wait_length` and `first_end`.
             wait_length = case when how = 'due' and given.due > now then m.wait_length
-                else greatest(given.due - now, 0) end,
+                when given.due is distinct from _never() then greatest(given.due - now, 0) end,
             first_end = case when how = 'due' and given.due > now and coalesce(m.expires_at > now, true)
                 then m.first_end end,
             schema_serial = case when how = 'redrive' and m.schema_serial < 0 then _schema_serial(q)
                 else m.schema_serial end,
+            story = case when how in ('nack', 'drop', 'lapse') then _story_with(_story_without_lapse(m), m,
+                    case when how = 'lapse' then m.at else now end, case when how = 'nack' then 'failed'
+                    when given.error = 'timed out' then 'timed_out' else 'lapsed' end, given.error)
+                when how = 'release' then _story_without_lapse(m) else m.story end,
+            extra = case when how = 'redrive' and m.extra ? 'following' then m.extra || '{"following":"forgiving"}'
+                else m.extra end,
             token = null, lapsed_token = case when keeps_lease then coalesce(m.token, m.lapsed_token) end,
             leased_at = case when keeps_lease then m.leased_at end,
             lease_length = case when keeps_lease then m.lease_length end,
@@ -67,27 +77,44 @@ begin
         ) given
         where m.ctid = given.row
         returning m.ctid, m.key, given.ticket, _dies(how, given.due, m.expires_at, now) dies,
+            given.due is null and how <> 'expire' has_failed,
             -- This is the new place, which is the new ticket if the message has only now joined its line.
             coalesce(m.place <> given.ticket, false) was_in_line
     )
     select array_agg(key order by ticket) filter (where was_in_line),
-        array_agg(key) filter (where key is not null and not was_in_line), array_agg(ctid) filter (where dies)
-    into keys, other_keys, dying from moved;
+        array_agg(key) filter (where key is not null and not was_in_line),
+        array_agg(ctid) filter (where dies and not has_failed), array_agg(ctid) filter (where has_failed)
+    into keys, other_keys, dying, failing from moved;
     perform _note_keys(q, now, keys);
     -- A message that was not in its key's line has made no room there, so it must not bring the key's turn forward.
     perform _recheck_keys(q, now, other_keys);
     if dying is not null then
         perform _end_jobs(q, now, dying, 'dead');
     end if;
+    if failing is not null then
+        perform _end_jobs(q, now, failing, 'failed');
+    end if;
 end $$;
 
--- Returns the wait after a failed attempt. It doubles from `backoff_min` to `backoff_max`, with jitter.
-create or replace function _backoff(q queues, attempts integer) returns bigint language plpgsql as $$
-declare
-    doubled bigint := least(greatest(q.backoff_min, 1) * 2 ^ least(attempts - 1, 62), q.backoff_max);
-    low bigint := greatest(doubled - doubled / 8, q.backoff_min);
+-- Gives locked, dead messages a fresh start. A follower that its bundles never let go waits for them again.
+create or replace function _redrive(q queues, now bigint, rows tid[]) returns void language plpgsql as $$
 begin
-    return low + floor(random() * (least(doubled + doubled / 2, q.backoff_max) - low + 1));
+    perform _requeue(q, now, 'redrive', rows, array(
+        select case when m.extra ? 'following' then _never() else now end
+        from unnest(rows) with ordinality given(row, n) join messages m on m.ctid = given.row order by n), null);
+end $$;
+
+-- Returns the wait after a failed attempt. It doubles from the shortest to the longest, with jitter. `own` has
+-- those two if the message overrides the queue's.
+create or replace function _backoff(q queues, attempts integer, own jsonb default null) returns bigint
+language plpgsql as $$
+declare
+    shortest bigint := coalesce((own -> 0)::bigint, q.backoff_min);
+    longest bigint := coalesce((own -> 1)::bigint, q.backoff_max);
+    doubled bigint := least(greatest(shortest, 1) * 2 ^ least(attempts - 1, 62), longest);
+    low bigint := greatest(doubled - doubled / 8, shortest);
+begin
+    return low + floor(random() * (least(doubled + doubled / 2, longest) - low + 1));
 end $$;
 
 -- Ends failed attempts, and schedules each message's retry or makes it dead. After an outage that ended at
@@ -106,10 +133,11 @@ begin
     select array_agg(
         case when not coalesce(is_dead, m.attempts >= _limit(m.max_attempts, q.max_attempts), false)
         then greatest(case when not timed_out then _reports_by(m, resumed_at) end,
-            _after(least(case when how = 'lapse' then m.at end, now), coalesce(delay, _backoff(q, m.attempts))))
+            _after(least(case when how = 'lapse' then m.at end, now),
+                coalesce(delay, _backoff(q, m.attempts, m.extra -> 'backoff'))))
         end order by given.n), array_agg(case when timed_out then 'timed out' else error end order by given.n)
     into dues, errors from unnest(rows) with ordinality given(row, n) join messages m on m.ctid = given.row,
-        lateral (select how = 'lapse' and _has_timed_out(q, m.at, m.leased_at) timed_out) judged;
+        lateral (select how = 'lapse' and _has_timed_out(q, m.at, m.leased_at, m.timeout) timed_out) judged;
     perform _requeue(q, now, how, rows, dues, errors);
 end $$;
 

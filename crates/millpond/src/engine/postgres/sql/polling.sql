@@ -386,6 +386,10 @@ end $$;
 create or replace function _call_watch(names text[], all_groups text[], numbers bigint[]) returns boolean[]
 language plpgsql as $$
 begin
+    -- A follower that an application's ack lets go would otherwise wait for `maintain`.
+    if _is_read_committed() then
+        perform _review_bundles();
+    end if;
     return array(
         select case when wanted is null and number is null then _is_worth_receiving(name)
             else _has_events(name, wanted, number) end

@@ -48,6 +48,22 @@ begin
     from messages where queue_id = q.id and at is not null and state between 'done' and 'canceled';
 end $$;
 
+-- Refuses a dead-letter queue that is not allowed, or whose own dead letters lead back to `queue`.
+create or replace function _check_dead_letter_queue(queue text, target text) returns void language plpgsql as $$
+declare
+    seen text[] := '{}'::text[];
+begin
+    perform _allow_queue(target);
+    while target is not null and target <> all(seen) loop
+        if target = queue then
+            perform _fail(400, format(
+                'the dead letters of queue %s would come back to it; choose another `dead_letter_queue`', _quote(queue)));
+        end if;
+        seen := seen || target;
+        target := (_queue(target)).dead_letter_queue;
+    end loop;
+end $$;
+
 -- Changes the columns that `patch` names, and no others, and returns the queue as JSON. Returns null if the queue is no
 -- longer at the revision that `_call_settings` gave.
 create or replace function _call_configure(lock_timeout_ms integer, queue text, old_revision bigint, patch text)
@@ -68,12 +84,16 @@ begin
     if new.schema is distinct from old.schema and new.schema is not null then
         perform _lock('schemas', 0), _schema(new.schema);
     end if;
+    if new.dead_letter_queue is distinct from old.dead_letter_queue and new.dead_letter_queue is not null then
+        perform _lock('dead_letters', 0), _check_dead_letter_queue(queue, new.dead_letter_queue);
+    end if;
     -- Work that fell due under the old settings is done under those settings.
     perform _tidy(old);
     new.revision := nextval('tickets');
     delete from queues where name = new.name;
     insert into queues select (new).*;
     delete from sizes where queue_id = new.id;
+    update keeping set newest = null where queue_id = new.id;
     if (new.key_concurrency, new.key_rate_limit, new.key_rate_per)
         is distinct from (old.key_concurrency, old.key_rate_limit, old.key_rate_per)
     then
@@ -123,9 +143,12 @@ create or replace function _call_purge(lock_timeout_ms integer, queue text, only
 language plpgsql as $$
 declare
     q queues := _existing(queue);
+    purged bigint;
 begin
     perform _set_lock_timeout(lock_timeout_ms), _tidy(q);
-    return _purge_rows(q, only_state, 'purged');
+    purged := _purge_rows(q, only_state, 'purged');
+    perform _follow_up();
+    return purged;
 end $$;
 
 create or replace function _call_delete_queue(lock_timeout_ms integer, queue text) returns text language plpgsql as $$
@@ -142,8 +165,10 @@ begin
     perform _note_held_keys(q);
     delete from floors where queue_id = q.id;
     delete from sizes where queue_id = q.id;
+    delete from keeping where queue_id = q.id;
     delete from uncreated_queues where name = queue;
     delete from queues where name = queue;
+    perform _follow_up();
     return described;
 end $$;
 
@@ -171,9 +196,47 @@ create or replace function _call_cancel(lock_timeout_ms integer, queue text, ids
 returns bigint language plpgsql as $$
 declare
     q queues := _existing(queue);
+    canceled bigint;
 begin
     perform _set_lock_timeout(lock_timeout_ms), _tidy(q);
-    return _cancel(q, ids);
+    canceled := _cancel(q, ids);
+    perform _follow_up();
+    return canceled;
+end $$;
+
+-- Makes a scheduled message ready, or redrives a dead one. Returns the state that it had, or null if there is none.
+create or replace function _retry(q queues, id text) returns text language plpgsql as $$
+declare
+    rows tid[] := _by_ids(q, array[id], 'ready', 'canceled');
+    now bigint := _begin();
+    m record;
+begin
+    select state, extra into m from messages where ctid = rows[1];
+    if m.state = 'dead' then
+        perform _redrive(q, now, rows);
+    elsif m.state = 'scheduled' and m.extra ? 'following' then
+        perform _fail(423, 'the job waits for a bundle, and cannot run before it; redrive or cancel the members that hold it');
+    elsif m.state = 'scheduled' then
+        perform _requeue(q, now, 'retry', rows, array[now], null);
+    end if;
+    return _shown(m.state);
+end $$;
+
+-- Retries a message, and returns it as `_call_message` does.
+create or replace function _call_retry(lock_timeout_ms integer, queue text, id text, most_counted bigint)
+returns setof _message language plpgsql as $$
+declare
+    q queues := _existing(queue);
+    was text;
+begin
+    perform _set_lock_timeout(lock_timeout_ms), _tidy(q);
+    was := _retry(q, id);
+    if was not in ('scheduled', 'dead') then
+        perform _fail(423, format('job %s is %s; only a scheduled or a dead job can be retried', _quote(id), was));
+    elsif was is not null then
+        perform _follow_up();
+        return query select * from _call_message(queue, id, most_counted);
+    end if;
 end $$;
 
 create or replace function _call_purge_dead(lock_timeout_ms integer, queue text, id text)
@@ -185,6 +248,7 @@ begin
     perform _set_lock_timeout(lock_timeout_ms), _tidy(q);
     rows := _by_ids(q, array[id], 'dead', 'dead');
     perform _end_jobs(q, _begin(), rows, 'purged');
+    perform _follow_up();
     return cardinality(rows) > 0;
 end $$;
 
@@ -225,6 +289,7 @@ begin
         ) step;
     end if;
     redriven := cardinality(rows);
-    perform _requeue(q, now, 'redrive', rows, array_fill(now, array[cardinality(rows)]), null);
+    perform _redrive(q, now, rows);
     perform _catch_up(q, _floors(q.id, now), now, true, false);
+    perform _follow_up();
 end $$;

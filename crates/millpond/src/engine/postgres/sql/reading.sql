@@ -2,18 +2,19 @@
 
 create or replace function _show(q queues, m messages) returns _message language plpgsql as $$
 begin
-    return row(coalesce(m.chosen_id, m.identity::text), _shown(m.state), m.body, m.is_text, m.content_type,
+    return row(coalesce(m.chosen_id, m.identity::text), _shown(coalesce(m.remembered_as, m.state)), m.body,
+        m.is_text, m.content_type,
         m.headers, m.priority, m.key, m.attempts, _limit(m.max_attempts, q.max_attempts),
         case when m.state = 'leased' then m.lease_length else _limit(m.lease, q.lease) end,
         m.created_at, _shown_time(m.state, m.at, m.first_end), m.expires_at, m.last_error,
         -- The columns of a lapsed lease are kept for settling late, but are not shown.
         case when m.state = 'leased' then m.worker end, case when m.state = 'leased' then m.leased_at end,
         case when m.state = 'leased' then m.extensions else 0 end,
-        m.was_released, null, null, m.has_lapsed, null, null, null)::_message;
+        m.was_released, null, null, m.has_lapsed, null, null, null, m.extra, null, null, null)::_message;
 end $$;
 
--- Returns a message, and then the message that it waits behind within its key, if any. If the first message is waiting,
--- its `receipt` has JSON from which a broker explains why.
+-- Returns a message with its story, and then the message that it waits behind within its key, or the dead member that
+-- holds it. If the first message is waiting, its `receipt` has JSON from which a broker explains why.
 create or replace function _call_message(queue text, id text, most_counted bigint) returns setof _message
 language plpgsql as $$
 declare
@@ -24,20 +25,31 @@ declare
     shown _message;
     ahead bigint;
     offered bigint := 0;
+    awaited record;
+    awaited_facts jsonb;
 begin
     perform _tidy(q);
     now := _now();
     select * into m from messages where identity = _identity(id) and queue_id = q.id;
-    if not found or m.state = 'remembered' then
+    -- The id of a job that has moved to a dead-letter queue is remembered with its body.
+    if m.body is null then
         return;
     end if;
     shown := _show(q, m);
+    shown.story := _whole_story(m);
+    shown.progress := m.progress;
+    shown.result := m.result;
     if m.state not in ('ready', 'held', 'scheduled') then
         return next shown;
         return;
     end if;
 
-    if m.place is not null and _waits_for_key(q, m.key, m.place) then
+    if m.extra ? 'following' then
+        awaited := _awaited_bundle(m, most_counted);
+        awaited_facts := awaited.facts;
+        blocker := awaited.dead;
+        ahead := 0;
+    elsif m.place is not null and _waits_for_key(q, m.key, m.place) then
         ahead := _ahead_in_line(q, m.key, m.place, most_counted);
         select * into blocker from (
             (select * from messages where queue_id = q.id and key = m.key and place <> m.place
@@ -56,7 +68,7 @@ begin
         where queue_id = q.id and key = m.key and place is not null and state <> 'held';
     end if;
     shown.receipt := jsonb_build_object(
-        'now', now, 'queue', q, 'ahead', ahead,
+        'now', now, 'queue', q, 'ahead', ahead, 'awaited', awaited_facts,
         'leased', (select count(*) from messages where queue_id = q.id and state = 'leased' and at is not null),
         'rate_opens_at', (_rate(q, '', now)).opens_at,
         'key_rate_opens_at', case when m.place is null then now else (_rate(q, m.key, now, offered + 1)).opens_at end);

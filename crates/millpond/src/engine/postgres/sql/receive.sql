@@ -179,6 +179,9 @@ begin
         and not exists (select from turns where queue_id = plain.id and at between coalesce(f.at, 0) and now offset 0);
     if not found then
         q := _queue(queue, creates);
+        if not is_broker then
+            perform _review_for_queue(q);
+        end if;
         rows := _choose(q, wanted, is_broker, firsts);
         if cardinality(rows) = 0 then
             return;
@@ -197,7 +200,7 @@ begin
     update messages m set state = 'leased', lane = null, token = new_token, leased_at = now,
         lease_length = coalesce(_limit(coalesce(length, m.lease), default_lease), if_endless),
         at = now + least(coalesce(_limit(coalesce(length, m.lease), default_lease), if_endless),
-            longest, _never() - now),
+            _limit(m.timeout, longest), _never() - now),
         attempts = m.attempts + 1, extensions = 0, lapsed_token = null,
         worker = workers[width_bucket(given.n, firsts)]
     from (select unnest(rows) as row, generate_series(1, cardinality(rows)) n) given where m.ctid = given.row
@@ -205,7 +208,8 @@ begin
         m.headers, m.priority, m.key, m.attempts, _limit(m.max_attempts, default_attempts),
         m.lease_length, m.created_at, m.at, m.expires_at, m.last_error, m.worker, now, 0,
         m.was_released, _receipt(m.identity, new_token, m.ctid), now - coalesce(m.ready_at, m.created_at),
-        m.has_lapsed, abs(m.schema_serial), longest, has_concurrency;
+        m.has_lapsed, abs(m.schema_serial), _limit(m.timeout, longest), has_concurrency, m.extra::text, null::text,
+        null::text, null::text;
 end $$;
 
 -- Receives for a broker.

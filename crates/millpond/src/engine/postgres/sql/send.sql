@@ -37,8 +37,8 @@ create or replace function _holds_its_id(q queues, now bigint, of_state state, r
     first_end bigint, holds_kept_ids boolean) returns boolean language sql immutable
     return case
         when of_state < 'dead' then true
-        when holds_kept_ids then _kept_for(q, of_state) is null
-            or _message_kept_until(at, first_end, greatest(_kept_for(q, of_state), q.dedupe_window), now) > now
+        when holds_kept_ids then _retention(q, of_state) is null
+            or _message_kept_until(at, first_end, greatest(_retention(q, of_state), q.dedupe_window), now) > now
         else coalesce(remembered_as, of_state) <> 'canceled'
             and abs(now - _shown_time(of_state, at, first_end)) < q.dedupe_window end;
 
@@ -53,11 +53,12 @@ begin
 end $$;
 
 -- Stores messages whose arguments have been checked. The arrays are parallel, and a null array is all nulls. Unless
--- `are_bodies_checked`, a broker checks the bodies against the queue's schema when it hands them out.
+-- `are_bodies_checked`, a broker checks the bodies against the queue's schema when it hands them out. `joining.sql`
+-- describes `all_options`.
 create or replace function _store(q queues, now bigint, bodies bytea[], are_text boolean[], ids text[], keys text[],
     content_types text[], all_headers text[], priorities integer[], delays bigint[], dues bigint[],
     ttls bigint[], all_max_attempts bigint[], leases bigint[], are_bodies_checked boolean default false,
-    holds_kept_ids boolean default false)
+    holds_kept_ids boolean default false, all_options jsonb[] default null)
 returns table (id text, state text, duplicate boolean) language plpgsql as $$
 #variable_conflict use_column
 declare
@@ -75,12 +76,17 @@ begin
             max_attempts, lease, null, null, null,
             coalesce(_identity(id), (prefix || lpad(to_hex(n), 4, '0'))::uuid),
             case when due > now then 'scheduled' else 'ready' end::state, null, coalesce(priority, 0),
-            0, 0, false, false, is_text, id, key, null, null, content_type, headers, body, null, null, null,
-            schema_serial, case when due > now and due is distinct from at then due - now end, null)::messages
+            0, 0, false, false, is_text, id, key, null, null, content_type, headers, body, null,
+            nullif(options - '{timeout,replace,max_delay}'::text[]
+                || case when options ? 'after' then jsonb_build_object('not_before', own_due) else '{}' end, '{}'), null,
+            schema_serial, case when due > now and due is distinct from at and due < _never() then due - now end, null,
+            (options -> 'timeout')::bigint, null, null, null)::messages
         from unnest(bodies, are_text, ids, keys, content_types, all_headers, priorities, delays, dues, ttls,
-                all_max_attempts, leases) with ordinality
-            given(body, is_text, id, key, content_type, headers, priority, delay, at, ttl, max_attempts, lease, n),
-            lateral (select greatest(now, at, _after(now, coalesce(delay, 0))) due) falls);
+                all_max_attempts, leases, all_options) with ordinality
+            given(body, is_text, id, key, content_type, headers, priority, delay, at, ttl, max_attempts, lease, options, n),
+            lateral (select greatest(now, at, _after(now, coalesce(delay, 0))) own_due) own,
+            -- A follower is scheduled for the end of time, until its bundles let it go.
+            lateral (select case when options ? 'after' then _never() else own_due end due) falls);
     if cardinality(array_remove(keys, null)) > 0 then
         new := _line_up(q, now, new);
     end if;
@@ -189,8 +195,9 @@ create or replace function _call_commit(lock_timeout_ms integer, targets text[],
     run_schemas bigint[], bodies bytea[], are_text boolean[], ids text[], keys text[], content_types text[],
     all_headers text[], priorities integer[], delays bigint[], dues bigint[], ttls bigint[], all_max_attempts bigint[],
     leases bigint[], sources text[], receipts text[], actions text[], lengths bigint[], errors text[],
-    are_dead boolean[], is_late boolean default false, holds_kept_ids boolean default false)
-returns table (id text, state text, duplicate boolean) language plpgsql security definer as $$
+    are_dead boolean[], is_late boolean default false, holds_kept_ids boolean default false,
+    option_texts text[] default null, results text[] default null)
+returns table (id text, state text, duplicate boolean, replaced boolean) language plpgsql security definer as $$
 declare
     q queues;
     now bigint;
@@ -204,11 +211,16 @@ declare
     stored bigint;
     -- For each target with a `max_messages`, how many unfinished messages the settlements have taken from it.
     freed bigint[];
+    all_options jsonb[];
+    -- If there are options, the queue and the id of each message, and whether it was a duplicate.
+    sent_queues text[];
+    sent_ids text[];
+    are_duplicates boolean[];
 begin
     perform _set_lock_timeout(lock_timeout_ms);
     now := _begin();
     if cardinality(targets) = 0 and actions = '{ack}' then
-        perform _settle_all(sources[1], receipts, 'ack', is_late => is_late);
+        perform _settle_all(sources[1], receipts, 'ack', is_late => is_late, texts => results);
     elsif not is_lone_send then
         if sources is not null and ttls is not null then
             perform _check_can_run(now, delays, dues, ttls);
@@ -246,15 +258,20 @@ begin
         end if;
         -- Consecutive receipts with the same queue, action and arguments are settled in one call.
         for settled in
-            select name, action, length, error, is_dead, array_agg(receipt order by n) receipts from (
+            select name, action, length, error, is_dead, array_agg(receipt order by n) receipts,
+                array_agg(result order by n) filter (where results is not null) results
+            from (
                 select *, n - row_number() over (partition by name, action, length, error, is_dead order by n) stretch
-                from unnest(sources, receipts, actions, lengths, errors, are_dead)
-                    with ordinality given(name, receipt, action, length, error, is_dead, n)
+                from unnest(sources, receipts, actions, lengths, errors, are_dead, results)
+                    with ordinality given(name, receipt, action, length, error, is_dead, result, n)
             ) numbered group by 1, 2, 3, 4, 5, stretch order by 1, min(n)
         loop
             perform _settle_all(settled.name, settled.receipts, settled.action, settled.length,
-                settled.error, settled.is_dead, is_late);
+                settled.error, settled.is_dead, is_late, settled.results);
         end loop;
+    end if;
+    if option_texts is not null then
+        all_options := _number_jobs(option_texts::jsonb[]);
     end if;
     for run in 1..cardinality(targets) loop
         last := run_ends[run];
@@ -274,20 +291,42 @@ begin
             end if;
         end if;
         stored := 0;
-        for id, state, duplicate in
-            select * from _store(q, now, bodies[first:last], are_text[first:last], ids[first:last],
-                keys[first:last], content_types[first:last], all_headers[first:last], priorities[first:last],
-                delays[first:last], dues[first:last], ttls[first:last], all_max_attempts[first:last],
-                leases[first:last], lock_timeout_ms is not null, holds_kept_ids)
-        loop
-            stored := stored + (not duplicate)::integer;
-            return next;
-        end loop;
+        replaced := false;
+        if all_options is null then
+            for id, state, duplicate in
+                select * from _store(q, now, bodies[first:last], are_text[first:last], ids[first:last],
+                    keys[first:last], content_types[first:last], all_headers[first:last], priorities[first:last],
+                    delays[first:last], dues[first:last], ttls[first:last], all_max_attempts[first:last],
+                    leases[first:last], lock_timeout_ms is not null, holds_kept_ids)
+            loop
+                stored := stored + (not duplicate)::integer;
+                return next;
+            end loop;
+        else
+            for id, state, duplicate, replaced in
+                select * from _store_jobs(q, now, bodies[first:last], are_text[first:last], ids[first:last],
+                    keys[first:last], content_types[first:last], all_headers[first:last], priorities[first:last],
+                    delays[first:last], dues[first:last], ttls[first:last], all_max_attempts[first:last],
+                    leases[first:last], lock_timeout_ms is not null, holds_kept_ids, all_options[first:last])
+            loop
+                stored := stored + (not duplicate and not replaced)::integer;
+                sent_queues := sent_queues || q.name::text;
+                sent_ids := sent_ids || id;
+                are_duplicates := are_duplicates || duplicate;
+                return next;
+            end loop;
+        end if;
         if lock_timeout_ms is not null and q.max_messages is not null and stored > greatest(freed[run], 0) then
             perform _check_size(q, stored - coalesce(freed[run], 0));
         end if;
         first := last + 1;
     end loop;
+    if all_options is not null then
+        perform _join_bundles(now, sent_queues, sent_ids, all_options, are_duplicates);
+    end if;
+    if lock_timeout_ms is not null and _has_left_notes() then
+        perform _follow_up();
+    end if;
 end $$;
 
 -- Stores a commit's answer under its idempotency key, `given`. Raises if the key has an answer, which undoes the

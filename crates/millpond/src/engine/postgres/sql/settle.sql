@@ -2,10 +2,11 @@
 
 -- Settles messages by their `claims`, which are receipts or ids. `outcomes` has ok, lease_lost or gone for each, and
 -- `wakes` says whether a waiting receiver may now get a message. `length` is the delay of a nack or a release, or the
--- new lease. The action `drop` is a nack that no worker gave, and `lock` only locks the rows.
+-- new lease. The action `drop` is a nack that no worker gave, and `lock` only locks the rows. `texts` has the result of
+-- each ack, or the progress of each extension, and `remaining` how long each extended lease now has, with -1 for no end.
 create or replace function _settle(q queues, claims text[], are_ids boolean, action text, length bigint, error text,
-    is_dead boolean, is_late boolean default false, is_broker boolean default false, out outcomes text[],
-    out wakes boolean) language plpgsql as $$
+    is_dead boolean, is_late boolean default false, is_broker boolean default false, texts text[] default null,
+    out outcomes text[], out wakes boolean, out remaining bigint[]) language plpgsql as $$
 declare
     now bigint := _begin();
     rows tid[];
@@ -14,6 +15,8 @@ declare
     resumption record;
     claimed_rows tid[];
     repeated uuid[];
+    identities uuid[];
+    results text[];
 begin
     wakes := action in ('nack', 'drop', 'release') or q.concurrency is not null;
     if not are_ids then
@@ -29,27 +32,29 @@ begin
         array_agg(row order by judged.n) filter (where is_first_over),
         array_agg(row order by judged.n) filter (where outcome = 'ok' and times = 1 and state <> 'leased'),
         array_agg(case when is_ours then row end order by judged.n), wakes or bool_or(key is not null),
-        array_agg(identity) filter (where outcome = 'ok' and times > 1)
-    into outcomes, rows, lapsed, resuming, claimed_rows, wakes, repeated
+        array_agg(identity) filter (where outcome = 'ok' and times > 1), array_agg(identity order by judged.n),
+        array_agg(text order by judged.n) filter (where outcome = 'ok' and times = 1 and texts is not null)
+    into outcomes, rows, lapsed, resuming, claimed_rows, wakes, repeated, identities, results
     from (
         select *, is_ours and not can_settle and times_ours = 1 is_first_over, case
             when row is null or state > 'dead' or (action = 'ack' and times > can_settle::integer) then 'gone'
             -- An extension can be repeated, unless a lowered `timeout` has made the first one end the lease.
-            when can_settle and (times = 1 or (action = 'extend' and not _has_timed_out(q, now, leased_at))) then 'ok'
+            when can_settle and (times = 1 or (action = 'extend' and not _has_timed_out(q, now, leased_at, timeout)))
+                then 'ok'
             else 'lease_lost' end outcome
         from (
             -- `times` counts the claims so far that could settle the message.
             select *, count(*) filter (where can_settle) over so_far times,
                 count(*) filter (where is_ours) over so_far times_ours
             from (
-                select given.n, m.*,
+                select given.n, given.text, m.*,
                     coalesce(case when are_ids then m.state = 'leased'
                         else _from_hex(substr(given.claim, 33, 16))
                             = case when m.state = 'leased' then m.token when is_late then m.lapsed_token end
                         end, false) is_ours
-                from unnest(claims) with ordinality given(claim, n)
+                from unnest(claims, texts) with ordinality given(claim, text, n)
                 left join lateral (
-                    select ctid as row, identity, state, token, lapsed_token, leased_at, has_lapsed, key,
+                    select ctid as row, identity, state, token, lapsed_token, leased_at, has_lapsed, key, timeout,
                         _true_end(at, first_end, wait_length, now) as at
                     from messages
                     where identity = case when are_ids then _identity(given.claim) else left(given.claim, 32)::uuid end
@@ -63,7 +68,7 @@ begin
                 -- An ack by id also counts after the lease has lapsed. Otherwise a job that always outlasts its lease
                 -- would be retried for ever.
                 select (is_ours and (state <> 'leased' or at > now
-                        or (is_late and not _has_timed_out(q, at, leased_at))))
+                        or (is_late and not _has_timed_out(q, at, leased_at, timeout))))
                     or (are_ids and action = 'ack' and (is_ours or coalesce(has_lapsed, false))) can_settle
             ) checked
             window so_far as (partition by row order by claimed.n)
@@ -80,7 +85,7 @@ begin
     end if;
     case action
     when 'ack' then
-        perform _end_jobs(q, now, rows, 'done');
+        perform _end_jobs(q, now, rows, 'done', results);
     when 'nack', 'drop' then
         perform _end_attempts(q, now, action, rows, coalesce(error, 'nacked'), length, is_dead);
     when 'release' then
@@ -95,9 +100,20 @@ begin
         end if;
         update messages m set extensions = m.extensions + 1, lease_length = _limit(length, m.lease_length),
             first_end = null, leased_at = _attempt_start(m, now),
-            at = greatest(now,
-                least(_after(now, _limit(length, m.lease_length)), _after(_attempt_start(m, now), q.timeout)))
+            at = greatest(now, least(_after(now, _limit(length, m.lease_length)),
+                _after(_attempt_start(m, now), _limit(m.timeout, q.timeout))))
         where m.ctid = any(rows);
+        if texts is not null then
+            update messages m set progress = latest.text from (
+                select distinct on (identity) identity, text
+                from unnest(identities, outcomes, texts) with ordinality given(identity, outcome, text, n)
+                where outcome = 'ok' and text <> 'null' order by identity, n desc
+            ) latest where m.identity = latest.identity and m.queue_id = q.id;
+        end if;
+        remaining := array(
+            select (select case when at = _never() then -1 else at - now end from messages
+                where identity = given.identity and queue_id = q.id and outcome = 'ok')
+            from unnest(identities, outcomes) given(identity, outcome));
         if repeated is not null then
             update messages m set extensions = m.extensions + again.count
             from (select identity, count(*) from unnest(repeated) identity group by 1) again
@@ -110,35 +126,37 @@ end $$;
 
 -- Settles by receipts, and raises unless every lease is still valid, so that the caller's transaction fails too.
 create or replace function _settle_all(queue text, receipts text[], action text, length bigint default null,
-    error text default null, is_dead boolean default null, is_late boolean default false) returns void language plpgsql as $$
+    error text default null, is_dead boolean default null, is_late boolean default false, texts text[] default null)
+returns void language plpgsql as $$
 declare
     acked text[];
     outcomes text[];
     stale integer;
 begin
-    if action = 'ack' and cardinality(receipts) = 1 then
-        if _ack_one_plainly(queue, receipts[1]) then
-            return;
+    if action = 'ack' then
+        if cardinality(receipts) = 1 and texts is null then
+            if _ack_one_plainly(queue, receipts[1]) then
+                return;
+            end if;
         end if;
-    elsif action = 'ack' then
-        acked := (_ack_batch_plainly(queue, receipts)).acked;
+        acked := (_ack_batch_plainly(queue, receipts, texts)).acked;
         if cardinality(acked) = cardinality(receipts) then
             return;
         end if;
         if cardinality(acked) > 0 then
             -- Remove each acked receipt from the list once. If it was given twice, the repeat stays, and is refused
             -- below.
-            receipts := array(
-                select receipt from (
-                    select *, row_number() over same times, min(n) over same = 0 is_acked from (
-                        select * from unnest(receipts) with ordinality given(receipt, n)
-                        union all select unnest(acked), 0
-                    ) together window same as (partition by receipt order by n)
-                ) counted where not is_acked or times > 2 order by n);
+            select array_agg(receipt order by n), array_agg(text order by n) filter (where texts is not null)
+            into receipts, texts from (
+                select *, row_number() over same times, min(n) over same = 0 is_acked from (
+                    select * from unnest(receipts, texts) with ordinality given(receipt, text, n)
+                    union all select unnest(acked), null, 0
+                ) together window same as (partition by receipt order by n)
+            ) counted where not is_acked or times > 2;
         end if;
     end if;
     outcomes := (_settle(_queue(queue), receipts, false, action, length, error, is_dead, coalesce(is_late, false),
-        false)).outcomes;
+        false, texts)).outcomes;
     stale := least(array_position(outcomes, 'gone'), array_position(outcomes, 'lease_lost'));
     if stale is not null then
         perform _fail(409, format('the lease of receipt %s in queue %s is not held, as %s; nothing was changed',
@@ -161,8 +179,8 @@ end $$;
 
 -- Settles for a broker. Besides the results of `_settle`, it returns how long each attempt ran, as `ages`.
 create or replace function _call_settle(lock_timeout_ms integer, queue text, claims text[], are_ids boolean,
-    action text, length bigint, error text, is_dead boolean, is_late boolean default false, out outcomes text[],
-    out wakes boolean, out ages bigint[]) language plpgsql as $$
+    action text, length bigint, error text, is_dead boolean, is_late boolean default false, texts text[] default null,
+    out outcomes text[], out wakes boolean, out ages bigint[], out remaining bigint[]) language plpgsql as $$
 declare
     q queues := _queue(queue);
     now bigint;
@@ -176,12 +194,15 @@ begin
         perform _allow_queue(queue);
     end if;
     if action = 'ack' and not are_ids then
-        plain := _ack_batch_plainly(queue, claims);
+        plain := _ack_batch_plainly(queue, claims, texts);
         acked := plain.acked;
         if cardinality(acked) = cardinality(claims) then
             outcomes := array_fill('ok'::text, array[cardinality(claims)]);
             wakes := q.concurrency is not null;
             ages := plain.ages;
+            if _has_left_notes() then
+                perform _follow_up();
+            end if;
             return;
         end if;
     end if;
@@ -197,7 +218,9 @@ begin
             perform _catch_up(q, f, now, true, false);
         end if;
     end if;
-    select * into outcomes, wakes from _settle(q, claims, are_ids, action, length, error, is_dead, is_late, true);
+    select * into outcomes, wakes, remaining
+    from _settle(q, claims, are_ids, action, length, error, is_dead, is_late, true, texts);
+    perform _follow_up();
     for i in 1..coalesce(cardinality(acked), 0) loop
         place := array_position(claims, acked[i]);
         outcomes[place] := 'ok';

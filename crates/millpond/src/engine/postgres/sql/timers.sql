@@ -108,25 +108,32 @@ begin
     return handled;
 end $$;
 
--- Returns how long a finished message is kept in this state, or null for ever.
-create or replace function _kept_for(q queues, of_state state) returns bigint language sql immutable
-    return case of_state when 'dead' then q.keep_dead when 'remembered' then q.dedupe_window
-        else q.keep_finished end;
+-- Returns how long a finished message is kept in this state, whatever `keep_last` says, or null for ever.
+create or replace function _retention(q queues, of_state state, has_result boolean default false) returns bigint
+language sql immutable
+    return case when of_state = 'dead' then q.keep_dead when of_state = 'remembered' then q.dedupe_window
+        when not has_result or q.keep_results < q.keep_finished then q.keep_finished
+        when q.keep_finished is not null then q.keep_results end;
 
--- Returns some of the finished messages that have been kept for long enough, and some whose retention began so far in
--- the future that it has to begin again.
+-- Returns some of the finished messages that have been kept for long enough even if they have a result, and some whose
+-- retention began so far in the future that it has to begin again. `keeping.sql` has the rest.
 create or replace function _past_retention(q queues, now bigint, most integer) returns tid[] language plpgsql as $$
 begin
     return array(
-        select over.ctid from unnest('{dead,done,canceled,remembered}'::state[]) ended(state),
-            lateral (select _kept_for(q, ended.state) kept) setting, lateral (
-                (select m.ctid from messages m where m.queue_id = q.id and m.state = ended.state and m.at <= now - kept
-                    order by m.at limit most)
+        select over.ctid from unnest('{dead,done,canceled,remembered}'::state[]) ended(state), lateral (
+                select _retention(q, ended.state, true) longest, _retention(q, ended.state) shortest, case
+                    when ended.state in ('done', 'canceled') then (select (_keeping(q, now)).recent_from)
+                    else array[_never(), 0] end before
+            ) setting, lateral (
+                (select m.ctid from messages m where m.queue_id = q.id and m.state = ended.state
+                    and m.at <= now - longest and (m.at, m.ticket) < (before[1], before[2]) order by m.at limit most)
                 union all
                 (select m.ctid from messages m where m.queue_id = q.id and m.state = ended.state
-                    and m.at > (select _now()) + greatest(kept, 1000) order by m.at limit most)
+                    and m.at > (select _now()) + greatest(shortest, 1000)
+                    and (m.result is null or m.at > (select _now()) + greatest(coalesce(longest, _never()), 1000))
+                    order by m.at limit most)
             ) over
-        where kept is not null);
+        where shortest is not null);
 end $$;
 
 -- Does a step of all the work that is due in a queue, for `maintain` and for operators' calls. Returns how many items
@@ -136,6 +143,12 @@ declare
     now bigint := _begin();
     handled integer := _catch_up(q, _floors(q.id, now), now, true, false);
 begin
+    if _needs_sorting_out(q, now) then
+        perform _take_turn_to_tidy(q);
+        if _try_lock('tidy', q.id) then
+            handled := handled + _sort_out_finished(q, now);
+        end if;
+    end if;
     if cardinality(_past_retention(q, now, 1)) > 0 then
         perform _take_turn_to_tidy(q);
         declare
@@ -143,12 +156,7 @@ begin
             rows tid[] := array(
                 select ctid from messages where ctid = any(over) and state >= 'dead' for update skip locked);
         begin
-            -- Restart or extend the retention where the clock has stepped. An updated row gets a new `ctid`, so
-            -- `_retire` below does not find it in `rows`, and leaves it.
-            update messages set first_end = coalesce(first_end, at),
-                at = _message_kept_until(at, first_end, _kept_for(q, state), now) - _kept_for(q, state)
-            where ctid = any(rows) and _message_kept_until(at, first_end, _kept_for(q, state), now) > now;
-            perform _retire(q, now, rows);
+            perform _remove_kept(q, now, rows);
             handled := handled + cardinality(rows);
         end;
     end if;

@@ -11,9 +11,16 @@ end $$;
 create or replace function _export_messages(queue text) returns table (fields text, body bytea) language sql stable as $$
     select (select row_to_json(listed)::text from (
         select coalesce(m.chosen_id, m.identity::text) id, m.state, m.remembered_as, m.place, m.attempts,
-            m.created_at, _shown_time(m.state, m.at, m.first_end) as at, m.expires_at, m.last_error,
+            m.created_at, m.expires_at, m.last_error, case when m.state = 'scheduled' and m.extra ? 'following'
+                then (m.extra -> 'not_before')::bigint else _shown_time(m.state, m.at, m.first_end) end as at,
             m.leased_at, m.lease_length, m.worker, m.extensions,
             m.key, m.content_type, m.headers, m.priority, m.max_attempts, m.lease, m.has_lapsed,
+            m.timeout, m.progress, m.result, case when m.state = 'leased' then m.story else _whole_story(m) end story,
+            -- A job that has outlived its bundle has no position in the one that has its name now.
+            case when m.extra ? 'position' and not exists (
+                select from members own where own.name = m.extra ->> 'bundle'
+                    and own.position = (m.extra -> 'position')::bigint and own.generation > (_bundle(own.name)).floor)
+            then m.extra - 'position' else m.extra end extra, m.was_released,
             m.schema_serial, floor(date_part('epoch', now()) * 1000)::bigint exported_at) listed), m.body
     from (
         select * from messages where queue_id = _id_of(queue) and lane is not null
@@ -60,6 +67,7 @@ declare
     now bigint := _begin();
     added bigint;
     held_keys text[];
+    linked tid[];
 begin
     perform _set_lock_timeout(lock_timeout_ms);
     with given as materialized (
@@ -69,25 +77,34 @@ begin
             unnest(priorities), unnest(all_max_attempts), unnest(leases),
             json_to_recordset(statuses::json) as (state state, remembered_as state, place bigint, attempts integer,
                 created_at bigint, at bigint, expires_at bigint, last_error text, leased_at bigint,
-                lease_length bigint, worker text, extensions integer, has_lapsed boolean)
+                lease_length bigint, worker text, extensions integer, has_lapsed boolean, timeout bigint, extra jsonb,
+                story jsonb, progress text, result text)
         ) row_to_store(body, is_text, id, key, content_type, headers, priority, max_attempts, lease)
     ), stored as (
         insert into messages (queue_id, ticket, lane, at, place, created_at, expires_at, max_attempts, lease,
             leased_at, lease_length, token, identity, state, remembered_as, priority, attempts, extensions,
-            has_lapsed, is_text, chosen_id, key, worker, last_error, content_type, headers, body)
+            has_lapsed, is_text, chosen_id, key, worker, last_error, content_type, headers, body, timeout, extra, story,
+            progress, result)
         select q.id, ticket, case when state = 'ready' then _lane(coalesce(priority, 0)) end,
-            case when state = 'held' then now else at end, place + ticket, created_at, expires_at, max_attempts,
+            case when state = 'held' then now when state = 'scheduled' and extra ? 'following' then _never() else at end,
+            place + ticket, created_at, expires_at, max_attempts,
             lease, leased_at, lease_length, case when state = 'leased' then _random() end, _identity(id), state,
             remembered_as, coalesce(priority, 0), attempts, extensions, has_lapsed, is_text, id, key, worker,
-            last_error, content_type, headers, body
+            last_error, content_type, headers, body, timeout, extra || case when extra ? 'after' then jsonb_build_object(
+                'follower', ticket, 'not_before', case when state = 'scheduled' then at else 0 end) else '{}' end,
+            story, progress, result
         from given
         on conflict (identity, queue_id) where identity is not null do nothing
-        returning key, state, ticket
+        returning ctid, key, state, ticket, extra
     )
-    select count(*), array_agg(key order by ticket) filter (where state = 'held') into added, held_keys from stored;
-    perform _note_keys(q, now, held_keys);
-    -- Scans start at the queue's floors, and would miss imported messages with earlier times. So drop the floors.
+    select count(*), array_agg(key order by ticket) filter (where state = 'held'),
+        array_agg(ctid) filter (where extra is not null)
+    into added, held_keys, linked from stored;
+    perform _note_keys(q, now, held_keys), _link_imported(q, linked);
+    -- Scans start at the queue's floors, and would miss imported messages with earlier times. So drop the floors,
+    -- and the marks among the finished jobs.
     delete from floors where queue_id = q.id;
+    delete from keeping where queue_id = q.id;
     return added;
 end $$;
 

@@ -122,3 +122,142 @@ alter type _event add attribute attempt integer;
 
 -- Servers of version 1 name no `serves_N` view. Their `/readyz` names this table, so renaming it makes that fail.
 alter table uncreated rename to uncreated_queues;
+
+-- A queue from before this version goes on keeping no finished jobs, as its user knows it.
+alter table queues add column keep_results bigint default 86400000, add column keep_last bigint default 0,
+    add column dead_letter_queue text;
+alter table queues alter column keep_last set default 1000;
+alter table defaults add column keep_results bigint default 86400000, add column keep_last bigint default 1000,
+    add column dead_letter_queue text;
+
+-- `timeout` overrides the queue's, with -1 for no limit. `story` has the attempts that have failed. An attempt that is
+-- running, or that its job was acked or canceled in, is in the lease's columns instead. `progress` and `result` are JSON
+-- as it was written. A `result` of `null` says that somebody has waited for the job's end.
+--
+-- A message's `extra` can have:
+--   backoff               its own shortest and longest wait
+--   bundle, position      its row in `members`; and `dead_letter`, once it has moved to a dead-letter queue
+--   after, follower       its rows in `followers`; and `after_any`, and `not_before`, when its own delay ends
+--   following             `waiting` until its bundles let it go, or `forgiving` if it waits again after a redrive
+--   since                 when the first of the jobs that it replaced was sent, if it has a row in `replaceable`
+--   replaced_by, moved_to what has become of it
+alter table messages add column timeout bigint, add column story jsonb, add column progress text, add column result text;
+alter type _message add attribute extra text, add attribute story text, add attribute progress text,
+    add attribute result text;
+
+-- How far a queue's finished jobs have been sorted out: see `keeping.sql`. Each mark is a time and a ticket.
+create table keeping (
+    queue_id bigint primary key,
+    recent_from bigint[] not null,
+    plain_from bigint[] not null,
+    -- There is nothing to do until `due_at`, or until a job finishes after the one at `newest`.
+    newest bigint[],
+    due_at bigint
+) with (fillfactor = 50);
+
+-- The jobs that were sent with `replace`, and have not ended.
+create table replaceable (queue_id bigint not null, subject uuid not null, identity uuid not null);
+create index replaceable_by_subject on replaceable (queue_id, subject);
+
+-- The heads of bundles: see `bundles.sql`. A sender adds one when the bundle has none that says what it would say.
+create table bundles (
+    name text collate "C" not null,
+    generation bigint not null,
+    -- The rows of this name whose generations are no higher than this belong to bundles that are gone.
+    replaces bigint not null,
+    queue text collate "C" not null,
+    is_followed boolean not null,
+    is_importing boolean not null default false,
+    at bigint not null
+);
+create index bundles_by_name on bundles (name);
+
+-- `state` is open, dead, done or lost. `queue` and `id` are those of the send, and `job_queue` and `identity` say where
+-- the job is now.
+create table members (
+    name text collate "C",
+    position bigint,
+    generation bigint not null,
+    identity uuid,
+    state text collate "C" not null,
+    queue text not null,
+    id text not null,
+    job_queue text,
+    result text,
+    primary key (name, position)
+);
+create index members_by_state on members (state, name, generation, position) where state <> 'done';
+
+-- A row for each bundle of each follower that is not done or canceled. While the bundle holds the follower, `state` is
+-- what the follower demands of it: all_done, none_dead or all_ended. Otherwise it is open or dead.
+create table followers (
+    ticket bigint,
+    name text collate "C",
+    generation bigint not null,
+    identity uuid not null,
+    state text collate "C" not null,
+    queue text not null,
+    -- The follower's own row in `members`, until its bundles let it go.
+    own_bundle text collate "C",
+    own_position bigint,
+    primary key (ticket, name)
+);
+create index followers_by_state on followers (state, name, generation, ticket);
+create index followers_as_members on followers (name) where own_bundle is not null;
+
+-- Notes that a bundle has changed. `adds_wait` is true if it has got a member that follows other bundles.
+create table bundle_notes (
+    ticket bigint primary key,
+    at bigint not null,
+    adds_wait boolean not null,
+    name text collate "C" not null
+);
+
+-- The bundles whose jobs had all ended when they were last reviewed, and when that was.
+create table bundle_ends (name text collate "C" primary key, at bigint);
+create index bundle_ends_by_time on bundle_ends (at) where at is not null;
+
+do $$
+declare
+    name text;
+begin
+    -- The reasons are those of version 1's tables.
+    alter table replaceable replica identity full;
+    alter table bundles replica identity full;
+    foreach name in array array['replaceable', 'bundles', 'members', 'followers', 'bundle_notes'] loop
+        execute format(
+            'alter table %I set (autovacuum_vacuum_scale_factor = 0.02, autovacuum_vacuum_threshold = 1000,
+                autovacuum_vacuum_cost_delay = 1, vacuum_index_cleanup = on, vacuum_truncate = false)',
+            name);
+    end loop;
+end $$;
+
+-- These views call no function of millpond's, since functions are written again, and a reader may lack the right to them.
+create view _jobs as
+select m.queue_id, m.identity, q.name::text collate "default" queue, coalesce(m.chosen_id, m.identity::text) id, shown.state,
+    case when m.is_text then convert_from(m.body, 'UTF8') end body, m.body body_bytes, m.content_type,
+    coalesce(m.headers, '{}')::json headers, m.key::text collate "default" as key, m.priority, m.attempts attempt,
+    m.extra ->> 'bundle' bundle, to_timestamp(m.created_at / 1000.0::float8) created_at,
+    case when m.state = 'scheduled' then to_timestamp(nullif(m.at, 281474976710655) / 1000.0::float8) end deliver_at,
+    to_timestamp(shown.finished_at / 1000.0::float8) finished_at, m.last_error, m.progress::json progress,
+    nullif(m.result, 'null')::json result, (
+        select coalesce(jsonb_agg(attempt || jsonb_build_object(
+            'started_at', to_timestamp((attempt ->> 'started_at')::float8 / 1000),
+            'ended_at', to_timestamp((attempt ->> 'ended_at')::float8 / 1000)) order by n), '[]')
+        from jsonb_array_elements(coalesce(m.story, '[]') || case
+            when m.leased_at is null or m.state not in ('leased', 'done', 'canceled') then '[]'::jsonb
+            else jsonb_build_array(jsonb_build_object('attempt', m.attempts, 'worker', m.worker,
+                'started_at', m.leased_at, 'ended_at', shown.finished_at, 'outcome', nullif(shown.state, 'leased'),
+                'error', null))
+        end) with ordinality listed(attempt, n)
+    ) attempts
+from messages m join queues q on q.id = m.queue_id, lateral (
+    select case when m.state = 'held' then 'ready' else m.state::text end state,
+        case when m.state >= 'dead' then coalesce(m.first_end, m.at) end finished_at
+) shown
+where m.state <> 'remembered';
+
+create view jobs as
+select queue, id, state, body, body_bytes, content_type, headers, key, priority, attempt, bundle, created_at, deliver_at,
+    finished_at, last_error, progress, result, attempts
+from _jobs;

@@ -1,22 +1,22 @@
-//! Takes a snapshot for an export, and puts back what an import brings.
+//! Takes a snapshot for an export.
 
 use std::sync::Arc;
 
-use millpond_core::export::{ExportedStatus, LeaseLine, MessageLine};
+use millpond_core::export::{BundleLine, ExportedLinks, ExportedStatus, LeaseLine, MessageLine};
 use millpond_core::internal::*;
 use millpond_core::stored::StoredSchedule;
-use millpond_core::{NewMessage, Queue, Result, Schema, State, Timestamp, Topic};
+use millpond_core::{JobOptions, NewMessage, Queue, Result, State, Story, Ties, Timestamp, Topic};
 use millpond_schema::Validator;
 
-use crate::journal::Purpose;
+use crate::Machine;
+use crate::bundles::reading::UnreadMember;
 use crate::journal::codec::read_event;
 use crate::journal::fields::Malformed;
 use crate::journal::numbers::{Identity, Slot, TopicNumber};
-use crate::journal::record::{
-    Content, Flags, Id, Lease, Location, Overrides, Record, SchemaRecord, Status, bound,
-};
+use crate::journal::record::{Flags, Id, Lease, Location, Overrides, Record};
+use crate::queues::reading::story::UnreadStory;
+use crate::queues::reading::unread::{Records, ties_of};
 use crate::topics::registry::Extent;
-use crate::{Context, Machine};
 
 /// The states in the order of export. An import numbers messages as it reads them, so this order
 /// keeps the messages of each key in sequence.
@@ -26,6 +26,7 @@ const STATES: [State; 6] =
 /// The state of the whole machine at one moment, without the bodies of messages.
 pub struct Snapshot {
     pub schemas: Vec<Arc<Validator>>,
+    pub bundles: Vec<(BundleLine, Vec<UnreadMember>)>,
     pub queues: Vec<(Queue, Vec<SnapshotEntry>)>,
     /// The topics, whose offsets the engine has to fill in.
     pub topics: Vec<(TopicNumber, Topic)>,
@@ -35,7 +36,7 @@ pub struct Snapshot {
 /// The part of a message that was in memory when the snapshot was taken. It is small, since a
 /// snapshot has one for each message.
 pub struct SnapshotEntry {
-    pub location: Location,
+    location: Location,
     generated_id: Option<Identity>,
     time: Timestamp,
     place: Option<u64>,
@@ -51,6 +52,8 @@ struct RareFields {
     expires_at: Option<Timestamp>,
     error_at: Option<Location>,
     lease: Option<Arc<Lease>>,
+    story: UnreadStory,
+    links: ExportedLinks,
 }
 
 impl SnapshotEntry {
@@ -60,11 +63,14 @@ impl SnapshotEntry {
             expires_at: entry.expires_at(),
             error_at: machine.error_location(slot),
             lease: entry.lease().cloned(),
+            story: machine.unread_story(slot).without_running_attempt(),
+            links: machine.exported_links(slot),
         };
+        let parked = machine.unreleased(slot).filter(|_| entry.state == State::Scheduled);
         Self {
             location: entry.location,
             generated_id: entry.generated_id(slot),
-            time: machine.shown_time(slot),
+            time: parked.map_or(machine.shown_time(slot), |follower| follower.not_before),
             place: entry.place_in_line().map(|(_, place)| place),
             attempts: entry.attempts(),
             state: entry.state,
@@ -83,33 +89,42 @@ impl SnapshotEntry {
         }
     }
 
-    /// Returns the location of the record that holds the message's last error.
-    pub fn error_at(&self) -> Option<Location> {
-        self.rare.as_ref()?.error_at
+    /// Builds the message's line of the export.
+    pub fn read(mut self, queue: &str, records: &impl Records) -> Result<MessageLine> {
+        let rare = self.rare.take().map(|rare| *rare).unwrap_or_default();
+        let texts = (records.error(rare.error_at)?, rare.story.read(records)?);
+        records.decode(self.location, |record| self.build(queue, record, rare, texts))
     }
 
-    /// Builds the message's line of the export. `record` is the record at `location`, and
-    /// `last_error` the text at [`Self::error_at`].
-    pub fn read(
-        self,
+    fn build(
+        &self,
         queue: &str,
         record: &[u8],
-        last_error: Option<String>,
+        RareFields { expires_at, lease, links: exported_links, .. }: RareFields,
+        (last_error, story): (Option<String>, Story),
     ) -> Result<MessageLine, Malformed> {
-        let (Record::Stored { id, key, priority, overrides, .. }, content) =
+        let (Record::Stored { id, key, priority, overrides, links, .. }, content) =
             Record::decode(record)?
         else {
             return Err(Malformed);
         };
         let id = Some(self.generated_id.map_or(id, Id::Generated).to_text());
         let key = key.map(Into::into);
-        let Overrides { max_attempts, lease } = overrides;
+        let Overrides { max_attempts, lease: own_lease } = overrides;
+        let options = links.and_then(|links| {
+            let Ties { bundle, after } = ties_of(&links);
+            let after_any = links.follower.as_ref().is_some_and(|follower| follower.takes_any);
+            let (timeout, backoff) = (links.timeout, links.backoff);
+            JobOptions { timeout, backoff, bundle, after, after_any, ..JobOptions::default() }
+                .boxed()
+        });
         let mut message = NewMessage::from_parts(MessageParts {
+            options,
             id,
             key,
             priority,
             max_attempts,
-            lease,
+            lease: own_lease,
             ..NewMessage::default().into_parts()
         });
         let is_remembered = self.flags.has(Flags::REMEMBERED);
@@ -121,7 +136,6 @@ impl SnapshotEntry {
             message.parts_mut().content_type = event.content_type;
             created_at = event.created_at;
         }
-        let RareFields { expires_at, lease, .. } = self.rare.map(|rare| *rare).unwrap_or_default();
         let exported = ExportedStatus {
             state: self.state,
             is_remembered,
@@ -129,6 +143,8 @@ impl SnapshotEntry {
             is_in_line: self.place.is_some(),
             is_suspect: self.flags.has(Flags::UNANSWERED),
             attempt: self.attempts,
+            story,
+            links: exported_links,
             created_at,
             time: self.time.unless_never(),
             expires_at,
@@ -150,6 +166,19 @@ impl SnapshotEntry {
 }
 
 impl Machine {
+    fn exported_links(&self, slot: Slot) -> ExportedLinks {
+        let Some(links) = self.links.get(slot) else { return ExportedLinks::default() };
+        let member = links.member.as_ref();
+        let current = member.filter(|it| self.bundles.by_number.contains_key(&it.bundle.number));
+        let follower = links.follower.as_ref().filter(|_| !self.entries[slot].is_gone());
+        ExportedLinks {
+            position: current.map(|member| member.position),
+            is_dead_letter: member.is_some_and(|member| member.is_dead_letter),
+            following: follower.map(|follower| follower.stage).unwrap_or_default(),
+            replacing_since: self.still_replaceable(slot).map(|it| it.since),
+        }
+    }
+
     /// Takes a snapshot for an export. Only this call goes through every message in one step, since
     /// a backup that was taken in several could miss a job that a commit moves from one queue to
     /// another.
@@ -168,96 +197,10 @@ impl Machine {
         });
         Snapshot {
             schemas: self.schemas.all().cloned().collect(),
+            bundles: self.snapshot_of_bundles(),
             queues: queues.collect(),
             topics: topics.collect(),
             schedules: self.all_schedules(None).collect(),
         }
-    }
-
-    /// Stores the imported messages whose ids the queue does not know, behind those that it has,
-    /// and counts them. Limits and schemas are for new messages, and do not apply.
-    pub fn restore(
-        &mut self,
-        cx: &mut Context,
-        name: &str,
-        messages: &[(NewMessage, ExportedStatus)],
-    ) -> Result<u64> {
-        let queue = self.existing(name)?;
-        self.catch_up(cx, queue)?;
-        let bytes = messages.iter().map(|(message, exported)| {
-            let worker = exported.lease.as_ref().and_then(|lease| lease.worker.as_ref());
-            bound::stored(message)
-                + worker.into_iter().chain(&exported.last_error).map(String::len).sum::<usize>()
-        });
-        cx.journal.reserve(bytes.sum(), Purpose::Grow)?;
-        let mut count = 0;
-        for (message, exported) in messages {
-            let Some(id) =
-                message.parts().id.as_deref().filter(|id| self.lookup(queue, id).is_none())
-            else {
-                continue;
-            };
-            let record = Record::Stored {
-                slot: self.entries.vacant(),
-                queue,
-                id: Id::Chosen(id),
-                key: message.parts().key.as_deref(),
-                priority: message.parts().priority,
-                overrides: Overrides {
-                    max_attempts: message.parts().max_attempts,
-                    lease: message.parts().lease,
-                },
-                status: self.status_for(exported, cx.now),
-                keeps_error: false,
-            };
-            self.emit_with(cx, record, Content::New { message, created_at: exported.created_at });
-            count += 1;
-        }
-        self.after_change(cx, queue);
-        Ok(count)
-    }
-
-    fn status_for<'a>(&mut self, exported: &'a ExportedStatus, now: Timestamp) -> Status<'a> {
-        let ticket = self.take_ticket();
-        let mut flags = Flags::default();
-        flags.set(Flags::REMEMBERED, exported.is_remembered);
-        flags.set(Flags::HELD, exported.is_held);
-        flags.set(Flags::UNANSWERED, exported.is_suspect);
-        let lease = exported.lease.as_ref().map(|lease| {
-            self.next_token = self.next_token.wrapping_add(1);
-            let worker = lease.worker.as_deref().map(Into::into);
-            let extensions = lease.extensions;
-            Arc::new(Lease {
-                token: self.next_token,
-                leased_at: lease.at,
-                length: lease.length.0,
-                extensions,
-                worker,
-            })
-        });
-        Status {
-            state: exported.state,
-            flags,
-            time: exported.time.unwrap_or(if lease.is_some() { Timestamp::NEVER } else { now }),
-            ticket,
-            attempts: exported.attempt,
-            place: exported.is_in_line.then_some(ticket),
-            expires_at: exported.expires_at,
-            wait: None,
-            lease,
-            error: exported.last_error.as_deref().filter(|_| !exported.is_remembered),
-        }
-    }
-
-    /// Stores an imported version of a schema, unless that version exists.
-    pub fn restore_schema(&mut self, cx: &mut Context, schema: &Schema) -> Result<()> {
-        let Schema { name, version, created_at, schema: json, .. } = schema;
-        if self.schema(&format!("{name}@{version}")).is_ok() {
-            return Ok(());
-        }
-        self.check_room_for_schema()?;
-        let record =
-            SchemaRecord::Version { name, version: *version, created_at: *created_at, json };
-        self.write(cx, Record::Schema(record), Purpose::Grow)
     }
 }

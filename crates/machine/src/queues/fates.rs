@@ -1,0 +1,115 @@
+//! Foresees what a commit will do with each of its messages, for the checks that have to refuse it
+//! before anything changes.
+
+use std::collections::BTreeMap;
+
+use hashbrown::HashMap;
+use millpond_core::internal::*;
+use millpond_core::{Commit, Error, ErrorCode, NewMessage, Result, Settlement, State, Timestamp};
+
+use super::replacing::subject_of;
+use crate::Machine;
+use crate::journal::numbers::Slot;
+
+/// A settlement of a commit, whose lease has been found to be held.
+pub struct Claimed<'a> {
+    pub queue: &'a str,
+    pub slot: Slot,
+    pub how: &'a Settlement,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Fate<'a> {
+    /// The message will be stored.
+    New,
+    /// The message is a duplicate of the one in this slot.
+    Known(Slot),
+    /// The message is a duplicate of this earlier one in the same commit.
+    Repeat(&'a NewMessage),
+}
+
+pub struct Foresight<'a> {
+    /// The fate of each message, in the order of the commit.
+    pub fates: Vec<Fate<'a>>,
+    /// For each job that the commit settles, whether that leaves it done or dead.
+    pub endings: HashMap<Slot, bool>,
+}
+
+impl Machine {
+    pub(crate) fn foresee<'a>(
+        &self,
+        commit: &'a Commit,
+        claimed: &[Claimed],
+        now: Timestamp,
+    ) -> Foresight<'a> {
+        let endings =
+            claimed.iter().map(|claim| (claim.slot, self.would_end(claim.slot, claim.how, now)));
+        let endings: HashMap<_, _> = endings.collect();
+        let mut firsts = HashMap::new();
+        let fates = commit.addressed().map(|(name, message)| {
+            let Some(id) = message.parts().id.as_deref() else { return Fate::New };
+            let holds = |slot: &Slot| match endings.get(slot) {
+                Some(ends) => !ends || !self.settings_of(*slot).dedupe_window.is_zero(),
+                None => self.holds_its_id(*slot, commit, now),
+            };
+            match self.find(name).and_then(|number| self.lookup(number, id)).filter(holds) {
+                Some(slot) => Fate::Known(slot),
+                None => match *firsts.entry((name, id)).or_insert(message) {
+                    first if std::ptr::eq(first, message) => Fate::New,
+                    first => Fate::Repeat(first),
+                },
+            }
+        });
+        Foresight { fates: fates.collect(), endings }
+    }
+
+    /// Refuses a commit that would add to a queue and leave it over its `max_messages`.
+    pub(crate) fn check_capacity(
+        &self,
+        commit: &Commit,
+        claimed: &[Claimed],
+        foresight: &Foresight,
+    ) -> Result<()> {
+        let mut gains = BTreeMap::<&str, i64>::new();
+        // For each subject that the commit replaces, whether it then has a job that can be replaced.
+        let mut subjects = HashMap::new();
+        for ((name, message), fate) in commit.addressed().zip(&foresight.fates) {
+            let replaces = *fate == Fate::New
+                && subject_of(message).is_some_and(|subject| {
+                    let stored = || self.find(name).and_then(|it| self.job_to_replace(it, message));
+                    let earlier =
+                        subjects.insert((name, subject), message.options().can_be_replaced());
+                    earlier.unwrap_or_else(|| stored().is_some())
+                });
+            if *fate == Fate::New && !replaces {
+                *gains.entry(name).or_default() += 1;
+            }
+        }
+        for claim in claimed {
+            // A late nack can bring a dead message back.
+            let was_dead = self.entries[claim.slot].state == State::Dead;
+            let change = i64::from(was_dead) - i64::from(foresight.endings[&claim.slot]);
+            gains.entry(claim.queue).and_modify(|gain| *gain += change);
+        }
+        for (name, gain) in gains {
+            let Some(limit) = self.settings_for(name).max_messages.finite() else { continue };
+            let counts = self.find(name).map(|n| self.queues[&n].counts()).unwrap_or_default();
+            let unfinished = counts.scheduled + counts.ready + counts.leased;
+            if gain > 0 && unfinished + gain as u64 > limit {
+                let message = format!(
+                    "queue {name:?} holds {unfinished} unfinished messages, and {gain} more would pass \
+                     its `max_messages` of {limit}; try again later, or raise the limit"
+                );
+                return Err(Error::new(ErrorCode::QueueFull, message));
+            }
+        }
+        Ok(())
+    }
+
+    /// Returns whether an ack or a nack would leave this message done or dead.
+    fn would_end(&self, slot: Slot, how: &Settlement, now: Timestamp) -> bool {
+        let Settlement::Nack(nack) = how else { return true };
+        nack.parts().dead.unwrap_or_else(|| self.is_out_of_attempts(slot))
+            || self.entries[slot].expires_at().is_some_and(|expiry| expiry <= now)
+    }
+}
