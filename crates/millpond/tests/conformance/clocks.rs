@@ -202,7 +202,7 @@ conformance! {
     }
 
     async fn an_id_outlasts_its_job_after_a_clock_that_was_behind(pond) {
-        pond.set(SettingsChange::new().keep_finished(HOUR).dedupe_window(24 * HOUR)).await;
+        pond.set(SettingsChange::new().keep_finished(HOUR).keep_last(0).dedupe_window(24 * HOUR)).await;
         pond.put(NewMessage::new("").id("id")).await;
         pond.finish(&pond.take().await).await;
         for (hours_ahead, kept) in [(-YEAR, 1), (2, 0)] {

@@ -152,6 +152,18 @@ impl Fixture {
         job.message.id
     }
 
+    /// Reads one of the queue's jobs by its id.
+    pub async fn job(&self, id: &str) -> Message {
+        self.message(Q, id).await.unwrap()
+    }
+
+    /// Waits for one of the queue's jobs to end, and returns it.
+    pub async fn ended(&self, id: &str) -> Message {
+        let job = self.wait_for(Q, id, TEST_TIMEOUT).await.unwrap();
+        assert!(job.state.is_finished(), "{job:?}");
+        job
+    }
+
     /// Returns the queue's counts of scheduled, ready, leased and dead messages.
     pub async fn counts(&self) -> [u64; 4] {
         let counts = self.queue(Q).await.unwrap().counts;
@@ -232,6 +244,17 @@ async fn open(engine: Engine, place: &Place, options: Options) -> (Broker, Broke
         Default::default(),
     );
     (Broker::open(url).await.unwrap(), owner)
+}
+
+/// Returns a message's JSON without what only a read by its id has, to compare it with other reads.
+pub fn without_story(message: &Message) -> serde_json::Value {
+    let mut json = serde_json::json!(message);
+    json.as_object_mut().unwrap().retain(|name, _| !["attempts", "progress", "result"].contains(&&**name));
+    json
+}
+
+pub fn json(text: &str) -> Json {
+    text.parse().unwrap()
 }
 
 pub fn keyed(key: &str, body: impl Into<Vec<u8>>) -> NewMessage {

@@ -50,7 +50,8 @@ conformance! {
         pond.restart().await;
 
         let mut dead = pond.messages(Q, Filter::new().state(State::Dead)).await.unwrap().items.remove(0);
-        assert_eq!(pond.message(Q, &dead.id).await.unwrap(), dead);
+        let by_id = pond.job(&dead.id).await;
+        assert_eq!((without_story(&by_id), by_id.attempts()), (without_story(&dead), old.attempts()));
         let new_id = std::mem::replace(&mut dead.id, "Z".into());
         assert_eq!((new_id.len(), dead), (36, old));
         assert_eq!(pond.redrive(Q, Redrive::Ids(vec![new_id.clone()])).await.unwrap(), 1);

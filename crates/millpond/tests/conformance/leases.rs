@@ -103,7 +103,7 @@ conformance! {
         let job = pond.take_with(Receive::new().lease(HOUR)).await;
         pond.restart().await;
         assert_eq!(pond.take_all().await, []);
-        assert_eq!(pond.message(Q, &job.id).await.unwrap(), job.message);
+        assert_eq!(without_story(&pond.job(&job.id).await), without_story(&job));
         pond.finish(&job).await;
     }
 

@@ -4,21 +4,27 @@
 //! has not happened yet unless it is an hour away. A test can set the broker's clock wrong, but not
 //! stop it, so exact times are tested in `millpond-core`.
 
+mod bundles;
 mod capped;
 mod catalog;
 mod clocks;
+mod dead_letters;
 mod errors;
+mod exchanges;
 mod fixture;
 mod groups;
 mod ids;
+mod keeping;
 mod keys;
 mod late;
 mod leases;
 mod limits;
 mod moving;
 mod operating;
+mod replacing;
 mod replies;
 mod sending;
+mod stories;
 mod topics;
 mod transfer;
 mod waiting;

@@ -141,7 +141,7 @@ conformance! {
     async fn finished_messages_are_readable_only_while_they_are_kept(pond) {
         one_of_each(&pond).await;
         assert!(pond.message(Q, "done").await.unwrap().finished_at.is_some());
-        pond.set(SettingsChange::new().keep_finished(BRIEF)).await;
+        pond.set(SettingsChange::new().keep_finished(BRIEF).keep_last(0)).await;
         pond.let_pass(BRIEF).await;
         refused(pond.message(Q, "done").await, ErrorCode::NotFound, "keep_finished");
         assert_eq!(ids(&pond, Filter::new()).await, ["ready", "leased", "scheduled", "dead"]);

@@ -28,7 +28,7 @@ conformance! {
         assert_eq!((job.state, job.worker.as_deref(), job.lease), (State::Leased, Some("w1"), HOUR.into()));
         assert_eq!(job.lease_expires_at, Some(job.leased_at.unwrap() + HOUR));
         assert!(job.created_at <= job.leased_at.unwrap());
-        assert_eq!(pond.message(queue, id).await.unwrap(), job.message);
+        assert_eq!(without_story(&pond.message(queue, id).await.unwrap()), without_story(&job));
     }
 
     async fn higher_priority_goes_first_and_equals_keep_their_order(pond) {

@@ -57,7 +57,7 @@ async fn fill(pond: &Fixture) {
     ];
     pond.send_batch(Q, waiting).await.unwrap();
 
-    pond.configure("ids", SettingsChange::new().schema(Some("any@2")).dedupe_window(HOUR))
+    pond.configure("ids", SettingsChange::new().schema(Some("any@2")).dedupe_window(HOUR).keep_last(0))
         .await
         .unwrap();
     pond.send("ids", NewMessage::new("1").id("known")).await.unwrap();
@@ -79,7 +79,7 @@ conformance! {
     async fn an_export_comes_back_whole_from_wherever_its_import_was_cut(pond) {
         fill(&pond).await;
         let text = export(&pond).await;
-        let counts = r#"{"schemas":2,"queues":2,"messages":13,"remembered_ids":1,"topics":1,"events":2,"groups":2,"schedules":1}"#;
+        let counts = r#"{"schemas":2,"queues":2,"messages":13,"remembered_ids":1,"topics":1,"events":2,"groups":2,"schedules":1,"bundles":0,"members":0}"#;
         assert_eq!(text.lines().last(), Some(&*format!(r#"{{"end":{counts}}}"#)));
 
         pond.reset(Options::new()).await;
