@@ -163,7 +163,7 @@ fn a_lease_that_only_looks_over_is_settled_before_its_turn_to_be_restored() {
 
 #[test]
 fn retention_begins_again_and_the_time_of_finishing_stays() {
-    let mut pond = Pond::new(SettingsChange::new().keep_finished(secs(60)));
+    let mut pond = Pond::new(SettingsChange::new().keep_last(0).keep_finished(secs(60)));
     for _ in 0..1500 {
         pond.send("job");
     }
@@ -187,7 +187,7 @@ fn retention_begins_again_and_the_time_of_finishing_stays() {
 
 #[test]
 fn a_finished_job_gets_its_first_retention_back_after_a_clock_that_was_behind() {
-    let mut pond = Pond::new(SettingsChange::new().keep_finished(secs(60)));
+    let mut pond = Pond::new(SettingsChange::new().keep_last(0).keep_finished(secs(60)));
     pond.send("job");
     let job = pond.receive();
     pond.settle(&job, Settlement::ACK);

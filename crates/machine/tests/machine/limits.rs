@@ -74,7 +74,7 @@ fn a_shorter_per_applies_at_once_and_a_longer_one_to_later_deliveries() {
 
 #[test]
 fn a_key_without_messages_leaves_nothing_once_its_window_has_passed() {
-    let mut pond = Pond::new(SettingsChange::new().key_rate(Rate::new(5, secs(60))));
+    let mut pond = Pond::new(SettingsChange::new().keep_last(0).key_rate(Rate::new(5, secs(60))));
     let empty = pond.machine.usage().live_bytes();
     send_all(&mut pond, (0..3000).map(|n| keyed(&n.to_string(), "")));
     for job in pond.receive_all() {

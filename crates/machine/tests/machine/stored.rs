@@ -25,7 +25,10 @@ fn settings_of_version_1_are_read_unchecked_and_written_again_whole() {
         "key_concurrency":null,"rate":{"limit":0,"per":"1s"},"key_rate":{"limit":5,"per":"1m"},
         "schema":"a@b@","labels":{"":"é","b":""}}"#;
     let old = [b"\x01\x07\x01q\x00", json.as_bytes()].concat();
-    assert_eq!(serde_json::json!(settings_in(&old)), json.parse::<serde_json::Value>().unwrap());
+    // A queue of version 1 goes on forgetting its finished jobs, though a new one keeps the latest.
+    let later = r#"{"keep_last":0,"keep_results":"1d","dead_letter_queue":null,"#;
+    let expected: serde_json::Value = json.replacen('{', later, 1).parse().unwrap();
+    assert_eq!(serde_json::json!(settings_in(&old)), expected);
 
     let mut new = Vec::new();
     Record::decode(&old).unwrap().0.encode(Content::NONE, &mut new);
@@ -89,7 +92,7 @@ fn an_unreadable_schedule_is_kept_and_reported_and_stops_no_other() {
         ("a", PLAN.replace("max_runs", "overlap"), PROGRESS.into(), "`overlap`"),
         ("b", PLAN.replace("* * * * *", "@fortnightly"), PROGRESS.into(), "@fortnightly"),
         ("c", PLAN.replace("UTC", "Mars/Olympus"), PROGRESS.into(), "Mars/Olympus"),
-        ("d", PLAN.into(), PROGRESS.replace("last_error", "skipped"), "`skipped`"),
+        ("d", PLAN.into(), PROGRESS.replace("last_error", "missed"), "`missed`"),
         ("e", "{".into(), "".into(), "EOF"),
     ];
     let mut pond = Pond::new(SettingsChange::new());
@@ -131,7 +134,7 @@ fn a_client_reads_the_states_reasons_and_outcomes_of_a_later_server() {
             .unwrap();
     assert_eq!(sent.state, State::Unknown);
     assert_eq!(State::from_stored("blocked"), sent.state);
-    assert_eq!(serde_json::from_str::<Reason>(r#""after""#).unwrap(), Reason::Unknown);
+    assert_eq!(serde_json::from_str::<Reason>(r#""embargo""#).unwrap(), Reason::Unknown);
     assert_eq!(serde_json::from_str::<Outcome>(r#""late""#).unwrap(), Outcome::Unknown);
 
     let misspelt = json::parse::<Filter>(br#"{"state":"daed"}"#).unwrap_err();
