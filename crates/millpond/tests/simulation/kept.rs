@@ -27,7 +27,9 @@ const KEEP_IDS: Duration = Duration::from_mins(5);
 const MOST_WATCHED: usize = 16;
 
 pub fn settings() -> SettingsChange {
-    SettingsChange::new().keep_finished(KEEP_JOBS).keep_dead(KEEP_JOBS).dedupe_window(KEEP_IDS)
+    // With `keep_last`, a job would still be there although its retention had ended early.
+    let settings = SettingsChange::new().keep_last(0);
+    settings.keep_finished(KEEP_JOBS).keep_dead(KEEP_JOBS).dedupe_window(KEEP_IDS)
 }
 
 #[derive(Clone, Copy, Debug)]

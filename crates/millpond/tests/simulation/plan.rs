@@ -79,6 +79,7 @@ impl Plan {
             .lease(5 * second)
             .backoff(second / 10, second)
             .max_attempts(3)
+            .keep_last(8)
             .dedupe_window(Duration::from_hours(24 * 3650));
         let limited = SettingsChange::new()
             .concurrency(CONCURRENCY as u64)
@@ -86,6 +87,7 @@ impl Plan {
             .max_messages(50)
             .timeout(8 * second)
             .dedupe_window(Duration::ZERO)
+            .keep_last(0)
             .keep_finished(KEEP_FINISHED);
         Options::new()
             .for_a_server()
