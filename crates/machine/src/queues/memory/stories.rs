@@ -64,9 +64,14 @@ impl Stories {
             parts.reserve_exact(1);
             parts.insert(index, StoredPart { part, location, bytes });
         }
-        let first_attempt = parts.partition_point(|stored| !stored.part.is_attempt());
-        if parts.len() - first_attempt > KEPT_ATTEMPTS {
-            usage.subtract(parts.remove(first_attempt + 1).placement());
+        // Attempts are dropped by their numbers and not by their count, since a replay can get here
+        // before the copies of some, and would then keep one that had been dropped.
+        let is_dropped = |stored: &mut StoredPart| {
+            stored.part > Part::FIRST_ATTEMPT
+                && part.0.saturating_sub(stored.part.0) as usize >= KEPT_ATTEMPTS - 1
+        };
+        for stored in parts.extract_if(.., is_dropped) {
+            usage.subtract(stored.placement());
         }
         if !parts.is_empty() {
             self.0.insert(slot, parts.into());
