@@ -46,6 +46,9 @@ impl Journal for Nowhere {
 #[test]
 fn memory_stays_small() {
     keys_without_messages_hold_no_memory_once_their_windows_have_passed();
+    let waiting = bytes_each(|machine, cx, _| {
+        machine.commit(cx, &Commit::new().send("q", "")).unwrap();
+    });
     let waiting_with_a_key = bytes_each(|machine, cx, n| {
         let job = NewMessage::new("").key(format!("customer-{n}"));
         machine.commit(cx, &Commit::new().send("q", job)).unwrap();
@@ -57,8 +60,10 @@ fn memory_stays_small() {
         let nack = Nack::new().error(format!("{n:4096}")).dead();
         machine.settle(cx, "q", &[receipt.to_text()].into(), &Settlement::Nack(nack)).unwrap();
     });
+    assert!(waiting <= 64, "{waiting}");
     assert!(waiting_with_a_key < 280, "{waiting_with_a_key}");
-    assert!(dead_with_an_error < 100, "{dead_with_an_error}");
+    // Of these bytes, 32 say where the story of the failed attempt is.
+    assert!(dead_with_an_error < 100 + 32, "{dead_with_an_error}");
 }
 
 fn bytes_each(add: impl Fn(&mut Machine, &mut Context, usize)) -> usize {
@@ -78,15 +83,16 @@ fn keys_without_messages_hold_no_memory_once_their_windows_have_passed() {
     let mut machine = Machine::new(Policy::default(), 0);
     let per = Duration::from_secs(60);
     let cx = &mut Context { now: Timestamp::default(), journal: &mut Nowhere };
-    machine.configure(cx, "q", &SettingsChange::new().key_rate(Rate::new(1, per))).unwrap();
+    let settings = SettingsChange::new().keep_last(0).key_rate(Rate::new(1, per));
+    machine.configure(cx, "q", &settings).unwrap();
     let mut after_each_round = Vec::new();
     let empty = HEAP.0.load(Relaxed);
     for round in 0..3 {
         let jobs = (0..KEYS).map(|n| NewMessage::new("").key(format!("{round}-{n}")));
         machine.commit(cx, &Commit::new().send_batch("q", jobs)).unwrap();
-        let leased = machine.receive(cx, "q", &Receive::new().max(KEYS), false).unwrap();
+        let leased = machine.receive(cx, "q", &Receive::new().max(KEYS), false).unwrap().messages;
         let receipts: Claims =
-            leased.messages.into_iter().map(|(_, receipt)| receipt.to_text()).into();
+            leased.into_iter().map(|(_, receipt)| receipt.to_text()).into();
         assert_eq!(machine.settle(cx, "q", &receipts, &Settlement::ACK).unwrap().len(), KEYS);
         drop(receipts);
         assert!(HEAP.0.load(Relaxed) - empty > 50 * KEYS);
