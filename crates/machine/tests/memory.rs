@@ -91,8 +91,7 @@ fn keys_without_messages_hold_no_memory_once_their_windows_have_passed() {
         let jobs = (0..KEYS).map(|n| NewMessage::new("").key(format!("{round}-{n}")));
         machine.commit(cx, &Commit::new().send_batch("q", jobs)).unwrap();
         let leased = machine.receive(cx, "q", &Receive::new().max(KEYS), false).unwrap().messages;
-        let receipts: Claims =
-            leased.into_iter().map(|(_, receipt)| receipt.to_text()).into();
+        let receipts: Claims = leased.into_iter().map(|(_, receipt)| receipt.to_text()).into();
         assert_eq!(machine.settle(cx, "q", &receipts, &Settlement::ACK).unwrap().len(), KEYS);
         drop(receipts);
         assert!(HEAP.0.load(Relaxed) - empty > 50 * KEYS);

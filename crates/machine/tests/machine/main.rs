@@ -1,6 +1,7 @@
 //! Tests of the state machine on a virtual clock.
 
 mod clocks;
+mod keeping;
 mod limits;
 mod model;
 mod pond;

@@ -5,8 +5,8 @@ use std::time::Duration;
 use millpond_core::internal::*;
 use millpond_core::*;
 use millpond_machine::{
-    Content, Context, Journal, Listing, Location, Machine, Malformed, Placement, Purpose,
-    RECORD_OVERHEAD, Receipt, Record, Records as _, Replay, Unread,
+    BundleWalk, Content, Context, Journal, Listing, Location, Machine, Malformed, Placement,
+    Purpose, RECORD_OVERHEAD, Receipt, Record, Records as _, Replay, Unread,
 };
 
 pub const QUEUE: &str = "jobs";
@@ -87,8 +87,9 @@ impl Pond {
     }
 
     pub fn run<T>(&mut self, call: impl FnOnce(&mut Machine, &mut Context) -> T) -> T {
-        let result =
-            call(&mut self.machine, &mut Context { now: self.now, journal: &mut self.journal });
+        let cx = &mut Context { now: self.now, journal: &mut self.journal };
+        let result = call(&mut self.machine, cx);
+        self.machine.follow_up(cx);
         self.journal.room = 0;
         result
     }
@@ -102,7 +103,14 @@ impl Pond {
         self.now = self.now + by;
         while self.machine.next_deadline().is_some_and(|deadline| deadline <= self.now) {
             self.run(|machine, cx| machine.tick(cx)).unwrap();
+            self.move_dead_letters().unwrap();
         }
+    }
+
+    pub fn move_dead_letters(&mut self) -> Result<()> {
+        let jobs = self.machine.leaving_jobs().into_iter();
+        let jobs = jobs.map(|(ticket, job)| (ticket, job.read(&self.journal).unwrap())).collect();
+        self.run(|machine, cx| machine.move_dead_letters(cx, jobs))
     }
 
     pub fn step_back(&mut self, by: Duration) {
@@ -147,8 +155,24 @@ impl Pond {
     }
 
     pub fn message(&mut self, id: &str) -> Option<Message> {
-        let found = self.run(|machine, cx| machine.message(cx, QUEUE, id));
-        found.ok()?.read(&self.journal).ok()
+        self.message_in(QUEUE, id)
+    }
+
+    pub fn message_in(&mut self, queue: &str, id: &str) -> Option<Message> {
+        let found = self.run(|machine, cx| machine.message(cx, queue, id));
+        Some(found.ok()?.read(&self.journal).unwrap())
+    }
+
+    /// Returns a bundle with all its members, if it exists.
+    pub fn bundle(&mut self, name: &str) -> Option<(Bundle, Vec<Member>)> {
+        let bundle = self.machine.bundle(name).ok()?;
+        let mut walk = BundleWalk::default();
+        let mut members = Vec::new();
+        while !walk.is_done {
+            let step = self.machine.members_step(name, &mut walk, usize::MAX).unwrap();
+            members.extend(step.iter().map(|member| member.read(&self.journal).unwrap()));
+        }
+        Some((bundle, members))
     }
 
     pub fn messages(&mut self, queue: &str) -> Vec<Message> {

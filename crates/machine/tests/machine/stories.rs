@@ -180,8 +180,9 @@ fn a_ttl_lets_a_running_attempt_finish_but_starts_no_other() {
 
 #[test]
 fn a_finished_message_is_kept_then_remembered_then_forgotten() {
-    let mut pond =
-        Pond::new(SettingsChange::new().keep_last(0).keep_finished(secs(60)).dedupe_window(secs(600)));
+    let mut pond = Pond::new(
+        SettingsChange::new().keep_last(0).keep_finished(secs(60)).dedupe_window(secs(600)),
+    );
     let message = NewMessage::new("job").id("once");
     pond.send(message.clone());
     let job = pond.receive();
