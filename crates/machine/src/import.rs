@@ -139,6 +139,7 @@ impl Machine {
             ticket,
             takes_any: options.after_any,
             stage: exported.links.following,
+            delay: None,
             not_before: exported.time.filter(|_| state == State::Scheduled).unwrap_or_default(),
         });
         let replaceable = subject_of(message).zip(exported.links.replacing_since);

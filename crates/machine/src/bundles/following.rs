@@ -1,6 +1,8 @@
 //! Reviews the bundles that have changed: lets their followers go or makes them dead, and removes a
 //! bundle a day after all its jobs have ended. The work is done in bounded steps.
 
+use std::time::Duration;
+
 use millpond_core::export::Following;
 use millpond_core::internal::*;
 use millpond_core::{BUNDLE_KEPT_FOR, Bundle, Result, State, Timestamp};
@@ -133,8 +135,14 @@ impl Machine {
             self.end(cx, slot, Ending::Dead(Status { error: Some(error), ..status }));
         } else {
             // The job falls due like any other, which also gives it a place in its key's line.
-            let time = follower.not_before.max(cx.now);
-            let wait = (time == cx.now).then_some(Wait { start: time, end: time });
+            // The clock may have been ahead at the send, so what is left of a delay is a wait that
+            // can be rewound.
+            let is_due = follower.not_before <= cx.now || follower.delay == Some(Duration::ZERO);
+            let (time, length) = match is_due {
+                true => (cx.now, Some(Duration::ZERO)),
+                false => (follower.not_before, follower.delay),
+            };
+            let wait = length.map(|length| Wait::ending(time, length));
             let status = Status { time, wait, ticket: self.take_ticket(), ..status };
             self.emit(cx, Record::Following { slot, stage: Following::Released });
             self.emit(cx, Record::Moved { slot, status });

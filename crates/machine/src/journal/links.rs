@@ -47,6 +47,8 @@ pub struct Follower {
     pub stage: Following,
     /// When the job's own delay ends.
     pub not_before: Timestamp,
+    /// The length of that delay, unless the sender named its end. It lets the delay be rewound.
+    pub delay: Option<Duration>,
 }
 
 #[derive(Clone, Copy)]
@@ -96,6 +98,7 @@ impl Writer<'_> {
             self.field(FOLLOWER, |out| {
                 out.number(follower.ticket).byte(follower.takes_any.into());
                 out.stage(follower.stage).time(follower.not_before);
+                out.number(follower.delay.map_or(0, |delay| millis(delay) + 1));
                 for bundle in &follower.bundles {
                     out.bundle_name(bundle);
                 }
@@ -161,6 +164,7 @@ impl Reader<'_> {
             takes_any: self.byte()? != 0,
             stage: self.stage()?,
             not_before: self.time()?,
+            delay: self.number()?.checked_sub(1).map(Duration::from_millis),
             bundles: std::iter::from_fn(|| (!self.0.is_empty()).then(|| self.bundle_name()))
                 .collect::<Decoded<_>>()?,
         })

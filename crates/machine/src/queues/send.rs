@@ -311,6 +311,7 @@ impl Machine {
             takes_any: options.after_any,
             stage: Following::Waiting,
             not_before: due,
+            delay: (message.parts().due != Some(Due::At(due))).then(|| due.since(cx.now)),
         });
         let subject = subject_of(message).filter(|_| options.can_be_replaced());
         Arc::new(Links {

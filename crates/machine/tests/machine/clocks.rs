@@ -197,3 +197,21 @@ fn a_finished_job_gets_its_first_retention_back_after_a_clock_that_was_behind() 
     pond.advance(MILLI);
     assert_eq!(pond.message(&job.id), None);
 }
+
+#[test]
+fn a_follower_that_was_sent_by_a_clock_that_was_ahead_waits_only_for_its_delay() {
+    for delay in [secs(0), secs(60)] {
+        let mut pond = Pond::new(SettingsChange::new());
+        pond.send(NewMessage::new("member").bundle("b"));
+        pond.send(NewMessage::new("follower").after("b").delay(delay));
+        pond.step_back(YEAR);
+        pond.restart();
+        let member = pond.receive();
+        pond.settle(&member, Settlement::ACK);
+        pond.run(|machine, cx| machine.tick(cx)).unwrap();
+        pond.advance(delay.saturating_sub(MILLI));
+        assert_eq!(pond.counts().ready, u64::from(delay.is_zero()));
+        pond.advance(MILLI);
+        assert_eq!(pond.counts().ready, 1);
+    }
+}
