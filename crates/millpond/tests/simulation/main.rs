@@ -6,13 +6,20 @@ mod body;
 mod clock;
 mod dead_letters;
 mod event_times;
+mod flow_audit;
+mod flow_calls;
+mod flows;
 mod jobs;
 mod kept;
+mod latest;
 mod moves;
+mod overlaps;
 mod plan;
 mod queues;
 mod repeats;
+mod results;
 mod settings;
+mod story;
 mod topics;
 mod transfer;
 mod upgrade;
@@ -27,7 +34,7 @@ use std::sync::Mutex;
 /// How often each kind of thing has happened.
 type Counters = BTreeMap<&'static str, u64>;
 
-const SEEDS_IN_CI: Range<u64> = 0..150;
+const SEEDS_IN_CI: Range<u64> = 0..180;
 
 fn seeds_asked_for() -> Option<Range<u64>> {
     let text = std::env::var("SEEDS").ok()?;

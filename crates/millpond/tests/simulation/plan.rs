@@ -6,7 +6,7 @@ use fastrand::Rng;
 use millpond::internals::*;
 use millpond::{Durability, Limit, Options, Rate, RetentionChange, SettingsChange};
 
-use crate::{kept, moves, settings, topics, upgrade};
+use crate::{flows, kept, latest, moves, overlaps, results, settings, topics, upgrade};
 
 pub const PLAIN: &str = "plain";
 pub const KEYED: &str = "keyed";
@@ -39,7 +39,7 @@ pub struct Plan {
     /// The chance that something else runs at a point where another thread could get in.
     pub interludes: f64,
     /// A factor for the weight of each kind of call.
-    pub call_factors: [u32; 32],
+    pub call_factors: [u32; 40],
     /// The weight with which each of the engine's threads is picked to run.
     pub thread_weights: [u32; 5],
 }
@@ -96,6 +96,8 @@ impl Plan {
                 [
                     &QUEUES[..],
                     &topics::NAMES,
+                    &flows::QUEUES,
+                    &[latest::QUEUE, overlaps::NAME, results::QUEUE],
                     &[moves::FROM, moves::TO],
                     &[kept::QUEUE, settings::TICKS, settings::HOURS, upgrade::NEW_QUEUE],
                 ]
@@ -105,6 +107,15 @@ impl Plan {
             .queue_defaults(KEYED, SettingsChange::new().max_attempts(Limit::Unlimited))
             .queue_defaults(LIMITED, limited)
             .queue_defaults(kept::QUEUE, kept::settings())
+            .queue_defaults(flows::STAYING, flows::settings())
+            .queue_defaults(
+                flows::MOVING,
+                flows::settings().dead_letter_queue(Some(flows::LETTERS)),
+            )
+            .queue_defaults(flows::LETTERS, flows::settings())
+            .queue_defaults(latest::QUEUE, latest::settings())
+            .queue_defaults(overlaps::NAME, overlaps::settings())
+            .queue_defaults(results::QUEUE, results::settings())
             .topic_defaults(self.retention())
     }
 }

@@ -17,14 +17,18 @@ use millpond_log::disk::{Fault, UnreliableDisk};
 use tokio::time::Instant;
 
 use crate::clock::Clock;
+use crate::flows::Flows;
 use crate::jobs::Jobs;
 use crate::kept::{self, Kept};
+use crate::latest::{self, Latest};
 use crate::moves::{self, Moves};
+use crate::overlaps::{self, Overlaps};
 use crate::plan::Plan;
+use crate::results::{self, Results};
 use crate::settings::{self, Settings};
 use crate::topics::{self, Topics};
 use crate::waiting::{self, Source};
-use crate::{Counters, queues, transfer, upgrade};
+use crate::{Counters, flow_audit, flow_calls, queues, transfer, upgrade};
 
 const LIVES: usize = 20;
 const UPGRADES: usize = 6;
@@ -32,7 +36,7 @@ const CLIENTS: usize = 6;
 const DEEPEST_INTERLUDE: u32 = 3;
 
 /// The counters that the default seeds must each raise to 100, to show that they reach these cases.
-pub const MUST_REACH: [&str; 31] = [
+pub const MUST_REACH: [&str; 48] = [
     "power cuts in an upgrade",
     "power cuts",
     "kills",
@@ -64,6 +68,23 @@ pub const MUST_REACH: [&str; 31] = [
     "sleepers checked",
     "exports",
     "imports",
+    "followers let go",
+    "added members awaited",
+    "waiting followers checked",
+    "members' results checked",
+    "bundles canceled",
+    "dead letters in one queue",
+    "retries",
+    "exchanges",
+    "progress checked",
+    "failed attempts checked",
+    "results checked",
+    "last jobs checked",
+    "ends waited for",
+    "jobs replaced",
+    "runs by request",
+    "overlaps refused",
+    "schedules that have skipped",
 ];
 
 /// A logical time, which orders what callers do and see whatever the clock says.
@@ -93,6 +114,10 @@ pub struct World {
     pub jobs: RefCell<Jobs>,
     pub kept: RefCell<Kept>,
     pub moves: RefCell<Moves>,
+    pub flows: RefCell<Flows>,
+    pub results: RefCell<Results>,
+    pub latest: RefCell<Latest>,
+    pub overlaps: RefCell<Overlaps>,
     pub topics: RefCell<Topics>,
     pub settings: RefCell<Settings>,
     /// The queue or group of each call that is waiting for a message.
@@ -102,6 +127,10 @@ pub struct World {
     random: RefCell<Rng>,
     moment: Cell<Moment>,
     disk: RefCell<UnreliableDisk>,
+    /// Whether another program has filled the disk since the broker last started.
+    was_squeezed: Cell<bool>,
+    /// The moment since which no broker can have found the disk full, if there is one.
+    roomy_since: Cell<Option<Moment>>,
     /// The broker, while callers are making random calls on it.
     serving: RefCell<Option<Broker>>,
     /// Each client's unfinished call. A client or a thread whose cell is borrowed is running,
@@ -130,7 +159,10 @@ pub fn run(seed: u64) -> (Counters, u64) {
     }
     let client = world.start();
     queues::drain(&client);
+    flow_audit::drain(&client);
+    latest::drain(&client);
     topics::drain(&client);
+    overlaps::drain(&client);
     if world.plan.upgrades {
         upgrade::audit(&client);
         upgrade::finish_the_old_job(&client);
@@ -153,6 +185,12 @@ impl World {
             jobs: Default::default(),
             kept: Default::default(),
             moves: Default::default(),
+            flows: Default::default(),
+            results: Default::default(),
+            latest: Default::default(),
+            overlaps: Default::default(),
+            was_squeezed: false.into(),
+            roomy_since: None.into(),
             topics: Default::default(),
             settings: Default::default(),
             sleepers: Default::default(),
@@ -294,11 +332,19 @@ impl World {
             self.note(format_args!("opened"));
             disk.clear_faults();
             disk.set_capacity(self.plan.capacity);
+            // A broker that was opened on a full disk may go on taking it for full.
+            if !self.was_squeezed.take() && self.plan.capacity == usize::MAX {
+                self.roomy_since.update(|since| since.or(Some(self.moment())));
+            }
             self.let_threads_finish();
             let client = Client { world: self.clone(), broker };
             queues::audit(&client);
             kept::audit(&client);
             moves::audit(&client);
+            flow_audit::audit(&client);
+            results::audit(&client);
+            latest::audit(&client);
+            overlaps::audit(&client);
             if self.clock.borrow().latest_since(0) > self.now() {
                 self.count("waits checked after a step back");
                 queues::audit_waits(&client);
@@ -347,6 +393,7 @@ impl World {
                 self.resume(client);
             }
         }
+        results::audit_waiters(self);
         waiting::audit(client);
         self.serving.replace(broker);
     }
@@ -381,6 +428,10 @@ impl World {
             if !is_all_synced {
                 self.kept.borrow_mut().forget_unsynced();
                 self.moves.take();
+                self.flows.borrow_mut().forget_unsynced();
+                self.results.borrow_mut().forget_unsynced();
+                self.latest.borrow_mut().forget_unsynced();
+                self.overlaps.take();
                 self.topics.borrow_mut().forget_unsynced();
                 self.settings.borrow_mut().forget_unsynced();
             }
@@ -404,7 +455,12 @@ impl World {
             _ => {
                 let disk = self.disk.borrow();
                 let squeezed = (disk.used_bytes() + self.below(100_000)).min(self.plan.capacity);
-                disk.set_capacity(self.pick(&[squeezed, self.plan.capacity]));
+                let capacity = self.pick(&[squeezed, self.plan.capacity]);
+                disk.set_capacity(capacity);
+                if capacity < usize::MAX {
+                    self.was_squeezed.set(true);
+                    self.roomy_since.set(None);
+                }
             }
         }
     }
@@ -420,6 +476,10 @@ impl World {
             topics::CALLS,
             settings::CALLS,
             transfer::CALLS,
+            flow_calls::CALLS,
+            results::CALLS,
+            latest::CALLS,
+            overlaps::CALLS,
         ]
         .concat();
         assert!(calls.len() <= self.plan.call_factors.len(), "each call needs a factor");
@@ -492,6 +552,10 @@ impl World {
             }
         }
         panic!("the full disk cannot be drained");
+    }
+
+    pub fn has_had_room_since(&self, moment: Moment) -> bool {
+        self.roomy_since.get().is_some_and(|since| since <= moment)
     }
 
     pub fn make_room(&self) {
