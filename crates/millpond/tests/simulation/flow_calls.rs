@@ -280,21 +280,21 @@ async fn add_a_member(client: &Client, lease: Lease) {
         flow: parent.flow,
         bundle: parent.bundle.clone(),
         parent: Some(lease.step),
-        may_be_late: world.one_in(2),
+        came_with_an_ack: world.one_in(2),
         ..Step::default()
     });
     let Some(child) = child.filter(|child| child.bundle.is_some() && lease.queue != LETTERS) else {
         settle(client, Settling::begin(world, lease, Action::Ack)).await;
         return;
     };
-    let goes_first = child.may_be_late;
+    let goes_first = !child.came_with_an_ack;
     let mut sending = Sending::default().add(world, child);
     if goes_first {
         let serial = sending.steps[0];
         if let Answer::Done(()) = sending.send(client).await
             && settle(client, Settling::begin(world, lease, Action::Ack)).await
         {
-            world.flows.borrow_mut().change(serial, |child| child.may_be_late = false);
+            world.flows.borrow_mut().change(serial, |child| child.came_before_an_ack = true);
         }
     } else {
         let ack = Settling::begin(world, lease.clone(), Action::Ack);

@@ -53,8 +53,10 @@ pub struct Step {
     pub takes_any: bool,
     /// The member that added this one while it ran.
     pub parent: Option<Serial>,
-    /// Whether the parent may have ended before this step was stored.
-    pub may_be_late: bool,
+    /// Whether this step was sent in the commit that acked its parent.
+    pub came_with_an_ack: bool,
+    /// Whether this step was stored before its parent's lease was accepted for an ack.
+    pub came_before_an_ack: bool,
 
     pub stored_at: Option<Moment>,
     pub released_at: Option<Moment>,
@@ -148,14 +150,17 @@ impl Flows {
     pub fn awaited(&self, world: &World, follower: &Step) -> Vec<Serial> {
         // A follower that was dead no longer minds lost members. And while it was dead its bundles
         // may have been removed, with their dead members.
-        let is_lenient =
-            follower.takes_any || follower.may_be_redriven && self.may_have_lost_a_member(follower);
+        let may_have_been_dead = follower.may_be_redriven && self.may_have_lost_a_member(follower);
+        let is_lenient = follower.takes_any || may_have_been_dead;
         let may_be_renewed = follower.may_be_late_for_its_bundles(world);
         let mut awaited = Vec::new();
         for (serial, member) in self.members(follower) {
             let may_have_ended = || member.may_be_lost || self.may_have_died(member);
-            let came_in_time =
-                member.parent.is_none_or(|parent| !member.may_be_late && awaited.contains(&parent));
+            // If the follower was dead, the parent's ack may have ended the bundle, and a step in the
+            // same commit then began a new one.
+            let joined =
+                member.came_before_an_ack || member.came_with_an_ack && !may_have_been_dead;
+            let came_in_time = member.parent.is_none_or(|it| joined && awaited.contains(&it));
             let is_excused = (is_lenient || may_be_renewed) && may_have_ended();
             if member.stored_at.is_some() && came_in_time && !is_excused {
                 awaited.push(serial);
