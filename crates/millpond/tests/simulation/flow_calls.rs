@@ -149,9 +149,6 @@ impl Settling {
             Action::MakeDead => step.may_have_failed = true,
             _ => {}
         });
-        if action == Action::Report {
-            flows.leases.push(lease.clone());
-        }
         Self { lease, action, began }
     }
 
@@ -203,7 +200,11 @@ impl Settling {
                 }
             }
             Action::Fail | Action::MakeDead => step.story.failures.push(*began),
-            Action::Report => step.story.reports.push(*began),
+            // The lease is offered again only now, so that a step's reports are made in order.
+            Action::Report => {
+                step.story.reports.push(*began);
+                flows.leases.push(lease.clone());
+            }
             Action::Release => {}
         }
     }

@@ -9,6 +9,7 @@ use millpond::internals::simulation::Director;
 use millpond::{
     AttemptOutcome, Filter, Json, Limit, Message, Nack, Outcome, Receive, SettingsChange, State,
 };
+use millpond_core::time::WAITED_STEP;
 
 use crate::story::{Story, error_of};
 use crate::waits::Wait;
@@ -188,7 +189,11 @@ pub fn audit(Client { world, broker }: &Client) {
     let page = world.finish_retrying(async || broker.messages(QUEUE, done.clone()).await);
     let mut results = world.results.borrow_mut();
     let mut plain: Vec<_> = page.into_iter().flat_map(|page| page.items).collect();
-    plain.retain(|job| !results.may_be_results.contains(&job.id));
+    // After a short step back of the clock, a job stays until the time at which it finished.
+    let is_waited_out = |job: &Message| {
+        job.finished_at.is_some_and(|at| at > world.now() && at <= world.now() + WAITED_STEP)
+    };
+    plain.retain(|job| !results.may_be_results.contains(&job.id) && !is_waited_out(job));
     assert!(plain.len() <= KEEP_LAST, "`keep_last` keeps too many: {plain:?}");
     results.watched = watched;
     results.audited_at = world.moment();
