@@ -40,11 +40,6 @@ impl Json {
     pub fn as_str(&self) -> &str {
         self.0.get()
     }
-
-    /// Reads the value as your own type.
-    pub fn decode<'a, T: Deserialize<'a>>(&'a self) -> Result<T> {
-        crate::json::decode("value", self.as_str().as_bytes())
-    }
 }
 
 #[easy_ext::ext(JsonInternals)]

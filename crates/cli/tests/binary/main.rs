@@ -10,6 +10,7 @@ mod commands;
 mod disks;
 mod frames;
 mod harness;
+mod jobs;
 mod kills;
 // These tests read a process's memory from /proc, and change its limits.
 #[cfg(target_os = "linux")]

@@ -23,7 +23,6 @@ use crate::text::bytes_without_bom;
 use crate::{Error, Result};
 pub use message::MessageJson;
 pub use new_message::NewMessageJson;
-pub(crate) use typed::decode;
 
 /// Parses a request, which counts as `{}` if it is empty.
 /// The error says where in the request the fault is.

@@ -1,10 +1,10 @@
-//! Converts message bodies to and from the caller's own types, as JSON.
+//! Converts bodies, results and progress to and from the caller's own types, as JSON.
 
 use serde::{Deserialize, Serialize};
 
 use crate::check::cut;
 use crate::text::bytes_without_bom;
-use crate::{Error, Event, Message, NewMessage, Result};
+use crate::{Error, Event, Json, Message, NewMessage, Result};
 
 impl NewMessage {
     /// Returns a message whose body is `value` as JSON, with the content type `application/json`.
@@ -31,8 +31,15 @@ impl Event {
     }
 }
 
+impl Json {
+    /// Reads the value as your own type.
+    pub fn decode<'a, T: Deserialize<'a>>(&'a self) -> Result<T> {
+        decode("value", self.as_str().as_bytes())
+    }
+}
+
 /// Reads JSON as a caller's type. The error calls it `what`.
-pub fn decode<'a, T: Deserialize<'a>>(what: &str, body: &'a [u8]) -> Result<T> {
+fn decode<'a, T: Deserialize<'a>>(what: &str, body: &'a [u8]) -> Result<T> {
     let body = bytes_without_bom(body);
     serde_json::from_slice(body).map_err(|error| {
         let again = serde_path_to_error::deserialize::<_, T>(

@@ -21,6 +21,7 @@ impl History {
             4 => said("pause_schedule", broker.pause_schedule(&name).await),
             5..7 => said("resume_schedule", broker.resume_schedule(&name).await),
             7 => said("delete_schedule", broker.delete_schedule(&name).await),
+            8 | 9 if self.has_ties => said("run_schedule", broker.run_schedule(&name).await),
             _ => said("schedule", broker.schedule(&name).await),
         }
     }
@@ -31,6 +32,8 @@ impl History {
         let message = NewMessage::new(self.pick(&["0", "1"])).priority(self.random.u32(..2));
         let message = if self.one_in(3) { message.key("k") } else { message };
         let schedule = NewSchedule::new(timing, &queue, message);
+        let skips = self.has_ties && self.one_in(2);
+        let schedule = if skips { schedule.overlap(Overlap::Skip) } else { schedule };
         if self.one_in(3) { schedule.max_runs(1) } else { schedule }
     }
 

@@ -43,6 +43,8 @@ pub struct History {
     on_topic: u8,
     /// Whether the history also has schedules, schemas and moves.
     has_rare_calls: bool,
+    /// Whether the history also has bundles, results, replacing and dead-letter queues.
+    pub has_ties: bool,
     /// The ids and receipts that the engine has made up, in the order in which they were first
     /// seen.
     made_up: Vec<String>,
@@ -72,6 +74,7 @@ impl History {
             keyed: [0, 30, 90][random.usize(..3)],
             on_topic: [0, 0, 0, 85][random.usize(..4)],
             has_rare_calls: seed % 5 == 1,
+            has_ties: seed % 3 == 2,
             made_up: Vec::new(),
             has_begun: false,
             random,
@@ -95,6 +98,7 @@ impl History {
                 1 | 2 => self.call_on_schema().await,
                 _ => self.call_on_schedule().await,
             },
+            None if self.has_ties && self.one_in(3) => self.call_on_job().await,
             None if self.random.u8(..100) < self.on_topic => self.call_on_topic().await,
             None => self.call_on_queue().await,
             Some(0) => self.list_all(first).await,

@@ -7,6 +7,7 @@
 mod catalog;
 mod embedded;
 mod history;
+mod jobs;
 mod postgres;
 mod queues;
 mod topics;
@@ -31,7 +32,7 @@ const STEPS: usize = 60;
 /// their backoff has no room for jitter, which each engine draws in its own way.
 fn options() -> Options {
     let defaults = SettingsChange::new().lease(ticks(3)).backoff(TICK, TICK);
-    Options::new().defaults(defaults.max_attempts(3).dedupe_window(ticks(4)))
+    Options::new().defaults(defaults.max_attempts(3).dedupe_window(ticks(4)).keep_last(0))
 }
 
 /// Runs one history on both engines. The error tells it up to the first answer that differs.
@@ -68,6 +69,11 @@ async fn compare(postgres: &mut Postgres, seed: u64) -> Result<(), String> {
             ));
         }
         story += &format!("{call}\n    {expected}\n");
+        // Each engine may leave followers and finished jobs for its next round of upkeep.
+        if ours.has_ties {
+            postgres.maintain().await;
+            embedded.advance(Duration::ZERO);
+        }
         // A schedule that is set at the very time of a run is due at once, so let both engines
         // run it before the next step.
         if std::mem::take(&mut ours.has_called_on_schedule) {

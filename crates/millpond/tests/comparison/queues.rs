@@ -103,7 +103,7 @@ impl History {
                 _ => message.lease(self.length_limit(1..=4)),
             };
         }
-        message
+        if self.has_ties { self.tie(message) } else { message }
     }
 
     /// Sends messages, and now and then settles leases in the same step.
@@ -178,15 +178,22 @@ impl History {
         }
         let call = format!("receive {queue} {request:?}");
         let answer = self.broker.receive(&queue, request).await;
-        let receipts = answer.iter().flatten().map(|job| (queue.clone(), job.receipt.clone()));
-        self.receipts.extend(receipts);
-        self.delivered
-            .extend(answer.iter().flatten().map(|job| (job.receipt.clone(), job.id.clone())));
+        for job in answer.iter().flatten() {
+            self.note_delivered(&queue, job);
+        }
         said(call, answer)
+    }
+
+    pub fn note_delivered(&mut self, queue: &str, job: &Delivery) {
+        self.receipts.push((queue.into(), job.receipt.clone()));
+        self.delivered.push((job.receipt.clone(), job.id.clone()));
     }
 
     async fn settle(&mut self) -> Step {
         let mut how = self.settlement();
+        if let Settlement::Ack(json) | Settlement::Extend(_, json) = &mut how {
+            *json = self.json();
+        }
         let (queue, claims) = match self.some_of(&self.receipts.clone()) {
             Some((queue, receipts)) if !self.one_in(8) => (queue, self.claims(receipts)),
             _ => {
@@ -245,7 +252,7 @@ impl History {
         }
     }
 
-    fn some_ids(&mut self) -> (String, Vec<String>) {
+    pub fn some_ids(&mut self) -> (String, Vec<String>) {
         self.some_of(&self.ids.clone()).unwrap_or((self.queues[0].clone(), vec!["x".into()]))
     }
 

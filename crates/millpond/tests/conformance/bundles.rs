@@ -43,7 +43,10 @@ async fn counts(pond: &Fixture, bundle: &str) -> [u64; 5] {
 async fn why(pond: &Fixture, id: &str) -> String {
     let job = pond.job(id).await;
     let waiting = job.waiting.expect("it waits");
-    assert_eq!((job.state, job.deliver_at, waiting.reason), (State::Scheduled, None, Reason::After));
+    assert_eq!(
+        (job.state, job.deliver_at, waiting.reason),
+        (State::Scheduled, None, Reason::After)
+    );
     waiting.detail
 }
 

@@ -64,8 +64,8 @@ async fn both_groups_wait(pond: &Fixture) {
 /// Leaves a done, a dead and a canceled job that are each kept for two hours, and a commit's
 /// idempotency key. Returns the jobs.
 async fn finish_in_every_way(pond: &Fixture) -> Vec<Message> {
-    pond.set(SettingsChange::new().keep_finished(2 * HOUR).keep_dead(2 * HOUR).dedupe_window(HOUR))
-        .await;
+    let kept = SettingsChange::new().keep_finished(2 * HOUR).keep_dead(2 * HOUR).keep_last(0);
+    pond.set(kept.dedupe_window(HOUR)).await;
     assert_eq!(repeat_all(pond).await, [false; 2]);
     pond.finish(&pond.take().await).await;
     pond.put_dead("dead", "broken").await;
@@ -94,6 +94,20 @@ async fn all_events(pond: &Fixture) -> Vec<Event> {
 }
 
 conformance! {
+    async fn a_follower_that_was_sent_by_a_clock_that_was_ahead_waits_only_for_its_own_delay(pond) {
+        pond.send("parts", NewMessage::new("member").bundle("b")).await.unwrap();
+        pond.set_clock(YEAR);
+        pond.put(NewMessage::new("at once").after("b")).await;
+        pond.put(NewMessage::new("delayed").id("delayed").after("b").delay(HOUR)).await;
+        pond.set_clock(0);
+        let stepped_at = pond.now();
+        let member = pond.receive("parts", Receive::new().wait(TEST_TIMEOUT)).await.unwrap().remove(0);
+        pond.ack("parts", [member.receipt]).await.unwrap();
+        let follower = pond.receive(Q, Receive::new().wait(TEST_TIMEOUT)).await.unwrap().remove(0);
+        assert_eq!(follower.body, b"at once");
+        begins_again(&pond, "delayed", stepped_at).await;
+    }
+
     async fn the_time_since_a_receive_does_not_depend_on_whose_clock_is_right(pond) {
         pond.set_clock(24);
         assert_eq!(pond.take_all().await, []);

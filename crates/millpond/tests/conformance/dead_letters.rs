@@ -12,7 +12,11 @@ fn to(queue: &str) -> SettingsChange {
 }
 
 async fn letter(pond: &Fixture) -> Delivery {
-    pond.receive(DEAD, Receive::new().wait(TEST_TIMEOUT)).await.unwrap().pop().expect("no job has moved")
+    pond.receive(DEAD, Receive::new().wait(TEST_TIMEOUT))
+        .await
+        .unwrap()
+        .pop()
+        .expect("no job has moved")
 }
 
 conformance! {

@@ -13,7 +13,9 @@ fn up_to(max: usize) -> Exchange {
 
 /// Returns how many jobs came from each queue.
 fn shares(jobs: &[(String, Delivery)]) -> [usize; 3] {
-    QUEUES.map(|queue| jobs.iter().filter(|(from, job)| from == queue && job.body == queue.as_bytes()).count())
+    QUEUES.map(|queue| {
+        jobs.iter().filter(|(from, job)| from == queue && job.body == queue.as_bytes()).count()
+    })
 }
 
 conformance! {

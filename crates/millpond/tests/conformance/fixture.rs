@@ -249,7 +249,9 @@ async fn open(engine: Engine, place: &Place, options: Options) -> (Broker, Broke
 /// Returns a message's JSON without what only a read by its id has, to compare it with other reads.
 pub fn without_story(message: &Message) -> serde_json::Value {
     let mut json = serde_json::json!(message);
-    json.as_object_mut().unwrap().retain(|name, _| !["attempts", "progress", "result"].contains(&&**name));
+    json.as_object_mut()
+        .unwrap()
+        .retain(|name, _| !["attempts", "progress", "result"].contains(&&**name));
     json
 }
 

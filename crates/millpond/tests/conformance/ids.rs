@@ -53,7 +53,7 @@ conformance! {
         let by_id = pond.job(&dead.id).await;
         assert_eq!((without_story(&by_id), by_id.attempts()), (without_story(&dead), old.attempts()));
         let new_id = std::mem::replace(&mut dead.id, "Z".into());
-        assert_eq!((new_id.len(), dead), (36, old));
+        assert_eq!((new_id.len(), without_story(&dead)), (36, without_story(&old)));
         assert_eq!(pond.redrive(Q, Redrive::Ids(vec![new_id.clone()])).await.unwrap(), 1);
         let ids: Vec<_> = pond.take_all().await.into_iter().map(|job| job.message.id).collect();
         assert_eq!(ids, ["Z", &new_id]);

@@ -149,7 +149,7 @@ conformance! {
     }
 
     async fn a_contended_id_is_stored_once_for_each_time_that_it_is_free(pond) {
-        pond.set(no_backoff().dedupe_window(ZERO).max_attempts(Limit::Unlimited)).await;
+        pond.set(no_backoff().dedupe_window(ZERO).keep_last(0).max_attempts(Limit::Unlimited)).await;
         let mut producers = JoinSet::new();
         for _ in 0..20 {
             let broker = pond.clone();

@@ -57,9 +57,12 @@ async fn fill(pond: &Fixture) {
     ];
     pond.send_batch(Q, waiting).await.unwrap();
 
-    pond.configure("ids", SettingsChange::new().schema(Some("any@2")).dedupe_window(HOUR).keep_last(0))
-        .await
-        .unwrap();
+    pond.configure(
+        "ids",
+        SettingsChange::new().schema(Some("any@2")).dedupe_window(HOUR).keep_last(0),
+    )
+    .await
+    .unwrap();
     pond.send("ids", NewMessage::new("1").id("known")).await.unwrap();
     let known = pond.receive("ids", Receive::new()).await.unwrap().remove(0);
     pond.ack("ids", [known.receipt]).await.unwrap();

@@ -46,7 +46,7 @@ conformance! {
         struct Task {
             to: String,
         }
-        pond.set(no_backoff().max_attempts(2)).await;
+        pond.set(no_backoff().max_attempts(2).keep_last(0)).await;
         let task = |to: &str| NewMessage::json(&Task { to: to.into() }).unwrap().id(to);
         let tasks = ["succeed", "fail", "panic", "give up", "release", "retry"].map(task);
         pond.send_batch(Q, tasks.into_iter().chain([NewMessage::new(r#"{"to":7}"#).id("bad")])).await.unwrap();

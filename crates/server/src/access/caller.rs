@@ -34,6 +34,12 @@ impl Caller {
     pub async fn call<O: Operation>(&self, operation: O) -> Result<O::Reply> {
         let wait = operation.access().wait;
         let _turn = self.admit(operation.access()).await?;
+        if let Scope::Bundle(name) = operation.access().scope {
+            // The bundle may have begun or grown since the check, so the answer is checked too.
+            let name = name.to_owned();
+            let reply = self.broker().call(operation).await?;
+            return self.allow_on_bundles([&*name].into()).await.map(|()| reply);
+        }
         if wait.is_zero() {
             return self.broker().call(operation).await;
         }
@@ -97,6 +103,13 @@ impl Caller {
             Scope::Schedule(name) => self.allow_on_schedule(right, name).await?,
             Scope::Bundle(name) => {
                 self.require(right)?;
+                // A bundle that does not exist has no queues to check, so it must not be canceled
+                // if it begins a moment later.
+                if !self.user.reaches_all()
+                    && self.broker().call(ListBundleQueues::new(name)).await?.is_empty()
+                {
+                    return Err(Bundle::not_found(name));
+                }
                 self.allow_on_bundles([name].into()).await.map(|()| self.broker())?
             }
             Scope::All => self.allow_on_all(right)?,

@@ -41,6 +41,11 @@ const ROUTES: &[(&str, &str, &str)] = &[
     ("POST /api/queues/{queue}/nack", RECEIPTS, WORKERS),
     ("POST /api/queues/{queue}/release", RECEIPTS, WORKERS),
     ("POST /api/queues/{queue}/extend", RECEIPTS, WORKERS),
+    ("POST /api/receive", r#"{"queues":["tlq"]}"#, WORKERS),
+    ("GET /api/bundles/{name}", "", READERS),
+    ("GET /api/bundles/{name}/results", "", READERS),
+    ("POST /api/queues/{queue}/messages/{id}/retry", "{}", ADMIN),
+    ("POST /api/bundles/{name}/cancel", "{}", ADMIN),
     ("GET /api/queues/{queue}", "", READERS),
     ("GET /api/queues/{queue}/messages", "", READERS),
     ("GET /api/queues/{queue}/messages/{id}", "", READERS),
@@ -73,6 +78,7 @@ const ROUTES: &[(&str, &str, &str)] = &[
     // The admin `o` may use the queue `other`, but not the queue of the schedule that this would
     // replace.
     ("PUT /api/schedules/{name}", r#"{"cron":"@yearly","queue":"other","message":{"body":"x"}}"#, ADMIN),
+    ("POST /api/schedules/{name}/run", "{}", ADMIN),
     ("POST /api/schedules/{name}/pause", "{}", ADMIN),
     ("POST /api/schedules/{name}/resume", "{}", ADMIN),
     ("DELETE /api/schedules/{name}", "", ADMIN),
@@ -89,8 +95,8 @@ const ROUTES: &[(&str, &str, &str)] = &[
     ("POST /purge", "{}", ADMIN),
 ];
 
-/// Starts a server with a queue, a topic, a group, a schedule and a schema, all named `tlq`. Also
-/// returns each caller's letter and access token.
+/// Starts a server with a queue, a bundle, a topic, a group, a schedule and a schema, all named
+/// `tlq`. Also returns each caller's letter and access token.
 fn populated() -> (TempDir, Server, Vec<(char, String)>) {
     let dir = scratch();
     let roles = ["a admin", "w worker", "p producer", "v viewer", "o admin --queues oth*"];
@@ -104,7 +110,7 @@ fn populated() -> (TempDir, Server, Vec<(char, String)>) {
     callers.push(('n', String::new()));
     let server = serve(&dir, &[], &[]);
     for (request, body) in [
-        ("POST /api/queues/tlq/send", r#"{"id":"tlq","body":"x","delay":"1h"}"#),
+        ("POST /api/queues/tlq/send", r#"{"id":"tlq","body":"x","delay":"1h","bundle":"tlq"}"#),
         ("POST /api/queues/tlq/send", BODY),
         ("POST /api/topics/tlq/groups/tlq/poll", "{}"),
         ("PUT /api/schedules/tlq", r#"{"cron":"@yearly","queue":"tlq","message":{"body":"x"}}"#),
@@ -204,9 +210,27 @@ fn nothing_leads_around_a_users_queues() {
             r#"{"send":[{"queue":"oth1","body":"x"},{"queue":"tlq","body":"x"}]}"#,
         ),
         (producer, "POST /api/commit", r#"{"ack":[{"queue":"tlq","receipt":"x"}]}"#),
+        (other, "POST /api/queues/oth1/send", r#"{"body":"x","bundle":"tlq"}"#),
+        (other, "POST /api/queues/oth1/send", r#"{"body":"x","after":"tlq"}"#),
+        (other, "POST /api/commit", r#"{"send":[{"queue":"oth1","body":"x","bundle":"tlq"}]}"#),
+        (other, "PUT /api/queues/oth1", r#"{"dead_letter_queue":"tlq"}"#),
+        (other, "POST /api/receive", r#"{"queues":["oth1","tlq"]}"#),
+        (
+            other,
+            "POST /api/receive",
+            r#"{"queues":["oth1"],"ack":[{"queue":"tlq","receipt":"x"}]}"#,
+        ),
     ] {
         assert_eq!(call(&server, token, request, body).status, 403, "{request} {body}");
     }
+    // A follower does not tell its queue's users about a bundle that is in other queues.
+    call(&server, admin, "POST /api/queues/oth1/send", r#"{"id":"f","body":"x","after":"tlq"}"#);
+    let why = |token| {
+        call(&server, token, "GET /api/queues/oth1/messages/f", "").json()["waiting"].take()
+    };
+    let [full, hidden] = [admin, other].map(why);
+    assert!(hidden["reason"] == "after" && full != hidden, "{hidden}");
+
     let send = |token| {
         server
             .http("POST /api/queues/oth1/send", &[JSON, &bearer(token), "Idempotency-Key: 1"], BODY)

@@ -1,6 +1,7 @@
 //! Tests of what only the PostgreSQL engine has to get right. The rules that all engines share are
 //! tested in the conformance suite.
 
+mod bundles;
 mod connections;
 mod deployments;
 mod fleet;

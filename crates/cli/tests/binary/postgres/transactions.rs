@@ -7,7 +7,7 @@ use super::*;
 
 const BRIEF: Duration = Duration::from_millis(50);
 
-async fn take(broker: &Broker) -> Delivery {
+pub async fn take(broker: &Broker) -> Delivery {
     broker
         .receive(Q, Receive::new().wait(TEST_TIMEOUT))
         .await
@@ -16,12 +16,12 @@ async fn take(broker: &Broker) -> Delivery {
         .expect("no message came")
 }
 
-async fn bodies(broker: &Broker) -> Vec<String> {
+pub async fn bodies(broker: &Broker) -> Vec<String> {
     let jobs = broker.receive(Q, Receive::new().max(10_000)).await.unwrap();
     jobs.into_iter().map(|job| String::from_utf8(job.message.body).unwrap()).collect()
 }
 
-async fn broker_and_client() -> (Database, Broker, Client) {
+pub async fn broker_and_client() -> (Database, Broker, Client) {
     let database = Database::new();
     let broker = Broker::open(&database.url).await.unwrap();
     let client = connect(&database.url).await;

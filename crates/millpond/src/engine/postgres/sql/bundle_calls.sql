@@ -9,7 +9,8 @@ begin
         count(*) filter (where state = 'dead'), count(*) filter (where state = 'lost'), (
             select count(*) from unnest(_bundle_queues(wanted, floor)) queue, lateral (
                 select from messages where queue_id = _id_of(queue) and state = 'leased' and at is not null
-                    and extra ->> 'bundle' = wanted and extra ? 'position' and not extra ? 'dead_letter' offset 0) running)
+                    and extra ->> 'bundle' = wanted and (select state = 'open' and generation > floor
+                        from members where name = wanted and position = (extra -> 'position')::bigint) offset 0) running)
     into waiting, done, dead, canceled, leased from members where name = wanted and generation > floor;
     waiting := waiting - leased;
 end $$;
@@ -59,6 +60,7 @@ declare
     job_queues text[];
     identities uuid[];
     part record;
+    first bigint := coalesce(cursor[2], 0);
 begin
     canceled := 0;
     -- If the bundle has ended meanwhile, its name may now stand for another.
@@ -70,14 +72,14 @@ begin
     from unnest('{all_done,none_dead,all_ended,open,dead}'::text[]) states(state), lateral (
         select queue, identity, ticket from followers f where f.state = states.state and name = wanted and generation > floor
         order by generation, ticket limit step) next;
-    cursor := array[floor, coalesce(cursor[2], 0)];
+    cursor := array[floor, first];
     if identities is null then
         select array_agg(coalesce(job_queue, queue) order by position) filter (where is_unfinished),
             array_agg(identity order by position) filter (where is_unfinished),
             case when count(*) = step then array[floor, max(position) + 1] end
         into job_queues, identities, cursor from (
             select *, state in ('open', 'dead') and generation > floor is_unfinished from members
-            where name = wanted and position >= cursor[2] order by position limit step) next;
+            where name = wanted and position >= first order by position limit step) next;
     end if;
     for part in
         select queue, array_agg(m.ctid order by n) rows
@@ -88,6 +90,10 @@ begin
         perform _end_jobs(_queue(part.queue), _begin(), part.rows, 'canceled');
         canceled := canceled + cardinality(part.rows);
     end loop;
+    -- A job that ended while this waited for its lock may have added members, or have moved to a dead-letter queue.
+    if canceled < cardinality(identities) then
+        cursor := array[floor, first];
+    end if;
 end $$;
 
 create or replace function _call_cancel_bundle(lock_timeout_ms integer, wanted text, inout cursor bigint[],

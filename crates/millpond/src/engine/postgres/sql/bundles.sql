@@ -6,6 +6,8 @@
 --
 -- A name can be used again, so rows have a generation. A bundle is all rows of its name whose generations are above its
 -- floor, the highest `replaces` among its heads. So two senders that each begin the bundle at once end up in the same.
+-- A sender can also join a bundle just as another finds it ended and begins the next. Its jobs are then late: they are
+-- below the floor, where all other jobs have ended. So they count for the next bundle, and soon move up into it.
 
 -- Returns a bundle's floor and its latest generation, which is null if there is no such bundle. With no head at all, the
 -- floor is above what is left of any earlier bundle.
@@ -59,7 +61,7 @@ end $$;
 -- Returns whether a bundle has a member or a follower that has not ended.
 create or replace function _is_bundle_open(wanted text, floor bigint) returns boolean language plpgsql stable as $$
 begin
-    return _has_member(wanted, floor, 'open') or exists (
+    return _has_member(wanted, 0, 'open') or exists (
         select from unnest('{all_done,none_dead,all_ended,open}'::text[]) states(state), lateral (
             select from followers f where f.state = states.state and f.name = wanted and f.generation > floor
             order by f.generation desc, f.ticket desc limit 1
@@ -77,7 +79,7 @@ begin
     verdict := case
         when b.is_importing then 'hold'
         when demand = 'all_done' and _has_member(wanted, floor, 'lost') then 'fail'
-        when _has_member(wanted, floor, 'open') then 'hold'
+        when _has_member(wanted, 0, 'open') then 'hold'
         when demand <> 'all_ended' and _has_member(wanted, floor, 'dead') then 'hold'
         else 'pass' end;
 end $$;
@@ -103,6 +105,22 @@ begin
     end if;
 end $$;
 
+-- Moves a name's late members up into its current bundle.
+create or replace function _adopt_late_members(wanted text) returns void language plpgsql as $$
+declare
+    floor bigint := (select max(replaces) from bundles where name = wanted);
+begin
+    if floor > 0 then
+        with adopted as (
+            update members set generation = floor + 1 where ctid = any(array(
+                select ctid from members where state = 'open' and name = wanted and generation <= floor
+                for update skip locked))
+            returning queue
+        )
+        insert into bundles select distinct wanted, floor + 1, floor, queue, false, false, _now() from adopted;
+    end if;
+end $$;
+
 -- Tells the bundles of some locked jobs that those are now done, lost, dead, or open again after they were dead. `extras`
 -- has each job's `extra`, and `results` the result of each that is done.
 create or replace function _tell_bundles(change text, extras jsonb[], results text[] default null) returns void
@@ -110,6 +128,8 @@ language plpgsql as $$
 declare
     names text[];
 begin
+    perform _adopt_late_members(name)
+    from (select distinct extra ->> 'bundle' as name from unnest(extras) extra where extra ? 'position') named;
     with changed as (
         -- A job in a dead-letter queue is dead to its bundle for as long as it is there, and then lost.
         update members m set state = case when not given.extra ? 'dead_letter' then change else 'lost' end,
@@ -119,6 +139,8 @@ begin
             where name = given.extra ->> 'bundle' and position = (given.extra -> 'position')::bigint offset 0
         ) own
         where m.ctid = own.ctid and (change in ('done', 'lost') or not given.extra ? 'dead_letter')
+            -- A member that has outlived its bundle comes back to life in none.
+            and (change <> 'open' or m.generation > (_bundle(m.name)).floor)
         returning m.name
     )
     select array_agg(distinct name) into names from changed;

@@ -14,22 +14,25 @@ declare
     failed record;
 begin
     with link as materialized (
-        select given.row, given.n, listed.name, listed.n name_n, f.ctid own_row, f.generation, f.state, f.queue
+        select given.row, given.n, listed.name, listed.n name_n, f.ctid own_row, f.generation, f.state, f.queue,
+            m.extra ->> 'following' = 'forgiving' was_dead
         from unnest(rows) with ordinality given(row, n) join messages m on m.ctid = given.row,
             jsonb_array_elements_text(m.extra -> 'after') with ordinality listed(name, n), lateral (
                 select ctid, generation, state, queue from followers
                 where ticket = (m.extra -> 'follower')::bigint and name = listed.name offset 0) f
     ), judged as materialized (
-        select link.*, case when generation <= floor then 'pass' else verdict end verdict
+        -- Only a follower that was dead can have outlived its bundle. Any other one below the floor is late.
+        select link.*, case when generation <= floor and was_dead then 'pass' else verdict end verdict,
+            case when generation <= floor and not was_dead then floor + 1 else generation end true_generation
         from (select name, array_agg(link) links from link group by name) named, _verdict(named.name, demand),
             unnest(links) link(row tid, n bigint, name text, name_n bigint, own_row tid, generation bigint,
-                state text, queue text)
+                state text, queue text, was_dead boolean)
     ), decided as materialized (
         select *, bool_and(verdict = 'pass') over follower is_released, bool_or(verdict = 'fail') over follower is_failed
         from judged window follower as (partition by row)
     ), moved as (
         update followers f set state = case when d.verdict = 'hold' then demand else 'open' end,
-            own_bundle = case when not d.is_released then f.own_bundle end
+            generation = d.true_generation, own_bundle = case when not d.is_released then f.own_bundle end
         from decided d where f.ctid = d.own_row and not d.is_failed
     ), outcome as (
         select distinct on (n) * from decided order by n, verdict = 'fail' desc, name_n
@@ -44,8 +47,11 @@ begin
     -- The last member of such a bundle may be ending now, and the review of its note would not see these followers.
     perform _note_bundles(parked_again);
     -- A follower that is let go falls due like any other job, which also gives it a place in its key's line.
-    update messages m set at = greatest(now, (m.extra -> 'not_before')::bigint), ticket = given.ticket,
-        wait_length = case when (m.extra -> 'not_before')::bigint <= now then 0 end, extra = m.extra - 'following'
+    -- The clock may have been ahead at the send, so what is left of a delay is a wait that can be rewound.
+    update messages m set ticket = given.ticket, extra = m.extra - 'following', (at, wait_length) = (
+        select case when is_due then now else not_before end, case when is_due then 0 else delay end
+        from jsonb_to_record(m.extra) own(not_before bigint, delay bigint),
+            lateral (select not_before <= now or delay = 0 is_due) judged)
     from (select row, nextval('tickets') ticket from unnest(released) listed(row)) given where m.ctid = given.row;
     perform _notify('q', queue) from unnest(woken) queue where _is_broker();
     for failed in
@@ -71,7 +77,7 @@ begin
         perform from followers where state = demand and name = wanted order by generation desc, ticket desc limit 1;
         continue when not found;
         judged := _verdict(wanted, demand);
-        -- A bundle that is gone holds nobody, whatever the one that now has its name does.
+        -- A bundle that holds its followers may not hold those below its floor.
         select array_agg(m.ctid order by f.generation, f.ticket) filter (where m.ctid is not null),
             is_done and count(m.ctid) = count(*) and count(*) < most - reviewed
         into rows, is_done from (
@@ -113,10 +119,11 @@ begin
 end $$;
 
 -- Reviews one queue's followers of the bundles that changed last, for a receive that may have no broker to wait for. It
--- locks no job of another queue, and leaves the notes.
+-- locks no job of another queue, and leaves the notes. A transaction that has changed a bundle reviews none, since it may
+-- have acked a member whose children it has yet to add.
 create or replace function _review_for_queue(q queues) returns void language plpgsql as $$
 begin
-    if _is_read_committed() then
+    if _is_read_committed() and not _has_left_notes() then
         perform _review_bundle(name, 200, q.name)
         from (select distinct name from (select name from bundle_notes order by ticket desc limit 100) latest) noted;
     end if;
@@ -127,12 +134,13 @@ create or replace function _clear_bundle(wanted text, floor bigint) returns inte
 declare
     count integer;
 begin
+    perform _adopt_late_members(wanted);
     if not exists (select from bundles where name = wanted and generation <= floor) then
         return 0;
     end if;
     delete from members where ctid = any(array(
-        select ctid from members where name = wanted and generation <= floor order by position limit 5000
-        for update skip locked));
+        select ctid from members where name = wanted and generation <= floor and state <> 'open'
+        order by position limit 5000 for update skip locked));
     get diagnostics count = row_count;
     if count < 5000 and not exists (select from members where name = wanted and generation <= floor) then
         delete from bundles where name = wanted and generation <= floor;

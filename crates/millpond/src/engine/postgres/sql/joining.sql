@@ -70,6 +70,10 @@ begin
     select stored.* into id, state, duplicate from _store(q, now, array[body], array[is_text], _each(id, 1), array[key],
         array[content_type], array[headers], array[priority], array[delay], array[due], array[ttl], array[max_attempts],
         array[lease], is_checked, holds_kept_ids, array[options]) stored;
+    if replaced and duplicate then
+        raise serialization_failure using message = format(
+            'another transaction has just sent the id %s; try again', _quote(id));
+    end if;
     if options ? 'since' and not duplicate then
         insert into replaceable values (q.id, subject, _identity(id));
     end if;
@@ -99,6 +103,10 @@ begin
     if ttls is not null then
         perform _check_can_run(now, delays, dues, ttls);
     end if;
+    -- Brokers take turns to replace, or each would miss the job that the other is storing.
+    if are_checked and exists (select from unnest(all_options) options where options ? 'replace') then
+        perform _lock('size', q.id);
+    end if;
     -- A job can replace one of the same call, so each that does is stored by itself, after those before it.
     for next in
         select n from unnest(all_options) with ordinality given(options, n) where options ? 'replace'
@@ -112,10 +120,6 @@ begin
                 all_options[first:next - 1]);
         end if;
         if next <= cardinality(bodies) then
-            -- Brokers take turns, or each would miss the job that the other is storing.
-            if are_checked then
-                perform _lock('size', q.id);
-            end if;
             return query select * from _store_replacing(q, now, bodies[next], are_text[next], ids[next], keys[next],
                 content_types[next], all_headers[next], priorities[next], delays[next], dues[next], ttls[next],
                 all_max_attempts[next], leases[next], all_options[next], are_checked, holds_kept_ids);

@@ -78,7 +78,8 @@ begin
             case when due > now then 'scheduled' else 'ready' end::state, null, coalesce(priority, 0),
             0, 0, false, false, is_text, id, key, null, null, content_type, headers, body, null,
             nullif(options - '{timeout,replace,max_delay}'::text[]
-                || case when options ? 'after' then jsonb_build_object('not_before', own_due) else '{}' end, '{}'), null,
+                || case when options ? 'after' then jsonb_strip_nulls(jsonb_build_object('not_before', own_due,
+                    'delay', case when own_due is distinct from at then own_due - now end)) else '{}' end, '{}'), null,
             schema_serial, case when due > now and due is distinct from at and due < _never() then due - now end, null,
             (options -> 'timeout')::bigint, null, null, null)::messages
         from unnest(bodies, are_text, ids, keys, content_types, all_headers, priorities, delays, dues, ttls,

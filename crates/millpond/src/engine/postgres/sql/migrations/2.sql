@@ -137,7 +137,7 @@ alter table defaults add column keep_results bigint default 86400000, add column
 -- A message's `extra` can have:
 --   backoff               its own shortest and longest wait
 --   bundle, position      its row in `members`; and `dead_letter`, once it has moved to a dead-letter queue
---   after, follower       its rows in `followers`; and `after_any`, and `not_before`, when its own delay ends
+--   after, follower       its rows in `followers`; also `after_any`, and its own `delay`, which ends at `not_before`
 --   following             `waiting` until its bundles let it go, or `forgiving` if it waits again after a redrive
 --   since                 when the first of the jobs that it replaced was sent, if it has a row in `replaceable`
 --   replaced_by, moved_to what has become of it
