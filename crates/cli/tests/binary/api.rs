@@ -32,7 +32,8 @@ fn replies_have_the_documented_shapes() {
             "lease": "30s", "timeout": null, "max_attempts": 20, "backoff": {"min": "1s", "max": "1h"},
             "dedupe_window": "10m", "keep_finished": "0s", "keep_dead": "forever",
             "max_messages": null, "concurrency": null, "key_concurrency": 1, "rate": null,
-            "key_rate": null, "schema": null, "labels": {},
+            "key_rate": null, "schema": null, "labels": {}, "keep_results": "1d", "keep_last": 1000,
+            "dead_letter_queue": null,
         },
     });
     assert_eq!(server.api("GET /api/queues/q", ""), expected);

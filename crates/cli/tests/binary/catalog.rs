@@ -120,6 +120,7 @@ fn miss_three_ticks(flags: &[&str]) {
         "name": "s", "cron": "* * * * * *", "timezone": "UTC", "queue": "q", "paused": true,
         "message": {"body": "[1]", "content_type": "application/json"},
         "max_runs": null, "runs": 0, "next_runs": [], "history": [], "last_error": null,
+        "overlap": "allow", "skipped": 0,
     });
     assert_eq!(server.api("PUT /api/schedules/s", request), expected);
     let coming = server.api("POST /api/schedules/s/resume", "{}")["next_runs"].take();

@@ -40,7 +40,8 @@ fn a_job_goes_through_its_whole_life_from_a_shell() {
     server.cli_with(&["send", "q"], b"from\nstdin").ok();
     let got: Value = serde_json::from_str(&cli("receive q --ack --json --max 5").ok()).unwrap();
     assert_eq!(got["messages"][0]["body"], "from\nstdin");
-    assert_eq!(cli("queue purge q --all").ok(), "purged 0 messages\n");
+    // The queue has kept its two done jobs and the canceled one.
+    assert_eq!(cli("queue purge q --all").ok(), "purged 3 messages\n");
     cli("queue delete q").ok();
     cli("queue show q").fails(1, "no queue");
 }

@@ -147,7 +147,7 @@ impl Load {
             let mut filter = Some(Filter::new().limit(10_000));
             while let Some(current) = filter.take() {
                 let page = self.broker.messages(queue, current.clone()).await.unwrap();
-                for message in page.items {
+                for message in page.items.into_iter().filter(|it| it.state != State::Done) {
                     assert!(
                         found.insert(message.id.clone(), (stage, message)).is_none(),
                         "half a commit"

@@ -37,6 +37,7 @@ fn a_directory_goes_through_postgres_and_comes_back_equal() {
     server.cli(&[&["ack", "q"], &receipts[..100]].concat()).ok();
     server.cli(&[&["nack", "q", "--dead"], &receipts[100..200]].concat()).ok();
     server.cli(&[&["nack", "q"], &receipts[2900..]].concat()).ok();
+    server.cli(&["queue", "set", "ids", "--keep-last", "0"]).ok();
     server.cli(&["send", "ids", "", "--id", "known"]).ok();
     server.cli(&["cancel", "ids", "known"]).ok();
     server.cli_with(&["publish", "t", "--lines", "-"], lines.as_bytes()).ok();

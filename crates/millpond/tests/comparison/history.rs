@@ -24,6 +24,8 @@ pub struct History {
     pub topic: String,
     /// The name of the history's schedule, and of its schema.
     pub name: String,
+    /// Bundles cannot be deleted, so each run of a seed has its own names for them.
+    pub bundles: [String; 2],
     pub has_called_on_schedule: bool,
     /// The queue and the id of each message so far.
     pub ids: Vec<(String, String)>,
@@ -64,6 +66,7 @@ impl History {
             queues: [format!("a{seed}"), format!("b{seed}")],
             topic: format!("t{seed}"),
             name: format!("s{seed}"),
+            bundles: ["p", "q"].map(|name| format!("{name}{seed}-{}", now.unix_millis())),
             has_called_on_schedule: false,
             ids: Vec::new(),
             receipts: Vec::new(),

@@ -30,7 +30,8 @@ impl History {
     }
 
     fn bundle(&mut self) -> String {
-        self.name.clone() + self.pick(&["p", "p", "q"])
+        let index = self.pick(&[0, 0, 1]);
+        self.bundles[index].clone()
     }
 
     /// Gives a message some of the options that tie it to other jobs.

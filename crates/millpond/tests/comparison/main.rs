@@ -132,6 +132,8 @@ fn the_engines_give_the_same_answers() {
 #[test]
 fn mistakes_in_the_sql_are_found() {
     let mistakes = [
+        ("_verdict", "_has_member(wanted, 0, 'open')", "false", 0),
+        ("_store_replacing", "if takes_place and", "if false and", 29),
         ("_end_attempts", "m.attempts >= _limit", "m.attempts > _limit", 0),
         ("_requeue", "- keeps_place::integer", "", 23),
         ("_retire", "m.chosen_id is null or", "true or", 18),

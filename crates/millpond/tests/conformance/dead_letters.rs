@@ -21,8 +21,8 @@ async fn letter(pond: &Fixture) -> Delivery {
 
 conformance! {
     async fn a_job_that_is_out_of_attempts_moves_with_its_story_whatever_the_targets_limits(pond) {
-        pond.register_schema("none", "false").await.unwrap();
-        pond.configure(DEAD, SettingsChange::new().max_messages(0).schema(Some("none@1")).max_attempts(7)).await.unwrap();
+        pond.register_schema("nothing", "false").await.unwrap();
+        pond.configure(DEAD, SettingsChange::new().max_messages(0).schema(Some("nothing@1")).max_attempts(7)).await.unwrap();
         pond.set(to(DEAD).keep_dead(ZERO)).await;
         let id = pond.put(keyed("k", "job").header("a", "\0").priority(3).max_attempts(2).ttl(HOUR)).await;
         pond.fail(&pond.take().await, Nack::new().error("first")).await;

@@ -51,7 +51,7 @@ conformance! {
         let text = export(&pond).await;
         pond.reset(Options::new()).await;
         import(&pond, text.lines()).await.unwrap();
-        assert_eq!((pond.job(&id).await, export(&pond).await), (done, text));
+        assert_eq!((serde_json::json!(pond.job(&id).await), export(&pond).await), (serde_json::json!(done), text));
     }
 
     async fn a_story_keeps_the_first_attempt_and_the_last_nineteen(pond) {

@@ -37,7 +37,7 @@ async fn contents(dir: &Path) -> Result<BTreeSet<Vec<u8>>> {
     let mut bodies = BTreeSet::new();
     for queue in broker.queues(None, 10).await?.items {
         let jobs = broker.messages(&queue.name, Filter::new().limit(1000)).await?.items;
-        bodies.extend(jobs.into_iter().map(|job| job.body));
+        bodies.extend(jobs.into_iter().filter(|job| job.state != State::Done).map(|job| job.body));
     }
     for topic in broker.topics(None, 10).await?.items {
         let events = broker.read(&topic.name, Seek::Start, Poll::new().max(1000)).await?.messages;

@@ -21,9 +21,11 @@ async fn take(broker: &Broker, queue: &str, max: usize) -> Vec<String> {
     jobs.into_iter().map(|job| job.receipt).collect()
 }
 
+/// Returns the bodies of a queue's jobs that are not done or canceled.
 async fn bodies(broker: &Broker, queue: &str) -> Vec<String> {
     let page = broker.messages(queue, Filter::new().limit(10_000)).await;
-    let messages = page.map(|page| page.items).unwrap_or_default();
+    let mut messages = page.map(|page| page.items).unwrap_or_default();
+    messages.retain(|message| !matches!(message.state, State::Done | State::Canceled));
     messages.into_iter().map(|message| String::from_utf8(message.body).unwrap()).collect()
 }
 
@@ -231,7 +233,8 @@ async fn a_few_old_jobs_do_not_pin_a_million_that_pass() {
     broker.nack(Q, take(&broker, Q, 1).await, Nack::new().error("boom").dead()).await.unwrap();
     broker.send(Q, NewMessage::new("finished").id("remembered")).await.unwrap();
     broker.ack(Q, take(&broker, Q, 1).await).await.unwrap();
-    let before = broker.messages(Q, Filter::new()).await.unwrap();
+    let first_two = || Filter::new().limit(2);
+    let before = broker.messages(Q, first_two()).await.unwrap().items;
 
     for _ in 0..1000 {
         broker.send_batch(Q, vec![[b'x'; 256]; 1000]).await.unwrap();
@@ -241,7 +244,7 @@ async fn a_few_old_jobs_do_not_pin_a_million_that_pass() {
     broker.close().await.unwrap();
 
     let broker = Broker::open(&dir).await.unwrap();
-    assert_eq!(broker.messages(Q, Filter::new()).await.unwrap(), before);
+    assert_eq!(broker.messages(Q, first_two()).await.unwrap().items, before);
     assert!(broker.send(Q, NewMessage::new("").id("remembered")).await.unwrap().duplicate);
 }
 
@@ -250,7 +253,8 @@ async fn endless_retries_and_purged_backlogs_give_their_space_back() {
     const SEGMENT: usize = 256 * KIB;
     let disk = UnreliableDisk::new(1 << 30);
     let broker = open(&disk, SEGMENT, Durability::Flush).await;
-    let bound = 2 * 1000 * 350 + 12 * SEGMENT;
+    // Each job has its body and the story of its last 20 attempts.
+    let bound = 2 * 1000 * (350 + 20 * 50) + 12 * SEGMENT;
     let jobs: Vec<_> = (0..1000).map(|index| format!("{index:0>256}")).collect();
     broker.send_batch(Q, jobs.clone()).await.unwrap();
     for _ in 0..1000 {

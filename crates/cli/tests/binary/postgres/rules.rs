@@ -21,13 +21,13 @@ async fn served() -> (Database, Server, Broker, Client) {
 async fn a_sender_in_sql_can_tell_a_duplicate() {
     let (_database, _server, _, client) = served().await;
     let send = "select * from millpond.send_returning('jobs', 'a', id => 'Z', delay => '1 hour')";
-    assert_eq!(sql(&client, send).await, ["Z|scheduled|f"]);
-    assert_eq!(sql(&client, send).await, ["Z|scheduled|t"]);
+    assert_eq!(sql(&client, send).await, ["Z|scheduled|f|f"]);
+    assert_eq!(sql(&client, send).await, ["Z|scheduled|t|f"]);
     let batch =
         "select * from millpond.send_batch_returning('jobs', array['a', 'b'], ids => '{Z,Y}')";
-    assert_eq!(sql(&client, batch).await, ["Z|scheduled|t", "Y|ready|f"]);
+    assert_eq!(sql(&client, batch).await, ["Z|scheduled|t|f", "Y|ready|f|f"]);
     sql(&client, "select millpond.cancel('jobs', 'Z')").await;
-    assert_eq!(sql(&client, send).await, ["Z|scheduled|f"]);
+    assert_eq!(sql(&client, send).await, ["Z|scheduled|f|f"]);
 }
 
 #[tokio::test]

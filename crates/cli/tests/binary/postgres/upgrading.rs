@@ -143,7 +143,7 @@ fn a_migration_keeps_the_owner_the_grants_and_a_users_own_functions() {
     };
     assert_eq!(
         (&*callable("sender"), &*callable("stranger")),
-        ("_call_configure4 send1 send13", "send1")
+        ("_call_configure4 send1 send22", "send1")
     );
     psql(&database.url_as("sender"), &["select millpond.send('new', 'hello')"]).unwrap();
     assert!(

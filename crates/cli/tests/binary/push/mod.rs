@@ -96,12 +96,14 @@ impl Pond {
         );
     }
 
+    /// Returns the messages of the queue that are not done or canceled.
     fn messages(&self, queue: &str) -> Vec<Value> {
         let listed = self.api(&format!("GET /api/queues/{queue}/messages?limit=10000"), "");
-        listed["messages"].as_array().unwrap().clone()
+        let is_unfinished = |job: &&Value| job["state"] != "done" && job["state"] != "canceled";
+        listed["messages"].as_array().unwrap().iter().filter(is_unfinished).cloned().collect()
     }
 
-    /// Returns each message of the queue as `body:state`.
+    /// Returns each of those messages as `body:state`.
     fn states(&self, queue: &str) -> Vec<String> {
         let text = |value: &Value| value.as_str().unwrap().to_owned();
         self.messages(queue)

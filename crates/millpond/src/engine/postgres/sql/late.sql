@@ -105,6 +105,10 @@ begin
             lapsed_token = null, has_lapsed = false, story = _story_without_lapse(messages)
         where ctid = m.row returning ctid into m.row;
         resumed := resumed || m.row;
+        -- Under a `key_rate`, a key has one ready message at a time, and this may have been it.
+        if m.key is not null and q.key_rate_limit is not null then
+            perform _recheck_keys(q, now, array[m.key]);
+        end if;
         -- Use up a ticket: a dead message that is leased again adds to the queue's size, and `_check_size` estimates
         -- growth by the tickets used.
         perform nextval('tickets');
