@@ -233,6 +233,7 @@ async fn kills_under_load_lose_nothing_and_bring_nothing_back() {
                 .lease(Limit::Unlimited)
                 .max_attempts(Limit::Unlimited)
                 .dedupe_window(Duration::ZERO)
+                .keep_last(50)
                 .backoff(Duration::ZERO, Duration::ZERO);
             for queue in QUEUES {
                 broker.configure(queue, settings.clone()).await.unwrap();

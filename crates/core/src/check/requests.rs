@@ -7,8 +7,8 @@ use super::values::*;
 use crate::internal::*;
 use crate::time::Friendly;
 use crate::{
-    Backoff, Bundle, Claims, Commit, Due, Error, Exchange, Filter, JobOptions, Limit, NewMessage,
-    Poll, Purge, Receive, Redrive, Result, Settlement, State, Timestamp,
+    Backoff, Bundle, Claims, Commit, Due, Error, Exchange, Filter, JobOptions, Json, Limit,
+    NewMessage, Poll, Purge, Receive, Redrive, Result, Settlement, State, Timestamp,
 };
 
 pub fn commit(commit: &Commit) -> Result<()> {
@@ -240,6 +240,24 @@ pub fn redrive(which: &Redrive) -> Result<()> {
         Redrive::Error(text) if text.is_empty() => {
             Err(Error::invalid("the `error` to look for is empty; give some text, or ask for all"))
         }
+        _ => Ok(()),
+    }
+}
+
+pub fn result(result: Option<&Json>) -> Result<()> {
+    json_size("result", result, MAX_RESULT_BYTES)
+}
+
+pub fn progress(progress: Option<&Json>) -> Result<()> {
+    json_size("progress", progress, MAX_PROGRESS_BYTES)
+}
+
+fn json_size(what: &str, json: Option<&Json>, limit: usize) -> Result<()> {
+    match json.map(|json| json.as_str().len()) {
+        Some(size) if size > limit => Err(too_large(format!(
+            "the {what} is {size} bytes, but the limit is {limit}; store it elsewhere, and give its \
+             address"
+        ))),
         _ => Ok(()),
     }
 }

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use crate::{Error, ErrorCode, Json, Limit, Rate, Result};
+use crate::{Error, ErrorCode, Limit, Rate, Result};
 
 pub const MAX_NAME_BYTES: usize = 256;
 pub const MAX_BATCH: usize = 10_000;
@@ -91,24 +91,6 @@ pub fn schedule(schedule: &str) -> Result<()> {
 
 pub fn bundle(bundle: &str) -> Result<()> {
     name("bundle name", bundle)
-}
-
-pub fn result(result: Option<&Json>) -> Result<()> {
-    json_size("result", result, MAX_RESULT_BYTES)
-}
-
-pub fn progress(progress: Option<&Json>) -> Result<()> {
-    json_size("progress", progress, MAX_PROGRESS_BYTES)
-}
-
-fn json_size(what: &str, json: Option<&Json>, limit: usize) -> Result<()> {
-    match json.map(|json| json.as_str().len()) {
-        Some(size) if size > limit => Err(too_large(format!(
-            "the {what} is {size} bytes, but the limit is {limit}; store it elsewhere, and give its \
-             address"
-        ))),
-        _ => Ok(()),
-    }
 }
 
 pub fn topic(topic: &str) -> Result<()> {

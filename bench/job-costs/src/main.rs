@@ -1,0 +1,153 @@
+//! Measures what bundles, followers and waiting callers cost a `Broker` in this process, and prints
+//! Markdown. `job-costs DIR` keeps its data in a new directory DIR, and removes that afterwards.
+
+use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
+
+use millpond::{Broker, NewMessage, Outcome, Receive, State};
+use tokio::task::JoinSet;
+
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+
+const BATCH: usize = 250;
+const BODY: [u8; 256] = [7; _];
+const ROUNDS: usize = 3;
+const PATIENCE: Duration = Duration::from_mins(1);
+
+#[derive(Clone, Copy, Debug)]
+enum Kind {
+    Plain,
+    Members,
+    Followers,
+}
+
+#[tokio::main(worker_threads = 2)]
+async fn main() {
+    let dir = PathBuf::from(std::env::args().nth(1).expect("usage: job-costs DIR"));
+    std::fs::create_dir(&dir).expect("DIR must not exist yet");
+    let rows = [
+        (Kind::Plain, 1000),
+        (Kind::Members, 1000),
+        (Kind::Followers, 1000),
+        (Kind::Followers, 100_000),
+        (Kind::Plain, 1_000_000),
+        (Kind::Members, 1_000_000),
+    ];
+    let mut runs = rows.map(|_| Vec::new());
+    for _ in 0..ROUNDS {
+        for (row, runs) in rows.into_iter().zip(&mut runs) {
+            runs.push(measure_jobs(&dir.join("jobs"), row).await);
+        }
+    }
+    println!("| jobs | at a time | µs a job | longest other call, ms |\n|---|---|---|---|");
+    for ((kind, count), runs) in rows.into_iter().zip(runs) {
+        let (costs, pauses): (Vec<_>, Vec<_>) = runs.into_iter().unzip();
+        let [cost, pause] = [costs, pauses].map(|times| percentile(times, 50).as_secs_f64());
+        println!("| {kind:?} | {count} | {:.2} | {:.1} |", cost * 1e6, pause * 1e3);
+    }
+    measure_waiting(Broker::open(dir.join("waiting")).await.unwrap()).await;
+    std::fs::remove_dir_all(dir).unwrap();
+}
+
+/// Sends `count` jobs and then finishes them, until at least 200,000 have run. Returns the time for
+/// each job, and the longest that a call on another queue took meanwhile.
+async fn measure_jobs(dir: &Path, (kind, count): (Kind, usize)) -> (Duration, Duration) {
+    let broker = Broker::open(dir).await.unwrap();
+    broker.send("other", "job").await.unwrap();
+    let repeats = 200_000_usize.div_ceil(count);
+    let own = broker.clone();
+    let work = tokio::spawn(async move {
+        let began = Instant::now();
+        for repeat in 0..repeats {
+            run_jobs(&own, kind, count, &format!("bundle-{repeat}")).await;
+        }
+        began.elapsed() / (repeats * count) as u32
+    });
+    let mut longest = Duration::ZERO;
+    while !work.is_finished() {
+        let began = Instant::now();
+        broker.queue("other").await.unwrap();
+        longest = longest.max(began.elapsed());
+        tokio::time::sleep(Duration::from_millis(1)).await;
+    }
+    let cost = work.await.unwrap();
+    broker.close().await.unwrap();
+    std::fs::remove_dir_all(dir).unwrap();
+    (cost, longest)
+}
+
+async fn run_jobs(broker: &Broker, kind: Kind, count: usize, bundle: &str) {
+    let job = || match kind {
+        Kind::Plain => NewMessage::new(BODY),
+        Kind::Members => NewMessage::new(BODY).bundle(bundle),
+        Kind::Followers => NewMessage::new(BODY).after(bundle),
+    };
+    if let Kind::Followers = kind {
+        broker.send("first", NewMessage::new(BODY).bundle(bundle)).await.unwrap();
+    }
+    for _ in 0..count / BATCH {
+        broker.send_batch("jobs", (0..BATCH).map(|_| job())).await.unwrap();
+    }
+    match kind {
+        Kind::Plain => finish(broker, "jobs", count).await,
+        Kind::Members => {
+            broker.send("last", NewMessage::new(BODY).after(bundle)).await.unwrap();
+            finish(broker, "jobs", count).await;
+            finish(broker, "last", 1).await;
+        }
+        Kind::Followers => {
+            finish(broker, "first", 1).await;
+            finish(broker, "jobs", count).await;
+        }
+    }
+}
+
+async fn finish(broker: &Broker, queue: &str, mut count: usize) {
+    while count > 0 {
+        let jobs = broker.receive(queue, Receive::new().max(BATCH).wait(PATIENCE)).await.unwrap();
+        assert!(!jobs.is_empty(), "{count} jobs never became ready");
+        count -= jobs.len();
+        let outcomes = broker.ack(queue, jobs.into_iter().map(|job| job.receipt)).await.unwrap();
+        assert!(outcomes.iter().all(|outcome| *outcome == Outcome::Ok));
+    }
+}
+
+/// Prints the CPU time that 10,000 waiting callers use, and then how soon each has its result.
+async fn measure_waiting(broker: Broker) {
+    let mut waiters = JoinSet::new();
+    for sent in broker.send_batch("jobs", vec![BODY; 10_000]).await.unwrap() {
+        let broker = broker.clone();
+        waiters.spawn(async move { broker.wait_for("jobs", &sent.id, 5 * PATIENCE).await });
+    }
+    tokio::time::sleep(Duration::from_secs(2)).await;
+    let before = cpu_time();
+    tokio::time::sleep(Duration::from_secs(10)).await;
+    println!("\n10,000 waiting callers: {:?} of CPU in 10 s", cpu_time() - before);
+
+    let mut delays = Vec::new();
+    while let Some(job) = broker.receive("jobs", Receive::new()).await.unwrap().pop() {
+        let began = Instant::now();
+        broker.ack_with("jobs", [job.receipt], "42".parse().unwrap()).await.unwrap();
+        let ended = waiters.join_next().await.unwrap().unwrap().unwrap();
+        delays.push(began.elapsed());
+        assert!(ended.state == State::Done && ended.result().is_some());
+    }
+    let [median, high, worst] = [50, 99, 100].map(|share| percentile(delays.clone(), share));
+    println!("from the ack's start to the result: {median:?}, 99% {high:?}, worst {worst:?}");
+    broker.close().await.unwrap();
+}
+
+fn percentile(mut times: Vec<Duration>, share: usize) -> Duration {
+    times.sort();
+    times[(times.len() - 1) * share / 100]
+}
+
+/// Returns the CPU time that this process's threads have used.
+fn cpu_time() -> Duration {
+    let of_thread = |thread: std::io::Result<std::fs::DirEntry>| {
+        let figures = std::fs::read_to_string(thread.unwrap().path().join("schedstat")).unwrap();
+        Duration::from_nanos(figures.split(' ').next().unwrap().parse().unwrap())
+    };
+    std::fs::read_dir("/proc/self/task").unwrap().map(of_thread).sum()
+}
