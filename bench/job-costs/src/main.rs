@@ -143,11 +143,9 @@ fn percentile(mut times: Vec<Duration>, share: usize) -> Duration {
     times[(times.len() - 1) * share / 100]
 }
 
-/// Returns the CPU time that this process's threads have used.
+/// Returns the CPU time that this process has used, which Linux counts in steps of 10 ms.
 fn cpu_time() -> Duration {
-    let of_thread = |thread: std::io::Result<std::fs::DirEntry>| {
-        let figures = std::fs::read_to_string(thread.unwrap().path().join("schedstat")).unwrap();
-        Duration::from_nanos(figures.split(' ').next().unwrap().parse().unwrap())
-    };
-    std::fs::read_dir("/proc/self/task").unwrap().map(of_thread).sum()
+    let figures = std::fs::read_to_string("/proc/self/stat").unwrap();
+    let steps = figures.split(' ').skip(13).take(2).map(|steps| steps.parse::<u64>().unwrap());
+    Duration::from_millis(10 * steps.sum::<u64>())
 }

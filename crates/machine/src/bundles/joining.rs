@@ -1,13 +1,14 @@
 //! Checks the members and followers of a commit, and ties them to their bundles.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::iter::repeat;
 
 use hashbrown::HashMap;
 use millpond_core::check::{MAX_BUNDLE_QUEUES, MAX_NAME_BYTES};
 use millpond_core::internal::*;
 use millpond_core::{Bundle, Commit, Result};
 
-use super::state::Phase;
+use super::state::{BundleState, Phase};
 use crate::journal::bundle_record::{BundleHead, BundleRecord};
 use crate::journal::links::{BundleName, Membership};
 use crate::journal::numbers::{BundleNumber, Slot};
@@ -34,15 +35,14 @@ impl Machine {
         let sends = || commit.addressed().zip(&foresight.fates);
         let mut plan = BundlePlan::default();
         let closing = self.open_jobs_that_end(foresight);
-        for ((_, message), _) in sends().filter(|(_, fate)| **fate == Fate::New) {
-            // A bundle is over once it has had a follower, and all its jobs have ended.
-            let is_over = |(number, bundle): (_, &super::state::BundleState)| {
-                let open = bundle.counts.open() as i64 - closing.get(&number).unwrap_or(&0);
-                open == 0 && bundle.head.is_followed && !bundle.head.is_importing
-            };
-            let own = message.options().bundle.as_deref();
-            plan.new.extend(own.filter(|name| self.bundles.find(name).is_none_or(is_over)));
-        }
+        // A bundle is over once it has had a follower, and all its jobs have ended.
+        let is_over = |(number, bundle): (_, &BundleState)| {
+            let open = bundle.counts.open() as i64 - closing.get(&number).unwrap_or(&0);
+            open == 0 && bundle.head.is_followed && !bundle.head.is_importing
+        };
+        let new_jobs = || sends().filter(|(_, fate)| **fate == Fate::New).map(|((_, it), _)| it);
+        let joined = runs(new_jobs().filter_map(|job| job.options().bundle.as_deref()));
+        plan.new.extend(joined.filter(|name| self.bundles.find(name).is_none_or(is_over)));
         // Returns the bundle that a name will stand for, unless that is a new one.
         let existing = |name: &str| self.bundles.find(name).filter(|_| !plan.new.contains(name));
 
@@ -62,15 +62,15 @@ impl Machine {
             }
         }
         let is_unknown = |name: &&str| existing(name).is_none() && !plan.new.contains(name);
-        if let Some(name) = commit.bundles().find(is_unknown) {
+        if let Some(name) = runs(commit.bundles()).find(is_unknown) {
             return Err(Bundle::not_found(name));
         }
 
         let mut queues = BTreeMap::<&str, BTreeSet<&str>>::new();
-        for (queue, message) in commit.addressed() {
-            for name in message.options().bundles() {
-                queues.entry(name).or_default().insert(queue);
-            }
+        let ties =
+            commit.addressed().flat_map(|(queue, job)| job.options().bundles().zip(repeat(queue)));
+        for (name, queue) in runs(ties) {
+            queues.entry(name).or_default().insert(queue);
         }
         let mut bytes = 0;
         for (name, mut all) in queues {
@@ -86,8 +86,7 @@ impl Machine {
         }
 
         let mut waits = BTreeMap::<&str, BTreeSet<&str>>::new();
-        for ((_, message), _) in sends().filter(|(_, fate)| **fate == Fate::New) {
-            let options = message.options();
+        for options in new_jobs().map(|job| job.options()) {
             for (awaited, own) in options.after.iter().zip(options.bundle.iter().cycle()) {
                 waits.entry(awaited).or_default().insert(own);
             }
@@ -231,4 +230,10 @@ impl Machine {
             self.emit(cx, Record::Bundle(BundleRecord::MemberDone { number, position, result }));
         }
     }
+}
+
+/// Leaves out each item that repeats the one before, since a batch's jobs mostly share a bundle.
+fn runs<T: Copy + PartialEq>(items: impl Iterator<Item = T>) -> impl Iterator<Item = T> {
+    let mut previous = None;
+    items.filter(move |item| previous.replace(*item) != Some(*item))
 }

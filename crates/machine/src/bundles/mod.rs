@@ -6,6 +6,7 @@
 
 pub mod following;
 pub mod joining;
+pub mod members;
 pub mod reading;
 pub mod records;
 pub mod state;

@@ -6,7 +6,8 @@ use millpond_core::why::{AwaitedBundle, MOST_COUNTED};
 use millpond_core::{Bundle, Member, Result, State};
 
 use super::following::Verdict;
-use super::state::{BundleState, Demand, MemberState, Phase, keys_of};
+use super::members::MemberState;
+use super::state::{BundleState, Demand, Phase, keys_of};
 use crate::journal::Purpose;
 use crate::journal::bundle_record::BundleRecord;
 use crate::journal::fields::Malformed;
@@ -111,7 +112,7 @@ impl Machine {
         // The records of a deleted bundle may be gone at any moment.
         self.bundles.by_number.get(&number).ok_or_else(|| Bundle::not_found(name))?;
         let mut found = Vec::new();
-        for (&(_, position), member) in self.bundles.members.range(keys_of(number, walk.from)) {
+        for &(position, ref member) in self.bundles.members.range(keys_of(number, walk.from)) {
             if found.len() == most.min(STEP) || walk.is_full() {
                 walk.from = position;
                 return Ok(found);
@@ -144,7 +145,7 @@ impl Machine {
         let keys = keys_of(self.bundle_of_walk(name, walk)?, walk.from);
         let mut step: Vec<_> = if walk.is_among_members {
             let members = self.bundles.members.range(keys).take(STEP + 1);
-            members.map(|((_, position), member)| (*position, member.slot)).collect()
+            members.map(|(position, member)| (*position, member.slot)).collect()
         } else {
             let followers = self.bundles.followers.range(keys).take(STEP + 1);
             followers.map(|((_, ticket), slot)| (*ticket, Some(*slot))).collect()

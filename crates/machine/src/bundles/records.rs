@@ -1,6 +1,7 @@
 //! Applies the records of bundles, and frees the bundles that are gone.
 
-use super::state::{BundleState, MemberState, Tally, keys_of};
+use super::members::MemberState;
+use super::state::{BundleState, Tally};
 use crate::journal::bundle_record::{BundleHead, BundleRecord};
 use crate::journal::numbers::BundleNumber;
 use crate::journal::record::{Location, Placement, Record};
@@ -41,8 +42,7 @@ impl Machine {
             BundleRecord::MemberDone { number, position, .. } => (number, position, true),
         };
         self.next_ticket = self.next_ticket.max(number.0 + 1);
-        let MemberState { sent, done, .. } =
-            self.bundles.members.entry((number, position)).or_default();
+        let MemberState { sent, done, .. } = self.bundles.members.get_or_add((number, position));
         let old = std::mem::replace(if is_ack { done } else { sent }, placement);
         self.usage.add(placement);
         self.usage.subtract(old);
@@ -92,14 +92,16 @@ impl Machine {
 
     /// Frees a step's worth of the members of deleted bundles.
     pub(crate) fn free_deleted_bundles(&mut self) {
-        for _ in 0..STEP {
-            let Some(&number) = self.bundles.deleted.last() else { return };
-            let first = self.bundles.members.extract_if(keys_of(number, 0), |_, _| true).next();
-            if let Some((_, MemberState { sent, done, .. })) = first {
+        let mut effort = 0;
+        while let Some(&number) = self.bundles.deleted.last().filter(|_| effort < STEP) {
+            let page = self.bundles.members.take_page(number).unwrap_or_default();
+            if page.is_empty() {
+                self.bundles.deleted.pop();
+            }
+            effort += page.len().max(1);
+            for (_, MemberState { sent, done, .. }) in page {
                 self.usage.subtract(sent);
                 self.usage.subtract(done);
-            } else {
-                self.bundles.deleted.pop();
             }
         }
     }
@@ -112,7 +114,7 @@ impl Machine {
             bundle.counts = Tally::default();
         }
         bundles.members.retain(|(number, position), member| {
-            let bundle = bundles.by_number.get_mut(number).filter(|_| member.sent.bytes > 0);
+            let bundle = bundles.by_number.get_mut(&number).filter(|_| member.sent.bytes > 0);
             let Some(bundle) = bundle else {
                 usage.subtract(member.sent);
                 usage.subtract(member.done);

@@ -8,6 +8,7 @@ use hashbrown::HashMap;
 use millpond_core::export::Following;
 use millpond_core::{State, Timestamp};
 
+use super::members::Members;
 use crate::journal::bundle_record::BundleHead;
 use crate::journal::links::{Follower, Links, Membership};
 use crate::journal::numbers::{BundleNumber, Slot};
@@ -18,8 +19,7 @@ use crate::queues::memory::entry::Entry;
 pub struct Bundles {
     pub by_number: HashMap<BundleNumber, BundleState>,
     pub by_name: BTreeMap<Arc<str>, BundleNumber>,
-    /// Every member, by its bundle and its position.
-    pub members: BTreeMap<(BundleNumber, u64), MemberState>,
+    pub members: Members,
     /// The keys of the members that are dead.
     pub dead: BTreeSet<(BundleNumber, u64)>,
     /// The followers that are not done or canceled, by each of their bundles and their ticket.
@@ -58,16 +58,6 @@ pub struct Tally {
     pub dead: u64,
     /// The followers that are waiting or leased.
     pub open_followers: u64,
-}
-
-#[derive(Clone, Copy, Default)]
-pub struct MemberState {
-    /// The record of the member's queue and id.
-    pub sent: Placement,
-    /// The record of the member's ack and result. It has no bytes until then.
-    pub done: Placement,
-    /// The member's job, until that is done, canceled or removed.
-    pub slot: Option<Slot>,
 }
 
 /// What a follower asks of a bundle's members.

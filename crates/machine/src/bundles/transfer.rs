@@ -19,8 +19,7 @@ impl Machine {
             let head = self.bundles.by_number[number].head.clone();
             let BundleHead { name, created_at, queues, is_followed: followed, ended_at, .. } = head;
             let members = self.bundles.members.range(keys_of(*number, 0));
-            let members =
-                members.map(|((_, position), member)| self.unread_member(*position, member));
+            let members = members.map(|(position, member)| self.unread_member(*position, member));
             let line =
                 BundleLine { name: name.to_string(), created_at, queues, followed, ended_at };
             (line, members.collect())
@@ -64,7 +63,7 @@ impl Machine {
         let (number, _) = self.bundles.find(name).ok_or_else(|| Bundle::not_found(name))?;
         for MemberLine { position, queue, id, done, result, .. } in members {
             let position = *position;
-            if self.bundles.members.contains_key(&(number, position)) {
+            if self.bundles.members.get(&(number, position)).is_some() {
                 continue;
             }
             let result = result.as_ref().map_or("", |json| json.as_str());
