@@ -15,28 +15,30 @@ declare -A loads=(
     [pipelined]="--producers 4 --consumers 4 --window 256"
 )
 
-# measure LOAD KEEP_LAST: runs a load over STOMP on a new server.
+# measure LOAD COLUMN KEEP_LAST [FLAG...]: runs a load over STOMP on a new server. The flags go to qload.
 measure() {
     rm -rf "$scratch/server"
     "$bench/peers.sh" start millpond-stomp durable "$port" "$scratch/server" >/dev/null
-    "$MILLPOND" queue set jobs --keep-last "$2" --url "http://localhost:$((port + 1))" >/dev/null
+    "$MILLPOND" queue set jobs --keep-last "$3" --url "http://localhost:$((port + 1))" >/dev/null
     # shellcheck disable=SC2086 # A load is several flags.
-    "$QLOAD" stomp --port "$port" --queue jobs --seconds 1 ${loads[$1]} |
-        jq -c --arg load "$1" --argjson keep_last "$2" '. + {$load, $keep_last}'
+    "$QLOAD" stomp --port "$port" --queue jobs --seconds 1 ${loads[$1]} "${@:4}" |
+        jq -c --arg load "$1" --arg column "$2" '. + {$load, $column}'
     "$bench/peers.sh" stop "$scratch/server"
 }
 
 for ((round = 1; round <= ${ROUNDS:-7}; round++)); do
     for load in "${!loads[@]}"; do
-        measure "$load" 0
-        measure "$load" 1000
+        measure "$load" unkept 0
+        measure "$load" default 1000
+        measure "$load" members 1000 --header bundle:all
     done
 done >"$scratch/runs.json"
 
 jq -rs '
-    def median($kept): map(select(.keep_last == $kept).msgs_per_sec) | sort | .[length / 2 | floor];
-    "| jobs a second | keep_last 0 | keep_last 1000 | ratio |", "|---|---|---|---|",
-    (group_by(.load)[] | [.[0].load, median(0), median(1000)]
-        | "| \(join(" | ")) | \(.[2] / .[1] * 100 | round / 100) |"), ""
+    def median($column): map(select(.column == $column).msgs_per_sec) | sort | .[length / 2 | floor];
+    def ratio(at): "\(.[at]) (\(.[at] / .[at - 1] * 100 | round / 100))";
+    "| jobs a second (ratio to the column before) | keep_last 0 | the default | as members |", "|---|---|---|---|",
+    (group_by(.load)[] | [.[0].load, median("unkept"), median("default"), median("members")]
+        | "| \(.[0]) | \(.[1]) | \(ratio(2)) | \(ratio(3)) |"), ""
 ' "$scratch/runs.json"
 "$bench/target/release/job-costs" "$scratch/costs"

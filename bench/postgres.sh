@@ -28,7 +28,9 @@ reset_database() {
     "$postgres" psql "${url/app@/postgres@}" -c checkpoint
 }
 
-unfinished_jobs() { sql 'select (select count(*) from millpond.messages) + (select count(*) from pgmq.q_jobs)'; }
+unfinished_jobs() {
+    sql "select (select count(*) from millpond.messages where state < 'dead') + (select count(*) from pgmq.q_jobs)"
+}
 
 # rate SYSTEM BATCH CLIENTS LENGTH...: runs pgbench, and prints the jobs per second, not counting jobs that were sent
 # and not finished. LENGTH is the pgbench flags that set the length of the run.

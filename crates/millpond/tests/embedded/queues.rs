@@ -203,13 +203,14 @@ async fn a_large_message_does_not_wedge_a_full_disk() {
 }
 
 /// Compaction copies a message's error along with it, so the reserved space must count errors too.
+/// Each is stored twice, as the last error and in the story, so they take a quarter of this disk.
 #[tokio::test(flavor = "multi_thread")]
 async fn long_errors_do_not_wedge_a_full_disk() {
     let disk = UnreliableDisk::new(32 << 20);
     let broker = open(&disk, 16 << 20, Durability::Flush).await;
     broker.send_batch("pinned", vec!["p"; 2000]).await.unwrap();
     for _ in 0..20 {
-        let nack = Nack::new().error("e".repeat(4000)).dead();
+        let nack = Nack::new().error("e".repeat(2000)).dead();
         broker.nack("pinned", take(&broker, "pinned", 100).await, nack).await.unwrap();
     }
     fill_and_drain(disk, broker).await;

@@ -188,9 +188,10 @@ fn one_interrupt_drains_and_a_second_gives_the_jobs_back() {
             worker.signal(Signal::INT)
         }
         assert_eq!(worker.status(), interrupts - 1);
-        let left = server.api("GET /api/queues/q/messages", "");
+        let left = server.api("GET /api/queues/q/messages?state=ready", "");
         let [job] = &left["messages"].as_array().unwrap()[..] else { panic!("{left}") };
-        assert!(job["body"] == "b" && job["state"] == "ready" && job["attempt"] == 0, "{job}");
+        assert!(job["body"] == "b" && job["attempt"] == 0, "{job}");
+        assert_eq!(server.api("GET /api/queues/q", "")["counts"]["leased"], 0);
     }
 }
 

@@ -140,7 +140,7 @@ fn ride_out(outage: Outage, database: Option<&str>, cluster: Option<&Cluster>) {
 
     let jobs = |queue: &str| {
         let reply = server.http(&format!("GET /api/queues/{queue}/messages"), &[], "");
-        reply.json()["messages"].as_array().cloned()
+        reply.json()["messages"].as_array().map(|jobs| not_done(jobs))
     };
     let pushed = subscriber.as_ref().map(|_| "pushed");
     for queue in QUEUES.map(|(queue, ..)| queue).into_iter().chain(pushed) {
@@ -272,7 +272,7 @@ fn a_job_that_kills_the_worker_takes_no_other_with_it() {
     assert_eq!(work(), Value::Null);
     assert_eq!(work()["dead"], 1);
     let left = server.api("GET /api/queues/q/messages", "");
-    let [job] = &left["messages"].as_array().unwrap()[..] else { panic!("{left}") };
+    let [job] = &not_done(left["messages"].as_array().unwrap())[..] else { panic!("{left}") };
     assert!(job["body"] == "bad" && job["state"] == "dead", "{job}");
 }
 
@@ -369,4 +369,8 @@ fn a_keyed_command_has_its_grace_at_a_shutdown_however_short_its_lease() {
     worker.signal(Signal::QUIT);
     assert_eq!(worker.status(), 1);
     assert!(told.elapsed() >= Duration::from_secs(2), "{:?}", told.elapsed());
+}
+
+fn not_done(jobs: &[Value]) -> Vec<Value> {
+    jobs.iter().filter(|job| job["state"] != "done").cloned().collect()
 }

@@ -102,7 +102,7 @@ end $$;
 create or replace function _follow_up() returns void language plpgsql as $$
 declare
     left_to_review integer := 200;
-    after bigint := nullif(current_setting('millpond.notes_from', true), '');
+    after bigint := nullif(current_setting('millpond.notes_from', true), '')::bigint;
     names text[];
     wanted text;
 begin
