@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # Measures what it costs to keep finished jobs, to tie jobs together and to wait for them, and prints Markdown.
 #
-#   bench/jobs.sh [SCRATCH_DIR]      ROUNDS (7) sets the length. Linux only.
+#   bench/jobs.sh [SCRATCH_DIR]      ROUNDS (5) sets the length. Linux only.
 set -euo pipefail
 # shellcheck source=bench/common.sh
 source "$(dirname "$(realpath "$0")")/common.sh"
@@ -26,7 +26,7 @@ measure() {
     "$bench/peers.sh" stop "$scratch/server"
 }
 
-for ((round = 1; round <= ${ROUNDS:-7}; round++)); do
+for ((round = 1; round <= ${ROUNDS:-5}; round++)); do
     for load in "${!loads[@]}"; do
         measure "$load" unkept 0
         measure "$load" default 1000
