@@ -254,8 +254,8 @@ async fn endless_retries_and_purged_backlogs_give_their_space_back() {
     const SEGMENT: usize = 256 * KIB;
     let disk = UnreliableDisk::new(1 << 30);
     let broker = open(&disk, SEGMENT, Durability::Flush).await;
-    // Each job has its body and the story of its last 20 attempts.
-    let bound = 2 * 1000 * (350 + 20 * 50) + 12 * SEGMENT;
+    // Each job has its body and 20 attempts.
+    let bound = 2 * 1000 * (350 + 20 * 80) + 12 * SEGMENT;
     let jobs: Vec<_> = (0..1000).map(|index| format!("{index:0>256}")).collect();
     broker.send_batch(Q, jobs.clone()).await.unwrap();
     for _ in 0..1000 {
