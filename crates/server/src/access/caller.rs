@@ -82,13 +82,19 @@ impl Caller {
             return Ok(());
         }
         for name in names {
-            let queues = self.broker().call(ListBundleQueues::new(name)).await?;
-            if !queues.iter().all(|queue| self.user.reaches(queue)) {
-                let action = format!("use all the queues of bundle {name:?}");
-                return Err(self.user.refusal(&action, "queues"));
-            }
+            self.allowed_queues_of_bundle(name).await?;
         }
         Ok(())
+    }
+
+    /// Returns a bundle's queues, if the user may use them all. There are none if it does not exist.
+    async fn allowed_queues_of_bundle(&self, name: &str) -> Result<Vec<String>> {
+        let queues = self.broker().call(ListBundleQueues::new(name)).await?;
+        if !queues.iter().all(|queue| self.user.reaches(queue)) {
+            let action = format!("use all the queues of bundle {name:?}");
+            return Err(self.user.refusal(&action, "queues"));
+        }
+        Ok(queues)
     }
 
     /// Checks that the user has this access. A costly operation then waits for one of the server's
@@ -105,12 +111,11 @@ impl Caller {
                 self.require(right)?;
                 // A bundle that does not exist has no queues to check, so it must not be canceled
                 // if it begins a moment later.
-                if !self.user.reaches_all()
-                    && self.broker().call(ListBundleQueues::new(name)).await?.is_empty()
+                if !self.user.reaches_all() && self.allowed_queues_of_bundle(name).await?.is_empty()
                 {
                     return Err(Bundle::not_found(name));
                 }
-                self.allow_on_bundles([name].into()).await.map(|()| self.broker())?
+                self.broker()
             }
             Scope::All => self.allow_on_all(right)?,
         };
