@@ -62,7 +62,7 @@ fn memory_stays_small() {
     });
     assert!(waiting <= 64, "{waiting}");
     assert!(waiting_with_a_key < 280, "{waiting_with_a_key}");
-    // Of these bytes, 32 say where the story of the failed attempt is.
+    // A dead job also has 32 bytes that locate its failed attempt's record in the journal.
     assert!(dead_with_an_error < 100 + 32, "{dead_with_an_error}");
 }
 

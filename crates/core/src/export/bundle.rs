@@ -39,7 +39,7 @@ pub struct MemberLine {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Following {
-    /// Its bundles have let it go, or it follows none.
+    /// The job waits for no bundle: those that it follows have let it go, or it follows none.
     #[default]
     Released,
     /// It waits for its bundles, or would if it were redriven.

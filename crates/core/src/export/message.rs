@@ -131,7 +131,8 @@ impl MessageLine {
         let id = message.id.clone().unwrap_or_default();
         let mut options = message.options.clone().unwrap_or_default();
         let (mut story, mut links) = (status.story, status.links);
-        // Of a remembered id only the bundle stays, so that a repeated member is still known as one.
+        // A job that is only remembered by its id keeps its place in its bundle, so that sending
+        // the member again counts as a duplicate. Its other options and its story are dropped.
         let message = if is_remembered {
             *options = JobOptions { bundle: options.bundle, ..JobOptions::default() };
             links = ExportedLinks { position: links.position, ..ExportedLinks::default() };

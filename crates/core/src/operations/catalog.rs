@@ -45,7 +45,7 @@ operations! {
 
     /// Run a schedule now
     ///
-    /// Its next run stays as it is. The first entry of `history` has the new message's id.
+    /// The schedule's next run does not move. The reply's `history` begins with the new job.
     RunSchedule(name) -> Schedule {
         route: run_schedule, Post "/api/schedules/{name}/run",
         access: Right::Manage.on_schedule(name),

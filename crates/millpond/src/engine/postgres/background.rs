@@ -29,8 +29,9 @@ const CHORE_INTERVAL: Duration = Duration::from_secs(1);
 const POOLER_INTERVAL: Duration = Duration::from_mins(10);
 /// A task pauses this many times as long as its last statement took, to keep its load low.
 const IDLE_FACTOR: u32 = 10;
-/// The same for polling for the ends of jobs, which thousands of callers can wait for. Brokers
-/// announce the ends that they make, so polling is needed only for those that applications make.
+/// The task that polls for the ends of jobs pauses this many times as long as its last statement
+/// took. That is long, since thousands of callers can wait, and polling is needed only for the jobs
+/// that applications end: brokers announce their own.
 const JOBS_IDLE_FACTOR: u32 = 100;
 
 pub fn start(database: &Arc<Database>) -> JoinSet<()> {

@@ -29,7 +29,7 @@ pub struct Waiters {
     by_subject: Mutex<BTreeMap<Subject, Arc<Notify>>>,
     /// Signaled when a waiter joins. The polling task sleeps on it while nobody waits.
     pub joined: Notify,
-    /// The same for a waiter that waits for a job's end.
+    /// Signaled when a caller begins to wait for a job's end, to wake the task that polls for ends.
     pub joined_for_job: Notify,
     /// Signaled when some broker has forwarded a reply.
     pub replied: Notify,
