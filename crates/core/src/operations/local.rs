@@ -25,6 +25,12 @@ operations! {
         check: [check::bundle(name)],
     }
 
+    /// Cancels those of a bundle's members and followers that are in one of `queues`.
+    CancelBundleIn(name; queues: Vec<String>) -> u64 {
+        access: Right::Manage.on_all(),
+        check: [check::bundle(name)],
+    }
+
     /// Counts the done and the canceled messages that a queue keeps.
     CountFinished(queue) -> [u64; 2] {
         access: Right::Read.on(queue),

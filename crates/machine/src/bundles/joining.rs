@@ -40,7 +40,10 @@ impl Machine {
             let open = bundle.counts.open() as i64 - closing.get(&number).unwrap_or(&0);
             open == 0 && bundle.head.is_followed && !bundle.head.is_importing
         };
-        let new_jobs = || sends().filter(|(_, fate)| **fate == Fate::New).map(|((_, it), _)| it);
+        let new_jobs = || {
+            let stored = sends().filter(|(_, fate)| matches!(fate, Fate::New | Fate::Replacing));
+            stored.map(|((_, message), _)| message)
+        };
         let joined = runs(new_jobs().filter_map(|job| job.options().bundle.as_deref()));
         plan.new.extend(joined.filter(|name| self.bundles.find(name).is_none_or(is_over)));
         // Returns the bundle that a name will stand for, unless that is a new one.
@@ -49,7 +52,7 @@ impl Machine {
         for ((_, message), fate) in sends() {
             let Some(name) = &message.options().bundle else { continue };
             let is_member = match *fate {
-                Fate::New => true,
+                Fate::New | Fate::Replacing => true,
                 Fate::Repeat(first) => first.options().bundle.as_ref() == Some(name),
                 Fate::Known(slot) => self
                     .membership(slot)

@@ -134,12 +134,13 @@ impl Machine {
         UnreadMember { position, state, sent_at: member.sent.location, done_at }
     }
 
-    /// Cancels the next few of a bundle's jobs, and counts them. The followers go first, or the end
-    /// of the members would let them run or make them dead.
+    /// Cancels the next few of a bundle's jobs, or of those in the queues `only_in`, and counts them.
+    /// The followers go first, or the end of the members would let them run or make them dead.
     pub fn cancel_bundle_step(
         &mut self,
         cx: &mut Context,
         name: &str,
+        only_in: Option<&[String]>,
         walk: &mut BundleWalk,
     ) -> Result<u64> {
         let keys = keys_of(self.bundle_of_walk(name, walk)?, walk.from);
@@ -152,7 +153,12 @@ impl Machine {
         };
         let next = step.drain(STEP.min(step.len())..).next();
         let slots = step.into_iter().filter_map(|(_, slot)| slot);
-        let slots: Vec<_> = slots.filter(|slot| self.is_in_a_queue(*slot)).collect();
+        let is_chosen = |slot: &Slot| {
+            self.queues.get(&self.entries[*slot].queue).is_some_and(|queue| {
+                only_in.is_none_or(|names| names.iter().any(|name| **name == *queue.name))
+            })
+        };
+        let slots: Vec<_> = slots.filter(is_chosen).collect();
         cx.journal.reserve(slots.len() * bound::MOVE, Purpose::Drain)?;
         let mut queues = Vec::new();
         for &slot in &slots {

@@ -3,7 +3,7 @@
 
 use std::collections::BTreeMap;
 
-use hashbrown::HashMap;
+use hashbrown::{HashMap, HashSet};
 use millpond_core::internal::*;
 use millpond_core::{Commit, Error, ErrorCode, NewMessage, Result, Settlement, State, Timestamp};
 
@@ -22,6 +22,8 @@ pub struct Claimed<'a> {
 pub enum Fate<'a> {
     /// The message will be stored.
     New,
+    /// The message will be stored in place of a waiting job.
+    Replacing,
     /// The message is a duplicate of the one in this slot.
     Known(Slot),
     /// The message is a duplicate of this earlier one in the same commit.
@@ -45,20 +47,38 @@ impl Machine {
         let endings =
             claimed.iter().map(|claim| (claim.slot, self.would_end(claim.slot, claim.how, now)));
         let endings: HashMap<_, _> = endings.collect();
-        let mut firsts = HashMap::new();
+        // The messages of this commit that hold an id, and the stored jobs that it has replaced.
+        let (mut holders, mut replaced) = (HashMap::new(), HashSet::new());
+        // For each subject that the commit has replaced, its message that can be replaced in turn.
+        let mut successors = HashMap::new();
         let fates = commit.addressed().map(|(name, message)| {
-            let Some(id) = message.parts().id.as_deref() else { return Fate::New };
-            let holds = |slot: &Slot| match endings.get(slot) {
-                Some(ends) => !ends || !self.settings_of(*slot).dedupe_window.is_zero(),
-                None => self.holds_its_id(*slot, commit, now),
-            };
-            match self.find(name).and_then(|number| self.lookup(number, id)).filter(holds) {
-                Some(slot) => Fate::Known(slot),
-                None => match *firsts.entry((name, id)).or_insert(message) {
-                    first if std::ptr::eq(first, message) => Fate::New,
-                    first => Fate::Repeat(first),
-                },
+            if let Some(id) = message.parts().id.as_deref() {
+                let holds = |slot: &Slot| match endings.get(slot) {
+                    Some(ends) => !ends || !self.settings_of(*slot).dedupe_window.is_zero(),
+                    None => self.holds_its_id(*slot, commit, now) && !replaced.contains(slot),
+                };
+                let known = self.find(name).and_then(|number| self.lookup(number, id));
+                if let Some(slot) = known.filter(holds) {
+                    return Fate::Known(slot);
+                } else if let Err(taken) = holders.try_insert((name, id), message) {
+                    return Fate::Repeat(taken.entry.get());
+                }
             }
+            let Some(subject) = subject_of(message) else { return Fate::New };
+            let successor = Some(message).filter(|_| message.options().can_be_replaced());
+            // A replaced job is canceled, which frees its id for the messages after this one.
+            let replaces = match successors.insert((name, subject), successor) {
+                Some(Some(earlier)) => {
+                    if let Some(id) = earlier.parts().id.as_deref() {
+                        holders.remove(&(name, id));
+                    }
+                    true
+                }
+                Some(None) => false,
+                None => (self.find(name).and_then(|number| self.job_to_replace(number, message)))
+                    .is_some_and(|slot| replaced.insert(slot)),
+            };
+            if replaces { Fate::Replacing } else { Fate::New }
         });
         Foresight { fates: fates.collect(), endings }
     }
@@ -71,17 +91,8 @@ impl Machine {
         foresight: &Foresight,
     ) -> Result<()> {
         let mut gains = BTreeMap::<&str, i64>::new();
-        // For each subject that the commit replaces, whether it then has a job that can be replaced.
-        let mut subjects = HashMap::new();
-        for ((name, message), fate) in commit.addressed().zip(&foresight.fates) {
-            let replaces = *fate == Fate::New
-                && subject_of(message).is_some_and(|subject| {
-                    let stored = || self.find(name).and_then(|it| self.job_to_replace(it, message));
-                    let earlier =
-                        subjects.insert((name, subject), message.options().can_be_replaced());
-                    earlier.unwrap_or_else(|| stored().is_some())
-                });
-            if *fate == Fate::New && !replaces {
+        for ((name, _), fate) in commit.addressed().zip(&foresight.fates) {
+            if *fate == Fate::New {
                 *gains.entry(name).or_default() += 1;
             }
         }

@@ -48,7 +48,8 @@ impl Machine {
             status.flags.set(Flags::HELD, entry.is_held());
             status
         });
-        let since = self.links[slot].replaceable.expect("it is listed as one").since;
+        // If the clock has stepped back, `max_delay` counts from now.
+        let since = self.links[slot].replaceable.expect("it is listed as one").since.min(cx.now);
         self.tell(cx, slot, Part::REPLACED_BY, id.as_bytes());
         self.end(cx, slot, Ending::Canceled);
         Replaced { since, place }

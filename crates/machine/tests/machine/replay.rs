@@ -250,7 +250,7 @@ fn act_on_what_jobs_remember(
         9 => {
             let (name, mut walk) = (random.choice(bundles()).unwrap(), BundleWalk::default());
             while !walk.is_done {
-                pond.run(|machine, cx| machine.cancel_bundle_step(cx, name, &mut walk))?;
+                pond.run(|machine, cx| machine.cancel_bundle_step(cx, name, None, &mut walk))?;
             }
         }
         10 => pond.run(|machine, cx| machine.set_disk_full(cx, random.u8(..4) == 0)),

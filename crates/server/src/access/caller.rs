@@ -11,7 +11,7 @@ use millpond_core::Settlement;
 use millpond_core::check::{self, MAX_BATCH};
 use millpond_core::moving::{Destination, Moved};
 use millpond_core::operations::{
-    Access, ListBundleQueues, ListMessages, Listing, MoveDead, Operation, Right, Scope,
+    Access, CancelBundle, CancelBundleIn, ListBundleQueues, ListMessages, Listing, MoveDead, Operation, Right, Scope,
     ShowSettings,
 };
 use millpond_core::reply::ReplyAddress;
@@ -47,32 +47,45 @@ impl Caller {
         self.until_stopped(self.broker().call(operation)).await?.ok_or_else(stopping)
     }
 
+    /// Cancels a bundle. A limited user cancels only jobs in the queues that were checked, since a
+    /// job of another queue can join meanwhile, and a member can be in a dead-letter queue.
+    pub async fn cancel_bundle(&self, name: &str) -> Result<u64> {
+        if self.user.reaches_all() {
+            return self.call(CancelBundle::new(name)).await;
+        }
+        self.require(Right::Manage)?;
+        let queues = self.allowed_queues_of_bundle(name).await?;
+        self.broker().call(CancelBundleIn::new(name, queues)).await
+    }
+
     /// Makes a call that returns a job.
     pub async fn job<O: Operation<Reply = Message>>(&self, operation: O) -> Result<Message> {
         let mut job = self.call(operation).await?;
-        self.hide_foreign_wait(&mut job).await;
+        self.hide_foreign_waits(std::slice::from_mut(&mut job)).await;
         Ok(job)
     }
 
     pub async fn jobs(&self, listing: ListMessages) -> Result<Page<Message>> {
         let mut page = self.call(listing).await?;
-        for job in &mut page.items {
-            self.hide_foreign_wait(job).await;
-        }
+        self.hide_foreign_waits(&mut page.items).await;
         Ok(page)
     }
 
     /// Leaves out what holds a follower back, unless the user may use all queues of its bundles.
-    async fn hide_foreign_wait(&self, job: &mut Message) {
-        let is_follower = job.waiting.as_ref().is_some_and(|it| it.reason == Reason::After);
-        if is_follower
-            && self
-                .allow_on_bundles(job.after().iter().map(String::as_str).collect())
-                .await
-                .is_err()
-        {
-            let waiting = job.waiting.as_mut().expect("it is waiting");
-            waiting.detail = "it waits for a bundle that has queues which you may not use".into();
+    async fn hide_foreign_waits(&self, jobs: &mut [Message]) {
+        let is_follower =
+            |job: &&mut Message| job.waiting.as_ref().is_some_and(|it| it.reason == Reason::After);
+        // A page's followers mostly wait for the same bundles.
+        let mut verdicts = BTreeMap::new();
+        for job in jobs.iter_mut().filter(is_follower) {
+            if !verdicts.contains_key(job.after()) {
+                let names = job.after().iter().map(String::as_str).collect();
+                verdicts.insert(job.after().to_vec(), self.allow_on_bundles(names).await.is_ok());
+            }
+            if !verdicts[job.after()] {
+                job.waiting.as_mut().expect("it is waiting").detail =
+                    "it waits for a bundle that has queues which you may not use".into();
+            }
         }
     }
 
@@ -109,12 +122,7 @@ impl Caller {
             Scope::Schedule(name) => self.allow_on_schedule(right, name).await?,
             Scope::Bundle(name) => {
                 self.require(right)?;
-                // A bundle that does not exist has no queues to check, so it must not be canceled
-                // if it begins a moment later.
-                if !self.user.reaches_all() && self.allowed_queues_of_bundle(name).await?.is_empty()
-                {
-                    return Err(Bundle::not_found(name));
-                }
+                self.allow_on_bundles([name].into()).await?;
                 self.broker()
             }
             Scope::All => self.allow_on_all(right)?,

@@ -9,7 +9,7 @@ use millpond::{Message, Page, Result};
 use millpond_core::json;
 use millpond_core::json::api::ListQuery;
 use millpond_core::operations::{
-    self, Input, JsonForm, ListMessages, ListQueues, ListSchedules, ListTopics, Listing, Method,
+    self, CancelBundle, Input, JsonForm, ListMessages, ListQueues, ListSchedules, ListTopics, Listing, Method,
     RetryMessage, Route, RouteVisitor, Routed, ShowMessage, ShowSchedule,
 };
 
@@ -47,6 +47,10 @@ pub fn routes() -> Router {
     endpoints.replace::<ListSchedules>(list::<ListSchedules>);
     endpoints.replace::<ShowSchedule>(|caller, given| {
         Box::pin(async move { caller.schedule(&given.names[0]).await.map(to_json) })
+    });
+    endpoints.replace::<CancelBundle>(|caller, given| {
+        let cancel = operation::<CancelBundle>(given);
+        Box::pin(async move { caller.cancel_bundle(&cancel?.name).await.map(to_json) })
     });
     // These explain a wait for a bundle, which such a user may not be allowed to see.
     endpoints.replace::<ShowMessage>(job::<ShowMessage>);

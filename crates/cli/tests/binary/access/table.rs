@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use super::*;
 
@@ -230,6 +230,15 @@ fn nothing_leads_around_a_users_queues() {
     };
     let [full, hidden] = [admin, other].map(why);
     assert!(hidden["reason"] == "after" && full != hidden, "{hidden}");
+    // A cancel leaves a member that has moved out of the user's queues.
+    call(&server, admin, "PUT /api/queues/oth2", r#"{"dead_letter_queue":"failed"}"#);
+    let members = r#"{"messages":[{"body":"x","bundle":"own"},{"body":"y","bundle":"own"}]}"#;
+    call(&server, other, "POST /api/queues/oth2/send", members);
+    let job = call(&server, other, "POST /api/queues/oth2/receive", "{}").json();
+    let nack = json!({"receipts": [job["messages"][0]["receipt"]], "dead": true});
+    call(&server, other, "POST /api/queues/oth2/nack", &nack.to_string());
+    let cancel = |token| call(&server, token, "POST /api/bundles/own/cancel", "{}").json();
+    assert_eq!([other, other, admin].map(|token| cancel(token)["count"].take()), [1, 0, 1]);
 
     let send = |token| {
         server

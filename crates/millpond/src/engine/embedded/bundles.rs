@@ -49,12 +49,25 @@ impl Perform<ListMembers> for Embedded {
 
 #[async_trait]
 impl Perform<CancelBundle> for Embedded {
-    async fn perform(&self, CancelBundle { ref name }: CancelBundle) -> Result<u64> {
+    async fn perform(&self, CancelBundle { name }: CancelBundle) -> Result<u64> {
+        self.cancel_bundle(&name, None).await
+    }
+}
+
+#[async_trait]
+impl Perform<CancelBundleIn> for Embedded {
+    async fn perform(&self, CancelBundleIn { name, queues }: CancelBundleIn) -> Result<u64> {
+        self.cancel_bundle(&name, Some(&queues)).await
+    }
+}
+
+impl Embedded {
+    async fn cancel_bundle(&self, name: &str, only_in: Option<&[String]>) -> Result<u64> {
         let mut walk = BundleWalk::default();
         let mut count = 0;
         while !walk.is_done {
             count += self.shared().locked(|state| {
-                state.run(|machine, cx| machine.cancel_bundle_step(cx, name, &mut walk))
+                state.run(|machine, cx| machine.cancel_bundle_step(cx, name, only_in, &mut walk))
             })?;
             yield_now().await;
         }

@@ -42,12 +42,25 @@ impl Perform<ListMembers> for Postgres {
 
 #[async_trait]
 impl Perform<CancelBundle> for Postgres {
-    async fn perform(&self, CancelBundle { ref name }: CancelBundle) -> Result<u64> {
-        let sql = "select canceled, cursor from millpond._call_cancel_bundle($1, $2, $3)";
+    async fn perform(&self, CancelBundle { name }: CancelBundle) -> Result<u64> {
+        self.cancel_bundle(&name, None).await
+    }
+}
+
+#[async_trait]
+impl Perform<CancelBundleIn> for Postgres {
+    async fn perform(&self, CancelBundleIn { name, queues }: CancelBundleIn) -> Result<u64> {
+        self.cancel_bundle(&name, Some(queues)).await
+    }
+}
+
+impl Postgres {
+    async fn cancel_bundle(&self, name: &str, only_in: Option<Vec<String>>) -> Result<u64> {
+        let sql = "select canceled, cursor from millpond._call_cancel_bundle($1, $2, $3, $4)";
         let mut count = 0;
         let mut cursor = None::<Vec<i64>>;
         loop {
-            let rows = self.run(sql, &[LOCK_TIMEOUT, name, &cursor]).await?;
+            let rows = self.run(sql, &[LOCK_TIMEOUT, &name, &only_in, &cursor]).await?;
             count += value::<i64>(&rows)? as u64;
             cursor = rows[0].get(1);
             if cursor.is_none() {

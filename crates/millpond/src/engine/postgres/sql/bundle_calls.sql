@@ -50,9 +50,10 @@ begin
     end loop;
 end $$;
 
--- Cancels the next few of a bundle's jobs. The followers go first, or the end of the members would let them run or make
--- them dead. `cursor` has the bundle's floor and the position of the next member. It is null at the start and at the end.
-create or replace function _cancel_bundle_step(wanted text, inout cursor bigint[], out canceled bigint)
+-- Cancels the next few of a bundle's jobs, or of those in the queues `only_in`. The followers go first, or the end of
+-- the members would let them run or make them dead. `cursor` has the bundle's floor and the position of the next
+-- member. It is null at the start and at the end.
+create or replace function _cancel_bundle_step(wanted text, only_in text[], inout cursor bigint[], out canceled bigint)
 language plpgsql as $$
 declare
     step constant integer := 1000;
@@ -70,7 +71,8 @@ begin
     end if;
     select array_agg(queue order by ticket), array_agg(identity order by ticket) into job_queues, identities
     from unnest('{all_done,none_dead,all_ended,open,dead}'::text[]) states(state), lateral (
-        select queue, identity, ticket from followers f where f.state = states.state and name = wanted and generation > floor
+        select queue, identity, ticket from followers f
+        where f.state = states.state and name = wanted and generation > floor and coalesce(queue = any(only_in), true)
         order by generation, ticket limit step) next;
     cursor := array[floor, first];
     if identities is null then
@@ -78,8 +80,9 @@ begin
             array_agg(identity order by position) filter (where is_unfinished),
             case when count(*) = step then array[floor, max(position) + 1] end
         into job_queues, identities, cursor from (
-            select *, state in ('open', 'dead') and generation > floor is_unfinished from members
-            where name = wanted and position >= first order by position limit step) next;
+            select *, state in ('open', 'dead') and generation > floor
+                and coalesce(coalesce(job_queue, queue) = any(only_in), true) is_unfinished
+            from members where name = wanted and position >= first order by position limit step) next;
     end if;
     for part in
         select queue, array_agg(m.ctid order by n) rows
@@ -96,11 +99,11 @@ begin
     end if;
 end $$;
 
-create or replace function _call_cancel_bundle(lock_timeout_ms integer, wanted text, inout cursor bigint[],
-    out canceled bigint) language plpgsql as $$
+create or replace function _call_cancel_bundle(lock_timeout_ms integer, wanted text, only_in text[],
+    inout cursor bigint[], out canceled bigint) language plpgsql as $$
 begin
     perform _set_lock_timeout(lock_timeout_ms);
-    select * into cursor, canceled from _cancel_bundle_step(wanted, cursor);
+    select * into cursor, canceled from _cancel_bundle_step(wanted, only_in, cursor);
     perform _follow_up();
 end $$;
 

@@ -52,7 +52,8 @@ begin
             and _holds_its_id(q, now, known.state, known.remembered_as, known.at, known.first_end, holds_kept_ids))
     limit 1;
     replaced := found;
-    since := coalesce(old.since, now);
+    -- If the clock has stepped back, `max_delay` counts from now.
+    since := least(old.since, now);
     latest := _after(since, (options -> 'max_delay')::bigint);
     if coalesce(due, now + delay) > latest then
         delay := greatest(latest - now, 0);

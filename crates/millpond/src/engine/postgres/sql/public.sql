@@ -192,11 +192,11 @@ end $$;
 -- Cancels those of a bundle's members and followers that are not done, and returns how many.
 create or replace function cancel_bundle(name text) returns bigint language plpgsql security definer as $$
 declare
-    step record := _cancel_bundle_step(name, null);
+    step record := _cancel_bundle_step(name, null, null);
     canceled bigint := step.canceled;
 begin
     while step.cursor is not null loop
-        step := _cancel_bundle_step(name, step.cursor);
+        step := _cancel_bundle_step(name, null, step.cursor);
         canceled := canceled + step.canceled;
     end loop;
     return canceled;
