@@ -213,6 +213,12 @@ pub impl Message {
         Error::new(ErrorCode::NotFound, message)
     }
 
+    /// Moves the name of the job's bundle out of it, which saves a copy.
+    #[inline]
+    fn take_bundle(&mut self) -> Option<String> {
+        self.ties.take()?.bundle
+    }
+
     /// Returns the error for retrying a message that is neither scheduled nor dead.
     fn cannot_retry(id: &str, state: State) -> Error {
         let message =

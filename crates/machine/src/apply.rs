@@ -1,16 +1,13 @@
 //! The one place where state changes: applying a record, whether new, replayed or copied forward.
 
-use std::sync::Arc;
-
 use millpond_core::check::MAX_NAME_BYTES;
-use millpond_core::export::Following;
 use millpond_core::{Result, Settings, State};
 
 use crate::bundles::state::Phase;
 use crate::journal::Purpose;
 use crate::journal::links::Links;
-use crate::journal::numbers::{IdPrefix, Identity, QueueNumber, Slot};
-use crate::journal::record::{Content, Flags, Id, Location, Placement, Record, Status, bound};
+use crate::journal::numbers::{Id, IdPrefix, Identity, QueueNumber, Slot};
+use crate::journal::record::{Content, Flags, Location, Placement, Record, Status, bound};
 use crate::journal::story::Part;
 use crate::journal::usage::Usage;
 use crate::queues::memory::entry::Entry;
@@ -100,6 +97,7 @@ impl Machine {
                 key,
                 priority,
                 overrides,
+                member,
                 links,
                 mut status,
                 is_copy,
@@ -133,8 +131,8 @@ impl Machine {
                 entry.bytes = placement.bytes - status.error.map_or(0, |text| text.len() as u32);
                 entry.set_status(status, &mut self.last_extra);
                 self.insert_entry(slot, entry);
-                if let Some(links) = links {
-                    self.insert_links(slot, links);
+                if member.is_some() || links.is_some() {
+                    self.insert_links(slot, member.map(|(member, _)| member), links);
                 }
             }
             Record::Story { slot, part, value } => {
@@ -158,6 +156,7 @@ impl Machine {
                 }
             }
             Record::Removed { slot } => self.remove_entry(slot),
+            Record::RemovedAll { slots } => slots.iter().for_each(|slot| self.remove_entry(*slot)),
             Record::Delivered { owner, bucket } => self.apply_bucket(owner, bucket, placement),
             Record::Rewound { owner, bucket } => self.apply_rewinding(owner, bucket, placement),
             Record::Schedule(record) => self.apply_schedule_record(record, placement),
@@ -221,7 +220,8 @@ impl Machine {
         if entry.is_leaving() {
             self.leaving.remove(&entry.ticket());
         }
-        let phase = self.links.get(slot).map(|_| Phase::of(entry));
+        let has_links = self.memberships.get(slot).is_some() || self.links.get(slot).is_some();
+        let phase = has_links.then(|| Phase::of(entry));
         if status.state == State::Ready {
             queue.delivery_depends_on = at;
         }
@@ -241,8 +241,10 @@ impl Machine {
                 if entry.flags.has(Flags::LONG_ID) { MAX_NAME_BYTES } else { SHORT_ID_BYTES };
             bare.min(RECORD_BYTES + id_bytes as u32)
         } else if entry.is_only_an_id() {
-            let names = self.links[slot].bundles().map(|bundle| &*bundle.name);
-            bare.min(RECORD_BYTES + (MAX_NAME_BYTES + Links::bound(names)) as u32)
+            // The two names are the job's id and its own bundle.
+            let followed = self.links.get(slot).into_iter().flat_map(|links| links.followed());
+            let linking = Links::bound(followed.map(|bundle| &*bundle.name));
+            bare.min(RECORD_BYTES + (2 * MAX_NAME_BYTES + linking) as u32)
         } else {
             bare + entry.worker_bytes()
         };
@@ -257,39 +259,6 @@ impl Machine {
         }
         if let Some(old) = phase {
             self.track_links(slot, old, Phase::of(&self.entries[slot]));
-        }
-    }
-
-    fn insert_links(&mut self, slot: Slot, links: Arc<Links>) {
-        // A job can outlive its bundles, and no later bundle may get one of their numbers.
-        let numbers = links.bundles().map(|bundle| bundle.number.0);
-        let latest = numbers.chain(links.follower.as_ref().map(|it| it.ticket)).max();
-        self.next_ticket = self.next_ticket.max(latest.map_or(0, |latest| latest + 1));
-        self.links.insert(slot, links);
-        self.track_links(slot, Phase::Gone, Phase::of(&self.entries[slot]));
-    }
-
-    /// Tells whatever a job's links tie it to that it has gone from one phase to another. A replay
-    /// does that only at its end.
-    pub(crate) fn track_links(&mut self, slot: Slot, old: Phase, new: Phase) {
-        let Some(links) = self.links.get(slot).filter(|_| self.has_indexes) else { return };
-        self.bundles.track(slot, links, old, new);
-        if let Some(replaceable) = links.replaceable {
-            self.list_replaceable(slot, replaceable.subject, new != Phase::Gone);
-        }
-    }
-
-    fn set_stage(&mut self, slot: Slot, stage: Following) {
-        let Some(links) = self.links.get_mut(slot) else { return };
-        let phase = Phase::of(&self.entries[slot]);
-        if self.has_indexes {
-            self.bundles.track_follower(slot, links, phase, Phase::Gone);
-        }
-        if let Some(follower) = &mut Arc::make_mut(links).follower {
-            follower.stage = stage;
-        }
-        if self.has_indexes {
-            self.bundles.track_follower(slot, links, Phase::Gone, phase);
         }
     }
 
@@ -329,9 +298,8 @@ impl Machine {
     /// Removes a message but not its error or its story, since the copy that replaces the message
     /// may keep those.
     fn remove_entry_alone(&mut self, slot: Slot) {
-        if self.links.get(slot).is_some() {
-            self.track_links(slot, Phase::of(&self.entries[slot]), Phase::Gone);
-            self.links.remove(slot);
+        if self.memberships.get(slot).is_some() || self.links.get(slot).is_some() {
+            self.remove_links(slot);
         }
         let Some(entry) = self.entries.remove(slot) else { return };
         if entry.is_leaving() {

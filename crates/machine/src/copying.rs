@@ -5,18 +5,36 @@ use millpond_core::check::MAX_NAME_BYTES;
 
 use crate::journal::Purpose;
 use crate::journal::links::Links;
-use crate::journal::numbers::Slot;
-use crate::journal::record::{Content, Id, Location, Placement, Record, Status, bound};
+use crate::journal::numbers::{Id, Slot};
+use crate::journal::record::{Content, Location, Placement, Record, Status, bound};
 use crate::{Context, Machine};
+
+/// A record that compaction may have to copy. It is decoded before the machine's lock is taken.
+pub struct OldRecord<'a> {
+    location: Location,
+    decoded: (Record<'a>, &'a [u8]),
+}
+
+impl<'a> OldRecord<'a> {
+    /// Returns `None` for a record of a kind that never outlives its segment.
+    #[inline]
+    pub fn read(location: Location, bytes: &'a [u8]) -> Option<Self> {
+        let decoded = Record::can_be_live(bytes).then(|| Record::decode(bytes))?.ok()?;
+        Some(Self { location, decoded })
+    }
+}
 
 impl Machine {
     /// Writes a new copy of each of these old records that is still needed, for compaction. A
     /// message's copy has its present status.
-    pub fn copy_forward(&mut self, cx: &mut Context, old: &[(Location, &[u8])]) -> Result<()> {
-        for (location, bytes) in old {
-            let Ok(old) = Record::decode(bytes) else { continue };
-            self.copy_error(cx, *location, &old.0)?;
-            let Some((record, content, bound)) = self.copy_of(*location, old) else { continue };
+    pub fn copy_forward<'a>(
+        &mut self,
+        cx: &mut Context,
+        old: impl Iterator<Item = OldRecord<'a>>,
+    ) -> Result<()> {
+        for OldRecord { location, decoded } in old {
+            self.copy_error(cx, location, &decoded.0)?;
+            let Some((record, content, bound)) = self.copy_of(location, decoded) else { continue };
             cx.journal.reserve(bound, Purpose::Reclaim)?;
             match record {
                 Record::Stored { slot, .. } => {
@@ -52,15 +70,18 @@ impl Machine {
                 let bound = bound::queue(name, &queue.settings);
                 Some((Record::Queue { number, name, paused, settings }, Content::NONE, bound))
             }
-            (Record::Stored { slot, id, key, priority, overrides, .. }, content) => {
+            (Record::Stored { slot, id, key, priority, overrides, member, .. }, content) => {
                 let entry = self.entries.get(slot).filter(|entry| entry.location == at)?;
                 let queue = entry.queue;
                 self.queues.get(&queue)?;
                 let key = key.filter(|_| !entry.is_remembered());
                 let kept = if entry.is_only_an_id() { &[] } else { content };
                 let links = self.links.get(slot).cloned();
-                let linking =
-                    links.as_ref().map_or(0, |it| Links::bound(it.bundles().map(|it| &*it.name)));
+                let followed = links.iter().flat_map(|it| it.followed()).map(|it| &*it.name);
+                let linking = match member.is_some() || links.is_some() {
+                    true => Links::bound(followed.chain(member.map(|(_, name)| name))),
+                    false => 0,
+                };
                 let id = entry.generated_id(slot).map_or(id, Id::Generated);
                 // The id and the key are each at most as long as a name.
                 let bytes = bound::RECORD
@@ -84,6 +105,7 @@ impl Machine {
                     priority,
                     overrides,
                     status,
+                    member,
                     links,
                     is_copy,
                 };
@@ -98,9 +120,13 @@ impl Machine {
                 let copy = (Record::Delivered { owner, bucket }, Content::NONE, bound::MOVE);
                 self.windows.is_live(owner, &bucket, at).then_some(copy)
             }
+            (Record::Bundle(record), _) => {
+                let record = Record::Bundle(self.copy_of_bundle_record(record, at)?);
+                let bytes = bound::exactly(&record);
+                Some((record, Content::NONE, bytes))
+            }
             (record, _) => {
                 let is_live = match &record {
-                    Record::Bundle(record) => self.is_live_bundle_record(record, at),
                     Record::Schedule(record) => self.schedules.is_live(record, at),
                     Record::Schema(record) => self.schemas.is_live(record, at),
                     Record::Topic(record) => self.topics.is_live(record, at),

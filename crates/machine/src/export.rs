@@ -12,8 +12,9 @@ use crate::Machine;
 use crate::bundles::reading::UnreadMember;
 use crate::journal::codec::read_event;
 use crate::journal::fields::Malformed;
-use crate::journal::numbers::{Identity, Slot, TopicNumber};
-use crate::journal::record::{Flags, Id, Lease, Location, Overrides, Record};
+use crate::journal::links::Links;
+use crate::journal::numbers::{Id, Identity, Slot, TopicNumber};
+use crate::journal::record::{Flags, Lease, Location, Overrides, Record};
 use crate::queues::reading::story::UnreadStory;
 use crate::queues::reading::unread::{Records, ties_of};
 use crate::topics::registry::Extent;
@@ -103,7 +104,7 @@ impl SnapshotEntry {
         RareFields { expires_at, lease, links: exported_links, .. }: RareFields,
         (last_error, story): (Option<String>, Story),
     ) -> Result<MessageLine, Malformed> {
-        let (Record::Stored { id, key, priority, overrides, links, .. }, content) =
+        let (Record::Stored { id, key, priority, overrides, member, links, .. }, content) =
             Record::decode(record)?
         else {
             return Err(Malformed);
@@ -111,13 +112,13 @@ impl SnapshotEntry {
         let id = Some(self.generated_id.map_or(id, Id::Generated).to_text());
         let key = key.map(Into::into);
         let Overrides { max_attempts, lease: own_lease } = overrides;
-        let options = links.and_then(|links| {
-            let Ties { bundle, after } = ties_of(&links);
-            let after_any = links.follower.as_ref().is_some_and(|follower| follower.takes_any);
-            let (timeout, backoff) = (links.timeout, links.backoff);
+        let Ties { bundle, after } = ties_of(member, links.as_deref());
+        let Links { timeout, backoff, follower, .. } =
+            links.map(Arc::unwrap_or_clone).unwrap_or_default();
+        let after_any = follower.is_some_and(|follower| follower.takes_any);
+        let options =
             JobOptions { timeout, backoff, bundle, after, after_any, ..JobOptions::default() }
-                .boxed()
-        });
+                .boxed();
         let mut message = NewMessage::from_parts(MessageParts {
             options,
             id,
@@ -167,10 +168,10 @@ impl SnapshotEntry {
 
 impl Machine {
     fn exported_links(&self, slot: Slot) -> ExportedLinks {
-        let Some(links) = self.links.get(slot) else { return ExportedLinks::default() };
-        let member = links.member.as_ref();
-        let current = member.filter(|it| self.bundles.by_number.contains_key(&it.bundle.number));
-        let follower = links.follower.as_ref().filter(|_| !self.entries[slot].is_gone());
+        let member = self.memberships.get(slot);
+        let current = member.filter(|it| self.bundles.by_number.contains_key(&it.bundle));
+        let follower = self.links.get(slot).and_then(|links| links.follower.as_ref());
+        let follower = follower.filter(|_| !self.entries[slot].is_gone());
         ExportedLinks {
             position: current.map(|member| member.position),
             is_dead_letter: member.is_some_and(|member| member.is_dead_letter),

@@ -8,8 +8,9 @@ use millpond_core::{NewMessage, Result, Schema, State, Timestamp};
 
 use crate::journal::Purpose;
 use crate::journal::links::{Follower, Links, Membership, Replaceable};
+use crate::journal::numbers::Id;
 use crate::journal::record::{
-    Content, Flags, Id, Lease, Overrides, Record, SchemaRecord, Status, bound,
+    Content, Flags, Lease, Overrides, Record, SchemaRecord, Status, bound,
 };
 use crate::queues::replacing::subject_of;
 use crate::{Context, Machine};
@@ -44,11 +45,9 @@ impl Machine {
             let is_finished = matches!(status.state, State::Done | State::Canceled);
             let keeps_last = self.queues[&queue].settings.keep_last != 0.into();
             status.flags.set(Flags::RECENT, is_finished && keeps_last && !exported.is_remembered);
-            let links = message
-                .parts()
-                .options
-                .as_ref()
-                .map(|_| self.links_for(message, exported, status.ticket));
+            let member = (message.options().bundle.as_deref())
+                .map(|name| (self.membership_for(name, exported), name));
+            let links = self.links_for(message, exported, status.ticket);
             let record = Record::Stored {
                 slot,
                 queue,
@@ -60,6 +59,7 @@ impl Machine {
                     lease: message.parts().lease,
                 },
                 status,
+                member,
                 links,
                 is_copy: false,
             };
@@ -111,25 +111,27 @@ impl Machine {
         }
     }
 
+    fn membership_for(&mut self, bundle: &str, exported: &ExportedStatus) -> Membership {
+        let is_gone =
+            exported.is_remembered || matches!(exported.state, State::Done | State::Canceled);
+        let position = exported.links.position.unwrap_or_default();
+        // A member has one job at most, and none once it is done.
+        let bundle = self.imported_bundle(bundle, |machine, number| {
+            let member =
+                exported.links.position.and(machine.bundles.members.get(&(number, position)));
+            member.is_some_and(|it| is_gone || (it.slot.is_none() && !it.is_done))
+        });
+        let is_dead_letter = exported.links.is_dead_letter;
+        Membership { bundle: bundle.number, position, is_dead_letter }
+    }
+
     fn links_for(
         &mut self,
         message: &NewMessage,
         exported: &ExportedStatus,
         ticket: u64,
-    ) -> Arc<Links> {
-        let options = message.options();
-        let state = exported.state;
-        let is_gone = exported.is_remembered || matches!(state, State::Done | State::Canceled);
-        let member = options.bundle.as_ref().map(|name| {
-            let position = exported.links.position.unwrap_or_default();
-            // A member has one job at most, and none once it is done.
-            let bundle = self.imported_bundle(name, |machine, number| {
-                let member =
-                    exported.links.position.and(machine.bundles.members.get(&(number, position)));
-                member.is_some_and(|it| is_gone || (it.slot.is_none() && it.done.bytes == 0))
-            });
-            Membership { bundle, position, is_dead_letter: exported.links.is_dead_letter }
-        });
+    ) -> Option<Arc<Links>> {
+        let (options, state) = (message.options(), exported.state);
         let follower = (!options.after.is_empty()).then(|| Follower {
             bundles: options
                 .after
@@ -143,13 +145,13 @@ impl Machine {
             not_before: exported.time.filter(|_| state == State::Scheduled).unwrap_or_default(),
         });
         let replaceable = subject_of(message).zip(exported.links.replacing_since);
-        Arc::new(Links {
+        Links {
             timeout: options.timeout,
             backoff: options.backoff,
-            member,
             follower: follower.map(Box::new),
             replaceable: replaceable.map(|(subject, since)| Replaceable { subject, since }),
-        })
+        }
+        .shared()
     }
 
     /// Stores an imported version of a schema, unless that version exists.

@@ -18,6 +18,7 @@ mod copying;
 mod export;
 mod import;
 mod journal;
+mod linking;
 mod queues;
 mod replay;
 mod topics;
@@ -29,7 +30,7 @@ use bundles::state::Bundles;
 use catalog::schedules::Schedules;
 use catalog::schemas::Schemas;
 use hashbrown::HashMap;
-use journal::links::Links;
+use journal::links::{Links, Membership};
 use journal::numbers::{Identity, QueueNumber};
 use millpond_core::internal::*;
 use millpond_core::{Policy, Queue, Result, Settings, Timestamp};
@@ -43,6 +44,7 @@ use queues::rates::Windows;
 use queues::rewind::Waits;
 
 pub use bundles::reading::{BundleWalk, UnreadMember};
+pub use copying::OldRecord;
 pub use export::{Snapshot, SnapshotEntry};
 pub use journal::codec::{encode_event, event_bound, read_event};
 pub use journal::event_time::{EventTime, Rewinding, time_for_search};
@@ -80,6 +82,7 @@ pub struct Machine {
     entries: Slab<Entry>,
     errors: Slab<StoredError>,
     stories: Stories,
+    memberships: Slab<Membership>,
     links: Slab<Arc<Links>>,
     bundles: Bundles,
     /// The jobs that a later one can replace, by their queue and the hash of their key and task.
@@ -131,6 +134,7 @@ impl Machine {
             entries: Slab::default(),
             errors: Slab::default(),
             stories: Stories::default(),
+            memberships: Slab::default(),
             links: Slab::default(),
             bundles: Bundles::default(),
             replaceable: HashMap::new(),

@@ -7,7 +7,6 @@ use hashbrown::{HashMap, HashSet};
 use millpond_core::{Policy, Timestamp};
 
 use crate::Machine;
-use crate::bundles::state::Phase;
 use crate::journal::numbers::QueueNumber;
 use crate::journal::record::{Placement, Record};
 use crate::journal::topic_record::TopicRecord;
@@ -114,12 +113,6 @@ impl Machine {
         for (_, slot) in finished {
             let queue = self.queues.get_mut(&self.entries[slot].queue).expect("no orphan is left");
             queue.finished.link(slot, &self.entries, &self.stories);
-        }
-    }
-
-    fn track_all_links(&mut self) {
-        for slot in self.links.iter().map(|(slot, _)| slot).collect::<Vec<_>>() {
-            self.track_links(slot, Phase::Gone, Phase::of(&self.entries[slot]));
         }
     }
 }

@@ -4,14 +4,14 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::iter::repeat;
 
 use hashbrown::HashMap;
-use millpond_core::check::{MAX_BUNDLE_QUEUES, MAX_NAME_BYTES};
+use millpond_core::check::MAX_BUNDLE_QUEUES;
 use millpond_core::internal::*;
 use millpond_core::{Bundle, Commit, Result};
 
 use super::state::{BundleState, Phase};
 use crate::journal::bundle_record::{BundleHead, BundleRecord};
-use crate::journal::links::{BundleName, Membership};
-use crate::journal::numbers::{BundleNumber, Slot};
+use crate::journal::links::BundleName;
+use crate::journal::numbers::BundleNumber;
 use crate::journal::record::{Record, bound};
 use crate::queues::fates::{Fate, Foresight};
 use crate::{Context, Machine};
@@ -54,10 +54,8 @@ impl Machine {
             let is_member = match *fate {
                 Fate::New | Fate::Replacing => true,
                 Fate::Repeat(first) => first.options().bundle.as_ref() == Some(name),
-                Fate::Known(slot) => self
-                    .membership(slot)
-                    .zip(existing(name))
-                    .is_some_and(|(member, (number, _))| member.bundle.number == number),
+                Fate::Known(slot) => (self.memberships.get(slot).zip(existing(name)))
+                    .is_some_and(|(member, (number, _))| member.bundle == number),
             };
             if !is_member {
                 let id = message.parts().id.as_deref().unwrap_or_default();
@@ -102,12 +100,11 @@ impl Machine {
     fn open_jobs_that_end(&self, foresight: &Foresight) -> HashMap<BundleNumber, i64> {
         let mut closing = HashMap::new();
         for (&slot, &ends) in &foresight.endings {
-            let Some(links) = self.links.get(slot) else { continue };
             let was_open = Phase::of(&self.entries[slot]).is_open();
-            let is_counted = links.member.as_ref().is_none_or(|member| !member.is_dead_letter);
-            for bundle in links.bundles().filter(|_| is_counted) {
-                *closing.entry(bundle.number).or_default() +=
-                    i64::from(was_open) - i64::from(!ends);
+            let own = self.memberships.get(slot).filter(|member| !member.is_dead_letter);
+            let followed = self.links.get(slot).into_iter().flat_map(|links| links.followed());
+            for number in followed.map(|it| it.number).chain(own.map(|member| member.bundle)) {
+                *closing.entry(number).or_default() += i64::from(was_open) - i64::from(!ends);
             }
         }
         closing
@@ -198,40 +195,6 @@ impl Machine {
             self.save_bundle(cx, number, head);
         }
         BundleName { number, name }
-    }
-
-    /// Adds a member to a bundle. Its job has to be stored next.
-    pub(crate) fn add_member(
-        &mut self,
-        cx: &mut Context,
-        name: &str,
-        queue: &str,
-        id: &str,
-    ) -> Membership {
-        let bundle = self.enter_bundle(cx, name, queue, false);
-        let number = bundle.number;
-        let position = self.bundles.by_number[&number].next_position;
-        self.emit(cx, Record::Bundle(BundleRecord::Member { number, position, queue, id }));
-        Membership { bundle, position, is_dead_letter: false }
-    }
-
-    /// The most bytes that [`Self::add_member`] writes, apart from the bundle's head.
-    pub(crate) const MEMBER_BYTES: usize = bound::MOVE + 2 * MAX_NAME_BYTES;
-
-    pub(crate) fn membership(&self, slot: Slot) -> Option<&Membership> {
-        self.links.get(slot)?.member.as_ref()
-    }
-
-    /// Records the ack of a job, if it is a member of a bundle that still exists.
-    #[inline]
-    pub(crate) fn note_member_done(&mut self, cx: &mut Context, slot: Slot, result: &str) {
-        let Some(member) = self.membership(slot).filter(|member| !member.is_dead_letter) else {
-            return;
-        };
-        let (number, position) = (member.bundle.number, member.position);
-        if self.bundles.by_number.contains_key(&number) {
-            self.emit(cx, Record::Bundle(BundleRecord::MemberDone { number, position, result }));
-        }
     }
 }
 

@@ -8,6 +8,7 @@ pub mod following;
 pub mod joining;
 pub mod members;
 pub mod reading;
+pub mod recording;
 pub mod records;
 pub mod state;
 pub mod transfer;

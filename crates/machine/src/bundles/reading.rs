@@ -6,14 +6,13 @@ use millpond_core::why::{AwaitedBundle, MOST_COUNTED};
 use millpond_core::{Bundle, Member, Result, State};
 
 use super::following::Verdict;
-use super::members::MemberState;
 use super::state::{BundleState, Demand, Phase, keys_of};
 use crate::journal::Purpose;
 use crate::journal::bundle_record::BundleRecord;
 use crate::journal::fields::Malformed;
 use crate::journal::links::BundleName;
 use crate::journal::numbers::{BundleNumber, Slot};
-use crate::journal::record::{Location, Record, bound};
+use crate::journal::record::{Location, Placement, Record, bound};
 use crate::journal::story::read_json;
 use crate::queues::endings::Ending;
 use crate::queues::reading::unread::Records;
@@ -23,24 +22,25 @@ use crate::{Context, Machine, STEP};
 pub struct UnreadMember {
     pub position: u64,
     state: State,
-    sent_at: Location,
-    done_at: Option<Location>,
+    /// The record that names the member, and its index in that.
+    listed_at: (Location, u8),
+    result: Option<Placement>,
 }
 
 impl UnreadMember {
     pub fn locations(&self) -> impl Iterator<Item = Location> + use<> {
-        std::iter::once(self.sent_at).chain(self.done_at)
+        std::iter::once(self.listed_at.0).chain(self.result.map(|result| result.location))
     }
 
     pub fn read(&self, records: &impl Records) -> Result<Member> {
-        let (queue, id) =
-            records.decode(self.sent_at, |record| match Record::decode(record)?.0 {
-                Record::Bundle(BundleRecord::Member { queue, id, .. }) => {
-                    Ok((queue.into(), id.into()))
-                }
-                _ => Err(Malformed),
-            })?;
-        let result = self.done_at.map(|at| {
+        let (list, index) = self.listed_at;
+        let (queue, id) = records.decode(list, |record| match Record::decode(record)?.0 {
+            Record::Bundle(BundleRecord::Members { queue, ids, .. }) => {
+                Ok((queue.into(), ids.get(index)?.to_text()))
+            }
+            _ => Err(Malformed),
+        })?;
+        let result = self.result.map(|Placement { location: at, .. }| {
             records.decode(at, |record| match Record::decode(record)?.0 {
                 Record::Bundle(BundleRecord::MemberDone { result, .. }) => read_json(result),
                 _ => Err(Malformed),
@@ -59,7 +59,7 @@ pub struct BundleWalk {
     pub from: u64,
     /// The bundle that had the name when the walk began.
     number: Option<BundleNumber>,
-    /// The bytes of the records that a listing has come to.
+    /// The bytes of the results that a listing has come to.
     bytes: usize,
     /// Whether a cancel has gone through the followers.
     is_among_members: bool,
@@ -112,26 +112,36 @@ impl Machine {
         // The records of a deleted bundle may be gone at any moment.
         self.bundles.by_number.get(&number).ok_or_else(|| Bundle::not_found(name))?;
         let mut found = Vec::new();
-        for &(position, ref member) in self.bundles.members.range(keys_of(number, walk.from)) {
+        for member in self.unread_members(number, walk.from) {
             if found.len() == most.min(STEP) || walk.is_full() {
-                walk.from = position;
+                walk.from = member.position;
                 return Ok(found);
             }
-            walk.bytes += (member.sent.bytes + member.done.bytes) as usize;
-            found.push(self.unread_member(position, member));
+            walk.bytes += member.result.map_or(0, |result| result.bytes as usize);
+            found.push(member);
         }
         walk.is_done = true;
         Ok(found)
     }
 
-    pub(crate) fn unread_member(&self, position: u64, member: &MemberState) -> UnreadMember {
-        let done_at = (member.done.bytes > 0).then_some(member.done.location);
-        let state = match member.slot.and_then(|slot| Some((slot, self.membership(slot)?))) {
-            Some((_, membership)) if membership.is_dead_letter => State::Dead,
-            Some((slot, _)) => self.entries[slot].state,
-            None => done_at.map_or(State::Canceled, |_| State::Done),
-        };
-        UnreadMember { position, state, sent_at: member.sent.location, done_at }
+    /// Returns a bundle's members from the position `first` on.
+    pub(crate) fn unread_members(
+        &self,
+        number: BundleNumber,
+        first: u64,
+    ) -> impl Iterator<Item = UnreadMember> {
+        let members = &self.bundles.members;
+        members.listed_from(number, first).map(move |(position, list, index)| {
+            let member = members.get(&(number, position)).expect("its list has added it");
+            let state = match member.slot {
+                Some(slot) if self.memberships[slot].is_dead_letter => State::Dead,
+                Some(slot) => self.entries[slot].state,
+                None if member.is_done => State::Done,
+                None => State::Canceled,
+            };
+            let result = members.results.get(&(number, position)).copied();
+            UnreadMember { position, state, listed_at: (list.location, index), result }
+        })
     }
 
     /// Cancels the next few of a bundle's jobs, or of those in the queues `only_in`, and counts them.
@@ -143,12 +153,15 @@ impl Machine {
         only_in: Option<&[String]>,
         walk: &mut BundleWalk,
     ) -> Result<u64> {
-        let keys = keys_of(self.bundle_of_walk(name, walk)?, walk.from);
-        let mut step: Vec<_> = if walk.is_among_members {
-            let members = self.bundles.members.range(keys).take(STEP + 1);
-            members.map(|(position, member)| (*position, member.slot)).collect()
+        let number = self.bundle_of_walk(name, walk)?;
+        let mut step: Vec<_> = if !self.bundles.by_number.contains_key(&number) {
+            // The bundle has ended meanwhile, and its members' slots are no longer kept up to date.
+            Vec::new()
+        } else if walk.is_among_members {
+            let members = self.bundles.members.starting_at(number, walk.from).take(STEP + 1);
+            members.map(|(position, member)| (position, member.slot)).collect()
         } else {
-            let followers = self.bundles.followers.range(keys).take(STEP + 1);
+            let followers = self.bundles.followers.range(keys_of(number, walk.from)).take(STEP + 1);
             followers.map(|((_, ticket), slot)| (*ticket, Some(*slot))).collect()
         };
         let next = step.drain(STEP.min(step.len())..).next();
@@ -190,6 +203,7 @@ impl Machine {
         let counts =
             self.bundles.by_number.get(&bundle.number).map(|it| it.counts).unwrap_or_default();
         let first_dead = self.bundles.dead.range(keys_of(bundle.number, 0)).next();
+        let first_dead = first_dead.filter(|_| self.bundles.by_number.contains_key(&bundle.number));
         let dead = first_dead.and_then(|key| self.bundles.members.get(key)?.slot);
         let dead = dead.filter(|slot| demand != Demand::AllEnded && self.is_in_a_queue(*slot));
         let awaited = AwaitedBundle {

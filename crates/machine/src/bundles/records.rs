@@ -1,6 +1,6 @@
 //! Applies the records of bundles, and frees the bundles that are gone.
 
-use super::members::MemberState;
+use super::members::MemberList;
 use super::state::{BundleState, Tally};
 use crate::journal::bundle_record::{BundleHead, BundleRecord};
 use crate::journal::numbers::BundleNumber;
@@ -13,42 +13,72 @@ impl Machine {
         self.emit(cx, Record::Bundle(BundleRecord::Bundle { number, head }));
     }
 
-    pub(crate) fn is_live_bundle_record(&self, record: &BundleRecord, at: Location) -> bool {
-        let bundle = |number| self.bundles.by_number.get(&number);
-        let member =
-            |number, position| bundle(number).and(self.bundles.members.get(&(number, position)));
-        let placement = match *record {
-            BundleRecord::Bundle { number, .. } => bundle(number).map(|bundle| bundle.placement),
-            BundleRecord::Member { number, position, .. } => {
-                member(number, position).map(|it| it.sent)
+    /// Returns the copy to write of the old record at `at`, if that is still needed.
+    pub(crate) fn copy_of_bundle_record<'a>(
+        &self,
+        mut record: BundleRecord<'a>,
+        at: Location,
+    ) -> Option<BundleRecord<'a>> {
+        let (bundles, members) = (&self.bundles.by_number, &self.bundles.members);
+        let placement = match record {
+            BundleRecord::Bundle { number, .. } => bundles.get(&number)?.placement,
+            BundleRecord::Members { number, first, ids, ref mut done, .. } => {
+                *done = members.done_bits(number, first, ids.count);
+                bundles.get(&number).and(members.lists.get(&(number, first)))?.placement
             }
             BundleRecord::MemberDone { number, position, .. } => {
-                member(number, position).map(|it| it.done)
+                *bundles.get(&number).and(members.results.get(&(number, position)))?
             }
-            BundleRecord::Deleted { .. } => None,
+            BundleRecord::Deleted { .. } => return None,
         };
-        placement.is_some_and(|placement| placement.location == at)
+        (placement.location == at).then_some(record)
     }
 
     /// Applies a record. In a replay a member can come before its bundle, and its ack before itself,
     /// so [`Self::finish_replay_of_bundles`] counts them again.
     pub(crate) fn apply_bundle_record(&mut self, record: BundleRecord, placement: Placement) {
-        let (number, position, is_ack) = match record {
+        let replaced = match record {
             BundleRecord::Bundle { number, head } => {
                 return self.apply_head(number, head, placement);
             }
             BundleRecord::Deleted { number } => return self.forget_bundle(number),
-            BundleRecord::Member { number, position, .. } => (number, position, false),
-            BundleRecord::MemberDone { number, position, .. } => (number, position, true),
+            BundleRecord::Members { number, first, ids, done, .. } => {
+                let list = MemberList { placement, count: ids.count };
+                let old = self.bundles.members.lists.insert((number, first), list);
+                // A copy is written from memory, so it has nothing new unless this is a replay.
+                if old.is_none() || !self.has_indexes {
+                    for index in 0..ids.count {
+                        self.note_member(
+                            (number, first + u64::from(index)),
+                            done >> index & 1 == 1,
+                        );
+                    }
+                }
+                if let Some(bundle) = self.bundles.by_number.get_mut(&number) {
+                    bundle.counts.members += u64::from(ids.count * u8::from(old.is_none()));
+                }
+                old.map(|list| list.placement)
+            }
+            BundleRecord::MemberDone { number, position, result } => {
+                self.note_member((number, position), true);
+                if result.is_empty() {
+                    return;
+                }
+                self.bundles.members.results.insert((number, position), placement)
+            }
         };
-        self.next_ticket = self.next_ticket.max(number.0 + 1);
-        let MemberState { sent, done, .. } = self.bundles.members.get_or_add((number, position));
-        let old = std::mem::replace(if is_ack { done } else { sent }, placement);
         self.usage.add(placement);
-        self.usage.subtract(old);
-        if let Some(bundle) = self.bundles.by_number.get_mut(&number).filter(|_| old.bytes == 0) {
-            *if is_ack { &mut bundle.counts.done } else { &mut bundle.counts.members } += 1;
-            bundle.next_position = bundle.next_position.max(position + 1);
+        self.usage.subtract(replaced.unwrap_or_default());
+    }
+
+    fn note_member(&mut self, key @ (number, _): (BundleNumber, u64), is_done: bool) {
+        self.next_ticket = self.next_ticket.max(number.0 + 1);
+        let member = self.bundles.members.get_or_add(key);
+        if is_done
+            && !std::mem::replace(&mut member.is_done, true)
+            && let Some(bundle) = self.bundles.by_number.get_mut(&number)
+        {
+            bundle.counts.done += 1;
         }
     }
 
@@ -61,13 +91,7 @@ impl Machine {
         let bundles = &mut self.bundles;
         bundles.by_name.insert(head.name.clone(), number);
         let ended_at = head.ended_at;
-        let mut new = BundleState {
-            head,
-            placement,
-            counts: Tally::default(),
-            next_position: 0,
-            is_changed: false,
-        };
+        let mut new = BundleState { head, placement, counts: Tally::default(), is_changed: false };
         if let Some(old) = bundles.by_number.remove(&number) {
             self.usage.subtract(old.placement);
             old.head.ended_at.inspect(|time| _ = bundles.ended.remove(&(*time, number)));
@@ -94,15 +118,11 @@ impl Machine {
     pub(crate) fn free_deleted_bundles(&mut self) {
         let mut effort = 0;
         while let Some(&number) = self.bundles.deleted.last().filter(|_| effort < STEP) {
-            let page = self.bundles.members.take_page(number).unwrap_or_default();
-            if page.is_empty() {
+            let freed = self.bundles.members.free_some(number, &mut self.usage);
+            if freed == 0 {
                 self.bundles.deleted.pop();
             }
-            effort += page.len().max(1);
-            for (_, MemberState { sent, done, .. }) in page {
-                self.usage.subtract(sent);
-                self.usage.subtract(done);
-            }
+            effort += freed.max(1);
         }
     }
 
@@ -110,21 +130,16 @@ impl Machine {
     pub(crate) fn finish_replay_of_bundles(&mut self) {
         let (bundles, usage) = (&mut self.bundles, &mut self.usage);
         bundles.deleted.clear();
+        bundles.members.retain(|number| bundles.by_number.contains_key(&number), usage);
         for bundle in bundles.by_number.values_mut() {
             bundle.counts = Tally::default();
         }
-        bundles.members.retain(|(number, position), member| {
-            let bundle = bundles.by_number.get_mut(&number).filter(|_| member.sent.bytes > 0);
-            let Some(bundle) = bundle else {
-                usage.subtract(member.sent);
-                usage.subtract(member.done);
-                return false;
-            };
-            bundle.counts.members += 1;
-            bundle.counts.done += u64::from(member.done.bytes > 0);
-            bundle.next_position = position + 1;
-            true
-        });
+        for (&(number, first), list) in &bundles.members.lists {
+            let counts = &mut bundles.by_number.get_mut(&number).expect("it was retained").counts;
+            counts.members += u64::from(list.count);
+            let done = bundles.members.done_bits(number, first, list.count);
+            counts.done += u64::from(done.count_ones());
+        }
         // A bundle may have ended just before the restart, and then no job will say so again.
         let open = bundles.by_number.iter().filter(|(_, bundle)| bundle.head.ended_at.is_none());
         for number in open.map(|(number, _)| *number).collect::<Vec<_>>() {

@@ -43,7 +43,6 @@ pub struct BundleState {
     /// The record that holds `head`.
     pub placement: Placement,
     pub counts: Tally,
-    pub next_position: u64,
     /// Whether the bundle is listed in [`Bundles::changed`].
     pub is_changed: bool,
 }
@@ -134,7 +133,7 @@ impl Tally {
     }
 }
 
-/// Returns the keys of one bundle's members or followers, from the position or ticket `from` on.
+/// Returns the keys of one bundle's dead members or followers, from the position or ticket `from` on.
 pub fn keys_of(number: BundleNumber, from: u64) -> RangeInclusive<(BundleNumber, u64)> {
     (number, from)..=(number, u64::MAX)
 }
@@ -153,28 +152,22 @@ impl Bundles {
         }
     }
 
-    /// Takes note that the job in `slot` has gone from one phase to another.
-    pub fn track(&mut self, slot: Slot, links: &Links, old: Phase, new: Phase) {
-        if let Some(member) = &links.member {
-            self.track_member(slot, member, old.as_member(member), new.as_member(member));
-        }
-        self.track_follower(slot, links, old, new);
-    }
-
-    fn track_member(&mut self, slot: Slot, member: &Membership, old: Phase, new: Phase) {
+    /// Takes note that the member whose job is in `slot` has gone from one phase to another.
+    pub fn track_member(&mut self, slot: Slot, member: &Membership, old: Phase, new: Phase) {
         if old == new {
             return;
         }
-        let key @ (number, _) = (member.bundle.number, member.position);
+        let key @ (number, _) = (member.bundle, member.position);
+        let stays_open = old.is_open() && new.is_open();
         if let Some(bundle) = self.by_number.get_mut(&number) {
             bundle.counts.of_phase(old).into_iter().for_each(|count| *count -= 1);
             bundle.counts.of_phase(new).into_iter().for_each(|count| *count += 1);
+            if !stays_open {
+                self.members.get_or_add(key).slot = (new != Phase::Gone).then_some(slot);
+            }
         }
-        if old.is_open() && new.is_open() {
+        if stays_open {
             return;
-        }
-        if let Some(state) = self.members.get_mut(&key) {
-            state.slot = (new != Phase::Gone).then_some(slot);
         }
         if new == Phase::Dead {
             self.dead.insert(key);
@@ -184,10 +177,17 @@ impl Bundles {
         self.note_change(number);
     }
 
-    /// Does the part of [`Self::track`] that concerns the bundles which the job follows.
-    pub fn track_follower(&mut self, slot: Slot, links: &Links, old: Phase, new: Phase) {
+    /// Takes note that a job which may follow bundles has gone from one phase to another.
+    pub fn track_follower(
+        &mut self,
+        slot: Slot,
+        member: Option<&Membership>,
+        links: &Links,
+        old: Phase,
+        new: Phase,
+    ) {
         let Some(follower) = links.follower.as_ref().filter(|_| old != new) else { return };
-        let own = links.member.as_ref().map(|member| member.bundle.number);
+        let own = member.map(|member| member.bundle);
         let is_released = follower.stage == Following::Released;
         for number in follower.bundles.iter().map(|bundle| bundle.number) {
             if old.is_open() != new.is_open() {

@@ -5,11 +5,12 @@ use millpond_core::internal::*;
 use millpond_core::{Bundle, Result};
 
 use super::reading::UnreadMember;
-use super::state::keys_of;
+use super::recording::MEMBER_BYTES;
 use crate::journal::Purpose;
-use crate::journal::bundle_record::{BundleHead, BundleRecord};
+use crate::journal::bundle_record::{BundleHead, BundleRecord, MemberIds};
+use crate::journal::fields::Writer;
 use crate::journal::links::BundleName;
-use crate::journal::numbers::BundleNumber;
+use crate::journal::numbers::{BundleNumber, Id};
 use crate::journal::record::{Record, bound};
 use crate::{Context, Machine};
 
@@ -18,11 +19,9 @@ impl Machine {
         let bundles = self.bundles.by_name.values().map(|number| {
             let head = self.bundles.by_number[number].head.clone();
             let BundleHead { name, created_at, queues, is_followed: followed, ended_at, .. } = head;
-            let members = self.bundles.members.range(keys_of(*number, 0));
-            let members = members.map(|(position, member)| self.unread_member(*position, member));
             let line =
                 BundleLine { name: name.to_string(), created_at, queues, followed, ended_at };
-            (line, members.collect())
+            (line, self.unread_members(*number, 0).collect())
         });
         bundles.collect()
     }
@@ -67,8 +66,12 @@ impl Machine {
                 continue;
             }
             let result = result.as_ref().map_or("", |json| json.as_str());
-            cx.journal.reserve(Self::MEMBER_BYTES + bound::MOVE + result.len(), Purpose::Grow)?;
-            self.emit(cx, Record::Bundle(BundleRecord::Member { number, position, queue, id }));
+            cx.journal.reserve(MEMBER_BYTES + bound::MOVE + result.len(), Purpose::Grow)?;
+            let mut bytes = Vec::new();
+            Writer(&mut bytes).id(Id::Chosen(id));
+            let ids = MemberIds { count: 1, bytes: &bytes };
+            let record = BundleRecord::Members { number, first: position, queue, ids, done: 0 };
+            self.emit(cx, Record::Bundle(record));
             if *done {
                 self.emit(
                     cx,

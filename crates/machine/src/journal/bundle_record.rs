@@ -4,12 +4,15 @@ use millpond_core::Timestamp;
 use millpond_core::internal::*;
 
 use super::fields::{Decoded, Malformed, Reader, Writer};
-use super::numbers::BundleNumber;
+use super::numbers::{BundleNumber, Id};
 
 pub const BUNDLE: u8 = 38;
 pub const BUNDLE_DELETED: u8 = 39;
-pub const MEMBER: u8 = 40;
+pub const MEMBERS: u8 = 40;
 pub const MEMBER_DONE: u8 = 41;
+
+/// The most members that one record names. Reading one member reads the whole record.
+pub const MOST_LISTED: u8 = u64::BITS as u8;
 
 const IS_FOLLOWED: u8 = 1;
 const IS_IMPORTING: u8 = 2;
@@ -21,10 +24,27 @@ pub enum BundleRecord<'a> {
     Bundle { number: BundleNumber, head: BundleHead },
     /// A bundle is gone, with all its members' records.
     Deleted { number: BundleNumber },
-    /// A member was sent.
-    Member { number: BundleNumber, position: u64, queue: &'a str, id: &'a str },
-    /// A member was acked. `result` is empty if it has none.
+    /// Members were sent to one queue, or compaction copied their record. They have the positions from
+    /// `first` on. `done` has a bit for each, which is set if it had been acked by then.
+    Members { number: BundleNumber, first: u64, queue: &'a str, ids: MemberIds<'a>, done: u64 },
+    /// A member was acked. Without a result the record is never copied, since its segment can go only
+    /// after the member's own record has been copied, with its bit in `done`.
     MemberDone { number: BundleNumber, position: u64, result: &'a str },
+}
+
+/// The ids of the members in one record, as [`Writer::id`] has written them.
+#[derive(Clone, Copy)]
+pub struct MemberIds<'a> {
+    pub count: u8,
+    pub bytes: &'a [u8],
+}
+
+impl<'a> MemberIds<'a> {
+    pub fn get(self, index: u8) -> Decoded<Id<'a>> {
+        let mut input = Reader(self.bytes);
+        (0..index).try_for_each(|_| input.id().map(drop))?;
+        input.id()
+    }
 }
 
 /// All that is stored of a bundle itself.
@@ -56,8 +76,10 @@ impl Writer<'_> {
                 }
             }
             BundleRecord::Deleted { number } => _ = self.byte(BUNDLE_DELETED).number(number.0),
-            BundleRecord::Member { number, position, queue, id } => {
-                self.byte(MEMBER).number(number.0).number(*position).text(queue).text(id);
+            BundleRecord::Members { number, first, queue, ids, done } => {
+                self.byte(MEMBERS).number(number.0).number(*first).text(queue).byte(ids.count);
+                // The bits take the same room whatever they are, so that a copy is no larger.
+                self.bytes(&done.to_le_bytes()[..ids.count.div_ceil(8).into()]).bytes(ids.bytes);
             }
             BundleRecord::MemberDone { number, position, result } => {
                 self.byte(MEMBER_DONE).number(number.0).number(*position).text(result);
@@ -72,9 +94,16 @@ impl<'a> Reader<'a> {
         Ok(match tag {
             BUNDLE => BundleRecord::Bundle { number, head: self.bundle_head()? },
             BUNDLE_DELETED => BundleRecord::Deleted { number },
-            MEMBER => {
-                let position = self.number()?;
-                BundleRecord::Member { number, position, queue: self.text()?, id: self.text()? }
+            MEMBERS => {
+                let (first, queue) = (self.number()?, self.text()?);
+                let count = Some(self.byte()?).filter(|count| (1..=MOST_LISTED).contains(count));
+                let count = count.ok_or(Malformed)?;
+                let mut done = [0; 8];
+                for byte in &mut done[..count.div_ceil(8).into()] {
+                    *byte = self.byte()?;
+                }
+                let ids = MemberIds { count, bytes: std::mem::take(&mut self.0) };
+                BundleRecord::Members { number, first, queue, ids, done: u64::from_le_bytes(done) }
             }
             _ => {
                 BundleRecord::MemberDone { number, position: self.number()?, result: self.text()? }

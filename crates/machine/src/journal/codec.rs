@@ -9,12 +9,12 @@ use millpond_core::stored::settings::SettingsV1;
 use millpond_core::time::millis;
 use millpond_core::{Event, NewMessage, Settings, State};
 
-use super::bundle_record::{BUNDLE, BUNDLE_DELETED, MEMBER, MEMBER_DONE};
+use super::bundle_record::{BUNDLE, BUNDLE_DELETED, MEMBER_DONE, MEMBERS};
 use super::event_time::{EventTime, Rewound};
 use super::fields::{Decoded, HAS_FIELDS, Malformed, Reader, Writer};
 use super::numbers::{Identity, QueueNumber, Slot};
 use super::record::{
-    Content, Flags, Id, Lease, Overrides, RateBucket, Record, ScheduleRecord, SchemaRecord, Status,
+    Content, Flags, Lease, Overrides, RateBucket, Record, ScheduleRecord, SchemaRecord, Status,
     Wait, bound,
 };
 use super::story::Part;
@@ -40,6 +40,7 @@ const REWOUND: u8 = 35;
 const STORY: u8 = 36;
 const FOLLOWING: u8 = 37;
 // 38 to 41 are the tags of `bundle_record`.
+const REMOVED_ALL: u8 = 42;
 const QUEUE_WITH_FIELDS: u8 = QUEUE | HAS_FIELDS;
 const STORED_WITH_LINKS: u8 = STORED | HAS_FIELDS;
 const COPIED_WITH_LINKS: u8 = COPIED | HAS_FIELDS;
@@ -67,18 +68,26 @@ impl<'a> Record<'a> {
                 out.number(number.0).text(name).byte((*paused).into());
             }
             Self::QueueDeleted { number } => _ = out.byte(QUEUE_DELETED).number(number.0),
-            Self::Stored { slot, queue, id, key, priority, overrides, links, status, is_copy } => {
+            Self::Stored {
+                slot,
+                queue,
+                id,
+                key,
+                priority,
+                overrides,
+                member,
+                links,
+                status,
+                is_copy,
+            } => {
                 let tag = if *is_copy { COPIED } else { STORED };
-                match links {
-                    Some(links) => out.byte(tag | HAS_FIELDS).links(links),
-                    None => _ = out.byte(tag),
+                if member.is_some() || links.is_some() {
+                    out.byte(tag | HAS_FIELDS).links(*member, links.as_deref());
+                } else {
+                    out.byte(tag);
                 }
                 out.number(slot.0).number(queue.0).number(*priority);
-                match id {
-                    Id::Generated(identity) => out.text("").bytes(&identity.0),
-                    Id::Chosen(id) => out.text(id),
-                };
-                out.text(key.unwrap_or_default());
+                out.id(*id).text(key.unwrap_or_default());
                 out.limit(overrides.max_attempts, u64::from)
                     .limit(overrides.lease, millis)
                     .status(status);
@@ -96,11 +105,10 @@ impl<'a> Record<'a> {
             }
             Self::Leased { slots, lease, until } => {
                 out.byte(LEASED).time(*until).lease(lease);
-                for slot in slots.iter() {
-                    out.number(slot.0);
-                }
+                out.slots(slots);
             }
             Self::Removed { slot } => _ = out.byte(REMOVED).number(slot.0),
+            Self::RemovedAll { slots } => out.byte(REMOVED_ALL).slots(slots),
             Self::Delivered { owner, bucket } => out.byte(DELIVERED).bytes(&owner.0).bucket(bucket),
             Self::Rewound { owner, bucket } => out.byte(REWOUND).bytes(&owner.0).bucket(bucket),
             Self::Schedule(ScheduleRecord::Plan { name, json }) => {
@@ -122,14 +130,18 @@ impl<'a> Record<'a> {
 
     /// Returns whether an encoded record is of a kind that compaction may have to copy forward.
     /// Other records never outlive their segment.
-    pub fn can_be_live(bytes: &[u8]) -> bool {
+    pub(crate) fn can_be_live(bytes: &[u8]) -> bool {
         let mut input = Reader(bytes);
         match input.byte().map(|tag| tag & !HAS_FIELDS) {
             Ok(MOVED) => {
                 input.number().and(input.byte()).is_ok_and(|fields| fields & HAS_ERROR != 0)
             }
             Ok(STORED | COPIED | ERROR | DELIVERED | REWOUND) => true,
-            Ok(STORY | BUNDLE | MEMBER | MEMBER_DONE) => true,
+            Ok(STORY | BUNDLE | MEMBERS) => true,
+            Ok(MEMBER_DONE) => {
+                let result_bytes = input.number().and(input.number()).and(input.number());
+                result_bytes.is_ok_and(|bytes| bytes > 0)
+            }
             Ok(QUEUE | TOPIC | GROUP | SCHEDULE | PROGRESS | SCHEMA) => true,
             _ => false,
         }
@@ -166,30 +178,32 @@ impl<'a> Record<'a> {
                 paused: input.byte()? != 0,
             },
             QUEUE_DELETED => Self::QueueDeleted { number: QueueNumber(input.small()?) },
-            tag @ (STORED | COPIED | STORED_WITH_LINKS | COPIED_WITH_LINKS) => Self::Stored {
-                links: (tag & HAS_FIELDS != 0).then(|| input.links()).transpose()?,
-                slot: Slot(input.small()?),
-                queue: QueueNumber(input.small()?),
-                priority: input.small()?,
-                id: match input.text()? {
-                    "" => Id::Generated(Identity(input.array()?)),
-                    id => Id::Chosen(id),
-                },
-                key: input.optional_text()?,
-                overrides: Overrides {
-                    max_attempts: input.limit(|attempts| attempts as u32)?,
-                    lease: input.limit(Duration::from_millis)?,
-                },
-                status: input.status()?,
-                is_copy: tag & !HAS_FIELDS == COPIED,
-            },
+            tag @ (STORED | COPIED | STORED_WITH_LINKS | COPIED_WITH_LINKS) => {
+                let (member, links) =
+                    if tag & HAS_FIELDS != 0 { input.links()? } else { (None, None) };
+                Self::Stored {
+                    member,
+                    links,
+                    slot: Slot(input.small()?),
+                    queue: QueueNumber(input.small()?),
+                    priority: input.small()?,
+                    id: input.id()?,
+                    key: input.optional_text()?,
+                    overrides: Overrides {
+                        max_attempts: input.limit(|attempts| attempts as u32)?,
+                        lease: input.limit(Duration::from_millis)?,
+                    },
+                    status: input.status()?,
+                    is_copy: tag & !HAS_FIELDS == COPIED,
+                }
+            }
             STORY => Self::Story {
                 slot: Slot(input.small()?),
                 part: Some(Part(input.small()?)).filter(|part| part.is_known()).ok_or(Malformed)?,
                 value: std::mem::take(&mut input.0),
             },
             FOLLOWING => Self::Following { slot: Slot(input.small()?), stage: input.stage()? },
-            tag @ (BUNDLE | BUNDLE_DELETED | MEMBER | MEMBER_DONE) => {
+            tag @ (BUNDLE | BUNDLE_DELETED | MEMBERS | MEMBER_DONE) => {
                 Self::Bundle(input.bundle_record(tag)?)
             }
             ERROR => Self::Error { slot: Slot(input.small()?), text: input.text()? },
@@ -203,6 +217,7 @@ impl<'a> Record<'a> {
                 slots: input.slots()?.into(),
             },
             REMOVED => Self::Removed { slot: Slot(input.small()?) },
+            REMOVED_ALL => Self::RemovedAll { slots: input.slots()?.into() },
             DELIVERED => {
                 Self::Delivered { owner: Identity(input.array()?), bucket: input.bucket()? }
             }
@@ -304,6 +319,12 @@ impl Writer<'_> {
         self.bytes(&lease.token.to_le_bytes()).time(lease.leased_at);
         self.limit(Some(lease.length), millis).number(lease.extensions);
         self.text(lease.worker.as_deref().unwrap_or_default());
+    }
+
+    fn slots(&mut self, slots: &[Slot]) {
+        for slot in slots {
+            self.number(slot.0);
+        }
     }
 
     fn content(&mut self, content: Content) {

@@ -61,9 +61,18 @@ impl Writer<'_> {
     /// Writes a tagged field. The field carries its length, so that a reader can skip one that it
     /// does not know.
     pub fn field(&mut self, tag: u8, write: impl FnOnce(&mut Writer)) -> &mut Self {
-        let mut value = Vec::new();
-        write(&mut Writer(&mut value));
-        self.byte(tag).number(value.len() as u64).bytes(&value)
+        // The length is known only afterwards, and nearly always fits the one byte left for it.
+        let start = self.byte(tag).byte(0).0.len();
+        write(self);
+        match u8::try_from(self.0.len() - start) {
+            Ok(length @ ..0x80) => self.0[start - 1] = length,
+            _ => {
+                let value = self.0.split_off(start);
+                self.0.pop();
+                self.number(value.len() as u64).bytes(&value);
+            }
+        }
+        self
     }
 
     pub fn end_fields(&mut self) -> &mut Self {

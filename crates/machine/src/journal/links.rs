@@ -1,5 +1,6 @@
 //! What ties a message to bundles and to other jobs, and its rarer overrides. Few messages have any
-//! of this, so it is a tagged field each, on disk, and a side table in memory.
+//! of this, so it is a tagged field each, on disk, and in side tables in memory. Members come by the
+//! million, so a membership stands apart from the other links, and needs no allocation.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -16,21 +17,20 @@ use super::numbers::{BundleNumber, Identity, TICKETS};
 pub struct Links {
     pub timeout: Option<Limit<Duration>>,
     pub backoff: Option<Backoff>,
-    pub member: Option<Membership>,
     pub follower: Option<Box<Follower>>,
     pub replaceable: Option<Replaceable>,
 }
 
-/// A bundle as a job names it. The name is kept too, since the job can outlive the bundle.
+/// A bundle as a follower names it. The name is kept too, since the job can outlive the bundle.
 #[derive(Clone)]
 pub struct BundleName {
     pub number: BundleNumber,
     pub name: Arc<str>,
 }
 
-#[derive(Clone)]
+#[derive(Clone, Copy)]
 pub struct Membership {
-    pub bundle: BundleName,
+    pub bundle: BundleNumber,
     /// The number that orders the bundle's members, as they were sent.
     pub position: u64,
     /// Whether the job has moved to a dead-letter queue. It is then dead to its bundle, whatever
@@ -69,10 +69,19 @@ const REPLACEABLE: u8 = 5;
 const STAGES: [Following; 3] = [Following::Released, Following::Waiting, Following::Forgiving];
 
 impl Links {
-    /// Returns the bundles that the job belongs to or follows.
-    pub fn bundles(&self) -> impl Iterator<Item = &BundleName> {
-        let own = self.member.iter().map(|member| &member.bundle);
-        own.chain(self.follower.iter().flat_map(|follower| &follower.bundles))
+    /// Returns the bundles that the job follows.
+    pub fn followed(&self) -> &[BundleName] {
+        self.follower.as_ref().map_or(&[], |follower| &follower.bundles)
+    }
+
+    /// Returns the links as a job keeps them: `None` if there are none.
+    #[inline]
+    pub fn shared(self) -> Option<Arc<Self>> {
+        let is_empty = matches!(
+            self,
+            Self { timeout: None, backoff: None, follower: None, replaceable: None }
+        );
+        (!is_empty).then(|| self.into())
     }
 
     /// Returns the most bytes that links with the bundles of these names add to a record.
@@ -82,17 +91,24 @@ impl Links {
 }
 
 impl Writer<'_> {
-    pub(super) fn links(&mut self, links: &Links) {
+    pub(super) fn links(&mut self, member: Option<(Membership, &str)>, links: Option<&Links>) {
+        if let Some((Membership { bundle, position, is_dead_letter }, name)) = member {
+            self.field(MEMBER, |out| {
+                out.number(bundle.0).text(name).number(position).byte(is_dead_letter.into());
+            });
+        }
+        if let Some(links) = links {
+            self.other_links(links);
+        }
+        self.end_fields();
+    }
+
+    fn other_links(&mut self, links: &Links) {
         if links.timeout.is_some() {
             self.field(TIMEOUT, |out| _ = out.limit(links.timeout, millis));
         }
         if let Some(Backoff { min, max, .. }) = links.backoff {
             self.field(BACKOFF, |out| _ = out.number(millis(min)).number(millis(max)));
-        }
-        if let Some(Membership { bundle, position, is_dead_letter }) = &links.member {
-            self.field(MEMBER, |out| {
-                out.bundle_name(bundle).number(*position).byte((*is_dead_letter).into());
-            });
         }
         if let Some(follower) = &links.follower {
             self.field(FOLLOWER, |out| {
@@ -100,28 +116,26 @@ impl Writer<'_> {
                 out.stage(follower.stage).time(follower.not_before);
                 out.number(follower.delay.map_or(0, |delay| millis(delay) + 1));
                 for bundle in &follower.bundles {
-                    out.bundle_name(bundle);
+                    out.number(bundle.number.0).text(&bundle.name);
                 }
             });
         }
         if let Some(Replaceable { subject, since }) = links.replaceable {
             self.field(REPLACEABLE, |out| _ = out.bytes(&subject.0).time(since));
         }
-        self.end_fields();
     }
 
     pub(super) fn stage(&mut self, stage: Following) -> &mut Self {
         self.byte(STAGES.iter().position(|known| *known == stage).expect("all are listed") as u8)
     }
-
-    fn bundle_name(&mut self, bundle: &BundleName) -> &mut Self {
-        self.number(bundle.number.0).text(&bundle.name)
-    }
 }
 
-impl Reader<'_> {
-    pub(super) fn links(&mut self) -> Decoded<Arc<Links>> {
-        let mut links = Links::default();
+/// A job's membership, with the name of its bundle, and its other links.
+type Linked<'a> = (Option<(Membership, &'a str)>, Option<Arc<Links>>);
+
+impl<'a> Reader<'a> {
+    pub(super) fn links(&mut self) -> Decoded<Linked<'a>> {
+        let (mut member, mut links) = (None, Links::default());
         self.fields(|tag, mut value| {
             match tag {
                 TIMEOUT => links.timeout = value.limit(Duration::from_millis)?,
@@ -131,11 +145,9 @@ impl Reader<'_> {
                     links.backoff = Some(BackoffFields { min, max }.build());
                 }
                 MEMBER => {
-                    links.member = Some(Membership {
-                        bundle: value.bundle_name()?,
-                        position: value.number()?,
-                        is_dead_letter: value.byte()? != 0,
-                    });
+                    let (bundle, name) = (BundleNumber(value.ticket()?), value.text()?);
+                    let (position, is_dead_letter) = (value.number()?, value.byte()? != 0);
+                    member = Some((Membership { bundle, position, is_dead_letter }, name));
                 }
                 FOLLOWER => links.follower = Some(value.follower()?.into()),
                 REPLACEABLE => {
@@ -146,7 +158,7 @@ impl Reader<'_> {
             }
             Ok(())
         })?;
-        Ok(links.into())
+        Ok((member, links.shared()))
     }
 
     pub(super) fn stage(&mut self) -> Decoded<Following> {

@@ -6,6 +6,8 @@ use millpond_core::Timestamp;
 use siphasher::sip128::{Hasher128, SipHasher13};
 use uuid::Uuid;
 
+use super::fields::{Decoded, Reader, Writer};
+
 /// The number by which records name a queue. A queue that is deleted and made again gets a new one.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct QueueNumber(pub u32);
@@ -103,5 +105,41 @@ impl IdPrefix {
     /// Returns a number that tells a message from the others that have had its slot.
     pub fn tag(self) -> u32 {
         u32::from_be_bytes(*self.0.last_chunk().expect("it is longer"))
+    }
+}
+
+/// The id of a message, as records have it.
+#[derive(Clone, Copy)]
+pub enum Id<'a> {
+    Generated(Identity),
+    Chosen(&'a str),
+}
+
+impl Id<'_> {
+    pub fn to_text(self) -> String {
+        match self {
+            Self::Generated(identity) => identity.to_uuid(),
+            Self::Chosen(id) => id.to_owned(),
+        }
+    }
+}
+
+impl Writer<'_> {
+    #[inline]
+    pub fn id(&mut self, id: Id) -> &mut Self {
+        match id {
+            Id::Generated(identity) => self.text("").bytes(&identity.0),
+            Id::Chosen(id) => self.text(id),
+        }
+    }
+}
+
+impl<'a> Reader<'a> {
+    #[inline(always)]
+    pub fn id(&mut self) -> Decoded<Id<'a>> {
+        Ok(match self.text()? {
+            "" => Id::Generated(Identity(self.array()?)),
+            id => Id::Chosen(id),
+        })
     }
 }

@@ -11,8 +11,8 @@ use millpond_core::{Limit, NewMessage, Settings, State, Story, Timestamp};
 
 use super::RECORD_OVERHEAD;
 use super::bundle_record::BundleRecord;
-use super::links::Links;
-use super::numbers::{Identity, QueueNumber, Slot};
+use super::links::{Links, Membership};
+use super::numbers::{Id, Identity, QueueNumber, Slot};
 use super::story::Part;
 use super::topic_record::TopicRecord;
 
@@ -54,6 +54,8 @@ pub enum Record<'a> {
         key: Option<&'a str>,
         priority: u32,
         overrides: Overrides,
+        /// The job's place in a bundle, and that bundle's name, since the job can outlive it.
+        member: Option<(Membership, &'a str)>,
         links: Option<Arc<Links>>,
         status: Status<'a>,
         /// Whether this is a copy of a message whose error or story is in other records.
@@ -94,6 +96,10 @@ pub enum Record<'a> {
     },
     Removed {
         slot: Slot,
+    },
+    /// Each of these messages is removed, in this order.
+    RemovedAll {
+        slots: Cow<'a, [Slot]>,
     },
     /// Deliveries were counted against a rate. The bucket replaces the one with the same `first`.
     Delivered {
@@ -140,21 +146,6 @@ pub enum SchemaRecord<'a> {
     Deleted {
         name: &'a str,
     },
-}
-
-#[derive(Clone, Copy)]
-pub enum Id<'a> {
-    Generated(Identity),
-    Chosen(&'a str),
-}
-
-impl Id<'_> {
-    pub fn to_text(self) -> String {
-        match self {
-            Self::Generated(identity) => identity.to_uuid(),
-            Self::Chosen(id) => id.to_owned(),
-        }
-    }
 }
 
 /// The queue's settings that a message overrides.

@@ -13,8 +13,8 @@ use millpond_core::{Commit, Message, NewMessage, Result, Sent, Settings, State};
 
 use super::reading::unread::Unread;
 use crate::journal::fields::{Decoded, Malformed, Reader, Writer};
-use crate::journal::numbers::{Identity, Slot};
-use crate::journal::record::{Content, Id, Overrides, Record, Status, bound};
+use crate::journal::numbers::{Id, Identity, Slot};
+use crate::journal::record::{Content, Overrides, Record, Status, bound};
 use crate::{Context, Machine};
 
 /// The name of the internal queue that keeps the answers.
@@ -71,6 +71,7 @@ impl Machine {
                 priority: 0,
                 overrides,
                 status,
+                member: None,
                 links: None,
                 is_copy: false,
             };

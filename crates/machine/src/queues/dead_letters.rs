@@ -9,9 +9,9 @@ use millpond_core::{Message, NewMessage, Queue, Result, SOURCE_HEADER, State, St
 
 use super::reading::why::Inspected;
 use crate::journal::Purpose;
-use crate::journal::links::{Links, Membership};
-use crate::journal::numbers::{Identity, Slot};
-use crate::journal::record::{Content, Flags, Id, Overrides, Record, Status, Wait, bound};
+use crate::journal::links::Membership;
+use crate::journal::numbers::{Id, Identity, Slot};
+use crate::journal::record::{Content, Flags, Overrides, Record, Status, Wait, bound};
 use crate::journal::story::{Part, address_value};
 use crate::{Context, Machine, STEP};
 
@@ -95,16 +95,13 @@ impl Machine {
         }
         let progress = job.progress().cloned();
         let story = Story { attempts: job.attempts().into(), progress, ..Story::default() };
+        let bundle = job.bundle().map(String::from);
         let Message { id, body, content_type, mut headers, key, priority, last_error, .. } = job;
         headers
             .insert(SOURCE_HEADER.into(), self.queues[&self.entries[old].queue].name.to_string());
         let parts = MessageParts { body, content_type, headers, key, ..MessageParts::default() };
         let message = &NewMessage::from_parts(parts);
-        let member = self.links.get(old).and_then(|links| links.member.clone());
-        let links = member.map(|member| Links {
-            member: Some(Membership { is_dead_letter: true, ..member }),
-            ..Links::default()
-        });
+        let member = self.memberships.get(old).map(|it| Membership { is_dead_letter: true, ..*it });
         let copy = bound::stored(message) + last_error.as_ref().map_or(0, String::len);
         // The names are of the job's id, twice, of the target and of the job's bundle.
         let others = 4 * bound::TOPIC_RECORD + bound::story(&story) + self.creation_bound(target);
@@ -135,7 +132,8 @@ impl Machine {
             key: message.parts().key.as_deref(),
             priority,
             overrides: Overrides::default(),
-            links: links.map(Into::into),
+            member: member.zip(bundle.as_deref()),
+            links: None,
             status,
             is_copy: false,
         };

@@ -45,12 +45,23 @@ impl Machine {
     #[inline]
     pub(crate) fn trim_recent(&mut self, cx: &mut Context, number: QueueNumber) -> Result<()> {
         let excess = self.excess_of_recent(&self.queues[&number]);
-        if excess > 0 {
-            cx.journal.reserve(excess * bound::MOVE, Purpose::Drain)?;
+        if excess == 0 {
+            return Ok(());
         }
-        for _ in 0..excess {
-            let oldest = self.queues[&number].finished.first_recent();
-            self.age(cx, oldest.expect("there are too many"));
+        cx.journal.reserve(excess * bound::MOVE, Purpose::Drain)?;
+        let queue = &self.queues[&number];
+        let oldest: Vec<_> = queue.finished.recent().take(excess).collect();
+        // Mostly nothing is to stay of any of them, and one record can say so.
+        let leaves_nothing = |slot: &Slot| {
+            let entry = &self.entries[*slot];
+            !entry.flags.has(Flags::CHOSEN_ID)
+                && !self.stories.has_result(*slot)
+                && entry.time().after(queue.settings.keep_finished) <= cx.now
+        };
+        if oldest.iter().all(leaves_nothing) {
+            self.emit(cx, Record::RemovedAll { slots: oldest.into() });
+        } else {
+            oldest.into_iter().for_each(|slot| self.age(cx, slot));
         }
         Ok(())
     }

@@ -16,10 +16,11 @@ use super::replacing::{Replaced, subject_of};
 use super::settle::settlement_bound;
 use super::transition::waiting_state;
 use super::turns::Arrival;
+use crate::bundles::recording::{MEMBER_BYTES, NewMembers};
 use crate::journal::Purpose;
 use crate::journal::links::{Follower, Links, Replaceable};
-use crate::journal::numbers::{Identity, QueueNumber, Slot};
-use crate::journal::record::{Content, Id, Overrides, Record, Status, Wait, bound};
+use crate::journal::numbers::{Id, Identity, QueueNumber, Slot};
+use crate::journal::record::{Content, Overrides, Record, Status, Wait, bound};
 use crate::{Context, Machine};
 
 /// What a new message's links have to know of its send.
@@ -105,10 +106,12 @@ impl Machine {
             self.begin_bundles(cx, plan);
         }
         let mut sent = Vec::with_capacity(count);
+        let mut members = None;
         for (name, messages) in &commit.parts().sends {
-            let number = self.find_or_create(cx, name);
-            sent.extend(messages.iter().map(|message| self.store(cx, number, message, commit)));
+            let queue = (self.find_or_create(cx, name), &**name);
+            sent.extend(messages.iter().map(|it| self.store(cx, queue, it, commit, &mut members)));
         }
+        self.list_members(cx, members);
         append(self, cx, &sent);
         for name in touched {
             self.after_change(cx, self.names[name]);
@@ -139,7 +142,7 @@ impl Machine {
             bound::stored(message)
                 + usize::from(message.has_id()) * bound::MOVE
                 + usize::from(options.replace) * (2 * bound::MOVE + MAX_NAME_BYTES)
-                + usize::from(options.bundle.is_some()) * Self::MEMBER_BYTES
+                + usize::from(options.bundle.is_some()) * MEMBER_BYTES
         });
         bounds.sum()
     }
@@ -194,12 +197,13 @@ impl Machine {
         }
     }
 
-    fn store(
+    fn store<'a>(
         &mut self,
         cx: &mut Context,
-        queue: QueueNumber,
-        message: &NewMessage,
+        (queue, queue_name): (QueueNumber, &'a str),
+        message: &'a NewMessage,
         commit: &Commit,
+        members: &mut Option<NewMembers<'a>>,
     ) -> Sent {
         if let Some(id) = &message.parts().id
             && let Some(slot) = self.lookup(queue, id)
@@ -237,9 +241,13 @@ impl Machine {
         let due = message.options().max_delay.map_or(due, |most| due.min(since + most)).max(cx.now);
         let mut status = self.first_status(cx, queue, message, due, replaced);
         status.expires_at = message.parts().ttl.map(|ttl| cx.now + ttl);
-        let links = message.parts().options.as_ref().map(|_| {
-            self.link(cx, (queue, &text), message, Sending { ticket: status.ticket, due, since })
-        });
+        let (mut member, mut links) = (None, None);
+        if let Some(options) = &message.parts().options {
+            let sending = Sending { ticket: status.ticket, due, since };
+            links = self.link(cx, queue_name, message, sending);
+            member = (options.bundle.as_deref())
+                .map(|name| (self.add_member(cx, members, name, (queue_name, id)), name));
+        }
         let key = message.parts().key.as_deref();
         let state = status.state;
         let priority = message.parts().priority;
@@ -253,6 +261,7 @@ impl Machine {
             priority,
             overrides,
             status,
+            member,
             links,
             is_copy: false,
         };
@@ -291,21 +300,20 @@ impl Machine {
         status
     }
 
-    /// Ties a new message to its bundles, and returns its links.
+    /// Ties a new message to the bundles that it follows, and returns its links.
     fn link(
         &mut self,
         cx: &mut Context,
-        (queue, id): (QueueNumber, &str),
+        queue: &str,
         message: &NewMessage,
         Sending { ticket, due, since }: Sending,
-    ) -> Arc<Links> {
+    ) -> Option<Arc<Links>> {
         let options = message.options();
-        let queue = self.queues[&queue].name.clone();
         let follower = (!options.after.is_empty()).then(|| Follower {
             bundles: options
                 .after
                 .iter()
-                .map(|it| self.enter_bundle(cx, it, &queue, true))
+                .map(|it| self.enter_bundle(cx, it, queue, true))
                 .collect(),
             ticket,
             takes_any: options.after_any,
@@ -314,13 +322,13 @@ impl Machine {
             delay: (message.parts().due != Some(Due::At(due))).then(|| due.since(cx.now)),
         });
         let subject = subject_of(message).filter(|_| options.can_be_replaced());
-        Arc::new(Links {
+        Links {
             timeout: options.timeout,
             backoff: options.backoff,
-            member: options.bundle.as_ref().map(|name| self.add_member(cx, name, &queue, id)),
             follower: follower.map(Box::new),
             replaceable: subject.map(|subject| Replaceable { subject, since }),
-        })
+        }
+        .shared()
     }
 }
 

@@ -9,8 +9,8 @@ use millpond_core::{DEAD_LETTER_HEADERS, Event, NewMessage, Result, State};
 
 use super::group::{GroupKey, group_record};
 use crate::journal::Purpose;
-use crate::journal::numbers::Identity;
-use crate::journal::record::{Content, Id, Overrides, Record, Status, bound};
+use crate::journal::numbers::{Id, Identity};
+use crate::journal::record::{Content, Overrides, Record, Status, bound};
 use crate::{Context, Machine, STEP};
 
 impl Machine {
@@ -122,6 +122,7 @@ impl Machine {
             priority: 0,
             overrides: Overrides::default(),
             status,
+            member: None,
             links: None,
             is_copy: false,
         };

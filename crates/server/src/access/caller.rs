@@ -11,8 +11,8 @@ use millpond_core::Settlement;
 use millpond_core::check::{self, MAX_BATCH};
 use millpond_core::moving::{Destination, Moved};
 use millpond_core::operations::{
-    Access, CancelBundle, CancelBundleIn, ListBundleQueues, ListMessages, Listing, MoveDead, Operation, Right, Scope,
-    ShowSettings,
+    Access, CancelBundle, CancelBundleIn, ListBundleQueues, ListMessages, Listing, MoveDead,
+    Operation, Right, Scope, ShowSettings,
 };
 use millpond_core::reply::ReplyAddress;
 use tokio::sync::SemaphorePermit;

@@ -9,8 +9,8 @@ use millpond::{Message, Page, Result};
 use millpond_core::json;
 use millpond_core::json::api::ListQuery;
 use millpond_core::operations::{
-    self, CancelBundle, Input, JsonForm, ListMessages, ListQueues, ListSchedules, ListTopics, Listing, Method,
-    RetryMessage, Route, RouteVisitor, Routed, ShowMessage, ShowSchedule,
+    self, CancelBundle, Input, JsonForm, ListMessages, ListQueues, ListSchedules, ListTopics,
+    Listing, Method, RetryMessage, Route, RouteVisitor, Routed, ShowMessage, ShowSchedule,
 };
 
 use super::Reply;

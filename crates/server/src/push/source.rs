@@ -350,14 +350,14 @@ impl OutgoingMessage {
             longest_wait: delivery.longest_wait_to_be_alone(),
             is_last_attempt: delivery.is_last_attempt(),
         });
-        let Delivery { message, receipt, .. } = delivery;
+        let Delivery { mut message, receipt, .. } = delivery;
         let span = message.lease_expires_at.zip(message.leased_at);
         let length = message.lease.finite().unwrap_or(OWN_LEASE);
         let lasts = span.map_or(length, |(end, start)| end.since(start));
         let failures = message.attempt.saturating_sub(1);
         let origin = Origin::Queue {
             priority: message.priority,
-            bundle: message.bundle().map(Into::into),
+            bundle: message.take_bundle().map(Into::into),
             key: message.key,
             expires_at: message.expires_at,
             failures,

@@ -60,6 +60,11 @@ impl Finished {
         }
     }
 
+    /// Returns the recent messages, the oldest first.
+    pub fn recent(&self) -> impl Iterator<Item = Slot> {
+        self.recent.iter().map(|recent| recent.slot)
+    }
+
     pub fn first_recent(&self) -> Option<Slot> {
         self.recent.front().map(|recent| recent.slot)
     }

@@ -10,9 +10,9 @@ use millpond_core::{Event, Limit, Message, Result, Settings, State, Ties, Timest
 use crate::Machine;
 use crate::journal::codec::read_event;
 use crate::journal::fields::Malformed;
-use crate::journal::links::Links;
-use crate::journal::numbers::{Identity, Slot};
-use crate::journal::record::{Flags, Id, Lease, Location, Record};
+use crate::journal::links::{Links, Membership};
+use crate::journal::numbers::{Id, Identity, Slot};
+use crate::journal::record::{Flags, Lease, Location, Record};
 
 /// The journal's records, as the engine reads them outside the machine's lock.
 pub trait Records {
@@ -92,7 +92,8 @@ impl Unread {
     /// `error_at`.
     #[inline]
     fn build(&self, record: &[u8], last_error: Option<String>) -> Result<Message, Malformed> {
-        let (Record::Stored { id, key, links, .. }, content) = Record::decode(record)? else {
+        let (Record::Stored { id, key, member, links, .. }, content) = Record::decode(record)?
+        else {
             return Err(Malformed);
         };
         let Event { created_at, content_type, headers, body, .. } = read_event(0, content)?;
@@ -123,17 +124,19 @@ impl Unread {
             waiting: None,
             was_released: self.flags.has(Flags::RELEASED),
             is_suspect: self.flags.has(Flags::UNANSWERED) && !state.is_finished(),
-            ties: links.and_then(|links| ties_of(&links).boxed()),
+            ties: (member.is_some() || links.is_some())
+                .then(|| ties_of(member, links.as_deref()).boxed())
+                .flatten(),
             story: None,
         }
         .build())
     }
 }
 
-pub fn ties_of(links: &Links) -> Ties {
-    let after = links.follower.iter().flat_map(|follower| &follower.bundles);
+pub fn ties_of(member: Option<(Membership, &str)>, links: Option<&Links>) -> Ties {
+    let after = links.into_iter().flat_map(Links::followed);
     Ties {
-        bundle: links.member.as_ref().map(|member| member.bundle.name.to_string()),
+        bundle: member.map(|(_, name)| name.into()),
         after: after.map(|bundle| bundle.name.to_string()).collect(),
     }
 }
