@@ -74,6 +74,7 @@ pub struct Ties {
 
 impl Ties {
     /// Returns the ties as a message keeps them: `None` if there are none.
+    #[inline]
     pub fn boxed(self) -> Option<Box<Self>> {
         (self.bundle.is_some() || !self.after.is_empty()).then(|| self.into())
     }

@@ -248,15 +248,16 @@ pub struct Delivery {
 
 #[easy_ext::ext(DeliveryInternals)]
 pub impl Delivery {
+    #[inline]
     fn new(message: Message, receipt: String) -> Self {
         Self { is_exclusive: message.key.is_some(), message, receipt, timeout: None }
     }
 
     /// Records the queue's `timeout`, and makes the job exclusive if the queue has a `concurrency`.
-    fn under(mut self, timeout: Option<Duration>, has_concurrency: bool) -> Self {
+    #[inline]
+    fn put_under(&mut self, timeout: Option<Duration>, has_concurrency: bool) {
         self.timeout = timeout;
         self.is_exclusive |= has_concurrency;
-        self
     }
 
     /// Returns whether the job becomes dead if this attempt fails.

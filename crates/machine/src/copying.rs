@@ -9,32 +9,22 @@ use crate::journal::numbers::{Id, Slot};
 use crate::journal::record::{Content, Location, Placement, Record, Status, bound};
 use crate::{Context, Machine};
 
-/// A record that compaction may have to copy. It is decoded before the machine's lock is taken.
-pub struct OldRecord<'a> {
-    location: Location,
-    decoded: (Record<'a>, &'a [u8]),
-}
-
-impl<'a> OldRecord<'a> {
-    /// Returns `None` for a record of a kind that never outlives its segment.
-    #[inline]
-    pub fn read(location: Location, bytes: &'a [u8]) -> Option<Self> {
-        let decoded = Record::can_be_live(bytes).then(|| Record::decode(bytes))?.ok()?;
-        Some(Self { location, decoded })
-    }
-}
-
 impl Machine {
     /// Writes a new copy of each of these old records that is still needed, for compaction. A
     /// message's copy has its present status.
-    pub fn copy_forward<'a>(
-        &mut self,
-        cx: &mut Context,
-        old: impl Iterator<Item = OldRecord<'a>>,
-    ) -> Result<()> {
-        for OldRecord { location, decoded } in old {
-            self.copy_error(cx, location, &decoded.0)?;
-            let Some((record, content, bound)) = self.copy_of(location, decoded) else { continue };
+    pub fn copy_forward(&mut self, cx: &mut Context, old: &[(Location, &[u8])]) -> Result<()> {
+        for &(location, bytes) in old {
+            // Most messages are long gone, and that shows without decoding their records.
+            let is_gone = |slot| {
+                self.entries.get(slot).is_none_or(|entry| entry.location != location)
+                    && self.error_location(slot) != Some(location)
+            };
+            if Record::stored_slot(bytes).is_some_and(is_gone) {
+                continue;
+            }
+            let Ok(old) = Record::decode(bytes) else { continue };
+            self.copy_error(cx, location, &old.0)?;
+            let Some((record, content, bound)) = self.copy_of(location, old) else { continue };
             cx.journal.reserve(bound, Purpose::Reclaim)?;
             match record {
                 Record::Stored { slot, .. } => {

@@ -44,7 +44,6 @@ use queues::rates::Windows;
 use queues::rewind::Waits;
 
 pub use bundles::reading::{BundleWalk, UnreadMember};
-pub use copying::OldRecord;
 pub use export::{Snapshot, SnapshotEntry};
 pub use journal::codec::{encode_event, event_bound, read_event};
 pub use journal::event_time::{EventTime, Rewinding, time_for_search};

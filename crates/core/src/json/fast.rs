@@ -168,8 +168,9 @@ mod tests {
             .boxed(),
             story: None,
         };
-        Delivery::new(message, other)
-            .under(random.bool().then_some(Duration::from_secs(5)), random.bool())
+        let mut delivery = Delivery::new(message, other);
+        delivery.put_under(random.bool().then_some(Duration::from_secs(5)), random.bool());
+        delivery
     }
 
     #[test]

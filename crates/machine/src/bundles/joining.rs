@@ -6,7 +6,7 @@ use std::iter::repeat;
 use hashbrown::HashMap;
 use millpond_core::check::MAX_BUNDLE_QUEUES;
 use millpond_core::internal::*;
-use millpond_core::{Bundle, Commit, Result};
+use millpond_core::{Bundle, Commit, NewMessage, Result};
 
 use super::state::{BundleState, Phase};
 use crate::journal::bundle_record::{BundleHead, BundleRecord};
@@ -32,7 +32,16 @@ impl Machine {
         commit: &'a Commit,
         foresight: &Foresight,
     ) -> Result<BundlePlan<'a>> {
-        let sends = || commit.addressed().zip(&foresight.fates);
+        // A batch's jobs mostly have the same ties, and then one of them stands for all.
+        let mut sends = Vec::<(&str, &NewMessage, Fate)>::new();
+        for ((queue, job), &fate) in commit.addressed().zip(&foresight.fates) {
+            let is_like_last = sends.last().is_some_and(|&(last_queue, last, last_fate)| {
+                let (own, other) = (job.options(), last.options());
+                (fate.is_stored() && last_fate.is_stored() && queue == last_queue)
+                    && (own.bundle == other.bundle && own.after == other.after)
+            });
+            sends.extend((!is_like_last).then_some((queue, job, fate)));
+        }
         let mut plan = BundlePlan::default();
         let closing = self.open_jobs_that_end(foresight);
         // A bundle is over once it has had a follower, and all its jobs have ended.
@@ -40,16 +49,13 @@ impl Machine {
             let open = bundle.counts.open() as i64 - closing.get(&number).unwrap_or(&0);
             open == 0 && bundle.head.is_followed && !bundle.head.is_importing
         };
-        let new_jobs = || {
-            let stored = sends().filter(|(_, fate)| matches!(fate, Fate::New | Fate::Replacing));
-            stored.map(|((_, message), _)| message)
-        };
-        let joined = runs(new_jobs().filter_map(|job| job.options().bundle.as_deref()));
+        let new_jobs = || sends.iter().filter(|(.., fate)| fate.is_stored()).map(|(_, job, _)| job);
+        let joined = new_jobs().filter_map(|job| job.options().bundle.as_deref());
         plan.new.extend(joined.filter(|name| self.bundles.find(name).is_none_or(is_over)));
         // Returns the bundle that a name will stand for, unless that is a new one.
         let existing = |name: &str| self.bundles.find(name).filter(|_| !plan.new.contains(name));
 
-        for ((_, message), fate) in sends() {
+        for (_, message, fate) in &sends {
             let Some(name) = &message.options().bundle else { continue };
             let is_member = match *fate {
                 Fate::New | Fate::Replacing => true,
@@ -63,14 +69,14 @@ impl Machine {
             }
         }
         let is_unknown = |name: &&str| existing(name).is_none() && !plan.new.contains(name);
-        if let Some(name) = runs(commit.bundles()).find(is_unknown) {
+        let ties =
+            || sends.iter().flat_map(|(queue, job, _)| job.options().bundles().zip(repeat(*queue)));
+        if let Some(name) = ties().map(|(name, _)| name).find(is_unknown) {
             return Err(Bundle::not_found(name));
         }
 
         let mut queues = BTreeMap::<&str, BTreeSet<&str>>::new();
-        let ties =
-            commit.addressed().flat_map(|(queue, job)| job.options().bundles().zip(repeat(queue)));
-        for (name, queue) in runs(ties) {
+        for (name, queue) in ties() {
             queues.entry(name).or_default().insert(queue);
         }
         let mut bytes = 0;
@@ -196,10 +202,4 @@ impl Machine {
         }
         BundleName { number, name }
     }
-}
-
-/// Leaves out each item that repeats the one before, since a batch's jobs mostly share a bundle.
-fn runs<T: Copy + PartialEq>(items: impl Iterator<Item = T>) -> impl Iterator<Item = T> {
-    let mut previous = None;
-    items.filter(move |item| previous.replace(*item) != Some(*item))
 }

@@ -130,7 +130,7 @@ impl<'a> Record<'a> {
 
     /// Returns whether an encoded record is of a kind that compaction may have to copy forward.
     /// Other records never outlive their segment.
-    pub(crate) fn can_be_live(bytes: &[u8]) -> bool {
+    pub fn can_be_live(bytes: &[u8]) -> bool {
         let mut input = Reader(bytes);
         match input.byte().map(|tag| tag & !HAS_FIELDS) {
             Ok(MOVED) => {
@@ -145,6 +145,18 @@ impl<'a> Record<'a> {
             Ok(QUEUE | TOPIC | GROUP | SCHEDULE | PROGRESS | SCHEMA) => true,
             _ => false,
         }
+    }
+
+    /// Returns the slot of an encoded [`Self::Stored`], or `None` for any other record.
+    #[inline]
+    pub(crate) fn stored_slot(bytes: &[u8]) -> Option<Slot> {
+        let mut input = Reader(bytes);
+        match input.byte().ok()? {
+            STORED | COPIED => {}
+            STORED_WITH_LINKS | COPIED_WITH_LINKS => input.fields(|_, _| Ok(())).ok()?,
+            _ => return None,
+        }
+        input.small().ok().map(Slot)
     }
 
     /// Returns the slot of a message and the error that this record gives it, if the record has an

@@ -30,6 +30,12 @@ pub enum Fate<'a> {
     Repeat(&'a NewMessage),
 }
 
+impl Fate<'_> {
+    pub fn is_stored(self) -> bool {
+        matches!(self, Self::New | Self::Replacing)
+    }
+}
+
 pub struct Foresight<'a> {
     /// The fate of each message, in the order of the commit.
     pub fates: Vec<Fate<'a>>,

@@ -5,8 +5,8 @@ use std::time::Duration;
 use millpond_core::internal::*;
 use millpond_core::*;
 use millpond_machine::{
-    BundleWalk, Content, Context, Journal, Listing, Location, Machine, Malformed, OldRecord,
-    Placement, Purpose, RECORD_OVERHEAD, Receipt, Record, Records as _, Replay, Unread,
+    BundleWalk, Content, Context, Journal, Listing, Location, Machine, Malformed, Placement,
+    Purpose, RECORD_OVERHEAD, Receipt, Record, Records as _, Replay, Unread,
 };
 
 pub const QUEUE: &str = "jobs";
@@ -192,8 +192,9 @@ impl Pond {
             let copy =
                 |index| (self.journal.placement(index).location, self.journal.all[index].clone());
             let records: Vec<_> = old.clone().map(copy).collect();
-            let live = records.iter().filter_map(|(at, bytes)| OldRecord::read(*at, bytes));
-            self.run(|machine, cx| machine.copy_forward(cx, live)).unwrap();
+            let live = records.iter().filter(|(_, bytes)| Record::can_be_live(bytes));
+            let live: Vec<_> = live.map(|(at, bytes)| (*at, &bytes[..])).collect();
+            self.run(|machine, cx| machine.copy_forward(cx, &live)).unwrap();
             assert_eq!(self.machine.usage().live_bytes_in(records[0].0.segment()), 0);
             self.journal.first = if free { old.end } else { old.start };
         }

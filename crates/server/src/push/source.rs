@@ -86,7 +86,6 @@ pub struct OutgoingMessage {
     pub(super) lease: Option<Lease>,
 }
 
-#[derive(PartialEq)]
 pub struct Details {
     pub content_type: Option<String>,
     pub headers: BTreeMap<String, String>,
@@ -96,7 +95,7 @@ pub struct Details {
 }
 
 /// What a connection needs to know about a suspect, a job that may have crashed its last worker.
-#[derive(Clone, Copy, PartialEq)]
+#[derive(Clone, Copy)]
 pub struct Suspicion {
     /// How long the job can be held back until its subscriber has no other jobs, if there is a
     /// limit.
@@ -363,16 +362,14 @@ impl OutgoingMessage {
             failures,
             was_delivered: failures > 0 || message.was_released || message.last_error.is_some(),
         };
-        let details = Details {
-            content_type: message.content_type,
-            headers: message.headers,
-            origin,
-            suspicion,
-        };
+        let (content_type, headers) = (message.content_type, message.headers);
+        let is_plain = (content_type.is_none() && headers.is_empty() && suspicion.is_none())
+            && origin == PLAIN_JOB.origin;
         Self {
             id: message.id.into(),
             body: message.body,
-            details: (details != PLAIN_JOB).then(|| details.into()),
+            details: (!is_plain)
+                .then(|| Box::new(Details { content_type, headers, origin, suspicion })),
             lease: Some(Lease { receipt, length, lasts }),
         }
     }

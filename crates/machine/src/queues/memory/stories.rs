@@ -78,7 +78,7 @@ impl Stories {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn clear(&mut self, slot: Slot, usage: &mut Usage) {
         for stored in self.0.remove(slot).iter().flatten() {
             usage.subtract(stored.placement());

@@ -8,7 +8,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use millpond_log::raw::{Segment, Store};
-use millpond_machine::{Location, OldRecord};
+use millpond_machine::{Location, Record};
 
 use super::shared::{EngineState, Shared};
 use super::storage_error;
@@ -134,24 +134,24 @@ fn copy_forward(shared: &Shared, store: &Store, segment: &Segment, is_urgent: bo
     let mut last_end = None;
     loop {
         let mut bytes = 0;
+        step.clear();
         while step.len() < STEP_RECORDS && bytes < STEP_BYTES {
             let Some(entry) = entries.next() else { break };
             let entry = entry.map_err(|damage| storage_error(store.fail(damage)))?;
-            if let Some(record) = OldRecord::read(Location(entry.position.0), entry.payload) {
+            if Record::can_be_live(entry.payload) {
                 bytes += entry.payload.len();
-                step.push(record);
+                step.push((Location(entry.position.0), entry.payload));
             }
         }
-        let is_at_end = step.is_empty();
         let left = shared.locked(|state| {
             let start = state.journal.appended_bytes();
-            state.run(|machine, cx| machine.copy_forward(cx, step.drain(..)))?;
+            state.run(|machine, cx| machine.copy_forward(cx, &step))?;
             let end = state.journal.appended_bytes();
             let by_callers = start - last_end.replace(end).unwrap_or(start);
             ahead_by += (end - start) as i64 - LEAD * by_callers as i64;
             Ok(state.machine.usage().live_bytes_in(segment.number()))
         })?;
-        if left == 0 || is_at_end {
+        if left == 0 || step.is_empty() {
             return Ok(());
         } else if ahead_by >= STEP_BYTES as i64 / 2 && !is_urgent && !stage::is_simulated() {
             std::thread::sleep(PAUSE);

@@ -103,10 +103,12 @@ async fn deliver(mut unseen: Unseen<'_>, bodies: Bodies, end: Position) -> Resul
     let mut deliveries = Vec::with_capacity(unseen.leased.messages.len());
     let Leased { messages, timeouts, has_concurrency, .. } = &unseen.leased;
     for &(end, timeout) in timeouts {
-        for (message, receipt) in &messages[deliveries.len()..end] {
-            let delivery = Delivery::new(message.read(&bodies)?, receipt.to_text());
-            deliveries.push(delivery.under(timeout, *has_concurrency));
+        let start = deliveries.len();
+        for (message, receipt) in &messages[start..end] {
+            let receipt = receipt.to_text();
+            deliveries.push(Delivery::new(message.read(&bodies)?, receipt));
         }
+        deliveries[start..].iter_mut().for_each(|it| it.put_under(timeout, *has_concurrency));
     }
     unseen.leased.messages.clear();
     Ok(deliveries)

@@ -57,9 +57,11 @@ pub fn receipt_from(row: &Row) -> Option<&str> {
 }
 
 pub fn delivery_from(row: &Row) -> Result<Delivery> {
-    let delivery = Delivery::new(message_from(row)?, receipt_from(row).unwrap_or_default().into());
+    let mut delivery =
+        Delivery::new(message_from(row)?, receipt_from(row).unwrap_or_default().into());
     let timeout = row.get::<_, Option<i64>>(23).map(|millis| Duration::from_millis(millis as u64));
-    Ok(delivery.under(timeout, row.get(24)))
+    delivery.put_under(timeout, row.get(24));
+    Ok(delivery)
 }
 
 pub struct Receiving;
